@@ -1,0 +1,1 @@
+"""A Kubernetes node autoscaler that settles, explains itself and packs for price."""

@@ -1,0 +1,1 @@
+"""Typed Kubernetes objects and the small languages inside them."""

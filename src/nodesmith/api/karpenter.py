@@ -1,0 +1,142 @@
+"""NodePools, NodeClaims and NodeClasses, with the defaults of their CRDs.
+
+In a pool's template an absent list or map is None, because the drift hash tells it from an empty one.
+"""
+
+from datetime import datetime
+
+from msgspec import field
+
+from nodesmith.api import keys
+from nodesmith.api.meta import ConditionedStatus, Object, Record
+from nodesmith.api.quantity import Quantity
+from nodesmith.api.selectors import Requirement
+from nodesmith.api.taints import Taint
+
+# Condition types
+READY = "Ready"
+VALIDATION_SUCCEEDED = "ValidationSucceeded"
+NODE_CLASS_READY = "NodeClassReady"
+LAUNCHED = "Launched"
+REGISTERED = "Registered"
+INITIALIZED = "Initialized"
+CONSOLIDATABLE = "Consolidatable"
+DISRUPTION_REASON = "DisruptionReason"
+DRAINED = "Drained"
+VOLUMES_DETACHED = "VolumesDetached"
+INSTANCE_TERMINATING = "InstanceTerminating"
+
+# Reasons for voluntary disruption, as budgets name them
+EMPTY = "Empty"
+UNDERUTILIZED = "Underutilized"
+DRIFTED = "Drifted"
+
+
+class NodeClassRef(Record, frozen=True):
+    group: str = ""
+    kind: str = ""
+    name: str = ""
+
+
+class ClaimTemplateSpec(Record, frozen=True):
+    node_class_ref: NodeClassRef = NodeClassRef()
+    requirements: tuple[Requirement, ...] = ()
+    taints: tuple[Taint, ...] | None = None
+    startup_taints: tuple[Taint, ...] | None = None
+    expire_after: str = "720h"
+    termination_grace_period: str | None = None
+
+    @property
+    def all_taints(self) -> tuple[Taint, ...]:
+        return (*(self.taints or ()), *(self.startup_taints or ()))
+
+
+class ClaimTemplateMeta(Record, frozen=True):
+    labels: dict[str, str] | None = None
+    annotations: dict[str, str] | None = None
+
+
+class ClaimTemplate(Record, frozen=True):
+    metadata: ClaimTemplateMeta = ClaimTemplateMeta()
+    spec: ClaimTemplateSpec = ClaimTemplateSpec()
+
+
+class Budget(Record, frozen=True):
+    nodes: str = "10%"
+    schedule: str | None = None
+    duration: str | None = None
+    reasons: tuple[str, ...] | None = None
+
+
+class Disruption(Record, frozen=True):
+    consolidate_after: str = "0s"
+    consolidation_policy: str = "WhenEmptyOrUnderutilized"
+    budgets: tuple[Budget, ...] = (Budget(),)
+
+
+class NodePoolSpec(Record, frozen=True):
+    template: ClaimTemplate = ClaimTemplate()
+    disruption: Disruption = Disruption()
+    limits: dict[str, Quantity] = field(default_factory=dict)
+    weight: int = 0
+    replicas: int | None = None
+
+
+class NodePoolStatus(ConditionedStatus, frozen=True):
+    resources: dict[str, Quantity] = field(default_factory=dict)
+    nodes: int = 0
+    node_class_observed_generation: int = 0
+
+
+class NodePool(Object, frozen=True):
+    spec: NodePoolSpec = NodePoolSpec()
+    status: NodePoolStatus = NodePoolStatus()
+
+    @property
+    def class_ref(self) -> NodeClassRef:
+        return self.spec.template.spec.node_class_ref
+
+
+class ClaimResources(Record, frozen=True):
+    requests: dict[str, Quantity] = field(default_factory=dict)
+
+
+class NodeClaimSpec(ClaimTemplateSpec, frozen=True):
+    resources: ClaimResources = ClaimResources()
+
+
+class NodeClaimStatus(ConditionedStatus, frozen=True):
+    node_name: str = ""
+    provider_id: str = field(default="", name="providerID")
+    image_id: str = field(default="", name="imageID")
+    capacity: dict[str, Quantity] = field(default_factory=dict)
+    allocatable: dict[str, Quantity] = field(default_factory=dict)
+    last_pod_event_time: datetime | None = None
+
+
+class NodeClaim(Object, frozen=True):
+    spec: NodeClaimSpec = NodeClaimSpec()
+    status: NodeClaimStatus = NodeClaimStatus()
+
+    @property
+    def class_ref(self) -> NodeClassRef:
+        return self.spec.node_class_ref
+
+    @property
+    def pool_name(self) -> str:
+        """Empty for a claim that was made without a pool."""
+        return self.metadata.labels.get(keys.NODE_POOL, "")
+
+
+class NodeClass(Object, frozen=True):
+    """What every provider's node class has. Each provider adds its own spec."""
+
+    status: ConditionedStatus = ConditionedStatus()
+
+
+class KwokNodeClassSpec(Record, frozen=True):
+    node_registration_delay: str = "0s"
+
+
+class KwokNodeClass(NodeClass, frozen=True):
+    spec: KwokNodeClassSpec = KwokNodeClassSpec()

@@ -1,0 +1,57 @@
+"""Names of labels, annotations, taints and finalizers."""
+
+# Labels
+HOSTNAME = "kubernetes.io/hostname"
+ARCH = "kubernetes.io/arch"
+OS = "kubernetes.io/os"
+ZONE = "topology.kubernetes.io/zone"
+REGION = "topology.kubernetes.io/region"
+INSTANCE_TYPE = "node.kubernetes.io/instance-type"
+WINDOWS_BUILD = "node.kubernetes.io/windows-build"
+EXCLUDE_FROM_LOAD_BALANCERS = "node.kubernetes.io/exclude-from-external-load-balancers"
+NODE_POOL = "karpenter.sh/nodepool"
+CAPACITY_TYPE = "karpenter.sh/capacity-type"
+REGISTERED = "karpenter.sh/registered"
+INITIALIZED = "karpenter.sh/initialized"
+DO_NOT_SYNC_TAINTS = "karpenter.sh/do-not-sync-taints"
+
+# The provider sets these, so a pool can select on them but never invent a value.
+WELL_KNOWN_LABELS = frozenset({ARCH, OS, ZONE, REGION, INSTANCE_TYPE, WINDOWS_BUILD, NODE_POOL, CAPACITY_TYPE})
+LABEL_ALIASES = {
+    "beta.kubernetes.io/arch": ARCH,
+    "beta.kubernetes.io/os": OS,
+    "beta.kubernetes.io/instance-type": INSTANCE_TYPE,
+    "failure-domain.beta.kubernetes.io/zone": ZONE,
+    "failure-domain.beta.kubernetes.io/region": REGION,
+}
+
+# Capacity types
+ON_DEMAND = "on-demand"
+SPOT = "spot"
+RESERVED = "reserved"
+
+# Annotations
+DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+POOL_HASH = "karpenter.sh/nodepool-hash"
+POOL_HASH_VERSION = "karpenter.sh/nodepool-hash-version"
+TERMINATION_TIMESTAMP = "karpenter.sh/nodeclaim-termination-timestamp"
+MIN_VALUES_RELAXED = "karpenter.sh/nodeclaim-min-values-relaxed"
+POD_DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
+OWN_PREFIX = "nodesmith.dev/"
+PLANNED_FOR = "nodesmith.dev/planned-for"
+
+# Taints
+UNREGISTERED = "karpenter.sh/unregistered"
+DISRUPTED = "karpenter.sh/disrupted"
+NOT_READY = "node.kubernetes.io/not-ready"
+UNREACHABLE = "node.kubernetes.io/unreachable"
+UNSCHEDULABLE = "node.kubernetes.io/unschedulable"
+CLOUD_UNINITIALIZED = "node.cloudprovider.kubernetes.io/uninitialized"
+
+# Finalizers
+TERMINATION = "karpenter.sh/termination"
+
+
+def class_label(group: str, kind: str) -> str:
+    """The label that names a claim's or node's NodeClass."""
+    return f"{group}/{kind.lower()}"

@@ -1,0 +1,62 @@
+"""The kinds that nodesmith reads or writes, and where the API serves them."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClassRef, NodePool
+from nodesmith.api.meta import Object
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.api.storage import CsiNode, PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment
+from nodesmith.api.workloads import DaemonSet, PodDisruptionBudget
+
+T = TypeVar("T", bound=Object)
+T_co = TypeVar("T_co", bound=Object, covariant=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Kind(Generic[T_co]):
+    api_version: str
+    name: str
+    plural: str
+    type: type[T_co]
+    namespaced: bool = False
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    def is_named_by(self, ref: NodeClassRef) -> bool:
+        return (ref.group, ref.kind) == (self.group, self.name)
+
+
+POD = Kind("v1", "Pod", "pods", Pod, namespaced=True)
+NODE = Kind("v1", "Node", "nodes", Node)
+NAMESPACE = Kind("v1", "Namespace", "namespaces", Object)
+EVENT = Kind("v1", "Event", "events", Object, namespaced=True)
+VOLUME = Kind("v1", "PersistentVolume", "persistentvolumes", PersistentVolume)
+VOLUME_CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", PersistentVolumeClaim, namespaced=True)
+STORAGE_CLASS = Kind("storage.k8s.io/v1", "StorageClass", "storageclasses", StorageClass)
+CSI_NODE = Kind("storage.k8s.io/v1", "CSINode", "csinodes", CsiNode)
+VOLUME_ATTACHMENT = Kind("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments", VolumeAttachment)
+DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", DaemonSet, namespaced=True)
+PDB = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", PodDisruptionBudget, namespaced=True)
+NODE_POOL = Kind("karpenter.sh/v1", "NodePool", "nodepools", NodePool)
+NODE_CLAIM = Kind("karpenter.sh/v1", "NodeClaim", "nodeclaims", NodeClaim)
+KWOK_NODE_CLASS = Kind("karpenter.kwok.sh/v1alpha1", "KWOKNodeClass", "kwoknodeclasses", KwokNodeClass)
+
+# The controller watches these, and its provider's node class.
+WATCHED: tuple[Kind[Object], ...] = (
+    NAMESPACE,
+    STORAGE_CLASS,
+    VOLUME,
+    VOLUME_CLAIM,
+    CSI_NODE,
+    VOLUME_ATTACHMENT,
+    DAEMON_SET,
+    PDB,
+    NODE_POOL,
+    NODE_CLAIM,
+    NODE,
+    POD,
+)

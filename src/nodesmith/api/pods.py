@@ -1,0 +1,186 @@
+"""Pods, as far as scheduling and eviction look at them."""
+
+from datetime import datetime
+
+from msgspec import field
+
+from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta, Record
+from nodesmith.api.quantity import Quantity
+from nodesmith.api.selectors import LabelSelector, Requirement
+from nodesmith.api.taints import Toleration
+
+
+class NodeSelectorTerm(Record, frozen=True):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class NodeSelector(Record, frozen=True):
+    node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
+
+
+class PreferredNodeTerm(Record, frozen=True):
+    weight: int = 0
+    preference: NodeSelectorTerm = NodeSelectorTerm()
+
+
+class NodeAffinity(Record, frozen=True):
+    required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
+    preferred: tuple[PreferredNodeTerm, ...] = field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
+
+
+class PodAffinityTerm(Record, frozen=True):
+    topology_key: str = ""
+    label_selector: LabelSelector | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    mismatch_label_keys: tuple[str, ...] = ()
+
+
+class PreferredPodTerm(Record, frozen=True):
+    weight: int = 0
+    pod_affinity_term: PodAffinityTerm = PodAffinityTerm()
+
+
+class PodAffinity(Record, frozen=True):
+    required: tuple[PodAffinityTerm, ...] = field(default=(), name="requiredDuringSchedulingIgnoredDuringExecution")
+    preferred: tuple[PreferredPodTerm, ...] = field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
+
+
+class Affinity(Record, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+    pod_affinity: PodAffinity = PodAffinity()
+    pod_anti_affinity: PodAffinity = PodAffinity()
+
+
+class TopologySpreadConstraint(Record, frozen=True):
+    topology_key: str = ""
+    max_skew: int = 1
+    when_unsatisfiable: str = "DoNotSchedule"
+    label_selector: LabelSelector | None = None
+    min_domains: int = 1
+    match_label_keys: tuple[str, ...] = ()
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
+
+
+class ResourceRequirements(Record, frozen=True):
+    requests: dict[str, Quantity] = field(default_factory=dict)
+    limits: dict[str, Quantity] = field(default_factory=dict)
+
+
+class ContainerPort(Record, frozen=True):
+    container_port: int = 0
+    host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = "TCP"
+
+
+class Container(Record, frozen=True):
+    name: str = ""
+    resources: ResourceRequirements = ResourceRequirements()
+    ports: tuple[ContainerPort, ...] = ()
+    restart_policy: str = ""
+
+
+class ClaimSource(Record, frozen=True):
+    claim_name: str = ""
+
+
+class EphemeralSource(Record, frozen=True):
+    """Its claim is named `<pod>-<volume>`."""
+
+
+class Volume(Record, frozen=True):
+    name: str = ""
+    persistent_volume_claim: ClaimSource | None = None
+    ephemeral: EphemeralSource | None = None
+
+
+class Named(Record, frozen=True):
+    name: str = ""
+
+
+class PodSpec(Record, frozen=True):
+    node_name: str = ""
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    resources: ResourceRequirements | None = None
+    overhead: dict[str, Quantity] | None = None
+    node_selector: dict[str, str] = field(default_factory=dict)
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    topology_spread_constraints: tuple[TopologySpreadConstraint, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    resource_claims: tuple[Named, ...] = ()
+    scheduling_gates: tuple[Named, ...] = ()
+    host_network: bool = False
+    scheduler_name: str = "default-scheduler"
+    priority: int = 0
+    priority_class_name: str = ""
+    preemption_policy: str = "PreemptLowerPriority"
+    termination_grace_period_seconds: int = 30
+
+
+class ContainerStatus(Record, frozen=True):
+    name: str = ""
+    resources: ResourceRequirements | None = None
+    allocated_resources: dict[str, Quantity] | None = None
+
+
+class PodStatus(ConditionedStatus, frozen=True):
+    phase: str = "Pending"
+    start_time: datetime | None = None
+    nominated_node_name: str = ""
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class PodTemplate(Record, frozen=True):
+    metadata: ObjectMeta = ObjectMeta()
+    spec: PodSpec = PodSpec()
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def ready(self) -> bool:
+        return self.status.is_true("Ready")
+
+    @property
+    def unschedulable(self) -> bool:
+        """Whether a scheduler has tried this pod and found no node."""
+        scheduled = None if self.spec.node_name else self.status.condition("PodScheduled")
+        return scheduled is not None and scheduled.reason == "Unschedulable"
+
+    @property
+    def is_daemon(self) -> bool:
+        return self._owned_by("DaemonSet")
+
+    @property
+    def is_static(self) -> bool:
+        return self._owned_by("Node")
+
+    @property
+    def is_workload(self) -> bool:
+        """Whether the pod is a reason to have a node, rather than something that comes with one."""
+        return not (self.finished or self.is_daemon or self.is_static)
+
+    @property
+    def claim_keys(self) -> list[str]:
+        """The keys of the PersistentVolumeClaims that the pod mounts."""
+        return [
+            f"{self.metadata.namespace}/{source.claim_name if source else f'{self.name}-{volume.name}'}"
+            for volume in self.spec.volumes
+            if (source := volume.persistent_volume_claim) is not None or volume.ephemeral is not None
+        ]
+
+    def _owned_by(self, kind: str) -> bool:
+        return any(owner.kind == kind for owner in self.metadata.owner_references)

@@ -1,0 +1,79 @@
+"""What a provider sells."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.quantity import Resources, parse_resources
+from nodesmith.api.selectors import Requirement, satisfied
+
+
+class OfferingKey(NamedTuple):
+    instance_type: str
+    zone: str
+    capacity_type: str
+
+
+@dataclass(frozen=True)
+class Offering:
+    zone: str
+    capacity_type: str
+    price: float
+    """Dollars an hour."""
+    available: bool = True
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Any labels beyond the zone and capacity type that differ between one type's offerings."""
+
+
+@dataclass(frozen=True, eq=False)
+class InstanceType:
+    name: str
+    labels: Mapping[str, str]
+    """The labels that all its nodes get, such as the architecture and operating system."""
+    capacity: Resources
+    allocatable: Resources
+    offerings: tuple[Offering, ...]
+
+    def node_labels(self, offering: Offering) -> dict[str, str]:
+        return {
+            **self.labels,
+            **offering.labels,
+            keys.INSTANCE_TYPE: self.name,
+            keys.ZONE: offering.zone,
+            keys.CAPACITY_TYPE: offering.capacity_type,
+        }
+
+    def key(self, offering: Offering) -> OfferingKey:
+        return OfferingKey(self.name, offering.zone, offering.capacity_type)
+
+
+def canonical(requirements: Iterable[Requirement]) -> tuple[Requirement, ...]:
+    """The requirements with deprecated label keys replaced by their stable ones."""
+    return tuple(
+        Requirement(keys.LABEL_ALIASES.get(r.key, r.key), r.operator, r.values, r.min_values) for r in requirements
+    )
+
+
+def offerings_for(claim: NodeClaim, types: Iterable[InstanceType]) -> list[tuple[InstanceType, Offering]]:
+    """The offerings that would satisfy the claim, available or not, cheapest first."""
+    return sorted(_compatible(claim, types), key=lambda pair: pair[1].price)
+
+
+def _compatible(claim: NodeClaim, types: Iterable[InstanceType]) -> Iterator[tuple[InstanceType, Offering]]:
+    requirements = canonical(claim.spec.requirements)
+    on_name = [r for r in requirements if r.key == keys.INSTANCE_TYPE]
+    requests = parse_resources(claim.spec.resources.requests)
+    types = list(types)
+    sold = keys.WELL_KNOWN_LABELS.union(*(type_.labels for type_ in types)) - {keys.NODE_POOL}
+    for type_ in types:
+        if not all(r.admits(type_.name) for r in on_name):
+            continue
+        if any(amount > type_.allocatable.get(name, 0) for name, amount in requests.items()):
+            continue
+        for offering in type_.offerings:
+            labels = type_.node_labels(offering)
+            # Other keys are the user's own: the claim's labels answer for those, whatever is launched.
+            if satisfied((r for r in requirements if r.key in sold or r.key in labels), claim.metadata.labels | labels):
+                yield type_, offering

@@ -1,0 +1,1 @@
+"""Thin loops: observe, ask a planner, act."""

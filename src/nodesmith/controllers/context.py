@@ -1,0 +1,34 @@
+"""Everything that a controller is handed. It reaches the world through nothing else."""
+
+from dataclasses import dataclass
+from random import Random
+
+from structlog.typing import FilteringBoundLogger
+
+from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.controllers.events import Events
+from nodesmith.controllers.metrics import Metrics
+from nodesmith.controllers.setbacks import Setbacks
+from nodesmith.controllers.settings import Settings
+from nodesmith.kube.clock import Clock
+from nodesmith.kube.port import KubeApi
+from nodesmith.kube.store import Store
+from nodesmith.providers.port import Provider
+
+
+@dataclass(frozen=True)
+class Context:
+    api: KubeApi
+    """Its replies go into the store, so a controller always sees its own writes."""
+    store: Store
+    provider: Provider
+    clock: Clock
+    random: Random
+    settings: Settings
+    events: Events
+    metrics: Metrics
+    setbacks: Setbacks
+    log: FilteringBoundLogger
+
+    def manages(self, obj: NodePool | NodeClaim) -> bool:
+        return self.provider.class_kind.is_named_by(obj.class_ref)

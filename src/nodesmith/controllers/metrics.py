@@ -1,0 +1,38 @@
+"""Prometheus instruments under Karpenter's names, created on first use."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary
+
+Instrument = TypeVar("Instrument", Counter, Gauge, Histogram, Summary)
+
+SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600)
+
+
+class Metrics:
+    """Names are given in full, so that a search for one finds it."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self._instruments: dict[str, Any] = {}
+
+    def counter(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Counter:
+        return self._once(name, lambda: Counter(name, meaning, labels, registry=self.registry))
+
+    def gauge(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Gauge:
+        return self._once(name, lambda: Gauge(name, meaning, labels, registry=self.registry))
+
+    def summary(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Summary:
+        return self._once(name, lambda: Summary(name, meaning, labels, registry=self.registry))
+
+    def histogram(
+        self, name: str, meaning: str, labels: Sequence[str] = (), buckets: Sequence[float] = SECONDS_BUCKETS
+    ) -> Histogram:
+        return self._once(name, lambda: Histogram(name, meaning, labels, registry=self.registry, buckets=buckets))
+
+    def _once(self, name: str, create: Callable[[], Instrument]) -> Instrument:
+        if name not in self._instruments:
+            self._instruments[name] = create()
+        instrument: Instrument = self._instruments[name]
+        return instrument

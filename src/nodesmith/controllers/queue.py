@@ -1,0 +1,94 @@
+"""A queue of object keys that are each reconciled one at a time, and again after a failure."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+
+from nodesmith.controllers.context import Context
+from nodesmith.kube.port import ApiError, Conflict, NotFound
+from nodesmith.providers.port import ProviderError
+
+Reconcile = Callable[[str], Awaitable[timedelta | None]]
+"""Takes a key, and returns how long to wait before looking again if nothing changes."""
+
+FIRST_RETRY_SECONDS = 0.25
+LAST_RETRY_SECONDS = 60.0
+SOONEST_SECONDS = 0.01
+
+
+async def until_current(ctx: Context) -> None:
+    """Waits until every watch is up: nothing is decided on a partial view."""
+    while not ctx.store.current:
+        await asyncio.sleep(0.25)
+
+
+class WorkQueue:
+    def __init__(self, ctx: Context, name: str, reconcile: Reconcile, workers: int = 16) -> None:
+        self._ctx, self._name, self._reconcile, self._workers = ctx, name, reconcile, workers
+        self._ready: asyncio.Queue[str] = asyncio.Queue()
+        self._wanted: set[str] = set()
+        self._active: set[str] = set()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._retry_seconds: dict[str, float] = {}
+        self._outcomes = ctx.metrics.counter(
+            "controller_runtime_reconcile_total", "Reconciliations by outcome.", ["controller", "result"]
+        )
+
+    def add(self, key: str) -> None:
+        if key not in self._wanted:
+            self._wanted.add(key)
+            if key not in self._active:
+                self._ready.put_nowait(key)
+
+    def add_after(self, key: str, delay: timedelta) -> None:
+        """Of several waits for one key, the earliest counts."""
+        loop = asyncio.get_running_loop()
+        when = loop.time() + max(delay.total_seconds(), SOONEST_SECONDS)
+        if timer := self._timers.get(key):
+            if timer.when() <= when:
+                return
+            timer.cancel()
+        self._timers[key] = loop.call_at(when, self.add, key)
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(self._workers):
+                    workers.create_task(self._work())
+        finally:
+            for timer in self._timers.values():
+                timer.cancel()
+
+    async def _work(self) -> None:
+        while True:
+            key = await self._ready.get()
+            await until_current(self._ctx)
+            self._wanted.remove(key)
+            self._active.add(key)
+            if timer := self._timers.pop(key, None):
+                timer.cancel()
+            delay = await self._attempt(key)
+            self._active.remove(key)
+            if key in self._wanted:
+                self._ready.put_nowait(key)
+            elif delay is not None:
+                self.add_after(key, delay)
+
+    async def _attempt(self, key: str) -> timedelta | None:
+        log = self._ctx.log
+        try:
+            delay = await self._reconcile(key)
+        except (Conflict, NotFound) as error:
+            log.debug("an object changed meanwhile", controller=self._name, name=key, error=str(error))
+        except (ApiError, ProviderError) as error:
+            log.error("reconcile failed", controller=self._name, name=key, error=str(error))
+        except Exception:  # one bad object must not stop work on the others
+            log.exception("reconcile crashed", controller=self._name, name=key)
+        else:
+            self._retry_seconds.pop(key, None)
+            self._outcomes.labels(self._name, "success" if delay is None else "requeue_after").inc()
+            return delay
+        self._outcomes.labels(self._name, "error").inc()
+        seconds = self._retry_seconds.get(key, FIRST_RETRY_SECONDS)
+        self._retry_seconds[key] = min(2 * seconds, LAST_RETRY_SECONDS)
+        return timedelta(seconds=seconds)

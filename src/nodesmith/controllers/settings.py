@@ -1,0 +1,13 @@
+"""How the controllers are configured."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from nodesmith.planning.policy import Policy
+
+
+@dataclass(frozen=True)
+class Settings:
+    batch_idle: timedelta = timedelta(seconds=1)
+    batch_max: timedelta = timedelta(seconds=10)
+    policy: Policy = field(default_factory=Policy)

@@ -1,0 +1,1 @@
+"""The Kubernetes API: its port, the HTTP client, watches and the store."""

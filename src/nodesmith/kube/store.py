@@ -1,0 +1,148 @@
+"""The watched objects, as current as the watches and our own writes can make them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, Generic
+
+from nodesmith.api import kinds
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.kinds import Kind, T
+from nodesmith.api.meta import Object
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.api.storage import VolumeAttachment
+from nodesmith.kube.port import Listing, WatchEvent
+
+
+def _version(obj: Object) -> int:
+    # Within one kind the API server's versions are increasing integers.
+    return int(obj.metadata.resource_version)
+
+
+class _Table(Generic[T]):
+    def __init__(self) -> None:
+        self.objects: dict[str, T] = {}
+        self.listeners: list[Callable[[T | None, T | None], None]] = []
+        self.seen = 0  # every change up to this version has been applied
+        self.listed = False
+        self.watching = False
+
+    def put(self, obj: T) -> None:
+        old = self.objects.get(obj.key)
+        if old is None or _version(old) < _version(obj):
+            self.objects[obj.key] = obj
+            self._announce(old, obj)
+
+    def drop(self, key: str, as_of: int) -> None:
+        old = self.objects.get(key)
+        if old is not None and _version(old) <= as_of:
+            del self.objects[key]
+            self._announce(old, None)
+
+    def _announce(self, old: T | None, new: T | None) -> None:
+        for listener in self.listeners:
+            listener(old, new)
+
+
+class _Index(Generic[T]):
+    def __init__(self, table: _Table[T], value_of: Callable[[T], str]) -> None:
+        self._value_of = value_of
+        self._groups: defaultdict[str, dict[str, T]] = defaultdict(dict)
+        table.listeners.append(self._update)
+
+    def __getitem__(self, value: str) -> list[T]:
+        return list(self._groups[value].values()) if value in self._groups else []
+
+    def _update(self, old: T | None, new: T | None) -> None:
+        if old is not None and (value := self._value_of(old)):
+            del self._groups[value][old.key]
+            if not self._groups[value]:
+                del self._groups[value]
+        if new is not None and (value := self._value_of(new)):
+            self._groups[value][new.key] = new
+
+
+class Store:
+    def __init__(self, class_kind: Kind[Object]) -> None:
+        self.kinds = (*kinds.WATCHED, class_kind)
+        self._tables: dict[Kind[Object], _Table[Any]] = {kind: _Table() for kind in self.kinds}
+        self._pods_by_node = _Index(self._table(kinds.POD), lambda pod: pod.spec.node_name)
+        self._attachments_by_node = _Index(self._table(kinds.VOLUME_ATTACHMENT), lambda a: a.spec.node_name)
+        self._nodes_by_id = _Index(self._table(kinds.NODE), lambda node: node.spec.provider_id)
+        self._claims_by_id = _Index(self._table(kinds.NODE_CLAIM), lambda claim: claim.status.provider_id)
+        self._claims_by_pool = _Index(self._table(kinds.NODE_CLAIM), lambda claim: claim.pool_name)
+
+    @property
+    def listed(self) -> bool:
+        """Whether every kind has been read once."""
+        return all(table.listed for table in self._tables.values())
+
+    @property
+    def current(self) -> bool:
+        """Whether every kind is being watched. Nothing is launched or removed on less."""
+        return all(table.watching for table in self._tables.values())
+
+    def get(self, kind: Kind[T], key: str) -> T | None:
+        return self._table(kind).objects.get(key)
+
+    def all(self, kind: Kind[T]) -> Collection[T]:
+        """A live view: copy it before awaiting anything."""
+        return self._table(kind).objects.values()
+
+    def pods_on(self, node_name: str) -> list[Pod]:
+        return self._pods_by_node[node_name]
+
+    def attachments_on(self, node_name: str) -> list[VolumeAttachment]:
+        return self._attachments_by_node[node_name]
+
+    def nodes_of(self, claim: NodeClaim) -> list[Node]:
+        """One node, once it has joined. More than one is a fault."""
+        return self._nodes_by_id[claim.status.provider_id]
+
+    def claim_of(self, node: Node) -> NodeClaim | None:
+        return next(iter(self._claims_by_id[node.spec.provider_id]), None)
+
+    def claims_in(self, pool_name: str) -> list[NodeClaim]:
+        return self._claims_by_pool[pool_name]
+
+    def subscribe(self, kind: Kind[T], listener: Callable[[T | None, T | None], None]) -> None:
+        """Calls `listener(old, new)` for each object there is now, and then for every change."""
+        table = self._table(kind)
+        table.listeners.append(listener)
+        for obj in table.objects.values():
+            listener(None, obj)
+
+    def replace(self, kind: Kind[T], listing: Listing[T]) -> None:
+        """Takes in a full list. Objects that we wrote after it was read are kept."""
+        table = self._table(kind)
+        table.seen = int(listing.version)
+        for key in _missing(table.objects, listing.items):
+            table.drop(key, table.seen)
+        for obj in listing.items:
+            table.put(obj)
+        table.listed = True
+
+    def apply(self, kind: Kind[T], event: WatchEvent[T]) -> None:
+        table = self._table(kind)
+        table.seen = max(table.seen, _version(event.object))
+        table.watching = True
+        if event.type == "DELETED":
+            table.drop(event.object.key, table.seen)
+        elif event.type != "BOOKMARK":
+            table.put(event.object)
+
+    def lost_watch(self, kind: Kind[Object]) -> None:
+        self._table(kind).watching = False
+
+    def remember(self, kind: Kind[T], obj: T) -> None:
+        """Takes in the server's reply to one of our own requests, unless the watch is already past it."""
+        if kind in self._tables and _version(obj) > self._table(kind).seen:
+            self._table(kind).put(obj)
+
+    def _table(self, kind: Kind[T]) -> _Table[T]:
+        return self._tables[kind]
+
+
+def _missing(known: Iterable[str], listed: Iterable[Object]) -> list[str]:
+    present = {obj.key for obj in listed}
+    return [key for key in known if key not in present]

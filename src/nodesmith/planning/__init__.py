@@ -1,0 +1,1 @@
+"""Decisions: a model goes in, a plan and its reasons come out."""

@@ -1,0 +1,83 @@
+"""Whether a pod may be evicted, judged as the Eviction API and the do-not-disrupt annotation do."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.duration import parse_duration
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.pods import Pod
+from nodesmith.api.reason import Reason
+from nodesmith.api.workloads import PodDisruptionBudget
+
+
+def protection_period(text: str) -> timedelta | None:
+    """The duration form of do-not-disrupt, if the text is one."""
+    try:
+        period = parse_duration(text)
+    except ValueError:
+        return None
+    return period if period > timedelta(0) else None
+
+
+def do_not_disrupt(pod: Pod, now: datetime) -> Reason | None:
+    text = pod.metadata.annotations.get(keys.DO_NOT_DISRUPT)
+    if text is None or pod.finished or pod.deleting:
+        return None
+    until = None
+    if text != "true":
+        if (period := protection_period(text)) is None:
+            return None
+        until = pod.status.start_time + period if pod.status.start_time else None
+        if until and until <= now:
+            return None
+    message = f"pod {pod.key} has the annotation {keys.DO_NOT_DISRUPT}: {text}"
+    return Reason("DoNotDisrupt", message, f"pod/{pod.key}", until, "remove the annotation, or let the pod finish")
+
+
+def covering(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> list[PodDisruptionBudget]:
+    return [
+        pdb
+        for pdb in pdbs
+        if pdb.metadata.namespace == pod.metadata.namespace
+        and pdb.spec.selector is not None
+        and pdb.spec.selector.matches(pod.metadata.labels)
+    ]
+
+
+def pdb_refusal(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> Reason | None:
+    """Why the Eviction API would refuse now. The code `PdbExhausted` is the only one that passes by itself."""
+    if pod.finished or pod.deleting or pod.status.phase == "Pending":
+        return None
+    found = covering(pod, pdbs)
+    if not found:
+        return None
+    pdb, status = found[0], found[0].status
+    if len(found) > 1:
+        message = f"pod {pod.key} is under several PodDisruptionBudgets: {', '.join(sorted(p.key for p in found))}"
+        return Reason("SeveralPdbs", message, f"pod/{pod.key}", fix="make the selectors disjoint")
+    healthy_enough = status.current_healthy >= status.desired_healthy > 0
+    if not pod.ready and (healthy_enough or pdb.spec.unhealthy_pod_eviction_policy == "AlwaysAllow"):
+        return None
+    observed = status.observed_generation >= pdb.metadata.generation
+    if observed and status.disruptions_allowed > 0:
+        return None
+    if observed and status.desired_healthy >= status.expected_pods:
+        message = f"PodDisruptionBudget {pdb.key} never lets pod {pod.key} go: it wants every pod healthy"
+        return Reason("PdbNeverAllows", message, f"pdb/{pdb.key}", fix="allow one unavailable pod, or add a replica")
+    health = (
+        f"{status.current_healthy} of {status.expected_pods} pods are healthy, and it wants {status.desired_healthy}"
+    )
+    return Reason("PdbExhausted", f"PodDisruptionBudget {pdb.key} holds pod {pod.key}: {health}", f"pdb/{pdb.key}")
+
+
+def termination_deadline(claim: NodeClaim) -> datetime | None:
+    """When a deleted claim's pods must be gone, whatever protects them."""
+    try:
+        stamped = datetime.fromisoformat(claim.metadata.annotations.get(keys.TERMINATION_TIMESTAMP, ""))
+        if stamped.tzinfo:
+            return stamped
+    except ValueError:
+        pass  # an absent or mangled stamp leaves the claim's own grace period
+    deleted, period = claim.metadata.deletion_timestamp, claim.spec.termination_grace_period
+    return deleted + parse_duration(period) if deleted and period else None

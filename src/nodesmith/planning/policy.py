@@ -1,0 +1,10 @@
+"""Cluster-wide choices that planners obey."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Policy:
+    respect_preferences: bool = True
+    strict_min_values: bool = True
+    ignore_dra_requests: bool = True

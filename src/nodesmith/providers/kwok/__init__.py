@@ -1,0 +1,1 @@
+"""A provider whose instances are Node objects with no machine behind them."""

@@ -1,0 +1,64 @@
+"""What the controllers need from a cloud."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Protocol
+
+from nodesmith.api.karpenter import NodeClaim, NodeClass
+from nodesmith.api.kinds import Kind
+from nodesmith.api.quantity import Resources
+from nodesmith.cluster.catalogue import InstanceType, OfferingKey
+
+
+class ProviderError(Exception):
+    """The call failed and may be tried again. A launch may still have happened."""
+
+
+class InsufficientCapacity(ProviderError):
+    """Nothing that the claim allows can be had now, and nothing was launched."""
+
+    def __init__(self, message: str, refused: Sequence[OfferingKey] = ()) -> None:
+        super().__init__(message)
+        self.refused = refused
+
+
+@dataclass(frozen=True)
+class Instance:
+    provider_id: str
+    claim_uid: str
+    """The claim that it was launched for, or empty if the provider cannot tell."""
+    launched_at: datetime
+    labels: Mapping[str, str]
+    capacity: Resources
+    allocatable: Resources
+    image_id: str = ""
+    refused: Sequence[OfferingKey] = ()
+    """Cheaper offerings that turned out to have no capacity during the launch."""
+
+
+class Provider(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def class_kind(self) -> Kind[NodeClass]:
+        """Pools and claims that refer to any other kind belong to another controller."""
+
+    async def run(self) -> None:
+        """The provider's own background work, until it is cancelled."""
+
+    def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
+        """The catalogue as last read. It is the same object for as long as nothing in it has changed."""
+
+    async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
+        """Launches the cheapest offering that the claim allows, other than those to avoid.
+
+        Asked again for the same claim, even after a restart, it returns the same instance.
+        """
+
+    async def terminate(self, provider_id: str) -> bool:
+        """Starts to terminate the instance. Returns True once it is gone."""
+
+    async def instances(self) -> Sequence[Instance]:
+        """Every instance of this cluster's that is not gone. A partial answer is a ProviderError."""

@@ -1,0 +1,1 @@
+"""kube-scheduler's rules, each giving a reason when it refuses."""

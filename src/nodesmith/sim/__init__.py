@@ -1,0 +1,1 @@
+"""A cluster in memory, in virtual time."""
