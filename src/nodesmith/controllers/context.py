@@ -1,7 +1,9 @@
 """Everything that a controller is handed. It reaches the world through nothing else."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from random import Random
+from typing import Protocol, TypeVar
 
 from structlog.typing import FilteringBoundLogger
 
@@ -14,6 +16,12 @@ from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import KubeApi
 from nodesmith.kube.store import Store
 from nodesmith.providers.port import Provider
+
+Result = TypeVar("Result")
+
+
+class Offload(Protocol):
+    def __call__(self, planner: Callable[[], Result], /) -> Awaitable[Result]: ...
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,8 @@ class Context:
     metrics: Metrics
     setbacks: Setbacks
     log: FilteringBoundLogger
+    offload: Offload
+    """Calls a planner: on a worker thread in production, inline in a simulation."""
 
     def manages(self, obj: NodePool | NodeClaim) -> bool:
         return self.provider.class_kind.is_named_by(obj.class_ref)

@@ -1,0 +1,1 @@
+"""A node's life, from its claim to its end."""

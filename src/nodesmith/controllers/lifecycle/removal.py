@@ -1,0 +1,38 @@
+"""Deleting a claim for a stated reason."""
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.kinds import NODE_CLAIM
+from nodesmith.controllers.context import Context
+from nodesmith.kube.port import Conflict, NotFound
+
+
+async def remove_claim(ctx: Context, claim: NodeClaim, reason: str, why: str) -> None:
+    """Deletes this very claim, unless it is already going. Its node is then drained and its instance terminated.
+
+    `reason` is the metric's label, such as `empty` or `expired`, and `why` is for people.
+    """
+    if claim.deleting:
+        return
+    try:
+        await ctx.api.delete(NODE_CLAIM, claim.key, uid=claim.metadata.uid)
+    except (NotFound, Conflict):
+        return
+    ctx.log.info("deleting nodeclaim", **about(claim), reason=reason, why=why)
+    ctx.metrics.counter(
+        "karpenter_nodeclaims_disrupted_total",
+        "NodeClaims that the controller deleted.",
+        ["reason", "nodepool", "capacity_type"],
+    ).labels(reason, claim.pool_name, claim.metadata.labels.get(keys.CAPACITY_TYPE, "")).inc()
+
+
+def about(claim: NodeClaim) -> dict[str, object]:
+    """The fields by which Karpenter's log lines name a claim."""
+    fields: dict[str, object] = {"NodeClaim": {"name": claim.name}}
+    if claim.pool_name:
+        fields["NodePool"] = {"name": claim.pool_name}
+    if claim.status.node_name:
+        fields["Node"] = {"name": claim.status.node_name}
+    if claim.status.provider_id:
+        fields["provider-id"] = claim.status.provider_id
+    return fields
