@@ -24,12 +24,13 @@ class _Table(Generic[T]):
         self.objects: dict[str, T] = {}
         self.listeners: list[Callable[[T | None, T | None], None]] = []
         self.seen = 0  # every change up to this version has been applied
+        self.gone: dict[str, int] = {}  # last versions, by UID, of objects that went before the watch said so
         self.listed = False
         self.watching = False
 
     def put(self, obj: T) -> None:
         old = self.objects.get(obj.key)
-        if old is None or _version(old) < _version(obj):
+        if (old is None or _version(old) < _version(obj)) and obj.metadata.uid not in self.gone:
             self.objects[obj.key] = obj
             self._announce(old, obj)
 
@@ -120,6 +121,8 @@ class Store:
             table.drop(key, table.seen)
         for obj in listing.items:
             table.put(obj)
+        listed = {obj.metadata.uid for obj in listing.items}
+        table.gone = {uid: version for uid, version in table.gone.items() if uid in listed or version > table.seen}
         table.listed = True
 
     def apply(self, kind: Kind[T], event: WatchEvent[T]) -> None:
@@ -128,6 +131,7 @@ class Store:
         table.watching = True
         if event.type == "DELETED":
             table.drop(event.object.key, table.seen)
+            table.gone.pop(event.object.metadata.uid, None)
         elif event.type != "BOOKMARK":
             table.put(event.object)
 
@@ -138,6 +142,14 @@ class Store:
         """Takes in the server's reply to one of our own requests, unless the watch is already past it."""
         if kind in self._tables and _version(obj) > self._table(kind).seen:
             self._table(kind).put(obj)
+
+    def forget(self, kind: Kind[T], obj: T) -> None:
+        """Drops an object that the server no longer has. A lagging watch does not bring it back."""
+        table = self._table(kind)
+        held = table.objects.get(obj.key)
+        if held is not None and held.metadata.uid == obj.metadata.uid:
+            table.gone[held.metadata.uid] = _version(held)
+            table.drop(held.key, _version(held))
 
     def _table(self, kind: Kind[T]) -> _Table[T]:
         return self._tables[kind]

@@ -1,0 +1,86 @@
+"""Keeps one kind current in the store: list once, then watch."""
+
+import asyncio
+from typing import Generic
+
+from structlog.typing import FilteringBoundLogger
+
+from nodesmith.api.kinds import Kind, T
+from nodesmith.kube.port import ApiError, Expired, KubeApi, NotFound
+from nodesmith.kube.store import Store
+
+FIRST_RETRY_SECONDS = 0.25
+LONGEST_RETRY_SECONDS = 15.0
+STEADY_SECONDS = 1.0  # a watch that ends sooner is not reopened at once, or a broken proxy would make us spin
+
+
+async def keep_current(api: KubeApi, store: Store, kind: Kind[T], log: FilteringBoundLogger) -> None:
+    """Runs until cancelled, whatever the API server does."""
+    try:
+        await _Informer(api, store, kind, log.bind(kind=kind.name)).run()
+    finally:
+        store.lost_watch(kind)
+
+
+class _Informer(Generic[T]):
+    def __init__(self, api: KubeApi, store: Store, kind: Kind[T], log: FilteringBoundLogger) -> None:
+        self._api, self._store, self._kind, self._log = api, store, kind, log
+        self._version: str | None = None
+        self._delay = FIRST_RETRY_SECONDS
+        self._complained = False
+
+    async def run(self) -> None:
+        while True:
+            try:
+                if await self._follow():
+                    continue
+            except ApiError as error:
+                self._store.lost_watch(self._kind)
+                self._note(error)
+            if self._delay > FIRST_RETRY_SECONDS:
+                self._store.lost_watch(self._kind)
+            await asyncio.sleep(self._delay)
+            self._delay = min(2 * self._delay, LONGEST_RETRY_SECONDS)
+
+    async def _follow(self) -> bool:
+        """Follows one stream to its end, and says whether it was a steady one."""
+        if self._version is None:
+            listing = await self._api.list(self._kind)
+            self._store.replace(self._kind, listing)
+            self._version = listing.version
+        loop = asyncio.get_running_loop()
+        accepted = None
+        try:
+            async for event in self._api.watch(self._kind, self._version):
+                if accepted is None:
+                    accepted = loop.time()
+                    self._note_recovery()
+                self._store.apply(self._kind, event)
+                self._version = event.object.metadata.resource_version
+        finally:
+            steady = accepted is not None and loop.time() - accepted >= STEADY_SECONDS
+            if steady:
+                self._delay = FIRST_RETRY_SECONDS
+        return steady
+
+    def _note(self, error: ApiError) -> None:
+        if isinstance(error, Expired | NotFound):
+            self._version = None
+        if isinstance(error, Expired):
+            self._log.debug("watch expired, listing again")
+            return
+        self._complained = True
+        resource = ".".join(filter(None, (self._kind.plural, self._kind.group)))
+        if isinstance(error, NotFound):
+            fix = f"install the CRD {resource}: nodesmith crds | kubectl apply --server-side -f -"
+            self._log.error("the cluster does not serve this kind, retrying", error=str(error), fix=fix)
+        elif error.status == 403:
+            fix = f"grant get, list and watch on {resource} in a ClusterRole"
+            self._log.error("not allowed to watch this kind, retrying", error=str(error), fix=fix)
+        else:
+            self._log.warning("could not watch, retrying", error=str(error))
+
+    def _note_recovery(self) -> None:
+        if self._complained:
+            self._complained = False
+            self._log.info("watching again")
