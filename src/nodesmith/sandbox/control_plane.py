@@ -1,0 +1,188 @@
+"""etcd, kube-apiserver, kube-scheduler and kube-controller-manager on loopback."""
+
+import http.client
+import json
+import re
+import ssl
+import subprocess
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from nodesmith.api.meta import Json
+from nodesmith.sandbox.certificates import Authority
+from nodesmith.sandbox.errors import KubectlError
+from nodesmith.sandbox.processes import Processes, free_ports
+from nodesmith.sandbox.programs import find_programs
+
+# Left out: those that expect heartbeats from kubelets, or that dial nodes and pods.
+DEFAULT_CONTROLLERS = (
+    "cronjob",
+    "daemonset",
+    "deployment",
+    "disruption",
+    "ephemeral-volume",
+    "garbagecollector",
+    "job",
+    "namespace",
+    "persistentvolume-binder",
+    "podgc",
+    "pv-protection",
+    "pvc-protection",
+    "replicaset",
+    "replicationcontroller",
+    "resourcequota",
+    "serviceaccount",
+    "statefulset",
+)
+START_SECONDS = 180
+
+
+class ControlPlane:
+    """A context manager. `controllers` are those of kube-controller-manager to run; with none, it is not started."""
+
+    def __init__(self, crds: Sequence[Json] = (), controllers: Sequence[str] = DEFAULT_CONTROLLERS) -> None:
+        self._crds, self._controllers = crds, controllers
+        self.programs = find_programs()
+
+    def __enter__(self) -> Self:
+        self.processes = Processes()
+        self.directory = self.processes.directory
+        self.kubeconfig = self.directory / "kubeconfig"
+        try:
+            self._start()
+        except BaseException:
+            self.processes.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.processes.close()
+
+    def kubectl(self, *args: str, stdin: str | None = None) -> str:
+        """What kubectl prints. Raises KubectlError."""
+        done = subprocess.run(
+            [self.programs["kubectl"], "--kubeconfig", self.kubeconfig, *args],
+            env={"HOME": str(self.directory)},  # so that the user's cache and preferences stay out of it
+            input=stdin or "",
+            capture_output=True,
+            encoding="utf-8",
+            check=False,
+        )
+        if done.returncode:
+            raise KubectlError(done.stderr.strip() or f"kubectl ended with status {done.returncode}")
+        return done.stdout
+
+    def apply(self, *manifests: Json) -> None:
+        self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests}))
+
+    def await_crds(self) -> None:
+        self.kubectl("wait", "--for=condition=Established", "--timeout=60s", "crd", "--all")
+
+    def _start(self) -> None:
+        self._authority = Authority(self.directory)
+        self._server = self._authority.issue("server")
+        self._admin = self._authority.issue("admin", "system:masters")
+        self._port, etcd_port, peer_port = free_ports(3)
+        self._write_kubeconfig()
+        self._start_etcd(f"https://127.0.0.1:{etcd_port}", f"https://127.0.0.1:{peer_port}")
+        self._start_api_server(f"https://127.0.0.1:{etcd_port}")
+        self._await_api_server()  # kube-controller-manager gives up on an unready server after 10 s
+        self._start_client("kube-scheduler")
+        if self._crds:  # first, because the garbage collector looks for new kinds only every 30 s
+            self.apply(*self._crds)
+            self.await_crds()
+        if self._controllers:
+            self._start_client("kube-controller-manager", f"--controllers={','.join(self._controllers)}")
+
+    def _write_kubeconfig(self) -> None:
+        cluster = {
+            "server": f"https://127.0.0.1:{self._port}",
+            "certificate-authority": str(self._authority.certificate),
+        }
+        user = {"client-certificate": str(self._admin.certificate), "client-key": str(self._admin.key)}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "sandbox", "cluster": cluster}],
+            "users": [{"name": "admin", "user": user}],
+            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": "admin"}}],
+            "current-context": "sandbox",
+        }
+        self.kubeconfig.write_text(json.dumps(config, indent=2))
+
+    def _start_etcd(self, url: str, peer_url: str) -> None:
+        flags = [
+            f"--data-dir={self.directory / 'etcd'}",
+            f"--listen-client-urls={url}",
+            f"--advertise-client-urls={url}",
+            f"--listen-peer-urls={peer_url}",
+            f"--initial-advertise-peer-urls={peer_url}",
+            f"--initial-cluster=default={peer_url}",
+            "--unsafe-no-fsync",
+        ]
+        for side in ("", "peer-"):  # other users of the machine can reach loopback too
+            flags += [
+                f"--{side}cert-file={self._server.certificate}",
+                f"--{side}key-file={self._server.key}",
+                f"--{side}trusted-ca-file={self._authority.certificate}",
+                f"--{side}client-cert-auth",
+            ]
+        # Without it a restarted watch can stall. As a variable, it is harmless to an etcd that lacks the flag.
+        env = {"ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL": "500ms"}
+        self.processes.start("etcd", [self.programs["etcd"], *flags], env)
+
+    def _start_api_server(self, etcd_url: str) -> None:
+        signer = self._authority.issue("service-accounts")
+        flags = [
+            f"--etcd-servers={etcd_url}",
+            f"--etcd-cafile={self._authority.certificate}",
+            f"--etcd-certfile={self._server.certificate}",
+            f"--etcd-keyfile={self._server.key}",
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            f"--secure-port={self._port}",
+            f"--tls-cert-file={self._server.certificate}",
+            f"--tls-private-key-file={self._server.key}",
+            f"--client-ca-file={self._authority.certificate}",
+            "--authorization-mode=RBAC",
+            f"--service-account-key-file={signer.certificate}",
+            f"--service-account-signing-key-file={signer.key}",
+            "--service-account-issuer=https://127.0.0.1",
+            "--service-cluster-ip-range=10.96.0.0/16",
+            "--endpoint-reconciler-type=none",
+            # No container runs, so a pod needs no account, and no webhook has a server to answer it.
+            "--disable-admission-plugins=ServiceAccount,MutatingAdmissionWebhook,ValidatingAdmissionWebhook",
+        ]
+        if self._api_server_minor() == 34:  # this estimate stalls lists on etcd 3.4
+            flags.append("--feature-gates=SizeBasedListCostEstimate=false")
+        self.processes.start("kube-apiserver", [self.programs["kube-apiserver"], *flags], {})
+
+    def _api_server_minor(self) -> int | None:
+        done = subprocess.run([self.programs["kube-apiserver"], "--version"], capture_output=True, check=False)
+        version = re.search(rb"v1\.(\d+)", done.stdout)
+        return int(version[1]) if version else None
+
+    def _start_client(self, name: str, *flags: str) -> None:
+        shared = ["--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=1000"]
+        self.processes.start(name, [self.programs[name], f"--kubeconfig={self.kubeconfig}", *shared, *flags], {})
+
+    def _await_api_server(self) -> None:
+        tls = ssl.create_default_context(cafile=self._authority.certificate)
+        tls.load_cert_chain(self._admin.certificate, self._admin.key)
+        deadline = time.monotonic() + START_SECONDS
+        while not all(self._serves(path, tls) for path in ("/readyz", "/api/v1/namespaces/default")):
+            self.processes.check()
+            if time.monotonic() > deadline:
+                raise self.processes.failure("kube-apiserver", f"was not ready after {START_SECONDS} s")
+            time.sleep(0.1)
+
+    def _serves(self, path: str, tls: ssl.SSLContext) -> bool:
+        connection = http.client.HTTPSConnection("127.0.0.1", self._port, timeout=5, context=tls)
+        try:
+            connection.request("GET", path)
+            return connection.getresponse().status == http.HTTPStatus.OK
+        except (OSError, http.client.HTTPException):
+            return False
+        finally:
+            connection.close()
