@@ -1,0 +1,41 @@
+"""Objects as plain JSON. Versions of an object share their unchanged parts, so none is ever edited in place."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from nodesmith.api.meta import Json
+
+
+def merged(target: Any, patch: Json) -> Json:
+    """A JSON merge patch (RFC 7386)."""
+    result = dict(target) if isinstance(target, dict) else {}
+    for name, value in patch.items():
+        if value is None:
+            result.pop(name, None)
+        else:
+            result[name] = merged(result.get(name), value) if isinstance(value, dict) else value
+    return result
+
+
+def over_the_wire(body: Json) -> Json:
+    """A private copy that holds nothing but JSON's own types."""
+    return msgspec.json.decode(msgspec.json.encode(body), type=Json)
+
+
+def without_nulls(value: Any) -> Any:
+    """The API server reads a null field as an absent one."""
+    if isinstance(value, dict):
+        return {name: without_nulls(part) for name, part in value.items() if part is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def with_conditions(body: Json, changes: Iterable[Json], now: str) -> list[Json]:
+    """The object's conditions, with these in place of those of the same types."""
+    conditions = {condition["type"]: condition for condition in body.get("status", {}).get("conditions", ())}
+    for change in changes:
+        old = conditions.get(change["type"], {})
+        since = old.get("lastTransitionTime", now) if old.get("status") == change["status"] else now
+        conditions[change["type"]] = change | {"lastTransitionTime": since}
+    return list(conditions.values())

@@ -1,0 +1,78 @@
+"""An event loop on which waiting takes no time, and the clock that goes with it."""
+
+import asyncio
+import selectors
+from collections.abc import Coroutine
+from datetime import UTC, datetime, timedelta
+from typing import Any, NoReturn, TypeVar
+
+R = TypeVar("R")
+
+DEFAULT_START = datetime(2026, 1, 6, 12, tzinfo=UTC)
+
+
+class Deadlock(RuntimeError):
+    """Every task is waiting, and no timer is left to wake one."""
+
+
+class _SkippingSelector(selectors.SelectSelector):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None:
+            raise Deadlock("every task is waiting, and no timer is set")
+        self.seconds += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Time starts at 0 and jumps to the next timer. There are no sockets and no threads."""
+
+    def __init__(self) -> None:
+        self._skipper = _SkippingSelector()
+        super().__init__(self._skipper)
+        # With the default of a nanosecond, rounding stops the clock after about a simulated year.
+        self._clock_resolution = 1e-6
+
+    def time(self) -> float:
+        return self._skipper.seconds
+
+    def run_in_executor(self, *_: Any) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError("threads cannot run in virtual time")
+
+
+def run_virtual(main: Coroutine[Any, Any, R]) -> R:
+    """As `asyncio.run`, in virtual time. An exception in a timer or callback ends the run, rather than be logged."""
+    failures: list[BaseException] = []
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(main)
+
+        def fail(_: object, context: dict[str, Any]) -> None:
+            if "handle" in context and "exception" in context:
+                failures.append(context["exception"])
+                task.cancel()
+            else:
+                loop.default_exception_handler(context)
+
+        loop.set_exception_handler(fail)
+        try:
+            return loop.run_until_complete(task)
+        finally:
+            if failures:
+                raise failures[0]
+
+
+class VirtualClock:
+    """Reads `start` when the running loop's time is 0, and before there is a loop."""
+
+    def __init__(self, start: datetime = DEFAULT_START) -> None:
+        self.start = start
+
+    def now(self) -> datetime:
+        try:
+            return self.start + timedelta(seconds=asyncio.get_running_loop().time())
+        except RuntimeError:
+            return self.start

@@ -1,0 +1,63 @@
+"""What checkers, timelines and tests can see of a simulation."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Object
+from nodesmith.api.pods import Pod
+from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.providers.port import Instance
+
+# Authors of changes
+CONTROLLER = "controller"
+USER = "user"
+SCHEDULER = "scheduler"
+KUBELET = "kubelet"
+AGENT = "agent"  # whatever runs on a node and edits its taints
+WORKLOADS = "workloads"  # the controllers of Deployments, Jobs and the like
+GARBAGE_COLLECTOR = "garbage-collector"
+SYSTEM = "system"  # the rest of the control plane
+
+Cause = Literal["eviction", "preemption", "taint"]
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    kind: Kind[Object]
+    old: Object | None
+    new: Object | None
+    author: str
+
+
+@dataclass(eq=False)
+class Machine:
+    """An instance as the cloud knows it, whether or not anyone was told of it."""
+
+    instance: Instance
+    offering: OfferingKey
+    price: float
+    """Dollars an hour."""
+    node_name: str
+    stopping: bool = False
+    gone_at: datetime | None = None
+
+
+class Observer:
+    """Override what you need. Calls come at the very moment, in order, and must not write to the cluster."""
+
+    def changed(self, change: Change) -> None:
+        """A write has been committed."""
+
+    def evicted(self, pod: Pod, cause: Cause, author: str, preemptor: Pod | None) -> None:
+        """A pod that was not yet terminating is about to be deleted for this cause."""
+
+    def launched(self, machine: Machine) -> None:
+        """An instance has started to cost money."""
+
+    def terminating(self, machine: Machine, author: str) -> None:
+        """An instance has been told to shut down."""
+
+    def terminated(self, machine: Machine) -> None:
+        """An instance is gone."""
