@@ -1,0 +1,115 @@
+"""JSON documents: one, several in a row, or one on each line."""
+
+import json
+import re
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from nodesmith.files.documents import MAX_DEPTH, TOO_DEEP, Document, Step, Unreadable
+
+_VALUE = re.compile(r"[^ \t\r\n,:]|\Z")
+
+
+def read_json(data: bytes) -> list[Document] | None:
+    """None if the data does not begin as a JSON object. Raises Unreadable."""
+    try:
+        documents: list[Document] | None = json.loads(data, cls=_Stream)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Unreadable(line, f"not {error.encoding.upper()} text: {error.reason}") from error
+    return documents
+
+
+class _Stream(json.JSONDecoder):
+    """Decodes a text into documents. Lines are worked out only when they are asked for."""
+
+    def __init__(self) -> None:
+        super().__init__(object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
+        self._text = ""
+        self._parts: dict[int, dict[Step, int]] = {}
+
+    def decode(self, s: str, _w: object = None) -> list[Document] | None:
+        if not re.match(r"\s*\{", s):
+            return None
+        self._text = s
+        documents = []
+        start = self._next_value(0)
+        while start < len(s):
+            value, end = self._document_at(start)
+            documents.append(Document(value, partial(self._locate, start)))
+            start = self._next_value(end)
+        return documents
+
+    def _document_at(self, start: int) -> tuple[Any, int]:
+        try:
+            value, end = self.raw_decode(self._text, start)
+        except json.JSONDecodeError as error:
+            raise Unreadable(error.lineno, f"not valid JSON: {error.msg} (column {error.colno})") from error
+        except RecursionError as error:
+            raise Unreadable(self._line_at(start), TOO_DEEP) from error
+        except ValueError as error:
+            raise Unreadable(self._line_at(start), f"in the JSON that starts here, {error}") from error
+        if _too_deep(value):
+            raise Unreadable(self._line_at(start), TOO_DEEP)
+        return value, end
+
+    def _locate(self, position: int, path: Sequence[Step]) -> int:
+        for step in path:
+            if position not in self._parts:
+                self._parts[position] = self._parts_at(position)
+            if step not in self._parts[position]:
+                break
+            position = self._parts[position][step]
+        return self._line_at(position)
+
+    def _parts_at(self, start: int) -> dict[Step, int]:
+        """Where each value of the object or array at `start` begins."""
+        parts: dict[Step, int] = {}
+        opener, position = self._text[start], self._next_value(start + 1)
+        while opener in "{[" and self._text[position] not in "}]":
+            step: Step = len(parts)
+            if opener == "{":
+                step, end = self.raw_decode(self._text, position)
+                position = self._next_value(end)
+            parts[step] = position
+            position = self._next_value(self.raw_decode(self._text, position)[1])
+        return parts
+
+    def _next_value(self, position: int) -> int:
+        return next(_VALUE.finditer(self._text, position)).start()
+
+    def _line_at(self, position: int) -> int:
+        return bisect_left(self._line_ends, position) + 1
+
+    @cached_property
+    def _line_ends(self) -> list[int]:
+        return [match.start() for match in re.finditer("\n", self._text)]
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {key!r} twice")
+    return mapping
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number that Kubernetes has")
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        level = [
+            part
+            for whole in level
+            for part in (whole.values() if isinstance(whole, dict) else whole)
+            if isinstance(part, dict | list)
+        ]
+        if not level:
+            return False
+    return True
