@@ -1,0 +1,50 @@
+# Where nodes come from. The pools name only well-known labels, so they work with any catalogue of instance types.
+apiVersion: karpenter.kwok.sh/v1alpha1
+kind: KWOKNodeClass
+metadata:
+  name: default
+spec:
+  nodeRegistrationDelay: 2s
+---
+# Stateless services, on spot wherever it is cheaper.
+apiVersion: karpenter.sh/v1
+kind: NodePool
+metadata:
+  name: general
+spec:
+  weight: 10
+  limits:
+    cpu: 200
+  disruption:
+    consolidateAfter: 30s
+    budgets:
+      - nodes: 20%
+  template:
+    spec:
+      nodeClassRef: {group: karpenter.kwok.sh, kind: KWOKNodeClass, name: default}
+      requirements:
+        - {key: kubernetes.io/os, operator: In, values: [linux]}
+        - {key: kubernetes.io/arch, operator: In, values: [amd64, arm64]}
+        - {key: karpenter.sh/capacity-type, operator: In, values: [spot, on-demand]}
+---
+# Payments and the database, which must not be interrupted.
+apiVersion: karpenter.sh/v1
+kind: NodePool
+metadata:
+  name: steady
+spec:
+  limits:
+    cpu: 64
+  disruption:
+    consolidateAfter: 5m
+    budgets:
+      - nodes: "1"
+  template:
+    spec:
+      nodeClassRef: {group: karpenter.kwok.sh, kind: KWOKNodeClass, name: default}
+      requirements:
+        - {key: kubernetes.io/os, operator: In, values: [linux]}
+        - {key: kubernetes.io/arch, operator: In, values: [amd64]}
+        - {key: karpenter.sh/capacity-type, operator: In, values: [on-demand]}
+      taints:
+        - {key: shop.example/steady, effect: NoSchedule}
