@@ -75,6 +75,10 @@ class WriteThrough:
         read = partial(self._read_removed, kind, key)
         try:
             await request
+        except (NotFound, Conflict):
+            with suppress(ApiError):
+                await read()
+            raise
         except ApiError as error:
             if not isinstance(error, Refused):
                 await _insist(read)
@@ -101,15 +105,20 @@ class WriteThrough:
 
 
 async def _insist(read: Callable[[], Awaitable[object]], until: Callable[[], bool] | None = None) -> None:
-    """Repeats a read until it works, or else until the condition holds. With no condition, a firm refusal ends it."""
+    """Repeats a read until it works, or else until the condition holds. With no condition, a final answer ends it."""
     delay = FIRST_RETRY_SECONDS
     while True:
         try:
             await read()
         except ApiError as error:
-            if until() if until else isinstance(error, Refused) and error.status != 429:
+            if until() if until else _is_final(error):
                 return
         else:
             return
         await asyncio.sleep(delay)
         delay = min(2 * delay, LONGEST_RETRY_SECONDS)
+
+
+def _is_final(error: ApiError) -> bool:
+    """Whether asking again would bring the same answer. Status 200 is an object that arrived but is unreadable."""
+    return error.status == 200 or (isinstance(error, Refused) and error.status != 429)

@@ -1,0 +1,189 @@
+"""The Kubernetes API over HTTP."""
+
+import builtins
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+import structlog
+from structlog.typing import FilteringBoundLogger
+
+from nodesmith.api.kinds import POD, Kind, T
+from nodesmith.api.meta import Json, Object, ObjectMeta, Record
+from nodesmith.api.pods import Pod
+from nodesmith.kube.credentials import Credentials
+from nodesmith.kube.decoding import ObjectDecoder, Unreadable, decode_envelope
+from nodesmith.kube.kubeconfig import Target
+from nodesmith.kube.port import Expired, Listing, NotFound, WatchEvent
+from nodesmith.kube.rate_limit import TokenBucket
+from nodesmith.kube.transport import Request, Status, Transport
+
+MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_MERGE_PATCH = "application/strategic-merge-patch+json"
+
+PAGE_SIZE = 500
+# The server is asked to end each watch this soon, so a connection that stays silent for longer is dead.
+WATCH_SECONDS = 30
+WATCH_SILENCE_SECONDS = 45.0
+
+
+class _PageMeta(Record, frozen=True):
+    resource_version: str
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Page(Record, frozen=True):
+    metadata: _PageMeta
+    items: list[msgspec.Raw] | None = None
+
+
+class _Event(Record, frozen=True):
+    type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
+    object: msgspec.Raw
+
+
+def path_of(kind: Kind[Object], key: str = "", subresource: str = "") -> str:
+    """The URL path of an object. `namespace/` gives that namespace's collection, and no key the whole one."""
+    namespace, _, name = key.rpartition("/") if kind.namespaced else ("", "", key)
+    parts = ("namespaces", namespace) if namespace else ()
+    tail = "/".join(quote(part, safe="") for part in (*parts, kind.plural, name, subresource) if part)
+    return f"/{'apis' if kind.group else 'api'}/{kind.api_version}/{tail}"
+
+
+def _object_path(kind: Kind[Object], key: str, subresource: str = "") -> str:
+    if key.rpartition("/")[2] in ("", ".", ".."):  # the path would be the collection's, where DELETE removes everything
+        raise NotFound(f"no {kind.name} is named {key!r}", 404)
+    return path_of(kind, key, subresource)
+
+
+class HttpApi:
+    def __init__(self, transport: Transport, decoder: ObjectDecoder) -> None:
+        self._transport, self._decoder = transport, decoder
+
+    @property
+    def target(self) -> Target:
+        return self._transport.credentials.target
+
+    def with_own_limit(self, qps: float, burst: int) -> "HttpApi":
+        """The same connection, for requests that must not queue behind the others."""
+        return HttpApi(replace(self._transport, bucket=TokenBucket(qps, burst)), self._decoder)
+
+    async def list(self, kind: Kind[T]) -> Listing[T]:
+        with suppress(Expired):  # etcd was compacted between two pages, which won't happen again for minutes
+            return await self._list(kind)
+        return await self._list(kind)
+
+    async def watch(self, kind: Kind[T], since: str) -> AsyncGenerator[WatchEvent[T], None]:
+        query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(WATCH_SECONDS)}
+        request = Request("GET", path_of(kind), query | {"resourceVersion": since})
+        async with aclosing(self._transport.stream(request, WATCH_SILENCE_SECONDS)) as lines:
+            async for line in lines:
+                yield self._event(kind, line) if line else _bookmark(kind, since)
+
+    async def get(self, kind: Kind[T], key: str) -> T:
+        return self._decoder.decode(kind, await self._send("GET", _object_path(kind, key)))
+
+    async def create(self, kind: Kind[T], body: Json) -> T:
+        scope = f"{body.get('metadata', {}).get('namespace') or 'default'}/" if kind.namespaced else ""
+        body = {"apiVersion": kind.api_version, "kind": kind.name} | body
+        return self._decoder.decode(kind, await self._send("POST", path_of(kind, scope), body))
+
+    async def patch(self, kind: Kind[T], key: str, patch: Json, *, status: bool = False) -> T:
+        path = _object_path(kind, key, "status" if status else "")
+        return self._decoder.decode(kind, await self._send("PATCH", path, patch, MERGE_PATCH))
+
+    async def delete(self, kind: Kind[Object], key: str, *, uid: str = "", grace_seconds: int | None = None) -> None:
+        options: Json = {"propagationPolicy": "Background"}
+        if uid:
+            options["preconditions"] = {"uid": uid}
+        if grace_seconds is not None:
+            options["gracePeriodSeconds"] = grace_seconds
+        await self._send("DELETE", _object_path(kind, key), options)
+
+    async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name, "namespace": pod.metadata.namespace},
+            "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}} | ({"dryRun": ["All"]} if dry_run else {}),
+        }
+        await self._send("POST", _object_path(POD, pod.key, "eviction"), eviction)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        content_type: str = "application/json",
+        query: Mapping[str, str] | None = None,
+    ) -> Json:
+        """Any JSON request that the port lacks, with the same retries and errors. `path_of` builds paths."""
+        return decode_envelope(await self._send(method, path, body, content_type, query), dict)
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        content_type: str = "application/json",
+        query: Mapping[str, str] | None = None,
+    ) -> bytes:
+        encoded = None if body is None else msgspec.json.encode(body)
+        return await self._transport.send(Request(method, path, query or {}, encoded, content_type))
+
+    async def _list(self, kind: Kind[T]) -> Listing[T]:
+        items: builtins.list[T] = []
+        query = {"limit": str(PAGE_SIZE)}
+        while True:
+            page = decode_envelope(await self._send("GET", path_of(kind), query=query), _Page)
+            for item in page.items or ():
+                with suppress(Unreadable):
+                    items.append(self._decoder.decode(kind, item))
+            if not page.metadata.next_page:
+                return Listing(items, page.metadata.resource_version)
+            query["continue"] = page.metadata.next_page
+
+    def _event(self, kind: Kind[T], line: bytes) -> WatchEvent[T]:
+        event = decode_envelope(line, _Event)
+        if event.type == "ERROR":
+            raise decode_envelope(event.object, Status).as_error()
+        if event.type == "BOOKMARK":  # its other fields are zero values, often null
+            return _bookmark(kind, decode_envelope(event.object, _Page).metadata.resource_version)
+        try:
+            return WatchEvent(event.type, self._decoder.decode(kind, event.object))
+        except Unreadable as error:
+            # It leaves the store, as it would at the next list: an outdated rule is no safer than none.
+            return WatchEvent("DELETED", kind.type(error.remains.metadata))
+
+
+def _bookmark(kind: Kind[T], resource_version: str) -> WatchEvent[T]:
+    return WatchEvent("BOOKMARK", kind.type(ObjectMeta(resource_version=resource_version)))
+
+
+@asynccontextmanager
+async def connect(
+    kubeconfig: Path | None,
+    context: str | None = None,
+    qps: float = 200,
+    burst: int = 300,
+    *,
+    log: FilteringBoundLogger | None = None,
+) -> AsyncIterator[HttpApi]:
+    """Reads the credentials, and raises KubeconfigError if they are unusable. It sends nothing yet."""
+    credentials = Credentials(kubeconfig, context)
+    await credentials.load()
+    headers = {"User-Agent": f"nodesmith/{version('nodesmith')}", "Accept": "application/json"}
+    connector = aiohttp.TCPConnector(limit=0)  # each watch holds a connection, and the bucket bounds the rest
+    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
+        try:
+            transport = Transport(session, credentials, TokenBucket(qps, burst))
+            yield HttpApi(transport, ObjectDecoder(log or structlog.get_logger()))
+        finally:
+            await credentials.close()

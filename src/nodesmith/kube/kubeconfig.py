@@ -1,0 +1,201 @@
+"""Finds the cluster to talk to, by kubectl's rules: a kubeconfig, or else the pod's own service account."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+from msgspec import Struct, field
+from msgspec.structs import replace
+from yarl import URL
+
+from nodesmith.kube.errors import KubeconfigError
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+_Part = TypeVar("_Part")
+
+
+class Extension(Struct, frozen=True):
+    name: str = ""
+    extension: Any = None
+
+
+class Cluster(Struct, frozen=True, rename="kebab", omit_defaults=True):
+    server: str = ""
+    certificate_authority: str = ""
+    certificate_authority_data: str = ""
+    insecure_skip_tls_verify: bool = False
+    tls_server_name: str = ""
+    proxy_url: str = ""
+    extensions: tuple[Extension, ...] = ()
+
+
+class Variable(Struct, frozen=True):
+    name: str
+    value: str = ""
+
+
+class Plugin(Struct, frozen=True, rename="camel"):
+    command: str
+    api_version: str
+    args: tuple[str, ...] = ()
+    env: tuple[Variable, ...] = ()
+    provide_cluster_info: bool = False
+    install_hint: str = ""
+
+
+class User(Struct, frozen=True, rename="kebab"):
+    token: str = ""
+    token_file: str = field(default="", name="tokenFile")
+    client_certificate: str = ""
+    client_certificate_data: str = ""
+    client_key: str = ""
+    client_key_data: str = ""
+    plugin: Plugin | None = field(default=None, name="exec")
+    as_user: str = field(default="", name="as")
+    as_groups: tuple[str, ...] = ()
+
+
+class _Context(Struct, frozen=True):
+    cluster: str = ""
+    user: str = ""
+    namespace: str = ""
+
+
+class _Entry(Struct, frozen=True):
+    """Only the entries in use are checked, so that a fault in another cluster's does no harm."""
+
+    name: str = ""
+    cluster: dict[str, Any] = field(default_factory=dict)
+    user: dict[str, Any] = field(default_factory=dict)
+    context: dict[str, Any] = field(default_factory=dict)
+
+
+class _File(Struct, frozen=True, rename="kebab"):
+    current_context: str = ""
+    clusters: tuple[_Entry, ...] = ()
+    users: tuple[_Entry, ...] = ()
+    contexts: tuple[_Entry, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    source: str
+    """Where this came from, for messages."""
+    cluster: Cluster
+    user: User
+    namespace: str = ""
+    context: str | None = None
+
+
+def in_pod() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+
+
+def own_namespace() -> str:
+    """The namespace of the pod that this runs in, if it runs in one."""
+    file = SERVICE_ACCOUNT / "namespace"
+    return file.read_text().strip() if in_pod() and file.exists() else ""
+
+
+def find_target(kubeconfig: Path | None, context: str | None) -> Target:
+    """Raises KubeconfigError."""
+    if kubeconfig is not None:
+        return _choose({path: _read(path) for path in [kubeconfig.expanduser()]}, context)
+    named = [Path(part).expanduser() for part in os.environ.get("KUBECONFIG", "").split(os.pathsep) if part]
+    paths = named or [Path.home() / ".kube" / "config"]
+    if files := {path: _read(path) for path in paths if os.path.lexists(path)}:
+        return _choose(files, context)
+    if in_pod() and not named and not context:
+        return _service_account()
+    raise KubeconfigError(f"no kubeconfig at {' or '.join(map(str, paths))}: give --kubeconfig or set KUBECONFIG")
+
+
+def _service_account() -> Target:
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    cluster = Cluster(server, certificate_authority=str(SERVICE_ACCOUNT / "ca.crt"))
+    return Target("the pod's service account", cluster, User(token_file=str(SERVICE_ACCOUNT / "token")))
+
+
+def _read(path: Path) -> _File:
+    try:
+        return _convert(_without_nulls(yaml.safe_load(path.read_bytes()) or {}), _File, f"kubeconfig {path}")
+    except OSError as error:
+        raise KubeconfigError(f"kubeconfig {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise KubeconfigError(f"kubeconfig {path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise KubeconfigError(f"kubeconfig {path}: not valid YAML") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _convert(value: Any, type_: type[_Part], where: str) -> _Part:
+    try:
+        return msgspec.convert(value, type_)
+    except msgspec.ValidationError as error:
+        raise KubeconfigError(f"{where}: {error}") from None
+
+
+def _choose(files: dict[Path, _File], name: str | None) -> Target:
+    """The first file to set a value or name an entry wins."""
+    source = f"kubeconfig {os.pathsep.join(map(str, files))}"
+    name = name or next((file.current_context for file in files.values() if file.current_context), None)
+    if not name:
+        raise KubeconfigError(f"{source}: no current-context is set: choose one with --context")
+
+    def find(section: str, wanted: str) -> tuple[dict[str, Any], Path, str]:
+        entries = [(entry, path) for path, file in files.items() for entry in getattr(file, f"{section}s")]
+        for entry, path in entries:
+            if entry.name == wanted:
+                return getattr(entry, section), path.absolute().parent, f"kubeconfig {path}: {section} {wanted!r}"
+        known = ", ".join(dict.fromkeys(entry.name for entry, _ in entries)) or "none"
+        raise KubeconfigError(f"{source}: no {section} is named {wanted!r} (it has: {known})")
+
+    fields, _, where = find("context", name)
+    context = _convert(fields, _Context, where)
+    cluster = _cluster(*find("cluster", context.cluster))
+    user = _user(*find("user", context.user)) if context.user else User()
+    return Target(f"{source}: context {name!r}", cluster, user, context.namespace, name)
+
+
+def _cluster(fields: dict[str, Any], folder: Path, where: str) -> Cluster:
+    cluster = _convert(fields, Cluster, where)
+    if not _is_web_address(cluster.server):
+        raise KubeconfigError(f"{where}: server must be an https:// or http:// URL, not {cluster.server!r}")
+    if cluster.proxy_url and not _is_web_address(cluster.proxy_url):
+        raise KubeconfigError(f"{where}: proxy-url must be an https:// or http:// URL")
+    authority = _beside(folder, cluster.certificate_authority)
+    return replace(cluster, server=cluster.server.rstrip("/"), certificate_authority=authority)
+
+
+def _user(fields: dict[str, Any], folder: Path, where: str) -> User:
+    for unsupported in ("auth-provider", "username", "as-uid", "as-user-extra"):
+        if fields.get(unsupported):
+            raise KubeconfigError(f"{where}: {unsupported} is not supported: use a token, a certificate or exec")
+    user = _convert(fields, User, where)
+    if user.plugin and os.sep in user.plugin.command:
+        user = replace(user, plugin=replace(user.plugin, command=_beside(folder, user.plugin.command)))
+    paths = ("token_file", "client_certificate", "client_key")
+    return replace(user, **{name: _beside(folder, getattr(user, name)) for name in paths})
+
+
+def _beside(folder: Path, path: str) -> str:
+    return path and str(folder / path)
+
+
+def _is_web_address(text: str) -> bool:
+    try:
+        url = URL(text)
+    except ValueError:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host)

@@ -1,0 +1,92 @@
+"""Shares the equal parts of pods, so that a Deployment's replicas cost little more memory than their names."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from nodesmith.api.meta import Condition, ObjectMeta
+from nodesmith.api.pods import Pod, PodSpec, PodStatus
+
+CAPACITY = 50_000
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+_SPEC_PARTS = (
+    "containers",
+    "init_containers",
+    "resources",
+    "overhead",
+    "node_selector",
+    "affinity",
+    "tolerations",
+    "topology_spread_constraints",
+)
+_Part = TypeVar("_Part")
+
+
+class PodParts:
+    """Holds the parts that were seen most recently. One that is pushed out is merely shared less."""
+
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        self._capacity = capacity
+        self._parts: OrderedDict[int, Any] = OrderedDict()
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._text: Callable[[str], str] = lru_cache(capacity)(str)
+        # Their times make most conditions one of a kind, so they have a small pool of their own.
+        self._condition = lru_cache(capacity // 10)(self._with_shared_text)
+
+    def share(self, pod: Pod) -> Pod:
+        """An equal pod, but for its last-applied annotation and the volumes that have no claim."""
+        return Pod(self._metadata(pod.metadata), self._spec(pod.spec), self._status(pod.status))
+
+    def _metadata(self, meta: ObjectMeta) -> ObjectMeta:
+        annotations = {key: value for key, value in meta.annotations.items() if key != LAST_APPLIED}
+        return replace(
+            meta,
+            namespace=self._text(meta.namespace),
+            labels=self._pooled(meta.labels, self._with_shared_entries),
+            annotations=self._pooled(annotations, self._with_shared_entries),
+            owner_references=self._pooled(meta.owner_references),
+        )
+
+    def _spec(self, spec: PodSpec) -> PodSpec:
+        template = self._pooled(replace(spec, node_name="", volumes=()), self._with_shared_parts)
+        claimed = tuple(v for v in spec.volumes if v.persistent_volume_claim is not None or v.ephemeral is not None)
+        return replace(template, node_name=self._text(spec.node_name), volumes=claimed)
+
+    def _status(self, status: PodStatus) -> PodStatus:
+        return replace(
+            status,
+            phase=self._text(status.phase),
+            conditions=tuple(map(self._condition, status.conditions)),
+            container_statuses=self._pooled(status.container_statuses),
+            init_container_statuses=self._pooled(status.init_container_statuses),
+        )
+
+    def _with_shared_parts(self, spec: PodSpec) -> PodSpec:
+        return replace(spec, **{name: self._pooled(getattr(spec, name)) for name in _SPEC_PARTS})
+
+    def _with_shared_entries(self, entries: dict[str, str]) -> dict[str, str]:
+        return {self._text(key): self._text(value) if len(value) < 64 else value for key, value in entries.items()}
+
+    def _with_shared_text(self, condition: Condition) -> Condition:
+        text = self._text
+        return replace(
+            condition, type=text(condition.type), status=text(condition.status), reason=text(condition.reason)
+        )
+
+    def _pooled(self, part: _Part, prepare: Callable[[_Part], _Part] | None = None) -> _Part:
+        if part is None or part == ():
+            return part
+        key = hash(self._encode(part))  # parts hold dicts, which have no hash of their own
+        known: _Part | None = self._parts.get(key)
+        if known is not None and known == part:
+            self._parts.move_to_end(key)
+            return known
+        part = self._parts[key] = prepare(part) if prepare else part
+        if len(self._parts) > self._capacity:
+            self._parts.popitem(last=False)
+        return part
