@@ -1,0 +1,5 @@
+"""`python -m nodesmith`."""
+
+from nodesmith.cli.main import main
+
+main()

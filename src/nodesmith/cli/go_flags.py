@@ -1,0 +1,85 @@
+"""Flags as Go programs take them, so that arguments and variables written for Karpenter keep their meaning."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+_BOOL = "[=BOOL]"
+_TRUTH = dict.fromkeys(("1", "t", "T", "true", "TRUE", "True"), True)
+_TRUTH |= dict.fromkeys(("0", "f", "F", "false", "FALSE", "False"), False)
+
+
+class GoStyleCommand(TyperCommand):
+    """One dash is as good as two, and a boolean flag takes a value only after `=`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = {name: param for param in self.get_params(ctx) for name in param.opts}
+        spelled: list[str] = []
+        words = iter(args)
+        for word in words:
+            word = f"-{word}" if f"-{word.partition('=')[0]}" in options else word
+            option = options.get(word)
+            if option is not None and option.metavar == _BOOL:
+                word += "=true"
+            elif option is not None and not getattr(option, "is_flag", False):
+                value = next(words, None)
+                word += "" if value is None else f"={value}"
+            spelled.append(word)
+        return super().parse_args(ctx, spelled)
+
+
+def flag(name: str, meaning: str, metavar: str, parser: Callable[[Any], object] | None = None, **more: Any) -> Any:
+    """An option with an environment twin in upper snake case."""
+    twin = name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=twin, help=meaning, metavar=metavar, parser=parser, **more)
+
+
+def switch(name: str, meaning: str, **more: Any) -> Any:
+    """For a parameter annotated as `int`: typer gives a `bool` one no value."""
+    return flag(name, meaning, _BOOL, boolean, **more)
+
+
+def boolean(value: str | bool) -> bool:
+    if isinstance(value, bool):
+        return value
+    if value not in _TRUTH:
+        raise typer.BadParameter(f"{value!r} is not true or false")
+    return _TRUTH[value]
+
+
+def duration(text: str) -> timedelta:
+    from nodesmith.api.duration import parse_duration
+
+    try:
+        parsed = parse_duration(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    if parsed < timedelta(0):
+        raise typer.BadParameter(f"{text!r} is negative")
+    return parsed
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def choose(text: str) -> str:
+        if text not in choices:
+            raise typer.BadParameter(f"{text!r} is not one of {', '.join(choices)}")
+        return text
+
+    return choose
+
+
+class Gates(dict[str, bool]):
+    """Feature gates, by name."""
+
+
+def gates(text: str) -> Gates:
+    parsed = Gates()
+    for entry in filter(str.strip, text.split(",")):
+        name, _, value = (part.strip() for part in entry.partition("="))
+        if not name or value not in _TRUTH:
+            raise typer.BadParameter(f"{entry!r} is not Name=true or Name=false")
+        parsed[name] = _TRUTH[value]
+    return parsed
