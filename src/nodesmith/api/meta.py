@@ -59,6 +59,12 @@ class Object(Record, frozen=True):
         return self.metadata.deletion_timestamp is not None
 
     @property
+    def age_order(self) -> tuple[float, str]:
+        """A sort key that puts the oldest first."""
+        created = self.metadata.creation_timestamp
+        return created.timestamp() if created else 0, self.metadata.name
+
+    @property
     def controller(self) -> OwnerReference | None:
         return next((owner for owner in self.metadata.owner_references if owner.controller), None)
 

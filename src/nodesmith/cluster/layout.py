@@ -1,0 +1,79 @@
+"""Which pods are on which nodes, with try-and-undo."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState, bump
+from nodesmith.cluster.topology import Topology
+from nodesmith.cluster.volumes import Attachment
+
+
+class Layout:
+    def __init__(self) -> None:
+        self.topology = Topology()
+        self.nodes: dict[str, NodeState] = {}
+        self._undo: list[Callable[[], None]] | None = None
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Every change made inside is undone on the way out. Trials nest."""
+        outer, undo = self._undo, list[Callable[[], None]]()
+        self._undo = undo
+        try:
+            yield
+        finally:
+            self._undo = None
+            for step in reversed(undo):
+                step()
+            self._undo = outer
+
+    def add_node(self, node: NodeState) -> None:
+        self.nodes[node.name] = node
+        self.topology.add_node(node)
+        self._on_undo(partial(self.remove_node, node))
+
+    def remove_node(self, node: NodeState) -> None:
+        """Its pods go with it."""
+        self.topology.remove_node(node)
+        del self.nodes[node.name]
+        self._on_undo(partial(self.add_node, node))
+
+    def add_probe(self, node: NodeState) -> None:
+        """A node to try pods on within a trial. Its pods are counted, but it is no topology domain."""
+        self.topology.add_node(node, is_domain=False)
+        self._on_undo(partial(self.topology.remove_node, node))
+
+    def reshape(self, node: NodeState, shape: NodeShape) -> None:
+        old = node.shape
+        if (old.labels, old.taints) == (shape.labels, shape.taints):
+            node.shape = shape
+        else:
+            self.topology.remove_node(node)
+            node.shape = shape
+            self.topology.add_node(node)
+        self._on_undo(partial(self.reshape, node, old))
+
+    def place(self, cls: PodClass, node: NodeState, count: int = 1, attachments: Sequence[Attachment] = ()) -> None:
+        """Puts pods of the class on the node, unchecked. A negative count takes them off."""
+        bump(node.classes, cls, count)
+        requested = node.requested
+        for resource, amount in cls.needs.requests:
+            requested[resource] = requested.get(resource, 0) + amount * count
+        for port in cls.needs.ports:
+            bump(node.ports, port, count)
+        for attachment in attachments:
+            bump(node.attachments, attachment, count)
+        self.topology.count(cls, node, count)
+        if self._undo is not None:
+            self._undo.append(partial(self.place, cls, node, -count, attachments))
+
+    def put(self, pod: PodState, node: NodeState) -> None:
+        self.place(pod.cls, node, 1, pod.volumes.attachments)
+
+    def lift(self, pod: PodState, node: NodeState) -> None:
+        self.place(pod.cls, node, -1, pod.volumes.attachments)
+
+    def _on_undo(self, step: Callable[[], None]) -> None:
+        if self._undo is not None:
+            self._undo.append(step)

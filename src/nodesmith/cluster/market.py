@@ -1,0 +1,139 @@
+"""The catalogue as arrays, corrected by what real nodes turned out to be and by what is sold out."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClassRef
+from nodesmith.api.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Resources
+from nodesmith.api.selectors import Requirement
+from nodesmith.cluster.catalogue import InstanceType, OfferingKey
+
+Mask = NDArray[np.bool_]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+# Other resources appear some time after a node joins, so their absence teaches nothing.
+LEARNED = (CPU, MEMORY, EPHEMERAL_STORAGE, PODS)
+REMEMBERED_MASKS = 5000
+
+
+class Column(NamedTuple):
+    """One label over all rows: `values[codes[row]]`, where None stands for absent."""
+
+    codes: Ints
+    values: list[str | None]
+
+
+class OfferingTable:
+    """One row for each offering of each type, cheapest first."""
+
+    def __init__(self, types: Sequence[InstanceType]) -> None:
+        self.types = types
+        self.rows = sorted(((t, offering) for t in types for offering in t.offerings), key=lambda row: row[1].price)
+        self.price: Floats = np.array([offering.price for _, offering in self.rows], dtype=np.float64)
+        number = {type_: i for i, type_ in enumerate(types)}
+        self.type_of: Ints = np.array([number[type_] for type_, _ in self.rows], dtype=np.int64)
+        self.keys = frozenset((keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)).union(
+            *(type_.labels for type_ in types), *(offering.labels for _, offering in self.rows)
+        )
+        self.real_sizes: dict[str, Resources] = {}
+        self._listed: Mask = np.array([offering.available for _, offering in self.rows], dtype=np.bool_)
+        self._rows_of: dict[OfferingKey, list[int]] = {}
+        for row, (type_, offering) in enumerate(self.rows):
+            self._rows_of.setdefault(type_.key(offering), []).append(row)
+        self._columns: dict[str, Column] = {}
+        self._masks: dict[Requirement, Mask] = {}
+        self._amounts: dict[tuple[str, str], Floats] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def labels(self, row: int) -> dict[str, str]:
+        type_, offering = self.rows[row]
+        return type_.node_labels(offering)
+
+    def size(self, type_: InstanceType) -> Resources:
+        return type_.allocatable | self.real_sizes.get(type_.name, {})
+
+    def price_of(self, key: OfferingKey) -> float | None:
+        rows = self._rows_of.get(key)
+        return float(self.price[rows[0]]) if rows else None
+
+    def available(self, sold_out: Iterable[OfferingKey]) -> Mask:
+        mask = self._listed.copy()
+        mask[[row for key in sold_out for row in self._rows_of.get(key, ())]] = False
+        return mask
+
+    def column(self, key: str) -> Column:
+        if key not in self._columns:
+            numbers: dict[str | None, int] = {}
+            codes = [numbers.setdefault(self.labels(row).get(key), len(numbers)) for row in range(len(self))]
+            self._columns[key] = Column(np.array(codes, dtype=np.int64), list(numbers))
+        return self._columns[key]
+
+    def mask(self, requirement: Requirement) -> Mask:
+        if requirement not in self._masks:
+            if len(self._masks) >= REMEMBERED_MASKS:
+                self._masks.clear()
+            codes, values = self.column(requirement.key)
+            self._masks[requirement] = np.array([requirement.admits(value) for value in values], dtype=np.bool_)[codes]
+        return self._masks[requirement]
+
+    def allocatable(self, resource: str) -> Floats:
+        return self._amount("allocatable", resource, map(self.size, self.types))
+
+    def capacity(self, resource: str) -> Floats:
+        return self._amount("capacity", resource, (type_.capacity for type_ in self.types))
+
+    def correct(self, real_sizes: Mapping[str, Resources]) -> None:
+        if self.real_sizes != real_sizes:
+            self.real_sizes = dict(real_sizes)
+            self._amounts.clear()
+
+    def _amount(self, measure: str, resource: str, sizes: Iterable[Resources]) -> Floats:
+        if (measure, resource) not in self._amounts:
+            by_type = np.array([size.get(resource, 0) for size in sizes], dtype=np.float64)
+            self._amounts[measure, resource] = by_type[self.type_of]
+        return self._amounts[measure, resource]
+
+
+class Market:
+    def __init__(self) -> None:
+        self.sold_out: frozenset[OfferingKey] = frozenset()
+        self._tables: dict[NodeClassRef, OfferingTable] = {}
+        self._witnesses: dict[tuple[NodeClassRef, str], dict[str, Resources]] = {}
+        self._real_sizes: dict[NodeClassRef, dict[str, Resources]] = {}
+
+    def stock(self, catalogues: Mapping[NodeClassRef, Sequence[InstanceType]]) -> None:
+        """Sets the catalogue of every node class that can launch."""
+        kept = {ref: table for ref, table in self._tables.items() if table.types is catalogues.get(ref)}
+        self._tables = {ref: kept[ref] if ref in kept else OfferingTable(types) for ref, types in catalogues.items()}
+
+    def table(self, ref: NodeClassRef) -> OfferingTable | None:
+        table = self._tables.get(ref)
+        if table is not None:
+            table.correct(self._real_sizes.get(ref, {}))
+        return table
+
+    def witness(self, ref: NodeClassRef, type_name: str, node: str, allocatable: Resources) -> None:
+        """A type is as small as its smallest living node. The lesson outlasts the last of them."""
+        size = {resource: allocatable[resource] for resource in LEARNED if allocatable.get(resource)}
+        witnesses = self._witnesses.setdefault((ref, type_name), {})
+        if witnesses.get(node) != size:
+            witnesses[node] = size
+            self._learn(ref, type_name)
+
+    def dismiss(self, ref: NodeClassRef, type_name: str, node: str) -> None:
+        witnesses = self._witnesses.get((ref, type_name), {})
+        if witnesses.pop(node, None) is not None and witnesses:
+            self._learn(ref, type_name)
+
+    def _learn(self, ref: NodeClassRef, type_name: str) -> None:
+        sizes = self._witnesses[ref, type_name].values()
+        self._real_sizes.setdefault(ref, {})[type_name] = {
+            resource: min(amounts) for resource in LEARNED if (amounts := [s[resource] for s in sizes if resource in s])
+        }

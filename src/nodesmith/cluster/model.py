@@ -1,0 +1,212 @@
+"""The planners' model of the cluster. It catches up with the store between calls, never during one."""
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Object
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.api.quantity import parse_resources
+from nodesmith.api.storage import CsiNode
+from nodesmith.api.taints import undeclared_taints
+from nodesmith.api.workloads import PodDisruptionBudget
+from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.cluster.layout import Layout
+from nodesmith.cluster.market import Market
+from nodesmith.cluster.pod_index import PodIndex, daemon_set_key
+from nodesmith.cluster.shapes import shape_of_claim, shape_of_joined, shape_of_node, startup_deadline
+from nodesmith.cluster.state import NodeShape, NodeState, PodState
+
+
+class Change(NamedTuple):
+    kind: Kind[Object]
+    key: str
+    object: Any
+    """None once it is gone."""
+
+
+def awaited_name(claim_name: str) -> str:
+    """The model's name for a node that has not joined. No Node can have it."""
+    return f"nodeclaim/{claim_name}"
+
+
+class Cluster(Layout):
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = datetime.min.replace(tzinfo=UTC)
+        self.market = Market()
+        self.pods = PodIndex(self)
+        self.pools: dict[str, NodePool] = {}
+        self.claims: dict[str, NodeClaim] = {}
+        self._pdbs: dict[str, dict[str, PodDisruptionBudget]] = {}
+        self._node_objects: dict[str, Node] = {}
+        self._csi_nodes: dict[str, CsiNode] = {}
+        self._node_by_id: dict[str, str] = {}
+        self._claim_by_id: dict[str, str] = {}
+        self._stale_nodes: dict[str, None] = {}
+        self._stale_pods: dict[str, Pod | None] = {}
+        self._oddly_tainted: dict[str, None] = {}
+
+    @property
+    def unbound(self) -> Iterable[PodState]:
+        return self.pods.by_node.get("", {}).values()
+
+    def pdbs_in(self, namespace: str) -> Iterable[PodDisruptionBudget]:
+        return self._pdbs.get(namespace, {}).values()
+
+    def price_of(self, node: NodeState) -> float | None:
+        """Dollars an hour, if the node is a claim's and its offering is in the catalogue."""
+        table = self.market.table(node.claim.class_ref) if node.claim else None
+        offering = (node.shape.labels.get(key, "") for key in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE))
+        return table.price_of(OfferingKey(*offering)) if table else None
+
+    def catch_up(self, changes: Iterable[Change], now: datetime) -> None:
+        self.now = now
+        for kind, key, obj in changes:
+            self._note(kind, key, obj)
+        self.pods.update(self._stale_pods)
+        retired = self.pods.refresh_daemons()
+        stale_nodes = self._stale_nodes | self._oddly_tainted  # what those taints mean depends on the time
+        for name in stale_nodes:
+            self._refresh_node(name)
+        for name in self.nodes if self.pods.daemons_changed else stale_nodes | self.pods.daemons_moved_on:
+            if name in self.nodes:
+                self._await_daemons(self.nodes[name])
+        for cls in retired:
+            self.topology.release(cls)
+        self._stale_pods, self._stale_nodes = {}, {}
+        self.pods.daemons_changed, self.pods.daemons_moved_on = False, {}
+
+    def _note(self, kind: Kind[Object], key: str, obj: Any) -> None:
+        if kind is kinds.POD:
+            self._stale_pods[key] = obj
+        elif kind is kinds.NODE:
+            self._note_node(key, obj)
+        elif kind is kinds.NODE_CLAIM:
+            self._note_claim(key, obj)
+        elif kind is kinds.NODE_POOL:
+            _assign(self.pools, key, obj)
+        elif kind is kinds.PDB:
+            _assign(self._pdbs.setdefault(key.partition("/")[0], {}), key, obj)
+        elif kind is kinds.CSI_NODE:
+            _assign(self._csi_nodes, key, obj)
+            self._stale_nodes[key] = None
+        elif kind is kinds.DAEMON_SET:
+            self.pods.set_daemon_set(key, obj)
+        elif kind is kinds.NAMESPACE:
+            self._sort_again(self.pods.set_namespace(key, obj.metadata.labels if obj else {}).values())
+        else:
+            self._sort_again(state.pod for claim in self._note_storage(kind, key, obj) for state in self._users(claim))
+
+    def _note_storage(self, kind: Kind[Object], key: str, obj: Any) -> list[str]:
+        """Returns the keys of the volume claims that the change bears on."""
+        volumes = self.pods.volumes
+        if kind is kinds.VOLUME_CLAIM:
+            volumes.set_claim(key, obj)
+            return [key]
+        if kind is kinds.VOLUME:
+            _assign(volumes.volumes, key, obj)
+            return [volumes.claim_of[key]] if key in volumes.claim_of else []
+        if kind is kinds.STORAGE_CLASS:
+            _assign(volumes.classes, key, obj)
+            return [claim.key for claim in volumes.claims.values() if not claim.spec.volume_name]
+        return []
+
+    def _users(self, claim_key: str) -> Iterable[PodState]:
+        return self.pods.by_claim.get(claim_key, {}).values()
+
+    def _sort_again(self, pods: Iterable[Pod]) -> None:
+        for pod in pods:
+            self._stale_pods.setdefault(pod.key, pod)
+
+    def _note_node(self, name: str, node: Node | None) -> None:
+        old = self._node_objects.get(name)
+        _assign(self._node_objects, name, node)
+        self._stale_nodes[name] = None
+        ids = (version.spec.provider_id if version else "" for version in (old, node))
+        for provider_id in _reindex(self._node_by_id, name, *ids):
+            if provider_id in self._claim_by_id:
+                self._stale_nodes[awaited_name(self._claim_by_id[provider_id])] = None
+
+    def _note_claim(self, name: str, claim: NodeClaim | None) -> None:
+        old = self.claims.get(name)
+        _assign(self.claims, name, claim)
+        self._stale_nodes[awaited_name(name)] = None
+        ids = (version.status.provider_id if version else "" for version in (old, claim))
+        for provider_id in _reindex(self._claim_by_id, name, *ids):
+            if provider_id in self._node_by_id:
+                self._stale_nodes[self._node_by_id[provider_id]] = None
+
+    def _refresh_node(self, name: str) -> None:
+        state, node = self.nodes.get(name), self._node_objects.get(name)
+        self._oddly_tainted.pop(name, None)
+        claim: NodeClaim | None
+        if node is not None:
+            claim = self.claims.get(self._claim_by_id.get(node.spec.provider_id, ""))
+            shape = self._shape_of(node, claim)
+        else:
+            claim = self.claims.get(name.partition("/")[2])
+            if claim is None or claim.status.provider_id in self._node_by_id:
+                if state is not None:
+                    self._stop_learning(state)
+                    self.remove_node(state)
+                return
+            shape = shape_of_claim(claim, self.market)
+        if state is None:
+            state = NodeState(name, shape)
+            self.add_node(state)
+            self.pods.seat(state)
+        else:
+            self.reshape(state, shape)
+        if claim is None or claim.status.is_true(DRIFTED):  # a drifted node says nothing about the next one
+            self._stop_learning(state)
+        elif node is not None:
+            type_name = shape.labels.get(keys.INSTANCE_TYPE, "")
+            self.market.witness(claim.class_ref, type_name, name, parse_resources(node.status.allocatable))
+        state.node, state.claim = node, claim
+
+    def _shape_of(self, node: Node, claim: NodeClaim | None) -> NodeShape:
+        seen = shape_of_node(node, self._csi_nodes.get(node.name))
+        if claim is None:
+            return seen
+        deadline = startup_deadline(claim, self.pools.get(claim.pool_name))
+        young = deadline is not None and self.now < deadline
+        if young and undeclared_taints(seen.taints, claim.spec.all_taints):
+            self._oddly_tainted[node.name] = None
+        return shape_of_joined(seen, node, claim, young)
+
+    def _stop_learning(self, state: NodeState) -> None:
+        if state.claim is not None:
+            self.market.dismiss(state.claim.class_ref, state.shape.labels.get(keys.INSTANCE_TYPE, ""), state.name)
+
+    def _await_daemons(self, node: NodeState) -> None:
+        """Holds room for the DaemonSet pods that the node should have and has not."""
+        if not self.pods.daemons and not node.awaited_daemons:
+            return
+        present = {daemon_set_key(state.pod) for state in node.pods.values()}
+        absent = (daemon for key, daemon in self.pods.daemons.items() if key not in present and not node.shape.leaving)
+        for cls in node.awaited_daemons:
+            self.place(cls, node, -1)
+        node.awaited_daemons = [daemon.cls for daemon in absent if daemon.runs_on(node.shape)]
+        for cls in node.awaited_daemons:
+            self.place(cls, node)
+
+
+def _assign(objects: dict[str, Any], key: str, obj: Object | None) -> None:
+    if obj is None:
+        objects.pop(key, None)
+    else:
+        objects[key] = obj
+
+
+def _reindex(by_id: dict[str, str], name: str, old_id: str, new_id: str) -> Iterator[str]:
+    """Files the name under its new provider ID, and yields the IDs concerned."""
+    if old_id and by_id.get(old_id) == name:
+        del by_id[old_id]
+    if new_id:
+        by_id[new_id] = name
+    yield from filter(None, (old_id, new_id))

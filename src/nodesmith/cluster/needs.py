@@ -1,0 +1,150 @@
+"""What a pod needs of a node and of its neighbours, in a form that is equal for equal needs."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from nodesmith.api import keys
+from nodesmith.api.selectors import Requirement, satisfied
+from nodesmith.api.taints import Toleration
+
+NODE_NAME = "(node name)"  # stands among a node's labels for `matchFields`; no real label can have this key
+
+Term = tuple[Requirement, ...]
+
+
+class Value(Struct, frozen=True, gc=False, cache_hash=True):
+    """Immutable, and cheap to use as a key."""
+
+
+class NodeFilter(Value, frozen=True):
+    """Passes a node that satisfies any one of the terms."""
+
+    source: str
+    terms: tuple[Term, ...]
+
+    def passes(self, labels: Mapping[str, str]) -> bool:
+        return any(satisfied(term, labels) for term in self.terms)
+
+    def __str__(self) -> str:
+        return " or ".join(" and ".join(map(str, term)) for term in self.terms) or "no terms"
+
+
+class HostPort(Value, frozen=True):
+    port: int
+    protocol: str
+    address: str
+    """Empty for every address."""
+
+    def clashes_with(self, other: "HostPort") -> bool:
+        same_address = self.address == other.address or not self.address or not other.address
+        return self.port == other.port and self.protocol == other.protocol and same_address
+
+
+class Identity(Value, frozen=True):
+    """A pod as selectors see it."""
+
+    namespace: str
+    namespace_labels: tuple[tuple[str, str], ...]
+    labels: tuple[tuple[str, str], ...]
+    terminating: bool
+
+
+class PodMatch(Value, frozen=True):
+    labels: Term | None
+    """None matches no pod."""
+    namespaces: tuple[str, ...]
+    namespace_labels: Term | None = None
+
+    def matches(self, pod: Identity) -> bool:
+        if self.labels is None or not satisfied(self.labels, dict(pod.labels)):
+            return False
+        if pod.namespace in self.namespaces:
+            return True
+        return self.namespace_labels is not None and satisfied(self.namespace_labels, dict(pod.namespace_labels))
+
+    def __str__(self) -> str:
+        return "nothing" if self.labels is None else " and ".join(map(str, self.labels)) or "any labels"
+
+
+class Scope(Value, frozen=True):
+    """The nodes that a spread takes into account."""
+
+    keys: tuple[str, ...]
+    filters: tuple[NodeFilter, ...]
+    tolerations: tuple[Toleration, ...] | None
+    """None where taints do not matter."""
+
+
+class Query(Value, frozen=True):
+    """How many pods that match all of `matches` are in each domain of `key`?"""
+
+    key: str
+    matches: tuple[PodMatch, ...]
+    scope: Scope | None = None
+    """Only a spread has one."""
+
+    @property
+    def per_host(self) -> bool:
+        return self.key == keys.HOSTNAME
+
+    def selects(self, pod: Identity) -> bool:
+        return all(match.matches(pod) for match in self.matches)
+
+    def counts(self, pod: Identity) -> bool:
+        # A spread overlooks terminating pods, and counts nothing at all under an empty selector.
+        if self.scope is not None and (pod.terminating or not self.matches[0].labels):
+            return False
+        return self.selects(pod)
+
+    def __str__(self) -> str:
+        return "pods with " + " and ".join(map(str, self.matches))
+
+
+class Spread(Value, frozen=True):
+    query: Query
+    max_skew: int
+    min_domains: int
+
+
+class Constraints(Value, frozen=True):
+    filters: tuple[NodeFilter, ...] = ()
+    affinity: tuple[tuple[Query, ...], ...] = ()
+    """The queries of one group are met by the same pods."""
+    anti_affinity: tuple[Query, ...] = ()
+    spreads: tuple[Spread, ...] = ()
+    heeds_soft_taints: bool = False
+
+    def __add__(self, other: "Constraints") -> "Constraints":
+        return Constraints(
+            self.filters + other.filters,
+            self.affinity + other.affinity,
+            self.anti_affinity + other.anti_affinity,
+            self.spreads + other.spreads,
+            self.heeds_soft_taints or other.heeds_soft_taints,
+        )
+
+    def queries(self) -> Iterator[Query]:
+        for group in self.affinity:
+            yield from group
+        yield from self.anti_affinity
+        yield from (spread.query for spread in self.spreads)
+
+    def without_affinity(self) -> "Constraints":
+        return replace(self, affinity=())
+
+
+class Needs(Value, frozen=True):
+    requests: tuple[tuple[str, int], ...]
+    tolerations: tuple[Toleration, ...] = ()
+    ports: tuple[HostPort, ...] = ()
+    required: Constraints = Constraints()
+    first_choices: tuple[NodeFilter, ...] = ()
+    """Single terms of the required node affinity, to be tried in order before any of them will do."""
+    preferences: tuple[Constraints, ...] = ()
+    """In the order in which they are given up."""
+
+    def queries(self) -> Iterator[Query]:
+        for constraints in (self.required, *self.preferences):
+            yield from constraints.queries()

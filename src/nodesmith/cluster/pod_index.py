@@ -1,0 +1,170 @@
+"""Sorts pods into classes, and keeps them sorted as pods, selectors, namespaces and volumes change."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from nodesmith.api.meta import ObjectMeta
+from nodesmith.api.pods import NodeAffinity, Pod, PodStatus
+from nodesmith.api.workloads import DaemonSet
+from nodesmith.cluster.daemons import Daemon, daemon_pod
+from nodesmith.cluster.layout import Layout
+from nodesmith.cluster.needs import Identity, Needs
+from nodesmith.cluster.pod_needs import NeedsReader
+from nodesmith.cluster.state import NodeState, PodClass, PodState
+from nodesmith.cluster.volumes import VolumeNeeds, Volumes
+
+Groups = dict[str, dict[str, PodState]]
+
+
+class PodIndex:
+    def __init__(self, layout: Layout) -> None:
+        self.all: dict[str, PodState] = {}
+        self.by_node: Groups = {}
+        """Unbound pods are under the empty name."""
+        self.by_claim: Groups = {}
+        self.daemons: dict[str, Daemon] = {}
+        self.volumes = Volumes()
+        self.namespace_labels: dict[str, tuple[tuple[str, str], ...]] = {}
+        self.daemons_changed = False
+        self.daemons_moved_on: dict[str, None] = {}
+        self._layout = layout
+        self._reader = NeedsReader()
+        self._by_daemon_set: Groups = {}
+        self._daemon_sets: dict[str, DaemonSet] = {}
+        self._stale_daemon_sets: dict[str, None] = {}
+        # Only labels that some selector reads tell classes apart. Otherwise each StatefulSet pod would be its own.
+        self._selected_keys: set[str] = set()
+
+    def set_daemon_set(self, key: str, daemon_set: DaemonSet | None) -> None:
+        old = self._daemon_sets.pop(key, None)
+        if daemon_set is not None and not daemon_set.deleting:
+            self._daemon_sets[key] = daemon_set
+        if old is None or key not in self._daemon_sets or old.spec != self._daemon_sets[key].spec:
+            self._stale_daemon_sets[key] = None
+
+    def set_namespace(self, name: str, labels: Mapping[str, str]) -> dict[str, Pod]:
+        """Returns the pods to be sorted again."""
+        old = self.namespace_labels.pop(name, ())
+        if labels:
+            self.namespace_labels[name] = tuple(sorted(labels.items()))
+        if old == self.namespace_labels.get(name, ()):
+            return {}
+        self._stale_daemon_sets |= dict.fromkeys(self._daemon_sets)
+        return {key: state.pod for key, state in self.all.items() if state.cls.identity.namespace == name}
+
+    def update(self, changed: Mapping[str, Pod | None]) -> None:
+        live = {key: pod for key, pod in changed.items() if pod is not None and not pod.finished}
+        for key in changed:
+            if key not in live and key in self.all:
+                self._drop(key)
+        read = {key: (pod, *self._needs_of(pod)) for key, pod in live.items()}
+        templates = (
+            self._template_needs(self._daemon_sets[k]) for k in self._stale_daemon_sets if k in self._daemon_sets
+        )
+        if new_keys := self._select({*(needs for _, needs, _ in read.values()), *templates}):
+            self._stale_daemon_sets |= dict.fromkeys(self._daemon_sets)
+            for key, state in self.all.items():
+                if key not in read and not new_keys.isdisjoint(state.pod.metadata.labels):
+                    read[key] = state.pod, state.cls.needs, state.volumes
+        for key, (pod, needs, volumes) in read.items():
+            self._set(key, PodState(pod, self._acquire(needs, pod.metadata), volumes))
+
+    def refresh_daemons(self) -> list[PodClass]:
+        """Returns the classes of daemons that changed, to be released once no node awaits them."""
+        retired = []
+        for key in self._stale_daemon_sets:
+            old = self.daemons.pop(key, None)
+            if daemon_set := self._daemon_sets.get(key):
+                needs = self._template_needs(daemon_set)
+                # A real pod shows what admission added to the template.
+                if pods := self._by_daemon_set.get(key):
+                    newest = max(pods.values(), key=lambda state: state.pod.age_order)
+                    needs = replace(needs, requests=newest.cls.needs.requests)
+                self.daemons[key] = Daemon(key, self._acquire(needs, daemon_pod(daemon_set)[0]))
+            self.daemons_changed |= old is None or key not in self.daemons or old.cls is not self.daemons[key].cls
+            retired += [old.cls] if old else []
+        self._stale_daemon_sets.clear()
+        return retired
+
+    def seat(self, node: NodeState) -> None:
+        """Puts on a node that has just appeared the pods that were already bound to it."""
+        for key, state in self.by_node.get(node.name, {}).items():
+            node.pods[key] = state
+            self._layout.put(state, node)
+
+    def _needs_of(self, pod: Pod) -> tuple[Needs, VolumeNeeds]:
+        spec, volumes = pod.spec, self.volumes.needs_of(pod)
+        if spec.node_name and spec.affinity.node_affinity.required and pod.is_daemon:
+            # Each is tied to its own node by name, which no longer matters and would make it a class of one.
+            spec = replace(spec, affinity=replace(spec.affinity, node_affinity=NodeAffinity()))
+        return self._reader.read(pod.metadata, spec, pod.status, volumes.filters), volumes
+
+    def _template_needs(self, daemon_set: DaemonSet) -> Needs:
+        return self._reader.read(*daemon_pod(daemon_set), PodStatus())
+
+    def _select(self, needs: Iterable[Needs]) -> set[str]:
+        """Notes the label keys that these needs select on, and returns the new ones."""
+        matches = (match for one in needs for query in one.queries() for match in query.matches)
+        new_keys = {requirement.key for match in matches for requirement in match.labels or ()} - self._selected_keys
+        self._selected_keys |= new_keys
+        return new_keys
+
+    def _acquire(self, needs: Needs, meta: ObjectMeta) -> PodClass:
+        labels = tuple(sorted(label for label in meta.labels.items() if label[0] in self._selected_keys))
+        namespace_labels = self.namespace_labels.get(meta.namespace, ())
+        identity = Identity(meta.namespace, namespace_labels, labels, meta.deletion_timestamp is not None)
+        return self._layout.topology.acquire(needs, identity)
+
+    def _set(self, key: str, state: PodState) -> None:
+        old = self.all.get(key)
+        if old is not None:
+            same_pod = (old.pod.metadata.uid, old.pod.spec.node_name) == (
+                state.pod.metadata.uid,
+                state.pod.spec.node_name,
+            )
+            if same_pod and old.cls is state.cls and old.volumes == state.volumes:
+                old.pod = state.pod
+                self._layout.topology.release(state.cls)
+                return
+            self._drop(key)
+        self.all[key] = state
+        for groups, name in self._groups_of(state.pod):
+            groups.setdefault(name, {})[key] = state
+        if node := self._note_move(state):
+            node.pods[key] = state
+            self._layout.put(state, node)
+
+    def _drop(self, key: str) -> None:
+        state = self.all.pop(key)
+        for groups, name in self._groups_of(state.pod):
+            del groups[name][key]
+            if not groups[name]:
+                del groups[name]
+        if node := self._note_move(state):
+            del node.pods[key]
+            self._layout.lift(state, node)
+        self._layout.topology.release(state.cls)
+
+    def _groups_of(self, pod: Pod) -> list[tuple[Groups, str]]:
+        groups = [(self.by_node, pod.spec.node_name)]
+        if pod.spec.volumes:
+            groups += [(self.by_claim, claim) for claim in dict.fromkeys(pod.claim_keys)]
+        if owner := daemon_set_key(pod):
+            groups.append((self._by_daemon_set, owner))
+        return groups
+
+    def _note_move(self, state: PodState) -> NodeState | None:
+        """Notes what a pod's coming or going means for DaemonSets, and returns its node."""
+        node_name = state.pod.spec.node_name
+        if owner := daemon_set_key(state.pod):
+            self._stale_daemon_sets[owner] = None
+            self.daemons_moved_on[node_name] = None
+        return self._layout.nodes.get(node_name)
+
+
+def daemon_set_key(pod: Pod) -> str | None:
+    for owner in pod.metadata.owner_references:
+        if owner.kind == "DaemonSet":
+            return f"{pod.metadata.namespace}/{owner.name}"
+    return None

@@ -1,0 +1,162 @@
+"""Reads a pod's needs from its spec."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import msgspec
+
+from nodesmith.api.meta import ObjectMeta
+from nodesmith.api.pods import (
+    Affinity,
+    NodeSelector,
+    NodeSelectorTerm,
+    PodAffinityTerm,
+    PodSpec,
+    PodStatus,
+    PreferredPodTerm,
+    TopologySpreadConstraint,
+)
+from nodesmith.api.selectors import LabelSelector, Requirement, equalities
+from nodesmith.cluster.needs import (
+    NODE_NAME,
+    Constraints,
+    HostPort,
+    Needs,
+    NodeFilter,
+    PodMatch,
+    Query,
+    Scope,
+    Spread,
+    Term,
+)
+from nodesmith.cluster.requests import is_sidecar, pod_requests
+
+NODE_SELECTOR = "nodeSelector"
+NODE_AFFINITY = "node affinity"
+REMEMBERED = 20_000
+_NO_AFFINITY = Affinity()
+
+
+class NeedsReader:
+    """Remembers its answers, since replicas ask the same question."""
+
+    def __init__(self) -> None:
+        self._answers: dict[tuple[bytes, tuple[NodeFilter, ...]], Needs] = {}
+        self._encode = msgspec.msgpack.Encoder().encode
+
+    def read(self, meta: ObjectMeta, spec: PodSpec, status: PodStatus, volumes: tuple[NodeFilter, ...] = ()) -> Needs:
+        sizes = spec.containers, spec.init_containers, spec.resources, spec.overhead, spec.host_network
+        resizing = status.container_statuses, status.init_container_statuses, status.condition("PodResizePending")
+        places = spec.node_selector, spec.affinity, spec.tolerations, spec.topology_spread_constraints
+        own_labels = [meta.labels.get(key) for key in _own_label_keys(spec)]
+        question = self._encode((meta.namespace, own_labels, sizes, resizing, places)), volumes
+        needs = self._answers.get(question)
+        if needs is None:
+            if len(self._answers) >= REMEMBERED:
+                self._answers.clear()
+            needs = self._answers[question] = _read(meta, spec, status, volumes)
+        return needs
+
+
+def selector_filter(source: str, selector: NodeSelector) -> NodeFilter:
+    # An empty term matches no node.
+    return NodeFilter(source, tuple(term for term in map(_term, selector.node_selector_terms) if term))
+
+
+def _read(meta: ObjectMeta, spec: PodSpec, status: PodStatus, volumes: tuple[NodeFilter, ...]) -> Needs:
+    affinity = spec.affinity
+    filters = [NodeFilter(NODE_SELECTOR, (equalities(spec.node_selector),))] if spec.node_selector else []
+    first_choices = []
+    if affinity.node_affinity.required is not None:
+        filters.append(selector_filter(NODE_AFFINITY, affinity.node_affinity.required))
+        first_choices = [NodeFilter(NODE_AFFINITY, (term,)) for term in filters[-1].terms[:-1]]
+    company = tuple(_pod_match(term, meta) for term in affinity.pod_affinity.required)
+    together = tuple(Query(term.topology_key, company) for term in affinity.pod_affinity.required)
+    required = Constraints(
+        filters=(*filters, *volumes),
+        affinity=(together,) if together else (),
+        anti_affinity=tuple(_query(term, meta) for term in affinity.pod_anti_affinity.required),
+        spreads=_spreads("DoNotSchedule", meta, spec, filters),
+    )
+    return Needs(
+        requests=tuple(sorted(pod_requests(spec, status).items())),
+        tolerations=spec.tolerations,
+        ports=tuple(_host_ports(spec)),
+        required=required,
+        first_choices=tuple(first_choices),
+        preferences=tuple(_preferences(meta, spec, filters)),
+    )
+
+
+def _preferences(meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> Iterator[Constraints]:
+    def lightest_first(terms: Iterable[PreferredPodTerm]) -> list[Query]:
+        return [_query(term.pod_affinity_term, meta) for term in sorted(terms, key=lambda term: term.weight)]
+
+    for query in lightest_first(spec.affinity.pod_affinity.preferred):
+        yield Constraints(affinity=((query,),))
+    for query in lightest_first(spec.affinity.pod_anti_affinity.preferred):
+        yield Constraints(anti_affinity=(query,))
+    for preferred in sorted(spec.affinity.node_affinity.preferred, key=lambda term: term.weight):
+        if term := _term(preferred.preference):
+            yield Constraints(filters=(NodeFilter("preferred node affinity", (term,)),))
+    for spread in _spreads("ScheduleAnyway", meta, spec, filters):
+        yield Constraints(spreads=(spread,))
+
+
+def _term(term: NodeSelectorTerm) -> Term:
+    return (*term.match_expressions, *(Requirement(NODE_NAME, r.operator, r.values) for r in term.match_fields))
+
+
+def _host_ports(spec: PodSpec) -> Iterator[HostPort]:
+    for container in (*filter(is_sidecar, spec.init_containers), *spec.containers):
+        for port in container.ports:
+            if number := port.host_port or (port.container_port if spec.host_network else 0):
+                yield HostPort(number, port.protocol or "TCP", "" if port.host_ip == "0.0.0.0" else port.host_ip)
+
+
+def _own_label_keys(spec: PodSpec) -> list[str]:
+    """The keys by which the pod's selectors refer to its own labels."""
+    found = [key for constraint in spec.topology_spread_constraints for key in constraint.match_label_keys]
+    if spec.affinity != _NO_AFFINITY:
+        for rules in (spec.affinity.pod_affinity, spec.affinity.pod_anti_affinity):
+            for term in (*rules.required, *(preferred.pod_affinity_term for preferred in rules.preferred)):
+                found += (*term.match_label_keys, *term.mismatch_label_keys)
+    return found
+
+
+def _label_term(
+    selector: LabelSelector | None, own: Mapping[str, str], same: Iterable[str], different: Iterable[str] = ()
+) -> Term | None:
+    if selector is None:
+        return None
+    # The API server has merged these in for a pod, but not for a template.
+    merged = [Requirement(key, "In", (own[key],)) for key in same if key in own]
+    merged += [Requirement(key, "NotIn", (own[key],)) for key in different if key in own]
+    return tuple(dict.fromkeys((*selector.requirements, *merged)))
+
+
+def _pod_match(term: PodAffinityTerm, meta: ObjectMeta) -> PodMatch:
+    labels = _label_term(term.label_selector, meta.labels, term.match_label_keys, term.mismatch_label_keys)
+    if term.namespace_selector is None:
+        return PodMatch(labels, term.namespaces or (meta.namespace,))
+    return PodMatch(labels, term.namespaces, term.namespace_selector.requirements)
+
+
+def _query(term: PodAffinityTerm, meta: ObjectMeta) -> Query:
+    return Query(term.topology_key, (_pod_match(term, meta),))
+
+
+def _spreads(strength: str, meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> tuple[Spread, ...]:
+    constraints = [c for c in spec.topology_spread_constraints if c.when_unsatisfiable == strength]
+    every_key = tuple(sorted({constraint.topology_key for constraint in constraints}))
+
+    def spread(constraint: TopologySpreadConstraint) -> Spread:
+        scope = Scope(
+            every_key,
+            tuple(filters) if constraint.node_affinity_policy == "Honor" else (),
+            spec.tolerations if constraint.node_taints_policy == "Honor" else None,
+        )
+        labels = _label_term(constraint.label_selector, meta.labels, constraint.match_label_keys)
+        query = Query(constraint.topology_key, (PodMatch(labels, (meta.namespace,)),), scope)
+        return Spread(query, constraint.max_skew, constraint.min_domains)
+
+    return tuple(map(spread, constraints))

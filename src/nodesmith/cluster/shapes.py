@@ -1,0 +1,95 @@
+"""What a node offers pods, given its Node, its NodeClaim or both."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import datetime
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import REGISTERED, NodeClaim, NodePool
+from nodesmith.api.nodes import Node
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.quantity import Resources, parse_resources, raise_resources
+from nodesmith.api.storage import CsiNode
+from nodesmith.api.taints import DISRUPTED_TAINT, Taint, among, is_ephemeral, undeclared_taints
+from nodesmith.cluster.catalogue import offerings_for
+from nodesmith.cluster.market import Market
+from nodesmith.cluster.needs import NODE_NAME
+from nodesmith.cluster.state import NodeShape
+
+
+def future_labels(name: str, labels: Mapping[str, str]) -> dict[str, str]:
+    """The labels of a node that has not joined yet, with those that its kubelet will add."""
+    aliases = {old: labels[new] for old, new in keys.LABEL_ALIASES.items() if new in labels}
+    stages = {keys.REGISTERED: "true", keys.INITIALIZED: "true"}
+    return {**aliases, **labels, **stages, keys.HOSTNAME: name, NODE_NAME: name}
+
+
+def startup_deadline(claim: NodeClaim, pool: NodePool | None) -> datetime | None:
+    """Until then, a taint that nobody declared is taken for one that an agent will lift."""
+    created = claim.metadata.creation_timestamp
+    return created and created + pool_settings(pool).initialize_timeout
+
+
+def shape_of_node(node: Node, csi_node: CsiNode | None) -> NodeShape:
+    """The node exactly as kube-scheduler sees it."""
+    drivers = csi_node.spec.drivers or () if csi_node else ()
+    return NodeShape(
+        labels={**node.metadata.labels, NODE_NAME: node.name},
+        taints=node.spec.taints,
+        allocatable=parse_resources(node.status.allocatable),
+        capacity=parse_resources(node.status.capacity),
+        cordoned=node.spec.unschedulable,
+        leaving=node.deleting,
+        attach_limits={d.name: d.allocatable.count for d in drivers if d.allocatable.count is not None},
+    )
+
+
+def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool) -> NodeShape:
+    """A claim's node as it will be once it has finished starting."""
+    passing = undeclared_taints(seen.taints, claim.spec.all_taints) if young else []
+    shape = replace(seen, leaving=seen.leaving or claim.deleting, starting=bool(passing) or not node.initialized)
+    taints = [taint for taint in seen.taints if taint not in passing]
+    if not node.initialized:
+        taints = [t for t in taints if not (is_ephemeral(t) or among(t, claim.spec.startup_taints or ()))]
+        shape = replace(
+            shape,
+            labels=future_labels(node.name, claim.metadata.labels) | dict(seen.labels),
+            allocatable=_filled(seen.allocatable, parse_resources(claim.status.allocatable)),
+            capacity=_filled(seen.capacity, parse_resources(claim.status.capacity)),
+        )
+    if not node.registered:
+        taints += [taint for taint in claim.spec.taints or () if not among(taint, taints)]
+    return replace(shape, taints=_with_farewell(tuple(taints), shape.leaving))
+
+
+def shape_of_claim(claim: NodeClaim, market: Market) -> NodeShape:
+    """The node that a claim is waiting for."""
+    labels = claim.metadata.labels
+    allocatable, capacity = parse_resources(claim.status.allocatable), parse_resources(claim.status.capacity)
+    if not claim.status.provider_id:
+        labels, allocatable, capacity = _likely_launch(claim, market)
+    leaving = claim.deleting or claim.status.is_true(REGISTERED)  # a registered claim has lost its node
+    taints = claim.spec.taints or ()
+    return NodeShape(future_labels(claim.name, labels), taints, allocatable, capacity, starting=True, leaving=leaving)
+
+
+def _likely_launch(claim: NodeClaim, market: Market) -> tuple[dict[str, str], Resources, Resources]:
+    """The cheapest offering's labels and size. For limits, the largest capacity that the launch could bring."""
+    table = market.table(claim.class_ref)
+    offerings = offerings_for(claim, table.types) if table else []
+    if table is None or not offerings:
+        requests = parse_resources(claim.spec.resources.requests)
+        return claim.metadata.labels, requests, requests
+    capacity: Resources = {}
+    for type_ in dict.fromkeys(type_ for type_, _ in offerings):
+        raise_resources(capacity, type_.capacity)
+    type_, offering = min(offerings, key=lambda pair: not pair[1].available or pair[0].key(pair[1]) in market.sold_out)
+    return type_.node_labels(offering) | claim.metadata.labels, table.size(type_), capacity
+
+
+def _filled(reported: Resources, promised: Resources) -> Resources:
+    return promised | {resource: amount for resource, amount in reported.items() if amount}
+
+
+def _with_farewell(taints: tuple[Taint, ...], leaving: bool) -> tuple[Taint, ...]:
+    return (*taints, DISRUPTED_TAINT) if leaving and not among(DISRUPTED_TAINT, taints) else taints

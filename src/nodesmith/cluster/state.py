@@ -1,0 +1,97 @@
+"""The model's records of pod classes, pods and nodes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.api.quantity import Resources
+from nodesmith.api.taints import Taint
+from nodesmith.cluster.needs import HostPort, Identity, Needs, Query
+from nodesmith.cluster.volumes import Attachment, VolumeNeeds
+
+Key = TypeVar("Key")
+
+
+def bump(counts: dict[Key, int], key: Key, by: int) -> None:
+    """Adds to a count. A count of zero is absent."""
+    if total := counts.get(key, 0) + by:
+        counts[key] = total
+    else:
+        counts.pop(key, None)
+
+
+@dataclass(eq=False, slots=True)
+class Tally:
+    """The answer to a query, kept up to date."""
+
+    query: Query
+    counts: dict[str, int] = field(default_factory=dict)
+    repellers: dict[str, int] = field(default_factory=dict)
+    """By domain, the pods that have this query as a required anti-affinity."""
+    askers: int = 0
+    members: dict["PodClass", None] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class PodClass:
+    """Pods that no scheduling rule can tell apart, their attached volumes aside."""
+
+    needs: Needs
+    identity: Identity
+    requests: Resources
+    counted_by: dict[Query, Tally] = field(default_factory=dict)
+    nodes: dict["NodeState", int] = field(default_factory=dict)
+    users: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class PodState:
+    pod: Pod
+    cls: PodClass
+    volumes: VolumeNeeds
+
+
+@dataclass(frozen=True, slots=True)
+class NodeShape:
+    """What a node offers. For one that is still starting, what it will offer."""
+
+    labels: Mapping[str, str]
+    taints: tuple[Taint, ...]
+    allocatable: Resources
+    capacity: Resources = field(default_factory=dict)
+    cordoned: bool = False
+    starting: bool = False
+    leaving: bool = False
+    attach_limits: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class NodeState:
+    """A Node, a NodeClaim whose node is on its way, or a node that a planner is only thinking of."""
+
+    name: str
+    shape: NodeShape
+    node: Node | None = None
+    claim: NodeClaim | None = None
+    pods: dict[str, PodState] = field(default_factory=dict)
+    """The pods that are really bound here. Trials change the fields below, never this one."""
+    awaited_daemons: list[PodClass] = field(default_factory=list)
+    classes: dict[PodClass, int] = field(default_factory=dict)
+    requested: Resources = field(default_factory=dict)
+    ports: dict[HostPort, int] = field(default_factory=dict)
+    attachments: dict[Attachment, int] = field(default_factory=dict)
+
+    @property
+    def pool_name(self) -> str:
+        return self.shape.labels.get(keys.NODE_POOL, "")
+
+    @property
+    def workloads(self) -> list[PodState]:
+        return [state for state in self.pods.values() if state.pod.is_workload]
+
+    def free(self, resource: str) -> int:
+        return self.shape.allocatable.get(resource, 0) - self.requested.get(resource, 0)
