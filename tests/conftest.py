@@ -9,6 +9,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from nodesmith.api import crds
 from nodesmith.sandbox.control_plane import ControlPlane
 from nodesmith.sandbox.errors import UnsupportedPlatform
 from nodesmith.sandbox.programs import find_programs
@@ -64,7 +65,5 @@ def fresh_control_plane(request, kubernetes_programs):
 
 
 def _control_plane_for(node):
-    from nodesmith.api import crds
-
     options = next((marker.kwargs for marker in node.iter_markers("control_plane") if marker.kwargs), {})
     return ControlPlane(**{"crds": crds.manifests()} | options)

@@ -1,0 +1,32 @@
+"""`nodesmith sandbox`."""
+
+from typing import Annotated
+
+import typer
+
+from nodesmith.cli.run import CatalogueOption
+
+
+def sandbox(
+    files: Annotated[
+        list[str] | None,
+        typer.Option("-f", "--filename", metavar="PATH", help="Manifests to apply: a file, a folder or -. Repeatable."),
+    ] = None,
+    catalogue: CatalogueOption = None,
+    until_running: Annotated[
+        bool, typer.Option("--until-running", help="End once every pod runs, or with status 1 and the reasons.")
+    ] = False,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="How long --until-running waits.", show_default="5m")
+    ] = None,
+) -> None:
+    """Try pools and workloads on a real Kubernetes control plane on this machine. Nothing is bought.
+
+    \b
+    Examples:
+      nodesmith sandbox -f examples/shop
+      helm template ./chart | nodesmith sandbox -f pools.yaml -f - --until-running
+    """
+    from nodesmith.cli.sandbox_session import run_sandbox
+
+    raise typer.Exit(run_sandbox(files or [], catalogue, until_running, timeout))

@@ -1,0 +1,137 @@
+"""One run of `nodesmith sandbox`. It is apart from the command so that `--help` does not load it."""
+
+import asyncio
+import shlex
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from nodesmith.api import crds
+from nodesmith.api.duration import parse_duration
+from nodesmith.files.errors import InputError
+from nodesmith.files.manifests import Manifest, read_manifests
+from nodesmith.providers.kwok.catalogue import read_catalogue
+from nodesmith.report.live_view import live_view, printable, waiting_line
+from nodesmith.sandbox.applying import apply_manifests, supply_assumed
+from nodesmith.sandbox.control_plane import ControlPlane
+from nodesmith.sandbox.errors import SandboxError
+from nodesmith.sandbox.running import start_controller, tend
+from nodesmith.sandbox.survey import Survey
+
+DEFAULT_TIMEOUT = "5m"
+CALM_SURVEYS = 3  # a DaemonSet's pod for the newest node, or a StatefulSet's next one, comes a moment late
+
+
+def run_sandbox(paths: Sequence[str], catalogue: Path | None, until_running: bool, timeout: str | None) -> int:
+    """Returns the exit status. Raises InputError."""
+    if timeout is not None and not until_running:
+        raise InputError("--timeout needs --until-running")
+    seconds = _seconds(timeout or DEFAULT_TIMEOUT) if until_running else None
+    manifests = read_manifests(paths)
+    if catalogue:
+        read_catalogue(catalogue)
+    for number in _stop_signals():
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        plane = ControlPlane(crds.manifests())
+        _say("Starting etcd, kube-apiserver, kube-scheduler and kube-controller-manager")
+        with plane:
+            _apply(plane, manifests, until_running)
+            return _run(plane, catalogue, seconds)
+    except SandboxError as error:
+        _say(*f"nodesmith: {error}".splitlines())
+        return 1
+
+
+def _seconds(timeout: str) -> float:
+    try:
+        seconds = parse_duration(timeout).total_seconds()
+    except ValueError as error:
+        raise InputError(f"--timeout: {error}") from error
+    if seconds <= 0:
+        raise InputError(f"--timeout: {timeout} leaves no time to wait")
+    return seconds
+
+
+def _apply(plane: ControlPlane, manifests: Sequence[Manifest], all_or_nothing: bool) -> None:
+    if created := supply_assumed(plane, manifests):
+        _say(f"Added, as the files have none: {', '.join(created)}")
+    rejections = apply_manifests(plane, manifests)
+    _say(*rejections)
+    if rejections and all_or_nothing:
+        raise InputError(f"the API server rejected {len(rejections)} of {len(manifests)} objects")
+    rest = "; going on without the rest" if rejections else ""
+    _say(f"Applied {len(manifests) - len(rejections)} of {len(manifests)} objects{rest}")
+
+
+def _run(plane: ControlPlane, catalogue: Path | None, seconds: float | None) -> int:
+    # Outside the sandbox's own folder, so that it can still be read afterwards.
+    with tempfile.NamedTemporaryFile(prefix="nodesmith-controller-", suffix=".log", delete=False) as file:
+        log_file = Path(file.name)
+    start_controller(plane, log_file, catalogue)
+    kubectl = [str(plane.programs["kubectl"]), "--kubeconfig", str(plane.kubeconfig), "get", "nodeclaims,pods", "-A"]
+    _say(f"Kubeconfig: {plane.kubeconfig}", f"Controller log: {log_file}", f"Try: {shlex.join(kubectl)}")
+    _say("Ctrl-C stops the sandbox and discards the cluster")
+    with live_view(Console()) as show:
+        goal = _Goal(show, seconds)
+        stopped_by = asyncio.run(_until_signal(tend(plane, log_file, goal.finished)))
+    if stopped_by:
+        return 128 + stopped_by
+    if goal.unmet:
+        _say(f"nodesmith: not every pod runs after {seconds:g} s", *goal.unmet)
+        return 1
+    _say("Every pod runs")
+    return 0
+
+
+class _Goal:
+    """Shows each survey, and with a time limit says when to stop."""
+
+    def __init__(self, show: Callable[[Survey], None], seconds: float | None) -> None:
+        self._show = show
+        self._deadline = None if seconds is None else time.monotonic() + seconds
+        self._calm = 0
+        self.unmet: list[str] = []
+
+    def finished(self, survey: Survey) -> bool:
+        self._show(survey)
+        if self._deadline is None:
+            return False
+        self.unmet = [waiting_line(group) for group in survey.waiting]
+        self._calm = 0 if self.unmet else self._calm + 1
+        return time.monotonic() > self._deadline if self.unmet else self._calm >= CALM_SURVEYS
+
+
+async def _until_signal(work: Coroutine[None, None, None]) -> int:
+    """The signal that cut the work short, or 0."""
+    task = asyncio.create_task(work)
+    received = 0
+
+    def stop(number: int) -> None:
+        nonlocal received
+        if not received:
+            received = number
+            task.cancel()
+
+    for number in _stop_signals():
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    await asyncio.wait([task])
+    if not received:
+        task.result()
+    return received
+
+
+def _stop_signals() -> list[int]:
+    """Less those that we were told to ignore, as by nohup."""
+    stops = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    return [number for number in stops if signal.getsignal(number) != signal.SIG_IGN]
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr)

@@ -1,0 +1,126 @@
+"""The sandbox as it changes: a redrawn table on a terminal, and a line for each change anywhere else."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from nodesmith.sandbox.survey import NodeRow, Survey, Waiting
+
+_STATE_STYLES = {"ready": "green", "starting": "yellow", "leaving": "magenta"}
+_BAR_WIDTH = 8
+_WIDE = 120  # narrower terminals do without nodes' names and bars
+_WAITING_SHOWN = 5
+_LINES_PER_REASON = 2
+
+
+def printable(text: str) -> str:
+    """One line, with no control characters for a terminal to obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in " ".join(text.split()))
+
+
+def summary(survey: Survey) -> str:
+    launching = f" and {survey.launching} launching" if survey.launching else ""
+    unpriced = sum(node.price is None for node in survey.nodes)
+    waiting = sum(group.count for group in survey.waiting)
+    return (
+        f"{_counted(len(survey.nodes), 'node')}{launching}, {_counted(survey.running, 'pod')} running, "
+        f"{waiting} waiting, ${survey.bill:,.4f} an hour"
+    ) + (f" plus {_counted(unpriced, 'node')} of unknown price" if unpriced else "")
+
+
+def waiting_line(group: Waiting) -> str:
+    others = f" and {group.count - 1} like it" if group.count > 1 and group.name.startswith("pod/") else ""
+    return printable(f"{group.name}{others}: {group.reason}")
+
+
+@contextmanager
+def live_view(console: Console) -> Iterator[Callable[[Survey], None]]:
+    """Yields the function that shows a survey."""
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield _Lines(console).show
+        return
+    with Live(console=console, auto_refresh=False) as live:
+        yield lambda survey: live.update(_screen(survey, console.width, console.height), refresh=True)
+
+
+class _Lines:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._nodes: set[str] = set()
+        self._shown: set[str] = set()
+
+    def show(self, survey: Survey) -> None:
+        nodes = {node.name for node in survey.nodes}
+        lines = [
+            *(f"node/{name} gone" for name in sorted(self._nodes - nodes)),
+            *map(_node_line, survey.nodes),
+            *map(waiting_line, survey.waiting),
+            summary(survey),
+        ]
+        for line in lines:
+            if line not in self._shown:
+                self._console.out(line, highlight=False)
+        self._nodes, self._shown = nodes, set(lines)
+
+
+def _node_line(node: NodeRow) -> str:
+    facts = filter(None, (node.instance_type, node.zone, node.market, f"${_price(node)} an hour"))
+    return printable(f"node/{node.name} {node.state}: {', '.join(facts)}")
+
+
+def _screen(survey: Survey, width: int, height: int) -> RenderableType:
+    waiting = [Text(waiting_line(group), style="yellow") for group in survey.waiting[:_WAITING_SHOWN]]
+    for line in waiting:
+        line.truncate(_LINES_PER_REASON * (width - 10), overflow="ellipsis")
+    waiting += _more(len(survey.waiting) - _WAITING_SHOWN)
+    rows = max(3, height - 10 - _LINES_PER_REASON * len(waiting))
+    parts: list[RenderableType] = [Text(summary(survey), style="bold")]
+    if survey.nodes:
+        parts += ["", _table(survey.nodes[:rows], width >= _WIDE), *_more(len(survey.nodes) - rows)]
+    return Group("", *parts, *(["", *waiting] if waiting else []))
+
+
+def _table(nodes: Sequence[NodeRow], wide: bool) -> Table:
+    words = ["NODE"] * wide + ["POOL", "TYPE", "ZONE", "MARKET"]
+    table = Table(
+        *(Column(name, overflow="ellipsis") for name in words),
+        *(Column(name, justify="right", no_wrap=True) for name in ("$/HOUR", "PODS", "CPU", "MEM")),
+        Column("STATE", no_wrap=True),
+        box=None,
+        padding=(0, 1 + wide, 0, 0),
+        pad_edge=False,
+        header_style="dim",
+    )
+    for node in nodes:
+        names = [node.name] * wide + [node.pool, node.instance_type, node.zone, node.market]
+        table.add_row(
+            *(Text(printable(name), no_wrap=True) for name in names),
+            _price(node),
+            str(node.pods),
+            _fill(node.cpu_fill, wide),
+            _fill(node.memory_fill, wide),
+            Text(node.state, style=_STATE_STYLES.get(node.state, "red")),
+        )
+    return table
+
+
+def _fill(share: float, with_bar: bool) -> Text:
+    full = min(_BAR_WIDTH, round(share * _BAR_WIDTH))
+    bar = [("━" * full, "cyan"), ("─" * (_BAR_WIDTH - full), "dim")] if with_bar else []
+    return Text.assemble(*bar, f"{share:>{5 if with_bar else 4}.0%}")
+
+
+def _price(node: NodeRow) -> str:
+    return "?" if node.price is None else f"{node.price:.4f}"
+
+
+def _more(count: int) -> list[Text]:
+    return [Text(f"and {count} more", style="dim")] if count > 0 else []
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,0 +1,127 @@
+"""A stand-in for the kubelet and the agents of every node. No container runs, and nothing gets an address."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import msgspec
+from structlog.typing import FilteringBoundLogger
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.duration import format_time
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.meta import Condition, Json, Object
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Container, Pod
+from nodesmith.api.taints import Taint, among
+from nodesmith.kube.port import KubeApi
+from nodesmith.kube.store import Store
+from nodesmith.sandbox.chores import Chores
+
+STARTUP_TAINT_SECONDS = 2.0
+JOB_SECONDS = 5.0
+
+
+class Kubelets:
+    WATCHED = (kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
+
+    def __init__(self, api: KubeApi, store: Store, log: FilteringBoundLogger) -> None:
+        self._api, self._store = api, store
+        self._nodes = Chores(store, kinds.NODE, self._tend_node, log)
+        self._pods = Chores(store, kinds.POD, self._tend_pod, log)
+        store.subscribe(kinds.NODE, self._node_changed)
+        store.subscribe(kinds.NODE_CLAIM, self._claim_changed)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as loops:
+            loops.create_task(self._nodes.run())
+            loops.create_task(self._pods.run())
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if new and new.ready and not (old and old.ready):
+            for pod in self._store.pods_on(new.name):
+                self._pods.add(pod.key)
+
+    def _claim_changed(self, _: NodeClaim | None, new: NodeClaim | None) -> None:
+        for node in self._store.nodes_of(new) if new else ():
+            self._nodes.add(node.key)
+
+    async def _tend_node(self, node: Node) -> None:
+        ready = node.status.condition("Ready")
+        if ready is None:  # a condition that the user has set stays
+            conditions = _conditions(node.status.conditions, "KubeletReady", Ready=True)
+            status = {"phase": "Running", "conditions": conditions}
+            await self._api.patch(kinds.NODE, node.key, _if_unchanged(node, status=status), status=True)
+        elif node.ready:
+            lifted = self._startup_taints_due(node, ready)
+            kept = [taint for taint in node.spec.taints if taint.key != keys.NOT_READY and not among(taint, lifted)]
+            if len(kept) < len(node.spec.taints):
+                spec = {"taints": msgspec.to_builtins(kept)}
+                await self._api.patch(kinds.NODE, node.key, _if_unchanged(node, spec=spec))
+
+    def _startup_taints_due(self, node: Node, ready: Condition) -> Sequence[Taint]:
+        claim = self._store.claim_of(node)
+        if claim is None or not claim.spec.startup_taints or node.initialized:
+            return ()
+        if (left := _seconds_left(ready.last_transition_time, STARTUP_TAINT_SECONDS)) > 0:
+            self._nodes.add_after(node.key, left)
+            return ()
+        return claim.spec.startup_taints
+
+    async def _tend_pod(self, pod: Pod) -> None:
+        node = self._store.get(kinds.NODE, pod.spec.node_name)
+        if node is None or not node.ready:
+            return
+        if pod.deleting:
+            await self._stop(pod)
+        elif pod.status.phase == "Pending":
+            await self._report(pod, "Running")
+        elif not pod.finished and pod.controller and pod.controller.kind == "Job":
+            if (left := _seconds_left(pod.status.start_time, JOB_SECONDS)) > 0:
+                self._pods.add_after(pod.key, left)
+            else:
+                await self._report(pod, "Succeeded")
+
+    async def _stop(self, pod: Pod) -> None:
+        if pod.metadata.finalizers and not pod.finished:  # a Job may wait for its pod's last phase
+            await self._report(pod, "Failed")
+        elif pod.metadata.deletion_grace_period_seconds:
+            await self._api.delete(kinds.POD, pod.key, uid=pod.metadata.uid, grace_seconds=0)
+
+    async def _report(self, pod: Pod, phase: str) -> None:
+        runs = phase == "Running"
+        exit_code = {"Running": None, "Succeeded": 0, "Failed": 143}[phase]
+        status = {
+            "phase": phase,
+            "startTime": format_time(pod.status.start_time or datetime.now(UTC)),
+            "conditions": _conditions(pod.status.conditions, "", Initialized=True, ContainersReady=runs, Ready=runs),
+            "containerStatuses": [_container_status(container, exit_code) for container in pod.spec.containers],
+            "initContainerStatuses": [
+                _container_status(container, exit_code if container.restart_policy == "Always" else 0)
+                for container in pod.spec.init_containers
+            ],
+        }
+        await self._api.patch(kinds.POD, pod.key, _if_unchanged(pod, status=status), status=True)
+
+
+def _if_unchanged(obj: Object, **parts: Json) -> Json:
+    return {"metadata": {"resourceVersion": obj.metadata.resource_version}, **parts}
+
+
+def _seconds_left(since: datetime | None, seconds: float) -> float:
+    return seconds - (datetime.now(UTC) - since).total_seconds() if since else 0
+
+
+def _conditions(current: Sequence[Condition], reason: str, **truths: bool) -> list[Json]:
+    now = format_time(datetime.now(UTC))
+    return [msgspec.to_builtins(condition) for condition in current if condition.type not in truths] + [
+        {"type": type_, "status": str(truth), "reason": reason, "lastTransitionTime": now}
+        for type_, truth in truths.items()
+    ]
+
+
+def _container_status(container: Container, exit_code: int | None) -> Json:
+    now, runs = format_time(datetime.now(UTC)), exit_code is None
+    ended = {"exitCode": exit_code, "reason": "Error" if exit_code else "Completed", "finishedAt": now}
+    state = {"running": {"startedAt": now}} if runs else {"terminated": ended}
+    return {"name": container.name, "ready": runs, "started": runs, "restartCount": 0, "state": state}

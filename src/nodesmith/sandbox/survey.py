@@ -1,0 +1,150 @@
+"""What the sandbox's cluster looks like at one moment."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.meta import Object, OwnerReference, Record
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.api.quantity import CPU, MEMORY, Resources, add_resources, parse_quantity
+from nodesmith.api.taints import DISRUPTED_TAINT, among
+from nodesmith.cluster.requests import pod_requests
+from nodesmith.controllers.events import COMPONENT
+from nodesmith.kube.store import Store
+from nodesmith.providers.kwok.nodes import PRICE_LABEL
+from nodesmith.sandbox.workloads import Shortfall
+
+
+class _Source(Record, frozen=True):
+    component: str = ""
+
+
+class _Event(Object, frozen=True):
+    involved_object: OwnerReference = OwnerReference()
+    source: _Source = _Source()
+    reason: str = ""
+    message: str = ""
+
+
+EVENTS = replace(cast(kinds.Kind[_Event], kinds.EVENT), type=_Event)
+
+
+@dataclass(frozen=True)
+class NodeRow:
+    name: str
+    pool: str
+    instance_type: str
+    zone: str
+    market: str
+    price: float | None
+    state: str
+    pods: int
+    cpu_fill: float
+    memory_fill: float
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Pods of one owner that wait for one reason, or a workload that lacks pods."""
+
+    name: str
+    count: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Survey:
+    nodes: Sequence[NodeRow]
+    launching: int
+    running: int
+    waiting: Sequence[Waiting]
+
+    @property
+    def bill(self) -> float:
+        """Dollars an hour, for the nodes that have a price."""
+        return sum(node.price or 0 for node in self.nodes)
+
+
+def take_survey(store: Store, shortfalls: Sequence[Shortfall]) -> Survey:
+    pods = [pod for pod in store.all(kinds.POD) if not pod.finished and not pod.deleting]
+    said = _latest_messages(store.all(EVENTS))
+    waiting = _waiting_pods([pod for pod in pods if not pod.ready], said)
+    pods_explain_it = bool(waiting)
+    for short in shortfalls:
+        failure = short.failure or said.get(short.uid)
+        if failure or not pods_explain_it:
+            reason = failure or f"{short.running} of {short.wanted} pods run"
+            waiting.append(Waiting(short.name, max(0, short.wanted - short.running), reason))
+    nodes = [_node_row(node, store.pods_on(node.name)) for node in store.all(kinds.NODE)]
+    return Survey(
+        nodes=sorted(nodes, key=lambda row: (row.pool, row.zone, row.name)),
+        launching=sum(not (claim.deleting or store.nodes_of(claim)) for claim in store.all(kinds.NODE_CLAIM)),
+        running=sum(pod.ready for pod in pods),
+        waiting=waiting,
+    )
+
+
+def _latest_messages(events: Iterable[_Event]) -> dict[str, str]:
+    """By an object's UID, the last thing that our controller said of it, or the last failure to create its pods."""
+    telling = [event for event in events if event.source.component == COMPONENT or event.reason == "FailedCreate"]
+    telling.sort(key=lambda event: int(event.metadata.resource_version))
+    return {event.involved_object.uid: event.message for event in telling}
+
+
+def _waiting_pods(pods: Iterable[Pod], said: dict[str, str]) -> list[Waiting]:
+    groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for pod in sorted(pods, key=lambda pod: pod.key):
+        groups[(pod.controller or pod.metadata).uid, _why_waiting(pod, said)].append(pod.key)
+    return [Waiting(f"pod/{names[0]}", len(names), reason) for (_, reason), names in groups.items()]
+
+
+def _why_waiting(pod: Pod, said: dict[str, str]) -> str:
+    if pod.spec.node_name:
+        return f"bound to {pod.spec.node_name}, not ready yet"
+    scheduled = pod.status.condition("PodScheduled")
+    unseen = f"not yet placed by {pod.spec.scheduler_name}"
+    return said.get(pod.metadata.uid) or (scheduled.message if scheduled else "") or unseen
+
+
+def _node_row(node: Node, pods: Iterable[Pod]) -> NodeRow:
+    labels, live = node.metadata.labels, [pod for pod in pods if not pod.finished]
+    requested: Resources = {}
+    for pod in live:
+        add_resources(requested, pod_requests(pod.spec))
+
+    def fill(resource: str) -> float:
+        room = parse_quantity(node.status.allocatable.get(resource, 0), resource)
+        return requested.get(resource, 0) / room if room else 0
+
+    return NodeRow(
+        name=node.name,
+        pool=labels.get(keys.NODE_POOL, ""),
+        instance_type=labels.get(keys.INSTANCE_TYPE, ""),
+        zone=labels.get(keys.ZONE, ""),
+        market=labels.get(keys.CAPACITY_TYPE, ""),
+        price=_price(node),
+        state=_state(node),
+        pods=len(live),
+        cpu_fill=fill(CPU),
+        memory_fill=fill(MEMORY),
+    )
+
+
+def _price(node: Node) -> float | None:
+    try:
+        return float(node.metadata.labels[PRICE_LABEL])
+    except (KeyError, ValueError):
+        return None
+
+
+def _state(node: Node) -> str:
+    if node.deleting or among(DISRUPTED_TAINT, node.spec.taints):
+        return "leaving"
+    if keys.NODE_POOL in node.metadata.labels and not node.initialized:
+        return "starting"
+    if node.spec.unschedulable:
+        return "cordoned"
+    return "ready" if node.ready else "not ready"
