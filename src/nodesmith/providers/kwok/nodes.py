@@ -1,0 +1,89 @@
+"""How a kwok instance appears in Kubernetes: as a Node with no machine and no address behind it."""
+
+import hashlib
+from datetime import datetime
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.meta import Json, Object
+from nodesmith.api.nodes import Node
+from nodesmith.api.quantity import format_resources, parse_resources
+from nodesmith.api.taints import NO_EXECUTE
+from nodesmith.cluster.catalogue import InstanceType, Offering, canonical
+from nodesmith.providers.port import Instance
+
+SCHEME = "kwok://"
+CLASS_LABEL = keys.class_label(kinds.KWOK_NODE_CLASS.group, kinds.KWOK_NODE_CLASS.name)
+PRICE_LABEL = "eks-node-viewer/instance-price"
+FAKE = {"kwok.x-k8s.io/node": "fake"}
+PARTITION = {"kwok-partition": "a"}
+CLAIM_UID = keys.OWN_PREFIX + "kwok-claim-uid"
+TERMINATED = keys.OWN_PREFIX + "kwok-terminated"
+"""On a Node or claim that outlives its instance, so that a restart does not bring the instance back."""
+
+
+def claim_digest(claim: NodeClaim) -> str:
+    return hashlib.sha256(claim.metadata.uid.encode()).hexdigest()
+
+
+def provider_id_for(claim: NodeClaim) -> str:
+    # Tools put a node's name into labels, so it is kept within 63 characters.
+    name = f"kwok-{claim.name[:47].rstrip('.-')}-{claim_digest(claim)[:10]}"
+    return claim.status.provider_id or SCHEME + name
+
+
+def node_name(provider_id: str) -> str:
+    return provider_id.removeprefix(SCHEME)
+
+
+def is_ours(node: Node) -> bool:
+    return node.spec.provider_id == SCHEME + node.name and CLASS_LABEL in node.metadata.labels
+
+
+def is_terminated(obj: Object) -> bool:
+    return TERMINATED in obj.metadata.annotations
+
+
+def new_instance(claim: NodeClaim, type_: InstanceType, offering: Offering, now: datetime) -> Instance:
+    labels = _labels(claim) | type_.node_labels(offering) | {PRICE_LABEL: f"{offering.price:.6f}"}
+    return Instance(provider_id_for(claim), claim.metadata.uid, now, labels, type_.capacity, type_.allocatable)
+
+
+def recorded_instance(claim: NodeClaim, launched_at: datetime) -> Instance:
+    """The instance as its claim remembers it."""
+    capacity, allocatable = parse_resources(claim.status.capacity), parse_resources(claim.status.allocatable)
+    return Instance(claim.status.provider_id, claim.metadata.uid, launched_at, _labels(claim), capacity, allocatable)
+
+
+def joined_instance(node: Node, now: datetime) -> Instance:
+    meta = node.metadata
+    owner = next((owner.uid for owner in meta.owner_references if owner.kind == kinds.NODE_CLAIM.name), "")
+    capacity, allocatable = parse_resources(node.status.capacity), parse_resources(node.status.allocatable)
+    claim_uid = meta.annotations.get(CLAIM_UID, owner)
+    return Instance(
+        node.spec.provider_id, claim_uid, meta.creation_timestamp or now, meta.labels, capacity, allocatable
+    )
+
+
+def node_manifest(claim: NodeClaim, instance: Instance) -> Json:
+    return {
+        "metadata": {
+            "name": node_name(instance.provider_id),
+            "labels": dict(instance.labels),
+            "annotations": claim.metadata.annotations | FAKE | {CLAIM_UID: instance.claim_uid},
+        },
+        "spec": {"providerID": instance.provider_id, "taints": [{"key": keys.UNREGISTERED, "effect": NO_EXECUTE}]},
+        "status": {
+            "phase": "Pending",
+            "capacity": format_resources(instance.capacity),
+            "allocatable": format_resources(instance.allocatable),
+        },
+    }
+
+
+def _labels(claim: NodeClaim) -> dict[str, str]:
+    pinned = {
+        r.key: r.values[0] for r in canonical(claim.spec.requirements) if r.operator == "In" and len(r.values) == 1
+    }
+    own = {keys.HOSTNAME: claim.name[:63].rstrip(".-"), CLASS_LABEL: claim.class_ref.name}
+    return pinned | claim.metadata.labels | own | FAKE | PARTITION
