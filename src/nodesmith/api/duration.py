@@ -30,6 +30,14 @@ def parse_optional_duration(text: str | None) -> timedelta | None:
     return None if text is None or text == NEVER else parse_duration(text)
 
 
+def parse_time_limit(text: str | None) -> timedelta | None:
+    """As `parse_optional_duration`, for values that a CRD has let through: one too long to count is no limit."""
+    try:
+        return parse_optional_duration(text)
+    except ValueError:
+        return None
+
+
 def format_duration(duration: timedelta) -> str:
     """To the nearest second, such as `1h30m`."""
     total = round(duration.total_seconds())

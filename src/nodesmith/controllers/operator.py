@@ -7,6 +7,7 @@ from structlog.typing import FilteringBoundLogger
 
 from nodesmith.controllers.context import Context, Offload
 from nodesmith.controllers.events import Events
+from nodesmith.controllers.lifecycle.controller import Lifecycle
 from nodesmith.controllers.metrics import Metrics
 from nodesmith.controllers.setbacks import Setbacks
 from nodesmith.controllers.settings import Settings
@@ -56,3 +57,4 @@ class Operator:
                 tasks.create_task(keep_current(self._api, self.store, kind, ctx.log))
             tasks.create_task(ctx.provider.run())
             tasks.create_task(ctx.events.run())
+            tasks.create_task(Lifecycle(ctx).run())

@@ -24,7 +24,8 @@ async def until_current(ctx: Context) -> None:
 
 class WorkQueue:
     def __init__(self, ctx: Context, name: str, reconcile: Reconcile, workers: int = 16) -> None:
-        self._ctx, self._name, self._reconcile, self._workers = ctx, name, reconcile, workers
+        self._ctx, self._name, self._reconcile = ctx, name, reconcile
+        self._free_workers = asyncio.Semaphore(workers)
         self._ready: asyncio.Queue[str] = asyncio.Queue()
         self._wanted: set[str] = set()
         self._active: set[str] = set()
@@ -53,26 +54,27 @@ class WorkQueue:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as workers:
-                for _ in range(self._workers):
-                    workers.create_task(self._work())
+                while True:
+                    key = await self._ready.get()
+                    await self._free_workers.acquire()
+                    workers.create_task(self._work(key))
         finally:
             for timer in self._timers.values():
                 timer.cancel()
 
-    async def _work(self) -> None:
-        while True:
-            key = await self._ready.get()
-            await until_current(self._ctx)
-            self._wanted.remove(key)
-            self._active.add(key)
-            if timer := self._timers.pop(key, None):
-                timer.cancel()
-            delay = await self._attempt(key)
-            self._active.remove(key)
-            if key in self._wanted:
-                self._ready.put_nowait(key)
-            elif delay is not None:
-                self.add_after(key, delay)
+    async def _work(self, key: str) -> None:
+        await until_current(self._ctx)
+        self._wanted.remove(key)
+        self._active.add(key)
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        delay = await self._attempt(key)
+        self._active.remove(key)
+        self._free_workers.release()
+        if key in self._wanted:
+            self._ready.put_nowait(key)
+        elif delay is not None:
+            self.add_after(key, delay)
 
     async def _attempt(self, key: str) -> timedelta | None:
         log = self._ctx.log

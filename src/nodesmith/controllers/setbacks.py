@@ -9,6 +9,7 @@ from nodesmith.kube.clock import Clock
 
 SHORTAGE_LASTS = timedelta(minutes=3)
 LONGEST_PAUSE = timedelta(hours=1)
+FIRST_PAUSE_AFTER_BAD_NODES = timedelta(minutes=1)
 
 
 class Setbacks:
@@ -17,6 +18,7 @@ class Setbacks:
         self._shortages: dict[OfferingKey, datetime] = {}
         self._pauses: dict[str, Reason] = {}
         self._next_pause: dict[str, timedelta] = {}
+        self._last_bad_node: dict[str, datetime] = {}
 
     def refused(self, offerings: Iterable[OfferingKey]) -> None:
         self._shortages.update(dict.fromkeys(offerings, self._clock.now() + SHORTAGE_LASTS))
@@ -35,10 +37,20 @@ class Setbacks:
         message = f"nodepool {pool} waits before it launches again, because {cause}"
         self._pauses[pool] = Reason("LaunchBackoff", message, f"nodepool/{pool}", until=self._clock.now() + pause)
 
+    def node_failed(self, pool: str, created: datetime, cause: str) -> None:
+        """A node never became usable. That pauses the pool only if the node was itself bought after such a failure."""
+        last = self._last_bad_node.get(pool)
+        if last is not None and created < last:
+            return
+        self._last_bad_node[pool] = self._clock.now().replace(microsecond=0)  # as coarse as a creation time
+        if last is not None:
+            self.pool_failed(pool, cause, FIRST_PAUSE_AFTER_BAD_NODES)
+
     def pool_recovered(self, pool: str) -> None:
         """One of the pool's nodes works, or the pool was edited."""
         self._pauses.pop(pool, None)
         self._next_pause.pop(pool, None)
+        self._last_bad_node.pop(pool, None)
 
     def paused_pools(self) -> dict[str, Reason]:
         now = self._clock.now()

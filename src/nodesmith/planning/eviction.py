@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from nodesmith.api import keys
-from nodesmith.api.duration import parse_duration
+from nodesmith.api.duration import parse_duration, parse_time_limit
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pods import Pod
 from nodesmith.api.reason import Reason
@@ -79,5 +79,5 @@ def termination_deadline(claim: NodeClaim) -> datetime | None:
             return stamped
     except ValueError:
         pass  # an absent or mangled stamp leaves the claim's own grace period
-    deleted, period = claim.metadata.deletion_timestamp, claim.spec.termination_grace_period
-    return deleted + parse_duration(period) if deleted and period else None
+    deleted, period = claim.metadata.deletion_timestamp, parse_time_limit(claim.spec.termination_grace_period)
+    return deleted + period if deleted and period is not None else None

@@ -4,6 +4,7 @@ from nodesmith.api import keys
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.controllers.context import Context
+from nodesmith.controllers.lifecycle.status import created_at
 from nodesmith.kube.port import Conflict, NotFound
 
 
@@ -24,6 +25,13 @@ async def remove_claim(ctx: Context, claim: NodeClaim, reason: str, why: str) ->
         "NodeClaims that the controller deleted.",
         ["reason", "nodepool", "capacity_type"],
     ).labels(reason, claim.pool_name, claim.metadata.labels.get(keys.CAPACITY_TYPE, "")).inc()
+
+
+async def remove_unusable(ctx: Context, claim: NodeClaim, reason: str, why: str) -> None:
+    """Deletes a claim whose node never worked. If that keeps happening, its pool backs off."""
+    if claim.pool_name:
+        ctx.setbacks.node_failed(claim.pool_name, created_at(claim), why)
+    await remove_claim(ctx, claim, reason, why)
 
 
 def about(claim: NodeClaim) -> dict[str, object]:

@@ -1,0 +1,71 @@
+"""When pods last came to a node or left it, and so whether it may be consolidated."""
+
+from datetime import datetime, timedelta
+
+from nodesmith.api.duration import format_time, parse_time_limit
+from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, NodeClaim
+from nodesmith.api.kinds import NODE_POOL
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.lifecycle.status import Status, earliest, true_since
+
+WRITE_AT_MOST_EVERY = timedelta(seconds=10)
+
+
+class Activity:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._latest: dict[str, datetime | None] = {}
+        """By claim UID. It may be ahead of the claim's status."""
+
+    def forget(self, claim: NodeClaim) -> None:
+        self._latest.pop(claim.metadata.uid, None)
+
+    def note(self, claim: NodeClaim, old: Pod | None, new: Pod | None) -> bool:
+        """Takes in a change to a pod on the claim's node, and says whether it was news."""
+        if _occupies(old) == _occupies(new) or claim.metadata.uid not in self._latest:
+            return False
+        known, now = self._latest[claim.metadata.uid], self._ctx.clock.now().replace(microsecond=0)
+        self._latest[claim.metadata.uid] = now
+        return known != now
+
+    def update(self, claim: NodeClaim, node: Node, status: Status) -> datetime | None:
+        """Sets `lastPodEventTime` and `Consolidatable`. Returns when either is next due to change."""
+        now, written = self._ctx.clock.now(), claim.status.last_pod_event_time
+        if claim.metadata.uid not in self._latest:  # pods may have come while nobody was looking
+            arrivals = (_bound_at(pod) for pod in self._ctx.store.pods_on(node.name) if _counts(pod))
+            self._latest[claim.metadata.uid] = max(filter(None, arrivals), default=None)
+        latest = max(filter(None, (written, self._latest[claim.metadata.uid])), default=None)
+        calm_at = self._calm_at(claim, latest or true_since(claim, INITIALIZED) or now) if node.initialized else None
+        if calm_at and calm_at <= now:
+            status.conditions.set(CONSOLIDATABLE)
+            calm_at = None
+        else:
+            status.conditions.remove(CONSOLIDATABLE)
+        if latest is None or latest == written:
+            return calm_at
+        if written and now < written + WRITE_AT_MOST_EVERY and not status.conditions.changed:
+            return earliest(calm_at, written + WRITE_AT_MOST_EVERY)
+        status.fields["lastPodEventTime"] = format_time(latest)
+        return calm_at
+
+    def _calm_at(self, claim: NodeClaim, since: datetime) -> datetime | None:
+        pool = self._ctx.store.get(NODE_POOL, claim.pool_name)
+        if pool is None or pool.spec.replicas is not None:
+            return None
+        after = parse_time_limit(pool.spec.disruption.consolidate_after)
+        return None if after is None else since + after
+
+
+def _counts(pod: Pod) -> bool:
+    return not (pod.is_daemon or pod.is_static)
+
+
+def _occupies(pod: Pod | None) -> bool:
+    return pod is not None and bool(pod.spec.node_name) and pod.is_workload and not pod.deleting
+
+
+def _bound_at(pod: Pod) -> datetime | None:
+    scheduled = pod.status.condition("PodScheduled")
+    return (scheduled and scheduled.last_transition_time) or pod.metadata.creation_timestamp

@@ -1,0 +1,130 @@
+"""From a claim to an instance."""
+
+from datetime import datetime, timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.conditions import FALSE, UNKNOWN
+from nodesmith.api.duration import format_duration
+from nodesmith.api.karpenter import LAUNCHED, READY, REGISTERED, NodeClaim, NodeClass
+from nodesmith.api.kinds import NODE_CLAIM
+from nodesmith.api.quantity import format_resources
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.lifecycle.removal import about, remove_claim
+from nodesmith.controllers.lifecycle.status import Status, created_at
+from nodesmith.controllers.lifecycle.writes import edit, fetch
+from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
+
+LAUNCH_TIMEOUT = timedelta(minutes=5)
+FIRST_RETRY = timedelta(seconds=1)
+LONGEST_RETRY = timedelta(minutes=1)
+FIRST_POOL_PAUSE = timedelta(seconds=10)
+LAUNCH_FAILED = "LaunchFailed"
+
+
+class Launcher:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._retry_at: dict[str, datetime] = {}
+
+    def forget(self, claim: NodeClaim) -> None:
+        self._retry_at.pop(claim.metadata.uid, None)
+
+    async def launch(self, claim: NodeClaim) -> datetime | None:
+        """Returns when to try again, if the launch failed."""
+        ctx = self._ctx
+        now, deadline = ctx.clock.now(), created_at(claim) + LAUNCH_TIMEOUT
+        # However old a claim is, it is tried once: the time may have passed with no controller running.
+        if now >= deadline and (launched := claim.status.condition(LAUNCHED)) and launched.reason == LAUNCH_FAILED:
+            await self._time_out(claim, launched.message)
+            return None
+        if now < (retry_at := self._retry_at.get(claim.metadata.uid, now)):
+            return min(retry_at, deadline)
+        if (node_class := await self._usable_class(claim)) is None:
+            return None
+        try:
+            instance = await ctx.provider.launch(claim, node_class, ctx.setbacks.unavailable())
+        except InsufficientCapacity as shortage:
+            await self._give_up(claim, shortage)
+        except ProviderError as error:
+            return min(await self._note_failure(claim, error), deadline)
+        else:
+            ctx.setbacks.refused(instance.refused)
+            await self._record(claim, instance)
+        return None
+
+    async def _usable_class(self, claim: NodeClaim) -> NodeClass | None:
+        """The claim's class. Without one that can launch, the claim is deleted."""
+        ctx, kind, name = self._ctx, self._ctx.provider.class_kind, claim.class_ref.name
+        node_class = ctx.store.get(kind, name)
+        if _fault(node_class):
+            node_class = await fetch(ctx, kind, name)
+        if (fault := _fault(node_class)) is None:
+            return node_class
+        why = f"{kind.name} {name} {fault}"
+        ctx.events.warning(NODE_CLAIM, claim, "NodeClassNotReady", why)
+        await remove_claim(ctx, claim, "nodeclass_not_ready", why)
+        return None
+
+    async def _record(self, claim: NodeClaim, instance: Instance) -> None:
+        """If this fails, the next launch returns the same instance, or garbage collection finds it."""
+        ctx = self._ctx
+        if (current := self._current(claim)) is None:
+            return
+        # Labels first: whoever sees the providerID may rely on them.
+        if labels := {key: value for key, value in instance.labels.items() if key not in current.metadata.labels}:
+            current = await edit(ctx, NODE_CLAIM, current, labels=labels)
+        status = Status(ctx, current)
+        status.conditions.set(LAUNCHED)
+        status.conditions.set(REGISTERED, UNKNOWN, "NodeNotFound", "the node has not joined the cluster yet")
+        status.fields = {
+            "providerID": instance.provider_id,
+            "capacity": format_resources(instance.capacity),
+            "allocatable": format_resources(instance.allocatable),
+        } | ({"imageID": instance.image_id} if instance.image_id else {})
+        current = await status.save()
+        bought = {"instance-type": keys.INSTANCE_TYPE, "zone": keys.ZONE, "capacity-type": keys.CAPACITY_TYPE}
+        details = {field: current.metadata.labels.get(label, "") for field, label in bought.items()}
+        ctx.log.info("launched nodeclaim", **about(current), **details, allocatable=current.status.allocatable)
+
+    async def _note_failure(self, claim: NodeClaim, error: ProviderError) -> datetime:
+        ctx, now = self._ctx, self._ctx.clock.now()
+        ctx.log.error("failed launching nodeclaim", **about(claim), error=str(error))
+        retry_at = now + max(FIRST_RETRY, min(now - created_at(claim), LONGEST_RETRY))
+        if current := self._current(claim):
+            self._retry_at[claim.metadata.uid] = retry_at
+            status = Status(ctx, current)
+            status.conditions.set(LAUNCHED, UNKNOWN, LAUNCH_FAILED, str(error)[:1000])
+            await status.save()
+        return retry_at
+
+    async def _give_up(self, claim: NodeClaim, shortage: InsufficientCapacity) -> None:
+        ctx = self._ctx
+        ctx.setbacks.refused(shortage.refused)
+        if not shortage.refused:  # there is nothing to steer around, so the next claim would fail in the same way
+            self._pause_pool(claim, f"there was no capacity for nodeclaim {claim.name}: {shortage}")
+        ctx.events.warning(NODE_CLAIM, claim, "InsufficientCapacityError", f"nothing could be launched: {shortage}")
+        await remove_claim(ctx, claim, "insufficient_capacity", str(shortage))
+
+    async def _time_out(self, claim: NodeClaim, last_error: str) -> None:
+        why = f"nodeclaim {claim.name} was not launched within {format_duration(LAUNCH_TIMEOUT)}: {last_error}"
+        self._pause_pool(claim, why)
+        self._ctx.events.warning(NODE_CLAIM, claim, "LaunchTimeout", why)
+        await remove_claim(self._ctx, claim, "launch_timeout", why)
+
+    def _pause_pool(self, claim: NodeClaim, cause: str) -> None:
+        if claim.pool_name:
+            self._ctx.setbacks.pool_failed(claim.pool_name, cause, FIRST_POOL_PAUSE)
+
+    def _current(self, claim: NodeClaim) -> NodeClaim | None:
+        """The claim may have changed, or gone, during the provider's call."""
+        current = self._ctx.store.get(NODE_CLAIM, claim.key)
+        return current if current and current.metadata.uid == claim.metadata.uid else None
+
+
+def _fault(node_class: NodeClass | None) -> str | None:
+    if node_class is None:
+        return "does not exist"
+    if node_class.deleting:
+        return "is being deleted"
+    ready = node_class.status.condition(READY)
+    return f"is not ready: {ready.message or ready.reason}" if ready and ready.status == FALSE else None

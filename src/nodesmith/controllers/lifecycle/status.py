@@ -1,0 +1,52 @@
+"""A working copy of a claim's status, saved in one write."""
+
+from datetime import datetime
+
+from nodesmith.api.conditions import TRUE, UNKNOWN, Conditions
+from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, LAUNCHED, REGISTERED, NodeClaim
+from nodesmith.api.kinds import NODE_CLAIM
+from nodesmith.api.meta import Json
+from nodesmith.controllers.context import Context
+
+CONSISTENT_STATE_FOUND = "ConsistentStateFound"
+UNDECLARED_TAINTS = "UndeclaredTaints"
+_NOT_WORTH_AN_EVENT = (CONSOLIDATABLE, CONSISTENT_STATE_FOUND)
+
+
+class Status:
+    def __init__(self, ctx: Context, claim: NodeClaim) -> None:
+        self._ctx, self._claim = ctx, claim
+        self.conditions = Conditions(
+            claim, claim.status.conditions, (LAUNCHED, REGISTERED, INITIALIZED), ctx.clock.now()
+        )
+        self.fields: Json = {}
+
+    async def save(self) -> NodeClaim:
+        ctx, claim = self._ctx, self._claim
+        if not (self.fields or self.conditions.changed):
+            return claim
+        patch = {
+            "metadata": {"resourceVersion": claim.metadata.resource_version},
+            "status": self.fields | {"conditions": self.conditions.to_json()},
+        }
+        claim = await ctx.api.patch(NODE_CLAIM, claim.key, patch, status=True)
+        for condition in self.conditions.transitions:
+            if condition.status != UNKNOWN and condition.type not in _NOT_WORTH_AN_EVENT:
+                say = ctx.events.normal if condition.status == TRUE else ctx.events.warning
+                detail = f": {condition.message}" if condition.message else ""
+                say(NODE_CLAIM, claim, condition.type, f"{condition.type} is now {condition.status}{detail}")
+        return claim
+
+
+def true_since(claim: NodeClaim, type_: str) -> datetime | None:
+    condition = claim.status.condition(type_)
+    return condition.last_transition_time if condition and condition.status == TRUE else None
+
+
+def created_at(claim: NodeClaim) -> datetime:
+    assert claim.metadata.creation_timestamp, "the server dates every object"
+    return claim.metadata.creation_timestamp
+
+
+def earliest(*moments: datetime | None) -> datetime | None:
+    return min(filter(None, moments), default=None)

@@ -1,0 +1,36 @@
+"""Reads and writes that every part of the lifecycle needs."""
+
+import msgspec
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.kinds import Kind, T
+from nodesmith.api.meta import Json
+from nodesmith.controllers.context import Context
+from nodesmith.kube.port import NotFound
+
+
+async def edit(ctx: Context, kind: Kind[T], obj: T, *, spec: Json | None = None, **metadata: object) -> T:
+    """Patches the object, provided that it is still as we saw it. Otherwise raises Conflict."""
+    patch = {"metadata": {"resourceVersion": obj.metadata.resource_version, **metadata}}
+    return await ctx.api.patch(kind, obj.key, msgspec.to_builtins(patch | ({"spec": spec} if spec else {})))
+
+
+async def release(ctx: Context, kind: Kind[T], obj: T) -> None:
+    """Takes our finalizer off."""
+    await edit(ctx, kind, obj, finalizers=[name for name in obj.metadata.finalizers if name != keys.TERMINATION])
+    if obj.deleting and obj.metadata.finalizers == (keys.TERMINATION,):
+        ctx.store.forget(kind, obj)
+
+
+async def fetch(ctx: Context, kind: Kind[T], key: str) -> T | None:
+    """The object as the server has it, for decisions that a lagging watch must not cause."""
+    try:
+        return await ctx.api.get(kind, key)
+    except NotFound:
+        return None
+
+
+def class_label(claim: NodeClaim) -> dict[str, str]:
+    ref = claim.class_ref
+    return {keys.class_label(ref.group, ref.kind): ref.name}
