@@ -1,0 +1,93 @@
+"""Manifests as people bring them, on a hand-made node, with the stand-ins and no controller."""
+
+import asyncio
+import json
+
+import pytest
+
+from nodesmith.api import keys
+from nodesmith.files.manifests import read_manifests
+from nodesmith.sandbox.applying import apply_manifests, supply_assumed
+from nodesmith.sandbox.running import tend
+from tests.support.manifests import deployment, pod, pod_template, stateful_set
+from tests.support.sandbox import write_manifests
+
+NODE = {
+    "apiVersion": "v1",
+    "kind": "Node",
+    "metadata": {"name": "one", "labels": {keys.ZONE: "za"}},
+    "status": {"allocatable": {"cpu": "10", "memory": "10Gi", "pods": "110"}},
+}
+
+
+@pytest.fixture
+def bring(control_plane, tmp_path):
+    def bring(*objects):
+        manifests = read_manifests([write_manifests(tmp_path / "in.yaml", *objects)])
+        return supply_assumed(control_plane, manifests), apply_manifests(control_plane, manifests)
+
+    return bring
+
+
+@pytest.fixture
+def get(control_plane):
+    return lambda *what: json.loads(control_plane.kubectl("get", *what, "-o", "json"))
+
+
+@pytest.fixture
+def until(control_plane, tmp_path):
+    control_plane.apply(NODE)
+    return lambda holds: asyncio.run(asyncio.wait_for(tend(control_plane, tmp_path / "log", holds), 90))
+
+
+def within(namespace, obj):
+    return obj | {"metadata": obj["metadata"] | {"namespace": namespace}}
+
+
+def test_pods_start_on_a_node_with_no_address_and_finish_terminating(control_plane, bring, until, get):
+    sidecar = {"name": "proxy", "image": "proxy", "restartPolicy": "Always"}
+    options = {"serviceAccountName": "undefined", "initContainers": [{"name": "setup", "image": "setup"}, sidecar]}
+    priority = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "high"}, "value": 9}
+    created, rejections = bring(within("team", pod("web", priorityClassName="high", **options)), priority)
+    assert ("Namespace team" in created, rejections) == (True, [])
+    until(lambda survey: survey.running and not survey.waiting)
+    assert control_plane.kubectl("get", "pods", "-n", "team", "--no-headers").split()[:3] == ["web", "2/2", "Running"]
+    node = get("node", "one")
+    assert "taints" not in node["spec"]
+    assert "addresses" not in node["status"]
+    control_plane.kubectl("delete", "pod", "web", "-n", "team", "--wait=false")
+    until(lambda _: not get("pods", "-n", "team")["items"])
+
+
+def test_a_job_completes(bring, until, get):
+    spec = {"template": pod_template("once", restartPolicy="Never")}
+    bring({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "once"}, "spec": spec})
+    until(lambda survey: get("job", "once")["status"].get("completionTime") and not survey.waiting)
+    assert get("job", "once")["status"]["succeeded"] == 1
+
+
+def test_claims_get_volumes_in_their_node_s_zone(bring, until, get):
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "5Gi"}}}
+    database = stateful_set("db", 2)
+    database["spec"]["volumeClaimTemplates"] = [
+        {"metadata": {"name": "data"}, "spec": claim | {"storageClassName": "gp3"}},
+        {"metadata": {"name": "logs"}, "spec": claim},
+    ]
+    assert bring(database) == (["StorageClass gp3", "StorageClass sandbox"], [])
+    until(lambda _: get("statefulset", "db")["status"].get("readyReplicas") == 2)
+    terms = [volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"] for volume in get("pv")["items"]]
+    assert terms == 4 * [[{"matchExpressions": [{"key": keys.ZONE, "operator": "In", "values": ["za"]}]}]]
+
+
+def test_each_rejected_object_is_named_and_the_rest_are_applied(bring, get, tmp_path):
+    unknown = {"apiVersion": "monitoring.example/v1", "kind": "Monitor", "metadata": {"name": "m"}}
+    misspelt = deployment("misspelt", 0, nodeSelectr={"a": "b"})
+    dumped = deployment("dumped", 0)
+    dumped["metadata"] |= {"uid": "from-elsewhere", "resourceVersion": "12"}
+    _, rejections = bring(unknown, deployment("first", 0), misspelt, dumped, deployment("negative", -1))
+    assert len(rejections) == 3
+    assert rejections[0].startswith(f'{tmp_path / "in.yaml"}:1: Monitor m: no matches for kind "Monitor"')
+    assert "Deployment misspelt: " in rejections[1]
+    assert 'unknown field "spec.template.spec.nodeSelectr"' in rejections[1]
+    assert "spec.replicas" in rejections[2]
+    assert [item["metadata"]["name"] for item in get("deployments")["items"]] == ["dumped", "first"]
