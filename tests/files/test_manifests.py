@@ -57,6 +57,11 @@ def test_a_dash_is_standard_input(monkeypatch):
     assert read_manifests(["-"])[0].describe() == "standard input:1: NodePool default"
 
 
+def test_whole_numbers_in_json_are_integers(read):
+    [thing] = read('{"apiVersion": "v1", "kind": "Thing", "v": [2.0, 1e3, 0.5]}')
+    assert json.dumps(thing.body["v"]) == "[2, 1000, 0.5]"
+
+
 def test_items_of_a_typed_list_take_its_kind(read):
     [item] = read("{apiVersion: v1, kind: PodList, items: [{metadata: {name: a}}]}")
     assert item.body == {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}}
@@ -85,7 +90,9 @@ def test_uses_of_an_anchor_are_separate_values(read):
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
 DEEP_BY_ALIAS = "a: &a " + "[" * 60 + "]" * 60 + "\nb: " + "[" * 60 + "*a" + "]" * 60
 MISTAKES = [
-    (HEAD + "a:\n\tb: 1", "4: not valid YAML"),
+    (HEAD + "a:\n\tb: 1", "4: not valid YAML.*not tabs"),
+    ("```yaml\n" + HEAD, "1: .*Markdown fence"),
+    ("apiVersion:\N{NO-BREAK SPACE}v1\nkind: Thing", "2: .*no-break space"),
     (HEAD + "a: 1\nb: 2\na: 3", "5: the key 'a' is already on line 3"),
     (HEAD + HEAD, "3: the key 'apiVersion' is already on line 1 .is a --- missing"),
     (HEAD + "name: {{ .Values.name }}", "3: .*helm template"),

@@ -1,6 +1,7 @@
 """JSON documents: one, several in a row, or one on each line."""
 
 import json
+import math
 import re
 from bisect import bisect_left
 from collections import Counter
@@ -9,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from nodesmith.files.documents import MAX_DEPTH, TOO_DEEP, Document, Step, Unreadable
+from nodesmith.files.scalars import whole_if_possible
 
 _VALUE = re.compile(r"[^ \t\r\n,:]|\Z")
 
@@ -27,7 +29,7 @@ class _Stream(json.JSONDecoder):
     """Decodes a text into documents. Lines are worked out only when they are asked for."""
 
     def __init__(self) -> None:
-        super().__init__(object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
+        super().__init__(object_pairs_hook=_without_duplicates, parse_float=_number, parse_constant=_number)
         self._text = ""
         self._parts: dict[int, dict[Step, int]] = {}
 
@@ -97,8 +99,10 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a number that Kubernetes has")
+def _number(text: str) -> int | float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a number that Kubernetes has")
+    return whole_if_possible(number)
 
 
 def _too_deep(value: Any) -> bool:

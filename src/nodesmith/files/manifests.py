@@ -15,6 +15,13 @@ from nodesmith.files.yaml_reader import read_yaml
 MAX_FILE_BYTES = 2 * 2**30
 _SUFFIXES = (".json", ".yaml", ".yml")
 _STDIN = "standard input"
+# What libyaml's own message leaves unsaid, by what the line at fault or the one above it holds.
+_HINTS = {
+    b"{{": "if this is a Helm template, render it first with `helm template`",
+    b"```": "remove the Markdown fence",
+    b"\t": "YAML is indented with spaces, not tabs",
+    "\N{NO-BREAK SPACE}".encode(): "there is a no-break space here, as from a web page; type a plain one",
+}
 
 
 @dataclass(frozen=True)
@@ -101,21 +108,22 @@ def _check_size(file: str, size: int) -> None:
 
 def _documents(file: str, data: bytes) -> list[Document]:
     try:
-        return _json_or_yaml(data)
+        return _json_or_yaml(file, data)
     except Unreadable as error:
-        templated = b"{{" in b"".join(data.split(b"\n", error.line)[error.line - 1 : error.line])
-        hint = "; if this is a Helm template, render it first with `helm template`" if templated else ""
+        nearby = b"".join(data.split(b"\n", error.line)[: error.line][-2:])
+        hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in nearby and not file.endswith(".json")), "")
         raise InputError(f"{file}:{error.line}: {error}{hint}") from error
 
 
-def _json_or_yaml(data: bytes) -> list[Document]:
+def _json_or_yaml(file: str, data: bytes) -> list[Document]:
     try:
         documents = read_json(data)
     except Unreadable as not_json:
         try:
             return read_yaml(data)  # YAML too may begin with a brace
         except Unreadable as not_yaml:
-            raise max(not_json, not_yaml, key=lambda error: error.line) from None
+            meant_as_yaml = not file.endswith(".json") and not_yaml.line > not_json.line
+            raise (not_yaml if meant_as_yaml else not_json) from None
     return read_yaml(data) if documents is None else documents
 
 
@@ -128,14 +136,14 @@ def _objects(value: Any, file: str, document: Document, path: tuple[Step, ...]) 
         return
     # The API server leaves the kind out of the items of a PodList.
     item_kind = value["kind"].removesuffix("List")
-    implied = {"apiVersion": value["apiVersion"], "kind": item_kind} if item_kind else {}
+    implied = {"apiVersion": value["apiVersion"], "kind": item_kind} if "" != item_kind != value["kind"] else {}
     for index, item in enumerate(value["items"] or ()):
         whole = implied | item if isinstance(item, dict) else item
         yield from _objects(whole, file, document, (*path, "items", index))
 
 
 def _is_list(value: Json) -> bool:
-    return value["kind"].endswith("List") and "items" in value
+    return isinstance(value.get("items"), list) or (value["kind"].endswith("List") and "items" in value)
 
 
 def _fault_in(value: Any) -> tuple[tuple[Step, ...], str] | None:

@@ -37,6 +37,10 @@ def read_plain(text: str) -> Scalar:
         if -(2**63) <= integer < 2**64:
             return integer
     if _FLOAT.fullmatch(digits) and math.isfinite(number := float(digits)):
-        # kubectl goes on to JSON, where 1e3 and 2.0 are whole numbers.
-        return int(number) if number.is_integer() and abs(number) < 2**63 else number
+        return whole_if_possible(number)
     return text
+
+
+def whole_if_possible(number: float) -> int | float:
+    """kubectl sends 1e3 and 2.0 to the server as whole numbers."""
+    return int(number) if number.is_integer() and abs(number) < 2**63 else number
