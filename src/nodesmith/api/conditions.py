@@ -49,8 +49,9 @@ class Conditions:
         return [{"message": ""} | msgspec.to_builtins(condition) for condition in self._conditions.values()]
 
     def _put(self, type_: str, status: str, reason: str, message: str) -> None:
-        old = self._conditions.get(type_)
-        since = old.last_transition_time if old and old.status == status else self._now
+        # A status that only flipped within this working copy has not moved.
+        earlier = (self._before.get(type_), self._conditions.get(type_))
+        since = next((old.last_transition_time for old in earlier if old and old.status == status), self._now)
         self._conditions[type_] = Condition(type_, status, reason, message, since, self._generation)
 
     def _derive_ready(self) -> None:
