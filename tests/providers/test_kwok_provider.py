@@ -1,6 +1,5 @@
 import asyncio
 from collections import Counter
-from functools import wraps
 from random import Random
 
 import pytest
@@ -16,8 +15,9 @@ from nodesmith.providers.kwok.nodes import CLASS_LABEL
 from nodesmith.providers.kwok.provider import KwokProvider
 from nodesmith.providers.port import InsufficientCapacity, ProviderError
 from nodesmith.sim.api import ApiServer, Network, SimClient
-from nodesmith.sim.loop import VirtualClock, run_virtual
+from nodesmith.sim.loop import VirtualClock
 from nodesmith.sim.observer import USER
+from tests.support.bench import virtual
 from tests.support.manifests import CLASS_REF, ZONES, among, node_class, small_catalogue
 
 
@@ -64,14 +64,6 @@ class Cloud:
     @property
     def nodes(self):
         return list(self.server.all(NODE).values())
-
-
-def virtual(test):
-    @wraps(test)
-    def run(**arguments):
-        run_virtual(test(**arguments))
-
-    return run
 
 
 @virtual
@@ -125,12 +117,13 @@ async def test_labels_on_the_claim_and_offerings_to_avoid_narrow_the_choice():
     assert (instance.labels[keys.INSTANCE_TYPE], instance.labels[keys.ZONE]) == ("s4", "zc")
 
 
-@pytest.mark.parametrize(("cpu", "cause"), [("17", "no instance type"), ("16", "has capacity")])
+@pytest.mark.parametrize(("cpu", "cause", "refused"), [("17", "no instance type", 0), ("16", "has capacity", 3)])
 @virtual
-async def test_nothing_to_launch(cpu, cause):
+async def test_nothing_to_launch(cpu, cause, refused):
     cloud = Cloud()
-    with pytest.raises(InsufficientCapacity, match=cause):
+    with pytest.raises(InsufficientCapacity, match=cause) as caught:
         await cloud.launch(cloud.claim(cpu=cpu), [OfferingKey("s16", zone, "on-demand") for zone in ZONES])
+    assert len(caught.value.refused) == refused
     assert await cloud.listed() == []
 
 

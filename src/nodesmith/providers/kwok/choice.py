@@ -24,7 +24,7 @@ def choose_offering(
         (type_, offering) for type_, offering in allowed if offering.available and type_.key(offering) not in avoid
     ]
     if not usable:
-        refused = list(dict.fromkeys(type_.key(offering) for type_, offering in allowed if not offering.available))
+        refused = list(dict.fromkeys(type_.key(offering) for type_, offering in allowed))
         raise InsufficientCapacity("no offering that the claim allows has capacity", refused)
     cheapest = [pair for pair in usable if pair[1].price == usable[0][1].price]
     zones = sorted({offering.zone for _, offering in cheapest})

@@ -1,0 +1,101 @@
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from nodesmith.api import keys
+from nodesmith.api.kinds import NODE_POOL, POD
+from nodesmith.controllers.state_metrics import register_state_metrics
+from nodesmith.sim.observer import USER
+from tests.support.bench import Bench, virtual
+from tests.support.manifests import GIB, node_class, pod, pool
+
+
+def scrape(bench, name, /, **labels):
+    families = text_string_to_metric_families(generate_latest(bench.ctx.metrics.registry).decode())
+    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    return [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+
+
+def watched():
+    bench = Bench()
+    register_state_metrics(bench.ctx)
+    return bench
+
+
+def set_ready(bench, key, status):
+    bench.server.set_conditions(POD, key, [{"type": "Ready", "status": status}], USER, phase="Running")
+
+
+@virtual
+async def test_nodes_and_their_pods():
+    bench = watched()
+    labels = {keys.NODE_POOL: "default", keys.ZONE: "za", "karpenter.kwok.sh/instance-family": "c"}
+    bench.add_node("n", labels, capacity={"cpu": "4100m"}, allocatable={"cpu": "4"})
+    bench.add_node("foreign", capacity={"cpu": "4", "ephemeral-storage": "1Gi"})
+    bench.add_claim("n", providerID="kwok://n")
+    bench.add_claim("booting", providerID="kwok://booting", conditions=[{"type": "Launched", "status": "True"}])
+    agent = pod("agent", "500m", nodeName="n", requests={"x.test/gpu": "1"})
+    agent["metadata"]["ownerReferences"] = [{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "ds", "uid": "1"}]
+    bench.add(node_class(), agent, pod("web", "1500m", nodeName="n"), pod("done", "1", nodeName="n"), pod("waiting"))
+    bench.patch(POD, "default/done", status={"phase": "Succeeded"})
+    await bench.settle(60)
+
+    node = {"node_name": "n", "managed": "true", "nodepool": "default", "zone": "za", "instance_family": "c"}
+    amounts = {"allocatable": 4, "system_overhead": 0.1, "total_pod_requests": 2, "total_daemon_requests": 0.5}
+    for name, cores in amounts.items():
+        assert scrape(bench, f"karpenter_nodes_{name}", resource_type="cpu", **node) == [cores]
+    for name in ("total_pod_limits", "total_daemon_limits"):
+        assert scrape(bench, f"karpenter_nodes_{name}", resource_type="x.test/gpu", **node) == [1]
+    assert scrape(bench, "karpenter_nodes_allocatable", managed="false", resource_type="ephemeral_storage") == [GIB]
+    assert scrape(bench, "karpenter_nodes_current_lifetime_seconds", **node) == [60]
+    assert scrape(bench, "karpenter_cluster_utilization_percent", resource_type="cpu") == [25]
+    assert scrape(bench, "karpenter_cluster_state_node_count") == [3]
+    assert scrape(bench, "operator_nodeclaim_status_condition_count", name="booting", type="Launched") == [1]
+    owner = "/apis/apps/v1/namespaces/default/daemonsets/ds"
+    assert scrape(bench, "karpenter_pods_state", name="agent", owner=owner, node="n", zone="za", managed="true") == [1]
+    assert scrape(bench, "karpenter_pods_state", name="waiting", scheduled="false", phase="Pending") == [1]
+
+    bench.server.delete(POD, "default/waiting", USER)
+    await bench.settle()
+    for name in ("state", "unbound_time_seconds"):
+        assert scrape(bench, f"karpenter_pods_{name}", name="waiting") == []
+
+
+@virtual
+async def test_a_bad_limit_hides_only_itself():
+    bench = watched()
+    bench.add(pool(limits={"cpu": "1e1.5", "memory": "2Gi"}))
+    bench.patch(NODE_POOL, "default", status={"resources": {"cpu": "2500m"}})
+    await bench.settle()
+    assert scrape(bench, "karpenter_nodepools_limit", nodepool="default") == [2 * GIB]
+    assert scrape(bench, "karpenter_nodepools_usage", nodepool="default", resource_type="cpu") == [2.5]
+
+
+@virtual
+async def test_a_watch_that_is_down_shows():
+    bench = watched()
+    await bench.settle()
+    assert scrape(bench, "karpenter_cluster_state_synced") == [1]
+    bench.ctx.store.lost_watch(POD)
+    assert scrape(bench, "karpenter_cluster_state_synced") == [0]
+    await bench.settle(20)
+    assert scrape(bench, "karpenter_cluster_state_unsynced_time_seconds") == [20]
+
+
+@virtual
+async def test_a_start_is_counted_once_and_only_if_the_pod_was_seen_waiting():
+    bench = watched()
+    bench.add(pod("new"), pod("old", nodeName="n"))
+    set_ready(bench, "default/old", "True")
+    await bench.settle(10)
+    assert scrape(bench, "karpenter_pods_unbound_time_seconds") == [10]
+    bench.server.bind("default/new", "n", USER)
+    await bench.settle(5)
+    assert scrape(bench, "karpenter_pods_unbound_time_seconds") == []
+    assert scrape(bench, "karpenter_pods_unstarted_time_seconds") == [15]
+    for status in ("False", "True", "False", "True"):
+        set_ready(bench, "default/new", status)
+        await bench.settle(5)
+    assert scrape(bench, "karpenter_pods_bound_duration_seconds_sum") == [10]
+    assert scrape(bench, "karpenter_pods_startup_duration_seconds_sum") == [20]
+    assert scrape(bench, "karpenter_pods_startup_duration_seconds_count") == [1]
+    assert scrape(bench, "karpenter_pods_unstarted_time_seconds") == []
