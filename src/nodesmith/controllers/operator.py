@@ -9,8 +9,10 @@ from nodesmith.controllers.context import Context, Offload
 from nodesmith.controllers.events import Events
 from nodesmith.controllers.lifecycle.controller import Lifecycle
 from nodesmith.controllers.metrics import Metrics
+from nodesmith.controllers.pools import Pools
 from nodesmith.controllers.setbacks import Setbacks
 from nodesmith.controllers.settings import Settings
+from nodesmith.controllers.state_metrics import register_state_metrics
 from nodesmith.controllers.timed_provider import TimedProvider
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.informer import keep_current
@@ -48,6 +50,7 @@ class Operator:
             log=log,
             offload=offload,
         )
+        register_state_metrics(self.context)
 
     async def run(self) -> None:
         """Runs until it is cancelled. Nothing is tidied up then, so cancelling is the same as a kill."""
@@ -57,4 +60,5 @@ class Operator:
                 tasks.create_task(keep_current(self._api, self.store, kind, ctx.log))
             tasks.create_task(ctx.provider.run())
             tasks.create_task(ctx.events.run())
+            tasks.create_task(Pools(ctx).run())
             tasks.create_task(Lifecycle(ctx).run())
