@@ -5,18 +5,20 @@ from datetime import datetime, timedelta
 from nodesmith.api import keys
 from nodesmith.api.conditions import FALSE, UNKNOWN
 from nodesmith.api.duration import format_duration
-from nodesmith.api.karpenter import INITIALIZED, NodeClaim
+from nodesmith.api.karpenter import INITIALIZED, REGISTERED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.taints import undeclared_taints
 from nodesmith.controllers.context import Context
+from nodesmith.controllers.lifecycle.launch import started_at
 from nodesmith.controllers.lifecycle.removal import about, remove_unusable
-from nodesmith.controllers.lifecycle.status import CONSISTENT_STATE_FOUND, UNDECLARED_TAINTS, Status, created_at
+from nodesmith.controllers.lifecycle.status import CONSISTENT_STATE_FOUND, UNDECLARED_TAINTS, Status, true_since
 from nodesmith.controllers.lifecycle.writes import edit
 from nodesmith.planning.startup import initialization_blocker, name_taints, shortfalls, why_unusable
 
+REGISTERED_WITHIN = timedelta(minutes=1)  # of joining, if a controller is running
 RECHECK_WAITING_PODS_AFTER = timedelta(minutes=1)
 
 
@@ -37,7 +39,7 @@ def note_undeclared_taints(ctx: Context, claim: NodeClaim, node: Node, status: S
     taints = undeclared_taints(node.spec.taints, claim.spec.all_taints)
     if not taints or claim.status.last_pod_event_time:
         status.conditions.remove(UNDECLARED_TAINTS)
-    elif _is_unproven(claim) or ctx.clock.now() < created_at(claim) + _timeout(ctx, claim):
+    elif _is_unproven(claim) or ctx.clock.now() < _counted_from(claim, node) + _timeout(ctx, claim):
         status.conditions.set(UNDECLARED_TAINTS, message=f"node {node.name} has the undeclared {name_taints(taints)}")
 
 
@@ -47,8 +49,8 @@ async def replace_if_unusable(ctx: Context, claim: NodeClaim, node: Node) -> dat
     if has_run_pods or not _is_unproven(claim) or node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true":
         return None
     now, timeout = ctx.clock.now(), _timeout(ctx, claim)
-    if now < created_at(claim) + timeout:
-        return created_at(claim) + timeout
+    if now < (deadline := _counted_from(claim, node) + timeout):
+        return deadline
     if (reason := why_unusable(claim, node, _waiting_for(ctx, claim, node))) is None:
         return now + RECHECK_WAITING_PODS_AFTER
     why = f"{reason.message}, and is not usable after {format_duration(timeout)}"
@@ -62,6 +64,14 @@ async def replace_if_unusable(ctx: Context, claim: NodeClaim, node: Node) -> dat
 
 def _is_unproven(claim: NodeClaim) -> bool:
     return not claim.status.is_true(INITIALIZED) or claim.status.is_true(UNDECLARED_TAINTS)
+
+
+def _counted_from(claim: NodeClaim, node: Node) -> datetime:
+    """A node that had to wait for a controller to register it has had no chance until then."""
+    joined, registered = node.metadata.creation_timestamp, true_since(claim, REGISTERED)
+    if joined and registered and registered - joined > REGISTERED_WITHIN:
+        return registered
+    return started_at(claim)
 
 
 def _timeout(ctx: Context, claim: NodeClaim) -> timedelta:

@@ -10,7 +10,7 @@ from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.quantity import format_resources
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.removal import about, remove_claim
-from nodesmith.controllers.lifecycle.status import Status, created_at
+from nodesmith.controllers.lifecycle.status import Status, created_at, true_since
 from nodesmith.controllers.lifecycle.writes import edit, fetch
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
 
@@ -119,6 +119,12 @@ class Launcher:
         """The claim may have changed, or gone, during the provider's call."""
         current = self._ctx.store.get(NODE_CLAIM, claim.key)
         return current if current and current.metadata.uid == claim.metadata.uid else None
+
+
+def started_at(claim: NodeClaim) -> datetime:
+    """When the claim's deadlines count from: its creation, unless it had to wait for a controller to launch it."""
+    created, launched = created_at(claim), true_since(claim, LAUNCHED)
+    return launched if launched and launched > created + LAUNCH_TIMEOUT else created
 
 
 def _fault(node_class: NodeClass | None) -> str | None:

@@ -5,15 +5,15 @@ from datetime import datetime, timedelta
 from nodesmith.api import keys
 from nodesmith.api.conditions import FALSE
 from nodesmith.api.duration import format_duration
-from nodesmith.api.karpenter import LAUNCHED, REGISTERED, NodeClaim
+from nodesmith.api.karpenter import REGISTERED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.api.meta import OwnerReference
 from nodesmith.api.nodes import Node
 from nodesmith.api.taints import UNREGISTERED_TAINT, among
 from nodesmith.controllers.context import Context
-from nodesmith.controllers.lifecycle.launch import LAUNCH_TIMEOUT
+from nodesmith.controllers.lifecycle.launch import started_at
 from nodesmith.controllers.lifecycle.removal import about, remove_unusable
-from nodesmith.controllers.lifecycle.status import Status, created_at, true_since
+from nodesmith.controllers.lifecycle.status import Status
 from nodesmith.controllers.lifecycle.writes import edit
 from nodesmith.planning.startup import TaintHistory, taints_at_registration
 
@@ -46,10 +46,8 @@ class Registrar:
             status = Status(ctx, claim)
             status.conditions.set(REGISTERED, FALSE, "MultipleNodesFound", problem)
             claim = await status.save()
-        # A launch that was late, because no controller ran, is not held against the node.
-        started = max(created_at(claim), (true_since(claim, LAUNCHED) or created_at(claim)) - LAUNCH_TIMEOUT)
-        if ctx.clock.now() < started + REGISTRATION_TIMEOUT:
-            return started + REGISTRATION_TIMEOUT
+        if ctx.clock.now() < (deadline := started_at(claim) + REGISTRATION_TIMEOUT):
+            return deadline
         why = f"nodeclaim {claim.name} was not registered within {format_duration(REGISTRATION_TIMEOUT)}: {problem}"
         ctx.events.warning(NODE_CLAIM, claim, "RegistrationTimeout", why)
         await remove_unusable(ctx, claim, "registration_timeout", why)
