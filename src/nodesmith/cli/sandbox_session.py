@@ -35,10 +35,11 @@ def run_sandbox(paths: Sequence[str], catalogue: Path | None, until_running: boo
     manifests = read_manifests(paths)
     if catalogue:
         read_catalogue(catalogue)
-    for number in _stop_signals():
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
+        # An install is cut off at once: py-rattler's threads panic if Python shuts down under them.
+        _on_stop_signal(signal.SIG_DFL)
         plane = ControlPlane(crds.manifests())
+        _on_stop_signal(lambda number, _: sys.exit(128 + number))
         _say("Starting etcd, kube-apiserver, kube-scheduler and kube-controller-manager")
         with plane:
             _apply(plane, manifests, until_running)
@@ -124,6 +125,11 @@ async def _until_signal(work: Coroutine[None, None, None]) -> int:
     if not received:
         task.result()
     return received
+
+
+def _on_stop_signal(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+    for number in _stop_signals():
+        signal.signal(number, handler)
 
 
 def _stop_signals() -> list[int]:
