@@ -7,6 +7,7 @@ import typer
 
 from nodesmith.cli.go_flags import GoStyleCommand
 from nodesmith.cli.run import run
+from nodesmith.cli.sandbox import sandbox
 from nodesmith.files.errors import InputError
 from nodesmith.kube.errors import KubeconfigError
 
@@ -56,6 +57,7 @@ def crds() -> None:
 
 
 app.command(cls=GoStyleCommand)(run)
+app.command()(sandbox)
 app.command()(crds)
 
 

@@ -109,10 +109,16 @@ async def _run(options: Options, log: FilteringBoundLogger) -> None:
             metricsPort=await stack.enter_async_context(scrapes),
             healthProbePort=await stack.enter_async_context(probes),
         )
-        for flag, why in options.without_effect.items():
-            log.warning("this setting has no effect", setting=flag, reason=why)
+        _warn_of_settings(options, log)
         election = _election(api, options.lease, log) if options.lease else None
         await (election.lead(operator.run) if election else operator.run())
+
+
+def _warn_of_settings(options: Options, log: FilteringBoundLogger) -> None:
+    for flag, why in options.without_effect.items():
+        log.warning("this setting has no effect", setting=flag, reason=why)
+    if not options.settings.policy.ignore_dra_requests:
+        log.warning("nodes bought for pods with DRA claims may lack the devices", setting="--ignore-dra-requests=false")
 
 
 def _operator(

@@ -1,0 +1,140 @@
+import re
+import socket
+import subprocess
+import sys
+from datetime import timedelta
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+
+from nodesmith.api.crds import manifests
+from nodesmith.cli import service
+from nodesmith.cli.main import app, main
+from nodesmith.planning.policy import Policy
+from tests.support.mock_api import write_kubeconfig
+
+RUN = ("run", "--provider", "kwok")
+
+
+@pytest.fixture
+def nodesmith(monkeypatch, capfd):
+    def call(*args, **env):
+        monkeypatch.setattr(sys, "argv", ["nodesmith", *map(str, args)])
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return (caught.value.code, *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def options_of(nodesmith, monkeypatch):
+    served = []
+    monkeypatch.setattr(service, "serve", lambda options, log: served.append(options) or 0)
+
+    def parse(*args, **env):
+        assert nodesmith(*RUN, *args, **env) == (0, "", "")
+        return served[-1]
+
+    return parse
+
+
+def test_version(nodesmith):
+    assert nodesmith("--version") == (0, f"nodesmith {version('nodesmith')}\n", "")
+
+
+def test_crds_read_back_as_they_are(nodesmith):
+    status, out, _ = nodesmith("crds")
+    assert (status, list(yaml.safe_load_all(out))) == (0, manifests())
+
+
+@pytest.mark.parametrize("args", [["--help"], ["run", "-h"], []])
+def test_help_has_examples_and_imports_nothing_heavy(args):
+    command = [sys.executable, "-X", "importtime", "-m", "nodesmith", *args]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "nodesmith run --provider kwok" in done.stdout
+    assert imported & {"typer", "aiohttp", "numpy", "structlog", "prometheus_client", "yaml", "rattler"} == {"typer"}
+
+
+@pytest.mark.parametrize(
+    ("args", "env", "elects"),
+    [
+        ([], {}, True),
+        (["--disable-leader-election"], {}, False),
+        (["--disable-leader-election=true"], {}, False),
+        (["-disable-leader-election=1"], {}, False),
+        (["-disable-leader-election", "-log-level", "debug"], {}, False),
+        (["--disable-leader-election=F"], {}, True),
+        ([], {"DISABLE_LEADER_ELECTION": "True"}, False),
+        ([], {"DISABLE_LEADER_ELECTION": ""}, True),
+        (["--disable-leader-election=false"], {"DISABLE_LEADER_ELECTION": "true"}, True),
+        (["--context", "--disable-leader-election"], {}, True),
+    ],
+)
+def test_booleans_parse_as_in_go(options_of, args, env, elects):
+    assert (options_of(*args, **env).lease is not None) == elects
+
+
+def test_flags_and_their_twins_reach_the_settings(options_of):
+    args = ("--batch-idle-duration=1.5s", "--preference-policy", "Ignore", "--ignore-dra-requests=false")
+    options = options_of(*args, BATCH_MAX_DURATION="1m30s", MIN_VALUES_POLICY="BestEffort", KUBE_CLIENT_QPS="7")
+    assert (options.settings.batch_idle, options.settings.batch_max) == (timedelta(seconds=1.5), timedelta(seconds=90))
+    assert options.settings.policy == Policy(False, False, False)
+    assert (options.qps, options.burst) == (7, 300)
+
+
+def test_only_settings_that_would_matter_are_reported_as_having_no_effect(options_of):
+    usual = "ReservedCapacity=true, SpotToSpotConsolidation=false,"
+    assert options_of("--memory-limit", "-1", FEATURE_GATES=usual, KARPENTER_SERVICE="k").without_effect == {}
+    noted = options_of("--enable-profiling", FEATURE_GATES="NodeRepair=true,Typo=false").without_effect
+    assert list(noted) == ["--enable-profiling", "--feature-gates NodeRepair=true", "--feature-gates Typo=false"]
+
+
+@pytest.mark.parametrize(
+    ("args", "env", "message"),
+    [
+        (["nonsense"], {}, "No such command 'nonsense'"),
+        (["run"], {}, "--provider"),
+        (["run", "--provider", "gcp"], {}, "'gcp' is not one of kwok"),
+        ([*RUN, "--metrics-prot=1"], {}, "--metrics-port"),
+        ([*RUN, "--metrics-port"], {}, "requires an argument"),
+        ([*RUN, "--metrics-port=65536"], {}, "--metrics-port"),
+        ([*RUN, "--kube-client-qps=0"], {}, "--kube-client-qps"),
+        ([*RUN, "--disable-leader-election", "false"], {}, "false"),
+        ([*RUN, "--disable-leader-election=yes"], {}, "'yes' is not true or false"),
+        ([*RUN, "--batch-max-duration=10"], {}, "'10' is not a duration"),
+        ([*RUN, "--batch-max-duration=-1s"], {}, "negative"),
+        ([*RUN, "--feature-gates=NodeRepair"], {}, "Name=true"),
+        ([*RUN, "--leader-election-name=a/b"], {}, "not a Kubernetes name"),
+        ([*RUN, "--log-output-paths=/"], {}, "cannot write to /"),
+        ([*RUN, "--instance-types-file-path=absent.json"], {}, "absent.json: No such file"),
+        ([*RUN, "--kubeconfig=absent\x1b[2J"], {}, r"kubeconfig absent\x1b[2J: No such file"),
+        (RUN, {}, "no kubeconfig at"),
+        (RUN, {"LOG_LEVEL": "loud"}, "LOG_LEVEL"),
+    ],
+)
+def test_unusable_input_is_one_line_and_status_2(nodesmith, args, env, message):
+    status, out, err = nodesmith(*args, **env)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_a_port_in_use_is_one_line(nodesmith, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        config = write_kubeconfig(tmp_path / "config", {"server": f"https://127.0.0.1:{port}"})
+        result = nodesmith(*RUN, "--kubeconfig", config, "--metrics-port=0", "--health-probe-port", port)
+    line = f"nodesmith: cannot listen on 127.0.0.1:{port}: Address already in use; choose another --health-probe-port\n"
+    assert result == (2, "", line)
+
+
+def test_the_manual_names_every_flag():
+    manual = (Path(__file__).parents[2] / "docs" / "running.md").read_text()
+    flags = {param.opts[0] for param in typer.main.get_command(app).commands["run"].params}
+    assert set(re.findall(r"`(--(?!flag)[a-z-]+)`", manual)) == flags
