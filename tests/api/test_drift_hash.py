@@ -51,3 +51,8 @@ def test_order_spelling_and_requirements_do_not_count():
 def test_zero_is_not_the_same_as_absent():
     assert hashed(terminationGracePeriod="0s") != hashed()
     assert hashed(expireAfter="0s") != hashed(expireAfter="Never")
+
+
+def test_a_taints_time_counts():
+    # From hashstructure v2.0.2, given stand-ins for Karpenter's types.
+    assert hashed(taints=[TAINT | {"timeAdded": "2030-01-01T01:00:00+01:00"}]) == "1608887870542767926"

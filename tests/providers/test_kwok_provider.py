@@ -259,3 +259,21 @@ async def test_an_outage_delays_the_node_and_is_never_an_empty_answer():
     network.down = False
     await asyncio.sleep(31)
     assert len(cloud.nodes) == 1
+
+
+@virtual
+async def test_a_node_that_karpenter_made_is_known_by_its_owner():
+    cloud = Cloud()
+    uid = cloud.claim().metadata.uid
+    cloud.server.patch(NODE_CLAIM, "c", {"status": {"providerID": "kwok://n", "nodeName": "n"}}, USER, status=True)
+    owner = {"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "name": "c", "uid": uid}
+    meta = {
+        "name": "n",
+        "labels": {CLASS_LABEL: "default"},
+        "ownerReferences": [owner],
+        "finalizers": [keys.TERMINATION],
+    }
+    cloud.server.create(NODE, {"metadata": meta, "spec": {"providerID": "kwok://n"}}, USER)
+    assert await cloud.listed() == [("kwok://n", uid)]
+    assert await cloud.provider.terminate("kwok://n")
+    assert [(node.deleting, node.metadata.finalizers) for node in cloud.nodes] == [(True, (keys.TERMINATION,))]

@@ -3,8 +3,9 @@
 It must equal Karpenter's bit for bit: any other value under the same version would replace every node at a takeover.
 """
 
+import struct
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import reduce
 from operator import xor
 
@@ -26,7 +27,7 @@ def pool_hash(pool: NodePool) -> str:
         "NodeClaimTemplateSpec",
         Taints=_taints(spec.taints),
         StartupTaints=_taints(spec.startup_taints),
-        NodeClassRef=_texts("NodeClassReference", Kind=ref.kind, Name=ref.name, Group=ref.group),
+        NodeClassRef=_record("NodeClassReference", **_texts(Kind=ref.kind, Name=ref.name, Group=ref.group)),
         TerminationGracePeriod=None if grace is None else _record("Duration", Duration=_span(grace) if grace else None),
         ExpireAfter=None if expiry is None else _record("NillableDuration", Duration=_span(expiry)),
     )
@@ -43,14 +44,25 @@ def _record(name: str, **fields: int | None) -> int:
     return state
 
 
-def _texts(name: str, **fields: str) -> int:
-    return _record(name, **{field: _text(value) for field, value in fields.items() if value})
+def _texts(**fields: str) -> dict[str, int]:
+    return {field: _text(value) for field, value in fields.items() if value}
 
 
 def _taints(taints: Iterable[Taint] | None) -> int | None:
     if taints is None:
         return None
-    return reduce(xor, (_texts("Taint", Key=t.key, Value=t.value, Effect=t.effect) for t in taints), 0)
+    return reduce(xor, map(_taint, taints), 0)
+
+
+def _taint(taint: Taint) -> int:
+    texts = _texts(Key=taint.key, Value=taint.value, Effect=taint.effect)
+    return _record("Taint", **texts, TimeAdded=_moment(taint.time_added) if taint.time_added else None)
+
+
+def _moment(moment: datetime) -> int:
+    """Go's binary form of a time, in a process whose zone is UTC."""
+    seconds = (moment - datetime.min.replace(tzinfo=UTC)) // timedelta(seconds=1)
+    return _record("Time", Time=_fnv1(struct.pack(">Bqih", 1, seconds, moment.microsecond * 1000, 0)))
 
 
 def _map(entries: Mapping[str, str] | None) -> int | None:

@@ -202,7 +202,7 @@ def _capacity(size: Mapping[str, Quantity]) -> Resources:
         if capacity.get(resource, 0) <= reserved:
             least = format_quantity(reserved, resource)
             raise ValueError(f"resources.{resource}: it must be given, and exceed the {least} that a node reserves")
-    return capacity
+    return dict(sorted(capacity.items()))
 
 
 def _memory_label(amount: int, *, binary: bool) -> str:

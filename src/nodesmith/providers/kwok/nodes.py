@@ -5,7 +5,7 @@ from datetime import datetime
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.meta import Json, Object
+from nodesmith.api.meta import Json, Object, OwnerReference
 from nodesmith.api.nodes import Node
 from nodesmith.api.quantity import format_resources, parse_resources
 from nodesmith.api.taints import NO_EXECUTE
@@ -17,6 +17,7 @@ CLASS_LABEL = keys.class_label(kinds.KWOK_NODE_CLASS.group, kinds.KWOK_NODE_CLAS
 PRICE_LABEL = "eks-node-viewer/instance-price"
 FAKE = {"kwok.x-k8s.io/node": "fake"}
 PARTITION = {"kwok-partition": "a"}
+CLAIM_NAME = keys.OWN_PREFIX + "kwok-claim-name"
 CLAIM_UID = keys.OWN_PREFIX + "kwok-claim-uid"
 TERMINATED = keys.OWN_PREFIX + "kwok-terminated"
 """On a Node or claim that outlives its instance, so that a restart does not bring the instance back."""
@@ -44,6 +45,14 @@ def is_terminated(obj: Object) -> bool:
     return TERMINATED in obj.metadata.annotations
 
 
+def launched_for(node: Node) -> OwnerReference:
+    """The claim's name and UID, empty if unknown. On a Node that Karpenter made, only the owner says."""
+    meta = node.metadata
+    if CLAIM_UID in meta.annotations:
+        return OwnerReference(name=meta.annotations.get(CLAIM_NAME, ""), uid=meta.annotations[CLAIM_UID])
+    return next((owner for owner in meta.owner_references if owner.kind == kinds.NODE_CLAIM.name), OwnerReference())
+
+
 def new_instance(claim: NodeClaim, type_: InstanceType, offering: Offering, now: datetime) -> Instance:
     labels = _labels(claim) | type_.node_labels(offering) | {PRICE_LABEL: f"{offering.price:.6f}"}
     return Instance(provider_id_for(claim), claim.metadata.uid, now, labels, type_.capacity, type_.allocatable)
@@ -57,9 +66,8 @@ def recorded_instance(claim: NodeClaim, launched_at: datetime) -> Instance:
 
 def joined_instance(node: Node, now: datetime) -> Instance:
     meta = node.metadata
-    owner = next((owner.uid for owner in meta.owner_references if owner.kind == kinds.NODE_CLAIM.name), "")
     capacity, allocatable = parse_resources(node.status.capacity), parse_resources(node.status.allocatable)
-    claim_uid = meta.annotations.get(CLAIM_UID, owner)
+    claim_uid = launched_for(node).uid
     return Instance(
         node.spec.provider_id, claim_uid, meta.creation_timestamp or now, meta.labels, capacity, allocatable
     )
@@ -70,7 +78,7 @@ def node_manifest(claim: NodeClaim, instance: Instance) -> Json:
         "metadata": {
             "name": node_name(instance.provider_id),
             "labels": dict(instance.labels),
-            "annotations": claim.metadata.annotations | FAKE | {CLAIM_UID: instance.claim_uid},
+            "annotations": claim.metadata.annotations | FAKE | {CLAIM_NAME: claim.name, CLAIM_UID: instance.claim_uid},
         },
         "spec": {"providerID": instance.provider_id, "taints": [{"key": keys.UNREGISTERED, "effect": NO_EXECUTE}]},
         "status": {

@@ -150,9 +150,10 @@ class KwokProvider:
                 await self._api.create(NODE, nodes.node_manifest(claim, booting.instance))
 
     async def _remove(self, node: Node) -> None:
-        claim = await self._find(NODE_CLAIM, node.metadata.labels.get(keys.HOSTNAME) or node.name)
+        owner = nodes.launched_for(node)
+        claim = await self._find(NODE_CLAIM, owner.name)
         orphan = claim is None or nodes.provider_id_for(claim) != node.spec.provider_id
-        await self._forbid_joining(claim, nodes.joined_instance(node, self._clock.now()).claim_uid)
+        await self._forbid_joining(claim, owner.uid)
         with suppress(NotFound):
             # Deleting comes first: a kill in between then leaves a Node that is still listed, not one that is leaked.
             await self._api.delete(NODE, node.name, uid=node.metadata.uid)
@@ -168,8 +169,7 @@ class KwokProvider:
                 await self._api.patch(NODE_CLAIM, claim.name, _terminated_mark(claim))
 
     async def _node(self, provider_id: str) -> Node | None:
-        name = nodes.node_name(provider_id)
-        node = await self._find(NODE, name) if name else None
+        node = await self._find(NODE, nodes.node_name(provider_id))
         return node if node and nodes.is_ours(node) else None
 
     async def _find(self, kind: Kind[T], name: str) -> T | None:
