@@ -37,9 +37,8 @@ class OfferingTable:
         self.price: Floats = np.array([offering.price for _, offering in self.rows], dtype=np.float64)
         number = {type_: i for i, type_ in enumerate(types)}
         self.type_of: Ints = np.array([number[type_] for type_, _ in self.rows], dtype=np.int64)
-        self.keys = frozenset((keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)).union(
-            *(type_.labels for type_ in types), *(offering.labels for _, offering in self.rows)
-        )
+        self.offering_keys = frozenset((keys.ZONE, keys.CAPACITY_TYPE)).union(*(o.labels for _, o in self.rows))
+        self.keys = self.offering_keys.union((keys.INSTANCE_TYPE,), *(type_.labels for type_ in types))
         self.real_sizes: dict[str, Resources] = {}
         self._listed: Mask = np.array([offering.available for _, offering in self.rows], dtype=np.bool_)
         self._rows_of: dict[OfferingKey, list[int]] = {}

@@ -143,7 +143,7 @@ class Needs(Value, frozen=True):
     first_choices: tuple[NodeFilter, ...] = ()
     """Single terms of the required node affinity, to be tried in order before any of them will do."""
     preferences: tuple[Constraints, ...] = ()
-    """In the order in which they are given up."""
+    """In the order in which they are given up. Of those for nodes, only the first that is left applies."""
 
     def queries(self) -> Iterator[Query]:
         for constraints in (self.required, *self.preferences):

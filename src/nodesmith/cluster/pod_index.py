@@ -23,6 +23,7 @@ class PodIndex:
         self.by_node: Groups = {}
         """Unbound pods are under the empty name."""
         self.by_claim: Groups = {}
+        self.terminating: dict[str, PodState] = {}
         self.daemons: dict[str, Daemon] = {}
         self.volumes = Volumes()
         self.namespace_labels: dict[str, tuple[tuple[str, str], ...]] = {}
@@ -129,6 +130,8 @@ class PodIndex:
                 return
             self._drop(key)
         self.all[key] = state
+        if state.pod.deleting:
+            self.terminating[key] = state
         for groups, name in self._groups_of(state.pod):
             groups.setdefault(name, {})[key] = state
         if node := self._note_move(state):
@@ -137,6 +140,7 @@ class PodIndex:
 
     def _drop(self, key: str) -> None:
         state = self.all.pop(key)
+        self.terminating.pop(key, None)
         for groups, name in self._groups_of(state.pod):
             del groups[name][key]
             if not groups[name]:

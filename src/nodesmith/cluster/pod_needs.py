@@ -88,14 +88,14 @@ def _read(meta: ObjectMeta, spec: PodSpec, status: PodStatus, volumes: tuple[Nod
 
 
 def _preferences(meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> Iterator[Constraints]:
-    def lightest_first(terms: Iterable[PreferredPodTerm]) -> list[Query]:
-        return [_query(term.pod_affinity_term, meta) for term in sorted(terms, key=lambda term: term.weight)]
+    def heaviest_first(terms: Iterable[PreferredPodTerm]) -> list[Query]:
+        return [_query(term.pod_affinity_term, meta) for term in sorted(terms, key=lambda term: -term.weight)]
 
-    for query in lightest_first(spec.affinity.pod_affinity.preferred):
+    for query in heaviest_first(spec.affinity.pod_affinity.preferred):
         yield Constraints(affinity=((query,),))
-    for query in lightest_first(spec.affinity.pod_anti_affinity.preferred):
+    for query in heaviest_first(spec.affinity.pod_anti_affinity.preferred):
         yield Constraints(anti_affinity=(query,))
-    for preferred in sorted(spec.affinity.node_affinity.preferred, key=lambda term: term.weight):
+    for preferred in sorted(spec.affinity.node_affinity.preferred, key=lambda term: -term.weight):
         if term := _term(preferred.preference):
             yield Constraints(filters=(NodeFilter("preferred node affinity", (term,)),))
     for spread in _spreads("ScheduleAnyway", meta, spec, filters):

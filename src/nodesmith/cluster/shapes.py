@@ -76,9 +76,12 @@ def shape_of_claim(claim: NodeClaim, market: Market) -> NodeShape:
 def _likely_launch(claim: NodeClaim, market: Market) -> tuple[dict[str, str], Resources, Resources]:
     """The cheapest offering's labels and size. For limits, the largest capacity that the launch could bring."""
     table = market.table(claim.class_ref)
+    try:
+        requests = parse_resources(claim.spec.resources.requests)
+    except ValueError:  # its launch will fail and say so
+        return claim.metadata.labels, {}, {}
     offerings = offerings_for(claim, table.types) if table else []
     if table is None or not offerings:
-        requests = parse_resources(claim.spec.resources.requests)
         return claim.metadata.labels, requests, requests
     capacity: Resources = {}
     for type_ in dict.fromkeys(type_ for type_, _ in offerings):

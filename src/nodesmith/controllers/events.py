@@ -41,8 +41,9 @@ class Events:
     def normal(self, kind: Kind[T], obj: T, reason: str, message: str) -> None:
         self._say(kind, obj, "Normal", reason, message)
 
-    def warning(self, kind: Kind[T], obj: T, reason: str, message: str) -> None:
-        self._say(kind, obj, "Warning", reason, message)
+    def warning(self, kind: Kind[T], obj: T, reason: str, message: str) -> bool:
+        """Returns whether it is news, rather than a repeat that was held back."""
+        return self._say(kind, obj, "Warning", reason, message)
 
     async def run(self) -> None:
         while True:
@@ -53,11 +54,11 @@ class Events:
                 self._log.debug("could not write an event", reason=series.body["reason"], error=str(error))
             await asyncio.sleep(SECONDS_BETWEEN_WRITES)
 
-    def _say(self, kind: Kind[T], obj: T, type_: str, reason: str, message: str) -> None:
+    def _say(self, kind: Kind[T], obj: T, type_: str, reason: str, message: str) -> bool:
         now, identity, routine = self._clock.now(), (obj.metadata.uid, reason, message), type_ == "Normal"
         series = self._series.get(identity)
         if (series and now - series.said_at < REPEAT_AFTER) or self._backlog.qsize() >= BACKLOG * (1 if routine else 2):
-            return
+            return False
         series = self._series.pop(identity, None) or _Series(self._body(kind, obj, type_, reason, message), now)
         series.said_at = now
         self._series[identity] = series
@@ -65,6 +66,7 @@ class Events:
             del self._series[next(iter(self._series))]
         self._queued += 1
         self._backlog.put_nowait((routine, self._queued, series))
+        return True
 
     def _body(self, kind: Kind[T], obj: T, type_: str, reason: str, message: str) -> Json:
         meta = obj.metadata

@@ -9,7 +9,9 @@ from nodesmith.controllers.context import Context, Offload
 from nodesmith.controllers.events import Events
 from nodesmith.controllers.lifecycle.controller import Lifecycle
 from nodesmith.controllers.metrics import Metrics
+from nodesmith.controllers.planner import Planner
 from nodesmith.controllers.pools import Pools
+from nodesmith.controllers.provisioner import Provisioner
 from nodesmith.controllers.setbacks import Setbacks
 from nodesmith.controllers.settings import Settings
 from nodesmith.controllers.state_metrics import register_state_metrics
@@ -62,3 +64,5 @@ class Operator:
             tasks.create_task(ctx.events.run())
             tasks.create_task(Pools(ctx).run())
             tasks.create_task(Lifecycle(ctx).run())
+            planner = Planner(ctx)
+            tasks.create_task(Provisioner(ctx, planner).run())

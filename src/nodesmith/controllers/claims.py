@@ -1,0 +1,88 @@
+"""Writes a planned launch as a NodeClaim."""
+
+from collections.abc import Mapping
+from random import Random
+from typing import Any
+
+import msgspec
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.meta import Json
+from nodesmith.api.quantity import format_resources
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.lifecycle.removal import about
+from nodesmith.planning.buying.launches import Launch
+from nodesmith.planning.planned_for import write_record
+
+_NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
+
+
+def new_claim_name(launch: Launch, random: Random) -> str:
+    """Named here and not by the server, so that a lost reply can be looked up."""
+    return f"{launch.pool.name[:57].rstrip('.')}-{''.join(random.choices(_NAME_LETTERS, k=5))}"
+
+
+def pool_is_unchanged(ctx: Context, launch: Launch) -> bool:
+    pool, planned = ctx.store.get(kinds.NODE_POOL, launch.pool.name), launch.pool
+    return (
+        pool is not None
+        and not pool.deleting
+        and (pool.metadata.uid, pool.spec) == (planned.metadata.uid, planned.spec)
+    )
+
+
+async def create_claim(
+    ctx: Context, launch: Launch, name: str, reason: str, annotations: Mapping[str, str] | None = None
+) -> NodeClaim:
+    """`reason` is the metric's label, such as `provisioned`."""
+    claim = await ctx.api.create(kinds.NODE_CLAIM, _manifest(launch, name, annotations or {}))
+    ctx.log.info(
+        "created nodeclaim",
+        **about(claim),
+        reason=reason,
+        requests=claim.spec.resources.requests,
+        offering="/".join(launch.offering),
+        price=launch.price,
+        pods=len(launch.pods),
+    )
+    ctx.metrics.counter(
+        "karpenter_nodeclaims_created_total",
+        "NodeClaims that the controller created.",
+        ["reason", "nodepool", "min_values_relaxed"],
+    ).labels(reason, launch.pool.name, claim.metadata.annotations[keys.MIN_VALUES_RELAXED]).inc()
+    return claim
+
+
+def _manifest(launch: Launch, name: str, annotations: Mapping[str, str]) -> Json:
+    pool = launch.pool
+    template = pool.spec.template
+    owner = {"apiVersion": kinds.NODE_POOL.api_version, "kind": kinds.NODE_POOL.name, "name": pool.name}
+    return {
+        "metadata": {
+            "name": name,
+            "generateName": f"{pool.name}-",
+            "labels": (template.metadata.labels or {}) | launch.labels,
+            "annotations": {
+                **(template.metadata.annotations or {}),
+                **annotations,
+                keys.POOL_HASH: pool_hash(pool),
+                keys.POOL_HASH_VERSION: HASH_VERSION,
+                keys.MIN_VALUES_RELAXED: str(launch.min_values_relaxed).lower(),
+                keys.PLANNED_FOR: write_record(launch.pods),
+            },
+            "ownerReferences": [owner | {"uid": pool.metadata.uid, "blockOwnerDeletion": True}],
+            "finalizers": [keys.TERMINATION],
+        },
+        "spec": {
+            **_as_json(template.spec),
+            "expireAfter": template.spec.expire_after,
+            "requirements": _as_json(launch.requirements),
+            "resources": {"requests": format_resources(launch.requests)},
+        },
+    }
+
+
+def _as_json(value: object) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value))

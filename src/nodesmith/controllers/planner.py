@@ -1,0 +1,65 @@
+"""Keeps the model, and lends it to one planner at a time."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from nodesmith.api.karpenter import READY, NodeClassRef
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Object
+from nodesmith.cluster.catalogue import InstanceType
+from nodesmith.cluster.model import Change, Cluster
+from nodesmith.controllers.context import Context, Result
+from nodesmith.controllers.queue import until_current
+
+
+class Planner:
+    def __init__(self, ctx: Context) -> None:
+        self.turn = asyncio.Lock()
+        """Held from a plan until its claims are written, so that no other plan spends the same room or limit."""
+        self.revision = 0
+        """Rises with every change in the store."""
+        self._ctx = ctx
+        self._cluster = Cluster()
+        self._changes: dict[tuple[Kind[Object], str], Object | None] = {}
+        for kind in ctx.store.kinds:
+            ctx.store.subscribe(kind, partial(self._note, kind))
+
+    async def ask(self, planner: Callable[[Cluster], Result]) -> Result:
+        """Call it while holding `turn`."""
+        ctx = self._ctx
+        await until_current(ctx)
+        changes, self._changes = self._changes, {}
+        cluster, catalogues, sold_out, now = (
+            self._cluster,
+            self._catalogues(),
+            ctx.setbacks.unavailable(),
+            ctx.clock.now(),
+        )
+
+        def call() -> Result:
+            cluster.market.stock(catalogues)
+            cluster.market.sold_out = sold_out
+            cluster.catch_up((Change(kind, key, obj) for (kind, key), obj in changes.items()), now)
+            return planner(cluster)
+
+        try:
+            return await ctx.offload(call)
+        except Exception:
+            # The model may be half updated, so the next call starts from the store again.
+            self._cluster = Cluster()
+            self._changes = {(kind, obj.key): obj for kind in ctx.store.kinds for obj in ctx.store.all(kind)}
+            raise
+
+    def _note(self, kind: Kind[Object], old: Object | None, new: Object | None) -> None:
+        if obj := new or old:
+            self._changes[kind, obj.key] = new
+            self.revision += 1
+
+    def _catalogues(self) -> Mapping[NodeClassRef, Sequence[InstanceType]]:
+        provider, kind = self._ctx.provider, self._ctx.provider.class_kind
+        return {
+            NodeClassRef(kind.group, kind.name, node_class.name): provider.instance_types(node_class)
+            for node_class in self._ctx.store.all(kind)
+            if node_class.status.is_true(READY) and not node_class.deleting
+        }

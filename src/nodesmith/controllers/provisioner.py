@@ -1,0 +1,143 @@
+"""Launches nodes for the pods that need a place."""
+
+import asyncio
+from collections.abc import Iterable
+from datetime import timedelta
+from functools import partial
+
+from nodesmith.api import kinds
+from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.meta import Object
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.cluster.state import PodState
+from nodesmith.controllers.batch import Batch
+from nodesmith.controllers.claims import create_claim, new_claim_name, pool_is_unchanged
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.planner import Planner
+from nodesmith.kube.port import AlreadyExists, ApiError, Refused
+from nodesmith.planning.buying.diagnosis import NO_TYPES
+from nodesmith.planning.buying.launches import Launch
+from nodesmith.planning.provisioning import Provisioning, plan_provisioning
+
+RECHECK_SECONDS = 10.0
+RECHECK_UNCHANGED = timedelta(seconds=30)  # time alone ends shortages, back-offs and protections
+FIRST_PAUSE = timedelta(seconds=10)
+CONTROLLER = "provisioner"
+
+
+class Provisioner:
+    def __init__(self, ctx: Context, planner: Planner) -> None:
+        self._ctx, self._planner = ctx, planner
+        self._batch = Batch(ctx.settings.batch_idle, ctx.settings.batch_max)
+        self._waiting: set[str] = set()  # UIDs of unschedulable pods, and of nodes and claims that are being deleted
+        self._nominated: dict[str, str] = {}
+
+    async def run(self) -> None:
+        ctx = self._ctx
+        ctx.store.subscribe(kinds.POD, self._on_pod)
+        ctx.store.subscribe(kinds.NODE, self._on_capacity)
+        ctx.store.subscribe(kinds.NODE_CLAIM, self._on_capacity)
+        for kind in (kinds.NODE_POOL, ctx.provider.class_kind):
+            ctx.store.subscribe(kind, self._on_offer)
+        planned_at, revision, outstanding = ctx.clock.now(), -1, False
+        while True:
+            triggered = await self._batch.closed(RECHECK_SECONDS if self._waiting or outstanding else None)
+            if triggered or revision != self._planner.revision or ctx.clock.now() - planned_at >= RECHECK_UNCHANGED:
+                planned_at, revision, outstanding = ctx.clock.now(), self._planner.revision, bool(self._waiting)
+                try:
+                    await self._provision()
+                except Exception:
+                    ctx.log.exception("provisioning crashed", controller=CONTROLLER)
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        def waits(pod: Pod | None) -> str:
+            return pod.metadata.uid if pod and pod.unschedulable and pod.is_workload and not pod.deleting else ""
+
+        was, is_ = waits(old), waits(new)
+        if was and was != is_:
+            self._waiting.discard(was)
+            self._batch.prolong()  # the scheduler is at work, and what is left over is not yet known
+        if is_ and was != is_:
+            self._waiting.add(is_)
+            self._batch.trigger()
+
+    def _on_capacity(self, old: Node | NodeClaim | None, new: Node | NodeClaim | None) -> None:
+        if old is not None and (new is None or new.metadata.uid != old.metadata.uid):
+            self._waiting.discard(old.metadata.uid)
+            self._trigger_if_waiting()
+        if new is not None and new.deleting and new.metadata.uid not in self._waiting:
+            self._waiting.add(new.metadata.uid)
+            self._batch.trigger()
+
+    def _on_offer(self, old: Object | None, new: Object | None) -> None:
+        if not (isinstance(old, NodePool) and isinstance(new, NodePool) and old.spec == new.spec):
+            self._trigger_if_waiting()
+
+    def _trigger_if_waiting(self) -> None:
+        if self._waiting:
+            self._batch.trigger()
+
+    async def _provision(self) -> None:
+        ctx, loop = self._ctx, asyncio.get_running_loop()
+        async with self._planner.turn:
+            began = loop.time()
+            paused = ctx.setbacks.paused_pools()
+            plan = await self._planner.ask(partial(plan_provisioning, policy=ctx.settings.policy, paused=paused))
+            ctx.metrics.histogram(
+                "karpenter_scheduler_scheduling_duration_seconds", "Time taken to plan a batch.", ["controller"]
+            ).labels(CONTROLLER).observe(loop.time() - began)
+            names = await asyncio.gather(*map(self._launch, plan.launches))
+        places = [(f"nodeclaim/{name}", launch.pods) for name, launch in zip(names, plan.launches, strict=True) if name]
+        places += (
+            (f"nodeclaim/{node.claim.name}" if node.claim else f"node/{node.name}", tuple(pods))
+            for node, pods in plan.held.items()
+        )
+        self._report_places(places)
+        self._report_refusals(plan)
+
+    async def _launch(self, launch: Launch) -> str:
+        """Returns the claim's name, or nothing if none was made."""
+        ctx = self._ctx
+        if not (ctx.store.current and pool_is_unchanged(ctx, launch) and any(map(self._still_wants, launch.pods))):
+            self._batch.trigger()
+            return ""
+        try:
+            return (await create_claim(ctx, launch, new_claim_name(launch, ctx.random), "provisioned")).name
+        except ApiError as error:
+            ctx.log.error("could not create a nodeclaim", NodePool={"name": launch.pool.name}, error=str(error))
+            if isinstance(error, Refused) and not isinstance(error, AlreadyExists) and error.status in (400, 403, 422):
+                ctx.setbacks.pool_failed(launch.pool.name, f"the API server refused its claim: {error}", FIRST_PAUSE)
+            return ""
+
+    def _still_wants(self, state: PodState) -> bool:
+        planned, pod = state.pod, self._ctx.store.get(kinds.POD, state.pod.key)
+        if planned.spec.node_name:
+            return True  # displaced: its successor will want the place
+        return pod is not None and not pod.spec.node_name and not pod.deleting
+
+    def _report_places(self, places: Iterable[tuple[str, Iterable[PodState]]]) -> None:
+        nominated = {}
+        for place, pods in places:
+            for state in pods:
+                uid = state.pod.metadata.uid
+                nominated[uid] = place
+                if self._nominated.get(uid) != place:
+                    self._ctx.events.normal(kinds.POD, state.pod, "Nominated", f"Pod should schedule on: {place}")
+        self._nominated = nominated
+
+    def _report_refusals(self, plan: Provisioning) -> None:
+        ctx = self._ctx
+        for item in plan.unschedulable:
+            message = "; ".join(why.message for why in item.reasons)
+            if ctx.events.warning(kinds.POD, item.pod, "FailedScheduling", f"No node can be launched: {message}"):
+                meta = item.pod.metadata
+                ctx.log.info(
+                    "could not schedule pod", Pod={"name": meta.name, "namespace": meta.namespace}, why=message
+                )
+        for why in dict.fromkeys(why for item in plan.unschedulable for why in item.reasons if why.code == NO_TYPES):
+            if pool := ctx.store.get(kinds.NODE_POOL, (why.object or "").removeprefix("nodepool/")):
+                ctx.events.warning(kinds.NODE_POOL, pool, NO_TYPES, why.message)
+        ctx.metrics.gauge(
+            "karpenter_scheduler_unschedulable_pods_count", "Pods for which no node can be launched.", ["controller"]
+        ).labels(CONTROLLER).set(len(plan.unschedulable))

@@ -1,0 +1,65 @@
+"""Pods that want a place, by class, and how much of what they prefer is still being tried for."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from nodesmith.api.quantity import CPU, MEMORY
+from nodesmith.cluster.needs import Constraints, Needs
+from nodesmith.cluster.state import PodClass, PodState
+
+
+@dataclass(eq=False)
+class Backlog:
+    cls: PodClass
+    pods: deque[PodState] = field(default_factory=deque)
+    """Those still without a place, oldest first."""
+    rungs: list[Constraints] = field(default_factory=list)
+    """What to ask of a new node, from the most that the pods would like down to what they require."""
+    strict_spread: bool = True
+
+    @property
+    def constraints(self) -> Constraints:
+        return self.rungs[0]
+
+    def relax(self) -> bool:
+        """Gives up one thing, if there is anything left to give up."""
+        if len(self.rungs) > 1:
+            del self.rungs[0]
+        elif self.strict_spread and self.constraints.spreads:
+            self.strict_spread = False
+        else:
+            return False
+        return True
+
+
+def backlogs_of(pods: Iterable[PodState], *, preferences: bool = False, soft_taints: bool = False) -> list[Backlog]:
+    """The most important and then the largest come first."""
+    by_class: dict[PodClass, Backlog] = {}
+    for state in sorted(pods, key=lambda state: state.pod.age_order):
+        if state.cls not in by_class:
+            rungs = list(_rungs(state.cls.needs, preferences, soft_taints))
+            by_class[state.cls] = Backlog(state.cls, rungs=rungs)
+        by_class[state.cls].pods.append(state)
+    return sorted(by_class.values(), key=_precedence)
+
+
+def waiting(backlogs: Iterable[Backlog]) -> list[Backlog]:
+    return [backlog for backlog in backlogs if backlog.pods]
+
+
+def _precedence(backlog: Backlog) -> tuple[int, int, int]:
+    requests = backlog.cls.requests
+    return -backlog.pods[0].pod.spec.priority, -requests.get(CPU, 0), -requests.get(MEMORY, 0)
+
+
+def _rungs(needs: Needs, preferences: bool, soft_taints: bool) -> Iterator[Constraints]:
+    wishes = needs.preferences if preferences else ()
+    base = needs.required + Constraints(heeds_soft_taints=True) if soft_taints else needs.required
+    for dropped in range(len(wishes) + 1):
+        for_nodes = [wish for wish in wishes[dropped:] if wish.filters]
+        rung = sum((wish for wish in wishes[dropped:] if wish not in for_nodes[1:]), base)
+        yield from (rung + Constraints(filters=(choice,)) for choice in needs.first_choices)
+        yield rung
+    if soft_taints:
+        yield needs.required

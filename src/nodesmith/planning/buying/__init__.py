@@ -1,0 +1,1 @@
+"""Choosing the nodes to buy for pods that have no place."""

@@ -1,0 +1,144 @@
+"""Puts lots to the packer as arrays, and reads its answer back as nodes to draft."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nodesmith.cluster.market import Ints
+from nodesmith.cluster.needs import Query
+from nodesmith.planning.backlog import Backlog
+from nodesmith.planning.buying.dealing import Lot
+from nodesmith.planning.buying.sites import Site
+from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.packing.greedy import pack
+from nodesmith.planning.packing.problem import Problem, undominated
+
+Crowding = dict[Backlog, dict[Backlog, float]]
+
+
+class Packed(NamedTuple):
+    site: Site
+    position: int
+    """In the site's rows."""
+    load: dict[Backlog, int]
+
+
+def pack_lots(store: Storefront, lots: Sequence[Lot], strict_min_values: bool) -> list[Packed]:
+    """The lots are used up as they are packed."""
+    crowding = _crowding(list(dict.fromkeys(lot.backlog for lot in lots)))
+    groups = _alike(lots, crowding)
+    sites = list(dict.fromkeys(site for lot in lots for site in lot.sites))
+    offers = [_worth_considering(store, site, strict_min_values) for site in sites]
+    kinds = [(site, int(position)) for site, own in zip(sites, offers, strict=True) for position in own]
+    if not kinds:
+        return []
+    problem = _problem(store, groups, sites, offers, crowding)
+    return [Packed(*kinds[box.kind], _take(groups, box.items.astype(np.int64))) for box in pack(problem)]
+
+
+def _problem(
+    store: Storefront, groups: list[list[Lot]], sites: list[Site], offers: list[Ints], crowding: Crowding
+) -> Problem:
+    leaders = [group[0] for group in groups]
+    need = np.array([store.need(lot.backlog.cls) for lot in leaders])
+    room = np.concatenate([site.room[own] for site, own in zip(sites, offers, strict=True)])
+    number = {site: i for i, site in enumerate(sites)}
+    welcome = np.zeros((len(sites), len(leaders)), dtype=np.bool_)
+    columns: dict[Backlog, list[int]] = defaultdict(list)
+    for column, lot in enumerate(leaders):
+        welcome[[number[site] for site in lot.sites], column] = True
+        columns[lot.backlog].append(column)
+    allowed = np.repeat(welcome, [len(own) for own in offers], axis=0)
+    for resource in range(need.shape[1]):
+        allowed &= room[:, resource, None] >= need[:, resource]
+    return Problem(
+        need=need,
+        count=np.array([sum(lot.count for lot in group) for group in groups], dtype=np.float64),
+        most=np.array([_most_per_host(lot.backlog) for lot in leaders]),
+        room=room,
+        price=np.concatenate([site.price[own] for site, own in zip(sites, offers, strict=True)]),
+        allowed=allowed,
+        draw=np.concatenate([store.limits.draw(site)[own] for site, own in zip(sites, offers, strict=True)]),
+        budget=store.limits.left.copy(),
+        crowding={
+            column: {other: amount for backlog, amount in effects.items() for other in columns[backlog]}
+            for crowder, effects in crowding.items()
+            for column in columns[crowder]
+        },
+    )
+
+
+def _worth_considering(store: Storefront, site: Site, strict_min_values: bool) -> Ints:
+    usable = np.flatnonzero(site.available & store.limits.affordable(site) & (site.room >= 0).all(axis=1))
+    room, shelf = site.room[usable], site.shelf
+    if shelf.min_values:
+        # A node must not be filled further than enough other types could match.
+        sizes, size_of = np.unique(room, axis=0, return_inverse=True)
+        varied = np.array([not shelf.shortfall(site.rows[usable[(room >= size).all(axis=1)]]) for size in sizes])
+        if len(usable) and (strict_min_values or varied.any()):
+            usable, room = usable[varied[size_of]], room[varied[size_of]]
+    merits = np.column_stack([room, -store.limits.draw(site)[usable]])
+    return usable[undominated(site.price[usable], merits)]
+
+
+def _alike(lots: Sequence[Lot], crowding: Crowding) -> list[list[Lot]]:
+    """Lots that the packer cannot tell apart become one class."""
+    groups: dict[Hashable, list[Lot]] = defaultdict(list)
+    for lot in lots:
+        backlog = lot.backlog
+        particular = backlog in crowding or _most_per_host(backlog) < math.inf
+        groups[lot if particular else (backlog.cls.needs.requests, frozenset(lot.sites))].append(lot)
+    return list(groups.values())
+
+
+def _take(groups: list[list[Lot]], items: Ints) -> dict[Backlog, int]:
+    """Hands out each class's items among its lots in turn, so that no service ends up on one node alone."""
+    load: dict[Backlog, int] = defaultdict(int)
+    for column in np.flatnonzero(items):
+        wanted, lots = int(items[column]), groups[column]
+        total = sum(lot.count for lot in lots)
+        for lot in lots:
+            share = -(-wanted * lot.count // total) if total else 0
+            total, wanted, lot.count = total - lot.count, wanted - share, lot.count - share
+            if share:
+                load[lot.backlog] += share
+    return load
+
+
+def _most_per_host(backlog: Backlog) -> float:
+    cls, constraints = backlog.cls, backlog.constraints
+    if cls.needs.ports or any(query.per_host and query in cls.counted_by for query in constraints.anti_affinity):
+        return 1.0
+    own = (s.max_skew for s in constraints.spreads if s.query.per_host and s.query in cls.counted_by)
+    return float(min(own, default=math.inf))
+
+
+def _crowding(backlogs: Sequence[Backlog]) -> Crowding:
+    crowding: Crowding = defaultdict(dict)
+    for one, other, amount in _frictions(backlogs):
+        if one is not other:
+            crowding[one][other] = crowding[other][one] = max(amount, crowding[one].get(other, 0))
+    return dict(crowding)
+
+
+def _frictions(backlogs: Sequence[Backlog]) -> Iterator[tuple[Backlog, Backlog, float]]:
+    members: dict[Query, list[Backlog]] = defaultdict(list)
+    for backlog in backlogs:
+        for query in backlog.cls.counted_by:
+            if query.per_host:
+                members[query].append(backlog)
+    with_ports = [backlog for backlog in backlogs if backlog.cls.needs.ports]
+    for backlog in backlogs:
+        for query in backlog.constraints.anti_affinity:
+            yield from ((backlog, other, math.inf) for other in members.get(query, ()))
+        for spread in backlog.constraints.spreads:
+            for other in members.get(spread.query, ()):
+                # Only pods that obey the same spread can share its allowance in any order of arrival.
+                mutual = spread in other.constraints.spreads and spread.query in backlog.cls.counted_by
+                yield backlog, other, 1 if mutual else math.inf
+        for port in backlog.cls.needs.ports:
+            rivals = (other for other in with_ports if any(map(port.clashes_with, other.cls.needs.ports)))
+            yield from ((backlog, other, math.inf) for other in rivals)

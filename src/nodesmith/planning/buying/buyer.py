@@ -1,0 +1,84 @@
+"""Finds the cheapest new nodes for backlogs. The packer proposes, and the scheduling rules dispose."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from nodesmith.api.karpenter import NodePool
+from nodesmith.cluster.needs import Constraints
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.backlog import Backlog, waiting
+from nodesmith.planning.buying.bulk import pack_lots
+from nodesmith.planning.buying.dealing import deal
+from nodesmith.planning.buying.drafts import Drafts
+from nodesmith.planning.buying.launches import Launch, launch_of
+from nodesmith.planning.buying.singly import Singly
+from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.seating import Quota, Seating
+from nodesmith.scheduling.neighbour_rules import Reach
+
+PACKING_ROUNDS = 6
+
+
+class Buyer:
+    """Use it within a trial. Afterwards the pods that are still in their backlogs can have no node."""
+
+    def __init__(
+        self, seating: Seating, pools: Sequence[NodePool], backlogs: Sequence[Backlog], policy: Policy
+    ) -> None:
+        self._seating, self._backlogs, self._policy = seating, backlogs, policy
+        self.store = Storefront(seating.cluster, pools, backlogs)
+        self.drafts = Drafts(self.store)
+        self._singly = Singly(seating, self.store, self.drafts, policy.strict_min_values)
+        self._reach: dict[Backlog, Reach | None] = {}
+
+    def buy(self, starting: Sequence[NodeState]) -> dict[NodeState, Launch]:
+        """`starting` are the nodes on their way, whose spare room is used first."""
+        while backlogs := waiting(self._backlogs):
+            self._use_spare_room(starting)
+            self._singly.place_with_hosts(backlogs)
+            for _ in range(PACKING_ROUNDS):
+                self._use_spare_room(starting)
+                if not self._pack():
+                    break
+            self._singly.place_all(backlogs)
+            self._note_promises(backlogs)
+            if not [backlog for backlog in waiting(backlogs) if backlog.relax()]:
+                break
+        guests = self._seating.guests
+        return {draft.node: launch_of(self.store, self.drafts, draft, guests[draft.node]) for draft in self.drafts}
+
+    def _standard(self, backlog: Backlog) -> tuple[Constraints, Reach | None]:
+        return backlog.constraints, self._reach[backlog]
+
+    def _use_spare_room(self, starting: Sequence[NodeState]) -> None:
+        backlogs = waiting(self._backlogs)
+        self._reach = {backlog: self.store.reach(backlog) for backlog in backlogs}
+        self._seating.anywhere(backlogs, [*starting, *(draft.node for draft in self.drafts)], self._standard)
+
+    def _pack(self) -> bool:
+        """Returns whether any pod got a place."""
+        store = self.store
+        backlogs = [b for b in waiting(self._backlogs) if not store.hosts_sought(b.constraints)]
+        lots = sorted(deal(store, backlogs), key=lambda lot: -lot.sites[0].weight)
+        quotas: dict[Backlog, list[Quota]] = defaultdict(list)
+        opened = []
+        for _, tier in itertools.groupby(lots, key=lambda lot: lot.sites[0].weight):
+            for site, position, load in pack_lots(store, list(tier), self._policy.strict_min_values):
+                opened.append(self.drafts.open(site, position))
+                for backlog, count in load.items():
+                    quotas[backlog].append(Quota(opened[-1].node, count))
+        plan: dict[Backlog, Iterable[Quota]] = {backlog: quotas[backlog] for backlog in backlogs}
+        self._seating.as_planned(plan, self._standard)
+        for draft in opened:
+            if draft.node in self._seating.guests:
+                self.drafts.resize(draft, int(self.drafts.could_become(draft, draft.site, draft.load).argmax()))
+            else:
+                self.drafts.discard(draft)
+        return any(draft.node in self._seating.guests for draft in opened)
+
+    def _note_promises(self, backlogs: Sequence[Backlog]) -> None:
+        asked = {backlog.cls: backlog.constraints for backlog in backlogs}
+        for draft in self.drafts:
+            draft.note(asked)

@@ -1,0 +1,91 @@
+"""Decides in which domains, and from pools of which weight, each backlog's pods are to be packed.
+
+Rules about zones and other wide domains are settled here, pod by pod, so that packing need only mind single hosts.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nodesmith.cluster.needs import Query
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.backlog import Backlog
+from nodesmith.planning.buying.sites import Site
+from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.scheduling.neighbour_rules import neighbour_refusal
+
+
+@dataclass(eq=False)
+class Lot:
+    """Pods of one backlog that may go to any of these sites, whose pools all have the same weight."""
+
+    backlog: Backlog
+    sites: list[Site]
+    count: int = 0
+
+
+def deal(store: Storefront, backlogs: Sequence[Backlog]) -> list[Lot]:
+    asked = {query for backlog in backlogs for query in backlog.constraints.queries() if not query.per_host}
+    lots: list[Lot] = []
+    choices: dict[Backlog, list[Lot]] = {}
+    for backlog in backlogs:
+        if domain_keys := _keys_at_stake(backlog, asked):
+            choices[backlog] = list(_lots_by_domain(store, backlog, domain_keys))
+            lots += choices[backlog]
+        else:
+            lots += (Lot(backlog, lot.sites, len(backlog.pods)) for lot in _lots_by_domain(store, backlog, ()))
+    with store.cluster.trial():
+        probes = {site: site.stand_in() for site in dict.fromkeys(lot.sites[0] for c in choices.values() for lot in c)}
+        for probe in probes.values():
+            store.cluster.add_probe(probe)
+        # One class may be waiting for the company of another that comes later.
+        while sum(_deal_out(store, backlog, own, probes) for backlog, own in choices.items()):
+            pass
+    return [lot for lot in lots if lot.count]
+
+
+def _keys_at_stake(backlog: Backlog, asked: set[Query]) -> list[str]:
+    own = (query for query in backlog.constraints.queries() if not query.per_host)
+    watching = (q for q, tally in backlog.cls.counted_by.items() if q in asked or (tally.repellers and not q.per_host))
+    return list(dict.fromkeys(query.key for query in (*own, *watching)))
+
+
+def _lots_by_domain(store: Storefront, backlog: Backlog, domain_keys: Sequence[str]) -> Iterator[Lot]:
+    """An empty lot for each domain in which a node can be had, by weight and then by price."""
+    offers: list[tuple[int, float, int, Site]] = []
+    for site in store.suitable(backlog.cls, backlog.constraints):
+        rows = store.within_reach(site, backlog.cls)
+        if rows.any():
+            offers.append((-site.weight, site.price[rows.argmax()], len(offers), site))
+    lots: dict[tuple[str | None, ...], Lot] = {}
+    for *_, site in sorted(offers):
+        lot = lots.setdefault(tuple(site.labels.get(key) for key in domain_keys), Lot(backlog, []))
+        if not lot.sites or lot.sites[0].weight == site.weight:
+            lot.sites.append(site)
+    return iter(lots.values())
+
+
+def _deal_out(store: Storefront, backlog: Backlog, lots: list[Lot], probes: dict[Site, NodeState]) -> int:
+    """Returns how many more pods were dealt."""
+    left = before = len(backlog.pods) - sum(lot.count for lot in lots)
+    if not left:
+        return 0
+    cls, constraints, topology, reach = backlog.cls, backlog.constraints, store.cluster.topology, store.reach(backlog)
+    spreads = [(s.query.key, topology.tallies[s.query].counts) for s in constraints.spreads if not s.query.per_host]
+    one_by_one = bool(spreads) or any(not query.per_host for query in constraints.anti_affinity)
+
+    def crowd(lot: Lot) -> tuple[int, int]:
+        site = lot.sites[0]
+        return -site.weight, sum([counts.get(site.labels.get(key, ""), 0) for key, counts in spreads])
+
+    while left:
+        for lot in sorted(lots, key=crowd):
+            probe = probes[lot.sites[0]]
+            if not neighbour_refusal(topology, cls, constraints, probe.shape.labels, reach, per_host=False):
+                count = 1 if one_by_one else left
+                store.cluster.place(cls, probe, count)
+                lot.count += count
+                left -= count
+                break
+        else:
+            break
+    return before - left

@@ -1,0 +1,87 @@
+"""Why a pool cannot give a backlog a node, read from the same verdicts and masks that the buyer went by."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from nodesmith.api.karpenter import NodePool
+from nodesmith.api.quantity import format_quantity
+from nodesmith.api.reason import Reason
+from nodesmith.planning.backlog import Backlog
+from nodesmith.planning.buying.sites import Site
+from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.scheduling.rules import company_refusal
+
+NO_TYPES = "NoCompatibleInstanceTypes"
+
+
+def pool_refusals(store: Storefront, pool: NodePool, backlog: Backlog) -> list[Reason]:
+    """One reason for each rule that rules out some part of the pool."""
+    verdicts = zip(store.sites, store.verdicts(backlog.cls, backlog.constraints), strict=True)
+    judged = {site: why for site, why in verdicts if site.shelf.pool is pool}
+    if not judged:
+        found = [Reason(NO_TYPES, "no instance type meets its requirements")]
+    else:
+        found = [why for why in judged.values() if why]
+        found += _past_the_rules(store, backlog, [site for site, why in judged.items() if why is None])
+        # That a pod does not select the other offerings goes without saying, unless it selects none.
+        found = [why for why in found if why.code != "NodeAffinity"] or found
+    first_of_each = {why.code: why for why in reversed(found)}
+    return [
+        replace(why, message=f"nodepool {pool.name}: {why.message}", object=why.object or f"nodepool/{pool.name}")
+        for why in reversed(first_of_each.values())
+    ]
+
+
+def _past_the_rules(store: Storefront, backlog: Backlog, sites: list[Site]) -> Iterator[Reason]:
+    cls = backlog.cls
+    large_enough = [site for site in sites if site.holding(store.need(cls)).any()]
+    if sites and not large_enough:
+        yield _too_small(store, backlog, sites)
+    for site in large_enough:
+        rows = store.within_reach(site, cls)
+        if why := _neighbours(store, backlog, site):
+            yield why
+        elif not store.holding(site, cls).any():
+            yield Reason("InsufficientCapacity", "every offering that would do is out of capacity for now")
+        elif not rows.any():
+            yield _over_limit(store, backlog, site)
+        elif shortfall := site.shelf.shortfall(site.rows[rows]):
+            key, count = next(iter(shortfall.items()))
+            least = site.shelf.min_values[key]
+            yield Reason(
+                "MinValues", f"minValues asks for {least} values of {key}, and the types that fit have {count}"
+            )
+
+
+def _neighbours(store: Storefront, backlog: Backlog, site: Site) -> Reason | None:
+    with store.cluster.trial():
+        node = site.stand_in()
+        store.cluster.add_node(node)
+        site.add_daemons(store.cluster, node)
+        return company_refusal(store.cluster, backlog.pods[0], backlog.constraints, node, store.reach(backlog))
+
+
+def _too_small(store: Storefront, backlog: Backlog, sites: list[Site]) -> Reason:
+    most = np.concatenate([site.room for site in sites]).max(axis=0)
+    requests = backlog.cls.requests
+    beside = " beside its DaemonSet pods" if any(site.daemons for site in sites) else ""
+    for resource, largest in zip(store.resources, most, strict=True):
+        if requests.get(resource, 0) > largest:
+            wanted, room = (
+                format_quantity(requests[resource], resource),
+                format_quantity(max(int(largest), 0), resource),
+            )
+            message = f"the pod requests {wanted} {resource}, and no type that it may use has more than {room}{beside}"
+            return Reason("InsufficientResources", message)
+    wanted = ", ".join(f"{format_quantity(amount, resource)} {resource}" for resource, amount in requests.items())
+    return Reason("InsufficientResources", f"no type that the pod may use has room for all of {wanted}{beside}")
+
+
+def _over_limit(store: Storefront, backlog: Backlog, site: Site) -> Reason:
+    limits = store.limits
+    over = limits.draw(site)[store.holding(site, backlog.cls)] > limits.left
+    _, resource = limits.accounts[int(over.sum(axis=0).argmax())]
+    message = f"another node would exceed its limit of {site.shelf.pool.spec.limits[resource]} {resource}"
+    return Reason("LimitReached", message, fix=f"raise spec.limits.{resource}")

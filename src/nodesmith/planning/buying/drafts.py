@@ -1,0 +1,93 @@
+"""Nodes that a plan is thinking of buying. One may still grow or shrink within its site."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from nodesmith.cluster.market import Floats, Mask
+from nodesmith.cluster.needs import Constraints
+from nodesmith.cluster.state import NodeState, PodClass
+from nodesmith.planning.buying.sites import Site
+from nodesmith.planning.buying.storefront import Storefront, wide_keys
+
+
+@dataclass(eq=False)
+class Draft:
+    site: Site
+    position: int
+    """The row of the site that it would be."""
+    node: NodeState
+    promises: dict[PodClass, Constraints] = field(default_factory=dict)
+    """What each class asked for when it got its first place here. A fallback type must keep all of it."""
+
+    @property
+    def price(self) -> float:
+        return float(self.site.price[self.position])
+
+    @property
+    def load(self) -> Floats:
+        requested, overhead = self.node.requested, self.site.overhead
+        return np.array([requested.get(r, 0) - overhead.get(r, 0) for r in self.site.resources], dtype=np.float64)
+
+    @property
+    def pinned_keys(self) -> list[str]:
+        return list(
+            dict.fromkeys(key for cls, constraints in self.promises.items() for key in wide_keys(cls, [constraints]))
+        )
+
+    def note(self, asked: Mapping[PodClass, Constraints]) -> None:
+        for cls in self.node.classes:
+            if cls in asked:
+                self.promises.setdefault(cls, asked[cls])
+
+
+class Drafts:
+    """Keeps the model and the pools' limits in step with the drafts."""
+
+    def __init__(self, store: Storefront) -> None:
+        self._store = store
+        self._drafts: dict[NodeState, Draft] = {}
+        self._opened = 0
+
+    def __iter__(self) -> Iterator[Draft]:
+        return iter(list(self._drafts.values()))
+
+    def open(self, site: Site, position: int) -> Draft:
+        self._opened += 1
+        cluster, node = (
+            self._store.cluster,
+            site.stand_in(f"(new node {len(self._store.cluster.nodes)}.{self._opened})"),
+        )
+        draft = self._drafts[node] = Draft(site, position, node)
+        node.shape = replace(node.shape, allocatable=self._size(draft), starting=True)
+        cluster.add_node(node)
+        site.add_daemons(cluster, node)
+        self._store.limits.left -= self.draw(draft)
+        return draft
+
+    def discard(self, draft: Draft) -> None:
+        del self._drafts[draft.node]
+        self._store.cluster.remove_node(draft.node)
+        self._store.limits.left += self.draw(draft)
+
+    def resize(self, draft: Draft, position: int) -> None:
+        self._store.limits.left += self.draw(draft)
+        draft.position = position
+        self._store.limits.left -= self.draw(draft)
+        draft.node.shape = replace(draft.node.shape, allocatable=self._size(draft))
+
+    def draw(self, draft: Draft) -> Floats:
+        return np.asarray(self._store.limits.draw(draft.site)[draft.position])
+
+    def could_become(self, draft: Draft, site: Site, load: Floats) -> Mask:
+        """The site's rows that would hold this load and can be had in the draft's stead."""
+        rows, limits = site.holding(load) & site.available, self._store.limits
+        if limits.accounts:
+            rows &= (limits.draw(site) <= limits.left + self.draw(draft)).all(axis=1)
+        return rows
+
+    def _size(self, draft: Draft) -> dict[str, int]:
+        site = draft.site
+        room = site.room[draft.position].tolist()
+        return {r: int(amount) + site.overhead.get(r, 0) for r, amount in zip(site.resources, room, strict=True)}

@@ -1,0 +1,127 @@
+"""Turns a draft into a launch: its cheapest offering, and the others that would do if that one is refused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodePool
+from nodesmith.api.quantity import Resources, add_resources
+from nodesmith.api.selectors import Requirement
+from nodesmith.cluster.catalogue import OfferingKey, canonical
+from nodesmith.cluster.market import Floats, Ints, Mask
+from nodesmith.cluster.state import PodState
+from nodesmith.planning.buying.drafts import Draft, Drafts
+from nodesmith.planning.buying.shelves import Shelf
+from nodesmith.planning.buying.sites import ALWAYS_MEASURED, Site
+from nodesmith.planning.buying.storefront import Storefront
+
+FALLBACK_TYPES = 60
+
+
+@dataclass(frozen=True)
+class Launch:
+    pool: NodePool
+    offering: OfferingKey
+    price: float
+    """Dollars an hour for that offering, without the pool's node fee."""
+    pods: tuple[PodState, ...]
+    requirements: tuple[Requirement, ...]
+    labels: dict[str, str]
+    requests: Resources
+    min_values_relaxed: bool
+
+
+def _alternatives(store: Storefront, draft: Draft) -> list[Site]:
+    """The sites that would serve the draft's pods as well as its own does."""
+    own, pinned = draft.site, draft.pinned_keys
+    sites = [
+        (i, site)
+        for i, site in enumerate(store.sites)
+        if site.shelf is own.shelf and all(site.labels.get(key) == own.labels.get(key) for key in pinned)
+    ]
+    if len(sites) > 1:
+        for promise in draft.promises.items():
+            verdicts = store.verdicts(*promise)
+            sites = [(i, site) for i, site in sites if verdicts[i] is None or site is own]
+    return [site for _, site in sites]
+
+
+def launch_of(store: Storefront, drafts: Drafts, draft: Draft, pods: Sequence[PodState]) -> Launch:
+    """Charges the limits for the largest of the fallback types, so that they hold whichever is launched."""
+    shelf, table, limits, load = draft.site.shelf, draft.site.shelf.table, store.limits, draft.load
+    sites = _alternatives(store, draft)
+    fitting, open_ = np.zeros((2, len(table)), dtype=np.bool_)
+    draws: Floats = np.zeros((len(table), len(limits.accounts)))
+    for site in sites:
+        fitting[site.rows], open_[site.rows] = site.holding(load), drafts.could_become(draft, site, load)
+        draws[site.rows] = limits.draw(site)
+    rows = _cheapest_types(shelf, open_)
+    selected = {r.key for c in draft.promises.values() for f in c.filters for term in f.terms for r in canonical(term)}
+    narrowed = sorted({keys.INSTANCE_TYPE, keys.ARCH, keys.OS, *table.offering_keys, *selected, *draft.pinned_keys})
+    rows, lists = _as_lists(shelf, [key for key in narrowed if key in table.keys], rows, fitting)
+    limits.left -= draws[rows].max(axis=0) - drafts.draw(draft)
+
+    requests = {resource: min(site.overhead.get(resource, 0) for site in sites) for resource in ALWAYS_MEASURED}
+    add_resources(requests, dict(zip(store.resources, map(int, load), strict=True)))
+    type_, offering = table.rows[rows[0]]
+    shortfall = shelf.shortfall(rows)
+    return Launch(
+        pool=shelf.pool,
+        offering=type_.key(offering),
+        price=offering.price,
+        pods=tuple(pods),
+        requirements=_requirements(shelf, lists, shortfall),
+        labels=shelf.labels,
+        requests={resource: amount for resource, amount in requests.items() if amount},
+        min_values_relaxed=bool(shortfall),
+    )
+
+
+def _cheapest_types(shelf: Shelf, open_: Mask) -> Ints:
+    """The rows of the cheapest types, and of as many more as minValues calls for."""
+    rows = np.flatnonzero(open_)
+    _, first, type_of = np.unique(shelf.table.type_of[rows], return_index=True, return_inverse=True)
+    rank = first.argsort().argsort()[type_of]
+    count = FALLBACK_TYPES
+    while count < len(first) and shelf.shortfall(rows[rank < count]):
+        count += 10
+    return rows[rank < count]
+
+
+def _as_lists(shelf: Shelf, narrowed: list[str], rows: Ints, fitting: Mask) -> tuple[Ints, list[Requirement]]:
+    """A claim can only list values key by key, and allows every combination. Drops the rows that cannot be said so."""
+    table = shelf.table
+    while True:
+        lists = [requirement for key in narrowed if (requirement := _listing(shelf, key, rows))]
+        unsafe = shelf.rows & shelf.satisfying(tuple(lists)) & ~fitting
+        if not unsafe.any() or len(rows) == 1:
+            return rows, lists
+        safe = ~np.isin(table.type_of[rows], table.type_of[unsafe])
+        if not safe[0]:  # the cheapest offering matters most: keep to its zone and market, or else to it alone
+            codes = (table.column(key).codes[rows] for key in table.offering_keys)
+            safe = np.logical_and.reduce([column == column[0] for column in codes])
+        rows = rows[safe] if not safe.all() else rows[:1]
+
+
+def _listing(shelf: Shelf, key: str, rows: Ints) -> Requirement | None:
+    codes, values = shelf.table.column(key)
+    listed = [values[code] for code in dict.fromkeys(codes[rows].tolist())]
+    if None in listed:
+        return Requirement(key, "DoesNotExist") if len(listed) == 1 else None
+    return Requirement(key, "In", tuple(sorted(map(str, listed))))
+
+
+def _requirements(shelf: Shelf, lists: list[Requirement], shortfall: dict[str, int]) -> tuple[Requirement, ...]:
+    """One entry for each key that was narrowed, and the pool's own entries for the rest."""
+    narrowed = {requirement.key: requirement for requirement in lists}
+    narrowed |= {key: Requirement(key, "In", (value,)) for key, value in shelf.labels.items()}
+    min_values = shelf.min_values | shortfall
+
+    def stated(r: Requirement) -> Requirement:
+        least = min(min_values.get(r.key, 0), len(r.values)) if r.operator == "In" else min_values.get(r.key, 0)
+        return Requirement(r.key, r.operator, r.values, least or None)
+
+    kept = (requirement for requirement in shelf.requirements if requirement.key not in narrowed)
+    return tuple(map(stated, (*kept, *narrowed.values())))

@@ -1,0 +1,94 @@
+"""Places pods one at a time, by growing a draft or opening one. For what the packer cannot express or left over."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from nodesmith.cluster.market import Mask
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.backlog import Backlog, waiting
+from nodesmith.planning.buying.drafts import Draft, Drafts
+from nodesmith.planning.buying.sites import Site
+from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.seating import Seating
+from nodesmith.scheduling.rules import company_refusal
+
+DEEPEST_CHAIN = 3
+
+
+class _Step(NamedTuple):
+    site: Site
+    position: int
+    extra_cost: float
+    draft: Draft | None
+
+
+class Singly:
+    def __init__(self, seating: Seating, store: Storefront, drafts: Drafts, strict_min_values: bool) -> None:
+        self._seating, self._store, self._drafts, self._strict = seating, store, drafts, strict_min_values
+
+    def place_all(self, backlogs: Sequence[Backlog]) -> None:
+        progress = True
+        while progress:
+            progress = False
+            for backlog in backlogs:
+                while backlog.pods and self._place(backlog):
+                    progress = True
+
+    def place_with_hosts(self, backlogs: Sequence[Backlog]) -> None:
+        """Pods that must share a node with others go first, and bring those others along one by one.
+
+        Packed by themselves, the others would leave no room beside them.
+        """
+        for backlog in waiting(backlogs):
+            if self._store.hosts_sought(backlog.constraints):
+                while backlog.pods and self._place_beside(backlog, backlogs, self._store.sites, DEEPEST_CHAIN):
+                    pass
+
+    def _place_beside(self, backlog: Backlog, backlogs: Sequence[Backlog], sites: Collection[Site], depth: int) -> bool:
+        store = self._store
+        if self._place(backlog, sites, fresh=depth < DEEPEST_CHAIN and not store.hosts_sought(backlog.constraints)):
+            return True
+        shared = [site for site in store.suitable(backlog.cls, backlog.constraints) if site in sites]
+        for query in store.hosts_sought(backlog.constraints) if depth else ():
+            for host in (
+                other for other in waiting(backlogs) if other is not backlog and query in other.cls.counted_by
+            ):
+                if self._place_beside(host, backlogs, shared, depth - 1) and self._place(backlog, sites):
+                    return True
+        return False
+
+    def _place(self, backlog: Backlog, sites: Collection[Site] | None = None, fresh: bool = False) -> bool:
+        """Takes the cheapest step that the rules allow, in the weightiest pool. `fresh` insists on a new node."""
+        store, drafts = self._store, self._drafts
+        suitable = [s for s in store.suitable(backlog.cls, backlog.constraints) if sites is None or s in sites]
+        steps = [*(() if fresh else self._growths(backlog, set(suitable))), *self._openings(backlog, suitable)]
+        for step in sorted(steps, key=lambda step: (-step.site.weight, step.extra_cost)):
+            draft = step.draft or drafts.open(step.site, step.position)
+            if step.draft or self._accepts(backlog, draft.node):
+                drafts.resize(draft, step.position)
+                self._seating.seat(backlog, draft.node)
+                return True
+            drafts.discard(draft)
+        return False
+
+    def _growths(self, backlog: Backlog, sites: Collection[Site]) -> Iterator[_Step]:
+        need = self._store.need(backlog.cls)
+        for draft in self._drafts:
+            if draft.site in sites:
+                rows = self._drafts.could_become(draft, draft.site, draft.load + need)
+                if self._enough(draft.site, rows) and self._accepts(backlog, draft.node):
+                    position = int(rows.argmax())
+                    yield _Step(draft.site, position, draft.site.price[position] - draft.price, draft)
+
+    def _openings(self, backlog: Backlog, sites: Sequence[Site]) -> Iterator[_Step]:
+        for site in sites:
+            rows = self._store.within_reach(site, backlog.cls)
+            if self._enough(site, rows):
+                yield _Step(site, int(rows.argmax()), site.price[rows.argmax()], None)
+
+    def _enough(self, site: Site, rows: Mask) -> bool:
+        return bool(rows.any()) and not (self._strict and site.shelf.shortfall(site.rows[rows]))
+
+    def _accepts(self, backlog: Backlog, node: NodeState) -> bool:
+        reach = self._store.reach(backlog)
+        return not company_refusal(self._store.cluster, backlog.pods[0], backlog.constraints, node, reach)

@@ -1,0 +1,97 @@
+"""Sites: offerings that differ only in size and price, as far as the waiting pods can tell.
+
+The scheduling rules are put once to a stand-in node for each site, and the answer holds for all its offerings.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from nodesmith.api import keys
+from nodesmith.api.quantity import CPU, LARGEST, MEMORY, PODS, Resources, add_resources
+from nodesmith.cluster.daemons import Daemon
+from nodesmith.cluster.market import Floats, Ints, Mask
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import NodeFilter
+from nodesmith.cluster.state import NodeShape, NodeState, PodClass
+from nodesmith.planning.buying.shelves import UNNAMED, Shelf
+
+ALWAYS_MEASURED = (CPU, MEMORY, PODS)
+
+
+@dataclass(eq=False)
+class Site:
+    shelf: Shelf
+    rows: Ints
+    """Rows of the shelf's table, cheapest first. The other arrays run beside this one."""
+    available: Mask
+    daemons: tuple[PodClass, ...]
+    resources: Sequence[str]
+
+    @property
+    def weight(self) -> int:
+        return self.shelf.pool.spec.weight
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        return self.shelf.node_labels(int(self.rows[0]))
+
+    @cached_property
+    def overhead(self) -> Resources:
+        total: Resources = {}
+        for daemon in self.daemons:
+            add_resources(total, daemon.requests)
+        return total
+
+    @cached_property
+    def price(self) -> Floats:
+        return self.shelf.table.price[self.rows] + self.shelf.fee
+
+    @cached_property
+    def room(self) -> Floats:
+        """[rows, resources] What is left for other pods beside the DaemonSets'."""
+        table = self.shelf.table
+        room = np.column_stack([table.allocatable(r)[self.rows] - self.overhead.get(r, 0) for r in self.resources])
+        # A DaemonSet that wants a device which the type lacks stays pending. That is no reason to pass the type over.
+        extras = room[:, len(ALWAYS_MEASURED) :]
+        np.maximum(extras, 0, out=extras)
+        return room
+
+    def holding(self, need: Floats) -> Mask:
+        return np.asarray((self.room >= need).all(axis=1))
+
+    def stand_in(self, name: str = UNNAMED) -> NodeState:
+        """An empty node of this site, without bounds to its size."""
+        labels = self.labels | {keys.HOSTNAME: name}
+        return NodeState(name, NodeShape(labels, self.shelf.taints, dict.fromkeys(self.resources, LARGEST)))
+
+    def add_daemons(self, cluster: Cluster, node: NodeState) -> None:
+        for daemon in self.daemons:
+            cluster.place(daemon, node)
+
+
+def sites_of(
+    cluster: Cluster, shelf: Shelf, filters: Sequence[NodeFilter], wide_keys: Collection[str], resources: Sequence[str]
+) -> Iterator[Site]:
+    table, rows = shelf.table, np.flatnonzero(shelf.rows)
+    daemons = [daemon for daemon in cluster.pods.daemons.values() if daemon.tolerates(shelf.taints)]
+    presence = [_runs_on(daemon, shelf) for daemon in daemons]
+    stable_keys = (keys.LABEL_ALIASES.get(key, key) for key in wide_keys)
+    columns = [table.column(key).codes for key in stable_keys if key in table.keys]
+    group = np.zeros(len(rows), dtype=np.int64)
+    for distinction in (*presence, *map(shelf.passing, filters), *columns):
+        codes = distinction[rows].astype(np.int64)
+        if codes.any() and (codes != codes[0]).any():
+            group = np.unique(group * (codes.max() + 1) + codes, return_inverse=True)[1]
+    available = table.available(cluster.market.sold_out)
+    for number in range(group.max(initial=-1) + 1):
+        own = rows[group == number]
+        present = tuple(daemon.cls for daemon, mask in zip(daemons, presence, strict=True) if mask[own[0]])
+        yield Site(shelf, own, available[own], present, resources)
+
+
+def _runs_on(daemon: Daemon, shelf: Shelf) -> Mask:
+    masks = [shelf.rows, *map(shelf.passing, daemon.cls.needs.required.filters)]
+    return np.asarray(np.logical_and.reduce(masks))

@@ -1,0 +1,109 @@
+"""Everything that could be bought for a batch of pods, and which of it each backlog may use."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from nodesmith.api.karpenter import NodePool
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.market import Floats, Mask
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import Constraints, Query
+from nodesmith.cluster.state import NodeState, PodClass
+from nodesmith.planning.backlog import Backlog
+from nodesmith.planning.buying.limits import Limits
+from nodesmith.planning.buying.shelves import shelves_of
+from nodesmith.planning.buying.sites import ALWAYS_MEASURED, Site, sites_of
+from nodesmith.scheduling.neighbour_rules import Reach, neighbour_refusal
+from nodesmith.scheduling.node_rules import fixed_refusal, port_refusal
+
+Question = tuple[PodClass, Constraints]
+
+
+def wide_keys(cls: PodClass, constraints: Iterable[Constraints]) -> list[str]:
+    """The topology keys, the hostname aside, by which it matters to these pods or to others where they go."""
+    queries = (*cls.counted_by, *(query for one in constraints for query in one.queries()))
+    return list(dict.fromkeys(query.key for query in queries if not query.per_host))
+
+
+class Storefront:
+    def __init__(self, cluster: Cluster, pools: Sequence[NodePool], backlogs: Sequence[Backlog]) -> None:
+        self.cluster = cluster
+        self.pools = sorted(pools, key=lambda pool: (pool.spec.weight, pool.name), reverse=True)
+        self.limits = Limits(cluster, self.pools)
+        requested = (resource for backlog in backlogs for resource in backlog.cls.requests)
+        self.resources = list(dict.fromkeys((*ALWAYS_MEASURED, *requested)))
+        filters = list(dict.fromkeys(f for backlog in backlogs for rung in backlog.rungs for f in rung.filters))
+        domain_keys = list(dict.fromkeys(key for b in backlogs for key in wide_keys(b.cls, b.rungs)))
+        terms = [term for node_filter in filters for term in node_filter.terms]
+        self.sites = [
+            site
+            for pool in self.pools
+            if (table := cluster.market.table(pool.class_ref)) is not None
+            for shelf in shelves_of(pool, table, terms, domain_keys)
+            for site in sites_of(cluster, shelf, filters, domain_keys, self.resources)
+        ]
+        self._backlogs = backlogs
+        self._verdicts: dict[Question, list[Reason | None]] = {}
+        self._holding: dict[tuple[Site, PodClass], Mask] = {}
+
+    def need(self, cls: PodClass) -> Floats:
+        return np.array([cls.requests.get(resource, 0) for resource in self.resources], dtype=np.float64)
+
+    def verdicts(self, cls: PodClass, constraints: Constraints) -> list[Reason | None]:
+        """For each site, why a new node there would refuse the pods, whatever its size and their wider domains."""
+        if (cls, constraints) not in self._verdicts:
+            others = ((b.cls, rung) for b in self._backlogs if b.pods for rung in (b.constraints, b.cls.needs.required))
+            self._judge([q for q in dict.fromkeys(((cls, constraints), *others)) if q not in self._verdicts])
+        return self._verdicts[cls, constraints]
+
+    def suitable(self, cls: PodClass, constraints: Constraints) -> list[Site]:
+        return [site for site, why in zip(self.sites, self.verdicts(cls, constraints), strict=True) if why is None]
+
+    def holding(self, site: Site, cls: PodClass) -> Mask:
+        """The site's rows that can be had and are large enough for one such pod."""
+        if (site, cls) not in self._holding:
+            self._holding[site, cls] = site.holding(self.need(cls)) & site.available
+        return self._holding[site, cls]
+
+    def within_reach(self, site: Site, cls: PodClass) -> Mask:
+        rows = self.holding(site, cls)
+        return rows & self.limits.affordable(site) if self.limits.accounts else rows
+
+    def reach(self, backlog: Backlog) -> Reach | None:
+        """The domains that the backlog's spreads must hold over, beyond those that have nodes."""
+        if not backlog.strict_spread or not backlog.constraints.spreads:
+            return None
+        cls = backlog.cls
+        sites = [site for site in self.suitable(cls, cls.needs.required) if self.within_reach(site, cls).any()]
+        spread_keys = (spread.query.key for spread in backlog.constraints.spreads if not spread.query.per_host)
+        return {key: {site.labels[key] for site in sites if key in site.labels} for key in spread_keys}
+
+    def hosts_sought(self, constraints: Constraints) -> list[Query]:
+        """The pods beside which these want to run, unless DaemonSets provide them. A new node alone will not do."""
+        wanted = (query for group in constraints.affinity for query in group if query.per_host)
+        return [query for query in wanted if query not in self._met_by_daemons]
+
+    @cached_property
+    def _met_by_daemons(self) -> set[Query]:
+        return {query for daemon in self.cluster.pods.daemons.values() for query in daemon.cls.counted_by}
+
+    def _judge(self, questions: Sequence[Question]) -> None:
+        answers: list[list[Reason | None]] = [[] for _ in questions]
+        for site in self.sites:
+            with self.cluster.trial():
+                probe = site.stand_in()
+                self.cluster.add_probe(probe)
+                site.add_daemons(self.cluster, probe)
+                for (cls, constraints), answer in zip(questions, answers, strict=True):
+                    answer.append(self._refusal(cls, constraints, probe))
+        self._verdicts.update(zip(questions, answers, strict=True))
+
+    def _refusal(self, cls: PodClass, constraints: Constraints, probe: NodeState) -> Reason | None:
+        alone = constraints.without_affinity() if self.hosts_sought(constraints) else constraints
+        return (
+            fixed_refusal(cls.needs, constraints, probe.shape)
+            or port_refusal(cls.needs, probe)
+            or neighbour_refusal(self.cluster.topology, cls, alone, probe.shape.labels, per_host=True)
+        )

@@ -1,0 +1,78 @@
+"""The pods that need a place, and the places that they have on the nodes that exist or are on their way."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.planning.backlog import Backlog, waiting
+from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal, termination_deadline
+from nodesmith.planning.planned_for import planned_quotas
+from nodesmith.planning.seating import Seating, as_the_scheduler_would
+
+LEAD_TIME = timedelta(minutes=3)  # about how long a node takes to arrive
+WORTH_WAITING = timedelta(seconds=45)
+OVERDUE = timedelta(seconds=15)
+
+
+def gather_demand(cluster: Cluster, *, untried_too: bool = False) -> list[PodState]:
+    """Call it within a trial: it takes off their nodes the pods that are about to leave them.
+
+    `untried_too` adds pods that the scheduler has not yet looked at.
+    """
+    demand = []
+    for state in cluster.unbound:
+        pod = state.pod
+        if pod.deleting or not pod.is_workload or pod.spec.scheduling_gates:
+            continue
+        if nominated := cluster.nodes.get(pod.status.nominated_node_name):
+            cluster.put(state, nominated)  # the scheduler is making room for it there
+        elif pod.unschedulable or untried_too:
+            demand.append(state)
+    for node in list(cluster.nodes.values()):
+        if node.shape.leaving:
+            demand += _displace(cluster, node)
+    for state in cluster.pods.terminating.values():
+        host = cluster.nodes.get(state.pod.spec.node_name)
+        if host is not None and not host.shape.leaving and _nearly_gone(cluster, state):
+            cluster.lift(state, host)
+    return demand
+
+
+def seat_on_existing(seating: Seating, backlogs: Sequence[Backlog]) -> None:
+    """The places that claims were bought for, and then whatever the scheduler can use right now."""
+    nodes = [node for node in seating.cluster.nodes.values() if not node.shape.leaving]
+    if backlogs:
+        seating.as_planned(planned_quotas(nodes, backlogs), as_the_scheduler_would)
+    if waiting(backlogs):
+        # Occupied nodes come first, so that an empty one is held only when it is needed.
+        ready = sorted((node for node in nodes if not node.shape.starting), key=lambda n: (not n.workloads, n.name))
+        seating.anywhere(backlogs, ready, as_the_scheduler_would)
+
+
+def _displace(cluster: Cluster, node: NodeState) -> Iterator[PodState]:
+    for state in node.pods.values():
+        pod = state.pod
+        if pod.is_workload and (pod.deleting or _will_leave(cluster, node, state)):
+            cluster.lift(state, node)
+            # Most owners replace a pod as soon as it starts to terminate. A StatefulSet waits until it is gone.
+            if (owner := pod.controller) and (not pod.deleting or owner.kind == "StatefulSet"):
+                yield state
+
+
+def _will_leave(cluster: Cluster, node: NodeState, state: PodState) -> bool:
+    """A pod that the user's own rules keep where it is holds no other place, until those rules are about to lapse."""
+    pod, soon = state.pod, cluster.now + LEAD_TIME
+    deadline = termination_deadline(node.claim) if node.claim else None
+    if deadline and deadline - timedelta(seconds=pod.spec.termination_grace_period_seconds) <= soon:
+        return True
+    if do_not_disrupt(pod, soon):
+        return False
+    refusal = pdb_refusal(pod, cluster.pdbs_in(pod.metadata.namespace))
+    return refusal is None or refusal.code == "PdbExhausted"
+
+
+def _nearly_gone(cluster: Cluster, state: PodState) -> bool:
+    """Whether waiting for a terminating pod's room beats buying a node."""
+    due = state.pod.metadata.deletion_timestamp
+    return due is not None and cluster.now - OVERDUE < due <= cluster.now + WORTH_WAITING

@@ -1,0 +1,1 @@
+"""Packing for price, as arithmetic on arrays. It knows nothing of Kubernetes."""

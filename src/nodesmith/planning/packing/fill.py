@@ -1,0 +1,62 @@
+"""Fills one box of every kind at once."""
+
+import numpy as np
+
+from nodesmith.cluster.market import Floats, Ints
+from nodesmith.planning.packing.problem import Problem
+
+SIZE_BIAS = 1.15  # above 1, large items go first and small ones are left to fill the gaps
+BARRED = 1e12
+
+
+def fill(problem: Problem, kinds: Ints, classes: Ints, left: Floats, values: Floats) -> Floats:
+    """[kinds, classes] What each box ends up with, when it keeps taking the item that best suits its free room."""
+    need = problem.need[classes]
+    per_unit = 1 / np.maximum(need.T, 1e-9)
+    appeal = values[classes] ** SIZE_BIAS
+    crowding = _crowding_among(problem, classes)
+    taken = np.zeros((len(kinds), len(classes)))
+    boxes = np.arange(len(kinds))
+    # Amounts are whole numbers, so the half keeps an exact fit clear of rounding and a full box clear of zero.
+    free = problem.room[kinds] + 0.5
+    wanted = np.where(problem.allowed[np.ix_(kinds, classes)], np.minimum(left, problem.most)[classes], 0.0)
+    while True:
+        copies = free[:, :1] * per_unit[0]
+        for resource in range(1, len(per_unit)):
+            np.minimum(copies, free[:, resource, None] * per_unit[resource], out=copies)
+        score = appeal / ((1 / free) @ need.T) * (np.minimum(copies, wanted) >= 1)
+        rows, choice = np.arange(len(boxes)), score.argmax(axis=1)
+        going_on = score[rows, choice] > 0
+        if not going_on.any():
+            return taken
+        # Half of what fits, so that the mix can still bend towards whichever resource is left over.
+        added = np.minimum(np.ceil(np.floor(copies[rows, choice]) / 2), wanted[rows, choice]) * going_on
+        taken[boxes, choice] += added
+        free -= added[:, None] * need[choice]
+        wanted[rows, choice] -= added
+        if crowding is not None:
+            wanted -= added[:, None] * crowding[choice]
+        if going_on.sum() < 0.8 * len(boxes):
+            boxes, free, wanted = boxes[going_on], free[going_on], wanted[going_on]
+
+
+def may_share(problem: Problem, items: Floats) -> bool:
+    """Whether one box may hold these items, however large it is."""
+    crowded = items.copy()
+    for cls, effects in problem.crowding.items():
+        if items[cls]:
+            for other, amount in effects.items():
+                crowded[other] += items[cls] * min(amount, BARRED)
+    return bool((crowded <= np.minimum(problem.most, BARRED / 2))[items > 0].all())
+
+
+def _crowding_among(problem: Problem, classes: Ints) -> Floats | None:
+    if not problem.crowding:
+        return None
+    position = {int(cls): i for i, cls in enumerate(classes)}
+    matrix = np.zeros((len(classes), len(classes)))
+    for cls, i in position.items():
+        for other, amount in problem.crowding.get(cls, {}).items():
+            if other in position:
+                matrix[i, position[other]] = min(amount, BARRED)
+    return matrix if matrix.any() else None

@@ -1,0 +1,155 @@
+"""Buys, again and again, the box that holds the most value for its price."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nodesmith.cluster.market import Floats, Ints
+from nodesmith.planning.packing.fill import fill, may_share
+from nodesmith.planning.packing.problem import Box, Problem
+from nodesmith.planning.packing.values import TINY, class_values
+
+SHORTLIST = 48
+REVALUE_BELOW = 0.8
+NEARLY_AS_GOOD = 0.995
+FINALISTS = 64
+MERGE_CANDIDATES = 24
+
+
+def pack(problem: Problem) -> list[Box]:
+    """Items that no box can hold, or that the budgets do not stretch to, are left out."""
+    boxes = _Greedy(problem).run()
+    if len(problem.budget) and _packed(boxes) < problem.count.sum():
+        # The budgets ran out, so they and not dollars are what to be thrifty with.
+        share = (problem.draw / np.maximum(problem.budget, 1)).max(axis=1)
+        thrifty = _Greedy(
+            replace(problem, price=share + 1e-3 * share.max() * problem.price / max(problem.price.max(), TINY))
+        ).run()
+        boxes = max(boxes, thrifty, key=_packed)
+    return _merged(problem, boxes)
+
+
+def _packed(boxes: list[Box]) -> float:
+    return sum(box.items.sum() for box in boxes)
+
+
+def cheapest_holding(problem: Problem, items: Floats, budget: Floats, classes: Ints | slice = slice(None)) -> Floats:
+    """[loads, O] The price of each kind of box for each load, or infinity where it would not do."""
+    used = items @ problem.need[classes]
+    barred = (items > 0).astype(np.float32) @ ~problem.allowed[:, classes].T > 0
+    barred |= (problem.draw > budget).any(axis=1)
+    for resource in range(used.shape[1]):
+        barred |= used[:, resource, None] > problem.room[:, resource]
+    return np.where(barred, np.inf, problem.price)
+
+
+class _Greedy:
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._left = problem.count.copy()
+        self._budget = problem.budget.copy()
+        self._boxes: list[Box] = []
+        self._spent = 0.0
+        self._best_ending: tuple[float, int, Box] | None = None
+
+    def run(self) -> list[Box]:
+        values, worth = self._left, np.inf
+        while self._left.any():
+            if values @ self._left < REVALUE_BELOW * worth:
+                values = class_values(self._problem, self._left)
+                worth = float(values @ self._left)
+            self._consider_ending()
+            if not self._buy_best(values):
+                break
+        if self._best_ending is not None:
+            cost, bought, last = self._best_ending
+            if cost <= self._spent + TINY or _packed(self._boxes) < _packed([*self._boxes[:bought], last]):
+                return [*self._boxes[:bought], last]
+        return self._boxes
+
+    def _consider_ending(self) -> None:
+        """One box for all that is left may be poor value, and still cheaper than going on."""
+        problem = self._problem
+        if (self._left @ problem.need > problem.room.max(axis=0)).any() or not may_share(problem, self._left):
+            return
+        prices = cheapest_holding(problem, self._left[None], self._budget)[0]
+        cost = self._spent + prices.min()
+        if cost < (self._best_ending[0] - TINY if self._best_ending else np.inf):
+            self._best_ending = cost, len(self._boxes), Box(int(prices.argmin()), self._left.copy())
+
+    def _buy_best(self, values: Floats) -> bool:
+        problem = self._problem
+        kinds = np.flatnonzero((problem.draw <= self._budget).all(axis=1))
+        live = np.flatnonzero((self._left > 0) & problem.allowed[kinds].any(axis=0))
+        if not len(live):
+            return False
+        classes = self._shortlist(live, values)
+        kinds = kinds[problem.allowed[np.ix_(kinds, classes)].any(axis=1)]
+        loads = fill(problem, kinds, classes, self._left, values)
+        finalists = np.argsort(-(loads @ values[classes]) / (problem.price[kinds] + TINY), kind="stable")[:FINALISTS]
+        loads = loads[finalists]
+        prices = cheapest_holding(problem, loads, self._budget, classes)
+        worth = loads @ values[classes]
+        merit = worth / (prices.min(axis=1) + TINY)
+        good = np.flatnonzero((merit >= NEARLY_AS_GOOD * merit.max()) & (worth > 0))
+        # Between equal bargains the fuller box wins, which makes for fewer nodes.
+        for i in good[np.lexsort((-worth[good], -np.round(merit[good] / max(merit.max(), TINY), 4)))]:
+            items = np.zeros(len(self._left))
+            items[classes] = loads[i]
+            self._repeat(Box(int(prices[i].argmin()), items))
+        return len(good) > 0
+
+    def _shortlist(self, live: Ints, values: Floats) -> Ints:
+        """The classes with most value in all, the largest, the smallest, and those that need the most boxes."""
+        if len(live) <= SHORTLIST:
+            return live
+        value, left = values[live], self._left[live]
+        forced = left / self._problem.most[live]
+        by_size = np.argsort(value, kind="stable")
+        picks = (
+            np.argsort(-value * left, kind="stable")[: SHORTLIST // 2],
+            by_size[: SHORTLIST // 4],
+            by_size[-SHORTLIST // 4 :],
+            np.argsort(-forced, kind="stable")[: min(SHORTLIST, np.count_nonzero(forced))],
+        )
+        return live[np.unique(np.concatenate(picks))]
+
+    def _repeat(self, box: Box) -> None:
+        present, draw = box.items > 0, self._problem.draw[box.kind]
+        affordable = (self._budget[draw > 0] // draw[draw > 0]).min(initial=np.inf)
+        times = int(min((self._left[present] // box.items[present]).min(), affordable))
+        if times > 1:  # the last copy may be where one larger box should have ended it
+            self._buy(box, times - 1)
+            self._consider_ending()
+        if times:
+            self._buy(box, 1)
+
+    def _buy(self, box: Box, times: int) -> None:
+        self._left -= times * box.items
+        self._budget -= times * self._problem.draw[box.kind]
+        self._spent += times * self._problem.price[box.kind]
+        self._boxes += [box] * times
+
+
+def _merged(problem: Problem, boxes: list[Box]) -> list[Box]:
+    """Joins pairs of the last boxes, which are the worst filled, for as long as that costs no more."""
+    settled, last = boxes[:-MERGE_CANDIDATES], boxes[-MERGE_CANDIDATES:]
+    while len(last) > 1:
+        first, second = np.triu_indices(len(last), 1)
+        items, kinds = np.array([box.items for box in last]), np.array([box.kind for box in last])
+        classes = np.flatnonzero(items.any(axis=0))
+        joint = items[:, classes][first] + items[:, classes][second]
+        prices = cheapest_holding(problem, joint, np.full(len(problem.budget), np.inf), classes)
+        saving = problem.price[kinds[first]] + problem.price[kinds[second]] - prices.min(axis=1)
+        saving[(joint > problem.most[classes]).any(axis=1)] = -np.inf
+        spare = problem.budget - problem.draw[[box.kind for box in (*settled, *last)]].sum(axis=0)
+        for pair in np.argsort(-saving, kind="stable")[: np.count_nonzero(saving > -TINY)]:
+            a, b = first[pair], second[pair]
+            box = Box(int(prices[pair].argmin()), items[a] + items[b])
+            extra_draw = problem.draw[box.kind] - problem.draw[kinds[a]] - problem.draw[kinds[b]]
+            if (extra_draw <= spare).all() and may_share(problem, box.items):
+                last = [*(other for i, other in enumerate(last) if i not in (a, b)), box]
+                break
+        else:
+            break
+    return settled + last

@@ -1,0 +1,46 @@
+"""A packing problem: put items of C classes into the cheapest boxes, of O kinds, measured in R resources."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nodesmith.cluster.market import Floats, Ints, Mask
+
+
+@dataclass(frozen=True)
+class Problem:
+    need: Floats
+    """[C, R]"""
+    count: Floats
+    """[C]"""
+    most: Floats
+    """[C] The most of a class that one box may hold."""
+    room: Floats
+    """[O, R]"""
+    price: Floats
+    """[O]"""
+    allowed: Mask
+    """[O, C]"""
+    draw: Floats
+    """[O, L] What one box takes out of each of L limited budgets."""
+    budget: Floats
+    """[L]"""
+    crowding: dict[int, dict[int, float]] = field(default_factory=dict)
+    """One item of the first class leaves room in its box for this many fewer of the second. Infinity bars it."""
+
+
+@dataclass(frozen=True)
+class Box:
+    kind: int
+    items: Floats
+    """[C]"""
+
+
+def undominated(price: Floats, merits: Floats) -> Ints:
+    """The rows that no row as cheap matches in every merit, cheapest first. Of equal rows, the first."""
+    kept = []
+    open_rows = np.lexsort((-merits.sum(axis=1), price))
+    while len(open_rows):
+        kept.append(open_rows[0])
+        open_rows = open_rows[(merits[open_rows] > merits[open_rows[0]]).any(axis=1)]
+    return np.array(kept, dtype=np.int64)

@@ -1,0 +1,74 @@
+"""What to launch for the pods that need a place."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nodesmith.api.pods import Pod
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.planning.backlog import Backlog, backlogs_of, waiting
+from nodesmith.planning.buying.buyer import Buyer
+from nodesmith.planning.buying.diagnosis import pool_refusals
+from nodesmith.planning.buying.launches import Launch
+from nodesmith.planning.demand import gather_demand, seat_on_existing
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import Pools, sort_pools
+from nodesmith.planning.seating import Seating
+from nodesmith.scheduling.rules import refusal_everywhere
+
+
+@dataclass(frozen=True)
+class Unschedulable:
+    pod: Pod
+    reasons: tuple[Reason, ...]
+
+
+@dataclass
+class Provisioning:
+    launches: list[Launch] = field(default_factory=list)
+    held: dict[NodeState, list[PodState]] = field(default_factory=dict)
+    """The pods that have a place on a node that exists or is on its way."""
+    unschedulable: list[Unschedulable] = field(default_factory=list)
+
+
+def plan_provisioning(cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None) -> Provisioning:
+    """`paused` are the pools that are backing off. The model is left as it was."""
+    plan = Provisioning()
+    with cluster.trial():
+        demand = []
+        for state in gather_demand(cluster):
+            if why := beyond_help(cluster, state, policy):
+                plan.unschedulable.append(Unschedulable(state.pod, (why,)))
+            else:
+                demand.append(state)
+        if not demand:
+            return plan
+        pools = sort_pools(cluster, paused or {})
+        backlogs = backlogs_of(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
+        seating = Seating(cluster)
+        seat_on_existing(seating, backlogs)
+        if backlogs := waiting(backlogs):
+            _buy(plan, seating, pools, backlogs, policy)
+        plan.held = {node: pods for node, pods in seating.guests.items() if node.node or node.claim}
+    return plan
+
+
+def beyond_help(cluster: Cluster, state: PodState, policy: Policy) -> Reason | None:
+    """Why no purchase could be relied on to give the pod a place."""
+    pod = state.pod
+    if pod.spec.resource_claims and policy.ignore_dra_requests:
+        message = f"pod {pod.key} claims devices through Dynamic Resource Allocation, which nodesmith does not plan for"
+        return Reason("DynamicResources", message, f"pod/{pod.key}")
+    return refusal_everywhere(cluster, state)
+
+
+def _buy(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[Backlog], policy: Policy) -> None:
+    nodes = seating.cluster.nodes.values()
+    starting = sorted((n for n in nodes if n.shape.starting and not n.shape.leaving), key=lambda node: node.name)
+    buyer = Buyer(seating, pools.open, backlogs, policy)
+    plan.launches = list(buyer.buy(starting).values())
+    for backlog in waiting(backlogs):
+        reasons = [why for pool in buyer.store.pools for why in pool_refusals(buyer.store, pool, backlog)]
+        reasons = [*reasons, *pools.closed] or [Reason("NoNodePool", "there is no NodePool", fix="create a NodePool")]
+        plan.unschedulable += (Unschedulable(state.pod, tuple(reasons)) for state in backlog.pods)
