@@ -27,7 +27,8 @@ _FIRST_STATUS: dict[Kind[Object], Json] = {
 
 
 def invalid(kind: Kind[Object], body: Json, problem: str) -> Refused:
-    return Refused(f'{kind.name} "{body["metadata"].get("name", "")}" is invalid: {problem}', 422)
+    name = meta.get("name", "") if isinstance(meta := body.get("metadata"), dict) else ""
+    return Refused(f'{kind.name} "{name}" is invalid: {problem}', 422)
 
 
 def has_generation(kind: Kind[Object]) -> bool:
@@ -116,14 +117,18 @@ def _check_spec(kind: Kind[Object], spec: Json) -> None:
         _check_containers(spec.get("template", {}).get("spec", {}), "spec.template.spec")
         if spec.get("replicas", 0) < 0:
             raise ValueError("spec.replicas: must not be negative")
+        for strategy in ("strategy", "updateStrategy"):
+            for name, limit in spec.get(strategy, {}).get("rollingUpdate", {}).items():
+                if not _is_count_or_share(limit, most="[0-9]+"):
+                    raise ValueError(f"spec.{strategy}.rollingUpdate.{name}: must be a number or a percentage")
     elif kind is kinds.PDB:
         limits = [spec[name] for name in ("minAvailable", "maxUnavailable") if spec.get(name) is not None]
         if len(limits) > 1 or not all(_is_count_or_share(limit) for limit in limits):
             raise ValueError("spec: takes one of minAvailable and maxUnavailable, as a number or a percentage")
 
 
-def _is_count_or_share(limit: int | str) -> bool:
-    return limit >= 0 if isinstance(limit, int) else bool(re.fullmatch(r"(100|[0-9]{1,2})%", limit))
+def _is_count_or_share(limit: int | str, most: str = "100") -> bool:
+    return limit >= 0 if isinstance(limit, int) else bool(re.fullmatch(rf"({most}|[0-9][0-9]?)%", str(limit)))
 
 
 def _check_containers(spec: Json, path: str) -> None:

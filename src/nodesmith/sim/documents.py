@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from nodesmith.api.meta import Json
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Json, Object
 
 
 def merged(target: Any, patch: Json) -> Json:
@@ -39,3 +40,15 @@ def with_conditions(body: Json, changes: Iterable[Json], now: str) -> list[Json]
         since = old.get("lastTransitionTime", now) if old.get("status") == change["status"] else now
         conditions[change["type"]] = change | {"lastTransitionTime": since}
     return list(conditions.values())
+
+
+def owner_reference(kind: Kind[Object], owner: Object) -> Json:
+    names = {"apiVersion": kind.api_version, "kind": kind.name, "name": owner.name, "uid": owner.metadata.uid}
+    return names | {"controller": True, "blockOwnerDeletion": True}
+
+
+def share_of(limit: int | str, total: int, *, round_up: bool) -> int:
+    """A field that holds a number or a percentage."""
+    if isinstance(limit, int):
+        return limit
+    return (int(limit.removesuffix("%")) * total + (99 if round_up else 0)) // 100

@@ -1,12 +1,10 @@
 """The kinds that only the simulated cluster reads."""
 
-from datetime import datetime
-
 from msgspec import field
 
 from nodesmith.api import kinds
 from nodesmith.api.kinds import Kind
-from nodesmith.api.meta import Json, Object, Record
+from nodesmith.api.meta import ConditionedStatus, Json, Object, Record
 from nodesmith.api.pods import PodTemplate
 from nodesmith.api.selectors import LabelSelector
 
@@ -66,10 +64,9 @@ class JobSpec(Record, frozen=True):
     suspend: bool = False
 
 
-class JobStatus(Record, frozen=True):
+class JobStatus(ConditionedStatus, frozen=True):
     succeeded: int = 0
     failed: int = 0
-    completion_time: datetime | None = None
 
 
 class Job(Object, frozen=True):

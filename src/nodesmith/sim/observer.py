@@ -18,6 +18,7 @@ KUBELET = "kubelet"
 AGENT = "agent"  # whatever runs on a node and edits its taints
 WORKLOADS = "workloads"  # the controllers of Deployments, Jobs and the like
 GARBAGE_COLLECTOR = "garbage-collector"
+CLOUD = "cloud"
 SYSTEM = "system"  # the rest of the control plane
 
 Cause = Literal["eviction", "preemption", "taint"]

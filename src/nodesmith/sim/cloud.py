@@ -1,0 +1,181 @@
+"""A cloud that sells a catalogue. It belongs to the cluster, so its instances outlive any controller."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from typing import Literal
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.duration import parse_duration
+from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClass
+from nodesmith.api.kinds import Kind
+from nodesmith.api.quantity import parse_resources
+from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, offerings_for
+from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
+from nodesmith.sim.nodes import Nodes
+from nodesmith.sim.observer import CLOUD, CONTROLLER, Machine
+from nodesmith.sim.world import Boot, World
+
+LaunchFault = Literal["fails", "hangs", "unreported"]
+HANG_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """Launches that match every field that is set find no capacity. The catalogue goes on listing them."""
+
+    instance_type: str = ""
+    zone: str = ""
+    capacity_type: str = ""
+    pool: str = ""
+    named: bool = True
+    """Whether the cloud says which offerings it refused."""
+
+    def covers(self, offering: OfferingKey, pool: str) -> bool:
+        wanted = (self.instance_type, self.zone, self.capacity_type, self.pool)
+        return all(want in ("", value) for want, value in zip(wanted, (*offering, pool), strict=True))
+
+
+class SimCloud:
+    """Implements `Provider`. Its public attributes may be changed during a run."""
+
+    name = "sim"
+
+    def __init__(
+        self, world: World, nodes: Nodes, types: Sequence[InstanceType], class_kind: Kind[NodeClass], boot: Boot
+    ) -> None:
+        self.class_kind, self.types, self.boot = class_kind, types, boot
+        self.boot_for: Callable[[Machine], Boot | None] = lambda machine: None
+        """Lets single instances boot otherwise than `boot` says."""
+        self.launch_fault: Callable[[NodeClaim], LaunchFault | None] = lambda claim: None
+        self.shortages: list[Shortage] = []
+        self.machines: dict[str, Machine] = {}
+        """Every instance there has been, by provider ID, oldest first."""
+        self._world, self._nodes = world, nodes
+        self._live: dict[str, Machine] = {}
+        self._by_claim: dict[str, Machine] = {}
+        self._started = world.server.clock.now()
+        self._numbers = itertools.count(1)
+
+    @property
+    def hourly_cost(self) -> float:
+        return math.fsum(machine.price for machine in self._live.values())
+
+    def bill(self) -> float:
+        """Dollars spent since the simulation began: every instance, from its launch until it was gone."""
+        now = self._world.server.clock.now()
+        return math.fsum(
+            m.price * ((m.gone_at or now) - max(m.instance.launched_at, self._started)).total_seconds() / 3600
+            for m in self.machines.values()
+        )
+
+    async def run(self) -> None:
+        await asyncio.Event().wait()
+
+    def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
+        return self.types
+
+    async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
+        await asyncio.sleep(self._world.timings.cloud_call)
+        fault = self.launch_fault(claim)
+        if fault == "hangs":
+            await asyncio.sleep(HANG_SECONDS)
+        if fault in ("fails", "hangs"):
+            raise ProviderError(f"the launch of {claim.name} failed")
+        machine = self._by_claim.get(claim.metadata.uid) or self._start(claim, node_class, avoid)
+        if fault == "unreported":
+            raise ProviderError(f"the reply to the launch of {claim.name} was lost")
+        return machine.instance
+
+    async def terminate(self, provider_id: str) -> bool:
+        await asyncio.sleep(self._world.timings.cloud_call)
+        self._shut_down(provider_id, CONTROLLER, self._world.timings.termination)
+        return provider_id not in self._live
+
+    async def instances(self) -> Sequence[Instance]:
+        await asyncio.sleep(self._world.timings.cloud_call)
+        return [machine.instance for machine in self._live.values()]
+
+    def interrupt(self, provider_id: str) -> None:
+        """The cloud takes the instance away, as it does with spot capacity. Its Node stays behind."""
+        self._shut_down(provider_id, CLOUD, 0)
+
+    def adopt(self, claim: NodeClaim) -> None:
+        """Gives a launched claim from a dump its instance. One that is not in the catalogue costs nothing."""
+        labels, status = claim.metadata.labels, claim.status
+        if not status.provider_id or status.provider_id in self.machines:
+            return
+        key = OfferingKey(*(labels.get(label, "") for label in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)))
+        prices = (o.price for t in self.types if t.name == key.instance_type for o in t.offerings if t.key(o) == key)
+        since = claim.metadata.creation_timestamp or self._started
+        sizes = parse_resources(status.capacity), parse_resources(status.allocatable)
+        instance = Instance(status.provider_id, claim.metadata.uid, since, labels, *sizes, status.image_id)
+        machine = Machine(instance, key, next(prices, 0.0), status.node_name or self._node_name())
+        self._register(machine)
+        if not status.node_name:
+            self._nodes.boot(machine, claim, self.boot, self.boot.seconds - self._world.seconds_since(since))
+
+    def _start(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Machine:
+        type_, offering, refused = self._choose(claim, avoid)
+        name, now = self._node_name(), self._world.server.clock.now()
+        labels, sizes = type_.node_labels(offering), (type_.capacity, type_.allocatable)
+        instance = Instance(f"sim://{name}", claim.metadata.uid, now, labels, *sizes, refused=refused)
+        machine = Machine(instance, type_.key(offering), offering.price, name)
+        self._register(machine)
+        for observer in self._world.server.observers:
+            observer.launched(machine)
+        boot = self.boot_for(machine) or self.boot
+        self._nodes.boot(machine, claim, boot, _registration_delay(node_class) or boot.seconds)
+        return machine
+
+    def _choose(self, claim: NodeClaim, avoid: Set[OfferingKey]) -> tuple[InstanceType, Offering, list[OfferingKey]]:
+        refused: list[OfferingKey] = []
+        for type_, offering in offerings_for(claim, self.types):
+            key = type_.key(offering)
+            if not offering.available or key in avoid:
+                continue
+            shortages = [shortage for shortage in self.shortages if shortage.covers(key, claim.pool_name)]
+            if not shortages:
+                return type_, offering, refused
+            if any(shortage.named for shortage in shortages):
+                refused.append(key)
+        raise InsufficientCapacity(f"there is no capacity for anything that {claim.name} allows", refused)
+
+    def _node_name(self) -> str:
+        names = (f"node-{number}" for number in self._numbers)
+        nodes = self._world.server.all(kinds.NODE)
+        return next(name for name in names if name not in nodes and f"sim://{name}" not in self.machines)
+
+    def _register(self, machine: Machine) -> None:
+        provider_id = machine.instance.provider_id
+        self.machines[provider_id] = self._live[provider_id] = self._by_claim[machine.instance.claim_uid] = machine
+
+    def _shut_down(self, provider_id: str, author: str, seconds: float) -> None:
+        machine = self._live.get(provider_id)
+        if machine is None or machine.stopping:
+            return
+        machine.stopping = True
+        for observer in self._world.server.observers:
+            observer.terminating(machine, author)
+        self._nodes.silence(machine)
+        if seconds:
+            self._world.agenda.after(seconds, self._remove, machine)
+        else:
+            self._remove(machine)
+
+    def _remove(self, machine: Machine) -> None:
+        machine.gone_at = self._world.server.clock.now()
+        del self._live[machine.instance.provider_id]
+        for observer in self._world.server.observers:
+            observer.terminated(machine)
+
+
+def _registration_delay(node_class: NodeClass) -> float:
+    if not isinstance(node_class, KwokNodeClass):
+        return 0
+    try:
+        return parse_duration(node_class.spec.node_registration_delay).total_seconds()
+    except ValueError as error:
+        raise ProviderError(f"KWOKNodeClass {node_class.name}: spec.nodeRegistrationDelay: {error}") from None

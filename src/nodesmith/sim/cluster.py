@@ -1,0 +1,101 @@
+"""A whole cluster in virtual time: API server, controllers, scheduler, kubelets and cloud."""
+
+from collections.abc import Sequence
+from random import Random
+
+from nodesmith.api import kinds
+from nodesmith.api.karpenter import NodeClaim, NodeClass
+from nodesmith.api.kinds import Kind, T
+from nodesmith.api.meta import Json, Object
+from nodesmith.cluster.catalogue import InstanceType
+from nodesmith.kube.clock import Clock
+from nodesmith.sim.api import Network, SimClient
+from nodesmith.sim.applying import Applier, in_order
+from nodesmith.sim.budgets import Budgets
+from nodesmith.sim.cloud import SimCloud
+from nodesmith.sim.kinds import DEPLOYMENT
+from nodesmith.sim.kubelets import Kubelets
+from nodesmith.sim.nodes import Nodes
+from nodesmith.sim.observer import CONTROLLER, USER, Observer
+from nodesmith.sim.reapers import PodCollector, TaintEvictor
+from nodesmith.sim.scheduler.scheduler import Mode, Scheduler
+from nodesmith.sim.server import ApiServer
+from nodesmith.sim.volumes import Volumes
+from nodesmith.sim.workloads.daemon_sets import DaemonSets
+from nodesmith.sim.workloads.deployments import Deployments
+from nodesmith.sim.workloads.jobs import Jobs
+from nodesmith.sim.workloads.replica_sets import ReplicaSets
+from nodesmith.sim.workloads.stand_ins import StandIns
+from nodesmith.sim.workloads.stateful_sets import StatefulSets
+from nodesmith.sim.world import Boot, Timings, World
+
+
+class SimCluster:
+    """Nothing moves until `run` is running. The plain methods act at once, as the user, and raise `Refused`."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        random: Random,
+        types: Sequence[InstanceType],
+        *,
+        class_kind: Kind[NodeClass] = kinds.KWOK_NODE_CLASS,
+        scheduler: Mode = "default",
+        boot: Boot | None = None,
+        timings: Timings | None = None,
+    ) -> None:
+        self.clock, self.timings = clock, timings or Timings()
+        self.server = ApiServer(clock, random, more_kinds=[class_kind])
+        self._world = world = World(self.server, random, self.timings)
+        self._applier = Applier(self.server)
+        self.nodes = Nodes(world)
+        self.provider = SimCloud(world, self.nodes, types, class_kind, boot or Boot())
+        volumes = Volumes(world, lambda: sorted({o.zone for type_ in self.provider.types for o in type_.offerings}))
+        self.kubelets = Kubelets(world, self.nodes, volumes)
+        self.scheduler = Scheduler(world, volumes, scheduler)
+        Budgets(world, StandIns(world))
+        for controller in (Deployments, ReplicaSets, StatefulSets, DaemonSets, Jobs, PodCollector, TaintEvictor):
+            controller(world)
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        """By object, what the API server keeps refusing the cluster's own controllers."""
+        return self._world.agenda.refusals
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        await self._world.agenda.run()
+
+    def client(self, author: str = CONTROLLER, network: Network | None = None) -> SimClient:
+        return SimClient(self.server, author, network)
+
+    def observe(self, observer: Observer) -> None:
+        self.server.observers.append(observer)
+
+    def get(self, kind: Kind[T], key: str) -> T | None:
+        return self.server.get(kind, key)
+
+    def all(self, kind: Kind[T]) -> list[T]:
+        return list(self.server.all(kind).values())
+
+    def apply(self, *manifests: Json) -> None:
+        """Creates or updates. An object with a UID or a status comes from a dump, and keeps them."""
+        for manifest in in_order(manifests):
+            obj = self._applier.apply(manifest)
+            if isinstance(obj, NodeClaim) and self.provider.class_kind.is_named_by(obj.class_ref):
+                self.provider.adopt(obj)
+
+    def delete(self, kind: Kind[Object], key: str, *, grace_seconds: int | None = None) -> None:
+        self.server.delete(kind, _qualified(kind, key), USER, grace_seconds=grace_seconds)
+
+    def scale(self, key: str, replicas: int, kind: Kind[Object] = DEPLOYMENT) -> None:
+        self.server.patch(kind, _qualified(kind, key), {"spec": {"replicas": replicas}}, USER)
+
+    def restart(self, key: str, kind: Kind[Object] = DEPLOYMENT) -> None:
+        """As `kubectl rollout restart`."""
+        stamp = {"annotations": {"kubectl.kubernetes.io/restartedAt": self.server.timestamp()}}
+        self.server.patch(kind, _qualified(kind, key), {"spec": {"template": {"metadata": stamp}}}, USER)
+
+
+def _qualified(kind: Kind[Object], key: str) -> str:
+    return f"default/{key}" if kind.namespaced and "/" not in key else key

@@ -1,0 +1,124 @@
+"""Nodes joining, turning Ready and falling silent, and the taints that follow."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.nodes import Node
+from nodesmith.api.quantity import format_resources
+from nodesmith.api.taints import CORDON_TAINT, NO_EXECUTE, NO_SCHEDULE, UNREGISTERED_TAINT, Taint, among
+from nodesmith.sim.agenda import Chores
+from nodesmith.sim.documents import owner_reference
+from nodesmith.sim.observer import AGENT, KUBELET, SYSTEM, Machine
+from nodesmith.sim.world import Boot, World
+
+READY = {"type": "Ready", "status": "True", "reason": "KubeletReady"}
+_STARTING = {"type": "Ready", "status": "False", "reason": "KubeletNotReady"}
+_SILENT = {"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}
+_TAINT_KEYS = {"False": keys.NOT_READY, "Unknown": keys.UNREACHABLE}
+
+
+class Nodes:
+    def __init__(self, world: World) -> None:
+        self._world, self._server = world, world.server
+        self._silent: set[str] = set()
+        self._names: dict[str, str] = {}  # by provider ID, of every node that has joined
+        self._chores = Chores(world.agenda, "node", self._follow_conditions)
+        world.server.subscribe(kinds.NODE, self._node_changed)
+
+    def has_kubelet(self, name: str) -> bool:
+        node = self._server.get(kinds.NODE, name)
+        ready = node.status.condition("Ready") if node and name not in self._silent else None
+        return ready is not None and ready.status != "Unknown"
+
+    def boot(self, machine: Machine, claim: NodeClaim, boot: Boot, seconds: float) -> None:
+        if boot.joins:
+            unready = max(0, min(boot.unready_seconds, seconds))
+            self._world.agenda.after(seconds - unready, self._join, machine, claim, boot, unready)
+
+    def silence(self, machine: Machine) -> None:
+        """The instance's kubelet ends for good."""
+        name = self._names.get(machine.instance.provider_id, machine.node_name)
+        self._silent.add(name)
+        self._world.agenda.after(self._world.timings.node_silence, self._mark_unreachable, name)
+
+    def taint(self, name: str, taint: Taint, author: str = AGENT) -> None:
+        if (node := self._server.get(kinds.NODE, name)) and not among(taint, node.spec.taints):
+            self._set_taints(node, (*node.spec.taints, taint), author)
+
+    def untaint(self, name: str, taint: Taint, author: str = AGENT) -> None:
+        if node := self._server.get(kinds.NODE, name):
+            self._set_taints(node, [other for other in node.spec.taints if not other.same_as(taint)], author)
+
+    def _join(self, machine: Machine, claim: NodeClaim, boot: Boot, unready_seconds: float) -> None:
+        name, instance, after = machine.node_name, machine.instance, self._world.agenda.after
+        if machine.stopping or instance.provider_id in self._names:
+            return
+        taints = [*claim.spec.all_taints, *(t.taint for t in boot.taints if not t.appears), UNREGISTERED_TAINT]
+        smaller = boot.allocatable.get(machine.offering.instance_type, {})
+        body = {
+            "metadata": {"name": name, "labels": {**claim.metadata.labels, **instance.labels, keys.HOSTNAME: name}},
+            "spec": {
+                "providerID": instance.provider_id,
+                "taints": list({(t.key, t.effect): msgspec.to_builtins(t) for t in taints}.values()),
+            },
+            "status": {
+                "capacity": format_resources(instance.capacity),
+                "allocatable": format_resources(instance.allocatable | smaller),
+                "conditions": [_STARTING | {"lastTransitionTime": self._server.timestamp()}],
+            },
+        }
+        node = self._server.create(kinds.NODE, body, KUBELET)
+        self._register_drivers(node, boot.volume_limits)
+        if boot.becomes_ready:
+            after(unready_seconds, self._mark_ready, name)
+        delays = boot.startup_taint_seconds
+        for taint in claim.spec.startup_taints or ():
+            if (delay := delays.get(taint.key) if isinstance(delays, Mapping) else delays) is not None:
+                after(delay, self.untaint, name, taint)
+        for passing in boot.taints:
+            if passing.appears:
+                after(passing.appears, self.taint, name, passing.taint)
+            if passing.lasts is not None:
+                after(passing.appears + passing.lasts, self.untaint, name, passing.taint)
+
+    def _register_drivers(self, node: Node, limits: Mapping[str, int]) -> None:
+        if limits:
+            drivers = [{"name": n, "nodeID": node.name, "allocatable": {"count": c}} for n, c in limits.items()]
+            meta = {"name": node.name, "ownerReferences": [owner_reference(kinds.NODE, node)]}
+            self._server.create(kinds.CSI_NODE, {"metadata": meta, "spec": {"drivers": drivers}}, KUBELET)
+
+    def _mark_ready(self, name: str) -> None:
+        if self.has_kubelet(name):
+            self._server.set_conditions(kinds.NODE, name, [READY], KUBELET)
+
+    def _mark_unreachable(self, name: str) -> None:
+        if self._server.get(kinds.NODE, name):
+            self._server.set_conditions(kinds.NODE, name, [_SILENT], SYSTEM)
+            for pod in self._world.pods_on(name):
+                if pod.ready:
+                    self._server.set_conditions(kinds.POD, pod.key, [{"type": "Ready", "status": "False"}], SYSTEM)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if new and (old is None or old.spec is not new.spec or old.status is not new.status):
+            self._names[new.spec.provider_id] = new.name
+            self._chores.add(new.name)
+
+    def _follow_conditions(self, name: str) -> None:
+        """The node lifecycle controller's taints."""
+        if (node := self._server.get(kinds.NODE, name)) is None:
+            return
+        ready = node.status.condition("Ready")
+        wanted = [CORDON_TAINT] if node.spec.unschedulable else []
+        if ready and (key := _TAINT_KEYS.get(ready.status)):
+            now = self._server.clock.now().replace(microsecond=0)
+            wanted += [Taint(key, effect=NO_SCHEDULE), Taint(key, effect=NO_EXECUTE, time_added=now)]
+        managed = (keys.NOT_READY, keys.UNREACHABLE, keys.UNSCHEDULABLE)
+        kept = [taint for taint in node.spec.taints if taint.key not in managed or among(taint, wanted)]
+        self._set_taints(node, kept + [taint for taint in wanted if not among(taint, kept)], SYSTEM)
+
+    def _set_taints(self, node: Node, taints: Sequence[Taint], author: str) -> None:
+        if tuple(taints) != node.spec.taints:
+            self._server.patch(kinds.NODE, node.name, {"spec": {"taints": msgspec.to_builtins(list(taints))}}, author)

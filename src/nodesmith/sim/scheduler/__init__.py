@@ -1,0 +1,1 @@
+"""A stand-in for kube-scheduler 1.34."""

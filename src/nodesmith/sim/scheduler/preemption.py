@@ -1,0 +1,71 @@
+"""Which pods to delete so that a more important one fits."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from nodesmith.api import kinds
+from nodesmith.api.pods import Pod
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.sim.eviction import budgets_over
+from nodesmith.sim.scheduler.view import View
+
+
+class Candidate(NamedTuple):
+    node: NodeState
+    victims: list[Pod]
+    violations: int
+
+
+def best_candidate(
+    view: View, pod: Pod, nodes: Iterable[NodeState], fits: Callable[[NodeState], bool]
+) -> Candidate | None:
+    candidates = filter(None, (_candidate(view, pod, node, fits) for node in nodes))
+    return min(candidates, key=lambda candidate: _harm(view, candidate), default=None)
+
+
+def _candidate(view: View, pod: Pod, node: NodeState, fits: Callable[[NodeState], bool]) -> Candidate | None:
+    """Removes every lesser pod, then spares as many as it can: first those that a budget protects, then by rank."""
+    lesser = [state for state in node.pods.values() if state.pod.spec.priority < pod.spec.priority]
+    if not lesser:
+        return None
+    model, victims = view.model, []
+    with model.trial():
+        for state in lesser:
+            model.lift(state, node)
+        if not fits(node):
+            return None
+        lesser.sort(key=lambda state: (-state.pod.spec.priority, _started(view, state.pod)))
+        protected = _protected(view, lesser)
+        for state in sorted(lesser, key=lambda state: state not in protected):
+            model.put(state, node)
+            if not fits(node):
+                model.lift(state, node)
+                victims.append(state)
+    violations = sum(state in protected for state in victims)
+    return Candidate(node, [state.pod for state in victims], violations) if victims else None
+
+
+def _protected(view: View, pods: Sequence[PodState]) -> set[PodState]:
+    """Those whose deletion, in this order, would overdraw a budget."""
+    spent: Counter[str] = Counter()
+    protected = set()
+    for state in pods:
+        for pdb in budgets_over(view.server, state.pod):
+            if pdb.spec.selector and pdb.spec.selector.requirements and state.pod.name not in pdb.status.disrupted_pods:
+                spent[pdb.key] += 1
+                if spent[pdb.key] > pdb.status.disruptions_allowed:
+                    protected.add(state)
+    return protected
+
+
+def _harm(view: View, candidate: Candidate) -> tuple[float, ...]:
+    priorities = [victim.spec.priority for victim in candidate.victims]
+    highest = max(priorities)
+    oldest = min(_started(view, victim) for victim in candidate.victims if victim.spec.priority == highest)
+    # The offset makes every victim add to the sum, whatever its sign.
+    return candidate.violations, highest, sum(p + 2**31 for p in priorities), len(priorities), -oldest
+
+
+def _started(view: View, pod: Pod) -> float:
+    return (view.server.all(kinds.POD)[pod.key].status.start_time or view.server.clock.now()).timestamp()

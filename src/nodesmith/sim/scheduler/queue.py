@@ -1,0 +1,106 @@
+"""Which pods the scheduler tries next, and what makes it try a refused one again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nodesmith.api import kinds
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.sim.agenda import REACTION_SECONDS
+from nodesmith.sim.scheduler.view import STORAGE_KINDS, matters
+from nodesmith.sim.world import World
+
+FIRST_BACKOFF_SECONDS, LAST_BACKOFF_SECONDS = 1, 10
+FLUSH_SECONDS = 300
+
+
+@dataclass(eq=False)
+class _Entry:
+    key: str
+    priority: int
+    since: float
+    backoff: float = 0
+
+
+class Queue:
+    def __init__(self, world: World, work: Callable[[], None]) -> None:
+        self.names = {"default-scheduler"}
+        """Pods that ask for any other scheduler are left alone."""
+        self._world, self._work = world, work
+        self._active: dict[str, _Entry] = {}
+        self._refused: dict[str, _Entry] = {}
+        self._sociable: dict[str, None] = {}  # refused pods that another pod's arrival might help
+        self._taken: dict[str, _Entry] = {}
+        self._flush_due = False
+        world.server.subscribe(kinds.POD, self._pod_changed)
+        world.server.subscribe(kinds.NODE, self._node_changed)
+        for kind in STORAGE_KINDS:
+            world.server.subscribe(kind, lambda old, new: self.retry_all())
+
+    def take(self) -> list[str]:
+        """By priority, then age. As in kube-scheduler, a back-off only puts a pod behind those that have none."""
+        now = self._now()
+        self._taken, self._active = self._active, {}
+        entries = sorted(self._taken.values(), key=lambda e: (e.since + e.backoff > now, -e.priority, e.since))
+        return [entry.key for entry in entries]
+
+    def refuse(self, key: str, *, sociable: bool) -> None:
+        entry = self._refused[key] = self._taken.pop(key)
+        entry.since = self._now()
+        entry.backoff = min(2 * entry.backoff or FIRST_BACKOFF_SECONDS, LAST_BACKOFF_SECONDS)
+        if sociable:
+            self._sociable[key] = None
+        if not self._flush_due:
+            self._flush_due = True
+            self._world.agenda.after(FLUSH_SECONDS, self._flush)
+
+    def retry_all(self) -> None:
+        for key in list(self._refused):
+            self._retry(key)
+
+    def _retry(self, key: str) -> None:
+        self._sociable.pop(key, None)
+        self._activate(self._refused.pop(key))
+
+    def _activate(self, entry: _Entry) -> None:
+        if not self._active:
+            self._world.agenda.after(REACTION_SECONDS, self._work)
+        self._active[entry.key] = entry
+
+    def _flush(self) -> None:
+        now = self._now()
+        for key in [key for key, entry in self._refused.items() if now - entry.since > FLUSH_SECONDS - 1]:
+            self._retry(key)
+        self._flush_due = bool(self._refused)
+        if self._refused:
+            self._world.agenda.after(next(iter(self._refused.values())).since + FLUSH_SECONDS - now, self._flush)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if (pod := new or old) is None or not matters(old, new):
+            return
+        key = pod.key
+        entry = self._active.pop(key, None) or self._refused.pop(key, None)
+        self._sociable.pop(key, None)
+        if new and self._is_ours(new):
+            self._activate(entry or _Entry(key, new.spec.priority, self._now()))
+        elif (new is None or new.finished) and (pod.spec.node_name or pod.status.nominated_node_name):
+            self.retry_all()
+        elif pod.spec.node_name:
+            for waiting in list(self._sociable):
+                self._retry(waiting)
+
+    def _is_ours(self, pod: Pod) -> bool:
+        spec = pod.spec
+        waits = not (spec.node_name or spec.scheduling_gates or pod.deleting or pod.finished)
+        return waits and spec.scheduler_name in self.names
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if old is None or new is None or _offer(old) != _offer(new):
+            self.retry_all()
+
+    def _now(self) -> float:
+        return self._world.server.clock.now().timestamp()
+
+
+def _offer(node: Node) -> tuple[object, ...]:
+    return node.metadata.labels, node.spec.taints, node.spec.unschedulable, node.status.allocatable

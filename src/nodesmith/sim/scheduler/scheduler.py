@@ -1,0 +1,193 @@
+"""Filtering, choosing, binding and preempting, one pod at a time."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Literal
+
+from nodesmith.api import kinds
+from nodesmith.api.pods import Pod
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.scheduling.node_rules import fixed_refusal, resource_refusal
+from nodesmith.scheduling.rules import company_refusal, refusal, refusal_everywhere
+from nodesmith.sim.eviction import disrupt
+from nodesmith.sim.observer import SCHEDULER
+from nodesmith.sim.scheduler.preemption import best_candidate
+from nodesmith.sim.scheduler.queue import Queue
+from nodesmith.sim.scheduler.scoring import relative_scores, resource_score, soft_taints
+from nodesmith.sim.scheduler.view import View, assumed_requests
+from nodesmith.sim.volumes import Volumes
+from nodesmith.sim.workloads.daemon_sets import pinned_node
+from nodesmith.sim.world import World
+
+Mode = Literal["default", "most-allocated", "adversary", "heedless"]
+"""An adversary takes pods in any order to any legal node. Unless it is heedless, it avoids PreferNoSchedule taints."""
+
+_ADVERSARIES = ("adversary", "heedless")
+_ALWAYS_SCORED = 100
+_HELD = "HeldForNominatedPod"
+
+
+class Scheduler:
+    def __init__(self, world: World, volumes: Volumes, mode: Mode) -> None:
+        self._world, self._server, self._volumes, self._mode = world, world.server, volumes, mode
+        self._view = View(world.server)
+        self._model = self._view.model
+        self._nominated: dict[str, dict[str, None]] = {}  # pods by node
+        self._hopeless: dict[Hashable, str] = {}  # pods like these have failed since anything last changed
+        self._next_node = 0
+        self.queue = Queue(world, self._work)
+        world.server.subscribe(kinds.POD, self._note_nomination)
+
+    def _note_nomination(self, old: Pod | None, new: Pod | None) -> None:
+        if old and (name := old.status.nominated_node_name):
+            del self._nominated[name][old.key]
+            if not self._nominated[name]:
+                del self._nominated[name]
+        if new and (name := new.status.nominated_node_name):
+            self._nominated.setdefault(name, {})[new.key] = None
+
+    def _work(self) -> None:
+        keys = self.queue.take()
+        if self._mode in _ADVERSARIES:
+            self._world.random.shuffle(keys)
+        self._hopeless.clear()
+        for key in keys:
+            self._view.catch_up()
+            self._schedule(self._server.all(kinds.POD)[key], self._model.pods.all[key])
+
+    def _schedule(self, pod: Pod, state: PodState) -> None:
+        nominee = self._model.nodes.get(pod.status.nominated_node_name)
+        likeness = state.cls, state.volumes, pod.spec.priority, pod.spec.preemption_policy, nominee and pod.key
+        if (message := self._hopeless.get(likeness)) is not None:
+            self._refuse(pod, state, message, "")
+            return
+        if nominee and self._fits(state, nominee):
+            self._bind(pod, nominee)
+            return
+        scores, refusals = self._filter(state)
+        if scores:
+            self._bind(pod, self._choose(state, scores))
+            return
+        counts = ", ".join(f"{count} {code}" for code, count in sorted(Counter(refusals).items()))
+        message = f"0/{len(self._model.nodes)} nodes are available: {counts or 'there is none to try'}."
+        if nomination := self._preempt(pod, state, nominee):
+            self._hopeless.clear()
+        else:
+            self._hopeless[likeness] = message
+        self._refuse(pod, state, message, nomination)
+
+    def _nodes_for(self, pod: Pod) -> list[NodeState]:
+        if name := pinned_node(pod):
+            return [self._model.nodes[name]] if name in self._model.nodes else []
+        return list(self._model.nodes.values())
+
+    def _filter(self, state: PodState) -> tuple[dict[NodeState, int], list[str]]:
+        """The nodes that would do, with their resource scores, and the codes of the others' refusals."""
+        model, needs, nodes = self._model, state.cls.needs, self._nodes_for(state.pod)
+        if reason := refusal_everywhere(model, state):
+            return {}, [reason.code] * len(nodes)
+        enough = len(nodes)
+        if enough > _ALWAYS_SCORED and self._mode not in _ADVERSARIES:  # a large cluster is searched in part, by turns
+            enough = max(_ALWAYS_SCORED, len(nodes) * max(5, 50 - len(nodes) // 125) // 100)
+            self._next_node %= len(nodes)
+            nodes = nodes[self._next_node :] + nodes[: self._next_node]
+        question, verdicts = (needs, assumed_requests(state.pod)), self._view.verdicts
+        minds_company = needs.ports or state.volumes.attachments or state.cls.counted_by or _has_pod_rules(state)
+        scores: dict[NodeState, int] = {}
+        refusals: list[str] = []
+        for node in nodes:
+            known = verdicts.get(node.name) or verdicts.setdefault(node.name, {})
+            if (verdict := known.get(question)) is None:
+                reason = fixed_refusal(needs, needs.required, node.shape) or resource_refusal(needs, node)
+                packs = self._mode == "most-allocated"
+                verdict = known[question] = (
+                    reason.code if reason else resource_score(self._view, *question, node, packs)
+                )
+            if isinstance(verdict, str):
+                refusals.append(verdict)
+            elif minds_company and (reason := company_refusal(model, state, needs.required, node)):
+                refusals.append(reason.code)
+            elif node.name in self._nominated and not self._fits(state, node):
+                refusals.append(_HELD)
+            else:
+                scores[node] = verdict
+                if len(scores) == enough:
+                    break
+        self._next_node += len(scores) + len(refusals)
+        return scores, refusals
+
+    def _fits(self, state: PodState, node: NodeState) -> bool:
+        """The pod must fit both with and without the pods of its rank or higher that are promised the node."""
+        if refusal(self._model, state, node):
+            return False
+        with self._model.trial():
+            for other in self._promised(node):
+                if other is not state and other.pod.spec.priority >= state.pod.spec.priority:
+                    self._model.put(other, node)
+            return refusal(self._model, state, node) is None
+
+    def _promised(self, node: NodeState) -> list[PodState]:
+        states = (self._model.pods.all.get(key) for key in self._nominated.get(node.name, ()))
+        return [state for state in states if state and not state.pod.spec.node_name]
+
+    def _choose(self, state: PodState, scores: dict[NodeState, int]) -> NodeState:
+        nodes, totals = list(scores), list(scores.values())
+        if self._mode in _ADVERSARIES:
+            totals = [-soft_taints(state.pod, node) if self._mode == "adversary" else 0 for node in nodes]
+        elif len(nodes) > 1:
+            for weight, more in relative_scores(self._view, state, nodes):
+                totals = [total + weight * score for total, score in zip(totals, more, strict=True)]
+        best = max(totals)
+        return self._world.random.choice([node for node, total in zip(nodes, totals, strict=True) if total == best])
+
+    def _bind(self, pod: Pod, node: NodeState) -> None:
+        self._hopeless.clear()
+        if pod.spec.volumes:
+            self._volumes.provision_for(pod, self._server.all(kinds.NODE)[node.name])
+        self._server.bind(pod.key, node.name, SCHEDULER)
+        if pod.status.nominated_node_name not in ("", node.name):
+            self.queue.retry_all()
+
+    def _refuse(self, pod: Pod, state: PodState, message: str, nomination: str) -> None:
+        said = pod.status.condition("PodScheduled")
+        if said is None or (said.message, pod.status.nominated_node_name) != (message, nomination):
+            condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
+            self._server.set_conditions(
+                kinds.POD, pod.key, [condition], SCHEDULER, nominatedNodeName=nomination or None
+            )
+        if pod.status.nominated_node_name not in ("", nomination):
+            self.queue.retry_all()
+        self.queue.refuse(pod.key, sociable=_has_pod_rules(state))
+
+    def _preempt(self, pod: Pod, state: PodState, nominee: NodeState | None) -> str:
+        """Returns the node that is promised to the pod, if any."""
+        priority, needs = pod.spec.priority, state.cls.needs
+        if pod.spec.preemption_policy == "Never" or min(self._view.priorities, default=priority) >= priority:
+            return ""
+        nodes = [node for node in self._nodes_for(pod) if not fixed_refusal(needs, needs.required, node.shape)]
+        if nominee and nominee in nodes and self._awaits_victims(pod, nominee):
+            return nominee.name
+        self._world.random.shuffle(nodes)
+        found = best_candidate(self._view, pod, nodes, lambda node: self._fits(state, node))
+        if found is None:
+            return ""
+        for victim in found.victims:
+            disrupt(self._server, self._server.all(kinds.POD)[victim.key], "preemption", SCHEDULER, pod)
+        self._withdraw([other.pod for other in self._promised(found.node) if other.pod.spec.priority < priority])
+        return found.node.name
+
+    def _awaits_victims(self, pod: Pod, node: NodeState) -> bool:
+        leaving = (p for p in self._world.pods_on(node.name) if p.deleting and p.spec.priority < pod.spec.priority)
+        return any(
+            (c := p.status.condition("DisruptionTarget")) and c.reason == "PreemptionByScheduler" for p in leaving
+        )
+
+    def _withdraw(self, pods: Sequence[Pod]) -> None:
+        for pod in pods:
+            self._server.patch(kinds.POD, pod.key, {"status": {"nominatedNodeName": None}}, SCHEDULER, status=True)
+            self.queue.retry_all()
+
+
+def _has_pod_rules(state: PodState) -> bool:
+    required = state.cls.needs.required
+    return bool(required.spreads or required.affinity or required.anti_affinity)

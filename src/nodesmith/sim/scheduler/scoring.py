@@ -1,0 +1,139 @@
+"""The scores of kube-scheduler's default profile, each from 0 to 100 before its weight. Images are not scored."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from nodesmith.api import keys
+from nodesmith.api.pods import Pod
+from nodesmith.api.quantity import CPU, MEMORY
+from nodesmith.api.selectors import satisfied
+from nodesmith.api.taints import PREFER_NO_SCHEDULE, tolerated
+from nodesmith.cluster.needs import Needs
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.sim.kinds import SERVICE
+from nodesmith.sim.scheduler.view import View, flock_of, preferred_company
+
+TAINT_WEIGHT, NODE_AFFINITY_WEIGHT, SPREAD_WEIGHT, POD_AFFINITY_WEIGHT = 3, 2, 2, 2
+DEFAULT_HOST_SKEW, DEFAULT_ZONE_SKEW = 3, 5
+
+Scores = Sequence[int]
+
+
+def resource_score(view: View, needs: Needs, assumed: tuple[int, int], node: NodeState, packs: bool) -> int:
+    """Least allocated, or most if `packs`, plus balanced allocation. Both have a weight of 1."""
+    requests, fits, shares = dict(needs.requests), [], []
+    for resource, extra in zip((CPU, MEMORY), assumed, strict=True):
+        if size := node.shape.allocatable.get(resource):
+            used = node.requested.get(resource, 0) + requests.get(resource, 0)
+            shares.append(min(used / size, 1))
+            used = min(size, used + extra + view.assumed[resource].get(node.name, 0))
+            fits.append((used if packs else size - used) * 100 // size)
+    if not fits:
+        return 0
+    balance = int((1 - abs(shares[0] - shares[-1]) / 2) * 100) if CPU in requests or MEMORY in requests else 0
+    return sum(fits) // len(fits) + balance
+
+
+def soft_taints(pod: Pod, node: NodeState) -> int:
+    return sum(t.effect == PREFER_NO_SCHEDULE and not tolerated(t, pod.spec.tolerations) for t in node.shape.taints)
+
+
+def relative_scores(view: View, state: PodState, nodes: Sequence[NodeState]) -> Iterator[tuple[int, Scores]]:
+    """The weighted scores that compare the nodes with one another. One that is the same for all may be left out."""
+    pod = state.pod
+    taints = [soft_taints(pod, node) if node.shape.taints else 0 for node in nodes]
+    if any(taints):
+        yield TAINT_WEIGHT, [100 - score for score in _scaled(taints)]
+    if terms := pod.spec.affinity.node_affinity.preferred:
+        liked = [(t.weight, t.preference) for t in terms if t.preference.match_expressions or t.preference.match_fields]
+        weights = [
+            sum(
+                weight
+                for weight, term in liked
+                if satisfied(term.match_expressions, node.shape.labels)
+                and all(field.admits(node.name) for field in term.match_fields)
+            )
+            for node in nodes
+        ]
+        yield NODE_AFFINITY_WEIGHT, _scaled(weights)
+    spread = _own_spread if pod.spec.topology_spread_constraints else _default_spread
+    if crowding := spread(view, state, nodes):
+        yield SPREAD_WEIGHT, _emptiest_first(crowding)
+    if company := _company(view, state, nodes):
+        low, high = min(company), max(company)
+        yield POD_AFFINITY_WEIGHT, [100 * (total - low) // (high - low or 1) for total in company]
+
+
+def _scaled(values: Scores) -> Scores:
+    highest = max(values) or 1
+    return [100 * value // highest for value in values]
+
+
+def _emptiest_first(crowding: Sequence[float | None]) -> Scores:
+    """None stands for a node that lacks a topology key."""
+    rounded = [None if value is None else int(value + 0.5) for value in crowding]
+    known = [value for value in rounded if value is not None] or [0]
+    low, high = min(known), max(known)
+    return [0 if value is None else 100 * (high + low - value) // high if high else 100 for value in rounded]
+
+
+def _own_spread(view: View, state: PodState, nodes: Sequence[NodeState]) -> Sequence[float | None]:
+    spreads = [spread for preference in state.cls.needs.preferences for spread in preference.spreads]
+    if not spreads:
+        return []
+    totals = {node: 0.0 for node in nodes if all(spread.query.key in node.shape.labels for spread in spreads)}
+    for spread in spreads:
+        key, counts = spread.query.key, view.model.topology.tallies[spread.query].counts
+        weight = math.log(len({node.shape.labels[key] for node in totals}) + 2)
+        for node in totals:
+            totals[node] += counts.get(node.shape.labels[key], 0) * weight + spread.max_skew - 1
+    return [totals.get(node) for node in nodes]
+
+
+def _default_spread(view: View, state: PodState, nodes: Sequence[NodeState]) -> Sequence[float | None]:
+    """A pod with no constraints of its own avoids its fellows' hosts and zones."""
+    fellows = _fellows(view, state.pod)
+    if fellows is None:
+        return []
+    filters = state.cls.needs.required.filters
+    by_zone: dict[str | None, int] = {}
+    for name, count in fellows.items():
+        if (node := view.model.nodes.get(name)) and (not filters or all(f.passes(node.shape.labels) for f in filters)):
+            zone = node.shape.labels.get(keys.ZONE)
+            by_zone[zone] = by_zone.get(zone, 0) + count
+    zones = [node.shape.labels.get(keys.ZONE) for node in nodes]
+    host_weight, zone_weight = math.log(len(nodes) + 2), math.log(len(set(zones)) + 2)
+    for_zone = {z: 0 if z is None else by_zone.get(z, 0) * zone_weight + DEFAULT_ZONE_SKEW - 1 for z in set(zones)}
+    return [
+        fellows.get(node.name, 0) * host_weight + DEFAULT_HOST_SKEW - 1 + for_zone[zone]
+        for node, zone in zip(nodes, zones, strict=True)
+    ]
+
+
+def _fellows(view: View, pod: Pod) -> Mapping[str, int] | None:
+    """By node, the pods of the same owner or, failing one, of the same Services."""
+    if flock := flock_of(pod):
+        return view.flocks.get(flock, {})
+    namespace, labels = pod.metadata.namespace, pod.metadata.labels.items()
+    selectors = (
+        s.spec.selector.items() for s in view.server.all(SERVICE).values() if s.metadata.namespace == namespace
+    )
+    if not (selected := {label for selector in selectors if selector <= labels for label in selector}):
+        return None
+    others = (state.pod for state in view.model.pods.all.values() if state.cls.identity.namespace == namespace)
+    return Counter(p.spec.node_name for p in others if not p.deleting and selected <= p.metadata.labels.items())
+
+
+def _company(view: View, state: PodState, nodes: Sequence[NodeState]) -> Scores:
+    """The pod's liking for its would-be neighbours, and theirs for it."""
+    weights: Counter[tuple[str, str | None]] = Counter()
+    for query, weight in preferred_company(state):
+        for domain, count in view.model.topology.tallies[query].counts.items():
+            weights[query.key, domain] += weight * count
+    for query in state.cls.counted_by:
+        for name, weight in view.likings.get(query, {}).items():
+            if (node := view.model.nodes.get(name)) and query.key in node.shape.labels:
+                weights[query.key, node.shape.labels[query.key]] += weight
+    topology_keys = {key for key, _ in weights}
+    return [sum(weights[key, n.shape.labels.get(key)] for key in topology_keys) for n in nodes] if weights else []

@@ -1,0 +1,123 @@
+"""What the scheduler knows: the model, without NodeClaims, and the counts that only scoring and preemption need."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from nodesmith.api import kinds
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Object
+from nodesmith.api.pods import Pod
+from nodesmith.api.quantity import CPU, MEMORY
+from nodesmith.cluster.model import Change, Cluster
+from nodesmith.cluster.needs import Needs, Query
+from nodesmith.cluster.state import Key, PodState, bump
+from nodesmith.sim.server import ApiServer
+
+STORAGE_KINDS = (kinds.VOLUME, kinds.VOLUME_CLAIM, kinds.STORAGE_CLASS, kinds.CSI_NODE)
+# Scoring takes a container that requests nothing to request this much.
+ASSUMED = {CPU: 100, MEMORY: 200 * 2**20}
+REQUIRED_AFFINITY_WEIGHT = 1
+_SPREAD_OWNERS = ("ReplicaSet", "StatefulSet", "ReplicationController")
+
+
+class _Footprint(NamedTuple):
+    node: str
+    priority: int
+    flock: str
+    assumed: tuple[int, int]
+    likings: tuple[tuple[Query, int], ...]
+
+
+def matters(old: Pod | None, new: Pod | None) -> bool:
+    """Whether the change is one that scheduling can see."""
+    if old is None or new is None or old.spec is not new.spec:
+        return True
+    return (old.deleting, old.finished, old.metadata.labels) != (new.deleting, new.finished, new.metadata.labels)
+
+
+def assumed_requests(pod: Pod) -> tuple[int, int]:
+    cpu, memory = (
+        amount * sum(resource not in container.resources.requests for container in pod.spec.containers)
+        for resource, amount in ASSUMED.items()
+    )
+    return cpu, memory
+
+
+def flock_of(pod: Pod) -> str:
+    """The owner whose pods are spread by default."""
+    owner = pod.controller
+    return owner.uid if owner and owner.kind in _SPREAD_OWNERS else ""
+
+
+def preferred_company(state: PodState) -> Iterator[tuple[Query, int]]:
+    """The pod's preferred affinities with their weights, which are negative for anti-affinities."""
+    affinity, preferences = state.pod.spec.affinity, state.cls.needs.preferences
+    liked = (query for preference in preferences for group in preference.affinity for query in group)
+    shunned = (query for preference in preferences for query in preference.anti_affinity)
+    for queries, rules, sign in ((liked, affinity.pod_affinity, 1), (shunned, affinity.pod_anti_affinity, -1)):
+        for query, weight in zip(queries, sorted(term.weight for term in rules.preferred), strict=True):
+            yield query, sign * weight
+
+
+class View:
+    def __init__(self, server: ApiServer) -> None:
+        self.server = server
+        self.model = Cluster()
+        self.priorities: dict[int, int] = {}
+        self.flocks: dict[str, dict[str, int]] = {}
+        """By owner and node, the pods that are not terminating."""
+        self.likings: dict[Query, dict[str, int]] = {}
+        """By node, the total weight with which the pods there want the company of others."""
+        self.assumed: dict[str, dict[str, int]] = {resource: {} for resource in ASSUMED}
+        self.verdicts: dict[str, dict[tuple[Needs, tuple[int, int]], int | str]] = {}
+        """By node, scores and refusals that hold until the node or its pods change."""
+        self._changes: dict[tuple[Kind[Object], str], Object | None] = {}
+        self._footprints: dict[str, _Footprint] = {}
+        for kind in (kinds.NAMESPACE, *STORAGE_KINDS, kinds.NODE):
+            server.subscribe(kind, partial(self._note, kind))
+        server.subscribe(kinds.POD, lambda old, new: self._note(kinds.POD, old, new) if matters(old, new) else None)
+
+    def _note(self, kind: Kind[Object], old: Object | None, new: Object | None) -> None:
+        if obj := new or old:
+            self._changes[kind, obj.key] = new
+
+    def catch_up(self) -> None:
+        changes, self._changes = self._changes, {}
+        if not changes:
+            return
+        self.model.catch_up((Change(*place, obj) for place, obj in changes.items()), self.server.clock.now())
+        for kind, key in changes:
+            if kind is kinds.NODE:
+                self.verdicts.pop(key, None)
+            elif kind is kinds.POD:
+                if old := self._footprints.pop(key, None):
+                    self._count(old, -1)
+                if (state := self.model.pods.all.get(key)) and state.pod.spec.node_name:
+                    self._footprints[key] = _footprint(state)
+                    self._count(self._footprints[key], 1)
+
+    def _count(self, footprint: _Footprint, by: int) -> None:
+        node = footprint.node
+        self.verdicts.pop(node, None)
+        bump(self.priorities, footprint.priority, by)
+        for counts, amount in zip(self.assumed.values(), footprint.assumed, strict=True):
+            bump(counts, node, amount * by)
+        if footprint.flock:
+            _bump_within(self.flocks, footprint.flock, node, by)
+        for query, weight in footprint.likings:
+            _bump_within(self.likings, query, node, weight * by)
+
+
+def _footprint(state: PodState) -> _Footprint:
+    pod, needs = state.pod, state.cls.needs
+    likings = [(query, REQUIRED_AFFINITY_WEIGHT) for group in needs.required.affinity for query in group]
+    likings += preferred_company(state) if needs.preferences else ()
+    flock = "" if pod.deleting else flock_of(pod)
+    return _Footprint(pod.spec.node_name, pod.spec.priority, flock, assumed_requests(pod), tuple(likings))
+
+
+def _bump_within(groups: dict[Key, dict[str, int]], group: Key, node: str, by: int) -> None:
+    bump(groups.setdefault(group, {}), node, by)
+    if not groups[group]:
+        del groups[group]

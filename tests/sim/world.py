@@ -1,0 +1,80 @@
+"""A running cluster with hand-made nodes, and a record of what happens in it."""
+
+import asyncio
+import functools
+import inspect
+from collections import Counter
+from random import Random
+
+from nodesmith.api import keys, kinds
+from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.loop import VirtualClock, run_virtual
+from nodesmith.sim.observer import Observer
+from tests.support.manifests import small_catalogue
+
+
+class World(SimCluster, Observer):
+    def __init__(self, seed=0, **options):
+        super().__init__(VirtualClock(), Random(seed), small_catalogue(), **options)
+        self.changes, self.evictions, self.instance_events = [], [], []
+        self.observe(self)
+        self.task = asyncio.create_task(self.run())
+
+    def changed(self, change):
+        self.changes.append(change)
+
+    def evicted(self, pod, cause, author, preemptor):
+        self.evictions.append((pod.name, cause, preemptor and preemptor.name))
+
+    def launched(self, machine):
+        self.instance_events.append("launched")
+
+    def terminating(self, machine, author):
+        self.instance_events.append(f"terminating by {author}")
+
+    def terminated(self, machine):
+        self.instance_events.append("terminated")
+
+    def pod(self, name):
+        return self.get(kinds.POD, f"default/{name}")
+
+    def pods(self, app=None):
+        return [pod for pod in self.all(kinds.POD) if app in (None, pod.metadata.labels.get("app"))]
+
+    def places(self, app=None):
+        return Counter(pod.spec.node_name for pod in self.pods(app))
+
+
+def virtual(test):
+    """Runs an async test in virtual time."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        run_virtual(test(*args, **kwargs))
+
+    run.__signature__ = inspect.signature(test)
+    del run.__wrapped__
+    return run
+
+
+def node(name, cpu=4, zone="za", taints=(), **labels):
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": {keys.ZONE: zone} | labels},
+        "spec": {"taints": list(taints)},
+        "status": {"allocatable": {"cpu": cpu, "memory": f"{4 * cpu}Gi", "pods": 110}},
+    }
+
+
+def priority_class(name, value, **more):
+    return {
+        "apiVersion": "scheduling.k8s.io/v1",
+        "kind": "PriorityClass",
+        "metadata": {"name": name},
+        "value": value,
+    } | more
+
+
+def times(**durations):
+    return {f"{keys.OWN_PREFIX}{name}-time": value for name, value in durations.items()}
