@@ -1,0 +1,90 @@
+"""The production controllers on a simulated cluster."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from random import Random
+from typing import Self, TypeVar
+
+import structlog
+from structlog.typing import EventDict, FilteringBoundLogger, Processor
+
+from nodesmith.controllers.metrics import Metrics
+from nodesmith.controllers.operator import Operator
+from nodesmith.controllers.settings import Settings
+from nodesmith.sim.api import Network, SimClient
+from nodesmith.sim.cluster import SimCluster
+
+R = TypeVar("R")
+
+
+class Simulation:
+    """Within `run_virtual`, `async with Simulation(cluster, seed):` runs the cluster and an operator on it.
+
+    Time passes while the body waits. A crash of either ends the body, with an ExceptionGroup.
+    """
+
+    def __init__(
+        self, cluster: SimCluster, seed: int = 0, *, settings: Settings | None = None, network: Network | None = None
+    ) -> None:
+        self.cluster = cluster
+        self.errors: list[EventDict] = []
+        """What the controllers have logged as errors."""
+        self.client: SimClient = cluster.client(network=network)
+        """The operator's way to the API server."""
+        self.operator: Operator | None = None
+        """None while it is down."""
+        self._random, self._settings = Random(f"operator {seed}"), settings or Settings()
+        self._tasks = asyncio.TaskGroup()
+        self._running: dict[str, asyncio.Task[None]] = {}
+
+    async def __aenter__(self) -> Self:
+        await self._tasks.__aenter__()
+        self._running["cluster"] = self._tasks.create_task(self.cluster.run())
+        self.start()
+        return self
+
+    async def __aexit__(self, *failure: object) -> None:
+        for task in self._running.values():
+            task.cancel()
+        await self._tasks.__aexit__(*failure)  # type: ignore[arg-type]
+
+    def start(self) -> None:
+        """Starts an operator with no memory of any before it, unless one is running."""
+        if self.operator is None:
+            self.operator = Operator(
+                api=self.client,
+                provider=self.cluster.provider,
+                clock=self.cluster.clock,
+                random=self._random,
+                settings=self._settings,
+                log=self._logger(),
+                metrics=Metrics(),
+                offload=_inline,
+            )
+            self._running["operator"] = self._tasks.create_task(self.operator.run())
+
+    def kill(self) -> None:
+        """Ends the operator as SIGKILL would. It may be called from within one of the operator's own requests."""
+        if self.operator is not None:
+            self.operator = None
+            self._running.pop("operator").cancel()
+
+    async def restart(self, down_seconds: float = 0) -> None:
+        self.kill()
+        await asyncio.sleep(max(down_seconds, 0.001))  # cancellation takes a few turns of the loop to reach every task
+        self.start()
+
+    def _logger(self) -> FilteringBoundLogger:
+        def keep(_: object, __: str, event: EventDict) -> EventDict:
+            self.errors.append(event)
+            raise structlog.DropEvent
+
+        errors_only = structlog.make_filtering_bound_logger(logging.ERROR)
+        processors: list[Processor] = [structlog.processors.format_exc_info, keep]
+        log: FilteringBoundLogger = structlog.wrap_logger(structlog.ReturnLogger(), processors, errors_only).bind()
+        return log
+
+
+async def _inline(planner: Callable[[], R]) -> R:
+    return planner()
