@@ -24,10 +24,16 @@ CLAIM = NodeClaim(
 )
 RUNNING = m.typed(POD, m.pod("agent") | {"status": {"phase": "Running"}})
 TOLERANT = m.typed(POD, m.pod("waiting", tolerations=[{"operator": "Exists"}]))
+ELSEWHERE = m.typed(POD, m.pod("elsewhere", tolerations=[{"operator": "Exists"}], nodeSelector={"far": "away"}))
+TOO_BIG = m.typed(POD, m.pod("big", "64", tolerations=[{"operator": "Exists"}]))
+BARRED = m.typed(POD, m.pod("barred", tolerations=[{"key": "team", "operator": "Exists"}]))
+OTHER_TEAM = m.typed(POD, m.pod("other"))
 
 
 def node(*taints, ready=True, cpu="10", labels=None):
-    status = NodeStatus((Condition("Ready", str(ready)),), {"cpu": cpu, "memory": "1Gi"}, {"cpu": cpu})
+    status = NodeStatus(
+        (Condition("Ready", str(ready)),), {"cpu": cpu, "memory": "1Gi"}, {"cpu": cpu, "memory": "1Gi", "pods": 9}
+    )
     return Node(ObjectMeta("n", labels=labels or {}), NodeSpec(taints=taints), status)
 
 
@@ -74,9 +80,10 @@ def test_initialization_waits_in_order(subject, code):
     ("subject", "waiting", "named"),
     [
         (node(NET), [], str(NET)),
-        (node(STRANGE), [RUNNING], str(STRANGE)),
+        (node(STRANGE), [ELSEWHERE, TOO_BIG], str(STRANGE)),
+        (node(STRANGE), [TOLERANT, BARRED], str(STRANGE)),
         (node(ready=False), [TOLERANT], "not Ready"),
-        (node(NET, STRANGE), [TOLERANT], None),
+        (node(NET, STRANGE), [TOLERANT, OTHER_TEAM], None),
         (node(TEAM, CORDON_TAINT, Taint("soft", effect="PreferNoSchedule")), [], None),
         (node(NET, labels={keys.INITIALIZED: "true"}), [], None),
     ],

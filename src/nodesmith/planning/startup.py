@@ -1,6 +1,6 @@
 """Decisions about a new node: the taints it starts with, whether it is initialized, and whether it ever will be."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nodesmith.api import keys
@@ -9,7 +9,17 @@ from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.quantity import format_quantity, parse_resources
 from nodesmith.api.reason import Reason
-from nodesmith.api.taints import UNREGISTERED_TAINT, Taint, among, is_ephemeral, tolerated, undeclared_taints
+from nodesmith.api.taints import (
+    PREFER_NO_SCHEDULE,
+    UNREGISTERED_TAINT,
+    Taint,
+    among,
+    is_ephemeral,
+    tolerated,
+    undeclared_taints,
+)
+from nodesmith.cluster.needs import NODE_NAME
+from nodesmith.cluster.pod_needs import NeedsReader
 
 LEAST_SHARE_OF_PREDICTED = 0.9
 
@@ -60,18 +70,17 @@ def initialization_blocker(claim: NodeClaim, node: Node) -> Reason | None:
     return None
 
 
-def why_unusable(claim: NodeClaim, node: Node, waiting: Collection[Pod]) -> Reason | None:
-    """Why a node that has run only DaemonSets is of no use. `waiting` are the unbound pods that are meant for it."""
-    in_the_way = [
-        taint
-        for taint in undeclared_taints(node.spec.taints, claim.spec.all_taints)
-        if not any(tolerated(taint, pod.spec.tolerations) for pod in waiting)
-    ]
+def why_unusable(claim: NodeClaim, node: Node, pods: Iterable[Pod]) -> Reason | None:
+    """Why a node that has run only DaemonSets is of no use. `pods` are the cluster's."""
+    waiting = _waiting_for(claim, node, pods)
+
+    def bars_pods(taint: Taint) -> bool:
+        return not waiting or not all(tolerated(taint, pod.spec.tolerations) for pod in waiting)
+
+    in_the_way = list(filter(bars_pods, undeclared_taints(node.spec.taints, claim.spec.all_taints)))
     blocker = None if node.initialized else initialization_blocker(claim, node)
-    if blocker and blocker.code == "StartupTaintsExist":
-        startup = _startup_taints(claim, node)
-        if any(all(tolerated(taint, pod.spec.tolerations) for taint in startup) for pod in waiting):
-            blocker = None
+    if blocker and blocker.code == "StartupTaintsExist" and not any(map(bars_pods, _startup_taints(claim, node))):
+        blocker = None
     if blocker or not in_the_way:
         return blocker
     message = f"node {node.name} has had the undeclared {name_taints(in_the_way)} since it was new"
@@ -96,3 +105,20 @@ def name_taints(taints: Sequence[Taint]) -> str:
 
 def _startup_taints(claim: NodeClaim, node: Node) -> list[Taint]:
     return [taint for taint in node.spec.taints if among(taint, claim.spec.startup_taints or ())]
+
+
+def _waiting_for(claim: NodeClaim, node: Node, pods: Iterable[Pod]) -> list[Pod]:
+    """The unbound pods that the node would suit by its size, its labels and the taints that it is meant to keep."""
+    reader, room = NeedsReader(), parse_resources(node.status.allocatable)
+    labels = node.metadata.labels | {NODE_NAME: node.name}
+    lasting = [taint for taint in claim.spec.taints or () if taint.effect != PREFER_NO_SCHEDULE]
+
+    def suits(pod: Pod) -> bool:
+        needs = reader.read(pod.metadata, pod.spec, pod.status)
+        return (
+            all(amount <= room.get(resource, 0) for resource, amount in needs.requests)
+            and all(node_filter.passes(labels) for node_filter in needs.required.filters)
+            and all(tolerated(taint, pod.spec.tolerations) for taint in lasting)
+        )
+
+    return [pod for pod in pods if not pod.spec.node_name and pod.is_workload and suits(pod)]

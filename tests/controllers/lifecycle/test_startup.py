@@ -137,8 +137,8 @@ async def test_repeated_failures_pause_the_pool_until_a_node_proves_usable():
         ),
         pytest.param(
             PassingTaint(STRANGE),
-            [m.pod("web", tolerations=[{"operator": "Exists"}], nodeSelector={"not": "yet"})],
-            {keys.PLANNED_FOR: "default/web"},
+            [m.pod("web", tolerations=[{"operator": "Exists"}], affinity=m.near("absent"))],
+            {},
             id="a pod that waits for it tolerates it",
         ),
     ],

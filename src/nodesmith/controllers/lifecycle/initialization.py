@@ -8,7 +8,6 @@ from nodesmith.api.duration import format_duration
 from nodesmith.api.karpenter import INITIALIZED, REGISTERED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD
 from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.taints import undeclared_taints
 from nodesmith.controllers.context import Context
@@ -51,7 +50,7 @@ async def replace_if_unusable(ctx: Context, claim: NodeClaim, node: Node) -> dat
     now, timeout = ctx.clock.now(), _timeout(ctx, claim)
     if now < (deadline := _counted_from(claim, node) + timeout):
         return deadline
-    if (reason := why_unusable(claim, node, _waiting_for(ctx, claim, node))) is None:
+    if (reason := why_unusable(claim, node, ctx.store.all(POD))) is None:
         return now + RECHECK_WAITING_PODS_AFTER
     why = f"{reason.message}, and is not usable after {format_duration(timeout)}"
     advice = f"{why}: {reason.fix}" if reason.fix else why
@@ -76,17 +75,6 @@ def _counted_from(claim: NodeClaim, node: Node) -> datetime:
 
 def _timeout(ctx: Context, claim: NodeClaim) -> timedelta:
     return pool_settings(ctx.store.get(NODE_POOL, claim.pool_name)).initialize_timeout
-
-
-def _waiting_for(ctx: Context, claim: NodeClaim, node: Node) -> list[Pod]:
-    planned = {key.strip() for key in claim.metadata.annotations.get(keys.PLANNED_FOR, "").split(",")}
-    return [
-        pod
-        for pod in ctx.store.all(POD)
-        if not pod.spec.node_name
-        and pod.is_workload
-        and (pod.key in planned or pod.status.nominated_node_name == node.name)
-    ]
 
 
 def _check_consistency(ctx: Context, claim: NodeClaim, node: Node, status: Status) -> None:
