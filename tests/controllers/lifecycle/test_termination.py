@@ -5,6 +5,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM, PDB, POD, VOLUME_ATTACHMENT
 from nodesmith.api.taints import DISRUPTED_TAINT
+from nodesmith.kube.port import NotFound, Refused
 from nodesmith.sim.kubelets import STOP_TIME
 from tests.support import manifests as m
 from tests.support.world import World, claim, virtual
@@ -78,6 +79,21 @@ async def test_a_pdb_holds_the_drain_with_back_off_and_says_so_until_it_is_lifte
     assert "PodDisruptionBudget default/web" in world.events("FailedDraining")[0]
     world.delete(PDB, "default/web")
     await world.until(lambda: not world.claims, seconds=2)
+
+
+@pytest.mark.parametrize("error", [NotFound("no such route", 404), Refused("a webhook says no", 400)])
+@virtual
+async def test_any_other_refusal_holds_the_drain_and_is_quoted(error):
+    world = await one_node(m.deployment("web", 1))
+
+    def refuse(request):
+        if request.verb == "evict":
+            raise error
+
+    world.network.before.append(refuse)
+    world.delete(NODE_CLAIM, "a")
+    await world.run(minutes=5)
+    assert (len(world.instances), str(error) in drained(world)) == (1, True)
 
 
 @virtual

@@ -11,6 +11,7 @@ from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.controllers.context import Context
+from nodesmith.controllers.lifecycle.writes import fetch
 from nodesmith.kube.port import ApiError, Conflict, NotFound
 from nodesmith.planning.drain import Drain, DrainStep, Refusal, next_step
 from nodesmith.planning.eviction import covering
@@ -58,7 +59,7 @@ class Drainer:
             await ctx.api.evict(pod)
         except ApiError as error:
             self._requests.labels(str(error.status)).inc()
-            if isinstance(error, NotFound):
+            if isinstance(error, NotFound) and await fetch(ctx, POD, pod.key) is None:
                 ctx.store.forget(POD, pod)
             else:
                 self._back_off(pod, error)
