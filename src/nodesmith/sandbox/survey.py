@@ -71,7 +71,7 @@ class Survey:
 def take_survey(store: Store, shortfalls: Sequence[Shortfall]) -> Survey:
     pods = [pod for pod in store.all(kinds.POD) if not pod.finished and not pod.deleting]
     said = _latest_messages(store.all(EVENTS))
-    waiting = _waiting_pods([pod for pod in pods if not pod.ready], said)
+    waiting = _waiting_pods(store, [pod for pod in pods if not pod.ready], said)
     pods_explain_it = bool(waiting)
     for short in shortfalls:
         failure = short.failure or said.get(short.uid)
@@ -94,16 +94,17 @@ def _latest_messages(events: Iterable[_Event]) -> dict[str, str]:
     return {event.involved_object.uid: event.message for event in telling}
 
 
-def _waiting_pods(pods: Iterable[Pod], said: dict[str, str]) -> list[Waiting]:
+def _waiting_pods(store: Store, pods: Iterable[Pod], said: dict[str, str]) -> list[Waiting]:
     groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for pod in sorted(pods, key=lambda pod: pod.key):
-        groups[(pod.controller or pod.metadata).uid, _why_waiting(pod, said)].append(pod.key)
+        groups[(pod.controller or pod.metadata).uid, _why_waiting(store, pod, said)].append(pod.key)
     return [Waiting(f"pod/{names[0]}", len(names), reason) for (_, reason), names in groups.items()]
 
 
-def _why_waiting(pod: Pod, said: dict[str, str]) -> str:
+def _why_waiting(store: Store, pod: Pod, said: dict[str, str]) -> str:
     if pod.spec.node_name:
-        return f"bound to {pod.spec.node_name}, not ready yet"
+        node = store.get(kinds.NODE, pod.spec.node_name)
+        return "starting" if node and node.ready else f"bound to {pod.spec.node_name}, which is not a Ready node"
     scheduled = pod.status.condition("PodScheduled")
     unseen = f"not yet placed by {pod.spec.scheduler_name}"
     return said.get(pod.metadata.uid) or (scheduled.message if scheduled else "") or unseen
