@@ -16,6 +16,11 @@ Lookup = Callable[[Kind[Object]], Iterable[Json]]
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _LABEL_PART = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+_REASON = re.compile(r"([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)?")
+_CONDITION_FIELDS: dict[Kind[Object], tuple[str, ...]] = {
+    kinds.NODE_CLAIM: ("type", "status", "lastTransitionTime"),
+    kinds.NODE_POOL: ("type", "status", "lastTransitionTime", "reason", "message"),
+}
 _MUTABLE_IN_PODS = ("tolerations", "schedulingGates", "activeDeadlineSeconds")
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 _WITHOUT_GENERATION = (kinds.NODE, kinds.NAMESPACE, kinds.EVENT, kinds.VOLUME, kinds.VOLUME_CLAIM)
@@ -84,6 +89,19 @@ def check(kind: Kind[Object], old: Json | None, new: Json) -> None:
                 _check_immutable(kind, old.get("spec", {}), new.get("spec", {}))
     except ValueError as error:
         raise invalid(kind, new, str(error)) from None
+
+
+def check_status(kind: Kind[Object], body: Json) -> None:
+    """The CRDs' rules for conditions. Raises Refused."""
+    if kind not in _CONDITION_FIELDS:
+        return
+    for condition in body.get("status", {}).get("conditions", ()):
+        if missing := [name for name in _CONDITION_FIELDS[kind] if name not in condition]:
+            raise invalid(kind, body, f"status.conditions: {missing[0]} is required")
+        if condition["status"] not in ("True", "False", "Unknown") or not _REASON.fullmatch(
+            condition.get("reason", "")
+        ):
+            raise invalid(kind, body, f"status.conditions: {condition['type']} has a malformed status or reason")
 
 
 def _check_metadata(kind: Kind[Object], old: Json, new: Json) -> None:

@@ -3,7 +3,7 @@
 from nodesmith.api import kinds
 from nodesmith.api.pods import Pod
 from nodesmith.api.workloads import PodDisruptionBudget
-from nodesmith.kube.port import ApiError, Conflict, EvictionBlocked
+from nodesmith.kube.port import Conflict, EvictionBlocked
 from nodesmith.sim.observer import Cause
 from nodesmith.sim.server import ApiServer
 
@@ -20,7 +20,7 @@ def evict(server: ApiServer, key: str, author: str, *, uid: str = "", dry_run: b
     if not (pod.finished or pod.deleting or pod.status.phase == "Pending"):
         budgets = budgets_over(server, pod)
         if len(budgets) > 1:
-            raise ApiError(f"pod {key} has more than one PodDisruptionBudget, which eviction does not support", 500)
+            raise EvictionBlocked(f"pod {key} has more than one PodDisruptionBudget, so it cannot be evicted", 500)
         if budgets and not _goes_free(pod, budgets[0]):
             _spend(server, budgets[0], pod, author, dry_run)
     if uid and uid != pod.metadata.uid:

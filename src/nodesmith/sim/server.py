@@ -118,6 +118,9 @@ class ApiServer:
         else:
             patch = {name: part for name, part in patch.items() if name != "status"}
         new = merged(old, patch)
+        if status and admission.is_custom(kind):
+            table.view(key, new)  # the check relies on the types
+            admission.check_status(table.kind, new)
         if "metadata" in patch:
             for name in ("uid", "name", "namespace"):
                 if wanted.get(name) not in (None, "", old["metadata"].get(name)):

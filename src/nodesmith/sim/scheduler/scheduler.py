@@ -1,11 +1,13 @@
 """Filtering, choosing, binding and preempting, one pod at a time."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Literal
 
 from nodesmith.api import kinds
 from nodesmith.api.pods import Pod
+from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.scheduling.node_rules import fixed_refusal, resource_refusal
 from nodesmith.scheduling.rules import company_refusal, refusal, refusal_everywhere
@@ -92,7 +94,7 @@ class Scheduler:
             self._next_node %= len(nodes)
             nodes = nodes[self._next_node :] + nodes[: self._next_node]
         question, verdicts = (needs, assumed_requests(state.pod)), self._view.verdicts
-        minds_company = needs.ports or state.volumes.attachments or state.cls.counted_by or _has_pod_rules(state)
+        company = self._company_check(state)
         scores: dict[NodeState, int] = {}
         refusals: list[str] = []
         for node in nodes:
@@ -105,7 +107,7 @@ class Scheduler:
                 )
             if isinstance(verdict, str):
                 refusals.append(verdict)
-            elif minds_company and (reason := company_refusal(model, state, needs.required, node)):
+            elif company and (reason := company(node)):
                 refusals.append(reason.code)
             elif node.name in self._nominated and not self._fits(state, node):
                 refusals.append(_HELD)
@@ -115,6 +117,23 @@ class Scheduler:
                     break
         self._next_node += len(scores) + len(refusals)
         return scores, refusals
+
+    def _company_check(self, state: PodState) -> Callable[[NodeState], Reason | None] | None:
+        """The rules about other pods, if any apply. Where only domains matter, each is judged once."""
+        required = state.cls.needs.required
+        check = partial(company_refusal, self._model, state, required)
+        topology_keys = {query.key for query in (*required.queries(), *state.cls.counted_by)}
+        if state.cls.needs.ports or state.volumes.attachments or len(topology_keys) > 1:
+            return check
+        if not topology_keys:
+            return None
+        key, known = topology_keys.pop(), dict[str | None, Reason | None]()
+
+        def by_domain(node: NodeState) -> Reason | None:
+            domain = node.shape.labels.get(key)
+            return known[domain] if domain in known else known.setdefault(domain, check(node))
+
+        return by_domain
 
     def _fits(self, state: PodState, node: NodeState) -> bool:
         """The pod must fit both with and without the pods of its rank or higher that are promised the node."""
