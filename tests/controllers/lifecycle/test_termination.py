@@ -109,6 +109,21 @@ async def test_a_drain_keeps_pace_with_its_pdb():
 
 
 @virtual
+async def test_many_drains_under_one_pdb_take_turns_with_few_requests():
+    names = [f"n{number}" for number in range(30)]
+    world = World(*map(claim, names), m.deployment("web", 30, "1500m"), m.pdb("web", maxUnavailable=3), pool=None)
+    await world.run(minutes=1)
+    world.apply(*(claim(f"big{number}", "s16") for number in range(3)))
+    await world.run(minutes=1)
+    world.network.requests.clear()
+    for name in names:
+        world.delete(NODE_CLAIM, name)
+    await world.until(lambda: len(world.claims) == 3, seconds=55)
+    assert world.metric("karpenter_pods_eviction_requests_total") < 30 * 7
+    assert len([write for write in world.network.writes if write.kind is NODE_CLAIM and write.key in names]) <= 30 * 5
+
+
+@virtual
 async def test_do_not_disrupt_holds_for_its_duration_or_until_it_is_removed():
     world = await one_node(*(m.pod(name, annotations={keys.DO_NOT_DISRUPT: name}) for name in ("true", "10m")))
     world.delete(NODE_CLAIM, "a")

@@ -140,8 +140,9 @@ class Lifecycle:
                 self._queue.add(claim.name)
 
     def _on_pdb(self, old: PodDisruptionBudget | None, new: PodDisruptionBudget | None) -> None:
-        if old and (new is None or new.status.disruptions_allowed > 0 or new.spec != old.spec):
-            for name in self._evacuation.freed_by(old):
+        allowed = new.status.disruptions_allowed if old and new and new.spec == old.spec else None
+        if old and allowed != 0:
+            for name in self._evacuation.freed_by(old, allowed):
                 self._queue.add(name)
 
     def _on_attachment(self, old: VolumeAttachment | None, new: VolumeAttachment | None) -> None:

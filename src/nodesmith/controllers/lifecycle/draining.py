@@ -45,12 +45,13 @@ class Drainer:
             if outcome is not None:
                 raise outcome
 
-    def reconsider(self, pdb: PodDisruptionBudget) -> bool:
-        """Ends the back-off of the pods under a PDB that may now allow more, and says whether there were any."""
-        freed = [uid for uid, pod in self._refused.items() if covering(pod, [pdb])]
+    def reconsider(self, pdb: PodDisruptionBudget, most: int | None) -> int:
+        """Ends the back-off of so many pods under a PDB that may now let them go. Returns how many there were."""
+        freed = [uid for uid, pod in self._refused.items() if covering(pod, [pdb])][:most]
         for uid in freed:
+            del self._refused[uid]
             self._refusals[uid] = replace(self._refusals[uid], retry_at=self._ctx.clock.now())
-        return bool(freed)
+        return len(freed)
 
     async def _evict(self, pod: Pod) -> None:
         ctx = self._ctx

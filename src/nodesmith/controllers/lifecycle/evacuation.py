@@ -26,6 +26,7 @@ from nodesmith.providers.port import ProviderError
 STALE_BINDS_END_AFTER = timedelta(seconds=5)
 CHECK_INSTANCE_EVERY = timedelta(seconds=30)
 REPEAT_EVENTS_EVERY = timedelta(minutes=10)
+REFRESH_DETAILS_EVERY = timedelta(minutes=1)
 REASONS_SHOWN = 3
 
 
@@ -34,13 +35,20 @@ class Evacuation:
         self._ctx, self._census = ctx, census
         self._fresh_pods = SharedRead(self._read_pods)
         self._drainers: dict[str, Drainer] = {}
+        self._reported: dict[str, tuple[object, datetime]] = {}
 
     def forget(self, claim: NodeClaim) -> None:
         self._drainers.pop(claim.name, None)
+        self._reported.pop(claim.name, None)
 
-    def freed_by(self, pdb: PodDisruptionBudget) -> list[str]:
-        """The claims whose drains this PDB has held up."""
-        return [name for name, drainer in self._drainers.items() if drainer.reconsider(pdb)]
+    def freed_by(self, pdb: PodDisruptionBudget, allowed: int | None) -> list[str]:
+        """The claims that should try again now that the PDB allows this many evictions, or any number."""
+        names = []
+        for name, drainer in self._drainers.items():
+            if allowed != 0 and (freed := drainer.reconsider(pdb, allowed)):
+                names.append(name)
+                allowed = allowed and allowed - freed
+        return names
 
     async def proceed(self, claim: NodeClaim, nodes: list[Node]) -> datetime | Status:
         """Returns when to look again or, once the instance may go, the status that is yet to be saved."""
@@ -73,6 +81,7 @@ class Evacuation:
             return step.look_again or ctx.clock.now() + REPEAT_EVENTS_EVERY
         if ctx.clock.now() < settled:
             return settled
+        self._reported.pop(claim.name, None)
         status = Status(ctx, claim)
         status.conditions.set(DRAINED)
         if patience := self._await_volumes(claim, nodes, status):
@@ -117,13 +126,19 @@ class Evacuation:
         return False
 
     async def _report(self, claim: NodeClaim, nodes: list[Node], step: DrainStep) -> None:
-        reasons = step.reasons
+        reasons, now = step.reasons, self._ctx.clock.now()
+        # A PDB's counts change with each of its pods, which is not worth a write on every node that it holds.
+        gist = [(reason.code, reason.object) for reason in reasons]
+        last_gist, reported_at = self._reported.get(claim.name, (None, now))
+        if gist == last_gist and now < reported_at + REFRESH_DETAILS_EVERY:
+            return
         message = "; ".join(reason.message for reason in reasons[:REASONS_SHOWN])
         if len(reasons) > REASONS_SHOWN:
             message += f"; and {len(reasons) - REASONS_SHOWN} more"
         status = Status(self._ctx, claim)
         status.conditions.set(DRAINED, UNKNOWN, "Draining", message)
         await status.save()
+        self._reported[claim.name] = gist, now
         if step.held:
             self._ctx.events.warning(NODE, nodes[0], "FailedDraining", f"Failed to drain node: {message}")
 
