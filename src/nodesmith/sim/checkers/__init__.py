@@ -1,0 +1,6 @@
+"""Watches a simulated cluster for breaches of nodesmith's promises. It shares no logic with the planners."""
+
+from nodesmith.sim.checkers.base import Violation
+from nodesmith.sim.checkers.checkers import Checkers
+
+__all__ = ["Checkers", "Violation"]

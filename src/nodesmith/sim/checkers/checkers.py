@@ -1,0 +1,192 @@
+"""Feeds what a simulated cluster shows to the history, and then to a checker for each promise."""
+
+from collections.abc import Hashable
+from datetime import datetime, timedelta
+
+from nodesmith.api import kinds
+from nodesmith.api.duration import format_duration
+from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.meta import Json
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.api.workloads import PodDisruptionBudget
+from nodesmith.sim.checkers.allowances import Budgets, Limits
+from nodesmith.sim.checkers.base import Violation
+from nodesmith.sim.checkers.books_once import BooksOnce
+from nodesmith.sim.checkers.crash_only import CrashOnly
+from nodesmith.sim.checkers.demand import Demand
+from nodesmith.sim.checkers.drop_in import DropIn
+from nodesmith.sim.checkers.explains import Explains
+from nodesmith.sim.checkers.history import History, Unit, Word
+from nodesmith.sim.checkers.never_stuck import NeverStuck
+from nodesmith.sim.checkers.protections import Protections, Strangers
+from nodesmith.sim.checkers.settles import Settles
+from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.observer import AGENT, CONTROLLER, USER, Cause, Change, Machine, Observer
+
+LOOK_EVERY = timedelta(minutes=2)
+_CHECKERS = (Settles, BooksOnce, NeverStuck, Budgets, Limits, Protections, Strangers, Explains, CrashOnly, DropIn)
+_KINDS = (kinds.NODE_POOL, kinds.PDB, kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
+_EXPLANATIONS = ("Nominated", "FailedScheduling", "DisruptionBlocked", "Unconsolidatable")
+
+
+class Checkers(Observer):
+    """Make it before the cluster runs. It sets no timer and writes nothing, so it cannot change a run."""
+
+    def __init__(self, cluster: SimCluster) -> None:
+        self.violations: list[Violation] = []
+        self._cluster = cluster
+        self._history = history = History(cluster.clock.now())
+        self._demand = Demand(history)
+        self._checkers = [checker(history, self._demand, self.violations.append) for checker in _CHECKERS]
+        self._waiting_since: dict[Hashable, datetime | None] = {}  # None once it is reported
+        self._looked_at, self._timing, self._evicting = history.now, True, ""
+        self._adopted: list[str] = []  # instances from a dump, which the cloud takes in just after their claims
+        for kind in _KINDS:
+            for obj in cluster.all(kind):
+                self.changed(Change(kind, None, obj, USER))
+        cluster.observe(self)
+
+    @property
+    def rebuys(self) -> int:
+        return self._history.outcomes["rebuys"]
+
+    @property
+    def rollbacks(self) -> int:
+        return self._history.outcomes["rollbacks"]
+
+    def suspend_deadlines(self) -> None:
+        """For as long as the controller is down or cut off. All that needs no deadline is still checked."""
+        self._advance()
+        self._timing, self._waiting_since = False, {}
+
+    def resume_deadlines(self) -> None:
+        """Every wait counts from now."""
+        self._advance()
+        self._timing = True
+        self._history.disturb()
+
+    def finish(self) -> list[Violation]:
+        """Call it at the end of the run, on its loop. What is under way and within its deadline is no violation."""
+        self._advance()
+        self._look()
+        self.violations.sort(key=lambda violation: violation.time)
+        return self.violations
+
+    def changed(self, change: Change) -> None:
+        self._advance()
+        if change.author == USER:
+            self._history.disturb()
+        if change.kind in _KINDS:
+            self._take_in(change)
+            for checker in self._checkers:
+                checker.changed(change)
+        elif change.kind is kinds.EVENT and change.new and change.author == CONTROLLER:
+            self._hear(self._cluster.server.body(kinds.EVENT, change.new.key))
+
+    def evicted(self, pod: Pod, cause: Cause, author: str, preemptor: Pod | None) -> None:
+        self._advance()
+        self._evicting = pod.metadata.uid
+        if preemptor:
+            self._demand.note_preemption(pod, preemptor)
+
+    def launched(self, machine: Machine) -> None:
+        self._advance()
+        self._history.note_machine(machine)
+        for checker in self._checkers:
+            checker.launched(machine)
+
+    def terminating(self, machine: Machine, author: str) -> None:
+        self._advance()
+        if author != CONTROLLER:
+            self._history.disturb()
+            return
+        for checker in self._checkers:
+            checker.terminating(machine)
+
+    def _take_in(self, change: Change) -> None:
+        history, old, new = self._history, change.old, change.new
+        match new or old:
+            case Pod():
+                self._on_pod(
+                    old if isinstance(old, Pod) else None, new if isinstance(new, Pod) else None, change.author
+                )
+            case Node() as node:
+                if change.author == AGENT and isinstance(old, Node) and len(node.spec.taints) > len(old.spec.taints):
+                    history.disturb()
+                if unit := history.note_node(node, gone=new is None):
+                    self._on_deletion(unit, change.author)
+            case NodeClaim() as claim if self._cluster.provider.class_kind.is_named_by(claim.class_ref):
+                self._on_claim(claim, change)
+            case NodePool() as pool:
+                history.note_pool(history.pools.get(pool.name), pool if new else None)
+            case PodDisruptionBudget() as pdb:
+                history.pdbs[pdb.key] = pdb
+                if new is None:
+                    del history.pdbs[pdb.key]
+
+    def _on_pod(self, old: Pod | None, new: Pod | None, author: str) -> None:
+        self._history.note_pod(old, new)
+        self._demand.note_pod(old, new, author)
+        if author == CONTROLLER and old and not old.deleting and (new is None or new.deleting):
+            for checker in self._checkers:
+                checker.removed_pod(old, evicted=self._evicting == old.metadata.uid)
+
+    def _on_claim(self, claim: NodeClaim, change: Change) -> None:
+        history = self._history
+        known = history.by_uid.get(claim.metadata.uid)
+        move, deleted_at = (known.move, known.deleted_at) if known else (None, None)
+        unit = history.note_claim(claim, change.author, gone=change.new is None)
+        if known is None and claim.status.provider_id:
+            self._adopted.append(claim.status.provider_id)
+        if unit.move is not move:
+            self._demand.note_unit(unit)
+        if change.author == CONTROLLER:
+            for checker in self._checkers:
+                if known is None:
+                    checker.bought(unit)
+                if unit.move and unit.move is not move:
+                    checker.marked(unit, unit.move)
+        if unit.deleted_at and not deleted_at:
+            self._on_deletion(unit, change.author)
+
+    def _on_deletion(self, unit: Unit, author: str) -> None:
+        self._demand.note_unit(unit)
+        if author == CONTROLLER:
+            for checker in self._checkers:
+                checker.deleted(unit)
+
+    def _hear(self, event: Json) -> None:
+        if event.get("reason") not in _EXPLANATIONS:
+            return
+        uid, word = event["involvedObject"].get("uid", ""), Word(event["reason"], event["message"], self._history.now)
+        self._history.words[uid] = word
+        if replica := self._demand.wanting.get(uid):
+            replica.word = word
+            for checker in self._checkers:
+                checker.told(replica, word)
+
+    def _advance(self) -> None:
+        """Nothing has changed since the last call, so what holds now has held since then."""
+        history, now = self._history, self._cluster.clock.now()
+        while self._adopted and (machine := self._cluster.provider.machines.get(self._adopted[-1])):
+            history.note_machine(machine)
+            self._adopted.pop()
+        if now - history.now > LOOK_EVERY:
+            self._look()
+        history.now = now
+        if now - self._looked_at > LOOK_EVERY:
+            self._look()
+
+    def _look(self) -> None:
+        now, before = self._history.now, self._waiting_since
+        self._looked_at, self._waiting_since = now, {}
+        self._demand.lapse()
+        for checker in self._checkers:
+            checker.review()
+            for wait in checker.waits() if self._timing else ():
+                key = checker, wait.key
+                since = self._waiting_since[key] = before.get(key, now)
+                if since and now - since > wait.patience:
+                    checker.broken(f"{wait.message}, after {format_duration(wait.patience)}", since + wait.patience)
+                    self._waiting_since[key] = None

@@ -1,0 +1,61 @@
+"""Crash-only: nothing is left behind that no object accounts for."""
+
+from collections.abc import Iterator
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.nodes import Node
+from nodesmith.sim.checkers.base import SLACK, Checker, Wait
+from nodesmith.sim.checkers.moves import FENCE
+from nodesmith.sim.observer import CONTROLLER, Change, Machine
+
+_FENCE = f"the taint {FENCE}"
+
+
+class CrashOnly(Checker):
+    promise = "Crash-only"
+
+    def start(self) -> None:
+        self._marks: dict[tuple[str, str], None] = {}  # the controller's, by node
+        self._unclaimed: dict[Machine, None] = {}
+
+    def changed(self, change: Change) -> None:
+        old, new = change.old, change.new
+        if isinstance(old, NodeClaim) and new is None and (machine := self.history.machines.get(old.metadata.uid)):
+            self._unclaimed[machine] = None
+            if change.author == CONTROLLER and old.status.provider_id and machine.gone_at is None:
+                self.broken(f"nodeclaim {old.name} was released before its instance was gone")
+        elif isinstance(old, Node):
+            before, after = _marks_on(old), _marks_on(new) if isinstance(new, Node) else []
+            for mark in before:
+                if mark not in after:
+                    self._marks.pop((old.name, mark), None)
+            if change.author == CONTROLLER:
+                self._marks.update({(old.name, mark): None for mark in after if mark not in before})
+
+    def launched(self, machine: Machine) -> None:
+        unit = self.history.by_uid.get(machine.instance.claim_uid)
+        if unit is None or not self.history.exists(unit):
+            self._unclaimed[machine] = None
+
+    def waits(self) -> Iterator[Wait]:
+        history = self.history
+        self._unclaimed = {m: None for m in self._unclaimed if not m.stopping or history.node_of(m)}
+        for machine in self._unclaimed:
+            what = f"node {machine.node_name}" if machine.stopping else f"instance {machine.instance.provider_id}"
+            yield Wait((machine, what), 2 * SLACK, f"{what} has outlived its claim")
+        moving = any(unit.move for unit in history.units.values())
+        for name, mark in self._marks:
+            unit = history.unit_on(name)
+            if not (moving if mark == _FENCE else unit and unit.leaving):
+                yield Wait((name, mark, unit and unit.back_at), SLACK, f"node {name} keeps {mark} for no move")
+        for unit in history.units.values():
+            if not unit.deleted_at and unit.uid in history.machines and not history.runs(unit):
+                yield Wait(unit, 2 * SLACK, f"{unit} has outlived its instance")
+
+
+def _marks_on(node: Node) -> list[str]:
+    marks = [f"the taint {taint.key}" for taint in node.spec.taints if taint.key in (keys.DISRUPTED, FENCE)]
+    if keys.EXCLUDE_FROM_LOAD_BALANCERS in node.metadata.labels:
+        marks.append(f"the label {keys.EXCLUDE_FROM_LOAD_BALANCERS}")
+    return marks

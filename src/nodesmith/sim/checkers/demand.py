@@ -1,0 +1,121 @@
+"""Which replicas want a place, followed from each displaced pod to its successor."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from datetime import datetime
+
+from nodesmith.api.pods import Pod
+from nodesmith.sim.checkers.history import STALE, History, Unit, Word
+from nodesmith.sim.checkers.moves import Move
+from nodesmith.sim.observer import GARBAGE_COLLECTOR, USER, WORKLOADS
+
+_OWE_NOTHING = (USER, WORKLOADS, GARBAGE_COLLECTOR)
+
+
+@dataclass(eq=False)
+class Replica:
+    """A pod and, if it is displaced, its successors until one of them has a place."""
+
+    pod: Pod
+    since: datetime
+    move: Move | None = None
+    """The move that displaced it, or whose successor preempted it."""
+    word: Word | None = None
+    gone_at: datetime | None = None
+    """When its pod went, while no successor has appeared."""
+
+
+class Demand:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self.wanting: dict[str, Replica] = {}
+        """By the UID of the newest pod: unschedulable, on a node that is leaving, or owed a successor."""
+        self.grew_at = history.now
+        self._owed: dict[str, deque[Replica]] = defaultdict(deque)  # by owner
+        self._met: deque[tuple[datetime, Replica]] = deque(maxlen=50_000)
+
+    def since(self, moment: datetime) -> list[Replica]:
+        """Every replica that has wanted a place at any time since then."""
+        replicas = list(self.wanting.values())
+        for met_at, replica in reversed(self._met):
+            if met_at < moment:
+                break
+            replicas.append(replica)
+        return replicas
+
+    def note_pod(self, old: Pod | None, new: Pod | None, author: str) -> None:
+        pod = new or old
+        if pod is None or pod.is_daemon or pod.is_static:
+            return
+        if old is None:
+            self._inherit(pod)
+        if replica := self.wanting.get(pod.metadata.uid):
+            replica.pod = pod
+        if old and not old.deleting and (new is None or new.deleting):
+            self._leaves(old, author)
+        if new is None:
+            if replica := self.wanting.get(pod.metadata.uid):
+                replica.gone_at = self._history.now
+        elif new.finished:
+            self._history.disturb()
+            self._satisfy(new)
+        elif new.spec.node_name and not (old and old.spec.node_name):
+            self._lands(new)
+        elif new.unschedulable and not new.deleting:
+            self._want(new)
+
+    def note_unit(self, unit: Unit) -> None:
+        """Call it when the unit starts or ceases to leave."""
+        for pod in self._history.pods_on(unit.node):
+            if pod.is_workload and unit.leaving:
+                self._want(pod).move = unit.move
+            elif not pod.deleting:
+                self._satisfy(pod)
+
+    def note_preemption(self, victim: Pod, preemptor: Pod) -> None:
+        if victim.is_workload and (culprit := self.wanting.get(preemptor.metadata.uid)):
+            self._want(victim).move = culprit.move
+
+    def lapse(self) -> None:
+        """Forgets the debts that no successor has come for."""
+        for replica in [r for r in self.wanting.values() if r.gone_at and self._history.now - r.gone_at > STALE]:
+            self._satisfy(replica.pod)
+
+    def _want(self, pod: Pod) -> Replica:
+        if pod.metadata.uid not in self.wanting:
+            self.wanting[pod.metadata.uid] = Replica(pod, self._history.now)
+            self.grew_at = self._history.now
+        return self.wanting[pod.metadata.uid]
+
+    def _satisfy(self, pod: Pod) -> None:
+        if replica := self.wanting.pop(pod.metadata.uid, None):
+            self._met.append((self._history.now, replica))
+
+    def _leaves(self, pod: Pod, author: str) -> None:
+        if (unit := self._history.unit_on(pod.spec.node_name)) and unit.move:
+            unit.move.progress += 1
+        if pod.controller and author not in _OWE_NOTHING and not pod.finished:
+            self._owed[pod.controller.uid].append(self._want(pod))
+        else:
+            self._satisfy(pod)
+
+    def _inherit(self, pod: Pod) -> None:
+        debts = self._owed.get(pod.controller.uid) if pod.controller else None
+        while debts:
+            replica = debts.popleft()
+            lapsed = replica.gone_at and self._history.now - replica.gone_at > STALE
+            if not lapsed and replica.pod.metadata.uid in self.wanting:
+                del self.wanting[replica.pod.metadata.uid]
+                replica.pod, replica.gone_at = pod, None
+                self.wanting[pod.metadata.uid] = replica
+                return
+        self._history.disturb()
+
+    def _lands(self, pod: Pod) -> None:
+        replica, unit = self.wanting.get(pod.metadata.uid), self._history.unit_on(pod.spec.node_name)
+        if replica is None or replica.move is None:
+            self._history.newcomer_at = self._history.now
+        if unit and unit.leaving:
+            self._want(pod).move = unit.move
+        else:
+            self._satisfy(pod)

@@ -1,0 +1,48 @@
+"""Explains: whatever waits or stays has a reason, and what the reason names is still there."""
+
+import re
+from collections.abc import Iterator
+
+from nodesmith.api.karpenter import DRAINED, INSTANCE_TERMINATING
+from nodesmith.sim.checkers.base import SLACK, Checker, Wait
+from nodesmith.sim.checkers.demand import Replica
+from nodesmith.sim.checkers.history import Unit
+
+_NAMED_POD = re.compile(r"\bpod[ /]([a-z0-9-]+/[a-z0-9.-]*[a-z0-9])")
+
+
+class Explains(Checker):
+    promise = "Explains"
+
+    def waits(self) -> Iterator[Wait]:
+        for replica in self.demand.wanting.values():
+            pod = replica.pod
+            if pod.unschedulable and not (pod.deleting or replica.gone_at or pod.status.nominated_node_name):
+                yield from self._waiting(replica)
+        for unit in self.history.units.values():
+            if unit.deleted_at:
+                yield from self._draining(unit)
+
+    def _waiting(self, replica: Replica) -> Iterator[Wait]:
+        history, pod = self.history, replica.pod
+        word = history.words.get(pod.metadata.uid)
+        if word is None:
+            yield Wait(pod.metadata.uid, SLACK, f"pod {pod.key} waits with no event that says why")
+        elif word.place:
+            kind, _, name = word.place.partition("/")
+            if name not in (history.units if kind == "nodeclaim" else history.nodes):
+                yield Wait((replica, word.place), SLACK, f"pod {pod.key} is said to wait for {word.place}, now gone")
+
+    def _draining(self, unit: Unit) -> Iterator[Wait]:
+        status = unit.claim.status
+        if status.is_true(INSTANCE_TERMINATING) or status.is_true(DRAINED):
+            return
+        if (condition := status.condition(DRAINED)) and condition.message:
+            yield from self._still_true(unit, condition.message)
+        elif any(pod.is_workload for pod in self.history.pods_on(unit.node)):
+            yield Wait(("drain", unit), SLACK, f"{unit} is deleted and stays, with no condition that says why")
+
+    def _still_true(self, unit: Unit, message: str) -> Iterator[Wait]:
+        for key in _NAMED_POD.findall(message):
+            if key not in self.history.pods:
+                yield Wait((unit, key), 2 * SLACK, f"{unit} is said to stay for pod {key}, now gone")

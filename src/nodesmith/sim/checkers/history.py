@@ -1,0 +1,225 @@
+"""The checkers' own record of the cluster, built from nothing but the changes that they have seen."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.api.workloads import PodDisruptionBudget
+from nodesmith.sim.checkers.moves import REPLACES, Move, mark_on
+from nodesmith.sim.checkers.rules import expired
+from nodesmith.sim.observer import CONTROLLER, Machine
+
+STALE = timedelta(seconds=60)
+"""No controller is blamed for not knowing what others did this recently."""
+LONG_AGO = datetime(1, 2, 1, tzinfo=UTC)
+
+
+@dataclass(eq=False)
+class Unit:
+    """One of our claims, with its node and instance."""
+
+    claim: NodeClaim
+    seen_at: datetime
+    bought: bool
+    """The controller created the claim during this run."""
+    node: Node | None = None
+    move: Move | None = None
+    used: bool = False
+    """A workload has been bound to it."""
+    deleted_at: datetime | None = None
+    chosen: bool = False
+    """It was deleted to finish a move."""
+    back_at: datetime = LONG_AGO
+    """When it was last rolled back."""
+
+    @property
+    def uid(self) -> str:
+        return self.claim.metadata.uid
+
+    @property
+    def replaces(self) -> str:
+        return self.claim.metadata.annotations.get(REPLACES, "")
+
+    @property
+    def leaving(self) -> bool:
+        return self.deleted_at is not None or self.move is not None
+
+    def __str__(self) -> str:
+        return f"nodeclaim {self.claim.name}" + (f" (node {self.node.name})" if self.node else "")
+
+
+class Word(NamedTuple):
+    """The controller's latest explanation for an object."""
+
+    reason: str
+    message: str
+    at: datetime
+
+    @property
+    def place(self) -> str:
+        """`nodeclaim/NAME` or `node/NAME`, for a nomination."""
+        return self.message.rpartition(" ")[2] if self.reason == "Nominated" else ""
+
+
+class History:
+    def __init__(self, now: datetime) -> None:
+        self.now = now
+        self.disturbed_at = now
+        """When the user, the cloud or the passing of time last gave the controller something new to deal with."""
+        self.newcomer_at = now
+        """When a pod that no move had displaced last took a place."""
+        self.units: dict[str, Unit] = {}
+        """By claim name, for as long as the claim exists."""
+        self.by_uid: dict[str, Unit] = {}
+        self.by_provider_id: dict[str, Unit] = {}
+        self.machines: dict[str, Machine] = {}
+        """By claim UID."""
+        self.nodes: dict[str, Node] = {}
+        self.pools: dict[str, NodePool] = {}
+        self.pdbs: dict[str, PodDisruptionBudget] = {}
+        self.pods: dict[str, Pod] = {}
+        self.moves: dict[str, Move] = {}
+        self.words: dict[str, Word] = {}
+        """By the object's UID."""
+        self.outcomes: Counter[str] = Counter()
+        self._pods_by_node: dict[str, dict[str, Pod]] = defaultdict(dict)
+        self._former_pools: dict[str, list[tuple[datetime, NodePool]]] = defaultdict(list)
+        self._node_names: dict[str, str] = {}  # by provider ID
+
+    def pods_on(self, node: Node | None) -> list[Pod]:
+        return list(self._pods_by_node.get(node.name, {}).values()) if node else []
+
+    def unit_on(self, node_name: str) -> Unit | None:
+        node = self.nodes.get(node_name)
+        return self.by_provider_id.get(node.spec.provider_id) if node else None
+
+    def node_of(self, machine: Machine) -> Node | None:
+        return self.nodes.get(self._node_names.get(machine.instance.provider_id, ""))
+
+    def exists(self, unit: Unit) -> bool:
+        return self.units.get(unit.claim.name) is unit
+
+    def runs(self, unit: Unit) -> bool:
+        machine = self.machines.get(unit.uid)
+        return machine is not None and not machine.stopping
+
+    def pool_of(self, unit: Unit) -> NodePool | None:
+        return self.pools.get(unit.claim.pool_name)
+
+    def pool_versions(self, name: str, since: datetime) -> Iterator[NodePool]:
+        """Each form that the user has given the pool since then, newest first."""
+        if name in self.pools:
+            yield self.pools[name]
+        for replaced_at, pool in reversed(self._former_pools.get(name, ())):
+            if replaced_at < since:
+                return
+            yield pool
+
+    def pdbs_over(self, pod: Pod) -> list[PodDisruptionBudget]:
+        meta = pod.metadata
+        neighbours = (pdb for pdb in self.pdbs.values() if pdb.metadata.namespace == meta.namespace)
+        return [pdb for pdb in neighbours if pdb.spec.selector is not None and pdb.spec.selector.matches(meta.labels)]
+
+    def disturb(self) -> None:
+        self.disturbed_at = self.now
+
+    def note_pool(self, old: NodePool | None, new: NodePool | None) -> None:
+        if old and (new is None or (old.spec, old.metadata.annotations) != (new.spec, new.metadata.annotations)):
+            self._former_pools[old.name].append((self.now, old))
+        if new:
+            self.pools[new.name] = new
+        elif old:
+            del self.pools[old.name]
+
+    def note_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if new:
+            self.pods[new.key] = new
+            if name := new.spec.node_name:
+                self._pods_by_node[name][new.key] = new
+                if not (old and old.spec.node_name) and new.is_workload and (unit := self.unit_on(name)):
+                    unit.used = True
+        elif old:
+            del self.pods[old.key]
+            self.words.pop(old.metadata.uid, None)
+            if old.spec.node_name:
+                del self._pods_by_node[old.spec.node_name][old.key]
+
+    def note_node(self, node: Node, *, gone: bool) -> Unit | None:
+        """Returns the node's unit, if this change began its deletion."""
+        provider_id = node.spec.provider_id
+        if gone:
+            del self.nodes[node.name]
+        else:
+            self.nodes[node.name], self._node_names[provider_id] = node, node.name
+        if (unit := self.by_provider_id.get(provider_id)) is None:
+            return None
+        self._attach(unit, None if gone else node)
+        return unit if (gone or node.deleting) and self._end(unit) else None
+
+    def note_claim(self, claim: NodeClaim, author: str, *, gone: bool) -> Unit:
+        if (unit := self.by_uid.get(claim.metadata.uid)) is None:
+            unit = self.units[claim.name] = self.by_uid[claim.metadata.uid] = Unit(
+                claim, self.now, author == CONTROLLER
+            )
+        unit.claim = claim
+        if provider_id := claim.status.provider_id:
+            self._link(unit, provider_id)
+        if unit.deleted_at is None:
+            self._follow_mark(unit, author)
+        if gone or claim.deleting:
+            self._end(unit)
+        if gone:
+            del self.units[claim.name]
+            self.words.pop(unit.uid, None)
+        return unit
+
+    def note_machine(self, machine: Machine) -> None:
+        self.machines[machine.instance.claim_uid] = machine
+        if unit := self.by_uid.get(machine.instance.claim_uid):
+            self._link(unit, machine.instance.provider_id)
+
+    def _link(self, unit: Unit, provider_id: str) -> None:
+        self.by_provider_id[provider_id] = unit
+        self._attach(unit, self.nodes.get(self._node_names.get(provider_id, "")))
+
+    def _attach(self, unit: Unit, node: Node | None) -> None:
+        if unit.node is None:
+            unit.used |= any(pod.is_workload for pod in self.pods_on(node))
+        unit.node = node
+
+    def _follow_mark(self, unit: Unit, author: str) -> None:
+        mark = mark_on(unit.claim)
+        named_anew = mark and unit.move and "@" not in str(mark.id) and str(mark.id) != unit.move.id
+        if unit.move and (mark is None or named_anew):
+            move, unit.move, unit.back_at = unit.move, None, self.now
+            move.undecided -= 1
+            if mark is None and not move.rolled_back:
+                move.rolled_back = True
+                self.outcomes["rollbacks"] += not move.inherited
+        if mark and unit.move is None:
+            move = Move(str(mark.id), mark.reason, self.now, inherited=author != CONTROLLER)
+            move = unit.move = self.moves.setdefault(move.id, move)
+            move.sources.append(unit.uid)
+            move.undecided += 1
+
+    def _end(self, unit: Unit) -> bool:
+        if unit.deleted_at is not None:
+            return False
+        unit.deleted_at = self.now
+        if unit.move:
+            unit.move.undecided -= 1
+        lost = not self.runs(unit) or expired(unit.claim, self.now)
+        unit.chosen = unit.move is not None and not lost
+        if not unit.chosen:
+            self.disturb()
+        return True
+
+
+def node_is_protected(node: Node | None) -> bool:
+    return node is not None and node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"

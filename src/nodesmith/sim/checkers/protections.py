@@ -1,0 +1,131 @@
+"""Safe, for pods and nodes: PDBs and do-not-disrupt hold, and what is not ours is left alone."""
+
+from datetime import datetime, timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.duration import parse_time_limit
+from nodesmith.api.karpenter import DRIFTED, INITIALIZED, NodeClaim
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.api.taints import DISRUPTED_TAINT, among, tolerated
+from nodesmith.sim.checkers.base import Checker
+from nodesmith.sim.checkers.history import LONG_AGO, STALE, Unit, node_is_protected
+from nodesmith.sim.checkers.moves import Move
+from nodesmith.sim.checkers.rules import expired, forced_end, grace, setting, undisruptable
+from nodesmith.sim.observer import CONTROLLER, WORKLOADS, Change, Machine
+
+_ROUNDING = timedelta(seconds=2)
+
+
+class Protections(Checker):
+    promise = "Safe"
+
+    def start(self) -> None:
+        self._annotated_at: dict[str, datetime] = {}  # by UID, where do-not-disrupt was edited during the run
+        self._pinned: set[str] = set()  # pods whose template names the node, and so come back whatever its taints
+
+    def changed(self, change: Change) -> None:
+        old, new = change.old, change.new
+        if old and new:
+            if old.metadata.annotations.get(keys.DO_NOT_DISRUPT) != new.metadata.annotations.get(keys.DO_NOT_DISRUPT):
+                self._annotated_at[new.metadata.uid] = self.history.now
+        elif isinstance(new, Pod) and new.spec.node_name and change.author == WORKLOADS:
+            self._pinned.add(new.metadata.uid)
+
+    def marked(self, unit: Unit, move: Move) -> None:
+        if unit.node and node_is_protected(unit.node) and self._known(unit.node):
+            self.broken(f"{unit} was chosen for disruption despite its do-not-disrupt")
+        if move.reason == DRIFTED and unit.claim.spec.termination_grace_period is not None:
+            return
+        for pod in self.history.pods_on(unit.node):
+            if self._undisruptable(pod) and self._settled(pod):
+                self.broken(f"{unit} was chosen for disruption despite do-not-disrupt on pod {pod.key}")
+
+    def deleted(self, unit: Unit) -> None:
+        history, node = self.history, unit.node
+        works = node and unit.used and unit.claim.status.is_true(INITIALIZED) and history.runs(unit)
+        pool = history.pool_of(unit)
+        static = pool is not None and pool.spec.replicas is not None
+        if works and not (unit.move or static or expired(unit.claim, history.now)):
+            self.broken(f"{unit} was deleted in working order, in no move and so under no budget")
+
+    def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
+        unit = self.history.unit_on(pod.spec.node_name)
+        if unit is None or not self.history.runs(unit) or pod.finished or self._forced(unit, grace(pod)):
+            return
+        verb = "evicted" if evicted else "deleted"
+        if self._undisruptable(pod):
+            self.broken(f"pod {pod.key} was {verb} despite its do-not-disrupt")
+        elif not evicted and not self._may_override_pdbs(unit, pod) and (pdb := self._blocking_pdb(pod)):
+            self.broken(f"pod {pod.key} was deleted despite PodDisruptionBudget {pdb}")
+        elif not unit.leaving and unit.back_at < self.history.now - _ROUNDING:
+            self.broken(f"pod {pod.key} was {verb} from {unit}, which is not leaving")
+        elif pod.controller is None and self._settled(pod) and self._must_keep_bare_pods(unit):
+            self.broken(f"pod {pod.key} has no controller, and was lost to a consolidation")
+
+    def terminating(self, machine: Machine) -> None:
+        unit = self.history.by_uid.get(machine.instance.claim_uid)
+        if unit is None or not self.history.exists(unit):
+            return  # nobody vouches for it any more, so garbage collection takes it
+        if unit.deleted_at is None:
+            self.broken(f"the instance of {unit} was terminated, though the claim is not deleted")
+        elif not self._forced(unit, timedelta()):
+            for pod in self.history.pods_on(unit.node):
+                if pod.is_workload and not pod.deleting and self._deserved_eviction(pod):
+                    self.broken(f"the instance of {unit} was terminated under pod {pod.key}")
+                    return
+
+    def _deserved_eviction(self, pod: Pod) -> bool:
+        """One that can come back to a tainted node is evicted only once, unless it is protected."""
+        if tolerated(DISRUPTED_TAINT, pod.spec.tolerations) or pod.metadata.uid in self._pinned:
+            return self._undisruptable(pod) and self._settled(pod)
+        return True
+
+    def _must_keep_bare_pods(self, unit: Unit) -> bool:
+        consolidating = unit.move is not None and unit.move.consolidates and unit.deleted_at is None
+        return consolidating and setting(self.history.pool_of(unit), "consolidate-bare-pods") != "true"
+
+    def _forced(self, unit: Unit, notice: timedelta) -> bool:
+        end = forced_end(unit.claim)
+        return end is not None and self.history.now >= end - notice - _ROUNDING
+
+    def _may_override_pdbs(self, unit: Unit, pod: Pod) -> bool:
+        for pool in self.history.pool_versions(unit.claim.pool_name, self.history.now - STALE):
+            unready_goes = not pod.ready and parse_time_limit(setting(pool, "delete-unready-after")) is not None
+            if unready_goes or setting(pool, "on-drain-timeout") == "Force":
+                return True
+        return False
+
+    def _blocking_pdb(self, pod: Pod) -> str:
+        pdbs = self.history.pdbs_over(pod) if pod.ready else []
+        return next((pdb.key for pdb in pdbs if pdb.status.disruptions_allowed <= 0), "")
+
+    def _undisruptable(self, pod: Pod) -> bool:
+        return undisruptable(pod, self.history.now) and self._known(pod)
+
+    def _known(self, obj: Pod | Node) -> bool:
+        return self._annotated_at.get(obj.metadata.uid, LONG_AGO) < self.history.now - STALE
+
+    def _settled(self, pod: Pod) -> bool:
+        return pod.status.start_time is not None and pod.status.start_time < self.history.now - STALE
+
+
+class Strangers(Checker):
+    promise = "Safe"
+
+    def changed(self, change: Change) -> None:
+        old, new = change.old, change.new
+        if change.author != CONTROLLER or old is None:
+            return
+        if isinstance(old, NodeClaim) and old.metadata.uid not in self.history.by_uid:
+            self.broken(f"nodeclaim {old.name} belongs to another provider, and was changed")
+        elif isinstance(old, Node) and old.spec.provider_id not in self.history.by_provider_id:
+            if not old.deleting and (new is None or new.deleting):
+                self.broken(f"node {old.name} is not ours, and was deleted")
+            elif isinstance(new, Node) and among(DISRUPTED_TAINT, set(new.spec.taints) - set(old.spec.taints)):
+                self.broken(f"node {old.name} is not ours, and was tainted for disruption")
+
+    def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
+        name = pod.spec.node_name
+        if name in self.history.nodes and self.history.unit_on(name) is None:
+            self.broken(f"pod {pod.key} was removed from node {name}, which is not ours")
