@@ -14,8 +14,8 @@ from nodesmith.kube.port import ApiError, Expired
 from nodesmith.sim.api import ApiServer, Network, SimClient
 from nodesmith.sim.loop import VirtualClock
 from nodesmith.sim.server import EVENTS_KEPT
-from tests.sim.world import virtual
 from tests.support.manifests import pod
+from tests.support.world import virtual
 
 
 def client(network=None, **options):

@@ -10,8 +10,9 @@ from nodesmith.api.taints import UNREGISTERED_TAINT, Taint
 from nodesmith.providers.port import InsufficientCapacity, ProviderError
 from nodesmith.sim.cloud import Shortage
 from nodesmith.sim.world import Boot, PassingTaint, Timings
-from tests.sim.world import World, node, times, virtual
+from tests.sim.world import World, node, times
 from tests.support.manifests import CLASS_REF, among, deployment, node_class, pod, stateful_set, typed
+from tests.support.world import virtual
 
 CLASS = typed(kinds.KWOK_NODE_CLASS, node_class())
 

@@ -5,8 +5,9 @@ import pytest
 from nodesmith.api import keys, kinds
 from nodesmith.api.taints import Taint
 from nodesmith.sim.scheduler.scheduler import Scheduler
-from tests.sim.world import World, node, priority_class, times, virtual
+from tests.sim.world import World, node, priority_class, times
 from tests.support.manifests import among, apart_from, deployment, near, pdb, pod, selects, spread
+from tests.support.world import virtual
 
 SOFT = {"key": "soft", "effect": "PreferNoSchedule"}
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"

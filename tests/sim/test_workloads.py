@@ -6,8 +6,9 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.taints import DISRUPTED_TAINT, Taint
 from nodesmith.kube.port import Refused
 from nodesmith.sim.kinds import DEPLOYMENT, JOB, REPLICA_SET, STATEFUL_SET
-from tests.sim.world import World, node, priority_class, times, virtual
+from tests.sim.world import World, node, priority_class, times
 from tests.support.manifests import daemon_set, deployment, pdb, pod, pod_template, stateful_set
+from tests.support.world import virtual
 
 
 def job(name, run="60s", **spec):

@@ -1,14 +1,12 @@
 """A running cluster with hand-made nodes, and a record of what happens in it."""
 
 import asyncio
-import functools
-import inspect
 from collections import Counter
 from random import Random
 
 from nodesmith.api import keys, kinds
 from nodesmith.sim.cluster import SimCluster
-from nodesmith.sim.loop import VirtualClock, run_virtual
+from nodesmith.sim.loop import VirtualClock
 from nodesmith.sim.observer import Observer
 from tests.support.manifests import small_catalogue
 
@@ -43,18 +41,6 @@ class World(SimCluster, Observer):
 
     def places(self, app=None):
         return Counter(pod.spec.node_name for pod in self.pods(app))
-
-
-def virtual(test):
-    """Runs an async test in virtual time."""
-
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        run_virtual(test(*args, **kwargs))
-
-    run.__signature__ = inspect.signature(test)
-    del run.__wrapped__
-    return run
 
 
 def node(name, cpu=4, zone="za", taints=(), **labels):

@@ -70,11 +70,11 @@ class Bench:
     def patch(self, kind, key, **parts):
         self.server.patch(kind, key, parts, USER, status="status" in parts)
 
-    def add_claim(self, name, annotations=None, **status):
+    def add_claim(self, name, annotations=None, conditions=(), **status):
         labels = {keys.NODE_POOL: "default"}
         meta = {"name": name, "labels": labels, "annotations": annotations or {}, "finalizers": [keys.TERMINATION]}
         self.server.create(NODE_CLAIM, {"metadata": meta, "spec": {"nodeClassRef": CLASS_REF}}, USER)
-        self.patch(NODE_CLAIM, name, status=status)
+        self.server.set_conditions(NODE_CLAIM, name, conditions, USER, **status)
 
     def add_node(self, name, labels=None, **status):
         body = {"metadata": {"name": name, "labels": labels or {}}, "spec": {"providerID": f"kwok://{name}"}}
