@@ -1,20 +1,31 @@
 """Settings beyond Karpenter's: annotations under `nodesmith.dev/` on a NodePool's own metadata."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache, partial
 from typing import Any
 
 from nodesmith.api import keys
-from nodesmith.api.duration import parse_duration
+from nodesmith.api.duration import NEVER, parse_duration, parse_time_limit
 from nodesmith.api.karpenter import NodePool
+
+ROLLBACK, FORCE = "Rollback", "Force"
+SHORTEST_BUSY_DEFAULT = timedelta(minutes=5)
 
 
 @dataclass(frozen=True)
 class PoolSettings:
     initialize_timeout: timedelta = timedelta(minutes=15)
     drain_timeout: timedelta = timedelta(minutes=10)
+    max_eviction_attempts: int | None = None
+    on_drain_timeout: str = ROLLBACK
+    delete_unready_after: timedelta | None = None
+    consolidate_busy_after: timedelta | None = SHORTEST_BUSY_DEFAULT
+    consolidate_bare_pods: bool = False
+    takeover_grace: timedelta = timedelta(hours=1)
     node_fee: float = 0.0
     problems: tuple[str, ...] = ()
     """One message for each annotation that was bad, and so kept its default."""
@@ -25,6 +36,28 @@ def _positive_duration(text: str) -> timedelta:
     if duration <= timedelta(0):
         raise ValueError(f"{text!r} is not longer than 0s")
     return duration
+
+
+def _duration(text: str) -> timedelta:
+    if (duration := parse_duration(text)) < timedelta(0):
+        raise ValueError(f"{text!r} is negative")
+    return duration
+
+
+def _duration_or_never(text: str) -> timedelta | None:
+    return None if text == NEVER else _duration(text)
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise ValueError(f"{text!r} is not a count of 1 or more")
+    return int(text)
+
+
+def _one_of(choices: Mapping[str, object], text: str) -> object:
+    if text not in choices:
+        raise ValueError(f"{text!r} is not {' or '.join(choices)}")
+    return choices[text]
 
 
 def _dollars(text: str) -> float:
@@ -40,14 +73,28 @@ def _dollars(text: str) -> float:
 _PARSERS: dict[str, Callable[[str], object]] = {
     "initialize-timeout": _positive_duration,
     "drain-timeout": _positive_duration,
+    "max-eviction-attempts": _count,
+    "on-drain-timeout": partial(_one_of, {ROLLBACK: ROLLBACK, FORCE: FORCE}),
+    "delete-unready-after": _duration_or_never,
+    "consolidate-busy-after": _duration_or_never,
+    "consolidate-bare-pods": partial(_one_of, {"true": True, "false": False}),
+    "takeover-grace": _duration,
     "node-fee": _dollars,
 }
 
 
 def pool_settings(pool: NodePool | None) -> PoolSettings:
     """The pool's settings, or the defaults for a claim that has no pool."""
-    annotations = pool.metadata.annotations if pool else {}
-    values: dict[str, Any] = {}
+    if pool is None:
+        return PoolSettings()
+    own = tuple(item for item in pool.metadata.annotations.items() if item[0].startswith(keys.OWN_PREFIX))
+    return _read(own, pool.spec.disruption.consolidate_after)
+
+
+@lru_cache(maxsize=1024)
+def _read(own: tuple[tuple[str, str], ...], consolidate_after: str) -> PoolSettings:
+    annotations, calm = dict(own), parse_time_limit(consolidate_after) or timedelta(0)
+    values: dict[str, Any] = {"consolidate_busy_after": max(SHORTEST_BUSY_DEFAULT, 3 * calm)}
     problems = []
     for name, parse in _PARSERS.items():
         if (text := annotations.get(keys.OWN_PREFIX + name)) is not None:

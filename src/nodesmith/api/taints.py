@@ -40,6 +40,7 @@ class Toleration(Record, frozen=True):
 
 DISRUPTED_TAINT = Taint(keys.DISRUPTED, effect=NO_SCHEDULE)
 UNREGISTERED_TAINT = Taint(keys.UNREGISTERED, effect=NO_EXECUTE)
+FENCE_TAINT = Taint(keys.FENCE, effect=PREFER_NO_SCHEDULE)
 CORDON_TAINT = Taint(keys.UNSCHEDULABLE, effect=NO_SCHEDULE)
 
 _EPHEMERAL = (

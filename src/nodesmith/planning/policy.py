@@ -8,3 +8,4 @@ class Policy:
     respect_preferences: bool = True
     strict_min_values: bool = True
     ignore_dra_requests: bool = True
+    spot_to_spot: bool = False
