@@ -81,7 +81,9 @@ def _screen(survey: Survey, width: int, height: int) -> RenderableType:
     parts: list[RenderableType] = [Text(summary(survey), style="bold")]
     if survey.nodes:
         parts += ["", _table(survey.nodes[:rows], width >= _WIDE), *_more(len(survey.nodes) - rows)]
-    return Group("", *parts, *(["", *waiting] if waiting else []))
+    if waiting:
+        parts += ["", *waiting]
+    return Group("", *parts)
 
 
 def _table(nodes: Sequence[NodeRow], wide: bool) -> Table:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import structlog
-from structlog.typing import FilteringBoundLogger
+from structlog.typing import FilteringBoundLogger, Processor
 
 from nodesmith.kube.client import connect
 from nodesmith.kube.informer import keep_current
@@ -46,7 +46,7 @@ async def tend(plane: ControlPlane, log_file: Path, finished: Callable[[Survey],
     Raises SandboxError if one of the control plane's processes ends.
     """
     with log_file.open("a", encoding="utf-8") as stream:
-        steps = [structlog.processors.add_log_level, structlog.processors.JSONRenderer()]
+        steps: list[Processor] = [structlog.processors.add_log_level, structlog.processors.JSONRenderer()]
         log = structlog.wrap_logger(structlog.WriteLogger(stream), steps).bind(logger="sandbox")
         async with connect(plane.kubeconfig, log=log) as api:
             store = Store(EVENTS)  # in the place of a node class, which the sandbox has no need of
