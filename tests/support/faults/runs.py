@@ -1,0 +1,169 @@
+"""One seed's run: upheaval with the checkers on, then healing, and a demand for quiet."""
+
+import asyncio
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+from random import Random
+
+from nodesmith.api import keys, kinds
+from nodesmith.sim.checkers import Checkers
+from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.loop import VirtualClock, run_virtual
+from nodesmith.sim.observer import USER
+from nodesmith.sim.simulation import Simulation
+from nodesmith.sim.world import Timings
+from tests.support.faults.layout import CATALOGUE, STRANGER, Layout, is_full
+from tests.support.faults.mishaps import Mishaps
+from tests.support.faults.trace import Trace
+from tests.support.faults.users import Users
+
+SCHEDULERS = ("default", "most-allocated", "adversary", "heedless")
+QUIET_SECONDS = 30 * 60  # longer than any wait that the checkers allow here, so none goes unjudged
+QUIET_WITHIN_SECONDS = 4 * 3600
+
+
+@dataclass(frozen=True)
+class Trial:
+    seed: int
+    scheduler: str | None = None
+    """None lets the seed choose."""
+    faults: bool = True
+    steady: bool = False
+
+    def __str__(self):
+        flags = [f"--scheduler {self.scheduler}"] if self.scheduler else []
+        flags += ["--steady"] if self.steady else [] if self.faults else ["--no-faults"]
+        return " ".join(["python benchmarks/fault_seeds.py --replay", str(self.seed), *flags])
+
+
+@dataclass
+class Outcome:
+    trial: Trial
+    problems: list[str] = field(default_factory=list)
+    counts: Counter = field(default_factory=Counter)
+
+    def __str__(self):
+        lines = [f"seed {self.trial.seed}: {problem}" for problem in self.problems[:3]]
+        return "\n".join([*lines, f"  replay: {self.trial}"])
+
+
+def run_trial(trial, write=None):
+    """`write` gets the trace, line by line."""
+    outcome = Outcome(trial)
+    try:
+        run_virtual(_Run(outcome, write).play())
+    except Exception:
+        outcome.problems.append(f"the run crashed:\n{traceback.format_exc()}")
+    return outcome
+
+
+class _Run:
+    def __init__(self, outcome, write):
+        self.outcome, self.trial = outcome, outcome.trial
+        self.random = random = self._random("pace")
+        timings = Timings(termination=random.choice([0, 0, 20, 90]), volume_detach=random.choice([5, 40]))
+        scheduler = random.choice(SCHEDULERS)
+        options = {"scheduler": self.trial.scheduler or scheduler, "timings": timings}
+        self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), CATALOGUE, **options)
+        self.checkers, self.trace = Checkers(cluster), Trace(cluster, write)
+        self.layout = Layout(self._random("layout"), steady=self.trial.steady)
+        self.users = Users(cluster, self.layout, self._random("users"), self.trace)
+        self.mishaps = Mishaps(cluster, self._random("mishaps"), self.trace)
+        outcome.counts = self.trace.counts
+        self.trace.say(options)
+
+    def _random(self, purpose):
+        return Random(f"{purpose} {self.trial.seed}")
+
+    async def play(self):
+        self.trace.show(self.layout.manifests)
+        self.cluster.apply(*self.layout.manifests)
+        strangers = self._strangers()
+        async with Simulation(self.cluster, self.trial.seed, network=self.mishaps) as simulation:
+            await (self._fragment() if self.trial.steady else self._upheaval(simulation))
+            self.trace.say("from here on nothing changes and nothing fails")
+            cost = self.cluster.provider.hourly_cost
+            quiet = await self._await_quiet()
+            violations = self.checkers.finish()
+        problems = [f"{v.time:%H:%M:%S} {v.promise}: {v.message}" for v in violations]
+        problems += dict.fromkeys(f"{e['event']}:\n{e['exception']}" for e in simulation.errors if "exception" in e)
+        problems += self._loose_ends() if quiet else [f"not quiet after {QUIET_WITHIN_SECONDS // 3600} h"]
+        problems += [] if self._strangers() == strangers else ["a node or claim that is not ours has gone"]
+        problems += [f"the cluster refuses {what}: {why}" for what, why in self.cluster.refusals.items()]
+        self.outcome.problems += problems
+        self.trace.counts.update(rebuys=self.checkers.rebuys, rollbacks=self.checkers.rollbacks)
+        if self.trial.steady:
+            self.trace.counts.update({"$/h fragmented": cost, "$/h settled": self.cluster.provider.hourly_cost})
+
+    async def _upheaval(self, simulation):
+        random, loop, stirred = self.random, asyncio.get_running_loop(), asyncio.Event()
+        if self.trial.faults:
+            self.checkers.suspend_deadlines()
+            self.mishaps.begin(simulation)
+        self.trace.on_move = lambda: stirred.set() if random.random() < 0.4 else None
+        for _ in range(random.randint(3, 10)):
+            stirred.clear()
+            timer = loop.call_later(random.expovariate(1 / 120), stirred.set)
+            await stirred.wait()
+            if timer.when() > loop.time() + 1e-3:
+                timer.cancel()
+                await asyncio.sleep(random.choice([0.02, 0.3, 2, 10, 35]))
+                self.trace.count("user acts just after a move began")
+            self.users.act()
+            if self.trial.faults and random.random() < 0.6:
+                self.mishaps.turn()
+        await asyncio.sleep(random.uniform(1, 120))
+        self.users.end_expiry()
+        if self.trial.faults:
+            self.mishaps.heal()
+            self.checkers.resume_deadlines()
+
+    async def _fragment(self):
+        """Grows in small steps with disruption off, so that many small nodes are bought, and then shrinks."""
+        budgets = {name: pool["spec"]["disruption"]["budgets"] for name, pool in self.layout.pools.items()}
+        self._set_budgets({name: [{"nodes": "0"}] for name in budgets})
+        for _ in range(self.random.randint(2, 4)):
+            await asyncio.sleep(60)
+            self.users.resize_all(lambda replicas: replicas + self.random.randint(0, 2))
+        await asyncio.sleep(60)
+        self.users.resize_all(lambda replicas: self.random.randint(1, replicas))
+        await asyncio.sleep(180)
+        self._set_budgets(budgets)
+
+    def _set_budgets(self, budgets):
+        for name, chosen in budgets.items():
+            self.cluster.server.patch(kinds.NODE_POOL, name, {"spec": {"disruption": {"budgets": chosen}}}, USER)
+
+    async def _await_quiet(self):
+        loop = asyncio.get_running_loop()
+        began = loop.time()
+        while (left := max(began, self.trace.acted_at) + QUIET_SECONDS - loop.time()) > 1:
+            if self.trace.acted_at > began + QUIET_WITHIN_SECONDS:
+                return False
+            await asyncio.sleep(left)
+        return True
+
+    def _strangers(self):
+        found = (self.cluster.get(kind, STRANGER) for kind in (kinds.NODE, kinds.NODE_CLAIM))
+        return [obj and (obj.deleting, obj.metadata.finalizers) for obj in found]
+
+    def _loose_ends(self):
+        cluster = self.cluster
+        claimed = {claim.status.provider_id for claim in cluster.all(kinds.NODE_CLAIM) if claim.name != STRANGER}
+        running = {provider_id for provider_id, machine in cluster.provider.machines.items() if not machine.gone_at}
+        joined = {node.spec.provider_id for node in cluster.all(kinds.NODE) if node.name != STRANGER}
+        if not claimed == running == joined:
+            yield f"claims, instances and nodes disagree on {sorted((claimed ^ running) | (running ^ joined))}"
+        for pod in cluster.all(kinds.POD):
+            if pod.deleting:
+                yield f"pod {pod.key} is still terminating"
+            elif pod.is_workload and pod.status.phase == "Pending" and not self._may_wait(pod):
+                yield f"pod {pod.key} could run, and does not"
+
+    def _may_wait(self, pod):
+        if node := self.cluster.get(kinds.NODE, pod.spec.node_name):
+            return not node.ready  # it tolerates everything, and the scheduler took it at its word
+        app = self.layout.apps[pod.metadata.labels["app"]]
+        needs_default = keys.NODE_POOL not in pod.spec.node_selector
+        return app.may_wait(self.cluster, pod) or (needs_default and is_full(self.cluster, "default"))

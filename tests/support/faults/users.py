@@ -1,0 +1,116 @@
+"""What users, and a cloud that works, do to a cluster."""
+
+from nodesmith.api import keys, kinds
+from nodesmith.sim.kinds import DEPLOYMENT, JOB, STATEFUL_SET
+from nodesmith.sim.observer import USER
+from tests.support.faults.layout import STRANGER
+
+_KINDS = {"Deployment": DEPLOYMENT, "StatefulSet": STATEFUL_SET, "Job": JOB}
+
+
+class Users:
+    def __init__(self, cluster, layout, random, trace):
+        self.cluster, self.layout, self.random, self.trace = cluster, layout, random, trace
+
+    def act(self):
+        weights = {
+            self.scale: 8,
+            self.roll_out: 2,
+            self.add_app: 3,
+            self.delete_app: 1,
+            self.delete_pod: 1,
+            self.delete_node: 2,
+            self.interrupt: 2,
+            self.edit_template: 3,
+            self.edit_budget: 1,
+            self.protect: 1,
+            self.fail_probe: 1,
+        }
+        action = self.random.choices(list(weights), list(weights.values()))[0]
+        if what := action():
+            self.trace.count(f"user: {action.__name__}", what)
+
+    def scale(self):
+        if app := self._app("Deployment", "StatefulSet"):
+            replicas = self.random.choice([0, 1, 1, 2, 3, 4, 6, 8])
+            self.cluster.scale(app.name, replicas, _KINDS[app.kind])
+            return f"{app.name} to {replicas}"
+        return None
+
+    def roll_out(self):
+        if app := self._app("Deployment", "StatefulSet"):
+            self.cluster.restart(app.name, _KINDS[app.kind])
+        return app and app.name
+
+    def add_app(self):
+        manifests = self.layout.new_app()
+        self.cluster.apply(*manifests)
+        self.trace.show(manifests)
+        return manifests[0]["metadata"]["name"]
+
+    def delete_app(self):
+        if app := self._app(*_KINDS):
+            self.cluster.delete(_KINDS[app.kind], app.name)
+        return app and app.name
+
+    def delete_pod(self):
+        if pod := self._any(kinds.POD):
+            self.cluster.delete(kinds.POD, pod.key)
+        return pod and pod.key
+
+    def delete_node(self):
+        kind = self.random.choice([kinds.NODE, kinds.NODE_CLAIM])
+        if obj := self._any(kind):
+            self.cluster.delete(kind, obj.key)
+        return obj and obj.key
+
+    def interrupt(self):
+        if machine := self._pick([m for m in self.cluster.provider.machines.values() if not m.stopping]):
+            self.cluster.provider.interrupt(machine.instance.provider_id)
+        return machine and machine.node_name
+
+    def edit_template(self):
+        labels = {"revision": str(self.random.randrange(3))}
+        return self._edit_pool({"template": {"metadata": {"labels": labels}}})
+
+    def edit_budget(self):
+        return self._edit_pool({"disruption": {"budgets": [{"nodes": self.random.choice(["0", "1", "100%"])}]}})
+
+    def protect(self):
+        kind = self.random.choice([kinds.NODE, kinds.POD])
+        if obj := self._any(kind):
+            value = None if keys.DO_NOT_DISRUPT in obj.metadata.annotations else "true"
+            self.cluster.server.patch(kind, obj.key, {"metadata": {"annotations": {keys.DO_NOT_DISRUPT: value}}}, USER)
+        return obj and obj.key
+
+    def fail_probe(self):
+        if pod := self._pick([pod for pod in self.cluster.all(kinds.POD) if pod.ready]):
+            self.cluster.kubelets.set_ready(pod.key, False)
+        return pod and pod.key
+
+    def end_expiry(self):
+        """Nodes that keep expiring would never let the cluster go quiet."""
+        for pool in self.cluster.all(kinds.NODE_POOL):
+            patch = {"spec": {"template": {"spec": {"expireAfter": "Never"}}}}
+            self.cluster.server.patch(kinds.NODE_POOL, pool.name, patch, USER)
+
+    def resize_all(self, replicas):
+        """`replicas` is a function of the present number."""
+        for kind in (DEPLOYMENT, STATEFUL_SET):
+            for workload in self.cluster.all(kind):
+                self.cluster.scale(workload.key, replicas(workload.spec.replicas), kind)
+
+    def _edit_pool(self, spec):
+        name = self._pick(list(self.layout.pools))
+        self.cluster.server.patch(kinds.NODE_POOL, name, {"spec": spec}, USER)
+        return f"{name} {spec}"
+
+    def _app(self, *kind_names):
+        apps = [app for app in self.layout.apps.values() if app.kind in kind_names]
+        return self._pick([app for app in apps if self.cluster.get(_KINDS[app.kind], f"default/{app.name}")])
+
+    def _any(self, kind):
+        return self._pick([obj for obj in self.cluster.all(kind) if obj.name != STRANGER and not obj.deleting])
+
+    def _pick(self, items):
+        return self.random.choice(items) if items else None
