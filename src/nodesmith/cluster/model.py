@@ -10,6 +10,7 @@ from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
+from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.quantity import parse_resources
 from nodesmith.api.storage import CsiNode
 from nodesmith.api.taints import undeclared_taints
@@ -89,7 +90,7 @@ class Cluster(Layout):
         elif kind is kinds.NODE_CLAIM:
             self._note_claim(key, obj)
         elif kind is kinds.NODE_POOL:
-            _assign(self.pools, key, obj)
+            self._note_pool(key, obj)
         elif kind is kinds.PDB:
             _assign(self._pdbs.setdefault(key.partition("/")[0], {}), key, obj)
         elif kind is kinds.CSI_NODE:
@@ -122,6 +123,11 @@ class Cluster(Layout):
     def _sort_again(self, pods: Iterable[Pod]) -> None:
         for pod in pods:
             self._stale_pods.setdefault(pod.key, pod)
+
+    def _note_pool(self, name: str, pool: NodePool | None) -> None:
+        if pool_settings(pool).initialize_timeout != pool_settings(self.pools.get(name)).initialize_timeout:
+            self._stale_nodes |= dict.fromkeys(self.nodes)
+        _assign(self.pools, name, pool)
 
     def _note_node(self, name: str, node: Node | None) -> None:
         old = self._node_objects.get(name)

@@ -64,6 +64,15 @@ class PodMatch(Value, frozen=True):
             return True
         return self.namespace_labels is not None and satisfied(self.namespace_labels, dict(pod.namespace_labels))
 
+    def finds(self, pod: Identity) -> bool:
+        """As the term of a pod that is being scheduled, rather than of one that is bound.
+
+        kube-scheduler 1.34 then takes a namespace selector that needs no label, such as NotIn, to mean every namespace.
+        """
+        return self.matches(pod) or (
+            self.namespace_labels is not None and self.matches(replace(pod, namespace_labels=()))
+        )
+
     def __str__(self) -> str:
         return "nothing" if self.labels is None else " and ".join(map(str, self.labels)) or "any labels"
 
@@ -96,7 +105,7 @@ class Query(Value, frozen=True):
         # A spread overlooks terminating pods, and counts nothing at all under an empty selector.
         if self.scope is not None and (pod.terminating or not self.matches[0].labels):
             return False
-        return self.selects(pod)
+        return all(match.finds(pod) for match in self.matches)
 
     def __str__(self) -> str:
         return "pods with " + " and ".join(map(str, self.matches))

@@ -8,7 +8,7 @@ from nodesmith.api.pods import Pod
 from nodesmith.api.reason import Reason
 from nodesmith.api.selectors import Requirement, one_of
 from nodesmith.api.storage import PersistentVolume, PersistentVolumeClaim, StorageClass
-from nodesmith.cluster.needs import NodeFilter, Term
+from nodesmith.cluster.needs import NODE_NAME, NodeFilter, Term
 from nodesmith.cluster.pod_needs import selector_filter
 
 VOLUME = "volume"
@@ -104,7 +104,10 @@ def _unusable(key: str, why: str) -> VolumeNeeds:
 
 def _place_of(volume: PersistentVolume) -> tuple[NodeFilter, ...]:
     required = volume.spec.node_affinity.required
-    filters = [selector_filter(VOLUME, required)] if required else []
+    filters = []
+    if required:  # kube-scheduler skips a volume's matchFields
+        stated = selector_filter(VOLUME, required).terms
+        filters.append(NodeFilter(VOLUME, tuple(tuple(r for r in term if r.key != NODE_NAME) for term in stated)))
     labelled = {key: value.split("__") for key, value in volume.metadata.labels.items() if key in _PLACE_LABELS}
     # Older volumes give their zone as a label. It does not bind a node that has no zone or region at all.
     nowhere = tuple(Requirement(key, "DoesNotExist") for key in _PLACE_LABELS)

@@ -35,7 +35,8 @@ def neighbour_refusal(
         if per_host in (None, query.per_host) and labels.get(query.key) in topology.tallies[query].counts:
             return Reason("PodAntiAffinity", f"the pod's anti-affinity shuns {query} in {_place(query, labels)}")
     for query, tally in cls.counted_by.items():
-        if tally.repellers and per_host in (None, query.per_host) and labels.get(query.key) in tally.repellers:
+        repelled = tally.repellers and labels.get(query.key) in tally.repellers
+        if repelled and per_host in (None, query.per_host) and query.selects(cls.identity):
             return Reason("PodAntiAffinity", f"a pod in {_place(query, labels)} has an anti-affinity to {query}")
     return None
 
@@ -80,7 +81,7 @@ def _affinity_refusal(
     unmet = next((query for query in group if labels[query.key] not in topology.tallies[query].counts), None)
     if unmet is None:
         return None
-    if unmet.selects(cls.identity) and not any(topology.tallies[query].counts for query in group):
+    if unmet in cls.counted_by and not any(topology.tallies[query].counts for query in group):
         return None  # the first of a group that wants its own company may start anywhere
     return Reason("PodAffinity", f"the pod's affinity needs {unmet} in {_place(unmet, labels)}")
 
