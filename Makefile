@@ -3,9 +3,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo sandbox test lint
 
 demo: .venv/.installed
+	$(BIN)/nodesmith simulate -f examples/shop -f examples/scenarios/shop-rush.yaml
+
+sandbox: .venv/.installed
 	$(BIN)/nodesmith sandbox -f examples/shop --until-running
 
 test: .venv/.installed-dev

@@ -8,6 +8,7 @@ import typer
 from nodesmith.cli.go_flags import GoStyleCommand
 from nodesmith.cli.run import run
 from nodesmith.cli.sandbox import sandbox
+from nodesmith.cli.simulate import simulate
 from nodesmith.files.errors import InputError
 from nodesmith.kube.errors import KubeconfigError
 
@@ -30,6 +31,7 @@ def _root(
 
     \b
     Examples:
+      nodesmith simulate -f examples/shop
       nodesmith sandbox -f examples/shop
       nodesmith crds | kubectl apply --server-side -f -
       nodesmith run --provider kwok
@@ -57,6 +59,7 @@ def crds() -> None:
 
 
 app.command(cls=GoStyleCommand)(run)
+app.command()(simulate)
 app.command()(sandbox)
 app.command()(crds)
 

@@ -16,12 +16,14 @@ from nodesmith.api.duration import parse_duration
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import Manifest, read_manifests
 from nodesmith.providers.kwok.catalogue import read_catalogue
-from nodesmith.report.live_view import live_view, printable, waiting_line
+from nodesmith.report.live_view import live_view, waiting_line
+from nodesmith.report.text import printable
 from nodesmith.sandbox.applying import apply_manifests, supply_assumed
 from nodesmith.sandbox.control_plane import ControlPlane
 from nodesmith.sandbox.errors import SandboxError
 from nodesmith.sandbox.running import start_controller, tend
 from nodesmith.sandbox.survey import Survey
+from nodesmith.sim.scenario.reading import is_scenario
 
 DEFAULT_TIMEOUT = "5m"
 CALM_SURVEYS = 3  # a DaemonSet's pod for the newest node, or a StatefulSet's next one, comes a moment late
@@ -32,7 +34,7 @@ def run_sandbox(paths: Sequence[str], catalogue: Path | None, until_running: boo
     if timeout is not None and not until_running:
         raise InputError("--timeout needs --until-running")
     seconds = _seconds(timeout or DEFAULT_TIMEOUT) if until_running else None
-    manifests = read_manifests(paths)
+    manifests = _without_scenarios(read_manifests(paths))
     if catalogue:
         read_catalogue(catalogue)
     try:
@@ -47,6 +49,12 @@ def run_sandbox(paths: Sequence[str], catalogue: Path | None, until_running: boo
     except SandboxError as error:
         _say(*f"nodesmith: {error}".splitlines())
         return 1
+
+
+def _without_scenarios(manifests: Sequence[Manifest]) -> list[Manifest]:
+    for manifest in filter(is_scenario, manifests):
+        _say(f"{manifest.describe()}: skipped, as only `nodesmith simulate` plays a Scenario")
+    return [manifest for manifest in manifests if not is_scenario(manifest)]
 
 
 def _seconds(timeout: str) -> float:

@@ -57,6 +57,10 @@ class Manifest:
         """The start of a message about the object or a field of it: `shop.yaml:12: Deployment web`."""
         return f"{self.file}:{self.line_of(*path)}: {self.kind} {self.name}".rstrip()
 
+    def nested(self, value: Any, *path: Step) -> list["Manifest"]:
+        """The objects in `value`, which this manifest holds at that path. Raises InputError."""
+        return list(_objects(value, self.file, self._document, (*self._path, *path)))
+
 
 def read_manifests(paths: Sequence[str | Path]) -> list[Manifest]:
     """The objects in order, with Lists opened. Subfolders are left out, as by kubectl. Raises InputError."""

@@ -8,6 +8,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from nodesmith.report.text import counted, printable
 from nodesmith.sandbox.survey import NodeRow, Survey, Waiting
 
 _STATE_STYLES = {"ready": "green", "starting": "yellow", "leaving": "magenta"}
@@ -17,19 +18,14 @@ _WAITING_SHOWN = 5
 _LINES_PER_REASON = 2
 
 
-def printable(text: str) -> str:
-    """One line, with no control characters for a terminal to obey."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in " ".join(text.split()))
-
-
 def summary(survey: Survey) -> str:
     launching = f" and {survey.launching} launching" if survey.launching else ""
     unpriced = sum(node.price is None for node in survey.nodes)
     waiting = sum(group.count for group in survey.waiting)
     return (
-        f"{_counted(len(survey.nodes), 'node')}{launching}, {_counted(survey.running, 'pod')} running, "
+        f"{counted(len(survey.nodes), 'node')}{launching}, {counted(survey.running, 'pod')} running, "
         f"{waiting} waiting, ${survey.bill:,.4f} an hour"
-    ) + (f" plus {_counted(unpriced, 'node')} of unknown price" if unpriced else "")
+    ) + (f" plus {counted(unpriced, 'node')} of unknown price" if unpriced else "")
 
 
 def waiting_line(group: Waiting) -> str:
@@ -122,7 +118,3 @@ def _price(node: NodeRow) -> str:
 
 def _more(count: int) -> list[Text]:
     return [Text(f"and {count} more", style="dim")] if count > 0 else []
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

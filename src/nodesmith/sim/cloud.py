@@ -47,6 +47,8 @@ class SimCloud:
         self, world: World, nodes: Nodes, types: Sequence[InstanceType], class_kind: Kind[NodeClass], boot: Boot
     ) -> None:
         self.class_kind, self.types, self.boot = class_kind, types, boot
+        self.types_by_class: dict[str, Sequence[InstanceType]] = {}
+        """By name, the node classes that launch something other than `types`."""
         self.boot_for: Callable[[Machine], Boot | None] = lambda machine: None
         """Lets single instances boot otherwise than `boot` says."""
         self.launch_fault: Callable[[NodeClaim], LaunchFault | None] = lambda claim: None
@@ -75,7 +77,7 @@ class SimCloud:
         await asyncio.Event().wait()
 
     def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
-        return self.types
+        return self.types_by_class.get(node_class.name, self.types)
 
     async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
         await asyncio.sleep(self._world.timings.cloud_call)
@@ -132,7 +134,7 @@ class SimCloud:
 
     def _choose(self, claim: NodeClaim, avoid: Set[OfferingKey]) -> tuple[InstanceType, Offering, list[OfferingKey]]:
         refused: list[OfferingKey] = []
-        for type_, offering in offerings_for(claim, self.types):
+        for type_, offering in offerings_for(claim, self.types_by_class.get(claim.class_ref.name, self.types)):
             key = type_.key(offering)
             if not offering.available or key in avoid:
                 continue

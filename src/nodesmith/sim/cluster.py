@@ -50,9 +50,9 @@ class SimCluster:
         self._applier = Applier(self.server)
         self.nodes = Nodes(world)
         self.provider = SimCloud(world, self.nodes, types, class_kind, boot or Boot())
-        volumes = Volumes(world, lambda: sorted({o.zone for type_ in self.provider.types for o in type_.offerings}))
-        self.kubelets = Kubelets(world, self.nodes, volumes)
-        self.scheduler = Scheduler(world, volumes, scheduler)
+        self.volumes = Volumes(world, lambda: sorted({o.zone for t in self.provider.types for o in t.offerings}))
+        self.kubelets = Kubelets(world, self.nodes, self.volumes)
+        self.scheduler = Scheduler(world, self.volumes, scheduler)
         Budgets(world, StandIns(world))
         for controller in (Deployments, ReplicaSets, StatefulSets, DaemonSets, Jobs, PodCollector, TaintEvictor):
             controller(world)

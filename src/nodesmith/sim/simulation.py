@@ -30,6 +30,8 @@ class Simulation:
         self.cluster = cluster
         self.errors: list[EventDict] = []
         """What the controllers have logged as errors."""
+        self.on_log: Callable[[EventDict], None] = lambda line: None
+        """Is given each line of the controllers' log, down to the level `info`."""
         self.client: SimClient = cluster.client(network=network)
         """The operator's way to the API server."""
         self.operator: Operator | None = None
@@ -76,13 +78,15 @@ class Simulation:
         self.start()
 
     def _logger(self) -> FilteringBoundLogger:
-        def keep(_: object, __: str, event: EventDict) -> EventDict:
-            self.errors.append(event)
+        def keep(_: object, level: str, event: EventDict) -> EventDict:
+            if level not in ("info", "warning"):
+                self.errors.append(event)
+            self.on_log(event)
             raise structlog.DropEvent
 
-        errors_only = structlog.make_filtering_bound_logger(logging.ERROR)
+        wrapper = structlog.make_filtering_bound_logger(logging.INFO)
         processors: list[Processor] = [structlog.processors.format_exc_info, keep]
-        log: FilteringBoundLogger = structlog.wrap_logger(structlog.ReturnLogger(), processors, errors_only).bind()
+        log: FilteringBoundLogger = structlog.wrap_logger(structlog.ReturnLogger(), processors, wrapper).bind()
         return log
 
 

@@ -1,0 +1,70 @@
+"""`nodesmith simulate`."""
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated, cast
+
+import typer
+
+from nodesmith.cli.go_flags import duration, one_of
+from nodesmith.cli.run import CatalogueOption
+
+if TYPE_CHECKING:
+    from nodesmith.sim.scheduler.scheduler import Mode
+
+BROKEN_PROMISE = 1
+_MODES = ("default", "most-allocated", "adversary", "heedless")
+
+
+def simulate(
+    files: Annotated[
+        list[str],
+        typer.Option(
+            "-f",
+            "--filename",
+            metavar="PATH",
+            help="Manifests, a dump or a Scenario: a file, a folder or -. Repeatable.",
+        ),
+    ],
+    span: Annotated[
+        timedelta | None,
+        typer.Option(
+            "--for",
+            metavar="DURATION",
+            parser=duration,
+            help="How long.",
+            show_default="the scenario's duration, or 1h",
+        ),
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="The same input and seed give the same output.")] = 0,
+    output: Annotated[
+        str, typer.Option("-o", "--output", metavar="FORMAT", parser=one_of("text", "json"), help="text or json.")
+    ] = "text",
+    scheduler: Annotated[
+        str, typer.Option(metavar="MODE", parser=one_of(*_MODES), help=f"How pods are placed: {', '.join(_MODES)}.")
+    ] = "default",
+    catalogue: CatalogueOption = None,
+) -> None:
+    """Run the controllers on a cluster in virtual time, and show what they do and what it costs.
+
+    \b
+    Examples:
+      nodesmith simulate -f examples/shop -f examples/scenarios/shop-rush.yaml
+      nodesmith simulate -f dump.yaml -f new-pool.yaml --for 24h -o json
+    """
+    from nodesmith.report.progress import progress_bar
+    from nodesmith.report.simulation import as_json, as_text
+    from nodesmith.report.text import printable
+    from nodesmith.sim import run
+
+    with progress_bar("Simulating") as show_progress:
+        outcome = run.simulate(
+            files,
+            duration=span,
+            seed=seed,
+            scheduler=cast("Mode", scheduler),
+            catalogue=catalogue,
+            on_progress=show_progress,
+            on_warning=lambda warning: typer.echo(f"warning: {printable(warning)}", err=True),
+        )
+    typer.echo(as_json(outcome) if output == "json" else as_text(outcome), nl=False)
+    raise typer.Exit(BROKEN_PROMISE if outcome.violations else 0)

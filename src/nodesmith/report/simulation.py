@@ -1,0 +1,154 @@
+"""The outcome of a simulation as text for people, and as JSON."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+
+import msgspec
+
+from nodesmith.api.duration import format_duration, format_time
+from nodesmith.report.text import counted, printable
+from nodesmith.sim.intake.items import some
+from nodesmith.sim.outcome import Event, Moment, NodeSummary, Outcome
+
+BURST_SECONDS = 60
+TIMELINE_LINES = 60
+LISTED = 10
+HOURS_A_MONTH = 730
+
+
+def as_json(outcome: Outcome) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(outcome)) + b"\n"
+
+
+def as_text(outcome: Outcome) -> str:
+    sections = {
+        "Timeline": _timeline(outcome.timeline),
+        "Nodes at the end": _nodes(outcome.nodes),
+        "Still waiting": _waiting(outcome),
+        "Broken promises": _violations(outcome),
+        f"Summary of {_span(outcome.seconds)} from {format_time(outcome.start)}, seed {outcome.seed}": _summary(
+            outcome
+        ),
+    }
+    return "\n".join(
+        f"{title}\n" + "".join(f"  {line}\n" for line in lines) for title, lines in sections.items() if lines
+    )
+
+
+def _timeline(moments: Sequence[Moment]) -> list[str]:
+    if not moments:
+        return ["Nothing happened."]
+    rows = [row for burst in _bursts(moments) for row in _burst_rows(burst)]
+    if (hidden := len(rows) - TIMELINE_LINES) > 1:
+        half = TIMELINE_LINES // 2
+        rows[half:-half] = [("...", "", f"{hidden} more lines; -o json has them all")]
+    return _table([("TIME", "$/HOUR", "WHAT"), *rows], right=(0, 1))
+
+
+def _bursts(moments: Sequence[Moment]) -> Iterator[list[Moment]]:
+    """Each step alone, and what the cluster did in between by the minute."""
+    burst: list[Moment] = []
+    for moment in moments:
+        if burst and ("step" in (moment.event, burst[0].event) or moment.second - burst[0].second > BURST_SECONDS):
+            yield burst
+            burst = []
+        burst.append(moment)
+    yield burst
+
+
+def _burst_rows(burst: Sequence[Moment]) -> Iterator[tuple[str, str, str]]:
+    by_event: dict[Event, list[Moment]] = {}
+    for moment in burst:
+        by_event.setdefault(moment.event, []).append(moment)
+    last_priced = next((event for event in reversed(by_event) if event in ("launch", "terminate")), None)
+    for event, moments in by_event.items():
+        minutes, seconds = divmod(int(moments[0].second), 60)
+        cost = f"{burst[-1].cost:.4f}" if event == last_priced else ""
+        yield f"{minutes // 60}:{minutes % 60:02}:{seconds:02}", cost, _happening(event, moments)
+
+
+def _happening(event: Event, moments: Sequence[Moment]) -> str:
+    first, count = moments[0], len(moments)
+    match event:
+        case "step":
+            return f"> {first.message}"
+        case "launch" | "terminate":
+            sorts = Counter(m.instance_type + (" spot" if m.capacity_type == "spot" else "") for m in moments)
+            verb = "launched" if event == "launch" else "terminated"
+            return f"{verb} {counted(count, 'node')}: {some(f'{n} {sort}' for sort, n in sorts.most_common())}"
+        case "remove":
+            return f"removing {first.node}: {first.message}" + (f" (and {count - 1} more)" if count > 1 else "")
+    verb = "evicted" if event == "evict" else "the scheduler preempted"
+    return f"{verb} {counted(count, 'pod')} from {some(moment.node for moment in moments)}"
+
+
+def _nodes(nodes: Sequence[NodeSummary]) -> list[str]:
+    groups: dict[tuple[str, str, str], list[NodeSummary]] = {}
+    for node in nodes:
+        groups.setdefault((node.node_pool or "-", node.instance_type or "-", node.capacity_type or "-"), []).append(
+            node
+        )
+    rows = []
+    for names, members in sorted(groups.items()):
+        prices = [node.price for node in members if node.price is not None]
+        cost = f"{sum(prices):.4f}" if prices else "unbilled"
+        zones = some(sorted(node.zone for node in members))
+        rows.append((*names, str(len(members)), str(sum(node.pods for node in members)), cost, zones))
+    return _table([("POOL", "TYPE", "MARKET", "NODES", "PODS", "$/HOUR", "ZONES"), *rows], (3, 4, 5)) if rows else []
+
+
+def _waiting(outcome: Outcome) -> list[str]:
+    groups: dict[str, list[str]] = {}
+    for waiting in outcome.waiting:
+        groups.setdefault(waiting.message.replace(waiting.object.partition("/")[2], ""), []).append(waiting.object)
+    messages = {waiting.object: waiting.message for waiting in outcome.waiting}
+    return _first(
+        [f"{first}{f' and {len(rest)} like it' if rest else ''}: {messages[first]}" for first, *rest in groups.values()]
+    )
+
+
+def _violations(outcome: Outcome) -> list[str]:
+    times = (_span((found.time - outcome.start).total_seconds()) for found in outcome.violations)
+    return _first(
+        [f"{v.promise}, after {time}: {v.message}" for v, time in zip(outcome.violations, times, strict=True)]
+    )
+
+
+def _summary(outcome: Outcome) -> list[str]:
+    cost, pending = outcome.cost, outcome.time_pending
+    waits = f"median {_span(pending.median)}, 95th percentile {_span(pending.p95)}, longest {_span(pending.longest)}"
+    rate = f"${cost.before:,.4f} at the start, ${cost.peak:,.4f} at most, ${cost.after:,.4f} at the end"
+    return _table(
+        [
+            ("Bill", f"${cost.total:,.{2 if cost.total >= 1 else 4}f}, at {outcome.prices}"),
+            ("An hour", f"{rate} (${cost.after * HOURS_A_MONTH:,.0f} a month)"),
+            ("Nodes", f"{outcome.launches} launched, {outcome.deletions} deleted, {len(outcome.nodes)} at the end"),
+            (
+                "Pods",
+                f"{outcome.evictions} evicted, {outcome.preemptions} preempted, "
+                f"{len(outcome.pending_pods)} without a node at the end",
+            ),
+            ("Time pending", f"{waits}, over {counted(pending.pods, 'pod')}" if pending.pods else "none"),
+            ("Churn", f"{counted(outcome.rebuys, 'rebuy')}, {counted(outcome.rollbacks, 'rollback')}"),
+            ("Promises", counted(len(outcome.violations), "violation") if outcome.violations else "all kept"),
+        ]
+    )
+
+
+def _span(seconds: float) -> str:
+    return format_duration(timedelta(seconds=seconds))
+
+
+def _first(lines: Sequence[str]) -> list[str]:
+    rest = [f"and {len(lines) - LISTED} more; -o json has them all"] if len(lines) > LISTED else []
+    return [*map(printable, lines[:LISTED]), *rest]
+
+
+def _table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)).rstrip()
+        for row in cells
+    ]

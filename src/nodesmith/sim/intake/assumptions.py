@@ -1,0 +1,117 @@
+"""The objects that an input takes for granted. Each assumption is told to the user."""
+
+from collections.abc import Iterator, Sequence
+
+from nodesmith.api import kinds
+from nodesmith.api.karpenter import NodeClass
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Json, Object
+from nodesmith.api.pods import Pod, PodSpec
+from nodesmith.sim.intake.items import Item, Warn, of_kind, ready_class, some
+from nodesmith.sim.kinds import PRIORITY_CLASS, STATEFUL_SET
+
+_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+_ASSUMED_STORAGE = "assumed-default"
+
+
+def assumed_items(items: Sequence[Item], class_kind: Kind[NodeClass], warn: Warn) -> list[Item]:
+    """`items` are all that the run will ever be given, so nothing that arrives later is assumed."""
+    assumed: list[Item] = []
+    for found, how in (
+        (_node_classes(items, class_kind, warn), "Ready"),
+        (_priority_classes(items), "the priority of its pods in a dump, or else 0"),
+        (_storage_classes(items), "making each volume in the zone of its first pod"),
+        (_volume_claims(items), "reachable from every zone"),
+        (_volumes(items), "reachable from every zone"),
+    ):
+        if distinct := list({item.key: item for item in found}.values()):
+            warn(f"not in the input, so assumed: {distinct[0].kind.name} {some(i.key for i in distinct)} ({how})")
+            assumed += distinct
+    if not _keys(items, kinds.NODE_POOL):
+        warn("the input has no NodePool, so no node can be launched; add one with another -f")
+    return assumed
+
+
+def pod_specs(items: Sequence[Item]) -> Iterator[tuple[Item, PodSpec]]:
+    """Of pods and of workloads' templates."""
+    for item in items:
+        spec = getattr(item.view, "spec", None)
+        spec = getattr(getattr(spec, "template", None), "spec", spec)
+        if isinstance(spec, PodSpec):
+            yield item, spec
+
+
+def _keys(items: Sequence[Item], kind: Kind[Object]) -> set[str]:
+    return {item.key for item in items if item.kind is kind}
+
+
+def _node_classes(items: Sequence[Item], class_kind: Kind[NodeClass], warn: Warn) -> Iterator[Item]:
+    defined = _keys(items, class_kind)
+    for item, pool in of_kind(items, kinds.NODE_POOL):
+        name = pool.class_ref.name
+        if name in defined or not (name and class_kind.is_named_by(pool.class_ref)):
+            continue
+        if defined and not item.class_assumed:  # classes were not left out, so the reference is a mistake to show
+            warn(f"NodePool {pool.name} launches nothing: there is no {class_kind.name} {name}")
+        else:
+            yield ready_class(item.derived(class_kind, {"metadata": {"name": name}}))
+
+
+def _priority_classes(items: Sequence[Item]) -> Iterator[Item]:
+    defined = _keys(items, PRIORITY_CLASS) | {"", "system-cluster-critical", "system-node-critical"}
+    users = [(item, spec) for item, spec in pod_specs(items) if spec.priority_class_name not in defined]
+    for item, spec in sorted(users, key=lambda user: isinstance(user[0].view, Pod)):  # the last word is a pod's
+        body = {"metadata": {"name": spec.priority_class_name}, "value": spec.priority}
+        yield item.derived(PRIORITY_CLASS, body | {"preemptionPolicy": spec.preemption_policy})
+
+
+def _storage_classes(items: Sequence[Item]) -> Iterator[Item]:
+    # A class that hand-made volumes name needs no provisioner.
+    made = (
+        item.manifest.body.get("spec", {}) for item, volume in of_kind(items, kinds.VOLUME) if not volume.metadata.uid
+    )
+    defined = _keys(items, kinds.STORAGE_CLASS) | {""} | {str(spec.get("storageClassName", "")) for spec in made}
+    has_default = any(
+        c.metadata.annotations.get(_DEFAULT_CLASS) == "true" for _, c in of_kind(items, kinds.STORAGE_CLASS)
+    )
+    for item in items:
+        for name in _storage_class_names(item):
+            if (name is None and not has_default) or (name is not None and name not in defined):
+                meta = {"name": name} if name else {"name": _ASSUMED_STORAGE, "annotations": {_DEFAULT_CLASS: "true"}}
+                body = {"provisioner": "simulated.nodesmith.dev", "volumeBindingMode": "WaitForFirstConsumer"}
+                yield item.derived(kinds.STORAGE_CLASS, body | {"metadata": meta})
+
+
+def _storage_class_names(item: Item) -> Iterator[str | None]:
+    """One for each volume that the object will ask for. None stands for the default class."""
+    spec = item.manifest.body.get("spec", {})
+    claims: list[Json] = []
+    if item.kind is kinds.VOLUME_CLAIM:
+        claims = [item.manifest.body]
+    elif any(pod_specs([item])):
+        volumes = spec.get("template", item.manifest.body).get("spec", {}).get("volumes", ())
+        claims = [volume["ephemeral"].get("volumeClaimTemplate", {}) for volume in volumes if "ephemeral" in volume]
+        claims += spec.get("volumeClaimTemplates", ()) if item.kind is STATEFUL_SET else ()
+    for body in claims:
+        for _, claim in of_kind([item.derived(kinds.VOLUME_CLAIM, body)], kinds.VOLUME_CLAIM):
+            if not claim.spec.volume_name:
+                yield claim.spec.storage_class_name
+
+
+def _volume_claims(items: Sequence[Item]) -> Iterator[Item]:
+    if _keys(items, kinds.VOLUME_CLAIM):
+        return
+    for item, spec in pod_specs(items):
+        for source in filter(None, (volume.persistent_volume_claim for volume in spec.volumes)):
+            namespace = item.key.partition("/")[0]
+            done = {"pv.kubernetes.io/bind-completed": "yes"}
+            meta = {"name": source.claim_name, "namespace": namespace, "annotations": done}
+            body = {"metadata": meta, "spec": {"volumeName": f"{namespace}.{source.claim_name}"}}
+            yield item.derived(kinds.VOLUME_CLAIM, body | {"status": {"phase": "Bound"}})
+
+
+def _volumes(items: Sequence[Item]) -> Iterator[Item]:
+    defined = _keys(items, kinds.VOLUME) | {""}
+    for item, claim in of_kind([*items, *_volume_claims(items)], kinds.VOLUME_CLAIM):
+        if claim.spec.volume_name not in defined:
+            yield item.derived(kinds.VOLUME, {"metadata": {"name": claim.spec.volume_name}})

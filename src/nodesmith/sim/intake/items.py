@@ -1,0 +1,181 @@
+"""Picking the objects that bear on a simulation, checking them, and applying them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from nodesmith.api import kinds
+from nodesmith.api.duration import parse_duration
+from nodesmith.api.karpenter import READY, KwokNodeClass, NodeClaim, NodeClass, NodeClassRef, NodePool
+from nodesmith.api.kinds import Kind, T
+from nodesmith.api.meta import Json, Object
+from nodesmith.api.nodes import Node
+from nodesmith.api.quantity import parse_quantity
+from nodesmith.api.validation import pool_problems
+from nodesmith.files.faults import fault, fault_from
+from nodesmith.files.manifests import Manifest
+from nodesmith.kube.port import Refused
+from nodesmith.sim.applying import in_order
+from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.documents import merged, without_nulls
+from nodesmith.sim.kinds import KNOWN
+from nodesmith.sim.storage import view_of
+
+Warn = Callable[[str], None]
+
+_SIMULATED = {kind.name: kind for kind in KNOWN if kind not in (kinds.EVENT, kinds.KWOK_NODE_CLASS)}
+# Other objects of these groups would make pods or nodes in a real cluster, so leaving them out is worth a word.
+_CONSEQUENTIAL = (
+    "apps",
+    "batch",
+    "autoscaling",
+    "autoscaling.k8s.io",
+    "autoscaling.x-k8s.io",
+    "keda.sh",
+    "karpenter.sh",
+)
+_WITH_OWN_PODS = ("ReplicationController", "Rollout")
+_READY_CLASS = {"conditions": [{"type": READY, "status": "True", "reason": READY}]}
+
+
+@dataclass(frozen=True)
+class Item:
+    manifest: Manifest
+    kind: Kind[Object]
+    view: Object
+    class_assumed: bool = False
+    """For a pool: that the class it now refers to is not expected in the input."""
+
+    @property
+    def key(self) -> str:
+        meta = self.view.metadata
+        return f"{meta.namespace or 'default'}/{meta.name}" if self.kind.namespaced else meta.name
+
+    def edited(self, patch: Json) -> "Item":
+        return self.derived(self.kind, merged(self.manifest.body, patch))
+
+    def derived(self, kind: Kind[Object], body: Json) -> "Item":
+        """An object that the input implies. Its faults are blamed on this one's place in the files."""
+        return _item(replace(self.manifest, body=body | {"apiVersion": kind.api_version, "kind": kind.name}), kind)
+
+
+def of_kind(items: Iterable[Item], kind: Kind[T]) -> Iterator[tuple[Item, T]]:
+    return ((item, cast(T, item.view)) for item in items if item.kind is kind)
+
+
+def some(names: Iterable[str]) -> str:
+    """A few of the names, for a warning."""
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:3]) + (f" and {len(distinct) - 3} more" if len(distinct) > 3 else "")
+
+
+def class_kind_of(manifests: Sequence[Manifest]) -> Kind[NodeClass]:
+    """The controller serves one kind of node class: the one that most claims, or else most pools, refer to."""
+    for kind in (kinds.NODE_CLAIM, kinds.NODE_POOL):
+        views = [_item(manifest, kind).view for manifest in manifests if _kind_of(manifest) is kind]
+        refs = Counter((ref.group, ref.kind) for view in views if (ref := _class_ref(view)) and ref.group and ref.kind)
+        for (group, name), _ in refs.most_common(1):
+            if kinds.KWOK_NODE_CLASS.is_named_by(NodeClassRef(group, name)):
+                return kinds.KWOK_NODE_CLASS
+            return Kind(f"{group}/v1", name, f"{name.lower()}es", NodeClass)
+    return kinds.KWOK_NODE_CLASS
+
+
+def select(manifests: Sequence[Manifest], class_kind: Kind[NodeClass], warn: Warn) -> list[Item]:
+    """Raises InputError for a malformed object."""
+    items, skipped = [], []
+    for manifest in manifests:
+        group = _group(manifest)
+        if kind := (
+            class_kind if (group, manifest.kind) == (class_kind.group, class_kind.name) else _kind_of(manifest)
+        ):
+            item = _item(manifest, kind)
+            _check(item, warn)
+            items.append(_served(item, class_kind, warn))
+        elif (group in _CONSEQUENTIAL and manifest.kind != "ControllerRevision") or manifest.kind in _WITH_OWN_PODS:
+            skipped.append(manifest.kind)
+    if skipped:
+        warn(f"not simulated, so left out: {', '.join(f'{n} {kind}' for kind, n in Counter(skipped).items())}")
+    return items
+
+
+def apply_items(cluster: SimCluster, items: Sequence[Item]) -> None:
+    """Raises InputError for an object that the API server refuses."""
+    manifests = {id(item.manifest.body): item.manifest for item in items}
+    for body in in_order(tuple(item.manifest.body for item in items)):
+        try:
+            cluster.apply(body)
+        except Refused as error:
+            raise fault_from(manifests[id(body)], complaint(error)) from None
+
+
+def complaint(error: Refused) -> str:
+    """Without the server's naming of the object."""
+    return str(error).partition('" is invalid: ')[2] or str(error)
+
+
+def ready_class(item: Item) -> Item:
+    assert isinstance(item.view, NodeClass)
+    return item if item.view.status.condition(READY) else item.edited({"status": _READY_CLASS})
+
+
+def _group(manifest: Manifest) -> str:
+    return str(manifest.body["apiVersion"]).rpartition("/")[0]
+
+
+def _kind_of(manifest: Manifest) -> Kind[Object] | None:
+    kind, version = _SIMULATED.get(manifest.kind), manifest.body["apiVersion"]
+    if kind is None or version == kind.api_version:
+        return kind
+    if _group(manifest) == kind.group or "." not in _group(manifest):  # any other is a namesake from some CRD
+        raise fault(manifest, ["apiVersion"], f"{version} is not served; use {kind.api_version}")
+    return None
+
+
+def _item(manifest: Manifest, kind: Kind[Object]) -> Item:
+    body = without_nulls(manifest.body)
+    try:
+        return Item(replace(manifest, body=body), kind, view_of(kind, body))
+    except Refused as error:
+        raise fault_from(manifest, complaint(error)) from None
+
+
+def _class_ref(view: Object) -> NodeClassRef | None:
+    return view.class_ref if isinstance(view, NodePool | NodeClaim) else None
+
+
+def _check(item: Item, warn: Warn) -> None:
+    view, manifest = item.view, item.manifest
+    if isinstance(view, NodePool) and (problems := pool_problems(view)):
+        if not view.metadata.uid:
+            raise fault_from(manifest, problems[0])
+        warn(f"{fault_from(manifest, problems[0])}; it launches nothing")  # a cluster did hold it
+    elif isinstance(view, Node | NodeClaim):
+        for part, amounts in (("capacity", view.status.capacity), ("allocatable", view.status.allocatable)):
+            for resource, amount in amounts.items():
+                _try(manifest, ("status", part, resource), parse_quantity, str(amount))
+    elif isinstance(view, KwokNodeClass):
+        _try(manifest, ("spec", "nodeRegistrationDelay"), parse_duration, view.spec.node_registration_delay)
+
+
+def _try(manifest: Manifest, path: tuple[str, ...], parse: Callable[[str], object], text: str) -> None:
+    try:
+        parse(text)
+    except ValueError as error:
+        raise fault(manifest, path, str(error)) from None
+
+
+def _served(item: Item, class_kind: Kind[NodeClass], warn: Warn) -> Item:
+    if item.kind is class_kind and class_kind is not kinds.KWOK_NODE_CLASS:
+        warn(f"the spec of each {class_kind.name} is not read: it counts as Ready, with default disks and kubelets")
+        return ready_class(item)
+    if not isinstance(item.view, NodePool) or class_kind.is_named_by(ref := item.view.class_ref):
+        return item
+    if item.view.metadata.uid:
+        warn(f"NodePool {item.key} refers to a {ref.kind}, so it is another controller's: its nodes stay, unbilled")
+        return item
+    warn(f"NodePool {item.key} refers to a {ref.kind}, and is run as if it referred to a {class_kind.name}")
+    served = {"group": class_kind.group, "kind": class_kind.name}
+    switched = item.edited({"spec": {"template": {"spec": {"nodeClassRef": served}}}})
+    return replace(switched, class_assumed=True)

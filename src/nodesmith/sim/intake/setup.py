@@ -1,0 +1,80 @@
+"""All that a run is given, and the cluster that it starts from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from random import Random
+
+from nodesmith.api import kinds
+from nodesmith.api.karpenter import NodeClass
+from nodesmith.api.kinds import Kind
+from nodesmith.files.errors import InputError
+from nodesmith.files.manifests import read_manifests
+from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.intake.assumptions import assumed_items
+from nodesmith.sim.intake.dumps import claim_bare_nodes, completed, dump_time
+from nodesmith.sim.intake.items import Item, Warn, apply_items, class_kind_of, of_kind, select
+from nodesmith.sim.intake.stock import Stock, choose_stock, price_unlisted
+from nodesmith.sim.loop import DEFAULT_START, VirtualClock
+from nodesmith.sim.scenario import schema
+from nodesmith.sim.scenario.edits import Applied
+from nodesmith.sim.scenario.layout import lay_out, named_nodes
+from nodesmith.sim.scenario.reading import Scenario, is_scenario, read_scenario
+from nodesmith.sim.scenario.world import shape_world
+from nodesmith.sim.scheduler.scheduler import Mode
+
+
+@dataclass(frozen=True)
+class Setup:
+    items: Sequence[Item]
+    """The objects that there are at the start."""
+    scenario: Scenario | None
+    applied: Applied
+    """The objects that each `apply` step brings."""
+    class_kind: Kind[NodeClass]
+    stock: Stock
+    start: datetime
+
+
+def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: Warn) -> Setup:
+    """Raises InputError."""
+    manifests = read_manifests(paths)
+    scenario = read_scenario(manifests)
+    manifests = [manifest for manifest in manifests if not is_scenario(manifest)]
+    entries = [entry for entry in scenario.entries if isinstance(entry.action, schema.Apply)] if scenario else []
+    class_kind = class_kind_of([*manifests, *(manifest for entry in entries for manifest in entry.manifests)])
+    laid_out = list(named_nodes(scenario)) if scenario else []
+    items = select(manifests, class_kind, warn)
+    start = (scenario and scenario.spec.start) or dump_time(items) or DEFAULT_START
+    items = completed(items, [name for name, _, _ in laid_out], warn)
+    applied = {entry: select(entry.manifests, class_kind, warn) for entry in entries}
+    everything = [*items, *(item for more in applied.values() for item in more)]
+    if not everything:
+        raise InputError("nothing to simulate: the input has no NodePool, node or workload")
+    stock = choose_stock(everything, [laid.zone for _, laid, _ in laid_out if laid.zone], catalogue, warn)
+    return Setup([*assumed_items(everything, class_kind, warn), *items], scenario, applied, class_kind, stock, start)
+
+
+def build_cluster(setup: Setup, seed: int, scheduler: Mode, warn: Warn) -> SimCluster:
+    """Call it within `run_virtual`, at time 0. Raises InputError."""
+    clock, stock = VirtualClock(setup.start), setup.stock
+    cluster = SimCluster(
+        clock, Random(f"cluster {seed}"), stock.types, class_kind=setup.class_kind, scheduler=scheduler
+    )
+    cluster.provider.types_by_class = stock.by_class
+    if setup.scenario:
+        shape_world(cluster, setup.scenario, _startup_keys(setup))
+    apply_items(cluster, setup.items)
+    claim_bare_nodes(cluster, warn)
+    if setup.scenario:
+        lay_out(cluster, setup.scenario)
+    price_unlisted(cluster.provider, warn)
+    return cluster
+
+
+def _startup_keys(setup: Setup) -> list[str]:
+    items = [*setup.items, *(item for more in setup.applied.values() for item in more)]
+    specs = [pool.spec.template.spec for _, pool in of_kind(items, kinds.NODE_POOL)]
+    specs += [claim.spec for _, claim in of_kind(items, kinds.NODE_CLAIM)]
+    return [taint.key for spec in specs for taint in spec.startup_taints or ()]

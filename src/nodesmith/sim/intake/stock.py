@@ -1,0 +1,142 @@
+"""Choosing the catalogue that suits an input, and pricing the nodes that it does not list."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.karpenter import NodePool
+from nodesmith.api.quantity import CPU, MEMORY
+from nodesmith.api.selectors import Requirement
+from nodesmith.cluster.catalogue import InstanceType, canonical
+from nodesmith.providers.aws import catalogue as ec2
+from nodesmith.providers.kwok import catalogue as kwok
+from nodesmith.sim.cloud import SimCloud
+from nodesmith.sim.intake.assumptions import pod_specs
+from nodesmith.sim.intake.items import Item, Warn, of_kind, some
+from nodesmith.sim.observer import Machine
+
+_AWS_ZONE = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9]+)[a-z]")
+_PROVIDERS_LABELS = (ec2.LABEL_PREFIX, kwok.LABEL_PREFIX, "topology.k8s.aws/")
+
+
+@dataclass(frozen=True)
+class Stock:
+    types: Sequence[InstanceType]
+    source: str
+    """Where the prices come from, in words."""
+    by_class: dict[str, Sequence[InstanceType]] = field(default_factory=dict)
+
+    @property
+    def zones(self) -> list[str]:
+        return sorted({offering.zone for type_ in self.types for offering in type_.offerings})
+
+
+def choose_stock(items: Sequence[Item], zones: Sequence[str], path: str | Path | None, warn: Warn) -> Stock:
+    """`zones` are those of the nodes that a scenario lays out."""
+    if path:
+        stock = Stock(kwok.read_catalogue(path), f"the prices in {Path(path).name}")
+    elif _meant_for_kwok(items):
+        stock = Stock(kwok.builtin_types(), "the made-up prices of kwok's instance types, which the input names")
+    else:
+        stock = _ec2(items, zones, warn)
+    sold = {key for type_ in stock.types for key in type_.labels}
+    if unsold := some(r.key for r in _wishes(items) if r.key.startswith(_PROVIDERS_LABELS) and r.key not in sold):
+        warn(f"the catalogue lacks these labels, so they narrow no choice of instance type: {unsold}")
+    return stock
+
+
+def _wishes(items: Sequence[Item]) -> Iterator[Requirement]:
+    """What pools, pods and volumes ask of nodes' labels."""
+    for _, pool in of_kind(items, kinds.NODE_POOL):
+        yield from canonical(pool.spec.template.spec.requirements)
+    selectors = [volume.spec.node_affinity.required for _, volume in of_kind(items, kinds.VOLUME)]
+    for _, spec in pod_specs(items):
+        yield from canonical(Requirement(key, "In", (value,)) for key, value in spec.node_selector.items())
+        selectors.append(spec.affinity.node_affinity.required)
+    for selector in filter(None, selectors):
+        yield from canonical(r for term in selector.node_selector_terms for r in term.match_expressions)
+
+
+def _on_nodes(items: Sequence[Item], key: str) -> set[str]:
+    return {i.view.metadata.labels.get(key, "") for i in items if i.kind in (kinds.NODE, kinds.NODE_CLAIM)} - {""}
+
+
+def _meant_for_kwok(items: Sequence[Item]) -> bool:
+    pools = [item for item in items if item.kind is kinds.NODE_POOL]
+    named = _on_nodes(items, keys.INSTANCE_TYPE) | {value for r in _wishes(pools) for value in r.values}
+    kwoks = {name for type_ in kwok.builtin_types() for name in (type_.name, *(o.zone for o in type_.offerings))}
+    return bool(named & kwoks) or any(r.key.startswith(kwok.LABEL_PREFIX) for r in _wishes(pools))
+
+
+def _ec2(items: Sequence[Item], laid_out: Sequence[str], warn: Warn) -> Stock:
+    zones = _zones(items, laid_out)
+    if not all(zone.startswith(ec2.PRICED_REGION) for zone in zones):
+        warn(f"the zones are taken from the input ({some(zones)}), but the prices are those of {ec2.PRICED_REGION}")
+    source = (
+        f"EC2 list prices in {ec2.PRICED_REGION} on {ec2.price_date()}, with spot assumed {ec2.SPOT_DISCOUNT:.0%} off"
+    )
+    classes = [pool.class_ref.name for _, pool in of_kind(items, kinds.NODE_POOL) if _windows_only(pool)]
+    if classes:
+        warn("Windows nodes are priced as Linux nodes, without the licence")
+    return Stock(
+        ec2.ec2_types(zones), source, dict.fromkeys(classes, ec2.ec2_types(zones, "windows")) if classes else {}
+    )
+
+
+def _windows_only(pool: NodePool) -> bool:
+    on_os = [r for r in canonical(pool.spec.template.spec.requirements) if r.key == keys.OS]
+    return all(r.admits("windows") for r in on_os) and not all(r.admits("linux") for r in on_os)
+
+
+def _zones(items: Sequence[Item], laid_out: Sequence[str]) -> list[str]:
+    """A dump's zones are the cluster's. Manifests only hint at a region, which is then given three."""
+    pools = [item for item in items if item.kind is kinds.NODE_POOL]
+    existing = _on_nodes(items, keys.ZONE)
+    chosen = {*laid_out, *(z for r in _wishes(pools) if r.key == keys.ZONE and r.operator == "In" for z in r.values)}
+    if existing:
+        return sorted(existing | chosen)
+    wished = {z for r in _wishes(items) if r.key.endswith("/zone") and r.operator == "In" for z in r.values}
+    regions = sorted(found[1] for zone in chosen or wished if (found := _AWS_ZONE.fullmatch(zone)))
+    if not regions:
+        return sorted(chosen or ec2.DEFAULT_ZONES)
+    nearby = {zone for zone in wished if zone.startswith(regions[0]) and _AWS_ZONE.fullmatch(zone)}
+    return sorted(chosen | nearby | {regions[0] + letter for letter in "abc"})
+
+
+def price_unlisted(cloud: SimCloud, warn: Warn) -> None:
+    """Gives an estimate to each instance from a dump whose offering is not in the catalogue."""
+    listed = {type_.key(offering) for type_ in cloud.types for offering in type_.offerings}
+    estimates: dict[object, float] = {}
+    for machine in cloud.machines.values():
+        if (key := machine.offering) not in listed:
+            likeness = key.instance_type, key.capacity_type, *map(machine.instance.capacity.get, (CPU, MEMORY))
+            if likeness not in estimates:
+                estimates[likeness], model = _estimate(machine, cloud.types)
+                warn(
+                    f"{'/'.join(part or '?' for part in key)}, as on node {machine.node_name}, is not in the catalogue,"
+                    f" so it is priced like {model}, at ${estimates[likeness]:.4f} an hour"
+                )
+            machine.price = estimates[likeness]
+
+
+def _estimate(machine: Machine, types: Sequence[InstanceType]) -> tuple[float, str]:
+    """The price of the same type elsewhere, or else the middle one of the types nearest in size."""
+    size, key = machine.instance.capacity, machine.offering
+
+    def distance(type_: InstanceType) -> tuple[bool, bool, int]:
+        unlike = any(size.get(name, 0) != n for name, n in type_.capacity.items() if "/" in name) or any(
+            name.endswith("/gpu") and n and name not in type_.capacity for name, n in size.items()
+        )
+        ratios = (max(size.get(name, 0), 1) / type_.capacity[name] for name in (CPU, MEMORY))
+        return type_.name != key.instance_type, unlike, round(4 * sum(abs(math.log(ratio)) for ratio in ratios))
+
+    def price(type_: InstanceType) -> float:
+        alike = [offering.price for offering in type_.offerings if offering.capacity_type == key.capacity_type]
+        return min(alike, default=max(offering.price for offering in type_.offerings))
+
+    least = min(map(distance, types))
+    nearest = sorted((price(type_), type_.name) for type_ in types if distance(type_) == least)
+    return nearest[len(nearest) // 2]

@@ -1,0 +1,87 @@
+"""What a simulation found. Its JSON form is what `nodesmith simulate -o json` prints, so a key may never change."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+Event = Literal["step", "launch", "evict", "preempt", "remove", "terminate"]
+
+
+class _Part(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class Cost(_Part, frozen=True):
+    before: float
+    after: float
+    peak: float
+    """These three are dollars an hour."""
+    total: float
+    """Dollars over the run."""
+
+
+class NodeSummary(_Part, frozen=True):
+    name: str
+    node_pool: str
+    instance_type: str
+    zone: str
+    capacity_type: str
+    price: float | None
+    """None for a node that is not in the bill."""
+    pods: int
+
+
+class TimePending(_Part, frozen=True):
+    """Seconds from a pod's creation until it had a node, or was deleted, or the run ended."""
+
+    pods: int
+    total: float
+    median: float
+    p95: float
+    longest: float
+
+
+class Waiting(_Part, frozen=True):
+    object: str
+    message: str
+
+
+class Violation(_Part, frozen=True):
+    promise: str
+    message: str
+    time: datetime
+
+
+class Moment(_Part, frozen=True, omit_defaults=True):
+    second: float
+    event: Event
+    cost: float
+    """Dollars an hour, just after it."""
+    message: str = ""
+    node: str = ""
+    pod: str = ""
+    instance_type: str = ""
+    zone: str = ""
+    capacity_type: str = ""
+
+
+class Outcome(_Part, frozen=True):
+    start: datetime
+    seconds: float
+    seed: int
+    prices: str
+    launches: int
+    deletions: int
+    evictions: int
+    preemptions: int
+    rebuys: int
+    rollbacks: int
+    cost: Cost
+    time_pending: TimePending
+    nodes: list[NodeSummary]
+    pending_pods: list[str]
+    waiting: list[Waiting]
+    violations: list[Violation]
+    warnings: list[str]
+    timeline: list[Moment]

@@ -1,0 +1,152 @@
+"""A whole simulation, from files to its outcome."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from random import Random
+
+from nodesmith.api import keys, kinds
+from nodesmith.files.errors import InputError
+from nodesmith.sim.checkers import Checkers
+from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.intake.setup import Setup, build_cluster, read_setup
+from nodesmith.sim.loop import run_virtual
+from nodesmith.sim.outcome import Cost, NodeSummary, Outcome, Violation, Waiting
+from nodesmith.sim.scenario.player import Player
+from nodesmith.sim.scenario.rehearsal import rehearse
+from nodesmith.sim.scheduler.scheduler import Mode
+from nodesmith.sim.simulation import Simulation
+from nodesmith.sim.timeline import Timeline, dollars
+
+DEFAULT_SECONDS = 3600.0
+LONGEST = timedelta(days=366)
+_PROGRESS_REPORTS = 500
+
+
+def simulate(
+    paths: Sequence[str | Path],
+    *,
+    duration: timedelta | None = None,
+    seed: int = 0,
+    scheduler: Mode = "default",
+    catalogue: str | Path | None = None,
+    on_progress: Callable[[float], None] = lambda share: None,
+    on_warning: Callable[[str], None] = lambda warning: None,
+) -> Outcome:
+    """Does what `nodesmith simulate` does. It runs an event loop of its own, and raises InputError."""
+    warnings: list[str] = []
+
+    def warn(warning: str) -> None:
+        if warning not in warnings:
+            warnings.append(warning)
+            on_warning(warning)
+
+    async def rehearsal() -> None:
+        if setup.scenario and setup.scenario.entries:
+            await rehearse(build_cluster(setup, seed, scheduler, warn), setup.scenario, seconds, setup.applied, warn)
+
+    async def run() -> Outcome:
+        cluster = build_cluster(setup, seed, scheduler, warn)
+        checkers, timeline, simulation = Checkers(cluster), Timeline(cluster), Simulation(cluster, seed)
+        simulation.on_log = timeline.heard
+        player = Player(simulation, checkers, setup.applied, Random(f"steps {seed}"), timeline.note_step, warn)
+        async with simulation, asyncio.TaskGroup() as tasks:
+            playing = tasks.create_task(player.play(setup.scenario.occurrences(seconds) if setup.scenario else []))
+            await _pass_time(seconds, on_progress)
+            playing.cancel()
+            checkers.finish()
+            _warn_of_errors(simulation, warn)
+            return _outcome(setup, seconds, seed, cluster, timeline, checkers, warnings)
+
+    setup = read_setup(paths, catalogue, warn)
+    seconds = _seconds(setup, duration)
+    run_virtual(rehearsal())
+    return run_virtual(run())
+
+
+def _seconds(setup: Setup, duration: timedelta | None) -> float:
+    scenario, problem = setup.scenario, f"a run must last more than 0s, and at most {LONGEST.days} days"
+    if duration is not None:
+        if not timedelta(0) < duration <= LONGEST:
+            raise InputError(f"--for: {problem}")
+        return duration.total_seconds()
+    if scenario is None or scenario.spec.duration is None:
+        return DEFAULT_SECONDS
+    if not 0 < scenario.spec.duration <= LONGEST.total_seconds():
+        raise scenario.place.at("duration").fault(problem)
+    return float(scenario.spec.duration)
+
+
+async def _pass_time(seconds: float, on_progress: Callable[[float], None]) -> None:
+    loop = asyncio.get_running_loop()
+    for report in range(1, _PROGRESS_REPORTS + 1):
+        await asyncio.sleep(seconds * report / _PROGRESS_REPORTS - loop.time())
+        on_progress(report / _PROGRESS_REPORTS)
+
+
+def _warn_of_errors(simulation: Simulation, warn: Callable[[str], None]) -> None:
+    for line in simulation.errors:
+        if "exception" in line:
+            warn(f"a fault in nodesmith itself: {line['event']}: {line['exception'].splitlines()[-1]}")
+
+
+def _outcome(
+    setup: Setup,
+    seconds: float,
+    seed: int,
+    cluster: SimCluster,
+    timeline: Timeline,
+    checkers: Checkers,
+    warnings: list[str],
+) -> Outcome:
+    cloud, counts = cluster.provider, timeline.counts
+    unbound = (pod for pod in cluster.all(kinds.POD) if not (pod.spec.node_name or pod.finished or pod.deleting))
+    return Outcome(
+        start=setup.start,
+        seconds=seconds,
+        seed=seed,
+        prices=setup.stock.source,
+        launches=counts["launch"],
+        deletions=counts["terminate"],
+        evictions=counts["evict"],
+        preemptions=counts["preempt"],
+        rebuys=checkers.rebuys,
+        rollbacks=checkers.rollbacks,
+        cost=Cost(timeline.first_cost, dollars(cloud.hourly_cost), timeline.peak_cost, dollars(cloud.bill())),
+        time_pending=timeline.time_pending(),
+        nodes=list(_nodes(cluster)),
+        pending_pods=sorted(pod.key for pod in unbound),
+        waiting=sorted(_waiting(cluster, timeline), key=lambda waiting: waiting.object),
+        violations=[Violation(found.promise, found.message, found.time) for found in checkers.violations],
+        warnings=warnings,
+        timeline=list(timeline.moments),
+    )
+
+
+def _nodes(cluster: SimCluster) -> Iterator[NodeSummary]:
+    """With the instances that are paid for but have not joined, so that the prices add up to the bill."""
+    pods = Counter(pod.spec.node_name for pod in cluster.all(kinds.POD) if not pod.finished)
+    pools = {claim.status.provider_id: claim.pool_name for claim in cluster.all(kinds.NODE_CLAIM)}
+    machines = cluster.provider.machines
+    for node in cluster.all(kinds.NODE):
+        if node.spec.provider_id not in machines:
+            facts = (keys.NODE_POOL, keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)
+            pool, type_, zone, market = (node.metadata.labels.get(key, "") for key in facts)
+            yield NodeSummary(node.name, pool, type_, zone, market, None, pods[node.name])
+    for provider_id, machine in machines.items():
+        if machine.gone_at is None:
+            name = machine.node_name
+            yield NodeSummary(name, pools.get(provider_id, ""), *machine.offering, dollars(machine.price), pods[name])
+
+
+def _waiting(cluster: SimCluster, timeline: Timeline) -> Iterator[Waiting]:
+    for pod in cluster.all(kinds.POD):
+        if pod.status.phase == "Pending" and not pod.deleting:
+            verdict = pod.status.condition("PodScheduled")
+            why = timeline.refusals.get(pod.key) or (verdict and (verdict.message or verdict.reason))
+            if pod.spec.node_name:
+                why = "it has a node, but has not started"
+            yield Waiting(f"pod/{pod.key}", why or f"{pod.spec.scheduler_name} has not looked at it")
+    yield from (Waiting(name, message) for name, message in cluster.refusals.items())

@@ -1,0 +1,1 @@
+"""The Scenario document: the world of a simulation, where it starts, and what happens when."""

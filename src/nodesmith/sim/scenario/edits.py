@@ -1,0 +1,69 @@
+"""The steps that a user could do with kubectl. A rehearsal does them too, on a cluster where nothing else moves."""
+
+from collections.abc import Mapping, Sequence
+
+from nodesmith.api import kinds
+from nodesmith.api.karpenter import NodePool
+from nodesmith.api.validation import pool_problems
+from nodesmith.kube.port import Refused
+from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.intake.items import Item, apply_items, some
+from nodesmith.sim.kinds import DEPLOYMENT, JOB, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.observer import USER
+from nodesmith.sim.scenario import schema
+from nodesmith.sim.scenario.reading import Entry, Occurrence, Place
+from nodesmith.sim.scenario.references import find_target
+
+Targeted = schema.Patch | schema.Scale | schema.Rollout | schema.Delete
+Applied = Mapping[Entry, Sequence[Item]]
+
+
+def edit(cluster: SimCluster, occurrence: Occurrence, applied: Applied) -> str:
+    """Does an `apply` or a step with a target, and says what it did. Raises InputError."""
+    action, place = occurrence.entry.action, occurrence.entry.place
+    try:
+        match action:
+            case schema.Patch():
+                return _patch(cluster, action, place)
+            case schema.Scale():
+                return _scale(cluster, action, occurrence.number, place)
+            case schema.Rollout():
+                return _roll_out(cluster, action, place)
+            case schema.Delete():
+                kind, found = find_target(cluster, action.target, place.at("target"))
+                cluster.delete(kind, found.key)
+                return f"delete {action.target}"
+    except Refused as error:
+        raise place.fault(str(error)) from None
+    items = applied[occurrence.entry]
+    apply_items(cluster, items)
+    return f"apply {some(f'{item.kind.name.lower()}/{item.key}' for item in items) or 'nothing'}"
+
+
+def _patch(cluster: SimCluster, action: schema.Patch, place: Place) -> str:
+    kind, found = find_target(cluster, action.target, place.at("target"))
+    patched = cluster.server.patch(kind, found.key, action.merge, USER)
+    if "status" in action.merge:
+        cluster.server.patch(kind, found.key, {"status": action.merge["status"]}, USER, status=True)
+    if isinstance(patched, NodePool) and (problems := pool_problems(patched)):
+        raise place.at("merge").fault(problems[0])
+    return f"patch {action.target}"
+
+
+def _scale(cluster: SimCluster, action: schema.Scale, number: int, place: Place) -> str:
+    scalable = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, JOB)
+    kind, found = find_target(cluster, action.target, place.at("target"), scalable)
+    replicas = action.replicas if isinstance(action.replicas, int) else action.replicas[number % len(action.replicas)]
+    cluster.server.patch(kind, found.key, {"spec": {"parallelism" if kind is JOB else "replicas": replicas}}, USER)
+    return f"scale {action.target} to {replicas}"
+
+
+def _roll_out(cluster: SimCluster, action: schema.Rollout, place: Place) -> str:
+    kind, found = find_target(cluster, action.target, place.at("target"), (DEPLOYMENT, STATEFUL_SET, kinds.DAEMON_SET))
+    if not action.image:
+        cluster.restart(found.key, kind)
+        return f"roll out {action.target}"
+    first, *others = cluster.server.body(kind, found.key)["spec"]["template"]["spec"]["containers"]
+    template = {"spec": {"containers": [first | {"image": action.image}, *others]}}
+    cluster.server.patch(kind, found.key, {"spec": {"template": template}}, USER)
+    return f"roll out {action.target} with image {action.image}"

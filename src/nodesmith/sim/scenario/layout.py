@@ -1,0 +1,150 @@
+"""The nodes that a scenario starts with, and the pods on them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from datetime import timedelta
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.duration import format_time
+from nodesmith.api.karpenter import NodePool
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Json, Object
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.api.quantity import Resources, add_resources, format_quantity, format_resources, parse_resources
+from nodesmith.cluster.catalogue import canonical
+from nodesmith.cluster.requests import pod_requests
+from nodesmith.kube.port import Refused
+from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.documents import merged, owner_reference
+from nodesmith.sim.intake.dumps import give_claim
+from nodesmith.sim.kinds import DEPLOYMENT, JOB, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.observer import USER
+from nodesmith.sim.scenario.reading import Place, Scenario
+from nodesmith.sim.scenario.references import find_target, require
+from nodesmith.sim.scenario.schema import LaidNode
+from nodesmith.sim.workloads.deployments import TEMPLATE_HASH
+
+_PLACEABLE = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, JOB, kinds.POD)
+_REVISION = "start"
+
+
+def named_nodes(scenario: Scenario) -> Iterator[tuple[str, LaidNode, Place]]:
+    numbers: Counter[str] = Counter()
+    for index, laid in enumerate(scenario.spec.nodes):
+        stem = laid.name or laid.node_pool
+        for _ in range(laid.count):
+            numbers[stem] += 1
+            name = laid.name if laid.name and laid.count == 1 else f"{stem}-{numbers[stem]}"
+            yield name, laid, scenario.place.at("nodes", index)
+
+
+def lay_out(cluster: SimCluster, scenario: Scenario) -> None:
+    """Pods go where they are told, whatever their rules say, as long as they have room. Raises InputError."""
+    placed: Counter[str] = Counter()
+    for name, laid, place in named_nodes(scenario):
+        try:
+            node = _add_node(cluster, name, laid, place)
+            load: Resources = {}
+            for target, count in laid.pods.items():
+                spot = place.at("pods", target)
+                kind, owner = find_target(cluster, target, spot, _PLACEABLE)
+                for _ in range(count):
+                    pod = _add_pod(cluster, kind, owner, placed[owner.metadata.uid], node, spot)
+                    placed[owner.metadata.uid] += 1
+                    add_resources(load, pod_requests(pod.spec))
+                    _check_room(node, load, spot)
+        except Refused as error:
+            raise place.fault(str(error)) from None
+
+
+def _add_node(cluster: SimCluster, name: str, laid: LaidNode, place: Place) -> Node:
+    require(laid.node_pool, cluster.server.all(kinds.NODE_POOL), "NodePool", place.at("nodePool"))
+    if cluster.get(kinds.NODE, name) or cluster.get(kinds.NODE_CLAIM, name):
+        raise place.at("name").fault(f"there is already a node named {name}")
+    pool, cloud = cluster.server.all(kinds.NODE_POOL)[laid.node_pool], cluster.provider
+    types = {type_.name: type_ for type_ in cloud.types_by_class.get(pool.class_ref.name, cloud.types)}
+    require(laid.instance_type, types, "instance type", place.at("instanceType"))
+    type_ = types[laid.instance_type]
+    require(laid.zone, {offering.zone for offering in type_.offerings}, "zone", place.at("zone"))
+    on_zone = [r for r in canonical(pool.spec.template.spec.requirements) if r.key == keys.ZONE]
+    offerings = sorted(type_.offerings, key=lambda offering: not all(r.admits(offering.zone) for r in on_zone))
+    by_market = {o.capacity_type: o for o in reversed(offerings) if laid.zone in ("", o.zone)}
+    require(laid.capacity_type or "''", by_market, "capacity type", place.at("capacityType"))
+    template = cluster.server.body(kinds.NODE_POOL, pool.name)["spec"]["template"]
+    sold = keys.WELL_KNOWN_LABELS.union(*(other.labels for other in types.values()))
+    meta = {
+        "name": name,
+        "creationTimestamp": format_time(cluster.clock.now() - timedelta(seconds=laid.age)),
+        "labels": _pools_labels(pool, sold) | type_.node_labels(by_market[laid.capacity_type]) | laid.labels,
+        "annotations": (pool.spec.template.metadata.annotations or {}) | laid.annotations,
+    }
+    allocatable = type_.allocatable | cloud.boot.allocatable.get(type_.name, {})
+    status = {"capacity": format_resources(type_.capacity), "allocatable": format_resources(allocatable)}
+    spec = {"taints": template["spec"].get("taints")}
+    cluster.apply({"apiVersion": "v1", "kind": "Node", "metadata": meta, "spec": spec, "status": status})
+    give_claim(cluster, cluster.server.all(kinds.NODE)[name], pool)
+    return cluster.server.all(kinds.NODE)[name]
+
+
+def _pools_labels(pool: NodePool, sold: frozenset[str]) -> dict[str, str]:
+    own = (r for r in canonical(pool.spec.template.spec.requirements) if r.operator == "In" and r.key not in sold)
+    return {r.key: r.values[0] for r in own} | (pool.spec.template.metadata.labels or {}) | {keys.NODE_POOL: pool.name}
+
+
+def _add_pod(cluster: SimCluster, kind: Kind[Object], owner: Object, ordinal: int, node: Node, place: Place) -> Pod:
+    server = cluster.server
+    spec = server.body(kind, owner.key)["spec"]
+    if ordinal >= (wanted := spec.get("parallelism" if kind is JOB else "replicas", 1)):
+        raise place.fault(f"more pods are placed than the {wanted} that {kind.name} {owner.key} has")
+    born = server.body(kinds.NODE, node.name)["metadata"]["creationTimestamp"]
+    conditions = [{"type": type_, "status": "True", "lastTransitionTime": born} for type_ in ("PodScheduled", "Ready")]
+    status = {"phase": "Running", "startTime": server.timestamp(), "conditions": conditions}
+    if isinstance(owner, Pod):
+        if owner.spec.node_name:
+            raise place.fault(f"pod {owner.key} is on node {owner.spec.node_name} already")
+        key = owner.key
+        server.patch(kinds.POD, key, {"status": status}, USER, status=True)
+        server.bind(key, node.name, USER)
+    else:
+        body = merged(spec["template"], _identity(cluster, kind, owner, ordinal))
+        body = merged(body, {"metadata": {"creationTimestamp": born}, "spec": {"nodeName": node.name}})
+        key = f"{owner.metadata.namespace}/{body['metadata']['name']}"
+        if cluster.get(kinds.POD, key):
+            raise place.fault(f"there is already a pod {key}")
+        cluster.apply(body | {"apiVersion": "v1", "kind": "Pod", "status": status})
+    pod = server.all(kinds.POD)[key]
+    cluster.volumes.provision_for(pod, node)
+    return pod
+
+
+def _identity(cluster: SimCluster, kind: Kind[Object], owner: Object, ordinal: int) -> Json:
+    """What the owner's controller would add to the template."""
+    reference = owner_reference(kind, owner)
+    meta: Json = {"name": f"{owner.name}-{ordinal}", "namespace": owner.metadata.namespace}
+    if kind is DEPLOYMENT:  # its controller rebuilds the ReplicaSet that such pods imply
+        between = {"kind": REPLICA_SET.name, "name": f"{owner.name}-{_REVISION}", "uid": f"of-{owner.metadata.uid}"}
+        reference |= between
+        meta |= {"name": f"{between['name']}-{ordinal}", "labels": {TEMPLATE_HASH: _REVISION}}
+    spec = {"volumes": _stateful_volumes(cluster, owner, meta["name"]) or None} if kind is STATEFUL_SET else {}
+    return {"metadata": meta | {"ownerReferences": [reference]}, "spec": spec}
+
+
+def _stateful_volumes(cluster: SimCluster, owner: Object, pod_name: str) -> list[Json]:
+    spec = cluster.server.body(STATEFUL_SET, owner.key)["spec"]
+    volumes = {volume.get("name"): volume for volume in spec["template"]["spec"].get("volumes", ())}
+    for template in spec.get("volumeClaimTemplates", ()):
+        name = template.get("metadata", {}).get("name", "")
+        meta = {"name": f"{name}-{pod_name}", "namespace": owner.metadata.namespace}
+        volumes[name] = {"name": name, "persistentVolumeClaim": {"claimName": meta["name"]}}
+        if cluster.get(kinds.VOLUME_CLAIM, "{namespace}/{name}".format_map(meta)) is None:
+            cluster.server.create(kinds.VOLUME_CLAIM, {"metadata": meta, "spec": template.get("spec", {})}, USER)
+    return list(volumes.values())
+
+
+def _check_room(node: Node, load: Resources, place: Place) -> None:
+    room = parse_resources(node.status.allocatable)
+    for resource, amount in load.items():
+        if amount > room.get(resource, 0):
+            needed, has = (format_quantity(n, resource) for n in (amount, room.get(resource, 0)))
+            raise place.fault(f"the pods on node {node.name} ask for {needed} {resource} or more, and it has {has}")

@@ -1,0 +1,132 @@
+"""Doing a scenario's steps at their times."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from random import Random
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.duration import format_duration
+from nodesmith.api.taints import Taint
+from nodesmith.files.errors import InputError
+from nodesmith.sim.checkers import Checkers
+from nodesmith.sim.cloud import Shortage
+from nodesmith.sim.intake.items import Warn, some
+from nodesmith.sim.observer import Machine
+from nodesmith.sim.scenario import schema
+from nodesmith.sim.scenario.edits import Applied, edit
+from nodesmith.sim.scenario.reading import Occurrence
+from nodesmith.sim.scenario.replay import play_trace
+from nodesmith.sim.scenario.world import finite
+from nodesmith.sim.simulation import Simulation
+from nodesmith.sim.world import PassingTaint
+
+
+class Player:
+    def __init__(
+        self, simulation: Simulation, checkers: Checkers, applied: Applied, random: Random, tell: Warn, warn: Warn
+    ) -> None:
+        """`tell` is given a line for the timeline."""
+        self._simulation, self._cluster, self._cloud = simulation, simulation.cluster, simulation.cluster.provider
+        self._applied, self._random, self._tell, self._warn = applied, random, tell, warn
+        self._checkers = checkers
+        self._tasks = asyncio.TaskGroup()
+        self._broken: Counter[str] = Counter()
+        self._outages = 0
+
+    async def play(self, occurrences: Sequence[Occurrence]) -> None:
+        loop = asyncio.get_running_loop()
+        async with self._tasks:
+            for occurrence in occurrences:
+                if (wait := occurrence.second - loop.time()) > 0:
+                    await asyncio.sleep(wait)
+                try:
+                    self._tell(self._do(occurrence))
+                except InputError as error:  # the rehearsal cannot know what the controllers will remove
+                    self._warn(f"a step was skipped: {error}")
+
+    def _do(self, occurrence: Occurrence) -> str:
+        match action := occurrence.entry.action:
+            case schema.Interrupt():
+                return self._interrupt(action)
+            case schema.Shortage():
+                return self._run_short(action)
+            case schema.BreakImage():
+                return self._break_image(action)
+            case schema.LateTaint():
+                return self._taint_late(action)
+            case schema.RestartController():
+                return self._restart(action)
+            case schema.Replay():
+                self._tasks.create_task(play_trace(self._cluster, action, occurrence.entry.trace))
+                return f"replay {action.file}"
+        return edit(self._cluster, occurrence, self._applied)
+
+    def _undo_after(self, seconds: float, undo: Callable[[], None]) -> str:
+        """Returns the words for how long it lasts."""
+        if seconds == math.inf:
+            return ""
+        asyncio.get_running_loop().call_later(seconds, undo)
+        return f" for {format_duration(timedelta(seconds=seconds))}"
+
+    def _interrupt(self, action: schema.Interrupt) -> str:
+        def matches(machine: Machine) -> bool:
+            pool = self._pool_of(machine)
+            facts = machine.node_name, pool, machine.offering.instance_type, machine.offering.zone
+            wanted = action.node, action.node_pool, action.instance_type, action.zone
+            spot = machine.offering.capacity_type == keys.SPOT
+            return (spot or bool(action.node)) and all(
+                want in ("", fact) for want, fact in zip(wanted, facts, strict=True)
+            )
+
+        running = [machine for machine in self._cloud.machines.values() if not machine.stopping and matches(machine)]
+        victims = self._random.sample(running, min(action.count, len(running)))
+        for machine in victims:
+            self._cloud.interrupt(machine.instance.provider_id)
+        return f"interrupt {some(machine.node_name for machine in victims) or 'nothing: no spot node matches'}"
+
+    def _pool_of(self, machine: Machine) -> str:
+        node = self._cluster.get(kinds.NODE, machine.node_name)
+        return node.metadata.labels.get(keys.NODE_POOL, "") if node else ""
+
+    def _run_short(self, action: schema.Shortage) -> str:
+        scope = action.instance_type, action.zone, action.capacity_type, action.node_pool
+        shortage = Shortage(*scope)
+        self._cloud.shortages.append(shortage)
+        span = self._undo_after(action.lasts, lambda: self._cloud.shortages.remove(shortage))
+        return f"no capacity ({', '.join(filter(None, scope)) or 'of any kind'}){span}"
+
+    def _break_image(self, action: schema.BreakImage) -> str:
+        def mend() -> None:
+            self._broken[action.image] -= 1
+            if not self._broken[action.image]:
+                self._cluster.kubelets.mend_image(action.image)
+
+        self._broken[action.image] += 1
+        self._cluster.kubelets.break_image(action.image)
+        return f"image {action.image} cannot be pulled{self._undo_after(action.lasts, mend)}"
+
+    def _taint_late(self, action: schema.LateTaint) -> str:
+        cloud = self._cloud
+        late = PassingTaint(Taint(action.key, action.value, action.effect), finite(action.stays), action.appears)
+
+        def stop() -> None:
+            cloud.boot = replace(cloud.boot, taints=tuple(other for other in cloud.boot.taints if other is not late))
+
+        cloud.boot = replace(cloud.boot, taints=(*cloud.boot.taints, late))
+        return f"new nodes get the taint {late.taint}{self._undo_after(action.lasts, stop)}"
+
+    def _restart(self, action: schema.RestartController) -> str:
+        def start() -> None:
+            self._outages -= 1
+            if not self._outages:
+                self._simulation.start()
+                self._checkers.resume_deadlines()
+
+        self._outages += 1
+        self._simulation.kill()
+        self._checkers.suspend_deadlines()
+        return f"the controller is down{self._undo_after(max(action.down, 1), start)}"

@@ -1,0 +1,81 @@
+"""Trying a scenario's steps before the run, so that a bad one costs no waiting."""
+
+import asyncio
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from nodesmith.api import kinds
+from nodesmith.api.duration import format_duration
+from nodesmith.api.names import key_problem, value_problem
+from nodesmith.kube.port import Refused
+from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.intake.items import Warn, complaint
+from nodesmith.sim.ownership import COLLECT_SECONDS
+from nodesmith.sim.scenario import schema
+from nodesmith.sim.scenario.edits import Applied, Targeted, edit
+from nodesmith.sim.scenario.reading import Entry, Occurrence, Place, Scenario
+from nodesmith.sim.scenario.references import require
+from nodesmith.sim.scenario.replay import replica_set
+
+
+async def rehearse(cluster: SimCluster, scenario: Scenario, seconds: float, applied: Applied, warn: Warn) -> None:
+    """The cluster holds the start of the run, is not running, and is of no use afterwards. Raises InputError."""
+    occurrences = scenario.occurrences(seconds)
+    late = sorted((entry for entry in scenario.entries if entry.step.at >= seconds), key=lambda entry: entry.step.at)
+    if late:
+        warn(f"the run ends before {len(late)} of the scenario's {len(scenario.entries)} steps; lengthen it with --for")
+    images, pools = set(_images(cluster)), set(cluster.server.all(kinds.NODE_POOL))
+    for occurrence in [*occurrences, *(Occurrence(entry.step.at, entry, 0) for entry in late)]:
+        if isinstance(action := occurrence.entry.action, Targeted | schema.Apply):
+            edit(cluster, occurrence, applied)
+            if isinstance(action, schema.Delete):
+                await asyncio.sleep(4 * COLLECT_SECONDS)  # what it owned goes too
+            elif occurrence.number == 0 and not isinstance(action, schema.Scale):
+                images.update(_images(cluster))
+                pools.update(cluster.server.all(kinds.NODE_POOL))
+    for entry in scenario.entries:
+        match entry.action:
+            case schema.Interrupt() | schema.Shortage():
+                _check_scope(cluster, entry.action, pools, entry.place)
+            case schema.BreakImage(image=image):
+                require(image, images, "workload with the image", entry.place.at("image"))
+            case schema.LateTaint(key=key, value=value) if problem := key_problem(key) or value_problem(value):
+                raise entry.place.fault(problem)
+            case schema.Replay():
+                _check_replay(cluster, entry, entry.action, seconds, warn)
+
+
+def _images(cluster: SimCluster) -> Iterator[str]:
+    for kind in cluster.server.kinds:
+        if kind is kinds.POD or kind.group in ("apps", "batch"):
+            for body in cluster.server.table(kind).bodies.values():
+                spec: Any = body["spec"].get("template", body)["spec"]
+                yield from (str(c.get("image")) for c in (*spec["containers"], *spec.get("initContainers", ())))
+
+
+def _check_scope(
+    cluster: SimCluster, action: schema.Interrupt | schema.Shortage, pools: set[str], place: Place
+) -> None:
+    types = cluster.provider.types
+    offerings = [offering for type_ in types for offering in type_.offerings]
+    require(action.node_pool, pools, "NodePool", place.at("nodePool"))
+    require(action.instance_type, [type_.name for type_ in types], "instance type", place.at("instanceType"))
+    require(action.zone, {offering.zone for offering in offerings}, "zone", place.at("zone"))
+    if isinstance(action, schema.Shortage):
+        require(action.capacity_type, {o.capacity_type for o in offerings}, "capacity type", place.at("capacityType"))
+    else:
+        names = [machine.node_name for machine in cluster.provider.machines.values()]
+        require(action.node, names, "node at the start named", place.at("node"))
+
+
+def _check_replay(cluster: SimCluster, entry: Entry, action: schema.Replay, seconds: float, warn: Warn) -> None:
+    if not entry.trace:
+        raise entry.place.at("skip").fault(f"no pod in {action.file} is left to replay")
+    try:
+        cluster.apply(replica_set(action, entry.trace[0], "rehearsal"))
+    except Refused as error:
+        raise entry.place.fault(complaint(error).removeprefix("spec.")) from None
+    if entry.step.at < seconds <= entry.step.at + (first := entry.trace[0].start):
+        wait = format_duration(timedelta(seconds=min(first + action.skip, 10**10)))
+        warn(f"the first pod of {action.file} starts after the run's end; `skip: {wait}` begins with it")

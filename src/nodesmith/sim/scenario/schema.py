@@ -1,0 +1,198 @@
+"""The fields of a Scenario, version v1alpha1. Users store these documents, so a field may be added but not changed."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from nodesmith.api.duration import NEVER, parse_duration
+from nodesmith.api.meta import Json
+from nodesmith.api.quantity import Quantity
+
+GROUP, KIND = "nodesmith.dev", "Scenario"
+API_VERSION = f"{GROUP}/v1alpha1"
+
+Count = Annotated[int, Meta(ge=1, le=100_000)]
+Replicas = Annotated[int, Meta(ge=0, le=150_000)]  # the most pods that Kubernetes supports
+Name = Annotated[str, Meta(min_length=1)]
+
+
+class Seconds(float):
+    """Written as a duration, such as `90s`."""
+
+
+class Wait(float):
+    """Written as a duration or `Never`, which is infinite."""
+
+
+def decode(type_: type, value: Any) -> float:
+    if type_ is Wait and value == NEVER:
+        return Wait("inf")
+    seconds = parse_duration(str(value)).total_seconds()
+    if seconds < 0:
+        raise ValueError(f"{value!r} is negative")
+    return Wait(seconds) if type_ is Wait else Seconds(seconds)
+
+
+class Part(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
+    pass
+
+
+class World(Part, frozen=True):
+    node_boot: Seconds = Seconds(30)
+    node_termination: Seconds = Seconds(0)
+    pod_start: Seconds = Seconds(5)
+    pod_stop: Seconds = Seconds(0)
+    startup_taints: Wait = Wait(10)
+    startup_taints_by_key: dict[str, Wait] = field(default_factory=dict)
+    allocatable: dict[str, dict[str, Quantity]] = field(default_factory=dict)
+
+
+class LaidNode(Part, frozen=True):
+    node_pool: Name
+    instance_type: Name
+    name: str = ""
+    zone: str = ""
+    capacity_type: str = "on-demand"
+    count: Annotated[int, Meta(ge=1, le=5000)] = 1
+    age: Seconds = Seconds(3600)
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    pods: dict[str, Count] = field(default_factory=dict)
+
+
+class Apply(Part, frozen=True):
+    file: str = ""
+    objects: tuple[Any, ...] = ()
+
+
+class Patch(Part, frozen=True):
+    target: Name
+    merge: Json
+
+
+class Scale(Part, frozen=True):
+    target: Name
+    replicas: Replicas | Annotated[tuple[Replicas, ...], Meta(min_length=1)]
+
+
+class Rollout(Part, frozen=True):
+    target: Name
+    image: str = ""
+
+
+class Delete(Part, frozen=True):
+    target: Name
+
+
+class Interrupt(Part, frozen=True):
+    node: str = ""
+    node_pool: str = ""
+    instance_type: str = ""
+    zone: str = ""
+    count: Count = 1
+
+
+class Shortage(Part, frozen=True):
+    node_pool: str = ""
+    instance_type: str = ""
+    zone: str = ""
+    capacity_type: str = ""
+    lasts: Wait = field(default=Wait("inf"), name="for")
+
+
+class BreakImage(Part, frozen=True):
+    image: Name
+    lasts: Wait = field(default=Wait("inf"), name="for")
+
+
+class LateTaint(Part, frozen=True):
+    key: Name
+    value: str = ""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] = "NoSchedule"
+    appears: Seconds = Seconds(0)
+    stays: Wait = Wait("inf")
+    lasts: Wait = field(default=Wait("inf"), name="for")
+
+
+class RestartController(Part, frozen=True):
+    down: Seconds = Seconds(0)
+
+
+class Columns(Part, frozen=True):
+    """The header of each column. The optional ones are looked for under their own names unless they are given."""
+
+    start: Name = "start"
+    cpu: Name = "cpu"
+    memory: Name = "memory"
+    end: str = ""
+    name: str = ""
+    gpu: str = ""
+
+
+class Units(Part, frozen=True):
+    cpu: Literal["", "m"] = ""
+    memory: Literal["", "Ki", "Mi", "Gi", "k", "M", "G"] = ""
+
+
+class Replay(Part, frozen=True):
+    file: Name
+    columns: Columns = Columns()
+    units: Units = Units()
+    skip: Seconds = Seconds(0)
+    namespace: Name = "default"
+    template: Json = field(default_factory=dict)
+
+
+Action = (
+    Apply
+    | Patch
+    | Scale
+    | Rollout
+    | Delete
+    | Interrupt
+    | Shortage
+    | BreakImage
+    | LateTaint
+    | RestartController
+    | Replay
+)
+
+
+class Step(Part, frozen=True):
+    at: Seconds = Seconds(0)
+    every: Seconds = Seconds(0)
+    times: Count | None = None
+    apply: Apply | None = None
+    patch: Patch | None = None
+    scale: Scale | None = None
+    rollout: Rollout | None = None
+    delete: Delete | None = None
+    interrupt: Interrupt | None = None
+    shortage: Shortage | None = None
+    break_image: BreakImage | None = None
+    late_taint: LateTaint | None = None
+    restart_controller: RestartController | None = None
+    replay: Replay | None = None
+
+    @property
+    def actions(self) -> dict[str, Action]:
+        """By the names that they are written with."""
+        values = (getattr(self, name) for name in self.__struct_fields__)
+        named = zip(self.__struct_encode_fields__, values, strict=True)
+        return {name: value for name, value in named if isinstance(value, Action)}
+
+
+class Spec(Part, frozen=True):
+    start: Annotated[datetime, Meta(tz=True)] | None = None
+    duration: Seconds | None = None
+    world: World = World()
+    nodes: tuple[LaidNode, ...] = ()
+    steps: tuple[Step, ...] = ()
+
+
+class Document(Part, frozen=True):
+    api_version: str
+    kind: str
+    metadata: Json = field(default_factory=dict)
+    spec: Spec = Spec()

@@ -1,0 +1,86 @@
+"""Keeps the record of a run."""
+
+import asyncio
+import math
+from collections import Counter
+
+from structlog.typing import EventDict
+
+from nodesmith.api import kinds
+from nodesmith.api.pods import Pod
+from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.observer import CLOUD, Cause, Change, Machine, Observer
+from nodesmith.sim.outcome import Event, Moment, TimePending
+
+
+class Timeline(Observer):
+    def __init__(self, cluster: SimCluster) -> None:
+        self.moments: list[Moment] = []
+        self.counts: Counter[Event] = Counter()
+        self.first_cost = self.peak_cost = self._cost = dollars(cluster.provider.hourly_cost)
+        self.refusals: dict[str, str] = {}
+        """By pod, the controller's last word on why it can launch nothing for it."""
+        self._cloud, self._now = cluster.provider, asyncio.get_running_loop().time
+        self._interrupted: set[Machine] = set()
+        self._pending_since = {pod.key: 0.0 for pod in cluster.all(kinds.POD) if _pending(pod)}
+        self._waits: list[float] = []
+        cluster.observe(self)
+
+    def note(self, event: Event, **facts: str) -> None:
+        self.counts[event] += 1
+        self.moments.append(Moment(round(self._now(), 3), event, self._cost, **facts))
+
+    def note_step(self, message: str) -> None:
+        self.note("step", message=message)
+
+    def heard(self, line: EventDict) -> None:
+        """Takes the controller's reasons from its log."""
+        if line["event"] == "deleting nodeclaim":
+            self.note("remove", node=line.get("Node", line["NodeClaim"])["name"], message=line["why"])
+        elif line["event"] == "could not schedule pod":
+            self.refusals["{namespace}/{name}".format_map(line["Pod"])] = line["why"]
+
+    def changed(self, change: Change) -> None:
+        pod = change.new or change.old
+        if not isinstance(pod, Pod):
+            return
+        if change.new and _pending(pod):
+            self._pending_since.setdefault(pod.key, self._now())
+        elif (since := self._pending_since.pop(pod.key, None)) is not None:
+            self._waits.append(self._now() - since)
+            self.refusals.pop(pod.key, None)
+
+    def evicted(self, pod: Pod, cause: Cause, author: str, preemptor: Pod | None) -> None:
+        if preemptor:
+            self.note("preempt", pod=pod.key, node=pod.spec.node_name, message=f"for {preemptor.key}")
+        else:
+            why = "by a NoExecute taint" if cause == "taint" else ""
+            self.note("evict", pod=pod.key, node=pod.spec.node_name, message=why)
+
+    def launched(self, machine: Machine) -> None:
+        self._note_machine("launch", machine, "")
+
+    def terminating(self, machine: Machine, author: str) -> None:
+        if author == CLOUD:
+            self._interrupted.add(machine)
+
+    def terminated(self, machine: Machine) -> None:
+        self._note_machine("terminate", machine, "interrupted" if machine in self._interrupted else "")
+
+    def time_pending(self) -> TimePending:
+        waits = sorted([*self._waits, *(self._now() - since for since in self._pending_since.values())])
+        ranks = (math.ceil(share * len(waits)) - 1 for share in (0.5, 0.95, 1))
+        return TimePending(len(waits), round(math.fsum(waits), 1), *(round(waits[i], 1) if waits else 0 for i in ranks))
+
+    def _note_machine(self, event: Event, machine: Machine, message: str) -> None:
+        self._cost = dollars(self._cloud.hourly_cost)
+        self.peak_cost = max(self.peak_cost, self._cost)
+        self.note(event, node=machine.node_name, message=message, **machine.offering._asdict())
+
+
+def dollars(amount: float) -> float:
+    return round(amount, 6)
+
+
+def _pending(pod: Pod) -> bool:
+    return not pod.spec.node_name and pod.is_workload and not pod.deleting
