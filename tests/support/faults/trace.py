@@ -5,7 +5,7 @@ import json
 from collections import Counter
 
 from nodesmith.api import keys, kinds
-from nodesmith.sim.checkers.moves import MOVE, REPLACES, mark_on
+from nodesmith.sim.checkers.moves import mark_on
 from nodesmith.sim.observer import CONTROLLER, Observer
 
 
@@ -81,7 +81,11 @@ def _claim_facts(claim):
     conditions = (
         c.type if c.status == "True" else f"{c.type}({c.message or c.reason})" for c in claim.status.conditions
     )
-    marks = (f"{key}={value}" for key, value in claim.metadata.annotations.items() if key in (MOVE, REPLACES))
+    marks = (
+        f"{key}={value}"
+        for key, value in claim.metadata.annotations.items()
+        if key in (keys.MOVE, keys.REPLACES, keys.BACKOFF)
+    )
     return claim.status.node_name, *conditions, *marks
 
 

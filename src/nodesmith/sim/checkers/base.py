@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 from typing import ClassVar, NamedTuple
 
 from nodesmith.api.pods import Pod
-from nodesmith.sim.checkers.demand import Demand, Replica
-from nodesmith.sim.checkers.history import History, Unit, Word
+from nodesmith.sim.checkers.demand import Demand
+from nodesmith.sim.checkers.history import History, Unit
 from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.observer import Change, Machine
 
@@ -59,9 +59,6 @@ class Checker:
 
     def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
         """The controller has evicted or deleted a pod."""
-
-    def told(self, replica: Replica, word: Word) -> None:
-        """The controller has said something of a pod that wants a place."""
 
     def launched(self, machine: Machine) -> None:
         """An instance has started."""

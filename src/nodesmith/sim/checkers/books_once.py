@@ -1,12 +1,9 @@
 """Books once: a pod causes one launch at a time, and keeps the place that it was given."""
 
-from datetime import datetime
-
 from nodesmith.api.quantity import parse_resources
 from nodesmith.api.taints import PREFER_NO_SCHEDULE, among
 from nodesmith.sim.checkers.base import Checker
-from nodesmith.sim.checkers.demand import Replica
-from nodesmith.sim.checkers.history import STALE, Unit, Word
+from nodesmith.sim.checkers.history import STALE, Unit
 from nodesmith.sim.checkers.rules import timeout
 
 
@@ -15,12 +12,14 @@ class BooksOnce(Checker):
 
     def start(self) -> None:
         self._recent: list[Unit] = []
-        self._places: dict[Replica, tuple[Unit, datetime]] = {}
 
     def bought(self, unit: Unit) -> None:
         pool = self.history.pool_of(unit)
-        if unit.replaces or (pool and pool.spec.replicas is not None):
-            return
+        if not (unit.replaces or (pool and pool.spec.replicas is not None)):
+            self._check_count(unit)
+            self._check_places(unit)
+
+    def _check_count(self, unit: Unit) -> None:
         self._recent.append(unit)
         if len(self._recent) <= len(self.demand.wanting):
             return
@@ -30,25 +29,21 @@ class BooksOnce(Checker):
             self.broken(f"with {unit}, the nodes on their way ({len(self._recent)}) outnumber their pods ({pods})")
             self._recent = []
 
-    def told(self, replica: Replica, word: Word) -> None:
-        history = self.history
-        before = self._places.pop(replica, None)
-        if (unit := history.units.get(word.place.removeprefix("nodeclaim/"))) is None:
-            return
-        self._places[replica] = unit, word.at
-        if before is None or unit.replaces or not unit.bought:
-            return
-        first, promised_at = before
-        if unit.seen_at <= promised_at or max(history.disturbed_at, self.demand.grew_at) > first.seen_at:
-            return
-        if self._on_its_way(first) and not any(other.used for other in self._recent):
-            self.broken(f"pod {replica.pod.key} caused {unit} while {first} was still on its way for it")
-        elif first.chosen and not first.used:
-            self.broken(f"{first} was removed while it was held for pod {replica.pod.key}, which then caused {unit}")
-
-    def review(self) -> None:
-        wanting = self.demand.wanting
-        self._places = {r: place for r, place in self._places.items() if r.pod.metadata.uid in wanting}
+    def _check_places(self, unit: Unit) -> None:
+        """If every pod had its place, and nothing has happened since, a launch can only be a second one."""
+        news = max(self.history.disturbed_at, self.demand.changed_at)
+        problem = ""
+        for replica in self.demand.wanting.values():
+            if (first := replica.place) is None or first.seen_at < news:
+                return
+            if self._on_its_way(first):
+                problem = f"{first} was still on its way for pod {replica.pod.key}"
+            elif first.chosen and not first.used:
+                problem = f"{first}, which was held for pod {replica.pod.key}, had been removed"
+            else:
+                return
+        if problem:
+            self.broken(f"{unit} was bought when {problem}")
 
     def _on_its_way(self, unit: Unit) -> bool:
         history, node = self.history, unit.node

@@ -98,6 +98,7 @@ class Checkers(Observer):
 
     def terminating(self, machine: Machine, author: str) -> None:
         self._advance()
+        self._history.stopped.add(machine)
         if author != CONTROLLER:
             self._history.disturb()
             return
@@ -159,12 +160,13 @@ class Checkers(Observer):
     def _hear(self, event: Json) -> None:
         if event.get("reason") not in _EXPLANATIONS:
             return
-        uid, word = event["involvedObject"].get("uid", ""), Word(event["reason"], event["message"], self._history.now)
+        uid = event["involvedObject"].get("uid", "")
+        word = Word(event["reason"], event["message"], event.get("lastTimestamp", ""))
+        if (last := self._history.words.get(uid)) and last.said_at > word.said_at:
+            return
         self._history.words[uid] = word
         if replica := self._demand.wanting.get(uid):
-            replica.word = word
-            for checker in self._checkers:
-                checker.told(replica, word)
+            replica.word, replica.place = word, self._history.units.get(word.place.removeprefix("nodeclaim/"))
 
     def _advance(self) -> None:
         """Nothing has changed since the last call, so what holds now has held since then."""
@@ -172,11 +174,10 @@ class Checkers(Observer):
         while self._adopted and (machine := self._cluster.provider.machines.get(self._adopted[-1])):
             history.note_machine(machine)
             self._adopted.pop()
-        if now - history.now > LOOK_EVERY:
+        while now - self._looked_at > LOOK_EVERY:
+            history.now = max(history.now, self._looked_at + LOOK_EVERY)
             self._look()
         history.now = now
-        if now - self._looked_at > LOOK_EVERY:
-            self._look()
 
     def _look(self) -> None:
         now, before = self._history.now, self._waiting_since

@@ -6,10 +6,9 @@ from nodesmith.api import keys
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.nodes import Node
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
-from nodesmith.sim.checkers.moves import FENCE
 from nodesmith.sim.observer import CONTROLLER, Change, Machine
 
-_FENCE = f"the taint {FENCE}"
+_FENCE = f"the taint {keys.FENCE}"
 
 
 class CrashOnly(Checker):
@@ -40,9 +39,10 @@ class CrashOnly(Checker):
 
     def waits(self) -> Iterator[Wait]:
         history = self.history
-        self._unclaimed = {m: None for m in self._unclaimed if not m.stopping or history.node_of(m)}
+        self._unclaimed = {m: None for m in self._unclaimed if m not in history.stopped or history.node_of(m)}
         for machine in self._unclaimed:
-            what = f"node {machine.node_name}" if machine.stopping else f"instance {machine.instance.provider_id}"
+            stopped = machine in history.stopped
+            what = f"node {machine.node_name}" if stopped else f"instance {machine.instance.provider_id}"
             yield Wait((machine, what), 2 * SLACK, f"{what} has outlived its claim")
         moving = any(unit.move for unit in history.units.values())
         for name, mark in self._marks:
@@ -55,7 +55,7 @@ class CrashOnly(Checker):
 
 
 def _marks_on(node: Node) -> list[str]:
-    marks = [f"the taint {taint.key}" for taint in node.spec.taints if taint.key in (keys.DISRUPTED, FENCE)]
+    marks = [f"the taint {taint.key}" for taint in node.spec.taints if taint.key in (keys.DISRUPTED, keys.FENCE)]
     if keys.EXCLUDE_FROM_LOAD_BALANCERS in node.metadata.labels:
         marks.append(f"the label {keys.EXCLUDE_FROM_LOAD_BALANCERS}")
     return marks

@@ -21,6 +21,8 @@ class Replica:
     move: Move | None = None
     """The move that displaced it, or whose successor preempted it."""
     word: Word | None = None
+    place: Unit | None = None
+    """The claim that the word nominates it for."""
     gone_at: datetime | None = None
     """When its pod went, while no successor has appeared."""
 
@@ -30,7 +32,7 @@ class Demand:
         self._history = history
         self.wanting: dict[str, Replica] = {}
         """By the UID of the newest pod: unschedulable, on a node that is leaving, or owed a successor."""
-        self.grew_at = history.now
+        self.changed_at = history.now
         self._owed: dict[str, deque[Replica]] = defaultdict(deque)  # by owner
         self._met: deque[tuple[datetime, Replica]] = deque(maxlen=50_000)
 
@@ -84,11 +86,12 @@ class Demand:
     def _want(self, pod: Pod) -> Replica:
         if pod.metadata.uid not in self.wanting:
             self.wanting[pod.metadata.uid] = Replica(pod, self._history.now)
-            self.grew_at = self._history.now
+            self.changed_at = self._history.now
         return self.wanting[pod.metadata.uid]
 
     def _satisfy(self, pod: Pod) -> None:
         if replica := self.wanting.pop(pod.metadata.uid, None):
+            self.changed_at = self._history.now
             self._met.append((self._history.now, replica))
 
     def _leaves(self, pod: Pod, author: str) -> None:

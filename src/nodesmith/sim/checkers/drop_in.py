@@ -21,7 +21,8 @@ class DropIn(Checker):
     def changed(self, change: Change) -> None:
         old, new = change.old, change.new
         if isinstance(new, NodePool):
-            if old is None and keys.POOL_HASH in new.metadata.annotations and not _has_our_records(new):
+            annotations = new.metadata.annotations
+            if old is None and keys.POOL_HASH in annotations and keys.TAKEOVER not in annotations:
                 self._taken_over[new.name] = self.history.now
             elif old and change.author == CONTROLLER and _hash_on(old) != _hash_on(new):
                 self._check_hash(new, new.name, f"nodepool {new.name}")
@@ -58,9 +59,3 @@ def _hash_on(obj: object) -> tuple[str | None, str | None]:
 def _drifted_by_hash(claim: NodeClaim) -> bool:
     condition = claim.status.condition("Drifted")
     return condition is not None and (condition.status, condition.reason) == ("True", "NodePoolDrifted")
-
-
-def _has_our_records(pool: NodePool) -> bool:
-    """Settings are single words and numbers. What nodesmith itself stores is JSON."""
-    annotations = pool.metadata.annotations.items()
-    return any(key.startswith(keys.OWN_PREFIX) and value.startswith("{") for key, value in annotations)

@@ -11,7 +11,7 @@ from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.workloads import PodDisruptionBudget
-from nodesmith.sim.checkers.moves import REPLACES, Move, mark_on
+from nodesmith.sim.checkers.moves import Move, mark_on
 from nodesmith.sim.checkers.rules import expired
 from nodesmith.sim.observer import CONTROLLER, Machine
 
@@ -44,7 +44,7 @@ class Unit:
 
     @property
     def replaces(self) -> str:
-        return self.claim.metadata.annotations.get(REPLACES, "")
+        return self.claim.metadata.annotations.get(keys.REPLACES, "")
 
     @property
     def leaving(self) -> bool:
@@ -59,7 +59,8 @@ class Word(NamedTuple):
 
     reason: str
     message: str
-    at: datetime
+    said_at: str
+    """Events may be written out of order. Their timestamps sort as text."""
 
     @property
     def place(self) -> str:
@@ -80,6 +81,7 @@ class History:
         self.by_provider_id: dict[str, Unit] = {}
         self.machines: dict[str, Machine] = {}
         """By claim UID."""
+        self.stopped: set[Machine] = set()
         self.nodes: dict[str, Node] = {}
         self.pools: dict[str, NodePool] = {}
         self.pdbs: dict[str, PodDisruptionBudget] = {}
@@ -107,7 +109,7 @@ class History:
 
     def runs(self, unit: Unit) -> bool:
         machine = self.machines.get(unit.uid)
-        return machine is not None and not machine.stopping
+        return machine is not None and machine not in self.stopped
 
     def pool_of(self, unit: Unit) -> NodePool | None:
         return self.pools.get(unit.claim.pool_name)

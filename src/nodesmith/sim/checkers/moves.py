@@ -8,10 +8,6 @@ import msgspec
 from nodesmith.api import keys
 from nodesmith.api.karpenter import DISRUPTION_REASON, DRIFTED, NodeClaim
 
-MOVE = keys.OWN_PREFIX + "move"
-REPLACES = keys.OWN_PREFIX + "replaces"
-FENCE = keys.OWN_PREFIX + "fence"
-
 
 class Mark(msgspec.Struct, frozen=True):
     id: str | int
@@ -40,7 +36,7 @@ class Move:
 
 def mark_on(claim: NodeClaim) -> Mark | None:
     """Either of the two marks is enough, because a kill can come between them."""
-    if text := claim.metadata.annotations.get(MOVE):
+    if text := claim.metadata.annotations.get(keys.MOVE):
         try:
             return msgspec.json.decode(text, type=Mark)
         except msgspec.DecodeError:

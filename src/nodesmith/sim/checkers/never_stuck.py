@@ -38,8 +38,7 @@ class NeverStuck(Checker):
             yield Wait((move, move.progress), patience, message)
         for replica in self.demand.wanting.values():
             if replica.pod.unschedulable and replica.word and (place := replica.word.place):
-                holder = history.units.get(place.removeprefix("nodeclaim/"))
-                pool = history.pool_of(holder) if holder else None
+                pool = history.pool_of(replica.place) if replica.place else None
                 patience = TO_REGISTER + timeout(pool, "initialize-timeout") + SLACK
                 yield Wait((replica, place), patience, f"pod {replica.pod.key} holds {place} and is not bound there")
 
