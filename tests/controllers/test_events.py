@@ -14,10 +14,10 @@ NODE_A = typed(NODE, {"metadata": {"name": "a", "uid": "1"}})
 
 class EventServer:
     def __init__(self):
-        self.events = {}
+        self.events, self.down = {}, False
 
     async def create(self, _, body):
-        if body["reason"] == "Unwritable":
+        if self.down or body["reason"] == "Unwritable":
             raise ApiError("no")
         self.events["{namespace}/{name}".format_map(body["metadata"])] = body
 
@@ -78,3 +78,23 @@ def test_a_failed_write_does_not_stop_the_next_and_long_messages_are_cut():
         events.normal(NODE, NODE_A, "Long", "x" * 5000)
 
     assert [len(event["message"]) for event in written(script)] == [1024]
+
+
+def test_an_event_outlasts_an_outage_and_keeps_its_time():
+    async def script(events, server):
+        server.down = True
+        events.normal(NODE, NODE_A, "Nominated", "there")
+        await asyncio.sleep(40)
+        server.down = False
+
+    assert [(event["count"], event["lastTimestamp"]) for event in written(script)] == [(1, "2026-01-06T12:00:00Z")]
+
+
+def test_a_return_to_an_earlier_message_ends_up_as_the_last_word():
+    async def script(events, _):
+        for place in ("here", "there", "here"):
+            events.normal(NODE, NODE_A, "Nominated", place)
+            await asyncio.sleep(10)
+
+    last = max(written(script), key=lambda event: event["lastTimestamp"])
+    assert (last["message"], last["count"]) == ("here", 2)
