@@ -55,6 +55,17 @@ async def test_create_get_list_delete(s):
 
 
 @contract
+async def test_the_pods_on_a_node(s):
+    here, there = f"{s.name}-here", f"{s.name}-there"
+    b, a = await s.pod("b", nodeName=here), await s.pod("a", nodeName=here)
+    elsewhere, _ = await s.pod("c", nodeName=there), await s.pod("unbound")
+    a = await s.start(a, phase="Succeeded", ready=False)
+    assert (await s.api.pods_on(here), await s.api.pods_on(there)) == ([a, b], [elsewhere])
+    await s.api.delete(kinds.POD, b.key, grace_seconds=0)
+    assert (await s.api.pods_on(here), await s.api.pods_on(f"{s.name}-none")) == ([a], [])
+
+
+@contract
 async def test_names_are_generated_and_checked(s):
     made = await s.create(CONFIG_MAP, {}, generateName="x" * 70)
     assert (len(made.name), made.name[:58]) == (63, "x" * 58)

@@ -4,7 +4,8 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM, PDB, POD
-from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal, termination_deadline
+from nodesmith.api.pool_settings import PoolSettings
+from nodesmith.planning.eviction import bypass_due, do_not_disrupt, may_bypass_pdb, pdb_refusal, termination_deadline
 from tests.support import manifests as m
 
 NOON = datetime(2026, 1, 6, 12, tzinfo=UTC)
@@ -85,3 +86,32 @@ def test_termination_deadline(period, stamp, minutes):
     meta = {"deletionTimestamp": "2026-01-06T12:00:00Z", "annotations": {keys.TERMINATION_TIMESTAMP: stamp}}
     claim = m.typed(NODE_CLAIM, {"metadata": meta, "spec": {"terminationGracePeriod": period}})
     assert termination_deadline(claim) == (None if minutes is None else NOON + timedelta(minutes=minutes))
+
+
+def at(minute):
+    return f"2026-01-06T12:{minute:02}:00Z"
+
+
+def turned(type_, status, minute):
+    return {"type": type_, "status": status, "lastTransitionTime": at(minute)}
+
+
+@pytest.mark.parametrize(
+    ("node", "status", "due"),
+    [
+        ("n", {"startTime": at(1), "conditions": [turned("Ready", "False", 20)]}, 25),
+        ("n", {"startTime": at(1), "conditions": [turned("Ready", "True", 20)]}, None),
+        ("n", {"phase": "Failed", "conditions": [turned("Ready", "False", 20)]}, None),
+        ("n", {"startTime": at(31), "conditions": [turned("PodScheduled", "True", 30)]}, 36),
+        ("n", {"conditions": [turned("PodScheduled", "True", 30)]}, 35),
+        ("n", {}, 5),
+        ("", {"conditions": [turned("PodScheduled", "False", 0)]}, None),
+    ],
+)
+def test_an_unready_pod_loses_its_pdb(node, status, due):
+    subject = m.typed(POD, {"metadata": {"creationTimestamp": at(0)}, "spec": {"nodeName": node}, "status": status})
+    settings = PoolSettings(delete_unready_after=timedelta(minutes=5))
+    assert bypass_due(subject, settings) == (due and NOON + timedelta(minutes=due))
+    allowed = (n for n in range(60) if may_bypass_pdb(subject, settings, NOON + timedelta(minutes=n)))
+    assert next(allowed, None) == due
+    assert bypass_due(subject, PoolSettings()) is None

@@ -1,7 +1,7 @@
 """The Kubernetes API over HTTP."""
 
 import builtins
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -75,9 +75,10 @@ class HttpApi:
         return HttpApi(replace(self._transport, bucket=TokenBucket(qps, burst)), self._decoder)
 
     async def list(self, kind: Kind[T]) -> Listing[T]:
-        with suppress(Expired):  # etcd was compacted between two pages, which won't happen again for minutes
-            return await self._list(kind)
-        return await self._list(kind)
+        return await self._list(kind, {})
+
+    async def pods_on(self, node_name: str) -> Sequence[Pod]:
+        return (await self._list(POD, {"fieldSelector": f"spec.nodeName={node_name}"})).items
 
     async def watch(self, kind: Kind[T], since: str) -> AsyncGenerator[WatchEvent[T], None]:
         query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(WATCH_SECONDS)}
@@ -138,9 +139,14 @@ class HttpApi:
         encoded = None if body is None else msgspec.json.encode(body)
         return await self._transport.send(Request(method, path, query or {}, encoded, content_type))
 
-    async def _list(self, kind: Kind[T]) -> Listing[T]:
+    async def _list(self, kind: Kind[T], selection: Mapping[str, str]) -> Listing[T]:
+        with suppress(Expired):  # etcd was compacted between two pages, which won't happen again for minutes
+            return await self._read_pages(kind, selection)
+        return await self._read_pages(kind, selection)
+
+    async def _read_pages(self, kind: Kind[T], selection: Mapping[str, str]) -> Listing[T]:
         items: builtins.list[T] = []
-        query = {"limit": str(PAGE_SIZE)}
+        query = {**selection, "limit": str(PAGE_SIZE)}
         while True:
             page = decode_envelope(await self._send("GET", path_of(kind), query=query), _Page)
             for item in page.items or ():

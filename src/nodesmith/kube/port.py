@@ -61,6 +61,9 @@ class KubeApi(Protocol):
     async def list(self, kind: Kind[T]) -> Listing[T]:
         """Every object of the kind, in all namespaces, from a consistent read."""
 
+    async def pods_on(self, node_name: str) -> Sequence[Pod]:
+        """The pods bound to a node, from a consistent read. The node need not exist."""
+
     def watch(self, kind: Kind[T], since: str) -> AsyncIterator[WatchEvent[T]]:
         """Changes after that version, until the server ends the stream.
 

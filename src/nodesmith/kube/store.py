@@ -45,16 +45,17 @@ class _Table(Generic[T]):
             listener(old, new)
 
 
-class _Index(Generic[T]):
-    def __init__(self, table: _Table[T], value_of: Callable[[T], str]) -> None:
+class Index(Generic[T]):
+    """Objects grouped by one value, for as long as `update` hears of every change."""
+
+    def __init__(self, value_of: Callable[[T], str]) -> None:
         self._value_of = value_of
         self._groups: defaultdict[str, dict[str, T]] = defaultdict(dict)
-        table.listeners.append(self._update)
 
     def __getitem__(self, value: str) -> list[T]:
         return list(self._groups[value].values()) if value in self._groups else []
 
-    def _update(self, old: T | None, new: T | None) -> None:
+    def update(self, old: T | None, new: T | None) -> None:
         if old is not None and (value := self._value_of(old)):
             del self._groups[value][old.key]
             if not self._groups[value]:
@@ -67,11 +68,11 @@ class Store:
     def __init__(self, class_kind: Kind[Object]) -> None:
         self.kinds = (*kinds.WATCHED, class_kind)
         self._tables: dict[Kind[Object], _Table[Any]] = {kind: _Table() for kind in self.kinds}
-        self._pods_by_node = _Index(self._table(kinds.POD), lambda pod: pod.spec.node_name)
-        self._attachments_by_node = _Index(self._table(kinds.VOLUME_ATTACHMENT), lambda a: a.spec.node_name)
-        self._nodes_by_id = _Index(self._table(kinds.NODE), lambda node: node.spec.provider_id)
-        self._claims_by_id = _Index(self._table(kinds.NODE_CLAIM), lambda claim: claim.status.provider_id)
-        self._claims_by_pool = _Index(self._table(kinds.NODE_CLAIM), lambda claim: claim.pool_name)
+        self._pods_by_node = self._index(kinds.POD, lambda pod: pod.spec.node_name)
+        self._attachments_by_node = self._index(kinds.VOLUME_ATTACHMENT, lambda a: a.spec.node_name)
+        self._nodes_by_id = self._index(kinds.NODE, lambda node: node.spec.provider_id)
+        self._claims_by_id = self._index(kinds.NODE_CLAIM, lambda claim: claim.status.provider_id)
+        self._claims_by_pool = self._index(kinds.NODE_CLAIM, lambda claim: claim.pool_name)
 
     @property
     def listed(self) -> bool:
@@ -150,6 +151,11 @@ class Store:
         if held is not None and held.metadata.uid == obj.metadata.uid:
             table.gone[held.metadata.uid] = _version(held)
             table.drop(held.key, _version(held))
+
+    def _index(self, kind: Kind[T], value_of: Callable[[T], str]) -> Index[T]:
+        index = Index(value_of)
+        self.subscribe(kind, index.update)
+        return index
 
     def _table(self, kind: Kind[T]) -> _Table[T]:
         return self._tables[kind]

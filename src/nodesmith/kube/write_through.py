@@ -1,7 +1,7 @@
 """An API whose callers always find their own writes in the store, however far the watches lag."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -27,6 +27,12 @@ class WriteThrough:
 
     async def list(self, kind: Kind[T]) -> Listing[T]:
         return await self._api.list(kind)
+
+    async def pods_on(self, node_name: str) -> Sequence[Pod]:
+        pods = await self._api.pods_on(node_name)
+        for pod in pods:
+            self._store.remember(POD, pod)
+        return pods
 
     def watch(self, kind: Kind[T], since: str) -> AsyncIterator[WatchEvent[T]]:
         return self._api.watch(kind, since)

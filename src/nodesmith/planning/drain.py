@@ -25,6 +25,7 @@ class Refusal:
 
     message: str
     attempts: int
+    """How many times it has said no. An outage or throttling is not a no."""
     retry_at: datetime
 
 

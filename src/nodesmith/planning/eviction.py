@@ -7,6 +7,7 @@ from nodesmith.api import keys
 from nodesmith.api.duration import parse_duration, parse_time_limit
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pods import Pod
+from nodesmith.api.pool_settings import PoolSettings
 from nodesmith.api.reason import Reason
 from nodesmith.api.workloads import PodDisruptionBudget
 
@@ -69,6 +70,26 @@ def pdb_refusal(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> Reason | None:
         f"{status.current_healthy} of {status.expected_pods} pods are healthy, and it wants {status.desired_healthy}"
     )
     return Reason("PdbExhausted", f"PodDisruptionBudget {pdb.key} holds pod {pod.key}: {health}", f"pdb/{pdb.key}")
+
+
+def bypass_due(pod: Pod, settings: PoolSettings) -> datetime | None:
+    """When `delete-unready-after` lifts the PDB from this pod, if it stays unready. It never lifts do-not-disrupt."""
+    if settings.delete_unready_after is None or pod.ready or pod.finished or pod.deleting or not pod.spec.node_name:
+        return None
+    since = _unready_since(pod)
+    return since + settings.delete_unready_after if since else None
+
+
+def may_bypass_pdb(pod: Pod, settings: PoolSettings, now: datetime) -> bool:
+    due = bypass_due(pod, settings)
+    return due is not None and due <= now
+
+
+def _unready_since(pod: Pod) -> datetime | None:
+    """For a pod that never started, when it was bound: its wait for a node says nothing of its health."""
+    conditions = filter(None, map(pod.status.condition, ("Ready", "PodScheduled")))
+    moments = (pod.metadata.creation_timestamp, pod.status.start_time, *(c.last_transition_time for c in conditions))
+    return max(filter(None, moments), default=None)
 
 
 def termination_deadline(claim: NodeClaim) -> datetime | None:

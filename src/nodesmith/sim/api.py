@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar, cast
 
@@ -28,6 +28,7 @@ class Request:
     verb: Verb
     kind: Kind[Object]
     key: str = ""
+    """For a list of one node's pods, the node's name."""
     body: Json | None = None
 
     @property
@@ -100,6 +101,9 @@ class SimClient:
             return Listing(items, str(self._server.version))
 
         return await self.network.send(Request("list", kind), perform)
+
+    async def pods_on(self, node_name: str) -> Sequence[Pod]:
+        return await self.network.send(Request("list", kinds.POD, node_name), lambda: self._server.pods_on(node_name))
 
     async def watch(self, kind: Kind[T], since: str) -> AsyncIterator[WatchEvent[T]]:
         table, stream = self._server.table(kind), _Stream(kind, self.network)

@@ -14,6 +14,7 @@ from nodesmith.api.meta import Json, Object
 from nodesmith.api.pods import Pod
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import AlreadyExists, Conflict, NotFound, Refused
+from nodesmith.kube.store import Index
 from nodesmith.sim import admission
 from nodesmith.sim.documents import merged, with_conditions
 from nodesmith.sim.kinds import KNOWN, PRIORITY_CLASS
@@ -45,6 +46,8 @@ class ApiServer:
         self._bookmark_due = self._watched = False
         for kind in (*KNOWN, *more_kinds):
             self.table(kind)
+        self._pods_by_node = Index[Pod](lambda pod: pod.spec.node_name)
+        self.subscribe(kinds.POD, self._pods_by_node.update)
         for name in ("default", "kube-system", "kube-public", "kube-node-lease"):
             self.create(kinds.NAMESPACE, {"metadata": {"name": name}}, SYSTEM)
         for name, value in _SYSTEM_PRIORITIES.items():
@@ -73,6 +76,9 @@ class ApiServer:
     def all(self, kind: Kind[T]) -> Mapping[str, T]:
         """A live view, by key."""
         return self.table(kind).views
+
+    def pods_on(self, node_name: str) -> list[Pod]:
+        return sorted(self._pods_by_node[node_name], key=lambda pod: pod.key)
 
     def body(self, kind: Kind[Object], key: str) -> Json:
         """The whole object. Raises NotFound."""

@@ -1,7 +1,8 @@
 """Carries out the steps of one node's drain."""
 
 import asyncio
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Awaitable, Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -12,7 +13,7 @@ from nodesmith.api.pods import Pod
 from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.writes import fetch
-from nodesmith.kube.port import ApiError, Conflict, NotFound
+from nodesmith.kube.port import ApiError, Conflict, EvictionBlocked, NotFound, Refused
 from nodesmith.planning.drain import Drain, DrainStep, Refusal, next_step
 from nodesmith.planning.eviction import covering
 
@@ -26,7 +27,9 @@ class Drainer:
     def __init__(self, ctx: Context, cause: str) -> None:
         self._ctx, self._cause = ctx, cause
         self.tainted_at = ctx.clock.now()
-        self._refusals: dict[str, Refusal] = {}
+        self.refusals: dict[str, Refusal] = {}
+        """By pod UID, for the pods whose last eviction failed."""
+        self._failures = Counter[str]()
         self._refused: dict[str, Pod] = {}
         self._requests = ctx.metrics.counter(
             "karpenter_pods_eviction_requests_total", "Requests to the Eviction API, by status code.", ["code"]
@@ -36,21 +39,26 @@ class Drainer:
     def plan(self, nodes: Iterable[Node], deadline: datetime | None, last_call: datetime | None) -> DrainStep:
         store = self._ctx.store
         pods = [pod for node in nodes for pod in store.pods_on(node.name)]
-        drain = Drain(self.tainted_at, deadline, last_call, self._refusals)
+        drain = Drain(self.tainted_at, deadline, last_call, self.refusals)
         return next_step(drain, pods, store.all(PDB), self._ctx.clock.now())
 
     async def carry_out(self, step: DrainStep) -> None:
-        requests = [*map(self._evict, step.evict), *(self._delete(pod, grace) for pod, grace in step.delete)]
-        for outcome in await asyncio.gather(*requests, return_exceptions=True):
-            if outcome is not None:
-                raise outcome
+        await _all_of([self.evict(step.evict), *(self._delete_by_deadline(pod, grace) for pod, grace in step.delete)])
+
+    async def evict(self, pods: Iterable[Pod]) -> None:
+        """Asks for all at once. A failure goes into `refusals`, and it is for the caller to await its `retry_at`."""
+        await _all_of(map(self._evict, pods))
+
+    async def delete(self, pods: Iterable[Pod], why: str) -> None:
+        """Deletes past the PDBs, with each pod's full grace period. `why` ends the sentence in the pod's event."""
+        await _all_of(self._delete(pod, None, f"Deleted despite PDBs: {why}") for pod in pods)
 
     def reconsider(self, pdb: PodDisruptionBudget, most: int | None) -> int:
         """Ends the back-off of so many pods under a PDB that may now let them go. Returns how many there were."""
         freed = [uid for uid, pod in self._refused.items() if covering(pod, [pdb])][:most]
         for uid in freed:
             del self._refused[uid]
-            self._refusals[uid] = replace(self._refusals[uid], retry_at=self._ctx.clock.now())
+            self.refusals[uid] = replace(self.refusals[uid], retry_at=self._ctx.clock.now())
         return len(freed)
 
     async def _evict(self, pod: Pod) -> None:
@@ -62,32 +70,52 @@ class Drainer:
             self._requests.labels(str(error.status)).inc()
             if isinstance(error, NotFound) and await fetch(ctx, POD, pod.key) is None:
                 ctx.store.forget(POD, pod)
+                self._clear(pod)
             else:
                 self._back_off(pod, error)
         else:
+            self._clear(pod)
             self._requests.labels("200").inc()
             self._drained.labels(self._cause).inc()
             ctx.events.normal(POD, pod, "Evicted", f"Evicted pod: {self._cause}")
 
     def _back_off(self, pod: Pod, error: ApiError) -> None:
-        last = self._refusals.get(pod.metadata.uid)
-        attempts = last.attempts if last else 0
-        retry_at = self._ctx.clock.now() + min(FIRST_RETRY * 2 ** min(attempts, 16), LONGEST_RETRY)
-        self._refusals[pod.metadata.uid] = Refusal(str(error), attempts + 1, retry_at)
-        self._refused[pod.metadata.uid] = pod
+        uid = pod.metadata.uid
+        attempts = (self.refusals[uid].attempts if uid in self.refusals else 0) + _says_no(error)
+        retry_at = self._ctx.clock.now() + min(FIRST_RETRY * 2 ** min(self._failures[uid], 16), LONGEST_RETRY)
+        self._failures[uid] += 1
+        self.refusals[uid], self._refused[uid] = Refusal(str(error), attempts, retry_at), pod
 
-    async def _delete(self, pod: Pod, grace_seconds: int) -> None:
-        ctx = self._ctx
-        if not await delete_pod(ctx, pod, grace_seconds):
-            return
-        if not pod.deleting:
-            self._drained.labels(self._cause).inc()
-        until = format_time(ctx.clock.now() + timedelta(seconds=grace_seconds))
+    def _clear(self, pod: Pod) -> None:
+        for memory in (self.refusals, self._refused, self._failures):
+            memory.pop(pod.metadata.uid, None)
+
+    async def _delete_by_deadline(self, pod: Pod, grace_seconds: int) -> None:
+        until = format_time(self._ctx.clock.now() + timedelta(seconds=grace_seconds))
         message = f"Deleted despite PDBs and do-not-disrupt: its node's terminationGracePeriod leaves it until {until}"
-        ctx.events.normal(POD, pod, "Disrupted", message)
+        await self._delete(pod, grace_seconds, message)
+
+    async def _delete(self, pod: Pod, grace_seconds: int | None, message: str) -> None:
+        was_there = await delete_pod(self._ctx, pod, grace_seconds)
+        self._clear(pod)
+        if was_there:
+            if not pod.deleting:
+                self._drained.labels(self._cause).inc()
+            self._ctx.events.normal(POD, pod, "Disrupted", message)
 
 
-async def delete_pod(ctx: Context, pod: Pod, grace_seconds: int) -> bool:
+def _says_no(error: ApiError) -> bool:
+    return isinstance(error, EvictionBlocked) or (isinstance(error, Refused) and error.status != 429)
+
+
+async def _all_of(requests: Iterable[Awaitable[None]]) -> None:
+    """Lets every request end before it raises the first failure."""
+    for outcome in await asyncio.gather(*requests, return_exceptions=True):
+        if outcome is not None:
+            raise outcome
+
+
+async def delete_pod(ctx: Context, pod: Pod, grace_seconds: int | None) -> bool:
     """Deletes this very pod, and says whether it was still there."""
     try:
         await ctx.api.delete(POD, pod.key, uid=pod.metadata.uid, grace_seconds=grace_seconds)

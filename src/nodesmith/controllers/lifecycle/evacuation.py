@@ -7,7 +7,7 @@ from nodesmith.api import keys
 from nodesmith.api.conditions import FALSE, UNKNOWN
 from nodesmith.api.duration import format_time
 from nodesmith.api.karpenter import DISRUPTION_REASON, DRAINED, VOLUMES_DETACHED, NodeClaim
-from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD, VOLUME_CLAIM
+from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, VOLUME_CLAIM
 from nodesmith.api.nodes import Node
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.taints import DISRUPTED_TAINT, among
@@ -33,7 +33,6 @@ REASONS_SHOWN = 3
 class Evacuation:
     def __init__(self, ctx: Context, census: SharedRead[Census]) -> None:
         self._ctx, self._census = ctx, census
-        self._fresh_pods = SharedRead(self._read_pods)
         self._drainers: dict[str, Drainer] = {}
         self._reported: dict[str, tuple[object, datetime]] = {}
 
@@ -87,13 +86,9 @@ class Evacuation:
         if patience := self._await_volumes(claim, nodes, status):
             await status.save()
             return patience
-        await self._fresh_pods.get()
+        for node in nodes:  # the Pod watch may be behind, and a pod that it has not shown would die with the instance
+            await ctx.api.pods_on(node.name)
         return status if drainer.plan(nodes, deadline, last_call).done else ctx.clock.now()
-
-    async def _read_pods(self) -> None:
-        """The Pod watch may be behind, and a pod that it has not shown yet would die with the instance."""
-        for pod in (await self._ctx.api.list(POD)).items:
-            self._ctx.store.remember(POD, pod)
 
     async def _stamp_deadline(self, claim: NodeClaim, nodes: list[Node]) -> NodeClaim:
         ctx, deadline = self._ctx, termination_deadline(claim)
