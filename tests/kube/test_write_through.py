@@ -42,6 +42,13 @@ async def test_every_write_shows_at_once():
 
 
 @virtual
+async def test_the_pods_read_from_a_node_show():
+    world = World()
+    here, _ = [await world.client.create(POD, pod(name, nodeName=name)) for name in ("here", "there")]
+    assert await world.api.pods_on("here") == list(world.store.all(POD)) == [here]
+
+
+@virtual
 async def test_an_eviction_shows_and_a_dry_run_costs_no_read():
     world = World()
     victim = await world.api.create(POD, pod("a", nodeName="n"))
