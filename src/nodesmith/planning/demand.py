@@ -1,18 +1,21 @@
 """The pods that need a place, and the places that they have on the nodes that exist or are on their way."""
 
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
+from functools import cached_property
 
+from nodesmith.api.pods import Pod
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.backlog import Backlog, waiting
-from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal, termination_deadline
+from nodesmith.planning.eviction import covering, do_not_disrupt, pdb_refusal, termination_deadline
 from nodesmith.planning.planned_for import planned_quotas
 from nodesmith.planning.seating import Seating, as_the_scheduler_would
 
 LEAD_TIME = timedelta(minutes=3)  # about how long a node takes to arrive
 WORTH_WAITING = timedelta(seconds=45)
 OVERDUE = timedelta(seconds=15)
+SLOWEST_START = timedelta(minutes=10)
 
 
 def gather_demand(cluster: Cluster, *, untried_too: bool = False) -> list[PodState]:
@@ -29,9 +32,10 @@ def gather_demand(cluster: Cluster, *, untried_too: bool = False) -> list[PodSta
             cluster.put(state, nominated)  # the scheduler is making room for it there
         elif pod.unschedulable or untried_too:
             demand.append(state)
+    stalled = _StalledPdbs(cluster)
     for node in list(cluster.nodes.values()):
         if node.shape.leaving:
-            demand += _displace(cluster, node)
+            demand += _displace(cluster, node, stalled)
     for state in cluster.pods.terminating.values():
         host = cluster.nodes.get(state.pod.spec.node_name)
         if host is not None and not host.shape.leaving and _nearly_gone(cluster, state):
@@ -50,17 +54,41 @@ def seat_on_existing(seating: Seating, backlogs: Sequence[Backlog]) -> None:
         seating.anywhere(backlogs, ready, as_the_scheduler_would)
 
 
-def _displace(cluster: Cluster, node: NodeState) -> Iterator[PodState]:
+class _StalledPdbs:
+    """PDBs that would allow nothing even once the pods that are only starting have become ready."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._verdicts: dict[str, bool] = {}
+
+    def hold(self, pod: Pod) -> bool:
+        (pdb,) = covering(pod, self._cluster.pdbs_in(pod.metadata.namespace))
+        if pdb.key not in self._verdicts:
+            lost = sum(bool(covering(other, [pdb])) for other in self._long_unready)
+            self._verdicts[pdb.key] = lost > 0 and pdb.status.expected_pods - lost <= pdb.status.desired_healthy
+        return self._verdicts[pdb.key]
+
+    @cached_property
+    def _long_unready(self) -> list[Pod]:
+        def since(pod: Pod) -> datetime:
+            ready = pod.status.condition("Ready")
+            return (ready and ready.last_transition_time) or pod.metadata.creation_timestamp or self._cluster.now
+
+        pods = (state.pod for state in self._cluster.pods.all.values())
+        return [p for p in pods if not (p.ready or p.deleting) and self._cluster.now - since(p) > SLOWEST_START]
+
+
+def _displace(cluster: Cluster, node: NodeState, stalled: _StalledPdbs) -> Iterator[PodState]:
     for state in node.pods.values():
         pod = state.pod
-        if pod.is_workload and (pod.deleting or _will_leave(cluster, node, state)):
+        if pod.is_workload and (pod.deleting or _will_leave(cluster, node, state, stalled)):
             cluster.lift(state, node)
             # Most owners replace a pod as soon as it starts to terminate. A StatefulSet waits until it is gone.
             if (owner := pod.controller) and (not pod.deleting or owner.kind == "StatefulSet"):
                 yield state
 
 
-def _will_leave(cluster: Cluster, node: NodeState, state: PodState) -> bool:
+def _will_leave(cluster: Cluster, node: NodeState, state: PodState, stalled: _StalledPdbs) -> bool:
     """A pod that the user's own rules keep where it is holds no other place, until those rules are about to lapse."""
     pod, soon = state.pod, cluster.now + LEAD_TIME
     deadline = termination_deadline(node.claim) if node.claim else None
@@ -69,7 +97,7 @@ def _will_leave(cluster: Cluster, node: NodeState, state: PodState) -> bool:
     if do_not_disrupt(pod, soon):
         return False
     refusal = pdb_refusal(pod, cluster.pdbs_in(pod.metadata.namespace))
-    return refusal is None or refusal.code == "PdbExhausted"
+    return refusal is None or (refusal.code == "PdbExhausted" and not stalled.hold(pod))
 
 
 def _nearly_gone(cluster: Cluster, state: PodState) -> bool:
