@@ -98,7 +98,7 @@ class Checkers(Observer):
 
     def terminating(self, machine: Machine, author: str) -> None:
         self._advance()
-        self._history.stopped.add(machine)
+        self._history.stopped[machine] = author
         if author != CONTROLLER:
             self._history.disturb()
             return

@@ -39,7 +39,7 @@ class CrashOnly(Checker):
 
     def waits(self) -> Iterator[Wait]:
         history = self.history
-        self._unclaimed = {m: None for m in self._unclaimed if m not in history.stopped or history.node_of(m)}
+        self._unclaimed = dict.fromkeys(filter(self._lingers, self._unclaimed))
         for machine in self._unclaimed:
             stopped = machine in history.stopped
             what = f"node {machine.node_name}" if stopped else f"instance {machine.instance.provider_id}"
@@ -52,6 +52,11 @@ class CrashOnly(Checker):
         for unit in history.units.values():
             if not unit.deleted_at and unit.uid in history.machines and not history.runs(unit):
                 yield Wait(unit, 2 * SLACK, f"{unit} has outlived its instance")
+
+    def _lingers(self, machine: Machine) -> bool:
+        """If the cloud took an instance that was never registered, nothing shows whose its Node was."""
+        author, node = self.history.stopped.get(machine), self.history.node_of(machine)
+        return author is None or (node is not None and (author == CONTROLLER or bool(node.metadata.finalizers)))
 
 
 def _marks_on(node: Node) -> list[str]:

@@ -81,7 +81,8 @@ class History:
         self.by_provider_id: dict[str, Unit] = {}
         self.machines: dict[str, Machine] = {}
         """By claim UID."""
-        self.stopped: set[Machine] = set()
+        self.stopped: dict[Machine, str] = {}
+        """With who shut it down."""
         self.nodes: dict[str, Node] = {}
         self.pools: dict[str, NodePool] = {}
         self.pdbs: dict[str, PodDisruptionBudget] = {}
