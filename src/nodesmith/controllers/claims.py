@@ -37,7 +37,7 @@ async def create_claim(
     ctx: Context, launch: Launch, name: str, reason: str, annotations: Mapping[str, str] | None = None
 ) -> NodeClaim:
     """`reason` is the metric's label, such as `provisioned`."""
-    claim = await ctx.api.create(kinds.NODE_CLAIM, _manifest(launch, name, annotations or {}))
+    claim = await ctx.api.create(kinds.NODE_CLAIM, claim_manifest(launch, name, annotations or {}))
     ctx.log.info(
         "created nodeclaim",
         **about(claim),
@@ -55,7 +55,7 @@ async def create_claim(
     return claim
 
 
-def _manifest(launch: Launch, name: str, annotations: Mapping[str, str]) -> Json:
+def claim_manifest(launch: Launch, name: str, annotations: Mapping[str, str]) -> Json:
     pool = launch.pool
     template = pool.spec.template
     owner = {"apiVersion": kinds.NODE_POOL.api_version, "kind": kinds.NODE_POOL.name, "name": pool.name}

@@ -37,8 +37,9 @@ def plan_provisioning(cluster: Cluster, policy: Policy, paused: Mapping[str, Rea
     plan = Provisioning()
     with cluster.trial():
         demand = []
-        for state in gather_demand(cluster):
-            if why := beyond_help(cluster, state, policy):
+        takers: dict[str, PodState] = {}
+        for state in sorted(gather_demand(cluster), key=lambda state: state.pod.age_order):
+            if why := beyond_help(cluster, state, policy) or _take_volumes(state, takers):
                 plan.unschedulable.append(Unschedulable(state.pod, (why,)))
             else:
                 demand.append(state)
@@ -61,6 +62,15 @@ def beyond_help(cluster: Cluster, state: PodState, policy: Policy) -> Reason | N
         message = f"pod {pod.key} claims devices through Dynamic Resource Allocation, which nodesmith does not plan for"
         return Reason("DynamicResources", message, f"pod/{pod.key}")
     return refusal_everywhere(cluster, state)
+
+
+def _take_volumes(state: PodState, takers: dict[str, PodState]) -> Reason | None:
+    """Of the pods that wait for one ReadWriteOncePod claim, only one can ever run."""
+    for claim in state.volumes.exclusive_claims:
+        if (first := takers.setdefault(claim, state)) is not state:
+            message = f"PersistentVolumeClaim {claim} is ReadWriteOncePod, and pod {first.pod.key} waits for it too"
+            return Reason("VolumeInUse", message, f"pod/{first.pod.key}")
+    return None
 
 
 def _buy(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[Backlog], policy: Policy) -> None:

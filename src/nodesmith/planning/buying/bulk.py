@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodesmith.cluster.market import Ints
+from nodesmith.cluster.market import Floats, Ints
 from nodesmith.cluster.needs import Query
 from nodesmith.planning.backlog import Backlog
 from nodesmith.planning.buying.dealing import Lot
@@ -31,16 +31,17 @@ def pack_lots(store: Storefront, lots: Sequence[Lot], strict_min_values: bool) -
     crowding = _crowding(list(dict.fromkeys(lot.backlog for lot in lots)))
     groups = _alike(lots, crowding)
     sites = list(dict.fromkeys(site for lot in lots for site in lot.sites))
-    offers = [_worth_considering(store, site, strict_min_values) for site in sites]
+    offers = [_worth_considering(store, site, lots, strict_min_values) for site in sites]
     kinds = [(site, int(position)) for site, own in zip(sites, offers, strict=True) for position in own]
     if not kinds:
         return []
-    problem = _problem(store, groups, sites, offers, crowding)
+    draws = [_draws(store, site, own, lots, strict_min_values) for site, own in zip(sites, offers, strict=True)]
+    problem = _problem(store, groups, sites, offers, np.concatenate(draws), crowding)
     return [Packed(*kinds[box.kind], _take(groups, box.items.astype(np.int64))) for box in pack(problem)]
 
 
 def _problem(
-    store: Storefront, groups: list[list[Lot]], sites: list[Site], offers: list[Ints], crowding: Crowding
+    store: Storefront, groups: list[list[Lot]], sites: list[Site], offers: list[Ints], draw: Floats, crowding: Crowding
 ) -> Problem:
     leaders = [group[0] for group in groups]
     need = np.array([store.need(lot.backlog.cls) for lot in leaders])
@@ -61,7 +62,7 @@ def _problem(
         room=room,
         price=np.concatenate([site.price[own] for site, own in zip(sites, offers, strict=True)]),
         allowed=allowed,
-        draw=np.concatenate([store.limits.draw(site)[own] for site, own in zip(sites, offers, strict=True)]),
+        draw=draw,
         budget=store.limits.left.copy(),
         crowding={
             column: {other: amount for backlog, amount in effects.items() for other in columns[backlog]}
@@ -71,17 +72,32 @@ def _problem(
     )
 
 
-def _worth_considering(store: Storefront, site: Site, strict_min_values: bool) -> Ints:
+def _worth_considering(store: Storefront, site: Site, lots: Sequence[Lot], strict_min_values: bool) -> Ints:
     usable = np.flatnonzero(site.available & store.limits.affordable(site) & (site.room >= 0).all(axis=1))
-    room, shelf = site.room[usable], site.shelf
-    if shelf.min_values:
+    room = site.room[usable]
+    if site.shelf.min_values:
         # A node must not be filled further than enough other types could match.
         sizes, size_of = np.unique(room, axis=0, return_inverse=True)
-        varied = np.array([not shelf.shortfall(site.rows[usable[(room >= size).all(axis=1)]]) for size in sizes])
+        sites = _alternatives(store, site, lots)
+        varied = np.array([not store.shortfall(sites, size) for size in sizes])
         if len(usable) and (strict_min_values or varied.any()):
             usable, room = usable[varied[size_of]], room[varied[size_of]]
     merits = np.column_stack([room, -store.limits.draw(site)[usable]])
     return usable[undominated(site.price[usable], merits)]
+
+
+def _draws(store: Storefront, site: Site, positions: Ints, lots: Sequence[Lot], strict_min_values: bool) -> Floats:
+    draws = store.limits.draw(site)[positions]
+    if strict_min_values and site.shelf.min_values and site.shelf.pool.spec.limits:
+        sites = _alternatives(store, site, lots)
+        for draw, room in zip(draws, site.room[positions], strict=True):
+            np.maximum(draw, store.reserve(sites, room), out=draw)
+    return draws
+
+
+def _alternatives(store: Storefront, site: Site, lots: Sequence[Lot]) -> list[Site]:
+    """Those that are left whichever of the lots a node of this site gets."""
+    return store.alternatives(site, {lot.backlog.cls: lot.backlog.constraints for lot in lots if site in lot.sites})
 
 
 def _alike(lots: Sequence[Lot], crowding: Crowding) -> list[list[Lot]]:

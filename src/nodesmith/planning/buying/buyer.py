@@ -4,6 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from nodesmith.api.karpenter import NodePool
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState
@@ -43,11 +45,27 @@ class Buyer:
                 if not self._pack():
                     break
             self._singly.place_all(backlogs)
-            self._note_promises(backlogs)
             if not [backlog for backlog in waiting(backlogs) if backlog.relax()]:
                 break
-        guests = self._seating.guests
-        return {draft.node: launch_of(self.store, self.drafts, draft, guests[draft.node]) for draft in self.drafts}
+        return self._launches()
+
+    def _launches(self) -> dict[NodeState, Launch]:
+        launches, limits, guests = {}, self.store.limits, self._seating.guests
+        backlog_of = {backlog.cls: backlog for backlog in self._backlogs}
+        for_fallbacks = np.zeros_like(limits.left)
+        for draft in self.drafts:
+            before = limits.left.copy()
+            launch = launch_of(self.store, self.drafts, draft, guests[draft.node])
+            if launch.min_values_relaxed and self._policy.strict_min_values:
+                limits.left = before
+                self.drafts.discard(draft)
+                for pod in guests.pop(draft.node):
+                    backlog_of[pod.cls].pods.append(pod)
+            else:
+                launches[draft.node] = launch
+                for_fallbacks += before - limits.left
+        limits.left += for_fallbacks  # that share kept no pod waiting, so no reason may blame it
+        return launches
 
     def _standard(self, backlog: Backlog) -> tuple[Constraints, Reach | None]:
         return backlog.constraints, self._reach[backlog]
@@ -55,7 +73,10 @@ class Buyer:
     def _use_spare_room(self, starting: Sequence[NodeState]) -> None:
         backlogs = waiting(self._backlogs)
         self._reach = {backlog: self.store.reach(backlog) for backlog in backlogs}
-        self._seating.anywhere(backlogs, [*starting, *(draft.node for draft in self.drafts)], self._standard)
+        # Filling a draft to the brim could leave it too few types for minValues. Singly minds that.
+        drafts = (d.node for d in self.drafts if not (self._policy.strict_min_values and d.site.shelf.min_values))
+        self._seating.anywhere(backlogs, [*starting, *drafts], self._standard)
+        self._note_promises(backlogs)
 
     def _pack(self) -> bool:
         """Returns whether any pod got a place."""
@@ -76,7 +97,11 @@ class Buyer:
                 self.drafts.resize(draft, int(self.drafts.could_become(draft, draft.site, draft.load).argmax()))
             else:
                 self.drafts.discard(draft)
-        return any(draft.node in self._seating.guests for draft in opened)
+        self._note_promises(backlogs)
+        kept = [draft for draft in opened if draft.node in self._seating.guests]
+        for draft in kept if self._policy.strict_min_values else ():
+            self.drafts.reserve_for_min_values(draft)
+        return bool(kept)
 
     def _note_promises(self, backlogs: Sequence[Backlog]) -> None:
         asked = {backlog.cls: backlog.constraints for backlog in backlogs}

@@ -13,6 +13,9 @@ from nodesmith.planning.buying.sites import Site
 from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.scheduling.neighbour_rules import neighbour_refusal
 
+Followers = dict[Query, list[set[str]]]
+"""For each backlog that wants the company of these pods, the domains in which it could get a node."""
+
 
 @dataclass(eq=False)
 class Lot:
@@ -38,7 +41,8 @@ def deal(store: Storefront, backlogs: Sequence[Backlog]) -> list[Lot]:
         for probe in probes.values():
             store.cluster.add_probe(probe)
         # One class may be waiting for the company of another that comes later.
-        while sum(_deal_out(store, backlog, own, probes) for backlog, own in choices.items()):
+        followers = _followers(choices)
+        while sum(_deal_out(store, backlog, own, probes, followers) for backlog, own in choices.items()):
             pass
     return [lot for lot in lots if lot.count]
 
@@ -64,7 +68,18 @@ def _lots_by_domain(store: Storefront, backlog: Backlog, domain_keys: Sequence[s
     return iter(lots.values())
 
 
-def _deal_out(store: Storefront, backlog: Backlog, lots: list[Lot], probes: dict[Site, NodeState]) -> int:
+def _followers(choices: dict[Backlog, list[Lot]]) -> Followers:
+    followers: Followers = {}
+    for backlog, lots in choices.items():
+        for query in (query for group in backlog.constraints.affinity for query in group if not query.per_host):
+            domains = {site.labels[query.key] for lot in lots for site in lot.sites[:1] if query.key in site.labels}
+            followers.setdefault(query, []).append(domains)
+    return followers
+
+
+def _deal_out(
+    store: Storefront, backlog: Backlog, lots: list[Lot], probes: dict[Site, NodeState], followers: Followers
+) -> int:
     """Returns how many more pods were dealt."""
     left = before = len(backlog.pods) - sum(lot.count for lot in lots)
     if not left:
@@ -73,15 +88,22 @@ def _deal_out(store: Storefront, backlog: Backlog, lots: list[Lot], probes: dict
     spreads = [(s.query.key, topology.tallies[s.query].counts) for s in constraints.spreads if not s.query.per_host]
     one_by_one = bool(spreads) or any(not query.per_host for query in constraints.anti_affinity)
 
-    def crowd(lot: Lot) -> tuple[int, int]:
+    awaited = [
+        (q.key, tally.counts, domains) for q, tally in cls.counted_by.items() for domains in followers.get(q, ())
+    ]
+
+    def crowd(lot: Lot) -> tuple[int, int, int]:
         site = lot.sites[0]
-        return -site.weight, sum([counts.get(site.labels.get(key, ""), 0) for key, counts in spreads])
+        joined = sum([site.labels.get(key) in domains for key, _, domains in awaited])
+        return -joined, -site.weight, sum([counts.get(site.labels.get(key, ""), 0) for key, counts in spreads])
 
     while left:
+        # Pods that others wait for go first to where those others can follow.
+        awaited = [(key, counts, domains) for key, counts, domains in awaited if domains and domains.isdisjoint(counts)]
         for lot in sorted(lots, key=crowd):
             probe = probes[lot.sites[0]]
             if not neighbour_refusal(topology, cls, constraints, probe.shape.labels, reach, per_host=False):
-                count = 1 if one_by_one else left
+                count = 1 if one_by_one or awaited else left
                 store.cluster.place(cls, probe, count)
                 lot.count += count
                 left -= count

@@ -47,12 +47,8 @@ def _past_the_rules(store: Storefront, backlog: Backlog, sites: list[Site]) -> I
             yield Reason("InsufficientCapacity", "every offering that would do is out of capacity for now")
         elif not rows.any():
             yield _over_limit(store, backlog, site)
-        elif shortfall := site.shelf.shortfall(site.rows[rows]):
-            key, count = next(iter(shortfall.items()))
-            least = site.shelf.min_values[key]
-            yield Reason(
-                "MinValues", f"minValues asks for {least} values of {key}, and the types that fit have {count}"
-            )
+        elif site.shelf.min_values:
+            yield _too_few_types(store, backlog, site)
 
 
 def _neighbours(store: Storefront, backlog: Backlog, site: Site) -> Reason | None:
@@ -61,6 +57,18 @@ def _neighbours(store: Storefront, backlog: Backlog, site: Site) -> Reason | Non
         store.cluster.add_node(node)
         site.add_daemons(store.cluster, node)
         return company_refusal(store.cluster, backlog.pods[0], backlog.constraints, node, store.reach(backlog))
+
+
+def _too_few_types(store: Storefront, backlog: Backlog, site: Site) -> Reason:
+    sites = store.alternatives(site, {backlog.cls: backlog.constraints})
+    need = store.need(backlog.cls)
+    for key, count in store.shortfall(sites, need, refund=np.inf).items():
+        least = site.shelf.min_values[key]
+        return Reason("MinValues", f"minValues asks for {least} values of {key}, and the types that fit have {count}")
+    for other in sites if store.shortfall(sites, need) else ():
+        if (store.holding(other, backlog.cls) & ~store.limits.affordable(other)).any():
+            return _over_limit(store, backlog, other)
+    return Reason("MinValues", "beside the other launches, a claim could not keep enough types for minValues")
 
 
 def _too_small(store: Storefront, backlog: Backlog, sites: list[Site]) -> Reason:

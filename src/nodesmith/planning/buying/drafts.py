@@ -20,6 +20,8 @@ class Draft:
     node: NodeState
     promises: dict[PodClass, Constraints] = field(default_factory=dict)
     """What each class asked for when it got its first place here. A fallback type must keep all of it."""
+    reserved: Floats | float = 0
+    """Of the limits, for the types that minValues makes it keep."""
 
     @property
     def price(self) -> float:
@@ -78,13 +80,19 @@ class Drafts:
         draft.node.shape = replace(draft.node.shape, allocatable=self._size(draft))
 
     def draw(self, draft: Draft) -> Floats:
-        return np.asarray(self._store.limits.draw(draft.site)[draft.position])
+        return np.asarray(np.maximum(self._store.limits.draw(draft.site)[draft.position], draft.reserved))
+
+    def reserve_for_min_values(self, draft: Draft) -> None:
+        store, before = self._store, self.draw(draft)
+        if draft.site.shelf.min_values and draft.site.shelf.pool.spec.limits:
+            draft.reserved = store.reserve(store.alternatives(draft.site, draft.promises), draft.load, before)
+            store.limits.left -= self.draw(draft) - before
 
     def could_become(self, draft: Draft, site: Site, load: Floats) -> Mask:
         """The site's rows that would hold this load and can be had in the draft's stead."""
         rows, limits = site.holding(load) & site.available, self._store.limits
         if limits.accounts:
-            rows &= (limits.draw(site) <= limits.left + self.draw(draft)).all(axis=1)
+            rows &= limits.affordable(site, self.draw(draft))
         return rows
 
     def _size(self, draft: Draft) -> dict[str, int]:

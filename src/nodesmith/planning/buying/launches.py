@@ -14,10 +14,11 @@ from nodesmith.cluster.market import Floats, Ints, Mask
 from nodesmith.cluster.state import PodState
 from nodesmith.planning.buying.drafts import Draft, Drafts
 from nodesmith.planning.buying.shelves import Shelf
-from nodesmith.planning.buying.sites import ALWAYS_MEASURED, Site
+from nodesmith.planning.buying.sites import ALWAYS_MEASURED
 from nodesmith.planning.buying.storefront import Storefront
 
 FALLBACK_TYPES = 60
+MOST_REQUIREMENTS = 100  # the CRD's limit
 
 
 @dataclass(frozen=True)
@@ -33,25 +34,10 @@ class Launch:
     min_values_relaxed: bool
 
 
-def _alternatives(store: Storefront, draft: Draft) -> list[Site]:
-    """The sites that would serve the draft's pods as well as its own does."""
-    own, pinned = draft.site, draft.pinned_keys
-    sites = [
-        (i, site)
-        for i, site in enumerate(store.sites)
-        if site.shelf is own.shelf and all(site.labels.get(key) == own.labels.get(key) for key in pinned)
-    ]
-    if len(sites) > 1:
-        for promise in draft.promises.items():
-            verdicts = store.verdicts(*promise)
-            sites = [(i, site) for i, site in sites if verdicts[i] is None or site is own]
-    return [site for _, site in sites]
-
-
 def launch_of(store: Storefront, drafts: Drafts, draft: Draft, pods: Sequence[PodState]) -> Launch:
     """Charges the limits for the largest of the fallback types, so that they hold whichever is launched."""
     shelf, table, limits, load = draft.site.shelf, draft.site.shelf.table, store.limits, draft.load
-    sites = _alternatives(store, draft)
+    sites = store.alternatives(draft.site, draft.promises)
     fitting, open_ = np.zeros((2, len(table)), dtype=np.bool_)
     draws: Floats = np.zeros((len(table), len(limits.accounts)))
     for site in sites:
@@ -115,13 +101,14 @@ def _listing(shelf: Shelf, key: str, rows: Ints) -> Requirement | None:
 
 def _requirements(shelf: Shelf, lists: list[Requirement], shortfall: dict[str, int]) -> tuple[Requirement, ...]:
     """One entry for each key that was narrowed, and the pool's own entries for the rest."""
-    narrowed = {requirement.key: requirement for requirement in lists}
-    narrowed |= {key: Requirement(key, "In", (value,)) for key, value in shelf.labels.items()}
+    labelled = [Requirement(key, "In", (value,)) for key, value in shelf.labels.items()]
+    narrowed = {requirement.key for requirement in (*lists, *labelled)}
     min_values = shelf.min_values | shortfall
 
     def stated(r: Requirement) -> Requirement:
         least = min(min_values.get(r.key, 0), len(r.values)) if r.operator == "In" else min_values.get(r.key, 0)
         return Requirement(r.key, r.operator, r.values, least or None)
 
-    kept = (requirement for requirement in shelf.requirements if requirement.key not in narrowed)
-    return tuple(map(stated, (*kept, *narrowed.values())))
+    needed = [*(requirement for requirement in shelf.requirements if requirement.key not in narrowed), *lists]
+    # The rest only repeat the claim's labels.
+    return tuple(map(stated, (*needed, *labelled[: max(0, MOST_REQUIREMENTS - len(needed))])))

@@ -43,5 +43,5 @@ class Limits:
                     draw[:, i] = 1 if resource == NODES else site.shelf.table.capacity(resource)[site.rows]
         return self._draws[site]
 
-    def affordable(self, site: Site) -> Mask:
-        return np.asarray((self.draw(site) <= self.left).all(axis=1))
+    def affordable(self, site: Site, refund: Floats | float = 0) -> Mask:
+        return np.asarray((self.draw(site) <= self.left + refund).all(axis=1))

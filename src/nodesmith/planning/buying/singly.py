@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from nodesmith.cluster.market import Mask
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.backlog import Backlog, waiting
 from nodesmith.planning.buying.drafts import Draft, Drafts
@@ -66,7 +65,10 @@ class Singly:
             draft = step.draft or drafts.open(step.site, step.position)
             if step.draft or self._accepts(backlog, draft.node):
                 drafts.resize(draft, step.position)
+                draft.promises.setdefault(backlog.cls, backlog.constraints)
                 self._seating.seat(backlog, draft.node)
+                if self._strict:
+                    drafts.reserve_for_min_values(draft)
                 return True
             drafts.discard(draft)
         return False
@@ -76,18 +78,25 @@ class Singly:
         for draft in self._drafts:
             if draft.site in sites:
                 rows = self._drafts.could_become(draft, draft.site, draft.load + need)
-                if self._enough(draft.site, rows) and self._accepts(backlog, draft.node):
+                if rows.any() and self._accepts(backlog, draft.node) and self._varied(backlog, draft.site, draft):
                     position = int(rows.argmax())
                     yield _Step(draft.site, position, draft.site.price[position] - draft.price, draft)
 
     def _openings(self, backlog: Backlog, sites: Sequence[Site]) -> Iterator[_Step]:
         for site in sites:
             rows = self._store.within_reach(site, backlog.cls)
-            if self._enough(site, rows):
+            if rows.any() and self._varied(backlog, site):
                 yield _Step(site, int(rows.argmax()), site.price[rows.argmax()], None)
 
-    def _enough(self, site: Site, rows: Mask) -> bool:
-        return bool(rows.any()) and not (self._strict and site.shelf.shortfall(site.rows[rows]))
+    def _varied(self, backlog: Backlog, site: Site, draft: Draft | None = None) -> bool:
+        """Whether a claim with one more such pod would still meet minValues."""
+        if not (self._strict and site.shelf.min_values):
+            return True
+        store, need = self._store, self._store.need(backlog.cls)
+        sites = store.alternatives(site, {backlog.cls: backlog.constraints} | (draft.promises if draft else {}))
+        if draft is None:
+            return not store.shortfall(sites, need)
+        return not store.shortfall(sites, draft.load + need, self._drafts.draw(draft))
 
     def _accepts(self, backlog: Backlog, node: NodeState) -> bool:
         reach = self._store.reach(backlog)

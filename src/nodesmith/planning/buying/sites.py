@@ -46,6 +46,11 @@ class Site:
         return total
 
     @cached_property
+    def far_felt_daemons(self) -> list[PodClass]:
+        """Those that some rule counts across a zone or another wide domain."""
+        return [daemon for daemon in self.daemons if not all(query.per_host for query in daemon.counted_by)]
+
+    @cached_property
     def price(self) -> Floats:
         return self.shelf.table.price[self.rows] + self.shelf.fee
 

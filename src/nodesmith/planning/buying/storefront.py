@@ -1,15 +1,17 @@
 """Everything that could be bought for a batch of pods, and which of it each backlog may use."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.reason import Reason
-from nodesmith.cluster.market import Floats, Mask
+from nodesmith.cluster.market import Floats, Ints, Mask
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import Constraints, Query
+from nodesmith.cluster.needs import Constraints, Query, Term
 from nodesmith.cluster.state import NodeState, PodClass
 from nodesmith.planning.backlog import Backlog
 from nodesmith.planning.buying.limits import Limits
@@ -19,12 +21,20 @@ from nodesmith.scheduling.neighbour_rules import Reach, neighbour_refusal
 from nodesmith.scheduling.node_rules import fixed_refusal, port_refusal
 
 Question = tuple[PodClass, Constraints]
+MOST_WAYS = 64
 
 
 def wide_keys(cls: PodClass, constraints: Iterable[Constraints]) -> list[str]:
     """The topology keys, the hostname aside, by which it matters to these pods or to others where they go."""
     queries = (*cls.counted_by, *(query for one in constraints for query in one.queries()))
     return list(dict.fromkeys(query.key for query in queries if not query.per_host))
+
+
+def _ways_to_meet(constraints: Constraints) -> Iterator[Term]:
+    """Every term alone, and one term of each filter together."""
+    choices = [node_filter.terms for node_filter in constraints.filters]
+    yield from itertools.chain(*choices)
+    yield from (sum(terms, ()) for terms in itertools.islice(itertools.product(*choices), MOST_WAYS))
 
 
 class Storefront:
@@ -36,7 +46,7 @@ class Storefront:
         self.resources = list(dict.fromkeys((*ALWAYS_MEASURED, *requested)))
         filters = list(dict.fromkeys(f for backlog in backlogs for rung in backlog.rungs for f in rung.filters))
         domain_keys = list(dict.fromkeys(key for b in backlogs for key in wide_keys(b.cls, b.rungs)))
-        terms = [term for node_filter in filters for term in node_filter.terms]
+        terms = list(dict.fromkeys(term for b in backlogs for rung in b.rungs for term in _ways_to_meet(rung)))
         self.sites = [
             site
             for pool in self.pools
@@ -70,6 +80,38 @@ class Storefront:
     def within_reach(self, site: Site, cls: PodClass) -> Mask:
         rows = self.holding(site, cls)
         return rows & self.limits.affordable(site) if self.limits.accounts else rows
+
+    def alternatives(self, own: Site, promises: Mapping[PodClass, Constraints]) -> list[Site]:
+        """The sites that would serve these pods as well as this one does, itself included."""
+        pinned = {key for cls, constraints in promises.items() for key in wide_keys(cls, [constraints])}
+        sites = [
+            (i, site)
+            for i, site in enumerate(self.sites)
+            if site.shelf is own.shelf
+            and site.far_felt_daemons == own.far_felt_daemons
+            and all(site.labels.get(key) == own.labels.get(key) for key in pinned)
+        ]
+        if len(sites) > 1:
+            for promise in promises.items():
+                verdicts = self.verdicts(*promise)
+                sites = [(i, site) for i, site in sites if verdicts[i] is None or site is own]
+        return [site for _, site in sites]
+
+    def shortfall(self, sites: Sequence[Site], load: Floats, refund: Floats | float = 0) -> dict[str, int]:
+        """The minValues that a claim for this load would miss, given its alternatives and its share of the limits."""
+        return sites[0].shelf.shortfall(self._fallbacks(sites, load, refund)[0])
+
+    def reserve(self, sites: Sequence[Site], load: Floats, refund: Floats | float = 0) -> Floats:
+        """The least of the limits that such a claim must be free to use, to keep enough types for minValues."""
+        rows, draws = self._fallbacks(sites, load, refund)
+        order = np.argsort((draws / draws.max(axis=0, initial=1)).sum(axis=1), kind="stable")
+        enough = bisect_left(range(len(rows)), True, key=lambda n: not sites[0].shelf.shortfall(rows[order[:n]]))
+        return np.asarray(draws[order[:enough]].max(axis=0, initial=0))
+
+    def _fallbacks(self, sites: Sequence[Site], load: Floats, refund: Floats | float) -> tuple[Ints, Floats]:
+        masks = {site: site.holding(load) & site.available & self.limits.affordable(site, refund) for site in sites}
+        rows = np.concatenate([site.rows[mask] for site, mask in masks.items()])
+        return rows, np.concatenate([self.limits.draw(site)[mask] for site, mask in masks.items()])
 
     def reach(self, backlog: Backlog) -> Reach | None:
         """The domains that the backlog's spreads must hold over, beyond those that have nodes."""
