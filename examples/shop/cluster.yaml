@@ -1,4 +1,4 @@
-# Where nodes come from. The pools name only well-known labels, so they work with any catalogue of instance types.
+# Where nodes come from. The pools work with any catalogue of instance types. On EC2 they avoid the a and t families.
 apiVersion: karpenter.kwok.sh/v1alpha1
 kind: KWOKNodeClass
 metadata:
@@ -24,6 +24,7 @@ spec:
       nodeClassRef: {group: karpenter.kwok.sh, kind: KWOKNodeClass, name: default}
       requirements:
         - {key: kubernetes.io/os, operator: In, values: [linux]}
+        - {key: karpenter.k8s.aws/instance-category, operator: NotIn, values: [a, t]}
         - {key: kubernetes.io/arch, operator: In, values: [amd64, arm64]}
         - {key: karpenter.sh/capacity-type, operator: In, values: [spot, on-demand]}
 ---
@@ -44,6 +45,7 @@ spec:
       nodeClassRef: {group: karpenter.kwok.sh, kind: KWOKNodeClass, name: default}
       requirements:
         - {key: kubernetes.io/os, operator: In, values: [linux]}
+        - {key: karpenter.k8s.aws/instance-category, operator: NotIn, values: [a, t]}
         - {key: kubernetes.io/arch, operator: In, values: [amd64]}
         - {key: karpenter.sh/capacity-type, operator: In, values: [on-demand]}
       taints:

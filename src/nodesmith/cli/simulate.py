@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from nodesmith.sim.scheduler.scheduler import Mode
 
 BROKEN_PROMISE = 1
-_MODES = ("default", "most-allocated", "adversary", "heedless")
+SCHEDULER_MODES = ("default", "most-allocated", "adversary", "heedless")
 
 
 def simulate(
@@ -40,7 +40,10 @@ def simulate(
         str, typer.Option("-o", "--output", metavar="FORMAT", parser=one_of("text", "json"), help="text or json.")
     ] = "text",
     scheduler: Annotated[
-        str, typer.Option(metavar="MODE", parser=one_of(*_MODES), help=f"How pods are placed: {', '.join(_MODES)}.")
+        str,
+        typer.Option(
+            metavar="MODE", parser=one_of(*SCHEDULER_MODES), help=f"How pods are placed: {', '.join(SCHEDULER_MODES)}."
+        ),
     ] = "default",
     catalogue: CatalogueOption = None,
 ) -> None:

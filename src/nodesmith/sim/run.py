@@ -51,7 +51,7 @@ def simulate(
         cluster = build_cluster(setup, seed, scheduler, warn)
         checkers, timeline, simulation = Checkers(cluster), Timeline(cluster), Simulation(cluster, seed)
         simulation.on_log = timeline.heard
-        player = Player(simulation, checkers, setup.applied, Random(f"steps {seed}"), timeline.note_step, warn)
+        player = Player(simulation, checkers, setup.applied, Random(f"steps {seed}"), timeline, warn)
         async with simulation, asyncio.TaskGroup() as tasks:
             playing = tasks.create_task(player.play(setup.scenario.occurrences(seconds) if setup.scenario else []))
             await _pass_time(seconds, on_progress)

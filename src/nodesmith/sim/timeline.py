@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter
+from collections.abc import Callable
 
 from structlog.typing import EventDict
 
@@ -30,8 +31,10 @@ class Timeline(Observer):
         self.counts[event] += 1
         self.moments.append(Moment(round(self._now(), 3), event, self._cost, **facts))
 
-    def note_step(self, message: str) -> None:
-        self.note("step", message=message)
+    def note_step(self, do: Callable[[], str]) -> None:
+        """Does the step, and puts its words ahead of whatever it caused at once."""
+        position, cost = len(self.moments), self._cost
+        self.moments.insert(position, Moment(round(self._now(), 3), "step", cost, do()))
 
     def heard(self, line: EventDict) -> None:
         """Takes the controller's reasons from its log."""

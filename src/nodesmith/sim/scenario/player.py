@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from random import Random
 
 from nodesmith.api import keys, kinds
@@ -22,16 +23,22 @@ from nodesmith.sim.scenario.reading import Occurrence
 from nodesmith.sim.scenario.replay import play_trace
 from nodesmith.sim.scenario.world import finite
 from nodesmith.sim.simulation import Simulation
+from nodesmith.sim.timeline import Timeline
 from nodesmith.sim.world import PassingTaint
 
 
 class Player:
     def __init__(
-        self, simulation: Simulation, checkers: Checkers, applied: Applied, random: Random, tell: Warn, warn: Warn
+        self,
+        simulation: Simulation,
+        checkers: Checkers,
+        applied: Applied,
+        random: Random,
+        timeline: Timeline,
+        warn: Warn,
     ) -> None:
-        """`tell` is given a line for the timeline."""
         self._simulation, self._cluster, self._cloud = simulation, simulation.cluster, simulation.cluster.provider
-        self._applied, self._random, self._tell, self._warn = applied, random, tell, warn
+        self._applied, self._random, self._timeline, self._warn = applied, random, timeline, warn
         self._checkers = checkers
         self._tasks = asyncio.TaskGroup()
         self._broken: Counter[str] = Counter()
@@ -44,7 +51,7 @@ class Player:
                 if (wait := occurrence.second - loop.time()) > 0:
                     await asyncio.sleep(wait)
                 try:
-                    self._tell(self._do(occurrence))
+                    self._timeline.note_step(partial(self._do, occurrence))
                 except InputError as error:  # the rehearsal cannot know what the controllers will remove
                     self._warn(f"a step was skipped: {error}")
 

@@ -1,0 +1,122 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from nodesmith.cli import simulate as command
+from nodesmith.cli.main import main
+from nodesmith.controllers.provisioner import Provisioner
+from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.sim.scheduler.scheduler import Mode
+from tests.support import manifests as m
+from tests.support.simulating import keeping_pool, scenario, write_small_catalogue
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def simulate(monkeypatch, capfd):
+    def call(*args):
+        monkeypatch.setattr(sys, "argv", ["nodesmith", "simulate", *map(str, args)])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return (caught.value.code, *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def small(tmp_path):
+    def arguments(*more):
+        (tmp_path / "in.yaml").write_text(dump_documents([keeping_pool(), m.deployment("web", 1, "1"), *more]))
+        return "-f", tmp_path / "in.yaml", "--instance-types-file-path", write_small_catalogue(tmp_path)
+
+    return arguments
+
+
+def test_json_goes_to_stdout_and_warnings_to_stderr(simulate, small):
+    status, out, err = simulate(*small(m.pod("huge", "99")), "--for", "10m", "-o", "json")
+    result = json.loads(out)
+    assert (status, err) == (0, "warning: not in the input, so assumed: KWOKNodeClass default (Ready)\n")
+    counts = {key: result[key] for key in ("launches", "deletions", "evictions", "rebuys", "rollbacks")}
+    assert counts == {"launches": 1, "deletions": 0, "evictions": 0, "rebuys": 0, "rollbacks": 0}
+    assert (result["cost"]["before"], result["cost"]["after"]) == (0, 0.1)
+    assert result["nodes"][0].items() >= {"name": "node-1", "nodePool": "default", "instanceType": "s2"}.items()
+    assert (result["pendingPods"], result["violations"], result["timePending"]["longest"]) == (
+        ["default/huge"],
+        [],
+        600,
+    )
+    assert [moment["event"] for moment in result["timeline"]] == ["launch"]
+
+
+def test_text_tells_the_story_and_names_stay_text(simulate, small):
+    hostile = "[red]x\x1b[2J"
+    steps = scenario({"at": "5m", "rollout": {"target": "deployment/web", "image": hostile}})
+    status, out, _ = simulate(*small(steps, m.deployment("huge", 3, "99")))
+    assert status == 0
+    assert "0:00:01  0.1000  launched 1 node: 1 s2\n" in out
+    assert "> roll out deployment/web with image [red]x\\x1b[2J\n" in out
+    assert " and 2 like it: " in out
+    assert "Promises      all kept" in out
+
+
+def test_a_long_timeline_is_cut_in_the_middle(simulate, small):
+    out = simulate(*small(scenario({"every": "30s", "scale": {"target": "deployment/web", "replicas": 1}})))[1]
+    assert "61 more lines" in out
+    assert "0:59:30" in out
+
+
+def test_a_broken_promise_exits_1(simulate, small, monkeypatch):
+    async def do_nothing(self):
+        pass
+
+    monkeypatch.setattr(Provisioner, "_provision", do_nothing)
+    status, out, _ = simulate(*small())
+    assert status == 1
+    assert "Broken promises\n" in out
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["--for", "0s"], "--for: a run must last more than 0s"),
+        (["--for", "9000h"], "at most 366 days"),
+        (["--for", "1d"], "not a duration"),
+        (["-o", "xml"], "not one of text, json"),
+        (["--scheduler", "best"], "not one of default"),
+        (["-f", "missing.yaml"], "missing.yaml: No such file"),
+    ],
+)
+def test_unusable_input_exits_2(simulate, small, args, words):
+    status, out, err = simulate(*small(), *args)
+    assert (status, out) == (2, "")
+    assert words in err
+
+
+def test_every_scheduler_mode_is_offered():
+    assert get_args(Mode) == command.SCHEDULER_MODES
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("scenarios/*.yaml")))
+def test_each_example_ends_with_every_pod_running_and_every_promise_kept(simulate, name):
+    shop = ["-f", EXAMPLES / "shop"] if name.startswith("shop-") else []
+    status, out, _ = simulate(*shop, "-f", EXAMPLES / "scenarios" / name, "-o", "json")
+    result = json.loads(out)
+    assert (status, result["violations"], result["waiting"]) == (0, [], [])
+
+
+def test_one_seed_gives_the_same_bytes_under_any_hash_seed():
+    def start(seed, hash_seed):
+        files = ["-f", EXAMPLES / "shop", "-f", EXAMPLES / "scenarios" / "shop-bad-day.yaml"]
+        argv = [sys.executable, "-m", "nodesmith", "simulate", *files, "--seed", seed, "-o", "json"]
+        return subprocess.Popen(argv, env=os.environ | {"PYTHONHASHSEED": hash_seed}, stdout=subprocess.PIPE)
+
+    runs = [start("7", "1"), start("7", "2"), start("8", "1")]
+    first, again, other = (process.communicate()[0] for process in runs)
+    assert first == again
+    assert json.loads(first)["timeline"] != json.loads(other)["timeline"]
