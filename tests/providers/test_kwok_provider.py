@@ -94,6 +94,10 @@ async def test_the_node_appears_after_the_delay_with_karpenters_labels_and_its_t
         "karpenter.kwok.sh/instance-size": "2",
         "kwok.x-k8s.io/node": "fake",
         "kwok-partition": "a",
+        "beta.kubernetes.io/arch": "amd64",
+        "beta.kubernetes.io/os": "linux",
+        "beta.kubernetes.io/instance-type": "c-2x-amd64-linux",
+        "failure-domain.beta.kubernetes.io/zone": "test-zone-b",
         "eks-node-viewer/instance-price": "0.038006",
     }
     assert node.metadata.annotations.items() >= {"note": "kept", "kwok.x-k8s.io/node": "fake"}.items()
@@ -153,7 +157,7 @@ async def test_a_boot_goes_on_across_a_restart():
     await asyncio.sleep(9)
     assert not cloud.nodes
     await asyncio.sleep(2)
-    assert [node.metadata.labels for node in cloud.nodes] == [instance.labels]
+    assert [node.metadata.labels for node in cloud.nodes] == [keys.with_aliases(instance.labels)]
 
 
 @pytest.mark.parametrize("restart", [False, True])

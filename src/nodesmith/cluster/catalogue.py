@@ -66,14 +66,15 @@ def _compatible(claim: NodeClaim, types: Iterable[InstanceType]) -> Iterator[tup
     on_name = [r for r in requirements if r.key == keys.INSTANCE_TYPE]
     requests = parse_resources(claim.spec.resources.requests)
     types = list(types)
-    sold = keys.WELL_KNOWN_LABELS.union(*(type_.labels for type_ in types)) - {keys.NODE_POOL}
+    by_offering = (offering.labels for type_ in types for offering in type_.offerings if offering.labels)
+    sold = keys.WELL_KNOWN_LABELS.union(*(type_.labels for type_ in types), *by_offering) - {keys.NODE_POOL}
+    # Other keys are the user's own: the claim's labels answer for those, whatever is launched.
+    on_labels = [r for r in requirements if r.key in sold]
     for type_ in types:
         if not all(r.admits(type_.name) for r in on_name):
             continue
         if any(amount > type_.allocatable.get(name, 0) for name, amount in requests.items()):
             continue
         for offering in type_.offerings:
-            labels = type_.node_labels(offering)
-            # Other keys are the user's own: the claim's labels answer for those, whatever is launched.
-            if satisfied((r for r in requirements if r.key in sold or r.key in labels), claim.metadata.labels | labels):
+            if satisfied(on_labels, claim.metadata.labels | type_.node_labels(offering)):
                 yield type_, offering

@@ -19,9 +19,8 @@ from nodesmith.cluster.state import NodeShape
 
 def future_labels(name: str, labels: Mapping[str, str]) -> dict[str, str]:
     """The labels of a node that has not joined yet, with those that its kubelet will add."""
-    aliases = {old: labels[new] for old, new in keys.LABEL_ALIASES.items() if new in labels}
     stages = {keys.REGISTERED: "true", keys.INITIALIZED: "true"}
-    return {**aliases, **labels, **stages, keys.HOSTNAME: name, NODE_NAME: name}
+    return {**keys.with_aliases(labels), **stages, keys.HOSTNAME: name, NODE_NAME: name}
 
 
 def startup_deadline(claim: NodeClaim, pool: NodePool | None) -> datetime | None:
@@ -47,9 +46,11 @@ def shape_of_node(node: Node, csi_node: CsiNode | None) -> NodeShape:
 def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool) -> NodeShape:
     """A claim's node as it will be once it has finished starting."""
     passing = undeclared_taints(seen.taints, claim.spec.all_taints) if young else []
-    shape = replace(seen, leaving=seen.leaving or claim.deleting, starting=bool(passing) or not node.initialized)
+    # One that is overdue may be kept by a pod that tolerates its taints. The others must not wait for it for ever.
+    booting = not node.initialized and (young or not node.registered)
+    shape = replace(seen, leaving=seen.leaving or claim.deleting, starting=bool(passing) or booting)
     taints = [taint for taint in seen.taints if taint not in passing]
-    if not node.initialized:
+    if booting:
         taints = [t for t in taints if not (is_ephemeral(t) or among(t, claim.spec.startup_taints or ()))]
         shape = replace(
             shape,

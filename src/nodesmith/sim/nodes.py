@@ -58,8 +58,9 @@ class Nodes:
             return
         taints = [*claim.spec.all_taints, *(t.taint for t in boot.taints if not t.appears), UNREGISTERED_TAINT]
         smaller = boot.allocatable.get(machine.offering.instance_type, {})
+        labels = keys.with_aliases({**claim.metadata.labels, **instance.labels, keys.HOSTNAME: name})
         body = {
-            "metadata": {"name": name, "labels": {**claim.metadata.labels, **instance.labels, keys.HOSTNAME: name}},
+            "metadata": {"name": name, "labels": labels},
             "spec": {
                 "providerID": instance.provider_id,
                 "taints": list({(t.key, t.effect): msgspec.to_builtins(t) for t in taints}.values()),

@@ -179,3 +179,11 @@ async def test_a_claim_expires_by_its_own_age():
     assert [made.name for made in world.claims] == ["b"]
     assert round(next(second for second, new in world.versions(NODE_CLAIM) if new.deleting)) == 3600
     assert world.metric("karpenter_nodeclaims_disrupted_total", reason="expired") == 1
+
+
+@virtual
+async def test_a_pod_that_selects_by_a_deprecated_label_runs_on_its_first_node():
+    selector = {"beta.kubernetes.io/os": "linux", "failure-domain.beta.kubernetes.io/zone": "zb"}
+    world = World(m.deployment("web", 1, nodeSelector=selector))
+    await world.run(minutes=2)
+    assert (len(world.running("web")), len(world.launched)) == (1, 1)

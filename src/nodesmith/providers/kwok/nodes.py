@@ -68,16 +68,15 @@ def joined_instance(node: Node, now: datetime) -> Instance:
     meta = node.metadata
     capacity, allocatable = parse_resources(node.status.capacity), parse_resources(node.status.allocatable)
     claim_uid = launched_for(node).uid
-    return Instance(
-        node.spec.provider_id, claim_uid, meta.creation_timestamp or now, meta.labels, capacity, allocatable
-    )
+    labels = {key: value for key, value in meta.labels.items() if key not in keys.LABEL_ALIASES}
+    return Instance(node.spec.provider_id, claim_uid, meta.creation_timestamp or now, labels, capacity, allocatable)
 
 
 def node_manifest(claim: NodeClaim, instance: Instance) -> Json:
     return {
         "metadata": {
             "name": node_name(instance.provider_id),
-            "labels": dict(instance.labels),
+            "labels": keys.with_aliases(instance.labels),
             "annotations": claim.metadata.annotations | FAKE | {CLAIM_NAME: claim.name, CLAIM_UID: instance.claim_uid},
         },
         "spec": {"providerID": instance.provider_id, "taints": [{"key": keys.UNREGISTERED, "effect": NO_EXECUTE}]},
