@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from nodesmith.api.karpenter import NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind
+from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.controllers.metrics import Metrics
 from nodesmith.providers.port import Instance, Provider, ProviderError
@@ -43,6 +44,9 @@ class TimedProvider:
 
     def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
         return self._provider.instance_types(node_class)
+
+    def drift(self, claim: NodeClaim, node_class: NodeClass) -> Reason | None:
+        return self._provider.drift(claim, node_class)
 
     async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
         return await self._measured("nodeclaim.lifecycle", "Create", self._provider.launch(claim, node_class, avoid))

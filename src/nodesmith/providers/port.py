@@ -8,6 +8,7 @@ from typing import Protocol
 from nodesmith.api.karpenter import NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind
 from nodesmith.api.quantity import Resources
+from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 
 
@@ -50,6 +51,12 @@ class Provider(Protocol):
 
     def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
         """The catalogue as last read. It is the same object for as long as nothing in it has changed."""
+
+    def drift(self, claim: NodeClaim, node_class: NodeClass) -> Reason | None:
+        """Why the claim's instance is not what its class would launch now, such as an old image.
+
+        It is asked often, so it answers from what was last read. Not knowing is no drift. The code is CamelCase.
+        """
 
     async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
         """Launches the cheapest offering that the claim allows, other than those to avoid.

@@ -12,6 +12,7 @@ from nodesmith.api.duration import parse_duration
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind
 from nodesmith.api.quantity import parse_resources
+from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, offerings_for
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
 from nodesmith.sim.nodes import Nodes
@@ -53,6 +54,10 @@ class SimCloud:
         """Lets single instances boot otherwise than `boot` says."""
         self.launch_fault: Callable[[NodeClaim], LaunchFault | None] = lambda claim: None
         self.shortages: list[Shortage] = []
+        self.image = ""
+        """What new instances run. Once it is set, those that run anything else are drifted."""
+        self.drifted: dict[str, Reason] = {}
+        """By provider ID, instances that are drifted for any other reason."""
         self.machines: dict[str, Machine] = {}
         """Every instance there has been, by provider ID, oldest first."""
         self._world, self._nodes = world, nodes
@@ -78,6 +83,11 @@ class SimCloud:
 
     def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
         return self.types_by_class.get(node_class.name, self.types)
+
+    def drift(self, claim: NodeClaim, node_class: NodeClass) -> Reason | None:
+        if self.image and claim.status.image_id != self.image:
+            return Reason("ImageDrifted", f"its image is {claim.status.image_id or 'older'}, not {self.image}")
+        return self.drifted.get(claim.status.provider_id)
 
     async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
         await asyncio.sleep(self._world.timings.cloud_call)
@@ -123,7 +133,7 @@ class SimCloud:
         type_, offering, refused = self._choose(claim, avoid)
         name, now = self._node_name(), self._world.server.clock.now()
         labels, sizes = type_.node_labels(offering), (type_.capacity, type_.allocatable)
-        instance = Instance(f"sim://{name}", claim.metadata.uid, now, labels, *sizes, refused=refused)
+        instance = Instance(f"sim://{name}", claim.metadata.uid, now, labels, *sizes, self.image, refused)
         machine = Machine(instance, type_.key(offering), offering.price, name)
         self._register(machine)
         for observer in self._world.server.observers:

@@ -15,6 +15,7 @@ from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.activity import Activity
 from nodesmith.controllers.lifecycle.census import take_census
+from nodesmith.controllers.lifecycle.drift import Drift
 from nodesmith.controllers.lifecycle.evacuation import Evacuation
 from nodesmith.controllers.lifecycle.garbage import GarbageCollector
 from nodesmith.controllers.lifecycle.initialization import initialize, note_undeclared_taints, replace_if_unusable
@@ -43,7 +44,8 @@ class Lifecycle:
         self._evacuation = Evacuation(ctx, census)
         self._terminator = Terminator(ctx, self._evacuation, leftovers)
         self._queue = WorkQueue(ctx, "nodeclaim.lifecycle", self._reconcile, WORKERS)
-        self._loops = (self._queue, leftovers, Strays(ctx), *GarbageCollector(ctx, census).queues)
+        self._drift = Drift(ctx, self._queue)
+        self._loops = (self._queue, self._drift, leftovers, Strays(ctx), *GarbageCollector(ctx, census).queues)
         ctx.store.subscribe(NODE_CLAIM, self._on_claim)
         ctx.store.subscribe(NODE, self._on_node)
         ctx.store.subscribe(POD, self._on_pod)
@@ -80,7 +82,7 @@ class Lifecycle:
             return None
         if not claim.status.provider_id:
             return earliest(expires, await self._launcher.launch(claim))
-        return earliest(expires, await self._launched(claim))
+        return earliest(expires, await self._launched(await self._drift.update(claim)))
 
     async def _launched(self, claim: NodeClaim) -> datetime | None:
         ctx, nodes = self._ctx, self._ctx.store.nodes_of(claim)

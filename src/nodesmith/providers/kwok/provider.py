@@ -19,6 +19,7 @@ from nodesmith.api.karpenter import LAUNCHED, REGISTERED, KwokNodeClass, NodeCla
 from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE, NODE_CLAIM, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.nodes import Node
+from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import AlreadyExists, ApiError, KubeApi, NotFound
@@ -65,6 +66,9 @@ class KwokProvider:
 
     def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
         return self._types
+
+    def drift(self, claim: NodeClaim, node_class: NodeClass) -> Reason | None:
+        return None
 
     async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
         provider_id = nodes.provider_id_for(claim)

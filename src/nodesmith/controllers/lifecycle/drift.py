@@ -1,0 +1,75 @@
+"""Keeps the Drifted condition of launched claims true."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from nodesmith.api.conditions import TRUE
+from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim, NodeClass, NodePool
+from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.catalogue import InstanceType, OfferingKey
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.lifecycle.status import Status
+from nodesmith.controllers.queue import WorkQueue
+from nodesmith.planning.drift import Standard, drift, offered, recorded_drift, standard_of
+
+SWEEP_EVERY = timedelta(minutes=5)  # no watch tells of a change in the catalogue or the cloud
+LONGEST_MESSAGE = 1000
+
+
+class Drift:
+    def __init__(self, ctx: Context, claims: WorkQueue) -> None:
+        """`claims` is the queue whose work calls `update`."""
+        self._ctx, self._claims = ctx, claims
+        self._sweeps = WorkQueue(ctx, "nodeclaim.drift", self._sweep, workers=1)
+        self._standards: dict[str, tuple[NodePool, Standard | None]] = {}
+        self._catalogues: dict[str, tuple[Sequence[InstanceType], frozenset[OfferingKey]]] = {}
+
+    async def run(self) -> None:
+        self._ctx.store.subscribe(self._ctx.provider.class_kind, lambda old, new: self._sweeps.add(""))
+        await self._sweeps.run()
+
+    async def update(self, claim: NodeClaim) -> NodeClaim:
+        if (verdict := self._verdict(claim)) == recorded_drift(claim):
+            return claim
+        status = Status(self._ctx, claim)
+        if verdict:
+            status.conditions.set(DRIFTED, TRUE, verdict.code, verdict.message)
+        else:
+            status.conditions.remove(DRIFTED)
+        return await status.save()
+
+    async def _sweep(self, _: str) -> timedelta:
+        self._standards.clear()  # of pools and classes that are gone, too
+        self._catalogues.clear()
+        for claim in self._ctx.store.all(NODE_CLAIM):
+            judged = claim.status.provider_id and not claim.deleting and self._ctx.manages(claim)
+            if judged and self._verdict(claim) != recorded_drift(claim):
+                self._claims.add(claim.name)
+        return SWEEP_EVERY
+
+    def _verdict(self, claim: NodeClaim) -> Reason | None:
+        """As the condition would record it."""
+        ctx = self._ctx
+        if (pool := ctx.store.get(NODE_POOL, claim.pool_name)) is None:
+            return None
+        if (standard := self._standard(pool)) is None:
+            return recorded_drift(claim)
+        node_class = ctx.store.get(ctx.provider.class_kind, claim.class_ref.name)
+        catalogue, providers_own = frozenset[OfferingKey](), None
+        if node_class and node_class.status.is_true(READY):
+            catalogue, providers_own = self._catalogue(node_class), ctx.provider.drift(claim, node_class)
+        reason = drift(claim, standard, catalogue, providers_own, ctx.clock.now())
+        return reason and Reason(reason.code, reason.message[:LONGEST_MESSAGE])
+
+    def _standard(self, pool: NodePool) -> Standard | None:
+        known = self._standards.get(pool.name)
+        if known is None or known[0] is not pool:
+            known = self._standards[pool.name] = pool, standard_of(pool)
+        return known[1]
+
+    def _catalogue(self, node_class: NodeClass) -> frozenset[OfferingKey]:
+        types, known = self._ctx.provider.instance_types(node_class), self._catalogues.get(node_class.name)
+        if known is None or known[0] is not types:
+            known = self._catalogues[node_class.name] = types, offered(types)
+        return known[1]

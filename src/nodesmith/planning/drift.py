@@ -1,0 +1,118 @@
+"""Whether a launched claim is no longer what its pool would launch, and in what way."""
+
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
+from nodesmith.api.duration import parse_time_limit
+from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
+from nodesmith.api.reason import Reason
+from nodesmith.api.selectors import Requirement
+from nodesmith.api.validation import pool_problems
+from nodesmith.cluster.catalogue import InstanceType, OfferingKey, canonical
+
+NODE_POOL_DRIFTED = "NodePoolDrifted"
+REQUIREMENTS_DRIFTED = "RequirementsDrifted"
+INSTANCE_TYPE_NOT_FOUND = "InstanceTypeNotFound"
+CATALOGUE_MAY_LAG = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What a pool's claims are held to."""
+
+    pool: NodePool
+    hash: str
+    """Computed, because the pool's annotation lags behind an edit, while a new claim's does not."""
+    requirements: tuple[Requirement, ...]
+
+
+def standard_of(pool: NodePool) -> Standard | None:
+    """An invalid pool sets none: nothing that it could launch would meet it."""
+    if pool_problems(pool):
+        return None
+    return Standard(pool, pool_hash(pool), canonical(pool.spec.template.spec.requirements))
+
+
+def offered(types: Iterable[InstanceType]) -> frozenset[OfferingKey]:
+    """Available or not: a shortage is no drift."""
+    return frozenset(type_.key(offering) for type_ in types for offering in type_.offerings)
+
+
+def drift(
+    claim: NodeClaim, standard: Standard, catalogue: Set[OfferingKey], providers_own: Reason | None, now: datetime
+) -> Reason | None:
+    """The first reason that applies. `catalogue` is empty if it is not known."""
+    return (
+        _template_drift(claim, standard)
+        or _requirements_drift(claim, standard)
+        or _catalogue_drift(claim, catalogue, now)
+        or providers_own
+    )
+
+
+def recorded_drift(claim: NodeClaim) -> Reason | None:
+    """What the claim's condition says."""
+    condition = claim.status.condition(DRIFTED)
+    return Reason(condition.reason, condition.message) if condition and claim.status.is_true(DRIFTED) else None
+
+
+def _template_drift(claim: NodeClaim, standard: Standard) -> Reason | None:
+    pool, stamp = standard.pool, claim.metadata.annotations
+    if stamp.get(keys.POOL_HASH_VERSION) != HASH_VERSION:
+        # The hash is about to be migrated, and the condition is all that keeps that from forgiving the drift.
+        migrating = pool.metadata.annotations.get(keys.POOL_HASH_VERSION) != HASH_VERSION
+        return recorded_drift(claim) if migrating else None
+    if stamp.get(keys.POOL_HASH, standard.hash) == standard.hash:
+        return None
+    # A claim does not record which of its labels came from the template.
+    what = ", ".join(_differences(claim, pool)) or "its hash differs, as when a label or annotation is removed"
+    return Reason(NODE_POOL_DRIFTED, f"the template of nodepool {pool.name} has changed: {what}", _ref(pool))
+
+
+def _differences(claim: NodeClaim, pool: NodePool) -> Iterator[str]:
+    meta, wanted, had = pool.spec.template.metadata, pool.spec.template.spec, claim.spec
+    for noun, entries, present in (
+        ("label", meta.labels, claim.metadata.labels),
+        ("annotation", meta.annotations, claim.metadata.annotations),
+    ):
+        yield from (f"{noun} {key}" for key, value in sorted((entries or {}).items()) if present.get(key) != value)
+    for noun, new, old in (
+        ("taint", wanted.taints, had.taints),
+        ("startup taint", wanted.startup_taints, had.startup_taints),
+    ):
+        yield from (f"{noun} {key}" for key in sorted({taint.key for taint in set(new or ()) ^ set(old or ())}))
+    if wanted.node_class_ref != had.node_class_ref:
+        yield "nodeClassRef"
+    if parse_time_limit(wanted.expire_after) != parse_time_limit(had.expire_after):
+        yield "expireAfter"
+    if parse_time_limit(wanted.termination_grace_period) != parse_time_limit(had.termination_grace_period):
+        yield "terminationGracePeriod"
+
+
+def _requirements_drift(claim: NodeClaim, standard: Standard) -> Reason | None:
+    for requirement in standard.requirements:
+        key, pool = requirement.key, standard.pool
+        if not requirement.admits(value := claim.metadata.labels.get(key)):
+            has = f"no label {key}" if value is None else f"the label {key}={value}"
+            message = f"it has {has}, and nodepool {pool.name} requires {requirement}"
+            return Reason(REQUIREMENTS_DRIFTED, message, _ref(pool))
+    return None
+
+
+def _catalogue_drift(claim: NodeClaim, catalogue: Set[OfferingKey], now: datetime) -> Reason | None:
+    labels, created = claim.metadata.labels, claim.metadata.creation_timestamp
+    own = OfferingKey(*(labels.get(key, "") for key in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)))
+    if own in catalogue or not (catalogue and all(own) and created and now - created > CATALOGUE_MAY_LAG):
+        return None
+    if own.capacity_type == keys.RESERVED and own._replace(capacity_type=keys.ON_DEMAND) in catalogue:
+        return None  # when its reservation ends, an instance runs on as on-demand
+    ref = claim.class_ref
+    message = f"{ref.kind} {ref.name} no longer offers {own.instance_type} as {own.capacity_type} in {own.zone}"
+    return Reason(INSTANCE_TYPE_NOT_FOUND, message, f"{ref.kind.lower()}/{ref.name}")
+
+
+def _ref(pool: NodePool) -> str:
+    return f"nodepool/{pool.name}"
