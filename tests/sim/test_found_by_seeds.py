@@ -2,7 +2,10 @@
 
 import asyncio
 
+import pytest
+
 from nodesmith.api import keys, kinds
+from nodesmith.sim.world import Boot
 from tests.support import manifests as m
 from tests.support.checked import violations
 
@@ -16,3 +19,15 @@ def test_a_pod_behind_a_pdb_that_cannot_recover_holds_no_place():
 
     one_too_many = m.deployment("web", 4, "1", affinity=m.apart_from("web", keys.ZONE))
     assert violations([m.pool(), one_too_many, m.pdb("web", maxUnavailable=1)], story) == []
+
+
+@pytest.mark.parametrize("boot", [Boot(becomes_ready=False), Boot(startup_taint_seconds=None)])
+def test_a_pod_that_tolerates_everything_keeps_nobody_waiting_for_a_node_that_never_initializes(boot):
+    async def story(stage):
+        stage.cluster.provider.boot_for = lambda machine: boot if machine.node_name == "node-1" else None
+        await asyncio.sleep(1200)
+        assert [pod.ready for pod in stage.cluster.all(kinds.POD)] == [True, True]
+
+    pool = m.pool(template={"startupTaints": [{"key": "example.com/agent", "effect": "NoSchedule"}]})
+    tolerant = m.deployment("tolerant", 1, tolerations=[{"operator": "Exists"}])
+    assert violations([pool, tolerant, m.deployment("web", 1)], story) == []

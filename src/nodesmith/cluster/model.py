@@ -36,8 +36,10 @@ def awaited_name(claim_name: str) -> str:
 
 
 class Cluster(Layout):
-    def __init__(self) -> None:
+    def __init__(self, class_kind: Kind[Object] | None = None) -> None:
+        """Pools of any other kind of node class are another controller's. Without a kind, all are ours."""
         super().__init__()
+        self._class_kind = class_kind
         self.now = datetime.min.replace(tzinfo=UTC)
         self.market = Market()
         self.pods = PodIndex(self)
@@ -55,6 +57,9 @@ class Cluster(Layout):
     @property
     def unbound(self) -> Iterable[PodState]:
         return self.pods.by_node.get("", {}).values()
+
+    def manages(self, pool: NodePool) -> bool:
+        return self._class_kind is None or self._class_kind.is_named_by(pool.class_ref)
 
     def pdbs_in(self, namespace: str) -> Iterable[PodDisruptionBudget]:
         return self._pdbs.get(namespace, {}).values()
@@ -181,7 +186,7 @@ class Cluster(Layout):
             return seen
         deadline = startup_deadline(claim, self.pools.get(claim.pool_name))
         young = deadline is not None and self.now < deadline
-        if young and undeclared_taints(seen.taints, claim.spec.all_taints):
+        if young and (not node.initialized or undeclared_taints(seen.taints, claim.spec.all_taints)):
             self._oddly_tainted[node.name] = None
         return shape_of_joined(seen, node, claim, young)
 

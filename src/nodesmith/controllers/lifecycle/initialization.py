@@ -44,8 +44,8 @@ def note_undeclared_taints(ctx: Context, claim: NodeClaim, node: Node, status: S
 
 async def replace_if_unusable(ctx: Context, claim: NodeClaim, node: Node) -> datetime | None:
     """Returns when to look again, if the node is still in doubt."""
-    has_run_pods = claim.status.last_pod_event_time or any(pod.is_workload for pod in ctx.store.pods_on(node.name))
-    if has_run_pods or not _is_unproven(claim) or node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true":
+    protected = node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"
+    if protected or not _is_unproven(claim) or _has_run_pods(ctx, claim, node):
         return None
     now, timeout = ctx.clock.now(), _timeout(ctx, claim)
     if now < (deadline := _counted_from(claim, node) + timeout):
@@ -59,6 +59,13 @@ async def replace_if_unusable(ctx: Context, claim: NodeClaim, node: Node) -> dat
         ctx.events.warning(NODE_POOL, pool, "InitializationTimeout", advice)
     await remove_unusable(ctx, claim, "initialization_timeout", why)
     return None
+
+
+def _has_run_pods(ctx: Context, claim: NodeClaim, node: Node) -> bool:
+    pods = [pod for pod in ctx.store.pods_on(node.name) if pod.is_workload]
+    if not node.ready:  # a pod that tolerates everything is bound even there, and never starts
+        return any(pod.status.phase != "Pending" for pod in pods)
+    return bool(pods or claim.status.last_pod_event_time)
 
 
 def _is_unproven(claim: NodeClaim) -> bool:
