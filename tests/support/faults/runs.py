@@ -165,7 +165,7 @@ class _Run:
 
     def _may_wait(self, pod):
         if node := self.cluster.get(kinds.NODE, pod.spec.node_name):
-            return not node.ready  # it tolerates everything, and the scheduler took it at its word
+            return not node.ready and (node.deleting or keys.DO_NOT_DISRUPT in node.metadata.annotations)
         app = self.layout.apps[pod.metadata.labels["app"]]
         needs_default = keys.NODE_POOL not in pod.spec.node_selector
         return app.may_wait(self.cluster, pod) or (needs_default and is_full(self.cluster, "default"))

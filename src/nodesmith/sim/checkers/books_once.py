@@ -34,7 +34,7 @@ class BooksOnce(Checker):
         news = max(self.history.disturbed_at, self.demand.changed_at)
         problem = ""
         for replica in self.demand.wanting.values():
-            if (first := replica.place) is None or first.seen_at < news:
+            if (first := replica.caused) is None or first.seen_at < news:
                 return
             if self._on_its_way(first):
                 problem = f"{first} was still on its way for pod {replica.pod.key}"

@@ -161,12 +161,11 @@ class Checkers(Observer):
         if event.get("reason") not in _EXPLANATIONS:
             return
         uid = event["involvedObject"].get("uid", "")
-        word = Word(event["reason"], event["message"], event.get("lastTimestamp", ""))
+        word = Word(event["reason"], event["message"], datetime.fromisoformat(event["lastTimestamp"]))
         if (last := self._history.words.get(uid)) and last.said_at > word.said_at:
             return
         self._history.words[uid] = word
-        if replica := self._demand.wanting.get(uid):
-            replica.word, replica.place = word, self._history.units.get(word.place.removeprefix("nodeclaim/"))
+        self._demand.note_word(uid, word)
 
     def _advance(self) -> None:
         """Nothing has changed since the last call, so what holds now has held since then."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from nodesmith.api.pods import Pod
 from nodesmith.sim.checkers.history import STALE, History, Unit, Word
@@ -10,6 +10,7 @@ from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.observer import GARBAGE_COLLECTOR, USER, WORKLOADS
 
 _OWE_NOTHING = (USER, WORKLOADS, GARBAGE_COLLECTOR)
+_SAME_DECISION = timedelta(seconds=1)
 
 
 @dataclass(eq=False)
@@ -21,8 +22,8 @@ class Replica:
     move: Move | None = None
     """The move that displaced it, or whose successor preempted it."""
     word: Word | None = None
-    place: Unit | None = None
-    """The claim that the word nominates it for."""
+    caused: Unit | None = None
+    """The claim that it is nominated for, if that was bought for it."""
     gone_at: datetime | None = None
     """When its pod went, while no successor has appeared."""
 
@@ -77,6 +78,13 @@ class Demand:
     def note_preemption(self, victim: Pod, preemptor: Pod) -> None:
         if victim.is_workload and (culprit := self.wanting.get(preemptor.metadata.uid)):
             self._want(victim).move = culprit.move
+
+    def note_word(self, uid: str, word: Word) -> None:
+        if (replica := self.wanting.get(uid)) is None:
+            return
+        unit, replica.word = self._history.place_named_by(word), word
+        if unit is not replica.caused:
+            replica.caused = unit if unit and word.said_at - unit.seen_at < _SAME_DECISION else None
 
     def lapse(self) -> None:
         """Forgets the debts that no successor has come for."""

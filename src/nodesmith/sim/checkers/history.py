@@ -59,8 +59,8 @@ class Word(NamedTuple):
 
     reason: str
     message: str
-    said_at: str
-    """Events may be written out of order. Their timestamps sort as text."""
+    said_at: datetime
+    """Events may be written late, and out of order."""
 
     @property
     def place(self) -> str:
@@ -101,6 +101,9 @@ class History:
     def unit_on(self, node_name: str) -> Unit | None:
         node = self.nodes.get(node_name)
         return self.by_provider_id.get(node.spec.provider_id) if node else None
+
+    def place_named_by(self, word: Word) -> Unit | None:
+        return self.units.get(word.place.removeprefix("nodeclaim/"))
 
     def node_of(self, machine: Machine) -> Node | None:
         return self.nodes.get(self._node_names.get(machine.instance.provider_id, ""))

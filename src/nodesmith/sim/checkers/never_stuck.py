@@ -38,7 +38,8 @@ class NeverStuck(Checker):
             yield Wait((move, move.progress), patience, message)
         for replica in self.demand.wanting.values():
             if replica.pod.unschedulable and replica.word and (place := replica.word.place):
-                pool = history.pool_of(replica.place) if replica.place else None
+                holder = history.place_named_by(replica.word)
+                pool = history.pool_of(holder) if holder else None
                 patience = TO_REGISTER + timeout(pool, "initialize-timeout") + SLACK
                 yield Wait((replica, place), patience, f"pod {replica.pod.key} holds {place} and is not bound there")
 
