@@ -11,7 +11,6 @@ from tests.support import manifests as m
 from tests.support.world import World, claim, virtual
 
 MIB = 2**20
-needs_emptiness = pytest.mark.xfail(reason="empty nodes are not removed yet", strict=True)
 
 
 def startup_taints(*names):
@@ -26,7 +25,6 @@ def second_gone(world, kind, name):
     return next(s for s, change in world.changes if change.kind is kind and not change.new and change.old.name == name)
 
 
-@needs_emptiness
 @virtual
 async def test_a_type_that_is_smaller_than_advertised_is_bought_only_once():
     """https://github.com/aws/karpenter-provider-aws/issues/7060"""
@@ -74,7 +72,6 @@ async def test_a_startup_taint_that_an_agent_cleared_is_not_put_back():
     await world.stays_quiet()
 
 
-@needs_emptiness
 @pytest.mark.parametrize("when", ["well before the taint", "just before it", "a second after it"])
 @virtual
 async def test_a_protected_pod_that_lands_on_an_empty_node_runs_to_its_end(when):

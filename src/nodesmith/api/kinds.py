@@ -8,7 +8,7 @@ from nodesmith.api.meta import Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.storage import CsiNode, PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment
-from nodesmith.api.workloads import DaemonSet, PodDisruptionBudget
+from nodesmith.api.workloads import DaemonSet, PodDisruptionBudget, Replicated
 
 T = TypeVar("T", bound=Object)
 T_co = TypeVar("T_co", bound=Object, covariant=True)
@@ -44,6 +44,10 @@ PDB = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", PodDisrup
 NODE_POOL = Kind("karpenter.sh/v1", "NodePool", "nodepools", NodePool)
 NODE_CLAIM = Kind("karpenter.sh/v1", "NodeClaim", "nodeclaims", NodeClaim)
 KWOK_NODE_CLASS = Kind("karpenter.kwok.sh/v1alpha1", "KWOKNodeClass", "kwoknodeclasses", KwokNodeClass)
+REPLICATED = (
+    Kind("apps/v1", "ReplicaSet", "replicasets", Replicated, namespaced=True),
+    Kind("apps/v1", "StatefulSet", "statefulsets", Replicated, namespaced=True),
+)
 
 # The controller watches these, and its provider's node class.
 WATCHED: tuple[Kind[Object], ...] = (

@@ -36,3 +36,18 @@ class PdbStatus(Record, frozen=True):
 class PodDisruptionBudget(Object, frozen=True):
     spec: PdbSpec = PdbSpec()
     status: PdbStatus = PdbStatus()
+
+
+class Ordinals(Record, frozen=True):
+    start: int = 0
+
+
+class ReplicatedSpec(Record, frozen=True):
+    replicas: int = 1
+    ordinals: Ordinals = Ordinals()
+
+
+class Replicated(Object, frozen=True):
+    """A ReplicaSet or StatefulSet, as far as it says which pods it wants."""
+
+    spec: ReplicatedSpec = ReplicatedSpec()

@@ -7,8 +7,9 @@ import socket
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from random import Random
@@ -29,6 +30,7 @@ from nodesmith.kube.kubeconfig import in_pod, own_namespace
 from nodesmith.kube.lease import Election, LeadershipLost
 from nodesmith.providers.kwok.provider import KwokProvider
 
+TIDY_UP_SECONDS = 5.0
 _Result = TypeVar("_Result")
 
 
@@ -79,15 +81,21 @@ def serve(options: Options, log: FilteringBoundLogger) -> int:
 
 
 async def _until_signalled(options: Options, log: FilteringBoundLogger) -> None:
-    task = asyncio.create_task(_run(options, log))
+    signalled = asyncio.Event()
+    task = asyncio.create_task(_run(options, log, signalled))
+
+    def stop() -> None:
+        signalled.set()
+        task.cancel()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        asyncio.get_running_loop().add_signal_handler(number, stop)
     await asyncio.wait([task])
     if not task.cancelled():
         task.result()
 
 
-async def _run(options: Options, log: FilteringBoundLogger) -> None:
+async def _run(options: Options, log: FilteringBoundLogger, signalled: asyncio.Event) -> None:
     async with AsyncExitStack() as stack:
         connection = connect(options.kubeconfig, options.context, options.qps, options.burst, log=log)
         api, metrics = await stack.enter_async_context(connection), Metrics()
@@ -111,7 +119,17 @@ async def _run(options: Options, log: FilteringBoundLogger) -> None:
         )
         _warn_of_settings(options, log)
         election = _election(api, options.lease, log) if options.lease else None
-        await (election.lead(operator.run) if election else operator.run())
+        work = partial(_work, operator, signalled)
+        await (election.lead(work) if election else work())
+
+
+async def _work(operator: Operator, signalled: asyncio.Event) -> None:
+    try:
+        await operator.run()
+    finally:
+        if signalled.is_set():  # one that has lost the Lease may not write
+            with suppress(TimeoutError):
+                await asyncio.wait_for(operator.tidy_up(), TIDY_UP_SECONDS)
 
 
 def _warn_of_settings(options: Options, log: FilteringBoundLogger) -> None:

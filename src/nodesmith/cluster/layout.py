@@ -3,10 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState, bump
 from nodesmith.cluster.topology import Topology
 from nodesmith.cluster.volumes import Attachment
+
+
+class Trial(NamedTuple):
+    undo: list[Callable[[], None]]
+    outer: list[Callable[[], None]] | None
+
+    def keep(self) -> None:
+        """Leaves the changes so far for the enclosing trial to undo."""
+        assert self.outer is not None, "a planner leaves the model as it was"
+        self.outer.extend(self.undo)
+        self.undo.clear()
 
 
 class Layout:
@@ -16,12 +28,12 @@ class Layout:
         self._undo: list[Callable[[], None]] | None = None
 
     @contextmanager
-    def trial(self) -> Iterator[None]:
+    def trial(self) -> Iterator[Trial]:
         """Every change made inside is undone on the way out. Trials nest."""
         outer, undo = self._undo, list[Callable[[], None]]()
         self._undo = undo
         try:
-            yield
+            yield Trial(undo, outer)
         finally:
             self._undo = None
             for step in reversed(undo):

@@ -1,6 +1,6 @@
 """The planners' model of the cluster. It catches up with the store between calls, never during one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.quantity import parse_resources
+from nodesmith.api.reason import Reason
 from nodesmith.api.storage import CsiNode
 from nodesmith.api.taints import undeclared_taints
 from nodesmith.api.workloads import PodDisruptionBudget
@@ -42,6 +43,8 @@ class Cluster(Layout):
         self._class_kind = class_kind
         self.now = datetime.min.replace(tzinfo=UTC)
         self.market = Market()
+        self.doubted: Mapping[str, Reason] = {}
+        """By UID, the pending pods that the scheduler refuses where our rules seat them."""
         self.pods = PodIndex(self)
         self.pools: dict[str, NodePool] = {}
         self.claims: dict[str, NodeClaim] = {}

@@ -1,6 +1,7 @@
 """Sorts pods into classes, and keeps them sorted as pods, selectors, namespaces and volumes change."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from nodesmith.cluster.daemons import Daemon, daemon_pod
 from nodesmith.cluster.layout import Layout
 from nodesmith.cluster.needs import Identity, Needs
 from nodesmith.cluster.pod_needs import NeedsReader
-from nodesmith.cluster.state import NodeState, PodClass, PodState
+from nodesmith.cluster.state import NodeState, PodClass, PodState, bump
 from nodesmith.cluster.volumes import VolumeNeeds, Volumes
 
 Groups = dict[str, dict[str, PodState]]
@@ -30,6 +31,7 @@ class PodIndex:
         self.daemons_changed = False
         self.daemons_moved_on: dict[str, None] = {}
         self._layout = layout
+        self._priorities: dict[int, int] = {}
         self._reader = NeedsReader()
         self._by_daemon_set: Groups = {}
         self._daemon_sets: dict[str, DaemonSet] = {}
@@ -88,6 +90,21 @@ class PodIndex:
         self._stale_daemon_sets.clear()
         return retired
 
+    def may_preempt(self, pod: Pod) -> bool:
+        """Whether there is any pod that the scheduler would remove for this one."""
+        return pod.spec.preemption_policy != "Never" and pod.spec.priority > min(self._priorities, default=0)
+
+    @contextmanager
+    def successor_of(self, pod: Pod) -> Iterator[PodState]:
+        """A stand-in for the pod that will replace this one, which may be gone already."""
+        fresh = replace(pod, metadata=replace(pod.metadata, deletion_timestamp=None))
+        needs, volumes = self._needs_of(fresh)
+        cls = self._acquire(needs, fresh.metadata)
+        try:
+            yield PodState(fresh, cls, volumes)
+        finally:
+            self._layout.topology.release(cls)
+
     def seat(self, node: NodeState) -> None:
         """Puts on a node that has just appeared the pods that were already bound to it."""
         for key, state in self.by_node.get(node.name, {}).items():
@@ -130,6 +147,7 @@ class PodIndex:
                 return
             self._drop(key)
         self.all[key] = state
+        bump(self._priorities, state.pod.spec.priority, 1)
         if state.pod.deleting:
             self.terminating[key] = state
         for groups, name in self._groups_of(state.pod):
@@ -140,6 +158,7 @@ class PodIndex:
 
     def _drop(self, key: str) -> None:
         state = self.all.pop(key)
+        bump(self._priorities, state.pod.spec.priority, -1)
         self.terminating.pop(key, None)
         for groups, name in self._groups_of(state.pod):
             del groups[name][key]

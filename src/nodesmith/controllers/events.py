@@ -47,11 +47,11 @@ class Events:
         self._backlog: asyncio.PriorityQueue[tuple[bool, int, _Series]] = asyncio.PriorityQueue()
         self._queued = 0
 
-    def normal(self, kind: Kind[T], obj: T, reason: str, message: str) -> None:
-        self._say(kind, obj, "Normal", reason, message)
+    def normal(self, kind: Kind[T], obj: T, reason: str, message: str) -> bool:
+        """Returns whether it is news, rather than a repeat that was held back."""
+        return self._say(kind, obj, "Normal", reason, message)
 
     def warning(self, kind: Kind[T], obj: T, reason: str, message: str) -> bool:
-        """Returns whether it is news, rather than a repeat that was held back."""
         return self._say(kind, obj, "Warning", reason, message)
 
     async def run(self) -> None:

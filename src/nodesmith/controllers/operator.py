@@ -6,11 +6,14 @@ from random import Random
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.controllers.context import Context, Offload
+from nodesmith.controllers.disruption.book import Book
+from nodesmith.controllers.disruption.controller import Disruption
 from nodesmith.controllers.events import Events
 from nodesmith.controllers.lifecycle.controller import Lifecycle
 from nodesmith.controllers.metrics import Metrics
 from nodesmith.controllers.planner import Planner
 from nodesmith.controllers.pools import Pools
+from nodesmith.controllers.protections import Protections
 from nodesmith.controllers.provisioner import Provisioner
 from nodesmith.controllers.setbacks import Setbacks
 from nodesmith.controllers.settings import Settings
@@ -53,6 +56,9 @@ class Operator:
             offload=offload,
         )
         register_state_metrics(self.context)
+        planner, book = Planner(self.context), Book(self.context)
+        self._provisioner = Provisioner(self.context, planner, book)
+        self._disruption = Disruption(self.context, planner, book)
 
     async def run(self) -> None:
         """Runs until it is cancelled. Nothing is tidied up then, so cancelling is the same as a kill."""
@@ -64,5 +70,10 @@ class Operator:
             tasks.create_task(ctx.events.run())
             tasks.create_task(Pools(ctx).run())
             tasks.create_task(Lifecycle(ctx).run())
-            planner = Planner(ctx)
-            tasks.create_task(Provisioner(ctx, planner).run())
+            tasks.create_task(Protections(ctx).run())
+            tasks.create_task(self._provisioner.run())
+            tasks.create_task(self._disruption.run())
+
+    async def tidy_up(self) -> None:
+        """For a clean stop, after `run` has been cancelled. Whoever comes next copes with every other mark."""
+        await self._disruption.fences.take_all_down()

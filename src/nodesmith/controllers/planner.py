@@ -10,6 +10,7 @@ from nodesmith.api.meta import Object
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.controllers.context import Context, Result
+from nodesmith.controllers.doubts import Doubts
 from nodesmith.controllers.queue import until_current
 
 
@@ -19,8 +20,9 @@ class Planner:
         """Held from a plan until its claims are written, so that no other plan spends the same room or limit."""
         self.revision = 0
         """Rises with every change in the store."""
+        self.doubts = Doubts(ctx)
         self._ctx = ctx
-        self._cluster = Cluster()
+        self._cluster = Cluster(ctx.provider.class_kind)
         self._changes: dict[tuple[Kind[Object], str], Object | None] = {}
         for kind in ctx.store.kinds:
             ctx.store.subscribe(kind, partial(self._note, kind))
@@ -36,10 +38,12 @@ class Planner:
             ctx.setbacks.unavailable(),
             ctx.clock.now(),
         )
+        doubted = self.doubts.current()
 
         def call() -> Result:
             cluster.market.stock(catalogues)
             cluster.market.sold_out = sold_out
+            cluster.doubted = doubted
             cluster.catch_up((Change(kind, key, obj) for (kind, key), obj in changes.items()), now)
             return planner(cluster)
 
@@ -47,7 +51,7 @@ class Planner:
             return await ctx.offload(call)
         except Exception:
             # The model may be half updated, so the next call starts from the store again.
-            self._cluster = Cluster()
+            self._cluster = Cluster(ctx.provider.class_kind)
             self._changes = {(kind, obj.key): obj for kind in ctx.store.kinds for obj in ctx.store.all(kind)}
             raise
 

@@ -14,6 +14,7 @@ from nodesmith.cluster.state import PodState
 from nodesmith.controllers.batch import Batch
 from nodesmith.controllers.claims import create_claim, new_claim_name, pool_is_unchanged
 from nodesmith.controllers.context import Context
+from nodesmith.controllers.disruption.book import Book, Rollback
 from nodesmith.controllers.planner import Planner
 from nodesmith.kube.port import AlreadyExists, ApiError, Refused
 from nodesmith.planning.buying.diagnosis import NO_TYPES
@@ -27,11 +28,12 @@ CONTROLLER = "provisioner"
 
 
 class Provisioner:
-    def __init__(self, ctx: Context, planner: Planner) -> None:
-        self._ctx, self._planner = ctx, planner
+    def __init__(self, ctx: Context, planner: Planner, book: Book) -> None:
+        self._ctx, self._planner, self._book = ctx, planner, book
         self._batch = Batch(ctx.settings.batch_idle, ctx.settings.batch_max)
         self._waiting: set[str] = set()  # UIDs of unschedulable pods, and of nodes and claims that are being deleted
         self._nominated: dict[str, str] = {}
+        self._rebuys = ctx.metrics.counter("nodesmith_rebuys_total", "Launches for pods that a consolidation stranded.")
 
     async def run(self) -> None:
         ctx = self._ctx
@@ -82,11 +84,16 @@ class Provisioner:
         ctx, loop = self._ctx, asyncio.get_running_loop()
         async with self._planner.turn:
             began = loop.time()
-            paused = ctx.setbacks.paused_pools()
-            plan = await self._planner.ask(partial(plan_provisioning, policy=ctx.settings.policy, paused=paused))
+            paused, moves = ctx.setbacks.paused_pools(), self._book.underway()
+            plan = await self._planner.ask(
+                partial(plan_provisioning, policy=ctx.settings.policy, paused=paused, moves=moves)
+            )
             ctx.metrics.histogram(
                 "karpenter_scheduler_scheduling_duration_seconds", "Time taken to plan a batch.", ["controller"]
             ).labels(CONTROLLER).observe(loop.time() - began)
+            for move_id, state in plan.roll_back.items():
+                why = f"pod {state.pod.key} has no other place"
+                self._book.cancel(move_id, Rollback("Needed", why, backs_off=False))
             names = await asyncio.gather(*map(self._launch, plan.launches))
         places = [(f"nodeclaim/{name}", launch.pods) for name, launch in zip(names, plan.launches, strict=True) if name]
         places += (
@@ -103,12 +110,14 @@ class Provisioner:
             self._batch.trigger()
             return ""
         try:
-            return (await create_claim(ctx, launch, new_claim_name(launch, ctx.random), "provisioned")).name
+            claim = await create_claim(ctx, launch, new_claim_name(launch, ctx.random), "provisioned")
         except ApiError as error:
             ctx.log.error("could not create a nodeclaim", NodePool={"name": launch.pool.name}, error=str(error))
             if isinstance(error, Refused) and not isinstance(error, AlreadyExists) and error.status in (400, 403, 422):
                 ctx.setbacks.pool_failed(launch.pool.name, f"the API server refused its claim: {error}", FIRST_PAUSE)
             return ""
+        self._rebuys.inc(any(self._book.is_left_stranded(state.pod) for state in launch.pods))
+        return claim.name
 
     def _still_wants(self, state: PodState) -> bool:
         planned, pod = state.pod, self._ctx.store.get(kinds.POD, state.pod.key)

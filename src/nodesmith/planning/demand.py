@@ -5,10 +5,11 @@ from datetime import datetime, timedelta
 from functools import cached_property
 
 from nodesmith.api.pods import Pod
+from nodesmith.api.pool_settings import FORCE, pool_settings
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.backlog import Backlog, waiting
-from nodesmith.planning.eviction import covering, do_not_disrupt, pdb_refusal, termination_deadline
+from nodesmith.planning.eviction import covering, do_not_disrupt, may_bypass_pdb, pdb_refusal, termination_deadline
 from nodesmith.planning.planned_for import planned_quotas
 from nodesmith.planning.seating import Seating, as_the_scheduler_would
 
@@ -30,17 +31,23 @@ def gather_demand(cluster: Cluster, *, untried_too: bool = False) -> list[PodSta
             continue
         if nominated := cluster.nodes.get(pod.status.nominated_node_name):
             cluster.put(state, nominated)  # the scheduler is making room for it there
-        elif pod.unschedulable or untried_too:
+        elif (pod.unschedulable or untried_too) and pod.metadata.uid not in cluster.doubted:
             demand.append(state)
     stalled = _StalledPdbs(cluster)
     for node in list(cluster.nodes.values()):
         if node.shape.leaving:
             demand += _displace(cluster, node, stalled)
+    for state, host in stopping_soon(cluster):
+        cluster.lift(state, host)
+    return demand
+
+
+def stopping_soon(cluster: Cluster) -> Iterator[tuple[PodState, NodeState]]:
+    """Terminating pods on nodes that stay, whose room is better waited for than bought."""
     for state in cluster.pods.terminating.values():
         host = cluster.nodes.get(state.pod.spec.node_name)
         if host is not None and not host.shape.leaving and _nearly_gone(cluster, state):
-            cluster.lift(state, host)
-    return demand
+            yield state, host
 
 
 def seat_on_existing(seating: Seating, backlogs: Sequence[Backlog]) -> None:
@@ -97,10 +104,21 @@ def _will_leave(cluster: Cluster, node: NodeState, state: PodState, stalled: _St
     if do_not_disrupt(pod, soon):
         return False
     refusal = pdb_refusal(pod, cluster.pdbs_in(pod.metadata.namespace))
-    return refusal is None or (refusal.code == "PdbExhausted" and not stalled.hold(pod))
+    settings = pool_settings(cluster.pools.get(node.claim.pool_name) if node.claim else None)
+    if refusal is None or may_bypass_pdb(pod, settings, soon):
+        return True
+    deletions = (obj.metadata.deletion_timestamp for obj in (node.claim, node.node) if obj)
+    timeout = min(filter(None, deletions), default=cluster.now) + settings.drain_timeout
+    if settings.on_drain_timeout == FORCE and (timeout <= soon or settings.max_eviction_attempts):
+        return True
+    return refusal.code == "PdbExhausted" and cluster.now < timeout and not stalled.hold(pod)
 
 
 def _nearly_gone(cluster: Cluster, state: PodState) -> bool:
-    """Whether waiting for a terminating pod's room beats buying a node."""
+    # After a rollback the successor of an evicted pod must wait for the old room, which may take longer.
+    cause = state.pod.status.condition("DisruptionTarget")
+    evicted = cause is not None and cause.reason == "EvictionByEvictionAPI"
     due = state.pod.metadata.deletion_timestamp
-    return due is not None and cluster.now - OVERDUE < due <= cluster.now + WORTH_WAITING
+    return due is not None and cluster.now - OVERDUE < due <= cluster.now + (
+        SLOWEST_START if evicted else WORTH_WAITING
+    )

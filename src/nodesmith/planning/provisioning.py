@@ -1,6 +1,7 @@
 """What to launch for the pods that need a place."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from nodesmith.api.pods import Pod
@@ -11,9 +12,14 @@ from nodesmith.planning.backlog import Backlog, backlogs_of, waiting
 from nodesmith.planning.buying.buyer import Buyer
 from nodesmith.planning.buying.diagnosis import pool_refusals
 from nodesmith.planning.buying.launches import Launch
+from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.planning.demand import gather_demand, seat_on_existing
+from nodesmith.planning.disruption.moves import Underway
+from nodesmith.planning.disruption.stage import seat_parties
+from nodesmith.planning.disruption.traffic import gather_parties, without_successors
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import Pools, sort_pools
+from nodesmith.planning.reclaim import reclaim_sources
 from nodesmith.planning.seating import Seating
 from nodesmith.scheduling.rules import refusal_everywhere
 
@@ -30,15 +36,20 @@ class Provisioning:
     held: dict[NodeState, list[PodState]] = field(default_factory=dict)
     """The pods that have a place on a node that exists or is on its way."""
     unschedulable: list[Unschedulable] = field(default_factory=list)
+    roll_back: dict[str, PodState] = field(default_factory=dict)
+    """By move, a pod that has no place but on one of its sources."""
 
 
-def plan_provisioning(cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None) -> Provisioning:
+def plan_provisioning(
+    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Underway] = ()
+) -> Provisioning:
     """`paused` are the pools that are backing off. The model is left as it was."""
-    plan = Provisioning()
-    with cluster.trial():
+    doubted = ((state.pod, cluster.doubted.get(state.pod.metadata.uid)) for state in cluster.unbound)
+    plan = Provisioning(unschedulable=[Unschedulable(pod, (why,)) for pod, why in doubted if why])
+    with ExitStack() as stand_ins, cluster.trial():
         demand = []
         takers: dict[str, PodState] = {}
-        for state in sorted(gather_demand(cluster), key=lambda state: state.pod.age_order):
+        for state in sorted(without_successors(gather_demand(cluster), moves), key=lambda state: state.pod.age_order):
             if why := beyond_help(cluster, state, policy) or _take_volumes(state, takers):
                 plan.unschedulable.append(Unschedulable(state.pod, (why,)))
             else:
@@ -48,7 +59,11 @@ def plan_provisioning(cluster: Cluster, policy: Policy, paused: Mapping[str, Rea
         pools = sort_pools(cluster, paused or {})
         backlogs = backlogs_of(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
         seating = Seating(cluster)
+        parties = gather_parties(cluster, moves, stand_ins)
         seat_on_existing(seating, backlogs)
+        if waiting(backlogs):
+            seat_parties(Seating(cluster), parties)
+            plan.roll_back = reclaim_sources(seating, backlogs, moves)
         if backlogs := waiting(backlogs):
             _buy(plan, seating, pools, backlogs, policy)
         plan.held = {node: pods for node, pods in seating.guests.items() if node.node or node.claim}
@@ -76,7 +91,7 @@ def _take_volumes(state: PodState, takers: dict[str, PodState]) -> Reason | None
 def _buy(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[Backlog], policy: Policy) -> None:
     nodes = seating.cluster.nodes.values()
     starting = sorted((n for n in nodes if n.shape.starting and not n.shape.leaving), key=lambda node: node.name)
-    buyer = Buyer(seating, pools.open, backlogs, policy)
+    buyer = Buyer(seating, Storefront(seating.cluster, pools.open, backlogs), backlogs, policy)
     plan.launches = list(buyer.buy(starting).values())
     for backlog in waiting(backlogs):
         reasons = [why for pool in buyer.store.pools for why in pool_refusals(buyer.store, pool, backlog)]

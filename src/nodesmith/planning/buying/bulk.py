@@ -73,6 +73,8 @@ def _problem(
 
 
 def _worth_considering(store: Storefront, site: Site, lots: Sequence[Lot], strict_min_values: bool) -> Ints:
+    if not site.shelf.min_values and not site.shelf.pool.spec.limits:
+        return site.frontier
     usable = np.flatnonzero(site.available & store.limits.affordable(site) & (site.room >= 0).all(axis=1))
     room = site.room[usable]
     if site.shelf.min_values:

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from nodesmith.api.karpenter import NodePool
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.backlog import Backlog, waiting
 from nodesmith.planning.buying.bulk import pack_lots
 from nodesmith.planning.buying.dealing import deal
 from nodesmith.planning.buying.drafts import Drafts
-from nodesmith.planning.buying.launches import Launch, launch_of
+from nodesmith.planning.buying.launches import ANY_PRICE, Fallbacks, Launch, launch_of
 from nodesmith.planning.buying.singly import Singly
 from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.planning.policy import Policy
@@ -26,16 +25,14 @@ PACKING_ROUNDS = 6
 class Buyer:
     """Use it within a trial. Afterwards the pods that are still in their backlogs can have no node."""
 
-    def __init__(
-        self, seating: Seating, pools: Sequence[NodePool], backlogs: Sequence[Backlog], policy: Policy
-    ) -> None:
+    def __init__(self, seating: Seating, store: Storefront, backlogs: Sequence[Backlog], policy: Policy) -> None:
         self._seating, self._backlogs, self._policy = seating, backlogs, policy
-        self.store = Storefront(seating.cluster, pools, backlogs)
+        self.store = store
         self.drafts = Drafts(self.store)
         self._singly = Singly(seating, self.store, self.drafts, policy.strict_min_values)
         self._reach: dict[Backlog, Reach | None] = {}
 
-    def buy(self, starting: Sequence[NodeState]) -> dict[NodeState, Launch]:
+    def buy(self, starting: Sequence[NodeState], fallbacks: Fallbacks = ANY_PRICE) -> dict[NodeState, Launch]:
         """`starting` are the nodes on their way, whose spare room is used first."""
         while backlogs := waiting(self._backlogs):
             self._use_spare_room(starting)
@@ -47,15 +44,16 @@ class Buyer:
             self._singly.place_all(backlogs)
             if not [backlog for backlog in waiting(backlogs) if backlog.relax()]:
                 break
-        return self._launches()
+        return self._launches(fallbacks)
 
-    def _launches(self) -> dict[NodeState, Launch]:
+    def _launches(self, fallbacks: Fallbacks) -> dict[NodeState, Launch]:
         launches, limits, guests = {}, self.store.limits, self._seating.guests
         backlog_of = {backlog.cls: backlog for backlog in self._backlogs}
         for_fallbacks = np.zeros_like(limits.left)
+        total = sum(draft.price for draft in self.drafts)
         for draft in self.drafts:
             before = limits.left.copy()
-            launch = launch_of(self.store, self.drafts, draft, guests[draft.node])
+            launch = launch_of(self.store, self.drafts, draft, guests[draft.node], fallbacks.share(draft.price, total))
             if launch.min_values_relaxed and self._policy.strict_min_values:
                 limits.left = before
                 self.drafts.discard(draft)

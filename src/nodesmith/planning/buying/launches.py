@@ -1,7 +1,9 @@
 """Turns a draft into a launch: its cheapest offering, and the others that would do if that one is refused."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +13,27 @@ from nodesmith.api.quantity import Resources, add_resources
 from nodesmith.api.selectors import Requirement
 from nodesmith.cluster.catalogue import OfferingKey, canonical
 from nodesmith.cluster.market import Floats, Ints, Mask
-from nodesmith.cluster.state import PodState
+from nodesmith.cluster.state import NodeShape, PodClass, PodState
 from nodesmith.planning.buying.drafts import Draft, Drafts
 from nodesmith.planning.buying.shelves import Shelf
 from nodesmith.planning.buying.sites import ALWAYS_MEASURED
 from nodesmith.planning.buying.storefront import Storefront
 
-FALLBACK_TYPES = 60
 MOST_REQUIREMENTS = 100  # the CRD's limit
+
+
+class Fallbacks(NamedTuple):
+    below: float = math.inf
+    """Dollars an hour that the launches must stay under, whichever of their types they get."""
+    types: int = 60
+
+    def share(self, price: float, total: float) -> "Fallbacks":
+        """The part for one of several launches. If they are too dear already, their prices will say so."""
+        spare = (self.below - total) * 0.999
+        return self._replace(below=price + spare * price / total if spare > 0 and total else math.inf)
+
+
+ANY_PRICE = Fallbacks()
 
 
 @dataclass(frozen=True)
@@ -32,9 +47,16 @@ class Launch:
     labels: dict[str, str]
     requests: Resources
     min_values_relaxed: bool
+    fee: float
+    type_count: int
+    shape: NodeShape
+    """The node of that offering. For limits, it has the largest capacity of any of the types."""
+    daemons: tuple[PodClass, ...]
 
 
-def launch_of(store: Storefront, drafts: Drafts, draft: Draft, pods: Sequence[PodState]) -> Launch:
+def launch_of(
+    store: Storefront, drafts: Drafts, draft: Draft, pods: Sequence[PodState], fallbacks: Fallbacks
+) -> Launch:
     """Charges the limits for the largest of the fallback types, so that they hold whichever is launched."""
     shelf, table, limits, load = draft.site.shelf, draft.site.shelf.table, store.limits, draft.load
     sites = store.alternatives(draft.site, draft.promises)
@@ -43,7 +65,8 @@ def launch_of(store: Storefront, drafts: Drafts, draft: Draft, pods: Sequence[Po
     for site in sites:
         fitting[site.rows], open_[site.rows] = site.holding(load), drafts.could_become(draft, site, load)
         draws[site.rows] = limits.draw(site)
-    rows = _cheapest_types(shelf, open_)
+    fitting &= table.price + shelf.fee <= fallbacks.below
+    rows = _cheapest_types(shelf, open_ & fitting, fallbacks.types)
     selected = {r.key for c in draft.promises.values() for f in c.filters for term in f.terms for r in canonical(term)}
     narrowed = sorted({keys.INSTANCE_TYPE, keys.ARCH, keys.OS, *table.offering_keys, *selected, *draft.pinned_keys})
     rows, lists = _as_lists(shelf, [key for key in narrowed if key in table.keys], rows, fitting)
@@ -53,6 +76,7 @@ def launch_of(store: Storefront, drafts: Drafts, draft: Draft, pods: Sequence[Po
     add_resources(requests, dict(zip(store.resources, map(int, load), strict=True)))
     type_, offering = table.rows[rows[0]]
     shortfall = shelf.shortfall(rows)
+    capacity = {resource: int(table.capacity(resource)[rows].max()) for resource in shelf.pool.spec.limits}
     return Launch(
         pool=shelf.pool,
         offering=type_.key(offering),
@@ -62,15 +86,18 @@ def launch_of(store: Storefront, drafts: Drafts, draft: Draft, pods: Sequence[Po
         labels=shelf.labels,
         requests={resource: amount for resource, amount in requests.items() if amount},
         min_values_relaxed=bool(shortfall),
+        fee=shelf.fee,
+        type_count=len(np.unique(table.type_of[rows])),
+        shape=NodeShape(shelf.node_labels(rows[0]), shelf.taints, table.size(type_), capacity, starting=True),
+        daemons=next(site.daemons for site in sites if rows[0] in site.rows),
     )
 
 
-def _cheapest_types(shelf: Shelf, open_: Mask) -> Ints:
+def _cheapest_types(shelf: Shelf, open_: Mask, count: int) -> Ints:
     """The rows of the cheapest types, and of as many more as minValues calls for."""
     rows = np.flatnonzero(open_)
     _, first, type_of = np.unique(shelf.table.type_of[rows], return_index=True, return_inverse=True)
     rank = first.argsort().argsort()[type_of]
-    count = FALLBACK_TYPES
     while count < len(first) and shelf.shortfall(rows[rank < count]):
         count += 10
     return rows[rank < count]

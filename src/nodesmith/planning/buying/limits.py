@@ -1,6 +1,6 @@
 """What is left of the pools' limits."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -8,14 +8,16 @@ from nodesmith.api.karpenter import NodePool
 from nodesmith.api.quantity import NODES, Resources, add_resources, parse_resources
 from nodesmith.cluster.market import Floats, Mask
 from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.sites import Site
 
 
-def pool_usage(cluster: Cluster, pool_name: str) -> Resources:
-    """Nodes on their way out do not count, or a pool at its limit could never replace one."""
+def pool_usage(cluster: Cluster, pool_name: str, unlimited: Collection[NodeState] = ()) -> Resources:
+    """Deleted nodes do not count, or their pods could never leave. A move's sources do: it may be rolled back."""
     usage: Resources = {}
     for node in cluster.nodes.values():
-        if node.claim and node.claim.pool_name == pool_name and not node.shape.leaving:
+        deleted = any(obj.deleting for obj in (node.claim, node.node) if obj)
+        if node.pool_name == pool_name and (node.claim or not node.node) and not deleted and node not in unlimited:
             add_resources(usage, node.shape.capacity | {NODES: 1})
     return usage
 
@@ -24,15 +26,16 @@ class Limits:
     """One account for each resource that a pool limits."""
 
     def __init__(self, cluster: Cluster, pools: Iterable[NodePool]) -> None:
-        self.accounts: list[tuple[str, str]] = []
-        left = []
-        for pool in pools:
-            usage = pool_usage(cluster, pool.name) if pool.spec.limits else {}
-            for resource, limit in parse_resources(pool.spec.limits).items():
-                self.accounts.append((pool.name, resource))
-                left.append(max(0, limit - usage.get(resource, 0)))
-        self.left: Floats = np.array(left, dtype=np.float64)
+        self._cluster = cluster
+        self._limits = {pool.name: parse_resources(pool.spec.limits) for pool in pools if pool.spec.limits}
+        self.accounts = [(name, resource) for name, limits in self._limits.items() for resource in limits]
         self._draws: dict[Site, Floats] = {}
+        self.recount()
+
+    def recount(self, unlimited: Collection[NodeState] = ()) -> None:
+        usage = {name: pool_usage(self._cluster, name, unlimited) for name in self._limits}
+        left = [max(0, self._limits[name][resource] - usage[name].get(resource, 0)) for name, resource in self.accounts]
+        self.left: Floats = np.array(left, dtype=np.float64)
 
     def draw(self, site: Site) -> Floats:
         """[rows, accounts] What launching each of the site's rows would use up."""

@@ -9,6 +9,7 @@ from nodesmith.planning.buying.drafts import Draft, Drafts
 from nodesmith.planning.buying.sites import Site
 from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.planning.seating import Seating
+from nodesmith.scheduling.neighbour_rules import Reach
 from nodesmith.scheduling.rules import company_refusal
 
 DEEPEST_CHAIN = 3
@@ -63,7 +64,7 @@ class Singly:
         steps = [*(() if fresh else self._growths(backlog, set(suitable))), *self._openings(backlog, suitable)]
         for step in sorted(steps, key=lambda step: (-step.site.weight, step.extra_cost)):
             draft = step.draft or drafts.open(step.site, step.position)
-            if step.draft or self._accepts(backlog, draft.node):
+            if step.draft or self._accepts(backlog, draft.node, store.reach(backlog)):
                 drafts.resize(draft, step.position)
                 draft.promises.setdefault(backlog.cls, backlog.constraints)
                 self._seating.seat(backlog, draft.node)
@@ -74,11 +75,11 @@ class Singly:
         return False
 
     def _growths(self, backlog: Backlog, sites: Collection[Site]) -> Iterator[_Step]:
-        need = self._store.need(backlog.cls)
+        need, reach = self._store.need(backlog.cls), self._store.reach(backlog)
         for draft in self._drafts:
-            if draft.site in sites:
+            if draft.site in sites and self._accepts(backlog, draft.node, reach):
                 rows = self._drafts.could_become(draft, draft.site, draft.load + need)
-                if rows.any() and self._accepts(backlog, draft.node) and self._varied(backlog, draft.site, draft):
+                if rows.any() and self._varied(backlog, draft.site, draft):
                     position = int(rows.argmax())
                     yield _Step(draft.site, position, draft.site.price[position] - draft.price, draft)
 
@@ -98,6 +99,5 @@ class Singly:
             return not store.shortfall(sites, need)
         return not store.shortfall(sites, draft.load + need, self._drafts.draw(draft))
 
-    def _accepts(self, backlog: Backlog, node: NodeState) -> bool:
-        reach = self._store.reach(backlog)
+    def _accepts(self, backlog: Backlog, node: NodeState, reach: Reach | None) -> bool:
         return not company_refusal(self._store.cluster, backlog.pods[0], backlog.constraints, node, reach)

@@ -17,6 +17,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import NodeFilter
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass
 from nodesmith.planning.buying.shelves import UNNAMED, Shelf
+from nodesmith.planning.packing.problem import undominated
 
 ALWAYS_MEASURED = (CPU, MEMORY, PODS)
 
@@ -29,6 +30,8 @@ class Site:
     available: Mask
     daemons: tuple[PodClass, ...]
     resources: Sequence[str]
+    headroom: float = 0.0
+    """The share of each node to leave unused."""
 
     @property
     def weight(self) -> int:
@@ -62,7 +65,15 @@ class Site:
         # A DaemonSet that wants a device which the type lacks stays pending. That is no reason to pass the type over.
         extras = room[:, len(ALWAYS_MEASURED) :]
         np.maximum(extras, 0, out=extras)
+        if self.headroom:
+            room[:, : len(ALWAYS_MEASURED)] = np.floor(room[:, : len(ALWAYS_MEASURED)] * (1 - self.headroom))
         return room
+
+    @cached_property
+    def frontier(self) -> Ints:
+        """The rows that can be had, and that no other row as cheap matches in room."""
+        usable = np.flatnonzero(self.available & (self.room >= 0).all(axis=1))
+        return usable[undominated(self.price[usable], self.room[usable])]
 
     def holding(self, need: Floats) -> Mask:
         return np.asarray((self.room >= need).all(axis=1))
@@ -78,7 +89,12 @@ class Site:
 
 
 def sites_of(
-    cluster: Cluster, shelf: Shelf, filters: Sequence[NodeFilter], wide_keys: Collection[str], resources: Sequence[str]
+    cluster: Cluster,
+    shelf: Shelf,
+    filters: Sequence[NodeFilter],
+    wide_keys: Collection[str],
+    resources: Sequence[str],
+    headroom: float,
 ) -> Iterator[Site]:
     table, rows = shelf.table, np.flatnonzero(shelf.rows)
     daemons = [daemon for daemon in cluster.pods.daemons.values() if daemon.tolerates(shelf.taints)]
@@ -94,7 +110,7 @@ def sites_of(
     for number in range(group.max(initial=-1) + 1):
         own = rows[group == number]
         present = tuple(daemon.cls for daemon, mask in zip(daemons, presence, strict=True) if mask[own[0]])
-        yield Site(shelf, own, available[own], present, resources)
+        yield Site(shelf, own, available[own], present, resources, headroom)
 
 
 def _runs_on(daemon: Daemon, shelf: Shelf) -> Mask:

@@ -38,7 +38,9 @@ def _ways_to_meet(constraints: Constraints) -> Iterator[Term]:
 
 
 class Storefront:
-    def __init__(self, cluster: Cluster, pools: Sequence[NodePool], backlogs: Sequence[Backlog]) -> None:
+    def __init__(
+        self, cluster: Cluster, pools: Sequence[NodePool], backlogs: Sequence[Backlog], headroom: float = 0.0
+    ) -> None:
         self.cluster = cluster
         self.pools = sorted(pools, key=lambda pool: (pool.spec.weight, pool.name), reverse=True)
         self.limits = Limits(cluster, self.pools)
@@ -52,7 +54,7 @@ class Storefront:
             for pool in self.pools
             if (table := cluster.market.table(pool.class_ref)) is not None
             for shelf in shelves_of(pool, table, terms, domain_keys)
-            for site in sites_of(cluster, shelf, filters, domain_keys, self.resources)
+            for site in sites_of(cluster, shelf, filters, domain_keys, self.resources, headroom)
         ]
         self._backlogs = backlogs
         self._verdicts: dict[Question, list[Reason | None]] = {}
@@ -113,12 +115,12 @@ class Storefront:
         rows = np.concatenate([site.rows[mask] for site, mask in masks.items()])
         return rows, np.concatenate([self.limits.draw(site)[mask] for site, mask in masks.items()])
 
-    def reach(self, backlog: Backlog) -> Reach | None:
+    def reach(self, backlog: Backlog, *, limited: bool = True) -> Reach | None:
         """The domains that the backlog's spreads must hold over, beyond those that have nodes."""
         if not backlog.strict_spread or not backlog.constraints.spreads:
             return None
-        cls = backlog.cls
-        sites = [site for site in self.suitable(cls, cls.needs.required) if self.within_reach(site, cls).any()]
+        cls, rows_for = backlog.cls, self.within_reach if limited else self.holding
+        sites = [site for site in self.suitable(cls, cls.needs.required) if rows_for(site, cls).any()]
         spread_keys = (spread.query.key for spread in backlog.constraints.spreads if not spread.query.per_host)
         return {key: {site.labels[key] for site in sites if key in site.labels} for key in spread_keys}
 

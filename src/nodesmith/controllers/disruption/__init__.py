@@ -1,0 +1,1 @@
+"""Starts moves, sees them through or rolls them back, and says why nodes stay."""

@@ -1,0 +1,125 @@
+"""The running moves. They live in memory: after a restart, whatever they had marked is returned to service."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from nodesmith.api import kinds
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.disruption.debts import Debts
+from nodesmith.planning.disruption.moves import Move, Underway
+
+SUCCESSORS_REMEMBERED = 10_000
+
+
+class Rollback(Exception):
+    def __init__(self, code: str, why: str, *, backs_off: bool = True, node: str = "") -> None:
+        """`node` is the one source to back off from, if not all of them."""
+        super().__init__(why)
+        self.code, self.backs_off, self.node = code, backs_off, node
+
+
+@dataclass(eq=False)
+class RunningMove:
+    id: str
+    plan: Move
+    debts: Debts
+    sources: dict[str, NodeClaim]
+    """By node name, those that are not yet deleted, with their claims as they were planned."""
+    replacements: list[str]
+    """The names of the claims that it launches."""
+    evicting: bool = False
+    returned: dict[str, Pod] = field(default_factory=dict)
+    fences: tuple[str, ...] = ()
+    cancelled: Rollback | None = None
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def awaited(self) -> list[str]:
+        return [*self.replacements, *self.plan.awaited]
+
+    def underway(self) -> Underway:
+        debts, plan = self.debts.open, self.plan
+        return Underway(
+            id=self.id,
+            reason=plan.reason,
+            sources=tuple(self.sources),
+            replacements=tuple(self.awaited),
+            shunned=plan.shunned,
+            forced=plan.forced,
+            evicting=self.evicting,
+            owed=tuple(debt.pod for debt in debts if debt.successor is None),
+            successors=frozenset(debt.successor.metadata.uid for debt in debts if debt.successor),
+        )
+
+
+class Book:
+    def __init__(self, ctx: Context) -> None:
+        self.moves: dict[str, RunningMove] = {}
+        self._by_source: dict[str, RunningMove] = {}
+        self._successors: dict[str, None] = {}
+        self._store = ctx.store
+        ctx.store.subscribe(kinds.POD, self._on_pod)
+        ctx.store.subscribe(kinds.NODE, self._on_node)
+        ctx.store.subscribe(kinds.NODE_CLAIM, self._on_claim)
+        ctx.store.subscribe(
+            kinds.PDB, lambda old, new: self._wake(move for move in self.moves.values() if move.evicting)
+        )
+
+    def underway(self) -> list[Underway]:
+        return [move.underway() for move in self.moves.values()]
+
+    def add(self, move: RunningMove) -> None:
+        self.moves[move.id] = move
+        self._by_source |= dict.fromkeys(move.sources, move)
+
+    def remove(self, move: RunningMove) -> None:
+        del self.moves[move.id]
+        for node in move.plan.sources:
+            if self._by_source.get(node.name) is move:
+                del self._by_source[node.name]
+        for debt in move.debts.open:
+            if debt.successor and move.underway().consolidates:
+                self._successors[debt.successor.metadata.uid] = None
+        while len(self._successors) > SUCCESSORS_REMEMBERED:
+            del self._successors[next(iter(self._successors))]
+
+    def is_source(self, node_name: str) -> bool:
+        return node_name in self._by_source
+
+    def is_left_stranded(self, pod: Pod) -> bool:
+        """Whether a consolidation ended without this successor having a place. A launch for it is a rebuy."""
+        return pod.metadata.uid in self._successors
+
+    def cancel(self, move_id: str, why: Rollback) -> None:
+        if move := self.moves.get(move_id):
+            move.cancelled = move.cancelled or why
+            move.news.set()
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        pod = new or old
+        if pod is None or not self.moves:
+            return
+        if host := self._by_source.get(pod.spec.node_name):
+            host.news.set()
+        for move in self.moves.values():
+            if move.evicting and (move.debts.concern(pod) or (old and move.debts.concern(old))):
+                move.news.set()
+                if (bound := move.debts.note(old, new)) and bound.spec.node_name in move.sources:
+                    move.returned[bound.metadata.uid] = bound
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if self.moves and (node := new or old) and (claim := self._store.claim_of(node)):
+            self._on_claim(None, claim)
+
+    def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
+        if self.moves and (claim := new or old):
+            source_of = self._by_source.get(claim.status.node_name)
+            self._wake([source_of] if source_of else (m for m in self.moves.values() if claim.name in m.awaited))
+
+    def _wake(self, moves: Iterable[RunningMove]) -> None:
+        for move in moves:
+            move.news.set()

@@ -1,0 +1,119 @@
+"""Surveys the nodes whenever the answer may have changed, and starts the moves that the survey finds."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+
+from nodesmith.api import kinds
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.controllers.batch import Batch
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.disruption import marks
+from nodesmith.controllers.disruption.book import Book, Rollback, RunningMove
+from nodesmith.controllers.disruption.debts import Debts
+from nodesmith.controllers.disruption.fences import Fences
+from nodesmith.controllers.disruption.reasons import Reasons
+from nodesmith.controllers.disruption.runner import Runner
+from nodesmith.controllers.planner import Planner
+from nodesmith.controllers.queue import WorkQueue
+from nodesmith.planning.disruption.moves import Move
+from nodesmith.planning.disruption.survey import Memory, Survey, survey
+
+SETTLE = timedelta(seconds=1)
+SETTLE_AT_MOST = timedelta(seconds=8)
+REST_SECONDS = 8.0
+UNSAID_SECONDS = 125.0
+UNCHANGED_SECONDS = 600.0  # prices, shortages and pools' back-offs change without an event
+
+
+class Disruption:
+    def __init__(self, ctx: Context, planner: Planner, book: Book) -> None:
+        self._ctx, self._planner, self._book = ctx, planner, book
+        self.fences = Fences(ctx, book)
+        self._changes = Batch(SETTLE, SETTLE_AT_MOST)
+        self._memory, self._reasons = Memory(), Reasons(ctx)
+        self._sweep = WorkQueue(ctx, "disruption.sweep", self._return_to_service)
+
+    async def run(self) -> None:
+        store = self._ctx.store
+        for kind in store.kinds:
+            store.subscribe(kind, lambda old, new: self._changes.trigger())
+        store.subscribe(kinds.NODE_CLAIM, lambda old, new: self._suspect(new))
+        store.subscribe(kinds.NODE, lambda old, new: self._suspect(store.claim_of(new) if new else None))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._sweep.run())
+            tasks.create_task(self.fences.run())
+            patience = UNCHANGED_SECONDS
+            while True:
+                await self._changes.closed(patience)
+                try:
+                    patience = await self._survey(tasks)
+                except Exception:
+                    self._ctx.log.exception("the survey crashed", controller="disruption")
+                    await asyncio.sleep(REST_SECONDS)
+
+    async def _survey(self, tasks: asyncio.TaskGroup) -> float:
+        """Returns how many seconds its answer holds if nothing changes."""
+        ctx, loop = self._ctx, asyncio.get_running_loop()
+        async with self._planner.turn:
+            began, moves, paused = loop.time(), self._book.underway(), ctx.setbacks.paused_pools()
+            ask = partial(survey, policy=ctx.settings.policy, moves=moves, memory=self._memory, paused=paused)
+            result = await self._planner.ask(ask)
+            ctx.metrics.histogram(
+                "karpenter_voluntary_disruption_decision_evaluation_duration_seconds", "Time taken to judge all nodes."
+            ).observe(loop.time() - began)
+            unsaid = self._reasons.publish(result)
+            await self._start(result.moves if self._still_holds(result) else (), tasks)
+        if result.cut_short:
+            return SETTLE.total_seconds()
+        if not result.moves:
+            await asyncio.sleep(REST_SECONDS)
+        due = (result.look_again - ctx.clock.now()).total_seconds() + 0.01 if result.look_again else UNCHANGED_SECONDS
+        return max(0.0, min(due, UNSAID_SECONDS if unsaid else UNCHANGED_SECONDS))
+
+    def _still_holds(self, result: Survey) -> bool:
+        """The budgets were read from the pools, which may have been edited while the planner ran."""
+        store = self._ctx.store
+        now = ((store.get(kinds.NODE_POOL, pool.name), pool) for pool in result.pools)
+        return store.current and all(pool and pool.spec == planned.spec for pool, planned in now)
+
+    async def _start(self, plans: Sequence[Move], tasks: asyncio.TaskGroup) -> None:
+        ctx, runners = self._ctx, {}
+        for plan in plans:
+            sources = {node.name: node.claim for node in plan.sources if node.claim}
+            move = RunningMove(f"{ctx.random.getrandbits(40):010x}", plan, Debts(ctx), sources, [])
+            self._book.add(move)
+            runners[move] = Runner(ctx, self._planner, self._book, self.fences, move)
+
+        async def see_through(move: RunningMove, runner: Runner) -> None:
+            await runner.run()
+            self._changes.trigger()
+            for claim in move.sources.values():
+                self._sweep.add(claim.name)
+
+        try:
+            await asyncio.gather(*(runner.prepare() for runner in runners.values()))
+        except Exception:
+            ctx.log.exception("a move crashed", controller="disruption")
+            for move in runners:
+                self._book.cancel(move.id, Rollback("Crash", "the controller met an error"))
+        for move, runner in runners.items():
+            tasks.create_task(see_through(move, runner))
+
+    def _suspect(self, claim: NodeClaim | None) -> None:
+        if claim is not None and self._is_abandoned(claim):
+            self._sweep.add(claim.name)
+
+    def _is_abandoned(self, claim: NodeClaim) -> bool:
+        """Marked for a move that is not running: ours before a restart, or Karpenter's before a takeover."""
+        ctx = self._ctx
+        if claim.deleting or not ctx.manages(claim) or self._book.is_source(claim.status.node_name):
+            return False
+        return marks.is_marked(claim, ctx.store.nodes_of(claim))
+
+    async def _return_to_service(self, name: str) -> None:
+        claim = self._ctx.store.get(kinds.NODE_CLAIM, name)
+        if claim is not None and self._is_abandoned(claim) and marks.live_claim(self._ctx, claim):
+            self._ctx.log.info("returning a node to service", NodeClaim={"name": name})
+            await marks.unmark(self._ctx, claim)

@@ -1,0 +1,89 @@
+"""What a move puts on its sources, and takes off again. The claim's annotation comes first and goes last."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
+from nodesmith.api.nodes import Node
+from nodesmith.api.taints import DISRUPTED_TAINT, Taint, among
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.lifecycle import drain_record
+from nodesmith.controllers.lifecycle.status import Status
+from nodesmith.controllers.lifecycle.writes import edit
+from nodesmith.kube.port import ApiError, NotFound
+from nodesmith.planning.disruption.records import MoveRecord, as_text
+
+EXCLUDED_BY_US = "karpenter"
+ATTEMPTS = 8
+
+
+async def insist(write: Callable[[], Awaitable[object]], attempts: int = ATTEMPTS) -> None:
+    """Repeats a write, which must start from the store each time. An object that is gone needs none."""
+    for attempt in range(attempts):
+        try:
+            await write()
+        except NotFound:
+            return
+        except ApiError:
+            if attempt == attempts - 1:
+                raise
+            await asyncio.sleep(min(0.05 * 3**attempt, 10))
+        else:
+            return
+
+
+def live_claim(ctx: Context, planned: NodeClaim) -> NodeClaim | None:
+    """The claim as it is now, unless it or its node is being deleted."""
+    claim = ctx.store.get(kinds.NODE_CLAIM, planned.name)
+    if claim is None or claim.deleting or claim.metadata.uid != planned.metadata.uid:
+        return None
+    return None if any(node.deleting for node in ctx.store.nodes_of(claim)) else claim
+
+
+def is_marked(claim: NodeClaim, nodes: list[Node]) -> bool:
+    tainted = any(among(DISRUPTED_TAINT, node.spec.taints) for node in nodes)
+    return tainted or keys.MOVE in claim.metadata.annotations or claim.status.condition(DISRUPTION_REASON) is not None
+
+
+async def annotate(ctx: Context, planned: NodeClaim, annotations: dict[str, str]) -> None:
+    claim = live_claim(ctx, planned)
+    if claim and not annotations.items() <= claim.metadata.annotations.items():
+        await ctx.api.patch(kinds.NODE_CLAIM, claim.key, {"metadata": {"annotations": annotations}})
+
+
+async def mark(ctx: Context, planned: NodeClaim, record: MoveRecord) -> None:
+    await annotate(ctx, planned, {keys.MOVE: as_text(record)})
+    if claim := live_claim(ctx, planned):
+        status = Status(ctx, claim)
+        status.conditions.set(DISRUPTION_REASON, reason=record.reason)
+        await status.save()
+        for node in ctx.store.nodes_of(claim):
+            await set_taint(ctx, node, DISRUPTED_TAINT, present=True)
+
+
+async def exclude_from_load_balancers(ctx: Context, node_name: str) -> None:
+    node = ctx.store.get(kinds.NODE, node_name)
+    if node and keys.EXCLUDE_FROM_LOAD_BALANCERS not in node.metadata.labels:
+        await edit(ctx, kinds.NODE, node, labels={keys.EXCLUDE_FROM_LOAD_BALANCERS: EXCLUDED_BY_US})
+
+
+async def unmark(ctx: Context, planned: NodeClaim) -> None:
+    for node in ctx.store.nodes_of(planned) if live_claim(ctx, planned) else ():
+        ours = node.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS) == EXCLUDED_BY_US
+        if ours or among(DISRUPTED_TAINT, node.spec.taints):
+            taints = [taint for taint in node.spec.taints if not taint.same_as(DISRUPTED_TAINT)]
+            labels = {keys.EXCLUDE_FROM_LOAD_BALANCERS: None} if ours else {}
+            await edit(ctx, kinds.NODE, node, spec={"taints": taints}, labels=labels)
+    if claim := live_claim(ctx, planned):
+        status = Status(ctx, claim)
+        status.conditions.remove(DISRUPTION_REASON)
+        claim = await status.save()
+        if stale := {key: None for key in (keys.MOVE, drain_record.ANNOTATION) if key in claim.metadata.annotations}:
+            await edit(ctx, kinds.NODE_CLAIM, claim, annotations=stale)
+
+
+async def set_taint(ctx: Context, node: Node, taint: Taint, *, present: bool) -> None:
+    if among(taint, node.spec.taints) != present:
+        others = [other for other in node.spec.taints if not other.same_as(taint)]
+        await edit(ctx, kinds.NODE, node, spec={"taints": [*others, taint] if present else others})

@@ -1,0 +1,74 @@
+"""Publishes why each node stays: an event when that changes, and a metric by code."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from nodesmith.api.duration import format_time
+from nodesmith.api.reason import Reason
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.disruption.outcomes import say_of_node
+from nodesmith.planning.disruption.survey import Survey
+
+REPEAT_AFTER = timedelta(minutes=45)  # the API server keeps an event for an hour
+REASONS_SHOWN = 3
+# Nothing stands in the way of these nodes. There is just nothing better to do with them.
+_UNCONSOLIDATABLE = {"ConsolidationOff", "OnlyWhenEmpty", "ConsolidateAfter", "NoCheaperOption", "NoPlaceForPod"}
+_UNCONSOLIDATABLE |= {"PodsNeedNode", "NoSafeOrder", "NotBalanced", "SpotToSpotOff", "SpotTooFewTypes", "OtherMoves"}
+_UNCONSOLIDATABLE |= {"NotYetJudged"}
+
+
+class Reasons:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._said: dict[str, tuple[str, datetime]] = {}
+
+    def publish(self, survey: Survey) -> bool:
+        """Returns whether some event was held back, and so is still to be said."""
+        ctx, now, said = self._ctx, self._ctx.clock.now(), {}
+        for node, reasons in survey.reasons.items():
+            if claim := node.claim:
+                message, last = _as_text(reasons), self._said.get(claim.metadata.uid)
+                kind = (
+                    "Unconsolidatable" if all(why.code in _UNCONSOLIDATABLE for why in reasons) else "DisruptionBlocked"
+                )
+                if last and last[0] == message and now - last[1] < REPEAT_AFTER:
+                    said[claim.metadata.uid] = last
+                elif say_of_node(ctx, claim, kind, message):
+                    said[claim.metadata.uid] = message, now
+        self._said = said
+        self._measure(survey)
+        return len(said) < len(survey.reasons)
+
+    def _measure(self, survey: Survey) -> None:
+        codes = Counter(
+            (node.pool_name, code)
+            for node, reasons in survey.reasons.items()
+            for code in dict.fromkeys(why.code for why in reasons)
+        )
+        self._set(
+            "nodesmith_nodes_staying", "Nodes that stay, by each reason that holds them.", ("nodepool", "code"), codes
+        )
+        by_budget = ("nodepool", "reason")
+        allowed = {account: min(left, 2**31 - 1) for account, (left, _) in survey.budgets.items()}
+        self._set("karpenter_nodepools_allowed_disruptions", "Nodes that may still go now.", by_budget, allowed)
+        going = {account: count for account, (_, count) in survey.budgets.items()}
+        self._set("karpenter_nodepools_nodes_consuming_budgets", "Nodes that count against a budget.", by_budget, going)
+        eligible = {(reason.lower(),): count for reason, count in survey.eligible.items()}
+        self._set("karpenter_voluntary_disruption_eligible_nodes", "Nodes that nothing holds.", ("reason",), eligible)
+
+    def _set(self, name: str, meaning: str, labels: Sequence[str], values: Mapping[Any, float]) -> None:
+        gauge = self._ctx.metrics.gauge(name, meaning, labels)
+        gauge.clear()
+        for label_values, value in values.items():
+            gauge.labels(*label_values).set(value)
+
+
+def _as_text(reasons: Sequence[Reason]) -> str:
+    parts = [
+        why.message + (f" (until {format_time(why.until)})" if why.until else "") for why in reasons[:REASONS_SHOWN]
+    ]
+    if len(reasons) > REASONS_SHOWN:
+        parts.append(f"and {len(reasons) - REASONS_SHOWN} more")
+    return "The node stays: " + "; ".join(parts)

@@ -1,0 +1,89 @@
+"""Launches a move's replacements, and waits until its pods could use them."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.duration import format_duration
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.taints import tolerated, undeclared_taints
+from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.controllers.batch import wait_for
+from nodesmith.controllers.claims import create_claim, new_claim_name, pool_is_unchanged
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.disruption.book import Rollback, RunningMove
+from nodesmith.kube.port import ApiError
+from nodesmith.planning.buying.launches import Launch
+
+READY_WITHIN = timedelta(minutes=10)
+
+
+def name_launches(ctx: Context, move: RunningMove, launches: Sequence[Launch]) -> dict[str, Launch]:
+    named = {new_claim_name(launch, ctx.random): launch for launch in launches}
+    move.replacements += named
+    return named
+
+
+async def launch_all(ctx: Context, move: RunningMove, launches: dict[str, Launch]) -> None:
+    """Call it while holding the planner's turn."""
+
+    async def create(name: str, launch: Launch) -> None:
+        try:
+            await create_claim(ctx, launch, name, move.plan.reason.lower(), {keys.REPLACES: move.id})
+        except ApiError as error:
+            if ctx.store.get(kinds.NODE_CLAIM, name) is None:
+                raise Rollback("LaunchFailed", f"its replacement could not be created: {error}") from error
+        if claim := ctx.store.get(kinds.NODE_CLAIM, name):
+            ctx.events.normal(kinds.NODE_CLAIM, claim, "DisruptionLaunching", f"Launching: {move.plan.reason}")
+
+    if not all(pool_is_unchanged(ctx, launch) for launch in launches.values()):
+        raise Rollback("Outdated", "a pool was edited meanwhile", backs_off=False)
+    for outcome in await asyncio.gather(*map(create, launches, launches.values()), return_exceptions=True):
+        if outcome is not None:
+            raise outcome
+
+
+async def await_all(ctx: Context, move: RunningMove, check: Callable[[], None]) -> None:
+    """`check` raises Rollback if the move has lost its point meanwhile."""
+    deadline = ctx.clock.now() + READY_WITHIN
+    while True:
+        check()
+        late = next((claim for claim in _claims(ctx, move) if not _is_usable(ctx, move, claim)), None)
+        if late is None:
+            return
+        if ctx.clock.now() >= deadline:
+            raise Rollback(
+                "LaunchFailed", f"nodeclaim {late.name} was not usable after {format_duration(READY_WITHIN)}"
+            )
+        ctx.events.normal(kinds.NODE_CLAIM, late, "DisruptionWaitingReadiness", "A move waits for this node")
+        await wait_for(move.news, (deadline - ctx.clock.now()).total_seconds() + 0.01)
+
+
+def real_cost(ctx: Context, claim: NodeClaim) -> float | None:
+    """Dollars an hour for what was launched, with the pool's node fee."""
+    node_class, labels = ctx.store.get(ctx.provider.class_kind, claim.class_ref.name), claim.metadata.labels
+    key = OfferingKey(*(labels.get(label, "") for label in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)))
+    types = (t for t in (ctx.provider.instance_types(node_class) if node_class else ()) if t.name == key.instance_type)
+    price = next((offering.price for t in types for offering in t.offerings if t.key(offering) == key), None)
+    return None if price is None else price + pool_settings(ctx.store.get(kinds.NODE_POOL, claim.pool_name)).node_fee
+
+
+def _claims(ctx: Context, move: RunningMove) -> list[NodeClaim]:
+    claims = []
+    for name in move.awaited:
+        claim = ctx.store.get(kinds.NODE_CLAIM, name)
+        if claim is None or claim.deleting:
+            raise Rollback("LaunchFailed", f"its replacement, nodeclaim {name}, was deleted before it was used")
+        claims.append(claim)
+    return claims
+
+
+def _is_usable(ctx: Context, move: RunningMove, claim: NodeClaim) -> bool:
+    nodes = ctx.store.nodes_of(claim)
+    if not nodes or not nodes[0].initialized:
+        return False
+    taints = undeclared_taints(nodes[0].spec.taints, claim.spec.all_taints)
+    pods = (pod for source in move.sources for pod in ctx.store.pods_on(source) if pod.is_workload)
+    return not taints or all(tolerated(taint, pod.spec.tolerations) for pod in pods for taint in taints)

@@ -1,0 +1,244 @@
+"""Sees one move through: prepare, evict, and then finish or roll back."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from datetime import timedelta
+from functools import partial
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.karpenter import DRIFTED, NodeClaim
+from nodesmith.api.nodes import Node
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.controllers.batch import wait_for
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.disruption import marks, replacements
+from nodesmith.controllers.disruption.book import Book, Rollback, RunningMove
+from nodesmith.controllers.disruption.evictions import Evictions
+from nodesmith.controllers.disruption.fences import Fences
+from nodesmith.controllers.disruption.outcomes import Outcomes
+from nodesmith.controllers.lifecycle.removal import remove_claim
+from nodesmith.controllers.planner import Planner
+from nodesmith.controllers.queue import until_current
+from nodesmith.kube.port import ApiError
+from nodesmith.planning.disruption.advance import AddRoom, Evict, GiveUp, Progress, Step, advance, stranded
+from nodesmith.planning.disruption.records import MoveRecord, as_text, next_backoff
+from nodesmith.planning.drain import tolerates_disruption
+from nodesmith.planning.eviction import do_not_disrupt
+
+STALE_BINDS_SECONDS = 2.0  # a scheduler that has not yet seen the taint may still bind a pod
+FENCES_SEEN_SECONDS = 1.0
+LOOK_AGAIN_SECONDS = 5.0
+GATHER_NEWS_SECONDS = 0.2
+REFUSED_FOR_GOOD = timedelta(minutes=2)
+MOST_TOP_UPS = 5
+
+
+class Runner:
+    def __init__(self, ctx: Context, planner: Planner, book: Book, fences: Fences, move: RunningMove) -> None:
+        self._ctx, self._planner, self._book, self._fences, self._move = ctx, planner, book, fences, move
+        self._outcomes = Outcomes(ctx, move)
+        self._launches = replacements.name_launches(ctx, move, move.plan.launches)
+        self._top_ups = 0
+
+    async def prepare(self) -> None:
+        """Marks the sources and creates the replacements. Call it while still holding the turn that planned them."""
+        ctx, move = self._ctx, self._move
+        record = MoveRecord(1, move.id, move.plan.reason, ctx.clock.now().replace(microsecond=0), tuple(self._launches))
+        try:
+            self._check()
+            self._outcomes.started()
+            await _all(marks.insist(partial(marks.mark, ctx, claim, record), 4) for claim in move.sources.values())
+            await replacements.launch_all(ctx, move, self._launches)
+        except ApiError as error:
+            move.cancelled = Rollback("ApiError", f"its nodes could not be marked: {error}", backs_off=False)
+        except Rollback as why:
+            move.cancelled = why
+
+    async def run(self) -> None:
+        move = self._move
+        try:
+            try:
+                await self._carry_out()
+            except Rollback as why:
+                await self._roll_back(why)
+            except ApiError as error:
+                await self._roll_back(Rollback("ApiError", f"the API server kept failing: {error}"))
+        except Exception:  # whatever it has marked is swept up once it is off the book
+            self._ctx.log.exception("a move crashed", move=move.id)
+            await asyncio.sleep(60)
+        self._book.remove(move)
+        await self._fences.review(move.fences)
+
+    async def _carry_out(self) -> None:
+        ctx, move = self._ctx, self._move
+        self._check()
+        await asyncio.sleep(STALE_BINDS_SECONDS)
+        await replacements.await_all(ctx, move, self._check)
+        self._outcomes.check_saving()
+        evictions = Evictions(ctx, move)
+        while True:
+            await until_current(ctx)
+            self._check()
+            waiting_for = await (self._await_successors(evictions) if move.debts.open else self._step(evictions))
+            if not move.sources:
+                self._outcomes.finished(evictions.count)
+                return
+            if waiting_for:
+                evictions.enforce_deadline(waiting_for)
+                await wait_for(move.news, LOOK_AGAIN_SECONDS)
+                await asyncio.sleep(GATHER_NEWS_SECONDS)
+
+    def _check(self) -> None:
+        """Raises Rollback if the move has lost its point or its right. Forgets sources that others have deleted."""
+        ctx, move = self._ctx, self._move
+        if move.cancelled:
+            raise move.cancelled
+        for name, planned in list(move.sources.items()):
+            claim, node = marks.live_claim(ctx, planned), ctx.store.get(kinds.NODE, name)
+            if claim is None or node is None:
+                del move.sources[name]
+                self._outcomes.lost(planned)
+            elif why := self._objection(claim, node):
+                raise Rollback("Objection", why, backs_off=False)
+        for pod in move.returned.values():
+            if not tolerates_disruption(pod):
+                raise Rollback("CameBack", f"pod {pod.key} was bound to it again", node=pod.spec.node_name)
+
+    def _objection(self, claim: NodeClaim, node: Node) -> str:
+        ctx, plan = self._ctx, self._move.plan
+        if node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true":
+            return f"node {node.name} now has the annotation {keys.DO_NOT_DISRUPT}"
+        if plan.reason == DRIFTED and not claim.status.is_true(DRIFTED):
+            return f"node {node.name} is no longer drifted"
+        spares_bare = (
+            plan.reason != DRIFTED
+            and not pool_settings(ctx.store.get(kinds.NODE_POOL, claim.pool_name)).consolidate_bare_pods
+        )
+        for pod in ctx.store.pods_on(node.name):
+            if not plan.forced and (why := do_not_disrupt(pod, ctx.clock.now())):
+                return why.message
+            if pod.is_workload and not pod.deleting and (not plan.waves or (spares_bare and pod.controller is None)):
+                return f"pod {pod.key} has landed on node {node.name}"
+        return ""
+
+    async def _step(self, evictions: Evictions) -> str:
+        """Returns what the move has to wait for, if anything."""
+        ctx, move = self._ctx, self._move
+        await self._set_fences((), ())
+        drained = [name for name in move.sources if not evictions.remaining(name)]
+        # A replacement is paid for by all its sources together, so those go together.
+        if drained and (len(drained) == len(move.sources) or move.plan.reason == DRIFTED or not move.replacements):
+            await self._delete(drained, evictions)
+            return ""
+        evictable = evictions.evictable()
+        left = [
+            pod for name in move.sources for pod in evictions.remaining(name) if pod.metadata.uid not in move.returned
+        ]
+        if left and not evictable and not move.plan.forced:
+            return "its next pods may not be evicted yet"
+        progress = Progress(move.id, evictable, set(move.returned), bool(evictions.count or move.replacements))
+        async with self._planner.turn:
+            moves, paused = self._book.underway(), ctx.setbacks.paused_pools()
+            step = await self._planner.ask(
+                partial(advance, policy=ctx.settings.policy, moves=moves, progress=progress, paused=paused)
+            )
+            self._check()
+            await self._commit(step)
+        return await self._take(step, evictions)
+
+    async def _commit(self, step: Step) -> None:
+        """What the next plan must see of the step."""
+        move = self._move
+        if isinstance(step, Evict):
+            move.evicting = True
+            move.debts.book(step.pods)
+        elif isinstance(step, AddRoom):
+            self._top_ups += 1
+            if self._top_ups > MOST_TOP_UPS:
+                raise Rollback("NoRoom", "other pods kept taking the room that was bought for its own")
+            await replacements.launch_all(self._ctx, move, replacements.name_launches(self._ctx, move, step.launches))
+
+    async def _take(self, step: Step, evictions: Evictions) -> str:
+        move = self._move
+        if isinstance(step, GiveUp):
+            raise Rollback(
+                "NoRoom", step.why, node=step.node, backs_off=bool(evictions.count or move.replacements or step.node)
+            )
+        if isinstance(step, AddRoom):
+            await replacements.await_all(self._ctx, move, self._check)
+            evictions.made_progress()
+            return ""
+        if not isinstance(step, Evict):
+            return step.why
+        before = evictions.count
+        try:
+            await self._set_fences(step.fences, step.drifted)
+            self._check()
+            await (evictions.evict(step.pods) if step.pods else self._delete(list(move.sources), evictions))
+        finally:
+            move.debts.cancel_unevicted()
+        return "" if evictions.count > before or not step.pods else "its evictions were refused"
+
+    async def _await_successors(self, evictions: Evictions) -> str:
+        ctx, move = self._ctx, self._move
+        await move.debts.write_off()
+        debts = move.debts.open
+        if refused := [debt for debt in debts if debt.successor and debt.successor.unschedulable]:
+            async with self._planner.turn:
+                pod = await self._planner.ask(partial(stranded, moves=self._book.underway(), move_id=move.id))
+            long_ago = ctx.clock.now() - REFUSED_FOR_GOOD
+            pod = pod or next((debt.successor for debt in refused if debt.gone_at and debt.gone_at < long_ago), None)
+            if pod is not None and any(debt.successor and debt.successor.key == pod.key for debt in move.debts.open):
+                raise Rollback("Stranded", f"pod {pod.key} found no other node")
+        if not (debts := move.debts.open):
+            evictions.made_progress()
+            return ""
+        return f"pod {debts[0].pod.key} has no bound successor yet"
+
+    async def _set_fences(self, for_the_wave: tuple[str, ...], drifted: tuple[str, ...]) -> None:
+        move = self._move
+        old, move.fences = move.fences, for_the_wave
+        claims = (self._ctx.store.get(kinds.NODE_CLAIM, name) for name in move.awaited)
+        await self._fences.review([*old, *(claim.status.node_name for claim in claims if claim)])
+        if await self._fences.put_up(for_the_wave, drifted):
+            await asyncio.sleep(FENCES_SEEN_SECONDS)
+
+    async def _delete(self, names: list[str], evictions: Evictions) -> None:
+        ctx, move = self._ctx, self._move
+        # The Pod watch may be behind, and a pod that it has not shown yet was in no proof.
+        known = {pod.metadata.uid for name in names for pod in evictions.remaining(name)}
+        await _all(marks.insist(partial(ctx.api.pods_on, name)) for name in names)
+        self._check()
+        if any(pod.metadata.uid not in known for name in names for pod in evictions.remaining(name)):
+            return
+        claims = {name: move.sources[name] for name in names if name in move.sources}
+        await _all(marks.insist(partial(self._remove, claim)) for claim in claims.values())
+        for name, claim in claims.items():
+            move.sources.pop(name, None)
+            self._outcomes.removed(claim)
+        evictions.made_progress()
+
+    async def _remove(self, planned: NodeClaim) -> None:
+        if claim := marks.live_claim(self._ctx, planned):
+            await remove_claim(self._ctx, claim, self._move.plan.reason.lower(), f"move {self._move.id}")
+
+    async def _roll_back(self, why: Rollback) -> None:
+        ctx, move = self._ctx, self._move
+        self._outcomes.rolled_back(why)
+
+        async def restore(name: str, planned: NodeClaim) -> None:
+            if why.backs_off and why.node in ("", name) and (claim := marks.live_claim(ctx, planned)):
+                backoff = {keys.BACKOFF: as_text(next_backoff(claim, str(why), ctx.clock.now()))}
+                await marks.insist(partial(marks.annotate, ctx, claim, backoff))
+            await marks.insist(partial(marks.unmark, ctx, planned))
+
+        try:
+            await _all(map(restore, move.sources, move.sources.values()))
+        except ApiError as error:
+            ctx.log.error("could not finish a rollback, which the sweep will retry", move=move.id, error=str(error))
+
+
+async def _all(requests: Iterable[Awaitable[None]]) -> None:
+    for outcome in await asyncio.gather(*requests, return_exceptions=True):
+        if outcome is not None:
+            raise outcome

@@ -1,0 +1,1 @@
+"""Which nodes to remove or replace, and why each of the others stays."""

@@ -1,0 +1,130 @@
+"""Proves a planned move beside the running ones, and then counts it as one of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.market import Floats
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.shapes import future_labels
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.buying.launches import Launch
+from nodesmith.planning.disruption.moves import Move, Underway
+from nodesmith.planning.disruption.paper import Paper
+from nodesmith.planning.disruption.stage import LOOSE, Stage
+from nodesmith.planning.disruption.traffic import Party, vacate
+from nodesmith.planning.proof.counting import Counting
+from nodesmith.planning.proof.waves import Wave, find_waves, waves_by_counting
+
+NO_SAFE_ORDER = Reason(
+    "NoSafeOrder", "its pods fit elsewhere on paper, but the scheduler could strand one in any order of eviction"
+)
+OTHER_MOVES = Reason("OtherMoves", "its pods would compete for room with pods that are already moving")
+
+
+@dataclass(frozen=True)
+class Proposal:
+    reason: str
+    sources: tuple[NodeState, ...]
+    paper: Paper
+    saving: float
+    shunned: frozenset[str] = frozenset()
+    forced: bool = False
+
+    @property
+    def evictions(self) -> int:
+        return sum(len(node.workloads) for node in self.sources)
+
+    @property
+    def awaited(self) -> list[NodeState]:
+        return [node for node in self.paper.seats if node.shape.starting]
+
+
+def prove(stage: Stage, proposal: Proposal) -> list[Wave] | Reason:
+    with stage.cluster.trial():
+        reserved = dict(stage.reserved)
+        stage.release_places()
+        party, _ = _enter(stage, proposal)
+        try:
+            return _prove(stage, party, proposal.awaited)
+        finally:
+            stage.reserved = reserved
+
+
+def accept(stage: Stage, proposal: Proposal, waves: Sequence[Wave]) -> Move:
+    """Later moves of the same plan see this one as running."""
+    party, bought = _enter(stage, proposal)
+    stage.parties.append(party)
+    places = proposal.paper.seats | {node: list(launch.pods) for node, launch in bought.items()}
+    for node, pods in places.items():
+        stage.seating.guests.setdefault(node, []).extend(pods)
+        for state in pods:
+            stage.cluster.put(state, node)
+    evicted = [tuple(trip.pod.pod for trip in wave.trips) for wave in waves]
+    listed = {pod.key for wave in evicted for pod in wave}
+    rest = (state.pod for node in proposal.sources for state in node.workloads)
+    evicted.append(tuple(pod for pod in rest if pod.key not in listed and not pod.deleting))
+    return Move(
+        reason=proposal.reason,
+        sources=proposal.sources,
+        launches=tuple(proposal.paper.launches),
+        waves=tuple(filter(None, evicted)),
+        saving=proposal.saving,
+        awaited=tuple(node.claim.name for node in proposal.awaited if node.claim),
+        shunned=proposal.shunned,
+        forced=proposal.forced,
+    )
+
+
+def _enter(stage: Stage, proposal: Proposal) -> tuple[Party, dict[NodeState, Launch]]:
+    names = tuple(node.name for node in proposal.sources)
+    move = Underway(f"(move of {names[0]})", proposal.reason, names, shunned=proposal.shunned, forced=proposal.forced)
+    party = Party(move, vacate(stage.cluster, proposal.sources, forced=proposal.forced))
+    bought = {_add_launch(stage.cluster, launch): launch for launch in proposal.paper.launches}
+    stage.reserved |= dict.fromkeys(bought, move.id)
+    return party, bought
+
+
+def _add_launch(cluster: Cluster, launch: Launch) -> NodeState:
+    """Puts into the trial the node that the launch would bring, with its DaemonSet pods."""
+    name = f"(replacement {len(cluster.nodes)})"
+    node = NodeState(name, replace(launch.shape, labels=future_labels(name, launch.shape.labels)))
+    cluster.add_node(node)
+    for daemon in launch.daemons:
+        cluster.place(daemon, node)
+    return node
+
+
+def _prove(stage: Stage, party: Party, awaited: Sequence[NodeState]) -> list[Wave] | Reason:
+    if not party.aboard:
+        return []
+    board, own_id = stage.board([*stage.parties, party], awaited), party.move.id
+    counting, own = Counting(board), board.count(own_id, party.pods)
+    rivals = board.totals - own
+    waves = find_waves(counting, own_id, party.aboard, rivals)
+    reach = board.within_reach_of(own)
+    if waves is None:
+        return OTHER_MOVES if (reach & board.within_reach_of(rivals)).any() else NO_SAFE_ORDER
+    for other in stage.parties:
+        theirs = board.count(other.move.id, other.pods)
+        if (
+            other.move.consolidates
+            and (reach & board.within_reach_of(theirs)).any()
+            and not _still_proved(counting, other, theirs)
+        ):
+            return OTHER_MOVES
+    loose = np.flatnonzero(board.count(LOOSE, stage.loose)).tolist()
+    if any(not counting.is_safe(k, board.totals) and counting.is_safe(k, rivals) for k in loose):
+        return OTHER_MOVES
+    return waves
+
+
+def _still_proved(counting: Counting, party: Party, theirs: Floats) -> bool:
+    board, id_ = counting.board, party.move.id
+    airborne, rivals = board.count(id_, party.airborne), board.totals - theirs
+    return (
+        counting.all_safe(airborne, rivals + airborne)
+        and waves_by_counting(counting, id_, party.aboard, rivals + airborne) is not None
+    )

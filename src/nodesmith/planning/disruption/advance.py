@@ -1,0 +1,227 @@
+"""The next step of a running move, proved again from where its pods really went."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nodesmith.api.pods import Pod
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.market import Floats
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.backlog import backlogs_of, waiting
+from nodesmith.planning.buying.launches import Fallbacks, Launch
+from nodesmith.planning.disruption.moves import Underway
+from nodesmith.planning.disruption.paper import Fitting, Shop
+from nodesmith.planning.disruption.stage import LOOSE, Stage, is_drifted, open_stage
+from nodesmith.planning.disruption.traffic import Party
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.proof.board import Board
+from nodesmith.planning.proof.counting import Counting
+from nodesmith.planning.proof.game import Game, Trip, eviction_order
+from nodesmith.planning.proof.waves import Wave, find_waves, largest_safe_wave
+from nodesmith.planning.seating import Seating, as_the_scheduler_would
+
+
+@dataclass(frozen=True)
+class Evict:
+    pods: tuple[Pod, ...]
+    """None, once all that are left are pods that came back."""
+    fences: tuple[str, ...] = ()
+    """Nodes to fence for this wave."""
+    drifted: tuple[str, ...] = ()
+    """Nodes to fence for as long as the roll lasts."""
+
+
+@dataclass(frozen=True)
+class AddRoom:
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
+class Wait:
+    why: str
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    why: str
+    node: str = ""
+    """The source that is to blame, if it is only one."""
+
+
+Step = Evict | AddRoom | Wait | GiveUp
+
+
+@dataclass(frozen=True)
+class Progress:
+    move_id: str
+    evictable: Set[str]
+    """UIDs of the pods that nothing protects just now."""
+    returned: Set[str]
+    """UIDs of successors that came back to a source. They need a place, but are not evicted again."""
+    committed: bool
+    """Whether anything has been launched or evicted."""
+
+
+def advance(
+    cluster: Cluster, policy: Policy, moves: Sequence[Underway], progress: Progress, paused: Mapping[str, Reason]
+) -> Step:
+    """Call it when the move is owed no successor. The model is left as it was."""
+    with open_stage(cluster, moves) as stage:
+        party = next(party for party in stage.parties if party.move.id == progress.move_id)
+        _take_taints_as_they_are(cluster)
+        stage.hold_places(but_not_for=party)
+        with cluster.trial():
+            stage.release_places()
+            step = _Drain(stage, party, progress).next_wave()
+        if isinstance(step, Evict):
+            return step
+        shop = Shop(cluster, sort_pools(cluster, paused), policy, dict.fromkeys(trip.source for trip in party.aboard))
+        return _without_room(stage, shop, party) or step
+
+
+def stranded(cluster: Cluster, moves: Sequence[Underway], move_id: str) -> Pod | None:
+    """A successor that the scheduler has refused, and that would fit nowhere even once terminating pods have left."""
+    move = next(move for move in moves if move.id == move_id)
+    with cluster.trial():
+        for state in cluster.pods.terminating.values():
+            if node := cluster.nodes.get(state.pod.spec.node_name):
+                cluster.lift(state, node)
+        nodes = [node for node in cluster.nodes.values() if not node.shape.leaving]
+        refused = (s for s in cluster.unbound if s.pod.metadata.uid in move.successors and s.pod.unschedulable)
+        backlogs = backlogs_of(refused)
+        Seating(cluster).anywhere(backlogs, nodes, as_the_scheduler_would)
+        return next((backlog.pods[0].pod for backlog in waiting(backlogs)), None)
+
+
+def _take_taints_as_they_are(cluster: Cluster) -> None:
+    """An eviction cannot wait for a taint that is only expected to go."""
+    for state in list(cluster.nodes.values()):
+        if state.shape.starting and not state.shape.leaving and state.node and state.node.initialized:
+            cluster.reshape(state, replace(state.shape, taints=state.node.spec.taints, starting=False))
+
+
+class _Drain:
+    def __init__(self, stage: Stage, party: Party, progress: Progress) -> None:
+        self._stage, self._party, self._progress, self._id = stage, party, progress, party.move.id
+
+    def next_wave(self) -> Step:
+        party, progress = self._party, self._progress
+        trips = [trip for trip in party.aboard if trip.pod.pod.metadata.uid not in progress.returned]
+        # Other drift moves buy what they turn out to need, so only their evicted pods can be in the way.
+        others = [
+            p if p.move.consolidates or party.move.consolidates else Party(p.move, [], p.airborne) for p in self._others
+        ]
+        board = self._stage.board([*others, party])
+        rivals = board.totals - board.count(self._id, party.pods)
+        if party.move.forced:
+            return self._evict(board, Wave(()), party.aboard)
+        waves = find_waves(Counting(board), self._id, party.aboard, rivals)
+        if not trips:
+            return Evict(()) if waves is not None else Wait("a pod that came back has no other place")
+        if waves is not None:
+            first = next(wave for wave in waves if not set(trips).isdisjoint(wave.trips))
+            ready = [trip for trip in first.trips if self._is_evictable(trip)]
+            if ready or party.move.consolidates:
+                return self._safe_part(Wave(tuple(ready), first.fences), board)
+        elif party.move.consolidates:
+            crowded = any(other.move.evicting and other.pods for other in others)
+            if crowded and not party.move.evicting:
+                return Wait("other moves are using the same room")
+            if not progress.committed:
+                return GiveUp("pods have come and gone since it was planned, and its proof no longer holds")
+            with self._stage.cluster.trial():
+                if not _fits(self._stage, party):
+                    return GiveUp("its remaining pods no longer fit on other nodes")
+        return self._safe_part(Wave(tuple(filter(self._is_evictable, trips))), board, proved=False)
+
+    @property
+    def _others(self) -> list[Party]:
+        return [party for party in self._stage.parties if party is not self._party]
+
+    def _is_evictable(self, trip: Trip) -> bool:
+        return trip.pod.pod.metadata.uid in self._progress.evictable
+
+    def _safe_part(self, wave: Wave, planned: Board, *, proved: bool = True) -> Step:
+        """Fences and reservations only sway the scheduler. What is evicted must be safe even if it ignores them."""
+        stage, party = self._stage, self._party
+        if not wave.trips:
+            return Wait("its next pods may not be evicted yet")
+        flying = [Party(other.move, [], other.airborne) for other in self._others]
+        going = set(wave.trips)
+        with stage.cluster.trial():
+            for trip in (trip for other in stage.parties for trip in other.aboard if trip not in going):
+                stage.cluster.put(trip.pod, trip.source)
+            board = stage.board([*flying, Party(party.move, list(wave.trips))], fenced=False)
+            counting, crowd = Counting(board), board.totals - board.count(self._id, (t.pod for t in wave.trips))
+            safe = largest_safe_wave(counting, self._id, wave.trips, crowd, _protected(counting, crowd))
+        if not safe.trips and not board.within_reach_of(crowd).any():
+            safe = self._one_sure_pod(wave, planned, proved)
+        if not safe.trips:
+            return Wait("no pod can be evicted without a risk of stranding one")
+        return self._evict(planned, Wave(safe.trips, wave.fences), safe.trips)
+
+    def _one_sure_pod(self, wave: Wave, board: Board, proved: bool) -> Wave:
+        """With nothing else moving, the rules themselves can vouch for one pod where counting is too cautious."""
+        cluster = self._stage.cluster
+        nodes = [node for node in board.nodes if board.may_count_on(self._id, node)]
+        for trip in sorted(wave.trips, key=eviction_order)[: 1 if proved else 8]:
+            with cluster.trial():
+                for other in (other for party in self._stage.parties for other in party.aboard if other != trip):
+                    cluster.put(other.pod, other.source)
+                if Game(cluster, [trip], nodes, set(nodes)).safe_order():
+                    return Wave((trip,))
+        return Wave(())
+
+    def _evict(self, board: Board, wave: Wave, going: Sequence[Trip]) -> Evict:
+        stage, move = self._stage, self._party.move
+        reach = board.within_reach_of(board.count(self._id, (trip.pod for trip in going)))
+        unwanted = [
+            node
+            for node, tempting in zip(board.nodes, reach, strict=True)
+            if tempting and not stage.may_use(move, node)
+        ]
+        reserved = [node for node in stage.reserved if node.node and not stage.may_use(move, node)]
+        return Evict(
+            pods=tuple(trip.pod.pod for trip in wave.trips),
+            fences=_names(node for node in (*wave.fences, *unwanted, *reserved) if not is_drifted(node)),
+            drifted=_names(filter(is_drifted, (*wave.fences, *unwanted))),
+        )
+
+
+def _names(nodes: Iterable[NodeState]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(node.name for node in nodes if node.node))
+
+
+def _protected(counting: Counting, crowd: Floats) -> Floats:
+    """Other moves' successors must stay safe, and so must any other waiting pod that is safe now."""
+    board, protected = counting.board, crowd.copy()
+    for k in np.flatnonzero(crowd).tolist():
+        if not board.capacity[k].any() or (board.kinds[k].party == LOOSE and not counting.is_safe(k, crowd)):
+            protected[k] = 0
+    return protected
+
+
+def _fits(stage: Stage, party: Party) -> bool:
+    nodes = [node for node in stage.destinations() if stage.may_use(party.move, node)]
+    if Game(stage.cluster, party.aboard, nodes, set(nodes)).landings():
+        return True
+    backlogs = backlogs_of(party.pods)
+    Seating(stage.cluster).anywhere(backlogs, nodes, as_the_scheduler_would)
+    return not waiting(backlogs)
+
+
+def _without_room(stage: Stage, shop: Shop, party: Party) -> Step | None:
+    """A drift that is waiting for want of room buys more."""
+    if party.move.consolidates:
+        return None
+    nodes = [node for node in stage.destinations() if stage.may_use(party.move, node)]
+    fitting = Fitting(shop, party.aboard, nodes)
+    fitting.seat()
+    paper = fitting.buy(Fallbacks())
+    for node, why in paper.homeless.items():
+        return GiveUp(why.message, node)
+    return AddRoom(tuple(paper.launches)) if paper.launches else None

@@ -1,0 +1,49 @@
+"""What a node costs to keep, and what it costs its pods to remove it."""
+
+from collections.abc import Iterable
+
+from nodesmith.api import keys
+from nodesmith.api.pods import Pod
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.quantity import CPU, MEMORY
+from nodesmith.api.selectors import label_integer
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+
+BALANCED_SCORE = 0.5
+
+
+def hourly_cost(cluster: Cluster, node: NodeState) -> float:
+    """Its price and its pool's node fee."""
+    return (cluster.price_of(node) or 0.0) + pool_settings(cluster.pools.get(node.pool_name)).node_fee
+
+
+def pod_cost(pod: Pod) -> float:
+    """1 for an ordinary pod. Priority and the pod-deletion-cost annotation move it between 0 and 10."""
+    stated = label_integer(pod.metadata.annotations.get(keys.POD_DELETION_COST)) or 0
+    return min(max(1 + stated / 2**27 + pod.spec.priority / 2**25, 0), 10)
+
+
+def disruption_cost(node: NodeState) -> float:
+    """1 for the node itself, so 1 in all for a node that counts as empty."""
+    return 1 + sum(pod_cost(state.pod) for state in node.workloads if not state.pod.deleting)
+
+
+def idle_share(node: NodeState) -> float:
+    """How much of its CPU and memory no workload has asked for."""
+    allocatable, pods = node.shape.allocatable, node.workloads
+    used = (sum(state.cls.requests.get(r, 0) for state in pods) / max(allocatable.get(r, 0), 1) for r in (CPU, MEMORY))
+    return max(0.0, 1 - sum(used) / 2)
+
+
+def balance_score(cluster: Cluster, pool_name: str, sources: Iterable[NodeState], saving: float) -> float:
+    """The share of its bill that the pool would save, over the share of its pods that would be disturbed."""
+    sources = list(sources)
+    members = [n for n in cluster.nodes.values() if n.claim and not n.claim.deleting and n.pool_name == pool_name]
+    removed = [node for node in sources if node.pool_name == pool_name]
+
+    def bill(nodes: Iterable[NodeState]) -> float:
+        return max(sum(hourly_cost(cluster, node) for node in nodes), 1e-12)
+
+    saved = saving * bill(removed) / bill(sources) / bill(members)
+    return saved / (sum(map(disruption_cost, removed)) / sum(map(disruption_cost, members)))

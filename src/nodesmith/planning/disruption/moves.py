@@ -1,0 +1,48 @@
+"""Moves: remove these nodes, launch those."""
+
+from dataclasses import dataclass
+
+from nodesmith.api.karpenter import DRIFTED
+from nodesmith.api.pods import Pod
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.buying.launches import Launch
+
+
+@dataclass(frozen=True)
+class Move:
+    reason: str
+    """Empty, Underutilized or Drifted."""
+    sources: tuple[NodeState, ...]
+    launches: tuple[Launch, ...] = ()
+    waves: tuple[tuple[Pod, ...], ...] = ()
+    """As things stand now. Each wave is proved again before it is evicted."""
+    saving: float = 0.0
+    """Dollars an hour, node fees included. Drift may cost money."""
+    awaited: tuple[str, ...] = ()
+    """Claims already on their way whose room it counts on."""
+    shunned: frozenset[str] = frozenset()
+    """Nodes that are to go soon, where its pods should not land."""
+    forced: bool = False
+
+
+@dataclass(frozen=True)
+class Underway:
+    """A running move, as the planners need to know it."""
+
+    id: str
+    reason: str
+    sources: tuple[str, ...]
+    """Node names."""
+    replacements: tuple[str, ...] = ()
+    """Claim names."""
+    shunned: frozenset[str] = frozenset()
+    forced: bool = False
+    evicting: bool = False
+    owed: tuple[Pod, ...] = ()
+    """Evicted pods whose successors have not appeared."""
+    successors: frozenset[str] = frozenset()
+    """UIDs of those that have appeared and are not bound."""
+
+    @property
+    def consolidates(self) -> bool:
+        return self.reason != DRIFTED

@@ -1,0 +1,137 @@
+"""Where some nodes' pods would fit on paper, and what would have to be bought for the rest."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from nodesmith.api.quantity import CPU, MEMORY, PODS
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import Constraints
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.planning.backlog import Backlog, backlogs_of, waiting
+from nodesmith.planning.buying.buyer import Buyer
+from nodesmith.planning.buying.diagnosis import pool_refusals
+from nodesmith.planning.buying.launches import Fallbacks, Launch
+from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import Pools
+from nodesmith.planning.proof.game import MOST_PODS_TO_STEER, Game, Trip
+from nodesmith.planning.seating import Quota, Seating
+from nodesmith.scheduling.neighbour_rules import Reach
+
+
+@dataclass
+class Paper:
+    launches: list[Launch] = field(default_factory=list)
+    seats: dict[NodeState, list[PodState]] = field(default_factory=dict)
+    """On the nodes that are not bought for it."""
+    homeless: dict[str, Reason] = field(default_factory=dict)
+    """By the name of the source, why one of its pods has no place."""
+
+    @property
+    def cost(self) -> float:
+        return sum(launch.price + launch.fee for launch in self.launches)
+
+
+class Shop:
+    """Prices many moves in one plan, so it sets out the storefront once."""
+
+    def __init__(self, cluster: Cluster, pools: Pools, policy: Policy, sources: Iterable[NodeState]) -> None:
+        self.cluster, self.pools, self.policy, self._sources = cluster, pools, policy, list(sources)
+        self._stores: dict[float, Storefront] = {}
+
+    def store(self, headroom: float = 0.0) -> Storefront:
+        if headroom not in self._stores:
+            samples = {state.cls: state for node in self._sources for state in node.workloads if not state.pod.deleting}
+            self._stores[headroom] = Storefront(
+                self.cluster, self.pools.open, self.backlogs(samples.values()), headroom
+            )
+        return self._stores[headroom]
+
+    def backlogs(self, pods: Iterable[PodState]) -> list[Backlog]:
+        return backlogs_of(pods, preferences=self.policy.respect_preferences, soft_taints=self.pools.have_soft_taints)
+
+
+class Fitting:
+    """One attempt to place the pods of some trips. Use it within a trial in which they are lifted."""
+
+    def __init__(self, shop: Shop, trips: Sequence[Trip], nodes: Sequence[NodeState]) -> None:
+        self._shop, self._trips = shop, trips
+        self._nodes = _with_room(nodes, trips)
+        self.seating = Seating(shop.cluster)
+        self._backlogs = shop.backlogs(trip.pod for trip in trips)
+        self._reach: dict[Backlog, Reach | None] = {}
+
+    @property
+    def left_over(self) -> list[Backlog]:
+        return waiting(self._backlogs)
+
+    def seat(self) -> bool:
+        """On the given nodes alone, with all that the pods prefer. Returns whether every pod has a place."""
+        self.seating.anywhere(self._backlogs, self._nodes, self._standard)
+        return not self.left_over
+
+    def seat_by_search(self) -> bool:
+        """In place of `seat`, for the small and tight layouts that first fit gets wrong."""
+        if len(self._trips) > MOST_PODS_TO_STEER or not _could_hold(self._nodes, self._trips):
+            return False
+        quotas: dict[Backlog, list[Quota]] = {backlog: [] for backlog in self._backlogs}
+        backlog_of = {backlog.cls: backlog for backlog in self._backlogs}
+        for trip, node in Game(self._shop.cluster, self._trips, self._nodes, set(self._nodes)).landings() or ():
+            quotas[backlog_of[trip.pod.cls]].append(Quota(node, 1))
+        self.seating.as_planned(dict(quotas), self._standard)
+        return not self.left_over
+
+    def buy(self, fallbacks: Fallbacks, headroom: float = 0.0, unlimited: Collection[NodeState] = ()) -> Paper:
+        """Buys for the pods that are left over. The `unlimited` nodes do not count against their pools' limits."""
+        paper, shop = Paper(), self._shop
+        if self.left_over:
+            store = shop.store(headroom)
+            store.limits.recount(unlimited)
+            buyer = Buyer(self.seating, store, self.left_over, shop.policy)
+            paper.launches = list(buyer.buy(self._nodes, fallbacks).values())
+            for backlog in self.left_over:
+                refusals = [why for pool in store.pools for why in pool_refusals(store, pool, backlog)]
+                for state in backlog.pods:
+                    why = _homeless(state, [*refusals, *shop.pools.closed])
+                    paper.homeless.setdefault(state.pod.spec.node_name, why)
+        paper.seats = {node: self.seating.guests[node] for node in self._nodes if node in self.seating.guests}
+        return paper
+
+    def _standard(self, backlog: Backlog) -> tuple[Constraints, Reach | None]:
+        if backlog not in self._reach:
+            spreads = backlog.constraints.spreads
+            wide = any(not spread.query.per_host for spread in spreads)
+            self._reach[backlog] = self._shop.store().reach(backlog, limited=False) if wide else {}
+        return backlog.constraints, self._reach[backlog]
+
+
+def _homeless(state: PodState, refusals: Sequence[Reason]) -> Reason:
+    key, detail = state.pod.key, "; ".join(why.message for why in refusals) or "there is no pool to launch from"
+    until = min((why.until for why in refusals if why.until), default=None)
+    fix = next((why.fix for why in refusals if why.fix), None)
+    return Reason(
+        "NoPlaceForPod", f"pod {key} fits no other node, and none can be launched: {detail}", f"pod/{key}", until, fix
+    )
+
+
+def _with_room(nodes: Sequence[NodeState], trips: Sequence[Trip]) -> list[NodeState]:
+    """Those that could take the smallest of the pods, the fullest first."""
+    classes = {trip.pod.cls for trip in trips}
+    cpu, memory = (min((cls.requests.get(r, 0) for cls in classes), default=math.inf) for r in (CPU, MEMORY))
+    roomy = [
+        (node.shape.starting, free, i)
+        for i, node in enumerate(nodes)
+        if max(free := node.free(CPU), 0) >= cpu and max(node.free(MEMORY), 0) >= memory and node.free(PODS) > 0
+    ]
+    return [nodes[i] for *_, i in sorted(roomy)]
+
+
+def _could_hold(nodes: Sequence[NodeState], trips: Sequence[Trip]) -> bool:
+    """Whether each pod fits some node by itself, and all of them fit the sum of the room."""
+    requests = [trip.pod.cls.requests for trip in trips]
+    return all(
+        sum(one.get(resource, 0) for one in requests) <= sum(max(node.free(resource), 0) for node in nodes)
+        for resource in (CPU, MEMORY, PODS)
+    ) and all(any(all(amount <= node.free(r) for r, amount in one.items()) for node in nodes) for one in requests)

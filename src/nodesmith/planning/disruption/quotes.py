@@ -1,0 +1,152 @@
+"""What removing a given set of nodes would save, if anything."""
+
+import math
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import EMPTY
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.buying.launches import Fallbacks
+from nodesmith.planning.disruption.admission import Proposal
+from nodesmith.planning.disruption.costs import BALANCED_SCORE, balance_score, hourly_cost
+from nodesmith.planning.disruption.moves import Underway
+from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
+from nodesmith.planning.disruption.stage import Stage
+from nodesmith.planning.disruption.traffic import vacate
+
+SPOT_TYPES = 15
+LEAST_SAVING = 1e-6
+LEAST_SHARE_OF_A_MERGE = 0.02  # many evictions must buy more than a rounding error
+REFUSALS_LAST = timedelta(minutes=15)
+PURCHASES_PER_PLAN = 60
+
+NOT_YET_JUDGED = Reason("NotYetJudged", "other nodes are being judged first")
+NEEDS_A_NODE = Reason("PodsNeedNode", "its pods do not all fit on other nodes")
+SPOT_GATE = Reason(
+    "SpotToSpotOff",
+    "a cheaper spot node would do, but spot nodes are not replaced by spot nodes",
+    fix="turn on the feature gate SpotToSpotConsolidation",
+)
+
+
+@dataclass
+class Refusals:
+    """Purchases that saved nothing. Asking the packer again would give the same answer until the market changes."""
+
+    market: Hashable = None
+    answers: dict[Hashable, tuple[Reason, datetime]] = field(default_factory=dict)
+
+    def refresh(self, market: Hashable, now: datetime) -> None:
+        self.answers = {key: kept for key, kept in self.answers.items() if kept[1] > now and market == self.market}
+        self.market = market
+
+
+class Quotes:
+    def __init__(self, stage: Stage, shop: Shop, refusals: Refusals, idle: Collection[NodeState]) -> None:
+        """`idle` are empty nodes that will go in their own time, unless a move can put them to better use."""
+        self._stage, self._shop, self._refusals, self._cluster = stage, shop, refusals, stage.cluster
+        self._idle = {node: hourly_cost(stage.cluster, node) for node in idle}
+        self.purchases_left = PURCHASES_PER_PLAN
+        self.cut_short = False
+
+    def shunned_by(self, sources: Sequence[NodeState]) -> list[str]:
+        """Moving pods to an empty node saves nothing unless it is the cheaper one."""
+        price = sum(hourly_cost(self._cluster, node) for node in sources)
+        return [node.name for node, cost in self._idle.items() if cost >= price - LEAST_SAVING]
+
+    def destinations(self, reason: str, shunned: Collection[str]) -> list[NodeState]:
+        stage, move = self._stage, Underway("", reason, (), shunned=frozenset(shunned))
+        return [n for n in stage.destinations() if n not in stage.reserved and stage.may_use(move, n)]
+
+    def quote(
+        self,
+        reason: str,
+        sources: Sequence[NodeState],
+        *,
+        doomed: Collection[NodeState] = (),
+        may_launch: bool = True,
+        use_holes: bool = True,
+        headroom: float = 0.0,
+    ) -> Proposal | Reason:
+        """`doomed` nodes are to be removed next, so their room does not count."""
+        cluster = self._cluster
+        price = sum(hourly_cost(cluster, node) for node in sources)
+        shunned = frozenset((*self.shunned_by(sources), *(node.name for node in doomed)))
+        with cluster.trial():
+            trips = vacate(cluster, sources)
+            nodes = self.destinations(reason, shunned) if use_holes else []
+            with cluster.trial():
+                fitting = Fitting(self._shop, trips, nodes)
+                paper = self._complete(fitting, sources, price, headroom, may_launch and reason != EMPTY)
+            if isinstance(paper, Reason) or paper.launches:
+                with cluster.trial():
+                    exact = Fitting(self._shop, trips, nodes)
+                    paper = exact.buy(Fallbacks()) if exact.seat_by_search() else paper
+        if isinstance(paper, Reason):
+            return paper
+        # An idle node that gets pods is no longer about to go.
+        saving = price - paper.cost - sum(self._idle.get(node, 0) for node in paper.seats)
+        if (paper.launches and saving < LEAST_SAVING) or saving < 0:
+            return _no_cheaper(price, price - saving)
+        return self._unbalanced(reason, sources, saving) or Proposal(reason, tuple(sources), paper, saving, shunned)
+
+    def _complete(
+        self, fitting: Fitting, sources: Sequence[NodeState], price: float, headroom: float, may_launch: bool
+    ) -> Paper | Reason:
+        if fitting.seat():
+            return fitting.buy(Fallbacks())
+        if not may_launch:
+            return NEEDS_A_NODE
+        all_spot = all(node.shape.labels.get(keys.CAPACITY_TYPE) == keys.SPOT for node in sources)
+        left_over = tuple((backlog.cls, len(backlog.pods)) for backlog in fitting.left_over)
+        question = (price, len(sources) > 1, all_spot, headroom, left_over)
+        if known := self._refusals.answers.get(question):
+            return known[0]
+        if self.purchases_left <= 0:
+            self.cut_short = True
+            return NOT_YET_JUDGED
+        self.purchases_left -= 1
+        lone_spot = all_spot and len(sources) == 1
+        paper = fitting.buy(Fallbacks(price, SPOT_TYPES) if lone_spot else Fallbacks(price), headroom)
+        if paper.homeless:
+            return next(iter(paper.homeless.values()))
+        if why := self._unprofitable(paper, price, len(sources), all_spot):
+            self._refusals.answers[question] = why, self._cluster.now + REFUSALS_LAST
+        return why or paper
+
+    def _unprofitable(self, paper: Paper, price: float, sources: int, all_spot: bool) -> Reason | None:
+        least = LEAST_SHARE_OF_A_MERGE * price if sources > 1 else 0
+        if paper.launches and price - paper.cost < max(least, LEAST_SAVING):
+            return _no_cheaper(price, paper.cost)
+        spot = [launch for launch in paper.launches if launch.offering.capacity_type == keys.SPOT]
+        if all_spot and spot and not self._shop.policy.spot_to_spot:
+            return SPOT_GATE
+        # With few types to choose from, the provider could not avoid the ones that are about to be interrupted.
+        fewest = min((launch.type_count for launch in spot), default=math.inf)
+        if all_spot and sources == 1 and fewest < SPOT_TYPES:
+            return Reason(
+                "SpotTooFewTypes", f"replacing a spot node takes {SPOT_TYPES} cheaper types, and there are {fewest}"
+            )
+        return None
+
+    def _unbalanced(self, reason: str, sources: Sequence[NodeState], saving: float) -> Reason | None:
+        for name in dict.fromkeys(node.pool_name for node in sources if reason != EMPTY):
+            if self._cluster.pools[name].spec.disruption.consolidation_policy == "Balanced":
+                score = balance_score(self._cluster, name, sources, saving)
+                if score < BALANCED_SCORE:
+                    message = f"nodepool {name} is Balanced, and the saving is too small for the disruption"
+                    return Reason(
+                        "NotBalanced",
+                        f"{message}: it scores {score:.2f} and needs {BALANCED_SCORE}",
+                        f"nodepool/{name}",
+                    )
+        return None
+
+
+def _no_cheaper(price: float, instead: float) -> Reason:
+    return Reason(
+        "NoCheaperOption", f"it costs ${price:.4g} an hour, and other room for its pods would cost ${instead:.4g}"
+    )

@@ -1,0 +1,49 @@
+"""What moves leave on NodeClaims."""
+
+from datetime import datetime, timedelta
+from typing import Annotated, Literal
+
+import msgspec
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.meta import Record
+
+FIRST_BACKOFF = timedelta(minutes=5)
+LONGEST_BACKOFF = timedelta(hours=6)
+
+Moment = Annotated[datetime, msgspec.Meta(tz=True)]
+
+
+class MoveRecord(Record, frozen=True):
+    version: Literal[1]
+    id: str
+    reason: str
+    began: Moment
+    replacements: tuple[str, ...]
+
+
+class Backoff(Record, frozen=True):
+    version: Literal[1]
+    failures: Annotated[int, msgspec.Meta(ge=1)]
+    until: Moment
+    cause: str
+
+
+def as_text(record: MoveRecord | Backoff) -> str:
+    return msgspec.json.encode(record).decode()
+
+
+def backoff_of(claim: NodeClaim) -> Backoff | None:
+    if keys.BACKOFF not in claim.metadata.annotations:
+        return None
+    try:
+        return msgspec.json.decode(claim.metadata.annotations[keys.BACKOFF], type=Backoff)
+    except msgspec.DecodeError:
+        return None
+
+
+def next_backoff(claim: NodeClaim, cause: str, now: datetime) -> Backoff:
+    failures = last.failures if (last := backoff_of(claim)) else 0
+    pause = min(FIRST_BACKOFF * 2 ** min(failures, 16), LONGEST_BACKOFF)
+    return Backoff(1, failures + 1, (now + pause).replace(microsecond=0), cause[:512])

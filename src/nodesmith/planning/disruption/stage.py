@@ -1,0 +1,102 @@
+"""The cluster as a new move would find it: with every pod that is already on the move holding a place."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import DRIFTED
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.planning.backlog import backlogs_of
+from nodesmith.planning.demand import gather_demand, seat_on_existing, stopping_soon
+from nodesmith.planning.disruption.moves import Underway
+from nodesmith.planning.disruption.traffic import Party, gather_parties, without_successors
+from nodesmith.planning.planned_for import planned_quotas
+from nodesmith.planning.proof.board import Board
+from nodesmith.planning.seating import Seating, as_the_scheduler_would
+
+LOOSE = "(pods that belong to no move)"
+
+
+class Stage:
+    def __init__(self, cluster: Cluster, loose: list[PodState], parties: list[Party]) -> None:
+        self.cluster, self.loose, self.parties = cluster, loose, parties
+        self.seating = Seating(cluster)
+        """The places held for all those pods."""
+        self.reserved: dict[NodeState, str] = {}
+        """Replacements, with the move that each is for."""
+        owners = {claim: party.move.id for party in parties for claim in party.move.replacements}
+        if owners:
+            claimed = ((node, node.claim.name) for node in cluster.nodes.values() if node.claim)
+            self.reserved = {node: owners[name] for node, name in claimed if name in owners}
+
+    def hold_places(self, but_not_for: Party | None = None) -> None:
+        seating = self.seating
+        loose = backlogs_of(self.loose)
+        seat_on_existing(seating, loose)
+        seating.anywhere(loose, [n for n in self.destinations() if n.shape.starting], as_the_scheduler_would)
+        seat_parties(seating, [party for party in self.parties if party is not but_not_for])
+        for state, host in stopping_soon(self.cluster):
+            self.cluster.put(state, host)  # a waiting pod may count on that room, but no move may
+
+    def destinations(self) -> list[NodeState]:
+        return [node for node in self.cluster.nodes.values() if not node.shape.leaving]
+
+    def release_places(self) -> None:
+        """Call it within a trial. A proof cannot assume that anyone keeps to the place held for them."""
+        for node, pods in self.seating.guests.items():
+            for state in pods:
+                self.cluster.lift(state, node)
+
+    def board(self, parties: Sequence[Party], awaited: Collection[NodeState] = (), *, fenced: bool = True) -> Board:
+        """`awaited` nodes will be ready by the time that they are needed. `fenced` assumes that fences are heeded."""
+        moves = {party.move.id: party.move for party in parties}
+        evicting = {party.move.id for party in parties if party.aboard}  # a successor may as well land anywhere
+
+        def dependable(party: str, node: NodeState) -> bool:
+            move = moves.get(party)
+            if move is None:
+                return True
+            if move.evicting or not fenced:
+                return not node.shape.starting and (party not in evicting or self.may_use(move, node))
+            return self.may_use(move, node) and (not node.shape.starting or node in awaited or node in self.reserved)
+
+        pods = {LOOSE: self.loose} | {party.move.id: party.pods for party in parties}
+        waiting = {node: id_ for node, id_ in self.reserved.items() if id_ in moves and _fenced_off(moves[id_])}
+        return Board(self.cluster, pods, dependable, waiting if fenced else None)
+
+    def may_use(self, move: Underway, node: NodeState) -> bool:
+        """Whether the move may plan on the node's room."""
+        owner = self.reserved.get(node, move.id)
+        taken = owner != move.id and any(p.move.id == owner and _fenced_off(p.move) for p in self.parties)
+        return not (taken or node.name in move.shunned or is_drifted(node))
+
+
+def _fenced_off(move: Underway) -> bool:
+    """A consolidation has no room to spare, so other moves' pods are kept off its replacements until it has begun."""
+    return move.consolidates and not move.evicting
+
+
+def is_drifted(node: NodeState) -> bool:
+    """A pod that lands on such a node would only have to move again, unless the node is being kept."""
+    kept = node.node is not None and node.node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"
+    return node.claim is not None and node.claim.status.is_true(DRIFTED) and not kept
+
+
+def seat_parties(seating: Seating, parties: Sequence[Party]) -> None:
+    """Holds places for the moves' pods: those bought for them, then on any node that is to stay."""
+    if backlogs := backlogs_of(pod for party in parties for pod in party.pods):
+        shunned = {name for party in parties for name in party.move.shunned}
+        nodes = [node for node in seating.cluster.nodes.values() if not node.shape.leaving]
+        seating.as_planned(planned_quotas(nodes, backlogs), as_the_scheduler_would)
+        nodes.sort(key=lambda node: (is_drifted(node) or node.name in shunned, not node.workloads, node.name))
+        seating.anywhere(backlogs, nodes, as_the_scheduler_would)
+
+
+@contextmanager
+def open_stage(cluster: Cluster, moves: Sequence[Underway]) -> Iterator[Stage]:
+    """No places are held yet. The model is left as it was."""
+    with ExitStack() as stand_ins, cluster.trial():
+        loose = without_successors(gather_demand(cluster, untried_too=True), moves)
+        loose = [state for state in loose if not state.volumes.problem]
+        yield Stage(cluster, loose, gather_parties(cluster, moves, stand_ins))

@@ -1,0 +1,232 @@
+"""One look at every node: the moves to start now, and the reason that each other node stays."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from nodesmith.api.duration import format_duration
+from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodePool
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.disruption.admission import Proposal, accept
+from nodesmith.planning.disruption.consolidation import Consolidation
+from nodesmith.planning.disruption.costs import disruption_cost, hourly_cost
+from nodesmith.planning.disruption.eligibility import Candidate, Coverage
+from nodesmith.planning.disruption.ledger import REASONS, Ledger, Waits
+from nodesmith.planning.disruption.moves import Move, Underway
+from nodesmith.planning.disruption.paper import Paper, Shop
+from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes, Refusals
+from nodesmith.planning.disruption.replacement import Replacement
+from nodesmith.planning.disruption.stage import Stage, open_stage
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import Pools, sort_pools
+from nodesmith.planning.provisioning import beyond_help
+
+
+@dataclass
+class Memory:
+    """What one survey hands to the next. Losing it costs time, never safety."""
+
+    worth_removing_since: dict[str, datetime] = field(default_factory=dict)
+    waits: Waits = field(default_factory=dict)
+    refusals: Refusals = field(default_factory=Refusals)
+
+
+@dataclass
+class Survey:
+    moves: list[Move] = field(default_factory=list)
+    reasons: dict[NodeState, list[Reason]] = field(default_factory=dict)
+    """For each pool's node that stays."""
+    budgets: dict[tuple[str, str], tuple[float, int]] = field(default_factory=dict)
+    """By pool and reason, how many more nodes may go and how many are going."""
+    pools: list[NodePool] = field(default_factory=list)
+    """As they were when their budgets were read."""
+    eligible: Counter[str] = field(default_factory=Counter)
+    look_again: datetime | None = None
+    """When the answer may change although the cluster has not."""
+    cut_short: bool = False
+
+
+def survey(
+    cluster: Cluster,
+    policy: Policy,
+    moves: Sequence[Underway] = (),
+    memory: Memory | None = None,
+    paused: Mapping[str, Reason] | None = None,
+) -> Survey:
+    """Empty nodes go first, then drifted ones, then wasteful ones. The model is left as it was."""
+    memory = memory or Memory()
+    ledger = Ledger(cluster, {name for move in moves for name in move.sources}, memory.waits)
+    with open_stage(cluster, moves) as stage:
+        stage.hold_places()
+        return _Surveyor(stage, ledger, policy, sort_pools(cluster, paused or {}), memory).run()
+
+
+class _Surveyor:
+    def __init__(self, stage: Stage, ledger: Ledger, policy: Policy, pools: Pools, memory: Memory) -> None:
+        self._stage, self._ledger, self._policy, self._memory = stage, ledger, policy, memory
+        self._cluster, self._result = stage.cluster, Survey()
+        self._pools = {name: pool for name, pool in self._cluster.pools.items() if self._cluster.manages(pool)}
+        self._candidates = list(self._find_candidates())
+        self._shop = Shop(self._cluster, pools, policy, (candidate.node for candidate in self._candidates))
+        self._nominated = {state.pod.status.nominated_node_name: state for state in self._cluster.unbound}
+        memory.refusals.refresh(_market_of(self._cluster, pools), self._cluster.now)
+
+    def run(self) -> Survey:
+        result, ledger = self._result, self._ledger
+        self._remove_empty()
+        self._replace_drifted()
+        self._consolidate()
+        for candidate in self._candidates:
+            if candidate.node.shape.leaving:
+                result.reasons.pop(candidate.node, None)
+        result.pools = list(self._pools.values())
+        accounts = [(pool, reason) for pool in self._pools for reason in REASONS]
+        result.budgets = {account: (ledger.remaining(*account), ledger.going(*account)) for account in accounts}
+        moments = [ledger.allowance(*account).changes_at for account in accounts]
+        moments += (why.until for reasons in result.reasons.values() for why in reasons)
+        result.look_again = min((when for when in moments if when and when > self._cluster.now), default=None)
+        return result
+
+    def _find_candidates(self) -> Iterator[Candidate]:
+        cluster, coverage = self._cluster, Coverage(self._cluster)
+        for node in sorted(cluster.nodes.values(), key=lambda node: node.name):
+            claim, pool = node.claim, self._pools.get(node.pool_name)
+            if claim is None or pool is None or node.shape.leaving or node in self._stage.reserved:
+                continue
+            if node.node and node.node.initialized:
+                yield Candidate(cluster, node, claim, pool, coverage)
+
+    def _staying(self, empty: bool) -> Iterator[Candidate]:
+        return (c for c in self._candidates if not c.node.shape.leaving and (not c.pods) == empty)
+
+    def _hold(self, candidate: Candidate, reasons: Iterable[Reason | None]) -> bool:
+        """Notes the reasons, and returns whether there are any."""
+        name = f"node/{candidate.node.name}"
+        found = [why if why.object else replace(why, object=name) for why in reasons if why]
+        if found:
+            noted = self._result.reasons.setdefault(candidate.node, [])
+            noted += [why for why in dict.fromkeys(found) if why not in noted]
+        return bool(found)
+
+    def _holds(self, candidate: Candidate, *, forced: bool = False) -> list[Reason | None]:
+        node = candidate.node
+        guest = self._nominated.get(node.name) or next(iter(self._stage.seating.guests.get(node, ())), None)
+        key = guest.pod.key if guest else ""
+        held = Reason("HeldForPod", f"it holds a place for pod {key}", f"pod/{key}") if key else None
+        return [*candidate.node_holds, *(() if forced else candidate.pod_holds), held]
+
+    def _drain_holds(self, candidate: Candidate, *, forced: bool = False) -> list[Reason | None]:
+        unmovable = (beyond_help(self._cluster, state, self._policy) for state in candidate.pods)
+        return [*self._holds(candidate, forced=forced), *candidate.drain_holds, *unmovable]
+
+    def _hold_by_budget(self, candidates: Iterable[Candidate], reason: str) -> None:
+        refusals: dict[str, Reason | None] = {}
+        for candidate in candidates:
+            if not candidate.node.shape.leaving:
+                if (pool := candidate.pool.name) not in refusals:
+                    refusals[pool] = self._ledger.refusal(pool, reason)
+                self._hold(candidate, [refusals[pool]])
+
+    def _remove_empty(self) -> None:
+        free = []
+        for candidate in self._staying(empty=True):
+            waits = (
+                candidate.switched_off()
+                if candidate.consolidation_off
+                else None
+                if candidate.calm
+                else candidate.not_calm()
+            )
+            if not self._hold(
+                candidate, [*self._holds(candidate, forced=candidate.forced), None if candidate.drifted else waits]
+            ):
+                free.append(candidate)
+        free.sort(key=lambda candidate: -hourly_cost(self._cluster, candidate.node))
+        self._result.eligible[EMPTY] += len(free)
+        for reason, able in ((EMPTY, free), (DRIFTED, [candidate for candidate in free if candidate.drifted])):
+            nodes = (candidate.node for candidate in able if not candidate.node.shape.leaving)
+            for node in self._ledger.within_budget(nodes, reason):
+                self._ledger.spend([node], reason)
+                forced = reason == DRIFTED or any(c.node is node and c.forced for c in able if c.pod_holds)
+                proposal = Proposal(reason, (node,), Paper(), hourly_cost(self._cluster, node), forced=forced)
+                self._result.moves.append(accept(self._stage, proposal, ()))
+            self._hold_by_budget(able, reason)
+
+    def _replace_drifted(self) -> None:
+        batches: dict[tuple[str, bool], list[Candidate]] = defaultdict(list)
+        for candidate in self._staying(empty=False):
+            if candidate.drifted and not self._hold(candidate, self._drain_holds(candidate, forced=candidate.forced)):
+                batches[candidate.pool.name, candidate.forced].append(candidate)
+        replacement = Replacement(self._stage, self._shop, self._ledger)
+        for (_, forced), batch in batches.items():
+            batch.sort(key=lambda candidate: (candidate.drifted_since, candidate.claim.age_order))
+            self._result.eligible[DRIFTED] += len(batch)
+            self._result.moves += replacement.roll([candidate.node for candidate in batch], forced=forced)
+            self._hold_by_budget(batch, DRIFTED)
+            for candidate in batch:
+                unjudged = None if candidate.node in self._result.reasons else NOT_YET_JUDGED
+                self._hold(candidate, [replacement.verdicts.get(candidate.node, unjudged)])
+
+    def _consolidate(self) -> None:
+        idle = [c.node for c in self._staying(empty=True) if not c.consolidation_off and not any(self._holds(c))]
+        idle += (node for node in self._stage.destinations() if self._is_unwanted_arrival(node))
+        quotes = Quotes(self._stage, self._shop, self._memory.refusals, idle)
+        since_before, self._memory.worth_removing_since = self._memory.worth_removing_since, {}
+        batches: dict[str, list[Candidate]] = {EMPTY: [], UNDERUTILIZED: []}
+        for candidate in self._staying(empty=False):
+            reason = EMPTY if disruption_cost(candidate.node) <= 1 else UNDERUTILIZED
+            only_empty = candidate.pool.spec.disruption.consolidation_policy == "WhenEmpty" and reason != EMPTY
+            if candidate.consolidation_off or only_empty:
+                self._hold(candidate, [None if candidate.drifted else candidate.switched_off()])
+            elif self._hold(candidate, [*self._drain_holds(candidate), *candidate.consolidation_holds()]):
+                self._hold(candidate, [None if candidate.calm else candidate.not_calm()])
+            elif candidate.calm or not self._hold(candidate, [self._busy(candidate, reason, quotes, since_before)]):
+                batches[reason].append(candidate)
+        for reason, batch in batches.items():
+            self._result.eligible[reason] += len(batch)
+            self._search(batch, reason, quotes)
+        self._result.cut_short = quotes.cut_short
+
+    def _search(self, batch: Sequence[Candidate], reason: str, quotes: Quotes) -> None:
+        search = Consolidation(self._stage, self._shop, quotes, self._ledger, reason)
+        affordable = [candidate.node for candidate in batch if self._ledger.within_budget([candidate.node], reason)]
+        self._result.moves += search.search(affordable)
+        self._hold_by_budget(batch, reason)
+        for candidate in batch:
+            self._hold(candidate, [*self._holds(candidate), search.verdicts.get(candidate.node)])
+
+    def _is_unwanted_arrival(self, node: NodeState) -> bool:
+        return node.shape.starting and not node.workloads and node not in self._stage.seating.guests
+
+    def _busy(
+        self, candidate: Candidate, reason: str, quotes: Quotes, since_before: Mapping[str, datetime]
+    ) -> Reason | None:
+        """Pods keep coming and going. That holds the node only until it has been worth removing for long enough."""
+        patience, name, now = candidate.settings.consolidate_busy_after, candidate.node.name, self._cluster.now
+        if patience is None:
+            return candidate.not_calm()
+        found = quotes.quote(reason, [candidate.node])
+        if isinstance(found, Reason) and not (found is NOT_YET_JUDGED and name in since_before):
+            return candidate.not_calm()
+        since = self._memory.worth_removing_since[name] = since_before.get(name, now)
+        if now - since >= patience:
+            return None
+        why = candidate.not_calm()
+        message = f"{why.message}, or until it has been worth removing for {format_duration(patience)}"
+        return replace(why, message=message, until=since + patience)
+
+
+def _market_of(cluster: Cluster, pools: Pools) -> Hashable:
+    """Changes whenever the price of some room might."""
+    tables = (cluster.market.table(pool.class_ref) for pool in pools.open)
+    return (
+        tuple((pool.metadata.uid, pool.metadata.generation, *pool.metadata.annotations.items()) for pool in pools.open),
+        tuple((table, repr(table.real_sizes)) for table in tables if table),
+        cluster.market.sold_out,
+        tuple(daemon.cls for daemon in cluster.pods.daemons.values()),
+    )

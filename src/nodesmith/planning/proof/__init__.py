@@ -1,0 +1,1 @@
+"""Drain proofs: an order of eviction under which every choice open to the scheduler leaves room for the rest."""

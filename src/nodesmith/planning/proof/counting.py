@@ -1,0 +1,151 @@
+"""Whether a kind of pod is sure of a place, wherever the scheduler puts a given crowd of others first."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nodesmith.cluster.market import Floats, Mask
+from nodesmith.cluster.needs import Constraints, Query, Spread
+from nodesmith.planning.proof.blocking import stays_open
+from nodesmith.planning.proof.board import Board, repelling
+from nodesmith.scheduling.neighbour_rules import neighbour_refusal, spread_floor
+
+
+class Counting:
+    def __init__(self, board: Board) -> None:
+        self.board = board
+        self._cases: dict[int, _Case] = {}
+
+    def is_safe(self, k: int, crowd: Floats) -> bool:
+        """`crowd` counts, by kind, every pod that may land no later than the last of kind k, that one included."""
+        if k not in self._cases:
+            self._cases[k] = _Case(self.board, k)
+        others = crowd.copy()
+        others[k] -= 1
+        return self._cases[k].is_safe(others)
+
+    def all_safe(self, kinds: Floats, crowd: Floats) -> bool:
+        return all(self.is_safe(k, crowd) for k in np.flatnonzero(kinds).tolist())
+
+
+@dataclass(frozen=True)
+class _Contested:
+    """A spread over wide domains, and how many other moving pods it counts."""
+
+    spread: Spread
+    rivals: int
+    whatever_they_do: Mask
+
+
+class _Case:
+    """One kind's footing, narrowed by the rules about zones and other wide domains.
+
+    Those rules count the pods of later waves too: until it is evicted, a pod still counts where it is.
+    """
+
+    def __init__(self, board: Board, k: int) -> None:
+        self._board, self._k, self._footing = board, k, board.footing(k)
+        self._cls = cls = board.kinds[k].cls
+        self._topology = board.cluster.topology
+        self._labels = [board.nodes[n].shape.labels for n in self._footing.nodes]
+        self._others = board.totals.copy()
+        self._others[k] -= 1
+        self._sure = np.ones(len(self._labels), dtype=np.bool_)
+        for group in cls.needs.required.affinity:
+            self._sure &= self._in_company(group)
+        self._repelled_key, self._repellers = self._find_repellers()
+        self._spreads = [self._contest(spread) for spread in cls.needs.required.spreads if not spread.query.per_host]
+
+    def is_safe(self, others: Floats) -> bool:
+        sure = self._all_spreads_but(None)
+        if self._repelled_key:
+            return self._outnumbers_repellers(sure, others)
+        return self._open(sure, others) or any(
+            self._follows_spread(contested, self._all_spreads_but(contested), others)
+            for contested in self._spreads
+            if contested.rivals
+        )
+
+    def _open(self, nodes: Mask, others: Floats) -> bool:
+        footing = self._footing
+        capacity = self._board.capacity[:, footing.nodes[nodes]]
+        return stays_open(footing.slack[nodes], footing.use, footing.use[self._k], others, capacity)
+
+    def _in(self, key: str, domains: Collection[str]) -> Mask:
+        return np.array([labels.get(key) in domains for labels in self._labels], dtype=np.bool_)
+
+    def _in_company(self, group: Sequence[Query]) -> Mask:
+        """Only pods that stay put are company to count on, unless the pod is the only one of its group."""
+        counts = [self._topology.tallies[query].counts for query in group]
+        alone = not any(counts) and not self._board.counted_by(group[0]) @ self._others
+        if alone and group[0].selects(self._cls.identity):
+            return np.array([all(query.key in labels for query in group) for labels in self._labels], dtype=np.bool_)
+        return np.asarray(np.logical_and.reduce([self._in(q.key, c) for q, c in zip(group, counts, strict=True)]))
+
+    def _find_repellers(self) -> tuple[str, Floats]:
+        """The key by which moving pods can close whole domains to this kind, and which kinds those are."""
+        cls, board = self._cls, self._board
+        staying = Constraints(anti_affinity=cls.needs.required.anti_affinity)
+        verdicts = (neighbour_refusal(self._topology, cls, staying, labels, per_host=False) for labels in self._labels)
+        self._sure &= np.array([why is None for why in verdicts], dtype=np.bool_)
+        keys_by_kind = [{q.key for q in repelling(cls, kind.cls) if not q.per_host} for kind in board.kinds]
+        if board.kinds[self._k].may_preempt:
+            # A domain is closed while an evicted pod terminates in it, and this kind would preempt rather than wait.
+            for key in set().union(*keys_by_kind):
+                leaving = (node for node in board.cluster.nodes.values() if node.shape.leaving)
+                self._sure &= ~self._in(key, {node.shape.labels.get(key, "") for node in leaving})
+        keys = {key for own, count in zip(keys_by_kind, self._others, strict=True) if count for key in own}
+        if len(keys) > 1:
+            self._sure[:] = False
+        return min(keys, default=""), np.array(list(map(bool, keys_by_kind)), dtype=np.float64)
+
+    def _outnumbers_repellers(self, sure: Mask, others: Floats) -> bool:
+        """Each repelling pod closes one domain, so one more domain than that must be safe by itself."""
+        key, harmless = self._repelled_key, others * (1 - self._repellers)
+        domains = {labels[key] for labels in self._labels if key in labels}
+        safe = sum(self._open(sure & self._in(key, (domain,)), harmless) for domain in domains)
+        return bool(safe > self._repellers @ self._others)
+
+    def _contest(self, spread: Spread) -> _Contested:
+        query = spread.query
+        rivals = int(self._board.counted_by(query) @ self._others)
+        most = spread.max_skew + spread_floor(self._topology, spread) - rivals - query.selects(self._cls.identity)
+        counts = self._topology.tallies[query].counts
+        allowed = [domain for domain in self._domains_of(query) if counts.get(domain, 0) <= most]
+        return _Contested(spread, rivals, self._in(query.key, allowed))
+
+    def _all_spreads_but(self, spared: _Contested | None) -> Mask:
+        masks = [self._sure, *(c.whatever_they_do for c in self._spreads if c is not spared)]
+        return np.asarray(np.logical_and.reduce(masks))
+
+    def _follows_spread(self, contested: _Contested, sure: Mask, others: Floats) -> bool:
+        """The pod can always take the emptiest of the domains in which it is safe, unless that breaks the skew."""
+        spread, query = contested.spread, contested.spread.query
+        counts = {domain: self._topology.tallies[query].counts.get(domain, 0) for domain in self._domains_of(query)}
+        good = list(counts)
+        while good:
+            level = _water_level([counts[domain] for domain in good], contested.rivals)
+            still_good = [
+                d for d in good if counts[d] > level or self._open_at(query, d, level - counts[d], sure, others)
+            ]
+            if still_good == good:
+                floor = min((count for domain, count in counts.items() if domain not in good), default=level)
+                floor = 0 if len(counts) < spread.min_domains else floor
+                return level + query.selects(self._cls.identity) - floor <= spread.max_skew
+            good = still_good
+        return False
+
+    def _open_at(self, query: Query, domain: str, arrivals: int, sure: Mask, others: Floats) -> bool:
+        """While the domain is the emptiest, no more than `arrivals` counted pods have come to it."""
+        limited = np.where(self._board.counted_by(query) > 0, np.minimum(others, arrivals), others)
+        return self._open(sure & self._in(query.key, (domain,)), limited)
+
+    def _domains_of(self, query: Query) -> Collection[str]:
+        return self._topology.domains[query.scope].sizes[query.key] if query.scope else ()
+
+
+def _water_level(counts: list[int], extra: int) -> int:
+    """The highest that the lowest count can be once `extra` more have been shared out."""
+    ascending = sorted(counts)
+    return min((sum(ascending[:n]) + extra) // n for n in range(1, len(ascending) + 1))

@@ -1,0 +1,75 @@
+"""Puts a drain's pods into waves that can be evicted one after another without stranding any."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nodesmith.cluster.market import Floats
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.drain import tolerates_disruption
+from nodesmith.planning.proof.counting import Counting
+from nodesmith.planning.proof.game import Game, Trip, eviction_order
+
+MOST_WAVES = 8
+
+
+@dataclass(frozen=True)
+class Wave:
+    trips: tuple[Trip, ...]
+    fences: tuple[NodeState, ...] = ()
+    """With any, the drain is likely rather than proved."""
+
+
+def find_waves(counting: Counting, party: str, trips: Sequence[Trip], rivals: Floats) -> list[Wave] | None:
+    """By counting, else by search, else with fences. `rivals` counts the other pods that may land at any time."""
+    if (waves := waves_by_counting(counting, party, trips, rivals)) is not None:
+        return waves
+    board = counting.board
+    reach = board.within_reach_of(board.count(party, (trip.pod for trip in trips)))
+    nodes = [board.nodes[n] for n in np.flatnonzero(reach)]
+    unsettled = any(state.pod.deleting for node in nodes for state in node.pods.values())
+    if unsettled or (reach & board.within_reach_of(rivals)).any():
+        return None  # the search assumes that nothing else moves
+    game = Game(board.cluster, trips, nodes, {node for node in nodes if board.may_count_on(party, node)})
+    if (order := game.safe_order()) is not None:
+        return [Wave((trip,)) for trip in order]
+    route = game.route()
+    return None if route is None else [Wave((leg.trip,), leg.fences) for leg in route]
+
+
+def waves_by_counting(counting: Counting, party: str, trips: Sequence[Trip], rivals: Floats) -> list[Wave] | None:
+    """Works backwards: whatever is safe against all that remain can go last, and then threatens none of them."""
+    board = counting.board
+    kind_of = [board.index(party, trip.pod) for trip in trips]
+    left = board.count(party, (trip.pod for trip in trips))
+    must_be_last = {k for k, trip in zip(kind_of, trips, strict=True) if tolerates_disruption(trip.pod.pod)}
+    waves: list[Wave] = []
+    while left.any():
+        candidates = must_be_last or np.flatnonzero(left).tolist()
+        safe = {k for k in candidates if counting.is_safe(k, left + rivals)}
+        if not safe or len(waves) == MOST_WAVES:
+            return None
+        waves.append(Wave(tuple(trip for k, trip in zip(kind_of, trips, strict=True) if k in safe)))
+        left[list(safe)] = 0
+        must_be_last -= safe
+    return waves[::-1]
+
+
+def largest_safe_wave(counting: Counting, party: str, trips: Sequence[Trip], crowd: Floats, protected: Floats) -> Wave:
+    """As many of the largest pods as can go now, whatever becomes of the rest. It may be none.
+
+    `crowd` counts the pods that are already looking for a place, of which the `protected` must stay safe too.
+    """
+    ordered = sorted(trips, key=eviction_order)
+    ordered = [trip for trip in ordered if not tolerates_disruption(trip.pod.pod)] or ordered
+
+    def unsafe(count: int) -> bool:
+        wave = counting.board.count(party, (trip.pod for trip in ordered[:count]))
+        return not counting.all_safe(wave + protected, wave + crowd)
+
+    low, high, trial = 0, len(ordered), len(ordered)
+    while low < high:
+        low, high = (low, trial - 1) if unsafe(trial) else (trial, high)
+        trial = (low + high + 1) // 2
+    return Wave(tuple(ordered[:low]))
