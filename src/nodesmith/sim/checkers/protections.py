@@ -7,7 +7,7 @@ from nodesmith.api.duration import parse_time_limit
 from nodesmith.api.karpenter import DRIFTED, INITIALIZED, NodeClaim
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
-from nodesmith.api.taints import DISRUPTED_TAINT, among, tolerated
+from nodesmith.api.taints import DISRUPTED_TAINT, among, tolerated, undeclared_taints
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.history import LONG_AGO, STALE, Unit, node_is_protected
 from nodesmith.sim.checkers.moves import Move
@@ -44,6 +44,8 @@ class Protections(Checker):
     def deleted(self, unit: Unit) -> None:
         history, node = self.history, unit.node
         works = node and unit.used and unit.claim.status.is_true(INITIALIZED) and history.runs(unit)
+        if node and undeclared_taints(node.spec.taints, unit.claim.spec.all_taints):
+            works = works and any(pod.is_workload for pod in history.pods_on(node))
         pool = history.pool_of(unit)
         static = pool is not None and pool.spec.replicas is not None
         if works and not (unit.move or static or expired(unit.claim, history.now)):
