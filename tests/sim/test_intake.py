@@ -96,12 +96,16 @@ def test_pods_whose_nodes_are_not_in_the_dump_start_as_pending(tmp_path, dump):
     ("label", "value", "least", "most"),
     [(keys.INSTANCE_TYPE, "m99.large", 0.08, 0.14), (keys.CAPACITY_TYPE, "reserved", 0.096, 0.096)],
 )
-def test_an_offering_that_is_not_listed_is_priced_like_its_kin(tmp_path, dump, label, value, least, most):
+def test_an_offering_that_is_not_listed_is_priced_like_its_kin_and_is_no_drift(
+    tmp_path, dump, label, value, least, most
+):
     relabel = {"metadata": {"labels": {label: value}}}
-    outcome = run(
-        tmp_path, *(merged(b, relabel) if b["kind"] in ("Node", "NodeClaim") else b for b in dump), ec2=True, span="1s"
-    )
-    assert 3 * least - 1e-9 <= outcome.cost.before <= 3 * most + 1e-9
+    objects = [merged(body, relabel) if body["kind"] in ("Node", "NodeClaim") else body for body in dump]
+    anything = {"spec": {"template": {"spec": {"requirements": []}}}}
+    objects = [merged(body, anything) if body["kind"] == "NodePool" else body for body in objects]
+    outcome = run(tmp_path, *objects, ec2=True, span="2h")
+    assert all(least <= node.price <= most for node in outcome.nodes)
+    assert (len(outcome.nodes), outcome.timeline) == (3, [])
     assert warned(outcome, "is not in the catalogue, so it is priced like")
 
 
@@ -169,6 +173,12 @@ BOX = "spec:\n  containers:\n  - name: a\n  - name: b\n"
         (
             POD + BOX + "    resources:\n      requests: {memory: 1GB}",
             "10: Pod x: spec.containers[1].resources.requests",
+        ),
+        (POD + BOX + "    image: [a]", "9: Pod x: spec.containers[1].image: expected text"),
+        (POD + "  creationTimestamp: 2026-01-01T00:00:00\n" + BOX, "5: Pod x: metadata.creationTimestamp"),
+        (
+            "apiVersion: apps/v1\nkind: StatefulSet\nspec: {volumeClaimTemplates: [{metadata: data}]}",
+            "1: StatefulSet: its PersistentVolumeClaim: ",
         ),
         (POD + "spec: {}", "5: Pod x: spec.containers: required"),
         (POD.replace("x", "X") + BOX, "4: Pod X: metadata.name"),

@@ -153,6 +153,8 @@ def _check_containers(spec: Json, path: str) -> None:
     if not spec.get("containers"):
         raise ValueError(f"{path}.containers: required")
     for container in (*spec["containers"], *spec.get("initContainers", ())):
+        if not isinstance(container.get("image", ""), str):
+            raise ValueError(f"{path}.containers[{container.get('name')}].image: expected text")
         for side in ("requests", "limits"):
             try:
                 parse_resources(container.get("resources", {}).get(side, {}))

@@ -49,6 +49,8 @@ def test_other_columns_and_units_with_a_part_skipped(read):
         ("born,cpu,memory\n", "t.csv:1: there is no column start among born, cpu, memory"),
         ("start,cpu,cpu,memory\n", "two columns named cpu"),
         (HEADER, "no rows"),
+        (HEADER + "a,0,9,1,1Gi,0\nTotal,0,9,1,1Gi,0", "t.csv:3: this looks like a row of totals"),
+        ("start,cpu,memory\n# a comment\n#REF!,1,1Gi", "t.csv:3: column start"),
         (HEADER + "a,0,9,1,1Gi,0\nb,soon,9,1,1Gi,0", "t.csv:3: column start: 'soon' is not a time"),
         (HEADER + "a,01/02/2026,,1,1Gi,0", "not a time"),
         (HEADER + "a,9,5,1,1Gi,0", "ends (5) before it starts (9)"),

@@ -12,6 +12,8 @@ from nodesmith.api.karpenter import INITIALIZED, LAUNCHED, READY, REGISTERED, No
 from nodesmith.api.meta import ConditionedStatus, Json
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
+from nodesmith.files.documents import Step
+from nodesmith.files.faults import fault
 from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.documents import owner_reference
 from nodesmith.sim.intake.items import Item, Warn, of_kind, some
@@ -21,20 +23,33 @@ _OF_THE_NODE_ALONE = (keys.HOSTNAME, keys.REGISTERED, keys.INITIALIZED)
 
 
 def dump_time(items: Sequence[Item]) -> datetime | None:
-    """The last moment that the objects tell of."""
-    return max((moment.astimezone(UTC) for item in items for moment in _moments(item) if moment), default=None)
+    """The last moment that the objects tell of. Raises InputError."""
+    return max((moment for item in items for moment in _moments(item)), default=None)
 
 
-def _moments(item: Item) -> Iterator[datetime | None]:
-    yield item.view.metadata.creation_timestamp
-    status = getattr(item.view, "status", None)
-    if item.view.metadata.creation_timestamp and isinstance(status, ConditionedStatus):
-        yield from (condition.last_transition_time for condition in status.conditions)
-        for condition in item.manifest.body.get("status", {}).get("conditions", ()):
-            try:
-                yield msgspec.convert(condition.get("lastHeartbeatTime"), datetime)
-            except msgspec.ValidationError:
-                continue
+def read_time(value: object) -> datetime:
+    """Raises ValueError unless a clock could run on from it."""
+    moment = msgspec.convert(value, datetime)
+    if moment.tzinfo is None or not 1 < moment.year < 9000:
+        raise ValueError(f"{moment.isoformat()} needs a time zone, such as Z, and a year before 9000")
+    return moment.astimezone(UTC)
+
+
+def _moments(item: Item) -> Iterator[datetime]:
+    body = item.manifest.body
+    found: dict[tuple[Step, ...], object] = {}
+    if item.view.metadata.creation_timestamp:
+        found["metadata", "creationTimestamp"] = body["metadata"]["creationTimestamp"]
+        if isinstance(getattr(item.view, "status", None), ConditionedStatus):
+            for index, condition in enumerate(body.get("status", {}).get("conditions", ())):
+                for name in ("lastTransitionTime", "lastHeartbeatTime"):
+                    found["status", "conditions", index, name] = condition.get(name)
+    for path, value in found.items():
+        try:
+            if value:
+                yield read_time(value)
+        except ValueError as error:
+            raise fault(item.manifest, path, str(error)) from None
 
 
 def completed(items: Sequence[Item], laid_out: Collection[str], warn: Warn) -> list[Item]:

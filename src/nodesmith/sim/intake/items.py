@@ -57,7 +57,11 @@ class Item:
 
     def derived(self, kind: Kind[Object], body: Json) -> "Item":
         """An object that the input implies. Its faults are blamed on this one's place in the files."""
-        return _item(replace(self.manifest, body=body | {"apiVersion": kind.api_version, "kind": kind.name}), kind)
+        body = without_nulls(body) | {"apiVersion": kind.api_version, "kind": kind.name}
+        try:
+            return Item(replace(self.manifest, body=body), kind, view_of(kind, body))
+        except Refused as error:
+            raise fault(self.manifest, (), f"its {kind.name}: {complaint(error)}") from None
 
 
 def of_kind(items: Iterable[Item], kind: Kind[T]) -> Iterator[tuple[Item, T]]:

@@ -7,15 +7,16 @@ from pathlib import Path
 from random import Random
 
 from nodesmith.api import kinds
+from nodesmith.api.duration import format_time
 from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import Kind
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import read_manifests
 from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.intake.assumptions import assumed_items
-from nodesmith.sim.intake.dumps import claim_bare_nodes, completed, dump_time
+from nodesmith.sim.intake.dumps import claim_bare_nodes, completed, dump_time, read_time
 from nodesmith.sim.intake.items import Item, Warn, apply_items, class_kind_of, of_kind, select
-from nodesmith.sim.intake.stock import Stock, choose_stock, price_unlisted
+from nodesmith.sim.intake.stock import Stock, choose_stock
 from nodesmith.sim.loop import DEFAULT_START, VirtualClock
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied
@@ -46,7 +47,7 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
     class_kind = class_kind_of([*manifests, *(manifest for entry in entries for manifest in entry.manifests)])
     laid_out = list(named_nodes(scenario)) if scenario else []
     items = select(manifests, class_kind, warn)
-    start = (scenario and scenario.spec.start) or dump_time(items) or DEFAULT_START
+    start = _start(scenario, dump_time(items))
     items = completed(items, [name for name, _, _ in laid_out], warn)
     applied = {entry: select(entry.manifests, class_kind, warn) for entry in entries}
     everything = [*items, *(item for more in applied.values() for item in more)]
@@ -69,8 +70,19 @@ def build_cluster(setup: Setup, seed: int, scheduler: Mode, warn: Warn) -> SimCl
     claim_bare_nodes(cluster, warn)
     if setup.scenario:
         lay_out(cluster, setup.scenario)
-    price_unlisted(cluster.provider, warn)
     return cluster
+
+
+def _start(scenario: Scenario | None, dumped: datetime | None) -> datetime:
+    if scenario is None or scenario.spec.start is None:
+        return dumped or DEFAULT_START
+    try:
+        start = read_time(scenario.spec.start)
+    except ValueError as error:
+        raise scenario.place.at("start").fault(str(error)) from None
+    if dumped and start < dumped:
+        raise scenario.place.at("start").fault(f"it is before the dump's own time, {format_time(dumped)}")
+    return start
 
 
 def _startup_keys(setup: Setup) -> list[str]:

@@ -1,6 +1,5 @@
-"""Choosing the catalogue that suits an input, and pricing the nodes that it does not list."""
+"""Choosing the catalogue that suits an input."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,15 +7,13 @@ from pathlib import Path
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import NodePool
-from nodesmith.api.quantity import CPU, MEMORY
 from nodesmith.api.selectors import Requirement
 from nodesmith.cluster.catalogue import InstanceType, canonical
 from nodesmith.providers.aws import catalogue as ec2
 from nodesmith.providers.kwok import catalogue as kwok
-from nodesmith.sim.cloud import SimCloud
 from nodesmith.sim.intake.assumptions import pod_specs
 from nodesmith.sim.intake.items import Item, Warn, of_kind, some
-from nodesmith.sim.observer import Machine
+from nodesmith.sim.intake.unlisted import with_unlisted
 
 _AWS_ZONE = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9]+)[a-z]")
 _PROVIDERS_LABELS = (ec2.LABEL_PREFIX, kwok.LABEL_PREFIX, "topology.k8s.aws/")
@@ -28,10 +25,6 @@ class Stock:
     source: str
     """Where the prices come from, in words."""
     by_class: dict[str, Sequence[InstanceType]] = field(default_factory=dict)
-
-    @property
-    def zones(self) -> list[str]:
-        return sorted({offering.zone for type_ in self.types for offering in type_.offerings})
 
 
 def choose_stock(items: Sequence[Item], zones: Sequence[str], path: str | Path | None, warn: Warn) -> Stock:
@@ -45,7 +38,9 @@ def choose_stock(items: Sequence[Item], zones: Sequence[str], path: str | Path |
     sold = {key for type_ in stock.types for key in type_.labels}
     if unsold := some(r.key for r in _wishes(items) if r.key.startswith(_PROVIDERS_LABELS) and r.key not in sold):
         warn(f"the catalogue lacks these labels, so they narrow no choice of instance type: {unsold}")
-    return stock
+    windows = [item for item in items if item.view.metadata.labels.get(keys.OS) == "windows"]
+    by_class = {name: with_unlisted(types, windows, warn) for name, types in stock.by_class.items()}
+    return Stock(with_unlisted(stock.types, items, warn), stock.source, by_class)
 
 
 def _wishes(items: Sequence[Item]) -> Iterator[Requirement]:
@@ -104,39 +99,3 @@ def _zones(items: Sequence[Item], laid_out: Sequence[str]) -> list[str]:
         return sorted(chosen or ec2.DEFAULT_ZONES)
     nearby = {zone for zone in wished if zone.startswith(regions[0]) and _AWS_ZONE.fullmatch(zone)}
     return sorted(chosen | nearby | {regions[0] + letter for letter in "abc"})
-
-
-def price_unlisted(cloud: SimCloud, warn: Warn) -> None:
-    """Gives an estimate to each instance from a dump whose offering is not in the catalogue."""
-    listed = {type_.key(offering) for type_ in cloud.types for offering in type_.offerings}
-    estimates: dict[object, float] = {}
-    for machine in cloud.machines.values():
-        if (key := machine.offering) not in listed:
-            likeness = key.instance_type, key.capacity_type, *map(machine.instance.capacity.get, (CPU, MEMORY))
-            if likeness not in estimates:
-                estimates[likeness], model = _estimate(machine, cloud.types)
-                warn(
-                    f"{'/'.join(part or '?' for part in key)}, as on node {machine.node_name}, is not in the catalogue,"
-                    f" so it is priced like {model}, at ${estimates[likeness]:.4f} an hour"
-                )
-            machine.price = estimates[likeness]
-
-
-def _estimate(machine: Machine, types: Sequence[InstanceType]) -> tuple[float, str]:
-    """The price of the same type elsewhere, or else the middle one of the types nearest in size."""
-    size, key = machine.instance.capacity, machine.offering
-
-    def distance(type_: InstanceType) -> tuple[bool, bool, int]:
-        unlike = any(size.get(name, 0) != n for name, n in type_.capacity.items() if "/" in name) or any(
-            name.endswith("/gpu") and n and name not in type_.capacity for name, n in size.items()
-        )
-        ratios = (max(size.get(name, 0), 1) / type_.capacity[name] for name in (CPU, MEMORY))
-        return type_.name != key.instance_type, unlike, round(4 * sum(abs(math.log(ratio)) for ratio in ratios))
-
-    def price(type_: InstanceType) -> float:
-        alike = [offering.price for offering in type_.offerings if offering.capacity_type == key.capacity_type]
-        return min(alike, default=max(offering.price for offering in type_.offerings))
-
-    least = min(map(distance, types))
-    nearest = sorted((price(type_), type_.name) for type_ in types if distance(type_) == least)
-    return nearest[len(nearest) // 2]

@@ -184,7 +184,7 @@ class Step(Part, frozen=True):
 
 
 class Spec(Part, frozen=True):
-    start: Annotated[datetime, Meta(tz=True)] | None = None
+    start: datetime | None = None
     duration: Seconds | None = None
     world: World = World()
     nodes: tuple[LaidNode, ...] = ()

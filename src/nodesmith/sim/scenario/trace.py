@@ -64,7 +64,7 @@ def _records(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, str]
             line, cells = above + reader.line_num, [cell.strip() for cell in row]
             if any(cells[width:]):
                 raise InputError(f"{path}:{line}: the row has more cells than the header")
-            if any(cells) and not cells[0].startswith("#"):
+            if any(cells[1:]) or (cells and cells[0][:1] not in ("", "#")):  # neither blank nor a comment
                 yield line, {name: cells[place] if place < len(cells) else "" for name, place in places.items()}
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
@@ -108,6 +108,8 @@ def _pod(cells: Mapping[str, str], replay: Replay) -> tuple[TracedPod, bool]:
         except ValueError as error:
             raise ValueError(f"column {getattr(replay.columns, name) or name}: {error}") from None
 
+    if cells.get("name", "").lower() in ("total", "grand total", "sum"):
+        raise ValueError("this looks like a row of totals; remove it, or rename the pod")
     start, end = cell("start", _moment), cell("end", _moment, math.inf)
     if cells.get("end") and _is_timestamp(cells["end"]) != _is_timestamp(cells["start"]):
         raise ValueError("timestamps and offsets cannot be mixed in one trace")
