@@ -196,13 +196,13 @@ def test_the_cases_have_both_verdicts_and_every_reason(cases):
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (neighbour_rules, "spread_floor", lambda *_: 0),
+        (neighbour_rules, "spread_floor", lambda *_: 1),
         (needs.HostPort, "clashes_with", lambda port, other: port.port == other.port),
         (needs.PodMatch, "matches", lambda match, pod: needs.satisfied(match.labels or (), dict(pod.labels))),
         (requests, "is_sidecar", lambda _: True),
         (rules, "attach_refusal", lambda *_: None),
     ],
-    ids=["skew from zero", "ports by number", "no namespaces", "init summed", "no attach limit"],
+    ids=["no empty domain", "ports by number", "no namespaces", "init summed", "no attach limit"],
 )
 def test_a_broken_rule_is_caught(cases, monkeypatch, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)

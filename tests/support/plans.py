@@ -234,6 +234,8 @@ class Judge:
             stages[name] = [launched(claim, *choose(self._on_sale(launch))) for claim, launch in pairs]
         if any(_reserves(launch.pool) for launch in self.plan.launches):
             stages = {"created": self.claims}
+        if self.plan.unschedulable:  # a node in another domain may give those pods a place
+            stages.pop("fallen back", None)
         again = {stage: self.scenario.plan(claims).launches for stage, claims in stages.items()}
         return [f"{stage}: {[s.pod.name for s in launch.pods]}" for stage in again for launch in again[stage]]
 
