@@ -41,7 +41,7 @@ async def test_a_good_pool_gets_ready_and_is_then_left_alone():
         (type_, "True", 1) for type_ in ("ValidationSucceeded", "NodeClassReady", "Ready")
     }
     assert (status(bench).resources, status(bench).node_class_observed_generation) == (NOTHING, 1)
-    assert annotations(bench, NODE_POOL, "default") == stamp(HASH, "v3")
+    assert annotations(bench, NODE_POOL, "default") == stamp(HASH, "v3") | {keys.TAKEOVER: '{"version":1}'}
     assert [event["type"] for event in bench.events("Ready")] == ["Normal"]
     assert not any("spec" in write.body for write in bench.network.writes)
     bench.network.writes.clear()
@@ -109,7 +109,7 @@ async def test_a_template_edit_changes_the_pools_hash_and_not_its_claims():
     bench.add_claim("foreign", stamp("1", "v2"))
     bench.patch(NODE_POOL, "default", spec={"template": {"spec": {"expireAfter": "720h"}}})
     await bench.settle()
-    assert annotations(bench, NODE_POOL, "default") == stamp("12745407319442031341", "v3")
+    assert annotations(bench, NODE_POOL, "default").items() >= stamp("12745407319442031341", "v3").items()
     assert annotations(bench, NODE_CLAIM, "current") == stamp(HASH, "v3")
     assert annotations(bench, NODE_CLAIM, "foreign") == stamp("1", "v2")
 

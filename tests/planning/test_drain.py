@@ -77,7 +77,7 @@ def test_a_stopping_pod_holds_later_tiers_until_a_minute_past_its_grace_period()
     assert [(reason.code, reason.object) for reason in step.reasons] == [("PodStopping", "pod/default/slow")]
 
 
-@pytest.mark.parametrize(("value", "look_again"), [("true", None), ("15m", at(300))])
+@pytest.mark.parametrize(("value", "look_again"), [("true", at(600)), ("15m", at(300))])
 def test_do_not_disrupt_holds_later_tiers_but_not_its_own(value, look_again):
     step = next_step(DRAIN, [pod("held", protect=value), pod("free"), pod("daemon", owner="DaemonSet")], [], START)
     assert (names(step.evict), step.look_again) == (["free"], look_again)

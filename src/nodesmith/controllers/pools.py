@@ -20,6 +20,7 @@ from nodesmith.controllers.pool_usage import PoolUsage
 from nodesmith.controllers.queue import WorkQueue
 from nodesmith.kube.port import NotFound
 from nodesmith.planning.budgets import budget_warnings
+from nodesmith.planning.takeover import first_meeting
 
 WARN_AGAIN_AFTER = timedelta(minutes=30)  # the server keeps an event for an hour
 LONGEST_MESSAGE = 8000
@@ -69,12 +70,14 @@ class Pools:
             stamp = {keys.POOL_HASH: pool_hash(pool), keys.POOL_HASH_VERSION: HASH_VERSION}
         except ValueError:  # the conditions will say what is wrong
             return pool
-        if stamp.items() <= pool.metadata.annotations.items():
+        # In one patch, or after a kill our own hash would be taken for Karpenter's.
+        annotations = stamp | first_meeting(pool, self._ctx.clock.now())
+        if annotations.items() <= pool.metadata.annotations.items():
             return pool
         # The claims go first, so that a kill half-way leaves the pool's old version as a reminder.
         if pool.metadata.annotations.get(keys.POOL_HASH_VERSION) != HASH_VERSION:
             await self._migrate_claims(pool, stamp)
-        metadata = {"resourceVersion": pool.metadata.resource_version, "annotations": stamp}
+        metadata = {"resourceVersion": pool.metadata.resource_version, "annotations": annotations}
         return await self._ctx.api.patch(NODE_POOL, pool.name, {"metadata": metadata})
 
     async def _migrate_claims(self, pool: NodePool, stamp: dict[str, str]) -> None:

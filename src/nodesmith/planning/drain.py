@@ -4,12 +4,14 @@ from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from nodesmith.api.duration import format_duration
 from nodesmith.api.pods import Pod
+from nodesmith.api.pool_settings import FORCE, PoolSettings
 from nodesmith.api.reason import Reason
 from nodesmith.api.storage import VolumeAttachment
 from nodesmith.api.taints import DISRUPTED_TAINT, tolerated
 from nodesmith.api.workloads import PodDisruptionBudget
-from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal
+from nodesmith.planning.eviction import bypass_due, do_not_disrupt, may_bypass_pdb, pdb_refusal
 
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 OVERDUE_AFTER = timedelta(minutes=1)  # past its grace period, a pod's kubelet is taken to be dead
@@ -40,6 +42,9 @@ class Drain:
     """When the first pod that tolerates the disruption taint was told to go."""
     refusals: Mapping[str, Refusal] = field(default_factory=dict)
     """By pod UID."""
+    settings: PoolSettings = field(default_factory=PoolSettings)
+    progress_at: datetime | None = None
+    """When `work_left` last fell."""
 
 
 @dataclass
@@ -47,6 +52,10 @@ class DrainStep:
     evict: list[Pod] = field(default_factory=list)
     delete: list[tuple[Pod, int]] = field(default_factory=list)
     """Pods that the deadline forces out, each with its grace period in seconds."""
+    bypass: dict[str, list[Pod]] = field(default_factory=dict)
+    """Pods that the pool's settings let us delete despite their PDBs, by why."""
+    timed_out: str = ""
+    """How the drain has timed out, if it has."""
     held: list[Reason] = field(default_factory=list)
     """One for each pod whose turn has come and that may not go."""
     stopping: list[Pod] = field(default_factory=list)
@@ -55,12 +64,17 @@ class DrainStep:
 
     @property
     def done(self) -> bool:
-        return not (self.evict or self.delete or self.held or self.stopping)
+        return not (self.leaving or self.held or self.stopping)
+
+    @property
+    def leaving(self) -> list[Pod]:
+        """The pods that are told to go, in whichever way."""
+        return [*self.evict, *(pod for pod, _ in self.delete), *(pod for pods in self.bypass.values() for pod in pods)]
 
     @property
     def is_last_call(self) -> bool:
         """Whether a pod that may come straight back is told to go. Record `Drain.last_call` before acting."""
-        return any(tolerates_disruption(pod) for pod in (*self.evict, *(pod for pod, _ in self.delete)))
+        return any(map(tolerates_disruption, self.leaving))
 
     @property
     def reasons(self) -> list[Reason]:
@@ -84,7 +98,10 @@ def next_step(drain: Drain, pods: Iterable[Pod], pdbs: Collection[PodDisruptionB
     step = DrainStep()
     if drain.deadline and now >= drain.deadline + OVERDUE_AFTER:
         return step
-    awaited = [pod for pod in sorted(pods, key=lambda pod: pod.key) if _is_awaited(pod, drain, pdbs, now)]
+    awaited = [pod for pod in sorted(pods, key=lambda pod: pod.key) if _is_awaited(pod, drain, now)]
+    times_out_at = _times_out_at(drain, awaited)
+    step.timed_out = _timed_out(drain, awaited, stalled=now >= times_out_at)
+    awaited = [pod for pod in awaited if pod.deleting or _counts(step, pod, drain, pdbs, now)]
     turn = min(map(_tier, awaited), default=None)
     for pod in awaited:
         if (forced_at := _forced_at(pod, drain)) and drain.deadline and now >= forced_at:
@@ -98,8 +115,15 @@ def next_step(drain: Drain, pods: Iterable[Pod], pdbs: Collection[PodDisruptionB
             step.look_by(drain.deadline)
             _hold(step, _protection(pod, pdbs, now), otherwise_until=now + RECHECK_PDB_AFTER)
         elif _tier(pod) == turn:
-            _take_turn(step, pod, drain.refusals.get(pod.metadata.uid), pdbs, now)
+            _take_turn(step, pod, drain, pdbs, now)
+    if step.held and not step.timed_out:
+        step.look_by(times_out_at)
     return step
+
+
+def work_left(pods: Iterable[Pod], tainted_at: datetime) -> int:
+    """Falls when a pod starts to stop, and again when it has. Latecomers are left out: they could churn for ever."""
+    return sum(1 if pod.deleting else 2 for pod in pods if not (pod.finished or _is_latecomer(pod, tainted_at)))
 
 
 def awaited_attachments(attachments: Iterable[VolumeAttachment], in_use: Set[str]) -> list[VolumeAttachment]:
@@ -112,14 +136,46 @@ def _tier(pod: Pod) -> tuple[bool, bool, bool]:
     return pod.spec.priority_class_name in CRITICAL_CLASSES, pod.is_daemon, tolerates_disruption(pod)
 
 
-def _is_awaited(pod: Pod, drain: Drain, pdbs: Collection[PodDisruptionBudget], now: datetime) -> bool:
+def _is_awaited(pod: Pod, drain: Drain, now: datetime) -> bool:
     if pod.finished or pod.is_static or (pod.is_daemon and tolerates_disruption(pod)):
         return False
-    if overdue_at := _overdue_at(pod, drain):
-        return now < overdue_at
-    if _came_back(pod, drain):
-        return not (drain.deadline and now >= drain.deadline) and _protection(pod, pdbs, now) is not None
-    return True
+    overdue_at = _overdue_at(pod, drain)
+    return overdue_at is None or now < overdue_at
+
+
+def _counts(step: DrainStep, pod: Pod, drain: Drain, pdbs: Collection[PodDisruptionBudget], now: datetime) -> bool:
+    """A pod that came back is left to the end, unless something protects it."""
+    if not _came_back(pod, drain):
+        return True
+    if drain.deadline and now >= drain.deadline:
+        return False
+    return _protection(pod, () if _why_bypass(step, pod, drain.settings, now) else pdbs, now) is not None
+
+
+def _is_latecomer(pod: Pod, tainted_at: datetime) -> bool:
+    created = pod.metadata.creation_timestamp
+    return created is not None and created >= tainted_at + SCHEDULERS_KNOW_AFTER
+
+
+def _times_out_at(drain: Drain, awaited: Iterable[Pod]) -> datetime:
+    grace_ends = (pod.metadata.deletion_timestamp for pod in awaited if not _is_latecomer(pod, drain.tainted_at))
+    return max(filter(None, (drain.tainted_at, drain.progress_at, *grace_ends))) + drain.settings.drain_timeout
+
+
+def _timed_out(drain: Drain, awaited: Iterable[Pod], *, stalled: bool) -> str:
+    timeout, most = drain.settings.drain_timeout, drain.settings.max_eviction_attempts
+    refusals = (drain.refusals.get(pod.metadata.uid) for pod in awaited if not pod.deleting)
+    if most and any(refusal.attempts >= most for refusal in refusals if refusal):
+        return f"a pod's refusals have reached max-eviction-attempts, {most}"
+    return f"it has made no progress for its drain-timeout, {format_duration(timeout)}" if stalled else ""
+
+
+def _why_bypass(step: DrainStep, pod: Pod, settings: PoolSettings, now: datetime) -> str:
+    if may_bypass_pdb(pod, settings, now):
+        return "it has been unready for its nodepool's delete-unready-after"
+    if step.timed_out and settings.on_drain_timeout == FORCE:
+        return f"its nodepool's on-drain-timeout is {FORCE}, and the drain has timed out: {step.timed_out}"
+    return ""
 
 
 def _came_back(pod: Pod, drain: Drain) -> bool:
@@ -154,12 +210,15 @@ def _protection(pod: Pod, pdbs: Collection[PodDisruptionBudget], now: datetime) 
     return do_not_disrupt(pod, now) or pdb_refusal(pod, pdbs)
 
 
-def _take_turn(
-    step: DrainStep, pod: Pod, refusal: Refusal | None, pdbs: Collection[PodDisruptionBudget], now: datetime
-) -> None:
+def _take_turn(step: DrainStep, pod: Pod, drain: Drain, pdbs: Collection[PodDisruptionBudget], now: datetime) -> None:
+    refusal = drain.refusals.get(pod.metadata.uid)
     if protected := do_not_disrupt(pod, now):
         _hold(step, protected)
+    elif refusal and refusal.attempts and (why := _why_bypass(step, pod, drain.settings, now)):
+        step.bypass.setdefault(why, []).append(pod)
     elif refusal and now < refusal.retry_at:
+        if refusal.attempts:
+            step.look_by(bypass_due(pod, drain.settings))
         # The Eviction API decides. Our own reading of the PDBs only puts its answer into words.
         message = f"the eviction of pod {pod.key} was refused: {refusal.message}"
         _hold(step, pdb_refusal(pod, pdbs) or Reason("EvictionRefused", message, f"pod/{pod.key}"), refusal.retry_at)

@@ -10,11 +10,12 @@ from nodesmith.api.duration import format_time
 from nodesmith.api.kinds import PDB, POD
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
+from nodesmith.api.pool_settings import PoolSettings
 from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.writes import fetch
 from nodesmith.kube.port import ApiError, Conflict, EvictionBlocked, NotFound, Refused
-from nodesmith.planning.drain import Drain, DrainStep, Refusal, next_step
+from nodesmith.planning.drain import Drain, DrainStep, Refusal, next_step, work_left
 from nodesmith.planning.eviction import covering
 
 FIRST_RETRY = timedelta(seconds=1)
@@ -22,11 +23,12 @@ LONGEST_RETRY = timedelta(minutes=1)  # a change to the PDB brings the retry for
 
 
 class Drainer:
-    """Made once the node is tainted. All that it remembers may be lost at the cost of a few more requests."""
+    """Made once the node is tainted. All that it remembers may be lost at the cost of some requests and patience."""
 
     def __init__(self, ctx: Context, cause: str) -> None:
         self._ctx, self._cause = ctx, cause
-        self.tainted_at = ctx.clock.now()
+        self.tainted_at = self._progress_at = ctx.clock.now()
+        self._work_left = 0
         self.refusals: dict[str, Refusal] = {}
         """By pod UID, for the pods whose last eviction failed."""
         self._failures = Counter[str]()
@@ -36,14 +38,21 @@ class Drainer:
         )
         self._drained = ctx.metrics.counter("karpenter_pods_drained_total", "Pods drained from nodes.", ["reason"])
 
-    def plan(self, nodes: Iterable[Node], deadline: datetime | None, last_call: datetime | None) -> DrainStep:
-        store = self._ctx.store
+    def plan(
+        self, nodes: Iterable[Node], deadline: datetime | None, last_call: datetime | None, settings: PoolSettings
+    ) -> DrainStep:
+        store, now = self._ctx.store, self._ctx.clock.now()
         pods = [pod for node in nodes for pod in store.pods_on(node.name)]
-        drain = Drain(self.tainted_at, deadline, last_call, self.refusals)
-        return next_step(drain, pods, store.all(PDB), self._ctx.clock.now())
+        before, self._work_left = self._work_left, work_left(pods, self.tainted_at)
+        if self._work_left < before:
+            self._progress_at = now
+        drain = Drain(self.tainted_at, deadline, last_call, self.refusals, settings, self._progress_at)
+        return next_step(drain, pods, store.all(PDB), now)
 
     async def carry_out(self, step: DrainStep) -> None:
-        await _all_of([self.evict(step.evict), *(self._delete_by_deadline(pod, grace) for pod, grace in step.delete)])
+        by_deadline = (self._delete_by_deadline(pod, grace) for pod, grace in step.delete)
+        by_settings = (self.delete(pods, why) for why, pods in step.bypass.items())
+        await _all_of([self.evict(step.evict), *by_deadline, *by_settings])
 
     async def evict(self, pods: Iterable[Pod]) -> None:
         """Asks for all at once. A failure goes into `refusals`, and it is for the caller to await its `retry_at`."""
@@ -105,7 +114,7 @@ class Drainer:
 
 
 def _says_no(error: ApiError) -> bool:
-    return isinstance(error, EvictionBlocked) or (isinstance(error, Refused) and error.status != 429)
+    return isinstance(error, EvictionBlocked) or (isinstance(error, Refused) and error.status not in (401, 429))
 
 
 async def _all_of(requests: Iterable[Awaitable[None]]) -> None:

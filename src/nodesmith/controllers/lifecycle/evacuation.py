@@ -69,8 +69,9 @@ class Evacuation:
     async def _drain(self, claim: NodeClaim, nodes: list[Node], drainer: Drainer) -> datetime | Status:
         ctx, deadline, settled = self._ctx, termination_deadline(claim), drainer.tainted_at + STALE_BINDS_END_AFTER
         last_call = drain_record.last_call(claim)
-        step = drainer.plan(nodes, deadline, last_call)
-        if step.evict or step.delete:
+        settings = pool_settings(ctx.store.get(NODE_POOL, claim.pool_name))
+        step = drainer.plan(nodes, deadline, last_call, settings)
+        if step.leaving:
             if step.is_last_call and last_call is None:
                 await edit(ctx, NODE_CLAIM, claim, annotations=drain_record.with_last_call(ctx.clock.now()))
             await drainer.carry_out(step)
@@ -88,7 +89,7 @@ class Evacuation:
             return patience
         for node in nodes:  # the Pod watch may be behind, and a pod that it has not shown would die with the instance
             await ctx.api.pods_on(node.name)
-        return status if drainer.plan(nodes, deadline, last_call).done else ctx.clock.now()
+        return status if drainer.plan(nodes, deadline, last_call, settings).done else ctx.clock.now()
 
     async def _stamp_deadline(self, claim: NodeClaim, nodes: list[Node]) -> NodeClaim:
         ctx, deadline = self._ctx, termination_deadline(claim)
@@ -123,13 +124,15 @@ class Evacuation:
     async def _report(self, claim: NodeClaim, nodes: list[Node], step: DrainStep) -> None:
         reasons, now = step.reasons, self._ctx.clock.now()
         # A PDB's counts change with each of its pods, which is not worth a write on every node that it holds.
-        gist = [(reason.code, reason.object) for reason in reasons]
+        gist = step.timed_out, [(reason.code, reason.object) for reason in reasons]
         last_gist, reported_at = self._reported.get(claim.name, (None, now))
         if gist == last_gist and now < reported_at + REFRESH_DETAILS_EVERY:
             return
         message = "; ".join(reason.message for reason in reasons[:REASONS_SHOWN])
         if len(reasons) > REASONS_SHOWN:
             message += f"; and {len(reasons) - REASONS_SHOWN} more"
+        if step.timed_out and step.held:
+            message += f". The drain has timed out ({step.timed_out}), and waits: a deleted claim cannot roll back"
         status = Status(self._ctx, claim)
         status.conditions.set(DRAINED, UNKNOWN, "Draining", message)
         await status.save()
