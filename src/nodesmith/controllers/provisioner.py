@@ -3,22 +3,24 @@
 import asyncio
 from collections.abc import Iterable
 from datetime import timedelta
-from functools import partial
 
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
+from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
 from nodesmith.controllers.batch import Batch
 from nodesmith.controllers.claims import create_claim, new_claim_name, pool_is_unchanged
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.book import Book, Rollback
+from nodesmith.controllers.doubts import SCHEDULER_REFUSES
 from nodesmith.controllers.planner import Planner
 from nodesmith.kube.port import AlreadyExists, ApiError, Refused
 from nodesmith.planning.buying.diagnosis import NO_TYPES
 from nodesmith.planning.buying.launches import Launch
+from nodesmith.planning.doubt import OpenPlace, open_places
 from nodesmith.planning.provisioning import Provisioning, plan_provisioning
 
 RECHECK_SECONDS = 10.0
@@ -84,10 +86,7 @@ class Provisioner:
         ctx, loop = self._ctx, asyncio.get_running_loop()
         async with self._planner.turn:
             began = loop.time()
-            paused, moves = ctx.setbacks.paused_pools(), self._book.underway()
-            plan = await self._planner.ask(
-                partial(plan_provisioning, policy=ctx.settings.policy, paused=paused, moves=moves)
-            )
+            plan = await self._plan()
             ctx.metrics.histogram(
                 "karpenter_scheduler_scheduling_duration_seconds", "Time taken to plan a batch.", ["controller"]
             ).labels(CONTROLLER).observe(loop.time() - began)
@@ -102,6 +101,20 @@ class Provisioner:
         )
         self._report_places(places)
         self._report_refusals(plan)
+
+    async def _plan(self) -> Provisioning:
+        ctx = self._ctx
+        paused, moves = ctx.setbacks.paused_pools(), self._book.underway()
+
+        def planner(cluster: Cluster) -> tuple[Provisioning, list[OpenPlace]]:
+            plan = plan_provisioning(cluster, ctx.settings.policy, paused, moves)
+            return plan, open_places(cluster, plan)
+
+        plan, places = await self._planner.ask(planner)
+        if self._planner.doubts.observe(places):
+            self._planner.revision += 1
+            self._batch.trigger()
+        return plan
 
     async def _launch(self, launch: Launch) -> str:
         """Returns the claim's name, or nothing if none was made."""
@@ -139,7 +152,8 @@ class Provisioner:
         ctx = self._ctx
         for item in plan.unschedulable:
             message = "; ".join(why.message for why in item.reasons)
-            if ctx.events.warning(kinds.POD, item.pod, "FailedScheduling", f"No node can be launched: {message}"):
+            gist = "No node is launched" if item.reasons[0].code == SCHEDULER_REFUSES else "No node can be launched"
+            if ctx.events.warning(kinds.POD, item.pod, "FailedScheduling", f"{gist}: {message}"):
                 meta = item.pod.metadata
                 ctx.log.info(
                     "could not schedule pod", Pod={"name": meta.name, "namespace": meta.namespace}, why=message

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Literal
 
-from nodesmith.api import kinds
+from nodesmith.api import keys, kinds
 from nodesmith.api.pods import Pod
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState, PodState
@@ -23,6 +23,9 @@ from nodesmith.sim.world import World
 
 Mode = Literal["default", "most-allocated", "adversary", "heedless"]
 """An adversary takes pods in any order to any legal node. Unless it is heedless, it avoids PreferNoSchedule taints."""
+
+REFUSED_FOR = keys.OWN_PREFIX + "refused-for"
+"""On a pod: a complaint that every otherwise suitable node makes, as from a plugin that planners know nothing of."""
 
 _ADVERSARIES = ("adversary", "heedless")
 _ALWAYS_SCORED = 100
@@ -49,30 +52,33 @@ class Scheduler:
             self._nominated.setdefault(name, {})[new.key] = None
 
     def _work(self) -> None:
-        keys = self.queue.take()
+        taken = self.queue.take()
         if self._mode in _ADVERSARIES:
-            self._world.random.shuffle(keys)
+            self._world.random.shuffle(taken)
         self._hopeless.clear()
-        for key in keys:
+        for key in taken:
             self._view.catch_up()
             self._schedule(self._server.all(kinds.POD)[key], self._model.pods.all[key])
 
     def _schedule(self, pod: Pod, state: PodState) -> None:
         nominee = self._model.nodes.get(pod.status.nominated_node_name)
-        likeness = state.cls, state.volumes, pod.spec.priority, pod.spec.preemption_policy, nominee and pod.key
+        veto = pod.metadata.annotations.get(REFUSED_FOR)
+        likeness = state.cls, state.volumes, pod.spec.priority, pod.spec.preemption_policy, nominee and pod.key, veto
         if (message := self._hopeless.get(likeness)) is not None:
             self._refuse(pod, state, message, "")
             return
-        if nominee and self._fits(state, nominee):
+        if nominee and not veto and self._fits(state, nominee):
             self._bind(pod, nominee)
             return
         scores, refusals = self._filter(state)
-        if scores:
+        if veto:
+            refusals += [veto] * len(scores)
+        elif scores:
             self._bind(pod, self._choose(state, scores))
             return
         counts = ", ".join(f"{count} {code}" for code, count in sorted(Counter(refusals).items()))
         message = f"0/{len(self._model.nodes)} nodes are available: {counts or 'there is none to try'}."
-        if nomination := self._preempt(pod, state, nominee):
+        if nomination := "" if veto else self._preempt(pod, state, nominee):
             self._hopeless.clear()
         else:
             self._hopeless[likeness] = message
