@@ -89,6 +89,14 @@ def test_flags_and_their_twins_reach_the_settings(options_of):
     assert (options.qps, options.burst) == (7, 300)
 
 
+def test_the_spot_gate_and_the_switch_for_gauges_take_effect(options_of):
+    usual = options_of().settings
+    assert (usual.policy.spot_to_spot, usual.object_gauges) == (False, True)
+    options = options_of("--disable-cluster-state-observability", FEATURE_GATES="SpotToSpotConsolidation=true")
+    assert (options.settings.policy.spot_to_spot, options.settings.object_gauges) == (True, False)
+    assert options.without_effect == {}
+
+
 def test_only_settings_that_would_matter_are_reported_as_having_no_effect(options_of):
     usual = "ReservedCapacity=true, SpotToSpotConsolidation=false,"
     assert options_of("--memory-limit", "-1", FEATURE_GATES=usual, KARPENTER_SERVICE="k").without_effect == {}

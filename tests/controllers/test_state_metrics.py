@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL, POD
+from nodesmith.controllers.settings import Settings
 from nodesmith.controllers.state_metrics import register_state_metrics
 from nodesmith.sim.observer import USER
 from tests.support.bench import Bench, virtual
@@ -10,7 +13,7 @@ from tests.support.manifests import GIB, node_class, pod, pool
 
 
 def scrape(bench, name, /, **labels):
-    families = text_string_to_metric_families(generate_latest(bench.ctx.metrics.registry).decode())
+    families = text_string_to_metric_families(generate_latest(bench.ctx.metrics.snapshot()).decode())
     samples = [sample for family in families for sample in family.samples if sample.name == name]
     return [sample.value for sample in samples if labels.items() <= sample.labels.items()]
 
@@ -99,3 +102,26 @@ async def test_a_start_is_counted_once_and_only_if_the_pod_was_seen_waiting():
     assert scrape(bench, "karpenter_pods_startup_duration_seconds_sum") == [20]
     assert scrape(bench, "karpenter_pods_startup_duration_seconds_count") == [1]
     assert scrape(bench, "karpenter_pods_unstarted_time_seconds") == []
+
+
+@virtual
+async def test_a_snapshot_is_untouched_by_later_changes():
+    bench = watched()
+    bench.add(pod("early"))
+    await bench.settle()
+    snapshot = bench.ctx.metrics.snapshot()
+    bench.add(pod("late"))
+    await bench.settle()
+    text = generate_latest(snapshot).decode()
+    assert ('name="early"' in text, 'name="late"' in text) == (True, False)
+    assert scrape(bench, "karpenter_pods_state") == [1, 1]
+
+
+@virtual
+async def test_the_gauges_of_single_objects_can_be_turned_off():
+    bench = Bench()
+    register_state_metrics(replace(bench.ctx, settings=Settings(object_gauges=False)))
+    bench.add(node_class(), pool("solo", limits={"cpu": "1"}), pod("solo"))
+    await bench.settle()
+    assert b"solo" not in generate_latest(bench.ctx.metrics.snapshot())
+    assert scrape(bench, "karpenter_cluster_state_node_count") == [0]

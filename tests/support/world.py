@@ -245,7 +245,7 @@ class World:
 
     def metric(self, name, **labels):
         """The sum of the running operator's samples that have these labels."""
-        samples = (sample for family in self.context.metrics.registry.collect() for sample in family.samples)
+        samples = (sample for family in self.context.metrics.snapshot().collect() for sample in family.samples)
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def _spawn(self, coroutine):

@@ -1,5 +1,6 @@
 """The controller's two ports: metrics on one, probes on the other."""
 
+import asyncio
 import errno
 import os
 from collections.abc import AsyncIterator, Callable
@@ -24,7 +25,8 @@ def metrics_app(metrics: Metrics) -> web.Application:
 
     async def scrape(_: web.Request) -> web.Response:
         encode, content_type = choose_encoder("text/plain")
-        return web.Response(body=encode(metrics.registry), headers={"Content-Type": content_type})
+        body = await asyncio.to_thread(encode, metrics.snapshot())
+        return web.Response(body=body, headers={"Content-Type": content_type})
 
     app = web.Application()
     app.router.add_get("/metrics", scrape)

@@ -23,14 +23,14 @@ CatalogueOption = Annotated[
 # Accepted, with nothing behind them: the value that asks for nothing, and what happens instead.
 _WITHOUT_EFFECT: dict[str, tuple[object, str]] = {
     "disable_controller_warmup": (True, "a standby reads the cluster only once it leads"),
-    "disable_cluster_state_observability": (False, "all metrics are served"),
     "enable_profiling": (False, "there is no /debug/pprof"),
     "memory_limit": (-1, "it tunes Go's garbage collector"),
     "cpu_requests": (1000, "planning uses one thread"),
     "scheduler_config": ("", "default spread constraints are not applied"),
 }
+_SPOT_TO_SPOT = "SpotToSpotConsolidation"
 _GATE_DEFAULTS = {"ReservedCapacity": True} | dict.fromkeys(
-    ("NodeRepair", "SpotToSpotConsolidation", "NodeOverlay", "StaticCapacity", "CapacityBuffer"), False
+    ("NodeRepair", "NodeOverlay", "StaticCapacity", "CapacityBuffer"), False
 )
 
 
@@ -61,7 +61,7 @@ def run(
         str, _policy("min-values-policy", "Whether a pool's minValues must be met.", "Strict", "BestEffort")
     ] = "Strict",
     ignore_dra_requests: Annotated[int, switch("ignore-dra-requests", "Buy nothing for pods with DRA claims.")] = True,
-    feature_gates: Annotated[Gates, flag("feature-gates", "Such as NodeRepair=false.", "LIST", gates)] = "",  # type: ignore[assignment]
+    feature_gates: Annotated[Gates, flag("feature-gates", f"Such as {_SPOT_TO_SPOT}=true.", "LIST", gates)] = "",  # type: ignore[assignment]
     disable_leader_election: Annotated[int, switch("disable-leader-election", "Act without the Lease.")] = False,
     lease_name: Annotated[str, flag("leader-election-name", "The Lease.", "NAME")] = "karpenter-leader-election",
     lease_namespace: Annotated[
@@ -81,7 +81,7 @@ def run(
     ] = "stderr",
     disable_controller_warmup: Annotated[int, switch("disable-controller-warmup", "", hidden=True)] = True,
     disable_cluster_state_observability: Annotated[
-        int, switch("disable-cluster-state-observability", "", hidden=True)
+        int, switch("disable-cluster-state-observability", "Serve no gauges for single pods, nodes, claims and pools.")
     ] = False,
     enable_profiling: Annotated[int, switch("enable-profiling", "", hidden=True)] = False,
     memory_limit: Annotated[int, flag("memory-limit", "", "BYTES", hidden=True)] = -1,
@@ -109,6 +109,7 @@ def run(
         respect_preferences=preference_policy == "Respect",
         strict_min_values=min_values_policy == "Strict",
         ignore_dra_requests=bool(ignore_dra_requests),
+        spot_to_spot=feature_gates.get(_SPOT_TO_SPOT, False),
     )
     options = service.Options(
         kubeconfig=kubeconfig,
@@ -116,7 +117,12 @@ def run(
         qps=qps,
         burst=burst,
         types=read_catalogue(catalogue) if catalogue else builtin_types(),
-        settings=Settings(batch_idle=batch_idle, batch_max=batch_max, policy=policy),
+        settings=Settings(
+            batch_idle=batch_idle,
+            batch_max=batch_max,
+            policy=policy,
+            object_gauges=not disable_cluster_state_observability,
+        ),
         lease=None if disable_leader_election else service.lease_choice(lease_namespace, lease_name),
         bind_address=bind_address,
         metrics_port=metrics_port,
@@ -132,6 +138,6 @@ def _without_effect(values: Mapping[str, object], feature_gates: Gates) -> Itera
         if values[name] != neutral:
             yield f"--{name.replace('_', '-')}", instead
     for gate, on in feature_gates.items():
-        if on != _GATE_DEFAULTS.get(gate):
+        if gate != _SPOT_TO_SPOT and on != _GATE_DEFAULTS.get(gate):
             why = "this gate is not built" if gate in _GATE_DEFAULTS else "there is no such gate"
             yield f"--feature-gates {gate}={str(on).lower()}", why

@@ -148,7 +148,7 @@ def _operator(
     clock = SystemClock()
     return Operator(
         api=api,
-        provider=KwokProvider(api, clock, options.types),
+        provider=KwokProvider(api, clock, options.types, log),
         clock=clock,
         random=Random(),
         settings=options.settings,

@@ -1,13 +1,25 @@
 """Prometheus instruments under Karpenter's names, created on first use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, Summary
 
 Instrument = TypeVar("Instrument", Counter, Gauge, Histogram, Summary)
 
 SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """It may be collected once, on any thread."""
+
+    parts: Sequence[Iterable[Metric]]
+
+    def collect(self) -> Iterator[Metric]:
+        for part in self.parts:
+            yield from part
 
 
 class Metrics:
@@ -15,7 +27,13 @@ class Metrics:
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        self.sources: list[Callable[[], Iterable[Metric]]] = []
+        """Gauges of state. A call copies the state, quickly. Iterating does the work, from that copy alone."""
         self._instruments: dict[str, Any] = {}
+
+    def snapshot(self) -> Snapshot:
+        """Call it on the event loop's thread, which is the one that changes the state."""
+        return Snapshot([self.registry.collect(), *(source() for source in self.sources)])
 
     def counter(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Counter:
         return self._once(name, lambda: Counter(name, meaning, labels, registry=self.registry))

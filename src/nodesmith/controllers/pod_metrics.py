@@ -1,12 +1,14 @@
 """Metrics on pods: their state at each scrape, and how long they take to be bound and to start."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
+from typing import NamedTuple
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from nodesmith.api import keys
-from nodesmith.api.kinds import NODE, POD
+from nodesmith.api.kinds import POD
+from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.controllers.context import Context
 
@@ -19,6 +21,12 @@ _FROM_NODE = {
 }
 _IDENTITY = ("name", "namespace")
 _STATE_LABELS = (*_IDENTITY, "owner", "phase", "ready", "scheduled", "node", "managed", *_FROM_NODE)
+
+
+class Host(NamedTuple):
+    node: Node
+    managed: bool
+    pods: list[Pod]
 
 
 def flag(value: object) -> str:
@@ -38,19 +46,8 @@ class PodMetrics:
         )
         ctx.store.subscribe(POD, self._pod_changed)
 
-    def collect(self) -> Iterator[Metric]:
-        yield self._states()
-        unstarted = GaugeMetricFamily(
-            "karpenter_pods_unstarted_time_seconds", "The age of a pod that has yet to be ready.", labels=_IDENTITY
-        )
-        unbound = GaugeMetricFamily(
-            "karpenter_pods_unbound_time_seconds", "The age of a pod that has no node.", labels=_IDENTITY
-        )
-        now = self._ctx.clock.now()
-        for pod in self._starting.values():
-            for family in (unstarted,) if pod.spec.node_name else (unstarted, unbound):
-                family.add_metric((pod.name, pod.metadata.namespace), _age(pod, now))
-        yield from (unstarted, unbound)
+    def starting(self) -> list[Pod]:
+        return list(self._starting.values())
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         waiting = self._starting.pop(old.key, None) if old else None
@@ -70,21 +67,33 @@ class PodMetrics:
         since = condition.last_transition_time if condition and condition.status == "True" else None
         return _age(pod, since or self._ctx.clock.now())
 
-    def _states(self) -> Metric:
-        family = GaugeMetricFamily("karpenter_pods_state", "1 for each pod, with its state.", labels=_STATE_LABELS)
-        places: dict[str, tuple[str, ...]] = {}
-        for pod in self._ctx.store.all(POD):
-            if (node_name := pod.spec.node_name) not in places:
-                places[node_name] = self._place(node_name)
-            state = (pod.name, pod.metadata.namespace, _owner_path(pod), pod.status.phase, flag(pod.ready))
-            family.add_metric(state + places[node_name], 1)
-        return family
 
-    def _place(self, node_name: str) -> tuple[str, ...]:
-        node = self._ctx.store.get(NODE, node_name)
-        labels = node.metadata.labels if node else {}
-        managed = node and self._ctx.store.claim_of(node)
-        return (flag(node_name), node_name, flag(managed), *(labels.get(key, "") for key in _FROM_NODE.values()))
+def pod_waits(starting: Iterable[Pod], now: datetime) -> Iterator[Metric]:
+    unstarted = GaugeMetricFamily(
+        "karpenter_pods_unstarted_time_seconds", "The age of a pod that has yet to be ready.", labels=_IDENTITY
+    )
+    unbound = GaugeMetricFamily(
+        "karpenter_pods_unbound_time_seconds", "The age of a pod that has no node.", labels=_IDENTITY
+    )
+    for pod in starting:
+        for family in (unstarted,) if pod.spec.node_name else (unstarted, unbound):
+            family.add_metric((pod.name, pod.metadata.namespace), _age(pod, now))
+    yield from (unstarted, unbound)
+
+
+def pod_states(pods: Iterable[Pod], hosts: Iterable[Host]) -> Metric:
+    family = GaugeMetricFamily("karpenter_pods_state", "1 for each pod, with its state.", labels=_STATE_LABELS)
+    places = {host.node.name: _place(host.managed, host.node.metadata.labels) for host in hosts}
+    nowhere = _place(False, {})
+    for pod in pods:
+        state = (pod.name, pod.metadata.namespace, _owner_path(pod), pod.status.phase, flag(pod.ready))
+        node_name = pod.spec.node_name
+        family.add_metric((*state, flag(node_name), node_name, *places.get(node_name, nowhere)), 1)
+    return family
+
+
+def _place(managed: bool, labels: Mapping[str, str]) -> tuple[str, ...]:
+    return (flag(managed), *(labels.get(key, "") for key in _FROM_NODE.values()))
 
 
 def _age(pod: Pod, moment: datetime) -> float:

@@ -11,3 +11,5 @@ class Settings:
     batch_idle: timedelta = timedelta(seconds=1)
     batch_max: timedelta = timedelta(seconds=10)
     policy: Policy = field(default_factory=Policy)
+    object_gauges: bool = True
+    """Whether each pod, node, claim and pool has its own gauges."""

@@ -9,12 +9,13 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from nodesmith.api import keys
 from nodesmith.api.karpenter import NodeClaim, NodePool
-from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL
+from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD
 from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
 from nodesmith.api.quantity import CPU, Quantity, Resources, add_resources, parse_quantity
 from nodesmith.cluster.requests import pod_limits, pod_requests
 from nodesmith.controllers.context import Context
-from nodesmith.controllers.pod_metrics import PodMetrics, flag
+from nodesmith.controllers.pod_metrics import Host, PodMetrics, flag, pod_states, pod_waits
 
 ALLOCATABLE = "karpenter_nodes_allocatable"
 OVERHEAD = "karpenter_nodes_system_overhead"
@@ -35,86 +36,100 @@ _RESOURCE = "resource_type"
 
 
 def register_state_metrics(ctx: Context) -> None:
-    """The registry must then be scraped on the event loop's thread, which is the one that changes the store."""
-    ctx.metrics.registry.register(_StateMetrics(ctx))
-    ctx.metrics.registry.register(PodMetrics(ctx))
+    pods = PodMetrics(ctx)
+    ctx.metrics.sources.append(_ClusterGauges(ctx).read)
+    if ctx.settings.object_gauges:
+        ctx.metrics.sources.append(lambda: _object_gauges(ctx, pods))
 
 
-class _StateMetrics:
+class _ClusterGauges:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._unsynced_since: datetime | None = None
 
-    def collect(self) -> Iterator[Metric]:
-        ctx, now = self._ctx, self._ctx.clock.now()
-        pools = [pool for pool in ctx.store.all(NODE_POOL) if ctx.manages(pool)]
-        claims = [claim for claim in ctx.store.all(NODE_CLAIM) if ctx.manages(claim)]
-        yield from self._cluster(claims, now)
-        yield from self._nodes(now)
+    def read(self) -> list[Metric]:
+        ctx, store, now = self._ctx, self._ctx.store, self._ctx.clock.now()
+        launched = (claim for claim in store.all(NODE_CLAIM) if claim.status.provider_id and ctx.manages(claim))
+        booting = sum(1 for claim in launched if not store.nodes_of(claim))
+        self._unsynced_since = None if store.current else self._unsynced_since or now
+        return [
+            GaugeMetricFamily(
+                "karpenter_cluster_state_node_count",
+                "Nodes, and launched claims that have none yet.",
+                len(store.all(NODE)) + booting,
+            ),
+            GaugeMetricFamily("karpenter_cluster_state_synced", "1 while every watch is up.", store.current),
+            GaugeMetricFamily(
+                "karpenter_cluster_state_unsynced_time_seconds",
+                "For how long scrapes have found a watch down.",
+                (now - (self._unsynced_since or now)).total_seconds(),
+            ),
+        ]
+
+
+def _object_gauges(ctx: Context, pod_metrics: PodMetrics) -> Iterator[Metric]:
+    """The objects are immutable, so lists of them are a snapshot."""
+    store, now, label_keys = ctx.store, ctx.clock.now(), _node_label_keys(ctx)
+    pools = [pool for pool in store.all(NODE_POOL) if ctx.manages(pool)]
+    claims = [claim for claim in store.all(NODE_CLAIM) if ctx.manages(claim)]
+    hosts = [Host(node, store.claim_of(node) is not None, store.pods_on(node.name)) for node in store.all(NODE)]
+    pods, starting = list(store.all(POD)), pod_metrics.starting()
+
+    def families() -> Iterator[Metric]:
+        yield from _nodes(hosts, label_keys, now)
         yield from _pools(pools)
         yield _conditions("operator_nodepool_status_condition_count", pools)
         yield _conditions("operator_nodeclaim_status_condition_count", claims)
-        yield _conditions("operator_node_status_condition_count", ctx.store.all(NODE))
+        yield _conditions("operator_node_status_condition_count", (host.node for host in hosts))
+        yield pod_states(pods, hosts)
+        yield from pod_waits(starting, now)
 
-    def _cluster(self, claims: Iterable[NodeClaim], now: datetime) -> Iterator[Metric]:
-        store = self._ctx.store
-        booting = sum(1 for claim in claims if claim.status.provider_id and not store.nodes_of(claim))
-        self._unsynced_since = None if store.current else self._unsynced_since or now
-        yield GaugeMetricFamily(
-            "karpenter_cluster_state_node_count",
-            "Nodes, and launched claims that have none yet.",
-            len(store.all(NODE)) + booting,
-        )
-        yield GaugeMetricFamily("karpenter_cluster_state_synced", "1 while every watch is up.", store.current)
-        yield GaugeMetricFamily(
-            "karpenter_cluster_state_unsynced_time_seconds",
-            "For how long scrapes have found a watch down.",
-            (now - (self._unsynced_since or now)).total_seconds(),
-        )
+    return families()
 
-    def _nodes(self, now: datetime) -> Iterator[Metric]:
-        label_keys = self._node_label_keys()
-        names = (*_NODE_IDENTITY, *label_keys)
-        families = {n: GaugeMetricFamily(n, about, labels=(*names, _RESOURCE)) for n, about in _NODE_AMOUNTS.items()}
-        ages = GaugeMetricFamily("karpenter_nodes_current_lifetime_seconds", "The node's age.", labels=names)
-        allocatable: Resources = {}
-        requested: Resources = {}
-        for node in self._ctx.store.all(NODE):
-            identity = (node.name, node.status.phase, flag(self._ctx.store.claim_of(node)))
-            labels = (*identity, *(node.metadata.labels.get(key, "") for key in label_keys.values()))
-            ages.add_metric(labels, (now - (node.metadata.creation_timestamp or now)).total_seconds())
-            amounts = self._amounts(node)
-            for name, resources in amounts.items():
-                _add_amounts(families[name], labels, resources)
-            add_resources(allocatable, amounts[ALLOCATABLE])
-            add_resources(requested, amounts[POD_REQUESTS])
-        yield from (*families.values(), ages, _utilization(requested, allocatable))
 
-    def _amounts(self, node: Node) -> dict[str, Resources]:
-        amounts: dict[str, Resources] = {name: {} for name in _NODE_AMOUNTS}
-        amounts[ALLOCATABLE], amounts[OVERHEAD] = _readable(node.status.allocatable), _readable(node.status.capacity)
-        add_resources(amounts[OVERHEAD], amounts[ALLOCATABLE], times=-1)
-        for pod in self._ctx.store.pods_on(node.name):
-            if pod.finished:
-                continue
-            with suppress(ValueError):
-                requests, limits = pod_requests(pod.spec, pod.status), pod_limits(pod.spec)
-                add_resources(amounts[POD_REQUESTS], requests)
-                add_resources(amounts[POD_LIMITS], limits)
-                if pod.is_daemon:
-                    add_resources(amounts[DAEMON_REQUESTS], requests)
-                    add_resources(amounts[DAEMON_LIMITS], limits)
-        return amounts
+def _nodes(hosts: Iterable[Host], label_keys: Mapping[str, str], now: datetime) -> Iterator[Metric]:
+    names = (*_NODE_IDENTITY, *label_keys)
+    families = {n: GaugeMetricFamily(n, about, labels=(*names, _RESOURCE)) for n, about in _NODE_AMOUNTS.items()}
+    ages = GaugeMetricFamily("karpenter_nodes_current_lifetime_seconds", "The node's age.", labels=names)
+    allocatable: Resources = {}
+    requested: Resources = {}
+    for node, managed, pods in hosts:
+        identity = (node.name, node.status.phase, flag(managed))
+        labels = (*identity, *(node.metadata.labels.get(key, "") for key in label_keys.values()))
+        ages.add_metric(labels, (now - (node.metadata.creation_timestamp or now)).total_seconds())
+        amounts = _amounts(node, pods)
+        for name, resources in amounts.items():
+            _add_amounts(families[name], labels, resources)
+        add_resources(allocatable, amounts[ALLOCATABLE])
+        add_resources(requested, amounts[POD_REQUESTS])
+    yield from (*families.values(), ages, _utilization(requested, allocatable))
 
-    def _node_label_keys(self) -> dict[str, str]:
-        """The well-known labels and the provider's own, each under its name in a metric."""
-        provider = self._ctx.provider
-        classes = self._ctx.store.all(provider.class_kind)
-        sold = {key for node_class in classes for type_ in provider.instance_types(node_class) for key in type_.labels}
-        by_name: dict[str, str] = {}
-        for key in (*sorted(keys.WELL_KNOWN_LABELS), *sorted(sold)):
-            by_name.setdefault(re.sub(r"\W", "_", key.rpartition("/")[2].lower()), key)
-        return by_name
+
+def _amounts(node: Node, pods: Iterable[Pod]) -> dict[str, Resources]:
+    amounts: dict[str, Resources] = {name: {} for name in _NODE_AMOUNTS}
+    amounts[ALLOCATABLE], amounts[OVERHEAD] = _readable(node.status.allocatable), _readable(node.status.capacity)
+    add_resources(amounts[OVERHEAD], amounts[ALLOCATABLE], times=-1)
+    for pod in pods:
+        if pod.finished:
+            continue
+        with suppress(ValueError):
+            requests, limits = pod_requests(pod.spec, pod.status), pod_limits(pod.spec)
+            add_resources(amounts[POD_REQUESTS], requests)
+            add_resources(amounts[POD_LIMITS], limits)
+            if pod.is_daemon:
+                add_resources(amounts[DAEMON_REQUESTS], requests)
+                add_resources(amounts[DAEMON_LIMITS], limits)
+    return amounts
+
+
+def _node_label_keys(ctx: Context) -> dict[str, str]:
+    """The well-known labels and the provider's own, each under its name in a metric."""
+    classes = ctx.store.all(ctx.provider.class_kind)
+    sold = {key for node_class in classes for type_ in ctx.provider.instance_types(node_class) for key in type_.labels}
+    by_name: dict[str, str] = {}
+    for key in (*sorted(keys.WELL_KNOWN_LABELS), *sorted(sold)):
+        by_name.setdefault(re.sub(r"\W", "_", key.rpartition("/")[2].lower()), key)
+    return by_name
 
 
 def _pools(pools: Iterable[NodePool]) -> Iterator[Metric]:
