@@ -1,7 +1,7 @@
 """Remembers the pending pods whose places the scheduler has disproved. A restart gives each of them one more try."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -35,7 +35,12 @@ class Doubts:
         self._ctx = ctx
         self._records: dict[str, _Record] = {}  # by pod UID
         self._reasons: dict[str, Reason] = {}
+        self._listeners: list[Callable[[], None]] = []
         ctx.store.subscribe(POD, self._on_pod)
+
+    def subscribe(self, listener: Callable[[], None]) -> None:
+        """Calls the listener whenever a place is disproved, which no change in the store tells of."""
+        self._listeners.append(listener)
 
     def current(self) -> dict[str, Reason]:
         """By UID, the pods that are no demand for now."""
@@ -49,8 +54,8 @@ class Doubts:
                 del self._reasons[uid]
         return dict(self._reasons)
 
-    def observe(self, places: Iterable[OpenPlace]) -> bool:
-        """Takes in all the open places of one plan, and says whether any is now disproved."""
+    def observe(self, places: Iterable[OpenPlace]) -> None:
+        """Takes in all the open places of one plan."""
         now, known = self._ctx.clock.now(), len(self._reasons)
         open_now = {place.pod.metadata.uid: place for place in places if self._still_waits(place.pod)}
         for uid, record in self._records.items():
@@ -66,7 +71,9 @@ class Doubts:
                 record.backoff = min(GROWTH * record.backoff or FIRST_BACKOFF, LONGEST_BACKOFF)
                 record.refused_for, record.seen_at = timedelta(0), None
                 self._reasons[uid] = _reason(place, now + record.backoff)
-        return len(self._reasons) > known
+        if len(self._reasons) > known:
+            for listener in self._listeners:
+                listener()
 
     def _on_pod(self, old: Pod | None, _: Pod | None) -> None:
         if old and old.metadata.uid in self._records and not self._still_waits(old):

@@ -19,7 +19,7 @@ class Planner:
         self.turn = asyncio.Lock()
         """Held from a plan until its claims are written, so that no other plan spends the same room or limit."""
         self.revision = 0
-        """Rises with every change in the store, and with every place that the scheduler disproves."""
+        """Rises with every change in the store."""
         self.doubts = Doubts(ctx)
         self._ctx = ctx
         self._cluster = Cluster(ctx.provider.class_kind)

@@ -44,6 +44,7 @@ class Provisioner:
         ctx.store.subscribe(kinds.NODE_CLAIM, self._on_capacity)
         for kind in (kinds.NODE_POOL, ctx.provider.class_kind):
             ctx.store.subscribe(kind, self._on_offer)
+        self._planner.doubts.subscribe(self._batch.trigger)
         planned_at, revision, outstanding = ctx.clock.now(), -1, False
         while True:
             triggered = await self._batch.closed(RECHECK_SECONDS if self._waiting or outstanding else None)
@@ -111,9 +112,7 @@ class Provisioner:
             return plan, open_places(cluster, plan)
 
         plan, places = await self._planner.ask(planner)
-        if self._planner.doubts.observe(places):
-            self._planner.revision += 1
-            self._batch.trigger()
+        self._planner.doubts.observe(places)
         return plan
 
     async def _launch(self, launch: Launch) -> str:

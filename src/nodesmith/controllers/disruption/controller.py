@@ -39,6 +39,7 @@ class Disruption:
         store = self._ctx.store
         for kind in store.kinds:
             store.subscribe(kind, lambda old, new: self._changes.trigger())
+        self._planner.doubts.subscribe(self._changes.trigger)
         store.subscribe(kinds.NODE_CLAIM, lambda old, new: self._suspect(new))
         store.subscribe(kinds.NODE, lambda old, new: self._suspect(store.claim_of(new) if new else None))
         async with asyncio.TaskGroup() as tasks:
