@@ -248,6 +248,28 @@ async def says_nothing_of_a_drain(stage):
     await asyncio.sleep(400)
 
 
+@trips("Explains: nodeclaim bought-1.* stays with no event")
+async def says_nothing_of_a_node(stage):
+    claim = stage.buy()
+    instance = await stage.launch(claim)
+    await asyncio.sleep(40)
+    name = stage.cluster.provider.machines[instance.provider_id].node_name
+    stage.patch(kinds.NODE, name, {"metadata": {"labels": {keys.INITIALIZED: "true"}}})
+    await asyncio.sleep(800)
+
+
+@trips("Explains: .* is said to stay for pod default/old, now gone")
+async def blames_a_pod_that_is_gone(stage):
+    stage.say(stage.claims[0], "DisruptionBlocked", "a place is held for pod default/old")
+    await asyncio.sleep(800)
+
+
+@trips("Explains: .* is said to stay until 2026-01-06T12:04:00Z, now past")
+async def blames_a_wait_that_is_over(stage):
+    stage.say(stage.claims[0], "DisruptionBlocked", "it backs off (until 2026-01-06T12:04:00Z)")
+    await asyncio.sleep(900)
+
+
 @trips("Crash-only: nodeclaim .* was released before its instance was gone")
 async def releases_a_claim_early(stage):
     stage.cluster.delete(kinds.NODE_CLAIM, stage.claims[0].name)
@@ -314,17 +336,21 @@ async def consolidates_straight_after_a_takeover(stage):
 
 
 @pytest.mark.parametrize(("pattern", "manifests", "rogue"), CASES)
-def test_only_the_broken_controller_trips_the_check(pattern, manifests, rogue):
-    async def broken(stage):
+def test_a_broken_controller_trips_the_check(pattern, manifests, rogue):
+    async def story(stage):
         await stage.take_over()
         await rogue(stage)
 
-    async def real(stage):
+    found = violations(manifests, story)
+    assert any(re.match(pattern, violation) for violation in found), found
+
+
+@pytest.mark.parametrize("manifests", list({repr(case.values[1]): case.values[1] for case in CASES}.values()))
+def test_the_real_controller_trips_none_in_the_same_clusters(manifests):
+    async def story(stage):
         await asyncio.sleep(200)
         for claim in stage.claims[:1]:
             stage.cluster.delete(kinds.NODE_CLAIM, claim.name)
         await asyncio.sleep(2400)
 
-    found = violations(manifests, broken)
-    assert any(re.match(pattern, violation) for violation in found), found
-    assert violations(manifests, real) == []
+    assert violations(manifests, story) == []

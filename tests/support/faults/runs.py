@@ -88,7 +88,8 @@ class _Run:
             violations = self.checkers.finish()
         problems = [f"{v.time:%H:%M:%S} {v.promise}: {v.message}" for v in violations]
         problems += dict.fromkeys(f"{e['event']}:\n{e['exception']}" for e in simulation.errors if "exception" in e)
-        problems += self._loose_ends() if quiet else [f"not quiet after {QUIET_WITHIN_SECONDS // 3600} h"]
+        if not violations:
+            problems += self._loose_ends() if quiet else [f"not quiet after {QUIET_WITHIN_SECONDS // 3600} h"]
         problems += [] if self._strangers() == strangers else ["a node or claim that is not ours has gone"]
         problems += [f"the cluster refuses {what}: {why}" for what, why in self.cluster.refusals.items()]
         self.outcome.problems += problems
@@ -139,9 +140,9 @@ class _Run:
         loop = asyncio.get_running_loop()
         began = loop.time()
         while (left := max(began, self.trace.acted_at) + QUIET_SECONDS - loop.time()) > 1:
-            if self.trace.acted_at > began + QUIET_WITHIN_SECONDS:
+            if self.checkers.violations or self.trace.acted_at > began + QUIET_WITHIN_SECONDS:
                 return False
-            await asyncio.sleep(left)
+            await asyncio.sleep(min(left, 300))
         return True
 
     def _strangers(self):

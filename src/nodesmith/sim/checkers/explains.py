@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from datetime import datetime
 
 from nodesmith.api.karpenter import DRAINED, INSTANCE_TERMINATING
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
@@ -9,6 +10,7 @@ from nodesmith.sim.checkers.demand import Replica
 from nodesmith.sim.checkers.history import Unit
 
 _NAMED_POD = re.compile(r"\bpod[ /]([a-z0-9-]+/[a-z0-9.-]*[a-z0-9])")
+_NAMED_END = re.compile(r"\(until (\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ)\)")
 
 
 class Explains(Checker):
@@ -22,6 +24,8 @@ class Explains(Checker):
         for unit in self.history.units.values():
             if unit.deleted_at:
                 yield from self._draining(unit)
+            elif not unit.move and unit.node and unit.node.initialized and self.history.pool_of(unit):
+                yield from self._staying(unit)
 
     def _waiting(self, replica: Replica) -> Iterator[Wait]:
         history, pod = self.history, replica.pod
@@ -32,6 +36,12 @@ class Explains(Checker):
             kind, _, name = word.place.partition("/")
             if name not in (history.units if kind == "nodeclaim" else history.nodes):
                 yield Wait((replica, word.place), SLACK, f"pod {pod.key} is said to wait for {word.place}, now gone")
+
+    def _staying(self, unit: Unit) -> Iterator[Wait]:
+        if word := self.history.words.get(unit.uid):
+            yield from self._still_true(unit, word.message)
+        else:
+            yield Wait(("stay", unit), 2 * SLACK, f"{unit} stays with no event that says why")
 
     def _draining(self, unit: Unit) -> Iterator[Wait]:
         status = unit.claim.status
@@ -46,3 +56,6 @@ class Explains(Checker):
         for key in _NAMED_POD.findall(message):
             if key not in self.history.pods:
                 yield Wait((unit, key), 2 * SLACK, f"{unit} is said to stay for pod {key}, now gone")
+        for moment in _NAMED_END.findall(message):
+            if datetime.fromisoformat(moment) < self.history.now:
+                yield Wait((unit, moment), 2 * SLACK, f"{unit} is said to stay until {moment}, now past")
