@@ -116,7 +116,7 @@ async def test_a_shortage_of_everything_is_tried_seldom_and_ends_by_itself():
 
 def busy_world(**options):
     spread = m.deployment("spread", 3, "1", topologySpreadConstraints=[m.spread("spread", keys.ZONE)])
-    return World(spread, m.deployment("plain", 3, "1"), **options)
+    return World(m.pool(after="Never"), spread, m.deployment("plain", 3, "1"), **options)
 
 
 async def assert_bought_once(world):
