@@ -1,8 +1,10 @@
 """Runs random clusters under random faults, with the checkers on: `python benchmarks/fault_seeds.py --seeds 0:2000`."""
 
 import argparse
+import signal
 import sys
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -10,6 +12,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from tests.support.faults.runs import SCHEDULERS, Outcome, Trial, run_trial
+
+MOST_CPU_SECONDS = 30
 
 
 def seed_range(text: str) -> range:
@@ -20,8 +24,17 @@ def seed_range(text: str) -> range:
 
 
 def timed(trial: Trial) -> tuple[Outcome, float]:
+    """A controller that spins lets no virtual time pass, so only real time can end its run."""
     began = time.process_time()
-    return run_trial(trial), time.process_time() - began
+    # SystemExit, because the controllers survive any ordinary exception.
+    signal.signal(signal.SIGPROF, lambda _, frame: sys.exit("".join(traceback.format_stack(frame, limit=12))))
+    signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
+    try:
+        outcome = run_trial(trial)
+    except SystemExit as stack:
+        outcome = Outcome(trial, [f"still running after {MOST_CPU_SECONDS} CPU seconds, in:\n{stack}"])
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return outcome, time.process_time() - began
 
 
 def main() -> int:
