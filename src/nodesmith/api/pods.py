@@ -171,7 +171,10 @@ class Pod(Object, frozen=True):
     @property
     def is_workload(self) -> bool:
         """Whether the pod is a reason to have a node, rather than something that comes with one."""
-        return not (self.finished or self.is_daemon or self.is_static)
+        for owner in self.metadata.owner_references:
+            if owner.kind in ("DaemonSet", "Node"):
+                return False
+        return not self.finished
 
     @property
     def claim_keys(self) -> list[str]:

@@ -45,6 +45,16 @@ class InstanceType:
             keys.CAPACITY_TYPE: offering.capacity_type,
         }
 
+    def label(self, offering: Offering | None, key: str) -> str | None:
+        """One of `node_labels`. Without an offering, as far as the type alone decides it."""
+        if key == keys.INSTANCE_TYPE:
+            return self.name
+        if offering is None:
+            return self.labels.get(key)
+        if key in (keys.ZONE, keys.CAPACITY_TYPE):
+            return offering.zone if key == keys.ZONE else offering.capacity_type
+        return offering.labels.get(key, self.labels.get(key))
+
     def key(self, offering: Offering) -> OfferingKey:
         return OfferingKey(self.name, offering.zone, offering.capacity_type)
 

@@ -70,8 +70,12 @@ class OfferingTable:
     def column(self, key: str) -> Column:
         if key not in self._columns:
             numbers: dict[str | None, int] = {}
-            codes = [numbers.setdefault(self.labels(row).get(key), len(numbers)) for row in range(len(self))]
-            self._columns[key] = Column(np.array(codes, dtype=np.int64), list(numbers))
+            if key in self.offering_keys:
+                rows, values = np.arange(len(self)), [type_.label(offering, key) for type_, offering in self.rows]
+            else:
+                rows, values = self.type_of, [type_.label(None, key) for type_ in self.types]
+            codes = np.array([numbers.setdefault(value, len(numbers)) for value in values], dtype=np.int64)
+            self._columns[key] = Column(codes[rows], list(numbers))
         return self._columns[key]
 
     def mask(self, requirement: Requirement) -> Mask:
@@ -79,7 +83,8 @@ class OfferingTable:
             if len(self._masks) >= REMEMBERED_MASKS:
                 self._masks.clear()
             codes, values = self.column(requirement.key)
-            self._masks[requirement] = np.array([requirement.admits(value) for value in values], dtype=np.bool_)[codes]
+            admits = set(requirement.values).__contains__ if requirement.operator == "In" else requirement.admits
+            self._masks[requirement] = np.array(list(map(admits, values)), dtype=np.bool_)[codes]
         return self._masks[requirement]
 
     def allocatable(self, resource: str) -> Floats:

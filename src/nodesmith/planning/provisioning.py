@@ -49,7 +49,7 @@ def plan_provisioning(
     with ExitStack() as stand_ins, cluster.trial():
         demand = []
         takers: dict[str, PodState] = {}
-        for state in sorted(without_successors(gather_demand(cluster), moves), key=lambda state: state.pod.age_order):
+        for state in sorted(without_successors(gather_demand(cluster), moves), key=_turn_for_volumes):
             if why := beyond_help(cluster, state, policy) or _take_volumes(state, takers):
                 plan.unschedulable.append(Unschedulable(state.pod, (why,)))
             else:
@@ -77,6 +77,10 @@ def beyond_help(cluster: Cluster, state: PodState, policy: Policy) -> Reason | N
         message = f"pod {pod.key} claims devices through Dynamic Resource Allocation, which nodesmith does not plan for"
         return Reason("DynamicResources", message, f"pod/{pod.key}")
     return refusal_everywhere(cluster, state)
+
+
+def _turn_for_volumes(state: PodState) -> tuple[float, str]:
+    return state.pod.age_order if state.volumes.exclusive_claims else (0, "")
 
 
 def _take_volumes(state: PodState, takers: dict[str, PodState]) -> Reason | None:

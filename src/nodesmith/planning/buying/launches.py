@@ -120,7 +120,7 @@ def _as_lists(shelf: Shelf, narrowed: list[str], rows: Ints, fitting: Mask) -> t
 
 def _listing(shelf: Shelf, key: str, rows: Ints) -> Requirement | None:
     codes, values = shelf.table.column(key)
-    listed = [values[code] for code in dict.fromkeys(codes[rows].tolist())]
+    listed = [values[code] for code in np.flatnonzero(np.bincount(codes[rows])).tolist()]
     if None in listed:
         return Requirement(key, "DoesNotExist") if len(listed) == 1 else None
     return Requirement(key, "In", tuple(sorted(map(str, listed))))

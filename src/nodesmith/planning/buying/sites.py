@@ -76,7 +76,11 @@ class Site:
         return usable[undominated(self.price[usable], self.room[usable])]
 
     def holding(self, need: Floats) -> Mask:
-        return np.asarray((self.room >= need).all(axis=1))
+        return np.asarray((self._room_by_resource >= need[:, None]).all(axis=0))
+
+    @cached_property
+    def _room_by_resource(self) -> Floats:
+        return np.ascontiguousarray(self.room.T)  # many times faster to compare
 
     def stand_in(self, name: str = UNNAMED) -> NodeState:
         """An empty node of this site, without bounds to its size."""

@@ -12,7 +12,8 @@ from nodesmith.planning.packing.values import TINY, class_values
 SHORTLIST = 48
 REVALUE_BELOW = 0.8
 NEARLY_AS_GOOD = 0.995
-FINALISTS = 64
+CONTENDERS = 24
+BOXES_PER_REPEAT = 3
 MERGE_CANDIDATES = 24
 
 
@@ -50,6 +51,8 @@ class _Greedy:
         self._budget = problem.budget.copy()
         self._boxes: list[Box] = []
         self._spent = 0.0
+        self._merit = np.full(len(problem.price), np.inf)
+        """For each kind, its value for its price when it was last filled. That falls as the best items run out."""
         self._best_ending: tuple[float, int, Box] | None = None
 
     def run(self) -> list[Box]:
@@ -58,8 +61,9 @@ class _Greedy:
             if values @ self._left < REVALUE_BELOW * worth:
                 values = class_values(self._problem, self._left)
                 worth = float(values @ self._left)
+                self._merit[:] = np.inf
             self._consider_ending()
-            if not self._buy_best(values):
+            if not self._buy_best(values, thorough=False) and not self._buy_best(values, thorough=True):
                 break
         if self._best_ending is not None:
             cost, bought, last = self._best_ending
@@ -77,7 +81,7 @@ class _Greedy:
         if cost < (self._best_ending[0] - TINY if self._best_ending else np.inf):
             self._best_ending = cost, len(self._boxes), Box(int(prices.argmin()), self._left.copy())
 
-    def _buy_best(self, values: Floats) -> bool:
+    def _buy_best(self, values: Floats, *, thorough: bool) -> bool:
         problem = self._problem
         kinds = np.flatnonzero((problem.draw <= self._budget).all(axis=1))
         live = np.flatnonzero((self._left > 0) & problem.allowed[kinds].any(axis=0))
@@ -85,9 +89,13 @@ class _Greedy:
             return False
         classes = self._shortlist(live, values)
         kinds = kinds[problem.allowed[np.ix_(kinds, classes)].any(axis=1)]
-        loads = fill(problem, kinds, classes, self._left, values)
-        finalists = np.argsort(-(loads @ values[classes]) / (problem.price[kinds] + TINY), kind="stable")[:FINALISTS]
-        loads = loads[finalists]
+        if not thorough:
+            contenders = max(CONTENDERS, np.count_nonzero(self._merit[kinds] == np.inf))
+            kinds = kinds[np.argsort(-self._merit[kinds], kind="stable")[:contenders]]
+        portion = self._left if thorough else self._left // self._repeats(kinds, classes)
+        loads = fill(problem, kinds, classes, portion, values)
+        self._merit[kinds] = loads @ values[classes] / (problem.price[kinds] + TINY)
+        loads = loads[np.argsort(-self._merit[kinds], kind="stable")[:CONTENDERS]]
         prices = cheapest_holding(problem, loads, self._budget, classes)
         worth = loads @ values[classes]
         merit = worth / (prices.min(axis=1) + TINY)
@@ -98,6 +106,12 @@ class _Greedy:
             items[classes] = loads[i]
             self._repeat(Box(int(prices[i].argmin()), items))
         return len(good) > 0
+
+    def _repeats(self, kinds: Ints, classes: Ints) -> int:
+        """While much is left, a box takes only a portion of each class, so that it can be bought several times."""
+        problem = self._problem
+        boxes = (self._left[classes] @ problem.need[classes] / np.maximum(problem.room[kinds].max(axis=0), 1)).max()
+        return max(1, int(boxes / BOXES_PER_REPEAT))
 
     def _shortlist(self, live: Ints, values: Floats) -> Ints:
         """The classes with most value in all, the largest, the smallest, and those that need the most boxes."""
