@@ -236,7 +236,7 @@ def test_a_tight_packing_is_found_again_from_the_claims():
 
 def test_the_record_of_what_a_claim_is_for_keeps_its_format():
     [claim] = claims_for(plan_for(replicas("a", 2, "1")))
-    assert json.loads(claim["metadata"]["annotations"][keys.PLANNED_FOR]) == {"version": 1, "pods": {"362388fe54": 2}}
+    assert json.loads(claim["metadata"]["annotations"][keys.PLANNED_FOR]) == {"version": 1, "pods": {"6f7aef594c": 2}}
 
 
 @pytest.mark.parametrize("record", ["", "{", '{"version": 2, "pods": []}', '{"version": 1, "pods": {"x": -1}}'])

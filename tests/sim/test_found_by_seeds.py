@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from nodesmith.api import keys, kinds
+from nodesmith.cluster.pod_needs import NeedsReader
+from nodesmith.planning.planned_for import digest
 from nodesmith.sim.world import Boot
 from tests.support import manifests as m
 from tests.support.checked import violations
@@ -31,3 +33,14 @@ def test_a_pod_that_tolerates_everything_keeps_nobody_waiting_for_a_node_that_ne
     pool = m.pool(template={"startupTaints": [{"key": "example.com/agent", "effect": "NoSchedule"}]})
     tolerant = m.deployment("tolerant", 1, tolerations=[{"operator": "Exists"}])
     assert violations([pool, tolerant, m.deployment("web", 1)], story) == []
+
+
+def test_pods_that_name_the_same_company_for_different_ends_do_not_take_each_others_places():
+    rules = [
+        {"affinity": m.near("web", keys.ZONE)},
+        {"affinity": m.apart_from("web", keys.ZONE)},
+        {"topologySpreadConstraints": [m.spread("web", keys.ZONE)]},
+        {"topologySpreadConstraints": [m.spread("web", keys.ZONE, whenUnsatisfiable="ScheduleAnyway")]},
+    ]
+    pods = [m.typed(kinds.POD, m.pod("web", **rule)) for rule in rules]
+    assert len({digest(NeedsReader().read(pod.metadata, pod.spec, pod.status)) for pod in pods}) == len(rules)

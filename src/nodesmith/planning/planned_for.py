@@ -34,6 +34,8 @@ def digest(needs: Needs) -> str:
         [(port.port, port.protocol) for port in needs.ports],
         [str(node_filter) for node_filter in required.filters],
         [(query.key, [match.labels for match in query.matches]) for query in needs.queries()],
+        # To seek the pods that another kind spreads over, or shuns, is a different need.
+        (len(required.spreads), len(required.affinity), len(required.anti_affinity)),
     )
     return hashlib.blake2s(msgspec.json.encode(facts), digest_size=5).hexdigest()
 
