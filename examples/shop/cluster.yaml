@@ -1,4 +1,4 @@
-# Where nodes come from. The pools work with any catalogue of instance types. On EC2 they avoid the a and t families.
+# Where nodes come from. With a catalogue other than EC2's, the list of families narrows nothing.
 apiVersion: karpenter.kwok.sh/v1alpha1
 kind: KWOKNodeClass
 metadata:
@@ -24,7 +24,7 @@ spec:
       nodeClassRef: {group: karpenter.kwok.sh, kind: KWOKNodeClass, name: default}
       requirements:
         - {key: kubernetes.io/os, operator: In, values: [linux]}
-        - {key: karpenter.k8s.aws/instance-category, operator: NotIn, values: [a, t]}
+        - {key: karpenter.k8s.aws/instance-family, operator: In, values: [c6a, c6g, m6a, m6g]}
         - {key: kubernetes.io/arch, operator: In, values: [amd64, arm64]}
         - {key: karpenter.sh/capacity-type, operator: In, values: [spot, on-demand]}
 ---
@@ -37,6 +37,7 @@ spec:
   limits:
     cpu: 64
   disruption:
+    consolidationPolicy: WhenEmpty
     consolidateAfter: 5m
     budgets:
       - nodes: "1"
@@ -45,7 +46,7 @@ spec:
       nodeClassRef: {group: karpenter.kwok.sh, kind: KWOKNodeClass, name: default}
       requirements:
         - {key: kubernetes.io/os, operator: In, values: [linux]}
-        - {key: karpenter.k8s.aws/instance-category, operator: NotIn, values: [a, t]}
+        - {key: karpenter.k8s.aws/instance-family, operator: In, values: [c6a, c6g, m6a, m6g]}
         - {key: kubernetes.io/arch, operator: In, values: [amd64]}
         - {key: karpenter.sh/capacity-type, operator: In, values: [on-demand]}
       taints:

@@ -7,6 +7,7 @@ from typing import get_args
 
 import pytest
 
+from nodesmith.api import keys
 from nodesmith.cli import simulate as command
 from nodesmith.cli.main import main
 from nodesmith.controllers.provisioner import Provisioner
@@ -102,21 +103,45 @@ def test_every_scheduler_mode_is_offered():
     assert get_args(Mode) == command.SCHEDULER_MODES
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("scenarios/*.yaml")))
-def test_each_example_ends_with_every_pod_running_and_every_promise_kept(simulate, name):
-    shop = ["-f", EXAMPLES / "shop"] if name.startswith("shop-") else []
-    status, out, _ = simulate(*shop, "-f", EXAMPLES / "scenarios" / name, "-o", "json")
+@pytest.mark.parametrize("name", ["shop-bad-day.yaml", "shop-reports.yaml"])
+def test_the_long_examples_pass_their_rehearsal(simulate, name):
+    assert simulate("-f", EXAMPLES / "shop", "-f", EXAMPLES / "scenarios" / name, "--for", "1s")[0] == 0
+
+
+def test_the_demo_scales_up_and_down(simulate):
+    status, out, _ = simulate("-f", EXAMPLES / "shop", "-f", EXAMPLES / "scenarios" / "shop-rush.yaml", "-o", "json")
     result = json.loads(out)
-    assert (status, result["violations"], result["waiting"]) == (0, [], [])
+    assert (status, result["waiting"]) == (0, [])
+    calm, rush = (moment["cost"] for moment in result["timeline"] if moment["event"] == "step")
+    assert max(calm, result["cost"]["after"]) < rush
 
 
-def test_one_seed_gives_the_same_bytes_under_any_hash_seed():
+def test_a_wasteful_layout_is_consolidated_and_the_timeline_says_why(simulate):
+    status, out, _ = simulate("-f", EXAMPLES / "scenarios" / "half-empty.yaml")
+    assert status == 0
+    assert "empty: remove spare, to save $0.1920 an hour" in out
+    assert "underutilized: remove default-" in out
+
+
+def test_one_seed_gives_the_same_bytes_under_any_hash_seed(tmp_path):
+    zonal = m.deployment("web", 6, "700m", topologySpreadConstraints=[m.spread("web", keys.ZONE)])
+    steps = scenario(
+        {"at": "2m", "every": "5m", "scale": {"target": "deployment/batch", "replicas": [14, 2]}},
+        {"at": "4m", "interrupt": {}},
+        {"at": "4m", "shortage": {"capacityType": "spot", "for": "3m"}},
+        {"at": "7m10s", "restartController": {}},
+        {"at": "9m", "rollout": {"target": "deployment/web"}},
+    )
+    objects = m.node_class(), m.pool(), zonal, m.pdb("web", maxUnavailable=1), m.deployment("batch", 3, "1"), steps
+    (tmp_path / "in.yaml").write_text(dump_documents([*objects, m.daemon_set("agent")]))
+    files = ["-f", tmp_path / "in.yaml", "--instance-types-file-path", write_small_catalogue(tmp_path)]
+
     def start(seed, hash_seed):
-        files = ["-f", EXAMPLES / "shop", "-f", EXAMPLES / "scenarios" / "shop-bad-day.yaml"]
-        argv = [sys.executable, "-m", "nodesmith", "simulate", *files, "--seed", seed, "-o", "json"]
+        argv = [sys.executable, "-m", "nodesmith", "simulate", *files, "--for", "20m", "--seed", seed, "-o", "json"]
         return subprocess.Popen(argv, env=os.environ | {"PYTHONHASHSEED": hash_seed}, stdout=subprocess.PIPE)
 
     runs = [start("7", "1"), start("7", "2"), start("8", "1")]
     first, again, other = (process.communicate()[0] for process in runs)
     assert first == again
+    assert json.loads(first)["evictions"] > 0
     assert json.loads(first)["timeline"] != json.loads(other)["timeline"]

@@ -96,9 +96,7 @@ def test_pods_whose_nodes_are_not_in_the_dump_start_as_pending(tmp_path, dump):
     ("label", "value", "least", "most"),
     [(keys.INSTANCE_TYPE, "m99.large", 0.08, 0.14), (keys.CAPACITY_TYPE, "reserved", 0.096, 0.096)],
 )
-def test_an_offering_that_is_not_listed_is_priced_like_its_kin_and_is_no_drift(
-    tmp_path, dump, label, value, least, most
-):
+def test_an_unlisted_offering_is_priced_like_its_kin_and_is_no_drift(tmp_path, dump, label, value, least, most):
     relabel = {"metadata": {"labels": {label: value}}}
     objects = [merged(body, relabel) if body["kind"] in ("Node", "NodeClaim") else body for body in dump]
     anything = {"spec": {"template": {"spec": {"requirements": []}}}}

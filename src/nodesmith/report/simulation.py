@@ -47,14 +47,19 @@ def _timeline(moments: Sequence[Moment]) -> list[str]:
 
 
 def _bursts(moments: Sequence[Moment]) -> Iterator[list[Moment]]:
-    """Each step alone, and what the cluster did in between by the minute."""
+    """Each step alone, and what the cluster did in between by rounds of at most a minute."""
     burst: list[Moment] = []
     for moment in moments:
-        if burst and ("step" in (moment.event, burst[0].event) or moment.second - burst[0].second > BURST_SECONDS):
+        if burst and _starts_anew(moment, burst):
             yield burst
             burst = []
         burst.append(moment)
     yield burst
+
+
+def _starts_anew(moment: Moment, burst: Sequence[Moment]) -> bool:
+    next_round = moment.event in ("move", "launch") and burst[-1].event not in ("move", "launch")
+    return next_round or "step" in (moment.event, burst[0].event) or moment.second - burst[0].second > BURST_SECONDS
 
 
 def _burst_rows(burst: Sequence[Moment]) -> Iterator[tuple[str, str, str]]:
@@ -77,8 +82,9 @@ def _happening(event: Event, moments: Sequence[Moment]) -> str:
             sorts = Counter(m.instance_type + (" spot" if m.capacity_type == "spot" else "") for m in moments)
             verb = "launched" if event == "launch" else "terminated"
             return f"{verb} {counted(count, 'node')}: {some(f'{n} {sort}' for sort, n in sorts.most_common())}"
-        case "remove":
-            return f"removing {first.node}: {first.message}" + (f" (and {count - 1} more)" if count > 1 else "")
+        case "move" | "rollback" | "remove":
+            lead = {"move": "", "rollback": "rolled back: ", "remove": f"removing {first.node}: "}[event]
+            return lead + first.message + (f" (and {counted(count - 1, 'other')})" if count > 1 else "")
     verb = "evicted" if event == "evict" else "the scheduler preempted"
     return f"{verb} {counted(count, 'pod')} from {some(moment.node for moment in moments)}"
 

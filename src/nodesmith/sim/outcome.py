@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Event = Literal["step", "launch", "evict", "preempt", "remove", "terminate"]
+Event = Literal["step", "move", "rollback", "launch", "evict", "preempt", "remove", "terminate"]
 
 
 class _Part(Struct, frozen=True, rename="camel"):

@@ -10,6 +10,7 @@ from structlog.typing import EventDict
 from nodesmith.api import kinds
 from nodesmith.api.pods import Pod
 from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.intake.items import some
 from nodesmith.sim.observer import CLOUD, Cause, Change, Machine, Observer
 from nodesmith.sim.outcome import Event, Moment, TimePending
 
@@ -38,10 +39,16 @@ class Timeline(Observer):
 
     def heard(self, line: EventDict) -> None:
         """Takes the controller's reasons from its log."""
-        if line["event"] == "deleting nodeclaim":
-            self.note("remove", node=line.get("Node", line["NodeClaim"])["name"], message=line["why"])
-        elif line["event"] == "could not schedule pod":
-            self.refusals["{namespace}/{name}".format_map(line["Pod"])] = line["why"]
+        match line:
+            case {"event": "disrupting nodes", "nodes": nodes, "reason": reason, "saving": saving}:
+                gain = f", to save ${saving:.4f} an hour" if saving > 0 else ""
+                self.note("move", message=f"{reason.lower()}: remove {some(nodes)}{gain}")
+            case {"event": "rolling back move", "why": why}:
+                self.note("rollback", message=why)
+            case {"event": "deleting nodeclaim", "why": why} if not why.startswith("move "):
+                self.note("remove", node=line.get("Node", line["NodeClaim"])["name"], message=why)
+            case {"event": "could not schedule pod", "Pod": pod, "why": why}:
+                self.refusals["{namespace}/{name}".format_map(pod)] = why
 
     def changed(self, change: Change) -> None:
         pod = change.new or change.old
