@@ -27,6 +27,12 @@ from nodesmith.api.quantity import LARGEST, add_resources, format_quantity, pars
         ("-1Ki", "memory", -1024),
         ("9007199254740993", "memory", 2**53 + 1),
         ("8Ei", "memory", LARGEST),
+        ("1e1002", "memory", LARGEST),
+        ("-1e2000000000", "cpu", -LARGEST),
+        ("1e-2000000000", "cpu", 1),
+        ("0e2000000000", "cpu", 0),
+        ("7" * 70, "memory", LARGEST),
+        ("7" + "0" * 70 + "e-69", "memory", 70),
     ],
 )
 def test_parsing(quantity, resource, amount):

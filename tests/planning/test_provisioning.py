@@ -293,6 +293,7 @@ ELSEWHERE = {"nodeClassRef": m.CLASS_REF | {"name": "gone"}}
     [
         (m.pool(), {"cpu": "17"}, "InsufficientResources", "17 cpu, and no type that it may use has more than 16"),
         (m.pool(), {"cpu": "9E", "memory": "9E"}, "InsufficientResources", "cpu"),
+        (m.pool(), {"memory": "1e1002"}, "InsufficientResources", "memory"),
         (m.pool(), {"requests": {r.GPU: "1"}}, "InsufficientResources", r.GPU),
         (m.pool(), {"nodeSelector": {ZONE: "mars"}}, "NodeAffinity", "In [mars]"),
         (m.pool(), {"nodeSelector": {keys.HOSTNAME: "gone"}}, "NodeAffinity", "In [gone]"),

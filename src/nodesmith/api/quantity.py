@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 
@@ -18,9 +19,8 @@ NODES = "nodes"  # only in a pool's limits and usage
 LARGEST = 2**63 - 1
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50, "Ei": 2**60}
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
-_FORM = re.compile(
-    r"([+-]?(?:[0-9]{1,64}(?:\.[0-9]{0,64})?|\.[0-9]{1,64}))([KMGTPE]i|[numkMGTPE]?|[eE][+-]?[0-9]{1,3})"
-)
+_FORM = re.compile(r"([+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+))([KMGTPE]i|[numkMGTPE]?|[eE][+-]?[0-9]+)")
+_FARTHEST_POWER = 40  # beyond this many powers of ten, every amount comes to the largest or the smallest
 
 
 @lru_cache(maxsize=4096)
@@ -29,10 +29,16 @@ def parse_quantity(quantity: Quantity, resource: str = "") -> int:
     form = _FORM.fullmatch(str(quantity).strip())
     if form is None:
         raise ValueError(f"{quantity!r} is not a quantity, such as 500m, 2 or 4Gi")
-    number, suffix = form.groups()
-    scale = _BINARY.get(suffix) or Fraction(10) ** (_DECIMAL[suffix] if suffix in _DECIMAL else int(suffix[1:]))
+    number, suffix = Decimal(form[1]), form[2]
+    scale = _BINARY.get(suffix) or Fraction(10) ** _power(number, suffix)
     amount = math.ceil(Fraction(number) * scale * (1000 if resource == CPU else 1))
     return max(-LARGEST, min(amount, LARGEST))
+
+
+def _power(number: Decimal, suffix: str) -> int:
+    """The API server accepts exponents far too large to work out."""
+    power = _DECIMAL[suffix] if suffix in _DECIMAL else Decimal(suffix[1:])
+    return int(max(-_FARTHEST_POWER - number.adjusted(), min(power, _FARTHEST_POWER - number.adjusted())))
 
 
 def parse_resources(quantities: Mapping[str, Quantity]) -> Resources:
