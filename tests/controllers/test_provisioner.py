@@ -183,6 +183,24 @@ async def test_a_pod_is_told_once_where_it_should_go():
 
 
 @virtual
+async def test_the_reason_that_matters_is_not_crowded_out_by_other_teams_pools():
+    others = (m.pool(f"team-{n}", labels={"team": str(n)}) for n in range(20))
+    world = World(*others, m.pool("mine", labels={"team": "x"}, limits={"cpu": 0}))
+    world.apply(m.pod("odd", nodeSelector={"team": "x"}))
+    await world.run(minutes=1)
+    assert refusals(world)[-1].startswith("No node can be launched: nodepool mine: another node would exceed its limit")
+
+
+@virtual
+async def test_the_class_of_another_providers_pool_is_not_called_missing():
+    ref = {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"}
+    world = World(m.pool(template={"nodeClassRef": ref}), m.pod("odd"))
+    await world.run(minutes=1)
+    why = "nodepool default refers to EC2NodeClass.karpenter.k8s.aws, which is not this provider's"
+    assert refusals(world) == [f"No node can be launched: {why}"]
+
+
+@virtual
 async def test_a_pod_that_fits_nowhere_is_told_why_until_a_pool_suits_it():
     world = World(m.pod("odd", nodeSelector={"team": "x"}), m.deployment("web", 1))
     await world.run(minutes=2)

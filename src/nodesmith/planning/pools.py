@@ -27,6 +27,9 @@ def sort_pools(cluster: Cluster, paused: Mapping[str, Reason]) -> Pools:
 
 def _closure(cluster: Cluster, pool: NodePool) -> Reason | None:
     name, ref = f"nodepool/{pool.name}", pool.class_ref
+    if not cluster.manages(pool):
+        kind = f"{ref.kind}.{ref.group}"
+        return Reason("NodePoolUnmanaged", f"nodepool {pool.name} refers to {kind}, which is not this provider's", name)
     if pool.deleting:
         return Reason("NodePoolDeleting", f"nodepool {pool.name} is being deleted", name)
     if problems := pool_problems(pool):

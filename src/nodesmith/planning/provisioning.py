@@ -23,6 +23,9 @@ from nodesmith.planning.reclaim import reclaim_sources
 from nodesmith.planning.seating import Seating
 from nodesmith.scheduling.rules import refusal_everywhere
 
+# These say only that a pool is meant for other pods. They come last, since a long event is cut short.
+_FOR_OTHERS = ("NodeAffinity", "UntoleratedTaint", "NodePoolStatic", "NodePoolUnmanaged")
+
 
 @dataclass(frozen=True)
 class Unschedulable:
@@ -100,4 +103,5 @@ def _buy(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[Back
     for backlog in waiting(backlogs):
         reasons = [why for pool in buyer.store.pools for why in pool_refusals(buyer.store, pool, backlog)]
         reasons = [*reasons, *pools.closed] or [Reason("NoNodePool", "there is no NodePool", fix="create a NodePool")]
+        reasons.sort(key=lambda why: why.code in _FOR_OTHERS)
         plan.unschedulable += (Unschedulable(state.pod, tuple(reasons)) for state in backlog.pods)
