@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -145,3 +146,13 @@ def test_one_seed_gives_the_same_bytes_under_any_hash_seed(tmp_path):
     assert first == again
     assert json.loads(first)["evictions"] > 0
     assert json.loads(first)["timeline"] != json.loads(other)["timeline"]
+
+
+def test_ctrl_c_ends_a_run_without_a_traceback(small):
+    argv = [sys.executable, "-m", "nodesmith", "simulate", *small(), "--for", "8000h"]
+    with subprocess.Popen(
+        argv, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
+        assert process.stderr.readline().startswith(b"warning")
+        process.send_signal(signal.SIGINT)
+        assert (process.stderr.read(), process.wait()) == (b"", -signal.SIGINT)

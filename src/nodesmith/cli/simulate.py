@@ -1,5 +1,8 @@
 """`nodesmith simulate`."""
 
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -59,7 +62,7 @@ def simulate(
     from nodesmith.report.text import printable
     from nodesmith.sim import run
 
-    with progress_bar("Simulating") as show_progress:
+    with _abrupt_interrupt(), progress_bar("Simulating") as show_progress:
         outcome = run.simulate(
             files,
             duration=span,
@@ -71,3 +74,15 @@ def simulate(
         )
     typer.echo(as_json(outcome) if output == "json" else as_text(outcome), nl=False)
     raise typer.Exit(BROKEN_PROMISE if outcome.violations else 0)
+
+
+@contextmanager
+def _abrupt_interrupt() -> Iterator[None]:
+    """There is nothing to save, and a KeyboardInterrupt within a controller's task would print its traceback."""
+    before = signal.getsignal(signal.SIGINT)
+    if before is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -22,8 +22,9 @@ def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
 
     def show(share: float) -> None:
         bar.update(task, completed=share)
-        if time.monotonic() - began > QUIET_SECONDS:
+        if not bar.live.is_started and time.monotonic() - began > QUIET_SECONDS:
             bar.start()
+            bar.console.show_cursor()  # a signal may end the process with no chance to restore it
 
     try:
         yield show
