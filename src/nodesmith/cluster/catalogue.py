@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from nodesmith.api import keys
@@ -71,18 +72,23 @@ def offerings_for(claim: NodeClaim, types: Iterable[InstanceType]) -> list[tuple
     return sorted(_compatible(claim, types), key=lambda pair: pair[1].price)
 
 
+@lru_cache(maxsize=32)
+def _label_keys(types: tuple[InstanceType, ...]) -> frozenset[str]:
+    by_offering = (offering.labels for type_ in types for offering in type_.offerings if offering.labels)
+    return keys.WELL_KNOWN_LABELS.union(*(type_.labels for type_ in types), *by_offering) - {keys.NODE_POOL}
+
+
 def _compatible(claim: NodeClaim, types: Iterable[InstanceType]) -> Iterator[tuple[InstanceType, Offering]]:
     requirements = canonical(claim.spec.requirements)
     on_name = [r for r in requirements if r.key == keys.INSTANCE_TYPE]
     requests = parse_resources(claim.spec.resources.requests)
-    types = list(types)
-    by_offering = (offering.labels for type_ in types for offering in type_.offerings if offering.labels)
-    sold = keys.WELL_KNOWN_LABELS.union(*(type_.labels for type_ in types), *by_offering) - {keys.NODE_POOL}
+    types = tuple(types)
+    sold = _label_keys(types)
     # Other keys are the user's own: the claim's labels answer for those, whatever is launched.
     on_labels = [r for r in requirements if r.key in sold]
+    for r in on_name:
+        types = tuple(type_ for type_ in types if r.admits(type_.name))
     for type_ in types:
-        if not all(r.admits(type_.name) for r in on_name):
-            continue
         if any(amount > type_.allocatable.get(name, 0) for name, amount in requests.items()):
             continue
         for offering in type_.offerings:

@@ -25,11 +25,14 @@ class Layout:
     def __init__(self) -> None:
         self.topology = Topology()
         self.nodes: dict[str, NodeState] = {}
+        self.revision = 0
+        """Rises whenever a pod or node really comes, goes or changes shape. Trials leave it alone."""
         self._undo: list[Callable[[], None]] | None = None
 
     @contextmanager
     def trial(self) -> Iterator[Trial]:
         """Every change made inside is undone on the way out. Trials nest."""
+        revision = self.revision
         outer, undo = self._undo, list[Callable[[], None]]()
         self._undo = undo
         try:
@@ -38,7 +41,7 @@ class Layout:
             self._undo = None
             for step in reversed(undo):
                 step()
-            self._undo = outer
+            self._undo, self.revision = outer, revision
 
     def add_node(self, node: NodeState) -> None:
         self.nodes[node.name] = node
@@ -58,6 +61,8 @@ class Layout:
 
     def reshape(self, node: NodeState, shape: NodeShape) -> None:
         old = node.shape
+        if old == shape:
+            return
         if (old.labels, old.taints) == (shape.labels, shape.taints):
             node.shape = shape
         else:
@@ -79,6 +84,8 @@ class Layout:
         self.topology.count(cls, node, count)
         if self._undo is not None:
             self._undo.append(partial(self.place, cls, node, -count, attachments))
+        else:
+            self.revision += 1
 
     def put(self, pod: PodState, node: NodeState) -> None:
         self.place(pod.cls, node, 1, pod.volumes.attachments)
@@ -89,3 +96,5 @@ class Layout:
     def _on_undo(self, step: Callable[[], None]) -> None:
         if self._undo is not None:
             self._undo.append(step)
+        else:
+            self.revision += 1

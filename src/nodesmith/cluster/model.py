@@ -203,11 +203,10 @@ class Cluster(Layout):
             return
         present = {daemon_set_key(state.pod) for state in node.pods.values()}
         absent = (daemon for key, daemon in self.pods.daemons.items() if key not in present and not node.shape.leaving)
-        for cls in node.awaited_daemons:
-            self.place(cls, node, -1)
-        node.awaited_daemons = [daemon.cls for daemon in absent if daemon.runs_on(node.shape)]
-        for cls in node.awaited_daemons:
-            self.place(cls, node)
+        before, node.awaited_daemons = node.awaited_daemons, [d.cls for d in absent if d.runs_on(node.shape)]
+        if before != node.awaited_daemons:
+            for cls, count in (*((cls, -1) for cls in before), *((cls, 1) for cls in node.awaited_daemons)):
+                self.place(cls, node, count)
 
 
 def _assign(objects: dict[str, Any], key: str, obj: Object | None) -> None:

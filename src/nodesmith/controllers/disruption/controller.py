@@ -17,8 +17,9 @@ from nodesmith.controllers.disruption.reasons import Reasons
 from nodesmith.controllers.disruption.runner import Runner
 from nodesmith.controllers.planner import Planner
 from nodesmith.controllers.queue import WorkQueue
+from nodesmith.planning.disruption.memory import Memory
 from nodesmith.planning.disruption.moves import Move
-from nodesmith.planning.disruption.survey import Memory, Survey, survey
+from nodesmith.planning.disruption.survey import Survey, survey
 
 SETTLE = timedelta(seconds=1)
 SETTLE_AT_MOST = timedelta(seconds=8)
@@ -33,6 +34,7 @@ class Disruption:
         self.fences = Fences(ctx, book)
         self._changes = Batch(SETTLE, SETTLE_AT_MOST)
         self._memory, self._reasons = Memory(), Reasons(ctx)
+        self._fruitless = 0
         self._sweep = WorkQueue(ctx, "disruption.sweep", self._return_to_service)
 
     async def run(self) -> None:
@@ -66,7 +68,9 @@ class Disruption:
             ).observe(loop.time() - began)
             unsaid = self._reasons.publish(result)
             await self._start(result.moves if self._still_holds(result) else (), tasks)
-        if result.cut_short:
+        self._fruitless = self._fruitless + 1 if result.cut_short and not result.moves else 0
+        if result.cut_short:  # a long search goes on in ever rarer calls, so that it never holds a core
+            await asyncio.sleep(min(self._fruitless / 2, REST_SECONDS))
             return SETTLE.total_seconds()
         if not result.moves:
             await asyncio.sleep(REST_SECONDS)

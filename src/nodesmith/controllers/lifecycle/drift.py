@@ -41,7 +41,8 @@ class Drift:
 
     async def _sweep(self, _: str) -> timedelta:
         self._standards.clear()  # of pools and classes that are gone, too
-        self._catalogues.clear()
+        classes = {node_class.name for node_class in self._ctx.store.all(self._ctx.provider.class_kind)}
+        self._catalogues = {name: known for name, known in self._catalogues.items() if name in classes}
         for claim in self._ctx.store.all(NODE_CLAIM):
             judged = claim.status.provider_id and not claim.deleting and self._ctx.manages(claim)
             if judged and self._verdict(claim) != recorded_drift(claim):

@@ -104,16 +104,11 @@ def _prove(stage: Stage, party: Party, awaited: Sequence[NodeState]) -> list[Wav
     counting, own = Counting(board), board.count(own_id, party.pods)
     rivals = board.totals - own
     waves = find_waves(counting, own_id, party.aboard, rivals)
-    reach = board.within_reach_of(own)
     if waves is None:
-        return OTHER_MOVES if (reach & board.within_reach_of(rivals)).any() else NO_SAFE_ORDER
+        return OTHER_MOVES if board.are_entangled(own, rivals) else NO_SAFE_ORDER
     for other in stage.parties:
         theirs = board.count(other.move.id, other.pods)
-        if (
-            other.move.consolidates
-            and (reach & board.within_reach_of(theirs)).any()
-            and not _still_proved(counting, other, theirs)
-        ):
+        if other.move.consolidates and board.are_entangled(own, theirs) and not _still_proved(counting, other, theirs):
             return OTHER_MOVES
     loose = np.flatnonzero(board.count(LOOSE, stage.loose)).tolist()
     if any(not counting.is_safe(k, board.totals) and counting.is_safe(k, rivals) for k in loose):

@@ -73,14 +73,14 @@ def advance(
     with open_stage(cluster, moves) as stage:
         party = next(party for party in stage.parties if party.move.id == progress.move_id)
         _take_taints_as_they_are(cluster)
-        stage.hold_places(but_not_for=party)
         with cluster.trial():
-            stage.release_places()
+            stage.count_stopping_pods()
             step = _Drain(stage, party, progress).next_wave()
-        if isinstance(step, Evict):
+        if isinstance(step, Evict) or party.move.consolidates:
             return step
+        stage.hold_places(but_not_for=party)
         shop = Shop(cluster, sort_pools(cluster, paused), policy, dict.fromkeys(trip.source for trip in party.aboard))
-        return _without_room(stage, shop, party) or step
+        return _more_room(stage, shop, party) or step
 
 
 def stranded(cluster: Cluster, moves: Sequence[Underway], move_id: str) -> Pod | None:
@@ -109,72 +109,72 @@ class _Drain:
         self._stage, self._party, self._progress, self._id = stage, party, progress, party.move.id
 
     def next_wave(self) -> Step:
-        party, progress = self._party, self._progress
-        trips = [trip for trip in party.aboard if trip.pod.pod.metadata.uid not in progress.returned]
-        # Other drift moves buy what they turn out to need, so only their evicted pods can be in the way.
-        others = [
-            p if p.move.consolidates or party.move.consolidates else Party(p.move, [], p.airborne) for p in self._others
-        ]
-        board = self._stage.board([*others, party])
-        rivals = board.totals - board.count(self._id, party.pods)
+        party, returned = self._party, self._progress.returned
         if party.move.forced:
-            return self._evict(board, Wave(()), party.aboard)
-        waves = find_waves(Counting(board), self._id, party.aboard, rivals)
+            return self._evict(self._stage.board([party]), Wave(()), party.aboard)
+        trips = [trip for trip in party.aboard if trip.pod.pod.metadata.uid not in returned]
+        if trips and not party.move.consolidates:
+            return self._safe_part(Wave(tuple(trips)))
+        # Drift buys what it turns out to need, so to another drift only its evicted pods are in the way.
+        others = self._others if party.move.consolidates else self._in_flight
+        board = self._stage.board([*others, party])
+        waves = find_waves(Counting(board), self._id, party.aboard, board.totals - board.count(self._id, party.pods))
         if not trips:
             return Evict(()) if waves is not None else Wait("a pod that came back has no other place")
         if waves is not None:
-            first = next(wave for wave in waves if not set(trips).isdisjoint(wave.trips))
-            ready = [trip for trip in first.trips if self._is_evictable(trip)]
-            if ready or party.move.consolidates:
-                return self._safe_part(Wave(tuple(ready), first.fences), board)
-        elif party.move.consolidates:
-            crowded = any(other.move.evicting and other.pods for other in others)
-            if crowded and not party.move.evicting:
-                return Wait("other moves are using the same room")
-            if not progress.committed:
-                return GiveUp("pods have come and gone since it was planned, and its proof no longer holds")
-            with self._stage.cluster.trial():
-                if not _fits(self._stage, party):
-                    return GiveUp("its remaining pods no longer fit on other nodes")
-        return self._safe_part(Wave(tuple(filter(self._is_evictable, trips))), board, proved=False)
+            return self._safe_part(next(wave for wave in waves if not set(trips).isdisjoint(wave.trips)))
+        if any(other.move.evicting and other.pods for other in others) and not party.move.evicting:
+            return Wait("other moves are using the same room")
+        if not self._progress.committed:
+            return GiveUp("pods have come and gone since it was planned, and its proof no longer holds")
+        with self._stage.cluster.trial():
+            fits = _fits(self._stage, party)
+        # Having paid for part of the move, it goes on for as long as each wave is safe.
+        return self._safe_part(Wave(tuple(trips))) if fits else GiveUp("its remaining pods no longer fit elsewhere")
 
     @property
     def _others(self) -> list[Party]:
         return [party for party in self._stage.parties if party is not self._party]
 
-    def _is_evictable(self, trip: Trip) -> bool:
-        return trip.pod.pod.metadata.uid in self._progress.evictable
+    @property
+    def _in_flight(self) -> list[Party]:
+        return [Party(other.move, [], other.airborne) for other in self._others]
 
-    def _safe_part(self, wave: Wave, planned: Board, *, proved: bool = True) -> Step:
+    def _safe_part(self, wave: Wave) -> Step:
         """Fences and reservations only sway the scheduler. What is evicted must be safe even if it ignores them."""
-        stage, party = self._stage, self._party
-        if not wave.trips:
+        stage, party, cluster = self._stage, self._party, self._stage.cluster
+        ready = [trip for trip in wave.trips if trip.pod.pod.metadata.uid in self._progress.evictable]
+        if not ready:
             return Wait("its next pods may not be evicted yet")
-        flying = [Party(other.move, [], other.airborne) for other in self._others]
-        going = set(wave.trips)
-        with stage.cluster.trial():
+        going = set(ready)
+        with cluster.trial():
             for trip in (trip for other in stage.parties for trip in other.aboard if trip not in going):
-                stage.cluster.put(trip.pod, trip.source)
-            board = stage.board([*flying, Party(party.move, list(wave.trips))], fenced=False)
-            counting, crowd = Counting(board), board.totals - board.count(self._id, (t.pod for t in wave.trips))
-            safe = largest_safe_wave(counting, self._id, wave.trips, crowd, _protected(counting, crowd))
-        if not safe.trips and not board.within_reach_of(crowd).any():
-            safe = self._one_sure_pod(wave, planned, proved)
-        if not safe.trips:
-            return Wait("no pod can be evicted without a risk of stranding one")
-        return self._evict(planned, Wave(safe.trips, wave.fences), safe.trips)
+                cluster.put(trip.pod, trip.source)
+            board = stage.board([*self._in_flight, Party(party.move, ready)], fenced=False)
+            counting, own = Counting(board), board.count(self._id, (trip.pod for trip in ready))
+            crowd = board.totals - own
+            safe = largest_safe_wave(counting, self._id, ready, crowd, _protected(counting, crowd)).trips
+            crowded = (board.within_reach_of(crowd) & board.within_reach_of(own)).any()
+            if safe := safe or (() if crowded else self._one_sure_pod(ready, board)):
+                return self._evict(board, Wave(safe, wave.fences), safe)
+        why = "no pod can be evicted without a risk of stranding one"
+        may_change = (
+            crowded or cluster.pods.terminating or len(ready) < len(wave.trips) or any(p.pods for p in self._others)
+        )
+        return Wait(why) if may_change or not party.move.consolidates else GiveUp(why)
 
-    def _one_sure_pod(self, wave: Wave, board: Board, proved: bool) -> Wave:
-        """With nothing else moving, the rules themselves can vouch for one pod where counting is too cautious."""
+    def _one_sure_pod(self, trips: Sequence[Trip], board: Board) -> tuple[Trip, ...]:
+        """With nothing else in the way, the rules themselves can vouch for one pod where counting is too cautious."""
         cluster = self._stage.cluster
         nodes = [node for node in board.nodes if board.may_count_on(self._id, node)]
-        for trip in sorted(wave.trips, key=eviction_order)[: 1 if proved else 8]:
+        for trip in sorted({(t.pod.cls, t.source): t for t in trips}.values(), key=eviction_order):
             with cluster.trial():
-                for other in (other for party in self._stage.parties for other in party.aboard if other != trip):
-                    cluster.put(other.pod, other.source)
+                for other in trips:
+                    if other != trip:
+                        cluster.put(other.pod, other.source)
                 if Game(cluster, [trip], nodes, set(nodes)).safe_order():
-                    return Wave((trip,))
-        return Wave(())
+                    return (trip,)
+        return ()
 
     def _evict(self, board: Board, wave: Wave, going: Sequence[Trip]) -> Evict:
         stage, move = self._stage, self._party.move
@@ -214,10 +214,8 @@ def _fits(stage: Stage, party: Party) -> bool:
     return not waiting(backlogs)
 
 
-def _without_room(stage: Stage, shop: Shop, party: Party) -> Step | None:
+def _more_room(stage: Stage, shop: Shop, party: Party) -> Step | None:
     """A drift that is waiting for want of room buys more."""
-    if party.move.consolidates:
-        return None
     nodes = [node for node in stage.destinations() if stage.may_use(party.move, node)]
     fitting = Fitting(shop, party.aboard, nodes)
     fitting.seat()

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from nodesmith.api import keys
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.admission import NO_SAFE_ORDER, OTHER_MOVES, Proposal, accept, prove
+from nodesmith.planning.disruption.admission import OTHER_MOVES, Proposal, accept, prove
 from nodesmith.planning.disruption.costs import disruption_cost, hourly_cost, idle_share
 from nodesmith.planning.disruption.ledger import Ledger
+from nodesmith.planning.disruption.memory import Answers, names_of
 from nodesmith.planning.disruption.moves import Move
 from nodesmith.planning.disruption.paper import Fitting, Shop
 from nodesmith.planning.disruption.quotes import LEAST_SAVING, NOT_YET_JUDGED, Quotes
@@ -22,16 +23,17 @@ from nodesmith.planning.proof.waves import Wave
 MERGE_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 EVERY_PAIR_UP_TO = 8
 HEADROOMS = (0.0, 0.1, 0.25)
-PROOFS_PER_PLAN = 40
+ATTEMPTS_PER_PLAN = 12
+_DEAR = ("NoPlaceForPod", "NotBalanced")
 
 
 class Consolidation:
     """One search, among nodes that nothing holds."""
 
-    def __init__(self, stage: Stage, shop: Shop, quotes: Quotes, ledger: Ledger, reason: str) -> None:
+    def __init__(self, stage: Stage, shop: Shop, quotes: Quotes, ledger: Ledger, answers: Answers, reason: str) -> None:
         self._stage, self._shop, self._quotes, self._ledger, self._reason = stage, shop, quotes, ledger, reason
         self._cluster = stage.cluster
-        self._proofs_left = PROOFS_PER_PLAN
+        self._answers = answers
         self.verdicts: dict[NodeState, Reason] = {}
         """For each node that was judged and stays."""
 
@@ -45,24 +47,36 @@ class Consolidation:
         if len(doomed) > 1:
             proposals += filter(None, [self._quote(self._ledger.within_budget(doomed, self._reason), doomed)])
         proposals += self._merges(ranked)
-        moves = []
-        for proposal in _best_first(proposals):
-            if self._proofs_left <= 0:
-                self._quotes.cut_short = True
-                break
-            if self._is_open(proposal.sources) and (move := self._start(proposal, doomed)):
-                moves.append(move)
-        for proposal in proposals:
-            for node in proposal.sources:
-                self.verdicts.setdefault(node, OTHER_MOVES if moves else NOT_YET_JUDGED)
+        untried = (p for p in _best_first(proposals) if self._is_open(p.sources) and not self._known(p.sources))
+        with self._quotes.unmetered():
+            started = (self._start(proposal, doomed) for proposal in itertools.islice(untried, ATTEMPTS_PER_PLAN))
+            moves = list(filter(None, started))
+        self._quotes.cut_short |= next(untried, None) is not None
+        for node in ranked:
+            self.verdicts.setdefault(node, OTHER_MOVES if moves else NOT_YET_JUDGED)
         return moves
 
     def _quote(self, sources: Sequence[NodeState], doomed: Sequence[NodeState] = ()) -> Proposal | None:
+        if not sources or self._known(sources):
+            return None
         others = [node for node in doomed if node not in sources]
-        found = self._quotes.quote(self._reason, sources, doomed=others, may_launch=not doomed) if sources else None
-        if isinstance(found, Reason) and len(sources) == 1 and not doomed:
-            self.verdicts[sources[0]] = found
-        return found if isinstance(found, Proposal) else None
+        found = self._quotes.quote(self._reason, sources, doomed=others, may_launch=not doomed)
+        if isinstance(found, Proposal):
+            return found
+        if not doomed and found is not NOT_YET_JUDGED:
+            self._refuse(sources, found, dear=found.code in _DEAR)
+        return None
+
+    def _known(self, sources: Sequence[NodeState]) -> bool:
+        why = self._answers.get(names_of(sources))
+        if why and len(sources) == 1:
+            self.verdicts[sources[0]] = why
+        return why is not None
+
+    def _refuse(self, sources: Sequence[NodeState], why: Reason, *, dear: bool) -> None:
+        self._answers.keep(names_of(sources), why, dear=dear)
+        if len(sources) == 1:
+            self.verdicts[sources[0]] = why
 
     def _doomed(self, nodes: Sequence[NodeState]) -> list[NodeState]:
         """Of the nodes that could each be deleted, those that can all be. Settling that first spares pods two moves."""
@@ -108,9 +122,8 @@ class Consolidation:
 
     def _start(self, proposal: Proposal, doomed: Sequence[NodeState]) -> Move | None:
         """Tries the move, then the move with more room, then less of it."""
-        why = NO_SAFE_ORDER
+        why = OTHER_MOVES  # if it cannot even be quoted again, moves accepted meanwhile have taken its room
         for attempt in self._variations(proposal, doomed):
-            self._proofs_left -= 1
             outcome: list[Wave] | Reason = (
                 OTHER_MOVES if self._risks_an_outage(attempt.sources) else prove(self._stage, attempt)
             )
@@ -118,8 +131,7 @@ class Consolidation:
                 self._ledger.spend(attempt.sources, self._reason)
                 return accept(self._stage, attempt, outcome)
             why = outcome
-        if len(proposal.sources) == 1:
-            self.verdicts[proposal.sources[0]] = why
+        self._refuse(proposal.sources, why, dear=why is not OTHER_MOVES)
         return None
 
     def _variations(self, proposal: Proposal, doomed: Sequence[NodeState]) -> Iterator[Proposal]:

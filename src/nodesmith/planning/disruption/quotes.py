@@ -1,9 +1,8 @@
 """What removing a given set of nodes would save, if anything."""
 
 import math
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from nodesmith.api import keys
 from nodesmith.api.karpenter import EMPTY
@@ -12,6 +11,7 @@ from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.launches import Fallbacks
 from nodesmith.planning.disruption.admission import Proposal
 from nodesmith.planning.disruption.costs import BALANCED_SCORE, balance_score, hourly_cost
+from nodesmith.planning.disruption.memory import Answers
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
 from nodesmith.planning.disruption.stage import Stage
@@ -20,7 +20,6 @@ from nodesmith.planning.disruption.traffic import vacate
 SPOT_TYPES = 15
 LEAST_SAVING = 1e-6
 LEAST_SHARE_OF_A_MERGE = 0.02  # many evictions must buy more than a rounding error
-REFUSALS_LAST = timedelta(minutes=15)
 PURCHASES_PER_PLAN = 60
 
 NOT_YET_JUDGED = Reason("NotYetJudged", "other nodes are being judged first")
@@ -32,24 +31,12 @@ SPOT_GATE = Reason(
 )
 
 
-@dataclass
-class Refusals:
-    """Purchases that saved nothing. Asking the packer again would give the same answer until the market changes."""
-
-    market: Hashable = None
-    answers: dict[Hashable, tuple[Reason, datetime]] = field(default_factory=dict)
-
-    def refresh(self, market: Hashable, now: datetime) -> None:
-        self.answers = {key: kept for key, kept in self.answers.items() if kept[1] > now and market == self.market}
-        self.market = market
-
-
 class Quotes:
-    def __init__(self, stage: Stage, shop: Shop, refusals: Refusals, idle: Collection[NodeState]) -> None:
+    def __init__(self, stage: Stage, shop: Shop, refusals: Answers, idle: Collection[NodeState]) -> None:
         """`idle` are empty nodes that will go in their own time, unless a move can put them to better use."""
         self._stage, self._shop, self._refusals, self._cluster = stage, shop, refusals, stage.cluster
         self._idle = {node: hourly_cost(stage.cluster, node) for node in idle}
-        self.purchases_left = PURCHASES_PER_PLAN
+        self.purchases_left: float = PURCHASES_PER_PLAN
         self.cut_short = False
 
     def shunned_by(self, sources: Sequence[NodeState]) -> list[str]:
@@ -60,6 +47,13 @@ class Quotes:
     def destinations(self, reason: str, shunned: Collection[str]) -> list[NodeState]:
         stage, move = self._stage, Underway("", reason, (), shunned=frozenset(shunned))
         return [n for n in stage.destinations() if n not in stage.reserved and stage.may_use(move, n)]
+
+    @contextmanager
+    def unmetered(self) -> Iterator[None]:
+        """For seeing one proposal through, which must not stop halfway."""
+        left, self.purchases_left = self.purchases_left, math.inf
+        yield
+        self.purchases_left = left
 
     def quote(
         self,
@@ -100,33 +94,37 @@ class Quotes:
             return fitting.buy(Fallbacks())
         if not may_launch:
             return NEEDS_A_NODE
-        all_spot = all(node.shape.labels.get(keys.CAPACITY_TYPE) == keys.SPOT for node in sources)
+        spot = [node for node in sources if node.shape.labels.get(keys.CAPACITY_TYPE) == keys.SPOT]
+        spot_price = sum(hourly_cost(self._cluster, node) for node in spot)
         left_over = tuple((backlog.cls, len(backlog.pods)) for backlog in fitting.left_over)
-        question = (price, len(sources) > 1, all_spot, headroom, left_over)
-        if known := self._refusals.answers.get(question):
-            return known[0]
+        question = (price, len(sources) > 1, spot_price, headroom, left_over)
+        if known := self._refusals.get(question):
+            return known
         if self.purchases_left <= 0:
             self.cut_short = True
             return NOT_YET_JUDGED
         self.purchases_left -= 1
-        lone_spot = all_spot and len(sources) == 1
+        lone_spot = len(spot) == len(sources) == 1
         paper = fitting.buy(Fallbacks(price, SPOT_TYPES) if lone_spot else Fallbacks(price), headroom)
         if paper.homeless:
             return next(iter(paper.homeless.values()))
-        if why := self._unprofitable(paper, price, len(sources), all_spot):
-            self._refusals.answers[question] = why, self._cluster.now + REFUSALS_LAST
+        if why := self._unprofitable(paper, price, len(sources), spot_price):
+            self._refusals.keep(question, why)
         return why or paper
 
-    def _unprofitable(self, paper: Paper, price: float, sources: int, all_spot: bool) -> Reason | None:
+    def _unprofitable(self, paper: Paper, price: float, sources: int, spot_price: float) -> Reason | None:
         least = LEAST_SHARE_OF_A_MERGE * price if sources > 1 else 0
         if paper.launches and price - paper.cost < max(least, LEAST_SAVING):
             return _no_cheaper(price, paper.cost)
         spot = [launch for launch in paper.launches if launch.offering.capacity_type == keys.SPOT]
-        if all_spot and spot and not self._shop.policy.spot_to_spot:
+        # If the other markets would cost as much as before, the whole saving comes from swapping spot for spot.
+        spot_saving = spot_price - sum(launch.price + launch.fee for launch in spot)
+        spot_for_spot = spot_price > 0 and spot_saving >= price - paper.cost - LEAST_SAVING
+        if spot_for_spot and spot and not self._shop.policy.spot_to_spot:
             return SPOT_GATE
         # With few types to choose from, the provider could not avoid the ones that are about to be interrupted.
         fewest = min((launch.type_count for launch in spot), default=math.inf)
-        if all_spot and sources == 1 and fewest < SPOT_TYPES:
+        if spot_for_spot and sources == 1 and fewest < SPOT_TYPES:
             return Reason(
                 "SpotTooFewTypes", f"replacing a spot node takes {SPOT_TYPES} cheaper types, and there are {fewest}"
             )

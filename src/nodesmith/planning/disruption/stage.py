@@ -36,8 +36,12 @@ class Stage:
         seat_on_existing(seating, loose)
         seating.anywhere(loose, [n for n in self.destinations() if n.shape.starting], as_the_scheduler_would)
         seat_parties(seating, [party for party in self.parties if party is not but_not_for])
+        self.count_stopping_pods()
+
+    def count_stopping_pods(self) -> None:
+        """A waiting pod may count on their room, but no move may."""
         for state, host in stopping_soon(self.cluster):
-            self.cluster.put(state, host)  # a waiting pod may count on that room, but no move may
+            self.cluster.put(state, host)
 
     def destinations(self) -> list[NodeState]:
         return [node for node in self.cluster.nodes.values() if not node.shape.leaving]

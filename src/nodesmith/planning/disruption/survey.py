@@ -16,24 +16,18 @@ from nodesmith.planning.disruption.admission import Proposal, accept
 from nodesmith.planning.disruption.consolidation import Consolidation
 from nodesmith.planning.disruption.costs import disruption_cost, hourly_cost
 from nodesmith.planning.disruption.eligibility import Candidate, Coverage
-from nodesmith.planning.disruption.ledger import REASONS, Ledger, Waits
+from nodesmith.planning.disruption.ledger import REASONS, Ledger
+from nodesmith.planning.disruption.memory import Busy, Memory
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Paper, Shop
-from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes, Refusals
+from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes
 from nodesmith.planning.disruption.replacement import Replacement
-from nodesmith.planning.disruption.stage import Stage, open_stage
+from nodesmith.planning.disruption.stage import Stage, is_drifted, open_stage
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import Pools, sort_pools
 from nodesmith.planning.provisioning import beyond_help
 
-
-@dataclass
-class Memory:
-    """What one survey hands to the next. Losing it costs time, never safety."""
-
-    worth_removing_since: dict[str, datetime] = field(default_factory=dict)
-    waits: Waits = field(default_factory=dict)
-    refusals: Refusals = field(default_factory=Refusals)
+PRICINGS_WHILE_BUSY = 5
 
 
 @dataclass
@@ -74,7 +68,6 @@ class _Surveyor:
         self._candidates = list(self._find_candidates())
         self._shop = Shop(self._cluster, pools, policy, (candidate.node for candidate in self._candidates))
         self._nominated = {state.pod.status.nominated_node_name: state for state in self._cluster.unbound}
-        memory.refusals.refresh(_market_of(self._cluster, pools), self._cluster.now)
 
     def run(self) -> Survey:
         result, ledger = self._result, self._ledger
@@ -89,6 +82,7 @@ class _Surveyor:
         result.budgets = {account: (ledger.remaining(*account), ledger.going(*account)) for account in accounts}
         moments = [ledger.allowance(*account).changes_at for account in accounts]
         moments += (why.until for reasons in result.reasons.values() for why in reasons)
+        moments.append(self._memory.removals.next_doubt)
         result.look_again = min((when for when in moments if when and when > self._cluster.now), default=None)
         return result
 
@@ -175,8 +169,9 @@ class _Surveyor:
     def _consolidate(self) -> None:
         idle = [c.node for c in self._staying(empty=True) if not c.consolidation_off and not any(self._holds(c))]
         idle += (node for node in self._stage.destinations() if self._is_unwanted_arrival(node))
-        quotes = Quotes(self._stage, self._shop, self._memory.refusals, idle)
-        since_before, self._memory.worth_removing_since = self._memory.worth_removing_since, {}
+        self._recall(idle)
+        quotes = Quotes(self._stage, self._shop, self._memory.purchases, idle)
+        since_before, self._memory.busy = self._memory.busy, {}
         batches: dict[str, list[Candidate]] = {EMPTY: [], UNDERUTILIZED: []}
         for candidate in self._staying(empty=False):
             reason = EMPTY if disruption_cost(candidate.node) <= 1 else UNDERUTILIZED
@@ -192,8 +187,16 @@ class _Surveyor:
             self._search(batch, reason, quotes)
         self._result.cut_short = quotes.cut_short
 
+    def _recall(self, idle: Sequence[NodeState]) -> None:
+        cluster, stage = self._cluster, self._stage
+        market = _market_of(cluster, self._shop.pools)
+        moves = [(party.move.sources, party.move.evicting) for party in stage.parties]
+        unwanted = [node.name for node in (*idle, *filter(is_drifted, cluster.nodes.values()))]
+        self._memory.purchases.refresh(market, cluster.now)
+        self._memory.removals.refresh((market, cluster.revision, len(stage.loose), *moves, *unwanted), cluster.now)
+
     def _search(self, batch: Sequence[Candidate], reason: str, quotes: Quotes) -> None:
-        search = Consolidation(self._stage, self._shop, quotes, self._ledger, reason)
+        search = Consolidation(self._stage, self._shop, quotes, self._ledger, self._memory.removals, reason)
         affordable = [candidate.node for candidate in batch if self._ledger.within_budget([candidate.node], reason)]
         self._result.moves += search.search(affordable)
         self._hold_by_budget(batch, reason)
@@ -203,17 +206,20 @@ class _Surveyor:
     def _is_unwanted_arrival(self, node: NodeState) -> bool:
         return node.shape.starting and not node.workloads and node not in self._stage.seating.guests
 
-    def _busy(
-        self, candidate: Candidate, reason: str, quotes: Quotes, since_before: Mapping[str, datetime]
-    ) -> Reason | None:
+    def _busy(self, candidate: Candidate, reason: str, quotes: Quotes, since_before: Busy) -> Reason | None:
         """Pods keep coming and going. That holds the node only until it has been worth removing for long enough."""
         patience, name, now = candidate.settings.consolidate_busy_after, candidate.node.name, self._cluster.now
         if patience is None:
             return candidate.not_calm()
-        found = quotes.quote(reason, [candidate.node])
-        if isinstance(found, Reason) and not (found is NOT_YET_JUDGED and name in since_before):
+        # Most nodes calm down by themselves, so they are priced only now and then.
+        since, priced_at = since_before.get(name, (None, None))
+        if priced_at is None or now - priced_at >= patience / PRICINGS_WHILE_BUSY:
+            found = quotes.quote(reason, [candidate.node])
+            if found is not NOT_YET_JUDGED:
+                since, priced_at = None if isinstance(found, Reason) else since or now, now
+        self._memory.busy[name] = since, priced_at
+        if since is None:
             return candidate.not_calm()
-        since = self._memory.worth_removing_since[name] = since_before.get(name, now)
         if now - since >= patience:
             return None
         why = candidate.not_calm()

@@ -1,0 +1,94 @@
+"""Rolls 1,000 drifted nodes in the simulator, twice.
+
+Half of them empty, with budgets of 1 for Drifted and 500 for Empty: the empty ones should go within a minute.
+All occupied, with a budget of 10%: the roll should end within 90 minutes, and no pod should move twice.
+
+python benchmarks/rolls.py [--nodes 1000]
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.sim.run import simulate
+
+EDIT_AT = 60
+SERVICES = 10
+SIZES = ("1500m", "1", "500m", "250m")  # each node has one pod of each size, and 670m to spare
+
+
+def manifest(api_version, kind, name, **spec):
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def manifests(occupied, empty, budgets, minutes):
+    requirements = [
+        {"key": "node.kubernetes.io/instance-type", "operator": "In", "values": ["m6i.xlarge"]},
+        {"key": "karpenter.sh/capacity-type", "operator": "In", "values": ["on-demand"]},
+    ]
+    class_ref = {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"}
+    template = {"spec": {"nodeClassRef": class_ref, "requirements": requirements}}
+    disruption = {"consolidateAfter": "Never", "budgets": budgets}
+    yield manifest("karpenter.sh/v1", "NodePool", "default", template=template, disruption=disruption)
+    node, each = {"nodePool": "default", "instanceType": "m6i.xlarge"}, occupied // SERVICES
+    nodes = [node | {"name": "empty", "count": empty}] if empty else []
+    for group in range(SERVICES):
+        apps = {f"app-{group}-{number}": cpu for number, cpu in enumerate(SIZES)}
+        nodes.append(node | {"name": f"old-{group}", "count": each, "pods": {f"deployment/{app}": 1 for app in apps}})
+        for app, cpu in apps.items():
+            selector = {"matchLabels": {"app": app}}
+            container = {"name": "main", "image": app, "resources": {"requests": {"cpu": cpu, "memory": "1Gi"}}}
+            pod = {"metadata": {"labels": {"app": app}}, "spec": {"containers": [container]}}
+            yield manifest("apps/v1", "Deployment", app, replicas=each, selector=selector, template=pod)
+            if group % 2:
+                yield manifest("policy/v1", "PodDisruptionBudget", app, selector=selector, maxUnavailable="10%")
+    edit = {"target": "nodepool/default", "merge": {"spec": {"template": {"metadata": {"labels": {"image": "v2"}}}}}}
+    steps = [{"at": f"{EDIT_AT}s", "patch": edit}]
+    yield manifest("nodesmith.dev/v1alpha1", "Scenario", "roll", duration=f"{minutes}m", nodes=nodes, steps=steps)
+
+
+def run(*layout):
+    began = time.process_time()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "roll.yaml"
+        path.write_text(dump_documents(list(manifests(*layout))))
+        outcome = simulate([path])
+    print(f"  {outcome.launches} launches, {outcome.evictions} evictions, {outcome.rollbacks} rollbacks, ", end="")
+    print(f"{len(outcome.violations)} broken promises, {time.process_time() - began:.0f} CPU s")
+    return outcome
+
+
+def gone_after(outcome, prefix):
+    return [m.second - EDIT_AT for m in outcome.timeline if m.event == "terminate" and m.node.startswith(prefix)]
+
+
+def empty_nodes_first(nodes):
+    print(f"{nodes} drifted nodes, half of them empty")
+    budgets = [{"nodes": "1", "reasons": ["Drifted"]}, {"nodes": str(nodes // 2), "reasons": ["Empty"]}]
+    outcome = run(nodes // 2, nodes // 2, budgets, 4)
+    gone = gone_after(outcome, "empty")
+    print(f"  {len(gone)} empty nodes gone after {max(gone, default=0):.0f} s")
+    return len(gone) == nodes // 2 and max(gone) <= 60 and not outcome.violations
+
+
+def whole_roll(nodes):
+    print(f"{nodes} drifted nodes, all occupied")
+    outcome = run(nodes, 0, [{"nodes": "10%"}], 91)
+    gone, twice = gone_after(outcome, "old"), outcome.evictions + outcome.preemptions - nodes * len(SIZES)
+    minutes = max(gone, default=0) / 60
+    print(f"  {len(gone)} gone after {minutes:.1f} min, {twice} second moves, {len(outcome.nodes)} nodes left")
+    return len(gone) == nodes and not (twice or outcome.violations or outcome.pending_pods)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--nodes", type=int, default=1000, help="a multiple of 20")
+    nodes = parser.parse_args().nodes
+    return int(not all([empty_nodes_first(nodes), whole_roll(nodes)]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

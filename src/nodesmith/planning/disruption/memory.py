@@ -1,0 +1,73 @@
+"""What one survey hands to the next. Losing it costs time, never safety."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.disruption.ledger import Waits
+
+LONGEST_KEPT = timedelta(minutes=30)
+DEAR_ANSWERS_KEPT = timedelta(minutes=1)
+
+Busy = dict[str, tuple[datetime | None, datetime | None]]
+"""For each node that is not calm, since when it has been worth removing and when that was last worked out."""
+
+
+class _Answer(NamedTuple):
+    why: Reason
+    circumstances: Hashable
+    given_at: datetime
+    dear: bool
+
+
+class Answers:
+    """Refusals, which stand for as long as the circumstances do.
+
+    One that was dear to work out stands a little longer. So in a cluster that never holds still, the search gets past
+    it to the other nodes.
+    """
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, _Answer] = {}
+        self._circumstances: Hashable = None
+        self._now = datetime.min  # noqa: DTZ901
+
+    def refresh(self, circumstances: Hashable, now: datetime) -> None:
+        if circumstances != self._circumstances:
+            self._circumstances = circumstances  # answers refer to this very object, which spares comparing them
+        self._now = now
+        self._answers = {question: kept for question, kept in self._answers.items() if now < self._end_of(kept)}
+
+    def get(self, question: Hashable) -> Reason | None:
+        return kept.why if (kept := self._answers.get(question)) else None
+
+    def keep(self, question: Hashable, why: Reason, *, dear: bool = False) -> None:
+        self._answers[question] = _Answer(why, self._circumstances, self._now, dear)
+
+    @property
+    def next_doubt(self) -> datetime | None:
+        """When the first answer that has outlived its circumstances is to be worked out again."""
+        outlived = (kept for kept in self._answers.values() if kept.circumstances is not self._circumstances)
+        return min(map(self._end_of, outlived), default=None)
+
+    def _end_of(self, kept: _Answer) -> datetime:
+        if kept.circumstances is self._circumstances:
+            return kept.given_at + LONGEST_KEPT
+        return kept.given_at + DEAR_ANSWERS_KEPT * kept.dear
+
+
+@dataclass
+class Memory:
+    busy: Busy = field(default_factory=dict)
+    waits: Waits = field(default_factory=dict)
+    purchases: Answers = field(default_factory=Answers)
+    """Sets of pods for which no cheaper room can be bought. These depend on the market alone."""
+    removals: Answers = field(default_factory=Answers)
+    """Sets of nodes that cannot be removed. These depend on the whole cluster."""
+
+
+def names_of(nodes: Sequence[NodeState]) -> tuple[str, ...]:
+    return tuple(sorted(node.name for node in nodes))
