@@ -71,7 +71,7 @@ class Board:
         return np.bincount([self.index(party, pod) for pod in pods], minlength=len(self.kinds)).astype(np.float64)
 
     def may_count_on(self, party: str, node: NodeState) -> bool:
-        return self._dependable(party, node)
+        return self._reserved.get(node, party) == party and self._dependable(party, node)
 
     def counted_by(self, query: Query) -> Floats:
         return np.array([query in kind.cls.counted_by for kind in self.kinds], dtype=np.float64)
@@ -93,6 +93,13 @@ class Board:
     def within_reach_of(self, crowd: Floats) -> Mask:
         return np.asarray(self.capacity[crowd > 0].any(axis=0))
 
+    def are_entangled(self, one: Floats, other: Floats) -> bool:
+        """Whether either crowd can change what is open to the other: by taking room, or by being counted."""
+        ours, theirs = ([self.kinds[k].cls for k in np.flatnonzero(crowd)] for crowd in (one, other))
+        return bool((self.within_reach_of(one) & self.within_reach_of(other)).any()) or any(
+            minds(a, b) or minds(b, a) for a in ours for b in theirs
+        )
+
     def footing(self, k: int) -> Footing:
         if k not in self._footings:
             self._footings[k] = self._find_footing(k)
@@ -107,7 +114,7 @@ class Board:
         asked = self._need[k] > 0
         roomy = np.flatnonzero((self._free >= self._need[k]).all(axis=1) & self._admits(cls.needs))
         sure = [
-            n for n in roomy.tolist() if self._dependable(party, self.nodes[n]) and self._welcomes(cls, self.nodes[n])
+            n for n in roomy.tolist() if self.may_count_on(party, self.nodes[n]) and self._welcomes(cls, self.nodes[n])
         ]
         slack, use = [(self._free[sure] - self._need[k])[:, asked]], [self._need[:, asked]]
         for slack_of, column in self._host_dimensions(k):
@@ -163,6 +170,11 @@ def repelling(one: PodClass, other: PodClass) -> Iterator[Query]:
     """The required anti-affinities that keep the two apart, whichever of them states each."""
     for holder, target in ((one, other), (other, one)):
         yield from (query for query in holder.needs.required.anti_affinity if query in target.counted_by)
+
+
+def minds(one: PodClass, other: PodClass) -> bool:
+    """Whether a required rule of the first counts the second."""
+    return any(query in other.counted_by for query in one.needs.required.queries())
 
 
 def _clash(one: PodClass, other: PodClass) -> bool:

@@ -77,11 +77,16 @@ class _Case:
 
     def _in_company(self, group: Sequence[Query]) -> Mask:
         """Only pods that stay put are company to count on, unless the pod is the only one of its group."""
-        counts = [self._topology.tallies[query].counts for query in group]
+        counts = [self._lasting_company(query) for query in group]
         alone = not any(counts) and not self._board.counted_by(group[0]) @ self._others
         if alone and group[0].selects(self._cls.identity):
             return np.array([all(query.key in labels for query in group) for labels in self._labels], dtype=np.bool_)
         return np.asarray(np.logical_and.reduce([self._in(q.key, c) for q, c in zip(group, counts, strict=True)]))
+
+    def _lasting_company(self, query: Query) -> Collection[str]:
+        """The domains with a matching pod that is not terminating."""
+        members = (cls for cls in self._topology.tallies[query].members if not cls.identity.terminating)
+        return {node.shape.labels[query.key] for cls in members for node in cls.nodes if query.key in node.shape.labels}
 
     def _find_repellers(self) -> tuple[str, Floats]:
         """The key by which moving pods can close whole domains to this kind, and which kinds those are."""

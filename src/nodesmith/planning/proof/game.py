@@ -5,13 +5,17 @@ from contextlib import contextmanager, suppress
 from itertools import permutations
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from nodesmith.api.quantity import CPU, MEMORY
 from nodesmith.api.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import Constraints, Spread
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.drain import tolerates_disruption
 from nodesmith.planning.proof.board import repelling
-from nodesmith.scheduling.node_rules import fixed_refusal, resource_refusal
+from nodesmith.planning.proof.pruning import circles, lacks_room, open_nodes
+from nodesmith.scheduling.node_rules import resource_refusal
 from nodesmith.scheduling.rules import company_refusal
 
 MOST_PODS_TO_ORDER = 8
@@ -20,6 +24,7 @@ MOST_FENCES = 16
 STEPS = 20_000
 
 Landings = frozenset[tuple[int, NodeState]]
+Position = tuple[tuple[int, str], ...]
 
 
 class Trip(NamedTuple):
@@ -51,16 +56,22 @@ class Game:
     ) -> None:
         self._cluster, self._dependable = cluster, dependable
         self._trips = sorted(trips, key=eviction_order)
-        self._nodes = {
-            cls: [node for node in nodes if not fixed_refusal(cls.needs, cls.needs.required, node.shape)]
-            for cls in dict.fromkeys(trip.pod.cls for trip in trips)
-        }
+        classes = dict.fromkeys(trip.pod.cls for trip in trips)
+        self._nodes = {cls: open_nodes(cluster, cls, nodes) for cls in classes}
+        self._circles = circles(classes)
+        # Trips share a number if no rule can tell them apart. Volumes may be shared, so those are compared whole.
+        looks = [(pod.cls, source, pod.volumes.attachments) for pod, source in self._trips]
+        self._likeness = [looks.index(look) for look in looks]
+        self._loose = {cls: self._loosened(cls) for cls in self._nodes}
+        # Pods that come straight back all land together when their source goes, so those have no order.
+        self._can_be_ordered = sum(tolerates_disruption(trip.pod.pod) for trip in trips) <= 1
         self._steps = 0
-        self._dead_ends: set[Landings] = set()
+        self._dead_ends: set[Position] = set()
+        self._steerable: dict[Position, bool] = {}
 
     def safe_order(self) -> list[Trip] | None:
         """An order in which no choice of the scheduler's strands a pod."""
-        if len(self._trips) > MOST_PODS_TO_ORDER:
+        if len(self._trips) > MOST_PODS_TO_ORDER or not self._can_be_ordered:
             return None
         by_class: dict[PodClass, list[Trip]] = {}
         for trip in self._trips:
@@ -78,7 +89,7 @@ class Game:
 
     def route(self) -> list[Leg] | None:
         """An order that works if the scheduler heeds each leg's fences. The later legs assume a likely choice."""
-        if len(self._trips) <= MOST_PODS_TO_STEER:
+        if len(self._trips) <= MOST_PODS_TO_STEER and self._can_be_ordered:
             with self._playing():
                 return self._steer(frozenset())
         return None
@@ -92,6 +103,21 @@ class Game:
                     None if found is None else [(self._trips[i], node) for i, node in sorted(found, key=lambda x: x[0])]
                 )
         return None
+
+    def _loosened(self, cls: PodClass) -> Constraints:
+        """The rules that are sure to keep the pod off a node.
+
+        Not affinity, since an evicted pod is company for as long as it is terminating. Nor a spread over a node that
+        may be missing by then, or not there yet, since its minimum could be higher than it looks.
+        """
+        sources, domains = {trip.source for trip in self._trips}, self._cluster.topology.domains
+
+        def is_steady(spread: Spread) -> bool:
+            nodes = domains[spread.query.scope].nodes if spread.query.scope else ()
+            return not any(node.shape.starting or (node.shape.leaving and node not in sources) for node in nodes)
+
+        required = cls.needs.required
+        return replace(required, affinity=(), spreads=tuple(filter(is_steady, required.spreads)))
 
     @contextmanager
     def _playing(self) -> Iterator[None]:
@@ -116,9 +142,7 @@ class Game:
         with cluster.trial():
             cluster.lift(pod, trip.source)
             roomy = [node for node in self._nodes[pod.cls] if not resource_refusal(needs, node)]
-            # The evicted pod is company for as long as it is terminating, which opens nodes that will be closed later.
-            loosely = needs.required.without_affinity()
-            possible = [node for node in roomy if not company_refusal(cluster, pod, loosely, node)]
+            possible = [node for node in roomy if not company_refusal(cluster, pod, self._loose[pod.cls], node)]
             yield possible, [node for node in possible if self._is_sure(trip, node)]
 
     def _is_sure(self, trip: Trip, node: NodeState) -> bool:
@@ -163,39 +187,43 @@ class Game:
                         return lost
         return 0
 
-    def _next_trips(self, landed: Landings) -> list[int]:
-        """The trips worth trying next. Order only matters between pods that mind their neighbours."""
+    def _position(self, landed: Landings) -> Position:
+        return tuple(sorted((self._likeness[i], node.name) for i, node in landed))
+
+    def _next_trips(self, landed: Landings, *, steering: bool = False) -> list[int]:
+        """The trips worth trying next. Order matters only within a circle, or if some pod ignores fences."""
         done = {i for i, _ in landed}
-        left = [i for i in range(len(self._trips)) if i not in done]
-        left = [i for i in left if not tolerates_disruption(self._trips[i].pod.pod)] or left
-        if not any(
-            self._trips[i].pod.cls.counted_by or any(self._trips[i].pod.cls.needs.required.queries()) for i in left
-        ):
-            return left[:1]
-        return list({(self._trips[i].pod.cls, self._trips[i].source): i for i in reversed(left)}.values())[::-1]
+        left = {i: trip.pod for i, trip in enumerate(self._trips) if i not in done}
+        if lacks_room((pod.cls for pod in left.values()), self._nodes):
+            return []
+        left = {i: pod for i, pod in left.items() if not tolerates_disruption(pod.pod)} or left
+        if not steering or all(_heeds_fences(pod, self._nodes[pod.cls]) for pod in left.values()):
+            circle = self._circles[left[min(left)].cls]
+            left = {i: pod for i, pod in left.items() if pod.cls in circle or i == min(left)}
+        return sorted({self._likeness[i]: i for i in reversed(left)}.values())
 
     def _finish(self, landed: Landings) -> Landings | None:
         if len(landed) == len(self._trips):
             return landed
-        if landed not in self._dead_ends:
+        if (position := self._position(landed)) not in self._dead_ends:
             for i in self._next_trips(landed):
                 with self._evicted(self._trips[i]) as (_, sure):
                     for node in sure:
                         with self._landed(self._trips[i], node):
                             if (found := self._finish(landed | {(i, node)})) is not None:
                                 return found
-            self._dead_ends.add(landed)
+            self._dead_ends.add(position)
         return None
 
     def _steer(self, landed: Landings) -> list[Leg] | None:
         if len(landed) == len(self._trips):
             return []
-        for i in self._next_trips(landed):
+        for i in self._next_trips(landed, steering=True):
             trip = self._trips[i]
             with self._evicted(trip) as (possible, sure):
                 harmful = [node for node in possible if not self._leaves_room(i, node, landed)]
                 target = next((node for node in sure if node not in harmful), None)
-                if target is None or not _heeds_fences(trip.pod, harmful):
+                if target is None or len(harmful) > MOST_FENCES or not _heeds_fences(trip.pod, harmful):
                     continue
                 with self._landed(trip, target):
                     if (rest := self._steer(landed | {(i, target)})) is not None:
@@ -203,8 +231,19 @@ class Game:
         return None
 
     def _leaves_room(self, i: int, node: NodeState, landed: Landings) -> bool:
-        with self._landed(self._trips[i], node):
-            return self._finish(landed | {(i, node)}) is not None
+        after = landed | {(i, node)}
+        if (position := self._position(after)) not in self._steerable and len(after) < len(self._trips):
+            with self._landed(self._trips[i], node):
+                leaders = self._next_trips(after, steering=True)
+                self._steerable[position] = any(self._can_lead(j, after) for j in leaders)
+        return self._steerable.get(position, True)
+
+    def _can_lead(self, i: int, landed: Landings) -> bool:
+        """Whether the rest can be steered if this pod goes next. One that ignores fences may take any node."""
+        with self._evicted(self._trips[i]) as (possible, sure):
+            if _heeds_fences(self._trips[i].pod, possible):
+                return any(self._leaves_room(i, node, landed) for node in sure)
+            return bool(sure) and all(self._leaves_room(i, node, landed) for node in possible)
 
 
 def _tolerant_last(order: Sequence[Trip]) -> bool:
@@ -222,4 +261,4 @@ def _heeds_fences(pod: PodState, nodes: Sequence[NodeState]) -> bool:
         for wish in needs.preferences
     )
     own_scheduler = pod.pod.spec.scheduler_name != "default-scheduler"
-    return len(nodes) <= MOST_FENCES and not (drawn or own_scheduler or tolerated(FENCE_TAINT, needs.tolerations))
+    return not (drawn or own_scheduler or tolerated(FENCE_TAINT, needs.tolerations))

@@ -8,6 +8,7 @@ import numpy as np
 from nodesmith.cluster.market import Floats
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.drain import tolerates_disruption
+from nodesmith.planning.proof.board import Board, minds
 from nodesmith.planning.proof.counting import Counting
 from nodesmith.planning.proof.game import Game, Trip, eviction_order
 
@@ -18,24 +19,33 @@ MOST_WAVES = 8
 class Wave:
     trips: tuple[Trip, ...]
     fences: tuple[NodeState, ...] = ()
-    """With any, the drain is likely rather than proved."""
+    """With any, here or in a later wave, the drain is likely rather than proved."""
 
 
 def find_waves(counting: Counting, party: str, trips: Sequence[Trip], rivals: Floats) -> list[Wave] | None:
     """By counting, else by search, else with fences. `rivals` counts the other pods that may land at any time."""
     if (waves := waves_by_counting(counting, party, trips, rivals)) is not None:
         return waves
-    board = counting.board
-    reach = board.within_reach_of(board.count(party, (trip.pod for trip in trips)))
-    nodes = [board.nodes[n] for n in np.flatnonzero(reach)]
-    unsettled = any(state.pod.deleting for node in nodes for state in node.pods.values())
-    if unsettled or (reach & board.within_reach_of(rivals)).any():
-        return None  # the search assumes that nothing else moves
-    game = Game(board.cluster, trips, nodes, {node for node in nodes if board.may_count_on(party, node)})
+    if (game := game_for(counting.board, party, trips, rivals)) is None:
+        return None
     if (order := game.safe_order()) is not None:
         return [Wave((trip,)) for trip in order]
     route = game.route()
     return None if route is None else [Wave((leg.trip,), leg.fences) for leg in route]
+
+
+def game_for(board: Board, party: str, trips: Sequence[Trip], rivals: Floats) -> Game | None:
+    """None unless everything else that bears on these pods is at rest, as the search assumes."""
+    own = board.count(party, (trip.pod for trip in trips))
+    nodes = [board.nodes[n] for n in np.flatnonzero(board.within_reach_of(own))]
+    stopping = {state.cls for state in board.cluster.pods.terminating.values() if state.cls.nodes}
+    if (
+        any(state.pod.deleting for node in nodes for state in node.pods.values())
+        or any(minds(trip.pod.cls, cls) or minds(cls, trip.pod.cls) for trip in trips for cls in stopping)
+        or board.are_entangled(own, rivals)
+    ):
+        return None
+    return Game(board.cluster, trips, nodes, {node for node in nodes if board.may_count_on(party, node)})
 
 
 def waves_by_counting(counting: Counting, party: str, trips: Sequence[Trip], rivals: Floats) -> list[Wave] | None:
@@ -48,11 +58,12 @@ def waves_by_counting(counting: Counting, party: str, trips: Sequence[Trip], riv
     while left.any():
         candidates = must_be_last or np.flatnonzero(left).tolist()
         safe = {k for k in candidates if counting.is_safe(k, left + rivals)}
-        if not safe or len(waves) == MOST_WAVES:
+        # A pod that comes straight back lands last, whichever wave it left in.
+        if not safe or must_be_last - safe or len(waves) == MOST_WAVES:
             return None
         waves.append(Wave(tuple(trip for k, trip in zip(kind_of, trips, strict=True) if k in safe)))
         left[list(safe)] = 0
-        must_be_last -= safe
+        must_be_last.clear()
     return waves[::-1]
 
 
