@@ -17,7 +17,7 @@ from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.book import Book, Rollback
 from nodesmith.controllers.doubts import SCHEDULER_REFUSES
 from nodesmith.controllers.planner import Planner
-from nodesmith.kube.port import AlreadyExists, ApiError, Refused
+from nodesmith.kube.port import DENIED, AlreadyExists, ApiError, Refused
 from nodesmith.planning.buying.diagnosis import NO_TYPES
 from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.doubt import OpenPlace, open_places
@@ -125,7 +125,7 @@ class Provisioner:
             claim = await create_claim(ctx, launch, new_claim_name(launch, ctx.random), "provisioned")
         except ApiError as error:
             ctx.log.error("could not create a nodeclaim", NodePool={"name": launch.pool.name}, error=str(error))
-            if isinstance(error, Refused) and not isinstance(error, AlreadyExists) and error.status in (400, 403, 422):
+            if isinstance(error, Refused) and not isinstance(error, AlreadyExists) and error.status in DENIED:
                 ctx.setbacks.pool_failed(launch.pool.name, f"the API server refused its claim: {error}", FIRST_PAUSE)
             return ""
         self._rebuys.inc(any(self._book.is_left_stranded(state.pod) for state in launch.pods))

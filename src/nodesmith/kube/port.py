@@ -8,6 +8,9 @@ from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.pods import Pod
 
+DENIED = (400, 403, 422)
+"""The statuses by which validation, permissions and admission refuse a write."""
+
 
 class ApiError(Exception):
     """The request failed. Unless a subclass says otherwise, a write may still have taken effect."""

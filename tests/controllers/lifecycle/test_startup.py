@@ -3,6 +3,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.api.taints import Taint
+from nodesmith.kube.port import Refused
 from nodesmith.sim.world import Boot, PassingTaint
 from tests.support import manifests as m
 from tests.support.world import World, claim, idle_pool, virtual
@@ -64,6 +65,26 @@ async def test_time_with_no_controller_is_not_held_against_a_node():
     await world.restart(down_seconds=1200)
     await world.run(minutes=5)
     assert world.claims[0].status.is_true("Ready")
+
+
+@pytest.mark.parametrize("relents", [True, False])
+@virtual
+async def test_a_node_that_may_not_be_registered_says_why_and_keeps_its_deadline(relents):
+    def refuse(request):
+        if request.verb == "patch" and request.kind is NODE:
+            raise Refused("denied by policy", 403)
+
+    world = World(claim("a"), pool=None)
+    world.network.before.append(refuse)
+    await world.run(minutes=13)
+    registered = world.claims[0].status.condition("Registered")
+    assert (registered.status, registered.reason) == ("False", "RegistrationRefused")
+    assert "denied by policy" in registered.message
+    if relents:
+        world.network.before.clear()
+    await world.run(minutes=5)
+    assert [left.status.is_true("Ready") for left in world.claims] == ([True] if relents else [])
+    assert (len(world.nodes), len(world.events("RegistrationTimeout"))) == ((1, 0) if relents else (0, 1))
 
 
 @pytest.mark.parametrize(("twins", "reason"), [(0, "NodeNotFound"), (2, "MultipleNodesFound")])

@@ -15,6 +15,7 @@ from nodesmith.controllers.lifecycle.launch import started_at
 from nodesmith.controllers.lifecycle.removal import about, remove_unusable
 from nodesmith.controllers.lifecycle.status import Status
 from nodesmith.controllers.lifecycle.writes import edit
+from nodesmith.kube.port import DENIED, Refused
 from nodesmith.planning.startup import TaintHistory, taints_at_registration
 
 REGISTRATION_TIMEOUT = timedelta(minutes=15)
@@ -32,20 +33,33 @@ class Registrar:
     async def register(self, claim: NodeClaim, node: Node, status: Status) -> Node:
         """The node is edited once, in one write. If it has changed meanwhile, all is decided anew."""
         if not node.registered:
-            node = await self._adopt(claim, node)
+            try:
+                node = await self._adopt(claim, node)
+            except Refused as error:
+                if error.status in DENIED and not claim.status.is_true(REGISTERED):
+                    problem = f"the API server refused the update of node {node.name}: {error}"[:1000]
+                    await self._keep_deadline(await self._fail(claim, "RegistrationRefused", problem), problem)
+                raise
         status.conditions.set(REGISTERED)
         status.fields["nodeName"] = node.name
         return node
 
     async def await_node(self, claim: NodeClaim, nodes: list[Node]) -> datetime | None:
         """For a claim that has no node, or several. Returns its deadline."""
-        ctx = self._ctx
         problem = f"no node with providerID {claim.status.provider_id} joined"
         if nodes:
             problem = f"nodes {', '.join(sorted(node.name for node in nodes))} have the same providerID"
-            status = Status(ctx, claim)
-            status.conditions.set(REGISTERED, FALSE, "MultipleNodesFound", problem)
-            claim = await status.save()
+            claim = await self._fail(claim, "MultipleNodesFound", problem)
+        return await self._keep_deadline(claim, problem)
+
+    async def _fail(self, claim: NodeClaim, reason: str, problem: str) -> NodeClaim:
+        status = Status(self._ctx, claim)
+        status.conditions.set(REGISTERED, FALSE, reason, problem)
+        return await status.save()
+
+    async def _keep_deadline(self, claim: NodeClaim, problem: str) -> datetime | None:
+        """Returns the deadline, or deletes the claim if it has passed."""
+        ctx = self._ctx
         if ctx.clock.now() < (deadline := started_at(claim) + REGISTRATION_TIMEOUT):
             return deadline
         why = f"nodeclaim {claim.name} was not registered within {format_duration(REGISTRATION_TIMEOUT)}: {problem}"
