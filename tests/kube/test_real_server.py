@@ -8,7 +8,7 @@ from nodesmith.api import kinds
 from nodesmith.api.kinds import NODE, NODE_POOL, PDB, POD, Kind
 from nodesmith.api.meta import Object
 from nodesmith.kube import client, port
-from nodesmith.kube.client import STRATEGIC_MERGE_PATCH, connect, path_of
+from nodesmith.kube.client import connect, path_of
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.store import Store
 from nodesmith.kube.write_through import WriteThrough
@@ -62,7 +62,8 @@ async def test_evictions(api):
     binding = {"metadata": {"name": pod.name}, "target": {"name": "somewhere"}}
     await api.request("POST", path_of(POD, pod.key, "binding"), binding)
     ready = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
-    await api.request("PATCH", path_of(POD, pod.key, "status"), ready, content_type=STRATEGIC_MERGE_PATCH)
+    strategic = "application/strategic-merge-patch+json"
+    await api.request("PATCH", path_of(POD, pod.key, "status"), ready, content_type=strategic)
     budget = manifests.pdb("guarded", maxUnavailable=0)
     for name, message in (("one", "disruption budget"), ("two", "more than one")):
         await api.create(PDB, budget | {"metadata": {"name": name}})

@@ -25,7 +25,6 @@ from nodesmith.kube.rate_limit import TokenBucket
 from nodesmith.kube.transport import Request, Status, Transport
 
 MERGE_PATCH = "application/merge-patch+json"
-STRATEGIC_MERGE_PATCH = "application/strategic-merge-patch+json"
 
 PAGE_SIZE = 500
 # The server is asked to end each watch this soon, so a connection that stays silent for longer is dead.
