@@ -152,7 +152,7 @@ def test_replicas_share_a_class_until_a_selector_tells_them_apart():
     cluster = model.build([m.pod(f"db-{i}", app="db", labels={"ordinal": str(i)}) for i in range(3)])
     assert len({state.cls for state in cluster.pods.all.values()}) == 1
     model.apply(cluster, m.pod("fan", affinity=m.near("db", labelSelector={"matchLabels": {"ordinal": "1"}})))
-    assert len({state.cls for state in cluster.pods.all.values()}) == 4
+    assert len({state.cls for state in cluster.pods.all.values()}) == 3
 
 
 def test_a_claim_is_a_node_until_its_node_joins():

@@ -179,7 +179,7 @@ class World:
             metrics=Metrics(),
             offload=inline,
         )
-        self.context, self._operator_task = operator.context, self._spawn(operator.run())
+        self.operator, self.context, self._operator_task = operator, operator.context, self._spawn(operator.run())
 
     async def kill(self):
         self._operator_task.cancel()

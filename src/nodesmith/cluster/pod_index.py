@@ -10,12 +10,13 @@ from nodesmith.api.pods import NodeAffinity, Pod, PodStatus
 from nodesmith.api.workloads import DaemonSet
 from nodesmith.cluster.daemons import Daemon, daemon_pod
 from nodesmith.cluster.layout import Layout
-from nodesmith.cluster.needs import Identity, Needs
+from nodesmith.cluster.needs import Identity, Needs, Query
 from nodesmith.cluster.pod_needs import NeedsReader
 from nodesmith.cluster.state import NodeState, PodClass, PodState, bump
 from nodesmith.cluster.volumes import VolumeNeeds, Volumes
 
 Groups = dict[str, dict[str, PodState]]
+_ANY_OTHER = "(any other value)"  # for a key whose mere presence is selected on
 
 
 class PodIndex:
@@ -36,8 +37,8 @@ class PodIndex:
         self._by_daemon_set: Groups = {}
         self._daemon_sets: dict[str, DaemonSet] = {}
         self._stale_daemon_sets: dict[str, None] = {}
-        # Only labels that some selector reads tell classes apart. Otherwise each StatefulSet pod would be its own.
-        self._selected_keys: set[str] = set()
+        # Only labels that some selector names tell classes apart. Otherwise each StatefulSet pod would be its own.
+        self._selected: set[tuple[str, str]] = set()
 
     def set_daemon_set(self, key: str, daemon_set: DaemonSet | None) -> None:
         old = self._daemon_sets.pop(key, None)
@@ -65,10 +66,10 @@ class PodIndex:
         templates = (
             self._template_needs(self._daemon_sets[k]) for k in self._stale_daemon_sets if k in self._daemon_sets
         )
-        if new_keys := self._select({*(needs for _, needs, _ in read.values()), *templates}):
+        if newly_selected := self._select({*(needs for _, needs, _ in read.values()), *templates}):
             self._stale_daemon_sets |= dict.fromkeys(self._daemon_sets)
             for key, state in self.all.items():
-                if key not in read and not new_keys.isdisjoint(state.pod.metadata.labels):
+                if key not in read and any(_as_selected(state.pod.metadata.labels, newly_selected)):
                     read[key] = state.pod, state.cls.needs, state.volumes
         for key, (pod, needs, volumes) in read.items():
             self._set(key, PodState(pod, self._acquire(needs, pod.metadata), volumes))
@@ -121,15 +122,15 @@ class PodIndex:
     def _template_needs(self, daemon_set: DaemonSet) -> Needs:
         return self._reader.read(*daemon_pod(daemon_set), PodStatus())
 
-    def _select(self, needs: Iterable[Needs]) -> set[str]:
-        """Notes the label keys that these needs select on, and returns the new ones."""
-        matches = (match for one in needs for query in one.queries() for match in query.matches)
-        new_keys = {requirement.key for match in matches for requirement in match.labels or ()} - self._selected_keys
-        self._selected_keys |= new_keys
-        return new_keys
+    def _select(self, needs: Iterable[Needs]) -> set[tuple[str, str]]:
+        """Notes the labels that these needs select on, and returns the new ones."""
+        wanted = _selected_by(query for one in needs for query in one.queries())
+        if new := wanted - self._selected:
+            self._selected = wanted | _selected_by(self._layout.topology.tallies)  # forgets those of past rollouts
+        return new
 
     def _acquire(self, needs: Needs, meta: ObjectMeta) -> PodClass:
-        labels = tuple(sorted(label for label in meta.labels.items() if label[0] in self._selected_keys))
+        labels = tuple(sorted(_as_selected(meta.labels, self._selected)))
         namespace_labels = self.namespace_labels.get(meta.namespace, ())
         identity = Identity(meta.namespace, namespace_labels, labels, meta.deletion_timestamp is not None)
         return self._layout.topology.acquire(needs, identity)
@@ -184,6 +185,19 @@ class PodIndex:
             self._stale_daemon_sets[owner] = None
             self.daemons_moved_on[node_name] = None
         return self._layout.nodes.get(node_name)
+
+
+def _selected_by(queries: Iterable[Query]) -> set[tuple[str, str]]:
+    requirements = (r for query in queries for match in query.matches for r in match.labels or ())
+    return {(r.key, value) for r in requirements for value in r.values or (_ANY_OTHER,)}
+
+
+def _as_selected(labels: Mapping[str, str], selected: set[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    for label in labels.items():
+        if label in selected:
+            yield label
+        elif (label[0], _ANY_OTHER) in selected:
+            yield label[0], _ANY_OTHER
 
 
 def daemon_set_key(pod: Pod) -> str | None:

@@ -46,6 +46,10 @@ def covering(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> list[PodDisruptio
     ]
 
 
+def allows_one(pdb: PodDisruptionBudget) -> bool:
+    return pdb.status.observed_generation >= pdb.metadata.generation and pdb.status.disruptions_allowed > 0
+
+
 def pdb_refusal(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> Reason | None:
     """Why the Eviction API would refuse now. The code `PdbExhausted` is the only one that passes by itself."""
     if pod.finished or pod.deleting or pod.status.phase == "Pending":
@@ -60,10 +64,9 @@ def pdb_refusal(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> Reason | None:
     healthy_enough = status.current_healthy >= status.desired_healthy > 0
     if not pod.ready and (healthy_enough or pdb.spec.unhealthy_pod_eviction_policy == "AlwaysAllow"):
         return None
-    observed = status.observed_generation >= pdb.metadata.generation
-    if observed and status.disruptions_allowed > 0:
+    if allows_one(pdb):
         return None
-    if observed and status.desired_healthy >= status.expected_pods:
+    if status.observed_generation >= pdb.metadata.generation and status.desired_healthy >= status.expected_pods:
         message = f"PodDisruptionBudget {pdb.key} never lets pod {pod.key} go: it wants every pod healthy"
         return Reason("PdbNeverAllows", message, f"pdb/{pdb.key}", fix="allow one unavailable pod, or add a replica")
     health = (

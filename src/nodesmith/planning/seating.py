@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import Constraints
-from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.cluster.needs import Constraints, Query
+from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.backlog import Backlog, waiting
-from nodesmith.scheduling.neighbour_rules import Reach
+from nodesmith.scheduling.neighbour_rules import Reach, neighbour_refusal
 from nodesmith.scheduling.node_rules import copies_with_room, fixed_refusal
 from nodesmith.scheduling.rules import company_refusal
 
@@ -61,14 +61,24 @@ class Seating:
     def as_planned(self, plan: dict[Backlog, Iterable[Quota]], standard: Standard) -> None:
         """Fills the quotas as far as the rules allow. One pod may open the way for another, so it goes round."""
         open_quotas = {backlog: self._suitable(backlog, quotas, standard) for backlog, quotas in plan.items()}
-        progress = True
-        while progress:
-            progress = False
-            for backlog, quotas in open_quotas.items():
-                before = -1
-                while before != (before := len(backlog.pods)) and backlog.pods:
-                    quotas = open_quotas[backlog] = self._go_round(backlog, quotas, standard)
-                    progress |= len(backlog.pods) < before
+        to_try = list(open_quotas)
+        while to_try:
+            changed: set[Query] = set()
+            for backlog in to_try:
+                before = len(backlog.pods)
+                open_quotas[backlog] = self._exhaust(backlog, open_quotas[backlog], standard)
+                if len(backlog.pods) < before:
+                    changed.update(backlog.cls.counted_by)
+            to_try = [b for b in waiting(open_quotas) if not changed.isdisjoint(standard(b)[0].queries())]
+
+    def _exhaust(self, backlog: Backlog, quotas: Iterable[Quota], standard: Standard) -> list[Quota]:
+        """Only a spread or an affinity can open a node that was closed a moment ago."""
+        constraints, _ = standard(backlog)
+        while True:
+            before = len(backlog.pods)
+            quotas = self._go_round(backlog, quotas, standard)
+            if len(backlog.pods) in (0, before) or not (constraints.spreads or constraints.affinity):
+                return quotas
 
     def _suitable(self, backlog: Backlog, quotas: Iterable[Quota], standard: Standard) -> Iterable[Quota]:
         needs, (constraints, _) = backlog.cls.needs, standard(backlog)
@@ -79,17 +89,30 @@ class Seating:
         needs, (constraints, reach) = backlog.cls.needs, standard(backlog)
         # Pods that mind neither ports nor neighbours cannot get in each other's way.
         indifferent = not (needs.ports or constraints.spreads or constraints.anti_affinity)
+        wide = [query.key for query in constraints.queries() if not query.per_host]
+        closed: set[tuple[str | None, ...]] = set()  # domains that have refused since the last pod was seated
         still_open = []
         for quota in quotas:
             node = quota.node
+            domain = tuple(map(node.shape.labels.get, wide))
+            if domain in closed:
+                still_open.append(quota)
+                continue
             room = min(copies_with_room(needs, node), quota.count, len(backlog.pods))
             while room and not company_refusal(self.cluster, backlog.pods[0], constraints, node, reach):
                 count = room if indifferent and not node.shape.attach_limits else 1
                 self.seat(backlog, node, count)
                 quota.count -= count
                 room -= count
+                closed.clear()
             if not backlog.pods:
                 return []
             if room:
                 still_open.append(quota)
+                if wide and self._refuses_domain(backlog.cls, constraints, node, reach):
+                    closed.add(domain)
         return still_open
+
+    def _refuses_domain(self, cls: PodClass, constraints: Constraints, node: NodeState, reach: Reach | None) -> bool:
+        why = neighbour_refusal(self.cluster.topology, cls, constraints, node.shape.labels, reach, per_host=False)
+        return why is not None and why.code == "TopologySpread"

@@ -11,6 +11,7 @@ from nodesmith.api.pods import Pod
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.debts import Debts
 from nodesmith.planning.disruption.moves import Move, Underway
+from nodesmith.planning.drain import tolerates_disruption
 
 SUCCESSORS_REMEMBERED = 10_000
 
@@ -108,8 +109,13 @@ class Book:
         for move in self.moves.values():
             if move.evicting and (move.debts.concern(pod) or (old and move.debts.concern(old))):
                 move.news.set()
-                if (bound := move.debts.note(old, new)) and bound.spec.node_name in move.sources:
-                    move.returned[bound.metadata.uid] = bound
+                if successor := move.debts.note(old, new):
+                    # It may be another move's source that a pod which tolerates the taint has come to.
+                    if (host := self._by_source.get(successor.spec.node_name)) and (
+                        host is move or tolerates_disruption(successor)
+                    ):
+                        host.returned[successor.metadata.uid] = successor
+                    return  # one pod pays one debt, however many moves its owner is in
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if self.moves and (node := new or old) and (claim := self._store.claim_of(node)):

@@ -37,28 +37,27 @@ class Debts:
 
     def cancel_unevicted(self) -> None:
         for debt in self.open:
-            pod = self._ctx.store.get(kinds.POD, debt.pod.key)
-            if pod is not None and pod.metadata.uid == debt.pod.metadata.uid and not pod.deleting:
+            if not self._is_evicted(debt):
                 self._close(debt)
 
     def concern(self, pod: Pod) -> bool:
         return _owner(pod) in self._by_owner
 
     def note(self, old: Pod | None, new: Pod | None) -> Pod | None:
-        """Takes in a change to a pod. Returns it if it is a successor that has just been bound."""
+        """Takes in a change to a pod. Returns it if it is the successor of one of these debts."""
         if old is not None and (new is None or new.metadata.uid != old.metadata.uid):
             self._note_gone(old)
             old = None
         if new is None:
             return None
         debts = self._by_owner.get(_owner(new), [])
-        debt = next((d for d in debts if (_same(d.successor, new) if old else _awaits(d, new))), None)
+        debt = next((d for d in debts if (_same(d.successor, new) if old else self._awaits(d, new))), None)
         if debt is None:
             return None
         debt.successor = new
         if new.spec.node_name or new.deleting or new.finished:
             self._close(debt)
-        return new if new.spec.node_name else None
+        return new
 
     async def write_off(self) -> None:
         """Closes the debts whose successors will not come."""
@@ -70,6 +69,14 @@ class Debts:
                 debt.ask_owner_at = now + ASK_OWNER_EVERY
                 if not await self._is_wanted(debt.pod) and debt.successor is None:
                     self._close(debt)
+
+    def _is_evicted(self, debt: Debt) -> bool:
+        pod = self._ctx.store.get(kinds.POD, debt.pod.key)
+        return pod is None or pod.deleting or not _same(debt.pod, pod)
+
+    def _awaits(self, debt: Debt, newcomer: Pod) -> bool:
+        named = (owner := debt.pod.controller) is not None and owner.kind == "StatefulSet"
+        return debt.successor is None and (not named or debt.pod.name == newcomer.name) and self._is_evicted(debt)
 
     def _note_gone(self, pod: Pod) -> None:
         for debt in list(self._by_owner.get(_owner(pod), ())):
@@ -112,8 +119,3 @@ def _owner(pod: Pod) -> str:
 
 def _same(pod: Pod | None, other: Pod) -> bool:
     return pod is not None and pod.metadata.uid == other.metadata.uid
-
-
-def _awaits(debt: Debt, newcomer: Pod) -> bool:
-    named = (owner := debt.pod.controller) is not None and owner.kind == "StatefulSet"
-    return debt.successor is None and (not named or debt.pod.name == newcomer.name)

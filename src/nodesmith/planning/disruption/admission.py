@@ -106,14 +106,21 @@ def _prove(stage: Stage, party: Party, awaited: Sequence[NodeState]) -> list[Wav
     waves = find_waves(counting, own_id, party.aboard, rivals)
     if waves is None:
         return OTHER_MOVES if board.are_entangled(own, rivals) else NO_SAFE_ORDER
-    for other in stage.parties:
-        theirs = board.count(other.move.id, other.pods)
-        if other.move.consolidates and board.are_entangled(own, theirs) and not _still_proved(counting, other, theirs):
-            return OTHER_MOVES
+    if not leaves_proved(counting, own, stage.parties):
+        return OTHER_MOVES
     loose = np.flatnonzero(board.count(LOOSE, stage.loose)).tolist()
     if any(not counting.is_safe(k, board.totals) and counting.is_safe(k, rivals) for k in loose):
         return OTHER_MOVES
     return waves
+
+
+def leaves_proved(counting: Counting, own: Floats, others: Sequence[Party]) -> bool:
+    """Whether the other consolidations keep their proofs beside these pods."""
+    board = counting.board
+    counted = ((party, board.count(party.move.id, party.pods)) for party in others if party.move.consolidates)
+    return all(
+        not board.are_entangled(own, theirs) or _still_proved(counting, party, theirs) for party, theirs in counted
+    )
 
 
 def _still_proved(counting: Counting, party: Party, theirs: Floats) -> bool:

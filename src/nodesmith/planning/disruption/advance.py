@@ -12,6 +12,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.backlog import backlogs_of, waiting
 from nodesmith.planning.buying.launches import Fallbacks, Launch
+from nodesmith.planning.disruption.admission import leaves_proved
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.paper import Fitting, Shop
 from nodesmith.planning.disruption.stage import LOOSE, Stage, is_drifted, open_stage
@@ -117,14 +118,17 @@ class _Drain:
             return self._safe_part(Wave(tuple(trips)))
         # Drift buys what it turns out to need, so to another drift only its evicted pods are in the way.
         others = self._others if party.move.consolidates else self._in_flight
-        board = self._stage.board([*others, party])
-        waves = find_waves(Counting(board), self._id, party.aboard, board.totals - board.count(self._id, party.pods))
+        # Once it evicts, the fences around its replacements fall, and any move's pods may land there.
+        board = self._stage.board([*others, Party(replace(party.move, evicting=True), party.aboard)])
+        counting, own = Counting(board), board.count(self._id, party.pods)
+        waves = find_waves(counting, self._id, party.aboard, board.totals - own)
+        ahead = [other for other in others if other.move.evicting and other.pods and not party.move.evicting]
+        if ahead and (waves is None or not leaves_proved(counting, own, ahead)):
+            return Wait("other moves are using the same room")
         if not trips:
             return Evict(()) if waves is not None else Wait("a pod that came back has no other place")
         if waves is not None:
             return self._safe_part(next(wave for wave in waves if not set(trips).isdisjoint(wave.trips)))
-        if any(other.move.evicting and other.pods for other in others) and not party.move.evicting:
-            return Wait("other moves are using the same room")
         if not self._progress.committed:
             return GiveUp("pods have come and gone since it was planned, and its proof no longer holds")
         with self._stage.cluster.trial():
@@ -154,7 +158,7 @@ class _Drain:
             counting, own = Counting(board), board.count(self._id, (trip.pod for trip in ready))
             crowd = board.totals - own
             safe = largest_safe_wave(counting, self._id, ready, crowd, _protected(counting, crowd)).trips
-            crowded = (board.within_reach_of(crowd) & board.within_reach_of(own)).any()
+            crowded = board.are_entangled(own, crowd * board.capacity.any(axis=1))
             if safe := safe or (() if crowded else self._one_sure_pod(ready, board)):
                 return self._evict(board, Wave(safe, wave.fences), safe)
         why = "no pod can be evicted without a risk of stranding one"

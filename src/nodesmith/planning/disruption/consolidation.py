@@ -3,80 +3,94 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
 from nodesmith.api import keys
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.admission import OTHER_MOVES, Proposal, accept, prove
-from nodesmith.planning.disruption.costs import disruption_cost, hourly_cost, idle_share
+from nodesmith.planning.disruption.admission import NO_SAFE_ORDER, OTHER_MOVES, Proposal, accept, prove
+from nodesmith.planning.disruption.costs import LEAST_SAVING, hourly_cost
+from nodesmith.planning.disruption.leads import Lead, best_first, families, lead_of, most_wasteful_first
 from nodesmith.planning.disruption.ledger import Ledger
-from nodesmith.planning.disruption.memory import Answers, names_of
+from nodesmith.planning.disruption.memory import Memory, as_they_are
 from nodesmith.planning.disruption.moves import Move
 from nodesmith.planning.disruption.paper import Fitting, Shop
-from nodesmith.planning.disruption.quotes import LEAST_SAVING, NOT_YET_JUDGED, Quotes
+from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes
 from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.disruption.traffic import vacate
 from nodesmith.planning.drain import tolerates_disruption
 from nodesmith.planning.proof.game import Trip
-from nodesmith.planning.proof.waves import Wave
 
-MERGE_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+MERGE_SIZES = (2, 3, 4, 6, 10, 16, 32)
 EVERY_PAIR_UP_TO = 8
+QUICK_TO_JUDGE = 20  # with more nodes than this, the search cuts corners
 HEADROOMS = (0.0, 0.1, 0.25)
 ATTEMPTS_PER_PLAN = 12
-_DEAR = ("NoPlaceForPod", "NotBalanced")
+TRIMS = 3
+LONGEST_POSTPONEMENT = timedelta(minutes=2)
+_DEAR = ("NoPlaceForPod", "NotBalanced", NO_SAFE_ORDER.code)
 
 
 class Consolidation:
     """One search, among nodes that nothing holds."""
 
-    def __init__(self, stage: Stage, shop: Shop, quotes: Quotes, ledger: Ledger, answers: Answers, reason: str) -> None:
+    def __init__(self, stage: Stage, shop: Shop, quotes: Quotes, ledger: Ledger, memory: Memory, reason: str) -> None:
         self._stage, self._shop, self._quotes, self._ledger, self._reason = stage, shop, quotes, ledger, reason
-        self._cluster = stage.cluster
-        self._answers = answers
+        self._cluster, self._answers, self._congestion = stage.cluster, memory.removals, memory.congestion
+        self._memory, self._many = memory, False
         self.verdicts: dict[NodeState, Reason] = {}
-        """For each node that was judged and stays."""
+        """For each node that stays."""
 
     def search(self, candidates: Sequence[NodeState]) -> list[Move]:
-        cluster = self._cluster
-        ranked = sorted(
-            candidates, key=lambda n: (-hourly_cost(cluster, n) * idle_share(n) / disruption_cost(n), n.name)
+        self._many = len(candidates) > QUICK_TO_JUDGE
+        if self._many and self._arrivals_come_first():
+            self.verdicts = dict.fromkeys(candidates, OTHER_MOVES)
+            return []
+        ranked = most_wasteful_first(self._cluster, candidates)
+        leads = [found for node in ranked if (found := self._lead([node]))]
+        doomed = self._doomed([lead.sources[0] for lead in leads if not lead.bought])
+        if len(together := self._ledger.within_budget(doomed, self._reason)) > 1:
+            deletion = self._quotes.quote(self._reason, together, doomed=doomed, may_launch=False)
+            leads += [lead_of(deletion)] if isinstance(deletion, Proposal) else []
+        leads += self._merges([node for node in ranked if not self._congestion.get(node.pool_name)])
+        untried = (
+            lead for lead in best_first(leads) if self._is_open(lead.sources) and not self._refusal(lead.sources)
         )
-        proposals = [found for node in ranked if (found := self._quote([node]))]
-        doomed = self._doomed([p.sources[0] for p in proposals if not p.paper.launches])
-        if len(doomed) > 1:
-            proposals += filter(None, [self._quote(self._ledger.within_budget(doomed, self._reason), doomed)])
-        proposals += self._merges(ranked)
-        untried = (p for p in _best_first(proposals) if self._is_open(p.sources) and not self._known(p.sources))
         with self._quotes.unmetered():
-            started = (self._start(proposal, doomed) for proposal in itertools.islice(untried, ATTEMPTS_PER_PLAN))
+            started = (self._start(lead, doomed) for lead in itertools.islice(untried, ATTEMPTS_PER_PLAN))
             moves = list(filter(None, started))
         self._quotes.cut_short |= next(untried, None) is not None
         for node in ranked:
-            self.verdicts.setdefault(node, OTHER_MOVES if moves else NOT_YET_JUDGED)
+            self.verdicts[node] = self._refusal([node]) or (OTHER_MOVES if moves else NOT_YET_JUDGED)
         return moves
 
-    def _quote(self, sources: Sequence[NodeState], doomed: Sequence[NodeState] = ()) -> Proposal | None:
-        if not sources or self._known(sources):
+    def _arrivals_come_first(self) -> bool:
+        """Pods that wait for new nodes are about to rearrange the free room. But there may always be such pods."""
+        memory, now = self._memory, self._cluster.now
+        arriving = any(n.shape.starting and n not in self._stage.reserved for n in self._stage.seating.guests)
+        since = memory.postponed_since or now
+        memory.postponed_since = since if arriving and now - since < LONGEST_POSTPONEMENT else None
+        return memory.postponed_since is not None
+
+    def _lead(self, sources: Sequence[NodeState]) -> Lead | None:
+        if self._refusal(sources):
             return None
-        others = [node for node in doomed if node not in sources]
-        found = self._quotes.quote(self._reason, sources, doomed=others, may_launch=not doomed)
-        if isinstance(found, Proposal):
-            return found
-        if not doomed and found is not NOT_YET_JUDGED:
-            self._refuse(sources, found, dear=found.code in _DEAR)
-        return None
+        if isinstance(known := self._answers.get(as_they_are(sources)), Lead) and known.sources == tuple(sources):
+            return known
+        found = self._quotes.quote(self._reason, sources)
+        answer = found if isinstance(found, Reason) else lead_of(found)
+        if answer is not NOT_YET_JUDGED:
+            self._keep(sources, answer)
+        return answer if isinstance(answer, Lead) else None
 
-    def _known(self, sources: Sequence[NodeState]) -> bool:
-        why = self._answers.get(names_of(sources))
-        if why and len(sources) == 1:
-            self.verdicts[sources[0]] = why
-        return why is not None
+    def _refusal(self, sources: Sequence[NodeState]) -> Reason | None:
+        if isinstance(known := self._answers.get(as_they_are(sources)), Reason):
+            return known
+        return next(filter(None, (self._congestion.get(node.pool_name) for node in sources)), None)
 
-    def _refuse(self, sources: Sequence[NodeState], why: Reason, *, dear: bool) -> None:
-        self._answers.keep(names_of(sources), why, dear=dear)
-        if len(sources) == 1:
-            self.verdicts[sources[0]] = why
+    def _keep(self, sources: Sequence[NodeState], answer: Lead | Reason) -> None:
+        dear = self._many or (isinstance(answer, Reason) and answer.code in _DEAR)
+        self._answers.keep(as_they_are(sources), answer, dear=dear and answer is not OTHER_MOVES)
 
     def _doomed(self, nodes: Sequence[NodeState]) -> list[NodeState]:
         """Of the nodes that could each be deleted, those that can all be. Settling that first spares pods two moves."""
@@ -99,20 +113,19 @@ class Consolidation:
                             guests[host] += (Trip(pod, node) for pod in pods)
         return doomed
 
-    def _merges(self, ranked: Sequence[NodeState]) -> Iterator[Proposal]:
-        """The most wasteful nodes of the cluster, of each pool and of each zone, in sets of growing size."""
-        families: dict[tuple[str, ...], list[NodeState]] = defaultdict(list)
-        for node in ranked:
-            pool, zone = node.pool_name, node.shape.labels.get(keys.ZONE, "")
-            for family in ((), (pool,), ("", zone), (pool, zone)):
-                families[family].append(node)
-        affordable = (self._ledger.within_budget(family, self._reason) for family in families.values())
-        sets = [tuple(family[:size]) for family in affordable for size in MERGE_SIZES if len(family) > 1]
+    def _merges(self, ranked: Sequence[NodeState]) -> Iterator[Lead]:
+        """The most wasteful nodes of each family, in sets of growing size."""
+        for family in families(ranked):
+            affordable, best, setbacks = self._ledger.within_budget(family, self._reason), 0.0, 0
+            for size in dict.fromkeys(min(size, len(affordable)) for size in MERGE_SIZES):
+                lead = self._lead(affordable[:size]) if size > 1 else None
+                if lead is not None and lead.saving > best + LEAST_SAVING:
+                    best, setbacks = lead.saving, 0
+                    yield lead
+                elif self._many and (setbacks := setbacks + 1) == 2:
+                    break
         if len(ranked) <= EVERY_PAIR_UP_TO:
-            sets += filter(self._is_open, itertools.combinations(ranked, 2))
-        for sources in sorted(dict.fromkeys(sets), key=len):
-            if (found := self._quote(sources)) is not None:
-                yield found
+            yield from filter(None, map(self._lead, filter(self._is_open, itertools.combinations(ranked, 2))))
 
     def _is_open(self, sources: Sequence[NodeState]) -> bool:
         held = self._stage.seating.guests
@@ -120,47 +133,58 @@ class Consolidation:
             return False
         return len(self._ledger.within_budget(sources, self._reason)) == len(sources)
 
-    def _start(self, proposal: Proposal, doomed: Sequence[NodeState]) -> Move | None:
-        """Tries the move, then the move with more room, then less of it."""
-        why = OTHER_MOVES  # if it cannot even be quoted again, moves accepted meanwhile have taken its room
-        for attempt in self._variations(proposal, doomed):
-            outcome: list[Wave] | Reason = (
-                OTHER_MOVES if self._risks_an_outage(attempt.sources) else prove(self._stage, attempt)
-            )
+    def _start(self, lead: Lead, doomed: Sequence[NodeState]) -> Move | None:
+        """Tries the move, then the move with more room, or else less of it."""
+        failures: list[Reason] = []
+        refusals: list[Reason] = []
+        for attempt in self._replacements(lead) if lead.bought else self._deletions(lead.sources, doomed):
+            if isinstance(attempt, Reason):
+                refusals.append(attempt)
+                continue
+            outcome = OTHER_MOVES if self._risks_an_outage(attempt.sources) else prove(self._stage, attempt)
             if not isinstance(outcome, Reason):
                 self._ledger.spend(attempt.sources, self._reason)
                 return accept(self._stage, attempt, outcome)
-            why = outcome
-        self._refuse(proposal.sources, why, dear=why is not OTHER_MOVES)
+            failures.append(outcome)
+            if outcome is OTHER_MOVES and not attempt.paper.seats:
+                break  # it needed no room but its own, so no variation will do better
+        why = (failures or refusals)[0]
+        self._keep(lead.sources, why)
+        if why is OTHER_MOVES and self._many and self._stage.seating.guests:
+            for node in lead.sources:
+                self._congestion.keep(node.pool_name, why)
         return None
 
-    def _variations(self, proposal: Proposal, doomed: Sequence[NodeState]) -> Iterator[Proposal]:
-        """Each is quoted afresh, since moves accepted meanwhile have taken room."""
-        quote, reason, sources = self._quotes.quote, self._reason, self._trimmed(proposal)
-        attempts: Iterator[Proposal | Reason]
-        if proposal.paper.launches:
-            ways = ((holes, headroom) for headroom in HEADROOMS for holes in (True, False))
-            attempts = (quote(reason, sources, use_holes=holes, headroom=headroom) for holes, headroom in ways)
-        else:
-            halves = [sources[: len(sources) >> n] for n in range(len(sources).bit_length())]
-            spared = [(part, [node for node in doomed if node not in part]) for part in halves]
-            choices = [*spared[:1], *((part, others) for part, others in spared[1:] if others)]
-            choices += [(part, []) for part, others in spared if others]
-            deletions = (quote(reason, part, doomed=others, may_launch=False) for part, others in choices)
-            roomier = (quote(reason, sources, use_holes=False) for _ in range(len(sources) == 1))
-            attempts = itertools.chain(deletions, roomier)
-        return (attempt for attempt in attempts if isinstance(attempt, Proposal))
+    def _replacements(self, lead: Lead) -> Iterator[Proposal | Reason]:
+        first = self._trimmed(lead)
+        yield first
+        if isinstance(first, Proposal):
+            price = sum(hourly_cost(self._cluster, node) for node in first.sources)
+            for headroom, holes in itertools.product(HEADROOMS, (True, False) if first.paper.seats else (True,)):
+                if (headroom, holes) != (0, True) and first.paper.cost * (1 + headroom) < price:
+                    yield self._quotes.quote(self._reason, first.sources, use_holes=holes, headroom=headroom)
 
-    def _trimmed(self, proposal: Proposal) -> list[NodeState]:
+    def _deletions(self, sources: Sequence[NodeState], doomed: Sequence[NodeState]) -> Iterator[Proposal | Reason]:
+        """First with the pods kept off the other doomed nodes, and then with those nodes' room too."""
+        halves = [sources[: len(sources) >> n] for n in range(len(sources).bit_length())]
+        for part in halves if set(sources) <= set(doomed) else ():
+            yield self._quotes.quote(self._reason, part, doomed=doomed, may_launch=False)
+        for part in halves:
+            if set(part) != set(doomed):
+                yield self._quotes.quote(self._reason, part)
+        if len(sources) == 1:
+            yield self._quotes.quote(self._reason, sources, use_holes=False)
+
+    def _trimmed(self, lead: Lead) -> Proposal | Reason:
         """Leaves out the sources that would only be bought again."""
-        best = proposal
-        bought = {launch.offering.instance_type for launch in proposal.paper.launches}
-        for node in reversed(proposal.sources):
-            if len(best.sources) > 1 and node.shape.labels.get(keys.INSTANCE_TYPE) in bought:
+        best = self._quotes.quote(self._reason, lead.sources)
+        suspects = [node for node in lead.sources if node.shape.labels.get(keys.INSTANCE_TYPE) in lead.bought]
+        for node in reversed(suspects[-TRIMS:]):
+            if isinstance(best, Proposal) and len(best.sources) > 1:
                 found = self._quotes.quote(self._reason, [other for other in best.sources if other is not node])
                 if isinstance(found, Proposal) and found.saving >= best.saving - LEAST_SAVING:
                     best = found
-        return list(best.sources)
+        return best
 
     def _risks_an_outage(self, sources: Sequence[NodeState]) -> bool:
         """Pods that tolerate the taint may return to their sources, and then go down with them. Never two at once."""
@@ -172,18 +196,3 @@ class Consolidation:
 def _tolerant_owners(node: NodeState) -> set[str]:
     pods = (state.pod for state in node.workloads)
     return {owner.uid for pod in pods if tolerates_disruption(pod) and (owner := pod.controller)}
-
-
-def _best_first(proposals: Sequence[Proposal]) -> Iterator[Proposal]:
-    """By saving for each eviction. A larger saving that would move the same pods again takes a proposal's turn."""
-    offered: set[int] = set()
-    by_saving = sorted(proposals, key=lambda p: (-round(p.saving, 9), p.evictions))
-    for proposal in sorted(proposals, key=lambda p: -p.saving / max(p.evictions, 1)):
-        touched = {*proposal.sources, *proposal.paper.seats}
-        greater = (
-            p for p in by_saving if p.saving > proposal.saving + LEAST_SAVING and not touched.isdisjoint(p.sources)
-        )
-        for choice in (*greater, proposal):
-            if id(choice) not in offered:
-                offered.add(id(choice))
-                yield choice

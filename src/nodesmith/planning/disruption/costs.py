@@ -11,6 +11,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 
 BALANCED_SCORE = 0.5
+LEAST_SAVING = 1e-6
 
 
 def hourly_cost(cluster: Cluster, node: NodeState) -> float:

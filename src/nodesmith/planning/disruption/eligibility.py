@@ -17,12 +17,12 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.records import backoff_of
 from nodesmith.planning.drain import tolerates_disruption
-from nodesmith.planning.eviction import bypass_due, covering, do_not_disrupt, may_bypass_pdb, pdb_refusal
+from nodesmith.planning.eviction import allows_one, bypass_due, covering, do_not_disrupt, may_bypass_pdb, pdb_refusal
 from nodesmith.planning.takeover import grace_ends
 
 
 class Coverage:
-    """Which PDBs cover which pods. Replicas share the answer."""
+    """The PDBs that cover a pod, if they might refuse its eviction. Replicas share the answer."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -31,7 +31,8 @@ class Coverage:
     def of(self, pod: Pod) -> list[PodDisruptionBudget]:
         key = (pod.metadata.namespace, *pod.metadata.labels.items())
         if key not in self._found:
-            self._found[key] = covering(pod, self._cluster.pdbs_in(pod.metadata.namespace))
+            pdbs = covering(pod, self._cluster.pdbs_in(pod.metadata.namespace))
+            self._found[key] = [] if len(pdbs) == 1 and allows_one(pdbs[0]) else pdbs
         return self._found[key]
 
 

@@ -3,35 +3,40 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Generic, TypeVar
 
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState
+from nodesmith.planning.disruption.leads import Lead
 from nodesmith.planning.disruption.ledger import Waits
 
-LONGEST_KEPT = timedelta(minutes=30)
-DEAR_ANSWERS_KEPT = timedelta(minutes=1)
+LONGEST_KEPT = timedelta(hours=6)
+DEAR_ANSWERS_KEPT = timedelta(minutes=5)
 
-Busy = dict[str, tuple[datetime | None, datetime | None]]
+Busy = dict[str, tuple[datetime, datetime]]
 """For each node that is not calm, since when it has been worth removing and when that was last worked out."""
 
 
-class _Answer(NamedTuple):
-    why: Reason
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class _Kept(Generic[Answer]):
+    answer: Answer
     circumstances: Hashable
     given_at: datetime
     dear: bool
 
 
-class Answers:
-    """Refusals, which stand for as long as the circumstances do.
+class Answers(Generic[Answer]):
+    """Answers, which stand for as long as the circumstances do.
 
     One that was dear to work out stands a little longer. So in a cluster that never holds still, the search gets past
     it to the other nodes.
     """
 
     def __init__(self) -> None:
-        self._answers: dict[Hashable, _Answer] = {}
+        self._answers: dict[Hashable, _Kept[Answer]] = {}
         self._circumstances: Hashable = None
         self._now = datetime.min  # noqa: DTZ901
 
@@ -41,11 +46,11 @@ class Answers:
         self._now = now
         self._answers = {question: kept for question, kept in self._answers.items() if now < self._end_of(kept)}
 
-    def get(self, question: Hashable) -> Reason | None:
-        return kept.why if (kept := self._answers.get(question)) else None
+    def get(self, question: Hashable) -> Answer | None:
+        return kept.answer if (kept := self._answers.get(question)) else None
 
-    def keep(self, question: Hashable, why: Reason, *, dear: bool = False) -> None:
-        self._answers[question] = _Answer(why, self._circumstances, self._now, dear)
+    def keep(self, question: Hashable, answer: Answer, *, dear: bool = False) -> None:
+        self._answers[question] = _Kept(answer, self._circumstances, self._now, dear)
 
     @property
     def next_doubt(self) -> datetime | None:
@@ -53,7 +58,7 @@ class Answers:
         outlived = (kept for kept in self._answers.values() if kept.circumstances is not self._circumstances)
         return min(map(self._end_of, outlived), default=None)
 
-    def _end_of(self, kept: _Answer) -> datetime:
+    def _end_of(self, kept: _Kept[Answer]) -> datetime:
         if kept.circumstances is self._circumstances:
             return kept.given_at + LONGEST_KEPT
         return kept.given_at + DEAR_ANSWERS_KEPT * kept.dear
@@ -62,12 +67,16 @@ class Answers:
 @dataclass
 class Memory:
     busy: Busy = field(default_factory=dict)
+    postponed_since: datetime | None = None
     waits: Waits = field(default_factory=dict)
-    purchases: Answers = field(default_factory=Answers)
+    purchases: Answers[Reason] = field(default_factory=Answers)
     """Sets of pods for which no cheaper room can be bought. These depend on the market alone."""
-    removals: Answers = field(default_factory=Answers)
-    """Sets of nodes that cannot be removed. These depend on the whole cluster."""
+    removals: Answers[Lead | Reason] = field(default_factory=Answers)
+    """What removing a set of nodes would save, or why it would not. These depend on the whole cluster."""
+    congestion: Answers[Reason] = field(default_factory=Answers)
+    """Pools whose room is needed by pods on the move. These last until some of those have arrived."""
 
 
-def names_of(nodes: Sequence[NodeState]) -> tuple[str, ...]:
-    return tuple(sorted(node.name for node in nodes))
+def as_they_are(nodes: Sequence[NodeState]) -> Hashable:
+    """Stands for these nodes with these pods."""
+    return frozenset((node.name, *node.pods) for node in nodes)

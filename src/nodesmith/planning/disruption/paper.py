@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from nodesmith.api.quantity import CPU, MEMORY, PODS
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
@@ -67,6 +69,29 @@ class Fitting:
     def left_over(self) -> list[Backlog]:
         return waiting(self._backlogs)
 
+    @property
+    def _may_yet_fit(self) -> bool:
+        """Whether giving up a preference, or placing other pods, could let those left over onto the given nodes."""
+        return any(len(b.rungs) > 1 or b.constraints.spreads or b.constraints.affinity for b in self.left_over)
+
+    def least_cost(self) -> float:
+        """What new nodes for the pods that are left over would cost at the very least."""
+        store = self._shop.store()
+        plain = [
+            b for b in self.left_over if len(b.rungs) == 1 and not (b.constraints.spreads or b.constraints.affinity)
+        ]
+        sites = dict.fromkeys(
+            site for b in plain for site in store.suitable(b.cls, b.constraints) if len(site.frontier)
+        )
+        if not sites:
+            return 0.0
+        load = sum(store.need(backlog.cls) * len(backlog.pods) for backlog in plain)
+        room = np.concatenate([site.room[site.frontier] for site in sites])
+        price = np.concatenate([site.price[site.frontier] for site in sites])
+        one_node = price[(room >= load).all(axis=1)].min(initial=math.inf)
+        by_resource = (load / (room / price[:, None].clip(1e-9)).max(axis=0).clip(1e-9)).max()
+        return float(min(one_node, max(2 * price.min(), by_resource)))
+
     def seat(self) -> bool:
         """On the given nodes alone, with all that the pods prefer. Returns whether every pod has a place."""
         self.seating.anywhere(self._backlogs, self._nodes, self._standard)
@@ -90,7 +115,7 @@ class Fitting:
             store = shop.store(headroom)
             store.limits.recount(unlimited)
             buyer = Buyer(self.seating, store, self.left_over, shop.policy)
-            paper.launches = list(buyer.buy(self._nodes, fallbacks).values())
+            paper.launches = list(buyer.buy(self._nodes if self._may_yet_fit else (), fallbacks).values())
             for backlog in self.left_over:
                 refusals = [why for pool in store.pools for why in pool_refusals(store, pool, backlog)]
                 for state in backlog.pods:

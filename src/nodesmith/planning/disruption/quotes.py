@@ -10,7 +10,7 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.launches import Fallbacks
 from nodesmith.planning.disruption.admission import Proposal
-from nodesmith.planning.disruption.costs import BALANCED_SCORE, balance_score, hourly_cost
+from nodesmith.planning.disruption.costs import BALANCED_SCORE, LEAST_SAVING, balance_score, hourly_cost
 from nodesmith.planning.disruption.memory import Answers
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
@@ -18,9 +18,10 @@ from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.disruption.traffic import vacate
 
 SPOT_TYPES = 15
-LEAST_SAVING = 1e-6
 LEAST_SHARE_OF_A_MERGE = 0.02  # many evictions must buy more than a rounding error
+LEAST_SHARE_OF_A_REPACKING = 0.08
 PURCHASES_PER_PLAN = 60
+HOPELESS = 1000  # so dear that no type has the room, which the buyer can put better
 
 NOT_YET_JUDGED = Reason("NotYetJudged", "other nodes are being judged first")
 NEEDS_A_NODE = Reason("PodsNeedNode", "its pods do not all fit on other nodes")
@@ -32,7 +33,7 @@ SPOT_GATE = Reason(
 
 
 class Quotes:
-    def __init__(self, stage: Stage, shop: Shop, refusals: Answers, idle: Collection[NodeState]) -> None:
+    def __init__(self, stage: Stage, shop: Shop, refusals: Answers[Reason], idle: Collection[NodeState]) -> None:
         """`idle` are empty nodes that will go in their own time, unless a move can put them to better use."""
         self._stage, self._shop, self._refusals, self._cluster = stage, shop, refusals, stage.cluster
         self._idle = {node: hourly_cost(stage.cluster, node) for node in idle}
@@ -68,14 +69,14 @@ class Quotes:
         """`doomed` nodes are to be removed next, so their room does not count."""
         cluster = self._cluster
         price = sum(hourly_cost(cluster, node) for node in sources)
-        shunned = frozenset((*self.shunned_by(sources), *(node.name for node in doomed)))
+        shunned = frozenset((*self.shunned_by(sources), *(node.name for node in doomed if node not in sources)))
         with cluster.trial():
             trips = vacate(cluster, sources)
             nodes = self.destinations(reason, shunned) if use_holes else []
             with cluster.trial():
                 fitting = Fitting(self._shop, trips, nodes)
                 paper = self._complete(fitting, sources, price, headroom, may_launch and reason != EMPTY)
-            if isinstance(paper, Reason) or paper.launches:
+            if (isinstance(paper, Reason) or paper.launches) and (len(sources) == 1 or not may_launch):
                 with cluster.trial():
                     exact = Fitting(self._shop, trips, nodes)
                     paper = exact.buy(Fallbacks()) if exact.seat_by_search() else paper
@@ -84,7 +85,7 @@ class Quotes:
         # An idle node that gets pods is no longer about to go.
         saving = price - paper.cost - sum(self._idle.get(node, 0) for node in paper.seats)
         if (paper.launches and saving < LEAST_SAVING) or saving < 0:
-            return _no_cheaper(price, price - saving)
+            return _no_cheaper(price)
         return self._unbalanced(reason, sources, saving) or Proposal(reason, tuple(sources), paper, saving, shunned)
 
     def _complete(
@@ -100,6 +101,8 @@ class Quotes:
         question = (price, len(sources) > 1, spot_price, headroom, left_over)
         if known := self._refusals.get(question):
             return known
+        if price - LEAST_SAVING <= fitting.least_cost() < HOPELESS * price:
+            return _no_cheaper(price)
         if self.purchases_left <= 0:
             self.cut_short = True
             return NOT_YET_JUDGED
@@ -113,9 +116,10 @@ class Quotes:
         return why or paper
 
     def _unprofitable(self, paper: Paper, price: float, sources: int, spot_price: float) -> Reason | None:
-        least = LEAST_SHARE_OF_A_MERGE * price if sources > 1 else 0
+        share = LEAST_SHARE_OF_A_MERGE if len(paper.launches) < sources else LEAST_SHARE_OF_A_REPACKING
+        least = share * price if sources > 1 else 0
         if paper.launches and price - paper.cost < max(least, LEAST_SAVING):
-            return _no_cheaper(price, paper.cost)
+            return _no_cheaper(price)
         spot = [launch for launch in paper.launches if launch.offering.capacity_type == keys.SPOT]
         # If the other markets would cost as much as before, the whole saving comes from swapping spot for spot.
         spot_saving = spot_price - sum(launch.price + launch.fee for launch in spot)
@@ -144,7 +148,5 @@ class Quotes:
         return None
 
 
-def _no_cheaper(price: float, instead: float) -> Reason:
-    return Reason(
-        "NoCheaperOption", f"it costs ${price:.4g} an hour, and other room for its pods would cost ${instead:.4g}"
-    )
+def _no_cheaper(price: float) -> Reason:
+    return Reason("NoCheaperOption", f"it costs ${price:.4g} an hour, and other room for its pods would cost no less")

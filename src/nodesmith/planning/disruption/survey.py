@@ -27,7 +27,7 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import Pools, sort_pools
 from nodesmith.planning.provisioning import beyond_help
 
-PRICINGS_WHILE_BUSY = 5
+PRICINGS_WHILE_BUSY = 3
 
 
 @dataclass
@@ -192,11 +192,15 @@ class _Surveyor:
         market = _market_of(cluster, self._shop.pools)
         moves = [(party.move.sources, party.move.evicting) for party in stage.parties]
         unwanted = [node.name for node in (*idle, *filter(is_drifted, cluster.nodes.values()))]
+        arriving = any(node.shape.starting for node in stage.seating.guests), len(stage.loose).bit_length()
         self._memory.purchases.refresh(market, cluster.now)
+        self._memory.congestion.refresh(
+            (arriving, *(party.move.id for party in stage.parties if party.pods)), cluster.now
+        )
         self._memory.removals.refresh((market, cluster.revision, len(stage.loose), *moves, *unwanted), cluster.now)
 
     def _search(self, batch: Sequence[Candidate], reason: str, quotes: Quotes) -> None:
-        search = Consolidation(self._stage, self._shop, quotes, self._ledger, self._memory.removals, reason)
+        search = Consolidation(self._stage, self._shop, quotes, self._ledger, self._memory, reason)
         affordable = [candidate.node for candidate in batch if self._ledger.within_budget([candidate.node], reason)]
         self._result.moves += search.search(affordable)
         self._hold_by_budget(batch, reason)
@@ -212,13 +216,13 @@ class _Surveyor:
         if patience is None:
             return candidate.not_calm()
         # Most nodes calm down by themselves, so they are priced only now and then.
-        since, priced_at = since_before.get(name, (None, None))
-        if priced_at is None or now - priced_at >= patience / PRICINGS_WHILE_BUSY:
+        since, priced_at = since_before.get(name, (now, now))
+        if now - priced_at >= patience / PRICINGS_WHILE_BUSY:
             found = quotes.quote(reason, [candidate.node])
             if found is not NOT_YET_JUDGED:
-                since, priced_at = None if isinstance(found, Reason) else since or now, now
+                since, priced_at = now if isinstance(found, Reason) else since, now
         self._memory.busy[name] = since, priced_at
-        if since is None:
+        if since == priced_at and patience:
             return candidate.not_calm()
         if now - since >= patience:
             return None
