@@ -251,6 +251,12 @@ class TestInterruptions:
         await world.until(lambda: world.cluster.get(NODE, big).deleting, seconds=30)
 
     @virtual
+    async def test_a_successor_that_waits_for_its_turn_in_a_stateful_set_keeps_its_place(self):
+        world = Layout(m.pool(), m.stateful_set("db", 2, "3", annotations={"nodesmith.dev/ready-time": "3m"}))
+        await world.settles()
+        assert (world.fleet, world.launches, len(world.running("db"))) == (["s8"], 3, 2)
+
+    @virtual
     async def test_a_successor_that_the_scheduler_refuses_rolls_the_move_back(self):
         world, big = await oversized(pod=m.stateful_set("db", 1, "1"))
         refusal = {"metadata": {"annotations": {"nodesmith.dev/refused-for": "a plugin said no"}}}

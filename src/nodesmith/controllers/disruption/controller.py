@@ -19,6 +19,7 @@ from nodesmith.controllers.planner import Planner
 from nodesmith.controllers.queue import WorkQueue
 from nodesmith.planning.disruption.memory import Memory
 from nodesmith.planning.disruption.moves import Move
+from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.disruption.survey import Survey, survey
 
 SETTLE = timedelta(seconds=1)
@@ -115,7 +116,7 @@ class Disruption:
         ctx = self._ctx
         if claim.deleting or not ctx.manages(claim) or self._book.is_source(claim.status.node_name):
             return False
-        return marks.is_marked(claim, ctx.store.nodes_of(claim))
+        return is_marked(claim, ctx.store.nodes_of(claim))
 
     async def _return_to_service(self, name: str) -> None:
         claim = self._ctx.store.get(kinds.NODE_CLAIM, name)

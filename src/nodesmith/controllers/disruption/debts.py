@@ -19,6 +19,8 @@ class Debt:
     ask_owner_at: datetime
     gone_at: datetime | None = None
     successor: Pod | None = None
+    in_line: bool = False
+    """Its StatefulSet still wants it, and may be waiting for other pods to be ready first."""
 
 
 class Debts:
@@ -63,11 +65,13 @@ class Debts:
         """Closes the debts whose successors will not come."""
         now = self._ctx.clock.now()
         for debt in self.open:
-            if debt.successor is None and debt.gone_at and now >= debt.gone_at + LAPSE_AFTER:
+            if debt.successor is None and not debt.in_line and debt.gone_at and now >= debt.gone_at + LAPSE_AFTER:
                 self._close(debt)
             elif debt.successor is None and now >= debt.ask_owner_at:
                 debt.ask_owner_at = now + ASK_OWNER_EVERY
-                if not await self._is_wanted(debt.pod) and debt.successor is None:
+                wanted = await self._is_wanted(debt.pod)
+                debt.in_line = _is_named(debt.pod) and (debt.in_line if wanted is None else wanted)
+                if wanted is False and debt.successor is None:
                     self._close(debt)
 
     def _is_evicted(self, debt: Debt) -> bool:
@@ -75,8 +79,8 @@ class Debts:
         return pod is None or pod.deleting or not _same(debt.pod, pod)
 
     def _awaits(self, debt: Debt, newcomer: Pod) -> bool:
-        named = (owner := debt.pod.controller) is not None and owner.kind == "StatefulSet"
-        return debt.successor is None and (not named or debt.pod.name == newcomer.name) and self._is_evicted(debt)
+        namesake = not _is_named(debt.pod) or debt.pod.name == newcomer.name
+        return debt.successor is None and namesake and self._is_evicted(debt)
 
     def _note_gone(self, pod: Pod) -> None:
         for debt in list(self._by_owner.get(_owner(pod), ())):
@@ -91,19 +95,19 @@ class Debts:
         if not self._by_owner[owner]:
             del self._by_owner[owner]
 
-    async def _is_wanted(self, pod: Pod) -> bool:
-        """False only if the owner is known not to want the replica any more."""
+    async def _is_wanted(self, pod: Pod) -> bool | None:
+        """Whether the owner still wants the replica, if that can be known."""
         ref = pod.controller
         kind = next(
             (kind for kind in kinds.REPLICATED if ref and (ref.api_version, ref.kind) == (kind.api_version, kind.name)),
             None,
         )
         if ref is None or kind is None:
-            return True
+            return None
         try:
             owner = await self._ctx.api.get(kind, f"{pod.metadata.namespace}/{ref.name}")
         except ApiError as error:
-            return not isinstance(error, NotFound)
+            return False if isinstance(error, NotFound) else None
         if owner.deleting or owner.metadata.uid != ref.uid:
             return False
         if ref.kind == "StatefulSet":
@@ -115,6 +119,10 @@ class Debts:
 
 def _owner(pod: Pod) -> str:
     return owner.uid if (owner := pod.controller) else ""
+
+
+def _is_named(pod: Pod) -> bool:
+    return (owner := pod.controller) is not None and owner.kind == "StatefulSet"
 
 
 def _same(pod: Pod | None, other: Pod) -> bool:

@@ -41,11 +41,6 @@ def live_claim(ctx: Context, planned: NodeClaim) -> NodeClaim | None:
     return None if any(node.deleting for node in ctx.store.nodes_of(claim)) else claim
 
 
-def is_marked(claim: NodeClaim, nodes: list[Node]) -> bool:
-    tainted = any(among(DISRUPTED_TAINT, node.spec.taints) for node in nodes)
-    return tainted or keys.MOVE in claim.metadata.annotations or claim.status.condition(DISRUPTION_REASON) is not None
-
-
 async def annotate(ctx: Context, planned: NodeClaim, annotations: dict[str, str]) -> None:
     claim = live_claim(ctx, planned)
     if claim and not annotations.items() <= claim.metadata.annotations.items():

@@ -31,6 +31,7 @@ LOOK_AGAIN_SECONDS = 5.0
 GATHER_NEWS_SECONDS = 0.2
 REFUSED_FOR_GOOD = timedelta(minutes=2)
 MOST_TOP_UPS = 5
+PLAN_LASTS = timedelta(seconds=45)
 
 
 class Runner:
@@ -48,6 +49,8 @@ class Runner:
             self._check()
             self._outcomes.started()
             await _all(marks.insist(partial(marks.mark, ctx, claim, record), 4) for claim in move.sources.values())
+            if self._launches and ctx.clock.now() - record.began > PLAN_LASTS:
+                raise Rollback("Outdated", "marking its nodes took so long that its plan is stale", backs_off=False)
             await replacements.launch_all(ctx, move, self._launches)
         except ApiError as error:
             move.cancelled = Rollback("ApiError", f"its nodes could not be marked: {error}", backs_off=False)

@@ -11,6 +11,7 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.budgets import Allowance, allowance
+from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal
 
 REASONS = (EMPTY, DRIFTED, UNDERUTILIZED)
@@ -45,7 +46,7 @@ class Ledger:
             if node.claim and node.node and node.node.initialized:
                 account = self._accounts[node.pool_name]
                 account.initialized += 1
-                if node.shape.leaving or node.name in sources:
+                if node.shape.leaving or node.name in sources or is_marked(node.claim, [node.node]):
                     (account.held if _long_held(cluster, node) else account.passing).append(node)
                 elif not node.node.ready:
                     account.unready.append(node)

@@ -1,13 +1,16 @@
 """What moves leave on NodeClaims."""
 
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Annotated, Literal
 
 import msgspec
 
 from nodesmith.api import keys
-from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
 from nodesmith.api.meta import Record
+from nodesmith.api.nodes import Node
+from nodesmith.api.taints import DISRUPTED_TAINT, among
 
 FIRST_BACKOFF = timedelta(minutes=5)
 LONGEST_BACKOFF = timedelta(hours=6)
@@ -32,6 +35,11 @@ class Backoff(Record, frozen=True):
 
 def as_text(record: MoveRecord | Backoff) -> str:
     return msgspec.json.encode(record).decode()
+
+
+def is_marked(claim: NodeClaim, nodes: Iterable[Node]) -> bool:
+    tainted = any(among(DISRUPTED_TAINT, node.spec.taints) for node in nodes)
+    return tainted or keys.MOVE in claim.metadata.annotations or claim.status.condition(DISRUPTION_REASON) is not None
 
 
 def backoff_of(claim: NodeClaim) -> Backoff | None:

@@ -21,6 +21,7 @@ from nodesmith.planning.disruption.memory import Busy, Memory
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Paper, Shop
 from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes
+from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.disruption.replacement import Replacement
 from nodesmith.planning.disruption.stage import Stage, is_drifted, open_stage
 from nodesmith.planning.policy import Policy
@@ -92,7 +93,8 @@ class _Surveyor:
             claim, pool = node.claim, self._pools.get(node.pool_name)
             if claim is None or pool is None or node.shape.leaving or node in self._stage.reserved:
                 continue
-            if node.node and node.node.initialized:
+            # Marks on a node that is in no move are about to be swept off, and new ones would go with them.
+            if node.node and node.node.initialized and not is_marked(claim, [node.node]):
                 yield Candidate(cluster, node, claim, pool, coverage)
 
     def _staying(self, empty: bool) -> Iterator[Candidate]:

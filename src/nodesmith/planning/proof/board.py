@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nodesmith.api.quantity import PODS
 from nodesmith.api.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.market import Floats, Ints, Mask
 from nodesmith.cluster.model import Cluster
@@ -53,7 +54,7 @@ class Board:
         self.kinds = list(totals)
         self.totals: Floats = np.array(list(totals.values()), dtype=np.float64)
         self._index = {kind: k for k, kind in enumerate(self.kinds)}
-        resources = list(dict.fromkeys(resource for kind in self.kinds for resource in kind.cls.requests))
+        resources = list(dict.fromkeys((PODS, *(resource for kind in self.kinds for resource in kind.cls.requests))))
         self._need = _matrix(([kind.cls.requests.get(r, 0) for r in resources] for kind in self.kinds), len(resources))
         nodes = [node for node in cluster.nodes.values() if not node.shape.leaving]
         free = _matrix(([node.free(r) for r in resources] for node in nodes), len(resources))
@@ -192,4 +193,4 @@ def _attach_slack(driver: str, volumes: int) -> Callable[[NodeState], float]:
 
 
 def _matrix(rows: Iterable[list[int]], width: int) -> Floats:
-    return np.array(list(rows), dtype=np.float64).reshape(-1, max(width, 1))
+    return np.array(list(rows), dtype=np.float64).reshape(-1, width)
