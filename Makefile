@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo sandbox test lint
+.PHONY: demo sandbox test lint check-install
 
 demo: .venv/.installed
 	$(BIN)/nodesmith simulate -f examples/shop -f examples/scenarios/shop-rush.yaml
@@ -19,6 +19,14 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+# Installs the last commit from its git URL, by way of a wheel, and runs it away from the checkout.
+check-install:
+	@dir=$$(mktemp -d) && trap 'rm -rf "$$dir"' EXIT && cd "$$dir" && $(PYTHON) -m venv venv && \
+	venv/bin/pip install --quiet --disable-pip-version-check --constraint "$(CURDIR)/constraints.txt" "git+file://$(CURDIR)" && \
+	venv/bin/nodesmith crds >/dev/null && \
+	venv/bin/python -c 'import nodesmith.cli.service, nodesmith.cli.sandbox_session' && \
+	venv/bin/nodesmith simulate -f "$(CURDIR)/examples/scenarios/half-empty.yaml" | tail -n 1 | grep "all kept"
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \

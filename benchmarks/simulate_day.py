@@ -1,9 +1,11 @@
 """A simulated day of about 100 nodes and 2,000 pods, scaled every hour. The target is 60 CPU seconds.
 
 python benchmarks/simulate_day.py
+python benchmarks/simulate_day.py --policy WhenEmptyOrUnderutilized
 python -m cProfile -s cumtime benchmarks/simulate_day.py
 """
 
+import argparse
 import math
 import resource
 import sys
@@ -35,7 +37,7 @@ def workload(kind, name, cpu, memory, pod_spec, **spec):
     return manifest("apps/v1", kind, name, selector={"matchLabels": {"app": name}}, template=template, **spec)
 
 
-def manifests():
+def manifests(policy):
     requirements = [
         {"key": "karpenter.k8s.aws/instance-category", "operator": "In", "values": ["c", "m", "r"]},
         {"key": "karpenter.k8s.aws/instance-cpu", "operator": "In", "values": ["8"]},
@@ -43,7 +45,8 @@ def manifests():
     ]
     class_ref = {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"}
     template = {"spec": {"nodeClassRef": class_ref, "requirements": requirements}}
-    yield manifest("karpenter.sh/v1", "NodePool", "default", template=template, disruption={"consolidateAfter": "1m"})
+    disruption = {"consolidateAfter": "1m", "consolidationPolicy": policy}
+    yield manifest("karpenter.sh/v1", "NodePool", "default", template=template, disruption=disruption)
     yield workload("DaemonSet", "agent", "100m", "128Mi", {"priorityClassName": "system-node-critical"})
     steps = []
     for service in range(SERVICES):
@@ -60,9 +63,12 @@ def manifests():
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--policy", choices=("WhenEmpty", "WhenEmptyOrUnderutilized"), default="WhenEmpty")
+    policy = parser.parse_args().policy
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "day.yaml")
-        path.write_text(dump_documents(manifests()))
+        path.write_text(dump_documents(manifests(policy)))
         began = time.process_time()
         outcome = simulate([path])
         seconds = time.process_time() - began

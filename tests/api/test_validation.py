@@ -68,6 +68,7 @@ def test_usable_pools(manifest):
         (pool(after="-1s"), "spec.disruption.consolidateAfter"),
         (pool(disruption={"consolidationPolicy": "WhenUnderutilized"}), "spec.disruption.consolidationPolicy"),
         (pool(limits={"cpu": "1e1.5"}), "spec.limits[cpu]"),
+        (pool(limits={"cpu": -1}), "spec.limits[cpu]"),
     ],
 )
 def test_each_fault_is_told_once_and_names_its_field(manifest, field):

@@ -168,3 +168,10 @@ def test_room_is_held_for_a_daemon_until_its_pod_comes_and_shows_its_real_size()
     assert [node.free("cpu") for node in cluster.nodes.values()] == [3500, 3500]
     model.apply(cluster, model.bound(model.owned(m.pod("agent-a", "700m"), "DaemonSet", "agent"), "a"))
     assert [node.free("cpu") for node in cluster.nodes.values()] == [3300, 3300]
+
+
+def test_a_claim_with_an_unreadable_size_does_not_stop_the_model():
+    claim, *_ = model.ready_node("odd")
+    claim["status"]["allocatable"]["memory"] = "1e1.5"
+    (node,) = model.build(claim).nodes.values()
+    assert (node.shape.allocatable["cpu"], "memory" in node.shape.allocatable) == (4000, False)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -43,6 +44,15 @@ def _power(number: Decimal, suffix: str) -> int:
 
 def parse_resources(quantities: Mapping[str, Quantity]) -> Resources:
     return {name: parse_quantity(quantity, name) for name, quantity in quantities.items()}
+
+
+def readable_resources(quantities: Mapping[str, Quantity]) -> Resources:
+    """For a custom resource, whose CRD lets through some text that is no quantity. Such an entry counts as absent."""
+    resources = {}
+    for name, quantity in quantities.items():
+        with suppress(ValueError):
+            resources[name] = parse_quantity(quantity, name)
+    return resources
 
 
 def format_quantity(amount: int, resource: str = "") -> str:

@@ -10,7 +10,7 @@ from nodesmith.api import keys
 from nodesmith.api.duration import NEVER, parse_duration
 from nodesmith.api.karpenter import ClaimTemplateMeta, ClaimTemplateSpec, NodePool
 from nodesmith.api.names import key_problem, value_problem
-from nodesmith.api.quantity import parse_quantity
+from nodesmith.api.quantity import Quantity, parse_quantity
 from nodesmith.api.selectors import COMPARISONS, Requirement, label_integer
 from nodesmith.api.taints import NO_EXECUTE, NO_SCHEDULE, PREFER_NO_SCHEDULE, Taint, among
 
@@ -38,7 +38,11 @@ def _check_pool(pool: NodePool) -> _Checks:
     yield "spec.disruption.consolidateAfter", _duration_problem(spec.disruption.consolidate_after, NEVER)
     yield "spec.disruption.consolidationPolicy", _one_of(spec.disruption.consolidation_policy, CONSOLIDATION_POLICIES)
     for resource, limit in spec.limits.items():
-        yield f"spec.limits[{resource}]", _failure(parse_quantity, str(limit))
+        yield f"spec.limits[{resource}]", _failure(parse_quantity, str(limit)) or _negative(limit)
+
+
+def _negative(limit: Quantity) -> str:
+    return f"{limit} is negative" if parse_quantity(limit) < 0 else ""
 
 
 def _check_metadata(meta: ClaimTemplateMeta) -> _Checks:

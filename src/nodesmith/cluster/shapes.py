@@ -8,7 +8,7 @@ from nodesmith.api import keys
 from nodesmith.api.karpenter import REGISTERED, NodeClaim, NodePool
 from nodesmith.api.nodes import Node
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.api.quantity import Resources, parse_resources, raise_resources
+from nodesmith.api.quantity import Resources, parse_resources, raise_resources, readable_resources
 from nodesmith.api.storage import CsiNode
 from nodesmith.api.taints import DISRUPTED_TAINT, Taint, among, is_ephemeral, undeclared_taints
 from nodesmith.cluster.catalogue import offerings_for
@@ -55,8 +55,8 @@ def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool) 
         shape = replace(
             shape,
             labels=future_labels(node.name, claim.metadata.labels) | dict(seen.labels),
-            allocatable=_filled(seen.allocatable, parse_resources(claim.status.allocatable)),
-            capacity=_filled(seen.capacity, parse_resources(claim.status.capacity)),
+            allocatable=_filled(seen.allocatable, readable_resources(claim.status.allocatable)),
+            capacity=_filled(seen.capacity, readable_resources(claim.status.capacity)),
         )
     if not node.registered:
         taints += [taint for taint in claim.spec.taints or () if not among(taint, taints)]
@@ -66,7 +66,7 @@ def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool) 
 def shape_of_claim(claim: NodeClaim, market: Market) -> NodeShape:
     """The node that a claim is waiting for."""
     labels = claim.metadata.labels
-    allocatable, capacity = parse_resources(claim.status.allocatable), parse_resources(claim.status.capacity)
+    allocatable, capacity = readable_resources(claim.status.allocatable), readable_resources(claim.status.capacity)
     if not claim.status.provider_id:
         labels, allocatable, capacity = _likely_launch(claim, market)
     leaving = claim.deleting or claim.status.is_true(REGISTERED)  # a registered claim has lost its node

@@ -15,6 +15,7 @@ from nodesmith.api.quantity import (
     add_resources,
     format_resources,
     parse_resources,
+    readable_resources,
 )
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.queue import WorkQueue
@@ -38,7 +39,7 @@ def _capacity(claim: NodeClaim, node: Node | None) -> Resources:
     if node and node.initialized:
         return reported
     # A booting node has not reported everything yet: a GPU reads 0 until its plugin runs.
-    return parse_resources(claim.status.capacity) | {name: amount for name, amount in reported.items() if amount}
+    return readable_resources(claim.status.capacity) | {name: amount for name, amount in reported.items() if amount}
 
 
 class PoolUsage:
@@ -76,7 +77,7 @@ class PoolUsage:
         if pool is None or not self._ctx.manages(pool):
             return
         usage = pool_usage(self._ctx.store, name)
-        if (parse_resources(pool.status.resources), pool.status.nodes) != (usage, usage[NODES]):
+        if (readable_resources(pool.status.resources), pool.status.nodes) != (usage, usage[NODES]):
             resources = dict.fromkeys(pool.status.resources) | format_resources(usage)  # null removes a key
             patch = {"status": {"resources": resources, "nodes": usage[NODES]}}
             await self._ctx.api.patch(NODE_POOL, name, patch, status=True)

@@ -138,7 +138,10 @@ class Transport:
         )
 
     def _no_reply(self, cause: Exception) -> ApiError:
-        return ApiError(f"no reply from {self.credentials.target.cluster.server}: {str(cause) or type(cause).__name__}")
+        detail = cause.os_error if isinstance(cause, aiohttp.ClientConnectorError) else cause
+        return ApiError(
+            f"no reply from {self.credentials.target.cluster.server}: {str(detail) or type(cause).__name__}"
+        )
 
 
 async def _failure(response: aiohttp.ClientResponse) -> ApiError:

@@ -3,7 +3,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.api.taints import Taint
-from nodesmith.kube.port import Refused
+from nodesmith.kube.port import ApiError, Refused
 from nodesmith.sim.world import Boot, PassingTaint
 from tests.support import manifests as m
 from tests.support.world import World, claim, idle_pool, virtual
@@ -67,12 +67,13 @@ async def test_time_with_no_controller_is_not_held_against_a_node():
     assert world.claims[0].status.is_true("Ready")
 
 
+@pytest.mark.parametrize("error", [Refused("denied by policy", 403), ApiError("denied by policy: no webhook", 500)])
 @pytest.mark.parametrize("relents", [True, False])
 @virtual
-async def test_a_node_that_may_not_be_registered_says_why_and_keeps_its_deadline(relents):
+async def test_a_node_that_may_not_be_registered_says_why_and_keeps_its_deadline(relents, error):
     def refuse(request):
         if request.verb == "patch" and request.kind is NODE:
-            raise Refused("denied by policy", 403)
+            raise error
 
     world = World(claim("a"), pool=None)
     world.network.before.append(refuse)

@@ -15,7 +15,7 @@ from nodesmith.controllers.lifecycle.launch import started_at
 from nodesmith.controllers.lifecycle.removal import about, remove_unusable
 from nodesmith.controllers.lifecycle.status import Status
 from nodesmith.controllers.lifecycle.writes import edit
-from nodesmith.kube.port import DENIED, Refused
+from nodesmith.kube.port import DENIED, ApiError
 from nodesmith.planning.startup import TaintHistory, taints_at_registration
 
 REGISTRATION_TIMEOUT = timedelta(minutes=15)
@@ -35,8 +35,9 @@ class Registrar:
         if not node.registered:
             try:
                 node = await self._adopt(claim, node)
-            except Refused as error:
-                if error.status in DENIED and not claim.status.is_true(REGISTERED):
+            except ApiError as error:
+                # A webhook that is down makes the server fail rather than refuse.
+                if (error.status in DENIED or error.status == 500) and not claim.status.is_true(REGISTERED):
                     problem = f"the API server refused the update of node {node.name}: {error}"[:1000]
                     await self._keep_deadline(await self._fail(claim, "RegistrationRefused", problem), problem)
                 raise

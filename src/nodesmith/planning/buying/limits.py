@@ -12,7 +12,7 @@ from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.sites import Site
 
 
-def pool_usage(cluster: Cluster, pool_name: str, unlimited: Collection[NodeState] = ()) -> Resources:
+def _committed(cluster: Cluster, pool_name: str, unlimited: Collection[NodeState] = ()) -> Resources:
     """Deleted nodes do not count, or their pods could never leave. A move's sources do: it may be rolled back."""
     usage: Resources = {}
     for node in cluster.nodes.values():
@@ -33,7 +33,7 @@ class Limits:
         self.recount()
 
     def recount(self, unlimited: Collection[NodeState] = ()) -> None:
-        usage = {name: pool_usage(self._cluster, name, unlimited) for name in self._limits}
+        usage = {name: _committed(self._cluster, name, unlimited) for name in self._limits}
         left = [max(0, self._limits[name][resource] - usage[name].get(resource, 0)) for name, resource in self.accounts]
         self.left: Floats = np.array(left, dtype=np.float64)
 
