@@ -124,6 +124,20 @@ def test_a_wasteful_layout_is_consolidated_and_the_timeline_says_why(simulate):
     assert "underutilized: remove default-" in out
 
 
+def test_a_rollback_says_which_move_it_undoes(simulate):
+    out = simulate("-f", EXAMPLES / "failures" / "4-endless-drain.yaml", "--for", "7m")[1]
+    assert "rolled back the removal of source: its drain made no progress" in out
+    assert (out.count("rolled back"), out.count(" other)")) == (1, 0)
+
+
+def test_a_move_that_a_restart_undoes_is_in_the_timeline(simulate, tmp_path):
+    text = (EXAMPLES / "failures" / "4-endless-drain.yaml").read_text()
+    (tmp_path / "in.yaml").write_text(text.replace("  steps:\n", "  steps:\n    - {at: 2m, restartController: {}}\n"))
+    result = json.loads(simulate("-f", tmp_path / "in.yaml", "--for", "4m", "-o", "json")[1])
+    undone = [moment["node"] for moment in result["timeline"] if moment["event"] == "rollback"]
+    assert (undone, result["rollbacks"]) == (["source"], 1)
+
+
 def test_one_seed_gives_the_same_bytes_under_any_hash_seed(tmp_path):
     zonal = m.deployment("web", 6, "700m", topologySpreadConstraints=[m.spread("web", keys.ZONE)])
     steps = scenario(

@@ -66,10 +66,9 @@ def _burst_rows(burst: Sequence[Moment]) -> Iterator[tuple[str, str, str]]:
     by_event: dict[Event, list[Moment]] = {}
     for moment in burst:
         by_event.setdefault(moment.event, []).append(moment)
-    last_priced = next((event for event in reversed(by_event) if event in ("launch", "terminate")), None)
     for event, moments in by_event.items():
         minutes, seconds = divmod(int(moments[0].second), 60)
-        cost = f"{burst[-1].cost:.4f}" if event == last_priced else ""
+        cost = f"{moments[-1].cost:.4f}" if event in ("launch", "terminate") else ""
         yield f"{minutes // 60}:{minutes % 60:02}:{seconds:02}", cost, _happening(event, moments)
 
 
@@ -79,14 +78,20 @@ def _happening(event: Event, moments: Sequence[Moment]) -> str:
         case "step":
             return f"> {first.message}"
         case "launch" | "terminate":
-            sorts = Counter(m.instance_type + (" spot" if m.capacity_type == "spot" else "") for m in moments)
             verb = "launched" if event == "launch" else "terminated"
-            return f"{verb} {counted(count, 'node')}: {some(f'{n} {sort}' for sort, n in sorts.most_common())}"
+            return f"{verb} {counted(count, 'node')}: {_sorts(moments)}"
         case "move" | "rollback" | "remove":
-            lead = {"move": "", "rollback": "rolled back: ", "remove": f"removing {first.node}: "}[event]
+            lead = {"move": "", "rollback": "rolled back ", "remove": f"removing {first.node}: "}[event]
             return lead + first.message + (f" (and {counted(count - 1, 'other')})" if count > 1 else "")
     verb = "evicted" if event == "evict" else "the scheduler preempted"
     return f"{verb} {counted(count, 'pod')} from {some(moment.node for moment in moments)}"
+
+
+def _sorts(moments: Sequence[Moment]) -> str:
+    """The commonest types, and how many nodes they leave out."""
+    sorts = Counter(m.instance_type + (" spot" if m.capacity_type == "spot" else "") for m in moments).most_common(3)
+    rest = len(moments) - sum(count for _, count in sorts)
+    return ", ".join(f"{count} {sort}" for sort, count in sorts) + (f" and {rest} more" if rest else "")
 
 
 def _nodes(nodes: Sequence[NodeSummary]) -> list[str]:

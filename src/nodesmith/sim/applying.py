@@ -32,7 +32,7 @@ class Applier:
         kind = self._kind_of(body)
         meta = view_of(kind, body).metadata
         body.setdefault("metadata", {})
-        self._check_times(kind, body)
+        check_pod_times(kind, body)
         namespace = (meta.namespace or "default") if kind.namespaced else ""
         key = f"{namespace}/{meta.name}" if namespace else meta.name
         if namespace and self._server.get(kinds.NAMESPACE, namespace) is None:
@@ -70,13 +70,15 @@ class Applier:
         # Nothing says whether the kind has namespaces, and taking it to have them keeps every object apart.
         return self._server.table(Kind(api_version, name, f"{name.lower()}s", Object, namespaced=True)).kind
 
-    def _check_times(self, kind: Kind[Object], body: Json) -> None:
-        if kind is kinds.POD or kind.api_version in ("apps/v1", "batch/v1"):
-            pod = body.get("spec", {}).get("template", body)
-            try:
-                check_times(pod.get("metadata", {}).get("annotations", {}))
-            except ValueError as error:
-                raise admission.invalid(kind, body, str(error)) from None
+
+def check_pod_times(kind: Kind[Object], body: Json) -> None:
+    """Of a pod or a workload's template. Raises Refused."""
+    if kind is kinds.POD or kind.api_version in ("apps/v1", "batch/v1"):
+        pod = body.get("spec", {}).get("template", body)
+        try:
+            check_times(pod.get("metadata", {}).get("annotations", {}))
+        except ValueError as error:
+            raise admission.invalid(kind, body, str(error)) from None
 
 
 def _running_node(body: Json, now: str) -> Json:

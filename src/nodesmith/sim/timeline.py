@@ -22,10 +22,11 @@ class Timeline(Observer):
         self.first_cost = self.peak_cost = self._cost = dollars(cluster.provider.hourly_cost)
         self.refusals: dict[str, str] = {}
         """By pod, the controller's last word on why it can launch nothing for it."""
-        self._cloud, self._now = cluster.provider, asyncio.get_running_loop().time
+        self._cluster, self._cloud, self._now = cluster, cluster.provider, asyncio.get_running_loop().time
         self._interrupted: set[Machine] = set()
         self._pending_since = {pod.key: 0.0 for pod in cluster.all(kinds.POD) if _pending(pod)}
         self._waits: list[float] = []
+        self._sources: dict[str, str] = {}  # by move
         cluster.observe(self)
 
     def note(self, event: Event, **facts: str) -> None:
@@ -40,11 +41,16 @@ class Timeline(Observer):
     def heard(self, line: EventDict) -> None:
         """Takes the controller's reasons from its log."""
         match line:
-            case {"event": "disrupting nodes", "nodes": nodes, "reason": reason, "saving": saving}:
+            case {"event": "disrupting nodes", "move": move, "nodes": nodes, "reason": reason, "saving": saving}:
+                self._sources[move] = some(nodes)
                 gain = f", to save ${saving:.4f} an hour" if saving > 0 else ""
-                self.note("move", message=f"{reason.lower()}: remove {some(nodes)}{gain}")
-            case {"event": "rolling back move", "why": why}:
-                self.note("rollback", message=why)
+                self.note("move", message=f"{reason.lower()}: remove {self._sources[move]}{gain}")
+            case {"event": "rolling back move", "move": move, "why": why}:
+                self.note("rollback", message=f"the removal of {self._sources[move]}: {why}")
+            case {"event": "returning a node to service", "NodeClaim": {"name": name}}:
+                claim = self._cluster.get(kinds.NODE_CLAIM, name)
+                node = claim.status.node_name if claim else name
+                self.note("rollback", node=node, message=f"the removal of {node}: an earlier controller began it")
             case {"event": "deleting nodeclaim", "why": why} if not why.startswith("move "):
                 self.note("remove", node=line.get("Node", line["NodeClaim"])["name"], message=why)
             case {"event": "could not schedule pod", "Pod": pod, "why": why}:

@@ -11,6 +11,7 @@ from tests.support.simulating import write_small_catalogue
 HEAD = "apiVersion: nodesmith.dev/v1alpha1\nkind: Scenario\nspec:\n"
 NODE = "nodes:\n- nodePool: default\n  instanceType: s2\n"
 DELETE = "- delete: {target: deployment/web}\n"
+BAD_TIME = "{spec: {template: {metadata: {annotations: {nodesmith.dev/run-time: soon}}}}}"
 
 
 def refusal(folder, text):
@@ -57,6 +58,11 @@ def refusal(folder, text):
         ("steps:\n- breakImage: {image: paus}", 2, "no workload with the image paus"),
         ("steps:\n- lateTaint: {key: a b}", 2, "lateTaint"),
         ("steps:\n- replay: {file: gone.csv}", 2, "there is no"),
+        ("steps:\n- replay:\n    file: t.csv\n    template: {nodeSelector: {a: b}}", 4, "only metadata and spec"),
+        ("steps:\n- replay:\n    file: t.csv\n    template: {spec: 3}", 4, "template.spec: expected a mapping"),
+        ("steps:\n- replay:\n    file: t.csv\n    template: {spec: {containers: []}}", 4, "leave this out"),
+        ("steps:\n- patch: {target: deployment/web, merge: {metadata: 3}}", 2, "metadata: expected a mapping"),
+        (f"steps:\n- patch: {{target: deployment/web, merge: {BAD_TIME}}}", 2, "run-time: 'soon' is not a duration"),
         ("duration: 0s", 1, "more than 0s"),
         ("start: 2026-01-06T12:00:00", 1, "needs a time zone"),
         ("start: 9999-12-31T23:59:59Z", 1, "a year before 9000"),

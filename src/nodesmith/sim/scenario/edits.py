@@ -6,6 +6,7 @@ from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.validation import pool_problems
 from nodesmith.kube.port import Refused
+from nodesmith.sim.applying import check_pod_times
 from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.intake.items import Item, apply_items, some
 from nodesmith.sim.kinds import DEPLOYMENT, JOB, REPLICA_SET, STATEFUL_SET
@@ -42,7 +43,11 @@ def edit(cluster: SimCluster, occurrence: Occurrence, applied: Applied) -> str:
 
 def _patch(cluster: SimCluster, action: schema.Patch, place: Place) -> str:
     kind, found = find_target(cluster, action.target, place.at("target"))
+    if not isinstance(action.merge.get("metadata", {}), dict):
+        raise place.at("merge", "metadata").fault("expected a mapping")
     patched = cluster.server.patch(kind, found.key, action.merge, USER)
+    if cluster.get(kind, found.key):  # removing its last finalizer may have ended it
+        check_pod_times(kind, cluster.server.body(kind, found.key))
     if "status" in action.merge:
         cluster.server.patch(kind, found.key, {"status": action.merge["status"]}, USER, status=True)
     if isinstance(patched, NodePool) and (problems := pool_problems(patched)):

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
+from nodesmith.api.meta import Json
 from nodesmith.files.documents import Step as PathStep
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import dissect, fault, suggestion
@@ -130,10 +131,21 @@ def _entry(step: schema.Step, place: Place) -> Entry:
     if isinstance(action, schema.Apply):
         return replace(entry, manifests=_applied(action, entry.place))
     if isinstance(action, schema.Replay):
+        _check_template(action.template, entry.place.at("template"))
         return replace(entry, trace=read_trace(_beside(entry.place, action.file), action))
     if isinstance(action, schema.Scale) and isinstance(action.replicas, tuple) and not step.every:
         raise entry.place.at("replicas").fault("a list gives one number for each repeat, so the step needs `every`")
     return entry
+
+
+def _check_template(template: Json, place: Place) -> None:
+    for name, part in template.items():
+        if name not in ("metadata", "spec"):
+            raise place.at(name).fault("unknown field; a pod template has only metadata and spec")
+        if not isinstance(part, dict):
+            raise place.at(name).fault("expected a mapping")
+    if "containers" in template.get("spec", {}):
+        raise place.at("spec", "containers").fault("each row of the trace gives the container, so leave this out")
 
 
 def _applied(action: schema.Apply, place: Place) -> list[Manifest]:
