@@ -6,6 +6,7 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM, POD
 from nodesmith.api.taints import FENCE_TAINT
 from nodesmith.controllers.settings import Settings
+from nodesmith.kube.port import ApiError, Refused
 from nodesmith.planning.disruption.records import backoff_of
 from nodesmith.planning.policy import Policy
 from nodesmith.sim.kinds import STATEFUL_SET
@@ -279,8 +280,109 @@ class TestInterruptions:
         assert world.nodes[0].spec.taints == ()
         assert keys.EXCLUDE_FROM_LOAD_BALANCERS not in world.nodes[0].metadata.labels
 
+    @pytest.mark.parametrize("edit", [{"budgets": [{"nodes": "0"}]}, {"consolidateAfter": "Never"}])
+    @virtual
+    async def test_freezing_the_pool_stops_a_move_that_has_evicted_nothing(self, edit):
+        world, big = await oversized()
+        await world.until(lambda: world.marked)
+        world.edit_pool("default", {"disruption": edit})
+        await world.run(minutes=5)
+        assert (big in names(world), world.evictions, world.marked) == (True, [], [])
+
+    @virtual
+    async def test_a_protection_added_while_a_write_is_retried_is_honoured(self):
+        world, _ = await oversized()
+
+        def fail(request):
+            if request.kind is NODE and keys.EXCLUDE_FROM_LOAD_BALANCERS in str(request.body):
+                world.patch(POD, world.pods("web")[0].key, {"metadata": {"annotations": PROTECTED}})
+                world.network.before.clear()
+                raise ApiError("the webhook is down", 500)
+
+        world.network.before.append(fail)
+        await world.settles()
+        assert (world.evictions, len(world.rollbacks)) == ([], 1)
+
+    @pytest.mark.parametrize("replicas", [0, 1])
+    @virtual
+    async def test_a_node_that_cannot_be_marked_is_tried_ever_more_rarely(self, replicas):
+        world, _ = await oversized(pod=m.deployment("web", replicas, "1"))
+
+        def refuse(request):
+            if request.verb == "patch" and request.kind is NODE:
+                raise Refused("denied by policy", 403)
+
+        world.network.before.append(refuse)
+        await world.run(minutes=10)
+        assert (len(world.rollbacks), world.staying()) == (5, {"Backoff"})
+
+    @virtual
+    async def test_the_grace_period_of_a_pod_that_is_gone_does_not_extend_the_deadline(self):
+        pod = m.deployment("api", 2, "500m", terminationGracePeriodSeconds=7200)
+        world, _ = await oversized(m.pdb("api", maxUnavailable=1), pod=pod)
+        world.cluster.kubelets.break_image("pause")
+        await world.run(minutes=5)
+        assert world.staying() == {"Draining", "HeldForMove"}
+        assert any("draining it: PodDisruptionBudget default/api" in said for said in world.events("DisruptionBlocked"))
+        await world.run(minutes=7)
+        assert [line["cause"] for line in world.rollbacks] == ["DrainTimeout"]
+
+    @virtual
+    async def test_refusals_between_successes_do_not_add_up_to_the_limit(self):
+        pool, pod = frozen_pool(settings={"max-eviction-attempts": "5"}), m.deployment("api", 6, "300m")
+        world, _ = await oversized(pool, m.pdb("api", maxUnavailable=1), pod=pod, timings=Timings(pod_start=10))
+        await world.settles()
+        assert (world.fleet, world.rollbacks) == (["s2"], [])
+
 
 class TestDrift:
+    @pytest.mark.parametrize("nodes", [1, 2])
+    @virtual
+    async def test_replicas_that_come_back_never_go_down_together(self, nodes):
+        wish = [{"weight": 100, "preference": {"matchExpressions": [m.among(keys.ZONE, "za")]}}]
+        rules = {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wish}}}
+        world = Layout(frozen_pool("default", ONLY_S4, after="Never"), m.pdb("limpet", maxUnavailable=1))
+        await world.add_nodes(*["s4"] * nodes)
+        world.apply(m.deployment("limpet", 2, "100m", tolerations=[{"operator": "Exists"}], **rules))
+        await world.run(seconds=10)
+        world.edit_pool("default", {"template": {"spec": {"requirements": [ONLY_S4, m.among(keys.ZONE, "zb")]}}})
+        await world.thaw()
+        for _ in range(400):
+            await world.run(seconds=1)
+            alive = {machine.node_name for machine in world.instances if not machine.stopping}
+            assert any(pod.ready and pod.spec.node_name in alive for pod in world.running("limpet"))
+        assert world.evictions
+
+    @virtual
+    async def test_pods_that_cannot_be_parted_hold_their_node_without_a_purchase(self):
+        world, _ = await oversized(pod=m.deployment("pair", 2, "7", affinity=m.near("pair")))
+        world.drift()
+        await world.settles()
+        assert (world.launches, "NoSafeOrder" in world.staying()) == (0, True)
+
+    @virtual
+    async def test_a_drifted_node_that_is_being_kept_can_take_other_pods(self):
+        world = Layout(frozen_pool("default", ONLY_S4))
+        (kept,) = await world.add_nodes("s4")
+        await world.place(kept, m.deployment("anchor", 1, "500m", annotations=PROTECTED))
+        world.drift()
+        (other,) = await world.add_nodes("s4")
+        await world.place(other, m.deployment("web", 1, "500m"))
+        await world.thaw()
+        await world.settles()
+        assert names(world) == {kept}
+
+    @virtual
+    async def test_nodes_that_cannot_be_replaced_do_not_starve_one_that_can(self):
+        world = Layout(frozen_pool(after="Never"))
+        await world.add_nodes(*["s2"] * 70)
+        world.apply(m.deployment("stuck", 70, "1900m", nodeSelector={keys.ZONE: "za"}))
+        (free,) = await world.add_nodes("s2", zone="zc")
+        await world.place(free, m.deployment("web", 1, "1"))
+        world.edit_pool("default", {"template": {"spec": {"requirements": [m.among(keys.ZONE, "zb")]}}})
+        await world.thaw()
+        await world.until(lambda: free not in names(world), seconds=180)
+
     @virtual
     async def test_pods_do_not_land_on_nodes_that_are_about_to_go(self):
         world = Layout(frozen_pool("default", ONLY_S4, after="Never"))

@@ -3,17 +3,21 @@
 import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
+from nodesmith.api.reason import Reason
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.debts import Debts
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.drain import tolerates_disruption
 
 SUCCESSORS_REMEMBERED = 10_000
+FIRST_COOLING = timedelta(seconds=30)
+LONGEST_COOLING = timedelta(minutes=15)
 
 
 class Rollback(Exception):
@@ -35,6 +39,9 @@ class RunningMove:
     evicting: bool = False
     returned: dict[str, Pod] = field(default_factory=dict)
     fences: tuple[str, ...] = ()
+    closing: list[str] = field(default_factory=list)
+    """The sources whose claims it last set out to delete."""
+    waiting_for: str = ""
     cancelled: Rollback | None = None
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -52,6 +59,7 @@ class RunningMove:
             shunned=plan.shunned,
             forced=plan.forced,
             evicting=self.evicting,
+            waiting_for=self.waiting_for,
             owed=tuple(debt.pod for debt in debts if debt.successor is None),
             successors=frozenset(debt.successor.metadata.uid for debt in debts if debt.successor),
         )
@@ -62,7 +70,8 @@ class Book:
         self.moves: dict[str, RunningMove] = {}
         self._by_source: dict[str, RunningMove] = {}
         self._successors: dict[str, None] = {}
-        self._store = ctx.store
+        self._cooling: dict[str, tuple[timedelta, Reason]] = {}
+        self._store, self._clock = ctx.store, ctx.clock
         ctx.store.subscribe(kinds.POD, self._on_pod)
         ctx.store.subscribe(kinds.NODE, self._on_node)
         ctx.store.subscribe(kinds.NODE_CLAIM, self._on_claim)
@@ -87,6 +96,16 @@ class Book:
                 self._successors[debt.successor.metadata.uid] = None
         while len(self._successors) > SUCCESSORS_REMEMBERED:
             del self._successors[next(iter(self._successors))]
+
+    def cool_off(self, node_names: Iterable[str], cause: str) -> None:
+        """A back-off that is kept in memory, and holds against every kind of move."""
+        for name in node_names:
+            pause = min(2 * self._cooling[name][0], LONGEST_COOLING) if name in self._cooling else FIRST_COOLING
+            message, until = f"its last move was rolled back, because {cause}", self._clock.now() + pause
+            self._cooling[name] = pause, Reason("Backoff", message[:512], f"node/{name}", until)
+
+    def cooling(self) -> dict[str, Reason]:
+        return {name: why for name, (_, why) in self._cooling.items() if why.until and why.until > self._clock.now()}
 
     def is_source(self, node_name: str) -> bool:
         return node_name in self._by_source
@@ -118,6 +137,8 @@ class Book:
                     return  # one pod pays one debt, however many moves its owner is in
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if old is not None and new is None:
+            self._cooling.pop(old.name, None)
         if self.moves and (node := new or old) and (claim := self._store.claim_of(node)):
             self._on_claim(None, claim)
 

@@ -63,6 +63,7 @@ class Disruption:
         async with self._planner.turn:
             began, moves, paused = loop.time(), self._book.underway(), ctx.setbacks.paused_pools()
             ask = partial(survey, policy=ctx.settings.policy, moves=moves, memory=self._memory, paused=paused)
+            ask = partial(ask, cooling=self._book.cooling())
             result = await self._planner.ask(ask)
             ctx.metrics.histogram(
                 "karpenter_voluntary_disruption_decision_evaluation_duration_seconds", "Time taken to judge all nodes."

@@ -1,9 +1,11 @@
 """Evicts a move's pods wave by wave, for as long as that makes progress."""
 
 import asyncio
-from collections.abc import Sequence
-from datetime import datetime, timedelta
+import math
+from collections.abc import Callable, Sequence
+from datetime import datetime
 from functools import partial
+from itertools import chain
 
 from nodesmith.api import kinds
 from nodesmith.api.duration import format_duration
@@ -17,17 +19,17 @@ from nodesmith.controllers.lifecycle.draining import Drainer
 from nodesmith.planning.drain import tolerates_disruption
 from nodesmith.planning.eviction import covering, may_bypass_pdb, pdb_refusal
 
-LONGEST_GRACE = timedelta(days=365)
-
 
 class Evictions:
-    def __init__(self, ctx: Context, move: RunningMove) -> None:
-        self._ctx, self._move = ctx, move
+    def __init__(self, ctx: Context, move: RunningMove, check: Callable[[], None]) -> None:
+        """`check` raises Rollback if the move has lost its right meanwhile."""
+        self._ctx, self._move, self._check = ctx, move, check
         self._drainer = Drainer(ctx, move.plan.reason)
         self._forced_on: set[str] = set()
         self._last_call: set[str] = set()
         self.count = 0
-        self._progress_at = ctx.clock.now()
+        self._stopping = 0
+        self.made_progress()
 
     def remaining(self, node_name: str) -> list[Pod]:
         """The pods that need a place before the node can go. Any others are left to its termination."""
@@ -39,8 +41,18 @@ class Evictions:
         pods = (pod for name in self._move.sources for pod in self.remaining(name))
         return {pod.metadata.uid for pod in pods if pod.metadata.uid not in self._move.returned and self._may_ask(pod)}
 
-    def made_progress(self, until: datetime | None = None) -> None:
-        self._progress_at = max(self._progress_at, until or self._ctx.clock.now())
+    def made_progress(self) -> None:
+        self._progress_at = self._ctx.clock.now()
+        self._attempts_before = {uid: refusal.attempts for uid, refusal in self._drainer.refusals.items()}
+
+    def hindrance(self) -> str:
+        """Why the pods that are left are not going."""
+        pods, refusals = [pod for name in self._move.sources for pod in self.remaining(name)], self._drainer.refusals
+        held = (why.message for pod in pods if (why := pdb_refusal(pod, self._ctx.store.all(kinds.PDB))))
+        refused = (
+            f"pod {pod.key}: {refusals[pod.metadata.uid].message}" for pod in pods if pod.metadata.uid in refusals
+        )
+        return next(chain(held, refused), "its next pods may not be evicted yet")
 
     async def evict(self, pods: Sequence[Pod]) -> None:
         """Their debts must be booked already."""
@@ -53,38 +65,47 @@ class Evictions:
                     partial(marks.annotate, ctx, move.sources[name], drain_record.with_last_call(ctx.clock.now()))
                 )
                 self._last_call.add(name)
+        self._check()
         blocked = [pod for pod in pods if self._is_blocked(pod) and self._may_bypass(pod)]
         await self._drainer.evict(pod for pod in pods if pod not in blocked)
         await self._drainer.delete(blocked, "its pool's settings let the drain go on")
-        for pod in pods:
-            if pod.metadata.uid not in self._drainer.refusals:
-                self.count += 1
-                grace = min(pod.spec.termination_grace_period_seconds, LONGEST_GRACE.total_seconds())
-                self.made_progress(ctx.clock.now() + timedelta(seconds=grace))
+        if evicted := sum(pod.metadata.uid not in self._drainer.refusals for pod in pods):
+            self.count += evicted
+            self.made_progress()
 
     def enforce_deadline(self, waiting_for: str) -> None:
         """Once the drain has stalled, forces it where the user chose that, and otherwise raises Rollback."""
+        idle = self._ctx.clock.now() - self._idle_since()
         for name in self._move.sources:
-            settings, pods = self._settings(name), self.remaining(name)
-            refused = [self._drainer.refusals[p.metadata.uid] for p in pods if p.metadata.uid in self._drainer.refusals]
-            tried_enough = any(refusal.attempts >= (settings.max_eviction_attempts or 2**63) for refusal in refused)
-            timed_out = self._ctx.clock.now() >= self._progress_at + settings.drain_timeout
-            if not (timed_out or (tried_enough and name not in self._forced_on)):
+            settings, forced = self._settings(name), name in self._forced_on
+            timed_out = idle >= settings.drain_timeout * (2 if forced else 1)
+            if not timed_out and (forced or self._most_refusals(name) < (settings.max_eviction_attempts or math.inf)):
                 continue
-            held = next((why for pod in pods if (why := pdb_refusal(pod, self._ctx.store.all(kinds.PDB)))), None)
-            if settings.on_drain_timeout == FORCE and name not in self._forced_on:
+            if settings.on_drain_timeout == FORCE and not forced:
                 self._forced_on.add(name)
                 self._move.news.set()
                 continue
-            if name in self._forced_on and self._ctx.clock.now() < self._progress_at + 2 * settings.drain_timeout:
-                continue
-            cause = held.message if held else refused[0].message if refused else waiting_for
             stall = (
                 f"made no progress for {format_duration(settings.drain_timeout)}"
                 if timed_out
                 else "was refused too often"
             )
-            raise Rollback("DrainTimeout", f"its drain {stall}: {cause}")
+            raise Rollback("DrainTimeout", f"its drain {stall}: {waiting_for}")
+
+    def _idle_since(self) -> datetime:
+        """A pod that is stopping has its grace period, and its end is progress."""
+        pods = (pod for name in self._move.sources for pod in self._ctx.store.pods_on(name) if pod.is_workload)
+        due = [pod.metadata.deletion_timestamp for pod in pods if pod.metadata.deletion_timestamp]
+        if len(due) < self._stopping:
+            self.made_progress()
+        self._stopping = len(due)
+        return max([self._progress_at, *due])
+
+    def _most_refusals(self, node_name: str) -> int:
+        """Of any one pod, since the last progress."""
+        uids = (pod.metadata.uid for pod in self.remaining(node_name))
+        refusals, before = self._drainer.refusals, self._attempts_before
+        return max((refusals[uid].attempts - before.get(uid, 0) for uid in uids if uid in refusals), default=0)
 
     def _may_ask(self, pod: Pod) -> bool:
         if self._is_blocked(pod) and self._may_bypass(pod):

@@ -7,14 +7,13 @@ from functools import partial
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
-from nodesmith.api.nodes import Node
-from nodesmith.api.pool_settings import pool_settings
 from nodesmith.controllers.batch import wait_for
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption import marks, replacements
 from nodesmith.controllers.disruption.book import Book, Rollback, RunningMove
 from nodesmith.controllers.disruption.evictions import Evictions
 from nodesmith.controllers.disruption.fences import Fences
+from nodesmith.controllers.disruption.objections import free_to_go, objection
 from nodesmith.controllers.disruption.outcomes import Outcomes
 from nodesmith.controllers.lifecycle.removal import remove_claim
 from nodesmith.controllers.planner import Planner
@@ -23,7 +22,6 @@ from nodesmith.kube.port import ApiError
 from nodesmith.planning.disruption.advance import AddRoom, Evict, GiveUp, Progress, Step, advance, stranded
 from nodesmith.planning.disruption.records import MoveRecord, as_text, next_backoff
 from nodesmith.planning.drain import tolerates_disruption
-from nodesmith.planning.eviction import do_not_disrupt
 
 STALE_BINDS_SECONDS = 2.0  # a scheduler that has not yet seen the taint may still bind a pod
 FENCES_SEEN_SECONDS = 1.0
@@ -65,7 +63,7 @@ class Runner:
             except Rollback as why:
                 await self._roll_back(why)
             except ApiError as error:
-                await self._roll_back(Rollback("ApiError", f"the API server kept failing: {error}"))
+                await self._roll_back(Rollback("ApiError", f"the API server kept failing: {error}", backs_off=False))
         except Exception:  # whatever it has marked is swept up once it is off the book
             self._ctx.log.exception("a move crashed", move=move.id)
             await asyncio.sleep(60)
@@ -78,7 +76,7 @@ class Runner:
         await asyncio.sleep(STALE_BINDS_SECONDS)
         await replacements.await_all(ctx, move, self._check)
         self._outcomes.check_saving()
-        evictions = Evictions(ctx, move)
+        evictions = Evictions(ctx, move, self._check)
         while True:
             await until_current(ctx)
             self._check()
@@ -86,6 +84,7 @@ class Runner:
             if not move.sources:
                 self._outcomes.finished(evictions.count)
                 return
+            move.waiting_for = waiting_for
             if waiting_for:
                 evictions.enforce_deadline(waiting_for)
                 await wait_for(move.news, LOOK_AGAIN_SECONDS)
@@ -101,28 +100,11 @@ class Runner:
             if claim is None or node is None:
                 del move.sources[name]
                 self._outcomes.lost(planned)
-            elif why := self._objection(claim, node):
-                raise Rollback("Objection", why, backs_off=False)
+            elif why := objection(ctx, move, claim, node):
+                raise Rollback("Objection", why, backs_off=move.evicting)  # it may be our own doing
         for pod in move.returned.values():
             if not tolerates_disruption(pod):
                 raise Rollback("CameBack", f"pod {pod.key} was bound to it again", node=pod.spec.node_name)
-
-    def _objection(self, claim: NodeClaim, node: Node) -> str:
-        ctx, plan = self._ctx, self._move.plan
-        if node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true":
-            return f"node {node.name} now has the annotation {keys.DO_NOT_DISRUPT}"
-        if plan.reason == DRIFTED and not claim.status.is_true(DRIFTED):
-            return f"node {node.name} is no longer drifted"
-        spares_bare = (
-            plan.reason != DRIFTED
-            and not pool_settings(ctx.store.get(kinds.NODE_POOL, claim.pool_name)).consolidate_bare_pods
-        )
-        for pod in ctx.store.pods_on(node.name):
-            if not plan.forced and (why := do_not_disrupt(pod, ctx.clock.now())):
-                return why.message
-            if pod.is_workload and not pod.deleting and (not plan.waves or (spares_bare and pod.controller is None)):
-                return f"pod {pod.key} has landed on node {node.name}"
-        return ""
 
     async def _step(self, evictions: Evictions) -> str:
         """Returns what the move has to wait for, if anything."""
@@ -131,14 +113,13 @@ class Runner:
         drained = [name for name in move.sources if not evictions.remaining(name)]
         # A replacement is paid for by all its sources together, so those go together.
         if drained and (len(drained) == len(move.sources) or move.plan.reason == DRIFTED or not move.replacements):
-            await self._delete(drained, evictions)
-            return ""
+            return await self._delete(drained, evictions)
         evictable = evictions.evictable()
         left = [
             pod for name in move.sources for pod in evictions.remaining(name) if pod.metadata.uid not in move.returned
         ]
         if left and not evictable and not move.plan.forced:
-            return "its next pods may not be evicted yet"
+            return evictions.hindrance()
         progress = Progress(move.id, evictable, set(move.returned), bool(evictions.count or move.replacements))
         async with self._planner.turn:
             moves, paused = self._book.underway(), ctx.setbacks.paused_pools()
@@ -177,10 +158,12 @@ class Runner:
         try:
             await self._set_fences(step.fences, step.drifted)
             self._check()
-            await (evictions.evict(step.pods) if step.pods else self._delete(list(move.sources), evictions))
+            if not step.pods:
+                return await self._delete(list(move.sources), evictions)
+            await evictions.evict(step.pods)
         finally:
             move.debts.cancel_unevicted()
-        return "" if evictions.count > before or not step.pods else "its evictions were refused"
+        return "" if evictions.count > before else evictions.hindrance()
 
     async def _await_successors(self, evictions: Evictions) -> str:
         ctx, move = self._ctx, self._move
@@ -206,20 +189,24 @@ class Runner:
         if await self._fences.put_up(for_the_wave, drifted):
             await asyncio.sleep(FENCES_SEEN_SECONDS)
 
-    async def _delete(self, names: list[str], evictions: Evictions) -> None:
+    async def _delete(self, names: list[str], evictions: Evictions) -> str:
         ctx, move = self._ctx, self._move
         # The Pod watch may be behind, and a pod that it has not shown yet was in no proof.
         known = {pod.metadata.uid for name in names for pod in evictions.remaining(name)}
         await _all(marks.insist(partial(ctx.api.pods_on, name)) for name in names)
         self._check()
         if any(pod.metadata.uid not in known for name in names for pod in evictions.remaining(name)):
-            return
-        claims = {name: move.sources[name] for name in names if name in move.sources}
+            return ""
+        move.closing = free_to_go(ctx, self._book, move, (name for name in names if name in move.sources))
+        if move.sources and not move.closing:
+            return "a pod that came back must not go down while another replica is down"
+        claims = {name: move.sources[name] for name in move.closing}
         await _all(marks.insist(partial(self._remove, claim)) for claim in claims.values())
         for name, claim in claims.items():
             move.sources.pop(name, None)
             self._outcomes.removed(claim)
         evictions.made_progress()
+        return ""
 
     async def _remove(self, planned: NodeClaim) -> None:
         if claim := marks.live_claim(self._ctx, planned):
@@ -228,6 +215,8 @@ class Runner:
     async def _roll_back(self, why: Rollback) -> None:
         ctx, move = self._ctx, self._move
         self._outcomes.rolled_back(why)
+        if why.code == "ApiError":  # the claim may be just what cannot be written
+            self._book.cool_off(move.sources, str(why))
 
         async def restore(name: str, planned: NodeClaim) -> None:
             if why.backs_off and why.node in ("", name) and (claim := marks.live_claim(ctx, planned)):

@@ -48,10 +48,12 @@ class Consolidation:
             return []
         ranked = most_wasteful_first(self._cluster, candidates)
         leads = [found for node in ranked if (found := self._lead([node]))]
-        doomed = self._doomed([lead.sources[0] for lead in leads if not lead.bought])
+        deletable = [lead.sources[0] for lead in leads if not lead.bought]
+        doomed = self._doomed(deletable)
         if len(together := self._ledger.within_budget(doomed, self._reason)) > 1:
             deletion = self._quotes.quote(self._reason, together, doomed=doomed, may_launch=False)
             leads += [lead_of(deletion)] if isinstance(deletion, Proposal) else []
+        leads += self._better_pairs(deletable, doomed)
         leads += self._merges([node for node in ranked if not self._congestion.get(node.pool_name)])
         untried = (
             lead for lead in best_first(leads) if self._is_open(lead.sources) and not self._refusal(lead.sources)
@@ -112,6 +114,17 @@ class Consolidation:
                         for host, pods in fitting.seating.guests.items():
                             guests[host] += (Trip(pod, node) for pod in pods)
         return doomed
+
+    def _better_pairs(self, deletable: Sequence[NodeState], doomed: Sequence[NodeState]) -> Iterator[Lead]:
+        """The most wasteful node of a pool may take the room that would have let two others go."""
+        for pool in dict.fromkeys(node.pool_name for node in deletable):
+            nodes = [node for node in deletable if node.pool_name == pool]
+            to_beat = sum(hourly_cost(self._cluster, node) for node in nodes if node in doomed) + LEAST_SAVING
+            for pair in itertools.combinations(nodes[:EVERY_PAIR_UP_TO], 2):
+                if sum(hourly_cost(self._cluster, node) for node in pair) > to_beat and not self._refusal(pair):
+                    found = self._quotes.quote(self._reason, pair, may_launch=False)
+                    if isinstance(found, Proposal):
+                        yield lead_of(found)
 
     def _merges(self, ranked: Sequence[NodeState]) -> Iterator[Lead]:
         """The most wasteful nodes of each family, in sets of growing size."""

@@ -15,6 +15,7 @@ from nodesmith.api.reason import Reason
 from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
+from nodesmith.planning.budgets import allowance
 from nodesmith.planning.disruption.records import backoff_of
 from nodesmith.planning.drain import tolerates_disruption
 from nodesmith.planning.eviction import allows_one, bypass_due, covering, do_not_disrupt, may_bypass_pdb, pdb_refusal
@@ -34,6 +35,20 @@ class Coverage:
             pdbs = covering(pod, self._cluster.pdbs_in(pod.metadata.namespace))
             self._found[key] = [] if len(pdbs) == 1 and allows_one(pdbs[0]) else pdbs
         return self._found[key]
+
+
+def is_kept(cluster: Cluster, node: NodeState) -> bool:
+    """Whether a rule of the user's keeps a drifted node for the foreseeable future."""
+    pool, now = cluster.pools.get(node.pool_name), cluster.now
+    if pool is None or node.claim is None or allowance(pool, DRIFTED, 1, now).nodes == 0:
+        return True
+    if node.node is not None and node.node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true":
+        return True
+    if node.claim.spec.termination_grace_period is not None:
+        return False
+    pods = [state.pod for state in node.workloads]
+    refusals = (pdb_refusal(pod, cluster.pdbs_in(pod.metadata.namespace)) for pod in pods)
+    return any(do_not_disrupt(pod, now) for pod in pods) or any(why and why.code != "PdbExhausted" for why in refusals)
 
 
 class Candidate:
@@ -84,6 +99,16 @@ class Candidate:
         message = f"its last move was rolled back, because {backoff.cause}"
         fix = f"remove the claim's annotation {keys.BACKOFF} to try again now"
         return [Reason("Backoff", message, f"nodeclaim/{self.claim.name}", backoff.until, fix)]
+
+    def inseparable(self) -> Reason | None:
+        """Pods that require each other's company on a host, and have none elsewhere, cannot leave one at a time."""
+        for state in self.pods:
+            for query in (query for group in state.cls.needs.required.affinity for query in group if query.per_host):
+                counts = self._cluster.topology.tallies[query].counts
+                if query in state.cls.counted_by and len(counts) == 1 and sum(counts.values()) > 1:
+                    message = f"pod {state.pod.key} requires {query} on its host, so none of them can go first"
+                    return Reason("NoSafeOrder", message, f"pod/{state.pod.key}", fix="set a terminationGracePeriod")
+        return None
 
     def consolidation_holds(self) -> Iterator[Reason]:
         """These hold an occupied node against consolidation, but not against drift."""

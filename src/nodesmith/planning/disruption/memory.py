@@ -73,6 +73,8 @@ class Memory:
     """Sets of pods for which no cheaper room can be bought. These depend on the market alone."""
     removals: Answers[Lead | Reason] = field(default_factory=Answers)
     """What removing a set of nodes would save, or why it would not. These depend on the whole cluster."""
+    replacements: Answers[Reason] = field(default_factory=Answers)
+    """Drifted nodes whose pods have nowhere to go."""
     congestion: Answers[Reason] = field(default_factory=Answers)
     """Pools whose room is needed by pods on the move. These last until some of those have arrived."""
 

@@ -38,6 +38,7 @@ class Underway:
     shunned: frozenset[str] = frozenset()
     forced: bool = False
     evicting: bool = False
+    waiting_for: str = ""
     owed: tuple[Pod, ...] = ()
     """Evicted pods whose successors have not appeared."""
     successors: frozenset[str] = frozenset()

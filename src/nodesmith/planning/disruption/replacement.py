@@ -9,6 +9,7 @@ from nodesmith.planning.buying.launches import Fallbacks
 from nodesmith.planning.disruption.admission import Proposal, accept
 from nodesmith.planning.disruption.costs import hourly_cost
 from nodesmith.planning.disruption.ledger import Ledger
+from nodesmith.planning.disruption.memory import Answers, as_they_are
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
 from nodesmith.planning.disruption.stage import Stage
@@ -19,13 +20,16 @@ ATTEMPTS_PER_POOL = 60
 
 
 class Replacement:
-    def __init__(self, stage: Stage, shop: Shop, ledger: Ledger) -> None:
+    def __init__(self, stage: Stage, shop: Shop, ledger: Ledger, refusals: Answers[Reason]) -> None:
         self._stage, self._shop, self._ledger = stage, shop, ledger
+        self._refusals = refusals
         self.verdicts: dict[NodeState, Reason] = {}
+        self.cut_short = False
 
     def roll(self, candidates: Sequence[NodeState], *, forced: bool) -> list[Move]:
         """The candidates are of one pool, in the order in which they should go."""
-        moves, queue, size = [], list(candidates), SOURCES_PER_MOVE
+        self.verdicts |= {node: why for node in candidates if (why := self._refusals.get(as_they_are([node])))}
+        moves, queue, size = [], [node for node in candidates if node not in self.verdicts], SOURCES_PER_MOVE
         for _ in range(ATTEMPTS_PER_POOL):
             sources = self._ledger.within_budget(queue[:size], DRIFTED)
             if not sources:
@@ -36,10 +40,13 @@ class Replacement:
                 continue
             del queue[: len(sources)]
             if paper.homeless:
-                self.verdicts[sources[0]] = next(iter(paper.homeless.values()))
+                self.verdicts[sources[0]] = why = next(iter(paper.homeless.values()))
+                self._refusals.keep(as_they_are(sources), why, dear=len(candidates) > ATTEMPTS_PER_POOL / 2)
             else:
                 moves.append(self._accept(sources, paper, forced))
                 size = min(2 * size, SOURCES_PER_MOVE)
+        else:
+            self.cut_short = True
         return moves
 
     def _paper(self, sources: Sequence[NodeState], forced: bool) -> Paper:

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from nodesmith.api import keys
 from nodesmith.api.karpenter import DRIFTED
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.backlog import backlogs_of
 from nodesmith.planning.demand import gather_demand, seat_on_existing, stopping_soon
+from nodesmith.planning.disruption.eligibility import is_kept
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.traffic import Party, gather_parties, without_successors
 from nodesmith.planning.planned_for import planned_quotas
@@ -23,6 +23,7 @@ class Stage:
         self.cluster, self.loose, self.parties = cluster, loose, parties
         self.seating = Seating(cluster)
         """The places held for all those pods."""
+        self._drifting: dict[NodeState, bool] = {}
         self.reserved: dict[NodeState, str] = {}
         """Replacements, with the move that each is for."""
         owners = {claim: party.move.id for party in parties for claim in party.move.replacements}
@@ -73,7 +74,13 @@ class Stage:
         """Whether the move may plan on the node's room."""
         owner = self.reserved.get(node, move.id)
         taken = owner != move.id and any(p.move.id == owner and _fenced_off(p.move) for p in self.parties)
-        return not (taken or node.name in move.shunned or is_drifted(node))
+        return not (taken or node.name in move.shunned or self.is_about_to_drift(node))
+
+    def is_about_to_drift(self, node: NodeState) -> bool:
+        """A pod that landed there would only have to move again. One that is being kept is as good as any."""
+        if node not in self._drifting:
+            self._drifting[node] = is_drifted(node) and not is_kept(self.cluster, node)
+        return self._drifting[node]
 
 
 def _fenced_off(move: Underway) -> bool:
@@ -82,9 +89,7 @@ def _fenced_off(move: Underway) -> bool:
 
 
 def is_drifted(node: NodeState) -> bool:
-    """A pod that lands on such a node would only have to move again, unless the node is being kept."""
-    kept = node.node is not None and node.node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"
-    return node.claim is not None and node.claim.status.is_true(DRIFTED) and not kept
+    return node.claim is not None and node.claim.status.is_true(DRIFTED)
 
 
 def seat_parties(seating: Seating, parties: Sequence[Party]) -> None:

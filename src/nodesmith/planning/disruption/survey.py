@@ -23,7 +23,7 @@ from nodesmith.planning.disruption.paper import Paper, Shop
 from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes
 from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.disruption.replacement import Replacement
-from nodesmith.planning.disruption.stage import Stage, is_drifted, open_stage
+from nodesmith.planning.disruption.stage import Stage, open_stage
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import Pools, sort_pools
 from nodesmith.planning.provisioning import beyond_help
@@ -52,17 +52,24 @@ def survey(
     moves: Sequence[Underway] = (),
     memory: Memory | None = None,
     paused: Mapping[str, Reason] | None = None,
+    cooling: Mapping[str, Reason] | None = None,
 ) -> Survey:
-    """Empty nodes go first, then drifted ones, then wasteful ones. The model is left as it was."""
+    """Empty nodes go first, then drifted ones, then wasteful ones. The model is left as it was.
+
+    `paused` are the pools that may not launch, and `cooling` the nodes that are to be left alone, by name.
+    """
     memory = memory or Memory()
     ledger = Ledger(cluster, {name for move in moves for name in move.sources}, memory.waits)
     with open_stage(cluster, moves) as stage:
         stage.hold_places()
-        return _Surveyor(stage, ledger, policy, sort_pools(cluster, paused or {}), memory).run()
+        return _Surveyor(stage, ledger, policy, sort_pools(cluster, paused or {}), memory, cooling or {}).run()
 
 
 class _Surveyor:
-    def __init__(self, stage: Stage, ledger: Ledger, policy: Policy, pools: Pools, memory: Memory) -> None:
+    def __init__(
+        self, stage: Stage, ledger: Ledger, policy: Policy, pools: Pools, memory: Memory, cooling: Mapping[str, Reason]
+    ) -> None:
+        self._cooling = cooling
         self._stage, self._ledger, self._policy, self._memory = stage, ledger, policy, memory
         self._cluster, self._result = stage.cluster, Survey()
         self._pools = {name: pool for name, pool in self._cluster.pools.items() if self._cluster.manages(pool)}
@@ -72,6 +79,7 @@ class _Surveyor:
 
     def run(self) -> Survey:
         result, ledger = self._result, self._ledger
+        self._explain_moves()
         self._remove_empty()
         self._replace_drifted()
         self._consolidate()
@@ -83,7 +91,7 @@ class _Surveyor:
         result.budgets = {account: (ledger.remaining(*account), ledger.going(*account)) for account in accounts}
         moments = [ledger.allowance(*account).changes_at for account in accounts]
         moments += (why.until for reasons in result.reasons.values() for why in reasons)
-        moments.append(self._memory.removals.next_doubt)
+        moments += (self._memory.removals.next_doubt, self._memory.replacements.next_doubt)
         result.look_again = min((when for when in moments if when and when > self._cluster.now), default=None)
         return result
 
@@ -96,6 +104,19 @@ class _Surveyor:
             # Marks on a node that is in no move are about to be swept off, and new ones would go with them.
             if node.node and node.node.initialized and not is_marked(claim, [node.node]):
                 yield Candidate(cluster, node, claim, pool, coverage)
+
+    def _explain_moves(self) -> None:
+        reasons, nodes = self._result.reasons, self._cluster.nodes
+        for move in (party.move for party in self._stage.parties if party.move.waiting_for):
+            for name in filter(nodes.__contains__, move.sources):
+                reasons[nodes[name]] = [
+                    Reason("Draining", f"move {move.id} is draining it: {move.waiting_for}", f"node/{name}")
+                ]
+        for node, move_id in self._stage.reserved.items():
+            if node.node and node.node.initialized and not node.shape.leaving:
+                reasons[node] = [
+                    Reason("HeldForMove", f"it holds places for the pods of move {move_id}", f"node/{node.name}")
+                ]
 
     def _staying(self, empty: bool) -> Iterator[Candidate]:
         return (c for c in self._candidates if not c.node.shape.leaving and (not c.pods) == empty)
@@ -114,7 +135,7 @@ class _Surveyor:
         guest = self._nominated.get(node.name) or next(iter(self._stage.seating.guests.get(node, ())), None)
         key = guest.pod.key if guest else ""
         held = Reason("HeldForPod", f"it holds a place for pod {key}", f"pod/{key}") if key else None
-        return [*candidate.node_holds, *(() if forced else candidate.pod_holds), held]
+        return [*candidate.node_holds, *(() if forced else candidate.pod_holds), held, self._cooling.get(node.name)]
 
     def _drain_holds(self, candidate: Candidate, *, forced: bool = False) -> list[Reason | None]:
         unmovable = (beyond_help(self._cluster, state, self._policy) for state in candidate.pods)
@@ -131,34 +152,32 @@ class _Surveyor:
     def _remove_empty(self) -> None:
         free = []
         for candidate in self._staying(empty=True):
-            waits = (
-                candidate.switched_off()
-                if candidate.consolidation_off
-                else None
-                if candidate.calm
-                else candidate.not_calm()
-            )
-            if not self._hold(
-                candidate, [*self._holds(candidate, forced=candidate.forced), None if candidate.drifted else waits]
-            ):
+            holds = self._holds(candidate, forced=candidate.forced)
+            if not candidate.drifted and (candidate.consolidation_off or not candidate.calm):
+                holds.append(candidate.switched_off() if candidate.consolidation_off else candidate.not_calm())
+            if not self._hold(candidate, holds):
                 free.append(candidate)
+        forced = {candidate.node for candidate in free if candidate.forced}
         free.sort(key=lambda candidate: -hourly_cost(self._cluster, candidate.node))
         self._result.eligible[EMPTY] += len(free)
         for reason, able in ((EMPTY, free), (DRIFTED, [candidate for candidate in free if candidate.drifted])):
             nodes = (candidate.node for candidate in able if not candidate.node.shape.leaving)
             for node in self._ledger.within_budget(nodes, reason):
                 self._ledger.spend([node], reason)
-                forced = reason == DRIFTED or any(c.node is node and c.forced for c in able if c.pod_holds)
-                proposal = Proposal(reason, (node,), Paper(), hourly_cost(self._cluster, node), forced=forced)
+                proposal = Proposal(reason, (node,), Paper(), hourly_cost(self._cluster, node), forced=node in forced)
                 self._result.moves.append(accept(self._stage, proposal, ()))
             self._hold_by_budget(able, reason)
 
     def _replace_drifted(self) -> None:
         batches: dict[tuple[str, bool], list[Candidate]] = defaultdict(list)
         for candidate in self._staying(empty=False):
-            if candidate.drifted and not self._hold(candidate, self._drain_holds(candidate, forced=candidate.forced)):
-                batches[candidate.pool.name, candidate.forced].append(candidate)
-        replacement = Replacement(self._stage, self._shop, self._ledger)
+            if candidate.drifted:
+                holds = self._drain_holds(candidate, forced=candidate.forced)
+                if not self._hold(candidate, [*holds, None if candidate.forced else candidate.inseparable()]):
+                    batches[candidate.pool.name, candidate.forced].append(candidate)
+        cluster, refusals = self._cluster, self._memory.replacements
+        refusals.refresh((_market_of(cluster, self._shop.pools), cluster.revision), cluster.now)
+        replacement = Replacement(self._stage, self._shop, self._ledger, refusals)
         for (_, forced), batch in batches.items():
             batch.sort(key=lambda candidate: (candidate.drifted_since, candidate.claim.age_order))
             self._result.eligible[DRIFTED] += len(batch)
@@ -167,10 +186,12 @@ class _Surveyor:
             for candidate in batch:
                 unjudged = None if candidate.node in self._result.reasons else NOT_YET_JUDGED
                 self._hold(candidate, [replacement.verdicts.get(candidate.node, unjudged)])
+        self._result.cut_short |= replacement.cut_short
 
     def _consolidate(self) -> None:
-        idle = [c.node for c in self._staying(empty=True) if not c.consolidation_off and not any(self._holds(c))]
-        idle += (node for node in self._stage.destinations() if self._is_unwanted_arrival(node))
+        # That includes nodes held for waiting pods, which may never come.
+        idle = [c.node for c in self._staying(empty=True) if not (c.consolidation_off or c.node_holds or c.pod_holds)]
+        idle += (node for node in self._stage.destinations() if node.shape.starting and not node.workloads)
         self._recall(idle)
         quotes = Quotes(self._stage, self._shop, self._memory.purchases, idle)
         since_before, self._memory.busy = self._memory.busy, {}
@@ -187,13 +208,13 @@ class _Surveyor:
         for reason, batch in batches.items():
             self._result.eligible[reason] += len(batch)
             self._search(batch, reason, quotes)
-        self._result.cut_short = quotes.cut_short
+        self._result.cut_short |= quotes.cut_short
 
     def _recall(self, idle: Sequence[NodeState]) -> None:
         cluster, stage = self._cluster, self._stage
         market = _market_of(cluster, self._shop.pools)
         moves = [(party.move.sources, party.move.evicting) for party in stage.parties]
-        unwanted = [node.name for node in (*idle, *filter(is_drifted, cluster.nodes.values()))]
+        unwanted = [node.name for node in (*idle, *filter(stage.is_about_to_drift, cluster.nodes.values()))]
         arriving = any(node.shape.starting for node in stage.seating.guests), len(stage.loose).bit_length()
         self._memory.purchases.refresh(market, cluster.now)
         self._memory.congestion.refresh(
@@ -208,9 +229,6 @@ class _Surveyor:
         self._hold_by_budget(batch, reason)
         for candidate in batch:
             self._hold(candidate, [*self._holds(candidate), search.verdicts.get(candidate.node)])
-
-    def _is_unwanted_arrival(self, node: NodeState) -> bool:
-        return node.shape.starting and not node.workloads and node not in self._stage.seating.guests
 
     def _busy(self, candidate: Candidate, reason: str, quotes: Quotes, since_before: Busy) -> Reason | None:
         """Pods keep coming and going. That holds the node only until it has been worth removing for long enough."""

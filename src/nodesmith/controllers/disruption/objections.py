@@ -1,0 +1,72 @@
+"""What can happen after a move was planned that takes away its point or its right."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.duration import NEVER
+from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED, NodeClaim
+from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.controllers.context import Context
+from nodesmith.controllers.disruption.book import Book, Rollback, RunningMove
+from nodesmith.planning.budgets import allowance
+from nodesmith.planning.drain import tolerates_disruption
+from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal
+
+
+def objection(ctx: Context, move: RunningMove, claim: NodeClaim, node: Node) -> str:
+    """Why the move may no longer remove this source, if there is a reason."""
+    plan, pool, now = move.plan, ctx.store.get(kinds.NODE_POOL, claim.pool_name), ctx.clock.now()
+    if node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true":
+        return f"node {node.name} now has the annotation {keys.DO_NOT_DISRUPT}"
+    if plan.reason == DRIFTED and not claim.status.is_true(DRIFTED):
+        return f"node {node.name} is no longer drifted"
+    if pool is not None and not move.evicting:
+        switched_off = plan.reason == UNDERUTILIZED and pool.spec.disruption.consolidate_after == NEVER
+        if switched_off or allowance(pool, plan.reason, 1, now).nodes == 0:
+            return f"nodepool {pool.name} no longer lets {plan.reason} nodes go"
+    spares_bare = plan.reason != DRIFTED and not pool_settings(pool).consolidate_bare_pods
+    for pod in ctx.store.pods_on(node.name):
+        if not plan.forced and (why := do_not_disrupt(pod, now)):
+            return why.message
+        if pod.is_workload and not pod.deleting and (not plan.waves or (spares_bare and pod.controller is None)):
+            return f"pod {pod.key} has landed on node {node.name}"
+    return ""
+
+
+def free_to_go(ctx: Context, book: Book, move: RunningMove, names: Iterable[str]) -> list[str]:
+    """Those of the drained sources that can be deleted now.
+
+    A pod that came back goes down with its node, past the Eviction API. So only one replica goes at a time, and only
+    while its PDB has room. Two on one node never can, and that raises Rollback.
+    """
+    if move.plan.forced or not move.returned:
+        return list(names)
+    closing = {name for other in book.moves.values() for name in other.closing}
+    closing |= {claim.status.node_name for claim in ctx.store.all(kinds.NODE_CLAIM) if claim.deleting}
+    going_down = {_owner(pod) for name in closing for pod in _clinging(ctx, name)}
+    free = []
+    for name in names:
+        pods = _clinging(ctx, name)
+        owners = Counter(map(_owner, pods))
+        if twin := next((pod for pod in pods if owners[_owner(pod)] > 1), None):
+            raise Rollback(
+                "CameBack", f"pod {twin.key} and its twin both came back, and would go down together", node=name
+            )
+        if going_down.isdisjoint(owners) and not any(pdb_refusal(pod, ctx.store.all(kinds.PDB)) for pod in pods):
+            going_down.update(owners)
+            free.append(name)
+    return free
+
+
+def _clinging(ctx: Context, node_name: str) -> list[Pod]:
+    pods = ctx.store.pods_on(node_name)
+    return [
+        pod for pod in pods if pod.is_workload and pod.controller and tolerates_disruption(pod) and not pod.deleting
+    ]
+
+
+def _owner(pod: Pod) -> str:
+    return pod.controller.uid if pod.controller else ""
