@@ -1,0 +1,91 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from nodesmith.planning.packing.greedy import pack
+from nodesmith.planning.packing.problem import Problem, undominated
+from nodesmith.planning.packing.values import shadow_prices
+
+ROOM, PRICE = [[2], [4], [8], [16]], [0.10, 0.19, 0.36, 0.70]
+
+
+def problem(need, count, room=ROOM, price=PRICE, *, most=None, allowed=None, draw=None, budget=(), crowding=None):
+    return Problem(
+        need=np.array(need, dtype=float),
+        count=np.array(count, dtype=float),
+        most=np.full(len(need), np.inf) if most is None else np.array(most, dtype=float),
+        room=np.array(room, dtype=float),
+        price=np.array(price, dtype=float),
+        allowed=np.ones((len(room), len(need)), dtype=bool) if allowed is None else np.array(allowed),
+        draw=np.zeros((len(room), 0)) if draw is None else np.array(draw, dtype=float),
+        budget=np.array(budget, dtype=float),
+        crowding=crowding or {},
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes"),
+    [
+        pytest.param(problem([[1]], [7]), [8], id="one box with room to spare beats two full ones"),
+        pytest.param(problem([[3]], [3]), [4, 8], id="two boxes beat one that is too large"),
+        pytest.param(problem([[1]], [34]), [2, 16, 16], id="the best value is repeated"),
+        pytest.param(problem([[1], [3]], [3, 3], most=[1, np.inf]), [4, 4, 4], id="one of a capped class in each box"),
+        pytest.param(problem([[1], [1]], [2, 2], crowding={0: {1: np.inf}, 1: {0: np.inf}}), [2, 2], id="kept apart"),
+        pytest.param(problem([[1]], [2], allowed=[[False], [False], [True], [True]]), [8], id="barred kinds"),
+        pytest.param(problem([[3]], [3], draw=[[1]] * 4, budget=[1]), [16], id="a budget of one box"),
+        pytest.param(problem([[17], [2]], [1, 1]), [2], id="an item that fits nothing is left out"),
+    ],
+)
+def test_the_cheapest_boxes(given, sizes):
+    assert sorted(ROOM[box.kind][0] for box in pack(given)) == sizes
+
+
+def random_problem(seed, *, limited):
+    random = np.random.default_rng(seed)
+    classes, kinds = random.integers(1, 70), random.integers(1, 40)
+    room = random.integers(20, 400, (kinds, 3))
+    allowed = random.random((kinds, classes)) < 0.8
+    allowed[0] = True
+    crowding = {}
+    for one, other in random.integers(0, classes, (4, 2)).tolist():
+        if one != other:
+            crowding.setdefault(one, {})[other] = crowding.setdefault(other, {})[one] = np.inf
+    return problem(
+        random.integers(1, 21, (classes, 3)),
+        random.integers(1, 30, classes),
+        room,
+        room.sum(axis=1) * random.uniform(0.8, 1.2, kinds),
+        most=random.choice([1, 3, np.inf, np.inf], classes),
+        allowed=allowed,
+        draw=room[:, :1] if limited else None,
+        budget=[random.integers(0, 3000)] if limited else (),
+        crowding=crowding,
+    )
+
+
+@pytest.mark.parametrize("limited", [False, True])
+@pytest.mark.parametrize("seed", range(15))
+def test_every_packing_keeps_every_rule(seed, limited):
+    given = random_problem(seed, limited=limited)
+    boxes = pack(given)
+    for box in boxes:
+        present = np.flatnonzero(box.items)
+        assert (box.items @ given.need <= given.room[box.kind]).all()
+        assert (box.items <= given.most).all()
+        assert given.allowed[box.kind, present].all()
+        assert not any(b in given.crowding.get(a, {}) for a, b in itertools.combinations(present.tolist(), 2))
+    packed = sum((box.items for box in boxes), np.zeros_like(given.count))
+    assert (packed <= given.count).all() if limited else (packed == given.count).all()
+    assert (given.draw[[box.kind for box in boxes]].sum(axis=0) <= given.budget).all()
+
+
+def test_a_kind_is_dropped_only_if_one_as_cheap_matches_it_everywhere():
+    price, room = np.array([1.0, 1.0, 2.0, 2.0, 3.0]), np.array([[2, 2], [2, 4], [4, 2], [2, 3], [4, 4]], dtype=float)
+    assert undominated(price, room).tolist() == [1, 2, 4]
+
+
+def test_shadow_prices_fall_on_the_resource_that_is_short():
+    room, price = np.array([[4.0, 8.0], [4.0, 32.0]]), np.array([1.0, 2.0])
+    assert shadow_prices(room, price, np.array([100.0, 10.0]))[0] == pytest.approx([0.25, 0])
+    assert shadow_prices(room, price, np.array([1.0, 320.0]))[0] == pytest.approx([0, 1 / 16])
