@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.support.drains.tight import App, Host, best_deletion, tight_layout
-from tests.support.drains.tight_runs import run_real
+from tests.support.drains.tight_runs import run_real, run_simulated
 
 
 def app(name, cores, rule=""):
@@ -28,3 +28,8 @@ def test_the_real_scheduler_strands_nothing_and_the_saving_is_realised(fresh_con
     counts = sum((result.counts for result in results), Counter())
     assert (counts["rebuys"], counts["rollbacks"]) == (0, 0)
     assert sum(result.realised for result in results) >= 0.95 * sum(result.layout.saving for result in results)
+
+
+def test_the_most_wasteful_node_does_not_take_the_room_that_lets_two_others_go():
+    results = run_simulated([tight_layout(15), tight_layout(47)])
+    assert [result.realised for result in results] == [result.layout.saving for result in results]

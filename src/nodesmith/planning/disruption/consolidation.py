@@ -50,14 +50,15 @@ class Consolidation:
         leads = [found for node in ranked if (found := self._lead([node]))]
         deletable = [lead.sources[0] for lead in leads if not lead.bought]
         doomed = self._doomed(deletable)
+        pairs = list(self._better_pairs(deletable, doomed))
+        for pair in pairs:
+            doomed = [*pair.sources, *(node for node in doomed if node.pool_name != pair.sources[0].pool_name)]
         if len(together := self._ledger.within_budget(doomed, self._reason)) > 1:
             deletion = self._quotes.quote(self._reason, together, doomed=doomed, may_launch=False)
             leads += [lead_of(deletion)] if isinstance(deletion, Proposal) else []
-        leads += self._better_pairs(deletable, doomed)
         leads += self._merges([node for node in ranked if not self._congestion.get(node.pool_name)])
-        untried = (
-            lead for lead in best_first(leads) if self._is_open(lead.sources) and not self._refusal(lead.sources)
-        )
+        queue = itertools.chain((pair for pair in pairs if not _is_outdone(pair, leads)), best_first([*leads, *pairs]))
+        untried = (lead for lead in queue if self._is_open(lead.sources) and not self._refusal(lead.sources))
         with self._quotes.unmetered():
             started = (self._start(lead, doomed) for lead in itertools.islice(untried, ATTEMPTS_PER_PLAN))
             moves = list(filter(None, started))
@@ -119,12 +120,14 @@ class Consolidation:
         """The most wasteful node of a pool may take the room that would have let two others go."""
         for pool in dict.fromkeys(node.pool_name for node in deletable):
             nodes = [node for node in deletable if node.pool_name == pool]
-            to_beat = sum(hourly_cost(self._cluster, node) for node in nodes if node in doomed) + LEAST_SAVING
-            for pair in itertools.combinations(nodes[:EVERY_PAIR_UP_TO], 2):
-                if sum(hourly_cost(self._cluster, node) for node in pair) > to_beat and not self._refusal(pair):
-                    found = self._quotes.quote(self._reason, pair, may_launch=False)
-                    if isinstance(found, Proposal):
-                        yield lead_of(found)
+            to_beat = self._price([node for node in nodes if node in doomed]) + LEAST_SAVING
+            pairs = sorted(itertools.combinations(nodes[:EVERY_PAIR_UP_TO], 2), key=self._price, reverse=True)
+            dearer = (pair for pair in pairs if self._price(pair) > to_beat and not self._refusal(pair))
+            quoted = (self._quotes.quote(self._reason, pair, may_launch=False) for pair in dearer)
+            yield from itertools.islice((lead_of(found) for found in quoted if isinstance(found, Proposal)), 1)
+
+    def _price(self, nodes: Sequence[NodeState]) -> float:
+        return sum(hourly_cost(self._cluster, node) for node in nodes)
 
     def _merges(self, ranked: Sequence[NodeState]) -> Iterator[Lead]:
         """The most wasteful nodes of each family, in sets of growing size."""
@@ -172,7 +175,7 @@ class Consolidation:
         first = self._trimmed(lead)
         yield first
         if isinstance(first, Proposal):
-            price = sum(hourly_cost(self._cluster, node) for node in first.sources)
+            price = self._price(first.sources)
             for headroom, holes in itertools.product(HEADROOMS, (True, False) if first.paper.seats else (True,)):
                 if (headroom, holes) != (0, True) and first.paper.cost * (1 + headroom) < price:
                     yield self._quotes.quote(self._reason, first.sources, use_holes=holes, headroom=headroom)
@@ -191,19 +194,37 @@ class Consolidation:
     def _trimmed(self, lead: Lead) -> Proposal | Reason:
         """Leaves out the sources that would only be bought again."""
         best = self._quotes.quote(self._reason, lead.sources)
-        suspects = [node for node in lead.sources if node.shape.labels.get(keys.INSTANCE_TYPE) in lead.bought]
+        if isinstance(best, Reason):
+            return best
+        spent: dict[str, float] = defaultdict(float)
+        for launch in best.paper.launches:
+            spent[launch.pool.name] += launch.price + launch.fee
+        by_pool = {pool: [node for node in best.sources if node.pool_name == pool] for pool in spent}
+        gainless = (nodes for pool, nodes in by_pool.items() if spent[pool] > self._price(nodes) - LEAST_SAVING)
+        best = self._without(best, [node for nodes in gainless for node in nodes])
+        suspects = [node for node in best.sources if node.shape.labels.get(keys.INSTANCE_TYPE) in lead.bought]
         for node in reversed(suspects[-TRIMS:]):
-            if isinstance(best, Proposal) and len(best.sources) > 1:
-                found = self._quotes.quote(self._reason, [other for other in best.sources if other is not node])
-                if isinstance(found, Proposal) and found.saving >= best.saving - LEAST_SAVING:
-                    best = found
+            best = self._without(best, [node])
         return best
+
+    def _without(self, proposal: Proposal, spared: Sequence[NodeState]) -> Proposal:
+        """The smaller move, if it saves as much."""
+        rest = [node for node in proposal.sources if node not in spared]
+        found = self._quotes.quote(self._reason, rest) if spared and rest else proposal
+        return found if isinstance(found, Proposal) and found.saving >= proposal.saving - LEAST_SAVING else proposal
 
     def _risks_an_outage(self, sources: Sequence[NodeState]) -> bool:
         """Pods that tolerate the taint may return to their sources, and then go down with them. Never two at once."""
         going = [*sources, *(node for node in self._cluster.nodes.values() if node.shape.leaving)]
         owners = [_tolerant_owners(node) for node in going]
         return any(own & other for i, own in enumerate(owners[: len(sources)]) if own for other in owners[i + 1 :])
+
+
+def _is_outdone(lead: Lead, others: Sequence[Lead]) -> bool:
+    """Whether some move within the same pools would save more."""
+    pools = {node.pool_name for node in lead.sources}
+    greater = (other for other in others if other.saving > lead.saving + LEAST_SAVING)
+    return any(all(node.pool_name in pools for node in other.sources) for other in greater)
 
 
 def _tolerant_owners(node: NodeState) -> set[str]:
