@@ -3,6 +3,7 @@
 The search has its own small copy of the scheduling rules, so that it owes nothing to the planner.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import combinations
 from random import Random
@@ -85,6 +86,8 @@ def _can_place(pods, hosts, zones, failed):
         return True
     if hosts in failed or sum(pod.millicores for pod in pods) > sum(host.spare[0] for host in hosts):
         return False
+    if not all(_has_slots(hosts, pod, count) for pod, count in Counter(pods).items()):
+        return False
     for n, host in enumerate(hosts):  # a spread counts only its own app, so the order of the apps does not matter
         if _admits(hosts, host, pods[0], zones) and _can_place(pods[1:], _with(hosts, n, pods[0]), zones, failed):
             return True
@@ -92,12 +95,22 @@ def _can_place(pods, hosts, zones, failed):
     return False
 
 
+def _has_slots(hosts, pod, count):
+    def slots(host):
+        cpu, gib = host.spare
+        alone = pod.rule.endswith("apart") and pod.shuns == pod.name
+        most = pod.skew if pod.rule == "host spread" else 1 if alone else count + len(host.pods)
+        return min(cpu // pod.millicores, gib // pod.gib, most - host.pods.count(pod))
+
+    return sum(map(slots, hosts)) >= count
+
+
 def _admits(hosts, host, pod, zones):
     """A spread counts every zone of the pool, and takes the emptiest host to have no pod."""
     cpu, gib = host.spare
-    in_zone = {zone: [other for each in hosts if each.zone == zone for other in each.pods] for zone in zones}
     if pod.millicores > cpu or pod.gib > gib:
         return False
+    in_zone = {zone: [other for each in hosts if each.zone == zone for other in each.pods] for zone in zones}
     for rule, neighbours in (("host apart", host.pods), ("zone apart", in_zone[host.zone])):
         if any(a.rule == rule and a.shuns == b.name for other in neighbours for a, b in ((pod, other), (other, pod))):
             return False

@@ -1,9 +1,13 @@
 """Sets tight layouts up side by side, opens their budgets, and watches through the API what becomes of them."""
 
 import asyncio
+import http.client
 import json
+import re
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import structlog
 
@@ -23,7 +27,7 @@ from tests.support.drains.tight import Tight, pool_of, replica_set_of
 from tests.support.simulating import write_small_catalogue
 from tests.support.world import World, claim
 
-LONGEST_WAIT = 1800
+LONGEST_WAIT = 3600
 LOG = structlog.wrap_logger(structlog.ReturnLogger())
 
 
@@ -35,7 +39,7 @@ class Result:
 
     @property
     def saved(self):
-        return round(self.layout.bill - self.bill, 6)
+        return round(self.layout.bill - round(self.bill, 6), 6)
 
     @property
     def realised(self):
@@ -57,21 +61,21 @@ def run_simulated(layouts, *, seed=0, scheduler="default"):
                         pod | {"metadata": pod["metadata"] | {"ownerReferences": [owner | {"controller": True}]}}
                     )
 
-        results = await _Trial(world.cluster.client(USER), layouts).run(populate, quiet=120)
+        results = await _Trial(world.cluster.client(USER), layouts).run(populate, quiet=900)
         await world.run()  # fails if a controller crashed
         return results
 
     return run_virtual(run())
 
 
-def run_real(plane, layouts, folder, *, quiet=90):
-    """The controller's log goes into the folder. It ends once nothing has changed for `quiet` seconds."""
+def run_real(plane, layouts, folder, *, quiet=60):
+    """The controller's log goes into the folder. It ends once all is judged, and unchanged for `quiet` seconds."""
     plane.apply(m.node_class())
     start_controller(plane, folder / "controller.log", _write_catalogue(folder))
 
     async def run():
         async with connect(plane.kubeconfig, log=LOG) as api:
-            trial = _Trial(api, layouts)
+            trial = _Trial(api, layouts, partial(asyncio.to_thread, _is_still_judging, folder / "controller.log"))
 
             async def populate(replica_sets):
                 for pod in (pod for _, pods in replica_sets for pod in pods):
@@ -87,6 +91,15 @@ def run_real(plane, layouts, folder, *, quiet=90):
     return results
 
 
+def _is_still_judging(log):
+    """On a busy machine one survey can take minutes, so silence alone does not show that it has finished."""
+    port = re.search(r'"metricsPort":(\d+)', log.read_text())[1]
+    with closing(http.client.HTTPConnection("127.0.0.1", int(port), timeout=120)) as connection:
+        connection.request("GET", "/metrics")
+        codes = re.findall(r'^nodesmith_nodes_staying{.*code="(\w+)"', connection.getresponse().read().decode(), re.M)
+    return not codes or any(code.startswith(("Budget", "NotYetJudged", "OtherMoves")) for code in codes)
+
+
 def _write_catalogue(folder):
     """The kwok provider holds back 100m and 10Mi, and the layouts count on whole cores."""
     path = write_small_catalogue(folder)
@@ -99,10 +112,10 @@ def _write_catalogue(folder):
 
 
 class _Trial:
-    def __init__(self, api, layouts):
+    def __init__(self, api, layouts, is_still_judging=None):
         self._api, self._layouts, self.store = api, layouts, Store(KWOK_NODE_CLASS)
         self._results = {layout.name: Result(layout) for layout in layouts}
-        self._last_change = 0.0
+        self._last_change, self._is_still_judging = 0.0, is_still_judging
 
     async def run(self, populate, *jobs, quiet):
         watches = (keep_current(self._api, self.store, kind, LOG) for kind in (NODE_POOL, NODE_CLAIM, NODE, POD))
@@ -170,7 +183,9 @@ class _Trial:
             marked = any(among(DISRUPTED_TAINT, node.spec.taints) for node in self.store.all(NODE))
             return _now() - self._last_change > quiet and not marked and self.all_run()
 
-        await self.until(settled)
+        async with asyncio.timeout(LONGEST_WAIT):
+            while (self._is_still_judging and await self._is_still_judging()) or not settled():
+                await asyncio.sleep(10)
 
     def _note(self, pool, **events):
         self._last_change = _now()
