@@ -12,7 +12,7 @@ sandbox: .venv/.installed
 	$(BIN)/nodesmith sandbox -f examples/shop --until-running
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ python benchmarks/packing.py [--pods 10000] [--services 300] [--seeds 5] [--cons
 """
 
 import argparse
+import gc
 import re
 import sys
 import time
@@ -117,6 +118,7 @@ def check(plan, types, workload):
 
 def measure(types, workload):
     news, cluster = changes(workload), Cluster()
+    gc.collect()  # of the manifests
     began = time.process_time()
     cluster.market.stock({NodeClassRef(**CLASS): types})
     cluster.catch_up(news, datetime.now(UTC))

@@ -90,4 +90,7 @@ class ConditionedStatus(Record, frozen=True):
 
 
 def find_condition(conditions: Iterable[Condition], type_: str) -> Condition | None:
-    return next((condition for condition in conditions if condition.type == type_), None)
+    for condition in conditions:  # called for every pod in every plan, and a generator costs several times as much
+        if condition.type == type_:
+            return condition
+    return None

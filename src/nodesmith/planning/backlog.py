@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from nodesmith.api.quantity import CPU, MEMORY
 from nodesmith.cluster.needs import Constraints, Needs
@@ -36,7 +37,7 @@ class Backlog:
 def backlogs_of(pods: Iterable[PodState], *, preferences: bool = False, soft_taints: bool = False) -> list[Backlog]:
     """The most important and then the largest come first."""
     by_class: dict[PodClass, Backlog] = {}
-    for state in sorted(pods, key=lambda state: state.pod.age_order):
+    for state in sorted(pods, key=attrgetter("pod.age_order")):
         if state.cls not in by_class:
             rungs = list(_rungs(state.cls.needs, preferences, soft_taints))
             by_class[state.cls] = Backlog(state.cls, rungs=rungs)

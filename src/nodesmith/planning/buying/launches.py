@@ -87,7 +87,7 @@ def launch_of(
         requests={resource: amount for resource, amount in requests.items() if amount},
         min_values_relaxed=bool(shortfall),
         fee=shelf.fee,
-        type_count=len(np.unique(table.type_of[rows])),
+        type_count=int(np.count_nonzero(np.bincount(table.type_of[rows]))),
         shape=NodeShape(shelf.node_labels(rows[0]), shelf.taints, table.size(type_), capacity, starting=True),
         daemons=next(site.daemons for site in sites if rows[0] in site.rows),
     )
@@ -96,9 +96,11 @@ def launch_of(
 def _cheapest_types(shelf: Shelf, open_: Mask, count: int) -> Ints:
     """The rows of the cheapest types, and of as many more as minValues calls for."""
     rows = np.flatnonzero(open_)
-    _, first, type_of = np.unique(shelf.table.type_of[rows], return_index=True, return_inverse=True)
-    rank = first.argsort().argsort()[type_of]
-    while count < len(first) and shelf.shortfall(rows[rank < count]):
+    types = shelf.table.type_of[rows]
+    first_row = np.full(len(shelf.table.types), len(shelf.table))
+    np.minimum.at(first_row, types, rows)
+    rank = first_row.argsort().argsort()[types]
+    while count <= rank.max() and shelf.shortfall(rows[rank < count]):
         count += 10
     return rows[rank < count]
 

@@ -20,24 +20,27 @@ def fill(problem: Problem, kinds: Ints, classes: Ints, left: Floats, values: Flo
     # Amounts are whole numbers, so the half keeps an exact fit clear of rounding and a full box clear of zero.
     free = problem.room[kinds] + 0.5
     wanted = np.where(problem.allowed[np.ix_(kinds, classes)], np.minimum(left, problem.most)[classes], 0.0)
+    rows, need_by_resource = boxes, np.ascontiguousarray(need.T)
     while True:
         copies = free[:, :1] * per_unit[0]
         for resource in range(1, len(per_unit)):
             np.minimum(copies, free[:, resource, None] * per_unit[resource], out=copies)
-        score = appeal / ((1 / free) @ need.T) * (np.minimum(copies, wanted) >= 1)
-        rows, choice = np.arange(len(boxes)), score.argmax(axis=1)
-        going_on = score[rows, choice] > 0
-        if not going_on.any():
+        score = appeal / ((1 / free) @ need_by_resource)
+        score *= np.minimum(copies, wanted) >= 1
+        choice = score.argmax(axis=1)
+        chosen = rows * len(classes) + choice
+        going_on = score.take(chosen) > 0
+        if not (still_filling := np.count_nonzero(going_on)):
             return taken
         # Half of what fits, so that the mix can still bend towards whichever resource is left over.
-        added = np.minimum(np.ceil(np.floor(copies[rows, choice]) / 2), wanted[rows, choice]) * going_on
+        added = np.minimum((copies.take(chosen) + 1) // 2, wanted.take(chosen)) * going_on
         taken[boxes, choice] += added
-        free -= added[:, None] * need[choice]
+        free -= added[:, None] * need.take(choice, axis=0)
         wanted[rows, choice] -= added
         if crowding is not None:
             wanted -= added[:, None] * crowding[choice]
-        if going_on.sum() < 0.8 * len(boxes):
-            boxes, free, wanted = boxes[going_on], free[going_on], wanted[going_on]
+        if still_filling < 0.8 * len(boxes):
+            boxes, free, wanted, rows = boxes[going_on], free[going_on], wanted[going_on], rows[:still_filling]
 
 
 def may_share(problem: Problem, items: Floats) -> bool:
