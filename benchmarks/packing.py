@@ -1,6 +1,7 @@
 """Plans nodes for 10,000 pending pods of 300 services on 600 EC2 types, and checks the plan.
 
-The target is 0.5 CPU seconds and 1.05 times the lower bound, for pods without constraints.
+The target is 0.5 CPU seconds and 1.05 times the lower bound, for pods without constraints. Each run starts
+from a fresh model.
 
 python benchmarks/packing.py [--pods 10000] [--services 300] [--seeds 5] [--constrained]
 """
@@ -27,6 +28,7 @@ from nodesmith.providers.aws.catalogue import ec2_types
 
 TYPES, TARGET_SECONDS, TARGET_RATIO = 600, 0.5, 1.05
 CLASS = {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"}
+RUNS = 3  # the fastest counts, since a busy machine only ever adds time
 MIB = 2**20
 AGENT = np.array([200, 256 * MIB, 1])
 REFUSED = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}
@@ -138,7 +140,7 @@ def main():
     print(f"{options.pods} pods, {options.services} services, {len(types)} types")
     for seed in range(options.seeds):
         workload = services(seed, options.pods, options.services, options.constrained)
-        plan, modelling, planning = measure(types, workload)
+        plan, modelling, planning = min((measure(types, workload) for _ in range(RUNS)), key=lambda run: run[2])
         check(plan, types, workload)
         cost = sum(launch.price for launch in plan.launches)
         ratio = cost / lower_bound(types, workload)

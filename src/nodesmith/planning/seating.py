@@ -89,6 +89,7 @@ class Seating:
         needs, (constraints, reach) = backlog.cls.needs, standard(backlog)
         # Pods that mind neither ports nor neighbours cannot get in each other's way.
         indifferent = not (needs.ports or constraints.spreads or constraints.anti_affinity)
+        aloof = indifferent and not (constraints.affinity or backlog.cls.counted_by)
         wide = [query.key for query in constraints.queries() if not query.per_host]
         closed: set[tuple[str | None, ...]] = set()  # domains that have refused since the last pod was seated
         still_open = []
@@ -99,6 +100,9 @@ class Seating:
                 still_open.append(quota)
                 continue
             room = min(copies_with_room(needs, node), quota.count, len(backlog.pods))
+            if room and aloof and not node.shape.attach_limits:  # only size can keep it off, which is the usual case
+                self.seat(backlog, node, room)
+                quota.count, room = quota.count - room, 0
             while room and not company_refusal(self.cluster, backlog.pods[0], constraints, node, reach):
                 count = room if indifferent and not node.shape.attach_limits else 1
                 self.seat(backlog, node, count)

@@ -10,7 +10,7 @@ from nodesmith.planning.packing.problem import Box, Problem
 from nodesmith.planning.packing.values import TINY, class_values
 
 SHORTLIST = 48
-REVALUE_BELOW = 0.8
+REVALUE_BELOW = 0.65
 NEARLY_AS_GOOD = 0.995
 CONTENDERS = 24
 BOXES_PER_REPEAT = 3
