@@ -1,6 +1,5 @@
 """Launches a move's replacements, and waits until its pods could use them."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -14,6 +13,7 @@ from nodesmith.controllers.batch import wait_for
 from nodesmith.controllers.claims import create_claim, new_claim_name, pool_is_unchanged
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.book import Rollback, RunningMove
+from nodesmith.controllers.lifecycle.writes import all_of
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.buying.launches import Launch
 
@@ -40,9 +40,7 @@ async def launch_all(ctx: Context, move: RunningMove, launches: dict[str, Launch
 
     if not all(pool_is_unchanged(ctx, launch) for launch in launches.values()):
         raise Rollback("Outdated", "a pool was edited meanwhile", backs_off=False)
-    for outcome in await asyncio.gather(*map(create, launches, launches.values()), return_exceptions=True):
-        if outcome is not None:
-            raise outcome
+    await all_of(map(create, launches, launches.values()))
 
 
 async def await_all(ctx: Context, move: RunningMove, check: Callable[[], None]) -> None:

@@ -1,7 +1,6 @@
 """Sees one move through: prepare, evict, and then finish or roll back."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
 from datetime import timedelta
 from functools import partial
 
@@ -16,6 +15,7 @@ from nodesmith.controllers.disruption.fences import Fences
 from nodesmith.controllers.disruption.objections import free_to_go, objection
 from nodesmith.controllers.disruption.outcomes import Outcomes
 from nodesmith.controllers.lifecycle.removal import remove_claim
+from nodesmith.controllers.lifecycle.writes import all_of
 from nodesmith.controllers.planner import Planner
 from nodesmith.controllers.queue import until_current
 from nodesmith.kube.port import ApiError
@@ -46,7 +46,7 @@ class Runner:
         try:
             self._check()
             self._outcomes.started()
-            await _all(marks.insist(partial(marks.mark, ctx, claim, record), 4) for claim in move.sources.values())
+            await all_of(marks.insist(partial(marks.mark, ctx, claim, record), 4) for claim in move.sources.values())
             if self._launches and ctx.clock.now() - record.began > PLAN_LASTS:
                 raise Rollback("Outdated", "marking its nodes took so long that its plan is stale", backs_off=False)
             await replacements.launch_all(ctx, move, self._launches)
@@ -193,7 +193,7 @@ class Runner:
         ctx, move = self._ctx, self._move
         # The Pod watch may be behind, and a pod that it has not shown yet was in no proof.
         known = {pod.metadata.uid for name in names for pod in evictions.remaining(name)}
-        await _all(marks.insist(partial(ctx.api.pods_on, name)) for name in names)
+        await all_of(marks.insist(partial(ctx.api.pods_on, name)) for name in names)
         self._check()
         if any(pod.metadata.uid not in known for name in names for pod in evictions.remaining(name)):
             return ""
@@ -201,7 +201,7 @@ class Runner:
         if move.sources and not move.closing:
             return "a pod that came back must not go down while another replica is down"
         claims = {name: move.sources[name] for name in move.closing}
-        await _all(marks.insist(partial(self._remove, claim)) for claim in claims.values())
+        await all_of(marks.insist(partial(self._remove, claim)) for claim in claims.values())
         for name, claim in claims.items():
             move.sources.pop(name, None)
             self._outcomes.removed(claim)
@@ -225,12 +225,6 @@ class Runner:
             await marks.insist(partial(marks.unmark, ctx, planned))
 
         try:
-            await _all(map(restore, move.sources, move.sources.values()))
+            await all_of(map(restore, move.sources, move.sources.values()))
         except ApiError as error:
             ctx.log.error("could not finish a rollback, which the sweep will retry", move=move.id, error=str(error))
-
-
-async def _all(requests: Iterable[Awaitable[None]]) -> None:
-    for outcome in await asyncio.gather(*requests, return_exceptions=True):
-        if outcome is not None:
-            raise outcome

@@ -1,8 +1,7 @@
 """Carries out the steps of one node's drain."""
 
-import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -13,7 +12,7 @@ from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import PoolSettings
 from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.controllers.context import Context
-from nodesmith.controllers.lifecycle.writes import fetch
+from nodesmith.controllers.lifecycle.writes import all_of, fetch
 from nodesmith.kube.port import ApiError, Conflict, EvictionBlocked, NotFound, Refused
 from nodesmith.planning.drain import Drain, DrainStep, Refusal, next_step, work_left
 from nodesmith.planning.eviction import covering
@@ -52,15 +51,15 @@ class Drainer:
     async def carry_out(self, step: DrainStep) -> None:
         by_deadline = (self._delete_by_deadline(pod, grace) for pod, grace in step.delete)
         by_settings = (self.delete(pods, why) for why, pods in step.bypass.items())
-        await _all_of([self.evict(step.evict), *by_deadline, *by_settings])
+        await all_of([self.evict(step.evict), *by_deadline, *by_settings])
 
     async def evict(self, pods: Iterable[Pod]) -> None:
         """Asks for all at once. A failure goes into `refusals`, and it is for the caller to await its `retry_at`."""
-        await _all_of(map(self._evict, pods))
+        await all_of(map(self._evict, pods))
 
     async def delete(self, pods: Iterable[Pod], why: str) -> None:
         """Deletes past the PDBs, with each pod's full grace period. `why` ends the sentence in the pod's event."""
-        await _all_of(self._delete(pod, None, f"Deleted despite PDBs: {why}") for pod in pods)
+        await all_of(self._delete(pod, None, f"Deleted despite PDBs: {why}") for pod in pods)
 
     def reconsider(self, pdb: PodDisruptionBudget, most: int | None) -> int:
         """Ends the back-off of so many pods under a PDB that may now let them go. Returns how many there were."""
@@ -115,13 +114,6 @@ class Drainer:
 
 def _says_no(error: ApiError) -> bool:
     return isinstance(error, EvictionBlocked) or (isinstance(error, Refused) and error.status not in (401, 429))
-
-
-async def _all_of(requests: Iterable[Awaitable[None]]) -> None:
-    """Lets every request end before it raises the first failure."""
-    for outcome in await asyncio.gather(*requests, return_exceptions=True):
-        if outcome is not None:
-            raise outcome
 
 
 async def delete_pod(ctx: Context, pod: Pod, grace_seconds: int | None) -> bool:

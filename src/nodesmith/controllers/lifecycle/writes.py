@@ -1,5 +1,8 @@
 """Reads and writes that every part of the lifecycle needs."""
 
+import asyncio
+from collections.abc import Awaitable, Iterable
+
 import msgspec
 
 from nodesmith.api import keys
@@ -29,6 +32,13 @@ async def fetch(ctx: Context, kind: Kind[T], key: str) -> T | None:
         return await ctx.api.get(kind, key)
     except NotFound:
         return None
+
+
+async def all_of(requests: Iterable[Awaitable[None]]) -> None:
+    """Lets every request end before it raises the first failure."""
+    for outcome in await asyncio.gather(*requests, return_exceptions=True):
+        if outcome is not None:
+            raise outcome
 
 
 def class_label(claim: NodeClaim) -> dict[str, str]:
