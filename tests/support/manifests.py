@@ -131,3 +131,28 @@ def on_nodes(*terms):
     """Required node affinity: each term is a list of requirements."""
     selector = {"nodeSelectorTerms": [{"matchExpressions": list(term)} for term in terms]}
     return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": selector}}
+
+
+def overlay(name, *requirements, **spec):
+    return {
+        "apiVersion": "karpenter.sh/v1alpha1",
+        "kind": "NodeOverlay",
+        "metadata": {"name": name},
+        "spec": {"requirements": list(requirements), **spec},
+    }
+
+
+def stored_template(name, cpu="100m", **options):
+    meta = {"name": name, "namespace": "default"}
+    return {"apiVersion": "v1", "kind": "PodTemplate", "metadata": meta, "template": pod_template(name, cpu, **options)}
+
+
+def buffer(name, *, deployment=None, **spec):
+    """Without a deployment, it refers to the PodTemplate of its own name."""
+    ref = {"scalableRef": {"apiGroup": "apps", "kind": "Deployment", "name": deployment}}
+    return {
+        "apiVersion": "autoscaling.x-k8s.io/v1beta1",
+        "kind": "CapacityBuffer",
+        "metadata": {"name": name, "namespace": "default"},
+        "spec": (ref if deployment else {"podTemplateRef": {"name": name}}) | spec,
+    }

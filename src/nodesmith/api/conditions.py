@@ -12,7 +12,7 @@ TRUE, FALSE, UNKNOWN = "True", "False", "Unknown"
 
 
 class Conditions:
-    """A working copy of an object's conditions. `Ready` follows the conditions that it depends on."""
+    """A working copy of an object's conditions. `Ready` follows the conditions that it depends on, if any."""
 
     def __init__(self, obj: Object, current: Sequence[Condition], ready_needs: Sequence[str], now: datetime) -> None:
         self._generation = obj.metadata.generation
@@ -55,6 +55,8 @@ class Conditions:
         self._conditions[type_] = Condition(type_, status, reason, message, since, self._generation)
 
     def _derive_ready(self) -> None:
+        if not self._ready_needs:
+            return
         lacking = [self._conditions[type_] for type_ in self._ready_needs if self._conditions[type_].status != TRUE]
         message = ", ".join(f"{condition.type}={condition.status}" for condition in lacking)
         if any(condition.status == FALSE for condition in lacking):

@@ -17,6 +17,7 @@ from nodesmith.api.taints import Taint
 READY = "Ready"
 VALIDATION_SUCCEEDED = "ValidationSucceeded"
 NODE_CLASS_READY = "NodeClassReady"
+NODE_REGISTRATION_HEALTHY = "NodeRegistrationHealthy"
 LAUNCHED = "Launched"
 REGISTERED = "Registered"
 INITIALIZED = "Initialized"

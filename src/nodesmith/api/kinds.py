@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from nodesmith.api import pause
+from nodesmith.api.buffer import CapacityBuffer, Scalable, StoredTemplate
 from nodesmith.api.ec2 import Ec2NodeClass
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClassRef, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.api.nodes import Node
+from nodesmith.api.overlay import NodeOverlay
 from nodesmith.api.pods import Pod
 from nodesmith.api.storage import CsiNode, PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment
 from nodesmith.api.workloads import DaemonSet, PodDisruptionBudget, Replicated
@@ -58,6 +60,18 @@ REPLICATED = (
     Kind("apps/v1", "ReplicaSet", "replicasets", Replicated, namespaced=True),
     Kind("apps/v1", "StatefulSet", "statefulsets", Replicated, namespaced=True),
 )
+
+# These are watched only while their feature gate is on.
+NODE_OVERLAY = Kind("karpenter.sh/v1alpha1", "NodeOverlay", "nodeoverlays", NodeOverlay)
+CAPACITY_BUFFER = Kind(
+    "autoscaling.x-k8s.io/v1beta1", "CapacityBuffer", "capacitybuffers", CapacityBuffer, namespaced=True
+)
+POD_TEMPLATE = Kind("v1", "PodTemplate", "podtemplates", StoredTemplate, namespaced=True)
+SCALABLE = {
+    name: Kind("apps/v1", name, f"{name.lower()}s", Scalable, namespaced=True)
+    for name in ("Deployment", "StatefulSet", "ReplicaSet")
+}
+FOR_BUFFERS: tuple[Kind[Object], ...] = (CAPACITY_BUFFER, POD_TEMPLATE, *SCALABLE.values())
 
 # The controller watches these, and its provider's node class.
 WATCHED: tuple[Kind[Object], ...] = (

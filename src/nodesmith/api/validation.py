@@ -63,7 +63,7 @@ def _check_template(spec: ClaimTemplateSpec) -> _Checks:
         yield "nodeClassRef.group", f"{ref.group!r} must be a group alone, with no version"
     yield "nodeClassRef.name", value_problem(ref.name)  # it becomes a label too
     for position, requirement in enumerate(spec.requirements):
-        yield from _within(f"requirements[{position}]", _check_requirement(requirement))
+        yield from _within(f"requirements[{position}]", check_requirement(requirement))
     earlier: list[Taint] = []
     for field, taints in (("taints", spec.taints), ("startupTaints", spec.startup_taints)):
         for position, taint in enumerate(taints or ()):
@@ -73,9 +73,10 @@ def _check_template(spec: ClaimTemplateSpec) -> _Checks:
     yield "terminationGracePeriod", _duration_problem(spec.termination_grace_period, None)
 
 
-def _check_requirement(requirement: Requirement) -> _Checks:
+def check_requirement(requirement: Requirement, also_allowed: str | None = None) -> _Checks:
+    """`also_allowed` is a reserved key that may be used."""
     operator, values, least = requirement.operator, requirement.values, requirement.min_values
-    yield "key", _label_key_problem(requirement.key)
+    yield "key", "" if requirement.key == also_allowed else _label_key_problem(requirement.key)
     yield "operator", _one_of(operator, OPERATORS)
     if operator in COMPARISONS:
         bound = label_integer(values[0]) if len(values) == 1 else None

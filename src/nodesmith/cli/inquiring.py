@@ -1,6 +1,7 @@
 """What `plan` and `explain` share: the flags of `run` that change decisions, and how an answer is printed."""
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
@@ -33,12 +34,11 @@ def policy_of(
 
     pools = sorted(filter(cluster.manages, cluster.pools.values()), key=lambda pool: pool.name)
     posted = next((policy for pool in pools if (policy := bulletin_of(pool).policy) != Policy()), Policy())
-    return Policy(
-        canary=posted.canary,
+    return replace(
+        posted.with_gates(feature_gates),
         respect_preferences=preferences == "Respect" if preferences else posted.respect_preferences,
         strict_min_values=min_values == "Strict" if min_values else posted.strict_min_values,
         ignore_dra_requests=posted.ignore_dra_requests if ignore_dra is None else bool(ignore_dra),
-        spot_to_spot=feature_gates.get("SpotToSpotConsolidation", posted.spot_to_spot),
     )
 
 

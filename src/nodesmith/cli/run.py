@@ -30,7 +30,6 @@ _WITHOUT_EFFECT: dict[str, tuple[object, str]] = {
 }
 _SPOT_TO_SPOT = "SpotToSpotConsolidation"
 _RESERVED = "ReservedCapacity"
-_GATE_DEFAULTS = dict.fromkeys(("NodeRepair", "NodeOverlay", "StaticCapacity", "CapacityBuffer"), False)
 
 
 def _port(name: str, meaning: str) -> Any:
@@ -159,9 +158,8 @@ def run(
         respect_preferences=preference_policy == "Respect",
         strict_min_values=min_values_policy == "Strict",
         ignore_dra_requests=bool(ignore_dra_requests),
-        spot_to_spot=feature_gates.get(_SPOT_TO_SPOT, False),
         canary=flags.canary,
-    )
+    ).with_gates(feature_gates)
     options = service.Options(
         kubeconfig=kubeconfig,
         context=context,
@@ -185,10 +183,11 @@ def run(
 
 
 def _without_effect(values: Mapping[str, object], feature_gates: Gates) -> Iterator[tuple[str, str]]:
+    from nodesmith.planning.policy import GATES
+
     for name, (neutral, instead) in _WITHOUT_EFFECT.items():
         if values[name] != neutral:
             yield f"--{name.replace('_', '-')}", instead
     for gate, on in feature_gates.items():
-        if gate not in (_SPOT_TO_SPOT, _RESERVED) and on != _GATE_DEFAULTS.get(gate):
-            why = "this gate is not built" if gate in _GATE_DEFAULTS else "there is no such gate"
-            yield f"--feature-gates {gate}={str(on).lower()}", why
+        if gate not in (*GATES, _RESERVED):
+            yield f"--feature-gates {gate}={str(on).lower()}", "there is no such gate"

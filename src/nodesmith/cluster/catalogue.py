@@ -1,5 +1,6 @@
 """What a provider sells."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,6 +17,10 @@ class OfferingKey(NamedTuple):
     zone: str
     capacity_type: str
 
+    @classmethod
+    def of(cls, labels: Mapping[str, str]) -> "OfferingKey":
+        return cls(*(labels.get(key, "") for key in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)))
+
 
 @dataclass(frozen=True)
 class Offering:
@@ -30,6 +35,10 @@ class Offering:
     """The price is only an upper bound. It will do for buying, but nothing can be said to save against it."""
     shifted: bool = False
     """Its zone is impaired. Nodes there could be drained but not terminated, so no move takes them."""
+    reservation_size: int | None = None
+    """The most nodes that the cluster can have of this type, zone and capacity type, counting those that it has."""
+    list_price: float | None = None
+    """The provider's own price, if a NodeOverlay has replaced it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +49,8 @@ class InstanceType:
     capacity: Resources
     allocatable: Resources
     offerings: tuple[Offering, ...]
+    overlaid: bool = False
+    """Whether a NodeOverlay has added to its capacity."""
 
     def node_labels(self, offering: Offering) -> dict[str, str]:
         return {
@@ -103,3 +114,11 @@ def _compatible(claim: NodeClaim, types: Iterable[InstanceType]) -> Iterator[tup
                 own = {**offering.labels, keys.ZONE: offering.zone, keys.CAPACITY_TYPE: offering.capacity_type}
                 if all(r.admits(own.get(r.key, labels.get(r.key))) for r in on_offering):
                     yield type_, offering
+
+
+def full_reservations(types: Iterable[InstanceType], running: Iterable[OfferingKey]) -> set[OfferingKey]:
+    used = Counter(running)
+    sizes = (
+        (type_.key(o), o.reservation_size) for type_ in types for o in type_.offerings if o.reservation_size is not None
+    )
+    return {key for key, size in sizes if used[key] >= size}

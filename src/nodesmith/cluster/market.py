@@ -1,6 +1,7 @@
 """The catalogue as arrays, corrected by what real nodes turned out to be and by what is sold out."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ class OfferingTable:
         self._rows_of: dict[OfferingKey, list[int]] = {}
         for row, (type_, offering) in enumerate(self.rows):
             self._rows_of.setdefault(type_.key(offering), []).append(row)
+        self.reservations = {t.key(o): o.reservation_size for t, o in self.rows if o.reservation_size is not None}
         self._columns: dict[str, Column] = {}
         self._masks: dict[Requirement, Mask] = {}
         self._amounts: dict[tuple[str, str], Floats] = {}
@@ -63,10 +65,18 @@ class OfferingTable:
         rows = self._rows_of.get(key)
         return self.rows[rows[0]][1] if rows else None
 
-    def available(self, sold_out: Iterable[OfferingKey]) -> Mask:
-        mask = self._listed.copy()
-        mask[[row for key in sold_out for row in self._rows_of.get(key, ())]] = False
+    def rows_of(self, offerings: Iterable[OfferingKey]) -> Mask:
+        mask = np.zeros(len(self), dtype=np.bool_)
+        mask[[row for key in offerings for row in self._rows_of.get(key, ())]] = True
         return mask
+
+    def available(self, sold_out: Iterable[OfferingKey]) -> Mask:
+        return self._listed & ~self.rows_of(sold_out)
+
+    @cached_property
+    def list_price(self) -> Floats:
+        """What the provider goes by, since it knows nothing of overlays."""
+        return np.array([o.price if o.list_price is None else o.list_price for _, o in self.rows], dtype=np.float64)
 
     def column(self, key: str) -> Column:
         if key not in self._columns:
@@ -111,6 +121,8 @@ class Market:
         self.sold_out: frozenset[OfferingKey] = frozenset()
         self.shunned: Mapping[OfferingKey, Reason] = {}
         """Offerings that consolidation does not go back to yet."""
+        self.overlaid: Mapping[tuple[NodeClassRef, str], OfferingTable] = {}
+        """By class and pool, the catalogues that NodeOverlays have changed."""
         self._tables: dict[NodeClassRef, OfferingTable] = {}
         self._witnesses: dict[tuple[NodeClassRef, str], dict[str, Resources]] = {}
         self._real_sizes: dict[NodeClassRef, dict[str, Resources]] = {}
@@ -128,9 +140,11 @@ class Market:
         kept = {ref: table for ref, table in self._tables.items() if table.types is catalogues.get(ref)}
         self._tables = {ref: kept[ref] if ref in kept else OfferingTable(types) for ref, types in catalogues.items()}
 
-    def table(self, ref: NodeClassRef) -> OfferingTable | None:
+    def table(self, ref: NodeClassRef, pool: str = "") -> OfferingTable | None:
+        """The class's catalogue, as the pool sees it."""
         table = self._tables.get(ref)
         if table is not None:
+            table = self.overlaid.get((ref, pool), table) if self.overlaid else table
             table.correct(self._real_sizes.get(ref, {}))
         return table
 

@@ -17,9 +17,11 @@ from nodesmith.api.reason import Reason
 from nodesmith.api.storage import CsiNode
 from nodesmith.api.taints import undeclared_taints
 from nodesmith.api.workloads import PodDisruptionBudget
+from nodesmith.cluster.buffers import Buffers
 from nodesmith.cluster.catalogue import Offering, OfferingKey
 from nodesmith.cluster.layout import Layout
 from nodesmith.cluster.market import Market
+from nodesmith.cluster.overlays import Overlays
 from nodesmith.cluster.pod_index import PodIndex, daemon_set_key
 from nodesmith.cluster.shapes import shape_of_claim, shape_of_joined, shape_of_node, startup_deadline
 from nodesmith.cluster.state import NodeShape, NodeState, PodState
@@ -50,6 +52,7 @@ class Cluster(Layout):
         self.launch_pauses: Mapping[str, Reason] = {}
         """By pool, a live controller's back-offs, for those who look on from outside."""
         self.pods = PodIndex(self)
+        self.overlays, self.buffers = Overlays(), Buffers()
         self.pools: dict[str, NodePool] = {}
         self.claims: dict[str, NodeClaim] = {}
         self.pdb_selectors_revision = 0
@@ -84,9 +87,8 @@ class Cluster(Layout):
         return offering.price if (offering := self.offering_of(node)) else None
 
     def offering_of(self, node: NodeState) -> Offering | None:
-        table = self.market.table(node.claim.class_ref) if node.claim else None
-        offering = (node.shape.labels.get(key, "") for key in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE))
-        return table.offering_of(OfferingKey(*offering)) if table else None
+        table = self.market.table(node.claim.class_ref, node.pool_name) if node.claim else None
+        return table.offering_of(OfferingKey.of(node.shape.labels)) if table else None
 
     def copy(self) -> "Cluster":
         """A model of the same objects, which can catch up with changes that this one never sees."""
@@ -102,6 +104,8 @@ class Cluster(Layout):
             kinds.STORAGE_CLASS: volumes.classes.values(),
             kinds.VOLUME: volumes.volumes.values(),
             kinds.VOLUME_CLAIM: volumes.claims.values(),
+            kinds.NODE_OVERLAY: self.overlays.objects.values(),
+            **{kind: objects.values() for kind, objects in self.buffers.objects.items()},
         }
         twin.pods.copy_from(self.pods)
         twin.catch_up((Change(kind, obj.key, obj) for kind, objects in held.items() for obj in objects), self.now)
@@ -111,7 +115,9 @@ class Cluster(Layout):
         self.now = now
         for kind, key, obj in changes:
             self._note(kind, key, obj)
-        self.pods.update(self._stale_pods)
+        self.overlays.lay_over(self.market, self.pools.values())
+        self.buffers.resolve()
+        self.pods.update(self._stale_pods, {key: wish.placeholder for key, wish in self.buffers.wishes.items()})
         retired = self.pods.refresh_daemons()
         stale_nodes = self._stale_nodes | self._oddly_tainted  # what those taints mean depends on the time
         for name in stale_nodes:
@@ -135,6 +141,10 @@ class Cluster(Layout):
             self._note_pool(key, obj)
         elif kind is kinds.PDB:
             self._note_pdb(key, obj)
+        elif kind is kinds.NODE_OVERLAY:
+            _assign(self.overlays.objects, key, obj)
+        elif kind in self.buffers.objects:
+            _assign(self.buffers.objects[kind], key, obj)
         elif kind is kinds.SWITCH:
             self.switch = obj
         elif kind is kinds.CSI_NODE:

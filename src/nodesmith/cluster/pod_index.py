@@ -27,6 +27,8 @@ class PodIndex:
         self.by_claim: Groups = {}
         self.terminating: dict[str, PodState] = {}
         self.daemons: dict[str, Daemon] = {}
+        self.placeholders: dict[str, PodState] = {}
+        """One for each CapacityBuffer, by its key. They are among no other pods."""
         self.volumes = Volumes()
         self.namespace_labels: dict[str, tuple[tuple[str, str], ...]] = {}
         self.daemons_changed = False
@@ -70,7 +72,8 @@ class PodIndex:
         self._stale_daemon_sets |= dict.fromkeys(self._daemon_sets)
         return {key: state.pod for key, state in self.all.items() if state.cls.identity.namespace == name}
 
-    def update(self, changed: Mapping[str, Pod | None]) -> None:
+    def update(self, changed: Mapping[str, Pod | None], placeholders: Mapping[str, Pod] | None = None) -> None:
+        """`placeholders` are all that there are."""
         live = {key: pod for key, pod in changed.items() if pod is not None and not pod.finished}
         for key in changed:
             if key not in live and key in self.all:
@@ -79,13 +82,21 @@ class PodIndex:
         templates = (
             self._template_needs(self._daemon_sets[k]) for k in self._stale_daemon_sets if k in self._daemon_sets
         )
-        if newly_selected := self._select({*(needs for _, needs, _ in read.values()), *templates}):
+        imagined = {key: (pod, *self._needs_of(pod)) for key, pod in (placeholders or {}).items()}
+        if newly_selected := self._select(
+            {*(needs for _, needs, _ in (*read.values(), *imagined.values())), *templates}
+        ):
             self._stale_daemon_sets |= dict.fromkeys(self._daemon_sets)
             for key, state in self.all.items():
                 if key not in read and any(_as_selected(state.pod.metadata.labels, newly_selected)):
                     read[key] = state.pod, state.cls.needs, state.volumes
         for key, (pod, needs, volumes) in read.items():
             self._set(key, PodState(pod, self._acquire(needs, pod.metadata), volumes))
+        earlier, self.placeholders = self.placeholders, {}
+        for key, (pod, needs, volumes) in imagined.items():
+            self.placeholders[key] = PodState(pod, self._acquire(needs, pod.metadata), volumes)
+        for state in earlier.values():
+            self._layout.topology.release(state.cls)
 
     def refresh_daemons(self) -> list[PodClass]:
         """Returns the classes of daemons that changed, to be released once no node awaits them."""

@@ -76,7 +76,7 @@ def shape_of_claim(claim: NodeClaim, market: Market) -> NodeShape:
 
 def _likely_launch(claim: NodeClaim, market: Market) -> tuple[dict[str, str], Resources, Resources]:
     """The cheapest offering's labels and size. For limits, the largest capacity that the launch could bring."""
-    table = market.table(claim.class_ref)
+    table = market.table(claim.class_ref, claim.pool_name)
     try:
         requests = parse_resources(claim.spec.resources.requests)
     except ValueError:  # its launch will fail and say so

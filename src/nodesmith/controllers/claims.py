@@ -1,7 +1,9 @@
 """Writes a planned launch as a NodeClaim."""
 
+import asyncio
 import itertools
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any
 
 import msgspec
@@ -12,12 +14,15 @@ from nodesmith.api.history import LAUNCH
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
 from nodesmith.api.quantity import format_resources
+from nodesmith.cluster.buffers import buffer_of
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.history import record
 from nodesmith.controllers.lifecycle.removal import about
+from nodesmith.kube.port import DENIED, AlreadyExists, ApiError, Refused
 from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.planned_for import write_record
 
+FIRST_PAUSE = timedelta(seconds=10)
 _NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 
 
@@ -38,6 +43,24 @@ def pool_is_unchanged(ctx: Context, launch: Launch) -> bool:
         and not pool.deleting
         and (pool.metadata.uid, pool.spec) == (planned.metadata.uid, planned.spec)
     )
+
+
+async def provide(ctx: Context, name: str, launch: Launch) -> bool:
+    """Creates a claim that is part of no move, unless its plan is stale. Returns whether it was made."""
+    if not (ctx.store.current and pool_is_unchanged(ctx, launch)):
+        return False
+    try:
+        await create_claim(ctx, launch, name, "provisioned")
+    except ApiError as error:
+        ctx.log.error("could not create a nodeclaim", NodePool={"name": launch.pool.name}, error=str(error))
+        if isinstance(error, Refused) and not isinstance(error, AlreadyExists) and error.status in DENIED:
+            ctx.setbacks.pool_failed(launch.pool.name, f"the API server refused its claim: {error}", FIRST_PAUSE)
+        return False
+    return True
+
+
+async def provide_all(ctx: Context, launches: Iterable[Launch]) -> None:
+    await asyncio.gather(*(provide(ctx, name, launch) for name, launch in name_claims(ctx, launches).items()))
 
 
 async def create_claim(
@@ -66,7 +89,10 @@ async def create_claim(
         "created",
         move=claim.metadata.annotations.get(keys.REPLACES, ""),
         saving=saving,
-        pods=tuple(state.pod.key for state in launch.pods),
+        pods=tuple(state.pod.key for state in launch.pods if not buffer_of(state.pod)),
+        why=", ".join(
+            f"for capacitybuffer {key}" for key in dict.fromkeys(buffer_of(s.pod) for s in launch.pods) if key
+        ),
         claim=name,
         pool=launch.pool.name,
         offering="/".join(launch.offering),
@@ -92,6 +118,7 @@ def claim_manifest(launch: Launch, name: str, annotations: Mapping[str, str]) ->
             "annotations": {
                 **(template.metadata.annotations or {}),
                 **annotations,
+                **dict.fromkeys(launch.overlaid, "true"),
                 keys.POOL_HASH: pool_hash(pool),
                 keys.POOL_HASH_VERSION: HASH_VERSION,
                 keys.MIN_VALUES_RELAXED: str(launch.min_values_relaxed).lower(),

@@ -1,7 +1,7 @@
 """Everything that a controller is handed. It reaches the world through nothing else."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import Protocol, TypeVar
 
@@ -10,6 +10,7 @@ from structlog.typing import FilteringBoundLogger
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.controllers.events import Events
 from nodesmith.controllers.metrics import Metrics
+from nodesmith.controllers.pool_health import PoolHealth
 from nodesmith.controllers.setbacks import Setbacks
 from nodesmith.controllers.settings import Settings
 from nodesmith.kube.clock import Clock
@@ -42,6 +43,7 @@ class Surroundings:
     """Calls a planner: on a worker thread in production, inline in a simulation."""
     on_refresh: list[Callable[[], None]]
     """Each is called when the provider's catalogue, or what it counts as drift, has changed."""
+    pool_health: PoolHealth = field(default_factory=PoolHealth, kw_only=True)
 
 
 @dataclass(frozen=True)

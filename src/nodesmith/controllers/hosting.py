@@ -1,29 +1,24 @@
 """Puts together the controllers' context with its provider, and carries what the provider reports to them."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from random import Random
 
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.api import keys
-from nodesmith.api.duration import format_time
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.controllers.context import Context, Offload, Surroundings
 from nodesmith.controllers.events import Events
-from nodesmith.controllers.lifecycle.removal import remove_claim
+from nodesmith.controllers.lifecycle.removal import end_grace, remove_claim
 from nodesmith.controllers.metrics import Metrics
 from nodesmith.controllers.queue import Reconcile, WorkQueue
 from nodesmith.controllers.setbacks import Setbacks
 from nodesmith.controllers.settings import Settings
 from nodesmith.controllers.timed_provider import TimedProvider
 from nodesmith.kube.clock import Clock
-from nodesmith.kube.port import Conflict, KubeApi, NotFound
+from nodesmith.kube.port import KubeApi
 from nodesmith.kube.store import Store
 from nodesmith.kube.write_through import WriteThrough
-from nodesmith.planning.eviction import termination_deadline
 from nodesmith.providers.host import Host
 from nodesmith.providers.loading import ProviderChoice
 from nodesmith.providers.port import Provider
@@ -39,7 +34,7 @@ def assemble(
     metrics: Metrics,
     offload: Offload,
 ) -> Context:
-    store = Store(provider.class_kind)
+    store = Store(provider.class_kind, settings.policy.gated_kinds)
     around = Surroundings(
         api=WriteThrough(api, store),
         store=store,
@@ -81,11 +76,8 @@ class _Controllers:
     async def interrupt(self, claim: NodeClaim, reason: str, why: str, *, force: bool = False) -> None:
         if not self._class_kind.is_named_by(claim.class_ref):
             return
-        now, deadline = self._around.clock.now(), termination_deadline(claim)
-        if force and (deadline is None or deadline > now):
-            metadata = {"uid": claim.metadata.uid, "annotations": {keys.TERMINATION_TIMESTAMP: format_time(now)}}
-            with suppress(NotFound, Conflict):
-                await self._around.api.patch(NODE_CLAIM, claim.key, {"metadata": metadata})
+        if force:
+            await end_grace(self._around, claim)
         await remove_claim(self._around, claim, reason, why)
 
     def unavailable(self, offerings: Iterable[OfferingKey]) -> None:

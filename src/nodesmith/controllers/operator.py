@@ -11,7 +11,9 @@ from nodesmith.controllers.disruption.book import Book
 from nodesmith.controllers.disruption.controller import Disruption
 from nodesmith.controllers.hosting import assemble
 from nodesmith.controllers.lifecycle.controller import Lifecycle
+from nodesmith.controllers.lifecycle.repair import Repair
 from nodesmith.controllers.metrics import Metrics
+from nodesmith.controllers.overlays import OverlayStatus
 from nodesmith.controllers.pauses import Pauses
 from nodesmith.controllers.planner import Planner
 from nodesmith.controllers.pools import Pools
@@ -47,6 +49,7 @@ class Operator:
         planner, book = Planner(self.context), Book(self.context)
         self._provisioner = Provisioner(self.context, planner, book)
         self.disruption = Disruption(self.context, planner, book)
+        self._overlay_status = OverlayStatus(self.context, planner)
 
     async def run(self) -> None:
         """Runs until it is cancelled. Nothing is tidied up then, so cancelling is the same as a kill."""
@@ -63,6 +66,10 @@ class Operator:
             tasks.create_task(Protections(ctx).run())
             tasks.create_task(self._provisioner.run())
             tasks.create_task(self.disruption.run())
+            if ctx.settings.policy.node_repair:
+                tasks.create_task(Repair(ctx).run())
+            if ctx.settings.policy.node_overlay and not ctx.settings.policy.canary:
+                tasks.create_task(self._overlay_status.run())
 
     async def tidy_up(self) -> None:
         """For a clean stop, after `run` has been cancelled. Whoever comes next copes with every other mark."""

@@ -8,9 +8,17 @@ from contextlib import suppress
 from datetime import timedelta
 
 from nodesmith.api import keys
-from nodesmith.api.conditions import FALSE, TRUE, Conditions
+from nodesmith.api.conditions import FALSE, TRUE, UNKNOWN, Conditions
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
-from nodesmith.api.karpenter import DRIFTED, NODE_CLASS_READY, READY, VALIDATION_SUCCEEDED, NodeClass, NodePool
+from nodesmith.api.karpenter import (
+    DRIFTED,
+    NODE_CLASS_READY,
+    NODE_REGISTRATION_HEALTHY,
+    READY,
+    VALIDATION_SUCCEEDED,
+    NodeClass,
+    NodePool,
+)
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.api.meta import Condition, Object
 from nodesmith.api.pool_settings import pool_settings
@@ -35,6 +43,7 @@ class Pools:
     async def run(self) -> None:
         self._ctx.store.subscribe(NODE_POOL, self._pool_changed)
         self._ctx.store.subscribe(self._ctx.provider.class_kind, self._class_changed)
+        self._ctx.pool_health.listeners.append(self._queue.add)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._queue.run())
             tasks.create_task(PoolUsage(self._ctx).run())
@@ -53,6 +62,7 @@ class Pools:
     def _look_again(self, pool: NodePool, *, edited: bool) -> None:
         if edited:  # the edit may be the cure for whatever made its launches fail
             self._ctx.setbacks.pool_recovered(pool.name)
+            self._ctx.pool_health.forget(pool.name)
         self._queue.add(pool.name)
 
     async def _reconcile(self, name: str) -> timedelta | None:
@@ -104,6 +114,12 @@ class Pools:
         conditions.set(VALIDATION_SUCCEEDED, *_validity(pool))
         conditions.set(NODE_CLASS_READY, *_readiness(pool, node_class))
         generation = node_class.metadata.generation if node_class else pool.status.node_class_observed_generation
+        health, judged = pool.status.condition(NODE_REGISTRATION_HEALTHY), pool.status.node_class_observed_generation
+        if verdict := ctx.pool_health.verdict(pool.name):
+            conditions.set(NODE_REGISTRATION_HEALTHY, *verdict)
+        elif health is None or (health.observed_generation, judged) != (pool.metadata.generation, generation):
+            untried = "no launch has ended since the pool or its class was last edited"
+            conditions.set(NODE_REGISTRATION_HEALTHY, UNKNOWN, "AwaitingReconciliation", untried)
         if not conditions.changed and generation == pool.status.node_class_observed_generation:
             return
         patch = {
@@ -118,7 +134,7 @@ class Pools:
         message = f"{condition.type} is now {condition.status}"
         if condition.status == TRUE:
             self._ctx.events.normal(NODE_POOL, pool, condition.type, message)
-        else:
+        elif condition.status == FALSE:
             self._ctx.events.warning(NODE_POOL, pool, condition.type, f"{message}: {condition.message}")
 
 

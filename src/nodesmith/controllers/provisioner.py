@@ -15,15 +15,17 @@ from nodesmith.api.pods import Pod
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
 from nodesmith.controllers.batch import Batch
-from nodesmith.controllers.claims import create_claim, name_claims, pool_is_unchanged
+from nodesmith.controllers.buffers import BufferKeeper
+from nodesmith.controllers.claims import name_claims, pool_is_unchanged, provide
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.book import Book, Rollback
 from nodesmith.controllers.doubts import SCHEDULER_REFUSES
 from nodesmith.controllers.planner import Planner
-from nodesmith.kube.port import DENIED, AlreadyExists, ApiError, Refused
+from nodesmith.controllers.static_pools import StaticPools
 from nodesmith.planning.buying.diagnosis import NO_TYPES
 from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.canary import LEFT_TO_KARPENTER
+from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.doubt import OpenPlace, open_places
 from nodesmith.planning.provisioning import Provisioning, plan_provisioning
 
@@ -31,7 +33,6 @@ RECHECK_SECONDS = 10.0
 RECHECK_UNCHANGED = timedelta(seconds=30)  # time alone ends shortages, back-offs and protections
 SCHEDULER_BUSY_SECONDS = 3.0
 LONGEST_WAIT_SECONDS = 30.0
-FIRST_PAUSE = timedelta(seconds=10)
 CONTROLLER = "provisioner"
 
 
@@ -39,6 +40,8 @@ class Provisioner:
     def __init__(self, ctx: Context, planner: Planner, book: Book) -> None:
         self._ctx, self._planner, self._book = ctx, planner, book
         self._batch = Batch(ctx.settings.batch_idle, ctx.settings.batch_max)
+        self._static = StaticPools(ctx, planner, self._batch.trigger)
+        self._buffers = BufferKeeper(ctx, planner, self._batch.trigger)
         self._waiting: set[str] = set()  # UIDs of unschedulable pods, and of nodes and claims that are being deleted
         self._nominated: dict[str, str] = {}
         self._bound_at = -math.inf
@@ -50,13 +53,17 @@ class Provisioner:
         ctx.store.subscribe(kinds.POD, self._on_pod)
         ctx.store.subscribe(kinds.NODE, self._on_capacity)
         ctx.store.subscribe(kinds.NODE_CLAIM, self._on_capacity)
-        for kind in (kinds.NODE_POOL, ctx.provider.class_kind):
+        overlays = [kinds.NODE_OVERLAY] if ctx.settings.policy.node_overlay else []
+        for kind in (kinds.NODE_POOL, ctx.provider.class_kind, *overlays):
             ctx.store.subscribe(kind, self._on_offer)
         ctx.on_refresh.append(self._trigger_if_waiting)
         self._planner.doubts.subscribe(self._batch.trigger)
+        self._static.subscribe()
+        self._buffers.subscribe()
         planned_at, revision, outstanding = ctx.clock.now(), -1, False
         while True:
-            triggered = await self._batch.closed(RECHECK_SECONDS if self._waiting or outstanding else None)
+            unsettled = self._waiting or outstanding or self._static.unsettled or self._buffers.exist
+            triggered = await self._batch.closed(RECHECK_SECONDS if unsettled else None)
             if triggered or revision != self._planner.revision or ctx.clock.now() - planned_at >= RECHECK_UNCHANGED:
                 planned_at, revision, outstanding = ctx.clock.now(), self._planner.revision, bool(self._waiting)
                 try:
@@ -97,6 +104,7 @@ class Provisioner:
     async def _provision(self) -> None:
         ctx, loop = self._ctx, asyncio.get_running_loop()
         async with self._planner.turn:
+            await self._static.resize(self._moves())  # first, since waiting pods can use those nodes
             began = loop.time()
             plan = await self._plan()
             ctx.metrics.histogram(
@@ -108,6 +116,8 @@ class Provisioner:
             early = self._too_early(plan)
             named = name_claims(ctx, () if early else plan.launches)
             made = await asyncio.gather(*map(self._launch, named, named.values()))
+            if not early:
+                await self._buffers.refill(self._moves())
         places = [(f"nodeclaim/{name}", named[name].pods) for name in itertools.compress(named, made)]
         places += (
             (f"nodeclaim/{node.claim.name}" if node.claim else f"node/{node.name}", tuple(pods))
@@ -130,11 +140,14 @@ class Provisioner:
         self._waits_until = self._waits_until or now + LONGEST_WAIT_SECONDS
         return now < self._waits_until
 
+    def _moves(self) -> list[Underway]:
+        """The pods of a move that is rolling back stay where they are, and count there for the spreads of others."""
+        running = self._book.moves.values()
+        return [replace(move.underway(), sources=()) if move.cancelled else move.underway() for move in running]
+
     async def _plan(self) -> Provisioning:
         ctx = self._ctx
-        paused, running = ctx.setbacks.paused_pools(), self._book.moves.values()
-        # The pods of a move that is rolling back stay where they are, and count there for the spreads of others.
-        moves = [replace(move.underway(), sources=()) if move.cancelled else move.underway() for move in running]
+        paused, moves = ctx.setbacks.paused_pools(), self._moves()
 
         def planner(cluster: Cluster) -> tuple[Provisioning, list[OpenPlace]]:
             plan = plan_provisioning(cluster, ctx.settings.policy, paused, moves)
@@ -150,12 +163,7 @@ class Provisioner:
         if not (ctx.store.current and pool_is_unchanged(ctx, launch) and any(map(self._still_wants, launch.pods))):
             self._batch.trigger()
             return False
-        try:
-            await create_claim(ctx, launch, name, "provisioned")
-        except ApiError as error:
-            ctx.log.error("could not create a nodeclaim", NodePool={"name": launch.pool.name}, error=str(error))
-            if isinstance(error, Refused) and not isinstance(error, AlreadyExists) and error.status in DENIED:
-                ctx.setbacks.pool_failed(launch.pool.name, f"the API server refused its claim: {error}", FIRST_PAUSE)
+        if not await provide(ctx, name, launch):
             return False
         self._rebuys.inc(any(self._book.is_left_stranded(state.pod) for state in launch.pods))
         return True

@@ -66,8 +66,8 @@ class Index(Generic[T]):
 
 
 class Store:
-    def __init__(self, class_kind: Kind[Object]) -> None:
-        self.kinds = (*kinds.WATCHED, class_kind)
+    def __init__(self, class_kind: Kind[Object], more_kinds: Iterable[Kind[Object]] = ()) -> None:
+        self.kinds = (*kinds.WATCHED, class_kind, *more_kinds)
         self._tables: dict[Kind[Object], _Table[Any]] = {kind: _Table() for kind in self.kinds}
         self._pods_by_node = self._index(kinds.POD, lambda pod: pod.spec.node_name)
         self._attachments_by_node = self._index(kinds.VOLUME_ATTACHMENT, lambda a: a.spec.node_name)

@@ -144,7 +144,7 @@ def _requirements_drift(claim: NodeClaim, standard: Standard) -> Reason | None:
 
 def _catalogue_drift(claim: NodeClaim, catalogue: Set[OfferingKey], now: datetime) -> Reason | None:
     labels, created = claim.metadata.labels, claim.metadata.creation_timestamp
-    own = OfferingKey(*(labels.get(key, "") for key in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)))
+    own = OfferingKey.of(labels)
     if own in catalogue or not (catalogue and all(own) and created and now - created > CATALOGUE_MAY_LAG):
         return None
     if own.capacity_type == keys.RESERVED and own._replace(capacity_type=keys.ON_DEMAND) in catalogue:

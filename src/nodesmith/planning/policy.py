@@ -1,6 +1,20 @@
 """Cluster-wide choices that planners obey."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from nodesmith.api import kinds
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Object
+
+GATES = {
+    "SpotToSpotConsolidation": "spot_to_spot",
+    "StaticCapacity": "static_capacity",
+    "NodeOverlay": "node_overlay",
+    "CapacityBuffer": "capacity_buffer",
+    "NodeRepair": "node_repair",
+}
+"""The feature gates, each with its field of `Policy`."""
 
 
 @dataclass(frozen=True)
@@ -11,3 +25,19 @@ class Policy:
     spot_to_spot: bool = False
     canary: bool = False
     """Whether Karpenter is live beside us, and launches for the pods that its own pools can host."""
+    static_capacity: bool = False
+    node_overlay: bool = False
+    capacity_buffer: bool = False
+    node_repair: bool = False
+
+    def with_gates(self, gates: Mapping[str, bool]) -> "Policy":
+        """Gates that are not named stay as they are."""
+        return replace(self, **{GATES[name]: on for name, on in gates.items() if name in GATES})
+
+    @property
+    def gated_kinds(self) -> list[Kind[Object]]:
+        """What must be read beyond the usual kinds."""
+        return [
+            *([kinds.NODE_OVERLAY] if self.node_overlay else ()),
+            *(kinds.FOR_BUFFERS if self.capacity_buffer else ()),
+        ]

@@ -1,7 +1,7 @@
 """Which pools may launch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.reason import Reason
@@ -14,6 +14,8 @@ from nodesmith.cluster.model import Cluster
 class Pools:
     open: list[NodePool]
     closed: list[Reason]
+    static: dict[str, Reason | None] = field(default_factory=dict)
+    """The pools with replicas, which are closed to pods. Each has the reason, if any, that it may not launch at all."""
 
     @property
     def have_soft_taints(self) -> bool:
@@ -22,8 +24,19 @@ class Pools:
 
 def sort_pools(cluster: Cluster, paused: Mapping[str, Reason]) -> Pools:
     paused = {**cluster.launch_pauses, **paused}
-    verdicts = [(pool, _closure(cluster, pool) or paused.get(name)) for name, pool in sorted(cluster.pools.items())]
-    return Pools([pool for pool, why in verdicts if why is None], [why for _, why in verdicts if why])
+    pools = Pools([], [])
+    for name, pool in sorted(cluster.pools.items()):
+        why = _closure(cluster, pool) or paused.get(name)
+        if pool.spec.replicas is not None and cluster.manages(pool):
+            pools.static[name] = why
+            why = why or Reason(
+                "NodePoolStatic", f"nodepool {name} has replicas, so it does not grow for pods", f"nodepool/{name}"
+            )
+        if why:
+            pools.closed.append(why)
+        else:
+            pools.open.append(pool)
+    return pools
 
 
 def _closure(cluster: Cluster, pool: NodePool) -> Reason | None:
@@ -35,8 +48,6 @@ def _closure(cluster: Cluster, pool: NodePool) -> Reason | None:
         return Reason("NodePoolDeleting", f"nodepool {pool.name} is being deleted", name)
     if problems := pool_problems(pool):
         return Reason("NodePoolInvalid", f"nodepool {pool.name} is invalid: {problems[0]}", name)
-    if pool.spec.replicas is not None:
-        return Reason("NodePoolStatic", f"nodepool {pool.name} has replicas, so it does not grow for pods", name)
     if cluster.market.table(ref) is None:
         return Reason(
             "NodeClassNotReady", f"nodepool {pool.name}: its {ref.kind} {ref.name} is missing or not ready", name

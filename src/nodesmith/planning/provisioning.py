@@ -72,7 +72,7 @@ def plan_provisioning(
             seat_parties(Seating(cluster), parties)
             plan.roll_back = reclaim_sources(seating, backlogs, moves)
         if backlogs := waiting(backlogs):
-            _buy(plan, seating, pools, backlogs, policy)
+            buy_for(plan, seating, pools, backlogs, policy)
         plan.held = {node: pods for node, pods in seating.guests.items() if node.node or node.claim}
     return plan
 
@@ -99,7 +99,7 @@ def _take_volumes(state: PodState, takers: dict[str, PodState]) -> Reason | None
     return None
 
 
-def _buy(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[Backlog], policy: Policy) -> None:
+def buy_for(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[Backlog], policy: Policy) -> None:
     nodes = seating.cluster.nodes.values()
     # A node that is there has refused them all, but may relent once a new one has taken some.
     ready_too = any(backlog.minds_domains for backlog in backlogs)

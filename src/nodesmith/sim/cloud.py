@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Literal
 
-from nodesmith.api import keys, kinds
+from nodesmith.api import kinds
 from nodesmith.api.duration import parse_duration
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind
 from nodesmith.api.quantity import parse_resources
 from nodesmith.api.reason import Reason
-from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, offerings_for
+from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, full_reservations, offerings_for
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
 from nodesmith.sim.nodes import Nodes
 from nodesmith.sim.observer import CLOUD, CONTROLLER, Machine
@@ -123,7 +123,7 @@ class SimCloud:
         labels, status = claim.metadata.labels, claim.status
         if not status.provider_id or status.provider_id in self.machines:
             return
-        key = OfferingKey(*(labels.get(label, "") for label in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)))
+        key = OfferingKey.of(labels)
         prices = (o.price for t in self.types if t.name == key.instance_type for o in t.offerings if t.key(o) == key)
         since = claim.metadata.creation_timestamp or self._started
         sizes = parse_resources(status.capacity), parse_resources(status.allocatable)
@@ -155,6 +155,10 @@ class SimCloud:
         for type_, offering in offerings_for(claim, self.types_by_class.get(claim.class_ref.name, self.types)):
             key = type_.key(offering)
             if not offering.available or key in avoid:
+                continue
+            if offering.reservation_size is not None and key in full_reservations(
+                [type_], (m.offering for m in self._live.values())
+            ):
                 continue
             shortages = [shortage for shortage in self.shortages if shortage.covers(key, claim.pool_name)]
             if not shortages:

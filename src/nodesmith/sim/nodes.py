@@ -9,6 +9,7 @@ from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.nodes import Node
 from nodesmith.api.quantity import format_resources
 from nodesmith.api.taints import CORDON_TAINT, NO_EXECUTE, NO_SCHEDULE, UNREGISTERED_TAINT, Taint, among
+from nodesmith.providers.kwok.nodes import reported_sizes
 from nodesmith.sim.agenda import Chores
 from nodesmith.sim.documents import owner_reference
 from nodesmith.sim.observer import AGENT, KUBELET, SYSTEM, Machine
@@ -58,6 +59,7 @@ class Nodes:
         if machine.stopping or instance.provider_id in self._names:
             return
         taints = [*claim.spec.all_taints, *(t.taint for t in boot.taints if not t.appears), UNREGISTERED_TAINT]
+        capacity, allocatable = reported_sizes(self._server.get(kinds.NODE_CLAIM, claim.name) or claim, instance)
         smaller = boot.allocatable.get(machine.offering.instance_type, {})
         labels = keys.with_aliases({**claim.metadata.labels, **instance.labels, keys.HOSTNAME: name})
         body = {
@@ -67,8 +69,8 @@ class Nodes:
                 "taints": list({(t.key, t.effect): msgspec.to_builtins(t) for t in taints}.values()),
             },
             "status": {
-                "capacity": format_resources(instance.capacity),
-                "allocatable": format_resources(instance.allocatable | smaller),
+                "capacity": format_resources(capacity),
+                "allocatable": format_resources(allocatable | smaller),
                 "conditions": [_STARTING | {"lastTransitionTime": self._server.timestamp()}],
             },
         }

@@ -4,18 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 
 from nodesmith.api import kinds
+from nodesmith.api.buffer import Scalable, StoredTemplate
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Object, differs
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.reason import Reason
 from nodesmith.api.workloads import PodDisruptionBudget
+from nodesmith.cluster.buffers import source_of
 from nodesmith.controllers.context import Context
 from nodesmith.planning.disruption.survey import Survey
 
 FEW_NODES = 100  # so few are quickly surveyed in full
 MOST_CHANGED = 0.1
 IN_FULL_EVERY = timedelta(minutes=5)
+_HELD_FOR_OTHERS = ("HeldForPod", "HeldForBuffer")
 
 
 class News:
@@ -63,10 +66,15 @@ class News:
                 self._nodes.add(claim.status.node_name)
             case PodDisruptionBudget() as earlier, PodDisruptionBudget() as pdb if earlier.spec == pdb.spec:
                 self._objects.add(f"pdb/{pdb.key}")
+            case (Scalable() | StoredTemplate() as source, None) | (_, Scalable() | StoredTemplate() as source):
+                named = filter(None, map(source_of, self._ctx.store.all(kinds.CAPACITY_BUFFER)))
+                if all(key != source.key for _, key in named):
+                    return
+                self._for_all = True
             case _:
                 self._for_all = True
         self._trigger()
 
 
 def _is_in_doubt(why: Reason, changed: set[str], now: datetime) -> bool:
-    return why.object in changed or why.code == "HeldForPod" or (why.until is not None and why.until <= now)
+    return why.object in changed or why.code in _HELD_FOR_OTHERS or (why.until is not None and why.until <= now)

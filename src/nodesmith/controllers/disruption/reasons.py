@@ -16,7 +16,14 @@ REASONS_SHOWN = 3
 # Nothing stands in the way of these nodes. There is just nothing better to do with them.
 _UNCONSOLIDATABLE = {"ConsolidationOff", "OnlyWhenEmpty", "ConsolidateAfter", "NoCheaperOption", "NoPlaceForPod"}
 _UNCONSOLIDATABLE |= {"PodsNeedNode", "NoSafeOrder", "NotBalanced", "SpotToSpotOff", "SpotTooFewTypes", "OtherMoves"}
-_UNCONSOLIDATABLE |= {"NotYetJudged", "OfferingShunned", "SavingTooSmall", "Repacked"}
+_UNCONSOLIDATABLE |= {
+    "NotYetJudged",
+    "OfferingShunned",
+    "SavingTooSmall",
+    "Repacked",
+    "HeldForBuffer",
+    "NodePoolStatic",
+}
 
 
 class Reasons:

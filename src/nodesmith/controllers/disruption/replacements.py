@@ -11,6 +11,7 @@ from nodesmith.api.karpenter import DRIFTED, NodeClaim
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.taints import tolerated, undeclared_taints
 from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.cluster.overlays import price_under
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.controllers.batch import wait_for
 from nodesmith.controllers.claims import create_claim, name_claims, pool_is_unchanged
@@ -18,6 +19,7 @@ from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.book import Rollback, RunningMove
 from nodesmith.controllers.disruption.marks import annotate, insist
 from nodesmith.controllers.lifecycle.writes import all_of
+from nodesmith.controllers.overlays import overlays_on
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.disruption.records import as_text, repacked_with
@@ -81,10 +83,15 @@ async def note_repacked(ctx: Context, move: RunningMove) -> None:
 def real_cost(ctx: Context, claim: NodeClaim) -> float | None:
     """Dollars an hour for what was launched, with the pool's node fee."""
     node_class, labels = ctx.store.get(ctx.provider.class_kind, claim.class_ref.name), claim.metadata.labels
-    key = OfferingKey(*(labels.get(label, "") for label in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)))
+    key = OfferingKey.of(labels)
     types = (t for t in (ctx.provider.instance_types(node_class) if node_class else ()) if t.name == key.instance_type)
     price = next((offering.price for t in types for offering in t.offerings if t.key(offering) == key), None)
-    return None if price is None else price + pool_settings(ctx.store.get(kinds.NODE_POOL, claim.pool_name)).node_fee
+    if price is None:
+        return None
+    return (
+        price_under(overlays_on(ctx, labels), price)
+        + pool_settings(ctx.store.get(kinds.NODE_POOL, claim.pool_name)).node_fee
+    )
 
 
 def _claims(ctx: Context, move: RunningMove) -> list[NodeClaim]:

@@ -8,10 +8,12 @@ from nodesmith.api.duration import format_duration
 from nodesmith.api.karpenter import LAUNCHED, READY, REGISTERED, NodeClaim, NodeClass
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.quantity import format_resources
+from nodesmith.api.reason import Reason
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.removal import about, remove_claim
 from nodesmith.controllers.lifecycle.status import Status, created_at, true_since
 from nodesmith.controllers.lifecycle.writes import edit, fetch
+from nodesmith.controllers.overlays import with_overlaid_capacity, without_overlaid_requests
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
 
 LAUNCH_TIMEOUT = timedelta(minutes=5)
@@ -43,14 +45,15 @@ class Launcher:
             return None
         try:
             shunned = ctx.setbacks.shunned() if keys.CONSOLIDATES in claim.metadata.annotations else ()
-            instance = await ctx.provider.launch(claim, node_class, ctx.setbacks.unavailable().union(shunned))
+            avoid = ctx.setbacks.unavailable().union(shunned)
+            instance = await ctx.provider.launch(without_overlaid_requests(ctx, claim), node_class, avoid)
         except InsufficientCapacity as shortage:
             await self._give_up(claim, shortage)
         except ProviderError as error:
             return min(await self._note_failure(claim, error), deadline)
         else:
             ctx.setbacks.refused(instance.refused)
-            await self._record(claim, instance)
+            await self._record(claim, with_overlaid_capacity(ctx, claim, instance))
         return None
 
     async def _usable_class(self, claim: NodeClaim) -> NodeClass | None:
@@ -112,6 +115,7 @@ class Launcher:
         why = f"nodeclaim {claim.name} was not launched within {format_duration(LAUNCH_TIMEOUT)}: {last_error}"
         self._pause_pool(claim, why)
         self._ctx.events.warning(NODE_CLAIM, claim, "LaunchTimeout", why)
+        self._ctx.pool_health.note(claim.pool_name, Reason(LAUNCH_FAILED, why))
         await remove_claim(self._ctx, claim, "launch_timeout", why)
 
     def _pause_pool(self, claim: NodeClaim, cause: str) -> None:

@@ -9,6 +9,7 @@ from nodesmith.api.karpenter import REGISTERED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.api.meta import OwnerReference
 from nodesmith.api.nodes import Node
+from nodesmith.api.reason import Reason
 from nodesmith.api.taints import UNREGISTERED_TAINT, among
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.launch import started_at
@@ -65,6 +66,7 @@ class Registrar:
             return deadline
         why = f"nodeclaim {claim.name} was not registered within {format_duration(REGISTRATION_TIMEOUT)}: {problem}"
         ctx.events.warning(NODE_CLAIM, claim, "RegistrationTimeout", why)
+        ctx.pool_health.note(claim.pool_name, Reason("RegistrationFailed", why))
         await remove_unusable(ctx, claim, "registration_timeout", why)
         return None
 
@@ -89,6 +91,7 @@ class Registrar:
         )
         ctx.log.info("registered nodeclaim", **about(claim) | {"Node": {"name": node.name}})
         self._created.labels(claim.pool_name, node.metadata.labels.get(keys.ZONE, "")).inc()
+        ctx.pool_health.note(claim.pool_name, None)
         return node
 
     def _note_taints(self, old: Node | None, new: Node | None) -> None:

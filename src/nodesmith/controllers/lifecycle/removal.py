@@ -1,6 +1,9 @@
 """Deleting a claim for a stated reason."""
 
+from contextlib import suppress
+
 from nodesmith.api import keys
+from nodesmith.api.duration import format_time
 from nodesmith.api.history import REMOVAL
 from nodesmith.api.karpenter import REGISTERED, NodeClaim
 from nodesmith.api.kinds import NODE_CLAIM
@@ -10,8 +13,8 @@ from nodesmith.controllers.history import record
 from nodesmith.controllers.lifecycle.status import created_at
 from nodesmith.kube.port import Conflict, NotFound
 from nodesmith.planning.bulletin import INTERRUPTION
+from nodesmith.planning.eviction import termination_deadline
 
-_OFFERING = (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)
 _TAKEN_AWAY = ("spot_interrupted", "garbage_collected")  # with no queue of warnings, an instance is just found gone
 
 
@@ -30,7 +33,7 @@ async def remove_claim(ctx: Surroundings, claim: NodeClaim, reason: str, why: st
     record(
         ctx, REMOVAL, reason, "deleted", why=why, node=claim.status.node_name, claim=claim.name, pool=claim.pool_name
     )
-    offering = OfferingKey(*(claim.metadata.labels.get(key, "") for key in _OFFERING))
+    offering = OfferingKey.of(claim.metadata.labels)
     if reason in _TAKEN_AWAY and offering.capacity_type == keys.SPOT and claim.status.is_true(REGISTERED):
         ctx.setbacks.refused([offering], INTERRUPTION)
     ctx.metrics.counter(
@@ -38,6 +41,15 @@ async def remove_claim(ctx: Surroundings, claim: NodeClaim, reason: str, why: st
         "NodeClaims that the controller deleted.",
         ["reason", "nodepool", "capacity_type"],
     ).labels(reason, claim.pool_name, claim.metadata.labels.get(keys.CAPACITY_TYPE, "")).inc()
+
+
+async def end_grace(ctx: Surroundings, claim: NodeClaim) -> None:
+    """Makes the deadline of the claim's drain now, so that nothing protects its pods."""
+    now, deadline = ctx.clock.now(), termination_deadline(claim)
+    if deadline is None or deadline > now:
+        metadata = {"uid": claim.metadata.uid, "annotations": {keys.TERMINATION_TIMESTAMP: format_time(now)}}
+        with suppress(NotFound, Conflict):
+            await ctx.api.patch(NODE_CLAIM, claim.key, {"metadata": metadata})
 
 
 async def remove_unusable(ctx: Surroundings, claim: NodeClaim, reason: str, why: str) -> None:

@@ -59,7 +59,7 @@ def _troubles(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
     yield from (Reason("InvalidSetting", problem, name) for problem in pool_settings(pool).problems)
     yield from (Reason("InvalidBudget", problem, name) for problem in budget_warnings(pool))
     limits = Limits(cluster, [] if closed else [pool])
-    for (_, resource), left in zip(limits.accounts, limits.left, strict=True):
+    for (_, resource), left in zip(limits.accounts, limits.left, strict=False):
         if left <= 0:
             limit, fix = limit_in_words(pool, resource)
             yield Reason("LimitReached", f"nodepool {pool.name} has used up its limit of {limit}", name, fix=fix)

@@ -53,7 +53,7 @@ def without_grace(pool: NodePool) -> Change:
 
 def joined(launch: Launch, name: str, market: Market, *, repacked: bool = False) -> Iterator[Change]:
     """The launch's claim and node, once they are ready. The model holds room for their DaemonSet pods by itself."""
-    template, table = launch.pool.spec.template.spec, market.table(launch.pool.class_ref)
+    template, table = launch.pool.spec.template.spec, market.table(launch.pool.class_ref, launch.pool.name)
     assert table is not None
     type_ = next(type_ for type_ in table.types if type_.name == launch.offering.instance_type)
     labels = {key: value for key, value in launch.shape.labels.items() if key != NODE_NAME} | {keys.HOSTNAME: name}

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.quantity import format_quantity
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.market import Mask
 from nodesmith.planning.backlog import Backlog
 from nodesmith.planning.buying.limits import limit_in_words
 from nodesmith.planning.buying.sites import Site
@@ -47,7 +48,7 @@ def _past_the_rules(store: Storefront, backlog: Backlog, sites: list[Site]) -> I
         elif not store.holding(site, cls).any():
             yield Reason("InsufficientCapacity", "every offering that would do is out of capacity for now")
         elif not rows.any():
-            yield _over_limit(store, backlog, site)
+            yield over_limit(store, site, store.holding(site, cls))
         elif site.shelf.min_values:
             yield _too_few_types(store, backlog, site)
 
@@ -68,7 +69,7 @@ def _too_few_types(store: Storefront, backlog: Backlog, site: Site) -> Reason:
         return Reason("MinValues", f"minValues asks for {least} values of {key}, and the types that fit have {count}")
     for other in sites if store.shortfall(sites, need) else ():
         if (store.holding(other, backlog.cls) & ~store.limits.affordable(other)).any():
-            return _over_limit(store, backlog, other)
+            return over_limit(store, other, store.holding(other, backlog.cls))
     return Reason("MinValues", "beside the other launches, a claim could not keep enough types for minValues")
 
 
@@ -88,9 +89,14 @@ def _too_small(store: Storefront, backlog: Backlog, sites: list[Site]) -> Reason
     return Reason("InsufficientResources", f"no type that the pod may use has room for all of {wanted}{beside}")
 
 
-def _over_limit(store: Storefront, backlog: Backlog, site: Site) -> Reason:
+def over_limit(store: Storefront, site: Site, rows: Mask) -> Reason:
+    """The limit that rules out the most of these rows of the site."""
     limits = store.limits
-    over = limits.draw(site)[store.holding(site, backlog.cls)] > limits.left
-    _, resource = limits.accounts[int(over.sum(axis=0).argmax())]
+    over = limits.draw(site)[rows] > limits.left
+    if (account := int(over.sum(axis=0).argmax())) >= len(limits.accounts):
+        type_name, zone, _ = list(limits.reservations)[account - len(limits.accounts)]
+        message = f"the reservation of {type_name} in {zone} is full"
+        return Reason("ReservationFull", message, fix="enlarge it, or allow another capacity type")
+    _, resource = limits.accounts[account]
     limit, fix = limit_in_words(site.shelf.pool, resource)
     return Reason("LimitReached", f"another node would exceed its limit of {limit}", fix=fix)

@@ -91,7 +91,7 @@ class Drafts:
     def could_become(self, draft: Draft, site: Site, load: Floats) -> Mask:
         """The site's rows that would hold this load and can be had in the draft's stead."""
         rows, limits = site.holding(load) & site.available, self._store.limits
-        if limits.accounts:
+        if limits.left.size:
             rows &= limits.affordable(site, self.draw(draft))
         return rows
 

@@ -1,7 +1,7 @@
 """Turns a draft into a launch: its cheapest offering, and the others that would do if that one is refused."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,6 +53,8 @@ class Launch:
     shape: NodeShape
     """The node of that offering. For limits, it has the largest capacity of any of the types."""
     daemons: tuple[PodClass, ...]
+    overlaid: tuple[str, ...] = ()
+    """The annotations which say that overlays have changed one of its types."""
 
 
 def launch_of(
@@ -62,11 +64,13 @@ def launch_of(
     shelf, table, limits, load = draft.site.shelf, draft.site.shelf.table, store.limits, draft.load
     sites = store.alternatives(draft.site, draft.promises)
     fitting, open_ = np.zeros((2, len(table)), dtype=np.bool_)
-    draws: Floats = np.zeros((len(table), len(limits.accounts)))
+    draws: Floats = np.zeros((len(table), len(limits.left)))
     for site in sites:
         fitting[site.rows], open_[site.rows] = site.holding(load), drafts.could_become(draft, site, load)
         draws[site.rows] = limits.draw(site)
     fitting &= table.price + shelf.fee <= fallbacks.below
+    if table is not store.cluster.market.table(shelf.pool.class_ref):
+        fitting &= ~_undercutting(shelf, open_ & fitting)
     rows = _cheapest_types(shelf, open_ & fitting, fallbacks.types)
     selected = {r.key for c in draft.promises.values() for f in c.filters for term in f.terms for r in canonical(term)}
     narrowed = sorted({keys.INSTANCE_TYPE, keys.ARCH, keys.OS, *table.offering_keys, *selected, *draft.pinned_keys})
@@ -91,7 +95,24 @@ def launch_of(
         type_count=int(np.count_nonzero(np.bincount(table.type_of[rows]))),
         shape=NodeShape(shelf.node_labels(rows[0]), shelf.taints, table.size(type_), capacity, starting=True),
         daemons=next(site.daemons for site in sites if rows[0] in site.rows),
+        overlaid=tuple(_overlay_marks(store, shelf, rows)),
     )
+
+
+def _undercutting(shelf: Shelf, open_: Mask) -> Mask:
+    """The rows that only an overlay makes dearer than the best. The provider would take them first."""
+    table, best = shelf.table, open_.argmax()
+    rows: Mask = (table.list_price <= table.list_price[best]) & (table.price > table.price[best])
+    return np.zeros_like(rows) if shelf.shortfall(np.flatnonzero(open_ & ~rows)) else rows
+
+
+def _overlay_marks(store: Storefront, shelf: Shelf, rows: Ints) -> Iterator[str]:
+    if store.cluster.market.overlaid:
+        offered = [shelf.table.rows[row] for row in rows.tolist()]
+        if any(offering.list_price is not None for _, offering in offered):
+            yield keys.PRICE_OVERLAID
+        if any(type_.overlaid for type_, _ in offered):
+            yield keys.CAPACITY_OVERLAID
 
 
 def _cheapest_types(shelf: Shelf, open_: Mask, count: int) -> Ints:

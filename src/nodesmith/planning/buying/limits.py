@@ -1,6 +1,7 @@
 """What is left of the pools' limits."""
 
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -9,7 +10,7 @@ from nodesmith.api import keys
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.quantity import NODES, Resources, add_resources, parse_resources
-from nodesmith.cluster.catalogue import offerings_for
+from nodesmith.cluster.catalogue import OfferingKey, offerings_for
 from nodesmith.cluster.market import Floats, Mask
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
@@ -41,7 +42,7 @@ def amounts(shelf: Shelf, resource: str) -> Floats:
 
 def _dearest(cluster: Cluster, node: NodeState) -> Resources:
     """A claim that is not launched yet may get any of its offerings. A planned node has this in its capacity."""
-    claim, table = node.claim, cluster.market.table(node.claim.class_ref) if node.claim else None
+    claim, table = node.claim, cluster.market.table(node.claim.class_ref, node.pool_name) if node.claim else None
     settings = pool_settings(cluster.pools.get(node.pool_name))
     if claim is None or table is None or settings.hourly_limit is None:
         return {}
@@ -62,31 +63,46 @@ def _committed(cluster: Cluster, pool_name: str, unlimited: Collection[NodeState
     return usage
 
 
-class Limits:
-    """One account for each resource that a pool limits."""
+def reservations_of(cluster: Cluster, pools: Iterable[NodePool]) -> dict[OfferingKey, int]:
+    tables = filter(None, (cluster.market.table(pool.class_ref) for pool in pools))
+    return {key: size for table in tables for key, size in table.reservations.items()}
 
-    def __init__(self, cluster: Cluster, pools: Iterable[NodePool]) -> None:
+
+def places_left(cluster: Cluster, reservations: Mapping[OfferingKey, int]) -> list[int]:
+    """A deleted node keeps its place until it is gone."""
+    ours = (node for node in (cluster.nodes.values() if reservations else ()) if node.claim or not node.node)
+    taken = Counter(OfferingKey.of(node.shape.labels) for node in ours)
+    return [max(0, size - taken[key]) for key, size in reservations.items()]
+
+
+class Limits:
+    """One account for each resource that a pool limits, and then one for each capacity reservation."""
+
+    def __init__(self, cluster: Cluster, pools: Sequence[NodePool]) -> None:
         self._cluster = cluster
         self._limits = {pool.name: limits for pool in pools if (limits := limits_of(pool))}
         self.accounts = [(name, resource) for name, limits in self._limits.items() for resource in limits]
+        self.reservations = reservations_of(cluster, pools)
         self._draws: dict[Site, Floats] = {}
         self.recount()
 
     def recount(self, unlimited: Collection[NodeState] = ()) -> None:
         usage = {name: _committed(self._cluster, name, unlimited) for name in self._limits}
         left = [max(0, self._limits[name][resource] - usage[name].get(resource, 0)) for name, resource in self.accounts]
-        self.left: Floats = np.array(left, dtype=np.float64)
+        self.left: Floats = np.array(left + places_left(self._cluster, self.reservations), dtype=np.float64)
 
     def apply_to(self, site: Site) -> bool:
-        return site.shelf.pool.name in self._limits
+        return site.shelf.pool.name in self._limits or bool(self.reservations and self.draw(site).any())
 
     def draw(self, site: Site) -> Floats:
         """[rows, accounts] What launching each of the site's rows would use up."""
         if site not in self._draws:
-            draw = self._draws[site] = np.zeros((len(site.rows), len(self.accounts)))
+            draw = self._draws[site] = np.zeros((len(site.rows), len(self.left)))
             for i, (pool_name, resource) in enumerate(self.accounts):
                 if pool_name == site.shelf.pool.name:
                     draw[:, i] = amounts(site.shelf, resource)[site.rows]
+            for i, key in enumerate(self.reservations, len(self.accounts)):
+                draw[:, i] = site.shelf.table.rows_of([key])[site.rows]
         return self._draws[site]
 
     def affordable(self, site: Site, refund: Floats | float = 0) -> Mask:

@@ -58,7 +58,7 @@ class Storefront:
         self.sites = [
             site
             for pool in self.pools
-            if (table := cluster.market.table(pool.class_ref)) is not None
+            if (table := cluster.market.table(pool.class_ref, pool.name)) is not None
             for shelf in shelves_of(pool, table, terms, domain_keys)
             for site in sites_of(cluster, shelf, filters, domain_keys, self.resources, headroom, avoid)
         ]
@@ -87,7 +87,7 @@ class Storefront:
 
     def within_reach(self, site: Site, cls: PodClass) -> Mask:
         rows = self.holding(site, cls)
-        return rows & self.limits.affordable(site) if self.limits.accounts else rows
+        return rows & self.limits.affordable(site) if self.limits.left.size else rows
 
     def alternatives(self, own: Site, promises: Mapping[PodClass, Constraints]) -> list[Site]:
         """The sites that would serve these pods as well as this one does, itself included."""

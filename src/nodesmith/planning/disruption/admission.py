@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.market import Floats
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.shapes import future_labels
@@ -63,10 +64,17 @@ def accept(stage: Stage, proposal: Proposal, waves: Sequence[Wave]) -> Move:
     party, bought = _enter(stage, proposal)
     stage.parties.append(party)
     places = proposal.paper.seats | {node: list(launch.pods) for node, launch in bought.items()}
+    for node in proposal.sources:
+        stage.spare.seats.pop(node, None)
     for node, pods in places.items():
-        stage.seating.guests.setdefault(node, []).extend(pods)
+        if node in bought:
+            stage.seating.guests.setdefault(node, [])
         for state in pods:
-            stage.cluster.put(state, node)
+            if buffer_of(state.pod):
+                stage.spare.seats.setdefault(node, []).append(state)
+            else:
+                stage.seating.guests.setdefault(node, []).append(state)
+                stage.cluster.put(state, node)
     evicted = [tuple(trip.pod.pod for trip in wave.trips) for wave in waves]
     listed = {pod.key for wave in evicted for pod in wave}
     rest = (state.pod for node in proposal.sources for state in node.workloads)

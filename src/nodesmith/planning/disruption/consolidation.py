@@ -71,7 +71,8 @@ class Consolidation:
 
     def _in_bulk(self, ranked: Sequence[NodeState], repacking: Repacking | None) -> list[Move]:
         """One deletion of as many nodes as the budgets allow, or a repacking, with no quote for each node first."""
-        open_ = [n for n in ranked if not (self._refusal([n]) or self._quotes.without_room(self._reason, n))]
+        plain = (node for node in ranked if node not in self._stage.spare.seats)
+        open_ = [n for n in plain if not (self._refusal([n]) or self._quotes.without_room(self._reason, n))]
         affordable = self._ledger.within_budget(open_, self._reason)
         pods = itertools.accumulate(len(node.workloads) for node in affordable)
         doomed = affordable[: max(1, sum(total <= MOST_PODS_IN_BULK for total in pods))]

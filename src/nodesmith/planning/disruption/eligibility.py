@@ -148,8 +148,12 @@ class Candidate:
         return due is not None and due <= self._cluster.now + NEARLY_CALM
 
     @property
+    def static(self) -> bool:
+        return self.pool.spec.replicas is not None
+
+    @property
     def consolidation_off(self) -> bool:
-        return self.pool.spec.disruption.consolidate_after == NEVER
+        return self.static or self.pool.spec.disruption.consolidate_after == NEVER
 
     @property
     def will_go_empty(self) -> bool:
@@ -167,8 +171,6 @@ class Candidate:
             holds.append(paused)
         if shifted := zonal_shift(self._cluster, self.node):
             holds.append(shifted)
-        if self.pool.spec.replicas is not None:
-            holds.append(self._of_pool("NodePoolStatic", "has replicas, and keeps its nodes"))
         return holds
 
     @cached_property
@@ -242,12 +244,15 @@ class Candidate:
                 )
 
     def switched_off(self) -> Reason:
+        if self.static:
+            return self._of_pool("NodePoolStatic", "has replicas, and keeps its nodes")
         if self.consolidation_off:
             return self._of_pool("ConsolidationOff", "has consolidateAfter: Never")
         return self.only_when_empty()
 
     def only_when_empty(self) -> Reason:
-        return self._of_pool("OnlyWhenEmpty", "has consolidationPolicy: WhenEmpty, and the node has pods")
+        load = "has pods" if self.pods else "keeps a buffer's room"
+        return self._of_pool("OnlyWhenEmpty", f"has consolidationPolicy: WhenEmpty, and the node {load}")
 
     def not_calm(self) -> Reason:
         after = parse_time_limit(self.pool.spec.disruption.consolidate_after)

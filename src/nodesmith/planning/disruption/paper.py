@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints
@@ -67,7 +68,7 @@ class Shop:
 
     @cached_property
     def _samples(self) -> list[Backlog]:
-        samples: dict[PodClass, PodState] = {}
+        samples = {state.cls: state for state in self.cluster.pods.placeholders.values()}
         for node in self._sources:
             samples |= samples_of(node)
         return self.backlogs(samples.values())
@@ -158,6 +159,7 @@ def _homeless(state: PodState, refusals: Sequence[Reason]) -> Reason:
     key, detail = state.pod.key, "; ".join(why.message for why in refusals) or "there is no pool to launch from"
     until = min((why.until for why in refusals if why.until), default=None)
     fix = next((why.fix for why in refusals if why.fix), None)
-    return Reason(
-        "NoPlaceForPod", f"pod {key} fits no other node, and none can be launched: {detail}", f"pod/{key}", until, fix
-    )
+    what, name = f"pod {key}", f"pod/{key}"
+    if buffer := buffer_of(state.pod):
+        what, name = f"the room of capacitybuffer {buffer}", f"capacitybuffer/{buffer}"
+    return Reason("NoPlaceForPod", f"{what} fits no other node, and none can be launched: {detail}", name, until, fix)

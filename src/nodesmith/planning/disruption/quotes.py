@@ -9,9 +9,9 @@ from nodesmith.api import keys
 from nodesmith.api.karpenter import EMPTY
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reason import Reason
-from nodesmith.cluster.state import NodeState, PodClass, until_pods_change
+from nodesmith.cluster.state import NodeState, PodClass, PodState, until_pods_change
 from nodesmith.planning.buying.launches import Fallbacks
-from nodesmith.planning.disruption.admission import Proposal
+from nodesmith.planning.disruption.admission import NO_SAFE_ORDER, OTHER_MOVES, Proposal
 from nodesmith.planning.disruption.costs import BALANCED_SCORE, LEAST_SAVING, Scales, hourly_cost
 from nodesmith.planning.disruption.memory import Answers
 from nodesmith.planning.disruption.moves import Underway
@@ -59,6 +59,13 @@ class Quotes:
         self._measured: tuple[int, Vacancies] | None = None
 
     def shunned_by(self, sources: Sequence[NodeState]) -> list[str]:
+        """A pod that took a buffer's room would only have it bought again."""
+        return [
+            *self._no_cheaper_than(sources),
+            *(node.name for node in self._stage.spare.seats if node not in sources),
+        ]
+
+    def _no_cheaper_than(self, sources: Sequence[NodeState]) -> list[str]:
         """Moving pods to an empty node saves nothing unless it is the cheaper one."""
         price = sum(hourly_cost(self._cluster, node) for node in sources)
         return [node.name for node, cost in self._idle.items() if cost >= price - LEAST_SAVING]
@@ -127,8 +134,16 @@ class Quotes:
         shunned = frozenset((*self.shunned_by(sources), *(node.name for node in doomed if node not in sources)))
         barred = (*shunned, *(node.name for node in sources))
         nodes = self._vacancies(reason).without(barred) if use_holes else Vacancies(())
+        if (placeholders := self._stage.placeholders_on(sources)) and self._stage.parties:
+            return OTHER_MOVES
         with cluster.trial():
             trips = vacate(cluster, sources)
+            rehoused, placeholders = self._rehouse(placeholders, sources, doomed) if placeholders else ({}, [])
+            if rehoused or placeholders:
+                shunned |= {node.name for node in rehoused}
+                # On one new node with all the real pods, they keep their room wherever the scheduler puts those.
+                nodes = Vacancies(()) if placeholders else nodes.without(shunned)
+                trips += placeholders
             with cluster.trial():
                 fitting = Fitting(self._shop, trips, nodes)
                 paper = self._complete(fitting, sources, price, headroom, may_launch and reason != EMPTY)
@@ -140,12 +155,28 @@ class Quotes:
                 paper = self._blame_shunning(paper, trips, nodes, sources[0])
         if isinstance(paper, Reason):
             return paper
+        if 0 < len(placeholders) < len(trips) and len(paper.launches) > 1:
+            return NO_SAFE_ORDER
+        paper.seats |= rehoused
         # An idle node that gets pods is no longer about to go.
         saving = price - paper.cost - sum(self._idle.get(node, 0) for node in paper.seats)
         if (paper.launches and saving < LEAST_SAVING) or saving < 0:
             return _no_cheaper(price)
         refusal = self._too_small(sources, saving) or self._unbalanced(reason, sources, saving)
         return refusal or Proposal(reason, tuple(sources), paper, saving, shunned)
+
+    def _rehouse(
+        self, placeholders: Sequence[Trip], sources: Sequence[NodeState], doomed: Collection[NodeState]
+    ) -> tuple[dict[NodeState, list[PodState]], list[Trip]]:
+        """The seats that the sources' placeholders find on other nodes, and those that find none."""
+        self._stage.spare.occupy(self._cluster, but_not=sources)
+        barred = {*self._no_cheaper_than(sources), *(node.name for node in doomed)}
+        nodes = [node for node in self._stage.destinations() if node.name not in barred and not node.shape.starting]
+        fitting = Fitting(self._shop, placeholders, [node for node in nodes if not self._stage.is_about_to_drift(node)])
+        fitting.seat()
+        return fitting.seating.guests, [
+            Trip(state, sources[0]) for backlog in fitting.left_over for state in backlog.pods
+        ]
 
     def _blame_shunning(self, why: Reason, trips: Sequence[Trip], nodes: Vacancies, source: NodeState) -> Reason:
         """The true reason may be that the cheaper room is of an offering which is left alone for now."""

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nodesmith.api.karpenter import DRIFTED
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.launches import Fallbacks
-from nodesmith.planning.disruption.admission import Proposal, accept
+from nodesmith.planning.disruption.admission import Proposal, accept, add_launch
 from nodesmith.planning.disruption.costs import hourly_cost
 from nodesmith.planning.disruption.ledger import Ledger
 from nodesmith.planning.disruption.memory import Answers, as_they_are
@@ -15,6 +16,9 @@ from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
 from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.disruption.traffic import vacate
+from nodesmith.planning.pools import Pools
+from nodesmith.planning.proof.game import Trip
+from nodesmith.planning.static import gate_refusal, headroom_refusal, launches_for
 
 SOURCES_PER_MOVE = 20
 ATTEMPTS_PER_POOL = 60
@@ -30,12 +34,17 @@ class Replacement:
     def roll(self, candidates: Sequence[NodeState], *, forced: bool, most: float = math.inf) -> list[Move]:
         """The candidates are of one pool, in the order in which they should go. No more than `most` of them do."""
         self.verdicts |= {node: why for node in candidates if (why := self._refusals.get(as_they_are([node])))}
-        moves, queue, size = [], [node for node in candidates if node not in self.verdicts], SOURCES_PER_MOVE
+        static = any(node.pool_name in self._shop.pools.static for node in candidates[:1])
+        size = largest = 1 if static else SOURCES_PER_MOVE
+        moves, queue = [], [node for node in candidates if node not in self.verdicts]
         for _ in range(ATTEMPTS_PER_POOL):
             sources = self._ledger.within_budget(queue[: int(min(size, most))], DRIFTED)
             if not sources:
                 break
-            paper = self._paper(sources, forced)
+            if static and (why := static_hold(self._shop, sources[0].pool_name)):
+                self.verdicts |= dict.fromkeys(queue, why)
+                break
+            paper = self._one_for_one(sources[0], forced) if static else self._paper(sources, forced)
             if paper.homeless and len(sources) > 1:
                 size = len(sources) // 2  # they may be crowding each other out of a limit
                 continue
@@ -45,18 +54,41 @@ class Replacement:
                 self._refusals.keep(as_they_are(sources), why, dear=len(candidates) > ATTEMPTS_PER_POOL / 2)
             else:
                 moves.append(self._accept(sources, paper, forced))
-                size, most = min(2 * size, SOURCES_PER_MOVE), most - len(sources)
+                size, most = min(2 * size, largest), most - len(sources)
         else:
             self.cut_short = True
         return moves
 
-    def _paper(self, sources: Sequence[NodeState], forced: bool) -> Paper:
+    def _one_for_one(self, source: NodeState, forced: bool) -> Paper:
+        """A static pool's node is replaced even if it is not needed, and by one that holds its pods if there is one."""
+        shop, cluster = self._shop, self._stage.cluster
+        pool = cluster.pools[source.pool_name]
+        with cluster.trial():
+            own_shop = Shop(cluster, Pools([pool], []), shop.policy, [source])
+            paper = Fitting(own_shop, self._lift([source], forced), ()).buy(Fallbacks())
+        if len(paper.launches) == 1 and not paper.homeless:
+            return paper
+        with cluster.trial():
+            launches, why = launches_for(cluster, pool, shop.policy, 1)
+        if why:
+            return Paper(homeless={source.name: why})
+        with cluster.trial():
+            paper = self._paper([source], forced, also=[new := add_launch(cluster, launches[0])])
+        paper.launches.insert(0, replace(launches[0], pods=tuple(paper.seats.pop(new, ()))))
+        return paper
+
+    def _lift(self, sources: Sequence[NodeState], forced: bool) -> list[Trip]:
+        stage = self._stage
+        stage.spare.occupy(stage.cluster, but_not=sources)
+        return [*vacate(stage.cluster, sources, forced=forced), *stage.placeholders_on(sources)]
+
+    def _paper(self, sources: Sequence[NodeState], forced: bool, also: Sequence[NodeState] = ()) -> Paper:
         stage, move = self._stage, Underway("", DRIFTED, ())
         with stage.cluster.trial():
-            trips = vacate(stage.cluster, sources, forced=forced)
+            trips = self._lift(sources, forced)
             # A node that this plan has only just thought of has no name to wait for.
             nodes = [node for node in stage.destinations() if (node.node or node.claim) and stage.may_use(move, node)]
-            fitting = Fitting(self._shop, trips, nodes)
+            fitting = Fitting(self._shop, trips, [*also, *nodes])
             fitting.seat()
             return fitting.buy(Fallbacks(), unlimited=_forced_sources(stage, sources) if forced else ())
 
@@ -67,6 +99,12 @@ class Replacement:
         self._ledger.spend(sources, DRIFTED)
         # Drift needs no complete proof: it evicts what is safe, and buys more room if the rest then has none.
         return accept(stage, proposal, ())
+
+
+def static_hold(shop: Shop, pool_name: str) -> Reason | None:
+    """Why no node of a static pool can be replaced now."""
+    pool = shop.cluster.pools[pool_name]
+    return gate_refusal(pool, shop.policy) or shop.pools.static[pool_name] or headroom_refusal(shop.cluster, pool)
 
 
 def _forced_sources(stage: Stage, sources: Sequence[NodeState]) -> set[NodeState]:

@@ -1,6 +1,6 @@
 """The cluster as a new move would find it: with every pod that is already on the move holding a place."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import compress
 
@@ -15,7 +15,9 @@ from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.traffic import Party, gather_parties, without_successors
 from nodesmith.planning.planned_for import seat_as_recorded
 from nodesmith.planning.proof.board import Board
+from nodesmith.planning.proof.game import Trip
 from nodesmith.planning.seating import Seating, as_the_scheduler_would
+from nodesmith.planning.spare import Spare, find_spare
 from nodesmith.scheduling.sieve import Sieve
 
 LOOSE = "(pods that belong to no move)"
@@ -26,6 +28,8 @@ class Stage:
         self.cluster, self.loose, self.parties = cluster, loose, parties
         self.seating = Seating(cluster)
         """The places held for all those pods."""
+        self.spare = Spare()
+        """The room that buffers keep. Their placeholders are not on the nodes."""
         self.coverage = Coverage(cluster)
         self._drifting: dict[NodeState, bool] = {}
         self.reserved: dict[NodeState, str] = {}
@@ -44,12 +48,17 @@ class Stage:
         # The provisioner buys for a pod that can run only once those have moved, and its node must not be let go.
         if self.parties and (followers := [backlog for backlog in waiting(loose) if backlog.minds_domains]):
             seating.anywhere(followers, self.destinations(), as_the_scheduler_would)
+        self.spare = find_spare(self.cluster, seating.guests)
         self.count_stopping_pods()
 
     def count_stopping_pods(self) -> None:
         """A waiting pod may count on their room, but no move may."""
         for state, host in stopping_soon(self.cluster):
             self.cluster.put(state, host)
+
+    def placeholders_on(self, sources: Iterable[NodeState]) -> list[Trip]:
+        """They need a place on paper, but no eviction and no proof."""
+        return [Trip(state, node) for node in sources for state in self.spare.seats.get(node, ())]
 
     def destinations(self) -> list[NodeState]:
         return [node for node in self.cluster.nodes.values() if not node.shape.leaving]

@@ -13,6 +13,7 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass
+from nodesmith.planning.buying.limits import places_left, reservations_of
 from nodesmith.planning.disruption.admission import OTHER_MOVES, Proposal, accept
 from nodesmith.planning.disruption.consolidation import TOO_MANY_TO_COMPARE, Consolidation
 from nodesmith.planning.disruption.costs import disruption_cost, hourly_cost
@@ -74,7 +75,7 @@ def survey(
     ledger = Ledger(cluster, {name for move in moves for name in move.sources}, memory.waits)
     with open_stage(cluster, moves) as stage:
         stage.hold_places()
-        only = None if only is None else {*only, *(node.name for node in stage.seating.guests)}
+        only = None if only is None else {*only, *(node.name for node in (*stage.seating.guests, *stage.spare.seats))}
         surveyor = _Surveyor(stage, ledger, policy, sort_pools(cluster, paused or {}), memory, cooling or {}, only)
         return surveyor.run(trials or {})
 
@@ -107,6 +108,8 @@ class _Surveyor:
         for candidate in self._candidates:
             if candidate.node.shape.leaving:
                 result.reasons.pop(candidate.node, None)
+            elif kept := self._stage.spare.reasons(candidate.node):
+                result.reasons[candidate.node] = [*kept, *result.reasons.get(candidate.node, ())]
         result.pools = list(self._pools.values())
         accounts = [(pool, reason) for pool in self._pools for reason in REASONS]
         result.budgets = {account: (ledger.remaining(*account), ledger.going(*account)) for account in accounts}
@@ -141,7 +144,9 @@ class _Surveyor:
                 ]
 
     def _staying(self, empty: bool) -> Iterator[Candidate]:
-        return (c for c in self._candidates if not c.node.shape.leaving and (not c.pods) == empty)
+        """A node of a static pool, or with a buffer's room, is wanted even without pods."""
+        hosts, staying = self._stage.spare.seats, (c for c in self._candidates if not c.node.shape.leaving)
+        return (c for c in staying if (not (c.pods or c.static or c.node in hosts)) == empty)
 
     def _hold(self, candidate: Candidate, reasons: Iterable[Reason | None]) -> bool:
         """Notes the reasons, and returns whether there are any."""
@@ -222,7 +227,9 @@ class _Surveyor:
     def _consolidate(self, trials: Mapping[str, Trials]) -> None:
         # That includes nodes held for waiting pods, which may never come.
         idle = [c.node for c in self._staying(empty=True) if c.will_go_empty]
-        idle += (node for node in self._stage.destinations() if node.shape.starting and not node.workloads)
+        hosts, static = self._stage.spare.seats, self._shop.pools.static
+        arriving = (node for node in self._stage.destinations() if node.shape.starting and not node.workloads)
+        idle += (node for node in arriving if node not in hosts and node.pool_name not in static)
         self._recall(idle)
         quotes = Quotes(self._stage, self._shop, self._memory.purchases, idle)
         since_before, only = self._memory.busy, self._result.only
@@ -231,7 +238,7 @@ class _Surveyor:
         nearly_calm: list[NodeState] = []
         paces = {pool: self._pace(pool, trials) for pool in {c.pool.name for c in self._candidates if c.drifted}}
         for candidate in self._staying(empty=False):
-            reason = EMPTY if disruption_cost(candidate.node) <= 1 else UNDERUTILIZED
+            reason = EMPTY if disruption_cost(candidate.node) <= 1 and candidate.node not in hosts else UNDERUTILIZED
             only_empty = candidate.pool.spec.disruption.consolidation_policy == "WhenEmpty" and reason != EMPTY
             if candidate.consolidation_off or only_empty:
                 self._hold(candidate, [None if candidate.drifted else candidate.switched_off()])
@@ -253,6 +260,7 @@ class _Surveyor:
         market = _market_of(cluster, self._shop.pools)
         moves = [(party.move.sources, party.move.evicting) for party in stage.parties]
         unwanted = [node.name for node in (*idle, *filter(stage.is_about_to_drift, cluster.nodes.values()))]
+        unwanted += (f"{node.name} {len(placeholders)}" for node, placeholders in stage.spare.seats.items())
         self._memory.purchases.refresh(market, cluster.now)
         self._memory.repackings.refresh(market, cluster.now)
         self._memory.congestion.refresh(stage.traffic(), cluster.now)
@@ -269,7 +277,8 @@ class _Surveyor:
         if self._result.only is not None:
             search.glance(affordable)
             affordable = []
-        repacking.assess([n for n in affordable if reason != EMPTY and not self._memory.congestion.get(n.pool_name)])
+        plain = (node for node in affordable if node not in self._stage.spare.seats)
+        repacking.assess([n for n in plain if reason != EMPTY and not self._memory.congestion.get(n.pool_name)])
         for nodes, destinations in self._parted([n for n in affordable if n.pool_name not in repacking.waiting]):
             quotes.focus(destinations)
             self._result.moves += search.search(nodes, repacking)
@@ -315,11 +324,13 @@ class _Surveyor:
 
 def _market_of(cluster: Cluster, pools: Pools) -> Hashable:
     """Changes whenever the price of some room might."""
-    tables = (cluster.market.table(pool.class_ref) for pool in pools.open)
+    selling = [*pools.open, *(cluster.pools[name] for name, closure in pools.static.items() if not closure)]
+    tables = (cluster.market.table(pool.class_ref, pool.name) for pool in selling)
     return (
-        tuple((pool.metadata.uid, pool.metadata.generation, pool_settings(pool)) for pool in pools.open),
+        tuple((pool.metadata.uid, pool.metadata.generation, pool_settings(pool)) for pool in selling),
         tuple((table, repr(table.real_sizes)) for table in tables if table),
         cluster.market.sold_out,
         frozenset(cluster.market.shunned),
+        tuple(places_left(cluster, reservations_of(cluster, selling))),
         tuple(daemon.cls for daemon in cluster.pods.daemons.values()),
     )

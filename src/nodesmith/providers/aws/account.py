@@ -8,12 +8,20 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from nodesmith.api.ec2 import Ec2NodeClass
-from nodesmith.api.karpenter import NodePool
+from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.files.errors import InputError
 from nodesmith.providers.aws.calls import Aws, connect
 from nodesmith.providers.aws.classes import selection
-from nodesmith.providers.aws.offerings import Reach, Supply, asks_for_tenancy, region_of, subnet_zones, types_for
+from nodesmith.providers.aws.offerings import (
+    Reach,
+    Supply,
+    asks_for_tenancy,
+    region_of,
+    reservation_sizes,
+    subnet_zones,
+    types_for,
+)
 from nodesmith.providers.aws.stock import placement_of
 from nodesmith.providers.aws.supplier import Supplier
 from nodesmith.providers.port import ProviderError
@@ -28,17 +36,21 @@ class AccountCatalogue:
     notices: list[str]
 
 
-def read_account(classes: Sequence[Ec2NodeClass], pools: Sequence[NodePool] = ()) -> AccountCatalogue:
+def read_account(
+    classes: Sequence[Ec2NodeClass], pools: Sequence[NodePool] = (), claims: Sequence[NodeClaim] = ()
+) -> AccountCatalogue:
     """Uses the usual AWS credentials, and the region of the classes' subnets if they have any. Raises InputError."""
     zones = (zone for node_class in classes for zone in subnet_zones(node_class))
     aws = connect(next(map(region_of, zones), ""), read_only=True)
     try:
-        return asyncio.run(_read(aws, classes, pools))
+        return asyncio.run(_read(aws, classes, pools, claims))
     except ProviderError as error:
         raise InputError(f"cannot read the account's instance types in {aws.region}: {error}") from error
 
 
-async def _read(aws: Aws, classes: Sequence[Ec2NodeClass], pools: Sequence[NodePool]) -> AccountCatalogue:
+async def _read(
+    aws: Aws, classes: Sequence[Ec2NodeClass], pools: Sequence[NodePool], claims: Sequence[NodeClaim]
+) -> AccountCatalogue:
     supplier = Supplier(aws)
     notices = [f"some prices could not be read: {problem}" for problem in await supplier.refresh(datetime.now(UTC))]
     if supplier.unreadable:
@@ -48,13 +60,15 @@ async def _read(aws: Aws, classes: Sequence[Ec2NodeClass], pools: Sequence[NodeP
     for node_class in classes:
         dedicated = any(asks_for_tenancy(pool) for pool in pools if pool.class_ref.name == node_class.name)
         try:
-            by_class[node_class.name] = await _types(aws, node_class, supplier.supply, dedicated)
+            by_class[node_class.name] = await _types(aws, node_class, supplier.supply, dedicated, claims)
         except (ProviderError, ValueError) as error:
             notices.append(f"EC2NodeClass {node_class.name} could not be resolved in the account: {error}")
     return AccountCatalogue(by_class, supplier.source, notices)
 
 
-async def _types(aws: Aws, node_class: Ec2NodeClass, supply: Supply, dedicated: bool) -> Sequence[InstanceType]:
+async def _types(
+    aws: Aws, node_class: Ec2NodeClass, supply: Supply, dedicated: bool, claims: Sequence[NodeClaim]
+) -> Sequence[InstanceType]:
     """The selectors are resolved afresh, since the spec may be an edit that the status has not seen."""
     spec, selector = node_class.spec, node_class.spec.placement_group_selector
     subnets = await selection.subnets(aws, spec.subnet_selector_terms) if spec.subnet_selector_terms else None
@@ -66,6 +80,7 @@ async def _types(aws: Aws, node_class: Ec2NodeClass, supply: Supply, dedicated: 
     reach = Reach(
         zones=subnet_zones(node_class) or {zone: "" for zones in supply.zones.values() for zone in zones},
         open_reservations={reservation.id for reservation, free in places.items() if free},
+        reservation_sizes=reservation_sizes(places, claims),
         placement=placement_of(await selection.placement_group(aws, selector) if selector else None),
         dedicated=dedicated,
     )

@@ -1,15 +1,16 @@
 """A class's catalogue, from what a region supplies."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nodesmith.api import ec2, keys
 from nodesmith.api.ec2 import Ec2NodeClass, Ec2NodeClassSpec, Reservation
-from nodesmith.api.karpenter import NodePool
+from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.selectors import satisfied
-from nodesmith.cluster.catalogue import InstanceType, Offering
+from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.allocatable import Overheads, Sizer
 from nodesmith.providers.aws.hardware import Hardware
@@ -48,6 +49,7 @@ class Reach:
     shifted: Set[str] = frozenset()
     """IDs of zones that are to be kept out of."""
     open_reservations: Set[str] = frozenset()
+    reservation_sizes: Mapping[OfferingKey, int] = field(default_factory=dict)
     placement: Placement | None = None
     dedicated: bool = False
     overheads: Overheads = field(default_factory=Overheads)
@@ -69,6 +71,15 @@ def region_of(zone: str) -> str:
 def zone_labels(zone: str, zone_id: str = "") -> dict[str, str]:
     known = {labels.EBS_ZONE: zone, keys.REGION: region_of(zone) or PRICED_REGION}
     return known | ({labels.ZONE_ID: zone_id} if zone_id else {})
+
+
+def reservation_sizes(free: Mapping[Reservation, int], claims: Iterable[NodeClaim]) -> dict[OfferingKey, int]:
+    """The places that are free, and those that the cluster's own instances have."""
+    sizes = Counter[OfferingKey]()
+    for reservation, places in free.items():
+        sizes[OfferingKey(reservation.instance_type, reservation.availability_zone, keys.RESERVED)] += max(places, 0)
+    sizes.update(key for claim in (claims if free else ()) if (key := OfferingKey.of(claim.metadata.labels)) in sizes)
+    return dict(sizes)
 
 
 def reservation_labels(reservation: Reservation) -> dict[str, str]:
@@ -162,7 +173,10 @@ class _Shop:
         for place in self._places_in(zone, dedicated=False):
             available = usable and has_room and self._reaches(zone)
             facts = place | reservation_labels(reservation)
-            yield Offering(zone, keys.RESERVED, price, available, facts, shifted=self._is_shifted(zone))
+            size = self._reach.reservation_sizes.get(OfferingKey(reservation.instance_type, zone, keys.RESERVED))
+            yield Offering(
+                zone, keys.RESERVED, price, available, facts, shifted=self._is_shifted(zone), reservation_size=size
+            )
 
     def _spot_price(self, name: str, zone: str) -> float | None:
         supply = self._supply

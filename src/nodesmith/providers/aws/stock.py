@@ -6,11 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nodesmith.api.ec2 import Ec2NodeClass
-from nodesmith.api.kinds import NODE_POOL
+from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.providers.aws.allocatable import Overheads
 from nodesmith.providers.aws.classes.findings import Findings, PlacementGroup
-from nodesmith.providers.aws.offerings import Placement, Reach, Supply, asks_for_tenancy, subnet_zones, types_for
+from nodesmith.providers.aws.offerings import (
+    Placement,
+    Reach,
+    Supply,
+    asks_for_tenancy,
+    reservation_sizes,
+    subnet_zones,
+    types_for,
+)
 from nodesmith.providers.aws.tally import Tally
 from nodesmith.providers.host import Host
 
@@ -78,10 +86,12 @@ class Stock:
         host, name = self._host, node_class.name
         self.places.read(name, findings.free_slots)
         pools = (pool for pool in host.store.all(NODE_POOL) if pool.class_ref.name == name)
+        free = {found: self.places.free(found.id) for found in node_class.status.capacity_reservations}
         return Reach(
             zones=subnet_zones(node_class),
             shifted=shifted,
             open_reservations={id_ for id_ in findings.free_slots if self.places.left(id_) > 0},
+            reservation_sizes=reservation_sizes(free, host.store.all(NODE_CLAIM)),
             placement=placement_of(findings.placement_group),
             dedicated=any(host.class_kind.is_named_by(pool.class_ref) and asks_for_tenancy(pool) for pool in pools),
             overheads=self._overheads,

@@ -19,8 +19,11 @@ class Tally:
             self._readings[class_name] = reading
             self._free.update(reading)
 
+    def free(self, id_: str) -> int:
+        return self._free.get(id_, 0)
+
     def left(self, id_: str) -> int:
-        return self._free.get(id_, 0) - self._held[id_]
+        return self.free(id_) - self._held[id_]
 
     @contextmanager
     def holding(self, ids: Collection[str], amount: int) -> Iterator[None]:

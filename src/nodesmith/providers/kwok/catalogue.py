@@ -3,7 +3,9 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
@@ -118,8 +120,16 @@ def _read_type(name: str, fields: _Fields) -> InstanceType:
         _label_value(fields.get("architecture", str), "architecture"),
         fields.label_values("operatingSystems"),
         fields.get("resources", dict[str, Any]),
-        [offering for record in fields.records("offerings") for offering in _read_offerings(record)],
+        _pooled([offering for record in fields.records("offerings") for offering in _read_offerings(record)]),
     )
+
+
+def _pooled(offerings: Sequence[Offering]) -> list[Offering]:
+    """The reservations of one type in one zone count as one."""
+    sizes = Counter[str]()
+    for offering in offerings:
+        sizes[offering.zone] += offering.reservation_size or 0
+    return [o if o.reservation_size is None else replace(o, reservation_size=sizes[o.zone]) for o in offerings]
 
 
 def _read_offerings(fields: _Fields) -> Iterator[Offering]:
@@ -127,13 +137,17 @@ def _read_offerings(fields: _Fields) -> Iterator[Offering]:
     price = fields.get("price", float)
     if not 0 <= price < math.inf:
         raise ValueError(f"{fields.prefix}price: {price} is not an amount of dollars")
+    size = fields.get("reservationCapacity", int) if fields.has("reservationCapacity") else None
+    if size is not None and size < 0:
+        raise ValueError(f"{fields.prefix}reservationCapacity: {size} is negative")
     choices = _offering_choices(fields)
     for key in (keys.ZONE, keys.CAPACITY_TYPE):
         if key not in choices:
             raise ValueError(f"{fields.prefix}requirements: none of them gives {key}")
     for values in product(*choices.values()):
         labels = dict(zip(choices, values, strict=True))
-        yield Offering(labels.pop(keys.ZONE), labels.pop(keys.CAPACITY_TYPE), price, labels=labels)
+        zone, market = labels.pop(keys.ZONE), labels.pop(keys.CAPACITY_TYPE)
+        yield Offering(zone, market, price, labels=labels, reservation_size=size if market == keys.RESERVED else None)
 
 
 def _offering_choices(fields: _Fields) -> dict[str, list[str]]:
@@ -179,11 +193,7 @@ def _instance_type(
     if len(systems) == 1:
         labels[keys.OS] = systems[0]
     else:
-        offerings = [
-            Offering(offering.zone, offering.capacity_type, offering.price, labels={keys.OS: os, **offering.labels})
-            for os in systems
-            for offering in offerings
-        ]
+        offerings = [replace(o, labels={keys.OS: os, **o.labels}) for os in systems for o in offerings]
     return InstanceType(name, labels, capacity, allocatable, tuple(offerings))
 
 

@@ -7,7 +7,7 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json, Object, OwnerReference
 from nodesmith.api.nodes import Node
-from nodesmith.api.quantity import format_resources, parse_resources
+from nodesmith.api.quantity import Resources, format_resources, parse_resources, readable_resources
 from nodesmith.api.taints import NO_EXECUTE
 from nodesmith.cluster.catalogue import InstanceType, Offering, canonical
 from nodesmith.providers.port import Instance
@@ -72,7 +72,15 @@ def joined_instance(node: Node, now: datetime) -> Instance:
     return Instance(node.spec.provider_id, claim_uid, meta.creation_timestamp or now, labels, capacity, allocatable)
 
 
+def reported_sizes(claim: NodeClaim, instance: Instance) -> tuple[Resources, Resources]:
+    """Capacity and allocatable. No device plugin runs, so the node itself reports what an overlay has promised."""
+    if keys.CAPACITY_OVERLAID in claim.metadata.annotations and claim.status.capacity:
+        return readable_resources(claim.status.capacity), readable_resources(claim.status.allocatable)
+    return instance.capacity, instance.allocatable
+
+
 def node_manifest(claim: NodeClaim, instance: Instance) -> Json:
+    capacity, allocatable = reported_sizes(claim, instance)
     return {
         "metadata": {
             "name": node_name(instance.provider_id),
@@ -82,8 +90,8 @@ def node_manifest(claim: NodeClaim, instance: Instance) -> Json:
         "spec": {"providerID": instance.provider_id, "taints": [{"key": keys.UNREGISTERED, "effect": NO_EXECUTE}]},
         "status": {
             "phase": "Pending",
-            "capacity": format_resources(instance.capacity),
-            "allocatable": format_resources(instance.allocatable),
+            "capacity": format_resources(capacity),
+            "allocatable": format_resources(allocatable),
         },
     }
 

@@ -20,7 +20,7 @@ from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE, NODE_CLAIM, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.reason import Reason
-from nodesmith.cluster.catalogue import InstanceType, OfferingKey
+from nodesmith.cluster.catalogue import InstanceType, OfferingKey, full_reservations
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import AlreadyExists, ApiError, KubeApi, NotFound
 from nodesmith.providers.kwok import nodes
@@ -60,6 +60,7 @@ class KwokProvider:
         self._unattended: asyncio.Queue[_Booting] = asyncio.Queue()
         self._recalling = asyncio.Lock()
         self._recalled = False
+        self._has_reservations = any(o.reservation_size is not None for type_ in self._types for o in type_.offerings)
 
     async def run(self) -> None:
         if self._dry_run:  # the instances that are booting are the other controller's to bring up
@@ -87,6 +88,10 @@ class KwokProvider:
                 return booting.instance
             if node := await self._node(provider_id):
                 return nodes.joined_instance(node, self._clock.now())
+            if self._has_reservations:
+                joined = {instance.provider_id: instance for instance in await self.instances()}
+                running = joined | {id_: booting.instance for id_, booting in self._booting.items()}
+                avoid |= full_reservations(self._types, (OfferingKey.of(own.labels) for own in running.values()))
             instance = nodes.new_instance(claim, *choose_offering(claim, self._types, avoid), self._clock.now())
             return self._start(claim, instance, node_class)
 
@@ -147,20 +152,24 @@ class KwokProvider:
                 return
             booting.joining = True
             try:
-                await self._join(booting)
-                del self._booting[booting.instance.provider_id]
-                return
+                if await self._join(booting):
+                    del self._booting[booting.instance.provider_id]
+                    return
             except ApiError as error:
                 self._log.error("could not create a node", nodeclaim=booting.claim_name, error=str(error))
             finally:
                 booting.joining = False
             await asyncio.sleep(pause)
 
-    async def _join(self, booting: _Booting) -> None:
+    async def _join(self, booting: _Booting) -> bool:
+        """Returns False if it is too early."""
         claim = await self._find(NODE_CLAIM, booting.claim_name)
         if claim and claim.metadata.uid == booting.instance.claim_uid and _awaits_node(claim):
+            if keys.CAPACITY_OVERLAID in claim.metadata.annotations and not claim.status.provider_id:
+                return False
             with suppress(AlreadyExists):
                 await self._api.create(NODE, nodes.node_manifest(claim, booting.instance))
+        return True
 
     async def _remove(self, node: Node) -> None:
         owner = nodes.launched_for(node)

@@ -1,0 +1,107 @@
+"""What each CapacityBuffer asks for: room for so many pods of one shape, which never run."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from nodesmith.api import kinds
+from nodesmith.api.buffer import ACTIVE_CAPACITY, CapacityBuffer, CapacityBufferSpec, Scalable, StoredTemplate
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Object, ObjectMeta, OwnerReference
+from nodesmith.api.pods import Pod, PodTemplate
+from nodesmith.api.quantity import Resources, parse_resources
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.requests import pod_requests
+
+MOST_PLACES = 10_000
+
+Source = tuple[Kind[Object], str]
+"""The kind and key of the object that gives a buffer its shape."""
+
+
+class Wish(NamedTuple):
+    placeholder: Pod
+    places: int
+
+
+def source_of(buffer: CapacityBuffer) -> Source | None:
+    spec, namespace = buffer.spec, buffer.metadata.namespace
+    if spec.pod_template_ref and not spec.scalable_ref:
+        return kinds.POD_TEMPLATE, f"{namespace}/{spec.pod_template_ref.name}"
+    if (
+        (ref := spec.scalable_ref)
+        and not spec.pod_template_ref
+        and ref.api_group in ("", "apps")
+        and ref.kind in kinds.SCALABLE
+    ):
+        return kinds.SCALABLE[ref.kind], f"{namespace}/{ref.name}"
+    return None
+
+
+def wish_of(buffer: CapacityBuffer, find: Callable[[Kind[Object], str], Object | None]) -> Wish | Reason:
+    """A reason's code is that of the condition `ReadyForProvisioning`."""
+
+    def fault(why: str, code: str = "ResolutionFailed") -> Reason:
+        return Reason(code, f"capacitybuffer {buffer.key} keeps no room: {why}", f"capacitybuffer/{buffer.key}")
+
+    if buffer.spec.provisioning_strategy != ACTIVE_CAPACITY:
+        return fault(f"spec.provisioningStrategy: the only one is {ACTIVE_CAPACITY}")
+    if (source := source_of(buffer)) is None:
+        return fault("it needs either a podTemplateRef, or a scalableRef to a Deployment, StatefulSet or ReplicaSet")
+    match find(*source):
+        case StoredTemplate(template=template):
+            replicas = 0
+        case Scalable(spec=spec):
+            template, replicas = spec.template, spec.replicas
+        case _:
+            code = "PodTemplateNotFound" if source[0] is kinds.POD_TEMPLATE else "ScalableRefNotFound"
+            return fault(f"{source[0].name} {source[1]} does not exist", code)
+    try:
+        places = _places(buffer.spec, pod_requests(template.spec), replicas)
+    except ValueError as error:
+        return fault(str(error))
+    if places > MOST_PLACES:
+        return fault(f"it asks for {places:,} pods, and the most is {MOST_PLACES:,}")
+    return Wish(_placeholder(buffer, template), places)
+
+
+def buffer_of(pod: Pod) -> str:
+    """The key of the buffer, if the pod is only its placeholder."""
+    owner = None if pod.metadata.uid else pod.controller
+    return f"{pod.metadata.namespace}/{owner.name}" if owner and owner.kind == kinds.CAPACITY_BUFFER.name else ""
+
+
+def _places(spec: CapacityBufferSpec, requests: Resources, workload_replicas: int) -> int:
+    asked = [] if spec.replicas is None else [spec.replicas]
+    if spec.percentage is not None and spec.scalable_ref:
+        asked.append(-(-spec.percentage * workload_replicas // 100))
+    caps = [
+        limit // requests[resource] for resource, limit in parse_resources(spec.limits).items() if resource in requests
+    ]
+    return max(0, min([*caps, *([max(asked)] if asked else ())], default=0))
+
+
+def _placeholder(buffer: CapacityBuffer, template: PodTemplate) -> Pod:
+    owner = OwnerReference(kind=kinds.CAPACITY_BUFFER.name, name=buffer.name, controller=True)
+    meta = ObjectMeta(
+        f"{buffer.name}-placeholder",
+        buffer.metadata.namespace,
+        labels=template.metadata.labels,
+        owner_references=(owner,),
+    )
+    return Pod(meta, replace(template.spec, node_name="", volumes=()))
+
+
+class Buffers:
+    def __init__(self) -> None:
+        self.objects: dict[Kind[Object], dict[str, Any]] = {kind: {} for kind in kinds.FOR_BUFFERS}
+        self.wishes: dict[str, Wish] = {}
+        self.faults: dict[str, Reason] = {}
+        """Each buffer is in one of these two, by its key."""
+
+    def resolve(self) -> None:
+        buffers = sorted(self.objects[kinds.CAPACITY_BUFFER].items())
+        found = {key: wish_of(b, lambda kind, key: self.objects[kind].get(key)) for key, b in buffers if not b.deleting}
+        self.wishes = {key: wish for key, wish in found.items() if isinstance(wish, Wish)}
+        self.faults = {key: why for key, why in found.items() if isinstance(why, Reason)}

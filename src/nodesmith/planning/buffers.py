@@ -1,0 +1,54 @@
+"""What to launch so that every CapacityBuffer has its room. Real pods have been provided for first."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.buffers import buffer_of
+from nodesmith.cluster.model import Cluster
+from nodesmith.planning.backlog import backlogs_of, waiting
+from nodesmith.planning.buying.launches import Launch
+from nodesmith.planning.canary import left_to_karpenter
+from nodesmith.planning.disruption.moves import Underway
+from nodesmith.planning.disruption.stage import open_stage
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.provisioning import Provisioning, Unschedulable, beyond_help, buy_for
+from nodesmith.planning.reclaim import reclaim_sources
+from nodesmith.planning.seating import Seating
+
+
+@dataclass
+class Refill:
+    launches: list[Launch] = field(default_factory=list)
+    awaited: set[str] = field(default_factory=set)
+    """The keys of the buffers whose room is not all on nodes that are ready."""
+    refusals: dict[str, tuple[Reason, ...]] = field(default_factory=dict)
+    """By key, why some of a buffer's room cannot be bought."""
+
+
+def plan_refill(
+    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Underway] = ()
+) -> Refill:
+    """The model is left as it was."""
+    if not cluster.buffers.wishes:
+        return Refill()
+    with open_stage(cluster, moves) as stage:
+        stage.hold_places()
+        spare, plan, demand = stage.spare, Provisioning(), []
+        spare.occupy(cluster)
+        left = left_to_karpenter(cluster, spare.unseated) if policy.canary else {}
+        for state in spare.unseated:
+            if why := left.get(state.cls) or beyond_help(cluster, state, policy):
+                plan.unschedulable.append(Unschedulable(state.pod, (why,)))
+            else:
+                demand.append(state)
+        pools, seating = sort_pools(cluster, paused or {}), Seating(cluster)
+        backlogs = backlogs_of(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
+        # A consolidation's source is as good as spare room, since a pod that needed it would get it back.
+        reclaim_sources(seating, backlogs, moves)
+        if backlogs := waiting(backlogs):
+            buy_for(plan, seating, pools, backlogs, policy)
+    starting = (state for node, own in spare.seats.items() if node.shape.starting for state in own)
+    awaited = {buffer_of(state.pod) for state in (*spare.unseated, *starting)}
+    return Refill(plan.launches, awaited, {buffer_of(item.pod): item.reasons for item in plan.unschedulable})

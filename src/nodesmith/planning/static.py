@@ -1,0 +1,160 @@
+"""Keeps each static pool at its number of replicas."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+
+import numpy as np
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
+from nodesmith.api.quantity import NODES
+from nodesmith.api.reason import Reason
+from nodesmith.api.validation import pool_problems
+from nodesmith.cluster.market import Mask
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.buying.diagnosis import NO_TYPES, over_limit
+from nodesmith.planning.buying.drafts import Drafts
+from nodesmith.planning.buying.launches import ANY_PRICE, Launch, launch_of
+from nodesmith.planning.buying.limits import limit_in_words, limits_of
+from nodesmith.planning.buying.sites import Site
+from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.disruption.costs import pod_cost
+from nodesmith.planning.disruption.moves import Underway
+from nodesmith.planning.eviction import do_not_disrupt
+from nodesmith.planning.expiry import expires_at
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import sort_pools
+
+LAUNCHES_PER_PLAN = 100
+
+
+@dataclass
+class Resizing:
+    launches: list[Launch] = field(default_factory=list)
+    surplus: list[NodeState] = field(default_factory=list)
+    """To be deleted, whatever the budgets say."""
+    hindrances: dict[str, Reason] = field(default_factory=dict)
+    """By pool, why it will not have its replicas even then."""
+
+
+def plan_resizing(
+    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Underway] = ()
+) -> Resizing:
+    """The model is left as it was."""
+    plan, sources = Resizing(), {name for move in moves for name in move.sources}
+    # A replacement is its source's stand-in, and counts only once that has gone.
+    understudies = {claim for move in moves if _is_pending(cluster, move) for claim in move.replacements}
+    with cluster.trial():
+        for name, closure in sort_pools(cluster, paused or {}).static.items():
+            pool = cluster.pools[name]
+            members = [
+                n
+                for n in _nodes_of(cluster, pool)
+                if n.claim and not n.shape.leaving and n.claim.name not in understudies
+            ]
+            wanted = (pool.spec.replicas or 0) - len(members)
+            why = gate_refusal(pool, policy)
+            if wanted > 0 and not (why := why or closure):
+                launches, why = launches_for(cluster, pool, policy, min(wanted, LAUNCHES_PER_PLAN))
+                plan.launches += launches
+            elif wanted < 0 and not why:
+                free = [node for node in members if not _is_protected(node)]
+                going = sorted(free, key=partial(_reluctance, cluster))[:-wanted]
+                plan.surplus += (node for node in going if node.name not in sources)
+                why = _kept_by_annotation(pool) if len(free) < -wanted else None
+            if wanted and why:
+                plan.hindrances[name] = why
+    return plan
+
+
+def gate_refusal(pool: NodePool, policy: Policy) -> Reason | None:
+    if pool.spec.replicas is None or policy.static_capacity:
+        return None
+    message = f"nodepool {pool.name} has replicas, and is left as it is while the feature gate StaticCapacity is off"
+    return Reason("GateOff", message, f"nodepool/{pool.name}", fix="add --feature-gates StaticCapacity=true")
+
+
+def headroom_refusal(cluster: Cluster, pool: NodePool) -> Reason | None:
+    """Unlike another pool's limit, this one counts the nodes that are being deleted."""
+    if _headroom(cluster, pool) > 0:
+        return None
+    limit, fix = limit_in_words(pool, NODES)
+    message = f"nodepool {pool.name} is at its limit of {limit}, and a new node must come before an old one goes"
+    return Reason("LimitReached", message, f"nodepool/{pool.name}", fix=f"{fix} above spec.replicas")
+
+
+def launches_for(cluster: Cluster, pool: NodePool, policy: Policy, count: int) -> tuple[list[Launch], Reason | None]:
+    """Of the cheapest offerings that the template allows, and why there are fewer. Call it within a trial."""
+    launches: list[Launch] = []
+    store, headroom = Storefront(cluster, [pool], ()), _headroom(cluster, pool)
+    drafts, nothing = Drafts(store), np.zeros(len(store.resources))
+    sites = {site: rows for site in store.sites if (rows := site.holding(nothing)).any()}
+    while len(launches) < min(count, headroom):
+        open_ = ((site, rows & site.available & store.limits.affordable(site)) for site, rows in sites.items())
+        if not (offers := [(site, int(rows.argmax())) for site, rows in open_ if rows.any()]):
+            return launches, _nothing_to_buy(store, pool, sites)
+        draft = drafts.open(*min(offers, key=lambda offer: offer[0].price[offer[1]]))
+        launch = launch_of(store, drafts, draft, (), ANY_PRICE)
+        if launch.min_values_relaxed and policy.strict_min_values:
+            return launches, _of_pool(pool, "MinValues", "too few types can be had for its minValues")
+        launches.append(launch)
+    limit, fix = limit_in_words(pool, NODES) if headroom < count else ("", "")
+    return launches, _of_pool(
+        pool, "LimitReached", f"another node would exceed its limit of {limit}", fix
+    ) if limit else None
+
+
+def _nothing_to_buy(store: Storefront, pool: NodePool, sites: Mapping[Site, Mask]) -> Reason:
+    if not sites:
+        return _of_pool(pool, NO_TYPES, "no instance type meets its requirements and holds its DaemonSet pods")
+    for site, rows in sites.items():
+        if (rows & site.available).any():
+            why = over_limit(store, site, rows & site.available)
+            return _of_pool(pool, why.code, why.message, why.fix)
+    return _of_pool(pool, "InsufficientCapacity", "every offering that would do is out of capacity for now")
+
+
+def _nodes_of(cluster: Cluster, pool: NodePool) -> list[NodeState]:
+    """With those that a plan is only thinking of."""
+    return [node for node in cluster.nodes.values() if node.pool_name == pool.name and (node.claim or not node.node)]
+
+
+def _headroom(cluster: Cluster, pool: NodePool) -> float:
+    limit = math.inf if pool_problems(pool) else limits_of(pool).get(NODES, math.inf)
+    return limit - len(_nodes_of(cluster, pool))
+
+
+def _is_pending(cluster: Cluster, move: Underway) -> bool:
+    return any(name in cluster.nodes and not cluster.nodes[name].shape.leaving for name in move.sources)
+
+
+def _is_protected(node: NodeState) -> bool:
+    return node.node is not None and node.node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"
+
+
+def _reluctance(cluster: Cluster, node: NodeState) -> tuple[bool, bool, bool, bool, float, bool, str]:
+    """Claims without an instance go first, then empty nodes, then those whose pods are the cheapest to move."""
+    assert node.claim is not None
+    pods = [state.pod for state in node.workloads if not state.pod.deleting]
+    protected = any(do_not_disrupt(pod, cluster.now) for pod in pods)
+    cost = sum(map(pod_cost, pods)) * _share_of_life_left(node.claim, cluster.now)
+    launched, drifted = bool(node.claim.status.provider_id), node.claim.status.is_true(DRIFTED)
+    return launched, bool(pods), protected, not node.shape.starting, cost, not drifted, node.name
+
+
+def _share_of_life_left(claim: NodeClaim, now: datetime) -> float:
+    created, end = claim.metadata.creation_timestamp, expires_at(claim)
+    return min(max((end - now) / (end - created), 0), 1) if created and end and end > created else 1
+
+
+def _kept_by_annotation(pool: NodePool) -> Reason:
+    why = f"more of its nodes have the annotation {keys.DO_NOT_DISRUPT} than it has replicas"
+    return _of_pool(pool, "DoNotDisrupt", why, "remove the annotation")
+
+
+def _of_pool(pool: NodePool, code: str, why: str, fix: str | None = None) -> Reason:
+    return Reason(code, f"nodepool {pool.name}: {why}", f"nodepool/{pool.name}", fix=fix)

@@ -1,0 +1,121 @@
+"""NodeOverlays."""
+
+import pytest
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.overlay import NodeOverlaySpec, overlay_problems
+from nodesmith.cluster.model import Change
+from tests.support import manifests as m
+from tests.support.gates import GATED
+from tests.support.model import build
+from tests.support.world import World, virtual
+
+FPGA = "example.com/fpga"
+
+
+def of_type(*names):
+    return m.among(keys.INSTANCE_TYPE, *names)
+
+
+def prices(*overlays, pool="default"):
+    cluster = build(m.pool(), m.pool("other", labels={"team": "a"}))
+    changes = (Change(kinds.NODE_OVERLAY, o["metadata"]["name"], m.typed(kinds.NODE_OVERLAY, o)) for o in overlays)
+    cluster.catch_up(changes, cluster.now)
+    table = cluster.market.table(cluster.pools[pool].class_ref, pool)
+    changed = {type_.name: offering.price for type_, offering in table.rows if offering.list_price is not None}
+    return changed, {name: why.code for name, why in cluster.overlays.faults.items()}
+
+
+@pytest.mark.parametrize(
+    ("spec", "price"),
+    [
+        ({"price": "0.5"}, 0.5),
+        ({"price": "0"}, 0),
+        ({"price_adjustment": "+1"}, 3),
+        ({"price_adjustment": "-0.5"}, 1.5),
+        ({"price_adjustment": "-5"}, 0),
+        ({"price_adjustment": "-25%"}, 1.5),
+        ({"price_adjustment": "+150%"}, 5),
+    ],
+)
+def test_a_price_of_two(spec, price):
+    assert NodeOverlaySpec(**spec).priced(2) == price
+
+
+@pytest.mark.parametrize(
+    ("spec", "field"),
+    [
+        ({"price": "-1"}, "spec.price"),
+        ({"price": "nan"}, "spec.price"),
+        ({"priceAdjustment": "10%"}, "spec.priceAdjustment"),
+        ({"price": "1", "priceAdjustment": "+1"}, "spec.priceAdjustment"),
+        ({"capacity": {"cpu": "1"}}, "spec.capacity[cpu]"),
+        ({"capacity": {FPGA: "-1"}}, f"spec.capacity[{FPGA}]"),
+        ({"requirements": [{"key": "a", "operator": "NotIn"}]}, "spec.requirements[0].values"),
+    ],
+)
+def test_a_mistake_is_named(spec, field):
+    (problem,) = overlay_problems(m.typed(kinds.NODE_OVERLAY, m.overlay("o", **spec)))
+    assert problem.startswith(f"{field}: ")
+
+
+def test_the_heaviest_wins_and_nothing_is_stacked():
+    light = m.overlay("light", of_type("s2", "s4"), price="9")
+    heavy = m.overlay("heavy", of_type("s4"), priceAdjustment="+1", weight=5)
+    assert prices(light, heavy) == ({"s2": 9, "s4": m.PRICES["s4"] + 1}, {})
+
+
+def test_of_two_that_clash_the_first_by_name_is_dropped_whole():
+    a, b = m.overlay("a", of_type("s2", "s4"), price="7"), m.overlay("b", of_type("s4"), price="8")
+    c = m.overlay("c", of_type("s4"), capacity={FPGA: "1"})
+    assert prices(a, b, c, m.overlay("d", price="x")) == ({"s4": 8}, {"a": "Conflict", "d": "RuntimeValidation"})
+
+
+@pytest.mark.parametrize("selects", [m.among(keys.NODE_POOL, "other"), m.among("team", "a")])
+def test_it_can_be_for_one_pool(selects):
+    overlay = m.overlay("o", of_type("s2"), selects, price="3")
+    assert (prices(overlay)[0], prices(overlay, pool="other")[0]) == ({}, {"s2": 3})
+
+
+@virtual
+async def test_launches_and_consolidation_go_by_its_price():
+    world = World(m.deployment("web", 1, "1"), m.overlay("dear", of_type("s2"), price="5"), settings=GATED)
+    await world.run(minutes=3)
+    assert world.fleet == ["s4"]
+    assert world.cluster.get(kinds.NODE_OVERLAY, "dear").status.is_true("Ready")
+    await world.stays_quiet()
+    world.apply(m.overlay("deal", of_type("s16"), priceAdjustment="-99%"))
+    await world.run(minutes=10)
+    assert world.fleet == ["s16"]
+    assert world.claims[0].metadata.annotations[keys.PRICE_OVERLAID] == "true"
+    await world.stays_quiet()
+
+
+@virtual
+async def test_without_the_gate_it_is_not_read():
+    world = World(m.deployment("web", 1, "1"), m.overlay("dear", of_type("s2"), price="5"))
+    await world.run(minutes=3)
+    assert world.fleet == ["s2"]
+
+
+@virtual
+async def test_added_capacity_gets_waiting_pods_their_nodes_once():
+    world = World(m.deployment("web", 3, requests={FPGA: "1"}), settings=GATED)
+    await world.run(minutes=2)
+    assert not world.claims_ever
+    zone = m.among(keys.ZONE, m.ZONES[1])
+    world.apply(m.overlay("cards", of_type("s4"), zone, capacity={FPGA: "2"}))
+    await world.run(minutes=3)
+    assert (world.fleet, len(world.claims_ever), len(world.running("web"))) == (["s4", "s4"], 2, 3)
+    assert {node.metadata.labels[keys.ZONE] for node in world.nodes} == {m.ZONES[1]}
+
+
+@virtual
+async def test_a_conflict_is_in_the_status_until_it_is_mended():
+    world = World(m.overlay("a", price="1"), m.overlay("b", price="2"), settings=GATED)
+    await world.run(seconds=30)
+    verdict = world.cluster.get(kinds.NODE_OVERLAY, "a").status.condition("ValidationSucceeded")
+    assert (verdict.status, verdict.reason, "nodeoverlay b" in verdict.message) == ("False", "Conflict", True)
+    world.patch(kinds.NODE_OVERLAY, "b", {"spec": {"weight": 2}})
+    await world.run(seconds=30)
+    assert world.cluster.get(kinds.NODE_OVERLAY, "a").status.is_true("Ready")
