@@ -5,10 +5,11 @@ import json
 import pytest
 
 from nodesmith.api import keys
+from nodesmith.api.buffer import CapacityBufferSpec
 from nodesmith.api.karpenter import NodePoolSpec
-from nodesmith.api.kinds import NODE_POOL
+from nodesmith.api.kinds import CAPACITY_BUFFER, NODE_POOL
 from nodesmith.sandbox.errors import KubectlError
-from tests.support.manifests import CLASS_REF, among, node_class, pool, typed
+from tests.support.manifests import CLASS_REF, among, buffer, node_class, overlay, pool, typed
 
 pytestmark = pytest.mark.control_plane(controllers=[])
 
@@ -32,6 +33,10 @@ def tainted(**fields):
 
 def with_ref(**fields):
     return pool(template={"nodeClassRef": CLASS_REF | fields})
+
+
+def buffer_of(**spec):
+    return buffer("b") | {"spec": spec}
 
 
 ACCEPTED = [
@@ -118,6 +123,46 @@ REFUSED = [
     (node_class(delay="500ms"), "nodeRegistrationDelay"),
 ]
 
+ACCEPTED_GATED = [
+    overlay("o"),
+    overlay("o", among(keys.NODE_POOL, "p"), among(keys.CAPACITY_TYPE, "spot"), price="0", weight=10000),
+    overlay("o", {"key": "size", "operator": "Lte", "values": ["8"]}, price="1.25"),
+    overlay("o", capacity={"example.com/fuse": 1, "hugepages-2Mi": "1Gi"}),
+    *(overlay("o", priceAdjustment=change) for change in ("+1", "-.5", "+250%", "+.5%", "-99.9%", "-100%")),
+    buffer("b", replicas=0),
+    buffer("b", limits={"cpu": 4, "memory": "1Gi"}),
+    buffer("b", replicas=1, provisioningStrategy="another"),  # left to the controller
+    buffer("b", deployment="web", percentage=250),
+    buffer("b", deployment="web"),  # left to the controller
+    buffer_of(),  # left to the controller
+]
+
+REFUSED_GATED = [
+    (overlay("o") | {"spec": {}}, "requirements: Required"),
+    (overlay("o", weight=0), "spec.weight"),
+    (overlay("o", weight=10001), "spec.weight"),
+    (overlay("o", price="1", priceAdjustment="+1"), "cannot both be set"),
+    *((overlay("o", price=price), "spec.price") for price in (1, "-1", ".5", "1.", "5%")),
+    *((overlay("o", priceAdjustment=change), "priceAdjustment") for change in ("1", "10%", "-101%", "-.5%", "-100.0%")),
+    (overlay("o", capacity={"pods": 10}), "only extended"),
+    (overlay("o", capacity={"example.com/fuse": "some"}), "spec.capacity"),
+    (overlay("o", among("size")), "In needs"),
+    (overlay("o", {"key": "size", "operator": "NotIn"}), "NotIn needs"),
+    (overlay("o", {"key": "size", "operator": "Gt", "values": ["-1"]}), "one whole number"),
+    (overlay("o", among("size", "a") | {"minValues": 1}), "unknown field"),
+    (overlay("o", among(keys.INITIALIZED, "true")), "domain is reserved"),
+    (overlay("o", among(keys.HOSTNAME, "h")), "hostname is reserved"),
+    (buffer("b"), "needs replicas or limits"),
+    (buffer("b", percentage=10), "needs replicas or limits"),
+    (buffer("b", replicas=-1), "spec.replicas"),
+    (buffer("b", limits={"cpu": "lots"}), "spec.limits.cpu"),
+    (buffer("b", deployment="web", percentage=-1), "spec.percentage"),
+    (buffer("b", deployment="web", podTemplateRef={"name": "b"}, replicas=1), "cannot both be set"),
+    (buffer("", replicas=1), "podTemplateRef.name"),
+    (buffer_of(scalableRef={"name": "web"}), "kind: Required"),
+    (buffer_of(scalableRef={"kind": "Deployment", "name": ""}), "scalableRef.name"),
+]
+
 REFUSED_EDITS = [
     (pool(), {"replicas": 1}, "added to or removed"),
     (pool(replicas=1), {"replicas": None}, "added to or removed"),
@@ -137,12 +182,12 @@ def edit(plane, created, spec):
     plane.kubectl("patch", created["kind"], created["metadata"]["name"], "--type=merge", "-p", patch)
 
 
-@pytest.mark.parametrize("manifest", ACCEPTED)
+@pytest.mark.parametrize("manifest", ACCEPTED + ACCEPTED_GATED)
 def test_accepted(control_plane, manifest):
     assert create(control_plane, manifest, "--dry-run=server")["spec"].keys() >= manifest["spec"].keys()
 
 
-@pytest.mark.parametrize(("manifest", "complaint"), REFUSED)
+@pytest.mark.parametrize(("manifest", "complaint"), REFUSED + REFUSED_GATED)
 def test_refused(control_plane, manifest, complaint):
     with pytest.raises(KubectlError, match=complaint):
         create(control_plane, manifest, "--dry-run=server")
@@ -165,6 +210,13 @@ def test_defaults_are_those_of_our_types(control_plane):
         "budgets": [{"nodes": "10%"}],
     }
     assert typed(NODE_POOL, created).spec == NodePoolSpec(template=typed(NODE_POOL, bare).spec.template)
+
+
+def test_a_buffer_is_namespaced_and_has_the_default_strategy(control_plane):
+    created = create(control_plane, buffer_of())
+    assert created["metadata"]["namespace"] == "default"
+    assert created["spec"] == {"provisioningStrategy": "buffer.x-k8s.io/active-capacity"}
+    assert typed(CAPACITY_BUFFER, created).spec == CapacityBufferSpec()
 
 
 def test_a_kwok_class_is_born_ready(control_plane):

@@ -26,6 +26,10 @@ NAMED = {"settings": {"clusterName": "shop"}}
 READING = {"get", "list", "watch"}
 
 
+def gated(*gates):
+    return NAMED["settings"] | {"featureGates": dict.fromkeys(gates, True)}
+
+
 @pytest.fixture
 def render(tmp_path):
     return lambda **values: rendered(NAMED | values, tmp_path, "scaling")
@@ -141,10 +145,14 @@ def test_monitoring_finds_the_pods(render):
 
 @pytest.mark.parametrize(("provider", "canary"), [("aws", False), ("aws", True), ("kwok", True)])
 def test_the_definitions_are_those_that_the_command_prints(render, provider, canary):
-    found = [
-        m["spec"] for m in render(provider=provider, canary=canary, crds="always") if "versions" in m.get("spec", ())
-    ]
+    manifests = render(provider=provider, canary=canary, crds="always", settings=gated("capacityBuffer"))
+    found = [m["spec"] for m in manifests if "versions" in m.get("spec", ())]
     assert found == [crd["spec"] for crd in crds.manifests(provider, canary=canary)]
+
+
+def test_the_buffer_s_definition_is_left_to_others_while_its_gate_is_off(render):
+    found = {m["spec"]["names"]["kind"] for m in render(crds="always") if "versions" in m.get("spec", ())}
+    assert found == {"NodePool", "NodeClaim", "EC2NodeClass", "NodeOverlay"}
 
 
 def test_the_server_takes_every_option_and_the_pod_is_restricted(render, control_plane):

@@ -1610,3 +1610,376 @@ spec:
       jsonPath: .spec.role
       type: string
       priority: 1
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nodeoverlays.karpenter.sh
+spec:
+  group: karpenter.sh
+  scope: Cluster
+  names:
+    kind: NodeOverlay
+    listKind: NodeOverlayList
+    singular: nodeoverlay
+    plural: nodeoverlays
+    categories:
+    - karpenter
+    shortNames:
+    - overlays
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A correction to the price or the resources of some instance types.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            type: object
+            description: What is corrected, and where.
+            properties:
+              requirements:
+                type: array
+                description: Tests that an offering, with its pool's labels, must all pass.
+                items:
+                  type: object
+                  description: One test of one label.
+                  properties:
+                    key:
+                      type: string
+                      description: The label to test.
+                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9]$
+                      maxLength: 316
+                      x-kubernetes-validations:
+                      - rule: self in ['karpenter.sh/capacity-type', 'karpenter.sh/nodepool'] || !self.matches('^[^/]*karpenter[.]sh(/|$)')
+                        message: the karpenter.sh domain is reserved, apart from karpenter.sh/capacity-type and karpenter.sh/nodepool
+                      - rule: self != 'kubernetes.io/hostname'
+                        message: kubernetes.io/hostname is reserved
+                    operator:
+                      type: string
+                      description: How the label is compared with the values.
+                      enum:
+                      - In
+                      - NotIn
+                      - Exists
+                      - DoesNotExist
+                      - Gt
+                      - Lt
+                      - Gte
+                      - Lte
+                    values:
+                      type: array
+                      description: A list for In and NotIn, or one whole number for a comparison.
+                      items:
+                        type: string
+                      x-kubernetes-list-type: atomic
+                  required:
+                  - key
+                  - operator
+                x-kubernetes-list-type: atomic
+                maxItems: 100
+                x-kubernetes-validations:
+                - rule: self.all(r, r.operator != 'In' || (has(r.values) && size(r.values) > 0))
+                  message: In needs at least one value
+                - rule: self.all(r, !(r.operator in ['Gt', 'Lt', 'Gte', 'Lte']) || (has(r.values) && size(r.values) == 1 &&
+                    int(r.values[0]) >= 0))
+                  message: Gt, Lt, Gte and Lte take exactly one whole number, 0 or more
+                - rule: self.all(r, r.operator != 'NotIn' || (has(r.values) && size(r.values) > 0))
+                  message: NotIn needs at least one value
+              price:
+                type: string
+                description: Dollars an hour, in place of the catalogue's price.
+                pattern: ^[0-9]+(\.[0-9]+)?$
+              priceAdjustment:
+                type: string
+                description: A signed amount or percentage that is added to the catalogue's price, such as +0.1 or -20%.
+                pattern: ^([+-][0-9]*\.?[0-9]+|\+[0-9]*\.?[0-9]+%|-([0-9]{1,2}(\.[0-9]+)?|100)%)$
+              capacity:
+                type: object
+                description: Extended resources that the nodes will have.
+                additionalProperties:
+                  anyOf:
+                  - type: integer
+                  - type: string
+                  x-kubernetes-int-or-string: true
+                  pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+))?$
+                x-kubernetes-map-type: granular
+                x-kubernetes-validations:
+                - rule: '!self.exists(k, k in [''cpu'', ''memory'', ''ephemeral-storage'', ''pods''])'
+                  message: only extended resources can be added
+              weight:
+                type: integer
+                description: Where overlays disagree, the heavier wins.
+                format: int32
+                minimum: 1
+                maximum: 10000
+            required:
+            - requirements
+            x-kubernetes-validations:
+            - rule: '!(has(self.price) && has(self.priceAdjustment))'
+              message: price and priceAdjustment cannot both be set
+          status:
+            type: object
+            description: What the controller has observed.
+            properties:
+              conditions:
+                type: array
+                description: Whether the overlay is in force, and if not, why.
+                items:
+                  type: object
+                  description: One finding.
+                  properties:
+                    type:
+                      type: string
+                      description: What the condition is about.
+                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9]$
+                      maxLength: 316
+                    status:
+                      type: string
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                    reason:
+                      type: string
+                      description: The cause, as one word for programs.
+                      maxLength: 1024
+                      pattern: ^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$
+                      minLength: 1
+                    message:
+                      type: string
+                      description: The cause, for people.
+                      maxLength: 32768
+                    lastTransitionTime:
+                      type: string
+                      description: When the status last changed.
+                      format: date-time
+                    observedGeneration:
+                      type: integer
+                      description: The generation that was judged.
+                      format: int64
+                      minimum: 0
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+        required:
+        - spec
+    additionalPrinterColumns:
+    - name: Ready
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+      type: string
+    - name: Age
+      jsonPath: .metadata.creationTimestamp
+      type: date
+    - name: Weight
+      jsonPath: .spec.weight
+      type: integer
+      priority: 1
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: capacitybuffers.autoscaling.x-k8s.io
+spec:
+  group: autoscaling.x-k8s.io
+  scope: Namespaced
+  names:
+    kind: CapacityBuffer
+    listKind: CapacityBufferList
+    singular: capacitybuffer
+    plural: capacitybuffers
+    categories:
+    - autoscaling
+    shortNames:
+    - cb
+  versions:
+  - name: v1beta1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Room that is kept free for pods that do not exist yet.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            type: object
+            description: The shape of one place, and their number.
+            properties:
+              provisioningStrategy:
+                type: string
+                description: How the room is kept.
+                default: buffer.x-k8s.io/active-capacity
+              podTemplateRef:
+                type: object
+                description: A PodTemplate in this namespace. One place holds one such pod.
+                properties:
+                  name:
+                    type: string
+                    description: Its name.
+                    minLength: 1
+                required:
+                - name
+              scalableRef:
+                type: object
+                description: A workload in this namespace. One place holds one of its pods.
+                properties:
+                  apiGroup:
+                    type: string
+                    description: Its API group, such as apps.
+                  kind:
+                    type: string
+                    description: Its kind.
+                    minLength: 1
+                  name:
+                    type: string
+                    description: Its name.
+                    minLength: 1
+                required:
+                - kind
+                - name
+              replicas:
+                type: integer
+                description: How many places to keep.
+                format: int32
+                minimum: 0
+              percentage:
+                type: integer
+                description: The places as a share of the workload's replicas.
+                format: int32
+                minimum: 0
+              limits:
+                type: object
+                description: The most that all the places may request together.
+                additionalProperties:
+                  anyOf:
+                  - type: integer
+                  - type: string
+                  x-kubernetes-int-or-string: true
+                  pattern: ^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+))?$
+                x-kubernetes-map-type: granular
+            x-kubernetes-validations:
+            - rule: '!has(self.podTemplateRef) || !has(self.scalableRef)'
+              message: podTemplateRef and scalableRef cannot both be set
+            - rule: has(self.replicas) || has(self.limits) || !has(self.podTemplateRef)
+              message: podTemplateRef needs replicas or limits
+          status:
+            type: object
+            description: What the controller has observed.
+            properties:
+              conditions:
+                type: array
+                description: Whether the buffer is usable, and whether its room is there.
+                items:
+                  type: object
+                  description: One finding.
+                  properties:
+                    type:
+                      type: string
+                      description: What the condition is about.
+                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9]$
+                      maxLength: 316
+                    status:
+                      type: string
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                    reason:
+                      type: string
+                      description: The cause, as one word for programs.
+                      maxLength: 1024
+                      pattern: ^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$
+                      minLength: 1
+                    message:
+                      type: string
+                      description: The cause, for people.
+                      maxLength: 32768
+                    lastTransitionTime:
+                      type: string
+                      description: When the status last changed.
+                      format: date-time
+                    observedGeneration:
+                      type: integer
+                      description: The generation that was judged.
+                      format: int64
+                      minimum: 0
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              replicas:
+                type: integer
+                description: How many places the spec comes to.
+                format: int32
+              podTemplateRef:
+                type: object
+                description: The PodTemplate that was read.
+                properties:
+                  name:
+                    type: string
+                    description: Its name.
+                    minLength: 1
+                required:
+                - name
+              podTemplateGeneration:
+                type: integer
+                description: Its generation when last read.
+                format: int64
+              provisioningStrategy:
+                type: string
+                description: The strategy that was read.
+        required:
+        - spec
+    additionalPrinterColumns:
+    - name: Strategy
+      jsonPath: .spec.provisioningStrategy
+      type: string
+    - name: PodTemplate
+      jsonPath: .status.podTemplateRef.name
+      type: string
+    - name: Replicas
+      jsonPath: .status.replicas
+      type: integer
+    - name: ConditionsType
+      jsonPath: .status.conditions[*].type
+      type: string
+    - name: ConditionsStatus
+      jsonPath: .status.conditions[*].status
+      type: string
+    - name: ConditionsReason
+      jsonPath: .status.conditions[*].reason
+      type: string
+    - name: Age
+      jsonPath: .metadata.creationTimestamp
+      type: date

@@ -50,6 +50,13 @@
 {{- $image.repository }}:{{ $image.tag | default .Chart.AppVersion }}{{ with $image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
+{{/* Takes the root and a feature gate's name, and is empty unless that gate is on. Its first letter may be a capital. */}}
+{{- define "nodesmith.gate" -}}
+{{- range $gate, $on := (first .).Values.settings.featureGates }}
+{{- if and $on (eq (title $gate) (title (last $))) }}on{{ end }}
+{{- end }}
+{{- end }}
+
 {{/* The controller's variables, as a map. */}}
 {{- define "nodesmith.variables" -}}
 {{- $settings := .Values.settings }}

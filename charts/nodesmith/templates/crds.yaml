@@ -3,7 +3,11 @@ files/crds.yaml is the output of `nodesmith crds`. It is not in crds/, because H
 definitions that exist. Without a cluster to look at, as in `helm template`, none is known to be missing.
 */}}
 {{- $class := eq .Values.provider "aws" | ternary "EC2NodeClass" "KWOKNodeClass" }}
-{{- $kinds := .Values.canary | ternary (list $class) (list "NodePool" "NodeClaim" $class) }}
+{{- $kinds := .Values.canary | ternary (list $class) (list "NodePool" "NodeClaim" $class "NodeOverlay") }}
+{{- /* cluster-autoscaler defines this kind too, so it is claimed only where it is wanted. */}}
+{{- if and (include "nodesmith.gate" (list . "capacityBuffer")) (not .Values.canary) }}
+{{- $kinds = append $kinds "CapacityBuffer" }}
+{{- end }}
 {{- $looking := and (eq .Values.crds "ifMissing") (not .Values.dryRun) (lookup "v1" "Namespace" "" "kube-system") }}
 {{- $ours := dict "meta.helm.sh/release-name" .Release.Name "meta.helm.sh/release-namespace" .Release.Namespace }}
 {{- range .Files.Get "files/crds.yaml" | splitList "\n---\n" }}

@@ -3,6 +3,7 @@
 from nodesmith.api import kinds
 from nodesmith.api.crds.definitions import kwok_node_class, node_claim, node_pool
 from nodesmith.api.crds.ec2_class import ec2_node_class
+from nodesmith.api.crds.gated import capacity_buffer, node_overlay
 from nodesmith.api.meta import Json
 
 
@@ -13,4 +14,4 @@ def manifests(provider: str | None = None, *, canary: bool = False) -> list[Json
         "aws": ec2_node_class(kinds.CANARY_EC2_NODE_CLASS if canary else kinds.EC2_NODE_CLASS),
     }
     chosen = [definition for name, definition in classes.items() if provider in (None, name)]
-    return chosen if canary else [node_pool(), node_claim(), *chosen]
+    return chosen if canary else [node_pool(), node_claim(), *chosen, node_overlay(), capacity_buffer()]

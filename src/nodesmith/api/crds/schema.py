@@ -98,16 +98,21 @@ def condition_path(type_: str) -> str:
 
 
 def definition(
-    kind: Kind[Object], root: Json, columns: Sequence[Json] = (), short_names: Sequence[str] = (), **subresources: Json
+    kind: Kind[Object],
+    root: Json,
+    columns: Sequence[Json] = (),
+    short_names: Sequence[str] = (),
+    category: str = "karpenter",
+    **subresources: Json,
 ) -> Json:
-    """The CRD of a kind outside namespaces, with one version and a status subresource."""
+    """The CRD of a kind with one version and a status subresource."""
     envelope = {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
     names = {
         "kind": kind.name,
         "listKind": f"{kind.name}List",
         "singular": kind.name.lower(),
         "plural": kind.plural,
-        "categories": ["karpenter"],
+        "categories": [category],
     }
     if kind.group == CANARY_GROUP:  # kubectl could not tell these short names from those of Karpenter's class
         short_names = ()
@@ -124,7 +129,7 @@ def definition(
         "metadata": {"name": f"{kind.plural}.{kind.group}"},
         "spec": {
             "group": kind.group,
-            "scope": "Cluster",
+            "scope": "Namespaced" if kind.namespaced else "Cluster",
             "names": names | ({"shortNames": list(short_names)} if short_names else {}),
             "versions": [version | ({"additionalPrinterColumns": list(columns)} if columns else {})],
         },

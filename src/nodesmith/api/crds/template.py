@@ -1,4 +1,4 @@
-"""The schema of what a pool's template and a claim have in common."""
+"""The schema of what a pool's template and a claim have in common. Overlays share the requirements."""
 
 from nodesmith.api import keys
 from nodesmith.api.crds.schema import array, choice, duration, integer, label_key, record, ruled, text, timestamp
@@ -15,7 +15,7 @@ def claim_spec(description: str, own_keys: tuple[str, ...], **more_fields: Json)
     """`own_keys` are the keys under karpenter.sh that its requirements may name."""
     fields = {
         "nodeClassRef": _class_ref(),
-        "requirements": _requirements(own_keys),
+        "requirements": _node_requirements(own_keys),
         "taints": _taints("Taints that the node keeps."),
         "startupTaints": _taints("Taints that an agent on the node removes. Pods need not tolerate them."),
         "expireAfter": duration("The age at which the node is removed, or Never.", never=True, default="720h"),
@@ -46,29 +46,35 @@ def _class_ref() -> Json:
     return record("The node class, which holds the provider's settings.", fields, list(fields))
 
 
-def _requirements(own_keys: tuple[str, ...]) -> Json:
+def requirements(description: str, own_keys: tuple[str, ...], **more_fields: Json) -> Json:
     fields = {
         "key": ruled(label_key("The label to test."), reserved_key_rules("self", own_keys)),
         "operator": choice("How the label is compared with the values.", OPERATORS),
         "values": array("A list for In and NotIn, or one whole number for a comparison.", {"type": "string"}),
-        "minValues": integer(
-            "How many different values of the label a launch must be able to choose from.",
-            minimum=1,
-            maximum=MOST_MIN_VALUES,
-        ),
     }
-    requirement = record("One test of one label.", fields, ["key", "operator"])
+    requirement = record("One test of one label.", fields | more_fields, ["key", "operator"])
     rules = {
         "In needs at least one value": "self.all(r, r.operator != 'In' || (has(r.values) && size(r.values) > 0))",
         "Gt, Lt, Gte and Lte take exactly one whole number, 0 or more": (
             f"self.all(r, !(r.operator in {list(COMPARISONS)})"
             " || (has(r.values) && size(r.values) == 1 && int(r.values[0]) >= 0))"
         ),
+    }
+    return ruled(array(description, requirement, maxItems=100), rules)
+
+
+def _node_requirements(own_keys: tuple[str, ...]) -> Json:
+    min_values = integer(
+        "How many different values of the label a launch must be able to choose from.",
+        minimum=1,
+        maximum=MOST_MIN_VALUES,
+    )
+    rules = {
         "In must list at least as many values as its minValues": (
             "self.all(r, r.operator != 'In' || !has(r.minValues) || (has(r.values) && r.minValues <= size(r.values)))"
         ),
     }
-    return ruled(array("Tests that the node's labels must all pass.", requirement, maxItems=100), rules)
+    return ruled(requirements("Tests that the node's labels must all pass.", own_keys, minValues=min_values), rules)
 
 
 def _taints(description: str) -> Json:
