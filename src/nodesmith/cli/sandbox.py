@@ -19,6 +19,9 @@ def sandbox(
     timeout: Annotated[
         str | None, typer.Option(metavar="DURATION", help="How long --until-running waits.", show_default="5m")
     ] = None,
+    keep_startup_taints: Annotated[
+        bool, typer.Option("--keep-startup-taints", help="Do not lift the pools' startup taints: you play their agent.")
+    ] = False,
 ) -> None:
     """Try pools and workloads on a real Kubernetes control plane on this machine. Nothing is bought.
 
@@ -29,4 +32,4 @@ def sandbox(
     """
     from nodesmith.cli.sandbox_session import run_sandbox
 
-    raise typer.Exit(run_sandbox(files or [], catalogue, until_running, timeout))
+    raise typer.Exit(run_sandbox(files or [], catalogue, until_running, timeout, keep_startup_taints))

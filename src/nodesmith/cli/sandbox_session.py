@@ -29,7 +29,13 @@ DEFAULT_TIMEOUT = "5m"
 CALM_SURVEYS = 3  # a DaemonSet's pod for the newest node, or a StatefulSet's next one, comes a moment late
 
 
-def run_sandbox(paths: Sequence[str], catalogue: Path | None, until_running: bool, timeout: str | None) -> int:
+def run_sandbox(
+    paths: Sequence[str],
+    catalogue: Path | None,
+    until_running: bool,
+    timeout: str | None,
+    keep_startup_taints: bool = False,
+) -> int:
     """Returns the exit status. Raises InputError."""
     if timeout is not None and not until_running:
         raise InputError("--timeout needs --until-running")
@@ -45,7 +51,7 @@ def run_sandbox(paths: Sequence[str], catalogue: Path | None, until_running: boo
         _say("Starting etcd, kube-apiserver, kube-scheduler and kube-controller-manager")
         with plane:
             _apply(plane, manifests, until_running)
-            return _run(plane, catalogue, seconds)
+            return _run(plane, catalogue, seconds, keep_startup_taints)
     except SandboxError as error:
         _say(*f"nodesmith: {error}".splitlines())
         return 1
@@ -78,7 +84,7 @@ def _apply(plane: ControlPlane, manifests: Sequence[Manifest], all_or_nothing: b
     _say(f"Applied {len(manifests) - len(rejections)} of {len(manifests)} objects{rest}")
 
 
-def _run(plane: ControlPlane, catalogue: Path | None, seconds: float | None) -> int:
+def _run(plane: ControlPlane, catalogue: Path | None, seconds: float | None, keep_startup_taints: bool) -> int:
     # Outside the sandbox's own folder, so that it can still be read afterwards.
     with tempfile.NamedTemporaryFile(prefix="nodesmith-controller-", suffix=".log", delete=False) as file:
         log_file = Path(file.name)
@@ -88,7 +94,8 @@ def _run(plane: ControlPlane, catalogue: Path | None, seconds: float | None) -> 
     _say("Ctrl-C stops the sandbox and discards the cluster")
     with live_view(Console()) as show:
         goal = _Goal(show, seconds)
-        stopped_by = asyncio.run(_until_signal(tend(plane, log_file, goal.finished)))
+        work = tend(plane, log_file, goal.finished, keep_startup_taints=keep_startup_taints)
+        stopped_by = asyncio.run(_until_signal(work))
     if stopped_by:
         return 128 + stopped_by
     if goal.unmet:

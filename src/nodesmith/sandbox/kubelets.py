@@ -8,7 +8,7 @@ import msgspec
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.duration import format_time
+from nodesmith.api.duration import format_time, parse_duration
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Condition, Json, Object
 from nodesmith.api.nodes import Node
@@ -20,13 +20,19 @@ from nodesmith.sandbox.chores import Chores
 
 STARTUP_TAINT_SECONDS = 2.0
 JOB_SECONDS = 5.0
+# Pods that were written for kwok's stages behave as they do there.
+STOP_DELAY = "pod-delete.stage.kwok.x-k8s.io/delay"
+STAGE, UNHEALTHY = "kwok.x-k8s.io/stage", "unhealthy"
 
 
 class Kubelets:
     WATCHED = (kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
 
-    def __init__(self, api: KubeApi, store: Store, log: FilteringBoundLogger) -> None:
-        self._api, self._store = api, store
+    def __init__(
+        self, api: KubeApi, store: Store, log: FilteringBoundLogger, *, keep_startup_taints: bool = False
+    ) -> None:
+        self._api, self._store, self._log = api, store, log
+        self._keep_startup_taints = keep_startup_taints
         self._nodes = Chores(store, kinds.NODE, self._tend_node, log)
         self._pods = Chores(store, kinds.POD, self._tend_pod, log)
         store.subscribe(kinds.NODE, self._node_changed)
@@ -61,7 +67,7 @@ class Kubelets:
 
     def _startup_taints_due(self, node: Node, ready: Condition) -> Sequence[Taint]:
         claim = self._store.claim_of(node)
-        if claim is None or not claim.spec.startup_taints or node.initialized:
+        if self._keep_startup_taints or claim is None or not claim.spec.startup_taints or node.initialized:
             return ()
         if (left := _seconds_left(ready.last_transition_time, STARTUP_TAINT_SECONDS)) > 0:
             self._nodes.add_after(node.key, left)
@@ -75,22 +81,34 @@ class Kubelets:
         if pod.deleting:
             await self._stop(pod)
         elif pod.status.phase == "Pending":
-            await self._report(pod, "Running")
-        elif not pod.finished and pod.controller and pod.controller.kind == "Job":
+            await self._report(pod, "Unknown" if pod.metadata.labels.get(STAGE) == UNHEALTHY else "Running")
+        elif pod.status.phase == "Running" and pod.controller and pod.controller.kind == "Job":
             if (left := _seconds_left(pod.status.start_time, JOB_SECONDS)) > 0:
                 self._pods.add_after(pod.key, left)
             else:
                 await self._report(pod, "Succeeded")
 
     async def _stop(self, pod: Pod) -> None:
-        if pod.metadata.finalizers and not pod.finished:  # a Job may wait for its pod's last phase
+        if (left := self._seconds_to_stop(pod)) > 0:
+            self._pods.add_after(pod.key, left)
+        elif pod.metadata.finalizers and not pod.finished:  # a Job may wait for its pod's last phase
             await self._report(pod, "Failed")
         elif pod.metadata.deletion_grace_period_seconds:
             await self._api.delete(kinds.POD, pod.key, uid=pod.metadata.uid, grace_seconds=0)
 
+    def _seconds_to_stop(self, pod: Pod) -> float:
+        """What is left of its delay, which the end of its grace period cuts short."""
+        try:
+            delay = parse_duration(pod.metadata.annotations.get(STOP_DELAY, "0")).total_seconds()
+        except ValueError as error:
+            self._log.warning("ignoring an annotation", pod=pod.key, annotation=STOP_DELAY, error=str(error))
+            return 0
+        grace = pod.metadata.deletion_grace_period_seconds or 0
+        return _seconds_left(pod.metadata.deletion_timestamp, min(0, delay - grace))
+
     async def _report(self, pod: Pod, phase: str) -> None:
         runs = phase == "Running"
-        exit_code = {"Running": None, "Succeeded": 0, "Failed": 143}[phase]
+        exit_code = {"Succeeded": 0, "Failed": 143}.get(phase)
         status = {
             "phase": phase,
             "startTime": format_time(pod.status.start_time or datetime.now(UTC)),

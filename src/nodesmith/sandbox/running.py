@@ -40,7 +40,9 @@ def start_controller(plane: ControlPlane, log_file: Path, catalogue: Path | None
     plane.processes.start("the controller", argv, env, log_file)
 
 
-async def tend(plane: ControlPlane, log_file: Path, finished: Callable[[Survey], bool]) -> None:
+async def tend(
+    plane: ControlPlane, log_file: Path, finished: Callable[[Survey], bool], *, keep_startup_taints: bool = False
+) -> None:
     """Plays the kubelets and storage drivers, and hands over surveys until `finished` returns true.
 
     Raises SandboxError if one of the control plane's processes ends.
@@ -53,7 +55,7 @@ async def tend(plane: ControlPlane, log_file: Path, finished: Callable[[Survey],
             watched = (*Kubelets.WATCHED, *Provisioner.WATCHED, EVENTS)
             jobs = [
                 *(keep_current(api, store, kind, log) for kind in watched),
-                Kubelets(api, store, log).run(),
+                Kubelets(api, store, log, keep_startup_taints=keep_startup_taints).run(),
                 Provisioner(api, store, log).run(),
                 _survey_until(plane, api, store, log, finished),
             ]
