@@ -1,6 +1,7 @@
 """What users feed a simulation: manifests with gaps, dumps, and mistakes."""
 
 import asyncio
+import json
 from datetime import UTC, datetime
 from random import Random
 
@@ -11,6 +12,8 @@ from nodesmith.files.errors import InputError
 from nodesmith.providers.aws.catalogue import ec2_types
 from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.documents import merged
+from nodesmith.sim.intake.setup import read_setup
+from nodesmith.sim.intake.shapes import SHAPE_ONLY
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.run import simulate
 from nodesmith.sim.simulation import Simulation
@@ -194,3 +197,34 @@ def test_a_malformed_object_is_named_with_its_line_and_field(tmp_path, text, mes
     with pytest.raises(InputError) as caught:
         simulate([path])
     assert str(caught.value).startswith(f"{path}:{message}")
+
+
+@pytest.mark.parametrize(
+    ("manifest", "words"),
+    [
+        (m.overlay("o", priceAdjustment="20%"), "NodeOverlay o: spec.priceAdjustment: '20%' is not a signed amount"),
+        (m.overlay("o", capacity={"example.com/fuse": "many"}), "'many' is not a quantity"),
+        (m.overlay("o", price=0.25), "NodeOverlay o: spec.price"),
+        (m.buffer("b", limits={"cpu": "lots"}), "CapacityBuffer b: spec.limits.cpu"),
+        (m.buffer("b", replicas=-1), "spec.replicas: it must not be negative"),
+        (m.stored_template("t", "1 core"), "template.spec.containers[0].resources.requests.cpu"),
+        (m.pod("t") | {"kind": "PodTemplate"}, "template: it has no spec.containers"),
+    ],
+)
+def test_a_mistake_in_a_gated_kind_is_placed_in_its_file(tmp_path, manifest, words):
+    (path := tmp_path / "input.json").write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match=r"input\.json") as caught:
+        read_setup([path], None, print)
+    assert words in str(caught.value)
+
+
+def test_gated_kinds_are_read_and_a_workload_that_is_only_a_shape_is_not_run(tmp_path):
+    shape = merged(m.deployment("web", 10, "2"), {"metadata": {"annotations": {SHAPE_ONLY: "true"}}})
+    given = [m.node_class(), m.pool(), m.overlay("o", price="1"), shape, m.buffer("b", deployment="web", percentage=30)]
+    (path := tmp_path / "input.json").write_text("\n".join(map(json.dumps, given)))
+    warnings = []
+    views = {item.kind.name: item.view for item in read_setup([path], None, warnings.append).items}
+    assert (warnings, {"Deployment", "NodeOverlay"} & set(views)) == ([], {"NodeOverlay"})
+    spec, template = views["CapacityBuffer"].spec, views["PodTemplate"]
+    assert (spec.replicas, spec.scalable_ref, spec.pod_template_ref.name) == (3, None, template.name)
+    assert template.template.spec.containers[0].resources.requests["cpu"] == "2"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
+from nodesmith.api.buffer import CapacityBuffer, StoredTemplate
 from nodesmith.api.duration import parse_duration
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim
 from nodesmith.api.meta import Object
@@ -52,6 +53,13 @@ def _amounts(view: Object) -> Iterator[Check]:
     elif isinstance(view, PodDisruptionBudget):
         yield ("spec", "minAvailable"), _count_or_share, view.spec.min_available
         yield ("spec", "maxUnavailable"), _count_or_share, view.spec.max_unavailable
+    elif isinstance(view, CapacityBuffer):
+        yield ("spec", "replicas"), _not_negative, view.spec.replicas or 0
+        yield ("spec", "percentage"), _not_negative, view.spec.percentage or 0
+        yield from _quantities(view.spec.limits, "spec", "limits")
+    elif isinstance(view, StoredTemplate):
+        yield ("template",), _has_containers, view.template.spec
+        yield from _of_pod_spec(view.template.spec, "template", "spec")
     elif (spec := getattr(view, "spec", None)) and isinstance(getattr(spec, "template", None), PodTemplate):
         yield from _of_pod_spec(spec.template.spec, "spec", "template", "spec")
         for name in ("replicas", "parallelism", "completions"):
@@ -96,6 +104,11 @@ def _quantities(amounts: Mapping[str, Quantity] | None, *path: Step) -> Iterator
 
 def _quantity(amount: Quantity) -> None:
     _not_negative(parse_quantity(str(amount), "cpu"))  # in thousandths, or -500m would round up to 0
+
+
+def _has_containers(spec: PodSpec) -> None:
+    if not spec.containers:
+        raise ValueError("it has no spec.containers; write the pod under template, at the top level of the object")
 
 
 def _not_negative(count: int) -> None:

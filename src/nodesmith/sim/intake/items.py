@@ -10,6 +10,7 @@ from nodesmith.api import kinds
 from nodesmith.api.karpenter import READY, NodeClaim, NodeClass, NodeClassRef, NodePool
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
+from nodesmith.api.overlay import NodeOverlay, overlay_problems
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import Fault, fault, fault_from
 from nodesmith.files.manifests import Manifest
@@ -108,6 +109,7 @@ def select(
                 item = _item(manifest, kind)
                 check_amounts(item.manifest, item.view)
                 _check_pool(item, warn, strict=reject is None)
+                _check_overlay(item)
                 items.append(_served(item, class_kind, warn))
             elif (group in _CONSEQUENTIAL and manifest.kind != "ControllerRevision") or manifest.kind in _WITH_OWN_PODS:
                 skipped.append(manifest.kind)
@@ -175,6 +177,13 @@ def _check_pool(item: Item, warn: Warn, *, strict: bool) -> None:
         if strict and not item.view.metadata.uid:  # with a UID, a cluster did hold it
             raise fault_from(item.manifest, problems[0])
         warn(f"{fault_from(item.manifest, problems[0])}; it launches nothing")
+
+
+def _check_overlay(item: Item) -> None:
+    """One that a cluster did hold is kept, and the model says why it is not applied."""
+    overlay = item.view
+    if isinstance(overlay, NodeOverlay) and not overlay.metadata.uid and (problems := overlay_problems(overlay)):
+        raise fault_from(item.manifest, problems[0])
 
 
 def _served(item: Item, class_kind: Kind[NodeClass], warn: Warn) -> Item:

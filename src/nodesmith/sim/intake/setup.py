@@ -16,6 +16,7 @@ from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.intake.assumptions import assumed_items
 from nodesmith.sim.intake.dumps import claim_bare_nodes, completed, dump_time, read_time
 from nodesmith.sim.intake.items import CLASS_KINDS, Item, Warn, apply_items, class_kind_of, of_kind, select
+from nodesmith.sim.intake.shapes import with_shapes_as_templates
 from nodesmith.sim.intake.snapshots import without_header
 from nodesmith.sim.intake.stock import Stock, choose_stock
 from nodesmith.sim.intake.v1beta1 import upgraded
@@ -50,7 +51,7 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
     entries = [entry for entry in scenario.entries if isinstance(entry.action, schema.Apply)] if scenario else []
     class_kind = class_kind_of([*manifests, *(manifest for entry in entries for manifest in entry.manifests)])
     laid_out = list(named_nodes(scenario)) if scenario else []
-    items = select(manifests, class_kind, warn)
+    items = list(with_shapes_as_templates(select(manifests, class_kind, warn)))
     start = _start(scenario, header.taken_at if header else dump_time(items))
     items = completed(items, [name for name, _, _ in laid_out], warn)
     applied = {entry: select(upgraded(entry.manifests, warn), class_kind, warn) for entry in entries}

@@ -28,6 +28,7 @@ class _Offering(Record, frozen=True):
     available: bool = True
     labels: dict[str, str] = field(default_factory=dict)
     guessed: bool = False
+    reservation_size: Annotated[int, Meta(ge=0)] | None = None
 
 
 class _Type(Record, frozen=True):
@@ -96,7 +97,7 @@ def _read(manifest: Manifest) -> Header:
 
 def _stored(types: Sequence[InstanceType]) -> tuple[_Type, ...]:
     def offering(o: Offering) -> _Offering:
-        return _Offering(o.zone, o.capacity_type, o.price, o.available, dict(o.labels), o.guessed)
+        return _Offering(o.zone, o.capacity_type, o.price, o.available, dict(o.labels), o.guessed, o.reservation_size)
 
     return tuple(
         _Type(t.name, dict(t.labels), t.capacity, t.allocatable, tuple(map(offering, t.offerings))) for t in types
@@ -105,7 +106,9 @@ def _stored(types: Sequence[InstanceType]) -> tuple[_Type, ...]:
 
 def _in_memory(types: Sequence[_Type]) -> Sequence[InstanceType]:
     def offering(o: _Offering) -> Offering:
-        return Offering(o.zone, o.capacity_type, o.price, o.available, o.labels, o.guessed)
+        return Offering(
+            o.zone, o.capacity_type, o.price, o.available, o.labels, o.guessed, reservation_size=o.reservation_size
+        )
 
     return tuple(
         InstanceType(t.name, t.labels, t.capacity, t.allocatable, tuple(map(offering, t.offerings))) for t in types

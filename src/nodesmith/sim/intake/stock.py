@@ -1,7 +1,7 @@
 """Choosing the catalogue that suits an input."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -55,8 +55,11 @@ def choose_stock(items: Sequence[Item], zones: Sequence[str], given: Stock | str
         )
     else:
         stock = bundled_ec2(items, zones, warn)
-    if unsold := _unsold(stock, items):
+    if unsold := unsold_labels(stock, _wishes(items)):
         warn(f"the catalogue lacks these labels, so they narrow no choice of instance type: {some(unsold)}")
+    for _, overlay in of_kind(items, kinds.NODE_OVERLAY):
+        if lacking := some(unsold_labels(stock, overlay.spec.requirements)):
+            warn(f"NodeOverlay {overlay.name} asks about labels that no type in the catalogue has: {lacking}")
     holders: dict[str | None, list[Item]] = {}
     for item, name in _by_class(items):
         holders.setdefault(name if name in stock.by_class else None, []).append(item)
@@ -66,8 +69,8 @@ def choose_stock(items: Sequence[Item], zones: Sequence[str], given: Stock | str
     )
 
 
-def _unsold(stock: Stock, items: Sequence[Item]) -> tuple[str, ...]:
-    asked = {r.key for r in _wishes(items) if r.key.startswith(_PROVIDERS_LABELS)} - {CLASS_KEY}
+def unsold_labels(stock: Stock, requirements: Iterable[Requirement]) -> tuple[str, ...]:
+    asked = {r.key for r in requirements if r.key.startswith(_PROVIDERS_LABELS)} - {CLASS_KEY}
     for types in (stock.types, *stock.by_class.values()) if asked else ():
         asked.difference_update(*(t.labels for t in types), *(o.labels for t in types for o in t.offerings))
     return tuple(sorted(asked))
@@ -88,7 +91,8 @@ def _wishes(items: Sequence[Item]) -> Iterator[Requirement]:
     for _, pool in of_kind(items, kinds.NODE_POOL):
         yield from canonical(pool.spec.template.spec.requirements)
     selectors = [volume.spec.node_affinity.required for _, volume in of_kind(items, kinds.VOLUME)]
-    for _, spec in pod_specs(items):
+    stored = (stored.template.spec for _, stored in of_kind(items, kinds.POD_TEMPLATE))
+    for spec in (*(spec for _, spec in pod_specs(items)), *stored):
         yield from canonical(Requirement(key, "In", (value,)) for key, value in spec.node_selector.items())
         selectors.append(spec.affinity.node_affinity.required)
     for selector in filter(None, selectors):

@@ -1,0 +1,43 @@
+"""Workloads that are in the input only to give a CapacityBuffer its shape. They make no pods."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.buffer import Scalable, ScalableSpec
+from nodesmith.api.meta import Object
+from nodesmith.cluster.buffers import Wish, source_of, wish_of
+from nodesmith.sim.intake.items import Item, of_kind
+from nodesmith.sim.kinds import Deployment, ReplicaSet, StatefulSet
+
+SHAPE_ONLY = f"{keys.OWN_PREFIX}shape-only"
+
+
+def is_shape_only(workload: Object) -> bool:
+    return SHAPE_ONLY in workload.metadata.annotations
+
+
+def as_scalable(workload: Object) -> Scalable:
+    assert isinstance(workload, Deployment | StatefulSet | ReplicaSet)
+    return Scalable(workload.metadata, ScalableSpec(workload.spec.replicas, workload.spec.template))
+
+
+def with_shapes_as_templates(items: Sequence[Item]) -> Iterator[Item]:
+    """A simulated controller would roll such a workload out, so its buffers get a PodTemplate and a fixed size."""
+    scalable = ((item, kinds.SCALABLE.get(item.kind.name)) for item in items)
+    shapes = {(kind, item.key): as_scalable(item.view) for item, kind in scalable if kind and is_shape_only(item.view)}
+    rewritten = {}
+    for item, buffer in of_kind(items, kinds.CAPACITY_BUFFER):
+        placed = replace(buffer, metadata=replace(buffer.metadata, namespace=item.key.partition("/")[0]))
+        source = source_of(placed)
+        if source in shapes and isinstance(wish := wish_of(placed, lambda *place: shapes.get(place)), Wish):
+            meta = {"name": f"{buffer.name}-shape", "namespace": placed.metadata.namespace}
+            template = msgspec.to_builtins(shapes[source].spec.template)
+            yield item.derived(kinds.POD_TEMPLATE, {"metadata": meta, "template": template})
+            spec = {"scalableRef": None, "percentage": None, "podTemplateRef": {"name": meta["name"]}}
+            rewritten[id(item)] = item.edited({"spec": spec | {"replicas": wish.places}})
+    for item in items:
+        if not (item.kind.name in kinds.SCALABLE and is_shape_only(item.view)):
+            yield rewritten.get(id(item), item)
