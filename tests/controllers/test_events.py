@@ -98,3 +98,13 @@ def test_a_return_to_an_earlier_message_ends_up_as_the_last_word():
 
     last = max(written(script), key=lambda event: event["lastTimestamp"])
     assert (last["message"], last["count"]) == ("here", 2)
+
+
+def test_what_was_said_over_an_hour_ago_is_forgotten():
+    async def script(events, _):
+        events.warning(NODE, NODE_A, "FailedDraining", "held")
+        await asyncio.sleep(3700)
+        events.warning(NODE, NODE_A, "FailedDraining", "held by another")
+        events.warning(NODE, NODE_A, "FailedDraining", "held")
+
+    assert [event["count"] for event in written(script)] == [1, 1, 1]

@@ -3,15 +3,20 @@
 from collections import Counter
 from dataclasses import replace
 from datetime import timedelta
+from random import Random
 
 import pytest
 
 from nodesmith.api import keys
+from nodesmith.planning.backlog import backlogs_of
+from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.planning.disruption import quotes
+from nodesmith.planning.disruption.floors import Floors
 from nodesmith.planning.disruption.islands import islands
 from nodesmith.planning.disruption.memory import Memory
 from nodesmith.planning.disruption.survey import survey
 from nodesmith.planning.policy import Policy
+from nodesmith.planning.provisioning import plan_provisioning
 from tests.support import manifests as m
 from tests.support import model
 
@@ -110,3 +115,32 @@ def test_pods_that_keep_arriving_postpone_no_island_for_ever():
     cluster.now += timedelta(minutes=2)
     moves = survey(cluster, Policy(), memory=memory).moves
     assert {node.pool_name for move in moves for node in move.sources} == {"team-0", "team-1"}
+
+
+@pytest.mark.parametrize(("others", "goes"), [(2, True), (12, False)])
+def test_a_repacked_node_goes_only_for_a_fiftieth_of_the_bill(others, goes):
+    big = [calm_node(f"big{n}", "s16", model.replicas(f"app{n}", 15, "1")) for n in range(others)]
+    small = calm_node("small", "s2", model.replicas("web", 1, "500m"))
+    small[0]["metadata"].setdefault("annotations", {})[keys.REPACKED] = '{"version":1,"pods":1}'
+    found = survey(model.build(m.pool("default", m.among(keys.INSTANCE_TYPE, "s2", "s16")), big, small), Policy())
+    codes = [why.code for node, reasons in found.reasons.items() for why in reasons if node.name == "small"]
+    assert codes == ([] if goes else ["Repacked"])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_purchase_that_beats_a_price_costs_less_than_its_floor(seed):
+    random = Random(seed)
+    sizes = [(cpu, cpu * gib) for cpu in (1, 2, 4, 8, 16) for gib in (2, 8)]
+    types = [m.instance_type(f"t{c}-{g}", c, g, (c + g / 8) * random.uniform(0.7, 1.3)) for c, g in sizes]
+    apps = [
+        model.replicas(
+            f"app{n}", random.randint(1, 3), f"{random.randint(1, 40)}00m", memory=f"{random.randint(1, 9)}Gi"
+        )
+        for n in range(random.randint(1, 4))
+    ]
+    cluster = model.build(m.pool(), [model.pending(pod) for pods in apps for pod in pods], types=types)
+    launches = plan_provisioning(cluster, Policy()).launches
+    cost, backlogs = sum(launch.price for launch in launches), backlogs_of(cluster.unbound)
+    floors = Floors(Storefront(cluster, list(cluster.pools.values()), backlogs))
+    on_one, on_several = floors.of({backlog.cls: len(backlog.pods) for backlog in backlogs}, cost + 1e-6)
+    assert cost / 3 < (on_one if len(launches) == 1 else on_several) <= cost + 1e-9

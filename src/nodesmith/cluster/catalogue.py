@@ -19,7 +19,7 @@ class OfferingKey(NamedTuple):
 
     @classmethod
     def of(cls, labels: Mapping[str, str]) -> "OfferingKey":
-        return cls(*(labels.get(key, "") for key in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)))
+        return cls(labels.get(keys.INSTANCE_TYPE, ""), labels.get(keys.ZONE, ""), labels.get(keys.CAPACITY_TYPE, ""))
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class OfferingTable:
         self.type_of: Ints = np.array([number[type_] for type_, _ in self.rows], dtype=np.int64)
         self.offering_keys = frozenset((keys.ZONE, keys.CAPACITY_TYPE)).union(*(o.labels for _, o in self.rows))
         self.keys = self.offering_keys.union((keys.INSTANCE_TYPE,), *(type_.labels for type_ in types))
-        self.real_sizes: dict[str, Resources] = {}
+        self.real_sizes: Mapping[str, Resources] = {}
         self._listed: Mask = np.array([offering.available for _, offering in self.rows], dtype=np.bool_)
         self._rows_of: dict[OfferingKey, list[int]] = {}
         for row, (type_, offering) in enumerate(self.rows):
@@ -105,9 +105,10 @@ class OfferingTable:
         return self._amount("capacity", resource, (type_.capacity for type_ in self.types))
 
     def correct(self, real_sizes: Mapping[str, Resources]) -> None:
-        if self.real_sizes != real_sizes:
-            self.real_sizes = dict(real_sizes)
+        """The mapping is kept, and must not change afterwards."""
+        if self.real_sizes is not real_sizes and self.real_sizes != real_sizes:
             self._amounts.clear()
+        self.real_sizes = real_sizes
 
     def _amount(self, measure: str, resource: str, sizes: Iterable[Resources]) -> Floats:
         if (measure, resource) not in self._amounts:
@@ -132,7 +133,7 @@ class Market:
         twin = Market()
         twin.sold_out, twin.shunned, twin._tables = self.sold_out, self.shunned, dict(self._tables)
         twin._witnesses = {key: dict(sizes) for key, sizes in self._witnesses.items()}
-        twin._real_sizes = {ref: dict(sizes) for ref, sizes in self._real_sizes.items()}
+        twin._real_sizes = dict(self._real_sizes)
         return twin
 
     def stock(self, catalogues: Mapping[NodeClassRef, Sequence[InstanceType]]) -> None:
@@ -165,6 +166,7 @@ class Market:
 
     def _learn(self, ref: NodeClassRef, type_name: str) -> None:
         sizes = self._witnesses[ref, type_name].values()
-        self._real_sizes.setdefault(ref, {})[type_name] = {
+        learned = {
             resource: min(amounts) for resource in LEARNED if (amounts := [s[resource] for s in sizes if resource in s])
         }
+        self._real_sizes[ref] = self._real_sizes.get(ref, {}) | {type_name: learned}

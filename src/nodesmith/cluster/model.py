@@ -1,6 +1,6 @@
 """The planners' model of the cluster. It catches up with the store between calls, never during one."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -76,8 +76,8 @@ class Cluster(Layout):
     def pause_of(self, pool: str) -> Reason | None:
         return pause_of(self.switch, pool, self.now)
 
-    def pdbs_in(self, namespace: str) -> Iterable[PodDisruptionBudget]:
-        return self._pdbs.get(namespace, {}).values()
+    def pdbs_in(self, namespace: str) -> Collection[PodDisruptionBudget]:
+        return self._pdbs[namespace].values() if namespace in self._pdbs else ()
 
     def pdb(self, key: str) -> PodDisruptionBudget:
         return self._pdbs[key.partition("/")[0]][key]

@@ -74,6 +74,7 @@ class PodIndex:
 
     def update(self, changed: Mapping[str, Pod | None], placeholders: Mapping[str, Pod] | None = None) -> None:
         """`placeholders` are all that there are."""
+        self._reader.forget_beyond(len(self.all) + len(self._daemon_sets) + len(self.placeholders))
         live = {key: pod for key, pod in changed.items() if pod is not None and not pod.finished}
         for key in changed:
             if key not in live and key in self.all:

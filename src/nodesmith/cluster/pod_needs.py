@@ -43,6 +43,11 @@ class NeedsReader:
         self._answers: dict[tuple[bytes, tuple[NodeFilter, ...]], Needs] = {}
         self._encode = msgspec.msgpack.Encoder().encode
 
+    def forget_beyond(self, most: int) -> None:
+        """Answers about the pods of past rollouts would otherwise pile up."""
+        if len(self._answers) > most:
+            self._answers.clear()
+
     def read(self, meta: ObjectMeta, spec: PodSpec, status: PodStatus, volumes: tuple[NodeFilter, ...] = ()) -> Needs:
         sizes = spec.containers, spec.init_containers, spec.resources, spec.overhead, spec.host_network
         resizing = status.container_statuses, status.init_container_statuses, status.condition("PodResizePending")
@@ -51,8 +56,7 @@ class NeedsReader:
         question = self._encode((meta.namespace, own_labels, sizes, resizing, places)), volumes
         needs = self._answers.get(question)
         if needs is None:
-            if len(self._answers) >= REMEMBERED:
-                self._answers.clear()
+            self.forget_beyond(REMEMBERED)
             needs = self._answers[question] = _read(meta, spec, status, volumes)
         return needs
 

@@ -1,6 +1,7 @@
 """Kubernetes events, written in the background so that they never hold up a decision."""
 
 import asyncio
+from collections import OrderedDict
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from random import Random
@@ -19,6 +20,7 @@ REPEAT_AFTER = timedelta(minutes=2)
 SAME_BREATH = timedelta(seconds=1)  # things said together do not supersede one another
 BACKLOG = 2000
 REMEMBERED = 20_000
+FORGOTTEN_AFTER = timedelta(hours=1)  # the server keeps an event no longer
 SECONDS_BETWEEN_WRITES = 0.02
 LONGEST_MESSAGE = 1024
 RETRIES = 10  # after 1 s, 2 s, 4 s and so on
@@ -41,8 +43,8 @@ class _Series:
 class Events:
     def __init__(self, api: KubeApi, clock: Clock, random: Random, log: FilteringBoundLogger) -> None:
         self._api, self._clock, self._random, self._log = api, clock, random, log
-        self._series: dict[tuple[str, str, str], _Series] = {}
-        self._latest: dict[str, _Series] = {}  # by object
+        self._series: OrderedDict[tuple[str, str, str], _Series] = OrderedDict()
+        self._latest: OrderedDict[str, _Series] = OrderedDict()  # by object
         # Warnings go first: a flood of routine events must not crowd out the one that explains a fault.
         self._backlog: asyncio.PriorityQueue[tuple[bool, int, _Series]] = asyncio.PriorityQueue()
         self._queued = 0
@@ -83,8 +85,8 @@ class Events:
         if self._backlog.qsize() >= BACKLOG * (1 if type_ == "Normal" else 2):
             return False
         series = series or _Series(self._body(kind, obj, type_, reason, message), now)
-        _keep_recent(self._series, (uid, reason, message), series)
         self._note(uid, series)
+        _keep_recent(self._series, (uid, reason, message), series)
         self._release(series)
         return True
 
@@ -141,8 +143,8 @@ class Events:
         await self._api.create(EVENT, series.body | latest)
 
 
-def _keep_recent(table: dict[Key, _Series], key: Key, series: _Series) -> None:
-    table.pop(key, None)
+def _keep_recent(table: OrderedDict[Key, _Series], key: Key, series: _Series) -> None:
     table[key] = series
-    if len(table) > REMEMBERED:
-        del table[next(iter(table))]
+    table.move_to_end(key)
+    while len(table) > REMEMBERED or series.said_at - next(iter(table.values())).said_at > FORGOTTEN_AFTER:
+        table.popitem(last=False)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from nodesmith.api.quantity import format_quantity
+from nodesmith.api.quantity import LARGEST, format_quantity
 from nodesmith.api.reason import Reason
 from nodesmith.api.taints import CORDON_TAINT, PREFER_NO_SCHEDULE, Taint, tolerated
 from nodesmith.cluster.needs import Constraints, Needs, NodeFilter
@@ -44,7 +44,13 @@ def resource_refusal(needs: Needs, node: NodeState) -> Reason | None:
 def copies_with_room(needs: Needs, node: NodeState) -> int:
     """How many such pods the node's free resources would hold."""
     allocatable, requested = node.shape.allocatable, node.requested
-    return max(0, min([(allocatable.get(name, 0) - requested.get(name, 0)) // size for name, size in needs.requests]))
+    copies = LARGEST
+    for name, size in needs.requests:  # the hottest loop of all, and most nodes that are asked are full
+        if (held := (allocatable.get(name, 0) - requested.get(name, 0)) // size) < copies:
+            if held <= 0:
+                return 0
+            copies = held
+    return copies
 
 
 def port_refusal(needs: Needs, node: NodeState) -> Reason | None:

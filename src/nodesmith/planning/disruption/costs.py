@@ -21,6 +21,8 @@ def hourly_cost(cluster: Cluster, node: NodeState) -> float:
 
 def pod_cost(pod: Pod) -> float:
     """1 for an ordinary pod. Priority and the pod-deletion-cost annotation move it between 0 and 10."""
+    if not pod.spec.priority and keys.POD_DELETION_COST not in pod.metadata.annotations:
+        return 1
     stated = label_integer(pod.metadata.annotations.get(keys.POD_DELETION_COST)) or 0
     return min(max(1 + stated / 2**27 + pod.spec.priority / 2**25, 0), 10)
 
@@ -28,7 +30,7 @@ def pod_cost(pod: Pod) -> float:
 @until_pods_change
 def disruption_cost(node: NodeState) -> float:
     """1 for the node itself, so 1 in all for a node that counts as empty."""
-    return 1 + sum(pod_cost(state.pod) for state in node.workloads if not state.pod.deleting)
+    return 1 + sum([pod_cost(state.pod) for state in node.workloads if not state.cls.identity.terminating])
 
 
 def idle_share(node: NodeState) -> float:
@@ -56,13 +58,20 @@ class Scales:
 
     def score(self, pool: str, sources: Sequence[NodeState], saving: float) -> float:
         """The share of its bill that the pool would save, over the share of its pods that would be disturbed."""
+        disturbed = sum(disruption_cost(node) for node in sources if node.pool_name == pool)
+        return self.share_saved(pool, sources, saving) / (disturbed / self._totals_of(pool)[1])
+
+    def share_saved(self, pool: str, sources: Sequence[NodeState], saving: float) -> float:
+        """A move across pools shares its saving among them by the price of their nodes."""
+        own = self._bill(node for node in sources if node.pool_name == pool)
+        return saving * own / self._bill(sources) / self._totals_of(pool)[0]
+
+    def _totals_of(self, pool: str) -> tuple[float, float]:
         if pool not in self._totals:
             nodes = self._cluster.nodes.values()
             members = [node for node in nodes if node.claim and not node.claim.deleting and node.pool_name == pool]
             self._totals[pool] = self._bill(members), sum(map(disruption_cost, members))
-        (bill, disruption), removed = self._totals[pool], [node for node in sources if node.pool_name == pool]
-        saved = saving * self._bill(removed) / self._bill(sources) / bill
-        return saved / (sum(map(disruption_cost, removed)) / disruption)
+        return self._totals[pool]
 
     def _bill(self, nodes: Iterable[NodeState]) -> float:
         return max(sum(hourly_cost(self._cluster, node) for node in nodes), 1e-12)

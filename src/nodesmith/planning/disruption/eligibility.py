@@ -55,7 +55,8 @@ class Coverage:
         if revision != self._cluster.pdb_selectors_revision:
             groups = defaultdict(list)
             for state in node.pods.values():
-                groups[self._keys_of(state.pod)].append(state)
+                if self._cluster.pdbs_in(state.cls.identity.namespace):
+                    groups[self._keys_of(state.pod)].append(state)
             node.notes[Coverage] = self._cluster.pdb_selectors_revision, groups
         return [state for pdb_keys, pods in groups.items() if self._if_strict(pdb_keys) for state in pods]
 
@@ -74,7 +75,7 @@ class Coverage:
 
 @until_pods_change
 def _staying(node: NodeState) -> list[PodState]:
-    return [state for state in node.workloads if not state.pod.deleting]
+    return [state for state in node.workloads if not state.cls.identity.terminating]
 
 
 @until_pods_change
@@ -89,13 +90,19 @@ def _with_affinity(node: NodeState) -> list[PodState]:
 
 @until_pods_change
 def _stopping_or_annotated(node: NodeState) -> list[PodState]:
-    return [s for s in node.pods.values() if s.pod.deleting or keys.DO_NOT_DISRUPT in s.pod.metadata.annotations]
+    return [
+        s for s in node.pods.values() if s.cls.identity.terminating or keys.DO_NOT_DISRUPT in s.pod.metadata.annotations
+    ]
 
 
 @until_pods_change
 def with_claims(node: NodeState) -> list[PodState]:
     """The pods that volumes or devices might keep from having a place anywhere else."""
-    return [state for state in _staying(node) if state.pod.claim_keys or state.pod.spec.resource_claims]
+    return [
+        state
+        for state in _staying(node)
+        if (state.pod.spec.volumes and state.pod.claim_keys) or state.pod.spec.resource_claims
+    ]
 
 
 def zonal_shift(cluster: Cluster, node: NodeState) -> Reason | None:

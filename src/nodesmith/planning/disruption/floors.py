@@ -21,17 +21,22 @@ class Floors:
         self._needs: dict[PodClass, Floats] = {}
         self._offers: dict[frozenset[Site], tuple[Floats, Floats, Floats]] = {}
 
-    def of(self, pods: Mapping[PodClass, int]) -> tuple[float, float]:
-        """On one node, and on several. Both are 0 if nothing is sold for any of the pods."""
+    def of(self, pods: Mapping[PodClass, int], to_beat: float) -> tuple[float, float]:
+        """On one node, and on several that each cost less than `to_beat`. Both are 0 if nothing is sold for any pod."""
         sites = frozenset().union(*{id(own): own for own in map(self._sites_for, pods)}.values())
         if not sites:
             return 0.0, 0.0
         if sites not in self._offers:
             self._offers[sites] = _offers([site for site in self._store.sites if site in sites])
         room, price, rates = self._offers[sites]
-        load = np.fromiter(pods.values(), np.float64) @ np.array([self._needs[cls] for cls in pods])
-        on_one = price[(room >= load).all(axis=1)].min(initial=math.inf)
-        return float(on_one), float(max(2 * price.min(), (rates @ load).max()))
+        needs = np.array([self._needs[cls] for cls in pods])
+        load, rate = np.fromiter(pods.values(), np.float64) @ needs, rates[max(price.searchsorted(to_beat) - 1, 0)]
+        short = np.maximum(load[:, None] - room, 0)
+        on_one = price[~short.any(axis=0)].min(initial=math.inf)
+        # Some node must hold the largest pod, and others whatever that one has no room for.
+        holds_largest = (room >= needs[int((needs @ rate.sum(axis=0)).argmax())][:, None]).all(axis=0)
+        on_several = price + np.maximum((rate @ short).max(axis=0), price[0])
+        return float(on_one), float(on_several[holds_largest].min(initial=math.inf))
 
     def _sites_for(self, cls: PodClass) -> tuple[Site, ...]:
         if cls not in self._sites:
@@ -41,10 +46,15 @@ class Floors:
 
 
 def _offers(sites: list[Site]) -> tuple[Floats, Floats, Floats]:
-    """The room and prices, and rates for the resources at which no node is a bargain: for each alone, and for mixes."""
+    """The room [resources, offers] and prices, cheapest first, and for each offer some rates for the resources.
+
+    At those rates, for each resource alone and for mixes, neither it nor any cheaper offer is a bargain.
+    """
     room = np.concatenate([site.room[site.frontier] for site in sites])
     price = np.concatenate([site.price[site.frontier] for site in sites])
+    room, price = room[order := price.argsort(kind="stable")], price[order]
     mixes = np.zeros((len(_MIB_PER_MILLICORE), room.shape[1]))
     mixes[:, 0], mixes[:, 1] = 1, 1 / (_MIB_PER_MILLICORE * 2**20)
     weights = np.vstack([np.eye(room.shape[1]), mixes])
-    return room, price, weights / (weights @ room.T / price.clip(1e-9)).max(axis=1, keepdims=True).clip(1e-9)
+    best_value = np.maximum.accumulate(room @ weights.T / price.clip(1e-9)[:, None]).clip(1e-9)
+    return np.ascontiguousarray(room.T), price, weights / best_value[:, :, None]

@@ -99,12 +99,12 @@ class Fitting:
         """Whether giving up a preference, or placing other pods, could let those left over onto the given nodes."""
         return any(len(b.rungs) > 1 or b.constraints.spreads or b.constraints.affinity for b in self.left_over)
 
-    def least_cost(self) -> tuple[float, float]:
+    def least_cost(self, to_beat: float) -> tuple[float, float]:
         """What one new node for the pods that are left over would cost at the very least, and what several would."""
         plain = (
             b for b in self.left_over if len(b.rungs) == 1 and not (b.constraints.spreads or b.constraints.affinity)
         )
-        return self._shop.floors.of({backlog.cls: len(backlog.pods) for backlog in plain})
+        return self._shop.floors.of({backlog.cls: len(backlog.pods) for backlog in plain}, to_beat)
 
     def seat(self) -> bool:
         """On the given nodes alone, with all that the pods prefer. Returns whether every pod has a place."""

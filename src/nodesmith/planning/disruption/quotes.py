@@ -25,7 +25,9 @@ from nodesmith.planning.vacancies import Vacancies
 SPOT_TYPES = 15
 LEAST_SHARE_OF_A_MERGE = 0.02  # many evictions must buy more than a rounding error
 LEAST_SHARE_OF_A_REPACKING = 0.05
+LEAST_SHARE_TO_MOVE_AGAIN = 0.02  # of the pool's bill
 PURCHASES_PER_PLAN = 60
+LARGE_CLUSTER = 500  # there a plan is long already, so a merge counts as one purchase for each of its nodes
 PODS_PER_PLAN = 15_000
 HOPELESS = 1000  # so dear that no type has the room, which the buyer can put better
 
@@ -88,7 +90,7 @@ class Quotes:
         price, stuck = hourly_cost(self._cluster, node), self.without_room(reason, node)
         if not stuck or reason == EMPTY:
             return NEEDS_A_NODE if stuck else None
-        return _no_cheaper(price) if _is_too_dear(self._whole_shop.floors.of(stuck), price) else None
+        return _no_cheaper(price) if _is_too_dear(self._whole_shop.floors.of(stuck, price), price) else None
 
     def _vacancies(self, reason: str) -> Vacancies:
         """Measured again after each move that the plan has accepted."""
@@ -185,7 +187,7 @@ class Quotes:
             return why
         with cluster.trial():
             fitting = Fitting(self._whole_shop, trips, nodes)
-            if fitting.seat() or _is_too_dear(fitting.least_cost(), price):
+            if fitting.seat() or _is_too_dear(fitting.least_cost(price), price):
                 return why
             self.purchases_left -= 1
             paper = fitting.buy(Fallbacks(price))
@@ -215,12 +217,12 @@ class Quotes:
         question = (price, len(sources) > 1, spot_price, headroom, left_over)
         if known := self._refusals.get(question):
             return known
-        if _is_too_dear(fitting.least_cost(), price, len(sources)):
+        if _is_too_dear(fitting.least_cost(price), price, len(sources)):
             return _no_cheaper(price)
         if self.purchases_left <= 0:
             self.cut_short = True
             return NOT_YET_JUDGED
-        self.purchases_left -= 1
+        self.purchases_left -= len(sources) if len(self._cluster.nodes) > LARGE_CLUSTER else 1
         lone_spot = len(spot) == len(sources) == 1
         paper = fitting.buy(Fallbacks(price, SPOT_TYPES) if lone_spot else Fallbacks(price), headroom)
         if paper.homeless:
@@ -250,21 +252,30 @@ class Quotes:
     def _unbalanced(self, reason: str, sources: Sequence[NodeState], saving: float) -> Reason | None:
         for name in dict.fromkeys(node.pool_name for node in sources if reason != EMPTY):
             balanced = self._cluster.pools[name].spec.disruption.consolidation_policy == "Balanced"
-            if not balanced and not any(node.pool_name == name and is_as_repacked(node) for node in sources):
+            repacked = any(node.pool_name == name and is_as_repacked(node) for node in sources)
+            if not (balanced or repacked):
                 continue
             if (score := self._scales.score(name, sources, saving)) < BALANCED_SCORE:
                 scores = f"it scores {score:.2f} and needs {BALANCED_SCORE}"
                 if balanced:
                     message = f"nodepool {name} is Balanced, and the saving is too small for the disruption"
                     return Reason("NotBalanced", f"{message}: {scores}", f"nodepool/{name}")
-                message = f"a repacking brought its pods here, and the saving is too small to move them again: {scores}"
-                return Reason("Repacked", message, fix=f"remove its claim's annotation {keys.REPACKED}")
+                return _repacked(scores)
+            if repacked and self._scales.share_saved(name, sources, saving) < LEAST_SHARE_TO_MOVE_AGAIN:
+                return _repacked(f"it is under {LEAST_SHARE_TO_MOVE_AGAIN:.0%} of the pool's bill")
         return None
+
+
+def _repacked(why: str) -> Reason:
+    message = f"a repacking brought its pods here, and the saving is too small to move them again: {why}"
+    return Reason("Repacked", message, fix=f"remove its claim's annotation {keys.REPACKED}")
 
 
 @until_pods_change
 def _travellers(node: NodeState) -> Counter[PodClass]:
-    return Counter([state.cls for state in node.workloads if state.pod.controller and not state.pod.deleting])
+    return Counter(
+        [state.cls for state in node.workloads if state.pod.controller and not state.cls.identity.terminating]
+    )
 
 
 def _least_share(sources: int, launches: int) -> float:

@@ -66,7 +66,8 @@ def _least_weight_to_block(needed: Floats, use: Floats, crowd: Floats, weights: 
         taken, spent = np.zeros((2, len(own), len(users) + 1))
         taken[:, 1:] = (amounts * crowd[users])[order].cumsum(axis=1)
         spent[:, 1:] = (own * crowd[users])[np.arange(len(own))[:, None], order].cumsum(axis=1)
-        split = np.array([np.interp(wanted, *curve) for curve in zip(taken, spent, strict=True)])
+        apart = np.arange(len(own))[:, None] * (taken[0, -1] + 1)  # lays the curves end to end, for one interpolation
+        split = np.interp(np.minimum(wanted, taken[0, -1]) + apart, (taken + apart).ravel(), spent.ravel())
         # Whole pods are needed, and none is lighter than the lightest.
         whole = np.ceil(wanted / amounts.max()) * own.min(axis=1, keepdims=True)
         least[:, threatened] = np.minimum(least[:, threatened], np.maximum(split, whole))

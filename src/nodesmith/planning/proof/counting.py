@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -143,12 +143,10 @@ class _Case:
         """The pod can always take the emptiest of the domains in which it is safe, unless that breaks the skew."""
         spread, query = contested.spread, contested.spread.query
         counts = {domain: self._topology.tallies[query].counts.get(domain, 0) for domain in self._domains_of(query)}
-        good = list(counts)
+        good, open_at = list(counts), cache(partial(self._open_at, query, sure, others))
         while good:
             level = _water_level([counts[domain] for domain in good], contested.rivals)
-            still_good = [
-                d for d in good if counts[d] > level or self._open_at(query, d, level - counts[d], sure, others)
-            ]
+            still_good = [d for d in good if counts[d] > level or open_at(d, level - counts[d])]
             if still_good == good:
                 floor = min((count for domain, count in counts.items() if domain not in good), default=level)
                 floor = 0 if len(counts) < spread.min_domains else floor
@@ -156,7 +154,7 @@ class _Case:
             good = still_good
         return False
 
-    def _open_at(self, query: Query, domain: str, arrivals: int, sure: Mask, others: Floats) -> bool:
+    def _open_at(self, query: Query, sure: Mask, others: Floats, domain: str, arrivals: int) -> bool:
         """While the domain is the emptiest, no more than `arrivals` counted pods have come to it."""
         limited = np.where(self._board.counted_by(query) > 0, np.minimum(others, arrivals), others)
         return self._open(sure & self._in(query.key, (domain,)), limited)
