@@ -30,7 +30,7 @@ class Floors:
             self._offers[sites] = _offers([site for site in self._store.sites if site in sites])
         room, price, rates = self._offers[sites]
         needs = np.array([self._needs[cls] for cls in pods])
-        load, rate = np.fromiter(pods.values(), np.float64) @ needs, rates[max(price.searchsorted(to_beat) - 1, 0)]
+        load, rate = np.fromiter(pods.values(), np.float64) @ needs, rates[max(int(price.searchsorted(to_beat)) - 1, 0)]
         short = np.maximum(load[:, None] - room, 0)
         on_one = price[~short.any(axis=0)].min(initial=math.inf)
         # Some node must hold the largest pod, and others whatever that one has no room for.
