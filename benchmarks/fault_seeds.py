@@ -11,6 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from tests.support.faults.features import FEATURES
 from tests.support.faults.runs import SCHEDULERS, Outcome, Trial, run_trial
 
 MOST_CPU_SECONDS = 30
@@ -44,9 +45,11 @@ def main() -> int:
     parser.add_argument("--scheduler", choices=SCHEDULERS, help="by default each seed chooses one")
     parser.add_argument("--no-faults", action="store_true", help="the workload changes, but nothing fails")
     parser.add_argument("--steady", action="store_true", help="fragment a cluster, then change nothing")
+    parser.add_argument("--features", nargs="*", choices=FEATURES, help="each seed draws some of these, or of all")
     parser.add_argument("--replay", type=int, metavar="SEED", help="run one seed, and print its trace")
     args = parser.parse_args()
-    mode = args.scheduler, not (args.no_faults or args.steady), args.steady
+    features = () if args.features is None else tuple(args.features) or FEATURES
+    mode = args.scheduler, not (args.no_faults or args.steady), args.steady, features
     if args.replay is not None:
         problems = run_trial(Trial(args.replay, *mode), print).problems
         print("\n".join(problems) or "clean")

@@ -15,11 +15,11 @@ from nodesmith.sim.simulation import Simulation
 from tests.support import manifests as m
 
 
-def violations(manifests, story):
+def violations(manifests, story, **options):
     """Plays `story(stage)` with the real controller running, and returns what the checkers found."""
 
     async def main():
-        stage = Stage(manifests)
+        stage = Stage(manifests, **options)
         async with stage.simulation:
             await story(stage)
             found = stage.checkers.finish()
@@ -32,11 +32,11 @@ def violations(manifests, story):
 class Stage:
     """Its writes are the controller's, as far as the checkers can tell."""
 
-    def __init__(self, manifests):
-        self.cluster = SimCluster(VirtualClock(), Random(0), m.small_catalogue())
-        self.checkers, self.server = Checkers(self.cluster), self.cluster.server
+    def __init__(self, manifests, settings=None, types=None):
+        self.cluster = SimCluster(VirtualClock(), Random(0), types or m.small_catalogue())
+        self.checkers, self.server = Checkers(self.cluster, settings and settings.policy), self.cluster.server
         self.cluster.apply(m.node_class(), *manifests)
-        self.simulation, self.api = Simulation(self.cluster), self.cluster.client()
+        self.simulation, self.api = Simulation(self.cluster, settings=settings), self.cluster.client()
         self._bought = 0
 
     @property
@@ -71,13 +71,16 @@ class Stage:
     def delete(self, kind, obj):
         self.server.delete(kind, obj.key, CONTROLLER)
 
-    def buy(self, instance_type="s2", annotations=None):
+    def buy(self, instance_type="s2", annotations=None, *, pool="default", requirements=()):
         self._bought += 1
-        pool = self.cluster.get(kinds.NODE_POOL, "default")
+        pool = self.cluster.get(kinds.NODE_POOL, pool)
         hashes = {keys.POOL_HASH: pool_hash(pool), keys.POOL_HASH_VERSION: HASH_VERSION}
         meta = {"name": f"bought-{self._bought}", "labels": {keys.NODE_POOL: pool.name}}
         meta |= {"annotations": hashes | (annotations or {}), "finalizers": [keys.TERMINATION]}
-        spec = {"nodeClassRef": m.CLASS_REF, "requirements": [m.among(keys.INSTANCE_TYPE, instance_type)]}
+        spec = {
+            "nodeClassRef": m.CLASS_REF,
+            "requirements": [m.among(keys.INSTANCE_TYPE, instance_type), *requirements],
+        }
         return self.server.create(kinds.NODE_CLAIM, {"metadata": meta, "spec": spec}, CONTROLLER)
 
     async def launch(self, claim):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from nodesmith.cli.go_flags import duration, one_of
+from nodesmith.cli.inquiring import DraOption, GatesOption, MinValuesOption, PreferenceOption
 from nodesmith.cli.run import CatalogueOption
 
 if TYPE_CHECKING:
@@ -52,6 +53,10 @@ def simulate(
         ),
     ] = "default",
     catalogue: CatalogueOption = None,
+    preference_policy: PreferenceOption = None,
+    min_values_policy: MinValuesOption = None,
+    ignore_dra_requests: DraOption = None,
+    feature_gates: GatesOption = "",  # type: ignore[assignment]  # defaults go through the parser
 ) -> None:
     """Run the controllers on a cluster in virtual time, and show what they do and what it costs.
 
@@ -74,6 +79,10 @@ def simulate(
             seed=seed,
             scheduler=cast("Mode", scheduler),
             catalogue=catalogue,
+            feature_gates=feature_gates,
+            preference_policy=preference_policy,
+            min_values_policy=min_values_policy,
+            ignore_dra_requests=None if ignore_dra_requests is None else bool(ignore_dra_requests),
             on_progress=show_progress,
             on_warning=lambda warning: typer.echo(f"warning: {printable(warning)}", err=True),
         )

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal
 
 from nodesmith.api import kinds
@@ -14,6 +15,7 @@ from nodesmith.api.kinds import Kind
 from nodesmith.api.quantity import parse_resources
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, full_reservations, offerings_for
+from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
 from nodesmith.sim.nodes import Nodes
 from nodesmith.sim.observer import CLOUD, CONTROLLER, Machine
@@ -69,6 +71,9 @@ class SimCloud:
         self._by_claim: dict[str, Machine] = {}
         self._started = world.server.clock.now()
         self._numbers = itertools.count(1)
+        self._labels: dict[Machine, dict[str, str]] = {}
+        self._overlaid = False
+        self._spent, self._spent_by = 0.0, self._started
 
     @property
     def hourly_cost(self) -> float:
@@ -76,11 +81,20 @@ class SimCloud:
 
     def bill(self) -> float:
         """Dollars spent since the simulation began: every instance, from its launch until it was gone."""
-        now = self._world.server.clock.now()
-        return math.fsum(
-            m.price * ((m.gone_at or now) - max(m.instance.launched_at, self._started)).total_seconds() / 3600
-            for m in self.machines.values()
+        now, since = self._world.server.clock.now(), self._spent_by
+        return self._spent + math.fsum(
+            m.price * _hours(max(m.instance.launched_at, since), m.gone_at or now) for m in self.machines.values()
         )
+
+    def charge_overlaid_prices(self) -> None:
+        """From now on the bill goes by the NodeOverlays, as the controller does with their gate on."""
+        if not self._overlaid:
+            self._overlaid = True
+            self._world.server.subscribe(kinds.NODE_OVERLAY, lambda old, new: self._reprice())
+
+    def reservations(self) -> dict[tuple[str, ...], int]:
+        offered = ((t, o) for types in (self.types, *self.types_by_class.values()) for t in types for o in t.offerings)
+        return {type_.key(o): o.reservation_size for type_, o in offered if o.reservation_size is not None}
 
     async def run(self) -> None:
         await asyncio.Event().wait()
@@ -129,7 +143,7 @@ class SimCloud:
         sizes = parse_resources(status.capacity), parse_resources(status.allocatable)
         instance = Instance(status.provider_id, claim.metadata.uid, since, labels, *sizes, status.image_id)
         machine = Machine(instance, key, next(prices, 0.0), status.node_name or self._node_name())
-        self._register(machine)
+        self._register(machine, claim)
         if not status.node_name:
             self._nodes.boot(machine, claim, self.boot, self.boot.seconds - self._world.seconds_since(since))
 
@@ -139,7 +153,7 @@ class SimCloud:
         labels, sizes = type_.node_labels(offering), (type_.capacity, type_.allocatable)
         instance = Instance(f"sim://{name}", claim.metadata.uid, now, labels, *sizes, self.image, refused)
         machine = Machine(instance, type_.key(offering), offering.price, name)
-        self._register(machine)
+        self._register(machine, claim)
         for observer in self._world.server.observers:
             observer.launched(machine)
         if self.image_is_broken:
@@ -172,7 +186,18 @@ class SimCloud:
         nodes = self._world.server.all(kinds.NODE)
         return next(name for name in names if name not in nodes and f"sim://{name}" not in self.machines)
 
-    def _register(self, machine: Machine) -> None:
+    def _reprice(self) -> None:
+        self._spent, self._spent_by = self.bill(), self._world.server.clock.now()
+        for machine in self._live.values():
+            machine.price = self._price_of(machine)
+
+    def _price_of(self, machine: Machine) -> float:
+        overlays = self._world.server.all(kinds.NODE_OVERLAY).values() if self._overlaid else ()
+        return price_under(applying_to(self._labels[machine], overlays), machine.list_price)
+
+    def _register(self, machine: Machine, claim: NodeClaim) -> None:
+        self._labels[machine], machine.list_price = {**machine.instance.labels, **claim.metadata.labels}, machine.price
+        machine.price = self._price_of(machine)
         provider_id = machine.instance.provider_id
         self.machines[provider_id] = self._live[provider_id] = self._by_claim[machine.instance.claim_uid] = machine
 
@@ -194,6 +219,10 @@ class SimCloud:
         del self._live[machine.instance.provider_id]
         for observer in self._world.server.observers:
             observer.terminated(machine)
+
+
+def _hours(start: datetime, end: datetime) -> float:
+    return max(0, (end - start).total_seconds() / 3600)
 
 
 def _registration_delay(node_class: NodeClass) -> float:

@@ -1,6 +1,6 @@
 """Starting, finishing and stopping the pods on every live node."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.duration import NEVER, format_time, parse_optional_duration
@@ -45,6 +45,7 @@ class Kubelets:
         self.broken_nodes: set[str] = set()
         """Those whose image lets no pod start."""
         self._stalled: dict[str, list[Pod]] = {}  # by node: pods that wait for it, for a volume or for an image
+        self._missed: dict[str, list[tuple[Callable[[Pod], None], Pod]]] = {}  # by node, while it is out of reach
         world.server.subscribe(kinds.POD, self._pod_changed)
         world.server.subscribe(kinds.NODE, self._node_changed)
         world.server.subscribe(kinds.VOLUME_ATTACHMENT, self._attachment_changed)
@@ -87,8 +88,11 @@ class Kubelets:
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if new and new.ready and not (old and old.ready):
             self._try_again(new.name)
+            for chore, pod in self._missed.pop(new.name, ()):
+                self._world.agenda.after(REACTION_SECONDS, chore, pod)
         elif old and new is None:
             self._stalled.pop(old.name, None)
+            self._missed.pop(old.name, None)
 
     def _attachment_changed(self, old: VolumeAttachment | None, new: VolumeAttachment | None) -> None:
         if new:
@@ -131,21 +135,25 @@ class Kubelets:
         containers = (*spec["containers"], *spec.get("initContainers", ()))
         return not any(container.get("image") in self._broken_images for container in containers)
 
-    def _tended(self, known: Pod) -> Pod | None:
+    def _tended(self, known: Pod, chore: Callable[[Pod], None]) -> Pod | None:
+        """If its kubelet is out of reach, the chore waits for that to return."""
         pod = self._world.current(known)
-        return pod if pod and self._nodes.has_kubelet(pod.spec.node_name) else None
+        if pod and not self._nodes.has_kubelet(pod.spec.node_name):
+            self._missed.setdefault(pod.spec.node_name, []).append((chore, pod))
+            return None
+        return pod
 
     def _warm(self, known: Pod) -> None:
-        if (pod := self._tended(known)) and not pod.finished:
+        if (pod := self._tended(known, self._warm)) and not pod.finished:
             self.set_ready(pod.key, True)
 
     def _finish(self, known: Pod, phase: str = "Succeeded") -> None:
-        if (pod := self._tended(known)) and not pod.finished:
+        if (pod := self._tended(known, self._finish)) and not pod.finished:
             done = {"type": "Ready", "status": "False", "reason": "PodCompleted"}
             self._server.set_conditions(kinds.POD, pod.key, [done], KUBELET, phase=phase)
 
     def _stop(self, known: Pod) -> None:
-        if pod := self._tended(known):
+        if pod := self._tended(known, self._stop):
             if pod.metadata.finalizers:
                 self._finish(pod, "Failed")
             self._server.delete(kinds.POD, pod.key, KUBELET, grace_seconds=0)

@@ -7,6 +7,7 @@ import msgspec
 from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.nodes import Node
+from nodesmith.api.pods import Pod
 from nodesmith.api.quantity import format_resources
 from nodesmith.api.taints import CORDON_TAINT, NO_EXECUTE, NO_SCHEDULE, UNREGISTERED_TAINT, Taint, among
 from nodesmith.providers.kwok.nodes import reported_sizes
@@ -26,6 +27,7 @@ class Nodes:
     def __init__(self, world: World) -> None:
         self._world, self._server = world, world.server
         self._silent: set[str] = set()
+        self._ill: set[tuple[str, str]] = set()  # nodes, each with a type of condition
         self._names: dict[str, str] = {}  # by provider ID, of every node that has joined
         self._chores = Chores(world.agenda, "node", self._follow_conditions)
         world.server.subscribe(kinds.NODE, self._node_changed)
@@ -45,6 +47,18 @@ class Nodes:
         name = self._names.get(machine.instance.provider_id, machine.node_name)
         self._silent.add(name)
         self._world.agenda.after(self._world.timings.node_silence, self._mark_unreachable, name)
+
+    def can_fall_ill(self, name: str, condition: str) -> bool:
+        node = self._server.get(kinds.NODE, name)
+        return node is not None and node.ready and name not in self._silent and (name, condition) not in self._ill
+
+    def fall_ill(self, name: str, condition: str, status: str, seconds: float | None = None) -> None:
+        """The instance goes on running. While Ready is Unknown its kubelet is out of reach, and its pods unready."""
+        self._ill.add((name, condition))
+        self._server.set_conditions(kinds.NODE, name, [{"type": condition, "status": status}], AGENT)
+        unready = [] if self.has_kubelet(name) else self._mark_pods_unready(name)
+        if seconds is not None:
+            self._world.agenda.after(seconds, self._recover, name, condition, status, unready)
 
     def taint(self, name: str, taint: Taint, author: str = AGENT) -> None:
         if (node := self._server.get(kinds.NODE, name)) and not among(taint, node.spec.taints):
@@ -95,16 +109,28 @@ class Nodes:
             self._server.create(kinds.CSI_NODE, {"metadata": meta, "spec": {"drivers": drivers}}, KUBELET)
 
     def _mark_ready(self, name: str) -> None:
-        if self.has_kubelet(name):
+        if self.has_kubelet(name) and (name, "Ready") not in self._ill:
             self._server.set_conditions(kinds.NODE, name, [READY], KUBELET)
 
     def _mark_unreachable(self, name: str) -> None:
         if self._server.get(kinds.NODE, name):
             self._server.set_conditions(kinds.NODE, name, [_SILENT], SYSTEM)
-            for pod in self._world.pods_on(name):
-                if pod.ready:
-                    self._server.set_conditions(kinds.POD, pod.key, [{"type": "Ready", "status": "False"}], SYSTEM)
+            self._mark_pods_unready(name)
             self._world.agenda.after(_UNCLAIMED_SECONDS, self._remove_if_unclaimed, name)
+
+    def _mark_pods_unready(self, name: str) -> list[Pod]:
+        pods = [pod for pod in self._world.pods_on(name) if pod.ready]
+        for pod in pods:
+            self._server.set_conditions(kinds.POD, pod.key, [{"type": "Ready", "status": "False"}], SYSTEM)
+        return pods
+
+    def _recover(self, name: str, condition: str, status: str, unready: Sequence[Pod]) -> None:
+        self._ill.discard((name, condition))
+        if self._server.get(kinds.NODE, name) and name not in self._silent:
+            well = {"type": condition, "status": str(status != "True")}
+            self._server.set_conditions(kinds.NODE, name, [well], AGENT)
+            for pod in filter(None, map(self._world.current, unready)):
+                self._server.set_conditions(kinds.POD, pod.key, [{"type": "Ready", "status": "True"}], KUBELET)
 
     def _remove_if_unclaimed(self, name: str) -> None:
         """As the cloud controller manager does with any dead node. Here, those that a claim names are left to us."""

@@ -40,10 +40,12 @@ class Machine:
     instance: Instance
     offering: OfferingKey
     price: float
-    """Dollars an hour."""
+    """Dollars an hour, under the overlays that apply now."""
     node_name: str
     stopping: bool = False
     gone_at: datetime | None = None
+    list_price: float = 0.0
+    """Zero if the catalogue does not have it."""
 
 
 class Observer:

@@ -1,7 +1,7 @@
 """A whole simulation, from files to its outcome."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from random import Random
@@ -9,10 +9,14 @@ from random import Random
 from msgspec.structs import replace
 
 from nodesmith.api import kinds
+from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING
+from nodesmith.controllers.settings import Settings
 from nodesmith.files.errors import InputError
 from nodesmith.sim.census import summarize_nodes
 from nodesmith.sim.checkers import Checkers
 from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.flags import Flags, gate_warnings
+from nodesmith.sim.intake.items import of_kind
 from nodesmith.sim.intake.setup import Setup, build_cluster, read_setup
 from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.outcome import Cost, Outcome, Staying, Violation, Waiting
@@ -34,6 +38,10 @@ def simulate(
     seed: int = 0,
     scheduler: Mode = "default",
     catalogue: str | Path | None = None,
+    feature_gates: Mapping[str, bool] | None = None,
+    preference_policy: str | None = None,
+    min_values_policy: str | None = None,
+    ignore_dra_requests: bool | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
     on_warning: Callable[[str], None] = lambda warning: None,
 ) -> Outcome:
@@ -51,8 +59,8 @@ def simulate(
 
     async def run() -> Outcome:
         cluster = build_cluster(setup, seed, scheduler, warn)
-        before = summarize_nodes(cluster)
-        checkers, timeline, simulation = Checkers(cluster), Timeline(cluster), Simulation(cluster, seed)
+        simulation = Simulation(cluster, seed, settings=Settings(policy=policy))
+        before, checkers, timeline = summarize_nodes(cluster), Checkers(cluster, policy), Timeline(cluster)
         simulation.on_log = timeline.heard
         player = Player(simulation, checkers, setup.applied, Random(f"steps {seed}"), timeline, warn)
         async with simulation, asyncio.TaskGroup() as tasks:
@@ -66,6 +74,10 @@ def simulate(
 
     setup = read_setup(paths, catalogue, warn)
     seconds = _seconds(setup, duration)
+    pools = (pool for _, pool in of_kind(setup.items, kinds.NODE_POOL) if setup.class_kind.is_named_by(pool.class_ref))
+    policy = Flags(feature_gates or {}, preference_policy, min_values_policy, ignore_dra_requests).policy(pools)
+    for warning in gate_warnings([*setup.items, *(item for more in setup.applied.values() for item in more)], policy):
+        warn(warning)
     run_virtual(rehearsal())
     return run_virtual(run())
 
@@ -142,4 +154,8 @@ def _waiting(cluster: SimCluster, timeline: Timeline) -> Iterator[Waiting]:
             if pod.spec.node_name:
                 why = "it has a node, but has not started"
             yield Waiting(f"pod/{pod.key}", why or f"{pod.spec.scheduler_name} has not looked at it")
+    for buffer in cluster.all(kinds.CAPACITY_BUFFER):
+        conditions = filter(None, map(buffer.status.condition, (READY_FOR_PROVISIONING, PROVISIONING)))
+        if lack := next((c for c in conditions if c.status == "False" and c.reason != "BufferEmpty"), None):
+            yield Waiting(f"capacitybuffer/{buffer.key}", lack.message)
     yield from (Waiting(name, message) for name, message in cluster.refusals.items())

@@ -37,6 +37,8 @@ class Simulation:
         self.operator: Operator | None = None
         """None while it is down."""
         self._random, self._settings = Random(f"operator {seed}"), settings or Settings()
+        if self._settings.policy.node_overlay:
+            cluster.provider.charge_overlaid_prices()
         self._tasks = asyncio.TaskGroup()
         self._running: dict[str, asyncio.Task[None]] = {}
 

@@ -61,6 +61,8 @@ class Timeline(Observer):
                 self.refusals["{namespace}/{name}".format_map(pod)] = why
 
     def changed(self, change: Change) -> None:
+        if change.kind is kinds.NODE_OVERLAY:
+            self._note_cost()
         pod = change.new or change.old
         if not isinstance(pod, Pod):
             return
@@ -92,9 +94,12 @@ class Timeline(Observer):
         ranks = (math.ceil(share * len(waits)) - 1 for share in (0.5, 0.95, 1))
         return TimePending(len(waits), round(math.fsum(waits), 1), *(round(waits[i], 1) if waits else 0 for i in ranks))
 
-    def _note_machine(self, event: Event, machine: Machine, message: str) -> None:
+    def _note_cost(self) -> None:
         self._cost = dollars(self._cloud.hourly_cost)
         self.peak_cost = max(self.peak_cost, self._cost)
+
+    def _note_machine(self, event: Event, machine: Machine, message: str) -> None:
+        self._note_cost()
         self.note(event, node=machine.node_name, message=message, **machine.offering._asdict())
 
 

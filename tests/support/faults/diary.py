@@ -25,10 +25,14 @@ class Diary(Observer):
             self.trace.count("roll halted", line["why"])
         elif line["event"] == "disrupting nodes" and line["steered"]:
             self.trace.count("repacking")
+        elif line["event"] == "deleting nodeclaim" and line["reason"] in ("unhealthy", "scaled_down"):
+            self.trace.count(f"deleted: {line['reason']}", line["NodeClaim"]["name"])
         elif line["event"] != MESSAGE:
             return
         elif line["record"] == LAUNCH:
             self._unrecorded[f"the launch of {line['claim']}"] -= 1
+            if "capacitybuffer" in line.get("why", ""):
+                self.trace.count("claim for a buffer", line["claim"])
         elif line["record"] == EVICTION and line["outcome"] == "evicted":
             self._unrecorded[f"the eviction of {line['pod']}"] -= 1
         elif line["record"] == ROLLBACK:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from nodesmith.api import keys, kinds
+from nodesmith.controllers.settings import Settings
 from nodesmith.sim.checkers import Checkers
 from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual
@@ -15,7 +16,8 @@ from nodesmith.sim.simulation import Simulation
 from nodesmith.sim.world import Timings
 from tests.support.faults.diary import Diary
 from tests.support.faults.drills import Drills
-from tests.support.faults.layout import CATALOGUE, STRANGER, Layout, is_full
+from tests.support.faults.features import FEATURES, Features
+from tests.support.faults.layout import STRANGER, Layout, is_full
 from tests.support.faults.mishaps import Mishaps
 from tests.support.faults.trace import Trace
 from tests.support.faults.users import Users
@@ -32,10 +34,14 @@ class Trial:
     """None lets the seed choose."""
     faults: bool = True
     steady: bool = False
+    features: tuple[str, ...] = ()
+    """Those that the seed may draw."""
 
     def __str__(self):
         flags = [f"--scheduler {self.scheduler}"] if self.scheduler else []
         flags += ["--steady"] if self.steady else [] if self.faults else ["--no-faults"]
+        if self.features:
+            flags += ["--features", *(() if self.features == FEATURES else self.features)]
         return " ".join(["python benchmarks/fault_seeds.py --replay", str(self.seed), *flags])
 
 
@@ -67,9 +73,11 @@ class _Run:
         timings = Timings(termination=random.choice([0, 0, 20, 90]), volume_detach=random.choice([5, 40]))
         scheduler = random.choice(SCHEDULERS)
         options = {"scheduler": self.trial.scheduler or scheduler, "timings": timings}
-        self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), CATALOGUE, **options)
-        self.checkers, self.trace = Checkers(cluster), Trace(cluster, write)
+        self.features = features = Features(self._random("features"), self.trial.features)
+        self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), features.catalogue, **options)
+        self.checkers, self.trace = Checkers(cluster, features.policy), Trace(cluster, write)
         self.layout = Layout(self._random("layout"), steady=self.trial.steady)
+        features.furnish(cluster, self.layout, self.trace)
         self.users = Users(cluster, self.layout, self._random("users"), self.trace)
         self.mishaps = Mishaps(cluster, self._random("mishaps"), self.trace)
         self.drills = Drills(cluster, self.layout, self._random("drills"), self.trace, self.users)
@@ -83,21 +91,25 @@ class _Run:
         self.trace.show(self.layout.manifests)
         self.cluster.apply(*self.layout.manifests)
         strangers, diary = self._strangers(), Diary(self.cluster, self.trace)
-        async with Simulation(self.cluster, self.trial.seed, network=self.mishaps) as simulation:
+        settings = Settings(policy=self.features.policy)
+        async with Simulation(self.cluster, self.trial.seed, settings=settings, network=self.mishaps) as simulation:
             simulation.on_log = diary.read
             await (self._fragment() if self.trial.steady else self._upheaval(simulation))
             self.trace.say("from here on nothing changes and nothing fails")
             cost = self.cluster.provider.hourly_cost
             quiet = await self._await_quiet()
-            violations = self.checkers.finish()
+            violations = list(self.checkers.finish())
+            counts = {"rebuys": self.checkers.rebuys, "rollbacks": self.checkers.rollbacks}
+            loose_ends = [f"not quiet after {QUIET_WITHIN_SECONDS // 3600} h"]
+            if quiet and not violations:
+                loose_ends = [*self._loose_ends(), *await self.features.loose_ends(simulation)]
         problems = [f"{v.time:%H:%M:%S} {v.promise}: {v.message}" for v in violations]
         problems += dict.fromkeys(f"{e['event']}:\n{e['exception']}" for e in simulation.errors if "exception" in e)
-        if not violations:
-            problems += self._loose_ends() if quiet else [f"not quiet after {QUIET_WITHIN_SECONDS // 3600} h"]
+        problems += [] if violations else loose_ends
         problems += [] if self._strangers() == strangers else ["a node or claim that is not ours has gone"]
         problems += [f"the cluster refuses {what}: {why}" for what, why in self.cluster.refusals.items()]
         self.outcome.problems += problems + diary.gaps()
-        self.trace.counts.update(rebuys=self.checkers.rebuys, rollbacks=self.checkers.rollbacks)
+        self.trace.counts.update(counts)
         if self.trial.steady:
             self.trace.counts.update({"$/h fragmented": cost, "$/h settled": self.cluster.provider.hourly_cost})
 
@@ -116,6 +128,7 @@ class _Run:
                 await asyncio.sleep(random.choice([0.02, 0.3, 2, 10, 35]))
                 self.trace.count("user acts just after a move began")
             self.users.act()
+            self.features.act()
             if self.trial.faults and random.random() < 0.6:
                 self.mishaps.turn()
         await asyncio.sleep(random.uniform(1, 120))
@@ -133,6 +146,7 @@ class _Run:
         for _ in range(self.random.randint(2, 4)):
             await asyncio.sleep(60)
             self.users.resize_all(lambda replicas: replicas + self.random.randint(0, 2))
+            self.features.act()
         await asyncio.sleep(60)
         self.users.resize_all(lambda replicas: self.random.randint(1, replicas))
         if self._random("crowd").random() < 0.1:
@@ -177,4 +191,5 @@ class _Run:
             return not node.ready and (node.deleting or keys.DO_NOT_DISRUPT in node.metadata.annotations)
         app = self.layout.apps[pod.metadata.labels["app"]]
         needs_default = keys.NODE_POOL not in pod.spec.node_selector
-        return app.may_wait(self.cluster, pod) or (needs_default and is_full(self.cluster, "default"))
+        full = is_full(self.cluster, "default") or self.features.is_hampered()
+        return app.may_wait(self.cluster, pod) or (needs_default and full)

@@ -93,5 +93,6 @@ _FACTS = {
     kinds.POD: _pod_facts,
     kinds.NODE: _node_facts,
     kinds.NODE_CLAIM: _claim_facts,
+    kinds.CAPACITY_BUFFER: lambda buffer: [f"{c.reason}({c.message})" for c in buffer.status.conditions],
     kinds.PDB: lambda pdb: [f"allows:{pdb.status.disruptions_allowed}"],
 }

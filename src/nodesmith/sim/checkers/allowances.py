@@ -90,6 +90,8 @@ class Limits(Checker):
             if stays and other.claim.pool_name == name and (other.bought or other.seen_at <= unit.seen_at):
                 usage.update(self._counted(history.machines[other.uid], unit))
         added = self._counted(machine, unit)
+        if history.overlays_changed_at >= planned:
+            del added[_MICRODOLLARS]
         excess = [[r for r, most in limit.items() if added.get(r) and usage[r] > most] for limit in limits]
         if all(excess):
             resource = excess[0][0]

@@ -13,6 +13,7 @@ from nodesmith.sim.observer import Change, Machine
 
 SLACK = timedelta(minutes=5)
 """Added to each of the controller's own deadlines."""
+EVENTS_ARRIVE = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from nodesmith.api.quantity import parse_resources
 from nodesmith.api.taints import PREFER_NO_SCHEDULE, among
-from nodesmith.sim.checkers.base import Checker
+from nodesmith.sim.checkers.base import EVENTS_ARRIVE, Checker
 from nodesmith.sim.checkers.history import STALE, Unit
 from nodesmith.sim.checkers.rules import timeout
 
@@ -12,12 +12,18 @@ class BooksOnce(Checker):
 
     def start(self) -> None:
         self._recent: list[Unit] = []
+        self._suspicions: list[tuple[Unit, str]] = []  # launches that may have been for a buffer
 
     def bought(self, unit: Unit) -> None:
-        pool = self.history.pool_of(unit)
-        if not (unit.replaces or (pool and pool.spec.replicas is not None)):
+        if not (unit.replaces or self.history.is_static(unit)):
             self._check_count(unit)
             self._check_places(unit)
+
+    def review(self) -> None:
+        while self._suspicions and self.history.now - self._suspicions[0][0].seen_at >= EVENTS_ARRIVE:
+            unit, message = self._suspicions.pop(0)
+            if unit.nominated:
+                self.broken(message, unit.seen_at)
 
     def _check_count(self, unit: Unit) -> None:
         self._recent.append(unit)
@@ -25,6 +31,7 @@ class BooksOnce(Checker):
             return
         self._recent = [other for other in self._recent if self._on_its_way(other)] or [unit]
         pods = len(self.demand.since(self._recent[0].seen_at - STALE))
+        pods += self.history.places_since(self._recent[0].seen_at - STALE)
         if len(self._recent) > pods:
             self.broken(f"with {unit}, the nodes on their way ({len(self._recent)}) outnumber their pods ({pods})")
             self._recent = []
@@ -42,7 +49,9 @@ class BooksOnce(Checker):
                 problem = f"{first}, which was held for pod {replica.pod.key}, had been removed"
             else:
                 return
-        if problem:
+        if problem and self.history.places_since(self.history.now - STALE):
+            self._suspicions.append((unit, f"{unit} was bought when {problem}"))
+        elif problem:
             self.broken(f"{unit} was bought when {problem}")
 
     def _on_its_way(self, unit: Unit) -> bool:

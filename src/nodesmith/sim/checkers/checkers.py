@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 from datetime import datetime, timedelta
 
-from nodesmith.api import kinds
+from nodesmith.api import keys, kinds
+from nodesmith.api.buffer import CapacityBuffer, StoredTemplate
 from nodesmith.api.duration import format_duration
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Json
@@ -14,36 +15,53 @@ from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.sim.checkers.allowances import Budgets, Limits
 from nodesmith.sim.checkers.base import Violation
 from nodesmith.sim.checkers.books_once import BooksOnce
+from nodesmith.sim.checkers.buffers import BufferRoom, BufferStatus
 from nodesmith.sim.checkers.crash_only import CrashOnly
 from nodesmith.sim.checkers.demand import Demand
 from nodesmith.sim.checkers.drop_in import DropIn
 from nodesmith.sim.checkers.explains import Explains
-from nodesmith.sim.checkers.history import History, Unit, Word
+from nodesmith.sim.checkers.history import Gates, History, NoGates, Unit, Word
 from nodesmith.sim.checkers.never_stuck import NeverStuck
 from nodesmith.sim.checkers.protections import Protections, Strangers
+from nodesmith.sim.checkers.repairs import Repairs
+from nodesmith.sim.checkers.reservations import Reservations
 from nodesmith.sim.checkers.settles import Settles
+from nodesmith.sim.checkers.static_pools import StaticLaunches, StaticLimits, StaticSizes
 from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deployment, ReplicaSet, StatefulSet
 from nodesmith.sim.observer import AGENT, CONTROLLER, USER, Cause, Change, Machine, Observer
 
 LOOK_EVERY = timedelta(minutes=2)
-_CHECKERS = (Settles, BooksOnce, NeverStuck, Budgets, Limits, Protections, Strangers, Explains, CrashOnly, DropIn)
+_CHECKERS = (
+    *(Settles, BooksOnce, NeverStuck, Budgets, Limits, Protections, Strangers, Explains, CrashOnly, DropIn),
+    *(StaticLaunches, StaticLimits, StaticSizes, Repairs, BufferRoom, BufferStatus, Reservations),
+)
+_FOR_BUFFERS = (kinds.CAPACITY_BUFFER, kinds.POD_TEMPLATE, DEPLOYMENT, STATEFUL_SET, REPLICA_SET)
 _KINDS = (kinds.SWITCH, kinds.NODE_POOL, kinds.PDB, kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
 _EXPLANATIONS = ("Nominated", "FailedScheduling", "DisruptionBlocked", "Unconsolidatable")
+# Why a static pool cannot launch, where the checkers cannot tell for themselves.
+_HINDRANCES = (
+    *("NoCompatibleInstanceTypes", "InsufficientCapacity", "MinValues", "ReservationFull"),
+    *("LaunchBackoff", "NodePoolInvalid", "NodeClassNotReady"),
+)
 
 
 class Checkers(Observer):
     """Make it before the cluster runs. It sets no timer and writes nothing, so it cannot change a run."""
 
-    def __init__(self, cluster: SimCluster) -> None:
+    def __init__(self, cluster: SimCluster, gates: Gates | None = None) -> None:
         self.violations: list[Violation] = []
         self._cluster = cluster
-        self._history = history = History(cluster.clock.now())
+        cloud = cluster.provider
+        self._history = history = History(
+            cluster.clock.now(), gates or NoGates(), cloud.class_kind.is_named_by, cloud.reservations
+        )
         self._demand = Demand(history)
         self._checkers = [checker(history, self._demand, self.violations.append) for checker in _CHECKERS]
         self._waiting_since: dict[Hashable, datetime | None] = {}  # None once it is reported
-        self._looked_at, self._timing, self._evicting = history.now, True, ""
+        self._looked_at, self._evicting = history.now, ""
         self._adopted: list[str] = []  # instances from a dump, which the cloud takes in just after their claims
-        for kind in _KINDS:
+        for kind in (*_KINDS, *_FOR_BUFFERS):
             for obj in cluster.all(kind):
                 self.changed(Change(kind, None, obj, USER))
         cluster.observe(self)
@@ -59,12 +77,12 @@ class Checkers(Observer):
     def suspend_deadlines(self) -> None:
         """For as long as the controller is down or cut off. All that needs no deadline is still checked."""
         self._advance()
-        self._timing, self._waiting_since = False, {}
+        self._history.timing, self._waiting_since = False, {}
 
     def resume_deadlines(self) -> None:
         """Every wait counts from now."""
         self._advance()
-        self._timing = True
+        self._history.timing = True
         self._history.disturb()
 
     def finish(self) -> list[Violation]:
@@ -77,7 +95,11 @@ class Checkers(Observer):
     def changed(self, change: Change) -> None:
         self._advance()
         if change.author == USER:
-            self._history.disturb()
+            self._history.disturb(stirs=change.kind is not kinds.NODE_POOL)
+        if change.kind is kinds.NODE_OVERLAY:
+            self._history.overlays_changed_at = self._history.now
+        if change.kind in _FOR_BUFFERS and self._history.gates.capacity_buffer:
+            self._note_for_buffers(change)
         if change.kind is kinds.DAEMON_SET and change.author == USER:
             self._history.daemons_changed_at = self._history.now
         if change.kind in _KINDS:
@@ -108,15 +130,33 @@ class Checkers(Observer):
         for checker in self._checkers:
             checker.terminating(machine)
 
+    def _note_for_buffers(self, change: Change) -> None:
+        history = self._history
+        if old := change.old:
+            history.templates.pop((change.kind.name, old.key), None)
+        match new := change.new:
+            case CapacityBuffer() if not new.deleting:
+                history.buffers[new.key] = new
+            case StoredTemplate():
+                history.templates[change.kind.name, new.key] = new.template
+            case Deployment() | StatefulSet() | ReplicaSet():
+                history.templates[change.kind.name, new.key] = new.spec.template
+                history.replicas[change.kind.name, new.key] = new.spec.replicas
+            case _ if isinstance(old, CapacityBuffer):
+                history.buffers.pop(old.key, None)
+        history.count_places()
+
     def _take_in(self, change: Change) -> None:
         history, old, new = self._history, change.old, change.new
+        if old and new and len({obj.metadata.annotations.get(keys.DO_NOT_DISRUPT) for obj in (old, new)}) > 1:
+            history.annotated_at[new.metadata.uid] = history.now
         match new or old:
             case Pod():
                 self._on_pod(
                     old if isinstance(old, Pod) else None, new if isinstance(new, Pod) else None, change.author
                 )
             case Node() as node:
-                if change.author == AGENT and isinstance(old, Node) and len(node.spec.taints) > len(old.spec.taints):
+                if change.author == AGENT and isinstance(old, Node) and _has_worsened(old, node):
                     history.disturb()
                 if unit := history.note_node(node, gone=new is None):
                     self._on_deletion(unit, change.author)
@@ -159,14 +199,18 @@ class Checkers(Observer):
     def _on_deletion(self, unit: Unit, author: str) -> None:
         self._demand.note_unit(unit)
         if author == CONTROLLER:
+            unit.removed = True
             for checker in self._checkers:
                 checker.deleted(unit)
 
     def _hear(self, event: Json) -> None:
-        if event.get("reason") not in _EXPLANATIONS:
+        about_a_pool = event["involvedObject"].get("kind") == kinds.NODE_POOL.name
+        if event.get("reason") not in (_HINDRANCES if about_a_pool else _EXPLANATIONS):
             return
         uid = event["involvedObject"].get("uid", "")
         word = Word(event["reason"], event["message"], datetime.fromisoformat(event["lastTimestamp"]))
+        if place := self._history.place_named_by(word):
+            place.nominated = True
         if (last := self._history.words.get(uid)) and last.said_at > word.said_at:
             return
         self._history.words[uid] = word
@@ -189,9 +233,13 @@ class Checkers(Observer):
         self._demand.lapse()
         for checker in self._checkers:
             checker.review()
-            for wait in checker.waits() if self._timing else ():
+            for wait in checker.waits() if self._history.timing else ():
                 key = checker, wait.key
                 since = self._waiting_since[key] = before.get(key, now)
                 if since and now - since > wait.patience:
                     checker.broken(f"{wait.message}, after {format_duration(wait.patience)}", since + wait.patience)
                     self._waiting_since[key] = None
+
+
+def _has_worsened(old: Node, new: Node) -> bool:
+    return len(new.spec.taints) > len(old.spec.taints) or new.status.conditions != old.status.conditions

@@ -1,15 +1,17 @@
 """The checkers' own record of the cluster, built from nothing but the changes that they have seen."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from nodesmith.api import keys
-from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.buffer import PROVISIONING, CapacityBuffer
+from nodesmith.api.karpenter import NodeClaim, NodeClassRef, NodePool
+from nodesmith.api.meta import Object
 from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
+from nodesmith.api.pods import Pod, PodTemplate
 from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.sim.checkers.moves import Move, mark_on
 from nodesmith.sim.checkers.rules import expired, pause_end
@@ -18,6 +20,22 @@ from nodesmith.sim.observer import CONTROLLER, Machine
 STALE = timedelta(seconds=60)
 """No controller is blamed for not knowing what others did this recently."""
 LONG_AGO = datetime(1, 2, 1, tzinfo=UTC)
+_MOST_PLACES = 10_000
+
+
+class Gates(Protocol):
+    """The feature gates that the controller runs with."""
+
+    @property
+    def static_capacity(self) -> bool: ...
+    @property
+    def capacity_buffer(self) -> bool: ...
+    @property
+    def node_repair(self) -> bool: ...
+
+
+class NoGates:
+    static_capacity = capacity_buffer = node_repair = False
 
 
 @dataclass(eq=False)
@@ -37,6 +55,11 @@ class Unit:
     """It was deleted to finish a move."""
     back_at: datetime = LONG_AGO
     """When it was last rolled back."""
+    removed: bool = False
+    """It was the controller that deleted it."""
+    nominated: bool = False
+    """A pod has been told to wait for it."""
+    node_gone_at: datetime = LONG_AGO
 
     @property
     def uid(self) -> str:
@@ -69,8 +92,27 @@ class Word(NamedTuple):
 
 
 class History:
-    def __init__(self, now: datetime) -> None:
-        self.now = now
+    def __init__(
+        self,
+        now: datetime,
+        gates: Gates,
+        serves: Callable[[NodeClassRef], bool],
+        reservations: Callable[[], Mapping[tuple[str, ...], int]],
+    ) -> None:
+        self.now, self.gates, self.serves, self.reservations = now, gates, serves, reservations
+        self.timing = True
+        """False while the controller is down or cut off."""
+        self.overlays_changed_at = LONG_AGO
+        self.stirred_at = now
+        """As `disturbed_at`, but not for edits of pools."""
+        self.buffers: dict[str, CapacityBuffer] = {}
+        self.templates: dict[tuple[str, str], PodTemplate] = {}
+        self.replicas: dict[tuple[str, str], int] = {}
+        """These two are by the kind and key of whatever a buffer could refer to."""
+        self._places = 0
+        self._former_places: list[tuple[datetime, int]] = []
+        self.annotated_at: dict[str, datetime] = {}
+        """By UID, where do-not-disrupt was edited during the run."""
         self.disturbed_at = self.daemons_changed_at = now
         """When the user, the cloud or the passing of time last gave the controller something new to deal with."""
         self.newcomer_at = now
@@ -120,6 +162,43 @@ class History:
     def pool_of(self, unit: Unit) -> NodePool | None:
         return self.pools.get(unit.claim.pool_name)
 
+    def units_in(self, pool: str) -> list[Unit]:
+        return [unit for unit in self.units.values() if unit.claim.pool_name == pool]
+
+    def is_static(self, unit: Unit) -> bool:
+        return any(p.spec.replicas is not None for p in self.pool_versions(unit.claim.pool_name, self.now - STALE))
+
+    def knows(self, obj: Object | None) -> bool:
+        """Whether the controller has had time to see its do-not-disrupt."""
+        return obj is not None and self.annotated_at.get(obj.metadata.uid, LONG_AGO) < self.now - STALE
+
+    def template_of(self, buffer: CapacityBuffer) -> PodTemplate | None:
+        return self.templates.get(_source_of(buffer))
+
+    def places_since(self, moment: datetime) -> int:
+        """No fewer than the buffers have asked for at any time since then."""
+        earlier = (places for until, places in self._former_places if until >= moment)
+        return max(self._places, *earlier, 0)
+
+    def count_places(self) -> None:
+        """Call it when a buffer, or what one may refer to, has changed."""
+        if (places := sum(map(self._most_places, self.buffers.values()))) != self._places:
+            self._former_places.append((self.now, self._places))
+            self._places = places
+
+    def _most_places(self, buffer: CapacityBuffer) -> int:
+        spec = buffer.spec
+        if spec.replicas is None and spec.percentage is None:
+            return _MOST_PLACES if spec.limits else 0
+        share = -(-(spec.percentage or 0) * self.replicas.get(_source_of(buffer), 0) // 100)
+        return max(spec.replicas or 0, share)
+
+    @property
+    def buffers_are_full(self) -> bool:
+        """By the controller's own account, none lacks room."""
+        conditions = (buffer.status.condition(PROVISIONING) for buffer in self.buffers.values())
+        return all(condition and condition.reason != "RequiresNewCapacity" for condition in conditions)
+
     def pool_versions(self, name: str, since: datetime) -> Iterator[NodePool]:
         """Each form that the user has given the pool since then, newest first."""
         if name in self.pools:
@@ -142,8 +221,10 @@ class History:
         lasting = {key: seen for key, (seen, end) in self.pauses.items() if self.now < end}
         self.pauses = {key: (lasting.get(key, self.now), pause_end(text)) for key, text in entries.items()}
 
-    def disturb(self) -> None:
+    def disturb(self, *, stirs: bool = True) -> None:
         self.disturbed_at = self.now
+        if stirs:
+            self.stirred_at = self.now
 
     def note_pool(self, old: NodePool | None, new: NodePool | None) -> None:
         if old and (new is None or (old.spec, old.metadata.annotations) != (new.spec, new.metadata.annotations)):
@@ -207,6 +288,8 @@ class History:
     def _attach(self, unit: Unit, node: Node | None) -> None:
         if unit.node is None:
             unit.used |= any(pod.is_workload for pod in self.pods_on(node))
+        elif node is None:
+            unit.node_gone_at = self.now
         unit.node = node
 
     def _follow_mark(self, unit: Unit, author: str) -> None:
@@ -235,6 +318,12 @@ class History:
         if not unit.chosen:
             self.disturb()
         return True
+
+
+def _source_of(buffer: CapacityBuffer) -> tuple[str, str]:
+    stored, scalable = buffer.spec.pod_template_ref, buffer.spec.scalable_ref
+    kind, name = (scalable.kind, scalable.name) if scalable else ("PodTemplate", stored.name if stored else "")
+    return kind, f"{buffer.metadata.namespace}/{name}"
 
 
 def node_is_protected(node: Node | None) -> bool:

@@ -1,17 +1,18 @@
 """Safe, for pods and nodes: PDBs and do-not-disrupt hold, and what is not ours is left alone."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 
-from nodesmith.api import keys
 from nodesmith.api.duration import parse_time_limit
 from nodesmith.api.karpenter import DRIFTED, EMPTY, INITIALIZED, NodeClaim
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.taints import DISRUPTED_TAINT, among, tolerated, undeclared_taints
 from nodesmith.sim.checkers.base import Checker
-from nodesmith.sim.checkers.history import LONG_AGO, STALE, Unit, node_is_protected
+from nodesmith.sim.checkers.history import STALE, Unit, node_is_protected
 from nodesmith.sim.checkers.moves import Move
+from nodesmith.sim.checkers.repairs import is_unhealthy, repair_objection
 from nodesmith.sim.checkers.rules import forced_end, grace, has_an_operator, overdue, setting, undisruptable
+from nodesmith.sim.checkers.static_pools import is_surplus
 from nodesmith.sim.observer import CONTROLLER, WORKLOADS, Change, Machine
 
 _ROUNDING = timedelta(seconds=2)
@@ -21,22 +22,26 @@ class Protections(Checker):
     promise = "Safe"
 
     def start(self) -> None:
-        self._annotated_at: dict[str, datetime] = {}  # by UID, where do-not-disrupt was edited during the run
+        self._repaired: set[Unit] = set()
         self._pinned: set[str] = set()  # pods whose template names the node, and so come back whatever its taints
 
     def changed(self, change: Change) -> None:
         old, new = change.old, change.new
-        if old and new:
-            if old.metadata.annotations.get(keys.DO_NOT_DISRUPT) != new.metadata.annotations.get(keys.DO_NOT_DISRUPT):
-                self._annotated_at[new.metadata.uid] = self.history.now
-        elif isinstance(new, Pod) and new.spec.node_name and change.author == WORKLOADS:
+        if isinstance(old, NodeClaim) and isinstance(new, NodeClaim) and change.author == CONTROLLER:
+            self._check_deadline(old, new)
+        elif old is None and isinstance(new, Pod) and new.spec.node_name and change.author == WORKLOADS:
             self._pinned.add(new.metadata.uid)
 
     def marked(self, unit: Unit, move: Move) -> None:
         if self._paused(unit):
             self.broken(f"{unit} was chosen for disruption during a pause")
-        if unit.node and node_is_protected(unit.node) and self._known(unit.node):
+        if unit.node and node_is_protected(unit.node) and self.history.knows(unit.node):
             self.broken(f"{unit} was chosen for disruption despite its do-not-disrupt")
+        if move.consolidates and self.history.is_static(unit):
+            self.broken(f"{unit} belongs to a static pool, and was chosen for consolidation")
+        for pod in self.history.pods_on(unit.node) if move.consolidates else ():
+            if pod.spec.resource_claims and pod.is_workload and not pod.deleting and self._settled(pod):
+                self.broken(f"{unit} was chosen for consolidation, though pod {pod.key} claims devices")
         drifted = move.reason == DRIFTED or (move.reason == EMPTY and unit.claim.status.is_true(DRIFTED))
         if drifted and unit.claim.spec.termination_grace_period is not None:
             return
@@ -46,13 +51,18 @@ class Protections(Checker):
 
     def deleted(self, unit: Unit) -> None:
         history, node = self.history, unit.node
-        works = node and unit.used and unit.claim.status.is_true(INITIALIZED) and history.runs(unit)
+        wanted = unit.used or history.is_static(unit) or is_unhealthy(unit) or history.buffers
+        works = node and wanted and unit.claim.status.is_true(INITIALIZED) and history.runs(unit)
         if node and undeclared_taints(node.spec.taints, unit.claim.spec.all_taints):
             works = works and any(pod.is_workload for pod in history.pods_on(node))
-        pool = history.pool_of(unit)
-        static = pool is not None and pool.spec.replicas is not None
-        if works and not (unit.move or static or self._may_expire(unit)):
+        if not works or unit.move or self._may_expire(unit) or is_surplus(history, unit):
+            return
+        if not is_unhealthy(unit):
             self.broken(f"{unit} was deleted in working order, in no move and so under no budget")
+        elif objection := repair_objection(history, unit):
+            self.broken(f"{unit} was deleted as unhealthy, though {objection}")
+        else:
+            self._repaired.add(unit)
 
     def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
         unit = self.history.unit_on(pod.spec.node_name)
@@ -81,6 +91,15 @@ class Protections(Checker):
                 if pod.is_workload and not pod.deleting and self._deserved_eviction(pod):
                     self.broken(f"the instance of {unit} was terminated under pod {pod.key}")
                     return
+
+    def _check_deadline(self, old: NodeClaim, new: NodeClaim) -> None:
+        """The deadline of a drain licenses force, so the controller may bring it forward only for a repair."""
+        before, after, unit = forced_end(old), forced_end(new), self.history.by_uid.get(new.metadata.uid)
+        if not (after and unit and old.deleting == new.deleting) or (before and before <= after + _ROUNDING):
+            return
+        works = self.history.runs(unit) and unit.node and unit not in self._repaired
+        if works and (objection := repair_objection(self.history, unit)):
+            self.broken(f"{unit} lost its grace period, though {objection}")
 
     def _may_expire(self, unit: Unit) -> bool:
         history = self.history
@@ -119,10 +138,7 @@ class Protections(Checker):
         return next((pdb.key for pdb in pdbs if pdb.status.disruptions_allowed <= 0), "")
 
     def _undisruptable(self, pod: Pod) -> bool:
-        return undisruptable(pod, self.history.now) and self._known(pod)
-
-    def _known(self, obj: Pod | Node) -> bool:
-        return self._annotated_at.get(obj.metadata.uid, LONG_AGO) < self.history.now - STALE
+        return undisruptable(pod, self.history.now) and self.history.knows(pod)
 
     def _settled(self, pod: Pod) -> bool:
         return pod.status.start_time is not None and pod.status.start_time < self.history.now - STALE

@@ -11,6 +11,7 @@ from nodesmith.api.duration import parse_duration, parse_time_limit
 from nodesmith.api.karpenter import INITIALIZED, Budget, NodeClaim, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.api.pods import Pod
+from nodesmith.api.quantity import NODES, readable_resources
 
 _DEFAULT_MINUTES = {"drain-timeout": 10, "initialize-timeout": 15, "takeover-grace": 60}
 
@@ -26,6 +27,10 @@ def timeout(pool: NodePool | None, name: str) -> timedelta:
 
 def node_fee(pool: NodePool | None) -> float:
     return dollars(pool, "node-fee") or 0.0
+
+
+def node_limit(pool: NodePool) -> float:
+    return readable_resources(pool.spec.limits).get(NODES, float("inf"))
 
 
 def grace(pod: Pod) -> timedelta:

@@ -52,12 +52,16 @@ def _patch(cluster: SimCluster, action: schema.Patch, place: Place) -> str:
         cluster.server.patch(kind, found.key, {"status": action.merge["status"]}, USER, status=True)
     if isinstance(patched, NodePool) and (problems := pool_problems(patched)):
         raise place.at("merge").fault(problems[0])
+    if len({pool.spec.replicas is None for pool in (found, patched) if isinstance(pool, NodePool)}) > 1:
+        raise place.at("merge").fault("spec.replicas: it cannot be added to or removed from an existing pool")
     return f"patch {action.target}"
 
 
 def _scale(cluster: SimCluster, action: schema.Scale, number: int, place: Place) -> str:
-    scalable = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, JOB)
+    scalable = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, JOB, kinds.NODE_POOL, kinds.CAPACITY_BUFFER)
     kind, found = find_target(cluster, action.target, place.at("target"), scalable)
+    if isinstance(found, NodePool) and found.spec.replicas is None:
+        raise place.at("target").fault(f"NodePool {found.name} has no replicas, so its size follows its pods")
     replicas = action.replicas if isinstance(action.replicas, int) else action.replicas[number % len(action.replicas)]
     cluster.server.patch(kind, found.key, {"spec": {"parallelism" if kind is JOB else "replicas": replicas}}, USER)
     return f"scale {action.target} to {replicas}"

@@ -59,6 +59,8 @@ class Player:
         match action := occurrence.entry.action:
             case schema.Interrupt():
                 return self._interrupt(action)
+            case schema.Unhealthy():
+                return self._sicken(action)
             case schema.Shortage():
                 return self._run_short(action)
             case schema.BreakImage():
@@ -94,13 +96,8 @@ class Player:
 
     def _interrupt(self, action: schema.Interrupt) -> str:
         def matches(machine: Machine) -> bool:
-            pool = self._pool_of(machine)
-            facts = machine.node_name, pool, machine.offering.instance_type, machine.offering.zone
-            wanted = action.node, action.node_pool, action.instance_type, action.zone
             spot = machine.offering.capacity_type == keys.SPOT
-            return (spot or bool(action.node)) and all(
-                want in ("", fact) for want, fact in zip(wanted, facts, strict=True)
-            )
+            return (spot or bool(action.node)) and self._is_within(machine, action)
 
         def take_away(machine: Machine) -> None:
             if matches(machine):
@@ -115,6 +112,21 @@ class Player:
         for machine in victims:
             self._cloud.interrupt(machine.instance.provider_id)
         return f"interrupt {some(machine.node_name for machine in victims) or 'nothing: no spot node matches'}"
+
+    def _sicken(self, action: schema.Unhealthy) -> str:
+        nodes, status = self._cluster.nodes, str(action.status)
+        machines = (m for m in self._cloud.machines.values() if not m.stopping and self._is_within(m, action))
+        well = [m.node_name for m in machines if nodes.can_fall_ill(m.node_name, action.condition)]
+        names = self._random.sample(well, min(action.count, len(well)))
+        for name in names:
+            nodes.fall_ill(name, action.condition, status, finite(action.lasts))
+        what = f"{action.condition} is {status} on {some(names) or 'nothing: no healthy node matches'}"
+        return what + (self._undo_after(action.lasts, lambda: None) if names else "")
+
+    def _is_within(self, machine: Machine, scope: schema.Interrupt | schema.Unhealthy) -> bool:
+        facts = machine.node_name, self._pool_of(machine), machine.offering.instance_type, machine.offering.zone
+        wanted = scope.node, scope.node_pool, scope.instance_type, scope.zone
+        return all(want in ("", fact) for want, fact in zip(wanted, facts, strict=True))
 
     def _pool_of(self, machine: Machine) -> str:
         node = self._cluster.get(kinds.NODE, machine.node_name)

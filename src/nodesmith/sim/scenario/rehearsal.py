@@ -36,7 +36,7 @@ async def rehearse(cluster: SimCluster, scenario: Scenario, seconds: float, appl
                 pools.update(cluster.server.all(kinds.NODE_POOL))
     for entry in scenario.entries:
         match entry.action:
-            case schema.Interrupt() | schema.Shortage():
+            case schema.Interrupt() | schema.Shortage() | schema.Unhealthy():
                 _check_scope(cluster, entry.action, pools, entry.place)
             case schema.Pause(node_pool=pool) | schema.Resume(node_pool=pool):
                 require(pool, pools, "NodePool", entry.place.at("nodePool"))
@@ -57,13 +57,15 @@ def _images(cluster: SimCluster) -> Iterator[str]:
 
 
 def _check_scope(
-    cluster: SimCluster, action: schema.Interrupt | schema.Shortage, pools: set[str], place: Place
+    cluster: SimCluster, action: schema.Interrupt | schema.Shortage | schema.Unhealthy, pools: set[str], place: Place
 ) -> None:
     types = cluster.provider.types
     offerings = [offering for type_ in types for offering in type_.offerings]
     require(action.node_pool, pools, "NodePool", place.at("nodePool"))
     require(action.instance_type, [type_.name for type_ in types], "instance type", place.at("instanceType"))
     require(action.zone, {offering.zone for offering in offerings}, "zone", place.at("zone"))
+    if isinstance(action, schema.Unhealthy) and (action.condition, str(action.status)) == ("Ready", "True"):
+        raise place.at("status").fault("a node whose Ready is True is healthy; use False or Unknown")
     if isinstance(action, schema.Shortage):
         require(action.capacity_type, {o.capacity_type for o in offerings}, "capacity type", place.at("capacityType"))
     else:

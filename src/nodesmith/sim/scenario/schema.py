@@ -130,6 +130,18 @@ class LateTaint(Part, frozen=True):
     lasts: Wait = field(default=Wait("inf"), name="for")
 
 
+class Unhealthy(Part, frozen=True):
+    node: str = ""
+    node_pool: str = ""
+    instance_type: str = ""
+    zone: str = ""
+    count: Count = 1
+    condition: Name = "Ready"
+    status: Literal["True", "False", "Unknown"] | bool = "False"
+    """YAML reads a bare False as a boolean."""
+    lasts: Wait = field(default=Wait("inf"), name="for")
+
+
 class RestartController(Part, frozen=True):
     down: Seconds = Seconds(0)
 
@@ -174,6 +186,7 @@ Action = (
     | Pause
     | Resume
     | NodeImage
+    | Unhealthy
 )
 
 
@@ -195,6 +208,7 @@ class Step(Part, frozen=True):
     pause: Pause | None = None
     resume: Resume | None = None
     node_image: NodeImage | None = None
+    unhealthy: Unhealthy | None = None
 
     @property
     def actions(self) -> dict[str, Action]:

@@ -1,0 +1,208 @@
+"""Each rule about a gated feature is tripped by a controller that breaks it, and not by the real one."""
+
+import asyncio
+import re
+from dataclasses import replace
+
+import pytest
+
+from nodesmith.api import keys, kinds
+from nodesmith.cluster.catalogue import Offering
+from nodesmith.sim.observer import CONTROLLER, USER
+from tests.support import manifests as m
+from tests.support.checked import violations
+from tests.support.gates import GATED
+
+CASES = []
+RESERVED = m.among(keys.CAPACITY_TYPE, keys.RESERVED)
+PLACE = Offering(m.ZONES[0], keys.RESERVED, 1e-4, reservation_size=1)
+STATIC = (m.pool("default", m.among(keys.INSTANCE_TYPE, "s2"), replicas=2, limits={"nodes": 3}),)
+SMALL = m.pool("default", m.among(keys.INSTANCE_TYPE, "s2"))
+WEB = (SMALL, m.deployment("web", 3, "1500m"))
+SPARE = (SMALL, m.stored_template("spare", "1500m"), m.buffer("spare", replicas=1))
+
+
+def trips(pattern, manifests, **options):
+    def register(rogue):
+        CASES.append(pytest.param(pattern, manifests, {"settings": GATED} | options, rogue, id=rogue.__name__))
+        return rogue
+
+    return register
+
+
+def reserving(offering=PLACE):
+    return [replace(t, offerings=(*t.offerings, offering)) if t.name == "s2" else t for t in m.small_catalogue()]
+
+
+async def sicken(stage, nodes, minutes):
+    for claim in stage.claims[:nodes]:
+        stage.cluster.nodes.fall_ill(claim.status.node_name, "Ready", "False")
+    await asyncio.sleep(60 * minutes)
+
+
+@trips("Books once: .* has 3 nodes for 2 replicas", STATIC)
+async def buys_beyond_the_replicas(stage):
+    stage.buy()
+
+
+@trips("Books once: .* the gate StaticCapacity is off", STATIC, settings=None)
+async def fills_a_static_pool_without_the_gate(stage):
+    stage.buy()
+
+
+@trips("Safe: .* static nodepool default has 4 nodes; its limit is 3", STATIC)
+async def replaces_a_node_that_is_still_there_at_the_limit(stage):
+    stage.cluster.delete(kinds.NODE_CLAIM, stage.claims[0].name)
+    stage.buy()
+    stage.buy("s2", {keys.REPLACES: "m1"})
+
+
+@trips("Safe: .* was deleted in working order", STATIC)
+async def scales_down_too_far(stage):
+    stage.cluster.scale("default", 1, kinds.NODE_POOL)
+    for claim in stage.claims:
+        stage.delete(kinds.NODE_CLAIM, claim)
+
+
+@trips("Safe: .* was deleted in working order", STATIC)
+async def scales_down_a_protected_node(stage):
+    protected = {"metadata": {"annotations": {keys.DO_NOT_DISRUPT: "true"}}}
+    stage.server.patch(kinds.NODE, stage.claims[0].status.node_name, protected, USER)
+    await asyncio.sleep(120)
+    stage.cluster.scale("default", 1, kinds.NODE_POOL)
+    stage.delete(kinds.NODE_CLAIM, stage.claims[0])
+
+
+@trips("Safe: .* belongs to a static pool, and was chosen for consolidation", STATIC)
+async def consolidates_a_static_node(stage):
+    stage.mark(stage.claims[0], "Empty")
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_a_static_pool_that_stays_off_its_size_is_stuck(replicas):
+    async def story(stage):
+        await stage.take_over()
+        stage.cluster.scale("default", replicas, kinds.NODE_POOL)
+        await asyncio.sleep(900)
+
+    (found,) = violations(STATIC, story, settings=GATED)
+    assert found.startswith(f"Never stuck: nodepool default has 2 nodes for {replicas} replicas")
+
+
+@trips("Safe: .* was deleted as unhealthy, though its repair is not due", WEB)
+async def repairs_too_soon(stage):
+    await sicken(stage, 1, 9)
+    stage.delete(kinds.NODE_CLAIM, stage.claims[0])
+
+
+@trips("Safe: .* though 2 of the 3 nodes of its pool are unhealthy", WEB)
+async def repairs_in_an_epidemic(stage):
+    await sicken(stage, 2, 11)
+    stage.delete(kinds.NODE_CLAIM, stage.claims[0])
+
+
+@trips("Safe: .* though the gate NodeRepair is off", WEB, settings=None)
+async def repairs_without_the_gate(stage):
+    await sicken(stage, 1, 11)
+    stage.delete(kinds.NODE_CLAIM, stage.claims[0])
+
+
+@trips("Safe: .* though its pool is paused", WEB)
+async def repairs_during_a_pause(stage):
+    stage.cluster.pause()
+    await sicken(stage, 1, 11)
+    stage.delete(kinds.NODE_CLAIM, stage.claims[0])
+
+
+@trips("Safe: .* lost its grace period, though its node is healthy", WEB)
+async def forces_the_drain_of_a_healthy_node(stage):
+    stage.cluster.delete(kinds.NODE_CLAIM, name := stage.claims[0].name)
+    now = {keys.TERMINATION_TIMESTAMP: stage.server.timestamp()}
+    stage.patch(kinds.NODE_CLAIM, name, {"metadata": {"annotations": now}})
+
+
+@trips("Never stuck: .* is due for repair and is not deleted", WEB)
+async def never_repairs(stage):
+    await sicken(stage, 1, 20)
+
+
+@trips(r"Books once: .* on their way \(2\) outnumber their pods \(1\)", SPARE)
+async def buys_twice_for_one_place(stage):
+    stage.buy()
+    stage.buy()
+
+
+@trips("Settles: .* is a rebuy for a buffer's room", SPARE)
+async def removes_a_buffers_node_and_buys_it_again(stage):
+    stage.mark(host := stage.claims[0], "Empty")
+    stage.delete(kinds.NODE_CLAIM, host)
+    await asyncio.sleep(10)
+    stage.buy()
+    await asyncio.sleep(60)
+
+
+@trips("Explains: capacitybuffer default/spare is said to have its 1 places, and has at most 0", SPARE)
+async def overlooks_that_a_pod_took_the_room(stage):
+    stage.cluster.apply(m.deployment("web", 1, "1"))
+    await asyncio.sleep(600)
+
+
+@trips("Never stuck: capacitybuffer default/spare has no current status", SPARE)
+async def overlooks_a_larger_buffer(stage):
+    stage.cluster.scale("spare", 2, kinds.CAPACITY_BUFFER)
+    await asyncio.sleep(600)
+
+
+@trips("Never stuck: capacitybuffer default/spare still waits for its room", SPARE)
+async def never_buys_the_room(stage):
+    lacking = {"type": "Provisioning", "status": "False", "reason": "RequiresNewCapacity", "observedGeneration": 1}
+    stage.server.set_conditions(kinds.CAPACITY_BUFFER, "default/spare", [lacking], CONTROLLER)
+    await asyncio.sleep(2400)
+
+
+@trips(
+    r"Settles: move m1 replaced nodes of \$0.0000 an hour.* with \$0.1000",
+    (m.pool(), m.deployment("web", 1), m.overlay("free", m.among(keys.INSTANCE_TYPE, "s4"), price="0")),
+)
+async def consolidates_by_list_prices(stage):
+    stage.mark(source := stage.claims[0])
+    await stage.launch(stage.buy("s2", {keys.REPLACES: "m1"}))
+    stage.delete(kinds.NODE_CLAIM, source)
+
+
+@trips("Safe: .* 1 claims wait for the 0 places", (m.pool(), m.deployment("web", 1)), types=reserving())
+async def counts_on_a_full_reservation(stage):
+    stage.buy(requirements=[RESERVED])
+
+
+@trips("Safe: .* was chosen for consolidation, though pod default/web-.* claims devices", WEB)
+async def consolidates_a_node_with_devices(stage):
+    claims = [{"name": "gpu"}]
+    stage.cluster.apply(m.pod("web-gpu", nodeName=stage.claims[0].status.node_name, resourceClaims=claims))
+    await asyncio.sleep(120)
+    stage.mark(stage.claims[0])
+
+
+@pytest.mark.parametrize(("pattern", "manifests", "options", "rogue"), CASES)
+def test_a_broken_controller_trips_the_check(pattern, manifests, options, rogue):
+    async def story(stage):
+        await stage.take_over()
+        await rogue(stage)
+
+    found = violations(manifests, story, **options)
+    assert any(re.match(pattern, violation) for violation in found), found
+
+
+def test_a_scale_down_a_repair_and_a_refill_by_the_real_controller_trip_none():
+    async def story(stage):
+        await asyncio.sleep(200)
+        stage.cluster.scale("fixed", 1, kinds.NODE_POOL)
+        await asyncio.sleep(200)
+        stage.cluster.nodes.fall_ill(sick := stage.pods("web")[0].spec.node_name, "Ready", "Unknown")
+        await asyncio.sleep(1800)
+        assert stage.cluster.get(kinds.NODE, sick) is None
+        assert sorted(claim.pool_name for claim in stage.claims) == ["default", "fixed"]
+
+    static = m.pool("fixed", m.among(keys.INSTANCE_TYPE, "s2"), replicas=3, budgets=[{"nodes": "0"}])
+    web = m.deployment("web", 1, "1500m", annotations={keys.DO_NOT_DISRUPT: "true"})
+    assert violations([*SPARE, static, web], story, settings=GATED) == []
