@@ -124,6 +124,14 @@ def test_a_wasteful_layout_is_consolidated_and_the_timeline_says_why(simulate):
     assert "underutilized: remove default-" in out
 
 
+def test_the_features_are_at_work_in_their_example(simulate):
+    gates = "StaticCapacity=true,CapacityBuffer=true,NodeOverlay=true,NodeRepair=true"
+    status, out, err = simulate("-f", EXAMPLES / "scenarios" / "features.yaml", "--feature-gates", gates)
+    assert (status, err) == (0, "")
+    assert "the condition KernelReady of its node has been False for too long" in out
+    assert ("3 m6a.large" in out, "2 m6a.large" in out, "m6i" in out, "Still waiting" in out) == (0, 1, 1, 0)
+
+
 def test_a_rollback_says_which_move_it_undoes(simulate):
     out = simulate("-f", EXAMPLES / "failures" / "4-endless-drain.yaml", "--for", "7m")[1]
     assert "rolled back the removal of source: its drain made no progress" in out

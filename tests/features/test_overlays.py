@@ -5,6 +5,7 @@ import pytest
 from nodesmith.api import keys, kinds
 from nodesmith.api.overlay import NodeOverlaySpec, overlay_problems
 from nodesmith.cluster.model import Change
+from nodesmith.planning.buying.launches import Fallbacks
 from tests.support import manifests as m
 from tests.support.gates import GATED
 from tests.support.model import build
@@ -89,6 +90,18 @@ async def test_launches_and_consolidation_go_by_its_price():
     assert world.fleet == ["s16"]
     assert world.claims[0].metadata.annotations[keys.PRICE_OVERLAID] == "true"
     await world.stays_quiet()
+
+
+@virtual
+async def test_a_free_node_is_launched_beside_one_that_is_not():
+    pods = m.deployment("small", 1, "1", host_port=80), m.deployment("large", 1, "3", host_port=80)
+    world = World(*pods, m.overlay("free", of_type("s2"), price="0"), settings=GATED)
+    await world.run(minutes=3)
+    assert world.fleet == ["s2", "s4"]
+
+
+def test_free_replacements_may_fall_back_only_to_what_still_saves():
+    assert 0.09 < Fallbacks(0.2).share(0, 0, 2).below < 0.1
 
 
 @virtual

@@ -147,6 +147,20 @@ async def test_a_replacement_that_never_joins_takes_no_old_node_with_it():
     assert len(world.claims_ever) <= 6
 
 
+@pytest.mark.parametrize("stop", ["drain times out", "pause"])
+@virtual
+async def test_a_roll_that_stops_halfway_through_a_node_gives_up_the_new_one(stop):
+    web = m.deployment("web", 2, "1500m"), m.pdb("web", maxUnavailable=1)
+    world = await started(1, *web, settings={"drain-timeout": "2m"})
+    old = world.claims[0].name
+    world.cloud.image, world.cloud.image_is_broken = "broken", True
+    await world.until(lambda: len({pod.spec.node_name for pod in world.cluster.all(kinds.POD)} - {""}) == 2)
+    if stop == "pause":
+        world.cluster.pause()
+    await world.until(lambda: any(claim.deleting for claim in world.claims))
+    assert [claim.name for claim in world.claims if not claim.deleting] == [old]
+
+
 @virtual
 async def test_an_expired_node_is_replaced():
     world = await started(2, template={"expireAfter": "10m"})

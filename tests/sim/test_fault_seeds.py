@@ -3,6 +3,7 @@
 import pytest
 
 from nodesmith.controllers.lifecycle.garbage import GarbageCollector
+from tests.support.faults.features import FEATURES
 from tests.support.faults.runs import SCHEDULERS, Trial, run_trial
 
 
@@ -16,6 +17,13 @@ def test_faults_break_no_promise(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_steady_workload_goes_quiet_with_no_rebuy(seed, scheduler):
     outcome = run_trial(Trial(seed, scheduler, faults=False, steady=True))
+    assert not outcome.problems, str(outcome)
+
+
+@pytest.mark.parametrize("steady", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_the_gated_features_break_no_promise(seed, steady):
+    outcome = run_trial(Trial(seed, faults=not steady, steady=steady, features=FEATURES))
     assert not outcome.problems, str(outcome)
 
 

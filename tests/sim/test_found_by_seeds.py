@@ -6,8 +6,10 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.cluster.pod_needs import NeedsReader
+from nodesmith.controllers.settings import Settings
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.planned_for import digest
+from nodesmith.planning.policy import Policy
 from nodesmith.sim.world import Boot
 from tests.support import manifests as m
 from tests.support.checked import violations
@@ -207,3 +209,14 @@ async def test_a_node_bought_to_be_near_a_pod_that_has_yet_to_move_is_not_remove
     await world.thaw()
     await world.run(minutes=3)
     assert world.launches == 2
+
+
+def test_a_node_that_was_bought_for_pods_with_devices_is_not_consolidated():
+    async def story(stage):
+        await asyncio.sleep(200)
+        stage.cluster.scale("gpu", 1)
+        await asyncio.sleep(900)
+        assert len(stage.cluster.provider.machines) == 1
+
+    gpu = m.deployment("gpu", 4, "1", resourceClaims=[{"name": "gpu"}])
+    assert violations([m.pool(), gpu], story, settings=Settings(policy=Policy(ignore_dra_requests=False))) == []

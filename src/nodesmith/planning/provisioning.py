@@ -15,6 +15,7 @@ from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.planning.canary import left_to_karpenter
 from nodesmith.planning.demand import gather_demand, seat_on_existing
+from nodesmith.planning.disruption.eligibility import unknown_devices
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.stage import seat_parties
 from nodesmith.planning.disruption.traffic import gather_parties, without_successors
@@ -79,11 +80,7 @@ def plan_provisioning(
 
 def beyond_help(cluster: Cluster, state: PodState, policy: Policy) -> Reason | None:
     """Why no purchase could be relied on to give the pod a place."""
-    pod = state.pod
-    if pod.spec.resource_claims and policy.ignore_dra_requests:
-        message = f"pod {pod.key} claims devices through Dynamic Resource Allocation, which nodesmith does not plan for"
-        return Reason("DynamicResources", message, f"pod/{pod.key}")
-    return refusal_everywhere(cluster, state)
+    return (unknown_devices(state.pod) if policy.ignore_dra_requests else None) or refusal_everywhere(cluster, state)
 
 
 def _turn_for_volumes(state: PodState) -> tuple[float, str]:

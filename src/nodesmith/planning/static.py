@@ -1,7 +1,7 @@
 """Keeps each static pool at its number of replicas."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -24,6 +24,8 @@ from nodesmith.planning.buying.sites import Site
 from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.planning.disruption.costs import pod_cost
 from nodesmith.planning.disruption.moves import Underway
+from nodesmith.planning.disruption.records import backoff_of, is_marked
+from nodesmith.planning.disruption.rolls import halt_of
 from nodesmith.planning.eviction import do_not_disrupt
 from nodesmith.planning.expiry import expires_at
 from nodesmith.planning.policy import Policy
@@ -63,7 +65,8 @@ def plan_resizing(
                 plan.launches += launches
             elif wanted < 0 and not why:
                 free = [node for node in members if not _is_protected(node)]
-                going = sorted(free, key=partial(_reluctance, cluster))[:-wanted]
+                stopped = _roll_has_stopped(cluster, pool, members, sources)
+                going = sorted(free, key=partial(_reluctance, cluster, stopped))[:-wanted]
                 plan.surplus += (node for node in going if node.name not in sources)
                 why = _kept_by_annotation(pool) if len(free) < -wanted else None
             if wanted and why:
@@ -136,14 +139,28 @@ def _is_protected(node: NodeState) -> bool:
     return node.node is not None and node.node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"
 
 
-def _reluctance(cluster: Cluster, node: NodeState) -> tuple[bool, bool, bool, bool, float, bool, str]:
-    """Claims without an instance go first, then empty nodes, then those whose pods are the cheapest to move."""
+def _roll_has_stopped(cluster: Cluster, pool: NodePool, members: Sequence[NodeState], sources: Container[str]) -> bool:
+    def was_rolled_back(claim: NodeClaim) -> bool:
+        backoff = backoff_of(claim)
+        return bool(backoff and backoff.until > cluster.now) or is_marked(claim, ())
+
+    old = [n.claim for n in members if n.claim and n.claim.status.is_true(DRIFTED) and n.name not in sources]
+    return bool(old and (cluster.pause_of(pool.name) or halt_of(pool) or any(map(was_rolled_back, old))))
+
+
+def _reluctance(cluster: Cluster, roll_stopped: bool, node: NodeState) -> tuple[float | str, ...]:
+    """Claims without an instance go first, then empty nodes, drifted ones, and those whose pods are cheap to move.
+
+    A rollback leaves one node too many. That must be the new one, which may be why the roll has stopped.
+    """
     assert node.claim is not None
     pods = [state.pod for state in node.workloads if not state.pod.deleting]
     protected = any(do_not_disrupt(pod, cluster.now) for pod in pods)
     cost = sum(map(pod_cost, pods)) * _share_of_life_left(node.claim, cluster.now)
     launched, drifted = bool(node.claim.status.provider_id), node.claim.status.is_true(DRIFTED)
-    return launched, bool(pods), protected, not node.shape.starting, cost, not drifted, node.name
+    undone = roll_stopped and keys.REPLACES in node.claim.metadata.annotations and not drifted
+    newest = -node.claim.age_order[0] if undone else math.inf
+    return launched, protected, newest, bool(pods), not node.shape.starting, not drifted, cost, node.name
 
 
 def _share_of_life_left(claim: NodeClaim, now: datetime) -> float:

@@ -54,10 +54,12 @@ class Buyer:
         launches, limits, guests = {}, self.store.limits, self._seating.guests
         backlog_of = {backlog.cls: backlog for backlog in self._backlogs}
         for_fallbacks = np.zeros_like(limits.left)
-        total = sum(draft.price for draft in self.drafts)
-        for draft in self.drafts:
+        drafts = list(self.drafts)
+        total = sum(draft.price for draft in drafts)
+        for draft in drafts:
             before = limits.left.copy()
-            launch = launch_of(self.store, self.drafts, draft, guests[draft.node], fallbacks.share(draft.price, total))
+            own = fallbacks.share(draft.price, total, len(drafts))
+            launch = launch_of(self.store, self.drafts, draft, guests[draft.node], own)
             if launch.min_values_relaxed and self._policy.strict_min_values:
                 limits.left = before
                 self.drafts.discard(draft)

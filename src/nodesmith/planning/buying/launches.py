@@ -28,10 +28,12 @@ class Fallbacks(NamedTuple):
     """Dollars an hour that the launches must stay under, whichever of their types they get."""
     types: int = 60
 
-    def share(self, price: float, total: float) -> "Fallbacks":
+    def share(self, price: float, total: float, launches: int) -> "Fallbacks":
         """The part for one of several launches. If they are too dear already, their prices will say so."""
         spare = (self.below - total) * 0.999
-        return self._replace(below=price + spare * price / total if spare > 0 and total else math.inf)
+        if not 0 < spare < math.inf:
+            return self._replace(below=math.inf)
+        return self._replace(below=price + spare * (price / total if total else 1 / launches))  # they may all be free
 
 
 ANY_PRICE = Fallbacks()

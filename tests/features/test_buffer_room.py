@@ -1,0 +1,53 @@
+"""A consolidation never takes a buffer's room, which would then be bought again."""
+
+import asyncio
+
+import pytest
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.taints import PREFER_NO_SCHEDULE
+from tests.support import manifests as m
+from tests.support.checked import violations
+from tests.support.gates import GATED
+
+FENCE_PROOF = [{"operator": "Exists", "effect": PREFER_NO_SCHEDULE}]
+
+
+def launches_after(*steps):
+    """Budgets are closed until each step has had its nodes."""
+    machines = []
+
+    async def story(stage):
+        for step in steps:
+            stage.cluster.apply(*step)
+            await asyncio.sleep(120)
+        before = len(stage.cluster.provider.machines)
+        stage.cluster.apply(m.pool())
+        await asyncio.sleep(900)
+        machines.extend(list(stage.cluster.provider.machines.values())[before:])
+        assert all(buffer.status.is_true("Provisioning") for buffer in stage.cluster.all(kinds.CAPACITY_BUFFER))
+
+    assert violations([m.pool(budgets=[{"nodes": "0"}])], story, settings=GATED) == []
+    return [machine.offering[:2] for machine in machines]
+
+
+def of_type(name):
+    return {"nodeSelector": {keys.INSTANCE_TYPE: name}}
+
+
+@pytest.mark.parametrize("tolerations", [[], FENCE_PROOF])
+def test_a_pod_that_would_rather_go_to_the_buffers_node(tolerations):
+    pinned = m.deployment("pinned", 1, "3", annotations={keys.DO_NOT_DISRUPT: "true"}, **of_type("s4"))
+    web = m.deployment("web", 1, "1", tolerations=tolerations)
+    first = [web, m.deployment("filler", 1, "1")]
+    spare = [m.stored_template("spare", "3500m"), m.buffer("spare", replicas=1)]
+    assert launches_after(first, [pinned], spare, [m.deployment("filler", 0, "1")]) == []
+
+
+def test_a_cheaper_node_is_not_in_the_zone_that_a_buffer_needs_to_itself():
+    zones = [m.among(keys.ZONE, m.ZONES[2])]
+    filler = m.deployment("filler", 1, "6", affinity=m.on_nodes(zones))
+    spare = m.stored_template("spare", "1500m", affinity=m.apart_from("web", keys.ZONE), nodeSelector={keys.ZONE: "za"})
+    steps = [filler], [m.deployment("web", 1, "1")], [spare, m.buffer("spare", replicas=1)], [m.deployment("filler", 0)]
+    ((type_, zone),) = launches_after(*steps)
+    assert (type_, zone != "za") == ("s2", True)
