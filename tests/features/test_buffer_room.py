@@ -48,6 +48,8 @@ def test_a_cheaper_node_is_not_in_the_zone_that_a_buffer_needs_to_itself():
     zones = [m.among(keys.ZONE, m.ZONES[2])]
     filler = m.deployment("filler", 1, "6", affinity=m.on_nodes(zones))
     spare = m.stored_template("spare", "1500m", affinity=m.apart_from("web", keys.ZONE), nodeSelector={keys.ZONE: "za"})
-    steps = [filler], [m.deployment("web", 1, "1")], [spare, m.buffer("spare", replicas=1)], [m.deployment("filler", 0)]
+    cheap = m.overlay("cheap", m.among(keys.ZONE, "za"), priceAdjustment="-10%")
+    buffered = [spare, m.buffer("spare", replicas=1), cheap]
+    steps = [filler], [m.deployment("web", 1, "1")], buffered, [m.deployment("filler", 0)]
     ((type_, zone),) = launches_after(*steps)
     assert (type_, zone != "za") == ("s2", True)

@@ -27,6 +27,11 @@ class Spare:
             for cls, count in Counter(state.cls for state in placeholders).items() if node not in but_not else ():
                 cluster.place(cls, node, count)
 
+    def shorter_than(self, other: "Spare") -> str:
+        """The key of a buffer that lacks more room here, if there is one."""
+        own, theirs = (Counter(buffer_of(state.pod) for state in spare.unseated) for spare in (self, other))
+        return next(iter(own - theirs), "")
+
     def reasons(self, node: NodeState) -> list[Reason]:
         counts = Counter(buffer_of(state.pod) for state in self.seats.get(node, ()))
         return [

@@ -79,7 +79,11 @@ def test_the_bill_follows_an_overlay_from_moment_to_moment(tmp_path):
 
 @pytest.mark.parametrize(
     ("illness", "launches"),
-    [({"status": False}, 3), ({"status": "Unknown", "for": "9m"}, 2), ({"condition": "DiskPressure", "status": True}, 2)],
+    [
+        ({"status": False}, 3),
+        ({"status": "Unknown", "for": "9m"}, 2),
+        ({"condition": "DiskPressure", "status": True}, 2),
+    ],
 )
 def test_an_unhealthy_node_is_repaired_unless_it_recovers(tmp_path, illness, launches):
     steps = scenario({"at": "2m", "unhealthy": {"nodePool": "fixed", **illness}})

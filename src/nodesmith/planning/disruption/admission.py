@@ -12,6 +12,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.shapes import future_labels
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.launches import Launch
+from nodesmith.planning.disruption.buffer_room import room_at_risk
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Paper
 from nodesmith.planning.disruption.stage import LOOSE, Stage
@@ -49,12 +50,13 @@ def prove(stage: Stage, proposal: Proposal) -> list[Wave] | Reason:
     with stage.cluster.trial():
         reserved = dict(stage.reserved)
         party, bought = _enter(stage, proposal)
-        others = stage.neighbours(party)
-        stage.release_places(others)
+        places = {node: launch.pods for node, launch in bought.items()}
         try:
-            return _prove(
-                stage, party, others, proposal.awaited, {node: launch.pods for node, launch in bought.items()}
-            )
+            if why := room_at_risk(stage, {**proposal.paper.seats, **places}):
+                return why
+            others = stage.neighbours(party)
+            stage.release_places(others)
+            return _prove(stage, party, others, proposal.awaited, places)
         finally:
             stage.reserved = reserved
 

@@ -11,6 +11,7 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState, PodClass, PodState, until_pods_change
 from nodesmith.planning.buying.launches import Fallbacks
+from nodesmith.planning.buying.storefront import wide_keys
 from nodesmith.planning.disruption.admission import NO_SAFE_ORDER, OTHER_MOVES, Proposal
 from nodesmith.planning.disruption.costs import BALANCED_SCORE, LEAST_SAVING, Scales, hourly_cost
 from nodesmith.planning.disruption.memory import Answers
@@ -57,6 +58,8 @@ class Quotes:
         """How many more a large search may try elsewhere, node by node."""
         self.cut_short = False
         self._last: tuple[Hashable, Proposal | Reason] | None = None  # the best quote is asked for again at once
+        classes = (state.cls for state in stage.cluster.pods.placeholders.values())
+        self._spare_is_felt_afar = any(wide_keys(cls, [cls.needs.required]) for cls in classes)
         self._within: Sequence[NodeState] | None = None
         self._measured: tuple[int, Vacancies] | None = None
 
@@ -140,6 +143,8 @@ class Quotes:
             return OTHER_MOVES
         with cluster.trial():
             trips = vacate(cluster, sources)
+            if self._spare_is_felt_afar and not placeholders:
+                self._stage.spare.occupy(cluster)
             rehoused, placeholders = self._rehouse(placeholders, sources, doomed) if placeholders else ({}, [])
             if rehoused or placeholders:
                 shunned |= {node.name for node in rehoused}
