@@ -25,6 +25,11 @@ class Batch:
         self._opened.set()
         self.prolong()
 
+    def trigger_within(self, seconds: float) -> None:
+        """For news that brings no stream of more after it. A batch that is open is not cut short."""
+        self._opened.set()
+        self._last_news = max(self._last_news, asyncio.get_running_loop().time() - max(self._idle - seconds, 0))
+
     def prolong(self) -> None:
         """Keeps an open batch open, and opens none."""
         self._last_news = asyncio.get_running_loop().time()

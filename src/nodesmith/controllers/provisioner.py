@@ -31,6 +31,7 @@ from nodesmith.planning.provisioning import Provisioning, plan_provisioning
 
 RECHECK_SECONDS = 10.0
 RECHECK_UNCHANGED = timedelta(seconds=30)  # time alone ends shortages, back-offs and protections
+APPLIED_TOGETHER_SECONDS = 0.3  # the pods have had their batch, and only the rest of a file of pools is waited for
 SCHEDULER_BUSY_SECONDS = 3.0
 LONGEST_WAIT_SECONDS = 30.0
 CONTROLLER = "provisioner"
@@ -94,8 +95,8 @@ class Provisioner:
             self._batch.trigger()
 
     def _on_offer(self, old: Object | None, new: Object | None) -> None:
-        if not (isinstance(old, NodePool) and isinstance(new, NodePool) and old.spec == new.spec):
-            self._trigger_if_waiting()
+        if self._waiting and not (isinstance(old, NodePool) and isinstance(new, NodePool) and old.spec == new.spec):
+            self._batch.trigger_within(APPLIED_TOGETHER_SECONDS)
 
     def _trigger_if_waiting(self) -> None:
         if self._waiting:
