@@ -196,7 +196,25 @@ MISTAKES = [
         [m.pool(disruption={"expireAfter": "1h"}) | {"apiVersion": "karpenter.sh/v1beta1"}],
         *("OldVersion", "apiVersion", "karpenter.sh/v1"),
     ),
-    ([{"apiVersion": "karpenter.sh/v1alpha1", "kind": "NodeOverlay"}], "NotChecked", "kind", "does not read"),
+    ([m.overlay("o", priceAdjustment="20%")], "SchemaViolation", "spec.priceAdjustment", "a signed amount"),
+    ([m.overlay("o", capacity={"a/b": "-1"})], "OverlayInvalid", "spec.capacity[a/b]", "not applied"),
+    ([m.pool(), m.overlay("a", price="1"), m.overlay("b", price="2")], "OverlayConflict", "spec.weight", "same weight"),
+    (
+        [m.pool("p", m.among(keys.ARCH, "amd64")), m.overlay("o", m.among(keys.ARCH, "arm64"), price="1")],
+        "OverlayMatchesNothing",
+        "spec.requirements",
+        "match nothing",
+    ),
+    ([m.buffer("b", replicas=1)], "BufferReferenceMissing", "spec.podTemplateRef.name", "default/b does not exist"),
+    ([m.buffer("b", replicas=20_000), m.stored_template("b")], "BufferInvalid", "spec", "the most is 10,000"),
+    ([m.buffer("b", replicas=1, replicsa=2), m.stored_template("b")], "UnknownField", "spec.replicsa", "replicas"),
+    (
+        [m.pool(), m.buffer("b", replicas=1), m.stored_template("b", "5000")],
+        "NoPoolCanHost",
+        "spec.podTemplateRef",
+        "5000 cpu",
+    ),
+    ([m.pool(replicas=3, limits={"nodes": 3}), WEB], "NoRoomToDrift", "spec.limits.nodes", "4 or more"),
 ]
 
 DUMPED = {"uid": "1", "creationTimestamp": None, "managedFields": [{"fieldsV1": {"f:spec": {}}}]}
@@ -209,7 +227,9 @@ SOUND = [
     [m.pool(limits=None, template={"taints": None}, settings={"drain-timeout": "5m"})],
     [m.pool(template={"nodeClassRef": {"group": "eks.amazonaws.com", "kind": "NodeClass", "name": "default"}})],
     [{"apiVersion": "container.example.com/v1", "kind": "NodePool", "metadata": {"name": "a"}, "spec": {"size": 1}}],
-    [m.pool(replicas=3, limits={"nodes": 3}), WEB],
+    [m.pool(replicas=3, limits={"nodes": 4}), WEB],
+    [m.pool(), m.overlay("o", capacity={"a/b": "2"}), m.deployment("web", 1, requests={"a/b": "1"})],
+    [m.pool(), WEB, m.buffer("b", deployment="web", percentage=50)],
     [m.pool("p", m.among("team", "a", "b")), m.pod("a", nodeSelector={"team": "b"})],
     [m.pool(), m.deployment("a", 1, affinity=m.near("b")), m.deployment("b", 1)],
     [SMALL_POOL, *node_with_pod("8", {})],

@@ -19,10 +19,16 @@ from nodesmith.cli.inquiring import DraOption, GatesOption, MinValuesOption, Pre
 
 def explain(
     name: Annotated[
-        str | None, typer.Argument(metavar="OBJECT", help="node/NAME, pod/NAMESPACE/NAME or nodepool/NAME.")
+        str | None,
+        typer.Argument(
+            metavar="OBJECT",
+            help="node/NAME, pod/NAMESPACE/NAME, nodepool/NAME, capacitybuffer/NAMESPACE/NAME or nodeoverlay/NAME.",
+        ),
     ] = None,
     second_word: Annotated[str | None, typer.Argument(metavar="NAME", help="As in `node NAME`.")] = None,
-    namespace: Annotated[str | None, typer.Option("-n", "--namespace", metavar="NAME", help="For a pod.")] = None,
+    namespace: Annotated[
+        str | None, typer.Option("-n", "--namespace", metavar="NAME", help="For a pod or buffer.")
+    ] = None,
     files: FilesOption = None,
     output: Annotated[
         str, typer.Option("-o", "--output", metavar="FORMAT", parser=one_of("text", "json"), help="text or json.")
@@ -60,13 +66,16 @@ def explain(
         return
 
     from nodesmith.inquiry.explain.explainer import make_explanation
+    from nodesmith.inquiry.source.gates import gate_notices, open_gates
     from nodesmith.report.explain import in_depth, overview
     from nodesmith.report.text import as_json
 
     source = read_source(files, kubeconfig, context, catalogue, provider)
     policy = policy_of(preference_policy, min_values_policy, ignore_dra_requests, feature_gates, source.cluster)
-    subject = None if name is None else find_subject(source.cluster, name)
-    result = make_explanation(source.cluster, policy, subject, notices=source.warnings)
+    shut_out = open_gates(source.cluster, source.objects, policy)
+    subject = None if name is None else find_subject(source.cluster, name, shut_out)
+    notices = [*source.warnings, *gate_notices(shut_out)]
+    result = make_explanation(source.cluster, policy, subject, notices=notices, shut_out=shut_out)
     for notice in result.notices[len(source.warnings) :]:
         warn(notice)
     show(as_json(result) if output == "json" else in_depth(result) if subject else overview(result))

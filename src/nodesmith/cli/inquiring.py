@@ -29,11 +29,9 @@ def policy_of(
     preferences: str | None, min_values: str | None, ignore_dra: int | None, feature_gates: Gates, cluster: "Cluster"
 ) -> "Policy":
     """What no flag sets is as the cluster's own controller has posted it."""
-    from nodesmith.planning.bulletin import bulletin_of
-    from nodesmith.planning.policy import Policy
+    from nodesmith.inquiry.source.gates import posted_policy
 
-    pools = sorted(filter(cluster.manages, cluster.pools.values()), key=lambda pool: pool.name)
-    posted = next((policy for pool in pools if (policy := bulletin_of(pool).policy) != Policy()), Policy())
+    posted = posted_policy(cluster)
     return replace(
         posted.with_gates(feature_gates),
         respect_preferences=preferences == "Respect" if preferences else posted.respect_preferences,

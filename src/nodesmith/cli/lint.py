@@ -6,6 +6,7 @@ import typer
 
 from nodesmith.cli.go_flags import one_of
 from nodesmith.cli.input_options import CatalogueOption, warn
+from nodesmith.cli.inquiring import GatesOption
 
 FOUND_ERRORS = 1
 
@@ -21,8 +22,9 @@ def lint(
         str, typer.Option("-o", "--output", metavar="FORMAT", parser=one_of("text", "json"), help="text or json.")
     ] = "text",
     catalogue: CatalogueOption = None,
+    feature_gates: GatesOption = "",  # type: ignore[assignment]  # defaults go through the parser
 ) -> None:
-    """Find mistakes in pools, node classes and workloads, without a cluster. Exits with 1 if one is an error.
+    """Find mistakes in pools, classes, overlays, buffers and workloads, without a cluster. Exits with 1 on an error.
 
     \b
     Examples:
@@ -34,6 +36,6 @@ def lint(
     from nodesmith.report.lint import as_text
     from nodesmith.report.text import as_json
 
-    findings = linter.lint(files, catalogue, warn)
+    findings = linter.lint(files, catalogue, warn, feature_gates)
     typer.echo(as_json({"findings": findings}) if output == "json" else as_text(findings), nl=False)
     raise typer.Exit(FOUND_ERRORS if any(finding.severity == "error" for finding in findings) else 0)

@@ -6,7 +6,16 @@ from datetime import datetime
 
 from nodesmith.api.duration import format_time
 from nodesmith.inquiry.explain.alone import COULD_STRAND
-from nodesmith.inquiry.explain.result import Allowance, Explanation, NodeItem, PodItem, PoolItem, Window
+from nodesmith.inquiry.explain.result import (
+    Allowance,
+    BufferItem,
+    Explanation,
+    NodeItem,
+    OverlayItem,
+    PodItem,
+    PoolItem,
+    Window,
+)
 from nodesmith.report import sections
 from nodesmith.report.sections import hourly, left_out, reason_lines
 from nodesmith.report.text import counted, printable, table
@@ -37,6 +46,8 @@ def overview(found: Explanation) -> str:
                 "Pools, and how many more nodes their budgets let go",
                 _pool_table([item for item in found.items if isinstance(item, PoolItem)]),
             ),
+            ("Buffers", _summaries([item for item in found.items if isinstance(item, BufferItem)])),
+            ("Overlays", _summaries([item for item in found.items if isinstance(item, OverlayItem)])),
         ]
     )
 
@@ -48,7 +59,8 @@ def in_depth(found: Explanation) -> str:
         return sections.document(_node(item, now))
     if isinstance(item, PoolItem):
         return sections.document([*_pool(item, now), sections.blocker_section(found.blockers, now)])
-    return sections.document([(f"pod/{item.name} {item.summary}", reason_lines(item.reasons, now))])
+    kind = item.__struct_config__.tag
+    return sections.document([(f"{kind}/{item.name} {item.summary}", reason_lines(item.reasons, now))])
 
 
 def _headline(found: Explanation, nodes: Sequence[NodeItem]) -> str:
@@ -62,6 +74,10 @@ def _headline(found: Explanation, nodes: Sequence[NodeItem]) -> str:
 def _risks(nodes: Sequence[NodeItem]) -> list[str]:
     risks = [(node.name, why.message) for node in nodes for why in node.reasons if why.code == COULD_STRAND]
     return [*(printable(f"{name}: {text}") for name, text in risks[:RISKS_LISTED]), *left_out(len(risks), RISKS_LISTED)]
+
+
+def _summaries(items: Sequence[BufferItem | OverlayItem]) -> list[str]:
+    return [*table((item.name, item.summary) for item in items[:NODES_LISTED]), *left_out(len(items), NODES_LISTED)]
 
 
 def _codes(node: NodeItem) -> list[str]:
@@ -144,7 +160,10 @@ def _pool(pool: PoolItem, now: datetime) -> Iterator[Section]:
         for found in pool.allowances
     ]
     budgets = [(str(i), b.nodes, ", ".join(b.reasons or ["all"]), *_window(b, now)) for i, b in enumerate(pool.budgets)]
-    yield f"nodepool/{pool.name} {pool.summary}", None
+    health = {None: "", True: "its launches become nodes", False: "its launches are failing"}[pool.registration_healthy]
+    replicas = "" if pool.replicas is None else f"{pool.replicas:,}"
+    facts = [("Replicas", replicas), ("Overlays", ", ".join(pool.overlays)), ("Health", health)]
+    yield f"nodepool/{pool.name} {pool.summary}", table(fact for fact in facts if fact[1]) or None
     yield (
         f"Nodes that may go at {format_time(now)}",
         table([("REASON", "ALLOWED", "GOING", "LEFT", "NEXT"), *rows], (1, 2, 3)),

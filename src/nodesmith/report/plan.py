@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from nodesmith.api.duration import format_time
-from nodesmith.inquiry.plan.result import Count, Plan, PlannedLaunch, PlannedMove, PlannedNode, Round
+from nodesmith.inquiry.plan.result import Count, Plan, PlannedLaunch, PlannedMove, PlannedNode, Removal, Round
 from nodesmith.report import sections
 from nodesmith.report.sections import hourly, indented, left_out, monthly, named
 from nodesmith.report.text import counted, printable, table
@@ -26,6 +26,7 @@ def as_text(plan: Plan) -> str:
             (_headline(plan), _both_ways(plan)),
             ("Drifted", _drift(plan)),
             ("Launch now", _launches(plan.launches)),
+            ("Delete now, whatever the budgets say", _removals(plan)),
             ("Already being deleted", _deleted(plan)),
             ("Move now", _moves(plan)),
             ("Then, if the workload holds still", _later(plan)),
@@ -40,7 +41,7 @@ def as_text(plan: Plan) -> str:
 def _headline(plan: Plan) -> str:
     cost = plan.cost
     change = cost.settled - cost.before
-    if not (plan.launches or plan.moves or plan.later or change):
+    if not (plan.launches or plan.moves or plan.removals or plan.later or change):
         return f"Nothing to launch or remove{'' if plan.complete else ' so far'}: {sections.price(cost.before)}"
     if not cost.before:
         return f"{counted(plan.node_count.settled, 'node')} would cost {sections.price(cost.settled)}"
@@ -54,7 +55,8 @@ def _both_ways(plan: Plan) -> list[str] | None:
     """Or pods that happen to wait would hide what there is to save."""
     if not (plan.launched and plan.saved > 0):
         return None
-    return [f"Nodes for waiting pods add {monthly(plan.launched)} a month, and the rest saves {monthly(plan.saved)}."]
+    added = monthly(plan.launched)
+    return [f"Nodes for {plan.launched_for} add {added} a month, and the rest saves {monthly(plan.saved)}."]
 
 
 def _drift(plan: Plan) -> Iterator[str]:
@@ -75,25 +77,44 @@ def _launches(launches: Sequence[PlannedLaunch]) -> list[str]:
     dearest = sorted(groups.items(), key=lambda group: (-group[1][0].price * len(group[1]), group[0]))
     rows = []
     for names, members in dearest[:LISTED]:
-        pods = sorted(pod for launch in members for pod in launch.pods)
-        rows.append((str(len(members)), *names, hourly(sum(launch.price for launch in members)), named(pods, 2)))
+        rows.append((str(len(members)), *names, hourly(sum(launch.price for launch in members)), _ends(members)))
     header = ("NODES", "POOL", "TYPE", "MARKET", "ZONE", "AN HOUR", "FOR")
     return [*table([header, *rows], right=(0, 5)), *left_out(len(groups), LISTED)] if rows else []
 
 
+def _ends(launches: Sequence[PlannedLaunch]) -> str:
+    pods = sorted(pod for launch in launches for pod in launch.pods)
+    places = sum((Counter(launch.buffers) for launch in launches), Counter[str]())
+    buffers = [f"{counted(count, 'place')} of buffer {key}" for key, count in sorted(places.items())]
+    return "; ".join(filter(None, ("its replicas" * launches[0].static, named(pods, 2), named(buffers, 2))))
+
+
+def _removals(plan: Plan) -> Iterator[str]:
+    nodes, groups = {node.name: node for node in plan.nodes}, dict[tuple[str, str], list[Removal]]()
+    for removal in plan.removals:
+        groups.setdefault((removal.reason.code, removal.reason.message), []).append(removal)
+    for (code, message), alike in list(groups.items())[:LISTED]:
+        yield f"{code}: remove {_nodes([nodes[removal.node] for removal in alike])}"
+        waits = [f"{one.node} waits: {one.waits_for[0].message}" for one in alike if one.waits_for]
+        yield from indented((*map(printable, (message, *waits[:LISTED])), *left_out(len(waits), LISTED)))
+        if lost := [pod for removal in alike for pod in removal.lost]:
+            yield f"  lost, for want of a controller: {named(lost)}"
+    yield from left_out(len(groups), LISTED)
+
+
 def _deleted(plan: Plan) -> list[str]:
-    moved = {name for move in plan.moves for name in move.remove}
+    moved = {name for move in plan.moves for name in move.remove} | {removal.node for removal in plan.removals}
     nodes = [node for node in plan.nodes if node.before and not node.after and node.name not in moved]
     return [_nodes(nodes)] if nodes else []
 
 
 def _moves(plan: Plan) -> Iterator[str]:
     nodes = {node.name: node for node in plan.nodes}
-    empty = [move for move in plan.moves if not move.waves]
+    empty = [move for move in plan.moves if not (move.waves or move.launches or move.waits_for)]
     for reason in dict.fromkeys(move.reason for move in empty):
         alike = [move for move in empty if move.reason == reason]
         yield _move_title(reason, [nodes[name] for move in alike for name in move.remove], alike)
-    evicting = [move for move in plan.moves if move.waves]
+    evicting = [move for move in plan.moves if move.waves or move.launches or move.waits_for]
     for move in evicting[:LISTED]:
         yield _move_title(move.reason, [nodes[name] for name in move.remove], [move])
         yield from indented(_course(move, plan.time))
@@ -113,7 +134,7 @@ def _course(move: PlannedMove, now: datetime) -> Iterator[str]:
     if len(move.waves) > 1:
         yield f"evict {counted(len(pods), 'pod')} in {len(move.waves)} waves, {_PROOFS[move.proof]}"
         yield from indented(f"{number}. {named(wave)}" for number, wave in enumerate(move.waves, 1))
-    else:
+    elif pods:
         yield f"evict {counted(len(pods), 'pod')}, {_PROOFS[move.proof]}"
         yield from indented([named(pods)])
     if move.lost:
@@ -150,13 +171,15 @@ def _later(plan: Plan) -> list[str]:
 
 def _round(round_: Round) -> str:
     removed = Counter(move.reason for move in round_.moves for _ in move.remove)
+    removed.update(removal.reason.code for removal in round_.removals)
+    lost = [pod for move in round_.moves for pod in move.lost] + [pod for one in round_.removals for pod in one.lost]
     launches = [*round_.launches, *(launch for move in round_.moves for launch in move.launches)]
     evicted = sum(len(wave) for move in round_.moves for wave in move.waves)
     parts = (
         removed and "remove " + " and ".join(f"{count} {reason}" for reason, count in removed.items()),
         launches and f"launch {_sorts(launches)}",
         evicted and f"evict {counted(evicted, 'pod')}",
-        (lost := [pod for move in round_.moves for pod in move.lost]) and f"lose {named(lost)}",
+        lost and f"lose {named(lost)}",
         any(move.waits_for for move in round_.moves) and "after the takeover grace",
     )
     return "; ".join(part for part in parts if isinstance(part, str))

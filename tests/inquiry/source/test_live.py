@@ -7,7 +7,11 @@ from nodesmith.api import crds, kinds
 from nodesmith.files.errors import InputError
 from nodesmith.inquiry.snapshot import snapshot_lines
 from nodesmith.inquiry.source import load
+from nodesmith.inquiry.source.gates import open_gates
+from nodesmith.sim.documents import merged
+from nodesmith.sim.kinds import DEPLOYMENT
 from tests.support import manifests as m
+from tests.support.gates import ALL_GATES
 from tests.support.sources import plan_of, told
 
 pytestmark = pytest.mark.control_plane(crds=crds.manifests(provider="kwok"))
@@ -53,3 +57,18 @@ def test_list_on_a_few_kinds_is_enough(plane, tmp_path):
 def test_without_pods_there_is_nothing_to_plan(plane, tmp_path):
     with pytest.raises(InputError, match=r"cannot list pods at https://.*forbidden"):
         load(kubeconfig=as_user(plane, tmp_path, "stranger", "nodes"))
+
+
+def test_a_buffer_brings_only_its_own_workload_and_a_missing_crd_is_no_error(plane, tmp_path):
+    idle = [merged(m.deployment(name, 4, "1"), {"spec": {"paused": True}}) for name in ("shape", "other")]
+    plane.apply(*idle, m.buffer("spare", deployment="shape", percentage=50), m.overlay("o", price="1"))
+    live = load(kubeconfig=plane.kubeconfig)
+    (snapshot := tmp_path / "snapshot.json").write_bytes(b"".join(snapshot_lines(live)))
+    for source in (live, load([snapshot])):
+        assert (open_gates(source.cluster, source.objects, ALL_GATES), source.warnings) == ([], [])
+        assert [found.name for found in source.all(DEPLOYMENT)] == ["shape"]
+        assert (len(source.all(kinds.POD)), source.cluster.buffers.wishes["default/spare"].places) == (3, 2)
+        assert list(source.cluster.overlays.objects) == ["o"]
+    plane.kubectl("delete", "crd", "nodeoverlays.karpenter.sh", "capacitybuffers.autoscaling.x-k8s.io")
+    without = load(kubeconfig=plane.kubeconfig)
+    assert (without.warnings, without.all(DEPLOYMENT)) == ([], [])

@@ -1,5 +1,6 @@
 """Logs each thing that the plans would do when it first appears, and not again for as long as it stands."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,8 +34,14 @@ class Journal:
 
 
 def entries_of(plan: Plan) -> Iterator[Entry]:
+    alike = Counter[Hashable]()  # launches for replicas or buffers have no pods to tell them apart
     for launch in plan.launches:
-        yield Entry("would launch a node", (_offering(launch), *sorted(launch.pods)), _launch(launch))
+        gist = _offering(launch), *launch.pods, *launch.buffers.items()
+        alike[gist] += 1
+        yield Entry("would launch a node", (*gist, alike[gist]), _launch(launch))
+    for removal in plan.removals:
+        removed: Json = {"reason": removal.reason.code, "remove": [removal.node], "why": removal.reason.message}
+        yield Entry("would delete a node", (removal.node, removal.reason.code), removed)
     yield from map(_move, plan.moves)
     for item in plan.unschedulable:
         fields: Json = {"pod": item.pod, "why": _as_text(item.reasons)}
@@ -75,6 +82,8 @@ def _launch(launch: PlannedLaunch) -> Json:
         "price": round(launch.price, 6),
         "pods": len(launch.pods),
         "firstPods": launch.pods[:PODS_NAMED],
+        **({"static": True} if launch.static else {}),
+        **({"buffers": launch.buffers} if launch.buffers else {}),
     }
 
 

@@ -45,7 +45,7 @@ class _NoBudgets(Ledger):
 
 class Alone:
     def __init__(self, stage: Stage, policy: Policy, nodes: Sequence[NodeState], empty: Sequence[Candidate]) -> None:
-        """`nodes` are those that may be asked about, and `empty` the candidates with no pods."""
+        """`nodes` are those that may be asked about, and `empty` the candidates that nothing occupies."""
         self._stage, self._cluster, self._empty = stage, stage.cluster, empty
         self._shop = Shop(stage.cluster, sort_pools(stage.cluster, {}), policy, nodes)
         self._ledger = _NoBudgets(stage.cluster, frozenset(), {})
@@ -55,7 +55,7 @@ class Alone:
 
     def quote(self, candidate: Candidate) -> Verdict:
         """As far as paper goes, which for drift is all the way."""
-        node, reason = candidate.node, way_out(candidate)
+        node, reason = candidate.node, way_out(candidate, self._stage)
         self.effort += STEPS_TO_SEAT * len(candidate.pods)
         with self._apart(candidate) as quotes:
             if reason == DRIFTED:
@@ -72,13 +72,14 @@ class Alone:
         node = candidate.node
         self.effort += STEPS_TO_BUY + len(node.classes) * (2 * STEPS_TO_SEAT + len(self._cluster.nodes))
         with self._apart(candidate) as quotes:
-            search = Consolidation(self._stage, self._shop, quotes, self._ledger, Memory(), way_out(candidate))
+            reason = way_out(candidate, self._stage)
+            search = Consolidation(self._stage, self._shop, quotes, self._ledger, Memory(), reason)
             return self._verdict(node, search.search([node]), search.verdicts)
 
     def risk(self, candidate: Candidate, proposal: Proposal) -> Reason | None:
         """Karpenter evicts all of a node's pods at once if they fit on paper, with one new node at most."""
         cluster, launches = self._cluster, proposal.paper.launches
-        if len(launches) > 1:
+        if len(launches) > 1 or not candidate.pods:
             return None
         with self._apart(candidate):
             pods = [trip.pod for trip in vacate(cluster, [candidate.node])]
@@ -94,7 +95,9 @@ class Alone:
         if freed not in self._quotes:
             unheld = (c for c in self._empty if c.pool.name == freed and not (c.node_holds or c.pod_holds))
             idle = [c.node for c in (*unheld, *(c for c in self._empty if c.will_go_empty))]
-            idle += (node for node in self._stage.destinations() if node.shape.starting and not node.workloads)
+            arriving = (node for node in self._stage.destinations() if node.shape.starting and not node.workloads)
+            hosts, static = self._stage.spare.seats, self._shop.pools.static
+            idle += (node for node in arriving if node not in hosts and node.pool_name not in static)
             self._quotes[freed] = Quotes(self._stage, self._shop, Memory().purchases, idle)
         return self._quotes[freed]
 
@@ -102,7 +105,8 @@ class Alone:
     def _apart(self, candidate: Candidate) -> Iterator[Quotes]:
         """Without the pods for which the node holds places. Whatever is planned inside is forgotten."""
         stage, node, quotes = self._stage, candidate.node, self._quotes_for(candidate)
-        before = stage.loose, stage.parties, stage.reserved, stage.seating.guests
+        before = stage.loose, stage.parties, stage.reserved, stage.seating.guests, stage.spare.seats
+        stage.spare.seats = {host: list(placeholders) for host, placeholders in stage.spare.seats.items()}
         guests = stage.seating.guests.get(node, [])
         stage.loose = [state for state in stage.loose if state not in guests]
         self.effort += len(stage.loose) // STEPS_TO_SEAT
@@ -114,7 +118,7 @@ class Alone:
                     self._cluster.lift(state, node)
                 yield quotes
         finally:
-            stage.loose, stage.parties, stage.reserved, stage.seating.guests = before
+            stage.loose, stage.parties, stage.reserved, stage.seating.guests, stage.spare.seats = before
 
     def _verdict(self, node: NodeState, moves: Sequence[Move], refusals: Mapping[NodeState, Reason]) -> Verdict:
         return Verdict(saving=self._saving(node, moves[0].launches)) if moves else Verdict(refusals[node], 0.0)

@@ -1,13 +1,17 @@
 """From a model to an explanation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from nodesmith.api import kinds
+from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
+from nodesmith.inquiry.explain.buffers import BufferInquiry
 from nodesmith.inquiry.explain.nodes import NodeInquiry
+from nodesmith.inquiry.explain.overlays import OverlayInquiry
 from nodesmith.inquiry.explain.pods import PodInquiry
 from nodesmith.inquiry.explain.pools import pool_item
-from nodesmith.inquiry.explain.result import Explanation, Item, NodeItem
-from nodesmith.inquiry.explain.subjects import NODE, POD, POOL, Subject
+from nodesmith.inquiry.explain.result import BufferItem, Explanation, Item, NodeItem, OverlayItem
+from nodesmith.inquiry.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, Subject, subject_of
 from nodesmith.inquiry.plan.blockers import holdings_of, rank_blockers
 from nodesmith.inquiry.plan.holds import Holds
 from nodesmith.inquiry.plan.planner import own_notices, steps_within
@@ -16,26 +20,44 @@ from nodesmith.inquiry.plan.result import Blocker
 from nodesmith.inquiry.plan.upkeep import bring_up_to_date
 from nodesmith.planning.disruption.stage import open_stage
 from nodesmith.planning.policy import Policy
+from nodesmith.planning.static import gate_refusal, plan_resizing
 
 POD_STEPS = 3_000  # with more pods than this, one search for moves would take longer than all the rest
 
 
 def make_explanation(
-    model: Cluster, policy: Policy, subject: Subject | None = None, *, notices: Sequence[str] = ()
+    model: Cluster,
+    policy: Policy,
+    subject: Subject | None = None,
+    *,
+    notices: Sequence[str] = (),
+    shut_out: Sequence[Reason] = (),
 ) -> Explanation:
-    """Without a subject: every node, every pod that waits and every pool.
+    """Without a subject: every node, every pod that waits, and every pool, buffer and overlay.
+
+    `shut_out` tells of the objects that a feature gate keeps out of the model.
 
     It plays the first round of the plan on the model itself, since a copy of a large one takes seconds.
     """
     bring_up_to_date(model)
-    notices, steps = [*notices, *own_notices(model)], steps_within(POD_STEPS, model)
+    notices, steps = [*notices, *own_notices(model, policy)], steps_within(POD_STEPS, model)
+    of_overlays = OverlayInquiry(model)
+    gated: list[Item] = [_ignored(why) for why in shut_out if subject in (None, subject_of(why))]
+    gated += map(of_overlays.item, _named(subject, OVERLAY, model.overlays.objects))
+    if subject and gated:
+        return Explanation(model.now, gated, [], notices)
+    named = [model.pools[name] for name in _named(subject, POOL, model.pools)]
+    hindrances = plan_resizing(model, policy).hindrances if named else {}
     nodes = [node for name, node in sorted(model.nodes.items()) if _bears_on(subject, name, node.pool_name)]
     of_pods = PodInquiry(model, _pods(model, subject), in_depth=subject is not None)
     with open_stage(model, ()) as stage:
         stage.hold_places()
         holds = Holds(stage, policy)
-        named = (pool for name, pool in sorted(model.pools.items()) if subject in (None, (POOL, name)))
-        pools = [pool_item(model, holds.budgets, pool) for pool in named]
+        pools = [
+            pool_item(model, holds, p, hindrances.get(p.name) or gate_refusal(p, policy), of_overlays.in_force(p.name))
+            for p in named
+        ]
+        of_buffers = BufferInquiry(stage, _named(subject, BUFFER, model.buffers.objects[kinds.CAPACITY_BUFFER]))
         of_nodes = NodeInquiry(stage, holds, policy, nodes)
         holdings = list(holdings_of(model, of_nodes.reasons))
     if subject and subject.kind == POOL:
@@ -43,10 +65,20 @@ def make_explanation(
     notices += _shortcuts(of_nodes.unfinished, searched=steps > 0)
     rehearsal = Rehearsal(model, policy, max(steps, 1))
     now = rehearsal.play_round(but_not=[] if steps else [name for name, node in model.nodes.items() if node.workloads])
-    going = {name for move in now.moves for name in move.remove}
+    going = {name for move in now.moves for name in move.remove} | {removal.node for removal in now.removals}
     blockers = rank_blockers(holding for holding in holdings if holding.node not in going)
-    items: list[Item] = [*_by_money_held(of_nodes.items(now.moves), blockers)]
-    return Explanation(model.now, [*items, *of_pods.items(now, rehearsal.unschedulable), *pools], blockers, notices)
+    items: list[Item] = [*_by_money_held(of_nodes.items(now), blockers)]
+    items += (*of_pods.items(now, rehearsal.unschedulable), *pools, *of_buffers.items(now, rehearsal.unfilled), *gated)
+    return Explanation(model.now, items, blockers, notices)
+
+
+def _named(subject: Subject | None, kind: str, names: Iterable[str]) -> list[str]:
+    return [name for name in sorted(names) if subject in (None, (kind, name))]
+
+
+def _ignored(why: Reason) -> Item:
+    kind, name = subject_of(why)
+    return (BufferItem if kind == BUFFER else OverlayItem)(name, "is ignored", [why])
 
 
 def _bears_on(subject: Subject | None, node: str, pool: str) -> bool:

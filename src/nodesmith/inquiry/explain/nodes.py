@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from nodesmith.api.karpenter import EMPTY
+from nodesmith.api.karpenter import DRIFTED, EMPTY
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState
 from nodesmith.inquiry.explain.alone import STEPS_TO_SEAT, Alone, Verdict
 from nodesmith.inquiry.explain.result import NodeItem
 from nodesmith.inquiry.plan.blockers import is_blocker
 from nodesmith.inquiry.plan.census import describe
-from nodesmith.inquiry.plan.holds import Holds, tidied, way_out
-from nodesmith.inquiry.plan.result import PlannedMove, PlannedNode
+from nodesmith.inquiry.plan.holds import Holds, is_occupied, tidied, way_out
+from nodesmith.inquiry.plan.result import PlannedMove, PlannedNode, Removal, Round
 from nodesmith.planning.disruption.costs import hourly_cost, idle_share
 from nodesmith.planning.disruption.eligibility import Candidate
 from nodesmith.planning.disruption.stage import Stage
@@ -33,15 +33,17 @@ class _Case:
     rules: list[Reason]
     candidate: Candidate | None = None
     way_out: str = ""
+    occupied: bool = False
     verdict: Verdict = field(default_factory=Verdict)
     risk: Reason | None = None
+    remarks: list[Reason] = field(default_factory=list)
 
 
 class NodeInquiry:
     def __init__(self, stage: Stage, holds: Holds, policy: Policy, nodes: Sequence[NodeState]) -> None:
         """Judges the nodes as they are. Call `items` once it is known which moves start now."""
         self._holds, self._cluster = holds, stage.cluster
-        self._cases = [self._open(node) for node in nodes]
+        self._cases = [self._open(stage, node) for node in nodes]
         self._able = list(filter(_can_be_priced, self._cases))
         self._states = dict(stage.cluster.nodes)
         self._first_to_go: dict[str, str] = {}  # by pool
@@ -49,27 +51,37 @@ class NodeInquiry:
 
     @property
     def reasons(self) -> dict[str, list[Reason]]:
-        return {case.node.name: tidied(case.node, [*case.rules, case.verdict.obstacle]) for case in self._cases}
+        return {
+            case.node.name: tidied(case.node, [*case.rules, case.verdict.obstacle, *case.remarks])
+            for case in self._cases
+        }
 
     @property
     def unfinished(self) -> int:
         """The nodes that the effort did not suffice to price, or to prove a drain for."""
         return sum(bool(case.verdict.saving is None or case.verdict.on_paper) for case in self._able)
 
-    def items(self, moves: Sequence[PlannedMove]) -> list[NodeItem]:
+    def items(self, now: Round) -> list[NodeItem]:
+        moves, removal_of = now.moves, {removal.node: removal for removal in now.removals}
+        deleted = (self._states[name] for name in removal_of)
+        self._holds.budgets.spend((n for n in deleted if n.node and n.node.initialized), DRIFTED)
         for move in moves:
             self._holds.budgets.spend(map(self._states.__getitem__, move.remove), move.reason)
         move_of = {name: move for move in moves for name in move.remove}
         self._first_to_go = {self._states[name].pool_name: name for name in reversed(move_of)}
-        evicting = any(move.waves for move in moves)
-        return [self._item(case, move_of.get(case.node.name), evicting) for case in self._cases]
+        evicting = any(move.waves or move.launches for move in moves)
+        return [
+            self._item(case, move_of.get(case.node.name), removal_of.get(case.node.name), evicting)
+            for case in self._cases
+        ]
 
-    def _open(self, node: NodeState) -> _Case:
-        found, facts = self._holds.candidate(node), describe(self._cluster, node)
+    def _open(self, stage: Stage, node: NodeState) -> _Case:
+        found, facts, remarks = self._holds.candidate(node), describe(self._cluster, node), self._holds.remarks(node)
         if isinstance(found, list):
-            return _Case(node, facts, found)
-        verdict = Verdict() if found.pods else Verdict(saving=facts.price)
-        return _Case(node, facts, self._holds.rules(found), found, way_out(found), verdict)
+            return _Case(node, facts, found, remarks=remarks)
+        occupied, rules = is_occupied(found, stage), self._holds.rules(found)
+        verdict = Verdict() if occupied else Verdict(saving=facts.price)
+        return _Case(node, facts, rules, found, way_out(found, stage), occupied, verdict, remarks=remarks)
 
     def _price(self, stage: Stage, policy: Policy) -> None:
         """As many as the effort allows, those with the most money idle first."""
@@ -78,7 +90,7 @@ class NodeInquiry:
         able.sort(key=lambda pair: (-hourly_cost(cluster, pair[0].node) * idle_share(pair[0].node), pair[0].node.name))
         del able[EFFORT_TO_QUOTE // STEPS_TO_SEAT + 1 :]
         found_empty = (self._holds.candidate(node) for node in cluster.nodes.values() if not node.workloads)
-        empty = [found for found in found_empty if isinstance(found, Candidate)]
+        empty = [found for found in found_empty if isinstance(found, Candidate) and not is_occupied(found, stage)]
         alone = Alone(stage, policy, [case.node for case, _ in able], empty)
 
         def within(effort: int) -> Iterator[tuple[_Case, Candidate]]:
@@ -95,14 +107,19 @@ class NodeInquiry:
             if case.verdict.on_paper:
                 case.verdict = alone.prove(candidate)
 
-    def _item(self, case: _Case, move: PlannedMove | None, others_go: bool) -> NodeItem:
+    def _item(self, case: _Case, move: PlannedMove | None, removal: Removal | None, others_go: bool) -> NodeItem:
         facts = case.facts
-        reasons = [_going(case, move), move.waits_for] if move else self._staying(case, others_go)
-        found = tidied(case.node, [*reasons, case.risk])
+        if removal:
+            found = tidied(case.node, [removal.reason, *removal.waits_for])
+            summary = "is deleted now, but its drain is held" if removal.waits_for else "goes now"
+        else:
+            reasons = [_going(case, move), move.waits_for] if move else [*self._staying(case, others_go), *case.remarks]
+            found = tidied(case.node, [*reasons, case.risk])
+            summary = _summary(case, move, found)
         assert facts.before is not None
         return NodeItem(
             name=facts.name,
-            summary=_summary(case, move, found),
+            summary=summary,
             reasons=found,
             node_pool=facts.node_pool,
             instance_type=facts.instance_type,
@@ -111,7 +128,7 @@ class NodeInquiry:
             price=facts.price,
             allocatable=facts.allocatable,
             load=facts.before,
-            going=move is not None,
+            going=move is not None or removal is not None,
             saving=case.verdict.saving,
         )
 
@@ -142,9 +159,7 @@ class NodeInquiry:
 
 def _can_be_priced(case: _Case) -> bool:
     found = case.candidate
-    return bool(
-        found and found.pods and found.pool.spec.replicas is None and (found.drifted or case.facts.price is not None)
-    )
+    return bool(found and case.occupied and (found.drifted or (not found.static and case.facts.price is not None)))
 
 
 def _in_use(facts: PlannedNode) -> Reason:
@@ -160,10 +175,10 @@ def _going(case: _Case, move: PlannedMove) -> Reason:
     assert case.candidate is not None
     others = f", with {len(move.remove) - 1} more," if len(move.remove) > 1 else ""
     bought = ", ".join(launch.instance_type for launch in move.launches)
-    if not move.waves:
-        message = "it runs no workload"
-    elif bought:
+    if bought:
         message = f"it is replaced{others} by {bought}"
+    elif not move.waves:
+        message = "it runs no workload" + (", and other nodes have the room that it keeps" if case.occupied else "")
     else:
         message = "its pods fit on other nodes" + (", and cost nothing to evict" if move.reason == EMPTY else "")
     if drift := recorded_drift(case.candidate.claim):

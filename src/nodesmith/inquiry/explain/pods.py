@@ -33,12 +33,14 @@ class PodInquiry:
         self._refused: dict[str, list[Reason]] = {}
         self._launches: dict[str, PlannedLaunch] = {}
         self._moves: dict[str, PlannedMove] = {}
+        self._removals: dict[str, Reason] = {}
 
     def items(self, now: Round, unschedulable: Sequence[Unschedulable]) -> list[PodItem]:
         self._refused = {item.pod: item.reasons for item in unschedulable}
         launches = (*now.launches, *(launch for move in now.moves for launch in move.launches))
         self._launches = {launch.name: launch for launch in launches}
         self._moves = {name: move for move in now.moves for name in move.remove}
+        self._removals = {removal.node: removal.reason for removal in now.removals}
         return list(map(self._item, self._pods))
 
     def _item(self, pod: Pod) -> PodItem:
@@ -46,7 +48,7 @@ class PodInquiry:
         here, there = pod.spec.node_name, later.pod.spec.node_name if later else ""
         destination = there if there and there != here else None
         summary, reasons = self._running(pod, destination) if here else self._waiting(pod, destination)
-        if destination in self._launches:
+        if destination in self._launches and not self._launches[destination].static:
             reasons += self._of_pools.get(pod.key, ())
         crowded_out = destination in self._launches or pod.key in self._refused
         refusals = {name: why for name, why in self._of_nodes.get(pod.key, {}).items() if crowded_out or why != _TAKEN}
@@ -72,6 +74,8 @@ class PodInquiry:
         reasons += filter(None, holds)
         if move := self._moves.get(here):
             reasons.append(Reason(move.reason, f"node {here} is to go as {move.reason}", f"node/{here}"))
+        if why := self._removals.get(here):
+            reasons.append(Reason(why.code, f"node {here} is to go: {why.message}", f"node/{here}"))
         if destination:
             return f"runs on {here}, and is to be evicted", [*reasons, self._place(destination)]
         if pod.key in self._refused:
@@ -86,9 +90,14 @@ class PodInquiry:
         return Reason("FitsNode", f"it fits on node {name}, though the scheduler may choose another", f"node/{name}")
 
 
+def launch_in_words(launch: PlannedLaunch) -> str:
+    return f"{launch.instance_type} ({launch.capacity_type}, {launch.zone}, ${launch.price:.4f} an hour)"
+
+
 def _launch_reason(launch: PlannedLaunch) -> Reason:
-    what = f"{launch.instance_type} ({launch.capacity_type}, {launch.zone}, ${launch.price:.4f} an hour)"
-    return Reason("Launch", f"nodepool {launch.node_pool} would launch {what} for it", f"nodepool/{launch.node_pool}")
+    end = "as one of its replicas, and the pod fits there" if launch.static else "for it"
+    message = f"nodepool {launch.node_pool} would launch {launch_in_words(launch)} {end}"
+    return Reason("Launch", message, f"nodepool/{launch.node_pool}")
 
 
 def _unsuitable_pools(cluster: Cluster, state: PodState) -> Iterator[Reason]:

@@ -1,34 +1,48 @@
-"""What a pool's budgets allow now, and when that changes."""
+"""What a pool's budgets allow now, when that changes, and what keeps it from launching."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from nodesmith.api.karpenter import EMPTY, NodePool
+from nodesmith.api.conditions import FALSE, TRUE
+from nodesmith.api.karpenter import DRIFTED, EMPTY, NODE_REGISTRATION_HEALTHY, NodePool
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reason import Reason
+from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
 from nodesmith.inquiry.explain.result import Allowance, PoolItem, Window
 from nodesmith.inquiry.plan.budgets import Budgets, with_only
 from nodesmith.inquiry.plan.census import dollars
-from nodesmith.inquiry.plan.holds import with_fix
+from nodesmith.inquiry.plan.holds import Holds, with_fix
 from nodesmith.planning.budgets import allowance, budget_warnings
-from nodesmith.planning.buying.limits import Limits, limit_in_words
+from nodesmith.planning.buying.limits import Limits, limit_in_words, places_left, reservations_of
+from nodesmith.planning.buying.shelves import shelves_of
 from nodesmith.planning.disruption.ledger import REASONS
 from nodesmith.planning.disruption.rolls import halt_of
 from nodesmith.planning.pools import sort_pools
 
 
-def pool_item(cluster: Cluster, budgets: Budgets, pool: NodePool) -> PoolItem:
+def pool_item(
+    cluster: Cluster, holds: Holds, pool: NodePool, hindrance: Reason | None, overlays: Sequence[str]
+) -> PoolItem:
+    """`hindrance` is why a static pool is not at its replicas."""
+    budgets, replicas = holds.budgets, pool.spec.replicas
     members = [node for node in cluster.nodes.values() if node.claim and node.pool_name == pool.name]
+    drifted = any(node.claim and node.claim.status.is_true(DRIFTED) and not node.shape.leaving for node in members)
+    stuck = holds.static_hold(pool.name) if drifted and replicas is not None and cluster.manages(pool) else None
+    troubles = (*_troubles(cluster, pool), *filter(None, (hindrance, stuck)), *_full_reservations(cluster, pool))
+    health = pool.status.condition(NODE_REGISTRATION_HEALTHY)
     allowances = [_allowance(budgets, pool, reason) for reason in REASONS]
     verdicts = (why for a in allowances for why in budgets.refusals(pool.name, a.reason) or [_open(pool, a)])
     cost = dollars(cluster.price_of(node) or 0 for node in members)
     return PoolItem(
         name=pool.name,
         summary=f"has {len(members)} node{'' if len(members) == 1 else 's'}, at ${cost:,.4f} an hour",
-        reasons=list(dict.fromkeys(map(with_fix, (*_troubles(cluster, pool), *verdicts)))),
+        reasons=list(dict.fromkeys((*troubles, *map(with_fix, verdicts)))),
         allowances=allowances,
         budgets=[_window(cluster, pool, position) for position in range(len(pool.spec.disruption.budgets))],
         time_zone=str(pool_settings(pool).time_zone),
+        replicas=replicas,
+        overlays=list(overlays),
+        registration_healthy={TRUE: True, FALSE: False}.get(health.status) if health else None,
     )
 
 
@@ -58,8 +72,23 @@ def _troubles(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
     yield from filter(None, (cluster.pause_of(pool.name), halt_of(pool)))
     yield from (Reason("InvalidSetting", problem, name) for problem in pool_settings(pool).problems)
     yield from (Reason("InvalidBudget", problem, name) for problem in budget_warnings(pool))
+    if (health := pool.status.condition(NODE_REGISTRATION_HEALTHY)) and health.status == FALSE:
+        message = f"nodepool {pool.name}'s latest launches did not become nodes: {health.message or health.reason}"
+        yield Reason("NodeRegistrationUnhealthy", message, name, fix="check its node class, and the nodes' own logs")
     limits = Limits(cluster, [] if closed else [pool])
     for (_, resource), left in zip(limits.accounts, limits.left, strict=False):
         if left <= 0:
             limit, fix = limit_in_words(pool, resource)
             yield Reason("LimitReached", f"nodepool {pool.name} has used up its limit of {limit}", name, fix=fix)
+
+
+def _full_reservations(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
+    """Of those that the pool's requirements allow."""
+    sizes, table = reservations_of(cluster, [pool]), cluster.market.table(pool.class_ref, pool.name)
+    if not sizes or table is None or pool_problems(pool):
+        return
+    shelves = list(shelves_of(pool, table, (), ()))
+    for (key, size), left in zip(sizes.items(), places_left(cluster, sizes), strict=True):
+        if not left and any((shelf.rows & table.rows_of([key])).any() for shelf in shelves):
+            message = f"the reservation of {size} {key.instance_type} in {key.zone} is full"
+            yield Reason("ReservationFull", message, f"nodepool/{pool.name}")

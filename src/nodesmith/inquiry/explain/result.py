@@ -25,7 +25,7 @@ class NodeItem(_Item, frozen=True, tag="node"):
     allocatable: Amounts
     load: Load
     going: bool
-    """Whether a move that starts now removes it."""
+    """Whether a move, a scale-down or a repair that starts now removes it."""
     saving: float | None
     """Dollars an hour, if nothing held it and it alone were removed. None if that was not worked out."""
 
@@ -64,9 +64,27 @@ class PoolItem(_Item, frozen=True, tag="nodepool"):
     budgets: list[Window]
     time_zone: str = "UTC"
     """Of the budgets' schedules."""
+    replicas: int | None = None
+    overlays: list[str] = field(default_factory=list)
+    """The NodeOverlays that match something it could launch, the heaviest first."""
+    registration_healthy: bool | None = None
+    """Its condition NodeRegistrationHealthy, if that is known."""
 
 
-Item = NodeItem | PodItem | PoolItem
+class BufferItem(_Item, frozen=True, tag="capacitybuffer"):
+    places: int = 0
+    """For how many pods it asks."""
+    nodes: dict[str, int] = field(default_factory=dict)
+    """By node, how many of those have room now."""
+
+
+class OverlayItem(_Item, frozen=True, tag="nodeoverlay"):
+    node_pools: list[str] = field(default_factory=list)
+    """Those that could launch an offering which it matches."""
+    nodes: list[str] = field(default_factory=list)
+
+
+Item = NodeItem | PodItem | PoolItem | BufferItem | OverlayItem
 
 
 class Explanation(Part, frozen=True):

@@ -45,10 +45,10 @@ def hosting_findings(cluster: Cluster, pools: Pools, roster: Roster) -> Iterator
     for refused in by_owner.values():
         pod = refused[0][0].pod
         if owner := roster.owner_of(pod):
-            yield _unhosted(refused, _whom(owner, len(refused)), owner).found_in(owner)
+            yield unhosted(refused, _whom(owner, len(refused)), owner).found_in(owner)
         elif pool := roster.get(kinds.NODE_POOL.name, pools.open[0].name):  # a large dump's pods have no lines
             others = f" and {len(refused) - 1} like it" if len(refused) > 1 else ""
-            yield _unhosted(refused, f"pod {pod.key}{others}").found_in(pool)
+            yield unhosted(refused, f"pod {pod.key}{others}").found_in(pool)
 
 
 def _irreplaceable(cluster: Cluster, pools: Pools) -> Iterator[Refusal]:
@@ -80,7 +80,7 @@ def _whom(owner: Manifest, refused: int) -> str:
     return "it" if owner.kind == kinds.POD.name else "its pods"
 
 
-def _unhosted(refused: Sequence[Refusal], whom: str, owner: Manifest | None = None) -> Fault:
+def unhosted(refused: Sequence[Refusal], whom: str, owner: Manifest | None = None) -> Fault:
     state, given = refused[0]
     reasons = sorted(given, key=lambda why: why.code == "UntoleratedTaint")  # such a pool is seldom the one meant
     said = [why.message for why in reasons[:REASONS_SHOWN]]

@@ -6,6 +6,7 @@ from nodesmith.api import kinds
 from nodesmith.inquiry.lint.schemas import definition_of
 from nodesmith.inquiry.lint.strays import stray_fields, stray_placement
 from nodesmith.inquiry.source import Source
+from nodesmith.inquiry.source.gates import GATED
 
 MOST = 10
 
@@ -18,7 +19,7 @@ def ignored_fields(source: Source) -> list[str]:
 def _warnings(source: Source) -> Iterator[str]:
     for item in source.contents.items.values():
         manifest = item.manifest
-        if item.kind in (kinds.NODE_POOL, source.class_kind) and (definition := definition_of(manifest.body)):
+        if item.kind in (kinds.NODE_POOL, source.class_kind, *GATED) and (definition := definition_of(manifest.body)):
             faults = [stray.fault for stray in stray_fields(manifest.body, definition)]
         else:
             faults = [] if item.view.metadata.owner_references else list(stray_placement(manifest.body))

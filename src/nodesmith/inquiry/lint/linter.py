@@ -1,6 +1,6 @@
 """All the checks, from files to findings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nodesmith.api import kinds
@@ -8,22 +8,31 @@ from nodesmith.api.karpenter import NodePool
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.manifests import Manifest
 from nodesmith.inquiry.lint.findings import Fault, Finding
+from nodesmith.inquiry.lint.gated import buffer_findings, overlay_findings
 from nodesmith.inquiry.lint.hosting import hosting_findings, label_findings
 from nodesmith.inquiry.lint.objects import check_object, is_dumped
 from nodesmith.inquiry.lint.offerings import offering_faults
 from nodesmith.inquiry.lint.pdbs import pdb_findings
 from nodesmith.inquiry.lint.pools import CLASS_REF
-from nodesmith.inquiry.lint.workloads import Roster, awakened
+from nodesmith.inquiry.lint.workloads import Roster, awakened, open_static_pools
+from nodesmith.inquiry.plan.planner import static_notices
 from nodesmith.inquiry.source.assembly import Source, assemble
+from nodesmith.inquiry.source.gates import EVERY_KIND, gate_notices, kept_out, open_gates, posted_policy
 from nodesmith.inquiry.source.reading import read_files
 from nodesmith.planning.pools import sort_pools
 from nodesmith.sim.intake.items import Warn
 
 
 def lint(
-    paths: Sequence[str | Path], catalogue: str | Path | None = None, warn: Warn = lambda warning: None
+    paths: Sequence[str | Path],
+    catalogue: str | Path | None = None,
+    warn: Warn = lambda warning: None,
+    gates: Mapping[str, bool] | None = None,
 ) -> list[Finding]:
-    """By file, in the order given, and then by line. Raises InputError if a file cannot be read."""
+    """By file, in the order given, and then by line. Raises InputError if a file cannot be read.
+
+    Objects are checked as if their feature gates were on. A gate that is off gives a warning.
+    """
     reading = read_files(paths)
     source = assemble(reading, catalogue, awakened)
     findings: list[Finding] = []
@@ -33,12 +42,19 @@ def lint(
         abridged = reading.taken_at is not None and is_dumped(manifest)
         own = [found for found in check_object(manifest) if not (abridged and found.severity == "error")]
         findings += own
-        if any(finding.severity == "error" for finding in own):
+        if any(finding.severity == "error" or finding.code == "OverlayInvalid" for finding in own):
             faulted.add((manifest.file, manifest.line))
     for rejection in source.rejected:
         if (rejection.manifest.file, rejection.manifest.line) not in faulted:
             findings.append(_rejected(rejection.manifest, rejection.path, rejection.problem))
-    findings += _across_objects(source, warn)
+    policy = posted_policy(source.cluster).with_gates(gates or {})
+    for notice in (*static_notices(source.cluster, policy), *gate_notices(kept_out(source.objects, policy))):
+        warn(notice)
+    open_gates(source.cluster, source.objects, EVERY_KIND)
+    open_static_pools(source.cluster)
+    errors = {(finding.file, finding.object) for finding in findings if finding.severity == "error"}
+    across = _across_objects(source, warn)
+    findings += (f for f in across if not (f.code == "BufferInvalid" and (f.file, f.object) in errors))
     files = {file: rank for rank, file in enumerate(dict.fromkeys(m.file for m in source.manifests))}
     return sorted(dict.fromkeys(findings), key=lambda finding: (files[finding.file], finding.line))
 
@@ -57,10 +73,12 @@ def _across_objects(source: Source, warn: Warn) -> Iterator[Finding]:
             yield from (fault.found_in(manifest) for fault in _supply_faults(pool, source, roster))
     yield from pdb_findings(source.all(kinds.PDB), source.all(kinds.POD), roster)
     pools = sort_pools(cluster, {})
+    yield from overlay_findings(cluster, source.stock, roster)
+    yield from buffer_findings(cluster, roster, hosting=bool(pools.open))
     if pools.open and (table := cluster.market.table(pools.open[0].class_ref)):
         yield from label_findings(cluster, table, source.stock.unsold, roster)
         yield from hosting_findings(cluster, pools, roster)
-    elif any(cluster.unbound):
+    elif any(cluster.unbound) or cluster.buffers.wishes:
         warn("the input has no usable NodePool, so whether its workloads can be hosted was not checked")
 
 

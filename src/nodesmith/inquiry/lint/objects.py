@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool
+from nodesmith.api.meta import Json
+from nodesmith.api.overlay import NodeOverlay, overlay_problems
+from nodesmith.files.faults import dissect
 from nodesmith.files.manifests import Manifest
 from nodesmith.inquiry.lint.annotations import protection_faults
 from nodesmith.inquiry.lint.cel_rules import broken_rules
@@ -50,19 +54,25 @@ def _own_faults(manifest: Manifest, definition: Definition) -> Iterator[Fault]:
     yield from (stray.fault for stray in strays)
     meant = {stray.meant for stray in strays}
     yield from (fault for fault in refused if not (fault.problem == REQUIRED and fault.path[-1] in meant))
-    if definition.kind == kinds.NODE_POOL.name:
-        try:
-            pool = msgspec.convert(body | {"status": {}}, NodePool)
-        except msgspec.ValidationError:
-            return  # a value of the wrong type, which has been reported
-        for fault in pool_faults(manifest, pool):
-            if not any(within(fault.path, told.path) or within(told.path, fault.path) for told in refused):
-                yield fault
+    for fault in _unusable(manifest, body | {"status": {}}):
+        if not any(within(fault.path, told.path) or within(told.path, fault.path) for told in refused):
+            yield fault
+
+
+def _unusable(manifest: Manifest, body: Json) -> Iterator[Fault]:
+    """What the controller makes of it."""
+    with suppress(msgspec.ValidationError):  # a value of the wrong type, which has been reported
+        if manifest.kind == kinds.NODE_POOL.name:
+            yield from pool_faults(manifest, msgspec.convert(body, NodePool))
+        elif manifest.kind == kinds.NODE_OVERLAY.name:
+            for complaint in overlay_problems(msgspec.convert(body, NodeOverlay)):
+                path, problem = dissect(manifest, complaint)
+                yield Fault("OverlayInvalid", path, f"{problem}; the overlay is not applied", "correct it")
 
 
 def _other_faults(manifest: Manifest) -> Iterator[Fault]:
     group = str(manifest.body["apiVersion"]).rpartition("/")[0]
-    if group in _GROUPS:
+    if group in _GROUPS or (group, manifest.kind) == (kinds.CAPACITY_BUFFER.group, kinds.CAPACITY_BUFFER.name):
         yield _unserved(manifest)
     elif not mapping_at(manifest.body, ("metadata",)).get("ownerReferences"):  # its owner answers for it
         yield from stray_placement(manifest.body)
@@ -74,8 +84,6 @@ def _unserved(manifest: Manifest) -> Fault:
     if kind in versions:
         problem = f"{manifest.body['apiVersion']} does not serve this kind"
         return Fault("UnknownKind", ("apiVersion",), problem, f"use {versions[kind]}")
-    if kind == "NodeOverlay":
-        return Fault("NotChecked", ("kind",), "nodesmith does not read this kind", "plan without its effect")
     fix = f"use {close}" if (close := _REPLACED.get(kind) or nearest(kind, versions)) else None
     return Fault("UnknownKind", ("kind",), "no such kind is served", fix or f"use one of {', '.join(versions)}")
 

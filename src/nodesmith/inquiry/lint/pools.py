@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from nodesmith.api.cron import parse_schedule
 from nodesmith.api.duration import parse_duration
 from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodeClassRef, NodePool
+from nodesmith.api.quantity import NODES, readable_resources
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import dissect
 from nodesmith.files.manifests import Manifest
@@ -38,6 +39,7 @@ def pool_faults(manifest: Manifest, pool: NodePool) -> Iterator[Fault]:
         yield Fault("NodePoolInvalid", path, f"{problem}; the pool launches nothing", fix)
     yield from _misnamed_class(pool.class_ref)
     yield from setting_faults(pool)
+    yield from _without_headroom(pool)
     for complaint in budget_warnings(pool):
         path, problem = dissect(manifest, complaint)
         yield Fault("BudgetInvalid", path, problem, FORMS.get(str(path[-1]), "correct it"))
@@ -53,6 +55,14 @@ def _misnamed_class(ref: NodeClassRef) -> Iterator[Fault]:
         group = next(group for group, other in ours if other == kind)
         path, problem = (*CLASS_REF, "group" if kind == ref.kind else "kind"), f"{ref.group} has no kind {ref.kind}"
         yield Fault("NodeClassMissing", path, problem, f"use the group {group} and the kind {kind}")
+
+
+def _without_headroom(pool: NodePool) -> Iterator[Fault]:
+    replicas, limit = pool.spec.replicas, readable_resources(pool.spec.limits).get(NODES)
+    if replicas and limit is not None and replicas >= limit:
+        problem = "a new node must come before an old one goes, so no drifted node is ever replaced"
+        short = f"it stops at {limit} of its {replicas} replicas, and " if replicas > limit else ""
+        yield Fault("NoRoomToDrift", ("spec", "limits", NODES), short + problem, f"raise it to {replicas + 1} or more")
 
 
 def _shut_budgets(pool: NodePool) -> Iterator[Fault]:

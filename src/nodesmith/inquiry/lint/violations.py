@@ -44,6 +44,8 @@ FORMS = {
     "nodes": 'write a count or a percentage up to 100%, such as "3" or "10%"',
     "schedule": "write five cron fields in UTC, such as '0 9 * * mon-fri', or a name such as @daily",
     "duration": "write hours and minutes, such as 8h or 1h30m",
+    "price": 'write dollars an hour, such as "0.25"',
+    "priceAdjustment": 'write a signed amount or share, such as "+0.1" or "-20%", and take off at most 100%',
     "volumeSize": "write a size in Gi, G, Ti or T, such as 100Gi",
 }
 _RENAMED_VALUES = {"WhenUnderutilized": "WhenEmptyOrUnderutilized"}

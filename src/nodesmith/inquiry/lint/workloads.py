@@ -3,19 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from msgspec.structs import replace as edited
+
 from nodesmith.api import kinds
-from nodesmith.api.meta import Json
 from nodesmith.api.pods import Pod
+from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.manifests import Manifest
 from nodesmith.inquiry.lint.objects import is_dumped
 from nodesmith.inquiry.lint.strays import mapping_at, pod_spec_path
 
 
 def awakened(manifest: Manifest) -> Manifest:
-    """So that the planners can be asked: an idle workload gets one pod, and a static pool launches for pods."""
+    """So that the planners can be asked: an idle workload gets one pod."""
     body, spec = manifest.body, mapping_at(manifest.body, ("spec",))
-    if manifest.kind == kinds.NODE_POOL.name and "replicas" in spec:
-        return replace(manifest, body=body | {"spec": _without(spec, "replicas", "limits")})
     if not is_idle(manifest):
         return manifest
     if manifest.kind == "CronJob":
@@ -31,8 +31,11 @@ def is_idle(manifest: Manifest) -> bool:
     return manifest.kind == "CronJob" or mapping_at(manifest.body, ("spec",)).get("replicas") == 0
 
 
-def _without(spec: Json, *names: str) -> Json:
-    return {name: value for name, value in spec.items() if name not in names}
+def open_static_pools(cluster: Cluster) -> None:
+    """Makes them launch for pods, so that the planners say which pods their nodes could host."""
+    static = (pool for pool in cluster.pools.values() if pool.spec.replicas is not None)
+    opened = (edited(pool, spec=edited(pool.spec, replicas=None, limits={})) for pool in static)
+    cluster.catch_up([Change(kinds.NODE_POOL, pool.name, pool) for pool in opened], cluster.now)
 
 
 class Roster:

@@ -17,7 +17,7 @@ from nodesmith.planning.disruption.rolls import HALTED
 _RULES = {"DoNotDisrupt", "PdbExhausted", "PdbNeverAllows", "SeveralPdbs", "BarePod", "DynamicResources"}
 _RULES |= {"VolumeUnusable", "VolumeInUse", "BudgetZero", "BudgetInvalid", "Backoff", "PriceUnknown"}
 _RULES |= {"ConsolidationOff", "OnlyWhenEmpty", "ConsolidateAfter", "NotBalanced", "SpotToSpotOff", "NodePoolStatic"}
-_RULES |= {pause.PAUSED, pause.UNREADABLE, HALTED, "SavingTooSmall"}
+_RULES |= {pause.PAUSED, pause.UNREADABLE, HALTED, "SavingTooSmall", "HeldForBuffer", "GateOff", "NodeRepairBlocked"}
 
 
 class Holding(NamedTuple):

@@ -2,21 +2,24 @@
 
 Each group of pods gets a rate for each resource, as high as can be while no offering that the group may use is a
 bargain at those rates. Any new node then costs at least what its pods are worth. A node that exists may be a bargain,
-so what it could hold beyond its price is taken off.
+so what it could hold beyond its price is taken off. The same goes for each place in a capacity reservation.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
+from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.market import Floats, Ints
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState
 from nodesmith.planning.backlog import backlogs_of
+from nodesmith.planning.buying.limits import reservations_of
 from nodesmith.planning.buying.sites import Site
 from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import sort_pools
 from nodesmith.scheduling.node_rules import fixed_refusal
 
@@ -33,12 +36,16 @@ class _Group:
         return fixed_refusal(self.sample.needs, self.sample.needs.required, shape) is None
 
 
-def lower_bound(cluster: Cluster, pods: Sequence[PodState]) -> float:
+def lower_bound(cluster: Cluster, pods: Sequence[PodState], policy: Policy) -> float:
     """Dollars an hour for these pods, with every other pod left where it is or nowhere."""
     backlogs = backlogs_of(pods)
     if not backlogs:
         return 0.0
-    store = Storefront(cluster, sort_pools(cluster, {}).open, backlogs)
+    pools = sort_pools(cluster, {})
+    static = (cluster.pools[name] for name, closure in pools.static.items() if policy.static_capacity and not closure)
+    selling = [*pools.open, *static]
+    reservations = reservations_of(cluster, selling)
+    store = Storefront(cluster, selling, backlogs, avoid=frozenset(reservations))
     alike: dict[object, _Group] = {}
     group_of: dict[PodClass, _Group] = {}
     for backlog in backlogs:
@@ -48,7 +55,9 @@ def lower_bound(cluster: Cluster, pods: Sequence[PodState]) -> float:
         group_of[cls].demand += need * len(backlog.pods)
     _set_rates(list(alike.values()), [site for site in store.sites if len(site.frontier)])
     worth = sum(float(group.demand @ group.rates) for group in alike.values())
-    return max(0.0, worth - _bargains(store, pods, group_of))
+    of_a_place = _reserved_bargains(store, list(alike.values()), reservations)
+    reserved = sum(of_a_place[key] * size for key, size in reservations.items())
+    return max(0.0, worth - reserved - _bargains(store, pods, group_of, of_a_place))
 
 
 def _set_rates(groups: Sequence[_Group], sites: Sequence[Site]) -> None:
@@ -93,8 +102,30 @@ def _highest_rates(sites: Sequence[Site], choices: Sequence[Sequence[int]], dema
     return np.asarray(np.reshape(solver.getSolution().col_value, worth.shape)[len(sites) :].clip(0) / scale)
 
 
-def _bargains(store: Storefront, pods: Iterable[PodState], group_of: dict[PodClass, _Group]) -> float:
-    """Over the nodes that exist, by how much the pods that each could hold are worth more than its price."""
+def _reserved_bargains(
+    store: Storefront, groups: Sequence[_Group], reservations: Iterable[OfferingKey]
+) -> dict[OfferingKey, float]:
+    """By reservation, the most by which the pods on one new node could be worth more than its price."""
+    best = dict.fromkeys(reservations, 0.0)
+    for site in store.sites if best else ():
+        shape = site.stand_in().shape
+        rates = np.max([np.zeros(len(store.resources)), *(g.rates for g in groups if g.may_use(shape))], axis=0)
+        gains = site.room.clip(0) @ rates - (site.price - site.shelf.fee)
+        for key in best:
+            best[key] = float(gains[site.shelf.table.rows_of([key])[site.rows]].max(initial=best[key]))
+    return best
+
+
+def _bargains(
+    store: Storefront,
+    pods: Iterable[PodState],
+    group_of: dict[PodClass, _Group],
+    of_a_place: Mapping[OfferingKey, float],
+) -> float:
+    """Over the nodes that exist, by how much the pods that each could hold are worth more than its price.
+
+    That of a reserved node's place has been counted already.
+    """
     cluster, none = store.cluster, np.zeros(len(store.resources))
     priced = [group for group in dict.fromkeys(group_of.values()) if group.rates.any()]
     filters = (f for group in priced for f in group.sample.needs.required.filters)
@@ -115,6 +146,7 @@ def _bargains(store: Storefront, pods: Iterable[PodState], group_of: dict[PodCla
         price = cluster.price_of(node)
         going = (state.cls for state in node.workloads if price is not None or shape.leaving or state.pod.deleting)
         free = np.array([max(node.free(resource), 0) for resource in store.resources])
-        return max(0.0, float(np.sum([free, *map(need_of, going)], axis=0) @ rates) - (price or 0))
+        counted = of_a_place.get(OfferingKey.of(shape.labels), 0.0) if node.claim else 0.0
+        return max(0.0, float(np.sum([free, *map(need_of, going)], axis=0) @ rates) - (price or 0) - counted)
 
     return sum(map(bargain, cluster.nodes.values()))

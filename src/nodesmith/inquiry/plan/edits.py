@@ -8,18 +8,21 @@ from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.conditions import FALSE, TRUE
+from nodesmith.api.duration import format_time
 from nodesmith.api.karpenter import CONSOLIDATABLE, READY, NodeClaim, NodeClaimSpec, NodeClaimStatus, NodePool
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Condition, Object, ObjectMeta
 from nodesmith.api.nodes import Node, NodeSpec, NodeStatus
 from nodesmith.api.pods import Pod, PodStatus
 from nodesmith.api.quantity import Quantity, format_resources
+from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.market import Market
 from nodesmith.cluster.model import Change
 from nodesmith.cluster.needs import NODE_NAME
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.disruption.records import as_text, repacked_with
+from nodesmith.planning.planned_for import write_record
 
 _Object = TypeVar("_Object", bound=Object)
 _REFUSED = PodStatus(conditions=(Condition("PodScheduled", FALSE, "Unschedulable"),))
@@ -40,6 +43,12 @@ def deleted(claim: NodeClaim, now: datetime) -> Change:
     return _put(kinds.NODE_CLAIM, _with_meta(claim, deletion_timestamp=now))
 
 
+def given_up(claim: NodeClaim, now: datetime) -> Change:
+    """Deleted, with no time for its drain."""
+    annotations = claim.metadata.annotations | {keys.TERMINATION_TIMESTAMP: format_time(now)}
+    return deleted(_with_meta(claim, annotations=annotations), claim.metadata.deletion_timestamp or now)
+
+
 def calmed(claim: NodeClaim, calm: bool = True) -> Change:
     others = (condition for condition in claim.status.conditions if condition.type != CONSOLIDATABLE)
     conditions = (*others, Condition(CONSOLIDATABLE, TRUE if calm else FALSE))
@@ -55,9 +64,12 @@ def joined(launch: Launch, name: str, market: Market, *, repacked: bool = False)
     """The launch's claim and node, once they are ready. The model holds room for their DaemonSet pods by itself."""
     template, table = launch.pool.spec.template.spec, market.table(launch.pool.class_ref, launch.pool.name)
     assert table is not None
-    type_ = next(type_ for type_ in table.types if type_.name == launch.offering.instance_type)
+    namesakes = (type_ for type_ in table.types if type_.name == launch.offering.instance_type)
+    type_ = next(type_ for type_ in namesakes if launch.offering in map(type_.key, type_.offerings))
     labels = {key: value for key, value in launch.shape.labels.items() if key != NODE_NAME} | {keys.HOSTNAME: name}
     notes = {keys.REPACKED: as_text(repacked_with([state.cls.requests for state in launch.pods]))} if repacked else {}
+    if any(buffer_of(state.pod) for state in launch.pods):  # placeholders are never bound, and find their room by this
+        notes[keys.PLANNED_FOR] = write_record(launch.pods)
     meta, provider_id = ObjectMeta(name=name, uid=name, labels=labels, annotations=notes), f"planned://{name}"
     spec = NodeClaimSpec(node_class_ref=template.node_class_ref, taints=template.taints)
     yield _put(kinds.NODE_CLAIM, NodeClaim(meta, spec, NodeClaimStatus(node_name=name, provider_id=provider_id)))

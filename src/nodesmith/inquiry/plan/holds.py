@@ -1,7 +1,7 @@
 """Every rule that holds a node. A survey stops at the first that do; this goes on, through the same rules."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 
 from msgspec.structs import replace
 
@@ -20,22 +20,30 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.inquiry.plan.budgets import Budgets
+from nodesmith.inquiry.plan.repairs import prognoses
 from nodesmith.inquiry.plan.upkeep import calms_at, has_expired
 from nodesmith.planning.disruption.costs import disruption_cost
 from nodesmith.planning.disruption.eligibility import Candidate, with_claims
+from nodesmith.planning.disruption.paper import Shop
 from nodesmith.planning.disruption.records import is_marked
+from nodesmith.planning.disruption.replacement import static_hold
 from nodesmith.planning.disruption.rolls import Trials, pace_of
 from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal, termination_deadline
 from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import sort_pools
 from nodesmith.planning.provisioning import beyond_help
+from nodesmith.planning.static import gate_refusal
 
+_HOLDS_A_SCALE_DOWN = ("DoNotDisrupt", "PdbExhausted", "PdbNeverAllows", "SeveralPdbs")
 _FIXES = {
     "ConsolidationOff": "set spec.disruption.consolidateAfter to a duration",
     "OnlyWhenEmpty": "set spec.disruption.consolidationPolicy to WhenEmptyOrUnderutilized",
     "ConsolidateAfter": "wait, or shorten spec.disruption.consolidateAfter",
     "NotBalanced": "set spec.disruption.consolidationPolicy to WhenEmptyOrUnderutilized",
-    "NodePoolStatic": "lower or remove spec.replicas",
+    "NodePoolStatic": "lower spec.replicas",
+    "PodTemplateNotFound": "create it in the buffer's namespace, or add it with -f",
+    "ScalableRefNotFound": "create it in the buffer's namespace, or add it with -f",
     "BudgetZero": "raise the budget's nodes, or narrow its schedule or reasons",
     "BudgetInUse": "let those nodes finish or recover, or raise the budget's nodes",
     "PdbExhausted": "get the application's other pods ready, or allow more to be unavailable",
@@ -52,6 +60,15 @@ class Holds:
         self._refusals = cache(self.budgets.refusals)
         self._guests = {node.name: pods[0] for node, pods in stage.seating.guests.items() if pods}
         self._guests |= {state.pod.status.nominated_node_name: state for state in stage.cluster.unbound}
+        self._stage = stage
+        self._ailments = {found.node: found.reasons for found in prognoses(stage.cluster, policy)}
+        shop = Shop(stage.cluster, sort_pools(stage.cluster, {}), policy, ())
+        self.static_hold = cache(partial(static_hold, shop))
+        """Why no drifted node of that static pool can be replaced."""
+
+    def remarks(self, node: NodeState) -> list[Reason]:
+        """These bear on a node that stays, but need not be lifted for it to go."""
+        return [*self._stage.spare.reasons(node), *self._ailments.get(node, ())]
 
     def candidate(self, node: NodeState) -> Candidate | list[Reason]:
         """Or why no move could have the node as its source."""
@@ -79,18 +96,24 @@ class Holds:
     def rules(self, candidate: Candidate) -> list[Reason]:
         """Those on the node's shortest way out. A drifted node, for one, need not wait for `consolidateAfter`."""
         found: list[Reason | None] = [*candidate.node_holds, *(() if candidate.forced else self._of_pods(candidate))]
+        if candidate.static and not candidate.drifted:  # only a scale-down takes it, which heeds no pause or budget
+            kept = (why for why in found if why and why.code in _HOLDS_A_SCALE_DOWN)
+            return tidied(candidate.node, [candidate.switched_off(), gate_refusal(candidate.pool, self._policy), *kept])
+        occupied = is_occupied(candidate, self._stage)
         if guest := self._guests.get(candidate.node.name):
             found.append(_held_for(guest))
-        if candidate.pods:
+        if occupied:
             found += (
                 *candidate.drain_holds,
                 *(beyond_help(self._cluster, s, self._policy) for s in with_claims(candidate.node)),
             )
         if not candidate.drifted:
-            found += (*(candidate.consolidation_holds() if candidate.pods else ()), *self._of_policy(candidate))
+            found += (*(candidate.consolidation_holds() if occupied else ()), *self._of_policy(candidate))
         elif not candidate.forced:
             found.append(candidate.inseparable())
-        if candidate.drifted and candidate.pods and not (pace := pace_of(candidate.pool, Trials(), 0)).nodes:
+        if candidate.static:
+            found.append(self.static_hold(candidate.pool.name))
+        if candidate.drifted and occupied and not (pace := pace_of(candidate.pool, Trials(), 0)).nodes:
             found.append(pace.why)
         return tidied(candidate.node, [*found, *self._of_budgets(candidate)])
 
@@ -105,25 +128,30 @@ class Holds:
     def _of_budgets(self, candidate: Candidate) -> list[Reason]:
         """An empty node that has drifted may go under either budget."""
         pool = candidate.pool.name
-        if candidate.drifted and not candidate.pods and not self._refusals(pool, DRIFTED):
+        if candidate.drifted and not is_occupied(candidate, self._stage) and not self._refusals(pool, DRIFTED):
             return []
-        return self._refusals(pool, way_out(candidate))
+        return self._refusals(pool, way_out(candidate, self._stage))
 
     def _of_policy(self, candidate: Candidate) -> Iterator[Reason]:
         only_empty = candidate.pool.spec.disruption.consolidation_policy == "WhenEmpty"
         if candidate.consolidation_off:
             yield candidate.switched_off()
-        if only_empty and way_out(candidate) != EMPTY:
+        if only_empty and way_out(candidate, self._stage) != EMPTY:
             yield candidate.only_when_empty()
         if not candidate.calm and (until := calms_at(self._cluster, candidate.node, candidate.claim)):
             yield replace(candidate.not_calm(), until=until)
 
 
-def way_out(candidate: Candidate) -> str:
+def is_occupied(candidate: Candidate, stage: Stage) -> bool:
+    """Whether it is wanted: for its pods, for a buffer's room or for its pool's replicas."""
+    return bool(candidate.pods) or candidate.static or candidate.node in stage.spare.seats
+
+
+def way_out(candidate: Candidate, stage: Stage) -> str:
     """The reason that a move would give."""
-    if candidate.drifted and candidate.pods:
+    if candidate.drifted and is_occupied(candidate, stage):
         return DRIFTED
-    return EMPTY if disruption_cost(candidate.node) <= 1 else UNDERUTILIZED
+    return EMPTY if disruption_cost(candidate.node) <= 1 and candidate.node not in stage.spare.seats else UNDERUTILIZED
 
 
 def tidied(node: NodeState, reasons: Iterable[Reason | None]) -> list[Reason]:

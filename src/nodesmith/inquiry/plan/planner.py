@@ -9,7 +9,7 @@ from nodesmith.cluster.state import PodState
 from nodesmith.inquiry.plan import census
 from nodesmith.inquiry.plan.blockers import holdings_of, rank_blockers
 from nodesmith.inquiry.plan.bound import lower_bound
-from nodesmith.inquiry.plan.holds import Holds, tidied
+from nodesmith.inquiry.plan.holds import Holds, tidied, with_fix
 from nodesmith.inquiry.plan.rehearsal import Rehearsal
 from nodesmith.inquiry.plan.result import Cost, Drift, Plan, Round
 from nodesmith.inquiry.plan.upkeep import bring_up_to_date
@@ -19,6 +19,7 @@ from nodesmith.planning.disruption.stage import open_stage
 from nodesmith.planning.drift import recorded_drift
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.static import gate_refusal
 
 MOST_STEPS = 100
 POD_STEPS = 100_000
@@ -50,7 +51,7 @@ def make_plan(
     reasons = _reasons(rehearsal, policy)
     nodes = census.side_by_side(before, after, census.take_census(model), reasons)
     total = census.totals(nodes)
-    bound = lower_bound(cluster, _demand(cluster, placed & _placed(model)))
+    bound = lower_bound(cluster, _demand(cluster, placed & _placed(model)), policy)
     return Plan(
         time=cluster.now,
         prices=prices,
@@ -65,21 +66,42 @@ def make_plan(
         pools=census.by_pool(nodes, (name for name, pool in cluster.pools.items() if cluster.manages(pool))),
         types=census.by_type(nodes),
         nodes=nodes,
-        notices=[*notices, *own_notices(cluster)],
+        notices=[*notices, *own_notices(cluster, policy), *_shortfalls(rehearsal)],
         drift=_drift(cluster),
+        removals=first.removals,
     )
 
 
-def own_notices(cluster: Cluster) -> Iterator[str]:
+def own_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
     """What a reader of the figures should know, beyond what the input's reader has said."""
     closed = sort_pools(cluster, {}).closed
     yield from (why.message for why in closed if why.code in ("NodePoolDeleting", "NodeClassNotReady"))
+    yield from static_notices(cluster, policy)
+    yield from map(_with_its_fix, (*cluster.overlays.faults.values(), *cluster.buffers.faults.values()))
     for name, pool in sorted(cluster.pools.items()):
         if fee := pool_settings(pool).node_fee:
             yield f"nodepool {name} has a node fee of ${fee:g} an hour, which decisions count and bills leave out"
     if gated := sorted(state.pod.key for state in cluster.unbound if state.pod.spec.scheduling_gates):
         more = f" and {len(gated) - 1} more" if len(gated) > 1 else ""
         yield f"nothing is planned for pods with scheduling gates: {gated[0]}{more}"
+
+
+def static_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
+    pools = (pool for _, pool in sorted(cluster.pools.items()) if cluster.manages(pool))
+    return (_with_its_fix(why) for pool in pools if (why := gate_refusal(pool, policy)))
+
+
+def _shortfalls(rehearsal: Rehearsal) -> Iterator[str]:
+    for why in rehearsal.hindrances.values():
+        if why.code != "GateOff":
+            yield f"a static pool is not at its replicas: {_with_its_fix(why)}"
+    for key, reasons in sorted(rehearsal.unfilled.items()):
+        told = (why.message if why.code == "NodePoolStatic" else _with_its_fix(why) for why in reasons)
+        yield f"capacitybuffer {key} lacks some of its room: {'; '.join(told)}"
+
+
+def _with_its_fix(why: Reason) -> str:
+    return "; ".join(filter(None, (why.message, with_fix(why).fix)))
 
 
 def _drift(cluster: Cluster) -> list[Drift]:
@@ -96,7 +118,7 @@ def _later_rounds(rehearsal: Rehearsal, before_each: Callable[[], None]) -> Iter
         before_each()
         rehearsal.wait_for_calm()
         played = rehearsal.play_round()
-        if played.launches or played.moves:
+        if played.launches or played.moves or played.removals:
             yield played
 
 
@@ -123,5 +145,6 @@ def _reasons(rehearsal: Rehearsal, policy: Policy) -> dict[str, list[Reason]]:
         for node in model.nodes.values():
             found = holds.candidate(node)
             judged = (why for why in verdicts.get(node, ()) if why.code not in _NO_VERDICTS)
-            reasons[node.name] = found if isinstance(found, list) else tidied(node, [*holds.rules(found), *judged])
+            own = found if isinstance(found, list) else [*holds.rules(found), *judged]
+            reasons[node.name] = tidied(node, [*own, *holds.remarks(node)])
     return reasons

@@ -5,15 +5,20 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from nodesmith.api.karpenter import CONSOLIDATABLE, DRIFTED
+from msgspec.structs import replace
+
+from nodesmith.api.karpenter import CONSOLIDATABLE, DRIFTED, EMPTY
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.inquiry.plan import edits
 from nodesmith.inquiry.plan.budgets import Budgets
 from nodesmith.inquiry.plan.census import dollars
-from nodesmith.inquiry.plan.result import PlannedLaunch, PlannedMove, Proof, Round, Unschedulable
+from nodesmith.inquiry.plan.repairs import prognoses
+from nodesmith.inquiry.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
+from nodesmith.planning.buffers import plan_refill
 from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.disruption.memory import Memory
 from nodesmith.planning.disruption.moves import Move
@@ -21,11 +26,13 @@ from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED
 from nodesmith.planning.disruption.rolls import Trials
 from nodesmith.planning.disruption.survey import Survey, survey
 from nodesmith.planning.drift import recorded_drift
-from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal
+from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal, termination_deadline
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning import plan_provisioning
+from nodesmith.planning.static import LAUNCHES_PER_PLAN, plan_resizing
 from nodesmith.planning.takeover import grace_ends
 
+MOST_STATIC_LAUNCHES = 5000
 _TAKING_PODS = Reason("HeldForPod", "it holds places for pods that are on their way")
 
 
@@ -34,12 +41,15 @@ class Rehearsal:
         """It changes the model. A step is one survey."""
         self.model, self._policy, self.steps_left = model, policy, steps
         self.unschedulable: list[Unschedulable] = []
-        """As of the last round."""
+        self.hindrances: dict[str, Reason] = {}
+        """By static pool, why it is not at its replicas."""
+        self.unfilled: Mapping[str, Sequence[Reason]] = {}
+        """By buffer, why some of its room cannot be bought. All three are as of the last round."""
         self.last_word: Survey | None = None
         """The last survey, if nothing has changed since."""
         self.settled = False
         self._memory, self._remembers_too_much = Memory(), False
-        self._numbers = itertools.count(1)
+        self._numbers, self._static_launches = itertools.count(1), 0
         self._taking_pods: dict[str, Reason] = {}
         self._going: dict[str, None] = {}
         self._rolling, self._rolled = Counter[str](), Counter[str]()  # drifted nodes by pool, in this round and before
@@ -54,10 +64,13 @@ class Rehearsal:
         self._taking_pods, self._going = {}, {}
         self._rolling, self._rolled = Counter(), self._rolled + self._rolling
         with self._budgets_pinned():
-            launches = self._provision()
+            removals = self._repair()
+            static = self._resize(removals)
+            launches = [*self._provision(static), *self._refill()]
             moves = self._search(dict.fromkeys(but_not, NOT_YET_JUDGED))
-        self._take_stock(changed=self._finish_deletions() or bool(self._taking_pods))
-        return Round(launches, moves, dollars(self.model.price_of(node) or 0 for node in self.model.nodes.values()))
+        self._take_stock(changed=self._finish_deletions() or bool(self._taking_pods or removals))
+        cost = dollars(self.model.price_of(node) or 0 for node in self.model.nodes.values())
+        return Round(launches, moves, cost, removals)
 
     @contextmanager
     def _budgets_pinned(self) -> Iterator[None]:
@@ -103,7 +116,42 @@ class Rehearsal:
         else:
             self.settled = self.last_word is not None and not self.last_word.cut_short
 
-    def _provision(self) -> list[PlannedLaunch]:
+    def _repair(self) -> list[Removal]:
+        model = self.model
+        due = [found for found in prognoses(model, self._policy) if found.due] if self._policy.node_repair else []
+        if due:
+            self._apply(edits.given_up(found.node.claim, model.now) for found in due if found.node.claim)
+        return [self._removal(found.node, found.reasons[0]) for found in due]
+
+    def _resize(self, removals: list[Removal]) -> list[PlannedLaunch]:
+        """Adds the surplus nodes to `removals`. The controller launches a batch at a time, without waiting."""
+        model, launches, again = self.model, list[PlannedLaunch](), True
+        while again and any(pool.spec.replicas is not None for pool in model.pools.values()):
+            plan, changes = plan_resizing(model, self._policy), list[Change]()
+            wanted = Counter(launch.pool.name for launch in plan.launches)
+            self.hindrances, again = plan.hindrances, LAUNCHES_PER_PLAN in wanted.values()
+            if self._static_launches >= MOST_STATIC_LAUNCHES:
+                self.hindrances |= {pool: _beyond_the_plan(pool) for pool in wanted}
+                plan.launches, again = [], False
+            self._static_launches += len(plan.launches)
+            launches += self._settle(plan.launches, {}, changes)
+            self._apply([*changes, *(edits.deleted(node.claim, model.now) for node in plan.surplus if node.claim)])
+            removals += (self._removal(node, _surplus(model, node)) for node in plan.surplus)
+        return launches
+
+    def _removal(self, node: NodeState, why: Reason) -> Removal:
+        lost = sorted(state.pod.key for state in node.workloads if state.pod.controller is None)
+        return Removal(node.name, why, self.model.price_of(node) or 0, list(self._drain_holds(node)), lost)
+
+    def _refill(self) -> list[PlannedLaunch]:
+        plan, changes = plan_refill(self.model, self._policy), list[Change]()
+        self.unfilled = plan.refusals
+        if launches := self._settle(plan.launches, {}, changes):
+            self._apply(changes)
+        return launches
+
+    def _provision(self, static: Sequence[PlannedLaunch]) -> list[PlannedLaunch]:
+        """Returns the static pools' launches too, with the pods that land on them."""
         plan, changes = plan_provisioning(self.model, self._policy), list[Change]()
         self.unschedulable = sorted(
             (Unschedulable(item.pod.key, list(item.reasons)) for item in plan.unschedulable), key=lambda item: item.pod
@@ -113,7 +161,8 @@ class Rehearsal:
                 changes += self._landings(name, [state])
         launches = self._settle(plan.launches, plan.held, changes)
         self._apply(changes)
-        return launches
+        landed = {node.name: sorted(state.pod.key for state in pods) for node, pods in plan.held.items()}
+        return [*(replace(launch, pods=landed.get(launch.name, [])) for launch in static), *launches]
 
     def _carry_out(self, moves: Sequence[Move]) -> list[PlannedMove]:
         changes: list[Change] = []
@@ -145,15 +194,17 @@ class Rehearsal:
                 *edits.joined(launch, name, self.model.market, repacked=repacked),
                 *self._landings(name, launch.pods),
             )
-            pods = sorted(state.pod.key for state in launch.pods)
-            planned.append(PlannedLaunch(name, launch.pool.name, *launch.offering, launch.price, pods))
+            pods = sorted(state.pod.key for state in launch.pods if not buffer_of(state.pod))
+            buffers = dict(Counter(sorted(filter(None, (buffer_of(state.pod) for state in launch.pods)))))
+            static = launch.pool.spec.replicas is not None
+            planned.append(PlannedLaunch(name, launch.pool.name, *launch.offering, launch.price, pods, static, buffers))
         for node, guests in seats.items():
             changes += self._landings(node.name, guests)
         return planned
 
     def _landings(self, node_name: str, pods: Iterable[PodState]) -> list[Change]:
         self._taking_pods[node_name] = _TAKING_PODS
-        return [edits.bound(state.pod, node_name) for state in pods]
+        return [edits.bound(state.pod, node_name) for state in pods if not buffer_of(state.pod)]
 
     def _new_name(self, launch: Launch) -> str:
         names = (f"{launch.pool.name}-new-{number}" for number in self._numbers)
@@ -176,7 +227,7 @@ class Rehearsal:
 
     def _grace(self, move: Move) -> Reason | None:
         graced = [node.pool_name for node in move.sources if node.pool_name in self._graces]
-        if not graced or move.reason == DRIFTED or not move.waves:
+        if not graced or move.reason == DRIFTED or (move.reason == EMPTY and not move.waves):
             return None
         pool = max(graced, key=self._graces.__getitem__)
         message = f"nodepool {pool} was Karpenter's, so run holds this move until its takeover grace is over"
@@ -185,16 +236,29 @@ class Rehearsal:
 
     def _finish_deletions(self) -> bool:
         leaving = (node for node in self.model.nodes.values() if node.shape.leaving)
-        going = [node for node in leaving if node.name in self._going or not self._is_held(node)]
+        going = [node for node in leaving if node.name in self._going or not any(self._drain_holds(node))]
         self._apply(change for node in going for change in edits.gone(node))
         return bool(going)
 
-    def _is_held(self, node: NodeState) -> bool:
-        model, pods = self.model, (state.pod for state in node.workloads)
-        return any(do_not_disrupt(p, model.now) or pdb_refusal(p, model.pdbs_in(p.metadata.namespace)) for p in pods)
+    def _drain_holds(self, node: NodeState) -> Iterator[Reason]:
+        model, deadline = self.model, termination_deadline(node.claim) if node.claim else None
+        for pod in () if deadline and deadline <= model.now else (state.pod for state in node.workloads):
+            if why := do_not_disrupt(pod, model.now) or pdb_refusal(pod, model.pdbs_in(pod.metadata.namespace)):
+                yield why
 
     def _apply(self, changes: Iterable[Change]) -> None:
         self.model.catch_up(list(changes), self.model.now)
+
+
+def _surplus(model: Cluster, node: NodeState) -> Reason:
+    pool = model.pools[node.pool_name]
+    message = f"nodepool {pool.name} has more nodes than its replicas: {pool.spec.replicas}"
+    return Reason("ScaledDown", message, f"nodepool/{pool.name}")
+
+
+def _beyond_the_plan(pool: str) -> Reason:
+    message = f"nodepool {pool} needs more nodes, but a plan stops after {MOST_STATIC_LAUNCHES:,} for static pools"
+    return Reason("TooManyToPlan", message, f"nodepool/{pool}")
 
 
 def _proof(move: Move) -> Proof:

@@ -48,7 +48,7 @@ class TypeCount(Part, frozen=True):
     nodes: Count
 
 
-class PlannedLaunch(Part, frozen=True):
+class PlannedLaunch(Part, frozen=True, omit_defaults=True):
     name: str
     """Made up, since a real node gets its name at launch."""
     node_pool: str
@@ -57,6 +57,22 @@ class PlannedLaunch(Part, frozen=True):
     capacity_type: str
     price: float
     pods: list[str]
+    static: bool = False
+    """Whether it is for its pool's replicas, and would be launched without any pod."""
+    buffers: dict[str, int] = field(default_factory=dict)
+    """By CapacityBuffer, how many places it keeps."""
+
+
+class Removal(Part, frozen=True):
+    """A node that is deleted outside any move, whatever the budgets say."""
+
+    node: str
+    reason: Reason
+    """Its code is ScaledDown or Unhealthy."""
+    saving: float
+    waits_for: list[Reason]
+    """The PDBs and annotations that hold up its drain. If there are any, it stays in the bill."""
+    lost: list[str]
 
 
 class PlannedMove(Part, frozen=True):
@@ -82,6 +98,7 @@ class Round(Part, frozen=True):
     moves: list[PlannedMove]
     cost: float
     """Once it is done."""
+    removals: list[Removal] = field(default_factory=list)
 
 
 class Unschedulable(Part, frozen=True):
@@ -137,7 +154,7 @@ class Plan(Part, frozen=True):
     cost: Cost
     node_count: Count
     launches: list[PlannedLaunch]
-    """For pods that wait, or whose nodes are being deleted."""
+    """For static pools, for pods that wait or whose nodes are being deleted, and for buffers."""
     moves: list[PlannedMove]
     """Those that the budgets let start now."""
     later: list[Round]
@@ -153,12 +170,22 @@ class Plan(Part, frozen=True):
     notices: list[str]
     drift: list[Drift] = field(default_factory=list)
     """Every drifted node, whether or not it can go."""
+    removals: list[Removal] = field(default_factory=list)
+    """Scale-downs and repairs that start now."""
 
     @property
     def launched(self) -> float:
-        """The price of the launches for waiting pods, in all rounds."""
+        """The price of the launches outside moves, in all rounds."""
         launches = (*self.launches, *(launch for round_ in self.later for launch in round_.launches))
         return sum(launch.price for launch in launches)
+
+    @property
+    def launched_for(self) -> str:
+        """What those launches are for, in words."""
+        launches = (*self.launches, *(launch for round_ in self.later for launch in round_.launches))
+        ends = {"static pools" if one.static else "buffers" if one.buffers else "waiting pods" for one in launches}
+        *first, last = sorted(ends, reverse=True) or [""]
+        return f"{', '.join(first)} and {last}" if first else last
 
     @property
     def saved(self) -> float:

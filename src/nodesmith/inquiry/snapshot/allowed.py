@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from nodesmith.api import ec2, keys, kinds
+from nodesmith.api.buffer import CapacityBuffer, CapacityBufferStatus, Scalable, StoredTemplate
 from nodesmith.api.ec2 import AmiTerm, BlockDevice, Ebs, Ec2NodeClass, Ec2NodeClassSpec, Ec2NodeClassStatus, Kubelet
 from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim, NodePool
 from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta
@@ -19,8 +20,11 @@ from nodesmith.api.workloads import DaemonSet
 from nodesmith.inquiry.plan.selectors import SELECTOR_HASHES, selector_hashes
 from nodesmith.inquiry.source import Source
 from nodesmith.inquiry.source.claims import spec_hash
+from nodesmith.inquiry.source.gates import gated_objects
 from nodesmith.inquiry.source.objects import Objects
+from nodesmith.planning.repair import ailment_of
 from nodesmith.sim.intake.assumptions import DEFAULT_CLASS
+from nodesmith.sim.intake.shapes import SHAPE_ONLY
 from nodesmith.sim.intake.snapshots import SPEC_HASH
 from nodesmith.sim.kinds import PRIORITY_CLASS
 
@@ -43,30 +47,51 @@ _KINDS = (PRIORITY_CLASS, *(kind for kind in kinds.WATCHED if kind is not kinds.
 
 
 def allowed_objects(source: Source) -> Objects:
-    """Workloads are left out, since their pods are there."""
+    """Workloads are left out, since their pods are there. One that a buffer refers to is kept as a shape."""
     # A template's annotations are part of its hash, and its claims are compared with them.
     templated = {key for pool in source.all(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
     allowed = Objects(source.now)
     for kind in (source.class_kind, *_KINDS):
         for obj in source.all(kind):
-            allowed.put(kind, _allowed(obj, templated))
+            allowed.put(kind, _allowed(obj, templated, _ailing(source, obj.name) if kind is kinds.NODE else ""))
+    for kind, obj in gated_objects(source.objects):
+        allowed.put(kind, _allowed(obj, ()))
     return allowed
 
 
-def _allowed(obj: Object, templated: Collection[str]) -> Object:
+def _ailing(source: Source, name: str) -> str:
+    """The type of the condition for which the node would be repaired."""
+    state = source.cluster.nodes[name]
+    ailment = ailment_of(state.claim, state.node, source.now) if state.claim and state.node else None
+    return ailment.type if ailment else ""
+
+
+def _allowed(obj: Object, templated: Collection[str], ailing: str = "") -> Object:
     parts: dict[str, Any] = {"metadata": _metadata(obj.metadata, templated if isinstance(obj, NodeClaim) else ())}
     if isinstance(status := getattr(obj, "status", None), ConditionedStatus):
-        parts["status"] = _status(status, obj)
+        parts["status"] = _status(status, obj, ailing)
     if isinstance(obj, Pod):
         parts["spec"] = _pod_spec(obj.spec)
     elif isinstance(obj, DaemonSet):
         template = obj.spec.template
         parts["spec"] = replace(obj.spec, template=PodTemplate(_metadata(template.metadata), _pod_spec(template.spec)))
+    elif isinstance(obj, Scalable):
+        parts["spec"] = replace(obj.spec, template=_shape(obj.spec.template))
+        parts["metadata"].annotations[SHAPE_ONLY] = "true"
+    elif isinstance(obj, StoredTemplate):
+        parts["template"] = _shape(obj.template)
+    elif isinstance(obj, CapacityBuffer):
+        parts["status"] = CapacityBufferStatus()
     elif isinstance(obj, Ec2NodeClass):
         parts["spec"] = _class_spec(obj.spec)
         with suppress(ValueError):
             parts["metadata"].annotations.update({SPEC_HASH: spec_hash(obj), SELECTOR_HASHES: selector_hashes(obj)})
     return replace(obj, **parts)
+
+
+def _shape(template: PodTemplate) -> PodTemplate:
+    """A buffer's placeholders get no annotations and no volumes."""
+    return PodTemplate(ObjectMeta(labels=template.metadata.labels), replace(template.spec, volumes=()))
 
 
 def _metadata(meta: ObjectMeta, also: Collection[str] = ()) -> ObjectMeta:
@@ -79,11 +104,11 @@ def _metadata(meta: ObjectMeta, also: Collection[str] = ()) -> ObjectMeta:
     return replace(meta, resource_version="", annotations=annotations, finalizers=finalizers)
 
 
-def _status(status: ConditionedStatus, obj: Object) -> ConditionedStatus:
+def _status(status: ConditionedStatus, obj: Object, ailing: str) -> ConditionedStatus:
     conditions = tuple(
         condition if condition.type == DRIFTED else replace(condition, message="")
         for condition in status.conditions
-        if condition.type in _POD_CONDITIONS or isinstance(obj, NodeClaim | NodePool)
+        if condition.type in _POD_CONDITIONS or condition.type == ailing or isinstance(obj, NodeClaim | NodePool)
     )
     if isinstance(status, Ec2NodeClassStatus):
         amis = tuple(replace(ami, name="") for ami in status.amis)

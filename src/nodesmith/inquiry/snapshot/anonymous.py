@@ -14,6 +14,7 @@ from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.api.pods import ClaimSource, Pod, Volume
 from nodesmith.cluster.catalogue import InstanceType
+from nodesmith.cluster.model import Change, Cluster
 from nodesmith.inquiry.plan.selectors import SELECTOR_HASHES
 from nodesmith.inquiry.snapshot.allowed import STORAGE_CLASS_ANNOTATION
 from nodesmith.inquiry.snapshot.controls import nameless_switch, with_nameless_records
@@ -56,7 +57,7 @@ def anonymized(objects: Objects, stock: Stock | None, source: Source) -> tuple[O
     for old, pool in zip(objects.all(kinds.NODE_POOL), renamed.all(kinds.NODE_POOL), strict=True):
         renamed.put(kinds.NODE_POOL, with_nameless_records(pool, old))
     if any(keys.PLANNED_FOR in claim.metadata.annotations for claim in renamed.each(kinds.NODE_CLAIM)):
-        _replan(renamed, source, renamed_stock)
+        _replan(renamed, objects, source, renamed_stock)
     return renamed, renamed_stock if stock else None
 
 
@@ -117,11 +118,20 @@ def _restamp(renamed: Objects, originals: Objects) -> None:
             renamed.put(kind, _edited(obj, keys.POOL_HASH, lambda stamp: hashes.get(stamp, stamp)))
 
 
-def _replan(renamed: Objects, source: Source, stock: Stock) -> None:
+def _digests(cluster: Cluster, objects: Objects) -> list[str]:
+    """Of the pods and then of the buffers' placeholders, each in the order of their keys."""
+    if changes := [Change(kind, obj.key, obj) for kind in kinds.FOR_BUFFERS for obj in objects.all(kind)]:
+        cluster = cluster.copy()
+        cluster.catch_up(changes, cluster.now)
+    return [
+        digest(pods[key].cls.needs) for pods in (cluster.pods.all, cluster.pods.placeholders) for key in sorted(pods)
+    ]
+
+
+def _replan(renamed: Objects, originals: Objects, source: Source, stock: Stock) -> None:
     """A claim records the pods that it was bought for by a digest of their needs, selectors included."""
-    before, after = source.cluster.pods.all, model_of(renamed, source.class_kind, stock).pods.all
-    pairs = zip(sorted(before), sorted(after), strict=True)
-    digests = {digest(before[old].cls.needs): digest(after[new].cls.needs) for old, new in pairs}
+    before, after = _digests(source.cluster, originals), _digests(model_of(renamed, source.class_kind, stock), renamed)
+    digests = dict(zip(before, after, strict=True))
 
     def rewritten(text: str) -> str:
         try:

@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from nodesmith.api import ec2, keys
+from nodesmith.api import ec2, keys, kinds
+from nodesmith.api.buffer import ScalableRef
 from nodesmith.api.ec2 import Ec2NodeClassSpec
 from nodesmith.api.karpenter import NodeClassRef
 from nodesmith.api.meta import Condition, ObjectMeta, OwnerReference, Record
@@ -28,6 +29,9 @@ SORT_BY_KIND = {
     "StorageClass": "storage",
     "PriorityClass": "priority",
     "PodDisruptionBudget": "pdb",
+    "NodeOverlay": "overlay",
+    "CapacityBuffer": "buffer",
+    "PodTemplate": "name",  # as in a reference to it
     **dict.fromkeys(("DaemonSet", "ReplicaSet", "Deployment", "StatefulSet", "Job", "ReplicationController"), "app"),
 }
 _SORT_BY_FIELD = {
@@ -47,6 +51,7 @@ _PUBLIC_FIELDS = frozenset(
     expire_after termination_grace_period nodes schedule duration reasons consolidate_after consolidation_policy
     min_available max_unavailable unhealthy_pod_eviction_policy access_modes volume_binding_mode node_registration_delay
     zone zone_id availability_zone instance_type instance_match_criteria reservation_type state annotations
+    price price_adjustment provisioning_strategy
     """.split()  # noqa: SIM905
 )
 _PUBLIC_TEXT = re.compile(
@@ -106,6 +111,10 @@ class Renamer:
             return replace(record, key=self._key(record.key), value=self.names.of("value", record.value))
         if isinstance(record, NodeClassRef):
             return replace(record, name=self.names.of(CLASS, record.name))
+        if isinstance(record, ScalableRef):
+            if record.api_group not in ("", "apps") or record.kind not in kinds.SCALABLE:
+                record = replace(record, api_group="example.com", kind="Custom")
+            return replace(record, name=self.names.of("app", record.name))
         if isinstance(record, OwnerReference):
             return self._owner(record)
         if isinstance(record, Condition):

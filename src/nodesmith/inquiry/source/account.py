@@ -17,7 +17,8 @@ def account_stock(items: Sequence[Item], warn: Warn) -> Stock:
     load_factory("aws")  # says how to install the SDK, which the next import needs
     from nodesmith.providers.aws.account import read_account
 
-    account = read_account(classes, [pool for _, pool in of_kind(items, kinds.NODE_POOL)])
+    pools = [pool for _, pool in of_kind(items, kinds.NODE_POOL)]
+    account = read_account(classes, pools, [claim for _, claim in of_kind(items, kinds.NODE_CLAIM)])
     for notice in account.notices:
         warn(notice)
     if len(account.by_class) == len(classes):

@@ -21,6 +21,7 @@ from nodesmith.inquiry.source.account import account_stock
 from nodesmith.inquiry.source.claims import claim_bare_nodes, class_edits, judge_daemons, judge_drift, warn_of_disputes
 from nodesmith.inquiry.source.contents import Contents, contents_of
 from nodesmith.inquiry.source.gaps import warn_of_gaps
+from nodesmith.inquiry.source.gates import GATED
 from nodesmith.inquiry.source.objects import Objects
 from nodesmith.inquiry.source.reading import Reading
 from nodesmith.inquiry.source.workloads import WORKLOAD_KINDS, add_ephemeral_claims, add_pending_pods, settle_budgets
@@ -33,13 +34,13 @@ from nodesmith.sim.kinds import PRIORITY_CLASS
 from nodesmith.sim.loop import DEFAULT_START
 
 _ADMITTED_FIRST = (PRIORITY_CLASS, kinds.STORAGE_CLASS)
-_SUBJECTS = (kinds.NODE_POOL, kinds.NODE, kinds.NODE_CLAIM, kinds.POD, *WORKLOAD_KINDS)
+_SUBJECTS = (kinds.NODE_POOL, kinds.NODE, kinds.NODE_CLAIM, kinds.POD, *WORKLOAD_KINDS, *GATED)
 
 
 @dataclass(frozen=True)
 class Source:
     cluster: Cluster
-    """Stocked, and caught up to `now`."""
+    """Stocked, and caught up to `now`. It has no overlay or buffer until `open_gates` is called."""
     now: datetime
     stock: Stock
     notices: list[str]

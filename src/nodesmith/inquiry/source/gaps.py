@@ -3,15 +3,20 @@
 from collections.abc import Collection, Iterator
 
 from nodesmith.api import kinds
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Object
 from nodesmith.api.pods import Pod
 from nodesmith.inquiry.source.contents import Contents
+from nodesmith.inquiry.source.gates import GATED
 from nodesmith.inquiry.source.reading import Reading
+from nodesmith.planning.bulletin import bulletin_of
 from nodesmith.sim.intake.items import Warn, of_kind
 
 _PLURALS = "nodeclaims,nodes,csinodes,namespaces,priorityclasses,storageclasses,pv,pvc,pdb,daemonsets,pods"
-_WITHOUT = {
+_WITHOUT: dict[Kind[Object], str] = {
     kinds.POD: "no Pods, so every node counts as empty",
     kinds.PDB: "no PodDisruptionBudgets, so it is assumed that none holds a pod",
+    **{kind: f"no {kind.name}s, although the controller has their feature gate on" for kind in GATED},
 }
 
 
@@ -25,7 +30,11 @@ def warn_of_gaps(contents: Contents, reading: Reading, assumed: Collection[str],
     has_nodes = bool(present & {kinds.NODE, kinds.NODE_CLAIM})
     if not (has_nodes or from_a_cluster or contents.pods):
         return
-    absent = [kind for kind in (*_WITHOUT, kinds.NODE, kinds.NODE_CLAIM, kinds.NODE_POOL) if kind not in present]
+    served = _served(contents)
+    expected = (kinds.POD, kinds.PDB, *(kind for kind in GATED if kind in served))
+    absent: list[Kind[Object]] = [
+        kind for kind in (*expected, kinds.NODE, kinds.NODE_CLAIM, kinds.NODE_POOL) if kind not in present
+    ]
     if kinds.DAEMON_SET not in present and any(pod.is_daemon for pod in _pods(contents)):
         absent.append(kinds.DAEMON_SET)
     lacking = [kind for kind in absent if kind.name not in listed]
@@ -33,7 +42,17 @@ def warn_of_gaps(contents: Contents, reading: Reading, assumed: Collection[str],
         if kind in _WITHOUT and has_nodes:
             warn(f"the input has {_WITHOUT[kind]}")
     if lacking or any(name not in listed for name in assumed):
-        warn(f"for a full dump: kubectl get -A -o json nodepools,{contents.class_kind.plural},{_PLURALS} > dump.json")
+        plurals = ",".join((contents.class_kind.plural, _PLURALS, *(kind.plural for kind in served)))
+        warn(f"for a full dump: kubectl get -A -o json nodepools,{plurals} > dump.json")
+
+
+def _served(contents: Contents) -> list[Kind[Object]]:
+    """The gated kinds that the cluster is known to have. kubectl fails on one whose CRD is missing."""
+    pools = (pool for _, pool in of_kind(contents.items.values(), kinds.NODE_POOL))
+    known = {kind for pool in pools for kind in bulletin_of(pool).policy.gated_kinds}
+    known |= {kind for (kind, _), item in contents.items.items() if kind in GATED and item.view.metadata.uid}
+    overlays = [kinds.NODE_OVERLAY] if kinds.NODE_OVERLAY in known else []
+    return [*overlays, *(kinds.FOR_BUFFERS if kinds.CAPACITY_BUFFER in known else ())]
 
 
 def _pods(contents: Contents) -> Iterator[Pod]:

@@ -57,7 +57,8 @@ class Objects:
 
     def name_namespaces(self) -> None:
         """Each namespace exists, and has its name as a label."""
-        used = {obj.metadata.namespace for kind in (kinds.POD, kinds.DAEMON_SET) for obj in self.each(kind)}
+        with_pods = kinds.POD, kinds.DAEMON_SET, kinds.CAPACITY_BUFFER
+        used = {obj.metadata.namespace for kind in with_pods for obj in self.each(kind)}
         for name in sorted(used | set(self.tables.get(kinds.NAMESPACE, ()))):
             meta = (self.get(kinds.NAMESPACE, name) or Object(ObjectMeta(name))).metadata
             self.put(kinds.NAMESPACE, Object(replace(meta, labels=meta.labels | {_NAMESPACE_NAME: name})))

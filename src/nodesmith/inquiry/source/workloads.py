@@ -16,6 +16,7 @@ from nodesmith.files.faults import Fault, fault
 from nodesmith.inquiry.source.objects import Objects
 from nodesmith.sim.documents import share_of
 from nodesmith.sim.intake.items import Item, Warn, some
+from nodesmith.sim.intake.shapes import is_shape_only
 from nodesmith.sim.kinds import DEPLOYMENT, JOB, REPLICA_SET, STATEFUL_SET, Deployment, Job, ReplicaSet, StatefulSet
 
 MAX_PENDING_PODS = 200_000
@@ -31,7 +32,7 @@ def add_pending_pods(objects: Objects, items: Sequence[Item], edited: Collection
 
     `edited` holds the kind and key of each object that a later file overrides.
     """
-    workloads = [item for item in items if item.kind in WORKLOAD_KINDS]
+    workloads = [item for item in items if item.kind in WORKLOAD_KINDS and not is_shape_only(item.view)]
     owned = _pods_by_owner(objects) if workloads else {}
     rejected, resized, room = [], [], MAX_PENDING_PODS
     for item in sorted(workloads, key=lambda item: (item.key, item.kind.name)):

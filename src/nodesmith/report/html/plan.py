@@ -8,7 +8,7 @@ from nodesmith.report.html.rendering import render
 def plan_page(plan: Plan) -> str:
     """Its "after" is the settled cluster. A node that only a passing round needs shows only in the moves."""
     fleet = Fleet([_row(node) for node in plan.nodes if node.before or node.settled])
-    rounds = [Round(plan.launches, plan.moves, plan.cost.after), *plan.later]
+    rounds = [Round(plan.launches, plan.moves, plan.cost.after, plan.removals), *plan.later]
     alike: dict[tuple[str, ...], list[Unschedulable]] = {}
     for refused in plan.unschedulable:
         alike.setdefault(tuple(why.message.replace(refused.pod, "") for why in refused.reasons), []).append(refused)
@@ -18,6 +18,7 @@ def plan_page(plan: Plan) -> str:
         fleet=fleet,
         launches=[(number, launch) for number, one in enumerate(rounds, 1) for launch in one.launches],
         moves=[(number, move) for number, one in enumerate(rounds, 1) for move in one.moves],
+        removals=[(number, removal) for number, one in enumerate(rounds, 1) for removal in one.removals],
         waiting=[([one.pod for one in group], [why.message for why in group[0].reasons]) for group in alike.values()],
         blockers=[(blocker.reason, blocker.nodes, blocker.cost, blocker.idle) for blocker in plan.blockers],
         notices=plan.notices,
