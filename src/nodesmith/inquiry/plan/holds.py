@@ -33,7 +33,6 @@ from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal, termination
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import sort_pools
 from nodesmith.planning.provisioning import beyond_help
-from nodesmith.planning.static import gate_refusal
 
 _HOLDS_A_SCALE_DOWN = ("DoNotDisrupt", "PdbExhausted", "PdbNeverAllows", "SeveralPdbs")
 _FIXES = {
@@ -98,7 +97,7 @@ class Holds:
         found: list[Reason | None] = [*candidate.node_holds, *(() if candidate.forced else self._of_pods(candidate))]
         if candidate.static and not candidate.drifted:  # only a scale-down takes it, which heeds no pause or budget
             kept = (why for why in found if why and why.code in _HOLDS_A_SCALE_DOWN)
-            return tidied(candidate.node, [candidate.switched_off(), gate_refusal(candidate.pool, self._policy), *kept])
+            return tidied(candidate.node, [candidate.switched_off(), *kept])
         occupied = is_occupied(candidate, self._stage)
         if guest := self._guests.get(candidate.node.name):
             found.append(_held_for(guest))
