@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.buffers import buffer_of
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.backlog import backlogs_of
+from nodesmith.planning.backlog import Backlog, backlogs_of, waiting
 from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.proof.steering import can_be_steered
 from nodesmith.planning.seating import Seating, as_the_scheduler_would
@@ -17,29 +21,38 @@ def room_at_risk(stage: Stage, places: Mapping[NodeState, Sequence[PodState]]) -
     if not stage.spare.seats:
         return None
     planned = [(state, node) for node, own in places.items() for state in own if not buffer_of(state.pod)]
-    hosts = [node for node in stage.spare.seats if not node.shape.leaving]
-    hosts += (node for node, own in places.items() if node.node and any(buffer_of(state.pod) for state in own))
+    kept = {node: list(own) for node, own in stage.spare.seats.items() if not node.shape.leaving}
+    for node, own in places.items():
+        if node.node and (arriving := [state for state in own if buffer_of(state.pod)]):
+            kept.setdefault(node, []).extend(arriving)
     # Only a fence keeps a pod off those nodes, and their free room is just what the scheduler looks for.
     strays = [state for state, _ in planned if not can_be_steered(state)]
-    return _loss(stage, planned, (), ()) or (_loss(stage, planned, strays, hosts) if strays else None)
-
-
-def _loss(
-    stage: Stage,
-    planned: Sequence[tuple[PodState, NodeState]],
-    strays: Sequence[PodState],
-    hosts: Sequence[NodeState],
-) -> Reason | None:
-    """It asks what the provisioner will ask, since room that it does not find again is as good as lost."""
-    cluster, seating = stage.cluster, Seating(stage.cluster)
-    with cluster.trial():
-        seating.anywhere(backlogs_of(strays), list(dict.fromkeys(hosts)), as_the_scheduler_would)
-        landed = {state for own in seating.guests.values() for state in own}
-        for state, node in planned:
-            if state not in landed:
-                cluster.put(state, node)
-        after = find_spare(cluster, {*stage.seating.guests, *seating.guests, *(node for _, node in planned)})
-    if key := after.shorter_than(stage.spare):
+    crowded_out = (_crowded_out(stage.cluster, strays, node, own) for node, own in kept.items() if strays)
+    if key := next(filter(None, crowded_out), "") or _lost_on_paper(stage, planned):
         message = f"moving its pods could take the room of capacitybuffer {key}"
         return Reason("HeldForBuffer", message, f"capacitybuffer/{key}", fix="shrink or delete the buffer")
     return None
+
+
+def _crowded_out(cluster: Cluster, pods: Sequence[PodState], host: NodeState, placeholders: Sequence[PodState]) -> str:
+    """The key of a buffer that would lose room on the node if the pods landed there."""
+    with cluster.trial():
+        seating = Seating(cluster)
+        seating.anywhere(backlogs_of(pods), [host], as_the_scheduler_would)
+        backlogs = backlogs_of(placeholders if seating.guests else ())
+        seating.anywhere(backlogs, [host], _on_one_host)
+    return next((buffer_of(backlog.pods[0].pod) for backlog in waiting(backlogs)), "")
+
+
+def _on_one_host(backlog: Backlog) -> tuple[Constraints, None]:
+    """A spread cannot be judged without the placeholders on the other nodes."""
+    return replace(backlog.cls.needs.required, spreads=()), None
+
+
+def _lost_on_paper(stage: Stage, planned: Sequence[tuple[PodState, NodeState]]) -> str:
+    """It asks what the provisioner will ask, since room that it does not find again is as good as lost."""
+    with stage.cluster.trial():
+        for state, node in planned:
+            stage.cluster.put(state, node)
+        after = find_spare(stage.cluster, {*stage.seating.guests, *(node for _, node in planned)})
+    return after.shorter_than(stage.spare)
