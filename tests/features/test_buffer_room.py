@@ -11,6 +11,7 @@ from tests.support.checked import violations
 from tests.support.gates import GATED
 
 FENCE_PROOF = [{"operator": "Exists", "effect": PREFER_NO_SCHEDULE}]
+PINNED = {"annotations": {keys.DO_NOT_DISRUPT: "true"}, "nodeSelector": {keys.INSTANCE_TYPE: "s4"}}
 
 
 def launches_after(*steps):
@@ -31,13 +32,9 @@ def launches_after(*steps):
     return [machine.offering[:2] for machine in machines]
 
 
-def of_type(name):
-    return {"nodeSelector": {keys.INSTANCE_TYPE: name}}
-
-
 @pytest.mark.parametrize("tolerations", [[], FENCE_PROOF])
 def test_a_pod_that_would_rather_go_to_the_buffers_node(tolerations):
-    pinned = m.deployment("pinned", 1, "3", annotations={keys.DO_NOT_DISRUPT: "true"}, **of_type("s4"))
+    pinned = m.deployment("pinned", 1, "3", **PINNED)
     web = m.deployment("web", 1, "1", tolerations=tolerations)
     first = [web, m.deployment("filler", 1, "1")]
     spare = [m.stored_template("spare", "3500m"), m.buffer("spare", replicas=1)]
@@ -53,3 +50,19 @@ def test_a_cheaper_node_is_not_in_the_zone_that_a_buffer_needs_to_itself():
     steps = [filler], [m.deployment("web", 1, "1")], buffered, [m.deployment("filler", 0)]
     ((type_, zone),) = launches_after(*steps)
     assert (type_, zone != "za") == ("s2", True)
+
+
+def test_a_buffers_node_that_joins_in_mid_move_is_fenced_too():
+    async def story(stage):
+        await asyncio.sleep(120)
+        stage.cluster.apply(m.deployment("pinned", 1, "2", **PINNED), m.deployment("filler", 0, "1"))
+        await asyncio.sleep(120)
+        stage.cluster.apply(m.stored_template("spare", "3500m"), m.buffer("spare", replicas=1))
+        await asyncio.sleep(5)
+        stage.cluster.apply(m.pool())
+        await asyncio.sleep(600)
+        assert (len(stage.cluster.provider.machines), len(stage.claims)) == (3, 2)
+
+    slow = m.deployment("web", 2, "500m", annotations={keys.OWN_PREFIX + "ready-time": "60s"})
+    manifests = m.pool(budgets=[{"nodes": "0"}]), slow, m.pdb("web", maxUnavailable=1), m.deployment("filler", 1, "1")
+    assert violations(manifests, story, settings=GATED) == []

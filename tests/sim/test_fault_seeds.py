@@ -27,6 +27,11 @@ def test_the_gated_features_break_no_promise(seed, steady):
     assert not outcome.problems, str(outcome)
 
 
+def test_moves_side_by_side_leave_no_successor_only_a_buffers_room():
+    outcome = run_trial(Trial(39, faults=False, steady=True, features=("buffers",)))
+    assert not outcome.problems, str(outcome)
+
+
 def test_a_seed_replays_exactly():
     first, second = [], []
     assert run_trial(Trial(3), first.append).counts == run_trial(Trial(3)).counts

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from nodesmith.api import keys, kinds
 from nodesmith.sim.observer import USER
+from nodesmith.sim.world import Boot
 from tests.support import manifests as m
 
 
@@ -47,6 +48,15 @@ class Drills:
             for machine in list(cloud.machines.values()):
                 if machine.offering.capacity_type == keys.SPOT and not machine.stopping:
                     cloud.interrupt(machine.instance.provider_id)
+
+    async def no_node_joins(self):
+        """For long enough that two claims in a row time out, which makes their pool unhealthy."""
+        self.trace.count("drill: no_node_joins")
+        cloud = self.cluster.provider
+        usual, cloud.boot = cloud.boot, Boot(joins=False)
+        self.cluster.apply(self.layout.plain_app(2, "3", host_port=9001))
+        await asyncio.sleep(33 * 60)
+        cloud.boot = usual
 
     async def repacking(self):
         self.cluster.resume()

@@ -133,6 +133,8 @@ class _Run:
                 self.mishaps.turn()
         await asyncio.sleep(random.uniform(1, 120))
         await self.drills.maybe_one()
+        if self.trial.features and self._random("health").random() < 0.12:
+            await self.drills.no_node_joins()
         self.users.end_expiry()
         self.users.mend()
         if self.trial.faults:

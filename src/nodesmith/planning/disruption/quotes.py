@@ -65,10 +65,9 @@ class Quotes:
 
     def shunned_by(self, sources: Sequence[NodeState]) -> list[str]:
         """A pod that took a buffer's room would only have it bought again."""
-        return [
-            *self._no_cheaper_than(sources),
-            *(node.name for node in self._stage.spare.seats if node not in sources),
-        ]
+        hosts = [node for node in self._stage.spare.seats if node not in sources]
+        on_their_way = (node.claim.name for node in hosts if node.claim and not node.node)  # joining renames them
+        return [*self._no_cheaper_than(sources), *(node.name for node in hosts), *on_their_way]
 
     def _no_cheaper_than(self, sources: Sequence[NodeState]) -> list[str]:
         """Moving pods to an empty node saves nothing unless it is the cheaper one."""

@@ -85,6 +85,8 @@ class Stage:
             move = moves.get(party)
             if move is None:
                 return True
+            if node in self.spare.seats and _is_shunned(move, node):
+                return False  # or another move could leave its successors nothing but a buffer's room
             if move.evicting or not fenced:
                 return not node.shape.starting and (party not in evicting or self.may_use(move, node))
             return self.may_use(move, node) and (not node.shape.starting or node in awaited or node in self.reserved)
@@ -115,13 +117,17 @@ class Stage:
         """Whether the move may plan on the node's room."""
         owner = self.reserved.get(node, move.id)
         taken = owner != move.id and any(p.move.id == owner and _fenced_off(p.move) for p in self.parties)
-        return not (taken or node.name in move.shunned or self.is_about_to_drift(node))
+        return not (taken or _is_shunned(move, node) or self.is_about_to_drift(node))
 
     def is_about_to_drift(self, node: NodeState) -> bool:
         """A pod that landed there would only have to move again. One that is being kept is as good as any."""
         if node not in self._drifting:
             self._drifting[node] = is_drifted(node) and not is_kept(self.cluster, node, self.coverage)
         return self._drifting[node]
+
+
+def _is_shunned(move: Underway, node: NodeState) -> bool:
+    return node.name in move.shunned or (node.claim is not None and node.claim.name in move.shunned)
 
 
 def _fenced_off(move: Underway) -> bool:
