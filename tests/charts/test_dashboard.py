@@ -28,7 +28,7 @@ def series(families):
 def served_by(metrics):
     """With a sample in each instrument, so that those of rare events show their labels too."""
     for instrument in metrics._instruments.values():
-        if names := instrument._labelnames:
+        if names := getattr(instrument, "_labelnames", ()):
             instrument.labels(*names)
     return series(metrics.snapshot().collect())
 

@@ -123,8 +123,14 @@ def test_the_spot_gate_and_the_switch_for_gauges_take_effect(options_of):
 def test_only_settings_that_would_matter_are_reported_as_having_no_effect(options_of):
     usual = "ReservedCapacity=true, SpotToSpotConsolidation=false,"
     assert options_of("--memory-limit", "-1", FEATURE_GATES=usual, KARPENTER_SERVICE="k").without_effect == {}
-    noted = options_of("--enable-profiling", FEATURE_GATES="NodeRepair=true,Typo=false").without_effect
-    assert list(noted) == ["--enable-profiling", "--feature-gates NodeRepair=true", "--feature-gates Typo=false"]
+    noted = options_of("--memory-limit=1000", FEATURE_GATES="NodeRepair=true,Typo=false").without_effect
+    assert list(noted) == ["--memory-limit", "--feature-gates Typo=false"]
+
+
+def test_warm_up_and_profiling_are_off_unless_asked_for(options_of):
+    usual, asked = options_of("--log-level="), options_of("--enable-profiling", DISABLE_CONTROLLER_WARMUP="false")
+    assert (usual.warm_standby, usual.profiling) == (False, False)
+    assert (asked.warm_standby, asked.profiling, asked.without_effect) == (True, True, {})
 
 
 @pytest.mark.parametrize(

@@ -30,29 +30,39 @@ def test_an_unreachable_server_is_retried_while_healthy_but_not_ready(start, tmp
         deaf.bind(("127.0.0.1", 0))
         server = {"server": f"https://127.0.0.1:{deaf.getsockname()[1]}"}
         config = write_kubeconfig(tmp_path / "config", server, namespace="team")
-        controller = start(config, flag, "--enable-profiling", "--ignore-dra-requests=false")
+        controller = start(config, flag, "--cpu-requests=2000", "--ignore-dra-requests=false")
         retry = controller.logs("retrying")
         assert retry.get("lease") == (None if "disable" in flag else "team/karpenter-leader-election")
         assert (controller.get("/healthz")[0], controller.get("/readyz")[0]) == (200, 503)
-        assert controller.logs("no effect")["setting"] == "--enable-profiling"
+        assert controller.logs("no effect")["setting"] == "--cpu-requests"
         assert controller.logs("DRA claims")["level"] == "WARN"
         assert controller.logs("starting")["address"] == "127.0.0.1"
         assert controller.stop(number) == (0, "stopped")
 
 
+def pod_lists(controller):
+    pattern = r'client_go_request_duration_seconds_count\{.*kind="pods".*verb="LIST".*\} (\S+)'
+    return sum(map(float, re.findall(pattern, controller.get("/metrics")[1])))
+
+
 def test_one_leads_and_the_standby_takes_over(start, control_plane):
     first = start(control_plane.kubeconfig)
     first.logs("became the leader")
-    second = start(control_plane.kubeconfig)
+    second = start(control_plane.kubeconfig, "--disable-controller-warmup=false")
     assert second.logs("standing by")["leader"] == first.logs("became the leader")["identity"]
     eventually(lambda: first.get("/readyz")[0] == second.get("/readyz")[0] == 200)
     metrics = first.get("/metrics")[1]
-    assert 'karpenter_build_info{version="' in metrics
+    assert re.search(r'karpenter_build_info\{commit=".*goarch=".*goversion=".*,version="', metrics)
+    leads = 'leader_election_master_status{name="karpenter-leader-election"} 1.0'
+    eventually(lambda: pod_lists(second) == 1)
+    assert (leads in metrics, leads in second.get("/metrics")[1]) == (True, False)
     assert sys.platform != "linux" or "process_resident_memory_bytes" in metrics
 
     assert first.stop() == (0, "stopped")
     holder = control_plane.kubectl("get", *LEASE, "-o=jsonpath={.spec.holderIdentity}")
     assert holder in ("", second.logs("became the leader")["identity"])
+    eventually(lambda: "karpenter_cluster_state_synced 1.0" in second.get("/metrics")[1])
+    assert (leads in second.get("/metrics")[1], pod_lists(second)) == (True, 1)
 
     control_plane.kubectl("patch", *LEASE, "--type=merge", '--patch={"spec": {"holderIdentity": "another"}}')
     assert second.process.wait(60) == 1

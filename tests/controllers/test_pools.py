@@ -38,7 +38,8 @@ def annotations(bench, kind, name):
 async def test_a_good_pool_gets_ready_and_is_then_left_alone():
     bench = await running(node_class(), pool())
     assert {(c.type, c.status, c.observed_generation) for c in status(bench).conditions} == {
-        (type_, "True", 1) for type_ in ("ValidationSucceeded", "NodeClassReady", "Ready")
+        ("NodeRegistrationHealthy", "Unknown", 1),
+        *((type_, "True", 1) for type_ in ("ValidationSucceeded", "NodeClassReady", "Ready")),
     }
     assert (status(bench).resources, status(bench).node_class_observed_generation) == (NOTHING, 1)
     assert annotations(bench, NODE_POOL, "default") == stamp(HASH, "v3") | {keys.TAKEOVER: '{"version":1}'}

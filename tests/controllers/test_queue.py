@@ -90,3 +90,38 @@ def test_nothing_is_done_on_a_partial_view():
         store.current = True
 
     assert calls_made(script, ten_seconds, current=False) == [(30, "a")]
+
+
+def test_its_metrics_show_what_waits_what_runs_and_what_failed():
+    async def work(key):
+        await asyncio.sleep(10)
+        if key == "b":
+            raise KeyError(key)
+
+    async def main():
+        log, metrics = structlog.wrap_logger(structlog.ReturnLogger(), processors=[]), Metrics()
+        queue = WorkQueue(SimpleNamespace(store=SimpleNamespace(current=True), metrics=metrics, log=log), "q", work, 2)
+        running = asyncio.create_task(queue.run())
+        for key in "abcdee":
+            queue.add(key)
+        await asyncio.sleep(10.125)
+        running.cancel()
+        return {s.name: s.value for family in metrics.snapshot().collect() for s in family.samples}
+
+    expected = {
+        "workqueue_adds_total": 5,
+        "workqueue_depth": 1,
+        "workqueue_retries_total": 1,
+        "workqueue_queue_duration_seconds_sum": 20,
+        "workqueue_work_duration_seconds_sum": 20,
+        "workqueue_unfinished_work_seconds": 0.25,
+        "workqueue_longest_running_processor_seconds": 0.125,
+        "controller_runtime_active_workers": 2,
+        "controller_runtime_max_concurrent_reconciles": 2,
+        "controller_runtime_reconcile_time_seconds_count": 2,
+        "controller_runtime_reconcile_errors_total": 1,
+        "controller_runtime_reconcile_panics_total": 1,
+        "controller_runtime_terminal_reconcile_errors_total": 0,
+    }
+    found = run_virtual(main())
+    assert {name: found[name] for name in expected} == pytest.approx(expected)

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 from prometheus_client import generate_latest
@@ -5,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL, POD
+from nodesmith.controllers.scheduler_metrics import SchedulerMetrics
 from nodesmith.controllers.settings import Settings
 from nodesmith.controllers.state_metrics import register_state_metrics
 from nodesmith.sim.observer import USER
@@ -100,6 +102,7 @@ async def test_a_start_is_counted_once_and_only_if_the_pod_was_seen_waiting():
         await bench.settle(5)
     assert scrape(bench, "karpenter_pods_bound_duration_seconds_sum") == [10]
     assert scrape(bench, "karpenter_pods_startup_duration_seconds_sum") == [20]
+    assert scrape(bench, "karpenter_pods_startup_duration_seconds", quantile="0.99") == [20]
     assert scrape(bench, "karpenter_pods_startup_duration_seconds_count") == [1]
     assert scrape(bench, "karpenter_pods_unstarted_time_seconds") == []
 
@@ -125,3 +128,26 @@ async def test_the_gauges_of_single_objects_can_be_turned_off():
     await bench.settle()
     assert b"solo" not in generate_latest(bench.ctx.metrics.snapshot())
     assert scrape(bench, "karpenter_cluster_state_node_count") == [0]
+
+
+@virtual
+async def test_a_summarys_quantiles_cover_the_last_ten_minutes_and_its_totals_all():
+    bench = Bench()
+    summary = bench.ctx.metrics.summary("waits", "Waits.", ["pool"], bench.ctx.clock).labels("a")
+    summary.observe(1000)
+    await bench.settle(601)
+    assert all(map(math.isnan, scrape(bench, "waits", pool="a")))
+    for amount in range(100, 0, -1):
+        summary.observe(amount)
+    assert scrape(bench, "waits", pool="a") == [1, 50, 90, 99, 100]
+    assert (scrape(bench, "waits_count"), scrape(bench, "waits_sum")) == ([101], [6050])
+
+
+@virtual
+async def test_a_plan_that_is_being_made_shows_its_age():
+    bench = Bench()
+    with SchedulerMetrics(bench.ctx.metrics, lambda: 0).planning():
+        await bench.settle(7)
+        assert scrape(bench, "karpenter_scheduler_unfinished_work_seconds") == [7]
+    assert scrape(bench, "karpenter_scheduler_unfinished_work_seconds") == [0]
+    assert scrape(bench, "karpenter_scheduler_scheduling_duration_seconds_sum") == [7]

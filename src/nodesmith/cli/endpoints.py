@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import platform
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -11,17 +12,24 @@ import prometheus_client
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
+from nodesmith.cli.profiling import add_profiling
 from nodesmith.controllers.metrics import Metrics
 from nodesmith.files.errors import InputError
 
+_GO_ARCHES = {"x86_64": "amd64", "aarch64": "arm64"}
 
-def metrics_app(metrics: Metrics) -> web.Application:
+
+def metrics_app(metrics: Metrics, *, profiling: bool = False) -> web.Application:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     prometheus_client.ProcessCollector(registry=metrics.registry)
     prometheus_client.PlatformCollector(registry=metrics.registry)
-    metrics.gauge("karpenter_build_info", "Always 1, with the version.", ["version"]).labels(version("nodesmith")).set(
-        1
-    )
+    build = {
+        "version": version("nodesmith"),
+        "goversion": f"python{platform.python_version()}",
+        "goarch": _GO_ARCHES.get(platform.machine(), platform.machine()),
+        "commit": "unknown",
+    }
+    metrics.gauge("karpenter_build_info", "Always 1, with the version.", list(build)).labels(**build).set(1)
 
     async def scrape(_: web.Request) -> web.Response:
         encode, content_type = choose_encoder("text/plain")
@@ -30,6 +38,8 @@ def metrics_app(metrics: Metrics) -> web.Application:
 
     app = web.Application()
     app.router.add_get("/metrics", scrape)
+    if profiling:
+        add_profiling(app)
     return app
 
 

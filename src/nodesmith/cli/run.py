@@ -22,11 +22,9 @@ CatalogueOption = Annotated[
 
 # Accepted, with nothing behind them: the value that asks for nothing, and what happens instead.
 _WITHOUT_EFFECT: dict[str, tuple[object, str]] = {
-    "disable_controller_warmup": (True, "a standby reads the cluster only once it leads"),
-    "enable_profiling": (False, "there is no /debug/pprof"),
     "memory_limit": (-1, "it tunes Go's garbage collector"),
     "cpu_requests": (1000, "planning uses one thread"),
-    "scheduler_config": ("", "default spread constraints are not applied"),
+    "scheduler_config": ("", "Karpenter 1.14 has no such flag, and default spread constraints are not applied"),
 }
 _SPOT_TO_SPOT = "SpotToSpotConsolidation"
 _RESERVED = "ReservedCapacity"
@@ -38,6 +36,10 @@ def _port(name: str, meaning: str) -> Any:
 
 def _policy(name: str, meaning: str, *choices: str) -> Any:
     return flag(name, meaning, "|".join(choices), one_of(*choices))
+
+
+def _log_level(text: str) -> str:
+    return one_of("debug", "info", "error")(text or "info")
 
 
 def run(
@@ -78,7 +80,7 @@ def run(
     bind_address: Annotated[
         str | None, flag("bind-address", "For both ports. Else 127.0.0.1, or every address in a pod.", "ADDRESS")
     ] = None,
-    log_level: Annotated[str, _policy("log-level", "The least that is logged.", "debug", "info", "error")] = "info",
+    log_level: Annotated[str, flag("log-level", "The least that is logged.", "debug|info|error", _log_level)] = "info",
     log_paths: Annotated[str, flag("log-output-paths", "stdout, stderr or files, with commas.", "LIST")] = "stdout",
     log_error_paths: Annotated[
         str, flag("log-error-output-paths", "Where a failure to write the log is reported.", "LIST")
@@ -105,11 +107,13 @@ def run(
     eks_control_plane: Annotated[int, switch("eks-control-plane", "aws: ask EKS for the cluster's details.")] = False,
     disable_dry_run: Annotated[int, switch("disable-dry-run", "aws: validate classes without EC2's dry runs.")] = False,
     enable_zonal_shift: Annotated[int, switch("enable-zonal-shift", "aws: avoid a zone that is shifted away.")] = False,
-    disable_controller_warmup: Annotated[int, switch("disable-controller-warmup", "", hidden=True)] = True,
+    disable_controller_warmup: Annotated[
+        int, switch("disable-controller-warmup", "With false, a standby keeps the cluster's pods in memory.")
+    ] = True,
     disable_cluster_state_observability: Annotated[
         int, switch("disable-cluster-state-observability", "Serve no gauges for single pods, nodes, claims and pools.")
     ] = False,
-    enable_profiling: Annotated[int, switch("enable-profiling", "", hidden=True)] = False,
+    enable_profiling: Annotated[int, switch("enable-profiling", "Serve /debug/pprof/ on the metrics port.")] = False,
     memory_limit: Annotated[int, flag("memory-limit", "", "BYTES", hidden=True)] = -1,
     cpu_requests: Annotated[int, flag("cpu-requests", "", "MILLICORES", hidden=True)] = 1000,
     scheduler_config: Annotated[str, flag("scheduler-config", "", "YAML", hidden=True)] = "",
@@ -177,6 +181,8 @@ def run(
         metrics_port=metrics_port,
         health_probe_port=health_probe_port,
         without_effect=dict(_without_effect(invocation.params, feature_gates)),
+        warm_standby=not disable_controller_warmup,
+        profiling=bool(enable_profiling),
     )
     with json_logger(log_level, log_paths, log_error_paths) as log:
         raise typer.Exit(service.serve(options, log))

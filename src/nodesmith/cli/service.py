@@ -14,10 +14,12 @@ from pathlib import Path
 from random import Random
 from typing import Protocol, TypeVar
 
+from prometheus_client.core import GaugeMetricFamily, Metric
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.cli.endpoints import listening, metrics_app, probes_app
 from nodesmith.cli.leases import LeaseChoice, election_for
+from nodesmith.cli.request_metrics import RequestMetrics
 from nodesmith.controllers.hosting import assemble
 from nodesmith.controllers.metrics import Metrics
 from nodesmith.controllers.operator import Operator
@@ -30,6 +32,7 @@ from nodesmith.kube.errors import KubeconfigError
 from nodesmith.kube.guard import Guarded
 from nodesmith.kube.kubeconfig import in_pod
 from nodesmith.kube.lease import Election, LeadershipLost
+from nodesmith.kube.standby import Standby
 from nodesmith.kube.store import Store
 from nodesmith.providers.loading import ProviderChoice
 
@@ -57,6 +60,8 @@ class Options:
     health_probe_port: int
     without_effect: Mapping[str, str]
     """Flags that were set to no purpose, each with the reason."""
+    warm_standby: bool = False
+    profiling: bool = False
 
 
 def collect_less_often() -> None:
@@ -98,8 +103,10 @@ async def _until_signalled(options: Options, log: FilteringBoundLogger) -> None:
 
 async def _run(options: Options, log: FilteringBoundLogger, signalled: asyncio.Event) -> None:
     async with AsyncExitStack() as stack:
-        connection = connect(options.kubeconfig, options.context, options.qps, options.burst, log=log)
-        api, metrics = await stack.enter_async_context(connection), Metrics()
+        metrics = Metrics()
+        note = RequestMetrics(metrics).note
+        connection = connect(options.kubeconfig, options.context, options.qps, options.burst, log=log, observer=note)
+        api = await stack.enter_async_context(connection)
         worker = stack.enter_context(ThreadPoolExecutor(1, "planner"))
         election, lease = election_for(api, options.lease, log) if options.lease else (None, {})
         operator = _operator(api, election, options, metrics, worker, log)
@@ -108,7 +115,9 @@ async def _run(options: Options, log: FilteringBoundLogger, signalled: asyncio.E
             return operator.store.listed or (election is not None and election.standing_by)
 
         address = options.bind_address or (None if in_pod() else "127.0.0.1")
-        scrapes = listening(metrics_app(metrics), address, options.metrics_port, "--metrics-port")
+        scrapes = listening(
+            metrics_app(metrics, profiling=options.profiling), address, options.metrics_port, "--metrics-port"
+        )
         probes = listening(probes_app(ready), address, options.health_probe_port, "--health-probe-port")
         log.info(
             "starting",
@@ -119,17 +128,28 @@ async def _run(options: Options, log: FilteringBoundLogger, signalled: asyncio.E
             healthProbePort=await stack.enter_async_context(probes),
         )
         _warn_of_settings(options, log)
-        if election:
+        standby = None
+        if election and options.lease:
             log.info("waiting for the lease", **lease)
+            metrics.sources.append(partial(_leadership, election, options.lease.name))
+            if options.warm_standby:
+                standby = Standby(api, options.provider.class_kind, options.settings.policy.gated_kinds, log)
+                stack.push_async_callback(standby.stop)
         elif options.provider.flags.dry_run:
             log.info("this is a dry run: nothing will be changed")
-        work = partial(_work, operator, signalled)
+        work = partial(_work, operator, standby, signalled)
         await (election.lead(work) if election else work())
 
 
-async def _work(operator: _Service, signalled: asyncio.Event) -> None:
+def _leadership(election: Election, name: str) -> list[Metric]:
+    family = GaugeMetricFamily("leader_election_master_status", "1 while this replica leads.", labels=["name"])
+    family.add_metric([name], not election.objection())
+    return [family]
+
+
+async def _work(operator: _Service, standby: Standby | None, signalled: asyncio.Event) -> None:
     try:
-        await operator.run()
+        await (operator.run(await standby.stop()) if standby and isinstance(operator, Operator) else operator.run())
     finally:
         if signalled.is_set() and isinstance(operator, Operator):  # one that has lost the Lease may not write
             with suppress(TimeoutError):

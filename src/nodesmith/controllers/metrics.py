@@ -4,11 +4,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, Summary
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+
+from nodesmith.controllers.summary import Summary
+from nodesmith.kube.clock import Clock, SystemClock
 
 Instrument = TypeVar("Instrument", Counter, Gauge, Histogram, Summary)
 
-SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600)
+# Every bound of Karpenter's is among these, so that a query for one `le` finds it.
+SECONDS_BUCKETS = (
+    *(0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9),
+    *(1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 9, 10, 15, 20, 25, 30, 40, 50),
+    *(60, 120, 150, 300, 450, 600, 1800, 3600),
+)
 
 
 @dataclass(frozen=True)
@@ -41,8 +49,12 @@ class Metrics:
     def gauge(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Gauge:
         return self._once(name, lambda: Gauge(name, meaning, labels, registry=self.registry))
 
-    def summary(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Summary:
-        return self._once(name, lambda: Summary(name, meaning, labels, registry=self.registry))
+    def summary(self, name: str, meaning: str, labels: Sequence[str] = (), clock: Clock | None = None) -> Summary:
+        def create() -> Summary:
+            self.registry.register(summary := Summary(name, meaning, labels, clock or SystemClock()))
+            return summary
+
+        return self._once(name, create)
 
     def histogram(
         self, name: str, meaning: str, labels: Sequence[str] = (), buckets: Sequence[float] = SECONDS_BUCKETS

@@ -21,9 +21,11 @@ from nodesmith.controllers.protections import Protections
 from nodesmith.controllers.provisioner import Provisioner
 from nodesmith.controllers.settings import Settings
 from nodesmith.controllers.state_metrics import register_state_metrics
+from nodesmith.controllers.transitions import Transitions
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.port import KubeApi
+from nodesmith.kube.standby import HeadStart
 from nodesmith.providers.loading import ProviderChoice
 from nodesmith.providers.port import Provider
 
@@ -51,12 +53,13 @@ class Operator:
         self.disruption = Disruption(self.context, planner, book)
         self._overlay_status = OverlayStatus(self.context, planner)
 
-    async def run(self) -> None:
+    async def run(self, head_start: HeadStart | None = None) -> None:
         """Runs until it is cancelled. Nothing is tidied up then, so cancelling is the same as a kill."""
-        ctx = self.context
+        ctx, head_start = self.context, head_start or {}
+        Transitions(ctx).subscribe()
         async with asyncio.TaskGroup() as tasks:
             for kind in self.store.kinds:
-                tasks.create_task(keep_current(self._api, self.store, kind, ctx.log))
+                tasks.create_task(keep_current(self._api, self.store, kind, ctx.log, head_start.pop(kind, None)))
             tasks.create_task(ctx.provider.run())
             tasks.create_task(ctx.events.run())
             tasks.create_task(Pools(ctx).run())

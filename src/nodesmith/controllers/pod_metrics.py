@@ -39,7 +39,10 @@ class PodMetrics:
         # Only pods that were seen waiting count, so neither a restart nor a readiness probe that flaps adds a sample.
         self._starting: dict[str, Pod] = {}
         self._startups = ctx.metrics.summary(
-            "karpenter_pods_startup_duration_seconds", "Time from a pod's creation until it is first ready."
+            "karpenter_pods_startup_duration_seconds",
+            "Time from a pod's creation until it is first ready.",
+            (),
+            ctx.clock,
         )
         self._bindings = ctx.metrics.histogram(
             "karpenter_pods_bound_duration_seconds", "Time from a pod's creation until it is bound to a node."

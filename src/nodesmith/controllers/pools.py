@@ -132,10 +132,10 @@ class Pools:
 
     def _announce(self, pool: NodePool, condition: Condition) -> None:
         message = f"{condition.type} is now {condition.status}"
-        if condition.status == TRUE:
-            self._ctx.events.normal(NODE_POOL, pool, condition.type, message)
-        elif condition.status == FALSE:
+        if condition.status == FALSE:
             self._ctx.events.warning(NODE_POOL, pool, condition.type, f"{message}: {condition.message}")
+        elif condition.status == TRUE or pool.status.condition(condition.type):  # to begin as Unknown is no news
+            self._ctx.events.normal(NODE_POOL, pool, condition.type, message)
 
 
 def _edited(old: Object | None, new: Object | None) -> bool:

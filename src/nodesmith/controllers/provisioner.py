@@ -21,6 +21,8 @@ from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.book import Book, Rollback
 from nodesmith.controllers.doubts import SCHEDULER_REFUSES
 from nodesmith.controllers.planner import Planner
+from nodesmith.controllers.queue_metrics import Reconciles
+from nodesmith.controllers.scheduler_metrics import CONTROLLER, SchedulerMetrics
 from nodesmith.controllers.static_pools import StaticPools
 from nodesmith.planning.buying.diagnosis import NO_TYPES
 from nodesmith.planning.buying.launches import Launch
@@ -34,7 +36,6 @@ RECHECK_UNCHANGED = timedelta(seconds=30)  # time alone ends shortages, back-off
 APPLIED_TOGETHER_SECONDS = 0.3  # the pods have had their batch, and only the rest of a file of pools is waited for
 SCHEDULER_BUSY_SECONDS = 3.0
 LONGEST_WAIT_SECONDS = 30.0
-CONTROLLER = "provisioner"
 
 
 class Provisioner:
@@ -43,11 +44,18 @@ class Provisioner:
         self._batch = Batch(ctx.settings.batch_idle, ctx.settings.batch_max)
         self._static = StaticPools(ctx, planner, self._batch.trigger)
         self._buffers = BufferKeeper(ctx, planner, self._batch.trigger)
-        self._waiting: set[str] = set()  # UIDs of unschedulable pods, and of nodes and claims that are being deleted
+        self._waiting: set[str] = set()  # UIDs of unschedulable pods
+        self._leaving: set[str] = set()  # UIDs of nodes and claims that are being deleted
         self._nominated: dict[str, str] = {}
         self._bound_at = -math.inf
         self._waits_until: float | None = None
         self._rebuys = ctx.metrics.counter("nodesmith_rebuys_total", "Launches for pods that a consolidation stranded.")
+        self._metrics = SchedulerMetrics(ctx.metrics, lambda: len(self._waiting.difference(self._nominated)))
+        self._rounds = Reconciles(ctx.metrics, CONTROLLER)
+
+    @property
+    def _has_demand(self) -> bool:
+        return bool(self._waiting or self._leaving)
 
     async def run(self) -> None:
         ctx = self._ctx
@@ -63,14 +71,18 @@ class Provisioner:
         self._buffers.subscribe()
         planned_at, revision, outstanding = ctx.clock.now(), -1, False
         while True:
-            unsettled = self._waiting or outstanding or self._static.unsettled or self._buffers.exist
+            unsettled = self._has_demand or outstanding or self._static.unsettled or self._buffers.exist
             triggered = await self._batch.closed(RECHECK_SECONDS if unsettled else None)
             if triggered or revision != self._planner.revision or ctx.clock.now() - planned_at >= RECHECK_UNCHANGED:
-                planned_at, revision, outstanding = ctx.clock.now(), self._planner.revision, bool(self._waiting)
+                planned_at, revision, outstanding = ctx.clock.now(), self._planner.revision, self._has_demand
                 try:
-                    await self._provision()
+                    with self._rounds.working_on():
+                        await self._provision()
                 except Exception:
                     ctx.log.exception("provisioning crashed", controller=CONTROLLER)
+                    self._rounds.failed(crashed=True)
+                else:
+                    self._rounds.succeeded(again=True)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         def waits(pod: Pod | None) -> str:
@@ -88,10 +100,10 @@ class Provisioner:
 
     def _on_capacity(self, old: Node | NodeClaim | None, new: Node | NodeClaim | None) -> None:
         if old is not None and (new is None or new.metadata.uid != old.metadata.uid):
-            self._waiting.discard(old.metadata.uid)
+            self._leaving.discard(old.metadata.uid)
             self._trigger_if_waiting()
-        if new is not None and new.deleting and new.metadata.uid not in self._waiting:
-            self._waiting.add(new.metadata.uid)
+        if new is not None and new.deleting and new.metadata.uid not in self._leaving:
+            self._leaving.add(new.metadata.uid)
             self._batch.trigger()
 
     def _on_offer(self, old: Object | None, new: Object | None) -> None:
@@ -99,18 +111,15 @@ class Provisioner:
             self._batch.trigger_within(APPLIED_TOGETHER_SECONDS)
 
     def _trigger_if_waiting(self) -> None:
-        if self._waiting:
+        if self._has_demand:
             self._batch.trigger()
 
     async def _provision(self) -> None:
-        ctx, loop = self._ctx, asyncio.get_running_loop()
+        ctx = self._ctx
         async with self._planner.turn:
             await self._static.resize(self._moves())  # first, since waiting pods can use those nodes
-            began = loop.time()
-            plan = await self._plan()
-            ctx.metrics.histogram(
-                "karpenter_scheduler_scheduling_duration_seconds", "Time taken to plan a batch.", ["controller"]
-            ).labels(CONTROLLER).observe(loop.time() - began)
+            with self._metrics.planning():
+                plan = await self._plan()
             for move_id, state in plan.roll_back.items():
                 why = f"pod {state.pod.key} has no other place"
                 self._book.cancel(move_id, Rollback("Needed", why, backs_off=False))
@@ -202,6 +211,4 @@ class Provisioner:
         for why in dict.fromkeys(why for item in plan.unschedulable for why in item.reasons if why.code == NO_TYPES):
             if pool := ctx.store.get(kinds.NODE_POOL, (why.object or "").removeprefix("nodepool/")):
                 ctx.events.warning(kinds.NODE_POOL, pool, NO_TYPES, why.message)
-        ctx.metrics.gauge(
-            "karpenter_scheduler_unschedulable_pods_count", "Pods for which no node can be launched.", ["controller"]
-        ).labels(CONTROLLER).set(len(refused))
+        self._metrics.refused(len(refused))

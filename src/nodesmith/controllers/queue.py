@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from datetime import timedelta
 
 from nodesmith.controllers.context import Surroundings
+from nodesmith.controllers.queue_metrics import QueueMetrics
 from nodesmith.kube.port import ApiError, Conflict, NotFound
 from nodesmith.providers.port import ProviderError
 
@@ -27,17 +28,16 @@ class WorkQueue:
         self._ctx, self._name, self._reconcile = ctx, name, reconcile
         self._free_workers = asyncio.Semaphore(workers)
         self._ready: asyncio.Queue[str] = asyncio.Queue()
-        self._wanted: set[str] = set()
+        self._wanted: dict[str, float] = {}  # since when
         self._active: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._retry_seconds: dict[str, float] = {}
-        self._outcomes = ctx.metrics.counter(
-            "controller_runtime_reconcile_total", "Reconciliations by outcome.", ["controller", "result"]
-        )
+        self._metrics = QueueMetrics(ctx.metrics, name, workers, lambda: len(self._wanted))
 
     def add(self, key: str) -> None:
         if key not in self._wanted:
-            self._wanted.add(key)
+            self._wanted[key] = asyncio.get_running_loop().time()
+            self._metrics.adds.inc()
             if key not in self._active:
                 self._ready.put_nowait(key)
 
@@ -64,7 +64,7 @@ class WorkQueue:
 
     async def _work(self, key: str) -> None:
         await until_current(self._ctx)
-        self._wanted.remove(key)
+        self._metrics.waited(self._wanted.pop(key))
         self._active.add(key)
         if timer := self._timers.pop(key, None):
             timer.cancel()
@@ -74,23 +74,26 @@ class WorkQueue:
         if key in self._wanted:
             self._ready.put_nowait(key)
         elif delay is not None:
+            self._metrics.retries.inc()
             self.add_after(key, delay)
 
     async def _attempt(self, key: str) -> timedelta | None:
-        log = self._ctx.log
+        log, crashed = self._ctx.log, False
         try:
-            delay = await self._reconcile(key)
+            with self._metrics.working_on(key):
+                delay = await self._reconcile(key)
         except (Conflict, NotFound) as error:
             log.debug("an object changed meanwhile", controller=self._name, name=key, error=str(error))
         except (ApiError, ProviderError) as error:
             log.error("reconcile failed", controller=self._name, name=key, error=str(error))
         except Exception:  # one bad object must not stop work on the others
             log.exception("reconcile crashed", controller=self._name, name=key)
+            crashed = True
         else:
             self._retry_seconds.pop(key, None)
-            self._outcomes.labels(self._name, "success" if delay is None else "requeue_after").inc()
+            self._metrics.succeeded(again=delay is not None)
             return delay
-        self._outcomes.labels(self._name, "error").inc()
+        self._metrics.failed(crashed=crashed)
         seconds = self._retry_seconds.get(key, FIRST_RETRY_SECONDS)
         self._retry_seconds[key] = min(2 * seconds, LAST_RETRY_SECONDS)
         return timedelta(seconds=seconds)

@@ -12,4 +12,4 @@ class Settings:
     batch_max: timedelta = timedelta(seconds=10)
     policy: Policy = field(default_factory=Policy)
     object_gauges: bool = True
-    """Whether each pod, node, claim and pool has its own gauges."""
+    """Whether each pod, node, claim and pool has its own gauges, and nodes their events of state."""

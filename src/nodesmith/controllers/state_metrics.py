@@ -9,13 +9,17 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from nodesmith.api import keys
 from nodesmith.api.karpenter import NodeClaim, NodePool
-from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD
+from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_OVERLAY, NODE_POOL, POD
 from nodesmith.api.nodes import Node
+from nodesmith.api.overlay import NodeOverlay
 from nodesmith.api.pods import Pod
 from nodesmith.api.quantity import CPU, Quantity, Resources, add_resources, parse_quantity
+from nodesmith.cluster.catalogue import InstanceType, OfferingKey
+from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.cluster.requests import pod_limits, pod_requests
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.pod_metrics import Host, PodMetrics, flag, pod_states, pod_waits
+from nodesmith.controllers.transitions import condition_gauges, is_measured, subjects
 
 ALLOCATABLE = "karpenter_nodes_allocatable"
 OVERHEAD = "karpenter_nodes_system_overhead"
@@ -69,18 +73,23 @@ class _ClusterGauges:
 
 def _object_gauges(ctx: Context, pod_metrics: PodMetrics) -> Iterator[Metric]:
     """The objects are immutable, so lists of them are a snapshot."""
-    store, now, label_keys = ctx.store, ctx.clock.now(), _node_label_keys(ctx)
+    store, now = ctx.store, ctx.clock.now()
     pools = [pool for pool in store.all(NODE_POOL) if ctx.manages(pool)]
     claims = [claim for claim in store.all(NODE_CLAIM) if ctx.manages(claim)]
     hosts = [Host(node, store.claim_of(node) is not None, store.pods_on(node.name)) for node in store.all(NODE)]
     pods, starting = list(store.all(POD)), pod_metrics.starting()
+    conditioned = [(kind, [obj for obj in store.all(kind.kind) if is_measured(ctx, obj)]) for kind in subjects(ctx)]
+    classes = store.all(ctx.provider.class_kind)
+    catalogues = {node_class.name: ctx.provider.instance_types(node_class) for node_class in classes}
+    overlays = list(store.all(NODE_OVERLAY)) if NODE_OVERLAY in store.kinds else []
+    label_keys = _node_label_keys(catalogues.values())
 
     def families() -> Iterator[Metric]:
         yield from _nodes(hosts, label_keys, now)
         yield from _pools(pools)
-        yield _conditions("operator_nodepool_status_condition_count", pools)
-        yield _conditions("operator_nodeclaim_status_condition_count", claims)
-        yield _conditions("operator_node_status_condition_count", (host.node for host in hosts))
+        yield _costs(pools, claims, catalogues, overlays)
+        for subject, objects in conditioned:
+            yield from condition_gauges(subject, objects, now)
         yield pod_states(pods, hosts)
         yield from pod_waits(starting, now)
 
@@ -122,10 +131,9 @@ def _amounts(node: Node, pods: Iterable[Pod]) -> dict[str, Resources]:
     return amounts
 
 
-def _node_label_keys(ctx: Context) -> dict[str, str]:
+def _node_label_keys(catalogues: Iterable[Sequence[InstanceType]]) -> dict[str, str]:
     """The well-known labels and the provider's own, each under its name in a metric."""
-    classes = ctx.store.all(ctx.provider.class_kind)
-    sold = {key for node_class in classes for type_ in ctx.provider.instance_types(node_class) for key in type_.labels}
+    sold = {key for types in catalogues for type_ in types for key in type_.labels}
     by_name: dict[str, str] = {}
     for key in (*sorted(keys.WELL_KNOWN_LABELS), *sorted(sold)):
         by_name.setdefault(re.sub(r"\W", "_", key.rpartition("/")[2].lower()), key)
@@ -142,12 +150,23 @@ def _pools(pools: Iterable[NodePool]) -> Iterator[Metric]:
     yield from (usage, limit)
 
 
-def _conditions(name: str, objects: Iterable[NodePool | NodeClaim | Node]) -> Metric:
-    labels = ("name", "namespace", "type", "status", "reason")
-    family = GaugeMetricFamily(name, "1 for each condition of each object.", labels=labels)
-    for obj in objects:
-        for condition in obj.status.conditions:
-            family.add_metric((obj.name, "", condition.type, condition.status, condition.reason), 1)
+def _costs(
+    pools: Iterable[NodePool],
+    claims: Iterable[NodeClaim],
+    catalogues: Mapping[str, Sequence[InstanceType]],
+    overlays: Sequence[NodeOverlay],
+) -> Metric:
+    types = {(class_name, type_.name): type_ for class_name, own in catalogues.items() for type_ in own}
+    bills = {pool.name: 0.0 for pool in pools}
+    for claim in claims:
+        key = OfferingKey.of(claim.metadata.labels)
+        type_ = types.get((claim.class_ref.name, key.instance_type))
+        if type_ and claim.status.provider_id and claim.pool_name in bills:
+            listed = next((offering.price for offering in type_.offerings if type_.key(offering) == key), 0.0)
+            bills[claim.pool_name] += price_under(applying_to(claim.metadata.labels, overlays), listed)
+    family = GaugeMetricFamily("karpenter_nodepools_cost_total", "An hour of the pool's nodes.", labels=("nodepool",))
+    for name, bill in bills.items():
+        family.add_metric((name,), bill)
     return family
 
 

@@ -22,7 +22,7 @@ from nodesmith.kube.decoding import ObjectDecoder, Unreadable, decode_envelope
 from nodesmith.kube.kubeconfig import Target
 from nodesmith.kube.port import Expired, Listing, NotFound, WatchEvent
 from nodesmith.kube.rate_limit import TokenBucket
-from nodesmith.kube.transport import Request, Status, Transport
+from nodesmith.kube.transport import Observer, Request, Status, Transport
 
 MERGE_PATCH = "application/merge-patch+json"
 
@@ -204,6 +204,7 @@ async def connect(
     burst: int = 300,
     *,
     log: FilteringBoundLogger | None = None,
+    observer: Observer | None = None,
 ) -> AsyncIterator[HttpApi]:
     """Reads the credentials, and raises KubeconfigError if they are unusable. It sends nothing yet."""
     credentials = Credentials(kubeconfig, context)
@@ -212,7 +213,7 @@ async def connect(
     connector = aiohttp.TCPConnector(limit=0)  # each watch holds a connection, and the bucket bounds the rest
     async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
         try:
-            transport = Transport(session, credentials, TokenBucket(qps, burst))
+            transport = Transport(session, credentials, TokenBucket(qps, burst), observer)
             yield HttpApi(transport, ObjectDecoder(log or structlog.get_logger()))
         finally:
             await credentials.close()

@@ -7,7 +7,7 @@ from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api.kinds import SWITCH, Kind, T
 from nodesmith.api.pause import denied
-from nodesmith.kube.port import ApiError, Expired, KubeApi, NotFound
+from nodesmith.kube.port import ApiError, Expired, KubeApi, Listing, NotFound
 from nodesmith.kube.store import Store
 
 FIRST_RETRY_SECONDS = 0.25
@@ -15,10 +15,16 @@ LONGEST_RETRY_SECONDS = 15.0
 STEADY_SECONDS = 1.0  # a watch that ends sooner is not reopened at once, or a broken proxy would make us spin
 
 
-async def keep_current(api: KubeApi, store: Store, kind: Kind[T], log: FilteringBoundLogger) -> None:
-    """Runs until cancelled, whatever the API server does."""
+async def keep_current(
+    api: KubeApi, store: Store, kind: Kind[T], log: FilteringBoundLogger, known: Listing[T] | None = None
+) -> None:
+    """Runs until cancelled, whatever the API server does. `known` takes the place of the first list."""
+    informer = _Informer(api, store, kind, log.bind(kind=kind.name))
+    if known is not None:
+        informer.take(known)
+        del known  # or its objects would be kept for as long as the watch runs
     try:
-        await _Informer(api, store, kind, log.bind(kind=kind.name)).run()
+        await informer.run()
     finally:
         store.lost_watch(kind)
 
@@ -29,6 +35,10 @@ class _Informer(Generic[T]):
         self._version: str | None = None
         self._delay = FIRST_RETRY_SECONDS
         self._complained = False
+
+    def take(self, listing: Listing[T]) -> None:
+        self._store.replace(self._kind, listing)
+        self._version = listing.version
 
     async def run(self) -> None:
         while True:
@@ -49,9 +59,8 @@ class _Informer(Generic[T]):
     async def _follow(self) -> bool:
         """Follows one stream to its end, and says whether it was a steady one."""
         if self._version is None:
-            listing = await self._api.list(self._kind)
-            self._store.replace(self._kind, listing)
-            self._version = listing.version
+            self.take(await self._api.list(self._kind))
+        assert self._version is not None
         loop = asyncio.get_running_loop()
         accepted = None
         try:

@@ -92,6 +92,11 @@ class Store:
         """A live view: copy it before awaiting anything."""
         return self._table(kind).objects.values()
 
+    def listing(self, kind: Kind[T]) -> Listing[T] | None:
+        """What a list would have given at the watch's last news, unless the watch is down."""
+        table = self._table(kind)
+        return Listing(list(table.objects.values()), str(table.seen)) if table.watching else None
+
     def pods_on(self, node_name: str) -> list[Pod]:
         return self._pods_by_node[node_name]
 

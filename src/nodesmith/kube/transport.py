@@ -1,7 +1,8 @@
 """HTTP requests to the API server: signed, paced, retried where that is safe, and failing as the port says."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -31,6 +32,10 @@ class Request:
     query: Mapping[str, str] = field(default_factory=dict)
     body: bytes | None = None
     content_type: str = "application/json"
+
+
+Observer = Callable[[Request, int | None, float], None]
+"""Hears of each request that is sent: its status, if there was a reply, and the seconds until that began."""
 
 
 class _Cause(Record, frozen=True):
@@ -72,6 +77,7 @@ class Transport:
     session: aiohttp.ClientSession
     credentials: Credentials
     bucket: TokenBucket
+    observer: Observer | None = None
 
     async def send(self, request: Request) -> bytes:
         """A write is sent again only when it is certain that the server did not act on it."""
@@ -123,6 +129,16 @@ class Transport:
         return await self._open_as(identity, request, silence_seconds)
 
     async def _open_as(self, identity: Identity, request: Request, silence_seconds: float) -> aiohttp.ClientResponse:
+        began, status = time.monotonic(), None
+        try:
+            response = await self._request(identity, request, silence_seconds)
+            status = response.status
+            return response
+        finally:
+            if self.observer:
+                self.observer(request, status, time.monotonic() - began)
+
+    async def _request(self, identity: Identity, request: Request, silence_seconds: float) -> aiohttp.ClientResponse:
         cluster = self.credentials.target.cluster
         return await self.session.request(
             request.method,

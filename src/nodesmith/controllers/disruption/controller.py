@@ -7,7 +7,8 @@ from datetime import timedelta
 from functools import partial
 
 from nodesmith.api import kinds
-from nodesmith.api.karpenter import DRIFTED, NodeClaim
+from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED, NodeClaim
+from nodesmith.cluster.model import Cluster
 from nodesmith.controllers.batch import Batch
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption import marks
@@ -16,13 +17,15 @@ from nodesmith.controllers.disruption.book import Book, Rollback, RunningMove
 from nodesmith.controllers.disruption.debts import Debts
 from nodesmith.controllers.disruption.fences import Fences
 from nodesmith.controllers.disruption.news import News
+from nodesmith.controllers.disruption.outcomes import method_of
 from nodesmith.controllers.disruption.reasons import Reasons
 from nodesmith.controllers.disruption.runner import Runner
 from nodesmith.controllers.disruption.trials import RollTrials
 from nodesmith.controllers.planner import Planner
 from nodesmith.controllers.queue import WorkQueue
+from nodesmith.controllers.queue_metrics import Reconciles
 from nodesmith.planning.disruption.memory import Memory
-from nodesmith.planning.disruption.moves import Move
+from nodesmith.planning.disruption.moves import Move, with_scores
 from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.disruption.survey import Survey, survey
 
@@ -44,6 +47,14 @@ class Disruption:
         self._trials = RollTrials(ctx, self._news.for_all)
         self._fruitless = 0
         self._sweep = WorkQueue(ctx, "disruption.sweep", self._return_to_service)
+        self._rounds = Reconciles(ctx.metrics, "disruption")
+        self._timeouts = ctx.metrics.counter(
+            "karpenter_voluntary_disruption_consolidation_timeouts_total",
+            "Searches that used up their steps, and go on in the next survey.",
+            ["consolidation_type"],
+        )
+        for kind in ("single", "multi"):
+            self._timeouts.labels(kind)
 
     async def run(self) -> None:
         store = self._ctx.store
@@ -62,8 +73,11 @@ class Disruption:
                     patience = await self._survey(tasks)
                 except Exception:
                     self._ctx.log.exception("the survey crashed", controller="disruption")
+                    self._rounds.failed(crashed=True)
                     self._news.for_all()
                     await asyncio.sleep(REST_SECONDS)
+                else:
+                    self._rounds.succeeded(again=True)
 
     async def _survey(self, tasks: asyncio.TaskGroup) -> float:
         """Returns how many seconds its answer holds if nothing changes."""
@@ -74,12 +88,12 @@ class Disruption:
                 self._absentees.beside(self._book.underway()),
                 ctx.setbacks.paused_pools(),
             )
-            ask = partial(survey, policy=ctx.settings.policy, moves=moves, memory=self._memory, paused=paused)
+            policy = replace(ctx.settings.policy, ignore_dra_requests=True)  # where devices are free is not known
+            ask = partial(survey, policy=policy, moves=moves, memory=self._memory, paused=paused)
             ask = partial(ask, cooling=self._book.cooling(), trials=self._trials.by_pool())
-            result = await self._look(ask)
-            ctx.metrics.histogram(
-                "karpenter_voluntary_disruption_decision_evaluation_duration_seconds", "Time taken to judge all nodes."
-            ).observe(loop.time() - began)
+            with self._rounds.working_on():
+                result = await self._look(ask)
+            self._measure(result, loop.time() - began)
             unsaid = self.reasons.publish(result)
             await self._start(result.moves if self._still_holds(result) else (), tasks)
         self._fruitless = self._fruitless + 1 if result.cut_short and not result.moves else 0
@@ -93,6 +107,17 @@ class Disruption:
             due = min(due, (self._news.due_in_full - ctx.clock.now()).total_seconds() + 0.01)
         return max(0.0, min(due, UNSAID_SECONDS if unsaid else UNCHANGED_SECONDS))
 
+    def _measure(self, result: Survey, seconds: float) -> None:
+        """One survey does the work of all Karpenter's methods. With no move found, it counts as their last."""
+        reason, kind = method_of(result.moves[0]) if result.moves else (UNDERUTILIZED.lower(), "single")
+        self._ctx.metrics.histogram(
+            "karpenter_voluntary_disruption_decision_evaluation_duration_seconds",
+            "Time taken to judge all nodes.",
+            ["reason", "consolidation_type"],
+        ).labels(reason, kind).observe(seconds)
+        if result.cut_short and (candidates := result.eligible[UNDERUTILIZED]):
+            self._timeouts.labels("multi" if candidates > 1 else "single").inc()
+
     async def _look(self, ask: Callable[..., Survey]) -> Survey:
         """At the nodes that have changed, and at all of them if there is anything to be done about those."""
         if (changed := self._news.take(self.reasons.latest)) is not None and not self._book.moves:
@@ -101,7 +126,12 @@ class Disruption:
                 moments = (why.until for reasons in self.reasons.latest.values() for why in reasons)
                 later = (when for when in (result.look_again, *moments) if when and when > self._ctx.clock.now())
                 return replace(result, look_again=min(later, default=None))
-        result = await self._planner.ask(ask)
+
+        def in_full(cluster: Cluster) -> Survey:
+            found = ask(cluster)
+            return replace(found, moves=with_scores(cluster, found.moves))
+
+        result = await self._planner.ask(in_full)
         self._news.surveyed_all(result)
         return result
 

@@ -41,7 +41,8 @@ def objection(ctx: Context, move: RunningMove, claim: NodeClaim, node: Node) -> 
     for pod in ctx.store.pods_on(node.name):
         if not plan.forced and (why := do_not_disrupt(pod, now)):
             return why.message
-        if pod.is_workload and not pod.deleting and (not plan.waves or (spares_bare and pod.controller is None)):
+        unplanned = not plan.waves or pod.spec.resource_claims or (spares_bare and pod.controller is None)
+        if pod.is_workload and not pod.deleting and unplanned:
             return f"pod {pod.key} has landed on node {node.name}"
     return ""
 

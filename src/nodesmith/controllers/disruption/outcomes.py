@@ -1,28 +1,33 @@
 """What a move did and saved, in logs, events and metrics."""
 
+from itertools import islice
+
 from nodesmith.api import kinds
 from nodesmith.api.history import FINISH, ROLLBACK
-from nodesmith.api.karpenter import DRIFTED, EMPTY, NodeClaim
+from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodeClaim
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.book import Rollback, RunningMove
 from nodesmith.controllers.disruption.replacements import real_cost
 from nodesmith.controllers.history import record
+from nodesmith.planning.disruption.costs import BALANCED_SCORE
+from nodesmith.planning.disruption.moves import Move
+
+CANDIDATES_TOLD = 20  # of one move's sources. All of them get DisruptionTerminating
+SCORE_BUCKETS = (0.1, 0.25, 0.33, 0.5, 1, 2, 5, 10)
+_FAILURES = ("LaunchFailed", "ApiError", "Crash")  # other causes of a rollback are second thoughts
+
+
+def method_of(plan: Move) -> tuple[str, str]:
+    """The labels `reason` and `consolidation_type`."""
+    by_size = "multi" if len(plan.sources) > 1 else "single"
+    return plan.reason.lower(), {DRIFTED: "", EMPTY: "empty"}.get(plan.reason, by_size)
 
 
 class Outcomes:
     def __init__(self, ctx: Context, move: RunningMove) -> None:
         self._ctx, self._move, plan = ctx, move, move.plan
         self._log = ctx.log.bind(move=move.id, reason=plan.reason)
-        self._reason = plan.reason.lower()
-        kind = (
-            ""
-            if plan.reason == DRIFTED
-            else "empty"
-            if plan.reason == EMPTY
-            else "multi"
-            if len(plan.sources) > 1
-            else "single"
-        )
+        self._reason, kind = method_of(plan)
         self._labels = {
             "decision": "replace" if plan.launches else "delete",
             "reason": self._reason,
@@ -50,8 +55,49 @@ class Outcomes:
         self._add_saving(
             "nodesmith_planned_saving_dollars_per_hour", "What the moves started were to save.", plan.saving
         )
+        if plan.reason == UNDERUTILIZED:
+            self._tell_candidates("ConsolidationCandidate", f"Chosen for {self._in_words()}")
+            self._approved()
         for claim in move.sources.values():
             say_of_node(ctx, claim, "DisruptionTerminating", f"Disrupting: {plan.reason}, in move {move.id}")
+
+    def _approved(self) -> None:
+        ctx, move = self._ctx, self._move
+        names = dict.fromkeys(claim.pool_name for claim in move.sources.values())
+        for pool in filter(None, (ctx.store.get(kinds.NODE_POOL, name) for name in names)):
+            policy = pool.spec.disruption.consolidation_policy
+            count_verdict(ctx, "approved", pool.name, policy)
+            if (score := move.plan.scores.get(pool.name)) is None:
+                continue
+            ctx.metrics.histogram(
+                "karpenter_consolidation_score",
+                "The scores of Balanced pools' moves.",
+                ["decision", "nodepool", "policy"],
+                SCORE_BUCKETS,
+            ).labels("approved", pool.name, policy).observe(score)
+            message = f"It scores {score:.2f} and needs {BALANCED_SCORE}: {self._in_words()}"
+            if len(move.plan.sources) == 1:
+                self._tell_candidates("ConsolidationApproved", message)
+            else:
+                ctx.events.normal(kinds.NODE_POOL, pool, "ConsolidationApproved", message)
+
+    def _rejected(self, why: Rollback) -> None:
+        self._ctx.metrics.counter(
+            "karpenter_voluntary_disruption_failed_validations_total",
+            "Nodes whose consolidation was called off before it evicted a pod.",
+            ["consolidation_type"],
+        ).labels(self._labels["consolidation_type"]).inc(len(self._move.sources))
+        if self._move.plan.reason == UNDERUTILIZED:
+            self._tell_candidates("ConsolidationRejected", f"Called off {self._in_words()}, because {why}")
+
+    def _tell_candidates(self, reason: str, message: str) -> None:
+        for claim in islice(self._move.sources.values(), CANDIDATES_TOLD):
+            say_of_node(self._ctx, claim, reason, message)
+
+    def _in_words(self) -> str:
+        plan = self._move.plan
+        change = f"{len(plan.sources)} removed, {len(plan.launches)} launched"
+        return f"move {self._move.id} ({change}, saving ${plan.saving:.4g} an hour)"
 
     def check_saving(self) -> None:
         """A price may have changed, or a source gone by other means. That is no reason to evict for a loss."""
@@ -74,6 +120,8 @@ class Outcomes:
         self._record(FINISH, self._move.plan.reason, "finished", saving)
 
     def rolled_back(self, why: Rollback) -> None:
+        if self._move.plan.reason != DRIFTED and not self._move.evicting and why.code not in _FAILURES:
+            self._rejected(why)
         if not self._began:
             return
         saving = round(self._realise(), 6)
@@ -103,6 +151,14 @@ class Outcomes:
     def _add_saving(self, name: str, meaning: str, amount: float) -> None:
         # A gauge, because a move can also cost money.
         self._ctx.metrics.gauge(name, meaning, ["reason"]).labels(self._reason).inc(amount)
+
+
+def count_verdict(ctx: Context, decision: str, pool: str, policy: str) -> None:
+    ctx.metrics.counter(
+        "karpenter_consolidation_moves_total",
+        "Consolidations started, and nodes that a Balanced pool has refused.",
+        ["decision", "nodepool", "policy"],
+    ).labels(decision, pool, policy).inc()
 
 
 def say_of_node(ctx: Context, claim: NodeClaim, reason: str, message: str) -> bool:

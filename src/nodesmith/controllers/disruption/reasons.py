@@ -6,9 +6,10 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from nodesmith.api.duration import format_time
+from nodesmith.api.kinds import NODE_POOL
 from nodesmith.api.reason import Reason
 from nodesmith.controllers.context import Context
-from nodesmith.controllers.disruption.outcomes import say_of_node
+from nodesmith.controllers.disruption.outcomes import count_verdict, say_of_node
 from nodesmith.planning.disruption.survey import Survey
 
 REPEAT_AFTER = timedelta(minutes=45)  # the API server keeps an event for an hour
@@ -24,6 +25,7 @@ _UNCONSOLIDATABLE |= {
     "HeldForBuffer",
     "NodePoolStatic",
 }
+_CLOSED_BUDGETS = ("BudgetZero", "BudgetInvalid")
 
 
 class Reasons:
@@ -31,6 +33,7 @@ class Reasons:
         self._ctx = ctx
         self._said: dict[str, tuple[str, str, datetime]] = {}  # of which claim, what, and when to say it again
         self._counted: dict[str, list[tuple[str, str]]] = {}
+        self._said_of_pools: dict[tuple[str, str], datetime] = {}  # by UID and message, when to say it again
         self._codes = Counter[tuple[str, str]]()
         self.latest: dict[str, list[Reason]] = {}
         """By node name."""
@@ -38,6 +41,7 @@ class Reasons:
     def publish(self, survey: Survey) -> bool:
         """Returns whether some event was held back, and so is still to be said."""
         ctx, now = self._ctx, self._ctx.clock.now()
+        self._tell_of_pools(survey, now)
         for name in list(self.latest) if survey.only is None else survey.only:
             self._codes.subtract(self._counted.pop(name, ()))
             self.latest.pop(name, None)
@@ -57,6 +61,23 @@ class Reasons:
             del self._said[name]
         self._measure(survey)
         return len(self._said) < len(self.latest)
+
+    def _tell_of_pools(self, survey: Survey, now: datetime) -> None:
+        """Call it while `latest` is still the survey before."""
+        ctx, closed = self._ctx, dict[tuple[str, str], None]()
+        for node, reasons in survey.reasons.items():
+            for why in reasons:
+                if why.code in _CLOSED_BUDGETS:
+                    closed[node.pool_name, why.message] = None
+                elif why.code == "NotBalanced" and all(was.code != why.code for was in self.latest.get(node.name, ())):
+                    count_verdict(ctx, "rejected", node.pool_name, "Balanced")
+        said = self._said_of_pools = {key: again for key, again in self._said_of_pools.items() if now < again}
+        for name, message in closed:
+            pool = ctx.store.get(NODE_POOL, name)
+            if pool is None or (pool.metadata.uid, message) in said:
+                continue
+            if ctx.events.normal(NODE_POOL, pool, "DisruptionBlocked", message):
+                said[pool.metadata.uid, message] = now + REPEAT_AFTER
 
     def _measure(self, survey: Survey) -> None:
         self._codes = +self._codes

@@ -30,13 +30,7 @@ class Status:
             "status": self.fields | {"conditions": self.conditions.to_json()},
         }
         claim = await ctx.api.patch(NODE_CLAIM, claim.key, patch, status=True)
-        transitions = ctx.metrics.counter(
-            "operator_nodeclaim_status_condition_transitions_total",
-            "Changes of status in NodeClaims' conditions.",
-            ["type", "status", "reason"],
-        )
         for condition in self.conditions.transitions:
-            transitions.labels(condition.type, condition.status, condition.reason).inc()
             if condition.status != UNKNOWN and condition.type not in _NOT_WORTH_AN_EVENT:
                 say = ctx.events.normal if condition.status == TRUE else ctx.events.warning
                 detail = f": {condition.message}" if condition.message else ""

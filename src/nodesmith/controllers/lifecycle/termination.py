@@ -12,11 +12,14 @@ from nodesmith.controllers.lifecycle.leftovers import Leftovers
 from nodesmith.controllers.lifecycle.removal import about
 from nodesmith.controllers.lifecycle.status import Status, true_since
 from nodesmith.controllers.lifecycle.writes import fetch, release
+from nodesmith.controllers.metrics import SECONDS_BUCKETS
 from nodesmith.kube.port import NotFound
 
 SOONEST_POLL = timedelta(seconds=1)
 LONGEST_POLL = timedelta(seconds=5)
-LIFETIME_BUCKETS = tuple(3600 * hours for hours in (0.25, 0.5, 1, 2, 4, 8, 12, 24, 48, 120, 240, 360, 480, 720))
+_HOURS = (0.25, 0.5, 0.75, 1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 48, 72, 120, 240, 360, 480, 600, 720)
+LIFETIME_BUCKETS = tuple(3600 * hours for hours in _HOURS)
+ENDING_BUCKETS = sorted({*SECONDS_BUCKETS, *(2**power for power in range(12))})
 
 
 class Terminator:
@@ -102,7 +105,10 @@ class Terminator:
         terminated = metrics.counter("karpenter_nodes_terminated_total", "Nodes terminated.", ["nodepool", "zone"])
         terminated.labels(pool, meta.labels.get(keys.ZONE, "")).inc()
         metrics.summary(
-            "karpenter_nodes_termination_duration_seconds", "From a node's deletion to its end.", ["nodepool"]
+            "karpenter_nodes_termination_duration_seconds",
+            "From a node's deletion to its end.",
+            ["nodepool"],
+            self._ctx.clock,
         ).labels(pool).observe(self._seconds_since(meta.deletion_timestamp))
         metrics.histogram(
             "karpenter_nodes_lifetime_duration_seconds", "How long nodes lived.", ["nodepool"], LIFETIME_BUCKETS
@@ -111,18 +117,21 @@ class Terminator:
     def _claim_ended(self, claim: NodeClaim) -> None:
         ctx, pool, labels = self._ctx, claim.pool_name, claim.metadata.labels
         ctx.log.info("deleted nodeclaim", **about(claim))
-        ctx.events.normal(NODE_CLAIM, claim, "Finalized", f"Finalized {keys.TERMINATION}")
         ctx.metrics.counter(
             "karpenter_nodeclaims_terminated_total", "NodeClaims terminated.", ["nodepool", "capacity_type", "zone"]
         ).labels(pool, labels.get(keys.CAPACITY_TYPE, ""), labels.get(keys.ZONE, "")).inc()
         ctx.metrics.histogram(
-            "karpenter_nodeclaims_termination_duration_seconds", "From a claim's deletion to its end.", ["nodepool"]
+            "karpenter_nodeclaims_termination_duration_seconds",
+            "From a claim's deletion to its end.",
+            ["nodepool"],
+            ENDING_BUCKETS,
         ).labels(pool).observe(self._seconds_since(claim.metadata.deletion_timestamp))
         if asked := true_since(claim, INSTANCE_TERMINATING):
             ctx.metrics.histogram(
                 "karpenter_nodeclaims_instance_termination_duration_seconds",
                 "How long the provider took to terminate an instance.",
                 ["nodepool"],
+                ENDING_BUCKETS,
             ).labels(pool).observe(self._seconds_since(asked))
 
     def _seconds_since(self, moment: datetime | None) -> float:

@@ -1,12 +1,14 @@
 """Moves: remove these nodes, launch those."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from nodesmith.api.karpenter import DRIFTED
+from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED
 from nodesmith.api.pods import Pod
+from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.buying.launches import Launch
+from nodesmith.planning.disruption.costs import Scales
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,19 @@ class Move:
     """Whether its waves rely on fences, and so are likely rather than proved."""
     steered: bool = False
     """Whether fences send each pod to the very launch that was planned for it."""
+    scores: Mapping[str, float] = field(default_factory=dict)
+    """By `Balanced` pool, once `with_scores` has weighed it."""
+
+
+def with_scores(cluster: Cluster, moves: Sequence[Move]) -> list[Move]:
+    scales = Scales(cluster)
+
+    def scores(move: Move) -> dict[str, float]:
+        pools = dict.fromkeys(node.pool_name for node in move.sources)
+        balanced = (name for name in pools if cluster.pools[name].spec.disruption.consolidation_policy == "Balanced")
+        return {name: scales.score(name, move.sources, move.saving) for name in balanced}
+
+    return [replace(move, scores=scores(move)) if move.reason == UNDERUTILIZED else move for move in moves]
 
 
 @dataclass(frozen=True)

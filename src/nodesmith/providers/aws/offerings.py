@@ -77,7 +77,8 @@ def reservation_sizes(free: Mapping[Reservation, int], claims: Iterable[NodeClai
     """The places that are free, and those that the cluster's own instances have."""
     sizes = Counter[OfferingKey]()
     for reservation, places in free.items():
-        sizes[OfferingKey(reservation.instance_type, reservation.availability_zone, keys.RESERVED)] += max(places, 0)
+        key = OfferingKey(reservation.instance_type, reservation.availability_zone, keys.RESERVED)
+        sizes[key] += max(places, 0) if reservation.state == "active" else 0
     sizes.update(key for claim in (claims if free else ()) if (key := OfferingKey.of(claim.metadata.labels)) in sizes)
     return dict(sizes)
 
