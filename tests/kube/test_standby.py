@@ -4,11 +4,13 @@ import pytest
 import structlog
 
 from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE_CLAIM, POD
+from nodesmith.cli import service
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.standby import Standby
 from nodesmith.kube.store import Store
 from tests.kube.faults import client_of, new_server, virtual
-from tests.support.manifests import pod
+from tests.support.manifests import deployment, pod
+from tests.support.world import World
 
 
 @pytest.mark.parametrize("watching", [True, False])
@@ -33,3 +35,17 @@ async def test_the_new_leader_goes_on_from_what_the_standby_has_if_that_was_curr
     assert sorted(obj.name for obj in store.all(POD)) == ["between", "watched"]
     assert api.network.sent == (["watch"] if watching else ["list", "watch"])
     informer.cancel()
+
+
+@virtual
+async def test_the_controllers_act_on_pods_that_they_never_listed():
+    world = World(deployment("web", 2, "1"))
+    await world.kill()  # before it has begun: it is not yet the leader
+    standby = Standby(world.cluster.client(), world.cloud.class_kind, (), structlog.get_logger())
+    await world.run(minutes=1)
+    assert (world.claims, world.metric("karpenter_pods_state")) == ([], 0)
+    leading = asyncio.create_task(service._work(world.operator, standby, asyncio.Event()))
+    await world.run(minutes=2)
+    listed = {request.kind for request in world.network.requests if request.verb == "list"}
+    assert (len(world.running("web")), POD in listed, NODE_CLAIM in listed) == (2, False, True)
+    leading.cancel()
