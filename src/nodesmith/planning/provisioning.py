@@ -83,6 +83,11 @@ def beyond_help(cluster: Cluster, state: PodState, policy: Policy) -> Reason | N
     return (unknown_devices(state.pod) if policy.ignore_dra_requests else None) or refusal_everywhere(cluster, state)
 
 
+def immovable(cluster: Cluster, state: PodState) -> Reason | None:
+    """Whatever the policy: a guess about devices may cost a node, but must not cost a running pod its place."""
+    return beyond_help(cluster, state, Policy(ignore_dra_requests=True))
+
+
 def _turn_for_volumes(state: PodState) -> tuple[float, str]:
     return state.pod.age_order if state.volumes.exclusive_claims else (0, "")
 

@@ -88,8 +88,7 @@ class Disruption:
                 self._absentees.beside(self._book.underway()),
                 ctx.setbacks.paused_pools(),
             )
-            policy = replace(ctx.settings.policy, ignore_dra_requests=True)  # where devices are free is not known
-            ask = partial(survey, policy=policy, moves=moves, memory=self._memory, paused=paused)
+            ask = partial(survey, policy=ctx.settings.policy, moves=moves, memory=self._memory, paused=paused)
             ask = partial(ask, cooling=self._book.cooling(), trials=self._trials.by_pool())
             with self._rounds.working_on():
                 result = await self._look(ask)

@@ -32,7 +32,7 @@ from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal, termination_deadline
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import sort_pools
-from nodesmith.planning.provisioning import beyond_help
+from nodesmith.planning.provisioning import immovable
 
 _HOLDS_A_SCALE_DOWN = ("DoNotDisrupt", "PdbExhausted", "PdbNeverAllows", "SeveralPdbs")
 _FIXES = {
@@ -104,7 +104,7 @@ class Holds:
         if occupied:
             found += (
                 *candidate.drain_holds,
-                *(beyond_help(self._cluster, s, self._policy) for s in with_claims(candidate.node)),
+                *(immovable(self._cluster, s) for s in with_claims(candidate.node)),
             )
         if not candidate.drifted:
             found += (*(candidate.consolidation_holds() if occupied else ()), *self._of_policy(candidate))

@@ -31,7 +31,7 @@ from nodesmith.planning.disruption.rolls import Pace, Trials, pace_of
 from nodesmith.planning.disruption.stage import Stage, open_stage
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import Pools, sort_pools
-from nodesmith.planning.provisioning import beyond_help
+from nodesmith.planning.provisioning import immovable
 
 PRICINGS_WHILE_BUSY = 3
 
@@ -92,7 +92,7 @@ class _Surveyor:
         only: Set[str] | None,
     ) -> None:
         self._cooling = cooling
-        self._stage, self._ledger, self._policy, self._memory = stage, ledger, policy, memory
+        self._stage, self._ledger, self._memory = stage, ledger, memory
         self._cluster, self._result = stage.cluster, Survey(only=only)
         self._pools = {name: pool for name, pool in self._cluster.pools.items() if self._cluster.manages(pool)}
         self._candidates = list(self._find_candidates())
@@ -165,7 +165,7 @@ class _Surveyor:
         return [*candidate.node_holds, *(() if forced else candidate.pod_holds), held, self._cooling.get(node.name)]
 
     def _drain_holds(self, candidate: Candidate, *, forced: bool = False) -> list[Reason | None]:
-        unmovable = (beyond_help(self._cluster, state, self._policy) for state in with_claims(candidate.node))
+        unmovable = (immovable(self._cluster, state) for state in with_claims(candidate.node))
         return [*self._holds(candidate, forced=forced), *candidate.drain_holds, *unmovable]
 
     def _hold_by_budget(self, candidates: Iterable[Candidate], reason: str) -> None:
