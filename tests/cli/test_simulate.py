@@ -129,7 +129,8 @@ def test_the_features_are_at_work_in_their_example(simulate):
     status, out, err = simulate("-f", EXAMPLES / "scenarios" / "features.yaml", "--feature-gates", gates)
     assert (status, err) == (0, "")
     assert "the condition KernelReady of its node has been False for too long" in out
-    assert ("3 m6a.large" in out, "2 m6a.large" in out, "m6i" in out, "Still waiting" in out) == (0, 1, 1, 0)
+    pools = [line.split()[:5] for line in out.splitlines() if " on-demand " in line]
+    assert pools == [["default", "m6i.xlarge", "on-demand", "3", "6"], ["system", "m6a.large", "on-demand", "3", "0"]]
 
 
 def test_a_rollback_says_which_move_it_undoes(simulate):

@@ -57,7 +57,7 @@ def test_a_buffers_node_that_joins_in_mid_move_is_fenced_too():
         await asyncio.sleep(120)
         stage.cluster.apply(m.deployment("pinned", 1, "2", **PINNED), m.deployment("filler", 0, "1"))
         await asyncio.sleep(120)
-        stage.cluster.apply(m.stored_template("spare", "3500m"), m.buffer("spare", replicas=1))
+        stage.cluster.apply(m.stored_template("spare", "3800m"), m.buffer("spare", replicas=1))
         await asyncio.sleep(5)
         stage.cluster.apply(m.pool())
         await asyncio.sleep(600)
