@@ -41,9 +41,14 @@ settings:
   disableClusterStateObservability: false
   # Skips EC2's dry runs when a class is validated. It has nothing to do with dryRun above.
   disableDryRun: false
+  # Set them here and not in controller.env, since the RBAC and the CRDs follow them.
   featureGates:
+    capacityBuffer: false
+    nodeOverlay: false
+    nodeRepair: false
     reservedCapacity: true
     spotToSpotConsolidation: false
+    staticCapacity: false
 
 logLevel: info
 logOutputPaths: [stdout]

@@ -6,6 +6,7 @@ import subprocess
 import time
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
+from itertools import product
 
 import pytest
 import yaml
@@ -124,10 +125,35 @@ def test_a_bad_value_is_named(render, values, complaint):
 
 
 def test_a_dry_run_is_one_replica_that_can_only_read(render, options_of):
-    manifests = render(dryRun=True)
+    manifests = render(dryRun=True, settings=gated("nodeOverlay", "capacityBuffer"))
     assert {verb for manifest in manifests for rule in manifest.get("rules", ()) for verb in rule["verbs"]} == READING
     assert only(manifests, "Deployment")["spec"]["replicas"] == 1
     assert options_of(manifests).provider.flags.dry_run
+
+
+@pytest.mark.parametrize("canary", [False, True])
+@pytest.mark.parametrize(
+    ("gate", "statuses"),
+    [
+        ("nodeOverlay", ["nodeoverlays"]),
+        ("CapacityBuffer", ["capacitybuffers"]),
+        ("staticCapacity", []),
+        ("nodeRepair", []),
+    ],
+)
+def test_a_gate_brings_only_the_rights_that_its_kinds_need(render, options_of, gate, statuses, canary):
+    def rights(manifests):
+        rules = only(manifests, "ClusterRole")["rules"]
+        return {right for rule in rules for right in product(rule["apiGroups"], rule["resources"], rule["verbs"])}
+
+    on, off = render(settings=gated(gate), canary=canary), render(canary=canary)
+    policy = options_of(on).settings.policy
+    needed = {(kind.group, kind.plural, verb) for kind in policy.gated_kinds for verb in READING}
+    written = [kind for kind in policy.gated_kinds if kind.plural in statuses and not canary]
+    needed |= {(kind.group, f"{kind.plural}/status", "patch") for kind in written}
+    assert policy != Policy(canary=canary)
+    assert rights(on) == rights(off) | needed
+    assert all(verb == "get" for _, _, verb in rights(off) & needed)
 
 
 def test_monitoring_finds_the_pods(render):

@@ -10,7 +10,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.files.manifests import read_manifests
-from tests.support.manifests import PRICES, deployment, node_class, pod, pool
+from tests.support.manifests import PRICES, deployment, node_class, pod, pod_template, pool
 from tests.support.sandbox import eventually, live_processes, running_sandbox, write_manifests
 
 SHOP = Path(__file__).parents[2] / "examples" / "shop"
@@ -60,6 +60,22 @@ def test_scaling_up_buys_the_cheapest_node_and_scaling_to_zero_removes_it(tmp_pa
         sandbox.kubectl("scale", "deployment/web", "--replicas=0")
         sandbox.await_output(f"node/{node['metadata']['name']} gone")
         eventually(lambda: not sandbox.items("nodeclaims"))
+
+
+@real
+def test_startup_taints_can_be_kept_and_the_controller_gets_the_gates(tmp_path, monkeypatch):
+    def taints():
+        return [[taint["key"] for taint in node["spec"].get("taints", ())] for node in sandbox.items("nodes")]
+
+    monkeypatch.setenv("FEATURE_GATES", "StaticCapacity=true")
+    startup = {"startupTaints": [{"key": "agent", "effect": "PreferNoSchedule"}]}
+    # The Job takes longer than the taint would stay.
+    spec = {"template": pod_template("once", restartPolicy="Never")}
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "once"}, "spec": spec}
+    files = write_manifests(tmp_path / "in.yaml", pool(replicas=1, template=startup), node_class(), job)
+    with running_sandbox(tmp_path, "-f", files, "--keep-startup-taints") as sandbox:
+        sandbox.kubectl("wait", "--for=condition=Complete", "job/once", "--timeout=120s")
+        assert taints() == [["agent"]]
 
 
 @real

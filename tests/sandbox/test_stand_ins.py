@@ -12,6 +12,7 @@ from nodesmith.sandbox.running import tend
 from tests.support.manifests import deployment, pod, pod_template, stateful_set
 from tests.support.sandbox import write_manifests
 
+STOP_DELAY = "pod-delete.stage.kwok.x-k8s.io/delay"
 NODE = {
     "apiVersion": "v1",
     "kind": "Node",
@@ -57,6 +58,37 @@ def test_pods_start_on_a_node_with_no_address_and_finish_terminating(control_pla
     assert "addresses" not in node["status"]
     control_plane.kubectl("delete", "pod", "web", "-n", "team", "--wait=false")
     until(lambda _: not get("pods", "-n", "team")["items"])
+
+
+def test_a_pod_stops_after_its_delay_or_its_grace_period(control_plane, bring, until, get, tmp_path):
+    def left():
+        return {item["metadata"]["name"]: item["status"]["phase"] for item in get("pods", "-n=slow")["items"]}
+
+    limits = {"lingers": ("1h", 3600), "brief": ("2s", 3600), "cut-short": ("1h", 2), "mistyped": ("soon", 3600)}
+    pods = [
+        pod(name, namespace="slow", annotations={STOP_DELAY: delay}, terminationGracePeriodSeconds=grace)
+        for name, (delay, grace) in limits.items()
+    ]
+    bring(*pods)
+    until(lambda _: set(left().values()) == {"Running"})
+    control_plane.kubectl("delete", "pods", "--all", "-n=slow", "--wait=false")
+    until(lambda _: len(left()) <= 1)
+    assert left() == {"lingers": "Running"}
+    assert "'soon' is not a duration" in (tmp_path / "log").read_text()
+    control_plane.kubectl("delete", "pod/lingers", "-n=slow", "--grace-period=1", "--wait=false")
+    until(lambda _: not left())
+
+
+def test_a_pod_labelled_unhealthy_starts_unready(control_plane, bring, until, get):
+    bring(pod("ill", labels={"kwok.x-k8s.io/stage": "unhealthy"}))
+    until(lambda _: get("pod/ill")["status"]["phase"] != "Pending")
+    status = get("pod/ill")["status"]
+    assert (status["phase"], [c["status"] for c in status["conditions"] if c["type"] == "Ready"]) == (
+        "Unknown",
+        ["False"],
+    )
+    control_plane.kubectl("delete", "pod/ill", "--wait=false")
+    until(lambda _: not get("pods", "--selector=app=ill")["items"])
 
 
 def test_a_job_completes(bring, until, get):
