@@ -50,11 +50,13 @@
 {{- $image.repository }}:{{ $image.tag | default .Chart.AppVersion }}{{ with $image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
-{{/* Takes the root and a feature gate's name, and is empty unless that gate is on. Its first letter may be a capital. */}}
-{{- define "nodesmith.gate" -}}
-{{- range $gate, $on := (first .).Values.settings.featureGates }}
-{{- if and $on (eq (title $gate) (title (last $))) }}on{{ end }}
+{{/* The gates, by the controller's names. A key with a capital sorts first, and is the user's, so it wins. */}}
+{{- define "nodesmith.gates" -}}
+{{- $gates := dict }}
+{{- range $gate, $on := .Values.settings.featureGates }}
+{{- if not (hasKey $gates (title $gate)) }}{{ $_ := set $gates (title $gate) $on }}{{ end }}
 {{- end }}
+{{- toJson $gates }}
 {{- end }}
 
 {{/* The controller's variables, as a map. */}}
@@ -64,8 +66,8 @@
 {{- fail "settings.clusterName is required: set it to the name of the cluster" }}
 {{- end }}
 {{- $gates := list }}
-{{- range $gate, $on := $settings.featureGates }}
-{{- $gates = append $gates (printf "%s=%v" (title $gate) $on) }}
+{{- range $gate, $on := include "nodesmith.gates" . | fromJson }}
+{{- $gates = append $gates (printf "%s=%v" $gate $on) }}
 {{- end }}
 {{- dict
   "AMI_REFRESH_INTERVAL" $settings.amiRefreshInterval

@@ -5,7 +5,7 @@ definitions that exist. Without a cluster to look at, as in `helm template`, non
 {{- $class := eq .Values.provider "aws" | ternary "EC2NodeClass" "KWOKNodeClass" }}
 {{- $kinds := .Values.canary | ternary (list $class) (list "NodePool" "NodeClaim" $class "NodeOverlay") }}
 {{- /* cluster-autoscaler defines this kind too, so it is claimed only where it is wanted. */}}
-{{- if and (include "nodesmith.gate" (list . "capacityBuffer")) (not .Values.canary) }}
+{{- if and (include "nodesmith.gates" . | fromJson).CapacityBuffer (not .Values.canary) }}
 {{- $kinds = append $kinds "CapacityBuffer" }}
 {{- end }}
 {{- $looking := and (eq .Values.crds "ifMissing") (not .Values.dryRun) (lookup "v1" "Namespace" "" "kube-system") }}

@@ -4,8 +4,7 @@
 {{- $classes := $aws | ternary "ec2nodeclasses" "kwoknodeclasses" }}
 {{- $classGroup := .Values.canary | ternary "nodesmith.dev" ($aws | ternary "karpenter.k8s.aws" "karpenter.kwok.sh") }}
 {{- $lease := .Values.canary | ternary "nodesmith-canary-leader-election" "karpenter-leader-election" }}
-{{- $overlays := include "nodesmith.gate" (list . "nodeOverlay") }}
-{{- $buffers := include "nodesmith.gate" (list . "capacityBuffer") }}
+{{- $gates := include "nodesmith.gates" . | fromJson }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" $account "namespace" .Release.Namespace) | toJson }}
 {{- if .Values.serviceAccount.create }}
 apiVersion: v1
@@ -26,10 +25,10 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [csinodes, storageclasses, volumeattachments], verbs: [get, list, watch]}
   - {apiGroups: [karpenter.sh], resources: [nodeclaims, nodepools], verbs: [get, list, watch]}
   - {apiGroups: [{{ $classGroup }}], resources: [{{ $classes }}], verbs: [get, list, watch]}
-  {{- if $overlays }}
+  {{- if $gates.NodeOverlay }}
   - {apiGroups: [karpenter.sh], resources: [nodeoverlays], verbs: [get, list, watch]}
   {{- end }}
-  {{- if $buffers }}
+  {{- if $gates.CapacityBuffer }}
   - {apiGroups: [autoscaling.x-k8s.io], resources: [capacitybuffers], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [podtemplates], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [get, list, watch]}
@@ -46,10 +45,10 @@ rules:
   - {apiGroups: [karpenter.sh], resources: [nodeclaims/finalizers, nodepools/finalizers], verbs: [update]}
   - {apiGroups: [{{ $classGroup }}], resources: [{{ if $aws }}{{ $classes }}, {{ end }}{{ $classes }}/status], verbs: [patch]}
   {{- /* Beside a canary, these are Karpenter's to write. */}}
-  {{- if and $overlays (not .Values.canary) }}
+  {{- if and $gates.NodeOverlay (not .Values.canary) }}
   - {apiGroups: [karpenter.sh], resources: [nodeoverlays/status], verbs: [patch]}
   {{- end }}
-  {{- if and $buffers (not .Values.canary) }}
+  {{- if and $gates.CapacityBuffer (not .Values.canary) }}
   - {apiGroups: [autoscaling.x-k8s.io], resources: [capacitybuffers/status], verbs: [patch]}
   {{- end }}
   # To notice a controller of the same pools in another namespace.
