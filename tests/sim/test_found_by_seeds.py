@@ -220,3 +220,13 @@ def test_a_node_that_was_bought_for_pods_with_devices_is_not_consolidated():
 
     gpu = m.deployment("gpu", 4, "1", resourceClaims=[{"name": "gpu"}])
     assert violations([m.pool(), gpu], story, settings=Settings(policy=Policy(ignore_dra_requests=False))) == []
+
+
+def test_no_past_time_is_promised_for_a_pod_that_cannot_stop():
+    async def story(stage):
+        await asyncio.sleep(200)
+        stage.cluster.nodes.fall_ill(stage.pods("db")[0].spec.node_name, "Ready", "Unknown")
+        await asyncio.sleep(1300)
+        assert stage.pods("db")[0].deleting
+
+    assert violations([m.pool(), m.stateful_set("db", 1)], story) == []

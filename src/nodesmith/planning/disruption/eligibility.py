@@ -284,7 +284,8 @@ class Candidate:
             return why
         if pod.deleting and (owner := pod.controller) and owner.kind == "StatefulSet":
             message = f"pod {pod.key} is stopping, and its successor may need its place"
-            return Reason("PodStopping", message, f"pod/{pod.key}", pod.metadata.deletion_timestamp)
+            due = pod.metadata.deletion_timestamp  # it passes in vain while the kubelet is out of reach
+            return Reason("PodStopping", message, f"pod/{pod.key}", due if due and due > now else None)
         return self.pdb_hold(pod, self._coverage.of(pod))
 
     def pdb_hold(self, pod: Pod, pdbs: Sequence[PodDisruptionBudget]) -> Reason | None:
