@@ -60,6 +60,11 @@ def test_a_mistake_is_named(spec, field):
     assert problem.startswith(f"{field}: ")
 
 
+@pytest.mark.parametrize(("change", "price"), [("+.5", 0.69), ("-.09", 0.1), ("+.5%", 0.19095)])
+def test_a_change_needs_no_digit_before_its_point(change, price):
+    assert prices(m.overlay("o", of_type("s4"), priceAdjustment=change)) == ({"s4": pytest.approx(price)}, {})
+
+
 def test_the_heaviest_wins_and_nothing_is_stacked():
     light = m.overlay("light", of_type("s2", "s4"), price="9")
     heavy = m.overlay("heavy", of_type("s4"), priceAdjustment="+1", weight=5)

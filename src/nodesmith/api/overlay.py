@@ -12,6 +12,7 @@ from nodesmith.api.selectors import Requirement
 from nodesmith.api.validation import check_requirement
 
 _NUMBER = r"[0-9]{1,18}(\.[0-9]{1,18})?"
+_CHANGE = rf"[+-]({_NUMBER}|\.[0-9]{{1,18}})%?"
 _OWN_RESOURCES = (CPU, MEMORY, EPHEMERAL_STORAGE, PODS)
 
 
@@ -54,7 +55,7 @@ def _problems(spec: NodeOverlaySpec) -> Iterator[str]:
         yield "spec.priceAdjustment: it cannot be given together with price"
     if spec.price is not None and not re.fullmatch(_NUMBER, spec.price):
         yield f"spec.price: {spec.price!r} is not an amount of dollars an hour, such as 0.25"
-    if spec.price_adjustment is not None and not re.fullmatch(f"[+-]{_NUMBER}%?", spec.price_adjustment):
+    if spec.price_adjustment is not None and not re.fullmatch(_CHANGE, spec.price_adjustment):
         yield f"spec.priceAdjustment: {spec.price_adjustment!r} is not a signed amount or share, such as +0.1 or -20%"
     for resource, quantity in spec.capacity.items():
         if resource in _OWN_RESOURCES:

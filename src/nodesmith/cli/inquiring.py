@@ -1,7 +1,6 @@
 """What `plan` and `explain` share: the flags of `run` that change decisions, and how an answer is printed."""
 
 import os
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
@@ -31,13 +30,7 @@ def policy_of(
     """What no flag sets is as the cluster's own controller has posted it."""
     from nodesmith.inquiry.source.gates import posted_policy
 
-    posted = posted_policy(cluster)
-    return replace(
-        posted.with_gates(feature_gates),
-        respect_preferences=preferences == "Respect" if preferences else posted.respect_preferences,
-        strict_min_values=min_values == "Strict" if min_values else posted.strict_min_values,
-        ignore_dra_requests=posted.ignore_dra_requests if ignore_dra is None else bool(ignore_dra),
-    )
+    return posted_policy(cluster).with_gates(feature_gates).with_flags(preferences, min_values, ignore_dra)
 
 
 def show(report: str | bytes) -> None:

@@ -158,12 +158,7 @@ def run(
         enable_zonal_shift=bool(enable_zonal_shift),
         reserved_capacity=feature_gates.get(_RESERVED, True),
     )
-    policy = Policy(
-        respect_preferences=preference_policy == "Respect",
-        strict_min_values=min_values_policy == "Strict",
-        ignore_dra_requests=bool(ignore_dra_requests),
-        canary=flags.canary,
-    ).with_gates(feature_gates)
+    policy = Policy(canary=flags.canary).with_flags(preference_policy, min_values_policy, ignore_dra_requests)
     options = service.Options(
         kubeconfig=kubeconfig,
         context=context,
@@ -173,7 +168,7 @@ def run(
         settings=Settings(
             batch_idle=batch_idle,
             batch_max=batch_max,
-            policy=policy,
+            policy=policy.with_gates(feature_gates),
             object_gauges=not disable_cluster_state_observability,
         ),
         lease=None if disable_leader_election or dry_run else lease_choice(lease_namespace, lease_name, flags.canary),

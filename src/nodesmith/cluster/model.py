@@ -70,7 +70,7 @@ class Cluster(Layout):
     def unbound(self) -> Iterable[PodState]:
         return self.pods.by_node.get("", {}).values()
 
-    def manages(self, pool: NodePool) -> bool:
+    def manages(self, pool: NodePool | NodeClaim) -> bool:
         return self._class_kind is None or self._class_kind.is_named_by(pool.class_ref)
 
     def pause_of(self, pool: str) -> Reason | None:

@@ -81,5 +81,10 @@ def bulletin_of(pool: NodePool) -> Bulletin:
     return bulletin if all(MINYEAR < setback.at.year < MAXYEAR for setback in bulletin.setbacks) else Bulletin(1)
 
 
+def policy_posted_on(pools: Iterable[NodePool]) -> Policy:
+    policies = (bulletin_of(pool).policy for pool in sorted(pools, key=lambda pool: pool.name))
+    return next((policy for policy in policies if policy != Policy()), Policy())
+
+
 def _ordinal(number: int) -> str:
     return {2: "second", 3: "third"}.get(number, f"{number}th")

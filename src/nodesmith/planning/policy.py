@@ -34,6 +34,17 @@ class Policy:
         """Gates that are not named stay as they are."""
         return replace(self, **{GATES[name]: on for name, on in gates.items() if name in GATES})
 
+    def with_flags(
+        self, preference_policy: str | None, min_values_policy: str | None, ignore_dra_requests: int | None
+    ) -> "Policy":
+        """None is a flag that was not given."""
+        return replace(
+            self,
+            respect_preferences=preference_policy == "Respect" if preference_policy else self.respect_preferences,
+            strict_min_values=min_values_policy == "Strict" if min_values_policy else self.strict_min_values,
+            ignore_dra_requests=self.ignore_dra_requests if ignore_dra_requests is None else bool(ignore_dra_requests),
+        )
+
     @property
     def gated_kinds(self) -> list[Kind[Object]]:
         """What must be read beyond the usual kinds."""

@@ -15,7 +15,6 @@ from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.planning.canary import left_to_karpenter
 from nodesmith.planning.demand import gather_demand, seat_on_existing
-from nodesmith.planning.disruption.eligibility import unknown_devices
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.stage import seat_parties
 from nodesmith.planning.disruption.traffic import gather_parties, without_successors
@@ -80,12 +79,15 @@ def plan_provisioning(
 
 def beyond_help(cluster: Cluster, state: PodState, policy: Policy) -> Reason | None:
     """Why no purchase could be relied on to give the pod a place."""
-    return (unknown_devices(state.pod) if policy.ignore_dra_requests else None) or refusal_everywhere(cluster, state)
+    return immovable(cluster, state) if policy.ignore_dra_requests else refusal_everywhere(cluster, state)
 
 
 def immovable(cluster: Cluster, state: PodState) -> Reason | None:
     """Whatever the policy: a guess about devices may cost a node, but must not cost a running pod its place."""
-    return beyond_help(cluster, state, Policy(ignore_dra_requests=True))
+    if (pod := state.pod).spec.resource_claims:
+        message = f"pod {pod.key} claims devices through Dynamic Resource Allocation, which nodesmith does not plan for"
+        return Reason("DynamicResources", message, f"pod/{pod.key}")
+    return refusal_everywhere(cluster, state)
 
 
 def _turn_for_volumes(state: PodState) -> tuple[float, str]:

@@ -15,7 +15,7 @@ from nodesmith.files.errors import InputError
 from nodesmith.sim.census import summarize_nodes
 from nodesmith.sim.checkers import Checkers
 from nodesmith.sim.cluster import SimCluster
-from nodesmith.sim.flags import Flags, gate_warnings
+from nodesmith.sim.flags import gate_warnings, simulated_policy
 from nodesmith.sim.intake.items import of_kind
 from nodesmith.sim.intake.setup import Setup, build_cluster, read_setup
 from nodesmith.sim.loop import run_virtual
@@ -75,7 +75,7 @@ def simulate(
     setup = read_setup(paths, catalogue, warn)
     seconds = _seconds(setup, duration)
     pools = (pool for _, pool in of_kind(setup.items, kinds.NODE_POOL) if setup.class_kind.is_named_by(pool.class_ref))
-    policy = Flags(feature_gates or {}, preference_policy, min_values_policy, ignore_dra_requests).policy(pools)
+    policy = simulated_policy(pools, feature_gates or {}, preference_policy, min_values_policy, ignore_dra_requests)
     for warning in gate_warnings([*setup.items, *(item for more in setup.applied.values() for item in more)], policy):
         warn(warning)
     run_virtual(rehearsal())

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
@@ -22,15 +21,10 @@ class Prognosis(NamedTuple):
     reasons: list[Reason]
 
 
-def _is_ours(cluster: Cluster, claim: NodeClaim) -> bool:
-    pool = cluster.pools.get(claim.pool_name)
-    return cluster.manages(pool) if pool else cluster.market.table(claim.class_ref) is not None
-
-
 def prognoses(cluster: Cluster, policy: Policy) -> Iterator[Prognosis]:
     """For the unhealthy nodes that are not already going by force."""
     now, joined = cluster.now, ((n, n.claim, n.node) for n in cluster.nodes.values())
-    ours = [(state, claim, node) for state, claim, node in joined if claim and node and _is_ours(cluster, claim)]
+    ours = [(state, claim, node) for state, claim, node in joined if claim and node and cluster.manages(claim)]
     fleet = [(claim, node) for _, claim, node in ours]
     one_of = {claim.pool_name: claim for claim, _ in fleet}
     hold_in = cache(lambda pool: repair_hold(one_of[pool], fleet, cluster.switch, now))

@@ -9,7 +9,7 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.buffers import source_of
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.inquiry.source.objects import Objects
-from nodesmith.planning.bulletin import bulletin_of
+from nodesmith.planning.bulletin import policy_posted_on
 from nodesmith.planning.policy import Policy
 from nodesmith.sim.intake.items import some
 from nodesmith.sim.intake.shapes import as_scalable
@@ -26,8 +26,7 @@ _AS_READ: dict[Kind[Object], Kind[Object]] = {
 
 def posted_policy(cluster: Cluster) -> Policy:
     """As the cluster's own controller has posted it on its pools."""
-    pools = sorted(filter(cluster.manages, cluster.pools.values()), key=lambda pool: pool.name)
-    return next((policy for pool in pools if (policy := bulletin_of(pool).policy) != Policy()), Policy())
+    return policy_posted_on(filter(cluster.manages, cluster.pools.values()))
 
 
 def open_gates(cluster: Cluster, objects: Objects, policy: Policy) -> list[Reason]:

@@ -65,7 +65,9 @@ def _committed(cluster: Cluster, pool_name: str, unlimited: Collection[NodeState
 
 def reservations_of(cluster: Cluster, pools: Iterable[NodePool]) -> dict[OfferingKey, int]:
     tables = filter(None, (cluster.market.table(pool.class_ref) for pool in pools))
-    return {key: size for table in tables for key, size in table.reservations.items()}
+    return dict(
+        sorted(entry for table in tables for entry in table.reservations.items())
+    )  # where classes differ, the largest
 
 
 def places_left(cluster: Cluster, reservations: Mapping[OfferingKey, int]) -> list[int]:

@@ -105,13 +105,6 @@ def with_claims(node: NodeState) -> list[PodState]:
     ]
 
 
-def unknown_devices(pod: Pod) -> Reason | None:
-    if not pod.spec.resource_claims:
-        return None
-    message = f"pod {pod.key} claims devices through Dynamic Resource Allocation, which nodesmith does not plan for"
-    return Reason("DynamicResources", message, f"pod/{pod.key}")
-
-
 def zonal_shift(cluster: Cluster, node: NodeState) -> Reason | None:
     if (offering := cluster.offering_of(node)) is None or not offering.shifted:
         return None
@@ -251,7 +244,6 @@ class Candidate:
             )
         yield from self._would_preempt()
         # Even where the user has nodes bought for such pods, that they would fit elsewhere is only a guess.
-        yield from filter(None, (unknown_devices(state.pod) for state in with_claims(self.node)))
         if not self.settings.consolidate_bare_pods:
             for pod in _bare(self.node):
                 fix = f"give it a controller, or set {keys.OWN_PREFIX}consolidate-bare-pods on the pool"
