@@ -147,3 +147,9 @@ async def test_consolidation_beside_buffers_settles(seed):
     await world.stays_quiet(minutes=60)
     assert world.cloud.hourly_cost < before
     assert standing(world, "a")[-1] == standing(world, "b")[-1] == "FitsExistingCapacity"
+
+
+@virtual
+async def test_no_room_is_kept_for_pods_with_devices():
+    world = await started(*spare(1, resourceClaims=[{"name": "gpu"}]))
+    assert (world.claims_ever, standing(world)) == ([], (None, "ResolutionFailed", "NotReadyForProvisioning"))

@@ -49,6 +49,7 @@ def test_a_price_of_two(spec, price):
         ({"price": "-1"}, "spec.price"),
         ({"price": "nan"}, "spec.price"),
         ({"priceAdjustment": "10%"}, "spec.priceAdjustment"),
+        ({"priceAdjustment": "-150%"}, "spec.priceAdjustment"),
         ({"price": "1", "priceAdjustment": "+1"}, "spec.priceAdjustment"),
         ({"capacity": {"cpu": "1"}}, "spec.capacity[cpu]"),
         ({"capacity": {FPGA: "-1"}}, f"spec.capacity[{FPGA}]"),
@@ -137,3 +138,26 @@ async def test_a_conflict_is_in_the_status_until_it_is_mended():
     world.patch(kinds.NODE_OVERLAY, "b", {"spec": {"weight": 2}})
     await world.run(seconds=30)
     assert world.cluster.get(kinds.NODE_OVERLAY, "a").status.is_true("Ready")
+
+
+@virtual
+async def test_a_label_that_plans_do_not_know_changes_no_price_after_the_launch():
+    pool = m.pool("default", m.among("team", "a"))
+    overlay = m.overlay("o", m.among("team", "a"), of_type("s2"), price="9")
+    world = World(pool, m.deployment("web", 4, "1"), overlay, settings=GATED)
+    await world.run(minutes=3)
+    world.scale("web", 1)
+    await world.run(minutes=10)
+    assert (world.fleet, world.events("DisruptionRolledBack")) == (["s2"], [])
+    assert world.cloud.hourly_cost == m.PRICES["s2"]
+
+
+@virtual
+async def test_one_pools_huge_pages_shrink_no_other_pools_nodes():
+    pools = m.pool("paged", of_type("s2"), labels={"paged": "yes"}), m.pool("plain", of_type("s2"))
+    overlay = m.overlay("o", m.among("paged", "yes"), capacity={"hugepages-2Mi": "4Gi"})
+    world = World(*pools, overlay, m.deployment("db", 1, requests={"hugepages-2Mi": "1Gi"}), settings=GATED)
+    await world.run(minutes=3)
+    world.apply(m.deployment("web", 1, memory="6Gi"))
+    await world.run(minutes=3)
+    assert (len(world.running("db")), len(world.running("web"))) == (1, 1)

@@ -57,6 +57,8 @@ def _problems(spec: NodeOverlaySpec) -> Iterator[str]:
         yield f"spec.price: {spec.price!r} is not an amount of dollars an hour, such as 0.25"
     if spec.price_adjustment is not None and not re.fullmatch(_CHANGE, spec.price_adjustment):
         yield f"spec.priceAdjustment: {spec.price_adjustment!r} is not a signed amount or share, such as +0.1 or -20%"
+    elif (change := spec.price_adjustment or "").endswith("%") and float(change[:-1]) < -100:
+        yield f"spec.priceAdjustment: {change!r} takes off more than the whole price"
     for resource, quantity in spec.capacity.items():
         if resource in _OWN_RESOURCES:
             yield f"spec.capacity[{resource}]: only extended resources can be added"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 
 from nodesmith.cli.go_flags import Gates
+from nodesmith.cli.input_options import warn
 from nodesmith.cli.run import run
 
 if TYPE_CHECKING:
@@ -30,7 +31,17 @@ def policy_of(
     """What no flag sets is as the cluster's own controller has posted it."""
     from nodesmith.inquiry.source.gates import posted_policy
 
+    warn_of_gates(feature_gates)
     return posted_policy(cluster).with_gates(feature_gates).with_flags(preferences, min_values, ignore_dra)
+
+
+def warn_of_gates(feature_gates: Gates) -> None:
+    from nodesmith.planning.policy import GATES, RESERVED_CAPACITY, unknown_gates
+
+    for name in unknown_gates(feature_gates):
+        warn(f"--feature-gates: {name} is not one of {', '.join(GATES)}, {RESERVED_CAPACITY}")
+    if not feature_gates.get(RESERVED_CAPACITY, True):
+        warn(f"--feature-gates: only `run --provider aws` heeds {RESERVED_CAPACITY}=false")
 
 
 def show(report: str | bytes) -> None:

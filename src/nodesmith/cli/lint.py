@@ -6,7 +6,7 @@ import typer
 
 from nodesmith.cli.go_flags import one_of
 from nodesmith.cli.input_options import CatalogueOption, warn
-from nodesmith.cli.inquiring import GatesOption
+from nodesmith.cli.inquiring import GatesOption, warn_of_gates
 
 FOUND_ERRORS = 1
 
@@ -36,6 +36,7 @@ def lint(
     from nodesmith.report.lint import as_text
     from nodesmith.report.text import as_json
 
+    warn_of_gates(feature_gates)
     findings = linter.lint(files, catalogue, warn, feature_gates)
     typer.echo(as_json({"findings": findings}) if output == "json" else as_text(findings), nl=False)
     raise typer.Exit(FOUND_ERRORS if any(finding.severity == "error" for finding in findings) else 0)

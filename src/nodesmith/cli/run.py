@@ -27,7 +27,6 @@ _WITHOUT_EFFECT: dict[str, tuple[object, str]] = {
     "scheduler_config": ("", "Karpenter 1.14 has no such flag, and default spread constraints are not applied"),
 }
 _SPOT_TO_SPOT = "SpotToSpotConsolidation"
-_RESERVED = "ReservedCapacity"
 
 
 def _port(name: str, meaning: str) -> Any:
@@ -135,7 +134,7 @@ def run(
     from nodesmith.cli.leases import lease_choice
     from nodesmith.cli.logs import json_logger
     from nodesmith.controllers.settings import Settings
-    from nodesmith.planning.policy import Policy
+    from nodesmith.planning.policy import RESERVED_CAPACITY, Policy
     from nodesmith.providers.host import Flags
     from nodesmith.providers.kwok.catalogue import read_catalogue
     from nodesmith.providers.loading import ProviderChoice, load_factory
@@ -156,7 +155,7 @@ def run(
         eks_control_plane=bool(eks_control_plane),
         disable_dry_run=bool(disable_dry_run),
         enable_zonal_shift=bool(enable_zonal_shift),
-        reserved_capacity=feature_gates.get(_RESERVED, True),
+        reserved_capacity=feature_gates.get(RESERVED_CAPACITY, True),
     )
     policy = Policy(canary=flags.canary).with_flags(preference_policy, min_values_policy, ignore_dra_requests)
     options = service.Options(
@@ -184,11 +183,10 @@ def run(
 
 
 def _without_effect(values: Mapping[str, object], feature_gates: Gates) -> Iterator[tuple[str, str]]:
-    from nodesmith.planning.policy import GATES
+    from nodesmith.planning.policy import unknown_gates
 
     for name, (neutral, instead) in _WITHOUT_EFFECT.items():
         if values[name] != neutral:
             yield f"--{name.replace('_', '-')}", instead
-    for gate, on in feature_gates.items():
-        if gate not in (*GATES, _RESERVED):
-            yield f"--feature-gates {gate}={str(on).lower()}", "there is no such gate"
+    for gate in unknown_gates(feature_gates):
+        yield f"--feature-gates {gate}={str(feature_gates[gate]).lower()}", "there is no such gate"

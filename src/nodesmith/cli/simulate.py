@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from nodesmith.cli.go_flags import duration, one_of
-from nodesmith.cli.inquiring import DraOption, GatesOption, MinValuesOption, PreferenceOption
+from nodesmith.cli.inquiring import DraOption, GatesOption, MinValuesOption, PreferenceOption, warn_of_gates
 from nodesmith.cli.run import CatalogueOption
 
 if TYPE_CHECKING:
@@ -72,6 +72,7 @@ def simulate(
     from nodesmith.report.text import as_json, printable
     from nodesmith.sim import run
 
+    warn_of_gates(feature_gates)
     with _abrupt_interrupt(), progress_bar("Simulating") as show_progress:
         outcome = run.simulate(
             files,

@@ -57,6 +57,8 @@ def wish_of(buffer: CapacityBuffer, find: Callable[[Kind[Object], str], Object |
         case _:
             code = "PodTemplateNotFound" if source[0] is kinds.POD_TEMPLATE else "ScalableRefNotFound"
             return fault(f"{source[0].name} {source[1]} does not exist", code)
+    if template.spec.resource_claims:
+        return fault("its pods claim devices through Dynamic Resource Allocation, which nodesmith does not plan for")
     try:
         places = _places(buffer.spec, pod_requests(template.spec), replicas)
     except ValueError as error:

@@ -228,7 +228,8 @@ class Cluster(Layout):
             self.pods.seat(state)
         else:
             self.reshape(state, shape)
-        if claim is None or claim.status.is_true(DRIFTED):  # a drifted node says nothing about the next one
+        # A drifted node says nothing about the next one, nor an overlaid one about other pools' nodes.
+        if claim is None or claim.status.is_true(DRIFTED) or keys.CAPACITY_OVERLAID in claim.metadata.annotations:
             self._stop_learning(state)
         elif node is not None:
             type_name = shape.labels.get(keys.INSTANCE_TYPE, "")

@@ -13,7 +13,7 @@ from nodesmith.api.overlay import NodeOverlay, overlay_problems
 from nodesmith.api.quantity import MEMORY, Resources, parse_resources
 from nodesmith.api.reason import Reason
 from nodesmith.api.selectors import satisfied
-from nodesmith.cluster.catalogue import InstanceType, Offering, canonical
+from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, canonical
 from nodesmith.cluster.market import Market, Mask, OfferingTable
 
 _PRICE = "the price"
@@ -56,8 +56,19 @@ class Overlays:
         market.overlaid = overlaid
 
 
-def applying_to(labels: Mapping[str, str], overlays: Iterable[NodeOverlay]) -> list[NodeOverlay]:
-    """For one launched node, by the verdicts that are recorded on the overlays."""
+def applying_to(
+    labels: Mapping[str, str], pool: NodePool | None, types: Iterable[InstanceType], overlays: Iterable[NodeOverlay]
+) -> list[NodeOverlay]:
+    """For one launched node, by the verdicts that are recorded on the overlays.
+
+    Only the labels that a plan goes by count: those of its pool and of its offering, which is among `types`.
+    """
+    if pool is None or not (overlays := list(overlays)):
+        return []
+    key = OfferingKey.of(labels)
+    named = (type_ for type_ in types if type_.name == key.instance_type)
+    sold = next((t.node_labels(offering) for t in named for offering in t.offerings if t.key(offering) == key), {})
+    labels = _labels_of(pool) | {name: labels.get(name, value) for name, value in sold.items()}
     matching = (o for o in _in_order(overlays) if satisfied(canonical(o.spec.requirements), labels))
     verdicts = ((overlay, overlay.status.condition(VALIDATION_SUCCEEDED)) for overlay in matching)
     return [o for o, verdict in verdicts if not ((verdict and verdict.status == FALSE) or overlay_problems(o))]

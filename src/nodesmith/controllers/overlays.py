@@ -55,8 +55,10 @@ def _verdicts(cluster: Cluster) -> list[tuple[NodeOverlay, Reason | None]]:
     return [(overlay, cluster.overlays.faults.get(name)) for name, overlay in cluster.overlays.objects.items()]
 
 
-def overlays_on(ctx: Context, labels: Mapping[str, str]) -> list[NodeOverlay]:
-    return applying_to(labels, _all(ctx)) if keys.NODE_POOL in labels else []
+def overlays_on(ctx: Context, claim: NodeClaim, labels: Mapping[str, str]) -> list[NodeOverlay]:
+    node_class = ctx.store.get(ctx.provider.class_kind, claim.class_ref.name)
+    types = ctx.provider.instance_types(node_class) if node_class else ()
+    return applying_to(labels, ctx.store.get(NODE_POOL, claim.pool_name), types, _all(ctx))
 
 
 def without_overlaid_requests(ctx: Context, claim: NodeClaim) -> NodeClaim:
@@ -71,7 +73,7 @@ def without_overlaid_requests(ctx: Context, claim: NodeClaim) -> NodeClaim:
 def with_overlaid_capacity(ctx: Context, claim: NodeClaim, instance: Instance) -> Instance:
     if keys.CAPACITY_OVERLAID not in claim.metadata.annotations:
         return instance
-    overlays = overlays_on(ctx, {**instance.labels, **claim.metadata.labels})
+    overlays = overlays_on(ctx, claim, {**instance.labels, **claim.metadata.labels})
     capacity, allocatable = sizes_under(overlays, instance.capacity, instance.allocatable)
     return with_changes(instance, capacity=capacity, allocatable=allocatable)
 

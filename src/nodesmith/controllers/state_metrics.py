@@ -157,13 +157,15 @@ def _costs(
     overlays: Sequence[NodeOverlay],
 ) -> Metric:
     types = {(class_name, type_.name): type_ for class_name, own in catalogues.items() for type_ in own}
-    bills = {pool.name: 0.0 for pool in pools}
+    by_name = {pool.name: pool for pool in pools}
+    bills = dict.fromkeys(by_name, 0.0)
     for claim in claims:
         key = OfferingKey.of(claim.metadata.labels)
         type_ = types.get((claim.class_ref.name, key.instance_type))
         if type_ and claim.status.provider_id and claim.pool_name in bills:
             listed = next((offering.price for offering in type_.offerings if type_.key(offering) == key), 0.0)
-            bills[claim.pool_name] += price_under(applying_to(claim.metadata.labels, overlays), listed)
+            own = applying_to(claim.metadata.labels, by_name[claim.pool_name], [type_], overlays)
+            bills[claim.pool_name] += price_under(own, listed)
     family = GaugeMetricFamily("karpenter_nodepools_cost_total", "An hour of the pool's nodes.", labels=("nodepool",))
     for name, bill in bills.items():
         family.add_metric((name,), bill)

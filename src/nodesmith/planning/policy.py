@@ -1,6 +1,6 @@
 """Cluster-wide choices that planners obey."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from nodesmith.api import kinds
@@ -15,6 +15,12 @@ GATES = {
     "NodeRepair": "node_repair",
 }
 """The feature gates, each with its field of `Policy`."""
+RESERVED_CAPACITY = "ReservedCapacity"
+"""This one is for providers."""
+
+
+def unknown_gates(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in (*GATES, RESERVED_CAPACITY)]
 
 
 @dataclass(frozen=True)

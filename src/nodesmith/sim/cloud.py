@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from nodesmith.api import kinds
+from nodesmith.api import keys, kinds
 from nodesmith.api.duration import parse_duration
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind
@@ -193,7 +193,10 @@ class SimCloud:
 
     def _price_of(self, machine: Machine) -> float:
         overlays = self._world.server.all(kinds.NODE_OVERLAY).values() if self._overlaid else ()
-        return price_under(applying_to(self._labels[machine], overlays), machine.list_price)
+        labels = self._labels[machine]
+        pool = self._world.server.get(kinds.NODE_POOL, labels.get(keys.NODE_POOL, ""))
+        types = self.types_by_class.get(pool.class_ref.name, self.types) if pool else ()
+        return price_under(applying_to(labels, pool, types, overlays), machine.list_price)
 
     def _register(self, machine: Machine, claim: NodeClaim) -> None:
         self._labels[machine], machine.list_price = {**machine.instance.labels, **claim.metadata.labels}, machine.price

@@ -72,8 +72,10 @@ class _Run:
         self.random = random = self._random("pace")
         timings = Timings(termination=random.choice([0, 0, 20, 90]), volume_detach=random.choice([5, 40]))
         scheduler = random.choice(SCHEDULERS)
-        options = {"scheduler": self.trial.scheduler or scheduler, "timings": timings}
         self.features = features = Features(self._random("features"), self.trial.features)
+        if scheduler == "heedless" and "buffers" in features.chosen:  # only fences guard a buffer's room
+            scheduler = "adversary"
+        options = {"scheduler": self.trial.scheduler or scheduler, "timings": timings}
         self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), features.catalogue, **options)
         self.checkers, self.trace = Checkers(cluster, features.policy), Trace(cluster, write)
         self.layout = Layout(self._random("layout"), steady=self.trial.steady)

@@ -88,10 +88,8 @@ def real_cost(ctx: Context, claim: NodeClaim) -> float | None:
     price = next((offering.price for t in types for offering in t.offerings if t.key(offering) == key), None)
     if price is None:
         return None
-    return (
-        price_under(overlays_on(ctx, labels), price)
-        + pool_settings(ctx.store.get(kinds.NODE_POOL, claim.pool_name)).node_fee
-    )
+    fee = pool_settings(ctx.store.get(kinds.NODE_POOL, claim.pool_name)).node_fee
+    return price_under(overlays_on(ctx, claim, labels), price) + fee
 
 
 def _claims(ctx: Context, move: RunningMove) -> list[NodeClaim]:

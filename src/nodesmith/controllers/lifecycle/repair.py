@@ -1,12 +1,13 @@
 """Replaces nodes that have been unhealthy for too long, whatever protects their pods."""
 
 import re
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from nodesmith.api import keys
 from nodesmith.api.karpenter import INITIALIZED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, SWITCH
 from nodesmith.api.nodes import Node
+from nodesmith.api.reason import Reason
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.removal import end_grace, remove_claim, remove_unusable
 from nodesmith.controllers.lifecycle.writes import fetch
@@ -15,12 +16,14 @@ from nodesmith.planning.eviction import termination_deadline
 from nodesmith.planning.repair import Ailment, ailment_of, repair_hold
 
 TRY_AGAIN_AFTER = timedelta(minutes=1)
+HOLD_STANDS = timedelta(seconds=5)
 
 
 class Repair:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "node.health", self._reconcile, workers=1)
+        self._holds: dict[str, tuple[datetime, Reason]] = {}
 
     async def run(self) -> None:
         store = self._ctx.store
@@ -46,8 +49,7 @@ class Repair:
             return ailment.due - now
         if claim.deleting and (deadline := termination_deadline(claim)) and deadline <= now:
             return None
-        fleet = ((own, joined) for own in store.all(NODE_CLAIM) if ctx.manages(own) for joined in store.nodes_of(own))
-        if hold := repair_hold(claim, fleet, store.get(SWITCH, SWITCH.only), now):
+        if hold := self._hold(claim):
             ctx.events.warning(NODE, node, "NodeRepairBlocked", hold.message)
             ctx.events.warning(NODE_CLAIM, claim, "NodeRepairBlocked", hold.message)
             if pool := store.get(NODE_POOL, claim.pool_name):
@@ -57,6 +59,18 @@ class Repair:
         if (fresh := await fetch(ctx, NODE, node.name)) and ailment_of(claim, fresh, now) == ailment:
             await self._replace(claim, ailment)
         return TRY_AGAIN_AFTER
+
+    def _hold(self, claim: NodeClaim) -> Reason | None:
+        """In an outage every node of a pool asks at once, so a refusal stands for a moment."""
+        ctx, store, now, pool = self._ctx, self._ctx.store, self._ctx.clock.now(), claim.pool_name
+        self._holds = {name: held for name, held in self._holds.items() if now < held[0]}
+        if pool in self._holds:
+            return self._holds[pool][1]
+        claims = filter(ctx.manages, store.claims_in(pool) if pool else store.all(NODE_CLAIM))
+        fleet = ((own, node) for own in claims for node in store.nodes_of(own))
+        if hold := repair_hold(claim, fleet, store.get(SWITCH, SWITCH.only), now):
+            self._holds[pool] = now + HOLD_STANDS, hold
+        return hold
 
     async def _replace(self, claim: NodeClaim, ailment: Ailment) -> None:
         ctx = self._ctx

@@ -10,6 +10,7 @@ from nodesmith.api.overlay import NodeOverlay
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.overlays import applying_to
+from nodesmith.cluster.state import NodeState
 from nodesmith.inquiry.explain.result import OverlayItem
 from nodesmith.inquiry.overlays import pools_under
 from nodesmith.sim.intake.items import some
@@ -52,7 +53,12 @@ class OverlayInquiry:
     @cached_property
     def _on_nodes(self) -> dict[str, list[NodeOverlay]]:
         ours = ((name, node) for name, node in sorted(self._cluster.nodes.items()) if node.claim and node.pool_name)
-        return {name: applying_to(node.shape.labels, self._applied.values()) for name, node in ours}
+        return {name: self._applying_to(node) for name, node in ours}
+
+    def _applying_to(self, node: NodeState) -> list[NodeOverlay]:
+        pool = self._cluster.pools.get(node.pool_name)
+        table = self._cluster.market.table(pool.class_ref) if pool else None
+        return applying_to(node.shape.labels, pool, table.types if table else (), self._applied.values())
 
     def _outweighed(self, name: str, matched: dict[str, list[NodeOverlay]]) -> Iterator[Reason]:
         winners: dict[str, list[str]] = {}

@@ -35,6 +35,7 @@ SEVERITIES: dict[str, Severity] = {
     "OverlayInvalid": "warning",
     "OverlayConflict": "warning",
     "OverlayMatchesNothing": "warning",
+    "BufferSizeIgnored": "warning",
     "BufferReferenceMissing": "warning",
     "BufferInvalid": "warning",
     "LabelNotInCatalogue": "notice",

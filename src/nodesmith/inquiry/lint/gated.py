@@ -6,6 +6,7 @@ from nodesmith.api import kinds
 from nodesmith.api.buffer import CapacityBuffer
 from nodesmith.api.overlay import NodeOverlay
 from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import PodState
 from nodesmith.inquiry.lint.findings import Fault, Finding
 from nodesmith.inquiry.lint.hosting import unhosted
 from nodesmith.inquiry.lint.offerings import unsold_label
@@ -52,12 +53,25 @@ def _overlay_faults(cluster: Cluster, stock: Stock, overlay: NodeOverlay) -> Ite
 
 def _buffer_faults(cluster: Cluster, buffer: CapacityBuffer) -> Iterator[Fault]:
     if (why := cluster.buffers.faults.get(buffer.key)) is None:
+        yield from _idle_fields(buffer, cluster.pods.placeholders.get(buffer.key))
         return
     if why.code.endswith("NotFound"):
         fix = "correct the name, or add that object to the input, in the buffer's namespace"
         yield Fault("BufferReferenceMissing", ("spec", _reference(buffer), "name"), why.message, fix)
     else:
         yield Fault("BufferInvalid", ("spec",), why.message, "correct it")
+
+
+def _idle_fields(buffer: CapacityBuffer, placeholder: PodState | None) -> Iterator[Fault]:
+    spec = buffer.spec
+    for resource in spec.limits:
+        if placeholder and resource not in placeholder.cls.requests:
+            problem = f"its pods request no {resource}, so this limit is ignored"
+            yield Fault(
+                "BufferSizeIgnored", ("spec", "limits", resource), problem, "limit a resource that they request"
+            )
+    if spec.replicas is None and not spec.limits and (spec.percentage is None or not spec.scalable_ref):
+        yield Fault("BufferSizeIgnored", ("spec",), "nothing gives it a size, so it keeps no room", "set replicas")
 
 
 def _reference(buffer: CapacityBuffer) -> str:

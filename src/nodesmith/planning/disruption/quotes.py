@@ -176,6 +176,7 @@ class Quotes:
     ) -> tuple[dict[NodeState, list[PodState]], list[Trip]]:
         """The seats that the sources' placeholders find on other nodes, and those that find none."""
         self._stage.spare.occupy(self._cluster, but_not=sources)
+        self.pods_left -= len(self._stage.spare.seats)
         barred = {*self._no_cheaper_than(sources), *(node.name for node in doomed)}
         nodes = [node for node in self._stage.destinations() if node.name not in barred and not node.shape.starting]
         fitting = Fitting(self._shop, placeholders, [node for node in nodes if not self._stage.is_about_to_drift(node)])

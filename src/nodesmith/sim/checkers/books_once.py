@@ -1,7 +1,10 @@
 """Books once: a pod causes one launch at a time, and keeps the place that it was given."""
 
+from collections import Counter
+
 from nodesmith.api.quantity import parse_resources
 from nodesmith.api.taints import PREFER_NO_SCHEDULE, among
+from nodesmith.planning.planned_for import planned_count
 from nodesmith.sim.checkers.base import EVENTS_ARRIVE, Checker
 from nodesmith.sim.checkers.history import STALE, Unit
 from nodesmith.sim.checkers.rules import timeout
@@ -39,9 +42,11 @@ class BooksOnce(Checker):
     def _check_places(self, unit: Unit) -> None:
         """If every pod had its place, and nothing has happened since, a launch can only be a second one."""
         news = max(self.history.disturbed_at, self.demand.changed_at)
-        problem = ""
+        problem, causers = "", Counter(replica.caused for replica in self.demand.wanting.values())
         for replica in self.demand.wanting.values():
-            if (first := replica.caused) is None or first.seen_at < news:
+            if (first := replica.caused) is None or first.seen_at < news or self.history.is_static(first):
+                return
+            if 0 < planned_count(first.claim) < causers[first]:  # pods that are alike have taken turns at one place
                 return
             if self._on_its_way(first):
                 problem = f"{first} was still on its way for pod {replica.pod.key}"

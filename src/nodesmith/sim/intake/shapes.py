@@ -26,8 +26,8 @@ def as_scalable(workload: Object) -> Scalable:
 
 def with_shapes_as_templates(items: Sequence[Item]) -> Iterator[Item]:
     """A simulated controller would roll such a workload out, so its buffers get a PodTemplate and a fixed size."""
-    scalable = ((item, kinds.SCALABLE.get(item.kind.name)) for item in items)
-    shapes = {(kind, item.key): as_scalable(item.view) for item, kind in scalable if kind and is_shape_only(item.view)}
+    latest = {(kind, item.key): item.view for item in items if (kind := kinds.SCALABLE.get(item.kind.name))}
+    shapes = {place: as_scalable(workload) for place, workload in latest.items() if is_shape_only(workload)}
     rewritten = {}
     for item, buffer in of_kind(items, kinds.CAPACITY_BUFFER):
         placed = replace(buffer, metadata=replace(buffer.metadata, namespace=item.key.partition("/")[0]))
