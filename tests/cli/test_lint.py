@@ -54,3 +54,7 @@ def test_a_terminal_is_given_only_text(lint):
     _, out, _ = lint([m.pool(**{"\x1b[31m[bold]": 1})])
     assert "\\x1b[31m[bold]" in out
     assert "\x1b" not in out
+
+
+def test_a_misspelt_gate_is_named(lint):
+    assert "NodeOverlays is not one of" in lint([m.pool()], "--feature-gates=NodeOverlays=true")[2]

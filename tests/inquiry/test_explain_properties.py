@@ -12,7 +12,7 @@ from nodesmith.planning.policy import Policy
 from tests.support.held import PLACEMENT, described
 
 SEEDS = range(120)
-NO_HOLDS = ("Empty", "Drifted", "Underutilized", "OtherMoves", "KarpenterCouldStrand")
+NO_HOLDS = ("Unhealthy", "Empty", "Drifted", "Underutilized", "OtherMoves", "KarpenterCouldStrand")
 
 
 def survey_of(description, name):

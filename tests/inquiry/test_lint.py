@@ -206,6 +206,13 @@ MISTAKES = [
         "match nothing",
     ),
     ([m.buffer("b", replicas=1)], "BufferReferenceMissing", "spec.podTemplateRef.name", "default/b does not exist"),
+    (
+        [m.pool(), m.buffer("b", replicas=1, limits={"requests.cpu": 1}), m.stored_template("b")],
+        "BufferSizeIgnored",
+        "spec.limits[requests.cpu]",
+        "request no requests.cpu",
+    ),
+    ([m.pool(), m.buffer("b", deployment="web"), WEB], "BufferSizeIgnored", "spec", "nothing gives it a size"),
     ([m.buffer("b", replicas=20_000), m.stored_template("b")], "BufferInvalid", "spec", "the most is 10,000"),
     ([m.buffer("b", replicas=1, replicsa=2), m.stored_template("b")], "UnknownField", "spec.replicsa", "replicas"),
     (

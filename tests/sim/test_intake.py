@@ -228,3 +228,11 @@ def test_gated_kinds_are_read_and_a_workload_that_is_only_a_shape_is_not_run(tmp
     spec, template = views["CapacityBuffer"].spec, views["PodTemplate"]
     assert (spec.replicas, spec.scalable_ref, spec.pod_template_ref.name) == (3, None, template.name)
     assert template.template.spec.containers[0].resources.requests["cpu"] == "2"
+
+
+def test_a_later_workload_overrides_one_that_was_only_a_shape(tmp_path):
+    shape = merged(m.deployment("web", 10), {"metadata": {"annotations": {SHAPE_ONLY: "true"}}})
+    given = [m.node_class(), m.pool(), shape, m.buffer("b", deployment="web", percentage=30), m.deployment("web", 20)]
+    (path := tmp_path / "input.json").write_text("\n".join(map(json.dumps, given)))
+    views = {item.kind.name: item.view for item in read_setup([path], None, lambda warning: None).items}
+    assert (views["Deployment"].spec.replicas, views["CapacityBuffer"].spec.percentage) == (20, 30)
