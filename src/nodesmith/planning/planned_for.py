@@ -13,7 +13,6 @@ from functools import cache, lru_cache
 import msgspec
 
 from nodesmith.api import keys
-from nodesmith.api.karpenter import NodeClaim
 from nodesmith.cluster.needs import Needs
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.backlog import Backlog, waiting
@@ -96,19 +95,10 @@ def _quotas(
     return {backlog: quotas[kind_of(backlog.cls)] for backlog in backlogs}
 
 
-def planned_count(claim: NodeClaim) -> int:
-    return sum(_decoded(claim.metadata.annotations.get(keys.PLANNED_FOR, "")).pods.values())
-
-
 @lru_cache(maxsize=10_000)
 def _read_record(text: str) -> dict[str, int]:
-    record = _decoded(text)
-    return record.pods | record.unusual
-
-
-def _decoded(text: str) -> _Record:
     """The record is only a hint, so one that cannot be read is none."""
     with suppress(msgspec.DecodeError):
         if (record := msgspec.json.decode(text, type=_Record)).version == VERSION:
-            return record
-    return _Record(VERSION, {})
+            return record.pods | record.unusual
+    return {}

@@ -1,10 +1,11 @@
 """Books once: a pod causes one launch at a time, and keeps the place that it was given."""
 
+import json
 from collections import Counter
 
+from nodesmith.api import keys
 from nodesmith.api.quantity import parse_resources
 from nodesmith.api.taints import PREFER_NO_SCHEDULE, among
-from nodesmith.planning.planned_for import planned_count
 from nodesmith.sim.checkers.base import EVENTS_ARRIVE, Checker
 from nodesmith.sim.checkers.history import STALE, Unit
 from nodesmith.sim.checkers.rules import timeout
@@ -46,7 +47,7 @@ class BooksOnce(Checker):
         for replica in self.demand.wanting.values():
             if (first := replica.caused) is None or first.seen_at < news or self.history.is_static(first):
                 return
-            if 0 < planned_count(first.claim) < causers[first]:  # pods that are alike have taken turns at one place
+            if 0 < _places_held(first) < causers[first]:  # pods that are alike have taken turns at one place
                 return
             if self._on_its_way(first):
                 problem = f"{first} was still on its way for pod {replica.pod.key}"
@@ -74,3 +75,8 @@ class BooksOnce(Checker):
             return False
         lasting = unit.claim.spec.taints or ()
         return any(taint.effect != PREFER_NO_SCHEDULE and not among(taint, lasting) for taint in node.spec.taints)
+
+
+def _places_held(unit: Unit) -> int:
+    record = unit.claim.metadata.annotations.get(keys.PLANNED_FOR)
+    return sum(json.loads(record)["pods"].values()) if record else 0
