@@ -1,5 +1,7 @@
 """First-fit decreasing: a box grows for as long as any kind would hold it. No plan may cost more than this one."""
 
+from functools import reduce
+
 import numpy as np
 
 from nodesmith.cluster.market import Ints
@@ -19,7 +21,8 @@ def first_fit(problem: Problem) -> list[Box]:
         if not (left and allowed[:, cls].any()):
             continue
         asked = need > 0
-        copies = ((free[:, :, asked] // need[asked]).min(axis=2) * (possible & allowed[:, cls])).max(axis=1)
+        fitting = reduce(np.minimum, (free[:, :, resource] / need[resource] for resource in asked.nonzero()[0]))
+        copies = np.floor((fitting * (possible & allowed[:, cls])).max(axis=1))  # many times faster than //
         copies = np.minimum(copies, allowance(problem, taken, cls))
         if (short := left - copies.sum()) > 0:
             each = min((empty[allowed[:, cls]][:, asked] // need[asked]).min(axis=1).max(), problem.most[cls])

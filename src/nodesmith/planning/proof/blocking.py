@@ -32,7 +32,7 @@ def stays_open(slack: Floats, use: Floats, own_use: Floats, crowd: Floats, capac
     if _more_slots_than_losses(slack, threatened, use, np.maximum(own_use[dimensions], 1), crowd):
         return True
     grain = np.gcd.reduce(use.astype(np.int64))
-    needed = np.where(threatened, (slack // grain + 1) * grain, np.inf)
+    needed = np.where(threatened, (np.floor(slack / grain) + 1) * grain, np.inf)
     weights = _weightings(use, crowd)
     return bool((_least_weight_to_block(needed, use, crowd, weights).sum(axis=1) > MARGIN * (weights @ crowd)).any())
 
@@ -45,7 +45,7 @@ def has_plenty(slack: Floats, use: Floats, own_use: Floats, crowd: Floats) -> bo
 
 def _more_slots_than_losses(slack: Floats, threatened: Mask, use: Floats, slot: Floats, crowd: Floats) -> bool:
     """Counts room in copies of the pod, and each other pod as the most copies that it could displace."""
-    slots = np.where(threatened, slack // slot + 1, np.inf).min(axis=1)
+    slots = np.where(threatened, np.floor(slack / slot) + 1, np.inf).min(axis=1)
     losses = np.minimum(np.ceil(use / slot).max(axis=1), slots.max())
     return bool(slots.sum() > losses @ crowd)
 

@@ -109,7 +109,7 @@ class Board:
         owners = np.array([self._reserved.get(node, "") for node in self.nodes], dtype=np.str_)
         for k, (party, cls, *_) in enumerate(self.kinds):
             asked = self._need[k] > 0
-            capacity[k] = (self._loose[:, asked] // self._need[k, asked]).min(axis=1) * self._admits(cls.needs)
+            capacity[k] = np.floor((self._loose[:, asked] / self._need[k, asked]).min(axis=1)) * self._admits(cls.needs)
             if _clash(cls, cls):
                 np.minimum(capacity[k], 1, out=capacity[k])
             capacity[k] *= self._not_ruled_out(cls)
