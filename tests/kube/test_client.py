@@ -35,6 +35,8 @@ def waits(monkeypatch):
     asked = []
 
     class Impatient:
+        Semaphore = asyncio.Semaphore
+
         @staticmethod
         async def sleep(seconds):
             asked.append(seconds)
@@ -213,3 +215,23 @@ async def test_a_client_with_its_own_limit_does_not_queue_behind_the_other(mock)
         await api.with_own_limit(1, 1).get(POD, "ns/urgent")
         queued.cancel()
     assert [seen.path.rpartition("/")[2] for seen in mock.seen] == ["a", "urgent"]
+
+
+async def test_a_burst_shares_a_few_connections_and_does_not_hold_up_the_lease_or_a_watch(mock, api):
+    ports, all_taken, answer = set(), asyncio.Event(), asyncio.Event()
+
+    async def slowly(request):
+        ports.add(request.transport.get_extra_info("peername")[1])
+        if len(ports) == transport.MOST_IN_FLIGHT:
+            all_taken.set()
+        await answer.wait()
+        return web.json_response(item("a"))
+
+    mock.replies = [slowly] * transport.MOST_IN_FLIGHT + [web.json_response(item("lease")), stream()]
+    burst = asyncio.gather(*(api.create(POD, item("a")) for _ in range(3 * transport.MOST_IN_FLIGHT)))
+    await all_taken.wait()
+    assert (await api.with_own_limit(1, 1).get(POD, "ns/lease")).name == "lease"
+    await watched(api)
+    assert len(mock.seen) == transport.MOST_IN_FLIGHT + 2
+    answer.set()
+    assert len(await burst) == 3 * transport.MOST_IN_FLIGHT

@@ -210,7 +210,7 @@ async def connect(
     credentials = Credentials(kubeconfig, context)
     await credentials.load()
     headers = {"User-Agent": f"nodesmith/{version('nodesmith')}", "Accept": "application/json"}
-    connector = aiohttp.TCPConnector(limit=0)  # each watch holds a connection, and the bucket bounds the rest
+    connector = aiohttp.TCPConnector(limit=0)  # each watch holds a connection, and the transport bounds the rest
     async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
         try:
             transport = Transport(session, credentials, TokenBucket(qps, burst), observer)

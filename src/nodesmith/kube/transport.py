@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -20,6 +21,7 @@ LONGEST_RETRY_AFTER_SECONDS = 60
 CONNECT_SECONDS = 10.0
 # The server gives up on a request after 60 s. Waiting longer means that a write we gave up on cannot land later.
 REPLY_SECONDS = 70.0
+MOST_IN_FLIGHT = 48  # each takes a connection, which costs a TLS handshake and about 0.3 MB
 
 _BROKEN = (aiohttp.ClientError, OSError)
 _NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
@@ -78,15 +80,15 @@ class Transport:
     credentials: Credentials
     bucket: TokenBucket
     observer: Observer | None = None
+    _in_flight: asyncio.Semaphore = field(init=False, default_factory=lambda: asyncio.Semaphore(MOST_IN_FLIGHT))
 
     async def send(self, request: Request) -> bytes:
         """A write is sent again only when it is certain that the server did not act on it."""
         attempt = 0
         while True:
             delay, attempt = FIRST_RETRY_SECONDS * 2**attempt, attempt + 1
-            await self.bucket.take()
             try:
-                async with await self._open(request, REPLY_SECONDS) as response:
+                async with self._turn(), await self._open(request, REPLY_SECONDS) as response:
                     if response.status < 300:
                         return await response.read()
                     error, delay = await _failure(response), _retry_after(response) or delay
@@ -115,6 +117,12 @@ class Transport:
             raise self._no_reply(cause) from None
         await asyncio.sleep(_retry_after(response))
         raise error
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        async with self._in_flight:
+            await self.bucket.take()
+            yield
 
     async def _open(self, request: Request, silence_seconds: float) -> aiohttp.ClientResponse:
         identity = self.credentials.current()
