@@ -16,6 +16,7 @@ from nodesmith.planning.pools import sort_pools
 from nodesmith.planning.provisioning import Provisioning, Unschedulable, beyond_help, buy_for
 from nodesmith.planning.reclaim import reclaim_sources
 from nodesmith.planning.seating import Seating
+from nodesmith.planning.spare import find_spare
 
 
 @dataclass
@@ -33,12 +34,14 @@ def plan_refill(
     """The model is left as it was."""
     if not cluster.buffers.wishes:
         return Refill()
+    # Where a consolidation's pods will land is a guess, and room that is lost only by that guess is not bought again.
+    as_it_stands = find_spare(cluster, ()) if any(move.consolidates for move in moves) else None
     with open_stage(cluster, moves) as stage:
         stage.hold_places()
         spare, plan, demand = stage.spare, Provisioning(), []
         spare.occupy(cluster)
         left = left_to_karpenter(cluster, spare.unseated) if policy.canary else {}
-        for state in spare.unseated:
+        for state in spare.also_unseated_in(as_it_stands or spare):
             if why := left.get(state.cls) or beyond_help(cluster, state, policy):
                 plan.unschedulable.append(Unschedulable(state.pod, (why,)))
             else:

@@ -32,6 +32,9 @@ class Spare:
         own, theirs = (Counter(buffer_of(state.pod) for state in spare.unseated) for spare in (self, other))
         return next(iter(own - theirs), "")
 
+    def also_unseated_in(self, other: "Spare") -> list[PodState]:
+        return list((Counter(self.unseated) & Counter(other.unseated)).elements())
+
     def reasons(self, node: NodeState) -> list[Reason]:
         counts = Counter(buffer_of(state.pod) for state in self.seats.get(node, ()))
         return [

@@ -49,14 +49,14 @@ def plan_resizing(
     """The model is left as it was."""
     plan, sources = Resizing(), {name for move in moves for name in move.sources}
     # A replacement is its source's stand-in, and counts only once that has gone.
-    understudies = {claim for move in moves if _is_pending(cluster, move) for claim in move.replacements}
+    pending = {move.id for move in moves if _is_pending(cluster, move)}
     with cluster.trial():
         for name, closure in sort_pools(cluster, paused or {}).static.items():
             pool = cluster.pools[name]
             members = [
                 n
                 for n in _nodes_of(cluster, pool)
-                if n.claim and not n.shape.leaving and n.claim.name not in understudies
+                if n.claim and not n.shape.leaving and n.claim.metadata.annotations.get(keys.REPLACES) not in pending
             ]
             wanted = (pool.spec.replicas or 0) - len(members)
             why = gate_refusal(pool, policy)
