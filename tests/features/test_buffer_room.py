@@ -9,6 +9,8 @@ from nodesmith.api.taints import PREFER_NO_SCHEDULE
 from tests.support import manifests as m
 from tests.support.checked import violations
 from tests.support.gates import GATED
+from tests.support.layouts import Layout, frozen_pool
+from tests.support.world import virtual
 
 FENCE_PROOF = [{"operator": "Exists", "effect": PREFER_NO_SCHEDULE}]
 PINNED = {"annotations": {keys.DO_NOT_DISRUPT: "true"}, "nodeSelector": {keys.INSTANCE_TYPE: "s4"}}
@@ -66,3 +68,24 @@ def test_a_buffers_node_that_joins_in_mid_move_is_fenced_too():
     slow = m.deployment("web", 2, "500m", annotations={keys.OWN_PREFIX + "ready-time": "60s"})
     manifests = m.pool(budgets=[{"nodes": "0"}]), slow, m.pdb("web", maxUnavailable=1), m.deployment("filler", 1, "1")
     assert violations(manifests, story, settings=GATED) == []
+
+
+@virtual
+async def test_room_that_a_moving_pod_only_might_take_is_not_bought_again():
+    world = Layout(frozen_pool("default"), settings=GATED)
+    source, host, other = await world.add_nodes("s4", "s8", "s16")
+    held = {keys.DO_NOT_DISRUPT: "true"}
+    slow = {keys.OWN_PREFIX + "ready-time": "60s"}
+    await world.place(source, m.deployment("web", 2, "1", annotations=slow))
+    await world.place(host, m.deployment("on-host", 1, "1", annotations=held))
+    await world.place(other, m.deployment("on-other", 1, "500m", annotations=held))
+    world.apply(m.pdb("web", maxUnavailable=1))
+    await world.run(minutes=2)
+    await world.thaw()
+    await world.until(lambda: world.evictions)
+    template = m.stored_template("spare", "6500m", nodeSelector={keys.INSTANCE_TYPE: "s8"})
+    world.apply(template, m.buffer("spare", replicas=1))
+    await world.run(seconds=30)  # the second pod waits for the PDB
+    assert (len(world.evictions), world.launches) == (1, 0)
+    await world.run(minutes=10)
+    assert world.cluster.get(kinds.CAPACITY_BUFFER, "default/spare").status.is_true("Provisioning")

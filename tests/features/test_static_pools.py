@@ -166,3 +166,13 @@ async def test_an_expired_node_is_replaced():
     world = await started(2, template={"expireAfter": "10m"})
     await world.run(minutes=12)
     assert (len(world.nodes), len(world.claims_ever)) == (2, 4)
+
+
+@virtual
+async def test_a_new_member_that_a_move_waits_for_is_not_bought_twice():
+    world = await started(1, m.deployment("web", 2, "3"), types=["s8"], budgets=[{"nodes": "0"}])
+    edit(world, replicas=2, template={"spec": {"requirements": [m.among(keys.INSTANCE_TYPE, "s4")]}})
+    await world.run(seconds=5)
+    edit(world, disruption={"budgets": [{"nodes": "100%"}]})
+    await world.run(minutes=10)
+    assert (world.fleet, len(world.claims_ever)) == (["s4", "s4"], 3)

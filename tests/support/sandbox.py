@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -62,6 +63,12 @@ class Sandbox:
         return self.process.wait(timeout=400)
 
 
+def _heed():
+    """Tests that run in the background, or under nohup, inherit these as ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @contextmanager
 def running_sandbox(folder, *args):
     """It leads its own process group, as in a shell, and its temporary files go into `folder`."""
@@ -70,7 +77,7 @@ def running_sandbox(folder, *args):
     env = os.environ | {"TMPDIR": str(folder), "TTY_COMPATIBLE": "0"}
     with output.open("w") as stream:
         process = subprocess.Popen(
-            argv, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, env=env, process_group=0
+            argv, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, env=env, process_group=0, preexec_fn=_heed
         )
     try:
         yield Sandbox(process, output)
