@@ -164,3 +164,14 @@ def test_a_mix_of_shapes_that_is_cheaper_only_on_paper_is_passed_over():
             assert left_pending(given, chosen) @ cpu < left_pending(given, tight) @ cpu
             passed_over += 1
     assert passed_over
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_items_that_keep_apart_share_their_boxes_with_the_rest(seed):
+    random = np.random.default_rng(seed)
+    cpu = random.choice([5, 10, 25, 50, 100, 200], 40)
+    need = np.column_stack([cpu, cpu * random.choice([2, 4, 4, 8], 40)])
+    sizes = [(size, size * shape) for shape in (2, 4, 8) for size in 200 * 2 ** np.arange(7)]
+    room, price = np.array(sizes) - 25, [(8 * cpu + memory) / 10_000 for cpu, memory in sizes]
+    given = problem(need, random.integers(10, 50, 40), room, price, most=np.where(np.arange(40) < 10, 1, np.inf))
+    assert len(pack(given)) <= 1.5 * given.count[:10].max()

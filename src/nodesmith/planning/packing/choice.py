@@ -10,7 +10,7 @@ from nodesmith.planning.packing.first_fit import first_fit
 from nodesmith.planning.packing.greedy import pack, packed
 from nodesmith.planning.packing.problem import Box, Problem
 from nodesmith.planning.packing.replay import left_pending
-from nodesmith.planning.packing.values import TINY
+from nodesmith.planning.packing.values import TINY, best_suited
 
 REPLAYED = range(30, 10_001)
 """Numbers of items. With fewer, one replay says little about the next."""
@@ -40,9 +40,8 @@ def pack_for_the_scheduler(problem: Problem) -> list[Box]:
 def _of_one_shape(problem: Problem) -> Iterator[list[Box]]:
     """With the same memory for each CPU in every box, it matters little which items get which."""
     room = np.maximum(problem.room, TINY)
-    for_all = (problem.count @ problem.need / room).max(axis=1) * problem.price
     shape = np.log(room[:, 1] / room[:, 0])
-    alike = np.abs(shape - shape[for_all.argmin()]) < np.log(SAME_SHAPE)
+    alike = np.abs(shape - shape[best_suited(problem, problem.count)]) < np.log(SAME_SHAPE)
     kinds = np.flatnonzero(alike | problem.allowed[:, ~problem.allowed[alike].any(axis=0)].any(axis=1))
     if len(kinds) < len(room):
         parts = {name: getattr(problem, name)[kinds] for name in ("room", "price", "allowed", "draw")}

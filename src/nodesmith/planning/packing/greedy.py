@@ -8,7 +8,7 @@ import numpy as np
 from nodesmith.cluster.market import Floats, Ints, Mask
 from nodesmith.planning.packing.fill import fill, may_share
 from nodesmith.planning.packing.problem import Box, Problem
-from nodesmith.planning.packing.values import TINY, class_values
+from nodesmith.planning.packing.values import TINY, best_suited, class_values
 
 SHORTLIST = 48
 REVALUE_BELOW = 0.65
@@ -16,6 +16,8 @@ NEARLY_AS_GOOD = 0.995
 CONTENDERS = 24
 BOXES_PER_REPEAT = 3
 MERGE_CANDIDATES = 24
+LEAST_SHARE = 0.75
+ALWAYS_LARGE_ENOUGH = 0.25  # of the kind that suits the demand best, since larger ones may be poor value
 
 
 def pack(problem: Problem) -> list[Box]:
@@ -105,6 +107,7 @@ class _Greedy:
         classes = self._shortlist(live, values)
         kinds = kinds[problem.allowed[np.ix_(kinds, classes)].any(axis=1)]
         if not thorough:
+            kinds = self._large_enough(kinds, values)
             contenders = max(CONTENDERS, np.count_nonzero(self._merit[kinds] == np.inf))
             kinds = kinds[np.argsort(-self._merit[kinds], kind="stable")[:contenders]]
         portion = self._left if thorough else self._left // self._repeats(kinds, classes)
@@ -121,6 +124,18 @@ class _Greedy:
             items[classes] = loads[i]
             self._repeat(Box(int(prices[i].argmin()), items))
         return len(good) > 0
+
+    def _large_enough(self, kinds: Ints, values: Floats) -> Ints:
+        """Where pods that keep apart force a number of boxes, each should carry about its share of all that is left.
+
+        Else they get the smallest boxes to themselves, and the other pods need as many again.
+        """
+        problem = self._problem
+        if (forced := np.ceil(self._left / problem.most).max()) == 0:
+            return kinds
+        share, best = float(values @ self._left) / forced, problem.price[best_suited(problem, self._left)]
+        large = problem.price[kinds] >= min(LEAST_SHARE * share, ALWAYS_LARGE_ENOUGH * best)
+        return kinds[large] if large.any() else kinds
 
     def _repeats(self, kinds: Ints, classes: Ints) -> int:
         """While much is left, a box takes only a portion of each class, so that it can be bought several times."""

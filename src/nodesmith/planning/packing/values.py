@@ -27,6 +27,11 @@ def class_values(problem: Problem, left: Floats) -> Floats:
     return np.asarray(values + _urgency(problem, boxes_forced, max(per_box, price.min() / 2)))
 
 
+def best_suited(problem: Problem, left: Floats) -> int:
+    """The kind that would hold the items most cheaply if they could be poured."""
+    return int(((left @ problem.need / np.maximum(problem.room, TINY)).max(axis=1) * problem.price).argmin())
+
+
 def shadow_prices(room: Floats, price: Floats, demand: Floats, least_boxes: float = 0) -> tuple[Floats, float]:
     """Prices for each resource, and for a box as such, at which no box is a bargain and the demand is worth most.
 
