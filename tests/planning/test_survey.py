@@ -144,3 +144,14 @@ def test_no_purchase_that_beats_a_price_costs_less_than_its_floor(seed):
     floors = Floors(Storefront(cluster, list(cluster.pools.values()), backlogs))
     on_one, on_several = floors.of({backlog.cls: len(backlog.pods) for backlog in backlogs}, cost + 1e-6)
     assert cost / 3 < (on_one if len(launches) == 1 else on_several) <= cost + 1e-9
+
+
+def test_the_merges_of_one_pool_leave_purchases_for_the_single_nodes_of_the_next(monkeypatch):
+    for name, value in {"LARGE_CLUSTER": 10, "PURCHASES_PER_PLAN": 3, "KEPT_FOR_SINGLE_NODES": 1}.items():
+        monkeypatch.setattr(quotes, name, value)
+    halves = model.replicas("half", 70, "2100m", nodeSelector={keys.NODE_POOL: "a"})
+    lone = model.replicas("lone", 1, nodeSelector={keys.NODE_POOL: "z"})
+    nodes = [calm_node(f"a-{number}", "s4", [pod], pool="a") for number, pod in enumerate(halves)]
+    pools = [m.pool("a", budgets=[{"nodes": "3"}]), m.pool("z")]
+    cluster = model.build(pools, nodes, calm_node("roomy", "s16", lone, pool="z"))
+    assert "roomy" in [node.name for move in survey(cluster, Policy()).moves for node in move.sources]

@@ -29,6 +29,7 @@ LEAST_SHARE_OF_A_REPACKING = 0.05
 LEAST_SHARE_TO_MOVE_AGAIN = 0.02  # of the pool's bill
 PURCHASES_PER_PLAN = 60
 LARGE_CLUSTER = 500  # there a plan is long already, so a merge counts as one purchase for each of its nodes
+KEPT_FOR_SINGLE_NODES = 20  # of those, so that the first pools' merges leave no node of the last unjudged
 PODS_PER_PLAN = 15_000
 HOPELESS = 1000  # so dear that no type has the room, which the buyer can put better
 
@@ -224,10 +225,9 @@ class Quotes:
             return known
         if _is_too_dear(fitting.least_cost(price), price, len(sources)):
             return _no_cheaper(price)
-        if self.purchases_left <= 0:
+        if not self._count_purchase(len(sources)):
             self.cut_short = True
             return NOT_YET_JUDGED
-        self.purchases_left -= len(sources) if len(self._cluster.nodes) > LARGE_CLUSTER else 1
         lone_spot = len(spot) == len(sources) == 1
         paper = fitting.buy(Fallbacks(price, SPOT_TYPES) if lone_spot else Fallbacks(price), headroom)
         if paper.homeless:
@@ -235,6 +235,14 @@ class Quotes:
         if why := self._unprofitable(paper, price, len(sources), spot_price):
             self._refusals.keep(question, why)
         return why or paper
+
+    def _count_purchase(self, sources: int) -> bool:
+        """Returns whether the plan had one left."""
+        large_merge = sources > 1 and len(self._cluster.nodes) > LARGE_CLUSTER
+        spare = self.purchases_left - (KEPT_FOR_SINGLE_NODES if large_merge else 0)
+        if spare > 0:
+            self.purchases_left -= min(sources, spare) if large_merge else 1
+        return spare > 0
 
     def _unprofitable(self, paper: Paper, price: float, sources: int, spot_price: float) -> Reason | None:
         least = _least_share(sources, len(paper.launches)) * price
