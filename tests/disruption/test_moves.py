@@ -492,3 +492,17 @@ class TestDrift:
         assert names(world) == {old, big}
         await world.stays_quiet()
         assert any(f"node {old} is deleted but held" in said for said in world.events("DisruptionBlocked"))
+
+
+@virtual
+async def test_moves_that_could_spoil_each_others_replacements_take_turns():
+    world = Layout(frozen_pool("default", m.among(keys.INSTANCE_TYPE, "s2", "s8"), limits={"cpu": 256}))
+    for node in await world.add_nodes(*["s8"] * 30):
+        await world.place(node, m.deployment(f"web-{node}", 5, "1"))
+    spread = m.spread("spread", keys.HOSTNAME, maxSkew=2)
+    world.apply(m.deployment("apart", 30, "600m", affinity=m.apart_from("apart")))
+    world.apply(m.deployment("spread", 60, "250m", topologySpreadConstraints=[spread]))
+    await world.run(minutes=1)
+    await world.thaw({"nodes": "4"})
+    await world.run(minutes=1)
+    assert (world.rollbacks, "s2" in world.fleet) == ([], True)

@@ -142,6 +142,8 @@ class _Drain:
             return Wait("other moves are using the same room")
         if not trips:
             return Evict(()) if waves is not None else Wait("a pod that came back has no other place")
+        if waves is None and self._progress.committed:
+            waves = self._waves_ahead_of_others()
         if waves is not None:
             return self._safe_part(next(wave for wave in waves if not set(trips).isdisjoint(wave.trips)))
         if not self._progress.committed:
@@ -150,6 +152,19 @@ class _Drain:
             fits = _fits(self._stage, party)
         # Having paid for part of the move, it goes on for as long as each wave is safe.
         return self._safe_part(Wave(tuple(trips))) if fits else GiveUp("its remaining pods no longer fit elsewhere")
+
+    def _waves_ahead_of_others(self) -> list[Wave] | None:
+        """Moves that have yet to evict will wait for this one, so it can have its replacements to itself."""
+        party, cluster = self._party, self._stage.cluster
+        behind = [other for other in self._others if other.move.consolidates and not other.move.evicting]
+        if not behind:
+            return None
+        with cluster.trial():
+            for trip in (trip for other in behind for trip in other.aboard):
+                cluster.put(trip.pod, trip.source)
+            others = [Party(other.move, [], other.airborne) if other in behind else other for other in self._others]
+            board = self._stage.board([*others, Party(replace(party.move, evicting=True), party.aboard)])
+            return find_waves(Counting(board), self._id, party.aboard, board.totals - board.count(self._id, party.pods))
 
     def _steered_wave(self) -> Step | None:
         """None once its replacements hold no more places, or if far too few are left."""
