@@ -83,6 +83,7 @@ async def _survey(nodes, options):
     watching.cancel()
     codes = Counter(why.code for own in found.reasons.values() for why in own)
     figures |= {"ms stall": 1000 * max(stalls), "moves": len(found.moves), "not judged": codes["NotYetJudged"]}
+    figures["behind other moves"] = sum({why.code for why in own} == {"OtherMoves"} for own in found.reasons.values())
     figures["nodes going"] = sum(len(move.sources) for move in found.moves)
 
     pod, began = next(pod for pod in ctx.store.all(kinds.POD) if pod.is_workload), time.process_time()
