@@ -106,6 +106,22 @@ def test_limits_hold_within_a_batch_and_are_used_up(limits, placed):
     assert (len(plan.unschedulable), codes(plan)) == (12 - placed, {"LimitReached"})
 
 
+@pytest.mark.parametrize(
+    ("spare", "rules", "types"),
+    [
+        pytest.param({}, {}, ["s4", "s8"], id="another pool takes the rest"),
+        pytest.param({"limits": {"cpu": 100}}, {}, ["s4", "s8"], id="its limit is ample"),
+        pytest.param({"limits": {"cpu": 2}}, {}, ["dense"], id="its limit is not"),
+        pytest.param({}, {"nodeSelector": {keys.NODE_POOL: "first"}}, ["dense"], id="the pods refuse it"),
+    ],
+)
+def test_more_is_paid_to_stretch_a_limit_only_for_pods_with_nowhere_else_to_go(spare, rules, types):
+    pools = m.pool("first", weight=50, limits={"cpu": 4}), m.pool("spare", **spare)
+    pods = replicas("a", 6, "500m", memory="7Gi", **rules)
+    plan = plan_for(pools, pods, types=(*SMALL, m.instance_type("dense", 4, 64, 2.0)))
+    assert (bought(plan), plan.unschedulable) == (types, [])
+
+
 def test_fallback_types_stay_within_the_limit():
     plan = plan_for(m.pool(limits={"cpu": 10}), replicas("a", 2, host_port=80))
     assert [allowed_values(launch, INSTANCE_TYPE) for launch in plan.launches] == [["s2", "s4", "s8"], ["s2"]]

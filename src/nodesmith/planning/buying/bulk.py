@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats, Ints
+from nodesmith.cluster.market import Floats, Ints, Mask
 from nodesmith.cluster.needs import Query
 from nodesmith.planning.backlog import Backlog
 from nodesmith.planning.buying.dealing import Lot
 from nodesmith.planning.buying.sites import Site
-from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.buying.storefront import Storefront, wide_keys
 from nodesmith.planning.packing.problem import Packer, Problem, undominated
+
+AMPLE = 2  # times the nodes that the pods would fill if they could be poured
 
 Crowding = dict[Backlog, dict[Backlog, float]]
 
@@ -44,6 +46,7 @@ def _problem(
 ) -> Problem:
     leaders = [group[0] for group in groups]
     need = np.array([store.need(lot.backlog.cls) for lot in leaders])
+    count = np.array([sum(lot.count for lot in group) for group in groups], dtype=np.float64)
     room = np.concatenate([site.room[own] for site, own in zip(sites, offers, strict=True)])
     number = {site: i for i, site in enumerate(sites)}
     welcome = np.zeros((len(sites), len(leaders)), dtype=np.bool_)
@@ -56,7 +59,7 @@ def _problem(
         allowed &= room[:, resource, None] >= need[:, resource]
     return Problem(
         need=need,
-        count=np.array([sum(lot.count for lot in group) for group in groups], dtype=np.float64),
+        count=count,
         most=np.array([_most_per_host(lot.backlog) for lot in leaders]),
         room=room,
         price=np.concatenate([site.price[own] for site, own in zip(sites, offers, strict=True)]),
@@ -68,7 +71,29 @@ def _problem(
             for crowder, effects in crowding.items()
             for column in columns[crowder]
         },
+        welcome_elsewhere=_welcome_elsewhere(store, groups, count @ need) if draw.any() else frozenset(),
     )
+
+
+def _welcome_elsewhere(store: Storefront, groups: list[list[Lot]], demand: Floats) -> frozenset[int]:
+    """The groups that a pool of less weight would take, with limits that stretch to all the demand."""
+
+    def ample(site: Site) -> Mask:
+        nodes = np.ceil((demand / np.maximum(site.room, 1)).max(axis=1))
+        return np.asarray((AMPLE * nodes[:, None] * store.limits.draw(site) <= store.limits.left).all(axis=1))
+
+    rows_of = {site: ample(site) for site in store.sites if site.weight < groups[0][0].sites[0].weight}
+
+    def is_welcome(lot: Lot) -> bool:
+        cls, constraints = lot.backlog.cls, lot.backlog.constraints
+        domains = {key: lot.sites[0].labels.get(key) for key in wide_keys(cls, [constraints])}
+        return any(
+            all(site.labels.get(key) == domain for key, domain in domains.items())
+            and (store.holding(site, cls) & rows_of[site]).any()
+            for site in filter(rows_of.__contains__, store.suitable(cls, constraints))
+        )
+
+    return frozenset(i for i, group in enumerate(groups) if rows_of and all(map(is_welcome, group)))
 
 
 def _worth_considering(store: Storefront, site: Site, lots: Sequence[Lot], strict_min_values: bool) -> Ints:

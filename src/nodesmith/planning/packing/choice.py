@@ -7,7 +7,7 @@ import numpy as np
 
 from nodesmith.planning.packing.coarse import pack_coarsely
 from nodesmith.planning.packing.first_fit import first_fit
-from nodesmith.planning.packing.greedy import pack, packed
+from nodesmith.planning.packing.greedy import pack, packed, price_of
 from nodesmith.planning.packing.problem import Box, Problem
 from nodesmith.planning.packing.replay import left_pending
 from nodesmith.planning.packing.values import TINY, best_suited
@@ -30,10 +30,10 @@ def pack_for_the_scheduler(problem: Problem) -> list[Box]:
 
     plain = [boxes for boxes in [first_fit(problem)] if will_do(boxes)]
     if coarse or int(packed(tight)) not in REPLAYED:
-        return min([tight, *plain], key=lambda boxes: round(_price(problem, boxes), 9))
+        return min([tight, *plain], key=lambda boxes: round(price_of(problem, boxes), 9))
     candidates = [tight, *filter(will_do, _of_one_shape(problem)), *plain]
-    limit = min((_price(problem, boxes) for boxes in plain), default=np.inf) + TINY
-    candidates = [boxes for boxes in candidates if _price(problem, boxes) <= limit]
+    limit = min((price_of(problem, boxes) for boxes in plain), default=np.inf) + TINY
+    candidates = [boxes for boxes in candidates if price_of(problem, boxes) <= limit]
     return min(candidates, key=lambda boxes: _price_after_replay(problem, boxes)) if candidates[1:] else candidates[0]
 
 
@@ -50,8 +50,4 @@ def _of_one_shape(problem: Problem) -> Iterator[list[Box]]:
 
 def _price_after_replay(problem: Problem, boxes: Sequence[Box]) -> float:
     rest = replace(problem, count=left_pending(problem, boxes), draw=problem.draw[:, :0], budget=problem.budget[:0])
-    return _price(problem, [*boxes, *pack(rest)])
-
-
-def _price(problem: Problem, boxes: Sequence[Box]) -> float:
-    return float(sum(problem.price[box.kind] for box in boxes))
+    return price_of(problem, [*boxes, *pack(rest)])

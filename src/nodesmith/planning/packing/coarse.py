@@ -71,6 +71,7 @@ def _averaged(problem: Problem, group_of: Ints) -> Problem:
             int(group_of[cls]): {int(group_of[other]): amount for other, amount in effects.items()}
             for cls, effects in problem.crowding.items()
         },
+        welcome_elsewhere=frozenset(group_of.tolist()).difference(np.delete(group_of, list(problem.welcome_elsewhere))),
     )
 
 
@@ -92,6 +93,7 @@ def _pack_the_rest(problem: Problem, packer: Packer) -> list[Box]:
         if cls in column
     }
     parts = {name: getattr(problem, name)[live] for name in ("need", "count", "most")}
-    rest = replace(problem, allowed=problem.allowed[:, live], crowding=crowding, **parts)
+    welcome = frozenset(column[cls] for cls in problem.welcome_elsewhere if cls in column)
+    rest = replace(problem, allowed=problem.allowed[:, live], crowding=crowding, welcome_elsewhere=welcome, **parts)
     boxes = packer(rest) if len(live) else []
     return [Box(box.kind, np.bincount(live, box.items, len(problem.count)).astype(np.float64)) for box in boxes]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +18,8 @@ CONTENDERS = 24
 BOXES_PER_REPEAT = 3
 MERGE_CANDIDATES = 24
 LEAST_SHARE = 0.75
+FEWER_BOXES = 0.01  # so half as many are worth 0.7% of the price
+FEW_ITEMS = 3000  # with these, small boxes are sometimes cheaper after all, and quick to try
 ALWAYS_LARGE_ENOUGH = 0.25  # of the kind that suits the demand best, since larger ones may be poor value
 
 
@@ -26,15 +29,29 @@ def pack(problem: Problem) -> list[Box]:
         prices = cheapest_holding(problem, problem.count[None], problem.budget)[0]
         if prices.min() <= 2 * problem.price.min():  # so no two boxes are cheaper
             return [Box(int(prices.argmin()), problem.count.copy())]
-    boxes = _Greedy(problem).run()
-    if len(problem.budget) and packed(boxes) < problem.count.sum():
+    greedy = _Greedy(problem, LEAST_SHARE)
+    rivals = [greedy.run()]
+    if greedy.passed_over_kinds and problem.count.sum() <= FEW_ITEMS:
+        rivals.append(_Greedy(problem).run())
+    if len(problem.budget) and any(_left_in_need(problem, boxes) for boxes in rivals):
         # The budgets ran out, so they and not dollars are what to be thrifty with.
         share = (problem.draw / np.maximum(problem.budget, 1)).max(axis=1)
-        thrifty = _Greedy(
-            replace(problem, price=share + 1e-3 * share.max() * problem.price / max(problem.price.max(), TINY))
-        ).run()
-        boxes = max(boxes, thrifty, key=packed)
-    return _merged(problem, boxes)
+        dollars = 1e-3 * share.max() * problem.price / max(problem.price.max(), TINY)
+        rivals.append(_Greedy(replace(problem, price=share + dollars)).run())
+    return min((_merged(problem, boxes) for boxes in rivals), key=partial(_demerits, problem))
+
+
+def _demerits(problem: Problem, boxes: Sequence[Box]) -> tuple[float, float, float]:
+    return _left_in_need(problem, boxes), -packed(boxes), price_of(problem, boxes) * len(boxes) ** FEWER_BOXES
+
+
+def _left_in_need(problem: Problem, boxes: Sequence[Box]) -> float:
+    left = problem.count - sum(box.items for box in boxes)
+    return float(np.delete(left, list(problem.welcome_elsewhere)).sum())
+
+
+def price_of(problem: Problem, boxes: Sequence[Box]) -> float:
+    return float(sum(problem.price[box.kind] for box in boxes))
 
 
 def packed(boxes: Sequence[Box]) -> float:
@@ -62,8 +79,9 @@ def _refused(items: Floats, allowed: Mask) -> Mask:
 
 
 class _Greedy:
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, least_share: float = 0) -> None:
+        self._problem, self._least_share = problem, least_share
+        self.passed_over_kinds = False
         self._left = problem.count.copy()
         self._budget = problem.budget.copy()
         self._boxes: list[Box] = []
@@ -84,7 +102,7 @@ class _Greedy:
                 break
         if self._best_ending is not None:
             cost, bought, last = self._best_ending
-            if cost <= self._spent + TINY or packed(self._boxes) < packed([*self._boxes[:bought], last]):
+            if cost <= self._spent + TINY or _left_in_need(self._problem, self._boxes):
                 return [*self._boxes[:bought], last]
         return self._boxes
 
@@ -131,11 +149,14 @@ class _Greedy:
         Else they get the smallest boxes to themselves, and the other pods need as many again.
         """
         problem = self._problem
-        if (forced := np.ceil(self._left / problem.most).max()) == 0:
+        if not (self._least_share and (forced := np.ceil(self._left / problem.most).max())):
             return kinds
         share, best = float(values @ self._left) / forced, problem.price[best_suited(problem, self._left)]
-        large = problem.price[kinds] >= min(LEAST_SHARE * share, ALWAYS_LARGE_ENOUGH * best)
-        return kinds[large] if large.any() else kinds
+        large: Mask = problem.price[kinds] >= min(self._least_share * share, ALWAYS_LARGE_ENOUGH * best)
+        if large.all() or not large.any():
+            return kinds
+        self.passed_over_kinds = True
+        return kinds[large]
 
     def _repeats(self, kinds: Ints, classes: Ints) -> int:
         """While much is left, a box takes only a portion of each class, so that it can be bought several times."""

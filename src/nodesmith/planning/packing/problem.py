@@ -28,6 +28,8 @@ class Problem:
     """[L]"""
     crowding: dict[int, dict[int, float]] = field(default_factory=dict)
     """One item of the first class leaves room in its box for this many fewer of the second. Infinity bars it."""
+    welcome_elsewhere: frozenset[int] = frozenset()
+    """Classes that get other boxes if the budgets leave them out, so nothing extra is paid to fit them in."""
 
 
 @dataclass(frozen=True)
