@@ -1,7 +1,8 @@
 """The controller's memory over a simulated day of rollouts, scaling and expiry: `python benchmarks/turnover.py`.
 
 It counts every object that the controller can reach, short of the simulated cluster. It exits with 1 if the last six
-hours hold a tenth more than the six before noon.
+hours hold a twentieth more than the six before noon. Medians are compared, since the last hour's events are
+remembered, and one hour can be twice as busy as another.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import gc
 import sys
 import types
 from random import Random
+from statistics import median
 
 import msgspec
 import packing
@@ -68,9 +70,9 @@ async def day():
 
 def main():
     sizes = run_virtual(day())
-    growth = max(sizes[18:]) / max(sizes[6:12])
+    growth = median(sizes[18:]) / median(sizes[6:12])
     print(f"the last six hours hold {growth:.2f} times as much as the six before noon")
-    return growth > 1.1
+    return growth > 1.05
 
 
 if __name__ == "__main__":

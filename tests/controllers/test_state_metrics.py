@@ -1,4 +1,5 @@
 import math
+import weakref
 from dataclasses import replace
 
 from prometheus_client import generate_latest
@@ -141,6 +142,21 @@ async def test_a_summarys_quantiles_cover_the_last_ten_minutes_and_its_totals_al
         summary.observe(amount)
     assert scrape(bench, "waits", pool="a") == [1, 50, 90, 99, 100]
     assert (scrape(bench, "waits_count"), scrape(bench, "waits_sum")) == ([101], [6050])
+
+
+@virtual
+async def test_a_summary_lets_go_of_what_is_too_old_to_count():
+    class Amount(float):
+        pass  # unlike a float, it can be watched by a weak reference
+
+    bench = Bench()
+    summary = bench.ctx.metrics.summary("waits", "Waits.", clock=bench.ctx.clock)
+    held = weakref.WeakSet()
+    for minute in range(60):
+        held.add(amount := Amount(minute))
+        summary.observe(amount)
+        await bench.settle(61)
+    assert sorted(held) == list(range(50, 60))
 
 
 @virtual

@@ -22,7 +22,10 @@ class Series:
         """The count and the sum, which a scrape on another thread reads as one."""
 
     def observe(self, amount: float) -> None:
-        self._recent.append((self._clock.now(), amount))
+        now = self._clock.now()
+        self._recent.append((now, amount))
+        while now - self._recent[0][0] > WINDOW:
+            self._recent.popleft()
         self.totals = self.totals[0] + 1, self.totals[1] + amount
 
     def quantiles(self) -> dict[str, float]:
