@@ -1,7 +1,7 @@
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.api.kinds import NODE, NODE_CLAIM
+from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL
 from nodesmith.api.taints import Taint
 from nodesmith.kube.port import ApiError, Refused
 from nodesmith.sim.world import Boot, PassingTaint
@@ -102,6 +102,24 @@ async def test_a_claim_that_cannot_register_goes_after_fifteen_minutes(twins, re
     await world.run(seconds=10)
     assert (world.claims, world.nodes, world.instances) == ([], [], [])
     assert world.metric("karpenter_nodeclaims_disrupted_total", reason="registration_timeout") == 1
+
+
+@pytest.mark.parametrize("launch_fault", [None, "fails"])
+@pytest.mark.parametrize(("names", "health"), [("a", "Unknown"), ("ab", "False")])
+@virtual
+async def test_a_timeout_counts_once_against_its_pool_however_often_the_deletion_fails(names, health, launch_fault):
+    failures = [ApiError("try again", 500)] * 5
+
+    def fail(request):
+        if request.verb == "delete" and request.kind is NODE_CLAIM and failures:
+            raise failures.pop()
+
+    world = World(idle_pool(), *(claim(name, pool="default") for name in names), boot=Boot(joins=False))
+    world.cloud.launch_fault = lambda _: launch_fault
+    world.network.before.append(fail)
+    await world.run(minutes=17)
+    assert (failures, world.claims) == ([], [])
+    assert world.cluster.get(NODE_POOL, "default").status.condition("NodeRegistrationHealthy").status == health
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ class Launcher:
         why = f"nodeclaim {claim.name} was not launched within {format_duration(LAUNCH_TIMEOUT)}: {last_error}"
         self._pause_pool(claim, why)
         self._ctx.events.warning(NODE_CLAIM, claim, "LaunchTimeout", why)
-        self._ctx.pool_health.note(claim.pool_name, Reason(LAUNCH_FAILED, why))
+        self._ctx.pool_health.note(claim, Reason(LAUNCH_FAILED, why))
         await remove_claim(self._ctx, claim, "launch_timeout", why)
 
     def _pause_pool(self, claim: NodeClaim, cause: str) -> None:

@@ -66,7 +66,7 @@ class Registrar:
             return deadline
         why = f"nodeclaim {claim.name} was not registered within {format_duration(REGISTRATION_TIMEOUT)}: {problem}"
         ctx.events.warning(NODE_CLAIM, claim, "RegistrationTimeout", why)
-        ctx.pool_health.note(claim.pool_name, Reason("RegistrationFailed", why))
+        ctx.pool_health.note(claim, Reason("RegistrationFailed", why))
         await remove_unusable(ctx, claim, "registration_timeout", why)
         return None
 
@@ -91,7 +91,7 @@ class Registrar:
         )
         ctx.log.info("registered nodeclaim", **about(claim) | {"Node": {"name": node.name}})
         self._created.labels(claim.pool_name, node.metadata.labels.get(keys.ZONE, "")).inc()
-        ctx.pool_health.note(claim.pool_name, None)
+        ctx.pool_health.note(claim, None)
         return node
 
     def _note_taints(self, old: Node | None, new: Node | None) -> None:
