@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.taints import FENCE_TAINT
 from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET
-from nodesmith.sim.observer import USER
+from nodesmith.sim.observer import CONTROLLER, USER
 from tests.support import manifests as m
 from tests.support.checked import violations
 
@@ -114,3 +115,17 @@ def test_no_deadline_runs_while_the_controller_is_down():
         await asyncio.sleep(600)
 
     assert violations([m.pool(), WEB], story) == []
+
+
+@pytest.mark.parametrize(("seconds_after", "leftovers"), [(240, 0), (400, 1)])
+def test_a_fence_may_stand_for_a_while_after_the_briefest_move(seconds_after, leftovers):
+    async def story(stage):
+        await stage.take_over()
+        fenced, source = stage.claims
+        stage.cluster.nodes.taint(fenced.status.node_name, FENCE_TAINT, CONTROLLER)
+        await asyncio.sleep(200.5)
+        stage.mark(source)
+        stage.unmark(source)
+        await asyncio.sleep(seconds_after)
+
+    assert sum(keys.FENCE in str(violation) for violation in violations([m.pool(), WEB], story)) == leftovers
