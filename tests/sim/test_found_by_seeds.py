@@ -230,3 +230,16 @@ def test_no_past_time_is_promised_for_a_pod_that_cannot_stop():
         assert stage.pods("db")[0].deleting
 
     assert violations([m.pool(), m.stateful_set("db", 1)], story) == []
+
+
+@virtual
+async def test_the_room_of_a_jobs_pod_that_went_with_its_node_is_kept_through_the_jobs_back_off():
+    world = Layout(frozen_pool("default", m.among(keys.INSTANCE_TYPE, "s2"), after="0s"))
+    busy, _ = await world.add_nodes("s2", "s2")
+    job = m.workload("Job", "batch", "1500m", {"parallelism": 1}, restartPolicy="Never") | {"apiVersion": "batch/v1"}
+    await world.place(busy, job)
+    await world.thaw({"nodes": "0"})
+    world.delete(kinds.NODE, busy)
+    world.edit_pool("default", {"disruption": {"budgets": [{"nodes": "100%"}]}})
+    await world.run(minutes=3)
+    assert (world.launches, len(world.running("batch"))) == (0, 1)

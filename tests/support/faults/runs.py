@@ -179,9 +179,10 @@ class _Run:
         cluster = self.cluster
         claimed = {claim.status.provider_id for claim in cluster.all(kinds.NODE_CLAIM) if claim.name != STRANGER}
         running = {provider_id for provider_id, machine in cluster.provider.machines.items() if not machine.gone_at}
-        joined = {
-            node.spec.provider_id for node in cluster.all(kinds.NODE) if node.registered and node.name != STRANGER
-        }
+        # A deleted claim's node is never registered, and a pod that tolerates this may hold up its drain.
+        deleted = {claim.status.provider_id for claim in cluster.all(kinds.NODE_CLAIM) if claim.deleting}
+        nodes = (node for node in cluster.all(kinds.NODE) if node.name != STRANGER)
+        joined = {node.spec.provider_id for node in nodes if node.registered or node.spec.provider_id in deleted}
         if not claimed == running == joined:
             yield f"claims, instances and nodes disagree on {sorted((claimed ^ running) | (running ^ joined))}"
         for pod in cluster.all(kinds.POD):
