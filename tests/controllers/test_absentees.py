@@ -5,35 +5,31 @@ from nodesmith.controllers.disruption.absentees import Absentees
 from nodesmith.sim.observer import USER
 from tests.support.bench import Bench, virtual
 from tests.support.manifests import pod
+from tests.support.model import owned, with_metadata
+
+HELD = ["example.com/hold"]
 
 
-def owned(name, kind, **spec):
-    manifest = pod(name, **spec)
-    manifest["metadata"] |= {
-        "ownerReferences": [{"apiVersion": "v1", "kind": kind, "name": "o", "uid": "o", "controller": True}],
-        "finalizers": ["example.com/hold"],
-    }
-    return manifest
+def replica(name, kind, **spec):
+    return with_metadata(owned(pod(name, **spec), kind, "o"), finalizers=HELD)
 
 
 async def on_a_deleted_node(kind, *, finished=False, early_successor=False):
     """As a kubelet does it: the pod stops, gets a terminal phase, and only then goes."""
     bench = Bench()
     absentees = Absentees(bench.ctx, lambda: None)
-    bench.add({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n", "finalizers": ["example.com/hold"]}})
-    bench.add(owned("a", kind, nodeName="n"))
-    bench.server.patch(
-        POD, "default/a", {"status": {"phase": "Succeeded" if finished else "Running"}}, USER, status=True
-    )
+    bench.add({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n", "finalizers": HELD}})
+    bench.add(replica("a", kind, nodeName="n"))
+    bench.patch(POD, "default/a", status={"phase": "Succeeded" if finished else "Running"})
     bench.server.delete(NODE, "n", USER)
     await bench.settle(1)
     bench.server.delete(POD, "default/a", USER, grace_seconds=0)
     await bench.settle(100)
     assert absentees.beside([]) == []
     if early_successor:
-        bench.add(owned("b", kind))
-    bench.server.patch(POD, "default/a", {"status": {"phase": "Failed"}}, USER, status=True)
-    bench.server.patch(POD, "default/a", {"metadata": {"finalizers": None}}, USER)
+        bench.add(replica("b", kind))
+    bench.patch(POD, "default/a", status={"phase": "Failed"})
+    bench.patch(POD, "default/a", metadata={"finalizers": None})
     await bench.settle(1)
     return bench, lambda: [absent.name for move in absentees.beside([]) for absent in move.owed]
 
@@ -54,7 +50,7 @@ async def test_room_is_kept_for_a_minute_after_the_pod_has_gone(kind):
 @virtual
 async def test_the_successor_takes_the_room(kind, newcomer, left):
     bench, owed = await on_a_deleted_node(kind)
-    bench.add(owned(newcomer, kind))
+    bench.add(replica(newcomer, kind))
     await bench.settle(1)
     assert owed() == left
 

@@ -6,8 +6,6 @@ from nodesmith.api import keys
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.nodes import Node
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
-from nodesmith.sim.checkers.history import Unit
-from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.observer import CONTROLLER, Change, Machine
 
 _FENCE = f"the taint {keys.FENCE}"
@@ -19,10 +17,6 @@ class CrashOnly(Checker):
     def start(self) -> None:
         self._marks: dict[tuple[str, str], None] = {}  # the controller's, by node
         self._unclaimed: dict[Machine, None] = {}
-        self._latest_move: str | None = None  # one can begin and end between two looks at the waits
-
-    def marked(self, unit: Unit, move: Move) -> None:
-        self._latest_move = move.id
 
     def changed(self, change: Change) -> None:
         old, new = change.old, change.new
@@ -54,7 +48,8 @@ class CrashOnly(Checker):
         for name, mark in self._marks:
             unit = history.unit_on(name)
             if not (moving if mark == _FENCE else unit and unit.leaving):
-                since = unit and unit.back_at, mark == _FENCE and self._latest_move
+                # A move can begin and end between two looks, so each new one restarts a fence's clock.
+                since = unit and unit.back_at, mark == _FENCE and len(history.moves)
                 yield Wait((name, mark, since), SLACK, f"node {name} keeps {mark} for no move")
         for unit in history.units.values():
             if not unit.deleted_at and unit.uid in history.machines and not history.runs(unit):
