@@ -1,4 +1,5 @@
 import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from nodesmith.planning.packing.choice import pack_for_the_scheduler
 from nodesmith.planning.packing.coarse import pack_coarsely
 from nodesmith.planning.packing.first_fit import first_fit
 from nodesmith.planning.packing.greedy import pack
+from nodesmith.planning.packing.merging import merged
 from nodesmith.planning.packing.problem import Box, Problem, undominated
 from nodesmith.planning.packing.replay import left_pending
 from nodesmith.planning.packing.values import shadow_prices
@@ -175,3 +177,36 @@ def test_items_that_keep_apart_share_their_boxes_with_the_rest(seed):
     room, price = np.array(sizes) - 25, [(8 * cpu + memory) / 10_000 for cpu, memory in sizes]
     given = problem(need, random.integers(10, 50, 40), room, price, most=np.where(np.arange(40) < 10, 1, np.inf))
     assert len(pack(given)) <= 1.5 * given.count[:10].max()
+
+
+FAMILY = {"room": [[2], [4], [8], [12], [24]], "price": [0.2, 0.4, 0.8, 1.2, 2.4]}
+
+
+@pytest.mark.parametrize(
+    ("rules", "sizes"),
+    [
+        pytest.param({}, {24: 30}, id="as large as the family goes"),
+        pytest.param({"price": [0.2, 0.4, 0.8, 1.2, 2.41]}, {12: 60}, id="not for a cent more"),
+        pytest.param({"most": [2, 2]}, {8: 90}, id="within a cap"),
+        pytest.param({"crowding": {0: {1: np.inf}, 1: {0: np.inf}}}, {2: 336, 24: 2}, id="never with a shunned one"),
+        pytest.param({"allowed": [[True] * 2] * 4 + [[True, False]]}, {12: 60}, id="not into a barred kind"),
+        pytest.param({"draw": [[0], [0], [0], [0], [1]], "budget": [7]}, {12: 46, 24: 7}, id="within a budget"),
+    ],
+)
+def test_many_small_boxes_become_fewer_large_ones(rules, sizes):
+    given = problem([[2], [2]], [180, 180], **FAMILY | rules)
+    boxes = merged(given, [Box(0, items) for items in np.tile(np.eye(2), (180, 1))])
+    assert_keeps_every_rule(given, boxes, limited=False)
+    assert price_of(given, boxes) == pytest.approx(72)
+    assert Counter(FAMILY["room"][box.kind][0] for box in boxes) == sizes
+
+
+def test_the_packer_merges_small_boxes_that_it_bought_for_room_that_went_unused():
+    random = np.random.default_rng(2)
+    sizes, cpu = np.array([4, 8, 16, 32, 48, 96]), random.choice([100, 250, 500, 1000], 100)
+    room = np.outer(sizes, [1000, 4000])
+    room[0, 1] += 160
+    given = problem(np.column_stack([cpu, cpu * random.choice([1, 2, 4, 8], 100)]), [100] * 100, room, sizes * 0.04)
+    boxes = pack(given)
+    assert_keeps_every_rule(given, boxes, limited=False)
+    assert len(boxes) <= 1.5 * 100 * cpu.sum() / 96_000

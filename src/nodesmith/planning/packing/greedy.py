@@ -8,6 +8,8 @@ import numpy as np
 
 from nodesmith.cluster.market import Floats, Ints, Mask
 from nodesmith.planning.packing.fill import fill, may_share
+from nodesmith.planning.packing.holding import cheapest_holding
+from nodesmith.planning.packing.merging import merged
 from nodesmith.planning.packing.problem import Box, Problem
 from nodesmith.planning.packing.values import TINY, best_suited, class_values
 
@@ -16,7 +18,6 @@ REVALUE_BELOW = 0.65
 NEARLY_AS_GOOD = 0.995
 CONTENDERS = 24
 BOXES_PER_REPEAT = 3
-MERGE_CANDIDATES = 24
 LEAST_SHARE = 0.75
 FEWER_BOXES = 0.01  # so half as many are worth 0.7% of the price
 FEW_ITEMS = 3000  # with these, small boxes are sometimes cheaper after all, and quick to try
@@ -38,7 +39,7 @@ def pack(problem: Problem) -> list[Box]:
         share = (problem.draw / np.maximum(problem.budget, 1)).max(axis=1)
         dollars = 1e-3 * share.max() * problem.price / max(problem.price.max(), TINY)
         rivals.append(_Greedy(replace(problem, price=share + dollars)).run())
-    return min((_merged(problem, boxes) for boxes in rivals), key=partial(_demerits, problem))
+    return min((merged(problem, boxes) for boxes in rivals), key=partial(_demerits, problem))
 
 
 def _demerits(problem: Problem, boxes: Sequence[Box]) -> tuple[float, float, float]:
@@ -56,26 +57,6 @@ def price_of(problem: Problem, boxes: Sequence[Box]) -> float:
 
 def packed(boxes: Sequence[Box]) -> float:
     return sum(box.items.sum() for box in boxes)
-
-
-def cheapest_holding(problem: Problem, items: Floats, budget: Floats, classes: Ints | slice = slice(None)) -> Floats:
-    """[loads, O] The price of each kind of box for each load, or infinity where it would not do."""
-    used = items @ problem.need[classes]
-    barred = _refused(items, problem.allowed[:, classes])
-    barred |= (problem.draw > budget).any(axis=1)
-    for resource in range(used.shape[1]):
-        barred |= used[:, resource, None] > problem.room[:, resource]
-    return np.where(barred, np.inf, problem.price)
-
-
-def _refused(items: Floats, allowed: Mask) -> Mask:
-    """[loads, O] Whether the load has a class that the kind does not allow. A load has few, so it goes by bits."""
-    loads, classes = items.nonzero()
-    refusals = np.packbits(~allowed, axis=0).T
-    bits = np.zeros((len(items), refusals.shape[1]), dtype=np.uint8)
-    filled, starts = np.unique(loads, return_index=True)
-    bits[filled] = np.bitwise_or.reduceat(refusals[classes], starts)
-    return np.unpackbits(bits, axis=1, count=len(allowed)).view(np.bool_)
 
 
 class _Greedy:
@@ -194,27 +175,3 @@ class _Greedy:
         self._budget -= times * self._problem.draw[box.kind]
         self._spent += times * self._problem.price[box.kind]
         self._boxes += [box] * times
-
-
-def _merged(problem: Problem, boxes: list[Box]) -> list[Box]:
-    """Joins pairs of the last boxes, which are the worst filled, for as long as that costs no more."""
-    settled, last = boxes[:-MERGE_CANDIDATES], boxes[-MERGE_CANDIDATES:]
-    while len(last) > 1:
-        first, second = np.triu_indices(len(last), 1)
-        items, kinds = np.array([box.items for box in last]), np.array([box.kind for box in last])
-        classes = np.flatnonzero(items.any(axis=0))
-        joint = items[:, classes][first] + items[:, classes][second]
-        prices = cheapest_holding(problem, joint, np.full(len(problem.budget), np.inf), classes)
-        saving = problem.price[kinds[first]] + problem.price[kinds[second]] - prices.min(axis=1)
-        saving[(joint > problem.most[classes]).any(axis=1)] = -np.inf
-        spare = problem.budget - problem.draw[[box.kind for box in (*settled, *last)]].sum(axis=0)
-        for pair in np.argsort(-saving, kind="stable")[: np.count_nonzero(saving > -TINY)]:
-            a, b = first[pair], second[pair]
-            box = Box(int(prices[pair].argmin()), items[a] + items[b])
-            extra_draw = problem.draw[box.kind] - problem.draw[kinds[a]] - problem.draw[kinds[b]]
-            if (extra_draw <= spare).all() and may_share(problem, box.items):
-                last = [*(other for i, other in enumerate(last) if i not in (a, b)), box]
-                break
-        else:
-            break
-    return settled + last
