@@ -6,8 +6,10 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM
+from nodesmith.planning.disruption import consolidation
+from nodesmith.planning.disruption.admission import NO_SAFE_ORDER
 from tests.support import manifests as m
-from tests.support.layouts import Layout
+from tests.support.layouts import Layout, frozen_pool
 from tests.support.world import virtual
 
 # The lopsided types are the bargains, but only for the pods that suit them.
@@ -147,3 +149,37 @@ async def test_a_repacked_node_is_judged_like_any_other_once_its_pods_have_shrun
     world.apply(smaller)
     await world.settles()
     assert world.fleet == ["fewer-cores", "memory"]
+
+
+async def thinly_spread(*others):
+    """21 pods on seven nodes. Buying the best value first would give a c10 and a c14, for $2.20."""
+    sizes = {4: 0.40, 6: 0.57, 10: 0.90, 14: 1.30}
+    types = [m.instance_type(f"c{cpu}", cpu, 4 * cpu, price) for cpu, price in sizes.items()]
+    world = Layout(frozen_pool(), frozen_pool("other"), types=[*types, m.instance_type("dear", 1, 1, 100)])
+    for number, node in enumerate(await world.add_nodes(*["c4"] * 7), start=1):
+        await world.place(node, m.deployment("web", 3 * number, "990m", nodeSelector={keys.NODE_POOL: "default"}))
+    for node in await world.add_nodes(*others, pool="other"):
+        await world.place(node, m.deployment("fixed", 1, "1", nodeSelector={keys.INSTANCE_TYPE: "dear"}))
+    await world.run(minutes=1)
+    return world
+
+
+@pytest.mark.parametrize(("others", "fleet"), [((), ["c10", "c6", "c6"]), (("dear",), ["c10", "c14", "dear"])])
+@virtual
+async def test_the_new_nodes_are_chosen_together_if_they_matter_to_the_bill(others, fleet):
+    world = await thinly_spread(*others)
+    await world.thaw()
+    await world.settles()
+    assert (world.fleet, len(world.evictions), world.rollbacks) == (fleet, 21, [])
+
+
+@virtual
+async def test_a_cheaper_choice_of_nodes_that_has_no_proof_gives_way_to_one_that_has(monkeypatch):
+    prove = consolidation.prove
+    monkeypatch.setattr(
+        consolidation, "prove", lambda stage, own: NO_SAFE_ORDER if len(own.paper.launches) > 2 else prove(stage, own)
+    )
+    world = await thinly_spread()
+    await world.thaw()
+    await world.settles()
+    assert (world.fleet, len(world.evictions), world.rollbacks) == (["c10", "c14"], 21, [])

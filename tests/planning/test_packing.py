@@ -7,6 +7,7 @@ import pytest
 from nodesmith.planning.packing.choice import pack_for_the_scheduler
 from nodesmith.planning.packing.coarse import pack_coarsely
 from nodesmith.planning.packing.first_fit import first_fit
+from nodesmith.planning.packing.fleet import pack_thoroughly
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.merging import merged
 from nodesmith.planning.packing.problem import Box, Problem, undominated
@@ -210,3 +211,55 @@ def test_the_packer_merges_small_boxes_that_it_bought_for_room_that_went_unused(
     boxes = pack(given)
     assert_keeps_every_rule(given, boxes, limited=False)
     assert len(boxes) <= 1.5 * 100 * cpu.sum() / 96_000
+
+
+UNEVEN = {"room": [[4000], [6000], [10_000], [14_000]], "price": [0.40, 0.57, 0.90, 1.30]}
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes"),
+    [
+        pytest.param(problem([[990]], [17], **UNEVEN), [4000, 14_000], id="no box of the best value"),
+        pytest.param(problem([[990]], [21], **UNEVEN), [6000, 6000, 10_000], id="more boxes"),
+        pytest.param(problem([[990]], [27], **UNEVEN), [14_000, 14_000], id="fewer boxes"),
+        pytest.param(problem([[990]], [21], **UNEVEN, draw=[[1]] * 4, budget=[2]), [10_000, 14_000], id="a budget"),
+        pytest.param(problem([[990]], [17], **UNEVEN, most=[6]), [6000] * 3, id="a cap"),
+        pytest.param(
+            problem([[990]], [17], **UNEVEN, allowed=[[True]] * 3 + [[False]]), [4000, 4000, 10_000], id="a bar"
+        ),
+        pytest.param(problem([[990]], [17], **UNEVEN | {"price": [0] * 4}), None, id="free boxes"),
+        pytest.param(problem([[990], [15_000]], [17, 1], **UNEVEN), None, id="an item that fits nothing"),
+        pytest.param(problem([[990]], [0], **UNEVEN), [], id="nothing to pack"),
+    ],
+)
+def test_the_boxes_that_are_cheapest_together(given, sizes):
+    def sizes_of(boxes):
+        return sorted(given.room[box.kind, 0] for box in boxes)
+
+    assert sizes_of(pack_thoroughly(given)) == (sizes_of(pack(given)) if sizes is None else sizes)
+
+
+def small_problem(seed):
+    random = np.random.default_rng(seed)
+    need = np.column_stack([random.integers(1, 20, (6, 2)) * [100, 2**28], random.random(6) < 0.2])
+    room = np.column_stack([random.integers(40, 300, (8, 2)) * [100, 2**28], [40, 0, 0, 8] * 2])
+    allowed = (random.random((8, 6)) < 0.9) & (need <= room[:, None]).all(axis=2)
+    allowed[0] = True
+    limits = {"draw": room[:, :1], "budget": [random.integers(100, 200) * 1000]} if seed % 2 else {}
+    crowding = {0: {1: np.inf}, 1: {0: np.inf}} if seed % 5 == 0 else {}
+    price = room @ [1e-4, 2**-33, 0.01] * random.uniform(0.95, 1.05, 8)
+    most = random.choice([4, np.inf, np.inf], 6)
+    return problem(
+        need, random.integers(1, 20, 6), room, price, most=most, allowed=allowed, crowding=crowding, **limits
+    )
+
+
+def test_a_thorough_packing_keeps_every_rule_and_is_often_cheaper():
+    shares = []
+    for given in map(small_problem, range(30)):
+        greedy, thorough = pack(given), pack_thoroughly(given)
+        assert_keeps_every_rule(given, thorough, limited=len(given.budget))
+        assert sum(box.items.sum() for box in thorough) == sum(box.items.sum() for box in greedy)
+        shares.append(price_of(given, thorough) / price_of(given, greedy))
+    assert max(shares) <= 1.005  # for fewer boxes
+    assert sum(share < 0.99 for share in shares) >= 8

@@ -131,13 +131,18 @@ class Consolidation:
         self, ranked: Sequence[NodeState], repacking: Repacking | None, deletions: Sequence[Lead]
     ) -> list[Move]:
         """One at most, since the pods of two could take each other's places."""
+        if repacking is None:
+            return []
         stage = self._stage
         for pool in dict.fromkeys(node.pool_name for node in ranked):
-            proposal = repacking.proposal(pool, deletions) if repacking and not self._congestion.get(pool) else None
+            proposal = None if self._congestion.get(pool) else repacking.proposal(pool, deletions)
             if proposal is None or not self._is_open(proposal.sources) or self._refusal(proposal.sources):
                 continue
             outcome = prove(stage, proposal)
             if not isinstance(outcome, Reason):
+                cheaper = repacking.cheaper_than(proposal)
+                if cheaper and not isinstance(waves := prove(stage, cheaper), Reason):
+                    proposal, outcome = cheaper, waves
                 self._ledger.spend(proposal.sources, self._reason)
                 return [accept(stage, proposal, outcome)]
             if outcome is not OTHER_MOVES:

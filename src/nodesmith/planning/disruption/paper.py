@@ -16,6 +16,8 @@ from nodesmith.planning.buying.diagnosis import pool_refusals
 from nodesmith.planning.buying.launches import Fallbacks, Launch
 from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.planning.disruption.floors import Floors
+from nodesmith.planning.packing.greedy import pack
+from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import Pools
 from nodesmith.planning.proof.game import MOST_PODS_TO_STEER, Game, Trip
@@ -80,8 +82,10 @@ class Shop:
 class Fitting:
     """One attempt to place the pods of some trips. Use it within a trial in which they are lifted."""
 
-    def __init__(self, shop: Shop, trips: Sequence[Trip], nodes: Sequence[NodeState] | Vacancies) -> None:
-        self._shop, self._trips = shop, trips
+    def __init__(
+        self, shop: Shop, trips: Sequence[Trip], nodes: Sequence[NodeState] | Vacancies, packer: Packer = pack
+    ) -> None:
+        self._shop, self._trips, self._packer = shop, trips, packer
         self._vacancies = nodes if isinstance(nodes, Vacancies) else Vacancies.fullest_first(nodes)
         self.seating = Seating(shop.cluster)
         self._reach: dict[Backlog, Reach | None] = {}
@@ -130,7 +134,7 @@ class Fitting:
         if self.left_over:
             store = shop.store(headroom)
             store.limits.recount(unlimited)
-            buyer = Buyer(self.seating, store, self.left_over, shop.policy)
+            buyer = Buyer(self.seating, store, self.left_over, shop.policy, self._packer)
             spare = self._vacancies.for_any_of([b.cls for b in self.left_over]) if self._may_yet_fit else ()
             paper.launches = list(buyer.buy(spare, fallbacks).values())
             for backlog in self.left_over:

@@ -20,6 +20,8 @@ from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
 from nodesmith.planning.disruption.records import is_as_repacked
 from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.disruption.traffic import vacate
+from nodesmith.planning.packing.greedy import pack
+from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.proof.game import Trip
 from nodesmith.planning.vacancies import Vacancies
 
@@ -118,11 +120,13 @@ class Quotes:
         may_launch: bool = True,
         use_holes: bool = True,
         headroom: float = 0.0,
+        packer: Packer = pack,
     ) -> Proposal | Reason:
         """`doomed` nodes are to be removed next, so their room does not count."""
-        question = len(self._stage.parties), reason, tuple(sources), tuple(doomed), may_launch, use_holes, headroom
+        terms = tuple(sources), tuple(doomed), may_launch, use_holes, headroom, packer
+        question = len(self._stage.parties), reason, terms
         if self._last is None or self._last[0] != question or self._last[1] is NOT_YET_JUDGED:
-            self._last = question, self._quote(reason, sources, doomed, may_launch, use_holes, headroom)
+            self._last = question, self._quote(reason, *terms)
         return self._last[1]
 
     def _quote(
@@ -133,6 +137,7 @@ class Quotes:
         may_launch: bool,
         use_holes: bool,
         headroom: float,
+        packer: Packer,
     ) -> Proposal | Reason:
         cluster = self._cluster
         price = sum(hourly_cost(cluster, node) for node in sources)
@@ -152,7 +157,7 @@ class Quotes:
                 nodes = Vacancies(()) if placeholders else nodes.without(shunned)
                 trips += placeholders
             with cluster.trial():
-                fitting = Fitting(self._shop, trips, nodes)
+                fitting = Fitting(self._shop, trips, nodes, packer)
                 paper = self._complete(fitting, sources, price, headroom, may_launch and reason != EMPTY)
             if (isinstance(paper, Reason) or paper.launches) and (len(sources) == 1 or not may_launch):
                 with cluster.trial():

@@ -16,13 +16,14 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
 from nodesmith.planning.disruption.admission import Proposal
 from nodesmith.planning.disruption.bars import MOST_FENCED
-from nodesmith.planning.disruption.costs import asked_for, hourly_cost
+from nodesmith.planning.disruption.costs import LEAST_SAVING, asked_for, hourly_cost
 from nodesmith.planning.disruption.leads import Lead
 from nodesmith.planning.disruption.ledger import Ledger
 from nodesmith.planning.disruption.memory import Memory
 from nodesmith.planning.disruption.paper import Shop
 from nodesmith.planning.disruption.quotes import LEAST_SHARE_OF_A_REPACKING, Quotes
 from nodesmith.planning.disruption.records import is_as_repacked
+from nodesmith.planning.packing.fleet import MOST_BOXES, pack_thoroughly
 from nodesmith.planning.packing.values import shadow_prices
 from nodesmith.planning.proof.game import MOST_PODS_TO_STEER
 from nodesmith.planning.proof.steering import can_be_steered
@@ -34,6 +35,7 @@ BETTER_THAN_DELETING = 0.03
 MOST_PODS = 3000
 LONGEST_WAIT_FOR_CALM = timedelta(minutes=2)
 SAME_WASTE = 1.1
+WORTH_THOROUGHNESS = 0.05  # of the cluster's bill
 
 Waste = dict[NodeState, float]
 """Dollars an hour that a node costs beyond what its pods would, at the best rates for CPU, memory and so on."""
@@ -48,6 +50,7 @@ class Repacking:
         self._cluster, self._nearly_calm = shop.cluster, dict.fromkeys(nearly_calm)
         self._cost_of = cache(partial(hourly_cost, shop.cluster))
         self._candidates: dict[str, list[NodeState]] = {}
+        self._has_been_thorough = False
         self.waiting: dict[str, Reason] = {}
         """Pools to leave alone for now."""
 
@@ -81,6 +84,19 @@ class Repacking:
                 return found
             self._memory.repackings.keep(question, True)
         return None
+
+    def cheaper_than(self, known: Proposal) -> Proposal | None:
+        """The same move with a better choice of new nodes. That takes seconds, so a survey asks it once at most."""
+        if self._has_been_thorough or not 0 < len(known.paper.launches) <= MOST_BOXES:
+            return None
+        if self._price(known.sources) < WORTH_THOROUGHNESS * self._price(list(self._cluster.nodes.values())):
+            return None
+        self._has_been_thorough = True
+        with self._quotes.unmetered():
+            found = self._quotes.quote(UNDERUTILIZED, known.sources, use_holes=False, packer=pack_thoroughly)
+        if isinstance(found, Reason) or found.saving < known.saving + LEAST_SAVING:
+            return None
+        return replace(found, steered=len(found.paper.launches) > 1)
 
     def _waste(self, pool: str, nodes: Sequence[NodeState]) -> Waste:
         """Of those nodes that waste enough to be worth a look."""

@@ -39,10 +39,10 @@ def pack(problem: Problem) -> list[Box]:
         share = (problem.draw / np.maximum(problem.budget, 1)).max(axis=1)
         dollars = 1e-3 * share.max() * problem.price / max(problem.price.max(), TINY)
         rivals.append(_Greedy(replace(problem, price=share + dollars)).run())
-    return min((merged(problem, boxes) for boxes in rivals), key=partial(_demerits, problem))
+    return min((merged(problem, boxes) for boxes in rivals), key=partial(demerits, problem))
 
 
-def _demerits(problem: Problem, boxes: Sequence[Box]) -> tuple[float, float, float]:
+def demerits(problem: Problem, boxes: Sequence[Box]) -> tuple[float, float, float]:
     return _left_in_need(problem, boxes), -packed(boxes), price_of(problem, boxes) * len(boxes) ** FEWER_BOXES
 
 
