@@ -1,14 +1,17 @@
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from nodesmith.planning.packing import fleet
 from nodesmith.planning.packing.choice import pack_for_the_scheduler
 from nodesmith.planning.packing.coarse import pack_coarsely
 from nodesmith.planning.packing.first_fit import first_fit
 from nodesmith.planning.packing.fleet import pack_thoroughly
 from nodesmith.planning.packing.greedy import pack
+from nodesmith.planning.packing.integer_program import solve
 from nodesmith.planning.packing.merging import merged
 from nodesmith.planning.packing.problem import Box, Problem, undominated
 from nodesmith.planning.packing.replay import left_pending
@@ -263,3 +266,27 @@ def test_a_thorough_packing_keeps_every_rule_and_is_often_cheaper():
         shares.append(price_of(given, thorough) / price_of(given, greedy))
     assert max(shares) <= 1.005  # for fewer boxes
     assert sum(share < 0.99 for share in shares) >= 8
+
+
+@pytest.mark.parametrize("seed", [36, 66, 76])
+def test_items_that_do_not_fit_the_first_fleet_whole_get_a_roomier_one(seed):
+    given = small_problem(seed)
+    assert price_of(given, pack_thoroughly(given)) < 0.99 * price_of(given, pack(given))
+
+
+@pytest.mark.parametrize(
+    "given", [problem([[1001]], [17], **UNEVEN), problem([[990]], [21], **UNEVEN, draw=[[1]] * 4, budget=[2])]
+)
+def test_an_answer_of_the_solver_that_breaks_a_rule_is_not_used(given, monkeypatch):
+    def lenient(own, *rest):
+        return solve(replace(own, room=own.room * 1.01, budget=own.budget + 1), *rest)
+
+    monkeypatch.setattr(fleet, "solve", lenient)
+    assert_keeps_every_rule(given, pack_thoroughly(given), limited=False)
+
+
+@pytest.mark.parametrize(("classes", "each"), [(1, 300), (61, 1), (50, 4)])
+def test_a_large_problem_is_left_to_the_greedy_packer(classes, each, monkeypatch):
+    monkeypatch.setattr(fleet, "solve", lambda *_: pytest.fail("that could take minutes"))
+    given = problem([[990]] * classes, [each] * classes, **UNEVEN)
+    assert price_of(given, pack_thoroughly(given)) == price_of(given, pack(given))

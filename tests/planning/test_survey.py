@@ -10,11 +10,13 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.planning.backlog import backlogs_of
 from nodesmith.planning.buying.storefront import Storefront
-from nodesmith.planning.disruption import quotes
+from nodesmith.planning.disruption import consolidation, quotes, repacking
+from nodesmith.planning.disruption.admission import NO_SAFE_ORDER, prove
 from nodesmith.planning.disruption.floors import Floors
 from nodesmith.planning.disruption.islands import islands
 from nodesmith.planning.disruption.memory import Memory
 from nodesmith.planning.disruption.survey import survey
+from nodesmith.planning.packing.first_fit import first_fit
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning import plan_provisioning
 from tests.support import manifests as m
@@ -155,3 +157,45 @@ def test_the_merges_of_one_pool_leave_purchases_for_the_single_nodes_of_the_next
     pools = [m.pool("a", budgets=[{"nodes": "3"}]), m.pool("z")]
     cluster = model.build(pools, nodes, calm_node("roomy", "s16", lone, pool="z"))
     assert "roomy" in [node.name for move in survey(cluster, Policy()).moves for node in move.sources]
+
+
+@pytest.mark.parametrize(("provable", "sources"), [(True, 1), (False, 6)])
+def test_a_repacking_gives_way_only_to_a_deletion_that_can_be_proved(provable, sources, monkeypatch):
+    types = [m.instance_type("c4", 4, 16, 0.4), m.instance_type("dear", 4, 16, 3)]
+    nodes = [calm_node(f"n{n}", "c4", model.replicas(f"app{n}", 3, "1200m"), types=types) for n in range(5)]
+    nodes.append(calm_node("dear", "dear", model.replicas("small", 1, "300m"), types=types))
+    monkeypatch.setattr(
+        consolidation,
+        "prove",
+        lambda stage, own: prove(stage, own) if provable or own.paper.launches else NO_SAFE_ORDER,
+    )
+    (move,) = survey(model.build(m.pool(budgets=[{"nodes": "100%"}]), nodes, types=types), Policy()).moves
+    assert (len(move.sources), move.saving) == (sources, pytest.approx(3))
+
+
+def thinly_spread(pools):
+    """21 pods on 7 nodes in each pool. The best value first costs $2.20, and the best choice $2.04."""
+    sizes = {4: 0.40, 6: 0.57, 10: 0.90, 14: 1.30}
+    types = [m.instance_type(f"c{cpu}", cpu, 4 * cpu, price) for cpu, price in sizes.items()]
+    manifests = [m.pool(pool, budgets=[{"nodes": "100%"}]) for pool in pools]
+    for pool in pools:
+        pods = model.replicas(pool, 21, "990m", nodeSelector={keys.NODE_POOL: pool})
+        manifests += [calm_node(f"{pool}{n}", "c4", pods[n::7], pool=pool, types=types) for n in range(7)]
+    return model.build(manifests, types=types)
+
+
+def bills_of_repackings(cluster):
+    moves = survey(cluster, Policy()).moves
+    return [round(sum(launch.price for launch in move.launches), 2) for move in moves if move.steered]
+
+
+def test_one_survey_chooses_thoroughly_for_one_repacking(monkeypatch):
+    monkeypatch.setattr("nodesmith.planning.disruption.survey.TOO_MANY_TO_COMPARE", 0)  # so each pool gets its own
+    assert bills_of_repackings(thinly_spread("ab")) == [2.04, 2.2]
+
+
+def test_a_second_choice_that_is_dearer_is_not_taken(monkeypatch):
+    monkeypatch.setattr(
+        repacking, "pack_thoroughly", lambda problem: first_fit(replace(problem, room=problem.room * 0.6))
+    )
+    assert bills_of_repackings(thinly_spread("a")) == [2.2]

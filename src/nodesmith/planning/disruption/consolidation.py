@@ -2,9 +2,9 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 
 from nodesmith.api import keys
 from nodesmith.api.reason import Reason
@@ -116,7 +116,8 @@ class Consolidation:
             doomed = [*pair.sources, *(node for node in doomed if node.pool_name != pair.sources[0].pool_name)]
         if len(self._ledger.within_budget(doomed, self._reason)) > 1 and (deletion := self._deletion_of(doomed)):
             leads.append(lead_of(deletion))
-        repacked = self._repack(ranked, repacking, [x for x in leads if not (x.bought or self._refusal(x.sources))])
+        deletions = [lead for lead in leads if not (lead.bought or self._refusal(lead.sources))]
+        repacked = self._repack(ranked, repacking, deletions, partial(self._has_no_safe_order, doomed))
         free = (node for node in ranked if not (node.shape.leaving or self._congestion.get(node.pool_name)))
         leads += self._merges([node for node in free if not is_as_repacked(node)])
         queue = itertools.chain((pair for pair in pairs if not _is_outdone(pair, leads)), best_first([*leads, *pairs]))
@@ -128,14 +129,18 @@ class Consolidation:
         return moves
 
     def _repack(
-        self, ranked: Sequence[NodeState], repacking: Repacking | None, deletions: Sequence[Lead]
+        self,
+        ranked: Sequence[NodeState],
+        repacking: Repacking | None,
+        deletions: Sequence[Lead],
+        is_futile: Callable[[Lead], bool] = lambda lead: False,
     ) -> list[Move]:
         """One at most, since the pods of two could take each other's places."""
         if repacking is None:
             return []
         stage = self._stage
         for pool in dict.fromkeys(node.pool_name for node in ranked):
-            proposal = None if self._congestion.get(pool) else repacking.proposal(pool, deletions)
+            proposal = None if self._congestion.get(pool) else repacking.proposal(pool, deletions, is_futile)
             if proposal is None or not self._is_open(proposal.sources) or self._refusal(proposal.sources):
                 continue
             outcome = prove(stage, proposal)
@@ -151,6 +156,12 @@ class Consolidation:
                 for name in dict.fromkeys(node.pool_name for node in ranked):
                     self._congest(name)  # or smaller moves would keep it waiting, and move its pods first
         return []
+
+    def _has_no_safe_order(self, doomed: Sequence[NodeState], deletion: Lead) -> bool:
+        quotes = (
+            self._quotes.quote(self._reason, deletion.sources, doomed=own, may_launch=False) for own in (doomed, ())
+        )
+        return all(isinstance(found, Reason) or prove(self._stage, found) is NO_SAFE_ORDER for found in quotes)
 
     def _congest(self, pool: str) -> None:
         self._congestion.refresh(self._stage.traffic(), self._cluster.now)  # with the moves of this very plan

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
@@ -24,6 +24,8 @@ from nodesmith.planning.disruption.paper import Shop
 from nodesmith.planning.disruption.quotes import LEAST_SHARE_OF_A_REPACKING, Quotes
 from nodesmith.planning.disruption.records import is_as_repacked
 from nodesmith.planning.packing.fleet import MOST_BOXES, pack_thoroughly
+from nodesmith.planning.packing.greedy import pack
+from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.packing.values import shadow_prices
 from nodesmith.planning.proof.game import MOST_PODS_TO_STEER
 from nodesmith.planning.proof.steering import can_be_steered
@@ -32,6 +34,7 @@ WASTED_SHARES = (0.03, 0.1, 0.25)
 """Nodes that waste this much of their price go together. If that saves too little, the next share is tried."""
 LEAST_SHARE_OF_THE_BILL = 0.01
 BETTER_THAN_DELETING = 0.03
+DELETIONS_TO_PROVE = 3
 MOST_PODS = 3000
 LONGEST_WAIT_FOR_CALM = timedelta(minutes=2)
 SAME_WASTE = 1.1
@@ -66,14 +69,18 @@ class Repacking:
             if not self._waits_for_calm(pool, self._waste(pool, nodes) if restless else {}):
                 self._candidates[pool] = [node for node in nodes if node not in self._nearly_calm]
 
-    def proposal(self, pool: str, deletions: Sequence[Lead]) -> Proposal | None:
+    def proposal(
+        self, pool: str, deletions: Sequence[Lead], is_futile: Callable[[Lead], bool] = lambda lead: False
+    ) -> Proposal | None:
         """It moves every pod of its sources and keeps other moves waiting, so it must clearly beat any deletion."""
         nodes, budget = self._candidates.pop(pool, []), self._ledger.remaining(pool, UNDERUTILIZED)
         if not nodes or any(sum(node.pool_name == pool for node in lead.sources) >= budget for lead in deletions):
             return None
         waste, least = self._waste(pool, nodes), self._least_saving(nodes)
-        rival = max((lead.saving for lead in deletions), default=0)
-        for sources in self._sets(waste, budget):
+        if not (sets := list(self._sets(waste, budget))):
+            return None
+        rival = _best_saving(deletions, is_futile)
+        for sources in sets:
             wasted, price = sum(map(waste.__getitem__, sources)), self._price(sources)
             to_beat = max(least, rival + BETTER_THAN_DELETING * max(price - rival, 0))
             # In a cluster that never holds still, it is the same question for as long as the waste is much the same.
@@ -92,11 +99,8 @@ class Repacking:
         if self._price(known.sources) < WORTH_THOROUGHNESS * self._price(list(self._cluster.nodes.values())):
             return None
         self._has_been_thorough = True
-        with self._quotes.unmetered():
-            found = self._quotes.quote(UNDERUTILIZED, known.sources, use_holes=False, packer=pack_thoroughly)
-        if isinstance(found, Reason) or found.saving < known.saving + LEAST_SAVING:
-            return None
-        return replace(found, steered=len(found.paper.launches) > 1)
+        found = self._quote(known.sources, pack_thoroughly)
+        return found if isinstance(found, Proposal) and found.saving > known.saving + LEAST_SAVING else None
 
     def _waste(self, pool: str, nodes: Sequence[NodeState]) -> Waste:
         """Of those nodes that waste enough to be worth a look."""
@@ -137,9 +141,9 @@ class Repacking:
                 offered.add(sources)
                 yield sources
 
-    def _quote(self, sources: Sequence[NodeState]) -> Proposal | Reason:
+    def _quote(self, sources: Sequence[NodeState], packer: Packer = pack) -> Proposal | Reason:
         with self._quotes.unmetered():
-            found = self._quotes.quote(UNDERUTILIZED, sources, use_holes=False)
+            found = self._quotes.quote(UNDERUTILIZED, sources, use_holes=False, packer=packer)
         if isinstance(found, Reason):
             return found
         if (launches := len(found.paper.launches)) > MOST_FENCED and len(sources) > 1:
@@ -157,6 +161,12 @@ class Repacking:
 
     def _price(self, nodes: Sequence[NodeState]) -> float:
         return sum(map(self._cost_of, nodes))
+
+
+def _best_saving(deletions: Sequence[Lead], is_futile: Callable[[Lead], bool]) -> float:
+    """Giving way to a deletion that cannot be proved would let lesser moves start, and move the same pods first."""
+    ranked = enumerate(sorted(deletions, key=lambda lead: -lead.saving))
+    return next((lead.saving for rank, lead in ranked if rank >= DELETIONS_TO_PROVE or not is_futile(lead)), 0)
 
 
 def _pods_on(nodes: Sequence[NodeState]) -> int:

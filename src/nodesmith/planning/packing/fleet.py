@@ -5,23 +5,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from nodesmith.cluster.market import Ints
+from nodesmith.cluster.market import Floats, Ints
 from nodesmith.planning.packing.greedy import FEWER_BOXES, demerits, pack, packed, price_of
 from nodesmith.planning.packing.integer_program import CLOSE_ENOUGH, Variables, shares, solve
 from nodesmith.planning.packing.problem import Box, Problem
 from nodesmith.planning.packing.values import TINY, shadow_prices
 
-MOST_BOXES, MOST_CLASSES = 24, 60
+MOST_BOXES, MOST_CLASSES, MOST_BOXES_TIMES_CLASSES = 24, 60, 800  # of the greedy packing, to bound the time
 KINDS = 24
-SPARE_ROOM = (0.001, 0.005)
-"""The fleet is chosen as if items could be cut. If they do not fit it whole, the rest is chosen with more to spare."""
+SPARE_ROOM = (0.001, 0.005)  # shares of CPU and memory, at the first try and the second
+CPU_AND_MEMORY = slice(2)
 
 
 def pack_thoroughly(problem: Problem) -> list[Box]:
-    """Never worse than `pack`, but it may take seconds."""
+    """It may take seconds, and has no more `demerits` than `pack`.
+
+    The fleet is chosen as if items could be cut. If they do not fit it whole, the rest is chosen with more to spare.
+    """
     greedy = pack(problem)
-    small = len(greedy) <= MOST_BOXES and len(problem.count) <= MOST_CLASSES
-    price = price_of(problem, greedy)
+    classes, price = len(problem.count), price_of(problem, greedy)
+    small = len(greedy) <= MOST_BOXES and classes <= MOST_CLASSES and len(greedy) * classes <= MOST_BOXES_TIMES_CLASSES
     if not (small and price) or problem.crowding or packed(greedy) < problem.count.sum():
         return greedy
     kinds, boxes = _promising(problem, greedy), list[Box]()
@@ -30,16 +33,10 @@ def pack_thoroughly(problem: Problem) -> list[Box]:
         rest = _after(problem, boxes)
         if not rest.count.any():
             break
-        nothing = np.zeros((len(kinds), len(rest.count)))
-        cramped = replace(rest, room=rest.room * np.where(np.arange(rest.room.shape[1]) < 2, 1 - spare, 1))
-        found = solve(cramped, kinds, MOST_BOXES, Variables(cost, nothing), Variables(np.ones(len(kinds)), nothing))
-        if found is None:
+        fleet = _cheapest_fleet(rest, kinds, cost, spare)
+        if fleet is None or price_of(problem, boxes) + problem.price[fleet].sum() >= (1 - CLOSE_ENOUGH) * price:
             break
-        fleet = np.repeat(kinds, found.boxes.astype(np.int64))
-        cheaper = price_of(problem, boxes) + problem.price[fleet].sum() < (1 - CLOSE_ENOUGH) * price
-        if not cheaper or (problem.draw[fleet].sum(axis=0) > rest.budget).any():
-            break
-        boxes += _filled(rest, fleet[problem.price[fleet].argsort(kind="stable")])
+        boxes += _filled(rest, fleet)
     if not boxes:
         return greedy
     return min(greedy, boxes + pack(_after(problem, boxes)), key=lambda own: demerits(problem, own))
@@ -52,20 +49,36 @@ def _promising(problem: Problem, known: Sequence[Box]) -> Ints:
     return np.union1d(markup.argsort(kind="stable")[:KINDS], [box.kind for box in known])
 
 
+def _cheapest_fleet(problem: Problem, kinds: Ints, cost: Floats, spare: float) -> Ints | None:
+    """The kind of each box, cheapest first."""
+    room, nothing = problem.room.copy(), np.zeros((len(kinds), len(problem.count)))
+    room[:, CPU_AND_MEMORY] *= 1 - spare
+    whole = Variables(np.ones(len(kinds)), nothing)
+    if (found := solve(replace(problem, room=room), kinds, MOST_BOXES, Variables(cost, nothing), whole)) is None:
+        return None
+    fleet = np.repeat(kinds, found.boxes.astype(np.int64))
+    return fleet[problem.price[fleet].argsort(kind="stable")]
+
+
 def _filled(problem: Problem, fleet: Ints) -> Iterator[Box]:
     """Each in turn is filled as far as it goes, so long as the later ones could hold the rest if items could be cut."""
     for first, kind in enumerate(fleet.tolist()):
         kinds = fleet[first:]
         free, own = np.zeros(len(kinds)), np.zeros((len(kinds), len(problem.count)))
         own[0] = 1
-        fullness = shares(problem, kinds)[:2].sum(axis=0).clip(max=2) * own
+        fullness = shares(problem, kinds)[CPU_AND_MEMORY].clip(max=1).sum(axis=0) * own
         found = solve(problem, kinds, 1, Variables(free, -fullness), Variables(free, own))
-        # The solver's tolerance is many bytes wide.
-        if found is None or (found.items[0] @ problem.need > problem.room[kind]).any():
+        if found is None or not _holds(problem, box := Box(kind, found.items[0])):
             return
-        if found.items[0].any():
-            yield (box := Box(kind, found.items[0]))
+        if box.items.any():
+            yield box
             problem = _after(problem, [box])
+
+
+def _holds(problem: Problem, box: Box) -> bool:
+    """The solver's tolerance is many bytes wide."""
+    fits = (box.items @ problem.need <= problem.room[box.kind]).all()
+    return bool(fits and (problem.draw[box.kind] <= problem.budget).all())
 
 
 def _after(problem: Problem, boxes: Sequence[Box]) -> Problem:

@@ -39,8 +39,9 @@ def solve(problem: Problem, kinds: Ints, most_boxes: int, cost: Variables, whole
     """Holds all the items at the least cost, with whole numbers where `whole` is not zero. It ignores crowding."""
     import highspy  # slow to import, and a quiet cluster never needs it
 
-    fits = problem.allowed[kinds] & (shares(problem, kinds) <= 1).all(axis=0)
-    matrix, most = _rows(problem, kinds, shares(problem, kinds) * fits)
+    share = shares(problem, kinds)
+    fits = problem.allowed[kinds] & (share <= 1).all(axis=0)
+    matrix, most = _rows(problem, kinds, share * fits)
     least = np.append(problem.count, np.full(len(matrix) - len(problem.count), -np.inf))
     upper = Variables(np.full(len(kinds), float(most_boxes)), fits * problem.count).flat
     columns, (row_of, column_of) = np.arange(len(upper)), matrix.nonzero()
