@@ -137,11 +137,14 @@ async def test_nothing_to_launch(cpu, cause, refused):
 @virtual
 async def test_a_second_launch_gives_the_same_instance(restart, wait, record):
     cloud = Cloud()
+    await asyncio.sleep(1)  # the claim is newer than the provider
     first = await cloud.launch(cloud.claim(), record=record)
     await asyncio.sleep(wait)
     if restart:
         cloud.restart()
-    second = await cloud.launch(cloud.server.get(NODE_CLAIM, "c"))
+    left_a_trace = record or wait > 30 or not restart
+    sold_out = [OfferingKey.of(first.labels)] if left_a_trace else []  # so that choosing afresh would show
+    second = await cloud.launch(cloud.server.get(NODE_CLAIM, "c"), sold_out)
     assert (second.provider_id, second.labels, second.capacity) == (first.provider_id, first.labels, first.capacity)
     await asyncio.sleep(60)
     assert len(cloud.nodes) == 1
@@ -244,6 +247,15 @@ class Outage(Network):
         if self.down:
             raise ApiError("no route")
         return await super().send(request, perform)
+
+
+@virtual
+async def test_the_first_launch_of_a_new_claim_makes_no_request():
+    network = Outage()
+    cloud = Cloud(network=network)
+    await asyncio.sleep(1)
+    network.down = True
+    assert (await cloud.launch(cloud.claim())).labels[keys.INSTANCE_TYPE] == "s2"
 
 
 @virtual

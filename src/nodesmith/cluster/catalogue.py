@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from nodesmith.api import keys
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.quantity import Resources, parse_resources
 from nodesmith.api.selectors import Requirement, satisfied
+
+_MARKET_KEYS = (keys.ZONE, keys.CAPACITY_TYPE)
 
 
 class OfferingKey(NamedTuple):
@@ -96,24 +98,30 @@ def _label_keys(types: tuple[InstanceType, ...]) -> frozenset[str]:
 def _compatible(claim: NodeClaim, types: Iterable[InstanceType]) -> Iterator[tuple[InstanceType, Offering]]:
     requirements = canonical(claim.spec.requirements)
     on_name = [r for r in requirements if r.key == keys.INSTANCE_TYPE]
+    on_market = [r for r in requirements if r.key in _MARKET_KEYS]
     requests = parse_resources(claim.spec.resources.requests)
     types = tuple(types)
     sold = _label_keys(types)
     # Other keys are the user's own: the claim's labels answer for those, whatever is launched.
-    on_labels = [r for r in requirements if r.key in sold and r.key != keys.INSTANCE_TYPE]
+    on_labels = [r for r in requirements if r.key in sold and r.key not in (keys.INSTANCE_TYPE, *_MARKET_KEYS)]
+    asked = {r.key for r in on_labels}
+
+    @cache
+    def is_open(*market: str) -> bool:
+        return satisfied(on_market, dict(zip(_MARKET_KEYS, market, strict=True)))
+
     for r in on_name:
-        types = tuple(type_ for type_ in types if r.admits(type_.name))
+        admits = frozenset(r.values).__contains__ if r.operator == "In" else r.admits  # claims list dozens of names
+        types = tuple(type_ for type_ in types if admits(type_.name))
     for type_ in types:
         if any(amount > type_.allocatable.get(name, 0) for name, amount in requests.items()):
             continue
-        varying = {keys.ZONE, keys.CAPACITY_TYPE}.union(*(offering.labels for offering in type_.offerings))
         labels = {**claim.metadata.labels, **type_.labels}
-        if satisfied((r for r in on_labels if r.key not in varying), labels):
-            on_offering = [r for r in on_labels if r.key in varying]
-            for offering in type_.offerings:
-                own = {**offering.labels, keys.ZONE: offering.zone, keys.CAPACITY_TYPE: offering.capacity_type}
-                if all(r.admits(own.get(r.key, labels.get(r.key))) for r in on_offering):
-                    yield type_, offering
+        by_type = satisfied(on_labels, labels)
+        for offering in type_.offerings:
+            fits = by_type if asked.isdisjoint(offering.labels) else satisfied(on_labels, {**labels, **offering.labels})
+            if fits and is_open(offering.zone, offering.capacity_type):
+                yield type_, offering
 
 
 def full_reservations(types: Iterable[InstanceType], running: Iterable[OfferingKey]) -> set[OfferingKey]:

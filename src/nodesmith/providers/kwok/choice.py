@@ -12,11 +12,11 @@ def choose_offering(
     claim: NodeClaim, types: Sequence[InstanceType], avoid: Set[OfferingKey]
 ) -> tuple[InstanceType, Offering]:
     """The cheapest. The claim's UID picks among equal zones, which spreads launches and survives a restart."""
-    labels = claim.metadata.labels
+    labels = claim.metadata.labels.items()
     allowed = [
         (type_, offering)
         for type_, offering in offerings_for(claim, types)
-        if all(labels.get(key, value) == value for key, value in type_.node_labels(offering).items())
+        if all(type_.label(offering, key) in (value, None) for key, value in labels)
     ]
     if not allowed:
         raise InsufficientCapacity("no instance type meets the claim's requirements, labels and requests")

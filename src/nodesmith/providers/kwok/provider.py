@@ -57,6 +57,7 @@ class KwokProvider:
         self._api, self._clock, self._types = api, clock, tuple(types)
         self._log: FilteringBoundLogger = log or structlog.get_logger()
         self._booting: dict[str, _Booting] = {}
+        self._may_have_joined: set[str] = set()  # spares a burst of first launches a request each
         self._unattended: asyncio.Queue[_Booting] = asyncio.Queue()
         self._recalling = asyncio.Lock()
         self._recalled = False
@@ -86,7 +87,7 @@ class KwokProvider:
             await self._recall()
             if booting := self._booting.get(provider_id):
                 return booting.instance
-            if node := await self._node(provider_id):
+            if provider_id in self._may_have_joined and (node := await self._node(provider_id)):
                 return nodes.joined_instance(node, self._clock.now())
             if self._has_reservations:
                 joined = {instance.provider_id: instance for instance in await self.instances()}
@@ -105,6 +106,7 @@ class KwokProvider:
                 self._booting.pop(provider_id, None)
             if node := await self._node(provider_id):
                 await self._remove(node)
+        self._may_have_joined.discard(provider_id)
         return True
 
     async def instances(self) -> Sequence[Instance]:
@@ -124,6 +126,7 @@ class KwokProvider:
                 return
             classes = {node_class.name: node_class for node_class in (await self._api.list(self.class_kind)).items}
             for claim in (await self._api.list(NODE_CLAIM)).items:
+                self._may_have_joined.add(nodes.provider_id_for(claim))
                 provider_id = claim.status.provider_id
                 ours = self.class_kind.is_named_by(claim.class_ref) and provider_id.startswith(nodes.SCHEME)
                 if ours and _awaits_node(claim) and not await self._node(provider_id):
@@ -142,6 +145,7 @@ class KwokProvider:
         if instance.provider_id not in self._booting:
             booting = _Booting(claim.name, instance, instance.launched_at + _delay(node_class))
             self._booting[instance.provider_id] = booting
+            self._may_have_joined.add(instance.provider_id)
             self._unattended.put_nowait(booting)
         return self._booting[instance.provider_id].instance
 
