@@ -258,6 +258,23 @@ async def test_the_first_launch_of_a_new_claim_makes_no_request():
     assert (await cloud.launch(cloud.claim())).labels[keys.INSTANCE_TYPE] == "s2"
 
 
+@pytest.mark.parametrize("joins", [False, True])
+@virtual
+async def test_an_instance_that_has_ended_is_forgotten(joins):
+    network = Outage()
+    cloud = Cloud(network=network)
+    await asyncio.sleep(1)
+    claim = cloud.claim()
+    instance = await cloud.launch(claim, record=False)
+    if not joins:
+        cloud.server.delete(NODE_CLAIM, "c", USER)
+    await asyncio.sleep(40)
+    if joins:
+        assert await cloud.provider.terminate(instance.provider_id)
+    network.down = True  # so looking for its node would fail
+    assert (await cloud.launch(claim, record=False)).launched_at > instance.launched_at
+
+
 @virtual
 async def test_an_outage_delays_the_node_and_is_never_an_empty_answer():
     network = Outage()

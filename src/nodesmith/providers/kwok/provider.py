@@ -57,7 +57,8 @@ class KwokProvider:
         self._api, self._clock, self._types = api, clock, tuple(types)
         self._log: FilteringBoundLogger = log or structlog.get_logger()
         self._booting: dict[str, _Booting] = {}
-        self._may_have_joined: set[str] = set()  # spares a burst of first launches a request each
+        # Spares a burst of first launches a request each. Only the leader launches, so none joins unknown to it.
+        self._may_have_joined: set[str] = set()
         self._unattended: asyncio.Queue[_Booting] = asyncio.Queue()
         self._recalling = asyncio.Lock()
         self._recalled = False
@@ -145,7 +146,6 @@ class KwokProvider:
         if instance.provider_id not in self._booting:
             booting = _Booting(claim.name, instance, instance.launched_at + _delay(node_class))
             self._booting[instance.provider_id] = booting
-            self._may_have_joined.add(instance.provider_id)
             self._unattended.put_nowait(booting)
         return self._booting[instance.provider_id].instance
 
@@ -171,6 +171,7 @@ class KwokProvider:
         if claim and claim.metadata.uid == booting.instance.claim_uid and _awaits_node(claim):
             if keys.CAPACITY_OVERLAID in claim.metadata.annotations and not claim.status.provider_id:
                 return False
+            self._may_have_joined.add(booting.instance.provider_id)
             with suppress(AlreadyExists):
                 await self._api.create(NODE, nodes.node_manifest(claim, booting.instance))
         return True
