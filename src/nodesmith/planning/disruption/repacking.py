@@ -69,9 +69,7 @@ class Repacking:
             if not self._waits_for_calm(pool, self._waste(pool, nodes) if restless else {}):
                 self._candidates[pool] = [node for node in nodes if node not in self._nearly_calm]
 
-    def proposal(
-        self, pool: str, deletions: Sequence[Lead], is_futile: Callable[[Lead], bool] = lambda lead: False
-    ) -> Proposal | None:
+    def proposal(self, pool: str, deletions: Sequence[Lead], is_futile: Callable[[Lead], bool]) -> Proposal | None:
         """It moves every pod of its sources and keeps other moves waiting, so it must clearly beat any deletion."""
         nodes, budget = self._candidates.pop(pool, []), self._ledger.remaining(pool, UNDERUTILIZED)
         if not nodes or any(sum(node.pool_name == pool for node in lead.sources) >= budget for lead in deletions):

@@ -8,7 +8,7 @@ import numpy as np
 from nodesmith.planning.packing.coarse import pack_coarsely
 from nodesmith.planning.packing.first_fit import first_fit
 from nodesmith.planning.packing.greedy import pack, packed, price_of
-from nodesmith.planning.packing.problem import Box, Problem
+from nodesmith.planning.packing.problem import Box, Problem, budget_left
 from nodesmith.planning.packing.replay import left_pending
 from nodesmith.planning.packing.values import TINY, best_suited
 
@@ -25,8 +25,7 @@ def pack_for_the_scheduler(problem: Problem) -> list[Box]:
         return tight
 
     def will_do(boxes: Sequence[Box]) -> bool:
-        draw = problem.draw[[box.kind for box in boxes]].sum(axis=0)
-        return packed(boxes) >= packed(tight) and bool((draw <= problem.budget).all())
+        return packed(boxes) >= packed(tight) and bool((budget_left(problem, boxes) >= 0).all())
 
     plain = [boxes for boxes in [first_fit(problem)] if will_do(boxes)]
     if coarse or int(packed(tight)) not in REPLAYED:

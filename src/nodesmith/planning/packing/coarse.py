@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nodesmith.cluster.market import Floats, Ints
-from nodesmith.planning.packing.problem import Box, Packer, Problem
+from nodesmith.planning.packing.problem import Box, Packer, Problem, budget_left
 
 MANY_CLASSES = 1000
 ENOUGH_GROUPS = 300
@@ -31,7 +31,7 @@ def pack_coarsely(problem: Problem, packer: Packer) -> list[Box] | None:
         items = _trimmed(problem, np.array([queues[group].popleft() for group in groups]), problem.room[box.kind])
         boxes.append(Box(box.kind, np.bincount(items, minlength=len(left)).astype(np.float64)))
         left -= boxes[-1].items
-    budget = problem.budget - problem.draw[[box.kind for box in boxes]].sum(axis=0)
+    budget = budget_left(problem, boxes)
     return boxes + _pack_the_rest(replace(problem, count=left, budget=budget), packer) if boxes else None
 
 

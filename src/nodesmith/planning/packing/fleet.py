@@ -7,8 +7,9 @@ import numpy as np
 
 from nodesmith.cluster.market import Floats, Ints
 from nodesmith.planning.packing.greedy import FEWER_BOXES, demerits, pack, packed, price_of
+from nodesmith.planning.packing.holding import cheapest_holding
 from nodesmith.planning.packing.integer_program import CLOSE_ENOUGH, Variables, shares, solve
-from nodesmith.planning.packing.problem import Box, Problem
+from nodesmith.planning.packing.problem import Box, Problem, budget_left
 from nodesmith.planning.packing.values import TINY, shadow_prices
 
 MOST_BOXES, MOST_CLASSES, MOST_BOXES_TIMES_CLASSES = 24, 60, 800  # of the greedy packing, to bound the time
@@ -77,10 +78,8 @@ def _filled(problem: Problem, fleet: Ints) -> Iterator[Box]:
 
 def _holds(problem: Problem, box: Box) -> bool:
     """The solver's tolerance is many bytes wide."""
-    fits = (box.items @ problem.need <= problem.room[box.kind]).all()
-    return bool(fits and (problem.draw[box.kind] <= problem.budget).all())
+    return bool(cheapest_holding(problem, box.items[None], problem.budget)[0, box.kind] < np.inf)
 
 
 def _after(problem: Problem, boxes: Sequence[Box]) -> Problem:
-    drawn = problem.draw[[box.kind for box in boxes]].sum(axis=0)
-    return replace(problem, count=problem.count - sum(box.items for box in boxes), budget=problem.budget - drawn)
+    return replace(problem, count=problem.count - sum(box.items for box in boxes), budget=budget_left(problem, boxes))

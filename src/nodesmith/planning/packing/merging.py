@@ -6,7 +6,7 @@ import numpy as np
 
 from nodesmith.planning.packing.fill import may_share
 from nodesmith.planning.packing.holding import cheapest_holding
-from nodesmith.planning.packing.problem import Box, Problem
+from nodesmith.planning.packing.problem import Box, Problem, budget_left
 from nodesmith.planning.packing.values import TINY
 
 MERGE_CANDIDATES = 24
@@ -33,7 +33,7 @@ def _alike_merged(problem: Problem, boxes: list[Box], at_once: int) -> list[Box]
     prices = cheapest_holding(problem, joint, np.full(len(problem.budget), np.inf))
     kinds = np.array([boxes[group[0]].kind for group in groups])
     worthwhile = (prices.min(axis=1) < at_once * problem.price[kinds] + TINY) & (joint <= problem.most).all(axis=1)
-    spare = problem.budget - problem.draw[[box.kind for box in boxes]].sum(axis=0)
+    spare = budget_left(problem, boxes)
     kept = dict(enumerate(boxes))
     for i in np.flatnonzero(worthwhile):
         box = Box(int(prices[i].argmin()), joint[i])
@@ -58,7 +58,7 @@ def _last_merged(problem: Problem, boxes: list[Box]) -> list[Box]:
         prices = cheapest_holding(problem, joint, np.full(len(problem.budget), np.inf), classes)
         saving = problem.price[kinds[first]] + problem.price[kinds[second]] - prices.min(axis=1)
         saving[(joint > problem.most[classes]).any(axis=1)] = -np.inf
-        spare = problem.budget - problem.draw[[box.kind for box in (*settled, *last)]].sum(axis=0)
+        spare = budget_left(problem, settled + last)
         for pair in np.argsort(-saving, kind="stable")[: np.count_nonzero(saving > -TINY)]:
             a, b = first[pair], second[pair]
             box = Box(int(prices[pair].argmin()), items[a] + items[b])

@@ -1,6 +1,6 @@
 """A packing problem: put items of C classes into the cheapest boxes, of O kinds, measured in R resources."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,6 +40,10 @@ class Box:
 
 
 Packer = Callable[[Problem], list[Box]]
+
+
+def budget_left(problem: Problem, boxes: Sequence[Box]) -> Floats:
+    return np.asarray(problem.budget - problem.draw[[box.kind for box in boxes]].sum(axis=0))
 
 
 def allowance(problem: Problem, taken: Floats, cls: int) -> Floats:
