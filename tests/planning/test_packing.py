@@ -183,6 +183,16 @@ def test_items_that_keep_apart_share_their_boxes_with_the_rest(seed):
     assert len(pack(given)) <= 1.5 * given.count[:10].max()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_kind_that_is_a_shade_better_value_does_not_multiply_the_boxes(seed):
+    random = np.random.default_rng(seed)
+    cpu = random.choice([5, 10, 25, 50, 100, 200], 100)
+    need, sizes = np.column_stack([cpu, cpu * random.choice([2, 4, 4, 8], 100)]), 800 * 2 ** np.arange(5)
+    room, price = np.column_stack([sizes, 6 * sizes]), sizes * np.where(sizes == 1600, 0.998, 1) / 1000
+    given = problem(need, random.integers(20, 60, 100), room, price, most=np.where(np.arange(100) < 20, 1, np.inf))
+    assert len(pack(given)) <= 1.3 * given.count[:20].max()
+
+
 FAMILY = {"room": [[2], [4], [8], [12], [24]], "price": [0.2, 0.4, 0.8, 1.2, 2.4]}
 
 

@@ -11,7 +11,7 @@ from nodesmith.planning.packing.fill import fill, may_share
 from nodesmith.planning.packing.holding import cheapest_holding
 from nodesmith.planning.packing.merging import merged
 from nodesmith.planning.packing.problem import Box, Problem
-from nodesmith.planning.packing.values import TINY, best_suited, class_values
+from nodesmith.planning.packing.values import TINY, class_values, dearest_well_suited
 
 SHORTLIST = 48
 REVALUE_BELOW = 0.65
@@ -21,7 +21,7 @@ BOXES_PER_REPEAT = 3
 LEAST_SHARE = 0.75
 FEWER_BOXES = 0.01  # so half as many are worth 0.7% of the price
 FEW_ITEMS = 3000  # with these, small boxes are sometimes cheaper after all, and quick to try
-ALWAYS_LARGE_ENOUGH = 0.25  # of the kind that suits the demand best, since larger ones may be poor value
+ALWAYS_LARGE_ENOUGH = 0.5  # of the largest kind that suits the demand, since larger ones may be poor value
 
 
 def pack(problem: Problem) -> list[Box]:
@@ -132,7 +132,7 @@ class _Greedy:
         problem = self._problem
         if not (self._least_share and (forced := np.ceil(self._left / problem.most).max())):
             return kinds
-        share, best = float(values @ self._left) / forced, problem.price[best_suited(problem, self._left)]
+        share, best = float(values @ self._left) / forced, dearest_well_suited(problem, self._left)
         large: Mask = problem.price[kinds] >= min(self._least_share * share, ALWAYS_LARGE_ENOUGH * best)
         if large.all() or not large.any():
             return kinds

@@ -6,6 +6,7 @@ from nodesmith.cluster.market import Floats
 from nodesmith.planning.packing.problem import Problem
 
 SHADOW_WEIGHT = 0.7
+ABOUT_AS_GOOD = 1.01
 TINY = 1e-9
 
 
@@ -29,7 +30,17 @@ def class_values(problem: Problem, left: Floats) -> Floats:
 
 def best_suited(problem: Problem, left: Floats) -> int:
     """The kind that would hold the items most cheaply if they could be poured."""
-    return int(((left @ problem.need / np.maximum(problem.room, TINY)).max(axis=1) * problem.price).argmin())
+    return int(_cost_if_poured(problem, left).argmin())
+
+
+def dearest_well_suited(problem: Problem, left: Floats) -> float:
+    """The price of the largest kind that is about as good. Within a family, the best size is a matter of chance."""
+    cost = _cost_if_poured(problem, left)
+    return float(problem.price[cost <= ABOUT_AS_GOOD * cost.min()].max())
+
+
+def _cost_if_poured(problem: Problem, left: Floats) -> Floats:
+    return np.asarray((left @ problem.need / np.maximum(problem.room, TINY)).max(axis=1) * problem.price)
 
 
 def shadow_prices(room: Floats, price: Floats, demand: Floats, least_boxes: float = 0) -> tuple[Floats, float]:
