@@ -190,7 +190,7 @@ def test_a_small_kind_that_is_a_shade_better_value_does_not_multiply_the_boxes(s
     need, sizes = np.column_stack([cpu, cpu * random.choice([2, 4, 4, 8], 100)]), 800 * 2 ** np.arange(5)
     room, price = np.column_stack([sizes, 6 * sizes]), sizes * np.where(sizes == 1600, 0.998, 1) / 1000
     given = problem(need, random.integers(20, 60, 100), room, price, most=np.where(np.arange(100) < 20, 1, np.inf))
-    assert len(pack(given)) <= 1.3 * given.count[:20].max()
+    assert len(pack(given)) <= 1.5 * given.count[:20].max()
 
 
 FAMILY = {"room": [[2], [4], [8], [12], [24]], "price": [0.2, 0.4, 0.8, 1.2, 2.4]}

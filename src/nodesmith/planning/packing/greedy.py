@@ -21,7 +21,7 @@ BOXES_PER_REPEAT = 3
 LEAST_SHARE = 0.75
 FEWER_BOXES = 0.01  # so half as many are worth 0.7% of the price
 FEW_ITEMS = 3000  # with these, small boxes are sometimes cheaper after all, and quick to try
-ALWAYS_LARGE_ENOUGH = 0.5  # of the largest kind that suits the demand, since larger ones may be poor value
+ALWAYS_LARGE_ENOUGH = 0.17  # of the largest kind that suits the demand. With more, 100,000 items cost more
 
 
 def pack(problem: Problem) -> list[Box]:
