@@ -1,3 +1,4 @@
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -21,3 +22,15 @@ def test_it_admits_just_the_nodes_that_the_rules_do(seed):
             assert sieve.admitting(needs, rules).tolist() == admitted
             verdicts.update(admitted)
     assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_revised_sieve_answers_as_a_new_one_would(seed):
+    maker = Maker(random := Random(seed), "any", nodes=12)
+    cluster = model.build([maker.node(name) for name in maker.node_names], [maker.pod(f"p{n}") for n in range(30)])
+    shapes = [node.shape for node in cluster.nodes.values()]
+    before, after = (random.sample(shapes, random.randint(0, len(shapes))) for _ in range(2))
+    after += [replace(shape, cordoned=not shape.cordoned) for shape in before[:2]]
+    revised, new = Sieve(before).revised(after), Sieve(after)
+    for cls in {state.cls for state in cluster.pods.all.values()}:
+        assert revised.admitting_any([cls]).tolist() == new.admitting_any([cls]).tolist()

@@ -43,6 +43,17 @@ class Sieve:
         wanted[[code_of[value] for value in values if value in code_of]] = True
         return wanted[codes]
 
+    def revised(self, shapes: Sequence[NodeShape]) -> "Sieve":
+        """A sieve for these shapes, which looks only at those that this one has not seen."""
+        places = np.array([self._place_of.get(id(shape), -1) for shape in shapes], dtype=np.int64)
+        unseen = np.flatnonzero(places < 0)
+        places[unseen] = len(self._shapes) + np.arange(len(unseen))
+        return _Revision(shapes, (self, Sieve([shapes[n] for n in unseen.tolist()])), places)
+
+    @cached_property
+    def _place_of(self) -> dict[int, int]:
+        return {id(shape): place for place, shape in enumerate(self._shapes)}
+
     def _passing(self, node_filter: NodeFilter) -> Mask:
         mask = np.zeros(len(self._shapes), dtype=np.bool_)
         for term in node_filter.terms:
@@ -66,3 +77,13 @@ class Sieve:
         code_of: dict[Hashable, int] = {}
         codes = [code_of.setdefault((shape.taints, shape.cordoned), len(code_of)) for shape in self._shapes]
         return np.array(codes, dtype=np.int64), list(dict(zip(codes, self._shapes, strict=True)).values())
+
+
+class _Revision(Sieve):
+    def __init__(self, shapes: Sequence[NodeShape], parts: Sequence[Sieve], places: Ints) -> None:
+        """`places` says where each shape is found when the parts are laid end to end."""
+        super().__init__(shapes)
+        self._parts, self._places = parts, places
+
+    def admitting(self, needs: Needs, constraints: Constraints) -> Mask:
+        return np.concatenate([part.admitting(needs, constraints) for part in self._parts])[self._places]

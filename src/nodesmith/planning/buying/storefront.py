@@ -2,7 +2,8 @@
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -140,20 +141,27 @@ class Storefront:
         return {query for daemon in self.cluster.pods.daemons.values() for query in daemon.cls.counted_by}
 
     def _judge(self, questions: Sequence[Question]) -> None:
-        answers: list[list[Reason | None]] = [[] for _ in questions]
-        sorts = [(cls.needs.tolerations, rules.filters, rules.heeds_soft_taints) for cls, rules in questions]
-        samples = dict(zip(sorts, questions, strict=True))
-        numbers = {sort: number for number, sort in enumerate(samples)}
-        sort_of = [numbers[sort] for sort in sorts]
+        sorts: dict[Hashable, list[Question]] = defaultdict(list)
+        for cls, rules in questions:
+            sorts[cls.needs.tolerations, rules.filters, rules.heeds_soft_taints].append((cls, rules))
+        by_site: list[list[Reason | None]] = []
         for site in self.sites:
             with self.cluster.trial():
                 probe = site.stand_in()
                 self.cluster.add_probe(probe)
                 site.add_daemons(self.cluster, probe)
-                fixed = [fixed_refusal(cls.needs, constraints, probe.shape) for cls, constraints in samples.values()]
-                for question, sort, answer in zip(questions, sort_of, answers, strict=True):
-                    answer.append(fixed[sort] or self._refusal(*question, probe))
-        self._verdicts.update(zip(questions, answers, strict=True))
+                by_site.append(
+                    list(itertools.chain.from_iterable(self._refusals(own, probe) for own in sorts.values()))
+                )
+        for question, *answers in zip(itertools.chain(*sorts.values()), *by_site, strict=True):
+            self._verdicts[question] = answers
+
+    def _refusals(self, alike: Sequence[Question], probe: NodeState) -> Sequence[Reason | None]:
+        """For pods that are alike to the fixed rules."""
+        cls, constraints = alike[0]
+        if why := fixed_refusal(cls.needs, constraints, probe.shape):
+            return [why] * len(alike)
+        return [self._refusal(*question, probe) for question in alike]
 
     def _refusal(self, cls: PodClass, constraints: Constraints, probe: NodeState) -> Reason | None:
         alone = constraints.without_affinity() if self.hosts_sought(constraints) else constraints

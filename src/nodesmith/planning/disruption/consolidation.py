@@ -319,6 +319,8 @@ class Consolidation:
 
     def _risks_an_outage(self, sources: Sequence[NodeState]) -> bool:
         """Pods that tolerate the taint may return to their sources, and then go down with them. Never two at once."""
+        if not any(map(_tolerant_owners, sources)):
+            return False
         going = [*sources, *(node for node in self._cluster.nodes.values() if node.shape.leaving)]
         owners = [_tolerant_owners(node) for node in going]
         return any(own & other for i, own in enumerate(owners[: len(sources)]) if own for other in owners[i + 1 :])

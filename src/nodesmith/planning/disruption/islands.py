@@ -39,9 +39,11 @@ class _Reach(Generic[Group]):
         self.counted_by |= other.counted_by
 
 
-def islands(groups: Mapping[Group, Collection[PodClass]], nodes: Sequence[NodeState]) -> list[Island[Group]]:
+def islands(
+    groups: Mapping[Group, Collection[PodClass]], nodes: Sequence[NodeState], sieve: Sieve | None = None
+) -> list[Island[Group]]:
     """Two groups are on one island if some node accepts pods of both, or a rule of one counts pods of the other."""
-    sieve, found = Sieve([node.shape for node in nodes]), list[_Reach[Group]]()
+    sieve, found = sieve or Sieve([node.shape for node in nodes]), list[_Reach[Group]]()
     for group, classes in groups.items():
         asks = {query for cls in classes for query in cls.needs.required.queries()}
         own = _Reach([group], sieve.admitting_any(classes), asks, {q for cls in classes for q in cls.counted_by})

@@ -32,6 +32,7 @@ class Stage:
         """The room that buffers keep. Their placeholders are not on the nodes."""
         self.coverage = Coverage(cluster)
         self._drifting: dict[NodeState, bool] = {}
+        self._first_sieve: Sieve | None = None
         self.reserved: dict[NodeState, str] = {}
         """Replacements, with the move that each is for."""
         owners = {claim: party.move.id for party in parties for claim in party.move.replacements}
@@ -62,6 +63,15 @@ class Stage:
 
     def destinations(self) -> list[NodeState]:
         return [node for node in self.cluster.nodes.values() if not node.shape.leaving]
+
+    def sieved(self) -> tuple[list[NodeState], Sieve]:
+        """The destinations and their sieve. Few of them change from one proof to the next."""
+        nodes = self.destinations()
+        shapes = [node.shape for node in nodes]
+        if self._first_sieve is not None:
+            return nodes, self._first_sieve.revised(shapes)
+        self._first_sieve = Sieve(shapes)
+        return nodes, self._first_sieve
 
     def traffic(self) -> Hashable:
         """Changes when pods that were on the move have arrived."""
@@ -95,10 +105,8 @@ class Stage:
         # A steered move opens its replacements in turn, and keeps every other move waiting that could reach them.
         closed = {id_ for id_, move in moves.items() if _fenced_off(move) and not move.steered}
         fenced_for = {node: id_ for node, id_ in self.reserved.items() if id_ in closed}
-        nodes = self.destinations()
-        accepted = Sieve([node.shape for node in nodes]).admitting_any(
-            {pod.cls for own in pods.values() for pod in own}
-        )
+        nodes, sieve = self.sieved()
+        accepted = sieve.admitting_any({pod.cls for own in pods.values() for pod in own})
         return Board(
             self.cluster, pods, dependable, fenced_for if fenced else None, list(compress(nodes, accepted.tolist()))
         )
@@ -108,8 +116,8 @@ class Stage:
         others = [other for other in self.parties if other is not party]
         if len(others) < 2:
             return others
-        groups: dict[Party | None, set[PodClass]] = {own: {pod.cls for pod in own.pods} for own in (*others, party)}
-        found = islands(groups | {None: {pod.cls for pod in self.loose}}, self.destinations())
+        groups: dict[Party | None, set[PodClass]] = {own: own.classes for own in (*others, party)}
+        found = islands(groups | {None: {pod.cls for pod in self.loose}}, *self.sieved())
         together = next(island.groups for island in found if party in island.groups)
         return [other for other in others if other in together]
 

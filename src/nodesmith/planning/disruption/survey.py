@@ -298,7 +298,7 @@ class _Surveyor:
         for node in nodes:
             by_pool[node.pool_name].append(node)
         classes = {pool: set[PodClass]().union(*map(samples_of, own)) for pool, own in by_pool.items()}
-        for island in islands(classes, self._stage.destinations()):
+        for island in islands(classes, *self._stage.sieved()):
             yield [node for pool in island.groups for node in by_pool[pool]], island.nodes
 
     def _busy(self, candidate: Candidate, reason: str, quotes: Quotes, since_before: Busy) -> Reason | None:

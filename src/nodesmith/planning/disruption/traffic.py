@@ -3,19 +3,20 @@
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from nodesmith.api.duration import parse_time_limit
 from nodesmith.api.pods import Pod
 from nodesmith.api.taints import DISRUPTED_TAINT, among
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.demand import LEAD_TIME, stopping_soon
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.eviction import do_not_disrupt, moved_by_operator, pdb_refusal
 from nodesmith.planning.proof.game import Trip
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True)
 class Party:
     """The pods of one move that need a place."""
 
@@ -28,6 +29,10 @@ class Party:
     @property
     def pods(self) -> list[PodState]:
         return [*self.airborne, *(trip.pod for trip in self.aboard)]
+
+    @cached_property
+    def classes(self) -> set[PodClass]:
+        return {pod.cls for pod in self.pods}
 
 
 def vacate(cluster: Cluster, sources: Iterable[NodeState], *, forced: bool = False) -> list[Trip]:

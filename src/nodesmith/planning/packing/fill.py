@@ -11,39 +11,40 @@ BARRED = 1e12
 
 def fill(problem: Problem, kinds: Ints, classes: Ints, left: Floats, values: Floats) -> Floats:
     """[kinds, classes] What each box ends up with, when it keeps taking the item that best suits its free room."""
-    need = problem.need[classes]
+    need = np.ascontiguousarray(problem.need[classes].T)  # resources first, which is faster to compare
     per_unit = 1 / np.maximum(need, 1e-9)
     appeal = values[classes] ** SIZE_BIAS
     crowding = _crowding_among(problem, classes)
     crowded_out = np.zeros(len(classes)) if crowding is None else crowding.sum(axis=1)
-    taken = np.zeros((len(kinds), len(classes)))
-    boxes = np.arange(len(kinds))
+    wanted = np.where(problem.allowed[kinds][:, classes], np.minimum(left, problem.most)[classes], 0.0)
+    must_choose = np.asarray((wanted @ need.T > problem.room[kinds]).any(axis=1)) | (crowding is not None)
+    taken, boxes = np.where(must_choose[:, None], 0.0, wanted), np.flatnonzero(must_choose)
     # Amounts are whole numbers, so the half keeps an exact fit clear of rounding and a full box clear of zero.
-    free = problem.room[kinds] + 0.5
-    wanted = np.where(problem.allowed[np.ix_(kinds, classes)], np.minimum(left, problem.most)[classes], 0.0)
-    rows, need_by_resource = boxes, np.ascontiguousarray(need.T)
+    free, wanted = np.ascontiguousarray(problem.room[kinds[boxes]].T) + 0.5, wanted[boxes]
+    rows = np.arange(len(boxes)) * len(classes)
     while True:
         fits = wanted >= 1
-        for resource, amounts in enumerate(need_by_resource):
-            fits &= free[:, resource, None] >= amounts
-        score = (1 / free) @ need_by_resource
+        for room, amounts in zip(free[:, :, None], need, strict=True):
+            fits &= room >= amounts
+        score = (1 / free).T @ need
         np.divide(appeal, score, out=score)
         score *= fits
         choice = score.argmax(axis=1)
-        chosen = rows * len(classes) + choice
+        chosen = rows + choice
         going_on = score.take(chosen) > 0
         if not (still_filling := np.count_nonzero(going_on)):
             return taken
         # Half of what fits, so that the mix can still bend towards whichever resource is left over.
-        copies = (free * per_unit.take(choice, axis=0)).min(axis=1)
-        added = np.minimum(np.floor((copies + 1) / 2), wanted.take(chosen)) * going_on
+        copies, most = np.minimum.reduce(free * per_unit.take(choice, axis=1)), wanted.take(chosen)
+        added = np.minimum(np.floor((copies + 1) / 2), most) * going_on
         taken[boxes, choice] += added
-        free -= added[:, None] * need.take(choice, axis=0)
-        wanted[rows, choice] -= added
+        free -= added * need.take(choice, axis=1)
+        wanted.put(chosen, most - added)
         if crowding is not None and len(crowded := crowded_out[choice].nonzero()[0]):
             wanted[crowded] -= added[crowded, None] * crowding[choice[crowded]]
         if still_filling < 0.8 * len(boxes):
-            boxes, free, wanted, rows = boxes[going_on], free[going_on], wanted[going_on], rows[:still_filling]
+            boxes, wanted, rows = boxes[going_on], wanted[going_on], rows[:still_filling]
+            free = free.compress(going_on, axis=1)
 
 
 def may_share(problem: Problem, items: Floats) -> bool:

@@ -56,9 +56,10 @@ def allowance(problem: Problem, taken: Floats, cls: int) -> Floats:
 
 def undominated(price: Floats, merits: Floats) -> Ints:
     """The rows that no row as cheap matches in every merit, cheapest first. Of equal rows, the first."""
-    kept = []
-    open_rows = np.lexsort((-merits.sum(axis=1), price))
-    while len(open_rows):
-        kept.append(open_rows[0])
-        open_rows = open_rows[(merits[open_rows] > merits[open_rows[0]]).any(axis=1)]
-    return np.array(kept, dtype=np.int64)
+    order = np.lexsort((-merits.sum(axis=1), price))
+    by_merit = np.ascontiguousarray(merits[order].T)  # many times faster to compare
+    kept, unmatched = [], np.ones(len(order), dtype=np.bool_)
+    while unmatched.any():
+        kept.append(first := unmatched.argmax())
+        unmatched &= (by_merit > by_merit[:, first, None]).any(axis=0)
+    return order[kept]

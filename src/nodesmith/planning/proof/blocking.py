@@ -32,9 +32,9 @@ def stays_open(slack: Floats, use: Floats, own_use: Floats, crowd: Floats, capac
     if _more_slots_than_losses(slack, threatened, use, np.maximum(own_use[dimensions], 1), crowd):
         return True
     grain = np.gcd.reduce(use.astype(np.int64))
-    needed = np.where(threatened, (np.floor(slack / grain) + 1) * grain, np.inf)
-    weights = _weightings(use, crowd)
-    return bool((_least_weight_to_block(needed, use, crowd, weights).sum(axis=1) > MARGIN * (weights @ crowd)).any())
+    needed, use = np.floor(slack / grain) + 1, use / grain
+    least = _least_weight_to_block(needed, use, crowd, _weightings(use, crowd))
+    return bool((np.where(threatened.T[:, None], least, np.inf).min(axis=0).sum(axis=1) > MARGIN).any())
 
 
 def has_plenty(slack: Floats, use: Floats, own_use: Floats, crowd: Floats) -> bool:
@@ -51,24 +51,23 @@ def _more_slots_than_losses(slack: Floats, threatened: Mask, use: Floats, slot: 
 
 
 def _weightings(use: Floats, crowd: Floats) -> Floats:
-    """[W, K]"""
+    """[W, K] By each, the whole crowd weighs 1."""
     shares = use / (crowd @ use)
-    return np.vstack([np.ones(len(crowd)), shares.sum(axis=1), shares.max(axis=1), shares.T])
+    weights = np.vstack([np.ones(len(crowd)), shares.sum(axis=1), shares.max(axis=1), shares.T])
+    return np.asarray(weights / (weights @ crowd)[:, None])
 
 
 def _least_weight_to_block(needed: Floats, use: Floats, crowd: Floats, weights: Floats) -> Floats:
-    """[W, N] As if each node had the pick of the whole crowd, and pods could be split. `needed` [N, J] blocks it."""
-    least = np.full((len(weights), len(needed)), np.inf)
-    for j in range(use.shape[1]):
-        users, threatened = use[:, j].nonzero()[0], np.isfinite(needed[:, j]).nonzero()[0]
-        amounts, own, wanted = use[users, j], weights[:, users], needed[threatened, j]
-        order = (own / amounts).argsort(axis=1, kind="stable")
-        taken, spent = np.zeros((2, len(own), len(users) + 1))
-        taken[:, 1:] = (amounts * crowd[users])[order].cumsum(axis=1)
-        spent[:, 1:] = (own * crowd[users])[np.arange(len(own))[:, None], order].cumsum(axis=1)
-        apart = np.arange(len(own))[:, None] * (taken[0, -1] + 1)  # lays the curves end to end, for one interpolation
-        split = np.interp(np.minimum(wanted, taken[0, -1]) + apart, (taken + apart).ravel(), spent.ravel())
-        # Whole pods are needed, and none is lighter than the lightest.
-        whole = np.ceil(wanted / amounts.max()) * own.min(axis=1, keepdims=True)
-        least[:, threatened] = np.minimum(least[:, threatened], np.maximum(split, whole))
-    return least
+    """[J, W, N] As if each node had the pick of the whole crowd, and pods could be split. `needed` [N, J] blocks it."""
+    amounts, needed = use.T[:, None], needed.T[:, None]
+    own = np.where(amounts > 0, weights, np.inf)
+    order = (own / amounts).argsort(axis=2, kind="stable")
+    # For each dimension and weighting, a curve of weight against amount. They lie end to end, for one interpolation.
+    curves, kinds = np.arange(own[..., 0].size).reshape(*own.shape[:2], 1), len(crowd)
+    taken = np.append(0, (amounts * crowd).take(order + curves // len(weights) * kinds).cumsum())
+    spent = np.append(0, (weights * crowd * (amounts > 0)).take(order + curves * kinds).cumsum())
+    wanted = np.minimum(needed, (crowd @ use)[:, None, None])
+    split = np.interp(wanted + taken[curves * kinds], taken, spent) - spent[curves * kinds]
+    # Whole pods are needed, and none is lighter than the lightest.
+    whole = np.ceil(needed / amounts.max(axis=2, keepdims=True)) * own.min(axis=2, keepdims=True)
+    return np.asarray(np.maximum(split, whole))

@@ -10,7 +10,7 @@ from nodesmith.cluster.state import NodeState
 from nodesmith.planning.drain import tolerates_disruption
 from nodesmith.planning.proof.board import Board, minds
 from nodesmith.planning.proof.counting import Counting
-from nodesmith.planning.proof.game import Game, Trip, eviction_order
+from nodesmith.planning.proof.game import MOST_PODS_TO_STEER, Game, Trip, eviction_order
 
 MOST_WAVES = 8
 
@@ -26,7 +26,7 @@ def find_waves(counting: Counting, party: str, trips: Sequence[Trip], rivals: Fl
     """By counting, else by search, else with fences. `rivals` counts the other pods that may land at any time."""
     if (waves := waves_by_counting(counting, party, trips, rivals)) is not None:
         return waves
-    if (game := game_for(counting.board, party, trips, rivals)) is None:
+    if len(trips) > MOST_PODS_TO_STEER or (game := game_for(counting.board, party, trips, rivals)) is None:
         return None
     if (order := game.safe_order()) is not None:
         return [Wave((trip,)) for trip in order]
