@@ -9,6 +9,7 @@ from nodesmith.cluster.market import Floats
 from nodesmith.cluster.state import PodClass
 from nodesmith.planning.buying.sites import Site
 from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.packing.problem import undominated
 
 _MIB_PER_MILLICORE = np.geomspace(0.5, 64, 15)
 
@@ -52,7 +53,7 @@ def _offers(sites: list[Site]) -> tuple[Floats, Floats, Floats]:
     """
     room = np.concatenate([site.room[site.frontier] for site in sites])
     price = np.concatenate([site.price[site.frontier] for site in sites])
-    room, price = room[order := price.argsort(kind="stable")], price[order]
+    room, price = room[order := undominated(price, room)], price[order]
     mixes = np.zeros((len(_MIB_PER_MILLICORE), room.shape[1]))
     mixes[:, 0], mixes[:, 1] = 1, 1 / (_MIB_PER_MILLICORE * 2**20)
     weights = np.vstack([np.eye(room.shape[1]), mixes])
