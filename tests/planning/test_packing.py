@@ -184,11 +184,12 @@ def test_items_that_keep_apart_share_their_boxes_with_the_rest(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_small_kind_that_is_a_shade_better_value_does_not_multiply_the_boxes(seed):
+@pytest.mark.parametrize(("sizes", "best"), [((800, 1600, 3200, 6400, 12800), 1600), ((400, 1600, 3200, 9000), 9000)])
+def test_which_size_is_a_shade_better_value_does_not_multiply_the_boxes(sizes, best, seed):
     random = np.random.default_rng(seed)
     cpu = random.choice([5, 10, 25, 50, 100, 200], 100)
-    need, sizes = np.column_stack([cpu, cpu * random.choice([2, 4, 4, 8], 100)]), 800 * 2 ** np.arange(5)
-    room, price = np.column_stack([sizes, 6 * sizes]), sizes * np.where(sizes == 1600, 0.998, 1) / 1000
+    need, sizes = np.column_stack([cpu, cpu * random.choice([2, 4, 4, 8], 100)]), np.array(sizes)
+    room, price = np.column_stack([sizes, 6 * sizes]), sizes * np.where(sizes == best, 0.998, 1) / 1000
     given = problem(need, random.integers(20, 60, 100), room, price, most=np.where(np.arange(100) < 20, 1, np.inf))
     assert len(pack(given)) <= 1.5 * given.count[:20].max()
 

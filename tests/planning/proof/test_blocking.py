@@ -33,6 +33,12 @@ CASES = {
     "a rule that counts like a resource": (False, [(99, 1), (99, 1)], (1, 1), {(1, 1): 2}),
     "a node more than the rule can close": (True, [(99, 1)] * 3, (1, 1), {(1, 1): 2, (1, 0): 50}),
     "the crowd cannot reach one node": (True, [(2,), (2,)], (2,), {(2,): 9}, [[1, 0]]),
+    "amounts too large to sum exactly": (
+        False,
+        [(9 * 2**48, 2), (5 * 2**48, 5)],
+        (2**48, 1),
+        {(1, 0): 2, (5 * 2**48 + 1, 4): 2},
+    ),
     "the crowd can reach both": (False, [(2,), (2,)], (2,), {(2,): 9}, [[1, 1]]),
 }
 

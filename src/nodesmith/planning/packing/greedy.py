@@ -11,7 +11,7 @@ from nodesmith.planning.packing.fill import fill, may_share
 from nodesmith.planning.packing.holding import cheapest_holding
 from nodesmith.planning.packing.merging import merged
 from nodesmith.planning.packing.problem import Box, Problem
-from nodesmith.planning.packing.values import TINY, class_values, dearest_well_suited
+from nodesmith.planning.packing.values import TINY, best_suited, class_values, dearest_well_suited
 
 SHORTLIST = 48
 REVALUE_BELOW = 0.65
@@ -21,7 +21,8 @@ BOXES_PER_REPEAT = 3
 LEAST_SHARE = 0.75
 FEWER_BOXES = 0.01  # so half as many are worth 0.7% of the price
 FEW_ITEMS = 3000  # with these, small boxes are sometimes cheaper after all, and quick to try
-ALWAYS_LARGE_ENOUGH = 0.17  # of the largest kind that suits the demand. With more, 100,000 items cost more
+# Larger kinds may be poor value, so these shares are always large enough. With more, 100,000 items cost more.
+OF_THE_BEST_KIND, OF_THE_LARGEST_GOOD_KIND = 0.25, 0.17
 
 
 def pack(problem: Problem) -> list[Box]:
@@ -132,8 +133,9 @@ class _Greedy:
         problem = self._problem
         if not (self._least_share and (forced := np.ceil(self._left / problem.most).max())):
             return kinds
-        share, best = float(values @ self._left) / forced, dearest_well_suited(problem, self._left)
-        large: Mask = problem.price[kinds] >= min(self._least_share * share, ALWAYS_LARGE_ENOUGH * best)
+        best, largest = problem.price[best_suited(problem, self._left)], dearest_well_suited(problem, self._left)
+        enough = max(OF_THE_BEST_KIND * best, OF_THE_LARGEST_GOOD_KIND * largest)
+        large: Mask = problem.price[kinds] >= min(self._least_share * (values @ self._left) / forced, enough)
         if large.all() or not large.any():
             return kinds
         self.passed_over_kinds = True

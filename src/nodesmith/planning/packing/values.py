@@ -8,13 +8,6 @@ from nodesmith.planning.packing.problem import Problem
 SHADOW_WEIGHT = 0.7
 ABOUT_AS_GOOD = 1.01
 TINY = 1e-9
-PRIMAL_SIMPLEX = 4  # prices of zero are feasible, so it has a place to start
-OPTIONS: dict[str, int | str] = {
-    "output_flag": False,
-    "presolve": "off",
-    "threads": 1,
-    "simplex_strategy": PRIMAL_SIMPLEX,
-}
 
 
 def class_values(problem: Problem, left: Floats) -> Floats:
@@ -63,7 +56,7 @@ def shadow_prices(room: Floats, price: Floats, demand: Floats, least_boxes: floa
     worth = np.append(demand, least_boxes) / scale
     worth[:-1][room.max(axis=0) <= 0] = 0  # no box has any, so no price would be too high
     solver = highspy.Highs()  # type: ignore[no-untyped-call]
-    for option, setting in OPTIONS.items():
+    for option, setting in (("output_flag", False), ("presolve", "off"), ("threads", 1)):
         solver.setOptionValue(option, setting)
     solver.addVars(columns, np.zeros(columns), np.full(columns, highspy.kHighsInf))
     solver.changeColsCost(columns, np.arange(columns), -worth / max(worth.max(), TINY))

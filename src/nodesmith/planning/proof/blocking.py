@@ -10,6 +10,7 @@ import numpy as np
 from nodesmith.cluster.market import Floats, Mask
 
 MARGIN = 1 + 1e-9
+EXACT_BELOW = 2**53  # a larger sum of amounts is rounded, and proves nothing
 
 
 def stays_open(slack: Floats, use: Floats, own_use: Floats, crowd: Floats, capacity: Floats) -> bool:
@@ -33,7 +34,10 @@ def stays_open(slack: Floats, use: Floats, own_use: Floats, crowd: Floats, capac
         return True
     grain = np.gcd.reduce(use.astype(np.int64))
     needed, use = np.floor(slack / grain) + 1, use / grain
-    least = _least_weight_to_block(needed, use, crowd, _weightings(use, crowd))
+    weights = _weightings(use, crowd)
+    if len(weights) * (crowd @ use).sum() >= EXACT_BELOW:
+        return False
+    least = _least_weight_to_block(needed, use, crowd, weights)
     return bool((np.where(threatened.T[:, None], least, np.inf).min(axis=0).sum(axis=1) > MARGIN).any())
 
 
