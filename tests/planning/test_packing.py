@@ -301,3 +301,16 @@ def test_a_large_problem_is_left_to_the_greedy_packer(classes, each, monkeypatch
     monkeypatch.setattr(fleet, "solve", lambda *_: pytest.fail("that could take minutes"))
     given = problem([[990]] * classes, [each] * classes, **UNEVEN)
     assert price_of(given, pack_thoroughly(given)) == price_of(given, pack(given))
+
+
+@pytest.mark.parametrize(
+    ("price_of_large", "count", "boxes"),
+    [
+        pytest.param(4.02, 160, 10, id="a quarter as many for half a percent"),
+        pytest.param(4.10, 160, 40, id="not for two and a half percent"),
+        pytest.param(4.02, 80, 20, id="not where there are few anyway"),
+    ],
+)
+def test_many_boxes_become_fewer_if_that_costs_next_to_nothing(price_of_large, count, boxes):
+    given = problem([[1, 1]], [count], [[4, 4], [16, 16]], [1, price_of_large])
+    assert len(pack_for_the_scheduler(given)) == boxes

@@ -7,7 +7,8 @@ import numpy as np
 
 from nodesmith.planning.packing.coarse import pack_coarsely
 from nodesmith.planning.packing.first_fit import first_fit
-from nodesmith.planning.packing.greedy import pack, packed, price_of
+from nodesmith.planning.packing.greedy import FEWER_BOXES, pack, packed, price_of
+from nodesmith.planning.packing.merging import enlarged
 from nodesmith.planning.packing.problem import Box, Problem, budget_left
 from nodesmith.planning.packing.replay import left_pending
 from nodesmith.planning.packing.values import TINY, best_suited
@@ -15,6 +16,7 @@ from nodesmith.planning.packing.values import TINY, best_suited
 REPLAYED = range(30, 10_001)
 """Numbers of items. With fewer, one replay says little about the next."""
 SAME_SHAPE = 1.2
+CLEARLY_FEWER = 0.9
 
 
 def pack_for_the_scheduler(problem: Problem) -> list[Box]:
@@ -33,7 +35,11 @@ def pack_for_the_scheduler(problem: Problem) -> list[Box]:
     candidates = [tight, *filter(will_do, _of_one_shape(problem)), *plain]
     limit = min((price_of(problem, boxes) for boxes in plain), default=np.inf) + TINY
     candidates = [boxes for boxes in candidates if price_of(problem, boxes) <= limit]
-    return min(candidates, key=lambda boxes: _price_after_replay(problem, boxes)) if candidates[1:] else candidates[0]
+    best = min(candidates, key=lambda boxes: _price_after_replay(problem, boxes)) if candidates[1:] else candidates[0]
+    fewer = enlarged(problem, best, FEWER_BOXES)
+    if len(fewer) > CLEARLY_FEWER * len(best) or price_of(problem, fewer) > limit:
+        return best
+    return min(best, fewer, key=lambda boxes: _price_after_replay(problem, boxes) * len(boxes) ** FEWER_BOXES)
 
 
 def _of_one_shape(problem: Problem) -> Iterator[list[Box]]:

@@ -1,4 +1,4 @@
-"""Fewer and larger boxes, where they cost no more."""
+"""Fewer and larger boxes, where they cost no more, or next to nothing more."""
 
 from collections import defaultdict
 
@@ -21,7 +21,14 @@ def merged(problem: Problem, boxes: list[Box]) -> list[Box]:
     return _last_merged(problem, boxes)
 
 
-def _alike_merged(problem: Problem, boxes: list[Box], at_once: int) -> list[Box]:
+def enlarged(problem: Problem, boxes: list[Box], worth_of_fewer: float) -> list[Box]:
+    """A box that replaces n others may cost n to the power `worth_of_fewer` times as much as they do."""
+    for at_once in (4, 3, 2) if len(boxes) > MERGE_CANDIDATES else ():
+        boxes = _alike_merged(problem, boxes, at_once, at_once**worth_of_fewer)
+    return boxes
+
+
+def _alike_merged(problem: Problem, boxes: list[Box], at_once: int, markup: float = 1) -> list[Box]:
     """Boxes of one kind, so many at once. Each new box takes the place of its last part."""
     places = defaultdict[int, list[int]](list)
     for place, box in enumerate(boxes):
@@ -32,7 +39,8 @@ def _alike_merged(problem: Problem, boxes: list[Box], at_once: int) -> list[Box]
     joint = np.array([sum(boxes[place].items for place in group) for group in groups])
     prices = cheapest_holding(problem, joint, np.full(len(problem.budget), np.inf))
     kinds = np.array([boxes[group[0]].kind for group in groups])
-    worthwhile = (prices.min(axis=1) < at_once * problem.price[kinds] + TINY) & (joint <= problem.most).all(axis=1)
+    affordable = prices.min(axis=1) < markup * at_once * problem.price[kinds] + TINY
+    worthwhile = affordable & (joint <= problem.most).all(axis=1)
     spare = budget_left(problem, boxes)
     kept = dict(enumerate(boxes))
     for i in np.flatnonzero(worthwhile):
