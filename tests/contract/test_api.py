@@ -11,7 +11,7 @@ from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.kube.port import AlreadyExists, Conflict, EvictionBlocked, NotFound, Refused
 from nodesmith.sim.documents import owner_reference
-from nodesmith.sim.kinds import DEPLOYMENT, JOB, PRIORITY_CLASS, STATEFUL_SET
+from nodesmith.sim.kinds import DEPLOYMENT, PRIORITY_CLASS, STATEFUL_SET
 from tests.contract.subject import NO_NODE, contract
 from tests.support import manifests
 
@@ -401,7 +401,7 @@ async def test_a_budget_that_needs_a_scale_allows_nothing_for_bare_pods(s):
 @contract
 async def test_a_budget_that_needs_a_scale_allows_nothing_for_a_job(s):
     template = manifests.pod_template("web", nodeName=NO_NODE, restartPolicy="Never")
-    await s.create(JOB, {"spec": {"template": template}}, name="web")
+    await s.create(kinds.JOB, {"spec": {"template": template}}, name="web")
     [pod] = await s.until(s.pods, bool)
     await s.start(pod)
     pdb = await s.create(kinds.PDB, manifests.pdb("web", maxUnavailable=1))

@@ -5,7 +5,7 @@ import pytest
 from nodesmith.api import keys, kinds
 from nodesmith.api.taints import DISRUPTED_TAINT, Taint
 from nodesmith.kube.port import Refused
-from nodesmith.sim.kinds import DEPLOYMENT, JOB, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from tests.sim.world import World, node, priority_class, times
 from tests.support.manifests import daemon_set, deployment, pdb, pod, pod_template, stateful_set
 from tests.support.world import virtual
@@ -170,7 +170,7 @@ async def test_a_job_runs_to_its_completions():
     assert sorted(pod.finished for pod in world.pods()) == [False, True, True]
     await sleep(70)
     assert [pod.status.phase for pod in world.pods()] == ["Succeeded"] * 3
-    assert world.get(JOB, "default/batch").status.is_true("Complete")
+    assert world.get(kinds.JOB, "default/batch").status.is_true("Complete")
 
 
 @virtual
@@ -185,7 +185,7 @@ async def test_a_job_retries_after_a_pause_until_its_limit():
     await world.client().evict(world.pods()[0])
     await sleep(600)
     assert world.pods() == []
-    assert world.get(JOB, "default/batch").status.is_true("Failed")
+    assert world.get(kinds.JOB, "default/batch").status.is_true("Failed")
 
 
 @virtual

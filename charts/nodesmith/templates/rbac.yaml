@@ -21,6 +21,7 @@ kind: ClusterRole
 rules:
   - {apiGroups: [""], resources: [namespaces, nodes, persistentvolumeclaims, persistentvolumes, pods], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, watch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [csinodes, storageclasses, volumeattachments], verbs: [get, list, watch]}
   - {apiGroups: [karpenter.sh], resources: [nodeclaims, nodepools], verbs: [get, list, watch]}

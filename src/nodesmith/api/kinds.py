@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 from nodesmith.api import pause
 from nodesmith.api.buffer import CapacityBuffer, Scalable, StoredTemplate
 from nodesmith.api.ec2 import Ec2NodeClass
+from nodesmith.api.jobs import Job
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClassRef, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.api.nodes import Node
@@ -46,6 +47,7 @@ STORAGE_CLASS = Kind("storage.k8s.io/v1", "StorageClass", "storageclasses", Stor
 CSI_NODE = Kind("storage.k8s.io/v1", "CSINode", "csinodes", CsiNode)
 VOLUME_ATTACHMENT = Kind("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments", VolumeAttachment)
 DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", DaemonSet, namespaced=True)
+JOB = Kind("batch/v1", "Job", "jobs", Job, namespaced=True)
 PDB = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", PodDisruptionBudget, namespaced=True)
 NODE_POOL = Kind("karpenter.sh/v1", "NodePool", "nodepools", NodePool)
 NODE_CLAIM = Kind("karpenter.sh/v1", "NodeClaim", "nodeclaims", NodeClaim)
@@ -83,6 +85,7 @@ WATCHED: tuple[Kind[Object], ...] = (
     CSI_NODE,
     VOLUME_ATTACHMENT,
     DAEMON_SET,
+    JOB,
     PDB,
     NODE_POOL,
     NODE_CLAIM,

@@ -116,6 +116,7 @@ class PodSpec(Record, frozen=True):
     resource_claims: tuple[Named, ...] = ()
     scheduling_gates: tuple[Named, ...] = ()
     host_network: bool = False
+    restart_policy: str = "Always"
     scheduler_name: str = "default-scheduler"
     priority: int = 0
     priority_class_name: str = ""

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.jobs import Job
 from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
@@ -55,6 +56,7 @@ class Cluster(Layout):
         self.overlays, self.buffers = Overlays(), Buffers()
         self.pools: dict[str, NodePool] = {}
         self.claims: dict[str, NodeClaim] = {}
+        self.jobs: dict[str, Job] = {}
         self.pdb_selectors_revision = 0
         """Rises whenever it may have changed which PDBs cover a pod."""
         self._pdbs: dict[str, dict[str, PodDisruptionBudget]] = {}
@@ -65,6 +67,10 @@ class Cluster(Layout):
         self._stale_nodes: dict[str, None] = {}
         self._stale_pods: dict[str, Pod | None] = {}
         self._oddly_tainted: dict[str, None] = {}
+
+    @property
+    def _kept_as_they_are(self) -> dict[Kind[Object], dict[str, Any]]:
+        return {kinds.JOB: self.jobs, kinds.NODE_OVERLAY: self.overlays.objects, **self.buffers.objects}
 
     @property
     def unbound(self) -> Iterable[PodState]:
@@ -104,8 +110,7 @@ class Cluster(Layout):
             kinds.STORAGE_CLASS: volumes.classes.values(),
             kinds.VOLUME: volumes.volumes.values(),
             kinds.VOLUME_CLAIM: volumes.claims.values(),
-            kinds.NODE_OVERLAY: self.overlays.objects.values(),
-            **{kind: objects.values() for kind, objects in self.buffers.objects.items()},
+            **{kind: objects.values() for kind, objects in self._kept_as_they_are.items()},
         }
         twin.pods.copy_from(self.pods)
         twin.catch_up((Change(kind, obj.key, obj) for kind, objects in held.items() for obj in objects), self.now)
@@ -141,10 +146,8 @@ class Cluster(Layout):
             self._note_pool(key, obj)
         elif kind is kinds.PDB:
             self._note_pdb(key, obj)
-        elif kind is kinds.NODE_OVERLAY:
-            _assign(self.overlays.objects, key, obj)
-        elif kind in self.buffers.objects:
-            _assign(self.buffers.objects[kind], key, obj)
+        elif kind in self._kept_as_they_are:
+            _assign(self._kept_as_they_are[kind], key, obj)
         elif kind is kinds.SWITCH:
             self.switch = obj
         elif kind is kinds.CSI_NODE:

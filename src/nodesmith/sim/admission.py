@@ -10,7 +10,7 @@ from nodesmith.api.meta import Json, Object
 from nodesmith.api.quantity import parse_resources
 from nodesmith.api.taints import NO_EXECUTE, NO_SCHEDULE
 from nodesmith.kube.port import Refused
-from nodesmith.sim.kinds import JOB, PRIORITY_CLASS
+from nodesmith.sim.kinds import PRIORITY_CLASS
 
 Lookup = Callable[[Kind[Object]], Iterable[Json]]
 
@@ -131,7 +131,7 @@ def _check_spec(kind: Kind[Object], spec: Json) -> None:
             raise ValueError("spec.taints: must be unique by key and effect")
     elif kind is kinds.POD:
         _check_containers(spec, "spec")
-    elif kind.group == "apps" or kind is JOB:
+    elif kind.group == "apps" or kind is kinds.JOB:
         _check_containers(spec.get("template", {}).get("spec", {}), "spec.template.spec")
         if spec.get("replicas", 0) < 0:
             raise ValueError("spec.replicas: must not be negative")

@@ -4,7 +4,7 @@ from msgspec import field
 
 from nodesmith.api import kinds
 from nodesmith.api.kinds import Kind
-from nodesmith.api.meta import ConditionedStatus, Json, Object, Record
+from nodesmith.api.meta import Json, Object, Record
 from nodesmith.api.pods import PodTemplate
 from nodesmith.api.selectors import LabelSelector
 
@@ -56,24 +56,6 @@ class StatefulSet(Object, frozen=True):
     spec: StatefulSetSpec = StatefulSetSpec()
 
 
-class JobSpec(Record, frozen=True):
-    template: PodTemplate = PodTemplate()
-    parallelism: int = 1
-    completions: int | None = None
-    backoff_limit: int = 6
-    suspend: bool = False
-
-
-class JobStatus(ConditionedStatus, frozen=True):
-    succeeded: int = 0
-    failed: int = 0
-
-
-class Job(Object, frozen=True):
-    spec: JobSpec = JobSpec()
-    status: JobStatus = JobStatus()
-
-
 class PriorityClass(Object, frozen=True):
     value: int = 0
     global_default: bool = False
@@ -91,7 +73,6 @@ class Service(Object, frozen=True):
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments", Deployment, namespaced=True)
 REPLICA_SET = Kind("apps/v1", "ReplicaSet", "replicasets", ReplicaSet, namespaced=True)
 STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets", StatefulSet, namespaced=True)
-JOB = Kind("batch/v1", "Job", "jobs", Job, namespaced=True)
 SERVICE = Kind("v1", "Service", "services", Service, namespaced=True)
 PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", PriorityClass)
 
@@ -105,7 +86,6 @@ KNOWN: tuple[Kind[Object], ...] = (
     DEPLOYMENT,
     REPLICA_SET,
     STATEFUL_SET,
-    JOB,
     SERVICE,
     PRIORITY_CLASS,
 )

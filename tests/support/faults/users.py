@@ -1,12 +1,12 @@
 """What users, and a cloud that works, do to a cluster."""
 
 from nodesmith.api import keys, kinds
-from nodesmith.sim.kinds import DEPLOYMENT, JOB, STATEFUL_SET
+from nodesmith.sim.kinds import DEPLOYMENT, STATEFUL_SET
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
 from tests.support.faults.layout import STRANGER
 
-_KINDS = {"Deployment": DEPLOYMENT, "StatefulSet": STATEFUL_SET, "Job": JOB}
+_KINDS = {"Deployment": DEPLOYMENT, "StatefulSet": STATEFUL_SET, "Job": kinds.JOB}
 
 
 class Users:

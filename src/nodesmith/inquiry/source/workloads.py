@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from nodesmith.api import kinds
+from nodesmith.api.jobs import Job
 from nodesmith.api.meta import Json, ObjectMeta, OwnerReference
 from nodesmith.api.pods import ClaimSource, Pod, Volume
 from nodesmith.api.selectors import LabelSelector
@@ -17,10 +18,10 @@ from nodesmith.inquiry.source.objects import Objects
 from nodesmith.sim.documents import share_of
 from nodesmith.sim.intake.items import Item, Warn, some
 from nodesmith.sim.intake.shapes import is_shape_only
-from nodesmith.sim.kinds import DEPLOYMENT, JOB, REPLICA_SET, STATEFUL_SET, Deployment, Job, ReplicaSet, StatefulSet
+from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deployment, ReplicaSet, StatefulSet
 
 MAX_PENDING_PODS = 200_000
-WORKLOAD_KINDS = (DEPLOYMENT, STATEFUL_SET, JOB, REPLICA_SET)
+WORKLOAD_KINDS = (DEPLOYMENT, STATEFUL_SET, kinds.JOB, REPLICA_SET)
 
 Workload = Deployment | StatefulSet | Job | ReplicaSet
 _Owner = tuple[str, str, str]

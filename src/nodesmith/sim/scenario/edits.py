@@ -9,7 +9,7 @@ from nodesmith.kube.port import Refused
 from nodesmith.sim.applying import check_pod_times
 from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.intake.items import Item, apply_items, some
-from nodesmith.sim.kinds import DEPLOYMENT, JOB, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.reading import Entry, Occurrence, Place
@@ -58,12 +58,14 @@ def _patch(cluster: SimCluster, action: schema.Patch, place: Place) -> str:
 
 
 def _scale(cluster: SimCluster, action: schema.Scale, number: int, place: Place) -> str:
-    scalable = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, JOB, kinds.NODE_POOL, kinds.CAPACITY_BUFFER)
+    scalable = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.JOB, kinds.NODE_POOL, kinds.CAPACITY_BUFFER)
     kind, found = find_target(cluster, action.target, place.at("target"), scalable)
     if isinstance(found, NodePool) and found.spec.replicas is None:
         raise place.at("target").fault(f"NodePool {found.name} has no replicas, so its size follows its pods")
     replicas = action.replicas if isinstance(action.replicas, int) else action.replicas[number % len(action.replicas)]
-    cluster.server.patch(kind, found.key, {"spec": {"parallelism" if kind is JOB else "replicas": replicas}}, USER)
+    cluster.server.patch(
+        kind, found.key, {"spec": {"parallelism" if kind is kinds.JOB else "replicas": replicas}}, USER
+    )
     return f"scale {action.target} to {replicas}"
 
 

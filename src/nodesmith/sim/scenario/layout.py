@@ -18,14 +18,14 @@ from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.documents import merged, owner_reference
 from nodesmith.sim.intake.dumps import give_claim
-from nodesmith.sim.kinds import DEPLOYMENT, JOB, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario.reading import Place, Scenario
 from nodesmith.sim.scenario.references import find_target, require
 from nodesmith.sim.scenario.schema import LaidNode
 from nodesmith.sim.workloads.deployments import TEMPLATE_HASH
 
-_PLACEABLE = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, JOB, kinds.POD)
+_PLACEABLE = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.JOB, kinds.POD)
 _REVISION = "start"
 
 
@@ -95,7 +95,7 @@ def _pools_labels(pool: NodePool, sold: frozenset[str]) -> dict[str, str]:
 def _add_pod(cluster: SimCluster, kind: Kind[Object], owner: Object, ordinal: int, node: Node, place: Place) -> Pod:
     server = cluster.server
     spec = server.body(kind, owner.key)["spec"]
-    if ordinal >= (wanted := spec.get("parallelism" if kind is JOB else "replicas", 1)):
+    if ordinal >= (wanted := spec.get("parallelism" if kind is kinds.JOB else "replicas", 1)):
         raise place.fault(f"more pods are placed than the {wanted} that {kind.name} {owner.key} has")
     born = server.body(kinds.NODE, node.name)["metadata"]["creationTimestamp"]
     conditions = [{"type": type_, "status": "True", "lastTransitionTime": born} for type_ in ("PodScheduled", "Ready")]

@@ -4,8 +4,8 @@ from collections import Counter
 from datetime import datetime
 
 from nodesmith.api import kinds
+from nodesmith.api.jobs import Job
 from nodesmith.api.pods import Pod
-from nodesmith.sim.kinds import JOB, Job
 from nodesmith.sim.observer import WORKLOADS
 from nodesmith.sim.workloads.base import WorkloadController, is_active
 from nodesmith.sim.world import World
@@ -16,7 +16,7 @@ FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 10, 600
 
 class Jobs(WorkloadController[Job]):
     def __init__(self, world: World) -> None:
-        super().__init__(world, JOB)
+        super().__init__(world, kinds.JOB)
         self._uncounted: dict[str, Counter[str]] = {}
         self._failed_at: dict[str, datetime] = {}
         self._dismissing = False
@@ -27,7 +27,7 @@ class Jobs(WorkloadController[Job]):
         if new and TRACKING in new.metadata.finalizers and not is_active(new):  # only pods from a dump have it
             self.world.agenda.after(0, self._release, new)
         owner = old.controller if old and is_active(old) and not (new and is_active(new)) else None
-        if owner and owner.kind == JOB.name and not self._dismissing:
+        if owner and owner.kind == kinds.JOB.name and not self._dismissing:
             outcome = "succeeded" if new and new.status.phase == "Succeeded" else "failed"
             self._uncounted.setdefault(owner.uid, Counter())[outcome] += 1
             if outcome == "failed":
@@ -51,9 +51,9 @@ class Jobs(WorkloadController[Job]):
             wanted = min(spec.parallelism, spec.completions - succeeded)
             complete = succeeded >= spec.completions
         self.report(owner, succeeded=succeeded, failed=failed)
-        if complete or failed > spec.backoff_limit:
+        if complete or failed > spec.most_failures:
             ended = {"type": "Complete" if complete else "Failed", "status": "True"}
-            self.server.set_conditions(JOB, owner.key, [ended], WORKLOADS)
+            self.server.set_conditions(kinds.JOB, owner.key, [ended], WORKLOADS)
             wanted = 0
         self._resize(owner, active, 0 if spec.suspend else wanted, failed)
 

@@ -8,7 +8,7 @@ from nodesmith.api.pods import Pod
 from nodesmith.kube.port import Refused
 from nodesmith.sim.agenda import REACTION_SECONDS
 from nodesmith.sim.documents import merged
-from nodesmith.sim.kinds import JOB, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.kinds import REPLICA_SET, STATEFUL_SET
 from nodesmith.sim.observer import WORKLOADS
 from nodesmith.sim.workloads.base import controller_of, is_active
 from nodesmith.sim.world import World
@@ -26,7 +26,7 @@ class StandIns:
         owner = pod.controller
         if owner is None or pod.is_daemon or pod.is_static or not self._server.ownership.exists(owner):
             return False
-        return not any(controller_of(self._server, pod, kind) for kind in (REPLICA_SET, STATEFUL_SET, JOB))
+        return not any(controller_of(self._server, pod, kind) for kind in (REPLICA_SET, STATEFUL_SET, kinds.JOB))
 
     def replicas(self, owner_uid: str) -> int:
         return self._owed[owner_uid] + sum(map(is_active, self._server.ownership.owned(owner_uid, kinds.POD)))

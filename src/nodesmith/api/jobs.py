@@ -1,0 +1,62 @@
+"""Jobs, as far as they say what the loss of a pod would mean."""
+
+from nodesmith.api.meta import ConditionedStatus, Object, Record
+from nodesmith.api.pods import PodTemplate
+
+INDEX_FAILURES = "batch.kubernetes.io/job-index-failure-count"
+"""On a pod of a Job with `backoffLimitPerIndex`, how often its index has failed."""
+
+
+class OnPodCondition(Record, frozen=True):
+    type: str = ""
+    status: str = "True"
+
+
+class OnExitCodes(Record, frozen=True):
+    operator: str = ""
+    values: tuple[int, ...] = ()
+
+
+class PodFailureRule(Record, frozen=True):
+    action: str = ""
+    on_pod_conditions: tuple[OnPodCondition, ...] = ()
+    on_exit_codes: OnExitCodes | None = None
+
+
+class PodFailurePolicy(Record, frozen=True):
+    rules: tuple[PodFailureRule, ...] = ()
+
+
+class JobSpec(Record, frozen=True):
+    template: PodTemplate = PodTemplate()
+    parallelism: int = 1
+    completions: int | None = None
+    completion_mode: str = "NonIndexed"
+    backoff_limit: int | None = None
+    backoff_limit_per_index: int | None = None
+    active_deadline_seconds: int | None = None
+    pod_failure_policy: PodFailurePolicy | None = None
+    pod_replacement_policy: str = ""
+    suspend: bool = False
+
+    @property
+    def most_failures(self) -> int:
+        """`backoffLimit`, or the API server's default for it."""
+        if self.backoff_limit is not None:
+            return self.backoff_limit
+        return 6 if self.backoff_limit_per_index is None else 2**31 - 1
+
+
+class UncountedPods(Record, frozen=True):
+    failed: tuple[str, ...] = ()
+
+
+class JobStatus(ConditionedStatus, frozen=True):
+    succeeded: int = 0
+    failed: int = 0
+    uncounted_terminated_pods: UncountedPods | None = None
+
+
+class Job(Object, frozen=True):
+    spec: JobSpec = JobSpec()
+    status: JobStatus = JobStatus()
