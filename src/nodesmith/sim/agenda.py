@@ -45,6 +45,7 @@ class Chores:
 
     def __init__(self, agenda: Agenda, name: str, reconcile: Callable[[str], None]) -> None:
         self._agenda, self._name, self._reconcile = agenda, name, reconcile
+        self.last_retry_seconds = LAST_RETRY_SECONDS
         self._due: dict[str, None] = {}
         self._retry_seconds: dict[str, float] = {}
         self._retrying: set[str] = set()
@@ -70,7 +71,7 @@ class Chores:
 
     def _back_off(self, key: str, error: Refused) -> None:
         self._agenda.refusals[f"{self._name}/{key}"] = str(error)
-        seconds = self._retry_seconds[key] = min(2 * self._retry_seconds.get(key, 0.5), LAST_RETRY_SECONDS)
+        seconds = self._retry_seconds[key] = min(2 * self._retry_seconds.get(key, 0.5), self.last_retry_seconds)
         if key not in self._retrying:
             self._retrying.add(key)
             self._agenda.after(seconds, self._retry, key)

@@ -24,6 +24,7 @@ from nodesmith.sim.reapers import PodCollector, TaintEvictor
 from nodesmith.sim.scheduler.scheduler import Mode, Scheduler
 from nodesmith.sim.server import ApiServer
 from nodesmith.sim.volumes import Volumes
+from nodesmith.sim.webhooks import Webhooks
 from nodesmith.sim.workloads.daemon_sets import DaemonSets
 from nodesmith.sim.workloads.deployments import Deployments
 from nodesmith.sim.workloads.jobs import Jobs
@@ -52,6 +53,7 @@ class SimCluster:
         self.server = ApiServer(clock, random, more_kinds=[class_kind])
         self._world = world = World(self.server, random, self.timings)
         self._applier = Applier(self.server)
+        self.webhooks = Webhooks(self.server)
         self.nodes = Nodes(world)
         self.provider = SimCloud(world, self.nodes, types, class_kind, boot or Boot())
         self.volumes = Volumes(world, lambda: sorted({o.zone for t in self.provider.types for o in t.offerings}))

@@ -40,6 +40,8 @@ class ApiServer:
         self.version = 0
         self.observers: list[Observer] = []
         self.ownership = Ownership(self)
+        self.review_pod: Callable[[Json], Json] = lambda body: body
+        """What webhooks make of a new pod. It raises Refused."""
         self._random, self._history = random, history
         self._named: dict[tuple[str, str], Table[Any]] = {}
         self._tables: dict[Kind[Object], Table[Any]] = {}
@@ -102,6 +104,8 @@ class ApiServer:
         meta = {name: value for name, value in body.get("metadata", {}).items() if name not in _SET_BY_SERVER}
         key, body = self._identified(table, body, meta)
         view_of(table.kind, body)  # admission relies on the types
+        if table.kind is kinds.POD:
+            body = self.review_pod(body)
         body = admission.admit(table.kind, body, lambda other: self.table(other).bodies.values())
         view = self._write(table, key, body, author)
         if table.kind is kinds.EVENT and len(table.bodies) > EVENTS_KEPT:

@@ -173,3 +173,12 @@ def test_a_layout_holds_each_kind_of_pod_and_stays_as_it_is(tmp_path):
     # The database's volume is in the zone of the node that it was laid on, so the empty node is of no use to it.
     outcome = run(tmp_path, *objects, scenario({"delete": {"target": "node/b"}}, nodes=nodes))
     assert [moment.zone for moment in moments(outcome, "launch")] == ["zc"]
+
+
+def test_admission_refuses_or_enlarges_new_pods(tmp_path):
+    refuse = {"refusePods": {"target": WEB, "for": "5m"}}
+    outcome = run(tmp_path, *BASE, web(), scenario(refuse), span="4m")
+    assert (outcome.launches, ["admission denied" in w.message for w in outcome.waiting]) == (0, [True])
+    assert pods_of(run(tmp_path, *BASE, web(), scenario(refuse), span="20m")) == 1
+    enlarged = run(tmp_path, *BASE, web(), scenario({"enlargePods": {"requests": {"cpu": 3}}}))
+    assert [node.requested.cpu for node in enlarged.nodes] == [3]

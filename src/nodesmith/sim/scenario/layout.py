@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.duration import format_time
+from nodesmith.api.jobs import Job
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Json, Object
@@ -24,6 +25,7 @@ from nodesmith.sim.scenario.reading import Place, Scenario
 from nodesmith.sim.scenario.references import find_target, require
 from nodesmith.sim.scenario.schema import LaidNode
 from nodesmith.sim.workloads.deployments import TEMPLATE_HASH
+from nodesmith.sim.workloads.jobs import INDEX
 
 _PLACEABLE = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.JOB, kinds.POD)
 _REVISION = "start"
@@ -126,6 +128,8 @@ def _identity(cluster: SimCluster, kind: Kind[Object], owner: Object, ordinal: i
         between = {"kind": REPLICA_SET.name, "name": f"{owner.name}-{_REVISION}", "uid": f"of-{owner.metadata.uid}"}
         reference |= between
         meta |= {"name": f"{between['name']}-{ordinal}", "labels": {TEMPLATE_HASH: _REVISION}}
+    if isinstance(owner, Job) and owner.spec.backoff_limit_per_index is not None:
+        meta["annotations"] = {INDEX: str(ordinal)}
     spec = {"volumes": _stateful_volumes(cluster, owner, meta["name"]) or None} if kind is STATEFUL_SET else {}
     return {"metadata": meta | {"ownerReferences": [reference]}, "spec": spec}
 

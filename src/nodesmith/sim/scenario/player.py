@@ -19,7 +19,8 @@ from nodesmith.sim.intake.items import Warn, some
 from nodesmith.sim.observer import Machine
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied, edit
-from nodesmith.sim.scenario.reading import Occurrence
+from nodesmith.sim.scenario.reading import Occurrence, Place
+from nodesmith.sim.scenario.references import parse_target
 from nodesmith.sim.scenario.replay import play_trace
 from nodesmith.sim.scenario.world import finite
 from nodesmith.sim.simulation import Simulation
@@ -67,6 +68,8 @@ class Player:
                 return self._break_image(action)
             case schema.LateTaint():
                 return self._taint_late(action)
+            case schema.RefusePods() | schema.EnlargePods():
+                return self._admit_otherwise(action, occurrence.entry.place)
             case schema.RestartController():
                 return self._restart(action)
             case schema.Replay():
@@ -117,7 +120,7 @@ class Player:
         nodes, status = self._cluster.nodes, str(action.status)
         machines = (m for m in self._cloud.machines.values() if not m.stopping and self._is_within(m, action))
         well = [m.node_name for m in machines if nodes.can_fall_ill(m.node_name, action.condition)]
-        names = self._random.sample(well, min(action.count, len(well)))
+        names = well if action.count == "All" else self._random.sample(well, min(action.count, len(well)))
         for name in names:
             nodes.fall_ill(name, action.condition, status, finite(action.lasts))
         what = f"{action.condition} is {status} on {some(names) or 'nothing: no healthy node matches'}"
@@ -158,6 +161,15 @@ class Player:
 
         cloud.boot = replace(cloud.boot, taints=(*cloud.boot.taints, late))
         return f"new nodes get the taint {late.taint}{self._undo_after(action.lasts, stop)}"
+
+    def _admit_otherwise(self, action: schema.RefusePods | schema.EnlargePods, place: Place) -> str:
+        target = parse_target(self._cluster, action.target, place.at("target")) if action.target else None
+        pods = f"new pods of {action.target}" if target else "new pods"
+        if isinstance(action, schema.RefusePods):
+            return f"{pods} are refused{self._undo_after(action.lasts, self._cluster.webhooks.refuse(target))}"
+        undo = self._cluster.webhooks.enlarge(action.requests, target)
+        amounts = ", ".join(f"{amount} {name}" for name, amount in action.requests.items())
+        return f"{pods} request {amounts}{self._undo_after(action.lasts, undo)}"
 
     def _restart(self, action: schema.RestartController) -> str:
         def start() -> None:

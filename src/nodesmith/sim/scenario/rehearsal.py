@@ -8,14 +8,16 @@ from typing import Any
 from nodesmith.api import kinds
 from nodesmith.api.duration import format_duration
 from nodesmith.api.names import key_problem, value_problem
+from nodesmith.api.quantity import parse_resources
 from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.intake.items import Warn, complaint
+from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.sim.ownership import COLLECT_SECONDS
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied, Targeted, edit
 from nodesmith.sim.scenario.reading import Entry, Occurrence, Place, Scenario
-from nodesmith.sim.scenario.references import require
+from nodesmith.sim.scenario.references import find_target, require
 from nodesmith.sim.scenario.replay import replica_set
 
 
@@ -34,18 +36,25 @@ async def rehearse(cluster: SimCluster, scenario: Scenario, seconds: float, appl
             elif occurrence.number == 0 and not isinstance(action, schema.Scale):
                 images.update(_images(cluster))
                 pools.update(cluster.server.all(kinds.NODE_POOL))
+        elif isinstance(action, schema.RefusePods | schema.EnlargePods) and occurrence.number == 0:
+            _check_admission(cluster, action, occurrence.entry.place)
     for entry in scenario.entries:
-        match entry.action:
-            case schema.Interrupt() | schema.Shortage() | schema.Unhealthy():
-                _check_scope(cluster, entry.action, pools, entry.place)
-            case schema.Pause(node_pool=pool) | schema.Resume(node_pool=pool):
-                require(pool, pools, "NodePool", entry.place.at("nodePool"))
-            case schema.BreakImage(image=image):
-                require(image, images, "workload with the image", entry.place.at("image"))
-            case schema.LateTaint(key=key, value=value) if problem := key_problem(key) or value_problem(value):
-                raise entry.place.fault(problem)
-            case schema.Replay():
-                _check_replay(cluster, entry, entry.action, seconds, warn)
+        if isinstance(entry.action, schema.Replay):
+            _check_replay(cluster, entry, entry.action, seconds, warn)
+        else:
+            _check_names(cluster, entry, pools, images)
+
+
+def _check_names(cluster: SimCluster, entry: Entry, pools: set[str], images: set[str]) -> None:
+    match entry.action:
+        case schema.Interrupt() | schema.Shortage() | schema.Unhealthy():
+            _check_scope(cluster, entry.action, pools, entry.place)
+        case schema.Pause(node_pool=pool) | schema.Resume(node_pool=pool):
+            require(pool, pools, "NodePool", entry.place.at("nodePool"))
+        case schema.BreakImage(image=image):
+            require(image, images, "workload with the image", entry.place.at("image"))
+        case schema.LateTaint(key=key, value=value) if problem := key_problem(key) or value_problem(value):
+            raise entry.place.fault(problem)
 
 
 def _images(cluster: SimCluster) -> Iterator[str]:
@@ -71,6 +80,17 @@ def _check_scope(
     else:
         names = [machine.node_name for machine in cluster.provider.machines.values()]
         require(action.node, names, "node at the start named", place.at("node"))
+
+
+def _check_admission(cluster: SimCluster, action: schema.RefusePods | schema.EnlargePods, place: Place) -> None:
+    if action.target:
+        allowed = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.DAEMON_SET, kinds.JOB, kinds.NAMESPACE)
+        find_target(cluster, action.target, place.at("target"), allowed)
+    if isinstance(action, schema.EnlargePods):
+        try:
+            parse_resources(action.requests)
+        except ValueError as error:
+            raise place.at("requests").fault(str(error)) from None
 
 
 def _check_replay(cluster: SimCluster, entry: Entry, action: schema.Replay, seconds: float, warn: Warn) -> None:

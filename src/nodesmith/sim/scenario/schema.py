@@ -135,10 +135,21 @@ class Unhealthy(Part, frozen=True):
     node_pool: str = ""
     instance_type: str = ""
     zone: str = ""
-    count: Count = 1
+    count: Count | Literal["All"] = 1
     condition: Name = "Ready"
     status: Literal["True", "False", "Unknown"] | bool = "False"
     """YAML reads a bare False as a boolean."""
+    lasts: Wait = field(default=Wait("inf"), name="for")
+
+
+class RefusePods(Part, frozen=True):
+    target: str = ""
+    lasts: Wait = field(default=Wait("inf"), name="for")
+
+
+class EnlargePods(Part, frozen=True):
+    requests: Annotated[dict[str, Quantity], Meta(min_length=1)]
+    target: str = ""
     lasts: Wait = field(default=Wait("inf"), name="for")
 
 
@@ -187,6 +198,8 @@ Action = (
     | Resume
     | NodeImage
     | Unhealthy
+    | RefusePods
+    | EnlargePods
 )
 
 
@@ -209,6 +222,8 @@ class Step(Part, frozen=True):
     resume: Resume | None = None
     node_image: NodeImage | None = None
     unhealthy: Unhealthy | None = None
+    refuse_pods: RefusePods | None = None
+    enlarge_pods: EnlargePods | None = None
 
     @property
     def actions(self) -> dict[str, Action]:

@@ -19,13 +19,23 @@ class ReplicaSets(WorkloadController[ReplicaSet]):
         super().__init__(world, REPLICA_SET)
 
     def reconcile(self, owner: ReplicaSet) -> None:
-        pods, wanted = [pod for pod in self.pods_of(owner) if is_active(pod)], owner.spec.replicas
-        pods += [self.create_pod(owner) for _ in range(wanted - len(pods))]
+        pods = [pod for pod in self.pods_of(owner) if is_active(pod)]
+        try:
+            self._resize(owner, pods)
+        finally:  # a refused pod does not keep the status from being written
+            self._report(owner, pods)
+
+    def _resize(self, owner: ReplicaSet, pods: list[Pod]) -> None:
+        wanted = owner.spec.replicas
+        while len(pods) < wanted:
+            pods.append(self.create_pod(owner))
         if len(pods) > wanted:
             crowding = self._crowding(owner)
             pods.sort(key=lambda pod: self._worth(pod, crowding), reverse=True)
             while len(pods) > wanted:
                 self.delete_pod(pods.pop())
+
+    def _report(self, owner: ReplicaSet, pods: list[Pod]) -> None:
         ready = [pod for pod in pods if pod.ready]
         warming = []
         if needed := owner.spec.min_ready_seconds:

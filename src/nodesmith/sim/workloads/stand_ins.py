@@ -1,4 +1,7 @@
-"""Owners that the input leaves out, or whose controller is not simulated. They replace lost pods like for like."""
+"""Owners that the input leaves out, or whose controller is not simulated. They replace lost pods like for like.
+
+A pod with `restartPolicy: Never` is not replaced, unless it is a Job's.
+"""
 
 from collections import Counter
 
@@ -6,12 +9,14 @@ from nodesmith.api import kinds
 from nodesmith.api.meta import Json
 from nodesmith.api.pods import Pod
 from nodesmith.kube.port import Refused
-from nodesmith.sim.agenda import REACTION_SECONDS
+from nodesmith.sim.agenda import LAST_RETRY_SECONDS, REACTION_SECONDS
 from nodesmith.sim.documents import merged
 from nodesmith.sim.kinds import REPLICA_SET, STATEFUL_SET
 from nodesmith.sim.observer import WORKLOADS
 from nodesmith.sim.workloads.base import controller_of, is_active
 from nodesmith.sim.world import World
+
+_JOB = kinds.JOB.api_version, kinds.JOB.name
 
 
 class StandIns:
@@ -37,7 +42,7 @@ class StandIns:
         if old is None or (new and is_active(new)) or (owner := old.controller) is None:
             return
         body = self._bodies.pop(old.key, None)
-        if body and not (new and new.status.phase == "Succeeded") and self.serves(old):
+        if body and not (new and new.status.phase == "Succeeded") and self.serves(old) and _comes_back(old):
             self._owed[owner.uid] += 1
             if owner.kind == STATEFUL_SET.name:
                 self._awaited[old.key] = body
@@ -46,16 +51,26 @@ class StandIns:
         if new is None and (body := self._awaited.pop(old.key, None)):
             self._world.agenda.after(REACTION_SECONDS, self._replace, old, body, old.name)
 
-    def _replace(self, lost: Pod, body: Json, name: str) -> None:
-        owner = lost.controller
+    def _replace(self, lost: Pod, body: Json, name: str, waited: float = 0.5) -> None:
+        owner, agenda = lost.controller, self._world.agenda
         assert owner is not None
         self._owed[owner.uid] -= 1
+        agenda.refusals.pop(f"pod/{lost.key}", None)
         if not self.serves(lost):
             return
         meta = {part: body["metadata"].get(part) for part in ("namespace", "labels", "annotations", "ownerReferences")}
         copy = {"metadata": merged({"name": name, "generateName": f"{owner.name}-"}, meta)}
         try:
             # Restored, not created: the input may lack the pod's PriorityClass too.
-            self._server.restore(kinds.POD, copy | {"spec": merged(body["spec"], {"nodeName": None})}, WORKLOADS)
+            reviewed = self._server.review_pod(copy | {"spec": merged(body["spec"], {"nodeName": None})})
+            self._server.restore(kinds.POD, reviewed, WORKLOADS)
         except Refused as error:
-            self._world.agenda.refusals[f"pod/{lost.key}"] = str(error)
+            agenda.refusals[f"pod/{lost.key}"] = str(error)
+            self._owed[owner.uid] += 1
+            wait = min(2 * waited, LAST_RETRY_SECONDS)
+            agenda.after(wait, self._replace, lost, body, name, wait)
+
+
+def _comes_back(pod: Pod) -> bool:
+    owner = pod.controller
+    return pod.spec.restart_policy != "Never" or (owner is not None and (owner.api_version, owner.kind) == _JOB)
