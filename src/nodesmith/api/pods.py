@@ -196,5 +196,10 @@ class Pod(Object, frozen=True):
             if (source := volume.persistent_volume_claim) is not None or volume.ephemeral is not None
         ]
 
+    @property
+    def ephemeral_claims(self) -> dict[str, EphemeralSource]:
+        """By key, the PersistentVolumeClaims that are made for this pod and deleted with it."""
+        return {f"{self.key}-{v.name}": v.ephemeral for v in self.spec.volumes if v.ephemeral is not None}
+
     def _owned_by(self, kind: str) -> bool:
         return any(owner.kind == kind for owner in self.metadata.owner_references)

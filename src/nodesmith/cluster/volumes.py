@@ -16,6 +16,7 @@ _EBS_DRIVER = "ebs.csi.aws.com"
 _MIGRATED = {"kubernetes.io/aws-ebs": _EBS_DRIVER}
 _PLACE_ALIASES = {old: new for old, new in keys.LABEL_ALIASES.items() if new in (keys.ZONE, keys.REGION)}
 _PLACE_LABELS = (keys.ZONE, keys.REGION, *_PLACE_ALIASES)
+_HOST_LABEL_NAMES = ("hostname", "node", "nodename", "nodeid")
 
 
 class Attachment(NamedTuple):
@@ -31,6 +32,8 @@ class VolumeNeeds:
     """Claims that one pod at a time may use."""
     problem: Reason | None = None
     """Why no node at all will do."""
+    local: bool = False
+    """Whether a volume that outlives the pod is tied to one host."""
 
 
 NO_VOLUMES = VolumeNeeds()
@@ -61,7 +64,16 @@ class Volumes:
             tuple(dict.fromkeys(attachment for part in parts for attachment in part.attachments)),
             tuple(key for key in claim_keys if self._is_exclusive(key)),
             next((part.problem for part in parts if part.problem), None),
+            any(self._is_local(key, pod.spec.node_name) for key in claim_keys if key not in pod.ephemeral_claims),
         )
+
+    def _is_local(self, key: str, node_name: str) -> bool:
+        volume = self.volumes.get(self.claims[key].spec.volume_name) if key in self.claims else None
+        required = volume.spec.node_affinity.required if volume else None
+        if required is None:
+            return False
+        hosts = {_host_named(term.match_expressions, node_name) for term in required.node_selector_terms}
+        return len(hosts) == 1 and None not in hosts
 
     def _is_exclusive(self, key: str) -> bool:
         return key in self.claims and "ReadWriteOncePod" in self.claims[key].spec.access_modes
@@ -100,6 +112,14 @@ class Volumes:
 
 def _unusable(key: str, why: str) -> VolumeNeeds:
     return VolumeNeeds(problem=Reason("VolumeUnusable", f"PersistentVolumeClaim {key} {why}", f"pvc/{key}"))
+
+
+def _host_named(term: Term, node_name: str) -> str | None:
+    """Drivers of local storage each have their own label for the host, such as `topology.topolvm.io/node`."""
+    for key, value in ((r.key, r.values[0]) for r in term if r.operator == "In" and len(r.values) == 1):
+        if value == node_name or key.rpartition("/")[2].lower() in _HOST_LABEL_NAMES:
+            return value
+    return None
 
 
 def _place_of(volume: PersistentVolume) -> tuple[NodeFilter, ...]:
