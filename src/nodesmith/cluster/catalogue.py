@@ -53,6 +53,8 @@ class InstanceType:
     offerings: tuple[Offering, ...]
     overlaid: bool = False
     """Whether a NodeOverlay has added to its capacity."""
+    attach_limits: Mapping[str, int] = field(default_factory=dict)
+    """By CSI driver, how many volumes its nodes are expected to attach."""
 
     def node_labels(self, offering: Offering) -> dict[str, str]:
         return {

@@ -1,6 +1,7 @@
 """The catalogue as arrays, corrected by what real nodes turned out to be and by what is sold out."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nodesmith.api import keys
-from nodesmith.api.karpenter import NodeClassRef
+from nodesmith.api.karpenter import NodeClaim, NodeClassRef
 from nodesmith.api.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Resources
 from nodesmith.api.reason import Reason
 from nodesmith.api.selectors import Requirement
+from nodesmith.cluster.attach_limits import ByDriver, ByType, SeenLimits, expected_limits
 from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey
+from nodesmith.cluster.state import NodeShape
 
 Mask = NDArray[np.bool_]
 Ints = NDArray[np.int64]
@@ -42,6 +45,8 @@ class OfferingTable:
         self.offering_keys = frozenset((keys.ZONE, keys.CAPACITY_TYPE)).union(*(o.labels for _, o in self.rows))
         self.keys = self.offering_keys.union((keys.INSTANCE_TYPE,), *(type_.labels for type_ in types))
         self.real_sizes: Mapping[str, Resources] = {}
+        self._seen_limits: ByType = {}
+        self._attach_limits: ByType | None = None
         self._listed: Mask = np.array([offering.available for _, offering in self.rows], dtype=np.bool_)
         self._rows_of: dict[OfferingKey, list[int]] = {}
         for row, (type_, offering) in enumerate(self.rows):
@@ -60,6 +65,16 @@ class OfferingTable:
 
     def size(self, type_: InstanceType) -> Resources:
         return type_.allocatable | self.real_sizes.get(type_.name, {})
+
+    def attach_limits(self, type_name: str) -> ByDriver:
+        if self._attach_limits is None:
+            self._attach_limits = expected_limits(self.types, self._seen_limits)
+        return self._attach_limits.get(type_name, {})
+
+    def attachable(self, driver: str) -> Floats:
+        """Infinity where no limit is known."""
+        by_type = [self.attach_limits(type_.name).get(driver, np.inf) for type_ in self.types]
+        return np.array(by_type, dtype=np.float64)[self.type_of]
 
     def offering_of(self, key: OfferingKey) -> Offering | None:
         rows = self._rows_of.get(key)
@@ -104,8 +119,10 @@ class OfferingTable:
     def capacity(self, resource: str) -> Floats:
         return self._amount("capacity", resource, (type_.capacity for type_ in self.types))
 
-    def correct(self, real_sizes: Mapping[str, Resources]) -> None:
-        """The mapping is kept, and must not change afterwards."""
+    def correct(self, real_sizes: Mapping[str, Resources], seen_limits: ByType) -> None:
+        """The mappings are kept, and must not change afterwards."""
+        if self._seen_limits is not seen_limits:
+            self._seen_limits, self._attach_limits = seen_limits, None
         if self.real_sizes is not real_sizes and self.real_sizes != real_sizes:
             self._amounts.clear()
         self.real_sizes = real_sizes
@@ -124,6 +141,7 @@ class Market:
         """Offerings that consolidation does not go back to yet."""
         self.overlaid: Mapping[tuple[NodeClassRef, str], OfferingTable] = {}
         """By class and pool, the catalogues that NodeOverlays have changed."""
+        self.seen_limits = SeenLimits()
         self._tables: dict[NodeClassRef, OfferingTable] = {}
         self._witnesses: dict[tuple[NodeClassRef, str], dict[str, Resources]] = {}
         self._real_sizes: dict[NodeClassRef, dict[str, Resources]] = {}
@@ -133,7 +151,7 @@ class Market:
         twin = Market()
         twin.sold_out, twin.shunned, twin._tables = self.sold_out, self.shunned, dict(self._tables)
         twin._witnesses = {key: dict(sizes) for key, sizes in self._witnesses.items()}
-        twin._real_sizes = dict(self._real_sizes)
+        twin._real_sizes, twin.seen_limits = dict(self._real_sizes), self.seen_limits.copy()
         return twin
 
     def stock(self, catalogues: Mapping[NodeClassRef, Sequence[InstanceType]]) -> None:
@@ -146,8 +164,16 @@ class Market:
         table = self._tables.get(ref)
         if table is not None:
             table = self.overlaid.get((ref, pool), table) if self.overlaid else table
-            table.correct(self._real_sizes.get(ref, {}))
+            table.correct(self._real_sizes.get(ref, {}), self.seen_limits.by_type)
         return table
+
+    def with_attach_limits(self, shape: NodeShape, claim: NodeClaim | None) -> NodeShape:
+        """Gives a claim's node the limits that its drivers have yet to report."""
+        table = self.table(claim.class_ref) if claim else None
+        expected = table.attach_limits(shape.labels.get(keys.INSTANCE_TYPE, "")) if table else {}
+        if expected.keys() <= shape.attach_limits.keys():
+            return shape
+        return replace(shape, attach_limits={**expected, **shape.attach_limits})
 
     def witness(self, ref: NodeClassRef, type_name: str, node: str, allocatable: Resources) -> None:
         """A type is as small as its smallest living node. The lesson outlasts the last of them."""

@@ -1,7 +1,7 @@
 """Pods that want a place, by class, and how much of what they prefer is still being tried for."""
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -10,15 +10,21 @@ from nodesmith.api.quantity import CPU, MEMORY
 from nodesmith.cluster.needs import Constraints, Needs
 from nodesmith.cluster.state import PodClass, PodState
 
+VolumeCounts = tuple[tuple[str, int], ...]
+
 
 @dataclass(eq=False)
 class Backlog:
+    """Pods of one class that also have the same priority, and as many volumes of each CSI driver."""
+
     cls: PodClass
     pods: deque[PodState] = field(default_factory=deque)
     """Those still without a place, oldest first."""
     rungs: list[Constraints] = field(default_factory=list)
     """What to ask of a new node, from the most that the pods would like down to what they require."""
     strict_spread: bool = True
+    priority: int = 0
+    volumes: VolumeCounts = ()
 
     @property
     def constraints(self) -> Constraints:
@@ -44,22 +50,35 @@ class Backlog:
 
 def backlogs_of(pods: Iterable[PodState], *, preferences: bool = False, soft_taints: bool = False) -> list[Backlog]:
     """The most important and then the largest come first."""
-    by_class: dict[PodClass, Backlog] = {}
+    alike: dict[tuple[PodClass, int, VolumeCounts], Backlog] = {}
     for state in sorted(pods, key=attrgetter("pod.age_order")):
-        if state.cls not in by_class:
-            rungs = list(_rungs(state.cls.needs, preferences, soft_taints))
-            by_class[state.cls] = Backlog(state.cls, rungs=rungs)
-        by_class[state.cls].pods.append(state)
-    return sorted(by_class.values(), key=_precedence)
+        cls, priority, volumes = key = state.cls, state.pod.spec.priority, _volume_counts(state)
+        if (backlog := alike.get(key)) is None:
+            rungs = list(_rungs(cls.needs, preferences, soft_taints))
+            backlog = alike[key] = Backlog(cls, rungs=rungs, priority=priority, volumes=volumes)
+        backlog.pods.append(state)
+    return sorted(alike.values(), key=_precedence)
 
 
 def waiting(backlogs: Iterable[Backlog]) -> list[Backlog]:
     return [backlog for backlog in backlogs if backlog.pods]
 
 
-def _precedence(backlog: Backlog) -> tuple[int, int, int]:
-    requests = backlog.cls.requests
-    return -backlog.pods[0].pod.spec.priority, -requests.get(CPU, 0), -requests.get(MEMORY, 0)
+def give_back(pods: Iterable[PodState], backlogs: Iterable[Backlog]) -> None:
+    """Returns pods that have lost their places to the backlogs that they came from."""
+    alike = {(backlog.cls, backlog.priority, backlog.volumes): backlog for backlog in backlogs}
+    for state in pods:
+        alike[state.cls, state.pod.spec.priority, _volume_counts(state)].pods.append(state)
+
+
+def _volume_counts(state: PodState) -> VolumeCounts:
+    attachments = state.volumes.attachments
+    return tuple(sorted(Counter(a.driver for a in attachments).items())) if attachments else ()
+
+
+def _precedence(backlog: Backlog) -> tuple[int, int, int, int]:
+    requests, volumes = backlog.cls.requests, sum(count for _, count in backlog.volumes)
+    return -backlog.priority, -requests.get(CPU, 0), -requests.get(MEMORY, 0), -volumes
 
 
 def _rungs(needs: Needs, preferences: bool, soft_taints: bool) -> Iterator[Constraints]:

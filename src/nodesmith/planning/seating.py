@@ -35,7 +35,7 @@ class Seating:
         """Puts the backlog's next pods on the node, unchecked."""
         pods = [backlog.pods.popleft() for _ in range(count)]
         self.guests.setdefault(node, []).extend(pods)
-        if any(pod.volumes.attachments for pod in pods):
+        if backlog.volumes:
             for pod in pods:
                 self.cluster.put(pod, node)
         else:
@@ -99,11 +99,12 @@ class Seating:
                 still_open.append(quota)
                 continue
             room = min(copies_with_room(needs, node), quota.count, len(backlog.pods))
-            if room and aloof and not node.shape.attach_limits:  # only size can keep it off, which is the usual case
+            limited = backlog.volumes and node.shape.attach_limits
+            if room and aloof and not limited:  # only size can keep it off, which is the usual case
                 self.seat(backlog, node, room)
                 quota.count, room = quota.count - room, 0
             while room and not company_refusal(self.cluster, backlog.pods[0], constraints, node, reach):
-                count = room if indifferent and not node.shape.attach_limits else 1
+                count = room if indifferent and not limited else 1
                 self.seat(backlog, node, count)
                 quota.count -= count
                 room -= count

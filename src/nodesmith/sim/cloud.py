@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
@@ -14,6 +14,7 @@ from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind
 from nodesmith.api.quantity import parse_resources
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.attach_limits import ByType, SeenLimits, expected_limits
 from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, full_reservations, offerings_for
 from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
@@ -73,6 +74,8 @@ class SimCloud:
         self._numbers = itertools.count(1)
         self._labels: dict[Machine, dict[str, str]] = {}
         self._overlaid = False
+        self._first_limits: SeenLimits | None = None
+        self._attach_limits: dict[tuple[InstanceType, ...], ByType] = {}
         self._spent, self._spent_by = 0.0, self._started
 
     @property
@@ -144,8 +147,7 @@ class SimCloud:
         instance = Instance(status.provider_id, claim.metadata.uid, since, labels, *sizes, status.image_id)
         machine = Machine(instance, key, next(prices, 0.0), status.node_name or self._node_name())
         self._register(machine, claim)
-        if not status.node_name:
-            self._nodes.boot(machine, claim, self.boot, self.boot.seconds - self._world.seconds_since(since))
+        self._world.agenda.after(0, self._resume, machine, claim)  # once the dump's CSINodes are in
 
     def _start(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Machine:
         type_, offering, refused = self._choose(claim, avoid)
@@ -160,9 +162,31 @@ class SimCloud:
             self.on_broken_node(name)
         for listener in self.on_launch:
             listener(machine)
-        boot = self.boot_for(machine) or self.boot
+        boot = self._with_drivers(self.boot_for(machine) or self.boot, machine, claim)
         self._nodes.boot(machine, claim, boot, _registration_delay(node_class) or boot.seconds)
         return machine
+
+    def _resume(self, machine: Machine, claim: NodeClaim) -> None:
+        boot = self._with_drivers(self.boot, machine, claim)
+        if claim.status.node_name:
+            self._nodes.register_drivers(machine.node_name, boot.volume_limits)
+        else:
+            self._nodes.boot(
+                machine, claim, boot, boot.seconds - self._world.seconds_since(machine.instance.launched_at)
+            )
+
+    def _with_drivers(self, boot: Boot, machine: Machine, claim: NodeClaim) -> Boot:
+        """Unless the boot gives attach limits, they are those of the cluster's first nodes, or else the catalogue's."""
+        if boot.volume_limits:
+            return boot
+        types = tuple(self.types_by_class.get(claim.class_ref.name, self.types))
+        if self._first_limits is None:
+            self._first_limits, server = SeenLimits(), self._world.server
+            for name, csi_node in server.all(kinds.CSI_NODE).items():
+                self._first_limits.note(name, server.get(kinds.NODE, name), csi_node)
+        if types not in self._attach_limits:
+            self._attach_limits[types] = expected_limits(types, self._first_limits.by_type)
+        return replace(boot, volume_limits=self._attach_limits[types].get(machine.offering.instance_type, {}))
 
     def _choose(self, claim: NodeClaim, avoid: Set[OfferingKey]) -> tuple[InstanceType, Offering, list[OfferingKey]]:
         refused: list[OfferingKey] = []

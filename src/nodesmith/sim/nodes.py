@@ -26,6 +26,8 @@ _TAINT_KEYS = {"False": keys.NOT_READY, "Unknown": keys.UNREACHABLE}
 class Nodes:
     def __init__(self, world: World) -> None:
         self._world, self._server = world, world.server
+        self.driver_seconds = 2.0
+        """From a node's joining until its CSI drivers have registered."""
         self._silent: set[str] = set()
         self._ill: set[tuple[str, str]] = set()  # nodes, each with a type of condition
         self._names: dict[str, str] = {}  # by provider ID, of every node that has joined
@@ -88,8 +90,8 @@ class Nodes:
                 "conditions": [_STARTING | {"lastTransitionTime": self._server.timestamp()}],
             },
         }
-        node = self._server.create(kinds.NODE, body, KUBELET)
-        self._register_drivers(node, boot.volume_limits)
+        self._server.create(kinds.NODE, body, KUBELET)
+        after(self.driver_seconds, self.register_drivers, name, boot.volume_limits)
         if boot.becomes_ready:
             after(unready_seconds, self._mark_ready, name)
         delays = boot.startup_taint_seconds
@@ -102,8 +104,9 @@ class Nodes:
             if passing.lasts is not None:
                 after(passing.appears + passing.lasts, self.untaint, name, passing.taint)
 
-    def _register_drivers(self, node: Node, limits: Mapping[str, int]) -> None:
-        if limits:
+    def register_drivers(self, name: str, limits: Mapping[str, int]) -> None:
+        """Gives the node a CSINode, unless it has one."""
+        if limits and (node := self._server.get(kinds.NODE, name)) and not self._server.get(kinds.CSI_NODE, name):
             drivers = [{"name": n, "nodeID": node.name, "allocatable": {"count": c}} for n, c in limits.items()]
             meta = {"name": node.name, "ownerReferences": [owner_reference(kinds.NODE, node)]}
             self._server.create(kinds.CSI_NODE, {"metadata": meta, "spec": {"drivers": drivers}}, KUBELET)

@@ -1,15 +1,16 @@
 """Launches a move's replacements, and waits until its pods could use them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.duration import format_duration
-from nodesmith.api.karpenter import DRIFTED, NodeClaim
+from nodesmith.api.karpenter import DRIFTED, INITIALIZED, NodeClaim
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.taints import tolerated, undeclared_taints
+from nodesmith.cluster.attach_limits import reported_limits
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.overlays import price_under
 from nodesmith.cluster.requests import pod_requests
@@ -25,6 +26,8 @@ from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.disruption.records import as_text, repacked_with
 
 READY_WITHIN = timedelta(minutes=10)
+DRIVERS_WITHIN = timedelta(minutes=1)
+LOOK_FOR_DRIVERS_SECONDS = 2
 
 
 def name_launches(ctx: Context, move: RunningMove, launches: Sequence[Launch]) -> dict[str, Launch]:
@@ -56,14 +59,19 @@ async def await_all(ctx: Context, move: RunningMove, check: Callable[[], None]) 
     deadline = ctx.clock.now() + READY_WITHIN
     while True:
         check()
-        late = next((claim for claim in _claims(ctx, move) if not _is_usable(ctx, move, claim)), None)
+        claims, driver = _claims(ctx, move), ""
+        late = next((claim for claim in claims if not _is_usable(ctx, move, claim)), None)
+        if late is None:
+            late, driver = next(_awaited_drivers(ctx, move, claims), (None, ""))
         if late is None:
             return
         if ctx.clock.now() >= deadline:
             why = f"nodeclaim {late.name} was not usable after {format_duration(READY_WITHIN)}"
+            why += f": its CSINode does not list {driver}" if driver else ""
             raise Rollback("LaunchFailed", why, unusable=late if late.status.provider_id else None)
         ctx.events.normal(kinds.NODE_CLAIM, late, "DisruptionWaitingReadiness", "A move waits for this node")
-        await wait_for(move.news, (deadline - ctx.clock.now()).total_seconds() + 0.01)
+        left = (deadline - ctx.clock.now()).total_seconds() + 0.01
+        await wait_for(move.news, min(left, LOOK_FOR_DRIVERS_SECONDS) if driver else left)
 
 
 async def note_repacked(ctx: Context, move: RunningMove) -> None:
@@ -100,6 +108,25 @@ def _claims(ctx: Context, move: RunningMove) -> list[NodeClaim]:
             raise Rollback("LaunchFailed", f"its replacement, nodeclaim {name}, was deleted before it was used")
         claims.append(claim)
     return claims
+
+
+def _awaited_drivers(ctx: Context, move: RunningMove, claims: Sequence[NodeClaim]) -> Iterator[tuple[NodeClaim, str]]:
+    """Until a CSI driver has registered on a node, the scheduler puts any number of its volumes there.
+
+    A node that was bought for none of those volumes may never run the driver, so it gets only a short time.
+    """
+    limited = {driver for name in move.sources for driver in reported_limits(ctx.store.get(kinds.CSI_NODE, name))}
+    attached = {attachment.spec.attacher for name in move.sources for attachment in ctx.store.attachments_on(name)}
+    bought_for = {name: launch.pods for name, launch in zip(move.replacements, move.plan.launches, strict=False)}
+    for claim in claims if limited else ():
+        wanted = {a.driver for state in bought_for.get(claim.name, ()) for a in state.volumes.attachments}
+        initialized = claim.status.condition(INITIALIZED) if claim.status.is_true(INITIALIZED) else None
+        since = initialized and initialized.last_transition_time
+        if not since or ctx.clock.now() < since + DRIVERS_WITHIN:
+            wanted |= attached
+        csi_node = ctx.store.get(kinds.CSI_NODE, ctx.store.nodes_of(claim)[0].name)
+        listed = {driver.name for driver in csi_node.spec.drivers or ()} if csi_node else set()
+        yield from ((claim, driver) for driver in sorted((wanted & limited) - listed))
 
 
 def _is_usable(ctx: Context, move: RunningMove, claim: NodeClaim) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.backlog import Backlog, waiting
+from nodesmith.planning.backlog import Backlog, give_back, waiting
 from nodesmith.planning.buying.bulk import pack_lots
 from nodesmith.planning.buying.dealing import deal
 from nodesmith.planning.buying.drafts import Drafts
@@ -52,7 +52,6 @@ class Buyer:
 
     def _launches(self, fallbacks: Fallbacks) -> dict[NodeState, Launch]:
         launches, limits, guests = {}, self.store.limits, self._seating.guests
-        backlog_of = {backlog.cls: backlog for backlog in self._backlogs}
         for_fallbacks = np.zeros_like(limits.left)
         drafts = list(self.drafts)
         total = sum(draft.price for draft in drafts)
@@ -63,8 +62,7 @@ class Buyer:
             if launch.min_values_relaxed and self._policy.strict_min_values:
                 limits.left = before
                 self.drafts.discard(draft)
-                for pod in guests.pop(draft.node):
-                    backlog_of[pod.cls].pods.append(pod)
+                give_back(guests.pop(draft.node), self._backlogs)
             else:
                 launches[draft.node] = launch
                 for_fallbacks += before - limits.left

@@ -60,7 +60,7 @@ def _lots_by_domain(store: Storefront, backlog: Backlog, domain_keys: Sequence[s
     """An empty lot for each domain in which a node can be had, by weight and then by price."""
     offers: list[tuple[int, float, int, Site]] = []
     for site in store.suitable(backlog.cls, backlog.constraints):
-        rows = store.within_reach(site, backlog.cls)
+        rows = store.within_reach(site, backlog.cls, backlog.volumes)
         if rows.any():
             offers.append((-site.weight, site.price[rows.argmax()], len(offers), site))
     lots: dict[tuple[str | None, ...], Lot] = {}

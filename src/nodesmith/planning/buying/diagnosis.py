@@ -37,18 +37,18 @@ def pool_refusals(store: Storefront, pool: NodePool, backlog: Backlog) -> list[R
 
 
 def _past_the_rules(store: Storefront, backlog: Backlog, sites: list[Site]) -> Iterator[Reason]:
-    cls = backlog.cls
-    large_enough = [site for site in sites if site.holding(store.need(cls)).any()]
+    cls, volumes = backlog.cls, backlog.volumes
+    large_enough = [site for site in sites if site.holding(store.need(cls, volumes)).any()]
     if sites and not large_enough:
         yield _too_small(store, backlog, sites)
     for site in large_enough:
-        rows = store.within_reach(site, cls)
+        rows = store.within_reach(site, cls, volumes)
         if why := _neighbours(store, backlog, site):
             yield why
-        elif not store.holding(site, cls).any():
+        elif not store.holding(site, cls, volumes).any():
             yield Reason("InsufficientCapacity", "every offering that would do is out of capacity for now")
         elif not rows.any():
-            yield over_limit(store, site, store.holding(site, cls))
+            yield over_limit(store, site, store.holding(site, cls, volumes))
         elif site.shelf.min_values:
             yield _too_few_types(store, backlog, site)
 
@@ -63,17 +63,21 @@ def _neighbours(store: Storefront, backlog: Backlog, site: Site) -> Reason | Non
 
 def _too_few_types(store: Storefront, backlog: Backlog, site: Site) -> Reason:
     sites = store.alternatives(site, {backlog.cls: backlog.constraints})
-    need = store.need(backlog.cls)
+    need = store.need(backlog.cls, backlog.volumes)
     for key, count in store.shortfall(sites, need, refund=np.inf).items():
         least = site.shelf.min_values[key]
         return Reason("MinValues", f"minValues asks for {least} values of {key}, and the types that fit have {count}")
     for other in sites if store.shortfall(sites, need) else ():
-        if (store.holding(other, backlog.cls) & ~store.limits.affordable(other)).any():
-            return over_limit(store, other, store.holding(other, backlog.cls))
+        rows = store.holding(other, backlog.cls, backlog.volumes)
+        if (rows & ~store.limits.affordable(other)).any():
+            return over_limit(store, other, rows)
     return Reason("MinValues", "beside the other launches, a claim could not keep enough types for minValues")
 
 
 def _too_small(store: Storefront, backlog: Backlog, sites: list[Site]) -> Reason:
+    if any(site.holding(store.need(backlog.cls)).any() for site in sites):
+        volumes = ", ".join(f"{count} volumes of {driver}" for driver, count in backlog.volumes)
+        return Reason("VolumeAttachLimit", f"the pod has {volumes}, and no type with room for it attaches so many")
     most = np.concatenate([site.room for site in sites]).max(axis=0)
     requests = backlog.cls.requests
     beside = " beside its DaemonSet pods" if any(site.daemons for site in sites) else ""

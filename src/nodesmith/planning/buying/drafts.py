@@ -7,7 +7,7 @@ import numpy as np
 
 from nodesmith.cluster.market import Floats, Mask
 from nodesmith.cluster.needs import Constraints
-from nodesmith.cluster.state import NodeState, PodClass
+from nodesmith.cluster.state import NodeShape, NodeState, PodClass
 from nodesmith.planning.buying.sites import Site
 from nodesmith.planning.buying.storefront import Storefront, wide_keys
 
@@ -29,8 +29,10 @@ class Draft:
 
     @property
     def load(self) -> Floats:
-        requested, overhead = self.node.requested, self.site.overhead
-        return np.array([requested.get(r, 0) - overhead.get(r, 0) for r in self.site.resources], dtype=np.float64)
+        node, site = self.node, self.site
+        requested = [node.requested.get(r, 0) - site.overhead.get(r, 0) for r in site.requestable]
+        volumes = [sum(attachment.driver == driver for attachment in node.attachments) for driver in site.drivers]
+        return np.array(requested + volumes, dtype=np.float64)
 
     @property
     def pinned_keys(self) -> list[str]:
@@ -62,7 +64,7 @@ class Drafts:
             site.stand_in(f"(new node {len(self._store.cluster.nodes)}.{self._opened})"),
         )
         draft = self._drafts[node] = Draft(site, position, node)
-        node.shape = replace(node.shape, allocatable=self._size(draft), starting=True)
+        node.shape = self._shape(draft)
         cluster.add_node(node)
         site.add_daemons(cluster, node)
         self._store.limits.left -= self.draw(draft)
@@ -77,7 +79,7 @@ class Drafts:
         self._store.limits.left += self.draw(draft)
         draft.position = position
         self._store.limits.left -= self.draw(draft)
-        draft.node.shape = replace(draft.node.shape, allocatable=self._size(draft))
+        draft.node.shape = self._shape(draft)
 
     def draw(self, draft: Draft) -> Floats:
         return np.asarray(np.maximum(self._store.limits.draw(draft.site)[draft.position], draft.reserved))
@@ -95,7 +97,9 @@ class Drafts:
             rows &= limits.affordable(site, self.draw(draft))
         return rows
 
-    def _size(self, draft: Draft) -> dict[str, int]:
+    def _shape(self, draft: Draft) -> NodeShape:
         site = draft.site
-        room = site.room[draft.position].tolist()
-        return {r: int(amount) + site.overhead.get(r, 0) for r, amount in zip(site.resources, room, strict=True)}
+        room = map(int, site.room[draft.position].tolist())
+        size = {resource: next(room) + site.overhead.get(resource, 0) for resource in site.requestable}
+        limits = dict(zip(site.drivers, room, strict=True))
+        return replace(draft.node.shape, allocatable=size, attach_limits=limits, starting=True)

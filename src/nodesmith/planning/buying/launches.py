@@ -80,8 +80,9 @@ def launch_of(
     limits.left -= draws[rows].max(axis=0) - drafts.draw(draft)
 
     requests = {resource: min(site.overhead.get(resource, 0) for site in sites) for resource in ALWAYS_MEASURED}
-    add_resources(requests, dict(zip(store.resources, map(int, load), strict=True)))
+    add_resources(requests, dict(zip(draft.site.requestable, map(int, load), strict=False)))
     type_, offering = table.rows[rows[0]]
+    labels, volumes = shelf.node_labels(rows[0]), table.attach_limits(type_.name)
     shortfall = shelf.shortfall(rows)
     capacity = {r: int(amounts(shelf, r)[rows].max()) for name, r in limits.accounts if name == shelf.pool.name}
     return Launch(
@@ -95,7 +96,7 @@ def launch_of(
         min_values_relaxed=bool(shortfall),
         fee=shelf.fee,
         type_count=int(np.count_nonzero(np.bincount(table.type_of[rows]))),
-        shape=NodeShape(shelf.node_labels(rows[0]), shelf.taints, table.size(type_), capacity, starting=True),
+        shape=NodeShape(labels, shelf.taints, table.size(type_), capacity, starting=True, attach_limits=volumes),
         daemons=next(site.daemons for site in sites if rows[0] in site.rows),
         overlaid=tuple(_overlay_marks(store, shelf, rows)),
     )

@@ -75,7 +75,7 @@ class Singly:
         return False
 
     def _growths(self, backlog: Backlog, sites: Collection[Site]) -> Iterator[_Step]:
-        need, reach = self._store.need(backlog.cls), self._store.reach(backlog)
+        need, reach = self._store.need(backlog.cls, backlog.volumes), self._store.reach(backlog)
         for draft in self._drafts:
             if draft.site in sites and self._accepts(backlog, draft.node, reach):
                 rows = self._drafts.could_become(draft, draft.site, draft.load + need)
@@ -85,7 +85,7 @@ class Singly:
 
     def _openings(self, backlog: Backlog, sites: Sequence[Site]) -> Iterator[_Step]:
         for site in sites:
-            rows = self._store.within_reach(site, backlog.cls)
+            rows = self._store.within_reach(site, backlog.cls, backlog.volumes)
             if rows.any() and self._varied(backlog, site):
                 yield _Step(site, int(rows.argmax()), site.price[rows.argmax()], None)
 
@@ -93,7 +93,7 @@ class Singly:
         """Whether a claim with one more such pod would still meet minValues."""
         if not (self._strict and site.shelf.min_values):
             return True
-        store, need = self._store, self._store.need(backlog.cls)
+        store, need = self._store, self._store.need(backlog.cls, backlog.volumes)
         sites = store.alternatives(site, {backlog.cls: backlog.constraints} | (draft.promises if draft else {}))
         if draft is None:
             return not store.shortfall(sites, need)

@@ -21,6 +21,7 @@ from nodesmith.planning.buying.shelves import UNNAMED, Shelf
 from nodesmith.planning.packing.problem import undominated
 
 ALWAYS_MEASURED = (CPU, MEMORY, PODS)
+NO_ATTACH_LIMIT = 100_000
 
 
 @dataclass(eq=False)
@@ -33,10 +34,16 @@ class Site:
     resources: Sequence[str]
     headroom: float = 0.0
     """The share of each node to leave unused."""
+    drivers: Sequence[str] = ()
+    """The CSI drivers whose volumes are measured. They stand for the last of `resources`."""
 
     @property
     def weight(self) -> int:
         return self.shelf.pool.spec.weight
+
+    @cached_property
+    def requestable(self) -> Sequence[str]:
+        return self.resources[: len(self.resources) - len(self.drivers)]
 
     @cached_property
     def labels(self) -> dict[str, str]:
@@ -62,7 +69,9 @@ class Site:
     def room(self) -> Floats:
         """[rows, resources] What is left for other pods beside the DaemonSets'."""
         table = self.shelf.table
-        room = np.column_stack([table.allocatable(r)[self.rows] - self.overhead.get(r, 0) for r in self.resources])
+        sizes = [table.allocatable(r)[self.rows] - self.overhead.get(r, 0) for r in self.requestable]
+        volumes = [np.minimum(table.attachable(driver)[self.rows], NO_ATTACH_LIMIT) for driver in self.drivers]
+        room = np.column_stack(sizes + volumes)
         # A DaemonSet that wants a device which the type lacks stays pending. That is no reason to pass the type over.
         extras = room[:, len(ALWAYS_MEASURED) :]
         np.maximum(extras, 0, out=extras)
@@ -101,6 +110,7 @@ def sites_of(
     resources: Sequence[str],
     headroom: float,
     avoid: frozenset[OfferingKey] = frozenset(),
+    drivers: Sequence[str] = (),
 ) -> Iterator[Site]:
     table, rows = shelf.table, np.flatnonzero(shelf.rows)
     daemons = [daemon for daemon in cluster.pods.daemons.values() if daemon.tolerates(shelf.taints)]
@@ -116,7 +126,7 @@ def sites_of(
     for number in range(group.max(initial=-1) + 1):
         own = rows[group == number]
         present = tuple(daemon.cls for daemon, mask in zip(daemons, presence, strict=True) if mask[own[0]])
-        yield Site(shelf, own, available[own], present, resources, headroom)
+        yield Site(shelf, own, available[own], present, resources, headroom, drivers)
 
 
 def _runs_on(daemon: Daemon, shelf: Shelf) -> Mask:

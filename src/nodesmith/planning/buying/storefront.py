@@ -15,7 +15,7 @@ from nodesmith.cluster.market import Floats, Ints, Mask
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints, Query, Term
 from nodesmith.cluster.state import NodeState, PodClass
-from nodesmith.planning.backlog import Backlog
+from nodesmith.planning.backlog import Backlog, VolumeCounts
 from nodesmith.planning.buying.limits import Limits
 from nodesmith.planning.buying.shelves import shelves_of
 from nodesmith.planning.buying.sites import ALWAYS_MEASURED, Site, sites_of
@@ -39,6 +39,21 @@ def _ways_to_meet(constraints: Constraints) -> Iterator[Term]:
     yield from (sum(terms, ()) for terms in itertools.islice(itertools.product(*choices), MOST_WAYS))
 
 
+def _limited_drivers(cluster: Cluster, pools: Sequence[NodePool], backlogs: Sequence[Backlog]) -> list[str]:
+    """The CSI drivers that have an attach limit, of any pods of these classes: a backlog may be only a sample."""
+    classes = {backlog.cls for backlog in backlogs}
+    users = (state for group in cluster.pods.by_claim.values() for state in group.values() if state.cls in classes)
+    drivers = {attachment.driver for state in users for attachment in state.volumes.attachments}
+    drivers.update(driver for backlog in backlogs for driver, _ in backlog.volumes)
+    tables = {table for pool in pools if drivers and (table := cluster.market.table(pool.class_ref))}
+    return sorted(d for d in drivers if any(np.isfinite(table.attachable(d)).any() for table in tables))
+
+
+def _volumes_of(driver: str) -> str:
+    """Attachments are packed like a resource of this name."""
+    return f"(volumes of {driver})"
+
+
 class Storefront:
     def __init__(
         self,
@@ -52,7 +67,8 @@ class Storefront:
         self.pools = sorted(pools, key=lambda pool: (pool.spec.weight, pool.name), reverse=True)
         self.limits = Limits(cluster, self.pools)
         requested = (resource for backlog in backlogs for resource in backlog.cls.requests)
-        self.resources = list(dict.fromkeys((*ALWAYS_MEASURED, *requested)))
+        self.drivers = _limited_drivers(cluster, self.pools, backlogs)
+        self.resources = [*dict.fromkeys((*ALWAYS_MEASURED, *requested)), *map(_volumes_of, self.drivers)]
         filters = list(dict.fromkeys(f for backlog in backlogs for rung in backlog.rungs for f in rung.filters))
         domain_keys = list(dict.fromkeys(key for b in backlogs for key in wide_keys(b.cls, b.rungs)))
         terms = list(dict.fromkeys(term for b in backlogs for rung in b.rungs for term in _ways_to_meet(rung)))
@@ -61,14 +77,15 @@ class Storefront:
             for pool in self.pools
             if (table := cluster.market.table(pool.class_ref, pool.name)) is not None
             for shelf in shelves_of(pool, table, terms, domain_keys)
-            for site in sites_of(cluster, shelf, filters, domain_keys, self.resources, headroom, avoid)
+            for site in sites_of(cluster, shelf, filters, domain_keys, self.resources, headroom, avoid, self.drivers)
         ]
         self._backlogs = backlogs
         self._verdicts: dict[Question, list[Reason | None]] = {}
-        self._holding: dict[tuple[Site, PodClass], Mask] = {}
+        self._holding: dict[tuple[Site, PodClass, VolumeCounts], Mask] = {}
 
-    def need(self, cls: PodClass) -> Floats:
-        return np.array([cls.requests.get(resource, 0) for resource in self.resources], dtype=np.float64)
+    def need(self, cls: PodClass, volumes: VolumeCounts = ()) -> Floats:
+        wanted = cls.requests | {_volumes_of(driver): count for driver, count in volumes} if volumes else cls.requests
+        return np.array([wanted.get(resource, 0) for resource in self.resources], dtype=np.float64)
 
     def verdicts(self, cls: PodClass, constraints: Constraints) -> list[Reason | None]:
         """For each site, why a new node there would refuse the pods, whatever its size and their wider domains."""
@@ -80,14 +97,14 @@ class Storefront:
     def suitable(self, cls: PodClass, constraints: Constraints) -> list[Site]:
         return [site for site, why in zip(self.sites, self.verdicts(cls, constraints), strict=True) if why is None]
 
-    def holding(self, site: Site, cls: PodClass) -> Mask:
+    def holding(self, site: Site, cls: PodClass, volumes: VolumeCounts = ()) -> Mask:
         """The site's rows that can be had and are large enough for one such pod."""
-        if (site, cls) not in self._holding:
-            self._holding[site, cls] = site.holding(self.need(cls)) & site.available
-        return self._holding[site, cls]
+        if (key := (site, cls, volumes)) not in self._holding:
+            self._holding[key] = site.holding(self.need(cls, volumes)) & site.available
+        return self._holding[key]
 
-    def within_reach(self, site: Site, cls: PodClass) -> Mask:
-        rows = self.holding(site, cls)
+    def within_reach(self, site: Site, cls: PodClass, volumes: VolumeCounts = ()) -> Mask:
+        rows = self.holding(site, cls, volumes)
         return rows & self.limits.affordable(site) if self.limits.left.size else rows
 
     def alternatives(self, own: Site, promises: Mapping[PodClass, Constraints]) -> list[Site]:
@@ -127,7 +144,7 @@ class Storefront:
         if not backlog.strict_spread or not backlog.constraints.spreads:
             return None
         cls, rows_for = backlog.cls, self.within_reach if limited else self.holding
-        sites = [site for site in self.suitable(cls, cls.needs.required) if rows_for(site, cls).any()]
+        sites = [site for site in self.suitable(cls, cls.needs.required) if rows_for(site, cls, backlog.volumes).any()]
         spread_keys = (spread.query.key for spread in backlog.constraints.spreads if not spread.query.per_host)
         return {key: {site.labels[key] for site in sites if key in site.labels} for key in spread_keys}
 

@@ -8,12 +8,14 @@ from nodesmith.api import ec2
 from nodesmith.api.ec2 import BlockDevice, Ec2NodeClassSpec, Kubelet
 from nodesmith.api.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Resources, parse_quantity
 from nodesmith.providers.aws import labels
+from nodesmith.providers.aws.bundled import Figures, figures
 from nodesmith.providers.aws.hardware import Hardware
 
 MIB, GIB = 2**20, 2**30
 _WINDOWS_PODS = 110
 _UNKNOWN_DISK = "20Gi"
 _HIDDEN_ON_ARM_MIB = 64
+_USUAL_EBS_LIMIT = 27
 _EVICTION_SIGNALS = {MEMORY: ("memory.available", "100Mi"), EPHEMERAL_STORAGE: ("nodefs.available", "10%")}
 # Ranges of cores, and the millicores reserved of each core in them.
 _RESERVED_CPU = ((0, 1, 60), (1, 2, 10), (2, 4, 5), (4, math.inf, 2.5))
@@ -71,6 +73,13 @@ class Sizer:
         for_eviction = {resource: threshold(capacity[resource]) for resource, threshold in self._thresholds.items()}
         kept = (for_kubelet, self._for_system, for_eviction)
         return {name: max(0, amount - sum(part.get(name, 0) for part in kept)) for name, amount in capacity.items()}
+
+    def attach_limits(self, hardware: Hardware) -> dict[str, int]:
+        """What the EBS CSI driver will report, if the VPC CNI has added one interface by the time it starts."""
+        tabled = figures().get(hardware.name, Figures())
+        more_interfaces = max(1, len(self._spec.network_interfaces or ()))
+        volumes = tabled.ebs_dedicated or (tabled.ebs_shared or _USUAL_EBS_LIMIT) - more_interfaces
+        return {labels.EBS_DRIVER: max(1, volumes - max(1, len(self._spec.disks)))}
 
     def _pods(self, hardware: Hardware) -> int:
         if (pods := self._kubelet.max_pods) is None:

@@ -23,6 +23,8 @@ class Figures(NamedTuple):
     more_cards: int = 0
     disk_gb: int = 0
     nests: int = 0
+    ebs_dedicated: int = 0
+    ebs_shared: int = 0
 
 
 class _Family(msgspec.Struct, forbid_unknown_fields=True):

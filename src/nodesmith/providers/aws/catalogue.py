@@ -67,5 +67,6 @@ def ec2_types(zones: Sequence[str] = DEFAULT_ZONES, os: str = "linux") -> tuple[
         prices = {keys.ON_DEMAND: round(price, 6), keys.SPOT: round(price * (1 - SPOT_DISCOUNT), 6)}
         offerings = tuple(Offering(z, market, prices[market], labels=places[z]) for market in prices for z in places)
         facts = hardware.labels() | {keys.OS: os}
-        types.append(InstanceType(hardware.name, facts, capacity, sizer.allocatable(hardware, capacity), offerings))
+        allocatable, volumes = sizer.allocatable(hardware, capacity), sizer.attach_limits(hardware)
+        types.append(InstanceType(hardware.name, facts, capacity, allocatable, offerings, attach_limits=volumes))
     return tuple(types)

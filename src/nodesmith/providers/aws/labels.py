@@ -8,6 +8,7 @@ RESERVATION_TYPE = "karpenter.k8s.aws/capacity-reservation-type"
 RESERVATION_INTERRUPTIBLE = "karpenter.k8s.aws/capacity-reservation-interruptible"
 PARTITION = "karpenter.k8s.aws/placement-group-partition"
 ZONE_ID = "topology.k8s.aws/zone-id"
+EBS_DRIVER = "ebs.csi.aws.com"
 EBS_ZONE = "topology.ebs.csi.aws.com/zone"  # the EBS driver labels nodes with it, and its volumes select on it
 
 ARCHITECTURES = {"x86_64": "amd64", "arm64": "arm64"}  # by EC2's names

@@ -109,7 +109,8 @@ def types_for(node_class: Ec2NodeClass, supply: Supply, reach: Reach) -> tuple[I
         usable = _suits(hardware, spec, reach.placement) and _has_image(node_class, facts)
         capacity = sizer.capacity(hardware) | sizer.network_resources(hardware)
         offerings = tuple(shop.offerings(hardware, usable))
-        types.append(InstanceType(hardware.name, facts, capacity, sizer.allocatable(hardware, capacity), offerings))
+        allocatable, volumes = sizer.allocatable(hardware, capacity), sizer.attach_limits(hardware)
+        types.append(InstanceType(hardware.name, facts, capacity, allocatable, offerings, attach_limits=volumes))
     return tuple(type_ for type_ in types if type_.offerings)
 
 
