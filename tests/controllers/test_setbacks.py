@@ -1,7 +1,13 @@
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.meta import ObjectMeta
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.controllers.setbacks import Setbacks
+from nodesmith.planning.bulletin import EVERY_TYPE
 
 SECOND = timedelta(seconds=1)
 
@@ -51,3 +57,30 @@ def test_only_a_bad_node_that_was_bought_after_another_pauses_its_pool():
             setbacks.node_failed("default", bought, "a taint stayed")
         pauses.append(pause(setbacks, clock))
     assert pauses == [0, 60, 120, 0]
+
+
+def spot_claim(zone, launched):
+    labels = {keys.INSTANCE_TYPE: "s2", keys.ZONE: zone, keys.CAPACITY_TYPE: keys.SPOT}
+    return NodeClaim(ObjectMeta(labels=labels, creation_timestamp=launched))
+
+
+@pytest.mark.parametrize(
+    ("losses", "survivor", "left"),
+    [
+        ([("a", 0, 3), ("b", 3, 6), ("a", 6, 9)], None, {"a", "b"}),
+        ([("a", 0, 3), ("a", 3, 6), ("a", 6, 9)], ("b", 4), {"a"}),
+        ([("a", 0, 3), ("a", 3, 6), ("a", 6, 9)], ("a", 4), set()),
+        ([("a", 0, 3), ("a", 3, 6)], None, set()),
+        ([("a", 0, 3), ("b", 0, 3), ("c", 0, 4), ("a", 1, 5)], None, set()),
+        ([("a", 0, 40), ("a", 40, 80), ("a", 80, 120)], None, set()),
+        ([("a", 0, 3), ("a", 60, 63), ("a", 120, 123)], None, set()),
+    ],
+)
+def test_a_zones_spot_is_left_only_when_new_nodes_are_lost_one_after_another(losses, survivor, left):
+    """Times are the minutes at which a node was launched, and lost."""
+    setbacks, start, minute = Setbacks(clock := HandClock()), HandClock.moment, 60 * SECOND
+    others = [spot_claim(survivor[0], start + survivor[1] * minute)] if survivor else []
+    for zone, launched, lost in losses:
+        clock.moment = start + lost * minute
+        setbacks.taken_back(spot_claim(zone, start + launched * minute), others)
+    assert {s.offering.zone for s in setbacks.of_offerings() if s.offering.instance_type == EVERY_TYPE} == left

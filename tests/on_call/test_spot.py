@@ -1,6 +1,8 @@
-"""Consolidation does not keep going back to an offering that is taken away."""
+"""Neither consolidation nor pending pods keep going back to spot that is taken away."""
 
 from datetime import timedelta
+
+import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL
@@ -49,3 +51,39 @@ async def test_after_a_shortage_it_waits_says_so_and_goes_back():
     assert [setback.offering for setback in bulletin_of(world.cluster.get(NODE_POOL, "default")).setbacks] == [SPOT_S2]
     await world.run(minutes=5)
     assert [claim.metadata.labels[keys.CAPACITY_TYPE] for claim in world.claims] == [keys.SPOT]
+
+
+def markets(outcome):
+    return {node.capacity_type for node in outcome.nodes if node.pods}
+
+
+def pool_of(*capacity_types, name="default", **spec):
+    return m.pool(name, m.among(keys.CAPACITY_TYPE, *capacity_types), **spec)
+
+
+FLAPPING = {"interrupt": {"afterEachLaunch": "3m"}}
+
+
+@pytest.mark.parametrize(
+    "pools", [[pool_of(keys.SPOT, keys.ON_DEMAND)], [pool_of(keys.SPOT, weight=9), pool_of(keys.ON_DEMAND, name="b")]]
+)
+def test_pods_leave_spot_when_every_type_and_zone_is_taken_back(tmp_path, pools):
+    story = scenario(FLAPPING, {"at": "20m", "every": "20m", "restartController": {}})
+    outcome = run(tmp_path, *pools, m.deployment("web", 1, "1"), story, span="3h")
+    assert sum(launch.capacity_type == keys.SPOT for launch in moments(outcome, "launch")) <= 7
+    assert (markets(outcome), outcome.violations) == ({keys.ON_DEMAND}, [])
+
+
+def test_a_pod_that_needs_spot_gets_it_each_time_and_takes_no_other_pod_along(tmp_path):
+    pools = pool_of(keys.SPOT, weight=9), pool_of(keys.ON_DEMAND, name="b")
+    bound = m.deployment("bound", 1, "3", nodeSelector={keys.CAPACITY_TYPE: keys.SPOT})
+    outcome = run(tmp_path, *pools, bound, m.deployment("web", 1, "3"), scenario(FLAPPING), span="1h")
+    assert outcome.time_pending.longest < 120
+    assert sum(launch.capacity_type == keys.SPOT for launch in moments(outcome, "launch")) > 8
+    assert keys.ON_DEMAND in markets(outcome)
+
+
+def test_occasional_interruptions_keep_pods_on_spot(tmp_path):
+    story = scenario({"at": "10m", "every": "45m", "interrupt": {}})
+    outcome = run(tmp_path, pool_of(keys.SPOT, keys.ON_DEMAND), m.deployment("web", 1, "1"), story, span="4h")
+    assert {launch.capacity_type for launch in moments(outcome, "launch")} == {keys.SPOT}

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 from nodesmith.api.karpenter import READY, NodeClassRef
 from nodesmith.api.kinds import Kind
@@ -38,7 +39,7 @@ class Planner:
             ctx.setbacks.unavailable(),
             ctx.clock.now(),
         )
-        doubted, shunned = self.doubts.current(), ctx.setbacks.shunned()
+        doubted, shunned = self.doubts.current(), ctx.setbacks.shunned(chain(*catalogues.values()))
 
         def call() -> Result:
             cluster.market.stock(catalogues)

@@ -3,13 +3,18 @@
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.reason import Reason
-from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.kube.clock import Clock
-from nodesmith.planning.bulletin import SHORTAGE, Setback, next_setback, shunned, unavailable
+from nodesmith.planning.bulletin import EVERY_TYPE, INTERRUPTION, SHORTAGE, Setback, next_setback, shunned, unavailable
 
 LONGEST_PAUSE = timedelta(hours=1)
 FIRST_PAUSE_AFTER_BAD_NODES = timedelta(minutes=1)
+SHORT_LIFE = timedelta(minutes=30)
+LOSSES_TO_LEAVE_SPOT = 3
+ONE_BATCH = timedelta(minutes=1)  # nodes that were launched this close together may be taken back in any order
 
 
 class Setbacks:
@@ -17,6 +22,9 @@ class Setbacks:
         self._clock = clock
         self.listeners: list[Callable[[], None]] = []
         self._offerings: dict[OfferingKey, Setback] = {}
+        self._losses: list[datetime] = []
+        """When short-lived spot nodes were taken back, each launched after the loss before it."""
+        self._zones_of_losses: set[str] = set()
         self._pauses: dict[str, Reason] = {}
         self._next_pause: dict[str, timedelta] = {}
         self._last_bad_node: dict[str, datetime] = {}
@@ -25,6 +33,28 @@ class Setbacks:
         for offering in offerings:
             self._offerings[offering] = next_setback(self._offerings.get(offering), offering, cause, self._clock.now())
             self._announce()
+
+    def taken_back(self, claim: NodeClaim, others: Iterable[NodeClaim]) -> None:
+        """A spot node was interrupted. If one new node after another is, their zones' spot as a whole has a setback.
+
+        Otherwise pods would try each of hundreds of offerings in turn.
+        """
+        now, offering = self._clock.now(), OfferingKey.of(claim.metadata.labels)
+        self.refused([offering], INTERRUPTION)
+        if (launched := claim.metadata.creation_timestamp or now) < now - SHORT_LIFE:
+            return
+        left = {s.offering.zone: s.at for s in self.of_offerings() if s.offering.instance_type == EVERY_TYPE}
+        zones = {offering.zone, *self._zones_of_losses, *left}
+        since = left.get(offering.zone) or min(self._losses, default=now)
+        lapsed = offering.zone not in left and max(self._losses, default=now) < launched - SHORT_LIFE
+        if lapsed or any(_has_lasted(other, zones, since, launched) for other in others):
+            self._losses, self._zones_of_losses, left = [], set(), {}
+        self._zones_of_losses.add(offering.zone)
+        if not self._losses or launched >= self._losses[-1]:
+            self._losses = [*self._losses, now.replace(microsecond=0)][-LOSSES_TO_LEAVE_SPOT:]  # as a creation time
+        if len(self._losses) == LOSSES_TO_LEAVE_SPOT or offering.zone in left:
+            wide = (OfferingKey(EVERY_TYPE, zone, keys.SPOT) for zone in sorted({*self._zones_of_losses, *left}))
+            self.refused(wide, "interruptions of new nodes")
 
     def recall(self, setbacks: Iterable[Setback]) -> None:
         """Takes in what an earlier controller has posted."""
@@ -38,8 +68,8 @@ class Setbacks:
     def unavailable(self) -> frozenset[OfferingKey]:
         return unavailable(self._offerings.values(), self._clock.now())
 
-    def shunned(self) -> dict[OfferingKey, Reason]:
-        return shunned(self.of_offerings(), self._clock.now())
+    def shunned(self, types: Iterable[InstanceType]) -> dict[OfferingKey, Reason]:
+        return shunned(self.of_offerings(), self._clock.now(), types)
 
     def pool_failed(self, pool: str, cause: str, first_pause: timedelta) -> None:
         """Pauses the pool's launches, twice as long each time. Failures during a pause count as the same one."""
@@ -75,3 +105,10 @@ class Setbacks:
     def _announce(self) -> None:
         for listener in self.listeners:
             listener()
+
+
+def _has_lasted(claim: NodeClaim, zones: set[str], since: datetime, before: datetime) -> bool:
+    """Whether it is a spot node in one of the zones that was launched in that span and still runs."""
+    _, zone, market = OfferingKey.of(claim.metadata.labels)
+    launched = claim.metadata.creation_timestamp or before
+    return market == keys.SPOT and zone in zones and not claim.deleting and since <= launched < before - ONE_BATCH

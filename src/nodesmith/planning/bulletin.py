@@ -13,17 +13,18 @@ from nodesmith.api import keys
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.meta import Moment, Record
 from nodesmith.api.reason import Reason
-from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.planning.policy import Policy
 
 INTERRUPTION, SHORTAGE = "an interruption", "a shortage"
+EVERY_TYPE = ""
 UNAVAILABLE_FOR = timedelta(minutes=3)
 FIRST_WAIT, LONGEST_WAIT = timedelta(minutes=15), timedelta(hours=12)
 FORGIVEN_AFTER = timedelta(hours=12)
 
 
 class Setback(Record, frozen=True):
-    """An offering's latest interruption or shortage."""
+    """An offering's latest interruption or shortage. With `EVERY_TYPE`, it stands for all spot in a zone."""
 
     offering: OfferingKey
     cause: str
@@ -46,7 +47,8 @@ class Setback(Record, frozen=True):
     @property
     def reason(self) -> Reason:
         type_, zone, market = self.offering
-        message = f"{type_} as {market} in {zone} would be cheaper, but consolidation waits after {self.cause} there"
+        what = market if type_ == EVERY_TYPE else f"{type_} as {market}"
+        message = f"{what} in {zone} would be cheaper, but consolidation waits after {self.cause} there"
         again = f", for the {_ordinal(self.strikes)} time" if self.strikes > 1 else ""
         return Reason("OfferingShunned", message + again, until=self.shunned_until)
 
@@ -68,8 +70,21 @@ def unavailable(setbacks: Iterable[Setback], now: datetime) -> frozenset[Offerin
     return frozenset(setback.offering for setback in setbacks if now < setback.unavailable_until)
 
 
-def shunned(setbacks: Iterable[Setback], now: datetime) -> dict[OfferingKey, Reason]:
-    return {setback.offering: setback.reason for setback in setbacks if now < setback.shunned_until}
+def shunned(setbacks: Iterable[Setback], now: datetime, types: Iterable[InstanceType]) -> dict[OfferingKey, Reason]:
+    """`types` are what `EVERY_TYPE` stands for. Of two reasons, an offering gets the one that lasts longer."""
+    current = sorted((setback for setback in setbacks if now < setback.shunned_until), key=lambda s: s.shunned_until)
+    for_zones = any(setback.offering.instance_type == EVERY_TYPE for setback in current)
+    names = dict.fromkeys(type_.name for type_ in types) if for_zones else {}
+    found: dict[OfferingKey, Reason] = {}
+    for setback in current:
+        (type_name, zone, market), why = setback.offering, setback.reason
+        found |= {OfferingKey(name, zone, market): why for name in (names if type_name == EVERY_TYPE else [type_name])}
+    return found
+
+
+def spot_among(offerings: Iterable[OfferingKey]) -> frozenset[OfferingKey]:
+    """What pending pods avoid of the shunned. Nothing else is taken back, so trying it again costs only seconds."""
+    return frozenset(offering for offering in offerings if offering.capacity_type == keys.SPOT)
 
 
 def bulletin_of(pool: NodePool) -> Bulletin:

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nodesmith.api.pods import Pod
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.backlog import Backlog, backlogs_of, waiting
+from nodesmith.planning.bulletin import spot_among
 from nodesmith.planning.buying.buyer import Buyer
 from nodesmith.planning.buying.diagnosis import pool_refusals
 from nodesmith.planning.buying.launches import Launch
@@ -104,15 +106,38 @@ def _take_volumes(state: PodState, takers: dict[str, PodState]) -> Reason | None
 
 
 def buy_for(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[Backlog], policy: Policy) -> None:
-    nodes = seating.cluster.nodes.values()
+    """Spot with a recent setback is bought only for the pods that nothing else will serve."""
+    cluster, nodes = seating.cluster, seating.cluster.nodes.values()
     # A node that is there has refused them all, but may relent once a new one has taken some.
     ready_too = any(backlog.minds_domains for backlog in backlogs)
     spare = [node for node in nodes if (ready_too or node.shape.starting) and not node.shape.leaving]
     spare.sort(key=lambda node: (not node.shape.starting, not node.workloads, node.name))
-    buyer = Buyer(seating, Storefront(seating.cluster, pools.open, backlogs), backlogs, policy, pack_for_the_scheduler)
-    plan.launches = list(buyer.buy(spare).values())
-    for backlog in waiting(backlogs):
-        reasons = [why for pool in buyer.store.pools for why in pool_refusals(buyer.store, pool, backlog)]
-        reasons = [*reasons, *pools.closed] or [Reason("NoNodePool", "there is no NodePool", fix="create a NodePool")]
-        reasons.sort(key=lambda why: why.code in _FOR_OTHERS)
-        plan.unschedulable += (Unschedulable(state.pod, tuple(reasons)) for state in backlog.pods)
+
+    def attempt(*first_without: frozenset[OfferingKey]) -> Provisioning:
+        seats, left = Seating(cluster), {backlog: backlog.pods.copy() for backlog in backlogs}
+        found = Provisioning(held=seats.guests)
+        with cluster.trial():
+            for avoid in (*first_without, frozenset()):
+                # A buyer gives up preferences as it goes, so each starts from the backlogs as they were.
+                wanted = [replace(backlog, pods=pods, rungs=backlog.rungs[:]) for backlog, pods in left.items() if pods]
+                if not wanted:
+                    return found
+                store = Storefront(cluster, pools.open, wanted, avoid=avoid)
+                for node, launch in Buyer(seats, store, wanted, policy, pack_for_the_scheduler).buy(spare).items():
+                    node.shape = replace(node.shape, capacity=launch.shape.capacity)  # for the next buyer's limits
+                    found.launches.append(launch)
+            for backlog in waiting(wanted):
+                reasons = [*(why for pool in store.pools for why in pool_refusals(store, pool, backlog)), *pools.closed]
+                reasons = reasons or [Reason("NoNodePool", "there is no NodePool", fix="create a NodePool")]
+                reasons.sort(key=lambda why: why.code in _FOR_OTHERS)
+                found.unschedulable += (Unschedulable(state.pod, tuple(reasons)) for state in backlog.pods)
+        return found
+
+    risky = spot_among(cluster.market.shunned)
+    best = attempt(risky) if risky else attempt()
+    if risky and best.unschedulable:  # the first buyer may have used up a limit, or split a group
+        best = min(best, attempt(), key=lambda found: len(found.unschedulable))
+    plan.launches = best.launches
+    plan.unschedulable += best.unschedulable
+    for node, pods in best.held.items():
+        seating.guests.setdefault(node, []).extend(pods)

@@ -1,5 +1,6 @@
 """From a claim to an instance."""
 
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from nodesmith.api import keys
@@ -9,11 +10,13 @@ from nodesmith.api.karpenter import LAUNCHED, READY, REGISTERED, NodeClaim, Node
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.quantity import format_resources
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.catalogue import OfferingKey, offerings_for
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.removal import about, remove_claim
 from nodesmith.controllers.lifecycle.status import Status, created_at, true_since
 from nodesmith.controllers.lifecycle.writes import edit, fetch
 from nodesmith.controllers.overlays import with_overlaid_capacity, without_overlaid_requests
+from nodesmith.planning.bulletin import spot_among
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
 
 LAUNCH_TIMEOUT = timedelta(minutes=5)
@@ -44,9 +47,8 @@ class Launcher:
         if (node_class := await self._usable_class(claim)) is None:
             return None
         try:
-            shunned = ctx.setbacks.shunned() if keys.CONSOLIDATES in claim.metadata.annotations else ()
-            avoid = ctx.setbacks.unavailable().union(shunned)
-            instance = await ctx.provider.launch(without_overlaid_requests(ctx, claim), node_class, avoid)
+            asked = without_overlaid_requests(ctx, claim)
+            instance = await ctx.provider.launch(asked, node_class, self._to_avoid(asked, node_class))
         except InsufficientCapacity as shortage:
             await self._give_up(claim, shortage)
         except ProviderError as error:
@@ -55,6 +57,19 @@ class Launcher:
             ctx.setbacks.refused(instance.refused)
             await self._record(claim, with_overlaid_capacity(ctx, claim, instance))
         return None
+
+    def _to_avoid(self, claim: NodeClaim, node_class: NodeClass) -> frozenset[OfferingKey]:
+        """A claim lists values key by key, so it may allow offerings that its plan avoided."""
+        setbacks, types = self._ctx.setbacks, self._ctx.provider.instance_types(node_class)
+        unavailable, shunned = setbacks.unavailable(), setbacks.shunned(types)
+        if keys.CONSOLIDATES in claim.metadata.annotations:
+            return unavailable.union(shunned)
+        if risky := spot_among(shunned) - unavailable:
+            with suppress(ValueError):  # the launch will fail and say so
+                allowed = {type_.key(offering) for type_, offering in offerings_for(claim, types) if offering.available}
+                if allowed - unavailable - risky:
+                    return unavailable | risky
+        return unavailable
 
     async def _usable_class(self, claim: NodeClaim) -> NodeClass | None:
         """The claim's class. Without one that can launch, the claim is deleted."""

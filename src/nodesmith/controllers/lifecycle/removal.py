@@ -12,7 +12,6 @@ from nodesmith.controllers.context import Surroundings
 from nodesmith.controllers.history import record
 from nodesmith.controllers.lifecycle.status import created_at
 from nodesmith.kube.port import Conflict, NotFound
-from nodesmith.planning.bulletin import INTERRUPTION
 from nodesmith.planning.eviction import termination_deadline
 
 _TAKEN_AWAY = ("spot_interrupted", "garbage_collected")  # with no queue of warnings, an instance is just found gone
@@ -35,7 +34,7 @@ async def remove_claim(ctx: Surroundings, claim: NodeClaim, reason: str, why: st
     )
     offering = OfferingKey.of(claim.metadata.labels)
     if reason in _TAKEN_AWAY and offering.capacity_type == keys.SPOT and claim.status.is_true(REGISTERED):
-        ctx.setbacks.refused([offering], INTERRUPTION)
+        ctx.setbacks.taken_back(claim, ctx.store.all(NODE_CLAIM))
     ctx.metrics.counter(
         "karpenter_nodeclaims_disrupted_total",
         "NodeClaims that the controller deleted.",

@@ -179,14 +179,14 @@ def model_of(objects: Objects, class_kind: Kind[NodeClass], stock: Stock) -> Clu
         for obj in objects.all(kind)
     )
     cluster.catch_up(changes, objects.now)
-    _heed_bulletins(cluster)
+    _heed_bulletins(cluster, stock)
     return cluster
 
 
-def _heed_bulletins(cluster: Cluster) -> None:
+def _heed_bulletins(cluster: Cluster, stock: Stock) -> None:
     bulletins, now = {name: bulletin_of(pool) for name, pool in cluster.pools.items()}, cluster.now
     setbacks = [setback for bulletin in bulletins.values() for setback in bulletin.setbacks]
-    cluster.market.sold_out, cluster.market.shunned = unavailable(setbacks, now), shunned(setbacks, now)
+    cluster.market.sold_out, cluster.market.shunned = unavailable(setbacks, now), shunned(setbacks, now, stock.types)
     pauses = ((name, bulletin.launches_paused) for name, bulletin in bulletins.items())
     cluster.launch_pauses = {name: why for name, why in pauses if why and why.until and now < why.until}
 
