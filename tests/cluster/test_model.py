@@ -1,6 +1,7 @@
 """The model, kept up to date change by change, is the model that a fresh start would build."""
 
 from collections import Counter
+from dataclasses import replace
 from datetime import timedelta
 from random import Random
 
@@ -87,7 +88,9 @@ def picture(cluster):
         classes = sum((Counter({described(cls): count}) for cls, count in node.classes.items()), Counter())
         requested = {resource: amount for resource, amount in node.requested.items() if amount}
         pods = set(node.pods), {state.pod.key for state in node.workloads}, disruption_cost(node)
-        return node.shape, node.node, node.claim, pods, classes, requested, {**node.ports, **node.attachments}
+        # A long-lived model also knows the attach limits of nodes that have gone.
+        shape = replace(node.shape, attach_limits={}) if node.claim else node.shape
+        return shape, node.node, node.claim, pods, classes, requested, {**node.ports, **node.attachments}
 
     return {
         "pods": {key: (state.pod, described(state.cls), state.volumes) for key, state in cluster.pods.all.items()},

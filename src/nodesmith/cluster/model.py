@@ -125,6 +125,11 @@ class Cluster(Layout):
         self.pods.update(self._stale_pods, {key: wish.placeholder for key, wish in self.buffers.wishes.items()})
         retired = self.pods.refresh_daemons()
         stale_nodes = self._stale_nodes | self._oddly_tainted  # what those taints mean depends on the time
+        limits = self.market.seen_limits.by_type
+        for name in stale_nodes:
+            self.market.seen_limits.note(name, self._node_objects.get(name), self._csi_nodes.get(name))
+        if self.market.seen_limits.by_type is not limits:
+            stale_nodes |= dict.fromkeys(self.nodes)
         for name in stale_nodes:
             self._refresh_node(name)
         for name in self.nodes if self.pods.daemons_changed else stale_nodes | self.pods.daemons_moved_on:
@@ -225,6 +230,7 @@ class Cluster(Layout):
                     self.remove_node(state)
                 return
             shape = shape_of_claim(claim, self.market)
+        shape = self.market.with_attach_limits(shape, claim)
         if state is None:
             state = NodeState(name, shape)
             self.add_node(state)

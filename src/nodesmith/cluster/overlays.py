@@ -134,6 +134,7 @@ def _overlaid_types(table: OfferingTable, applying: Sequence[tuple[NodeOverlay, 
         groups[type_, tuple(overlay.name for overlay in own if overlay.spec.capacity)].append(offering)
     types = []
     for (type_, names), offerings in groups.items():
-        sizes = sizes_under([named[name] for name in names], type_.capacity, type_.allocatable)
-        types.append(InstanceType(type_.name, type_.labels, *sizes, tuple(offerings), overlaid=bool(names)))
+        capacity, allocatable = sizes_under([named[name] for name in names], type_.capacity, type_.allocatable)
+        sized = replace(type_, capacity=capacity, allocatable=allocatable, overlaid=bool(names))
+        types.append(replace(sized, offerings=tuple(offerings)))
     return types

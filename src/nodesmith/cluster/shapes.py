@@ -11,6 +11,7 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.quantity import Resources, parse_resources, raise_resources, readable_resources
 from nodesmith.api.storage import CsiNode
 from nodesmith.api.taints import DISRUPTED_TAINT, Taint, among, is_ephemeral, undeclared_taints
+from nodesmith.cluster.attach_limits import reported_limits
 from nodesmith.cluster.catalogue import offerings_for
 from nodesmith.cluster.market import Market
 from nodesmith.cluster.needs import NODE_NAME
@@ -31,7 +32,6 @@ def startup_deadline(claim: NodeClaim, pool: NodePool | None) -> datetime | None
 
 def shape_of_node(node: Node, csi_node: CsiNode | None) -> NodeShape:
     """The node exactly as kube-scheduler sees it."""
-    drivers = csi_node.spec.drivers or () if csi_node else ()
     return NodeShape(
         labels={**node.metadata.labels, NODE_NAME: node.name},
         taints=node.spec.taints,
@@ -39,7 +39,7 @@ def shape_of_node(node: Node, csi_node: CsiNode | None) -> NodeShape:
         capacity=parse_resources(node.status.capacity),
         cordoned=node.spec.unschedulable,
         leaving=node.deleting,
-        attach_limits={d.name: d.allocatable.count for d in drivers if d.allocatable.count is not None},
+        attach_limits=reported_limits(csi_node),
     )
 
 
