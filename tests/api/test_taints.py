@@ -25,6 +25,24 @@ def test_tolerations(toleration, tolerates):
 
 
 @pytest.mark.parametrize(
+    ("value", "operator", "bound", "tolerates"),
+    [
+        ("1000", "Gt", "950", True),
+        ("950", "Gt", "950", False),
+        ("-1", "Lt", "0", True),
+        ("1000", "Lt", "950", False),
+        ("0990", "Gt", "950", False),
+        ("high", "Gt", "950", False),
+        ("", "Lt", "950", False),
+        (str(2**63), "Gt", "950", False),
+        ("950", "Gte", "950", False),
+    ],
+)
+def test_tolerations_that_compare_numbers(value, operator, bound, tolerates):
+    assert Toleration("sla", operator, bound).tolerates(Taint("sla", value, "NoSchedule")) == tolerates
+
+
+@pytest.mark.parametrize(
     ("taint", "ephemeral"),
     [
         (Taint(keys.NOT_READY, effect="NoExecute"), True),

@@ -1,14 +1,17 @@
 """Taints and tolerations."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 
 from nodesmith.api import keys
 from nodesmith.api.meta import Record
+from nodesmith.api.selectors import Requirement
 
 NO_SCHEDULE = "NoSchedule"
 PREFER_NO_SCHEDULE = "PreferNoSchedule"
 NO_EXECUTE = "NoExecute"
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]*")  # unlike a label's, it has no plus sign or leading zero
 
 
 class Taint(Record, frozen=True):
@@ -35,6 +38,9 @@ class Toleration(Record, frozen=True):
     def tolerates(self, taint: Taint) -> bool:
         if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
             return False
+        if self.operator in ("Gt", "Lt"):
+            numbers = all(map(_PLAIN_INTEGER.fullmatch, (self.value, taint.value)))
+            return numbers and Requirement(self.key, self.operator, (self.value,)).admits(taint.value)
         return self.operator == "Exists" or (self.operator in ("", "Equal") and self.value == taint.value)
 
 
