@@ -8,7 +8,7 @@ from nodesmith.cluster.requests import pod_requests
 from nodesmith.scheduling.rules import refusal
 from tests.support import manifests as m
 from tests.support import random_cluster as r
-from tests.support.model import bound, build, deleting, plain_node
+from tests.support.model import bound, build, deleting, owned, plain_node
 
 A = plain_node("a", labels={ZONE: "za", "size": "7"})
 B = plain_node("b", labels={ZONE: "zb"})
@@ -173,3 +173,22 @@ INFEASIBLE = {"containerStatuses": [cpu("1")], "conditions": [{"type": "PodResiz
 def test_requests_are_summed_as_the_scheduler_sums_them(spec, status, millicores):
     pod = m.typed(POD, {"spec": spec, "status": status})
     assert pod_requests(pod.spec, pod.status) == {"cpu": millicores, "pods": 1}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "running", "allocated", "refused", "held"),
+    [("1", "8", "8", False, 8), ("1", "1", "4", False, 4), ("8", "1", "1", False, 8), ("8", "1", "1", True, 1)],
+)
+def test_a_pod_level_resize_holds_the_larger_size(wanted, running, allocated, refused, held):
+    before = on("a", name="before", resources={"requests": {"cpu": wanted}})
+    pod = on("a", resources={"requests": {"cpu": wanted}})
+    pod["status"] |= {"resources": {"requests": {"cpu": running}}, "allocatedResources": {"cpu": allocated}}
+    pod["status"]["conditions"] += [{"type": "PodResizePending", "status": "True", "reason": "Infeasible"}] * refused
+    assert build(A, before, pod).pods.all["default/other"].cls.requests["cpu"] == held * 1000
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_a_host_port_that_a_daemon_set_has_is_blamed_on_it(running):
+    agent = owned(on("a", app="agent", host_port=80), "DaemonSet", "agent")
+    why = verdict(p(host_port=80), m.daemon_set("agent", host_port=80), [agent] * running)
+    assert (why.message, why.object) == ("DaemonSet default/agent has host port 80/TCP", "daemonset/default/agent")

@@ -4,19 +4,33 @@ from datetime import datetime
 
 from msgspec import field
 
-from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta, Record
+from nodesmith.api import keys
+from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta, OwnerReference, Record
 from nodesmith.api.quantity import Quantity
 from nodesmith.api.selectors import LabelSelector, Requirement
 from nodesmith.api.taints import Toleration
+
+DEFAULT_SCHEDULER = "default-scheduler"
+# Owners that want their pods whichever nodes exist.
+_WORKLOAD_KINDS = frozenset(("ReplicaSet", "StatefulSet", "Job", "ReplicationController", "Deployment", "CloneSet"))
 
 
 class NodeSelectorTerm(Record, frozen=True):
     match_expressions: tuple[Requirement, ...] = ()
     match_fields: tuple[Requirement, ...] = ()
 
+    def only_value(self, key: str) -> str:
+        own = (r for r in (*self.match_fields, *self.match_expressions) if r.key == key)
+        return next((r.values[0] for r in own if r.operator == "In" and len(r.values) == 1), "")
+
 
 class NodeSelector(Record, frozen=True):
     node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
+
+    def only_value(self, key: str) -> str:
+        """The one value that every term demands of this label or field, if there is one."""
+        values = {term.only_value(key) for term in self.node_selector_terms}
+        return values.pop() if len(values) == 1 else ""
 
 
 class PreferredNodeTerm(Record, frozen=True):
@@ -117,7 +131,7 @@ class PodSpec(Record, frozen=True):
     scheduling_gates: tuple[Named, ...] = ()
     host_network: bool = False
     restart_policy: str = "Always"
-    scheduler_name: str = "default-scheduler"
+    scheduler_name: str = DEFAULT_SCHEDULER
     priority: int = 0
     priority_class_name: str = ""
     preemption_policy: str = "PreemptLowerPriority"
@@ -136,6 +150,8 @@ class PodStatus(ConditionedStatus, frozen=True):
     nominated_node_name: str = ""
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
+    resources: ResourceRequirements | None = None
+    allocated_resources: dict[str, Quantity] | None = None
 
 
 class PodTemplate(Record, frozen=True):
@@ -163,7 +179,8 @@ class Pod(Object, frozen=True):
 
     @property
     def is_daemon(self) -> bool:
-        return self._owned_by("DaemonSet")
+        """Whether the pod comes with its node: a DaemonSet's, or the per-node agent of another controller."""
+        return any(map(self._is_daemon_of, self.metadata.owner_references))
 
     @property
     def is_static(self) -> bool:
@@ -173,7 +190,7 @@ class Pod(Object, frozen=True):
     def is_workload(self) -> bool:
         """Whether the pod is a reason to have a node, rather than something that comes with one."""
         for owner in self.metadata.owner_references:
-            if owner.kind in ("DaemonSet", "Node"):
+            if owner.kind not in _WORKLOAD_KINDS and (owner.kind == "Node" or self._is_daemon_of(owner)):
                 return False
         return not self.finished
 
@@ -181,11 +198,7 @@ class Pod(Object, frozen=True):
     def pinned_node(self) -> str:
         """The one node that its affinity names, as a DaemonSet pod's does."""
         required = self.spec.affinity.node_affinity.required
-        if required and len(required.node_selector_terms) == 1:
-            for term in required.node_selector_terms[0].match_fields:
-                if term.operator == "In" and len(term.values) == 1:
-                    return term.values[0]
-        return ""
+        return required.only_value("metadata.name") if required else ""
 
     @property
     def claim_keys(self) -> list[str]:
@@ -200,6 +213,18 @@ class Pod(Object, frozen=True):
     def ephemeral_claims(self) -> dict[str, EphemeralSource]:
         """By key, the PersistentVolumeClaims that are made for this pod and deleted with it."""
         return {f"{self.key}-{v.name}": v.ephemeral for v in self.spec.volumes if v.ephemeral is not None}
+
+    def _is_daemon_of(self, owner: OwnerReference) -> bool:
+        if "DaemonSet" in owner.kind:
+            return True
+        if owner.kind in _WORKLOAD_KINDS or owner.kind == "Node" or not owner.controller:
+            return False
+        spec, required = self.spec, self.spec.affinity.node_affinity.required
+        if spec.restart_policy != "Always" or any(volume.persistent_volume_claim for volume in spec.volumes):
+            return False  # work or data would be lost with it
+        # People pin ordinary workloads by hostname too, so that is enough only if the owner's kind says what it is.
+        by_hostname = keys.HOSTNAME in spec.node_selector or (required and required.only_value(keys.HOSTNAME))
+        return bool(self.pinned_node or (by_hostname and ("Daemon" in owner.kind or "Agent" in owner.kind)))
 
     def _owned_by(self, kind: str) -> bool:
         return any(owner.kind == kind for owner in self.metadata.owner_references)

@@ -36,6 +36,8 @@ class HostPort(Value, frozen=True):
     protocol: str
     address: str
     """Empty for every address."""
+    daemon_set: str = ""
+    """The key of the DaemonSet whose pod takes it, if any."""
 
     def clashes_with(self, other: "HostPort") -> bool:
         same_address = self.address == other.address or not self.address or not other.address

@@ -143,10 +143,10 @@ class PodIndex:
         if spec.node_name and spec.affinity.node_affinity.required and pod.is_daemon:
             # Each is tied to its own node by name, which no longer matters and would make it a class of one.
             spec = replace(spec, affinity=replace(spec.affinity, node_affinity=NodeAffinity()))
-        return self._reader.read(pod.metadata, spec, pod.status, volumes.filters), volumes
+        return self._reader.read(pod.metadata, spec, pod.status, volumes.filters, daemon_set_key(pod) or ""), volumes
 
     def _template_needs(self, daemon_set: DaemonSet) -> Needs:
-        return self._reader.read(*daemon_pod(daemon_set), PodStatus())
+        return self._reader.read(*daemon_pod(daemon_set), PodStatus(), daemon_set=daemon_set.key)
 
     def _select(self, needs: Iterable[Needs]) -> set[tuple[str, str]]:
         """Notes the labels that these needs select on, and returns the new ones."""

@@ -48,16 +48,25 @@ class NeedsReader:
         if len(self._answers) > most:
             self._answers.clear()
 
-    def read(self, meta: ObjectMeta, spec: PodSpec, status: PodStatus, volumes: tuple[NodeFilter, ...] = ()) -> Needs:
+    def read(
+        self,
+        meta: ObjectMeta,
+        spec: PodSpec,
+        status: PodStatus,
+        volumes: tuple[NodeFilter, ...] = (),
+        daemon_set: str = "",
+    ) -> Needs:
+        """`daemon_set` is the key of the pod's DaemonSet, if it has one."""
         sizes = spec.containers, spec.init_containers, spec.resources, spec.overhead, spec.host_network
         resizing = status.container_statuses, status.init_container_statuses, status.condition("PodResizePending")
+        granted = spec.resources and (status.resources, status.allocated_resources)
         places = spec.node_selector, spec.affinity, spec.tolerations, spec.topology_spread_constraints
         own_labels = [meta.labels.get(key) for key in _own_label_keys(spec)]
-        question = self._encode((meta.namespace, own_labels, sizes, resizing, places)), volumes
+        question = self._encode((meta.namespace, own_labels, sizes, resizing, granted, places, daemon_set)), volumes
         needs = self._answers.get(question)
         if needs is None:
             self.forget_beyond(REMEMBERED)
-            needs = self._answers[question] = _read(meta, spec, status, volumes)
+            needs = self._answers[question] = _read(meta, spec, status, volumes, daemon_set)
         return needs
 
 
@@ -66,7 +75,9 @@ def selector_filter(source: str, selector: NodeSelector) -> NodeFilter:
     return NodeFilter(source, tuple(term for term in map(_term, selector.node_selector_terms) if term))
 
 
-def _read(meta: ObjectMeta, spec: PodSpec, status: PodStatus, volumes: tuple[NodeFilter, ...]) -> Needs:
+def _read(
+    meta: ObjectMeta, spec: PodSpec, status: PodStatus, volumes: tuple[NodeFilter, ...], daemon_set: str
+) -> Needs:
     affinity = spec.affinity
     filters = [NodeFilter(NODE_SELECTOR, (equalities(spec.node_selector),))] if spec.node_selector else []
     first_choices = []
@@ -84,7 +95,7 @@ def _read(meta: ObjectMeta, spec: PodSpec, status: PodStatus, volumes: tuple[Nod
     return Needs(
         requests=tuple(sorted(pod_requests(spec, status).items())),
         tolerations=spec.tolerations,
-        ports=tuple(_host_ports(spec)),
+        ports=tuple(_host_ports(spec, daemon_set)),
         required=required,
         first_choices=tuple(first_choices),
         preferences=tuple(_preferences(meta, spec, filters)),
@@ -110,11 +121,12 @@ def _term(term: NodeSelectorTerm) -> Term:
     return (*term.match_expressions, *(Requirement(NODE_NAME, r.operator, r.values) for r in term.match_fields))
 
 
-def _host_ports(spec: PodSpec) -> Iterator[HostPort]:
+def _host_ports(spec: PodSpec, daemon_set: str) -> Iterator[HostPort]:
     for container in (*filter(is_sidecar, spec.init_containers), *spec.containers):
         for port in container.ports:
             if number := port.host_port or (port.container_port if spec.host_network else 0):
-                yield HostPort(number, port.protocol or "TCP", "" if port.host_ip == "0.0.0.0" else port.host_ip)
+                address = "" if port.host_ip == "0.0.0.0" else port.host_ip
+                yield HostPort(number, port.protocol or "TCP", address, daemon_set)
 
 
 def _own_label_keys(spec: PodSpec) -> list[str]:

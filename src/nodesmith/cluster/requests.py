@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
-from nodesmith.api.pods import Container, PodSpec, PodStatus
-from nodesmith.api.quantity import PODS, Resources, add_resources, parse_resources, raise_resources
+from nodesmith.api.pods import Container, ContainerStatus, PodSpec, PodStatus
+from nodesmith.api.quantity import CPU, MEMORY, PODS, Resources, add_resources, parse_resources, raise_resources
+
+_POD_LEVEL = (CPU, MEMORY, "hugepages-")
 
 
 def pod_requests(spec: PodSpec, status: PodStatus | None = None) -> Resources:
@@ -15,7 +17,9 @@ def pod_requests(spec: PodSpec, status: PodStatus | None = None) -> Resources:
 
     def requests_of(container: Container) -> Resources:
         wanted = parse_resources(container.resources.limits | container.resources.requests)
-        state = granted.get(container.name)
+        return held_by(wanted, granted.get(container.name))
+
+    def held_by(wanted: Resources, state: ContainerStatus | PodStatus | None) -> Resources:
         if state is None or state.resources is None:
             return wanted
         # During a resize the pod holds the larger of its old and new sizes.
@@ -26,7 +30,10 @@ def pod_requests(spec: PodSpec, status: PodStatus | None = None) -> Resources:
 
     total = _peak(spec, requests_of)
     if spec.resources:
-        total = parse_resources(spec.resources.limits) | total | parse_resources(spec.resources.requests)
+        wanted = parse_resources(spec.resources.requests)
+        held = held_by(dict(wanted), status) if wanted else {}
+        pod_level = {name: amount for name, amount in held.items() if name.startswith(_POD_LEVEL)}
+        total = parse_resources(spec.resources.limits) | total | wanted | pod_level
     add_resources(total, parse_resources(spec.overhead or {}))
     return {name: amount for name, amount in total.items() if amount > 0} | {PODS: 1}
 

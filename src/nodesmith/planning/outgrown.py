@@ -9,6 +9,7 @@ from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.quantity import Resources, add_resources, readable_resources
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.pod_index import daemon_set_key
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.planning.drift import recorded_drift
 
@@ -20,7 +21,7 @@ PATIENCE = timedelta(minutes=1)
 
 def waits_for_its_node(pod: Pod) -> str:
     """The name of the node that has refused this DaemonSet pod, if it is one."""
-    waits = pod.unschedulable and pod.is_daemon and not (pod.deleting or pod.status.nominated_node_name)
+    waits = pod.unschedulable and daemon_set_key(pod) and not (pod.deleting or pod.status.nominated_node_name)
     return pod.pinned_node if waits else ""
 
 

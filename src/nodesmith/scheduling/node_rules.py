@@ -55,8 +55,11 @@ def copies_with_room(needs: Needs, node: NodeState) -> int:
 
 def port_refusal(needs: Needs, node: NodeState) -> Reason | None:
     for port in needs.ports:
-        if any(port.clashes_with(taken) for taken in node.ports):
-            return Reason("HostPortTaken", f"another pod has host port {port.port}/{port.protocol}")
+        for taken in filter(port.clashes_with, node.ports):
+            what = f"host port {port.port}/{port.protocol}"
+            if owner := taken.daemon_set:
+                return Reason("HostPortTaken", f"DaemonSet {owner} has {what}", f"daemonset/{owner}")
+            return Reason("HostPortTaken", f"another pod has {what}")
     return None
 
 
