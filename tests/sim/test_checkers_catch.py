@@ -191,7 +191,7 @@ async def chooses_a_protected_node(stage):
     stage.mark(stage.claims[0])
 
 
-@trips("Safe: pod default/lone has no controller", m.pool(), m.pod("lone"))
+@trips("Does no harm: pod default/lone has no controller", m.pool(), m.pod("lone"))
 async def consolidates_a_bare_pod_away(stage):
     stage.mark(stage.claims[0])
     await stage.api.evict(stage.pods("lone")[0])

@@ -118,7 +118,7 @@ def test_no_deadline_runs_while_the_controller_is_down():
 
 
 @pytest.mark.parametrize(("seconds_after", "leftovers"), [(240, 0), (400, 1)])
-def test_a_fence_may_stand_for_a_while_after_the_briefest_move(seconds_after, leftovers):
+def test_a_fence_is_no_leak_for_a_while_after_the_briefest_move(seconds_after, leftovers):
     async def story(stage):
         await stage.take_over()
         fenced, source = stage.claims
@@ -128,4 +128,4 @@ def test_a_fence_may_stand_for_a_while_after_the_briefest_move(seconds_after, le
         stage.unmark(source)
         await asyncio.sleep(seconds_after)
 
-    assert sum(keys.FENCE in str(violation) for violation in violations([m.pool(), WEB], story)) == leftovers
+    assert sum("Crash-only" in violation for violation in violations([m.pool(), WEB], story)) == leftovers

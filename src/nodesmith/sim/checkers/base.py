@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import ClassVar, NamedTuple
 
+from nodesmith.api.jobs import Job
 from nodesmith.api.pods import Pod
-from nodesmith.sim.checkers.demand import Demand
+from nodesmith.sim.checkers.demand import Demand, Replica
 from nodesmith.sim.checkers.history import History, Unit
 from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.observer import Change, Machine
@@ -60,6 +61,12 @@ class Checker:
 
     def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
         """The controller has evicted or deleted a pod."""
+
+    def landed(self, pod: Pod, replica: Replica | None) -> None:
+        """A scheduler has bound the pod. `replica` is what it was while it wanted a place, if it did."""
+
+    def job_failed(self, job: Job, reason: str) -> None:
+        """A Job, or one of its indexes, has failed for good."""
 
     def launched(self, machine: Machine) -> None:
         """An instance has started."""

@@ -6,27 +6,33 @@ from datetime import datetime, timedelta
 from nodesmith.api import keys, kinds
 from nodesmith.api.buffer import CapacityBuffer, StoredTemplate
 from nodesmith.api.duration import format_duration
+from nodesmith.api.jobs import Job
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Json
 from nodesmith.api.nodes import Node
 from nodesmith.api.pause import Switch
 from nodesmith.api.pods import Pod
+from nodesmith.api.storage import PersistentVolume, PersistentVolumeClaim
 from nodesmith.api.workloads import PodDisruptionBudget
-from nodesmith.sim.checkers.allowances import Budgets, Limits
 from nodesmith.sim.checkers.base import Violation
 from nodesmith.sim.checkers.books_once import BooksOnce
+from nodesmith.sim.checkers.budgets import Budgets
 from nodesmith.sim.checkers.buffers import BufferRoom, BufferStatus
+from nodesmith.sim.checkers.bystanders import Partners, Piles, Taints
 from nodesmith.sim.checkers.crash_only import CrashOnly
 from nodesmith.sim.checkers.demand import Demand
 from nodesmith.sim.checkers.drop_in import DropIn
 from nodesmith.sim.checkers.explains import Explains
 from nodesmith.sim.checkers.history import Gates, History, NoGates, Unit, Word
+from nodesmith.sim.checkers.limits import FullPools, Limits, Weights
+from nodesmith.sim.checkers.lost_work import BusyNodes, DrainOrder, LostWork
 from nodesmith.sim.checkers.never_stuck import NeverStuck
 from nodesmith.sim.checkers.protections import Protections, Strangers
 from nodesmith.sim.checkers.repairs import Repairs
 from nodesmith.sim.checkers.reservations import Reservations
 from nodesmith.sim.checkers.settles import Settles
 from nodesmith.sim.checkers.static_pools import StaticLaunches, StaticLimits, StaticSizes
+from nodesmith.sim.checkers.unready import UnreadyNodes
 from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deployment, ReplicaSet, StatefulSet
 from nodesmith.sim.observer import AGENT, CONTROLLER, USER, Cause, Change, Machine, Observer
@@ -34,9 +40,12 @@ from nodesmith.sim.observer import AGENT, CONTROLLER, USER, Cause, Change, Machi
 LOOK_EVERY = timedelta(minutes=2)
 _CHECKERS = (
     *(Settles, BooksOnce, NeverStuck, Budgets, Limits, Protections, Strangers, Explains, CrashOnly, DropIn),
+    *(LostWork, BusyNodes, DrainOrder, Taints, Piles, Partners, Weights, FullPools, UnreadyNodes),
     *(StaticLaunches, StaticLimits, StaticSizes, Repairs, BufferRoom, BufferStatus, Reservations),
 )
 _FOR_BUFFERS = (kinds.CAPACITY_BUFFER, kinds.POD_TEMPLATE, DEPLOYMENT, STATEFUL_SET, REPLICA_SET)
+_OWNERS = (REPLICA_SET, STATEFUL_SET, kinds.JOB)
+_STORAGE = (kinds.VOLUME, kinds.VOLUME_CLAIM)
 _KINDS = (kinds.SWITCH, kinds.NODE_POOL, kinds.PDB, kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
 _EXPLANATIONS = ("Nominated", "FailedScheduling", "DisruptionBlocked", "Unconsolidatable")
 # Why a static pool cannot launch, where the checkers cannot tell for themselves.
@@ -61,7 +70,8 @@ class Checkers(Observer):
         self._waiting_since: dict[Hashable, datetime | None] = {}  # None once it is reported
         self._looked_at, self._evicting = history.now, ""
         self._adopted: list[str] = []  # instances from a dump, which the cloud takes in just after their claims
-        for kind in (*_KINDS, *_FOR_BUFFERS):
+        self._failed_indexes: dict[str, str] = {}  # by the Job's UID
+        for kind in dict.fromkeys((*_KINDS, *_FOR_BUFFERS, *_OWNERS, *_STORAGE)):
             for obj in cluster.all(kind):
                 self.changed(Change(kind, None, obj, USER))
         cluster.observe(self)
@@ -79,11 +89,14 @@ class Checkers(Observer):
         self._advance()
         self._history.timing, self._waiting_since = False, {}
 
-    def resume_deadlines(self) -> None:
-        """Every wait counts from now."""
+    def resume_deadlines(self, *, restarted: bool = False) -> None:
+        """Every wait counts from now. So does the hour of a NotReady node, if the controller has just `restarted`."""
         self._advance()
-        self._history.timing = True
-        self._history.disturb()
+        history = self._history
+        history.timing, history.resumed_at = True, history.now
+        history.disturb(upsets=False)
+        if restarted:
+            history.started_at = history.now
 
     def finish(self) -> list[Violation]:
         """Call it at the end of the run, on its loop. What is under way and within its deadline is no violation."""
@@ -102,7 +115,11 @@ class Checkers(Observer):
             self._note_for_buffers(change)
         if change.kind is kinds.DAEMON_SET and change.author == USER:
             self._history.daemons_changed_at = self._history.now
-        if change.kind in _KINDS:
+        if change.kind in _OWNERS:
+            self._on_owner(change)
+        elif change.kind in _STORAGE:
+            self._on_storage(change)
+        elif change.kind in _KINDS:
             self._take_in(change)
             for checker in self._checkers:
                 checker.changed(change)
@@ -146,6 +163,31 @@ class Checkers(Observer):
                 history.buffers.pop(old.key, None)
         history.count_places()
 
+    def _on_owner(self, change: Change) -> None:
+        old, new = change.old, change.new
+        self._history.owners.note_owner(old, new, self._history.now)
+        if not isinstance(new, Job):
+            return
+        indexes = self._cluster.server.body(kinds.JOB, new.key).get("status", {}).get("failedIndexes", "")
+        reason = "a failed index" if indexes != self._failed_indexes.get(new.metadata.uid, "") else ""
+        self._failed_indexes[new.metadata.uid] = indexes
+        if (failed := new.status.condition("Failed")) and isinstance(old, Job) and not old.status.is_true("Failed"):
+            reason = failed.reason if failed.reason != "FailedIndexes" else reason
+        for checker in self._checkers if reason else ():
+            checker.job_failed(new, reason)
+
+    def _on_storage(self, change: Change) -> None:
+        history = self._history
+        match change.new or change.old:
+            case PersistentVolume() as volume:
+                history.volumes[volume.name] = volume
+                if change.new is None:
+                    del history.volumes[volume.name]
+            case PersistentVolumeClaim() as claim:
+                history.volume_claims[claim.key] = claim
+                if change.new is None:
+                    del history.volume_claims[claim.key]
+
     def _take_in(self, change: Change) -> None:
         history, old, new = self._history, change.old, change.new
         if old and new and len({obj.metadata.annotations.get(keys.DO_NOT_DISRUPT) for obj in (old, new)}) > 1:
@@ -172,8 +214,12 @@ class Checkers(Observer):
                     del history.pdbs[pdb.key]
 
     def _on_pod(self, old: Pod | None, new: Pod | None, author: str) -> None:
+        replica = self._demand.wanting.get(old.metadata.uid) if old else None
         self._history.note_pod(old, new)
         self._demand.note_pod(old, new, author)
+        if old and new and new.spec.node_name != old.spec.node_name and author != USER:
+            for checker in self._checkers:
+                checker.landed(new, replica)
         if author == CONTROLLER and old and not old.deleting and (new is None or new.deleting):
             for checker in self._checkers:
                 checker.removed_pod(old, evicted=self._evicting == old.metadata.uid)

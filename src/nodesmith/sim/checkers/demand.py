@@ -4,9 +4,12 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.sim.checkers.history import STALE, History, Unit, Word
 from nodesmith.sim.checkers.moves import Move
+from nodesmith.sim.checkers.owners import comes_back
+from nodesmith.sim.checkers.rules import requests_of
 from nodesmith.sim.observer import GARBAGE_COLLECTOR, USER, WORKLOADS
 
 _OWE_NOTHING = (USER, WORKLOADS, GARBAGE_COLLECTOR)
@@ -26,6 +29,8 @@ class Replica:
     """The claim that it is nominated for, if that was bought for it."""
     gone_at: datetime | None = None
     """When its pod went, while no successor has appeared."""
+    left: Node | None = None
+    """The node that it was last taken from."""
 
 
 class Demand:
@@ -33,7 +38,9 @@ class Demand:
         self._history = history
         self.wanting: dict[str, Replica] = {}
         """By the UID of the newest pod: unschedulable, on a node that is leaving, or owed a successor."""
-        self.changed_at = history.now
+        self.displaced: set[Replica] = set()
+        """Those that a move has evicted, and whose successors are not bound."""
+        self.changed_at = self.all_bound_at = history.now
         self._owed: dict[str, deque[Replica]] = defaultdict(deque)  # by owner
         self._met: deque[tuple[datetime, Replica]] = deque(maxlen=50_000)
 
@@ -60,7 +67,7 @@ class Demand:
             if replica := self.wanting.get(pod.metadata.uid):
                 replica.gone_at = self._history.now
         elif new.finished:
-            self._history.disturb()
+            self._history.disturb(upsets=False)
             self._satisfy(new)
         elif new.spec.node_name and not (old and old.spec.node_name):
             self._lands(new)
@@ -71,7 +78,7 @@ class Demand:
         """Call it when the unit starts or ceases to leave."""
         for pod in self._history.pods_on(unit.node):
             if pod.is_workload and unit.leaving:
-                self._want(pod).move = unit.move
+                self._want(pod).move = unit.displacing
             elif not pod.deleting:
                 self._satisfy(pod)
 
@@ -87,9 +94,10 @@ class Demand:
             replica.caused = unit if unit and word.said_at - unit.seen_at < _SAME_DECISION else None
 
     def lapse(self) -> None:
-        """Forgets the debts that no successor has come for."""
+        """Forgets the debts that their owners no longer want."""
         for replica in [r for r in self.wanting.values() if r.gone_at and self._history.now - r.gone_at > STALE]:
-            self._satisfy(replica.pod)
+            if not self._history.owners.want_back(replica.pod):
+                self._satisfy(replica.pod)
 
     def _want(self, pod: Pod) -> Replica:
         if pod.metadata.uid not in self.wanting:
@@ -101,32 +109,52 @@ class Demand:
         if replica := self.wanting.pop(pod.metadata.uid, None):
             self.changed_at = self._history.now
             self._met.append((self._history.now, replica))
+            self._settle(replica)
+
+    def _settle(self, replica: Replica) -> None:
+        if replica in self.displaced:
+            self.displaced.remove(replica)
+            self.all_bound_at = self._history.now
 
     def _leaves(self, pod: Pod, author: str) -> None:
         if (unit := self._history.unit_on(pod.spec.node_name)) and unit.move:
             unit.move.progress += 1
-        if pod.controller and author not in _OWE_NOTHING and not pod.finished:
-            self._owed[pod.controller.uid].append(self._want(pod))
+        if pod.controller and comes_back(pod) and author not in _OWE_NOTHING and not pod.finished:
+            self._owed[pod.controller.uid].append(replica := self._want(pod))
+            replica.left = self._history.nodes.get(pod.spec.node_name)
+            if replica.move:
+                self.displaced.add(replica)
         else:
             self._satisfy(pod)
 
     def _inherit(self, pod: Pod) -> None:
-        debts = self._owed.get(pod.controller.uid) if pod.controller else None
-        while debts:
-            replica = debts.popleft()
-            lapsed = replica.gone_at and self._history.now - replica.gone_at > STALE
-            if not lapsed and replica.pod.metadata.uid in self.wanting:
-                del self.wanting[replica.pod.metadata.uid]
-                replica.pod, replica.gone_at = pod, None
-                self.wanting[pod.metadata.uid] = replica
-                return
-        self._history.disturb()
+        replica = self._debt_for(pod)
+        if replica is None or requests_of(pod) - requests_of(replica.pod):  # nobody could foresee a larger successor
+            self._history.disturb()
+        if replica:
+            del self.wanting[replica.pod.metadata.uid]
+            replica.pod, replica.gone_at = pod, None
+            self.wanting[pod.metadata.uid] = replica
+
+    def _debt_for(self, pod: Pod) -> Replica | None:
+        """Takes the oldest of its owner's debts that the new pod pays. A StatefulSet's pays only its namesake's."""
+        if (owner := pod.controller) is None or not (debts := self._owed.get(owner.uid)):
+            return None
+        while debts and debts[0].pod.metadata.uid not in self.wanting:
+            debts.popleft()
+        for replica in debts:
+            if replica.pod.metadata.uid in self.wanting and (owner.kind != "StatefulSet" or replica.pod.key == pod.key):
+                debts.remove(replica)
+                return replica
+        return None
 
     def _lands(self, pod: Pod) -> None:
         replica, unit = self.wanting.get(pod.metadata.uid), self._history.unit_on(pod.spec.node_name)
         if replica is None or replica.move is None:
             self._history.newcomer_at = self._history.now
+        if replica:
+            self._settle(replica)
         if unit and unit.leaving:
-            self._want(pod).move = unit.move
+            self._want(pod).move = unit.displacing
         else:
             self._satisfy(pod)

@@ -54,7 +54,7 @@ class Explains(Checker):
 
     def _still_true(self, unit: Unit, message: str) -> Iterator[Wait]:
         for key in _NAMED_POD.findall(message):
-            if key not in self.history.pods:
+            if key not in self.history.pods and all(replica.pod.key != key for replica in self.demand.wanting.values()):
                 yield Wait((unit, key), 2 * SLACK, f"{unit} is said to stay for pod {key}, now gone")
         for moment in _NAMED_END.findall(message):
             if datetime.fromisoformat(moment) < self.history.now:

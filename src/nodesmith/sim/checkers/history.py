@@ -12,8 +12,10 @@ from nodesmith.api.karpenter import NodeClaim, NodeClassRef, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod, PodTemplate
+from nodesmith.api.storage import PersistentVolume, PersistentVolumeClaim
 from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.sim.checkers.moves import Move, mark_on
+from nodesmith.sim.checkers.owners import Owners
 from nodesmith.sim.checkers.rules import expired, pause_end
 from nodesmith.sim.observer import CONTROLLER, Machine
 
@@ -60,6 +62,10 @@ class Unit:
     nominated: bool = False
     """A pod has been told to wait for it."""
     node_gone_at: datetime = LONG_AGO
+    unready_since: datetime | None = None
+    """Only of an initialized node."""
+    removed_unready: bool = False
+    """The controller has chosen or deleted it for having stayed NotReady."""
 
     @property
     def uid(self) -> str:
@@ -68,6 +74,11 @@ class Unit:
     @property
     def replaces(self) -> str:
         return self.claim.metadata.annotations.get(keys.REPLACES, "")
+
+    @property
+    def displacing(self) -> Move | None:
+        """The move that answers for its pods. None does for those of a node that has stayed NotReady."""
+        return None if self.removed_unready else self.move
 
     @property
     def leaving(self) -> bool:
@@ -102,7 +113,11 @@ class History:
         self.now, self.gates, self.serves, self.reservations = now, gates, serves, reservations
         self.timing = True
         """False while the controller is down or cut off."""
+        self.resumed_at = self.started_at = now
+        """When `timing` last became true, and when the controller is last known to have started."""
         self.overlays_changed_at = LONG_AGO
+        self.setback_at = LONG_AGO
+        """When the cloud last refused or took back an instance, or a claim was given up before it had a node."""
         self.stirred_at = now
         """As `disturbed_at`, but not for edits of pools."""
         self.buffers: dict[str, CapacityBuffer] = {}
@@ -115,6 +130,8 @@ class History:
         """By UID, where do-not-disrupt was edited during the run."""
         self.disturbed_at = self.daemons_changed_at = now
         """When the user, the cloud or the passing of time last gave the controller something new to deal with."""
+        self.upset_at = now
+        """As `disturbed_at`, but only for what may take a pod's room or change its needs."""
         self.newcomer_at = now
         """When a pod that no move had displaced last took a place."""
         self.units: dict[str, Unit] = {}
@@ -129,6 +146,9 @@ class History:
         self.pools: dict[str, NodePool] = {}
         self.pdbs: dict[str, PodDisruptionBudget] = {}
         self.pods: dict[str, Pod] = {}
+        self.owners = Owners()
+        self.volume_claims: dict[str, PersistentVolumeClaim] = {}
+        self.volumes: dict[str, PersistentVolume] = {}
         self.moves: dict[str, Move] = {}
         self.words: dict[str, Word] = {}
         """By the object's UID."""
@@ -136,11 +156,23 @@ class History:
         """By the entry's key, when it was first seen and when it ends."""
         self.outcomes: Counter[str] = Counter()
         self._pods_by_node: dict[str, dict[str, Pod]] = defaultdict(dict)
+        self._bound_at: dict[str, datetime] = {}  # by UID
         self._former_pools: dict[str, list[tuple[datetime, NodePool]]] = defaultdict(list)
         self._node_names: dict[str, str] = {}  # by provider ID
 
     def pods_on(self, node: Node | None) -> list[Pod]:
         return list(self._pods_by_node.get(node.name, {}).values()) if node else []
+
+    def bound_at(self, pod: Pod) -> datetime:
+        return self._bound_at.get(pod.metadata.uid) or pod.metadata.creation_timestamp or LONG_AGO
+
+    def domains_of(self, claim_key: str, topology_key: str) -> set[str]:
+        """Those that the claim's volume is tied to. It is empty if it is tied to none."""
+        claim = self.volume_claims.get(claim_key)
+        volume = self.volumes.get(claim.spec.volume_name) if claim else None
+        required = volume.spec.node_affinity.required if volume else None
+        rules = (rule for term in (required.node_selector_terms if required else ()) for rule in term.match_expressions)
+        return {value for rule in rules if (rule.key, rule.operator) == (topology_key, "In") for value in rule.values}
 
     def unit_on(self, node_name: str) -> Unit | None:
         node = self.nodes.get(node_name)
@@ -221,8 +253,10 @@ class History:
         lasting = {key: seen for key, (seen, end) in self.pauses.items() if self.now < end}
         self.pauses = {key: (lasting.get(key, self.now), pause_end(text)) for key, text in entries.items()}
 
-    def disturb(self, *, stirs: bool = True) -> None:
+    def disturb(self, *, stirs: bool = True, upsets: bool = True) -> None:
         self.disturbed_at = self.now
+        if upsets:
+            self.upset_at = self.now
         if stirs:
             self.stirred_at = self.now
 
@@ -235,14 +269,18 @@ class History:
             del self.pools[old.name]
 
     def note_pod(self, old: Pod | None, new: Pod | None) -> None:
+        self.owners.note_pod(old, new)
         if new:
             self.pods[new.key] = new
+            if old and new.spec.node_name != old.spec.node_name:
+                self._bound_at[new.metadata.uid] = self.now
             if name := new.spec.node_name:
                 self._pods_by_node[name][new.key] = new
                 if not (old and old.spec.node_name) and new.is_workload and (unit := self.unit_on(name)):
                     unit.used = True
         elif old:
             del self.pods[old.key]
+            self._bound_at.pop(old.metadata.uid, None)
             self.words.pop(old.metadata.uid, None)
             if old.spec.node_name:
                 del self._pods_by_node[old.spec.node_name][old.key]
@@ -278,6 +316,8 @@ class History:
 
     def note_machine(self, machine: Machine) -> None:
         self.machines[machine.instance.claim_uid] = machine
+        if machine.instance.refused:
+            self.setback_at = self.now
         if unit := self.by_uid.get(machine.instance.claim_uid):
             self._link(unit, machine.instance.provider_id)
 
@@ -291,6 +331,11 @@ class History:
         elif node is None:
             unit.node_gone_at = self.now
         unit.node = node
+        if node is None or node.ready or not node.initialized:
+            unit.unready_since = None
+        elif unit.unready_since is None:
+            ready = node.status.condition("Ready")
+            unit.unready_since = (ready and ready.last_transition_time) or self.now
 
     def _follow_mark(self, unit: Unit, author: str) -> None:
         mark = mark_on(unit.claim)
@@ -298,6 +343,7 @@ class History:
         if unit.move and (mark is None or named_anew):
             move, unit.move, unit.back_at = unit.move, None, self.now
             move.undecided -= 1
+            unit.removed_unready = False
             if mark is None and not move.rolled_back:
                 move.rolled_back = True
                 self.outcomes["rollbacks"] += not move.inherited
@@ -306,6 +352,7 @@ class History:
             move = unit.move = self.moves.setdefault(move.id, move)
             move.sources.append(unit.uid)
             move.undecided += 1
+            unit.removed_unready = unit.unready_since is not None and unit.unready_since < self.now - STALE
 
     def _end(self, unit: Unit) -> bool:
         if unit.deleted_at is not None:
@@ -315,6 +362,8 @@ class History:
             unit.move.undecided -= 1
         lost = not self.runs(unit) or expired(unit.claim, self.now)
         unit.chosen = unit.move is not None and not lost
+        if not self.runs(unit) or unit.node is None:
+            self.setback_at = self.now
         if not unit.chosen:
             self.disturb()
         return True

@@ -13,6 +13,7 @@ from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.checkers.repairs import is_unhealthy, repair_objection
 from nodesmith.sim.checkers.rules import forced_end, grace, has_an_operator, overdue, setting, undisruptable
 from nodesmith.sim.checkers.static_pools import is_surplus
+from nodesmith.sim.checkers.unready import removal_objection
 from nodesmith.sim.observer import CONTROLLER, WORKLOADS, Change, Machine
 
 _ROUNDING = timedelta(seconds=2)
@@ -37,6 +38,10 @@ class Protections(Checker):
             self.broken(f"{unit} was chosen for disruption during a pause")
         if unit.node and node_is_protected(unit.node) and self.history.knows(unit.node):
             self.broken(f"{unit} was chosen for disruption despite its do-not-disrupt")
+        if unit.removed_unready:
+            if self.history.runs(unit) and (objection := removal_objection(self.history, unit)):
+                self.broken(f"{unit} is NotReady and was chosen for disruption, though {objection}")
+            return
         if move.consolidates and self.history.is_static(unit):
             self.broken(f"{unit} belongs to a static pool, and was chosen for consolidation")
         for pod in self.history.pods_on(unit.node) if move.consolidates else ():
@@ -59,10 +64,12 @@ class Protections(Checker):
             return
         if not is_unhealthy(unit):
             self.broken(f"{unit} was deleted in working order, in no move and so under no budget")
-        elif objection := repair_objection(history, unit):
-            self.broken(f"{unit} was deleted as unhealthy, though {objection}")
-        else:
+        elif not (objection := repair_objection(history, unit)):
             self._repaired.add(unit)
+        elif not (other_objection := removal_objection(history, unit)):
+            unit.removed_unready = True
+        else:
+            self.broken(f"{unit} was deleted as unhealthy, though {objection}, and {other_objection}")
 
     def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
         unit = self.history.unit_on(pod.spec.node_name)
@@ -77,8 +84,6 @@ class Protections(Checker):
             self.broken(f"pod {pod.key} was {verb} by a move during a pause")
         elif not unit.leaving and unit.back_at < self.history.now - _ROUNDING:
             self.broken(f"pod {pod.key} was {verb} from {unit}, which is not leaving")
-        elif pod.controller is None and self._settled(pod) and self._must_keep_bare_pods(unit):
-            self.broken(f"pod {pod.key} has no controller, and was lost to a consolidation")
 
     def terminating(self, machine: Machine) -> None:
         unit = self.history.by_uid.get(machine.instance.claim_uid)
@@ -115,10 +120,6 @@ class Protections(Checker):
         if tolerated(DISRUPTED_TAINT, pod.spec.tolerations) or pod.metadata.uid in self._pinned:
             return self._undisruptable(pod) and self._settled(pod)
         return True
-
-    def _must_keep_bare_pods(self, unit: Unit) -> bool:
-        consolidating = unit.move is not None and unit.move.consolidates and unit.deleted_at is None
-        return consolidating and setting(self.history.pool_of(unit), "consolidate-bare-pods") != "true"
 
     def _forced(self, unit: Unit, notice: timedelta) -> bool:
         end = forced_end(unit.claim)

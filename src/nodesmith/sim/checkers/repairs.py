@@ -24,10 +24,16 @@ def repair_objection(history: History, unit: Unit) -> str:
         return f"its repair is not due until {due:%H:%M:%S}"
     if (paused := history.paused_since(pool)) and paused < now - STALE:
         return "its pool is paused"
+    return too_many_unhealthy(history, pool)
+
+
+def too_many_unhealthy(history: History, pool: str) -> str:
+    """Words for it, if over a fifth of the pool has been unhealthy for long enough for the controller to know."""
+    now = history.now
     peers = [other for other in history.by_uid.values() if pool in ("", other.claim.pool_name)]
     nodes = sum(other.node is not None or other.node_gone_at >= now - STALE for other in peers)
     sick = sum(history.exists(o) and any(since < now - STALE for since, _ in _ailments(o)) for o in peers)
-    return f"{sick} of the {nodes} nodes of its pool are unhealthy" if sick > _fifth_of(nodes) else ""
+    return f"{sick} of the {nodes} nodes of its pool are unhealthy" if sick > fifth_of(nodes) else ""
 
 
 def is_unhealthy(unit: Unit) -> bool:
@@ -42,12 +48,12 @@ class Repairs(Checker):
         for unit in filter(is_unhealthy, history.units.values()) if history.gates.node_repair else ():
             pool = unit.claim.pool_name
             peers = [other for other in history.units.values() if other.node and pool in ("", other.claim.pool_name)]
-            held = history.paused_since(pool) or sum(map(is_unhealthy, peers)) > _fifth_of(len(peers))
+            held = history.paused_since(pool) or sum(map(is_unhealthy, peers)) > fifth_of(len(peers))
             if not (held or unit.deleted_at or repair_objection(history, unit)):
                 yield Wait(unit, SLACK, f"{unit} is due for repair and is not deleted")
 
 
-def _fifth_of(nodes: int) -> int:
+def fifth_of(nodes: int) -> int:
     return -(-nodes // 5)
 
 

@@ -1,6 +1,7 @@
 """The user's own rules, read straight from the objects."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
@@ -10,8 +11,10 @@ from nodesmith.api.cron import parse_schedule
 from nodesmith.api.duration import parse_duration, parse_time_limit
 from nodesmith.api.karpenter import INITIALIZED, Budget, NodeClaim, NodePool
 from nodesmith.api.meta import Object
+from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import NODES, readable_resources
+from nodesmith.api.quantity import NODES, PODS, readable_resources
+from nodesmith.api.selectors import satisfied
 
 _DEFAULT_MINUTES = {"drain-timeout": 10, "initialize-timeout": 15, "takeover-grace": 60}
 
@@ -37,9 +40,38 @@ def grace(pod: Pod) -> timedelta:
     return timedelta(seconds=pod.spec.termination_grace_period_seconds)
 
 
+def requests_of(pod: Pod) -> Counter[str]:
+    """Those of its containers, and a pod slot."""
+    total = Counter({PODS: 1})
+    for container in pod.spec.containers:
+        total.update(readable_resources(container.resources.requests))
+    return total
+
+
+def selects_node(pod: Pod, node: Node) -> bool:
+    labels, required = node.metadata.labels, pod.spec.affinity.node_affinity.required
+    terms = required.node_selector_terms if required else ()
+    by_affinity = not terms or any(satisfied(t.match_expressions, labels) and not t.match_fields for t in terms)
+    return by_affinity and pod.spec.node_selector.items() <= labels.items()
+
+
+def is_plain(pod: Pod) -> bool:
+    """Whether nothing but a node's labels, taints and room, and its containers' requests, decide where it may run."""
+    spec = pod.spec
+    hard = any(spread.when_unsatisfiable == "DoNotSchedule" for spread in spec.topology_spread_constraints)
+    ports = any(port.host_port for container in spec.containers for port in container.ports)
+    company = spec.affinity.pod_affinity.required or spec.affinity.pod_anti_affinity.required
+    more = spec.resources or spec.overhead or any(container.resources.requests for container in spec.init_containers)
+    return not (hard or ports or company or more or spec.resource_claims or pod.claim_keys)
+
+
 def undisruptable(pod: Pod, now: datetime) -> bool:
+    return not pod.deleting and asks_not_to_be_disrupted(pod, now)
+
+
+def asks_not_to_be_disrupted(pod: Pod, now: datetime) -> bool:
     value = pod.metadata.annotations.get(keys.DO_NOT_DISRUPT)
-    if value is None or pod.finished or pod.deleting:
+    if value is None or pod.finished:
         return False
     lasts = parse_time_limit(value)
     return value == "true" or (lasts is not None and now < (pod.status.start_time or now) + lasts)

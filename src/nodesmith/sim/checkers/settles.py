@@ -54,7 +54,8 @@ class Settles(Checker):
         self._count_round(unit)
         if not history.moves or history.is_static(unit):
             return
-        if (move := self._beside_full_buffers) and history.timing and self._nothing_since(move):
+        move = self._beside_full_buffers
+        if move and history.timing and max(history.disturbed_at, history.newcomer_at) < move.began:
             others = [other for other in self.demand.since(history.now - STALE) if other.move is None]
             self._suspicions.append(_Suspicion(unit, "a buffer's room or a pod", move, others))
             return
@@ -100,7 +101,7 @@ class Settles(Checker):
         return not move.rolled_back and all(unit.deleted_at is None and history.runs(unit) for unit in sources)
 
     def _nothing_since(self, move: Move) -> bool:
-        return max(self.history.disturbed_at, self.history.newcomer_at) < move.began
+        return max(self.history.upset_at, self.history.newcomer_at) < move.began
 
     def _count_round(self, unit: Unit) -> None:
         """A round is a purchase that follows the removal of a node from the round before."""

@@ -176,7 +176,7 @@ class Player:
             self._outages -= 1
             if not self._outages:
                 self._simulation.start()
-                self._checkers.resume_deadlines()
+                self._checkers.resume_deadlines(restarted=True)
 
         self._outages += 1
         self._simulation.kill()

@@ -1,18 +1,16 @@
-"""Safe, for pools: disruption budgets and limits hold."""
+"""Safe, for pools: disruption budgets hold."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from datetime import datetime
 
-from nodesmith.api.karpenter import EMPTY, NodeClaim, NodePool
+from nodesmith.api.karpenter import EMPTY, NodeClaim
 from nodesmith.api.nodes import Node
-from nodesmith.api.quantity import NODES, format_quantity, parse_resources
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.history import STALE, Unit
 from nodesmith.sim.checkers.moves import Move
-from nodesmith.sim.checkers.rules import allowed_disruptions, dollars, node_fee, timeout
-from nodesmith.sim.observer import Change, Machine
-
-_MICRODOLLARS = "microdollars an hour"
+from nodesmith.sim.checkers.owners import comes_back
+from nodesmith.sim.checkers.rules import allowed_disruptions, timeout
+from nodesmith.sim.observer import Change
 
 
 class Budgets(Checker):
@@ -52,11 +50,19 @@ class Budgets(Checker):
         going = 1 + sum(
             (other.move is not None or since < lately)
             and not (move.reason == EMPTY and other.deleted_at is not None and other.deleted_at < held)
+            and not (other.move is None and self._is_written_off(other, move, held))
             for other, since in unavailable.items()
             if other is not unit
         )
         if going > allowed:
             self.broken(f"with {unit}, nodepool {name} has {going} going; its {move.reason} budget is {allowed}")
+
+    def _is_written_off(self, unit: Unit, move: Move, held: datetime) -> bool:
+        """Whether it has been NotReady for its drain timeout, and so no longer counts against this move."""
+        if unit.unready_since is None or unit.unready_since >= held:
+            return False
+        pods = (pod for pod in self.history.pods_on(unit.node) if pod.is_workload and not pod.deleting)
+        return move.reason == EMPTY or not any(map(comes_back, pods))
 
     def _follow(self, unit: Unit, pool: str) -> None:
         members, node = self._members[pool], unit.node
@@ -69,43 +75,3 @@ class Budgets(Checker):
             self._unavailable_since[pool].setdefault(unit, self.history.now)
         else:
             self._unavailable_since[pool].pop(unit, None)
-
-
-class Limits(Checker):
-    promise = "Safe"
-
-    def launched(self, machine: Machine) -> None:
-        history = self.history
-        unit = history.by_uid.get(machine.instance.claim_uid)
-        if unit is None or not unit.bought or unit.leaving:
-            return
-        name, planned = unit.claim.pool_name, unit.seen_at - STALE
-        limits = [_limits(pool) for pool in history.pool_versions(name, planned)]
-        if not limits or not all(limits):
-            return
-        usage: Counter[str] = Counter()
-        for other in history.units.values():
-            # A node that is on its way out has left its share to its replacement.
-            stays = not other.leaving and other.back_at < planned and history.runs(other)
-            if stays and other.claim.pool_name == name and (other.bought or other.seen_at <= unit.seen_at):
-                usage.update(self._counted(history.machines[other.uid], unit))
-        added = self._counted(machine, unit)
-        if history.overlays_changed_at >= planned:
-            del added[_MICRODOLLARS]
-        excess = [[r for r, most in limit.items() if added.get(r) and usage[r] > most] for limit in limits]
-        if all(excess):
-            resource = excess[0][0]
-            used, most = (format_quantity(amounts[resource], resource) for amounts in (usage, limits[0]))
-            self.broken(f"with {unit}, nodepool {name} has {used} {resource}; its limit is {most}")
-
-    def _counted(self, machine: Machine, unit: Unit) -> dict[str, int]:
-        price = machine.price + node_fee(self.history.pool_of(unit))
-        return {**machine.instance.capacity, NODES: 1, _MICRODOLLARS: round(price * 1e6)}
-
-
-def _limits(pool: NodePool) -> dict[str, int]:
-    most = dollars(pool, "hourly-limit")
-    try:
-        return parse_resources(pool.spec.limits) | ({} if most is None else {_MICRODOLLARS: round(most * 1e6)})
-    except ValueError:
-        return {}

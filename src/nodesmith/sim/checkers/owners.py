@@ -1,0 +1,62 @@
+"""The owners of pods, and whether they still want the ones that they have lost."""
+
+from collections import Counter
+from datetime import datetime
+
+from nodesmith.api import kinds
+from nodesmith.api.jobs import Job
+from nodesmith.api.meta import Object
+from nodesmith.api.pods import Pod
+from nodesmith.sim.kinds import ReplicaSet, StatefulSet
+
+
+class Owners:
+    """Everything is by the owner's UID."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, Object | None] = {}
+        """None once it is gone."""
+        self.edited_at: dict[str, datetime] = {}
+        self._active: Counter[str] = Counter()
+
+    def note_owner(self, old: Object | None, new: Object | None, now: datetime) -> None:
+        if owner := new or old:
+            self.known[owner.metadata.uid] = new
+        if old and new and old.metadata.generation != new.metadata.generation:
+            self.edited_at[new.metadata.uid] = now
+
+    def note_pod(self, old: Pod | None, new: Pod | None) -> None:
+        for pod, change in ((old, -1), (new, 1)):
+            if pod and not (pod.deleting or pod.finished) and (owner := pod.controller):
+                self._active[owner.uid] += change
+
+    def of(self, pod: Pod) -> Object | None:
+        return self.known.get(owner.uid) if (owner := pod.controller) else None
+
+    def want_back(self, lost: Pod, lost_since: int = 0) -> bool:
+        """An owner that the input leaves out is taken to want every pod that it would make again.
+
+        `lost_since` is how many more pods it has lost, whose places are not this one's.
+        """
+        if (reference := lost.controller) is None or reference.uid not in self.known:
+            return comes_back(lost)
+        active = self._active[reference.uid] + lost_since
+        match owner := self.known[reference.uid]:
+            case ReplicaSet():
+                return active < owner.spec.replicas
+            case StatefulSet():
+                ordinal = lost.name.rpartition("-")[2]
+                return ordinal.isdecimal() and int(ordinal) < owner.spec.replicas
+            case Job() if not (owner.spec.suspend or any(map(owner.status.is_true, ("Complete", "Failed")))):
+                spec, done = owner.spec, owner.status.succeeded
+                left = spec.completions - done if spec.completions is not None else spec.parallelism * (not done)
+                return active < min(spec.parallelism, left)
+        return False
+
+
+def comes_back(pod: Pod) -> bool:
+    """Whether anything is known to make the pod again. A Job does so only while it can afford the failure."""
+    if (owner := pod.controller) is None:
+        return False
+    is_job = (owner.api_version, owner.kind) == (kinds.JOB.api_version, kinds.JOB.name)
+    return is_job or pod.spec.restart_policy != "Never"
