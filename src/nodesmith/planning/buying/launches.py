@@ -22,6 +22,8 @@ from nodesmith.planning.buying.storefront import Storefront
 
 MOST_REQUIREMENTS = 100  # the CRD's limit
 
+_Lists = tuple[Ints, list[Requirement]]
+
 
 class Fallbacks(NamedTuple):
     below: float = math.inf
@@ -71,12 +73,12 @@ def launch_of(
         fitting[site.rows], open_[site.rows] = site.holding(load), drafts.could_become(draft, site, load)
         draws[site.rows] = limits.draw(site)
     fitting &= table.price + shelf.fee <= fallbacks.below
+    wanted = [fitting]
     if table is not store.cluster.market.table(shelf.pool.class_ref):
-        fitting &= ~_undercutting(shelf, open_ & fitting)
-    rows = _cheapest_types(shelf, open_ & fitting, fallbacks.types)
+        wanted.insert(0, fitting & ~_undercutting(shelf, open_ & fitting))
     selected = {r.key for c in draft.promises.values() for f in c.filters for term in f.terms for r in canonical(term)}
     narrowed = sorted({keys.INSTANCE_TYPE, keys.ARCH, keys.OS, *table.offering_keys, *selected, *draft.pinned_keys})
-    rows, lists = _as_lists(shelf, [key for key in narrowed if key in table.keys], rows, fitting)
+    rows, lists = _most_varied(shelf, [key for key in narrowed if key in table.keys], open_, wanted, fallbacks.types)
     limits.left -= draws[rows].max(axis=0) - drafts.draw(draft)
 
     requests = {resource: min(site.overhead.get(resource, 0) for site in sites) for resource in ALWAYS_MEASURED}
@@ -95,7 +97,7 @@ def launch_of(
         requests={resource: amount for resource, amount in requests.items() if amount},
         min_values_relaxed=bool(shortfall),
         fee=shelf.fee,
-        type_count=int(np.count_nonzero(np.bincount(table.type_of[rows]))),
+        type_count=int(np.count_nonzero(np.bincount(table.column(keys.INSTANCE_TYPE).codes[rows]))),
         shape=NodeShape(labels, shelf.taints, table.size(type_), capacity, starting=True, attach_limits=volumes),
         daemons=next(site.daemons for site in sites if rows[0] in site.rows),
         overlaid=tuple(_overlay_marks(store, shelf, rows)),
@@ -105,8 +107,7 @@ def launch_of(
 def _undercutting(shelf: Shelf, open_: Mask) -> Mask:
     """The rows that only an overlay makes dearer than the best. The provider would take them first."""
     table, best = shelf.table, open_.argmax()
-    rows: Mask = (table.list_price <= table.list_price[best]) & (table.price > table.price[best])
-    return np.zeros_like(rows) if shelf.shortfall(np.flatnonzero(open_ & ~rows)) else rows
+    return np.asarray((table.list_price <= table.list_price[best]) & (table.price > table.price[best]))
 
 
 def _overlay_marks(store: Storefront, shelf: Shelf, rows: Ints) -> Iterator[str]:
@@ -130,18 +131,37 @@ def _cheapest_types(shelf: Shelf, open_: Mask, count: int) -> Ints:
     return rows[rank < count]
 
 
-def _as_lists(shelf: Shelf, narrowed: list[str], rows: Ints, fitting: Mask) -> tuple[Ints, list[Requirement]]:
+def _most_varied(shelf: Shelf, narrowed: list[str], open_: Mask, wanted: Sequence[Mask], types: int) -> _Lists:
+    """Of the ways to list the `wanted` rows, best first, the first that meets minValues or else comes nearest."""
+    ways = []
+    for fitting in wanted:
+        for one_market in (False, True):
+            offered = open_ & fitting
+            if one_market:
+                offered &= _same_market(shelf, int(offered.argmax()))
+            ways.append(_as_lists(shelf, narrowed, _cheapest_types(shelf, offered, types), fitting))
+            if not shelf.shortfall(ways[-1][0]):
+                return ways[-1]
+    return max(ways, key=lambda way: sum(shelf.variety(way[0]).values()))
+
+
+def _same_market(shelf: Shelf, row: int) -> Mask:
+    """The rows with this one's zone and capacity type."""
+    columns = (shelf.table.column(key).codes for key in shelf.table.offering_keys)
+    return np.asarray(np.logical_and.reduce([codes == codes[row] for codes in columns]))
+
+
+def _as_lists(shelf: Shelf, narrowed: list[str], rows: Ints, fitting: Mask) -> _Lists:
     """A claim can only list values key by key, and allows every combination. Drops the rows that cannot be said so."""
-    table = shelf.table
+    names = shelf.table.column(keys.INSTANCE_TYPE).codes  # an overlay may have split a type in two
     while True:
         lists = [requirement for key in narrowed if (requirement := _listing(shelf, key, rows))]
         unsafe = shelf.rows & shelf.satisfying(tuple(lists)) & ~fitting
         if not unsafe.any() or len(rows) == 1:
             return rows, lists
-        safe = ~np.isin(table.type_of[rows], table.type_of[unsafe])
+        safe = ~np.isin(names[rows], names[unsafe])
         if not safe[0]:  # the cheapest offering matters most: keep to its zone and market, or else to it alone
-            codes = (table.column(key).codes[rows] for key in table.offering_keys)
-            safe = np.logical_and.reduce([column == column[0] for column in codes])
+            safe = _same_market(shelf, rows[0])[rows]
         rows = rows[safe] if not safe.all() else rows[:1]
 
 
