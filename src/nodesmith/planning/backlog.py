@@ -37,6 +37,13 @@ class Backlog:
         queries = (*(spread.query for spread in constraints.spreads), *itertools.chain(*constraints.affinity))
         return any(not query.per_host for query in queries)
 
+    def own_volumes(self) -> VolumeCounts:
+        """For each pod. A volume that they share is attached once to a node, and is left for seating to count."""
+        if not self.volumes:
+            return ()
+        distinct = Counter(a.driver for a in {a for state in self.pods for a in state.volumes.attachments})
+        return tuple((driver, distinct[driver] // len(self.pods)) for driver, _ in self.volumes)
+
     def relax(self) -> bool:
         """Gives up one thing, if there is anything left to give up."""
         if len(self.rungs) > 1:

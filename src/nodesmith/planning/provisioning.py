@@ -20,6 +20,7 @@ from nodesmith.planning.demand import gather_demand, seat_on_existing
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.stage import seat_parties
 from nodesmith.planning.disruption.traffic import gather_parties, without_successors
+from nodesmith.planning.host_groups import host_groups
 from nodesmith.planning.packing.choice import pack_for_the_scheduler
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import Pools, sort_pools
@@ -109,7 +110,7 @@ def buy_for(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[B
     """Spot with a recent setback is bought only for the pods that nothing else will serve."""
     cluster, nodes = seating.cluster, seating.cluster.nodes.values()
     # A node that is there has refused them all, but may relent once a new one has taken some.
-    ready_too = any(backlog.minds_domains for backlog in backlogs)
+    ready_too = any(backlog.minds_domains for backlog in backlogs) or bool(host_groups(seating.cluster, backlogs))
     spare = [node for node in nodes if (ready_too or node.shape.starting) and not node.shape.leaving]
     spare.sort(key=lambda node: (not node.shape.starting, not node.workloads, node.name))
 

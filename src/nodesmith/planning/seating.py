@@ -1,12 +1,14 @@
 """Finding places for pods on given nodes, by the scheduler's rules. Call it within a trial."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints, Query
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.backlog import Backlog, waiting
+from nodesmith.planning.host_groups import HostGroup, Members, host_groups, may_start_anywhere, requests_of
 from nodesmith.planning.vacancies import Vacancies
 from nodesmith.scheduling.neighbour_rules import Reach, neighbour_refusal
 from nodesmith.scheduling.node_rules import copies_with_room, fixed_refusal
@@ -26,6 +28,11 @@ class Quota:
     count: int
 
 
+@dataclass(slots=True)
+class Attempt:
+    kept: bool = False
+
+
 class Seating:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -41,14 +48,64 @@ class Seating:
         else:
             self.cluster.place(backlog.cls, node, count)
 
-    def anywhere(self, backlogs: Sequence[Backlog], nodes: Sequence[NodeState], standard: Standard) -> None:
-        """First fit, in the order given."""
+    @contextmanager
+    def attempt(self, backlogs: Iterable[Backlog]) -> Iterator[Attempt]:
+        """Unless it is kept, the model and these backlogs are left as they were."""
+        before = [(b, b.pods.copy(), b.rungs.copy(), b.strict_spread) for b in backlogs]
+        attempt, guests = Attempt(), {node: len(pods) for node, pods in self.guests.items()}
+        with self.cluster.trial() as trial:
+            yield attempt
+            if attempt.kept:
+                trial.keep()
+                return
+        self.guests = {node: self.guests[node][:count] for node, count in guests.items()}
+        for backlog, pods, rungs, strict_spread in before:
+            backlog.pods, backlog.rungs, backlog.strict_spread = pods, rungs, strict_spread
+
+    def together(self, members: Members, node: NodeState, standard: Standard) -> bool:
+        """Seats all of them on the node, or none."""
+        if any(amount > node.free(resource) for resource, amount in requests_of(members).items()):
+            return False
+        quotas, apart = {backlog: Quota(node, count) for backlog, count in members.items()}, Seating(self.cluster)
+        with apart.attempt(members) as attempt:
+            apart.as_planned({backlog: [quota] for backlog, quota in quotas.items()}, standard)
+            attempt.kept = not any(quota.count for quota in quotas.values())
+        if attempt.kept:
+            self.guests.setdefault(node, []).extend(apart.guests[node])
+        return attempt.kept
+
+    def anywhere(
+        self, backlogs: Sequence[Backlog], nodes: Sequence[NodeState], standard: Standard, *, whole_groups: bool = False
+    ) -> None:
+        """First fit, in the order given. `whole_groups` is as in `among`."""
         if nodes and (backlogs := waiting(backlogs)):
-            self.among(backlogs, Vacancies(nodes, (r for backlog in backlogs for r in backlog.cls.requests)), standard)
+            vacancies = Vacancies(nodes, (r for backlog in backlogs for r in backlog.cls.requests))
+            (self.among if whole_groups else self._first_fit)(backlogs, vacancies, standard)
 
     def among(self, backlogs: Sequence[Backlog], vacancies: Vacancies, standard: Standard) -> None:
-        """As `anywhere`, for those who ask about the same nodes many times."""
+        """First fit, but no pod gets a place that is too small for those that must share its host."""
+        if not (groups := host_groups(self.cluster, backlogs)):
+            self._first_fit(backlogs, vacancies, standard)
+            return
+        with self.attempt(backlogs) as attempt:
+            self._first_fit(backlogs, vacancies, standard)
+            attempt.kept = not any(waiting(group.followers) for group in groups)
+        if not attempt.kept:
+            for group in groups:
+                self._seat_group(group, vacancies, standard)
+            left = {b for group in groups if waiting(group.followers) for b in (*group.followers, *group.anchors)}
+            self._first_fit([backlog for backlog in backlogs if backlog not in left], vacancies, standard)
 
+    def _seat_group(self, group: HostGroup, vacancies: Vacancies, standard: Standard) -> None:
+        def seat(members: Members) -> bool:
+            return any(self.together(members, node, standard) for node in vacancies.with_room_for(requests_of(members)))
+
+        self._first_fit([b for b in group.followers if not may_start_anywhere(b)], vacancies, standard)
+        if waiting(group.followers) and not seat(group.whole()):
+            while (members := group.share()) and seat(members):
+                pass
+
+    def _first_fit(self, backlogs: Sequence[Backlog], vacancies: Vacancies, standard: Standard) -> None:
         def quotas(backlog: Backlog) -> Iterable[Quota]:
             return (Quota(node, len(backlog.pods)) for node in vacancies.suiting(backlog.cls, standard(backlog)[0]))
 

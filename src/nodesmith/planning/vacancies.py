@@ -56,6 +56,9 @@ class Vacancies:
             if node.shape is self._shapes[i] or not fixed_refusal(cls.needs, constraints, node.shape):
                 yield node
 
+    def with_room_for(self, requests: Mapping[str, float]) -> Iterator[NodeState]:
+        return (self._nodes[i] for i in self._with_room(requests).nonzero()[0].tolist())
+
     def without_room(self, pods: Mapping[PodClass, int], source: NodeState) -> dict[PodClass, int]:
         """Those that fit none of the other nodes, even one at a time."""
         itself = [self._position.get(source.name)]
@@ -67,7 +70,7 @@ class Vacancies:
 
     def for_any_of(self, classes: Collection[PodClass]) -> list[NodeState]:
         """Those that could take the smallest of the pods."""
-        return [self._nodes[i] for i in self._with_room(_least(classes)).nonzero()[0].tolist()]
+        return list(self.with_room_for(_least(classes)))
 
     def could_hold(self, pods: Sequence[PodClass]) -> bool:
         """Whether each pod fits some node by itself, and all of them fit the sum of the room."""

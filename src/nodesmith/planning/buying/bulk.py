@@ -1,7 +1,7 @@
 """Puts lots to the packer as arrays, and reads its answer back as nodes to draft."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from nodesmith.cluster.market import Floats, Ints, Mask
 from nodesmith.cluster.needs import Query
-from nodesmith.planning.backlog import Backlog, VolumeCounts
+from nodesmith.planning.backlog import Backlog
 from nodesmith.planning.buying.dealing import Lot
 from nodesmith.planning.buying.sites import Site
 from nodesmith.planning.buying.storefront import Storefront, wide_keys
@@ -45,7 +45,7 @@ def _problem(
     store: Storefront, groups: list[list[Lot]], sites: list[Site], offers: list[Ints], draw: Floats, crowding: Crowding
 ) -> Problem:
     leaders = [group[0] for group in groups]
-    need = np.array([store.need(lot.backlog.cls, _own_volumes(lot.backlog)) for lot in leaders])
+    need = np.array([store.need(lot.backlog.cls, lot.backlog.own_volumes()) for lot in leaders])
     count = np.array([sum(lot.count for lot in group) for group in groups], dtype=np.float64)
     room = np.concatenate([site.room[own] for site, own in zip(sites, offers, strict=True)])
     number = {site: i for i, site in enumerate(sites)}
@@ -132,17 +132,9 @@ def _alike(lots: Sequence[Lot], crowding: Crowding) -> list[list[Lot]]:
     for lot in lots:
         backlog = lot.backlog
         particular = backlog in crowding or _most_per_host(backlog) < math.inf
-        size = backlog.cls.needs.requests, _own_volumes(backlog)
+        size = backlog.cls.needs.requests, backlog.own_volumes()
         groups[lot if particular else (size, frozenset(lot.sites))].append(lot)
     return list(groups.values())
-
-
-def _own_volumes(backlog: Backlog) -> VolumeCounts:
-    """For each pod. A volume that they share is attached once to a node, and is left for seating to count."""
-    if not backlog.volumes:
-        return ()
-    distinct = Counter(a.driver for a in {a for state in backlog.pods for a in state.volumes.attachments})
-    return tuple((driver, distinct[driver] // len(backlog.pods)) for driver, _ in backlog.volumes)
 
 
 def _take(groups: list[list[Lot]], items: Ints) -> dict[Backlog, int]:

@@ -13,8 +13,10 @@ from nodesmith.planning.buying.dealing import deal
 from nodesmith.planning.buying.drafts import Drafts
 from nodesmith.planning.buying.holes import Holes
 from nodesmith.planning.buying.launches import ANY_PRICE, Fallbacks, Launch, launch_of
+from nodesmith.planning.buying.priorities import passed_over, priorities_of
 from nodesmith.planning.buying.singly import Singly
 from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.buying.together import Together
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.policy import Policy
@@ -34,21 +36,42 @@ class Buyer:
         self.store = store
         self.drafts = Drafts(self.store)
         self._singly = Singly(seating, self.store, self.drafts, policy.strict_min_values)
+        self._together = Together(seating, self.store, self.drafts, self._standard, policy.strict_min_values)
         self._reach: dict[Backlog, Reach | None] = {}
 
     def buy(self, starting: Sequence[NodeState], fallbacks: Fallbacks = ANY_PRICE) -> dict[NodeState, Launch]:
         """`starting` are the nodes whose spare room is used first, such as those on their way."""
-        while backlogs := waiting(self._backlogs):
-            self._use_spare_room(starting)
+        self._place_by_priority(waiting(self._backlogs), starting)
+        return self._launches(fallbacks)
+
+    def _place_by_priority(self, backlogs: Sequence[Backlog], starting: Sequence[NodeState]) -> None:
+        """All together, which is cheapest, unless the more important then wait for a limit that the others use."""
+        priorities = priorities_of(backlogs) if self.store.limits.left.size else {}
+        if len(set(priorities.values())) < 2:
+            self._place(backlogs, starting)
+            return
+        restore = self.drafts.saved()
+        with self._seating.attempt(backlogs) as attempt:
+            self._place(backlogs, starting)
+            least = passed_over(self.store, self._seating, self.drafts, priorities)
+            attempt.kept = least is None
+        if least is not None:
+            restore()
+            self._place_by_priority([backlog for backlog in backlogs if priorities[backlog] >= least], starting)
+            self._place_by_priority([backlog for backlog in backlogs if priorities[backlog] < least], starting)
+
+    def _place(self, backlogs: Sequence[Backlog], starting: Sequence[NodeState]) -> None:
+        while backlogs := waiting(backlogs):
+            self._use_spare_room(backlogs, starting, whole_groups=True)
+            self._together.place(backlogs)
             self._singly.place_with_hosts(backlogs)
             for _ in range(PACKING_ROUNDS):
-                self._use_spare_room(starting)
-                if not self._pack(starting):
+                self._use_spare_room(backlogs, starting)
+                if not self._pack(backlogs, starting):
                     break
             self._singly.place_all(backlogs)
             if not [backlog for backlog in waiting(backlogs) if backlog.relax()]:
                 break
-        return self._launches(fallbacks)
 
     def _launches(self, fallbacks: Fallbacks) -> dict[NodeState, Launch]:
         launches, limits, guests = {}, self.store.limits, self._seating.guests
@@ -72,21 +95,23 @@ class Buyer:
     def _standard(self, backlog: Backlog) -> tuple[Constraints, Reach | None]:
         return backlog.constraints, self._reach[backlog]
 
-    def _use_spare_room(self, starting: Sequence[NodeState]) -> None:
-        backlogs = waiting(self._backlogs)
+    def _use_spare_room(
+        self, backlogs: Sequence[Backlog], starting: Sequence[NodeState], *, whole_groups: bool = False
+    ) -> None:
+        backlogs = waiting(backlogs)
         self._reach = {backlog: self.store.reach(backlog) for backlog in backlogs}
-        self._seating.anywhere(backlogs, self._spare(starting), self._standard)
+        self._seating.anywhere(backlogs, self._spare(starting), self._standard, whole_groups=whole_groups)
         self._note_promises(backlogs)
 
     def _spare(self, starting: Sequence[NodeState]) -> list[NodeState]:
         # Filling a draft to the brim could leave it too few types for minValues. Singly minds that.
-        drafts = (d.node for d in self.drafts if not (self._policy.strict_min_values and d.site.shelf.min_values))
-        return [*starting, *drafts]
+        drafts = (d for d in self.drafts if not (self._policy.strict_min_values and d.site.shelf.min_values))
+        return [*starting, *(draft.node for draft in drafts if draft.least_load is None)]
 
-    def _pack(self, starting: Sequence[NodeState]) -> bool:
+    def _pack(self, backlogs: Sequence[Backlog], starting: Sequence[NodeState]) -> bool:
         """Returns whether any pod got a place."""
         store = self.store
-        backlogs = [b for b in waiting(self._backlogs) if not store.hosts_sought(b.constraints)]
+        backlogs = [b for b in waiting(backlogs) if not store.hosts_sought(b.constraints)]
         if not backlogs:
             return False
         holes = Holes(store.cluster, self._spare(starting), backlogs)
@@ -101,7 +126,7 @@ class Buyer:
         self._seating.as_planned(dict(quotas), self._standard)
         for draft in opened:
             if draft.node in self._seating.guests:
-                self.drafts.resize(draft, int(self.drafts.could_become(draft, draft.site, draft.load).argmax()))
+                self.drafts.shrink(draft)
             else:
                 self.drafts.discard(draft)
         self._note_promises(backlogs)

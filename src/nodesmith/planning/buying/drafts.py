@@ -1,6 +1,6 @@
 """Nodes that a plan is thinking of buying. One may still grow or shrink within its site."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,6 +22,8 @@ class Draft:
     """What each class asked for when it got its first place here. A fallback type must keep all of it."""
     reserved: Floats | float = 0
     """Of the limits, for the types that minValues makes it keep."""
+    least_load: Floats | None = None
+    """It keeps room for this much, whichever pods it has."""
 
     @property
     def price(self) -> float:
@@ -32,7 +34,8 @@ class Draft:
         node, site = self.node, self.site
         requested = [node.requested.get(r, 0) - site.overhead.get(r, 0) for r in site.requestable]
         volumes = [sum(attachment.driver == driver for attachment in node.attachments) for driver in site.drivers]
-        return np.array(requested + volumes, dtype=np.float64)
+        load = np.array(requested + volumes, dtype=np.float64)
+        return load if self.least_load is None else np.maximum(load, self.least_load)
 
     @property
     def pinned_keys(self) -> list[str]:
@@ -80,6 +83,22 @@ class Drafts:
         draft.position = position
         self._store.limits.left -= self.draw(draft)
         draft.node.shape = self._shape(draft)
+
+    def shrink(self, draft: Draft) -> None:
+        """To the cheapest row that holds its load."""
+        self.resize(draft, int(self.could_become(draft, draft.site, draft.load).argmax()))
+
+    def saved(self) -> Callable[[], None]:
+        """Returns what takes the drafts and the limits back to how they are now. A trial does that for the model."""
+        left = self._store.limits.left.copy()
+        copies = [(replace(draft, promises=dict(draft.promises)), draft.node.shape) for draft in self]
+
+        def restore() -> None:
+            self._store.limits.left, self._drafts = left, {draft.node: draft for draft, _ in copies}
+            for draft, shape in copies:
+                draft.node.shape = shape
+
+        return restore
 
     def draw(self, draft: Draft) -> Floats:
         return np.asarray(np.maximum(self._store.limits.draw(draft.site)[draft.position], draft.reserved))

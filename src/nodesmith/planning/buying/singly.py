@@ -8,6 +8,7 @@ from nodesmith.planning.backlog import Backlog, waiting
 from nodesmith.planning.buying.drafts import Draft, Drafts
 from nodesmith.planning.buying.sites import Site
 from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.host_groups import may_start_anywhere
 from nodesmith.planning.seating import Seating
 from nodesmith.scheduling.neighbour_rules import Reach
 from nodesmith.scheduling.rules import company_refusal
@@ -46,7 +47,10 @@ class Singly:
 
     def _place_beside(self, backlog: Backlog, backlogs: Sequence[Backlog], sites: Collection[Site], depth: int) -> bool:
         store = self._store
-        if self._place(backlog, sites, fresh=depth < DEEPEST_CHAIN and not store.hosts_sought(backlog.constraints)):
+        is_first = may_start_anywhere(backlog) or (
+            depth < DEEPEST_CHAIN and not store.hosts_sought(backlog.constraints)
+        )
+        if self._place(backlog, sites, fresh=is_first):
             return True
         shared = [site for site in store.suitable(backlog.cls, backlog.constraints) if site in sites]
         for query in store.hosts_sought(backlog.constraints) if depth else ():
