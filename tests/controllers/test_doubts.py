@@ -34,7 +34,7 @@ def test_complaints(message, expected):
 @virtual
 async def test_its_place_is_dropped_with_the_schedulers_own_words():
     world = World(m.pod("odd", annotations=VETO))
-    await world.run(seconds=145)
+    await world.run(seconds=385)
     assert (len(world.nodes), world.events("FailedScheduling")) == (1, [])
     await world.run(minutes=2)
     (message,) = world.events("FailedScheduling")
@@ -47,10 +47,10 @@ async def test_its_place_is_dropped_with_the_schedulers_own_words():
 @virtual
 async def test_launches_for_it_back_off_to_six_hours():
     world = World(m.pod("odd", annotations=VETO))
-    await world.run(minutes=14 * 60)
+    await world.run(minutes=15 * 60)
     launches = [machine.instance.launched_at for machine in world.launched]
     gaps = [(later - earlier).total_seconds() / 60 for earlier, later in pairwise(launches)]
-    assert all(2 < gap - wait < 5 for gap, wait in zip(gaps, [5, 20, 80, 320, 360], strict=True))
+    assert all(6 < gap - wait < 9 for gap, wait in zip(gaps, [5, 20, 80, 320, 360], strict=True))
 
 
 @virtual
@@ -58,10 +58,17 @@ async def test_the_back_off_ends_when_the_cluster_fills_up():
     world = World(STATIC, claim("a", pool="default"))
     await world.run(minutes=1)
     world.apply(m.pod("odd", "1", annotations=VETO))
-    await world.run(minutes=11)  # into its second back-off, of 20 minutes
+    await world.run(minutes=19)  # into its second back-off, of 20 minutes
     assert (len(world.events("FailedScheduling")), len(world.launched)) == (2, 1)
     world.apply(m.pod("filler", "1500m"))
     await world.until(lambda: len(world.launched) == 2, seconds=330)  # the scheduler looks again within 5 minutes
+
+
+@virtual
+async def test_a_pod_that_the_scheduler_tries_again_only_after_five_minutes_keeps_its_node():
+    world = World(m.pod("web", annotations=VETO))
+    await world.run(minutes=6)
+    assert (len(world.nodes), len(world.launched), world.events("FailedScheduling")) == (1, 1, [])
 
 
 @virtual
@@ -73,12 +80,12 @@ async def test_a_slow_node_is_not_held_against_the_pod():
 
 @virtual
 async def test_nor_is_a_wait_for_a_stopping_pods_room():
-    old = m.pod("old", "1500m", annotations={STOP_TIME: "5m"}, terminationGracePeriodSeconds=300)
+    old = m.pod("old", "1500m", annotations={STOP_TIME: "8m"}, terminationGracePeriodSeconds=480)
     world = World(STATIC, old)
     await world.run(minutes=1)
     await world.cluster.client(author="user").evict(world.pods("old")[0])
     world.apply(m.pod("new", "1500m"))
-    await world.run(minutes=6)
+    await world.run(minutes=9)
     assert (len(world.running("new")), len(world.launched), world.events("FailedScheduling")) == (1, 1, [])
 
 

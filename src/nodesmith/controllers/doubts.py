@@ -14,7 +14,7 @@ from nodesmith.controllers.context import Context
 from nodesmith.planning.doubt import OpenPlace
 
 SCHEDULER_REFUSES = "SchedulerRefuses"
-PATIENCE = timedelta(minutes=2)
+PATIENCE = timedelta(minutes=6)  # kube-scheduler may miss a change, and then tries the pod again after 5.5 minutes
 FIRST_BACKOFF, LONGEST_BACKOFF, GROWTH = timedelta(minutes=5), timedelta(hours=6), 4
 MOST_EARLY_ENDS = 3
 
