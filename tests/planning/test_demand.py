@@ -3,8 +3,11 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.reason import Reason
 from nodesmith.planning.demand import gather_demand
+from nodesmith.planning.disruption.survey import survey
+from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
 from tests.support import model
+from tests.support.plans import plan_for
 
 FORCE = {"on-drain-timeout": "Force"}
 EXHAUSTED = {"currentHealthy": 2, "desiredHealthy": 2, "expectedPods": 3}
@@ -57,3 +60,28 @@ def test_pods_that_a_busy_scheduler_has_yet_to_refuse_count_once_they_are_many(r
     fresh = [m.pod(f"fresh-{number}") for number in range(untried)]
     elsewhere = [m.pod(f"other-{number}", schedulerName="other") for number in range(50)]
     assert len(demand(model.build(model.replicas("web", refused), fresh, elsewhere))) == counted
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "age", "counts"),
+    [("default-scheduler", 10, True), ("default-scheduler", 600, False), ("yunikorn", 10, False)],
+)
+def test_an_untried_pod_counts_only_while_kube_scheduler_is_about_to_try_it(scheduler, age, counts):
+    pods = (m.pod(f"held-{number}", schedulerName=scheduler) for number in range(60))
+    untried = [model.with_metadata(pod, creationTimestamp=model.stamp(-age)) for pod in pods]
+    refused = model.replicas("web", 1, schedulerName=scheduler)
+    assert len(demand(model.build(refused, untried))) == 1 + 60 * counts
+    claim, node = model.ready_node("empty")
+    claim["status"]["conditions"] += model.conditions("Consolidatable")
+    assert len(survey(model.build(claim, node, untried[:2]), Policy()).moves) == (not counts)
+
+
+@pytest.mark.parametrize("effect", ["NoSchedule", "NoExecute"])
+@pytest.mark.parametrize(("history", "launches"), [("nothing", 0), ("daemon", 0), ("pod", 1), ("past pod", 1)])
+def test_a_young_nodes_unknown_taint_is_waited_out_only_until_it_has_had_a_workload(effect, history, launches):
+    owner = {"daemon": "DaemonSet", "pod": "ReplicaSet"}.get(history)
+    claim, node, *pods = model.ready_node("a", age=240, pods=model.replicas("old", bool(owner), owner=owner))
+    node["spec"]["taints"] = [{"key": "example.com/bad-disk", "effect": effect}]
+    if history == "past pod":
+        claim["status"]["lastPodEventTime"] = model.stamp(-60)
+    assert len(plan_for(claim, node, pods, model.replicas("web", 1)).launches) == launches

@@ -18,6 +18,7 @@ class NodeStatus(ConditionedStatus, frozen=True):
     capacity: dict[str, Quantity] = field(default_factory=dict)
     allocatable: dict[str, Quantity] = field(default_factory=dict)
     phase: str = ""
+    declared_features: tuple[str, ...] = ()
 
 
 class Node(Object, frozen=True):

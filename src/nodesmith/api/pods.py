@@ -91,25 +91,53 @@ class ContainerPort(Record, frozen=True):
     protocol: str = "TCP"
 
 
+class RestartRule(Record, frozen=True):
+    action: str = ""
+
+
 class Container(Record, frozen=True):
     name: str = ""
     resources: ResourceRequirements = ResourceRequirements()
     ports: tuple[ContainerPort, ...] = ()
     restart_policy: str = ""
+    restart_policy_rules: tuple[RestartRule, ...] = ()
 
 
 class ClaimSource(Record, frozen=True):
     claim_name: str = ""
 
 
+class VolumeClaimSpec(Record, frozen=True):
+    volume_name: str = ""
+    storage_class_name: str | None = None
+    access_modes: tuple[str, ...] = ()
+    resources: ResourceRequirements = ResourceRequirements()
+    selector: LabelSelector | None = None
+
+
+class VolumeClaimTemplate(Record, frozen=True):
+    spec: VolumeClaimSpec = VolumeClaimSpec()
+
+
 class EphemeralSource(Record, frozen=True):
     """Its claim is named `<pod>-<volume>`."""
+
+    volume_claim_template: VolumeClaimTemplate = VolumeClaimTemplate()
+
+
+class EbsSource(Record, frozen=True):
+    volume_id: str = field(default="", name="volumeID")
 
 
 class Volume(Record, frozen=True):
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: EphemeralSource | None = None
+    aws_elastic_block_store: EbsSource | None = None
+
+    @property
+    def bears_on_scheduling(self) -> bool:
+        return not (self.persistent_volume_claim is self.ephemeral is self.aws_elastic_block_store is None)
 
 
 class Named(Record, frozen=True):
@@ -130,6 +158,7 @@ class PodSpec(Record, frozen=True):
     resource_claims: tuple[Named, ...] = ()
     scheduling_gates: tuple[Named, ...] = ()
     host_network: bool = False
+    host_users: bool = True
     restart_policy: str = "Always"
     scheduler_name: str = DEFAULT_SCHEDULER
     priority: int = 0

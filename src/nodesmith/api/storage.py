@@ -3,13 +3,12 @@
 from msgspec import field
 
 from nodesmith.api.meta import Object, Record
-from nodesmith.api.pods import NodeSelector
+from nodesmith.api.pods import EbsSource, NodeSelector, VolumeClaimSpec
+from nodesmith.api.quantity import Quantity
 
-
-class VolumeClaimSpec(Record, frozen=True):
-    volume_name: str = ""
-    storage_class_name: str | None = None
-    access_modes: tuple[str, ...] = ()
+DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
+PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 
 
 class VolumeClaimStatus(Record, frozen=True):
@@ -20,14 +19,19 @@ class PersistentVolumeClaim(Object, frozen=True):
     spec: VolumeClaimSpec = VolumeClaimSpec()
     status: VolumeClaimStatus = VolumeClaimStatus()
 
+    @property
+    def class_name(self) -> str | None:
+        return self.metadata.annotations.get("volume.beta.kubernetes.io/storage-class", self.spec.storage_class_name)
+
 
 class CsiSource(Record, frozen=True):
     driver: str = ""
     volume_handle: str = ""
 
 
-class EbsSource(Record, frozen=True):
-    volume_id: str = field(default="", name="volumeID")
+class ClaimRef(Record, frozen=True):
+    namespace: str = ""
+    name: str = ""
 
 
 class VolumeNodeAffinity(Record, frozen=True):
@@ -38,10 +42,18 @@ class VolumeSpec(Record, frozen=True):
     csi: CsiSource | None = None
     aws_elastic_block_store: EbsSource | None = None
     node_affinity: VolumeNodeAffinity = VolumeNodeAffinity()
+    storage_class_name: str = ""
+    capacity: dict[str, Quantity] = field(default_factory=dict)
+    claim_ref: ClaimRef | None = None
+
+
+class VolumeStatus(Record, frozen=True):
+    phase: str = ""
 
 
 class PersistentVolume(Object, frozen=True):
     spec: VolumeSpec = VolumeSpec()
+    status: VolumeStatus = VolumeStatus()
 
 
 class TopologyLabel(Record, frozen=True):

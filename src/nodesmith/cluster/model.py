@@ -1,6 +1,7 @@
 """The planners' model of the cluster. It catches up with the store between calls, never during one."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -15,15 +16,17 @@ from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.quantity import parse_resources
 from nodesmith.api.reason import Reason
-from nodesmith.api.storage import CsiNode
+from nodesmith.api.storage import AttachLimit, CsiNode, CsiNodeDriver, CsiNodeSpec
 from nodesmith.api.taints import undeclared_taints
 from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.cluster.buffers import Buffers
 from nodesmith.cluster.catalogue import Offering, OfferingKey
+from nodesmith.cluster.features import lacking
 from nodesmith.cluster.layout import Layout
 from nodesmith.cluster.market import Market
 from nodesmith.cluster.overlays import Overlays
 from nodesmith.cluster.pod_index import PodIndex, daemon_set_key
+from nodesmith.cluster.premade import volumes_on
 from nodesmith.cluster.shapes import shape_of_claim, shape_of_joined, shape_of_node, startup_deadline
 from nodesmith.cluster.state import NodeShape, NodeState, PodState
 
@@ -66,7 +69,7 @@ class Cluster(Layout):
         self._claim_by_id: dict[str, str] = {}
         self._stale_nodes: dict[str, None] = {}
         self._stale_pods: dict[str, Pod | None] = {}
-        self._oddly_tainted: dict[str, None] = {}
+        self._changing_with_age: dict[str, None] = {}
 
     @property
     def _kept_as_they_are(self) -> dict[Kind[Object], dict[str, Any]]:
@@ -122,12 +125,16 @@ class Cluster(Layout):
             self._note(kind, key, obj)
         self.overlays.lay_over(self.market, self.pools.values())
         self.buffers.resolve()
+        self._catch_up_with_classes()
+        features_needed = self.pods.features_needed
         self.pods.update(self._stale_pods, {key: wish.placeholder for key, wish in self.buffers.wishes.items()})
+        if self.pods.features_needed != features_needed:
+            self._stale_nodes |= dict.fromkeys(self.nodes)
         retired = self.pods.refresh_daemons()
-        stale_nodes = self._stale_nodes | self._oddly_tainted  # what those taints mean depends on the time
+        stale_nodes = self._stale_nodes | self._changing_with_age
         limits = self.market.seen_limits.by_type
         for name in stale_nodes:
-            self.market.seen_limits.note(name, self._node_objects.get(name), self._csi_nodes.get(name))
+            self.market.seen_limits.note(name, self._node_objects.get(name), self._csi_node_of(name))
         if self.market.seen_limits.by_type is not limits:
             stale_nodes |= dict.fromkeys(self.nodes)
         for name in stale_nodes:
@@ -178,12 +185,31 @@ class Cluster(Layout):
             volumes.set_claim(key, obj)
             return [key]
         if kind is kinds.VOLUME:
-            _assign(volumes.volumes, key, obj)
+            volumes.set_volume(key, obj)
             return [volumes.claim_of[key]] if key in volumes.claim_of else []
         if kind is kinds.STORAGE_CLASS:
-            _assign(volumes.classes, key, obj)
-            return [claim.key for claim in volumes.claims.values() if not claim.spec.volume_name]
+            volumes.set_class(key, obj)
+            return list(self.pods.by_claim)
         return []
+
+    def _catch_up_with_classes(self) -> None:
+        """Pre-made volumes bear on every claim of their class, and on the nodes that they are tied to."""
+        volumes = self.pods.volumes
+        before = volumes.premade
+        if changed := volumes.take_stock():
+            claims = (key for key, claim in volumes.claims.items() if claim.class_name in changed)
+            self._sort_again(state.pod for key in claims for state in self._users(key))
+            for name, node in self._node_objects.items():
+                if volumes_on(node, before) != volumes_on(node, volumes.premade):
+                    self._stale_nodes[name] = None
+
+    def _csi_node_of(self, name: str) -> CsiNode | None:
+        """With the host's pre-made volumes as further limits, which are then expected of its type's next node too."""
+        csi_node, node = self._csi_nodes.get(name), self._node_objects.get(name)
+        disks = volumes_on(node, self.pods.volumes.premade) if node else {}
+        if more := [CsiNodeDriver(driver, AttachLimit(count)) for driver, count in disks.items() if count]:
+            return CsiNode(spec=CsiNodeSpec((*((csi_node and csi_node.spec.drivers) or ()), *more)))
+        return csi_node
 
     def _users(self, claim_key: str) -> Iterable[PodState]:
         return self.pods.by_claim.get(claim_key, {}).values()
@@ -217,7 +243,7 @@ class Cluster(Layout):
 
     def _refresh_node(self, name: str) -> None:
         state, node = self.nodes.get(name), self._node_objects.get(name)
-        self._oddly_tainted.pop(name, None)
+        self._changing_with_age.pop(name, None)
         claim: NodeClaim | None
         if node is not None:
             claim = self.claims.get(self._claim_by_id.get(node.spec.provider_id, ""))
@@ -246,14 +272,21 @@ class Cluster(Layout):
         state.node, state.claim = node, claim
 
     def _shape_of(self, node: Node, claim: NodeClaim | None) -> NodeShape:
-        seen = shape_of_node(node, self._csi_nodes.get(node.name))
+        seen = shape_of_node(node, self._csi_node_of(node.name))
+        deadline = claim and startup_deadline(claim, self.pools.get(claim.pool_name))
+        young = deadline is not None and self.now < deadline
+        lacks = lacking(node) if self.pods.features_needed else {}
+        disks = volumes_on(node, self.pods.volumes.premade)
+        # What a young node lacks, the next would lack too. The pod keeps its place until it is doubted, and backs off.
+        if (lacks or disks) and not young:
+            seen = replace(seen, labels={**seen.labels, **lacks}, attach_limits={**seen.attach_limits, **disks})
         if claim is None:
             return seen
-        deadline = startup_deadline(claim, self.pools.get(claim.pool_name))
-        young = deadline is not None and self.now < deadline
-        if young and (not node.initialized or undeclared_taints(seen.taints, claim.spec.all_taints)):
-            self._oddly_tainted[node.name] = None
-        return shape_of_joined(seen, node, claim, young)
+        if young and (lacks or disks or not node.initialized or undeclared_taints(seen.taints, claim.spec.all_taints)):
+            self._changing_with_age[node.name] = None
+        residents = self.pods.by_node.get(node.name, {}).values()
+        used = young and bool(claim.status.last_pod_event_time or any(state.pod.is_workload for state in residents))
+        return shape_of_joined(seen, node, claim, young, used)
 
     def _stop_learning(self, state: NodeState) -> None:
         if state.claim is not None:

@@ -9,6 +9,7 @@ from nodesmith.api.meta import ObjectMeta
 from nodesmith.api.pods import NodeAffinity, Pod, PodStatus
 from nodesmith.api.workloads import DaemonSet
 from nodesmith.cluster.daemons import Daemon, daemon_pod
+from nodesmith.cluster.features import FEATURE
 from nodesmith.cluster.layout import Layout
 from nodesmith.cluster.needs import Identity, Needs, Query
 from nodesmith.cluster.pod_needs import NeedsReader
@@ -33,6 +34,8 @@ class PodIndex:
         self.namespace_labels: dict[str, tuple[tuple[str, str], ...]] = {}
         self.daemons_changed = False
         self.daemons_moved_on: dict[str, None] = {}
+        self.features_needed = False
+        """Whether any pod so far has needed a kubelet feature."""
         self._layout = layout
         self._priorities: dict[int, int] = {}
         self._reader = NeedsReader()
@@ -45,6 +48,7 @@ class PodIndex:
     def copy_from(self, other: "PodIndex") -> None:
         """For a new index. What the other has worked out about each pod is not worked out again."""
         self.namespace_labels, self._selected = dict(other.namespace_labels), set(other._selected)
+        self.features_needed = other.features_needed
         for key, daemon_set in other._daemon_sets.items():
             self.set_daemon_set(key, daemon_set)
         classes: dict[PodClass, PodClass] = {}
@@ -84,9 +88,9 @@ class PodIndex:
             self._template_needs(self._daemon_sets[k]) for k in self._stale_daemon_sets if k in self._daemon_sets
         )
         imagined = {key: (pod, *self._needs_of(pod)) for key, pod in (placeholders or {}).items()}
-        if newly_selected := self._select(
-            {*(needs for _, needs, _ in (*read.values(), *imagined.values())), *templates}
-        ):
+        distinct = {*(needs for _, needs, _ in (*read.values(), *imagined.values())), *templates}
+        self.features_needed |= any(f.source == FEATURE for needs in distinct for f in needs.required.filters)
+        if newly_selected := self._select(distinct):
             self._stale_daemon_sets |= dict.fromkeys(self._daemon_sets)
             for key, state in self.all.items():
                 if key not in read and any(_as_selected(state.pod.metadata.labels, newly_selected)):

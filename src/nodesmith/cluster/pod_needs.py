@@ -16,6 +16,7 @@ from nodesmith.api.pods import (
     TopologySpreadConstraint,
 )
 from nodesmith.api.selectors import LabelSelector, Requirement, equalities
+from nodesmith.cluster.features import feature_filters
 from nodesmith.cluster.needs import (
     NODE_NAME,
     Constraints,
@@ -57,7 +58,7 @@ class NeedsReader:
         daemon_set: str = "",
     ) -> Needs:
         """`daemon_set` is the key of the pod's DaemonSet, if it has one."""
-        sizes = spec.containers, spec.init_containers, spec.resources, spec.overhead, spec.host_network
+        sizes = spec.containers, spec.init_containers, spec.resources, spec.overhead, spec.host_network, spec.host_users
         resizing = status.container_statuses, status.init_container_statuses, status.condition("PodResizePending")
         granted = spec.resources and (status.resources, status.allocated_resources)
         places = spec.node_selector, spec.affinity, spec.tolerations, spec.topology_spread_constraints
@@ -87,7 +88,7 @@ def _read(
     company = tuple(_pod_match(term, meta) for term in affinity.pod_affinity.required)
     together = tuple(Query(term.topology_key, company) for term in affinity.pod_affinity.required)
     required = Constraints(
-        filters=(*filters, *volumes),
+        filters=(*filters, *volumes, *feature_filters(spec)),
         affinity=(together,) if together else (),
         anti_affinity=tuple(_query(term, meta) for term in affinity.pod_anti_affinity.required),
         spreads=_spreads("DoNotSchedule", meta, spec, filters),

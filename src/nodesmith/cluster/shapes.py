@@ -25,7 +25,7 @@ def future_labels(name: str, labels: Mapping[str, str]) -> dict[str, str]:
 
 
 def startup_deadline(claim: NodeClaim, pool: NodePool | None) -> datetime | None:
-    """Until then, a taint that nobody declared is taken for one that an agent will lift."""
+    """Until then, or until its first workload, an undeclared taint is taken for one that an agent will lift."""
     created = claim.metadata.creation_timestamp
     return created and created + pool_settings(pool).initialize_timeout
 
@@ -43,9 +43,10 @@ def shape_of_node(node: Node, csi_node: CsiNode | None) -> NodeShape:
     )
 
 
-def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool) -> NodeShape:
-    """A claim's node as it will be once it has finished starting."""
-    passing = undeclared_taints(seen.taints, claim.spec.all_taints) if young else []
+def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool, used: bool) -> NodeShape:
+    """A claim's node as it will be once it has finished starting. `used` is whether it has had a workload."""
+    unproven = young and not (used and node.initialized)
+    passing = undeclared_taints(seen.taints, claim.spec.all_taints) if unproven else []
     # One that is overdue may be kept by a pod that tolerates its taints. The others must not wait for it for ever.
     booting = not node.initialized and (young or not node.registered)
     shape = replace(seen, leaving=seen.leaving or claim.deleting, starting=bool(passing) or booting)

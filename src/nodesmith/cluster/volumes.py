@@ -1,18 +1,25 @@
 """Where a pod's volumes tie it, and which attachments they take."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, product
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from nodesmith.api import keys
-from nodesmith.api.pods import Pod
+from nodesmith.api.meta import ObjectMeta
+from nodesmith.api.pods import EbsSource, Pod
 from nodesmith.api.reason import Reason
 from nodesmith.api.selectors import Requirement, one_of
-from nodesmith.api.storage import PersistentVolume, PersistentVolumeClaim, StorageClass
+from nodesmith.api.storage import DEFAULT_CLASS, SELECTED_NODE, PersistentVolume, PersistentVolumeClaim, StorageClass
 from nodesmith.cluster.needs import NODE_NAME, NodeFilter, Term
 from nodesmith.cluster.pod_needs import selector_filter
+from nodesmith.cluster.premade import PremadeVolumes
 
 VOLUME = "volume"
 _EBS_DRIVER = "ebs.csi.aws.com"
+_NO_PROVISIONER = "kubernetes.io/no-provisioner"
 _MIGRATED = {"kubernetes.io/aws-ebs": _EBS_DRIVER}
 _PLACE_ALIASES = {old: new for old, new in keys.LABEL_ALIASES.items() if new in (keys.ZONE, keys.REGION)}
 _PLACE_LABELS = (keys.ZONE, keys.REGION, *_PLACE_ALIASES)
@@ -34,6 +41,8 @@ class VolumeNeeds:
     """Why no node at all will do."""
     local: bool = False
     """Whether a volume that outlives the pod is tied to one host."""
+    selected_node: str = ""
+    """The node that a scheduler has chosen for the unbound pod, and for which a volume is being provisioned."""
 
 
 NO_VOLUMES = VolumeNeeds()
@@ -46,6 +55,9 @@ class Volumes:
         self.classes: dict[str, StorageClass] = {}
         self.claim_of: dict[str, str] = {}
         """By volume name, the key of the claim that is bound to it."""
+        self.premade: dict[str, PremadeVolumes] = {}
+        """By the name of a class that has no provisioner."""
+        self._stale_classes: set[str] = set()
 
     def set_claim(self, key: str, claim: PersistentVolumeClaim | None) -> None:
         if old := self.claims.pop(key, None):
@@ -54,18 +66,67 @@ class Volumes:
             self.claims[key] = claim
             self.claim_of[claim.spec.volume_name] = key
 
+    def set_volume(self, name: str, volume: PersistentVolume | None) -> None:
+        for version in (self.volumes.pop(name, None), volume):
+            if version is not None:
+                self._stale_classes.add(version.spec.storage_class_name)
+        if volume is not None:
+            self.volumes[name] = volume
+
+    def set_class(self, name: str, storage_class: StorageClass | None) -> None:
+        self.classes.pop(name, None)
+        self._stale_classes.add(name)
+        if storage_class is not None:
+            self.classes[name] = storage_class
+
+    def take_stock(self) -> set[str]:
+        """Replaces `premade` after changes to volumes and classes. Returns the classes concerned."""
+        static = {name for name, found in self.classes.items() if found.provisioner == _NO_PROVISIONER}
+        changed, self._stale_classes = self._stale_classes & {*static, *self.premade}, set()
+        self.premade = {
+            name: self._stock_of(name) if name in changed else self.premade[name] for name in sorted(static)
+        }
+        return changed
+
+    def _stock_of(self, name: str) -> PremadeVolumes:
+        return PremadeVolumes(name, [v for _, v in sorted(self.volumes.items()) if v.spec.storage_class_name == name])
+
     def needs_of(self, pod: Pod) -> VolumeNeeds:
-        claim_keys = pod.claim_keys if pod.spec.volumes else ()
-        if not claim_keys:
+        """For a bound pod, the attachments are its own, and the rest is what its successor would need."""
+        if not pod.spec.volumes:
             return NO_VOLUMES
-        parts = [self._needs_of_claim(key) for key in claim_keys]
+        ephemeral = pod.ephemeral_claims
+        lasting = [key for key in pod.claim_keys if key not in ephemeral]
+        parts = [self._needs_of_claim(key, pod) for key in lasting]
+        if pod.spec.node_name:
+            parts += (self._needs_of_successor(claim) for claim in self.successor_claims(pod))
+        else:
+            parts += (self._needs_of_claim(key, pod) for key in ephemeral)
+        inline = (volume.aws_elastic_block_store for volume in pod.spec.volumes)
+        parts += (VolumeNeeds(attachments=(_ebs_attachment(source),)) for source in inline if source is not None)
+        if not parts:
+            return NO_VOLUMES
         return VolumeNeeds(
             tuple(dict.fromkeys(node_filter for part in parts for node_filter in part.filters)),
             tuple(dict.fromkeys(attachment for part in parts for attachment in part.attachments)),
-            tuple(key for key in claim_keys if self._is_exclusive(key)),
+            tuple(key for key in lasting if self._is_exclusive(key)),
             next((part.problem for part in parts if part.problem), None),
-            any(self._is_local(key, pod.spec.node_name) for key in claim_keys if key not in pod.ephemeral_claims),
+            any(self._is_local(key, pod.spec.node_name) for key in lasting),
+            next((part.selected_node for part in parts if part.selected_node), ""),
         )
+
+    def successor_claims(self, pod: Pod) -> Iterator[PersistentVolumeClaim]:
+        """The new, unbound claims that a successor would get for the pod's generic ephemeral volumes."""
+        for key, source in pod.ephemeral_claims.items():
+            spec = source.volume_claim_template.spec
+            if spec.storage_class_name is None:
+                present = self.claims.get(key)
+                spec = replace(spec, storage_class_name=(present and present.class_name) or self._default_class())
+            yield PersistentVolumeClaim(ObjectMeta(key.partition("/")[2], pod.metadata.namespace), spec)
+
+    def _default_class(self) -> str | None:
+        defaults = (c for c in self.classes.values() if c.metadata.annotations.get(DEFAULT_CLASS) == "true")
+        return max(defaults, key=lambda found: found.age_order, default=StorageClass()).name or None
 
     def _is_local(self, key: str, node_name: str) -> bool:
         volume = self.volumes.get(self.claims[key].spec.volume_name) if key in self.claims else None
@@ -78,7 +139,7 @@ class Volumes:
     def _is_exclusive(self, key: str) -> bool:
         return key in self.claims and "ReadWriteOncePod" in self.claims[key].spec.access_modes
 
-    def _needs_of_claim(self, key: str) -> VolumeNeeds:
+    def _needs_of_claim(self, key: str, pod: Pod) -> VolumeNeeds:
         claim = self.claims.get(key)
         if claim is None:
             return _unusable(key, "does not exist")
@@ -86,28 +147,70 @@ class Volumes:
             return _unusable(key, "is being deleted")
         if claim.status.phase == "Lost":
             return _unusable(key, "has lost its volume")
+        if (owner := claim.controller) and owner.uid != pod.metadata.uid and key in pod.ephemeral_claims:
+            return _unusable(key, "was made for another pod")
         if not claim.spec.volume_name:
-            return self._needs_of_unbound(claim)
+            return self._needs_of_unbound(claim, pod)
         volume = self.volumes.get(claim.spec.volume_name)
         if volume is None:
             return _unusable(key, f"is bound to volume {claim.spec.volume_name}, which does not exist")
         if claim.status.phase == "Pending":
             return _unusable(key, f"is still being bound to volume {volume.name}")
-        return VolumeNeeds(_place_of(volume), _attachment_of(volume))
+        return VolumeNeeds(_place_of(volume), self._attachment_of(volume))
 
-    def _needs_of_unbound(self, claim: PersistentVolumeClaim) -> VolumeNeeds:
-        name = claim.metadata.annotations.get("volume.beta.kubernetes.io/storage-class", claim.spec.storage_class_name)
-        storage_class = self.classes.get(name or "")
+    def _needs_of_unbound(self, claim: PersistentVolumeClaim, pod: Pod) -> VolumeNeeds:
+        storage_class = self.classes.get(name := claim.class_name or "")
         if storage_class is None:
             return _unusable(claim.key, f"is unbound, and its StorageClass {name or '(none)'} does not exist")
         if storage_class.volume_binding_mode != "WaitForFirstConsumer":
             return _unusable(claim.key, f"is waiting for StorageClass {name} to provide a volume")
-        terms = tuple(
-            tuple(one_of(label.key, *label.values) for label in term.match_label_expressions)
-            for term in storage_class.allowed_topologies
-        )
-        driver = _MIGRATED.get(storage_class.provisioner, storage_class.provisioner)
-        return VolumeNeeds((NodeFilter(VOLUME, terms),) if terms else (), (Attachment(driver, claim.key),))
+        needs = self._needs_of_new(claim, storage_class)
+        if (node := claim.metadata.annotations.get(SELECTED_NODE)) and not pod.spec.node_name:
+            there = NodeFilter(VOLUME, ((one_of(NODE_NAME, node),),))
+            return VolumeNeeds((*needs.filters, there), needs.attachments, problem=needs.problem, selected_node=node)
+        return needs
+
+    def _needs_of_successor(self, claim: PersistentVolumeClaim) -> VolumeNeeds:
+        present = self.claims.get(claim.key)
+        volume = self.volumes.get(present.spec.volume_name) if present else None
+        if storage_class := self.classes.get(claim.class_name or ""):
+            needs = self._needs_of_new(claim, storage_class, successor=True)
+        else:
+            why = f"goes with its pod, and there is no StorageClass {claim.class_name or '(none)'} for a successor's"
+            needs = _unusable(claim.key, why)
+        attachments = self._attachment_of(volume) if volume else needs.attachments
+        return VolumeNeeds(needs.filters, attachments, problem=needs.problem)
+
+    def _needs_of_new(
+        self, claim: PersistentVolumeClaim, storage_class: StorageClass, *, successor: bool = False
+    ) -> VolumeNeeds:
+        """Where the class can give the claim a volume."""
+        premade = self.premade.get(storage_class.name)
+        if premade is None:
+            terms = tuple(
+                tuple(one_of(label.key, *label.values) for label in term.match_label_expressions)
+                for term in storage_class.allowed_topologies
+            )
+            driver = _MIGRATED.get(storage_class.provisioner, storage_class.provisioner)
+            return VolumeNeeds((NodeFilter(VOLUME, terms),) if terms else (), (Attachment(driver, claim.key),))
+        # The only pods that are moved are on our nodes, whose disks nobody publishes by hand.
+        if premade.come_with_nodes or (successor and premade.per_host):
+            return VolumeNeeds(attachments=(Attachment(premade.driver, claim.key),))
+        if not (free := list(premade.free_for(claim))):
+            return _unusable(claim.key, f"needs a pre-made volume of {premade.driver}, and none that suits it is free")
+        places = (product(*(node_filter.terms for node_filter in _place_of(volume))) for volume in free)
+        terms = tuple(dict.fromkeys(tuple(chain(*parts)) for place in places for parts in place))
+        attachments = tuple(Attachment(attachment.driver, claim.key) for attachment in self._attachment_of(free[0]))
+        return VolumeNeeds(() if () in terms else (NodeFilter(VOLUME, terms),), attachments)
+
+    def _attachment_of(self, volume: PersistentVolume) -> tuple[Attachment, ...]:
+        if (premade := self.premade.get(volume.spec.storage_class_name)) and premade.per_host:
+            return (Attachment(premade.driver, volume.name),)
+        if csi := volume.spec.csi:
+            return (Attachment(csi.driver, csi.volume_handle),)
+        if ebs := volume.spec.aws_elastic_block_store:
+            return (_ebs_attachment(ebs),)
+        return ()
 
 
 def _unusable(key: str, why: str) -> VolumeNeeds:
@@ -139,9 +242,5 @@ def _place_of(volume: PersistentVolume) -> tuple[NodeFilter, ...]:
     return tuple(filters)
 
 
-def _attachment_of(volume: PersistentVolume) -> tuple[Attachment, ...]:
-    if csi := volume.spec.csi:
-        return (Attachment(csi.driver, csi.volume_handle),)
-    if ebs := volume.spec.aws_elastic_block_store:
-        return (Attachment(_EBS_DRIVER, ebs.volume_id.rpartition("/")[2]),)
-    return ()
+def _ebs_attachment(source: EbsSource) -> Attachment:
+    return Attachment(_EBS_DRIVER, source.volume_id.rpartition("/")[2])

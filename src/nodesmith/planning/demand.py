@@ -1,13 +1,13 @@
 """The pods that need a place, and the places that they have on the nodes that exist or are on their way."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 from itertools import chain
 
-from nodesmith.api.pods import Pod
+from nodesmith.api.pods import DEFAULT_SCHEDULER, Pod
 from nodesmith.api.pool_settings import FORCE, pool_settings
+from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning import drain_record
@@ -29,23 +29,24 @@ WORTH_WAITING = timedelta(seconds=45)
 OVERDUE = timedelta(seconds=15)
 SLOWEST_START = timedelta(minutes=10)
 FAR_BEHIND = 50
+TRIED_WITHIN = timedelta(minutes=5)
 
 
 def gather_demand(cluster: Cluster, *, untried_too: bool = False) -> list[PodState]:
     """Call it within a trial: it takes off their nodes the pods that are about to leave them.
 
-    `untried_too` adds pods that the scheduler has not yet looked at. So does a scheduler that has fallen behind.
+    `untried_too` adds pods that kube-scheduler is about to look at. They count too when it has fallen behind.
     """
-    demand, behind = [], _schedulers_behind(cluster)
+    demand, untried_too = [], untried_too or _scheduler_is_behind(cluster)
     for state in cluster.unbound:
         pod = state.pod
         if pod.deleting or not pod.is_workload or pod.spec.scheduling_gates:
             continue
         if nominated := cluster.nodes.get(pod.status.nominated_node_name):
             cluster.put(state, nominated)  # the scheduler is making room for it there
-        elif pod.metadata.uid in cluster.doubted:
+        elif pod.metadata.uid in cluster.doubted and not state.volumes.selected_node:
             continue
-        elif pod.unschedulable or untried_too or pod.spec.scheduler_name in behind:
+        elif pod.unschedulable or _awaits_its_volume(state) or (untried_too and _about_to_be_tried(pod, cluster.now)):
             demand.append(state)
     stalled = _StalledPdbs(cluster)
     for node in list(cluster.nodes.values()):
@@ -56,15 +57,37 @@ def gather_demand(cluster: Cluster, *, untried_too: bool = False) -> list[PodSta
     return demand
 
 
-def _schedulers_behind(cluster: Cluster) -> set[str]:
+def held_back(state: PodState, now: datetime) -> Reason | None:
+    """Why an unbound pod that its scheduler has not refused is no demand."""
+    pod, scheduler = state.pod, state.pod.spec.scheduler_name
+    if pod.unschedulable or pod.status.nominated_node_name or _awaits_its_volume(state) or _about_to_be_tried(pod, now):
+        return None
+    message = f"{scheduler} has not marked it Unschedulable, so no node is held or launched for it"
+    fix = f"check that {scheduler} is running, and whether a queue or quota holds the pod back"
+    return Reason("NotRefused", message, f"pod/{pod.key}", fix=fix)
+
+
+def _about_to_be_tried(pod: Pod, now: datetime) -> bool:
+    """Other schedulers leave a pod unmarked on purpose, as when its queue is over its quota."""
+    created = pod.metadata.creation_timestamp
+    return pod.spec.scheduler_name == DEFAULT_SCHEDULER and (created is None or now - created < TRIED_WITHIN)
+
+
+def _awaits_its_volume(state: PodState) -> bool:
+    """Until the scheduler's own wait for the volume runs out, which it reports as an error."""
+    scheduled = state.pod.status.condition("PodScheduled") if state.volumes.selected_node else None
+    return bool(state.volumes.selected_node) and (scheduled is None or scheduled.reason != "SchedulerError")
+
+
+def _scheduler_is_behind(cluster: Cluster) -> bool:
     """kube-scheduler refuses about 50 pods a second. To buy for each second's pods would make many poor plans."""
-    refusing, untried = set(), Counter[str]()
+    refusing, untried = False, 0
     for pod in (state.pod for state in cluster.unbound):
         if pod.unschedulable:
-            refusing.add(pod.spec.scheduler_name)
+            refusing |= pod.spec.scheduler_name == DEFAULT_SCHEDULER
         elif pod.status.condition("PodScheduled") is None and pod.is_workload:
-            untried[pod.spec.scheduler_name] += 1
-    return {name for name in refusing if untried[name] >= FAR_BEHIND}
+            untried += _about_to_be_tried(pod, cluster.now)
+    return refusing and untried >= FAR_BEHIND
 
 
 def stopping_soon(cluster: Cluster) -> Iterator[tuple[PodState, NodeState]]:
@@ -78,6 +101,9 @@ def stopping_soon(cluster: Cluster) -> Iterator[tuple[PodState, NodeState]]:
 def seat_on_existing(seating: Seating, backlogs: Sequence[Backlog]) -> None:
     """The places that claims were bought for, and then whatever the scheduler can use right now."""
     nodes = [node for node in seating.cluster.nodes.values() if not node.shape.leaving]
+    # The scheduler has set aside the room of a pod whose volume is being provisioned.
+    chosen = [backlog for backlog in waiting(backlogs) if backlog.pods[0].volumes.selected_node]
+    seating.anywhere(chosen, nodes, as_the_scheduler_would)
     seat_as_recorded(seating, backlogs, nodes)
     if waiting(backlogs):
         # Occupied nodes come first, so that an empty one is held only when it is needed.

@@ -25,7 +25,8 @@ def open_places(cluster: Cluster, plan: Provisioning) -> list[OpenPlace]:
         for node, pods in plan.held.items()
         if not node.shape.starting
         for state in pods
-        if state.pod.unschedulable and incomplete.isdisjoint(_owners([state])) and not refusal(cluster, state, node)
+        if state.pod.unschedulable and not state.volumes.selected_node  # or the condition is older than its choice
+        if incomplete.isdisjoint(_owners([state])) and not refusal(cluster, state, node)
     ]
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from nodesmith.api.quantity import LARGEST, format_quantity
 from nodesmith.api.reason import Reason
 from nodesmith.api.taints import CORDON_TAINT, PREFER_NO_SCHEDULE, Taint, tolerated
+from nodesmith.cluster.features import FEATURE_OF
 from nodesmith.cluster.needs import Constraints, Needs, NodeFilter
 from nodesmith.cluster.state import NodeShape, NodeState
 from nodesmith.cluster.volumes import VOLUME, Attachment
@@ -29,6 +30,8 @@ def taint_refusal(needs: Needs, taints: Iterable[Taint], heeds_soft_taints: bool
 
 @lru_cache(maxsize=1024)
 def filter_refusal(node_filter: NodeFilter) -> Reason:
+    if feature := FEATURE_OF.get(node_filter):
+        return Reason("NodeFeature", f"the pod needs the feature {feature}, which the node does not declare")
     code = "VolumeTopology" if node_filter.source == VOLUME else "NodeAffinity"
     return Reason(code, f"the pod's {node_filter.source} requires {node_filter}")
 

@@ -22,7 +22,7 @@ def refusal(cluster: Cluster, pod: PodState, node: NodeState) -> Reason | None:
 def refusal_everywhere(cluster: Cluster, pod: PodState) -> Reason | None:
     """A refusal that no node would lift."""
     for claim in pod.volumes.exclusive_claims:
-        for other in cluster.pods.by_claim[claim].values():
+        for other in cluster.pods.by_claim.get(claim, {}).values():
             if other is not pod and other.pod.spec.node_name in cluster.nodes:
                 message = f"PersistentVolumeClaim {claim} is ReadWriteOncePod, and pod {other.pod.key} has it"
                 return Reason("VolumeInUse", message, f"pod/{other.pod.key}")

@@ -14,6 +14,7 @@ from nodesmith.inquiry.plan.result import PlannedLaunch, PlannedMove, Round, Uns
 from nodesmith.planning.backlog import backlogs_of
 from nodesmith.planning.buying.diagnosis import pool_refusals
 from nodesmith.planning.buying.storefront import Storefront
+from nodesmith.planning.demand import held_back
 from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal
 from nodesmith.planning.pools import sort_pools
 from nodesmith.scheduling.rules import refusal, refusal_everywhere
@@ -65,6 +66,8 @@ class PodInquiry:
         if gates := ", ".join(gate.name for gate in pod.spec.scheduling_gates):
             message = f"the scheduler ignores it while it has the scheduling gates {gates}"
             return "is gated", [Reason("SchedulingGated", message, name, fix="remove the gates")]
+        if pod.is_workload and (why := held_back(self._cluster.pods.all[pod.key], self._cluster.now)):
+            return "waits for its scheduler", [why]
         return "waits", [Reason("NodeBound", "it comes with one particular node, so no launch would help it", name)]
 
     def _running(self, pod: Pod, destination: str | None) -> tuple[str, list[Reason]]:
