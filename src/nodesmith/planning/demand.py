@@ -108,7 +108,7 @@ def seat_on_existing(seating: Seating, backlogs: Sequence[Backlog]) -> None:
     if waiting(backlogs):
         # Occupied nodes come first, so that an empty one is held only when it is needed.
         ready = sorted((node for node in nodes if not node.shape.starting), key=lambda n: (not n.workloads, n.name))
-        seating.anywhere(backlogs, ready, as_the_scheduler_would)
+        seating.anywhere(backlogs, ready, as_the_scheduler_would, whole_groups=True)
         # A spread fills its domains in step, so places of the one sort open places of the other.
         if spread := [backlog for backlog in waiting(backlogs) if backlog.minds_domains]:
             recorded = planned_quotas(nodes, spread)
