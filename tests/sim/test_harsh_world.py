@@ -11,7 +11,7 @@ from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.sim.world import Timings
 from tests.sim.test_workloads import extremes, job, owned
 from tests.sim.world import World, node
-from tests.support.manifests import daemon_set, deployment, pod
+from tests.support.manifests import daemon_set, deployment, pod, stateful_set
 from tests.support.world import virtual
 
 DISRUPTED = {"onPodConditions": [{"type": "DisruptionTarget"}]}
@@ -206,3 +206,35 @@ async def test_an_update_stops_at_a_node_whose_new_pod_is_refused():
     world.restart("logs", kinds.DAEMON_SET)
     await sleep(600)
     assert len(world.pods()) == 2
+
+
+def expelling(world):
+    return sorted(n.name for n in world.all(kinds.NODE) if any(taint.effect == "NoExecute" for taint in n.spec.taints))
+
+
+@virtual
+async def test_a_zone_that_is_cut_off_loses_its_pods_node_by_node_and_comes_back():
+    world = World()
+    world.apply(*map(node, "abc"), deployment("web", 3), stateful_set("db", 1))
+    await sleep(10)
+    world.apply(node("far", zone="zb"))
+    assert world.nodes.cut_off("za", 1800) == ["a", "b", "c"]
+    await sleep(15)
+    assert (expelling(world), any(pod.ready for pod in world.pods())) == (["a", "b"], False)
+    await sleep(1780)
+    assert [pod.spec.node_name for pod in running(world)] == ["far"] * 3
+    assert sum(pod.deleting for pod in world.pods()) == 4  # no kubelet confirms their end, so db has no successor
+    await sleep(30)
+    assert [(found.ready, found.spec.taints) for found in world.all(kinds.NODE)] == [(True, ())] * 4
+    assert [pod.ready for pod in world.pods()] == [True] * 4
+
+
+@pytest.mark.parametrize(("nodes", "sick", "tainted"), [(6, 3, 3), (5, 3, 0), (3, 2, 2), (60, 40, 3)])
+@virtual
+async def test_a_zone_that_is_mostly_unhealthy_is_emptied_slowly_or_not_at_all(nodes, sick, tainted):
+    world = World()
+    world.apply(*(node(f"n{number}") for number in range(nodes)))
+    for number in range(sick):
+        world.nodes.fall_ill(f"n{number}", "Ready", "Unknown")
+    await sleep(250)
+    assert len(expelling(world)) == tainted

@@ -1,5 +1,6 @@
-"""Nodes joining, turning Ready and falling silent, and the taints that follow."""
+"""Nodes joining, turning Ready and falling silent."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -9,10 +10,10 @@ from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.quantity import format_resources
-from nodesmith.api.taints import CORDON_TAINT, NO_EXECUTE, NO_SCHEDULE, UNREGISTERED_TAINT, Taint, among
+from nodesmith.api.taints import UNREGISTERED_TAINT, Taint, among
 from nodesmith.providers.kwok.nodes import reported_sizes
-from nodesmith.sim.agenda import Chores
 from nodesmith.sim.documents import owner_reference
+from nodesmith.sim.node_lifecycle import NodeLifecycle, set_taints
 from nodesmith.sim.observer import AGENT, KUBELET, SYSTEM, Machine
 from nodesmith.sim.world import Boot, World
 
@@ -20,7 +21,6 @@ READY = {"type": "Ready", "status": "True", "reason": "KubeletReady"}
 _STARTING = {"type": "Ready", "status": "False", "reason": "KubeletNotReady"}
 _SILENT = {"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}
 _UNCLAIMED_SECONDS = 300
-_TAINT_KEYS = {"False": keys.NOT_READY, "Unknown": keys.UNREACHABLE}
 
 
 class Nodes:
@@ -31,7 +31,9 @@ class Nodes:
         self._silent: set[str] = set()
         self._ill: set[tuple[str, str]] = set()  # nodes, each with a type of condition
         self._names: dict[str, str] = {}  # by provider ID, of every node that has joined
-        self._chores = Chores(world.agenda, "node", self._follow_conditions)
+        self._cut_off: dict[str, float] = {}  # by zone, for how many seconds from `_began`
+        self._began = world.server.clock.now()
+        NodeLifecycle(world)
         world.server.subscribe(kinds.NODE, self._node_changed)
 
     def has_kubelet(self, name: str) -> bool:
@@ -62,17 +64,31 @@ class Nodes:
         if seconds is not None:
             self._world.agenda.after(seconds, self._recover, name, condition, status, unready)
 
+    def cut_off(self, zone: str, seconds: float | None = None) -> list[str]:
+        """No kubelet in the zone reaches the API server, so new nodes do not join either. Returns the nodes there."""
+        end = self._world.seconds_since(self._began) + (math.inf if seconds is None else seconds)
+        self._cut_off[zone] = max(end, self._cut_off.get(zone, 0))
+        within = (n.name for n in self._server.all(kinds.NODE).values() if n.metadata.labels.get(keys.ZONE) == zone)
+        names = [name for name in within if self.has_kubelet(name) and (name, "Ready") not in self._ill]
+        for name in names:
+            self.fall_ill(name, "Ready", "Unknown", seconds)
+        return names
+
     def taint(self, name: str, taint: Taint, author: str = AGENT) -> None:
         if (node := self._server.get(kinds.NODE, name)) and not among(taint, node.spec.taints):
-            self._set_taints(node, (*node.spec.taints, taint), author)
+            set_taints(self._server, node, (*node.spec.taints, taint), author)
 
     def untaint(self, name: str, taint: Taint, author: str = AGENT) -> None:
         if node := self._server.get(kinds.NODE, name):
-            self._set_taints(node, [other for other in node.spec.taints if not other.same_as(taint)], author)
+            set_taints(self._server, node, [other for other in node.spec.taints if not other.same_as(taint)], author)
 
     def _join(self, machine: Machine, claim: NodeClaim, boot: Boot, unready_seconds: float) -> None:
         name, instance, after = machine.node_name, machine.instance, self._world.agenda.after
         if machine.stopping or instance.provider_id in self._names:
+            return
+        if (left := self._cut_off.get(machine.offering.zone, 0) - self._world.seconds_since(self._began)) > 1e-3:
+            if left < math.inf:
+                after(left, self._join, machine, claim, boot, unready_seconds)
             return
         taints = [*claim.spec.all_taints, *(t.taint for t in boot.taints if not t.appears), UNREGISTERED_TAINT]
         capacity, allocatable = reported_sizes(self._server.get(kinds.NODE_CLAIM, claim.name) or claim, instance)
@@ -143,23 +159,5 @@ class Nodes:
             self._server.delete(kinds.NODE, name, SYSTEM)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
-        if new and (old is None or old.spec is not new.spec or old.status is not new.status):
+        if new:
             self._names[new.spec.provider_id] = new.name
-            self._chores.add(new.name)
-
-    def _follow_conditions(self, name: str) -> None:
-        """The node lifecycle controller's taints."""
-        if (node := self._server.get(kinds.NODE, name)) is None:
-            return
-        ready = node.status.condition("Ready")
-        wanted = [CORDON_TAINT] if node.spec.unschedulable else []
-        if ready and (key := _TAINT_KEYS.get(ready.status)):
-            now = self._server.clock.now().replace(microsecond=0)
-            wanted += [Taint(key, effect=NO_SCHEDULE), Taint(key, effect=NO_EXECUTE, time_added=now)]
-        managed = (keys.NOT_READY, keys.UNREACHABLE, keys.UNSCHEDULABLE)
-        kept = [taint for taint in node.spec.taints if taint.key not in managed or among(taint, wanted)]
-        self._set_taints(node, kept + [taint for taint in wanted if not among(taint, kept)], SYSTEM)
-
-    def _set_taints(self, node: Node, taints: Sequence[Taint], author: str) -> None:
-        if tuple(taints) != node.spec.taints:
-            self._server.patch(kinds.NODE, node.name, {"spec": {"taints": msgspec.to_builtins(list(taints))}}, author)

@@ -182,3 +182,11 @@ def test_admission_refuses_or_enlarges_new_pods(tmp_path):
     assert pods_of(run(tmp_path, *BASE, web(), scenario(refuse), span="20m")) == 1
     enlarged = run(tmp_path, *BASE, web(), scenario({"enlargePods": {"requests": {"cpu": 3}}}))
     assert [node.requested.cpu for node in enlarged.nodes] == [3]
+
+
+def test_no_node_joins_in_a_zone_that_is_cut_off(tmp_path):
+    pinned = m.deployment("web", 1, nodeSelector={"topology.kubernetes.io/zone": "za"})
+    cut = {"unhealthy": {"zone": "za", "status": "Unknown", "count": "All", "for": "4m"}}
+    outcome = run(tmp_path, *BASE, pinned, scenario(cut))
+    assert outcome.launches == 1
+    assert 240 < outcome.time_pending.longest < 250

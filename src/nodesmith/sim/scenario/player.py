@@ -118,6 +118,10 @@ class Player:
 
     def _sicken(self, action: schema.Unhealthy) -> str:
         nodes, status = self._cluster.nodes, str(action.status)
+        narrowed = action.node or action.node_pool or action.instance_type
+        if action.zone and not narrowed and (action.count, action.condition, status) == ("All", "Ready", "Unknown"):
+            there = some(nodes.cut_off(action.zone, finite(action.lasts))) or "no node"
+            return f"zone {action.zone} is cut off, with {there}{self._undo_after(action.lasts, lambda: None)}"
         machines = (m for m in self._cloud.machines.values() if not m.stopping and self._is_within(m, action))
         well = [m.node_name for m in machines if nodes.can_fall_ill(m.node_name, action.condition)]
         names = well if action.count == "All" else self._random.sample(well, min(action.count, len(well)))
