@@ -15,8 +15,15 @@ class Drills:
         self.cluster, self.layout, self.random, self.trace = cluster, layout, random, trace
 
     async def maybe_one(self):
-        if self.random.random() < 0.4:
-            drill = self.random.choice([self.broken_roll, self.pause_in_a_move, self.flapping_spot, self.repacking])
+        if self.random.random() < 0.7:
+            drills = [self.broken_roll, self.pause_in_a_move, self.flapping_spot, self.repacking, self.zone_cut_off]
+            drills += [
+                self.roll_at_the_limit,
+                self.bystanders_in_a_roll,
+                self.admission_in_a_move,
+                self.batch_left_behind,
+            ]
+            drill = self.random.choice(drills)
             self.trace.count(f"drill: {drill.__name__}")
             await drill()
 
@@ -32,14 +39,67 @@ class Drills:
         await asyncio.sleep(900)
 
     async def pause_in_a_move(self):
-        began = asyncio.Event()
-        self.trace.on_move = began.set
         self._publish_image(broken=False)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(began.wait(), 600)
+        await self._next("on_move")
         await asyncio.sleep(self.random.choice([0.02, 2, 10, 33]))
         self.cluster.pause()
         await asyncio.sleep(120)
+
+    async def zone_cut_off(self):
+        self.trace.say(f"cut off: {self.cluster.nodes.cut_off(self.random.choice(m.ZONES), 1800)}")
+        await asyncio.sleep(1800)
+
+    async def roll_at_the_limit(self):
+        self.cluster.resume()
+        self.trace.say(f"at its limit: {self.users.fill_limit()}")
+        self._publish_image(broken=False)
+        await asyncio.sleep(self.random.choice([60, 600]))
+
+    async def bystanders_in_a_roll(self):
+        """Nodes with room are rolled slowly. While some are fenced, a workload is deployed and an agent updated."""
+        name = f"app{len(self.layout.apps)}"
+        spread = [m.spread(name, keys.ZONE)]
+        self.cluster.apply(self.layout.plain_app(9, "250m", host_port=9002, topologySpreadConstraints=spread))
+        self.cluster.apply(m.daemon_set("late", "100m"))
+        self.cluster.resume()
+        self._set_budgets("1")
+        await asyncio.sleep(180)
+        self._publish_image(broken=False)
+        for _ in range(self.random.randint(1, 3)):
+            if await self._next("on_fence"):
+                self.trace.count("bystander deployed beside fences")
+            await asyncio.sleep(self.random.choice([0.02, 0.5, 5]))
+            self.cluster.apply(self.layout.plain_app(6, "100m"))
+            self.users.update_daemons()
+            await asyncio.sleep(30)
+
+    async def admission_in_a_move(self):
+        self.cluster.resume()
+        if self.random.random() < 0.5:
+            self._publish_image(broken=False)
+        else:
+            self.users.resize_all(lambda replicas: (replicas + 1) // 2)
+        await self._next("on_move")
+        self.trace.say(f"admission: {self.random.choice([self.users.refuse_pods, self.users.enlarge_pods])()}")
+        await asyncio.sleep(900)
+
+    async def batch_left_behind(self):
+        """Work shares its nodes with a large workload, which then goes."""
+        self.cluster.resume()
+        self.cluster.apply(large := self.layout.plain_app(4, "3"))
+        for kind in ("Job", "Job", "Workflow"):
+            self.users.add_app(kind)
+        await asyncio.sleep(90)
+        self.cluster.scale(large["metadata"]["name"], 0)
+        await asyncio.sleep(self.random.choice([60, 400]))
+
+    async def _next(self, hook):
+        """Whether the trace called the hook within 10 minutes."""
+        happened = asyncio.Event()
+        setattr(self.trace, hook, happened.set)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(happened.wait(), 600)
+        return happened.is_set()
 
     async def flapping_spot(self):
         cloud = self.cluster.provider

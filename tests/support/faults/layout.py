@@ -1,7 +1,8 @@
 """A random cluster: pools, workloads and strangers, with the grounds on which each workload may be left waiting."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nodesmith.api import keys, kinds
 from tests.support import manifests as m
@@ -13,6 +14,18 @@ CATALOGUE = tuple(
 SIZES = ("100m", "250m", "500m", "700m", "1", "1200m", "1500m", "2", "3")
 TEAM_TAINT = {"key": "team", "value": "blue", "effect": "NoSchedule"}
 STRANGER = "stranger"
+DISKS = "disks.example.com"
+_DISRUPTED = {"onPodConditions": [{"type": "DisruptionTarget"}]}
+_JOBS = {
+    "plain": {},
+    "one-shot": {"backoffLimit": 0},
+    "many pods": {"parallelism": 8, "completions": 8},
+    "ignores disruption": {"backoffLimit": 0, "podFailurePolicy": {"rules": [{"action": "Ignore", **_DISRUPTED}]}},
+    "fails on disruption": {"podFailurePolicy": {"rules": [{"action": "FailJob", **_DISRUPTED}]}},
+    "replaces only failed pods": {"backoffLimit": 2, "podReplacementPolicy": "Failed"},
+    "limit per index": {"completionMode": "Indexed", "backoffLimitPerIndex": 1},
+    "deadline": {"activeDeadlineSeconds": 1800},
+}
 _BUDGETS = (
     [{"nodes": "100%"}],
     [{"nodes": "100%"}],
@@ -51,6 +64,8 @@ class Layout:
     def __init__(self, random, *, steady):
         self.random, self.steady = random, steady
         self.pools, self.apps, self.others = {}, {}, []
+        self.drawn = Counter()
+        self.attach_limit = random.choice([None, None, 2, 3])
         self._add_pools()
         self._add_surroundings()
         for _ in range(random.randint(2, 5) if steady else random.randint(1, 4)):
@@ -63,17 +78,23 @@ class Layout:
     def chance(self, probability):
         return self.random.random() < probability
 
-    def new_app(self):
+    def with_attach_limits(self, catalogue):
+        limits = {DISKS: self.attach_limit} if self.attach_limit else {}
+        return tuple(replace(type_, attach_limits=limits) for type_ in catalogue)
+
+    def new_app(self, kind=None):
         random, name = self.random, f"app{len(self.apps)}"
-        kinds_ = ["Deployment"] * 6 + ["StatefulSet"] * 2 + ["Custom"] + ([] if self.steady else ["Job", "Job", "Pod"])
-        kind, options = random.choice(kinds_), self._traits()
+        kinds_ = ["Deployment"] * 6 + ["StatefulSet"] * 2 + ["Custom"]
+        kinds_ += [] if self.steady else ["Job", "Job", "Job", "Pod", "Workflow"]
+        kind, options = kind or random.choice(kinds_), self._traits()
         has_volumes = kind == "StatefulSet" and self.chance(0.6)
         rule, may_wait = ({}, App.may_wait) if has_volumes else self._rule(name)
         options["tolerations"] = options.get("tolerations", []) + rule.pop("tolerations", [])
         manifest = self._workload(kind, name, random.randint(1, 5), {"cpu": random.choice(SIZES)} | options | rule)
         if has_volumes:
             claim = {"storageClassName": "zonal", "accessModes": ["ReadWriteOnce"]}
-            manifest["spec"]["volumeClaimTemplates"] = [{"metadata": {"name": "data"}, "spec": claim}]
+            names = random.choice([["data"], ["data", "log"]])
+            manifest["spec"]["volumeClaimTemplates"] = [{"metadata": {"name": name}, "spec": claim} for name in names]
         self.apps[name] = App(name, kind, manifest, may_wait)
         if kind in ("Deployment", "StatefulSet") and self.chance(0.4):
             limits = [{"maxUnavailable": 1}] * 3 + [{"minAvailable": "50%"}, {"minAvailable": 1}, {"maxUnavailable": 0}]
@@ -95,13 +116,21 @@ class Layout:
     def _workload(self, kind, name, replicas, options):
         if kind in ("Deployment", "StatefulSet"):
             return (m.deployment if kind == "Deployment" else m.stateful_set)(name, replicas, **options)
+        if kind in ("Job", "Workflow"):
+            seconds = self.random.randint(20, self.random.choice([400, 1500]))
+            options["annotations"][keys.OWN_PREFIX + "run-time"] = f"{seconds}s"
+            options["restartPolicy"] = "Never"
         if kind == "Job":
-            options["annotations"][keys.OWN_PREFIX + "run-time"] = f"{self.random.randint(20, 400)}s"
-            template = m.pod_template(name, restartPolicy="Never", **options)
-            spec = {"template": template, "parallelism": min(replicas, 3), "completions": replicas}
-            return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}
+            self.drawn[f"job: {(form := self.random.choice(list(_JOBS)))}"] += 1
+            spec = {
+                "template": m.pod_template(name, **options),
+                "parallelism": min(replicas, 3),
+                "completions": replicas,
+            }
+            return _object("batch/v1", "Job", name, spec=spec | _JOBS[form])
         pod = m.pod(name, **options)
-        if kind == "Custom":
+        self.drawn["workflow step"] += kind == "Workflow"
+        if kind != "Pod":
             owner = {"apiVersion": "example.com/v1", "kind": kind, "name": name, "uid": name, "controller": True}
             pod["metadata"]["ownerReferences"] = [owner]
         return pod
@@ -119,6 +148,8 @@ class Layout:
             options["tolerations"] = [{"operator": "Exists"}]
         if self.chance(0.25):
             options["priorityClassName"] = random.choice(["low", "high", "system-cluster-critical"])
+        if self.chance(0.08):
+            options["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "true"
         if self.chance(0.2):
             options["memory"] = random.choice(["2Gi", "6Gi"])
         return options
@@ -157,6 +188,10 @@ class Layout:
                 m.among(keys.INSTANCE_TYPE, *random.sample(list(m.PRICES), 2)),
             )
             self._add_pool("spot", *spot, weight=random.choice([10, 50]))
+        if self.chance(0.2):
+            self.drawn["prepaid pool"] += 1
+            prepaid = m.among(keys.CAPACITY_TYPE, keys.ON_DEMAND), m.among(keys.INSTANCE_TYPE, "s4")
+            self._add_pool("prepaid", *prepaid, limited=0, weight=70, limits={"cpu": random.choice([4, 8])})
         if self.chance(0.25):
             self._add_pool("team", taints=[TEAM_TAINT])
         if self.chance(0.15):
@@ -185,7 +220,7 @@ class Layout:
     def _add_surroundings(self):
         for name, value in (("low", -10), ("high", 1000)):
             self.others.append(_object("scheduling.k8s.io/v1", "PriorityClass", name, value=value))
-        storage = {"provisioner": "disks.example.com", "volumeBindingMode": "WaitForFirstConsumer"}
+        storage = {"provisioner": DISKS, "volumeBindingMode": "WaitForFirstConsumer"}
         self.others.append(_object("storage.k8s.io/v1", "StorageClass", "zonal", **storage))
         if self.chance(0.35):
             tolerations = [{"operator": "Exists"}] if self.chance(0.7) else []

@@ -24,6 +24,7 @@ from tests.support.faults.users import Users
 
 SCHEDULERS = ("default", "most-allocated", "adversary", "heedless")
 QUIET_SECONDS = 30 * 60  # longer than any wait that the checkers allow here, so none goes unjudged
+NOT_READY_SECONDS = 3600  # the one longer wait
 QUIET_WITHIN_SECONDS = 4 * 3600
 
 
@@ -76,9 +77,10 @@ class _Run:
         if scheduler == "heedless" and "buffers" in features.chosen:  # only fences guard a buffer's room
             scheduler = "adversary"
         options = {"scheduler": self.trial.scheduler or scheduler, "timings": timings}
-        self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), features.catalogue, **options)
-        self.checkers, self.trace = Checkers(cluster, features.policy), Trace(cluster, write)
         self.layout = Layout(self._random("layout"), steady=self.trial.steady)
+        catalogue = self.layout.with_attach_limits(features.catalogue)
+        self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), catalogue, **options)
+        self.checkers, self.trace = Checkers(cluster, features.policy), Trace(cluster, write)
         features.furnish(cluster, self.layout, self.trace)
         self.users = Users(cluster, self.layout, self._random("users"), self.trace)
         self.mishaps = Mishaps(cluster, self._random("mishaps"), self.trace)
@@ -99,6 +101,8 @@ class _Run:
             await (self._fragment() if self.trial.steady else self._upheaval(simulation))
             self.trace.say("from here on nothing changes and nothing fails")
             cost = self.cluster.provider.hourly_cost
+            if any(self.cluster.get(kinds.NODE, name) for name in self.users.sick_for_good):
+                await asyncio.sleep(NOT_READY_SECONDS)
             quiet = await self._await_quiet()
             violations = list(self.checkers.finish())
             counts = {"rebuys": self.checkers.rebuys, "rollbacks": self.checkers.rollbacks}
@@ -112,6 +116,7 @@ class _Run:
         problems += [f"the cluster refuses {what}: {why}" for what, why in self.cluster.refusals.items()]
         self.outcome.problems += problems + diary.gaps()
         self.trace.counts.update(counts)
+        self.trace.counts.update(self.layout.drawn)
         if self.trial.steady:
             self.trace.counts.update({"$/h fragmented": cost, "$/h settled": self.cluster.provider.hourly_cost})
 
@@ -186,6 +191,8 @@ class _Run:
         if not claimed == running == joined:
             yield f"claims, instances and nodes disagree on {sorted((claimed ^ running) | (running ^ joined))}"
         for pod in cluster.all(kinds.POD):
+            if pod.spec.node_name in self.users.sick_for_good:
+                continue  # the checkers say whether its node may stay
             if pod.deleting:
                 yield f"pod {pod.key} is still terminating"
             elif pod.is_workload and pod.status.phase == "Pending" and not self._may_wait(pod):

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.taints import FENCE_TAINT
 from nodesmith.sim.checkers.moves import mark_on
 from nodesmith.sim.observer import CONTROLLER, Observer
 
@@ -14,7 +15,7 @@ class Trace(Observer):
         self.cluster, self.write, self.counts = cluster, write, Counter()
         self.acted_at = 0.0
         """When the controller last wrote anything but an event, in the loop's time."""
-        self.on_move = lambda: None
+        self.on_move = self.on_fence = lambda: None
         cluster.observe(self)
 
     def say(self, text):
@@ -37,17 +38,32 @@ class Trace(Observer):
         if change.kind is kinds.NODE_CLAIM and old and new and (mark := mark_on(new)) and not mark_on(old):
             self.count(f"source marked {mark.reason}", new.name)
             self.on_move()
+        if change.kind is kinds.NODE and old and new and FENCE_TAINT in set(new.spec.taints) - set(old.spec.taints):
+            self.counts["fence"] += 1
+            self.on_fence()
+        if change.kind is kinds.JOB and old and new and new.status.conditions != old.status.conditions:
+            self.count(f"job ended: {new.status.conditions[-1].reason or 'Complete'}", new.name)
+        if change.kind is kinds.VOLUME_ATTACHMENT and old is None:
+            self._count_attachments(new.spec.node_name)
         if self.write and (text := self._describe(change)):
             self.say(f"{change.author:10} {text}")
 
     def evicted(self, pod, cause, author, preemptor):
         self.count(cause, f"{pod.name} on {pod.spec.node_name}")
+        if author == CONTROLLER and pod.is_workload:
+            self.counts["eviction of a critical pod"] += pod.spec.priority_class_name.startswith("system-")
+            self.counts["eviction of a pod that runs to completion"] += pod.spec.restart_policy != "Always"
 
     def launched(self, machine):
         self.count("launch", f"{machine.node_name} {'/'.join(machine.offering)} ${machine.price}")
 
     def terminating(self, machine, author):
         self.count(f"termination by the {author}", machine.node_name)
+
+    def _count_attachments(self, node_name):
+        if drivers := self.cluster.get(kinds.CSI_NODE, node_name):
+            attached = sum(other.spec.node_name == node_name for other in self.cluster.all(kinds.VOLUME_ATTACHMENT))
+            self.counts["node filled to its attach limit"] += attached == drivers.spec.drivers[0].allocatable.count
 
     def _describe(self, change):
         obj = change.new or change.old

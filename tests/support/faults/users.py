@@ -1,5 +1,7 @@
 """What users, and a cloud that works, do to a cluster."""
 
+import asyncio
+
 from nodesmith.api import keys, kinds
 from nodesmith.sim.kinds import DEPLOYMENT, STATEFUL_SET
 from nodesmith.sim.observer import USER
@@ -12,6 +14,7 @@ _KINDS = {"Deployment": DEPLOYMENT, "StatefulSet": STATEFUL_SET, "Job": kinds.JO
 class Users:
     def __init__(self, cluster, layout, random, trace):
         self.cluster, self.layout, self.random, self.trace = cluster, layout, random, trace
+        self.sick_for_good, self._webhooks = set(), []
 
     def act(self):
         weights = {
@@ -30,6 +33,11 @@ class Users:
             self.resume: 1,
             self.publish_image: 1,
             self.add_daemon: 0.5,
+            self.update_daemons: 1,
+            self.fill_limit: 1,
+            self.refuse_pods: 1,
+            self.enlarge_pods: 1,
+            self.sicken_for_good: 0.7,
         }
         action = self.random.choices(list(weights), list(weights.values()))[0]
         if what := action():
@@ -47,8 +55,8 @@ class Users:
             self.cluster.restart(app.name, _KINDS[app.kind])
         return app and app.name
 
-    def add_app(self):
-        manifests = self.layout.new_app()
+    def add_app(self, kind=None):
+        manifests = self.layout.new_app(kind)
         self.cluster.apply(*manifests)
         self.trace.show(manifests)
         return manifests[0]["metadata"]["name"]
@@ -111,8 +119,52 @@ class Users:
         self.cluster.apply(m.daemon_set("late", self._pick(["100m", "300m"])))
         return "late"
 
+    def update_daemons(self):
+        for daemons in (found := self.cluster.all(kinds.DAEMON_SET)):
+            self.cluster.restart(daemons.key, kinds.DAEMON_SET)
+        return [daemons.name for daemons in found]
+
+    def fill_limit(self):
+        """Sets a pool's limit to exactly what it has."""
+        claims = [claim for claim in self.cluster.all(kinds.NODE_CLAIM) if claim.status.capacity and not claim.deleting]
+        if (name := self._pick([claim.pool_name for claim in claims if claim.pool_name in self.layout.pools])) is None:
+            return None
+        sizes = [int(claim.status.capacity["cpu"]) for claim in claims if claim.pool_name == name]
+        limit = self._pick([{"cpu": sum(sizes)}, {"nodes": len(sizes)}])
+        self.cluster.server.patch(kinds.NODE_POOL, name, {"spec": {"limits": limit}}, USER)
+        return f"{name} {limit}"
+
+    def refuse_pods(self):
+        return self._admit_otherwise(self.cluster.webhooks.refuse)
+
+    def enlarge_pods(self):
+        cpu = self._pick(["1500m", "3"])
+        return self._admit_otherwise(lambda target: self.cluster.webhooks.enlarge({"cpu": cpu}, target))
+
+    def _admit_otherwise(self, begin):
+        app, seconds = self._pick([None, self._app(*_KINDS)]), self._pick([40, 200, 900])
+        self._webhooks.append(end := begin(app and (_KINDS[app.kind], f"default/{app.name}")))
+        asyncio.get_running_loop().call_later(seconds, self._end_webhook, end)
+        return f"{app.name if app else 'all'} for {seconds}s"
+
+    def _end_webhook(self, end):
+        if end in self._webhooks:
+            self._webhooks.remove(end)
+            end()
+
+    def sicken_for_good(self):
+        nodes, status = self.cluster.nodes, self._pick(["False", "Unknown"])
+        node = self._any(kinds.NODE)
+        if node is None or not nodes.can_fall_ill(node.name, "Ready"):
+            return None
+        nodes.fall_ill(node.name, "Ready", status)
+        self.sick_for_good.add(node.name)
+        return f"{node.name} is {status}"
+
     def mend(self):
-        """Nodes that start no pod, and a pause without end, are the user's to deal with."""
+        """Nodes that start no pod, a webhook that is down, and a pause without end, are the user's to deal with."""
+        for end in list(self._webhooks):
+            self._end_webhook(end)
         self.cluster.provider.image_is_broken = False
         self.cluster.kubelets.mend_nodes()
         self.cluster.resume()
