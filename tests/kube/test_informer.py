@@ -4,11 +4,12 @@ import pytest
 import structlog
 from structlog.testing import capture_logs
 
-from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE
+from nodesmith.api.kinds import JOB, KWOK_NODE_CLASS, NODE
 from nodesmith.kube.informer import LONGEST_RETRY_SECONDS, keep_current
 from nodesmith.kube.port import ApiError, Expired, NotFound, Refused
 from nodesmith.kube.store import Store
-from tests.kube.faults import client_of, new_server, virtual
+from tests.kube.faults import Faulty, client_of, new_server, virtual
+from tests.support.manifests import pod_template
 
 
 class Watched:
@@ -93,3 +94,36 @@ async def test_a_missing_crd_or_permission_is_logged_with_its_fix(error, fix):
         await world.settled()
     assert fix in next(log for log in logs if log["kind"] == "NodePool")["fix"]
     assert world.store.current
+
+
+class JobsForbidden(Faulty):
+    verbs = ()
+
+    async def send(self, request, perform):
+        if request.kind is JOB and request.verb in self.verbs:
+            raise Refused("jobs.batch is forbidden", 403)
+        return await super().send(request, perform)
+
+
+@pytest.mark.parametrize("verbs", [("list", "watch"), ("watch",)])
+@virtual
+async def test_jobs_are_done_without_for_as_long_as_they_are_forbidden(verbs):
+    with capture_logs() as logs:
+        world, seen = Watched(), []
+        world.network = world.api.network = JobsForbidden()
+        world.store.subscribe(JOB, lambda old, new: seen.append(bool(new)))
+        world.server.create(JOB, {"metadata": {"name": "a"}, "spec": {"template": pod_template("a")}}, "test")
+        for forbidden in (verbs, (), verbs):
+            world.network.verbs = forbidden
+            world.api.end_watches(JOB)
+            await world.settled()
+            for _ in range(60):
+                await asyncio.sleep(1)
+                assert world.store.listed
+                assert world.store.current
+                assert len(world.store.all(JOB)) == (not forbidden)
+            assert (world.store.listing(JOB) is None) == bool(forbidden)  # or a new leader would never list them
+    assert [log["log_level"] for log in logs] == ["warning", "info", "warning"]
+    assert "holds its node" in logs[0]["event"]
+    assert "list and watch on jobs.batch" in logs[0]["fix"]
+    assert len(seen) <= 4

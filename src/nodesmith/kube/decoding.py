@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api import keys
+from nodesmith.api.jobs import Job
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.kube.port import ApiError
-from nodesmith.kube.sharing import PodParts
+from nodesmith.kube.sharing import PodParts, lean_job
 
 _Type = TypeVar("_Type")
 
@@ -50,7 +51,9 @@ class ObjectDecoder:
             obj = _decoder(kind.type).decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             obj = self._salvage(kind, decode_envelope(data, dict), str(error))
-        return cast(T, self._pod_parts.share(obj) if isinstance(obj, Pod) else obj)
+        if isinstance(obj, Pod):
+            return cast(T, self._pod_parts.share(obj))
+        return cast(T, lean_job(obj) if isinstance(obj, Job) else obj)
 
     def _salvage(self, kind: Kind[T], fields: Json, problem: str) -> Object:
         """What stands for a machine, or runs on one, must stay in view. A rule with a part missing must not apply."""

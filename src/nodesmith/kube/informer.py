@@ -5,7 +5,7 @@ from typing import Generic
 
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.api.kinds import SWITCH, Kind, T
+from nodesmith.api.kinds import JOB, SWITCH, Kind, T
 from nodesmith.api.pause import denied
 from nodesmith.kube.port import ApiError, Expired, KubeApi, Listing, NotFound
 from nodesmith.kube.store import Store
@@ -34,7 +34,7 @@ class _Informer(Generic[T]):
         self._api, self._store, self._kind, self._log = api, store, kind, log
         self._version: str | None = None
         self._delay = FIRST_RETRY_SECONDS
-        self._complained = False
+        self._complained = self._forbidden = False
 
     def take(self, listing: Listing[T]) -> None:
         self._store.replace(self._kind, listing)
@@ -49,6 +49,9 @@ class _Informer(Generic[T]):
                 if self._kind is SWITCH and error.status == 403:
                     await self._count_as_paused(error)
                     continue
+                if self._kind is JOB and error.status == 403:
+                    await self._do_without_jobs(error)
+                    continue
                 self._store.lost_watch(self._kind)
                 self._note(error)
             if self._delay > FIRST_RETRY_SECONDS:
@@ -59,7 +62,7 @@ class _Informer(Generic[T]):
     async def _follow(self) -> bool:
         """Follows one stream to its end, and says whether it was a steady one."""
         if self._version is None:
-            self.take(await self._api.list(self._kind))
+            self.take(await self._list())
         assert self._version is not None
         loop = asyncio.get_running_loop()
         accepted = None
@@ -75,6 +78,25 @@ class _Informer(Generic[T]):
             if steady:
                 self._delay = FIRST_RETRY_SECONDS
         return steady
+
+    async def _list(self) -> Listing[T]:
+        listing = await self._api.list(self._kind)
+        if self._forbidden:  # with the right to list alone, the objects would come and go at every try
+            async for _ in self._api.watch(self._kind, listing.version):
+                break
+        return listing
+
+    async def _do_without_jobs(self, error: ApiError) -> None:
+        """An older role lacks the right. A pod whose Job is unknown is taken to have no retry left."""
+        if not self._forbidden:
+            self._log.warning(
+                "not allowed to watch Jobs, so every pod of a Job holds its node against consolidation",
+                error=str(error),
+                fix="grant get, list and watch on jobs.batch in a ClusterRole",
+            )
+        self._store.do_without(JOB)
+        self._version, self._complained, self._forbidden = None, True, True
+        await asyncio.sleep(LONGEST_RETRY_SECONDS)
 
     async def _count_as_paused(self, error: ApiError) -> None:
         """Launches must go on, so this kind does not stop everything as the others do."""
@@ -101,5 +123,5 @@ class _Informer(Generic[T]):
 
     def _note_recovery(self) -> None:
         if self._complained:
-            self._complained = False
+            self._complained = self._forbidden = False
             self._log.info("watching again")

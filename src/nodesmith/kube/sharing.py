@@ -1,15 +1,17 @@
-"""Shares the equal parts of pods, so that a Deployment's replicas cost little more memory than their names."""
+"""Keeps pods and Jobs small, so that a Deployment's replicas, or finished Jobs, cost little more than their names."""
 
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import lru_cache
+from sys import intern
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from nodesmith.api.jobs import Job
 from nodesmith.api.meta import Condition, ObjectMeta
-from nodesmith.api.pods import Pod, PodSpec, PodStatus
+from nodesmith.api.pods import Pod, PodSpec, PodStatus, PodTemplate
 
 CAPACITY = 50_000
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -25,6 +27,26 @@ _SPEC_PARTS = (
     "topology_spread_constraints",
 )
 _Part = TypeVar("_Part")
+_NO_TEMPLATE = PodTemplate()
+_JOB_CONDITIONS = {
+    type_: Condition(type_, "True") for type_ in ("Complete", "Failed", "FailureTarget", "SuccessCriteriaMet")
+}
+
+
+def lean_job(job: Job) -> Job:
+    """With no labels, annotations, owner or message, and no template once it has ended."""
+    meta, spec = job.metadata, job.spec
+    conditions = tuple(condition for type_, condition in _JOB_CONDITIONS.items() if job.status.is_true(type_))
+    return Job(
+        replace(meta, namespace=intern(meta.namespace), labels={}, annotations={}, owner_references=(), finalizers=()),
+        replace(
+            spec,
+            template=_NO_TEMPLATE if conditions else spec.template,
+            completion_mode=intern(spec.completion_mode),
+            pod_replacement_policy=intern(spec.pod_replacement_policy),
+        ),
+        replace(job.status, conditions=conditions),
+    )
 
 
 class PodParts:

@@ -28,6 +28,7 @@ class _Table(Generic[T]):
         self.gone: dict[str, int] = {}  # last versions, by UID, of objects that went before the watch said so
         self.listed = False
         self.watching = False
+        self.forbidden = False  # so it is empty, whatever the cluster has
 
     def put(self, obj: T) -> None:
         old = self.objects.get(obj.key)
@@ -95,7 +96,8 @@ class Store:
     def listing(self, kind: Kind[T]) -> Listing[T] | None:
         """What a list would have given at the watch's last news, unless the watch is down."""
         table = self._table(kind)
-        return Listing(list(table.objects.values()), str(table.seen)) if table.watching else None
+        known = table.watching and not table.forbidden
+        return Listing(list(table.objects.values()), str(table.seen)) if known else None
 
     def pods_on(self, node_name: str) -> list[Pod]:
         return self._pods_by_node[node_name]
@@ -130,7 +132,7 @@ class Store:
             table.put(obj)
         listed = {obj.metadata.uid for obj in listing.items}
         table.gone = {uid: version for uid, version in table.gone.items() if uid in listed or version > table.seen}
-        table.listed = True
+        table.listed, table.forbidden = True, False
 
     def apply(self, kind: Kind[T], event: WatchEvent[T]) -> None:
         table = self._table(kind)
@@ -152,6 +154,13 @@ class Store:
             table.drop(stand_in.key, sys.maxsize)
             table.put(stand_in)
         table.listed = table.watching = True
+
+    def do_without(self, kind: Kind[Object]) -> None:
+        """Holds none of a kind that may not be read, until a list succeeds. The rest goes on meanwhile."""
+        table = self._table(kind)
+        for key in list(table.objects):
+            table.drop(key, sys.maxsize)
+        table.listed = table.watching = table.forbidden = True
 
     def remember(self, kind: Kind[T], obj: T) -> None:
         """Takes in the server's reply to one of our own requests, unless the watch is already past it."""
