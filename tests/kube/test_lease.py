@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 import structlog
+from structlog.testing import capture_logs
 
 from nodesmith.kube.guard import Guarded
 from nodesmith.kube.lease import LEASE, Election, LeadershipLost
@@ -50,7 +51,7 @@ async def test_a_leader_that_stops_hands_over_at_once():
 
 
 @pytest.mark.parametrize(
-    "fault", [{"hanging": True}, {"errors": {"patch": ApiError("no")}}, {"lost_replies": ("patch",)}]
+    "fault", [{"hanging": True}, {"errors": {"update": ApiError("no")}}, {"lost_replies": ("update",)}]
 )
 @virtual
 async def test_a_leader_that_is_cut_off_stops_before_another_starts(fault):
@@ -205,3 +206,25 @@ async def test_an_onlooker_waits_for_a_standby_to_show_itself(fate):
     first.network.hanging = fate == "killed"
     first.task.cancel()
     assert [lease.spec.holder_identity for lease in await being_renewed(client_of(server), [seen])] == ["second"]
+
+
+@virtual
+async def test_a_renewal_is_an_update_that_keeps_the_rest_of_the_lease():
+    server, first, _ = await leader_and_standby()
+    server.patch(LEASE, KEY, {"metadata": {"labels": {"a": "b"}}, "spec": {"strategy": "Other"}}, "test")
+    before = server.body(LEASE, KEY)
+    await asyncio.sleep(10)
+    after = server.body(LEASE, KEY)
+    assert ("update" in first.network.sent, "patch" in first.network.sent) == (True, False)
+    assert [name for name, value in before["spec"].items() if after["spec"].get(name, 0) != value] == ["renewTime"]
+    assert after["metadata"]["labels"] == {"a": "b"}
+
+
+@virtual
+async def test_under_a_role_without_update_it_patches_and_says_so_once():
+    with capture_logs() as logs:
+        _, first, second = await leader_and_standby()
+        first.network.errors = {"update": Refused("forbidden", 403)}
+        await asyncio.sleep(100)
+    assert (first.ended, second.began) == (None, None)
+    assert sum("grant update" in log.get("fix", "") for log in logs) == 1

@@ -84,7 +84,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "nodesmith.metadata" (dict "root" $) }}
 rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $lease }}], verbs: [get, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $lease }}], verbs: [get, update, patch]}
   # RBAC cannot limit a create to one name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 ---

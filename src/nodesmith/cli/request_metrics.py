@@ -24,5 +24,5 @@ class RequestMetrics:
             return
         group, version, *rest = parts
         plural, name, subresource, *_ = *(rest[2:] if rest[0] == "namespaces" and len(rest) > 2 else rest), "", ""
-        verb = {"POST": "CREATE", "GET": "GET" if name else "LIST"}.get(request.method, request.method)
+        verb = {"POST": "CREATE", "PUT": "UPDATE", "GET": "GET" if name else "LIST"}.get(request.method, request.method)
         self._durations.labels(verb, group, version, plural, subresource).observe(seconds)

@@ -4,6 +4,7 @@ import builtins
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
@@ -17,6 +18,7 @@ from structlog.typing import FilteringBoundLogger
 from nodesmith.api.kinds import POD, Kind, T
 from nodesmith.api.meta import Json, Object, ObjectMeta, Record
 from nodesmith.api.pods import Pod
+from nodesmith.kube.bound_pods import BoundPods
 from nodesmith.kube.credentials import Credentials
 from nodesmith.kube.decoding import ObjectDecoder, Unreadable, decode_envelope
 from nodesmith.kube.kubeconfig import Target
@@ -78,6 +80,7 @@ def _object_path(kind: Kind[Object], key: str, subresource: str = "") -> str:
 class HttpApi:
     def __init__(self, transport: Transport, decoder: ObjectDecoder) -> None:
         self._transport, self._decoder = transport, decoder
+        self._bound_pods = BoundPods(partial(self._list, POD), self._first_page_of_pods)
 
     @property
     def target(self) -> Target:
@@ -91,7 +94,7 @@ class HttpApi:
         return await self._list(kind, selection_of(kind))
 
     async def pods_on(self, node_name: str) -> Sequence[Pod]:
-        return (await self._list(POD, {"fieldSelector": f"spec.nodeName={node_name}"})).items
+        return await self._bound_pods.on(node_name)
 
     async def namesakes(self, kind: Kind[T], name: str) -> Sequence[T]:
         """The objects of this name in all namespaces, from the server's cache. A role may grant just that name."""
@@ -116,6 +119,10 @@ class HttpApi:
     async def patch(self, kind: Kind[T], key: str, patch: Json, *, status: bool = False) -> T:
         path = _object_path(kind, key, "status" if status else "")
         return self._decoder.decode(kind, await self._send("PATCH", path, patch, MERGE_PATCH))
+
+    async def update(self, kind: Kind[T], key: str, body: Json) -> T:
+        body = {"apiVersion": kind.api_version, "kind": kind.name} | body
+        return self._decoder.decode(kind, await self._send("PUT", _object_path(kind, key), body))
 
     async def delete(self, kind: Kind[Object], key: str, *, uid: str = "", grace_seconds: int | None = None) -> None:
         options: Json = {"propagationPolicy": "Background"}
@@ -171,13 +178,21 @@ class HttpApi:
         items: builtins.list[T] = []
         query = {**selection, "limit": str(PAGE_SIZE)}
         while True:
-            page = decode_envelope(await self._send("GET", collection_of(kind), query=query), _Page)
-            for item in page.items or ():
-                with suppress(Unreadable):
-                    items.append(self._decoder.decode(kind, item))
-            if not page.metadata.next_page:
-                return Listing(items, page.metadata.resource_version)
-            query["continue"] = page.metadata.next_page
+            page, next_page = await self._read_page(kind, query)
+            items += page.items
+            if not next_page:
+                return Listing(items, page.version)
+            query["continue"] = next_page
+
+    async def _read_page(self, kind: Kind[T], query: Mapping[str, str]) -> tuple[Listing[T], str]:
+        page, items = decode_envelope(await self._send("GET", collection_of(kind), query=query), _Page), []
+        for item in page.items or ():
+            with suppress(Unreadable):
+                items.append(self._decoder.decode(kind, item))
+        return Listing(items, page.metadata.resource_version), page.metadata.next_page
+
+    async def _first_page_of_pods(self, query: Mapping[str, str]) -> Listing[Pod]:
+        return (await self._read_page(POD, query))[0]
 
     def _event(self, kind: Kind[T], line: bytes) -> WatchEvent[T]:
         event = decode_envelope(line, _Event)

@@ -5,13 +5,15 @@ import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC
+from typing import Protocol
 
+import msgspec
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object, Record
 from nodesmith.kube.clock import Clock
-from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, KubeApi, NotFound
+from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, KubeApi, NotFound, Refused
 
 LEASE_SECONDS = 15
 RENEW_DEADLINE_SECONDS = 10.0
@@ -20,10 +22,15 @@ ATTEMPT_SECONDS = 4.0  # one request on a dead connection must leave time for an
 
 
 class LeaseSpec(Record, frozen=True):
+    """It has every field, since a Lease is replaced whole."""
+
     holder_identity: str = ""
     lease_duration_seconds: int = LEASE_SECONDS
     lease_transitions: int = 0
     renew_time: str | None = None
+    acquire_time: str | None = None
+    strategy: str | None = None
+    preferred_holder: str | None = None
 
 
 class Lease(Object, frozen=True):
@@ -31,6 +38,11 @@ class Lease(Object, frozen=True):
 
 
 LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases", Lease, namespaced=True)
+
+
+class LeaseApi(KubeApi, Protocol):
+    async def update(self, kind: Kind[T], key: str, body: Json) -> T:
+        """Replaces the object, provided that it still has the body's `metadata.resourceVersion`."""
 
 
 class LeadershipLost(Exception):
@@ -44,7 +56,7 @@ async def _nobody() -> None:
 class Election:
     def __init__(
         self,
-        api: KubeApi,
+        api: LeaseApi,
         clock: Clock,
         log: FilteringBoundLogger,
         key: str,
@@ -59,6 +71,7 @@ class Election:
         self._ours_until = -math.inf
         self._seen: LeaseSpec | None = None
         self._seen_at = 0.0
+        self._warned = False
         self.standing_by = False
         """Whether another holds the lease, or a rival is live, as far as we know."""
 
@@ -185,8 +198,20 @@ class Election:
         return spec | {"acquireTime": now, "leaseTransitions": 0 if before is None else before.lease_transitions + 1}
 
     async def _write(self, lease: Lease, spec: Json) -> Lease:
+        """The API server gives its leader-election priority to an update, and not to a patch."""
+        body = msgspec.to_builtins(lease)
+        try:
+            return await self._api.update(LEASE, self._key, body | {"spec": body.get("spec", {}) | spec})
+        except Refused as error:
+            if error.status != 403:
+                raise
         patch = {"metadata": {"resourceVersion": lease.metadata.resource_version}, "spec": spec}
-        return await self._api.patch(LEASE, self._key, patch)
+        lease = await self._api.patch(LEASE, self._key, patch)
+        if not self._warned:
+            self._warned = True
+            message = "not allowed to update the lease, so its renewals queue with ordinary requests"
+            self._log.warning(message, fix="grant update on leases.coordination.k8s.io in the Role")
+        return lease
 
     async def _release(self) -> None:
         with suppress(ApiError, TimeoutError):  # it then expires by itself

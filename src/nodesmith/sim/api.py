@@ -20,7 +20,7 @@ from nodesmith.sim.storage import Entry, view_of
 __all__ = ["ApiServer", "Network", "Request", "SimClient"]
 
 R = TypeVar("R")
-Verb = Literal["list", "watch", "get", "create", "patch", "delete", "evict"]
+Verb = Literal["list", "watch", "get", "create", "update", "patch", "delete", "evict"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +79,12 @@ class _Stream:
         if self._error:
             raise self._error
         return None if self._ended else self._entries.popleft()[1]
+
+
+def _replacing(old: Json, new: Json) -> Json:
+    """The merge patch that leaves nothing of the old."""
+    both = (name for name, part in new.items() if isinstance(part, dict) and isinstance(old.get(name), dict))
+    return dict.fromkeys(old) | new | {name: _replacing(old[name], new[name]) for name in both}
 
 
 class SimClient:
@@ -144,6 +150,15 @@ class SimClient:
             )
 
         return await self.network.send(Request("patch", kind, key, sent), perform)
+
+    async def update(self, kind: Kind[T], key: str, body: Json) -> T:
+        head, sent = {"apiVersion": kind.api_version, "kind": kind.name}, without_nulls(over_the_wire(body))
+
+        def perform() -> T:
+            self._server.patch(kind, key, _replacing(self._server.body(kind, key), head | sent), self._author)
+            return self._read(kind, key)
+
+        return await self.network.send(Request("update", kind, key, sent), perform)
 
     async def delete(self, kind: Kind[Object], key: str, *, uid: str = "", grace_seconds: int | None = None) -> None:
         await self.network.send(

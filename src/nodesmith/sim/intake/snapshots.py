@@ -39,6 +39,7 @@ class _Type(Record, frozen=True):
     capacity: _Amounts
     allocatable: _Amounts
     offerings: tuple[_Offering, ...]
+    attach_limits: _Amounts = field(default_factory=dict)
 
 
 class Catalogue(Record, frozen=True):
@@ -99,9 +100,11 @@ def _stored(types: Sequence[InstanceType]) -> tuple[_Type, ...]:
     def offering(o: Offering) -> _Offering:
         return _Offering(o.zone, o.capacity_type, o.price, o.available, dict(o.labels), o.guessed, o.reservation_size)
 
-    return tuple(
-        _Type(t.name, dict(t.labels), t.capacity, t.allocatable, tuple(map(offering, t.offerings))) for t in types
-    )
+    def type_(t: InstanceType) -> _Type:
+        offerings = tuple(map(offering, t.offerings))
+        return _Type(t.name, dict(t.labels), t.capacity, t.allocatable, offerings, dict(t.attach_limits))
+
+    return tuple(map(type_, types))
 
 
 def _in_memory(types: Sequence[_Type]) -> Sequence[InstanceType]:
@@ -110,6 +113,8 @@ def _in_memory(types: Sequence[_Type]) -> Sequence[InstanceType]:
             o.zone, o.capacity_type, o.price, o.available, o.labels, o.guessed, reservation_size=o.reservation_size
         )
 
-    return tuple(
-        InstanceType(t.name, t.labels, t.capacity, t.allocatable, tuple(map(offering, t.offerings))) for t in types
-    )
+    def type_(t: _Type) -> InstanceType:
+        offerings = tuple(map(offering, t.offerings))
+        return InstanceType(t.name, t.labels, t.capacity, t.allocatable, offerings, attach_limits=t.attach_limits)
+
+    return tuple(map(type_, types))
