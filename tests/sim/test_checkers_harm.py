@@ -265,3 +265,31 @@ def test_a_rebuy_counts_however_late_the_pod_returns(restart, enlarged, rebuys):
         await asyncio.sleep(60)
 
     assert count("Settles: .* is a rebuy for pod default/work", [m.pool(), m.deployment("work", 1)], rogue) == rebuys
+
+
+@pytest.mark.parametrize(("shared", "rebuys"), [(False, 1), (True, 0)])
+def test_a_rebuy_does_not_hide_behind_a_pod_that_waits_for_another_node(shared, rebuys):
+    async def rogue(stage):
+        stage.cluster.apply(m.deployment("big", 1, "8"))
+        await asyncio.sleep(1)
+        first = stage.buy("s8")
+        await evict_work(stage)
+        second = stage.buy("s16")
+        for app, claim in (("big", second if shared else first), ("work", second)):
+            stage.say(stage.pods(app)[0], "Nominated", f"Pod should schedule on: nodeclaim/{claim.name}")
+        await asyncio.sleep(60)
+
+    assert count("Settles: nodeclaim bought-2 is a rebuy", [m.pool(), m.deployment("work", 1)], rogue) == rebuys
+
+
+@pytest.mark.parametrize(("cpu", "twice"), [("100m", 1), ("500m", 0)])
+def test_only_a_daemon_set_that_needs_more_excuses_a_second_launch(cpu, twice):
+    async def rogue(stage):
+        stage.cluster.scale("web", 3)
+        await asyncio.sleep(1)
+        stage.buy()
+        await asyncio.sleep(1)
+        stage.cluster.apply(m.daemon_set("logs", cpu, annotations={"release": "2"}))
+        stage.buy()
+
+    assert count("Books once: .* outnumber their pods", [m.pool(), WEB, m.daemon_set("logs", "100m")], rogue) == twice

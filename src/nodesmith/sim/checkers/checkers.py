@@ -8,12 +8,12 @@ from nodesmith.api.buffer import CapacityBuffer, StoredTemplate
 from nodesmith.api.duration import format_duration
 from nodesmith.api.jobs import Job
 from nodesmith.api.karpenter import NodeClaim, NodePool
-from nodesmith.api.meta import Json
+from nodesmith.api.meta import Json, Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.pause import Switch
 from nodesmith.api.pods import Pod
 from nodesmith.api.storage import PersistentVolume, PersistentVolumeClaim
-from nodesmith.api.workloads import PodDisruptionBudget
+from nodesmith.api.workloads import DaemonSet, PodDisruptionBudget
 from nodesmith.sim.checkers.base import Violation
 from nodesmith.sim.checkers.books_once import BooksOnce
 from nodesmith.sim.checkers.budgets import Budgets
@@ -113,7 +113,7 @@ class Checkers(Observer):
             self._history.overlays_changed_at = self._history.now
         if change.kind in _FOR_BUFFERS and self._history.gates.capacity_buffer:
             self._note_for_buffers(change)
-        if change.kind is kinds.DAEMON_SET and change.author == USER:
+        if isinstance(change.new, DaemonSet) and not _needs_the_same(change.old, change.new):
             self._history.daemons_changed_at = self._history.now
         if change.kind in _OWNERS:
             self._on_owner(change)
@@ -285,6 +285,11 @@ class Checkers(Observer):
                 if since and now - since > wait.patience:
                     checker.broken(f"{wait.message}, after {format_duration(wait.patience)}", since + wait.patience)
                     self._waiting_since[key] = None
+
+
+def _needs_the_same(old: Object | None, new: DaemonSet) -> bool:
+    """As after a new image or a restart."""
+    return isinstance(old, DaemonSet) and old.spec.template.spec == new.spec.template.spec
 
 
 def _has_worsened(old: Node, new: Node) -> bool:

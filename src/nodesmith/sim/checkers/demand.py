@@ -1,7 +1,7 @@
 """Which replicas want a place, followed from each displaced pod to its successor."""
 
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from nodesmith.api.nodes import Node
@@ -27,6 +27,8 @@ class Replica:
     word: Word | None = None
     caused: Unit | None = None
     """The claim that it is nominated for, if that was bought for it."""
+    nominations: set[Unit] = field(default_factory=set)
+    """Every claim that it has been told to wait for."""
     gone_at: datetime | None = None
     """When its pod went, while no successor has appeared."""
     left: Node | None = None
@@ -90,6 +92,8 @@ class Demand:
         if (replica := self.wanting.get(uid)) is None:
             return
         unit, replica.word = self._history.place_named_by(word), word
+        if unit:
+            replica.nominations.add(unit)
         if unit is not replica.caused:
             replica.caused = unit if unit and word.said_at - unit.seen_at < _SAME_DECISION else None
 

@@ -24,6 +24,7 @@ class _Suspicion(NamedTuple):
     others: list[Replica]
     """Whoever else the launch could be for."""
     maybe_for_a_buffer: bool = False
+    displaced: Replica | None = None
 
 
 class Settles(Checker):
@@ -64,13 +65,17 @@ class Settles(Checker):
                 recent = self.demand.since(self.history.now - STALE)
                 others = [other for other in recent if not (other.move and self._answers_for(other.move))]
                 unsure = history.places_since(history.now - STALE) > 0
-                self._suspicions.append(_Suspicion(unit, f"pod {replica.pod.key}", replica.move, others, unsure))
+                what = f"pod {replica.pod.key}"
+                self._suspicions.append(_Suspicion(unit, what, replica.move, others, unsure, replica))
                 return
 
     def review(self) -> None:
         while self._suspicions and self.history.now - self._suspicions[0].unit.seen_at >= EVENTS_ARRIVE:
-            unit, what, move, others, unsure = self._suspicions.popleft()
-            if all(other.word and not other.word.place for other in others) and (unit.nominated or not unsure):
+            unit, what, move, others, unsure, displaced = self._suspicions.popleft()
+            refused = all(other.word and not other.word.place for other in others)
+            elsewhere = all(other.word and unit not in other.nominations for other in others)
+            alone = elsewhere and displaced is not None and unit in displaced.nominations
+            if alone or (refused and (unit.nominated or not unsure)):
                 self.history.outcomes["rebuys"] += 1
                 self.broken(f"{unit} is a rebuy for {what}, which move {move.id} displaced", unit.seen_at)
 
