@@ -1,6 +1,7 @@
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM, PDB, POD
@@ -115,3 +116,22 @@ def test_an_unready_pod_loses_its_pdb(node, status, due):
     allowed = (n for n in range(60) if may_bypass_pdb(subject, settings, NOON + timedelta(minutes=n)))
     assert next(allowed, None) == due
     assert bypass_due(subject, PoolSettings()) is None
+
+
+@pytest.mark.parametrize(
+    ("value", "due", "until"),
+    [("true", 30, 30), ("15m", 30, 5), ("true", 0, None), ("5m", 30, None)],
+)
+def test_do_not_disrupt_ends_with_the_grace_period(value, due, until):
+    running = pod(annotations={keys.DO_NOT_DISRUPT: value})
+    stopping = replace(running, metadata=replace(running.metadata, deletion_timestamp=NOON + timedelta(minutes=due)))
+    why = do_not_disrupt(stopping, NOON)
+    assert (why and why.until) == (until and NOON + timedelta(minutes=until))
+
+
+def test_a_pdb_that_cannot_be_computed_never_lets_a_pod_go():
+    failed = {"conditions": [{"type": "DisruptionAllowed", "status": "False", "reason": "SyncFailed"}]}
+    built = m.pdb("web", maxUnavailable=1) | {"status": failed}
+    built["metadata"]["generation"] = 1
+    why = pdb_refusal(pod(), [m.typed(PDB, built)])
+    assert (why.code, "SyncFailed" in why.message) == ("PdbNeverAllows", True)

@@ -24,6 +24,11 @@ class PdbSpec(Record, frozen=True):
     unhealthy_pod_eviction_policy: str = "IfHealthyBudget"
 
 
+class PdbCondition(Record, frozen=True):
+    type: str = ""
+    reason: str = ""
+
+
 class PdbStatus(Record, frozen=True):
     observed_generation: int = 0
     disruptions_allowed: int = 0
@@ -31,6 +36,7 @@ class PdbStatus(Record, frozen=True):
     desired_healthy: int = 0
     expected_pods: int = 0
     disrupted_pods: dict[str, datetime] = field(default_factory=dict)
+    conditions: tuple[PdbCondition, ...] = ()
 
 
 class PodDisruptionBudget(Object, frozen=True):

@@ -9,7 +9,7 @@ from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import PoolSettings
 from nodesmith.api.reason import Reason
-from nodesmith.api.workloads import PodDisruptionBudget
+from nodesmith.api.workloads import PdbCondition, PodDisruptionBudget
 
 
 def protection_period(text: str) -> timedelta | None:
@@ -22,17 +22,19 @@ def protection_period(text: str) -> timedelta | None:
 
 
 def do_not_disrupt(pod: Pod, now: datetime) -> Reason | None:
+    """The pod's annotation, if it protects the pod now. One that is stopping is protected for its grace period."""
     text = pod.metadata.annotations.get(keys.DO_NOT_DISRUPT)
-    if text is None or pod.finished or pod.deleting:
+    if text is None or pod.finished:
         return None
-    until = None
+    ends = [pod.metadata.deletion_timestamp]
     if text != "true":
         if (period := protection_period(text)) is None:
             return None
-        until = pod.status.start_time + period if pod.status.start_time else None
-        if until and until <= now:
-            return None
+        ends.append(pod.status.start_time and pod.status.start_time + period)
+    if (until := min(filter(None, ends), default=None)) and until <= now:
+        return None
     message = f"pod {pod.key} has the annotation {keys.DO_NOT_DISRUPT}: {text}"
+    message += ", and is still stopping" if pod.deleting else ""
     return Reason("DoNotDisrupt", message, f"pod/{pod.key}", until, "remove the annotation, or let the pod finish")
 
 
@@ -76,6 +78,10 @@ def pdb_refusal(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> Reason | None:
         return None
     if allows_one(pdb):
         return None
+    if PdbCondition("DisruptionAllowed", "SyncFailed") in status.conditions:
+        message = f"PodDisruptionBudget {pdb.key} never lets pod {pod.key} go: its status says SyncFailed"
+        fix = "give minAvailable as a number, or the pods an owner with a scale subresource"
+        return Reason("PdbNeverAllows", message, f"pdb/{pdb.key}", fix=fix)
     if status.observed_generation >= pdb.metadata.generation and status.desired_healthy >= status.expected_pods:
         message = f"PodDisruptionBudget {pdb.key} never lets pod {pod.key} go: it wants every pod healthy"
         return Reason("PdbNeverAllows", message, f"pdb/{pdb.key}", fix="allow one unavailable pod, or add a replica")
