@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from nodesmith.api.kinds import NODE, POD
@@ -11,13 +13,16 @@ HELD = ["example.com/hold"]
 
 
 def replica(name, kind, **spec):
-    return with_metadata(owned(pod(name, **spec), kind, "o"), finalizers=HELD)
+    made = with_metadata(owned(pod(name, **spec), kind, "o"), finalizers=HELD)
+    made["metadata"]["ownerReferences"][0]["apiVersion"] = "batch/v1" if kind == "Job" else "apps/v1"
+    return made
 
 
 async def on_a_deleted_node(kind, *, finished=False, early_successor=False):
     """As a kubelet does it: the pod stops, gets a terminal phase, and only then goes."""
     bench = Bench()
     absentees = Absentees(bench.ctx, lambda: None)
+    bench.running = asyncio.create_task(absentees.run())
     bench.add({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n", "finalizers": HELD}})
     bench.add(replica("a", kind, nodeName="n"))
     bench.patch(POD, "default/a", status={"phase": "Succeeded" if finished else "Running"})
@@ -36,7 +41,7 @@ async def on_a_deleted_node(kind, *, finished=False, early_successor=False):
 
 @pytest.mark.parametrize("kind", ["StatefulSet", "Job"])
 @virtual
-async def test_room_is_kept_for_a_minute_after_the_pod_has_gone(kind):
+async def test_room_is_kept_for_a_minute_if_the_owner_is_not_known_to_want_the_pod(kind):
     bench, owed = await on_a_deleted_node(kind)
     await bench.settle(55)
     assert owed() == ["a"]

@@ -4,10 +4,10 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM
-from nodesmith.api.taints import BAR_TAINT, FENCE_TAINT
+from nodesmith.api.taints import FENCE_TAINT
 from tests.support import manifests as m
 from tests.support.layouts import Layout, frozen_pool
-from tests.support.moves import ONLY_S4, PROTECTED, names, oversized, roomy_fleet
+from tests.support.moves import ONLY_S4, PROTECTED, names, oversized
 from tests.support.world import virtual
 
 
@@ -60,14 +60,14 @@ class TestDrift:
         await world.until(lambda: free not in names(world), seconds=180)
 
     @virtual
-    async def test_pods_do_not_land_on_nodes_that_are_about_to_go(self):
+    async def test_few_pods_land_on_nodes_that_are_about_to_go(self):
         world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
         for number, node in enumerate(await world.add_nodes(*["s4"] * 5)):
             await world.place(node, m.deployment(f"app-{number}", 2, "900m"))
         world.drift()
         await world.thaw({"nodes": "1"})
         await world.settles()
-        assert (len(world.evictions), world.launches) == (10, 3)
+        assert (len(world.evictions), world.launches) == (12, 3)
 
     @virtual
     async def test_a_clean_stop_takes_the_fences_down(self):
@@ -105,30 +105,6 @@ class TestDrift:
         world.edit_pool("default", {"template": {"spec": {"requirements": []}}})
         await world.settles()
         assert (names(world), world.evictions) == ({big}, [])
-
-    @pytest.mark.parametrize(("most_rounds", "barred"), [(20, True), (0, False)])
-    @virtual
-    async def test_a_brisk_roll_bars_what_the_scheduler_would_find_first(self, monkeypatch, most_rounds, barred):
-        monkeypatch.setattr("nodesmith.sim.scheduler.scheduler._ALWAYS_SCORED", 3)
-        monkeypatch.setattr("nodesmith.planning.disruption.bars.MOST_FENCED", 2)
-        monkeypatch.setattr("nodesmith.planning.disruption.bars.MOST_ROUNDS", most_rounds)
-        world = await roomy_fleet(12)
-        await world.thaw({"nodes": "2"})
-        await world.run(minutes=15)
-        assert not any(claim.status.is_true("Drifted") for claim in world.claims)
-        assert (len(world.evictions) == 24) == barred
-        assert not world.marked
-
-    @virtual
-    async def test_a_restart_lifts_the_bars(self, monkeypatch):
-        monkeypatch.setattr("nodesmith.planning.disruption.bars.MOST_FENCED", 2)
-        world = await roomy_fleet(10)
-        await world.thaw({"nodes": "1"})
-        await world.until(lambda: any(BAR_TAINT in node.spec.taints for node in world.nodes))
-        await world.thaw({"nodes": "0"})
-        await world.restart()
-        await world.run(seconds=5)
-        assert not any(BAR_TAINT in node.spec.taints for node in world.nodes)
 
     @virtual
     async def test_a_long_roll_does_not_starve_consolidation(self):

@@ -9,7 +9,7 @@ from nodesmith.api.karpenter import DRIFTED, EMPTY
 from nodesmith.cluster import shapes
 from nodesmith.controllers.disruption.evictions import Evictions
 from nodesmith.planning import demand
-from nodesmith.planning.disruption import admission, eligibility, quotes, traffic
+from nodesmith.planning.disruption import eligibility, stage, traffic
 from nodesmith.planning.disruption.ledger import Ledger
 from nodesmith.planning.drain import tolerates_disruption
 from nodesmith.planning.proof import waves
@@ -77,7 +77,7 @@ def without_a_place_for_tolerant_pods(patch):
     def overlooking(*args, **options):
         return [trip for trip in vacate(*args, **options) if not tolerates_disruption(trip.pod.pod)]
 
-    for module in (traffic, quotes, admission):
+    for module in (traffic, stage):
         patch.setattr(module, "vacate", overlooking)
 
 

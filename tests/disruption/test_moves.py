@@ -88,7 +88,7 @@ class TestChoice:
         ("pool", "pod", "code"),
         [
             ({"after": "Never"}, {}, "ConsolidationOff"),
-            ({"limits": {"cpu": "17"}}, {}, "NoPlaceForPod"),
+            ({"limits": {"cpu": "1"}}, {}, "NoPlaceForPod"),
             ({}, {"annotations": PROTECTED}, "DoNotDisrupt"),
             ({}, {"nodeSelector": {keys.INSTANCE_TYPE: "s16"}}, "NoCheaperOption"),
             ({}, {"resourceClaims": [{"name": "gpu"}]}, "DynamicResources"),

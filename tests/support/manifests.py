@@ -98,6 +98,18 @@ def daemon_set(name, cpu="100m", **options):
     return workload("DaemonSet", name, cpu, {}, **options)
 
 
+def job(name, pods=1, cpu="100m", *, run_time="Never", annotations=None, restart="Never", template=None, **spec):
+    """`template` adds to the pods' spec, and other keywords to the Job's."""
+    annotations = {f"{keys.OWN_PREFIX}run-time": run_time} | (annotations or {})
+    made = pod_template(name, cpu, annotations=annotations, restartPolicy=restart, **(template or {}))
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name, "namespace": "default"},
+        "spec": {"parallelism": pods, "completions": pods, "template": made, **spec},
+    }
+
+
 def pdb(app, **limit):
     return {
         "apiVersion": "policy/v1",

@@ -60,3 +60,19 @@ class JobStatus(ConditionedStatus, frozen=True):
 class Job(Object, frozen=True):
     spec: JobSpec = JobSpec()
     status: JobStatus = JobStatus()
+
+    @property
+    def failures(self) -> int:
+        uncounted = self.status.uncounted_terminated_pods
+        return self.status.failed + len(uncounted.failed if uncounted else ())
+
+    @property
+    def pods_wanted(self) -> int:
+        """How many pods its controller would bring the active ones up to."""
+        spec, status = self.spec, self.status
+        ended = any(map(status.is_true, ("Complete", "Failed", "FailureTarget", "SuccessCriteriaMet")))
+        if ended or self.deleting or spec.suspend:
+            return 0
+        if spec.completions is None:
+            return 0 if status.succeeded else spec.parallelism
+        return min(spec.parallelism, spec.completions - status.succeeded)

@@ -14,7 +14,6 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.pause import Switch, pause_of
-from nodesmith.api.taints import BAR_TAINT, DISRUPTED_TAINT, FENCE_TAINT, among
 from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US
 from nodesmith.controllers.lifecycle.status import UNDECLARED_TAINTS
 from nodesmith.controllers.switching import read_switch
@@ -23,7 +22,6 @@ from nodesmith.planning.disruption.rolls import halt_of
 
 ATTEMPTS = 8
 CLASS_KINDS = (kinds.EC2_NODE_CLASS, kinds.KWOK_NODE_CLASS)
-FENCES = (FENCE_TAINT, BAR_TAINT)
 
 
 @dataclass(frozen=True)
@@ -103,9 +101,9 @@ class Handback:
 
     def _from_node(self, moving: set[str], node: Node) -> Removal:
         returns = node.spec.provider_id in moving and not node.deleting
-        ours = (*FENCES, DISRUPTED_TAINT) if returns and self._undoes_shared_marks else FENCES
-        marks = [f"taint {taint.key}" for taint in ours if among(taint, node.spec.taints)]
-        patch: Json = {"spec": {"taints": msgspec.to_builtins([t for t in node.spec.taints if not among(t, ours)])}}
+        ours = (keys.FENCE, keys.DISRUPTED) if returns and self._undoes_shared_marks else (keys.FENCE,)
+        marks = [f"taint {key}" for key in ours if any(taint.key == key for taint in node.spec.taints)]
+        patch: Json = {"spec": {"taints": msgspec.to_builtins([t for t in node.spec.taints if t.key not in ours])}}
         if returns and node.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS) == EXCLUDED_BY_US:
             marks.append(f"label {keys.EXCLUDE_FROM_LOAD_BALANCERS}")
             patch["metadata"] = {"labels": {keys.EXCLUDE_FROM_LOAD_BALANCERS: None}}

@@ -93,6 +93,15 @@ def tolerates_disruption(pod: Pod) -> bool:
     return tolerated(DISRUPTED_TAINT, pod.spec.tolerations)
 
 
+def is_critical(pod: Pod) -> bool:
+    return pod.spec.priority_class_name in CRITICAL_CLASSES
+
+
+def keeps_its_name(pod: Pod) -> bool:
+    """Whether the pod is a StatefulSet's, whose successor comes only once it is gone."""
+    return (owner := pod.controller) is not None and owner.kind == "StatefulSet"
+
+
 def next_step(drain: Drain, pods: Iterable[Pod], pdbs: Collection[PodDisruptionBudget], now: datetime) -> DrainStep:
     """`pods` are all those bound to the node."""
     step = DrainStep()
@@ -103,7 +112,7 @@ def next_step(drain: Drain, pods: Iterable[Pod], pdbs: Collection[PodDisruptionB
     counted = (pod for pod in awaited if not moved_by_operator(pod, pdbs))  # their refusals are by design
     step.timed_out = _timed_out(drain, counted, stalled=now >= times_out_at)
     awaited = [pod for pod in awaited if pod.deleting or _counts(step, pod, drain, pdbs, now)]
-    turn = min(map(_tier, awaited), default=None)
+    turn = min(map(tier, awaited), default=None)
     for pod in awaited:
         if (forced_at := _forced_at(pod, drain)) and drain.deadline and now >= forced_at:
             step.delete.append((pod, max(1, (drain.deadline - now) // SECOND)))
@@ -115,7 +124,7 @@ def next_step(drain: Drain, pods: Iterable[Pod], pdbs: Collection[PodDisruptionB
         elif _came_back(pod, drain):
             step.look_by(drain.deadline)
             _hold(step, _protection(pod, pdbs, now), otherwise_until=now + RECHECK_PDB_AFTER)
-        elif _tier(pod) == turn:
+        elif tier(pod) == turn:
             _take_turn(step, pod, drain, pdbs, now)
     if step.held and not step.timed_out:
         step.look_by(times_out_at)
@@ -136,12 +145,12 @@ def queued_behind(held: Collection[Pod], pod: Pod, last_call: datetime | None) -
     """Whether the pod's turn cannot come for as long as the `held` pods stay on its node."""
     created = pod.metadata.creation_timestamp
     came_back = tolerates_disruption(pod) and created is not None and last_call is not None and created >= last_call
-    return any(came_back or _tier(other) < _tier(pod) for other in held)
+    return any(came_back or tier(other) < tier(pod) for other in held)
 
 
-def _tier(pod: Pod) -> tuple[bool, bool, bool]:
+def tier(pod: Pod) -> tuple[bool, bool, bool]:
     """Each tier is gone before the next is evicted."""
-    return pod.spec.priority_class_name in CRITICAL_CLASSES, pod.is_daemon, tolerates_disruption(pod)
+    return is_critical(pod), pod.is_daemon, tolerates_disruption(pod)
 
 
 def _is_awaited(pod: Pod, drain: Drain, now: datetime) -> bool:

@@ -1,21 +1,52 @@
-"""Pods that went with their node, and whose successors come late: a StatefulSet's in turn, a Job's after a back-off."""
+"""Pods that no move answers for, and whose successors come late: a StatefulSet's in turn, a Job's after a back-off."""
 
-import asyncio
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
 
 from nodesmith.api import kinds
+from nodesmith.api.jobs import Job
 from nodesmith.api.karpenter import UNDERUTILIZED
+from nodesmith.api.meta import OwnerReference
 from nodesmith.api.pods import Pod
 from nodesmith.controllers.context import Context
-from nodesmith.controllers.disruption.debts import LAPSE_AFTER, is_named
+from nodesmith.controllers.disruption.debts import LAPSE_AFTER
+from nodesmith.controllers.disruption.owners import is_wanted, longest_backoff, owner_of
+from nodesmith.controllers.queue import WorkQueue, until_current
 from nodesmith.planning.disruption.moves import Underway
+from nodesmith.planning.drain import keeps_its_name
+from nodesmith.planning.lost_work import job_key
+
+LONGEST_KEPT = timedelta(minutes=10)  # beyond the owner's back-off
 
 
 class Absentees:
     def __init__(self, ctx: Context, on_lapse: Callable[[], None]) -> None:
-        self._store, self._on_lapse = ctx.store, on_lapse
+        self._ctx, self._store, self._on_lapse = ctx, ctx.store, on_lapse
         self._seats: dict[str, dict[str, Pod]] = {}  # by what a successor would share with them, then by UID
+        self._gone: dict[str, tuple[Pod, datetime]] = {}  # by UID
+        self._queue = WorkQueue(ctx, "disruption.successor", self._reconcile)
         ctx.store.subscribe(kinds.POD, self._on_pod)
+
+    async def run(self) -> None:
+        await self._queue.run()
+
+    async def recall(self) -> None:
+        """Takes up the pods that were in a Job's back-off when the last controller stopped."""
+        await until_current(self._ctx)
+        active = Counter(job_key(pod) for pod in self._store.all(kinds.POD) if not (pod.deleting or pod.finished))
+        for job in self._store.all(kinds.JOB):
+            if job.failures or job.spec.pod_failure_policy:
+                self.expect(_stand_in(job, number) for number in range(active[job.key], job.pods_wanted))
+
+    def expect(self, pods: Iterable[Pod]) -> None:
+        """Keeps room for the successors of pods that are gone or going."""
+        for pod in pods:
+            self._seats.setdefault(_seat(pod), {})[pod.metadata.uid] = pod
+            if (current := self._store.get(kinds.POD, pod.key)) is None or current.metadata.uid != pod.metadata.uid:
+                self._note_gone(pod)
 
     def beside(self, moves: Sequence[Underway]) -> list[Underway]:
         """The moves, and one more that owes the successors which none of them does, so that their room is kept."""
@@ -27,36 +58,53 @@ class Absentees:
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new is not None and old is None and (seat := self._seats.get(_seat(new))):
             self._forget(next(iter(seat.values())))
-        if old is None or not (name := _seat(old)):
+        if old is None:
             return
         if _calls_for_a_successor(old, new) and self._loses_its_node(old):
-            self._seats.setdefault(name, {})[old.metadata.uid] = old
-        if new is None and old.metadata.uid in self._seats.get(name, ()):
-            asyncio.get_running_loop().call_later(LAPSE_AFTER.total_seconds(), self._lapse, old)
+            self._seats.setdefault(_seat(old), {})[old.metadata.uid] = old
+        if new is None and old.metadata.uid in self._seats.get(_seat(old), ()):
+            self._note_gone(old)
 
     def _loses_its_node(self, pod: Pod) -> bool:
         node = self._store.get(kinds.NODE, pod.spec.node_name)
         return bool(pod.spec.node_name) and (node is None or node.deleting)
 
-    def _lapse(self, pod: Pod) -> None:
-        if pod.metadata.uid in self._seats.get(_seat(pod), ()):
+    def _note_gone(self, pod: Pod) -> None:
+        self._gone[pod.metadata.uid] = pod, self._ctx.clock.now()
+        self._queue.add_after(pod.metadata.uid, LAPSE_AFTER)
+
+    async def _reconcile(self, uid: str) -> timedelta | None:
+        if uid not in self._gone:
+            return None
+        pod, gone_at = self._gone[uid]
+        in_time = self._ctx.clock.now() < gone_at + longest_backoff(self._ctx, pod) + LONGEST_KEPT
+        if in_time and await is_wanted(self._ctx, pod):
+            return LAPSE_AFTER
+        if uid in self._gone:
             self._forget(pod)
             self._on_lapse()
+        return None
 
     def _forget(self, pod: Pod) -> None:
+        self._gone.pop(pod.metadata.uid, None)
         del self._seats[name := _seat(pod)][pod.metadata.uid]
         if not self._seats[name]:
             del self._seats[name]
 
 
 def _seat(pod: Pod) -> str:
-    if is_named(pod):
-        return pod.key
-    return owner.uid if (owner := pod.controller) and owner.kind == "Job" else ""
+    return pod.key if keeps_its_name(pod) else owner_of(pod)
 
 
 def _calls_for_a_successor(old: Pod, new: Pod | None) -> bool:
     """A Job may replace a pod while it stops. Its phase counts only until then, since a kubelet finishes every pod."""
-    if is_named(old):
+    if keeps_its_name(old):
         return new is None
-    return not (old.deleting or old.finished) and (new is None or new.deleting)
+    return not (old.deleting or old.finished) and (new is None or new.deleting) and bool(job_key(old))
+
+
+def _stand_in(job: Job, number: int) -> Pod:
+    template, meta = job.spec.template, job.metadata
+    owner = OwnerReference(kinds.JOB.api_version, kinds.JOB.name, job.name, meta.uid, controller=True)
+    own = {"name": f"{job.name}-(successor {number})", "uid": f"{meta.uid}/{number}", "owner_references": (owner,)}
+    return Pod(replace(template.metadata, namespace=meta.namespace, **own), template.spec)

@@ -4,14 +4,18 @@ import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
+from nodesmith.api.quantity import Resources
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.requests import pod_requests
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.debts import Debts
+from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.drain import tolerates_disruption
 from nodesmith.planning.eviction import moved_by_operator
@@ -53,16 +57,24 @@ class RunningMove:
     """The names of the claims that it launches."""
     evicting: bool = False
     returned: dict[str, Pod] = field(default_factory=dict)
-    fences: tuple[str, ...] = ()
+    fences: frozenset[str] = frozenset()
     closing: list[str] = field(default_factory=list)
     """The sources whose claims it last set out to delete."""
     waiting_for: str = ""
     cancelled: Rollback | None = None
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def __post_init__(self) -> None:
+        self.were_ready = {source.name: source.node.ready for source in self.plan.sources if source.node}
+
     @property
     def awaited(self) -> list[str]:
         return [*self.replacements, *self.plan.awaited]
+
+    @cached_property
+    def planned_pods(self) -> set[str]:
+        """By UID."""
+        return {pod.metadata.uid for wave in self.plan.waves for pod in wave}
 
     def underway(self) -> Underway:
         debts, plan = self.debts.open, self.plan
@@ -78,6 +90,7 @@ class RunningMove:
             owed=tuple(debt.pod for debt in debts if debt.successor is None),
             successors=frozenset(debt.successor.metadata.uid for debt in debts if debt.successor),
             steered=plan.steered,
+            fences=self.fences,
         )
 
 
@@ -85,6 +98,7 @@ class Book:
     def __init__(self, ctx: Context) -> None:
         self.moves: dict[str, RunningMove] = {}
         self.eviction_slots = asyncio.Semaphore(EVICTIONS_AT_ONCE)
+        self.successor_sizes: dict[str, Resources] = {}
         self._by_source: dict[str, RunningMove] = {}
         self._successors: dict[str, None] = {}
         self._cooling: dict[str, tuple[timedelta, Reason]] = {}
@@ -150,13 +164,27 @@ class Book:
         for move in self.moves.values():
             if move.evicting and (move.debts.concern(pod) or (old and move.debts.concern(old))):
                 move.news.set()
-                if successor := move.debts.note(old, new):
+                if (debt := move.debts.note(old, new)) and (successor := debt.successor):
+                    if old is None:
+                        self._note_size(debt.pod, successor)
                     # It may be another move's source that a pod which tolerates the taint has come to.
                     if (host := self._by_source.get(successor.spec.node_name)) and (
                         host is move or tolerates_disruption(successor)
                     ):
                         host.returned[successor.metadata.uid] = successor
                     return  # one pod pays one debt, however many moves its owner is in
+
+    def _note_size(self, evicted: Pod, successor: Pod) -> None:
+        """Admission may make a pod larger than its predecessor is, which may also have been shrunk in place since."""
+        before, size, owner = (
+            pod_requests(evicted.spec, evicted.status),
+            pod_requests(successor.spec),
+            owner_of(evicted),
+        )
+        if self.successor_sizes.pop(owner, None) or any(amount > before.get(name, 0) for name, amount in size.items()):
+            self.successor_sizes[owner] = size
+        if len(self.successor_sizes) > SUCCESSORS_REMEMBERED:
+            del self.successor_sizes[next(iter(self.successor_sizes))]
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if old is not None and new is None:

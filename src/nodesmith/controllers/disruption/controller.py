@@ -22,7 +22,7 @@ from nodesmith.controllers.disruption.reasons import Reasons
 from nodesmith.controllers.disruption.runner import Runner
 from nodesmith.controllers.disruption.trials import RollTrials
 from nodesmith.controllers.planner import Planner
-from nodesmith.controllers.queue import WorkQueue
+from nodesmith.controllers.queue import WorkQueue, until_current
 from nodesmith.controllers.queue_metrics import Reconciles
 from nodesmith.planning.disruption.memory import Memory
 from nodesmith.planning.disruption.moves import Move, with_scores
@@ -32,6 +32,7 @@ from nodesmith.planning.disruption.survey import Survey, survey
 SETTLE = timedelta(seconds=1)
 SETTLE_AT_MOST = timedelta(seconds=8)
 REST_SECONDS = 8.0
+OUTAGE_SECONDS = 15.0
 UNSAID_SECONDS = 125.0
 UNCHANGED_SECONDS = 600.0  # prices, shortages and pools' back-offs change without an event
 
@@ -41,7 +42,7 @@ class Disruption:
         self._ctx, self._planner, self._book = ctx, planner, book
         self.fences = Fences(ctx, book)
         self._changes = Batch(SETTLE, SETTLE_AT_MOST)
-        self._memory, self.reasons = Memory(), Reasons(ctx)
+        self._memory, self.reasons = Memory(watching_since=ctx.clock.now()), Reasons(ctx)
         self._news = News(ctx, self._changes.trigger)
         self._absentees = Absentees(ctx, self._news.for_all)
         self._trials = RollTrials(ctx, self._news.for_all)
@@ -66,6 +67,9 @@ class Disruption:
             tasks.create_task(self._sweep.run())
             tasks.create_task(self.fences.run())
             tasks.create_task(self._trials.run())
+            tasks.create_task(self._absentees.run())
+            tasks.create_task(self._note_outages())
+            await self._absentees.recall()
             patience = UNCHANGED_SECONDS
             while True:
                 await self._changes.closed(patience)
@@ -79,6 +83,16 @@ class Disruption:
                 else:
                     self._rounds.succeeded(again=True)
 
+    async def _note_outages(self) -> None:
+        """While the API server is out of reach, so may it be for the kubelets. That says nothing of their nodes."""
+        ctx, was_current = self._ctx, False
+        while True:
+            if not (was_current or ctx.store.current):
+                await until_current(ctx)
+                self._memory.watching_since = ctx.clock.now()
+            was_current = ctx.store.current
+            await asyncio.sleep(OUTAGE_SECONDS)
+
     async def _survey(self, tasks: asyncio.TaskGroup) -> float:
         """Returns how many seconds its answer holds if nothing changes."""
         ctx, loop = self._ctx, asyncio.get_running_loop()
@@ -88,6 +102,7 @@ class Disruption:
                 self._absentees.beside(self._book.underway()),
                 ctx.setbacks.paused_pools(),
             )
+            self._memory.successor_sizes = dict(self._book.successor_sizes)
             ask = partial(survey, policy=ctx.settings.policy, moves=moves, memory=self._memory, paused=paused)
             ask = partial(ask, cooling=self._book.cooling(), trials=self._trials.by_pool())
             with self._rounds.working_on():
@@ -152,6 +167,7 @@ class Disruption:
             await runner.run()
             if move.plan.reason == DRIFTED and move.cancelled and move.cancelled.unusable:
                 self._trials.note_unusable(move.cancelled.unusable, str(move.cancelled))
+            self._absentees.expect(debt.pod for debt in move.debts.open if debt.successor is None)
             self._news.for_all()
             for claim in move.sources.values():
                 self._sweep.add(claim.name)

@@ -16,11 +16,12 @@ from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption import marks
 from nodesmith.controllers.disruption.book import Rollback, RunningMove
 from nodesmith.controllers.disruption.objections import stop_order
+from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.controllers.lifecycle.draining import Drainer
 from nodesmith.controllers.lifecycle.writes import all_of
 from nodesmith.planning import drain_record
 from nodesmith.planning.disruption.advance import NOT_YET
-from nodesmith.planning.drain import tolerates_disruption
+from nodesmith.planning.drain import OVERDUE_AFTER, is_critical, tolerates_disruption
 from nodesmith.planning.eviction import covering, may_bypass_pdb, moved_by_operator, pdb_refusal
 
 
@@ -43,7 +44,8 @@ class Evictions:
     def evictable(self) -> set[str]:
         """The UIDs of the pods that are worth asking for now."""
         pods = (pod for name in self._move.sources for pod in self.remaining(name))
-        return {pod.metadata.uid for pod in pods if pod.metadata.uid not in self._move.returned and self._may_ask(pod)}
+        in_turn = (pod for pod in pods if pod.metadata.uid not in self._move.returned and not self._ahead_of(pod))
+        return {pod.metadata.uid for pod in in_turn if self._may_ask(pod)}
 
     def made_progress(self) -> None:
         self._progress_at = self._ctx.clock.now()
@@ -57,7 +59,12 @@ class Evictions:
             f"pod {pod.key}: {refusals[pod.metadata.uid].message}" for pod in pods if pod.metadata.uid in refusals
         )
         asked = (f"pod {pod.key} waits for its operator to move it" for pod in pods if self._has_an_operator(pod))
-        return next(chain(asked, held, refused), NOT_YET.why)
+        queued = (
+            f"pod {pod.key} is critical, and goes once pod {other.key} has stopped"
+            for pod in pods
+            if (other := self._ahead_of(pod))
+        )
+        return next(chain(asked, held, refused, queued), NOT_YET.why)
 
     async def evict(self, pods: Sequence[Pod]) -> None:
         """Their debts must be booked already."""
@@ -105,31 +112,40 @@ class Evictions:
                 if timed_out
                 else "was refused too often"
             )
-            raise Rollback("DrainTimeout", f"its drain {stall}: {waiting_for}", likewise=self._under_silent_operators())
+            raise Rollback("DrainTimeout", f"its drain {stall}: {waiting_for}", likewise=self._under_silent_owners())
 
-    def _under_silent_operators(self) -> list[NodeClaim]:
-        """The other nodes with pods whose operator was asked in vain."""
+    def _under_silent_owners(self) -> list[NodeClaim]:
+        """The other nodes with pods whose operator was asked in vain, or whose owner has made no successor."""
         store, sources = self._ctx.store, self._move.sources
         asked = (pod for name in sources for pod in self.remaining(name) if pod.metadata.uid in self._drainer.refusals)
-        owners = {pod.controller.uid for pod in asked if pod.controller and self._has_an_operator(pod)}
-        hosts = {pod.spec.node_name for pod in store.all(kinds.POD) if pod.controller and pod.controller.uid in owners}
+        owners = set(map(owner_of, (*filter(self._has_an_operator, asked), *self._move.debts.overdue())))
+        hosts = {pod.spec.node_name for pod in store.all(kinds.POD) if owner_of(pod) in owners}
         nodes = (store.get(kinds.NODE, name) for name in sorted(hosts - set(sources)))
         return [claim for node in nodes if node and (claim := store.claim_of(node)) and self._ctx.manages(claim)]
 
     def _idle_since(self) -> datetime:
-        """A pod that is stopping has its grace period, and its end is progress."""
+        """A pod that is stopping has its grace period, and its end is progress. A Job has its back-off."""
         pods = (pod for name in self._move.sources for pod in self._ctx.store.pods_on(name) if pod.is_workload)
         due = [pod.metadata.deletion_timestamp for pod in pods if pod.metadata.deletion_timestamp]
         if len(due) < self._stopping:
             self.made_progress()
         self._stopping = len(due)
-        return max([self._progress_at, *due])
+        return max([self._progress_at, *due, *self._move.debts.expected_by()])
 
     def _most_refusals(self, node_name: str) -> int:
         """Of any one pod, since the last progress."""
         uids = (pod.metadata.uid for pod in self.remaining(node_name) if not self._has_an_operator(pod))
         refusals, before = self._drainer.refusals, self._attempts_before
         return max((refusals[uid].attempts - before.get(uid, 0) for uid in uids if uid in refusals), default=0)
+
+    def _ahead_of(self, pod: Pod) -> Pod | None:
+        """A pod on the same node that this critical one outlasts, since it may be needed for that pod to stop."""
+        now = self._ctx.clock.now()
+        for other in self._ctx.store.pods_on(pod.spec.node_name) if is_critical(pod) else ():
+            ours = other.is_workload and other.controller and other.metadata.uid not in self._move.returned
+            if ours and not is_critical(other) and now < (other.metadata.deletion_timestamp or now) + OVERDUE_AFTER:
+                return other
+        return None
 
     def _may_ask(self, pod: Pod) -> bool:
         if self._is_blocked(pod) and self._may_bypass(pod):

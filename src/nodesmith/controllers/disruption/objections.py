@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.duration import NEVER
@@ -13,11 +14,13 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reason import Reason
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.book import Book, Rollback, RunningMove
+from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.planning.budgets import allowance
 from nodesmith.planning.demand import LEAD_TIME
 from nodesmith.planning.disruption.rolls import halt_of
 from nodesmith.planning.drain import tolerates_disruption
 from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal, termination_deadline
+from nodesmith.planning.lost_work import drift_waits_until, losses, may_be_lost, runs_to_completion
 
 
 def stop_order(ctx: Context, move: RunningMove, claim: NodeClaim) -> Reason | None:
@@ -31,20 +34,39 @@ def objection(ctx: Context, move: RunningMove, claim: NodeClaim, node: Node) -> 
     plan, pool, now = move.plan, ctx.store.get(kinds.NODE_POOL, claim.pool_name), ctx.clock.now()
     if node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true":
         return f"node {node.name} now has the annotation {keys.DO_NOT_DISRUPT}"
+    if node.ready != move.were_ready[node.name]:
+        return f"node {node.name} is {'Ready again' if node.ready else 'not Ready'}"
     if plan.reason == DRIFTED and not claim.status.is_true(DRIFTED):
         return f"node {node.name} is no longer drifted"
     if pool is not None and not move.evicting:
         switched_off = plan.reason == UNDERUTILIZED and pool.spec.disruption.consolidate_after == NEVER
         if switched_off or allowance(pool, plan.reason, 1, now).nodes == 0:
             return f"nodepool {pool.name} no longer lets {plan.reason} nodes go"
-    spares_bare = plan.reason != DRIFTED and not pool_settings(pool).consolidate_bare_pods
     for pod in ctx.store.pods_on(node.name):
         if not plan.forced and (why := do_not_disrupt(pod, now)):
             return why.message
-        unplanned = not plan.waves or pod.spec.resource_claims or (spares_bare and pod.controller is None)
-        if pod.is_workload and not pod.deleting and unplanned:
+        if pod.is_workload and not pod.deleting and not _may_join(move, pod):
             return f"pod {pod.key} has landed on node {node.name}"
     return ""
+
+
+def _may_join(move: RunningMove, pod: Pod) -> bool:
+    """Whether the move can take the pod, which may have come after it was planned."""
+    if not move.plan.waves or pod.spec.resource_claims:
+        return False
+    return move.plan.reason == DRIFTED or not runs_to_completion(pod) or pod.metadata.uid in move.planned_pods
+
+
+def work_at_risk(ctx: Context, move: RunningMove) -> Reason | None:
+    """A pod that the move would lose after all: a newcomer, or one whose Job has used its retries meanwhile."""
+    store, now = ctx.store, ctx.clock.now()
+    pods = (pod for name in move.sources for pod in store.pods_on(name) if may_be_lost(pod))
+    for pod, why in losses((p for p in pods if p.is_workload and not p.deleting), partial(store.get, kinds.JOB)):
+        claim = move.sources[pod.spec.node_name]
+        waived = pool_settings(store.get(kinds.NODE_POOL, claim.pool_name)).consolidate_bare_pods
+        if not waived and (move.plan.reason != DRIFTED or drift_waits_until(claim, pod, now)):
+            return why
+    return None
 
 
 def free_to_go(ctx: Context, book: Book, move: RunningMove, names: Iterable[str]) -> list[str]:
@@ -58,12 +80,12 @@ def free_to_go(ctx: Context, book: Book, move: RunningMove, names: Iterable[str]
     closing = {name for other in book.moves.values() for name in other.closing}
     deleted = (claim for claim in ctx.store.all(kinds.NODE_CLAIM) if claim.deleting)
     closing |= {claim.status.node_name for claim in deleted if not _is_held_up(ctx, claim)}
-    going_down = {_owner(pod) for name in closing for pod in _clinging(ctx, name)}
+    going_down = {owner_of(pod) for name in closing for pod in _clinging(ctx, name)}
     free = []
     for name in names:
         pods = _clinging(ctx, name)
-        owners = Counter(map(_owner, pods))
-        if twin := next((pod for pod in pods if owners[_owner(pod)] > 1), None):
+        owners = Counter(map(owner_of, pods))
+        if twin := next((pod for pod in pods if owners[owner_of(pod)] > 1), None):
             raise Rollback(
                 "CameBack", f"pod {twin.key} and its twin both came back, and would go down together", node=name
             )
@@ -85,7 +107,3 @@ def _clinging(ctx: Context, node_name: str) -> list[Pod]:
     return [
         pod for pod in pods if pod.is_workload and pod.controller and tolerates_disruption(pod) and not pod.deleting
     ]
-
-
-def _owner(pod: Pod) -> str:
-    return pod.controller.uid if pod.controller else ""

@@ -22,6 +22,7 @@ _UNCONSOLIDATABLE |= {
     "OfferingShunned",
     "SavingTooSmall",
     "Repacked",
+    "PoolWeight",
     "HeldForBuffer",
     "NodePoolStatic",
 }

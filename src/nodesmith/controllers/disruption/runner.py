@@ -1,25 +1,41 @@
 """Sees one move through: prepare, evict, and then finish or roll back."""
 
 import asyncio
+from collections.abc import Callable, Iterable, Set
 from datetime import timedelta
 from functools import partial
+from typing import TypeVar
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
+from nodesmith.api.pods import Pod
 from nodesmith.controllers.batch import wait_for
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption import marks, replacements
 from nodesmith.controllers.disruption.book import Book, Rollback, RunningMove
+from nodesmith.controllers.disruption.debts import Debt
 from nodesmith.controllers.disruption.evictions import Evictions
 from nodesmith.controllers.disruption.fences import Fences
-from nodesmith.controllers.disruption.objections import free_to_go, objection, stop_order
+from nodesmith.controllers.disruption.objections import free_to_go, objection, stop_order, work_at_risk
 from nodesmith.controllers.disruption.outcomes import Outcomes
+from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.controllers.lifecycle.removal import remove_claim
 from nodesmith.controllers.lifecycle.writes import all_of
 from nodesmith.controllers.planner import Planner
 from nodesmith.controllers.queue import until_current
 from nodesmith.kube.port import ApiError
-from nodesmith.planning.disruption.advance import NOT_YET, AddRoom, Evict, GiveUp, Progress, Step, advance, stranded
+from nodesmith.planning.disruption.advance import (
+    NOT_YET,
+    AddRoom,
+    Evict,
+    GiveUp,
+    Progress,
+    Step,
+    Wait,
+    advance,
+    room_for_successors,
+    stranded,
+)
 from nodesmith.planning.disruption.records import MoveRecord, as_text, next_backoff
 from nodesmith.planning.drain import tolerates_disruption
 
@@ -31,7 +47,7 @@ REFUSED_FOR_GOOD = timedelta(minutes=2)
 MOST_TOP_UPS = 5
 PLAN_LASTS = timedelta(seconds=45)
 
-Names = tuple[str, ...]
+_Answer = TypeVar("_Answer", bound=Step | None)
 
 
 class Runner:
@@ -40,6 +56,7 @@ class Runner:
         self._outcomes = Outcomes(ctx, move)
         self._launches = replacements.name_launches(ctx, move, move.plan.launches)
         self._top_ups = 0
+        self._room_added_at = ctx.clock.now()
 
     async def prepare(self) -> None:
         """Marks the sources and creates the replacements. Call it while still holding the turn that planned them."""
@@ -71,7 +88,7 @@ class Runner:
             self._ctx.log.exception("a move crashed", move=move.id)
             await asyncio.sleep(60)
         self._book.remove(move)
-        await self._fences.review(move.fences)
+        await self._fences.review(sorted(move.fences))
 
     async def _carry_out(self) -> None:
         ctx, move = self._ctx, self._move
@@ -89,6 +106,8 @@ class Runner:
                 return
             move.waiting_for = waiting_for
             if waiting_for:
+                if not move.debts.are_near():
+                    await self._set_fences()
                 evictions.enforce_deadline(waiting_for)
                 await wait_for(move.news, LOOK_AGAIN_SECONDS)
                 await asyncio.sleep(GATHER_NEWS_SECONDS)
@@ -107,36 +126,51 @@ class Runner:
                 raise Rollback(stop.code, stop.message, backs_off=False)
             elif why := objection(ctx, move, claim, node):
                 raise Rollback("Objection", why, backs_off=move.evicting)  # it may be our own doing
+        if lost := work_at_risk(ctx, move):
+            raise Rollback("Objection", lost.message, backs_off=move.evicting)
         for pod in move.returned.values():
             if not tolerates_disruption(pod):
                 raise Rollback("CameBack", f"pod {pod.key} was bound to it again", node=pod.spec.node_name)
 
     async def _step(self, evictions: Evictions) -> str:
         """Returns what the move has to wait for, if anything."""
-        ctx, move = self._ctx, self._move
-        if not move.plan.steered:  # those fences change little from one wave to the next
-            await self._set_fences()
+        move = self._move
         drained = [name for name in move.sources if not evictions.remaining(name)]
         # A replacement is paid for by all its sources together, so those go together.
         if drained and (len(drained) == len(move.sources) or move.plan.reason == DRIFTED or not move.replacements):
             return await self._delete(drained, evictions)
+        if overdue := self._overdue_sibling(evictions):
+            return f"the owner of pod {overdue.key}, which another move evicted, has made no successor"
         evictable = evictions.evictable()
         left = [
             pod for name in move.sources for pod in evictions.remaining(name) if pod.metadata.uid not in move.returned
         ]
         if left and not evictable and not move.plan.forced:
             return evictions.hindrance()
-        progress = Progress(move.id, evictable, set(move.returned), bool(evictions.count or move.replacements))
+        return await self._take(await self._ask(advance, evictions, evictable), evictions)
+
+    async def _ask(
+        self, planner: Callable[..., _Answer], evictions: Evictions, evictable: Set[str] = frozenset()
+    ) -> _Answer:
+        ctx, move = self._ctx, self._move
+        committed = bool(evictions.count or move.replacements)
+        progress = Progress(move.id, evictable, set(move.returned), committed, dict(self._book.successor_sizes))
         async with self._planner.turn:
             moves, paused = self._book.underway(), ctx.setbacks.paused_pools()
             step = await self._planner.ask(
-                partial(advance, policy=ctx.settings.policy, moves=moves, progress=progress, paused=paused)
+                partial(planner, policy=ctx.settings.policy, moves=moves, progress=progress, paused=paused)
             )
             self._check()
             await self._commit(step)
-        return await self._take(step, evictions)
+        return step
 
-    async def _commit(self, step: Step) -> None:
+    def _overdue_sibling(self, evictions: Evictions) -> Pod | None:
+        """An evicted pod with no successor, whose owner would not replace this move's pods either."""
+        overdue = {owner_of(pod): pod for other in self._book.moves.values() for pod in other.debts.overdue()}
+        owners = (owner_of(pod) for name in self._move.sources if overdue for pod in evictions.remaining(name))
+        return next(filter(None, map(overdue.get, owners)), None)
+
+    async def _commit(self, step: Step | None) -> None:
         """What the next plan must see of the step."""
         move = self._move
         if isinstance(step, Evict):
@@ -155,14 +189,16 @@ class Runner:
                 "NoRoom", step.why, node=step.node, backs_off=bool(evictions.count or move.replacements or step.node)
             )
         if isinstance(step, AddRoom):
+            await self._set_fences()
             await replacements.await_all(self._ctx, move, self._check)
+            self._room_added_at = self._ctx.clock.now()
             evictions.made_progress()
             return ""
         if not isinstance(step, Evict):
             return evictions.hindrance() if step is NOT_YET else step.why
         before = evictions.count
         try:
-            await self._set_fences(step.fences, step.drifted, step.barred)
+            await self._set_fences(step.fences)
             self._check()
             if not step.pods:
                 return await self._delete(list(move.sources), evictions)
@@ -173,14 +209,16 @@ class Runner:
         return "" if evictions.count > before else evictions.hindrance()
 
     async def _await_successors(self, evictions: Evictions) -> str:
-        ctx, move = self._ctx, self._move
+        move = self._move
         await move.debts.write_off()
         debts = move.debts.open
         if refused := [debt for debt in debts if debt.successor and debt.successor.unschedulable]:
             async with self._planner.turn:
                 pod = await self._planner.ask(partial(stranded, moves=self._book.underway(), move_id=move.id))
-            long_ago = ctx.clock.now() - REFUSED_FOR_GOOD
-            pod = pod or next((debt.successor for debt in refused if debt.gone_at and debt.gone_at < long_ago), None)
+            buys = pod is not None and move.plan.reason == DRIFTED
+            if buys and isinstance(step := await self._ask(room_for_successors, evictions), AddRoom | Wait):
+                return await self._take(step, evictions)
+            pod = pod or next((debt.successor for debt in refused if self._is_refused_for_good(debt)), None)
             if pod is not None and any(debt.successor and debt.successor.key == pod.key for debt in move.debts.open):
                 raise Rollback("Stranded", f"pod {pod.key} found no other node")
         if not (debts := move.debts.open):
@@ -188,17 +226,23 @@ class Runner:
             return ""
         return f"pod {debts[0].pod.key} has no bound successor yet"
 
-    async def _set_fences(self, for_the_wave: Names = (), drifted: Names = (), barred: Names = ()) -> None:
+    def _is_refused_for_good(self, debt: Debt) -> bool:
+        """Whether the scheduler has had long enough to use the room that our rules see."""
+        created = debt.successor.metadata.creation_timestamp if debt.successor else None
+        since = max(filter(None, (self._room_added_at, debt.gone_at, created)))
+        return debt.gone_at is not None and since < self._ctx.clock.now() - REFUSED_FOR_GOOD
+
+    async def _set_fences(self, names: Iterable[str] = ()) -> None:
         move = self._move
-        old, move.fences = move.fences, for_the_wave
+        old, move.fences = move.fences, frozenset(names)
         claims = (self._ctx.store.get(kinds.NODE_CLAIM, name) for name in move.awaited)
-        await self._fences.review([*old, *(claim.status.node_name for claim in claims if claim)])
-        opened = move.plan.steered and not set(old) <= set(for_the_wave)
-        if await self._fences.put_up(for_the_wave, drifted, barred) or opened:
+        await self._fences.review([*sorted(old), *(claim.status.node_name for claim in claims if claim)])
+        if await self._fences.put_up(sorted(move.fences)) or (move.fences and old - move.fences):
             await asyncio.sleep(FENCES_SEEN_SECONDS)
 
     async def _delete(self, names: list[str], evictions: Evictions) -> str:
         ctx, move = self._ctx, self._move
+        await self._set_fences()
         # The Pod watch may be behind, and a pod that it has not shown yet was in no proof.
         known = {pod.metadata.uid for name in names for pod in evictions.remaining(name)}
         await all_of(marks.insist(partial(ctx.api.pods_on, name)) for name in names)

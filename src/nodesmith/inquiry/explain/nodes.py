@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from nodesmith.api.duration import format_duration
 from nodesmith.api.karpenter import DRIFTED, EMPTY
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState
@@ -17,13 +18,14 @@ from nodesmith.inquiry.plan.holds import Holds, is_occupied, tidied, way_out
 from nodesmith.inquiry.plan.result import PlannedMove, PlannedNode, Removal, Round
 from nodesmith.planning.disruption.costs import hourly_cost, idle_share
 from nodesmith.planning.disruption.eligibility import Candidate
+from nodesmith.planning.disruption.not_ready import GOES_AFTER, is_not_ready
 from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.drift import recorded_drift
 from nodesmith.planning.policy import Policy
 
 EFFORT_TO_QUOTE, EFFORT_FOR_RISKS, EFFORT_TO_PROVE = 350_000, 100_000, 100_000  # steps
 _GRACE = "TakeoverGrace"
-_NO_HOLD_ON_KARPENTER = (_GRACE, "BarePod", "Backoff", "ConsolidateAfter", "BudgetInUse")
+_NO_HOLD_ON_KARPENTER = (_GRACE, "BarePod", "WorkWouldBeLost", "Backoff", "ConsolidateAfter", "BudgetInUse")
 
 
 @dataclass
@@ -175,7 +177,9 @@ def _going(case: _Case, move: PlannedMove) -> Reason:
     assert case.candidate is not None
     others = f", with {len(move.remove) - 1} more," if len(move.remove) > 1 else ""
     bought = ", ".join(launch.instance_type for launch in move.launches)
-    if bought:
+    if is_not_ready(case.node):
+        message = f"it has not been Ready for {format_duration(GOES_AFTER)}"
+    elif bought:
         message = f"it is replaced{others} by {bought}"
     elif not move.waves:
         message = "it runs no workload" + (", and other nodes have the room that it keeps" if case.occupied else "")

@@ -22,6 +22,7 @@ from nodesmith.cluster.needs import NODE_NAME
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.disruption.records import as_text, repacked_with
+from nodesmith.planning.drain import keeps_its_name
 from nodesmith.planning.planned_for import write_record
 
 _Object = TypeVar("_Object", bound=Object)
@@ -81,8 +82,8 @@ def joined(launch: Launch, name: str, market: Market, *, repacked: bool = False)
 def gone(node: NodeState) -> Iterator[Change]:
     """Of the pods that are still on it, those that a controller would replace are left waiting."""
     for pod in (state.pod for state in node.pods.values()):
-        replaced = pod.is_workload and pod.controller and not pod.deleting
-        yield waiting(pod) if replaced else Change(kinds.POD, pod.key, None)
+        replaced = pod.is_workload and pod.controller and (not pod.deleting or keeps_its_name(pod))
+        yield waiting(_with_meta(pod, deletion_timestamp=None)) if replaced else Change(kinds.POD, pod.key, None)
     if node.claim:
         yield Change(kinds.NODE_CLAIM, node.claim.name, None)
     if node.node:

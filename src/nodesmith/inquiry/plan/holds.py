@@ -24,6 +24,7 @@ from nodesmith.inquiry.plan.repairs import prognoses
 from nodesmith.inquiry.plan.upkeep import calms_at, has_expired
 from nodesmith.planning.disruption.costs import disruption_cost
 from nodesmith.planning.disruption.eligibility import Candidate, with_claims
+from nodesmith.planning.disruption.not_ready import is_not_ready
 from nodesmith.planning.disruption.paper import Shop
 from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.disruption.replacement import static_hold
@@ -33,6 +34,7 @@ from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal, termination
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import sort_pools
 from nodesmith.planning.provisioning import immovable
+from nodesmith.planning.static import gate_refusal
 
 _HOLDS_A_SCALE_DOWN = ("DoNotDisrupt", "PdbExhausted", "PdbNeverAllows", "SeveralPdbs")
 _FIXES = {
@@ -95,10 +97,14 @@ class Holds:
     def rules(self, candidate: Candidate) -> list[Reason]:
         """Those on the node's shortest way out. A drifted node, for one, need not wait for `consolidateAfter`."""
         found: list[Reason | None] = [*candidate.node_holds, *(() if candidate.forced else self._of_pods(candidate))]
+        if is_not_ready(node := candidate.node):
+            found += (*self.budgets.not_ready.holds(node), *self._stage.work.lost_with([node]))
+            found += (gate_refusal(candidate.pool, self._policy), *self._refusals(candidate.pool.name, EMPTY))
+            return tidied(node, found)
         if candidate.static and not candidate.drifted:  # only a scale-down takes it, which heeds no pause or budget
             kept = (why for why in found if why and why.code in _HOLDS_A_SCALE_DOWN)
             return tidied(candidate.node, [candidate.switched_off(), *kept])
-        occupied = is_occupied(candidate, self._stage)
+        occupied, work = is_occupied(candidate, self._stage), self._stage.work
         if guest := self._guests.get(candidate.node.name):
             found.append(_held_for(guest))
         if occupied:
@@ -107,9 +113,10 @@ class Holds:
                 *(immovable(self._cluster, s) for s in with_claims(candidate.node)),
             )
         if not candidate.drifted:
-            found += (*(candidate.consolidation_holds() if occupied else ()), *self._of_policy(candidate))
-        elif not candidate.forced:
-            found.append(candidate.inseparable())
+            found += (*(candidate.consolidation_holds() if occupied else ()), *work.lost_with([candidate.node]))
+            found += self._of_policy(candidate)
+        else:
+            found += (*work.awaited_by_drift([candidate.node]), None if candidate.forced else candidate.inseparable())
         if candidate.static:
             found.append(self.static_hold(candidate.pool.name))
         if candidate.drifted and occupied and not (pace := pace_of(candidate.pool, Trials(), 0)).nodes:
@@ -143,11 +150,15 @@ class Holds:
 
 def is_occupied(candidate: Candidate, stage: Stage) -> bool:
     """Whether it is wanted: for its pods, for a buffer's room or for its pool's replicas."""
+    if is_not_ready(candidate.node):
+        return False
     return bool(candidate.pods) or candidate.static or candidate.node in stage.spare.seats
 
 
 def way_out(candidate: Candidate, stage: Stage) -> str:
     """The reason that a move would give."""
+    if is_not_ready(candidate.node):
+        return EMPTY
     if candidate.drifted and is_occupied(candidate, stage):
         return DRIFTED
     return EMPTY if disruption_cost(candidate.node) <= 1 and candidate.node not in stage.spare.seats else UNDERUTILIZED

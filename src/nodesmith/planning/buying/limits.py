@@ -1,7 +1,7 @@
 """What is left of the pools' limits."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -53,14 +53,31 @@ def _dearest(cluster: Cluster, node: NodeState) -> Resources:
     return {DOLLARS: round((price + settings.node_fee) * 1e6)}
 
 
-def _committed(cluster: Cluster, pool_name: str, unlimited: Collection[NodeState] = ()) -> Resources:
-    """Deleted nodes do not count, or their pods could never leave. A move's sources do: it may be rolled back."""
+def _share(cluster: Cluster, node: NodeState) -> Resources:
+    return node.shape.capacity | {NODES: 1} | _dearest(cluster, node)
+
+
+def _committed(cluster: Cluster, pool_name: str, left_out: Callable[[NodeState], bool]) -> Resources:
+    """Deleted nodes never count, or their pods could not leave."""
     usage: Resources = {}
     for node in cluster.nodes.values():
-        deleted = any(obj.deleting for obj in (node.claim, node.node) if obj)
-        if node.pool_name == pool_name and (node.claim or not node.node) and not deleted and node not in unlimited:
-            add_resources(usage, node.shape.capacity | {NODES: 1} | _dearest(cluster, node))
+        ours = node.pool_name == pool_name and (node.claim or not node.node)
+        if ours and not (any(obj.deleting for obj in (node.claim, node.node) if obj) or left_out(node)):
+            add_resources(usage, _share(cluster, node))
     return usage
+
+
+def room_under_limits(cluster: Cluster, pool: NodePool, but_not: Container[NodeState] = ()) -> Resources:
+    """What is left of each limit while the sources of moves are still there. It is negative above the limit."""
+    limits = limits_of(pool)
+    usage = _committed(cluster, pool.name, but_not.__contains__) if limits else {}
+    return {resource: limit - usage.get(resource, 0) for resource, limit in limits.items()}
+
+
+def fills(cluster: Cluster, node: NodeState, room: Resources) -> bool:
+    """Whether that much room is too little for another node like this one."""
+    share = _share(cluster, node)
+    return any(share.get(resource, 0) > left for resource, left in room.items())
 
 
 def reservations_of(cluster: Cluster, pools: Iterable[NodePool]) -> dict[OfferingKey, int]:
@@ -88,8 +105,11 @@ class Limits:
         self._draws: dict[Site, Floats] = {}
         self.recount()
 
-    def recount(self, unlimited: Collection[NodeState] = ()) -> None:
-        usage = {name: _committed(self._cluster, name, unlimited) for name in self._limits}
+    def recount(self, *, for_a_move: bool = False) -> None:
+        """A move counts only the nodes that stay. Any other launch counts the sources too, which may be kept."""
+        usage = {
+            name: _committed(self._cluster, name, lambda n: for_a_move and n.shape.leaving) for name in self._limits
+        }
         left = [max(0, self._limits[name][resource] - usage[name].get(resource, 0)) for name, resource in self.accounts]
         self.left: Floats = np.array(left + places_left(self._cluster, self.reservations), dtype=np.float64)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 
 import numpy as np
 
@@ -15,8 +16,10 @@ from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.disruption.buffer_room import room_at_risk
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Paper
+from nodesmith.planning.disruption.pool_limits import limit_passed_by_another
 from nodesmith.planning.disruption.stage import LOOSE, Stage
-from nodesmith.planning.disruption.traffic import Party, vacate
+from nodesmith.planning.disruption.traffic import Party
+from nodesmith.planning.drain import is_critical
 from nodesmith.planning.proof.counting import Counting
 from nodesmith.planning.proof.steering import Places, Steering
 from nodesmith.planning.proof.waves import Wave, find_waves, waves_by_counting
@@ -47,6 +50,8 @@ class Proposal:
 
 
 def prove(stage: Stage, proposal: Proposal) -> list[Wave] | Reason:
+    if limit_passed_by_another(stage, proposal.paper.launches):
+        return OTHER_MOVES
     with stage.cluster.trial():
         reserved = dict(stage.reserved)
         party, bought = _enter(stage, proposal)
@@ -56,6 +61,11 @@ def prove(stage: Stage, proposal: Proposal) -> list[Wave] | Reason:
                 return why
             others = stage.neighbours(party)
             stage.release_places(others)
+            for state, tie, _ in stage.successors.astray(party.aboard, stage.destinations):
+                message = f"pod {state.pod.key}'s {tie.source} requires {tie}, and the scheduler could put it elsewhere"
+                return Reason(
+                    NO_SAFE_ORDER.code, message, f"pod/{state.pod.key}", fix="give it a nodeSelector for that"
+                )
             return _prove(stage, party, others, proposal.awaited, places)
         finally:
             stage.reserved = reserved
@@ -65,6 +75,7 @@ def accept(stage: Stage, proposal: Proposal, waves: Sequence[Wave]) -> Move:
     """Later moves of the same plan see this one as running."""
     party, bought = _enter(stage, proposal)
     stage.parties.append(party)
+    stage.work.forget()
     places = proposal.paper.seats | {node: list(launch.pods) for node, launch in bought.items()}
     for node in proposal.sources:
         stage.spare.seats.pop(node, None)
@@ -81,6 +92,8 @@ def accept(stage: Stage, proposal: Proposal, waves: Sequence[Wave]) -> Move:
     listed = {pod.key for wave in evicted for pod in wave}
     rest = (state.pod for node in proposal.sources for state in node.workloads)
     evicted.append(tuple(pod for pod in rest if pod.key not in listed and not pod.deleting))
+    if critical := tuple(pod for wave in evicted for pod in wave if is_critical(pod)):
+        evicted = [*(tuple(filterfalse(is_critical, wave)) for wave in evicted), critical]
     return Move(
         reason=proposal.reason,
         sources=proposal.sources,
@@ -99,9 +112,7 @@ def accept(stage: Stage, proposal: Proposal, waves: Sequence[Wave]) -> Move:
 def _enter(stage: Stage, proposal: Proposal) -> tuple[Party, dict[NodeState, Launch]]:
     names = tuple(node.name for node in proposal.sources)
     move = Underway(f"(move of {names[0]})", proposal.reason, names, shunned=proposal.shunned, forced=proposal.forced)
-    party = Party(
-        replace(move, steered=proposal.steered), vacate(stage.cluster, proposal.sources, forced=proposal.forced)
-    )
+    party = Party(replace(move, steered=proposal.steered), stage.vacate(proposal.sources, forced=proposal.forced))
     bought = {add_launch(stage.cluster, launch): launch for launch in proposal.paper.launches}
     stage.reserved |= dict.fromkeys(bought, move.id)
     return party, bought

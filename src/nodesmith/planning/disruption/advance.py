@@ -1,9 +1,9 @@
 """The next step of a running move, proved again from where its pods really went."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, compress, filterfalse, islice
 
 import numpy as np
 
@@ -16,10 +16,12 @@ from nodesmith.cluster.state import NodeState
 from nodesmith.planning.backlog import backlogs_of, waiting
 from nodesmith.planning.buying.launches import Fallbacks, Launch
 from nodesmith.planning.disruption.admission import leaves_proved
-from nodesmith.planning.disruption.bars import MOST_FENCED, to_bar
+from nodesmith.planning.disruption.fencing import MOST_FENCED, affordable_fences
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.paper import Fitting, Shop
-from nodesmith.planning.disruption.stage import LOOSE, Stage, is_drifted, open_stage
+from nodesmith.planning.disruption.pool_limits import limit_passed_by_another
+from nodesmith.planning.disruption.stage import LOOSE, Stage, open_stage
+from nodesmith.planning.disruption.successors import Sizes
 from nodesmith.planning.disruption.traffic import Party
 from nodesmith.planning.planned_for import seat_as_recorded
 from nodesmith.planning.policy import Policy
@@ -41,11 +43,7 @@ class Evict:
     pods: tuple[Pod, ...]
     """None, once all that are left are pods that came back."""
     fences: tuple[str, ...] = ()
-    """Nodes to fence for this wave."""
-    drifted: tuple[str, ...] = ()
-    """Nodes to fence for as long as the roll lasts."""
-    barred: tuple[str, ...] = ()
-    """Nodes to close for as long as the roll lasts."""
+    """Nodes to fence until its successors are bound."""
 
 
 @dataclass(frozen=True)
@@ -78,13 +76,14 @@ class Progress:
     """UIDs of successors that came back to a source. They need a place, but are not evicted again."""
     committed: bool
     """Whether anything has been launched or evicted."""
+    sizes: Sizes = field(default_factory=dict)
 
 
 def advance(
     cluster: Cluster, policy: Policy, moves: Sequence[Underway], progress: Progress, paused: Mapping[str, Reason]
 ) -> Step:
     """Call it when the move is owed no successor. The model is left as it was."""
-    with open_stage(cluster, moves) as stage:
+    with open_stage(cluster, moves, progress.sizes) as stage:
         party = next(party for party in stage.parties if party.move.id == progress.move_id)
         _take_taints_as_they_are(cluster)
         with cluster.trial():
@@ -92,9 +91,15 @@ def advance(
             step = _Drain(stage, party, progress).next_wave()
         if isinstance(step, Evict) or party.move.consolidates:
             return step
-        stage.hold_places(but_not_for=party)
-        shop = Shop(cluster, sort_pools(cluster, paused), policy, dict.fromkeys(trip.source for trip in party.aboard))
-        return _more_room(stage, shop, party) or step
+        return _more_room(stage, party, policy, paused) or step
+
+
+def room_for_successors(
+    cluster: Cluster, policy: Policy, moves: Sequence[Underway], progress: Progress, paused: Mapping[str, Reason]
+) -> Step | None:
+    """What a drift does about a stranded successor. The model is left as it was."""
+    with open_stage(cluster, moves, progress.sizes) as stage:
+        return _more_room(stage, next(p for p in stage.parties if p.move.id == progress.move_id), policy, paused)
 
 
 def stranded(cluster: Cluster, moves: Sequence[Underway], move_id: str) -> Pod | None:
@@ -125,7 +130,7 @@ class _Drain:
     def next_wave(self) -> Step:
         party, returned = self._party, self._progress.returned
         if party.move.forced:
-            return self._evict(self._stage.board([party]), Wave(()), party.aboard)
+            return Evict(())  # its sources are deleted, and no wave would tell when to take a fence down
         trips = [trip for trip in party.aboard if trip.pod.pod.metadata.uid not in returned]
         if trips and not party.move.consolidates:
             return self._safe_part(Wave(tuple(trips)))
@@ -182,7 +187,7 @@ class _Drain:
         if wave := Steering(cluster, party.aboard, seating.guests).next_wave(self._progress.evictable):
             holes = self._with_holes([n for n in stage.destinations() if n.claim and n not in seating.guests])
             few = len(holes) + len(wave.fences) <= MOST_FENCED
-            return self._safe_part(replace(wave, fences=(*wave.fences, *holes)) if few else wave)
+            return self._safe_part(wave, holes if few else ())
         held = any(trip.pod.pod.metadata.uid not in self._progress.evictable for trip in party.aboard)
         return NOT_YET if held else None
 
@@ -200,7 +205,7 @@ class _Drain:
     def _in_flight(self) -> list[Party]:
         return [Party(other.move, [], other.airborne) for other in self._others]
 
-    def _safe_part(self, wave: Wave) -> Step:
+    def _safe_part(self, wave: Wave, holes: Sequence[NodeState] = ()) -> Step:
         """Fences and reservations only sway the scheduler. What is evicted must be safe even if it ignores them."""
         stage, party, cluster = self._stage, self._party, self._stage.cluster
         ready = [trip for trip in wave.trips if trip.pod.pod.metadata.uid in self._progress.evictable]
@@ -216,7 +221,7 @@ class _Drain:
             safe = largest_safe_wave(counting, self._id, ready, crowd, _protected(counting, crowd)).trips
             crowded = board.are_entangled(own, crowd * board.capacity.any(axis=1))
             if safe := safe or (() if crowded else self._one_sure_pod(ready, board)):
-                return self._evict(board, Wave(safe, wave.fences), safe)
+                return self._evict(board, Wave(safe, wave.fences), holes)
         why = "no pod can be evicted without a risk of stranding one"
         may_change = (
             crowded or cluster.pods.terminating or len(ready) < len(wave.trips) or any(p.pods for p in self._others)
@@ -236,23 +241,19 @@ class _Drain:
                     return (trip,)
         return ()
 
-    def _evict(self, board: Board, wave: Wave, going: Sequence[Trip]) -> Evict:
+    def _evict(self, board: Board, wave: Wave, holes: Sequence[NodeState]) -> Evict:
+        """The proof's fences stand in any case. Those that only spare pods a second move give way to other pods."""
         stage, move = self._stage, self._party.move
-        reach = board.within_reach_of(board.count(self._id, (trip.pod for trip in going)))
-        unwanted = [
-            node
-            for node, tempting in zip(board.nodes, reach, strict=True)
-            if tempting and not stage.may_use(move, node)
-        ]
-        reserved = [node for node in stage.reserved if node.node and not stage.may_use(move, node)]
-        drifted = [node for node in (*wave.fences, *unwanted) if is_drifted(node)]
-        barred = () if move.consolidates else _names(to_bar(stage, list(filter(stage.is_about_to_drift, drifted))))
-        return Evict(
-            pods=tuple(trip.pod.pod for trip in wave.trips),
-            fences=_names(node for node in (*wave.fences, *unwanted, *reserved) if not is_drifted(node)),
-            drifted=_names(drifted),
-            barred=barred,
-        )
+        reach = board.within_reach_of(board.count(self._id, (trip.pod for trip in wave.trips)))
+        with_room = list(compress(board.nodes, reach.tolist()))
+        unwanted = [node for node in with_room if not stage.may_use(move, node)]
+        reserved = [node for node in stage.reserved if not stage.may_use(move, node)]
+        astray = (node for *_, node in stage.successors.astray(wave.trips, stage.destinations))
+        needed = _names((*wave.fences, *astray, *filterfalse(stage.is_about_to_drift, unwanted), *reserved))
+        closed = {*needed, *(name for other in stage.parties if other is not self._party for name in other.move.fences)}
+        wished = dict.fromkeys((*filter(stage.is_about_to_drift, unwanted), *holes))
+        afforded = _names(affordable_fences(wished, with_room, closed, len(wave.trips)))
+        return Evict(tuple(trip.pod.pod for trip in wave.trips), tuple(dict.fromkeys((*needed, *afforded))))
 
 
 def _names(nodes: Iterable[NodeState]) -> tuple[str, ...]:
@@ -277,12 +278,18 @@ def _fits(stage: Stage, party: Party) -> bool:
     return not waiting(backlogs)
 
 
-def _more_room(stage: Stage, shop: Shop, party: Party) -> Step | None:
+def _more_room(stage: Stage, party: Party, policy: Policy, paused: Mapping[str, Reason]) -> Step | None:
     """A drift that is waiting for want of room buys more."""
+    cluster = stage.cluster
+    stage.hold_places(but_not_for=party)
+    shop = Shop(cluster, sort_pools(cluster, paused), policy, (), pods=party.pods)
     nodes = [node for node in stage.destinations() if stage.may_use(party.move, node)]
-    fitting = Fitting(shop, party.aboard, nodes)
-    fitting.seat()
-    paper = fitting.buy(Fallbacks())
+    with cluster.trial():
+        fitting = Fitting(shop, party.aboard, nodes, also=party.airborne)
+        fitting.seat()
+        paper = fitting.buy(Fallbacks())
     for node, why in paper.homeless.items():
         return GiveUp(why.message, node)
+    if passed := limit_passed_by_another(stage, paper.launches, party.move.id):
+        return Wait(passed.message)
     return AddRoom(tuple(paper.launches)) if paper.launches else None

@@ -20,7 +20,6 @@ from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes
 from nodesmith.planning.disruption.records import is_as_repacked
 from nodesmith.planning.disruption.repacking import Repacking
 from nodesmith.planning.disruption.stage import Stage
-from nodesmith.planning.disruption.traffic import vacate
 from nodesmith.planning.drain import tolerates_disruption
 from nodesmith.planning.proof.game import Trip
 from nodesmith.planning.vacancies import Vacancies
@@ -209,7 +208,7 @@ class Consolidation:
                 with cluster.trial() as attempt:
                     for trip in guests[node]:
                         cluster.lift(trip.pod, node)
-                    trips = [*guests[node], *vacate(cluster, [node])]
+                    trips = [*guests[node], *self._stage.vacate([node])]
                     fitting = Fitting(self._shop, trips, rest := vacancies.without([node.name]))
                     if fitting.seat():
                         attempt.keep()
@@ -261,7 +260,7 @@ class Consolidation:
             if isinstance(attempt, Reason):
                 refusals.append(attempt)
                 continue
-            outcome = OTHER_MOVES if self._risks_an_outage(attempt.sources) else prove(self._stage, attempt)
+            outcome = OTHER_MOVES if self._risks_harm(attempt.sources) else prove(self._stage, attempt)
             if not isinstance(outcome, Reason):
                 self._ledger.spend(attempt.sources, self._reason)
                 return accept(self._stage, attempt, outcome)
@@ -316,6 +315,10 @@ class Consolidation:
         rest = [node for node in proposal.sources if node not in spared]
         found = self._quotes.quote(self._reason, rest) if spared and rest else proposal
         return found if isinstance(found, Proposal) and found.saving >= proposal.saving - LEAST_SAVING else proposal
+
+    def _risks_harm(self, sources: Sequence[NodeState]) -> bool:
+        """Whether the nodes could each go alone, but not beside the moves that have started."""
+        return self._risks_an_outage(sources) or bool(self._stage.parties and self._stage.work.lost_with(sources))
 
     def _risks_an_outage(self, sources: Sequence[NodeState]) -> bool:
         """Pods that tolerate the taint may return to their sources, and then go down with them. Never two at once."""

@@ -22,7 +22,8 @@ from nodesmith.planning.budgets import allowance
 from nodesmith.planning.calm import calm_at
 from nodesmith.planning.disruption.records import backoff_of
 from nodesmith.planning.disruption.rolls import halt_of
-from nodesmith.planning.drain import tolerates_disruption
+from nodesmith.planning.disruption.successors import with_affinity
+from nodesmith.planning.drain import OVERDUE_AFTER, keeps_its_name, tolerates_disruption
 from nodesmith.planning.eviction import (
     allows_one,
     bypass_due,
@@ -76,16 +77,6 @@ class Coverage:
 @until_pods_change
 def _staying(node: NodeState) -> list[PodState]:
     return [state for state in node.workloads if not state.cls.identity.terminating]
-
-
-@until_pods_change
-def _bare(node: NodeState) -> list[Pod]:
-    return [state.pod for state in _staying(node) if state.pod.controller is None]
-
-
-@until_pods_change
-def _with_affinity(node: NodeState) -> list[PodState]:
-    return [state for state in _staying(node) if state.cls.needs.required.affinity]
 
 
 @until_pods_change
@@ -209,7 +200,7 @@ class Candidate:
 
     def _seeking_their_own(self) -> Iterator[tuple[Pod, Query, dict[str, int]]]:
         """Pods that their own affinity selects, each with where such pods are."""
-        for state in _with_affinity(self.node):
+        for state in with_affinity(self.node):
             for query in itertools.chain(*state.cls.needs.required.affinity):
                 if tally := state.cls.counted_by.get(query):
                     yield state.pod, query, tally.counts
@@ -243,13 +234,6 @@ class Candidate:
                 self._of_pool("TakeoverGrace", "was taken over from Karpenter a short while ago"), until=until
             )
         yield from self._would_preempt()
-        # Even where the user has nodes bought for such pods, that they would fit elsewhere is only a guess.
-        if not self.settings.consolidate_bare_pods:
-            for pod in _bare(self.node):
-                fix = f"give it a controller, or set {keys.OWN_PREFIX}consolidate-bare-pods on the pool"
-                yield Reason(
-                    "BarePod", f"pod {pod.key} has no controller, and would be lost", f"pod/{pod.key}", fix=fix
-                )
 
     def switched_off(self) -> Reason:
         if self.static:
@@ -274,10 +258,9 @@ class Candidate:
         now = self._cluster.now
         if why := do_not_disrupt(pod, now):
             return why
-        if pod.deleting and (owner := pod.controller) and owner.kind == "StatefulSet":
+        if (due := pod.metadata.deletion_timestamp) and now < due + OVERDUE_AFTER and keeps_its_name(pod):
             message = f"pod {pod.key} is stopping, and its successor may need its place"
-            due = pod.metadata.deletion_timestamp  # it passes in vain while the kubelet is out of reach
-            return Reason("PodStopping", message, f"pod/{pod.key}", due if due and due > now else None)
+            return Reason("PodStopping", message, f"pod/{pod.key}", due if due > now else due + OVERDUE_AFTER)
         return self.pdb_hold(pod, self._coverage.of(pod))
 
     def pdb_hold(self, pod: Pod, pdbs: Sequence[PodDisruptionBudget]) -> Reason | None:

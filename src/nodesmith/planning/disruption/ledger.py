@@ -11,6 +11,7 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.budgets import Allowance, allowance
+from nodesmith.planning.disruption.not_ready import NotReadyNodes, is_not_ready
 from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal
 
@@ -30,17 +31,24 @@ class _Account:
     unready: list[NodeState] = field(default_factory=list)
     held: list[NodeState] = field(default_factory=list)
     """Deleted, and kept for longer than the drain timeout by a rule of the user's."""
+    down: list[NodeState] = field(default_factory=list)
+    """Not Ready for longer than that, with pods that do not run elsewhere."""
 
     def going(self, reason: str) -> list[NodeState]:
-        return [*(() if reason == EMPTY else self.held), *self.unready, *self.passing]
+        return [*(() if reason == EMPTY else (*self.held, *self.down)), *self.unready, *self.passing]
 
 
 class Ledger:
-    def __init__(self, cluster: Cluster, sources: Set[str], waits: Waits) -> None:
+    def __init__(
+        self, cluster: Cluster, sources: Set[str], waits: Waits, watching_since: datetime | None = None
+    ) -> None:
         """`sources` names the nodes of running moves. `waits` is kept up to date, and lasts from plan to plan."""
         self._cluster, self._waits, self._waits_before = cluster, waits, dict(waits)
         waits.clear()
         self._accounts: dict[str, _Account] = defaultdict(_Account)
+        self.not_ready = NotReadyNodes(cluster, watching_since)
+        self.changes_at: list[datetime] = []
+        """When nodes that are not Ready stop counting."""
         self._allowances: dict[tuple[str, str], Allowance] = {}
         for node in cluster.nodes.values():
             if node.claim and node.node and node.node.initialized:
@@ -49,7 +57,17 @@ class Ledger:
                 if node.shape.leaving or node.name in sources or is_marked(node.claim, [node.node]):
                     (account.held if _long_held(cluster, node) else account.passing).append(node)
                 elif not node.node.ready:
-                    account.unready.append(node)
+                    self._note_not_ready(account, node)
+
+    def _note_not_ready(self, account: _Account, node: NodeState) -> None:
+        if self._cluster.now < (until := self.not_ready.counts_until(node)):
+            account.unready.append(node)
+            self.changes_at.append(until)
+        elif self.not_ready.has_pods_down(node):
+            account.down.append(node)
+
+    def not_ready_and_going(self, pool: str) -> NodeState | None:
+        return next(filter(is_not_ready, self._accounts[pool].passing), None)
 
     def allowance(self, pool: str, reason: str) -> Allowance:
         if (pool, reason) not in self._allowances:
@@ -80,8 +98,9 @@ class Ledger:
         for node in nodes:
             account = self._accounts[node.pool_name]
             self._waits_before.pop((node.pool_name, reason), None)
-            if node in account.unready:
-                account.unready.remove(node)
+            for counted in (account.unready, account.down):
+                if node in counted:
+                    counted.remove(node)
             account.passing.append(node)
 
     def refusal(self, pool: str, reason: str) -> Reason | None:
@@ -108,7 +127,7 @@ class Ledger:
             self._waits[pool, reason] = self._waits_before.get((pool, reason), self._cluster.now)
         # Nodes that pass through are not named: they change all the time, and need nobody's attention.
         blamed = going[0] if going[0] not in account.passing else None
-        state = "is not Ready" if blamed in account.unready else "is deleted but held by a PDB or do-not-disrupt"
+        state = "is deleted but held by a PDB or do-not-disrupt" if blamed in account.held else "is not Ready"
         detail = f"node {blamed.name} {state}" if blamed else "other nodes are going"
         message = f"{rule} lets {allowed.nodes} go at once for {reason}, and {detail}"
         return Reason("BudgetInUse", message, f"node/{blamed.name}" if blamed else name, allowed.changes_at)

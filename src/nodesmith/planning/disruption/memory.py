@@ -9,6 +9,7 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState, until_pods_change
 from nodesmith.planning.disruption.leads import Lead
 from nodesmith.planning.disruption.ledger import Waits
+from nodesmith.planning.disruption.successors import Sizes
 
 LONGEST_KEPT = timedelta(hours=6)
 DEAR_ANSWERS_KEPT = timedelta(minutes=5)
@@ -69,6 +70,9 @@ class Answers(Generic[Answer]):
 
 @dataclass
 class Memory:
+    watching_since: datetime | None = None
+    """The end of the API server's last outage, or else the controller's start."""
+    successor_sizes: Sizes = field(default_factory=dict)
     busy: Busy = field(default_factory=dict)
     postponed_since: datetime | None = None
     awaiting_calm: dict[str, datetime] = field(default_factory=dict)

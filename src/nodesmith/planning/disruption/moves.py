@@ -66,6 +66,8 @@ class Underway:
     successors: frozenset[str] = frozenset()
     """UIDs of those that have appeared and are not bound."""
     steered: bool = False
+    fences: frozenset[str] = frozenset()
+    """The nodes that are fenced for its latest wave."""
 
     @property
     def consolidates(self) -> bool:

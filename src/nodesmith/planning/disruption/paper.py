@@ -1,6 +1,6 @@
 """Where some nodes' pods would fit on paper, and what would have to be bought for the rest."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -49,7 +49,10 @@ class Shop:
         policy: Policy,
         sources: Iterable[NodeState],
         avoid: frozenset[OfferingKey] = frozenset(),
+        pods: Sequence[PodState] = (),
     ) -> None:
+        """It sells for the pods of the `sources`, and for these `pods`."""
+        self._pods = pods
         self.cluster, self.pools, self.policy, self._sources = cluster, pools, policy, list(sources)
         self._stores: dict[float, Storefront] = {}
         self._avoid = avoid
@@ -57,7 +60,11 @@ class Shop:
     @cached_property
     def without_the_shunned(self) -> "Shop":
         avoid = frozenset(self.cluster.market.shunned)
-        return self if avoid == self._avoid else Shop(self.cluster, self.pools, self.policy, self._sources, avoid)
+        return (
+            self
+            if avoid == self._avoid
+            else Shop(self.cluster, self.pools, self.policy, self._sources, avoid, self._pods)
+        )
 
     def store(self, headroom: float = 0.0) -> Storefront:
         if headroom not in self._stores:
@@ -70,7 +77,7 @@ class Shop:
 
     @cached_property
     def _samples(self) -> list[Backlog]:
-        samples = {state.cls: state for state in self.cluster.pods.placeholders.values()}
+        samples = {state.cls: state for state in (*self.cluster.pods.placeholders.values(), *self._pods)}
         for node in self._sources:
             samples |= samples_of(node)
         return self.backlogs(samples.values())
@@ -83,16 +90,22 @@ class Fitting:
     """One attempt to place the pods of some trips. Use it within a trial in which they are lifted."""
 
     def __init__(
-        self, shop: Shop, trips: Sequence[Trip], nodes: Sequence[NodeState] | Vacancies, packer: Packer = pack
+        self,
+        shop: Shop,
+        trips: Sequence[Trip],
+        nodes: Sequence[NodeState] | Vacancies,
+        packer: Packer = pack,
+        also: Sequence[PodState] = (),
     ) -> None:
-        self._shop, self._trips, self._packer = shop, trips, packer
+        """`also` are pods that need a place beside them, and have no source."""
+        self._shop, self._trips, self._packer, self._also = shop, trips, packer, also
         self._vacancies = nodes if isinstance(nodes, Vacancies) else Vacancies.fullest_first(nodes)
         self.seating = Seating(shop.cluster)
         self._reach: dict[Backlog, Reach | None] = {}
 
     @cached_property
     def _backlogs(self) -> list[Backlog]:
-        return self._shop.backlogs(trip.pod for trip in self._trips)
+        return self._shop.backlogs((*self._also, *(trip.pod for trip in self._trips)))
 
     @property
     def left_over(self) -> list[Backlog]:
@@ -122,18 +135,18 @@ class Fitting:
             return False
         nodes = self._vacancies.for_any_of(classes)
         quotas: dict[Backlog, list[Quota]] = {backlog: [] for backlog in self._backlogs}
-        backlog_of = {backlog.cls: backlog for backlog in self._backlogs}
+        backlog_of = {state: backlog for backlog in self._backlogs for state in backlog.pods}
         for trip, node in Game(self._shop.cluster, self._trips, nodes, set(nodes)).landings() or ():
-            quotas[backlog_of[trip.pod.cls]].append(Quota(node, 1))
+            quotas[backlog_of[trip.pod]].append(Quota(node, 1))
         self.seating.as_planned(dict(quotas), self._standard)
         return not self.left_over
 
-    def buy(self, fallbacks: Fallbacks, headroom: float = 0.0, unlimited: Collection[NodeState] = ()) -> Paper:
-        """Buys for the pods that are left over. The `unlimited` nodes do not count against their pools' limits."""
+    def buy(self, fallbacks: Fallbacks, headroom: float = 0.0) -> Paper:
+        """Buys for the pods that are left over."""
         paper, shop = Paper(), self._shop
         if self.left_over:
             store = shop.store(headroom)
-            store.limits.recount(unlimited)
+            store.limits.recount(for_a_move=True)
             buyer = Buyer(self.seating, store, self.left_over, shop.policy, self._packer)
             spare = self._vacancies.for_any_of([b.cls for b in self.left_over]) if self._may_yet_fit else ()
             paper.launches = list(buyer.buy(spare, fallbacks).values())

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from nodesmith.api import keys
 from nodesmith.api.karpenter import EMPTY
@@ -17,9 +18,9 @@ from nodesmith.planning.disruption.costs import BALANCED_SCORE, LEAST_SAVING, Sc
 from nodesmith.planning.disruption.memory import Answers
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
+from nodesmith.planning.disruption.pool_limits import Weights, exceeded, kept_by_weight
 from nodesmith.planning.disruption.records import is_as_repacked
 from nodesmith.planning.disruption.stage import Stage
-from nodesmith.planning.disruption.traffic import vacate
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.proof.game import Trip
@@ -54,7 +55,7 @@ class Quotes:
             refusals,
             stage.cluster,
         )
-        self._whole_shop, self._scales = shop, Scales(stage.cluster)
+        self._whole_shop, self._scales, self._weights = shop, Scales(stage.cluster), Weights(stage.cluster)
         self._idle = {node: hourly_cost(stage.cluster, node) for node in idle}
         self.purchases_left: float = PURCHASES_PER_PLAN
         self.pods_left = PODS_PER_PLAN
@@ -126,8 +127,23 @@ class Quotes:
         terms = tuple(sources), tuple(doomed), may_launch, use_holes, headroom, packer
         question = len(self._stage.parties), reason, terms
         if self._last is None or self._last[0] != question or self._last[1] is NOT_YET_JUDGED:
-            self._last = question, self._quote(reason, *terms)
+            self._last = question, self._harmless(sources, partial(self._quote, reason, *terms))
         return self._last[1]
+
+    def _harmless(
+        self, sources: Sequence[NodeState], quote: Callable[[Sequence[str]], Proposal | Reason]
+    ) -> Proposal | Reason:
+        """The quote, if it loses no work and heeds the pools' weights. `quote` takes the names of nodes to avoid."""
+        # A single node's own work is a hold, which `explain` looks past.
+        if len(sources) > 1 and (lost := self._stage.work.lost_with(sources)):
+            return lost[0]
+        if isinstance(found := quote(()), Reason):
+            return found
+        full, lighter = self._weights.closed_to(sources, found.paper)
+        if full and isinstance(found := quote(lighter), Reason):
+            return found if found is NOT_YET_JUDGED else kept_by_weight(full)
+        heavy = self._weights.launches_lighter_than(sources, found.paper)
+        return kept_by_weight(heavy) if heavy else found
 
     def _quote(
         self,
@@ -138,16 +154,17 @@ class Quotes:
         use_holes: bool,
         headroom: float,
         packer: Packer,
+        closed: Sequence[str],
     ) -> Proposal | Reason:
         cluster = self._cluster
         price = sum(hourly_cost(cluster, node) for node in sources)
         shunned = frozenset((*self.shunned_by(sources), *(node.name for node in doomed if node not in sources)))
-        barred = (*shunned, *(node.name for node in sources))
+        barred = (*shunned, *closed, *(node.name for node in sources))
         nodes = self._vacancies(reason).without(barred) if use_holes else Vacancies(())
         if (placeholders := self._stage.placeholders_on(sources)) and self._stage.parties:
             return OTHER_MOVES
         with cluster.trial():
-            trips = vacate(cluster, sources)
+            trips = self._stage.vacate(sources)
             if self._spare_is_felt_afar and not placeholders:
                 self._stage.spare.occupy(cluster)
             rehoused, placeholders = self._rehouse(placeholders, sources, doomed) if placeholders else ({}, [])
@@ -175,6 +192,8 @@ class Quotes:
         if (paper.launches and saving < LEAST_SAVING) or saving < 0:
             return _no_cheaper(price)
         refusal = self._too_small(sources, saving) or self._unbalanced(reason, sources, saving)
+        if refusal and not paper.launches and all(exceeded(self._weights.room(node.pool_name)) for node in sources):
+            refusal = None  # a rollback may have left the pool above its limit
         return refusal or Proposal(reason, tuple(sources), paper, saving, shunned)
 
     def _rehouse(
@@ -224,8 +243,15 @@ class Quotes:
             return NEEDS_A_NODE
         spot = [node for node in sources if node.shape.labels.get(keys.CAPACITY_TYPE) == keys.SPOT]
         spot_price = sum(hourly_cost(self._cluster, node) for node in spot)
-        left_over = tuple((backlog.cls, len(backlog.pods)) for backlog in fitting.left_over)
-        question = (price, len(sources) > 1, spot_price, headroom, left_over)
+        left_over = tuple((backlog.cls, backlog.volumes, len(backlog.pods)) for backlog in fitting.left_over)
+        question = (
+            price,
+            frozenset(node.pool_name for node in sources),
+            len(sources) > 1,
+            spot_price,
+            headroom,
+            left_over,
+        )
         if known := self._refusals.get(question):
             return known
         if _is_too_dear(fitting.least_cost(price), price, len(sources)):

@@ -15,8 +15,8 @@ from nodesmith.api.karpenter import UNDERUTILIZED
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
 from nodesmith.planning.disruption.admission import Proposal
-from nodesmith.planning.disruption.bars import MOST_FENCED
 from nodesmith.planning.disruption.costs import LEAST_SAVING, asked_for, hourly_cost
+from nodesmith.planning.disruption.fencing import MOST_FENCED
 from nodesmith.planning.disruption.leads import Lead
 from nodesmith.planning.disruption.ledger import Ledger
 from nodesmith.planning.disruption.memory import Memory

@@ -14,8 +14,8 @@ from nodesmith.planning.disruption.ledger import Ledger
 from nodesmith.planning.disruption.memory import Answers, as_they_are
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
+from nodesmith.planning.disruption.pool_limits import limit_passed_by_another
 from nodesmith.planning.disruption.stage import Stage
-from nodesmith.planning.disruption.traffic import vacate
 from nodesmith.planning.pools import Pools
 from nodesmith.planning.proof.game import Trip
 from nodesmith.planning.static import gate_refusal, headroom_refusal, launches_for
@@ -44,10 +44,13 @@ class Replacement:
             if static and (why := static_hold(self._shop, sources[0].pool_name)):
                 self.verdicts |= dict.fromkeys(queue, why)
                 break
-            paper = self._one_for_one(sources[0], forced) if static else self._paper(sources, forced)
+            paper = self._plan(sources, forced, static)
             if paper.homeless and len(sources) > 1:
                 size = len(sources) // 2  # they may be crowding each other out of a limit
                 continue
+            if not paper.homeless and (why := limit_passed_by_another(self._stage, paper.launches)):
+                self.verdicts |= dict.fromkeys(queue, why)
+                break
             del queue[: len(sources)]
             if paper.homeless:
                 self.verdicts[sources[0]] = why = next(iter(paper.homeless.values()))
@@ -58,6 +61,12 @@ class Replacement:
         else:
             self.cut_short = True
         return moves
+
+    def _plan(self, sources: Sequence[NodeState], forced: bool, static: bool) -> Paper:
+        # A Job may afford the pods of each node, but not those of all the nodes that go together.
+        if (len(sources) > 1 or self._stage.parties) and (awaited := self._stage.work.awaited_by_drift(sources)):
+            return Paper(homeless={sources[0].name: awaited[0]})
+        return self._one_for_one(sources[0], forced) if static else self._paper(sources, forced)
 
     def _one_for_one(self, source: NodeState, forced: bool) -> Paper:
         """A static pool's node is replaced even if it is not needed, and by one that holds its pods if there is one."""
@@ -80,7 +89,7 @@ class Replacement:
     def _lift(self, sources: Sequence[NodeState], forced: bool) -> list[Trip]:
         stage = self._stage
         stage.spare.occupy(stage.cluster, but_not=sources)
-        return [*vacate(stage.cluster, sources, forced=forced), *stage.placeholders_on(sources)]
+        return [*stage.vacate(sources, forced=forced), *stage.placeholders_on(sources)]
 
     def _paper(self, sources: Sequence[NodeState], forced: bool, also: Sequence[NodeState] = ()) -> Paper:
         stage, move = self._stage, Underway("", DRIFTED, ())
@@ -90,7 +99,7 @@ class Replacement:
             nodes = [node for node in stage.destinations() if (node.node or node.claim) and stage.may_use(move, node)]
             fitting = Fitting(self._shop, trips, [*also, *nodes])
             fitting.seat()
-            return fitting.buy(Fallbacks(), unlimited=_forced_sources(stage, sources) if forced else ())
+            return fitting.buy(Fallbacks())
 
     def _accept(self, sources: Sequence[NodeState], paper: Paper, forced: bool) -> Move:
         stage = self._stage
@@ -105,8 +114,3 @@ def static_hold(shop: Shop, pool_name: str) -> Reason | None:
     """Why no node of a static pool can be replaced now."""
     pool = shop.cluster.pools[pool_name]
     return gate_refusal(pool, shop.policy) or shop.pools.static[pool_name] or headroom_refusal(shop.cluster, pool)
-
-
-def _forced_sources(stage: Stage, sources: Sequence[NodeState]) -> set[NodeState]:
-    names = (name for party in stage.parties if party.move.forced for name in party.move.sources)
-    return {*sources, *(stage.cluster.nodes[name] for name in names if name in stage.cluster.nodes)}

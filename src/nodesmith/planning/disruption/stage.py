@@ -12,7 +12,9 @@ from nodesmith.planning.demand import gather_demand, seat_on_existing, stopping_
 from nodesmith.planning.disruption.eligibility import Coverage, is_kept
 from nodesmith.planning.disruption.islands import islands
 from nodesmith.planning.disruption.moves import Underway
-from nodesmith.planning.disruption.traffic import Party, gather_parties, without_successors
+from nodesmith.planning.disruption.successors import Sizes, Successors
+from nodesmith.planning.disruption.traffic import Party, gather_parties, vacate, without_successors
+from nodesmith.planning.disruption.work import WorkAtRisk
 from nodesmith.planning.planned_for import seat_as_recorded
 from nodesmith.planning.proof.board import Board
 from nodesmith.planning.proof.game import Trip
@@ -24,13 +26,14 @@ LOOSE = "(pods that belong to no move)"
 
 
 class Stage:
-    def __init__(self, cluster: Cluster, loose: list[PodState], parties: list[Party]) -> None:
-        self.cluster, self.loose, self.parties = cluster, loose, parties
+    def __init__(self, cluster: Cluster, loose: list[PodState], parties: list[Party], successors: Successors) -> None:
+        self.cluster, self.loose, self.parties, self.successors = cluster, loose, parties, successors
         self.seating = Seating(cluster)
         """The places held for all those pods."""
         self.spare = Spare()
         """The room that buffers keep. Their placeholders are not on the nodes."""
         self.coverage = Coverage(cluster)
+        self.work = WorkAtRisk(cluster)
         self._drifting: dict[NodeState, bool] = {}
         self._first_sieve: Sieve | None = None
         self.reserved: dict[NodeState, str] = {}
@@ -56,6 +59,10 @@ class Stage:
         """A waiting pod may count on their room, but no move may."""
         for state, host in stopping_soon(self.cluster):
             self.cluster.put(state, host)
+
+    def vacate(self, sources: Iterable[NodeState], *, forced: bool = False) -> list[Trip]:
+        """Taints the nodes and lifts their pods, within a trial. Returns the successors that need a place."""
+        return self.successors.of(vacate(self.cluster, sources, forced=forced))
 
     def placeholders_on(self, sources: Iterable[NodeState]) -> list[Trip]:
         """They need a place on paper, but no eviction and no proof."""
@@ -158,9 +165,10 @@ def seat_parties(seating: Seating, parties: Sequence[Party]) -> None:
 
 
 @contextmanager
-def open_stage(cluster: Cluster, moves: Sequence[Underway]) -> Iterator[Stage]:
+def open_stage(cluster: Cluster, moves: Sequence[Underway], sizes: Sizes | None = None) -> Iterator[Stage]:
     """No places are held yet. The model is left as it was."""
     with ExitStack() as stand_ins, cluster.trial():
         loose = without_successors(gather_demand(cluster, untried_too=True), moves)
         loose = [state for state in loose if not state.volumes.problem]
-        yield Stage(cluster, loose, gather_parties(cluster, moves, stand_ins))
+        successors = Successors(cluster, sizes or {}, stand_ins)
+        yield Stage(cluster, loose, gather_parties(cluster, moves, stand_ins, successors), successors)

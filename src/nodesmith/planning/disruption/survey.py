@@ -7,13 +7,14 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from nodesmith.api import keys
 from nodesmith.api.duration import format_duration
 from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodePool
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass
-from nodesmith.planning.buying.limits import places_left, reservations_of
+from nodesmith.planning.buying.limits import places_left, reservations_of, room_under_limits
 from nodesmith.planning.disruption.admission import OTHER_MOVES, Proposal, accept
 from nodesmith.planning.disruption.consolidation import TOO_MANY_TO_COMPARE, Consolidation
 from nodesmith.planning.disruption.costs import disruption_cost, hourly_cost
@@ -22,16 +23,21 @@ from nodesmith.planning.disruption.islands import islands
 from nodesmith.planning.disruption.ledger import REASONS, Ledger
 from nodesmith.planning.disruption.memory import Busy, Memory
 from nodesmith.planning.disruption.moves import Move, Underway
+from nodesmith.planning.disruption.not_ready import is_not_ready
 from nodesmith.planning.disruption.paper import Paper, Shop, samples_of
+from nodesmith.planning.disruption.pool_limits import exceeded
 from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes
 from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.disruption.repacking import Repacking
 from nodesmith.planning.disruption.replacement import Replacement
 from nodesmith.planning.disruption.rolls import Pace, Trials, pace_of
 from nodesmith.planning.disruption.stage import Stage, open_stage
+from nodesmith.planning.disruption.work import at_risk_on
+from nodesmith.planning.lost_work import runs_to_completion
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import Pools, sort_pools
 from nodesmith.planning.provisioning import immovable
+from nodesmith.planning.static import gate_refusal
 
 PRICINGS_WHILE_BUSY = 3
 
@@ -72,8 +78,8 @@ def survey(
     A move in its answer, or an answer that is cut short, then says no more than that a full survey is due.
     """
     memory = memory or Memory()
-    ledger = Ledger(cluster, {name for move in moves for name in move.sources}, memory.waits)
-    with open_stage(cluster, moves) as stage:
+    ledger = Ledger(cluster, {name for move in moves for name in move.sources}, memory.waits, memory.watching_since)
+    with open_stage(cluster, moves, memory.successor_sizes) as stage:
         stage.hold_places()
         only = None if only is None else {*only, *(node.name for node in (*stage.seating.guests, *stage.spare.seats))}
         surveyor = _Surveyor(stage, ledger, policy, sort_pools(cluster, paused or {}), memory, cooling or {}, only)
@@ -95,7 +101,9 @@ class _Surveyor:
         self._stage, self._ledger, self._memory = stage, ledger, memory
         self._cluster, self._result = stage.cluster, Survey(only=only)
         self._pools = {name: pool for name, pool in self._cluster.pools.items() if self._cluster.manages(pool)}
-        self._candidates = list(self._find_candidates())
+        found, self._policy = list(self._find_candidates()), policy
+        self._candidates = [candidate for candidate in found if not is_not_ready(candidate.node)]
+        self._not_ready = [candidate for candidate in found if is_not_ready(candidate.node)]
         self._shop = Shop(self._cluster, pools, policy, (candidate.node for candidate in self._candidates))
         self._nominated = {state.pod.status.nominated_node_name: state for state in self._cluster.unbound}
 
@@ -103,9 +111,11 @@ class _Surveyor:
         result, ledger = self._result, self._ledger
         self._explain_moves()
         self._remove_empty()
+        self._remove_not_ready()
         self._replace_drifted(trials)
         self._consolidate(trials)
-        for candidate in self._candidates:
+        self._remove_unused()
+        for candidate in (*self._candidates, *self._not_ready):
             if candidate.node.shape.leaving:
                 result.reasons.pop(candidate.node, None)
             elif kept := self._stage.spare.reasons(candidate.node):
@@ -115,7 +125,7 @@ class _Surveyor:
         result.budgets = {account: (ledger.remaining(*account), ledger.going(*account)) for account in accounts}
         moments = [ledger.allowance(*account).changes_at for account in accounts]
         moments += (why.until for reasons in result.reasons.values() for why in reasons)
-        moments += (self._memory.removals.next_doubt, self._memory.replacements.next_doubt)
+        moments += (*ledger.changes_at, self._memory.removals.next_doubt, self._memory.replacements.next_doubt)
         result.look_again = min((when for when in moments if when and when > self._cluster.now), default=None)
         return result
 
@@ -168,6 +178,13 @@ class _Surveyor:
         unmovable = (immovable(self._cluster, state) for state in with_claims(candidate.node))
         return [*self._holds(candidate, forced=forced), *candidate.drain_holds, *unmovable]
 
+    def _consolidation_holds(self, candidate: Candidate) -> list[Reason | None]:
+        lost = self._stage.work.lost_with([candidate.node])
+        # Drift's own reason for the same pod says when the wait ends.
+        told = {why.object for why in self._result.reasons.get(candidate.node, ())} if lost else set()
+        untold = (why for why in lost if why.object not in told)
+        return [*self._drain_holds(candidate), *candidate.consolidation_holds(), *untold]
+
     def _hold_by_budget(self, candidates: Iterable[Candidate], reason: str) -> None:
         refusals: dict[str, Reason | None] = {}
         for candidate in candidates:
@@ -184,29 +201,62 @@ class _Surveyor:
                 holds.append(candidate.switched_off() if candidate.consolidation_off else candidate.not_calm())
             if not self._hold(candidate, holds):
                 free.append(candidate)
-        forced = {candidate.node for candidate in free if candidate.forced}
         free.sort(key=lambda candidate: -hourly_cost(self._cluster, candidate.node))
         self._result.eligible[EMPTY] += len(free)
         for reason, able in ((EMPTY, free), (DRIFTED, [candidate for candidate in free if candidate.drifted])):
-            nodes = (candidate.node for candidate in able if not candidate.node.shape.leaving)
-            for node in self._ledger.within_budget(nodes, reason):
-                self._ledger.spend([node], reason)
-                proposal = Proposal(reason, (node,), Paper(), hourly_cost(self._cluster, node), forced=node in forced)
-                self._result.moves.append(accept(self._stage, proposal, ()))
-            self._hold_by_budget(able, reason)
+            self._remove(able, reason)
+
+    def _remove(self, candidates: Sequence[Candidate], reason: str) -> None:
+        """As many as the budgets allow, with no drain before the deletion."""
+        by_node = {candidate.node: candidate for candidate in candidates if not candidate.node.shape.leaving}
+        for node in self._ledger.within_budget(by_node, reason):
+            self._ledger.spend([node], reason)
+            forced = by_node[node].forced or bool(by_node[node].pods)
+            proposal = Proposal(reason, (node,), Paper(), hourly_cost(self._cluster, node), forced=forced)
+            self._result.moves.append(accept(self._stage, proposal, ()))
+        self._hold_by_budget(candidates, reason)
+
+    def _remove_not_ready(self) -> None:
+        """One of a pool at a time. Its pods could not stop, so they are left to the termination."""
+        ledger = self._ledger
+        for candidate in self._not_ready:
+            holds = [*self._holds(candidate, forced=candidate.forced), gate_refusal(candidate.pool, self._policy)]
+            holds += (*ledger.not_ready.holds(candidate.node), *self._stage.work.lost_with([candidate.node]))
+            if self._hold(candidate, holds):
+                continue
+            if other := ledger.not_ready_and_going(candidate.pool.name):
+                message = f"nodes that are not Ready go one at a time, and node {other.name} is going"
+                self._hold(candidate, [Reason("NotReady", message, f"node/{other.name}")])
+            else:
+                self._remove([candidate], EMPTY)
+
+    def _remove_unused(self) -> None:
+        """Empty replacements that no new move wants, if they keep a pool above its limit or would stay for ever."""
+        cluster = self._cluster
+        for candidate in [c for c in self._staying(empty=True) if keys.REPLACES in c.claim.metadata.annotations]:
+            # The marks of a move that a restart has ended stand for a moment, and the next move may want the node.
+            marked = (n for n in cluster.nodes.values() if n.claim and not n.claim.deleting and is_marked(n.claim, ()))
+            if any(self._holds(candidate)) or any(not node.shape.leaving for node in marked):
+                continue
+            going = {node for node in cluster.nodes.values() if node.shape.leaving}
+            never_used = candidate.consolidation_off and candidate.claim.status.last_pod_event_time is None
+            if never_used or exceeded(room_under_limits(cluster, candidate.pool, going)):
+                self._remove([candidate], EMPTY)
 
     def _replace_drifted(self, trials: Mapping[str, Trials]) -> None:
         batches: dict[tuple[str, bool], list[Candidate]] = defaultdict(list)
+        work = self._stage.work
         for candidate in self._staying(empty=False):
             if candidate.drifted:
                 holds = self._drain_holds(candidate, forced=candidate.forced)
+                holds += work.awaited_by_drift([candidate.node])
                 if not self._hold(candidate, [*holds, None if candidate.forced else candidate.inseparable()]):
                     batches[candidate.pool.name, candidate.forced].append(candidate)
         cluster, refusals = self._cluster, self._memory.replacements
         refusals.refresh((_market_of(cluster, self._shop.pools), cluster.revision), cluster.now)
         replacement = Replacement(self._stage, self._shop, self._ledger, refusals)
         for (pool, forced), batch in batches.items():
-            batch.sort(key=lambda candidate: (candidate.drifted_since, candidate.claim.age_order))
+            batch.sort(key=lambda c: (bool(work.lost_with([c.node])), c.drifted_since, c.claim.age_order))
             self._result.eligible[DRIFTED] += len(batch)
             nodes, pace = [candidate.node for candidate in batch], self._pace(pool, trials)
             self._result.moves += replacement.roll(nodes, forced=forced, most=pace.nodes)
@@ -244,7 +294,7 @@ class _Surveyor:
                 self._hold(candidate, [None if candidate.drifted else candidate.switched_off()])
             elif candidate.drifted and not (pace := paces[candidate.pool.name]).nodes:
                 self._hold(candidate, [pace.why])  # consolidation would put its pods on the unproven image too
-            elif self._hold(candidate, [*self._drain_holds(candidate), *candidate.consolidation_holds()]):
+            elif self._hold(candidate, self._consolidation_holds(candidate)):
                 self._hold(candidate, [None if candidate.calm else candidate.not_calm()])
             elif candidate.calm or not self._hold(candidate, [self._busy(candidate, reason, quotes, since_before)]):
                 batches[reason].append(candidate)
@@ -304,7 +354,7 @@ class _Surveyor:
     def _busy(self, candidate: Candidate, reason: str, quotes: Quotes, since_before: Busy) -> Reason | None:
         """Pods keep coming and going. That holds the node only until it has been worth removing for long enough."""
         patience, name, now = candidate.settings.consolidate_busy_after, candidate.node.name, self._cluster.now
-        if patience is None:
+        if patience is None or any(map(runs_to_completion, at_risk_on(candidate.node))):
             return candidate.not_calm()
         # Most nodes calm down by themselves, so they are priced only now and then.
         since, priced_at = since_before.get(name, (now, now))

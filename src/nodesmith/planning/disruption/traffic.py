@@ -12,6 +12,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.demand import LEAD_TIME, stopping_soon
 from nodesmith.planning.disruption.moves import Underway
+from nodesmith.planning.disruption.successors import Successors
 from nodesmith.planning.eviction import do_not_disrupt, moved_by_operator, pdb_refusal
 from nodesmith.planning.proof.game import Trip
 
@@ -50,7 +51,9 @@ def vacate(cluster: Cluster, sources: Iterable[NodeState], *, forced: bool = Fal
     return trips
 
 
-def gather_parties(cluster: Cluster, moves: Sequence[Underway], stand_ins: ExitStack) -> list[Party]:
+def gather_parties(
+    cluster: Cluster, moves: Sequence[Underway], stand_ins: ExitStack, successors: Successors | None = None
+) -> list[Party]:
     """Call it within a trial, after `gather_demand`. Close `stand_ins` after the trial."""
     unbound = {state.pod.metadata.uid: state for state in cluster.unbound} if moves else {}
     sources = {name for move in moves for name in move.sources}
@@ -67,7 +70,7 @@ def gather_parties(cluster: Cluster, moves: Sequence[Underway], stand_ins: ExitS
             state for uid, state in unbound.items() if uid in move.successors and not _nominated(cluster, state)
         ]
         airborne += (stand_ins.enter_context(cluster.pods.successor_of(pod)) for pod in move.owed)
-        parties.append(Party(move, aboard, airborne))
+        parties.append(Party(move, successors.of(aboard) if successors else aboard, airborne))
     return parties
 
 

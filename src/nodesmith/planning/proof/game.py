@@ -12,7 +12,7 @@ from nodesmith.api.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints, Spread
 from nodesmith.cluster.state import NodeState, PodClass, PodState
-from nodesmith.planning.drain import tolerates_disruption
+from nodesmith.planning.drain import is_critical, tier, tolerates_disruption
 from nodesmith.planning.proof.board import repelling
 from nodesmith.planning.proof.pruning import circles, lacks_room, open_nodes
 from nodesmith.scheduling.node_rules import resource_refusal
@@ -42,10 +42,10 @@ class _OutOfSteps(Exception):
     pass
 
 
-def eviction_order(trip: Trip) -> tuple[bool, int, int, str]:
-    """The largest first, and last of all a pod that may come straight back."""
+def eviction_order(trip: Trip) -> tuple[tuple[bool, ...], int, int, str]:
+    """Tier by tier, as in any drain, and within one the largest first."""
     pod, requests = trip.pod.pod, trip.pod.cls.requests
-    return tolerates_disruption(pod), -requests.get(CPU, 0), -requests.get(MEMORY, 0), pod.key
+    return tier(pod), -requests.get(CPU, 0), -requests.get(MEMORY, 0), pod.key
 
 
 class Game:
@@ -60,11 +60,11 @@ class Game:
         self._nodes = {cls: open_nodes(cluster, cls, nodes) for cls in classes}
         self._circles = circles(classes)
         # Trips share a number if no rule can tell them apart. Volumes may be shared, so those are compared whole.
-        looks = [(pod.cls, source, pod.volumes.attachments) for pod, source in self._trips]
+        looks = [(pod.cls, source, pod.volumes.attachments, tier(pod.pod)) for pod, source in self._trips]
         self._likeness = [looks.index(look) for look in looks]
         self._loose = {cls: self._loosened(cls) for cls in self._nodes}
-        # Pods that come straight back all land together when their source goes, so those have no order.
-        self._can_be_ordered = sum(tolerates_disruption(trip.pod.pod) for trip in trips) <= 1
+        # A pod that comes straight back lands when its source goes, so it has an order only as the very last.
+        self._can_be_ordered = not any(tolerates_disruption(trip.pod.pod) for trip in self._trips[:-1])
         self._steps = 0
         self._dead_ends: set[Position] = set()
         self._steerable: dict[Position, bool] = {}
@@ -73,15 +73,15 @@ class Game:
         """An order in which no choice of the scheduler's strands a pod."""
         if len(self._trips) > MOST_PODS_TO_ORDER or not self._can_be_ordered:
             return None
-        by_class: dict[PodClass, list[Trip]] = {}
+        by_class: dict[tuple[PodClass, bool], list[Trip]] = {}
         for trip in self._trips:
-            by_class.setdefault(trip.pod.cls, []).append(trip)
+            by_class.setdefault((trip.pod.cls, is_critical(trip.pod.pod)), []).append(trip)
         lost: list[Trip] = []
         with self._playing():
             for groups in permutations(by_class.values()):
                 self._spend(1)
                 order = [trip for group in groups for trip in group]
-                if not _tolerant_last(order) or (lost and order[: len(lost)] == lost):
+                if not _is_tiered(order) or (lost and order[: len(lost)] == lost):
                     continue
                 if not (lost := order[: self._stranded_after(order, 0, (), set())]):
                     return order
@@ -196,7 +196,8 @@ class Game:
         left = {i: trip.pod for i, trip in enumerate(self._trips) if i not in done}
         if lacks_room((pod.cls for pod in left.values()), self._nodes):
             return []
-        left = {i: pod for i, pod in left.items() if not tolerates_disruption(pod.pod)} or left
+        turn = tier(left[min(left)].pod)
+        left = {i: pod for i, pod in left.items() if tier(pod.pod) == turn}
         if not steering or all(_heeds_fences(pod, self._nodes[pod.cls]) for pod in left.values()):
             circle = self._circles[left[min(left)].cls]
             left = {i: pod for i, pod in left.items() if pod.cls in circle or i == min(left)}
@@ -246,9 +247,9 @@ class Game:
             return bool(sure) and all(self._leaves_room(i, node, landed) for node in possible)
 
 
-def _tolerant_last(order: Sequence[Trip]) -> bool:
-    tolerant = [tolerates_disruption(trip.pod.pod) for trip in order]
-    return tolerant == sorted(tolerant)
+def _is_tiered(order: Sequence[Trip]) -> bool:
+    tiers = [tier(trip.pod.pod) for trip in order]
+    return tiers == sorted(tiers)
 
 
 def _heeds_fences(pod: PodState, nodes: Sequence[NodeState]) -> bool:

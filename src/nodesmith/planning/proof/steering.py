@@ -6,13 +6,13 @@ Other nodes need no fence: a pod that finds a hole on one takes nothing from tho
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from nodesmith.api.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass, PodState
-from nodesmith.planning.drain import tolerates_disruption
+from nodesmith.planning.drain import is_critical, tolerates_disruption
 from nodesmith.planning.proof.game import Trip
 from nodesmith.planning.proof.waves import Wave
 from nodesmith.scheduling.node_rules import copies_with_room, resource_refusal
@@ -53,22 +53,27 @@ class Steering:
         if any(count > 1 and _prefers_to_be_alone(cls) for own in self._quotas.values() for cls, count in own.items()):
             return None
         waves = []
-        with self._boarded(self._trips):
-            while self._quotas:
-                if (wave := self._fill_most()) is None:
-                    return None
-                waves.append(wave)
-        return waves
+        with self._boarded(()):
+            for critical in (False, True):
+                self._board(trip for trip in self._trips if is_critical(trip.pod.pod) == critical)
+                while self._quotas and any(self._aboard.values()):
+                    if (wave := self._fill_most()) is None:
+                        return None
+                    waves.append(wave)
+        return None if self._quotas else waves
 
     def next_wave(self, evictable: Container[str]) -> Wave | None:
         """Of the pods with these UIDs."""
         with self._boarded([trip for trip in self._trips if trip.pod.pod.metadata.uid in evictable]):
             return self._fill_most()
 
-    @contextmanager
-    def _boarded(self, free_to_go: Sequence[Trip]) -> Iterator[None]:
+    def _board(self, free_to_go: Iterable[Trip]) -> None:
         for trip in free_to_go:
             self._aboard[trip.pod.cls][trip] = None
+
+    @contextmanager
+    def _boarded(self, free_to_go: Sequence[Trip]) -> Iterator[None]:
+        self._board(free_to_go)
         with self._cluster.trial():
             for pod, source in self._trips:
                 self._cluster.put(pod, source)

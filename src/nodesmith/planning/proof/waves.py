@@ -7,7 +7,7 @@ import numpy as np
 
 from nodesmith.cluster.market import Floats
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.drain import tolerates_disruption
+from nodesmith.planning.drain import tier
 from nodesmith.planning.proof.board import Board, minds
 from nodesmith.planning.proof.counting import Counting
 from nodesmith.planning.proof.game import MOST_PODS_TO_STEER, Game, Trip, eviction_order
@@ -53,12 +53,12 @@ def waves_by_counting(counting: Counting, party: str, trips: Sequence[Trip], riv
     board = counting.board
     kind_of = [board.index(party, trip.pod) for trip in trips]
     left = board.count(party, (trip.pod for trip in trips))
-    must_be_last = {k for k, trip in zip(kind_of, trips, strict=True) if tolerates_disruption(trip.pod.pod)}
+    must_be_last = {k for k, trip in zip(kind_of, trips, strict=True) if any(tier(trip.pod.pod))}
     waves: list[Wave] = []
     while left.any():
         candidates = must_be_last or np.flatnonzero(left).tolist()
         safe = {k for k in candidates if counting.is_safe(k, left + rivals)}
-        # A pod that comes straight back lands last, whichever wave it left in.
+        # Critical pods leave last, and a pod that comes straight back lands last whichever wave it left in.
         if not safe or must_be_last - safe or len(waves) == MOST_WAVES:
             return None
         waves.append(Wave(tuple(trip for k, trip in zip(kind_of, trips, strict=True) if k in safe)))
@@ -73,7 +73,8 @@ def largest_safe_wave(counting: Counting, party: str, trips: Sequence[Trip], cro
     `crowd` counts the pods that are already looking for a place, of which the `protected` must stay safe too.
     """
     ordered = sorted(trips, key=eviction_order)
-    ordered = [trip for trip in ordered if not tolerates_disruption(trip.pod.pod)] or ordered
+    turn = tier(ordered[0].pod.pod) if ordered else None
+    ordered = [trip for trip in ordered if tier(trip.pod.pod) == turn]
 
     def unsafe(count: int) -> bool:
         wave = counting.board.count(party, (trip.pod for trip in ordered[:count]))

@@ -1,0 +1,76 @@
+"""What the pools' limits and weights ask of a move, beyond room under the limits for the nodes that stay."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from nodesmith.api.quantity import Resources
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.buying.launches import Launch
+from nodesmith.planning.buying.limits import fills, limit_in_words, room_under_limits
+from nodesmith.planning.disruption.paper import Paper
+from nodesmith.planning.disruption.stage import Stage
+
+
+def exceeded(room: Resources) -> str:
+    """A resource whose limit is passed, if there is one."""
+    return next((resource for resource, left in room.items() if left < 0), "")
+
+
+def limit_passed_by_another(stage: Stage, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
+    """Why the launches must wait: a pool passes its limit by the replacements of one move at most."""
+    own = {node for node, id_ in stage.reserved.items() if id_ == move_id}
+    replacing = {node.pool_name for node in stage.reserved if node not in own}
+    for pool in {launch.pool.name: launch.pool for launch in launches if launch.pool.name in replacing}.values():
+        if resource := exceeded(room_under_limits(stage.cluster, pool, own)):
+            limit, fix = limit_in_words(pool, resource)
+            message = f"nodepool {pool.name} is above its limit of {limit} until the move that is replacing nodes ends"
+            return Reason("LimitReached", message, f"nodepool/{pool.name}", fix=f"wait, or {fix}")
+    return None
+
+
+class Weights:
+    """Keeps a consolidation from moving a pool's pods to a lighter pool, for the length of one plan.
+
+    A heavy pool with a limit is how a commitment is used up, so its list prices are no saving.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._weights = {name: pool.spec.weight for name, pool in cluster.pools.items()}
+        self._lightest = min(self._weights.values(), default=0)
+        self.room = cache(lambda pool: room_under_limits(cluster, cluster.pools[pool]))
+
+    def closed_to(self, sources: Sequence[NodeState], paper: Paper) -> tuple[NodeState | None, list[str]]:
+        """A source in a full pool whose pods would go to a lighter pool's nodes, and the names of all such nodes."""
+        heavy = self._heavy(sources)
+        for host, pods in paper.seats.items() if heavy else ():
+            for source in filter(None, (heavy.get(state.pod.spec.node_name) for state in pods)):
+                if self._is_lighter(host.pool_name, source) and fills(
+                    self._cluster, source, self.room(source.pool_name)
+                ):
+                    return source, [
+                        n.name for n in self._cluster.nodes.values() if self._is_lighter(n.pool_name, source)
+                    ]
+        return None, []
+
+    def launches_lighter_than(self, sources: Sequence[NodeState], paper: Paper) -> NodeState | None:
+        """A source with a pod for which a lighter pool would launch a node."""
+        heavy = self._heavy(sources)
+        moved = ((launch, heavy.get(s.pod.spec.node_name)) for launch in paper.launches if heavy for s in launch.pods)
+        return next((source for launch, source in moved if source and self._is_lighter(launch.pool.name, source)), None)
+
+    def _heavy(self, sources: Sequence[NodeState]) -> dict[str, NodeState]:
+        """By name. A pool that is above its limit is meant to shrink."""
+        heavier = (node for node in sources if self._weights[node.pool_name] > self._lightest)
+        return {node.name: node for node in heavier if not exceeded(self.room(node.pool_name))}
+
+    def _is_lighter(self, pool: str, source: NodeState) -> bool:
+        return pool in self._weights and self._weights[pool] < self._weights[source.pool_name]
+
+
+def kept_by_weight(source: NodeState) -> Reason:
+    pool = source.pool_name
+    message = f"the cheaper room for its pods is in a nodepool of less weight than nodepool {pool}"
+    return Reason("PoolWeight", message, f"nodepool/{pool}", fix="lower its spec.weight or its spec.limits")

@@ -1,0 +1,104 @@
+"""Stand-ins for the pods that will replace evicted ones, where a move must plan for more than the old pod needs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import chain
+
+from msgspec.structs import replace
+
+from nodesmith.api.quantity import CPU, MEMORY, Resources
+from nodesmith.api.selectors import one_of
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import Constraints, Needs, NodeFilter, Query
+from nodesmith.cluster.state import NodeState, PodState, until_pods_change
+from nodesmith.cluster.volumes import VOLUME
+from nodesmith.planning.proof.game import Trip
+from nodesmith.planning.vacancies import Vacancies
+
+Sizes = Mapping[str, Resources]
+"""By the UID of an owner, what its latest successor requested, if admission has made one larger than the old pod."""
+
+
+class Successors:
+    """A successor may be larger, or have to stay in the zone of a pod that requires its company and cannot follow."""
+
+    def __init__(self, cluster: Cluster, sizes: Sizes, stand_ins: ExitStack) -> None:
+        """Close `stand_ins` after the trial in which this is used."""
+        self._cluster, self._sizes, self._stand_ins = cluster, sizes, stand_ins
+        self._made: dict[tuple[PodState, Needs], PodState] = {}
+        self._tied: dict[PodState, tuple[PodState, NodeFilter]] = {}  # by stand-in, the old pod and its tie
+
+    def of(self, trips: list[Trip]) -> list[Trip]:
+        """Call it once their sources are vacated."""
+        ties = dict(self._ties(trips))
+        if not (ties or self._sizes):
+            return trips
+        return [Trip(self._stand_in(trip.pod, ties.get(trip)), trip.source) for trip in trips]
+
+    def astray(
+        self, trips: Sequence[Trip], nodes: Callable[[], Sequence[NodeState]]
+    ) -> Iterator[tuple[PodState, NodeFilter, NodeState]]:
+        """The nodes that the scheduler, which knows of no tie, could choose for a tied pod outside its domain."""
+        for old, tie in filter(None, (self._tied.get(trip.pod) for trip in trips) if self._tied else ()):
+            roomy = Vacancies(nodes()).suiting(old.cls, old.cls.needs.required)
+            yield from ((old, tie, node) for node in roomy if not tie.passes(node.shape.labels))
+
+    def _stand_in(self, old: PodState, tie: NodeFilter | None) -> PodState:
+        needs, size = old.cls.needs, self._sizes.get(owner.uid) if (owner := old.pod.controller) else None
+        if size:
+            larger = {
+                name: max(old.cls.requests.get(name, 0), size.get(name, 0)) for name in (CPU, MEMORY, *old.cls.requests)
+            }
+            needs = replace(needs, requests=tuple(sorted(item for item in larger.items() if item[1])))
+        if tie:
+            needs = replace(needs, required=needs.required + Constraints(filters=(tie,)))
+        if needs == old.cls.needs:
+            return old
+        if (old, needs) not in self._made:
+            topology = self._cluster.topology
+            made = self._made[old, needs] = PodState(old.pod, topology.acquire(needs, old.cls.identity), old.volumes)
+            self._stand_ins.callback(topology.release, made.cls)
+            self._tied |= {made: (old, tie)} if tie else {}
+        return self._made[old, needs]
+
+    def _ties(self, trips: Sequence[Trip]) -> Iterator[tuple[Trip, NodeFilter]]:
+        """Where the last pods that a partner requires would leave its domain, one of them stays."""
+        last: dict[tuple[Query, str], list[Trip]] = {}
+        for trip in trips if self._partners else ():
+            for query in trip.pod.cls.counted_by:
+                if (place := (query, trip.source.shape.labels.get(query.key, ""))) in self._partners:
+                    last.setdefault(place, []).append(trip)
+        for (query, domain), company in last.items():
+            if not (any(_is_confined(trip.pod, query.key) for trip in company) or self._stays(query, domain)):
+                tie = NodeFilter(f"partner {self._partners[query, domain].pod.key}", ((one_of(query.key, domain),),))
+                yield min(company, key=lambda trip: trip.pod.pod.key), tie
+
+    def _stays(self, query: Query, domain: str) -> bool:
+        """Whether a matching pod is really bound in the domain, and is staying."""
+        members = (cls for cls in self._cluster.topology.tallies[query].members if not cls.identity.terminating)
+        hosts = ((cls, n) for cls in members for n in cls.nodes if n.shape.labels.get(query.key) == domain)
+        return any(state.cls is cls for cls, node in hosts if not node.shape.leaving for state in node.pods.values())
+
+    @cached_property
+    def _partners(self) -> dict[tuple[Query, str], PodState]:
+        """By affinity and domain, a bound pod that has the one and could not leave the other."""
+        return {
+            (query, node.shape.labels[query.key]): state
+            for node in self._cluster.nodes.values()
+            for state in with_affinity(node)
+            for query in chain(*state.cls.needs.required.affinity)
+            if not query.per_host and query.key in node.shape.labels and _is_confined(state, query.key)
+        }
+
+
+@until_pods_change
+def with_affinity(node: NodeState) -> list[PodState]:
+    """The node's pods that have a required pod affinity, and are not stopping."""
+    return [s for s in node.workloads if s.cls.needs.required.affinity and not s.cls.identity.terminating]
+
+
+def _is_confined(state: PodState, key: str) -> bool:
+    """Whether a volume or a selector keeps the pod from some of the key's domains."""
+    filters = state.cls.needs.required.filters
+    return any(own.source == VOLUME or any(r.key == key for r in chain(*own.terms)) for own in filters)

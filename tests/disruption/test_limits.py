@@ -1,0 +1,112 @@
+"""Moves in pools that are at their limits."""
+
+import pytest
+
+from nodesmith.api import keys
+from nodesmith.api.kinds import NODE_CLAIM
+from tests.support import manifests as m
+from tests.support.layouts import Layout, frozen_pool
+from tests.support.moves import ONLY_S4, PROTECTED, names, oversized
+from tests.support.world import virtual
+
+CHEAP = m.among(keys.INSTANCE_TYPE, "cheap")
+TYPES = (*m.small_catalogue(), m.instance_type("cheap", 16, 64, 0.05))
+AT_THREE_S4 = [{"limits": {"nodes": "3"}}, {"limits": {"cpu": "12"}}, {"settings": {"hourly-limit": "0.57"}}]
+
+
+async def three_full_nodes(*others, cpu="3", **pool):
+    world = Layout(frozen_pool("default", ONLY_S4, **pool), *others, types=TYPES)
+    old = await world.add_nodes("s4", "s4", "s4")
+    world.apply(m.deployment("web", 3, cpu))
+    await world.run(seconds=10)
+    return world, set(old)
+
+
+def most_claims(world):
+    live, most = set(), 0
+    for _, claim in world.versions(NODE_CLAIM):
+        live = live - {claim.name} if claim.deleting else live | {claim.name}
+        most = max(most, len(live))
+    return most
+
+
+@pytest.mark.parametrize("limit", AT_THREE_S4)
+@virtual
+async def test_a_heavy_pool_at_its_limit_stays_full(limit):
+    world, old = await three_full_nodes(frozen_pool("overflow", CHEAP), weight=100, **limit)
+    await world.thaw()
+    await world.settles()
+    assert (names(world), world.evictions) == (old, [])
+
+
+@pytest.mark.parametrize(("limit", "kept"), [("3", True), ("2", True), ("30", False)])
+@virtual
+async def test_only_a_full_pool_is_kept_from_a_lighter_pools_room(limit, kept):
+    world, old = await three_full_nodes(frozen_pool("overflow", CHEAP), weight=100, limits={"nodes": "3"})
+    (spill,) = await world.add_nodes("cheap", pool="overflow")
+    await world.place(spill, m.deployment("anchor", 1, annotations=PROTECTED))
+    world.edit_pool("default", {"limits": {"nodes": limit}})
+    await world.thaw({"nodes": "1"})
+    await world.settles()
+    assert (len(names(world) & old), "PoolWeight" in world.staying()) == (int(limit) * kept, kept)
+
+
+@virtual
+async def test_a_heavy_pool_that_cannot_launch_is_not_emptied():
+    world, old = await three_full_nodes(frozen_pool("overflow", CHEAP), weight=100)
+    world.context.setbacks.refused(t.key(o) for t in TYPES if t.name == "s4" for o in t.offerings)
+    await world.thaw()
+    await world.run(minutes=2)
+    assert (names(world), world.staying()) == (old, {"PoolWeight"})
+
+
+@pytest.mark.parametrize("limit", AT_THREE_S4)
+@pytest.mark.parametrize("forced", [False, True])
+@virtual
+async def test_a_pool_at_its_limit_rolls_and_stays_in_its_pool(limit, forced):
+    template = {"terminationGracePeriod": "1h"} if forced else {}
+    world, old = await three_full_nodes(frozen_pool("overflow", CHEAP), weight=100, template=template, **limit)
+    world.drift()
+    await world.thaw({"nodes": "1"})
+    await world.settles()
+    assert (names(world) & old, world.fleet, world.launches, most_claims(world)) == (set(), ["s4"] * 3, 3, 4)
+
+
+@virtual
+async def test_one_move_at_a_time_passes_the_limit():
+    world, old = await three_full_nodes(limits={"nodes": "3"})
+    world.drift()
+    await world.thaw({"nodes": "1"})
+    await world.until(lambda: world.launches)
+    world.edit_pool("default", {"disruption": {"budgets": [{"nodes": "3"}]}})
+    await world.run(seconds=15)
+    assert (world.launches, "LimitReached" in world.staying()) == (1, True)
+    await world.settles()
+    assert not names(world) & old
+
+
+@virtual
+async def test_a_pool_at_its_limit_shrinks():
+    world, _ = await oversized(frozen_pool(limits={"cpu": "16"}))
+    await world.settles()
+    assert world.fleet == ["s2"]
+
+
+@virtual
+async def test_a_limit_of_nothing_launches_nothing():
+    world, old = await three_full_nodes(limits={"cpu": "0"})
+    world.drift()
+    await world.thaw()
+    await world.run(minutes=30)
+    assert (names(world), world.launches) == (old, 0)
+
+
+@virtual
+async def test_a_rollback_leaves_no_empty_node_above_the_limit():
+    world, old = await three_full_nodes(limits={"nodes": "3"}, after="6h")
+    world.drift()
+    await world.thaw({"nodes": "1"})
+    await world.until(lambda: world.launches)
+    world.edit_pool("default", {"disruption": {"budgets": [{"nodes": "0", "reasons": ["Drifted"]}]}})
+    await world.run(minutes=3)
+    assert (names(world), len(world.rollbacks)) == (old, 1)
