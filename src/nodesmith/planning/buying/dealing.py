@@ -59,7 +59,7 @@ def _keys_at_stake(backlog: Backlog, asked: set[Query]) -> list[str]:
 def _lots_by_domain(store: Storefront, backlog: Backlog, domain_keys: Sequence[str]) -> Iterator[Lot]:
     """An empty lot for each domain in which a node can be had, by weight and then by price."""
     offers: list[tuple[int, float, int, Site]] = []
-    for site in store.suitable(backlog.cls, backlog.constraints):
+    for site in store.advisable(backlog):
         rows = store.within_reach(site, backlog.cls, backlog.volumes)
         if rows.any():
             offers.append((-site.weight, site.price[rows.argmax()], len(offers), site))

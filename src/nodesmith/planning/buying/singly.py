@@ -66,7 +66,7 @@ class Singly:
         store, drafts = self._store, self._drafts
         suitable = [s for s in store.suitable(backlog.cls, backlog.constraints) if sites is None or s in sites]
         steps = [*(() if fresh else self._growths(backlog, set(suitable))), *self._openings(backlog, suitable)]
-        for step in sorted(steps, key=lambda step: (-step.site.weight, step.extra_cost)):
+        for step in sorted(steps, key=lambda step: (-step.site.weight, step.site.blocks_a_spread, step.extra_cost)):
             draft = step.draft or drafts.open(step.site, step.position)
             if step.draft or self._accepts(backlog, draft.node, store.reach(backlog)):
                 drafts.resize(draft, step.position)

@@ -36,6 +36,8 @@ class Site:
     """The share of each node to leave unused."""
     drivers: Sequence[str] = ()
     """The CSI drivers whose volumes are measured. They stand for the last of `resources`."""
+    blocks_a_spread: bool = False
+    """Its node would add a domain that a spread counts and that the spread's pods cannot use."""
 
     @property
     def weight(self) -> int:
@@ -109,8 +111,9 @@ def sites_of(
     wide_keys: Collection[str],
     resources: Sequence[str],
     headroom: float,
-    avoid: frozenset[OfferingKey] = frozenset(),
-    drivers: Sequence[str] = (),
+    avoid: frozenset[OfferingKey],
+    drivers: Sequence[str],
+    blocking: Mask,
 ) -> Iterator[Site]:
     table, rows = shelf.table, np.flatnonzero(shelf.rows)
     daemons = [daemon for daemon in cluster.pods.daemons.values() if daemon.tolerates(shelf.taints)]
@@ -118,7 +121,7 @@ def sites_of(
     stable_keys = (keys.LABEL_ALIASES.get(key, key) for key in wide_keys)
     columns = [table.column(key).codes for key in stable_keys if key in table.keys]
     group = np.zeros(len(rows), dtype=np.int64)
-    for distinction in (*presence, *map(shelf.passing, filters), *columns):
+    for distinction in (*presence, *map(shelf.passing, filters), *columns, blocking):
         codes = distinction[rows].astype(np.int64)
         if codes.any() and (codes != codes[0]).any():
             group = np.unique(group * (codes.max() + 1) + codes, return_inverse=True)[1]
@@ -126,7 +129,7 @@ def sites_of(
     for number in range(group.max(initial=-1) + 1):
         own = rows[group == number]
         present = tuple(daemon.cls for daemon, mask in zip(daemons, presence, strict=True) if mask[own[0]])
-        yield Site(shelf, own, available[own], present, resources, headroom, drivers)
+        yield Site(shelf, own, available[own], present, resources, headroom, drivers, bool(blocking[own[0]]))
 
 
 def _runs_on(daemon: Daemon, shelf: Shelf) -> Mask:

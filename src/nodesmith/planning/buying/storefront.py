@@ -16,6 +16,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints, Query, Term
 from nodesmith.cluster.state import NodeState, PodClass
 from nodesmith.planning.backlog import Backlog, VolumeCounts
+from nodesmith.planning.buying.domains import opening_unusable_domains
 from nodesmith.planning.buying.limits import Limits
 from nodesmith.planning.buying.shelves import shelves_of
 from nodesmith.planning.buying.sites import ALWAYS_MEASURED, Site, sites_of
@@ -72,13 +73,20 @@ class Storefront:
         filters = list(dict.fromkeys(f for backlog in backlogs for rung in backlog.rungs for f in rung.filters))
         domain_keys = list(dict.fromkeys(key for b in backlogs for key in wide_keys(b.cls, b.rungs)))
         terms = list(dict.fromkeys(term for b in backlogs for rung in b.rungs for term in _ways_to_meet(rung)))
-        self.sites = [
-            site
+        shelves = [
+            shelf
             for pool in self.pools
             if (table := cluster.market.table(pool.class_ref, pool.name)) is not None
             for shelf in shelves_of(pool, table, terms, domain_keys)
-            for site in sites_of(cluster, shelf, filters, domain_keys, self.resources, headroom, avoid, self.drivers)
         ]
+        self.sites = [
+            site
+            for shelf, blocking in opening_unusable_domains(cluster, shelves).items()
+            for site in sites_of(
+                cluster, shelf, filters, domain_keys, self.resources, headroom, avoid, self.drivers, blocking
+            )
+        ]
+        self._may_block_a_spread = any(site.blocks_a_spread for site in self.sites)
         self._backlogs = backlogs
         self._verdicts: dict[Question, list[Reason | None]] = {}
         self._holding: dict[tuple[Site, PodClass, VolumeCounts], Mask] = {}
@@ -97,6 +105,15 @@ class Storefront:
     def suitable(self, cls: PodClass, constraints: Constraints) -> list[Site]:
         return [site for site, why in zip(self.sites, self.verdicts(cls, constraints), strict=True) if why is None]
 
+    def advisable(self, backlog: Backlog) -> list[Site]:
+        """The suitable sites, less those that would block a spread, if others of their weight will do."""
+        cls, sites = backlog.cls, self.suitable(backlog.cls, backlog.constraints)
+        if not self._may_block_a_spread or backlog.minds_domains:
+            return sites
+        others = (site for site in sites if not site.blocks_a_spread)
+        weights = {site.weight for site in others if self.within_reach(site, cls, backlog.volumes).any()}
+        return [site for site in sites if not (site.blocks_a_spread and site.weight in weights)]
+
     def holding(self, site: Site, cls: PodClass, volumes: VolumeCounts = ()) -> Mask:
         """The site's rows that can be had and are large enough for one such pod."""
         if (key := (site, cls, volumes)) not in self._holding:
@@ -114,6 +131,7 @@ class Storefront:
             (i, site)
             for i, site in enumerate(self.sites)
             if site.shelf is own.shelf
+            and site.blocks_a_spread <= own.blocks_a_spread
             and site.far_felt_daemons == own.far_felt_daemons
             and all(site.labels.get(key) == own.labels.get(key) for key in pinned)
         ]

@@ -27,6 +27,10 @@ class _Offer(NamedTuple):
     load: Floats
     """What each of the nodes has room for."""
 
+    def demerits(self) -> tuple[float, ...]:
+        price = round(self.nodes * self.site.price[self.position], 9)
+        return -self.site.weight, self.site.blocks_a_spread, self.nodes > 1, price, self.nodes
+
 
 class Together:
     def __init__(
@@ -92,7 +96,7 @@ class Together:
             self._drafts.reserve_for_min_values(draft)
 
     def _offers(self, groups: Sequence[Members], sites: Sequence[Site]) -> Iterator[_Offer]:
-        """From the weightiest pool, and then a single node, and then the cheapest."""
+        """The best first."""
         store, offers = self._store, []
         largest = np.sort([self._load(members) for members in groups], axis=0)[::-1].cumsum(axis=0)
         promises = {backlog.cls: backlog.constraints for members in groups for backlog in members}
@@ -104,8 +108,7 @@ class Together:
                 rows &= (nodes * store.limits.draw(site) <= store.limits.left).all(axis=1)
                 if rows.any() and not (alternatives and store.shortfall(alternatives, load)):
                     offers.append(_Offer(site, int(rows.argmax()), nodes, load))
-        offers.sort(key=lambda o: (-o.site.weight, o.nodes > 1, round(o.nodes * o.site.price[o.position], 9), o.nodes))
-        return iter(offers)
+        return iter(sorted(offers, key=_Offer.demerits))
 
     def _sites_for(self, members: Members) -> list[Site]:
         """Where one node could be had for them all, from the weightiest pool down."""
