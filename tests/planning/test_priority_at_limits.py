@@ -1,0 +1,88 @@
+"""Priority decides which pods get the last of a limit."""
+
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from nodesmith.api import keys
+from nodesmith.cluster.catalogue import Offering
+from tests.support import manifests as m
+from tests.support.model import SMALL, replicas
+from tests.support.plans import bought, codes, plan_for
+
+LIMITS = [
+    {"limits": {"cpu": "8"}},
+    {"limits": {"memory": "32Gi"}},
+    {"limits": {"nodes": "1"}},
+    {"settings": {"hourly-limit": "0.4"}},
+]
+UP_TO_S8 = m.among(keys.INSTANCE_TYPE, "s2", "s4", "s8")
+
+
+def placed(plan):
+    return Counter(state.pod.metadata.labels["app"] for launch in plan.launches for state in launch.pods)
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_an_urgent_pod_comes_before_more_pods_that_are_not(limit):
+    plan = plan_for(
+        m.pool("default", UP_TO_S8, **limit),
+        replicas("idle", 12, "1", priority=-10),
+        replicas("urgent", 1, "6", priority=9),
+    )
+    assert (placed(plan), codes(plan)) == ({"urgent": 1, "idle": 2}, {"LimitReached"})
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_of_pods_that_are_otherwise_alike_the_urgent_come_first(limit):
+    pods = [replicas(app, 3, "2", priority=priority) for app, priority in (("a", 0), ("b", 5), ("c", 9))]
+    assert placed(plan_for(m.pool("default", UP_TO_S8, **limit), pods)) == {"c": 3, "b": 1}
+
+
+def test_a_reservation_goes_to_the_urgent_pod_that_has_no_other_choice():
+    types = [
+        replace(t, offerings=(*t.offerings, Offering("za", keys.RESERVED, 1e-4, reservation_size=1)))
+        if t.name == "s8"
+        else t
+        for t in SMALL
+    ]
+    pool = m.pool("default", m.among(keys.CAPACITY_TYPE, keys.RESERVED, keys.ON_DEMAND))
+    urgent = replicas("urgent", 1, "5", priority=9, nodeSelector={keys.CAPACITY_TYPE: keys.RESERVED})
+    assert placed(plan_for(pool, replicas("idle", 2, "4"), urgent, types=types)) == {"urgent": 1, "idle": 2}
+
+
+def test_the_company_that_an_urgent_pod_requires_is_as_urgent():
+    urgent = replicas("urgent", 1, "3", priority=9, affinity=m.near("cache", keys.ZONE))
+    pods = [urgent, replicas("cache", 1, "3", priority=-5), replicas("other", 8, "1")]
+    assert placed(plan_for(m.pool(limits={"cpu": "8"}), pods)) == {"urgent": 1, "cache": 1, "other": 2}
+
+
+def test_priorities_cost_nothing_while_the_limit_is_not_reached():
+    def pods(priority):
+        return [
+            replicas("a", 5, "1500m", priority=priority),
+            replicas("b", 8, "1"),
+            replicas("huge", 1, "99", priority=priority),
+        ]
+
+    pool = m.pool(limits={"cpu": "100"})
+    assert bought(plan_for(pool, pods(9))) == bought(plan_for(pool, pods(0)))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_less_important_pods_cost_the_most_important_no_place(seed):
+    random = Random(seed)
+
+    def pods(app, priority):
+        zone = random.choice([{}, {}, {keys.ZONE: random.choice(m.ZONES)}])
+        return replicas(
+            app, random.randint(1, 6), random.choice(("500m", "1", "3", "7")), priority=priority, nodeSelector=zone
+        )
+
+    pools = [
+        m.pool(name, weight=random.choice((1, 2)), **random.choice(LIMITS)) for name in "pq"[: random.randint(1, 2)]
+    ]
+    top, others = pods("top", 9), [pods(app, random.choice((-1, 0, 5))) for app in "abc"]
+    assert placed(plan_for(pools, top, others))["top"] >= placed(plan_for(pools, top))["top"]
