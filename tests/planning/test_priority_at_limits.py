@@ -11,6 +11,7 @@ from nodesmith.cluster.catalogue import Offering
 from tests.support import manifests as m
 from tests.support.model import SMALL, replicas
 from tests.support.plans import bought, codes, plan_for
+from tests.support.random_cluster import GPU
 
 LIMITS = [
     {"limits": {"cpu": "8"}},
@@ -25,13 +26,13 @@ def placed(plan):
     return Counter(state.pod.metadata.labels["app"] for launch in plan.launches for state in launch.pods)
 
 
-@pytest.mark.parametrize("limit", LIMITS)
-def test_an_urgent_pod_comes_before_more_pods_that_are_not(limit):
-    plan = plan_for(
-        m.pool("default", UP_TO_S8, **limit),
-        replicas("idle", 12, "1", priority=-10),
-        replicas("urgent", 1, "6", priority=9),
-    )
+def test_the_last_gpus_go_to_a_node_that_the_urgent_pod_can_use():
+    types = [
+        m.instance_type("g1", 4, 16, 1.0, extended={GPU: 1}),
+        m.instance_type("g4", 48, 192, 5.7, extended={GPU: 4}),
+    ]
+    idle, urgent = replicas("idle", 6, requests={GPU: "1"}, priority=-10), replicas("urgent", 1, requests={GPU: "2"})
+    plan = plan_for(m.pool(limits={GPU: "4"}), idle, urgent, types=types)
     assert (placed(plan), codes(plan)) == ({"urgent": 1, "idle": 2}, {"LimitReached"})
 
 
@@ -41,7 +42,7 @@ def test_of_pods_that_are_otherwise_alike_the_urgent_come_first(limit):
     assert placed(plan_for(m.pool("default", UP_TO_S8, **limit), pods)) == {"c": 3, "b": 1}
 
 
-def test_a_reservation_goes_to_the_urgent_pod_that_has_no_other_choice():
+def test_the_urgent_pod_gets_a_place_in_a_reservation():
     types = [
         replace(t, offerings=(*t.offerings, Offering("za", keys.RESERVED, 1e-4, reservation_size=1)))
         if t.name == "s8"
@@ -49,8 +50,10 @@ def test_a_reservation_goes_to_the_urgent_pod_that_has_no_other_choice():
         for t in SMALL
     ]
     pool = m.pool("default", m.among(keys.CAPACITY_TYPE, keys.RESERVED, keys.ON_DEMAND))
-    urgent = replicas("urgent", 1, "5", priority=9, nodeSelector={keys.CAPACITY_TYPE: keys.RESERVED})
-    assert placed(plan_for(pool, replicas("idle", 2, "4"), urgent, types=types)) == {"urgent": 1, "idle": 2}
+    urgent = replicas("urgent", 1, "3", priority=9, nodeSelector={keys.CAPACITY_TYPE: keys.RESERVED})
+    assert placed(
+        plan_for(pool, replicas("idle", 2, "4", nodeSelector={keys.CAPACITY_TYPE: keys.RESERVED}), urgent, types=types)
+    ) == {"urgent": 1, "idle": 1}
 
 
 def test_the_company_that_an_urgent_pod_requires_is_as_urgent():
