@@ -137,7 +137,7 @@ class Volume(Record, frozen=True):
 
     @property
     def bears_on_scheduling(self) -> bool:
-        return not (self.persistent_volume_claim is self.ephemeral is self.aws_elastic_block_store is None)
+        return bool(self.persistent_volume_claim or self.ephemeral or self.aws_elastic_block_store)
 
 
 class Named(Record, frozen=True):

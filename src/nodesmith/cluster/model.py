@@ -273,7 +273,7 @@ class Cluster(Layout):
 
     def _shape_of(self, node: Node, claim: NodeClaim | None) -> NodeShape:
         seen = shape_of_node(node, self._csi_node_of(node.name))
-        deadline = claim and startup_deadline(claim, self.pools.get(claim.pool_name))
+        deadline = startup_deadline(claim, self.pools.get(claim.pool_name)) if claim else None
         young = deadline is not None and self.now < deadline
         lacks = lacking(node) if self.pods.features_needed else {}
         disks = volumes_on(node, self.pods.volumes.premade)
