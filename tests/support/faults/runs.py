@@ -113,7 +113,6 @@ class _Run:
         problems += dict.fromkeys(f"{e['event']}:\n{e['exception']}" for e in simulation.errors if "exception" in e)
         problems += [] if violations else loose_ends
         problems += [] if self._strangers() == strangers else ["a node or claim that is not ours has gone"]
-        problems += [f"the cluster refuses {what}: {why}" for what, why in self.cluster.refusals.items()]
         self.outcome.problems += problems + diary.gaps()
         self.trace.counts.update(counts)
         self.trace.counts.update(self.layout.drawn)
@@ -190,6 +189,7 @@ class _Run:
         joined = {node.spec.provider_id for node in nodes if node.registered or node.spec.provider_id in deleted}
         if not claimed == running == joined:
             yield f"claims, instances and nodes disagree on {sorted((claimed ^ running) | (running ^ joined))}"
+        yield from (f"the cluster refuses {what}: {why}" for what, why in cluster.refusals.items())
         for pod in cluster.all(kinds.POD):
             if pod.spec.node_name in self.users.sick_for_good:
                 continue  # the checkers say whether its node may stay
