@@ -7,6 +7,7 @@ from nodesmith.api.pods import EbsSource, NodeSelector, VolumeClaimSpec
 from nodesmith.api.quantity import Quantity
 
 DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+NO_PROVISIONER = "kubernetes.io/no-provisioner"
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 

@@ -12,14 +12,20 @@ from nodesmith.api.meta import ObjectMeta
 from nodesmith.api.pods import EbsSource, Pod
 from nodesmith.api.reason import Reason
 from nodesmith.api.selectors import Requirement, one_of
-from nodesmith.api.storage import DEFAULT_CLASS, SELECTED_NODE, PersistentVolume, PersistentVolumeClaim, StorageClass
+from nodesmith.api.storage import (
+    DEFAULT_CLASS,
+    NO_PROVISIONER,
+    SELECTED_NODE,
+    PersistentVolume,
+    PersistentVolumeClaim,
+    StorageClass,
+)
 from nodesmith.cluster.needs import NODE_NAME, NodeFilter, Term
 from nodesmith.cluster.pod_needs import selector_filter
 from nodesmith.cluster.premade import PremadeVolumes
 
 VOLUME = "volume"
 _EBS_DRIVER = "ebs.csi.aws.com"
-_NO_PROVISIONER = "kubernetes.io/no-provisioner"
 _MIGRATED = {"kubernetes.io/aws-ebs": _EBS_DRIVER}
 _PLACE_ALIASES = {old: new for old, new in keys.LABEL_ALIASES.items() if new in (keys.ZONE, keys.REGION)}
 _PLACE_LABELS = (keys.ZONE, keys.REGION, *_PLACE_ALIASES)
@@ -81,7 +87,7 @@ class Volumes:
 
     def take_stock(self) -> set[str]:
         """Replaces `premade` after changes to volumes and classes. Returns the classes concerned."""
-        static = {name for name, found in self.classes.items() if found.provisioner == _NO_PROVISIONER}
+        static = {name for name, found in self.classes.items() if found.provisioner == NO_PROVISIONER}
         changed, self._stale_classes = self._stale_classes & {*static, *self.premade}, set()
         self.premade = {
             name: self._stock_of(name) if name in changed else self.premade[name] for name in sorted(static)
@@ -156,7 +162,7 @@ class Volumes:
             return _unusable(key, f"is bound to volume {claim.spec.volume_name}, which does not exist")
         if claim.status.phase == "Pending":
             return _unusable(key, f"is still being bound to volume {volume.name}")
-        return VolumeNeeds(_place_of(volume), self._attachment_of(volume))
+        return VolumeNeeds(place_of(volume), self._attachment_of(volume))
 
     def _needs_of_unbound(self, claim: PersistentVolumeClaim, pod: Pod) -> VolumeNeeds:
         storage_class = self.classes.get(name := claim.class_name or "")
@@ -198,7 +204,7 @@ class Volumes:
             return VolumeNeeds(attachments=(Attachment(premade.driver, claim.key),))
         if not (free := list(premade.free_for(claim))):
             return _unusable(claim.key, f"needs a pre-made volume of {premade.driver}, and none that suits it is free")
-        places = (product(*(node_filter.terms for node_filter in _place_of(volume))) for volume in free)
+        places = (product(*(node_filter.terms for node_filter in place_of(volume))) for volume in free)
         terms = tuple(dict.fromkeys(tuple(chain(*parts)) for place in places for parts in place))
         attachments = tuple(Attachment(attachment.driver, claim.key) for attachment in self._attachment_of(free[0]))
         return VolumeNeeds(() if () in terms else (NodeFilter(VOLUME, terms),), attachments)
@@ -225,7 +231,7 @@ def _host_named(term: Term, node_name: str) -> str | None:
     return None
 
 
-def _place_of(volume: PersistentVolume) -> tuple[NodeFilter, ...]:
+def place_of(volume: PersistentVolume) -> tuple[NodeFilter, ...]:
     required = volume.spec.node_affinity.required
     filters = []
     if required:  # kube-scheduler skips a volume's matchFields
