@@ -47,7 +47,6 @@ class Toleration(Record, frozen=True):
 DISRUPTED_TAINT = Taint(keys.DISRUPTED, effect=NO_SCHEDULE)
 UNREGISTERED_TAINT = Taint(keys.UNREGISTERED, effect=NO_EXECUTE)
 FENCE_TAINT = Taint(keys.FENCE, effect=PREFER_NO_SCHEDULE)
-BAR_TAINT = Taint(keys.FENCE, effect=NO_SCHEDULE)
 CORDON_TAINT = Taint(keys.UNSCHEDULABLE, effect=NO_SCHEDULE)
 
 _EPHEMERAL = (
@@ -74,10 +73,11 @@ def is_ephemeral(taint: Taint) -> bool:
 
 def undeclared_taints(taints: Iterable[Taint], declared: Iterable[Taint]) -> list[Taint]:
     """The taints that keep pods off a node and come from neither its claim, Kubernetes nor a disruption."""
-    known = (*declared, DISRUPTED_TAINT, BAR_TAINT)
+    known = (*declared, DISRUPTED_TAINT)
     return [
         taint
         for taint in taints
         if taint.effect != PREFER_NO_SCHEDULE
+        and taint.key != keys.FENCE
         and not (among(taint, known) or is_ephemeral(taint) or taint.key.startswith("node.kubernetes.io/"))
     ]

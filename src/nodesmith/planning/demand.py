@@ -12,7 +12,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning import drain_record
 from nodesmith.planning.backlog import Backlog, waiting
-from nodesmith.planning.drain import queued_behind
+from nodesmith.planning.drain import keeps_its_name, queued_behind
 from nodesmith.planning.eviction import (
     covering,
     do_not_disrupt,
@@ -152,7 +152,7 @@ def _displace(cluster: Cluster, node: NodeState, stalled: _StalledPdbs) -> Itera
         if pod.is_workload and pod.key not in held:
             cluster.lift(state, node)
             # Most owners replace a pod as soon as it starts to terminate. A StatefulSet waits until it is gone.
-            if (owner := pod.controller) and (not pod.deleting or owner.kind == "StatefulSet"):
+            if pod.controller and (not pod.deleting or keeps_its_name(pod)):
                 yield state
 
 
