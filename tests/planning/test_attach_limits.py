@@ -167,3 +167,14 @@ async def test_a_node_that_was_bought_for_other_pods_need_not_run_the_driver():
     await world.thaw()
     await world.run(minutes=5)
     assert (len(world.evictions), world.rollbacks, world.pending()) == (2, [], [])
+
+
+@virtual
+async def test_a_replacement_that_attaches_less_than_expected_strands_no_pod():
+    world = Layout(types=attaching(s2=12, s4=4), boot=Boot(volume_limits={DRIVER: 3}))
+    await world.add_nodes("s4", "s4")
+    world.apply(*shards(6))
+    await world.thaw()
+    await world.settles()
+    assert sorted(Counter(pod.spec.node_name for pod in world.running("db")).values()) == [3, 3]
+    assert len(world.evictions) <= 6

@@ -10,7 +10,7 @@ from nodesmith.api import keys
 from nodesmith.cluster.catalogue import Offering
 from tests.support import manifests as m
 from tests.support.model import SMALL, replicas
-from tests.support.plans import bought, codes, plan_for
+from tests.support.plans import TYPES, Scenario, bought, codes, plan_for
 from tests.support.random_cluster import GPU
 
 LIMITS = [
@@ -89,3 +89,9 @@ def test_less_important_pods_cost_the_most_important_no_place(seed):
     ]
     top, others = pods("top", 9), [pods(app, random.choice((-1, 0, 5))) for app in "abc"]
     assert placed(plan_for(pools, top, others))["top"] >= placed(plan_for(pools, top))["top"]
+
+
+@pytest.mark.parametrize("most", [0.05, 0.1, 0.15, 0.2, 0.35])
+def test_no_offering_that_a_claim_allows_passes_the_hourly_limit(most):
+    (launch,) = plan_for(m.pool(settings={"hourly-limit": str(most)}), replicas("a", 1), types=TYPES).launches
+    assert max(offering.price for _, offering in Scenario().allowed(launch.requirements, launch.labels)) <= most

@@ -73,13 +73,18 @@ def launch_of(
         fitting[site.rows], open_[site.rows] = site.holding(load), drafts.could_become(draft, site, load)
         draws[site.rows] = limits.draw(site)
     fitting &= table.price + shelf.fee <= fallbacks.below
+    own = slice(len(limits.accounts))  # a reservation that is full refuses by itself
+    fitting &= (draws <= limits.left + drafts.draw(draft))[:, own].all(axis=1)
     wanted = [fitting]
     if table is not store.cluster.market.table(shelf.pool.class_ref):
         wanted.insert(0, fitting & ~_undercutting(shelf, open_ & fitting))
     selected = {r.key for c in draft.promises.values() for f in c.filters for term in f.terms for r in canonical(term)}
     narrowed = sorted({keys.INSTANCE_TYPE, keys.ARCH, keys.OS, *table.offering_keys, *selected, *draft.pinned_keys})
     rows, lists = _most_varied(shelf, [key for key in narrowed if key in table.keys], open_, wanted, fallbacks.types)
-    limits.left -= draws[rows].max(axis=0) - drafts.draw(draft)
+    most = draws[rows].max(axis=0)
+    if limits.accounts:  # what is sold out now may launch too
+        most[own] = draws[shelf.rows & shelf.satisfying(tuple(lists)), own].max(axis=0)
+    limits.left -= most - drafts.draw(draft)
 
     requests = {resource: min(site.overhead.get(resource, 0) for site in sites) for resource in ALWAYS_MEASURED}
     add_resources(requests, dict(zip(draft.site.requestable, map(int, load), strict=False)))
