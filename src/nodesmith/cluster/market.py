@@ -139,6 +139,8 @@ class Market:
         self.sold_out: frozenset[OfferingKey] = frozenset()
         self.shunned: Mapping[OfferingKey, Reason] = {}
         """Offerings that consolidation does not go back to yet."""
+        self.taken_back: frozenset[OfferingKey] = frozenset()
+        """Those of them that were interrupted. Pending pods avoid them while another will do."""
         self.overlaid: Mapping[tuple[NodeClassRef, str], OfferingTable] = {}
         """By class and pool, the catalogues that NodeOverlays have changed."""
         self.seen_limits = SeenLimits()
@@ -150,6 +152,7 @@ class Market:
         """It shares the tables, which are corrected whenever they are asked for."""
         twin = Market()
         twin.sold_out, twin.shunned, twin._tables = self.sold_out, self.shunned, dict(self._tables)
+        twin.taken_back = self.taken_back
         twin._witnesses = {key: dict(sizes) for key, sizes in self._witnesses.items()}
         twin._real_sizes, twin.seen_limits = dict(self._real_sizes), self.seen_limits.copy()
         return twin
