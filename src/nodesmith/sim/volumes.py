@@ -6,8 +6,9 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.meta import Json
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
-from nodesmith.api.storage import PersistentVolumeClaim, StorageClass, VolumeAttachment
+from nodesmith.api.storage import NO_PROVISIONER, SELECTED_NODE, PersistentVolumeClaim, StorageClass, VolumeAttachment
 from nodesmith.sim.agenda import Chores
+from nodesmith.sim.disks import Disks
 from nodesmith.sim.documents import owner_reference
 from nodesmith.sim.observer import SYSTEM
 from nodesmith.sim.world import World
@@ -20,6 +21,7 @@ class Volumes:
         self._world, self._server, self._zones = world, world.server, zones
         self._attachments: dict[str, dict[str, str]] = {}  # by volume and node, the attachment's name
         self._users: dict[str, dict[str, str]] = {}  # by claim and pod, the pod's node
+        self._disks = Disks(world)
         self._detaching: set[str] = set()
         self._claims_by_volume: dict[str, str] = {}
         self._claims = Chores(world.agenda, "persistentvolumeclaim", self._reconcile_claim)
@@ -38,7 +40,10 @@ class Volumes:
         """Makes the volumes that were waiting for a first consumer, in the node's zone."""
         for claim in self._claims_of(pod):
             if not claim.spec.volume_name and (storage_class := self._class_of(claim)):
-                self._provision(claim, storage_class, node.metadata.labels.get(keys.ZONE))
+                if storage_class.provisioner != NO_PROVISIONER:
+                    self._provision(claim, storage_class, node.metadata.labels.get(keys.ZONE))
+                elif volume := self._disks.take(claim, node):
+                    self._bind(claim, volume)
 
     def _claims_of(self, pod: Pod) -> Iterator[PersistentVolumeClaim]:
         return filter(None, (self._server.get(kinds.VOLUME_CLAIM, key) for key in pod.claim_keys))
@@ -72,6 +77,9 @@ class Volumes:
             self._claims.add(claim.key)
             if new is None:
                 self._world.agenda.after(0, self._detach_unused, claim.spec.volume_name, [])
+                self._world.agenda.after(0, self._disks.release, claim)
+                if (owner := claim.controller) and owner.kind == kinds.POD.name:  # a successor may have its name
+                    self._pods.add(f"{claim.metadata.namespace}/{owner.name}")
 
     def _attachment_changed(self, old: VolumeAttachment | None, new: VolumeAttachment | None) -> None:
         if attachment := new or old:
@@ -94,7 +102,7 @@ class Volumes:
     def _create_ephemeral_claims(self, key: str) -> None:
         if (pod := self._server.get(kinds.POD, key)) is None or pod.deleting:
             return
-        for volume in self._server.body(kinds.POD, key)["spec"]["volumes"]:
+        for volume in self._server.body(kinds.POD, key)["spec"].get("volumes", ()):
             if "ephemeral" in volume and not self._server.get(kinds.VOLUME_CLAIM, f"{key}-{volume['name']}"):
                 meta = {"name": f"{pod.name}-{volume['name']}", "namespace": pod.metadata.namespace}
                 owned = {"ownerReferences": [owner_reference(kinds.POD, pod)]}
@@ -107,6 +115,8 @@ class Volumes:
         if self._server.get(kinds.VOLUME, claim.spec.volume_name):
             self._bind(claim, claim.spec.volume_name)
             self._attach(claim)
+        elif (node := claim.metadata.annotations.get(SELECTED_NODE)) and not self._server.get(kinds.NODE, node):
+            self._server.patch(kinds.VOLUME_CLAIM, key, {"metadata": {"annotations": {SELECTED_NODE: None}}}, SYSTEM)
         elif (
             not claim.spec.volume_name and (found := self._class_of(claim)) and found.volume_binding_mode == "Immediate"
         ):
