@@ -16,6 +16,7 @@ from nodesmith.planning.disruption.records import MoveRecord, as_text
 
 EXCLUDED_BY_US = "karpenter"
 ATTEMPTS = 8
+_FALSE = ("0", "f", "F", "false", "False", "FALSE")  # as Go parses a boolean
 
 
 async def insist(write: Callable[[], Awaitable[object]], attempts: int = ATTEMPTS) -> None:
@@ -57,9 +58,14 @@ async def mark(ctx: Context, planned: NodeClaim, record: MoveRecord) -> None:
             await set_taint(ctx, node, DISRUPTED_TAINT, present=True)
 
 
+def is_excluded(node: Node) -> bool:
+    """From load balancers. The service controller reads the label's value."""
+    return node.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS, "false") not in _FALSE
+
+
 async def exclude_from_load_balancers(ctx: Context, node_name: str) -> None:
     node = ctx.store.get(kinds.NODE, node_name)
-    if node and keys.EXCLUDE_FROM_LOAD_BALANCERS not in node.metadata.labels:
+    if node and not is_excluded(node):
         await edit(ctx, kinds.NODE, node, labels={keys.EXCLUDE_FROM_LOAD_BALANCERS: EXCLUDED_BY_US})
 
 
@@ -68,7 +74,8 @@ async def unmark(ctx: Context, planned: NodeClaim) -> None:
         ours = node.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS) == EXCLUDED_BY_US
         if ours or among(DISRUPTED_TAINT, node.spec.taints):
             taints = [taint for taint in node.spec.taints if not taint.same_as(DISRUPTED_TAINT)]
-            labels = {keys.EXCLUDE_FROM_LOAD_BALANCERS: None} if ours else {}
+            templated = planned.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS)
+            labels = {keys.EXCLUDE_FROM_LOAD_BALANCERS: templated} if ours else {}
             await edit(ctx, kinds.NODE, node, spec={"taints": taints}, labels=labels)
     if claim := live_claim(ctx, planned):
         status = Status(ctx, claim)

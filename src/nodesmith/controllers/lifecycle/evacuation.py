@@ -13,6 +13,7 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.taints import DISRUPTED_TAINT, among
 from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.controllers.context import Context
+from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US, is_excluded
 from nodesmith.controllers.lifecycle.census import Census
 from nodesmith.controllers.lifecycle.draining import Drainer
 from nodesmith.controllers.lifecycle.shared_read import SharedRead
@@ -110,10 +111,10 @@ class Evacuation:
         ctx = self._ctx
         for node in nodes:
             tainted = among(DISRUPTED_TAINT, node.spec.taints)
-            excluded = keys.EXCLUDE_FROM_LOAD_BALANCERS in node.metadata.labels
+            excluded = is_excluded(node)
             if not (tainted and excluded):
                 taints = node.spec.taints if tainted else (*node.spec.taints, DISRUPTED_TAINT)
-                labels = {} if excluded else {keys.EXCLUDE_FROM_LOAD_BALANCERS: "karpenter"}
+                labels = {} if excluded else {keys.EXCLUDE_FROM_LOAD_BALANCERS: EXCLUDED_BY_US}
                 await edit(ctx, NODE, node, spec={"taints": taints}, labels=labels)
                 ctx.log.info("tainted node", Node={"name": node.name}, NodeClaim={"name": claim.name})
             if not node.deleting and keys.TERMINATION in node.metadata.finalizers:
