@@ -1,6 +1,7 @@
 """What a pool's budgets allow now, when that changes, and what keeps it from launching."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 
 from nodesmith.api.conditions import FALSE, TRUE
 from nodesmith.api.karpenter import DRIFTED, EMPTY, NODE_REGISTRATION_HEALTHY, NodePool
@@ -12,12 +13,20 @@ from nodesmith.inquiry.explain.result import Allowance, PoolItem, Window
 from nodesmith.inquiry.plan.budgets import Budgets, with_only
 from nodesmith.inquiry.plan.census import dollars
 from nodesmith.inquiry.plan.holds import Holds, with_fix
+from nodesmith.planning.budgets import Allowance as Allowed
 from nodesmith.planning.budgets import allowance, budget_warnings
 from nodesmith.planning.buying.limits import Limits, limit_in_words, places_left, reservations_of
 from nodesmith.planning.buying.shelves import shelves_of
 from nodesmith.planning.disruption.ledger import REASONS
 from nodesmith.planning.disruption.rolls import halt_of
 from nodesmith.planning.pools import sort_pools
+
+
+class _ForAFirstNode(Budgets):
+    """A percentage of no nodes is 0, but it is rounded up as soon as there is one."""
+
+    def allowance_at(self, pool: NodePool, reason: str, moment: datetime) -> Allowed:
+        return allowance(pool, reason, 1, moment)
 
 
 def pool_item(
@@ -31,7 +40,9 @@ def pool_item(
     troubles = (*_troubles(cluster, pool), *filter(None, (hindrance, stuck)), *_full_reservations(cluster, pool))
     health = pool.status.condition(NODE_REGISTRATION_HEALTHY)
     allowances = [_allowance(budgets, pool, reason) for reason in REASONS]
-    verdicts = (why for a in allowances for why in budgets.refusals(pool.name, a.reason) or [_open(pool, a)])
+    empty = not any(node.node and node.node.initialized for node in members)
+    judge = _ForAFirstNode(cluster) if empty else budgets
+    verdicts = (why for a in allowances for why in judge.refusals(pool.name, a.reason) or [_open(pool, a, empty)])
     cost = dollars(cluster.price_of(node) or 0 for node in members)
     return PoolItem(
         name=pool.name,
@@ -52,9 +63,11 @@ def _allowance(budgets: Budgets, pool: NodePool, reason: str) -> Allowance:
     return Allowance(reason, now.nodes, budgets.going(pool.name, reason), now.changes_at, then.nodes)
 
 
-def _open(pool: NodePool, found: Allowance) -> Reason:
+def _open(pool: NodePool, found: Allowance, empty: bool) -> Reason:
     count = "any number of" if found.allowed is None else f"{found.allowed - found.going} more of its"
     message = f"nodepool {pool.name}'s budgets let {count} nodes go for {found.reason}"
+    if empty and found.allowed == 0:
+        message = f"nodepool {pool.name}'s budgets will let nodes go for {found.reason}, once it has any"
     return Reason("BudgetOpen", message, f"nodepool/{pool.name}", found.changes_at)
 
 
