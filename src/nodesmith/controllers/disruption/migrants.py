@@ -25,14 +25,12 @@ class Migrants:
         """Takes in a change to a pod. If a successor was just bound to a node that is not drifted, gives its claim."""
         if old and not old.deleting and (new is None or new.deleting or new.metadata.uid != old.metadata.uid):
             self._note_leaving(old, new)
-        if new is None or not self._expected or not new.spec.node_name or new.deleting:
-            return None
-        if (old and old.metadata.uid == new.metadata.uid and old.spec.node_name) or not self._is_expected(new):
+        if new is None or not (self._expected and was_just_bound(old, new) and self._is_expected(new)):
             return None
         claim = self._claim_under(new)
         if claim and self._is_going(claim):  # it came back, and has yet to find its place
             return None
-        self._expected[_lineage(new)].popleft()
+        self._expected[lineage_of(new)].popleft()
         return claim if claim and not claim.status.is_true(DRIFTED) else None
 
     def forget_the_lapsed(self) -> None:
@@ -44,10 +42,10 @@ class Migrants:
         claim = self._claim_under(pod) if pod.ready and pod.is_workload and pod.controller else None
         if claim and claim.status.is_true(DRIFTED) and self._is_going(claim):
             gone_at = (after and after.metadata.deletion_timestamp) or self._ctx.clock.now()
-            self._expected[_lineage(pod)].append(gone_at + LAPSE_AFTER)
+            self._expected[lineage_of(pod)].append(gone_at + LAPSE_AFTER)
 
     def _is_expected(self, pod: Pod) -> bool:
-        ends, now = self._expected.get(_lineage(pod)), self._ctx.clock.now()
+        ends, now = self._expected.get(lineage_of(pod)), self._ctx.clock.now()
         while ends and ends[0] <= now:
             ends.popleft()
         return bool(ends)
@@ -61,7 +59,12 @@ class Migrants:
         return claim.deleting or is_marked(claim, self._ctx.store.nodes_of(claim))
 
 
-def _lineage(pod: Pod) -> str:
+def was_just_bound(old: Pod | None, new: Pod) -> bool:
+    was_bound = old is not None and old.metadata.uid == new.metadata.uid and old.spec.node_name
+    return bool(new.spec.node_name) and not (was_bound or new.deleting)
+
+
+def lineage_of(pod: Pod) -> str:
     """What a pod shares with its successor."""
     if (owner := pod.controller) is None:
         return ""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,7 +14,7 @@ from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
 from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.controllers.context import Context
-from nodesmith.controllers.disruption.migrants import Migrants
+from nodesmith.controllers.disruption.migrants import Migrants, lineage_of, was_just_bound
 from nodesmith.controllers.queue import WorkQueue, until_current
 from nodesmith.planning.disruption.rolls import (
     FAILURES_TO_HALT,
@@ -44,11 +45,20 @@ class _Trial:
     any_ready: bool = False
 
 
+class _Failed(NamedTuple):
+    """An awaited pod that will never be Ready, such as one that the kubelet rejected. Its successor takes its place."""
+
+    claim: NodeClaim
+    since: datetime
+    due: datetime
+
+
 @dataclass
 class _Roll:
     trials: dict[str, _Trial] = field(default_factory=dict)
     """By node."""
     passed: set[str] = field(default_factory=set)
+    """The names of their claims."""
     last_pass: datetime | None = None
     verdicts: list[Failure | None] = field(default_factory=list)
     """Those that the pool's record does not have yet. None is a pass."""
@@ -57,12 +67,18 @@ class _Roll:
     def unproven(self) -> list[_Trial]:
         return [trial for trial in self.trials.values() if self.last_pass is None or trial.began >= self.last_pass]
 
+    @property
+    def record_after(self) -> timedelta:
+        """A small pool's last old node depends on the first trials, so those are recorded at once."""
+        return RECORD_AFTER if self.passed else timedelta()
+
 
 class RollTrials:
     def __init__(self, ctx: Context, on_verdict: Callable[[], None]) -> None:
         self._ctx, self._on_verdict = ctx, on_verdict
         self._rolls: defaultdict[str, _Roll] = defaultdict(_Roll)
         self._trial_of: dict[str, _Trial] = {}  # by pod UID
+        self._failed: defaultdict[str, dict[str, _Failed]] = defaultdict(dict)  # by lineage and pod UID
         self._migrants = Migrants(ctx)
         self._queue = WorkQueue(ctx, "disruption.roll", self._reconcile, workers=1)
         self._halted = ctx.metrics.gauge("nodesmith_roll_halted", "1 while a pool's roll is halted.", ["nodepool"])
@@ -80,7 +96,8 @@ class RollTrials:
     def by_pool(self) -> dict[str, Trials]:
         def summary(pool: str, roll: _Roll) -> Trials:
             undecided = len(roll.trials) + sum(map(self._is_forced_out, self._ctx.store.claims_in(pool)))
-            return Trials(len(roll.passed), undecided, len(roll.unproven) + sum(map(bool, roll.verdicts)))
+            passed = sum(not self._is_outdated(claim) for claim in roll.passed)
+            return Trials(passed, undecided, len(roll.unproven) + sum(map(bool, roll.verdicts)))
 
         return {pool: summary(pool, roll) for pool, roll in self._rolls.items()}
 
@@ -104,14 +121,15 @@ class RollTrials:
         store = self._ctx.store
         records = filter(None, map(roll_of, store.all(kinds.NODE_POOL)))
         since = {pod.uid: pod.since for record in records for pod in record.unready}
-        for pod in (pod for pod in store.all(kinds.POD) if pod.metadata.uid in since):
+        for pod in (pod for pod in store.all(kinds.POD) if pod.metadata.uid in since and pod.status.phase != "Failed"):
             if (node := store.get(kinds.NODE, pod.spec.node_name)) and (claim := store.claim_of(node)):
                 self._await(pod, claim, min(since[pod.metadata.uid], self._ctx.clock.now()))
 
     def _await(self, pod: Pod, claim: NodeClaim, since: datetime) -> None:
         if not self._has_failed(claim):
             trials = self._rolls[claim.pool_name].trials
-            trial = self._trial_of[pod.metadata.uid] = trials.setdefault(pod.spec.node_name, _Trial(claim, since))
+            node = claim.status.node_name or pod.spec.node_name
+            trial = self._trial_of[pod.metadata.uid] = trials.setdefault(node, _Trial(claim, since))
             trial.awaited[pod.metadata.uid] = pod.key, since
             self._queue.add(claim.pool_name)
             self._observe(pod.metadata.uid, pod)
@@ -119,16 +137,40 @@ class RollTrials:
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if old is not None:
             self._observe(old.metadata.uid, new if new and new.metadata.uid == old.metadata.uid else None)
+        if new and self._failed and was_just_bound(old, new) and self._hand_on_to(new):
+            return
         if (claim := self._migrants.note(old, new)) and new:
             self._await(new, claim, self._ctx.clock.now())
+
+    def _hand_on_to(self, pod: Pod) -> bool:
+        """Whether it succeeds a failed pod. Wherever it lands, it keeps that one's trial and deadline."""
+        if not (predecessors := self._failed.get(lineage_of(pod))):
+            return False
+        uid, failed = predecessors.popitem()
+        self._await(pod, failed.claim, failed.since)
+        if (trial := self._trial_of.get(pod.metadata.uid)) and uid in trial.awaited:
+            trial.awaited[pod.metadata.uid] = trial.awaited[uid]  # a failure names the pod that was on the node
+        self._observe(uid, None)
+        return True
+
+    def _forget_the_unsucceeded(self) -> None:
+        now, known, self._failed = self._ctx.clock.now(), self._failed, defaultdict(dict)
+        for lineage, pods in known.items():
+            if current := {uid: failed for uid, failed in pods.items() if now < failed.due}:
+                self._failed[lineage] = current
 
     def _observe(self, uid: str, pod: Pod | None) -> None:
         if (trial := self._trial_of.get(uid)) is None:
             return
         if pod is None or pod.ready or pod.deleting or pod.status.phase == "Succeeded":
-            trial.any_ready |= pod is not None and not pod.deleting
+            here = trial.claim.status.node_name
+            trial.any_ready |= pod is not None and not pod.deleting and here in ("", pod.spec.node_name)
             del self._trial_of[uid], trial.awaited[uid]
             self._queue.add(trial.claim.pool_name)
+        elif pod.status.phase == "Failed":
+            since, pool = trial.awaited[uid][1], self._ctx.store.get(kinds.NODE_POOL, trial.claim.pool_name)
+            due = since + pool_settings(pool).roll_ready_timeout
+            self._failed[lineage_of(pod)][uid] = _Failed(trial.claim, since, due)
 
     def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
         was_drifted, is_drifted = (claim is not None and claim.status.is_true(DRIFTED) for claim in (old, new))
@@ -146,7 +188,8 @@ class RollTrials:
         timeout = pool_settings(pool).roll_ready_timeout
         self._judge(roll, timeout)
         self._migrants.forget_the_lapsed()
-        unrecorded = [due for trial in roll.unproven if (due := trial.began + RECORD_AFTER) > ctx.clock.now()]
+        self._forget_the_unsucceeded()
+        unrecorded = [due for trial in roll.unproven if (due := trial.began + roll.record_after) > ctx.clock.now()]
         halt = None
         if pool is not None and ctx.manages(pool):
             pool = await self._write(pool, roll)
@@ -172,7 +215,7 @@ class RollTrials:
                 what = f"{late} was not Ready after {format_duration(timeout)}, on {node}"
                 roll.verdicts.append(Failure(trial.claim.name, trial.claim.status.image_id, what))
             elif trial.any_ready and not trial.awaited:
-                roll.passed.add(node)
+                roll.passed.add(trial.claim.name)
                 roll.last_pass = now
                 roll.verdicts.append(None)
             self._on_verdict()
@@ -197,7 +240,7 @@ class RollTrials:
         return pool
 
     def _unready(self, roll: _Roll) -> tuple[Unready, ...]:
-        lasting = (trial for trial in roll.unproven if trial.began + RECORD_AFTER <= self._ctx.clock.now())
+        lasting = (trial for trial in roll.unproven if trial.began + roll.record_after <= self._ctx.clock.now())
         # The last of a node's pods to land tends to be the last to become Ready, which saves writes.
         pods = (next(reversed(trial.awaited.items())) for trial in lasting if trial.awaited)
         return tuple(Unready(uid, since) for uid, (_, since) in pods)[:FAILURES_TO_HALT]
