@@ -94,3 +94,16 @@ def test_limits(read, monkeypatch):
     monkeypatch.setattr(streams, "MAX_FILE_BYTES", len(FORMS["gzip"]) * 2)
     with pytest.raises(InputError, match=r"in.json: larger than the limit"):
         read(FORMS["gzip"])
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("hold", [json.dumps, lambda obj: as_list([pool(), obj, pool()])])
+@pytest.mark.parametrize("size", [59_000, 60_100, 99_000, 500_000])
+def test_the_limit_of_an_object_is_exact(read, monkeypatch, pack, hold, size):
+    monkeypatch.setattr(json_stream, "MAX_OBJECT_BYTES", 60_000)
+    large = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "large"}, "data": {"a": "x" * size}}
+    if size < 60_000:
+        assert "large" in [found.name for found in read(pack(hold(large).encode()))]
+    else:
+        with pytest.raises(InputError, match=r"in.json:1: ConfigMap large is larger than the limit of 60,000 bytes"):
+            read(pack(hold(large).encode()))

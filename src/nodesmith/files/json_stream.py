@@ -18,6 +18,7 @@ MAX_OBJECT_BYTES = 64 * 2**20
 _GAP = re.compile(rb"(?:[ \t\r\n,]+|---|\xef\xbb\xbf)*+")
 _LIST_HEAD = re.compile(rb'\{\s*(?:"\w+"\s*:\s*(?:"[^"\\]*"|\{[^{}]*\})\s*,\s*)*"items"\s*:\s*\[')
 _OBJECT_HEAD = re.compile(rb'.{1,200}?"metadata"', re.DOTALL)
+_KIND_AND_NAME = [re.compile(rb'"%b"\s*:\s*"([-.\w]+)"' % key) for key in (b"kind", b"name")]
 _POSITION = re.compile(r"JSON is malformed: (?P<cause>.*) \(byte (?P<byte>\d+)\)")
 
 
@@ -98,7 +99,16 @@ class JsonStream:
         return next(iter(_pods(text, holder)), None) or Piece(text, line, holder)
 
     def _length(self) -> int:
-        """Of the value that starts here. msgspec tells where one ends only by complaining of what follows."""
+        """Of the value that starts here."""
+        if (length := self._measure()) > MAX_OBJECT_BYTES:
+            start = self._data[self._at : self._at + 2000]
+            named = (found[1].decode() for pattern in _KIND_AND_NAME if (found := pattern.search(start)))
+            what = " ".join(named) or "this object"
+            raise Unreadable(self._line, f"{what} is larger than the limit of {MAX_OBJECT_BYTES:,} bytes")
+        return length
+
+    def _measure(self) -> int:
+        """It stops reading past the limit. msgspec tells where a value ends only by complaining of what follows."""
         while True:
             try:
                 return len(_raw.decode(memoryview(self._data)[self._at :]))
@@ -111,8 +121,8 @@ class JsonStream:
                     self._take(int(found["byte"]))
                     raise Unreadable(self._line, f"not valid JSON: {found['cause']}") from None
             if (held := len(self._data) - self._at) > MAX_OBJECT_BYTES:
-                raise Unreadable(self._line, f"this object is larger than the limit of {MAX_OBJECT_BYTES:,} bytes")
-            if not self._read(max(held, PIECE_BYTES)):
+                return held
+            if not self._read(min(max(held, PIECE_BYTES), MAX_OBJECT_BYTES + 1 - held)):
                 self._take(held)
                 raise Unreadable(self._line, "not valid JSON: the file ends in the middle of an object")
 
