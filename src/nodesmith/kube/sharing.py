@@ -61,7 +61,7 @@ class PodParts:
         self._condition = lru_cache(capacity // 10)(self._with_shared_text)
 
     def share(self, pod: Pod) -> Pod:
-        """An equal pod, but for its last-applied annotation and the volumes that have no claim."""
+        """An equal pod, but for its last-applied annotation and the volumes that scheduling ignores."""
         return Pod(self._metadata(pod.metadata), self._spec(pod.spec), self._status(pod.status))
 
     def _metadata(self, meta: ObjectMeta) -> ObjectMeta:
@@ -76,7 +76,7 @@ class PodParts:
 
     def _spec(self, spec: PodSpec) -> PodSpec:
         template = self._pooled(replace(spec, node_name="", volumes=()), self._with_shared_parts)
-        claimed = tuple(v for v in spec.volumes if v.persistent_volume_claim is not None or v.ephemeral is not None)
+        claimed = tuple(self._pooled(v) if v.ephemeral else v for v in spec.volumes if v.bears_on_scheduling)
         return replace(template, node_name=self._text(spec.node_name), volumes=claimed)
 
     def _status(self, status: PodStatus) -> PodStatus:
@@ -86,6 +86,8 @@ class PodParts:
             conditions=tuple(map(self._condition, status.conditions)),
             container_statuses=self._pooled(status.container_statuses),
             init_container_statuses=self._pooled(status.init_container_statuses),
+            resources=self._pooled(status.resources),
+            allocated_resources=self._pooled(status.allocated_resources),
         )
 
     def _with_shared_parts(self, spec: PodSpec) -> PodSpec:

@@ -152,3 +152,13 @@ def test_a_newer_version_is_refused(tmp_path):
         InputError, match=r"new.json:2: Snapshot: version: it has format version 2 .* upgrade nodesmith"
     ):
         load([path])
+
+
+@pytest.mark.parametrize("anonymize", [False, True])
+def test_a_pdb_keeps_why_it_allows_nothing(tmp_path, anonymize):
+    condition = {"type": "DisruptionAllowed", "status": "False", "reason": "SyncFailed", "message": "acme"}
+    pdb = m.pdb("web", maxUnavailable=1) | {"status": {"conditions": [condition, {"type": "acme"}]}}
+    path = snapshot(loaded(tmp_path, m.pool(), pdb), tmp_path, anonymize=anonymize)
+    assert [(c.type, c.reason) for c in load([path]).all(kinds.PDB)[0].status.conditions] == [
+        ("DisruptionAllowed", "SyncFailed")
+    ]

@@ -72,3 +72,17 @@ def test_a_buffer_brings_only_its_own_workload_and_a_missing_crd_is_no_error(pla
     plane.kubectl("delete", "crd", "nodeoverlays.karpenter.sh", "capacitybuffers.autoscaling.x-k8s.io")
     without = load(kubeconfig=plane.kubeconfig)
     assert (without.warnings, without.all(DEPLOYMENT)) == ([], [])
+
+
+def test_jobs_are_read_and_add_no_pods(plane, tmp_path):
+    spec = {
+        "backoffLimit": 2,
+        "managedBy": "example.com/absent",
+        "template": m.pod_template("batch", restartPolicy="Never"),
+    }
+    plane.apply({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "batch"}, "spec": spec})
+    live = load(kubeconfig=plane.kubeconfig)
+    (snapshot := tmp_path / "snapshot.json").write_bytes(b"".join(snapshot_lines(live)))
+    for source in (live, load([snapshot])):
+        assert (source.cluster.jobs["default/batch"].spec.backoff_limit, source.warnings) == (2, [])
+        assert source.get(kinds.POD, "default/batch-0") is None

@@ -177,7 +177,7 @@ def test_v1beta1_is_converted(tmp_path):
         (m.pool("bad", after="soon"), "NodePool bad: spec.disruption.consolidateAfter"),
         (m.pod("bad") | {"metadata": {}}, "Pod: metadata.name: it is required"),
         (m.pod("bad") | {"status": {"startTime": "2026-01-01T00:00:00"}}, "status.startTime"),
-        (m.pod("bad", volumes=[{"name": "v", "ephemeral": {"volumeClaimTemplate": 3}}]), "its PersistentVolumeClaim"),
+        (m.pod("bad", volumes=[{"name": "v", "ephemeral": {"volumeClaimTemplate": 3}}]), ".volumeClaimTemplate:"),
         (m.deployment("bad", 1) | {"apiVersion": "extensions/v1beta1"}, "use apps/v1"),
     ],
 )

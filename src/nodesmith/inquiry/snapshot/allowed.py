@@ -13,18 +13,19 @@ from msgspec.structs import replace
 from nodesmith.api import ec2, keys, kinds
 from nodesmith.api.buffer import CapacityBuffer, CapacityBufferStatus, Scalable, StoredTemplate
 from nodesmith.api.ec2 import AmiTerm, BlockDevice, Ebs, Ec2NodeClass, Ec2NodeClassSpec, Ec2NodeClassStatus, Kubelet
+from nodesmith.api.jobs import INDEX_FAILURES, Job
 from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim, NodePool
 from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta
 from nodesmith.api.pods import Pod, PodSpec, PodTemplate
-from nodesmith.api.workloads import DaemonSet
+from nodesmith.api.storage import DEFAULT_CLASS, PROVISIONED_BY, SELECTED_NODE
+from nodesmith.api.workloads import DaemonSet, PodDisruptionBudget
 from nodesmith.inquiry.plan.selectors import SELECTOR_HASHES, selector_hashes
 from nodesmith.inquiry.source import Source
 from nodesmith.inquiry.source.claims import spec_hash
 from nodesmith.inquiry.source.gates import gated_objects
 from nodesmith.inquiry.source.objects import Objects
 from nodesmith.planning.repair import ailment_of
-from nodesmith.sim.intake.assumptions import DEFAULT_CLASS
-from nodesmith.sim.intake.shapes import SHAPE_ONLY
+from nodesmith.sim.intake.shapes import SHAPE_ONLY, as_shape
 from nodesmith.sim.intake.snapshots import SPEC_HASH
 from nodesmith.sim.kinds import PRIORITY_CLASS
 
@@ -36,10 +37,14 @@ _ANNOTATIONS = {
     keys.TERMINATION_TIMESTAMP,
     keys.MIN_VALUES_RELAXED,
     keys.POD_DELETION_COST,
+    keys.SAFE_TO_EVICT,
+    INDEX_FAILURES,
     ec2.CLASS_HASH,
     ec2.CLASS_HASH_VERSION,
     DEFAULT_CLASS,
     STORAGE_CLASS_ANNOTATION,
+    SELECTED_NODE,
+    PROVISIONED_BY,
     "pv.kubernetes.io/bind-completed",
 }
 _POD_CONDITIONS = (READY, "PodScheduled", "DisruptionTarget", "PodResizePending")
@@ -47,7 +52,7 @@ _KINDS = (PRIORITY_CLASS, *(kind for kind in kinds.WATCHED if kind is not kinds.
 
 
 def allowed_objects(source: Source) -> Objects:
-    """Workloads are left out, since their pods are there. One that a buffer refers to is kept as a shape."""
+    """Workloads are left out, since their pods are there. Jobs, and what a buffer refers to, are kept as shapes."""
     # A template's annotations are part of its hash, and its claims are compared with them.
     templated = {key for pool in source.all(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
     allowed = Objects(source.now)
@@ -67,6 +72,8 @@ def _ailing(source: Source, name: str) -> str:
 
 
 def _allowed(obj: Object, templated: Collection[str], ailing: str = "") -> Object:
+    if isinstance(obj, Job):
+        return as_shape(obj)
     parts: dict[str, Any] = {"metadata": _metadata(obj.metadata, templated if isinstance(obj, NodeClaim) else ())}
     if isinstance(status := getattr(obj, "status", None), ConditionedStatus):
         parts["status"] = _status(status, obj, ailing)
@@ -80,6 +87,9 @@ def _allowed(obj: Object, templated: Collection[str], ailing: str = "") -> Objec
         parts["metadata"].annotations[SHAPE_ONLY] = "true"
     elif isinstance(obj, StoredTemplate):
         parts["template"] = _shape(obj.template)
+    elif isinstance(obj, PodDisruptionBudget):
+        own = tuple(condition for condition in obj.status.conditions if condition.type == "DisruptionAllowed")
+        parts["status"] = replace(obj.status, conditions=own)
     elif isinstance(obj, CapacityBuffer):
         parts["status"] = CapacityBufferStatus()
     elif isinstance(obj, Ec2NodeClass):
@@ -117,7 +127,7 @@ def _status(status: ConditionedStatus, obj: Object, ailing: str) -> ConditionedS
 
 
 def _pod_spec(spec: PodSpec) -> PodSpec:
-    claimed = (v for v in spec.volumes if v.persistent_volume_claim is not None or v.ephemeral is not None)
+    claimed = (v for v in spec.volumes if v.bears_on_scheduling)
     return replace(spec, volumes=tuple(claimed))
 
 

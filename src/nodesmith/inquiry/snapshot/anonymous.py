@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -12,13 +13,14 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.drift_hash import pool_hash
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Object
-from nodesmith.api.pods import ClaimSource, Pod, Volume
+from nodesmith.api.pods import Pod
+from nodesmith.api.storage import PROVISIONED_BY, SELECTED_NODE
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.inquiry.plan.selectors import SELECTOR_HASHES
 from nodesmith.inquiry.snapshot.allowed import STORAGE_CLASS_ANNOTATION
 from nodesmith.inquiry.snapshot.controls import nameless_switch, with_nameless_records
-from nodesmith.inquiry.snapshot.renaming import CLASS, SORT_BY_KIND, Renamer
+from nodesmith.inquiry.snapshot.renaming import CLASS, CUSTOM_DAEMON, SORT_BY_KIND, Renamer
 from nodesmith.inquiry.source import Source
 from nodesmith.inquiry.source.assembly import model_of
 from nodesmith.inquiry.source.objects import Objects
@@ -29,7 +31,12 @@ from nodesmith.sim.intake.stock import Stock
 
 # The values of settings, hashes and times. An annotation with any other may hold a name.
 _NAMELESS = re.compile(r"\s*([-+.:0-9ehmnsuvTZ]+|true|false|Never|Rollback|Force|yes)\s*")
-_KEPT_ANYWAY = (keys.TAKEOVER, keys.PLANNED_FOR, keys.REPACKED, STORAGE_CLASS_ANNOTATION, keys.OWN_PREFIX + "time-zone")
+_NAMING = {
+    STORAGE_CLASS_ANNOTATION: SORT_BY_KIND["StorageClass"],
+    SELECTED_NODE: SORT_BY_KIND["Node"],
+    PROVISIONED_BY: "name",
+}
+_KEPT_ANYWAY = (keys.TAKEOVER, keys.PLANNED_FOR, keys.REPACKED, *_NAMING, keys.OWN_PREFIX + "time-zone")
 
 
 def anonymized(objects: Objects, stock: Stock | None, source: Source) -> tuple[Objects, Stock | None]:
@@ -38,6 +45,9 @@ def anonymized(objects: Objects, stock: Stock | None, source: Source) -> tuple[O
     renamer = Renamer({key for type_ in types for part in _labels_of(type_) for key in part})
     templated = {key for pool in objects.each(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
     plain = {kind: [_sifted(obj, templated) for obj in objects.all(kind)] for kind in objects.tables}
+
+    for pod in objects.each(kinds.POD):
+        renamer.note_ephemeral_claims(pod)
 
     def rename_all() -> tuple[Objects, Stock]:
         renamed = Objects(objects.now)
@@ -66,7 +76,7 @@ def _labels_of(type_: InstanceType) -> list[Mapping[str, str]]:
 
 
 def _sifted(obj: Object, templated: set[str]) -> Object:
-    """Without the annotations that can hold names, and with no name that is made of others."""
+    """Without the annotations that can hold names."""
     unwanted = (templated | {SPEC_HASH, SELECTOR_HASHES}) - {keys.DO_NOT_DISRUPT}
     kept = {key: text for key, text in obj.metadata.annotations.items() if key not in unwanted}
     kept = {key: text for key, text in kept.items() if key in _KEPT_ANYWAY or _NAMELESS.fullmatch(text)}
@@ -75,14 +85,17 @@ def _sifted(obj: Object, templated: set[str]) -> Object:
     if isinstance(obj, NodePool) and (notes := (template := obj.spec.template).metadata.annotations):
         meta = replace(template.metadata, annotations={key: notes[key] for key in notes if key not in unwanted})
         obj = replace(obj, spec=replace(obj.spec, template=replace(template, metadata=meta)))
-    if isinstance(obj, Pod) and obj.spec.volumes:
-        mounts = (Volume("data", ClaimSource(key.partition("/")[2])) for key in obj.claim_keys)
-        obj = replace(obj, spec=replace(obj.spec, volumes=tuple(mounts)))
+    if isinstance(obj, Pod) and obj.is_daemon and obj.controller and obj.controller.kind != "DaemonSet":
+        obj = replace(
+            obj, metadata=replace(obj.metadata, owner_references=(replace(obj.controller, kind=CUSTOM_DAEMON),))
+        )
     return replace(obj, metadata=replace(obj.metadata, annotations=kept))
 
 
 def _with_annotation(obj: Object, renamer: Renamer) -> Object:
-    return _edited(obj, STORAGE_CLASS_ANNOTATION, lambda name: renamer.text(SORT_BY_KIND["StorageClass"], name))
+    for annotation, sort in _NAMING.items():
+        obj = _edited(obj, annotation, partial(renamer.text, sort))
+    return obj
 
 
 def _edited(obj: Object, annotation: str, edit: Callable[[str], str]) -> Object:

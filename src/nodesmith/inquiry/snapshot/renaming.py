@@ -9,14 +9,18 @@ from msgspec.structs import replace
 from nodesmith.api import ec2, keys, kinds
 from nodesmith.api.buffer import ScalableRef
 from nodesmith.api.ec2 import Ec2NodeClassSpec
+from nodesmith.api.jobs import OnExitCodes
 from nodesmith.api.karpenter import NodeClassRef
 from nodesmith.api.meta import Condition, ObjectMeta, OwnerReference, Record
+from nodesmith.api.pods import Pod
 from nodesmith.api.selectors import COMPARISONS, Requirement, label_integer
-from nodesmith.api.storage import TopologyLabel
+from nodesmith.api.storage import ClaimRef, TopologyLabel
 from nodesmith.api.taints import Taint, Toleration
+from nodesmith.api.workloads import PdbCondition
 from nodesmith.inquiry.snapshot.pseudonyms import KEY, NAMESPACE, NODE, POOL, Pseudonyms
 
 CLASS, ID = "class", "id"
+CUSTOM_DAEMON = "CustomDaemonSet"
 SORT_BY_KIND = {
     "Node": NODE,
     "CSINode": NODE,
@@ -38,7 +42,7 @@ _SORT_BY_FIELD = {
     **dict.fromkeys(("node_name", "nominated_node_name"), NODE),
     **dict.fromkeys(("namespace", "namespaces"), NAMESPACE),
     **dict.fromkeys(("provider_id", "image_id", "volume_handle", "id", "owner_id"), ID),
-    "uid": "uid",
+    **dict.fromkeys(("uid", "failed"), "uid"),
     "claim_name": "pvc",
     "volume_name": "volume",
     "storage_class_name": "storage",
@@ -51,10 +55,11 @@ _PUBLIC_FIELDS = frozenset(
     expire_after termination_grace_period nodes schedule duration reasons consolidate_after consolidation_policy
     min_available max_unavailable unhealthy_pod_eviction_policy access_modes volume_binding_mode node_registration_delay
     zone zone_id availability_zone instance_type instance_match_criteria reservation_type state annotations
-    price price_adjustment provisioning_strategy
+    price price_adjustment provisioning_strategy action declared_features completion_mode pod_replacement_policy
     """.split()  # noqa: SIM905
 )
 _PUBLIC_TEXT = re.compile(
+    r"True|False|Unknown|DisruptionTarget|"  # in a Job's podFailurePolicy
     r"default-scheduler|system-(cluster|node)-critical|0\.0\.0\.0|kubernetes\.io/[a-z-]+|[a-z0-9]+\.csi\.aws\.com"
 )
 _SORT_BY_LABEL = {
@@ -88,11 +93,21 @@ class Renamer:
         self.names = Pseudonyms()
         self._public = _PUBLIC_LABELS.union(sold)
         self._compared: set[str] = set()
+        self._ephemeral: dict[str, tuple[str, str]] = {}  # by claim key, the names of its pod and volume
         self._done: dict[int, tuple[object, Any]] = {}
 
     def settle(self) -> None:
         self.names.settle()
         self._done.clear()
+
+    def note_ephemeral_claims(self, pod: Pod) -> None:
+        """Their new names must be made of those of their pods and volumes."""
+        self._ephemeral |= {key: (pod.name, key.removeprefix(f"{pod.key}-")) for key in pod.ephemeral_claims}
+
+    def _claim_name(self, namespace: str, name: str) -> str:
+        if parts := self._ephemeral.get(f"{namespace}/{name}"):
+            return f"{self.text('pod', parts[0])}-{self.text('name', parts[1])}"
+        return self.text("pvc", name)
 
     def labels(self, labels: Mapping[str, str]) -> dict[str, str]:
         return {self._key(key): self._value(key, value) for key, value in labels.items()}
@@ -108,7 +123,9 @@ class Renamer:
             values = tuple(self._value(record.key, value) for value in record.values)
             return replace(record, key=self._key(record.key), values=values)
         if isinstance(record, Taint | Toleration):
-            return replace(record, key=self._key(record.key), value=self.names.of("value", record.value))
+            return self._taint(record)
+        if isinstance(record, ClaimRef):
+            return ClaimRef(self.text(NAMESPACE, record.namespace), self._claim_name(record.namespace, record.name))
         if isinstance(record, NodeClassRef):
             return replace(record, name=self.names.of(CLASS, record.name))
         if isinstance(record, ScalableRef):
@@ -119,11 +136,13 @@ class Renamer:
             return self._owner(record)
         if isinstance(record, Condition):
             return replace(record, message=record.message and record.reason)
-        if isinstance(record, Ec2NodeClassSpec):
+        if isinstance(record, Ec2NodeClassSpec | OnExitCodes | PdbCondition):
             return record
         parts = {name: self._field(name, getattr(record, name), sort) for name in record.__struct_fields__}
         if isinstance(record, ObjectMeta):
-            parts["name"] = self.text(sort, record.name)
+            parts["name"] = (
+                self._claim_name(record.namespace, record.name) if sort == "pvc" else self.text(sort, record.name)
+            )
         return type(record)(**parts)
 
     def _field(self, name: str, value: Any, sort: str) -> Any:
@@ -155,8 +174,15 @@ class Renamer:
             return self.names.of(ID, text.rpartition("/")[2])
         return text if field in _PUBLIC_FIELDS else self.text(_SORT_BY_FIELD.get(field, "name"), text)
 
+    def _taint(self, record: Taint | Toleration) -> Taint | Toleration:
+        if isinstance(record, Toleration) and record.operator in COMPARISONS:
+            self._compared.add(record.key)
+        compared = record.key in self._compared and label_integer(record.value) is not None
+        value = self.names.of("value", record.value)
+        return replace(record, key=self._key(record.key), value=record.value if compared else value)
+
     def _owner(self, owner: OwnerReference) -> OwnerReference:
-        if owner.kind not in SORT_BY_KIND:
+        if owner.kind not in SORT_BY_KIND and owner.kind != CUSTOM_DAEMON:
             owner = replace(owner, kind="Custom")
         name = self.names.of(SORT_BY_KIND.get(owner.kind, "app"), owner.name)
         version = owner.api_version if owner.api_version in _OWNERS_VERSIONS else "example.com/v1"

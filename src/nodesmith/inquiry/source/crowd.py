@@ -17,7 +17,7 @@ from nodesmith.sim.intake.amounts import first_problem
 _META_PARTS = ("namespace", "labels", "annotations", "owner_references")
 _SPEC_PARTS = ("node_selector", "affinity", "tolerations", "topology_spread_constraints")
 _SIZES = ("containers", "init_containers", "resources", "overhead")
-_GRANTED = ("container_statuses", "init_container_statuses")
+_GRANTED = ("container_statuses", "init_container_statuses", "resources", "allocated_resources")
 _EARLIEST, _LATEST = datetime(2, 1, 2, tzinfo=UTC), datetime(8999, 1, 1, tzinfo=UTC)
 
 
@@ -38,7 +38,7 @@ class Crowd:
             checked = _share(spec, sibling.spec, _SIZES) & _share(status, sibling.status, _GRANTED)
         if not (meta.name and meta.namespace) or (not (checked and _plausible_times(pod)) and first_problem(pod)):
             return False
-        claimed = [v for v in spec.volumes if v.persistent_volume_claim is not None or v.ephemeral is not None]
+        claimed = [v for v in spec.volumes if v.bears_on_scheduling]
         force_setattr(spec, "volumes", tuple(claimed))
         force_setattr(spec, "node_name", intern(spec.node_name))
         self._last[family] = self.pods[pod.key] = pod

@@ -10,12 +10,14 @@ from nodesmith.inquiry.source.contents import Contents
 from nodesmith.inquiry.source.gates import GATED
 from nodesmith.inquiry.source.reading import Reading
 from nodesmith.planning.bulletin import bulletin_of
+from nodesmith.planning.lost_work import job_key
 from nodesmith.sim.intake.items import Warn, of_kind
 
-_PLURALS = "nodeclaims,nodes,csinodes,namespaces,priorityclasses,storageclasses,pv,pvc,pdb,daemonsets,pods"
+_PLURALS = "nodeclaims,nodes,csinodes,namespaces,priorityclasses,storageclasses,pv,pvc,pdb,daemonsets,jobs,pods"
 _WITHOUT: dict[Kind[Object], str] = {
     kinds.POD: "no Pods, so every node counts as empty",
     kinds.PDB: "no PodDisruptionBudgets, so it is assumed that none holds a pod",
+    kinds.JOB: "no Jobs, so every pod of a Job holds its node against consolidation",
     **{kind: f"no {kind.name}s, although the controller has their feature gate on" for kind in GATED},
 }
 
@@ -37,6 +39,8 @@ def warn_of_gaps(contents: Contents, reading: Reading, assumed: Collection[str],
     ]
     if kinds.DAEMON_SET not in present and any(pod.is_daemon for pod in _pods(contents)):
         absent.append(kinds.DAEMON_SET)
+    if kinds.JOB not in present and any(job_key(pod) and not pod.finished for pod in _pods(contents)):
+        absent.append(kinds.JOB)
     lacking = [kind for kind in absent if kind.name not in listed]
     for kind in lacking:
         if kind in _WITHOUT and has_nodes:

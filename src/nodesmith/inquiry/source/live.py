@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
 import structlog
 
 from nodesmith.api import kinds
@@ -21,8 +22,9 @@ from nodesmith.inquiry.source.reading import Reading
 from nodesmith.kube.client import PAGE_SIZE, HttpApi, collection_of, connect, selection_of
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.port import ApiError, Expired, Refused
+from nodesmith.sim.documents import over_the_wire
 from nodesmith.sim.intake.items import CLASS_KINDS
-from nodesmith.sim.intake.shapes import SHAPE_ONLY
+from nodesmith.sim.intake.shapes import SHAPE_ONLY, as_shape
 from nodesmith.sim.kinds import PRIORITY_CLASS
 from nodesmith.sim.storage import view_of
 
@@ -86,6 +88,11 @@ def _source_of(manifest: Manifest) -> Source | None:
 async def _add(reading: Reading, api: HttpApi, kind: Kind[Object]) -> None:
     if kind is kinds.POD:
         reading.pods = {pod.key: pod for pod in (await api.list(kinds.POD)).items}
+        return
+    if kind is kinds.JOB:  # there may be thousands, so no more of them is kept than a snapshot has
+        bodies = (msgspec.to_builtins(as_shape(job)) for job in (await api.list(kinds.JOB)).items)
+        head = {"apiVersion": kind.api_version, "kind": kind.name}
+        reading.manifests += (unfiled(over_the_wire(head | body), "the cluster") for body in bodies)
         return
     with suppress(Expired):  # etcd was compacted between two pages
         reading.manifests += await _manifests(api, kind)

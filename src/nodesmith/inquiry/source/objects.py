@@ -12,8 +12,7 @@ from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Condition, Object, ObjectMeta
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod, PodSpec, PodStatus
-from nodesmith.api.storage import PersistentVolumeClaim
-from nodesmith.sim.intake.assumptions import DEFAULT_CLASS
+from nodesmith.api.storage import DEFAULT_CLASS, PersistentVolumeClaim
 from nodesmith.sim.kinds import PRIORITY_CLASS
 
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"

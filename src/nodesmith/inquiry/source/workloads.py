@@ -17,10 +17,11 @@ from nodesmith.files.faults import Fault, fault
 from nodesmith.inquiry.source.objects import Objects
 from nodesmith.sim.documents import share_of
 from nodesmith.sim.intake.items import Item, Warn, some
+from nodesmith.sim.intake.jobs import pods_reported
 from nodesmith.sim.intake.shapes import is_shape_only
+from nodesmith.sim.intake.sizes import MOST_PODS, count_field
 from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deployment, ReplicaSet, StatefulSet
 
-MAX_PENDING_PODS = 200_000
 WORKLOAD_KINDS = (DEPLOYMENT, STATEFUL_SET, kinds.JOB, REPLICA_SET)
 
 Workload = Deployment | StatefulSet | Job | ReplicaSet
@@ -35,7 +36,7 @@ def add_pending_pods(objects: Objects, items: Sequence[Item], edited: Collection
     """
     workloads = [item for item in items if item.kind in WORKLOAD_KINDS and not is_shape_only(item.view)]
     owned = _pods_by_owner(objects) if workloads else {}
-    rejected, resized, room = [], [], MAX_PENDING_PODS
+    rejected, resized, room = [], [], MOST_PODS
     for item in sorted(workloads, key=lambda item: (item.key, item.kind.name)):
         workload = objects.get(item.kind, item.key)
         assert isinstance(workload, Workload)
@@ -44,11 +45,11 @@ def add_pending_pods(objects: Objects, items: Sequence[Item], edited: Collection
         if workload.deleting or _is_a_deployments(objects, workload) or (pods and not hand_written):
             continue
         resized += [item.key] if pods else []
-        missing = max(0, _wanted(workload) - sum(not (pod.deleting or pod.finished) for pod in pods))
+        active = sum(not (pod.deleting or pod.finished) for pod in pods)
+        missing = max(0, _wanted(item, workload, hand_written=hand_written) - active)
         if missing > room:
-            rejected.append(
-                fault(item.manifest, ["spec"], f"workloads may add at most {MAX_PENDING_PODS:,} pods in all")
-            )
+            problem = f"workloads may add at most {MOST_PODS:,} pods in all"
+            rejected.append(fault(item.manifest, ["spec", count_field(workload)], problem))
             continue
         room -= missing
         for number in islice(_free_numbers(objects, workload), missing):
@@ -105,15 +106,11 @@ def _is_a_deployments(objects: Objects, workload: Workload) -> bool:
     return bool(owner and owner.kind == DEPLOYMENT.name and objects.get(DEPLOYMENT, f"{namespace}/{owner.name}"))
 
 
-def _wanted(workload: Workload) -> int:
+def _wanted(item: Item, workload: Workload, *, hand_written: bool) -> int:
     if not isinstance(workload, Job):
         return workload.spec.replicas
-    spec, status = workload.spec, workload.status
-    if spec.suspend or status.is_true("Complete") or status.is_true("Failed"):
-        return 0
-    if spec.completions is None:
-        return 0 if status.succeeded else spec.parallelism
-    return min(spec.parallelism, spec.completions - status.succeeded)
+    reported = None if hand_written else pods_reported(item)
+    return workload.pods_wanted if reported is None else min(workload.pods_wanted, reported)
 
 
 def _free_numbers(objects: Objects, workload: Workload) -> Iterator[int]:

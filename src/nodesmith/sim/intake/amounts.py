@@ -8,7 +8,7 @@ from typing import Any
 from nodesmith.api.buffer import CapacityBuffer, StoredTemplate
 from nodesmith.api.duration import parse_duration
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim
-from nodesmith.api.meta import Object
+from nodesmith.api.meta import ConditionedStatus, Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod, PodSpec, PodStatus, PodTemplate, ResourceRequirements
 from nodesmith.api.quantity import Quantity, parse_quantity
@@ -72,7 +72,7 @@ def _times(view: Object) -> Iterator[Check]:
     yield ("metadata", "deletionTimestamp"), check_time, meta.deletion_timestamp
     yield ("status", "startTime"), check_time, getattr(status, "start_time", None)
     yield ("status", "lastPodEventTime"), check_time, getattr(status, "last_pod_event_time", None)
-    for index, condition in enumerate(getattr(status, "conditions", ())):
+    for index, condition in enumerate(status.conditions if isinstance(status, ConditionedStatus) else ()):
         yield ("status", "conditions", index, "lastTransitionTime"), check_time, condition.last_transition_time
 
 
@@ -85,6 +85,8 @@ def _of_pod_spec(spec: PodSpec, *path: Step) -> Iterator[Check]:
 
 
 def _of_pod_status(status: PodStatus) -> Iterator[Check]:
+    yield from _sizes(status.resources, "status")
+    yield from _quantities(status.allocated_resources, "status", "allocatedResources")
     both = ("containerStatuses", status.container_statuses), ("initContainerStatuses", status.init_container_statuses)
     for name, containers in both:
         for index, container in enumerate(containers):

@@ -7,10 +7,10 @@ from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.pods import Pod, PodSpec
+from nodesmith.api.storage import DEFAULT_CLASS
 from nodesmith.sim.intake.items import Item, Warn, of_kind, ready_class, some
 from nodesmith.sim.kinds import PRIORITY_CLASS, STATEFUL_SET
 
-DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 _ASSUMED_STORAGE = "assumed-default"
 
 
@@ -70,7 +70,10 @@ def _storage_classes(items: Sequence[Item]) -> Iterator[Item]:
     made = (
         item.manifest.body.get("spec", {}) for item, volume in of_kind(items, kinds.VOLUME) if not volume.metadata.uid
     )
-    defined = _keys(items, kinds.STORAGE_CLASS) | {""} | {str(spec.get("storageClassName", "")) for spec in made}
+    # An ephemeral volume's class must provide again for every successor.
+    renewed = {name for item in items for name in _ephemeral_class_names(item)}
+    by_hand = {str(spec.get("storageClassName", "")) for spec in made} - renewed
+    defined = _keys(items, kinds.STORAGE_CLASS) | {""} | by_hand
     has_default = any(
         c.metadata.annotations.get(DEFAULT_CLASS) == "true" for _, c in of_kind(items, kinds.STORAGE_CLASS)
     )
@@ -88,15 +91,18 @@ def storage_class_names(item: Item) -> Iterator[str | None]:
     claims: list[Json] = []
     if item.kind is kinds.VOLUME_CLAIM:
         claims = [item.manifest.body]
-    elif any(pod_specs([item])):
-        pod = item.manifest.body if item.kind is kinds.POD else spec.get("template", {})
-        volumes = pod.get("spec", {}).get("volumes", ())
-        claims = [volume["ephemeral"].get("volumeClaimTemplate", {}) for volume in volumes if "ephemeral" in volume]
-        claims += spec.get("volumeClaimTemplates", ()) if item.kind is STATEFUL_SET else ()
+    elif item.kind is STATEFUL_SET:
+        claims = spec.get("volumeClaimTemplates", [])
+    yield from _ephemeral_class_names(item)
     for body in claims:
         for _, claim in of_kind([item.derived(kinds.VOLUME_CLAIM, body)], kinds.VOLUME_CLAIM):
             if not claim.spec.volume_name:
                 yield claim.spec.storage_class_name
+
+
+def _ephemeral_class_names(item: Item) -> Iterator[str | None]:
+    sources = (volume.ephemeral for _, spec in pod_specs([item]) for volume in spec.volumes)
+    return (source.volume_claim_template.spec.storage_class_name for source in sources if source is not None)
 
 
 def _volume_claims(items: Sequence[Item]) -> Iterator[Item]:

@@ -16,7 +16,9 @@ from nodesmith.sim.cluster import SimCluster
 from nodesmith.sim.intake.assumptions import assumed_items
 from nodesmith.sim.intake.dumps import claim_bare_nodes, completed, dump_time, read_time
 from nodesmith.sim.intake.items import CLASS_KINDS, Item, Warn, apply_items, class_kind_of, of_kind, select
+from nodesmith.sim.intake.jobs import with_jobs_as_they_stand
 from nodesmith.sim.intake.shapes import with_shapes_as_templates
+from nodesmith.sim.intake.sizes import check_scenario_size, limit_counts
 from nodesmith.sim.intake.snapshots import without_header
 from nodesmith.sim.intake.stock import Stock, choose_stock
 from nodesmith.sim.intake.v1beta1 import upgraded
@@ -46,12 +48,14 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
     header, manifests = without_header(read_manifests(paths))
     class_names = {kind.name for kind in CLASS_KINDS}  # a canary's classes are in the scenario's group
     scripts = [manifest for manifest in manifests if is_scenario(manifest) and manifest.kind not in class_names]
-    scenario = read_scenario(scripts)
+    if scenario := read_scenario(scripts):
+        check_scenario_size(scenario)
     manifests = upgraded([manifest for manifest in manifests if manifest not in scripts], warn)
     entries = [entry for entry in scenario.entries if isinstance(entry.action, schema.Apply)] if scenario else []
     class_kind = class_kind_of([*manifests, *(manifest for entry in entries for manifest in entry.manifests)])
     laid_out = list(named_nodes(scenario)) if scenario else []
     items = list(with_shapes_as_templates(select(manifests, class_kind, warn)))
+    items = list(with_jobs_as_they_stand(items, warn))
     start = _start(scenario, header.taken_at if header else dump_time(items))
     items = completed(items, [name for name, _, _ in laid_out], warn)
     applied = {entry: select(upgraded(entry.manifests, warn), class_kind, warn) for entry in entries}
@@ -72,6 +76,7 @@ def build_cluster(setup: Setup, seed: int, scheduler: Mode, warn: Warn) -> SimCl
     cluster.provider.types_by_class = stock.by_class
     if setup.scenario:
         shape_world(cluster, setup.scenario, _startup_keys(setup))
+    limit_counts(cluster.server)
     apply_items(cluster, setup.items)
     claim_bare_nodes(cluster, warn)
     if setup.scenario:

@@ -1,4 +1,4 @@
-"""Workloads that are in the input only to give a CapacityBuffer its shape. They make no pods."""
+"""Workloads that make no pods: they give a CapacityBuffer its shape, or say what the loss of a Job's pod means."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,8 +7,11 @@ from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.buffer import Scalable, ScalableSpec
+from nodesmith.api.jobs import Job
 from nodesmith.api.meta import Object
+from nodesmith.api.pods import PodTemplate
 from nodesmith.cluster.buffers import Wish, source_of, wish_of
+from nodesmith.kube.sharing import lean_job
 from nodesmith.sim.intake.items import Item, of_kind
 from nodesmith.sim.kinds import Deployment, ReplicaSet, StatefulSet
 
@@ -17,6 +20,12 @@ SHAPE_ONLY = f"{keys.OWN_PREFIX}shape-only"
 
 def is_shape_only(workload: Object) -> bool:
     return SHAPE_ONLY in workload.metadata.annotations
+
+
+def as_shape(job: Job) -> Job:
+    lean = lean_job(job)
+    meta = replace(lean.metadata, resource_version="", annotations={SHAPE_ONLY: "true"})
+    return Job(meta, replace(lean.spec, template=PodTemplate()), lean.status)
 
 
 def as_scalable(workload: Object) -> Scalable:
