@@ -9,6 +9,8 @@ from typing import TypeVar
 from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
 from nodesmith.api.pods import Pod
+from nodesmith.api.storage import SELECTED_NODE
+from nodesmith.controllers.doubts import PATIENCE
 from nodesmith.controllers.batch import wait_for
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption import marks, replacements
@@ -43,7 +45,6 @@ STALE_BINDS_SECONDS = 2.0  # a scheduler that has not yet seen the taint may sti
 FENCES_SEEN_SECONDS = 1.0
 LOOK_AGAIN_SECONDS = 5.0
 GATHER_NEWS_SECONDS = 0.2
-REFUSED_FOR_GOOD = timedelta(minutes=2)
 MOST_TOP_UPS = 5
 PLAN_LASTS = timedelta(seconds=45)
 
@@ -212,7 +213,7 @@ class Runner:
         move = self._move
         await move.debts.write_off()
         debts = move.debts.open
-        if refused := [debt for debt in debts if debt.successor and debt.successor.unschedulable]:
+        if refused := [debt for debt in debts if debt.successor and self._is_refused(debt.successor)]:
             async with self._planner.turn:
                 pod = await self._planner.ask(partial(stranded, moves=self._book.underway(), move_id=move.id))
             buys = pod is not None and move.plan.reason == DRIFTED
@@ -226,11 +227,16 @@ class Runner:
             return ""
         return f"pod {debts[0].pod.key} has no bound successor yet"
 
+    def _is_refused(self, pod: Pod) -> bool:
+        """The scheduler leaves its last refusal on a pod whose volume it is having provisioned on a node."""
+        claims = filter(None, (self._ctx.store.get(kinds.VOLUME_CLAIM, key) for key in pod.claim_keys))
+        return pod.unschedulable and not any(SELECTED_NODE in c.metadata.annotations and not c.spec.volume_name for c in claims)
+
     def _is_refused_for_good(self, debt: Debt) -> bool:
         """Whether the scheduler has had long enough to use the room that our rules see."""
         created = debt.successor.metadata.creation_timestamp if debt.successor else None
         since = max(filter(None, (self._room_added_at, debt.gone_at, created)))
-        return debt.gone_at is not None and since < self._ctx.clock.now() - REFUSED_FOR_GOOD
+        return debt.gone_at is not None and since < self._ctx.clock.now() - PATIENCE
 
     async def _set_fences(self, names: Iterable[str] = ()) -> None:
         move = self._move

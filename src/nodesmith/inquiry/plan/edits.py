@@ -16,10 +16,12 @@ from nodesmith.api.nodes import Node, NodeSpec, NodeStatus
 from nodesmith.api.pods import Pod, PodStatus
 from nodesmith.api.quantity import Quantity, format_resources
 from nodesmith.cluster.buffers import buffer_of
+from nodesmith.cluster.features import FEATURES
 from nodesmith.cluster.market import Market
 from nodesmith.cluster.model import Change
 from nodesmith.cluster.needs import NODE_NAME
 from nodesmith.cluster.state import NodeState
+from nodesmith.cluster.volumes import Volumes
 from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.disruption.records import as_text, repacked_with
 from nodesmith.planning.drain import keeps_its_name
@@ -75,15 +77,17 @@ def joined(launch: Launch, name: str, market: Market, *, repacked: bool = False)
     spec = NodeClaimSpec(node_class_ref=template.node_class_ref, taints=template.taints)
     yield _put(kinds.NODE_CLAIM, NodeClaim(meta, spec, NodeClaimStatus(node_name=name, provider_id=provider_id)))
     capacity: dict[str, Quantity] = {**format_resources(type_.capacity)}
-    status = NodeStatus((Condition(READY, TRUE),), capacity, {**format_resources(launch.shape.allocatable)})
+    allocatable: dict[str, Quantity] = {**format_resources(launch.shape.allocatable)}
+    status = NodeStatus((Condition(READY, TRUE),), capacity, allocatable, declared_features=tuple(FEATURES))
     yield _put(kinds.NODE, Node(meta, NodeSpec(provider_id, launch.shape.taints), status))
 
 
-def gone(node: NodeState) -> Iterator[Change]:
+def gone(node: NodeState, volumes: Volumes) -> Iterator[Change]:
     """Of the pods that are still on it, those that a controller would replace are left waiting."""
     for pod in (state.pod for state in node.pods.values()):
         replaced = pod.is_workload and pod.controller and (not pod.deleting or keeps_its_name(pod))
         yield waiting(_with_meta(pod, deletion_timestamp=None)) if replaced else Change(kinds.POD, pod.key, None)
+        yield from (_put(kinds.VOLUME_CLAIM, claim) for claim in volumes.successor_claims(pod) if replaced)
     if node.claim:
         yield Change(kinds.NODE_CLAIM, node.claim.name, None)
     if node.node:

@@ -13,6 +13,7 @@ from nodesmith.inquiry.plan.holds import Holds, tidied, with_fix
 from nodesmith.inquiry.plan.rehearsal import Rehearsal
 from nodesmith.inquiry.plan.result import Cost, Drift, Plan, Round
 from nodesmith.inquiry.plan.upkeep import bring_up_to_date
+from nodesmith.planning.demand import held_back
 from nodesmith.planning.disruption.admission import OTHER_MOVES
 from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED
 from nodesmith.planning.disruption.stage import open_stage
@@ -84,6 +85,10 @@ def own_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
     if gated := sorted(state.pod.key for state in cluster.unbound if state.pod.spec.scheduling_gates):
         more = f" and {len(gated) - 1} more" if len(gated) > 1 else ""
         yield f"nothing is planned for pods with scheduling gates: {gated[0]}{more}"
+    ungated = (state for state in cluster.unbound if state.pod.is_workload and not state.pod.spec.scheduling_gates)
+    if held := sorted(state.pod.key for state in ungated if not state.pod.deleting and held_back(state, cluster.now)):
+        more = f" and {len(held) - 1} more" if len(held) > 1 else ""
+        yield f"nothing is planned for pods that their scheduler has not marked Unschedulable: {held[0]}{more}"
 
 
 def static_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:

@@ -237,7 +237,7 @@ class Rehearsal:
     def _finish_deletions(self) -> bool:
         leaving = (node for node in self.model.nodes.values() if node.shape.leaving)
         going = [node for node in leaving if node.name in self._going or not any(self._drain_holds(node))]
-        self._apply(change for node in going for change in edits.gone(node))
+        self._apply([change for node in going for change in edits.gone(node, self.model.pods.volumes)])
         return bool(going)
 
     def _drain_holds(self, node: NodeState) -> Iterator[Reason]:

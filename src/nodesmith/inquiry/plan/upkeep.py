@@ -8,11 +8,12 @@ from nodesmith.cluster.model import Change, Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.inquiry.plan import edits
 from nodesmith.planning.calm import calm_at, last_arrival
+from nodesmith.planning.demand import held_back
 from nodesmith.planning.expiry import deleted_for_age_at, expires_at
 
 
 def bring_up_to_date(model: Cluster) -> None:
-    """Afterwards every waiting pod has been tried, expired claims are deleted and calm ones say so."""
+    """Afterwards the pods that are about to be tried have been, expired claims are deleted and calm ones say so."""
     model.catch_up([*_tries(model), *_claim_changes(model)], model.now)
 
 
@@ -32,8 +33,9 @@ def has_expired(claim: NodeClaim, now: datetime) -> bool:
 
 
 def _tries(model: Cluster) -> Iterator[Change]:
-    for pod in (state.pod for state in model.unbound):
-        if not (pod.unschedulable or pod.spec.scheduling_gates or pod.deleting):
+    for state in model.unbound:
+        pod = state.pod
+        if not (pod.unschedulable or pod.spec.scheduling_gates or pod.deleting or held_back(state, model.now)):
             yield edits.waiting(pod)
 
 

@@ -16,7 +16,7 @@ from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.disruption.buffer_room import room_at_risk
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Paper
-from nodesmith.planning.disruption.pool_limits import limit_passed_by_another
+from nodesmith.planning.disruption.pool_limits import limit_passed
 from nodesmith.planning.disruption.stage import LOOSE, Stage
 from nodesmith.planning.disruption.traffic import Party
 from nodesmith.planning.drain import is_critical
@@ -50,8 +50,8 @@ class Proposal:
 
 
 def prove(stage: Stage, proposal: Proposal) -> list[Wave] | Reason:
-    if limit_passed_by_another(stage, proposal.paper.launches):
-        return OTHER_MOVES
+    if why := limit_passed(stage, proposal.paper.launches):
+        return OTHER_MOVES if stage.reserved else why
     with stage.cluster.trial():
         reserved = dict(stage.reserved)
         party, bought = _enter(stage, proposal)

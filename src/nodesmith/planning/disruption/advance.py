@@ -19,7 +19,7 @@ from nodesmith.planning.disruption.admission import leaves_proved
 from nodesmith.planning.disruption.fencing import MOST_FENCED, affordable_fences
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.paper import Fitting, Shop
-from nodesmith.planning.disruption.pool_limits import limit_passed_by_another
+from nodesmith.planning.disruption.pool_limits import limit_passed
 from nodesmith.planning.disruption.stage import LOOSE, Stage, open_stage
 from nodesmith.planning.disruption.successors import Sizes
 from nodesmith.planning.disruption.traffic import Party
@@ -111,7 +111,7 @@ def stranded(cluster: Cluster, moves: Sequence[Underway], move_id: str) -> Pod |
                 cluster.lift(state, node)
         nodes = [node for node in cluster.nodes.values() if not node.shape.leaving]
         refused = (s for s in cluster.unbound if s.pod.metadata.uid in move.successors and s.pod.unschedulable)
-        backlogs = backlogs_of(refused)
+        backlogs = backlogs_of(state for state in refused if not state.volumes.selected_node)
         Seating(cluster).anywhere(backlogs, nodes, as_the_scheduler_would)
         return next((backlog.pods[0].pod for backlog in waiting(backlogs)), None)
 
@@ -290,6 +290,6 @@ def _more_room(stage: Stage, party: Party, policy: Policy, paused: Mapping[str, 
         paper = fitting.buy(Fallbacks())
     for node, why in paper.homeless.items():
         return GiveUp(why.message, node)
-    if passed := limit_passed_by_another(stage, paper.launches, party.move.id):
+    if passed := limit_passed(stage, paper.launches, party.move.id):
         return Wait(passed.message)
     return AddRoom(tuple(paper.launches)) if paper.launches else None

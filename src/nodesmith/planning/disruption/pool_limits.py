@@ -18,15 +18,14 @@ def exceeded(room: Resources) -> str:
     return next((resource for resource, left in room.items() if left < 0), "")
 
 
-def limit_passed_by_another(stage: Stage, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
+def limit_passed(stage: Stage, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
     """Why the launches must wait: a pool passes its limit by the replacements of one move at most."""
     own = {node for node, id_ in stage.reserved.items() if id_ == move_id}
-    replacing = {node.pool_name for node in stage.reserved if node not in own}
-    for pool in {launch.pool.name: launch.pool for launch in launches if launch.pool.name in replacing}.values():
+    for pool in {launch.pool.name: launch.pool for launch in launches}.values():
         if resource := exceeded(room_under_limits(stage.cluster, pool, own)):
             limit, fix = limit_in_words(pool, resource)
-            message = f"nodepool {pool.name} is above its limit of {limit} until the move that is replacing nodes ends"
-            return Reason("LimitReached", message, f"nodepool/{pool.name}", fix=f"wait, or {fix}")
+            message = f"nodepool {pool.name} is above its limit of {limit}, and launches no replacement meanwhile"
+            return Reason("LimitReached", message, f"nodepool/{pool.name}", fix=fix)
     return None
 
 

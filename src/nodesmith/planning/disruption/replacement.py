@@ -14,7 +14,7 @@ from nodesmith.planning.disruption.ledger import Ledger
 from nodesmith.planning.disruption.memory import Answers, as_they_are
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
-from nodesmith.planning.disruption.pool_limits import limit_passed_by_another
+from nodesmith.planning.disruption.pool_limits import limit_passed
 from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.pools import Pools
 from nodesmith.planning.proof.game import Trip
@@ -45,12 +45,14 @@ class Replacement:
                 self.verdicts |= dict.fromkeys(queue, why)
                 break
             paper = self._plan(sources, forced, static)
+            if not paper.homeless and (why := limit_passed(self._stage, paper.launches)):
+                if self._stage.reserved:  # it is the turn of the move that has passed it
+                    self.verdicts |= dict.fromkeys(queue, why)
+                    break
+                paper.homeless[sources[0].name] = why
             if paper.homeless and len(sources) > 1:
                 size = len(sources) // 2  # they may be crowding each other out of a limit
                 continue
-            if not paper.homeless and (why := limit_passed_by_another(self._stage, paper.launches)):
-                self.verdicts |= dict.fromkeys(queue, why)
-                break
             del queue[: len(sources)]
             if paper.homeless:
                 self.verdicts[sources[0]] = why = next(iter(paper.homeless.values()))
