@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from nodesmith.api import kinds
+from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Json, Object
@@ -12,6 +12,7 @@ from nodesmith.sim.intake.items import Item, Warn, of_kind, ready_class, some
 from nodesmith.sim.kinds import PRIORITY_CLASS, STATEFUL_SET
 
 _ASSUMED_STORAGE = "assumed-default"
+_SHARED = {"ReadWriteMany", "ReadOnlyMany"}
 
 
 def assumed_items(items: Sequence[Item], class_kind: Kind[NodeClass], warn: Warn) -> list[Item]:
@@ -21,8 +22,8 @@ def assumed_items(items: Sequence[Item], class_kind: Kind[NodeClass], warn: Warn
         (_node_classes(items, class_kind, warn), "Ready"),
         (_priority_classes(items), "the priority of its pods in a dump, or else 0"),
         (_storage_classes(items), "making each volume in the zone of its first pod"),
-        (_volume_claims(items), "reachable from every zone"),
-        (_volumes(items), "reachable from every zone"),
+        (_volume_claims(items), "bound"),
+        (_volumes(items), "in the one zone where its pods run, or else reachable from every zone"),
     ):
         if distinct := list({item.key: item for item in found}.values()):
             warn(f"not in the input, so assumed: {distinct[0].kind.name} {some(i.key for i in distinct)} ({how})")
@@ -119,6 +120,24 @@ def _volume_claims(items: Sequence[Item]) -> Iterator[Item]:
 
 def _volumes(items: Sequence[Item]) -> Iterator[Item]:
     defined = _keys(items, kinds.VOLUME) | {""}
-    for item, claim in of_kind([*items, *_volume_claims(items)], kinds.VOLUME_CLAIM):
-        if claim.spec.volume_name not in defined:
-            yield item.derived(kinds.VOLUME, {"metadata": {"name": claim.spec.volume_name}})
+    claims = of_kind([*items, *_volume_claims(items)], kinds.VOLUME_CLAIM)
+    missing = [(item, claim) for item, claim in claims if claim.spec.volume_name not in defined]
+    used_in = _zones_by_claim(items) if missing else {}
+    for item, claim in missing:
+        body: Json = {"metadata": {"name": claim.spec.volume_name}}
+        zones = used_in.get(item.key, set())
+        # Most volumes are zonal, and a plan that moved one to another zone could not be carried out.
+        if len(zones) == 1 and "" not in zones and not _SHARED.intersection(claim.spec.access_modes):
+            term = {"matchExpressions": [{"key": keys.ZONE, "operator": "In", "values": list(zones)}]}
+            body["spec"] = {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
+        yield item.derived(kinds.VOLUME, body)
+
+
+def _zones_by_claim(items: Sequence[Item]) -> dict[str, set[str]]:
+    zone_of = {node.name: node.metadata.labels.get(keys.ZONE, "") for _, node in of_kind(items, kinds.NODE)}
+    zones: dict[str, set[str]] = {}
+    for item, pod in of_kind(items, kinds.POD):
+        for key in pod.claim_keys if pod.spec.node_name in zone_of else ():
+            placed = f"{item.key.partition('/')[0]}/{key.partition('/')[2]}"  # a manifest may name no namespace
+            zones.setdefault(placed, set()).add(zone_of[pod.spec.node_name])
+    return zones
