@@ -82,5 +82,19 @@ def test_a_zones_spot_is_left_only_when_new_nodes_are_lost_one_after_another(los
     others = [spot_claim(survivor[0], start + survivor[1] * minute)] if survivor else []
     for zone, launched, lost in losses:
         clock.moment = start + lost * minute
-        setbacks.taken_back(spot_claim(zone, start + launched * minute), others)
+        setbacks.interrupted(spot_claim(zone, start + launched * minute), others)
     assert {s.offering.zone for s in setbacks.of_offerings() if s.offering.instance_type == EVERY_TYPE} == left
+
+
+def test_pending_pods_avoid_what_was_interrupted_but_not_what_was_only_short():
+    setbacks, lost, short = (
+        Setbacks(clock := HandClock()),
+        OfferingKey("s2", "a", "spot"),
+        OfferingKey("s2", "b", "spot"),
+    )
+    setbacks.interrupted(spot_claim("a", clock.now()), [])
+    setbacks.refused([lost, short])
+    clock.moment += 899 * SECOND
+    assert (set(setbacks.shunned([])), setbacks.taken_back([])) == ({lost, short}, {lost})
+    clock.moment += SECOND
+    assert not setbacks.taken_back([])

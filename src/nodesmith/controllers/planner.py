@@ -40,11 +40,12 @@ class Planner:
             ctx.clock.now(),
         )
         doubted, shunned = self.doubts.current(), ctx.setbacks.shunned(chain(*catalogues.values()))
+        taken_back = ctx.setbacks.taken_back(chain(*catalogues.values()))
 
         def call() -> Result:
             cluster.market.stock(catalogues)
             cluster.market.sold_out, cluster.market.shunned = sold_out, shunned
-            cluster.doubted = doubted
+            cluster.market.taken_back, cluster.doubted = taken_back, doubted
             cluster.catch_up((Change(kind, key, obj) for (kind, key), obj in changes.items()), now)
             return planner(cluster)
 

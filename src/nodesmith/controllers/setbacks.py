@@ -8,7 +8,16 @@ from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.kube.clock import Clock
-from nodesmith.planning.bulletin import EVERY_TYPE, INTERRUPTION, SHORTAGE, Setback, next_setback, shunned, unavailable
+from nodesmith.planning.bulletin import (
+    EVERY_TYPE,
+    INTERRUPTION,
+    SHORTAGE,
+    Setback,
+    next_setback,
+    shunned,
+    taken_back,
+    unavailable,
+)
 
 LONGEST_PAUSE = timedelta(hours=1)
 FIRST_PAUSE_AFTER_BAD_NODES = timedelta(minutes=1)
@@ -34,7 +43,7 @@ class Setbacks:
             self._offerings[offering] = next_setback(self._offerings.get(offering), offering, cause, self._clock.now())
             self._announce()
 
-    def taken_back(self, claim: NodeClaim, others: Iterable[NodeClaim]) -> None:
+    def interrupted(self, claim: NodeClaim, others: Iterable[NodeClaim]) -> None:
         """A spot node was interrupted. If one new node after another is, their zones' spot as a whole has a setback.
 
         Otherwise pods would try each of hundreds of offerings in turn.
@@ -70,6 +79,9 @@ class Setbacks:
 
     def shunned(self, types: Iterable[InstanceType]) -> dict[OfferingKey, Reason]:
         return shunned(self.of_offerings(), self._clock.now(), types)
+
+    def taken_back(self, types: Iterable[InstanceType]) -> frozenset[OfferingKey]:
+        return taken_back(self._offerings.values(), self._clock.now(), types)
 
     def pool_failed(self, pool: str, cause: str, first_pause: timedelta) -> None:
         """Pauses the pool's launches, twice as long each time. Failures during a pause count as the same one."""

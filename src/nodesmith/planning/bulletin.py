@@ -63,6 +63,8 @@ class Bulletin(Record, frozen=True):
 def next_setback(last: Setback | None, offering: OfferingKey, cause: str, now: datetime) -> Setback:
     """Whatever happens during a wait is the same trouble, and only starts that wait again."""
     strikes = 1 if last is None or now >= last.forgiven_at else last.strikes + (now >= last.shunned_until)
+    if last and cause == SHORTAGE and now < last.shunned_until:
+        cause = last.cause  # a shortage must not hide an interruption
     return Setback(offering, cause, now, strikes)
 
 
@@ -82,9 +84,9 @@ def shunned(setbacks: Iterable[Setback], now: datetime, types: Iterable[Instance
     return found
 
 
-def spot_among(offerings: Iterable[OfferingKey]) -> frozenset[OfferingKey]:
-    """What pending pods avoid of the shunned. Nothing else is taken back, so trying it again costs only seconds."""
-    return frozenset(offering for offering in offerings if offering.capacity_type == keys.SPOT)
+def taken_back(setbacks: Iterable[Setback], now: datetime, types: Iterable[InstanceType]) -> frozenset[OfferingKey]:
+    """What pending pods avoid of the shunned. To try again after a shortage costs them only seconds."""
+    return frozenset(shunned((setback for setback in setbacks if setback.cause != SHORTAGE), now, types))
 
 
 def bulletin_of(pool: NodePool) -> Bulletin:

@@ -10,7 +10,6 @@ from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.backlog import Backlog, backlogs_of, waiting
-from nodesmith.planning.bulletin import spot_among
 from nodesmith.planning.buying.buyer import Buyer
 from nodesmith.planning.buying.diagnosis import pool_refusals
 from nodesmith.planning.buying.launches import Launch
@@ -107,7 +106,7 @@ def _take_volumes(state: PodState, takers: dict[str, PodState]) -> Reason | None
 
 
 def buy_for(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[Backlog], policy: Policy) -> None:
-    """Spot with a recent setback is bought only for the pods that nothing else will serve."""
+    """Spot that was lately taken back is bought only for the pods that nothing else will serve."""
     cluster, nodes = seating.cluster, seating.cluster.nodes.values()
     # A node that is there has refused them all, but may relent once a new one has taken some.
     ready_too = any(backlog.minds_domains for backlog in backlogs) or bool(host_groups(seating.cluster, backlogs))
@@ -134,7 +133,7 @@ def buy_for(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[B
                 found.unschedulable += (Unschedulable(state.pod, tuple(reasons)) for state in backlog.pods)
         return found
 
-    risky = spot_among(cluster.market.shunned)
+    risky = cluster.market.taken_back
     best = attempt(risky) if risky else attempt()
     if risky and best.unschedulable:  # the first buyer may have used up a limit, or split a group
         best = min(best, attempt(), key=lambda found: len(found.unschedulable))

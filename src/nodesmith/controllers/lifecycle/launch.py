@@ -16,7 +16,6 @@ from nodesmith.controllers.lifecycle.removal import about, remove_claim
 from nodesmith.controllers.lifecycle.status import Status, created_at, true_since
 from nodesmith.controllers.lifecycle.writes import edit, fetch
 from nodesmith.controllers.overlays import with_overlaid_capacity, without_overlaid_requests
-from nodesmith.planning.bulletin import spot_among
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
 
 LAUNCH_TIMEOUT = timedelta(minutes=5)
@@ -61,10 +60,10 @@ class Launcher:
     def _to_avoid(self, claim: NodeClaim, node_class: NodeClass) -> frozenset[OfferingKey]:
         """A claim lists values key by key, so it may allow offerings that its plan avoided."""
         setbacks, types = self._ctx.setbacks, self._ctx.provider.instance_types(node_class)
-        unavailable, shunned = setbacks.unavailable(), setbacks.shunned(types)
+        unavailable = setbacks.unavailable()
         if keys.CONSOLIDATES in claim.metadata.annotations:
-            return unavailable.union(shunned)
-        if risky := spot_among(shunned) - unavailable:
+            return unavailable.union(setbacks.shunned(types))
+        if risky := setbacks.taken_back(types) - unavailable:
             with suppress(ValueError):  # the launch will fail and say so
                 allowed = {type_.key(offering) for type_, offering in offerings_for(claim, types) if offering.available}
                 if allowed - unavailable - risky:

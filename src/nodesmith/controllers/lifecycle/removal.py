@@ -34,7 +34,7 @@ async def remove_claim(ctx: Surroundings, claim: NodeClaim, reason: str, why: st
     )
     offering = OfferingKey.of(claim.metadata.labels)
     if reason in _TAKEN_AWAY and offering.capacity_type == keys.SPOT and claim.status.is_true(REGISTERED):
-        ctx.setbacks.taken_back(claim, ctx.store.all(NODE_CLAIM))
+        ctx.setbacks.interrupted(claim, ctx.store.all(NODE_CLAIM))
     ctx.metrics.counter(
         "karpenter_nodeclaims_disrupted_total",
         "NodeClaims that the controller deleted.",

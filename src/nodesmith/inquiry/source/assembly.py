@@ -25,7 +25,7 @@ from nodesmith.inquiry.source.gates import GATED
 from nodesmith.inquiry.source.objects import Objects
 from nodesmith.inquiry.source.reading import Reading
 from nodesmith.inquiry.source.workloads import WORKLOAD_KINDS, add_ephemeral_claims, add_pending_pods, settle_budgets
-from nodesmith.planning.bulletin import bulletin_of, shunned, unavailable
+from nodesmith.planning.bulletin import bulletin_of, shunned, taken_back, unavailable
 from nodesmith.sim.intake.assumptions import assumed_items
 from nodesmith.sim.intake.dumps import completed, dump_time, last_moment
 from nodesmith.sim.intake.items import Item, Warn, of_kind
@@ -187,6 +187,7 @@ def _heed_bulletins(cluster: Cluster, stock: Stock) -> None:
     bulletins, now = {name: bulletin_of(pool) for name, pool in cluster.pools.items()}, cluster.now
     setbacks = [setback for bulletin in bulletins.values() for setback in bulletin.setbacks]
     cluster.market.sold_out, cluster.market.shunned = unavailable(setbacks, now), shunned(setbacks, now, stock.types)
+    cluster.market.taken_back = taken_back(setbacks, now, stock.types)
     pauses = ((name, bulletin.launches_paused) for name, bulletin in bulletins.items())
     cluster.launch_pauses = {name: why for name, why in pauses if why and why.until and now < why.until}
 
