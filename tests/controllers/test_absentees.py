@@ -4,6 +4,7 @@ import pytest
 
 from nodesmith.api.kinds import NODE, POD
 from nodesmith.controllers.disruption.absentees import Absentees
+from nodesmith.controllers.disruption.owners import Owners
 from nodesmith.sim.observer import USER
 from tests.support.bench import Bench, virtual
 from tests.support.manifests import pod
@@ -21,7 +22,7 @@ def replica(name, kind, **spec):
 async def on_a_deleted_node(kind, *, finished=False, early_successor=False):
     """As a kubelet does it: the pod stops, gets a terminal phase, and only then goes."""
     bench = Bench()
-    absentees = Absentees(bench.ctx, lambda: None)
+    absentees = Absentees(bench.ctx, Owners(bench.ctx, lambda name: False), lambda: None)
     bench.running = asyncio.create_task(absentees.run())
     bench.add({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n", "finalizers": HELD}})
     bench.add(replica("a", kind, nodeName="n"))

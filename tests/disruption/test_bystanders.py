@@ -9,7 +9,7 @@ from nodesmith.api.kinds import NODE
 from nodesmith.api.taints import NO_SCHEDULE, Taint
 from tests.support import manifests as m
 from tests.support.layouts import Layout, frozen_pool
-from tests.support.moves import ONLY_S4, PROTECTED, names, roomy_fleet
+from tests.support.moves import ONLY_S4, PROTECTED, names
 from tests.support.world import virtual
 
 
@@ -51,8 +51,11 @@ async def test_fences_fall_once_their_wave_is_bound():
 
 @virtual
 async def test_a_large_roll_closes_no_node_that_is_not_going():
-    world = await roomy_fleet(105)
-    await world.thaw({"nodes": "6"})
+    world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
+    await world.add_nodes(*["s4"] * 110)
+    world.apply(m.deployment("base", 220, "1"))
+    world.drift()
+    await world.thaw({"nodes": "10%"})
     await world.until(lambda: world.evictions)
     fences = {t.effect for _, node in world.versions(NODE) for t in node.spec.taints if t.key == keys.FENCE}
     assert fences == {"PreferNoSchedule"}

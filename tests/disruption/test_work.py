@@ -159,6 +159,31 @@ async def test_critical_pods_go_once_the_others_have_stopped(drifts, replicas):
     assert (big in names(world), world.rollbacks) == (False, [])
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+@virtual
+async def test_a_source_keeps_the_room_of_a_pod_that_cannot_be_created(restarts):
+    world, big = await oversized()
+    accept = world.cluster.webhooks.refuse()
+    await world.until(lambda: world.evictions)
+    for _ in range(4):
+        await (world.restart() if restarts else world.run())
+        await world.run(minutes=30)
+    assert (names(world), world.staying()) == ({big}, {"SuccessorMissing"})
+    accept()
+    await world.settles()
+    assert (world.fleet, [c for c in world.claims if keys.OWNERS in c.metadata.annotations]) == (["s2"], [])
+
+
+@virtual
+async def test_that_room_is_let_go_once_the_pod_is_not_wanted():
+    world, _ = await oversized()
+    world.cluster.webhooks.refuse()
+    await world.until(lambda: world.rollbacks)
+    world.scale("web", 0)
+    await world.run(minutes=2)
+    assert not world.instances
+
+
 @virtual
 async def test_a_drain_stalls_while_no_successor_can_be_created():
     world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
@@ -168,7 +193,7 @@ async def test_a_drain_stalls_while_no_successor_can_be_created():
     accept = world.cluster.webhooks.refuse((DEPLOYMENT, "default/web"))
     await world.thaw({"nodes": "1"})
     await world.until(lambda: world.rollbacks)
-    await world.run(minutes=4)
+    await world.run(minutes=120)
     assert ([line["cause"] for line in world.rollbacks], len(world.running("web"))) == (["DrainTimeout"], 2)
     accept()
     await world.settles(minutes=60)

@@ -49,6 +49,7 @@ REPLACES = "nodesmith.dev/replaces"
 BACKOFF = "nodesmith.dev/backoff"
 TAKEOVER = "nodesmith.dev/takeover"
 DRAIN = "nodesmith.dev/drain"
+OWNERS = "nodesmith.dev/owners"
 CONSOLIDATES = "nodesmith.dev/consolidates"
 REPACKED = "nodesmith.dev/repacked"
 ROLL = "nodesmith.dev/roll"
@@ -61,7 +62,7 @@ KWOK_TERMINATED = "nodesmith.dev/kwok-terminated"
 # The controller's own records, which a hand-back removes. Any other key under the prefix is a user's setting.
 STATE_ANNOTATIONS = (
     *(PLANNED_FOR, MOVE, REPLACES, BACKOFF, TAKEOVER, DRAIN, CLASS_HASH_RECORD, CONSOLIDATES, ROLL, BULLETIN),
-    *(REPACKED, KWOK_CLAIM_NAME, KWOK_CLAIM_UID, KWOK_TERMINATED),
+    *(REPACKED, OWNERS, KWOK_CLAIM_NAME, KWOK_CLAIM_UID, KWOK_TERMINATED),
 )
 
 # Taints

@@ -1,7 +1,7 @@
-"""Pods that no move answers for, and whose successors come late: a StatefulSet's in turn, a Job's after a back-off."""
+"""Pods that went with their node, and whose successors come late: a StatefulSet's in turn, a Job's after a back-off."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from nodesmith.api.meta import OwnerReference
 from nodesmith.api.pods import Pod
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.debts import LAPSE_AFTER
-from nodesmith.controllers.disruption.owners import is_wanted, longest_backoff, owner_of
+from nodesmith.controllers.disruption.owners import Owners, owner_of
 from nodesmith.controllers.queue import WorkQueue, until_current
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.drain import keeps_its_name
@@ -23,8 +23,8 @@ LONGEST_KEPT = timedelta(minutes=10)  # beyond the owner's back-off
 
 
 class Absentees:
-    def __init__(self, ctx: Context, on_lapse: Callable[[], None]) -> None:
-        self._ctx, self._store, self._on_lapse = ctx, ctx.store, on_lapse
+    def __init__(self, ctx: Context, owners: Owners, on_lapse: Callable[[], None]) -> None:
+        self._ctx, self._store, self._owners, self._on_lapse = ctx, ctx.store, owners, on_lapse
         self._seats: dict[str, dict[str, Pod]] = {}  # by what a successor would share with them, then by UID
         self._gone: dict[str, tuple[Pod, datetime]] = {}  # by UID
         self._queue = WorkQueue(ctx, "disruption.successor", self._reconcile)
@@ -39,14 +39,9 @@ class Absentees:
         active = Counter(job_key(pod) for pod in self._store.all(kinds.POD) if not (pod.deleting or pod.finished))
         for job in self._store.all(kinds.JOB):
             if job.failures or job.spec.pod_failure_policy:
-                self.expect(_stand_in(job, number) for number in range(active[job.key], job.pods_wanted))
-
-    def expect(self, pods: Iterable[Pod]) -> None:
-        """Keeps room for the successors of pods that are gone or going."""
-        for pod in pods:
-            self._seats.setdefault(_seat(pod), {})[pod.metadata.uid] = pod
-            if (current := self._store.get(kinds.POD, pod.key)) is None or current.metadata.uid != pod.metadata.uid:
-                self._note_gone(pod)
+                for pod in (_stand_in(job, number) for number in range(active[job.key], job.pods_wanted)):
+                    self._seats.setdefault(_seat(pod), {})[pod.metadata.uid] = pod
+                    self._note_gone(pod)
 
     def beside(self, moves: Sequence[Underway]) -> list[Underway]:
         """The moves, and one more that owes the successors which none of them does, so that their room is kept."""
@@ -77,8 +72,8 @@ class Absentees:
         if uid not in self._gone:
             return None
         pod, gone_at = self._gone[uid]
-        in_time = self._ctx.clock.now() < gone_at + longest_backoff(self._ctx, pod) + LONGEST_KEPT
-        if in_time and await is_wanted(self._ctx, pod):
+        in_time = self._ctx.clock.now() < gone_at + self._owners.longest_backoff(pod) + LONGEST_KEPT
+        if in_time and await self._owners.is_wanted(pod):
             return LAPSE_AFTER
         if uid in self._gone:
             self._forget(pod)

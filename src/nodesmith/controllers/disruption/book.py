@@ -15,7 +15,7 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.debts import Debts
-from nodesmith.controllers.disruption.owners import owner_of
+from nodesmith.controllers.disruption.owners import Owners, owner_of
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.drain import tolerates_disruption
 from nodesmith.planning.eviction import moved_by_operator
@@ -98,6 +98,7 @@ class Book:
     def __init__(self, ctx: Context) -> None:
         self.moves: dict[str, RunningMove] = {}
         self.eviction_slots = asyncio.Semaphore(EVICTIONS_AT_ONCE)
+        self.owners = Owners(ctx, self.is_source)
         self.successor_sizes: dict[str, Resources] = {}
         self._by_source: dict[str, RunningMove] = {}
         self._successors: dict[str, None] = {}

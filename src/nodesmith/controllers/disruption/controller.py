@@ -44,7 +44,7 @@ class Disruption:
         self._changes = Batch(SETTLE, SETTLE_AT_MOST)
         self._memory, self.reasons = Memory(watching_since=ctx.clock.now()), Reasons(ctx)
         self._news = News(ctx, self._changes.trigger)
-        self._absentees = Absentees(ctx, self._news.for_all)
+        self._absentees = Absentees(ctx, book.owners, self._news.for_all)
         self._trials = RollTrials(ctx, self._news.for_all)
         self._fruitless = 0
         self._sweep = WorkQueue(ctx, "disruption.sweep", self._return_to_service)
@@ -68,6 +68,7 @@ class Disruption:
             tasks.create_task(self.fences.run())
             tasks.create_task(self._trials.run())
             tasks.create_task(self._absentees.run())
+            tasks.create_task(self._book.owners.run())
             tasks.create_task(self._note_outages())
             await self._absentees.recall()
             patience = UNCHANGED_SECONDS
@@ -159,7 +160,7 @@ class Disruption:
         ctx, runners = self._ctx, {}
         for plan in plans:
             sources = {node.name: node.claim for node in plan.sources if node.claim}
-            move = RunningMove(f"{ctx.random.getrandbits(40):010x}", plan, Debts(ctx), sources, [])
+            move = RunningMove(f"{ctx.random.getrandbits(40):010x}", plan, Debts(ctx, self._book.owners), sources, [])
             self._book.add(move)
             runners[move] = Runner(ctx, self._planner, self._book, self.fences, move)
 
@@ -167,10 +168,10 @@ class Disruption:
             await runner.run()
             if move.plan.reason == DRIFTED and move.cancelled and move.cancelled.unusable:
                 self._trials.note_unusable(move.cancelled.unusable, str(move.cancelled))
-            self._absentees.expect(debt.pod for debt in move.debts.open if debt.successor is None)
             self._news.for_all()
             for claim in move.sources.values():
                 self._sweep.add(claim.name)
+                self._book.owners.review(claim.name)
 
         try:
             await asyncio.gather(*(runner.prepare() for runner in runners.values()))

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from nodesmith.api import kinds
 from nodesmith.api.pods import Pod
 from nodesmith.controllers.context import Context
-from nodesmith.controllers.disruption.owners import is_wanted, longest_backoff, owner_of
+from nodesmith.controllers.disruption.owners import Owners, owner_of
 from nodesmith.planning.drain import keeps_its_name
 
 LAPSE_AFTER = timedelta(seconds=60)
@@ -27,8 +27,8 @@ class Debt:
 
 
 class Debts:
-    def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
+    def __init__(self, ctx: Context, owners: Owners) -> None:
+        self._ctx, self._owners = ctx, owners
         self._by_owner: dict[str, list[Debt]] = {}
 
     @property
@@ -78,7 +78,7 @@ class Debts:
             elif debt.successor is None and now >= debt.ask_owner_at:
                 debt.ask_owner_at = now + ASK_OWNER_EVERY
                 if (question := debt.pod.key if keeps_its_name(debt.pod) else owner_of(debt.pod)) not in answers:
-                    answers[question] = await is_wanted(self._ctx, debt.pod)
+                    answers[question] = await self._owners.is_wanted(debt.pod)
                 if (wanted := answers[question]) is False and debt.successor is None:
                     self._close(debt)
                 debt.wanted = debt.wanted if wanted is None else wanted
@@ -98,7 +98,7 @@ class Debts:
         return list(filter(None, map(self._due, self.open)))
 
     def _due(self, debt: Debt) -> datetime | None:
-        return debt.gone_at + longest_backoff(self._ctx, debt.pod) if debt.gone_at and not debt.successor else None
+        return debt.gone_at + self._owners.longest_backoff(debt.pod) if debt.gone_at and not debt.successor else None
 
     def _is_evicted(self, debt: Debt) -> bool:
         pod = self._ctx.store.get(kinds.POD, debt.pod.key)

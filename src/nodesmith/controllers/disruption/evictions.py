@@ -112,13 +112,13 @@ class Evictions:
                 if timed_out
                 else "was refused too often"
             )
-            raise Rollback("DrainTimeout", f"its drain {stall}: {waiting_for}", likewise=self._under_silent_owners())
+            raise Rollback("DrainTimeout", f"its drain {stall}: {waiting_for}", likewise=self._under_silent_operators())
 
-    def _under_silent_owners(self) -> list[NodeClaim]:
-        """The other nodes with pods whose operator was asked in vain, or whose owner has made no successor."""
+    def _under_silent_operators(self) -> list[NodeClaim]:
+        """The other nodes with pods whose operator was asked in vain."""
         store, sources = self._ctx.store, self._move.sources
         asked = (pod for name in sources for pod in self.remaining(name) if pod.metadata.uid in self._drainer.refusals)
-        owners = set(map(owner_of, (*filter(self._has_an_operator, asked), *self._move.debts.overdue())))
+        owners = set(map(owner_of, filter(self._has_an_operator, asked)))
         hosts = {pod.spec.node_name for pod in store.all(kinds.POD) if owner_of(pod) in owners}
         nodes = (store.get(kinds.NODE, name) for name in sorted(hosts - set(sources)))
         return [claim for node in nodes if node and (claim := store.claim_of(node)) and self._ctx.manages(claim)]

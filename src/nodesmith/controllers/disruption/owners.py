@@ -1,54 +1,109 @@
-"""What a pod's owner will do about its loss."""
+"""What the owners of evicted pods want, and the record of them that outlasts a move."""
 
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 
-from nodesmith.api import kinds
+from msgspec.structs import replace
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pods import Pod
 from nodesmith.controllers.context import Context
+from nodesmith.controllers.lifecycle.writes import edit
+from nodesmith.controllers.queue import WorkQueue
 from nodesmith.kube.port import ApiError, NotFound
+from nodesmith.kube.store import Index
+from nodesmith.planning.disruption.missing import Owner, owners_on, owners_text
 from nodesmith.planning.lost_work import job_key
 
 FIRST_JOB_BACKOFF, LONGEST_JOB_BACKOFF = timedelta(seconds=10), timedelta(minutes=10)
-
-
-async def is_wanted(ctx: Context, pod: Pod) -> bool | None:
-    """Whether the owner still wants a successor for the pod, if that can be known."""
-    if key := job_key(pod):
-        job = ctx.store.get(kinds.JOB, key)
-        return None if job is None else _active_siblings(ctx, pod) < job.pods_wanted
-    ref = pod.controller
-    kind = next((k for k in kinds.REPLICATED if ref and (ref.api_version, ref.kind) == (k.api_version, k.name)), None)
-    if ref is None or kind is None:
-        return None
-    try:
-        owner = await ctx.api.get(kind, f"{pod.metadata.namespace}/{ref.name}")
-    except ApiError as error:
-        return False if isinstance(error, NotFound) else None
-    if owner.deleting or owner.metadata.uid != ref.uid:
-        return False
-    if ref.kind == "StatefulSet":
-        ordinal = pod.name.rpartition("-")[2]
-        return not ordinal.isdecimal() or 0 <= int(ordinal) - owner.spec.ordinals.start < owner.spec.replicas
-    return _active_siblings(ctx, pod) < owner.spec.replicas
-
-
-def longest_backoff(ctx: Context, pod: Pod) -> timedelta:
-    """How long the owner may wait before it makes a successor. A Job doubles that with each failure."""
-    if not (key := job_key(pod)):
-        return timedelta(0)
-    job = ctx.store.get(kinds.JOB, key)
-    if job is None or job.spec.pod_failure_policy:  # the failures that it ignores count here, but not in its status
-        return LONGEST_JOB_BACKOFF
-    backoff: timedelta = FIRST_JOB_BACKOFF * 2 ** min(job.failures, 16)
-    return min(backoff, LONGEST_JOB_BACKOFF)
+REVIEW_EVERY = timedelta(seconds=30)
+_KNOWN = {(kind.api_version, kind.name) for kind in (*kinds.REPLICATED, kinds.JOB)}
+_REPLICATED = {kind.name: kind for kind in kinds.REPLICATED}
 
 
 def owner_of(pod: Pod) -> str:
     return owner.uid if (owner := pod.controller) else ""
 
 
-def _active_siblings(ctx: Context, pod: Pod) -> int:
-    owner = owner_of(pod)
-    return sum(
-        owner_of(other) == owner and not (other.deleting or other.finished) for other in ctx.store.all(kinds.POD)
-    )
+class Owners:
+    """The ReplicaSets, StatefulSets and Jobs of pods. What any other owner wants cannot be known."""
+
+    def __init__(self, ctx: Context, is_source: Callable[[str], bool]) -> None:
+        """`is_source` says whether a running move has the node of that name."""
+        self._ctx, self._is_source = ctx, is_source
+        self._active = Index[Pod](lambda pod: "" if pod.deleting or pod.finished else owner_of(pod))
+        self._queue = WorkQueue(ctx, "disruption.owners", self._reconcile)
+        ctx.store.subscribe(kinds.POD, self._active.update)
+
+    async def run(self) -> None:
+        """Takes each owner off the record of a claim that is back in service, once it has its pods again."""
+        self._ctx.store.subscribe(kinds.NODE_CLAIM, self._on_claim)
+        await self._queue.run()
+
+    def review(self, claim_name: str) -> None:
+        self._queue.add(claim_name)
+
+    def record(self, pods: Iterable[Pod]) -> dict[str, str]:
+        """The annotation for a source, before these pods of its own are evicted."""
+        text = owners_text(filter(None, map(self._owner, {owner_of(pod): pod for pod in pods}.values())))
+        return {keys.OWNERS: text} if text else {}
+
+    async def is_wanted(self, pod: Pod) -> bool | None:
+        """Whether the owner still wants a successor for the pod, if that can be known."""
+        try:
+            if (owner := self._owner(pod)) is None or (wanted := await self._wanted(owner)) is None:
+                return None
+        except ApiError:
+            return None
+        if owner.kind == "StatefulSet" and (ordinal := pod.name.rpartition("-")[2]).isdecimal():
+            return int(ordinal) in wanted
+        return len(self._active[owner.uid]) < len(wanted)
+
+    def longest_backoff(self, pod: Pod) -> timedelta:
+        """How long the owner may wait before it makes a successor. A Job doubles that with each failure."""
+        if not (key := job_key(pod)):
+            return timedelta(0)
+        job = self._ctx.store.get(kinds.JOB, key)
+        if job is None or job.spec.pod_failure_policy:  # the failures that it ignores count here, but not in its status
+            return LONGEST_JOB_BACKOFF
+        backoff: timedelta = FIRST_JOB_BACKOFF * 2 ** min(job.failures, 16)
+        return min(backoff, LONGEST_JOB_BACKOFF)
+
+    def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
+        if new is not None and keys.OWNERS in new.metadata.annotations:
+            self.review(new.name)
+
+    def _owner(self, pod: Pod) -> Owner | None:
+        if (ref := pod.controller) is None or (ref.api_version, ref.kind) not in _KNOWN:
+            return None
+        return Owner(ref.kind, f"{pod.metadata.namespace}/{ref.name}", ref.uid, len(self._active[ref.uid]))
+
+    async def _wanted(self, owner: Owner) -> range | None:
+        """The ordinals of the pods that it wants, if it can be read."""
+        if owner.kind not in _REPLICATED:
+            job = self._ctx.store.get(kinds.JOB, owner.key)
+            return None if job is None else range(job.pods_wanted)
+        try:
+            found = await self._ctx.api.get(_REPLICATED[owner.kind], owner.key)
+        except NotFound:
+            return range(0)
+        except ApiError as error:
+            if error.status == 403:
+                return None
+            raise
+        first, gone = found.spec.ordinals.start, found.deleting or found.metadata.uid != owner.uid
+        return range(0) if gone else range(first, first + found.spec.replicas)
+
+    async def _reconcile(self, name: str) -> timedelta | None:
+        ctx, claim = self._ctx, self._ctx.store.get(kinds.NODE_CLAIM, name)
+        if claim is None or claim.deleting or not ctx.manages(claim) or self._is_source(claim.status.node_name):
+            return None
+        short = []
+        for owner in owners_on(claim):
+            if len(self._active[owner.uid]) < owner.pods:
+                most = min(owner.pods, len(await self._wanted(owner) or ()))
+                short += [replace(owner, pods=most)] if len(self._active[owner.uid]) < most else []
+        if (text := owners_text(short)) != claim.metadata.annotations.get(keys.OWNERS):
+            await edit(ctx, kinds.NODE_CLAIM, claim, annotations={keys.OWNERS: text})
+        return REVIEW_EVERY if short else None

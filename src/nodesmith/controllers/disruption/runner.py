@@ -10,7 +10,6 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
 from nodesmith.api.pods import Pod
 from nodesmith.api.storage import SELECTED_NODE
-from nodesmith.controllers.doubts import PATIENCE
 from nodesmith.controllers.batch import wait_for
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption import marks, replacements
@@ -21,6 +20,7 @@ from nodesmith.controllers.disruption.fences import Fences
 from nodesmith.controllers.disruption.objections import free_to_go, objection, stop_order, work_at_risk
 from nodesmith.controllers.disruption.outcomes import Outcomes
 from nodesmith.controllers.disruption.owners import owner_of
+from nodesmith.controllers.doubts import PATIENCE
 from nodesmith.controllers.lifecycle.removal import remove_claim
 from nodesmith.controllers.lifecycle.writes import all_of
 from nodesmith.controllers.planner import Planner
@@ -66,7 +66,7 @@ class Runner:
         try:
             self._check()
             self._outcomes.started()
-            await all_of(marks.insist(partial(marks.mark, ctx, claim, record), 4) for claim in move.sources.values())
+            await all_of(marks.insist(partial(self._mark, claim, record), 4) for claim in move.sources.values())
             if self._launches and ctx.clock.now() - record.began > PLAN_LASTS:
                 raise Rollback("Outdated", "marking its nodes took so long that its plan is stale", backs_off=False)
             await replacements.launch_all(ctx, move, self._launches)
@@ -74,6 +74,12 @@ class Runner:
             move.cancelled = Rollback("ApiError", f"its nodes could not be marked: {error}", backs_off=False)
         except Rollback as why:
             move.cancelled = why
+
+    async def _mark(self, claim: NodeClaim, record: MoveRecord) -> None:
+        pods = (pod for pod in self._ctx.store.pods_on(claim.status.node_name) if pod.is_workload and not pod.deleting)
+        owners = {} if self._move.plan.forced else self._book.owners.record(pods)
+        await marks.annotate(self._ctx, claim, {keys.MOVE: as_text(record), **owners})  # one write for both
+        await marks.mark(self._ctx, claim, record)
 
     async def run(self) -> None:
         move = self._move
@@ -230,7 +236,9 @@ class Runner:
     def _is_refused(self, pod: Pod) -> bool:
         """The scheduler leaves its last refusal on a pod whose volume it is having provisioned on a node."""
         claims = filter(None, (self._ctx.store.get(kinds.VOLUME_CLAIM, key) for key in pod.claim_keys))
-        return pod.unschedulable and not any(SELECTED_NODE in c.metadata.annotations and not c.spec.volume_name for c in claims)
+        return pod.unschedulable and not any(
+            SELECTED_NODE in c.metadata.annotations and not c.spec.volume_name for c in claims
+        )
 
     def _is_refused_for_good(self, debt: Debt) -> bool:
         """Whether the scheduler has had long enough to use the room that our rules see."""

@@ -15,17 +15,8 @@ from nodesmith.planning.disruption.rolls import HALTED
 
 # Whatever else keeps a node either passes in minutes, or says that there is nothing better to do with it.
 _RULES = {"DoNotDisrupt", "PdbExhausted", "PdbNeverAllows", "SeveralPdbs", "BarePod", "DynamicResources"}
-_RULES |= {
-    "WorkWouldBeLost",
-    "PoolWeight",
-    "LocalVolume",
-    "VolumeUnusable",
-    "VolumeInUse",
-    "BudgetZero",
-    "BudgetInvalid",
-    "Backoff",
-    "PriceUnknown",
-}
+_RULES |= {"VolumeUnusable", "VolumeInUse", "BudgetZero", "BudgetInvalid", "Backoff", "PriceUnknown"}
+_RULES |= {"WorkWouldBeLost", "LocalVolume", "SuccessorMissing"}
 _RULES |= {"ConsolidationOff", "OnlyWhenEmpty", "ConsolidateAfter", "NotBalanced", "SpotToSpotOff", "NodePoolStatic"}
 _RULES |= {pause.PAUSED, pause.UNREADABLE, HALTED, "SavingTooSmall", "HeldForBuffer", "GateOff", "NodeRepairBlocked"}
 

@@ -125,7 +125,7 @@ class Holds:
 
     def _of_pods(self, candidate: Candidate) -> Iterator[Reason | None]:
         """A pod's annotation would hide its PDBs, and several PDBs would hide what each of them says."""
-        yield from candidate.pod_holds
+        yield from (*candidate.pod_holds, self._stage.missing.hold(candidate.node))
         for pod in (state.pod for state in self._coverage.held_on(candidate.node)):
             pdbs = self._coverage.of(pod)
             yield candidate.pdb_hold(pod, pdbs)

@@ -11,6 +11,7 @@ from nodesmith.planning.backlog import backlogs_of, waiting
 from nodesmith.planning.demand import gather_demand, seat_on_existing, stopping_soon
 from nodesmith.planning.disruption.eligibility import Coverage, is_kept
 from nodesmith.planning.disruption.islands import islands
+from nodesmith.planning.disruption.missing import MissingSuccessors
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.successors import Sizes, Successors
 from nodesmith.planning.disruption.traffic import Party, gather_parties, vacate, without_successors
@@ -34,6 +35,7 @@ class Stage:
         """The room that buffers keep. Their placeholders are not on the nodes."""
         self.coverage = Coverage(cluster)
         self.work = WorkAtRisk(cluster)
+        self.missing = MissingSuccessors(cluster, {name for party in parties for name in party.move.sources})
         self._drifting: dict[NodeState, bool] = {}
         self._first_sieve: Sieve | None = None
         self.reserved: dict[NodeState, str] = {}
@@ -132,7 +134,7 @@ class Stage:
         """Whether the move may plan on the node's room."""
         owner = self.reserved.get(node, move.id)
         taken = owner != move.id and any(p.move.id == owner and _fenced_off(p.move) for p in self.parties)
-        return not (taken or _is_shunned(move, node) or self.is_about_to_drift(node))
+        return not (taken or _is_shunned(move, node) or self.is_about_to_drift(node) or self.missing.keeps_room(node))
 
     def is_about_to_drift(self, node: NodeState) -> bool:
         """A pod that landed there would only have to move again. One that is being kept is as good as any."""

@@ -172,7 +172,8 @@ class _Surveyor:
         guest = self._nominated.get(node.name) or next(iter(self._stage.seating.guests.get(node, ())), None)
         key = guest.pod.key if guest else ""
         held = Reason("HeldForPod", f"it holds a place for pod {key}", f"pod/{key}") if key else None
-        return [*candidate.node_holds, *(() if forced else candidate.pod_holds), held, self._cooling.get(node.name)]
+        unless_forced = () if forced else (*candidate.pod_holds, self._stage.missing.hold(node))
+        return [*candidate.node_holds, *unless_forced, held, self._cooling.get(node.name)]
 
     def _drain_holds(self, candidate: Candidate, *, forced: bool = False) -> list[Reason | None]:
         unmovable = (immovable(self._cluster, state) for state in with_claims(candidate.node))

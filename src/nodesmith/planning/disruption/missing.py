@@ -1,0 +1,81 @@
+"""Successors that are still missing after their move has rolled back, or its controller has stopped."""
+
+from collections import Counter
+from collections.abc import Container, Iterable
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.meta import Record
+from nodesmith.api.reason import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+
+
+class Owner(Record, frozen=True):
+    """A ReplicaSet, StatefulSet or Job with a pod on a move's source."""
+
+    kind: str
+    key: str
+    uid: str
+    pods: int
+    """How many active pods it had when the move began, or has wanted since if that is fewer."""
+
+
+class _OwnersRecord(Record, frozen=True):
+    version: Literal[1]
+    owners: tuple[Owner, ...]
+
+
+def owners_text(owners: Iterable[Owner]) -> str | None:
+    """The value of the claim's annotation, if it needs one."""
+    listed = tuple(owners)
+    return msgspec.json.encode(_OwnersRecord(1, listed)).decode() if listed else None
+
+
+def owners_on(claim: NodeClaim) -> tuple[Owner, ...]:
+    try:
+        text = claim.metadata.annotations.get(keys.OWNERS)
+        return msgspec.json.decode(text, type=_OwnersRecord).owners if text else ()
+    except msgspec.DecodeError:
+        return ()
+
+
+class MissingSuccessors:
+    """A source keeps the room of such a pod, and no move evicts another pod of an owner that cannot replace it."""
+
+    def __init__(self, cluster: Cluster, sources: Container[str]) -> None:
+        """`sources` names the nodes of running moves, which wait for their own successors."""
+        self._cluster, self._sources = cluster, sources
+
+    def keeps_room(self, node: NodeState) -> bool:
+        return node in self._by_node
+
+    def hold(self, node: NodeState) -> Reason | None:
+        if not self._by_node:
+            return None
+        siblings = (self._by_uid.get(ref.uid) for state in node.workloads if (ref := state.pod.controller))
+        if (owner := next(filter(None, (*self._by_node.get(node, ()), *siblings)), None)) is None:
+            return None
+        message = f"{owner.kind} {owner.key} has yet to replace a pod that a move evicted"
+        return Reason("SuccessorMissing", message, f"{owner.kind.lower()}/{owner.key}", fix="see its events for why")
+
+    @cached_property
+    def _by_node(self) -> dict[NodeState, list[Owner]]:
+        nodes = (n for n in self._cluster.nodes.values() if n.claim and keys.OWNERS in n.claim.metadata.annotations)
+        recorded = {
+            n: owners_on(n.claim) for n in nodes if n.claim and not n.claim.deleting and n.name not in self._sources
+        }
+        pods = (state.pod for state in self._cluster.pods.all.values()) if recorded else ()
+        active = Counter(ref.uid for pod in pods if not pod.deleting and (ref := pod.controller))
+        short = {
+            node: [owner for owner in owners if active[owner.uid] < owner.pods] for node, owners in recorded.items()
+        }
+        return {node: owners for node, owners in short.items() if owners}
+
+    @cached_property
+    def _by_uid(self) -> dict[str, Owner]:
+        return {owner.uid: owner for owners in self._by_node.values() for owner in owners}
