@@ -11,6 +11,7 @@ from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.quantity import format_resources
 from nodesmith.api.taints import UNREGISTERED_TAINT, Taint, among
+from nodesmith.cluster.features import FEATURES
 from nodesmith.providers.kwok.nodes import reported_sizes
 from nodesmith.sim.documents import owner_reference
 from nodesmith.sim.node_lifecycle import NodeLifecycle, set_taints
@@ -103,6 +104,7 @@ class Nodes:
             "status": {
                 "capacity": format_resources(capacity),
                 "allocatable": format_resources(allocatable | smaller),
+                "declaredFeatures": list(FEATURES),
                 "conditions": [_STARTING | {"lastTransitionTime": self._server.timestamp()}],
             },
         }

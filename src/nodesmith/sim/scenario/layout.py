@@ -14,6 +14,7 @@ from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
 from nodesmith.api.quantity import Resources, add_resources, format_quantity, format_resources, parse_resources
 from nodesmith.cluster.catalogue import canonical
+from nodesmith.cluster.features import FEATURES
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster import SimCluster
@@ -84,7 +85,8 @@ def _add_node(cluster: SimCluster, name: str, laid: LaidNode, place: Place) -> N
     allocatable = type_.allocatable | cloud.boot.allocatable.get(type_.name, {})
     status = {"capacity": format_resources(type_.capacity), "allocatable": format_resources(allocatable)}
     spec = {"taints": template["spec"].get("taints")}
-    cluster.apply({"apiVersion": "v1", "kind": "Node", "metadata": meta, "spec": spec, "status": status})
+    declared = {"declaredFeatures": list(FEATURES)}
+    cluster.apply({"apiVersion": "v1", "kind": "Node", "metadata": meta, "spec": spec, "status": status | declared})
     give_claim(cluster, cluster.server.all(kinds.NODE)[name], pool)
     return cluster.server.all(kinds.NODE)[name]
 
