@@ -6,8 +6,10 @@ from collections import Counter
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.taints import FENCE_TAINT
+from nodesmith.kube.port import Refused
 from nodesmith.sim.checkers.moves import mark_on
 from nodesmith.sim.observer import CONTROLLER, Observer
+from tests.support.faults.layout import is_full
 
 
 class Trace(Observer):
@@ -16,6 +18,7 @@ class Trace(Observer):
         self.acted_at = 0.0
         """When the controller last wrote anything but an event, in the loop's time."""
         self.on_move = self.on_fence = lambda: None
+        self._webhooks, cluster.server.review_pod = cluster.server.review_pod, self._review_pod
         cluster.observe(self)
 
     def say(self, text):
@@ -37,6 +40,9 @@ class Trace(Observer):
             self.counts["writes"] += 1
         if change.kind is kinds.NODE_CLAIM and old and new and (mark := mark_on(new)) and not mark_on(old):
             self.count(f"source marked {mark.reason}", new.name)
+            node = self.cluster.get(kinds.NODE, new.status.node_name)
+            self.counts["source marked while NotReady"] += bool(node and not node.ready)
+            self.counts["source marked in a full pool"] += self._is_full(new.pool_name)
             self.on_move()
         if change.kind is kinds.NODE and old and new and FENCE_TAINT in set(new.spec.taints) - set(old.spec.taints):
             self.counts["fence"] += 1
@@ -59,6 +65,18 @@ class Trace(Observer):
 
     def terminating(self, machine, author):
         self.count(f"termination by the {author}", machine.node_name)
+
+    def _review_pod(self, body):
+        try:
+            reviewed = self._webhooks(body)
+        except Refused:
+            self.counts["pod refused"] += 1
+            raise
+        self.counts["pod enlarged"] += reviewed is not body
+        return reviewed
+
+    def _is_full(self, pool):
+        return self.cluster.get(kinds.NODE_POOL, pool) is not None and is_full(self.cluster, pool)
 
     def _count_attachments(self, node_name):
         if drivers := self.cluster.get(kinds.CSI_NODE, node_name):

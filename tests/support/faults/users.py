@@ -1,8 +1,10 @@
 """What users, and a cloud that works, do to a cluster."""
 
 import asyncio
+from contextlib import suppress
 
 from nodesmith.api import keys, kinds
+from nodesmith.kube.port import Refused
 from nodesmith.sim.kinds import DEPLOYMENT, STATEFUL_SET
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
@@ -57,7 +59,8 @@ class Users:
 
     def add_app(self, kind=None):
         manifests = self.layout.new_app(kind)
-        self.cluster.apply(*manifests)
+        with suppress(Refused):  # admission may refuse a pod that has no workload to try again
+            self.cluster.apply(*manifests)
         self.trace.show(manifests)
         return manifests[0]["metadata"]["name"]
 

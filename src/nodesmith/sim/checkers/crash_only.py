@@ -63,6 +63,6 @@ class CrashOnly(Checker):
 
 def _marks_on(node: Node) -> list[str]:
     marks = [f"the taint {taint.key}" for taint in node.spec.taints if taint.key in (keys.DISRUPTED, keys.FENCE)]
-    if keys.EXCLUDE_FROM_LOAD_BALANCERS in node.metadata.labels:
+    if node.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS, "false") != "false":
         marks.append(f"the label {keys.EXCLUDE_FROM_LOAD_BALANCERS}")
     return marks
