@@ -31,3 +31,14 @@ def test_a_pod_that_outlasts_its_node_is_not_tied_to_its_old_scratch_volume():
     plan = make_plan(model.build(claim, rest), Policy())
     assert [move.remove for move in plan.moves] == [["a"]]
     assert plan.node_count.settled == 1
+
+
+def test_a_pool_whose_types_attach_too_few_volumes_is_named_beside_the_one_that_launches():
+    small = m.pool("small", m.among(keys.INSTANCE_TYPE, "s2"))
+    large = m.pool("large", m.among(keys.INSTANCE_TYPE, "s4"))
+    limits = {"s2": 1, "s4": 2}
+    full = [model.ready_node(t, t, pool="large", taints=[{"key": "t", "effect": "NoSchedule"}]) for t in limits]
+    drivers = [r.csi_node(name, {r.DRIVERS[0]: count}) for name, count in limits.items()]
+    pod = model.replicas("db", 1, volumes=r.mounts("v", "w")), r.bound_volume("v"), r.bound_volume("w")
+    item = item_for("pod/default/db-0", small, large, full, drivers, pod)
+    assert ("VolumeAttachLimit", "nodepool/small") in [(why.code, why.object) for why in item.reasons]

@@ -109,7 +109,7 @@ def _unsuitable_pools(cluster: Cluster, state: PodState) -> Iterator[Reason]:
         pass
     store = Storefront(cluster, pools.open, [backlog])
     sites = store.suitable(state.cls, backlog.constraints)
-    able = {site.shelf.pool.name for site in sites if store.within_reach(site, state.cls).any()}
+    able = {site.shelf.pool.name for site in sites if store.within_reach(site, state.cls, backlog.volumes).any()}
     yield from (why for pool in store.pools if pool.name not in able for why in pool_refusals(store, pool, backlog))
     yield from pools.closed
 
