@@ -105,7 +105,7 @@ async def test_a_node_with_do_not_disrupt_outlasts_the_replicas():
     assert keys.DO_NOT_DISRUPT in said(world, "DoNotDisrupt")
 
 
-@pytest.mark.parametrize(("budget", "limit", "most"), [("4", 8, 8), ("2", 20, 8), ("100%", 20, 12)])
+@pytest.mark.parametrize(("budget", "limit", "most"), [("4", 8, 8), ("2", 20, 8), ("100%", 20, 11)])
 @virtual
 async def test_drift_replaces_one_for_one_within_budget_and_limit(budget, limit, most):
     world = await started(6, m.deployment("web", 4, "3"), budgets=[{"nodes": budget}], limits={"nodes": str(limit)})

@@ -149,7 +149,7 @@ async def test_a_ramp_waits_for_the_pods_of_a_node_that_was_forced_out():
     assert world.launches == 1
 
 
-@pytest.mark.parametrize(("ramp", "rounds"), [("true", [1, 2, 4, 8]), ("false", [15])])
+@pytest.mark.parametrize(("ramp", "rounds"), [("true", [1, 2, 4, 8]), ("false", [14, 1])])
 @virtual
 async def test_a_ramp_starts_with_one_node_and_doubles(ramp, rounds):
     world = await fleet(15, {"roll-ramp": ramp})

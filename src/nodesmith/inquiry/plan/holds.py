@@ -119,7 +119,7 @@ class Holds:
             found += (*work.awaited_by_drift([candidate.node]), None if candidate.forced else candidate.inseparable())
         if candidate.static:
             found.append(self.static_hold(candidate.pool.name))
-        if candidate.drifted and occupied and not (pace := pace_of(candidate.pool, Trials(), 0)).nodes:
+        if candidate.drifted and occupied and not (pace := pace_of(candidate.pool, Trials(), 0, self._cluster)).nodes:
             found.append(pace.why)
         return tidied(candidate.node, [*found, *self._of_budgets(candidate)])
 

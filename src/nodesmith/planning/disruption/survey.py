@@ -30,7 +30,7 @@ from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes
 from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.disruption.repacking import Repacking
 from nodesmith.planning.disruption.replacement import Replacement
-from nodesmith.planning.disruption.rolls import Pace, Trials, pace_of
+from nodesmith.planning.disruption.rolls import Pace, Trials, pace_of, serves
 from nodesmith.planning.disruption.stage import Stage, open_stage
 from nodesmith.planning.disruption.work import at_risk_on
 from nodesmith.planning.lost_work import runs_to_completion
@@ -257,7 +257,9 @@ class _Surveyor:
         refusals.refresh((_market_of(cluster, self._shop.pools), cluster.revision), cluster.now)
         replacement = Replacement(self._stage, self._shop, self._ledger, refusals)
         for (pool, forced), batch in batches.items():
-            batch.sort(key=lambda c: (bool(work.lost_with([c.node])), c.drifted_since, c.claim.age_order))
+            batch.sort(
+                key=lambda c: (bool(work.lost_with([c.node])), serves(c.node), c.drifted_since, c.claim.age_order)
+            )
             self._result.eligible[DRIFTED] += len(batch)
             nodes, pace = [candidate.node for candidate in batch], self._pace(pool, trials)
             self._result.moves += replacement.roll(nodes, forced=forced, most=pace.nodes)
@@ -273,7 +275,7 @@ class _Surveyor:
         nodes, moves = self._cluster.nodes, (party.move for party in self._stage.parties)
         sources = (nodes.get(name) for move in moves if move.reason == DRIFTED for name in move.sources)
         draining = sum(node is not None and node.pool_name == pool for node in sources)
-        return pace_of(self._pools[pool], trials.get(pool, Trials()), draining)
+        return pace_of(self._pools[pool], trials.get(pool, Trials()), draining, self._cluster)
 
     def _consolidate(self, trials: Mapping[str, Trials]) -> None:
         # That includes nodes held for waiting pods, which may never come.
