@@ -101,7 +101,7 @@ def halt_of(pool: NodePool) -> Reason | None:
     return Reason(HALTED, message, f"nodepool/{pool.name}", fix=fix)
 
 
-def pace_of(pool: NodePool, trials: Trials, draining: int, cluster: Cluster | None = None) -> Pace:
+def pace_of(pool: NodePool, trials: Trials, draining: int, cluster: Cluster) -> Pace:
     """`draining` counts the pool's drifted nodes that are in running moves."""
     ref, record = f"nodepool/{pool.name}", roll_of(pool)
     failed, paces = len(record.failures) if record else 0, [Pace(math.inf)]
@@ -116,7 +116,7 @@ def pace_of(pool: NodePool, trials: Trials, draining: int, cluster: Cluster | No
         paces.append(
             Pace(max(1 + trials.passed - trials.open - draining, 0), Reason("RollRamping", message, ref, fix=fix))
         )
-    if cluster and not trials.passed:
+    if not trials.passed:
         paces.append(_all_but_the_last(cluster, pool, on_trial=unproven > 0))
     return min(paces, key=lambda pace: pace.nodes)
 
