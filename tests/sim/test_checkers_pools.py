@@ -37,6 +37,18 @@ def test_a_pool_passes_its_limit_for_one_move_at_a_time(cpu, moves, broken):
     assert count("Safe: .* its limit is", [limited(cpu), web(2)], rogue) == broken
 
 
+@pytest.mark.parametrize(("planned", "broken"), [(["bought-2"], 1), ([], 0)])
+def test_only_a_move_that_is_under_way_may_add_to_what_a_rollback_left(planned, broken):
+    async def rogue(stage):
+        first, second = stage.claims
+        await replace(stage, first, "a")
+        stage.unmark(first)
+        stage.mark(second, "Drifted", "b", replacements=planned)
+        await stage.launch(stage.buy("s2", {keys.REPLACES: "b"}))
+
+    assert count("Safe: .* another move had left", [limited(4), web(2)], rogue) == broken
+
+
 @pytest.mark.parametrize(("cpu", "broken"), [(4, 1), (6, 0)])
 def test_a_pending_pod_does_not_get_the_share_of_a_source_that_may_come_back(cpu, broken):
     async def rogue(stage):

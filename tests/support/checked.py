@@ -58,8 +58,8 @@ class Stage:
     def patch(self, kind, name, patch, **options):
         self.server.patch(kind, name, patch, CONTROLLER, **options)
 
-    def mark(self, claim, reason="Underutilized", move="m1"):
-        record = json.dumps({"version": 1, "id": move, "reason": reason})
+    def mark(self, claim, reason="Underutilized", move="m1", **more):
+        record = json.dumps({"version": 1, "id": move, "reason": reason, **more})
         self.patch(kinds.NODE_CLAIM, claim.name, {"metadata": {"annotations": {keys.MOVE: record}}})
         self.cluster.nodes.taint(claim.status.node_name, DISRUPTED_TAINT, CONTROLLER)
 

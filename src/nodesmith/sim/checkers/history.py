@@ -348,7 +348,7 @@ class History:
                 move.rolled_back = True
                 self.outcomes["rollbacks"] += not move.inherited
         if mark and unit.move is None:
-            move = Move(str(mark.id), mark.reason, self.now, inherited=author != CONTROLLER)
+            move = Move(str(mark.id), mark.reason, self.now, inherited=author != CONTROLLER, planned=mark.replacements)
             move = unit.move = self.moves.setdefault(move.id, move)
             move.sources.append(unit.uid)
             move.undecided += 1

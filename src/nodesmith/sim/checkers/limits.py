@@ -47,6 +47,9 @@ class Limits(Checker):
         surges = {move.id for move in unfinished if move and (move.undecided or move.rolled_back)}
         if unit.replaces:
             before = [other for other in members if other.replaces != unit.replaces]
+            if (own := moves.get(unit.replaces)) and own.planned is not None and unit.claim.name not in own.planned:
+                # A move that is under way may have taken what a rollback left for its own replacement.
+                surges = {id_ for id_ in surges if not moves[id_].rolled_back}
             without = [other for other in before if other.replaces not in surges]
             if (excess := self._excess(unit, before, limits)) and not self._excess(unit, without, limits):
                 self.broken(f"{unit} is a replacement, though another move had left nodepool {name} with {excess}")

@@ -12,6 +12,7 @@ from nodesmith.api.karpenter import DISRUPTION_REASON, DRIFTED, NodeClaim
 class Mark(msgspec.Struct, frozen=True):
     id: str | int
     reason: str
+    replacements: tuple[str, ...] | None = None
 
 
 @dataclass(eq=False)
@@ -21,6 +22,8 @@ class Move:
     began: datetime
     inherited: bool
     """It was under way in the dump that the run started from."""
+    planned: tuple[str, ...] | None = None
+    """The names of the replacements that it began with, if its marks say."""
     sources: list[str] = field(default_factory=list)
     """The UIDs of their claims."""
     undecided: int = 0
