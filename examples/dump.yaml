@@ -858,3 +858,60 @@ status:
   phase: Pending
   conditions:
   - {type: PodScheduled, status: 'False', reason: Unschedulable}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: export, namespace: shop, uid: export, creationTimestamp: '2026-08-02T08:00:00Z'}
+spec:
+  parallelism: 1
+  completions: 1
+  template:
+    metadata:
+      labels: {app: export}
+    spec:
+      restartPolicy: Never
+      containers:
+      - name: export
+        image: export
+        resources:
+          requests: {cpu: 500m, memory: 1Gi}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: resize, namespace: ml, uid: resize, creationTimestamp: '2026-08-02T08:00:00Z'}
+spec:
+  parallelism: 1
+  completions: 1
+  template:
+    metadata:
+      labels: {app: resize}
+    spec:
+      restartPolicy: Never
+      containers:
+      - name: resize
+        image: resize
+        resources:
+          requests: {cpu: '2', memory: 2Gi}
+      nodeSelector: {karpenter.sh/nodepool: batch}
+      tolerations:
+      - {key: batch, operator: Exists}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: encode, namespace: ml, uid: encode, creationTimestamp: '2026-08-02T08:00:00Z'}
+spec:
+  parallelism: 2
+  completions: 2
+  template:
+    metadata:
+      labels: {app: encode}
+    spec:
+      restartPolicy: Never
+      containers:
+      - name: encode
+        image: encode
+        resources:
+          requests: {cpu: '14', memory: 16Gi}
+      nodeSelector: {karpenter.sh/nodepool: batch}
+      tolerations:
+      - {key: batch, operator: Exists}

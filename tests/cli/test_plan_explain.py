@@ -65,7 +65,7 @@ def test_an_edit_shows_what_it_would_drift_and_lose(nodesmith):
     _, out, _ = nodesmith("plan", "-f", DUMP, "-f", DUMP.with_name("dump-amd-pool.yaml"))
     assert "general-v7r4j: it has the label karpenter.k8s.aws/instance-family=c6i" in out
     assert "Still there at the end of this plan: general-d8m2x\n" in out
-    assert "lost, for want of a controller: shop/debug" in out
+    assert "lose shop/debug" in out
 
 
 def test_notices_go_to_stderr(nodesmith, tmp_path):

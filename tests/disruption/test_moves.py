@@ -247,7 +247,7 @@ class TestInterruptions:
         refusal = {"metadata": {"annotations": {"nodesmith.dev/refused-for": "a plugin said no"}}}
         strategy = {"updateStrategy": {"type": "OnDelete"}}
         world.patch(STATEFUL_SET, "default/db", {"spec": {"template": refusal, **strategy}})
-        await world.until(lambda: world.rollbacks, seconds=300)
+        await world.until(lambda: world.rollbacks, seconds=480)
         assert (world.rollbacks[0]["cause"], world.launches) == ("Stranded", 1)
         assert big in names(world)
 

@@ -238,7 +238,7 @@ def test_an_unhealthy_node_says_when_it_is_replaced_or_why_not(explained):
     assert (explained("node/a", pool, unhealthy("a", 4)).reasons[-1].until - NOW).total_seconds() == 360
     assert "NodeRepair=true" in explained("node/a", pool, unhealthy("a", 11), policy=Policy()).reasons[-1].fix
     blocked = explained("node/a", pool, unhealthy("a", 11), unhealthy("b", 11))
-    assert (blocked.going, codes(blocked)[-2:]) == (False, ["Unhealthy", "NodeRepairBlocked"])
+    assert (blocked.going, codes(blocked)) == (False, ["NotReady", "NodeRepairBlocked", "Unhealthy"])
 
 
 def test_a_pool_whose_launches_fail_says_so(explained):
@@ -303,5 +303,5 @@ def test_the_hint_for_a_full_dump_names_only_kinds_that_the_cluster_serves(sourc
     bulletin = msgspec.json.encode(Bulletin(1, Policy(node_overlay=True))).decode()
     posted = source_of(merged(m.pool(), {"metadata": {"annotations": {keys.BULLETIN: bulletin}}}), ready_node("a"))
     assert told(posted, "no NodeOverlays, although")
-    assert told(posted, "daemonsets,pods,nodeoverlays > dump.json")
-    assert told(source_of(m.pool(), m.overlay("mine", price="1"), ready_node("a")), "daemonsets,pods > dump.json")
+    assert told(posted, "daemonsets,jobs,pods,nodeoverlays > dump.json")
+    assert told(source_of(m.pool(), m.overlay("mine", price="1"), ready_node("a")), "daemonsets,jobs,pods > dump.json")

@@ -35,6 +35,7 @@ class Node:
     busy: bool = False
     backing_off: bool = False
     ready: bool = True
+    minutes_unready: int = 1
 
     @property
     def free(self):
@@ -82,6 +83,7 @@ class Description:
             "DoNotDisrupt": (pod, "protection", "") if ref.startswith("pod/") else (node, "annotated", False),
             "BarePod": (pool, "keeps_bare_pods", False),
             "Backoff": (node, "backing_off", False),
+            "NotReady": (node, "minutes_unready", 60),
             "ConsolidationOff": (pool, "after", "0s"),
             "ConsolidateAfter": (node, "busy", False),
             "OnlyWhenEmpty": (pool, "only_empty", False),
@@ -93,6 +95,9 @@ class Description:
             self.pdbs[name] = self.pdbs[name][0], "open"
         elif code == "SeveralPdbs":
             self.pdbs.pop(f"{pod.app}-too", None)
+        elif code == "NodeRepairBlocked":
+            for other in self.nodes.values():
+                other.ready |= other is not node
         elif code == "BudgetZero":
             pool.closed_for = ()
         elif code == "BudgetInUse":
@@ -107,7 +112,7 @@ class Description:
         pod = next((pod for pod in node.pods if kind == "pod" and pod.name == named), None)
         covered = kind == "pdb" and any(pod.app == self.pdbs[named][0] for pod in node.pods)
         of_pool, of_node = why.object == f"nodepool/{node.pool}", why.object == f"node/{name}"
-        way = ("Drifted" if node.drifted else "Underutilized") if node.pods else "Empty"
+        way = ("Drifted" if node.drifted else "Underutilized") if node.pods and node.ready else "Empty"
         ends = {"true": None, "2h": model.NOW + HOUR}
         unready = [other.name for other in self.nodes.values() if other.pool == node.pool and not other.ready]
         going = [other for other in self.going if self.nodes[other].pool == node.pool]
@@ -119,6 +124,10 @@ class Description:
             ),
             "BarePod": lambda: pod.bare and pool.keeps_bare_pods,
             "Backoff": lambda: node.backing_off and named == name and why.until == model.NOW + HOUR,
+            "NotReady": lambda: (
+                not node.ready and why.until == model.NOW + timedelta(minutes=60 - node.minutes_unready)
+            ),
+            "NodeRepairBlocked": lambda: not node.ready and len(unready) > 1,
             "PdbNeverAllows": lambda: covered and self.pdbs[named][1] == "never",
             "PdbExhausted": lambda: covered and self.pdbs[named][1] == "exhausted",
             "SeveralPdbs": lambda: sum(app == pod.app for app, _ in self.pdbs.values()) > 1,
@@ -208,7 +217,8 @@ def _node(node):
         record = f'{{"version":1,"failures":1,"until":"{model.stamp(3600)}","cause":"it stalled"}}'
         claim["metadata"]["annotations"][keys.BACKOFF] = record
     if not node.ready:
-        manifest["status"]["conditions"][0]["status"] = "False"
+        since = model.stamp(-60 * node.minutes_unready)
+        manifest["status"]["conditions"][0] |= {"status": "False", "lastTransitionTime": since}
         manifest["spec"]["taints"] = [{"key": keys.NOT_READY, "effect": "NoSchedule"}]
     return [claim, manifest, *pods]
 

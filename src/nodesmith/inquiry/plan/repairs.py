@@ -34,7 +34,7 @@ def prognoses(cluster: Cluster, policy: Policy) -> Iterator[Prognosis]:
             continue
         sick, facts = awaiting_repair(node, ailment), f"its condition {ailment.type} is {ailment.status}"
         if not policy.node_repair:
-            message = f"{facts}, and no node is repaired while the feature gate NodeRepair is off"
+            message = f"{facts}, and no node is replaced by force while the feature gate NodeRepair is off"
             why = replace(sick, message=message, until=None, fix="add --feature-gates NodeRepair=true")
             yield Prognosis(state, False, [why])
         elif hold := hold_in(claim.pool_name):
