@@ -206,3 +206,18 @@ def test_a_scale_down_a_repair_and_a_refill_by_the_real_controller_trip_none():
     static = m.pool("fixed", m.among(keys.INSTANCE_TYPE, "s2"), replicas=3, budgets=[{"nodes": "0"}])
     web = m.deployment("web", 1, "1500m", annotations={keys.DO_NOT_DISRUPT: "true"})
     assert violations([*SPARE, static, web], story, settings=GATED) == []
+
+
+@pytest.mark.parametrize(("seconds", "twice"), [(0, 1), (20, 0)])
+def test_a_launch_that_a_pod_is_sent_to_only_later_may_have_been_for_a_buffer(seconds, twice):
+    async def story(stage):
+        await stage.take_over()
+        stage.cluster.apply(m.deployment("big", 1, "8"))
+        await asyncio.sleep(1)
+        for wait in (0, seconds):
+            claim = stage.buy("s8")
+            await asyncio.sleep(wait)
+            stage.say(stage.pods("big")[0], "Nominated", f"Pod should schedule on: nodeclaim/{claim.name}")
+        await asyncio.sleep(60)
+
+    assert sum("was bought when" in found for found in violations(SPARE, story, settings=GATED)) == twice

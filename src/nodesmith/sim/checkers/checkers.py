@@ -38,6 +38,7 @@ from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deploymen
 from nodesmith.sim.observer import AGENT, CONTROLLER, USER, Cause, Change, Machine, Observer
 
 LOOK_EVERY = timedelta(minutes=2)
+_AT_ONCE = timedelta(seconds=5)
 _CHECKERS = (
     *(Settles, BooksOnce, NeverStuck, Budgets, Limits, Protections, Strangers, Explains, CrashOnly, DropIn),
     *(LostWork, BusyNodes, DrainOrder, Taints, Piles, Partners, Weights, FullPools, UnreadyNodes),
@@ -255,7 +256,7 @@ class Checkers(Observer):
             return
         uid = event["involvedObject"].get("uid", "")
         word = Word(event["reason"], event["message"], datetime.fromisoformat(event["lastTimestamp"]))
-        if place := self._history.place_named_by(word):
+        if (place := self._history.place_named_by(word)) and word.said_at - place.seen_at < _AT_ONCE:
             place.nominated = True
         if (last := self._history.words.get(uid)) and last.said_at > word.said_at:
             return

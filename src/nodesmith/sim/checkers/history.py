@@ -60,7 +60,7 @@ class Unit:
     removed: bool = False
     """It was the controller that deleted it."""
     nominated: bool = False
-    """A pod has been told to wait for it."""
+    """A pod was told to wait for it as soon as it was bought. Later ones may just use a buffer's room."""
     node_gone_at: datetime = LONG_AGO
     unready_since: datetime | None = None
     """Only of an initialized node."""
