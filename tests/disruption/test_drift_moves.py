@@ -36,6 +36,19 @@ class TestDrift:
         await world.settles()
         assert (world.launches, "NoSafeOrder" in world.staying()) == (0, True)
 
+    @pytest.mark.parametrize("workload", [m.deployment, m.stateful_set])
+    @virtual
+    async def test_important_pods_with_a_zone_each_are_rolled(self, workload):
+        rules = {"affinity": m.apart_from("dns", keys.ZONE), "priorityClassName": "system-cluster-critical"}
+        world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
+        old = {name for zone in m.ZONES for name in await world.add_nodes("s4", zone=zone)}
+        world.apply(workload("dns", 3, "2", **rules), m.deployment("web", 3, "1500m"))
+        await world.run(minutes=1)
+        world.drift()
+        await world.thaw({"nodes": "1"})
+        await world.settles()
+        assert (names(world) & old, world.rollbacks) == (set(), [])
+
     @virtual
     async def test_a_drifted_node_that_is_being_kept_can_take_other_pods(self):
         world = Layout(frozen_pool("default", ONLY_S4))

@@ -3,8 +3,11 @@
 from dataclasses import replace
 
 from nodesmith.api import keys, kinds
-from nodesmith.cluster.catalogue import Offering
+from nodesmith.cluster.catalogue import Offering, OfferingKey
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.provisioning import plan_provisioning
 from tests.support import manifests as m
+from tests.support import model
 from tests.support.world import World, virtual
 
 
@@ -49,3 +52,16 @@ async def test_consolidation_moves_into_a_place_that_has_come_free():
     world.scale("first", 0)
     await world.run(minutes=15)
     assert (len(world.claims), reserved(world.claims)) == (1, 1)
+
+
+def test_a_place_is_planned_once_while_some_spot_is_avoided():
+    def reserving(type_):
+        return replace(
+            type_, offerings=(*type_.offerings, Offering(m.ZONES[0], keys.RESERVED, 1e-6, reservation_size=1))
+        )
+
+    only = m.pool("default", m.among(keys.CAPACITY_TYPE, keys.RESERVED))
+    pods = map(model.pending, model.replicas("web", 4, "3"))
+    cluster = model.build(only, list(pods), types=[reserving(t) for t in m.small_catalogue()[:2]])
+    cluster.market.taken_back = frozenset([OfferingKey("s2", m.ZONES[0], keys.SPOT)])
+    assert [launch.offering.instance_type for launch in plan_provisioning(cluster, Policy()).launches] == ["s4"]

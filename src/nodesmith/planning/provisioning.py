@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
+from nodesmith.api import keys
 from nodesmith.api.pods import Pod
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import OfferingKey
@@ -123,9 +124,12 @@ def buy_for(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[B
                 if not wanted:
                     return found
                 store = Storefront(cluster, pools.open, wanted, avoid=avoid)
-                for node, launch in Buyer(seats, store, wanted, policy, pack_for_the_scheduler).buy(spare).items():
-                    node.shape = replace(node.shape, capacity=launch.shape.capacity)  # for the next buyer's limits
-                    found.launches.append(launch)
+                bought = Buyer(seats, store, wanted, policy, pack_for_the_scheduler).buy(spare)
+                found.launches += bought.values()
+                for node, launch in bought.items() if avoid else ():
+                    # The next buyer counts it against limits by its capacity, and reservations by its labels.
+                    labels = {**launch.shape.labels, keys.HOSTNAME: node.name}
+                    cluster.reshape(node, replace(node.shape, labels=labels, capacity=launch.shape.capacity))
             for backlog in waiting(wanted):
                 reasons = [*(why for pool in store.pools for why in pool_refusals(store, pool, backlog)), *pools.closed]
                 reasons = reasons or [Reason("NoNodePool", "there is no NodePool", fix="create a NodePool")]

@@ -237,7 +237,10 @@ class _Drain:
                 for other in trips:
                     if other != trip:
                         cluster.put(other.pod, other.source)
-                if Game(cluster, [trip], nodes, set(nodes)).safe_order():
+                # A drift has to end, and no room that it could buy would keep the pod from preempting.
+                if Game(
+                    cluster, [trip], nodes, set(nodes), lets_preempt=not self._party.move.consolidates
+                ).safe_order():
                     return (trip,)
         return ()
 

@@ -52,8 +52,16 @@ class Game:
     """Make it while the trips' pods are lifted. `nodes` are all that they might go to."""
 
     def __init__(
-        self, cluster: Cluster, trips: Sequence[Trip], nodes: Sequence[NodeState], dependable: Collection[NodeState]
+        self,
+        cluster: Cluster,
+        trips: Sequence[Trip],
+        nodes: Sequence[NodeState],
+        dependable: Collection[NodeState],
+        *,
+        lets_preempt: bool = False,
     ) -> None:
+        """With `lets_preempt`, a place counts although a pod might preempt elsewhere rather than wait for it."""
+        self._lets_preempt = lets_preempt
         self._cluster, self._dependable = cluster, dependable
         self._trips = sorted(trips, key=eviction_order)
         classes = dict.fromkeys(trip.pod.cls for trip in trips)
@@ -153,10 +161,14 @@ class Game:
         ):
             return False
         # A pod that can preempt does not wait for a terminating one to leave a domain.
-        return not self._cluster.pods.may_preempt(pod.pod) or not any(
-            labels.get(query.key) == other.source.shape.labels.get(query.key)
-            for other in self._trips
-            for query in repelling(pod.cls, other.pod.cls)
+        return (
+            self._lets_preempt
+            or not self._cluster.pods.may_preempt(pod.pod)
+            or not any(
+                labels.get(query.key) == other.source.shape.labels.get(query.key)
+                for other in self._trips
+                for query in repelling(pod.cls, other.pod.cls)
+            )
         )
 
     @contextmanager
