@@ -112,3 +112,16 @@ async def test_so_does_drift(room_elsewhere):
     await world.thaw()
     await world.settles()
     assert (zone_of(world, "cache"), roomy in names(world)) == ("zc", False)
+
+
+@virtual
+async def test_large_replicas_spread_although_the_fullest_nodes_are_small():
+    world = Layout(frozen_pool("default", m.among(keys.INSTANCE_TYPE, "s2", "s16"), after="Never"))
+    for number, node in enumerate(await world.add_nodes("s16", "s16", *["s2"] * 5)):
+        await world.place(node, m.deployment(f"app-{number}", 1, "300m"))
+    world.edit_pool("default", {"template": {"spec": {"requirements": [m.among(keys.INSTANCE_TYPE, "s8")]}}})
+    await world.thaw({"nodes": "1"})
+    await world.until(lambda: fenced(world))
+    world.apply(m.deployment("bystander", 3, "2"))
+    await world.run(seconds=0.5)
+    assert len({pod.spec.node_name for pod in world.pods("bystander")}) > 1

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Sequence
 
 from nodesmith.api import keys
+from nodesmith.api.quantity import CPU, MEMORY
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.costs import idle_share
 
@@ -27,13 +28,19 @@ def affordable_fences(
         by_zone[node.shape.labels.get(keys.ZONE, "")].append(node)
     fenced = []
     for nodes in by_zone.values():
-        free = [node for node in nodes if node.name not in closed]
-        spare = len(free) - min(OPEN_IN_EACH_ZONE, math.ceil(len(nodes) / 2))
-        fenced += _emptiest_first([node for node in free if node in wished])[: max(spare, 0)]
-    shared = [node for node in wished if node.name in closed]
-    return [*shared, *_emptiest_first(fenced)[: max(MOST_FENCED, MOST_FOR_EACH_POD * pods)]]
+        unfenced = [node for node in nodes if node.name not in closed]
+        # Those that need no fence stay open first, and then the fullest, which draw the fewest of the wave's pods.
+        unfenced.sort(key=lambda node: (node in wished, idle_share(node), node.name))
+        left_open = {*unfenced[: min(OPEN_IN_EACH_ZONE, math.ceil(len(nodes) / 2))]}
+        fenced += (node for node in unfenced if node in wished and node not in left_open)
+    fenced.sort(key=lambda node: (-idle_share(node), node.name))  # the scheduler prefers the emptiest
+    _open_large_nodes(fenced, [node for node in with_room if node.name not in closed])
+    return [*(node for node in wished if node.name in closed), *fenced[: max(MOST_FENCED, MOST_FOR_EACH_POD * pods)]]
 
 
-def _emptiest_first(nodes: Sequence[NodeState]) -> list[NodeState]:
-    """The scheduler prefers those."""
-    return sorted(nodes, key=lambda node: (-idle_share(node), node.name))
+def _open_large_nodes(fenced: list[NodeState], unfenced: Sequence[NodeState]) -> None:
+    """Small nodes hold no large pod, so two stay open that have at least half the room of the roomiest."""
+    if roomiest := max(fenced, key=lambda node: node.free(CPU), default=None):
+        large = {n for n in unfenced if all(2 * n.free(r) >= roomiest.free(r) for r in (CPU, MEMORY))}
+        for node in [node for node in reversed(fenced) if node in large][: max(2 - len(large.difference(fenced)), 0)]:
+            fenced.remove(node)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import cache
 
+from nodesmith.api import keys
 from nodesmith.api.quantity import Resources
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
@@ -20,7 +21,10 @@ def exceeded(room: Resources) -> str:
 
 def limit_passed(stage: Stage, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
     """Why the launches must wait: a pool passes its limit by the replacements of one move at most."""
-    own = {node for node, id_ in stage.reserved.items() if id_ == move_id}
+    running = {party.move.id for party in stage.parties}
+    # A move may count on the replacements of another, or take over those that a rollback has left.
+    buyers = {node: node.claim.metadata.annotations.get(keys.REPLACES) for node in stage.reserved if node.claim}
+    own = {node for node, buyer in buyers.items() if (buyer if buyer in running else stage.reserved[node]) == move_id}
     for pool in {launch.pool.name: launch.pool for launch in launches}.values():
         if resource := exceeded(room_under_limits(stage.cluster, pool, own)):
             limit, fix = limit_in_words(pool, resource)
