@@ -43,6 +43,7 @@ from nodesmith.planning.drain import tolerates_disruption
 
 STALE_BINDS_SECONDS = 2.0  # a scheduler that has not yet seen the taint may still bind a pod
 FENCES_SEEN_SECONDS = 1.0
+FORCED_WAVE_SECONDS = 5.0  # for the termination to evict what it may, and the successors to be bound
 LOOK_AGAIN_SECONDS = 5.0
 GATHER_NEWS_SECONDS = 0.2
 MOST_TOP_UPS = 5
@@ -145,6 +146,7 @@ class Runner:
         drained = [name for name in move.sources if not evictions.remaining(name)]
         # A replacement is paid for by all its sources together, so those go together.
         if drained and (len(drained) == len(move.sources) or move.plan.reason == DRIFTED or not move.replacements):
+            await self._set_fences()
             return await self._delete(drained, evictions)
         if overdue := self._overdue_sibling(evictions):
             return f"the owner of pod {overdue.key}, which another move evicted, has made no successor"
@@ -208,7 +210,9 @@ class Runner:
             await self._set_fences(step.fences)
             self._check()
             if not step.pods:
-                return await self._delete(list(move.sources), evictions)
+                waiting_for = await self._delete(list(move.sources), evictions)
+                await asyncio.sleep(FORCED_WAVE_SECONDS if move.fences and move.plan.forced else 0)
+                return waiting_for
             await evictions.evict(step.pods)
         finally:
             move.debts.cancel_unevicted()
@@ -256,7 +260,6 @@ class Runner:
 
     async def _delete(self, names: list[str], evictions: Evictions) -> str:
         ctx, move = self._ctx, self._move
-        await self._set_fences()
         # The Pod watch may be behind, and a pod that it has not shown yet was in no proof.
         known = {pod.metadata.uid for name in names for pod in evictions.remaining(name)}
         await all_of(marks.insist(partial(ctx.api.pods_on, name)) for name in names)

@@ -41,7 +41,7 @@ MOST_LEFT_OVER = 0.1
 @dataclass(frozen=True)
 class Evict:
     pods: tuple[Pod, ...]
-    """None, once all that are left are pods that came back."""
+    """None under force, and once all that are left are pods that came back."""
     fences: tuple[str, ...] = ()
     """Nodes to fence until its successors are bound."""
 
@@ -130,7 +130,7 @@ class _Drain:
     def next_wave(self) -> Step:
         party, returned = self._party, self._progress.returned
         if party.move.forced:
-            return Evict(())  # its sources are deleted, and no wave would tell when to take a fence down
+            return replace(self._evict(self._stage.board([party]), Wave(tuple(party.aboard)), ()), pods=())
         trips = [trip for trip in party.aboard if trip.pod.pod.metadata.uid not in returned]
         if trips and not party.move.consolidates:
             return self._safe_part(Wave(tuple(trips)))
