@@ -60,7 +60,8 @@ def _may_join(move: RunningMove, pod: Pod) -> bool:
 def work_at_risk(ctx: Context, move: RunningMove) -> Reason | None:
     """A pod that the move would lose after all: a newcomer, or one whose Job has used its retries meanwhile."""
     store, now = ctx.store, ctx.clock.now()
-    pods = (pod for name in move.sources for pod in store.pods_on(name) if may_be_lost(pod))
+    evicted = {debt.pod.metadata.uid for debt in move.debts.open}  # their Jobs may know of that before the store
+    pods = (p for name in move.sources for p in store.pods_on(name) if may_be_lost(p) and p.metadata.uid not in evicted)
     for pod, why in losses((p for p in pods if p.is_workload and not p.deleting), partial(store.get, kinds.JOB)):
         claim = move.sources[pod.spec.node_name]
         waived = pool_settings(store.get(kinds.NODE_POOL, claim.pool_name)).consolidate_bare_pods

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -233,16 +234,22 @@ class _Surveyor:
 
     def _remove_unused(self) -> None:
         """Empty replacements that no new move wants, if they keep a pool above its limit or would stay for ever."""
-        cluster = self._cluster
-        for candidate in [c for c in self._staying(empty=True) if keys.REPLACES in c.claim.metadata.annotations]:
-            # The marks of a move that a restart has ended stand for a moment, and the next move may want the node.
-            marked = (n for n in cluster.nodes.values() if n.claim and not n.claim.deleting and is_marked(n.claim, ()))
-            if any(self._holds(candidate)) or any(not node.shape.leaving for node in marked):
-                continue
-            going = {node for node in cluster.nodes.values() if node.shape.leaving}
+        cluster, empty = self._cluster, self._staying(empty=True)
+        unused = [c for c in empty if keys.REPLACES in c.claim.metadata.annotations and not any(self._holds(c))]
+        # The marks of a move that a restart has ended stand for a moment, and the next move may want the nodes.
+        if not unused or any(
+            n.claim and is_marked(n.claim, ()) and not n.shape.leaving for n in cluster.nodes.values()
+        ):
+            return
+        going = {node for node in cluster.nodes.values() if node.shape.leaving}
+        is_over = cache(lambda pool: exceeded(room_under_limits(cluster, cluster.pools[pool], going)))
+        for candidate in unused:
             never_used = candidate.consolidation_off and candidate.claim.status.last_pod_event_time is None
-            if never_used or exceeded(room_under_limits(cluster, candidate.pool, going)):
+            if never_used or is_over(candidate.pool.name):
                 self._remove([candidate], EMPTY)
+                if candidate.node.shape.leaving:
+                    going.add(candidate.node)
+                    is_over.cache_clear()
 
     def _replace_drifted(self, trials: Mapping[str, Trials]) -> None:
         batches: dict[tuple[str, bool], list[Candidate]] = defaultdict(list)
