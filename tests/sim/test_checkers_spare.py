@@ -129,3 +129,14 @@ def test_a_fence_is_no_leak_for_a_while_after_the_briefest_move(seconds_after, l
         await asyncio.sleep(seconds_after)
 
     assert sum("Crash-only" in violation for violation in violations([m.pool(), WEB], story)) == leftovers
+
+
+@pytest.mark.parametrize(("more", "stale"), [("", 0), ("; it holds a place for pod default/old", 1)])
+def test_the_cause_of_a_rollback_may_name_a_pod_that_has_gone_since(more, stale):
+    async def story(stage):
+        await stage.take_over()
+        backoff = "a move was rolled back, because pod default/old found no other node (until 2026-01-06T18:00:00Z)"
+        stage.say(stage.claims[0], "DisruptionBlocked", backoff + more)
+        await asyncio.sleep(800)
+
+    assert sum("now gone" in violation for violation in violations([m.pool(), WEB], story)) == stale

@@ -10,6 +10,7 @@ from nodesmith.sim.checkers.demand import Replica
 from nodesmith.sim.checkers.history import Unit
 
 _NAMED_POD = re.compile(r"\bpod[ /]([a-z0-9-]+/[a-z0-9.-]*[a-z0-9])")
+_OLD_CAUSE = re.compile(r"a move was rolled back, because .*?(?=\(until |$)")  # true even once its pod has gone
 _NAMED_END = re.compile(r"\(until (\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ)\)")
 
 
@@ -53,7 +54,7 @@ class Explains(Checker):
             yield Wait(("drain", unit), SLACK, f"{unit} is deleted and stays, with no condition that says why")
 
     def _still_true(self, unit: Unit, message: str) -> Iterator[Wait]:
-        for key in _NAMED_POD.findall(message):
+        for key in _NAMED_POD.findall(_OLD_CAUSE.sub("", message)):
             if key not in self.history.pods and all(replica.pod.key != key for replica in self.demand.wanting.values()):
                 yield Wait((unit, key), 2 * SLACK, f"{unit} is said to stay for pod {key}, now gone")
         for moment in _NAMED_END.findall(message):
