@@ -140,3 +140,20 @@ def test_the_cause_of_a_rollback_may_name_a_pod_that_has_gone_since(more, stale)
         await asyncio.sleep(800)
 
     assert sum("now gone" in violation for violation in violations([m.pool(), WEB], story)) == stale
+
+
+@pytest.mark.parametrize(("status", "twice"), [(None, 1), ("False", 0), ("Unknown", 0)])
+def test_a_new_node_that_has_fallen_ill_is_no_longer_on_its_way(status, twice):
+    async def story(stage):
+        await stage.take_over()
+        stage.cluster.scale("web", 3)
+        await asyncio.sleep(1)
+        instance = await stage.launch(stage.buy())
+        await asyncio.sleep(40)
+        if status:
+            stage.cluster.nodes.fall_ill(
+                stage.cluster.provider.machines[instance.provider_id].node_name, "Ready", status
+            )
+        stage.buy()
+
+    assert sum("Books once" in violation for violation in violations([m.pool(), WEB], story)) == twice

@@ -70,6 +70,9 @@ class BooksOnce(Checker):
             return False
         if node is None:
             return True
+        ready = node.status.condition("Ready")
+        if not node.ready and (unit.was_ready or (ready and ready.status == "Unknown")):
+            return False  # it has fallen ill, and is not just starting
         room, asked = parse_resources(node.status.allocatable), parse_resources(unit.claim.spec.resources.requests)
         if node.spec.unschedulable or any(amount > room.get(name, amount) for name, amount in asked.items()):
             return False

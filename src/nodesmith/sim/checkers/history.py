@@ -62,6 +62,7 @@ class Unit:
     nominated: bool = False
     """A pod was told to wait for it as soon as it was bought. Later ones may just use a buffer's room."""
     node_gone_at: datetime = LONG_AGO
+    was_ready: bool = False
     unready_since: datetime | None = None
     """Only of an initialized node."""
     removed_unready: bool = False
@@ -331,6 +332,7 @@ class History:
         elif node is None:
             unit.node_gone_at = self.now
         unit.node = node
+        unit.was_ready |= node is not None and node.ready
         if node is None or node.ready or not node.initialized:
             unit.unready_since = None
         elif unit.unready_since is None:
