@@ -3,17 +3,26 @@
 Half of them empty, with budgets of 1 for Drifted and 500 for Empty: the empty ones should go within a minute.
 All occupied, with a budget of 10%: the roll should end within 90 minutes, and under a tenth of the pods move twice.
 
-python benchmarks/rolls.py [--nodes 1000]
+With --roomy it rolls smaller, emptier pools instead, and counts the evictions for each pod.
+
+python benchmarks/rolls.py [--nodes 1000] [--roomy]
 """
 
 import argparse
 import sys
+from random import Random
 
 from builders import manifest, on_demand_pool, pdb, timed_simulation, workload
 
 EDIT_AT = 60
 SERVICES = 10
 SIZES = ("1500m", "1", "500m", "250m")  # each node has one pod of each size, and 670m to spare
+
+
+def edit_and(nodes, minutes):
+    edit = {"target": "nodepool/default", "merge": {"spec": {"template": {"metadata": {"labels": {"image": "v2"}}}}}}
+    steps = [{"at": f"{EDIT_AT}s", "patch": edit}]
+    return manifest("nodesmith.dev/v1alpha1", "Scenario", "roll", duration=f"{minutes}m", nodes=nodes, steps=steps)
 
 
 def manifests(occupied, empty, budgets, minutes):
@@ -29,9 +38,7 @@ def manifests(occupied, empty, budgets, minutes):
             yield workload("Deployment", app, cpu, "1Gi", {}, replicas=each)
             if group % 2:
                 yield pdb(app)
-    edit = {"target": "nodepool/default", "merge": {"spec": {"template": {"metadata": {"labels": {"image": "v2"}}}}}}
-    steps = [{"at": f"{EDIT_AT}s", "patch": edit}]
-    yield manifest("nodesmith.dev/v1alpha1", "Scenario", "roll", duration=f"{minutes}m", nodes=nodes, steps=steps)
+    yield edit_and(nodes, minutes)
 
 
 def run(*layout):
@@ -63,11 +70,31 @@ def whole_roll(nodes):
     return len(gone) == nodes and twice < nodes * len(SIZES) / 10 and not (outcome.violations or outcome.pending_pods)
 
 
+def roomy_roll(nodes, share):
+    random, apps, millicores = Random(0), [], 0
+    while millicores < nodes * 8000 * share:
+        cpu, replicas = random.choice([250, 500, 1000]), random.choice([1, 2, 3, 6])
+        apps.append(workload("Deployment", f"app-{len(apps)}", f"{cpu}m", "256Mi", {}, replicas=replicas))
+        millicores += cpu * replicas
+    pool = on_demand_pool({"node.kubernetes.io/instance-type": ["m6i.2xlarge"]}, consolidateAfter="Never")
+    each = {"nodePool": "default", "instanceType": "m6i.2xlarge", "count": nodes // 3}
+    zones = [each | {"name": f"old-{zone}", "zone": f"us-east-1{zone}"} for zone in "abc"]
+    outcome, _ = timed_simulation([pool, *apps, edit_and(zones, 90)])
+    pods = sum(app["spec"]["replicas"] for app in apps)
+    print(f"{nodes} nodes, {share:.0%} full: {outcome.evictions / pods:.2f} evictions for each pod")
+    return len(gone_after(outcome, "old")) == nodes and not outcome.violations
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--nodes", type=int, default=1000, help="a multiple of 20")
-    nodes = parser.parse_args().nodes
-    return int(not all([empty_nodes_first(nodes), whole_roll(nodes)]))
+    parser.add_argument("--roomy", action="store_true")
+    args = parser.parse_args()
+    if args.roomy:
+        results = [roomy_roll(nodes, share) for nodes in (6, 12, 45) for share in (0.55, 0.85)]
+    else:
+        results = [empty_nodes_first(args.nodes), whole_roll(args.nodes)]
+    return int(not all(results))
 
 
 if __name__ == "__main__":

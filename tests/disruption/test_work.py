@@ -79,14 +79,18 @@ async def test_room_is_kept_through_a_jobs_back_off(workload, restarts):
     assert (world.launches, world.rollbacks) == (1, [])
 
 
+@pytest.mark.parametrize("restarts", [False, True])
 @virtual
-async def test_room_is_kept_for_a_job_whose_node_was_deleted():
-    world = Layout(m.pool())
-    (old,) = await world.add_nodes("s2")
+async def test_room_is_kept_for_a_job_whose_node_was_deleted(restarts):
+    world = Layout()
+    old, spare = await world.add_nodes("s2", "s2")
     await world.place(old, m.job("train", 5, "300m"))
     world.delete(NODE_CLAIM, world.claims[0].name)
+    await world.thaw()
+    if restarts:
+        await world.restart()
     await world.settles()
-    assert len(world.claims_ever) == 2
+    assert (names(world), len(world.claims_ever)) == ({spare}, 2)
 
 
 @virtual
@@ -215,7 +219,23 @@ async def test_a_roll_buys_for_successors_that_are_larger():
 
 @virtual
 async def test_consolidation_does_not_try_again_with_successors_that_are_larger():
-    world, big = await oversized()
-    world.cluster.webhooks.enlarge({"cpu": "12"})
+    world, big = await oversized(m.pdb("web", maxUnavailable=1), pod=m.deployment("web", 2, "500m"))
+    world.cluster.webhooks.enlarge({"cpu": "7"})
     await world.settles(minutes=120)
     assert (names(world), len(world.evictions), len(world.rollbacks)) == ({big}, 1, 1)
+
+
+@virtual
+async def test_a_missing_successor_does_not_keep_the_hung_node_that_it_waits_for():
+    world = Layout(frozen_pool("default", m.among(keys.INSTANCE_TYPE, "s2", "s16")))
+    hung, big = await world.add_nodes("s2", "s16")
+    await world.place(hung, m.stateful_set("db", 1, "1500m"))
+    await world.run(seconds=10)
+    await world.place(big, m.stateful_set("db", 2, "1500m"))
+    await world.thaw()
+    await world.until(lambda: world.marked)
+    world.cluster.nodes.fall_ill(hung, "Ready", "Unknown")
+    await world.run(minutes=30)
+    assert "SuccessorMissing" in world.staying()
+    await world.settles(minutes=90)
+    assert (hung in names(world), sum(pod.ready for pod in world.running("db"))) == (False, 2)

@@ -255,7 +255,8 @@ class _Drain:
         needed = _names((*wave.fences, *astray, *filterfalse(stage.is_about_to_drift, unwanted), *reserved))
         closed = {*needed, *(name for other in stage.parties if other is not self._party for name in other.move.fences)}
         wished = dict.fromkeys((*filter(stage.is_about_to_drift, unwanted), *holes))
-        afforded = _names(affordable_fences(wished, with_room, closed, len(wave.trips)))
+        joined = [node for node in with_room if not node.shape.starting]
+        afforded = _names(affordable_fences(wished, joined, closed, len(wave.trips)))
         return Evict(tuple(trip.pod.pod for trip in wave.trips), tuple(dict.fromkeys((*needed, *afforded))))
 
 

@@ -13,6 +13,7 @@ from nodesmith.api.meta import Record
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
+from nodesmith.planning.disruption.not_ready import is_not_ready
 
 
 class Owner(Record, frozen=True):
@@ -55,9 +56,11 @@ class MissingSuccessors:
         return node in self._by_node
 
     def hold(self, node: NodeState) -> Reason | None:
-        if not self._by_node:
+        if not self._by_node or is_not_ready(node):
             return None
-        siblings = (self._by_uid.get(ref.uid) for state in node.workloads if (ref := state.pod.controller))
+        # A pod that is not Ready has nothing to lose, and a StatefulSet may be waiting for just that one.
+        serving = (state.pod for state in node.workloads if state.pod.ready and not state.pod.deleting)
+        siblings = (self._by_uid.get(ref.uid) for pod in serving if (ref := pod.controller))
         if (owner := next(filter(None, (*self._by_node.get(node, ()), *siblings)), None)) is None:
             return None
         message = f"{owner.kind} {owner.key} has yet to replace a pod that a move evicted"
