@@ -46,7 +46,7 @@ def test_a_per_node_agent_is_a_daemon(owner, spec, daemon):
     assert (pod.is_daemon, pod.is_workload) == (daemon, not daemon)
 
 
-@pytest.mark.parametrize(("owner", "moves"), [("Collector", [("Empty", ["a"])]), ("ReplicaSet", [])])
+@pytest.mark.parametrize(("owner", "moves"), [("NodeAgent", [("Empty", ["a"])]), ("ReplicaSet", [])])
 def test_a_pinned_agent_does_not_hold_its_node_and_a_pinned_replica_does(owner, moves):
     cluster = model.build(model.ready_node("a", pods=model.replicas("p", 1, owner=owner, **BY_NAME)))
     assert [(move.reason, move.remove) for move in make_plan(cluster, Policy()).moves] == moves

@@ -212,6 +212,16 @@ class Pod(Object, frozen=True):
         return any(map(self._is_daemon_of, self.metadata.owner_references))
 
     @property
+    def is_presumed_agent(self) -> bool:
+        """Whether it counts as a daemon although only its pin says so, which a notebook or a build may have too."""
+        owner = self.controller
+        if owner is None or owner.kind in _WORKLOAD_KINDS or "Daemon" in owner.kind or "NodeAgent" in owner.kind:
+            return False
+        if self.spec.priority_class_name == "system-node-critical" or ("Agent" in owner.kind and self.pinned_node):
+            return False
+        return self._is_daemon_of(owner)
+
+    @property
     def is_static(self) -> bool:
         return self._owned_by("Node")
 

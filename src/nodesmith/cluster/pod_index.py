@@ -26,6 +26,8 @@ class PodIndex:
         self.by_node: Groups = {}
         """Unbound pods are under the empty name."""
         self.by_claim: Groups = {}
+        self.presumed_agents: Groups = {}
+        """By owner."""
         self.terminating: dict[str, PodState] = {}
         self.daemons: dict[str, Daemon] = {}
         self.placeholders: dict[str, PodState] = {}
@@ -208,6 +210,8 @@ class PodIndex:
             groups += [(self.by_claim, claim) for claim in dict.fromkeys(pod.claim_keys)]
         if owner := daemon_set_key(pod):
             groups.append((self._by_daemon_set, owner))
+        elif pod.is_presumed_agent:
+            groups.append((self.presumed_agents, presumed_agents_key(pod)))
         return groups
 
     def _note_move(self, state: PodState) -> NodeState | None:
@@ -239,3 +243,8 @@ def daemon_set_key(pod: Pod) -> str | None:
         if owner.kind == "DaemonSet":
             return f"{pod.metadata.namespace}/{owner.name}"
     return None
+
+
+def presumed_agents_key(pod: Pod) -> str:
+    owner = pod.controller
+    return f"{pod.metadata.namespace}/{owner.kind}/{owner.name}" if owner else ""

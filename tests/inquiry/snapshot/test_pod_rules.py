@@ -5,6 +5,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.inquiry.source import load
 from nodesmith.scheduling.rules import refusal
+from tests.api.test_pods import named, required
 from tests.cluster.test_features import RESTART_ALL, restarting
 from tests.cluster.test_volumes import BY_AGENT, SCRATCH, STATIC, premade, where
 from tests.inquiry.snapshot.test_snapshot import snapshot
@@ -75,7 +76,16 @@ def test_nodes_give_the_same_verdicts(tmp_path, case):
         assert [why and why.code for why in verdicts] == expected
 
 
-def test_an_agent_stays_a_daemon(tmp_path):
-    agent = model.owned(model.bound(m.pod("p", nodeSelector=ON_A), "acme-a"), "acmeAgent", "x")
+@pytest.mark.parametrize(
+    ("owner", "pin", "presumed"),
+    [
+        ("acmeNodeAgent", {"nodeSelector": ON_A}, False),
+        ("acmeAgent", {"nodeSelector": ON_A}, True),
+        ("acmeAgent", required(named("acme-a")), False),
+        ("acmeNotebook", required(named("acme-a")), True),
+    ],
+)
+def test_an_agent_stays_a_daemon_and_no_more_certain(tmp_path, owner, pin, presumed):
+    agent = model.owned(model.bound(m.pod("p", **pin), "acme-a"), owner, "x")
     for cluster in versions(tmp_path, agent):
-        assert [state.pod.is_daemon for state in cluster.pods.all.values()] == [True]
+        assert [(s.pod.is_daemon, s.pod.is_presumed_agent) for s in cluster.pods.all.values()] == [(True, presumed)]

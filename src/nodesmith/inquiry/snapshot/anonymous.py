@@ -20,7 +20,7 @@ from nodesmith.cluster.model import Change, Cluster
 from nodesmith.inquiry.plan.selectors import SELECTOR_HASHES
 from nodesmith.inquiry.snapshot.allowed import STORAGE_CLASS_ANNOTATION
 from nodesmith.inquiry.snapshot.controls import nameless_switch, with_nameless_records
-from nodesmith.inquiry.snapshot.renaming import CLASS, CUSTOM_DAEMON, SORT_BY_KIND, Renamer
+from nodesmith.inquiry.snapshot.renaming import CLASS, CUSTOM_AGENT, CUSTOM_DAEMON, SORT_BY_KIND, Renamer
 from nodesmith.inquiry.source import Source
 from nodesmith.inquiry.source.assembly import model_of
 from nodesmith.inquiry.source.objects import Objects
@@ -86,9 +86,9 @@ def _sifted(obj: Object, templated: set[str]) -> Object:
         meta = replace(template.metadata, annotations={key: notes[key] for key in notes if key not in unwanted})
         obj = replace(obj, spec=replace(obj.spec, template=replace(template, metadata=meta)))
     if isinstance(obj, Pod) and obj.is_daemon and obj.controller and obj.controller.kind != "DaemonSet":
-        obj = replace(
-            obj, metadata=replace(obj.metadata, owner_references=(replace(obj.controller, kind=CUSTOM_DAEMON),))
-        )
+        # The kind keeps as much as it told of the pod.
+        kind = CUSTOM_DAEMON if not obj.is_presumed_agent else "Custom" if obj.pinned_node else CUSTOM_AGENT
+        obj = replace(obj, metadata=replace(obj.metadata, owner_references=(replace(obj.controller, kind=kind),)))
     return replace(obj, metadata=replace(obj.metadata, annotations=kept))
 
 

@@ -20,7 +20,7 @@ from nodesmith.api.workloads import PdbCondition
 from nodesmith.inquiry.snapshot.pseudonyms import KEY, NAMESPACE, NODE, POOL, Pseudonyms
 
 CLASS, ID = "class", "id"
-CUSTOM_DAEMON = "CustomDaemonSet"
+CUSTOM_DAEMON, CUSTOM_AGENT = "CustomDaemonSet", "CustomAgent"
 SORT_BY_KIND = {
     "Node": NODE,
     "CSINode": NODE,
@@ -182,7 +182,7 @@ class Renamer:
         return replace(record, key=self._key(record.key), value=record.value if compared else value)
 
     def _owner(self, owner: OwnerReference) -> OwnerReference:
-        if owner.kind not in SORT_BY_KIND and owner.kind != CUSTOM_DAEMON:
+        if owner.kind not in SORT_BY_KIND and owner.kind not in (CUSTOM_DAEMON, CUSTOM_AGENT):
             owner = replace(owner, kind="Custom")
         name = self.names.of(SORT_BY_KIND.get(owner.kind, "app"), owner.name)
         version = owner.api_version if owner.api_version in _OWNERS_VERSIONS else "example.com/v1"
