@@ -17,6 +17,8 @@ from nodesmith.cluster.market import Market
 from nodesmith.cluster.needs import NODE_NAME
 from nodesmith.cluster.state import NodeShape
 
+EXPECTED_TAINTS = keys.OWN_PREFIX + "expected-taints"
+
 
 def future_labels(name: str, labels: Mapping[str, str]) -> dict[str, str]:
     """The labels of a node that has not joined yet, with those that its kubelet will add."""
@@ -25,7 +27,7 @@ def future_labels(name: str, labels: Mapping[str, str]) -> dict[str, str]:
 
 
 def startup_deadline(claim: NodeClaim, pool: NodePool | None) -> datetime | None:
-    """Until then, or until its first workload, an undeclared taint is taken for one that an agent will lift."""
+    """Until then, an undeclared taint that is expected, or precedes any workload, is taken for a startup taint."""
     created = claim.metadata.creation_timestamp
     return created and created + pool_settings(pool).initialize_timeout
 
@@ -45,8 +47,10 @@ def shape_of_node(node: Node, csi_node: CsiNode | None) -> NodeShape:
 
 def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool, used: bool) -> NodeShape:
     """A claim's node as it will be once it has finished starting. `used` is whether it has had a workload."""
-    unproven = young and not (used and node.initialized)
-    passing = undeclared_taints(seen.taints, claim.spec.all_taints) if unproven else []
+    passing = undeclared_taints(seen.taints, claim.spec.all_taints) if young else []
+    if passing and used and node.initialized:
+        expected = claim.metadata.annotations.get(EXPECTED_TAINTS, "").split(",")
+        passing = [taint for taint in passing if taint.key in expected]
     # One that is overdue may be kept by a pod that tolerates its taints. The others must not wait for it for ever.
     booting = not node.initialized and (young or not node.registered)
     shape = replace(seen, leaving=seen.leaving or claim.deleting, starting=bool(passing) or booting)

@@ -19,6 +19,7 @@ from nodesmith.controllers.lifecycle.drift import Drift
 from nodesmith.controllers.lifecycle.evacuation import Evacuation
 from nodesmith.controllers.lifecycle.garbage import GarbageCollector
 from nodesmith.controllers.lifecycle.initialization import initialize, note_undeclared_taints, replace_if_unusable
+from nodesmith.controllers.lifecycle.late_taints import LateTaints
 from nodesmith.controllers.lifecycle.launch import Launcher
 from nodesmith.controllers.lifecycle.leftovers import Leftovers
 from nodesmith.controllers.lifecycle.registration import Registrar
@@ -39,7 +40,8 @@ class Lifecycle:
         self._ctx = ctx
         census = SharedRead(partial(take_census, ctx))
         leftovers = Leftovers(ctx)
-        self._launcher = Launcher(ctx)
+        self._late_taints = LateTaints(ctx)
+        self._launcher = Launcher(ctx, self._late_taints)
         self._registrar = Registrar(ctx)
         self._activity = Activity(ctx)
         self._evacuation = Evacuation(ctx, census)
@@ -112,8 +114,10 @@ class Lifecycle:
         note_undeclared_taints(ctx, claim, node, status)
         next_change = self._activity.update(claim, node, status)
         saved = await status.save()
-        if _has_proved_usable(saved) and not _has_proved_usable(claim):
-            ctx.setbacks.pool_recovered(claim.pool_name)
+        if _has_proved_usable(saved):
+            self._late_taints.note(saved, node)
+            if not _has_proved_usable(claim):
+                ctx.setbacks.pool_recovered(claim.pool_name)
         return earliest(next_change, await replace_if_unusable(ctx, saved, node))
 
     def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:

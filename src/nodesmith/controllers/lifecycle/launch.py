@@ -12,6 +12,7 @@ from nodesmith.api.quantity import format_resources
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import OfferingKey, offerings_for
 from nodesmith.controllers.context import Context
+from nodesmith.controllers.lifecycle.late_taints import LateTaints
 from nodesmith.controllers.lifecycle.removal import about, remove_claim
 from nodesmith.controllers.lifecycle.status import Status, created_at, true_since
 from nodesmith.controllers.lifecycle.writes import edit, fetch
@@ -26,8 +27,8 @@ LAUNCH_FAILED = "LaunchFailed"
 
 
 class Launcher:
-    def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
+    def __init__(self, ctx: Context, late_taints: LateTaints) -> None:
+        self._ctx, self._late_taints = ctx, late_taints
         self._retry_at: dict[str, datetime] = {}
 
     def forget(self, claim: NodeClaim) -> None:
@@ -90,7 +91,10 @@ class Launcher:
             return
         # Labels first: whoever sees the providerID may rely on them.
         labels = {key: value for key, value in instance.labels.items() if key not in current.metadata.labels}
-        additions = {"labels": labels, "annotations": dict(instance.annotations)}
+        additions = {
+            "labels": labels,
+            "annotations": {**instance.annotations, **self._late_taints.annotations_for(claim)},
+        }
         if metadata := {part: entries for part, entries in additions.items() if entries}:
             current = await edit(ctx, NODE_CLAIM, current, spec=None, **metadata)
         status = Status(ctx, current)

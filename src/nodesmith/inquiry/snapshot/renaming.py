@@ -112,6 +112,9 @@ class Renamer:
     def labels(self, labels: Mapping[str, str]) -> dict[str, str]:
         return {self._key(key): self._value(key, value) for key, value in labels.items()}
 
+    def taint_keys(self, text: str) -> str:
+        return ",".join(map(self._key, text.split(",")))
+
     def text(self, sort: str, text: str) -> str:
         return text if _PUBLIC_TEXT.fullmatch(text) else self.names.of(sort, text)
 
