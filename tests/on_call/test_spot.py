@@ -7,9 +7,10 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.cluster.catalogue import OfferingKey
-from nodesmith.planning.bulletin import INTERRUPTION, bulletin_of, next_setback
+from nodesmith.planning.bulletin import INTERRUPTION, Setback, bulletin_of, next_setback, shunned, spot_of
 from nodesmith.sim.cloud import Shortage
 from nodesmith.sim.loop import DEFAULT_START
+from tests.controllers.test_setbacks import spot_claim
 from tests.support import manifests as m
 from tests.support.layouts import Layout
 from tests.support.simulating import moments, run, scenario
@@ -87,3 +88,37 @@ def test_occasional_interruptions_keep_pods_on_spot(tmp_path):
     story = scenario({"at": "10m", "every": "45m", "interrupt": {}})
     outcome = run(tmp_path, pool_of(keys.SPOT, keys.ON_DEMAND), m.deployment("web", 1, "1"), story, span="4h")
     assert {launch.capacity_type for launch in moments(outcome, "launch")} == {keys.SPOT}
+
+
+def test_restarts_do_not_start_the_count_of_losses_again(tmp_path):
+    story = scenario(FLAPPING, {"at": "5m", "every": "7m", "restartController": {}})
+    outcome = run(tmp_path, pool_of(keys.SPOT, keys.ON_DEMAND), m.deployment("web", 1, "1"), story, span="25m")
+    assert [launch.capacity_type for launch in moments(outcome, "launch")] == [*[keys.SPOT] * 3, keys.ON_DEMAND]
+
+
+def test_one_move_at_a_time_goes_back_to_spot_until_a_node_has_lasted(tmp_path):
+    pool = m.pool("default", m.among(keys.CAPACITY_TYPE, keys.SPOT, keys.ON_DEMAND), m.among(keys.INSTANCE_TYPE, "s2"))
+    pool["spec"]["disruption"]["budgets"] = [{"nodes": "1"}]
+    outcome = run(tmp_path, pool, m.deployment("web", 6, "1500m"), scenario(FLAPPING), span="50m")
+    assert sum(launch.capacity_type == keys.SPOT for launch in moments(outcome, "launch")) == 3 * 6 + 1
+    assert (markets(outcome), outcome.violations) == ({keys.ON_DEMAND}, [])
+
+
+@pytest.mark.parametrize(
+    ("launches", "zones"),
+    [
+        ([], set()),
+        ([("za", 50)], {"za", "zb"}),
+        ([("za", 20)], set()),
+        ([("za", 20), ("za", 55)], set()),
+        ([("za", 20), ("zb", 55)], {"zb"}),
+        ([("zc", 55)], set()),
+    ],
+)
+def test_spot_that_was_left_is_on_trial_until_its_first_new_node_has_lasted(launches, zones):
+    """Two zones were left at minute 0, and it is now minute 60."""
+    minute = timedelta(minutes=1)
+    left = [Setback(spot_of(zone), INTERRUPTION, DEFAULT_START, 1) for zone in ("za", "zb")]
+    claims = [spot_claim(zone, DEFAULT_START + at * minute) for zone, at in launches]
+    found = shunned(left, DEFAULT_START + 60 * minute, [m.instance_type("s2", 2, 8, 0.1, spot=0.04)], claims)
+    assert set(found) == {OfferingKey("s2", zone, keys.SPOT) for zone in zones}

@@ -29,7 +29,7 @@ class Bulletins:
         if new is None or not self._ctx.manages(new):
             return
         if old is None:
-            self._ctx.setbacks.recall(bulletin_of(new).setbacks)
+            self._ctx.setbacks.recall(bulletin_of(new))
         # A pool that is replaced whole loses it. Our own write needs no answer.
         if old is None or keys.BULLETIN in old.metadata.annotations.keys() - new.metadata.annotations.keys():
             self._queue.add(new.name)
@@ -43,9 +43,8 @@ class Bulletins:
         if (pool := ctx.store.get(NODE_POOL, name)) is None or not ctx.manages(pool):
             return
         setbacks = sorted(ctx.setbacks.of_offerings(), key=lambda setback: (setback.shunned_until, setback.offering))
-        bulletin = Bulletin(
-            1, ctx.settings.policy, tuple(setbacks[-MOST_SETBACKS:]), ctx.setbacks.paused_pools().get(name)
-        )
+        paused = ctx.setbacks.paused_pools().get(name)
+        bulletin = Bulletin(1, ctx.settings.policy, tuple(setbacks[-MOST_SETBACKS:]), paused, ctx.setbacks.losses())
         text = None if bulletin == Bulletin(1) else msgspec.json.encode(bulletin).decode()
         if text != pool.metadata.annotations.get(keys.BULLETIN):
             await ctx.api.patch(NODE_POOL, name, {"metadata": {"annotations": {keys.BULLETIN: text}}})

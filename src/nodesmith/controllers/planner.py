@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 
 from nodesmith.api.karpenter import READY, NodeClassRef
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import NODE_CLAIM, Kind
 from nodesmith.api.meta import Object, differs
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.cluster.model import Change, Cluster
@@ -39,8 +39,8 @@ class Planner:
             ctx.setbacks.unavailable(),
             ctx.clock.now(),
         )
-        doubted, shunned = self.doubts.current(), ctx.setbacks.shunned(chain(*catalogues.values()))
-        taken_back = ctx.setbacks.taken_back(chain(*catalogues.values()))
+        shunned = ctx.setbacks.shunned(chain(*catalogues.values()), ctx.store.all(NODE_CLAIM))
+        doubted, taken_back = self.doubts.current(), ctx.setbacks.taken_back(chain(*catalogues.values()))
 
         def call() -> Result:
             cluster.market.stock(catalogues)

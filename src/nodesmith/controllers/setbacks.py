@@ -4,24 +4,27 @@ from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 
 from nodesmith.api import keys
-from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.karpenter import REGISTERED, NodeClaim
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.kube.clock import Clock
 from nodesmith.planning.bulletin import (
-    EVERY_TYPE,
     INTERRUPTION,
+    SHORT_LIFE,
     SHORTAGE,
+    Bulletin,
     Setback,
     next_setback,
     shunned,
+    spot_of,
     taken_back,
     unavailable,
+    whole_zone,
 )
+from nodesmith.planning.outages import Outages
 
 LONGEST_PAUSE = timedelta(hours=1)
 FIRST_PAUSE_AFTER_BAD_NODES = timedelta(minutes=1)
-SHORT_LIFE = timedelta(minutes=30)
 LOSSES_TO_LEAVE_SPOT = 3
 ONE_BATCH = timedelta(minutes=1)  # nodes that were launched this close together may be taken back in any order
 
@@ -30,6 +33,7 @@ class Setbacks:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.listeners: list[Callable[[], None]] = []
+        self.outages = Outages()
         self._offerings: dict[OfferingKey, Setback] = {}
         self._losses: list[datetime] = []
         """When short-lived spot nodes were taken back, each launched after the loss before it."""
@@ -52,7 +56,7 @@ class Setbacks:
         self.refused([offering], INTERRUPTION)
         if (launched := claim.metadata.creation_timestamp or now) < now - SHORT_LIFE:
             return
-        left = {s.offering.zone: s.at for s in self.of_offerings() if s.offering.instance_type == EVERY_TYPE}
+        left = {s.offering.zone: s.at for s in self.of_offerings() if s.offering == spot_of(s.offering.zone)}
         zones = {offering.zone, *self._zones_of_losses, *left}
         since = left.get(offering.zone) or min(self._losses, default=now)
         lapsed = offering.zone not in left and max(self._losses, default=now) < launched - SHORT_LIFE
@@ -62,12 +66,30 @@ class Setbacks:
         if not self._losses or launched >= self._losses[-1]:
             self._losses = [*self._losses, now.replace(microsecond=0)][-LOSSES_TO_LEAVE_SPOT:]  # as a creation time
         if len(self._losses) == LOSSES_TO_LEAVE_SPOT or offering.zone in left:
-            wide = (OfferingKey(EVERY_TYPE, zone, keys.SPOT) for zone in sorted({*self._zones_of_losses, *left}))
-            self.refused(wide, "interruptions of new nodes")
+            self.refused(map(spot_of, sorted({*self._zones_of_losses, *left})), "interruptions of new nodes")
 
-    def recall(self, setbacks: Iterable[Setback]) -> None:
+    def never_joined(self, claim: NodeClaim, others: Iterable[NodeClaim]) -> None:
+        """Its zone has a setback, unless a node of its class that was launched there no earlier has joined."""
+        zone, launched = claim.metadata.labels.get(keys.ZONE), claim.metadata.creation_timestamp or self._clock.now()
+        joined = (c for c in others if c.class_ref == claim.class_ref and c.status.is_true(REGISTERED))
+        since = (c for c in joined if (created := c.metadata.creation_timestamp) and created >= launched)
+        if zone and not any(other.metadata.labels.get(keys.ZONE) == zone for other in since):
+            self.refused([whole_zone(zone)], "a node that never joined")
+
+    def joined_in(self, zone: str) -> None:
+        if self._offerings.pop(whole_zone(zone), None):
+            self._announce()
+
+    def recall(self, bulletin: Bulletin) -> None:
         """Takes in what an earlier controller has posted."""
-        self._offerings = {setback.offering: setback for setback in setbacks} | self._offerings
+        self._offerings = {setback.offering: setback for setback in bulletin.setbacks} | self._offerings
+        if bulletin.losses and not self._losses:
+            self._losses = list(bulletin.losses)
+            since = (setback for setback in bulletin.setbacks if setback.at >= self._losses[0])
+            self._zones_of_losses = {setback.offering.zone for setback in since if setback.cause == INTERRUPTION}
+
+    def losses(self) -> tuple[datetime, ...]:
+        return tuple(self._losses) if self.of_offerings() else ()
 
     def of_offerings(self) -> list[Setback]:
         now = self._clock.now()
@@ -77,11 +99,11 @@ class Setbacks:
     def unavailable(self) -> frozenset[OfferingKey]:
         return unavailable(self._offerings.values(), self._clock.now())
 
-    def shunned(self, types: Iterable[InstanceType]) -> dict[OfferingKey, Reason]:
-        return shunned(self.of_offerings(), self._clock.now(), types)
+    def shunned(self, types: Iterable[InstanceType], claims: Iterable[NodeClaim] = ()) -> dict[OfferingKey, Reason]:
+        return shunned((*self.of_offerings(), *self.outages.setbacks()), self._clock.now(), types, claims)
 
     def taken_back(self, types: Iterable[InstanceType]) -> frozenset[OfferingKey]:
-        return taken_back(self._offerings.values(), self._clock.now(), types)
+        return taken_back((*self._offerings.values(), *self.outages.setbacks()), self._clock.now(), types)
 
     def pool_failed(self, pool: str, cause: str, first_pause: timedelta) -> None:
         """Pauses the pool's launches, twice as long each time. Failures during a pause count as the same one."""

@@ -51,6 +51,7 @@ class Lifecycle:
         self._loops = (self._queue, self._drift, leftovers, Strays(ctx), *GarbageCollector(ctx, census).queues)
         ctx.store.subscribe(NODE_CLAIM, self._on_claim)
         ctx.store.subscribe(NODE, self._on_node)
+        ctx.store.subscribe(NODE, ctx.setbacks.outages.note)
         ctx.store.subscribe(POD, self._on_pod)
         ctx.store.subscribe(NODE_POOL, self._on_pool)
         ctx.store.subscribe(SWITCH, lambda old, new: self._look_at(ctx.store.all(NODE_CLAIM)))

@@ -67,6 +67,8 @@ class Registrar:
         why = f"nodeclaim {claim.name} was not registered within {format_duration(REGISTRATION_TIMEOUT)}: {problem}"
         ctx.events.warning(NODE_CLAIM, claim, "RegistrationTimeout", why)
         ctx.pool_health.note(claim, Reason("RegistrationFailed", why))
+        if (registered := claim.status.condition(REGISTERED)) is None or registered.status != FALSE:
+            ctx.setbacks.never_joined(claim, ctx.store.all(NODE_CLAIM))
         await remove_unusable(ctx, claim, "registration_timeout", why)
         return None
 
@@ -92,6 +94,7 @@ class Registrar:
         ctx.log.info("registered nodeclaim", **about(claim) | {"Node": {"name": node.name}})
         self._created.labels(claim.pool_name, node.metadata.labels.get(keys.ZONE, "")).inc()
         ctx.pool_health.note(claim, None)
+        ctx.setbacks.joined_in(node.metadata.labels.get(keys.ZONE, ""))
         return node
 
     def _note_taints(self, old: Node | None, new: Node | None) -> None:

@@ -26,6 +26,7 @@ from nodesmith.inquiry.source.objects import Objects
 from nodesmith.inquiry.source.reading import Reading
 from nodesmith.inquiry.source.workloads import WORKLOAD_KINDS, add_ephemeral_claims, add_pending_pods, settle_budgets
 from nodesmith.planning.bulletin import bulletin_of, shunned, taken_back, unavailable
+from nodesmith.planning.outages import Outages
 from nodesmith.sim.intake.assumptions import assumed_items
 from nodesmith.sim.intake.dumps import completed, dump_time, last_moment
 from nodesmith.sim.intake.items import Item, Warn, of_kind
@@ -186,7 +187,9 @@ def model_of(objects: Objects, class_kind: Kind[NodeClass], stock: Stock) -> Clu
 def _heed_bulletins(cluster: Cluster, stock: Stock) -> None:
     bulletins, now = {name: bulletin_of(pool) for name, pool in cluster.pools.items()}, cluster.now
     setbacks = [setback for bulletin in bulletins.values() for setback in bulletin.setbacks]
-    cluster.market.sold_out, cluster.market.shunned = unavailable(setbacks, now), shunned(setbacks, now, stock.types)
+    cluster.market.sold_out = unavailable(setbacks, now)
+    setbacks += Outages(state.node for state in cluster.nodes.values() if state.node).setbacks()
+    cluster.market.shunned = shunned(setbacks, now, stock.types, cluster.claims.values())
     cluster.market.taken_back = taken_back(setbacks, now, stock.types)
     pauses = ((name, bulletin.launches_paused) for name, bulletin in bulletins.items())
     cluster.launch_pauses = {name: why for name, why in pauses if why and why.until and now < why.until}
