@@ -212,6 +212,10 @@ class Pod(Object, frozen=True):
         return any(map(self._is_daemon_of, self.metadata.owner_references))
 
     @property
+    def has_custom_controller(self) -> bool:
+        return (owner := self.controller) is not None and owner.kind not in _WORKLOAD_KINDS
+
+    @property
     def is_presumed_agent(self) -> bool:
         """Whether it counts as a daemon although only its pin says so, which a notebook or a build may have too."""
         owner = self.controller

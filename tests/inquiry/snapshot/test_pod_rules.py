@@ -89,3 +89,14 @@ def test_an_agent_stays_a_daemon_and_no_more_certain(tmp_path, owner, pin, presu
     agent = model.owned(model.bound(m.pod("p", **pin), "acme-a"), owner, "x")
     for cluster in versions(tmp_path, agent):
         assert [(s.pod.is_daemon, s.pod.is_presumed_agent) for s in cluster.pods.all.values()] == [(True, presumed)]
+
+
+@pytest.mark.parametrize(("owner", "warned"), [("Workflow", True), ("ReplicaSet", False)])
+def test_a_snapshot_without_restart_policies_says_so_and_so_does_its_copy(tmp_path, owner, warned):
+    def warns(path):
+        return any("restartPolicy" in notice for notice in load([path]).notices)
+
+    path = snapshot(loaded(tmp_path, *NODES, model.owned(model.bound(m.pod("p"), "acme-a"), owner, "x")), tmp_path)
+    assert not warns(path)
+    path.write_text(path.read_text().replace(',"hasRestartPolicies":true', ""))
+    assert (warns(path), warns(snapshot(load([path]), tmp_path))) == (warned, warned)

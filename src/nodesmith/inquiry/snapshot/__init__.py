@@ -16,7 +16,8 @@ def snapshot_lines(source: Source, *, with_catalogue: bool = False, anonymize: b
     stock = source.stock.original if with_catalogue or not source.stock.built_in else None
     if anonymize:
         objects, stock = anonymized(objects, stock, source)
-    header = Header(source.now, tuple(source.listed), tuple(source.assumed), catalogue_of(stock) if stock else None)
+    catalogue = catalogue_of(stock) if stock else None
+    header = Header(source.now, tuple(source.listed), tuple(source.assumed), catalogue, source.has_restart_policies)
     encode = msgspec.json.Encoder().encode
     yield b'{"apiVersion":"v1","kind":"List","items":[\n' + encode(header.as_object())
     for kind in objects.tables:

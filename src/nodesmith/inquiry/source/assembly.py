@@ -54,6 +54,7 @@ class Source:
     """The kinds that are known to be here in full."""
     assumed: list[str]
     """The kinds of which objects were missing, and were made up."""
+    has_restart_policies: bool
 
     @property
     def class_kind(self) -> Kind[NodeClass]:
@@ -121,6 +122,7 @@ def assemble(
         objects=objects,
         listed=reading.listed,
         assumed=sorted({*made_up, *reading.assumed}),
+        has_restart_policies=reading.has_restart_policies,
     )
 
 

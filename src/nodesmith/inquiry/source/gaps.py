@@ -27,6 +27,11 @@ def warn_of_gaps(contents: Contents, reading: Reading, assumed: Collection[str],
     listed = reading.listed
     if reading.assumed:
         warn(f"the snapshot was made from input that lacked some objects, so it assumes: {', '.join(reading.assumed)}")
+    if not reading.has_restart_policies and any(p.has_custom_controller and p.is_workload for p in _pods(contents)):
+        warn(
+            "the snapshot is from a release that left out restartPolicy, so a pod that runs once, such as a "
+            "workflow's step, may be shown as evicted although it would hold its node; take a new snapshot"
+        )
     present = {kind for kind, _ in contents.items} | ({kinds.POD} if contents.pods else set())
     from_a_cluster = any(kind is kinds.POD and item.view.metadata.uid for (kind, _), item in contents.items.items())
     has_nodes = bool(present & {kinds.NODE, kinds.NODE_CLAIM})

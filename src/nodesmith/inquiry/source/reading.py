@@ -23,6 +23,7 @@ class Reading:
     stock: Stock | None = None
     assumed: Sequence[str] = ()
     """The kinds of which a snapshot holds made-up objects."""
+    has_restart_policies: bool = True
     notices: list[str] = field(default_factory=list)
 
 
@@ -39,4 +40,6 @@ def read_files(paths: Sequence[str | Path]) -> Reading:
     header, manifests = without_header(manifests)
     if header is None:
         return Reading(manifests, crowd.pods)
-    return Reading(manifests, crowd.pods, header.taken_at, header.listed, header.stock, header.assumed)
+    return Reading(
+        manifests, crowd.pods, header.taken_at, header.listed, header.stock, header.assumed, header.has_restart_policies
+    )

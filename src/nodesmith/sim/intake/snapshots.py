@@ -56,6 +56,8 @@ class Header(Record, frozen=True):
     assumed: tuple[str, ...] = ()
     """The kinds of which some objects were missing, and were made up."""
     catalogue: Catalogue | None = None
+    has_restart_policies: bool = False
+    """Earlier releases left them out, so that every pod reads as `Always`."""
 
     @property
     def stock(self) -> Stock | None:
