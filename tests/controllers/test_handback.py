@@ -58,7 +58,7 @@ async def rolling():
     world = Layout(
         frozen_pool("default", m.among(keys.INSTANCE_TYPE, "s4"), after="Never", settings={"drain-timeout": "5m"})
     )
-    for number, node in enumerate(await world.add_nodes("s4", "s4")):
+    for number, node in enumerate(await world.add_nodes(*["s4"] * 6)):  # so many that some are fenced
         await world.place(node, m.deployment(f"app-{number}", 1, "1"))
     world.drift()
     await world.thaw({"nodes": "1"})

@@ -11,6 +11,13 @@ from tests.support.world import virtual
 
 CHEAP = m.among(keys.INSTANCE_TYPE, "cheap")
 TYPES = (*m.small_catalogue(), m.instance_type("cheap", 16, 64, 0.05))
+APART = {
+    "podAntiAffinity": {
+        "requiredDuringSchedulingIgnoredDuringExecution": [
+            {"topologyKey": keys.HOSTNAME, "labelSelector": {"matchLabels": {"app": "web"}}}
+        ]
+    }
+}
 AT_THREE_S4 = [{"limits": {"nodes": "3"}}, {"limits": {"cpu": "12"}}, {"settings": {"hourly-limit": "0.57"}}]
 
 
@@ -39,16 +46,16 @@ async def test_a_heavy_pool_at_its_limit_stays_full(limit):
     assert (names(world), world.evictions) == (old, [])
 
 
-@pytest.mark.parametrize(("limit", "kept"), [("3", True), ("2", True), ("30", False)])
+@pytest.mark.parametrize(("limit", "kept"), [("3", True), ("2", True), ("30", True), (None, False)])
 @virtual
-async def test_only_a_full_pool_is_kept_from_a_lighter_pools_room(limit, kept):
+async def test_only_a_pool_with_a_limit_is_kept_from_a_lighter_pools_room(limit, kept):
     world, old = await three_full_nodes(frozen_pool("overflow", CHEAP), weight=100, limits={"nodes": "3"})
     (spill,) = await world.add_nodes("cheap", pool="overflow")
     await world.place(spill, m.deployment("anchor", 1, annotations=PROTECTED))
     world.edit_pool("default", {"limits": {"nodes": limit}})
     await world.thaw({"nodes": "1"})
     await world.settles()
-    assert (len(names(world) & old), "PoolWeight" in world.staying()) == (int(limit) * kept, kept)
+    assert (len(names(world) & old), "PoolWeight" in world.staying()) == (min(int(limit or 0), 3), kept)
 
 
 @virtual
@@ -110,3 +117,68 @@ async def test_a_rollback_leaves_no_empty_node_above_the_limit():
     world.edit_pool("default", {"disruption": {"budgets": [{"nodes": "0", "reasons": ["Drifted"]}]}})
     await world.run(minutes=3)
     assert (names(world), len(world.rollbacks)) == (old, 1)
+
+
+@virtual
+async def test_a_heavy_pools_roll_buys_although_a_lighter_pool_has_room():
+    world, _ = await three_full_nodes(frozen_pool("overflow", CHEAP), weight=100, limits={"nodes": "3"})
+    (spill,) = await world.add_nodes("cheap", pool="overflow")
+    await world.place(spill, m.deployment("anchor", 1, annotations=PROTECTED))
+    world.edit_pool("default", {"template": {"metadata": {"labels": {"image": "2"}}}})
+    await world.thaw({"nodes": "1"})
+    await world.until(lambda: world.evictions)
+    assert world.launches == 1
+
+
+@virtual
+async def test_a_pool_above_a_lowered_limit_shrinks_to_it():
+    world, _ = await oversized(frozen_pool(limits={"cpu": "4"}))
+    await world.settles()
+    assert world.fleet == ["s2"]
+
+
+@pytest.mark.parametrize(
+    ("own_backlog", "priority", "rolls"),
+    [(True, "", True), (False, "system-cluster-critical", True), (False, "", False)],
+)
+@virtual
+async def test_a_backlog_at_the_limit_takes_no_other_workloads_place(own_backlog, priority, rolls):
+    world = Layout(frozen_pool("default", ONLY_S4, limits={"nodes": "3"}))
+    old = set(await world.add_nodes("s4", "s4", "s4"))
+    world.apply(m.deployment("web", 3, "3", **({"priorityClassName": priority} if priority else {})))
+    await world.run(seconds=10)
+    world.scale("web", 5) if own_backlog else world.apply(m.deployment("queued", 2, "3"))
+    world.drift()
+    await world.thaw({"nodes": "1"})
+    await world.run(minutes=30)
+    assert (len(names(world) - old), world.launches, len(world.running("web"))) == (3 * rolls, 3 * rolls, 3)
+    assert (len(world.claims), world.rollbacks, "LimitReached" in world.staying()) == (3, [], not rolls)
+
+
+@virtual
+async def test_no_consolidation_buys_a_backlog_a_node_above_the_limit():
+    world = Layout(frozen_pool(limits={"nodes": "1"}))
+    (big,) = await world.add_nodes("s16")
+    await world.place(big, m.deployment("web", 1, "1500m", affinity=APART))
+    world.scale("web", 2)
+    await world.thaw()
+    await world.run(minutes=30)
+    assert (names(world), world.launches, world.staying()) == ({big}, 0, {"LimitReached"})
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("annotations", "limit", "claims"), [({}, "3", 3), (PROTECTED, "3", 4), ({}, "2", 4)])
+@virtual
+async def test_a_replacement_that_newcomers_took_goes_if_it_is_what_passes_the_limit(
+    annotations, limit, claims, restarts
+):
+    world, old = await three_full_nodes(limits={"nodes": "3"}, after="Never")
+    world.drift()
+    await world.thaw({"nodes": "1"})
+    await world.until(lambda: world.launches)
+    world.apply(m.deployment("late", 1, "3", annotations=annotations))
+    if restarts:
+        await world.restart()
+    world.edit_pool("default", {"limits": {"nodes": limit}})
+    await world.run(minutes=30)
+    assert (len(world.claims), old <= names(world), len(world.running("web"))) == (claims, True, 3)

@@ -139,3 +139,17 @@ async def test_the_hour_starts_again_after_an_outage_of_the_api():
     assert sick in names(world)
     await world.run(minutes=6)
     assert sick not in names(world)
+
+
+@virtual
+async def test_a_zone_that_comes_back_keeps_its_nodes_for_a_stateful_set_that_starts_in_turn():
+    in_zone = {"nodeSelector": {keys.ZONE: m.ZONES[0]}, "annotations": {f"{keys.OWN_PREFIX}ready-time": "5m"}}
+    world, nodes = await fleet(workload=m.stateful_set("db", 5, "3", **in_zone), count=15, budgets=[{"nodes": "0"}])
+    await world.run(minutes=30)
+    await world.thaw()
+    await world.run(minutes=5)
+    cut_off(world, nodes[:5], 1800)
+    await world.run(minutes=29)
+    before = world.launches
+    await world.run(minutes=45)
+    assert (names(world), world.launches - before, len(world.running("db"))) == (set(nodes[:5]), 0, 5)

@@ -239,3 +239,30 @@ async def test_a_missing_successor_does_not_keep_the_hung_node_that_it_waits_for
     assert "SuccessorMissing" in world.staying()
     await world.settles(minutes=90)
     assert (hung in names(world), sum(pod.ready for pod in world.running("db"))) == (False, 2)
+
+
+@virtual
+async def test_a_drifted_node_that_waits_for_its_work_takes_other_pods_and_is_not_consolidated():
+    world = Layout(frozen_pool(), frozen_pool("web"))
+    (jobs,), (web,) = await world.add_nodes("s16"), await world.add_nodes("s2", pool="web")
+    await world.place(jobs, m.job("train", backoffLimit=0))
+    await world.place(web, m.deployment("web", 1, "1"))
+    world.edit_pool("default", {"template": {"metadata": {"labels": {"image": "2"}}}})
+    await world.run(minutes=1)
+    await world.thaw()
+    await world.run(minutes=30)
+    assert (names(world), world.launches, world.rollbacks) == ({jobs}, 0, [])
+
+
+@virtual
+async def test_a_move_whose_replacement_is_late_evicts_no_more_of_an_owner_that_is_short():
+    world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
+    for node in await world.add_nodes("s4", "s4", "s4"):
+        await world.place(node, m.deployment("web", len(world.pods()) + 1, "3"))
+    world.drift()
+    world.cluster.webhooks.refuse((DEPLOYMENT, "default/web"))
+    await world.thaw({"nodes": "1"})
+    await world.until(lambda: world.evictions)
+    await world.thaw({"nodes": "3"})
+    await world.run(minutes=60)
+    assert len(world.running("web")) == 2

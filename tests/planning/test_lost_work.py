@@ -76,6 +76,7 @@ def test_a_pod_is_lost_if_nothing_is_known_to_bring_it_back(made, expected):
         ({"backoffLimitPerIndex": 2}, {}, 9, 0, False),
         ({"backoffLimitPerIndex": 1}, {}, 1, 0, True),
         ({"activeDeadlineSeconds": 3600}, {}, 1, 0, True),
+        ({"activeDeadlineSeconds": 3600, **policy(on_disruption("Ignore"))}, {}, 1, 0, True),
         ({"completions": None}, {}, 1, 0, False),
         ({"completions": None, **policy(on_disruption("Ignore"))}, {"succeeded": 1}, 1, 0, True),
     ],

@@ -3,7 +3,9 @@
 import pytest
 
 from nodesmith.api import keys
+from nodesmith.inquiry.plan.planner import make_plan
 from nodesmith.planning.pinned import pinned_holds
+from nodesmith.planning.policy import Policy
 from tests.api.test_pods import BY_HOSTNAME, BY_NAME, named, required
 from tests.support import manifests as m
 from tests.support import model
@@ -43,3 +45,4 @@ def test_a_pinned_pod_holds_its_node_unless_it_is_shown_to_be_an_agent(case):
     manifests, held = CASES[case]
     cluster = model.build(manifests)
     assert [why.object for why in pinned_holds(cluster, cluster.nodes["a"])] == ["pod/default/p-0"] * held
+    assert any("a" in move.remove for move in make_plan(cluster, Policy()).moves) != held

@@ -50,8 +50,10 @@ BACKOFF = "nodesmith.dev/backoff"
 TAKEOVER = "nodesmith.dev/takeover"
 DRAIN = "nodesmith.dev/drain"
 OWNERS = "nodesmith.dev/owners"
+SURGE = "nodesmith.dev/surge"
 CONSOLIDATES = "nodesmith.dev/consolidates"
 REPACKED = "nodesmith.dev/repacked"
+EXPECTED_TAINTS = "nodesmith.dev/expected-taints"
 ROLL = "nodesmith.dev/roll"
 BULLETIN = "nodesmith.dev/controller"
 MOVED_BY_OPERATOR = "nodesmith.dev/moved-by-operator"
@@ -62,7 +64,7 @@ KWOK_TERMINATED = "nodesmith.dev/kwok-terminated"
 # The controller's own records, which a hand-back removes. Any other key under the prefix is a user's setting.
 STATE_ANNOTATIONS = (
     *(PLANNED_FOR, MOVE, REPLACES, BACKOFF, TAKEOVER, DRAIN, CLASS_HASH_RECORD, CONSOLIDATES, ROLL, BULLETIN),
-    *(REPACKED, OWNERS, KWOK_CLAIM_NAME, KWOK_CLAIM_UID, KWOK_TERMINATED),
+    *(REPACKED, EXPECTED_TAINTS, OWNERS, SURGE, KWOK_CLAIM_NAME, KWOK_CLAIM_UID, KWOK_TERMINATED),
 )
 
 # Taints

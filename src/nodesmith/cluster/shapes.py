@@ -17,8 +17,6 @@ from nodesmith.cluster.market import Market
 from nodesmith.cluster.needs import NODE_NAME
 from nodesmith.cluster.state import NodeShape
 
-EXPECTED_TAINTS = keys.OWN_PREFIX + "expected-taints"
-
 
 def future_labels(name: str, labels: Mapping[str, str]) -> dict[str, str]:
     """The labels of a node that has not joined yet, with those that its kubelet will add."""
@@ -49,7 +47,7 @@ def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool, 
     """A claim's node as it will be once it has finished starting. `used` is whether it has had a workload."""
     passing = undeclared_taints(seen.taints, claim.spec.all_taints) if young else []
     if passing and used and node.initialized:
-        expected = claim.metadata.annotations.get(EXPECTED_TAINTS, "").split(",")
+        expected = claim.metadata.annotations.get(keys.EXPECTED_TAINTS, "").split(",")
         passing = [taint for taint in passing if taint.key in expected]
     # One that is overdue may be kept by a pod that tolerates its taints. The others must not wait for it for ever.
     booting = not node.initialized and (young or not node.registered)

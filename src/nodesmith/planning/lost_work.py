@@ -81,13 +81,13 @@ def _unaffordable(job: Job, pod: Pod, failures: int) -> str:
     spec, status = job.spec, job.status
     if spec.completions is None and status.succeeded:
         return "which replaces no pod now that one has succeeded"
+    if spec.active_deadline_seconds is not None:
+        return "which could pass its activeDeadlineSeconds if the pod started again"
     action = _action_on_eviction(spec.pod_failure_policy.rules if spec.pod_failure_policy else ())
     if action == "Ignore":
         return ""
     if action != "Count":
         return f"whose podFailurePolicy would answer an eviction with {action}"
-    if spec.active_deadline_seconds is not None:
-        return "which could pass its activeDeadlineSeconds if the pod started again"
     failed_before = label_integer(pod.metadata.annotations.get(INDEX_FAILURES)) or 0
     if spec.backoff_limit_per_index is not None and failed_before >= spec.backoff_limit_per_index:
         return f"whose backoffLimitPerIndex of {spec.backoff_limit_per_index} leaves this index no retry"

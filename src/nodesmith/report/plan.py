@@ -15,7 +15,7 @@ _PROOFS = {
     "proved": "proved to strand none",
     "fenced": "steered by fences: likely, not proved",
     "stepwise": "a few at a time, each wave proved when its turn comes",
-    "forced": "by force, with no proof: its pool has a terminationGracePeriod",
+    "forced": "by deleting the node, with no proof",
 }
 
 

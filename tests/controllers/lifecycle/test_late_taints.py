@@ -3,7 +3,6 @@
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.cluster.shapes import EXPECTED_TAINTS
 from tests.inquiry.snapshot.test_pod_rules import versions
 from tests.support import manifests as m
 from tests.support import model
@@ -31,7 +30,7 @@ def test_only_an_expected_taint_passes_and_only_while_the_node_is_young(tmp_path
         age=age,
         pods=model.replicas("web", 1),
         taints=[{"key": "acme/x", "effect": "NoSchedule"}],
-        annotations=expected and {EXPECTED_TAINTS: expected},
+        annotations=expected and {keys.EXPECTED_TAINTS: expected},
     )
     node[0]["spec"]["taints"] = []  # the claim does not declare it
     clock = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "n", "creationTimestamp": model.stamp(0)}}

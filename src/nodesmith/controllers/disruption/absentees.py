@@ -1,4 +1,4 @@
-"""Pods that went with their node, and whose successors come late: a StatefulSet's in turn, a Job's after a back-off."""
+"""Pods that went outside a move, and whose successors come late: a StatefulSet's in turn, a Job's after back-off."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,7 +19,8 @@ from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.drain import keeps_its_name
 from nodesmith.planning.lost_work import job_key
 
-LONGEST_KEPT = timedelta(minutes=10)  # beyond the owner's back-off
+LONGEST_KEPT = timedelta(minutes=10)  # beyond the owner's back-off, or since its last successor
+FIRST_ASKED_AFTER = timedelta(seconds=1)  # a scale-down must not wait
 
 
 class Absentees:
@@ -53,9 +54,11 @@ class Absentees:
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new is not None and old is None and (seat := self._seats.get(_seat(new))):
             self._forget(next(iter(seat.values())))
+            owner, now = owner_of(new), self._ctx.clock.now()
+            self._gone |= {uid: (pod, now) for uid, (pod, _) in self._gone.items() if owner_of(pod) == owner}
         if old is None:
             return
-        if _calls_for_a_successor(old, new) and self._loses_its_node(old):
+        if _calls_for_a_successor(old, new) and (keeps_its_name(old) or self._loses_its_node(old)):
             self._seats.setdefault(_seat(old), {})[old.metadata.uid] = old
         if new is None and old.metadata.uid in self._seats.get(_seat(old), ()):
             self._note_gone(old)
@@ -66,14 +69,15 @@ class Absentees:
 
     def _note_gone(self, pod: Pod) -> None:
         self._gone[pod.metadata.uid] = pod, self._ctx.clock.now()
-        self._queue.add_after(pod.metadata.uid, LAPSE_AFTER)
+        self._queue.add_after(pod.metadata.uid, FIRST_ASKED_AFTER)
 
     async def _reconcile(self, uid: str) -> timedelta | None:
         if uid not in self._gone:
             return None
         pod, gone_at = self._gone[uid]
-        in_time = self._ctx.clock.now() < gone_at + self._owners.longest_backoff(pod) + LONGEST_KEPT
-        if in_time and await self._owners.is_wanted(pod):
+        wanted = await self._owners.is_wanted(pod)
+        patience = self._owners.longest_backoff(pod) + LONGEST_KEPT if wanted else LAPSE_AFTER
+        if wanted is not False and self._ctx.clock.now() < gone_at + patience:
             return LAPSE_AFTER
         if uid in self._gone:
             self._forget(pod)

@@ -91,7 +91,9 @@ class Debts:
     def overdue(self) -> list[Pod]:
         """The pods whose successors should have been created by now."""
         now = self._ctx.clock.now()
-        return [debt.pod for debt in self.open if debt.wanted and (due := self._due(debt)) and now >= due + LAPSE_AFTER]
+        return [
+            debt.pod for debt in self.open if debt.wanted and (due := self._due(debt)) and now >= due + ASK_OWNER_EVERY
+        ]
 
     def expected_by(self) -> list[datetime]:
         """When each successor that has not appeared is to be created at the latest."""

@@ -24,6 +24,7 @@ from nodesmith.controllers.overlays import overlays_on
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.disruption.records import as_text, repacked_with
+from nodesmith.planning.disruption.surges import surge_record
 
 READY_WITHIN = timedelta(minutes=10)
 DRIVERS_WITHIN = timedelta(minutes=1)
@@ -41,8 +42,9 @@ async def launch_all(ctx: Context, move: RunningMove, launches: dict[str, Launch
     marks = {keys.REPLACES: move.id} | ({} if move.plan.reason == DRIFTED else {keys.CONSOLIDATES: "true"})
 
     async def create(name: str, launch: Launch) -> None:
+        own = marks | surge_record(launch.pool, move.sources)
         try:
-            await create_claim(ctx, launch, name, move.plan.reason.lower(), marks, round(move.plan.saving, 6))
+            await create_claim(ctx, launch, name, move.plan.reason.lower(), own, round(move.plan.saving, 6))
         except ApiError as error:
             if ctx.store.get(kinds.NODE_CLAIM, name) is None:
                 raise Rollback("LaunchFailed", f"its replacement could not be created: {error}") from error

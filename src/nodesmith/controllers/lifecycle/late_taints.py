@@ -2,11 +2,12 @@
 
 from datetime import datetime
 
+from nodesmith.api import keys
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.api.nodes import Node
 from nodesmith.api.taints import undeclared_taints
-from nodesmith.cluster.shapes import EXPECTED_TAINTS, startup_deadline
+from nodesmith.cluster.shapes import startup_deadline
 from nodesmith.controllers.context import Context
 
 
@@ -29,7 +30,7 @@ class LateTaints:
     def annotations_for(self, claim: NodeClaim) -> dict[str, str]:
         """For a claim that is being launched."""
         expected = self._current(claim.pool_name)
-        return {EXPECTED_TAINTS: ",".join(sorted(expected))} if expected else {}
+        return {keys.EXPECTED_TAINTS: ",".join(sorted(expected))} if expected else {}
 
     def _current(self, pool: str) -> dict[str, datetime]:
         now = self._ctx.clock.now()

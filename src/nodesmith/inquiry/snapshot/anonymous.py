@@ -17,7 +17,6 @@ from nodesmith.api.pods import Pod
 from nodesmith.api.storage import PROVISIONED_BY, SELECTED_NODE
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.cluster.model import Change, Cluster
-from nodesmith.cluster.shapes import EXPECTED_TAINTS
 from nodesmith.inquiry.plan.selectors import SELECTOR_HASHES
 from nodesmith.inquiry.snapshot.allowed import STORAGE_CLASS_ANNOTATION
 from nodesmith.inquiry.snapshot.controls import nameless_switch, with_nameless_records
@@ -41,7 +40,7 @@ _KEPT_ANYWAY = (
     keys.TAKEOVER,
     keys.PLANNED_FOR,
     keys.REPACKED,
-    EXPECTED_TAINTS,
+    keys.EXPECTED_TAINTS,
     *_NAMING,
     keys.OWN_PREFIX + "time-zone",
 )
@@ -103,7 +102,7 @@ def _sifted(obj: Object, templated: set[str]) -> Object:
 def _with_annotation(obj: Object, renamer: Renamer) -> Object:
     for annotation, sort in _NAMING.items():
         obj = _edited(obj, annotation, partial(renamer.text, sort))
-    return _edited(obj, EXPECTED_TAINTS, renamer.taint_keys)
+    return _edited(obj, keys.EXPECTED_TAINTS, renamer.taint_keys)
 
 
 def _edited(obj: Object, annotation: str, edit: Callable[[str], str]) -> Object:

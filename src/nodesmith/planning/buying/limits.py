@@ -74,12 +74,6 @@ def room_under_limits(cluster: Cluster, pool: NodePool, but_not: Container[NodeS
     return {resource: limit - usage.get(resource, 0) for resource, limit in limits.items()}
 
 
-def fills(cluster: Cluster, node: NodeState, room: Resources) -> bool:
-    """Whether that much room is too little for another node like this one."""
-    share = _share(cluster, node)
-    return any(share.get(resource, 0) > left for resource, left in room.items())
-
-
 def reservations_of(cluster: Cluster, pools: Iterable[NodePool]) -> dict[OfferingKey, int]:
     tables = filter(None, (cluster.market.table(pool.class_ref) for pool in pools))
     return dict(

@@ -1,6 +1,7 @@
 """Proves a planned move beside the running ones, and then counts it as one of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 
@@ -17,6 +18,7 @@ from nodesmith.planning.disruption.buffer_room import room_at_risk
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Paper
 from nodesmith.planning.disruption.pool_limits import limit_passed
+from nodesmith.planning.disruption.rivals import outrun
 from nodesmith.planning.disruption.stage import LOOSE, Stage
 from nodesmith.planning.disruption.traffic import Party
 from nodesmith.planning.drain import is_critical
@@ -52,23 +54,34 @@ class Proposal:
 def prove(stage: Stage, proposal: Proposal) -> list[Wave] | Reason:
     if why := limit_passed(stage, proposal.paper.launches):
         return OTHER_MOVES if stage.reserved else why
-    with stage.cluster.trial():
-        reserved = dict(stage.reserved)
-        party, bought = _enter(stage, proposal)
+    with _on_trial(stage, proposal) as (party, bought):
         places = {node: launch.pods for node, launch in bought.items()}
-        try:
-            if why := room_at_risk(stage, {**proposal.paper.seats, **places}):
-                return why
-            others = stage.neighbours(party)
-            stage.release_places(others)
-            for state, tie, _ in stage.successors.astray(party.aboard, stage.destinations):
-                message = f"pod {state.pod.key}'s {tie.source} requires {tie}, and the scheduler could put it elsewhere"
-                return Reason(
-                    NO_SAFE_ORDER.code, message, f"pod/{state.pod.key}", fix="give it a nodeSelector for that"
-                )
-            return _prove(stage, party, others, proposal.awaited, places)
-        finally:
-            stage.reserved = reserved
+        if why := outrun(stage, bought) or room_at_risk(stage, {**proposal.paper.seats, **places}):
+            return why
+        others = stage.neighbours(party)
+        stage.release_places(others)
+        for state, tie, _ in stage.successors.astray(party.aboard, stage.destinations):
+            message = f"pod {state.pod.key}'s {tie.source} requires {tie}, and the scheduler could put it elsewhere"
+            return Reason(NO_SAFE_ORDER.code, message, f"pod/{state.pod.key}", fix="give it a nodeSelector for that")
+        return _prove(stage, party, others, proposal.awaited, places)
+
+
+def loses_its_replacements(stage: Stage, proposal: Proposal) -> Reason | None:
+    """The one part of `prove` that a drift needs beforehand, since at a limit it could buy no more."""
+    if not stage.unseated:
+        return None
+    with _on_trial(stage, proposal) as (_, bought):
+        return outrun(stage, bought)
+
+
+@contextmanager
+def _on_trial(stage: Stage, proposal: Proposal) -> Iterator[tuple[Party, dict[NodeState, Launch]]]:
+    reserved = dict(stage.reserved)
+    try:
+        with stage.cluster.trial():
+            yield _enter(stage, proposal)
+    finally:
+        stage.reserved = reserved
 
 
 def accept(stage: Stage, proposal: Proposal, waves: Sequence[Wave]) -> Move:

@@ -131,6 +131,10 @@ class _Drain:
         party, returned = self._party, self._progress.returned
         if party.move.forced:
             return replace(self._evict(self._stage.board([party]), Wave(tuple(party.aboard)), ()), pods=())
+        if why := next(
+            filter(None, map(self._stage.missing.hold, dict.fromkeys(trip.source for trip in party.aboard))), None
+        ):
+            return Wait(why.message)
         trips = [trip for trip in party.aboard if trip.pod.pod.metadata.uid not in returned]
         if trips and not party.move.consolidates:
             return self._safe_part(Wave(tuple(trips)))

@@ -33,6 +33,7 @@ from nodesmith.planning.eviction import (
     moved_by_operator,
     pdb_refusal,
 )
+from nodesmith.planning.pinned import pinned_holds
 from nodesmith.planning.takeover import grace_ends
 
 NEARLY_CALM = timedelta(seconds=30)
@@ -175,7 +176,8 @@ class Candidate:
     def pod_holds(self) -> list[Reason]:
         """These hold unless the user chose force."""
         suspects = dict.fromkeys((*_stopping_or_annotated(self.node), *self._coverage.held_on(self.node)))
-        return [why for state in suspects if (why := self._protection(state.pod))]
+        protections = (self._protection(state.pod) for state in suspects)
+        return [*filter(None, protections), *pinned_holds(self._cluster, self.node)]
 
     @cached_property
     def drain_holds(self) -> list[Reason]:

@@ -26,7 +26,7 @@ def affordable_fences(
     by_zone: dict[str, list[NodeState]] = defaultdict(list)
     for node in with_room:
         by_zone[node.shape.labels.get(keys.ZONE, "")].append(node)
-    fenced = []
+    fenced: list[NodeState] = []
     for nodes in by_zone.values():
         unfenced = [node for node in nodes if node.name not in closed]
         # Those that need no fence stay open first, and then the fullest, which draw the fewest of the wave's pods.

@@ -9,9 +9,10 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.launches import Launch
-from nodesmith.planning.buying.limits import fills, limit_in_words, room_under_limits
+from nodesmith.planning.buying.limits import limit_in_words, room_under_limits
 from nodesmith.planning.disruption.paper import Paper
 from nodesmith.planning.disruption.stage import Stage
+from nodesmith.planning.disruption.surges import unfinished
 
 
 def exceeded(room: Resources) -> str:
@@ -26,7 +27,10 @@ def limit_passed(stage: Stage, launches: Iterable[Launch], move_id: str = "") ->
     buyers = {node: node.claim.metadata.annotations.get(keys.REPLACES) for node in stage.reserved if node.claim}
     own = {node for node, buyer in buyers.items() if (buyer if buyer in running else stage.reserved[node]) == move_id}
     for pool in {launch.pool.name: launch.pool for launch in launches}.values():
-        if resource := exceeded(room_under_limits(stage.cluster, pool, own)):
+        resource = exceeded(room_under_limits(stage.cluster, pool, own))
+        # If the user has lowered the limit, a replacement is how the pool gets under it.
+        replacements = (*stage.reserved, *unfinished(stage.cluster, pool)) if resource else ()
+        if any(node.pool_name == pool.name and node not in own for node in replacements):
             limit, fix = limit_in_words(pool, resource)
             message = f"nodepool {pool.name} is above its limit of {limit}, and launches no replacement meanwhile"
             return Reason("LimitReached", message, f"nodepool/{pool.name}", fix=fix)
@@ -34,7 +38,7 @@ def limit_passed(stage: Stage, launches: Iterable[Launch], move_id: str = "") ->
 
 
 class Weights:
-    """Keeps a consolidation from moving a pool's pods to a lighter pool, for the length of one plan.
+    """Keeps a move from moving a pool's pods to a lighter pool, for the length of one plan.
 
     A heavy pool with a limit is how a commitment is used up, so its list prices are no saving.
     """
@@ -46,16 +50,13 @@ class Weights:
         self.room = cache(lambda pool: room_under_limits(cluster, cluster.pools[pool]))
 
     def closed_to(self, sources: Sequence[NodeState], paper: Paper) -> tuple[NodeState | None, list[str]]:
-        """A source in a full pool whose pods would go to a lighter pool's nodes, and the names of all such nodes."""
+        """A source in a limited pool whose pods would go to a lighter pool's nodes, and the names of all such nodes."""
         heavy = self._heavy(sources)
         for host, pods in paper.seats.items() if heavy else ():
             for source in filter(None, (heavy.get(state.pod.spec.node_name) for state in pods)):
-                if self._is_lighter(host.pool_name, source) and fills(
-                    self._cluster, source, self.room(source.pool_name)
-                ):
-                    return source, [
-                        n.name for n in self._cluster.nodes.values() if self._is_lighter(n.pool_name, source)
-                    ]
+                if self._is_lighter(host.pool_name, source) and self.room(source.pool_name):
+                    nodes = self._cluster.nodes.values()
+                    return source, [node.name for node in nodes if self._is_lighter(node.pool_name, source)]
         return None, []
 
     def launches_lighter_than(self, sources: Sequence[NodeState], paper: Paper) -> NodeState | None:

@@ -1,20 +1,21 @@
 """Moves that replace drifted nodes, at whatever price."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from nodesmith.api.karpenter import DRIFTED
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.launches import Fallbacks
-from nodesmith.planning.disruption.admission import Proposal, accept, add_launch
+from nodesmith.planning.disruption.admission import Proposal, accept, add_launch, loses_its_replacements
 from nodesmith.planning.disruption.costs import hourly_cost
 from nodesmith.planning.disruption.ledger import Ledger
 from nodesmith.planning.disruption.memory import Answers, as_they_are
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
-from nodesmith.planning.disruption.pool_limits import limit_passed
+from nodesmith.planning.disruption.pool_limits import Weights, limit_passed
+from nodesmith.planning.disruption.rivals import can_give_way
 from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.pools import Pools
 from nodesmith.planning.proof.game import Trip
@@ -27,7 +28,7 @@ ATTEMPTS_PER_POOL = 60
 class Replacement:
     def __init__(self, stage: Stage, shop: Shop, ledger: Ledger, refusals: Answers[Reason]) -> None:
         self._stage, self._shop, self._ledger = stage, shop, ledger
-        self._refusals = refusals
+        self._refusals, self._weights = refusals, Weights(stage.cluster)
         self.verdicts: dict[NodeState, Reason] = {}
         self.cut_short = False
 
@@ -50,6 +51,12 @@ class Replacement:
                     self.verdicts |= dict.fromkeys(queue, why)
                     break
                 paper.homeless[sources[0].name] = why
+            proposal = self._proposal(sources, paper, forced)
+            if not (paper.homeless or forced) and (why := loses_its_replacements(self._stage, proposal)):
+                # No eviction could be proved, so the sources are deleted once the replacements are there.
+                proposal = replace(proposal, forced=True)
+                if not can_give_way(self._stage, (state for launch in paper.launches for state in launch.pods)):
+                    paper.homeless[sources[0].name] = why
             if paper.homeless and len(sources) > 1:
                 size = len(sources) // 2  # they may be crowding each other out of a limit
                 continue
@@ -58,7 +65,7 @@ class Replacement:
                 self.verdicts[sources[0]] = why = next(iter(paper.homeless.values()))
                 self._refusals.keep(as_they_are(sources), why, dear=len(candidates) > ATTEMPTS_PER_POOL / 2)
             else:
-                moves.append(self._accept(sources, paper, forced))
+                moves.append(self._accept(proposal))
                 size, most = min(2 * size, largest), most - len(sources)
         else:
             self.cut_short = True
@@ -68,7 +75,11 @@ class Replacement:
         # A Job may afford the pods of each node, but not those of all the nodes that go together.
         if (len(sources) > 1 or self._stage.parties) and (awaited := self._stage.work.awaited_by_drift(sources)):
             return Paper(homeless={sources[0].name: awaited[0]})
-        return self._one_for_one(sources[0], forced) if static else self._paper(sources, forced)
+        if static:
+            return self._one_for_one(sources[0], forced)
+        heavy, lighter = self._weights.closed_to(sources, paper := self._paper(sources, forced))
+        at_home = self._paper(sources, forced, closed=set(lighter)) if heavy else paper
+        return paper if at_home.homeless or self._weights.launches_lighter_than(sources, at_home) else at_home
 
     def _one_for_one(self, source: NodeState, forced: bool) -> Paper:
         """A static pool's node is replaced even if it is not needed, and by one that holds its pods if there is one."""
@@ -93,23 +104,26 @@ class Replacement:
         stage.spare.occupy(stage.cluster, but_not=sources)
         return [*stage.vacate(sources, forced=forced), *stage.placeholders_on(sources)]
 
-    def _paper(self, sources: Sequence[NodeState], forced: bool, also: Sequence[NodeState] = ()) -> Paper:
+    def _paper(
+        self, sources: Sequence[NodeState], forced: bool, also: Sequence[NodeState] = (), closed: Container[str] = ()
+    ) -> Paper:
         stage, move = self._stage, Underway("", DRIFTED, ())
         with stage.cluster.trial():
             trips = self._lift(sources, forced)
             # A node that this plan has only just thought of has no name to wait for.
             nodes = [node for node in stage.destinations() if (node.node or node.claim) and stage.may_use(move, node)]
-            fitting = Fitting(self._shop, trips, [*also, *nodes])
+            fitting = Fitting(self._shop, trips, [*also, *(node for node in nodes if node.name not in closed)])
             fitting.seat()
             return fitting.buy(Fallbacks())
 
-    def _accept(self, sources: Sequence[NodeState], paper: Paper, forced: bool) -> Move:
-        stage = self._stage
-        saving = sum(hourly_cost(stage.cluster, node) for node in sources) - paper.cost
-        proposal = Proposal(DRIFTED, tuple(sources), paper, saving, forced=forced)
-        self._ledger.spend(sources, DRIFTED)
+    def _proposal(self, sources: Sequence[NodeState], paper: Paper, forced: bool) -> Proposal:
+        saving = sum(hourly_cost(self._stage.cluster, node) for node in sources) - paper.cost
+        return Proposal(DRIFTED, tuple(sources), paper, saving, forced=forced)
+
+    def _accept(self, proposal: Proposal) -> Move:
+        self._ledger.spend(proposal.sources, DRIFTED)
         # Drift needs no complete proof: it evicts what is safe, and buys more room if the rest then has none.
-        return accept(stage, proposal, ())
+        return accept(self._stage, proposal, ())
 
 
 def static_hold(shop: Shop, pool_name: str) -> Reason | None:

@@ -7,7 +7,7 @@ from itertools import compress
 from nodesmith.api.karpenter import DRIFTED
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass, PodState
-from nodesmith.planning.backlog import backlogs_of, waiting
+from nodesmith.planning.backlog import Backlog, backlogs_of, waiting
 from nodesmith.planning.demand import gather_demand, seat_on_existing, stopping_soon
 from nodesmith.planning.disruption.eligibility import Coverage, is_kept
 from nodesmith.planning.disruption.islands import islands
@@ -31,6 +31,8 @@ class Stage:
         self.cluster, self.loose, self.parties, self.successors = cluster, loose, parties, successors
         self.seating = Seating(cluster)
         """The places held for all those pods."""
+        self.unseated: list[Backlog] = []
+        """The loose pods that have no place."""
         self.spare = Spare()
         """The room that buffers keep. Their placeholders are not on the nodes."""
         self.coverage = Coverage(cluster)
@@ -54,6 +56,7 @@ class Stage:
         # The provisioner buys for a pod that can run only once those have moved, and its node must not be let go.
         if self.parties and (followers := [backlog for backlog in waiting(loose) if backlog.minds_domains]):
             seating.anywhere(followers, self.destinations(), as_the_scheduler_would)
+        self.unseated = waiting(loose)
         self.spare = find_spare(self.cluster, seating.guests)
         self.count_stopping_pods()
 
@@ -139,7 +142,8 @@ class Stage:
     def is_about_to_drift(self, node: NodeState) -> bool:
         """A pod that landed there would only have to move again. One that is being kept is as good as any."""
         if node not in self._drifting:
-            self._drifting[node] = is_drifted(node) and not is_kept(self.cluster, node, self.coverage)
+            kept = not is_drifted(node) or is_kept(self.cluster, node, self.coverage) or self.work.keeps(node)
+            self._drifting[node] = not kept
         return self._drifting[node]
 
 

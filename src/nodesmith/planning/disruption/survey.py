@@ -28,11 +28,12 @@ from nodesmith.planning.disruption.not_ready import is_not_ready
 from nodesmith.planning.disruption.paper import Paper, Shop, samples_of
 from nodesmith.planning.disruption.pool_limits import exceeded
 from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes
-from nodesmith.planning.disruption.records import is_marked
+from nodesmith.planning.disruption.records import backoff_of, is_marked
 from nodesmith.planning.disruption.repacking import Repacking
 from nodesmith.planning.disruption.replacement import Replacement
 from nodesmith.planning.disruption.rolls import Pace, Trials, pace_of, serves
 from nodesmith.planning.disruption.stage import Stage, open_stage
+from nodesmith.planning.disruption.surges import unfinished
 from nodesmith.planning.disruption.work import at_risk_on
 from nodesmith.planning.lost_work import runs_to_completion
 from nodesmith.planning.policy import Policy
@@ -116,6 +117,7 @@ class _Surveyor:
         self._replace_drifted(trials)
         self._consolidate(trials)
         self._remove_unused()
+        self._remove_excess()
         for candidate in (*self._candidates, *self._not_ready):
             if candidate.node.shape.leaving:
                 result.reasons.pop(candidate.node, None)
@@ -165,7 +167,8 @@ class _Surveyor:
         found = [why if why.object else replace(why, object=name) for why in reasons if why]
         if found:
             noted = self._result.reasons.setdefault(candidate.node, [])
-            noted += [why for why in dict.fromkeys(found) if why not in noted]
+            told = {(why.code, why.object, why.message) for why in noted}  # the first says when the wait ends
+            noted += [why for why in dict.fromkeys(found) if (why.code, why.object, why.message) not in told]
         return bool(found)
 
     def _holds(self, candidate: Candidate, *, forced: bool = False) -> list[Reason | None]:
@@ -182,10 +185,7 @@ class _Surveyor:
 
     def _consolidation_holds(self, candidate: Candidate) -> list[Reason | None]:
         lost = self._stage.work.lost_with([candidate.node])
-        # Drift's own reason for the same pod says when the wait ends.
-        told = {why.object for why in self._result.reasons.get(candidate.node, ())} if lost else set()
-        untold = (why for why in lost if why.object not in told)
-        return [*self._drain_holds(candidate), *candidate.consolidation_holds(), *untold]
+        return [*self._drain_holds(candidate), *candidate.consolidation_holds(), *lost]
 
     def _hold_by_budget(self, candidates: Iterable[Candidate], reason: str) -> None:
         refusals: dict[str, Reason | None] = {}
@@ -250,6 +250,30 @@ class _Surveyor:
                 if candidate.node.shape.leaving:
                     going.add(candidate.node)
                     is_over.cache_clear()
+
+    def _remove_excess(self) -> None:
+        """Replacements that other pods have taken after a rollback, once no move can get the pool under its limit."""
+        cluster, ledger = self._cluster, self._ledger
+        replacements = {c.node: c for c in self._staying(empty=False) if keys.SURGE in c.claim.metadata.annotations}
+        for pool in {c.pool.name: c.pool for c in replacements.values()}.values():
+            left = unfinished(cluster, pool) if exceeded(room_under_limits(cluster, pool)) else {}
+            members = [node for node in cluster.nodes.values() if node.pool_name == pool.name] if left else []
+            if any(map(self._is_in_a_move, members)):
+                continue
+            for node in filter(replacements.__contains__, left):
+                candidate, backoffs = replacements[node], (n.claim and backoff_of(n.claim) for n in left[node])
+                reason = UNDERUTILIZED if keys.CONSOLIDATES in candidate.claim.metadata.annotations else DRIFTED
+                holds = [*self._drain_holds(candidate), *self._stage.work.lost_with([node])]
+                waits = any(backoff and backoff.until > cluster.now for backoff in backoffs)
+                if not (waits or self._hold(candidate, [*holds, ledger.refusal(pool.name, reason)])):
+                    self._remove([candidate], EMPTY)
+                    break
+
+    def _is_in_a_move(self, node: NodeState) -> bool:
+        """The marks of a move that a restart has ended stand for a moment, and the next move may want its nodes."""
+        if node.claim is None or node.claim.deleting:
+            return node in self._stage.reserved
+        return node in self._stage.reserved or node.shape.leaving or is_marked(node.claim, ())
 
     def _replace_drifted(self, trials: Mapping[str, Trials]) -> None:
         batches: dict[tuple[str, bool], list[Candidate]] = defaultdict(list)

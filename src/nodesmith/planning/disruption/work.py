@@ -35,10 +35,16 @@ class WorkAtRisk:
         )
         return [replace(why, until=until) for why, until in ends if until]
 
-    def _losses(self, sources: Sequence[NodeState]) -> Iterator[tuple[NodeState, Pod, Reason]]:
+    def keeps(self, node: NodeState) -> bool:
+        """Whether drift waits for the node's work, whatever other moves do."""
+        claim, now = node.claim, self._cluster.now
+        return any(claim and drift_waits_until(claim, pod, now) for _, pod, _ in self._losses([node], alone=True))
+
+    def _losses(self, sources: Sequence[NodeState], *, alone: bool = False) -> Iterator[tuple[NodeState, Pod, Reason]]:
         cluster = self._cluster
         if pods := [pod for node in sources for pod in at_risk_on(node)]:
-            for pod, why in losses(pods, cluster.jobs.get, self._going_by_job() if any(map(job_key, pods)) else None):
+            going = self._going_by_job() if not alone and any(map(job_key, pods)) else None
+            for pod, why in losses(pods, cluster.jobs.get, going):
                 node = cluster.nodes[pod.spec.node_name]
                 if not pool_settings(cluster.pools.get(node.pool_name)).consolidate_bare_pods:
                     yield node, pod, why
