@@ -6,8 +6,9 @@ from random import Random
 import pytest
 
 from nodesmith.api import keys
+from nodesmith.api.kinds import NODE, POD
 from tests.support import manifests as m
-from tests.support.layouts import Layout
+from tests.support.layouts import FROZEN, Layout
 from tests.support.model import ready_node, replicas
 from tests.support.plans import bought, claims_for, plan_for
 from tests.support.world import virtual
@@ -26,6 +27,10 @@ def with_a_cache(name, count, cpu, **options):
         replicas(f"{name}-cache", 1, "300m"),
         replicas(name, count, cpu, affinity=m.near(f"{name}-cache"), **options),
     ]
+
+
+def price(plan):
+    return round(sum(launch.price for launch in plan.launches), 6)
 
 
 def apps(pods):
@@ -66,12 +71,41 @@ def test_a_group_that_no_node_holds_gets_a_node_to_itself():
     assert sorted(list(apps(launch.pods).items()) for launch in plan.launches) == [[("large", 4)], [("small", 2)]]
 
 
-def test_groups_and_other_pods_that_fit_one_node_leave_the_scheduler_no_choice():
-    assert bought(plan_for(cell("a", 3, "900m"), cell("b", 2, "900m"), replicas("plain", 4, "1"))) == ["s16"]
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_tiny_group_does_not_put_the_batch_on_one_large_node(size):
+    plain = replicas("web", 9, "1")
+    alone, beside = plan_for(plain), plan_for(plain, cell("tiny", size, "100m"))
+    assert price(beside) <= price(alone) + price(plan_for(cell("tiny", size, "100m")))
 
 
-def test_each_node_holds_any_of_the_groups():
-    assert bought(plan_for(only("s2", "s4"), cell("a", 4, "900m"), cell("b", 2, "900m"))) == ["s4", "s4"]
+def test_small_groups_do_not_each_get_a_node_sized_for_the_largest():
+    small = [cell(f"g{i}", 2, "200m") for i in range(4)]
+    assert len(plan_for(only("s2", "s4", "s8"), cell("big", 7, "1"), cell("mid", 3, "1"), small).launches) == 2
+
+
+def test_pods_that_cannot_join_their_group_name_the_full_node_and_the_pod_on_it():
+    first, *rest = cell("g", 3, "900m")
+    plan = plan_for(rest, ready_node("full", pods=[m.pod("other", "2800m"), first]))
+    (message,) = {item.reasons[0].message for item in plan.unschedulable}
+    assert f"pod default/{first['metadata']['name']}, and node full has no room" in message
+    assert "delete that pod" in message
+
+
+@virtual
+async def test_other_pods_use_the_room_beside_the_groups():
+    groups = [m.deployment(f"g{i}", 3, "900m", affinity=m.near(f"g{i}")) for i in range(6)]
+    world = Layout(only("s4"), m.deployment("web", 10, "500m"), *groups)
+    await world.settles(minutes=5)
+    assert (world.launches, world.evictions) == (6, [])
+
+
+@pytest.mark.parametrize("place", range(5))
+@virtual
+async def test_a_large_group_finds_room_wherever_it_is_in_the_queue(place):
+    workloads = [m.deployment(f"g{i}", 2, "400m", affinity=m.near(f"g{i}")) for i in range(3)]
+    workloads.append(m.deployment("web", 4, "500m"))
+    workloads.insert(place, m.deployment("big", 7, "1", affinity=m.near("big")))
+    await Layout(only("s2", "s4", "s8"), *workloads).settles(minutes=5)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -82,3 +116,18 @@ async def test_the_scheduler_finds_room_for_every_group(seed):
     groups = [m.deployment(f"g{i}", *size, affinity=m.near(f"g{i}")) for i, size in enumerate(sizes)]
     world = Layout(only(*random.choice((["s4"], ["s2", "s4", "s8"]))), *groups, seed=seed)
     await world.settles(minutes=5)
+
+
+@virtual
+async def test_a_group_that_was_cut_short_runs_once_its_first_pod_is_deleted_from_the_cordoned_node():
+    world = Layout(only("s4", budgets=FROZEN), m.deployment("other", 1, "2800m"))
+    await world.run(minutes=2)
+    world.apply(m.deployment("g", 3, "900m", affinity=m.near("g")))
+    await world.run(minutes=2)
+    assert (len(world.pending()), world.launches) == (2, 1)
+    (node,) = world.nodes
+    (first,) = (pod for pod in world.cluster.all(POD) if pod.spec.node_name and pod.metadata.labels["app"] == "g")
+    world.patch(NODE, node.name, {"spec": {"unschedulable": True}})
+    world.delete(POD, first.key)
+    await world.run(minutes=5)
+    assert not world.pending()

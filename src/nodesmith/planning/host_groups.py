@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nodesmith.api.quantity import Resources
+from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Query
 from nodesmith.planning.backlog import Backlog, waiting
+from nodesmith.scheduling.node_rules import copies_with_room
 
 Members = dict[Backlog, int]
 """So many pods of each backlog, for one host."""
@@ -62,6 +64,24 @@ def may_start_anywhere(backlog: Backlog) -> bool:
     """Whether the next pod would be the first of those that require a host with each other."""
     own = [query for group in backlog.cls.needs.required.affinity for query in group if query.per_host]
     return bool(own) and all(q in backlog.cls.counted_by and not backlog.cls.counted_by[q].counts for q in own)
+
+
+def full_host(cluster: Cluster, backlog: Backlog) -> Reason | None:
+    """That the pods which these must join are all on nodes without room. No launch mends that."""
+    for query in _sought(cluster, backlog):
+        hosts = {node for cls in cluster.topology.tallies[query].members for node in cls.nodes}
+        if any(copies_with_room(backlog.cls.needs, node) for node in hosts):
+            continue
+        for node in sorted(hosts, key=lambda node: node.name):
+            if there := sorted(state.pod.key for state in node.pods.values() if query in state.cls.counted_by):
+                pods = f"pod {there[0]}" + (f" and {len(there) - 1} more with its labels" if there[1:] else "")
+                # Events show only the message. Without the cordon, the next pod would take the same place.
+                message = (
+                    f"the pod must share a host with {pods}, and node {node.name} has no room for it "
+                    f"(delete {'those pods' if there[1:] else 'that pod'} while the node is cordoned)"
+                )
+                return Reason("PodAffinity", message, f"pod/{there[0]}")
+    return None
 
 
 def requests_of(members: Members) -> Resources:

@@ -20,7 +20,7 @@ from nodesmith.planning.demand import gather_demand, seat_on_existing
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.stage import seat_parties
 from nodesmith.planning.disruption.traffic import gather_parties, without_successors
-from nodesmith.planning.host_groups import host_groups
+from nodesmith.planning.host_groups import full_host, host_groups
 from nodesmith.planning.packing.choice import pack_for_the_scheduler
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import Pools, sort_pools
@@ -124,7 +124,7 @@ def buy_for(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[B
                 if not wanted:
                     return found
                 store = Storefront(cluster, pools.open, wanted, avoid=avoid)
-                bought = Buyer(seats, store, wanted, policy, pack_for_the_scheduler).buy(spare)
+                bought = Buyer(seats, store, wanted, policy, pack_for_the_scheduler, rehearses=True).buy(spare)
                 found.launches += bought.values()
                 for node, launch in bought.items() if avoid else ():
                     # The next buyer counts it against limits by its capacity, and reservations by its labels.
@@ -134,6 +134,7 @@ def buy_for(plan: Provisioning, seating: Seating, pools: Pools, backlogs: list[B
                 reasons = [*(why for pool in store.pools for why in pool_refusals(store, pool, backlog)), *pools.closed]
                 reasons = reasons or [Reason("NoNodePool", "there is no NodePool", fix="create a NodePool")]
                 reasons.sort(key=lambda why: why.code in _FOR_OTHERS)
+                reasons[:0] = filter(None, [full_host(cluster, backlog)])
                 found.unschedulable += (Unschedulable(state.pod, tuple(reasons)) for state in backlog.pods)
         return found
 

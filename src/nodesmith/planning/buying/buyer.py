@@ -1,6 +1,8 @@
 """Finds the cheapest new nodes for backlogs. The packer proposes, and the scheduling rules dispose."""
 
 import itertools
+import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,9 +16,11 @@ from nodesmith.planning.buying.drafts import Drafts
 from nodesmith.planning.buying.holes import Holes
 from nodesmith.planning.buying.launches import ANY_PRICE, Fallbacks, Launch, launch_of
 from nodesmith.planning.buying.priorities import passed_over, priorities_of
+from nodesmith.planning.buying.rehearsal import Rehearsal
 from nodesmith.planning.buying.singly import Singly
 from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.planning.buying.together import Together
+from nodesmith.planning.host_groups import Members
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.policy import Policy
@@ -24,14 +28,24 @@ from nodesmith.planning.seating import Quota, Seating
 from nodesmith.scheduling.neighbour_rules import Reach
 
 PACKING_ROUNDS = 6
+MOST_REHEARSED = 2_000
 
 
 class Buyer:
     """Use it within a trial. Afterwards the pods that are still in their backlogs can have no node."""
 
     def __init__(
-        self, seating: Seating, store: Storefront, backlogs: Sequence[Backlog], policy: Policy, packer: Packer = pack
+        self,
+        seating: Seating,
+        store: Storefront,
+        backlogs: Sequence[Backlog],
+        policy: Policy,
+        packer: Packer = pack,
+        *,
+        rehearses: bool = False,
     ) -> None:
+        """`rehearses` replays the scheduler for groups that share a host. A move has its own proof instead."""
+        self._rehearses = rehearses
         self._seating, self._backlogs, self._policy, self._packer = seating, backlogs, policy, packer
         self.store = store
         self.drafts = Drafts(self.store)
@@ -63,15 +77,45 @@ class Buyer:
     def _place(self, backlogs: Sequence[Backlog], starting: Sequence[NodeState]) -> None:
         while backlogs := waiting(backlogs):
             self._use_spare_room(backlogs, starting, whole_groups=True)
-            self._together.place(backlogs)
-            self._singly.place_with_hosts(backlogs)
-            for _ in range(PACKING_ROUNDS):
-                self._use_spare_room(backlogs, starting)
-                if not self._pack(backlogs, starting):
-                    break
-            self._singly.place_all(backlogs)
+            if (groups := self._together.groups(backlogs)) and self._rehearses:
+                self._place_with_groups(groups, backlogs, starting)
+            else:
+                self._together.place_each(groups)
+                self._place_the_rest(backlogs, starting)
             if not [backlog for backlog in waiting(backlogs) if backlog.relax()]:
                 break
+
+    def _place_with_groups(
+        self, groups: Sequence[Members], backlogs: Sequence[Backlog], starting: Sequence[NodeState]
+    ) -> None:
+        """The groups get nodes of their own, unless the other pods would then take their room and sharing cures it."""
+        others = Counter({backlog: len(backlog.pods) for backlog in backlogs})
+        for members in groups:
+            others.subtract(members)
+        if 0 < (others := +others).total() <= MOST_REHEARSED:
+            rehearsal, most_left = Rehearsal(self.store, groups, others), math.inf
+            for guests in (Counter[Backlog](), others):
+                restore, reach = self.drafts.saved(), self._reach
+                with self._seating.attempt(backlogs) as attempt:
+                    self._together.place(groups, guests)
+                    self._place_the_rest(backlogs, starting)
+                    fleet = [(draft.site, draft.position) for draft in self.drafts]
+                    most_left = min(most_left, left := sum(len(backlog.pods) for backlog in backlogs))
+                    attempt.kept = left == most_left and bool(fleet and rehearsal.outcome(fleet))
+                if attempt.kept:
+                    return
+                restore()
+                self._reach = reach
+        self._together.place(groups, {})
+        self._place_the_rest(backlogs, starting)
+
+    def _place_the_rest(self, backlogs: Sequence[Backlog], starting: Sequence[NodeState]) -> None:
+        self._singly.place_with_hosts(backlogs)
+        for _ in range(PACKING_ROUNDS):
+            self._use_spare_room(backlogs, starting)
+            if not self._pack(backlogs, starting):
+                break
+        self._singly.place_all(backlogs)
 
     def _launches(self, fallbacks: Fallbacks) -> dict[NodeState, Launch]:
         launches, limits, guests = {}, self.store.limits, self._seating.guests
@@ -106,7 +150,7 @@ class Buyer:
     def _spare(self, starting: Sequence[NodeState]) -> list[NodeState]:
         # Filling a draft to the brim could leave it too few types for minValues. Singly minds that.
         drafts = (d for d in self.drafts if not (self._policy.strict_min_values and d.site.shelf.min_values))
-        return [*starting, *(draft.node for draft in drafts if draft.least_load is None)]
+        return [*starting, *(draft.node for draft in drafts)]
 
     def _pack(self, backlogs: Sequence[Backlog], starting: Sequence[NodeState]) -> bool:
         """Returns whether any pod got a place."""

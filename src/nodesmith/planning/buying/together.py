@@ -1,35 +1,40 @@
-"""Buys nodes for groups of pods that must share a host.
+"""Buys nodes for groups of pods that must share a host: the cheapest on which a rehearsal cuts no group short."""
 
-kube-scheduler sends a group's first pod to the emptiest node, and takes no account of those that must follow. So
-groups get one node between them if they can, or else nodes of one size, each of which holds any of them.
-"""
-
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nodesmith.api.quantity import EPHEMERAL_STORAGE
-from nodesmith.cluster.market import Floats
+from nodesmith.cluster.market import Floats, Ints
 from nodesmith.planning.backlog import Backlog, waiting
 from nodesmith.planning.buying.drafts import Draft, Drafts
+from nodesmith.planning.buying.rehearsal import Fleet, Rehearsal
 from nodesmith.planning.buying.sites import ALWAYS_MEASURED, Site
 from nodesmith.planning.buying.storefront import Storefront
 from nodesmith.planning.host_groups import Members, host_groups, requests_of
-from nodesmith.planning.seating import Seating, Standard
+from nodesmith.planning.packing.problem import undominated
+from nodesmith.planning.seating import Quota, Seating, Standard
+
+DEAREST = 3.0
+"""Times the price of the nodes that would do if nodesmith could bind the pods itself."""
+WORTH_A_SECOND_ORDER = 1.25
+MOST_STEPS = 30_000
+"""Pods times offers, in one search."""
 
 
 class _Offer(NamedTuple):
-    site: Site
-    position: int
+    price: float
     nodes: int
-    load: Floats
-    """What each of the nodes has room for."""
+    site: Site
+    rows: dict[int, int]
+    """How many nodes of each of the site's positions."""
 
-    def demerits(self) -> tuple[float, ...]:
-        price = round(self.nodes * self.site.price[self.position], 9)
-        return -self.site.weight, self.site.blocks_a_spread, self.nodes > 1, price, self.nodes
+    @property
+    def fleet(self) -> Fleet:
+        return [(self.site, position) for position, count in self.rows.items() for _ in range(count)]
 
 
 class Together:
@@ -39,76 +44,151 @@ class Together:
         self._seating, self._store, self._drafts = seating, store, drafts
         self._standard, self._strict = standard, strict_min_values
 
-    def place(self, backlogs: Sequence[Backlog]) -> None:
-        """A group that no one node can hold is left as it is."""
+    def groups(self, backlogs: Sequence[Backlog]) -> list[Members]:
+        """Those that one new node could hold."""
+        wholes = (group.whole() for group in host_groups(self._store.cluster, backlogs))
+        return [members for members in wholes if self._sites_for(members)]
+
+    def place(self, groups: Sequence[Members], others: Members) -> None:
+        """The groups' nodes are bought for those of the `others` too that may as well run there."""
         alike: dict[tuple[tuple[Site, ...], frozenset[str]], list[Members]] = defaultdict(list)
-        for members in (group.whole() for group in host_groups(self._store.cluster, backlogs)):
-            if sites := self._sites_for(members):
-                alike[tuple(site for site in sites if site.weight == sites[0].weight), _devices(members)].append(
-                    members
-                )
-        for (shared, devices), groups in alike.items():
-            if len(alike) == 1 and self._place_with_the_rest(backlogs, devices):
-                return
-            for members in self._place_evenly(groups, shared):
-                self._place_alone(members, self._sites_for(members))
+        for members in groups:
+            alike[self._best_sites(members), _devices(members)].append(members)
+        others = dict(others)
+        for (sites, devices), own in alike.items():
+            guests = {
+                backlog: others.pop(backlog)
+                for backlog in list(others)
+                if _devices({backlog: 1}) == devices and {*sites} <= {*self._best_sites({backlog: 1})}
+            }
+            self.place_each(self._place_as_rehearsed(own, guests, sites))
 
-    def _place_with_the_rest(self, backlogs: Sequence[Backlog], devices: frozenset[str]) -> bool:
-        """Other pods take the groups' room on whichever node is emptiest, unless there is only one."""
-        everything = {backlog: len(backlog.pods) for backlog in waiting(backlogs)}
-        if _devices(everything) != devices or not (sites := self._sites_for(everything)):
-            return False
-        weight = max(site.weight for backlog in everything for site in self._sites_for({backlog: 1}) or sites)
-        return self._place_alone(everything, [site for site in sites if site.weight == weight])
+    def place_each(self, groups: Sequence[Members]) -> None:
+        """On a node that is already planned, or else on the cheapest that holds it."""
+        for members in groups:
+            if not any(self._seat(members, draft) for draft in self._drafts if not draft.site.shelf.min_values):
+                self._place_alone(members)
 
-    def _place_evenly(self, groups: list[Members], sites: Sequence[Site]) -> list[Members]:
+    def _place_as_rehearsed(self, groups: list[Members], others: Members, sites: Sequence[Site]) -> list[Members]:
         """Returns the groups that are left."""
-        if (offer := next(self._offers(groups, sites), None)) is None:
+        rehearsal = Rehearsal(self._store, groups, others)
+        if (offer := self._choose(rehearsal, self._offers(groups, others, sites))) is None:
             return groups
-        drafts = [self._drafts.open(offer.site, offer.position) for _ in range(offer.nodes)]
-        by_size = sorted(groups, key=lambda members: (-self._load(members)).tolist())
-        left = [members for i, members in enumerate(by_size) if not self._seat(members, drafts[i % offer.nodes])]
+        drafts = [self._drafts.open(*node) for node in offer.fleet]
+        outcome = list(zip(drafts, rehearsal.outcome(offer.fleet) or (), strict=False))
+        left = []
+        for members in sorted(groups, key=lambda members: (-self._load(members)).tolist()):
+            likely = (draft for draft, pods in outcome if next(reversed(members)) in pods)
+            if not any(self._seat(members, draft) for draft in (*likely, *drafts)):
+                left.append(members)
+        plain = [b for b in waiting(others) if not any(b in members for members in groups)]
+        quotas = {b: [Quota(draft.node, pods[b]) for draft, pods in outcome if b in pods] for b in plain}
+        self._seating.as_planned(dict(quotas), self._standard)
         for draft in drafts:
-            self._finish(draft, offer.load if offer.nodes > 1 else None)
-        return [members for members in groups if members in left]
+            draft.note({backlog.cls: backlog.constraints for backlog in others})
+            self._finish(draft, keeps_size=bool(outcome[1:]))
+        return left
 
-    def _place_alone(self, members: Members, sites: Sequence[Site]) -> bool:
-        for offer in self._offers([members], sites):
-            draft = self._drafts.open(offer.site, offer.position)
+    def _choose(self, rehearsal: Rehearsal, offers: list[_Offer]) -> _Offer | None:
+        """The cheapest that is safe, or one a little dearer that is so in the opposite order too. Else the cheapest."""
+        tries = max(2, MOST_STEPS // len(rehearsal.queue))
+        ranks = np.geomspace(1, len(offers), tries).round().astype(int) if offers[tries:] else range(1, len(offers) + 1)
+        safe = None
+        for offer in (offers[rank - 1] for rank in dict.fromkeys(ranks)):
+            if safe and offer.price > WORTH_A_SECOND_ORDER * safe.price:
+                break
+            if rehearsal.outcome(offer.fleet):
+                if rehearsal.outcome(offer.fleet, backwards=True):
+                    return offer
+                safe = safe or offer
+        return safe or next(iter(offers), None)
+
+    def _place_alone(self, members: Members) -> None:
+        store, load, offers = self._store, self._load(members), []
+        for site in self._sites_for(members):
+            if self._varied(site, [members])(load):
+                offers.append(
+                    (site, int((site.holding(load) & site.available & store.limits.affordable(site)).argmax()))
+                )
+        for node in sorted(offers, key=lambda o: (-o[0].weight, o[0].blocks_a_spread, o[0].price[o[1]])):
+            draft = self._drafts.open(*node)
             seated = self._seat(members, draft)
-            self._finish(draft, None)
+            self._finish(draft, keeps_size=False)
             if seated:
-                return True
-        return False
+                return
 
     def _seat(self, members: Members, draft: Draft) -> bool:
         if seated := self._seating.together(members, draft.node, self._standard):
             draft.note({backlog.cls: backlog.constraints for backlog in members})
         return seated
 
-    def _finish(self, draft: Draft, least_load: Floats | None) -> None:
+    def _finish(self, draft: Draft, *, keeps_size: bool) -> None:
         if draft.node not in self._seating.guests:
             self._drafts.discard(draft)
             return
-        draft.least_load = least_load
-        self._drafts.shrink(draft)
+        if keeps_size:
+            draft.least_load = _size(draft.site, draft.position)
+        else:
+            self._drafts.shrink(draft)
         if self._strict:
             self._drafts.reserve_for_min_values(draft)
 
-    def _offers(self, groups: Sequence[Members], sites: Sequence[Site]) -> Iterator[_Offer]:
-        """The best first."""
-        store, offers = self._store, []
-        largest = np.sort([self._load(members) for members in groups], axis=0)[::-1].cumsum(axis=0)
-        promises = {backlog.cls: backlog.constraints for members in groups for backlog in members}
-        for site in sites:
-            alternatives = store.alternatives(site, promises) if self._strict and site.shelf.min_values else None
-            for each in sorted({-(-len(groups) // nodes) for nodes in range(1, len(groups) + 1)}):
-                nodes, load = -(-len(groups) // each), largest[each - 1]
-                rows = site.holding(load) & site.available
-                rows &= (nodes * store.limits.draw(site) <= store.limits.left).all(axis=1)
-                if rows.any() and not (alternatives and store.shortfall(alternatives, load)):
-                    offers.append(_Offer(site, int(rows.argmax()), nodes, load))
-        return iter(sorted(offers, key=_Offer.demerits))
+    def _offers(self, groups: Sequence[Members], others: Members, sites: Sequence[Site]) -> list[_Offer]:
+        """Those of the best site, the cheapest first."""
+        by_site = (sorted(self._offers_at(site, groups, others), key=lambda offer: offer[:2]) for site in sites)
+        offers = min(filter(None, by_site), key=lambda own: (own[0].site.blocks_a_spread, own[0].price), default=[])
+        return [offer for offer in offers if offer.price <= DEAREST * offers[0].price]
+
+    def _offers_at(self, site: Site, groups: Sequence[Members], others: Members) -> Iterator[_Offer]:
+        """Nodes of a type that holds any of the groups, alone or beside nodes of one cheaper type."""
+        loads, limits = np.array([self._load(members) for members in groups]), self._store.limits
+        total = loads.sum(axis=0) + self._load(others)
+        most, draw = len(groups) + sum(others.values()), limits.draw(site)
+        rows = self._rows(site, [*groups, others])
+        large = rows[site.holding(loads.max(axis=0))[rows]].tolist()
+        needed = dict(zip(large, _nodes_for(total, site.room[large]).tolist(), strict=True))
+        ceiling = DEAREST * min((count * site.price[row] for row, count in needed.items()), default=0)
+
+        def offer(counts: dict[int, int]) -> Iterator[_Offer]:
+            price, nodes = sum(n * site.price[row] for row, n in counts.items()), sum(counts.values())
+            if (
+                nodes <= most
+                and price <= ceiling
+                and (sum(n * draw[r] for r, n in counts.items()) <= limits.left).all()
+            ):
+                yield _Offer(round(price, 9), nodes, site, counts)
+
+        useful = rows[(loads[:, None] <= site.room[rows]).all(axis=2).any(axis=0)]
+        for row in large:
+            count, smaller = 1, useful[useful < row]
+            while count <= most and count * site.price[row] <= ceiling:
+                if count >= needed[row]:
+                    yield from offer({row: count})
+                for small, rest in zip(
+                    smaller, _nodes_for(total - count * site.room[row], site.room[smaller]), strict=True
+                ):
+                    if count + rest <= most:
+                        yield from offer({row: count, int(small): int(rest)})
+                count = max(count + 1, min(math.floor(count * 1.15), most))
+
+    def _rows(self, site: Site, everyone: Sequence[Members]) -> Ints:
+        """The positions worth trying, the cheapest first."""
+        limits, rows, varied = self._store.limits, site.frontier, self._varied(site, everyone)
+        if limits.apply_to(site):
+            rows = np.flatnonzero(site.available & limits.affordable(site) & (site.room >= 0).all(axis=1))
+            rows = rows[undominated(site.price[rows], np.column_stack([site.room[rows], -limits.draw(site)[rows]]))]
+        return np.array([row for row in np.sort(rows) if varied(_size(site, row))], dtype=np.int64)
+
+    def _varied(self, site: Site, everyone: Sequence[Members]) -> Callable[[Floats], bool]:
+        """Returns what tells whether a claim for a load would meet minValues."""
+        if not (self._strict and site.shelf.min_values):
+            return lambda load: True
+        sites = self._store.alternatives(site, {b.cls: b.constraints for members in everyone for b in members})
+        return lambda load: not self._store.shortfall(sites, load)
+
+    def _best_sites(self, members: Members) -> tuple[Site, ...]:
+        sites = self._sites_for(members)
+        return tuple(site for site in sites if site.weight == sites[0].weight)
 
     def _sites_for(self, members: Members) -> list[Site]:
         """Where one node could be had for them all, from the weightiest pool down."""
@@ -120,6 +200,16 @@ class Together:
     def _load(self, members: Members) -> Floats:
         needs = [count * self._store.need(backlog.cls, backlog.own_volumes()) for backlog, count in members.items()]
         return np.asarray(np.sum(needs, axis=0))
+
+
+def _nodes_for(load: Floats, rooms: Floats) -> Ints:
+    """For each type, at least one."""
+    return np.asarray(np.ceil((load / np.maximum(rooms, 1)).max(axis=1, initial=1)), dtype=np.int64)
+
+
+def _size(site: Site, position: int) -> Floats:
+    """The CPU and memory by which the scheduler ranks such a node, as a load."""
+    return np.where(np.arange(len(site.resources)) < 2, site.room[position], 0)
 
 
 def _devices(members: Members) -> frozenset[str]:

@@ -33,11 +33,15 @@ def left_pending(problem: Problem, boxes: Sequence[Box]) -> Floats:
                 break
             # Least allocated plus balanced allocation comes to the free share of the scarcer resource.
             score = (after[:2] * per_unit).min(axis=0)[open_]
-            crowd = fellows[open_] * host_weight
-            score -= SPREAD_WEIGHT * crowd / (crowd.max() + placed + SPREAD_BASE)
+            score -= crowding_penalty(fellows[open_] * host_weight, placed)
             chosen = open_[(-score).argsort(kind="stable")[: int(min(at_once, left[cls]))]]
             free[:, chosen] = after[:, chosen]
             fellows[chosen] += 1
             left[cls] -= len(chosen)
             placed += len(chosen)
     return np.asarray(left)
+
+
+def crowding_penalty(crowd: Floats, placed: int) -> Floats:
+    """What default spreading takes off each box's score, given the weight of the fellows there and their number."""
+    return np.asarray(SPREAD_WEIGHT * crowd / (crowd.max() + placed + SPREAD_BASE))
