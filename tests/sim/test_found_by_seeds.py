@@ -243,3 +243,28 @@ async def test_the_room_of_a_jobs_pod_that_went_with_its_node_is_kept_through_th
     world.edit_pool("default", {"disruption": {"budgets": [{"nodes": "100%"}]}})
     await world.run(minutes=3)
     assert (world.launches, len(world.running("batch"))) == (0, 1)
+
+
+def test_a_tolerant_pod_that_cannot_be_bound_keeps_no_node_that_never_initializes():
+    async def story(stage):
+        stage.cluster.provider.boot_for = lambda machine: Boot(startup_taint_seconds=None)
+        await asyncio.sleep(120)
+        assert len(stage.claims) == 1
+        stage.cluster.scale("web", 0)
+        await asyncio.sleep(1800)
+        assert stage.claims == []
+
+    pool = m.pool(template={"startupTaints": [{"key": "example.com/agent", "effect": "NoSchedule"}]})
+    lonely = m.deployment("lonely", 1, tolerations=[{"operator": "Exists"}], affinity=m.near("absent", keys.ZONE))
+    assert violations([pool, lonely, m.deployment("web", 1)], story) == []
+
+
+def test_nothing_is_bought_next_to_a_terminating_pod_that_cannot_stop_and_keeps_its_successor_away():
+    async def story(stage):
+        await asyncio.sleep(200)
+        stage.cluster.nodes.fall_ill(stage.pods("web")[0].spec.node_name, "Ready", "Unknown")
+        await asyncio.sleep(900)
+        assert len({claim.metadata.labels[keys.ZONE] for claim in stage.claims}) == 2
+        assert len(stage.cluster.provider.machines) == 2
+
+    assert violations([m.pool(), m.deployment("web", 1, affinity=m.apart_from("web", keys.ZONE))], story) == []

@@ -12,6 +12,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning import drain_record
 from nodesmith.planning.backlog import Backlog, waiting
+from nodesmith.planning.disruption.not_ready import is_not_ready
 from nodesmith.planning.drain import keeps_its_name, queued_behind
 from nodesmith.planning.eviction import (
     covering,
@@ -91,10 +92,15 @@ def _scheduler_is_behind(cluster: Cluster) -> bool:
 
 
 def stopping_soon(cluster: Cluster) -> Iterator[tuple[PodState, NodeState]]:
-    """Terminating pods on nodes that stay, whose room is better waited for than bought."""
+    """Terminating pods on nodes that stay, whose room is better waited for than bought.
+
+    Only its kubelet ends a pod, so one on a node that is not Ready may stay for as long as the node does.
+    """
     for state in cluster.pods.terminating.values():
         host = cluster.nodes.get(state.pod.spec.node_name)
-        if host is not None and not host.shape.leaving and _nearly_gone(cluster, state):
+        if host is None or host.shape.leaving or is_not_ready(host):
+            continue
+        if _nearly_gone(cluster, state):
             yield state, host
 
 

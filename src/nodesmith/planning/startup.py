@@ -72,17 +72,17 @@ def initialization_blocker(claim: NodeClaim, node: Node) -> Reason | None:
 
 def why_unusable(claim: NodeClaim, node: Node, pods: Iterable[Pod]) -> Reason | None:
     """Why a node that has run only DaemonSets is of no use. `pods` are the cluster's."""
+    # Even if waiting pods tolerate its startup taints: they may never come, and no consolidation would take it.
+    if blocker := None if node.initialized else initialization_blocker(claim, node):
+        return blocker
     waiting = _waiting_for(claim, node, pods)
 
     def bars_pods(taint: Taint) -> bool:
         return not waiting or not all(tolerated(taint, pod.spec.tolerations) for pod in waiting)
 
     in_the_way = list(filter(bars_pods, undeclared_taints(node.spec.taints, claim.spec.all_taints)))
-    blocker = None if node.initialized else initialization_blocker(claim, node)
-    if blocker and blocker.code == "StartupTaintsExist" and not any(map(bars_pods, _startup_taints(claim, node))):
-        blocker = None
-    if blocker or not in_the_way:
-        return blocker
+    if not in_the_way:
+        return None
     message = f"node {node.name} has had the undeclared {name_taints(in_the_way)} since it was new"
     fix = "check the agent that should remove it, or declare it in the pool's taints"
     return Reason("UndeclaredTaint", message, f"node/{node.name}", fix=fix)
