@@ -293,3 +293,32 @@ def test_only_a_daemon_set_that_needs_more_excuses_a_second_launch(cpu, twice):
         stage.buy()
 
     assert count("Books once: .* outnumber their pods", [m.pool(), WEB, m.daemon_set("logs", "100m")], rogue) == twice
+
+
+@pytest.mark.parametrize(("seconds", "harmed"), [(70, 0), (140, 1)])
+def test_a_fence_may_wait_a_minute_for_a_step_that_its_workflow_might_run_again(seconds, harmed):
+    async def rogue(stage):
+        source = stage.claim_under("work")
+        fenced = next(claim.status.node_name for claim in stage.claims if claim != source)
+        stage.mark(source)
+        stage.cluster.nodes.taint(fenced, FENCE_TAINT, CONTROLLER)
+        await stage.api.evict(stage.pods("work")[0])
+        await asyncio.sleep(seconds)
+        stage.cluster.nodes.untaint(fenced, FENCE_TAINT, CONTROLLER)
+
+    manifests = [m.pool(), WEB, step(annotations=SAFE_TO_EVICT)]
+    assert count("Does no harm: node .* stayed fenced", manifests, rogue) == harmed
+
+
+@pytest.mark.parametrize(("seconds", "twice"), [(10, 0), (100, 1)])
+def test_only_a_pod_that_has_just_finished_on_a_deleted_node_excuses_a_launch(seconds, twice):
+    async def rogue(stage):
+        source = stage.claim_under("batch")
+        while not stage.pods("batch")[0].finished:
+            await asyncio.sleep(1)
+        await asyncio.sleep(seconds)
+        stage.cluster.delete(kinds.NODE_CLAIM, source.name)
+        stage.buy()
+
+    manifests = [m.pool(), m.job("batch", run_time="300s")]
+    assert count("Books once: .* outnumber their pods", manifests, rogue) == twice

@@ -6,7 +6,7 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.sim.observer import USER
-from tests.sim.test_checkers_harm import SMALL, call_drifted, count
+from tests.sim.test_checkers_harm import SAFE_TO_EVICT, SMALL, call_drifted, count
 from tests.support import manifests as m
 
 
@@ -213,3 +213,33 @@ def test_a_node_that_is_not_ready_counts_against_budgets_for_a_while(reason, min
     tolerations = [{"key": keys.NOT_READY, "operator": "Exists", "effect": "NoExecute"}] if pod_stays else []
     manifests = [m.pool("default", SMALL, budgets=[{"nodes": "1"}]), web(2, tolerations=tolerations)]
     assert count("Safe: .* budget is 1", manifests, rogue) == broken
+
+
+ALWAYS_ALLOW = {"unhealthyPodEvictionPolicy": "AlwaysAllow"}
+TOLERANT = {"tolerations": [{"operator": "Exists"}]}
+
+
+def batch(action="Count", **options):
+    policy = {"rules": [{"action": action, "onPodConditions": [{"type": "DisruptionTarget"}]}]}
+    return m.job("work", template=TOLERANT, podFailurePolicy=policy, **options)
+
+
+@pytest.mark.parametrize(
+    ("work", "stuck"),
+    [
+        ([batch("FailJob")], 0),
+        ([batch("FailJob", annotations=SAFE_TO_EVICT)], 1),
+        ([batch(backoffLimit=0)], 0),
+        ([batch(backoffLimit=1)], 1),
+        ([batch("Ignore", backoffLimit=0)], 1),
+        ([m.pod("work", **TOLERANT)], 0),
+        ([m.deployment("work", 1, **TOLERANT), m.pdb("work", minAvailable=1)], 0),
+        ([m.deployment("work", 1, **TOLERANT), m.pdb("work", minAvailable=1, **ALWAYS_ALLOW)], 1),
+    ],
+)
+def test_a_node_that_is_not_ready_may_stay_for_a_pdb_or_for_work_that_would_be_lost(work, stuck):
+    async def rogue(stage):
+        stage.cluster.nodes.fall_ill(stage.pods("work")[0].spec.node_name, "Ready", "Unknown")
+        await asyncio.sleep(4500)
+
+    assert count("Never stuck: .* stays NotReady and is not deleted", [*TEN_NODES, *work], rogue) == stuck

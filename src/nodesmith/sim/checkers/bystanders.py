@@ -12,8 +12,9 @@ from nodesmith.api.quantity import readable_resources
 from nodesmith.api.taints import FENCE_TAINT, PREFER_NO_SCHEDULE, among, tolerated
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.demand import Replica
-from nodesmith.sim.checkers.history import STALE
+from nodesmith.sim.checkers.history import LONG_AGO, STALE
 from nodesmith.sim.checkers.lost_work import DOES_NO_HARM
+from nodesmith.sim.checkers.owners import comes_back
 from nodesmith.sim.checkers.rules import is_plain, requests_of, selects_node
 from nodesmith.sim.observer import CONTROLLER, Change
 
@@ -28,9 +29,14 @@ class Taints(Checker):
 
     def start(self) -> None:
         self._fenced_at: dict[str, datetime] = {}
+        self._uncertain: set[str] = set()  # by UID, evicted pods whose owners may or may not run them again
+        self._uncertain_until = LONG_AGO
 
     def changed(self, change: Change) -> None:
         old, new = change.old, change.new
+        if isinstance(old, Pod) and new is None and old.metadata.uid in self._uncertain:
+            self._uncertain.remove(old.metadata.uid)
+            self._uncertain_until = self.history.now + STALE
         if not isinstance(old, Node) or (isinstance(new, Node) and new.spec.taints == old.spec.taints):
             return
         if not (isinstance(new, Node) and among(FENCE_TAINT, new.spec.taints)):
@@ -44,6 +50,13 @@ class Taints(Checker):
     def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
         if len(self.demand.displaced) == 1 and self.demand.wanting.get(pod.metadata.uid) in self.demand.displaced:
             self._check_fences()  # they have stood idle until this eviction
+        unit = self.history.unit_on(pod.spec.node_name)
+        if unit and unit.move and pod.is_workload and pod.controller and not comes_back(pod):
+            self.review()
+            if pod.key in self.history.pods:
+                self._uncertain.add(pod.metadata.uid)
+            else:
+                self._uncertain_until = self.history.now + STALE
 
     def review(self) -> None:
         if not self.demand.displaced:
@@ -69,8 +82,8 @@ class Taints(Checker):
 
     def _is_idle(self, name: str) -> bool:
         history = self.history
-        since = max(self._fenced_at[name], self.demand.all_bound_at, history.resumed_at)
-        return history.timing and history.now - since > STALE
+        since = max(self._fenced_at[name], self.demand.all_bound_at, history.resumed_at, self._uncertain_until)
+        return history.timing and not self._uncertain and history.now - since > STALE
 
     def _report_idle(self, names: list[str]) -> None:
         """Once for all the fences that stand together."""

@@ -45,6 +45,7 @@ class Demand:
         self.changed_at = self.all_bound_at = history.now
         self._owed: dict[str, deque[Replica]] = defaultdict(deque)  # by owner
         self._met: deque[tuple[datetime, Replica]] = deque(maxlen=50_000)
+        self._ended: deque[tuple[datetime, Pod]] = deque()  # bound pods that lately finished or began to stop
 
     def since(self, moment: datetime) -> list[Replica]:
         """Every replica that has wanted a place at any time since then."""
@@ -61,6 +62,8 @@ class Demand:
             return
         if old is None:
             self._inherit(pod)
+        elif old.spec.node_name and _runs(old) and not (new and _runs(new)) and old.metadata.uid not in self.wanting:
+            self._lately_ended().append((self._history.now, old))
         if replica := self.wanting.get(pod.metadata.uid):
             replica.pod = pod
         if old and not old.deleting and (new is None or new.deleting):
@@ -83,6 +86,11 @@ class Demand:
                 self._want(pod).move = unit.displacing
             elif not pod.deleting:
                 self._satisfy(pod)
+        now = self._history.now
+        for _, pod in self._lately_ended() if unit.leaving else ():
+            # A watch that is behind still shows it running there.
+            if unit.node and pod.spec.node_name == unit.node.name and pod.metadata.uid not in self.wanting:
+                self._met.append((now, Replica(pod, now)))
 
     def note_preemption(self, victim: Pod, preemptor: Pod) -> None:
         if victim.is_workload and (culprit := self.wanting.get(preemptor.metadata.uid)):
@@ -102,6 +110,11 @@ class Demand:
         for replica in [r for r in self.wanting.values() if r.gone_at and self._history.now - r.gone_at > STALE]:
             if not self._history.owners.want_back(replica.pod):
                 self._satisfy(replica.pod)
+
+    def _lately_ended(self) -> deque[tuple[datetime, Pod]]:
+        while self._ended and self._ended[0][0] < self._history.now - STALE:
+            self._ended.popleft()
+        return self._ended
 
     def _want(self, pod: Pod) -> Replica:
         if pod.metadata.uid not in self.wanting:
@@ -162,3 +175,7 @@ class Demand:
             self._want(pod).move = unit.displacing
         else:
             self._satisfy(pod)
+
+
+def _runs(pod: Pod) -> bool:
+    return not (pod.deleting or pod.finished)

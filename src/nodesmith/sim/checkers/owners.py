@@ -1,10 +1,11 @@
 """The owners of pods, and whether they still want the ones that they have lost."""
 
 from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime
 
 from nodesmith.api import kinds
-from nodesmith.api.jobs import Job
+from nodesmith.api.jobs import INDEX_FAILURES, Job
 from nodesmith.api.meta import Object
 from nodesmith.api.pods import Pod
 from nodesmith.sim.kinds import ReplicaSet, StatefulSet
@@ -52,6 +53,24 @@ class Owners:
                 left = spec.completions - done if spec.completions is not None else spec.parallelism * (not done)
                 return active < min(spec.parallelism, left)
         return False
+
+    def would_lose_work(self, pod: Pod, evicted: Iterable[Pod]) -> bool:
+        """Whether nothing would make the pod again, or its Job could fail, if all of `evicted` went."""
+        if not isinstance(job := self.of(pod), Job):
+            return not comes_back(pod)
+        spec = job.spec
+        if spec.completions is None and job.status.succeeded:
+            return True
+        rules = spec.pod_failure_policy.rules if spec.pod_failure_policy else ()
+        answers = (rule.action for rule in rules for c in rule.on_pod_conditions if c.type == "DisruptionTarget")
+        if (answer := next(answers, "Count")) != "Count":
+            return answer != "Ignore"
+        retries = spec.backoff_limit_per_index
+        return (
+            spec.active_deadline_seconds is not None
+            or (retries is not None and int(pod.metadata.annotations.get(INDEX_FAILURES, 0)) >= retries)
+            or job.failures + sum(self.of(other) is job for other in evicted) > spec.most_failures
+        )
 
 
 def comes_back(pod: Pod) -> bool:

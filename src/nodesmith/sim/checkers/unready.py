@@ -6,10 +6,12 @@ from datetime import datetime, timedelta
 from nodesmith.api import keys
 from nodesmith.api.duration import parse_time_limit
 from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodePool
+from nodesmith.api.pods import Pod
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
 from nodesmith.sim.checkers.history import STALE, History, Unit, node_is_protected
+from nodesmith.sim.checkers.lost_work import SAFE_TO_EVICT
 from nodesmith.sim.checkers.repairs import fifth_of, is_unhealthy, too_many_unhealthy
-from nodesmith.sim.checkers.rules import allowed_disruptions, asks_not_to_be_disrupted, timeout, undisruptable
+from nodesmith.sim.checkers.rules import allowed_disruptions, asks_not_to_be_disrupted, setting, timeout, undisruptable
 
 BORNE_FOR = timedelta(hours=1)
 _ROUNDING = timedelta(seconds=2)
@@ -56,7 +58,7 @@ class UnreadyNodes(Checker):
         if any(unit.leaving for unit in sick) or len(sick) > fifth_of(len(nodes)):
             return
         for unit in sick if all(_budgets(history, pool, history.now)) else ():
-            if unit.unready_since and unit.node and not (_is_protected(history, unit) or _local_volume(history, unit)):
+            if unit.unready_since and unit.node and not _is_kept(history, unit):
                 key = "hour", unit, unit.node.status.condition("Ready"), len(sick)
                 yield Wait(key, BORNE_FOR + SLACK, f"{unit} stays NotReady and is not deleted")
 
@@ -83,6 +85,27 @@ def is_idle(history: History, unit: Unit) -> bool:
 def _is_protected(history: History, unit: Unit) -> bool:
     pods = history.pods_on(unit.node)
     return node_is_protected(unit.node) or any(asks_not_to_be_disrupted(pod, history.now) for pod in pods)
+
+
+def _is_kept(history: History, unit: Unit) -> bool:
+    """Whether something on a NotReady node keeps it beyond its hour."""
+    if _is_protected(history, unit) or _local_volume(history, unit):
+        return True
+    pods = [pod for pod in history.pods_on(unit.node) if pod.is_workload and not (pod.deleting or pod.finished)]
+    if any(_pdb_refuses(history, pod) for pod in pods):
+        return True
+    if setting(history.pool_of(unit), "consolidate-bare-pods") == "true":
+        return False
+    at_risk = (pod for pod in pods if pod.metadata.annotations.get(SAFE_TO_EVICT) != "true")
+    return any(history.owners.would_lose_work(pod, pods) for pod in at_risk)
+
+
+def _pdb_refuses(history: History, pod: Pod) -> bool:
+    if pod.status.phase == "Pending" or not (pdbs := history.pdbs_over(pod)):
+        return False
+    spec, status = pdbs[0].spec, pdbs[0].status
+    spared = spec.unhealthy_pod_eviction_policy == "AlwaysAllow" or status.current_healthy >= status.desired_healthy > 0
+    return len(pdbs) > 1 or (status.disruptions_allowed <= 0 and (pod.ready or not spared))
 
 
 def _budgets(history: History, pool: NodePool, at: datetime) -> list[float]:
