@@ -19,7 +19,7 @@ from nodesmith.planning.packing.problem import undominated
 from nodesmith.planning.seating import Quota, Seating, Standard
 
 DEAREST = 3.0
-"""Times the price of the nodes that would do if nodesmith could bind the pods itself."""
+"""Times the price of the cheapest nodes of one type that have enough room in all."""
 WORTH_A_SECOND_ORDER = 1.25
 MOST_STEPS = 30_000
 """Pods times offers, in one search."""
@@ -92,16 +92,17 @@ class Together:
     def _choose(self, rehearsal: Rehearsal, offers: list[_Offer]) -> _Offer | None:
         """The cheapest that is safe, or one a little dearer that is so in the opposite order too. Else the cheapest."""
         tries = max(2, MOST_STEPS // len(rehearsal.queue))
-        ranks = np.geomspace(1, len(offers), tries).round().astype(int) if offers[tries:] else range(1, len(offers) + 1)
+        # Most offers mix two types, and few of those pass, so the others are sampled apart.
+        plain, mixed = ([offer for offer in offers if len(offer.rows) == types] for types in (1, 2))
         safe = None
-        for offer in (offers[rank - 1] for rank in dict.fromkeys(ranks)):
+        for offer in sorted([*_sample(plain, tries), *_sample(mixed, tries)], key=lambda offer: offer[:2]):
             if safe and offer.price > WORTH_A_SECOND_ORDER * safe.price:
                 break
             if rehearsal.outcome(offer.fleet):
                 if rehearsal.outcome(offer.fleet, backwards=True):
                     return offer
                 safe = safe or offer
-        return safe or next(iter(offers), None)
+        return safe or next(iter(plain or mixed), None)
 
     def _place_alone(self, members: Members) -> None:
         store, load, offers = self._store, self._load(members), []
@@ -136,8 +137,7 @@ class Together:
     def _offers(self, groups: Sequence[Members], others: Members, sites: Sequence[Site]) -> list[_Offer]:
         """Those of the best site, the cheapest first."""
         by_site = (sorted(self._offers_at(site, groups, others), key=lambda offer: offer[:2]) for site in sites)
-        offers = min(filter(None, by_site), key=lambda own: (own[0].site.blocks_a_spread, own[0].price), default=[])
-        return [offer for offer in offers if offer.price <= DEAREST * offers[0].price]
+        return min(filter(None, by_site), key=lambda own: (own[0].site.blocks_a_spread, own[0].price), default=[])
 
     def _offers_at(self, site: Site, groups: Sequence[Members], others: Members) -> Iterator[_Offer]:
         """Nodes of a type that holds any of the groups, alone or beside nodes of one cheaper type."""
@@ -158,12 +158,14 @@ class Together:
             ):
                 yield _Offer(round(price, 9), nodes, site, counts)
 
-        useful = rows[(loads[:, None] <= site.room[rows]).all(axis=2).any(axis=0)]
+        fits = (loads[:, None] <= site.room[rows]).all(axis=2)
+        too_large = ~fits.T @ loads  # for each type, the load that must go elsewhere
         for row in large:
-            count, smaller = 1, useful[useful < row]
+            count = 1
             while count <= most and count * site.price[row] <= ceiling:
                 if count >= needed[row]:
                     yield from offer({row: count})
+                smaller = rows[(rows < row) & fits.any(axis=0) & (too_large <= count * site.room[row]).all(axis=1)]
                 for small, rest in zip(
                     smaller, _nodes_for(total - count * site.room[row], site.room[smaller]), strict=True
                 ):
@@ -200,6 +202,13 @@ class Together:
     def _load(self, members: Members) -> Floats:
         needs = [count * self._store.need(backlog.cls, backlog.own_volumes()) for backlog, count in members.items()]
         return np.asarray(np.sum(needs, axis=0))
+
+
+def _sample(offers: list[_Offer], most: int) -> list[_Offer]:
+    """The first and the last, and more of the early ones than of the late."""
+    if len(offers) <= most:
+        return offers
+    return [offers[rank - 1] for rank in np.unique(np.geomspace(1, len(offers), most).round().astype(int))]
 
 
 def _nodes_for(load: Floats, rooms: Floats) -> Ints:
