@@ -13,19 +13,19 @@ from tests.support.model import owned, with_metadata
 HELD = ["example.com/hold"]
 
 
-def replica(name, kind, **spec):
+def replica(name, kind, group="apps.kruise.io", **spec):
     made = with_metadata(owned(pod(name, **spec), kind, "o"), finalizers=HELD)
-    made["metadata"]["ownerReferences"][0]["apiVersion"] = "batch/v1" if kind == "Job" else "apps/v1"
+    made["metadata"]["ownerReferences"][0]["apiVersion"] = "batch/v1" if kind == "Job" else f"{group}/v1"
     return made
 
 
-async def on_a_deleted_node(kind, *, finished=False, early_successor=False):
+async def on_a_deleted_node(kind, *, finished=False, early_successor=False, **owner):
     """As a kubelet does it: the pod stops, gets a terminal phase, and only then goes."""
     bench = Bench()
     absentees = Absentees(bench.ctx, Owners(bench.ctx, lambda name: False), lambda: None)
     bench.running = asyncio.create_task(absentees.run())
     bench.add({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n", "finalizers": HELD}})
-    bench.add(replica("a", kind, nodeName="n"))
+    bench.add(replica("a", kind, nodeName="n", **owner))
     bench.patch(POD, "default/a", status={"phase": "Succeeded" if finished else "Running"})
     bench.server.delete(NODE, "n", USER)
     await bench.settle(1)
@@ -62,9 +62,16 @@ async def test_the_successor_takes_the_room(kind, newcomer, left):
 
 
 @pytest.mark.parametrize(
-    ("kind", "how"), [("ReplicaSet", {}), ("Job", {"finished": True}), ("Job", {"early_successor": True})]
+    ("kind", "how"),
+    [
+        ("ReplicaSet", {}),
+        ("StatefulSet", {"group": "apps"}),
+        ("Job", {"finished": True}),
+        ("Job", {"early_successor": True}),
+    ],
 )
 @virtual
 async def test_no_room_is_kept_if_no_successor_is_still_to_come(kind, how):
-    _, owed = await on_a_deleted_node(kind, **how)
+    bench, owed = await on_a_deleted_node(kind, **how)
+    await bench.settle(1)
     assert owed() == []

@@ -127,3 +127,17 @@ async def test_jobs_are_done_without_for_as_long_as_they_are_forbidden(verbs):
     assert "holds its node" in logs[0]["event"]
     assert "list and watch on jobs.batch" in logs[0]["fix"]
     assert len(seen) <= 4
+
+
+@virtual
+async def test_after_a_long_outage_the_store_is_not_current_until_it_has_what_it_missed():
+    world = await Watched().settled()
+    world.network.errors, world.network.watch_lag = {"watch": ApiError("no reply")}, 2.0
+    world.api.end_watches(NODE)
+    await asyncio.sleep(5)
+    world.add("a")
+    await asyncio.sleep(120)
+    world.network.errors = {}
+    while not world.store.current:
+        await asyncio.sleep(0.01)
+    assert world.names() == ["a"]

@@ -60,7 +60,8 @@ class _Informer(Generic[T]):
             self._delay = min(2 * self._delay, LONGEST_RETRY_SECONDS)
 
     async def _follow(self) -> bool:
-        """Follows one stream to its end, and says whether it was a steady one."""
+        """Follows one stream to its end, and says whether the next may be opened at once."""
+        far_behind = self._complained and self._version is not None and self._delay == LONGEST_RETRY_SECONDS
         if self._version is None:
             self.take(await self._list())
         assert self._version is not None
@@ -68,6 +69,9 @@ class _Informer(Generic[T]):
         accepted = None
         try:
             async for event in self._api.watch(self._kind, self._version):
+                if far_behind:  # the store would count as current before the stream had replayed the outage
+                    self._version = None
+                    return True
                 if accepted is None:
                     accepted = loop.time()
                     self._note_recovery()
