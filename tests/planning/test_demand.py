@@ -41,6 +41,7 @@ def test_a_doubted_pod_is_no_demand():
         (CLOSED, 7, FORCE, {}, True),
         (CLOSED, 0, FORCE | {"max-eviction-attempts": "3"}, {}, True),
         (CLOSED, 60, FORCE, {"annotations": {keys.DO_NOT_DISRUPT: "true"}}, False),
+        (CLOSED, 1, {}, {"annotations": {keys.DO_NOT_DISRUPT: "true"}, "terminated": True}, True),
         (CLOSED | {"currentHealthy": 2}, 60, {}, {"unready": True}, False),
         (CLOSED | {"currentHealthy": 2}, 60, {"delete-unready-after": "5m"}, {"unready": True}, True),
     ],
@@ -48,6 +49,8 @@ def test_a_doubted_pod_is_no_demand():
 def test_a_pod_on_a_deleted_node_holds_a_place_only_if_it_will_leave(pdb, minutes, settings, other, holds):
     claim, node, pod = model.ready_node("a", pods=model.replicas("web", 1, annotations=other.get("annotations")))
     claim["spec"]["terminationGracePeriod"] = other.get("grace")
+    if "terminated" in other:
+        claim["status"]["conditions"] += model.conditions("InstanceTerminating")
     if "unready" in other:
         pod["status"]["conditions"] = model.conditions("PodScheduled")
     deleted = model.deleting(claim, -60 * minutes)

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from functools import cached_property, partial
 from itertools import chain
 
+from nodesmith.api.karpenter import INSTANCE_TERMINATING
 from nodesmith.api.pods import DEFAULT_SCHEDULER, Pod
 from nodesmith.api.pool_settings import FORCE, pool_settings
 from nodesmith.api.reason import Reason
@@ -171,7 +172,7 @@ def _is_forced_soon(cluster: Cluster, node: NodeState, pod: Pod) -> bool:
 def _will_leave(cluster: Cluster, node: NodeState, pod: Pod, stalled: _StalledPdbs) -> bool:
     """A pod that the user's own rules keep where it is holds no other place, until those rules are about to lapse."""
     soon = cluster.now + LEAD_TIME
-    if _is_forced_soon(cluster, node, pod):
+    if _is_forced_soon(cluster, node, pod) or (node.claim and node.claim.status.is_true(INSTANCE_TERMINATING)):
         return True
     if do_not_disrupt(pod, soon):
         return False
