@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cache
 
 from msgspec.structs import replace
 
@@ -15,25 +14,24 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass
-from nodesmith.planning.buying.limits import places_left, reservations_of, room_under_limits
+from nodesmith.planning.buying.limits import places_left, reservations_of
 from nodesmith.planning.disruption.admission import OTHER_MOVES, Proposal, accept
 from nodesmith.planning.disruption.consolidation import TOO_MANY_TO_COMPARE, Consolidation
 from nodesmith.planning.disruption.costs import disruption_cost, hourly_cost
 from nodesmith.planning.disruption.eligibility import Candidate, with_claims
 from nodesmith.planning.disruption.islands import islands
 from nodesmith.planning.disruption.ledger import REASONS, Ledger
+from nodesmith.planning.disruption.leftovers import excess, unused
 from nodesmith.planning.disruption.memory import Busy, Memory
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.not_ready import is_not_ready
 from nodesmith.planning.disruption.paper import Paper, Shop, samples_of
-from nodesmith.planning.disruption.pool_limits import exceeded
 from nodesmith.planning.disruption.quotes import NOT_YET_JUDGED, Quotes
-from nodesmith.planning.disruption.records import backoff_of, is_marked
+from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.disruption.repacking import Repacking
 from nodesmith.planning.disruption.replacement import Replacement
 from nodesmith.planning.disruption.rolls import Pace, Trials, pace_of, serves
 from nodesmith.planning.disruption.stage import Stage, open_stage
-from nodesmith.planning.disruption.surges import unfinished
 from nodesmith.planning.disruption.work import at_risk_on
 from nodesmith.planning.lost_work import runs_to_completion
 from nodesmith.planning.policy import Policy
@@ -116,8 +114,7 @@ class _Surveyor:
         self._remove_not_ready()
         self._replace_drifted(trials)
         self._consolidate(trials)
-        self._remove_unused()
-        self._remove_excess()
+        self._remove_leftovers()
         for candidate in (*self._candidates, *self._not_ready):
             if candidate.node.shape.leaving:
                 result.reasons.pop(candidate.node, None)
@@ -232,48 +229,19 @@ class _Surveyor:
             else:
                 self._remove([candidate], EMPTY)
 
-    def _remove_unused(self) -> None:
-        """Empty replacements that no new move wants, if they keep a pool above its limit or would stay for ever."""
-        cluster, empty = self._cluster, self._staying(empty=True)
-        unused = [c for c in empty if keys.REPLACES in c.claim.metadata.annotations and not any(self._holds(c))]
-        # The marks of a move that a restart has ended stand for a moment, and the next move may want the nodes.
-        if not unused or any(
-            n.claim and is_marked(n.claim, ()) and not n.shape.leaving for n in cluster.nodes.values()
-        ):
-            return
-        going = {node for node in cluster.nodes.values() if node.shape.leaving}
-        is_over = cache(lambda pool: exceeded(room_under_limits(cluster, cluster.pools[pool], going)))
-        for candidate in unused:
-            never_used = candidate.consolidation_off and candidate.claim.status.last_pod_event_time is None
-            if never_used or is_over(candidate.pool.name):
-                self._remove([candidate], EMPTY)
-                if candidate.node.shape.leaving:
-                    going.add(candidate.node)
-                    is_over.cache_clear()
-
-    def _remove_excess(self) -> None:
-        """Replacements that other pods have taken after a rollback, once no move can get the pool under its limit."""
-        cluster, ledger = self._cluster, self._ledger
-        replacements = {c.node: c for c in self._staying(empty=False) if keys.SURGE in c.claim.metadata.annotations}
-        for pool in {c.pool.name: c.pool for c in replacements.values()}.values():
-            left = unfinished(cluster, pool) if exceeded(room_under_limits(cluster, pool)) else {}
-            members = [node for node in cluster.nodes.values() if node.pool_name == pool.name] if left else []
-            if any(map(self._is_in_a_move, members)):
-                continue
-            for node in filter(replacements.__contains__, left):
-                candidate, backoffs = replacements[node], (n.claim and backoff_of(n.claim) for n in left[node])
+    def _remove_leftovers(self) -> None:
+        """Last of all, since a new move may want them."""
+        stage, empty = self._stage, self._staying(empty=True)
+        free = [c for c in empty if keys.REPLACES in c.claim.metadata.annotations and not any(self._holds(c))]
+        for candidate in unused(self._cluster, free):
+            self._remove([candidate], EMPTY)
+        for candidates in excess(stage, self._staying(empty=False)):
+            for candidate in candidates:
                 reason = UNDERUTILIZED if keys.CONSOLIDATES in candidate.claim.metadata.annotations else DRIFTED
-                holds = [*self._drain_holds(candidate), *self._stage.work.lost_with([node])]
-                waits = any(backoff and backoff.until > cluster.now for backoff in backoffs)
-                if not (waits or self._hold(candidate, [*holds, ledger.refusal(pool.name, reason)])):
+                holds = [*self._drain_holds(candidate), *stage.work.lost_with([candidate.node])]
+                if not self._hold(candidate, [*holds, self._ledger.refusal(candidate.pool.name, reason)]):
                     self._remove([candidate], EMPTY)
                     break
-
-    def _is_in_a_move(self, node: NodeState) -> bool:
-        """The marks of a move that a restart has ended stand for a moment, and the next move may want its nodes."""
-        if node.claim is None or node.claim.deleting:
-            return node in self._stage.reserved
-        return node in self._stage.reserved or node.shape.leaving or is_marked(node.claim, ())
 
     def _replace_drifted(self, trials: Mapping[str, Trials]) -> None:
         batches: dict[tuple[str, bool], list[Candidate]] = defaultdict(list)

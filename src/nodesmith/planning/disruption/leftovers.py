@@ -1,0 +1,59 @@
+"""Replacements that a rollback has left behind, and that are to go whatever they cost."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+
+from nodesmith.api import keys
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.buying.limits import room_under_limits
+from nodesmith.planning.disruption.eligibility import Candidate
+from nodesmith.planning.disruption.pool_limits import exceeded
+from nodesmith.planning.disruption.records import backoff_of, is_marked
+from nodesmith.planning.disruption.stage import Stage
+from nodesmith.planning.disruption.surges import unfinished
+
+
+def unused(cluster: Cluster, empty: Sequence[Candidate]) -> Iterator[Candidate]:
+    """Those of the empty replacements that keep a pool above its limit, or would stay for ever.
+
+    Remove each before asking for the next.
+    """
+    if not empty or any(_is_still_marked(node) and not node.shape.leaving for node in cluster.nodes.values()):
+        return
+    going = {node for node in cluster.nodes.values() if node.shape.leaving}
+    is_over = cache(lambda pool: exceeded(room_under_limits(cluster, cluster.pools[pool], going)))
+    for candidate in empty:
+        never_used = candidate.consolidation_off and candidate.claim.status.last_pod_event_time is None
+        if never_used or is_over(candidate.pool.name):
+            yield candidate
+            if candidate.node.shape.leaving:
+                going.add(candidate.node)
+                is_over.cache_clear()
+
+
+def excess(stage: Stage, occupied: Iterable[Candidate]) -> Iterator[list[Candidate]]:
+    """For each pool that no move can get under its limit, the replacements that keep it above."""
+    cluster = stage.cluster
+    replacements = {c.node: c for c in occupied if keys.SURGE in c.claim.metadata.annotations}
+    for pool in {c.pool.name: c.pool for c in replacements.values()}.values():
+        left = unfinished(cluster, pool) if exceeded(room_under_limits(cluster, pool)) else {}
+        members = (node for node in cluster.nodes.values() if node.pool_name == pool.name)
+        if left and not any(_is_in_a_move(stage, node) for node in members):
+            due = (node for node, sources in left.items() if not any(_backs_off(cluster, n) for n in sources))
+            yield [replacements[node] for node in due if node in replacements]
+
+
+def _backs_off(cluster: Cluster, node: NodeState) -> bool:
+    backoff = backoff_of(node.claim) if node.claim else None
+    return backoff is not None and backoff.until > cluster.now
+
+
+def _is_in_a_move(stage: Stage, node: NodeState) -> bool:
+    live = node.claim is not None and not node.claim.deleting
+    return node in stage.reserved or (live and (node.shape.leaving or _is_still_marked(node)))
+
+
+def _is_still_marked(node: NodeState) -> bool:
+    """The marks of a move that a restart has ended stand for a moment, and the next move may want its nodes."""
+    return node.claim is not None and is_marked(node.claim, ())
