@@ -4,6 +4,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM
+from tests.on_call.test_rolls import publish
 from tests.support import manifests as m
 from tests.support.layouts import Layout, frozen_pool
 from tests.support.moves import ONLY_S4, PROTECTED, names, oversized
@@ -139,7 +140,7 @@ async def test_a_pool_above_a_lowered_limit_shrinks_to_it():
 
 @pytest.mark.parametrize(
     ("own_backlog", "priority", "rolls"),
-    [(True, "", True), (False, "system-cluster-critical", True), (False, "", False)],
+    [(True, "", True), (False, "system-cluster-critical", False), (False, "", False)],
 )
 @virtual
 async def test_a_backlog_at_the_limit_takes_no_other_workloads_place(own_backlog, priority, rolls):
@@ -167,18 +168,46 @@ async def test_no_consolidation_buys_a_backlog_a_node_above_the_limit():
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.parametrize(("annotations", "limit", "claims"), [({}, "3", 3), (PROTECTED, "3", 4), ({}, "2", 4)])
+@pytest.mark.parametrize(("annotations", "limit", "claims"), [({}, 12, 3), ({}, 13, 3), (PROTECTED, 12, 4), ({}, 8, 4)])
 @virtual
 async def test_a_replacement_that_newcomers_took_goes_if_it_is_what_passes_the_limit(
     annotations, limit, claims, restarts
 ):
-    world, old = await three_full_nodes(limits={"nodes": "3"}, after="Never")
+    world, old = await three_full_nodes(limits={"cpu": "12"}, after="Never")
     world.drift()
     await world.thaw({"nodes": "1"})
     await world.until(lambda: world.launches)
     world.apply(m.deployment("late", 1, "3", annotations=annotations))
     if restarts:
         await world.restart()
-    world.edit_pool("default", {"limits": {"nodes": limit}})
+    world.edit_pool("default", {"limits": {"cpu": str(limit)}})
     await world.run(minutes=30)
     assert (len(world.claims), old <= names(world), len(world.running("web"))) == (claims, True, 3)
+
+
+@pytest.mark.parametrize("backlogs", [{"web": 9}, {"web": 4}, {"queued": 9, "web": 4}])
+@pytest.mark.parametrize("works", [True, False])
+@virtual
+async def test_a_roll_beside_a_backlog_never_lowers_the_ready_replicas(backlogs, works):
+    world, old = await three_full_nodes(limits={"nodes": "3"})
+    for name, replicas in backlogs.items():
+        world.apply(m.deployment(name, replicas, "3"))
+        await world.run(seconds=5)
+    publish(world, "new", broken=not works)
+    await world.thaw({"nodes": "1"})
+    for _ in range(600):
+        await world.run(seconds=2)
+        assert sum(pod.ready and not pod.deleting for pod in world.running("web")) >= 3
+    assert len(names(world) & old) == (0 if works and "queued" not in backlogs else 3)
+
+
+@virtual
+async def test_a_roll_starts_once_the_backlog_has_gone():
+    world, old = await three_full_nodes(limits={"nodes": "3"})
+    world.apply(m.deployment("queued", 2, "3"))
+    world.drift()
+    await world.thaw({"nodes": "1"})
+    await world.run(minutes=5)
+    world.scale("queued", 0)
+    await world.run(minutes=5)
+    assert not names(world) & old

@@ -34,7 +34,6 @@ CASES = {
     "by its kind": (node_with("ExtendedDaemonSetReplicaSet", **BY_NAME), False),
     "by its kind and its pin": (node_with("LogAgent", **BY_NAME), False),
     "by its priority": (node_with("Collector", priorityClassName="system-node-critical", **BY_NAME), False),
-    "drifted": (drifted(*NOTEBOOK), False),
     "safe to evict": (safe_to_evict(*NOTEBOOK), False),
     "waived by the pool": ([NOTEBOOK, LENIENT], False),
 }
@@ -46,3 +45,10 @@ def test_a_pinned_pod_holds_its_node_unless_it_is_shown_to_be_an_agent(case):
     cluster = model.build(manifests)
     assert [why.object for why in pinned_holds(cluster, cluster.nodes["a"])] == ["pod/default/p-0"] * held
     assert any("a" in move.remove for move in make_plan(cluster, Policy()).moves) != held
+
+
+@pytest.mark.parametrize(("budget", "reasons"), [("1", ["Drifted"]), ("0", [])])
+def test_only_drift_takes_a_pinned_pods_node(budget, reasons):
+    pool = m.pool("default")
+    pool["spec"]["disruption"] = {"budgets": [{"nodes": budget, "reasons": ["Drifted"]}]}
+    assert [move.reason for move in make_plan(model.build([drifted(*NOTEBOOK), pool]), Policy()).moves] == reasons

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from nodesmith.api import keys
-from nodesmith.api.karpenter import DRIFTED
 from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reason import Reason
@@ -14,11 +13,9 @@ from nodesmith.planning.lost_work import WORK_WOULD_BE_LOST
 
 
 def pinned_holds(cluster: Cluster, node: NodeState) -> Iterator[Reason]:
-    """Such a pod could not come back, so it holds its node until that drifts. Agents are on many nodes."""
+    """Such a pod could not come back, so it holds its node. Agents are on many nodes."""
     pods = _presumed_agents(node)
-    if not pods or (node.claim and node.claim.status.is_true(DRIFTED)):
-        return
-    if pool_settings(cluster.pools.get(node.pool_name)).consolidate_bare_pods:
+    if not pods or pool_settings(cluster.pools.get(node.pool_name)).consolidate_bare_pods:
         return
     for pod in pods:
         siblings = cluster.pods.presumed_agents[presumed_agents_key(pod)].values()

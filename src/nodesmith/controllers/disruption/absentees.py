@@ -53,15 +53,21 @@ class Absentees:
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new is not None and old is None and (seat := self._seats.get(_seat(new))):
-            self._forget(next(iter(seat.values())))
-            owner, now = owner_of(new), self._ctx.clock.now()
-            self._gone |= {uid: (pod, now) for uid, (pod, _) in self._gone.items() if owner_of(pod) == owner}
+            self._note_successor(next(iter(seat.values())))
         if old is None:
             return
         if _calls_for_a_successor(old, new) and (keeps_its_name(old) or self._loses_its_node(old)):
             self._seats.setdefault(_seat(old), {})[old.metadata.uid] = old
         if new is None and old.metadata.uid in self._seats.get(_seat(old), ()):
             self._note_gone(old)
+
+    def _note_successor(self, pod: Pod) -> None:
+        """If it has had to wait its turn, the turn of the others is coming."""
+        now, owner = self._ctx.clock.now(), owner_of(pod)
+        _, gone_at = self._gone.get(pod.metadata.uid, (pod, now))
+        self._forget(pod)
+        if now - gone_at > FIRST_ASKED_AFTER:
+            self._gone |= {uid: (other, now) for uid, (other, _) in self._gone.items() if owner_of(other) == owner}
 
     def _loses_its_node(self, pod: Pod) -> bool:
         node = self._store.get(kinds.NODE, pod.spec.node_name)

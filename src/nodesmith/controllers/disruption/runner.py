@@ -163,7 +163,8 @@ class Runner:
     ) -> _Answer:
         ctx, move = self._ctx, self._move
         committed = bool(evictions.count or move.replacements)
-        progress = Progress(move.id, evictable, set(move.returned), committed, dict(self._book.successor_sizes))
+        sizes, planned = dict(self._book.successor_sizes), [pod for wave in move.plan.waves for pod in wave]
+        progress = Progress(move.id, evictable, set(move.returned), committed, sizes, planned)
         async with self._planner.turn:
             moves, paused = self._book.underway(), ctx.setbacks.paused_pools()
             step = await self._planner.ask(

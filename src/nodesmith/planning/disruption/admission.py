@@ -71,7 +71,7 @@ def loses_its_replacements(stage: Stage, proposal: Proposal) -> Reason | None:
     if not stage.unseated:
         return None
     with _on_trial(stage, proposal) as (_, bought):
-        return outrun(stage, bought)
+        return outrun(stage, bought, trades=True)
 
 
 @contextmanager

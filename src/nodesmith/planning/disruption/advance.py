@@ -20,6 +20,7 @@ from nodesmith.planning.disruption.fencing import MOST_FENCED, affordable_fences
 from nodesmith.planning.disruption.moves import Underway
 from nodesmith.planning.disruption.paper import Fitting, Shop
 from nodesmith.planning.disruption.pool_limits import limit_passed
+from nodesmith.planning.disruption.rivals import traded_for
 from nodesmith.planning.disruption.stage import LOOSE, Stage, open_stage
 from nodesmith.planning.disruption.successors import Sizes
 from nodesmith.planning.disruption.traffic import Party
@@ -41,7 +42,7 @@ MOST_LEFT_OVER = 0.1
 @dataclass(frozen=True)
 class Evict:
     pods: tuple[Pod, ...]
-    """None under force, and once all that are left are pods that came back."""
+    """None under force, and once all that are left came back, or have been made up for by other replicas."""
     fences: tuple[str, ...] = ()
     """Nodes to fence until its successors are bound."""
 
@@ -77,6 +78,8 @@ class Progress:
     committed: bool
     """Whether anything has been launched or evicted."""
     sizes: Sizes = field(default_factory=dict)
+    planned: Sequence[Pod] = ()
+    """The pods that the move began with."""
 
 
 def advance(
@@ -91,7 +94,12 @@ def advance(
             step = _Drain(stage, party, progress).next_wave()
         if isinstance(step, Evict) or party.move.consolidates:
             return step
-        return _more_room(stage, party, policy, paused) or step
+        step = _more_room(stage, party, policy, paused) or step
+        if isinstance(step, GiveUp) and (replicas := traded_for(stage, party, progress.planned)):
+            # Their successors would be pending in place of these, so no eviction could be proved.
+            unready = next((pod for pod in replicas if not pod.ready), None)
+            return Wait(f"pod {unready.key} is not Ready on its replacement") if unready else Evict(())
+        return step
 
 
 def room_for_successors(

@@ -177,7 +177,12 @@ class Candidate:
         """These hold unless the user chose force."""
         suspects = dict.fromkeys((*_stopping_or_annotated(self.node), *self._coverage.held_on(self.node)))
         protections = (self._protection(state.pod) for state in suspects)
-        return [*filter(None, protections), *pinned_holds(self._cluster, self.node)]
+        return [*filter(None, protections), *(() if self.drifted else self.pinned)]
+
+    @cached_property
+    def pinned(self) -> list[Reason]:
+        """These hold against all but drift."""
+        return list(pinned_holds(self._cluster, self.node))
 
     @cached_property
     def drain_holds(self) -> list[Reason]:
@@ -235,7 +240,7 @@ class Candidate:
             yield replace(
                 self._of_pool("TakeoverGrace", "was taken over from Karpenter a short while ago"), until=until
             )
-        yield from self._would_preempt()
+        yield from (*self.pinned, *self._would_preempt())
 
     def switched_off(self) -> Reason:
         if self.static:

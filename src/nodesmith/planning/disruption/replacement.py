@@ -15,7 +15,6 @@ from nodesmith.planning.disruption.memory import Answers, as_they_are
 from nodesmith.planning.disruption.moves import Move, Underway
 from nodesmith.planning.disruption.paper import Fitting, Paper, Shop
 from nodesmith.planning.disruption.pool_limits import Weights, limit_passed
-from nodesmith.planning.disruption.rivals import can_give_way
 from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.pools import Pools
 from nodesmith.planning.proof.game import Trip
@@ -53,10 +52,7 @@ class Replacement:
                 paper.homeless[sources[0].name] = why
             proposal = self._proposal(sources, paper, forced)
             if not (paper.homeless or forced) and (why := loses_its_replacements(self._stage, proposal)):
-                # No eviction could be proved, so the sources are deleted once the replacements are there.
-                proposal = replace(proposal, forced=True)
-                if not can_give_way(self._stage, (state for launch in paper.launches for state in launch.pods)):
-                    paper.homeless[sources[0].name] = why
+                paper.homeless[sources[0].name] = why
             if paper.homeless and len(sources) > 1:
                 size = len(sources) // 2  # they may be crowding each other out of a limit
                 continue

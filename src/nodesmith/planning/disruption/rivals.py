@@ -1,5 +1,6 @@
 """Pending pods that a pool's limit keeps waiting, and that would take a replacement as soon as it joined."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
@@ -12,38 +13,59 @@ from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.buying.limits import limit_in_words, room_under_limits
 from nodesmith.planning.disruption.pool_limits import exceeded
 from nodesmith.planning.disruption.stage import Stage
+from nodesmith.planning.disruption.traffic import Party
 from nodesmith.planning.drain import keeps_its_name
 from nodesmith.planning.seating import Seating, as_the_scheduler_would
 
 
-def outrun(stage: Stage, bought: Mapping[NodeState, Launch]) -> Reason | None:
-    """Why the launches would not hold their own pods. Call it within a trial that has their nodes."""
+def outrun(stage: Stage, bought: Mapping[NodeState, Launch], *, trades: bool = False) -> Reason | None:
+    """Why the launches would not hold their own pods. Call it within a trial that has their nodes.
+
+    With `trades`, one workload's pods may lose their places to its own pending replicas.
+    """
     cluster = stage.cluster
     pools = {launch.pool.name: launch.pool for launch in bought.values() if stage.unseated}
     passed = {name: exceeded(room_under_limits(cluster, pool)) for name, pool in pools.items()}
     if not (above := [node for node, launch in bought.items() if passed.get(launch.pool.name)]):
         return None
-    most = sum(node.free(PODS) for node in above)
-    rivals = backlogs_of(state for backlog in stage.unseated for state in islice(backlog.pods, most))
     own = backlogs_of(state for node in above for state in bought[node].pods)
     with cluster.trial():
-        (seating := Seating(cluster)).anywhere(rivals, above, as_the_scheduler_would)
+        rivals = _seat_rivals(stage, above)
         Seating(cluster).anywhere(own, above, as_the_scheduler_would)
-    if not (seating.guests and waiting(own)):
+    losers = {_workload(state.pod) for backlog in waiting(own) for state in backlog.pods}
+    if trades and len(losers) == 1:
+        with cluster.trial():
+            rivals = _seat_rivals(stage, above, but_not=min(losers))
+    if not (losers and rivals):
         return None
-    node, (rival, *_) = next(iter(seating.guests.items()))
+    node, (rival, *_) = next(iter(rivals.items()))
     pool, key = bought[node].pool, rival.pod.key
     limit, fix = limit_in_words(pool, passed[pool.name])
     message = f"nodepool {pool.name} is at its limit of {limit}, and pending pod {key} would take the replacement"
     return Reason("LimitReached", message, f"pod/{key}", fix=fix)
 
 
-def can_give_way(stage: Stage, pods: Iterable[PodState]) -> bool:
-    """Whether each of the pods would preempt those that are waiting, or only trade places with one of its own."""
-    rivals = [backlog.pods[0].pod for backlog in stage.unseated]
-    short = {pod.controller.uid for pod in rivals if pod.controller and not keeps_its_name(pod)}
-    return all(_preempts(s.pod, rivals) or (s.pod.controller and s.pod.controller.uid in short) for s in pods)
+def traded_for(stage: Stage, party: Party, planned: Iterable[Pod]) -> list[Pod]:
+    """The replicas that have places on the move's replacements, if they make up for every pod that it has left.
+
+    `planned` are the pods that it began with.
+    """
+    left = {_workload(trip.pod.pod) for trip in party.aboard}
+    replacements = (node for node, id_ in stage.reserved.items() if id_ == party.move.id and not node.shape.leaving)
+    seated = ((node, s.pod) for node in replacements for s in (*node.workloads, *stage.seating.guests.get(node, ())))
+    pods = (pod for node, pod in seated if pod.spec.node_name in ("", node.name))
+    replicas = [pod for pod in pods if not pod.deleting and _workload(pod) in left]
+    had, has = Counter(map(_workload, planned)), Counter(map(_workload, replicas))
+    return replicas if all(has[workload] >= had[workload] > 0 for workload in left) else []
 
 
-def _preempts(pod: Pod, others: Sequence[Pod]) -> bool:
-    return pod.spec.preemption_policy != "Never" and all(other.spec.priority < pod.spec.priority for other in others)
+def _seat_rivals(stage: Stage, nodes: Sequence[NodeState], but_not: str = "") -> dict[NodeState, list[PodState]]:
+    most, seating = sum(node.free(PODS) for node in nodes), Seating(stage.cluster)
+    others = ((s for s in backlog.pods if _workload(s.pod) != but_not) for backlog in stage.unseated)
+    seating.anywhere(backlogs_of(s for pods in others for s in islice(pods, most)), nodes, as_the_scheduler_would)
+    return seating.guests
+
+
+def _workload(pod: Pod) -> str:
+    """It is the same for pods that can stand in for each other."""
+    return pod.controller.uid if pod.controller and not keeps_its_name(pod) else f"pod/{pod.key}"

@@ -28,14 +28,18 @@ def surge_record(pool: NodePool, sources: Iterable[str]) -> dict[str, str]:
 
 
 def unfinished(cluster: Cluster, pool: NodePool) -> dict[NodeState, list[NodeState]]:
-    """The pool's replacements under its present limits, each with those of its sources that are not deleted."""
+    """The pool's replacements, each with its sources that are not deleted. A limit lowered since leaves one out."""
     found, limits = {}, limits_of(pool)
     for node in cluster.nodes.values():
-        if node.pool_name == pool.name and (surge := _surge_of(node)) and surge.limits == limits:
+        if node.pool_name == pool.name and (surge := _surge_of(node)) and _are_no_lower(limits, surge.limits):
             sources = filter(None, map(cluster.nodes.get, surge.sources))
             if kept := [n for n in sources if n.pool_name == pool.name and n.claim and not n.claim.deleting]:
                 found[node] = kept
     return found
+
+
+def _are_no_lower(limits: Resources, before: Resources) -> bool:
+    return all(resource in before and limit >= before[resource] for resource, limit in limits.items())
 
 
 def _surge_of(node: NodeState) -> _Surge | None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from nodesmith.api import keys
 from nodesmith.api.duration import format_duration
 from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodePool
+from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
@@ -171,8 +172,7 @@ class _Surveyor:
     def _holds(self, candidate: Candidate, *, forced: bool = False) -> list[Reason | None]:
         node = candidate.node
         guest = self._nominated.get(node.name) or next(iter(self._stage.seating.guests.get(node, ())), None)
-        key = guest.pod.key if guest else ""
-        held = Reason("HeldForPod", f"it holds a place for pod {key}", f"pod/{key}") if key else None
+        held = _held_for(self._cluster, guest.pod) if guest else None
         unless_forced = () if forced else (*candidate.pod_holds, self._stage.missing.hold(node))
         return [*candidate.node_holds, *unless_forced, held, self._cooling.get(node.name)]
 
@@ -202,8 +202,8 @@ class _Surveyor:
                 free.append(candidate)
         free.sort(key=lambda candidate: -hourly_cost(self._cluster, candidate.node))
         self._result.eligible[EMPTY] += len(free)
-        for reason, able in ((EMPTY, free), (DRIFTED, [candidate for candidate in free if candidate.drifted])):
-            self._remove(able, reason)
+        self._remove([candidate for candidate in free if not candidate.pinned], EMPTY)
+        self._remove([candidate for candidate in free if candidate.drifted], DRIFTED)
 
     def _remove(self, candidates: Sequence[Candidate], reason: str) -> None:
         """As many as the budgets allow, with no drain before the deletion."""
@@ -253,7 +253,8 @@ class _Surveyor:
                 if not self._hold(candidate, [*holds, None if candidate.forced else candidate.inseparable()]):
                     batches[candidate.pool.name, candidate.forced].append(candidate)
         cluster, refusals = self._cluster, self._memory.replacements
-        refusals.refresh((_market_of(cluster, self._shop.pools), cluster.revision), cluster.now)
+        rivals = [backlog.pods[0].pod.key for backlog in self._stage.unseated]
+        refusals.refresh((_market_of(cluster, self._shop.pools), cluster.revision, *rivals), cluster.now)
         replacement = Replacement(self._stage, self._shop, self._ledger, refusals)
         for (pool, forced), batch in batches.items():
             batch.sort(
@@ -372,6 +373,14 @@ class _Surveyor:
         why = candidate.not_calm()
         message = f"{why.message}, or until it has been worth removing for {format_duration(patience)}"
         return replace(why, message=message, until=since + patience)
+
+
+def _held_for(cluster: Cluster, pod: Pod) -> Reason:
+    if (owner := pod.controller) is None or pod.key in cluster.pods.all:
+        return Reason("HeldForPod", f"it holds a place for pod {pod.key}", f"pod/{pod.key}")
+    key = f"{pod.metadata.namespace}/{owner.name}"
+    message = f"it holds a place for a pod that {owner.kind} {key} has yet to create"
+    return Reason("HeldForPod", message, f"{owner.kind.lower()}/{key}")
 
 
 def _market_of(cluster: Cluster, pools: Pools) -> Hashable:
