@@ -7,7 +7,10 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE
 from nodesmith.api.taints import NO_SCHEDULE, Taint
+from nodesmith.planning.disruption.survey import survey
+from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
+from tests.support import model
 from tests.support.layouts import Layout, frozen_pool
 from tests.support.moves import ONLY_S4, PROTECTED, names
 from tests.support.world import virtual
@@ -125,3 +128,17 @@ async def test_large_replicas_spread_although_the_fullest_nodes_are_small():
     world.apply(m.deployment("bystander", 3, "2"))
     await world.run(seconds=0.5)
     assert len({pod.spec.node_name for pod in world.pods("bystander")}) > 1
+
+
+@pytest.mark.parametrize(("pending", "removed"), [(1, ["idle"]), (2, [])])
+def test_an_empty_node_waits_for_a_spread_pod_whose_turn_follows_a_node_that_is_starting(pending, removed):
+    spread = {"topologySpreadConstraints": [m.spread("web", keys.ZONE)]}
+    first, *rest = model.replicas("web", 1 + pending, "3", **spread)
+    starting, _ = model.ready_node("starting", zone="za", age=10)
+    starting["status"] |= {"nodeName": "", "conditions": model.conditions("Launched", since=-10)}
+    idle, node = model.ready_node("idle", zone="zb")
+    idle["status"]["conditions"] += model.conditions("Consolidatable")
+    cluster = model.build(
+        starting, idle, node, model.ready_node("full", zone="zb", pods=[first]), [*map(model.pending, rest)]
+    )
+    assert [node.name for move in survey(cluster, Policy()).moves for node in move.sources] == removed

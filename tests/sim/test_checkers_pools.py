@@ -243,3 +243,17 @@ def test_a_node_that_is_not_ready_may_stay_for_a_pdb_or_for_work_that_would_be_l
         await asyncio.sleep(4500)
 
     assert count("Never stuck: .* stays NotReady and is not deleted", [*TEN_NODES, *work], rogue) == stuck
+
+
+@pytest.mark.parametrize(("before", "broken"), [(4, 1), (6, 0)])
+def test_a_replacement_may_add_to_what_a_rollback_left_under_a_higher_limit(before, broken):
+    async def rogue(stage):
+        first, second = stage.claims
+        await replace(stage, first, "a")
+        set_limit(stage, 4)
+        await asyncio.sleep(90)
+        stage.unmark(first)
+        stage.mark(second, "Drifted", "b", replacements=["bought-2"])
+        await stage.launch(stage.buy("s2", {keys.REPLACES: "b"}))
+
+    assert count("Safe: .* another move had left", [limited(before), web(2)], rogue) == broken

@@ -53,8 +53,8 @@ class Stage:
         seat_on_existing(seating, loose)
         seating.anywhere(loose, [n for n in self.destinations() if n.shape.starting], as_the_scheduler_would)
         seat_parties(seating, [party for party in self.parties if party is not but_not_for])
-        # The provisioner buys for a pod that can run only once those have moved, and its node must not be let go.
-        if self.parties and (followers := [backlog for backlog in waiting(loose) if backlog.minds_domains]):
+        # The provisioner buys for a pod that can run only once those have places, and its node must not be let go.
+        if followers := [backlog for backlog in waiting(loose) if backlog.minds_domains]:
             seating.anywhere(followers, self.destinations(), as_the_scheduler_would)
         self.unseated = waiting(loose)
         self.spare = find_spare(self.cluster, seating.guests)

@@ -11,6 +11,7 @@ from nodesmith.api.pods import Pod
 from nodesmith.api.quantity import NODES, format_quantity, parse_resources
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
 from nodesmith.sim.checkers.history import STALE, History, Unit
+from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.checkers.rules import allowed_disruptions, dollars, is_plain, node_fee
 from nodesmith.sim.checkers.unready import is_idle
 from nodesmith.sim.observer import Machine
@@ -46,10 +47,15 @@ class Limits(Checker):
         unfinished = (moves.get(other.replaces) for other in members if other.replaces != unit.replaces)
         surges = {move.id for move in unfinished if move and (move.undecided or move.rolled_back)}
         if unit.replaces:
+            surges = {id_ for id_ in surges if not (moves[id_].rolled_back and self._lowered_since(name, moves[id_]))}
             before = [other for other in members if other.replaces != unit.replaces]
             if (own := moves.get(unit.replaces)) and own.planned is not None and unit.claim.name not in own.planned:
                 # A move that is under way may have taken what a rollback left for its own replacement.
                 surges = {id_ for id_ in surges if not moves[id_].rolled_back}
+            # Of the moves of one plan, one that passes no limit by itself may have come first.
+            peers = {id_ for id_ in surges if own and moves[id_].began == own.began}
+            if peers and not self._excess(unit, [other for other in members if other.replaces not in peers], limits):
+                return
             without = [other for other in before if other.replaces not in surges]
             if (excess := self._excess(unit, before, limits)) and not self._excess(unit, without, limits):
                 self.broken(f"{unit} is a replacement, though another move had left nodepool {name} with {excess}")
@@ -57,6 +63,12 @@ class Limits(Checker):
         choices = [[other for other in members if other.replaces != move] for move in sorted(surges)] or [members]
         if all(excesses := [self._excess(unit, counted, limits) for counted in choices]):
             self.broken(f"with {unit} and the sources of moves, nodepool {name} has {excesses[0]}")
+
+    def _lowered_since(self, name: str, move: Move) -> bool:
+        """Then it is the user who has put the pool over its limit, and a replacement may be the way back."""
+        now = _limits(self.history.pools[name]) if name in self.history.pools else {}
+        former = map(_limits, self.history.pool_versions(name, move.began - STALE))
+        return any(resource not in then or most < then[resource] for then in former for resource, most in now.items())
 
     def _excess(self, unit: Unit, counted: list[Unit], limits: list[dict[str, int]]) -> str:
         """Words for it, if they are over every recent version of the limits in something that the unit has."""

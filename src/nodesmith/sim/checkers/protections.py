@@ -59,7 +59,8 @@ class Protections(Checker):
         wanted = unit.used or history.is_static(unit) or is_unhealthy(unit) or history.buffers
         works = node and wanted and unit.claim.status.is_true(INITIALIZED) and history.runs(unit)
         if node and undeclared_taints(node.spec.taints, unit.claim.spec.all_taints):
-            works = works and any(pod.is_workload for pod in history.pods_on(node))
+            started = (pod for pod in history.pods_on(node) if node.ready or pod.status.phase != "Pending")
+            works = works and any(pod.is_workload for pod in started)
         if not works or unit.move or self._may_expire(unit) or is_surplus(history, unit):
             return
         if not is_unhealthy(unit):

@@ -74,8 +74,8 @@ class Settles(Checker):
             unit, what, move, others, unsure, displaced = self._suspicions.popleft()
             refused = all(other.word and not other.word.place for other in others)
             elsewhere = all(other.word and unit not in other.nominations for other in others)
-            alone = elsewhere and displaced is not None and unit in displaced.nominations
-            if (alone or refused) and (unit.nominated or not unsure):
+            alone = displaced is not None and unit in displaced.nominations
+            if elsewhere and (alone or refused) and (unit.nominated or not unsure):
                 self.history.outcomes["rebuys"] += 1
                 self.broken(f"{unit} is a rebuy for {what}, which move {move.id} displaced", unit.seen_at)
 
