@@ -95,6 +95,8 @@ class Demand:
     def note_preemption(self, victim: Pod, preemptor: Pod) -> None:
         if victim.is_workload and (culprit := self.wanting.get(preemptor.metadata.uid)):
             self._want(victim).move = culprit.move
+        elif replica := self.wanting.get(victim.metadata.uid):
+            replica.move = None  # it goes for a newcomer, even if its node is a source
 
     def note_word(self, uid: str, word: Word) -> None:
         if (replica := self.wanting.get(uid)) is None:

@@ -32,7 +32,8 @@ def too_many_unhealthy(history: History, pool: str) -> str:
     now = history.now
     peers = [other for other in history.by_uid.values() if pool in ("", other.claim.pool_name)]
     nodes = sum(other.node is not None or other.node_gone_at >= now - STALE for other in peers)
-    sick = sum(history.exists(o) and any(since < now - STALE for since, _ in _ailments(o)) for o in peers)
+    known = (other for other in peers if other.claim.status.provider_id)  # a launch may have gone unreported
+    sick = sum(history.exists(o) and any(since < now - STALE for since, _ in _ailments(o)) for o in known)
     return f"{sick} of the {nodes} nodes of its pool are unhealthy" if sick > fifth_of(nodes) else ""
 
 
