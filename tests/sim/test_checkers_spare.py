@@ -157,3 +157,17 @@ def test_a_new_node_that_has_fallen_ill_is_no_longer_on_its_way(status, twice):
         stage.buy()
 
     assert sum("Books once" in violation for violation in violations([m.pool(), WEB], story)) == twice
+
+
+def test_a_launch_for_a_pod_that_a_newcomer_preempted_on_a_source_is_no_rebuy():
+    async def story(stage):
+        await stage.take_over()
+        stage.mark(stage.claim_under("low"))
+        urgent = {"priorityClassName": "system-cluster-critical", "tolerations": [{"operator": "Exists"}]}
+        stage.cluster.apply(m.deployment("urgent", 1, "1500m", **urgent))
+        await asyncio.sleep(120)
+        (refused,) = (pod for pod in stage.pods("low") if pod.unschedulable)
+        stage.say(refused, "Nominated", f"Pod should schedule on: nodeclaim/{stage.buy('s2').name}")
+        await asyncio.sleep(60)
+
+    assert violations([m.pool(), m.deployment("low", 1, "1500m")], story) == []
