@@ -15,6 +15,14 @@ IGNORES = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "Disrupti
 SLOW_TO_STOP = {f"{keys.OWN_PREFIX}stop-time": "20s"}
 
 
+async def drifted_replicas():
+    world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
+    for node in await world.add_nodes("s4", "s4", "s4"):
+        await world.place(node, m.deployment("web", len(world.pods()) + 1, "3"))
+    world.drift()
+    return world
+
+
 def failures(world, job="train"):
     return world.cluster.get(JOB, f"default/{job}").status.failed
 
@@ -190,10 +198,7 @@ async def test_that_room_is_let_go_once_the_pod_is_not_wanted():
 
 @virtual
 async def test_a_drain_stalls_while_no_successor_can_be_created():
-    world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
-    for node in await world.add_nodes("s4", "s4", "s4"):
-        await world.place(node, m.deployment("web", len(world.pods()) + 1, "3"))
-    world.drift()
+    world = await drifted_replicas()
     accept = world.cluster.webhooks.refuse((DEPLOYMENT, "default/web"))
     await world.thaw({"nodes": "1"})
     await world.until(lambda: world.rollbacks)
@@ -256,10 +261,7 @@ async def test_a_drifted_node_that_waits_for_its_work_takes_other_pods_and_is_no
 
 @virtual
 async def test_a_move_whose_replacement_is_late_evicts_no_more_of_an_owner_that_is_short():
-    world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
-    for node in await world.add_nodes("s4", "s4", "s4"):
-        await world.place(node, m.deployment("web", len(world.pods()) + 1, "3"))
-    world.drift()
+    world = await drifted_replicas()
     world.cluster.webhooks.refuse((DEPLOYMENT, "default/web"))
     await world.thaw({"nodes": "1"})
     await world.until(lambda: world.evictions)

@@ -20,7 +20,7 @@ from nodesmith.cluster.needs import Query
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
 from nodesmith.planning.budgets import allowance
 from nodesmith.planning.calm import calm_at
-from nodesmith.planning.disruption.records import backoff_of
+from nodesmith.planning.disruption.records import running_backoff
 from nodesmith.planning.disruption.rolls import halt_of
 from nodesmith.planning.disruption.successors import with_affinity
 from nodesmith.planning.drain import OVERDUE_AFTER, keeps_its_name, tolerates_disruption
@@ -190,8 +190,7 @@ class Candidate:
         return list(filter(None, (halt_of(self.pool), self._backoff())))
 
     def _backoff(self) -> Reason | None:
-        backoff = backoff_of(self.claim)
-        if backoff is None or backoff.until <= self._cluster.now:
+        if (backoff := running_backoff(self.claim, self._cluster.now)) is None:
             return None
         message = f"a move was rolled back, because {backoff.cause}"
         fix = f"remove the claim's annotation {keys.BACKOFF} to try again now"

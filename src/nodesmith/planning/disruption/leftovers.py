@@ -9,7 +9,7 @@ from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.limits import room_under_limits
 from nodesmith.planning.disruption.eligibility import Candidate
 from nodesmith.planning.disruption.pool_limits import exceeded
-from nodesmith.planning.disruption.records import backoff_of, is_marked
+from nodesmith.planning.disruption.records import is_marked, running_backoff
 from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.disruption.surges import unfinished
 
@@ -40,13 +40,12 @@ def excess(stage: Stage, occupied: Iterable[Candidate]) -> Iterator[list[Candida
         left = unfinished(cluster, pool) if exceeded(room_under_limits(cluster, pool)) else {}
         members = (node for node in cluster.nodes.values() if node.pool_name == pool.name)
         if left and not any(_is_in_a_move(stage, node) for node in members):
-            due = (node for node, sources in left.items() if not any(_backs_off(cluster, n) for n in sources))
+            due = (
+                node
+                for node, sources in left.items()
+                if not any(running_backoff(n.claim, cluster.now) for n in sources)
+            )
             yield [replacements[node] for node in due if node in replacements]
-
-
-def _backs_off(cluster: Cluster, node: NodeState) -> bool:
-    backoff = backoff_of(node.claim) if node.claim else None
-    return backoff is not None and backoff.until > cluster.now
 
 
 def _is_in_a_move(stage: Stage, node: NodeState) -> bool:

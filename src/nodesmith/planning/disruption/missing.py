@@ -5,8 +5,6 @@ from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import Literal
 
-import msgspec
-
 from nodesmith.api import keys
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Record
@@ -14,6 +12,7 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.not_ready import is_not_ready
+from nodesmith.planning.disruption.records import as_text, record_on
 
 
 class Owner(Record, frozen=True):
@@ -34,15 +33,11 @@ class _OwnersRecord(Record, frozen=True):
 def owners_text(owners: Iterable[Owner]) -> str | None:
     """The value of the claim's annotation, if it needs one."""
     listed = tuple(owners)
-    return msgspec.json.encode(_OwnersRecord(1, listed)).decode() if listed else None
+    return as_text(_OwnersRecord(1, listed)) if listed else None
 
 
 def owners_on(claim: NodeClaim) -> tuple[Owner, ...]:
-    try:
-        text = claim.metadata.annotations.get(keys.OWNERS)
-        return msgspec.json.decode(text, type=_OwnersRecord).owners if text else ()
-    except msgspec.DecodeError:
-        return ()
+    return record.owners if (record := record_on(claim, keys.OWNERS, _OwnersRecord)) else ()
 
 
 class MissingSuccessors:

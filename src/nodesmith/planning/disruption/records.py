@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
@@ -18,6 +18,8 @@ from nodesmith.planning.disruption.costs import asked_for
 FIRST_BACKOFF = timedelta(minutes=5)
 LONGEST_BACKOFF = timedelta(hours=6)
 STILL_AS_FULL = 0.9
+
+_R = TypeVar("_R", bound=Record)
 
 
 class MoveRecord(Record, frozen=True):
@@ -48,8 +50,17 @@ def repacked_with(requests: Sequence[Resources]) -> Repacked:
     return Repacked(1, len(requests), *(sum(own.get(resource, 0) for own in requests) for resource in (CPU, MEMORY)))
 
 
-def as_text(record: MoveRecord | Backoff | Repacked) -> str:
+def as_text(record: Record) -> str:
     return msgspec.json.encode(record).decode()
+
+
+def record_on(claim: NodeClaim | None, key: str, type_: type[_R]) -> _R | None:
+    """The record in that annotation, if there is one that can be read."""
+    text = claim.metadata.annotations.get(key) if claim else None
+    try:
+        return msgspec.json.decode(text, type=type_) if text else None
+    except msgspec.DecodeError:
+        return None
 
 
 def is_marked(claim: NodeClaim, nodes: Iterable[Node]) -> bool:
@@ -58,28 +69,20 @@ def is_marked(claim: NodeClaim, nodes: Iterable[Node]) -> bool:
 
 
 def move_id_of(claim: NodeClaim) -> str:
-    try:
-        return msgspec.json.decode(claim.metadata.annotations.get(keys.MOVE, ""), type=MoveRecord).id
-    except msgspec.DecodeError:
-        return ""
+    return record.id if (record := record_on(claim, keys.MOVE, MoveRecord)) else ""
 
 
-def backoff_of(claim: NodeClaim) -> Backoff | None:
-    if keys.BACKOFF not in claim.metadata.annotations:
-        return None
-    try:
-        return msgspec.json.decode(claim.metadata.annotations[keys.BACKOFF], type=Backoff)
-    except msgspec.DecodeError:
-        return None
+def backoff_of(claim: NodeClaim | None) -> Backoff | None:
+    return record_on(claim, keys.BACKOFF, Backoff)
+
+
+def running_backoff(claim: NodeClaim | None, now: datetime) -> Backoff | None:
+    return backoff if (backoff := backoff_of(claim)) and backoff.until > now else None
 
 
 def is_as_repacked(node: NodeState) -> bool:
     """Whether a repacking filled the node, and it has no fewer pods now, nor much smaller ones."""
-    if node.claim is None or (text := node.claim.metadata.annotations.get(keys.REPACKED)) is None:
-        return False
-    try:
-        then = msgspec.json.decode(text, type=Repacked)
-    except msgspec.DecodeError:
+    if (then := record_on(node.claim, keys.REPACKED, Repacked)) is None:
         return False
     asked = asked_for(node)
     shrunk = asked.get(CPU, 0) < STILL_AS_FULL * then.cpu or asked.get(MEMORY, 0) < STILL_AS_FULL * then.memory

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Literal
 
-import msgspec
-
 from nodesmith.api import keys
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.meta import Record
@@ -12,6 +10,7 @@ from nodesmith.api.quantity import Resources
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.buying.limits import limits_of
+from nodesmith.planning.disruption.records import as_text, record_on
 
 
 class _Surge(Record, frozen=True):
@@ -24,7 +23,7 @@ class _Surge(Record, frozen=True):
 def surge_record(pool: NodePool, sources: Iterable[str]) -> dict[str, str]:
     """The annotation for a replacement, if its pool has limits."""
     limits = limits_of(pool)
-    return {keys.SURGE: msgspec.json.encode(_Surge(1, tuple(sources), limits)).decode()} if limits else {}
+    return {keys.SURGE: as_text(_Surge(1, tuple(sources), limits))} if limits else {}
 
 
 def unfinished(cluster: Cluster, pool: NodePool) -> dict[NodeState, list[NodeState]]:
@@ -43,8 +42,4 @@ def _are_no_lower(limits: Resources, before: Resources) -> bool:
 
 
 def _surge_of(node: NodeState) -> _Surge | None:
-    text = node.claim.metadata.annotations.get(keys.SURGE) if node.claim and not node.claim.deleting else None
-    try:
-        return msgspec.json.decode(text, type=_Surge) if text else None
-    except msgspec.DecodeError:
-        return None
+    return record_on(node.claim, keys.SURGE, _Surge) if node.claim and not node.claim.deleting else None
