@@ -40,7 +40,7 @@ def test_another_package_can_add_a_provider(install):
 @pytest.mark.parametrize(
     ("source", "extra", "message"),
     [
-        ("import acme_sdk", "Provides-Extra: acme\n", r"module acme_sdk, .*: pip install 'acme-nodes\[acme\]'$"),
+        ("import acme_sdk", "Provides-Extra: acme\n", r"acme_sdk, .* of acme-nodes, run pip install '\.\[acme\]'$"),
         ("import acme_sdk", "", "needs the module acme_sdk, which is not installed$"),
         ("FACTORY = 1", "", "acme_nodes:FACTORY is not a ProviderFactory"),
     ],

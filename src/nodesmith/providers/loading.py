@@ -44,7 +44,12 @@ def load_factory(name: str) -> ProviderFactory:
         factory = entry.load()
     except ModuleNotFoundError as error:
         has_extra = entry.dist and name in entry.dist.metadata.get_all("Provides-Extra", ())
-        fix = f": pip install '{entry.dist.name}[{name}]'" if entry.dist and has_extra else ""
+        # By its path: on an index, the package's name may be somebody else's.
+        fix = (
+            f": in the source folder of {entry.dist.name}, run pip install '.[{name}]'"
+            if entry.dist and has_extra
+            else ""
+        )
         raise InputError(f"--provider {name} needs the module {error.name}, which is not installed{fix}") from None
     if not isinstance(factory, ProviderFactory):
         raise InputError(f"--provider {name}: {entry.value} is not a ProviderFactory")
