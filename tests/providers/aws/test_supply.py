@@ -10,7 +10,7 @@ from nodesmith.api.kinds import EC2_NODE_CLASS
 from nodesmith.files.errors import InputError
 from nodesmith.providers.aws import labels, prices
 from nodesmith.providers.aws.account import read_account
-from nodesmith.providers.aws.bundled import bundled_hardware
+from nodesmith.providers.aws.bundled import bundled_hardware, price_level
 from nodesmith.providers.aws.region import hardware_of
 from nodesmith.providers.aws.supplier import Supplier
 from nodesmith.providers.port import ProviderError
@@ -46,7 +46,7 @@ def test_an_accounts_catalogue(account):
     types = {type_.name: type_ for type_ in read.by_class["default"]}
     assert sorted(types) == sorted(TYPES)
     assert offers("m5.large") == {("a", "on-demand"): 0.1, ("a", "spot"): 0.0384}
-    assert offers("c5.large") == {("b", "spot"): 0.034}
+    assert offers("c5.large") == {("a", "on-demand"): 0.085, ("b", "on-demand"): 0.085, ("b", "spot"): 0.034}
     assert offers("m5.metal")["a", "on-demand"] == 4.608
     assert 0 < offers("r5.large")["a", "reserved"] < 1e-6
     assert min(offering.price for offering in types["c5.large"].offerings) > 0
@@ -85,12 +85,35 @@ async def test_one_type_that_ec2_describes_in_part_spoils_no_other(account):
     assert supplier.unreadable == ["c5.large", "z9.large"]
 
 
-async def test_spot_prices_in_yuan_are_not_compared_with_the_bundled_dollars(account):
+@pytest.mark.parametrize(
+    ("region", "table", "level", "expected"),
+    [
+        ("us-east-1", "us-east-1", 1, {"m5.large": 0.096, "c9g.large": 0.08694, "r8in.metal-96xl": 40.1664}),
+        ("eu-west-1", "us-east-1", 1, {"m5.large": 0.096, "m9g.xlarge": 0.19568}),
+        ("us-gov-west-1", "us-gov-west-1", 1.2, {"m5.large": 0.121, "hpc7a.96xlarge": 8.6674, "f1.2xlarge": 1.98}),
+        ("us-gov-east-1", "us-gov-east-1", 1.2, {"m5.large": 0.121, "hpc6a.48xlarge": 3.467}),
+        ("cn-north-1", "cn-north-1", 10, {"p3.2xlarge": 36.078}),
+        ("cn-northwest-1", "cn-north-1", 10, {"p3.2xlarge": 36.078}),
+    ],
+)
+async def test_without_the_price_list_a_region_has_its_own_bundled_prices(account, region, table, level, expected):
     aws, account.types = account.aws(), ("m5.large",)
-    aws.region = "cn-north-1"
+    aws.region = region
     supplier = Supplier(aws, isolated=True)
     assert await supplier.refresh(NOW) == []
-    assert (supplier.supply.spot, "spot taken to cost the same" in supplier.source) == (None, True)
+    listed = supplier.supply.on_demand
+    assert {name: listed.get(name) for name in expected} == pytest.approx(expected)
+    assert supplier.supply.spot == account.spot_prices
+    assert f"list prices in {table} on 20" in supplier.source
+    assert price_level(region) == pytest.approx(level, rel=0.01)
+    assert listed["m9gd.large"] == pytest.approx(0.1257 * level, rel=0.01)  # which only us-east-1's table has
+
+
+async def test_a_type_that_the_price_list_omits_has_its_bundled_price_at_the_lists_level(account):
+    account.types, account.prices = ("m5.large", "c5.large"), {"m5.large": 1.5 * 0.096}
+    supplier = Supplier(account.aws())
+    assert await supplier.refresh(NOW) == []
+    assert supplier.supply.on_demand["c5.large"] == pytest.approx(1.5 * 0.085)
 
 
 async def test_unread_prices_are_asked_for_again_soon_and_then_less_often(account):

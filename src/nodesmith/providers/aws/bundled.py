@@ -6,11 +6,14 @@ from collections.abc import Iterator, Mapping
 from datetime import date
 from functools import cache
 from importlib.resources import files
+from statistics import median
 from typing import Any, NamedTuple
 
 import msgspec
 
 from nodesmith.providers.aws.hardware import Device, Hardware
+
+PRICED_REGION = "us-east-1"
 
 
 class Figures(NamedTuple):
@@ -57,15 +60,28 @@ class _Exception(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):
-    prices_of: date
     networks: dict[str, list[tuple[int, int, int]]]
     devices: dict[str, _Device]
     families: dict[str, _Family]
     exceptions: dict[str, _Exception]
 
 
-def price_date() -> date:
-    return _table().prices_of
+def priced_as(region: str) -> str:
+    """The region whose bundled prices serve for this one. They are always in its own currency."""
+    if region.startswith("cn-"):
+        return "cn-north-1"
+    return region if region in _read("ec2_prices.toml") else PRICED_REGION
+
+
+def price_date(region: str = PRICED_REGION) -> date:
+    day: date = _read("ec2_prices.toml")[priced_as(region)]["prices_of"]
+    return day
+
+
+@cache
+def price_level(region: str) -> float:
+    """What a type usually costs in the region, in its currency, for each dollar in us-east-1. 1 if unknown."""
+    return _level(list_prices(region), list_prices())
 
 
 @cache
@@ -74,24 +90,42 @@ def bundled_hardware() -> tuple[Hardware, ...]:
 
 
 @cache
-def list_prices() -> Mapping[str, float]:
-    """Dollars an hour for on-demand Linux, by type."""
+def list_prices(region: str = PRICED_REGION) -> Mapping[str, float]:
+    """For an hour of on-demand Linux, by type, in dollars (in China, yuan). Some are beyond `bundled_hardware`."""
+    listed = {name: row["price"] for name, row in _rows(_read("ec2_prices.toml")[priced_as(region)])}
+    if priced_as(region) != PRICED_REGION:
+        return completed(listed, list_prices())
     table = _table()
     by_rate = {h.name: table.families[h.name.partition(".")[0]].usd * h.mib / 1024 for h in bundled_hardware()}
-    return by_rate | {name: special.usd for name, special in table.exceptions.items() if special.usd}
+    return by_rate | {name: special.usd for name, special in table.exceptions.items() if special.usd} | listed
+
+
+def completed(prices: Mapping[str, float], fallback: Mapping[str, float]) -> dict[str, float]:
+    """The prices, and those that only `fallback` has. These are brought to the same level, so as not to look cheap."""
+    level = _level(prices, fallback)
+    return {name: price * level for name, price in fallback.items()} | dict(prices)
+
+
+def _level(prices: Mapping[str, float], others: Mapping[str, float]) -> float:
+    return median([price / others[name] for name, price in prices.items() if name in others] or [1.0])
 
 
 @cache
 def figures() -> Mapping[str, Figures]:
     """By type, for some types beyond `bundled_hardware` too."""
-    found = {}
-    for family, columns in _read("ec2_figures.toml").items():
-        for i, size in enumerate(_sizes(columns.pop("sizes"))):
-            row = {name: column[i] if isinstance(column, list) else column for name, column in columns.items()}
-            found[f"{family}.{size}"] = Figures(**row)
-    return found
+    return {name: Figures(**row) for name, row in _rows(_read("ec2_figures.toml"))}
 
 
+def _rows(families: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each type's name and figures, from a table that has a list or a single figure for all of a family's sizes."""
+    for family, columns in families.items():
+        for i, size in enumerate(_sizes(columns["sizes"]) if isinstance(columns, dict) else ()):
+            row = {name: each[i] if isinstance(each, list) else each for name, each in columns.items()}
+            del row["sizes"]
+            yield f"{family}.{size}", row
+
+
+@cache
 def _read(name: str) -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath(name).read_text("utf-8"))
 

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
 
 from nodesmith.providers.aws import prices
-from nodesmith.providers.aws.bundled import list_prices, price_date
+from nodesmith.providers.aws.bundled import completed, list_prices, price_date, priced_as
 from nodesmith.providers.aws.calls import Aws
 from nodesmith.providers.aws.hardware import Hardware
-from nodesmith.providers.aws.offerings import PRICED_REGION, Supply
+from nodesmith.providers.aws.offerings import Supply
 from nodesmith.providers.aws.region import read_types
 from nodesmith.providers.port import ProviderError
 
@@ -28,15 +28,11 @@ class Supplier:
     @property
     def source(self) -> str:
         """Where the prices come from, in words."""
-        bundled = f"EC2 list prices in {PRICED_REGION} on {price_date()}"
-        on_demand = f"today's on-demand prices in {self._aws.region}" if self._on_demand else bundled
-        spot = "the latest spot prices" if self._comparable_spot else "spot taken to cost the same"
+        region = self._aws.region
+        bundled = f"EC2 list prices in {priced_as(region)} on {price_date(region)}"
+        on_demand = f"today's on-demand prices in {region}" if self._on_demand else bundled
+        spot = "the latest spot prices" if self._spot else "spot taken to cost the same"
         return f"{on_demand}, with {spot}"
-
-    @property
-    def _comparable_spot(self) -> Mapping[tuple[str, str], float] | None:
-        """China's are in yuan. Beside the bundled dollars, every spot node would look worth replacing."""
-        return None if self._aws.region.startswith("cn-") and not self._on_demand else self._spot
 
     async def refresh(
         self, now: datetime, meanwhile: Callable[[], Awaitable[None]] | None = None
@@ -63,7 +59,7 @@ class Supplier:
         return [problem for problem in problems if problem]
 
     def _put_together(self, hardware: Sequence[Hardware], zones: Mapping[str, Sequence[str]]) -> None:
-        supply = Supply(hardware, zones, self._on_demand or list_prices(), self._comparable_spot)
+        supply = Supply(hardware, zones, completed(self._on_demand or {}, list_prices(self._aws.region)), self._spot)
         if supply != self.supply:
             self.supply = supply
 
