@@ -71,7 +71,8 @@ async def _types(
 ) -> Sequence[InstanceType]:
     """The selectors are resolved afresh, since the spec may be an edit that the status has not seen."""
     spec, selector = node_class.spec, node_class.spec.placement_group_selector
-    subnets = await selection.subnets(aws, spec.subnet_selector_terms) if spec.subnet_selector_terms else None
+    terms = spec.subnet_selector_terms
+    subnets, _public = await selection.subnets(aws, terms) if terms else ({}, frozenset[str]())
     places = await selection.reservations(aws, spec.capacity_reservation_selector_terms, datetime.now(UTC))
     status = replace(
         node_class.status, subnets=tuple(subnets or node_class.status.subnets), capacity_reservations=tuple(places)

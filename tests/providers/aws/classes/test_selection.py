@@ -21,9 +21,11 @@ async def test_terms_are_alternatives_and_a_terms_tags_must_all_match(account):
     a, b, c = eks.subnets.values()
     admin.create_tags(Resources=[a], Tags=[{"Key": "tier", "Value": "private"}])
     admin.create_network_interface(SubnetId=a)
+    admin.modify_subnet_attribute(SubnetId=b, MapPublicIpOnLaunch={"Value": True})
     terms = [SubnetTerm(tags={DISCOVERY: "demo", "tier": "*"}), SubnetTerm(b), SubnetTerm(b), SubnetTerm("subnet-0")]
-    found = await selection.subnets(aws, terms)
+    found, public = await selection.subnets(aws, terms)
     assert [(subnet.id, subnet.zone) for subnet in found] == [(b, "us-east-1b"), (a, "us-east-1a")]
+    assert public == {b}
 
     other = admin.create_security_group(GroupName="other", Description="other", VpcId=eks.vpc)["GroupId"]
     terms = [SecurityGroupTerm(name="oth*"), SecurityGroupTerm(tags={DISCOVERY: "demo"}), SecurityGroupTerm(other)]

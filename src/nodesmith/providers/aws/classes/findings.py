@@ -31,6 +31,8 @@ class Findings:
 
     free_addresses: Mapping[str, int] = field(default_factory=dict)
     """By subnet ID."""
+    public_subnets: frozenset[str] = frozenset()
+    """IDs of those in which an instance gets a public address, unless its class says otherwise."""
     free_slots: Mapping[str, int] = field(default_factory=dict)
     """By reservation ID."""
     reservations_changed_at: datetime | None = None

@@ -134,7 +134,8 @@ class Resolution:
         self.node_class = replace(self.node_class, status=replace(self.node_class.status, **fields))
 
     async def _subnets(self) -> None:
-        found = await selection.subnets(self._aws, self.node_class.spec.subnet_selector_terms)
+        found, public = await selection.subnets(self._aws, self.node_class.spec.subnet_selector_terms)
+        self.findings.public_subnets = public
         self.findings.free_addresses = {subnet.id: free for subnet, free in found.items()}
         self._found(subnets=tuple(found))
 

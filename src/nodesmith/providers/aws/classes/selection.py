@@ -20,17 +20,18 @@ BLOCK_EXPIRES_BEFORE_END = timedelta(minutes=40)
 PAGE_SIZE = 1000
 
 
-async def subnets(aws: Aws, terms: Sequence[ec2.SubnetTerm]) -> dict[ec2.Subnet, int]:
-    """With their free addresses, the emptiest first."""
+async def subnets(aws: Aws, terms: Sequence[ec2.SubnetTerm]) -> tuple[dict[ec2.Subnet, int], frozenset[str]]:
+    """With their free addresses, the emptiest first, and the IDs of those that give public addresses by default."""
     queries = _any("subnet-id", [term.id for term in terms]) + [_tagged(term.tags) for term in terms if not term.id]
     found = await _union(aws, "describe_subnets", "Subnets", "SubnetId", queries)
     if not found:
         raise _no_match("SubnetsNotFound", "subnetSelectorTerms", terms, f"subnet in {aws.region}")
     found.sort(key=lambda subnet: -subnet["AvailableIpAddressCount"])
-    return {
+    free = {
         ec2.Subnet(s["SubnetId"], s["AvailabilityZone"], s.get("AvailabilityZoneId", "")): s["AvailableIpAddressCount"]
         for s in found
     }
+    return free, frozenset(subnet["SubnetId"] for subnet in found if subnet.get("MapPublicIpOnLaunch"))
 
 
 async def security_groups(aws: Aws, terms: Sequence[ec2.SecurityGroupTerm]) -> tuple[ec2.SecurityGroup, ...]:
