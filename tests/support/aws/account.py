@@ -1,4 +1,5 @@
-"""An AWS account for tests: moto, behind a layer that adds what moto lacks, injects faults and enforces IAM.
+"""An AWS account for tests: moto, behind a layer that adds what moto lacks, injects faults, and enforces IAM and
+EC2's rate limits.
 
 Import the fixture `account` into a conftest or test module. A test fails if the controller made any call that
 Karpenter's stock policy refuses.
@@ -17,11 +18,12 @@ from nodesmith.providers.aws.calls import Aws
 from tests.support.aws import policy, server
 from tests.support.aws.filters import tag_list, tags_of
 from tests.support.aws.fleets import Fleets
+from tests.support.aws.limits import THROTTLED
 from tests.support.aws.server import OWNER, REGION, Hangup, LoopbackSession, moto
 from tests.support.aws.shelves import AMAZON, ZONES
 from tests.support.aws.wire import Failure
 
-_STATUSES = {"RequestLimitExceeded": 503, "InternalError": 500, "Unavailable": 503, "UnauthorizedOperation": 403}
+_STATUSES = {THROTTLED: 503, "InternalError": 500, "Unavailable": 503, "UnauthorizedOperation": 403}
 
 
 @dataclass
@@ -188,6 +190,8 @@ class Account(Fleets):
     def _admit(self, call):
         """Returns the fault that is due, if any."""
         self.calls.append(call)
+        if call.service == "ec2" and not self.limits.admit(call):
+            raise Failure(THROTTLED, "Request limit exceeded.", _STATUSES[THROTTLED])
         why = call.action not in self._allowed and policy.objection(call, self.cluster_name, REGION, self._stored_tags)
         if why:
             self.violations.append(f"{call.action}: {why}")

@@ -30,11 +30,14 @@ def filtered(things, params, fields):
             raise Failure("InvalidParameterValue", f"The filter '{f['Name']}' is invalid")
         if len(f["Values"]) > 200:
             raise Failure("FilterLimitExceeded")
-    return [
-        thing
-        for thing in things
-        if all(any(fnmatchcase(v, wish) for v in values(thing, f["Name"]) for wish in f["Values"]) for f in filters)
-    ]
+    for f in filters:
+        exact, patterns = set(f["Values"]), [wish for wish in f["Values"] if "*" in wish or "?" in wish]
+        things = [
+            thing
+            for thing in things
+            if any(v in exact or any(fnmatchcase(v, wish) for wish in patterns) for v in values(thing, f["Name"]))
+        ]
+    return list(things)
 
 
 def named(things, wanted, key, missing_code):

@@ -7,6 +7,7 @@ import warnings
 from botocore.exceptions import ClientError
 
 from tests.support.aws.filters import filtered, named, page, tag_list, tags_of
+from tests.support.aws.limits import THROTTLED, Limits
 from tests.support.aws.server import OWNER, moto
 from tests.support.aws.shelves import ZONES, Shelves
 from tests.support.aws.wire import Failure
@@ -26,6 +27,7 @@ class Fleets(Shelves):
         self.shortage = lambda instance_type, zone, market: None
         """Gives the error code with which a fleet's override fails."""
         self.full_subnets = set()
+        self.limits = Limits()
         self.lagging = False
         """While it is true, new instances are invisible to every call, until `catch_up`."""
         self.statuses = {}
@@ -115,13 +117,14 @@ class Fleets(Shelves):
         if len({(o["InstanceType"], o["SubnetId"]) for _, o in choices}) < len(choices):
             raise Failure("InvalidFleetConfig", "The fleet configuration contains duplicate instance pools.")
         reply = {"FleetId": f"fleet-{uuid.uuid4()}", "Errors": [], "Instances": []}
+        throttled = not self.limits.admit_instances("RunInstances", 1)
         for template, override in sorted(choices, key=lambda choice: self._price(choice[1], market)):
             data = self._template_data[template["LaunchTemplateName"]]
             tried = {
                 "LaunchTemplateAndOverrides": {"LaunchTemplateSpecification": template, "Overrides": override},
                 "Lifecycle": _LIFECYCLES.get(market, market),
             }
-            if code := self._obstacle(override, data, market):
+            if code := THROTTLED if throttled else self._obstacle(override, data, market):
                 reply["Errors"].append(tried | {"ErrorCode": code, "ErrorMessage": f"{code}."})
                 continue
             tags = next(tags_of(spec) for spec in params["TagSpecifications"] if spec["ResourceType"] == "instance")

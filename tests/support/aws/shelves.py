@@ -1,6 +1,7 @@
 """What a region sells, where moto has nothing or differs from AWS. A method named after an operation answers it."""
 
 import json
+import zlib
 from datetime import UTC, datetime
 
 from nodesmith.providers.aws.bundled import list_prices
@@ -23,6 +24,11 @@ def described(names):
     return [INSTANCE_TYPES[name] for name in names]
 
 
+def _spot_share(name, zone):
+    """Of the on-demand price: made up, from 25% to 65%, and more apart between types than between one type's zones."""
+    return 0.25 + zlib.crc32(name.encode()) % 300 / 1000 + zlib.crc32(f"{name} {zone}".encode()) % 100 / 1000
+
+
 class Shelves:
     def __init__(self):
         self.page_size = 20
@@ -30,7 +36,9 @@ class Shelves:
         self.unsold = set()
         """Pairs of type and zone."""
         self.prices = {name: round(list_prices().get(name, 0.156), 6) for name in TYPES}
-        self.spot_prices = {(name, zone): round(0.4 * usd, 6) for name, usd in self.prices.items() for zone in ZONES}
+        self.spot_prices = {
+            (name, zone): round(_spot_share(name, zone) * usd, 6) for name, usd in self.prices.items() for zone in ZONES
+        }
         self.parameters = {}
         """SSM's public ones."""
         self.images, self.reservations, self.placement_groups = [], [], []
