@@ -100,7 +100,7 @@ async def test_an_unreadable_pod_still_holds_its_node(mock, api):
 
 
 async def test_a_damaged_node_stays_in_view_but_a_damaged_pool_does_not_apply(mock, api):
-    pool = item("p", 7, spec={"limits": "many"})
+    pool = item("p", 7, status={"nodes": "many"})
     mock.replies = [page(item("n", spec={"providerID": "x", "taints": 3})), page(pool), stream(("MODIFIED", pool))]
     assert [node.spec.provider_id for node in (await api.list(NODE)).items] == ["x"]
     assert (await api.list(NODE_POOL)).items == []

@@ -1,13 +1,16 @@
 """EC2NodeClasses, with the defaults of their CRD.
 
 An optional part of the spec is None when absent, because the drift hash tells that from empty, false and zero.
+Text that nodesmith interprets is limited to the values that it knows. Text that it only hands to AWS is not.
 """
 
 from datetime import datetime
+from typing import Annotated, Literal
 
-from msgspec import field
+from msgspec import Meta, field
 
-from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClass
+from nodesmith.api.bottlerocket import dropped_settings
+from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClass, SourceSpec
 from nodesmith.api.meta import ConditionedStatus, Record
 from nodesmith.api.selectors import Requirement
 
@@ -54,6 +57,10 @@ RAID0 = "RAID0"
 EFA_ONLY = "efa-only"
 CAPACITY_BLOCK = "capacity-block"
 
+_Family = Annotated[str, Meta(pattern=f"^({'|'.join((*FAMILY_BY_ALIAS.values(), CUSTOM))})$")]
+_Alias = Annotated[str, Meta(pattern=f"^({'|'.join(FAMILY_BY_ALIAS)})@|^$")]
+_Amount = Annotated[str, Meta(pattern=r"^[+-]?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9.]+)?$")]  # not an expression
+
 
 class SubnetTerm(Record, frozen=True):
     id: str = ""
@@ -65,7 +72,7 @@ class SecurityGroupTerm(SubnetTerm, frozen=True):
 
 
 class AmiTerm(SecurityGroupTerm, frozen=True):
-    alias: str = ""
+    alias: _Alias = ""
     owner: str = ""
     ssm_parameter: str = ""
 
@@ -86,8 +93,8 @@ class Kubelet(Record, frozen=True):
     cluster_dns: tuple[str, ...] | None = field(default=None, name="clusterDNS")
     max_pods: int | None = None
     pods_per_core: int | None = None
-    system_reserved: dict[str, str] | None = None
-    kube_reserved: dict[str, str] | None = None
+    system_reserved: dict[str, _Amount] | None = None
+    kube_reserved: dict[str, _Amount] | None = None
     eviction_hard: dict[str, str] | None = None
     eviction_soft: dict[str, str] | None = None
     eviction_soft_grace_period: dict[str, str] | None = None
@@ -138,11 +145,11 @@ class CpuOptions(Record, frozen=True):
     nested_virtualization: str | None = None
 
 
-class Ec2NodeClassSpec(Record, frozen=True):
+class Ec2NodeClassSpec(SourceSpec, frozen=True):
     subnet_selector_terms: tuple[SubnetTerm, ...] = ()
     security_group_selector_terms: tuple[SecurityGroupTerm, ...] = ()
     ami_selector_terms: tuple[AmiTerm, ...] = ()
-    ami_family: str | None = None
+    ami_family: _Family | None = None
     capacity_reservation_selector_terms: tuple[ReservationTerm, ...] = ()
     placement_group_selector: PlacementGroupSelector | None = None
     associate_public_ip_address: bool | None = field(default=None, name="associatePublicIPAddress")
@@ -153,7 +160,7 @@ class Ec2NodeClassSpec(Record, frozen=True):
     tags: dict[str, str] | None = None
     kubelet: Kubelet | None = None
     block_device_mappings: tuple[BlockDevice, ...] | None = None
-    instance_store_policy: str | None = None
+    instance_store_policy: Literal["RAID0"] | None = None
     network_interfaces: tuple[NetworkInterface, ...] | None = None
     detailed_monitoring: bool | None = None
     metadata_options: MetadataOptions = MetadataOptions()
@@ -175,6 +182,10 @@ class Ec2NodeClassSpec(Record, frozen=True):
     def disks(self) -> tuple[BlockDevice, ...]:
         """The mappings, or else the family's. With none, the image's own apply."""
         return self.block_device_mappings or _DEFAULT_DISKS.get(self.family, ())
+
+    def unapplied(self) -> dict[str, str]:
+        names = dropped_settings(self.user_data or "") if self.family == BOTTLEROCKET else ()
+        return {f"spec.userData[{name}]": "unknown setting" for name in names}
 
 
 def _disk(device: str, size: str) -> BlockDevice:

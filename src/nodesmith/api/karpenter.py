@@ -32,6 +32,28 @@ EMPTY = "Empty"
 UNDERUTILIZED = "Underutilized"
 DRIFTED = "Drifted"
 
+UNSUPPORTED_KEY = f"{keys.OWN_PREFIX}unsupported"
+
+
+class SourceSpec(Record, frozen=True, kw_only=True):
+    """What the specs of pools and classes share."""
+
+    unsupported: dict[str, str] = field(default_factory=dict, name=UNSUPPORTED_KEY)
+    """By path, what was left out in reading it, and why. It is written to snapshots, and never to a cluster."""
+
+    def unapplied(self) -> dict[str, str]:
+        """The same for what can be read, but would not reach the node."""
+        return {}
+
+
+class NodeSource(Object, frozen=True):
+    """A pool or a class: an object whose spec says what a node is to be."""
+
+    @property
+    def unsupported(self) -> dict[str, str]:
+        spec = getattr(self, "spec", None)
+        return spec.unsupported if isinstance(spec, SourceSpec) else {}
+
 
 class NodeClassRef(Record, frozen=True):
     group: str = ""
@@ -75,7 +97,7 @@ class Disruption(Record, frozen=True):
     budgets: tuple[Budget, ...] = (Budget(),)
 
 
-class NodePoolSpec(Record, frozen=True):
+class NodePoolSpec(SourceSpec, frozen=True):
     template: ClaimTemplate = ClaimTemplate()
     disruption: Disruption = Disruption()
     limits: dict[str, Quantity] = field(default_factory=dict)
@@ -89,7 +111,7 @@ class NodePoolStatus(ConditionedStatus, frozen=True):
     node_class_observed_generation: int = 0
 
 
-class NodePool(Object, frozen=True):
+class NodePool(NodeSource, frozen=True):
     spec: NodePoolSpec = NodePoolSpec()
     status: NodePoolStatus = NodePoolStatus()
 
@@ -129,13 +151,13 @@ class NodeClaim(Object, frozen=True):
         return self.metadata.labels.get(keys.NODE_POOL, "")
 
 
-class NodeClass(Object, frozen=True):
+class NodeClass(NodeSource, frozen=True):
     """What every provider's node class has. Each provider adds its own spec."""
 
     status: ConditionedStatus = ConditionedStatus()
 
 
-class KwokNodeClassSpec(Record, frozen=True):
+class KwokNodeClassSpec(SourceSpec, frozen=True):
     node_registration_delay: str = "0s"
 
 

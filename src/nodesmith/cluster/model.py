@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.jobs import Job
-from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
+from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.api.nodes import Node
@@ -18,6 +18,7 @@ from nodesmith.api.quantity import parse_resources
 from nodesmith.api.reason import Reason
 from nodesmith.api.storage import AttachLimit, CsiNode, CsiNodeDriver, CsiNodeSpec
 from nodesmith.api.taints import undeclared_taints
+from nodesmith.api.unsupported import pool_refusal, refusals
 from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.cluster.buffers import Buffers
 from nodesmith.cluster.catalogue import Offering, OfferingKey
@@ -58,6 +59,7 @@ class Cluster(Layout):
         self.pods = PodIndex(self)
         self.overlays, self.buffers = Overlays(), Buffers()
         self.pools: dict[str, NodePool] = {}
+        self.classes: dict[str, NodeClass] = {}
         self.claims: dict[str, NodeClaim] = {}
         self.jobs: dict[str, Job] = {}
         self.pdb_selectors_revision = 0
@@ -73,7 +75,8 @@ class Cluster(Layout):
 
     @property
     def _kept_as_they_are(self) -> dict[Kind[Object], dict[str, Any]]:
-        return {kinds.JOB: self.jobs, kinds.NODE_OVERLAY: self.overlays.objects, **self.buffers.objects}
+        classes = {self._class_kind: self.classes} if self._class_kind else {}
+        return {kinds.JOB: self.jobs, kinds.NODE_OVERLAY: self.overlays.objects, **self.buffers.objects, **classes}
 
     @property
     def unbound(self) -> Iterable[PodState]:
@@ -83,7 +86,17 @@ class Cluster(Layout):
         return self._class_kind is None or self._class_kind.is_named_by(pool.class_ref)
 
     def pause_of(self, pool: str) -> Reason | None:
-        return pause_of(self.switch, pool, self.now)
+        """Why no move may take its nodes. A pool that is refused could not get them back."""
+        return pause_of(self.switch, pool, self.now) or self.refusal_of(pool)
+
+    def refusal_of(self, name: str) -> Reason | None:
+        """That the pool, or its class, has fields that cannot be applied."""
+        pool = self.pools.get(name)
+        return pool_refusal(pool, self.classes.get(pool.class_ref.name)) if pool and self.manages(pool) else None
+
+    def refusals(self) -> list[Reason]:
+        """One for each such pool or class."""
+        return refusals((*self.pools.values(), *self.classes.values()), self._class_kind) if self._class_kind else []
 
     def pdbs_in(self, namespace: str) -> Collection[PodDisruptionBudget]:
         return self._pdbs[namespace].values() if namespace in self._pdbs else ()

@@ -8,6 +8,9 @@ from typing import Protocol, TypeVar
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.kinds import NODE_POOL
+from nodesmith.api.reason import Reason
+from nodesmith.api.unsupported import pool_refusal
 from nodesmith.controllers.events import Events
 from nodesmith.controllers.metrics import Metrics
 from nodesmith.controllers.pool_health import PoolHealth
@@ -52,3 +55,8 @@ class Context(Surroundings):
 
     def manages(self, obj: NodePool | NodeClaim) -> bool:
         return self.provider.class_kind.is_named_by(obj.class_ref)
+
+    def refusal_of(self, pool_name: str) -> Reason | None:
+        """That the pool, or its class, has fields that cannot be applied."""
+        pool = self.store.get(NODE_POOL, pool_name)
+        return pool and pool_refusal(pool, self.store.get(self.provider.class_kind, pool.class_ref.name))

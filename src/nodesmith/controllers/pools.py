@@ -22,6 +22,7 @@ from nodesmith.api.karpenter import (
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.api.meta import Condition, Object
 from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.unsupported import refusal
 from nodesmith.api.validation import pool_problems
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.pool_usage import PoolUsage
@@ -79,12 +80,14 @@ class Pools:
 
     def _say_if_drift_is_held_back(self, pool: NodePool) -> bool:
         ctx = self._ctx
-        why = held_back(pool, ctx.store.claims_in(pool.name))
+        why = None if pool.unsupported else held_back(pool, ctx.store.claims_in(pool.name))
         if why and ctx.events.warning(NODE_POOL, pool, why.code, f"{why.message}: {why.fix}"):
             ctx.log.warning("holding off drift", NodePool={"name": pool.name}, why=why.message, fix=why.fix)
         return why is not None
 
     async def _write_hash(self, pool: NodePool) -> NodePool:
+        if pool.unsupported:  # our hash would be of a part of the template, and Karpenter's of all of it
+            return pool
         try:
             stamp = {keys.POOL_HASH: pool_hash(pool), keys.POOL_HASH_VERSION: HASH_VERSION}
         except ValueError:  # the conditions will say what is wrong
@@ -145,6 +148,8 @@ def _edited(old: Object | None, new: Object | None) -> bool:
 
 def _validity(pool: NodePool) -> tuple[str, str, str]:
     """A status, a reason and a message."""
+    if why := refusal(pool):
+        return FALSE, why.code, why.message
     if problems := pool_problems(pool):
         return FALSE, "NodePoolValidationFailed", "; ".join(problems)[:LONGEST_MESSAGE]
     return TRUE, "", ""
@@ -156,6 +161,8 @@ def _readiness(pool: NodePool, node_class: NodeClass | None) -> tuple[str, str, 
         return FALSE, "NodeClassNotFound", f"{name} does not exist"
     if node_class.deleting:
         return FALSE, "NodeClassTerminating", f"{name} is being deleted"
+    if why := refusal(node_class, pool.class_ref.kind):
+        return FALSE, why.code, why.message
     ready = node_class.status.condition(READY)
     if ready is None or ready.status not in (TRUE, FALSE):
         return FALSE, "NodeClassReadinessUnknown", f"{name} has not said whether it is ready"

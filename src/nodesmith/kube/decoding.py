@@ -10,11 +10,12 @@ from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api import keys
 from nodesmith.api.jobs import Job
-from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.karpenter import NodeClaim, NodeSource
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
+from nodesmith.api.unsupported import read_object
 from nodesmith.kube.port import ApiError
 from nodesmith.kube.sharing import PodParts, lean_job
 
@@ -48,6 +49,8 @@ class ObjectDecoder:
     def decode(self, kind: Kind[T], data: bytes | msgspec.Raw) -> T:
         """Raises Unreadable, or ApiError if this is no object at all."""
         try:
+            if issubclass(kind.type, NodeSource):
+                return cast(T, read_object(kind.type, _decoder(dict).decode(data)))
             obj = _decoder(kind.type).decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             obj = self._salvage(kind, decode_envelope(data, dict), str(error))

@@ -46,6 +46,8 @@ def _closure(cluster: Cluster, pool: NodePool) -> Reason | None:
         return Reason("NodePoolUnmanaged", f"nodepool {pool.name} refers to {kind}, which is not this provider's", name)
     if pool.deleting:
         return Reason("NodePoolDeleting", f"nodepool {pool.name} is being deleted", name)
+    if why := cluster.refusal_of(pool.name):
+        return Reason(why.code, f"nodepool {pool.name} launches nothing: {why.message}", why.object, fix=why.fix)
     if problems := pool_problems(pool):
         return Reason("NodePoolInvalid", f"nodepool {pool.name} is invalid: {problems[0]}", name)
     if cluster.market.table(ref) is None:

@@ -11,6 +11,7 @@ from nodesmith.report.sections import hourly, indented, left_out, monthly, named
 from nodesmith.report.text import counted, printable, table
 
 LISTED = 20
+REFUSED = "Do not take over yet: these would launch no node, and none of their nodes would be replaced"
 _PROOFS = {
     "proved": "proved to strand none",
     "fenced": "steered by fences: likely, not proved",
@@ -23,6 +24,7 @@ def as_text(plan: Plan) -> str:
     refused = ((item.pod, item.reasons) for item in plan.unschedulable)
     return sections.document(
         [
+            (REFUSED, sections.reason_lines(plan.unsupported, plan.time)),
             (_headline(plan), _both_ways(plan)),
             ("Drifted", _drift(plan)),
             ("Launch now", _launches(plan.launches)),

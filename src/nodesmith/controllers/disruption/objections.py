@@ -24,9 +24,10 @@ from nodesmith.planning.lost_work import drift_waits_until, losses, may_be_lost,
 
 
 def stop_order(ctx: Context, move: RunningMove, claim: NodeClaim) -> Reason | None:
-    """A pause, or a halted roll, that the source's pool is under. Neither is the source's fault."""
+    """A pause, a refusal or a halted roll that the source's pool is under. None is the source's fault."""
     pool, switch = ctx.store.get(kinds.NODE_POOL, claim.pool_name), ctx.store.get(kinds.SWITCH, kinds.SWITCH.only)
-    return pause_of(switch, claim.pool_name, ctx.clock.now()) or (halt_of(pool) if pool and move.plan.waves else None)
+    stop = pause_of(switch, claim.pool_name, ctx.clock.now()) or ctx.refusal_of(claim.pool_name)
+    return stop or (halt_of(pool) if pool and move.plan.waves else None)
 
 
 def objection(ctx: Context, move: RunningMove, claim: NodeClaim, node: Node) -> str:

@@ -74,11 +74,11 @@ class Judge:
         ctx = self._ctx
         if (pool := ctx.store.get(NODE_POOL, claim.pool_name)) is None:
             return None
-        if (standard := self._standard(pool)) is None:
+        if ctx.refusal_of(pool.name) or (standard := self._standard(pool)) is None:
             return recorded_drift(claim)
         node_class = ctx.store.get(ctx.provider.class_kind, claim.class_ref.name)
         catalogue, providers_own = frozenset[OfferingKey](), None
-        if node_class and node_class.status.is_true(READY):
+        if node_class and node_class.status.is_true(READY) and not node_class.unsupported:
             catalogue, providers_own = self._catalogue(node_class), ctx.provider.drift(claim, node_class)
         reason = drift(claim, standard, catalogue, providers_own, ctx.clock.now()) or self._outgrown(claim, pool)
         return reason and Reason(reason.code, reason.message[:LONGEST_MESSAGE])

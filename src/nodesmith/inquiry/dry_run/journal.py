@@ -18,6 +18,7 @@ class Entry(NamedTuple):
     gist: Hashable
     """What must change for it to be news. Planned nodes have made-up names, which are no part of it."""
     fields: Json
+    warning: bool = False
 
 
 class Journal:
@@ -29,8 +30,14 @@ class Journal:
         standing = {(entry.message, entry.gist): entry for entry in entries}
         for key, entry in standing.items():
             if key not in self._standing:
-                self._log.info(entry.message, **entry.fields)
+                (self._log.warning if entry.warning else self._log.info)(entry.message, **entry.fields)
         self._standing = set(standing)
+
+
+def refusal_entries(plan: Plan) -> Iterator[Entry]:
+    for why in plan.unsupported:
+        fields: Json = {"object": why.object, "why": why.message, "fix": why.fix}
+        yield Entry("would refuse a pool or class", why.message, fields, warning=True)
 
 
 def entries_of(plan: Plan) -> Iterator[Entry]:

@@ -12,7 +12,7 @@ from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.drift import Judge
 from nodesmith.controllers.planner import Planner
 from nodesmith.controllers.queue import until_current
-from nodesmith.inquiry.dry_run.journal import Entry, Journal, entries_of
+from nodesmith.inquiry.dry_run.journal import Entry, Journal, entries_of, refusal_entries
 from nodesmith.inquiry.dry_run.ledger import Ledger
 from nodesmith.inquiry.plan.planner import make_plan
 from nodesmith.inquiry.plan.result import Plan
@@ -62,7 +62,7 @@ class DryRun:
         disagreements = list(self._disagreements(verdicts))
         plan = await self._planner.ask(partial(_plan_with, verdicts, self._ctx.settings.policy))
         self._ledger.note(plan.pools)
-        self._journal.note([*disagreements, *entries_of(plan)])
+        self._journal.note([*refusal_entries(plan), *disagreements, *entries_of(plan)])
 
     def _disagreements(self, verdicts: Mapping[str, Reason | None]) -> Iterator[Entry]:
         """Where a takeover would change which nodes are drifted."""
@@ -73,7 +73,7 @@ class DryRun:
             elif theirs and not ours:
                 yield Entry("would not call a node drifted", claim.name, fields | {"recorded": theirs.code})
         for pool in filter(self._ctx.manages, self.store.all(NODE_POOL)):
-            if why := held_back(pool, self.store.claims_in(pool.name)):
+            if not pool.unsupported and (why := held_back(pool, self.store.claims_in(pool.name))):
                 yield Entry("would hold off drift", pool.name, {"NodePool": {"name": pool.name}, "why": why.message})
 
 

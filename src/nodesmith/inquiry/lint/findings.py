@@ -18,6 +18,7 @@ SEVERITIES: dict[str, Severity] = {
     "UnknownField": "error",
     "MisplacedField": "error",
     "UnknownKind": "error",
+    "UnsupportedField": "warning",
     "NodePoolInvalid": "warning",
     "BadAnnotation": "warning",
     "MisplacedAnnotation": "warning",

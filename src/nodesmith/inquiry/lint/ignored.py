@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from nodesmith.api import kinds
+from nodesmith.api.karpenter import UNSUPPORTED_KEY, NodeSource
 from nodesmith.inquiry.lint.schemas import definition_of
 from nodesmith.inquiry.lint.strays import stray_fields, stray_placement
 from nodesmith.inquiry.source import Source
@@ -23,5 +24,9 @@ def _warnings(source: Source) -> Iterator[str]:
             faults = [stray.fault for stray in stray_fields(manifest.body, definition)]
         else:
             faults = [] if item.view.metadata.owner_references else list(stray_placement(manifest.body))
+        refused = item.view.unsupported if isinstance(item.view, NodeSource) else {}
         for found in (fault.found_in(manifest) for fault in faults):
-            yield f"{found.file}:{found.line}: {found.message} (it is ignored)"
+            if found.field not in refused and not found.field.endswith(f"[{UNSUPPORTED_KEY}]"):
+                yield f"{found.file}:{found.line}: {found.message} (it is ignored)"
+            elif not item.view.metadata.uid:  # it may be a slip of the author's, which this places
+                yield f"{found.file}:{found.line}: {found.message}"

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nodesmith.api import kinds
-from nodesmith.api.karpenter import NodePool
+from nodesmith.api.karpenter import NodePool, NodeSource
+from nodesmith.api.unsupported import FIX, UNSUPPORTED_FIELD, refusals
 from nodesmith.api.validation import pool_problems
+from nodesmith.files.faults import dissect
 from nodesmith.files.manifests import Manifest
 from nodesmith.inquiry.lint.findings import Fault, Finding
 from nodesmith.inquiry.lint.gated import buffer_findings, overlay_findings
@@ -47,6 +49,8 @@ def lint(
     for rejection in source.rejected:
         if (rejection.manifest.file, rejection.manifest.line) not in faulted:
             findings.append(_rejected(rejection.manifest, rejection.path, rejection.problem))
+    told = {(finding.object, finding.field) for finding in findings}
+    findings += (found for found in _unsupported(source) if (found.object, found.field) not in told)
     policy = posted_policy(source.cluster).with_gates(gates or {})
     for notice in (*static_notices(source.cluster, policy), *gate_notices(kept_out(source.objects, policy))):
         warn(notice)
@@ -64,6 +68,14 @@ def _rejected(manifest: Manifest, path: tuple[str | int, ...], problem: str) -> 
         return Fault("NotChecked", path, f"{problem}; the object was left out", "dump it again").found_in(manifest)
     problem, _, fix = problem.partition("; ")
     return Fault("SchemaViolation", path, problem, fix or "correct the value").found_in(manifest)
+
+
+def _unsupported(source: Source) -> Iterator[Finding]:
+    for item in source.contents.items.values():
+        if isinstance(item.view, NodeSource) and refusals([item.view], source.class_kind):
+            for field, why in item.view.unsupported.items():
+                path, problem = dissect(item.manifest, f"{field}: {why}, so no node is launched from it")
+                yield Fault(UNSUPPORTED_FIELD, path, problem, FIX).found_in(item.manifest)
 
 
 def _across_objects(source: Source, warn: Warn) -> Iterator[Finding]:

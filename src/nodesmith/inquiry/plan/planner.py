@@ -54,6 +54,7 @@ def make_plan(
     total = census.totals(nodes)
     bound = lower_bound(cluster, _demand(cluster, placed & _placed(model)), policy)
     return Plan(
+        unsupported=cluster.refusals(),
         time=cluster.now,
         prices=prices,
         cost=Cost(total.before, total.after, total.settled, round(bound, 6)),

@@ -147,7 +147,9 @@ class Drift(Part, frozen=True):
     nodes: list[str]
 
 
-class Plan(Part, frozen=True):
+class Plan(Part, frozen=True, kw_only=True):
+    unsupported: list[Reason] = field(default_factory=list)
+    """The pools and classes with fields that cannot be applied. They launch nothing, and no move takes their nodes."""
     time: datetime
     prices: str
     """Where they come from, in words."""

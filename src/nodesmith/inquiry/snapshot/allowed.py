@@ -146,6 +146,7 @@ def _class_spec(spec: Ec2NodeClassSpec) -> Ec2NodeClassSpec:
         network_interfaces=spec.network_interfaces,
         connection_tracking=spec.connection_tracking,
         cpu_options=spec.cpu_options,
+        unsupported=spec.unsupported,
     )
 
 

@@ -56,6 +56,7 @@ _PUBLIC_FIELDS = frozenset(
     min_available max_unavailable unhealthy_pod_eviction_policy access_modes volume_binding_mode node_registration_delay
     zone zone_id availability_zone instance_type instance_match_criteria reservation_type state annotations
     price price_adjustment provisioning_strategy action declared_features completion_mode pod_replacement_policy
+    unsupported
     """.split()  # noqa: SIM905
 )
 _PUBLIC_TEXT = re.compile(

@@ -13,6 +13,7 @@ from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Object
 from nodesmith.api.pods import Pod
 from nodesmith.api.selectors import Requirement
+from nodesmith.api.unsupported import as_warning
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import Fault
@@ -67,7 +68,8 @@ class Source:
 
     @property
     def warnings(self) -> list[str]:
-        return [*(f"{error}; it is left out" for error in self.rejected), *self.notices]
+        left_out = (f"{error}; it is left out" for error in self.rejected)
+        return [*map(as_warning, self.cluster.refusals()), *left_out, *self.notices]
 
     def all(self, kind: Kind[T]) -> list[T]:
         return self.objects.all(kind)
@@ -166,8 +168,8 @@ def _settle_claims(objects: Objects, contents: Contents, warn: Warn) -> None:
     originals = {pool.name: pool for _, pool in of_kind(contents.originals.values(), kinds.NODE_POOL)}
     claim_bare_nodes(objects, contents.class_kind, originals, warn)
     judge_drift(objects, contents.class_kind, originals, dict(class_edits(contents)))
-    judge_daemons(objects)
-    warn_of_disputes(objects, warn)
+    judge_daemons(objects, contents.class_kind)
+    warn_of_disputes(objects, contents.class_kind, warn)
 
 
 def model_of(objects: Objects, class_kind: Kind[NodeClass], stock: Stock) -> Cluster:
@@ -178,7 +180,7 @@ def model_of(objects: Objects, class_kind: Kind[NodeClass], stock: Stock) -> Clu
     )
     changes = (
         Change(kind, obj.key, _open_to(obj, stock.unsold) if isinstance(obj, NodePool) else obj)
-        for kind in kinds.WATCHED
+        for kind in (*kinds.WATCHED, class_kind)
         for obj in objects.all(kind)
     )
     cluster.catch_up(changes, objects.now)

@@ -16,6 +16,7 @@ from nodesmith.api.kinds import Kind
 from nodesmith.api.nodes import Node
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reason import Reason
+from nodesmith.api.unsupported import pool_refusal
 from nodesmith.api.validation import pool_problems
 from nodesmith.inquiry.source.contents import Contents
 from nodesmith.inquiry.source.objects import Objects
@@ -63,7 +64,7 @@ def judge_drift(
         if edited and keys.POOL_HASH in stamp and pool_hash(pool) != hashes[pool.name]:  # or it would seem disputed
             meta = replace(pool.metadata, annotations=stamp | {keys.POOL_HASH: pool_hash(pool)})
             objects.put(kinds.NODE_POOL, replace(pool, metadata=meta))
-    standards = {pool.name: standard_of(pool) for pool in objects.each(kinds.NODE_POOL)}
+    standards = {pool.name: standard_of(pool) for pool in _judged_pools(objects, class_kind)}
     for claim in objects.all(kinds.NODE_CLAIM):
         standard, recorded = standards.get(claim.pool_name), recorded_drift(claim)
         if not (standard and claim.status.provider_id and class_kind.is_named_by(claim.class_ref)) or claim.deleting:
@@ -80,9 +81,14 @@ def judge_drift(
             objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
 
 
-def judge_daemons(objects: Objects) -> None:
+def _judged_pools(objects: Objects, class_kind: Kind[NodeClass]) -> list[NodePool]:
+    pools = objects.all(kinds.NODE_POOL)
+    return [pool for pool in pools if not pool_refusal(pool, objects.get(class_kind, pool.class_ref.name))]
+
+
+def judge_daemons(objects: Objects, class_kind: Kind[NodeClass]) -> None:
     """For the pools that count a node as drifted once a DaemonSet no longer fits it."""
-    pools = {pool.name: pool for pool in objects.each(kinds.NODE_POOL)}
+    pools = {pool.name: pool for pool in _judged_pools(objects, class_kind)}
     residents, refused = defaultdict(list), defaultdict(list)
     for pod in objects.each(kinds.POD) if any(pool_settings(p).drift_on_daemonsets for p in pools.values()) else ():
         residents[pod.spec.node_name].append(pod)
@@ -96,8 +102,8 @@ def judge_daemons(objects: Objects) -> None:
                 objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
 
 
-def warn_of_disputes(objects: Objects, warn: Warn) -> None:
-    for pool in objects.all(kinds.NODE_POOL):
+def warn_of_disputes(objects: Objects, class_kind: Kind[NodeClass], warn: Warn) -> None:
+    for pool in _judged_pools(objects, class_kind):
         if why := held_back(pool, (claim for claim in objects.each(kinds.NODE_CLAIM) if claim.pool_name == pool.name)):
             warn(f"{why.message}; {why.fix}")
 

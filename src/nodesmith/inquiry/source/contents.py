@@ -84,7 +84,8 @@ def _applied_over(earlier: Item, later: Item) -> Item:
     if earlier.kind in (kinds.NODE, kinds.VOLUME_CLAIM):  # most of these is not the user's to write
         kept = old
     applied = later.derived(later.kind, merged(kept, later.manifest.body))
-    if isinstance(earlier.view, NodeClass):  # `select` gave the later one a status for want of one
+    # `select` gave the later one a status for want of one. It stands if the earlier was not ready for its fields' sake.
+    if isinstance(earlier.view, NodeClass) and not earlier.view.unsupported:
         applied = applied.edited({"status": old.get("status")})
     return replace(applied, class_assumed=later.class_assumed)
 

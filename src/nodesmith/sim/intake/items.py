@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import cast
 
+import msgspec
+
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import READY, NodeClaim, NodeClass, NodeClassRef, NodePool
 from nodesmith.api.kinds import Kind, T
@@ -160,9 +162,14 @@ def _kind_of(manifest: Manifest) -> Kind[Object] | None:
 def _item(manifest: Manifest, kind: Kind[Object]) -> Item:
     body = without_nulls(manifest.body)
     try:
-        return Item(replace(manifest, body=body), kind, view_of(kind, body))
+        view = view_of(kind, body)
+        if kind is kinds.NODE_POOL and not view.metadata.uid:  # no API server would take a value of the wrong type
+            msgspec.convert(body, kind.type)
     except Refused as error:
         raise fault_from(manifest, complaint(error)) from None
+    except msgspec.ValidationError as error:
+        raise fault_from(manifest, str(error)) from None
+    return Item(replace(manifest, body=body), kind, view)
 
 
 def _class_refs(manifests: Sequence[Manifest], kind: Kind[NodePool | NodeClaim]) -> Iterator[NodeClassRef]:

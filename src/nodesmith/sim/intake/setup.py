@@ -10,6 +10,7 @@ from nodesmith.api import kinds
 from nodesmith.api.duration import format_time
 from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import Kind
+from nodesmith.api.unsupported import as_warning, refusals
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import read_manifests
 from nodesmith.sim.cluster import SimCluster
@@ -62,6 +63,8 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
     everything = [*items, *(item for more in applied.values() for item in more)]
     if not everything:
         raise InputError("nothing to simulate: the input has no NodePool, node or workload")
+    for why in refusals((item.view for item in everything), class_kind):
+        warn(as_warning(why))
     zones = [laid.zone for _, laid, _ in laid_out if laid.zone]
     stock = choose_stock(everything, zones, catalogue or (header.stock if header else None), warn)
     return Setup([*assumed_items(everything, class_kind, warn), *items], scenario, applied, class_kind, stock, start)

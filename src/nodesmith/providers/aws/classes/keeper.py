@@ -8,12 +8,13 @@ from datetime import timedelta
 import msgspec
 
 from nodesmith.api import ec2
-from nodesmith.api.conditions import TRUE, Conditions
+from nodesmith.api.conditions import FALSE, TRUE, Conditions
 from nodesmith.api.ec2_hash import HASH_VERSION
-from nodesmith.api.karpenter import READY, NodeClaim, NodeClass
+from nodesmith.api.karpenter import READY, VALIDATION_SUCCEEDED, NodeClaim, NodeClass
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
 from nodesmith.api.reason import Reason
+from nodesmith.api.unsupported import refusal
 from nodesmith.kube.port import NotFound
 from nodesmith.planning.drift import HASH_DISPUTED
 from nodesmith.providers.aws.calls import Aws
@@ -114,6 +115,12 @@ class NodeClasses:
             return await self._finalize(node_class) if writing else None
         if writing:  # before the status, whose generation tells the next controller that the hash is of this spec
             await self._stamp(node_class)
+        # What is left of its selectors may select more, so its status keeps what was found before.
+        if why := refusal(node_class, self._kind.name):
+            self._resolutions.pop(name, None)
+            if writing and (latest := self._stored(name)) and latest.spec == node_class.spec:
+                await self._write_status(latest, latest.status, {VALIDATION_SUCCEEDED: (FALSE, why.code, why.message)})
+            return None
         resolution = self._resolutions[name] = self._resolution_of(node_class) or Resolution(self._tools, node_class)
         findings = resolution.findings
         before = resolution.begun, findings.free_slots, findings.placement_group
@@ -121,7 +128,8 @@ class NodeClasses:
         if before != (resolution.begun, findings.free_slots, findings.placement_group):
             self._host.controllers.refreshed()
         if writing and (latest := self._stored(name)) and resolution.is_of(latest):
-            await self._write_status(latest, resolution)
+            verdicts = {type_: check.verdict for type_, check in resolution.checks.items() if check.verdict}
+            await self._write_status(latest, resolution.node_class.status, verdicts)
         return delay
 
     async def _stamp(self, node_class: ec2.Ec2NodeClass) -> None:
@@ -134,6 +142,8 @@ class NodeClasses:
             await self._patch_metadata(node_class, changes)
 
     async def _hash_annotations(self, node_class: ec2.Ec2NodeClass) -> dict[str, str]:
+        if node_class.unsupported:  # our hash would be of a part of the spec, and Karpenter's of all of it
+            return {}
         host, claims = self._host, self._claims_of(node_class)
         try:
             record = hash_record(node_class, claims, host.flags.cluster_ca_bundle)
@@ -154,16 +164,17 @@ class NodeClasses:
                         await host.api.patch(NODE_CLAIM, claim.name, {"metadata": {"annotations": annotations}})
         return record.annotations
 
-    async def _write_status(self, node_class: ec2.Ec2NodeClass, resolution: Resolution) -> None:
+    async def _write_status(
+        self, node_class: ec2.Ec2NodeClass, found: ec2.Ec2NodeClassStatus, verdicts: Mapping[str, tuple[str, str, str]]
+    ) -> None:
         host, had = self._host, node_class.status
         conditions = Conditions(node_class, had.conditions, ec2.READY_NEEDS, host.clock.now())
-        for type_, check in resolution.checks.items():
-            if check.verdict:
-                conditions.set(type_, *check.verdict)
-        wanted = msgspec.structs.replace(resolution.node_class.status, conditions=had.conditions)
+        for type_, verdict in verdicts.items():
+            conditions.set(type_, *verdict)
+        wanted = msgspec.structs.replace(found, conditions=had.conditions)
         if wanted == had and not conditions.changed:
             return
-        status = dict.fromkeys(msgspec.to_builtins(had)) | msgspec.to_builtins(wanted)
+        status = {} if wanted == had else dict.fromkeys(msgspec.to_builtins(had)) | msgspec.to_builtins(wanted)
         patch = {
             "metadata": {"resourceVersion": node_class.metadata.resource_version},
             "status": status | {"conditions": conditions.to_json()},
