@@ -8,6 +8,7 @@ ARCH = "kubernetes.io/arch"
 OS = "kubernetes.io/os"
 ZONE = "topology.kubernetes.io/zone"
 REGION = "topology.kubernetes.io/region"
+EBS_ZONE = "topology.ebs.csi.aws.com/zone"  # the EBS driver labels nodes with it, and its volumes select on it
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 WINDOWS_BUILD = "node.kubernetes.io/windows-build"
 EXCLUDE_FROM_LOAD_BALANCERS = "node.kubernetes.io/exclude-from-external-load-balancers"
@@ -44,6 +45,7 @@ POD_DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 OWN_PREFIX = "nodesmith.dev/"
 PLANNED_FOR = "nodesmith.dev/planned-for"
+ZONE_ORDER = "nodesmith.dev/zone-order"
 MOVE = "nodesmith.dev/move"
 REPLACES = "nodesmith.dev/replaces"
 BACKOFF = "nodesmith.dev/backoff"
@@ -64,7 +66,7 @@ KWOK_TERMINATED = "nodesmith.dev/kwok-terminated"
 # The controller's own records, which a hand-back removes. Any other key under the prefix is a user's setting.
 STATE_ANNOTATIONS = (
     *(PLANNED_FOR, MOVE, REPLACES, BACKOFF, TAKEOVER, DRAIN, CLASS_HASH_RECORD, CONSOLIDATES, ROLL, BULLETIN),
-    *(REPACKED, EXPECTED_TAINTS, OWNERS, SURGE, KWOK_CLAIM_NAME, KWOK_CLAIM_UID, KWOK_TERMINATED),
+    *(REPACKED, EXPECTED_TAINTS, OWNERS, SURGE, ZONE_ORDER, KWOK_CLAIM_NAME, KWOK_CLAIM_UID, KWOK_TERMINATED),
 )
 
 # Taints

@@ -1,5 +1,6 @@
 """The catalogue as arrays, corrected by what real nodes turned out to be and by what is sold out."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,19 +11,18 @@ from numpy.typing import NDArray
 
 from nodesmith.api import keys
 from nodesmith.api.karpenter import NodeClaim, NodeClassRef
-from nodesmith.api.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Resources
+from nodesmith.api.quantity import MEMORY, Resources, raise_resources, readable_resources
 from nodesmith.api.reason import Reason
 from nodesmith.api.selectors import Requirement
 from nodesmith.cluster.attach_limits import ByDriver, ByType, SeenLimits, expected_limits
-from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey
+from nodesmith.cluster.catalogue import LEARNED, InstanceType, Offering, OfferingKey, is_sized_by_its_plan
+from nodesmith.cluster.sizes import UNSEEN, SeenSize, SeenSizes
 from nodesmith.cluster.state import NodeShape
 
 Mask = NDArray[np.bool_]
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
-# Other resources appear some time after a node joins, so their absence teaches nothing.
-LEARNED = (CPU, MEMORY, EPHEMERAL_STORAGE, PODS)
 REMEMBERED_MASKS = 5000
 
 
@@ -34,20 +34,22 @@ class Column(NamedTuple):
 
 
 class OfferingTable:
-    """One row for each offering of each type, cheapest first."""
+    """One row for each offering of each type, cheapest first, and at one price the newer type first."""
 
     def __init__(self, types: Sequence[InstanceType]) -> None:
         self.types = types
-        self.rows = sorted(((t, offering) for t in types for offering in t.offerings), key=lambda row: row[1].price)
-        self.price: Floats = np.array([offering.price for _, offering in self.rows], dtype=np.float64)
+        rows = ((type_, offering) for type_ in types for offering in type_.offerings)
+        self.rows = sorted(rows, key=lambda row: (row[1].cost, -row[0].generation))
+        self.price: Floats = np.array([offering.cost for _, offering in self.rows], dtype=np.float64)
         number = {type_: i for i, type_ in enumerate(types)}
         self.type_of: Ints = np.array([number[type_] for type_, _ in self.rows], dtype=np.int64)
         self.offering_keys = frozenset((keys.ZONE, keys.CAPACITY_TYPE)).union(*(o.labels for _, o in self.rows))
-        self.keys = self.offering_keys.union((keys.INSTANCE_TYPE,), *(type_.labels for type_ in types))
-        self.real_sizes: Mapping[str, Resources] = {}
+        of_types = (*(type_.labels for type_ in types), *{type_.own_labels for type_ in types})
+        self.keys = self.offering_keys.union((keys.INSTANCE_TYPE,), *of_types)
+        self.real_sizes: Mapping[str, SeenSize] = {}
         self._seen_limits: ByType = {}
         self._attach_limits: ByType | None = None
-        self._listed: Mask = np.array([offering.available for _, offering in self.rows], dtype=np.bool_)
+        self.listed: Mask = np.array([offering.available for _, offering in self.rows], dtype=np.bool_)
         self._rows_of: dict[OfferingKey, list[int]] = {}
         for row, (type_, offering) in enumerate(self.rows):
             self._rows_of.setdefault(type_.key(offering), []).append(row)
@@ -64,7 +66,10 @@ class OfferingTable:
         return type_.node_labels(offering)
 
     def size(self, type_: InstanceType) -> Resources:
-        return type_.allocatable | self.real_sizes.get(type_.name, {})
+        return self.real_sizes.get(type_.name, UNSEEN).allocatable_of(type_)
+
+    def most_capacity(self, type_: InstanceType) -> Resources:
+        return self.real_sizes.get(type_.name, UNSEEN).most_capacity_of(type_)
 
     def attach_limits(self, type_name: str) -> ByDriver:
         if self._attach_limits is None:
@@ -76,22 +81,36 @@ class OfferingTable:
         by_type = [self.attach_limits(type_.name).get(driver, np.inf) for type_ in self.types]
         return np.array(by_type, dtype=np.float64)[self.type_of]
 
-    def offering_of(self, key: OfferingKey) -> Offering | None:
+    def row_of(self, key: OfferingKey) -> tuple[InstanceType, Offering] | None:
         rows = self._rows_of.get(key)
-        return self.rows[rows[0]][1] if rows else None
+        return self.rows[rows[0]] if rows else None
 
     def rows_of(self, offerings: Iterable[OfferingKey]) -> Mask:
         mask = np.zeros(len(self), dtype=np.bool_)
-        mask[[row for key in offerings for row in self._rows_of.get(key, ())]] = True
+        mask[[row for key in offerings for row in self._rows_of.get(key) or self._rows_in_scopes.get(key, ())]] = True
         return mask
 
+    @cached_property
+    def _rows_in_scopes(self) -> dict[OfferingKey, list[int]]:
+        found: dict[OfferingKey, list[int]] = {}
+        for row, (type_, offering) in enumerate(self.rows):
+            for key in type_.refusal_keys(offering)[1:] if offering.scopes else ():
+                found.setdefault(key, []).append(row)
+        return found
+
+    @cached_property
+    def last_resort(self) -> Mask:
+        """The specialised types' rows, but for reservations, which are paid for whether they are used or not."""
+        specialised = np.array([type_.specialised for type_ in self.types], dtype=np.bool_)[self.type_of]
+        return specialised & ~self.mask(Requirement(keys.CAPACITY_TYPE, "In", (keys.RESERVED,)))
+
     def available(self, sold_out: Iterable[OfferingKey]) -> Mask:
-        return self._listed & ~self.rows_of(sold_out)
+        return self.listed & ~self.rows_of(sold_out)
 
     @cached_property
     def list_price(self) -> Floats:
         """What the provider goes by, since it knows nothing of overlays."""
-        return np.array([o.price if o.list_price is None else o.list_price for _, o in self.rows], dtype=np.float64)
+        return self.price + [0 if o.list_price is None else o.list_price - o.price for _, o in self.rows]
 
     def column(self, key: str) -> Column:
         if key not in self._columns:
@@ -117,9 +136,9 @@ class OfferingTable:
         return self._amount("allocatable", resource, map(self.size, self.types))
 
     def capacity(self, resource: str) -> Floats:
-        return self._amount("capacity", resource, (type_.capacity for type_ in self.types))
+        return self._amount("capacity", resource, map(self.most_capacity, self.types))
 
-    def correct(self, real_sizes: Mapping[str, Resources], seen_limits: ByType) -> None:
+    def correct(self, real_sizes: Mapping[str, SeenSize], seen_limits: ByType) -> None:
         """The mappings are kept, and must not change afterwards."""
         if self._seen_limits is not seen_limits:
             self._seen_limits, self._attach_limits = seen_limits, None
@@ -145,29 +164,30 @@ class Market:
         """By class and pool, the catalogues that NodeOverlays have changed."""
         self.seen_limits = SeenLimits()
         self._tables: dict[NodeClassRef, OfferingTable] = {}
-        self._witnesses: dict[tuple[NodeClassRef, str], dict[str, Resources]] = {}
-        self._real_sizes: dict[NodeClassRef, dict[str, Resources]] = {}
+        self.seen_sizes: dict[NodeClassRef, SeenSizes] = defaultdict(SeenSizes)
 
     def copy(self) -> "Market":
         """It shares the tables, which are corrected whenever they are asked for."""
         twin = Market()
         twin.sold_out, twin.shunned, twin._tables = self.sold_out, self.shunned, dict(self._tables)
         twin.taken_back = self.taken_back
-        twin._witnesses = {key: dict(sizes) for key, sizes in self._witnesses.items()}
-        twin._real_sizes, twin.seen_limits = dict(self._real_sizes), self.seen_limits.copy()
+        twin.seen_sizes |= {ref: sizes.copy() for ref, sizes in self.seen_sizes.items()}
+        twin.seen_limits = self.seen_limits.copy()
         return twin
 
     def stock(self, catalogues: Mapping[NodeClassRef, Sequence[InstanceType]]) -> None:
         """Sets the catalogue of every node class that can launch."""
         kept = {ref: table for ref, table in self._tables.items() if table.types is catalogues.get(ref)}
         self._tables = {ref: kept[ref] if ref in kept else OfferingTable(types) for ref, types in catalogues.items()}
+        for ref in catalogues.keys() - kept.keys():
+            self.seen_sizes[ref].revise(catalogues[ref])
 
     def table(self, ref: NodeClassRef, pool: str = "") -> OfferingTable | None:
         """The class's catalogue, as the pool sees it."""
         table = self._tables.get(ref)
         if table is not None:
             table = self.overlaid.get((ref, pool), table) if self.overlaid else table
-            table.correct(self._real_sizes.get(ref, {}), self.seen_limits.by_type)
+            table.correct(self.seen_sizes[ref].by_type, self.seen_limits.by_type)
         return table
 
     def with_attach_limits(self, shape: NodeShape, claim: NodeClaim | None) -> NodeShape:
@@ -178,24 +198,22 @@ class Market:
             return shape
         return replace(shape, attach_limits={**expected, **shape.attach_limits})
 
-    def witness(self, ref: NodeClassRef, type_name: str, node: str, allocatable: Resources) -> None:
-        """A type is as small as its smallest living node. The lesson outlasts the last of them."""
-        size = {resource: allocatable[resource] for resource in LEARNED if allocatable.get(resource)}
-        witnesses = self._witnesses.setdefault((ref, type_name), {})
-        if witnesses.get(node) != size:
-            no_news = node not in witnesses and next(iter(witnesses.values()), None) == size
-            witnesses[node] = size
-            if not no_news:  # or loading a cluster would take time by the square of its nodes
-                self._learn(ref, type_name)
+    def as_expected(self, shape: NodeShape, claim: NodeClaim) -> NodeShape:
+        """Gives a launched claim's shape the size and labels that its node is expected to join with.
 
-    def dismiss(self, ref: NodeClassRef, type_name: str, node: str) -> None:
-        witnesses = self._witnesses.get((ref, type_name), {})
-        if witnesses.pop(node, None) is not None and witnesses:
-            self._learn(ref, type_name)
-
-    def _learn(self, ref: NodeClassRef, type_name: str) -> None:
-        sizes = self._witnesses[ref, type_name].values()
-        learned = {
-            resource: min(amounts) for resource in LEARNED if (amounts := [s[resource] for s in sizes if resource in s])
-        }
-        self._real_sizes[ref] = self._real_sizes.get(ref, {}) | {type_name: learned}
+        Its status has only the provider's estimate, and Karpenter's claims lack some of the labels.
+        """
+        table = self.table(claim.class_ref, claim.pool_name)
+        if table is None or (row := table.row_of(OfferingKey.of(shape.labels))) is None:
+            return shape
+        type_, offering = row
+        allocatable, seen = dict(shape.allocatable), table.real_sizes.get(type_.name, UNSEEN)
+        if is_sized_by_its_plan(claim) and not seen.allocatable:  # a restart may have lost what the plan knew
+            requests = readable_resources(claim.spec.resources.requests)
+            raise_resources(allocatable, {r: amount for r, amount in requests.items() if r in LEARNED})
+        if keys.CAPACITY_OVERLAID not in claim.metadata.annotations:
+            allocatable |= {r: n for r, n in table.size(type_).items() if r in seen.allocatable}
+        if seen.memory and type_.nominal_memory and not seen.allocatable:
+            raise_resources(allocatable, {MEMORY: table.size(type_)[MEMORY]})
+        capacity = shape.capacity | ({MEMORY: table.most_capacity(type_)[MEMORY]} if type_.nominal_memory else {})
+        return replace(shape, labels={**offering.labels, **shape.labels}, allocatable=allocatable, capacity=capacity)

@@ -14,7 +14,7 @@ from nodesmith.api.nodes import Node
 from nodesmith.api.pause import Switch, pause_of
 from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.api.quantity import parse_resources
+from nodesmith.api.quantity import MEMORY, parse_resources
 from nodesmith.api.reason import Reason
 from nodesmith.api.storage import AttachLimit, CsiNode, CsiNodeDriver, CsiNodeSpec
 from nodesmith.api.taints import undeclared_taints
@@ -72,6 +72,7 @@ class Cluster(Layout):
         self._stale_nodes: dict[str, None] = {}
         self._stale_pods: dict[str, Pod | None] = {}
         self._changing_with_age: dict[str, None] = {}
+        self._sizes_used: object = None
 
     @property
     def _kept_as_they_are(self) -> dict[Kind[Object], dict[str, Any]]:
@@ -105,12 +106,13 @@ class Cluster(Layout):
         return self._pdbs[key.partition("/")[0]][key]
 
     def price_of(self, node: NodeState) -> float | None:
-        """Dollars an hour, if the node is a claim's and its offering is in the catalogue."""
-        return offering.price if (offering := self.offering_of(node)) else None
+        """Dollars an hour, with its extras, if the node is a claim's and its offering is in the catalogue."""
+        return offering.cost if (offering := self.offering_of(node)) else None
 
     def offering_of(self, node: NodeState) -> Offering | None:
         table = self.market.table(node.claim.class_ref, node.pool_name) if node.claim else None
-        return table.offering_of(OfferingKey.of(node.shape.labels)) if table else None
+        row = table.row_of(OfferingKey.of(node.shape.labels)) if table else None
+        return row[1] if row else None
 
     def copy(self) -> "Cluster":
         """A model of the same objects, which can catch up with changes that this one never sees."""
@@ -152,6 +154,10 @@ class Cluster(Layout):
             stale_nodes |= dict.fromkeys(self.nodes)
         for name in stale_nodes:
             self._refresh_node(name)
+        if self._sizes_used != (sizes := [seen.by_type for seen in self.market.seen_sizes.values()]):
+            self._sizes_used = sizes
+            for name in [name for name, state in self.nodes.items() if state.node is None]:
+                self._refresh_node(name)
         for name in self.nodes if self.pods.daemons_changed else stale_nodes | self.pods.daemons_moved_on:
             if name in self.nodes:
                 self._await_daemons(self.nodes[name])
@@ -276,12 +282,14 @@ class Cluster(Layout):
             self.pods.seat(state)
         else:
             self.reshape(state, shape)
-        # A drifted node says nothing about the next one, nor an overlaid one about other pools' nodes.
-        if claim is None or claim.status.is_true(DRIFTED) or keys.CAPACITY_OVERLAID in claim.metadata.annotations:
+        if claim is None:
             self._stop_learning(state)
         elif node is not None:
-            type_name = shape.labels.get(keys.INSTANCE_TYPE, "")
-            self.market.witness(claim.class_ref, type_name, name, parse_resources(node.status.allocatable))
+            # A drifted node's allocatable says nothing about the next one, nor an overlaid one's about other pools'.
+            typical = not (claim.status.is_true(DRIFTED) or keys.CAPACITY_OVERLAID in claim.metadata.annotations)
+            allocatable = parse_resources(node.status.allocatable) if typical else {}
+            type_name, memory = shape.labels.get(keys.INSTANCE_TYPE, ""), shape.capacity.get(MEMORY, 0)
+            self.market.seen_sizes[claim.class_ref].note(type_name, name, allocatable, memory)
         state.node, state.claim = node, claim
 
     def _shape_of(self, node: Node, claim: NodeClaim | None) -> NodeShape:
@@ -303,7 +311,8 @@ class Cluster(Layout):
 
     def _stop_learning(self, state: NodeState) -> None:
         if state.claim is not None:
-            self.market.dismiss(state.claim.class_ref, state.shape.labels.get(keys.INSTANCE_TYPE, ""), state.name)
+            type_name = state.shape.labels.get(keys.INSTANCE_TYPE, "")
+            self.market.seen_sizes[state.claim.class_ref].forget(type_name, state.name)
 
     def _await_daemons(self, node: NodeState) -> None:
         """Holds room for the DaemonSet pods that the node should have and has not."""

@@ -130,7 +130,9 @@ def _overlaid_types(table: OfferingTable, applying: Sequence[tuple[NodeOverlay, 
     for row, (type_, offering) in enumerate(table.rows):
         own = [overlay for overlay, rows in applying if rows[row]]
         if any(overlay.spec.sets_price for overlay in own):
-            offering = replace(offering, price=price_under(own, offering.price), list_price=offering.price)
+            stated = next(overlay for overlay in own if overlay.spec.sets_price).spec.price is not None
+            price, available = price_under(own, offering.price), offering.available or (offering.unpriced and stated)
+            offering = replace(offering, price=price, list_price=offering.price, available=available)
         groups[type_, tuple(overlay.name for overlay in own if overlay.spec.capacity)].append(offering)
     types = []
     for (type_, names), offerings in groups.items():

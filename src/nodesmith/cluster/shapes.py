@@ -74,7 +74,8 @@ def shape_of_claim(claim: NodeClaim, market: Market) -> NodeShape:
         labels, allocatable, capacity = _likely_launch(claim, market)
     leaving = claim.deleting or claim.status.is_true(REGISTERED)  # a registered claim has lost its node
     taints = claim.spec.taints or ()
-    return NodeShape(future_labels(claim.name, labels), taints, allocatable, capacity, starting=True, leaving=leaving)
+    shape = NodeShape(future_labels(claim.name, labels), taints, allocatable, capacity, starting=True, leaving=leaving)
+    return market.as_expected(shape, claim)
 
 
 def _likely_launch(claim: NodeClaim, market: Market) -> tuple[dict[str, str], Resources, Resources]:
@@ -89,8 +90,9 @@ def _likely_launch(claim: NodeClaim, market: Market) -> tuple[dict[str, str], Re
         return claim.metadata.labels, requests, requests
     capacity: Resources = {}
     for type_ in dict.fromkeys(type_ for type_, _ in offerings):
-        raise_resources(capacity, type_.capacity)
-    type_, offering = min(offerings, key=lambda pair: not pair[1].available or pair[0].key(pair[1]) in market.sold_out)
+        raise_resources(capacity, table.most_capacity(type_))
+    usable = ((t, o) for t, o in offerings if o.available and market.sold_out.isdisjoint(t.refusal_keys(o)))
+    type_, offering = next(usable, offerings[0])
     return type_.node_labels(offering) | claim.metadata.labels, table.size(type_), capacity
 
 

@@ -123,6 +123,7 @@ def claim_manifest(launch: Launch, name: str, annotations: Mapping[str, str]) ->
                 keys.POOL_HASH_VERSION: HASH_VERSION,
                 keys.MIN_VALUES_RELAXED: str(launch.min_values_relaxed).lower(),
                 keys.PLANNED_FOR: write_record(launch.pods),
+                keys.ZONE_ORDER: ",".join(launch.zone_order),
             },
             "ownerReferences": [owner | {"uid": pool.metadata.uid, "blockOwnerDeletion": True}],
             "finalizers": [keys.TERMINATION],

@@ -14,7 +14,7 @@ from nodesmith.api.nodes import Node
 from nodesmith.api.overlay import NodeOverlay
 from nodesmith.api.pods import Pod
 from nodesmith.api.quantity import CPU, Quantity, Resources, add_resources, parse_quantity
-from nodesmith.cluster.catalogue import InstanceType, OfferingKey
+from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey
 from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.cluster.requests import pod_limits, pod_requests
 from nodesmith.controllers.context import Context
@@ -163,9 +163,9 @@ def _costs(
         key = OfferingKey.of(claim.metadata.labels)
         type_ = types.get((claim.class_ref.name, key.instance_type))
         if type_ and claim.status.provider_id and claim.pool_name in bills:
-            listed = next((offering.price for offering in type_.offerings if type_.key(offering) == key), 0.0)
+            sold = next((offering for offering in type_.offerings if type_.key(offering) == key), Offering("", "", 0))
             own = applying_to(claim.metadata.labels, by_name[claim.pool_name], [type_], overlays)
-            bills[claim.pool_name] += price_under(own, listed)
+            bills[claim.pool_name] += price_under(own, sold.price) + sum(sold.extras)
     family = GaugeMetricFamily("karpenter_nodepools_cost_total", "An hour of the pool's nodes.", labels=("nodepool",))
     for name, bill in bills.items():
         family.add_metric((name,), bill)

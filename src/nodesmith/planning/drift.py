@@ -133,9 +133,11 @@ def _differences(claim: NodeClaim, pool: NodePool) -> Iterator[str]:
 
 
 def _requirements_drift(claim: NodeClaim, standard: Standard) -> Reason | None:
+    labels = claim.metadata.labels
     for requirement in standard.requirements:
         key, pool = requirement.key, standard.pool
-        if not requirement.admits(value := claim.metadata.labels.get(key)):
+        # Karpenter takes the EBS driver's key for the usual one, and leaves it off its claims.
+        if not requirement.admits(value := labels.get(key, labels.get(keys.ZONE) if key == keys.EBS_ZONE else None)):
             has = f"no label {key}" if value is None else f"the label {key}={value}"
             message = f"it has {has}, and nodepool {pool.name} requires {requirement}"
             return Reason(REQUIREMENTS_DRIFTED, message, _ref(pool))

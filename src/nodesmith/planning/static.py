@@ -100,7 +100,7 @@ def launches_for(cluster: Cluster, pool: NodePool, policy: Policy, count: int) -
         open_ = ((site, rows & site.available & store.limits.affordable(site)) for site, rows in sites.items())
         if not (offers := [(site, int(rows.argmax())) for site, rows in open_ if rows.any()]):
             return launches, _nothing_to_buy(store, pool, sites)
-        draft = drafts.open(*min(offers, key=lambda offer: offer[0].price[offer[1]]))
+        draft = drafts.open(*min(offers, key=lambda offer: (offer[0].last_resort, offer[0].price[offer[1]])))
         launch = launch_of(store, drafts, draft, (), ANY_PRICE)
         if launch.min_values_relaxed and policy.strict_min_values:
             return launches, _of_pool(pool, "MinValues", "too few types can be had for its minValues")

@@ -24,6 +24,10 @@ class InsufficientCapacity(ProviderError):
         self.refused = refused
 
 
+class Throttled(ProviderError):
+    """The cloud's rate limit allows no more now. The caller waits for its turn, which is no failure."""
+
+
 @dataclass(frozen=True)
 class Instance:
     provider_id: str

@@ -136,6 +136,7 @@ def _node(node: NodeItem, now: datetime) -> Iterator[Section]:
     cpu, memory = _shares(node)
     sort = ", ".join(filter(None, (node.instance_type, node.capacity_type, node.zone)))
     facts = [("Pool", node.node_pool), ("Type", sort), ("Price", node.price and sections.price(node.price))]
+    facts.append(("Of which", sections.extras(node.extras, sections.hourly)))
     facts.append(("Load", f"{counted(node.load.pods, 'pod')}; {cpu} of its CPU and {memory} of its memory requested"))
     if node.saving is not None and not node.going:
         facts.append(("At stake", _stake(node.saving)))

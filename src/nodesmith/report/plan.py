@@ -209,9 +209,15 @@ def _mix(plan: Plan) -> list[str]:
 
 def _bill(plan: Plan) -> list[str]:
     cost = plan.cost
-    moments = [("Before", cost.before, ""), ("After", cost.after, "what starts now" * bool(plan.later))]
-    moments += [(_last_moment(plan), cost.settled, "all rounds")] * bool(plan.later)
-    moments.append(("Lower bound", cost.lower_bound, "no fleet from these pools runs these pods for less"))
-    rows = [(name, hourly(dollars), monthly(dollars), note) for name, dollars, note in moments]
+    moments = [("Before", cost.before, cost.extras.before, "")]
+    moments.append(("After", cost.after, cost.extras.after, "what starts now" * bool(plan.later)))
+    moments += [(_last_moment(plan), cost.settled, cost.extras.settled, "all rounds")] * bool(plan.later)
+    rows = []
+    for name, dollars, extras, note in moments:
+        rows.append((name, hourly(dollars), monthly(dollars), note))
+        parts = {"  of which disks": extras.disks, "  of which addresses": extras.addresses}
+        rows += ((part, hourly(amount), monthly(amount), "") for part, amount in parts.items() if amount)
+    least = cost.lower_bound
+    rows.append(("Lower bound", hourly(least), monthly(least), "no fleet from these pools runs these pods for less"))
     prices = f"At {printable(plan.prices)}, as" if plan.prices else "As"
     return [*table([("", "AN HOUR", "A MONTH", ""), *rows], right=(1, 2)), f"{prices} of {format_time(plan.time)}."]

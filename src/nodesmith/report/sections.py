@@ -1,6 +1,6 @@
 """Pieces that the reports of `plan` and `explain` share. Every line that holds a user's text is made printable."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 
 import typer
@@ -9,6 +9,7 @@ from nodesmith.api.duration import format_duration, format_time
 from nodesmith.api.reason import Reason
 from nodesmith.inquiry.plan.result import Blocker
 from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
+from nodesmith.sim.outcome import ExtraCost
 
 NAMED = 3
 BLOCKERS_SHOWN = 10
@@ -38,6 +39,12 @@ def monthly(dollars: float) -> str:
 
 def price(dollars: float) -> str:
     return f"{hourly(dollars)} an hour ({monthly(dollars)} a month)"
+
+
+def extras(cost: ExtraCost, show: Callable[[float], str]) -> str:
+    """Empty if there are none."""
+    parts = {"disks": cost.disks, "public addresses": cost.addresses}
+    return " and ".join(f"{show(dollars)} for {what}" for what, dollars in parts.items() if dollars)
 
 
 def named(names: Sequence[str], most: int = NAMED) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from nodesmith.api.duration import format_duration, format_time
+from nodesmith.report import sections
 from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
 from nodesmith.sim.intake.items import some
 from nodesmith.sim.outcome import Event, Moment, NodeSummary, Outcome, Waiting
@@ -15,7 +16,7 @@ LISTED = 10
 
 
 def as_text(outcome: Outcome) -> str:
-    sections = {
+    parts = {
         "Timeline": _timeline(outcome.timeline),
         "Nodes at the end": _nodes(outcome.nodes),
         "Still waiting": _waiting(outcome),
@@ -24,9 +25,7 @@ def as_text(outcome: Outcome) -> str:
             outcome
         ),
     }
-    return "\n".join(
-        f"{title}\n" + "".join(f"  {line}\n" for line in lines) for title, lines in sections.items() if lines
-    )
+    return "\n".join(f"{title}\n" + "".join(f"  {line}\n" for line in lines) for title, lines in parts.items() if lines)
 
 
 def _timeline(moments: Sequence[Moment]) -> list[str]:
@@ -139,7 +138,8 @@ def _summary(outcome: Outcome) -> list[str]:
     rate = f"${cost.before:,.4f} at the start, ${cost.peak:,.4f} at most, ${cost.after:,.4f} at the end"
     return table(
         [
-            ("Bill", f"${cost.total:,.{2 if cost.total >= 1 else 4}f}, at {outcome.prices}"),
+            ("Bill", f"{_spent(cost.total)}, at {outcome.prices}"),
+            *([("Of which", extras)] if (extras := sections.extras(cost.extras, _spent)) else []),
             ("An hour", f"{rate} (${cost.after * HOURS_A_MONTH:,.0f} a month)"),
             ("Nodes", f"{outcome.launches} launched, {outcome.deletions} deleted, {len(outcome.nodes)} at the end"),
             (
@@ -152,6 +152,10 @@ def _summary(outcome: Outcome) -> list[str]:
             ("Promises", counted(len(outcome.violations), "violation") if outcome.violations else "all kept"),
         ]
     )
+
+
+def _spent(dollars: float) -> str:
+    return f"${dollars:,.{2 if dollars >= 1 else 4}f}"
 
 
 def _span(seconds: float) -> str:

@@ -4,9 +4,10 @@ from collections import defaultdict
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.quantity import PODS, Resources, add_resources, readable_resources
+from nodesmith.cluster.catalogue import Extras
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.sim.cluster import SimCluster
-from nodesmith.sim.outcome import Amounts, NodeSummary
+from nodesmith.sim.outcome import Amounts, ExtraCost, NodeSummary
 from nodesmith.sim.timeline import dollars
 
 _FACTS = (keys.NODE_POOL, keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)
@@ -22,10 +23,12 @@ def summarize_nodes(cluster: SimCluster) -> list[NodeSummary]:
     pools = {claim.status.provider_id: claim.pool_name for claim in cluster.all(kinds.NODE_CLAIM)}
     machines = cluster.provider.machines
 
-    def summary(name: str, facts: list[str], price: float | None) -> NodeSummary:
+    def summary(name: str, facts: list[str], price: float | None, *extras: Extras) -> NodeSummary:
         pool, type_, zone, market = facts
         amounts = Amounts.of(requested[name]), Amounts.of(room.get(name, {}))
-        return NodeSummary(name, pool, type_, zone, market, price, requested[name].get(PODS, 0), *amounts)
+        return NodeSummary(
+            name, pool, type_, zone, market, price, requested[name].get(PODS, 0), *amounts, ExtraCost.of(extras)
+        )
 
     unbilled = [
         summary(node.name, [node.metadata.labels.get(key, "") for key in _FACTS], None)
@@ -33,7 +36,9 @@ def summarize_nodes(cluster: SimCluster) -> list[NodeSummary]:
         if node.spec.provider_id not in machines
     ]
     return unbilled + [
-        summary(machine.node_name, [pools.get(provider_id, ""), *machine.offering], dollars(machine.price))
+        summary(
+            machine.node_name, [pools.get(provider_id, ""), *machine.offering], dollars(machine.price), machine.extras
+        )
         for provider_id, machine in machines.items()
         if machine.gone_at is None
     ]

@@ -10,20 +10,22 @@ from typing import Literal
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.duration import parse_duration
-from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClass
+from nodesmith.api.karpenter import DRIFTED, KwokNodeClass, NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind
-from nodesmith.api.quantity import parse_resources
+from nodesmith.api.quantity import MEMORY, parse_resources, readable_resources
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.attach_limits import ByType, SeenLimits, expected_limits
-from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, full_reservations, offerings_for
+from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey, full_reservations, offerings_for
 from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
 from nodesmith.sim.nodes import Nodes
-from nodesmith.sim.observer import CLOUD, CONTROLLER, Machine
+from nodesmith.sim.observer import CLOUD, CONTROLLER, Machine, RealMemory
 from nodesmith.sim.world import Boot, World
 
 LaunchFault = Literal["fails", "hangs", "unreported"]
 HANG_SECONDS = 600
+MORE_MEMORY = 0.04
+"""How much larger real nodes are than an estimate that is meant to be on the safe side."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class SimCloud:
         self._first_limits: SeenLimits | None = None
         self._attach_limits: dict[tuple[InstanceType, ...], ByType] = {}
         self._spent, self._spent_by = 0.0, self._started
+        self._dumped: dict[tuple[str, str], RealMemory] = {}  # by class and type
 
     @property
     def hourly_cost(self) -> float:
@@ -87,6 +90,22 @@ class SimCloud:
         now, since = self._world.server.clock.now(), self._spent_by
         return self._spent + math.fsum(
             m.price * _hours(max(m.instance.launched_at, since), m.gone_at or now) for m in self.machines.values()
+        )
+
+    def extras_billed(self) -> Extras:
+        """The part of the bill that paid for disks, and for addresses."""
+        now, machines = self._world.server.clock.now(), self.machines.values()
+        hours = [(m.extras, _hours(max(m.instance.launched_at, self._started), m.gone_at or now)) for m in machines]
+        return Extras(*(math.fsum(extras[part] * span for extras, span in hours) for part in range(2)))
+
+    def real_memory(self, class_name: str, type_: InstanceType) -> RealMemory | None:
+        """That of the dump's own nodes of the type, or else a little more than the estimate."""
+        if not type_.nominal_memory:
+            return None
+        estimate = type_.capacity[MEMORY]
+        more = min(int(estimate * MORE_MEMORY) // 1024 * 1024, type_.nominal_memory - estimate)
+        return self._dumped.get((class_name, type_.name)) or RealMemory(
+            estimate + more, type_.allocatable[MEMORY] + more
         )
 
     def charge_overlaid_prices(self) -> None:
@@ -141,11 +160,12 @@ class SimCloud:
         if not status.provider_id or status.provider_id in self.machines:
             return
         key = OfferingKey.of(labels)
-        prices = (o.price for t in self.types if t.name == key.instance_type for o in t.offerings if t.key(o) == key)
+        types = (t for t in self.types_by_class.get(claim.class_ref.name, self.types) if t.name == key.instance_type)
+        sold = next((o for t in types for o in t.offerings if t.key(o) == key), Offering("", "", 0))
         since = claim.metadata.creation_timestamp or self._started
         sizes = parse_resources(status.capacity), parse_resources(status.allocatable)
         instance = Instance(status.provider_id, claim.metadata.uid, since, labels, *sizes, status.image_id)
-        machine = Machine(instance, key, next(prices, 0.0), status.node_name or self._node_name())
+        machine = Machine(instance, key, sold.price, status.node_name or self._node_name(), extras=sold.extras)
         self._register(machine, claim)
         self._world.agenda.after(0, self._resume, machine, claim)  # once the dump's CSINodes are in
 
@@ -154,7 +174,8 @@ class SimCloud:
         name, now = self._node_name(), self._world.server.clock.now()
         labels, sizes = type_.node_labels(offering), (type_.capacity, type_.allocatable)
         instance = Instance(f"sim://{name}", claim.metadata.uid, now, labels, *sizes, self.image, refused)
-        machine = Machine(instance, type_.key(offering), offering.price, name)
+        machine = Machine(instance, type_.key(offering), offering.price, name, extras=offering.extras)
+        machine.memory = self.real_memory(node_class.name, type_)
         self._register(machine, claim)
         for observer in self._world.server.observers:
             observer.launched(machine)
@@ -170,10 +191,19 @@ class SimCloud:
         boot = self._with_drivers(self.boot, machine, claim)
         if claim.status.node_name:
             self._nodes.register_drivers(machine.node_name, boot.volume_limits)
+            self._note_memory(machine, claim)
         else:
             self._nodes.boot(
                 machine, claim, boot, boot.seconds - self._world.seconds_since(machine.instance.launched_at)
             )
+
+    def _note_memory(self, machine: Machine, claim: NodeClaim) -> None:
+        if node := self._world.server.get(kinds.NODE, machine.node_name):
+            sizes = (readable_resources(own).get(MEMORY, 0) for own in (node.status.capacity, node.status.allocatable))
+            if all(memory := RealMemory(*sizes)):
+                machine.memory, key = memory, (claim.class_ref.name, machine.offering.instance_type)
+                if not claim.status.is_true(DRIFTED):
+                    self._dumped[key] = min(memory, self._dumped.get(key, memory))
 
     def _with_drivers(self, boot: Boot, machine: Machine, claim: NodeClaim) -> Boot:
         """Unless the boot gives attach limits, they are those of the cluster's first nodes, or else the catalogue's."""
@@ -192,7 +222,7 @@ class SimCloud:
         refused: list[OfferingKey] = []
         for type_, offering in offerings_for(claim, self.types_by_class.get(claim.class_ref.name, self.types)):
             key = type_.key(offering)
-            if not offering.available or key in avoid:
+            if not offering.available or not avoid.isdisjoint(type_.refusal_keys(offering)):
                 continue
             if offering.reservation_size is not None and key in full_reservations(
                 [type_], (m.offering for m in self._live.values())
@@ -220,7 +250,7 @@ class SimCloud:
         labels = self._labels[machine]
         pool = self._world.server.get(kinds.NODE_POOL, labels.get(keys.NODE_POOL, ""))
         types = self.types_by_class.get(pool.class_ref.name, self.types) if pool else ()
-        return price_under(applying_to(labels, pool, types, overlays), machine.list_price)
+        return price_under(applying_to(labels, pool, types, overlays), machine.list_price) + sum(machine.extras)
 
     def _register(self, machine: Machine, claim: NodeClaim) -> None:
         self._labels[machine], machine.list_price = {**machine.instance.labels, **claim.metadata.labels}, machine.price

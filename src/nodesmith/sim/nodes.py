@@ -9,7 +9,7 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import format_resources
+from nodesmith.api.quantity import MEMORY, format_resources
 from nodesmith.api.taints import UNREGISTERED_TAINT, Taint, among
 from nodesmith.cluster.features import FEATURES
 from nodesmith.providers.kwok.nodes import reported_sizes
@@ -93,6 +93,10 @@ class Nodes:
             return
         taints = [*claim.spec.all_taints, *(t.taint for t in boot.taints if not t.appears), UNREGISTERED_TAINT]
         capacity, allocatable = reported_sizes(self._server.get(kinds.NODE_CLAIM, claim.name) or claim, instance)
+        if machine.memory:  # as differences, since an overlay's huge pages come out of the allocatable
+            capacity = capacity | {MEMORY: machine.memory.capacity}
+            more = machine.memory.allocatable - instance.allocatable[MEMORY]
+            allocatable = allocatable | {MEMORY: allocatable[MEMORY] + more}
         smaller = boot.allocatable.get(machine.offering.instance_type, {})
         labels = keys.with_aliases({**claim.metadata.labels, **instance.labels, keys.HOSTNAME: name})
         body = {

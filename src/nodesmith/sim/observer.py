@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.api.pods import Pod
-from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.cluster.catalogue import Extras, OfferingKey
 from nodesmith.providers.port import Instance
 
 # Authors of changes
@@ -33,6 +33,13 @@ class Change:
     author: str
 
 
+class RealMemory(NamedTuple):
+    """A node's memory in bytes."""
+
+    capacity: int
+    allocatable: int
+
+
 @dataclass(eq=False)
 class Machine:
     """An instance as the cloud knows it, whether or not anyone was told of it."""
@@ -40,12 +47,15 @@ class Machine:
     instance: Instance
     offering: OfferingKey
     price: float
-    """Dollars an hour, under the overlays that apply now."""
+    """Dollars an hour with its extras, under the overlays that apply now."""
     node_name: str
     stopping: bool = False
     gone_at: datetime | None = None
     list_price: float = 0.0
     """Zero if the catalogue does not have it."""
+    extras: Extras = Extras()  # noqa: RUF009
+    memory: RealMemory | None = None
+    """What its node reports, where the catalogue has only an estimate."""
 
 
 class Observer:

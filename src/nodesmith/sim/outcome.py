@@ -1,5 +1,7 @@
 """What a simulation found. Its JSON form is what `nodesmith simulate -o json` prints, so a key may never change."""
 
+import math
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal
 
@@ -7,12 +9,24 @@ from msgspec import Struct, field
 
 from nodesmith.api.quantity import CPU, MEMORY, Resources
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.catalogue import Extras
 
 Event = Literal["step", "move", "rollback", "launch", "evict", "preempt", "remove", "terminate"]
 
 
 class _Part(Struct, frozen=True, rename="camel"):
     pass
+
+
+class ExtraCost(_Part, frozen=True):
+    """The part of a price or a bill that is not for instances."""
+
+    disks: float = 0
+    addresses: float = 0
+
+    @classmethod
+    def of(cls, extras: Iterable[Extras]) -> "ExtraCost":
+        return cls(*(round(math.fsum(part), 8) for part in zip(*extras, strict=True)))
 
 
 class Cost(_Part, frozen=True):
@@ -22,6 +36,8 @@ class Cost(_Part, frozen=True):
     """These three are dollars an hour."""
     total: float
     """Dollars over the run."""
+    extras: ExtraCost = ExtraCost()
+    """Of the total."""
 
 
 class Amounts(_Part, frozen=True):
@@ -47,6 +63,8 @@ class NodeSummary(_Part, frozen=True):
     requested: Amounts = Amounts()
     allocatable: Amounts = Amounts()
     """Zero for an instance whose node has not joined."""
+    extras: ExtraCost = ExtraCost()
+    """Of its price."""
 
 
 class Staying(_Part, frozen=True):

@@ -19,7 +19,7 @@ from nodesmith.sim.flags import gate_warnings, simulated_policy
 from nodesmith.sim.intake.items import of_kind
 from nodesmith.sim.intake.setup import Setup, build_cluster, read_setup
 from nodesmith.sim.loop import run_virtual
-from nodesmith.sim.outcome import Cost, Outcome, Staying, Violation, Waiting
+from nodesmith.sim.outcome import Cost, ExtraCost, Outcome, Staying, Violation, Waiting
 from nodesmith.sim.scenario.player import Player
 from nodesmith.sim.scenario.rehearsal import rehearse
 from nodesmith.sim.scheduler.scheduler import Mode
@@ -118,6 +118,7 @@ def _outcome(
     warnings: list[str],
 ) -> Outcome:
     cloud, counts = cluster.provider, timeline.counts
+    extras = ExtraCost.of([cloud.extras_billed()])
     unbound = (pod for pod in cluster.all(kinds.POD) if not (pod.spec.node_name or pod.finished or pod.deleting))
     return Outcome(
         start=setup.start,
@@ -130,7 +131,7 @@ def _outcome(
         preemptions=counts["preempt"],
         rebuys=checkers.rebuys,
         rollbacks=checkers.rollbacks,
-        cost=Cost(timeline.first_cost, dollars(cloud.hourly_cost), timeline.peak_cost, dollars(cloud.bill())),
+        cost=Cost(timeline.first_cost, dollars(cloud.hourly_cost), timeline.peak_cost, dollars(cloud.bill()), extras),
         time_pending=timeline.time_pending(),
         nodes=summarize_nodes(cluster),
         pending_pods=sorted(pod.key for pod in unbound),

@@ -8,6 +8,7 @@ import msgspec
 
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
+from nodesmith.api.unsupported import read_object
 from nodesmith.kube.port import Expired
 from nodesmith.sim.admission import invalid
 
@@ -21,7 +22,7 @@ class Entry(NamedTuple):
 
 def view_of(kind: Kind[T], body: Json) -> T:
     try:
-        return msgspec.convert(body, kind.type)
+        return read_object(kind.type, body)
     except msgspec.ValidationError as error:
         raise invalid(kind, body, str(error)) from None
 

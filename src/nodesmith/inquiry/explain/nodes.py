@@ -132,6 +132,7 @@ class NodeInquiry:
             load=facts.before,
             going=move is not None or removal is not None,
             saving=case.verdict.saving,
+            extras=facts.extras,
         )
 
     def _staying(self, case: _Case, others_go: bool) -> list[Reason | None]:

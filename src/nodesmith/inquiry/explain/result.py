@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from nodesmith.api.reason import Reason
 from nodesmith.inquiry.plan.result import Blocker, Load, Part
-from nodesmith.sim.outcome import Amounts
+from nodesmith.sim.outcome import Amounts, ExtraCost
 
 
 class _Item(Struct, frozen=True, rename="camel", tag_field="kind"):
@@ -28,6 +28,8 @@ class NodeItem(_Item, frozen=True, tag="node"):
     """Whether a move, a scale-down or a repair that starts now removes it."""
     saving: float | None
     """Dollars an hour, if nothing held it and it alone were removed. None if that was not worked out."""
+    extras: ExtraCost = ExtraCost()
+    """Of its price."""
 
 
 class PodItem(_Item, frozen=True, tag="pod"):

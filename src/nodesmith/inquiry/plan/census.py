@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from nodesmith.api import keys
 from nodesmith.api.reason import Reason
+from nodesmith.cluster.catalogue import Extras
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.inquiry.plan.result import Count, Load, PlannedNode, PoolCost, TypeCount
-from nodesmith.sim.outcome import Amounts
+from nodesmith.inquiry.plan.result import CostExtras, Count, Load, PlannedNode, PoolCost, TypeCount
+from nodesmith.sim.outcome import Amounts, ExtraCost
 
 Key = TypeVar("Key", bound=Hashable)
 Census = dict[str, PlannedNode]
@@ -45,6 +46,7 @@ def describe(cluster: Cluster, node: NodeState) -> PlannedNode:
         after=None,
         settled=None,
         reasons=[],
+        extras=ExtraCost.of([offering.extras] if (offering := cluster.offering_of(node)) else []),
     )
 
 
@@ -74,6 +76,11 @@ def totals(nodes: Iterable[PlannedNode]) -> Totals:
     billed = [(node.price, (node.before, node.after, node.settled)) for node in nodes if node.price is not None]
     before, after, settled = ([price for price, loads in billed if loads[moment]] for moment in range(3))
     return Totals(dollars(before), dollars(after), dollars(settled), Count(len(before), len(after), len(settled)))
+
+
+def extras(nodes: Sequence[PlannedNode]) -> CostExtras:
+    each = [(Extras(n.extras.disks, n.extras.addresses), (n.before, n.after, n.settled)) for n in nodes]
+    return CostExtras(*(ExtraCost.of(own for own, loads in each if loads[moment]) for moment in range(3)))
 
 
 def by_pool(nodes: Sequence[PlannedNode], pools: Iterable[str]) -> list[PoolCost]:

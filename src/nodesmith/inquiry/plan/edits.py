@@ -76,7 +76,7 @@ def joined(launch: Launch, name: str, market: Market, *, repacked: bool = False)
     meta, provider_id = ObjectMeta(name=name, uid=name, labels=labels, annotations=notes), f"planned://{name}"
     spec = NodeClaimSpec(node_class_ref=template.node_class_ref, taints=template.taints)
     yield _put(kinds.NODE_CLAIM, NodeClaim(meta, spec, NodeClaimStatus(node_name=name, provider_id=provider_id)))
-    capacity: dict[str, Quantity] = {**format_resources(type_.capacity)}
+    capacity: dict[str, Quantity] = {**format_resources(table.most_capacity(type_))}
     allocatable: dict[str, Quantity] = {**format_resources(launch.shape.allocatable)}
     status = NodeStatus((Condition(READY, TRUE),), capacity, allocatable, declared_features=tuple(FEATURES))
     yield _put(kinds.NODE, Node(meta, NodeSpec(provider_id, launch.shape.taints), status))

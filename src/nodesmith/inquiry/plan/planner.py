@@ -57,7 +57,7 @@ def make_plan(
         unsupported=cluster.refusals(),
         time=cluster.now,
         prices=prices,
-        cost=Cost(total.before, total.after, total.settled, round(bound, 6)),
+        cost=Cost(total.before, total.after, total.settled, round(bound, 6), census.extras(nodes)),
         node_count=total.nodes,
         launches=first.launches,
         moves=first.moves,

@@ -31,6 +31,7 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning import plan_provisioning
 from nodesmith.planning.static import LAUNCHES_PER_PLAN, plan_resizing
 from nodesmith.planning.takeover import grace_ends
+from nodesmith.sim.outcome import ExtraCost
 
 MOST_STATIC_LAUNCHES = 5000
 _TAKING_PODS = Reason("HeldForPod", "it holds places for pods that are on their way")
@@ -197,7 +198,10 @@ class Rehearsal:
             pods = sorted(state.pod.key for state in launch.pods if not buffer_of(state.pod))
             buffers = dict(Counter(sorted(filter(None, (buffer_of(state.pod) for state in launch.pods)))))
             static = launch.pool.spec.replicas is not None
-            planned.append(PlannedLaunch(name, launch.pool.name, *launch.offering, launch.price, pods, static, buffers))
+            price, extras = dollars([launch.price]), ExtraCost.of([launch.extras])
+            planned.append(
+                PlannedLaunch(name, launch.pool.name, *launch.offering, price, pods, static, buffers, extras)
+            )
         for node, guests in seats.items():
             changes += self._landings(node.name, guests)
         return planned

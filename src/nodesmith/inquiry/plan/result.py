@@ -1,6 +1,6 @@
 """A plan. Its JSON form is what `nodesmith plan -o json` prints, so a key may never change.
 
-Prices are dollars an hour, without the pools' node fees. Pods are `namespace/name`.
+Prices are dollars an hour, with disks and addresses, and without the pools' node fees. Pods are `namespace/name`.
 """
 
 from datetime import datetime
@@ -9,13 +9,21 @@ from typing import Literal
 from msgspec import Struct, field
 
 from nodesmith.api.reason import Reason
-from nodesmith.sim.outcome import Amounts
+from nodesmith.sim.outcome import Amounts, ExtraCost
 
 Proof = Literal["proved", "fenced", "stepwise", "forced"]
 
 
 class Part(Struct, frozen=True, rename="camel"):
     pass
+
+
+class CostExtras(Part, frozen=True):
+    """What disks and addresses make up of each figure of a cost."""
+
+    before: ExtraCost
+    after: ExtraCost
+    settled: ExtraCost
 
 
 class Cost(Part, frozen=True):
@@ -26,6 +34,7 @@ class Cost(Part, frozen=True):
     """Once the later rounds are done too."""
     lower_bound: float
     """No fleet that the pools allow runs the same pods for less."""
+    extras: CostExtras
 
 
 class Count(Part, frozen=True):
@@ -61,6 +70,8 @@ class PlannedLaunch(Part, frozen=True, omit_defaults=True):
     """Whether it is for its pool's replicas, and would be launched without any pod."""
     buffers: dict[str, int] = field(default_factory=dict)
     """By CapacityBuffer, how many places it keeps."""
+    extras: ExtraCost = ExtraCost()
+    """Of its price."""
 
 
 class Removal(Part, frozen=True):
@@ -129,6 +140,8 @@ class PlannedNode(Part, frozen=True):
     """These two are None if the node is not there by then."""
     reasons: list[Reason]
     """Why it is still there at the end. Empty if it is not, or if the search stopped before it came to the node."""
+    extras: ExtraCost = ExtraCost()
+    """Of its price."""
 
 
 class Blocker(Part, frozen=True):

@@ -7,7 +7,7 @@ from nodesmith.api.ec2 import Ec2NodeClass
 from nodesmith.files.errors import InputError
 from nodesmith.providers.loading import load_factory
 from nodesmith.sim.intake.items import Item, Warn, of_kind
-from nodesmith.sim.intake.stock import Stock, bundled_ec2
+from nodesmith.sim.intake.stock import Stock, asks_for_dedicated, bundled_ec2
 
 
 def account_stock(items: Sequence[Item], warn: Warn) -> Stock:
@@ -17,8 +17,7 @@ def account_stock(items: Sequence[Item], warn: Warn) -> Stock:
     load_factory("aws")  # says how to install the SDK, which the next import needs
     from nodesmith.providers.aws.account import read_account
 
-    pools = [pool for _, pool in of_kind(items, kinds.NODE_POOL)]
-    account = read_account(classes, pools, [claim for _, claim in of_kind(items, kinds.NODE_CLAIM)])
+    account = read_account(classes, asks_for_dedicated(items), [claim for _, claim in of_kind(items, kinds.NODE_CLAIM)])
     for notice in account.notices:
         warn(notice)
     if len(account.by_class) == len(classes):

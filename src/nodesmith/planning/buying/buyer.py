@@ -111,9 +111,9 @@ class Buyer:
 
     def _place_the_rest(self, backlogs: Sequence[Backlog], starting: Sequence[NodeState]) -> None:
         self._singly.place_with_hosts(backlogs)
-        for _ in range(PACKING_ROUNDS):
+        for number in range(PACKING_ROUNDS):
             self._use_spare_room(backlogs, starting)
-            if not self._pack(backlogs, starting):
+            if not self._pack(backlogs, starting, specialised_first=not number):
                 break
         self._singly.place_all(backlogs)
 
@@ -152,14 +152,17 @@ class Buyer:
         drafts = (d for d in self.drafts if not (self._policy.strict_min_values and d.site.shelf.min_values))
         return [*starting, *(draft.node for draft in drafts)]
 
-    def _pack(self, backlogs: Sequence[Backlog], starting: Sequence[NodeState]) -> bool:
-        """Returns whether any pod got a place."""
+    def _pack(self, backlogs: Sequence[Backlog], starting: Sequence[NodeState], specialised_first: bool) -> bool:
+        """Returns whether another round may give more pods a place."""
         store = self.store
         backlogs = [b for b in waiting(backlogs) if not store.hosts_sought(b.constraints)]
         if not backlogs:
             return False
         holes = Holes(store.cluster, self._spare(starting), backlogs)
         lots = sorted(deal(store, backlogs, holes), key=lambda lot: -lot.sites[0].weight)
+        # Specialised nodes are bought first, so that in the next round the other pods use their spare room.
+        first = {lot.sites[0].weight for lot in lots if lot.sites[0].last_resort} if specialised_first else set()
+        lots = [lot for lot in lots if lot.sites[0].last_resort or lot.sites[0].weight not in first]
         quotas = {backlog: holes.quotas(backlog) for backlog in backlogs}
         opened = []
         for _, tier in itertools.groupby(lots, key=lambda lot: lot.sites[0].weight):
@@ -177,7 +180,7 @@ class Buyer:
         kept = [draft for draft in opened if draft.node in self._seating.guests]
         for draft in kept if self._policy.strict_min_values else ():
             self.drafts.reserve_for_min_values(draft)
-        return bool(kept)
+        return bool(kept or first)
 
     def _note_promises(self, backlogs: Sequence[Backlog]) -> None:
         asked = {backlog.cls: backlog.constraints for backlog in backlogs}

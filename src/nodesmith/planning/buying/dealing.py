@@ -58,15 +58,15 @@ def _keys_at_stake(backlog: Backlog, asked: set[Query]) -> list[str]:
 
 def _lots_by_domain(store: Storefront, backlog: Backlog, domain_keys: Sequence[str]) -> Iterator[Lot]:
     """An empty lot for each domain in which a node can be had, by weight and then by price."""
-    offers: list[tuple[int, float, int, Site]] = []
+    offers: list[tuple[int, bool, float, int, Site]] = []
     for site in store.advisable(backlog):
         rows = store.within_reach(site, backlog.cls, backlog.volumes)
         if rows.any():
-            offers.append((-site.weight, site.price[rows.argmax()], len(offers), site))
+            offers.append((-site.weight, site.last_resort, site.price[rows.argmax()], len(offers), site))
     lots: dict[tuple[str | None, ...], Lot] = {}
     for *_, site in sorted(offers):
         lot = lots.setdefault(tuple(site.labels.get(key) for key in domain_keys), Lot(backlog, []))
-        if not lot.sites or lot.sites[0].weight == site.weight:
+        if not lot.sites or (lot.sites[0].weight, lot.sites[0].last_resort) == (site.weight, site.last_resort):
             lot.sites.append(site)
     return iter(lots.values())
 
@@ -100,10 +100,11 @@ def _deal_out(
         (q.key, tally.counts, domains) for q, tally in cls.counted_by.items() for domains in followers.get(q, ())
     ]
 
-    def crowd(lot: Lot) -> tuple[int, int, int]:
+    def crowd(lot: Lot) -> tuple[int, int, bool, int]:
         site = lot.sites[0]
         joined = sum([site.labels.get(key) in domains for key, _, domains in awaited])
-        return -joined, -site.weight, sum([counts.get(site.labels.get(key, ""), 0) for key, counts in spreads])
+        counted = sum([counts.get(site.labels.get(key, ""), 0) for key, counts in spreads])
+        return -joined, -site.weight, site.last_resort, counted
 
     while left:
         if holes.take_one(backlog, reach):

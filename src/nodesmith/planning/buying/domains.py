@@ -1,13 +1,12 @@
-"""Offerings whose node would add a domain that some pods' spread counts, and in which no node would take those pods.
+"""Which zones and other domains a new node had better go to."""
 
-Such a domain stays empty, so the spread then admits only `maxSkew` pods to each of the others.
-"""
-
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from nodesmith.api import keys
+from nodesmith.api.quantity import CPU
 from nodesmith.api.taints import Toleration
 from nodesmith.cluster.market import Mask
 from nodesmith.cluster.model import Cluster
@@ -19,8 +18,20 @@ from nodesmith.scheduling.node_rules import taint_refusal
 _Spreader = tuple[str, Scope, tuple[Toleration, ...], tuple[NodeFilter, ...]]
 
 
+def zone_loads(cluster: Cluster) -> defaultdict[str, Counter[str]]:
+    """By pool and zone, the CPU of the nodes that stay."""
+    loads = defaultdict[str, Counter[str]](Counter)
+    for node in cluster.nodes.values():
+        if node.claim and not (shape := node.shape).leaving:
+            loads[node.pool_name][shape.labels.get(keys.ZONE, "")] += shape.allocatable.get(CPU, 0)
+    return loads
+
+
 def opening_unusable_domains(cluster: Cluster, shelves: Sequence[Shelf]) -> dict[Shelf, Mask]:
-    """For the spreads of pods that run, and of pods that wait."""
+    """The rows whose node would add a domain that some pods' spread counts, and where no node would take those pods.
+
+    Such a domain stays empty, so the spread then admits only `maxSkew` pods to each of the others.
+    """
     opening = {shelf: np.zeros_like(shelf.rows) for shelf in shelves}
     for key, scope, tolerations, filters in dict.fromkeys(_spreaders(cluster)):
         counted = {shelf: _admitting(shelf, scope.tolerations, scope.filters) for shelf in shelves}

@@ -1,13 +1,16 @@
 """Nodes that a plan is thinking of buying. One may still grow or shrink within its site."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from nodesmith.cluster.market import Floats, Mask
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass
+from nodesmith.planning.buying.domains import zone_loads
 from nodesmith.planning.buying.sites import Site
 from nodesmith.planning.buying.storefront import Storefront, wide_keys
 
@@ -59,6 +62,11 @@ class Drafts:
 
     def __iter__(self) -> Iterator[Draft]:
         return iter(list(self._drafts.values()))
+
+    @cached_property
+    def zone_loads(self) -> defaultdict[str, Counter[str]]:
+        """Each draft is added as it becomes a launch."""
+        return zone_loads(self._store.cluster)
 
     def open(self, site: Site, position: int) -> Draft:
         self._opened += 1

@@ -9,20 +9,19 @@ import numpy as np
 
 from nodesmith.api import keys
 from nodesmith.api.karpenter import NodePool
-from nodesmith.api.quantity import Resources, add_resources
+from nodesmith.api.quantity import CPU, Resources, add_resources
 from nodesmith.api.selectors import Requirement
-from nodesmith.cluster.catalogue import OfferingKey, canonical
+from nodesmith.cluster.catalogue import Extras, OfferingKey, canonical
 from nodesmith.cluster.market import Floats, Ints, Mask
 from nodesmith.cluster.state import NodeShape, PodClass, PodState
 from nodesmith.planning.buying.drafts import Draft, Drafts
 from nodesmith.planning.buying.limits import amounts
+from nodesmith.planning.buying.listing import Lister
 from nodesmith.planning.buying.shelves import Shelf
 from nodesmith.planning.buying.sites import ALWAYS_MEASURED
 from nodesmith.planning.buying.storefront import Storefront
 
 MOST_REQUIREMENTS = 100  # the CRD's limit
-
-_Lists = tuple[Ints, list[Requirement]]
 
 
 class Fallbacks(NamedTuple):
@@ -46,7 +45,7 @@ class Launch:
     pool: NodePool
     offering: OfferingKey
     price: float
-    """Dollars an hour for that offering, without the pool's node fee."""
+    """Dollars an hour for that offering and its extras, without the pool's node fee."""
     pods: tuple[PodState, ...]
     requirements: tuple[Requirement, ...]
     labels: dict[str, str]
@@ -59,6 +58,9 @@ class Launch:
     daemons: tuple[PodClass, ...]
     overlaid: tuple[str, ...] = ()
     """The annotations which say that overlays have changed one of its types."""
+    extras: Extras = Extras()  # noqa: RUF009
+    zone_order: tuple[str, ...] = ()
+    """The zones that it allows, to be tried in this order where they cost the same."""
 
 
 def launch_of(
@@ -72,7 +74,7 @@ def launch_of(
     for site in sites:
         fitting[site.rows], open_[site.rows] = site.holding(load), drafts.could_become(draft, site, load)
         draws[site.rows] = limits.draw(site)
-    fitting &= table.price + shelf.fee <= fallbacks.below
+    fitting &= (table.price + shelf.fee <= fallbacks.below) | ~table.listed  # what is not for sale costs nothing
     own = slice(len(limits.accounts))  # a reservation that is full refuses by itself
     fitting &= (draws <= limits.left + drafts.draw(draft))[:, own].all(axis=1)
     wanted = [fitting]
@@ -80,7 +82,9 @@ def launch_of(
         wanted.insert(0, fitting & ~_undercutting(shelf, open_ & fitting))
     selected = {r.key for c in draft.promises.values() for f in c.filters for term in f.terms for r in canonical(term)}
     narrowed = sorted({keys.INSTANCE_TYPE, keys.ARCH, keys.OS, *table.offering_keys, *selected, *draft.pinned_keys})
-    rows, lists = _most_varied(shelf, [key for key in narrowed if key in table.keys], open_, wanted, fallbacks.types)
+    loads = drafts.zone_loads[shelf.pool.name]
+    lister = Lister(shelf, [key for key in narrowed if key in table.keys], loads, fallbacks.types)
+    rows, lists = lister.most_varied(open_, wanted)
     most = draws[rows].max(axis=0)
     if limits.accounts:  # what is sold out now may launch too
         most[own] = draws[shelf.rows & shelf.satisfying(tuple(lists)), own].max(axis=0)
@@ -92,10 +96,12 @@ def launch_of(
     labels, volumes = shelf.node_labels(rows[0]), table.attach_limits(type_.name)
     shortfall = shelf.shortfall(rows)
     capacity = {r: int(amounts(shelf, r)[rows].max()) for name, r in limits.accounts if name == shelf.pool.name}
+    zones = sorted(next(r.values for r in lists if r.key == keys.ZONE), key=lambda z: (z != offering.zone, loads[z]))
+    loads[offering.zone] += table.size(type_).get(CPU, 0)
     return Launch(
         pool=shelf.pool,
         offering=type_.key(offering),
-        price=offering.price,
+        price=offering.cost,
         pods=tuple(pods),
         requirements=_requirements(shelf, lists, shortfall),
         labels=shelf.labels,
@@ -106,6 +112,8 @@ def launch_of(
         shape=NodeShape(labels, shelf.taints, table.size(type_), capacity, starting=True, attach_limits=volumes),
         daemons=next(site.daemons for site in sites if rows[0] in site.rows),
         overlaid=tuple(_overlay_marks(store, shelf, rows)),
+        extras=offering.extras,
+        zone_order=tuple(zones),
     )
 
 
@@ -122,60 +130,6 @@ def _overlay_marks(store: Storefront, shelf: Shelf, rows: Ints) -> Iterator[str]
             yield keys.PRICE_OVERLAID
         if any(type_.overlaid for type_, _ in offered):
             yield keys.CAPACITY_OVERLAID
-
-
-def _cheapest_types(shelf: Shelf, open_: Mask, count: int) -> Ints:
-    """The rows of the cheapest types, and of as many more as minValues calls for."""
-    rows = np.flatnonzero(open_)
-    types = shelf.table.type_of[rows]
-    first_row = np.full(len(shelf.table.types), len(shelf.table))
-    np.minimum.at(first_row, types, rows)
-    rank = first_row.argsort().argsort()[types]
-    while count <= rank.max() and shelf.shortfall(rows[rank < count]):
-        count += 10
-    return rows[rank < count]
-
-
-def _most_varied(shelf: Shelf, narrowed: list[str], open_: Mask, wanted: Sequence[Mask], types: int) -> _Lists:
-    """Of the ways to list the `wanted` rows, best first, the first that meets minValues or else comes nearest."""
-    ways = []
-    for fitting in wanted:
-        for one_market in (False, True):
-            offered = open_ & fitting
-            if one_market:
-                offered &= _same_market(shelf, int(offered.argmax()))
-            ways.append(_as_lists(shelf, narrowed, _cheapest_types(shelf, offered, types), fitting))
-            if not shelf.shortfall(ways[-1][0]):
-                return ways[-1]
-    return max(ways, key=lambda way: sum(shelf.variety(way[0]).values()))
-
-
-def _same_market(shelf: Shelf, row: int) -> Mask:
-    """The rows with this one's zone and capacity type."""
-    columns = (shelf.table.column(key).codes for key in shelf.table.offering_keys)
-    return np.asarray(np.logical_and.reduce([codes == codes[row] for codes in columns]))
-
-
-def _as_lists(shelf: Shelf, narrowed: list[str], rows: Ints, fitting: Mask) -> _Lists:
-    """A claim can only list values key by key, and allows every combination. Drops the rows that cannot be said so."""
-    names = shelf.table.column(keys.INSTANCE_TYPE).codes  # an overlay may have split a type in two
-    while True:
-        lists = [requirement for key in narrowed if (requirement := _listing(shelf, key, rows))]
-        unsafe = shelf.rows & shelf.satisfying(tuple(lists)) & ~fitting
-        if not unsafe.any() or len(rows) == 1:
-            return rows, lists
-        safe = ~np.isin(names[rows], names[unsafe])
-        if not safe[0]:  # the cheapest offering matters most: keep to its zone and market, or else to it alone
-            safe = _same_market(shelf, rows[0])[rows]
-        rows = rows[safe] if not safe.all() else rows[:1]
-
-
-def _listing(shelf: Shelf, key: str, rows: Ints) -> Requirement | None:
-    codes, values = shelf.table.column(key)
-    listed = [values[code] for code in np.flatnonzero(np.bincount(codes[rows])).tolist()]
-    if None in listed:
-        return Requirement(key, "DoesNotExist") if len(listed) == 1 else None
-    return Requirement(key, "In", tuple(sorted(map(str, listed))))
 
 
 def _requirements(shelf: Shelf, lists: list[Requirement], shortfall: dict[str, int]) -> tuple[Requirement, ...]:

@@ -49,7 +49,7 @@ def _dearest(cluster: Cluster, node: NodeState) -> Resources:
     price = cluster.price_of(node) or 0.0
     if not claim.status.provider_id:
         with suppress(ValueError):  # its launch will fail and say so
-            price = max((offering.price for _, offering in offerings_for(claim, table.types)), default=0.0)
+            price = max((offering.cost for _, offering in offerings_for(claim, table.types)), default=0.0)
     return {DOLLARS: round((price + settings.node_fee) * 1e6)}
 
 

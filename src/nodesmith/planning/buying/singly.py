@@ -22,6 +22,10 @@ class _Step(NamedTuple):
     extra_cost: float
     draft: Draft | None
 
+    def order(self) -> tuple[int, bool, bool, float]:
+        site = self.site
+        return -site.weight, site.blocks_a_spread, site.last_resort and self.extra_cost > 0, self.extra_cost
+
 
 class Singly:
     def __init__(self, seating: Seating, store: Storefront, drafts: Drafts, strict_min_values: bool) -> None:
@@ -66,7 +70,7 @@ class Singly:
         store, drafts = self._store, self._drafts
         suitable = [s for s in store.suitable(backlog.cls, backlog.constraints) if sites is None or s in sites]
         steps = [*(() if fresh else self._growths(backlog, set(suitable))), *self._openings(backlog, suitable)]
-        for step in sorted(steps, key=lambda step: (-step.site.weight, step.site.blocks_a_spread, step.extra_cost)):
+        for step in sorted(steps, key=_Step.order):
             draft = step.draft or drafts.open(step.site, step.position)
             if step.draft or self._accepts(backlog, draft.node, store.reach(backlog)):
                 drafts.resize(draft, step.position)

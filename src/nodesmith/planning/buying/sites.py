@@ -38,10 +38,16 @@ class Site:
     """The CSI drivers whose volumes are measured. They stand for the last of `resources`."""
     blocks_a_spread: bool = False
     """Its node would add a domain that a spread counts and that the spread's pods cannot use."""
+    last_resort: bool = False
+    """Its types are specialised ones, which are bought only for pods that no other type will serve."""
 
     @property
     def weight(self) -> int:
         return self.shelf.pool.spec.weight
+
+    @property
+    def drawbacks(self) -> tuple[bool, bool]:
+        return self.blocks_a_spread, self.last_resort
 
     @cached_property
     def requestable(self) -> Sequence[str]:
@@ -121,7 +127,8 @@ def sites_of(
     stable_keys = (keys.LABEL_ALIASES.get(key, key) for key in wide_keys)
     columns = [table.column(key).codes for key in stable_keys if key in table.keys]
     group = np.zeros(len(rows), dtype=np.int64)
-    for distinction in (*presence, *map(shelf.passing, filters), *columns, blocking):
+    last_resort = np.zeros_like(blocking) if shelf.min_values else table.last_resort  # minValues may need them all
+    for distinction in (*presence, *map(shelf.passing, filters), *columns, blocking, last_resort):
         codes = distinction[rows].astype(np.int64)
         if codes.any() and (codes != codes[0]).any():
             group = np.unique(group * (codes.max() + 1) + codes, return_inverse=True)[1]
@@ -129,7 +136,8 @@ def sites_of(
     for number in range(group.max(initial=-1) + 1):
         own = rows[group == number]
         present = tuple(daemon.cls for daemon, mask in zip(daemons, presence, strict=True) if mask[own[0]])
-        yield Site(shelf, own, available[own], present, resources, headroom, drivers, bool(blocking[own[0]]))
+        drawbacks = bool(blocking[own[0]]), bool(last_resort[own[0]])
+        yield Site(shelf, own, available[own], present, resources, headroom, drivers, *drawbacks)
 
 
 def _runs_on(daemon: Daemon, shelf: Shelf) -> Mask:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from nodesmith.api import keys
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import OfferingKey
@@ -16,7 +17,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints, Query, Term
 from nodesmith.cluster.state import NodeState, PodClass
 from nodesmith.planning.backlog import Backlog, VolumeCounts
-from nodesmith.planning.buying.domains import opening_unusable_domains
+from nodesmith.planning.buying.domains import opening_unusable_domains, zone_loads
 from nodesmith.planning.buying.limits import Limits
 from nodesmith.planning.buying.shelves import shelves_of
 from nodesmith.planning.buying.sites import ALWAYS_MEASURED, Site, sites_of
@@ -86,6 +87,10 @@ class Storefront:
                 cluster, shelf, filters, domain_keys, self.resources, headroom, avoid, self.drivers, blocking
             )
         ]
+        if len({site.labels[keys.ZONE] for site in self.sites}) > 1:
+            # Whoever chooses between equal sites takes the first.
+            loads, first = zone_loads(cluster), {shelf: i for i, shelf in enumerate(shelves)}
+            self.sites.sort(key=lambda s: (first[s.shelf], loads[s.shelf.pool.name][s.labels[keys.ZONE]]))
         self._may_block_a_spread = any(site.blocks_a_spread for site in self.sites)
         self._backlogs = backlogs
         self._verdicts: dict[Question, list[Reason | None]] = {}
@@ -132,6 +137,7 @@ class Storefront:
             for i, site in enumerate(self.sites)
             if site.shelf is own.shelf
             and site.blocks_a_spread <= own.blocks_a_spread
+            and site.last_resort <= own.last_resort
             and site.far_felt_daemons == own.far_felt_daemons
             and all(site.labels.get(key) == own.labels.get(key) for key in pinned)
         ]

@@ -111,7 +111,7 @@ class Together:
                 offers.append(
                     (site, int((site.holding(load) & site.available & store.limits.affordable(site)).argmax()))
                 )
-        for node in sorted(offers, key=lambda o: (-o[0].weight, o[0].blocks_a_spread, o[0].price[o[1]])):
+        for node in sorted(offers, key=lambda o: (-o[0].weight, o[0].drawbacks, o[0].price[o[1]])):
             draft = self._drafts.open(*node)
             seated = self._seat(members, draft)
             self._finish(draft, keeps_size=False)
@@ -137,7 +137,7 @@ class Together:
     def _offers(self, groups: Sequence[Members], others: Members, sites: Sequence[Site]) -> list[_Offer]:
         """Those of the best site, the cheapest first."""
         by_site = (sorted(self._offers_at(site, groups, others), key=lambda offer: offer[:2]) for site in sites)
-        return min(filter(None, by_site), key=lambda own: (own[0].site.blocks_a_spread, own[0].price), default=[])
+        return min(filter(None, by_site), key=lambda own: (own[0].site.drawbacks, own[0].price), default=[])
 
     def _offers_at(self, site: Site, groups: Sequence[Members], others: Members) -> Iterator[_Offer]:
         """Nodes of a type that holds any of the groups, alone or beside nodes of one cheaper type."""

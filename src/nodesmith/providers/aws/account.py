@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from nodesmith.api.ec2 import Ec2NodeClass
-from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.karpenter import NodeClaim
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.files.errors import InputError
 from nodesmith.providers.aws.calls import Aws, connect
@@ -16,7 +16,6 @@ from nodesmith.providers.aws.classes import selection
 from nodesmith.providers.aws.offerings import (
     Reach,
     Supply,
-    asks_for_tenancy,
     region_of,
     reservation_sizes,
     subnet_zones,
@@ -37,19 +36,19 @@ class AccountCatalogue:
 
 
 def read_account(
-    classes: Sequence[Ec2NodeClass], pools: Sequence[NodePool] = (), claims: Sequence[NodeClaim] = ()
+    classes: Sequence[Ec2NodeClass], dedicated: bool = False, claims: Sequence[NodeClaim] = ()
 ) -> AccountCatalogue:
     """Uses the usual AWS credentials, and the region of the classes' subnets if they have any. Raises InputError."""
     zones = (zone for node_class in classes for zone in subnet_zones(node_class))
     aws = connect(next(map(region_of, zones), ""), read_only=True)
     try:
-        return asyncio.run(_read(aws, classes, pools, claims))
+        return asyncio.run(_read(aws, classes, dedicated, claims))
     except ProviderError as error:
         raise InputError(f"cannot read the account's instance types in {aws.region}: {error}") from error
 
 
 async def _read(
-    aws: Aws, classes: Sequence[Ec2NodeClass], pools: Sequence[NodePool], claims: Sequence[NodeClaim]
+    aws: Aws, classes: Sequence[Ec2NodeClass], dedicated: bool, claims: Sequence[NodeClaim]
 ) -> AccountCatalogue:
     supplier = Supplier(aws)
     notices = [f"some prices could not be read: {problem}" for problem in await supplier.refresh(datetime.now(UTC))]
@@ -58,7 +57,6 @@ async def _read(
     assert supplier.supply
     by_class = {}
     for node_class in classes:
-        dedicated = any(asks_for_tenancy(pool) for pool in pools if pool.class_ref.name == node_class.name)
         try:
             by_class[node_class.name] = await _types(aws, node_class, supplier.supply, dedicated, claims)
         except (ProviderError, ValueError) as error:
@@ -72,7 +70,7 @@ async def _types(
     """The selectors are resolved afresh, since the spec may be an edit that the status has not seen."""
     spec, selector = node_class.spec, node_class.spec.placement_group_selector
     terms = spec.subnet_selector_terms
-    subnets, _public = await selection.subnets(aws, terms) if terms else ({}, frozenset[str]())
+    subnets, public = await selection.subnets(aws, terms) if terms else ({}, frozenset[str]())
     places = await selection.reservations(aws, spec.capacity_reservation_selector_terms, datetime.now(UTC))
     status = replace(
         node_class.status, subnets=tuple(subnets or node_class.status.subnets), capacity_reservations=tuple(places)
@@ -84,5 +82,6 @@ async def _types(
         reservation_sizes=reservation_sizes(places, claims),
         placement=placement_of(await selection.placement_group(aws, selector) if selector else None),
         dedicated=dedicated,
+        public_subnets=public,
     )
     return types_for(node_class, supply, reach)

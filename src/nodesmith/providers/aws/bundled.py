@@ -79,9 +79,9 @@ def price_date(region: str = PRICED_REGION) -> date:
 
 
 @cache
-def price_level(region: str) -> float:
+def priceprice_ratio(region: str) -> float:
     """What a type usually costs in the region, in its currency, for each dollar in us-east-1. 1 if unknown."""
-    return _level(list_prices(region), list_prices())
+    return price_ratio(list_prices(region), list_prices())
 
 
 @cache
@@ -102,11 +102,11 @@ def list_prices(region: str = PRICED_REGION) -> Mapping[str, float]:
 
 def completed(prices: Mapping[str, float], fallback: Mapping[str, float]) -> dict[str, float]:
     """The prices, and those that only `fallback` has. These are brought to the same level, so as not to look cheap."""
-    level = _level(prices, fallback)
+    level = price_ratio(prices, fallback)
     return {name: price * level for name, price in fallback.items()} | dict(prices)
 
 
-def _level(prices: Mapping[str, float], others: Mapping[str, float]) -> float:
+def price_ratio(prices: Mapping[str, float], others: Mapping[str, float]) -> float:
     return median([price / others[name] for name, price in prices.items() if name in others] or [1.0])
 
 

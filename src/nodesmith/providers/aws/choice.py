@@ -2,12 +2,12 @@
 
 import math
 import zlib
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from nodesmith.api import ec2, keys
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, offerings_for
+from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, canonical, offerings_for
 from nodesmith.providers.aws import labels
 from nodesmith.providers.port import InsufficientCapacity
 
@@ -21,6 +21,16 @@ class Option(NamedTuple):
     @property
     def key(self) -> OfferingKey:
         return self.type.key(self.offering)
+
+    @property
+    def shortage(self) -> OfferingKey:
+        """What EC2's lack of capacity rules out: in a placement group, or on dedicated hosts, only those."""
+        return self.type.refusal_keys(self.offering)[2 if len(self.offering.scopes) > 1 else 0]
+
+    @property
+    def in_subnets(self) -> OfferingKey:
+        """What a lack of addresses rules out, since another class may have other subnets."""
+        return self.type.refusal_keys(self.offering)[min(1, len(self.offering.scopes))]
 
     @property
     def labels(self) -> dict[str, str]:
@@ -44,32 +54,42 @@ def choose(claim: NodeClaim, types: Sequence[InstanceType], avoid: Set[OfferingK
     ]
     if not allowed:
         raise InsufficientCapacity("no instance type meets the claim's requirements, labels and requests")
-    usable = [o for o in allowed if o.offering.available and o.key not in avoid and o.offering.zone in zones]
-    if not usable:
-        # An offering's key says nothing of the class, and one that this class cannot use may suit another.
-        refused = [option.key for option in allowed if option.offering.available]
+    on_sale = [option for option in allowed if option.offering.available]
+    open_ = [o for o in on_sale if not avoid or avoid.isdisjoint(o.type.refusal_keys(o.offering))]
+    if not (usable := [option for option in open_ if option.offering.zone in zones]):
+        refused = [key for o in on_sale for key in o.type.refusal_keys(o.offering) if key in avoid]
+        refused += (option.in_subnets for option in open_)
         raise InsufficientCapacity("no offering that the claim allows has capacity", list(dict.fromkeys(refused)))
+    least = {r.key: r.min_values for r in canonical(claim.spec.requirements) if r.min_values}
+    if not least:
+        usable = [o for o in usable if not o.type.specialised or o.offering.capacity_type == keys.RESERVED] or usable
     first = _first_choice(claim, usable)
     if first.offering.capacity_type == keys.RESERVED:
         return [first]
     shared = (keys.CAPACITY_TYPE, labels.TENANCY, labels.PARTITION)
     alike = [option for option in usable if all(option.label(key) == first.label(key) for key in shared)]
-    if any(requirement.min_values for requirement in claim.spec.requirements):
-        return alike  # the planner has already kept to the fewest types that give the variety asked for
     on_demand = (option.offering.price for option in usable if option.offering.capacity_type == keys.ON_DEMAND)
-    ceiling = min(on_demand, default=math.inf) if first.offering.capacity_type == keys.SPOT else math.inf
-    sensible = [o for o in alike if o.offering.price <= ceiling and (_is_special(first) or not _is_special(o))]
-    cheapest = list(dict.fromkeys(option.type for option in sensible))[:MOST_TYPES]
-    return [option for option in sensible if option.type in cheapest]
+    ceiling = min(on_demand, default=math.inf) if first.offering.capacity_type == keys.SPOT and not least else math.inf
+    return _of_few_types([option for option in alike if option.offering.price <= ceiling] or alike, least)
 
 
 def _first_choice(claim: NodeClaim, usable: Sequence[Option]) -> Option:
     """Spot wins a tie, as when its prices could not be read. The claim's UID picks among equal partitions."""
-    tied = [option for option in usable if option.offering.price == usable[0].offering.price]
+    tied = [option for option in usable if option.offering.cost == usable[0].offering.cost]
     tied = [option for option in tied if option.offering.capacity_type == keys.SPOT] or tied
+    tied = [option for option in tied if option.key == tied[0].key]
     return tied[zlib.crc32(claim.metadata.uid.encode()) % len(tied)]
 
 
-def _is_special(option: Option) -> bool:
-    """Such a type is slow to start or needs drivers, so it is no stand-in for a plain one."""
-    return ".metal" in option.type.name or bool(option.label(ec2.GPU_COUNT) or option.label(ec2.ACCELERATOR_COUNT))
+def _of_few_types(options: Sequence[Option], least: Mapping[str, int]) -> list[Option]:
+    """The cheapest types that give the variety which minValues asks for, and the cheapest others up to the most."""
+    kept: dict[InstanceType, None] = {}
+    for key, count in least.items():
+        cheapest_with: dict[str, InstanceType] = {}
+        for option in options:
+            cheapest_with.setdefault(option.label(key), option.type)
+        kept |= dict.fromkeys(list(cheapest_with.values())[:count])
+    for option in options:
+        if len(kept) < MOST_TYPES:
+            kept[option.type] = None
+    return [option for option in options if option.type in kept]

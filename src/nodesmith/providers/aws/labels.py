@@ -1,6 +1,6 @@
 """The labels and resources that Karpenter's AWS provider gives nodes. Those that classes use too are in api.ec2."""
 
-from nodesmith.api import ec2
+from nodesmith.api import ec2, keys
 
 PREFIX = "karpenter.k8s.aws/instance-"
 TENANCY = PREFIX + "tenancy"
@@ -9,7 +9,16 @@ RESERVATION_INTERRUPTIBLE = "karpenter.k8s.aws/capacity-reservation-interruptibl
 PARTITION = "karpenter.k8s.aws/placement-group-partition"
 ZONE_ID = "topology.k8s.aws/zone-id"
 EBS_DRIVER = "ebs.csi.aws.com"
-EBS_ZONE = "topology.ebs.csi.aws.com/zone"  # the EBS driver labels nodes with it, and its volumes select on it
+
+_OF_SOME_TYPES = ("local-nvme", "ebs-bandwidth", "network-bandwidth", "category", "generation", "gpu-memory")
+_OF_DEVICES = (f"{sort}-{fact}" for sort in ("gpu", "accelerator") for fact in ("name", "manufacturer", "count"))
+OF_RESERVATIONS = frozenset({ec2.RESERVATION_ID, RESERVATION_TYPE, RESERVATION_INTERRUPTIBLE})
+OF_PLACEMENT_GROUPS = frozenset({ec2.PLACEMENT_GROUP_ID, PARTITION})
+OPTIONAL = frozenset(
+    {*(PREFIX + fact for fact in (*_OF_SOME_TYPES, *_OF_DEVICES)), *OF_RESERVATIONS, *OF_PLACEMENT_GROUPS}
+    | {ZONE_ID, keys.WINDOWS_BUILD}
+)
+"""The provider's labels that a node may lack."""
 
 ARCHITECTURES = {"x86_64": "amd64", "arm64": "arm64"}  # by EC2's names
 WINDOWS_BUILDS = dict(zip(ec2.WINDOWS, ("10.0.17763", "10.0.20348", "10.0.26100"), strict=True))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nodesmith.api.ec2 import Ec2NodeClass
-from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
+from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL, POD
+from nodesmith.api.pods import Pod
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.providers.aws.allocatable import Overheads
 from nodesmith.providers.aws.classes.findings import Findings, PlacementGroup
@@ -16,6 +17,7 @@ from nodesmith.providers.aws.offerings import (
     Supply,
     asks_for_tenancy,
     reservation_sizes,
+    selects_tenancy,
     subnet_zones,
     types_for,
 )
@@ -52,6 +54,8 @@ class Stock:
         self._supply: Supply | None = None
         self._shifted: Set[str] = frozenset()
         self._catalogues: dict[str, Catalogue] = {}
+        self._tenancy_selected = False
+        host.store.subscribe(POD, self._note_pod)
 
     def of(self, node_class: Ec2NodeClass) -> Catalogue:
         catalogue = self._made_from(node_class, self._supply, self._shifted) if self._supply else NOTHING
@@ -66,6 +70,11 @@ class Stock:
             await asyncio.sleep(REST_SECONDS)
         self._supply, self._shifted, self._catalogues = supply, shifted, fresh
         return list(fresh.values())
+
+    def _note_pod(self, old: Pod | None, new: Pod | None) -> None:
+        """Dedicated offerings double a catalogue, so they are left out until someone asks for a tenancy."""
+        if new and not self._tenancy_selected and selects_tenancy(new.spec):
+            self._tenancy_selected = True
 
     def _made_from(self, node_class: Ec2NodeClass, supply: Supply, shifted: Set[str]) -> Catalogue:
         spec, findings = node_class.spec, self._findings_of(node_class)
@@ -93,6 +102,8 @@ class Stock:
             open_reservations={id_ for id_ in findings.free_slots if self.places.left(id_) > 0},
             reservation_sizes=reservation_sizes(free, host.store.all(NODE_CLAIM)),
             placement=placement_of(findings.placement_group),
-            dedicated=any(host.class_kind.is_named_by(pool.class_ref) and asks_for_tenancy(pool) for pool in pools),
+            dedicated=self._tenancy_selected
+            or any(host.class_kind.is_named_by(pool.class_ref) and asks_for_tenancy(pool) for pool in pools),
             overheads=self._overheads,
+            public_subnets=findings.public_subnets,
         )

@@ -4,14 +4,12 @@ from collections.abc import Sequence, Set
 
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, offerings_for
-from nodesmith.providers.kwok.nodes import claim_digest
 from nodesmith.providers.port import InsufficientCapacity
 
 
 def choose_offering(
     claim: NodeClaim, types: Sequence[InstanceType], avoid: Set[OfferingKey]
 ) -> tuple[InstanceType, Offering]:
-    """The cheapest. The claim's UID picks among equal zones, which spreads launches and survives a restart."""
     labels = claim.metadata.labels.items()
     allowed = [
         (type_, offering)
@@ -26,7 +24,4 @@ def choose_offering(
     if not usable:
         refused = list(dict.fromkeys(type_.key(offering) for type_, offering in allowed))
         raise InsufficientCapacity("no offering that the claim allows has capacity", refused)
-    cheapest = [pair for pair in usable if pair[1].price == usable[0][1].price]
-    zones = sorted({offering.zone for _, offering in cheapest})
-    zone = zones[int(claim_digest(claim), 16) % len(zones)]
-    return next(pair for pair in cheapest if pair[1].zone == zone)
+    return usable[0]

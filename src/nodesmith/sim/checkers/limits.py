@@ -8,7 +8,7 @@ from datetime import timedelta
 from nodesmith.api import keys
 from nodesmith.api.karpenter import DRIFTED, EMPTY, NodePool
 from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import NODES, format_quantity, parse_resources
+from nodesmith.api.quantity import MEMORY, NODES, format_quantity, parse_resources
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
 from nodesmith.sim.checkers.history import STALE, History, Unit
 from nodesmith.sim.checkers.moves import Move
@@ -167,7 +167,8 @@ def _usage(history: History, units: Iterable[Unit]) -> Counter[str]:
     for unit in units:
         machine = history.machines[unit.uid]
         price = machine.price + node_fee(history.pool_of(unit))
-        usage.update({**machine.instance.capacity, NODES: 1, _MICRODOLLARS: round(price * 1e6)})
+        real = {MEMORY: machine.memory.capacity} if machine.memory else {}
+        usage.update({**machine.instance.capacity, **real, NODES: 1, _MICRODOLLARS: round(price * 1e6)})
     return usage
 
 

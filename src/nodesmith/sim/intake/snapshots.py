@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, field
 
 from nodesmith.api.meta import Json, Record
-from nodesmith.cluster.catalogue import InstanceType, Offering
+from nodesmith.cluster.catalogue import Extras, InstanceType, Offering
 from nodesmith.files.faults import fault, fault_from
 from nodesmith.files.manifests import Manifest
 from nodesmith.sim.intake.amounts import check_time
@@ -18,17 +18,21 @@ GROUP, KIND, VERSION = "nodesmith.dev", "Snapshot", 1
 SPEC_HASH = "nodesmith.dev/spec-hash"
 """On an EC2NodeClass in a snapshot, it stands for the whole spec, so that a later edit can be told from a copy."""
 
+_Dollars = Annotated[float, Meta(ge=0)]
 _Amounts = dict[str, Annotated[int, Meta(ge=0)]]
 
 
 class _Offering(Record, frozen=True):
     zone: str
     capacity_type: str
-    price: Annotated[float, Meta(ge=0)]
+    price: _Dollars
     available: bool = True
     labels: dict[str, str] = field(default_factory=dict)
     guessed: bool = False
     reservation_size: Annotated[int, Meta(ge=0)] | None = None
+    extras: tuple[_Dollars, _Dollars] = (0, 0)
+    unpriced: bool = False
+    scopes: tuple[str, ...] = ()
 
 
 class _Type(Record, frozen=True):
@@ -40,6 +44,10 @@ class _Type(Record, frozen=True):
     allocatable: _Amounts
     offerings: tuple[_Offering, ...]
     attach_limits: _Amounts = field(default_factory=dict)
+    generation: int = 0
+    specialised: bool = False
+    own_labels: tuple[str, ...] = ()
+    nominal_memory: Annotated[int, Meta(ge=0)] = 0
 
 
 class Catalogue(Record, frozen=True):
@@ -100,23 +108,25 @@ def _read(manifest: Manifest) -> Header:
 
 def _stored(types: Sequence[InstanceType]) -> tuple[_Type, ...]:
     def offering(o: Offering) -> _Offering:
-        return _Offering(o.zone, o.capacity_type, o.price, o.available, dict(o.labels), o.guessed, o.reservation_size)
+        return _Offering(**_fields(o, _Offering, labels=dict(o.labels), extras=tuple(o.extras)))
 
     def type_(t: InstanceType) -> _Type:
         offerings = tuple(map(offering, t.offerings))
-        return _Type(t.name, dict(t.labels), t.capacity, t.allocatable, offerings, dict(t.attach_limits))
+        return _Type(**_fields(t, _Type, offerings=offerings, own_labels=tuple(sorted(t.own_labels))))
 
     return tuple(map(type_, types))
 
 
 def _in_memory(types: Sequence[_Type]) -> Sequence[InstanceType]:
     def offering(o: _Offering) -> Offering:
-        return Offering(
-            o.zone, o.capacity_type, o.price, o.available, o.labels, o.guessed, reservation_size=o.reservation_size
-        )
+        return Offering(**_fields(o, _Offering, extras=Extras(*o.extras)))
 
     def type_(t: _Type) -> InstanceType:
         offerings = tuple(map(offering, t.offerings))
-        return InstanceType(t.name, t.labels, t.capacity, t.allocatable, offerings, attach_limits=t.attach_limits)
+        return InstanceType(**_fields(t, _Type, offerings=offerings, own_labels=frozenset(t.own_labels)))
 
     return tuple(map(type_, types))
+
+
+def _fields(value: object, stored: type[Record], **changed: object) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in stored.__struct_fields__} | changed

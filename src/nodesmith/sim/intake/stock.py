@@ -13,6 +13,8 @@ from nodesmith.api.selectors import Requirement
 from nodesmith.cluster.catalogue import InstanceType, canonical
 from nodesmith.files.faults import fault_from
 from nodesmith.providers.aws import catalogue as ec2
+from nodesmith.providers.aws.labels import TENANCY
+from nodesmith.providers.aws.offerings import asks_for_tenancy
 from nodesmith.providers.kwok import catalogue as kwok
 from nodesmith.sim.intake.assumptions import pod_specs
 from nodesmith.sim.intake.items import Item, Warn, of_kind, some
@@ -73,6 +75,7 @@ def unsold_labels(stock: Stock, requirements: Iterable[Requirement]) -> tuple[st
     asked = {r.key for r in requirements if r.key.startswith(_PROVIDERS_LABELS)} - {CLASS_KEY}
     for types in (stock.types, *stock.by_class.values()) if asked else ():
         asked.difference_update(*(t.labels for t in types), *(o.labels for t in types for o in t.offerings))
+        asked.difference_update(*{t.own_labels for t in types})
     return tuple(sorted(asked))
 
 
@@ -134,14 +137,18 @@ def _ec2_types(zones: tuple[str, ...]) -> Sequence[InstanceType]:
 def _sized_for_classes(
     items: Sequence[Item], zones: Sequence[str], warn: Warn
 ) -> Iterator[tuple[str, Sequence[InstanceType]]]:
-    pools = [pool for _, pool in of_kind(items, kinds.NODE_POOL)]
+    dedicated = asks_for_dedicated(items)
     for item in items:
-        if isinstance(node_class := item.view, Ec2NodeClass) and node_class.spec != Ec2NodeClassSpec():
+        if isinstance(node_class := item.view, Ec2NodeClass) and (dedicated or node_class.spec != Ec2NodeClassSpec()):
             try:
-                own = [pool for pool in pools if pool.class_ref.name == node_class.name]
-                yield node_class.name, ec2.class_types(node_class, zones, own)
+                yield node_class.name, ec2.class_types(node_class, zones, dedicated)
             except ValueError as error:
                 warn(f"{fault_from(item.manifest, str(error))}; its nodes get default disks and kubelets")
+
+
+def asks_for_dedicated(items: Sequence[Item]) -> bool:
+    by_label = any(asks_for_tenancy(pool) for _, pool in of_kind(items, kinds.NODE_POOL))
+    return by_label or any(r.key == TENANCY for r in _wishes(items))
 
 
 def _windows_only(pool: NodePool) -> bool:

@@ -11,7 +11,7 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.nodes import Node
 from nodesmith.api.quantity import CPU, MEMORY, Resources, parse_resources
-from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey
+from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey
 from nodesmith.sim.intake.items import Item, Warn, of_kind
 
 _SIZES_PER_E = 4  # sizes within about an eighth of each other count as alike
@@ -38,7 +38,8 @@ def with_unlisted(types: Sequence[InstanceType], items: Sequence[Item], warn: Wa
         facts = {name: value for name, value in labels.items() if name in sold}
         allocatable = parse_resources(holder.status.allocatable) or capacity
         type_ = by_name.get(key.instance_type) or InstanceType(key.instance_type, facts, capacity, allocatable, ())
-        offering = Offering(key.zone, key.capacity_type, prices[sort], available=False)
+        extras = next((offering.extras for other in types for offering in other.offerings), Extras())
+        offering = Offering(key.zone, key.capacity_type, prices[sort], available=False, extras=extras)
         by_name[type_.name] = replace(type_, offerings=(*type_.offerings, offering))
     return tuple(by_name.values())
 

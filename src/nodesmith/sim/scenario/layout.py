@@ -12,7 +12,7 @@ from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.nodes import Node
 from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import Resources, add_resources, format_quantity, format_resources, parse_resources
+from nodesmith.api.quantity import MEMORY, Resources, add_resources, format_quantity, format_resources, parse_resources
 from nodesmith.cluster.catalogue import canonical
 from nodesmith.cluster.features import FEATURES
 from nodesmith.cluster.requests import pod_requests
@@ -82,8 +82,11 @@ def _add_node(cluster: SimCluster, name: str, laid: LaidNode, place: Place) -> N
         "labels": _pools_labels(pool, sold) | type_.node_labels(by_market[laid.capacity_type]) | laid.labels,
         "annotations": (pool.spec.template.metadata.annotations or {}) | laid.annotations,
     }
-    allocatable = type_.allocatable | cloud.boot.allocatable.get(type_.name, {})
-    status = {"capacity": format_resources(type_.capacity), "allocatable": format_resources(allocatable)}
+    capacity, allocatable = dict(type_.capacity), dict(type_.allocatable)
+    if memory := cloud.real_memory(pool.class_ref.name, type_):
+        capacity[MEMORY], allocatable[MEMORY] = memory
+    allocatable |= cloud.boot.allocatable.get(type_.name, {})
+    status = {"capacity": format_resources(capacity), "allocatable": format_resources(allocatable)}
     spec = {"taints": template["spec"].get("taints")}
     declared = {"declaredFeatures": list(FEATURES)}
     cluster.apply({"apiVersion": "v1", "kind": "Node", "metadata": meta, "spec": spec, "status": status | declared})

@@ -1,0 +1,79 @@
+"""What real nodes have shown of their types' sizes, which a catalogue can only estimate."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
+
+from nodesmith.api.quantity import MEMORY, Resources
+from nodesmith.cluster.catalogue import LEARNED, InstanceType
+
+
+class SeenSize(NamedTuple):
+    """What is known of one type's nodes in one class."""
+
+    allocatable: Resources
+    """Of nodes that are what the class would launch now."""
+    memory: int = 0
+    """The capacity, which belongs to the hardware, and so outlasts a change of the class."""
+
+    def allocatable_of(self, type_: InstanceType) -> Resources:
+        more = self.memory - type_.capacity[MEMORY] if type_.nominal_memory else 0
+        estimate = {MEMORY: type_.allocatable[MEMORY] + more} if more > 0 else {}
+        return type_.allocatable | estimate | self.allocatable
+
+    def most_capacity_of(self, type_: InstanceType) -> Resources:
+        """What a new node may come to count against its pool's limits."""
+        memory = (self.memory or type_.nominal_memory) if type_.nominal_memory else 0
+        return type_.capacity | {MEMORY: memory} if memory else type_.capacity
+
+
+UNSEEN = SeenSize({})
+
+
+class SeenSizes:
+    """The sizes of one class's nodes. A type is as small as its smallest node, also after the last has gone."""
+
+    def __init__(self) -> None:
+        self.by_type: Mapping[str, SeenSize] = {}
+        """It is replaced whenever it changes."""
+        self._nodes: dict[str, dict[str, SeenSize]] = {}
+        self._revisions: dict[str, Hashable] = {}
+
+    def copy(self) -> "SeenSizes":
+        twin = SeenSizes()
+        twin.by_type, twin._revisions = self.by_type, self._revisions
+        twin._nodes = {name: dict(sizes) for name, sizes in self._nodes.items()}
+        return twin
+
+    def revise(self, types: Iterable[InstanceType]) -> None:
+        """Forgets the allocatable of the types that the class would now launch in another way."""
+        before = self._revisions
+        self._revisions = before | {t.name: (t.revision, *map(t.allocatable.get, LEARNED)) for t in types}
+        for name in [name for name in self.by_type if before.get(name) not in (None, self._revisions.get(name))]:
+            self._nodes[name] = {node: SeenSize({}, size.memory) for node, size in self._nodes[name].items()}
+            self._set(name, SeenSize({}, self.by_type[name].memory))
+
+    def note(self, type_name: str, node: str, allocatable: Resources, memory: int) -> None:
+        """A node that says nothing about the next one, as when it has drifted, is noted with no allocatable."""
+        size = SeenSize({resource: allocatable[resource] for resource in LEARNED if allocatable.get(resource)}, memory)
+        nodes = self._nodes.setdefault(type_name, {})
+        if nodes.get(node) != size:
+            no_news = node not in nodes and next(iter(nodes.values()), None) == size
+            withdrawn = not size.allocatable and bool(nodes.get(node, UNSEEN).allocatable)
+            nodes[node] = size
+            if not no_news:  # or loading a cluster would take time by the square of its nodes
+                self._learn(type_name, withdrawn=withdrawn)
+
+    def forget(self, type_name: str, node: str) -> None:
+        nodes = self._nodes.get(type_name, {})
+        if nodes.pop(node, None) is not None and nodes:
+            self._learn(type_name)
+
+    def _learn(self, type_name: str, *, withdrawn: bool = False) -> None:
+        sizes = self._nodes[type_name].values()
+        least = {r: min(own) for r in LEARNED if (own := [s.allocatable[r] for s in sizes if r in s.allocatable])}
+        earlier = {} if withdrawn else self.by_type.get(type_name, UNSEEN).allocatable
+        self._set(type_name, SeenSize(least or earlier, min((s.memory for s in sizes if s.memory), default=0)))
+
+    def _set(self, type_name: str, size: SeenSize) -> None:
+        if self.by_type.get(type_name) != size:
+            self.by_type = {**self.by_type, type_name: size}
