@@ -16,7 +16,7 @@ grafanaDashboard:
   labels:
     grafana_dashboard: "1"
 
-# Each becomes the variable of the `nodesmith run` flag with the same name.
+# Each becomes the variable of the `nodesmith run` flag with the same name. Templates in them are expanded.
 settings:
   # Required for aws.
   clusterName: ""
@@ -65,8 +65,8 @@ controller:
   # Such as AWS_REGION. These come last, so they override the settings.
   env: []
   envFrom: []
-  resources:
-    requests: {cpu: "1", memory: 1Gi}
+  # Empty: requests of 1 CPU and 1Gi, and no limits.
+  resources: {}
   # Added to the chart's own: no root, no capabilities, and a read-only root file system.
   securityContext: {}
   extraVolumeMounts: []

@@ -112,6 +112,8 @@ def test_each_setting_reaches_run(render, options_of):
     [
         ({"settings": {}}, "settings.clusterName is required"),
         ({"settings": {"clustername": "shop"}}, "clustername"),
+        ({"settings": {"clusterName": "{{ .Values.nameOverride }}"}}, "settings.clusterName is required"),
+        ({"settings": {"clusterName": "shop", "isolatedVPC": "yes"}}, "isolatedVPC"),
         ({"dryrun": True}, "dryrun"),
         ({"dryRun": "false"}, "dryRun"),
         ({"settings": {"clusterName": "shop", "batchMaxDuration": "10"}}, "batchMaxDuration"),
@@ -143,7 +145,7 @@ def test_a_dry_run_is_one_replica_that_can_only_read(render, options_of):
 )
 def test_a_gate_brings_only_the_rights_that_its_kinds_need(render, options_of, gate, statuses, canary):
     def rights(manifests):
-        rules = only(manifests, "ClusterRole")["rules"]
+        rules = [rule for manifest in manifests for rule in manifest.get("rules", ())]
         return {right for rule in rules for right in product(rule["apiGroups"], rule["resources"], rule["verbs"])}
 
     on, off = render(settings=gated(gate), canary=canary), render(canary=canary)

@@ -23,7 +23,7 @@ class HelmError(Exception):
 
 
 @cache
-def _program():
+def helm_program():
     if found := shutil.which("helm"):
         return found
     prefix = platformdirs.user_cache_path("nodesmith") / f"helm-{HELM_VERSION}"
@@ -34,7 +34,7 @@ def _program():
 
 def helm(*args, home, values=None):
     """It reads nothing of the user's, and reaches a cluster only through a `--kubeconfig` among the arguments."""
-    command = [_program(), *map(str, args), *(["--values", "-"] if values is not None else [])]
+    command = [helm_program(), *map(str, args), *(["--values", "-"] if values is not None else [])]
     env = {"HOME": str(home), "KUBECONFIG": str(home / "no-kubeconfig")}
     done = subprocess.run(command, input=json.dumps(values), env=env, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -68,6 +68,8 @@ class Installed:
     """The container's, with that kubeconfig, and with free ports on loopback."""
     environment: dict[str, str]
     """The container's."""
+    manifests: list[dict]
+    token: str
 
 
 def apply_chart(plane, values, namespace="kube-system", release="nodesmith"):
@@ -76,9 +78,10 @@ def apply_chart(plane, values, namespace="kube-system", release="nodesmith"):
     plane.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}, *manifests)
     account = only(manifests, "ServiceAccount")["metadata"]["name"]
     config = json.loads(plane.kubeconfig.read_text())
-    config["users"][0]["user"] = {"token": plane.kubectl("create", "token", account, "--namespace", namespace).strip()}
+    token = plane.kubectl("create", "token", account, "--namespace", namespace).strip()
+    config["users"][0]["user"] = {"token": token}
     kubeconfig = plane.directory / f"kubeconfig-{namespace}-{release}"
     kubeconfig.write_text(json.dumps(config))
     local = [f"--kubeconfig={kubeconfig}", "--bind-address=127.0.0.1", "--metrics-port=0", "--health-probe-port=0"]
     command = [sys.executable, "-m", "nodesmith", *container_of(manifests)["args"], *local]
-    return Installed(kubeconfig, command, environment_of(manifests))
+    return Installed(kubeconfig, command, environment_of(manifests), manifests, token)

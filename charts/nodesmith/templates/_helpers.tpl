@@ -50,18 +50,27 @@
 {{- $image.repository }}:{{ $image.tag | default .Chart.AppVersion }}{{ with $image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
+{{/* Not empty if a cluster can be looked at and has no such kind, in which case Karpenter's chart installs too. */}}
+{{- define "nodesmith.lacksServiceMonitors" -}}
+{{- if and (not (.Capabilities.APIVersions.Has "monitoring.coreos.com/v1")) (lookup "v1" "Namespace" "" "kube-system") }}true{{ end }}
+{{- end }}
+
 {{/* The gates, by the controller's names. A key with a capital sorts first, and is the user's, so it wins. */}}
 {{- define "nodesmith.gates" -}}
 {{- $gates := dict }}
 {{- range $gate, $on := .Values.settings.featureGates }}
-{{- if not (hasKey $gates (title $gate)) }}{{ $_ := set $gates (title $gate) $on }}{{ end }}
+{{- if not (hasKey $gates (title $gate)) }}{{ $_ := set $gates (title $gate) (eq (toString $on) "true") }}{{ end }}
 {{- end }}
 {{- toJson $gates }}
 {{- end }}
 
 {{/* The controller's variables, as a map. */}}
 {{- define "nodesmith.variables" -}}
-{{- $settings := .Values.settings }}
+{{- $settings := dict }}
+{{- range $name, $value := .Values.settings }}
+{{- if kindIs "string" $value }}{{ $value = tpl $value $ }}{{ end }}
+{{- $_ := set $settings $name $value }}
+{{- end }}
 {{- if and (eq .Values.provider "aws") (not $settings.clusterName) }}
 {{- fail "settings.clusterName is required: set it to the name of the cluster" }}
 {{- end }}

@@ -80,7 +80,9 @@ spec:
             {{- if or $value (not (kindIs "map" $value)) }}{{ $_ := set $context $field $value }}{{ end }}
             {{- end }}
             {{- toYaml $context | nindent 12 }}
-          {{- range $field, $value := dict "envFrom" $controller.envFrom "resources" $controller.resources "volumeMounts" $controller.extraVolumeMounts }}
+          {{- /* Not a default in values.yaml, which Helm would merge with the user's lower limits. */}}
+          {{- $resources := $controller.resources | default (dict "requests" (dict "cpu" "1" "memory" "1Gi")) }}
+          {{- range $field, $value := dict "envFrom" $controller.envFrom "resources" $resources "volumeMounts" $controller.extraVolumeMounts }}
           {{- if $value }}
           {{- dict $field $value | toYaml | nindent 10 }}
           {{- end }}

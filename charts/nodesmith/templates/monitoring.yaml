@@ -7,7 +7,7 @@ spec:
   selector: {{ $selector }}
   ports:
     - {name: http-metrics, port: {{ .Values.controller.metrics.port }}, targetPort: http-metrics, protocol: TCP}
-{{- if $monitor.enabled }}
+{{- if and $monitor.enabled (not (include "nodesmith.lacksServiceMonitors" .)) }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

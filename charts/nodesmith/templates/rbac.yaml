@@ -80,6 +80,14 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $switc
 subjects: {{ $subjects }}
 {{- if not .Values.dryRun }}
 ---
+# Whoever is bound to the ClusterRole admin keeps the rights that Karpenter's chart gave them.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "nodesmith.metadata" (dict "root" $ "name" (printf "%s-admin" $name) "clusterWide" true "labels" (dict "rbac.authorization.k8s.io/aggregate-to-admin" "true")) }}
+rules:
+  - {apiGroups: [karpenter.sh], resources: [nodeclaims, nodeclaims/status, nodepools, nodepools/status], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [{{ $classGroup }}], resources: [{{ $classes }}], verbs: [get, list, watch, create, patch, delete]}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "nodesmith.metadata" (dict "root" $) }}
