@@ -10,12 +10,12 @@ from nodesmith.api.kinds import EC2_NODE_CLASS
 from nodesmith.files.errors import InputError
 from nodesmith.providers.aws import labels, prices
 from nodesmith.providers.aws.account import read_account
-from nodesmith.providers.aws.bundled import bundled_hardware, price_level
+from nodesmith.providers.aws.bundled import bundled_hardware
 from nodesmith.providers.aws.region import hardware_of
 from nodesmith.providers.aws.supplier import Supplier
 from nodesmith.providers.port import ProviderError
 from tests.support.aws.rig import aws_rig
-from tests.support.aws.shelves import TYPES, described
+from tests.support.aws.shelves import TYPES, ZONES, described
 from tests.support.ec2_classes import ec2_class
 from tests.support.manifests import typed
 
@@ -33,7 +33,7 @@ def test_an_accounts_catalogue(account):
     def offers(name):
         return {(o.zone[-1], o.capacity_type): o.price for o in types[name].offerings if o.available}
 
-    eks = account.eks_cluster("shop")
+    eks, spot = account.eks_cluster("shop"), account.spot_prices
     account.prices["m5.large"], account.unsold = 0.1, {("m5.large", "us-east-1b")}
     del account.prices["c5.large"], account.spot_prices["c5.large", "us-east-1a"]
     reservation = account.add_reservation("r5.large", "us-east-1a")
@@ -45,8 +45,12 @@ def test_an_accounts_catalogue(account):
     read = read_account([typed(EC2_NODE_CLASS, manifest) for manifest in (two_zones, lost)])
     types = {type_.name: type_ for type_ in read.by_class["default"]}
     assert sorted(types) == sorted(TYPES)
-    assert offers("m5.large") == {("a", "on-demand"): 0.1, ("a", "spot"): 0.0384}
-    assert offers("c5.large") == {("a", "on-demand"): 0.085, ("b", "on-demand"): 0.085, ("b", "spot"): 0.034}
+    assert offers("m5.large") == {("a", "on-demand"): 0.1, ("a", "spot"): spot["m5.large", "us-east-1a"]}
+    assert offers("c5.large") == {
+        ("a", "on-demand"): 0.085,
+        ("b", "on-demand"): 0.085,
+        ("b", "spot"): spot["c5.large", "us-east-1b"],
+    }
     assert offers("m5.metal")["a", "on-demand"] == 4.608
     assert 0 < offers("r5.large")["a", "reserved"] < 1e-6
     assert min(offering.price for offering in types["c5.large"].offerings) > 0
@@ -105,7 +109,6 @@ async def test_without_the_price_list_a_region_has_its_own_bundled_prices(accoun
     assert {name: listed.get(name) for name in expected} == pytest.approx(expected)
     assert supplier.supply.spot == account.spot_prices
     assert f"list prices in {table} on 20" in supplier.source
-    assert price_level(region) == pytest.approx(level, rel=0.01)
     assert listed["m9gd.large"] == pytest.approx(0.1257 * level, rel=0.01)  # which only us-east-1's table has
 
 
@@ -126,7 +129,9 @@ async def test_unread_prices_are_asked_for_again_soon_and_then_less_often(accoun
         assert {(o.capacity_type, o.guessed) for o in rig.types[0].offerings} == {("spot", True), ("on-demand", False)}
         account.heal()
         assert await read() == timedelta(hours=12)
-        assert min(offering.price for offering in rig.types[0].offerings) == 0.0384
+        assert min(offering.price for offering in rig.types[0].offerings) == min(
+            account.spot_prices["m5.large", zone] for zone in ZONES
+        )
         assert not any(offering.guessed for offering in rig.types[0].offerings)
 
 

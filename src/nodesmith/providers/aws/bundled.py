@@ -79,12 +79,6 @@ def price_date(region: str = PRICED_REGION) -> date:
 
 
 @cache
-def priceprice_ratio(region: str) -> float:
-    """What a type usually costs in the region, in its currency, for each dollar in us-east-1. 1 if unknown."""
-    return price_ratio(list_prices(region), list_prices())
-
-
-@cache
 def bundled_hardware() -> tuple[Hardware, ...]:
     return tuple(hardware for name, family in _table().families.items() for hardware in _members(name, family))
 
@@ -107,6 +101,7 @@ def completed(prices: Mapping[str, float], fallback: Mapping[str, float]) -> dic
 
 
 def price_ratio(prices: Mapping[str, float], others: Mapping[str, float]) -> float:
+    """The usual ratio between the two prices of a type. 1 if no type has both."""
     return median([price / others[name] for name, price in prices.items() if name in others] or [1.0])
 
 

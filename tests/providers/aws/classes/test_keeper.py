@@ -1,6 +1,7 @@
 """A class's status, hash, profiles and finalizer. The chart's tests put them to a real API server."""
 
 import base64
+from datetime import timedelta
 
 import pytest
 
@@ -104,7 +105,8 @@ async def test_bad_input_gives_a_false_condition_that_names_it(bench):
     assert (await bench.settled()).status.instance_profile == "mine"
 
 
-async def test_a_missing_permission_is_named_and_a_failed_listing_changes_nothing(bench, account):
+async def test_a_missing_permission_is_named_and_a_failed_listing_changes_nothing(bench, account, monkeypatch):
+    monkeypatch.setattr("nodesmith.providers.aws.classes.resolution.DENIAL_COUNTS_AFTER", timedelta())
     await bench.add_class()
     bench.start()
     before = (await bench.settled()).status

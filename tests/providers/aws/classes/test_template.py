@@ -23,10 +23,20 @@ def shape():
     return botocore.session.Session().get_service_model("ec2").shape_for("RequestLaunchTemplateData")
 
 
-def data(spec=None, *, market="on-demand", dns="10.0.0.10", group=None, gate=True, requests=None, **machine):
+def data(
+    spec=None,
+    *,
+    market="on-demand",
+    dns="10.0.0.10",
+    group=None,
+    gate=True,
+    region="us-east-1",
+    requests=None,
+    **machine,
+):
     node_class = typed(EC2_NODE_CLASS, ec2_class(**spec or {}) | {"status": STATUS})
     claim = typed(NODE_CLAIM, {"spec": {"resources": {"requests": requests or {}}}})
-    setting = Setting(ClusterAccess("shop", "https://shop.invalid", "Y2E=", "10.0.0.0/16", dns), group, gate)
+    setting = Setting(ClusterAccess("shop", "https://shop.invalid", "Y2E=", "10.0.0.0/16", dns), group, gate, region)
     made = template_data(node_class, claim, Machine("ami-1", 29, market, {"a": "b"}, **machine), setting)
     validate_parameters(made, shape())
     return made
@@ -114,3 +124,12 @@ def test_a_reserved_machine_can_go_only_into_its_reservation(sort, market):
 
 def test_without_the_gate_ec2_may_use_open_reservations():
     assert "CapacityReservationSpecification" not in data(gate=False)
+
+
+@pytest.mark.parametrize(
+    ("region", "sent"),
+    [("us-iso-east-1", False), ("us-isob-west-1", False), ("us-isof-south-1", False), ("us-gov-west-1", True)],
+)
+def test_the_ipv6_metadata_option_is_sent_only_where_ec2_knows_it(region, sent):
+    options = data(region=region)["MetadataOptions"]
+    assert ("HttpProtocolIpv6" in options, options["HttpTokens"]) == (sent, "required")

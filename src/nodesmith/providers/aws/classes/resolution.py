@@ -28,6 +28,7 @@ from nodesmith.providers.host import Host
 
 MINUTE = timedelta(minutes=1)
 FIRST_RETRY = timedelta(seconds=1)
+DENIAL_COUNTS_AFTER = MINUTE  # EC2 now and then refuses good credentials, and expired ones get renewed
 LONGEST_MESSAGE = 4000
 USUAL_MAX_PODS = 110
 # After these, the last answer may still be right. Of something just made, even NotFound proves nothing.
@@ -52,6 +53,12 @@ class Check:
     """The condition's status, reason and message."""
     due: datetime | None = None
     retry: timedelta = FIRST_RETRY
+    denied_since: datetime | None = None
+    """When AWS first refused it, if it has not passed since."""
+
+    @property
+    def holds(self) -> bool:
+        return self.verdict is not None and self.verdict[0] == TRUE
 
 
 class Resolution:
@@ -97,7 +104,7 @@ class Resolution:
         group = self.findings.placement_group
         if self._cluster is None or (self.node_class.spec.placement_group_selector and group is None):
             return None
-        return Setting(self._cluster, group, self._host.flags.reserved_capacity)
+        return Setting(self._cluster, group, self._host.flags.reserved_capacity, self._aws.region)
 
     async def advance(self) -> timedelta:
         """Runs the checks that are due, and returns the time until the next."""
@@ -112,23 +119,35 @@ class Resolution:
         try:
             await check.run()
         except Unusable as fault:
-            check.verdict = FALSE, fault.reason, str(fault)[:LONGEST_MESSAGE]
-            if check.field:
-                self._found(**{check.field: ()})
+            if isinstance(fault.__cause__, AwsDenied):
+                self._denied(check, fault.reason, fault)
+            else:
+                check.verdict = FALSE, fault.reason, str(fault)[:LONGEST_MESSAGE]
+                if check.field:
+                    self._found(**{check.field: ()})
         except AwsDenied as error:
-            check.verdict = FALSE, "Unauthorized", str(error)[:LONGEST_MESSAGE]
+            self._denied(check, "Unauthorized", error)
         except (AwsError, ApiError, NotYet) as error:
             if not isinstance(error, NotYet):
                 self._host.log.error("failed checking nodeclass", nodeclass=self.node_class.name, error=str(error))
-            if check.verdict is None or check.verdict[0] != TRUE:
+            if not check.holds:
                 status = UNKNOWN if isinstance(error, _PASSING) else FALSE
                 check.verdict = status, "CheckFailed", str(error)[:LONGEST_MESSAGE]
         else:
-            check.verdict, check.retry = (TRUE, type_, ""), FIRST_RETRY
+            check.verdict, check.retry, check.denied_since = (TRUE, type_, ""), FIRST_RETRY, None
             check.due = self._host.clock.now() + check.every
             return
         check.due = self._host.clock.now() + min(check.retry, check.every)
         check.retry = min(2 * check.retry, MINUTE)
+
+    def _denied(self, check: Check, reason: str, error: Exception) -> None:
+        """A class that stops being Ready loses the claims that are about to launch, so a denial must last."""
+        now = self._host.clock.now()
+        check.denied_since = check.denied_since or now
+        if check.holds and now < check.denied_since + DENIAL_COUNTS_AFTER:
+            self._host.log.error("failed checking nodeclass", nodeclass=self.node_class.name, error=str(error))
+        else:
+            check.verdict = FALSE, reason, str(error)[:LONGEST_MESSAGE]
 
     def _found(self, **fields: object) -> None:
         self.node_class = replace(self.node_class, status=replace(self.node_class.status, **fields))

@@ -24,6 +24,7 @@ from nodesmith.providers.aws.userdata.bootstrap import (
 
 LARGEST_USER_DATA = 16384
 ENCLAVE_SLOTS = "eks.amazonaws.com/nip-slots"
+_NO_IPV6_METADATA = "us-iso"  # in these regions EC2 does not know the option, whatever its value
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Setting:
     placement_group: PlacementGroup | None = None
     reserved_capacity: bool = True
     """The feature gate. Without it, EC2 puts instances into open reservations as it likes."""
+    region: str = ""
 
 
 def template_data(node_class: ec2.Ec2NodeClass, claim: NodeClaim, machine: Machine, setting: Setting) -> Json:
@@ -60,14 +62,14 @@ def template_data(node_class: ec2.Ec2NodeClass, claim: NodeClaim, machine: Machi
         IamInstanceProfile={"Name": node_class.status.instance_profile},
         BlockDeviceMappings=[_disk(disk) for disk in spec.disks],
         NetworkInterfaces=_interfaces(node_class, machine, setting.cluster.ipv6),
-        MetadataOptions={
-            "HttpEndpoint": metadata.http_endpoint,
-            "HttpProtocolIpv6": metadata.http_protocol_ipv6,
-            "HttpPutResponseHopLimit": metadata.http_put_response_hop_limit,
-            "HttpTokens": metadata.http_tokens,
+        MetadataOptions=_set(
+            HttpEndpoint=metadata.http_endpoint,
+            HttpProtocolIpv6=None if setting.region.startswith(_NO_IPV6_METADATA) else metadata.http_protocol_ipv6,
+            HttpPutResponseHopLimit=metadata.http_put_response_hop_limit,
+            HttpTokens=metadata.http_tokens,
             # An account's default may enable it, and EC2 then refuses tag keys that hold a slash, as ours do.
-            "InstanceMetadataTags": "disabled",
-        },
+            InstanceMetadataTags="disabled",
+        ),
         Monitoring={"Enabled": bool(spec.detailed_monitoring)},
         EnclaveOptions={"Enabled": ENCLAVE_SLOTS in claim.spec.resources.requests},
         CpuOptions=spec.cpu_options and _set(NestedVirtualization=spec.cpu_options.nested_virtualization),
