@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 from nodesmith.api import keys
+from nodesmith.api.bottlerocket import dropped_settings
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
 from nodesmith.providers.aws.classes.findings import Unusable
 from nodesmith.providers.aws.classes.template import LARGEST_USER_DATA, Machine, Setting, template_data
 from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
-from nodesmith.providers.aws.userdata.bottlerocket import dropped_settings
 from tests.support.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import typed
 
@@ -155,13 +155,13 @@ def test_bottlerocket_merges_with_the_users_settings():
     cluster-name = "other"
     kube-api-qps = 30
     no-such-setting = 1
-    node-labels = { team = "other", mine = 'a "b"' }
+    node-labels = { team = "other", mine = "a" }
     node-taints = { mine = [":NoSchedule"] }
     [settings.host-containers.admin]
     enabled = true
     """
     settings = tomllib.loads(render("Bottlerocket", own, kubelet=KUBELET).decode())["settings"]
-    assert dropped_settings(own) == ["no-such-setting"]
+    assert dropped_settings(own) == ["settings.kubernetes.no-such-setting"]
     assert settings.pop("kubernetes") == {
         "cluster-name": "shop",
         "api-server": "https://shop.invalid",
@@ -169,19 +169,60 @@ def test_bottlerocket_merges_with_the_users_settings():
         "cluster-dns-ip": "10.0.0.10",
         "kube-api-qps": 30,
         "max-pods": 20,
-        "node-labels": {"mine": 'a "b"'} | dict(label.split("=") for label in LABELS.split(",")),
+        "node-labels": {"mine": "a"} | dict(label.split("=") for label in LABELS.split(",")),
         "node-taints": {"gpu": ["on:NoSchedule", ":NoExecute"], keys.UNREGISTERED: [":NoExecute"]},
         "system-reserved": KUBELET["systemReserved"],
         "kube-reserved": KUBELET["kubeReserved"],
         "eviction-hard": KUBELET["evictionHard"],
         "eviction-soft": KUBELET["evictionSoft"],
-        "eviction-soft-grace-period": KUBELET["evictionSoftGracePeriod"],
+        "eviction-soft-grace-period": {"nodefs.available": "90s"},
         "eviction-max-pod-grace-period": 60,
         "image-gc-high-threshold-percent": "85",
         "image-gc-low-threshold-percent": "0",
         "cpu-cfs-quota-enforced": False,
     }
     assert settings == {"host-containers": {"admin": {"enabled": True}}}
+
+
+@pytest.mark.parametrize(
+    ("field", "setting", "written", "passed"),
+    [
+        *(
+            ("evictionSoftGracePeriod", "eviction-soft-grace-period", *pair)
+            for pair in [("0", "0s"), ("30s1m", "90s"), (".5m", "30s"), ("+100s", "100s"), ("1500000us", "1.5s")]
+        ),
+        *(("evictionHard", "eviction-hard", *pair) for pair in [("100%", "0%"), ("99.5%", "99.5%"), ("1Ei", "1Ei")]),
+        ("evictionSoft", "eviction-soft", "100.00%", "0%"),
+        ("kubeReserved", "kube-reserved", "1E9", "1000000000"),
+        ("systemReserved", "system-reserved", "25e-2", "0.25"),
+    ],
+)
+def test_bottlerocket_gets_values_in_the_forms_that_it_takes(field, setting, written, passed):
+    key = "cpu" if field.endswith("Reserved") else "memory.available"
+    data = render("Bottlerocket", kubelet={field: {key: written}})
+    assert tomllib.loads(data.decode())["settings"]["kubernetes"][setting] == {key: passed}
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("kube-api-qps", "30", '"30"'),
+        ("seccomp-default", "true", '"true"'),
+        ("image-gc-high-threshold-percent", "80", "80.5"),
+        ("allowed-unsafe-sysctls", '["net.*"]', '"net.*"'),
+        ("shutdown-grace-period", '"1m30s"', '"90"'),
+        ("container-log-max-size", '"10Mi"', '"10MB"'),
+        ("kube-reserved", '{ cpu = "1" }', "{ cpu = 1 }"),
+        ("eviction-hard", '{ "memory.available" = "5%" }', '{ memory.available = "5%" }'),
+        ("eviction-soft", '{ "pid.available" = "0.5%" }', '{ "pid.available" = "100%" }'),
+        ("node-labels", '{ "a.b/c" = "" }', '{ c = "two words" }'),
+        ("static-pods", '{ a = { enabled = true, manifest = "e30=" } }', "{ a = { enable = true } }"),
+    ],
+)
+def test_a_value_that_would_stop_bottlerocket_from_booting_is_named(name, good, bad):
+    assert name in render("Bottlerocket", f"settings.kubernetes.{name} = {good}").decode()
+    with pytest.raises(Unusable, match=f"would not boot with settings.kubernetes.{name},"):
+        render("Bottlerocket", f"settings.kubernetes.{name} = {bad}")
 
 
 @pytest.mark.parametrize(("release", "names_folders"), [("v1.45.0-a", True), ("v1.46.0-a", False), ("mine", True)])
@@ -220,6 +261,7 @@ def test_custom_text_is_left_alone_up_to_the_limit():
         ("AL2", {"text": ARCHIVE.replace('"B"', '"C"')}, "UserDataInvalid", "no parts"),
         ("Bottlerocket", {"text": "#!/bin/bash\necho hi"}, "UserDataInvalid", "needs TOML.*line 2"),
         ("Bottlerocket", {"text": "settings.kubernetes = 1"}, "UserDataInvalid", "kubernetes must be a TOML table"),
+        ("Bottlerocket", {"kubelet": {"evictionMaxPodGracePeriod": -1}}, "UserDataInvalid", "max-pod-grace-period"),
         ("Windows2019", {"text": "echo '</PowerShell>'"}, "UserDataInvalid", "</powershell>"),
         ("AL2", {"kubelet": {"clusterDNS": ["1.1.1.1; reboot"]}}, "SpecInvalid", "clusterDNS"),
         ("AL2", {"kubelet": {"clusterDNS": ["fd00::a%$(reboot)"]}}, "SpecInvalid", "clusterDNS"),

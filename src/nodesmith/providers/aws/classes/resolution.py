@@ -23,7 +23,6 @@ from nodesmith.providers.aws.classes.template import Machine, Setting, template_
 from nodesmith.providers.aws.classes.validation import Launcher, NotYet, rehearse
 from nodesmith.providers.aws.errors import AwsDenied, AwsError, AwsNotFound, AwsThrottled, AwsUnanswered
 from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
-from nodesmith.providers.aws.userdata.bottlerocket import dropped_settings
 from nodesmith.providers.host import Host
 
 MINUTE = timedelta(minutes=1)
@@ -221,9 +220,6 @@ class Resolution:
         host, node_class = self._host, self.node_class
         data = template_data(node_class, NodeClaim(), Machine("", USUAL_MAX_PODS, keys.ON_DEMAND, {}), setting)
         user_data_bytes(host).labels(node_class.name).set(len(base64.b64decode(data.get("UserData", ""))))
-        if node_class.spec.family == ec2.BOTTLEROCKET and (names := dropped_settings(node_class.spec.user_data or "")):
-            message = f"these keys under settings.kubernetes in spec.userData are left out: {', '.join(names)}"
-            host.events.warning(host.class_kind, node_class, "UnknownSettings", message)
 
 
 def user_data_bytes(host: Host) -> Gauge:

@@ -2,44 +2,40 @@
 
 import re
 import tomllib
+from collections.abc import Callable, Mapping
+from decimal import Decimal
 
+import msgspec
 import tomli_w
 
+from nodesmith.api.bottlerocket import KUBERNETES_SETTINGS
+from nodesmith.api.duration import parse_duration
 from nodesmith.api.meta import Json
 from nodesmith.providers.aws.userdata.bootstrap import Bootstrap, UserDataError
 
-# One unknown setting stops Bottlerocket from booting. Karpenter passes on only these, so a class may hold others.
-_KUBERNETES_SETTINGS = re.compile(
-    """
-    allowed-unsafe-sysctls | api-server | cloud-provider | cluster-(certificate|dns-ip|domain|name)
-    | container-log-(max-files|max-size|max-workers|monitor-interval) | cpu-cfs-quota-enforced
-    | cpu-manager-(policy|policy-options|reconcile-period) | credential-providers
-    | device-ownership-from-security-context | (event|kube-api|registry)-(burst|qps)
-    | eviction-(hard|max-pod-grace-period|soft|soft-grace-period) | hostname-override-source | ids-per-pod
-    | image-gc-(high|low)-threshold-percent | (kube|system)-reserved | log-level | max-pods | memory-manager-policy
-    | node-(labels|taints) | pod-pids-limit | seccomp-default | server-tls-bootstrap
-    | shutdown-grace-period(-for-critical-pods)? | single-process-oom-kill | static-pods
-    | topology-manager-(policy|policy-options|scope)
-    """,
-    re.VERBOSE,
-)
 _RELEASE = re.compile(r"bottlerocket-.*-v([0-9]+)\.([0-9]+)\.")
 _KNOWS_WHAT_TO_BIND = (1, 46)
 
 
 def bottlerocket(bootstrap: Bootstrap) -> bytes:
     settings = _own_settings(bootstrap.own_text)
-    own = {key: value for key, value in _table(settings, "kubernetes").items() if _KUBERNETES_SETTINGS.fullmatch(key)}
+    own = {key: value for key, value in _table(settings, "kubernetes").items() if key in KUBERNETES_SETTINGS}
     labels = _table(own, "node-labels") | dict(bootstrap.labels)
     settings["kubernetes"] = own | _our_settings(bootstrap) | {"node-labels": labels}
+    _check(settings["kubernetes"])
     if bootstrap.raid0:
         mount = {"000-mount-instance-storage": _mount_command(bootstrap.image_name)}
         settings["bootstrap-commands"] = _table(settings, "bootstrap-commands") | mount
     return tomli_w.dumps({"settings": settings}, indent=0).encode()
 
 
-def dropped_settings(own_text: str) -> list[str]:
-    return [key for key in _table(_own_settings(own_text), "kubernetes") if not _KUBERNETES_SETTINGS.fullmatch(key)]
+def _check(kubernetes: Json) -> None:
+    for name, value in kubernetes.items():
+        try:
+            msgspec.convert(value, KUBERNETES_SETTINGS[name])
+        except msgspec.ValidationError as error:
+            setting = f"settings.kubernetes.{name}, from it or from spec.kubelet"
+            raise UserDataError(f"Bottlerocket would not boot with {setting}: {error}") from error
 
 
 def _own_settings(text: str) -> Json:
@@ -68,11 +64,11 @@ def _our_settings(bootstrap: Bootstrap) -> Json:
         "cluster-dns-ip": bootstrap.dns_address or None,
         "max-pods": kubelet.max_pods,
         "node-taints": taints,
-        "system-reserved": kubelet.system_reserved,
-        "kube-reserved": kubelet.kube_reserved,
-        "eviction-hard": kubelet.eviction_hard,
-        "eviction-soft": kubelet.eviction_soft,
-        "eviction-soft-grace-period": kubelet.eviction_soft_grace_period,
+        "system-reserved": _each(_amount, kubelet.system_reserved),
+        "kube-reserved": _each(_amount, kubelet.kube_reserved),
+        "eviction-hard": _each(_amount, kubelet.eviction_hard),
+        "eviction-soft": _each(_amount, kubelet.eviction_soft),
+        "eviction-soft-grace-period": _each(_duration, kubelet.eviction_soft_grace_period),
         "eviction-max-pod-grace-period": kubelet.eviction_max_pod_grace_period,
         # Older releases take these only as strings.
         "image-gc-high-threshold-percent": None if high is None else str(high),
@@ -80,6 +76,22 @@ def _our_settings(bootstrap: Bootstrap) -> Json:
         "cpu-cfs-quota-enforced": kubelet.cpu_cfs_quota,
     }
     return {key: value for key, value in settings.items() if value not in (None, {})}
+
+
+def _each(rewrite: Callable[[str], str], texts: Mapping[str, str] | None) -> dict[str, str]:
+    return {key: rewrite(text) for key, text in (texts or {}).items()}
+
+
+def _amount(text: str) -> str:
+    """Bottlerocket takes fewer forms of exponent than Kubernetes, and no 100%. To the kubelet, 0% too means none."""
+    if re.fullmatch(r"100(\.0*)?%", text):
+        return "0%"
+    return f"{Decimal(text):f}" if re.fullmatch(r"[0-9]*\.?[0-9]+[eE][+-]?[0-9]{1,2}", text) else text
+
+
+def _duration(text: str) -> str:
+    """Bottlerocket takes only some of Go's forms: no bare 0, and the units from the largest down."""
+    return f"{parse_duration(text).total_seconds():f}".rstrip("0").removesuffix(".") + "s"
 
 
 def _mount_command(image_name: str) -> Json:
