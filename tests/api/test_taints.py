@@ -61,3 +61,7 @@ def test_a_taint_is_declared_by_its_key_and_effect():
     other_effect, soft = Taint("gpu", "big", "NoExecute"), Taint("soft", effect="PreferNoSchedule")
     on_node = [GPU, other_effect, soft, CORDON_TAINT, DISRUPTED_TAINT]
     assert undeclared_taints(on_node, [Taint("gpu", "small", "NoSchedule")]) == [other_effect]
+
+
+def test_the_cloud_controllers_taint_on_a_stopped_instance_is_no_agents():
+    assert undeclared_taints([Taint("node.cloudprovider.kubernetes.io/shutdown", effect="NoSchedule")], []) == []

@@ -49,6 +49,7 @@ UNREGISTERED_TAINT = Taint(keys.UNREGISTERED, effect=NO_EXECUTE)
 FENCE_TAINT = Taint(keys.FENCE, effect=PREFER_NO_SCHEDULE)
 CORDON_TAINT = Taint(keys.UNSCHEDULABLE, effect=NO_SCHEDULE)
 
+_KUBERNETES_PREFIXES = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 _EPHEMERAL = (
     Taint(keys.NOT_READY, effect=NO_SCHEDULE),
     Taint(keys.NOT_READY, effect=NO_EXECUTE),
@@ -79,5 +80,5 @@ def undeclared_taints(taints: Iterable[Taint], declared: Iterable[Taint]) -> lis
         for taint in taints
         if taint.effect != PREFER_NO_SCHEDULE
         and taint.key != keys.FENCE
-        and not (among(taint, known) or is_ephemeral(taint) or taint.key.startswith("node.kubernetes.io/"))
+        and not (among(taint, known) or is_ephemeral(taint) or taint.key.startswith(_KUBERNETES_PREFIXES))
     ]
