@@ -54,10 +54,11 @@ class Sizer:
         } | hardware.devices()
 
     def network_resources(self, hardware: Hardware) -> Resources:
+        windows = self._family in ec2.WINDOWS
         amounts = {
-            labels.POD_ENI: hardware.pod_enis,
+            labels.POD_ENI: 0 if windows else hardware.pod_enis,
             labels.EFA: len(self._efa_only) if self._spec.network_interfaces else hardware.efa_interfaces,
-            labels.PRIVATE_ADDRESS: hardware.addresses_each - 1 if self._family in ec2.WINDOWS else 0,
+            labels.PRIVATE_ADDRESS: hardware.addresses_each - 1 if windows else 0,
         }
         return {resource: amount for resource, amount in amounts.items() if amount}
 
