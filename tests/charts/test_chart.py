@@ -235,7 +235,8 @@ def test_the_controller_needs_no_more_than_the_chart_grants(control_plane, accou
     # Between them, these two get every field of a status.
     block = {"ReservationType": "capacity-block", "EndDate": datetime.now(UTC), "Interruptible": True}
     terms = [{"id": account.add_reservation("m5.large", "us-east-1a", **fields)} for fields in ({}, block)]
-    good = ec2_class(role=account.eks_cluster("shop").role, capacityReservationSelectorTerms=terms)
+    eks = account.eks_cluster("shop", control_plane.minor_version)
+    good = ec2_class(role=eks.role, capacityReservationSelectorTerms=terms)
     bad = ec2_class("bad", subnetSelectorTerms=[{"tags": {"no": "such"}}])
     control_plane.apply(*(node_class | {"apiVersion": f"{group}/v1"} for node_class in (good, bad)))
     installed, log = apply_chart(control_plane, NAMED | {mode: True}, mode.lower(), mode.lower()), tmp_path / "log"

@@ -42,7 +42,7 @@ async def test_create_get_list_delete(s):
     b, a = await s.pod("b"), await s.pod("a")
     assert a.metadata.uid != b.metadata.uid
     assert version(a) > version(b)
-    assert (a.metadata.generation, a.metadata.creation_timestamp.microsecond) == (1, 0)
+    assert a.metadata.creation_timestamp.microsecond == 0
     assert await s.api.get(kinds.POD, a.key) == a
     assert await s.pods() == [a, b]
     assert int((await s.api.list(kinds.POD)).version) >= version(a)

@@ -205,6 +205,8 @@ def test_registration_is_healthy_from_the_first_node_until_the_next_edit(live):
 
 
 def test_nothing_is_bought_for_a_pod_that_claims_a_device(live):
+    if "resource.k8s.io/v1" not in live.kubectl("api-versions").split():
+        pytest.skip("DRA is off by default before Kubernetes 1.34")
     named = {"apiVersion": "resource.k8s.io/v1", "metadata": {"name": "gpu"}}
     request = {"name": "one", "exactly": {"deviceClassName": "gpu"}}
     live.apply(

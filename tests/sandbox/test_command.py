@@ -63,6 +63,19 @@ def test_scaling_up_buys_the_cheapest_node_and_scaling_to_zero_removes_it(tmp_pa
 
 
 @real
+def test_the_option_chooses_the_version(tmp_path, monkeypatch, kubernetes_programs):
+    """By a cache in which the programs at hand go by another version."""
+    cached = tmp_path / "cache" / "nodesmith" / "kubernetes-1.99"
+    (cached / "bin").mkdir(parents=True)
+    (cached / ".finished").touch()
+    for name, path in kubernetes_programs.items():
+        (cached / "bin" / name).symlink_to(path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with running_sandbox(tmp_path, "--kubernetes-version", "1.99") as sandbox:
+        sandbox.await_output(re.escape(f"Try: {cached}/bin/kubectl"))
+
+
+@real
 def test_startup_taints_can_be_kept_and_the_controller_gets_the_gates(tmp_path, monkeypatch):
     def taints():
         return [[taint["key"] for taint in node["spec"].get("taints", ())] for node in sandbox.items("nodes")]
@@ -130,6 +143,8 @@ def test_a_signal_leaves_no_process_and_no_credentials(tmp_path, number, status,
         (["-f", "absent.yaml"], "absent.yaml: No such file"),
         (["--instance-types-file-path", "broken.yaml"], "broken.yaml: not valid JSON"),
         (["--until-running", "--timeout", "soon"], "--timeout: "),
+        (["--kubernetes-version", "latest"], "'latest' is not a version of Kubernetes, such as 1.34"),
+        (["--kubernetes-version", "1.32/.."], "is not a version"),
         (["--timeout", "1m"], "--timeout needs --until-running"),
     ],
 )

@@ -22,6 +22,10 @@ def sandbox(
     keep_startup_taints: Annotated[
         bool, typer.Option("--keep-startup-taints", help="Do not lift the pools' startup taints: you play their agent.")
     ] = False,
+    kubernetes_version: Annotated[
+        str | None,
+        typer.Option(metavar="VERSION", help="Such as 1.32.", show_default="the programs on PATH, or else 1.34"),
+    ] = None,
 ) -> None:
     """Try pools and workloads on a real Kubernetes control plane on this machine. Nothing is bought.
 
@@ -32,4 +36,6 @@ def sandbox(
     """
     from nodesmith.cli.sandbox_session import run_sandbox
 
-    raise typer.Exit(run_sandbox(files or [], catalogue, until_running, timeout, keep_startup_taints))
+    raise typer.Exit(
+        run_sandbox(files or [], catalogue, until_running, timeout, keep_startup_taints, kubernetes_version)
+    )

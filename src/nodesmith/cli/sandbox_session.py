@@ -35,6 +35,7 @@ def run_sandbox(
     until_running: bool,
     timeout: str | None,
     keep_startup_taints: bool = False,
+    kubernetes_version: str | None = None,
 ) -> int:
     """Returns the exit status. Raises InputError."""
     if timeout is not None and not until_running:
@@ -46,7 +47,7 @@ def run_sandbox(
     try:
         # An install is cut off at once: py-rattler's threads panic if Python shuts down under them.
         _on_stop_signal(signal.SIG_DFL)
-        plane = ControlPlane(crds.manifests())
+        plane = ControlPlane(crds.manifests(), version=kubernetes_version)
         _on_stop_signal(lambda number, _: sys.exit(128 + number))
         _say("Starting etcd, kube-apiserver, kube-scheduler and kube-controller-manager")
         with plane:

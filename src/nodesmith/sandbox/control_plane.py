@@ -7,6 +7,7 @@ import ssl
 import subprocess
 import time
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Self
 
 from nodesmith.api.meta import Json
@@ -42,10 +43,15 @@ class ControlPlane:
     """A context manager. `controllers` are those of kube-controller-manager to run; with none, it is not started."""
 
     def __init__(
-        self, crds: Sequence[Json] = (), controllers: Sequence[str] = DEFAULT_CONTROLLERS, *, audit: bool = False
+        self,
+        crds: Sequence[Json] = (),
+        controllers: Sequence[str] = DEFAULT_CONTROLLERS,
+        *,
+        audit: bool = False,
+        version: str | None = None,
     ) -> None:
         self._crds, self._controllers, self._audit = crds, controllers, audit
-        self.programs = find_programs()
+        self.programs = find_programs(version)
 
     def __enter__(self) -> Self:
         self.processes = Processes()
@@ -60,6 +66,13 @@ class ControlPlane:
 
     def __exit__(self, *_: object) -> None:
         self.processes.close()
+
+    @cached_property
+    def minor_version(self) -> str:
+        """The API server's, such as `1.34`, or empty if it does not say."""
+        done = subprocess.run([self.programs["kube-apiserver"], "--version"], capture_output=True, check=False)
+        version = re.search(rb"v(1\.\d+)", done.stdout)
+        return version[1].decode() if version else ""
 
     def kubectl(self, *args: str, stdin: str | None = None) -> str:
         """What kubectl prints. Raises KubectlError."""
@@ -160,7 +173,7 @@ class ControlPlane:
             # No container runs, so a pod needs no account, and no webhook has a server to answer it.
             "--disable-admission-plugins=ServiceAccount,MutatingAdmissionWebhook,ValidatingAdmissionWebhook",
         ]
-        if self._api_server_minor() == 34:  # this estimate stalls lists on etcd 3.4
+        if self.minor_version == "1.34":  # this estimate stalls lists on etcd 3.4
             flags.append("--feature-gates=SizeBasedListCostEstimate=false")
         if self._audit:
             rule = {"level": "Metadata", "omitStages": ["RequestReceived"]}  # too early to know who is impersonated
@@ -168,11 +181,6 @@ class ControlPlane:
             policy.write_text(json.dumps({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [rule]}))
             flags += [f"--audit-policy-file={policy}", f"--audit-log-path={self.directory / 'audit.log'}"]
         self.processes.start("kube-apiserver", [self.programs["kube-apiserver"], *flags], {})
-
-    def _api_server_minor(self) -> int | None:
-        done = subprocess.run([self.programs["kube-apiserver"], "--version"], capture_output=True, check=False)
-        version = re.search(rb"v1\.(\d+)", done.stdout)
-        return int(version[1]) if version else None
 
     def _start_client(self, name: str, *flags: str) -> None:
         shared = ["--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=1000"]

@@ -22,7 +22,11 @@ def install_once(prefix: Path, specs: Sequence[str]) -> None:
             if not finished.exists():
                 print(f"Installing {', '.join(specs)} from conda-forge into {prefix}", file=sys.stderr)
                 shutil.rmtree(prefix, ignore_errors=True)
-                asyncio.run(_download_and_link(prefix, specs))
+                try:
+                    asyncio.run(_download_and_link(prefix, specs))
+                except Exception:
+                    shutil.rmtree(prefix, ignore_errors=True)
+                    raise
                 finished.touch()
     except Exception as error:  # py-rattler's exceptions have no common base
         cause = " ".join(str(error).split())

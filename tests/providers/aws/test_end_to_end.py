@@ -60,7 +60,8 @@ async def test_launch_interruption_drift_and_collection(fresh_control_plane, acc
         runs = (pods[0].status.phase, pods[0].spec.node_name) == ("Running", claims[0].status.node_name)
         return runs and "karpenter.k8s.aws/tagged" in claims[0].metadata.annotations and claims[0]
 
-    plane, eks, send = fresh_control_plane, account.eks_cluster(CLUSTER), account.add_queue("q")
+    plane = fresh_control_plane
+    eks, send = account.eks_cluster(CLUSTER, plane.minor_version), account.add_queue("q")
     long_ago = datetime.now(UTC) - timedelta(hours=1)
     account.add_instance(karpenters_tags(), LaunchTime=long_ago)
     strangers = account.add_instance(karpenters_tags("other"), LaunchTime=long_ago)
@@ -77,7 +78,7 @@ async def test_launch_interruption_drift_and_collection(fresh_control_plane, acc
         offerings = [[c.metadata.labels[key] for key in (keys.INSTANCE_TYPE, keys.ZONE)] for c in (first, second)]
         assert offerings[0] != offerings[1]
 
-        account.publish_images(created="2026-02-02")
+        account.publish_images(plane.minor_version, created="2026-02-02")
         # An edit that is no drift by itself, so that the images are read now and not in a minute.
         await api.patch(EC2_NODE_CLASS, "default", {"spec": {"ipPrefixCount": 0}})
         third = await until(lambda: settled_on_another_than(second))
