@@ -266,7 +266,8 @@ def test_a_spread_whose_claim_was_lost_buys_that_one_alone(lost):
     running = [
         ready_node(f"a-{zone}", "s4", zone=zone, pods=[m.pod(f"a-{zone}", "3", app="a")]) for zone in ("za", "zb")
     ]
-    manifests = [zones, running, spreading(3, cpu="3")]
+    as_large = ready_node("b-zc", "s4", zone="zc", pods=[m.pod("b", "3")])
+    manifests = [zones, running, as_large, spreading(3, cpu="3")]
     claims = claims_for(plan_for(manifests))
     assert len(claims) == 3
     del claims[lost]

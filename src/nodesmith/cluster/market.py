@@ -87,7 +87,8 @@ class OfferingTable:
 
     def rows_of(self, offerings: Iterable[OfferingKey]) -> Mask:
         mask = np.zeros(len(self), dtype=np.bool_)
-        mask[[row for key in offerings for row in self._rows_of.get(key) or self._rows_in_scopes.get(key, ())]] = True
+        for key in offerings:
+            mask[self._rows_of[key] if key in self._rows_of else self._rows_in_scopes.get(key, [])] = True
         return mask
 
     @cached_property

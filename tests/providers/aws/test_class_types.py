@@ -122,7 +122,16 @@ def test_a_fleet_holds_no_fallback_that_is_dearer_than_on_demand_or_of_another_s
     assert names("m5.large", "m5.xlarge", "m5.2xlarge") == {"m5.large", "m5.xlarge"}
     assert names("m5.large", "m5.xlarge", "m5.2xlarge", minValues=3) == {"m5.large", "m5.xlarge", "m5.2xlarge"}
     assert names("m5.2xlarge", "g4dn.xlarge") == {"m5.2xlarge"}
-    assert names("m5.4xlarge", "g4dn.xlarge") == {"m5.4xlarge", "g4dn.xlarge"}  # the plan was priced with the GPU type
+    assert names("m5.4xlarge", "g4dn.xlarge") == {"m5.4xlarge"}  # though the GPU type is cheaper
+    assert names("g4dn.xlarge") == {"g4dn.xlarge"}
+    assert names("c6a.metal", "c6a.48xlarge") == {"c6a.48xlarge"}
     options = options_for(among(keys.CAPACITY_TYPE, "on-demand"))
     assert len({option.type for option in options}) == 60
     assert {(o.offering.capacity_type, o.offering.zone[-1]) for o in options} == {("on-demand", z) for z in "ab"}
+
+
+@pytest.mark.parametrize(("key", "least", "types"), [("family", 3, 60), ("family", 70, 70), ("cpu", 12, 60)])
+def test_a_fleet_with_min_values_has_sixty_types_unless_it_needs_more(options_for, key, least, types):
+    options = options_for({"key": labels.PREFIX + key, "operator": "Exists", "minValues": least})
+    assert len({option.type for option in options}) == types
+    assert len({option.label(labels.PREFIX + key) for option in options}) >= least

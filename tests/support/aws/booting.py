@@ -10,6 +10,7 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import NODE
 from nodesmith.api.quantity import format_resources
 from nodesmith.providers.aws.catalogue import ec2_types
+from nodesmith.sim.cloud import MORE_MEMORY
 
 
 def node_config(user_data):
@@ -36,8 +37,10 @@ def _node(instance, template, type_):
     labels |= {keys.HOSTNAME: id_, keys.ZONE: zone, keys.INSTANCE_TYPE: type_.name}
     labels |= {key: type_.labels[key] for key in (keys.ARCH, keys.OS)}
     pods = {"pods": kubelet["config"]["maxPods"]}
+    more = int(MORE_MEMORY * type_.capacity["memory"])
+    sizes = {part: getattr(type_, part) | pods for part in ("capacity", "allocatable")}
     return {
         "metadata": {"name": id_, "labels": labels},
         "spec": {"providerID": f"aws:///{zone}/{id_}", "taints": kubelet["config"]["registerWithTaints"]},
-        "status": {part: format_resources(getattr(type_, part) | pods) for part in ("capacity", "allocatable")},
+        "status": {part: format_resources(size | {"memory": size["memory"] + more}) for part, size in sizes.items()},
     }

@@ -17,6 +17,7 @@ from nodesmith.sim.world import Timings
 from tests.support.faults.diary import Diary
 from tests.support.faults.drills import Drills
 from tests.support.faults.features import FEATURES, Features
+from tests.support.faults.hardware import as_on_ec2
 from tests.support.faults.layout import STRANGER, Layout, is_full
 from tests.support.faults.mishaps import Mishaps
 from tests.support.faults.trace import Trace
@@ -78,7 +79,7 @@ class _Run:
             scheduler = "adversary"
         options = {"scheduler": self.trial.scheduler or scheduler, "timings": timings}
         self.layout = Layout(self._random("layout"), steady=self.trial.steady)
-        catalogue = self.layout.with_attach_limits(features.catalogue)
+        catalogue = as_on_ec2(self.layout.with_attach_limits(features.catalogue), self._random("hardware"))
         self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), catalogue, **options)
         self.checkers, self.trace = Checkers(cluster, features.policy), Trace(cluster, write)
         features.furnish(cluster, self.layout, self.trace)

@@ -52,7 +52,7 @@ _EXPLANATIONS = ("Nominated", "FailedScheduling", "DisruptionBlocked", "Unconsol
 # Why a static pool cannot launch, where the checkers cannot tell for themselves.
 _HINDRANCES = (
     *("NoCompatibleInstanceTypes", "InsufficientCapacity", "MinValues", "ReservationFull"),
-    *("LaunchBackoff", "NodePoolInvalid", "NodeClassNotReady"),
+    *("LaunchBackoff", "NodePoolInvalid", "NodeClassNotReady", "UnsupportedField"),
 )
 
 

@@ -250,6 +250,10 @@ class History:
         spans = (self.pauses.get(key) for key in ("cluster", f"nodepool.{pool}"))
         return min((seen for seen, end in filter(None, spans) if self.now < end), default=None)
 
+    def is_held(self, pool: NodePool) -> bool:
+        """Whether it is paused, or says that it or its class has a field that cannot be applied."""
+        return bool(self.paused_since(pool.name)) or any(c.reason == "UnsupportedField" for c in pool.status.conditions)
+
     def note_switch(self, entries: Mapping[str, str]) -> None:
         lasting = {key: seen for key, (seen, end) in self.pauses.items() if self.now < end}
         self.pauses = {key: (lasting.get(key, self.now), pause_end(text)) for key, text in entries.items()}

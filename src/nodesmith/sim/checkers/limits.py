@@ -109,7 +109,7 @@ class FullPools(Checker):
     def waits(self) -> Iterator[Wait]:
         history = self.history
         for name, pool in history.pools.items():
-            if not _limits(pool) or pool.spec.replicas is not None or history.paused_since(name):
+            if not _limits(pool) or pool.spec.replicas is not None or history.is_held(pool):
                 continue
             members = history.units_in(name)
             if not any(unit.leaving for unit in members):

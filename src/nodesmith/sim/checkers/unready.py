@@ -48,7 +48,7 @@ class UnreadyNodes(Checker):
         sick = [unit for unit in history.units.values() if unit.unready_since and history.runs(unit)]
         for name in dict.fromkeys(unit.claim.pool_name for unit in sick):
             pool = history.pools.get(name)
-            if pool and pool.spec.replicas is None and not history.paused_since(name):
+            if pool and pool.spec.replicas is None and not history.is_held(pool):
                 yield from self._overdue(pool, history.units_in(name))
                 yield from self._held_up(pool, history.units_in(name))
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from nodesmith.api import kinds
-from nodesmith.api.karpenter import NodePool
+from nodesmith.api.karpenter import NodePool, NodeSource
 from nodesmith.api.validation import pool_problems
 from nodesmith.kube.port import Refused
 from nodesmith.sim.applying import check_pod_times
@@ -50,6 +50,10 @@ def _patch(cluster: SimCluster, action: schema.Patch, place: Place) -> str:
         check_pod_times(kind, cluster.server.body(kind, found.key))
     if "status" in action.merge:
         cluster.server.patch(kind, found.key, {"status": action.merge["status"]}, USER, status=True)
+    had = found.unsupported if isinstance(found, NodeSource) else {}
+    for path, why in patched.unsupported.items() if isinstance(patched, NodeSource) else ():
+        if path not in had:
+            raise place.at("merge").fault(f"{path}: {why}")
     if isinstance(patched, NodePool) and (problems := pool_problems(patched)):
         raise place.at("merge").fault(problems[0])
     if len({pool.spec.replicas is None for pool in (found, patched) if isinstance(pool, NodePool)}) > 1:
