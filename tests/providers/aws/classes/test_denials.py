@@ -12,7 +12,7 @@ from tests.support.class_bench import Bench
     [
         ("DescribeSubnets", "AuthFailure", "SubnetsReady", "Unauthorized"),
         ("DescribeCluster", "ExpiredTokenException", "AMIsReady", "KubernetesVersionUnknown"),
-        ("RunInstances", "UnauthorizedOperation", "ValidationSucceeded", "RunInstancesAuthCheckFailed"),
+        ("CreateFleet", "UnauthorizedOperation", "ValidationSucceeded", "CreateFleetAuthCheckFailed"),
     ],
 )
 async def test_a_class_outlasts_brief_denials_and_reports_a_lasting_one(account, operation, code, type_, reason):
