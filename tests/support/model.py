@@ -17,7 +17,7 @@ from tests.support import manifests as m
 NOW = datetime(2026, 1, 6, 12, tzinfo=UTC)
 CLASS = NodeClassRef(**m.CLASS_REF)
 CLASS_LABEL = {keys.class_label(CLASS.group, CLASS.kind): CLASS.name}
-KINDS = {kind.name: kind for kind in kinds.WATCHED}
+KINDS = {kind.name: kind for kind in (*kinds.WATCHED, kinds.NODE_OVERLAY)}
 SMALL = m.small_catalogue()
 
 
