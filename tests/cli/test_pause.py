@@ -86,6 +86,9 @@ def test_a_pause_stops_a_roll_outlives_a_restart_and_is_resumed(plane, start, no
     plane.apply(pool(labels={"image": "v2"}))
     eventually(lambda: old_nodes(plane) == HALF and marked(plane) == HALF)
     assert "Paused the cluster" in nodesmith("pause", "--for=1h", "--note=drill")[1]
+    shown = eventually(lambda: items(plane, kinds.NODE_POOL)[0].status.condition("Paused"))
+    assert ": drill (until " in shown.message
+    assert items(plane, kinds.NODE_POOL)[0].status.is_true("Ready")
     eventually(lambda: not marked(plane))
     plane.kubectl("delete", "pdb/db")
     plane.apply(m.deployment("new", 1, "1", nodeSelector={keys.INSTANCE_TYPE: "s2"}))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from nodesmith.kube.lease import RESERVED
 from tests.support import manifests
 from tests.support.controller_process import acting_as, eventually
 from tests.support.mock_api import write_kubeconfig
@@ -40,8 +41,8 @@ def test_an_unreachable_server_is_retried_while_healthy_but_not_ready(start, tmp
         assert controller.stop(number) == (0, "stopped")
 
 
-def pod_lists(controller):
-    pattern = r'client_go_request_duration_seconds_count\{.*kind="pods".*verb="LIST".*\} (\S+)'
+def warm_lists(controller):
+    pattern = r'client_go_request_duration_seconds_count\{.*kind="daemonsets".*verb="LIST".*\} (\S+)'
     return sum(map(float, re.findall(pattern, controller.get("/metrics")[1])))
 
 
@@ -54,15 +55,15 @@ def test_one_leads_and_the_standby_takes_over(start, control_plane):
     metrics = first.get("/metrics")[1]
     assert re.search(r'karpenter_build_info\{commit=".*goarch=".*goversion=".*,version="', metrics)
     leads = 'leader_election_master_status{name="karpenter-leader-election"} 1.0'
-    eventually(lambda: pod_lists(second) == 1)
+    eventually(lambda: warm_lists(second) == 1)
     assert (leads in metrics, leads in second.get("/metrics")[1]) == (True, False)
     assert sys.platform != "linux" or "process_resident_memory_bytes" in metrics
 
     assert first.stop() == (0, "stopped")
     holder = control_plane.kubectl("get", *LEASE, "-o=jsonpath={.spec.holderIdentity}")
-    assert holder in ("", second.logs("became the leader")["identity"])
+    assert holder in (RESERVED, second.logs("became the leader")["identity"])
     eventually(lambda: "karpenter_cluster_state_synced 1.0" in second.get("/metrics")[1])
-    assert (leads in second.get("/metrics")[1], pod_lists(second)) == (True, 1)
+    assert (leads in second.get("/metrics")[1], warm_lists(second)) == (True, 1)
 
     control_plane.kubectl("patch", *LEASE, "--type=merge", '--patch={"spec": {"holderIdentity": "another"}}')
     assert second.process.wait(60) == 1

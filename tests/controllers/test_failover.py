@@ -5,16 +5,16 @@ import itertools
 from random import Random
 
 import pytest
-import structlog
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import EVENT
 from nodesmith.controllers.queue import until_current
-from nodesmith.kube.lease import LEASE, Election
+from nodesmith.kube.lease import LEASE
 from nodesmith.sim.api import ApiServer
 from nodesmith.sim.loop import run_virtual
 from tests.kube.faults import client_of
 from tests.support import manifests as m
+from tests.support.elections import election_of
 from tests.support.layouts import Layout
 
 
@@ -34,7 +34,7 @@ class Replicas(Layout):
 
         async def campaign():
             await asyncio.sleep(0.7 * (name == "second"))
-            await Election(api, self.clock, structlog.get_logger(), "kube-system/leader", name).lead(work)
+            await election_of(api, self.clock, "kube-system/leader", name).lead(work)
 
         api = client_of(leases)
         return api, self._spawn(campaign())

@@ -136,6 +136,34 @@ async def test_a_live_karpenter_keeps_the_marks_that_may_be_its_own():
     assert not marks & {f"taint {keys.DISRUPTED}", "condition DisruptionReason"}
 
 
+@virtual
+async def test_for_a_karpenter_that_comes_unasked_only_what_it_would_never_remove_goes():
+    world = await evicting()
+    canary = claim("canary", nodeClassRef=m.CLASS_REF | {"group": "nodesmith.dev"})
+    world.apply(canary, {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "canary"}})
+    world.cluster.server.patch(NODE_CLAIM, "canary", {"status": {"providerID": "c"}}, "test", status=True)
+    world.patch(NODE, "canary", {"spec": {"providerID": "c", "taints": [FENCE]}})
+    work = Handback(world.cluster.client(), karpenter_is_live=True)
+    marks = {mark async for one in work.make_way() for mark in one.marks}
+    assert marks == {f"taint {keys.FENCE}", f"label {keys.EXCLUDE_FROM_LOAD_BALANCERS}"}
+    assert [node.name for node in world.nodes if keys.FENCE in [taint.key for taint in node.spec.taints]] == ["canary"]
+
+
+@pytest.mark.parametrize("asked", [True, False])
+@virtual
+async def test_a_pool_stops_showing_a_pause_that_karpenter_will_not_heed(asked):
+    world = World()
+    world.cluster.pause()
+    await world.run(seconds=5)
+    await world.kill()
+    api = world.cluster.client()
+    before = (await api.get(NODE_POOL, "default")).status.conditions
+    work = Handback(api)
+    marks = [mark async for one in (work.run() if asked else work.make_way()) for mark in one.marks]
+    assert "condition Paused" in marks
+    assert (await api.get(NODE_POOL, "default")).status.conditions == tuple(c for c in before if c.type != "Paused")
+
+
 @pytest.mark.parametrize("fence", [FENCE, BAR])
 @virtual
 async def test_marks_that_no_move_of_ours_made_stay(fence):

@@ -5,22 +5,20 @@ import structlog
 from structlog.testing import capture_logs
 
 from nodesmith.kube.guard import Guarded
-from nodesmith.kube.lease import LEASE, Election, LeadershipLost
+from nodesmith.kube.lease import LEASE, SIGNATURE, LeadershipLost
 from nodesmith.kube.port import ApiError, Refused
-from nodesmith.kube.rivals import Rivals, being_renewed
+from nodesmith.kube.rivals import being_renewed
 from tests.kube.faults import client_of, new_server, virtual
+from tests.support.elections import ClientGo, election_of
 
 KEY = "kube-system/leader"
 
 
 class Candidate:
-    def __init__(self, server, name, key=KEY):
-        async def namesakes(name):
-            return [lease for lease in (await api.list(LEASE)).items if lease.name == name]
-
-        api, log = client_of(server), structlog.get_logger()
+    def __init__(self, server, name, key=KEY, **options):
+        api = client_of(server)
         self.network, self.began, self.ended = api.network, None, None
-        self.election = Election(api, server.clock, log, key, name, Rivals(namesakes, ["leader"], key, log).live)
+        self.election = election_of(api, server.clock, key, name, **options)
         self.task = asyncio.create_task(self.election.lead(self.work))
 
     async def work(self):
@@ -47,7 +45,8 @@ async def test_a_leader_that_stops_hands_over_at_once():
     await asyncio.sleep(3)
     assert first.ended < second.began
     spec = server.get(LEASE, KEY).spec
-    assert (spec.holder_identity, spec.lease_transitions, second.election.standing_by) == ("second", 1, False)
+    assert (spec.holder_identity, spec.lease_transitions) == ("second" + SIGNATURE, 1)
+    assert not second.election.standing_by
 
 
 @pytest.mark.parametrize(
@@ -109,8 +108,7 @@ async def test_a_dead_holder_is_waited_out_whatever_its_clock_said(renewed):
 
 def karpenter(server):
     """It renews its lease, and looks for no other."""
-    election = Election(client_of(server), server.clock, structlog.get_logger(), "default/leader", "karpenter_1")
-    return asyncio.create_task(election.lead(asyncio.Event().wait))
+    return asyncio.create_task(ClientGo(client_of(server), server.clock, "default/leader").run())
 
 
 @virtual
@@ -124,7 +122,7 @@ async def test_nothing_is_written_while_karpenter_is_live_in_another_namespace()
     assert (candidate.began, candidate.election.standing_by, set(candidate.network.sent)) == (None, True, {"list"})
     assert [(line["otherLease"], line["holder"]) for line in lines] == [("default/leader", "karpenter_1")]
     other.cancel()
-    await asyncio.sleep(3)
+    await asyncio.sleep(18)
     assert candidate.began
 
 
@@ -205,7 +203,7 @@ async def test_an_onlooker_waits_for_a_standby_to_show_itself(fate):
     seen = server.get(LEASE, KEY)
     first.network.hanging = fate == "killed"
     first.task.cancel()
-    assert [lease.spec.holder_identity for lease in await being_renewed(client_of(server), [seen])] == ["second"]
+    assert [lease.spec.holder for lease in await being_renewed(client_of(server), [seen])] == ["second" + SIGNATURE]
 
 
 @virtual

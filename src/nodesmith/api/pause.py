@@ -13,6 +13,7 @@ NAMESPACE, NAME = "kube-system", "nodesmith-pause"
 KEY = f"{NAMESPACE}/{NAME}"
 WHOLE_CLUSTER, ONE_POOL = "cluster", "nodepool."
 PAUSED, UNREADABLE = "Paused", "PauseUnreadable"
+_LONGEST_MESSAGE = 1000
 _DENIED = "(denied)"  # no ConfigMap can have this key
 
 
@@ -61,6 +62,11 @@ def pause_of(switch: Switch | None, pool: str, now: datetime) -> Reason | None:
     bearing = (key for key in switch.data if key == scope_of(pool) or not key.startswith(ONE_POOL))
     holding = (why for key in bearing if (why := entry_reason(key, switch.data[key], now)))
     return max(holding, key=lambda why: (why.until is None, why.until or now), default=None)
+
+
+def in_words(why: Reason) -> str:
+    """Who, why and until when, as a pool's condition has it."""
+    return f"{why.message[:_LONGEST_MESSAGE]}{f' (until {format_time(why.until)})' if why.until else ''}"
 
 
 def entry_reason(key: str, text: str, now: datetime) -> Reason | None:

@@ -14,7 +14,7 @@ def handback(
     context: ContextOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the marks, and remove none.")] = False,
 ) -> None:
-    """Remove nodesmith's marks before Karpenter returns.
+    """Remove nodesmith's marks, and release its Lease for Karpenter.
 
     Stop the controller first. Half-done moves are undone, and your own settings stay. It is safe to repeat.
 
@@ -35,7 +35,7 @@ def handback(
 
 
 async def _hand_back(kubeconfig: Path | None, context: str | None, dry_run: bool) -> int:
-    from nodesmith.cli.leases import is_nodesmiths, live_controllers
+    from nodesmith.cli.leases import controllers_leases, live_controllers, release
     from nodesmith.cli.logs import json_logger
     from nodesmith.controllers.handback import Handback
     from nodesmith.kube.client import connect
@@ -43,15 +43,22 @@ async def _hand_back(kubeconfig: Path | None, context: str | None, dry_run: bool
 
     with json_logger("error", "stderr", "stderr") as log:
         async with connect(kubeconfig, context, log=log) as api:
-            live = await live_controllers(api, _say)
-            if ours := next(filter(is_nodesmiths, live), None):
+            leases = await controllers_leases(api)
+            live = await live_controllers(api, leases, _say)
+            if ours := next((lease for lease in live if lease.spec.is_nodesmiths), None):
                 _say(f"{ours.spec.holder_identity} is live, and would put its marks back: stop it first")
                 if not dry_run:
                     return 1
-            work, count = Handback(api, dry_run=dry_run, karpenter_is_live=not all(map(is_nodesmiths, live))), 0
+            karpenter_is_live = not all(lease.spec.is_nodesmiths for lease in live)
+            work, count = Handback(api, dry_run=dry_run, karpenter_is_live=karpenter_is_live), 0
             async for cleaned in work.run():
                 count += 1
                 typer.echo(f"{cleaned.object}: {'would remove' if dry_run else 'removed'} {', '.join(cleaned.marks)}")
+            for lease in leases:  # last, since a Karpenter that stands by starts at once
+                if lease.spec.is_nodesmiths:
+                    if not dry_run:
+                        await release(api, lease)
+                    typer.echo(f"lease/{lease.key}: {'would release it' if dry_run else 'released it'}")
     for notice in work.notices(SystemClock().now()):
         _say(notice)
     typer.echo(f"{'Would clean' if dry_run else 'Cleaned'} {counted(count, 'object')}.")

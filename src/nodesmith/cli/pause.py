@@ -35,6 +35,7 @@ def pause(
     """Stop consolidation, drift and expiry, and roll back the moves under way.
 
     Pending pods still get nodes, and interrupted nodes are still drained.
+    If no nodesmith leads, the pause is stored but nothing heeds it, and the exit status is 1.
 
     \b
     Examples:
@@ -74,26 +75,34 @@ def _with_cluster(kubeconfig: Path | None, context: str | None, work: Callable[[
     try:
         asyncio.run(connected())
     except ApiError as error:
-        typer.echo(f"nodesmith: that has not taken effect: {printable(str(error))}", err=True)
+        _warn(f"that has not taken effect: {error}")
         raise typer.Exit(FAILED) from None
 
 
 async def _pause(pool: str | None, span: timedelta | None, note: str, api: "HttpApi") -> None:
     from nodesmith.api.duration import format_time
-    from nodesmith.api.pause import Pause
+    from nodesmith.api.pause import Pause, in_words
+    from nodesmith.cli.heeding import unheeded
     from nodesmith.controllers.switching import set_pause
     from nodesmith.kube.clock import SystemClock
+    from nodesmith.kube.port import ApiError
 
-    if pool is not None:
-        await _pools(api, pool)
+    named = None if pool is None else (await _pools(api, pool))[0]
     now = SystemClock().now().replace(microsecond=0)
     entry = Pause(1, await _whoami(api), now, None if span is None else now + span, note)
     replaced = await set_pause(api, pool or "", entry)
     until = format_time(entry.until) if entry.until else "nodesmith resume"
     _say(f"Paused {f'nodepool {pool}' if pool else 'the cluster'} at {api.target.cluster.server} until {until}.")
     if replaced:
-        lasted = f" (until {format_time(replaced.until)})" if replaced.until else ""
-        _say(f"That replaces another pause: {replaced.message}{lasted}")
+        _say(f"That replaces another pause: {in_words(replaced)}")
+    try:
+        why = await unheeded(api, named, entry)
+    except ApiError as error:  # the right to pause does not take the right to read Leases
+        _warn(f"cannot tell whether a nodesmith leads, and so heeds the pause: {error}")
+        return
+    if why:
+        _warn(why)
+        raise typer.Exit(FAILED)
 
 
 async def _resume(pool: str | None, api: "HttpApi") -> None:
@@ -141,3 +150,7 @@ async def _whoami(api: "HttpApi") -> str:
 
 def _say(text: str) -> None:
     typer.echo(printable(text))
+
+
+def _warn(text: str) -> None:
+    typer.echo(f"nodesmith: {printable(text)}", err=True)

@@ -32,6 +32,7 @@ from nodesmith.kube.errors import KubeconfigError
 from nodesmith.kube.guard import Guarded
 from nodesmith.kube.kubeconfig import in_pod
 from nodesmith.kube.lease import Election, LeadershipLost
+from nodesmith.kube.rivals import Rivals
 from nodesmith.kube.standby import Standby
 from nodesmith.kube.store import Store
 from nodesmith.providers.loading import ProviderChoice
@@ -108,7 +109,7 @@ async def _run(options: Options, log: FilteringBoundLogger, signalled: asyncio.E
         connection = connect(options.kubeconfig, options.context, options.qps, options.burst, log=log, observer=note)
         api = await stack.enter_async_context(connection)
         worker = stack.enter_context(ThreadPoolExecutor(1, "planner"))
-        election, lease = election_for(api, options.lease, log) if options.lease else (None, {})
+        election, rivals, lease = election_for(api, options.lease, log) if options.lease else (None, None, {})
         operator = _operator(api, election, options, metrics, worker, log)
 
         def ready() -> bool:
@@ -129,9 +130,9 @@ async def _run(options: Options, log: FilteringBoundLogger, signalled: asyncio.E
         )
         _warn_of_settings(options, log)
         standby = None
-        if election and options.lease:
+        if election and rivals and options.lease:
             log.info("waiting for the lease", **lease)
-            metrics.sources.append(partial(_leadership, election, options.lease.name))
+            metrics.sources.append(partial(_leadership, election, rivals, options.lease.name))
             if options.warm_standby:
                 standby = Standby(api, options.provider.class_kind, options.settings.policy.gated_kinds, log)
                 stack.push_async_callback(standby.stop)
@@ -141,10 +142,14 @@ async def _run(options: Options, log: FilteringBoundLogger, signalled: asyncio.E
         await (election.lead(work) if election else work())
 
 
-def _leadership(election: Election, name: str) -> list[Metric]:
+def _leadership(election: Election, rivals: Rivals, name: str) -> list[Metric]:
     family = GaugeMetricFamily("leader_election_master_status", "1 while this replica leads.", labels=["name"])
     family.add_metric([name], not election.objection())
-    return [family]
+    return [
+        family,
+        GaugeMetricFamily("nodesmith_karpenter_pods", "Karpenter's running pods.", len(rivals.pods)),
+        GaugeMetricFamily("nodesmith_karpenter_leads", "1 while Karpenter is in control.", election.karpenter_leads),
+    ]
 
 
 async def _work(operator: _Service, standby: Standby | None, signalled: asyncio.Event) -> None:

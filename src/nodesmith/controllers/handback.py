@@ -13,7 +13,7 @@ from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim, NodePool
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.nodes import Node
-from nodesmith.api.pause import Switch, pause_of
+from nodesmith.api.pause import PAUSED, Switch, pause_of
 from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US
 from nodesmith.controllers.lifecycle.status import UNDECLARED_TAINTS
 from nodesmith.controllers.switching import read_switch
@@ -47,11 +47,9 @@ class Handback:
 
     async def run(self) -> AsyncIterator[Cleaned]:
         """Raises ApiError. A move's annotation goes last, so a second run finishes what the first began."""
-        self._claims = list((await self._api.list(NODE_CLAIM)).items)
-        self._pools = list((await self._api.list(NODE_POOL)).items)
+        moving = await self._read()
         with suppress(Refused):  # it only serves a notice
             self._switch = await read_switch(self._api)
-        moving = {claim.status.provider_id for claim in self._claims if _is_half_moved(claim)} - {""}
         for node in (await self._api.list(NODE)).items:
             if cleaned := await self._clean(NODE, node, partial(self._from_node, moving), _annotations):
                 yield cleaned
@@ -59,13 +57,31 @@ class Handback:
             if cleaned := await self._clean(NODE_CLAIM, claim, self._conditions, _annotations):
                 yield cleaned
         for pool in self._pools:
-            if cleaned := await self._clean(NODE_POOL, pool, _annotations):
+            if cleaned := await self._clean(NODE_POOL, pool, _pause, _annotations):
                 yield cleaned
         for kind in CLASS_KINDS:
             with suppress(NotFound):  # only one provider's kind is installed
                 for obj in (await self._api.list(kind)).items:
                     if cleaned := await self._clean(kind, obj, _annotations):
                         yield cleaned
+
+    async def make_way(self) -> AsyncIterator[Cleaned]:
+        """For a Karpenter that took control unasked: removes only the marks that do harm, and none of a canary's."""
+        moving = await self._read()
+        canarys = {claim.status.provider_id for claim in self._claims if claim.class_ref.group == kinds.CANARY_GROUP}
+        for node in (await self._api.list(NODE)).items:
+            ours = node.spec.provider_id not in canarys
+            if ours and (cleaned := await self._clean(NODE, node, partial(self._from_node, moving))):
+                yield cleaned
+        for pool in self._pools:
+            if pool.class_ref.group != kinds.CANARY_GROUP and (cleaned := await self._clean(NODE_POOL, pool, _pause)):
+                yield cleaned
+
+    async def _read(self) -> set[str]:
+        """Gives the provider IDs of the nodes in half-done moves."""
+        self._claims = list((await self._api.list(NODE_CLAIM)).items)
+        self._pools = list((await self._api.list(NODE_POOL)).items)
+        return {claim.status.provider_id for claim in self._claims if _is_half_moved(claim)} - {""}
 
     def notices(self, now: datetime) -> Iterator[str]:
         """After `run`: what Karpenter will not take up where nodesmith left off."""
@@ -112,10 +128,18 @@ class Handback:
     def _conditions(self, claim: NodeClaim) -> Removal:
         undone = _is_half_moved(claim) and self._undoes_shared_marks
         ours = (UNDECLARED_TAINTS, DISRUPTION_REASON) if undone else (UNDECLARED_TAINTS,)
-        # The CRD requires `message` even when it is empty.
-        kept = [{"message": ""} | msgspec.to_builtins(c) for c in claim.status.conditions if c.type not in ours]
-        marks = [f"condition {type_}" for type_ in ours if claim.status.condition(type_)]
-        return Removal(marks, {"status": {"conditions": kept}}, status=True)
+        return _without_conditions(claim, *ours)
+
+
+def _pause(pool: NodePool) -> Removal:
+    return _without_conditions(pool, PAUSED)
+
+
+def _without_conditions(obj: NodeClaim | NodePool, *types: str) -> Removal:
+    # The CRD requires `message` even when it is empty.
+    kept = [{"message": ""} | msgspec.to_builtins(c) for c in obj.status.conditions if c.type not in types]
+    marks = [f"condition {type_}" for type_ in types if obj.status.condition(type_)]
+    return Removal(marks, {"status": {"conditions": kept}}, status=True)
 
 
 def _is_half_moved(claim: NodeClaim) -> bool:

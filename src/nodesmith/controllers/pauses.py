@@ -1,9 +1,12 @@
-"""Tells of the stop switch, in the log and as metrics. Whatever it holds reads the switch for itself."""
+"""Tells of the stop switch, in the log, as metrics and on the pools. Whatever it holds reads it for itself."""
 
+import asyncio
 from datetime import timedelta
 
-from nodesmith.api.kinds import SWITCH
-from nodesmith.api.pause import ONE_POOL, UNREADABLE, entry_reason, read_entry
+from nodesmith.api.conditions import Conditions
+from nodesmith.api.karpenter import NodePool
+from nodesmith.api.kinds import NODE_POOL, SWITCH
+from nodesmith.api.pause import ONE_POOL, PAUSED, UNREADABLE, entry_reason, in_words, pause_of, read_entry
 from nodesmith.api.reason import Reason
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.queue import WorkQueue
@@ -13,6 +16,7 @@ class Pauses:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "disruption.pause", self._report, workers=1)
+        self._pools = WorkQueue(ctx, "nodepool.pause", self._show, workers=4)
         self._said: dict[str, Reason] = {}
         self._since = ctx.metrics.gauge(
             "nodesmith_pause_start_timestamp_seconds",
@@ -22,7 +26,29 @@ class Pauses:
 
     async def run(self) -> None:
         self._ctx.store.subscribe(SWITCH, lambda old, new: self._queue.add(SWITCH.only))
-        await self._queue.run()
+        self._ctx.store.subscribe(NODE_POOL, self._pool_changed)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._queue.run())
+            tasks.create_task(self._pools.run())
+
+    def _pool_changed(self, old: NodePool | None, new: NodePool | None) -> None:
+        if new and (self._said or new.status.condition(PAUSED)):
+            self._pools.add(new.name)
+
+    async def _show(self, name: str) -> None:
+        """`Ready` does not depend on the condition, for Karpenter or for us."""
+        ctx, now = self._ctx, self._ctx.clock.now()
+        if (pool := ctx.store.get(NODE_POOL, name)) is None or not ctx.manages(pool):
+            return
+        conditions = Conditions(pool, pool.status.conditions, (), now)
+        if why := pause_of(ctx.store.get(SWITCH, SWITCH.only), name, now):
+            conditions.set(PAUSED, reason=why.code, message=in_words(why))
+        else:
+            conditions.remove(PAUSED)
+        if conditions.changed:
+            version = {"resourceVersion": pool.metadata.resource_version}
+            patch = {"metadata": version, "status": {"conditions": conditions.to_json()}}
+            await ctx.api.patch(NODE_POOL, name, patch, status=True)
 
     async def _report(self, key: str) -> timedelta | None:
         ctx, now = self._ctx, self._ctx.clock.now()
@@ -38,4 +64,6 @@ class Pauses:
         for scope in (scope for scope in self._said if scope not in holding):
             ctx.log.info("a pause is over", scope=scope)
         self._said = holding
+        for node_pool in ctx.store.all(NODE_POOL):
+            self._pools.add(node_pool.name)
         return min((why.until - now for why in holding.values() if why.until), default=None)

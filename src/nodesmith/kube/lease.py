@@ -1,9 +1,14 @@
-"""Leader election on the Lease that Karpenter uses, so that the two never act at once."""
+"""Leader election on the Lease that Karpenter uses, so that the two never act at once.
+
+client-go waits for as long as a Lease says that it lasts. Ours says 10 minutes and is never left empty, while replicas
+of nodesmith know to wait less for one another. So a Karpenter that stands by wins no restart or failover.
+"""
 
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC
 from typing import Protocol
 
@@ -15,10 +20,17 @@ from nodesmith.api.meta import Json, Object, Record
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, KubeApi, NotFound, Refused
 
+KARPENTERS = "karpenter-leader-election"
+SIGNATURE = "_nodesmith-"  # tools take what comes before the underscore for the pod's name
+RESERVED = f"nobody{SIGNATURE}reserved"
+"""The holder of a Lease that is free for nodesmith, and not for Karpenter."""
+
 LEASE_SECONDS = 15
+RESERVED_SECONDS = 600  # outlasts the kubelet's longest back-off, and a pod's eviction from a lost node
 RENEW_DEADLINE_SECONDS = 10.0
 RETRY_SECONDS = 2.0
 ATTEMPT_SECONDS = 4.0  # one request on a dead connection must leave time for another
+MAKE_WAY_SECONDS = 60.0
 
 
 class LeaseSpec(Record, frozen=True):
@@ -31,6 +43,19 @@ class LeaseSpec(Record, frozen=True):
     acquire_time: str | None = None
     strategy: str | None = None
     preferred_holder: str | None = None
+
+    @property
+    def holder(self) -> str:
+        return "" if self.holder_identity == RESERVED else self.holder_identity
+
+    @property
+    def is_nodesmiths(self) -> bool:
+        return SIGNATURE in self.holder_identity
+
+    @property
+    def lasts(self) -> int:
+        """For how many seconds its holder may act without renewing it."""
+        return LEASE_SECONDS if self.is_nodesmiths else self.lease_duration_seconds
 
 
 class Lease(Object, frozen=True):
@@ -49,8 +74,26 @@ class LeadershipLost(Exception):
     pass
 
 
-async def _nobody() -> None:
-    return None
+@dataclass(frozen=True)
+class Rival:
+    """Another controller of the same pools."""
+
+    holder: str
+    lease: str
+    """Its key. Empty without leader election."""
+
+
+class Lookout(Protocol):
+    """What deals with the rivals that our own Lease does not hold back."""
+
+    async def live(self) -> Rival | None: ...
+
+    async def reserve(self) -> None: ...
+
+
+def held_by(identity: str, clock: Clock) -> Json:
+    now = clock.now().astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return {"holderIdentity": identity, "leaseDurationSeconds": RESERVED_SECONDS, "renewTime": now}
 
 
 class Election:
@@ -61,19 +104,26 @@ class Election:
         log: FilteringBoundLogger,
         key: str,
         identity: str,
-        find_rival: Callable[[], Awaitable[Lease | None]] = _nobody,
+        rivals: Lookout,
+        make_way: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`find_rival` gives another Lease whose holder is live and acts on the same objects."""
+        """`identity` has the SIGNATURE. `make_way` is called whenever Karpenter is found to have taken control."""
         self._api, self._clock, self._key, self._identity = api, clock, key, identity
         self._log = log.bind(lease=key)
-        self._find_rival = find_rival
-        self._rival: Lease | None = None
+        self._rivals, self._make_way = rivals, make_way
+        self._rival: Rival | None = None
         self._ours_until = -math.inf
         self._seen: LeaseSpec | None = None
         self._seen_at = 0.0
         self._warned = False
         self.standing_by = False
         """Whether another holds the lease, or a rival is live, as far as we know."""
+
+    @property
+    def karpenter_leads(self) -> bool:
+        """As far as we know."""
+        other = self._rival or self._seen
+        return bool(other and other.holder and SIGNATURE not in other.holder)
 
     def objection(self) -> str:
         """Why nothing may be written now, if so. A process that wakes from a freeze hears it before any timer fires."""
@@ -82,8 +132,15 @@ class Election:
 
     async def lead(self, work: Callable[[], Awaitable[None]]) -> None:
         """Waits for the lease, and does the work only while holding it. Raises LeadershipLost."""
-        since = await self._acquire()
-        self._ours_until = since + RENEW_DEADLINE_SECONDS
+        self._ours_until = await self._acquire() + RENEW_DEADLINE_SECONDS
+        try:
+            await self._work_while_leading(work)
+        except LeadershipLost:
+            if self.karpenter_leads:
+                await self._made_way()
+            raise
+
+    async def _work_while_leading(self, work: Callable[[], Awaitable[None]]) -> None:
         self._log.info("became the leader", identity=self._identity)
         tasks = (
             asyncio.ensure_future(work()),
@@ -102,29 +159,46 @@ class Election:
 
     async def _acquire(self) -> float:
         """The time from which the lease is ours."""
+        loop, patience = asyncio.get_running_loop(), LEASE_SECONDS + 2 * ATTEMPT_SECONDS
+        make_way_at = loop.time() + patience  # the Lease of a dead Karpenter runs out before that
         while True:
-            began = asyncio.get_running_loop().time()
+            began = loop.time()
             if await self._attempt(self._take_if_alone):
                 return began
+            if not self.karpenter_leads:
+                make_way_at = began + patience
+            elif began >= make_way_at:
+                make_way_at = math.inf if await self._made_way() else loop.time() + MAKE_WAY_SECONDS
             await asyncio.sleep(self._until_next_try())
+
+    async def _made_way(self) -> bool:
+        try:
+            if self._make_way:
+                await asyncio.wait_for(self._make_way(), MAKE_WAY_SECONDS)
+        except (ApiError, TimeoutError) as error:
+            self._log.warning("could not remove the marks that Karpenter would leave", error=str(error) or "too slow")
+            return False
+        return True
 
     def _until_next_try(self) -> float:
         """A dead leader's lease is tried as it runs out, and not at the next round."""
-        ends = self._seen_at + self._seen.lease_duration_seconds if self._seen else 0
+        ends = self._seen_at + self._seen.lasts if self._seen else 0
         left = ends - asyncio.get_running_loop().time()
         return left + 0.01 if 0 < left < RETRY_SECONDS else RETRY_SECONDS
 
     async def _take_if_alone(self) -> bool:
-        before, rival = self._rival, await self._find_rival()
+        before, rival = self._rival, await self._rivals.live()
         self._rival = rival
         if rival is None:
-            return await self._take_or_renew()
+            if taken := await self._take_or_renew():
+                await self._rivals.reserve()
+            return taken
         self.standing_by = True
-        if before is None or before.key != rival.key:
+        if before is None or before.lease != rival.lease:
             self._log.warning(
                 "another autoscaler is live, so nothing is written",
-                otherLease=rival.key,
-                holder=rival.spec.holder_identity,
+                otherLease=rival.lease or None,
+                holder=rival.holder,
                 fix="stop it, or run beside it with --canary or --dry-run",
             )
         return False
@@ -134,9 +208,11 @@ class Election:
         while True:
             await asyncio.sleep(RETRY_SECONDS)
             with suppress(ApiError):  # the renewals report an API server that is out of reach
-                if rival := await self._find_rival():
-                    self.standing_by = True
-                    raise LeadershipLost(f"{rival.spec.holder_identity} is live too, under the lease {rival.key}")
+                if rival := await self._rivals.live():
+                    self._rival, self.standing_by = rival, True
+                    under = f"under the lease {rival.lease}" if rival.lease else "without leader election"
+                    raise LeadershipLost(f"{rival.holder} is live too, {under}")
+                await self._rivals.reserve()
 
     async def _keep(self) -> None:
         # Others wait LEASE_SECONDS from when they see a renewal, which is never before we began it.
@@ -181,21 +257,24 @@ class Election:
 
     def _held_by_another(self, spec: LeaseSpec) -> bool:
         """Expiry counts from when we saw the record change, so the holder's clock does not matter."""
-        now, holder = asyncio.get_running_loop().time(), spec.holder_identity
+        now, holder = asyncio.get_running_loop().time(), spec.holder
         another = holder not in ("", self._identity)
-        if another and (self._seen is None or self._seen.holder_identity != holder):
-            self._log.info("standing by", leader=holder)
+        if another and (self._seen is None or self._seen.holder != holder):
+            if spec.is_nodesmiths:
+                self._log.info("standing by", leader=holder)
+            else:
+                self._log.warning("standing by", leader=holder, why="Karpenter is in control, and heeds no pause")
         if spec != self._seen:
             self._seen, self._seen_at = spec, now
         self.standing_by = self.standing_by or another
-        return another and now < self._seen_at + spec.lease_duration_seconds
+        return another and now < self._seen_at + spec.lasts
 
     def _ours(self, before: LeaseSpec | None) -> Json:
-        now = self._clock.now().astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        spec = {"holderIdentity": self._identity, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
+        spec = held_by(self._identity, self._clock)
         if before is not None and before.holder_identity == self._identity:
             return spec
-        return spec | {"acquireTime": now, "leaseTransitions": 0 if before is None else before.lease_transitions + 1}
+        transitions = 0 if before is None else before.lease_transitions + 1
+        return spec | {"acquireTime": spec["renewTime"], "leaseTransitions": transitions}
 
     async def _write(self, lease: Lease, spec: Json) -> Lease:
         """The API server gives its leader-election priority to an update, and not to a patch."""
@@ -218,4 +297,5 @@ class Election:
             async with asyncio.timeout(RETRY_SECONDS):
                 lease = await self._api.get(LEASE, self._key)
                 if lease.spec.holder_identity == self._identity:
-                    await self._write(lease, {"holderIdentity": "", "leaseDurationSeconds": 1})
+                    await self._write(lease, held_by(RESERVED, self._clock))
+                    self._log.info("reserved the lease", seconds=RESERVED_SECONDS, forKarpenter="nodesmith handback")

@@ -1,4 +1,4 @@
-"""Finds controllers that are live under a Lease other than ours, such as a Karpenter in another namespace."""
+"""Finds controllers that our Lease does not hold back, and reserves the Leases under which one could start."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -6,36 +6,76 @@ from contextlib import suppress
 
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.kube.lease import LEASE, RETRY_SECONDS, Lease, LeaseSpec
-from nodesmith.kube.port import KubeApi, NotFound, Refused
+from nodesmith.kube.clock import Clock
+from nodesmith.kube.lease import LEASE, RESERVED, RETRY_SECONDS, Lease, Rival, held_by
+from nodesmith.kube.port import Conflict, KubeApi, NotFound, Refused
 
 SUCCESSION_SECONDS = int(2 * RETRY_SECONDS) + 1
 """How long a standby may need to take a Lease that has been released or has run out."""
+RESERVE_AGAIN_SECONDS = 30
 
 Namesakes = Callable[[str], Awaitable[Sequence[Lease]]]
 """Reads the Leases of one name in all namespaces."""
+Karpenters = Callable[[], Awaitable[Sequence[Rival]]]
+"""Reads Karpenter's running pods."""
 
 
 class Rivals:
-    def __init__(self, namesakes: Namesakes, names: Sequence[str], own_key: str, log: FilteringBoundLogger) -> None:
-        self._namesakes, self._names, self._own_key, self._log = namesakes, names, own_key, log
-        self._seen: dict[str, tuple[LeaseSpec, float]] = {}
-        self._warned = False
+    """The Leases of the given names but our own, and Karpenter's pods."""
 
-    async def live(self) -> Lease | None:
-        """A Lease that is held, and has not been seen unchanged for as long as it lasts. Raises ApiError."""
-        held = [
-            lease
-            for name in self._names
-            for lease in await self._read(name)
-            if lease.key != self._own_key and lease.spec.holder_identity
-        ]
-        now, seen = asyncio.get_running_loop().time(), {}
-        for lease in held:
-            before = self._seen.get(lease.key)
-            seen[lease.key] = before if before and before[0] == lease.spec else (lease.spec, now)
-        self._seen = seen
-        return next((lease for lease in held if now < seen[lease.key][1] + lease.spec.lease_duration_seconds), None)
+    def __init__(
+        self,
+        api: KubeApi,
+        clock: Clock,
+        log: FilteringBoundLogger,
+        own_key: str,
+        names: Sequence[str],
+        namesakes: Namesakes,
+        karpenters: Karpenters | None = None,
+    ) -> None:
+        self._api, self._clock, self._log, self._own_key = api, clock, log, own_key
+        self._names, self._namesakes, self._karpenters = names, namesakes, karpenters
+        self._seen: dict[str, tuple[Lease, float]] = {}
+        self._reserve_again_at = 0.0
+        self._warned: set[str] = set()
+        self.pods: Sequence[Rival] = ()
+        """Karpenter's, whether they act or stand by."""
+
+    async def live(self) -> Rival | None:
+        """The holder of a Lease that has not run out, or a Karpenter whose Lease we do not see. Raises ApiError."""
+        leases = [lease for name in self._names for lease in await self._read(name) if lease.key != self._own_key]
+        now, before = asyncio.get_running_loop().time(), self._seen
+        unchanged = {lease.key for lease in leases if lease.key in before and before[lease.key][0].spec == lease.spec}
+        self._seen = {lease.key: (lease, before[lease.key][1] if lease.key in unchanged else now) for lease in leases}
+        await self._look_for_pods()
+        for lease, since in self._seen.values():
+            if lease.spec.holder and now < since + lease.spec.lasts:
+                return Rival(lease.spec.holder, lease.key)
+        return next((pod for pod in self.pods if pod.lease not in (self._own_key, *self._seen)), None)
+
+    async def reserve(self) -> None:
+        """For the leader, after `live` has found nobody. Raises ApiError, such as a Conflict if somebody came since."""
+        now = asyncio.get_running_loop().time()
+        due = now >= self._reserve_again_at
+        for lease, _ in self._seen.values():
+            if lease.spec.holder_identity == RESERVED and not due:
+                continue
+            version = {"resourceVersion": lease.metadata.resource_version}
+            try:
+                await self._api.patch(LEASE, lease.key, {"metadata": version, "spec": held_by(RESERVED, self._clock)})
+            except Refused as error:
+                if isinstance(error, Conflict | NotFound) or error.status == 429:
+                    raise
+                fix = f"grant patch on the lease {lease.key}"
+                self._warn_once("cannot keep a Karpenter from starting under another lease", error, fix)
+        if due:
+            self._reserve_again_at = now + RESERVE_AGAIN_SECONDS
+
+    async def _look_for_pods(self) -> None:
+        before, self.pods = self.pods, await self._karpenters() if self._karpenters else ()
+        if self.pods and not before:
+            fix = "to keep nodesmith, set Karpenter's replicas to 0, in Git if Argo CD or Flux manages it"
+            self._log.warning("Karpenter is running", pods=[pod.holder for pod in self.pods], fix=fix)
 
     async def _read(self, name: str) -> Sequence[Lease]:
         try:
@@ -43,25 +83,29 @@ class Rivals:
         except Refused as error:
             if error.status != 403:
                 raise
-            if not self._warned:
-                fix = f"grant list on the leases named {name} in a ClusterRole"
-                self._log.warning("cannot tell whether another autoscaler is live elsewhere", error=str(error), fix=fix)
-            self._warned = True
+            fix = f"grant list on the leases named {name} in a ClusterRole"
+            self._warn_once("cannot tell whether another autoscaler is live elsewhere", error, fix)
             return ()
+
+    def _warn_once(self, message: str, error: Refused, fix: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._log.warning(message, error=str(error), fix=fix)
+
+
+async def renewal(api: KubeApi, lease: Lease) -> Lease | None:
+    """The Lease once its holder has renewed it or a standby has taken it, if either does. Raises ApiError."""
+    left = lease.spec.lasts + SUCCESSION_SECONDS
+    with suppress(NotFound):
+        while left > 0:
+            await asyncio.sleep(1)
+            now = await api.get(LEASE, lease.key)
+            if now.spec.holder and now.spec != lease.spec:
+                return now
+            left = (left if now.spec.holder else min(left, SUCCESSION_SECONDS)) - 1
+    return None
 
 
 async def being_renewed(api: KubeApi, leases: Sequence[Lease]) -> list[Lease]:
-    """Those of the held Leases that their holder renews, or that a standby takes over. Raises ApiError."""
-
-    async def renewal(lease: Lease) -> Lease | None:
-        left = lease.spec.lease_duration_seconds + SUCCESSION_SECONDS
-        with suppress(NotFound):
-            while left > 0:
-                await asyncio.sleep(1)
-                now = await api.get(LEASE, lease.key)
-                if now.spec.holder_identity and now.spec != lease.spec:
-                    return now
-                left = (left if now.spec.holder_identity else min(left, SUCCESSION_SECONDS)) - 1
-        return None
-
-    return list(filter(None, await asyncio.gather(*map(renewal, leases))))
+    """Those of the Leases that their holder renews, or that a standby takes over. Raises ApiError."""
+    return list(filter(None, await asyncio.gather(*(renewal(api, lease) for lease in leases))))
