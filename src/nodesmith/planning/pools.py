@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.reason import Reason
 from nodesmith.api.taints import PREFER_NO_SCHEDULE
@@ -47,7 +49,7 @@ def _closure(cluster: Cluster, pool: NodePool) -> Reason | None:
     if pool.deleting:
         return Reason("NodePoolDeleting", f"nodepool {pool.name} is being deleted", name)
     if why := cluster.refusal_of(pool.name):
-        return Reason(why.code, f"nodepool {pool.name} launches nothing: {why.message}", why.object, fix=why.fix)
+        return why if pool.unsupported else replace(why, message=f"nodepool {pool.name}: its {why.message}")
     if problems := pool_problems(pool):
         return Reason("NodePoolInvalid", f"nodepool {pool.name} is invalid: {problems[0]}", name)
     if cluster.market.table(ref) is None:

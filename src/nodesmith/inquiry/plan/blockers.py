@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from nodesmith.api import pause
 from nodesmith.api.reason import Reason
+from nodesmith.api.unsupported import UNSUPPORTED_FIELD
 from nodesmith.cluster.model import Cluster
 from nodesmith.inquiry.plan.census import dollars
 from nodesmith.inquiry.plan.result import Blocker
@@ -16,7 +17,7 @@ from nodesmith.planning.disruption.rolls import HALTED
 # Whatever else keeps a node either passes in minutes, or says that there is nothing better to do with it.
 _RULES = {"DoNotDisrupt", "PdbExhausted", "PdbNeverAllows", "SeveralPdbs", "BarePod", "DynamicResources"}
 _RULES |= {"VolumeUnusable", "VolumeInUse", "BudgetZero", "BudgetInvalid", "Backoff", "PriceUnknown"}
-_RULES |= {"WorkWouldBeLost", "LocalVolume", "SuccessorMissing"}
+_RULES |= {"WorkWouldBeLost", "LocalVolume", "SuccessorMissing", UNSUPPORTED_FIELD}
 _RULES |= {"ConsolidationOff", "OnlyWhenEmpty", "ConsolidateAfter", "NotBalanced", "SpotToSpotOff", "NodePoolStatic"}
 _RULES |= {pause.PAUSED, pause.UNREADABLE, HALTED, "SavingTooSmall", "HeldForBuffer", "GateOff", "NodeRepairBlocked"}
 
