@@ -6,12 +6,14 @@ from datetime import datetime, timedelta
 from nodesmith.api.meta import Json
 from nodesmith.kube.port import ApiError
 from nodesmith.providers.aws.calls import Aws, filters
+from nodesmith.providers.aws.errors import AwsDenied
 from nodesmith.providers.aws.interruptions import announce
 from nodesmith.providers.aws.inventory import Inventory
 from nodesmith.providers.aws.messages import SCHEDULED_CHANGE, Trouble
 from nodesmith.providers.host import Host
 
 CHECK_EVERY = timedelta(minutes=1)
+ASK_AGAIN_AFTER = timedelta(minutes=15)
 FAILING_FOR = timedelta(minutes=2)
 _EVENT = "EventStatus"
 _TROUBLES = {
@@ -32,16 +34,22 @@ class Health:
     def __init__(self, aws: Aws, host: Host, inventory: Inventory) -> None:
         self._aws, self._host, self._inventory = aws, host, inventory
         self._counted: set[tuple[str, str]] = set()
+        self._denied = False
         self._unhealthy = host.metrics.counter(
             "karpenter_interruption_instance_status_unhealthy_total", "Instances found unhealthy.", ["category"]
         )
 
     async def check(self) -> timedelta:
-        found: set[tuple[str, str]] = set()
-        for name, values in _SYMPTOMS.items():
-            wanted = filters({name: values})
-            for status in await self._aws.items("ec2", "describe_instance_status", "InstanceStatuses", Filters=wanted):
-                found.update((status["InstanceId"], category) for category in _faults(status, self._host.clock.now()))
+        try:
+            found = await self._read()
+        except AwsDenied as error:
+            if error.code != "UnauthorizedOperation":  # the credentials are at fault, rather than the policy
+                raise
+            if not self._denied:
+                self._host.log.warning(f"status checks are off until the role allows {error.action}", error=str(error))
+            self._denied = True
+            return ASK_AGAIN_AFTER
+        self._denied = False
         self._counted &= found
         for id_, category in sorted(found):
             try:
@@ -49,6 +57,15 @@ class Health:
             except ApiError as error:
                 self._host.log.error("failed replacing an unhealthy instance", id=id_, error=str(error))
         return CHECK_EVERY
+
+    async def _read(self) -> set[tuple[str, str]]:
+        """Pairs of an instance's ID and a category."""
+        found: set[tuple[str, str]] = set()
+        for name, values in _SYMPTOMS.items():
+            wanted = filters({name: values})
+            for status in await self._aws.items("ec2", "describe_instance_status", "InstanceStatuses", Filters=wanted):
+                found.update((status["InstanceId"], category) for category in _faults(status, self._host.clock.now()))
+        return found
 
     async def _act(self, id_: str, category: str) -> None:
         claim, trouble = self._inventory.claim_of(id_), _TROUBLES[category]
