@@ -10,7 +10,8 @@ from nodesmith.providers.port import ProviderError
 
 Answer = TypeVar("Answer")
 
-WINDOW_SECONDS = 0.05
+QUIET_SECONDS, MOST_WAITS = 0.1, 10
+"""A batch is sent once a wait has brought no more requests."""
 LARGEST = 200  # the values that one of EC2's filters may have
 
 
@@ -59,7 +60,11 @@ class Batcher(Generic[Answer]):
         self._open = batch
         try:
             with self._waits.time():
-                await asyncio.sleep(WINDOW_SECONDS)
+                for _ in range(MOST_WAITS):
+                    before = len(batch.keys)
+                    await asyncio.sleep(QUIET_SECONDS)
+                    if len(batch.keys) in (before, LARGEST):
+                        break
         finally:
             if self._open is batch:
                 self._open = None
