@@ -9,11 +9,12 @@ from nodesmith.api.kinds import Kind
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.controllers.metrics import Metrics
-from nodesmith.providers.port import Instance, Provider, ProviderError
+from nodesmith.providers.port import Instance, Provider, ProviderError, Throttled
 
 Answer = TypeVar("Answer")
 
 CALL_SECONDS = 60
+LIST_SECONDS = 180  # thousands of instances take dozens of pages
 
 
 class ProviderTimeout(ProviderError):
@@ -55,13 +56,17 @@ class TimedProvider:
         return await self._measured("node.termination", "Delete", self._provider.terminate(provider_id))
 
     async def instances(self) -> Sequence[Instance]:
-        return await self._measured("nodeclaim.garbagecollection", "List", self._provider.instances())
+        return await self._measured("nodeclaim.garbagecollection", "List", self._provider.instances(), LIST_SECONDS)
 
-    async def _measured(self, controller: str, method: str, call: Awaitable[Answer]) -> Answer:
+    async def _measured(
+        self, controller: str, method: str, call: Awaitable[Answer], seconds: int = CALL_SECONDS
+    ) -> Answer:
         loop = asyncio.get_running_loop()
         started = loop.time()
         try:
-            return await _bounded(call)
+            return await _bounded(call, seconds)
+        except Throttled:
+            raise
         except ProviderError as error:
             self._errors.labels(controller, method, self.name, type(error).__name__).inc()
             raise
@@ -69,9 +74,9 @@ class TimedProvider:
             self._durations.labels(controller, method, self.name).observe(loop.time() - started)
 
 
-async def _bounded(call: Awaitable[Answer]) -> Answer:
+async def _bounded(call: Awaitable[Answer], seconds: int) -> Answer:
     try:
-        async with asyncio.timeout(CALL_SECONDS):
+        async with asyncio.timeout(seconds):
             return await call
     except TimeoutError:
-        raise ProviderTimeout(f"the provider did not answer within {CALL_SECONDS}s") from None
+        raise ProviderTimeout(f"the provider did not answer within {seconds}s") from None

@@ -228,7 +228,6 @@ def account(monkeypatch):
     for name, value in made.environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("botocore.session.create_loader", lambda _: server.MODELS)
-    monkeypatch.setattr("botocore.retries.bucket.TokenBucket.acquire", lambda *_: True)  # it waits for real seconds
     yield made
     made.front.close()
     assert not made.front.crashes, made.front.crashes[0]

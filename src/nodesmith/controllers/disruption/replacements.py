@@ -19,6 +19,7 @@ from nodesmith.controllers.claims import create_claim, name_claims, pool_is_unch
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.book import Rollback, RunningMove
 from nodesmith.controllers.disruption.marks import annotate, insist
+from nodesmith.controllers.lifecycle.launch import is_throttled
 from nodesmith.controllers.lifecycle.writes import all_of
 from nodesmith.controllers.overlays import overlays_on
 from nodesmith.kube.port import ApiError
@@ -58,10 +59,13 @@ async def launch_all(ctx: Context, move: RunningMove, launches: dict[str, Launch
 
 async def await_all(ctx: Context, move: RunningMove, check: Callable[[], None]) -> None:
     """`check` raises Rollback if the move has lost its point meanwhile."""
-    deadline = ctx.clock.now() + READY_WITHIN
+    deadline, throttled = ctx.clock.now() + READY_WITHIN, False
     while True:
         check()
         claims, driver = _claims(ctx, move), ""
+        if throttled:  # that wait has its own end, and a claim made anew would only join the back of the queue
+            deadline = ctx.clock.now() + READY_WITHIN
+        throttled = any(map(is_throttled, claims))
         late = next((claim for claim in claims if not _is_usable(ctx, move, claim)), None)
         if late is None:
             late, driver = next(_awaited_drivers(ctx, move, claims), (None, ""))

@@ -41,12 +41,12 @@ class Lifecycle:
         census = SharedRead(partial(take_census, ctx))
         leftovers = Leftovers(ctx)
         self._late_taints = LateTaints(ctx)
-        self._launcher = Launcher(ctx, self._late_taints)
         self._registrar = Registrar(ctx)
         self._activity = Activity(ctx)
         self._evacuation = Evacuation(ctx, census)
         self._terminator = Terminator(ctx, self._evacuation, leftovers)
         self._queue = WorkQueue(ctx, "nodeclaim.lifecycle", self._reconcile, WORKERS)
+        self._launcher = Launcher(ctx, self._late_taints, self._queue.add)
         self._drift = Drift(ctx, self._queue)
         self._loops = (self._queue, self._drift, leftovers, Strays(ctx), *GarbageCollector(ctx, census).queues)
         ctx.store.subscribe(NODE_CLAIM, self._on_claim)
@@ -60,7 +60,7 @@ class Lifecycle:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for loop in self._loops:
+            for loop in (*self._loops, self._launcher.queue):
                 tasks.create_task(loop.run())
 
     async def _reconcile(self, name: str) -> timedelta | None:
@@ -125,6 +125,8 @@ class Lifecycle:
         if old and (new is None or new.metadata.uid != old.metadata.uid):
             for part in (self._launcher, self._activity, self._terminator):
                 part.forget(old)
+        if new and (new.deleting or new.status.provider_id):
+            self._launcher.forget(new)
         if claim := new or old:
             self._queue.add(claim.name)
 

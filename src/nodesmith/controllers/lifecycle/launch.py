@@ -1,5 +1,6 @@
 """From a claim to an instance."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 
@@ -13,47 +14,62 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import OfferingKey, offerings_for
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.late_taints import LateTaints
+from nodesmith.controllers.lifecycle.launch_queue import LaunchQueue
 from nodesmith.controllers.lifecycle.removal import about, remove_claim
 from nodesmith.controllers.lifecycle.status import Status, created_at, true_since
 from nodesmith.controllers.lifecycle.writes import edit, fetch
 from nodesmith.controllers.overlays import with_overlaid_capacity, without_overlaid_requests
-from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
+from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError, Throttled
 
 LAUNCH_TIMEOUT = timedelta(minutes=5)
 FIRST_RETRY = timedelta(seconds=1)
 LONGEST_RETRY = timedelta(minutes=1)
 FIRST_POOL_PAUSE = timedelta(seconds=10)
-LAUNCH_FAILED = "LaunchFailed"
+LAUNCH_FAILED, THROTTLED = "LaunchFailed", "Throttled"
 
 
 class Launcher:
-    def __init__(self, ctx: Context, late_taints: LateTaints) -> None:
+    def __init__(self, ctx: Context, late_taints: LateTaints, wake: Callable[[str], None]) -> None:
         self._ctx, self._late_taints = ctx, late_taints
-        self._retry_at: dict[str, datetime] = {}
+        self.queue = LaunchQueue(ctx.clock, wake)
+        self._retries: dict[str, tuple[datetime, datetime]] = {}
+        """By UID, when a failed launch is due again, and its deadline."""
 
     def forget(self, claim: NodeClaim) -> None:
-        self._retry_at.pop(claim.metadata.uid, None)
+        self._retries.pop(claim.metadata.uid, None)
+        self.queue.leave(claim)
 
     async def launch(self, claim: NodeClaim) -> datetime | None:
         """Returns when to try again, if the launch failed."""
-        ctx = self._ctx
-        now, deadline = ctx.clock.now(), created_at(claim) + LAUNCH_TIMEOUT
+        ctx, now, created = self._ctx, self._ctx.clock.now(), created_at(claim)
+        due, deadline = self._retries.get(claim.metadata.uid, (min(created, now), created + LAUNCH_TIMEOUT))
         # However old a claim is, it is tried once: the time may have passed with no controller running.
-        if now >= deadline and (launched := claim.status.condition(LAUNCHED)) and launched.reason == LAUNCH_FAILED:
+        launched = claim.status.condition(LAUNCHED)
+        if now >= deadline and launched and launched.reason == LAUNCH_FAILED:
             await self._time_out(claim, launched.message)
             return None
-        if now < (retry_at := self._retry_at.get(claim.metadata.uid, now)):
-            return min(retry_at, deadline)
+        if now < due:
+            return min(due, deadline)
+        if not self.queue.admits(claim):
+            await self._note_waiting(claim)
+            return None
         if (node_class := await self._usable_class(claim)) is None:
             return None
         try:
             asked = without_overlaid_requests(ctx, claim)
             instance = await ctx.provider.launch(asked, node_class, self._to_avoid(asked, node_class))
+        except Throttled as error:
+            await self._wait_for_turn(claim, error)
         except InsufficientCapacity as shortage:
+            self.queue.answered(claim)
             await self._give_up(claim, shortage)
         except ProviderError as error:
-            return min(await self._note_failure(claim, error), deadline)
+            self.queue.answered(claim, failed=True)
+            if is_throttled(claim):  # it has been in the queue since it was due
+                deadline += now - due
+            return min(await self._note_failure(claim, error, deadline), deadline)
         else:
+            self.queue.answered(claim)
             ctx.setbacks.refused(instance.refused)
             await self._record(claim, with_overlaid_capacity(ctx, claim, instance))
         return None
@@ -110,16 +126,31 @@ class Launcher:
         details = {field: current.metadata.labels.get(label, "") for field, label in bought.items()}
         ctx.log.info("launched nodeclaim", **about(current), **details, allocatable=current.status.allocatable)
 
-    async def _note_failure(self, claim: NodeClaim, error: ProviderError) -> datetime:
+    async def _wait_for_turn(self, claim: NodeClaim, error: Throttled) -> None:
+        self._ctx.log.debug("a launch was throttled", **about(claim), error=str(error))
+        if (current := self._current(claim)) is None or current.deleting:
+            return
+        if self.queue.throttled(claim) >= LAUNCH_TIMEOUT:
+            await self._time_out(claim, f"no launch got through in that time: {error}")
+        else:
+            await self._note_waiting(current)
+
+    async def _note_waiting(self, claim: NodeClaim) -> None:
+        await self._not_launched(claim, THROTTLED, "it waits for its turn, as the cloud limits the rate of launches")
+
+    async def _note_failure(self, claim: NodeClaim, error: ProviderError, deadline: datetime) -> datetime:
         ctx, now = self._ctx, self._ctx.clock.now()
         ctx.log.error("failed launching nodeclaim", **about(claim), error=str(error))
-        retry_at = now + max(FIRST_RETRY, min(now - created_at(claim), LONGEST_RETRY))
+        retry_at = now + max(FIRST_RETRY, min(LAUNCH_TIMEOUT - (deadline - now), LONGEST_RETRY))
         if current := self._current(claim):
-            self._retry_at[claim.metadata.uid] = retry_at
-            status = Status(ctx, current)
-            status.conditions.set(LAUNCHED, UNKNOWN, LAUNCH_FAILED, str(error)[:1000])
-            await status.save()
+            self._retries[claim.metadata.uid] = retry_at, deadline
+            await self._not_launched(current, LAUNCH_FAILED, str(error)[:1000])
         return retry_at
+
+    async def _not_launched(self, claim: NodeClaim, reason: str, message: str) -> None:
+        status = Status(self._ctx, claim)
+        status.conditions.set(LAUNCHED, UNKNOWN, reason, message)
+        await status.save()
 
     async def _give_up(self, claim: NodeClaim, shortage: InsufficientCapacity) -> None:
         ctx = self._ctx
@@ -146,10 +177,15 @@ class Launcher:
         return current if current and current.metadata.uid == claim.metadata.uid else None
 
 
+def is_throttled(claim: NodeClaim) -> bool:
+    """Whether it waits for its turn to launch."""
+    launched = claim.status.condition(LAUNCHED)
+    return launched is not None and launched.reason == THROTTLED
+
+
 def started_at(claim: NodeClaim) -> datetime:
-    """When the claim's deadlines count from: its creation, unless it had to wait for a controller to launch it."""
-    created, launched = created_at(claim), true_since(claim, LAUNCHED)
-    return launched if launched and launched > created + LAUNCH_TIMEOUT else created
+    """When the claim's later deadlines count from: its launch, which may have waited for a turn or a controller."""
+    return true_since(claim, LAUNCHED) or created_at(claim)
 
 
 def _fault(node_class: NodeClass | None) -> str | None:

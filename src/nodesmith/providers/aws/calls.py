@@ -4,8 +4,9 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import boto3
@@ -15,7 +16,15 @@ from botocore.parsers import ResponseParserError
 
 from nodesmith.api.meta import Json
 from nodesmith.files.errors import InputError
-from nodesmith.providers.aws.errors import AwsDenied, AwsError, AwsReadOnly, AwsUnanswered, error_for
+from nodesmith.providers.aws.errors import (
+    RATE_LIMITED,
+    AwsDenied,
+    AwsError,
+    AwsReadOnly,
+    AwsThrottled,
+    AwsUnanswered,
+    error_for,
+)
 from nodesmith.providers.host import Instruments
 
 Result = TypeVar("Result")
@@ -24,6 +33,8 @@ AT_ONCE = 16
 """For each action, so that a burst of one cannot hold up the others."""
 DEADLINE_SECONDS = 120
 """For a call with its retries, or for one page."""
+_PAGE_PAUSES = (1, 2, 4, 8)
+_QUEUED = ("CreateFleet", "CreateLaunchTemplate")
 _READS = ("describe_", "get_", "list_")
 # The price list is served from few regions. By the start of a region's name:
 _PRICING_REGIONS = {"ap": "ap-south-1", "eu": "eu-central-1", "cn": "cn-northwest-1"}
@@ -54,15 +65,15 @@ class Aws:
 
     async def items(self, service: str, operation: str, key: str, **params: Any) -> list[Any]:
         """The list under `key`, from every page."""
+        return [item async for page in self.pages(service, operation, **params) for item in page.get(key, ())]
+
+    async def pages(self, service: str, operation: str, **params: Any) -> AsyncIterator[Json]:
         token = "Marker" if service == "iam" else "NextToken"
-        found: list[Any] = []
-        while True:
-            page = await self.call(service, operation, **params)
-            found += page.get(key, ())
-            # The spot price history ends with an empty token, and some listings end by repeating the last.
-            if not page.get(token) or page[token] == params.get(token):
-                return found
+        yield (page := await self.call(service, operation, **params))
+        # The spot price history ends with an empty token, and some listings end by repeating the last.
+        while page.get(token) and page[token] != params.get(token):
             params[token] = page[token]
+            yield (page := await self._later_page(service, operation, params))
 
     async def dry_run(self, service: str, operation: str, **params: Any) -> None:
         """Returns if EC2 would allow the call."""
@@ -72,13 +83,21 @@ class Aws:
             if error.code != "DryRunOperation":
                 raise
 
+    async def _later_page(self, service: str, operation: str, params: Json) -> Json:
+        """In a busy account, a long listing that began anew at each throttled page would never end."""
+        for seconds in _PAGE_PAUSES:
+            with suppress(AwsThrottled):
+                return await self.call(service, operation, **params)
+            await asyncio.sleep(seconds)
+        return await self.call(service, operation, **params)
+
     async def _run(self, service: str, operation: str, use: Callable[[Any], Json]) -> Json:
         action = _action(service, operation)
         async with self._turns.setdefault(action, asyncio.Semaphore(AT_ONCE)):
             began, status = time.monotonic(), 0
             try:
                 async with asyncio.timeout(DEADLINE_SECONDS):
-                    reply = await _on_thread(lambda: use(self._client(service, operation)))
+                    reply = await _on_thread(lambda: use(self._client(service)))
                 status = reply["ResponseMetadata"]["HTTPStatusCode"]
                 return reply
             except ClientError as error:
@@ -93,13 +112,11 @@ class Aws:
             finally:
                 self._measure(service, action, status, time.monotonic() - began)
 
-    def _client(self, service: str, operation: str) -> Any:
-        # EC2 throttles each action by itself, but a throttled client slows all its calls. Only launches come in bursts.
-        key = operation if operation == "create_fleet" else service
+    def _client(self, service: str) -> Any:
         with self._creating:  # clients may be shared between threads, but a session may not
-            if key not in self._clients:
-                self._clients[key] = self._new_client(service)
-            return self._clients[key]
+            if service not in self._clients:
+                self._clients[service] = self._new_client(service)
+            return self._clients[service]
 
     def _new_client(self, service: str) -> Any:
         session: Any = self._session
@@ -110,6 +127,8 @@ class Aws:
         pricing = _PRICING_REGIONS.get(self.region.partition("-")[0], "us-east-1")
         client = session.client(service, region_name=pricing if service == "pricing" else None, config=_config())
         client.meta.events.register_last("before-send", _refuse_if_abandoned)
+        for name in _QUEUED:
+            client.meta.events.register_first(f"needs-retry.ec2.{name}", _fail_if_throttled)
         self._service_ids[service] = str(client.meta.service_model.service_id)
         return client
 
@@ -145,7 +164,7 @@ def _config() -> Config:
     return Config(
         connect_timeout=5,
         read_timeout=45,  # beyond a queue's long poll
-        retries={"mode": "adaptive"},
+        retries={"mode": "standard"},  # the adaptive mode slows every action for good once one is throttled
         max_pool_connections=4 * AT_ONCE,
         user_agent_extra="nodesmith",
     )
@@ -153,6 +172,12 @@ def _config() -> Config:
 
 def _action(service: str, operation: str) -> str:
     return f"{service}:{operation.title().replace('_', '')}"
+
+
+def _fail_if_throttled(response: tuple[Any, Any] | None, operation: Any, **_: Any) -> None:
+    """A throttled launch waits in the controller's queue. The SDK's retries would overtake it, and spend its quota."""
+    if response and response[1].get("Error", {}).get("Code") == RATE_LIMITED:
+        raise ClientError(response[1], operation.name)
 
 
 class _Abandoned(Exception):

@@ -1,6 +1,6 @@
 """How a call to AWS fails."""
 
-from nodesmith.providers.port import ProviderError
+from nodesmith.providers.port import ProviderError, Throttled
 
 
 class AwsError(ProviderError):
@@ -25,8 +25,8 @@ class AwsAlreadyExists(AwsError):
     pass
 
 
-class AwsThrottled(AwsError):
-    """Still, after the retries."""
+class AwsThrottled(AwsError, Throttled):
+    """The account's rate limit for the action was reached."""
 
 
 class AwsUnanswered(AwsError):
@@ -37,9 +37,10 @@ class AwsReadOnly(AwsError):
     """A write was asked of a connection that only reads. It was never sent."""
 
 
+RATE_LIMITED = "RequestLimitExceeded"
 _DENIED = ("Unauthorized", "AccessDenied", "AuthFailure", "ExpiredToken", "InvalidClientTokenId", "UnrecognizedClient")
 _SIGNS: tuple[tuple[type[AwsError], tuple[str, ...]], ...] = (
-    (AwsThrottled, ("RequestLimitExceeded", "Throttl", "TooManyRequests")),
+    (AwsThrottled, (RATE_LIMITED, "Throttl", "TooManyRequests")),
     (AwsDenied, _DENIED),
     (
         AwsNotFound,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nodesmith.api import ec2, keys
 from nodesmith.api.ec2 import Ec2NodeClass
+from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.choice import Option
@@ -57,16 +58,18 @@ class Order:
     def reservation_id(self) -> str:
         return self.lines[0].option.reservation_id
 
-    def request(self, token: str) -> Json:
+    def request(self, claim: NodeClaim, number: int) -> Json:
         overrides = defaultdict(list)
         for option, subnet_id, image_id, template in self.lines:
             place = {"SubnetId": subnet_id, "AvailabilityZone": option.offering.zone}
             overrides[template].append({"InstanceType": option.type.name, "ImageId": image_id} | place)
         target, options = _market(self.lines[0].option)
-        context = self.node_class.spec.context
+        # As in Karpenter, a fleet that has less variety than its pool asks for goes without the context.
+        relaxed = claim.metadata.annotations.get(keys.MIN_VALUES_RELAXED) == "true"
+        context = None if relaxed else self.node_class.spec.context
         return {
             "Type": "instant",
-            "ClientToken": token,
+            "ClientToken": f"{claim.metadata.uid}-{number}",
             "LaunchTemplateConfigs": [
                 {"LaunchTemplateSpecification": {"LaunchTemplateName": name, "Version": "$Latest"}, "Overrides": some}
                 for name, some in overrides.items()

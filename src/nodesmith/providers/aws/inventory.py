@@ -28,6 +28,7 @@ from nodesmith.providers.host import Host
 from nodesmith.providers.port import ProviderError
 
 VISIBLE_WITHIN = timedelta(minutes=2)
+PAGE_SIZE = 100  # parsing a page holds up the event loop, and one instance can take 18 kB
 
 
 class Inventory:
@@ -101,7 +102,8 @@ class Inventory:
             self.known.pop(id_, None)
             return True
         if not ended and (error := await self._terminations.ask(id_)):
-            self._failures.labels(zone, machine.labels.get(labels.ZONE_ID, "")).inc()
+            if not isinstance(error, AwsThrottled):
+                self._failures.labels(zone, machine.labels.get(labels.ZONE_ID, "")).inc()
             raise error
         return False
 
@@ -121,8 +123,12 @@ class Inventory:
 
     async def _search(self, wanted: Iterable[Json]) -> list[Machine]:
         began = self._host.clock.now()
-        groups = await self._aws.items("ec2", "describe_instances", "Reservations", Filters=wanted, MaxResults=1000)
-        return [machine_of(described, began) for group in groups for described in group["Instances"]]
+        return [
+            machine_of(described, began)
+            async for page in self._aws.pages("ec2", "describe_instances", Filters=wanted, MaxResults=PAGE_SIZE)
+            for group in page.get("Reservations", ())
+            for described in group["Instances"]
+        ]
 
     async def _find_by_claims(self, uids: Sequence[str]) -> dict[str, Machine]:
         found = await self._search(filters({f"tag:{CLAIM_UID_TAG}": uids}))

@@ -20,7 +20,7 @@ from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.providers.aws import fleet, labels
 from nodesmith.providers.aws.calls import Aws
 from nodesmith.providers.aws.choice import choose
-from nodesmith.providers.aws.errors import AwsError, AwsThrottled, AwsUnanswered
+from nodesmith.providers.aws.errors import RATE_LIMITED, AwsError, AwsThrottled, AwsUnanswered
 from nodesmith.providers.aws.fleet import Line, Order, Refusal
 from nodesmith.providers.aws.inventory import VISIBLE_WITHIN, Inventory
 from nodesmith.providers.aws.machine import Machine
@@ -29,7 +29,7 @@ from nodesmith.providers.aws.subnets import Subnets
 from nodesmith.providers.aws.tally import Tally
 from nodesmith.providers.aws.templates import Templates
 from nodesmith.providers.host import Host
-from nodesmith.providers.port import InsufficientCapacity, ProviderError
+from nodesmith.providers.port import InsufficientCapacity, ProviderError, Throttled
 
 _TOKEN_USED = "IdempotentParameterMismatch"
 _TEMPLATE_MISSING = ("InvalidLaunchTemplateName.NotFound", "InvalidLaunchTemplateId.NotFound")
@@ -41,6 +41,8 @@ class _Progress:
     unanswered: Order | None = None
     """It is sent again as it was."""
     in_doubt_until: datetime | None = None
+    cleared: bool = False
+    """Whether a listing after the lag has shown that no earlier request launched anything, whatever its token."""
     machine: Machine | None = None
 
 
@@ -77,7 +79,7 @@ class Launcher:
         if progress.machine is None and progress.in_doubt_until:
             if began < progress.in_doubt_until:
                 raise ProviderError("an earlier attempt may have launched an instance that EC2 does not show yet")
-            progress.number, progress.in_doubt_until = progress.number + 1, None
+            progress.number, progress.in_doubt_until, progress.cleared = progress.number + 1, None, True
         return progress.machine
 
     async def launch(
@@ -117,7 +119,7 @@ class Launcher:
         raise self._failure(order, refusals, refused)
 
     async def _send(self, order: Order, claim: NodeClaim, progress: _Progress) -> Json:
-        request = order.request(f"{claim.metadata.uid}-{progress.number}")
+        request = order.request(claim, progress.number)
         progress.unanswered = order
         try:
             reply = await self._parts.aws.call("ec2", "create_fleet", **request)
@@ -126,6 +128,10 @@ class Launcher:
         except AwsError as error:
             progress.unanswered = None
             self._count(Refusal(error.code, "", order.lines))
+            if error.code == _TOKEN_USED and progress.cleared:  # a throttled launch can have used many before a restart
+                progress.number += 1
+                return await self._send(order, claim, progress)
+            progress.cleared = False  # a try before the refused one may have got through
             if error.code == _TOKEN_USED:
                 progress.in_doubt_until = self._host.clock.now() + VISIBLE_WITHIN
             if error.code.startswith(_TEMPLATE_MISSING):
@@ -164,6 +170,8 @@ class Launcher:
         if said and said.keys() <= fleet.SHORTAGES and not elsewhere:
             return InsufficientCapacity(message, refused)
         self._host.controllers.unavailable(refused)
+        if RATE_LIMITED in said:  # instances have a rate limit of their own, beside that of calls
+            return Throttled(message)
         mended = elsewhere or any(code.startswith(_TEMPLATE_MISSING) for code in said)
         return _WorthRepeating(message) if mended else ProviderError(message)
 

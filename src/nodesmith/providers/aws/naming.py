@@ -14,7 +14,7 @@ from nodesmith.providers.host import Host
 from nodesmith.providers.port import ProviderError
 
 TAGGED = "karpenter.k8s.aws/tagged"
-SECONDS_APART = 1  # names can wait, and the account's allowance of writes is shared with launches
+SECONDS_APART = 1  # names can wait, and the account's allowance of CreateTags is shared
 
 
 class Naming:

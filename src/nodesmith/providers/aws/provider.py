@@ -13,7 +13,7 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.planning.drift import INSTANCE_TYPE_NOT_FOUND, recorded_drift
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.calls import Aws
+from nodesmith.providers.aws.calls import AT_ONCE, Aws
 from nodesmith.providers.aws.classes.drift import Placed
 from nodesmith.providers.aws.classes.keeper import NodeClasses
 from nodesmith.providers.aws.gauges import Gauges
@@ -32,7 +32,7 @@ from nodesmith.providers.aws.supplier import Supplier
 from nodesmith.providers.aws.templates import Templates
 from nodesmith.providers.aws.zonal_shift import ZonalShift
 from nodesmith.providers.host import Host
-from nodesmith.providers.port import Instance, ProviderError
+from nodesmith.providers.port import Instance, ProviderError, Throttled
 
 Chore = Callable[[], Awaitable[timedelta]]
 """It returns when it is due again."""
@@ -41,13 +41,14 @@ MINUTE = timedelta(minutes=1)
 READ_SUPPLY_EVERY = timedelta(hours=12)
 FIRST_PRICE_RETRY, LONGEST_PRICE_RETRY = timedelta(seconds=15), timedelta(minutes=15)
 PATIENCE = timedelta(seconds=30)
+MOST_LAUNCHES = 3 * AT_ONCE  # more would use up their time in waiting for a call
 
 
 class AwsProvider:
     name = "aws"
 
     def __init__(self, host: Host, aws: Aws) -> None:
-        self._host, self.class_kind = host, host.class_kind
+        self._aws, self._host, self.class_kind = aws, host, host.class_kind
         self._ownership = Ownership(
             host.flags.cluster_name, keys.class_label(host.class_kind.group, host.class_kind.name)
         )
@@ -68,6 +69,7 @@ class AwsProvider:
         self._shown: list[Catalogue] = []
         self._price_retry = FIRST_PRICE_RETRY
         self._restocking, self._turnstile = asyncio.Lock(), asyncio.Lock()
+        self._launches = asyncio.Semaphore(MOST_LAUNCHES)
 
     @property
     def chores(self) -> dict[str, Chore]:
@@ -116,18 +118,24 @@ class AwsProvider:
         if (machine := await self._launcher.earlier(claim)) is None:
             await self._take_turn()
             node_class = await self._await_class(node_class, self._classes.can_launch, "is not ready")
+            if self._launches.locked():
+                raise Throttled(f"{MOST_LAUNCHES} launches are under way")
             if findings := self._classes.findings(node_class):
                 self._subnets.addresses.read(node_class.name, findings.free_addresses)
             types = self.instance_types(node_class)
             try:
-                machine, refused = await self._launcher.launch(claim, node_class, types, avoid)
+                async with self._launches:
+                    machine, refused = await self._launcher.launch(claim, node_class, types, avoid)
             finally:
                 if node_class.status.capacity_reservations:
                     self._host.controllers.refreshed()
         return self._launched(claim, node_class, machine, refused)
 
     async def terminate(self, provider_id: str) -> bool:
-        return await self._inventory.terminate(provider_id)
+        try:
+            return await self._inventory.terminate(provider_id)
+        except Throttled:  # it is asked again within seconds
+            return False
 
     async def instances(self) -> Sequence[Instance]:
         machines = await self._inventory.survey()
@@ -219,7 +227,7 @@ class AwsProvider:
         return MINUTE
 
     async def _follow_reservations(self) -> timedelta:
-        await follow_reservations(self._host, self._inventory)
+        await follow_reservations(self._aws, self._host, self._inventory)
         return MINUTE
 
 
