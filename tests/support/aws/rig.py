@@ -11,6 +11,7 @@ from tests.support.manifests import among
 from tests.support.provider_rig import rig_for
 
 CLUSTER = "shop"
+USUAL_FLAGS = {"cluster_name": CLUSTER, "cluster_ca_bundle": "Y2E=", "eks_control_plane": True, "disable_dry_run": True}
 ON_DEMAND, SPOT = among(keys.CAPACITY_TYPE, keys.ON_DEMAND), among(keys.CAPACITY_TYPE, keys.SPOT)
 ZONE_A = among(keys.ZONE, "us-east-1a")
 
@@ -49,9 +50,8 @@ async def aws_rig(account, spec=None, **flags):
     """The class is ready when the test begins, except in a dry run."""
     if CLUSTER not in account.clusters:
         account.eks_cluster(CLUSTER)
-    usual = {"cluster_name": CLUSTER, "cluster_ca_bundle": "Y2E=", "eks_control_plane": True, "disable_dry_run": True}
     node_class = ec2_class(**{"role": f"KarpenterNodeRole-{CLUSTER}"} | (spec or {}))
-    async with rig_for(FACTORY, node_class, **usual | flags) as rig:
+    async with rig_for(FACTORY, node_class, **USUAL_FLAGS | flags) as rig:
         if not flags.get("dry_run"):
             await rig.ready()
         yield rig
