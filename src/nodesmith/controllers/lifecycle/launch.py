@@ -8,9 +8,10 @@ from nodesmith.api import keys
 from nodesmith.api.conditions import FALSE, UNKNOWN
 from nodesmith.api.duration import format_duration
 from nodesmith.api.karpenter import LAUNCHED, READY, REGISTERED, NodeClaim, NodeClass
-from nodesmith.api.kinds import NODE_CLAIM
+from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.api.quantity import format_resources
 from nodesmith.api.reason import Reason
+from nodesmith.api.unsupported import refusal
 from nodesmith.cluster.catalogue import OfferingKey, offerings_for
 from nodesmith.controllers.context import Context
 from nodesmith.controllers.lifecycle.late_taints import LateTaints
@@ -91,6 +92,10 @@ class Launcher:
         """The claim's class. Without one that can launch, the claim is deleted."""
         ctx, kind, name = self._ctx, self._ctx.provider.class_kind, claim.class_ref.name
         node_class = ctx.store.get(kind, name)
+        if refused := refusal(ctx.store.get(NODE_POOL, claim.pool_name)) or refusal(node_class, kind.name):
+            ctx.events.warning(NODE_CLAIM, claim, refused.code, refused.message)
+            await remove_claim(ctx, claim, "unsupported_field", refused.message)
+            return None
         if _fault(node_class):
             node_class = await fetch(ctx, kind, name)
         if (fault := _fault(node_class)) is None:
