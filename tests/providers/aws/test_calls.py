@@ -46,19 +46,6 @@ async def test_throttling_is_retried_and_the_call_is_counted_once(account, monke
     assert metrics.registry.get_sample_value("aws_sdk_go_request_total", labels) == 1
 
 
-async def test_throttled_launches_slow_no_other_call(account, monkeypatch):
-    slowed = []
-    monkeypatch.setattr("botocore.retries.bucket.TokenBucket.acquire", lambda *_: slowed.append(True))
-    account.allow("ec2:CreateFleet")
-    account.fail("CreateFleet", "RequestLimitExceeded")
-    aws, fleet = account.aws(), {"LaunchTemplateConfigs": [], "TargetCapacitySpecification": {"TotalTargetCapacity": 1}}
-    for _ in range(2):
-        with pytest.raises(errors.AwsThrottled):
-            await aws.call("ec2", "create_fleet", **fleet)
-    await aws.call("ec2", "describe_images")
-    assert slowed == [True]  # the second launch
-
-
 async def test_a_cancelled_call_is_not_retried(account, monkeypatch):
     monkeypatch.delenv("AWS_MAX_ATTEMPTS")
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0.3)

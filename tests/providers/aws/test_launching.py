@@ -154,7 +154,12 @@ async def test_launches_spread_over_a_zones_subnets_and_leave_a_full_one(account
         account.full_subnets = {first, second}
         with pytest.raises(InsufficientCapacity) as shortage:
             await rig.launch(rig.claim(*ONE_OFFERING))
-        assert shortage.value.refused == [OfferingKey("m5.large", "us-east-1a", "on-demand")]
+        (refused,) = shortage.value.refused
+        assert (refused.instance_type, refused.zone[:10], refused.capacity_type) == (
+            "m5.large",
+            "us-east-1a",
+            "on-demand",
+        )
 
 
 async def test_a_reservation_is_filled_and_no_more_and_its_nodes_outlive_it(account):

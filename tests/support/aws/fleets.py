@@ -1,6 +1,7 @@
 """Fleets and instances as AWS documents them, on top of moto's. A method named after an operation answers it."""
 
 import base64
+import math
 import uuid
 import warnings
 
@@ -13,6 +14,11 @@ from tests.support.aws.shelves import ZONES, Shelves
 from tests.support.aws.wire import Failure
 
 _LIFECYCLES = {"reserved-capacity": "interruptible-capacity-reservation"}
+_SPREAD_GROUP_FULL = {
+    "ErrorCode": "InsufficientInstanceCapacity",
+    "ErrorMessage": "You've reached the limit of instances in this spread placement group. "
+    "A spread placement group can have up to seven instances per Availability Zone.",
+}
 _INSTANCE_FILTERS = {"instance-id": "InstanceId", "instance-state-name": lambda instance: [instance["State"]["Name"]]}
 _STATUS_FILTERS = {
     "instance-status.status": lambda status: [status.get("InstanceStatus", {}).get("Status", "ok")],
@@ -105,7 +111,7 @@ class Fleets(Shelves):
         return [instance for instance in self._all() if instance["InstanceId"] not in self._unseen]
 
     def _fulfil(self, params):
-        """One instance, from the cheapest override that has capacity."""
+        """One instance, from the best override that has capacity. EC2 promises no order among equals."""
         target, existing = params["TargetCapacitySpecification"], {t["LaunchTemplateName"] for t in self.templates()}
         assert (params["Type"], target["TotalTargetCapacity"]) == ("instant", 1)
         market = target["DefaultTargetCapacityType"]
@@ -118,12 +124,15 @@ class Fleets(Shelves):
             raise Failure("InvalidFleetConfig", "The fleet configuration contains duplicate instance pools.")
         reply = {"FleetId": f"fleet-{uuid.uuid4()}", "Errors": [], "Instances": []}
         throttled = not self.limits.admit_instances("RunInstances", 1)
-        for template, override in sorted(choices, key=lambda choice: self._price(choice[1], market)):
+        for template, override in sorted(choices[::-1], key=lambda choice: self._rank(choice[1], params)):
             data = self._template_data[template["LaunchTemplateName"]]
             tried = {
                 "LaunchTemplateAndOverrides": {"LaunchTemplateSpecification": template, "Overrides": override},
                 "Lifecycle": _LIFECYCLES.get(market, market),
             }
+            if self._spread_group_is_full(data, override["AvailabilityZone"]):
+                reply["Errors"].append(tried | _SPREAD_GROUP_FULL)
+                continue
             if code := THROTTLED if throttled else self._obstacle(override, data, market):
                 reply["Errors"].append(tried | {"ErrorCode": code, "ErrorMessage": f"{code}."})
                 continue
@@ -133,9 +142,20 @@ class Fleets(Shelves):
             break
         return reply
 
-    def _price(self, override, market):
+    def _rank(self, override, params):
         name = override["InstanceType"]
-        return self.spot_prices[name, override["AvailabilityZone"]] if market == "spot" else self.prices.get(name, 99)
+        if params["TargetCapacitySpecification"]["DefaultTargetCapacityType"] == "spot":
+            return self.spot_prices[name, override["AvailabilityZone"]]
+        if params.get("OnDemandOptions", {}).get("AllocationStrategy") == "prioritized":
+            return override.get("Priority", math.inf)
+        return self.prices.get(name, 99)
+
+    def _spread_group_is_full(self, data, zone):
+        group = data.get("Placement", {}).get("GroupId")
+        if not any((one["GroupId"], one["Strategy"]) == (group, "spread") for one in self.placement_groups):
+            return False
+        places = (instance["Placement"] for instance in self.instances())
+        return sum((place.get("GroupId"), place["AvailabilityZone"]) == (group, zone) for place in places) >= 7
 
     def _reservation(self, data):
         target = data.get("CapacityReservationSpecification", {}).get("CapacityReservationTarget", {})

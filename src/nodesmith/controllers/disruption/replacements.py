@@ -95,15 +95,15 @@ async def note_repacked(ctx: Context, move: RunningMove) -> None:
 
 
 def real_cost(ctx: Context, claim: NodeClaim) -> float | None:
-    """Dollars an hour for what was launched, with the pool's node fee."""
+    """Dollars an hour for what was launched, with its disks, its address and the pool's node fee."""
     node_class, labels = ctx.store.get(ctx.provider.class_kind, claim.class_ref.name), claim.metadata.labels
     key = OfferingKey.of(labels)
     types = (t for t in (ctx.provider.instance_types(node_class) if node_class else ()) if t.name == key.instance_type)
-    price = next((offering.price for t in types for offering in t.offerings if t.key(offering) == key), None)
-    if price is None:
+    offering = next((offering for t in types for offering in t.offerings if t.key(offering) == key), None)
+    if offering is None:
         return None
     fee = pool_settings(ctx.store.get(kinds.NODE_POOL, claim.pool_name)).node_fee
-    return price_under(overlays_on(ctx, claim, labels), price) + fee
+    return price_under(overlays_on(ctx, claim, labels), offering.price) + sum(offering.extras) + fee
 
 
 def _claims(ctx: Context, move: RunningMove) -> list[NodeClaim]:

@@ -83,8 +83,8 @@ class Launcher:
             return unavailable.union(setbacks.shunned(types))
         if risky := setbacks.taken_back(types) - unavailable:
             with suppress(ValueError):  # the launch will fail and say so
-                allowed = {type_.key(offering) for type_, offering in offerings_for(claim, types) if offering.available}
-                if allowed - unavailable - risky:
+                allowed = (t.refusal_keys(o) for t, o in offerings_for(claim, types) if o.available)
+                if any(map((unavailable | risky).isdisjoint, allowed)):
                     return unavailable | risky
         return unavailable
 

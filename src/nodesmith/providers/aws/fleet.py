@@ -17,20 +17,18 @@ from nodesmith.providers.port import ProviderError
 SUBNET_FULL = "InsufficientFreeAddressesInSubnet"
 RESERVATION_FULL = "ReservationCapacityExceeded"
 SPOT_FORBIDDEN = "AuthFailure.ServiceLinkedRoleCreationNotPermitted"
-SHORTAGES = frozenset(
-    {
-        "InsufficientInstanceCapacity",
-        "UnfulfillableCapacity",
-        "Unsupported",
-        "MaxSpotInstanceCountExceeded",
-        "SpotMaxPriceTooLow",  # the spot price has reached the on-demand one
-        "VcpuLimitExceeded",
-        "MaxFleetCountExceeded",
-        SUBNET_FULL,
-        RESERVATION_FULL,
-        SPOT_FORBIDDEN,
-    }
+SPREAD_GROUP_FULL = "limit of instances in this spread placement group"
+"""Only the message tells it from a lack of capacity."""
+FOR_EVERY_CLASS = frozenset(
+    {"MaxSpotInstanceCountExceeded", "VcpuLimitExceeded", "MaxFleetCountExceeded", RESERVATION_FULL, SPOT_FORBIDDEN}
 )
+SHORTAGES = FOR_EVERY_CLASS | {
+    "InsufficientInstanceCapacity",
+    "UnfulfillableCapacity",
+    "Unsupported",
+    "SpotMaxPriceTooLow",  # the spot price has reached the on-demand one
+    SUBNET_FULL,
+}
 
 
 class Line(NamedTuple):
@@ -59,11 +57,12 @@ class Order:
         return self.lines[0].option.reservation_id
 
     def request(self, claim: NodeClaim, number: int) -> Json:
-        overrides = defaultdict(list)
-        for option, subnet_id, image_id, template in self.lines:
-            place = {"SubnetId": subnet_id, "AvailabilityZone": option.offering.zone}
-            overrides[template].append({"InstanceType": option.type.name, "ImageId": image_id} | place)
         target, options = _market(self.lines[0].option)
+        overrides = defaultdict(list)
+        for rank, (option, subnet_id, image_id, template) in enumerate(self.lines):
+            place = {"SubnetId": subnet_id, "AvailabilityZone": option.offering.zone}
+            priority = {"Priority": float(rank)} if target == "on-demand" else {}
+            overrides[template].append({"InstanceType": option.type.name, "ImageId": image_id, **place, **priority})
         # As in Karpenter, a fleet that has less variety than its pool asks for goes without the context.
         relaxed = claim.metadata.annotations.get(keys.MIN_VALUES_RELAXED) == "true"
         context = None if relaxed else self.node_class.spec.context
@@ -114,4 +113,5 @@ def _market(option: Option) -> tuple[str, Json]:
         return "reserved-capacity", {
             "ReservedCapacityOptions": {"ReservationTypes": ["interruptible-capacity-reservation"]}
         }
-    return "on-demand", {"OnDemandOptions": {"AllocationStrategy": "lowest-price"}}
+    # The lines are in order of cost. `lowest-price` would ignore their order among equal prices.
+    return "on-demand", {"OnDemandOptions": {"AllocationStrategy": "prioritized"}}

@@ -19,7 +19,7 @@ from nodesmith.api.quantity import PODS
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.providers.aws import fleet, labels
 from nodesmith.providers.aws.calls import Aws
-from nodesmith.providers.aws.choice import choose
+from nodesmith.providers.aws.choice import Option, choose
 from nodesmith.providers.aws.errors import RATE_LIMITED, AwsError, AwsThrottled, AwsUnanswered
 from nodesmith.providers.aws.fleet import Line, Order, Refusal
 from nodesmith.providers.aws.inventory import VISIBLE_WITHIN, Inventory
@@ -143,21 +143,28 @@ class Launcher:
 
     def _learn(self, order: Order, refusals: Sequence[Refusal], types: Sequence[InstanceType]) -> list[OfferingKey]:
         parts, refused = self._parts, list[OfferingKey]()
+        full_zones = set[str]()
         for refusal in refusals:
             self._count(refusal)
-            code, _, lines = refusal
+            code, message, lines = refusal
             if code == fleet.SUBNET_FULL:
                 for line in lines:
                     parts.subnets.mark_full(line.subnet_id)
                 with_room = parts.subnets.roomiest(order.node_class.status.subnets)
-                lines = [line for line in lines if line.option.offering.zone not in with_room]
+                refused += (line.option.in_subnets for line in lines if line.option.offering.zone not in with_room)
             elif code == fleet.RESERVATION_FULL:
                 parts.places.exhaust(order.reservation_id)
             elif code == fleet.SPOT_FORBIDDEN:
                 refused += (t.key(o) for t in types for o in t.offerings if o.capacity_type == keys.SPOT)
             elif code.startswith(_TEMPLATE_MISSING):
                 parts.templates.doubt(line.template for line in lines)
-            refused += (line.option.key for line in lines if code in fleet.SHORTAGES)
+            elif fleet.SPREAD_GROUP_FULL in message:
+                full_zones.update(line.option.offering.zone for line in lines)
+            elif code in fleet.SHORTAGES - fleet.FOR_EVERY_CLASS:
+                refused += (line.option.shortage for line in lines)
+            refused += (line.option.key for line in lines if code in fleet.FOR_EVERY_CLASS)
+        if full_zones:
+            refused += (Option(t, o).shortage for t in types for o in t.offerings if o.zone in full_zones)
         return list(dict.fromkeys(refused))
 
     def _failure(self, order: Order, refusals: Sequence[Refusal], refused: Sequence[OfferingKey]) -> ProviderError:
