@@ -58,5 +58,6 @@ class Context(Surroundings):
 
     def refusal_of(self, pool_name: str) -> Reason | None:
         """That the pool, or its class, has fields that cannot be applied."""
-        pool = self.store.get(NODE_POOL, pool_name)
-        return pool and pool_refusal(pool, self.store.get(self.provider.class_kind, pool.class_ref.name))
+        if (pool := self.store.get(NODE_POOL, pool_name)) is None:
+            return None
+        return pool_refusal(pool, self.store.get(self.provider.class_kind, pool.class_ref.name))
