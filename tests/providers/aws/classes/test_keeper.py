@@ -137,6 +137,7 @@ async def test_a_missing_permission_is_named_and_a_failed_listing_changes_nothin
 
 async def test_a_profile_that_ec2_has_not_heard_of_is_waited_for_only_if_we_made_it(bench, account):
     complaint = "Value (shop_1) for parameter iamInstanceProfile.name is invalid. Invalid IAM Instance Profile name"
+    account.limits.enforced = False  # two classes that try three subnets each would use up the allowance
     account.fail("RunInstances", "InvalidParameterValue", message=complaint)
     await bench.add_class()
     await bench.add_class("own", role=None, instanceProfile="typo")
