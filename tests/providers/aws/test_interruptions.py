@@ -1,7 +1,8 @@
 import json
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
+from structlog.testing import capture_logs
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL
@@ -109,3 +110,30 @@ async def test_a_zonal_shift_stops_launches_and_terminations_there_until_it_ends
         with pytest.raises(ProviderError):
             await check()
         assert open_zones() == {"a", "b", "c"}
+
+
+async def test_a_role_that_may_not_read_status_checks_is_told_once_and_needs_no_restart(account):
+    account.deny("ec2:DescribeInstanceStatus")
+    with capture_logs() as logs:
+        async with aws_rig(account) as rig:
+            check = rig.provider.chores["instancestatus"]
+            assert [await check() for _ in range(2)] == [timedelta(minutes=15)] * 2
+            assert [line["log_level"] for line in logs if "DescribeInstanceStatus" in str(line)] == ["warning"]
+            account.heal()
+            assert await check() == timedelta(minutes=1)
+            account.fail("DescribeInstanceStatus", "AuthFailure")
+            with pytest.raises(ProviderError, match="AuthFailure"):
+                await check()
+
+
+async def test_a_capacity_block_ends_its_claims_though_their_class_no_longer_selects_it(account):
+    end = datetime.now(UTC) + timedelta(hours=1)
+    block = account.add_reservation("m5.large", "us-east-1a", ReservationType="capacity-block", EndDate=end)
+    async with aws_rig(account, {"capacityReservationSelectorTerms": [{"id": block}]}) as rig:
+        claim, follow = await rig.running(*ONE_OFFERING[:2]), rig.provider.chores["capacityreservation"]
+        await rig.edit_class(capacityReservationSelectorTerms=None)
+        await follow()
+        assert (rig.latest(claim).deleting, rig.node_class.status.capacity_reservations) == (False, ())
+        rig.skip(minutes=21)
+        await follow()
+        assert rig.latest(claim).deleting

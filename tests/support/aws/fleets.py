@@ -124,7 +124,8 @@ class Fleets(Shelves):
             raise Failure("InvalidFleetConfig", "The fleet configuration contains duplicate instance pools.")
         reply = {"FleetId": f"fleet-{uuid.uuid4()}", "Errors": [], "Instances": []}
         throttled = not self.limits.admit_instances("RunInstances", 1)
-        for template, override in sorted(choices[::-1], key=lambda choice: self._rank(choice[1], params)):
+        choices.reverse()
+        for template, override in sorted(choices, key=lambda choice: self._rank(choice[1], params)):
             data = self._template_data[template["LaunchTemplateName"]]
             tried = {
                 "LaunchTemplateAndOverrides": {"LaunchTemplateSpecification": template, "Overrides": override},
