@@ -53,10 +53,8 @@ async def test_a_shortage_holds_back_only_the_launches_that_share_its_cause(acco
     async with aws_rig(account, None if scope in ("dedicated", "subnet") else GROUP) as rig:
         if scope == "dedicated":
             before, asking = rig.types, pool("default", among(labels.TENANCY, "default", "dedicated"))
-            asking["spec"]["template"]["spec"]["nodeClassRef"] |= {
-                "group": rig.class_kind.group,
-                "kind": "EC2NodeClass",
-            }
+            ref = {"group": rig.class_kind.group, "kind": "EC2NodeClass", "name": "default"}
+            asking["spec"]["template"]["spec"]["nodeClassRef"] = ref
             rig.server.create(NODE_POOL, asking, USER)
             await rig.until(lambda: rig.types is not before)
         account.shortage = lambda *_: codes.get(scope, "InsufficientInstanceCapacity")
