@@ -107,3 +107,23 @@ tests:
         eval_time: 795m
         exp_samples:
           - {labels: 'ALERTS{alertname="NodesmithPauseForgotten",alertstate="firing",nodepool="db",severity="warning"}', value: 1}
+  - interval: 5m
+    input_series:
+      - series: 'nodesmith_karpenter_pods'
+        values: 0 2 2 0 0 0
+      - series: 'nodesmith_karpenter_leads'
+        values: 0 0 0 0 1 1
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 5m
+        exp_samples: []
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 10m
+        exp_samples: &karpenter
+          - {labels: 'ALERTS{alertname="NodesmithKarpenterRuns",alertstate="firing",severity="warning"}', value: 1}
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 15m
+        exp_samples: []
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 25m
+        exp_samples: *karpenter

@@ -52,3 +52,10 @@ groups:
         annotations:
           summary: Disruption has been paused for over 12 hours, or the switch cannot be read.
           runbook: docs/runbook.md#nodesmithpauseforgotten
+      - alert: NodesmithKarpenterRuns
+        expr: max(nodesmith_karpenter_leads) > 0 or max(nodesmith_karpenter_pods) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Karpenter is running beside nodesmith.
+          runbook: docs/runbook.md#nodesmithkarpenterruns

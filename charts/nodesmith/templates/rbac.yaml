@@ -52,8 +52,8 @@ rules:
   {{- if and $gates.CapacityBuffer (not .Values.canary) }}
   - {apiGroups: [autoscaling.x-k8s.io], resources: [capacitybuffers/status], verbs: [patch]}
   {{- end }}
-  # To notice a controller of the same pools in another namespace.
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $lease }}], verbs: [list]}
+  # To notice a controller of the same pools in another namespace, and to reserve its Lease.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $lease }}], verbs: [list, patch]}
   {{- end }}
   {{- with .Values.additionalClusterRoleRules }}
   {{- toYaml . | nindent 2 }}
