@@ -10,12 +10,13 @@ from nodesmith.api.pause import Pause
 from nodesmith.cli.heeding import unheeded
 from nodesmith.cli.leases import CANARYS
 from nodesmith.controllers.switching import set_pause
-from nodesmith.kube.lease import KARPENTERS
+from nodesmith.kube.lease import KARPENTERS, LEASE
+from nodesmith.kube.port import Refused
 from tests.kube.faults import client_of, new_server
 from tests.kube.test_lease import Candidate
 from tests.kube.test_returning_karpenter import end, karpenter
 from tests.support import manifests as m
-from tests.support.world import World, virtual
+from tests.support.world import WatchedNetwork, World, virtual
 
 CANARY_POOL = m.pool("canary", template={"nodeClassRef": m.CLASS_REF | {"group": "nodesmith.dev"}})
 
@@ -60,6 +61,23 @@ async def test_a_restart_removes_a_pause_that_was_deleted_meanwhile():
     world.start()
     await world.run(seconds=5)
     assert shown(world) == {}
+
+
+@virtual
+async def test_without_the_right_to_read_leases_only_a_pool_can_show_that_a_pause_is_heeded():
+    def deny(request):
+        if request.kind is LEASE:
+            raise Refused("forbidden", 403)
+
+    world, network = World(), WatchedNetwork()
+    network.before.append(deny)
+    api, first = world.cluster.client(network=network), Pause(1, "ann", world.clock.now())
+    await set_pause(api, "", first)
+    assert await unheeded(api, None, first) == ""
+    await world.kill()
+    await set_pause(api, "", second := Pause(1, "ann", world.clock.now()))
+    with pytest.raises(Refused):
+        await unheeded(api, None, second)
 
 
 @pytest.mark.parametrize(

@@ -11,26 +11,44 @@ from nodesmith.api.kinds import CANARY_GROUP, NODE_POOL
 from nodesmith.api.pause import PAUSED, Pause, entry_reason, in_words, scope_of
 from nodesmith.cli.leases import controllers_leases, is_canarys
 from nodesmith.kube.lease import Lease
-from nodesmith.kube.port import KubeApi, Refused
+from nodesmith.kube.port import ApiError, KubeApi, Refused
 from nodesmith.kube.rivals import renewal
 
-LOOKS_AT_POOLS = 6
+LOOKS_AT_POOLS = 8
 
 
 async def unheeded(api: KubeApi, pool: NodePool | None, pause: Pause) -> str:
     """Why nothing will, if so. No pool means all of them, which a canary alone does not cover. Raises ApiError."""
     canary = pool is not None and _is_canarys(pool)
-    if await _shows(api, pool, pause, canary):
+    try:
+        live = await _leaders(api, canary)
+    except ApiError:
+        if await _shows(api, pool, pause, canary):
+            return ""
+        raise
+    if any(_serves(lease, canary) for lease in live):
         return ""
-    looks = [asyncio.create_task(renewal(api, lease)) for lease in await controllers_leases(api)]
+    karpenters = not canary and any(not lease.spec.is_nodesmiths for lease in live)
+    return "" if not karpenters and await _shows(api, pool, pause, canary) else _why(live, canary)
+
+
+async def _leaders(api: KubeApi, canary: bool) -> list[Lease]:
+    """The Leases that are being renewed, up to the first whose holder will heed the pause."""
+    looks, live = [asyncio.create_task(renewal(api, lease)) for lease in await controllers_leases(api)], []
     try:
         for look in asyncio.as_completed(looks):
-            if (lease := await look) and lease.spec.is_nodesmiths and is_canarys(lease) == canary:
-                return ""
+            if lease := await look:
+                live.append(lease)
+                if _serves(lease, canary):
+                    break
     finally:
         for task in looks:
             task.cancel()
-    return _why([lease for task in looks if (lease := task.result())], canary)
+    return live
+
+
+def _serves(lease: Lease, canary: bool) -> bool:
+    return lease.spec.is_nodesmiths and is_canarys(lease) == canary
 
 
 async def _shows(api: KubeApi, pool: NodePool | None, pause: Pause, canary: bool) -> bool:
@@ -38,7 +56,7 @@ async def _shows(api: KubeApi, pool: NodePool | None, pause: Pause, canary: bool
     why = entry_reason(scope_of(pool.name if pool else ""), msgspec.json.encode(pause).decode(), pause.since)
     with suppress(Refused):
         for _ in range(LOOKS_AT_POOLS):
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(1)
             shown = (p.status.condition(PAUSED) for p in (await api.list(NODE_POOL)).items if _is_canarys(p) == canary)
             if why and any(condition and condition.message == in_words(why) for condition in shown):
                 return True
