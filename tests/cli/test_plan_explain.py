@@ -56,7 +56,11 @@ def test_the_plan_has_the_promised_keys(nodesmith):
     found = json.loads(out)
     assert (status, err) == (0, "")
     assert found["cost"]["before"] > found["cost"]["after"] > found["cost"]["settled"] > found["cost"]["lowerBound"] > 0
-    assert set(found["launches"][0]) == {"name", "nodePool", "instanceType", "zone", "capacityType", "price", "pods"}
+    assert set(found["launches"][0]) >= {"name", "nodePool", "instanceType", "zone", "capacityType", "price", "pods"}
+    billed = [node for node in found["nodes"] if node["price"] and node["before"]]
+    assert found["cost"]["before"] == pytest.approx(sum(node["price"] for node in billed))
+    assert found["cost"]["extras"]["before"]["disks"] == pytest.approx(sum(n["extras"]["disks"] for n in billed))
+    assert found["launches"][0]["extras"]["disks"] > 0
     assert all(set(move) >= {"reason", "remove", "launches", "waves"} for move in found["moves"])
     assert [item["pod"] for item in found["unschedulable"]] == ["ml/trainer-0"]
 

@@ -120,7 +120,7 @@ def test_the_demo_scales_up_and_down(simulate):
 def test_a_wasteful_layout_is_consolidated_and_the_timeline_says_why(simulate):
     status, out, _ = simulate("-f", EXAMPLES / "scenarios" / "half-empty.yaml")
     assert status == 0
-    assert "empty: remove spare, to save $0.1920 an hour" in out
+    assert "empty: remove spare, to save $0.1942 an hour" in out
     assert "underutilized: remove default-" in out
 
 

@@ -16,11 +16,11 @@ GIB = m.GIB
 ESTIMATED = replace(m.instance_type("e4", 4, 15, 0.2), nominal_memory=16 * GIB, revision="1")
 
 
-def real_node(name="real", *, drifted=False, full=True, **sizes):
+def real_node(name="real", *, drifted="", full=True, **sizes):
     claim, node = model.ready_node(name, "e4", types=[ESTIMATED])
     for part in ("capacity", "allocatable"):
         node["status"][part] |= format_resources({r.replace("_", "-"): n for r, n in sizes.items()})
-    claim["status"]["conditions"] += model.conditions("Drifted") if drifted else []
+    claim["status"]["conditions"] += [c | {"reason": drifted} for c in model.conditions("Drifted") if drifted]
     return [claim, node, *([model.bound(m.pod(f"on-{name}", "4"), name)] if full else [])]
 
 
@@ -68,11 +68,20 @@ def test_a_learned_size_lasts_until_the_class_changes(edited, disk, pods, still_
     assert (size_in(cluster)["ephemeral-storage"], size_in(cluster)["pods"]) == (disk * GIB, pods)
 
 
-def test_a_node_that_drifts_takes_back_all_that_it_taught_but_its_memory():
-    sizes = {"memory": 15800 * 2**20, "pods": 20}
+@pytest.mark.parametrize("mib", [15800, 15000])
+@pytest.mark.parametrize(("drifted", "pods"), [("AMIDrift", 110), ("NodePoolDrifted", 20)])
+def test_a_node_that_drifts_from_its_class_takes_back_all_that_it_taught_but_its_memory(drifted, pods, mib):
+    sizes = {"memory": mib * 2**20, "pods": 20}
     cluster = model.build(real_node(**sizes), types=[ESTIMATED])
-    model.apply(cluster, real_node(drifted=True, **sizes))
-    assert (size_in(cluster)["memory"], size_in(cluster)["pods"]) == (sizes["memory"], 110)
+    model.apply(cluster, real_node(drifted=drifted, **sizes))
+    assert (size_in(cluster)["memory"], size_in(cluster)["pods"]) == (sizes["memory"], pods)
+
+
+def test_a_node_from_before_an_edit_of_the_class_teaches_no_more():
+    cluster = model.build(real_node(pods=20), types=[ESTIMATED])
+    restock(cluster, replace(ESTIMATED, revision="2"))
+    model.apply(cluster, real_node(drifted="NodePoolDrifted", pods=20))
+    assert size_in(cluster)["pods"] == 110
 
 
 @pytest.mark.parametrize(("seen", "launches"), [(False, 1), (True, 2)])

@@ -21,7 +21,7 @@ def fenced(world):
 
 
 async def rolling(zones):
-    world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
+    world = Layout(frozen_pool("default", ONLY_S4, m.among(keys.ZONE, *zones), after="Never"))
     for zone in zones:
         await world.add_nodes(*["s4"] * (12 // len(zones)), zone=zone)
     world.apply(m.deployment("base", 24, "500m"))

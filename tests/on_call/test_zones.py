@@ -11,7 +11,7 @@ from nodesmith.planning.outages import Outages
 from tests.controllers.test_setbacks import HandClock
 from tests.support import manifests as m
 from tests.support import model
-from tests.support.simulating import keeping_pool, moments, run, scenario
+from tests.support.simulating import moments, run, scenario
 from tests.support.sources import loaded
 
 
@@ -24,7 +24,8 @@ def cut_off(nodes):
 
 @pytest.mark.parametrize(("nodes", "wasted", "longest"), [(1, 1, 1000), (2, 0, 60)])
 def test_pods_of_a_zone_that_is_cut_off_get_nodes_in_another(tmp_path, nodes, wasted, longest):
-    outcome = run(tmp_path, keeping_pool(), m.deployment("web", nodes + 3, "1500m"), cut_off(nodes), span="45m")
+    pool = m.pool("default", m.among(keys.CAPACITY_TYPE, keys.ON_DEMAND), m.among(keys.ZONE, "za", "zb"), after="Never")
+    outcome = run(tmp_path, pool, m.deployment("web", nodes + 3, "1500m"), cut_off(nodes), span="45m")
     assert sum(launch.zone == "za" for launch in moments(outcome, "launch")) == wasted
     assert (outcome.time_pending.longest < longest, outcome.pending_pods) == (True, [])
 

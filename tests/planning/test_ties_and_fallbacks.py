@@ -17,6 +17,7 @@ from tests.support import manifests as m
 from tests.support import model
 from tests.support.plans import allowed_values, bought, claims_for, plan_for
 from tests.support.random_cluster import GPU
+from tests.support.simulating import run, scenario
 from tests.support.world import World, virtual
 
 ALONE = {"affinity": m.apart_from("web")}
@@ -152,3 +153,13 @@ EVERY_TYPE, ZONES = ["best", *(t.name for t in OTHERS)], list(m.ZONES)
 )
 def test_a_spot_replacement_keeps_every_type_and_zone_that_is_cheap_enough(types, below, expected):
     assert replacement([*types, *OTHERS], below) == expected
+
+
+def test_a_static_pools_empty_nodes_stay_even_over_the_zones_when_they_drift(tmp_path):
+    pool = m.pool("default", m.among(keys.INSTANCE_TYPE, "s2"), replicas=6, budgets=[{"nodes": "1"}])
+    edit = {
+        "at": "5m",
+        "patch": {"target": "nodepool/default", "merge": {"spec": {"template": {"metadata": {"labels": {"a": "b"}}}}}},
+    }
+    outcome = run(tmp_path, pool, scenario(edit), span="30m", feature_gates={"StaticCapacity": True})
+    assert (outcome.launches, Counter(node.zone for node in outcome.nodes)) == (12, dict.fromkeys(m.ZONES, 2))

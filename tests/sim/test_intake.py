@@ -27,6 +27,8 @@ EC2_CLASS = {"apiVersion": "karpenter.k8s.aws/v1", "kind": "EC2NodeClass", "meta
 AKS_REF = {"group": "karpenter.azure.com", "kind": "AKSNodeClass", "name": "default"}
 AKS_CLASS = {"apiVersion": "karpenter.azure.com/v1", "kind": "AKSNodeClass", "metadata": {"name": "default"}}
 
+WITH_ITS_DISK = 0.098192  # an hour of m6i.large and 20Gi of gp3
+
 
 def ec2_pool(name="default", *requirements):
     return m.pool(name, *requirements, after="Never", template={"nodeClassRef": EC2_REF | {"name": name}})
@@ -63,7 +65,9 @@ def test_a_dump_carries_on_from_its_own_time_in_its_own_zones(tmp_path, dump):
     grow = scenario({"at": "10m", "scale": {"target": "sts/db", "replicas": 4}})
     outcome = run(tmp_path, {"apiVersion": "v1", "kind": "List", "items": [*dump, unrelated]}, grow, ec2=True)
     assert 120 < (outcome.start - TAKEN).total_seconds() < 240
-    assert (outcome.cost.before, outcome.evictions, outcome.time_pending.pods, outcome.violations) == (0.288, 0, 1, [])
+    assert outcome.cost.before == pytest.approx(3 * WITH_ITS_DISK)
+    assert outcome.cost.extras.disks == pytest.approx(outcome.cost.total * (1 - 0.096 / WITH_ITS_DISK), rel=1e-3)
+    assert (outcome.evictions, outcome.time_pending.pods, outcome.violations) == (0, 1, [])
     assert [(x.second // 60, x.zone[:-1]) for x in moments(outcome, "launch")] == [(10, "eu-west-1")]
     assert [warning[:34] for warning in outcome.warnings] == ["the zones are taken from the input"]
 
@@ -88,7 +92,7 @@ def test_a_dump_carries_on_from_its_own_time_in_its_own_zones(tmp_path, dump):
 def test_a_dump_that_lacks_a_kind_stays_as_it_is(tmp_path, dump, lacking, words):
     outcome = run(tmp_path, *(body for body in dump if body["kind"] not in lacking.split()), ec2=True)
     assert (outcome.timeline, outcome.waiting, outcome.violations) == ([], [], [])
-    assert [(node.price, node.pods) for node in outcome.nodes] == [(0.096, 3)] * 3
+    assert [(node.price, node.pods) for node in outcome.nodes] == [(WITH_ITS_DISK, 3)] * 3
     assert warned(outcome, words)
 
 
@@ -100,7 +104,7 @@ def test_pods_whose_nodes_are_not_in_the_dump_start_as_pending(tmp_path, dump):
 
 @pytest.mark.parametrize(
     ("label", "value", "least", "most"),
-    [(keys.INSTANCE_TYPE, "m99.large", 0.08, 0.14), (keys.CAPACITY_TYPE, "reserved", 0.096, 0.096)],
+    [(keys.INSTANCE_TYPE, "m99.large", 0.08, 0.14), (keys.CAPACITY_TYPE, "reserved", WITH_ITS_DISK, WITH_ITS_DISK)],
 )
 def test_an_unlisted_offering_is_priced_like_its_kin_and_is_no_drift(tmp_path, dump, label, value, least, most):
     relabel = {"metadata": {"labels": {label: value}}}

@@ -23,7 +23,9 @@ def claim(uid="u", *requirements, **spec):
 
 
 async def launch(world, *args, avoid=frozenset(), node_class=CLASS, **spec):
-    return await world.provider.launch(typed(kinds.NODE_CLAIM, claim(*args, **spec)), node_class, avoid)
+    made = claim(*args, **spec)
+    made["metadata"]["annotations"] = {keys.ZONE_ORDER: "za,zb,zc"}
+    return await world.provider.launch(typed(kinds.NODE_CLAIM, made), node_class, avoid)
 
 
 def taint_keys(world):

@@ -64,7 +64,7 @@ class Offering:
     @property
     def cost(self) -> float:
         """Dollars an hour for a node: the instance and its extras."""
-        return self.price + self.extras.disks + self.extras.address
+        return round(self.price + self.extras.disks + self.extras.address, 14)
 
 
 @dataclass(frozen=True, eq=False)

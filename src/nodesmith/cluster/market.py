@@ -100,6 +100,10 @@ class OfferingTable:
         return found
 
     @cached_property
+    def unpriced(self) -> Mask:
+        return np.array([offering.unpriced for _, offering in self.rows], dtype=np.bool_) & ~self.listed
+
+    @cached_property
     def last_resort(self) -> Mask:
         """The specialised types' rows, but for reservations, which are paid for whether they are used or not."""
         specialised = np.array([type_.specialised for type_ in self.types], dtype=np.bool_)[self.type_of]
@@ -209,12 +213,11 @@ class Market:
             return shape
         type_, offering = row
         allocatable, seen = dict(shape.allocatable), table.real_sizes.get(type_.name, UNSEEN)
+        if keys.CAPACITY_OVERLAID not in claim.metadata.annotations:
+            learned = {*seen.allocatable, *([MEMORY] if seen.memory and type_.nominal_memory else ())}
+            allocatable |= {r: n for r, n in table.size(type_).items() if r in learned}
         if is_sized_by_its_plan(claim) and not seen.allocatable:  # a restart may have lost what the plan knew
             requests = readable_resources(claim.spec.resources.requests)
             raise_resources(allocatable, {r: amount for r, amount in requests.items() if r in LEARNED})
-        if keys.CAPACITY_OVERLAID not in claim.metadata.annotations:
-            allocatable |= {r: n for r, n in table.size(type_).items() if r in seen.allocatable}
-        if seen.memory and type_.nominal_memory and not seen.allocatable:
-            raise_resources(allocatable, {MEMORY: table.size(type_)[MEMORY]})
         capacity = shape.capacity | ({MEMORY: table.most_capacity(type_)[MEMORY]} if type_.nominal_memory else {})
         return replace(shape, labels={**offering.labels, **shape.labels}, allocatable=allocatable, capacity=capacity)

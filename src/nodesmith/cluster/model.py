@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.jobs import Job
-from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodeClass, NodePool
+from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.api.nodes import Node
@@ -29,6 +29,7 @@ from nodesmith.cluster.overlays import Overlays
 from nodesmith.cluster.pod_index import PodIndex, daemon_set_key
 from nodesmith.cluster.premade import volumes_on
 from nodesmith.cluster.shapes import shape_of_claim, shape_of_joined, shape_of_node, startup_deadline
+from nodesmith.cluster.sizes import is_typical
 from nodesmith.cluster.state import NodeShape, NodeState, PodState
 
 
@@ -285,9 +286,7 @@ class Cluster(Layout):
         if claim is None:
             self._stop_learning(state)
         elif node is not None:
-            # A drifted node's allocatable says nothing about the next one, nor an overlaid one's about other pools'.
-            typical = not (claim.status.is_true(DRIFTED) or keys.CAPACITY_OVERLAID in claim.metadata.annotations)
-            allocatable = parse_resources(node.status.allocatable) if typical else {}
+            allocatable = parse_resources(node.status.allocatable) if is_typical(claim) else {}
             type_name, memory = shape.labels.get(keys.INSTANCE_TYPE, ""), shape.capacity.get(MEMORY, 0)
             self.market.seen_sizes[claim.class_ref].note(type_name, name, allocatable, memory)
         state.node, state.claim = node, claim

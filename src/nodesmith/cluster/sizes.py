@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
+from nodesmith.api import keys
+from nodesmith.api.karpenter import DRIFTED, NodeClaim
 from nodesmith.api.quantity import MEMORY, Resources
 from nodesmith.cluster.catalogue import LEARNED, InstanceType
 
@@ -16,8 +18,8 @@ class SeenSize(NamedTuple):
     """The capacity, which belongs to the hardware, and so outlasts a change of the class."""
 
     def allocatable_of(self, type_: InstanceType) -> Resources:
-        more = self.memory - type_.capacity[MEMORY] if type_.nominal_memory else 0
-        estimate = {MEMORY: type_.allocatable[MEMORY] + more} if more > 0 else {}
+        more = self.memory - type_.capacity[MEMORY] if type_.nominal_memory and self.memory else 0
+        estimate = {MEMORY: max(0, type_.allocatable[MEMORY] + more)} if more else {}
         return type_.allocatable | estimate | self.allocatable
 
     def most_capacity_of(self, type_: InstanceType) -> Resources:
@@ -27,6 +29,14 @@ class SeenSize(NamedTuple):
 
 
 UNSEEN = SeenSize({})
+_DRIFTS_OF_THE_POOL = ("NodePoolDrifted", "RequirementsDrifted", "Expired", "DaemonSetDrifted")
+
+
+def is_typical(claim: NodeClaim) -> bool:
+    """Whether its node's allocatable is what the class's next node of that type will have, in any pool."""
+    drifted = claim.status.condition(DRIFTED) if claim.status.is_true(DRIFTED) else None
+    overlaid = keys.CAPACITY_OVERLAID in claim.metadata.annotations
+    return not overlaid and (drifted is None or drifted.reason in _DRIFTS_OF_THE_POOL)
 
 
 class SeenSizes:
@@ -37,10 +47,12 @@ class SeenSizes:
         """It is replaced whenever it changes."""
         self._nodes: dict[str, dict[str, SeenSize]] = {}
         self._revisions: dict[str, Hashable] = {}
+        self._launched_at: dict[str, Hashable] = {}  # by node, its type's revision when it was first seen
 
     def copy(self) -> "SeenSizes":
         twin = SeenSizes()
         twin.by_type, twin._revisions = self.by_type, self._revisions
+        twin._launched_at = dict(self._launched_at)
         twin._nodes = {name: dict(sizes) for name, sizes in self._nodes.items()}
         return twin
 
@@ -53,7 +65,9 @@ class SeenSizes:
             self._set(name, SeenSize({}, self.by_type[name].memory))
 
     def note(self, type_name: str, node: str, allocatable: Resources, memory: int) -> None:
-        """A node that says nothing about the next one, as when it has drifted, is noted with no allocatable."""
+        """A node that says nothing about the next one, as when its class has changed, is noted with no allocatable."""
+        if (revision := self._revisions.get(type_name)) and self._launched_at.setdefault(node, revision) != revision:
+            allocatable = {}
         size = SeenSize({resource: allocatable[resource] for resource in LEARNED if allocatable.get(resource)}, memory)
         nodes = self._nodes.setdefault(type_name, {})
         if nodes.get(node) != size:
@@ -65,6 +79,7 @@ class SeenSizes:
 
     def forget(self, type_name: str, node: str) -> None:
         nodes = self._nodes.get(type_name, {})
+        self._launched_at.pop(node, None)
         if nodes.pop(node, None) is not None and nodes:
             self._learn(type_name)
 

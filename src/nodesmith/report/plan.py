@@ -215,7 +215,7 @@ def _bill(plan: Plan) -> list[str]:
     rows = []
     for name, dollars, extras, note in moments:
         rows.append((name, hourly(dollars), monthly(dollars), note))
-        parts = {"  of which disks": extras.disks, "  of which addresses": extras.addresses}
+        parts = {"of which disks": extras.disks, "of which addresses": extras.addresses}
         rows += ((part, hourly(amount), monthly(amount), "") for part, amount in parts.items() if amount)
     least = cost.lower_bound
     rows.append(("Lower bound", hourly(least), monthly(least), "no fleet from these pools runs these pods for less"))

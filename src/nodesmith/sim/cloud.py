@@ -10,8 +10,9 @@ from typing import Literal
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.duration import parse_duration
-from nodesmith.api.karpenter import DRIFTED, KwokNodeClass, NodeClaim, NodeClass
+from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClaimStatus, NodeClass
 from nodesmith.api.kinds import Kind
+from nodesmith.api.nodes import NodeStatus
 from nodesmith.api.quantity import MEMORY, parse_resources, readable_resources
 from nodesmith.api.reason import Reason
 from nodesmith.cluster.attach_limits import ByType, SeenLimits, expected_limits
@@ -79,7 +80,8 @@ class SimCloud:
         self._first_limits: SeenLimits | None = None
         self._attach_limits: dict[tuple[InstanceType, ...], ByType] = {}
         self._spent, self._spent_by = 0.0, self._started
-        self._dumped: dict[tuple[str, str], RealMemory] = {}  # by class and type
+        self._dumped: dict[tuple[str, str], tuple[int, int]] = {}
+        """By class and type, a dumped node's memory, and how much more of it is reserved than its claim expected."""
 
     @property
     def hourly_cost(self) -> float:
@@ -99,14 +101,13 @@ class SimCloud:
         return Extras(*(math.fsum(extras[part] * span for extras, span in hours) for part in range(2)))
 
     def real_memory(self, class_name: str, type_: InstanceType) -> RealMemory | None:
-        """That of the dump's own nodes of the type, or else a little more than the estimate."""
+        """It differs from the estimate as the dump's own nodes of the type do, or else by a little more memory."""
         if not type_.nominal_memory:
             return None
         estimate = type_.capacity[MEMORY]
-        more = min(int(estimate * MORE_MEMORY) // 1024 * 1024, type_.nominal_memory - estimate)
-        return self._dumped.get((class_name, type_.name)) or RealMemory(
-            estimate + more, type_.allocatable[MEMORY] + more
-        )
+        usual = min(estimate + int(estimate * MORE_MEMORY) // 1024 * 1024, type_.nominal_memory), 0
+        capacity, more_reserved = self._dumped.get((class_name, type_.name), usual)
+        return RealMemory(capacity, max(0, type_.allocatable[MEMORY] + capacity - estimate - more_reserved))
 
     def charge_overlaid_prices(self) -> None:
         """From now on the bill goes by the NodeOverlays, as the controller does with their gate on."""
@@ -199,11 +200,11 @@ class SimCloud:
 
     def _note_memory(self, machine: Machine, claim: NodeClaim) -> None:
         if node := self._world.server.get(kinds.NODE, machine.node_name):
-            sizes = (readable_resources(own).get(MEMORY, 0) for own in (node.status.capacity, node.status.allocatable))
-            if all(memory := RealMemory(*sizes)):
-                machine.memory, key = memory, (claim.class_ref.name, machine.offering.instance_type)
-                if not claim.status.is_true(DRIFTED):
-                    self._dumped[key] = min(memory, self._dumped.get(key, memory))
+            real, expected = _memory_of(node.status), _memory_of(claim.status)
+            if all(real) and all(expected):
+                machine.memory, key = real, (claim.class_ref.name, machine.offering.instance_type)
+                found = real.capacity, (real.capacity - real.allocatable) - (expected.capacity - expected.allocatable)
+                self._dumped[key] = min(found, self._dumped.get(key, found))
 
     def _with_drivers(self, boot: Boot, machine: Machine, claim: NodeClaim) -> Boot:
         """Unless the boot gives attach limits, they are those of the cluster's first nodes, or else the catalogue's."""
@@ -276,6 +277,10 @@ class SimCloud:
         del self._live[machine.instance.provider_id]
         for observer in self._world.server.observers:
             observer.terminated(machine)
+
+
+def _memory_of(status: NodeStatus | NodeClaimStatus) -> RealMemory:
+    return RealMemory(*(readable_resources(own).get(MEMORY, 0) for own in (status.capacity, status.allocatable)))
 
 
 def _hours(start: datetime, end: datetime) -> float:

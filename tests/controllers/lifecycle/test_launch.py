@@ -55,11 +55,12 @@ async def test_claims_of_another_class_kind_are_left_alone():
 
 @virtual
 async def test_refused_offerings_are_avoided_by_the_next_launch():
-    world = World(idle_pool(), claim("a", pool="default"))
+    in_order = {keys.ZONE_ORDER: "za,zb,zc"}
+    world = World(idle_pool(), claim("a", pool="default", annotations=in_order))
     world.cloud.shortages = [Shortage(zone="za")]
     await world.run(seconds=5)
     world.cloud.shortages = []
-    world.apply(claim("b", pool="default"))
+    world.apply(claim("b", pool="default", annotations=in_order))
     await world.run(seconds=5)
     assert [machine.offering.zone for machine in world.launched] == ["zb", "zb"]
 

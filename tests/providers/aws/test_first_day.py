@@ -1,6 +1,9 @@
 """The planner and the provider together, on EC2's catalogue and nodes of their real size."""
 
 import asyncio
+import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,6 +12,7 @@ from nodesmith.api import ec2, keys, kinds
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
 from nodesmith.api.quantity import format_resources
 from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.planning.drift import drift, standard_of
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.bundled import bundled_hardware, list_prices
@@ -205,3 +209,33 @@ def test_a_public_address_is_paid_for_if_the_class_or_else_its_subnet_gives_one(
 def test_disks_are_as_much_dearer_in_a_region_as_its_instances():
     (type_,) = catalogue("m5.large", prices={"m5.large": 1.2 * 0.096})
     assert type_.offerings[0].extras.disks == pytest.approx(1.2 * 1.6 / 730, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("edit", "changes"), [({"subnetSelectorTerms": [{"id": "subnet-1"}]}, False), ({"userData": "echo"}, True)]
+)
+def test_only_an_edit_that_changes_the_nodes_is_a_new_revision(edit, changes):
+    (before,), (after,) = catalogue("m5.large"), catalogue("m5.large", node_class=ec2_class(**edit))
+    assert (before.revision != after.revision) == changes
+
+
+def test_a_claim_lists_no_unpriced_offering_that_its_overlay_leaves_unpriced():
+    overlay = m.overlay("spot", m.among(keys.CAPACITY_TYPE, keys.SPOT), price="0.05")
+    types = catalogue("m5.large", prices={})
+    (claim,) = claims_for(plan_for(overlay, model.replicas("web", 1), types=types))
+    with pytest.raises(InsufficientCapacity):
+        choose(m.typed(NODE_CLAIM, claim), types, {OfferingKey("m5.large", ZONE, keys.SPOT)}, {ZONE})
+
+
+def test_a_snapshot_keeps_what_the_extras_are_priced_by(tmp_path):
+    io2 = {"volumeSize": "100Gi", "volumeType": "io2", "iops": 3000}
+    node_class = disks(("/dev/xvda", io2), associatePublicIPAddress=True)
+    pool = m.pool(template={"nodeClassRef": CLASS_REF})
+    (given := tmp_path / "in.yaml").write_text(dump_documents([node_class, pool, m.deployment("web", 1)]))
+
+    def nodesmith(*arguments):
+        return subprocess.run([sys.executable, "-m", "nodesmith", *arguments], check=True, capture_output=True).stdout
+
+    (taken := tmp_path / "snapshot.json").write_bytes(nodesmith("snapshot", "-f", given))
+    extras = json.loads(nodesmith("plan", "-f", taken, "-o", "json"))["launches"][0]["extras"]
+    assert extras == pytest.approx({"disks": (12.5 + 195) / 730, "addresses": 0.005}, abs=1e-6)

@@ -21,9 +21,9 @@ class Part(Struct, frozen=True, rename="camel"):
 class CostExtras(Part, frozen=True):
     """What disks and addresses make up of each figure of a cost."""
 
-    before: ExtraCost
-    after: ExtraCost
-    settled: ExtraCost
+    before: ExtraCost = ExtraCost()
+    after: ExtraCost = ExtraCost()
+    settled: ExtraCost = ExtraCost()
 
 
 class Cost(Part, frozen=True):
@@ -34,7 +34,7 @@ class Cost(Part, frozen=True):
     """Once the later rounds are done too."""
     lower_bound: float
     """No fleet that the pools allow runs the same pods for less."""
-    extras: CostExtras
+    extras: CostExtras = CostExtras()
 
 
 class Count(Part, frozen=True):

@@ -132,13 +132,14 @@ def _pod_spec(spec: PodSpec) -> PodSpec:
 
 
 def _class_spec(spec: Ec2NodeClassSpec) -> Ec2NodeClassSpec:
-    """What decides the size of a node, and the types that the class can launch."""
+    """What decides the size and the cost of a node, and the types that the class can launch."""
     if spec == Ec2NodeClassSpec():
         return spec
     kubelet, disks = spec.kubelet, spec.block_device_mappings
     return Ec2NodeClassSpec(
         ami_family=spec.family,
         ami_selector_terms=(AmiTerm(alias=spec.alias),) if spec.alias else (),
+        associate_public_ip_address=spec.associate_public_ip_address,
         ip_prefix_count=spec.ip_prefix_count,
         kubelet=_kubelet(kubelet) if kubelet else None,
         block_device_mappings=tuple(map(_disk, disks)) if disks else None,
@@ -156,4 +157,5 @@ def _kubelet(kubelet: Kubelet) -> Kubelet:
 
 
 def _disk(disk: BlockDevice) -> BlockDevice:
-    return BlockDevice(disk.device_name, Ebs(volume_size=disk.ebs.volume_size) if disk.ebs else None, disk.root_volume)
+    priced = ("volume_size", "volume_type", "iops", "throughput")
+    return replace(disk, ebs=Ebs(**{name: getattr(disk.ebs, name) for name in priced}) if disk.ebs else None)

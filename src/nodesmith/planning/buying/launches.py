@@ -79,6 +79,7 @@ def launch_of(
     fitting &= (draws <= limits.left + drafts.draw(draft))[:, own].all(axis=1)
     wanted = [fitting]
     if table is not store.cluster.market.table(shelf.pool.class_ref):
+        fitting &= ~table.unpriced  # the provider cannot tell which of them an overlay has priced
         wanted.insert(0, fitting & ~_undercutting(shelf, open_ & fitting))
     selected = {r.key for c in draft.promises.values() for f in c.filters for term in f.terms for r in canonical(term)}
     narrowed = sorted({keys.INSTANCE_TYPE, keys.ARCH, keys.OS, *table.offering_keys, *selected, *draft.pinned_keys})

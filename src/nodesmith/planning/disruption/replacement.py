@@ -87,6 +87,7 @@ class Replacement:
         if len(paper.launches) == 1 and not paper.homeless:
             return paper
         with cluster.trial():
+            self._stage.vacate([source], forced=forced)  # or it would count towards its zone
             launches, why = launches_for(cluster, pool, shop.policy, 1)
         if why:
             return Paper(homeless={source.name: why})

@@ -1,6 +1,5 @@
 """A class's catalogue, from what a region supplies."""
 
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -8,10 +7,9 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
 
-import msgspec
-
 from nodesmith.api import ec2, keys
 from nodesmith.api.ec2 import Ec2NodeClass, Ec2NodeClassSpec, Reservation
+from nodesmith.api.ec2_hash import class_hash
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.pods import PodSpec
 from nodesmith.api.quantity import Resources
@@ -20,6 +18,7 @@ from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, Offering
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.allocatable import MIB, Overheads, Sizer
 from nodesmith.providers.aws.bundled import PRICED_REGION, list_prices, price_ratio
+from nodesmith.providers.aws.classes.images import image_for
 from nodesmith.providers.aws.extras import address_cost, disk_cost
 from nodesmith.providers.aws.hardware import Hardware
 
@@ -125,7 +124,7 @@ def types_for(node_class: Ec2NodeClass, supply: Supply, reach: Reach) -> tuple[I
     shared = {keys.OS: "windows", keys.WINDOWS_BUILD: build} if build else {keys.OS: "linux"}
     shared |= {ec2.PLACEMENT_GROUP_ID: reach.placement.id} if reach.placement else {}
     shop, own_labels = _Shop(supply, reach, node_class), labels.OPTIONAL - reach.unknown_labels
-    revision = hashlib.sha256(msgspec.json.encode((spec, sorted(ami.id for ami in node_class.status.amis)))).hexdigest()
+    settings = class_hash(spec, "")
     types = []
     for hardware in supply.hardware:
         if build and hardware.arch != "amd64":
@@ -133,6 +132,7 @@ def types_for(node_class: Ec2NodeClass, supply: Supply, reach: Reach) -> tuple[I
         facts = hardware.labels() | shared
         usable = _suits(hardware, spec, reach.placement) and _has_image(node_class, facts)
         capacity = sizer.capacity(hardware) | sizer.network_resources(hardware)
+        revision = f"{settings} {image.id if (image := image_for(node_class, facts)) else ''}"
         types.append(
             instance_type(hardware, sizer, facts, capacity, shop.offerings(hardware, usable), own_labels, revision)
         )

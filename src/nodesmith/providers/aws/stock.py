@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nodesmith.api.ec2 import Ec2NodeClass
-from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL, POD
-from nodesmith.api.pods import Pod
+from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL, POD, POD_TEMPLATE
+from nodesmith.api.pods import PodSpec
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.providers.aws.allocatable import Overheads
 from nodesmith.providers.aws.classes.findings import Findings, PlacementGroup
@@ -55,7 +55,9 @@ class Stock:
         self._shifted: Set[str] = frozenset()
         self._catalogues: dict[str, Catalogue] = {}
         self._tenancy_selected = False
-        host.store.subscribe(POD, self._note_pod)
+        host.store.subscribe(POD, lambda _, pod: self._note(pod.spec if pod else None))
+        if POD_TEMPLATE in host.store.kinds:  # a buffer's
+            host.store.subscribe(POD_TEMPLATE, lambda _, stored: self._note(stored.template.spec if stored else None))
 
     def of(self, node_class: Ec2NodeClass) -> Catalogue:
         catalogue = self._made_from(node_class, self._supply, self._shifted) if self._supply else NOTHING
@@ -71,9 +73,9 @@ class Stock:
         self._supply, self._shifted, self._catalogues = supply, shifted, fresh
         return list(fresh.values())
 
-    def _note_pod(self, old: Pod | None, new: Pod | None) -> None:
+    def _note(self, spec: PodSpec | None) -> None:
         """Dedicated offerings double a catalogue, so they are left out until someone asks for a tenancy."""
-        if new and not self._tenancy_selected and selects_tenancy(new.spec):
+        if spec and not self._tenancy_selected and selects_tenancy(spec):
             self._tenancy_selected = True
 
     def _made_from(self, node_class: Ec2NodeClass, supply: Supply, shifted: Set[str]) -> Catalogue:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from nodesmith.api import keys, kinds
+from nodesmith.api import keys, kinds, pause
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
 from nodesmith.api.duration import format_time
 from nodesmith.api.karpenter import INITIALIZED, LAUNCHED, READY, REGISTERED, NodeClaim, NodePool
@@ -71,6 +71,9 @@ def completed(items: Sequence[Item], laid_out: Collection[str], warn: Warn) -> l
     if homeless:
         warn(f"these pods start as pending, as their nodes are not in the input: {some(i.key for i in homeless)}")
     _warn_of_daemon_sets(items, warn)
+    paused = [pool.name for _, pool in of_kind(items, kinds.NODE_POOL) if pool.status.is_true(pause.PAUSED)]
+    if paused and not any(of_kind(items, kinds.SWITCH)):
+        warn(f"the input lacks the ConfigMap {pause.KEY}, so the pause on these pools is ignored: {some(paused)}")
     return [*kept, *rebuilt, *homeless]
 
 
