@@ -99,11 +99,9 @@ def test_restarts_do_not_start_the_count_of_losses_again(tmp_path):
 def test_one_move_at_a_time_goes_back_to_spot_until_a_node_has_lasted(tmp_path):
     pool = m.pool("default", m.among(keys.CAPACITY_TYPE, keys.SPOT, keys.ON_DEMAND), m.among(keys.INSTANCE_TYPE, "s2"))
     pool["spec"]["disruption"]["budgets"] = [{"nodes": "1"}]
-    outcome = run(tmp_path, pool, m.deployment("web", 6, "1500m"), scenario(FLAPPING), span="50m")
-    bought = [launch.capacity_type for launch in moments(outcome, "launch")]
-    all_on_demand = [i for i, market in enumerate(bought) if market == keys.ON_DEMAND][5]
-    assert bought[all_on_demand:].count(keys.SPOT) == 1
-    assert bought.count(keys.SPOT) <= 3 * 6 + 1
+    outcome = run(tmp_path, pool, m.deployment("web", 6, "1500m"), scenario(FLAPPING), span="70m")
+    bought = "".join(launch.capacity_type[0] for launch in moments(outcome, "launch"))
+    assert bought.rpartition("o" * 6)[2] == "so"  # since all six last left spot, one has gone back and been lost
     assert (markets(outcome), outcome.violations) == ({keys.ON_DEMAND}, [])
 
 

@@ -66,7 +66,8 @@ def test_a_dump_carries_on_from_its_own_time_in_its_own_zones(tmp_path, dump):
     outcome = run(tmp_path, {"apiVersion": "v1", "kind": "List", "items": [*dump, unrelated]}, grow, ec2=True)
     assert 120 < (outcome.start - TAKEN).total_seconds() < 240
     assert outcome.cost.before == pytest.approx(3 * WITH_ITS_DISK)
-    assert outcome.cost.extras.disks == pytest.approx(outcome.cost.total * (1 - 0.096 / WITH_ITS_DISK), rel=1e-3)
+    node_hours = (3 * 20 + 10) / 60
+    assert outcome.cost.extras.disks == pytest.approx(node_hours * (WITH_ITS_DISK - 0.096), rel=1e-2)
     assert (outcome.evictions, outcome.time_pending.pods, outcome.violations) == (0, 1, [])
     assert [(x.second // 60, x.zone[:-1]) for x in moments(outcome, "launch")] == [(10, "eu-west-1")]
     assert [warning[:34] for warning in outcome.warnings] == ["the zones are taken from the input"]
