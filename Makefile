@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo sandbox test lint check-install bench
+.PHONY: demo sandbox test lint check-install check-image bench
 
 demo: .venv/.installed
 	$(BIN)/nodesmith simulate -f examples/shop -f examples/scenarios/shop-rush.yaml
@@ -22,7 +22,7 @@ lint: .venv/.installed-dev
 
 # A missed target fails it, but only once all have run.
 bench: .venv/.installed-dev
-	@status=0; for name in scale bills turnover simulate_day rolls explain_dump; do \
+	@status=0; for name in scale bills turnover simulate_day rolls explain_dump launch_burst; do \
 		echo "benchmarks/$$name.py"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 # Installs the last commit from its git URL, by way of a wheel, and runs it away from the checkout.
@@ -32,6 +32,10 @@ check-install:
 	venv/bin/nodesmith crds >/dev/null && \
 	venv/bin/python -c 'import nodesmith.cli.service, nodesmith.cli.sandbox_session' && \
 	venv/bin/nodesmith simulate -f "$(CURDIR)/examples/scenarios/half-empty.yaml" | tail -n 1 | grep "all kept"
+
+# Builds the image, and runs it as the chart's pod. It needs root on Debian.
+check-image: .venv/.installed-dev
+	tests/image/run
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \

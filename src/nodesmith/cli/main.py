@@ -1,5 +1,7 @@
 """The `nodesmith` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -85,6 +87,8 @@ app.command()(crds)
 
 
 def main() -> NoReturn:
+    if os.getpid() == 1:  # a container's first process gets only the signals that it handles
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         sys.exit(app(prog_name=_invoked_as(), standalone_mode=False) or 0)
     except typer.TyperException as error:
