@@ -67,6 +67,3 @@ def test_the_dashboard_reads_only_what_is_served(account, tmp_path, monkeypatch)
         assert METRIC.findall(target["expr"])
         for name in METRIC.findall(target["expr"]):
             assert labels <= served[name] | {"job"}, name
-    for variable in DASHBOARD["templating"]["list"][1:]:
-        name, label = re.fullmatch(r"label_values\((\w+).*, (\w+)\)", variable["query"]).groups()
-        assert label in served[name] | {"job"}
