@@ -13,6 +13,7 @@ from nodesmith.kube.informer import keep_current
 from nodesmith.kube.store import Store
 from nodesmith.kube.write_through import WriteThrough
 from tests.support import manifests
+from tests.support.sandbox import eventually
 
 pytestmark = pytest.mark.control_plane(controllers=["serviceaccount"])
 
@@ -21,7 +22,7 @@ CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps", Object, namespaced=True)
 
 @pytest.fixture
 async def api(control_plane):
-    control_plane.kubectl("wait", "--for=create", "serviceaccount/default", "--timeout=60s")
+    eventually(lambda: control_plane.kubectl("get", "serviceaccount/default", "--ignore-not-found"))
     async with connect(control_plane.kubeconfig) as api:
         yield api
 

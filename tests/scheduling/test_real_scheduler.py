@@ -11,10 +11,11 @@ from random import Random
 from typing import NamedTuple
 
 import pytest
+from msgspec.structs import replace
 
 from nodesmith.api import kinds
 from nodesmith.api.meta import Object
-from nodesmith.cluster import needs, requests
+from nodesmith.cluster import needs, pod_needs, requests
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.kube.client import connect
 from nodesmith.scheduling import neighbour_rules, rules
@@ -182,7 +183,26 @@ def disagreements(cases):
     ]
 
 
-def test_we_agree_on_every_case(cases):
+@pytest.fixture
+def its_faults(control_plane, monkeypatch):
+    """Gives our rules the faults of this version of the scheduler, and of no other. Ours must suit them all."""
+    if tuple(map(int, control_plane.minor_version.split("."))) < (1, 34):
+        ports = pod_needs._host_ports  # it overlooks those of sidecars
+        monkeypatch.setattr(pod_needs, "_host_ports", lambda spec, name: ports(replace(spec, init_containers=()), name))
+        monkeypatch.setattr(needs.PodMatch, "finds", lambda match, pod: match.matches(pod))
+    else:
+
+        def finds(match, pod):  # it also tries a namespace selector on no labels
+            return match.matches(pod) or match.matches(replace(pod, namespace_labels=()))
+
+        monkeypatch.setattr(needs.PodMatch, "finds", finds)
+
+
+def test_we_never_count_on_a_node_that_it_refuses(cases):
+    assert [(case.pod, case.refusal) for case, ours in our_verdicts(cases) if case.refusal and not ours] == []
+
+
+def test_we_agree_on_every_case(cases, its_faults):
     assert not (found := disagreements(cases)), "\n".join(found)
 
 
@@ -204,6 +224,6 @@ def test_the_cases_have_both_verdicts_and_every_reason(cases):
     ],
     ids=["no empty domain", "ports by number", "no namespaces", "init summed", "no attach limit"],
 )
-def test_a_broken_rule_is_caught(cases, monkeypatch, owner, name, broken):
+def test_a_broken_rule_is_caught(cases, its_faults, monkeypatch, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)
     assert disagreements(cases)
