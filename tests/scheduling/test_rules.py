@@ -56,7 +56,8 @@ def spreading(key=ZONE, pod=None, **options):
 USES_V = p(volumes=r.mounts("v"))
 UNBOUND = r.volume_claim("v", storageClassName="fast")
 ONE_DISK = r.csi_node("a", {r.DRIVERS[0]: 1})
-NOT_GOLD = m.apart_from("web", namespaceSelector={"matchExpressions": [{"key": "tier", "operator": "DoesNotExist"}]})
+NO_TIER = {"matchExpressions": [{"key": "tier", "operator": "DoesNotExist"}]}
+NOT_GOLD = m.apart_from("web", namespaceSelector=NO_TIER)
 GOLD = r.namespace("default", {"tier": "gold"})
 IN_ZA = {"nodeSelector": {ZONE: "za"}}
 
@@ -104,6 +105,7 @@ REFUSED = [
     ("HostPortTaken", "80/TCP", [with_port(p(hostNetwork=True), hostPort=0), with_port(on("a"))]),
     ("PodAffinity", f"app In [db] in {ZONE}=za", [p(affinity=m.near("db", ZONE)), on("b", "db")]),
     ("PodAffinity", "app In [web] in that node", [p(affinity=m.near("web")), on("b")]),
+    ("PodAffinity", "app In [db]", [p(affinity=m.near("db", namespaceSelector=NO_TIER)), on("a", "db"), GOLD]),
     ("PodAffinity", "the label rack", [p(affinity=m.near("web", "rack"))]),
     ("PodAntiAffinity", "shuns pods with app In [db]", [p(affinity=m.apart_from("db")), deleting(on("a", "db"))]),
     ("PodAntiAffinity", "shuns", [p(affinity=m.apart_from("web", namespaceSelector={})), on("a", namespace="other")]),

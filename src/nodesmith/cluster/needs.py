@@ -58,6 +58,8 @@ class PodMatch(Value, frozen=True):
     """None matches no pod."""
     namespaces: tuple[str, ...]
     namespace_labels: Term | None = None
+    shuns: bool = False
+    """Whether it is an anti-affinity's, with a namespace selector."""
 
     def matches(self, pod: Identity) -> bool:
         if self.labels is None or not satisfied(self.labels, dict(pod.labels)):
@@ -70,10 +72,9 @@ class PodMatch(Value, frozen=True):
         """As the term of a pod that is being scheduled, rather than of one that is bound.
 
         kube-scheduler 1.34 then takes a namespace selector that needs no label, such as NotIn, to mean every namespace.
+        Older ones do not, so this takes the reading that allows fewer nodes.
         """
-        return self.matches(pod) or (
-            self.namespace_labels is not None and self.matches(replace(pod, namespace_labels=()))
-        )
+        return self.matches(pod) or (self.shuns and self.matches(replace(pod, namespace_labels=())))
 
     def __str__(self) -> str:
         return "nothing" if self.labels is None else " and ".join(map(str, self.labels)) or "any labels"

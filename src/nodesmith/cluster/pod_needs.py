@@ -90,7 +90,7 @@ def _read(
     required = Constraints(
         filters=(*filters, *volumes, *feature_filters(spec)),
         affinity=(together,) if together else (),
-        anti_affinity=tuple(_query(term, meta) for term in affinity.pod_anti_affinity.required),
+        anti_affinity=tuple(_query(term, meta, shuns=True) for term in affinity.pod_anti_affinity.required),
         spreads=_spreads("DoNotSchedule", meta, spec, filters),
     )
     return Needs(
@@ -104,12 +104,12 @@ def _read(
 
 
 def _preferences(meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> Iterator[Constraints]:
-    def heaviest_first(terms: Iterable[PreferredPodTerm]) -> list[Query]:
-        return [_query(term.pod_affinity_term, meta) for term in sorted(terms, key=lambda term: -term.weight)]
+    def heaviest_first(terms: Iterable[PreferredPodTerm], shuns: bool = False) -> list[Query]:
+        return [_query(term.pod_affinity_term, meta, shuns) for term in sorted(terms, key=lambda term: -term.weight)]
 
     for query in heaviest_first(spec.affinity.pod_affinity.preferred):
         yield Constraints(affinity=((query,),))
-    for query in heaviest_first(spec.affinity.pod_anti_affinity.preferred):
+    for query in heaviest_first(spec.affinity.pod_anti_affinity.preferred, shuns=True):
         yield Constraints(anti_affinity=(query,))
     for preferred in sorted(spec.affinity.node_affinity.preferred, key=lambda term: -term.weight):
         if term := _term(preferred.preference):
@@ -151,15 +151,15 @@ def _label_term(
     return tuple(dict.fromkeys((*selector.requirements, *merged)))
 
 
-def _pod_match(term: PodAffinityTerm, meta: ObjectMeta) -> PodMatch:
+def _pod_match(term: PodAffinityTerm, meta: ObjectMeta, shuns: bool = False) -> PodMatch:
     labels = _label_term(term.label_selector, meta.labels, term.match_label_keys, term.mismatch_label_keys)
     if term.namespace_selector is None:
         return PodMatch(labels, term.namespaces or (meta.namespace,))
-    return PodMatch(labels, term.namespaces, term.namespace_selector.requirements)
+    return PodMatch(labels, term.namespaces, term.namespace_selector.requirements, shuns)
 
 
-def _query(term: PodAffinityTerm, meta: ObjectMeta) -> Query:
-    return Query(term.topology_key, (_pod_match(term, meta),))
+def _query(term: PodAffinityTerm, meta: ObjectMeta, shuns: bool) -> Query:
+    return Query(term.topology_key, (_pod_match(term, meta, shuns),))
 
 
 def _spreads(strength: str, meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> tuple[Spread, ...]:

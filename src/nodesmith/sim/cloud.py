@@ -18,12 +18,12 @@ from nodesmith.api.reason import Reason
 from nodesmith.cluster.attach_limits import ByType, SeenLimits, expected_limits
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey, full_reservations, offerings_for
 from nodesmith.cluster.overlays import applying_to, price_under
-from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError
+from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError, Throttled
 from nodesmith.sim.nodes import Nodes
 from nodesmith.sim.observer import CLOUD, CONTROLLER, Machine, RealMemory
 from nodesmith.sim.world import Boot, World
 
-LaunchFault = Literal["fails", "hangs", "unreported"]
+LaunchFault = Literal["fails", "hangs", "unreported", "throttled"]
 HANG_SECONDS = 600
 MORE_MEMORY = 0.04
 """How much larger real nodes are than an estimate that is meant to be on the safe side."""
@@ -133,6 +133,8 @@ class SimCloud:
     async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
         await asyncio.sleep(self._world.timings.cloud_call)
         fault = self.launch_fault(claim)
+        if fault == "throttled":
+            raise Throttled(f"the launch of {claim.name} is over the rate limit")
         if fault == "hangs":
             await asyncio.sleep(HANG_SECONDS)
         if fault in ("fails", "hangs"):

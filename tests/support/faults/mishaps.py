@@ -35,7 +35,8 @@ class Mishaps(Network, Observer):
         usual = {"kill": 0.03, "error": 0.08, "lost reply": 0.08, "conflict": 0.1, "launch": 0.25, "boot": 0.15}
         self._rates = {fault: rate * self.random.choice([0, 0.3, 1, 2]) for fault, rate in usual.items()}
         self.simulation, cloud = simulation, self.cluster.provider
-        cloud.launch_fault = lambda claim: self._choose("launch", ["fails", "hangs", "unreported"], claim.name)
+        launch_faults = ["fails", "hangs", "unreported", "throttled"]
+        cloud.launch_fault = lambda claim: self._choose("launch", launch_faults, claim.name)
         cloud.boot_for = lambda machine: _BOOTS.get(self._choose("boot", list(_BOOTS), machine.node_name))
         self.cluster.observe(self)
 
