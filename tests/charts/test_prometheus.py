@@ -41,7 +41,7 @@ class Prometheus:
 
     def __init__(self, plane, jobs):
         self._plane, [self._port], config = plane, free_ports(1), plane.directory / "prometheus.yaml"
-        every = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+        every = {"scrape_interval": "4s", "evaluation_interval": "1s"}  # a scrape gets no longer than its interval
         config.write_text(yaml.safe_dump({"global": every, "rule_files": [str(RULES)], "scrape_configs": jobs}))
         flags = [f"--config.file={config}", f"--storage.tsdb.path={plane.directory / 'tsdb'}"]
         argv = [shutil.which("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{self._port}"]
@@ -134,6 +134,7 @@ def test_every_query_finds_data(fresh_control_plane, account):  # noqa: F811
         try:
             eventually(all_have_data, seconds=60)
         finally:
+            print("Scrapes:", *(target["lastError"] or "ok" for target in prometheus.ask("targets")["activeTargets"]))
             print("With no data:", *(target["expr"] for target in panels), *alerts.keys() - alerted.keys(), sep="\n")
 
     assert prometheus.choices("nodepool", job="nodesmith") == ["default"]
