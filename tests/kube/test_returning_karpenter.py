@@ -4,12 +4,14 @@ import asyncio
 from datetime import timedelta
 
 import pytest
+import structlog
 from structlog.testing import capture_logs
 
 from nodesmith.cli.leases import release
 from nodesmith.kube.karpenter_pods import karpenters_in
-from nodesmith.kube.lease import LEASE, RESERVED_SECONDS, LeadershipLost, Rival
+from nodesmith.kube.lease import ATTEMPT_SECONDS, LEASE, RESERVED_SECONDS, LeadershipLost, Rival
 from nodesmith.kube.port import ApiError, Conflict, Refused
+from nodesmith.kube.rivals import Rivals
 from nodesmith.sim.loop import DEFAULT_START as NOW
 from tests.kube.faults import client_of, new_server, virtual
 from tests.kube.test_lease import KEY, Candidate
@@ -200,3 +202,20 @@ def pod(env=None, args=(), status=None, **metadata):
 )
 def test_which_lease_a_pod_acts_under(body, leases):
     assert [found.lease for found in karpenters_in(body, NOW)] == leases
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@virtual
+async def test_a_list_of_pods_that_hangs_or_fails_holds_up_no_look_at_the_leases(fails):
+    async def no_leases(name):
+        return []
+
+    async def pods():
+        if fails:
+            raise ApiError("too many requests")
+        await asyncio.sleep(60)
+
+    server = new_server()
+    rivals = Rivals(client_of(server), server.clock, structlog.get_logger(), KEY, ["leader"], no_leases, pods)
+    async with asyncio.timeout(ATTEMPT_SECONDS):
+        assert await rivals.live() is None

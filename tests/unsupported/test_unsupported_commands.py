@@ -13,11 +13,14 @@ from tests.support import simulating
 from tests.support.ec2_classes import ec2_class
 from tests.support.sources import as_written, only, saved, small_dump
 
-ROCKET = {"amiSelectorTerms": [{"alias": "bottlerocket@latest"}], "userData": "[settings.kubernetes]\nnovel = 'pw9'"}
+ROCKET = {
+    "amiSelectorTerms": [{"alias": "bottlerocket@latest"}],
+    "userData": "[settings.kubernetes]\nmemory-manager-reserved-memory = 'pw9'",
+}
 EDITS = {
     "spec.kubelet.cpuManagerPolicy": ("EC2NodeClass", {"kubelet": {"cpuManagerPolicy": "pw9"}}),
     "spec.kubelet.maxPods": ("EC2NodeClass", {"kubelet": {"maxPods": "pw9 * 2"}}),
-    "spec.userData[settings.kubernetes.novel]": ("EC2NodeClass", ROCKET),
+    "spec.userData[settings.kubernetes.memory-manager-reserved-memory]": ("EC2NodeClass", ROCKET),
     "spec.template.spec.novel": ("NodePool", {"template": {"spec": {"novel": "pw9"}}}),
 }
 WAITING = m.pod("waiting", "15")

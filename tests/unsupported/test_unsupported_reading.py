@@ -74,7 +74,10 @@ def test_no_field_of_the_crd_counts_as_unknown(type_, body, root):
         ({"amiFamily": "AL2027"}, "spec.amiFamily"),
         ({"amiSelectorTerms": [{"alias": "al2027@latest"}]}, "spec.amiSelectorTerms[0].alias"),
         ({"enclaveOptions": {}}, "spec.enclaveOptions"),
-        (BOTTLEROCKET | {"userData": "[settings.kubernetes]\nnovel = 1"}, "spec.userData[settings.kubernetes.novel]"),
+        (
+            BOTTLEROCKET | {"userData": "[settings.kubernetes]\nmemory-manager-reserved-memory = 1"},
+            "spec.userData[settings.kubernetes.memory-manager-reserved-memory]",
+        ),
     ],
 )
 def test_what_would_not_reach_the_node_is_named(spec, path):
@@ -87,7 +90,7 @@ def test_what_would_not_reach_the_node_is_named(spec, path):
         {"kubelet": {"cpuManagerPolicy": None, "kubeReserved": {"memory": "1.5Gi", "cpu": "1e-1", "pid": "100"}}},
         {"blockDeviceMappings": [{"ebs": {"volumeType": "gp4"}}], "tags": {"novel": "x"}},
         {"userData": "[settings.kubernetes]\nnovel = 1"},
-        BOTTLEROCKET | {"userData": "[settings.novel]\na = 1\n[settings.kubernetes]\nkube-api-qps = 9"},
+        BOTTLEROCKET | {"userData": "[settings.novel]\na = 1\n[settings.kubernetes]\nkube-api-qps = 9\nnovel = 1"},
         BOTTLEROCKET | {"userData": "no TOML, which validation reports"},
     ],
 )

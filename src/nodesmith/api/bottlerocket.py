@@ -45,6 +45,8 @@ _NAMES_BY_TYPE: dict[object, str] = {
 }
 KUBERNETES_SETTINGS = {name: type_ for type_, names in _NAMES_BY_TYPE.items() for name in names.split()}
 """Those that Karpenter passes on. One unknown setting, or one bad value, stops Bottlerocket from booting."""
+OF_NEWER_KARPENTERS = ("settings.kubernetes.memory-manager-reserved-memory",)
+"""Those that only a later Karpenter passes on, so that leaving one out would change the nodes at a takeover."""
 
 
 def dropped_settings(user_data: str) -> list[str]:

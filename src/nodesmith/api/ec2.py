@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from nodesmith.api.bottlerocket import dropped_settings
+from nodesmith.api.bottlerocket import OF_NEWER_KARPENTERS, dropped_settings
 from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClass, SourceSpec
 from nodesmith.api.meta import ConditionedStatus, Record
 from nodesmith.api.selectors import Requirement
@@ -184,7 +184,8 @@ class Ec2NodeClassSpec(SourceSpec, frozen=True):
         return self.block_device_mappings or _DEFAULT_DISKS.get(self.family, ())
 
     def unapplied(self) -> dict[str, str]:
-        names = dropped_settings(self.user_data or "") if self.family == BOTTLEROCKET else ()
+        names = dropped_settings(self.user_data or "") if self.family == BOTTLEROCKET else []
+        names = [name for name in names if name in OF_NEWER_KARPENTERS]
         return {f"spec.userData[{name}]": "unknown setting" for name in names}
 
 

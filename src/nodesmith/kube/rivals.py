@@ -7,12 +7,13 @@ from contextlib import suppress
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.kube.clock import Clock
-from nodesmith.kube.lease import LEASE, RESERVED, RETRY_SECONDS, Lease, Rival, held_by
-from nodesmith.kube.port import Conflict, KubeApi, NotFound, Refused
+from nodesmith.kube.lease import ATTEMPT_SECONDS, LEASE, RESERVED, RETRY_SECONDS, Lease, Rival, held_by
+from nodesmith.kube.port import ApiError, Conflict, KubeApi, NotFound, Refused
 
 SUCCESSION_SECONDS = int(2 * RETRY_SECONDS) + 1
 """How long a standby may need to take a Lease that has been released or has run out."""
 RESERVE_AGAIN_SECONDS = 30
+POD_LIST_SECONDS = ATTEMPT_SECONDS / 2
 
 Namesakes = Callable[[str], Awaitable[Sequence[Lease]]]
 """Reads the Leases of one name in all namespaces."""
@@ -38,6 +39,7 @@ class Rivals:
         self._seen: dict[str, tuple[Lease, float]] = {}
         self._reserve_again_at = 0.0
         self._warned: set[str] = set()
+        self._forbidden: set[str] = set()
         self.pods: Sequence[Rival] = ()
         """Karpenter's, whether they act or stand by."""
 
@@ -58,7 +60,7 @@ class Rivals:
         now = asyncio.get_running_loop().time()
         due = now >= self._reserve_again_at
         for lease, _ in self._seen.values():
-            if lease.spec.holder_identity == RESERVED and not due:
+            if (lease.spec.holder_identity == RESERVED or lease.key in self._forbidden) and not due:
                 continue
             version = {"resourceVersion": lease.metadata.resource_version}
             try:
@@ -66,13 +68,18 @@ class Rivals:
             except Refused as error:
                 if isinstance(error, Conflict | NotFound) or error.status == 429:
                     raise
+                self._forbidden.add(lease.key)
                 fix = f"grant patch on the lease {lease.key}"
                 self._warn_once("cannot keep a Karpenter from starting under another lease", error, fix)
         if due:
             self._reserve_again_at = now + RESERVE_AGAIN_SECONDS
 
     async def _look_for_pods(self) -> None:
-        before, self.pods = self.pods, await self._karpenters() if self._karpenters else ()
+        """A list of all pods is the first thing to be slow on a busy server, and must not keep anybody from leading."""
+        before = self.pods
+        with suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(POD_LIST_SECONDS):
+                self.pods = await self._karpenters() if self._karpenters else ()
         if self.pods and not before:
             fix = "to keep nodesmith, set Karpenter's replicas to 0, in Git if Argo CD or Flux manages it"
             self._log.warning("Karpenter is running", pods=[pod.holder for pod in self.pods], fix=fix)

@@ -105,3 +105,23 @@ async def test_a_move_waits_for_a_replacement_that_waits_for_its_turn():
     world.cloud.drifted[old.status.provider_id] = Reason("ImageDrifted", "")
     await world.until(lambda: old.name not in [made.name for made in world.claims])
     assert (len(world.claims_ever), world.metric("nodesmith_rollbacks_total")) == (9, 0)
+
+
+@virtual
+async def test_a_claim_that_alone_is_throttled_holds_up_no_other():
+    world = World(idle_pool(), claim("stuck", pool="default"))
+    world.cloud.launch_fault = lambda made: "throttled" if made.name == "stuck" else None
+    await world.run(seconds=30)
+    world.apply(*claims(5))
+    await world.run(seconds=30)
+    assert len(world.launched) == 5
+
+
+@virtual
+async def test_a_claim_that_comes_after_a_stall_has_its_own_time():
+    world = World(idle_pool(), claim("first", pool="default"))
+    world.cloud.launch_fault = lambda made: "throttled"
+    await world.until(lambda: not world.claims)
+    world.apply(claim("second", pool="default"))
+    await world.run(minutes=1)
+    assert [made.name for made in world.claims] == ["second"]

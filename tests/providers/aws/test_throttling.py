@@ -6,6 +6,7 @@ import pytest
 
 from nodesmith.api.karpenter import INITIALIZED
 from nodesmith.providers.aws.naming import TAGGED
+from nodesmith.sim.observer import USER
 from tests.support.aws.burst import burst_rig
 from tests.support.aws.limits import THROTTLED
 from tests.support.aws.rig import aws_rig, karpenters_tags
@@ -104,3 +105,20 @@ async def test_a_throttled_call_slows_no_later_one(account, monkeypatch):
     async with aws_rig(account) as rig:
         await rig.running()
     assert (len(account.made("DescribeSubnets")) > 1, slowed) == (True, [])
+
+
+@pytest.mark.parametrize("denials", [0, 1])
+@virtual
+async def test_claims_that_wait_for_their_turn_launch_from_the_class_as_it_is_by_then(denials):
+    async with burst_rig(share=0.1) as rig:
+        await asyncio.sleep(5)
+        rig.add_claims(20)
+        await asyncio.sleep(6)
+        before = len(rig.account.ever)
+        if denials:
+            rig.account.fail("DescribeSubnets", "AuthFailure", times=denials)
+        rig.server.patch(rig.class_kind, "default", {"spec": {"tags": {"new": "1"}}}, USER)
+        await rig.settle()
+        edited = rig.server.get(rig.class_kind, "default")
+        drifted = sum(bool(rig.ctx.provider.drift(claim, edited)) for claim in rig.claims)
+        assert (before < 10, drifted <= before + 1, rig.deleted, rig.doubled) == (True, True, 0, 0)

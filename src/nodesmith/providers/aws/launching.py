@@ -120,10 +120,14 @@ class Launcher:
 
     async def _send(self, order: Order, claim: NodeClaim, progress: _Progress) -> Json:
         request = order.request(claim, progress.number)
-        progress.unanswered = order
+        earlier, progress.unanswered = progress.unanswered, order
         try:
             reply = await self._parts.aws.call("ec2", "create_fleet", **request)
-        except (AwsUnanswered, AwsThrottled):  # a try before the throttled one may have got through
+        except AwsUnanswered:
+            raise
+        except AwsThrottled:
+            # The class may be edited during the wait. If an earlier try got through, EC2 refuses the token.
+            progress.unanswered, progress.cleared = earlier, False
             raise
         except AwsError as error:
             progress.unanswered = None

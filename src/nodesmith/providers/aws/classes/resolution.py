@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from prometheus_client import Gauge
 
 from nodesmith.api import ec2, keys
+from nodesmith.api.bottlerocket import dropped_settings
 from nodesmith.api.conditions import FALSE, TRUE, UNKNOWN
 from nodesmith.api.ec2_hash import class_hash
 from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClaim
@@ -54,6 +55,8 @@ class Check:
     retry: timedelta = FIRST_RETRY
     denied_since: datetime | None = None
     """When AWS first refused it, if it has not passed since."""
+    held_before: bool = False
+    """It was True before the class's last edit."""
 
     @property
     def holds(self) -> bool:
@@ -87,6 +90,7 @@ class Resolution:
             known = node_class.status.condition(type_)
             if known and known.observed_generation == node_class.metadata.generation:
                 check.verdict = known.status, known.reason, known.message
+            check.held_before = node_class.status.is_true(type_)
 
     def is_of(self, node_class: ec2.Ec2NodeClass) -> bool:
         mine, theirs = self.node_class.metadata, node_class.metadata
@@ -143,8 +147,10 @@ class Resolution:
         """A class that stops being Ready loses the claims that are about to launch, so a denial must last."""
         now = self._host.clock.now()
         check.denied_since = check.denied_since or now
-        if check.holds and now < check.denied_since + DENIAL_COUNTS_AFTER:
+        if (check.holds or check.held_before) and now < check.denied_since + DENIAL_COUNTS_AFTER:
             self._host.log.error("failed checking nodeclass", nodeclass=self.node_class.name, error=str(error))
+            if not check.holds:
+                check.verdict = UNKNOWN, reason, str(error)[:LONGEST_MESSAGE]
         else:
             check.verdict = FALSE, reason, str(error)[:LONGEST_MESSAGE]
 
@@ -220,6 +226,10 @@ class Resolution:
         host, node_class = self._host, self.node_class
         data = template_data(node_class, NodeClaim(), Machine("", USUAL_MAX_PODS, keys.ON_DEMAND, {}), setting)
         user_data_bytes(host).labels(node_class.name).set(len(base64.b64decode(data.get("UserData", ""))))
+        spec = node_class.spec
+        if spec.family == ec2.BOTTLEROCKET and (names := dropped_settings(spec.user_data or "")):
+            message = f"these settings in spec.userData are left out, as Karpenter leaves them out: {', '.join(names)}"
+            host.events.warning(host.class_kind, node_class, "UnknownSettings", message)
 
 
 def user_data_bytes(host: Host) -> Gauge:
