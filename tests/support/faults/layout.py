@@ -251,7 +251,9 @@ def is_full(cluster, pool_name):
     limits = cluster.get(kinds.NODE_POOL, pool_name).spec.limits
     claims = [claim for claim in cluster.all(kinds.NODE_CLAIM) if claim.pool_name == pool_name and not claim.deleting]
     cpus = 4 + sum(int(claim.status.capacity.get("cpu", 0)) for claim in claims)
-    needed = {"cpu": cpus, "memory": 4 * cpus, "nodes": len(claims) + 1}
+    most = cluster.provider.types[0]  # a type's memory may count at its nominal size
+    gib = 4 * cpus * max(1, most.nominal_memory / most.capacity["memory"])
+    needed = {"cpu": cpus, "memory": gib, "nodes": len(claims) + 1}
     return any(needed[resource] > int(str(limit).removesuffix("Gi")) for resource, limit in limits.items())
 
 
