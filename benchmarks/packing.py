@@ -20,8 +20,8 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import NodeClassRef
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning import plan_provisioning
-from nodesmith.providers.aws.catalogue import ec2_types
+from nodesmith.planning.provisioning.pending_pods import plan_provisioning
+from nodesmith.providers.aws.catalogue.offline import ec2_types
 
 TYPES = 600
 CLASS = {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"}

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from nodesmith.api.duration import format_time
-from nodesmith.api.pods import Pod
+from nodesmith.api.core.duration import format_time
+from nodesmith.api.core.pods import Pod
 from nodesmith.kube.sharing import PodParts
 
 PODS = 30_000

@@ -22,15 +22,15 @@ from nodesmith.api import kinds
 from nodesmith.api.meta import Object, ObjectMeta
 from nodesmith.cli.service import collect_less_often
 from nodesmith.controllers.disruption.reasons import Reasons
-from nodesmith.controllers.hosting import assemble
-from nodesmith.controllers.metrics import Metrics
-from nodesmith.controllers.planner import Planner
-from nodesmith.controllers.settings import Settings
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.runtime.context import Settings
+from nodesmith.controllers.runtime.hosting import assemble
+from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import Listing, WatchEvent
-from nodesmith.planning.disruption.memory import Memory
-from nodesmith.planning.disruption.survey import survey
+from nodesmith.planning.disruption.effort import SearchCache
+from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.policy import Policy
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster
 
 POOLS = 20
 MOST_SURVEYS = 5
@@ -62,14 +62,14 @@ def surveyed(nodes, **options):
 async def _survey(nodes, options):
     """With the store, the model, the worker thread and the reporting of reasons that `run` has."""
     ctx = _context(types := packing.catalogue())
-    planner, reasons, memory = Planner(ctx), Reasons(ctx), Memory()
+    planner, reasons, memory = SharedModel(ctx), Reasons(ctx), SearchCache()
     _fill(ctx.store, Fleet(types, nodes, POOLS, **options))
     began = time.process_time()
     await planner.ask(lambda cluster: None)
     figures = {"s to model": time.process_time() - began}
 
     async def look(**more):
-        found = await planner.ask(partial(survey, policy=Policy(), memory=memory, **more))
+        found = await planner.ask(partial(plan_disruption, policy=Policy(), memory=memory, **more))
         reasons.publish(found)
         return found
 

@@ -18,7 +18,7 @@ from builders import on_demand_pool, workload
 from fleets import model
 
 from nodesmith.api import kinds
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.simulation import Simulation
 

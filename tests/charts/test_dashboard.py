@@ -5,9 +5,9 @@ import json
 import re
 from types import SimpleNamespace
 
+from nodesmith.analysis.dry_run.ledger import Ledger
 from nodesmith.api import keys
-from nodesmith.controllers.metrics import Metrics
-from nodesmith.inquiry.dry_run.ledger import Ledger
+from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.providers.aws.factory import FACTORY
 from tests.support import manifests as m
 from tests.support import simulating

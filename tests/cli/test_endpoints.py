@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from nodesmith.api.kinds import NAMESPACE, NODE_POOL, POD
 from nodesmith.cli.endpoints import metrics_app
 from nodesmith.cli.request_metrics import RequestMetrics
-from nodesmith.controllers.metrics import Metrics
+from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.kube.client import connect
 from nodesmith.kube.port import NotFound
 from tests.support.mock_api import failure, mock_api, page

@@ -80,7 +80,7 @@ def test_a_pause_stops_a_roll_outlives_a_restart_and_is_resumed(plane, start, no
     plane.apply(m.node_class(), pool(), m.deployment("web", HALF, "3"), m.deployment("db", HALF, "3"), HOLDS_THE_ROLL)
     for wrong in ("--pool=defualt", "--for=2", "--for=0s"):
         assert nodesmith("pause", wrong) == (2, "")
-    assert items(plane, kinds.SWITCH) == []
+    assert items(plane, kinds.PAUSE_CONFIG_MAP) == []
     eventually(lambda: ready(plane, "web", "db") == 2 * HALF)
 
     plane.apply(pool(labels={"image": "v2"}))

@@ -10,24 +10,24 @@ from pathlib import Path
 
 import pytest
 
+from nodesmith.analysis.explain.explainer import make_explanation
+from nodesmith.analysis.explain.subjects import Subject
+from nodesmith.analysis.plan.planner import make_plan
+from nodesmith.analysis.plan.selectors import selector_notices
+from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys
 from nodesmith.cli import explain, plan
 from nodesmith.cli.inquiring import policy_of
 from nodesmith.cli.main import main
-from nodesmith.inquiry.explain.explainer import make_explanation
-from nodesmith.inquiry.explain.subjects import Subject
-from nodesmith.inquiry.plan.planner import make_plan
-from nodesmith.inquiry.plan.selectors import selector_notices
-from nodesmith.inquiry.snapshot import snapshot_lines
-from nodesmith.inquiry.source import load
-from nodesmith.planning.bulletin import Bulletin
+from nodesmith.inputs import load
+from nodesmith.planning.controller_status import ControllerStatus
 from nodesmith.planning.policy import Policy
 from nodesmith.report.explain import in_depth, overview
 from nodesmith.report.html.plan import plan_page
 from nodesmith.report.plan import as_text
-from nodesmith.sim.documents import merged
-from tests.inquiry.test_plan import PROTECTED, with_claim
-from tests.on_call.test_inquiries import with_record
+from nodesmith.sim.apiserver.documents import merged
+from tests.analysis.plan.test_plan import PROTECTED, with_claim
+from tests.analysis.test_controller_status import with_record
 from tests.support import manifests as m
 from tests.support.model import build, ready_node, replicas
 from tests.support.sandbox import write_manifests
@@ -151,7 +151,7 @@ def test_flags_that_cannot_apply_are_not_passed_over(nodesmith):
 
 def test_a_flag_outranks_what_the_controller_posted_and_a_switch_needs_no_value(nodesmith):
     posted = Policy(respect_preferences=False, strict_min_values=False, ignore_dra_requests=False)
-    cluster = build(with_record(m.pool(), keys.BULLETIN, Bulletin(1, posted)))
+    cluster = build(with_record(m.pool(), keys.BULLETIN, ControllerStatus(1, posted)))
     assert policy_of(None, None, None, {}, cluster) == posted
     assert policy_of("Respect", "Strict", True, {}, cluster) == Policy()
     assert nodesmith("explain", "--ignore-dra-requests", "nodepool/search", "-f", DUMP)[0] == 0

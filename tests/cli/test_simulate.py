@@ -11,7 +11,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.cli import simulate as command
 from nodesmith.cli.main import main
-from nodesmith.controllers.provisioner import Provisioner
+from nodesmith.controllers.provisioning.pending_pods import Provisioner
 from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.sim.scheduler.scheduler import Mode
 from tests.support import manifests as m

@@ -4,8 +4,8 @@ from random import Random
 import pytest
 
 from nodesmith.api import keys
+from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.kinds import NODE_CLAIM
-from nodesmith.api.selectors import satisfied
 from nodesmith.cluster.catalogue import Offering, offerings_for
 from tests.support import manifests as m
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning import plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.scheduling.rules import refusal
 from tests.support import model
 

@@ -10,9 +10,9 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.cluster.model import awaited_name
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.costs import disruption_cost
+from nodesmith.planning.disruption.objective import disruption_cost
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning import plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
 from tests.support import model
 from tests.support import random_cluster as r

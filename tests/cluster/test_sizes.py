@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.api.quantity import format_resources
+from nodesmith.api.core.quantity import format_resources
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning import plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
 from tests.support import model
 from tests.support.plans import claims_for, launched, plan_for

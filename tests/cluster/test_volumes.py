@@ -2,12 +2,12 @@
 
 import pytest
 
+from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.api import keys
-from nodesmith.inquiry.plan.planner import make_plan
-from nodesmith.planning.disruption.survey import survey
-from nodesmith.planning.doubt import open_places
+from nodesmith.planning.disruption.plan import plan_disruption
+from nodesmith.planning.placement.open_places import open_places
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning import plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.scheduling.rules import refusal
 from tests.support import manifests as m
 from tests.support import model
@@ -120,7 +120,7 @@ def being_provisioned(condition):
     ("condition", "going"), [("Unschedulable", ["a"]), (None, ["a"]), ("SchedulerError", ["a", "b"])]
 )
 def test_the_node_chosen_for_a_volume_is_held_until_the_scheduler_gives_up(condition, going):
-    moves = survey(model.build(being_provisioned(condition)), Policy()).moves
+    moves = plan_disruption(model.build(being_provisioned(condition)), Policy()).moves
     assert sorted(node.name for move in moves for node in move.sources) == going
 
 

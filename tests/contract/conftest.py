@@ -8,7 +8,7 @@ import pytest
 
 from nodesmith.api import kinds
 from nodesmith.kube.client import connect
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from tests.contract.subject import Subject
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.api.kinds import EC2_NODE_CLASS, EVENT, NODE, NODE_CLAIM, NODE_POOL, SWITCH
+from nodesmith.api.kinds import EC2_NODE_CLASS, EVENT, NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP
 from nodesmith.api.pause import Pause
 from nodesmith.controllers.handback import Handback
 from nodesmith.controllers.switching import set_pause
 from nodesmith.kube.port import ApiError, NotFound, Refused
 from nodesmith.planning.disruption.records import as_text
-from nodesmith.planning.disruption.rolls import FAILURES_TO_HALT, Failure, RollRecord, template_of
+from nodesmith.planning.rules.rolls import FAILURES_TO_HALT, Failure, RollRecord, template_of
 from nodesmith.sim.loop import run_virtual
 from tests.support import manifests as m
 from tests.support.layouts import Layout, frozen_pool
@@ -214,7 +214,7 @@ async def test_it_names_the_pools_that_only_nodesmith_holds_still():
     assert paused.endswith("give nodepool paused a budget of 0 nodes before it starts")
 
     def deny(request):
-        if request.kind is SWITCH:
+        if request.kind is PAUSE_CONFIG_MAP:
             raise Refused("forbidden", 403)
 
     assert await hand_back(world, deny) == ({}, [], [])

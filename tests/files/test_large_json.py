@@ -7,7 +7,7 @@ import json
 import msgspec
 import pytest
 
-from nodesmith.api.pods import Pod
+from nodesmith.api.core.pods import Pod
 from nodesmith.files import json_stream, manifests, streams
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import read_objects

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from nodesmith.kube.port import ApiError
-from nodesmith.sim.api import ApiServer, Network, SimClient
+from nodesmith.sim.apiserver.client import ApiServer, Network, SimClient
 from nodesmith.sim.loop import VirtualClock, run_virtual
 
 

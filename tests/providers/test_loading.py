@@ -8,9 +8,9 @@ import structlog
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE_CLAIM
-from nodesmith.controllers.metrics import Metrics
-from nodesmith.controllers.operator import Operator
-from nodesmith.controllers.settings import Settings
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.runtime.context import Settings
+from nodesmith.controllers.runtime.operator import Operator
 from nodesmith.files.errors import InputError
 from nodesmith.providers.host import Flags, ProviderFactory
 from nodesmith.providers.loading import ProviderChoice, load_factory

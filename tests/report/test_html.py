@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
-from nodesmith.inquiry.plan.result import Cost, Count
+from nodesmith.analysis.plan.result import Cost, Count
 from nodesmith.report.html.charts import step_chart
 from nodesmith.report.html.plan import plan_page
 from nodesmith.report.html.simulation import simulation_page

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodesmith.controllers.lifecycle.garbage import GarbageCollector
+from nodesmith.controllers.nodeclaim.garbage import GarbageCollector
 from tests.support.faults.features import FEATURES
 from tests.support.faults.runs import SCHEDULERS, Trial, run_trial
 

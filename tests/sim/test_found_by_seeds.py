@@ -6,11 +6,11 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.cluster.pod_needs import NeedsReader
-from nodesmith.controllers.settings import Settings
+from nodesmith.controllers.runtime.context import Settings
 from nodesmith.kube.port import ApiError
-from nodesmith.planning.planned_for import digest
+from nodesmith.planning.placement.planned_for import digest
 from nodesmith.planning.policy import Policy
-from nodesmith.sim.world import Boot
+from nodesmith.sim.cluster.world import Boot
 from tests.support import manifests as m
 from tests.support.checked import violations
 from tests.support.layouts import Layout, frozen_pool

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from nodesmith.api import kinds
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.simulation import Simulation
 from tests.support import manifests as m

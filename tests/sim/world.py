@@ -5,7 +5,7 @@ from collections import Counter
 from random import Random
 
 from nodesmith.api import keys, kinds
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock
 from nodesmith.sim.observer import Observer
 from tests.support.manifests import small_catalogue

@@ -9,13 +9,13 @@ import structlog
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import EVENT, NODE, NODE_CLAIM
-from nodesmith.controllers.metrics import Metrics
-from nodesmith.controllers.operator import Operator
-from nodesmith.controllers.settings import Settings
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.runtime.context import Settings
+from nodesmith.controllers.runtime.operator import Operator
 from nodesmith.kube.informer import keep_current
 from nodesmith.providers.kwok.catalogue import builtin_types
 from nodesmith.providers.kwok.provider import KwokProvider
-from nodesmith.sim.api import ApiServer, Network, SimClient
+from nodesmith.sim.apiserver.client import ApiServer, Network, SimClient
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.observer import USER
 from tests.support.manifests import CLASS_REF

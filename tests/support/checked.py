@@ -5,10 +5,10 @@ import json
 from random import Random
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.taints import DISRUPTED_TAINT
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
-from nodesmith.api.taints import DISRUPTED_TAINT
 from nodesmith.sim.checkers import Checkers
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.observer import CONTROLLER
 from nodesmith.sim.simulation import Simulation

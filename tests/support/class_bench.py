@@ -8,19 +8,20 @@ from random import Random
 
 import structlog
 
-from nodesmith.api import ec2, keys, kinds
-from nodesmith.controllers.hosting import assemble
-from nodesmith.controllers.metrics import Metrics
-from nodesmith.controllers.settings import Settings
+from nodesmith.api import keys, kinds
+from nodesmith.api.aws import ec2
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.runtime.context import Settings
+from nodesmith.controllers.runtime.hosting import assemble
 from nodesmith.kube.informer import keep_current
-from nodesmith.providers.aws.catalogue import class_types
+from nodesmith.providers.aws.catalogue.offline import class_types
 from nodesmith.providers.aws.classes.cluster import SERVICE
 from nodesmith.providers.aws.classes.keeper import NodeClasses
 from nodesmith.providers.aws.classes.template import tag_specifications
-from nodesmith.providers.aws.errors import AwsAlreadyExists
+from nodesmith.providers.aws.client.errors import AwsAlreadyExists
 from nodesmith.providers.host import Flags, ProviderFactory
 from nodesmith.providers.loading import ProviderChoice
-from nodesmith.sim.api import ApiServer, Network, SimClient
+from nodesmith.sim.apiserver.client import ApiServer, Network, SimClient
 from tests.support.ec2_classes import ec2_class
 
 CA_BUNDLE = "Y2E="

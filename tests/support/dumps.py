@@ -10,8 +10,8 @@ from typing import TextIO
 import msgspec
 
 from nodesmith.api import keys
+from nodesmith.api.core.duration import format_time
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
-from nodesmith.api.duration import format_time
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.meta import Json
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from random import Random
 
+from nodesmith.api.core.duration import format_duration, parse_duration
+from nodesmith.api.core.quantity import LARGEST, format_quantity, parse_quantity
 from nodesmith.api.cron import parse_schedule
-from nodesmith.api.duration import format_duration, parse_duration
-from nodesmith.api.quantity import LARGEST, format_quantity, parse_quantity
 from nodesmith.files.documents import Unreadable
 from nodesmith.files.json_reader import read_json, read_piece
 from nodesmith.files.json_stream import JsonStream, Piece

@@ -1,6 +1,6 @@
 """Controllers with every feature gate on."""
 
-from nodesmith.controllers.settings import Settings
+from nodesmith.controllers.runtime.context import Settings
 from nodesmith.planning.policy import Policy
 
 ALL_GATES = Policy(static_capacity=True, node_overlay=True, capacity_buffer=True, node_repair=True)

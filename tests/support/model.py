@@ -9,8 +9,8 @@ import copy
 from datetime import UTC, datetime, timedelta
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.quantity import format_resources
 from nodesmith.api.karpenter import NodeClassRef
-from nodesmith.api.quantity import format_resources
 from nodesmith.cluster.model import Change, Cluster
 from tests.support import manifests as m
 

@@ -9,8 +9,8 @@ from random import Random
 import pytest
 from selenium import webdriver
 
-from nodesmith.api.reason import Reason
-from nodesmith.inquiry.plan import result
+from nodesmith.analysis.plan import result
+from nodesmith.api.reasons import Reason
 from nodesmith.sim.outcome import Amounts
 
 _QUIET = (

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from random import Random
 
 from nodesmith.api import keys
-from nodesmith.api.quantity import format_resources, parse_resources
-from nodesmith.api.selectors import satisfied
-from nodesmith.controllers.claims import claim_manifest
+from nodesmith.api.core.quantity import format_resources, parse_resources
+from nodesmith.api.core.selectors import satisfied
+from nodesmith.controllers.provisioning.claims import claim_manifest
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning import plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.scheduling.rules import refusal
 from tests.support import manifests as m
 from tests.support import model

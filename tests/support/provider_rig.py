@@ -8,15 +8,15 @@ from random import Random
 import structlog
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.quantity import format_resources
 from nodesmith.api.kinds import EVENT, NODE, NODE_CLAIM
-from nodesmith.api.quantity import format_resources
-from nodesmith.controllers.hosting import assemble
-from nodesmith.controllers.metrics import Metrics
-from nodesmith.controllers.settings import Settings
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.runtime.context import Settings
+from nodesmith.controllers.runtime.hosting import assemble
 from nodesmith.kube.informer import keep_current
 from nodesmith.providers.host import Flags, ProviderFactory
 from nodesmith.providers.loading import ProviderChoice
-from nodesmith.sim.api import ApiServer, Network, SimClient
+from nodesmith.sim.apiserver.client import ApiServer, Network, SimClient
 from nodesmith.sim.observer import USER
 
 

@@ -6,8 +6,8 @@ from itertools import count
 
 import msgspec
 
-from nodesmith.inquiry.plan.planner import make_plan
-from nodesmith.inquiry.source import load
+from nodesmith.analysis.plan.planner import make_plan
+from nodesmith.inputs import load
 from nodesmith.planning.policy import Policy
 from tests.support import dumps
 

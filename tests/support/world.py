@@ -20,11 +20,11 @@ import structlog
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import EVENT, NODE, NODE_CLAIM, POD
-from nodesmith.controllers.metrics import Metrics
-from nodesmith.controllers.operator import Operator
-from nodesmith.controllers.settings import Settings
-from nodesmith.sim.api import Network
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.runtime.context import Settings
+from nodesmith.controllers.runtime.operator import Operator
+from nodesmith.sim.apiserver.client import Network
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import DEFAULT_START, VirtualClock, run_virtual
 from nodesmith.sim.observer import USER, Observer
 from tests.support import manifests as m

@@ -2,9 +2,9 @@
 
 from msgspec import field
 
+from nodesmith.api.core.pods import Named, PodTemplate
+from nodesmith.api.core.quantity import Quantity
 from nodesmith.api.meta import ConditionedStatus, Object, Record
-from nodesmith.api.pods import Named, PodTemplate
-from nodesmith.api.quantity import Quantity
 
 ACTIVE_CAPACITY = "buffer.x-k8s.io/active-capacity"
 

@@ -6,10 +6,10 @@ It must equal Karpenter's bit for bit: any other value under the same version wo
 import struct
 from datetime import UTC, datetime, timedelta
 
-from nodesmith.api.duration import parse_optional_duration
+from nodesmith.api.core.duration import parse_optional_duration
+from nodesmith.api.core.taints import Taint
 from nodesmith.api.go_hash import fnv1, record, span, text_map, texts, unordered
 from nodesmith.api.karpenter import NodePool
-from nodesmith.api.taints import Taint
 
 HASH_VERSION = "v3"
 

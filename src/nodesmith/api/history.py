@@ -8,7 +8,7 @@ MESSAGE = "history"
 LAUNCH, EVICTION, REMOVAL, ROLLBACK, FINISH = "launch", "eviction", "removal", "rollback", "finish"
 
 
-class Entry(Record, frozen=True):
+class HistoryRecord(Record, frozen=True):
     history_version: Literal[1]
     record: str
     cause: str

@@ -8,10 +8,10 @@ from datetime import datetime
 from msgspec import field
 
 from nodesmith.api import keys
+from nodesmith.api.core.quantity import Quantity
+from nodesmith.api.core.selectors import Requirement
+from nodesmith.api.core.taints import Taint
 from nodesmith.api.meta import ConditionedStatus, Object, Record
-from nodesmith.api.quantity import Quantity
-from nodesmith.api.selectors import Requirement
-from nodesmith.api.taints import Taint
 
 # Condition types
 READY = "Ready"

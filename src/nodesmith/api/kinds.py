@@ -4,16 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from nodesmith.api import pause
+from nodesmith.api.aws.ec2 import Ec2NodeClass
 from nodesmith.api.buffer import CapacityBuffer, Scalable, StoredTemplate
-from nodesmith.api.ec2 import Ec2NodeClass
-from nodesmith.api.jobs import Job
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.storage import CsiNode, PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment
+from nodesmith.api.core.workloads import DaemonSet, Job, PodDisruptionBudget, Replicated
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClassRef, NodePool
 from nodesmith.api.meta import Object
-from nodesmith.api.nodes import Node
 from nodesmith.api.overlay import NodeOverlay
-from nodesmith.api.pods import Pod
-from nodesmith.api.storage import CsiNode, PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment
-from nodesmith.api.workloads import DaemonSet, PodDisruptionBudget, Replicated
 
 T = TypeVar("T", bound=Object)
 T_co = TypeVar("T_co", bound=Object, covariant=True)
@@ -57,7 +56,7 @@ EC2_NODE_CLASS = Kind("karpenter.k8s.aws/v1", "EC2NodeClass", "ec2nodeclasses", 
 CANARY_GROUP = "nodesmith.dev"
 CANARY_KWOK_NODE_CLASS = replace(KWOK_NODE_CLASS, api_version=f"{CANARY_GROUP}/v1alpha1")
 CANARY_EC2_NODE_CLASS = replace(EC2_NODE_CLASS, api_version=f"{CANARY_GROUP}/v1")
-SWITCH = Kind("v1", "ConfigMap", "configmaps", pause.Switch, namespaced=True, only=pause.KEY)
+PAUSE_CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps", pause.PauseConfigMap, namespaced=True, only=pause.KEY)
 REPLICATED = (
     Kind("apps/v1", "ReplicaSet", "replicasets", Replicated, namespaced=True),
     Kind("apps/v1", "StatefulSet", "statefulsets", Replicated, namespaced=True),
@@ -77,7 +76,7 @@ FOR_BUFFERS: tuple[Kind[Object], ...] = (CAPACITY_BUFFER, POD_TEMPLATE, *SCALABL
 
 # The controller watches these, and its provider's node class.
 WATCHED: tuple[Kind[Object], ...] = (
-    SWITCH,
+    PAUSE_CONFIG_MAP,
     NAMESPACE,
     STORAGE_CLASS,
     VOLUME,

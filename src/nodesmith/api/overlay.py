@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from msgspec import field
 
 from nodesmith.api import keys
+from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Quantity, readable_resources
+from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.meta import ConditionedStatus, Object, Record
-from nodesmith.api.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Quantity, readable_resources
-from nodesmith.api.selectors import Requirement
 from nodesmith.api.validation import check_requirement
 
 _NUMBER = r"[0-9]{1,18}(\.[0-9]{1,18})?"

@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from nodesmith.api.duration import format_time
+from nodesmith.api.core.duration import format_time
 from nodesmith.api.meta import Json, Moment, Object, ObjectMeta, Record
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 
 NAMESPACE, NAME = "kube-system", "nodesmith-pause"
 KEY = f"{NAMESPACE}/{NAME}"
@@ -17,7 +17,7 @@ _LONGEST_MESSAGE = 1000
 _DENIED = "(denied)"  # no ConfigMap can have this key
 
 
-class Switch(Object, frozen=True):
+class PauseConfigMap(Object, frozen=True):
     data: dict[str, str] = msgspec.field(default_factory=dict)
 
 
@@ -40,9 +40,9 @@ def with_entry(pool: str, pause: Pause | None) -> Json:
     return {"metadata": {"namespace": NAMESPACE, "name": NAME}, "data": {scope_of(pool): entry}}
 
 
-def denied(error: str) -> Switch:
+def denied(error: str) -> PauseConfigMap:
     """Stands in for a switch that may not be read."""
-    return Switch(ObjectMeta(name=NAME, namespace=NAMESPACE, resource_version="0"), {_DENIED: error})
+    return PauseConfigMap(ObjectMeta(name=NAME, namespace=NAMESPACE, resource_version="0"), {_DENIED: error})
 
 
 def read_entry(text: str) -> Pause | None:
@@ -55,7 +55,7 @@ def read_entry(text: str) -> Pause | None:
     return pause
 
 
-def pause_of(switch: Switch | None, pool: str, now: datetime) -> Reason | None:
+def pause_of(switch: PauseConfigMap | None, pool: str, now: datetime) -> Reason | None:
     """The pause that holds the pool longest. An entry that cannot be read is one without end."""
     if switch is None:
         return None

@@ -10,7 +10,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from nodesmith.api import keys
-from nodesmith.api.duration import NEVER, parse_duration, parse_time_limit
+from nodesmith.api.core.duration import NEVER, parse_duration, parse_time_limit
 from nodesmith.api.karpenter import NodePool
 
 ROLLBACK, FORCE = "Rollback", "Force"

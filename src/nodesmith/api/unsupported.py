@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from nodesmith.api.karpenter import NodeClass, NodePool, NodeSource
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object, Record
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 
 UNSUPPORTED_FIELD = "UnsupportedField"
 UNKNOWN_FIELD, UNSUPPORTED_VALUE = "unknown field", "unsupported value"

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 from nodesmith.api import keys
-from nodesmith.api.duration import NEVER, parse_duration
+from nodesmith.api.core.duration import NEVER, parse_duration
+from nodesmith.api.core.names import key_problem, value_problem
+from nodesmith.api.core.quantity import Quantity, parse_quantity
+from nodesmith.api.core.selectors import COMPARISONS, Requirement, label_integer
+from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE, PREFER_NO_SCHEDULE, Taint, among
 from nodesmith.api.karpenter import ClaimTemplateMeta, ClaimTemplateSpec, NodePool
-from nodesmith.api.names import key_problem, value_problem
-from nodesmith.api.quantity import Quantity, parse_quantity
-from nodesmith.api.selectors import COMPARISONS, Requirement, label_integer
-from nodesmith.api.taints import NO_EXECUTE, NO_SCHEDULE, PREFER_NO_SCHEDULE, Taint, among
 
 OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist", *COMPARISONS)
 EFFECTS = (NO_SCHEDULE, PREFER_NO_SCHEDULE, NO_EXECUTE)

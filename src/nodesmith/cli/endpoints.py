@@ -13,7 +13,7 @@ from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
 from nodesmith.cli.profiling import add_profiling
-from nodesmith.controllers.metrics import Metrics
+from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.files.errors import InputError
 
 _GO_ARCHES = {"x86_64": "amd64", "aarch64": "arm64"}

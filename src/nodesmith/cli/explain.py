@@ -58,15 +58,15 @@ def explain(
       nodesmith explain nodepool/general -f examples/dump.yaml -o json
       nodesmith explain pod/shop/web-0 --history controller.log
     """
-    from nodesmith.inquiry.explain.subjects import find_subject, in_one_word
+    from nodesmith.analysis.explain.subjects import find_subject, in_one_word
 
     name = in_one_word(name, second_word, namespace)
     if history:
         _look_back(name, history, files, output)
         return
 
-    from nodesmith.inquiry.explain.explainer import make_explanation
-    from nodesmith.inquiry.source.gates import gate_notices, open_gates
+    from nodesmith.analysis.explain.explainer import make_explanation
+    from nodesmith.inputs.gates import gate_notices, open_gates
     from nodesmith.report.explain import in_depth, overview
     from nodesmith.report.text import as_json
 
@@ -82,7 +82,7 @@ def explain(
 
 
 def _look_back(name: str | None, logs: list[str], files: list[str] | None, output: str) -> None:
-    from nodesmith.inquiry.history import history_of, read_logs
+    from nodesmith.analysis.history import history_of, read_logs
     from nodesmith.report.text import as_json, counted, printable
 
     if name is None or files:

@@ -52,7 +52,7 @@ def boolean(value: str | bool) -> bool:
 
 
 def duration(text: str) -> timedelta:
-    from nodesmith.api.duration import parse_duration
+    from nodesmith.api.core.duration import parse_duration
 
     try:
         parsed = parse_duration(text)

@@ -12,7 +12,7 @@ from nodesmith.cli.run import CatalogueOption, ContextOption, KubeconfigOption
 from nodesmith.report.text import printable
 
 if TYPE_CHECKING:
-    from nodesmith.inquiry.source import Source
+    from nodesmith.inputs import Source
 
 __all__ = [
     "CatalogueOption",
@@ -58,9 +58,9 @@ def read_source(
     provider: str | None = None,
 ) -> "Source":
     """Prints the warnings. Raises InputError or KubeconfigError."""
-    from nodesmith.inquiry.lint.ignored import ignored_fields
-    from nodesmith.inquiry.plan.selectors import selector_notices
-    from nodesmith.inquiry.source import load
+    from nodesmith.analysis.lint.ignored import ignored_fields
+    from nodesmith.analysis.plan.selectors import selector_notices
+    from nodesmith.inputs import load
 
     if provider and catalogue:
         raise typer.BadParameter("--provider and --instance-types-file-path each name a catalogue; give one")

@@ -29,7 +29,7 @@ def policy_of(
     preferences: str | None, min_values: str | None, ignore_dra: int | None, feature_gates: Gates, cluster: "Cluster"
 ) -> "Policy":
     """What no flag sets is as the cluster's own controller has posted it."""
-    from nodesmith.inquiry.source.gates import posted_policy
+    from nodesmith.inputs.gates import posted_policy
 
     warn_of_gates(feature_gates)
     return posted_policy(cluster).with_gates(feature_gates).with_flags(preferences, min_values, ignore_dra)

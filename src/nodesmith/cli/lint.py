@@ -32,7 +32,7 @@ def lint(
       helm template shop ./chart | nodesmith lint -f pools.yaml -f -
       kubectl get nodepools -o yaml | nodesmith lint -f - -o json
     """
-    from nodesmith.inquiry.lint import linter
+    from nodesmith.analysis.lint import linter
     from nodesmith.report.lint import as_text
     from nodesmith.report.text import as_json
 

@@ -80,7 +80,7 @@ def _with_cluster(kubeconfig: Path | None, context: str | None, work: Callable[[
 
 
 async def _pause(pool: str | None, span: timedelta | None, note: str, api: "HttpApi") -> None:
-    from nodesmith.api.duration import format_time
+    from nodesmith.api.core.duration import format_time
     from nodesmith.api.pause import Pause, in_words
     from nodesmith.cli.heeding import unheeded
     from nodesmith.controllers.switching import set_pause

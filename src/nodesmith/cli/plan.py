@@ -47,8 +47,8 @@ def plan(
       nodesmith plan -f dump.json -f new-pool.yaml
       nodesmith plan -f dump.json -o html > plan.html
     """
-    from nodesmith.inquiry.plan.planner import make_plan
-    from nodesmith.inquiry.source.gates import gate_notices, open_gates
+    from nodesmith.analysis.plan.planner import make_plan
+    from nodesmith.inputs.gates import gate_notices, open_gates
     from nodesmith.report.plan import as_text
     from nodesmith.report.progress import progress_bar
     from nodesmith.report.text import as_json

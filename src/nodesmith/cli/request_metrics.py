@@ -1,6 +1,6 @@
 """Metrics on requests to the API server, under the names that Karpenter gives those of Go's client."""
 
-from nodesmith.controllers.metrics import Metrics
+from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.kube.transport import Request
 
 BUCKETS = tuple(0.001 * 1.5**power for power in range(20))

@@ -133,7 +133,7 @@ def run(
     from nodesmith.cli import service
     from nodesmith.cli.leases import lease_choice
     from nodesmith.cli.logs import json_logger
-    from nodesmith.controllers.settings import Settings
+    from nodesmith.controllers.runtime.context import Settings
     from nodesmith.planning.policy import RESERVED_CAPACITY, Policy
     from nodesmith.providers.host import Flags
     from nodesmith.providers.kwok.catalogue import read_catalogue

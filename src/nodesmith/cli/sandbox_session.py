@@ -12,7 +12,7 @@ from pathlib import Path
 from rich.console import Console
 
 from nodesmith.api import crds
-from nodesmith.api.duration import parse_duration
+from nodesmith.api.core.duration import parse_duration
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import Manifest, read_manifests
 from nodesmith.providers.kwok.catalogue import read_catalogue

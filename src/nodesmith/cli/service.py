@@ -20,10 +20,10 @@ from structlog.typing import FilteringBoundLogger
 from nodesmith.cli.endpoints import listening, metrics_app, probes_app
 from nodesmith.cli.leases import LeaseChoice, election_for
 from nodesmith.cli.request_metrics import RequestMetrics
-from nodesmith.controllers.hosting import assemble
-from nodesmith.controllers.metrics import Metrics
-from nodesmith.controllers.operator import Operator
-from nodesmith.controllers.settings import Settings
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.runtime.context import Settings
+from nodesmith.controllers.runtime.hosting import assemble
+from nodesmith.controllers.runtime.operator import Operator
 from nodesmith.files.errors import InputError
 from nodesmith.kube.client import HttpApi, connect
 from nodesmith.kube.clock import SystemClock
@@ -181,7 +181,7 @@ def _operator(
 
     provider, clock, settings = _connected(options.provider, api), SystemClock(), options.settings
     if provider.flags.dry_run:
-        from nodesmith.inquiry.dry_run.loop import DryRun  # a controller has no use for all that it imports
+        from nodesmith.analysis.dry_run.loop import DryRun  # a controller has no use for all that it imports
 
         reader = Guarded(api, lambda: "this is a dry run")
         return DryRun(assemble(reader, provider, clock, Random(), settings, log, metrics, offload))

@@ -37,7 +37,7 @@ def snapshot(
       nodesmith snapshot -f dump.json --provider aws > cluster.json
       nodesmith plan -f cluster.json
     """
-    from nodesmith.inquiry.snapshot import snapshot_lines
+    from nodesmith.analysis.snapshot import snapshot_lines
 
     source = read_source(files, kubeconfig, context, catalogue, provider)
     sys.stdout.buffer.writelines(snapshot_lines(source, with_catalogue=with_catalogue, anonymize=anonymize))

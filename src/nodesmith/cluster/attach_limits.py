@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from nodesmith.api import keys
-from nodesmith.api.nodes import Node
-from nodesmith.api.storage import CsiNode
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.storage import CsiNode
 from nodesmith.cluster.catalogue import InstanceType
 
 ByDriver = Mapping[str, int]

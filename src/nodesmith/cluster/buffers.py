@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from nodesmith.api import kinds
 from nodesmith.api.buffer import ACTIVE_CAPACITY, CapacityBuffer, CapacityBufferSpec, Scalable, StoredTemplate
+from nodesmith.api.core.pods import Pod, PodTemplate
+from nodesmith.api.core.quantity import Resources, parse_resources
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object, ObjectMeta, OwnerReference
-from nodesmith.api.pods import Pod, PodTemplate
-from nodesmith.api.quantity import Resources, parse_resources
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.requests import pod_requests
 
 MOST_PLACES = 10_000
@@ -20,7 +20,7 @@ Source = tuple[Kind[Object], str]
 """The kind and key of the object that gives a buffer its shape."""
 
 
-class Wish(NamedTuple):
+class BufferRequest(NamedTuple):
     placeholder: Pod
     places: int
 
@@ -39,7 +39,7 @@ def source_of(buffer: CapacityBuffer) -> Source | None:
     return None
 
 
-def wish_of(buffer: CapacityBuffer, find: Callable[[Kind[Object], str], Object | None]) -> Wish | Reason:
+def wish_of(buffer: CapacityBuffer, find: Callable[[Kind[Object], str], Object | None]) -> BufferRequest | Reason:
     """A reason's code is that of the condition `ReadyForProvisioning`."""
 
     def fault(why: str, code: str = "ResolutionFailed") -> Reason:
@@ -65,7 +65,7 @@ def wish_of(buffer: CapacityBuffer, find: Callable[[Kind[Object], str], Object |
         return fault(str(error))
     if places > MOST_PLACES:
         return fault(f"it asks for {places:,} pods, and the most is {MOST_PLACES:,}")
-    return Wish(_placeholder(buffer, template), places)
+    return BufferRequest(_placeholder(buffer, template), places)
 
 
 def buffer_of(pod: Pod) -> str:
@@ -98,12 +98,12 @@ def _placeholder(buffer: CapacityBuffer, template: PodTemplate) -> Pod:
 class Buffers:
     def __init__(self) -> None:
         self.objects: dict[Kind[Object], dict[str, Any]] = {kind: {} for kind in kinds.FOR_BUFFERS}
-        self.wishes: dict[str, Wish] = {}
+        self.wishes: dict[str, BufferRequest] = {}
         self.faults: dict[str, Reason] = {}
         """Each buffer is in one of these two, by its key."""
 
     def resolve(self) -> None:
         buffers = sorted(self.objects[kinds.CAPACITY_BUFFER].items())
         found = {key: wish_of(b, lambda kind, key: self.objects[kind].get(key)) for key, b in buffers if not b.deleting}
-        self.wishes = {key: wish for key, wish in found.items() if isinstance(wish, Wish)}
+        self.wishes = {key: wish for key, wish in found.items() if isinstance(wish, BufferRequest)}
         self.faults = {key: why for key, why in found.items() if isinstance(why, Reason)}

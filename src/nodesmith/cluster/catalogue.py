@@ -8,9 +8,9 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from nodesmith.api import keys
+from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Resources, parse_resources
+from nodesmith.api.core.selectors import Requirement, satisfied
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Resources, parse_resources
-from nodesmith.api.selectors import Requirement, satisfied
 
 _MARKET_KEYS = (keys.ZONE, keys.CAPACITY_TYPE)
 # Other resources appear some time after a node joins, so their absence teaches nothing.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from nodesmith.api.core.pods import PodSpec
+from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE, PREFER_NO_SCHEDULE, Taint, Toleration, tolerated
+from nodesmith.api.core.workloads import DaemonSet
 from nodesmith.api.meta import ObjectMeta
-from nodesmith.api.pods import PodSpec
-from nodesmith.api.taints import NO_EXECUTE, NO_SCHEDULE, PREFER_NO_SCHEDULE, Taint, Toleration, tolerated
-from nodesmith.api.workloads import DaemonSet
 from nodesmith.cluster.state import NodeShape, PodClass
 
 _CONDITIONS = {"not-ready": NO_EXECUTE, "unreachable": NO_EXECUTE} | dict.fromkeys(

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import PodSpec
-from nodesmith.api.selectors import Requirement
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import PodSpec
+from nodesmith.api.core.selectors import Requirement
 from nodesmith.cluster.needs import NodeFilter
 
 FEATURE = "kubelet feature"

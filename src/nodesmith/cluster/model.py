@@ -6,25 +6,24 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.jobs import Job
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import MEMORY, parse_resources
+from nodesmith.api.core.storage import AttachLimit, CsiNode, CsiNodeDriver, CsiNodeSpec
+from nodesmith.api.core.taints import undeclared_taints
+from nodesmith.api.core.workloads import Job, PodDisruptionBudget
 from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
-from nodesmith.api.nodes import Node
-from nodesmith.api.pause import Switch, pause_of
-from nodesmith.api.pods import Pod
+from nodesmith.api.pause import PauseConfigMap, pause_of
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.api.quantity import MEMORY, parse_resources
-from nodesmith.api.reason import Reason
-from nodesmith.api.storage import AttachLimit, CsiNode, CsiNodeDriver, CsiNodeSpec
-from nodesmith.api.taints import undeclared_taints
+from nodesmith.api.reasons import Reason
 from nodesmith.api.unsupported import pool_refusal, refusals
-from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.cluster.buffers import Buffers
 from nodesmith.cluster.catalogue import Offering, OfferingKey
 from nodesmith.cluster.features import lacking
 from nodesmith.cluster.layout import Layout
-from nodesmith.cluster.market import Market
+from nodesmith.cluster.offerings import Catalogues
 from nodesmith.cluster.overlays import Overlays
 from nodesmith.cluster.pod_index import PodIndex, daemon_set_key
 from nodesmith.cluster.premade import volumes_on
@@ -51,10 +50,10 @@ class Cluster(Layout):
         super().__init__()
         self._class_kind = class_kind
         self.now = datetime.min.replace(tzinfo=UTC)
-        self.market = Market()
+        self.market = Catalogues()
         self.doubted: Mapping[str, Reason] = {}
         """By UID, the pending pods that the scheduler refuses where our rules seat them."""
-        self.switch: Switch | None = None
+        self.switch: PauseConfigMap | None = None
         self.launch_pauses: Mapping[str, Reason] = {}
         """By pool, a live controller's back-offs, for those who look on from outside."""
         self.pods = PodIndex(self)
@@ -180,7 +179,7 @@ class Cluster(Layout):
             self._note_pdb(key, obj)
         elif kind in self._kept_as_they_are:
             _assign(self._kept_as_they_are[kind], key, obj)
-        elif kind is kinds.SWITCH:
+        elif kind is kinds.PAUSE_CONFIG_MAP:
             self.switch = obj
         elif kind is kinds.CSI_NODE:
             _assign(self._csi_nodes, key, obj)

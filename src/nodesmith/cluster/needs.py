@@ -6,19 +6,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from nodesmith.api import keys
-from nodesmith.api.selectors import Requirement, satisfied
-from nodesmith.api.taints import Toleration
+from nodesmith.api.core.selectors import Requirement, satisfied
+from nodesmith.api.core.taints import Toleration
 
 NODE_NAME = "(node name)"  # stands among a node's labels for `matchFields`; no real label can have this key
 
 Term = tuple[Requirement, ...]
 
 
-class Value(Struct, frozen=True, gc=False, cache_hash=True):
+class HashedValue(Struct, frozen=True, gc=False, cache_hash=True):
     """Immutable, and cheap to use as a key."""
 
 
-class NodeFilter(Value, frozen=True):
+class NodeFilter(HashedValue, frozen=True):
     """Passes a node that satisfies any one of the terms."""
 
     source: str
@@ -31,7 +31,7 @@ class NodeFilter(Value, frozen=True):
         return " or ".join(" and ".join(map(str, term)) for term in self.terms) or "no terms"
 
 
-class HostPort(Value, frozen=True):
+class HostPort(HashedValue, frozen=True):
     port: int
     protocol: str
     address: str
@@ -44,7 +44,7 @@ class HostPort(Value, frozen=True):
         return self.port == other.port and self.protocol == other.protocol and same_address
 
 
-class Identity(Value, frozen=True):
+class PodIdentity(HashedValue, frozen=True):
     """A pod as selectors see it."""
 
     namespace: str
@@ -53,7 +53,7 @@ class Identity(Value, frozen=True):
     terminating: bool
 
 
-class PodMatch(Value, frozen=True):
+class PodMatch(HashedValue, frozen=True):
     labels: Term | None
     """None matches no pod."""
     namespaces: tuple[str, ...]
@@ -61,14 +61,14 @@ class PodMatch(Value, frozen=True):
     shuns: bool = False
     """Whether it is an anti-affinity's, with a namespace selector."""
 
-    def matches(self, pod: Identity) -> bool:
+    def matches(self, pod: PodIdentity) -> bool:
         if self.labels is None or not satisfied(self.labels, dict(pod.labels)):
             return False
         if pod.namespace in self.namespaces:
             return True
         return self.namespace_labels is not None and satisfied(self.namespace_labels, dict(pod.namespace_labels))
 
-    def finds(self, pod: Identity) -> bool:
+    def finds(self, pod: PodIdentity) -> bool:
         """As the term of a pod that is being scheduled, rather than of one that is bound.
 
         kube-scheduler 1.34 then takes a namespace selector that needs no label, such as NotIn, to mean every namespace.
@@ -80,7 +80,7 @@ class PodMatch(Value, frozen=True):
         return "nothing" if self.labels is None else " and ".join(map(str, self.labels)) or "any labels"
 
 
-class Scope(Value, frozen=True):
+class SpreadScope(HashedValue, frozen=True):
     """The nodes that a spread takes into account."""
 
     keys: tuple[str, ...]
@@ -89,22 +89,22 @@ class Scope(Value, frozen=True):
     """None where taints do not matter."""
 
 
-class Query(Value, frozen=True):
+class PodQuery(HashedValue, frozen=True):
     """How many pods that match all of `matches` are in each domain of `key`?"""
 
     key: str
     matches: tuple[PodMatch, ...]
-    scope: Scope | None = None
+    scope: SpreadScope | None = None
     """Only a spread has one."""
 
     @property
     def per_host(self) -> bool:
         return self.key == keys.HOSTNAME
 
-    def selects(self, pod: Identity) -> bool:
+    def selects(self, pod: PodIdentity) -> bool:
         return all(match.matches(pod) for match in self.matches)
 
-    def counts(self, pod: Identity) -> bool:
+    def counts(self, pod: PodIdentity) -> bool:
         # A spread overlooks terminating pods, and counts nothing at all under an empty selector.
         if self.scope is not None and (pod.terminating or not self.matches[0].labels):
             return False
@@ -114,17 +114,17 @@ class Query(Value, frozen=True):
         return "pods with " + " and ".join(map(str, self.matches))
 
 
-class Spread(Value, frozen=True):
-    query: Query
+class Spread(HashedValue, frozen=True):
+    query: PodQuery
     max_skew: int
     min_domains: int
 
 
-class Constraints(Value, frozen=True):
+class Constraints(HashedValue, frozen=True):
     filters: tuple[NodeFilter, ...] = ()
-    affinity: tuple[tuple[Query, ...], ...] = ()
+    affinity: tuple[tuple[PodQuery, ...], ...] = ()
     """The queries of one group are met by the same pods."""
-    anti_affinity: tuple[Query, ...] = ()
+    anti_affinity: tuple[PodQuery, ...] = ()
     spreads: tuple[Spread, ...] = ()
     heeds_soft_taints: bool = False
 
@@ -137,7 +137,7 @@ class Constraints(Value, frozen=True):
             self.heeds_soft_taints or other.heeds_soft_taints,
         )
 
-    def queries(self) -> Iterator[Query]:
+    def queries(self) -> Iterator[PodQuery]:
         for group in self.affinity:
             yield from group
         yield from self.anti_affinity
@@ -147,7 +147,7 @@ class Constraints(Value, frozen=True):
         return replace(self, affinity=())
 
 
-class Needs(Value, frozen=True):
+class Needs(HashedValue, frozen=True):
     requests: tuple[tuple[str, int], ...]
     tolerations: tuple[Toleration, ...] = ()
     ports: tuple[HostPort, ...] = ()
@@ -157,6 +157,6 @@ class Needs(Value, frozen=True):
     preferences: tuple[Constraints, ...] = ()
     """In the order in which they are given up. Of those for nodes, only the first that is left applies."""
 
-    def queries(self) -> Iterator[Query]:
+    def queries(self) -> Iterator[PodQuery]:
         for constraints in (self.required, *self.preferences):
             yield from constraints.queries()

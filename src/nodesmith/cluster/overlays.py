@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from nodesmith.api import keys
-from nodesmith.api.conditions import FALSE
+from nodesmith.api.core.conditions import FALSE
+from nodesmith.api.core.quantity import MEMORY, Resources, parse_resources
+from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodePool
 from nodesmith.api.overlay import NodeOverlay, overlay_problems
-from nodesmith.api.quantity import MEMORY, Resources, parse_resources
-from nodesmith.api.reason import Reason
-from nodesmith.api.selectors import satisfied
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, canonical
-from nodesmith.cluster.market import Market, Mask, OfferingTable
+from nodesmith.cluster.offerings import Catalogues, Mask, OfferingTable
 
 _PRICE = "the price"
 
@@ -26,7 +26,7 @@ class Overlays:
         """By name, why an overlay is left out whole."""
         self._basis: object = None
 
-    def lay_over(self, market: Market, pools: Iterable[NodePool]) -> None:
+    def lay_over(self, market: Catalogues, pools: Iterable[NodePool]) -> None:
         """It does the work only when a catalogue, an overlay or a pool's labels have changed."""
         overlays = _in_order(self.objects.values())
         stocked = ((pool, market.table(pool.class_ref)) for pool in (pools if overlays else ()))

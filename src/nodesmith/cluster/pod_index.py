@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
+from nodesmith.api.core.pods import NodeAffinity, Pod, PodStatus
+from nodesmith.api.core.workloads import DaemonSet
 from nodesmith.api.meta import ObjectMeta
-from nodesmith.api.pods import NodeAffinity, Pod, PodStatus
-from nodesmith.api.workloads import DaemonSet
 from nodesmith.cluster.daemons import Daemon, daemon_pod
 from nodesmith.cluster.features import FEATURE
 from nodesmith.cluster.layout import Layout
-from nodesmith.cluster.needs import Identity, Needs, Query
+from nodesmith.cluster.needs import Needs, PodIdentity, PodQuery
 from nodesmith.cluster.pod_needs import NeedsReader
 from nodesmith.cluster.state import NodeState, PodClass, PodState, bump
 from nodesmith.cluster.volumes import VolumeNeeds, Volumes
@@ -164,7 +164,7 @@ class PodIndex:
     def _acquire(self, needs: Needs, meta: ObjectMeta) -> PodClass:
         labels = tuple(sorted(_as_selected(meta.labels, self._selected)))
         namespace_labels = self.namespace_labels.get(meta.namespace, ())
-        identity = Identity(meta.namespace, namespace_labels, labels, meta.deletion_timestamp is not None)
+        identity = PodIdentity(meta.namespace, namespace_labels, labels, meta.deletion_timestamp is not None)
         return self._layout.topology.acquire(needs, identity)
 
     def _set(self, key: str, state: PodState) -> None:
@@ -225,7 +225,7 @@ class PodIndex:
         return node
 
 
-def _selected_by(queries: Iterable[Query]) -> set[tuple[str, str]]:
+def _selected_by(queries: Iterable[PodQuery]) -> set[tuple[str, str]]:
     requirements = (r for query in queries for match in query.matches for r in match.labels or ())
     return {(r.key, value) for r in requirements for value in r.values or (_ANY_OTHER,)}
 

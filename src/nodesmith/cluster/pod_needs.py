@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 
-from nodesmith.api.meta import ObjectMeta
-from nodesmith.api.pods import (
+from nodesmith.api.core.pods import (
     Affinity,
     NodeSelector,
     NodeSelectorTerm,
@@ -15,7 +14,8 @@ from nodesmith.api.pods import (
     PreferredPodTerm,
     TopologySpreadConstraint,
 )
-from nodesmith.api.selectors import LabelSelector, Requirement, equalities
+from nodesmith.api.core.selectors import LabelSelector, Requirement, equalities
+from nodesmith.api.meta import ObjectMeta
 from nodesmith.cluster.features import feature_filters
 from nodesmith.cluster.needs import (
     NODE_NAME,
@@ -24,9 +24,9 @@ from nodesmith.cluster.needs import (
     Needs,
     NodeFilter,
     PodMatch,
-    Query,
-    Scope,
+    PodQuery,
     Spread,
+    SpreadScope,
     Term,
 )
 from nodesmith.cluster.requests import is_sidecar, pod_requests
@@ -86,7 +86,7 @@ def _read(
         filters.append(selector_filter(NODE_AFFINITY, affinity.node_affinity.required))
         first_choices = [NodeFilter(NODE_AFFINITY, (term,)) for term in filters[-1].terms[:-1]]
     company = tuple(_pod_match(term, meta) for term in affinity.pod_affinity.required)
-    together = tuple(Query(term.topology_key, company) for term in affinity.pod_affinity.required)
+    together = tuple(PodQuery(term.topology_key, company) for term in affinity.pod_affinity.required)
     required = Constraints(
         filters=(*filters, *volumes, *feature_filters(spec)),
         affinity=(together,) if together else (),
@@ -104,7 +104,7 @@ def _read(
 
 
 def _preferences(meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> Iterator[Constraints]:
-    def heaviest_first(terms: Iterable[PreferredPodTerm], shuns: bool = False) -> list[Query]:
+    def heaviest_first(terms: Iterable[PreferredPodTerm], shuns: bool = False) -> list[PodQuery]:
         return [_query(term.pod_affinity_term, meta, shuns) for term in sorted(terms, key=lambda term: -term.weight)]
 
     for query in heaviest_first(spec.affinity.pod_affinity.preferred):
@@ -158,8 +158,8 @@ def _pod_match(term: PodAffinityTerm, meta: ObjectMeta, shuns: bool = False) -> 
     return PodMatch(labels, term.namespaces, term.namespace_selector.requirements, shuns)
 
 
-def _query(term: PodAffinityTerm, meta: ObjectMeta, shuns: bool) -> Query:
-    return Query(term.topology_key, (_pod_match(term, meta, shuns),))
+def _query(term: PodAffinityTerm, meta: ObjectMeta, shuns: bool) -> PodQuery:
+    return PodQuery(term.topology_key, (_pod_match(term, meta, shuns),))
 
 
 def _spreads(strength: str, meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> tuple[Spread, ...]:
@@ -167,13 +167,13 @@ def _spreads(strength: str, meta: ObjectMeta, spec: PodSpec, filters: Sequence[N
     every_key = tuple(sorted({constraint.topology_key for constraint in constraints}))
 
     def spread(constraint: TopologySpreadConstraint) -> Spread:
-        scope = Scope(
+        scope = SpreadScope(
             every_key,
             tuple(filters) if constraint.node_affinity_policy == "Honor" else (),
             spec.tolerations if constraint.node_taints_policy == "Honor" else None,
         )
         labels = _label_term(constraint.label_selector, meta.labels, constraint.match_label_keys)
-        query = Query(constraint.topology_key, (PodMatch(labels, (meta.namespace,)),), scope)
+        query = PodQuery(constraint.topology_key, (PodMatch(labels, (meta.namespace,)),), scope)
         return Spread(query, constraint.max_skew, constraint.min_domains)
 
     return tuple(map(spread, constraints))

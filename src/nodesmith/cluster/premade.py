@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from nodesmith.api import keys
-from nodesmith.api.nodes import Node
-from nodesmith.api.quantity import readable_resources
-from nodesmith.api.storage import PROVISIONED_BY, PersistentVolume, PersistentVolumeClaim
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.quantity import readable_resources
+from nodesmith.api.core.storage import PROVISIONED_BY, PersistentVolume, PersistentVolumeClaim
 
 
 class PremadeVolumes:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from nodesmith.api.pods import Container, ContainerStatus, PodSpec, PodStatus
-from nodesmith.api.quantity import CPU, MEMORY, PODS, Resources, add_resources, parse_resources, raise_resources
+from nodesmith.api.core.pods import Container, ContainerStatus, PodSpec, PodStatus
+from nodesmith.api.core.quantity import CPU, MEMORY, PODS, Resources, add_resources, parse_resources, raise_resources
 
 _POD_LEVEL = (CPU, MEMORY, "hugepages-")
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 from datetime import datetime
 
 from nodesmith.api import keys
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.quantity import Resources, parse_resources, raise_resources, readable_resources
+from nodesmith.api.core.storage import CsiNode
+from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint, among, is_ephemeral, undeclared_taints
 from nodesmith.api.karpenter import REGISTERED, NodeClaim, NodePool
-from nodesmith.api.nodes import Node
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.api.quantity import Resources, parse_resources, raise_resources, readable_resources
-from nodesmith.api.storage import CsiNode
-from nodesmith.api.taints import DISRUPTED_TAINT, Taint, among, is_ephemeral, undeclared_taints
 from nodesmith.cluster.attach_limits import reported_limits
 from nodesmith.cluster.catalogue import offerings_for
-from nodesmith.cluster.market import Market
 from nodesmith.cluster.needs import NODE_NAME
+from nodesmith.cluster.offerings import Catalogues
 from nodesmith.cluster.state import NodeShape
 
 
@@ -66,7 +66,7 @@ def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool, 
     return replace(shape, taints=_with_farewell(tuple(taints), shape.leaving))
 
 
-def shape_of_claim(claim: NodeClaim, market: Market) -> NodeShape:
+def shape_of_claim(claim: NodeClaim, market: Catalogues) -> NodeShape:
     """The node that a claim is waiting for."""
     labels = claim.metadata.labels
     allocatable, capacity = readable_resources(claim.status.allocatable), readable_resources(claim.status.capacity)
@@ -78,7 +78,7 @@ def shape_of_claim(claim: NodeClaim, market: Market) -> NodeShape:
     return market.as_expected(shape, claim)
 
 
-def _likely_launch(claim: NodeClaim, market: Market) -> tuple[dict[str, str], Resources, Resources]:
+def _likely_launch(claim: NodeClaim, market: Catalogues) -> tuple[dict[str, str], Resources, Resources]:
     """The cheapest offering's labels and size. For limits, the largest capacity that the launch could bring."""
     table = market.table(claim.class_ref, claim.pool_name)
     try:

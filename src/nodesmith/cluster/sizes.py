@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from nodesmith.api import keys
+from nodesmith.api.core.quantity import MEMORY, Resources
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
-from nodesmith.api.quantity import MEMORY, Resources
 from nodesmith.cluster.catalogue import LEARNED, InstanceType
 
 

@@ -6,12 +6,12 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from nodesmith.api import keys
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import Resources
+from nodesmith.api.core.taints import Taint
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import Resources
-from nodesmith.api.taints import Taint
-from nodesmith.cluster.needs import HostPort, Identity, Needs, Query
+from nodesmith.cluster.needs import HostPort, Needs, PodIdentity, PodQuery
 from nodesmith.cluster.volumes import Attachment, VolumeNeeds
 
 Key = TypeVar("Key")
@@ -27,10 +27,10 @@ def bump(counts: dict[Key, int], key: Key, by: int) -> None:
 
 
 @dataclass(eq=False, slots=True)
-class Tally:
+class DomainCounts:
     """The answer to a query, kept up to date."""
 
-    query: Query
+    query: PodQuery
     counts: dict[str, int] = field(default_factory=dict)
     repellers: dict[str, int] = field(default_factory=dict)
     """By domain, the pods that have this query as a required anti-affinity."""
@@ -43,9 +43,9 @@ class PodClass:
     """Pods that no scheduling rule can tell apart, their attached volumes aside."""
 
     needs: Needs
-    identity: Identity
+    identity: PodIdentity
     requests: Resources
-    counted_by: dict[Query, Tally] = field(default_factory=dict)
+    counted_by: dict[PodQuery, DomainCounts] = field(default_factory=dict)
     nodes: dict["NodeState", int] = field(default_factory=dict)
     users: int = 0
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from nodesmith.api.taints import PREFER_NO_SCHEDULE, tolerated
-from nodesmith.cluster.needs import Identity, Needs, Query, Scope
-from nodesmith.cluster.state import Key, NodeShape, NodeState, PodClass, Tally, bump
+from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
+from nodesmith.cluster.needs import Needs, PodIdentity, PodQuery, SpreadScope
+from nodesmith.cluster.state import DomainCounts, Key, NodeShape, NodeState, PodClass, bump
 
 Label = tuple[str, str]
 _ANY: Label = ("", "")
@@ -14,7 +14,7 @@ _ANY: Label = ("", "")
 class Domains:
     """The nodes in one scope, and how many of them each domain has."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: SpreadScope) -> None:
         self.scope = scope
         self.askers = 0
         self.nodes: set[NodeState] = set()
@@ -45,13 +45,13 @@ class Domains:
 
 class Topology:
     def __init__(self) -> None:
-        self.tallies: dict[Query, Tally] = {}
-        self.domains: dict[Scope, Domains] = {}
-        self._classes: dict[tuple[Needs, Identity], PodClass] = {}
+        self.tallies: dict[PodQuery, DomainCounts] = {}
+        self.domains: dict[SpreadScope, Domains] = {}
+        self._classes: dict[tuple[Needs, PodIdentity], PodClass] = {}
         self._nodes: dict[NodeState, bool] = {}
         # These two spare a match of every class against every query.
         self._classes_by_label: defaultdict[Label, dict[PodClass, None]] = defaultdict(dict)
-        self._tallies_by_label: defaultdict[Label, dict[Tally, None]] = defaultdict(dict)
+        self._tallies_by_label: defaultdict[Label, dict[DomainCounts, None]] = defaultdict(dict)
 
     @property
     def minds_taints(self) -> bool:
@@ -80,7 +80,7 @@ class Topology:
             if (domain := node.shape.labels.get(query.key)) is not None:
                 bump(self.tallies[query].repellers, domain, by)
 
-    def acquire(self, needs: Needs, identity: Identity) -> PodClass:
+    def acquire(self, needs: Needs, identity: PodIdentity) -> PodClass:
         """The class of such pods. It lasts until it has been released as often as acquired."""
         cls = self._classes.get((needs, identity))
         if cls is None:
@@ -107,20 +107,20 @@ class Topology:
             if not self.tallies[query].askers:
                 self._close(self.tallies[query])
 
-    def _count_in(self, tally: Tally, node: NodeState, by: int) -> None:
+    def _count_in(self, tally: DomainCounts, node: NodeState, by: int) -> None:
         query = tally.query
         domain = node.shape.labels.get(query.key)
         if domain is not None and (query.scope is None or node in self.domains[query.scope].nodes):
             bump(tally.counts, domain, by)
 
-    def _open(self, query: Query) -> Tally:
+    def _open(self, query: PodQuery) -> DomainCounts:
         if query.scope is not None:
             if query.scope not in self.domains:
                 domains = self.domains[query.scope] = Domains(query.scope)
                 for node, is_domain in self._nodes.items():
                     domains.enter(node, is_domain)
             self.domains[query.scope].askers += 1
-        tally = self.tallies[query] = Tally(query)
+        tally = self.tallies[query] = DomainCounts(query)
         for label in _anchors(query):
             self._tallies_by_label[label][tally] = None
             for cls in self._classes_by_label.get(label, ()):
@@ -130,7 +130,7 @@ class Topology:
                 self._count_in(tally, node, count)
         return tally
 
-    def _close(self, tally: Tally) -> None:
+    def _close(self, tally: DomainCounts) -> None:
         query = tally.query
         del self.tallies[query]
         _unindex(self._tallies_by_label, _anchors(query), tally)
@@ -142,13 +142,13 @@ class Topology:
                 del self.domains[query.scope]
 
 
-def _link(tally: Tally, cls: PodClass) -> None:
+def _link(tally: DomainCounts, cls: PodClass) -> None:
     if tally.query.counts(cls.identity):
         tally.members[cls] = None
         cls.counted_by[tally.query] = tally
 
 
-def _anchors(query: Query) -> Iterator[Label]:
+def _anchors(query: PodQuery) -> Iterator[Label]:
     """Labels of which every matching pod has exactly one."""
     equality = next((r for r in query.matches[0].labels or () if r.operator == "In"), None)
     return iter([_ANY] if equality is None else dict.fromkeys((equality.key, value) for value in equality.values))

@@ -8,11 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nodesmith.api import keys
-from nodesmith.api.meta import ObjectMeta
-from nodesmith.api.pods import EbsSource, Pod
-from nodesmith.api.reason import Reason
-from nodesmith.api.selectors import Requirement, one_of
-from nodesmith.api.storage import (
+from nodesmith.api.core.pods import EbsSource, Pod
+from nodesmith.api.core.selectors import Requirement, one_of
+from nodesmith.api.core.storage import (
     DEFAULT_CLASS,
     NO_PROVISIONER,
     SELECTED_NODE,
@@ -20,6 +18,8 @@ from nodesmith.api.storage import (
     PersistentVolumeClaim,
     StorageClass,
 )
+from nodesmith.api.meta import ObjectMeta
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.needs import NODE_NAME, NodeFilter, Term
 from nodesmith.cluster.pod_needs import selector_filter
 from nodesmith.cluster.premade import PremadeVolumes

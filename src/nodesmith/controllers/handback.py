@@ -9,16 +9,16 @@ from functools import partial
 import msgspec
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim, NodePool
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, Kind, T
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.nodes import Node
-from nodesmith.api.pause import PAUSED, Switch, pause_of
+from nodesmith.api.pause import PAUSED, PauseConfigMap, pause_of
 from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US
-from nodesmith.controllers.lifecycle.status import UNDECLARED_TAINTS
+from nodesmith.controllers.nodeclaim.status import UNDECLARED_TAINTS
 from nodesmith.controllers.switching import read_switch
 from nodesmith.kube.port import Conflict, KubeApi, NotFound, Refused
-from nodesmith.planning.disruption.rolls import halt_of
+from nodesmith.planning.rules.rolls import halt_of
 
 ATTEMPTS = 8
 CLASS_KINDS = (kinds.EC2_NODE_CLASS, kinds.KWOK_NODE_CLASS)
@@ -43,7 +43,7 @@ class Handback:
         self._api, self._dry_run, self._undoes_shared_marks = api, dry_run, not karpenter_is_live
         self._claims: list[NodeClaim] = []
         self._pools: list[NodePool] = []
-        self._switch: Switch | None = None
+        self._switch: PauseConfigMap | None = None
 
     async def run(self) -> AsyncIterator[Cleaned]:
         """Raises ApiError. A move's annotation goes last, so a second run finishes what the first began."""

@@ -5,11 +5,11 @@ from datetime import datetime
 
 from nodesmith.api import keys
 from nodesmith.api.karpenter import NodePool
-from nodesmith.api.kinds import NODE_POOL, SWITCH
-from nodesmith.api.pause import Pause, Switch, denied, entry_reason, scope_of, with_entry
-from nodesmith.api.reason import Reason
+from nodesmith.api.kinds import NODE_POOL, PAUSE_CONFIG_MAP
+from nodesmith.api.pause import Pause, PauseConfigMap, denied, entry_reason, scope_of, with_entry
+from nodesmith.api.reasons import Reason
 from nodesmith.kube.port import AlreadyExists, ApiError, KubeApi, NotFound
-from nodesmith.planning.disruption.rolls import halt_of
+from nodesmith.planning.rules.rolls import halt_of
 
 
 async def set_pause(api: KubeApi, pool: str, pause: Pause) -> Reason | None:
@@ -21,18 +21,18 @@ async def set_pause(api: KubeApi, pool: str, pause: Pause) -> Reason | None:
         switch = denied(str(error))
     if switch is not None:
         with suppress(NotFound):
-            await api.patch(SWITCH, SWITCH.only, entry)
+            await api.patch(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only, entry)
             return entry_reason(key, switch.data[key], pause.since) if key in switch.data else None
     try:
-        await api.create(SWITCH, entry)
+        await api.create(PAUSE_CONFIG_MAP, entry)
     except AlreadyExists:
-        await api.patch(SWITCH, SWITCH.only, entry)
+        await api.patch(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only, entry)
     return None
 
 
-async def read_switch(api: KubeApi) -> Switch | None:
+async def read_switch(api: KubeApi) -> PauseConfigMap | None:
     with suppress(NotFound):
-        return await api.get(SWITCH, SWITCH.only)
+        return await api.get(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only)
     return None
 
 
@@ -41,7 +41,7 @@ async def clear_pauses(api: KubeApi, pool: str, now: datetime) -> list[str]:
     entries = switch.data if (switch := await read_switch(api)) else {}
     cleared = [key for key in entries if not pool or key == scope_of(pool)]
     if cleared:
-        await api.patch(SWITCH, SWITCH.only, {"data": dict.fromkeys(cleared)})
+        await api.patch(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only, {"data": dict.fromkeys(cleared)})
     return [key for key in cleared if entry_reason(key, entries[key], now)]
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.meta import Json
-from nodesmith.api.pods import Pod
 from nodesmith.files.documents import TOO_DEEP, Unreadable
 from nodesmith.files.streams import Stream
 

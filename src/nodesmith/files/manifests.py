@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.meta import Json
-from nodesmith.api.pods import Pod
 from nodesmith.files.documents import Document, Step, Unreadable
 from nodesmith.files.errors import InputError
 from nodesmith.files.json_reader import read_json, read_piece

@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
-from nodesmith.api.pods import Pod
+from nodesmith.api.core.pods import Pod
 from nodesmith.kube.port import Expired, Listing
 
 ListPods = Callable[[Mapping[str, str]], Awaitable[Listing[Pod]]]

@@ -15,9 +15,9 @@ import msgspec
 import structlog
 from structlog.typing import FilteringBoundLogger
 
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import POD, Kind, T
 from nodesmith.api.meta import Json, Object, ObjectMeta, Record
-from nodesmith.api.pods import Pod
 from nodesmith.kube.bound_pods import BoundPods
 from nodesmith.kube.credentials import Credentials
 from nodesmith.kube.decoding import ObjectDecoder, Unreadable, decode_envelope

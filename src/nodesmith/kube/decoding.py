@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api import keys
-from nodesmith.api.jobs import Job
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.workloads import Job
 from nodesmith.api.karpenter import NodeClaim, NodeSource
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
 from nodesmith.api.unsupported import read_object
 from nodesmith.kube.port import ApiError
 from nodesmith.kube.sharing import PodParts, lean_job

@@ -2,9 +2,9 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.pods import Pod
 from nodesmith.kube.port import KubeApi, Listing, Refused, WatchEvent
 
 

@@ -5,7 +5,7 @@ from typing import Generic
 
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.api.kinds import JOB, SWITCH, Kind, T
+from nodesmith.api.kinds import JOB, PAUSE_CONFIG_MAP, Kind, T
 from nodesmith.api.pause import denied
 from nodesmith.kube.port import ApiError, Expired, KubeApi, Listing, NotFound
 from nodesmith.kube.store import Store
@@ -46,7 +46,7 @@ class _Informer(Generic[T]):
                 if await self._follow():
                     continue
             except ApiError as error:
-                if self._kind is SWITCH and error.status == 403:
+                if self._kind is PAUSE_CONFIG_MAP and error.status == 403:
                     await self._count_as_paused(error)
                     continue
                 if self._kind is JOB and error.status == 403:
@@ -104,7 +104,7 @@ class _Informer(Generic[T]):
 
     async def _count_as_paused(self, error: ApiError) -> None:
         """Launches must go on, so this kind does not stop everything as the others do."""
-        self._store.assume(SWITCH, denied(str(error)))
+        self._store.assume(PAUSE_CONFIG_MAP, denied(str(error)))
         self._version, self._complained = None, True
         await asyncio.sleep(LONGEST_RETRY_SECONDS)
 

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, Protocol
 
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.pods import Pod
 
 DENIED = (400, 403, 422)
 """The statuses by which validation, permissions and admission refuse a write."""

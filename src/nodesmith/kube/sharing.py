@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from nodesmith.api.jobs import Job
+from nodesmith.api.core.pods import Pod, PodSpec, PodStatus, PodTemplate
+from nodesmith.api.core.workloads import Job
 from nodesmith.api.meta import Condition, ObjectMeta
-from nodesmith.api.pods import Pod, PodSpec, PodStatus, PodTemplate
 
 CAPACITY = 50_000
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"

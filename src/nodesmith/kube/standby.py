@@ -16,7 +16,7 @@ from nodesmith.kube.store import Store
 HeadStart = dict[Kind[Object], Listing[Any]]
 
 # A watch may lag behind the last leader's last writes, or behind a pause. So these are always read afresh.
-_READ_AFRESH = (kinds.SWITCH, kinds.NODE_POOL, kinds.NODE_CLAIM, kinds.NODE)
+_READ_AFRESH = (kinds.PAUSE_CONFIG_MAP, kinds.NODE_POOL, kinds.NODE_CLAIM, kinds.NODE)
 
 
 class Standby:

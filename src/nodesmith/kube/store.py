@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, Generic
 
 from nodesmith.api import kinds
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.storage import VolumeAttachment
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Object
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
-from nodesmith.api.storage import VolumeAttachment
 from nodesmith.kube.port import Listing, WatchEvent
 
 

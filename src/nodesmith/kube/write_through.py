@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import POD, Kind, T
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.pods import Pod
 from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, KubeApi, Listing, NotFound, Refused, WatchEvent
 from nodesmith.kube.store import Store
 

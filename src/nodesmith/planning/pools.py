@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from nodesmith.api.core.taints import PREFER_NO_SCHEDULE
 from nodesmith.api.karpenter import NodePool
-from nodesmith.api.reason import Reason
-from nodesmith.api.taints import PREFER_NO_SCHEDULE
+from nodesmith.api.reasons import Reason
 from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
 
 
 @dataclass(frozen=True)
-class Pools:
+class LaunchablePools:
     open: list[NodePool]
     closed: list[Reason]
     static: dict[str, Reason | None] = field(default_factory=dict)
@@ -24,9 +24,9 @@ class Pools:
         return any(t.effect == PREFER_NO_SCHEDULE for pool in self.open for t in pool.spec.template.spec.taints or ())
 
 
-def sort_pools(cluster: Cluster, paused: Mapping[str, Reason]) -> Pools:
+def sort_pools(cluster: Cluster, paused: Mapping[str, Reason]) -> LaunchablePools:
     paused = {**cluster.launch_pauses, **paused}
-    pools = Pools([], [])
+    pools = LaunchablePools([], [])
     for name, pool in sorted(cluster.pools.items()):
         why = _closure(cluster, pool) or paused.get(name)
         if pool.spec.replicas is not None and cluster.manages(pool):

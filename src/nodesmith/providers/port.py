@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Protocol
 
+from nodesmith.api.core.quantity import Resources
 from nodesmith.api.karpenter import NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind
-from nodesmith.api.quantity import Resources
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 
 

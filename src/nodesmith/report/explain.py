@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
-from nodesmith.api.duration import format_time
-from nodesmith.inquiry.explain.alone import COULD_STRAND
-from nodesmith.inquiry.explain.result import (
+from nodesmith.analysis.explain.alone import COULD_STRAND
+from nodesmith.analysis.explain.result import (
     Allowance,
     BufferItem,
     Explanation,
@@ -16,6 +15,7 @@ from nodesmith.inquiry.explain.result import (
     PoolItem,
     Window,
 )
+from nodesmith.api.core.duration import format_time
 from nodesmith.report import sections
 from nodesmith.report.sections import hourly, left_out, reason_lines
 from nodesmith.report.text import counted, printable, table

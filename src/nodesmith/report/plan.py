@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from nodesmith.api.duration import format_time
-from nodesmith.inquiry.plan.result import Count, Plan, PlannedLaunch, PlannedMove, PlannedNode, Removal, Round
+from nodesmith.analysis.plan.result import Count, Plan, PlannedLaunch, PlannedMove, PlannedNode, Removal, Round
+from nodesmith.api.core.duration import format_time
 from nodesmith.report import sections
 from nodesmith.report.sections import hourly, indented, left_out, monthly, named
 from nodesmith.report.text import counted, printable, table

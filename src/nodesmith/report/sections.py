@@ -5,9 +5,9 @@ from datetime import datetime
 
 import typer
 
-from nodesmith.api.duration import format_duration, format_time
-from nodesmith.api.reason import Reason
-from nodesmith.inquiry.plan.result import Blocker
+from nodesmith.analysis.plan.result import Blocker
+from nodesmith.api.core.duration import format_duration, format_time
+from nodesmith.api.reasons import Reason
 from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
 from nodesmith.sim.outcome import ExtraCost
 

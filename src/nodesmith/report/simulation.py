@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from nodesmith.api.duration import format_duration, format_time
+from nodesmith.api.core.duration import format_duration, format_time
+from nodesmith.inputs.items import some
 from nodesmith.report import sections
 from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
-from nodesmith.sim.intake.items import some
 from nodesmith.sim.outcome import Event, Moment, NodeSummary, Outcome, Waiting
 
 BURST_SECONDS = 60

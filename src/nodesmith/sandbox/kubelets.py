@@ -8,12 +8,12 @@ import msgspec
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.duration import format_time, parse_duration
+from nodesmith.api.core.duration import format_time, parse_duration
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Container, Pod
+from nodesmith.api.core.taints import Taint, among
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Condition, Json, Object
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Container, Pod
-from nodesmith.api.taints import Taint, among
 from nodesmith.kube.port import KubeApi
 from nodesmith.kube.store import Store
 from nodesmith.sandbox.chores import Chores

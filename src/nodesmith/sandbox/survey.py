@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import CPU, MEMORY, Resources, add_resources, parse_quantity
+from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.meta import Object, OwnerReference, Record
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import CPU, MEMORY, Resources, add_resources, parse_quantity
-from nodesmith.api.taints import DISRUPTED_TAINT, among
 from nodesmith.cluster.requests import pod_requests
-from nodesmith.controllers.events import COMPONENT
+from nodesmith.controllers.runtime.events import COMPONENT
 from nodesmith.kube.store import Store
 from nodesmith.providers.kwok.nodes import PRICE_LABEL
 from nodesmith.sandbox.workloads import Shortfall

@@ -8,8 +8,8 @@ from msgspec import field
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.storage import PersistentVolumeClaim
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.storage import PersistentVolumeClaim
 from nodesmith.kube.port import AlreadyExists, KubeApi
 from nodesmith.kube.store import Store
 from nodesmith.sandbox.chores import Chores

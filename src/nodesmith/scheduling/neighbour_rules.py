@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from nodesmith.api.reason import Reason
-from nodesmith.cluster.needs import Constraints, Query, Spread
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.needs import Constraints, PodQuery, Spread
 from nodesmith.cluster.state import PodClass
 from nodesmith.cluster.topology import Topology
 
@@ -73,7 +73,7 @@ def _spread_refusal(
 
 
 def _affinity_refusal(
-    topology: Topology, cls: PodClass, group: Sequence[Query], labels: Mapping[str, str]
+    topology: Topology, cls: PodClass, group: Sequence[PodQuery], labels: Mapping[str, str]
 ) -> Reason | None:
     for query in group:
         if query.key not in labels:
@@ -86,5 +86,5 @@ def _affinity_refusal(
     return Reason("PodAffinity", f"the pod's affinity needs {unmet} in {_place(unmet, labels)}")
 
 
-def _place(query: Query, labels: Mapping[str, str]) -> str:
+def _place(query: PodQuery, labels: Mapping[str, str]) -> str:
     return "that node" if query.per_host else f"{query.key}={labels[query.key]}"

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from nodesmith.api.quantity import LARGEST, format_quantity
-from nodesmith.api.reason import Reason
-from nodesmith.api.taints import CORDON_TAINT, PREFER_NO_SCHEDULE, Taint, tolerated
+from nodesmith.api.core.quantity import LARGEST, format_quantity
+from nodesmith.api.core.taints import CORDON_TAINT, PREFER_NO_SCHEDULE, Taint, tolerated
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.features import FEATURE_OF
 from nodesmith.cluster.needs import Constraints, Needs, NodeFilter
 from nodesmith.cluster.state import NodeShape, NodeState

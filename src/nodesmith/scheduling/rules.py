@@ -1,6 +1,6 @@
 """May this pod go on that node? None means yes, and a reason means no."""
 
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState, PodState

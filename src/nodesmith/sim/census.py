@@ -3,10 +3,10 @@
 from collections import defaultdict
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.quantity import PODS, Resources, add_resources, readable_resources
+from nodesmith.api.core.quantity import PODS, Resources, add_resources, readable_resources
 from nodesmith.cluster.catalogue import Extras
 from nodesmith.cluster.requests import pod_requests
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.outcome import Amounts, ExtraCost, NodeSummary
 from nodesmith.sim.timeline import dollars
 

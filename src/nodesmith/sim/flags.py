@@ -6,9 +6,9 @@ from dataclasses import replace
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool
 from nodesmith.files.errors import InputError
-from nodesmith.planning.bulletin import policy_posted_on
+from nodesmith.inputs.items import Item, of_kind, some
+from nodesmith.planning.controller_status import policy_posted_on
 from nodesmith.planning.policy import Policy
-from nodesmith.sim.intake.items import Item, of_kind, some
 
 
 def simulated_policy(

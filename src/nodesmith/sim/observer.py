@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, NamedTuple
 
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
-from nodesmith.api.pods import Pod
 from nodesmith.cluster.catalogue import Extras, OfferingKey
 from nodesmith.providers.port import Instance
 

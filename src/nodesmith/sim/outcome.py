@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from nodesmith.api.quantity import CPU, MEMORY, Resources
-from nodesmith.api.reason import Reason
+from nodesmith.api.core.quantity import CPU, MEMORY, Resources
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import Extras
 
 Event = Literal["step", "move", "rollback", "launch", "evict", "preempt", "remove", "terminate"]

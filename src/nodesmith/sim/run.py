@@ -10,19 +10,19 @@ from msgspec.structs import replace
 
 from nodesmith.api import kinds
 from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING
-from nodesmith.controllers.settings import Settings
+from nodesmith.controllers.runtime.context import Settings
 from nodesmith.files.errors import InputError
+from nodesmith.inputs.items import of_kind
 from nodesmith.sim.census import summarize_nodes
 from nodesmith.sim.checkers import Checkers
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.flags import gate_warnings, simulated_policy
-from nodesmith.sim.intake.items import of_kind
-from nodesmith.sim.intake.setup import Setup, build_cluster, read_setup
 from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.outcome import Cost, ExtraCost, Outcome, Staying, Violation, Waiting
 from nodesmith.sim.scenario.player import Player
 from nodesmith.sim.scenario.rehearsal import rehearse
 from nodesmith.sim.scheduler.scheduler import Mode
+from nodesmith.sim.setup import Setup, build_cluster, read_setup
 from nodesmith.sim.simulation import Simulation
 from nodesmith.sim.timeline import Timeline, dollars
 

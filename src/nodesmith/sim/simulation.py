@@ -9,11 +9,11 @@ from typing import Self, TypeVar
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
-from nodesmith.controllers.metrics import Metrics
-from nodesmith.controllers.operator import Operator
-from nodesmith.controllers.settings import Settings
-from nodesmith.sim.api import Network, SimClient
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.runtime.context import Settings
+from nodesmith.controllers.runtime.operator import Operator
+from nodesmith.sim.apiserver.client import Network, SimClient
+from nodesmith.sim.cluster.cluster import SimCluster
 
 R = TypeVar("R")
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from structlog.typing import EventDict
 
 from nodesmith.api import kinds
-from nodesmith.api.pods import Pod
-from nodesmith.sim.cluster import SimCluster
-from nodesmith.sim.intake.items import some
+from nodesmith.api.core.pods import Pod
+from nodesmith.inputs.items import some
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import CLOUD, Cause, Change, Machine, Observer
 from nodesmith.sim.outcome import Event, Moment, TimePending
 

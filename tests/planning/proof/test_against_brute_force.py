@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from nodesmith.planning.proof import blocking, board, counting, game
+from nodesmith.planning.proof import blocking, counting, problem, search
 from tests.support.drains.checks import Unsound, check_proofs, check_side_by_side, check_survey
 
 ONCE_UNSOUND = (114, 320, 661, 688, 1016, 1198, 1284, 1820, 2380)
@@ -45,13 +45,13 @@ def one_pod_fewer(slack, threatened, use, slot, crowd, bound=blocking._more_slot
 FLAWS = {
     "slots": (blocking, "_more_slots_than_losses", one_pod_fewer),
     "weights": (blocking, "MARGIN", 1 - 1e-9),
-    "ports and hosts": (board, "_clash", lambda one, other: False),
-    "attach limits": (board, "_attach_slack", lambda driver, volumes: lambda node: 99),
-    "host spread": (board.Board, "_spread_slack", lambda self, query, allowed: lambda node: 99),
+    "ports and hosts": (problem, "_clash", lambda one, other: False),
+    "attach limits": (problem, "_attach_slack", lambda driver, volumes: lambda node: 99),
+    "host spread": (problem.DrainProblem, "_spread_slack", lambda self, query, allowed: lambda node: 99),
     "zone spread": (counting, "spread_floor", lambda topology, spread: 99),
     "zone anti-affinity": (counting, "repelling", lambda one, other: ()),
     "affinity": (counting._Case, "_in_company", lambda self, group: True),
-    "fences": (game.Game, "_leaves_room", lambda self, i, node, landed: True),
+    "fences": (search.OrderSearch, "_leaves_room", lambda self, i, node, landed: True),
 }
 
 

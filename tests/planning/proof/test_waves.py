@@ -3,10 +3,10 @@
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.planning.disruption.traffic import vacate
-from nodesmith.planning.proof.board import Board
+from nodesmith.planning.move_pods import vacate
 from nodesmith.planning.proof.counting import Counting
-from nodesmith.planning.proof.game import Game
+from nodesmith.planning.proof.problem import DrainProblem
+from nodesmith.planning.proof.search import OrderSearch
 from nodesmith.planning.proof.waves import find_waves, largest_safe_wave
 from tests.support import manifests as m
 from tests.support.drains.brute_force import Drain, stranding, tainted
@@ -24,7 +24,7 @@ def board_of(cluster, reserved=None):
     """The pods of the node `source` are one move's, and those of `other` another's."""
     trips = {name: vacate(cluster, [cluster.nodes[name]]) for name in ("source", "other") if name in cluster.nodes}
     pods = {name: [trip.pod for trip in own] for name, own in trips.items()}
-    board = Board(cluster, pods, lambda party, node: True, reserved)
+    board = DrainProblem(cluster, pods, lambda party, node: True, reserved)
     return board, trips["source"], board.totals - board.count("source", pods["source"])
 
 
@@ -117,4 +117,4 @@ def test_the_search_is_not_lost_among_orders_that_cannot_matter():
     pods = [replicas(f"app{n}", 1, f"{size}m", affinity=m.apart_from(f"app{n}")) for n, size in enumerate(sizes)]
     cluster = build(node("source", "8", *pods), [node(name, "1500m") for name in "abc"])
     trips, nodes = vacate(cluster, [cluster.nodes["source"]]), [cluster.nodes[name] for name in "abc"]
-    assert len(Game(cluster, trips, nodes, set(nodes)).landings()) == len(sizes)
+    assert len(OrderSearch(cluster, trips, nodes, set(nodes)).landings()) == len(sizes)

@@ -7,10 +7,11 @@ from copy import deepcopy
 import pytest
 from msgspec.structs import replace
 
-from nodesmith.api import crds, ec2, keys
+from nodesmith.api import crds, keys
+from nodesmith.api.aws import ec2
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM, NODE_POOL
-from nodesmith.inquiry.source import load
-from nodesmith.sim.documents import merged
+from nodesmith.inputs import load
+from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.observer import USER
 from tests.providers.aws.test_end_to_end import CLASS_REF, running
 from tests.support.aws.rig import CLUSTER, aws_rig

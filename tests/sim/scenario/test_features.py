@@ -5,7 +5,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.files.errors import InputError
-from nodesmith.planning.bulletin import Bulletin
+from nodesmith.planning.controller_status import ControllerStatus
 from nodesmith.planning.policy import GATES, Policy
 from tests.support import manifests as m
 from tests.support.simulating import keeping_pool, moments, run, scenario, types_of
@@ -29,7 +29,7 @@ def test_a_feature_whose_gate_is_off_does_nothing_and_is_named(tmp_path):
 
 @pytest.mark.parametrize(("gates", "launches"), [({}, 2), ({"StaticCapacity": False}, 0)])
 def test_the_pools_bulletin_sets_what_no_flag_does(tmp_path, gates, launches):
-    posted = msgspec.json.encode(Bulletin(1, Policy(static_capacity=True))).decode()
+    posted = msgspec.json.encode(ControllerStatus(1, Policy(static_capacity=True))).decode()
     pool = STATIC | {"metadata": {"name": "fixed", "annotations": {keys.BULLETIN: posted}}}
     assert run(tmp_path, pool, span="1m", feature_gates=gates).launches == launches
 

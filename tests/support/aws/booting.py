@@ -7,10 +7,10 @@ import email
 import yaml
 
 from nodesmith.api import keys
+from nodesmith.api.core.quantity import format_resources
 from nodesmith.api.kinds import NODE
-from nodesmith.api.quantity import format_resources
-from nodesmith.providers.aws.catalogue import ec2_types
-from nodesmith.sim.cloud import MORE_MEMORY
+from nodesmith.providers.aws.catalogue.offline import ec2_types
+from nodesmith.sim.cluster.cloud import MORE_MEMORY
 
 
 def node_config(user_data):

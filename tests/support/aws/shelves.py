@@ -4,7 +4,7 @@ import json
 import zlib
 from datetime import UTC, datetime
 
-from nodesmith.providers.aws.bundled import list_prices
+from nodesmith.providers.aws.catalogue.bundled import list_prices
 from tests.support.aws.filters import filtered, named, page, tag_list
 from tests.support.aws.server import OWNER, REGION
 from tests.support.aws.wire import Failure

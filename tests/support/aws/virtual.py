@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from botocore.httpsession import URLLib3Session
 
-from nodesmith.providers.aws import calls
+from nodesmith.providers.aws.client import calls
 from nodesmith.sim.loop import VirtualClock
 from tests.support.aws import server
 from tests.support.aws.account import Account

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from nodesmith.api.taints import DISRUPTED_TAINT, FENCE_TAINT, tolerated
+from nodesmith.api.core.taints import DISRUPTED_TAINT, FENCE_TAINT, tolerated
 from nodesmith.scheduling.rules import refusal
 
 ABOARD, PENDING = "(not evicted)", "(pending)"

@@ -6,16 +6,16 @@ from unittest import mock
 
 import numpy as np
 
+from nodesmith.api.core.taints import DISRUPTED_TAINT, FENCE_TAINT, tolerated
 from nodesmith.api.karpenter import UNDERUTILIZED
-from nodesmith.api.taints import DISRUPTED_TAINT, FENCE_TAINT, tolerated
 from nodesmith.cluster.shapes import future_labels
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.moves import Underway
-from nodesmith.planning.disruption.survey import survey
+from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.proof.board import Board
 from nodesmith.planning.proof.counting import Counting
-from nodesmith.planning.proof.game import Game, Trip
+from nodesmith.planning.proof.problem import DrainProblem
+from nodesmith.planning.proof.search import Eviction, OrderSearch
 from nodesmith.planning.proof.waves import find_waves, game_for, largest_safe_wave, waves_by_counting
 from nodesmith.scheduling.rules import refusal
 from tests.support.drains.brute_force import Drain, has_safe_order, stranding, tainted
@@ -33,7 +33,7 @@ def check_proofs(seed, counts):
     pods = [trip.pod for trip in trips]
     with tainted(cluster, sources):
         with _lifted(cluster, trips):
-            board = Board(cluster, {"move": pods}, lambda party, node: True)
+            board = DrainProblem(cluster, {"move": pods}, lambda party, node: True)
             nobody = np.zeros_like(board.totals)
             counted = waves_by_counting(Counting(board), "move", trips, nobody)
             part = largest_safe_wave(Counting(board), "move", trips, nobody, nobody)
@@ -82,7 +82,7 @@ def check_survey(seed, counts):
     with _routes_noted() as routes:
         drains = _already_running(cluster, sources[0]) if len(sources) > 1 and seed % 3 else []
         running = [Underway("running", UNDERUTILIZED, (sources[0].name,))] * len(drains)
-        drains += [_drain_of(move) for move in survey(cluster, Policy(), running).moves if move.waves]
+        drains += [_drain_of(move) for move in plan_disruption(cluster, Policy(), running).moves if move.waves]
     counts["surveys"] += 1
     with tainted(cluster, [source for drain in drains for source in drain.sources]):
         if len(drains) > 1:  # a later move may change an earlier one's waves, which are proved again before they go
@@ -110,7 +110,7 @@ def _follow_fences(seed, cluster, trips):
     (pod, source), fences = route[0]
     fences = () if tolerated(FENCE_TAINT, pod.cls.needs.tolerations) else fences
     rest = [trip for trip in trips if trip.pod is not pod]
-    with _lifted(cluster, [Trip(pod, source)]):
+    with _lifted(cluster, [Eviction(pod, source)]):
         legal = [n for n in cluster.nodes.values() if not n.shape.leaving and not refusal(cluster, pod, n)]
         if not set(legal) - set(fences):
             raise Unsound(f"seed {seed}, the fences: {pod.pod.name} has no unfenced node")
@@ -129,7 +129,7 @@ def _prove_together(cluster, drains, prove):
         for node in reserved:
             cluster.add_node(node)
         pods = {party: [trip.pod for trip in trips] for party, trips in parties.items()}
-        board = Board(cluster, pods, lambda party, node: reserved.get(node, party) == party, reserved)
+        board = DrainProblem(cluster, pods, lambda party, node: reserved.get(node, party) == party, reserved)
         rivals = {party: board.totals - board.count(party, pods[party]) for party in parties}
         return [_pods_of(prove(Counting(board), party, parties[party], rivals[party]) or ()) for party in parties]
 
@@ -154,14 +154,14 @@ def _drain_of(move):
 @contextmanager
 def _routes_noted():
     """Yields a list that gathers the waves of every route. Those are likely, and not claimed as proved."""
-    routes, route = [], Game.route
+    routes, route = [], OrderSearch.route
 
     def noting(game):
         if legs := route(game):
             routes.append([[leg.trip.pod] for leg in legs])
         return legs
 
-    with mock.patch.object(Game, "route", noting):
+    with mock.patch.object(OrderSearch, "route", noting):
         yield routes
 
 
@@ -175,11 +175,11 @@ def _lifted(cluster, trips):
 
 def _game(cluster, trips):
     nodes = [node for node in cluster.nodes.values() if not node.shape.leaving]
-    return Game(cluster, trips, nodes, set(nodes))
+    return OrderSearch(cluster, trips, nodes, set(nodes))
 
 
 def _trips(sources):
-    return [Trip(pod, source) for source in sources for pod in source.workloads]
+    return [Eviction(pod, source) for source in sources for pod in source.workloads]
 
 
 def _pods_of(waves):

@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 
 from nodesmith.api import keys, kinds
+from nodesmith.sim.cluster.world import Boot
 from nodesmith.sim.observer import USER
-from nodesmith.sim.world import Boot
 from tests.support import manifests as m
 
 

@@ -3,12 +3,12 @@
 import asyncio
 
 from nodesmith.api import kinds
-from nodesmith.api.taints import NO_SCHEDULE, Taint
+from nodesmith.api.core.taints import NO_SCHEDULE, Taint
 from nodesmith.kube.port import ApiError, Expired, Refused
-from nodesmith.sim.api import Network
-from nodesmith.sim.cloud import Shortage
+from nodesmith.sim.apiserver.client import Network
+from nodesmith.sim.cluster.cloud import Shortage
+from nodesmith.sim.cluster.world import Boot, PassingTaint
 from nodesmith.sim.observer import CONTROLLER, SYSTEM, Observer
-from nodesmith.sim.world import Boot, PassingTaint
 from tests.support.manifests import PRICES, ZONES
 
 _BUSY_KINDS = (kinds.POD, kinds.NODE, kinds.NODE_CLAIM, kinds.NODE_POOL, kinds.PDB)

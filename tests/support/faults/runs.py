@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from random import Random
 
 from nodesmith.api import keys, kinds
-from nodesmith.controllers.settings import Settings
+from nodesmith.controllers.runtime.context import Settings
 from nodesmith.sim.checkers import Checkers
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster
+from nodesmith.sim.cluster.world import Timings
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.observer import USER
 from nodesmith.sim.simulation import Simulation
-from nodesmith.sim.world import Timings
 from tests.support.faults.diary import Diary
 from tests.support.faults.drills import Drills
 from tests.support.faults.features import FEATURES, Features

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.taints import FENCE_TAINT
+from nodesmith.api.core.taints import FENCE_TAINT
 from nodesmith.kube.port import Refused
 from nodesmith.sim.checkers.moves import mark_on
 from nodesmith.sim.observer import CONTROLLER, Observer

@@ -1,8 +1,8 @@
 """CustomResourceDefinitions that accept, refuse and default what Karpenter v1.14's do."""
 
 from nodesmith.api import kinds
+from nodesmith.api.aws.crd import ec2_node_class
 from nodesmith.api.crds.definitions import kwok_node_class, node_claim, node_pool
-from nodesmith.api.crds.ec2_class import ec2_node_class
 from nodesmith.api.crds.gated import capacity_buffer, node_overlay
 from nodesmith.api.meta import Json
 

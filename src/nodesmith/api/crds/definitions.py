@@ -1,6 +1,7 @@
 """Pools, claims and kwok's class. A changed default would change the drift hash of every pool that relies on it."""
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.names import LONGEST_VALUE, VALUE_PATTERN
 from nodesmith.api.crds.schema import (
     array,
     choice,
@@ -20,7 +21,6 @@ from nodesmith.api.crds.schema import (
 from nodesmith.api.crds.template import CLAIM_MAY_USE, POOL_MAY_USE, claim_spec, reserved_key_rules
 from nodesmith.api.karpenter import DRIFTED, EMPTY, READY, UNDERUTILIZED, KwokNodeClass
 from nodesmith.api.meta import Json
-from nodesmith.api.names import LONGEST_VALUE, VALUE_PATTERN
 from nodesmith.api.validation import CONSOLIDATION_POLICIES
 
 

@@ -2,6 +2,7 @@
 
 from nodesmith.api import kinds
 from nodesmith.api.buffer import ACTIVE_CAPACITY
+from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS
 from nodesmith.api.crds.schema import (
     column,
     condition_path,
@@ -16,7 +17,6 @@ from nodesmith.api.crds.schema import (
 from nodesmith.api.crds.template import CLAIM_MAY_USE, requirements
 from nodesmith.api.karpenter import READY
 from nodesmith.api.meta import Json
-from nodesmith.api.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS
 
 _FRACTION = r"(\.[0-9]+)?"
 _AMOUNT = r"[0-9]*\.?[0-9]+"

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nodesmith.api.conditions import FALSE, TRUE, UNKNOWN
+from nodesmith.api.core.conditions import FALSE, TRUE, UNKNOWN
+from nodesmith.api.core.names import KEY_PATTERN, LONGEST_PREFIX, LONGEST_VALUE
 from nodesmith.api.kinds import CANARY_GROUP, Kind
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.names import KEY_PATTERN, LONGEST_PREFIX, LONGEST_VALUE
 
 _SPAN = "([0-9]+[smh])+"
 _DECIMAL = r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)"

@@ -1,10 +1,10 @@
 """The schema of what a pool's template and a claim have in common. Overlays share the requirements."""
 
 from nodesmith.api import keys
+from nodesmith.api.core.names import KEY_PATTERN
+from nodesmith.api.core.selectors import COMPARISONS
 from nodesmith.api.crds.schema import array, choice, duration, integer, label_key, record, ruled, text, timestamp
 from nodesmith.api.meta import Json
-from nodesmith.api.names import KEY_PATTERN
-from nodesmith.api.selectors import COMPARISONS
 from nodesmith.api.validation import EFFECTS, MOST_MIN_VALUES, OPERATORS
 
 POOL_MAY_USE = (keys.CAPACITY_TYPE,)

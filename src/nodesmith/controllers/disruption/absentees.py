@@ -7,17 +7,17 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from nodesmith.api import kinds
-from nodesmith.api.jobs import Job
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.workloads import Job
 from nodesmith.api.karpenter import UNDERUTILIZED
 from nodesmith.api.meta import OwnerReference
-from nodesmith.api.pods import Pod
-from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption.debts import LAPSE_AFTER
 from nodesmith.controllers.disruption.owners import Owners, owner_of
-from nodesmith.controllers.queue import WorkQueue, until_current
-from nodesmith.planning.disruption.moves import Underway
-from nodesmith.planning.drain import keeps_its_name
-from nodesmith.planning.lost_work import job_key
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.queue import WorkQueue, until_current
+from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.nodes.drain import keeps_its_name
+from nodesmith.planning.rules.lost_work import job_key
 
 LONGEST_KEPT = timedelta(minutes=10)  # beyond the owner's back-off, or since its last successor
 FIRST_ASKED_AFTER = timedelta(seconds=1)  # a scale-down must not wait

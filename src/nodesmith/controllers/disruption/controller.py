@@ -9,25 +9,25 @@ from functools import partial
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED, NodeClaim
 from nodesmith.cluster.model import Cluster
-from nodesmith.controllers.batch import Batch
-from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption import marks
 from nodesmith.controllers.disruption.absentees import Absentees
-from nodesmith.controllers.disruption.book import Book, Rollback, RunningMove
 from nodesmith.controllers.disruption.debts import Debts
+from nodesmith.controllers.disruption.dirty_nodes import DirtyNodes
 from nodesmith.controllers.disruption.fences import Fences
-from nodesmith.controllers.disruption.news import News
 from nodesmith.controllers.disruption.outcomes import method_of
 from nodesmith.controllers.disruption.reasons import Reasons
-from nodesmith.controllers.disruption.runner import Runner
-from nodesmith.controllers.disruption.trials import RollTrials
-from nodesmith.controllers.planner import Planner
-from nodesmith.controllers.queue import WorkQueue, until_current
-from nodesmith.controllers.queue_metrics import Reconciles
-from nodesmith.planning.disruption.memory import Memory
-from nodesmith.planning.disruption.moves import Move, with_scores
+from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunningMove
+from nodesmith.controllers.disruption.roll_health import RollHealthTracker
+from nodesmith.controllers.disruption.runner import MoveRunner
+from nodesmith.controllers.metrics.queues import Reconciles
+from nodesmith.controllers.runtime.batch import Batch
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.queue import WorkQueue, until_current
+from nodesmith.controllers.runtime.shared_model import SharedModel
+from nodesmith.planning.disruption.effort import SearchCache
+from nodesmith.planning.disruption.move import Move, with_scores
+from nodesmith.planning.disruption.plan import DisruptionPlan, plan_disruption
 from nodesmith.planning.disruption.records import is_marked
-from nodesmith.planning.disruption.survey import Survey, survey
 
 SETTLE = timedelta(seconds=1)
 SETTLE_AT_MOST = timedelta(seconds=8)
@@ -37,15 +37,15 @@ UNSAID_SECONDS = 125.0
 UNCHANGED_SECONDS = 600.0  # prices, shortages and pools' back-offs change without an event
 
 
-class Disruption:
-    def __init__(self, ctx: Context, planner: Planner, book: Book) -> None:
+class DisruptionController:
+    def __init__(self, ctx: Context, planner: SharedModel, book: MoveRegistry) -> None:
         self._ctx, self._planner, self._book = ctx, planner, book
         self.fences = Fences(ctx, book)
         self._changes = Batch(SETTLE, SETTLE_AT_MOST)
-        self._memory, self.reasons = Memory(watching_since=ctx.clock.now()), Reasons(ctx)
-        self._news = News(ctx, self._changes.trigger)
+        self._memory, self.reasons = SearchCache(watching_since=ctx.clock.now()), Reasons(ctx)
+        self._news = DirtyNodes(ctx, self._changes.trigger)
         self._absentees = Absentees(ctx, book.owners, self._news.for_all)
-        self._trials = RollTrials(ctx, self._news.for_all)
+        self._trials = RollHealthTracker(ctx, self._news.for_all)
         self._fruitless = 0
         self._sweep = WorkQueue(ctx, "disruption.sweep", self._return_to_service)
         self._rounds = Reconciles(ctx.metrics, "disruption")
@@ -104,7 +104,7 @@ class Disruption:
                 ctx.setbacks.paused_pools(),
             )
             self._memory.successor_sizes = dict(self._book.successor_sizes)
-            ask = partial(survey, policy=ctx.settings.policy, moves=moves, memory=self._memory, paused=paused)
+            ask = partial(plan_disruption, policy=ctx.settings.policy, moves=moves, memory=self._memory, paused=paused)
             ask = partial(ask, cooling=self._book.cooling(), trials=self._trials.by_pool())
             with self._rounds.working_on():
                 result = await self._look(ask)
@@ -122,7 +122,7 @@ class Disruption:
             due = min(due, (self._news.due_in_full - ctx.clock.now()).total_seconds() + 0.01)
         return max(0.0, min(due, UNSAID_SECONDS if unsaid else UNCHANGED_SECONDS))
 
-    def _measure(self, result: Survey, seconds: float) -> None:
+    def _measure(self, result: DisruptionPlan, seconds: float) -> None:
         """One survey does the work of all Karpenter's methods. With no move found, it counts as their last."""
         reason, kind = method_of(result.moves[0]) if result.moves else (UNDERUTILIZED.lower(), "single")
         self._ctx.metrics.histogram(
@@ -133,7 +133,7 @@ class Disruption:
         if result.cut_short and (candidates := result.eligible[UNDERUTILIZED]):
             self._timeouts.labels("multi" if candidates > 1 else "single").inc()
 
-    async def _look(self, ask: Callable[..., Survey]) -> Survey:
+    async def _look(self, ask: Callable[..., DisruptionPlan]) -> DisruptionPlan:
         """At the nodes that have changed, and at all of them if there is anything to be done about those."""
         if (changed := self._news.take(self.reasons.latest)) is not None and not self._book.moves:
             result = await self._planner.ask(partial(ask, only=changed))
@@ -142,7 +142,7 @@ class Disruption:
                 later = (when for when in (result.look_again, *moments) if when and when > self._ctx.clock.now())
                 return replace(result, look_again=min(later, default=None))
 
-        def in_full(cluster: Cluster) -> Survey:
+        def in_full(cluster: Cluster) -> DisruptionPlan:
             found = ask(cluster)
             return replace(found, moves=with_scores(cluster, found.moves))
 
@@ -150,7 +150,7 @@ class Disruption:
         self._news.surveyed_all(result)
         return result
 
-    def _still_holds(self, result: Survey) -> bool:
+    def _still_holds(self, result: DisruptionPlan) -> bool:
         """The budgets were read from the pools, which may have been edited while the planner ran."""
         store = self._ctx.store
         now = ((store.get(kinds.NODE_POOL, pool.name), pool) for pool in result.pools)
@@ -162,9 +162,9 @@ class Disruption:
             sources = {node.name: node.claim for node in plan.sources if node.claim}
             move = RunningMove(f"{ctx.random.getrandbits(40):010x}", plan, Debts(ctx, self._book.owners), sources, [])
             self._book.add(move)
-            runners[move] = Runner(ctx, self._planner, self._book, self.fences, move)
+            runners[move] = MoveRunner(ctx, self._planner, self._book, self.fences, move)
 
-        async def see_through(move: RunningMove, runner: Runner) -> None:
+        async def see_through(move: RunningMove, runner: MoveRunner) -> None:
             await runner.run()
             if move.plan.reason == DRIFTED and move.cancelled and move.cancelled.unusable:
                 self._trials.note_unusable(move.cancelled.unusable, str(move.cancelled))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from nodesmith.api import kinds
-from nodesmith.api.pods import Pod
-from nodesmith.controllers.context import Context
+from nodesmith.api.core.pods import Pod
 from nodesmith.controllers.disruption.owners import Owners, owner_of
-from nodesmith.planning.drain import keeps_its_name
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.planning.nodes.drain import keeps_its_name
 
 LAPSE_AFTER = timedelta(seconds=60)
 ASK_OWNER_EVERY = timedelta(seconds=10)

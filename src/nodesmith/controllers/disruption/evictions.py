@@ -8,21 +8,21 @@ from functools import partial
 from itertools import chain
 
 from nodesmith.api import kinds
-from nodesmith.api.duration import format_duration
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import FORCE, PoolSettings, pool_settings
-from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption import marks
-from nodesmith.controllers.disruption.book import Rollback, RunningMove
 from nodesmith.controllers.disruption.objections import stop_order
 from nodesmith.controllers.disruption.owners import owner_of
-from nodesmith.controllers.lifecycle.draining import Drainer
-from nodesmith.controllers.lifecycle.writes import all_of
-from nodesmith.planning import drain_record
-from nodesmith.planning.disruption.advance import NOT_YET
-from nodesmith.planning.drain import OVERDUE_AFTER, is_critical, tolerates_disruption
-from nodesmith.planning.eviction import covering, may_bypass_pdb, moved_by_operator, pdb_refusal
+from nodesmith.controllers.disruption.registry import Rollback, RunningMove
+from nodesmith.controllers.nodeclaim.draining import Drainer
+from nodesmith.controllers.nodeclaim.status import all_of
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.planning.disruption.next_wave import NOT_YET
+from nodesmith.planning.nodes import drain_record
+from nodesmith.planning.nodes.drain import OVERDUE_AFTER, is_critical, tolerates_disruption
+from nodesmith.planning.rules.eviction import covering, may_bypass_pdb, moved_by_operator, pdb_refusal
 
 
 class Evictions:

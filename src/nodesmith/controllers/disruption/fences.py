@@ -6,19 +6,19 @@ from datetime import timedelta
 from functools import partial
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.nodes import Node
-from nodesmith.api.taints import FENCE_TAINT, Taint
-from nodesmith.controllers.context import Context
-from nodesmith.controllers.disruption.book import Book
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.taints import FENCE_TAINT, Taint
 from nodesmith.controllers.disruption.marks import insist
-from nodesmith.controllers.lifecycle.writes import edit
-from nodesmith.controllers.queue import WorkQueue
+from nodesmith.controllers.disruption.registry import MoveRegistry
+from nodesmith.controllers.nodeclaim.status import edit
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.queue import WorkQueue
 
 REVIEW_EVERY = timedelta(minutes=1)
 
 
 class Fences:
-    def __init__(self, ctx: Context, book: Book) -> None:
+    def __init__(self, ctx: Context, book: MoveRegistry) -> None:
         self._ctx, self._book = ctx, book
         self._queue = WorkQueue(ctx, "disruption.fence", self._reconcile)
 

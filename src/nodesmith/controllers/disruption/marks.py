@@ -4,15 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint, among
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
-from nodesmith.api.nodes import Node
-from nodesmith.api.taints import DISRUPTED_TAINT, Taint, among
-from nodesmith.controllers.context import Context
-from nodesmith.controllers.lifecycle.status import Status
-from nodesmith.controllers.lifecycle.writes import edit
+from nodesmith.controllers.nodeclaim.status import Status, edit
+from nodesmith.controllers.runtime.context import Context
 from nodesmith.kube.port import ApiError, NotFound
-from nodesmith.planning import drain_record
 from nodesmith.planning.disruption.records import MoveRecord, as_text
+from nodesmith.planning.nodes import drain_record
 
 EXCLUDED_BY_US = "karpenter"
 ATTEMPTS = 8

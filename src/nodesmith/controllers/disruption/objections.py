@@ -5,27 +5,30 @@ from collections.abc import Iterable
 from functools import partial
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.duration import NEVER
+from nodesmith.api.core.duration import NEVER
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED, NodeClaim
-from nodesmith.api.nodes import Node
 from nodesmith.api.pause import pause_of
-from nodesmith.api.pods import Pod
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.api.reason import Reason
-from nodesmith.controllers.context import Context
-from nodesmith.controllers.disruption.book import Book, Rollback, RunningMove
+from nodesmith.api.reasons import Reason
 from nodesmith.controllers.disruption.owners import owner_of
-from nodesmith.planning.budgets import allowance
-from nodesmith.planning.demand import LEAD_TIME
-from nodesmith.planning.disruption.rolls import halt_of
-from nodesmith.planning.drain import tolerates_disruption
-from nodesmith.planning.eviction import do_not_disrupt, pdb_refusal, termination_deadline
-from nodesmith.planning.lost_work import drift_waits_until, losses, may_be_lost, runs_to_completion
+from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunningMove
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.planning.nodes.drain import tolerates_disruption
+from nodesmith.planning.placement.demand import LEAD_TIME
+from nodesmith.planning.rules.budgets import allowance
+from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal, termination_deadline
+from nodesmith.planning.rules.lost_work import drift_waits_until, losses, may_be_lost, runs_to_completion
+from nodesmith.planning.rules.rolls import halt_of
 
 
 def stop_order(ctx: Context, move: RunningMove, claim: NodeClaim) -> Reason | None:
     """A pause, a refusal or a halted roll that the source's pool is under. None is the source's fault."""
-    pool, switch = ctx.store.get(kinds.NODE_POOL, claim.pool_name), ctx.store.get(kinds.SWITCH, kinds.SWITCH.only)
+    pool, switch = (
+        ctx.store.get(kinds.NODE_POOL, claim.pool_name),
+        ctx.store.get(kinds.PAUSE_CONFIG_MAP, kinds.PAUSE_CONFIG_MAP.only),
+    )
     stop = pause_of(switch, claim.pool_name, ctx.clock.now()) or ctx.refusal_of(claim.pool_name)
     return stop or (halt_of(pool) if pool and move.plan.waves else None)
 
@@ -71,7 +74,7 @@ def work_at_risk(ctx: Context, move: RunningMove) -> Reason | None:
     return None
 
 
-def free_to_go(ctx: Context, book: Book, move: RunningMove, names: Iterable[str]) -> list[str]:
+def free_to_go(ctx: Context, book: MoveRegistry, move: RunningMove, names: Iterable[str]) -> list[str]:
     """Those of the drained sources that can be deleted now.
 
     A pod that came back goes down with its node, past the Eviction API. So only one replica goes at a time, and only

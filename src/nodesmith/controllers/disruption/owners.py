@@ -6,15 +6,15 @@ from datetime import timedelta
 from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.pods import Pod
-from nodesmith.controllers.context import Context
-from nodesmith.controllers.lifecycle.writes import edit
-from nodesmith.controllers.queue import WorkQueue
+from nodesmith.controllers.nodeclaim.status import edit
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.kube.port import ApiError, NotFound
 from nodesmith.kube.store import Index
 from nodesmith.planning.disruption.missing import Owner, owners_on, owners_text
-from nodesmith.planning.lost_work import job_key
+from nodesmith.planning.rules.lost_work import job_key
 
 FIRST_JOB_BACKOFF, LONGEST_JOB_BACKOFF = timedelta(seconds=10), timedelta(minutes=10)
 REVIEW_EVERY = timedelta(seconds=30)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from nodesmith.api.duration import format_time
+from nodesmith.api.core.duration import format_time
 from nodesmith.api.kinds import NODE_POOL
-from nodesmith.api.reason import Reason
-from nodesmith.controllers.context import Context
+from nodesmith.api.reasons import Reason
 from nodesmith.controllers.disruption.outcomes import count_verdict, say_of_node
-from nodesmith.planning.disruption.survey import Survey
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.planning.disruption.plan import DisruptionPlan
 
 REPEAT_AFTER = timedelta(minutes=45)  # the API server keeps an event for an hour
 REASONS_SHOWN = 3
@@ -39,7 +39,7 @@ class Reasons:
         self.latest: dict[str, list[Reason]] = {}
         """By node name."""
 
-    def publish(self, survey: Survey) -> bool:
+    def publish(self, survey: DisruptionPlan) -> bool:
         """Returns whether some event was held back, and so is still to be said."""
         ctx, now = self._ctx, self._ctx.clock.now()
         self._tell_of_pools(survey, now)
@@ -63,7 +63,7 @@ class Reasons:
         self._measure(survey)
         return len(self._said) < len(self.latest)
 
-    def _tell_of_pools(self, survey: Survey, now: datetime) -> None:
+    def _tell_of_pools(self, survey: DisruptionPlan, now: datetime) -> None:
         """Call it while `latest` is still the survey before."""
         ctx, closed = self._ctx, dict[tuple[str, str], None]()
         for node, reasons in survey.reasons.items():
@@ -80,7 +80,7 @@ class Reasons:
             if ctx.events.normal(NODE_POOL, pool, "DisruptionBlocked", message):
                 said[pool.metadata.uid, message] = now + REPEAT_AFTER
 
-    def _measure(self, survey: Survey) -> None:
+    def _measure(self, survey: DisruptionPlan) -> None:
         self._codes = +self._codes
         meaning = "Nodes that stay, by each reason that holds them."
         self._set("nodesmith_nodes_staying", meaning, ("nodepool", "code"), self._codes)

@@ -6,26 +6,26 @@ from datetime import timedelta
 from functools import partial
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.duration import format_duration
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.taints import tolerated, undeclared_taints
 from nodesmith.api.karpenter import DRIFTED, INITIALIZED, NodeClaim
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.api.taints import tolerated, undeclared_taints
 from nodesmith.cluster.attach_limits import reported_limits
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.overlays import price_under
 from nodesmith.cluster.requests import pod_requests
-from nodesmith.controllers.batch import wait_for
-from nodesmith.controllers.claims import create_claim, name_claims, pool_is_unchanged
-from nodesmith.controllers.context import Context
-from nodesmith.controllers.disruption.book import Rollback, RunningMove
 from nodesmith.controllers.disruption.marks import annotate, insist
-from nodesmith.controllers.lifecycle.launch import is_throttled
-from nodesmith.controllers.lifecycle.writes import all_of
-from nodesmith.controllers.overlays import overlays_on
+from nodesmith.controllers.disruption.registry import Rollback, RunningMove
+from nodesmith.controllers.nodeclaim.launch import is_throttled
+from nodesmith.controllers.nodeclaim.status import all_of
+from nodesmith.controllers.nodepool.overlays import overlays_on
+from nodesmith.controllers.provisioning.claims import create_claim, name_claims, pool_is_unchanged
+from nodesmith.controllers.runtime.batch import wait_for
+from nodesmith.controllers.runtime.context import Context
 from nodesmith.kube.port import ApiError
-from nodesmith.planning.buying.launches import Launch
 from nodesmith.planning.disruption.records import as_text, repacked_with
 from nodesmith.planning.disruption.surges import surge_record
+from nodesmith.planning.launch.launches import Launch
 
 READY_WITHIN = timedelta(minutes=10)
 DRIVERS_WITHIN = timedelta(minutes=1)

@@ -7,26 +7,26 @@ from functools import partial
 from typing import TypeVar
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.storage import SELECTED_NODE
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
-from nodesmith.api.pods import Pod
-from nodesmith.api.storage import SELECTED_NODE
-from nodesmith.controllers.batch import wait_for
-from nodesmith.controllers.context import Context
 from nodesmith.controllers.disruption import marks, replacements
-from nodesmith.controllers.disruption.book import Book, Rollback, RunningMove
 from nodesmith.controllers.disruption.debts import Debt
 from nodesmith.controllers.disruption.evictions import Evictions
 from nodesmith.controllers.disruption.fences import Fences
 from nodesmith.controllers.disruption.objections import free_to_go, objection, stop_order, work_at_risk
 from nodesmith.controllers.disruption.outcomes import Outcomes
 from nodesmith.controllers.disruption.owners import owner_of
-from nodesmith.controllers.doubts import PATIENCE
-from nodesmith.controllers.lifecycle.removal import remove_claim
-from nodesmith.controllers.lifecycle.writes import all_of
-from nodesmith.controllers.planner import Planner
-from nodesmith.controllers.queue import until_current
+from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunningMove
+from nodesmith.controllers.nodeclaim.removal import remove_claim
+from nodesmith.controllers.nodeclaim.status import all_of
+from nodesmith.controllers.provisioning.unschedulable import PATIENCE
+from nodesmith.controllers.runtime.batch import wait_for
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.queue import until_current
+from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError
-from nodesmith.planning.disruption.advance import (
+from nodesmith.planning.disruption.next_wave import (
     NOT_YET,
     AddRoom,
     Evict,
@@ -39,7 +39,7 @@ from nodesmith.planning.disruption.advance import (
     stranded,
 )
 from nodesmith.planning.disruption.records import MoveRecord, as_text, next_backoff
-from nodesmith.planning.drain import tolerates_disruption
+from nodesmith.planning.nodes.drain import tolerates_disruption
 
 STALE_BINDS_SECONDS = 2.0  # a scheduler that has not yet seen the taint may still bind a pod
 FENCES_SEEN_SECONDS = 1.0
@@ -52,8 +52,10 @@ PLAN_LASTS = timedelta(seconds=45)
 _Answer = TypeVar("_Answer", bound=Step | None)
 
 
-class Runner:
-    def __init__(self, ctx: Context, planner: Planner, book: Book, fences: Fences, move: RunningMove) -> None:
+class MoveRunner:
+    def __init__(
+        self, ctx: Context, planner: SharedModel, book: MoveRegistry, fences: Fences, move: RunningMove
+    ) -> None:
         self._ctx, self._planner, self._book, self._fences, self._move = ctx, planner, book, fences, move
         self._outcomes = Outcomes(ctx, move)
         self._launches = replacements.name_launches(ctx, move, move.plan.launches)

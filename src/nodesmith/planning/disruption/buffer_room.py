@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.backlog import Backlog, backlogs_of, waiting
-from nodesmith.planning.disruption.stage import Stage
+from nodesmith.planning.placement.buffers import find_spare
+from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
+from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
 from nodesmith.planning.proof.steering import can_be_steered
-from nodesmith.planning.seating import Seating, as_the_scheduler_would
-from nodesmith.planning.spare import find_spare
+from nodesmith.planning.state import PlanningState
 
 
-def room_at_risk(stage: Stage, places: Mapping[NodeState, Sequence[PodState]]) -> Reason | None:
+def room_at_risk(stage: PlanningState, places: Mapping[NodeState, Sequence[PodState]]) -> Reason | None:
     """`places` are the move's on paper. Call it with its sources vacated and its launches added."""
     if not stage.spare.seats:
         return None
@@ -37,19 +37,19 @@ def room_at_risk(stage: Stage, places: Mapping[NodeState, Sequence[PodState]]) -
 def _crowded_out(cluster: Cluster, pods: Sequence[PodState], host: NodeState, placeholders: Sequence[PodState]) -> str:
     """The key of a buffer that would lose room on the node if the pods landed there."""
     with cluster.trial():
-        seating = Seating(cluster)
-        seating.anywhere(backlogs_of(pods), [host], as_the_scheduler_would)
-        backlogs = backlogs_of(placeholders if seating.guests else ())
+        seating = Placer(cluster)
+        seating.anywhere(pending_groups(pods), [host], as_the_scheduler_would)
+        backlogs = pending_groups(placeholders if seating.guests else ())
         seating.anywhere(backlogs, [host], _on_one_host)
     return next((buffer_of(backlog.pods[0].pod) for backlog in waiting(backlogs)), "")
 
 
-def _on_one_host(backlog: Backlog) -> tuple[Constraints, None]:
+def _on_one_host(backlog: PendingGroup) -> tuple[Constraints, None]:
     """A spread cannot be judged without the placeholders on the other nodes."""
     return replace(backlog.cls.needs.required, spreads=()), None
 
 
-def _lost_on_paper(stage: Stage, planned: Sequence[tuple[PodState, NodeState]]) -> str:
+def _lost_on_paper(stage: PlanningState, planned: Sequence[tuple[PodState, NodeState]]) -> str:
     """It asks what the provisioner will ask, since room that it does not find again is as good as lost."""
     with stage.cluster.trial():
         for state, node in planned:

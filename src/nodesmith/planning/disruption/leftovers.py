@@ -6,12 +6,12 @@ from functools import cache
 from nodesmith.api import keys
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.buying.limits import room_under_limits
-from nodesmith.planning.disruption.eligibility import Candidate
 from nodesmith.planning.disruption.pool_limits import exceeded
 from nodesmith.planning.disruption.records import is_marked, running_backoff
-from nodesmith.planning.disruption.stage import Stage
 from nodesmith.planning.disruption.surges import unfinished
+from nodesmith.planning.launch.limits import room_under_limits
+from nodesmith.planning.rules.blockers import Candidate
+from nodesmith.planning.state import PlanningState
 
 
 def unused(cluster: Cluster, empty: Sequence[Candidate]) -> Iterator[Candidate]:
@@ -32,7 +32,7 @@ def unused(cluster: Cluster, empty: Sequence[Candidate]) -> Iterator[Candidate]:
                 is_over.cache_clear()
 
 
-def excess(stage: Stage, occupied: Iterable[Candidate]) -> Iterator[list[Candidate]]:
+def excess(stage: PlanningState, occupied: Iterable[Candidate]) -> Iterator[list[Candidate]]:
     """For each pool that no move can get under its limit, the replacements that keep it above."""
     cluster = stage.cluster
     replacements = {c.node: c for c in occupied if keys.SURGE in c.claim.metadata.annotations}
@@ -48,7 +48,7 @@ def excess(stage: Stage, occupied: Iterable[Candidate]) -> Iterator[list[Candida
             yield [replacements[node] for node in due if node in replacements]
 
 
-def _is_in_a_move(stage: Stage, node: NodeState) -> bool:
+def _is_in_a_move(stage: PlanningState, node: NodeState) -> bool:
     live = node.claim is not None and not node.claim.deleting
     return node in stage.reserved or (live and (node.shape.leaving or _is_still_marked(node)))
 

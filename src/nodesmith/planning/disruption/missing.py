@@ -8,11 +8,11 @@ from typing import Literal
 from nodesmith.api import keys
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Record
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.not_ready import is_not_ready
 from nodesmith.planning.disruption.records import as_text, record_on
+from nodesmith.planning.rules.not_ready import is_not_ready
 
 
 class Owner(Record, frozen=True):

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from nodesmith.api import keys
-from nodesmith.api.quantity import Resources
-from nodesmith.api.reason import Reason
+from nodesmith.api.core.quantity import Resources
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.buying.launches import Launch
-from nodesmith.planning.buying.limits import limit_in_words, room_under_limits
-from nodesmith.planning.disruption.paper import Paper
-from nodesmith.planning.disruption.stage import Stage
+from nodesmith.planning.disruption.placement import PodPlacement
 from nodesmith.planning.disruption.surges import unfinished
+from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.launch.limits import limit_in_words, room_under_limits
+from nodesmith.planning.state import PlanningState
 
 
 def exceeded(room: Resources) -> str:
@@ -20,7 +20,7 @@ def exceeded(room: Resources) -> str:
     return next((resource for resource, left in room.items() if left < 0), "")
 
 
-def limit_passed(stage: Stage, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
+def limit_passed(stage: PlanningState, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
     """Why the launches must wait: a pool passes its limit by the replacements of one move at most."""
     running = {party.move.id for party in stage.parties}
     # A move may count on the replacements of another, or take over those that a rollback has left.
@@ -37,7 +37,7 @@ def limit_passed(stage: Stage, launches: Iterable[Launch], move_id: str = "") ->
     return None
 
 
-class Weights:
+class PoolWeights:
     """Keeps a move from moving a pool's pods to a lighter pool, for the length of one plan.
 
     A heavy pool with a limit is how a commitment is used up, so its list prices are no saving.
@@ -49,7 +49,7 @@ class Weights:
         self._lightest = min(self._weights.values(), default=0)
         self.room = cache(lambda pool: room_under_limits(cluster, cluster.pools[pool]))
 
-    def closed_to(self, sources: Sequence[NodeState], paper: Paper) -> tuple[NodeState | None, list[str]]:
+    def closed_to(self, sources: Sequence[NodeState], paper: PodPlacement) -> tuple[NodeState | None, list[str]]:
         """A source in a limited pool whose pods would go to a lighter pool's nodes, and the names of all such nodes."""
         heavy = self._heavy(sources)
         for host, pods in paper.seats.items() if heavy else ():
@@ -59,7 +59,7 @@ class Weights:
                     return source, [node.name for node in nodes if self._is_lighter(node.pool_name, source)]
         return None, []
 
-    def launches_lighter_than(self, sources: Sequence[NodeState], paper: Paper) -> NodeState | None:
+    def launches_lighter_than(self, sources: Sequence[NodeState], paper: PodPlacement) -> NodeState | None:
         """A source with a pod for which a lighter pool would launch a node."""
         heavy = self._heavy(sources)
         moved = ((launch, heavy.get(s.pod.spec.node_name)) for launch in paper.launches if heavy for s in launch.pods)

@@ -7,13 +7,13 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from nodesmith.api import keys
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.quantity import CPU, MEMORY, Resources
+from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
 from nodesmith.api.meta import Moment, Record
-from nodesmith.api.nodes import Node
-from nodesmith.api.quantity import CPU, MEMORY, Resources
-from nodesmith.api.taints import DISRUPTED_TAINT, among
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.costs import asked_for
+from nodesmith.planning.disruption.objective import asked_for
 
 FIRST_BACKOFF = timedelta(minutes=5)
 LONGEST_BACKOFF = timedelta(hours=6)

@@ -4,21 +4,21 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
-from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import PODS
-from nodesmith.api.reason import Reason
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import PODS
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.backlog import backlogs_of, waiting
-from nodesmith.planning.buying.launches import Launch
-from nodesmith.planning.buying.limits import limit_in_words, room_under_limits
 from nodesmith.planning.disruption.pool_limits import exceeded
-from nodesmith.planning.disruption.stage import Stage
-from nodesmith.planning.disruption.traffic import Party
-from nodesmith.planning.drain import keeps_its_name
-from nodesmith.planning.seating import Seating, as_the_scheduler_would
+from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.launch.limits import limit_in_words, room_under_limits
+from nodesmith.planning.move_pods import MovePods
+from nodesmith.planning.nodes.drain import keeps_its_name
+from nodesmith.planning.placement.pending import pending_groups, waiting
+from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
+from nodesmith.planning.state import PlanningState
 
 
-def outrun(stage: Stage, bought: Mapping[NodeState, Launch], *, trades: bool = False) -> Reason | None:
+def outrun(stage: PlanningState, bought: Mapping[NodeState, Launch], *, trades: bool = False) -> Reason | None:
     """Why the launches would not hold their own pods. Call it within a trial that has their nodes.
 
     With `trades`, one workload's pods may lose their places to its own pending replicas.
@@ -28,10 +28,10 @@ def outrun(stage: Stage, bought: Mapping[NodeState, Launch], *, trades: bool = F
     passed = {name: exceeded(room_under_limits(cluster, pool)) for name, pool in pools.items()}
     if not (above := [node for node, launch in bought.items() if passed.get(launch.pool.name)]):
         return None
-    own = backlogs_of(state for node in above for state in bought[node].pods)
+    own = pending_groups(state for node in above for state in bought[node].pods)
     with cluster.trial():
         rivals = _seat_rivals(stage, above)
-        Seating(cluster).anywhere(own, above, as_the_scheduler_would)
+        Placer(cluster).anywhere(own, above, as_the_scheduler_would)
     losers = {_workload(state.pod) for backlog in waiting(own) for state in backlog.pods}
     if trades and len(losers) == 1:
         with cluster.trial():
@@ -45,7 +45,7 @@ def outrun(stage: Stage, bought: Mapping[NodeState, Launch], *, trades: bool = F
     return Reason("LimitReached", message, f"pod/{key}", fix=fix)
 
 
-def traded_for(stage: Stage, party: Party, planned: Iterable[Pod]) -> list[Pod]:
+def traded_for(stage: PlanningState, party: MovePods, planned: Iterable[Pod]) -> list[Pod]:
     """The replicas that have places on the move's replacements, if they make up for every pod that it has left.
 
     `planned` are the pods that it began with.
@@ -59,10 +59,12 @@ def traded_for(stage: Stage, party: Party, planned: Iterable[Pod]) -> list[Pod]:
     return replicas if all(has[workload] >= had[workload] > 0 for workload in left) else []
 
 
-def _seat_rivals(stage: Stage, nodes: Sequence[NodeState], but_not: str = "") -> dict[NodeState, list[PodState]]:
-    most, seating = sum(node.free(PODS) for node in nodes), Seating(stage.cluster)
+def _seat_rivals(
+    stage: PlanningState, nodes: Sequence[NodeState], but_not: str = ""
+) -> dict[NodeState, list[PodState]]:
+    most, seating = sum(node.free(PODS) for node in nodes), Placer(stage.cluster)
     others = ((s for s in backlog.pods if _workload(s.pod) != but_not) for backlog in stage.unseated)
-    seating.anywhere(backlogs_of(s for pods in others for s in islice(pods, most)), nodes, as_the_scheduler_would)
+    seating.anywhere(pending_groups(s for pods in others for s in islice(pods, most)), nodes, as_the_scheduler_would)
     return seating.guests
 
 

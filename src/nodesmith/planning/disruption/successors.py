@@ -7,14 +7,14 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from nodesmith.api.quantity import CPU, MEMORY, Resources
-from nodesmith.api.selectors import one_of
+from nodesmith.api.core.quantity import CPU, MEMORY, Resources
+from nodesmith.api.core.selectors import one_of
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import Constraints, Needs, NodeFilter, Query
+from nodesmith.cluster.needs import Constraints, Needs, NodeFilter, PodQuery
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
 from nodesmith.cluster.volumes import VOLUME
-from nodesmith.planning.proof.game import Trip
-from nodesmith.planning.vacancies import Vacancies
+from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
+from nodesmith.planning.proof.search import Eviction
 
 Sizes = Mapping[str, Resources]
 """By the UID of an owner, what its latest successor requested, if admission has made one larger than the old pod."""
@@ -29,19 +29,19 @@ class Successors:
         self._made: dict[tuple[PodState, Needs], PodState] = {}
         self._tied: dict[PodState, tuple[PodState, NodeFilter]] = {}  # by stand-in, the old pod and its tie
 
-    def of(self, trips: list[Trip]) -> list[Trip]:
+    def of(self, trips: list[Eviction]) -> list[Eviction]:
         """Call it once their sources are vacated."""
         ties = dict(self._ties(trips))
         if not (ties or self._sizes):
             return trips
-        return [Trip(self._stand_in(trip.pod, ties.get(trip)), trip.source) for trip in trips]
+        return [Eviction(self._stand_in(trip.pod, ties.get(trip)), trip.source) for trip in trips]
 
     def astray(
-        self, trips: Sequence[Trip], nodes: Callable[[], Sequence[NodeState]]
+        self, trips: Sequence[Eviction], nodes: Callable[[], Sequence[NodeState]]
     ) -> Iterator[tuple[PodState, NodeFilter, NodeState]]:
         """The nodes that the scheduler, which knows of no tie, could choose for a tied pod outside its domain."""
         for old, tie in filter(None, (self._tied.get(trip.pod) for trip in trips) if self._tied else ()):
-            roomy = Vacancies(nodes()).suiting(old.cls, old.cls.needs.required)
+            roomy = FreeCapacityIndex(nodes()).suiting(old.cls, old.cls.needs.required)
             yield from ((old, tie, node) for node in roomy if not tie.passes(node.shape.labels))
 
     def _stand_in(self, old: PodState, tie: NodeFilter | None) -> PodState:
@@ -62,9 +62,9 @@ class Successors:
             self._tied |= {made: (old, tie)} if tie else {}
         return self._made[old, needs]
 
-    def _ties(self, trips: Sequence[Trip]) -> Iterator[tuple[Trip, NodeFilter]]:
+    def _ties(self, trips: Sequence[Eviction]) -> Iterator[tuple[Eviction, NodeFilter]]:
         """Where the last pods that a partner requires would leave its domain, one of them stays."""
-        last: dict[tuple[Query, str], list[Trip]] = {}
+        last: dict[tuple[PodQuery, str], list[Eviction]] = {}
         for trip in trips if self._partners else ():
             for query in trip.pod.cls.counted_by:
                 if (place := (query, trip.source.shape.labels.get(query.key, ""))) in self._partners:
@@ -74,14 +74,14 @@ class Successors:
                 tie = NodeFilter(f"partner {self._partners[query, domain].pod.key}", ((one_of(query.key, domain),),))
                 yield min(company, key=lambda trip: trip.pod.pod.key), tie
 
-    def _stays(self, query: Query, domain: str) -> bool:
+    def _stays(self, query: PodQuery, domain: str) -> bool:
         """Whether a matching pod is really bound in the domain, and is staying."""
         members = (cls for cls in self._cluster.topology.tallies[query].members if not cls.identity.terminating)
         hosts = ((cls, n) for cls in members for n in cls.nodes if n.shape.labels.get(query.key) == domain)
         return any(state.cls is cls for cls, node in hosts if not node.shape.leaving for state in node.pods.values())
 
     @cached_property
-    def _partners(self) -> dict[tuple[Query, str], PodState]:
+    def _partners(self) -> dict[tuple[PodQuery, str], PodState]:
         """By affinity and domain, a bound pod that has the one and could not leave the other."""
         return {
             (query, node.shape.labels[query.key]): state

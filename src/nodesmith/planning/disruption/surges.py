@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import Literal
 
 from nodesmith.api import keys
+from nodesmith.api.core.quantity import Resources
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.meta import Record
-from nodesmith.api.quantity import Resources
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.buying.limits import limits_of
 from nodesmith.planning.disruption.records import as_text, record_on
+from nodesmith.planning.launch.limits import limits_of
 
 
 class _Surge(Record, frozen=True):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats, Ints
+from nodesmith.cluster.offerings import Floats, Ints
 from nodesmith.planning.packing.problem import Box, Packer, Problem, budget_left
 
 MANY_CLASSES = 1000

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats, Ints
+from nodesmith.cluster.offerings import Floats, Ints
 from nodesmith.planning.packing.problem import Problem
 
 SIZE_BIAS = 1.15  # above 1, large items go first and small ones are left to fill the gaps

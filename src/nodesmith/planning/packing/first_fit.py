@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from nodesmith.cluster.market import Ints
+from nodesmith.cluster.offerings import Ints
 from nodesmith.planning.packing.holding import cheapest_holding
 from nodesmith.planning.packing.problem import Box, Problem, allowance, undominated
 

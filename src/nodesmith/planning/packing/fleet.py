@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats, Ints
+from nodesmith.cluster.offerings import Floats, Ints
 from nodesmith.planning.packing.greedy import FEWER_BOXES, demerits, pack, packed, price_of
 from nodesmith.planning.packing.holding import cheapest_holding
 from nodesmith.planning.packing.integer_program import CLOSE_ENOUGH, Variables, shares, solve

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats, Ints, Mask
+from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.planning.packing.fill import fill, may_share
 from nodesmith.planning.packing.holding import cheapest_holding
 from nodesmith.planning.packing.merging import merged

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats, Ints, Mask
+from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.planning.packing.problem import Problem
 
 

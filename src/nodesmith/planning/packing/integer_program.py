@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats, Ints
+from nodesmith.cluster.offerings import Floats, Ints
 from nodesmith.planning.packing.problem import Problem
 from nodesmith.planning.packing.values import TINY
 

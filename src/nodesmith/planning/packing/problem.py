@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats, Ints, Mask
+from nodesmith.cluster.offerings import Floats, Ints, Mask
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats
+from nodesmith.cluster.offerings import Floats
 from nodesmith.planning.packing.problem import Box, Problem, allowance
 
 STEPS = 500

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats
+from nodesmith.cluster.offerings import Floats
 from nodesmith.planning.packing.problem import Problem
 
 SHADOW_WEIGHT = 0.7

@@ -7,7 +7,7 @@ whole crowd has, some node stays open. Any weights are sound, so a few that suit
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats, Mask
+from nodesmith.cluster.offerings import Floats, Mask
 
 MARGIN = 1 + 1e-9
 EXACT_BELOW = 2**53  # a larger sum of amounts is rounded, and proves nothing

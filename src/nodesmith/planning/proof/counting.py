@@ -6,17 +6,17 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats, Mask
-from nodesmith.cluster.needs import Constraints, Query, Spread
+from nodesmith.cluster.needs import Constraints, PodQuery, Spread
+from nodesmith.cluster.offerings import Floats, Mask
 from nodesmith.planning.proof.blocking import has_plenty, stays_open
-from nodesmith.planning.proof.board import Board, repelling
+from nodesmith.planning.proof.problem import DrainProblem, repelling
 from nodesmith.scheduling.neighbour_rules import neighbour_refusal, spread_floor
 
 MOST_NODES = 400
 
 
 class Counting:
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: DrainProblem) -> None:
         self.board = board
         self._cases: dict[int, _Case] = {}
 
@@ -47,7 +47,7 @@ class _Case:
     Those rules count the pods of later waves too: until it is evicted, a pod still counts where it is.
     """
 
-    def __init__(self, board: Board, k: int) -> None:
+    def __init__(self, board: DrainProblem, k: int) -> None:
         self._board, self._k, self._footing = board, k, board.footing(k)
         self._cls = cls = board.kinds[k].cls
         self._topology = board.cluster.topology
@@ -86,7 +86,7 @@ class _Case:
     def _labels(self) -> list[Mapping[str, str]]:
         return [self._board.nodes[n].shape.labels for n in self._footing.nodes]
 
-    def _in_company(self, group: Sequence[Query]) -> Mask:
+    def _in_company(self, group: Sequence[PodQuery]) -> Mask:
         """Only pods that stay put are company to count on, unless the pod is the only one of its group."""
         counts = [self._lasting_company(query) for query in group]
         alone = not any(counts) and not self._board.counted_by(group[0]) @ self._others
@@ -94,7 +94,7 @@ class _Case:
             return np.array([all(query.key in labels for query in group) for labels in self._labels], dtype=np.bool_)
         return np.asarray(np.logical_and.reduce([self._in(q.key, c) for q, c in zip(group, counts, strict=True)]))
 
-    def _lasting_company(self, query: Query) -> Collection[str]:
+    def _lasting_company(self, query: PodQuery) -> Collection[str]:
         """The domains with a matching pod that is not terminating."""
         members = (cls for cls in self._topology.tallies[query].members if not cls.identity.terminating)
         return {node.shape.labels[query.key] for cls in members for node in cls.nodes if query.key in node.shape.labels}
@@ -154,12 +154,12 @@ class _Case:
             good = still_good
         return False
 
-    def _open_at(self, query: Query, sure: Mask, others: Floats, domain: str, arrivals: int) -> bool:
+    def _open_at(self, query: PodQuery, sure: Mask, others: Floats, domain: str, arrivals: int) -> bool:
         """While the domain is the emptiest, no more than `arrivals` counted pods have come to it."""
         limited = np.where(self._board.counted_by(query) > 0, np.minimum(others, arrivals), others)
         return self._open(sure & self._in(query.key, (domain,)), limited)
 
-    def _domains_of(self, query: Query) -> Collection[str]:
+    def _domains_of(self, query: PodQuery) -> Collection[str]:
         return self._topology.domains[query.scope].sizes[query.key] if query.scope else ()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from nodesmith.api.quantity import CPU, MEMORY
+from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState, PodClass

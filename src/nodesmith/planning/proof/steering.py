@@ -9,11 +9,11 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from nodesmith.api.taints import FENCE_TAINT, tolerated
+from nodesmith.api.core.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass, PodState
-from nodesmith.planning.drain import is_critical, tolerates_disruption
-from nodesmith.planning.proof.game import Trip
+from nodesmith.planning.nodes.drain import is_critical, tolerates_disruption
+from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.proof.waves import Wave
 from nodesmith.scheduling.node_rules import copies_with_room, resource_refusal
 from nodesmith.scheduling.rules import company_refusal
@@ -23,7 +23,7 @@ OPENINGS_TRIED = 12
 Places = Mapping[NodeState, Sequence[PodState]]
 _Opening = list[tuple[NodeState, PodClass, int]]
 """The places that one wave could fill."""
-_Landings = list[tuple[Trip, NodeState]]
+_Landings = list[tuple[Eviction, NodeState]]
 
 
 def can_be_steered(state: PodState) -> bool:
@@ -43,10 +43,10 @@ def can_be_steered(state: PodState) -> bool:
 class Steering:
     """Make it while the trips' pods are lifted, and ask it one question. `places` are on the move's own new nodes."""
 
-    def __init__(self, cluster: Cluster, trips: Sequence[Trip], places: Places) -> None:
+    def __init__(self, cluster: Cluster, trips: Sequence[Eviction], places: Places) -> None:
         self._cluster, self._trips = cluster, trips
         self._quotas = {node: Counter(state.cls for state in pods) for node, pods in places.items() if pods}
-        self._aboard: dict[PodClass, dict[Trip, None]] = defaultdict(dict)
+        self._aboard: dict[PodClass, dict[Eviction, None]] = defaultdict(dict)
 
     def route(self) -> list[Wave] | None:
         """Waves that fill every place."""
@@ -67,12 +67,12 @@ class Steering:
         with self._boarded([trip for trip in self._trips if trip.pod.pod.metadata.uid in evictable]):
             return self._fill_most()
 
-    def _board(self, free_to_go: Iterable[Trip]) -> None:
+    def _board(self, free_to_go: Iterable[Eviction]) -> None:
         for trip in free_to_go:
             self._aboard[trip.pod.cls][trip] = None
 
     @contextmanager
-    def _boarded(self, free_to_go: Sequence[Trip]) -> Iterator[None]:
+    def _boarded(self, free_to_go: Sequence[Eviction]) -> Iterator[None]:
         self._board(free_to_go)
         with self._cluster.trial():
             for pod, source in self._trips:
@@ -116,7 +116,7 @@ class Steering:
             yield opening
 
     def _land(self, opening: _Opening) -> _Landings:
-        landings: dict[Trip, NodeState] = {}
+        landings: dict[Eviction, NodeState] = {}
         for node, cls, count in opening:
             for _ in range(count):
                 if (
@@ -126,23 +126,23 @@ class Steering:
                 landings[trip] = node
         return list(landings.items())
 
-    def _choices(self, cls: PodClass, node: NodeState, gone: Container[Trip]) -> Iterator[Trip]:
+    def _choices(self, cls: PodClass, node: NodeState, gone: Container[Eviction]) -> Iterator[Eviction]:
         """A spread is kept by a pod from the node's own domain, and mended by one from the fullest."""
         trips = (trip for trip in self._aboard[cls] if trip not in gone)
         if not (domain_keys := _wide_spread_keys(cls)):
             return iter([trip] if (trip := next(trips, None)) else [])
-        by_domain: dict[tuple[str | None, ...], Trip] = {}
+        by_domain: dict[tuple[str | None, ...], Eviction] = {}
         for other in trips:
             by_domain.setdefault(tuple(map(other.source.shape.labels.get, domain_keys)), other)
         own = tuple(map(node.shape.labels.get, domain_keys))
         tallies = [tally for query, tally in cls.counted_by.items() if query.key in domain_keys]
 
-        def crowd(trip: Trip) -> int:
+        def crowd(trip: Eviction) -> int:
             return sum(tally.counts.get(trip.source.shape.labels.get(tally.query.key, ""), 0) for tally in tallies)
 
         return (by_domain[domain] for domain in sorted(by_domain, key=lambda d: (d != own, -crowd(by_domain[d]))))
 
-    def _moves(self, trip: Trip, node: NodeState) -> bool:
+    def _moves(self, trip: Eviction, node: NodeState) -> bool:
         cluster, pod = self._cluster, trip.pod
         cluster.lift(pod, trip.source)
         refused = resource_refusal(pod.cls.needs, node) or company_refusal(cluster, pod, pod.cls.needs.required, node)

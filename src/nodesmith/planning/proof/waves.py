@@ -5,24 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nodesmith.cluster.market import Floats
+from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.drain import tier
-from nodesmith.planning.proof.board import Board, minds
+from nodesmith.planning.nodes.drain import tier
 from nodesmith.planning.proof.counting import Counting
-from nodesmith.planning.proof.game import MOST_PODS_TO_STEER, Game, Trip, eviction_order
+from nodesmith.planning.proof.problem import DrainProblem, minds
+from nodesmith.planning.proof.search import MOST_PODS_TO_STEER, Eviction, OrderSearch, eviction_order
 
 MOST_WAVES = 8
 
 
 @dataclass(frozen=True)
 class Wave:
-    trips: tuple[Trip, ...]
+    trips: tuple[Eviction, ...]
     fences: tuple[NodeState, ...] = ()
     """With any, here or in a later wave, the drain is likely rather than proved."""
 
 
-def find_waves(counting: Counting, party: str, trips: Sequence[Trip], rivals: Floats) -> list[Wave] | None:
+def find_waves(counting: Counting, party: str, trips: Sequence[Eviction], rivals: Floats) -> list[Wave] | None:
     """By counting, else by search, else with fences. `rivals` counts the other pods that may land at any time."""
     if (waves := waves_by_counting(counting, party, trips, rivals)) is not None:
         return waves
@@ -34,7 +34,7 @@ def find_waves(counting: Counting, party: str, trips: Sequence[Trip], rivals: Fl
     return None if route is None else [Wave((leg.trip,), leg.fences) for leg in route]
 
 
-def game_for(board: Board, party: str, trips: Sequence[Trip], rivals: Floats) -> Game | None:
+def game_for(board: DrainProblem, party: str, trips: Sequence[Eviction], rivals: Floats) -> OrderSearch | None:
     """None unless everything else that bears on these pods is at rest, as the search assumes."""
     own = board.count(party, (trip.pod for trip in trips))
     nodes = [board.nodes[n] for n in np.flatnonzero(board.within_reach_of(own))]
@@ -45,10 +45,10 @@ def game_for(board: Board, party: str, trips: Sequence[Trip], rivals: Floats) ->
         or board.are_entangled(own, rivals)
     ):
         return None
-    return Game(board.cluster, trips, nodes, {node for node in nodes if board.may_count_on(party, node)})
+    return OrderSearch(board.cluster, trips, nodes, {node for node in nodes if board.may_count_on(party, node)})
 
 
-def waves_by_counting(counting: Counting, party: str, trips: Sequence[Trip], rivals: Floats) -> list[Wave] | None:
+def waves_by_counting(counting: Counting, party: str, trips: Sequence[Eviction], rivals: Floats) -> list[Wave] | None:
     """Works backwards: whatever is safe against all that remain can go last, and then threatens none of them."""
     board = counting.board
     kind_of = [board.index(party, trip.pod) for trip in trips]
@@ -67,7 +67,9 @@ def waves_by_counting(counting: Counting, party: str, trips: Sequence[Trip], riv
     return waves[::-1]
 
 
-def largest_safe_wave(counting: Counting, party: str, trips: Sequence[Trip], crowd: Floats, protected: Floats) -> Wave:
+def largest_safe_wave(
+    counting: Counting, party: str, trips: Sequence[Eviction], crowd: Floats, protected: Floats
+) -> Wave:
     """As many of the largest pods as can go now, whatever becomes of the rest. It may be none.
 
     `crowd` counts the pods that are already looking for a place, of which the `protected` must stay safe too.

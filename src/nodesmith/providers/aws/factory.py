@@ -2,7 +2,7 @@
 
 from nodesmith.api.kinds import CANARY_EC2_NODE_CLASS, EC2_NODE_CLASS
 from nodesmith.files.errors import InputError
-from nodesmith.providers.aws.calls import connect
+from nodesmith.providers.aws.client.calls import connect
 from nodesmith.providers.aws.provider import AwsProvider
 from nodesmith.providers.host import Host, ProviderFactory
 

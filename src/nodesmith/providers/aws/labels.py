@@ -1,6 +1,7 @@
 """The labels and resources that Karpenter's AWS provider gives nodes. Those that classes use too are in api.ec2."""
 
-from nodesmith.api import ec2, keys
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
 
 PREFIX = "karpenter.k8s.aws/instance-"
 TENANCY = PREFIX + "tenancy"

@@ -4,33 +4,34 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence, Set
 from datetime import timedelta
 
-from nodesmith.api import ec2, keys
-from nodesmith.api.ec2 import Ec2NodeClass
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
+from nodesmith.api.aws.ec2 import Ec2NodeClass
+from nodesmith.api.core.quantity import Resources, readable_resources
 from nodesmith.api.karpenter import NodeClaim, NodeClass
 from nodesmith.api.meta import Json
-from nodesmith.api.quantity import Resources, readable_resources
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
-from nodesmith.planning.drift import INSTANCE_TYPE_NOT_FOUND, recorded_drift
+from nodesmith.planning.nodes.drift import INSTANCE_TYPE_NOT_FOUND, recorded_drift
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.calls import AT_ONCE, Aws
+from nodesmith.providers.aws.catalogue.cache import CatalogueCache, ClassCatalogue
+from nodesmith.providers.aws.catalogue.gauges import Gauges
+from nodesmith.providers.aws.catalogue.region_reader import RegionReader
 from nodesmith.providers.aws.classes.drift import Placed
 from nodesmith.providers.aws.classes.keeper import NodeClasses
-from nodesmith.providers.aws.gauges import Gauges
-from nodesmith.providers.aws.health import Health
-from nodesmith.providers.aws.interruptions import Interruptions
-from nodesmith.providers.aws.inventory import Inventory
-from nodesmith.providers.aws.lapses import follow_reservations
-from nodesmith.providers.aws.launching import Launcher, Parts
-from nodesmith.providers.aws.machine import Machine, instance_id
-from nodesmith.providers.aws.naming import Naming
-from nodesmith.providers.aws.ordering import Ordering, gets_efa
-from nodesmith.providers.aws.ownership import CLASS_HASH_TAG, Ownership
-from nodesmith.providers.aws.stock import Catalogue, Stock
-from nodesmith.providers.aws.subnets import Subnets
-from nodesmith.providers.aws.supplier import Supplier
-from nodesmith.providers.aws.templates import Templates
-from nodesmith.providers.aws.zonal_shift import ZonalShift
+from nodesmith.providers.aws.client.calls import AT_ONCE, Aws
+from nodesmith.providers.aws.instances.inventory import Inventory
+from nodesmith.providers.aws.instances.machine import Machine, instance_id
+from nodesmith.providers.aws.instances.naming import Naming
+from nodesmith.providers.aws.instances.ownership import CLASS_HASH_TAG, Ownership
+from nodesmith.providers.aws.interruptions.health import Health
+from nodesmith.providers.aws.interruptions.queue import Interruptions
+from nodesmith.providers.aws.interruptions.reservations import follow_reservations
+from nodesmith.providers.aws.interruptions.zonal_shift import ZonalShift
+from nodesmith.providers.aws.launch.launcher import Launcher, Parts
+from nodesmith.providers.aws.launch.ordering import Ordering, gets_efa
+from nodesmith.providers.aws.launch.subnets import Subnets
+from nodesmith.providers.aws.launch.templates import Templates
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import Instance, ProviderError, Throttled
 
@@ -52,11 +53,11 @@ class AwsProvider:
         self._ownership = Ownership(
             host.flags.cluster_name, keys.class_label(host.class_kind.group, host.class_kind.name)
         )
-        self._supplier = Supplier(aws, isolated=host.flags.isolated_vpc)
+        self._supplier = RegionReader(aws, isolated=host.flags.isolated_vpc)
         self._subnets, self._gauges = Subnets(host.clock), Gauges(host.metrics)
         self._templates = Templates(aws, host.clock, self._ownership)
         self._classes = NodeClasses(host, aws, self)
-        self._stock = Stock(host, self._classes.findings)
+        self._stock = CatalogueCache(host, self._classes.findings)
         self._shift = ZonalShift(aws, host, self._restock)
         self._inventory = inventory = Inventory(aws, host, self._ownership, self._shift.covers)
         ordering = Ordering(self._classes, self._templates, self._ownership)
@@ -66,7 +67,7 @@ class AwsProvider:
         self._naming = Naming(aws, host, inventory, self._ownership)
         self._health = Health(aws, host, inventory)
         self._interruptions = Interruptions(aws, host, inventory, self._exhaust)
-        self._shown: list[Catalogue] = []
+        self._shown: list[ClassCatalogue] = []
         self._price_retry = FIRST_PRICE_RETRY
         self._restocking, self._turnstile = asyncio.Lock(), asyncio.Lock()
         self._launches = asyncio.Semaphore(MOST_LAUNCHES)

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from nodesmith.api import keys
-from nodesmith.api.names import key_problem, value_problem
-from nodesmith.api.quantity import (
+from nodesmith.api.core.names import key_problem, value_problem
+from nodesmith.api.core.quantity import (
     CPU,
     EPHEMERAL_STORAGE,
     MEMORY,

@@ -4,11 +4,11 @@ import hashlib
 from datetime import datetime
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.quantity import Resources, format_resources, parse_resources, readable_resources
+from nodesmith.api.core.taints import NO_EXECUTE
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json, Object, OwnerReference
-from nodesmith.api.nodes import Node
-from nodesmith.api.quantity import Resources, format_resources, parse_resources, readable_resources
-from nodesmith.api.taints import NO_EXECUTE
 from nodesmith.cluster.catalogue import InstanceType, Offering, canonical
 from nodesmith.providers.port import Instance
 

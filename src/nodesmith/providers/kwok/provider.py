@@ -14,12 +14,12 @@ import structlog
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api import keys
-from nodesmith.api.duration import parse_duration
+from nodesmith.api.core.duration import parse_duration
+from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import LAUNCHED, REGISTERED, KwokNodeClass, NodeClaim, NodeClass
 from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE, NODE_CLAIM, Kind, T
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.nodes import Node
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey, full_reservations
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import AlreadyExists, ApiError, KubeApi, NotFound

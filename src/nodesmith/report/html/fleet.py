@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 from nodesmith.sim.outcome import Amounts
 
 Side = Literal["before", "after"]

@@ -1,6 +1,6 @@
 """The page for a plan."""
 
-from nodesmith.inquiry.plan.result import Load, Plan, PlannedNode, Round, Unschedulable
+from nodesmith.analysis.plan.result import Load, Plan, PlannedNode, Round, Unschedulable
 from nodesmith.report.html.fleet import Fill, Fleet, NodeRow
 from nodesmith.report.html.rendering import render
 

@@ -3,9 +3,9 @@
 from datetime import timedelta
 from itertools import accumulate
 
-from nodesmith.api.duration import format_duration
-from nodesmith.api.reason import Reason
-from nodesmith.inquiry.plan.blockers import is_blocker
+from nodesmith.analysis.plan.blockers import is_blocker
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.reasons import Reason
 from nodesmith.report.html.charts import step_chart
 from nodesmith.report.html.fleet import Fill, Fleet, NodeRow
 from nodesmith.report.html.rendering import render

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import ClassVar, NamedTuple
 
-from nodesmith.api.jobs import Job
-from nodesmith.api.pods import Pod
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.workloads import Job
 from nodesmith.sim.checkers.demand import Demand, Replica
 from nodesmith.sim.checkers.history import History, Unit
 from nodesmith.sim.checkers.moves import Move

@@ -4,8 +4,8 @@ import json
 from collections import Counter
 
 from nodesmith.api import keys
-from nodesmith.api.quantity import parse_resources
-from nodesmith.api.taints import PREFER_NO_SCHEDULE, among
+from nodesmith.api.core.quantity import parse_resources
+from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, among
 from nodesmith.sim.checkers.base import EVENTS_ARRIVE, Checker
 from nodesmith.sim.checkers.history import STALE, Unit
 from nodesmith.sim.checkers.rules import timeout

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from datetime import datetime
 
+from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import EMPTY, NodeClaim
-from nodesmith.api.nodes import Node
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.history import STALE, Unit
 from nodesmith.sim.checkers.moves import Move

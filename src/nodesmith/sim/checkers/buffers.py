@@ -6,10 +6,10 @@ from datetime import timedelta
 
 from nodesmith.api import keys
 from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING, CapacityBuffer
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import PodSpec, PodTemplate
-from nodesmith.api.quantity import PODS, readable_resources
-from nodesmith.api.taints import PREFER_NO_SCHEDULE, tolerated
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import PodSpec, PodTemplate
+from nodesmith.api.core.quantity import PODS, readable_resources
+from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
 from nodesmith.sim.checkers.history import History
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from nodesmith.api import keys
-from nodesmith.api.duration import format_duration
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod, PodAffinityTerm
-from nodesmith.api.quantity import readable_resources
-from nodesmith.api.taints import FENCE_TAINT, PREFER_NO_SCHEDULE, among, tolerated
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod, PodAffinityTerm
+from nodesmith.api.core.quantity import readable_resources
+from nodesmith.api.core.taints import FENCE_TAINT, PREFER_NO_SCHEDULE, among, tolerated
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.demand import Replica
 from nodesmith.sim.checkers.history import LONG_AGO, STALE

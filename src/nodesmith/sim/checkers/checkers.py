@@ -5,15 +5,15 @@ from datetime import datetime, timedelta
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.buffer import CapacityBuffer, StoredTemplate
-from nodesmith.api.duration import format_duration
-from nodesmith.api.jobs import Job
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.storage import PersistentVolume, PersistentVolumeClaim
+from nodesmith.api.core.workloads import DaemonSet, Job, PodDisruptionBudget
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.nodes import Node
-from nodesmith.api.pause import Switch
-from nodesmith.api.pods import Pod
-from nodesmith.api.storage import PersistentVolume, PersistentVolumeClaim
-from nodesmith.api.workloads import DaemonSet, PodDisruptionBudget
+from nodesmith.api.pause import PauseConfigMap
+from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deployment, ReplicaSet, StatefulSet
 from nodesmith.sim.checkers.base import Violation
 from nodesmith.sim.checkers.books_once import BooksOnce
 from nodesmith.sim.checkers.budgets import Budgets
@@ -33,8 +33,7 @@ from nodesmith.sim.checkers.reservations import Reservations
 from nodesmith.sim.checkers.settles import Settles
 from nodesmith.sim.checkers.static_pools import StaticLaunches, StaticLimits, StaticSizes
 from nodesmith.sim.checkers.unready import UnreadyNodes
-from nodesmith.sim.cluster import SimCluster
-from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deployment, ReplicaSet, StatefulSet
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import AGENT, CONTROLLER, USER, Cause, Change, Machine, Observer
 
 LOOK_EVERY = timedelta(minutes=2)
@@ -47,7 +46,7 @@ _CHECKERS = (
 _FOR_BUFFERS = (kinds.CAPACITY_BUFFER, kinds.POD_TEMPLATE, DEPLOYMENT, STATEFUL_SET, REPLICA_SET)
 _OWNERS = (REPLICA_SET, STATEFUL_SET, kinds.JOB)
 _STORAGE = (kinds.VOLUME, kinds.VOLUME_CLAIM)
-_KINDS = (kinds.SWITCH, kinds.NODE_POOL, kinds.PDB, kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
+_KINDS = (kinds.PAUSE_CONFIG_MAP, kinds.NODE_POOL, kinds.PDB, kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
 _EXPLANATIONS = ("Nominated", "FailedScheduling", "DisruptionBlocked", "Unconsolidatable")
 # Why a static pool cannot launch, where the checkers cannot tell for themselves.
 _HINDRANCES = (
@@ -207,8 +206,8 @@ class Checkers(Observer):
                 self._on_claim(claim, change)
             case NodePool() as pool:
                 history.note_pool(history.pools.get(pool.name), pool if new else None)
-            case Switch():
-                history.note_switch(new.data if isinstance(new, Switch) else {})
+            case PauseConfigMap():
+                history.note_switch(new.data if isinstance(new, PauseConfigMap) else {})
             case PodDisruptionBudget() as pdb:
                 history.pdbs[pdb.key] = pdb
                 if new is None:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from nodesmith.api import keys
+from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.nodes import Node
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
 from nodesmith.sim.observer import CONTROLLER, Change, Machine
 

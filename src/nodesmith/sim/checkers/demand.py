@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
 from nodesmith.sim.checkers.history import STALE, History, Unit, Word
 from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.checkers.owners import comes_back

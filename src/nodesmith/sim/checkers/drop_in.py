@@ -3,9 +3,9 @@
 from datetime import datetime
 
 from nodesmith.api import keys
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
 from nodesmith.api.karpenter import UNDERUTILIZED, NodeClaim, NodePool
-from nodesmith.api.pods import Pod
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.history import STALE, Unit
 from nodesmith.sim.checkers.rules import timeout

@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol
 
 from nodesmith.api import keys
 from nodesmith.api.buffer import PROVISIONING, CapacityBuffer
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod, PodTemplate
+from nodesmith.api.core.storage import PersistentVolume, PersistentVolumeClaim
+from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.karpenter import NodeClaim, NodeClassRef, NodePool
 from nodesmith.api.meta import Object
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod, PodTemplate
-from nodesmith.api.storage import PersistentVolume, PersistentVolumeClaim
-from nodesmith.api.workloads import PodDisruptionBudget
 from nodesmith.sim.checkers.moves import Move, mark_on
 from nodesmith.sim.checkers.owners import Owners
 from nodesmith.sim.checkers.rules import expired, pause_end

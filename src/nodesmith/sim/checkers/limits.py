@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
 from nodesmith.api import keys
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import MEMORY, NODES, format_quantity, parse_resources
 from nodesmith.api.karpenter import DRIFTED, EMPTY, NodePool
-from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import MEMORY, NODES, format_quantity, parse_resources
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
 from nodesmith.sim.checkers.history import STALE, History, Unit
 from nodesmith.sim.checkers.moves import Move

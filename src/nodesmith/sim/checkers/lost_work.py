@@ -4,19 +4,19 @@ from collections import defaultdict, deque
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from nodesmith.api.duration import parse_time_limit
-from nodesmith.api.jobs import Job
+from nodesmith.api.core.duration import parse_time_limit
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.taints import DISRUPTED_TAINT, tolerated
+from nodesmith.api.core.workloads import Job
 from nodesmith.api.karpenter import DRIFTED
-from nodesmith.api.pods import Pod
-from nodesmith.api.taints import DISRUPTED_TAINT, tolerated
+from nodesmith.sim.apiserver.kinds import ReplicaSet, StatefulSet
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.demand import Replica
 from nodesmith.sim.checkers.history import LONG_AGO, STALE, Unit
 from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.checkers.owners import comes_back
 from nodesmith.sim.checkers.rules import asks_not_to_be_disrupted, forced_end, grace, setting
-from nodesmith.sim.kinds import ReplicaSet, StatefulSet
-from nodesmith.sim.kubelets import RUN_TIME, seconds_of
+from nodesmith.sim.cluster.kubelets import RUN_TIME, seconds_of
 from nodesmith.sim.observer import CONTROLLER, WORKLOADS, Change
 
 DOES_NO_HARM = "Does no harm"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from nodesmith.api import keys
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import INITIALIZED, LAUNCHED, REGISTERED
-from nodesmith.api.pods import Pod
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
 from nodesmith.sim.checkers.history import Unit, node_is_protected
 from nodesmith.sim.checkers.moves import Move

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from nodesmith.api import kinds
-from nodesmith.api.jobs import INDEX_FAILURES, Job
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.workloads import INDEX_FAILURES, Job
 from nodesmith.api.meta import Object
-from nodesmith.api.pods import Pod
-from nodesmith.sim.kinds import ReplicaSet, StatefulSet
+from nodesmith.sim.apiserver.kinds import ReplicaSet, StatefulSet
 
 
 class Owners:

@@ -2,11 +2,11 @@
 
 from datetime import timedelta
 
-from nodesmith.api.duration import parse_time_limit
+from nodesmith.api.core.duration import parse_time_limit
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.taints import DISRUPTED_TAINT, among, tolerated, undeclared_taints
 from nodesmith.api.karpenter import DRIFTED, EMPTY, INITIALIZED, NodeClaim
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
-from nodesmith.api.taints import DISRUPTED_TAINT, among, tolerated, undeclared_taints
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.history import STALE, Unit, node_is_protected
 from nodesmith.sim.checkers.moves import Move

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from nodesmith.api import kinds
+from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.nodes import Node
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
 from nodesmith.sim.checkers.history import STALE, History, Unit
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from nodesmith.api import keys
-from nodesmith.api.selectors import satisfied
+from nodesmith.api.core.selectors import satisfied
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.history import Unit
 from nodesmith.sim.observer import Machine

@@ -7,14 +7,14 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
 from nodesmith.api import keys
+from nodesmith.api.core.duration import parse_duration, parse_time_limit
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import NODES, PODS, readable_resources
+from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.cron import parse_schedule
-from nodesmith.api.duration import parse_duration, parse_time_limit
 from nodesmith.api.karpenter import INITIALIZED, Budget, NodeClaim, NodePool
 from nodesmith.api.meta import Object
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import NODES, PODS, readable_resources
-from nodesmith.api.selectors import satisfied
 
 _DEFAULT_MINUTES = {"drain-timeout": 10, "initialize-timeout": 15, "takeover-grace": 60}
 

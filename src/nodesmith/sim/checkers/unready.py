@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from nodesmith.api import keys
-from nodesmith.api.duration import parse_time_limit
+from nodesmith.api.core.duration import parse_time_limit
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodePool
-from nodesmith.api.pods import Pod
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
 from nodesmith.sim.checkers.history import STALE, History, Unit, node_is_protected
 from nodesmith.sim.checkers.lost_work import SAFE_TO_EVICT

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool, NodeSource
 from nodesmith.api.validation import pool_problems
+from nodesmith.inputs.items import Item, apply_items, some
 from nodesmith.kube.port import Refused
-from nodesmith.sim.applying import check_pod_times
-from nodesmith.sim.cluster import SimCluster
-from nodesmith.sim.intake.items import Item, apply_items, some
-from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.apiserver.applying import check_pod_times
+from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.reading import Entry, Occurrence, Place

@@ -5,28 +5,35 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.duration import format_time
-from nodesmith.api.jobs import Job
+from nodesmith.api.core.duration import format_time
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import (
+    MEMORY,
+    Resources,
+    add_resources,
+    format_quantity,
+    format_resources,
+    parse_resources,
+)
+from nodesmith.api.core.workloads import Job
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import MEMORY, Resources, add_resources, format_quantity, format_resources, parse_resources
 from nodesmith.cluster.catalogue import canonical
 from nodesmith.cluster.features import FEATURES
 from nodesmith.cluster.requests import pod_requests
+from nodesmith.inputs.dumps import give_claim
 from nodesmith.kube.port import Refused
-from nodesmith.sim.cluster import SimCluster
-from nodesmith.sim.documents import merged, owner_reference
-from nodesmith.sim.intake.dumps import give_claim
-from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.apiserver.documents import merged, owner_reference
+from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.cluster.cluster import SimCluster
+from nodesmith.sim.cluster.workloads.deployments import TEMPLATE_HASH
+from nodesmith.sim.cluster.workloads.jobs import INDEX
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario.reading import Place, Scenario
 from nodesmith.sim.scenario.references import find_target, require
 from nodesmith.sim.scenario.schema import LaidNode
-from nodesmith.sim.workloads.deployments import TEMPLATE_HASH
-from nodesmith.sim.workloads.jobs import INDEX
 
 _PLACEABLE = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.JOB, kinds.POD)
 _REVISION = "start"

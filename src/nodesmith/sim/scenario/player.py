@@ -10,12 +10,13 @@ from functools import partial
 from random import Random
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.duration import format_duration
-from nodesmith.api.taints import Taint
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.taints import Taint
 from nodesmith.files.errors import InputError
+from nodesmith.inputs.items import Warn, some
 from nodesmith.sim.checkers import Checkers
-from nodesmith.sim.cloud import Shortage
-from nodesmith.sim.intake.items import Warn, some
+from nodesmith.sim.cluster.cloud import Shortage
+from nodesmith.sim.cluster.world import PassingTaint
 from nodesmith.sim.observer import Machine
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied, edit
@@ -25,7 +26,6 @@ from nodesmith.sim.scenario.replay import play_trace
 from nodesmith.sim.scenario.world import finite
 from nodesmith.sim.simulation import Simulation
 from nodesmith.sim.timeline import Timeline
-from nodesmith.sim.world import PassingTaint
 
 
 class Player:

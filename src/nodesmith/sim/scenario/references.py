@@ -6,7 +6,7 @@ from nodesmith.api import kinds
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.files.faults import suggestion
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.scenario.reading import Place
 
 _SHORT_NAMES = {

@@ -6,14 +6,14 @@ from datetime import timedelta
 from typing import Any
 
 from nodesmith.api import kinds
-from nodesmith.api.duration import format_duration
-from nodesmith.api.names import key_problem, value_problem
-from nodesmith.api.quantity import parse_resources
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.names import key_problem, value_problem
+from nodesmith.api.core.quantity import parse_resources
+from nodesmith.inputs.items import Warn, complaint
 from nodesmith.kube.port import Refused
-from nodesmith.sim.cluster import SimCluster
-from nodesmith.sim.intake.items import Warn, complaint
-from nodesmith.sim.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
-from nodesmith.sim.ownership import COLLECT_SECONDS
+from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.cluster.cluster import SimCluster
+from nodesmith.sim.cluster.garbage_collector import COLLECT_SECONDS
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied, Targeted, edit
 from nodesmith.sim.scenario.reading import Entry, Occurrence, Place, Scenario

@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
+from nodesmith.api.core.quantity import format_resources
 from nodesmith.api.meta import Json
-from nodesmith.api.quantity import format_resources
 from nodesmith.kube.port import NotFound
-from nodesmith.sim.cluster import SimCluster
-from nodesmith.sim.documents import merged
-from nodesmith.sim.kinds import REPLICA_SET
+from nodesmith.sim.apiserver.documents import merged
+from nodesmith.sim.apiserver.kinds import REPLICA_SET
+from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.scenario.schema import Replay
 from nodesmith.sim.scenario.trace import GPU, TracedPod
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from nodesmith.api.duration import NEVER, parse_duration
+from nodesmith.api.core.duration import NEVER, parse_duration
+from nodesmith.api.core.quantity import Quantity
 from nodesmith.api.meta import Json
-from nodesmith.api.quantity import Quantity
 
 GROUP, KIND = "nodesmith.dev", "Scenario"
 API_VERSION = f"{GROUP}/v1alpha1"

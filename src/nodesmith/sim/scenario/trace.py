@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from nodesmith.api.duration import parse_duration
-from nodesmith.api.quantity import CPU, MEMORY, Resources, parse_quantity
+from nodesmith.api.core.duration import parse_duration
+from nodesmith.api.core.quantity import CPU, MEMORY, Resources, parse_quantity
 from nodesmith.files.errors import InputError
 from nodesmith.sim.scenario.schema import Columns, Replay
 

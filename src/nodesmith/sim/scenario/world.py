@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable
 
-from nodesmith.api.quantity import parse_resources
-from nodesmith.sim.cluster import SimCluster
+from nodesmith.api.core.quantity import parse_resources
+from nodesmith.sim.cluster.cluster import SimCluster
+from nodesmith.sim.cluster.world import Boot
 from nodesmith.sim.scenario.reading import Scenario
 from nodesmith.sim.scenario.references import require
-from nodesmith.sim.world import Boot
 
 
 def finite(seconds: float) -> float | None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from nodesmith.api import kinds
-from nodesmith.api.pods import Pod
+from nodesmith.api.core.pods import Pod
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.sim.eviction import budgets_over
+from nodesmith.sim.apiserver.eviction import budgets_over
 from nodesmith.sim.scheduler.view import View
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nodesmith.api import kinds
-from nodesmith.api.nodes import Node
-from nodesmith.api.pods import Pod
-from nodesmith.sim.agenda import REACTION_SECONDS
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.sim.cluster.agenda import REACTION_SECONDS
+from nodesmith.sim.cluster.world import World
 from nodesmith.sim.scheduler.view import STORAGE_KINDS, matters
-from nodesmith.sim.world import World
 
 FIRST_BACKOFF_SECONDS, LAST_BACKOFF_SECONDS = 1, 10
 FLUSH_SECONDS = 300

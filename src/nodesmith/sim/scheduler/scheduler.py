@@ -6,19 +6,19 @@ from functools import partial
 from typing import Literal
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.pods import Pod
-from nodesmith.api.reason import Reason
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.scheduling.node_rules import fixed_refusal, resource_refusal
 from nodesmith.scheduling.rules import company_refusal, refusal, refusal_everywhere
-from nodesmith.sim.eviction import disrupt
+from nodesmith.sim.apiserver.eviction import disrupt
+from nodesmith.sim.cluster.volumes import Volumes
+from nodesmith.sim.cluster.world import World
 from nodesmith.sim.observer import SCHEDULER
 from nodesmith.sim.scheduler.preemption import best_candidate
 from nodesmith.sim.scheduler.queue import Queue
 from nodesmith.sim.scheduler.scoring import relative_scores, resource_score, soft_taints
 from nodesmith.sim.scheduler.view import View, assumed_requests
-from nodesmith.sim.volumes import Volumes
-from nodesmith.sim.world import World
 
 Mode = Literal["default", "most-allocated", "adversary", "heedless"]
 """An adversary takes pods in any order to any legal node. Unless it is heedless, it avoids PreferNoSchedule taints."""

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from nodesmith.api import keys
-from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import CPU, MEMORY
-from nodesmith.api.selectors import satisfied
-from nodesmith.api.taints import PREFER_NO_SCHEDULE, tolerated
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import CPU, MEMORY
+from nodesmith.api.core.selectors import satisfied
+from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
 from nodesmith.cluster.needs import Needs
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.sim.kinds import SERVICE
+from nodesmith.sim.apiserver.kinds import SERVICE
 from nodesmith.sim.scheduler.view import View, flock_of, preferred_company
 
 TAINT_WEIGHT, NODE_AFFINITY_WEIGHT, SPREAD_WEIGHT, POD_AFFINITY_WEIGHT = 3, 2, 2, 2

@@ -5,14 +5,14 @@ from functools import partial
 from typing import NamedTuple
 
 from nodesmith.api import kinds
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
-from nodesmith.api.pods import Pod
-from nodesmith.api.quantity import CPU, MEMORY
 from nodesmith.cluster.model import Change, Cluster
-from nodesmith.cluster.needs import Needs, Query
+from nodesmith.cluster.needs import Needs, PodQuery
 from nodesmith.cluster.state import Key, PodState, bump
-from nodesmith.sim.server import ApiServer
+from nodesmith.sim.apiserver.server import ApiServer
 
 STORAGE_KINDS = (kinds.VOLUME, kinds.VOLUME_CLAIM, kinds.STORAGE_CLASS, kinds.CSI_NODE)
 # Scoring takes a container that requests nothing to request this much.
@@ -26,7 +26,7 @@ class _Footprint(NamedTuple):
     priority: int
     flock: str
     assumed: tuple[int, int]
-    likings: tuple[tuple[Query, int], ...]
+    likings: tuple[tuple[PodQuery, int], ...]
 
 
 def matters(old: Pod | None, new: Pod | None) -> bool:
@@ -50,7 +50,7 @@ def flock_of(pod: Pod) -> str:
     return owner.uid if owner and owner.kind in _SPREAD_OWNERS else ""
 
 
-def preferred_company(state: PodState) -> Iterator[tuple[Query, int]]:
+def preferred_company(state: PodState) -> Iterator[tuple[PodQuery, int]]:
     """The pod's preferred affinities with their weights, which are negative for anti-affinities."""
     affinity, preferences = state.pod.spec.affinity, state.cls.needs.preferences
     liked = (query for preference in preferences for group in preference.affinity for query in group)
@@ -67,7 +67,7 @@ class View:
         self.priorities: dict[int, int] = {}
         self.flocks: dict[str, dict[str, int]] = {}
         """By owner and node, the pods that are not terminating."""
-        self.likings: dict[Query, dict[str, int]] = {}
+        self.likings: dict[PodQuery, dict[str, int]] = {}
         """By node, the total weight with which the pods there want the company of others."""
         self.assumed: dict[str, dict[str, int]] = {resource: {} for resource in ASSUMED}
         self.verdicts: dict[str, dict[tuple[Needs, tuple[int, int]], int | str]] = {}

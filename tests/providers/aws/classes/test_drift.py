@@ -4,8 +4,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from nodesmith.api import ec2, keys
-from nodesmith.api.ec2_hash import class_hash
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
+from nodesmith.api.aws.drift_hash import class_hash
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
 from nodesmith.providers.aws.classes.drift import Placed, class_drift
 from nodesmith.providers.aws.classes.findings import Findings, PlacementGroup

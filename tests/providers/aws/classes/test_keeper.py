@@ -5,8 +5,9 @@ from datetime import timedelta
 
 import pytest
 
-from nodesmith.api import ec2, keys, kinds
-from nodesmith.api.ec2_hash import class_hash
+from nodesmith.api import keys, kinds
+from nodesmith.api.aws import ec2
+from nodesmith.api.aws.drift_hash import class_hash
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.providers.aws.classes.cluster import SERVICE
 from nodesmith.providers.aws.classes.profiles import Profiles

@@ -4,12 +4,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from nodesmith.api import ec2, keys
-from nodesmith.api.ec2 import AmiTerm, ReservationTerm, SecurityGroupTerm, SubnetTerm
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
+from nodesmith.api.aws.ec2 import AmiTerm, ReservationTerm, SecurityGroupTerm, SubnetTerm
 from nodesmith.providers.aws.classes import selection
 from nodesmith.providers.aws.classes.findings import Unusable
 from nodesmith.providers.aws.classes.images import alias_parameters, image_for
-from nodesmith.providers.aws.errors import AwsThrottled
+from nodesmith.providers.aws.client.errors import AwsThrottled
 
 NOW = datetime(2026, 6, 1, tzinfo=UTC)
 DISCOVERY = "karpenter.sh/discovery"

@@ -6,7 +6,7 @@ import botocore.session
 import pytest
 from botocore.validate import validate_parameters
 
-from nodesmith.api.ec2 import Reservation
+from nodesmith.api.aws.ec2 import Reservation
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
 from nodesmith.providers.aws.classes.findings import PlacementGroup
 from nodesmith.providers.aws.classes.template import ENCLAVE_SLOTS, Machine, Setting, template_data

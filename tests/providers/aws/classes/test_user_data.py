@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from nodesmith.api import keys
-from nodesmith.api.bottlerocket import dropped_settings
+from nodesmith.api.aws.bottlerocket import dropped_settings
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
 from nodesmith.providers.aws.classes.findings import Unusable
 from nodesmith.providers.aws.classes.template import LARGEST_USER_DATA, Machine, Setting, template_data

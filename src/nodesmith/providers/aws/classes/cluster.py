@@ -2,13 +2,13 @@
 
 from http import HTTPStatus
 
-from nodesmith.api import ec2
+from nodesmith.api.aws import ec2
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Json, Object, Record
 from nodesmith.kube.port import NotFound, Refused
-from nodesmith.providers.aws.calls import Aws
 from nodesmith.providers.aws.classes.findings import Unusable
-from nodesmith.providers.aws.errors import AwsDenied, AwsNotFound
+from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.errors import AwsDenied, AwsNotFound
 from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
 from nodesmith.providers.host import Host
 

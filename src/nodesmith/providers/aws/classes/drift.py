@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from nodesmith.api import ec2
+from nodesmith.api.aws import ec2
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.reason import Reason
-from nodesmith.planning.drift import recorded_drift
+from nodesmith.api.reasons import Reason
+from nodesmith.planning.nodes.drift import recorded_drift
 from nodesmith.providers.aws.classes.findings import Findings, PlacementGroup
 from nodesmith.providers.aws.classes.images import image_for
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
-from nodesmith.api import ec2, keys
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
+from nodesmith.api.core.selectors import Requirement, one_of, satisfied
 from nodesmith.api.meta import Json
-from nodesmith.api.selectors import Requirement, one_of, satisfied
 from nodesmith.providers.aws.classes.findings import Unusable
 from nodesmith.providers.aws.labels import ARCHITECTURES, WINDOWS_BUILDS
 

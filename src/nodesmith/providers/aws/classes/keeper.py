@@ -7,17 +7,16 @@ from datetime import timedelta
 
 import msgspec
 
-from nodesmith.api import ec2
-from nodesmith.api.conditions import FALSE, TRUE, Conditions
-from nodesmith.api.ec2_hash import HASH_VERSION
+from nodesmith.api.aws import ec2
+from nodesmith.api.aws.drift_hash import HASH_VERSION
+from nodesmith.api.core.conditions import FALSE, TRUE, Conditions
 from nodesmith.api.karpenter import READY, VALIDATION_SUCCEEDED, NodeClaim, NodeClass
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
-from nodesmith.api.reason import Reason
+from nodesmith.api.reasons import Reason
 from nodesmith.api.unsupported import refusal
 from nodesmith.kube.port import NotFound
-from nodesmith.planning.drift import HASH_DISPUTED
-from nodesmith.providers.aws.calls import Aws
+from nodesmith.planning.nodes.drift import HASH_DISPUTED
 from nodesmith.providers.aws.classes.drift import Placed, class_drift
 from nodesmith.providers.aws.classes.findings import Findings
 from nodesmith.providers.aws.classes.profiles import Profiles
@@ -25,6 +24,7 @@ from nodesmith.providers.aws.classes.resolution import Resolution, Tools, user_d
 from nodesmith.providers.aws.classes.stamping import hash_record, restamped
 from nodesmith.providers.aws.classes.template import Machine, Setting, template_data
 from nodesmith.providers.aws.classes.validation import Launcher
+from nodesmith.providers.aws.client.calls import Aws
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import ProviderError
 

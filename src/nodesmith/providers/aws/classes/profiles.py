@@ -7,13 +7,14 @@ import re
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from nodesmith.api import ec2, go_hash, keys
+from nodesmith.api import go_hash, keys
+from nodesmith.api.aws import ec2
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.calls import Aws
 from nodesmith.providers.aws.classes.findings import Unusable
 from nodesmith.providers.aws.classes.template import tag_list
-from nodesmith.providers.aws.errors import AwsAlreadyExists, AwsDenied, AwsNotFound
+from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.errors import AwsAlreadyExists, AwsDenied, AwsNotFound
 from nodesmith.providers.host import Host
 
 UNUSED_FOR = timedelta(hours=1)

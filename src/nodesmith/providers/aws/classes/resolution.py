@@ -8,21 +8,22 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 from prometheus_client import Gauge
 
-from nodesmith.api import ec2, keys
-from nodesmith.api.bottlerocket import dropped_settings
-from nodesmith.api.conditions import FALSE, TRUE, UNKNOWN
-from nodesmith.api.ec2_hash import class_hash
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
+from nodesmith.api.aws.bottlerocket import dropped_settings
+from nodesmith.api.aws.drift_hash import class_hash
+from nodesmith.api.core.conditions import FALSE, TRUE, UNKNOWN
 from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClaim
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.kube.port import ApiError
-from nodesmith.providers.aws.calls import Aws
 from nodesmith.providers.aws.classes import selection
 from nodesmith.providers.aws.classes.cluster import cluster_access, kubernetes_version
 from nodesmith.providers.aws.classes.findings import Findings, Unusable
 from nodesmith.providers.aws.classes.profiles import Profiles
 from nodesmith.providers.aws.classes.template import Machine, Setting, template_data
 from nodesmith.providers.aws.classes.validation import Launcher, NotYet, rehearse
-from nodesmith.providers.aws.errors import AwsDenied, AwsError, AwsNotFound, AwsThrottled, AwsUnanswered
+from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.errors import AwsDenied, AwsError, AwsNotFound, AwsThrottled, AwsUnanswered
 from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
 from nodesmith.providers.host import Host
 

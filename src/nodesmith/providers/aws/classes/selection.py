@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from nodesmith.api import ec2
+from nodesmith.api.aws import ec2
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.calls import Aws
 from nodesmith.providers.aws.classes.findings import PlacementGroup, Unusable
 from nodesmith.providers.aws.classes.images import ANY, Variant, alias_parameters, best_images
-from nodesmith.providers.aws.errors import AwsNotFound
+from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.errors import AwsNotFound
 
 # EC2 starts to terminate a block's instances 30 minutes before its end, and they need time to drain.
 BLOCK_EXPIRES_BEFORE_END = timedelta(minutes=40)

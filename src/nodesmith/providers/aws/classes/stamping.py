@@ -5,8 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from nodesmith.api import ec2, keys
-from nodesmith.api.ec2_hash import HASH_VERSION, class_hash
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
+from nodesmith.api.aws.drift_hash import HASH_VERSION, class_hash
 from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim
 from nodesmith.api.meta import Record
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from nodesmith.api import ec2, keys
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
+from nodesmith.api.core.quantity import parse_quantity
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
-from nodesmith.api.quantity import parse_quantity
 from nodesmith.providers.aws.classes.findings import PlacementGroup, Unusable
 from nodesmith.providers.aws.userdata import user_data
 from nodesmith.providers.aws.userdata.bootstrap import (

@@ -4,17 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from nodesmith.api import ec2, keys
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
+from nodesmith.api.core.quantity import PODS
+from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Json
-from nodesmith.api.quantity import PODS
-from nodesmith.api.selectors import satisfied
 from nodesmith.cluster.catalogue import InstanceType, canonical
-from nodesmith.providers.aws.calls import Aws
 from nodesmith.providers.aws.classes.findings import Unusable
 from nodesmith.providers.aws.classes.images import STANDARD, image_for
 from nodesmith.providers.aws.classes.template import Machine, Setting, tag_specifications, template_data
-from nodesmith.providers.aws.errors import AwsDenied, AwsError
+from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.errors import AwsDenied, AwsError
 from nodesmith.providers.aws.labels import DEDICATED, SHARED, TENANCY
 
 

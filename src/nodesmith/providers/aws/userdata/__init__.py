@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nodesmith.api import ec2
+from nodesmith.api.aws import ec2
 from nodesmith.providers.aws.userdata.bootstrap import Bootstrap
 from nodesmith.providers.aws.userdata.bottlerocket import bottlerocket
 from nodesmith.providers.aws.userdata.linux import al2, al2023

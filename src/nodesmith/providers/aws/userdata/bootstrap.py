@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nodesmith.api import keys
-from nodesmith.api.ec2 import Kubelet
+from nodesmith.api.aws.ec2 import Kubelet
+from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.taints import UNREGISTERED_TAINT, Taint
 
 # A kubelet that is told to set one of these refuses to start. The controller adds them when the node has joined.
 _RESTRICTED_LABEL = re.compile(r"([^/]*\.)?(kubernetes|k8s)\.io/")

@@ -8,8 +8,8 @@ from decimal import Decimal
 import msgspec
 import tomli_w
 
-from nodesmith.api.bottlerocket import KUBERNETES_SETTINGS
-from nodesmith.api.duration import parse_duration
+from nodesmith.api.aws.bottlerocket import KUBERNETES_SETTINGS
+from nodesmith.api.core.duration import parse_duration
 from nodesmith.api.meta import Json
 from nodesmith.providers.aws.userdata.bootstrap import Bootstrap, UserDataError
 

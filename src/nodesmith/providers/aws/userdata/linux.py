@@ -13,7 +13,7 @@ from io import BytesIO
 import msgspec
 import yaml
 
-from nodesmith.api.ec2 import RAID0
+from nodesmith.api.aws.ec2 import RAID0
 from nodesmith.api.meta import Json
 from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.providers.aws.userdata.bootstrap import Bootstrap, UserDataError, kubelet_flags, label_flag

@@ -1,0 +1,88 @@
+"""Watches a cluster that another controller runs, and plans again whenever it has changed."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from nodesmith.analysis.dry_run.journal import Entry, Journal, entries_of, refusal_entries
+from nodesmith.analysis.dry_run.ledger import Ledger
+from nodesmith.analysis.plan.planner import make_plan
+from nodesmith.analysis.plan.result import Plan
+from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Change, Cluster
+from nodesmith.controllers.nodeclaim.drift import Judge
+from nodesmith.controllers.runtime.batch import Batch
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.queue import until_current
+from nodesmith.controllers.runtime.shared_model import SharedModel
+from nodesmith.kube.informer import keep_current
+from nodesmith.planning.nodes.drift import held_back, recorded_drift, with_drift
+from nodesmith.planning.policy import Policy
+
+UNCHANGED_SECONDS = 60.0  # time alone opens budgets and ends protections
+LEAST_REST_SECONDS = 5.0
+REST_PER_SECOND_OF_WORK = 9
+
+
+class DryRun:
+    def __init__(self, ctx: Context) -> None:
+        """Give it an API that refuses writes. Events are never sent, since nothing here runs their writer."""
+        self._ctx, self.store = ctx, ctx.store
+        self._planner, self._judge = SharedModel(ctx), Judge(ctx)
+        self._journal, self._ledger = Journal(ctx.log), Ledger()
+        self._changes = Batch(ctx.settings.batch_idle, ctx.settings.batch_max)
+        ctx.metrics.sources.append(self._ledger.families)
+
+    async def run(self) -> None:
+        ctx = self._ctx
+        ctx.on_refresh.append(self._changes.trigger)
+        async with asyncio.TaskGroup() as tasks:
+            for kind in self.store.kinds:
+                self.store.subscribe(kind, lambda old, new: self._changes.trigger())
+                tasks.create_task(keep_current(ctx.api, self.store, kind, ctx.log))
+            tasks.create_task(ctx.provider.run())
+            tasks.create_task(self._keep_planning())
+
+    async def _keep_planning(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            await self._changes.closed(UNCHANGED_SECONDS)
+            await until_current(self._ctx)
+            began = loop.time()
+            try:
+                await self._plan()
+            except Exception:
+                self._ctx.log.exception("planning crashed", controller="dry-run")
+            await asyncio.sleep(max(LEAST_REST_SECONDS, REST_PER_SECOND_OF_WORK * (loop.time() - began)))
+
+    async def _plan(self) -> None:
+        self._judge.forget_the_departed()
+        verdicts = {claim.name: self._judge.verdict(claim) for claim in self._judge.judged_claims()}
+        disagreements = list(self._disagreements(verdicts))
+        plan = await self._planner.ask(partial(_plan_with, verdicts, self._ctx.settings.policy))
+        self._ledger.note(plan.pools)
+        self._journal.note([*refusal_entries(plan), *disagreements, *entries_of(plan)])
+
+    def _disagreements(self, verdicts: Mapping[str, Reason | None]) -> Iterator[Entry]:
+        """Where a takeover would change which nodes are drifted."""
+        for claim in self._judge.judged_claims():
+            ours, theirs, fields = verdicts[claim.name], recorded_drift(claim), {"NodeClaim": {"name": claim.name}}
+            if ours and not theirs:
+                yield Entry("would call a node drifted", (claim.name, ours.code), fields | {"why": ours.message})
+            elif theirs and not ours:
+                yield Entry("would not call a node drifted", claim.name, fields | {"recorded": theirs.code})
+        for pool in filter(self._ctx.manages, self.store.all(NODE_POOL)):
+            if not pool.unsupported and (why := held_back(pool, self.store.claims_in(pool.name))):
+                yield Entry("would hold off drift", pool.name, {"NodePool": {"name": pool.name}, "why": why.message})
+
+
+def _plan_with(verdicts: Mapping[str, Reason | None], policy: Policy, cluster: Cluster) -> Plan:
+    """The conditions in the cluster are the other controller's verdicts, and the plan is to follow from ours."""
+    changes = [
+        Change(NODE_CLAIM, name, with_drift(claim, verdict, cluster.now))
+        for name, verdict in verdicts.items()
+        if (claim := cluster.claims.get(name)) and recorded_drift(claim) != verdict
+    ]
+    cluster.catch_up(changes, cluster.now)
+    return make_plan(cluster, policy)

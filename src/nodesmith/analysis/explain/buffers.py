@@ -1,0 +1,60 @@
+"""Where each CapacityBuffer has its room, or why it has none."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from nodesmith.analysis.explain.pods import launch_in_words
+from nodesmith.analysis.explain.result import BufferItem
+from nodesmith.analysis.plan.holds import with_fix
+from nodesmith.analysis.plan.result import PlannedLaunch, Round
+from nodesmith.api import kinds
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.buffers import buffer_of, source_of
+from nodesmith.inputs.items import some
+from nodesmith.planning.state import PlanningState
+
+
+class BufferInquiry:
+    def __init__(self, stage: PlanningState, keys: Sequence[str]) -> None:
+        """Make it while the stage has its places held. Call `items` once the round has been played."""
+        self._buffers, self._keys = stage.cluster.buffers, keys
+        self._seats: dict[str, Counter[str]] = {key: Counter() for key in self._buffers.wishes}
+        for node, placeholders in stage.spare.seats.items():
+            for state in placeholders:
+                self._seats[buffer_of(state.pod)][node.name] += 1
+
+    def items(self, now: Round, refusals: Mapping[str, Sequence[Reason]]) -> list[BufferItem]:
+        return [self._item(key, now.launches, refusals.get(key, ())) for key in self._keys]
+
+    def _item(self, key: str, launches: Sequence[PlannedLaunch], refusals: Sequence[Reason]) -> BufferItem:
+        if (wish := self._buffers.wishes.get(key)) is None:
+            why = self._buffers.faults.get(key) or Reason("Deleting", "it is being deleted", f"capacitybuffer/{key}")
+            return BufferItem(key, "keeps no room", [with_fix(why)])
+        seats = dict(sorted(self._seats[key].items()))
+        kept = sum(seats.values())
+        reasons = [*self._wish(key, wish.places), *_kept(key, seats), *_bought(key, launches), *refusals]
+        if kept < wish.places and not (refusals or any(key in launch.buffers for launch in launches)):
+            reasons.append(Reason("RoomOnItsWay", "the rest of its room is on nodes that are launched for others"))
+        summary = f"has room for {kept:,} of its {wish.places:,} pods" if wish.places else "asks for no room"
+        return BufferItem(key, summary, reasons, wish.places, seats)
+
+    def _wish(self, key: str, places: int) -> Iterator[Reason]:
+        if source := source_of(self._buffers.objects[kinds.CAPACITY_BUFFER][key]):
+            kind, name = source
+            message = f"it asks for {places:,} of the pods of {kind.name} {name}"
+            yield Reason("Resolved", message, f"{kind.name.lower()}/{name}")
+
+
+def _kept(key: str, seats: Mapping[str, int]) -> Iterator[Reason]:
+    if seats:
+        where = some(f"{count:,} on {node}" for node, count in seats.items())
+        yield Reason("RoomKept", f"it has room for {where}", f"capacitybuffer/{key}")
+
+
+def _bought(key: str, launches: Sequence[PlannedLaunch]) -> Iterator[Reason]:
+    groups: dict[tuple[str, str], list[int]] = {}
+    for launch in (launch for launch in launches if key in launch.buffers):
+        groups.setdefault((launch.node_pool, launch_in_words(launch)), []).append(launch.buffers[key])
+    for (pool, what), places in groups.items():
+        message = f"nodepool {pool} would launch {len(places):,} {what}, with room for {sum(places):,}"
+        yield Reason("Launch", message, f"nodepool/{pool}")

@@ -1,0 +1,107 @@
+"""From a model to an explanation."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from nodesmith.analysis.explain.buffers import BufferInquiry
+from nodesmith.analysis.explain.nodes import NodeInquiry
+from nodesmith.analysis.explain.overlays import OverlayInquiry
+from nodesmith.analysis.explain.pods import PodInquiry
+from nodesmith.analysis.explain.pools import pool_item
+from nodesmith.analysis.explain.result import BufferItem, Explanation, Item, NodeItem, OverlayItem
+from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, Subject, subject_of
+from nodesmith.analysis.plan.blockers import holdings_of, rank_blockers
+from nodesmith.analysis.plan.forecast import Forecast
+from nodesmith.analysis.plan.holds import Holds
+from nodesmith.analysis.plan.planner import own_notices, steps_within
+from nodesmith.analysis.plan.result import Blocker
+from nodesmith.analysis.plan.upkeep import bring_up_to_date
+from nodesmith.api import kinds
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.provisioning.static_pools import gate_refusal, plan_resizing
+from nodesmith.planning.state import open_stage
+
+POD_STEPS = 3_000  # with more pods than this, one search for moves would take longer than all the rest
+
+
+def make_explanation(
+    model: Cluster,
+    policy: Policy,
+    subject: Subject | None = None,
+    *,
+    notices: Sequence[str] = (),
+    shut_out: Sequence[Reason] = (),
+) -> Explanation:
+    """Without a subject: every node, every pod that waits, and every pool, buffer and overlay.
+
+    `shut_out` tells of the objects that a feature gate keeps out of the model.
+
+    It plays the first round of the plan on the model itself, since a copy of a large one takes seconds.
+    """
+    bring_up_to_date(model)
+    notices, steps = [*notices, *own_notices(model, policy)], steps_within(POD_STEPS, model)
+    of_overlays = OverlayInquiry(model)
+    gated: list[Item] = [_ignored(why) for why in shut_out if subject in (None, subject_of(why))]
+    gated += map(of_overlays.item, _named(subject, OVERLAY, model.overlays.objects))
+    if subject and gated:
+        return Explanation(model.now, gated, [], notices)
+    named = [model.pools[name] for name in _named(subject, POOL, model.pools)]
+    hindrances = plan_resizing(model, policy).hindrances if named else {}
+    nodes = [node for name, node in sorted(model.nodes.items()) if _bears_on(subject, name, node.pool_name)]
+    of_pods = PodInquiry(model, _pods(model, subject), in_depth=subject is not None)
+    with open_stage(model, ()) as stage:
+        stage.hold_places()
+        holds = Holds(stage, policy)
+        pools = [
+            pool_item(model, holds, p, hindrances.get(p.name) or gate_refusal(p, policy), of_overlays.in_force(p.name))
+            for p in named
+        ]
+        of_buffers = BufferInquiry(stage, _named(subject, BUFFER, model.buffers.objects[kinds.CAPACITY_BUFFER]))
+        of_nodes = NodeInquiry(stage, holds, policy, nodes)
+        holdings = list(holdings_of(model, of_nodes.reasons))
+    if subject and subject.kind == POOL:
+        return Explanation(model.now, [*pools], rank_blockers(holdings), notices)
+    notices += _shortcuts(of_nodes.unfinished, searched=steps > 0)
+    rehearsal = Forecast(model, policy, max(steps, 1))
+    now = rehearsal.play_round(but_not=[] if steps else [name for name, node in model.nodes.items() if node.workloads])
+    going = {name for move in now.moves for name in move.remove} | {removal.node for removal in now.removals}
+    blockers = rank_blockers(holding for holding in holdings if holding.node not in going)
+    items: list[Item] = [*_by_money_held(of_nodes.items(now), blockers)]
+    items += (*of_pods.items(now, rehearsal.unschedulable), *pools, *of_buffers.items(now, rehearsal.unfilled), *gated)
+    return Explanation(model.now, items, blockers, notices)
+
+
+def _named(subject: Subject | None, kind: str, names: Iterable[str]) -> list[str]:
+    return [name for name in sorted(names) if subject in (None, (kind, name))]
+
+
+def _ignored(why: Reason) -> Item:
+    kind, name = subject_of(why)
+    return (BufferItem if kind == BUFFER else OverlayItem)(name, "is ignored", [why])
+
+
+def _bears_on(subject: Subject | None, node: str, pool: str) -> bool:
+    return subject in (None, (NODE, node), (POOL, pool))
+
+
+def _pods(cluster: Cluster, subject: Subject | None) -> list[str]:
+    if subject is None:
+        return sorted(state.pod.key for state in cluster.unbound)
+    return [subject.name] if subject.kind == POD else []
+
+
+def _by_money_held(items: Sequence[NodeItem], blockers: Sequence[Blocker]) -> list[NodeItem]:
+    """The nodes of the dearest blocker first."""
+    rank = {name: place for place, blocker in reversed(list(enumerate(blockers))) for name in blocker.nodes}
+    return sorted(items, key=lambda item: (rank.get(item.name, len(blockers)), -(item.price or 0)))
+
+
+def _shortcuts(unfinished: int, *, searched: bool) -> Iterator[str]:
+    if not searched:
+        yield "in a cluster of this size, explain does not say which occupied nodes go first; plan does"
+    if unfinished:
+        yield (
+            f"for {unfinished} of the nodes every rule is given, but not whether their pods could safely go elsewhere; "
+            "explain node/NAME works that out for any one"
+        )

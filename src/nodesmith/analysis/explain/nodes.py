@@ -1,0 +1,203 @@
+"""Why each node is there."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from nodesmith.analysis.explain.alone import STEPS_TO_SEAT, Alone, Verdict
+from nodesmith.analysis.explain.result import NodeItem
+from nodesmith.analysis.plan.blockers import is_blocker
+from nodesmith.analysis.plan.census import describe
+from nodesmith.analysis.plan.holds import Holds, is_occupied, tidied, way_out
+from nodesmith.analysis.plan.result import PlannedMove, PlannedNode, Removal, Round
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.karpenter import DRIFTED, EMPTY
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.disruption.objective import hourly_cost, idle_share
+from nodesmith.planning.nodes.drift import recorded_drift
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.rules.blockers import Candidate
+from nodesmith.planning.rules.not_ready import GOES_AFTER, is_not_ready
+from nodesmith.planning.state import PlanningState
+
+EFFORT_TO_QUOTE, EFFORT_FOR_RISKS, EFFORT_TO_PROVE = 350_000, 100_000, 100_000  # steps
+_GRACE = "TakeoverGrace"
+_NO_HOLD_ON_KARPENTER = (_GRACE, "BarePod", "WorkWouldBeLost", "Backoff", "ConsolidateAfter", "BudgetInUse")
+
+
+@dataclass
+class _Case:
+    node: NodeState
+    facts: PlannedNode
+    rules: list[Reason]
+    candidate: Candidate | None = None
+    way_out: str = ""
+    occupied: bool = False
+    verdict: Verdict = field(default_factory=Verdict)
+    risk: Reason | None = None
+    remarks: list[Reason] = field(default_factory=list)
+
+
+class NodeInquiry:
+    def __init__(self, stage: PlanningState, holds: Holds, policy: Policy, nodes: Sequence[NodeState]) -> None:
+        """Judges the nodes as they are. Call `items` once it is known which moves start now."""
+        self._holds, self._cluster = holds, stage.cluster
+        self._cases = [self._open(stage, node) for node in nodes]
+        self._able = list(filter(_can_be_priced, self._cases))
+        self._states = dict(stage.cluster.nodes)
+        self._first_to_go: dict[str, str] = {}  # by pool
+        self._price(stage, policy)
+
+    @property
+    def reasons(self) -> dict[str, list[Reason]]:
+        return {
+            case.node.name: tidied(case.node, [*case.rules, case.verdict.obstacle, *case.remarks])
+            for case in self._cases
+        }
+
+    @property
+    def unfinished(self) -> int:
+        """The nodes that the effort did not suffice to price, or to prove a drain for."""
+        return sum(bool(case.verdict.saving is None or case.verdict.on_paper) for case in self._able)
+
+    def items(self, now: Round) -> list[NodeItem]:
+        moves, removal_of = now.moves, {removal.node: removal for removal in now.removals}
+        deleted = (self._states[name] for name in removal_of)
+        self._holds.budgets.spend((n for n in deleted if n.node and n.node.initialized), DRIFTED)
+        for move in moves:
+            self._holds.budgets.spend(map(self._states.__getitem__, move.remove), move.reason)
+        move_of = {name: move for move in moves for name in move.remove}
+        self._first_to_go = {self._states[name].pool_name: name for name in reversed(move_of)}
+        evicting = any(move.waves or move.launches for move in moves)
+        return [
+            self._item(case, move_of.get(case.node.name), removal_of.get(case.node.name), evicting)
+            for case in self._cases
+        ]
+
+    def _open(self, stage: PlanningState, node: NodeState) -> _Case:
+        found, facts, remarks = self._holds.candidate(node), describe(self._cluster, node), self._holds.remarks(node)
+        if isinstance(found, list):
+            return _Case(node, facts, found, remarks=remarks)
+        occupied, rules = is_occupied(found, stage), self._holds.rules(found)
+        verdict = Verdict() if occupied else Verdict(saving=facts.price)
+        return _Case(node, facts, rules, found, way_out(found, stage), occupied, verdict, remarks=remarks)
+
+    def _price(self, stage: PlanningState, policy: Policy) -> None:
+        """As many as the effort allows, those with the most money idle first."""
+        cluster = self._cluster
+        able = [(case, case.candidate) for case in self._able if case.candidate]
+        able.sort(key=lambda pair: (-hourly_cost(cluster, pair[0].node) * idle_share(pair[0].node), pair[0].node.name))
+        del able[EFFORT_TO_QUOTE // STEPS_TO_SEAT + 1 :]
+        found_empty = (self._holds.candidate(node) for node in cluster.nodes.values() if not node.workloads)
+        empty = [found for found in found_empty if isinstance(found, Candidate) and not is_occupied(found, stage)]
+        alone = Alone(stage, policy, [case.node for case, _ in able], empty)
+
+        def within(effort: int) -> Iterator[tuple[_Case, Candidate]]:
+            limit = alone.effort + effort
+            return itertools.takewhile(lambda _: alone.effort < limit, able)
+
+        for case, candidate in within(EFFORT_TO_QUOTE):
+            case.verdict = alone.quote(candidate)
+        for case, candidate in within(EFFORT_FOR_RISKS):
+            if case.verdict.on_paper and all(why.code in _NO_HOLD_ON_KARPENTER for why in case.rules):
+                case.risk = alone.risk(candidate, case.verdict.on_paper)
+        able.sort(key=lambda pair: pair[0].risk is None)
+        for case, candidate in within(EFFORT_TO_PROVE):
+            if case.verdict.on_paper:
+                case.verdict = alone.prove(candidate)
+
+    def _item(self, case: _Case, move: PlannedMove | None, removal: Removal | None, others_go: bool) -> NodeItem:
+        facts = case.facts
+        if removal:
+            found = tidied(case.node, [removal.reason, *removal.waits_for])
+            summary = "is deleted now, but its drain is held" if removal.waits_for else "goes now"
+        else:
+            reasons = [_going(case, move), move.waits_for] if move else [*self._staying(case, others_go), *case.remarks]
+            found = tidied(case.node, [*reasons, case.risk])
+            summary = _summary(case, move, found)
+        assert facts.before is not None
+        return NodeItem(
+            name=facts.name,
+            summary=summary,
+            reasons=found,
+            node_pool=facts.node_pool,
+            instance_type=facts.instance_type,
+            zone=facts.zone,
+            capacity_type=facts.capacity_type,
+            price=facts.price,
+            allocatable=facts.allocatable,
+            load=facts.before,
+            going=move is not None or removal is not None,
+            saving=case.verdict.saving,
+            extras=facts.extras,
+        )
+
+    def _staying(self, case: _Case, others_go: bool) -> list[Reason | None]:
+        """The takeover grace comes last, since a plan looks past it."""
+        grace = [why for why in case.rules if why.code == _GRACE]
+        found = [why for why in (*case.rules, case.verdict.obstacle) if why and why.code != _GRACE]
+        if found or case.candidate is None:
+            return [*found, *grace]
+        if crowded_out := self._holds.budgets.refusal(case.candidate.pool.name, case.way_out):
+            return [self._after_the_first(case, crowded_out), *grace]
+        if case.verdict.saving is None:
+            return [_in_use(case.facts), *grace]
+        if case.verdict.on_paper:
+            return [Reason("Removable", "no rule holds it, and on paper its pods have a cheaper place"), *grace]
+        if others_go:
+            return [Reason("OtherMoves", "it could go by itself, but other moves come first"), *grace]
+        return [Reason("Removable", "no rule holds it, and its pods have another place"), *grace]
+
+    def _after_the_first(self, case: _Case, why: Reason) -> Reason:
+        """The nodes that use the budget up are going only in the plan, so the user would look for them in vain."""
+        if why.code != "BudgetInUse" or not (first := self._first_to_go.get(case.facts.node_pool)):
+            return why
+        fix = "wait for the plan's first moves, or raise the budget's nodes"
+        message = f"{why.message}, counting those that the plan starts with, such as {first}"
+        return replace(why, message=message, fix=fix)
+
+
+def _can_be_priced(case: _Case) -> bool:
+    found = case.candidate
+    return bool(found and case.occupied and (found.drifted or (not found.static and case.facts.price is not None)))
+
+
+def _in_use(facts: PlannedNode) -> Reason:
+    assert facts.before is not None
+    used, size = facts.before.requested, facts.allocatable
+    cpu, memory = used.cpu / (size.cpu or 1), used.memory / (size.memory or 1)
+    return Reason(
+        "InUse", f"no rule holds it, and its pods request {cpu:.0%} of its CPU and {memory:.0%} of its memory"
+    )
+
+
+def _going(case: _Case, move: PlannedMove) -> Reason:
+    assert case.candidate is not None
+    others = f", with {len(move.remove) - 1} more," if len(move.remove) > 1 else ""
+    bought = ", ".join(launch.instance_type for launch in move.launches)
+    if is_not_ready(case.node):
+        message = f"it has not been Ready for {format_duration(GOES_AFTER)}"
+    elif bought:
+        message = f"it is replaced{others} by {bought}"
+    elif not move.waves:
+        message = "it runs no workload" + (", and other nodes have the room that it keeps" if case.occupied else "")
+    else:
+        message = "its pods fit on other nodes" + (", and cost nothing to evict" if move.reason == EMPTY else "")
+    if drift := recorded_drift(case.candidate.claim):
+        message += f", and it has drifted: {drift.message or drift.code}"
+    return Reason(move.reason, message)
+
+
+def _summary(case: _Case, move: PlannedMove | None, reasons: Sequence[Reason]) -> str:
+    if move:
+        return "goes once the takeover grace is over" if move.waits_for else "goes now"
+    if case.candidate is None:
+        return {"Starting": "is starting", "NotManaged": "is not ours"}.get(
+            reasons[0].code, "is on its way out" if reasons[0].code in ("Deleting", "Expired", "Draining") else "stays"
+        )
+    held = "is held" if any(map(is_blocker, reasons)) else "stays"
+    drift = recorded_drift(case.candidate.claim)
+    return f"{held}, although it has drifted: {drift.message or drift.code}" if drift else held

@@ -1,0 +1,107 @@
+"""What a pool's budgets allow now, when that changes, and what keeps it from launching."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from nodesmith.analysis.explain.result import Allowance, PoolItem, Window
+from nodesmith.analysis.plan.budgets import Budgets, with_only
+from nodesmith.analysis.plan.census import dollars
+from nodesmith.analysis.plan.holds import Holds, with_fix
+from nodesmith.api.core.conditions import FALSE, TRUE
+from nodesmith.api.karpenter import DRIFTED, EMPTY, NODE_REGISTRATION_HEALTHY, NodePool
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.reasons import Reason
+from nodesmith.api.validation import pool_problems
+from nodesmith.cluster.model import Cluster
+from nodesmith.planning.launch.limits import RemainingLimits, limit_in_words, places_left, reservations_of
+from nodesmith.planning.launch.templates import node_templates
+from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.rules.budget_tracker import REASONS
+from nodesmith.planning.rules.budgets import BudgetAllowance as Allowed
+from nodesmith.planning.rules.budgets import allowance, budget_warnings
+from nodesmith.planning.rules.rolls import halt_of
+
+
+class _ForAFirstNode(Budgets):
+    """A percentage of no nodes is 0, but it is rounded up as soon as there is one."""
+
+    def allowance_at(self, pool: NodePool, reason: str, moment: datetime) -> Allowed:
+        return allowance(pool, reason, 1, moment)
+
+
+def pool_item(
+    cluster: Cluster, holds: Holds, pool: NodePool, hindrance: Reason | None, overlays: Sequence[str]
+) -> PoolItem:
+    """`hindrance` is why a static pool is not at its replicas."""
+    budgets, replicas = holds.budgets, pool.spec.replicas
+    members = [node for node in cluster.nodes.values() if node.claim and node.pool_name == pool.name]
+    drifted = any(node.claim and node.claim.status.is_true(DRIFTED) and not node.shape.leaving for node in members)
+    stuck = holds.static_hold(pool.name) if drifted and replicas is not None and cluster.manages(pool) else None
+    troubles = (*_troubles(cluster, pool), *filter(None, (hindrance, stuck)), *_full_reservations(cluster, pool))
+    health = pool.status.condition(NODE_REGISTRATION_HEALTHY)
+    allowances = [_allowance(budgets, pool, reason) for reason in REASONS]
+    empty = not any(node.node and node.node.initialized for node in members)
+    judge = _ForAFirstNode(cluster) if empty else budgets
+    verdicts = (why for a in allowances for why in judge.refusals(pool.name, a.reason) or [_open(pool, a, empty)])
+    cost = dollars(cluster.price_of(node) or 0 for node in members)
+    return PoolItem(
+        name=pool.name,
+        summary=f"has {len(members)} node{'' if len(members) == 1 else 's'}, at ${cost:,.4f} an hour",
+        reasons=list(dict.fromkeys((*troubles, *map(with_fix, verdicts)))),
+        allowances=allowances,
+        budgets=[_window(cluster, pool, position) for position in range(len(pool.spec.disruption.budgets))],
+        time_zone=str(pool_settings(pool).time_zone),
+        replicas=replicas,
+        overlays=list(overlays),
+        registration_healthy={TRUE: True, FALSE: False}.get(health.status) if health else None,
+    )
+
+
+def _allowance(budgets: Budgets, pool: NodePool, reason: str) -> Allowance:
+    now = budgets.allowance(pool.name, reason)
+    then = budgets.allowance_at(pool, reason, now.changes_at) if now.changes_at else now
+    return Allowance(reason, now.nodes, budgets.going(pool.name, reason), now.changes_at, then.nodes)
+
+
+def _open(pool: NodePool, found: Allowance, empty: bool) -> Reason:
+    count = "any number of" if found.allowed is None else f"{found.allowed - found.going} more of its"
+    message = f"nodepool {pool.name}'s budgets let {count} nodes go for {found.reason}"
+    if empty and found.allowed == 0:
+        message = f"nodepool {pool.name}'s budgets will let nodes go for {found.reason}, once it has any"
+    return Reason("BudgetOpen", message, f"nodepool/{pool.name}", found.changes_at)
+
+
+def _window(cluster: Cluster, pool: NodePool, position: int) -> Window:
+    budget = pool.spec.disruption.budgets[position]
+    found = allowance(with_only(pool, position), next(iter(budget.reasons or ()), EMPTY), 0, cluster.now)
+    reasons = None if budget.reasons is None else list(budget.reasons)
+    return Window(budget.nodes, reasons, budget.schedule, budget.duration, found.nodes is not None, found.changes_at)
+
+
+def _troubles(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
+    name = f"nodepool/{pool.name}"
+    closed = [why for why in sort_pools(cluster, {}).closed if why.object == name]
+    yield from closed
+    yield from filter(None, (cluster.pause_of(pool.name), halt_of(pool)))
+    yield from (Reason("InvalidSetting", problem, name) for problem in pool_settings(pool).problems)
+    yield from (Reason("InvalidBudget", problem, name) for problem in budget_warnings(pool))
+    if (health := pool.status.condition(NODE_REGISTRATION_HEALTHY)) and health.status == FALSE:
+        message = f"nodepool {pool.name}'s latest launches did not become nodes: {health.message or health.reason}"
+        yield Reason("NodeRegistrationUnhealthy", message, name, fix="check its node class, and the nodes' own logs")
+    limits = RemainingLimits(cluster, [] if closed else [pool])
+    for (_, resource), left in zip(limits.accounts, limits.left, strict=False):
+        if left <= 0:
+            limit, fix = limit_in_words(pool, resource)
+            yield Reason("LimitReached", f"nodepool {pool.name} has used up its limit of {limit}", name, fix=fix)
+
+
+def _full_reservations(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
+    """Of those that the pool's requirements allow."""
+    sizes, table = reservations_of(cluster, [pool]), cluster.market.table(pool.class_ref, pool.name)
+    if not sizes or table is None or pool_problems(pool):
+        return
+    shelves = list(node_templates(pool, table, (), ()))
+    for (key, size), left in zip(sizes.items(), places_left(cluster, sizes), strict=True):
+        if not left and any((shelf.rows & table.rows_of([key])).any() for shelf in shelves):
+            message = f"the reservation of {size} {key.instance_type} in {key.zone} is full"
+            yield Reason("ReservationFull", message, f"nodepool/{pool.name}")

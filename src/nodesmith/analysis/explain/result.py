@@ -1,0 +1,97 @@
+"""An explanation. Its JSON form is what `nodesmith explain -o json` prints, so a key may never change."""
+
+from datetime import datetime
+
+from msgspec import Struct, field
+
+from nodesmith.analysis.plan.result import Blocker, Load, Part
+from nodesmith.api.reasons import Reason
+from nodesmith.sim.outcome import Amounts, ExtraCost
+
+
+class _Item(Struct, frozen=True, rename="camel", tag_field="kind"):
+    name: str
+    summary: str
+    reasons: list[Reason]
+
+
+class NodeItem(_Item, frozen=True, tag="node"):
+    node_pool: str
+    instance_type: str
+    zone: str
+    capacity_type: str
+    price: float | None
+    """Dollars an hour, or None for a node that is not ours."""
+    allocatable: Amounts
+    load: Load
+    going: bool
+    """Whether a move, a scale-down or a repair that starts now removes it."""
+    saving: float | None
+    """Dollars an hour, if nothing held it and it alone were removed. None if that was not worked out."""
+    extras: ExtraCost = ExtraCost()
+    """Of its price."""
+
+
+class PodItem(_Item, frozen=True, tag="pod"):
+    node: str | None
+    """Where it runs."""
+    destination: str | None
+    """Where the plan puts it, if it waits or is to be evicted."""
+    refusals: dict[str, Reason] = field(default_factory=dict)
+    """By name, why each node refuses it. Only for a waiting pod that was asked about."""
+
+
+class Allowance(Part, frozen=True):
+    reason: str
+    allowed: int | None
+    """How many nodes may be going at once. None is no limit."""
+    going: int
+    changes_at: datetime | None
+    allowed_then: int | None
+
+
+class Window(Part, frozen=True):
+    """One entry of `spec.disruption.budgets`."""
+
+    nodes: str
+    reasons: list[str] | None
+    schedule: str | None
+    duration: str | None
+    active: bool
+    changes_at: datetime | None
+
+
+class PoolItem(_Item, frozen=True, tag="nodepool"):
+    allowances: list[Allowance]
+    budgets: list[Window]
+    time_zone: str = "UTC"
+    """Of the budgets' schedules."""
+    replicas: int | None = None
+    overlays: list[str] = field(default_factory=list)
+    """The NodeOverlays that match something it could launch, the heaviest first."""
+    registration_healthy: bool | None = None
+    """Its condition NodeRegistrationHealthy, if that is known."""
+
+
+class BufferItem(_Item, frozen=True, tag="capacitybuffer"):
+    places: int = 0
+    """For how many pods it asks."""
+    nodes: dict[str, int] = field(default_factory=dict)
+    """By node, how many of those have room now."""
+
+
+class OverlayItem(_Item, frozen=True, tag="nodeoverlay"):
+    node_pools: list[str] = field(default_factory=list)
+    """Those that could launch an offering which it matches."""
+    nodes: list[str] = field(default_factory=list)
+
+
+Item = NodeItem | PodItem | PoolItem | BufferItem | OverlayItem
+
+
+class Explanation(Part, frozen=True):
+    time: datetime
+    items: list[Item]
+    blockers: list[Blocker]
+    """The dearest first."""
+    notices: list[str]

@@ -1,0 +1,165 @@
+"""What the controller did to a pod or a node, from its saved logs."""
+
+import codecs
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from nodesmith.api.core.duration import format_time
+from nodesmith.api.history import EVICTION, FINISH, LAUNCH, MESSAGE, REMOVAL, ROLLBACK, HistoryRecord
+from nodesmith.api.meta import Moment, Record
+from nodesmith.api.reasons import Reason
+from nodesmith.files.errors import InputError
+from nodesmith.files.faults import suggestion
+from nodesmith.files.streams import Stream, opened
+
+_CHUNK = 2**20  # longer than any line of ours
+_JOINED = "registered nodeclaim"
+_BY_NO_MOVE = "Forceful Termination"
+
+
+class _Line(Record, frozen=True):
+    level: str
+    time: Moment
+    logger: str
+    message: str
+
+
+class _Named(Record, frozen=True):
+    name: str
+
+
+class _Joined(Record, frozen=True, rename="pascal"):
+    node_claim: _Named
+    node: _Named
+
+
+@dataclass
+class Log:
+    entries: dict[HistoryRecord, None] = field(default_factory=dict)
+    """Without repeats, since saved logs overlap."""
+    node_of: dict[str, str] = field(default_factory=dict)
+    """By claim. A launch is recorded before its node has a name."""
+    skipped: int = 0
+
+
+class Story(msgspec.Struct, frozen=True):
+    kind: str
+    name: str
+    reasons: list[Reason]
+    records: list[HistoryRecord]
+
+
+class History(msgspec.Struct, frozen=True, rename="camel"):
+    items: list[Story]
+    skipped_lines: int
+
+
+def read_logs(files: Sequence[str]) -> Log:
+    """Raises InputError."""
+    log = Log()
+    for file in files:
+        with opened(file) as stream:
+            for line in filter(str.strip, _lines(stream)):
+                text = line[line.find("{") :]  # kubectl may have put the pod's name or the time in front
+                try:
+                    _take(log, text)
+                except (msgspec.DecodeError, RecursionError):
+                    log.skipped += 1
+    return log
+
+
+def _lines(stream: Stream) -> Iterator[str]:
+    data, rest = stream.read(_CHUNK), ""
+    # A log that was truncated under its writer starts with zeros, which are no sign of UTF-32.
+    decoder = codecs.getincrementaldecoder("utf-8" if data[:1] == b"\0" else json.detect_encoding(data))("replace")
+    while data:
+        *lines, rest = (rest[-_CHUNK:] + decoder.decode(data)).split("\n")
+        yield from lines
+        data = stream.read(_CHUNK)
+    yield rest
+
+
+def _take(log: Log, text: str) -> None:
+    message = msgspec.json.decode(text, type=_Line).message
+    if message == MESSAGE:
+        log.entries[msgspec.json.decode(text, type=HistoryRecord)] = None
+    elif message == _JOINED:
+        joined = msgspec.json.decode(text, type=_Joined)
+        log.node_of[joined.node_claim.name] = joined.node.name
+
+
+def history_of(log: Log, subject: str) -> History:
+    """Raises InputError if the subject is not a pod or node, or is not in the log."""
+    kind, _, name = subject.partition("/")
+    if not ((kind == "pod" and "/" in name) or (kind == "node" and name)):
+        raise InputError(f"--history tells of pod/NAMESPACE/NAME or node/NAME, and not of {subject!r}")
+    entries = sorted(log.entries, key=_seconds)
+
+    def names(entry: HistoryRecord) -> list[str]:
+        nodes = entry.node or log.node_of.get(entry.claim), *entry.nodes
+        return list(filter(None, (entry.pod, *entry.pods) if kind == "pod" else nodes))
+
+    if not (own := [entry for entry in entries if name in names(entry)]):
+        known = {found for entry in entries for found in names(entry)}
+        read = f"{len(entries)} records, and {log.skipped} lines that are not nodesmith's or are cut off"
+        raise InputError(f"the log has nothing on {kind} {name}: it has {read}{suggestion(name, sorted(known))}")
+    moves, nodes = {entry.move for entry in own} - {""}, {entry.node for entry in own} - {""}
+    claims = {entry.claim for entry in own if entry.record == REMOVAL}
+    pods = {entry.pod for entry in own}
+
+    def bears_on_them(entry: HistoryRecord) -> bool:
+        if entry.record == REMOVAL:
+            return entry.node in nodes
+        if entry.record == LAUNCH:  # one move of a roll may launch hundreds
+            return entry.claim in claims or (entry.move in moves and not pods.isdisjoint(entry.pods))
+        return entry.record != EVICTION and entry.move in moves
+
+    records = [entry for entry in entries if bears_on_them(entry) or name in names(entry)]
+    removals = [entry for entry in records if entry.record == REMOVAL]
+    return History([Story(kind, name, [_reason(entry, removals) for entry in records], records)], log.skipped)
+
+
+def _seconds(entry: HistoryRecord) -> float:
+    return entry.time.timestamp() if entry.time else 0
+
+
+def _reason(entry: HistoryRecord, removals: Sequence[HistoryRecord]) -> Reason:
+    when, why = format_time(entry.time) if entry.time else "", f": {entry.why}" if entry.why else ""
+    if entry.record == EVICTION:
+        whose = f" of {entry.owner}" if entry.owner else ""
+        did = "was refused eviction" if entry.outcome == "refused" else f"was {entry.outcome}"
+        message = f"pod {entry.pod}{whose} {did} from node {entry.node}, {_cause(entry, removals)}{why}"
+        return Reason(entry.outcome.capitalize(), f"{when} {message}", f"node/{entry.node}")
+    if entry.record == LAUNCH:
+        purpose = f"move {entry.move}" if entry.move else "pods that waited"
+        message = (
+            f"nodeclaim {entry.claim} was created for {purpose}: {entry.offering} at ${entry.price or 0:.4f} an hour"
+        )
+        return Reason("Launched", f"{when} {message}", f"nodeclaim/{entry.claim}")
+    if entry.record == REMOVAL:
+        return Reason(
+            "NodeRemoved", f"{when} node {entry.node} was deleted as {entry.cause}{why}", f"node/{entry.node}"
+        )
+    if entry.record == ROLLBACK:
+        return Reason("RolledBack", f"{when} move {entry.move} was rolled back ({entry.cause}){why}")
+    if entry.record == FINISH:
+        return Reason("MoveFinished", f"{when} move {entry.move} finished, and changed the bill by {_change(entry)}")
+    return Reason("Recorded", f"{when} {entry.record}: {entry.outcome} ({entry.cause}){why}")
+
+
+def _change(entry: HistoryRecord) -> str:
+    saving = entry.saving or 0
+    return f"{'-' if saving > 0 else '+'}${abs(saving):.4f} an hour"
+
+
+def _cause(eviction: HistoryRecord, removals: Sequence[HistoryRecord]) -> str:
+    if eviction.cause != _BY_NO_MOVE:
+        saving = "" if eviction.saving is None else f", planned to change the bill by {_change(eviction)}"
+        return f"as {eviction.cause}" + (f" in move {eviction.move}{saving}" if eviction.move else "")
+    # A node's name comes from its address, which a later node may get too.
+    if before := [r for r in removals if r.node == eviction.node and _seconds(r) <= _seconds(eviction)]:
+        return f"which was going because {before[-1].why}"
+    return "which was going by no decision that is in this log, as when someone deletes its NodeClaim"

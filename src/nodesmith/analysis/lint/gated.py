@@ -1,0 +1,78 @@
+"""Overlays and buffers that cannot do what was meant, by the model's and the planners' own verdicts."""
+
+from collections.abc import Iterator
+
+from nodesmith.analysis.lint.findings import Fault, Finding
+from nodesmith.analysis.lint.hosting import unhosted
+from nodesmith.analysis.lint.offerings import unsold_label
+from nodesmith.analysis.lint.workloads import Roster
+from nodesmith.analysis.overlays import pools_under
+from nodesmith.api import kinds
+from nodesmith.api.buffer import CapacityBuffer
+from nodesmith.api.overlay import NodeOverlay
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import PodState
+from nodesmith.inputs.catalogue import InputCatalogue, unsold_labels
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.provisioning.buffers import plan_refill
+
+
+def overlay_findings(cluster: Cluster, stock: InputCatalogue, roster: Roster) -> Iterator[Finding]:
+    for name, overlay in cluster.overlays.objects.items():
+        if manifest := roster.get(kinds.NODE_OVERLAY.name, name):
+            yield from (fault.found_in(manifest) for fault in _overlay_faults(cluster, stock, overlay))
+
+
+def buffer_findings(cluster: Cluster, roster: Roster, *, hosting: bool) -> Iterator[Finding]:
+    """With `hosting`, there is a pool to ask."""
+    refusals = plan_refill(cluster, Policy(respect_preferences=False)).refusals if hosting else {}
+    for key, buffer in cluster.buffers.objects[kinds.CAPACITY_BUFFER].items():
+        if manifest := roster.get(kinds.CAPACITY_BUFFER.name, buffer.name, buffer.metadata.namespace):
+            yield from (fault.found_in(manifest) for fault in _buffer_faults(cluster, buffer))
+            if key in refusals:
+                fault = unhosted([(cluster.pods.placeholders[key], refusals[key])], "all of its pods")
+                yield Fault(fault.code, ("spec", _reference(buffer)), fault.problem, fault.fix).found_in(manifest)
+
+
+def _overlay_faults(cluster: Cluster, stock: InputCatalogue, overlay: NodeOverlay) -> Iterator[Fault]:
+    if why := cluster.overlays.faults.get(overlay.name):
+        if why.code == "Conflict":  # an invalid one is told by the checks of one object
+            yield Fault("OverlayConflict", ("spec", "weight"), why.message, why.fix or "")
+        return
+    table = next(filter(None, (cluster.market.table(pool.class_ref) for pool in cluster.pools.values())), None)
+    if table is None:
+        return
+    requirements = overlay.spec.requirements
+    if unsold := unsold_labels(stock, requirements):
+        asked = ((("spec", "requirements", i), r.key) for i, r in enumerate(requirements) if r.key in unsold)
+        yield from (unsold_label(path, key, table) for path, key in asked)
+    elif not pools_under(cluster, overlay.name):
+        problem, fix = "they match nothing that the input's pools could launch", "relax them, or correct their spelling"
+        yield Fault("OverlayMatchesNothing", ("spec", "requirements"), problem, fix)
+
+
+def _buffer_faults(cluster: Cluster, buffer: CapacityBuffer) -> Iterator[Fault]:
+    if (why := cluster.buffers.faults.get(buffer.key)) is None:
+        yield from _idle_fields(buffer, cluster.pods.placeholders.get(buffer.key))
+        return
+    if why.code.endswith("NotFound"):
+        fix = "correct the name, or add that object to the input, in the buffer's namespace"
+        yield Fault("BufferReferenceMissing", ("spec", _reference(buffer), "name"), why.message, fix)
+    else:
+        yield Fault("BufferInvalid", ("spec",), why.message, "correct it")
+
+
+def _idle_fields(buffer: CapacityBuffer, placeholder: PodState | None) -> Iterator[Fault]:
+    spec = buffer.spec
+    for resource in spec.limits:
+        if placeholder and resource not in placeholder.cls.requests:
+            problem = f"its pods request no {resource}, so this limit is ignored"
+            yield Fault(
+                "BufferSizeIgnored", ("spec", "limits", resource), problem, "limit a resource that they request"
+            )
+    if spec.replicas is None and not spec.limits and (spec.percentage is None or not spec.scalable_ref):
+        yield Fault("BufferSizeIgnored", ("spec",), "nothing gives it a size, so it keeps no room", "set replicas")
+
+
+def _reference(buffer: CapacityBuffer) -> str:
+    return "scalableRef" if buffer.spec.scalable_ref else "podTemplateRef"

@@ -1,0 +1,96 @@
+"""Workloads that no pool can host, by the planners' own verdicts."""
+
+from collections.abc import Iterator, Sequence
+
+from nodesmith.analysis.lint.findings import Fault, Finding, Path
+from nodesmith.analysis.lint.offerings import unsold_label
+from nodesmith.analysis.lint.strays import mapping_at, pod_spec_path
+from nodesmith.analysis.lint.workloads import Roster
+from nodesmith.api import kinds
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.offerings import OfferingTable
+from nodesmith.cluster.state import PodState
+from nodesmith.files.manifests import Manifest
+from nodesmith.planning.launch.diagnosis import pool_refusals
+from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.placement.pending import pending_groups
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import LaunchablePools
+from nodesmith.planning.provisioning.pending_pods import plan_provisioning
+
+REASONS_SHOWN = 4
+# By the code of a reason: the fields of the pod's spec that may be behind it, and the fix.
+_REMEDIES = {
+    "NodeAffinity": (("nodeSelector", "affinity"), "select labels that a pool offers, or add them to a pool"),
+    "UntoleratedTaint": (("tolerations",), "tolerate the taint, or add a pool without it"),
+    "InsufficientResources": (("containers",), "request less, or let a pool launch types that have enough"),
+}
+_OTHERWISE = (("topologySpreadConstraints", "affinity"), "relax the pod's constraints, or widen a pool")
+
+Refusal = tuple[PodState, Sequence[Reason]]
+
+
+def hosting_findings(cluster: Cluster, pools: LaunchablePools, roster: Roster) -> Iterator[Finding]:
+    waiting = {state.pod.key: state for state in cluster.unbound}
+    refusals: list[Refusal] = [
+        (waiting[refused.pod.key], refused.reasons)
+        for refused in plan_provisioning(cluster, Policy(respect_preferences=False)).unschedulable
+        if refused.pod.key in waiting
+    ]
+    by_owner: dict[object, list[Refusal]] = {}
+    for state, reasons in (*refusals, *_irreplaceable(cluster, pools)):
+        pod, owner = state.pod, roster.owner_of(state.pod)
+        by_owner.setdefault(id(owner) if owner else pod.controller or pod.key, []).append((state, reasons))
+    for refused in by_owner.values():
+        pod = refused[0][0].pod
+        if owner := roster.owner_of(pod):
+            yield unhosted(refused, _whom(owner, len(refused)), owner).found_in(owner)
+        elif pool := roster.get(kinds.NODE_POOL.name, pools.open[0].name):  # a large dump's pods have no lines
+            others = f" and {len(refused) - 1} like it" if len(refused) > 1 else ""
+            yield unhosted(refused, f"pod {pod.key}{others}").found_in(pool)
+
+
+def _irreplaceable(cluster: Cluster, pools: LaunchablePools) -> Iterator[Refusal]:
+    """Pods that run on a pool's node, although no pool could launch one for them now."""
+    running = (state for node in cluster.nodes.values() if node.claim for state in node.workloads)
+    backlogs = pending_groups(running)
+    store = LaunchOptions(cluster, pools.open, backlogs)
+    for backlog in backlogs:
+        need = store.need(backlog.cls)
+        if not any(site.holding(need).any() for site in store.suitable(backlog.cls, backlog.constraints)):
+            reasons = [*(why for pool in store.pools for why in pool_refusals(store, pool, backlog)), *pools.closed]
+            yield from ((state, reasons) for state in backlog.pods)
+
+
+def label_findings(cluster: Cluster, table: OfferingTable, unsold: Sequence[str], roster: Roster) -> Iterator[Finding]:
+    """The model takes any pool to offer the labels in `unsold`, so a workload that selects one is told so."""
+    one_of_each = {(state.cls, state.pod.controller): state for state in cluster.unbound}
+    for state in one_of_each.values():
+        asked = {r.key for node_filter in state.cls.needs.required.filters for term in node_filter.terms for r in term}
+        if asked.intersection(unsold) and (owner := roster.owner_of(state.pod)):
+            path = _field(owner, _REMEDIES["NodeAffinity"][0])
+            yield from (unsold_label(path, key, table).found_in(owner) for key in unsold if key in asked)
+
+
+def _whom(owner: Manifest, refused: int) -> str:
+    replicas = mapping_at(owner.body, ("spec",)).get("replicas")
+    if isinstance(replicas, int) and refused < replicas:
+        return f"{refused} of its {replicas} pods"
+    return "it" if owner.kind == kinds.POD.name else "its pods"
+
+
+def unhosted(refused: Sequence[Refusal], whom: str, owner: Manifest | None = None) -> Fault:
+    state, given = refused[0]
+    reasons = sorted(given, key=lambda why: why.code == "UntoleratedTaint")  # such a pool is seldom the one meant
+    said = [why.message for why in reasons[:REASONS_SHOWN]]
+    said += [f"and {len(reasons) - REASONS_SHOWN} more"] if len(reasons) > REASONS_SHOWN else []
+    where = " on a new node" if state.pod.spec.node_name else ""
+    fields, fix = _REMEDIES.get(reasons[0].code, _OTHERWISE)
+    problem = f"no pool can host {whom}{where}: {'; '.join(said)}"
+    return Fault("NoPoolCanHost", _field(owner, fields) if owner else (), problem, reasons[0].fix or fix)
+
+
+def _field(owner: Manifest, candidates: Sequence[str]) -> Path:
+    spec = pod_spec_path(owner.body) or ("spec",)
+    return next(((*spec, name) for name in candidates if name in mapping_at(owner.body, spec)), spec)

@@ -1,0 +1,100 @@
+"""Pools whose requirements leave nothing to buy."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from nodesmith.analysis.lint.findings import Fault, Path, nearest
+from nodesmith.api import keys
+from nodesmith.api.core.selectors import Requirement, one_of
+from nodesmith.api.karpenter import ClaimTemplateMeta, NodePool
+from nodesmith.cluster.catalogue import InstanceType, canonical
+from nodesmith.cluster.offerings import OfferingTable
+from nodesmith.inputs.catalogue import InputCatalogue
+from nodesmith.planning.launch.diagnosis import NO_TYPES
+from nodesmith.planning.launch.templates import NodeTemplate, node_templates
+from nodesmith.providers.aws.catalogue.offline import MISSING_LABELS
+
+_VALUES_SHOWN = 8
+_MARKETS = (keys.ON_DEMAND, keys.SPOT, keys.RESERVED)
+_NAMES_OF_TYPES = (keys.INSTANCE_TYPE, "karpenter.k8s.aws/instance-family")
+
+Asked = dict[Path, Requirement]
+
+
+def offering_faults(pool: NodePool, table: OfferingTable, stock: InputCatalogue) -> Iterator[Fault]:
+    template, unsold = pool.spec.template, stock.unsold
+    listed = enumerate(canonical(template.spec.requirements))
+    asked: Asked = {("spec", "template", "spec", "requirements", i): requirement for i, requirement in listed}
+    for key, value in (template.metadata.labels or {}).items():
+        [asked["spec", "template", "metadata", "labels", key]] = canonical([one_of(key, value)])
+    yield from (unsold_label(path, r.key, table) for path, r in asked.items() if r.key in unsold)
+    shelf = _stocked_shelf(pool, asked.values(), table)
+    if shelf is None:
+        yield _conflict(pool, asked, table)
+        return
+    for path, requirement in asked.items():
+        yield from _idle_values(path, requirement, (*stock.types, *table.types))
+    for key, count in shelf.shortfall(np.flatnonzero(shelf.rows)).items():
+        least = shelf.min_values[key]
+        path = next(path for path, r in asked.items() if (r.key, r.min_values) == (key, least))
+        problem = f"it asks for {least} values of {key}, and the types that the pool allows have {count}"
+        yield Fault("MinValues", (*path, "minValues"), problem, f"lower it to {count}, or allow more types")
+
+
+def _idle_values(path: Path, requirement: Requirement, types: Sequence[InstanceType]) -> Iterator[Fault]:
+    """Beside a value that matches, a mistyped one narrows the pool in silence."""
+    key, values = requirement.key, requirement.values if requirement.operator == "In" else ()
+    if key == keys.CAPACITY_TYPE:
+        for value in (value for value in values if value not in _MARKETS):
+            fix = f"use {nearest(value, _MARKETS) or ' or '.join(_MARKETS)}"
+            yield Fault("UnknownValue", path, f"there is no capacity type {value}", fix)
+    elif key in _NAMES_OF_TYPES:
+        sold = {type_.name if key == keys.INSTANCE_TYPE else type_.labels.get(key, "") for type_ in types} - {""}
+        if sold and (missing := [value for value in values if value not in sold]):
+            close = nearest(missing[0], sorted(sold), 0.9)
+            fix = f"write {close} for {missing[0]}, if that was meant" if close else "check the spelling"
+            yield Fault("ValueNotInCatalogue", path, f"the catalogue has no {', '.join(missing)}", fix)
+
+
+def unsold_label(path: Path, key: str, table: OfferingTable) -> Fault:
+    names = {known.rpartition("/")[2]: known for known in sorted((*table.keys, *MISSING_LABELS))}
+    close = nearest(key.rpartition("/")[2], names, 0.9)
+    if close and names[close] != key:
+        return Fault("UnknownLabel", path, f"no instance type has the label {key}", f"rename it to {names[close]}")
+    problem = f"the catalogue lacks the label {key}, so what it selects was not checked"
+    return Fault("LabelNotInCatalogue", path, problem, "to check it, pass --instance-types-file-path")
+
+
+def _stocked_shelf(pool: NodePool, requirements: Iterable[Requirement], table: OfferingTable) -> NodeTemplate | None:
+    """What the pool could launch, if it asked for only this."""
+    spec = replace(pool.spec.template.spec, requirements=tuple(requirements))
+    template = replace(pool.spec.template, metadata=ClaimTemplateMeta(), spec=spec)
+    shelves = node_templates(replace(pool, spec=replace(pool.spec, template=template)), table, (), ())
+    return next((shelf for shelf in shelves if shelf.rows.any()), None)
+
+
+def _conflict(pool: NodePool, asked: Asked, table: OfferingTable) -> Fault:
+    """Names the fewest requirements that still leave nothing."""
+    for path in list(asked):
+        rest = {other: requirement for other, requirement in asked.items() if other != path}
+        if rest and _stocked_shelf(pool, rest.values(), table) is None:
+            asked = rest
+    *others, path = asked
+    if others:
+        problem = f"no instance type meets all of: {'; '.join(map(str, asked.values()))}"
+        return Fault(NO_TYPES, path, problem, "relax or remove one of these")
+    requirement = asked[path]
+    sold = table.column(requirement.key).values if requirement.key in table.keys else []
+    return Fault(NO_TYPES, path, f"no instance type meets {requirement}", _other_values(requirement, sold))
+
+
+def _other_values(requirement: Requirement, sold: Sequence[str | None]) -> str:
+    values = sorted(filter(None, sold), key=lambda value: value.zfill(20) if value.isdecimal() else value)
+    if values and all(value.isdecimal() for value in values) and requirement.operator != "In":
+        return f"change it: the catalogue's values run from {values[0]} to {values[-1]}"
+    if 0 < len(values) <= _VALUES_SHOWN:
+        return f"choose among {', '.join(values)}"
+    close = next(filter(None, (nearest(value, values) for value in requirement.values)), None)
+    return f"choose a value that the catalogue has, such as {close}" if close else "relax or remove it"

@@ -1,0 +1,27 @@
+"""Which pools a NodeOverlay bears on."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nodesmith.api.overlay import NodeOverlay, NodeOverlaySpec
+from nodesmith.api.validation import pool_problems
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.overlays import Overlays
+from nodesmith.planning.launch.templates import node_templates
+
+
+def pools_under(cluster: Cluster, name: str) -> list[str]:
+    """Those that could launch an offering which it matches."""
+    return sorted(_pools_under(cluster, cluster.overlays.objects[name]))
+
+
+def _pools_under(cluster: Cluster, overlay: NodeOverlay) -> Iterator[str]:
+    """A stand-in that only reprices is laid over a copy of the market, where it marks the rows that match."""
+    alone, market = Overlays(), cluster.market.copy()
+    alone.objects[overlay.name] = NodeOverlay(overlay.metadata, NodeOverlaySpec(overlay.spec.requirements, price="0"))
+    alone.lay_over(market, (pool for pool in cluster.pools.values() if not pool_problems(pool)))
+    for (_, pool), table in market.overlaid.items():
+        marked = np.array([offering.list_price is not None for _, offering in table.rows])
+        if any((shelf.rows & marked).any() for shelf in node_templates(cluster.pools[pool], table, (), ())):
+            yield pool

@@ -1,0 +1,101 @@
+"""The nodes of a model at one moment, and the same nodes compared across moments."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from nodesmith.analysis.plan.result import CostExtras, Count, Load, PlannedNode, PoolCost, TypeCount
+from nodesmith.api import keys
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.catalogue import Extras
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+from nodesmith.sim.outcome import Amounts, ExtraCost
+
+Key = TypeVar("Key", bound=Hashable)
+Census = dict[str, PlannedNode]
+"""By name, each with its load at that moment as `before`."""
+
+
+class Totals(NamedTuple):
+    before: float
+    after: float
+    settled: float
+    nodes: Count
+
+
+def dollars(amounts: Iterable[float]) -> float:
+    """Their sum, whatever their order."""
+    return round(math.fsum(amounts), 8) + 0.0  # never -0.0
+
+
+def describe(cluster: Cluster, node: NodeState) -> PlannedNode:
+    labels = node.shape.labels
+    return PlannedNode(
+        name=node.name,
+        node_pool=node.pool_name,
+        instance_type=labels.get(keys.INSTANCE_TYPE, ""),
+        zone=labels.get(keys.ZONE, ""),
+        capacity_type=labels.get(keys.CAPACITY_TYPE, ""),
+        price=cluster.price_of(node),
+        allocatable=Amounts.of(node.shape.allocatable),
+        before=Load(len(node.workloads), Amounts.of(node.requested)),
+        after=None,
+        settled=None,
+        reasons=[],
+        extras=ExtraCost.of([offering.extras] if (offering := cluster.offering_of(node)) else []),
+    )
+
+
+def take_census(cluster: Cluster) -> Census:
+    return {name: describe(cluster, node) for name, node in cluster.nodes.items()}
+
+
+def side_by_side(
+    before: Census, after: Census, settled: Census, reasons: Mapping[str, list[Reason]]
+) -> list[PlannedNode]:
+    def load(census: Census, name: str) -> Load | None:
+        return census[name].before if name in census else None
+
+    return [
+        replace(
+            node,
+            before=load(before, name),
+            after=load(after, name),
+            settled=load(settled, name),
+            reasons=reasons.get(name, []),
+        )
+        for name, node in sorted((settled | after | before).items())
+    ]
+
+
+def totals(nodes: Iterable[PlannedNode]) -> Totals:
+    billed = [(node.price, (node.before, node.after, node.settled)) for node in nodes if node.price is not None]
+    before, after, settled = ([price for price, loads in billed if loads[moment]] for moment in range(3))
+    return Totals(dollars(before), dollars(after), dollars(settled), Count(len(before), len(after), len(settled)))
+
+
+def extras(nodes: Sequence[PlannedNode]) -> CostExtras:
+    each = [(Extras(n.extras.disks, n.extras.addresses), (n.before, n.after, n.settled)) for n in nodes]
+    return CostExtras(*(ExtraCost.of(own for own, loads in each if loads[moment]) for moment in range(3)))
+
+
+def by_pool(nodes: Sequence[PlannedNode], pools: Iterable[str]) -> list[PoolCost]:
+    groups = {name: list[PlannedNode]() for name in pools} | _grouped(nodes, lambda node: node.node_pool)
+    return [PoolCost(name, *totals(groups[name])) for name in sorted(groups)]
+
+
+def by_type(nodes: Sequence[PlannedNode]) -> list[TypeCount]:
+    groups = _grouped(nodes, lambda node: (node.instance_type, node.capacity_type))
+    return [TypeCount(*names, totals(groups[names]).nodes) for names in sorted(groups)]
+
+
+def _grouped(nodes: Sequence[PlannedNode], key: Callable[[PlannedNode], Key]) -> dict[Key, list[PlannedNode]]:
+    groups: dict[Key, list[PlannedNode]] = defaultdict(list)
+    for node in nodes:
+        if node.price is not None:
+            groups[key(node)].append(node)
+    return dict(groups)

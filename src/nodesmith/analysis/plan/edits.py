@@ -1,0 +1,102 @@
+"""The changes that the cluster would go through, as the model takes them."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.core.conditions import FALSE, TRUE
+from nodesmith.api.core.duration import format_time
+from nodesmith.api.core.nodes import Node, NodeSpec, NodeStatus
+from nodesmith.api.core.pods import Pod, PodStatus
+from nodesmith.api.core.quantity import Quantity, format_resources
+from nodesmith.api.karpenter import CONSOLIDATABLE, READY, NodeClaim, NodeClaimSpec, NodeClaimStatus, NodePool
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Condition, Object, ObjectMeta
+from nodesmith.cluster.buffers import buffer_of
+from nodesmith.cluster.features import FEATURES
+from nodesmith.cluster.model import Change
+from nodesmith.cluster.needs import NODE_NAME
+from nodesmith.cluster.offerings import Catalogues
+from nodesmith.cluster.state import NodeState
+from nodesmith.cluster.volumes import Volumes
+from nodesmith.planning.disruption.records import as_text, repacked_with
+from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.nodes.drain import keeps_its_name
+from nodesmith.planning.placement.planned_for import write_record
+
+_Object = TypeVar("_Object", bound=Object)
+_REFUSED = PodStatus(conditions=(Condition("PodScheduled", FALSE, "Unschedulable"),))
+
+
+def bound(pod: Pod, node_name: str) -> Change:
+    """A successor goes by the name of the pod that it replaces."""
+    spec, status = replace(pod.spec, node_name=node_name), replace(pod.status, nominated_node_name="")
+    return _put(kinds.POD, replace(_with_meta(pod, deletion_timestamp=None), spec=spec, status=status))
+
+
+def waiting(pod: Pod) -> Change:
+    status = replace(_REFUSED, nominated_node_name=pod.status.nominated_node_name)
+    return _put(kinds.POD, replace(pod, spec=replace(pod.spec, node_name=""), status=status))
+
+
+def deleted(claim: NodeClaim, now: datetime) -> Change:
+    return _put(kinds.NODE_CLAIM, _with_meta(claim, deletion_timestamp=now))
+
+
+def given_up(claim: NodeClaim, now: datetime) -> Change:
+    """Deleted, with no time for its drain."""
+    annotations = claim.metadata.annotations | {keys.TERMINATION_TIMESTAMP: format_time(now)}
+    return deleted(_with_meta(claim, annotations=annotations), claim.metadata.deletion_timestamp or now)
+
+
+def calmed(claim: NodeClaim, calm: bool = True) -> Change:
+    others = (condition for condition in claim.status.conditions if condition.type != CONSOLIDATABLE)
+    conditions = (*others, Condition(CONSOLIDATABLE, TRUE if calm else FALSE))
+    return _put(kinds.NODE_CLAIM, replace(claim, status=replace(claim.status, conditions=conditions)))
+
+
+def without_grace(pool: NodePool) -> Change:
+    annotations = pool.metadata.annotations | {f"{keys.OWN_PREFIX}takeover-grace": "0s"}
+    return _put(kinds.NODE_POOL, _with_meta(pool, annotations=annotations))
+
+
+def joined(launch: Launch, name: str, market: Catalogues, *, repacked: bool = False) -> Iterator[Change]:
+    """The launch's claim and node, once they are ready. The model holds room for their DaemonSet pods by itself."""
+    template, table = launch.pool.spec.template.spec, market.table(launch.pool.class_ref, launch.pool.name)
+    assert table is not None
+    namesakes = (type_ for type_ in table.types if type_.name == launch.offering.instance_type)
+    type_ = next(type_ for type_ in namesakes if launch.offering in map(type_.key, type_.offerings))
+    labels = {key: value for key, value in launch.shape.labels.items() if key != NODE_NAME} | {keys.HOSTNAME: name}
+    notes = {keys.REPACKED: as_text(repacked_with([state.cls.requests for state in launch.pods]))} if repacked else {}
+    if any(buffer_of(state.pod) for state in launch.pods):  # placeholders are never bound, and find their room by this
+        notes[keys.PLANNED_FOR] = write_record(launch.pods)
+    meta, provider_id = ObjectMeta(name=name, uid=name, labels=labels, annotations=notes), f"planned://{name}"
+    spec = NodeClaimSpec(node_class_ref=template.node_class_ref, taints=template.taints)
+    yield _put(kinds.NODE_CLAIM, NodeClaim(meta, spec, NodeClaimStatus(node_name=name, provider_id=provider_id)))
+    capacity: dict[str, Quantity] = {**format_resources(table.most_capacity(type_))}
+    allocatable: dict[str, Quantity] = {**format_resources(launch.shape.allocatable)}
+    status = NodeStatus((Condition(READY, TRUE),), capacity, allocatable, declared_features=tuple(FEATURES))
+    yield _put(kinds.NODE, Node(meta, NodeSpec(provider_id, launch.shape.taints), status))
+
+
+def gone(node: NodeState, volumes: Volumes) -> Iterator[Change]:
+    """Of the pods that are still on it, those that a controller would replace are left waiting."""
+    for pod in (state.pod for state in node.pods.values()):
+        replaced = pod.is_workload and pod.controller and (not pod.deleting or keeps_its_name(pod))
+        yield waiting(_with_meta(pod, deletion_timestamp=None)) if replaced else Change(kinds.POD, pod.key, None)
+        yield from (_put(kinds.VOLUME_CLAIM, claim) for claim in volumes.successor_claims(pod) if replaced)
+    if node.claim:
+        yield Change(kinds.NODE_CLAIM, node.claim.name, None)
+    if node.node:
+        yield Change(kinds.NODE, node.name, None)
+
+
+def _put(kind: Kind[Object], obj: Object) -> Change:
+    return Change(kind, obj.key, obj)
+
+
+def _with_meta(obj: _Object, **fields: Any) -> _Object:
+    return replace(obj, metadata=replace(obj.metadata, **fields))

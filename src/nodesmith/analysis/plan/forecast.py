@@ -1,0 +1,273 @@
+"""Plays the controllers' decisions forward on a model, round by round, with every pod landing where it was planned."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from nodesmith.analysis.plan import edits
+from nodesmith.analysis.plan.budgets import Budgets
+from nodesmith.analysis.plan.census import dollars
+from nodesmith.analysis.plan.repairs import prognoses
+from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
+from nodesmith.api.karpenter import CONSOLIDATABLE, DRIFTED, EMPTY
+from nodesmith.api.kinds import NODE_POOL
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.buffers import buffer_of
+from nodesmith.cluster.model import Change, Cluster
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.planning.disruption.effort import SearchCache
+from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED
+from nodesmith.planning.disruption.move import Move
+from nodesmith.planning.disruption.plan import DisruptionPlan, plan_disruption
+from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.nodes.drift import recorded_drift
+from nodesmith.planning.nodes.takeover import grace_ends
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.provisioning.buffers import plan_refill
+from nodesmith.planning.provisioning.pending_pods import plan_provisioning
+from nodesmith.planning.provisioning.static_pools import LAUNCHES_PER_PLAN, plan_resizing
+from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal, termination_deadline
+from nodesmith.planning.rules.rolls import RollHealth
+from nodesmith.sim.outcome import ExtraCost
+
+MOST_STATIC_LAUNCHES = 5000
+_TAKING_PODS = Reason("HeldForPod", "it holds places for pods that are on their way")
+
+
+class Forecast:
+    def __init__(self, model: Cluster, policy: Policy, steps: int) -> None:
+        """It changes the model. A step is one survey."""
+        self.model, self._policy, self.steps_left = model, policy, steps
+        self.unschedulable: list[Unschedulable] = []
+        self.hindrances: dict[str, Reason] = {}
+        """By static pool, why it is not at its replicas."""
+        self.unfilled: Mapping[str, Sequence[Reason]] = {}
+        """By buffer, why some of its room cannot be bought. All three are as of the last round."""
+        self.last_word: DisruptionPlan | None = None
+        """The last survey, if nothing has changed since."""
+        self.settled = False
+        self._memory, self._remembers_too_much = SearchCache(), False
+        self._numbers, self._static_launches = itertools.count(1), 0
+        self._taking_pods: dict[str, Reason] = {}
+        self._going: dict[str, None] = {}
+        self._rolling, self._rolled = Counter[str](), Counter[str]()  # drifted nodes by pool, in this round and before
+        self._graces = {name: until for name, pool in model.pools.items() if (until := grace_ends(pool, model.now))}
+        self._apply(edits.without_grace(model.pools[name]) for name in self._graces)
+
+    def play_round(self, but_not: Iterable[str] = ()) -> Round:
+        """All that can start before anything has to finish. Its nodes count against the budgets until its end.
+
+        `but_not` names nodes to leave out of the search.
+        """
+        self._taking_pods, self._going = {}, {}
+        self._rolling, self._rolled = Counter(), self._rolled + self._rolling
+        with self._budgets_pinned():
+            removals = self._repair()
+            static = self._resize(removals)
+            launches = [*self._provision(static), *self._refill()]
+            moves = self._search(dict.fromkeys(but_not, NOT_YET_JUDGED))
+        self._take_stock(changed=self._finish_deletions() or bool(self._taking_pods or removals))
+        cost = dollars(self.model.price_of(node) or 0 for node in self.model.nodes.values())
+        return Round(launches, moves, cost, removals)
+
+    @contextmanager
+    def _budgets_pinned(self) -> Iterator[None]:
+        """A round's new nodes are in the model at once, but would not widen a percentage until they are ready."""
+        pools, budgets = dict(self.model.pools), Budgets(self.model)
+        self._apply(Change(NODE_POOL, name, budgets.pinned(pool)) for name, pool in pools.items())
+        yield
+        self._apply(Change(NODE_POOL, name, pool) for name, pool in pools.items())
+
+    def _search(self, left_out: dict[str, Reason]) -> list[PlannedMove]:
+        moves = []
+        while self.steps_left > 0:
+            self.steps_left -= 1
+            found = plan_disruption(
+                self.model,
+                self._policy,
+                memory=self._memory,
+                cooling=left_out | self._taking_pods,
+                trials=self._trials(),
+            )
+            moves += self._carry_out(found.moves)
+            self.last_word = None if found.moves else found
+            if not found.cut_short:
+                break
+        return moves
+
+    def wait_for_calm(self) -> None:
+        """Lets every `consolidateAfter` run out. The clock stands still, so every other rule holds as it did."""
+        claims = self.model.claims.values()
+        self._apply(edits.calmed(claim) for claim in claims if not claim.status.is_true(CONSOLIDATABLE))
+
+    def _trials(self) -> dict[str, RollHealth]:
+        """Every new node is taken to pass, at the end of its round."""
+        return {pool: RollHealth(self._rolled[pool], self._rolling[pool]) for pool in self._rolled + self._rolling}
+
+    def _take_stock(self, *, changed: bool) -> None:
+        """A search keeps its refusals for a while, so it has settled only once it finds nothing with a clear mind."""
+        self.settled = False
+        if changed:
+            self.last_word, self._remembers_too_much = None, True
+        elif self._remembers_too_much:
+            self._memory, self._remembers_too_much = SearchCache(purchases=self._memory.purchases), False
+        else:
+            self.settled = self.last_word is not None and not self.last_word.cut_short
+
+    def _repair(self) -> list[Removal]:
+        model = self.model
+        due = [found for found in prognoses(model, self._policy) if found.due] if self._policy.node_repair else []
+        if due:
+            self._apply(edits.given_up(found.node.claim, model.now) for found in due if found.node.claim)
+        return [self._removal(found.node, found.reasons[0]) for found in due]
+
+    def _resize(self, removals: list[Removal]) -> list[PlannedLaunch]:
+        """Adds the surplus nodes to `removals`. The controller launches a batch at a time, without waiting."""
+        model, launches, again = self.model, list[PlannedLaunch](), True
+        while again and any(pool.spec.replicas is not None for pool in model.pools.values()):
+            plan, changes = plan_resizing(model, self._policy), list[Change]()
+            wanted = Counter(launch.pool.name for launch in plan.launches)
+            self.hindrances, again = plan.hindrances, LAUNCHES_PER_PLAN in wanted.values()
+            if self._static_launches >= MOST_STATIC_LAUNCHES:
+                self.hindrances |= {pool: _beyond_the_plan(pool) for pool in wanted}
+                plan.launches, again = [], False
+            self._static_launches += len(plan.launches)
+            launches += self._settle(plan.launches, {}, changes)
+            self._apply([*changes, *(edits.deleted(node.claim, model.now) for node in plan.surplus if node.claim)])
+            removals += (self._removal(node, _surplus(model, node)) for node in plan.surplus)
+        return launches
+
+    def _removal(self, node: NodeState, why: Reason) -> Removal:
+        lost = sorted(state.pod.key for state in node.workloads if state.pod.controller is None)
+        return Removal(node.name, why, self.model.price_of(node) or 0, list(self._drain_holds(node)), lost)
+
+    def _refill(self) -> list[PlannedLaunch]:
+        plan, changes = plan_refill(self.model, self._policy), list[Change]()
+        self.unfilled = plan.refusals
+        if launches := self._settle(plan.launches, {}, changes):
+            self._apply(changes)
+        return launches
+
+    def _provision(self, static: Sequence[PlannedLaunch]) -> list[PlannedLaunch]:
+        """Returns the static pools' launches too, with the pods that land on them."""
+        plan, changes = plan_provisioning(self.model, self._policy), list[Change]()
+        self.unschedulable = sorted(
+            (Unschedulable(item.pod.key, list(item.reasons)) for item in plan.unschedulable), key=lambda item: item.pod
+        )
+        for state in self.model.unbound:
+            if (name := state.pod.status.nominated_node_name) in self.model.nodes:
+                changes += self._landings(name, [state])
+        launches = self._settle(plan.launches, plan.held, changes)
+        self._apply(changes)
+        landed = {node.name: sorted(state.pod.key for state in pods) for node, pods in plan.held.items()}
+        return [*(replace(launch, pods=landed.get(launch.name, [])) for launch in static), *launches]
+
+    def _carry_out(self, moves: Sequence[Move]) -> list[PlannedMove]:
+        changes: list[Change] = []
+        planned = [
+            self._describe(move, self._settle(move.launches, move.seats, changes, move.steered)) for move in moves
+        ]
+        for node in (node for move in moves for node in move.sources):
+            assert node.claim is not None
+            self._going[node.name] = None
+            changes.append(edits.deleted(node.claim, self.model.now))
+        self._rolling.update(node.pool_name for move in moves if move.reason == DRIFTED for node in move.sources)
+        if moves:
+            self._apply(changes)
+            self._memory.congestion = SearchCache().congestion  # the pods that were in the way have arrived
+        return planned
+
+    def _settle(
+        self,
+        launches: Iterable[Launch],
+        seats: Mapping[NodeState, Sequence[PodState]],
+        changes: list[Change],
+        repacked: bool = False,
+    ) -> list[PlannedLaunch]:
+        """Adds to `changes` the new nodes, and the pods in their places."""
+        planned = []
+        for launch in launches:
+            name = self._new_name(launch)
+            changes += (
+                *edits.joined(launch, name, self.model.market, repacked=repacked),
+                *self._landings(name, launch.pods),
+            )
+            pods = sorted(state.pod.key for state in launch.pods if not buffer_of(state.pod))
+            buffers = dict(Counter(sorted(filter(None, (buffer_of(state.pod) for state in launch.pods)))))
+            static = launch.pool.spec.replicas is not None
+            price, extras = dollars([launch.price]), ExtraCost.of([launch.extras])
+            planned.append(
+                PlannedLaunch(name, launch.pool.name, *launch.offering, price, pods, static, buffers, extras)
+            )
+        for node, guests in seats.items():
+            changes += self._landings(node.name, guests)
+        return planned
+
+    def _landings(self, node_name: str, pods: Iterable[PodState]) -> list[Change]:
+        self._taking_pods[node_name] = _TAKING_PODS
+        return [edits.bound(state.pod, node_name) for state in pods if not buffer_of(state.pod)]
+
+    def _new_name(self, launch: Launch) -> str:
+        names = (f"{launch.pool.name}-new-{number}" for number in self._numbers)
+        return next(name for name in names if name not in self.model.nodes and name not in self.model.claims)
+
+    def _describe(self, move: Move, launches: list[PlannedLaunch]) -> PlannedMove:
+        removed = (self.model.price_of(node) or 0 for node in move.sources)
+        drifts = (recorded_drift(node.claim) for node in move.sources if node.claim)
+        return PlannedMove(
+            reason=move.reason,
+            remove=[node.name for node in move.sources],
+            launches=launches,
+            waves=[sorted(pod.key for pod in wave) for wave in move.waves],
+            proof=_proof(move),
+            saving=dollars([*removed, *(-launch.price for launch in launches)]),
+            causes=list(dict.fromkeys(filter(None, drifts))),
+            waits_for=self._grace(move),
+            lost=sorted(pod.key for wave in move.waves for pod in wave if pod.controller is None),
+        )
+
+    def _grace(self, move: Move) -> Reason | None:
+        graced = [node.pool_name for node in move.sources if node.pool_name in self._graces]
+        if not graced or move.reason == DRIFTED or (move.reason == EMPTY and not move.waves):
+            return None
+        pool = max(graced, key=self._graces.__getitem__)
+        message = f"nodepool {pool} was Karpenter's, so run holds this move until its takeover grace is over"
+        fix = "set the pool's annotation nodesmith.dev/takeover-grace to 0s"
+        return Reason("TakeoverGrace", message, f"nodepool/{pool}", self._graces[pool], fix)
+
+    def _finish_deletions(self) -> bool:
+        leaving = (node for node in self.model.nodes.values() if node.shape.leaving)
+        going = [node for node in leaving if node.name in self._going or not any(self._drain_holds(node))]
+        self._apply([change for node in going for change in edits.gone(node, self.model.pods.volumes)])
+        return bool(going)
+
+    def _drain_holds(self, node: NodeState) -> Iterator[Reason]:
+        model, deadline = self.model, termination_deadline(node.claim) if node.claim else None
+        for pod in () if deadline and deadline <= model.now else (state.pod for state in node.workloads):
+            if why := do_not_disrupt(pod, model.now) or pdb_refusal(pod, model.pdbs_in(pod.metadata.namespace)):
+                yield why
+
+    def _apply(self, changes: Iterable[Change]) -> None:
+        self.model.catch_up(list(changes), self.model.now)
+
+
+def _surplus(model: Cluster, node: NodeState) -> Reason:
+    pool = model.pools[node.pool_name]
+    message = f"nodepool {pool.name} has more nodes than its replicas: {pool.spec.replicas}"
+    return Reason("ScaledDown", message, f"nodepool/{pool.name}")
+
+
+def _beyond_the_plan(pool: str) -> Reason:
+    message = f"nodepool {pool} needs more nodes, but a plan stops after {MOST_STATIC_LAUNCHES:,} for static pools"
+    return Reason("TooManyToPlan", message, f"nodepool/{pool}")
+
+
+def _proof(move: Move) -> Proof:
+    if move.forced and move.waves:
+        return "forced"
+    if move.reason == DRIFTED and move.waves:
+        return "stepwise"
+    return "fenced" if move.fenced else "proved"

@@ -1,0 +1,156 @@
+"""From a model to a plan."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from nodesmith.analysis.plan import census
+from nodesmith.analysis.plan.blockers import holdings_of, rank_blockers
+from nodesmith.analysis.plan.bound import lower_bound
+from nodesmith.analysis.plan.forecast import Forecast
+from nodesmith.analysis.plan.holds import Holds, tidied, with_fix
+from nodesmith.analysis.plan.result import Cost, Drift, Plan, Round
+from nodesmith.analysis.plan.upkeep import bring_up_to_date
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import PodState
+from nodesmith.planning.disruption.admit import OTHER_MOVES
+from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED
+from nodesmith.planning.nodes.drift import recorded_drift
+from nodesmith.planning.placement.demand import held_back
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.provisioning.static_pools import gate_refusal
+from nodesmith.planning.state import open_stage
+
+MOST_STEPS = 100
+POD_STEPS = 100_000
+_NO_VERDICTS = (NOT_YET_JUDGED.code, OTHER_MOVES.code, "ConsolidateAfter")  # the end is after every wait
+
+
+def steps_within(pod_steps: int, cluster: Cluster) -> int:
+    """A survey takes longer the more pods there are."""
+    return min(pod_steps // max(len(cluster.pods.all), 1), MOST_STEPS)
+
+
+def make_plan(
+    cluster: Cluster,
+    policy: Policy,
+    *,
+    prices: str = "",
+    notices: Sequence[str] = (),
+    steps: int | None = None,
+    on_progress: Callable[[float], None] = lambda share: None,
+) -> Plan:
+    """`steps` is the most surveys to make. The model is left as it was."""
+    steps = steps or max(steps_within(POD_STEPS, cluster), 1)
+    model, before = cluster.copy(), census.take_census(cluster)
+    bring_up_to_date(model)
+    rehearsal = Forecast(model, policy, steps)
+    first = rehearsal.play_round()
+    after, unschedulable, placed = census.take_census(model), rehearsal.unschedulable, _placed(model)
+    later = list(_later_rounds(rehearsal, lambda: on_progress(1 - rehearsal.steps_left / steps)))
+    reasons = _reasons(rehearsal, policy)
+    nodes = census.side_by_side(before, after, census.take_census(model), reasons)
+    total = census.totals(nodes)
+    bound = lower_bound(cluster, _demand(cluster, placed & _placed(model)), policy)
+    return Plan(
+        unsupported=cluster.refusals(),
+        time=cluster.now,
+        prices=prices,
+        cost=Cost(total.before, total.after, total.settled, round(bound, 6), census.extras(nodes)),
+        node_count=total.nodes,
+        launches=first.launches,
+        moves=first.moves,
+        later=later,
+        complete=rehearsal.settled,
+        unschedulable=unschedulable,
+        blockers=rank_blockers(holdings_of(cluster, {name: reasons[name] for name in before if name in reasons})),
+        pools=census.by_pool(nodes, (name for name, pool in cluster.pools.items() if cluster.manages(pool))),
+        types=census.by_type(nodes),
+        nodes=nodes,
+        notices=[*notices, *own_notices(cluster, policy), *_shortfalls(rehearsal)],
+        drift=_drift(cluster),
+        removals=first.removals,
+    )
+
+
+def own_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
+    """What a reader of the figures should know, beyond what the input's reader has said."""
+    closed = sort_pools(cluster, {}).closed
+    yield from (why.message for why in closed if why.code in ("NodePoolDeleting", "NodeClassNotReady"))
+    yield from static_notices(cluster, policy)
+    yield from map(_with_its_fix, (*cluster.overlays.faults.values(), *cluster.buffers.faults.values()))
+    for name, pool in sorted(cluster.pools.items()):
+        if fee := pool_settings(pool).node_fee:
+            yield f"nodepool {name} has a node fee of ${fee:g} an hour, which decisions count and bills leave out"
+    if gated := sorted(state.pod.key for state in cluster.unbound if state.pod.spec.scheduling_gates):
+        more = f" and {len(gated) - 1} more" if len(gated) > 1 else ""
+        yield f"nothing is planned for pods with scheduling gates: {gated[0]}{more}"
+    ungated = (state for state in cluster.unbound if state.pod.is_workload and not state.pod.spec.scheduling_gates)
+    if held := sorted(state.pod.key for state in ungated if not state.pod.deleting and held_back(state, cluster.now)):
+        more = f" and {len(held) - 1} more" if len(held) > 1 else ""
+        yield f"nothing is planned for pods that their scheduler has not marked Unschedulable: {held[0]}{more}"
+
+
+def static_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
+    pools = (pool for _, pool in sorted(cluster.pools.items()) if cluster.manages(pool))
+    return (_with_its_fix(why) for pool in pools if (why := gate_refusal(pool, policy)))
+
+
+def _shortfalls(rehearsal: Forecast) -> Iterator[str]:
+    for why in rehearsal.hindrances.values():
+        if why.code != "GateOff":
+            yield f"a static pool is not at its replicas: {_with_its_fix(why)}"
+    for key, reasons in sorted(rehearsal.unfilled.items()):
+        told = (why.message if why.code == "NodePoolStatic" else _with_its_fix(why) for why in reasons)
+        yield f"capacitybuffer {key} lacks some of its room: {'; '.join(told)}"
+
+
+def _with_its_fix(why: Reason) -> str:
+    return "; ".join(filter(None, (why.message, with_fix(why).fix)))
+
+
+def _drift(cluster: Cluster) -> list[Drift]:
+    causes: dict[Reason, list[str]] = {}
+    for name, node in sorted(cluster.nodes.items()):
+        if node.claim and not node.shape.leaving and (cause := recorded_drift(node.claim)):
+            causes.setdefault(cause, []).append(name)
+    return sorted((Drift(*item) for item in causes.items()), key=lambda drift: -len(drift.nodes))
+
+
+def _later_rounds(rehearsal: Forecast, before_each: Callable[[], None]) -> Iterator[Round]:
+    rehearsal.settled = False
+    while rehearsal.steps_left and not rehearsal.settled:
+        before_each()
+        rehearsal.wait_for_calm()
+        played = rehearsal.play_round()
+        if played.launches or played.moves or played.removals:
+            yield played
+
+
+def _placed(model: Cluster) -> set[str]:
+    return {key for node in model.nodes.values() for key in node.pods}
+
+
+def _demand(cluster: Cluster, placed: set[str]) -> list[PodState]:
+    """The pods that the plan runs, but for those that stay on nodes which are in no bill."""
+    unbilled = {
+        name for name, node in cluster.nodes.items() if cluster.price_of(node) is None and not node.shape.leaving
+    }
+    states = (state for key, state in cluster.pods.all.items() if key in placed)
+    return [s for s in states if s.pod.is_workload and not s.pod.deleting and s.pod.spec.node_name not in unbilled]
+
+
+def _reasons(rehearsal: Forecast, policy: Policy) -> dict[str, list[Reason]]:
+    model, reasons = rehearsal.model, {}
+    verdicts = rehearsal.last_word.reasons if rehearsal.last_word else {}
+    rehearsal.wait_for_calm()
+    with open_stage(model, ()) as stage:
+        stage.hold_places()
+        holds = Holds(stage, policy)
+        for node in model.nodes.values():
+            found = holds.candidate(node)
+            judged = (why for why in verdicts.get(node, ()) if why.code not in _NO_VERDICTS)
+            own = found if isinstance(found, list) else [*holds.rules(found), *judged]
+            reasons[node.name] = tidied(node, [*own, *holds.remarks(node)])
+    return reasons

@@ -1,0 +1,47 @@
+"""What node repair does about each unhealthy node."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.nodes.repair import ailment_of, awaiting_repair, repair_hold
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.rules.eviction import termination_deadline
+
+
+class Prognosis(NamedTuple):
+    node: NodeState
+    due: bool
+    """Whether it is replaced now."""
+    reasons: list[Reason]
+
+
+def prognoses(cluster: Cluster, policy: Policy) -> Iterator[Prognosis]:
+    """For the unhealthy nodes that are not already going by force."""
+    now, joined = cluster.now, ((n, n.claim, n.node) for n in cluster.nodes.values())
+    ours = [(state, claim, node) for state, claim, node in joined if claim and node and cluster.manages(claim)]
+    fleet = [(claim, node) for _, claim, node in ours]
+    one_of = {claim.pool_name: claim for claim, _ in fleet}
+    hold_in = cache(lambda pool: repair_hold(one_of[pool], fleet, cluster.switch, now))
+    for state, claim, node in ours:
+        deadline = termination_deadline(claim) if claim.deleting else None
+        if (ailment := ailment_of(claim, node, now)) is None or (deadline and deadline <= now):
+            continue
+        sick, facts = awaiting_repair(node, ailment), f"its condition {ailment.type} is {ailment.status}"
+        if not policy.node_repair:
+            message = f"{facts}, and no node is replaced by force while the feature gate NodeRepair is off"
+            why = replace(sick, message=message, until=None, fix="add --feature-gates NodeRepair=true")
+            yield Prognosis(state, False, [why])
+        elif hold := hold_in(claim.pool_name):
+            hold = hold if claim.pool_name else repair_hold(claim, fleet, cluster.switch, now) or hold
+            yield Prognosis(state, False, [replace(sick, message=facts, until=None), hold])
+        elif now < ailment.due:
+            yield Prognosis(state, False, [sick])
+        else:
+            message = f"{facts}, and has been for so long that it is replaced by force"
+            yield Prognosis(state, True, [replace(sick, message=message, until=None)])

@@ -1,0 +1,208 @@
+"""A plan. Its JSON form is what `nodesmith plan -o json` prints, so a key may never change.
+
+Prices are dollars an hour, with disks and addresses, and without the pools' node fees. Pods are `namespace/name`.
+"""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct, field
+
+from nodesmith.api.reasons import Reason
+from nodesmith.sim.outcome import Amounts, ExtraCost
+
+Proof = Literal["proved", "fenced", "stepwise", "forced"]
+
+
+class Part(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class CostExtras(Part, frozen=True):
+    """What disks and addresses make up of each figure of a cost."""
+
+    before: ExtraCost = ExtraCost()
+    after: ExtraCost = ExtraCost()
+    settled: ExtraCost = ExtraCost()
+
+
+class Cost(Part, frozen=True):
+    before: float
+    after: float
+    """Once the launches and moves that start now are done."""
+    settled: float
+    """Once the later rounds are done too."""
+    lower_bound: float
+    """No fleet that the pools allow runs the same pods for less."""
+    extras: CostExtras = CostExtras()
+
+
+class Count(Part, frozen=True):
+    before: int
+    after: int
+    settled: int
+
+
+class PoolCost(Part, frozen=True):
+    name: str
+    before: float
+    after: float
+    settled: float
+    nodes: Count
+
+
+class TypeCount(Part, frozen=True):
+    instance_type: str
+    capacity_type: str
+    nodes: Count
+
+
+class PlannedLaunch(Part, frozen=True, omit_defaults=True):
+    name: str
+    """Made up, since a real node gets its name at launch."""
+    node_pool: str
+    instance_type: str
+    zone: str
+    capacity_type: str
+    price: float
+    pods: list[str]
+    static: bool = False
+    """Whether it is for its pool's replicas, and would be launched without any pod."""
+    buffers: dict[str, int] = field(default_factory=dict)
+    """By CapacityBuffer, how many places it keeps."""
+    extras: ExtraCost = ExtraCost()
+    """Of its price."""
+
+
+class Removal(Part, frozen=True):
+    """A node that is deleted outside any move, whatever the budgets say."""
+
+    node: str
+    reason: Reason
+    """Its code is ScaledDown or Unhealthy."""
+    saving: float
+    waits_for: list[Reason]
+    """The PDBs and annotations that hold up its drain. If there are any, it stays in the bill."""
+    lost: list[str]
+
+
+class PlannedMove(Part, frozen=True):
+    reason: str
+    """Empty, Underutilized or Drifted."""
+    remove: list[str]
+    launches: list[PlannedLaunch]
+    waves: list[list[str]]
+    proof: Proof
+    """A `stepwise` or `forced` move lists its pods as one wave, which is no order of eviction."""
+    saving: float
+    """Drift may cost money."""
+    causes: list[Reason]
+    """In what ways its nodes have drifted."""
+    waits_for: Reason | None
+    """The takeover grace, if `run` would wait for its end."""
+    lost: list[str]
+    """Its pods that have no controller to start them again."""
+
+
+class Round(Part, frozen=True):
+    launches: list[PlannedLaunch]
+    moves: list[PlannedMove]
+    cost: float
+    """Once it is done."""
+    removals: list[Removal] = field(default_factory=list)
+
+
+class Unschedulable(Part, frozen=True):
+    pod: str
+    reasons: list[Reason]
+
+
+class Load(Part, frozen=True):
+    pods: int
+    """Without DaemonSets' and static pods."""
+    requested: Amounts
+    """With them."""
+
+
+class PlannedNode(Part, frozen=True):
+    name: str
+    node_pool: str
+    instance_type: str
+    zone: str
+    capacity_type: str
+    price: float | None
+    """None for a node that is not ours, which is in no bill or count."""
+    allocatable: Amounts
+    before: Load | None
+    """None if it is yet to be launched."""
+    after: Load | None
+    settled: Load | None
+    """These two are None if the node is not there by then."""
+    reasons: list[Reason]
+    """Why it is still there at the end. Empty if it is not, or if the search stopped before it came to the node."""
+    extras: ExtraCost = ExtraCost()
+    """Of its price."""
+
+
+class Blocker(Part, frozen=True):
+    """One rule that keeps nodes, and that the user could lift."""
+
+    reason: Reason
+    nodes: list[str]
+    cost: float
+    """The price of those nodes. A node counts for every rule that holds it."""
+    idle: float
+    """The part of that price which pays for CPU and memory that no workload requests."""
+
+
+class Drift(Part, frozen=True):
+    cause: Reason
+    nodes: list[str]
+
+
+class Plan(Part, frozen=True, kw_only=True):
+    unsupported: list[Reason] = field(default_factory=list)
+    """The pools and classes with fields that cannot be applied. They launch nothing, and no move takes their nodes."""
+    time: datetime
+    prices: str
+    """Where they come from, in words."""
+    cost: Cost
+    node_count: Count
+    launches: list[PlannedLaunch]
+    """For static pools, for pods that wait or whose nodes are being deleted, and for buffers."""
+    moves: list[PlannedMove]
+    """Those that the budgets let start now."""
+    later: list[Round]
+    """Each round starts when the one before it is done, if the workload holds still."""
+    complete: bool
+    """Whether the search ended because nothing was left to do, and not for want of steps."""
+    unschedulable: list[Unschedulable]
+    blockers: list[Blocker]
+    """The dearest first."""
+    pools: list[PoolCost]
+    types: list[TypeCount]
+    nodes: list[PlannedNode]
+    notices: list[str]
+    drift: list[Drift] = field(default_factory=list)
+    """Every drifted node, whether or not it can go."""
+    removals: list[Removal] = field(default_factory=list)
+    """Scale-downs and repairs that start now."""
+
+    @property
+    def launched(self) -> float:
+        """The price of the launches outside moves, in all rounds."""
+        launches = (*self.launches, *(launch for round_ in self.later for launch in round_.launches))
+        return sum(launch.price for launch in launches)
+
+    @property
+    def launched_for(self) -> str:
+        """What those launches are for, in words."""
+        launches = (*self.launches, *(launch for round_ in self.later for launch in round_.launches))
+        ends = {"static pools" if one.static else "buffers" if one.buffers else "waiting pods" for one in launches}
+        *first, last = sorted(ends, reverse=True) or [""]
+        return f"{', '.join(first)} and {last}" if first else last
+
+    @property
+    def saved(self) -> float:
+        """What the moves and deletions take off the bill."""
+        return round(self.cost.before + self.launched - self.cost.settled, 6)

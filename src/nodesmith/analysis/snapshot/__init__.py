@@ -1,0 +1,26 @@
+"""A dump that holds only what planning needs, and that this and every later release can read."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from nodesmith.analysis.snapshot.allowed import allowed_objects
+from nodesmith.analysis.snapshot.anonymous import anonymized
+from nodesmith.inputs import Source
+from nodesmith.inputs.snapshots import Header, catalogue_of
+
+
+def snapshot_lines(source: Source, *, with_catalogue: bool = False, anonymize: bool = False) -> Iterator[bytes]:
+    """One JSON List, with an object on each line. Any catalogue but a built-in one is always included."""
+    objects = allowed_objects(source)
+    stock = source.stock.original if with_catalogue or not source.stock.built_in else None
+    if anonymize:
+        objects, stock = anonymized(objects, stock, source)
+    catalogue = catalogue_of(stock) if stock else None
+    header = Header(source.now, tuple(source.listed), tuple(source.assumed), catalogue, source.has_restart_policies)
+    encode = msgspec.json.Encoder().encode
+    yield b'{"apiVersion":"v1","kind":"List","items":[\n' + encode(header.as_object())
+    for kind in objects.tables:
+        for obj in objects.all(kind):
+            yield b",\n" + encode({"apiVersion": kind.api_version, "kind": kind.name} | msgspec.to_builtins(obj))
+    yield b"\n]}\n"

@@ -1,0 +1,161 @@
+"""What a snapshot may hold.
+
+The types in `api` are the first allow-list: they have no field for an env value, a command or an image. This is the
+second, for the fields of theirs that can hold any text.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from nodesmith.analysis.plan.selectors import SELECTOR_HASHES, selector_hashes
+from nodesmith.api import keys, kinds
+from nodesmith.api.aws import ec2
+from nodesmith.api.aws.ec2 import AmiTerm, BlockDevice, Ebs, Ec2NodeClass, Ec2NodeClassSpec, Ec2NodeClassStatus, Kubelet
+from nodesmith.api.buffer import CapacityBuffer, CapacityBufferStatus, Scalable, StoredTemplate
+from nodesmith.api.core.pods import Pod, PodSpec, PodTemplate
+from nodesmith.api.core.storage import DEFAULT_CLASS, PROVISIONED_BY, SELECTED_NODE
+from nodesmith.api.core.workloads import INDEX_FAILURES, DaemonSet, Job, PodDisruptionBudget
+from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim, NodePool
+from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta
+from nodesmith.inputs import Source
+from nodesmith.inputs.claims import spec_hash
+from nodesmith.inputs.gates import gated_objects
+from nodesmith.inputs.objects import Objects
+from nodesmith.inputs.shapes import SHAPE_ONLY, as_shape
+from nodesmith.inputs.snapshots import SPEC_HASH
+from nodesmith.planning.nodes.repair import ailment_of
+from nodesmith.sim.apiserver.kinds import PRIORITY_CLASS
+
+STORAGE_CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
+_ANNOTATIONS = {
+    keys.DO_NOT_DISRUPT,
+    keys.POOL_HASH,
+    keys.POOL_HASH_VERSION,
+    keys.TERMINATION_TIMESTAMP,
+    keys.MIN_VALUES_RELAXED,
+    keys.POD_DELETION_COST,
+    keys.SAFE_TO_EVICT,
+    INDEX_FAILURES,
+    ec2.CLASS_HASH,
+    ec2.CLASS_HASH_VERSION,
+    DEFAULT_CLASS,
+    STORAGE_CLASS_ANNOTATION,
+    SELECTED_NODE,
+    PROVISIONED_BY,
+    "pv.kubernetes.io/bind-completed",
+}
+_POD_CONDITIONS = (READY, "PodScheduled", "DisruptionTarget", "PodResizePending")
+_KINDS = (PRIORITY_CLASS, *(kind for kind in kinds.WATCHED if kind is not kinds.VOLUME_ATTACHMENT))
+
+
+def allowed_objects(source: Source) -> Objects:
+    """Workloads are left out, since their pods are there. Jobs, and what a buffer refers to, are kept as shapes."""
+    # A template's annotations are part of its hash, and its claims are compared with them.
+    templated = {key for pool in source.all(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
+    allowed = Objects(source.now)
+    for kind in (source.class_kind, *_KINDS):
+        for obj in source.all(kind):
+            allowed.put(kind, _allowed(obj, templated, _ailing(source, obj.name) if kind is kinds.NODE else ""))
+    for kind, obj in gated_objects(source.objects):
+        allowed.put(kind, _allowed(obj, ()))
+    return allowed
+
+
+def _ailing(source: Source, name: str) -> str:
+    """The type of the condition for which the node would be repaired."""
+    state = source.cluster.nodes[name]
+    ailment = ailment_of(state.claim, state.node, source.now) if state.claim and state.node else None
+    return ailment.type if ailment else ""
+
+
+def _allowed(obj: Object, templated: Collection[str], ailing: str = "") -> Object:
+    if isinstance(obj, Job):
+        return as_shape(obj)
+    parts: dict[str, Any] = {"metadata": _metadata(obj.metadata, templated if isinstance(obj, NodeClaim) else ())}
+    if isinstance(status := getattr(obj, "status", None), ConditionedStatus):
+        parts["status"] = _status(status, obj, ailing)
+    if isinstance(obj, Pod):
+        parts["spec"] = _pod_spec(obj.spec)
+    elif isinstance(obj, DaemonSet):
+        template = obj.spec.template
+        parts["spec"] = replace(obj.spec, template=PodTemplate(_metadata(template.metadata), _pod_spec(template.spec)))
+    elif isinstance(obj, Scalable):
+        parts["spec"] = replace(obj.spec, template=_shape(obj.spec.template))
+        parts["metadata"].annotations[SHAPE_ONLY] = "true"
+    elif isinstance(obj, StoredTemplate):
+        parts["template"] = _shape(obj.template)
+    elif isinstance(obj, PodDisruptionBudget):
+        own = tuple(condition for condition in obj.status.conditions if condition.type == "DisruptionAllowed")
+        parts["status"] = replace(obj.status, conditions=own)
+    elif isinstance(obj, CapacityBuffer):
+        parts["status"] = CapacityBufferStatus()
+    elif isinstance(obj, Ec2NodeClass):
+        parts["spec"] = _class_spec(obj.spec)
+        with suppress(ValueError):
+            parts["metadata"].annotations.update({SPEC_HASH: spec_hash(obj), SELECTOR_HASHES: selector_hashes(obj)})
+    return replace(obj, **parts)
+
+
+def _shape(template: PodTemplate) -> PodTemplate:
+    """A buffer's placeholders get no annotations and no volumes."""
+    return PodTemplate(ObjectMeta(labels=template.metadata.labels), replace(template.spec, volumes=()))
+
+
+def _metadata(meta: ObjectMeta, also: Collection[str] = ()) -> ObjectMeta:
+    annotations = {
+        key: value
+        for key, value in meta.annotations.items()
+        if key in _ANNOTATIONS or key.startswith(keys.OWN_PREFIX) or key in also
+    }
+    finalizers = tuple(name for name in meta.finalizers if name == keys.TERMINATION)
+    return replace(meta, resource_version="", annotations=annotations, finalizers=finalizers)
+
+
+def _status(status: ConditionedStatus, obj: Object, ailing: str) -> ConditionedStatus:
+    conditions = tuple(
+        condition if condition.type == DRIFTED else replace(condition, message="")
+        for condition in status.conditions
+        if condition.type in _POD_CONDITIONS or condition.type == ailing or isinstance(obj, NodeClaim | NodePool)
+    )
+    if isinstance(status, Ec2NodeClassStatus):
+        amis = tuple(replace(ami, name="") for ami in status.amis)
+        return Ec2NodeClassStatus(conditions, status.subnets, (), amis, status.capacity_reservations)
+    return replace(status, conditions=conditions)
+
+
+def _pod_spec(spec: PodSpec) -> PodSpec:
+    claimed = (v for v in spec.volumes if v.bears_on_scheduling)
+    return replace(spec, volumes=tuple(claimed))
+
+
+def _class_spec(spec: Ec2NodeClassSpec) -> Ec2NodeClassSpec:
+    """What decides the size and the cost of a node, and the types that the class can launch."""
+    if spec == Ec2NodeClassSpec():
+        return spec
+    kubelet, disks = spec.kubelet, spec.block_device_mappings
+    return Ec2NodeClassSpec(
+        ami_family=spec.family,
+        ami_selector_terms=(AmiTerm(alias=spec.alias),) if spec.alias else (),
+        associate_public_ip_address=spec.associate_public_ip_address,
+        ip_prefix_count=spec.ip_prefix_count,
+        kubelet=_kubelet(kubelet) if kubelet else None,
+        block_device_mappings=tuple(map(_disk, disks)) if disks else None,
+        instance_store_policy=spec.instance_store_policy,
+        network_interfaces=spec.network_interfaces,
+        connection_tracking=spec.connection_tracking,
+        cpu_options=spec.cpu_options,
+        unsupported=spec.unsupported,
+    )
+
+
+def _kubelet(kubelet: Kubelet) -> Kubelet:
+    sizing = ("max_pods", "pods_per_core", "system_reserved", "kube_reserved", "eviction_hard", "eviction_soft")
+    return Kubelet(**{name: getattr(kubelet, name) for name in sizing})
+
+
+def _disk(disk: BlockDevice) -> BlockDevice:
+    priced = ("volume_size", "volume_type", "iops", "throughput")
+    return replace(disk, ebs=Ebs(**{name: getattr(disk.ebs, name) for name in priced}) if disk.ebs else None)

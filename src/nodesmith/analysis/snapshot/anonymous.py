@@ -1,0 +1,167 @@
+"""The same cluster under other names, with the hashes and records that depend on names worked out again."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from nodesmith.analysis.plan.selectors import SELECTOR_HASHES
+from nodesmith.analysis.snapshot.allowed import STORAGE_CLASS_ANNOTATION
+from nodesmith.analysis.snapshot.controls import nameless_switch, with_nameless_records
+from nodesmith.analysis.snapshot.renaming import CLASS, CUSTOM_AGENT, CUSTOM_DAEMON, SORT_BY_KIND, Renamer
+from nodesmith.api import keys, kinds
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.storage import PROVISIONED_BY, SELECTED_NODE
+from nodesmith.api.drift_hash import pool_hash
+from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.meta import Object
+from nodesmith.cluster.catalogue import InstanceType
+from nodesmith.cluster.model import Change, Cluster
+from nodesmith.inputs import Source
+from nodesmith.inputs.assembly import model_of
+from nodesmith.inputs.catalogue import InputCatalogue
+from nodesmith.inputs.objects import Objects
+from nodesmith.inputs.snapshots import SPEC_HASH
+from nodesmith.planning.disruption.records import as_text, backoff_of
+from nodesmith.planning.placement.planned_for import digest
+
+# The values of settings, hashes and times. An annotation with any other may hold a name.
+_NAMELESS = re.compile(r"\s*([-+.:0-9ehmnsuvTZ]+|true|false|Never|Rollback|Force|yes)\s*")
+_NAMING = {
+    STORAGE_CLASS_ANNOTATION: SORT_BY_KIND["StorageClass"],
+    SELECTED_NODE: SORT_BY_KIND["Node"],
+    PROVISIONED_BY: "name",
+}
+_KEPT_ANYWAY = (
+    keys.TAKEOVER,
+    keys.PLANNED_FOR,
+    keys.REPACKED,
+    keys.EXPECTED_TAINTS,
+    *_NAMING,
+    keys.OWN_PREFIX + "time-zone",
+)
+
+
+def anonymized(objects: Objects, stock: InputCatalogue | None, source: Source) -> tuple[Objects, InputCatalogue | None]:
+    listed = source.stock.original or source.stock
+    types = [type_ for types in (listed.types, *listed.by_class.values()) for type_ in types]
+    renamer = Renamer({key for type_ in types for part in _labels_of(type_) for key in part})
+    templated = {key for pool in objects.each(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
+    plain = {kind: [_sifted(obj, templated) for obj in objects.all(kind)] for kind in objects.tables}
+
+    for pod in objects.each(kinds.POD):
+        renamer.note_ephemeral_claims(pod)
+
+    def rename_all() -> tuple[Objects, InputCatalogue]:
+        renamed = Objects(objects.now)
+        for kind, originals in plain.items():
+            if kind is kinds.PAUSE_CONFIG_MAP:
+                renamed.tables[kind] = {
+                    obj.key: nameless_switch(obj, renamer) for obj in objects.each(kinds.PAUSE_CONFIG_MAP)
+                }
+                continue
+            sort = CLASS if kind is source.class_kind else SORT_BY_KIND[kind.name]
+            for obj in originals:
+                renamed.put(kind, _with_annotation(renamer.record(obj, sort), renamer))
+        return renamed, _renamed_stock(listed, renamer)
+
+    rename_all()
+    renamer.settle()
+    renamed, renamed_stock = rename_all()
+    _restamp(renamed, objects)
+    for old, pool in zip(objects.all(kinds.NODE_POOL), renamed.all(kinds.NODE_POOL), strict=True):
+        renamed.put(kinds.NODE_POOL, with_nameless_records(pool, old))
+    if any(keys.PLANNED_FOR in claim.metadata.annotations for claim in renamed.each(kinds.NODE_CLAIM)):
+        _replan(renamed, objects, source, renamed_stock)
+    return renamed, renamed_stock if stock else None
+
+
+def _labels_of(type_: InstanceType) -> list[Mapping[str, str]]:
+    return [type_.labels, *(offering.labels for offering in type_.offerings)]
+
+
+def _sifted(obj: Object, templated: set[str]) -> Object:
+    """Without the annotations that can hold names."""
+    unwanted = (templated | {SPEC_HASH, SELECTOR_HASHES}) - {keys.DO_NOT_DISRUPT}
+    kept = {key: text for key, text in obj.metadata.annotations.items() if key not in unwanted}
+    kept = {key: text for key, text in kept.items() if key in _KEPT_ANYWAY or _NAMELESS.fullmatch(text)}
+    if isinstance(obj, NodeClaim) and (backoff := backoff_of(obj)):
+        kept[keys.BACKOFF] = as_text(replace(backoff, cause="of something that the snapshot leaves out"))
+    if isinstance(obj, NodePool) and (notes := (template := obj.spec.template).metadata.annotations):
+        meta = replace(template.metadata, annotations={key: notes[key] for key in notes if key not in unwanted})
+        obj = replace(obj, spec=replace(obj.spec, template=replace(template, metadata=meta)))
+    if isinstance(obj, Pod) and obj.is_daemon and obj.controller and obj.controller.kind != "DaemonSet":
+        # The kind keeps as much as it told of the pod.
+        kind = CUSTOM_DAEMON if not obj.is_presumed_agent else "Custom" if obj.pinned_node else CUSTOM_AGENT
+        obj = replace(obj, metadata=replace(obj.metadata, owner_references=(replace(obj.controller, kind=kind),)))
+    return replace(obj, metadata=replace(obj.metadata, annotations=kept))
+
+
+def _with_annotation(obj: Object, renamer: Renamer) -> Object:
+    for annotation, sort in _NAMING.items():
+        obj = _edited(obj, annotation, partial(renamer.text, sort))
+    return _edited(obj, keys.EXPECTED_TAINTS, renamer.taint_keys)
+
+
+def _edited(obj: Object, annotation: str, edit: Callable[[str], str]) -> Object:
+    annotations = obj.metadata.annotations
+    if annotation not in annotations:
+        return obj
+    return replace(
+        obj, metadata=replace(obj.metadata, annotations=annotations | {annotation: edit(annotations[annotation])})
+    )
+
+
+def _renamed_stock(stock: InputCatalogue, renamer: Renamer) -> InputCatalogue:
+    def renamed(types: Sequence[InstanceType]) -> Sequence[InstanceType]:
+        return [
+            dataclasses.replace(
+                type_, offerings=tuple(dataclasses.replace(o, labels=renamer.labels(o.labels)) for o in type_.offerings)
+            )
+            for type_ in types
+        ]
+
+    by_class = {renamer.names.of(CLASS, name): renamed(types) for name, types in stock.by_class.items()}
+    return InputCatalogue(renamed(stock.types), "the prices in the snapshot", by_class)
+
+
+def _restamp(renamed: Objects, originals: Objects) -> None:
+    """What had a pool's hash gets its new one. Any other hash stays different, and so still means drift."""
+    hashes = {}
+    for old, new in zip(originals.all(kinds.NODE_POOL), renamed.all(kinds.NODE_POOL), strict=True):
+        with suppress(ValueError):  # an invalid pool drifts nothing
+            hashes[pool_hash(old)] = pool_hash(new)
+    for kind in (kinds.NODE_POOL, kinds.NODE_CLAIM, kinds.NODE):
+        for obj in renamed.all(kind):
+            renamed.put(kind, _edited(obj, keys.POOL_HASH, lambda stamp: hashes.get(stamp, stamp)))
+
+
+def _digests(cluster: Cluster, objects: Objects) -> list[str]:
+    """Of the pods and then of the buffers' placeholders, each in the order of their keys."""
+    if changes := [Change(kind, obj.key, obj) for kind in kinds.FOR_BUFFERS for obj in objects.all(kind)]:
+        cluster = cluster.copy()
+        cluster.catch_up(changes, cluster.now)
+    return [
+        digest(pods[key].cls.needs) for pods in (cluster.pods.all, cluster.pods.placeholders) for key in sorted(pods)
+    ]
+
+
+def _replan(renamed: Objects, originals: Objects, source: Source, stock: InputCatalogue) -> None:
+    """A claim records the pods that it was bought for by a digest of their needs, selectors included."""
+    before, after = _digests(source.cluster, originals), _digests(model_of(renamed, source.class_kind, stock), renamed)
+    digests = dict(zip(before, after, strict=True))
+
+    def rewritten(text: str) -> str:
+        try:
+            record = msgspec.json.decode(text)
+            pods = {digests[kind]: count for kind, count in record["pods"].items() if kind in digests}
+            return msgspec.json.encode({"version": record["version"], "pods": pods}).decode()
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return ""
+
+    for claim in renamed.all(kinds.NODE_CLAIM):
+        renamed.put(kinds.NODE_CLAIM, _edited(claim, keys.PLANNED_FOR, rewritten))

@@ -1,0 +1,211 @@
+"""Renaming all the text in an object. A field that is not known to be public is taken for private."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from nodesmith.analysis.snapshot.pseudonyms import KEY, NAMESPACE, NODE, POOL, Pseudonyms
+from nodesmith.api import keys, kinds
+from nodesmith.api.aws import ec2
+from nodesmith.api.aws.ec2 import Ec2NodeClassSpec
+from nodesmith.api.buffer import ScalableRef
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.selectors import COMPARISONS, Requirement, label_integer
+from nodesmith.api.core.storage import ClaimRef, TopologyLabel
+from nodesmith.api.core.taints import Taint, Toleration
+from nodesmith.api.core.workloads import OnExitCodes, PdbCondition
+from nodesmith.api.karpenter import NodeClassRef
+from nodesmith.api.meta import Condition, ObjectMeta, OwnerReference, Record
+
+CLASS, ID = "class", "id"
+CUSTOM_DAEMON, CUSTOM_AGENT = "CustomDaemonSet", "CustomAgent"
+SORT_BY_KIND = {
+    "Node": NODE,
+    "CSINode": NODE,
+    "NodePool": POOL,
+    "NodeClaim": "claim",
+    "Namespace": NAMESPACE,
+    "Pod": "pod",
+    "PersistentVolume": "volume",
+    "PersistentVolumeClaim": "pvc",
+    "StorageClass": "storage",
+    "PriorityClass": "priority",
+    "PodDisruptionBudget": "pdb",
+    "NodeOverlay": "overlay",
+    "CapacityBuffer": "buffer",
+    "PodTemplate": "name",  # as in a reference to it
+    **dict.fromkeys(("DaemonSet", "ReplicaSet", "Deployment", "StatefulSet", "Job", "ReplicationController"), "app"),
+}
+_SORT_BY_FIELD = {
+    **dict.fromkeys(("node_name", "nominated_node_name"), NODE),
+    **dict.fromkeys(("namespace", "namespaces"), NAMESPACE),
+    **dict.fromkeys(("provider_id", "image_id", "volume_handle", "id", "owner_id"), ID),
+    **dict.fromkeys(("uid", "failed"), "uid"),
+    "claim_name": "pvc",
+    "volume_name": "volume",
+    "storage_class_name": "storage",
+    "priority_class_name": "priority",
+}
+_PUBLIC_FIELDS = frozenset(
+    """
+    operator effect phase protocol restart_policy when_unsatisfiable node_affinity_policy node_taints_policy
+    preemption_policy requests limits overhead capacity allocatable resources allocated_resources finalizers
+    expire_after termination_grace_period nodes schedule duration reasons consolidate_after consolidation_policy
+    min_available max_unavailable unhealthy_pod_eviction_policy access_modes volume_binding_mode node_registration_delay
+    zone zone_id availability_zone instance_type instance_match_criteria reservation_type state annotations
+    price price_adjustment provisioning_strategy action declared_features completion_mode pod_replacement_policy
+    unsupported
+    """.split()  # noqa: SIM905
+)
+_PUBLIC_TEXT = re.compile(
+    r"True|False|Unknown|DisruptionTarget|"  # in a Job's podFailurePolicy
+    r"default-scheduler|system-(cluster|node)-critical|0\.0\.0\.0|kubernetes\.io/[a-z-]+|[a-z0-9]+\.csi\.aws\.com"
+)
+_SORT_BY_LABEL = {
+    keys.HOSTNAME: NODE,
+    "metadata.name": NODE,
+    keys.NODE_POOL: POOL,
+    "kubernetes.io/metadata.name": NAMESPACE,
+    ec2.RESERVATION_ID: ID,
+    ec2.PLACEMENT_GROUP_ID: ID,
+}
+_PUBLIC_LABELS = {*keys.WELL_KNOWN_LABELS, *keys.LABEL_ALIASES, keys.REGISTERED, keys.INITIALIZED}
+_OF_MACHINES = (
+    "karpenter.k8s.aws/instance-",
+    "karpenter.k8s.aws/capacity-",
+    "topology.k8s.aws/",
+    "topology.ebs.csi.aws.com/",
+)
+_PUBLIC_KEY = re.compile(
+    r"(karpenter\.(sh|k8s\.aws|kwok\.sh)|nodesmith\.dev|node(\.cloudprovider)?\.kubernetes\.io"
+    r"|topology\.(k8s\.aws|ebs\.csi\.aws\.com))/.*"
+)
+_OWNERS_VERSIONS = ("v1", "apps/v1", "batch/v1", "karpenter.sh/v1")
+_READINESS = "readiness.k8s.io/"
+
+
+class Renamer:
+    """Annotations and class specs pass unchanged: `allowed` and `anonymous` have sifted them."""
+
+    def __init__(self, sold: Collection[str]) -> None:
+        """`sold` are the catalogue's labels, which say what a machine is and nothing of its owner."""
+        self.names = Pseudonyms()
+        self._public = _PUBLIC_LABELS.union(sold)
+        self._compared: set[str] = set()
+        self._ephemeral: dict[str, tuple[str, str]] = {}  # by claim key, the names of its pod and volume
+        self._done: dict[int, tuple[object, Any]] = {}
+
+    def settle(self) -> None:
+        self.names.settle()
+        self._done.clear()
+
+    def note_ephemeral_claims(self, pod: Pod) -> None:
+        """Their new names must be made of those of their pods and volumes."""
+        self._ephemeral |= {key: (pod.name, key.removeprefix(f"{pod.key}-")) for key in pod.ephemeral_claims}
+
+    def _claim_name(self, namespace: str, name: str) -> str:
+        if parts := self._ephemeral.get(f"{namespace}/{name}"):
+            return f"{self.text('pod', parts[0])}-{self.text('name', parts[1])}"
+        return self.text("pvc", name)
+
+    def labels(self, labels: Mapping[str, str]) -> dict[str, str]:
+        return {self._key(key): self._value(key, value) for key, value in labels.items()}
+
+    def taint_keys(self, text: str) -> str:
+        return ",".join(map(self._key, text.split(",")))
+
+    def text(self, sort: str, text: str) -> str:
+        return text if _PUBLIC_TEXT.fullmatch(text) else self.names.of(sort, text)
+
+    def record(self, record: Any, sort: str = "name") -> Any:
+        """`sort` is that of the name in its metadata."""
+        if isinstance(record, Requirement | TopologyLabel):
+            if isinstance(record, Requirement) and record.operator in COMPARISONS:
+                self._compared.add(record.key)
+            values = tuple(self._value(record.key, value) for value in record.values)
+            return replace(record, key=self._key(record.key), values=values)
+        if isinstance(record, Taint | Toleration):
+            return self._taint(record)
+        if isinstance(record, ClaimRef):
+            return ClaimRef(self.text(NAMESPACE, record.namespace), self._claim_name(record.namespace, record.name))
+        if isinstance(record, NodeClassRef):
+            return replace(record, name=self.names.of(CLASS, record.name))
+        if isinstance(record, ScalableRef):
+            if record.api_group not in ("", "apps") or record.kind not in kinds.SCALABLE:
+                record = replace(record, api_group="example.com", kind="Custom")
+            return replace(record, name=self.names.of("app", record.name))
+        if isinstance(record, OwnerReference):
+            return self._owner(record)
+        if isinstance(record, Condition):
+            return replace(record, message=record.message and record.reason)
+        if isinstance(record, Ec2NodeClassSpec | OnExitCodes | PdbCondition):
+            return record
+        parts = {name: self._field(name, getattr(record, name), sort) for name in record.__struct_fields__}
+        if isinstance(record, ObjectMeta):
+            parts["name"] = (
+                self._claim_name(record.namespace, record.name) if sort == "pvc" else self.text(sort, record.name)
+            )
+        return type(record)(**parts)
+
+    def _field(self, name: str, value: Any, sort: str) -> Any:
+        if isinstance(value, str):
+            return self._text_in(name, value)
+        if name == "metadata":
+            return self.record(value, sort)
+        if not (value and isinstance(value, Record | tuple | dict)):
+            return value
+        if isinstance(value, tuple) and isinstance(value[0], str):
+            return tuple(self._text_in(name, text) for text in value)
+        if id(value) not in self._done:  # replicas share their parts
+            self._done[id(value)] = value, self._part(name, value)
+        return self._done[id(value)][1]
+
+    def _part(self, name: str, value: Any) -> Any:
+        if isinstance(value, Record):
+            return self.record(value)
+        if isinstance(value, tuple):
+            return tuple(map(self.record, value))
+        if name == "disrupted_pods":
+            return {self.names.of("pod", pod): moment for pod, moment in value.items()}
+        return value if name in _PUBLIC_FIELDS else self.labels(value)
+
+    def _text_in(self, field: str, text: str) -> str:
+        if field in ("topology_key", "match_label_keys", "mismatch_label_keys"):
+            return self._key(text)
+        if field == "volume_id":  # the same volume may be named as a CSI handle
+            return self.names.of(ID, text.rpartition("/")[2])
+        return text if field in _PUBLIC_FIELDS else self.text(_SORT_BY_FIELD.get(field, "name"), text)
+
+    def _taint(self, record: Taint | Toleration) -> Taint | Toleration:
+        if isinstance(record, Toleration) and record.operator in COMPARISONS:
+            self._compared.add(record.key)
+        compared = record.key in self._compared and label_integer(record.value) is not None
+        value = self.names.of("value", record.value)
+        return replace(record, key=self._key(record.key), value=record.value if compared else value)
+
+    def _owner(self, owner: OwnerReference) -> OwnerReference:
+        if owner.kind not in SORT_BY_KIND and owner.kind not in (CUSTOM_DAEMON, CUSTOM_AGENT):
+            owner = replace(owner, kind="Custom")
+        name = self.names.of(SORT_BY_KIND.get(owner.kind, "app"), owner.name)
+        version = owner.api_version if owner.api_version in _OWNERS_VERSIONS else "example.com/v1"
+        return replace(owner, api_version=version, name=name, uid=self.names.of("uid", owner.uid))
+
+    def _is_public(self, key: str) -> bool:
+        return key in self._public or key in _SORT_BY_LABEL or bool(_PUBLIC_KEY.fullmatch(key))
+
+    def _key(self, key: str) -> str:
+        if key.startswith(_READINESS):  # such a taint is known to pass
+            return _READINESS + self.names.of("gate", key)
+        return key if self._is_public(key) else self.names.of(KEY, key)
+
+    def _value(self, key: str, value: str) -> str:
+        if key in _SORT_BY_LABEL:
+            return self.names.of(_SORT_BY_LABEL[key], value)
+        if self._is_public(key) and key.endswith("nodeclass"):
+            return self.names.of(CLASS, value)
+        if key in self._public or key.startswith(_OF_MACHINES):
+            return value
+        renamed = self.names.of("value", value)
+        return value if key in self._compared and label_integer(value) is not None else renamed

@@ -1,0 +1,1 @@
+"""Kubernetes' own objects and value types, as far as nodesmith reads them."""

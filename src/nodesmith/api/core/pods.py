@@ -1,0 +1,273 @@
+"""Pods, as far as scheduling and eviction look at them."""
+
+from datetime import datetime
+
+from msgspec import field
+
+from nodesmith.api import keys
+from nodesmith.api.core.quantity import Quantity
+from nodesmith.api.core.selectors import LabelSelector, Requirement
+from nodesmith.api.core.taints import Toleration
+from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta, OwnerReference, Record
+
+DEFAULT_SCHEDULER = "default-scheduler"
+# Owners that want their pods whichever nodes exist.
+_WORKLOAD_KINDS = frozenset(("ReplicaSet", "StatefulSet", "Job", "ReplicationController", "Deployment", "CloneSet"))
+
+
+class NodeSelectorTerm(Record, frozen=True):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+    def only_value(self, key: str) -> str:
+        own = (r for r in (*self.match_fields, *self.match_expressions) if r.key == key)
+        return next((r.values[0] for r in own if r.operator == "In" and len(r.values) == 1), "")
+
+
+class NodeSelector(Record, frozen=True):
+    node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
+
+    def only_value(self, key: str) -> str:
+        """The one value that every term demands of this label or field, if there is one."""
+        values = {term.only_value(key) for term in self.node_selector_terms}
+        return values.pop() if len(values) == 1 else ""
+
+
+class PreferredNodeTerm(Record, frozen=True):
+    weight: int = 0
+    preference: NodeSelectorTerm = NodeSelectorTerm()
+
+
+class NodeAffinity(Record, frozen=True):
+    required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
+    preferred: tuple[PreferredNodeTerm, ...] = field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
+
+
+class PodAffinityTerm(Record, frozen=True):
+    topology_key: str = ""
+    label_selector: LabelSelector | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    mismatch_label_keys: tuple[str, ...] = ()
+
+
+class PreferredPodTerm(Record, frozen=True):
+    weight: int = 0
+    pod_affinity_term: PodAffinityTerm = PodAffinityTerm()
+
+
+class PodAffinity(Record, frozen=True):
+    required: tuple[PodAffinityTerm, ...] = field(default=(), name="requiredDuringSchedulingIgnoredDuringExecution")
+    preferred: tuple[PreferredPodTerm, ...] = field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
+
+
+class Affinity(Record, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+    pod_affinity: PodAffinity = PodAffinity()
+    pod_anti_affinity: PodAffinity = PodAffinity()
+
+
+class TopologySpreadConstraint(Record, frozen=True):
+    topology_key: str = ""
+    max_skew: int = 1
+    when_unsatisfiable: str = "DoNotSchedule"
+    label_selector: LabelSelector | None = None
+    min_domains: int = 1
+    match_label_keys: tuple[str, ...] = ()
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
+
+
+class ResourceRequirements(Record, frozen=True):
+    requests: dict[str, Quantity] = field(default_factory=dict)
+    limits: dict[str, Quantity] = field(default_factory=dict)
+
+
+class ContainerPort(Record, frozen=True):
+    container_port: int = 0
+    host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = "TCP"
+
+
+class RestartRule(Record, frozen=True):
+    action: str = ""
+
+
+class Container(Record, frozen=True):
+    name: str = ""
+    resources: ResourceRequirements = ResourceRequirements()
+    ports: tuple[ContainerPort, ...] = ()
+    restart_policy: str = ""
+    restart_policy_rules: tuple[RestartRule, ...] = ()
+
+
+class ClaimSource(Record, frozen=True):
+    claim_name: str = ""
+
+
+class VolumeClaimSpec(Record, frozen=True):
+    volume_name: str = ""
+    storage_class_name: str | None = None
+    access_modes: tuple[str, ...] = ()
+    resources: ResourceRequirements = ResourceRequirements()
+    selector: LabelSelector | None = None
+
+
+class VolumeClaimTemplate(Record, frozen=True):
+    spec: VolumeClaimSpec = VolumeClaimSpec()
+
+
+class EphemeralSource(Record, frozen=True):
+    """Its claim is named `<pod>-<volume>`."""
+
+    volume_claim_template: VolumeClaimTemplate = VolumeClaimTemplate()
+
+
+class EbsSource(Record, frozen=True):
+    volume_id: str = field(default="", name="volumeID")
+
+
+class Volume(Record, frozen=True):
+    name: str = ""
+    persistent_volume_claim: ClaimSource | None = None
+    ephemeral: EphemeralSource | None = None
+    aws_elastic_block_store: EbsSource | None = None
+
+    @property
+    def bears_on_scheduling(self) -> bool:
+        return bool(self.persistent_volume_claim or self.ephemeral or self.aws_elastic_block_store)
+
+
+class Named(Record, frozen=True):
+    name: str = ""
+
+
+class PodSpec(Record, frozen=True):
+    node_name: str = ""
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    resources: ResourceRequirements | None = None
+    overhead: dict[str, Quantity] | None = None
+    node_selector: dict[str, str] = field(default_factory=dict)
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    topology_spread_constraints: tuple[TopologySpreadConstraint, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    resource_claims: tuple[Named, ...] = ()
+    scheduling_gates: tuple[Named, ...] = ()
+    host_network: bool = False
+    host_users: bool = True
+    restart_policy: str = "Always"
+    scheduler_name: str = DEFAULT_SCHEDULER
+    priority: int = 0
+    priority_class_name: str = ""
+    preemption_policy: str = "PreemptLowerPriority"
+    termination_grace_period_seconds: int = 30
+
+
+class ContainerStatus(Record, frozen=True):
+    name: str = ""
+    resources: ResourceRequirements | None = None
+    allocated_resources: dict[str, Quantity] | None = None
+
+
+class PodStatus(ConditionedStatus, frozen=True):
+    phase: str = "Pending"
+    start_time: datetime | None = None
+    nominated_node_name: str = ""
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    resources: ResourceRequirements | None = None
+    allocated_resources: dict[str, Quantity] | None = None
+
+
+class PodTemplate(Record, frozen=True):
+    metadata: ObjectMeta = ObjectMeta()
+    spec: PodSpec = PodSpec()
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def ready(self) -> bool:
+        return self.status.is_true("Ready")
+
+    @property
+    def unschedulable(self) -> bool:
+        """Whether a scheduler has tried this pod and found no node."""
+        scheduled = None if self.spec.node_name else self.status.condition("PodScheduled")
+        return scheduled is not None and scheduled.reason == "Unschedulable"
+
+    @property
+    def is_daemon(self) -> bool:
+        """Whether the pod comes with its node: a DaemonSet's, or the per-node agent of another controller."""
+        return any(map(self._is_daemon_of, self.metadata.owner_references))
+
+    @property
+    def has_custom_controller(self) -> bool:
+        return (owner := self.controller) is not None and owner.kind not in _WORKLOAD_KINDS
+
+    @property
+    def is_presumed_agent(self) -> bool:
+        """Whether it counts as a daemon although only its pin says so, which a notebook or a build may have too."""
+        owner = self.controller
+        if owner is None or owner.kind in _WORKLOAD_KINDS or "Daemon" in owner.kind or "NodeAgent" in owner.kind:
+            return False
+        if self.spec.priority_class_name == "system-node-critical" or ("Agent" in owner.kind and self.pinned_node):
+            return False
+        return self._is_daemon_of(owner)
+
+    @property
+    def is_static(self) -> bool:
+        return self._owned_by("Node")
+
+    @property
+    def is_workload(self) -> bool:
+        """Whether the pod is a reason to have a node, rather than something that comes with one."""
+        for owner in self.metadata.owner_references:
+            if owner.kind not in _WORKLOAD_KINDS and (owner.kind == "Node" or self._is_daemon_of(owner)):
+                return False
+        return not self.finished
+
+    @property
+    def pinned_node(self) -> str:
+        """The one node that its affinity names, as a DaemonSet pod's does."""
+        required = self.spec.affinity.node_affinity.required
+        return required.only_value("metadata.name") if required else ""
+
+    @property
+    def claim_keys(self) -> list[str]:
+        """The keys of the PersistentVolumeClaims that the pod mounts."""
+        return [
+            f"{self.metadata.namespace}/{source.claim_name if source else f'{self.name}-{volume.name}'}"
+            for volume in self.spec.volumes
+            if (source := volume.persistent_volume_claim) is not None or volume.ephemeral is not None
+        ]
+
+    @property
+    def ephemeral_claims(self) -> dict[str, EphemeralSource]:
+        """By key, the PersistentVolumeClaims that are made for this pod and deleted with it."""
+        return {f"{self.key}-{v.name}": v.ephemeral for v in self.spec.volumes if v.ephemeral is not None}
+
+    def _is_daemon_of(self, owner: OwnerReference) -> bool:
+        if "DaemonSet" in owner.kind:
+            return True
+        if owner.kind in _WORKLOAD_KINDS or owner.kind == "Node" or not owner.controller:
+            return False
+        spec, required = self.spec, self.spec.affinity.node_affinity.required
+        if spec.restart_policy != "Always" or any(volume.persistent_volume_claim for volume in spec.volumes):
+            return False  # work or data would be lost with it
+        # People pin ordinary workloads by hostname too, so that is enough only if the owner's kind says what it is.
+        by_hostname = keys.HOSTNAME in spec.node_selector or (required and required.only_value(keys.HOSTNAME))
+        return bool(self.pinned_node or (by_hostname and ("Daemon" in owner.kind or "Agent" in owner.kind)))
+
+    def _owned_by(self, kind: str) -> bool:
+        return any(owner.kind == kind for owner in self.metadata.owner_references)

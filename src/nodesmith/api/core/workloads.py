@@ -1,0 +1,134 @@
+"""The objects around pods that bear on nodes: their controllers, Jobs and PodDisruptionBudgets."""
+
+from datetime import datetime
+
+from msgspec import field
+
+from nodesmith.api.core.pods import PodTemplate
+from nodesmith.api.core.selectors import LabelSelector
+from nodesmith.api.meta import ConditionedStatus, Object, Record
+
+
+class DaemonSetSpec(Record, frozen=True):
+    template: PodTemplate = PodTemplate()
+
+
+class DaemonSet(Object, frozen=True):
+    spec: DaemonSetSpec = DaemonSetSpec()
+
+
+class PdbSpec(Record, frozen=True):
+    selector: LabelSelector | None = None
+    min_available: int | str | None = None
+    max_unavailable: int | str | None = None
+    unhealthy_pod_eviction_policy: str = "IfHealthyBudget"
+
+
+class PdbCondition(Record, frozen=True):
+    type: str = ""
+    reason: str = ""
+
+
+class PdbStatus(Record, frozen=True):
+    observed_generation: int = 0
+    disruptions_allowed: int = 0
+    current_healthy: int = 0
+    desired_healthy: int = 0
+    expected_pods: int = 0
+    disrupted_pods: dict[str, datetime] = field(default_factory=dict)
+    conditions: tuple[PdbCondition, ...] = ()
+
+
+class PodDisruptionBudget(Object, frozen=True):
+    spec: PdbSpec = PdbSpec()
+    status: PdbStatus = PdbStatus()
+
+
+class Ordinals(Record, frozen=True):
+    start: int = 0
+
+
+class ReplicatedSpec(Record, frozen=True):
+    replicas: int = 1
+    ordinals: Ordinals = Ordinals()
+
+
+class Replicated(Object, frozen=True):
+    """A ReplicaSet or StatefulSet, as far as it says which pods it wants."""
+
+    spec: ReplicatedSpec = ReplicatedSpec()
+
+
+INDEX_FAILURES = "batch.kubernetes.io/job-index-failure-count"
+"""On a pod of a Job with `backoffLimitPerIndex`, how often its index has failed."""
+
+
+class OnPodCondition(Record, frozen=True):
+    type: str = ""
+    status: str = "True"
+
+
+class OnExitCodes(Record, frozen=True):
+    operator: str = ""
+    values: tuple[int, ...] = ()
+
+
+class PodFailureRule(Record, frozen=True):
+    action: str = ""
+    on_pod_conditions: tuple[OnPodCondition, ...] = ()
+    on_exit_codes: OnExitCodes | None = None
+
+
+class PodFailurePolicy(Record, frozen=True):
+    rules: tuple[PodFailureRule, ...] = ()
+
+
+class JobSpec(Record, frozen=True):
+    template: PodTemplate = PodTemplate()
+    parallelism: int = 1
+    completions: int | None = None
+    completion_mode: str = "NonIndexed"
+    backoff_limit: int | None = None
+    backoff_limit_per_index: int | None = None
+    active_deadline_seconds: int | None = None
+    pod_failure_policy: PodFailurePolicy | None = None
+    pod_replacement_policy: str = ""
+    suspend: bool = False
+
+    @property
+    def most_failures(self) -> int:
+        """`backoffLimit`, or the API server's default for it."""
+        if self.backoff_limit is not None:
+            return self.backoff_limit
+        return 6 if self.backoff_limit_per_index is None else 2**31 - 1
+
+
+class UncountedPods(Record, frozen=True):
+    failed: tuple[str, ...] = ()
+
+
+class JobStatus(ConditionedStatus, frozen=True):
+    succeeded: int = 0
+    failed: int = 0
+    uncounted_terminated_pods: UncountedPods | None = None
+
+
+class Job(Object, frozen=True):
+    spec: JobSpec = JobSpec()
+    status: JobStatus = JobStatus()
+
+    @property
+    def failures(self) -> int:
+        uncounted = self.status.uncounted_terminated_pods
+        return self.status.failed + len(uncounted.failed if uncounted else ())
+
+    @property
+    def pods_wanted(self) -> int:
+        """How many pods its controller would bring the active ones up to."""
+        spec, status = self.spec, self.status
+        ended = any(map(status.is_true, ("Complete", "Failed", "FailureTarget", "SuccessCriteriaMet")))
+        if ended or self.deleting or spec.suspend:
+            return 0
+        if spec.completions is None:
+            return 0 if status.succeeded else spec.parallelism
+        return min(spec.parallelism, spec.completions - status.succeeded)

@@ -1,1 +1,0 @@
-"""A node's life, from its claim to its end."""

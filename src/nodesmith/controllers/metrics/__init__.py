@@ -1,0 +1,1 @@
+"""Prometheus metrics, under Karpenter's names."""

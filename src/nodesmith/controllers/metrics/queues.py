@@ -1,0 +1,88 @@
+"""Metrics on loops and their queues, under the names that Go's controller-runtime gives them."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from nodesmith.controllers.metrics.registry import Metrics
+
+QUEUE_BUCKETS = tuple(10.0**power for power in range(-8, 4))
+
+
+class Reconciles:
+    """Of one controller. Gauges are read at each scrape, on another thread."""
+
+    def __init__(self, metrics: Metrics, name: str, workers: int = 1) -> None:
+        self._name, by = name, ["controller"]
+        self._began: dict[str, float] = {}
+        self._outcomes = metrics.counter(
+            "controller_runtime_reconcile_total", "Reconciliations by outcome.", [*by, "result"]
+        )
+        self._errors = metrics.counter(
+            "controller_runtime_reconcile_errors_total", "Reconciliations that failed.", by
+        ).labels(name)
+        self._crashes = metrics.counter(
+            "controller_runtime_reconcile_panics_total", "Reconciliations that met a fault in nodesmith.", by
+        ).labels(name)
+        self._durations = metrics.histogram(
+            "controller_runtime_reconcile_time_seconds", "How long reconciliations took.", by
+        ).labels(name)
+        metrics.counter(
+            "controller_runtime_terminal_reconcile_errors_total", "Always 0: every failure is retried.", by
+        ).labels(name)
+        most = metrics.gauge("controller_runtime_max_concurrent_reconciles", "Reconciliations allowed at once.", by)
+        most.labels(name).set(workers)
+        active = metrics.gauge("controller_runtime_active_workers", "Reconciliations under way.", by)
+        active.labels(name).set_function(lambda: len(self._began))
+
+    @contextmanager
+    def working_on(self, key: str = "") -> Iterator[None]:
+        now = asyncio.get_running_loop().time
+        self._began[key] = now()
+        try:
+            yield
+        finally:
+            self._took(now() - self._began.pop(key))
+
+    def succeeded(self, *, again: bool) -> None:
+        self._outcomes.labels(self._name, "requeue_after" if again else "success").inc()
+
+    def failed(self, *, crashed: bool) -> None:
+        self._outcomes.labels(self._name, "error").inc()
+        self._errors.inc()
+        self._crashes.inc(crashed)
+
+    def _took(self, seconds: float) -> None:
+        self._durations.observe(seconds)
+
+
+class QueueMetrics(Reconciles):
+    def __init__(self, metrics: Metrics, name: str, workers: int, depth: Callable[[], int]) -> None:
+        super().__init__(metrics, name, workers)
+        by, own = ["name", "controller"], (name, name)
+        self._now: Callable[[], float] = float  # the loop's time, from the first key on
+        self.adds = metrics.counter("workqueue_adds_total", "Keys put on the queue.", by).labels(*own)
+        self.retries = metrics.counter("workqueue_retries_total", "Keys put off until later.", by).labels(*own)
+        self._waits = metrics.histogram(
+            "workqueue_queue_duration_seconds", "How long keys waited for a worker.", by, QUEUE_BUCKETS
+        ).labels(*own)
+        self._work = metrics.histogram(
+            "workqueue_work_duration_seconds", "How long the work on a key took.", by, QUEUE_BUCKETS
+        ).labels(*own)
+        waiting = metrics.gauge("workqueue_depth", "Keys that wait for a worker.", [*by, "priority"])
+        waiting.labels(*own, "").set_function(depth)
+        unfinished = metrics.gauge("workqueue_unfinished_work_seconds", "The summed age of the work under way.", by)
+        unfinished.labels(*own).set_function(lambda: sum(self._ages()))
+        longest = metrics.gauge("workqueue_longest_running_processor_seconds", "The age of the oldest such work.", by)
+        longest.labels(*own).set_function(lambda: max(self._ages(), default=0))
+
+    def waited(self, since: float) -> None:
+        self._now = asyncio.get_running_loop().time
+        self._waits.observe(self._now() - since)
+
+    def _took(self, seconds: float) -> None:
+        super()._took(seconds)
+        self._work.observe(seconds)
+
+    def _ages(self) -> list[float]:
+        return [self._now() - began for began in self._began.copy().values()]

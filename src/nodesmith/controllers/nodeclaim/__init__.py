@@ -1,0 +1,1 @@
+"""The controller that leads each NodeClaim from its launch to its termination."""

@@ -1,0 +1,174 @@
+"""Leads each claim through its life. All work on one claim and its node is done in turn, under the claim's name."""
+
+import asyncio
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from functools import partial
+
+from nodesmith.api import keys
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.storage import VolumeAttachment
+from nodesmith.api.core.workloads import PodDisruptionBudget
+from nodesmith.api.karpenter import INITIALIZED, REGISTERED, NodeClaim, NodePool
+from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP, PDB, POD, VOLUME_ATTACHMENT
+from nodesmith.controllers.nodeclaim.activity import Activity
+from nodesmith.controllers.nodeclaim.drift import Drift
+from nodesmith.controllers.nodeclaim.evacuation import Evacuation
+from nodesmith.controllers.nodeclaim.garbage import GarbageCollector, Strays, take_census
+from nodesmith.controllers.nodeclaim.initialization import initialize, note_undeclared_taints, replace_if_unusable
+from nodesmith.controllers.nodeclaim.late_taints import LateTaints
+from nodesmith.controllers.nodeclaim.launch import Launcher
+from nodesmith.controllers.nodeclaim.leftovers import Leftovers
+from nodesmith.controllers.nodeclaim.registration import Registrar
+from nodesmith.controllers.nodeclaim.removal import remove_claim
+from nodesmith.controllers.nodeclaim.shared_read import SharedRead
+from nodesmith.controllers.nodeclaim.status import Status, class_label, earliest, edit, fetch
+from nodesmith.controllers.nodeclaim.termination import Terminator
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.planning.nodes.drift import deleted_for_age_at, expires_at
+
+WORKERS = 500  # most of them wait for the provider
+
+
+class NodeClaimController:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        census = SharedRead(partial(take_census, ctx))
+        leftovers = Leftovers(ctx)
+        self._late_taints = LateTaints(ctx)
+        self._registrar = Registrar(ctx)
+        self._activity = Activity(ctx)
+        self._evacuation = Evacuation(ctx, census)
+        self._terminator = Terminator(ctx, self._evacuation, leftovers)
+        self._queue = WorkQueue(ctx, "nodeclaim.lifecycle", self._reconcile, WORKERS)
+        self._launcher = Launcher(ctx, self._late_taints, self._queue.add)
+        self._drift = Drift(ctx, self._queue)
+        self._loops = (self._queue, self._drift, leftovers, Strays(ctx), *GarbageCollector(ctx, census).queues)
+        ctx.store.subscribe(NODE_CLAIM, self._on_claim)
+        ctx.store.subscribe(NODE, self._on_node)
+        ctx.store.subscribe(NODE, ctx.setbacks.outages.note)
+        ctx.store.subscribe(POD, self._on_pod)
+        ctx.store.subscribe(NODE_POOL, self._on_pool)
+        ctx.store.subscribe(PAUSE_CONFIG_MAP, lambda old, new: self._look_at(ctx.store.all(NODE_CLAIM)))
+        ctx.store.subscribe(PDB, self._on_pdb)
+        ctx.store.subscribe(VOLUME_ATTACHMENT, self._on_attachment)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for loop in (*self._loops, self._launcher.queue):
+                tasks.create_task(loop.run())
+
+    async def _reconcile(self, name: str) -> timedelta | None:
+        claim = self._ctx.store.get(NODE_CLAIM, name)
+        if claim is None or not self._ctx.manages(claim):
+            return None
+        if not claim.deleting:
+            look_again = await self._live(claim)
+        elif keys.TERMINATION in claim.metadata.finalizers:
+            look_again = await self._terminator.terminate(claim)
+        else:
+            return None
+        return look_again - self._ctx.clock.now() if look_again else None
+
+    async def _live(self, claim: NodeClaim) -> datetime | None:
+        ctx, meta = self._ctx, claim.metadata
+        if keys.TERMINATION not in meta.finalizers or not class_label(claim).items() <= meta.labels.items():
+            finalizers = list(dict.fromkeys((*meta.finalizers, keys.TERMINATION)))
+            claim = await edit(ctx, NODE_CLAIM, claim, finalizers=finalizers, labels=class_label(claim))
+        pool, now = ctx.store.get(NODE_POOL, claim.pool_name), ctx.clock.now()
+        if (
+            expires := deleted_for_age_at(claim, pool, ctx.store.get(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only), now)
+        ) and expires <= now:
+            await remove_claim(ctx, claim, "expired", f"it is older than its expireAfter, {claim.spec.expire_after}")
+            return None
+        if (aged := expires_at(claim)) and aged > now:
+            expires = aged
+        if not claim.status.provider_id:
+            return earliest(expires, await self._launcher.launch(claim))
+        return earliest(expires, await self._launched(await self._drift.update(claim)))
+
+    async def _launched(self, claim: NodeClaim) -> datetime | None:
+        ctx, nodes = self._ctx, self._ctx.store.nodes_of(claim)
+        if deleted := [node for node in nodes if node.deleting and (len(nodes) == 1 or node.registered)]:
+            await remove_claim(ctx, claim, "node_deleted", f"node {deleted[0].name} was deleted")
+            return None
+        if not claim.status.is_true(REGISTERED):
+            return await (self._tend(claim, nodes[0]) if len(nodes) == 1 else self._registrar.await_node(claim, nodes))
+        name = claim.status.node_name
+        node = next((node for node in nodes if node.name == name), None) or await fetch(ctx, NODE, name)
+        if node is None or node.spec.provider_id != claim.status.provider_id:
+            await remove_claim(ctx, claim, "node_deleted", f"node {name} is gone")
+            return None
+        return await self._tend(claim, node)
+
+    async def _tend(self, claim: NodeClaim, node: Node) -> datetime | None:
+        """Takes the node as far as it can go now, with one write to the claim's status."""
+        ctx, status = self._ctx, Status(self._ctx, claim)
+        if not (claim.status.is_true(REGISTERED) and node.registered):
+            node = await self._registrar.register(claim, node, status)
+        if not class_label(claim).items() <= node.metadata.labels.items():
+            node = await edit(ctx, NODE, node, labels=class_label(claim))
+        node = await initialize(ctx, claim, node, status)
+        note_undeclared_taints(ctx, claim, node, status)
+        next_change = self._activity.update(claim, node, status)
+        saved = await status.save()
+        if _has_proved_usable(saved):
+            self._late_taints.note(saved, node)
+            if not _has_proved_usable(claim):
+                ctx.setbacks.pool_recovered(claim.pool_name)
+        return earliest(next_change, await replace_if_unusable(ctx, saved, node))
+
+    def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
+        if old and (new is None or new.metadata.uid != old.metadata.uid):
+            for part in (self._launcher, self._activity, self._terminator):
+                part.forget(old)
+        if new and (new.deleting or new.status.provider_id):
+            self._launcher.forget(new)
+        if claim := new or old:
+            self._queue.add(claim.name)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        for node in filter(None, (old, new)):
+            if claim := self._ctx.store.claim_of(node):
+                self._queue.add(claim.name)
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old and new and old.metadata.uid != new.metadata.uid:  # a list can show a namesake in a pod's place
+            self._on_pod(old, None)
+            old = None
+        pod = new or old
+        claim = self._claim_on(pod.spec.node_name) if pod else None
+        if claim and (claim.deleting or self._activity.note(claim, old, new)):
+            self._queue.add(claim.name)
+
+    def _on_pool(self, old: NodePool | None, new: NodePool | None) -> None:
+        if (pool := new or old) and not (old and new and _bearing(old) == _bearing(new)):
+            self._look_at(self._ctx.store.claims_in(pool.name))
+
+    def _look_at(self, claims: Iterable[NodeClaim]) -> None:
+        for claim in claims:
+            self._queue.add(claim.name)
+
+    def _on_pdb(self, old: PodDisruptionBudget | None, new: PodDisruptionBudget | None) -> None:
+        allowed = new.status.disruptions_allowed if old and new and new.spec == old.spec else None
+        if old and allowed != 0:
+            for name in self._evacuation.freed_by(old, allowed):
+                self._queue.add(name)
+
+    def _on_attachment(self, old: VolumeAttachment | None, new: VolumeAttachment | None) -> None:
+        if old and new is None and (claim := self._claim_on(old.spec.node_name)) and claim.deleting:
+            self._queue.add(claim.name)
+
+    def _claim_on(self, node_name: str) -> NodeClaim | None:
+        node = self._ctx.store.get(NODE, node_name)
+        return self._ctx.store.claim_of(node) if node else None
+
+
+def _bearing(pool: NodePool) -> object:
+    return pool.spec, pool.metadata.annotations | {keys.BULLETIN: "", keys.ROLL: ""}
+
+
+def _has_proved_usable(claim: NodeClaim) -> bool:
+    return claim.status.is_true(INITIALIZED) and claim.status.last_pod_event_time is not None

@@ -1,0 +1,201 @@
+"""From a claim to an instance."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.core.conditions import FALSE, UNKNOWN
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.quantity import format_resources
+from nodesmith.api.karpenter import LAUNCHED, READY, REGISTERED, NodeClaim, NodeClass
+from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
+from nodesmith.api.reasons import Reason
+from nodesmith.api.unsupported import refusal
+from nodesmith.cluster.catalogue import OfferingKey, offerings_for
+from nodesmith.controllers.nodeclaim.late_taints import LateTaints
+from nodesmith.controllers.nodeclaim.launch_queue import LaunchQueue
+from nodesmith.controllers.nodeclaim.removal import about, remove_claim
+from nodesmith.controllers.nodeclaim.status import Status, created_at, edit, fetch, true_since
+from nodesmith.controllers.nodepool.overlays import with_overlaid_capacity, without_overlaid_requests
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError, Throttled
+
+LAUNCH_TIMEOUT = timedelta(minutes=5)
+FIRST_RETRY = timedelta(seconds=1)
+LONGEST_RETRY = timedelta(minutes=1)
+FIRST_POOL_PAUSE = timedelta(seconds=10)
+LAUNCH_FAILED, THROTTLED = "LaunchFailed", "Throttled"
+
+
+class Launcher:
+    def __init__(self, ctx: Context, late_taints: LateTaints, wake: Callable[[str], None]) -> None:
+        self._ctx, self._late_taints = ctx, late_taints
+        self.queue = LaunchQueue(ctx.clock, wake)
+        self._retries: dict[str, tuple[datetime, datetime]] = {}
+        """By UID, when a failed launch is due again, and its deadline."""
+
+    def forget(self, claim: NodeClaim) -> None:
+        self._retries.pop(claim.metadata.uid, None)
+        self.queue.leave(claim)
+
+    async def launch(self, claim: NodeClaim) -> datetime | None:
+        """Returns when to try again, if the launch failed."""
+        ctx, now, created = self._ctx, self._ctx.clock.now(), created_at(claim)
+        due, deadline = self._retries.get(claim.metadata.uid, (min(created, now), created + LAUNCH_TIMEOUT))
+        # However old a claim is, it is tried once: the time may have passed with no controller running.
+        launched = claim.status.condition(LAUNCHED)
+        if now >= deadline and launched and launched.reason == LAUNCH_FAILED:
+            await self._time_out(claim, launched.message)
+            return None
+        if now < due:
+            return min(due, deadline)
+        if not self.queue.admits(claim):
+            await self._note_waiting(claim)
+            return None
+        if (node_class := await self._usable_class(claim)) is None:
+            return None
+        try:
+            asked = without_overlaid_requests(ctx, claim)
+            instance = await ctx.provider.launch(asked, node_class, self._to_avoid(asked, node_class))
+        except Throttled as error:
+            await self._wait_for_turn(claim, error)
+        except InsufficientCapacity as shortage:
+            self.queue.answered(claim)
+            await self._give_up(claim, shortage)
+        except ProviderError as error:
+            self.queue.answered(claim, failed=True)
+            if is_throttled(claim):  # it has been in the queue since it was due
+                deadline += now - due
+            return min(await self._note_failure(claim, error, deadline), deadline)
+        else:
+            self.queue.answered(claim)
+            ctx.setbacks.refused(instance.refused)
+            await self._record(claim, with_overlaid_capacity(ctx, claim, instance))
+        return None
+
+    def _to_avoid(self, claim: NodeClaim, node_class: NodeClass) -> frozenset[OfferingKey]:
+        """A claim lists values key by key, so it may allow offerings that its plan avoided."""
+        setbacks, types = self._ctx.setbacks, self._ctx.provider.instance_types(node_class)
+        unavailable = setbacks.unavailable()
+        if keys.CONSOLIDATES in claim.metadata.annotations:
+            return unavailable.union(setbacks.shunned(types))
+        if risky := setbacks.taken_back(types) - unavailable:
+            with suppress(ValueError):  # the launch will fail and say so
+                allowed = (t.refusal_keys(o) for t, o in offerings_for(claim, types) if o.available)
+                if any(map((unavailable | risky).isdisjoint, allowed)):
+                    return unavailable | risky
+        return unavailable
+
+    async def _usable_class(self, claim: NodeClaim) -> NodeClass | None:
+        """The claim's class. Without one that can launch, the claim is deleted."""
+        ctx, kind, name = self._ctx, self._ctx.provider.class_kind, claim.class_ref.name
+        node_class = ctx.store.get(kind, name)
+        if refused := refusal(ctx.store.get(NODE_POOL, claim.pool_name)) or refusal(node_class, kind.name):
+            ctx.events.warning(NODE_CLAIM, claim, refused.code, refused.message)
+            await remove_claim(ctx, claim, "unsupported_field", refused.message)
+            return None
+        if _fault(node_class):
+            node_class = await fetch(ctx, kind, name)
+        if (fault := _fault(node_class)) is None:
+            return node_class
+        why = f"{kind.name} {name} {fault}"
+        ctx.events.warning(NODE_CLAIM, claim, "NodeClassNotReady", why)
+        await remove_claim(ctx, claim, "nodeclass_not_ready", why)
+        return None
+
+    async def _record(self, claim: NodeClaim, instance: Instance) -> None:
+        """If this fails, the next launch returns the same instance, or garbage collection finds it."""
+        ctx = self._ctx
+        if (current := self._current(claim)) is None:
+            return
+        # Labels first: whoever sees the providerID may rely on them.
+        labels = {key: value for key, value in instance.labels.items() if key not in current.metadata.labels}
+        additions = {
+            "labels": labels,
+            "annotations": {**instance.annotations, **self._late_taints.annotations_for(claim)},
+        }
+        if metadata := {part: entries for part, entries in additions.items() if entries}:
+            current = await edit(ctx, NODE_CLAIM, current, spec=None, **metadata)
+        status = Status(ctx, current)
+        status.conditions.set(LAUNCHED)
+        status.conditions.set(REGISTERED, UNKNOWN, "NodeNotFound", "the node has not joined the cluster yet")
+        status.fields = {
+            "providerID": instance.provider_id,
+            "capacity": format_resources(instance.capacity),
+            "allocatable": format_resources(instance.allocatable),
+        } | ({"imageID": instance.image_id} if instance.image_id else {})
+        current = await status.save()
+        bought = {"instance-type": keys.INSTANCE_TYPE, "zone": keys.ZONE, "capacity-type": keys.CAPACITY_TYPE}
+        details = {field: current.metadata.labels.get(label, "") for field, label in bought.items()}
+        ctx.log.info("launched nodeclaim", **about(current), **details, allocatable=current.status.allocatable)
+
+    async def _wait_for_turn(self, claim: NodeClaim, error: Throttled) -> None:
+        self._ctx.log.debug("a launch was throttled", **about(claim), error=str(error))
+        if (current := self._current(claim)) is None or current.deleting:
+            return
+        if self.queue.throttled(claim) >= LAUNCH_TIMEOUT:
+            await self._time_out(claim, f"no launch got through in that time: {error}")
+        else:
+            await self._note_waiting(current)
+
+    async def _note_waiting(self, claim: NodeClaim) -> None:
+        await self._not_launched(claim, THROTTLED, "it waits for its turn, as the cloud limits the rate of launches")
+
+    async def _note_failure(self, claim: NodeClaim, error: ProviderError, deadline: datetime) -> datetime:
+        ctx, now = self._ctx, self._ctx.clock.now()
+        ctx.log.error("failed launching nodeclaim", **about(claim), error=str(error))
+        retry_at = now + max(FIRST_RETRY, min(LAUNCH_TIMEOUT - (deadline - now), LONGEST_RETRY))
+        if current := self._current(claim):
+            self._retries[claim.metadata.uid] = retry_at, deadline
+            await self._not_launched(current, LAUNCH_FAILED, str(error)[:1000])
+        return retry_at
+
+    async def _not_launched(self, claim: NodeClaim, reason: str, message: str) -> None:
+        status = Status(self._ctx, claim)
+        status.conditions.set(LAUNCHED, UNKNOWN, reason, message)
+        await status.save()
+
+    async def _give_up(self, claim: NodeClaim, shortage: InsufficientCapacity) -> None:
+        ctx = self._ctx
+        ctx.setbacks.refused(shortage.refused)
+        if not shortage.refused:  # there is nothing to steer around, so the next claim would fail in the same way
+            self._pause_pool(claim, f"there was no capacity for nodeclaim {claim.name}: {shortage}")
+        ctx.events.warning(NODE_CLAIM, claim, "InsufficientCapacityError", f"nothing could be launched: {shortage}")
+        await remove_claim(ctx, claim, "insufficient_capacity", str(shortage))
+
+    async def _time_out(self, claim: NodeClaim, last_error: str) -> None:
+        why = f"nodeclaim {claim.name} was not launched within {format_duration(LAUNCH_TIMEOUT)}: {last_error}"
+        self._pause_pool(claim, why)
+        self._ctx.events.warning(NODE_CLAIM, claim, "LaunchTimeout", why)
+        self._ctx.pool_health.note(claim, Reason(LAUNCH_FAILED, why))
+        await remove_claim(self._ctx, claim, "launch_timeout", why)
+
+    def _pause_pool(self, claim: NodeClaim, cause: str) -> None:
+        if claim.pool_name:
+            self._ctx.setbacks.pool_failed(claim.pool_name, cause, FIRST_POOL_PAUSE)
+
+    def _current(self, claim: NodeClaim) -> NodeClaim | None:
+        """The claim may have changed, or gone, during the provider's call."""
+        current = self._ctx.store.get(NODE_CLAIM, claim.key)
+        return current if current and current.metadata.uid == claim.metadata.uid else None
+
+
+def is_throttled(claim: NodeClaim) -> bool:
+    """Whether it waits for its turn to launch."""
+    launched = claim.status.condition(LAUNCHED)
+    return launched is not None and launched.reason == THROTTLED
+
+
+def started_at(claim: NodeClaim) -> datetime:
+    """When the claim's later deadlines count from: its launch, which may have waited for a turn or a controller."""
+    return true_since(claim, LAUNCHED) or created_at(claim)
+
+
+def _fault(node_class: NodeClass | None) -> str | None:
+    if node_class is None:
+        return "does not exist"
+    if node_class.deleting:
+        return "is being deleted"
+    ready = node_class.status.condition(READY)
+    return f"is not ready: {ready.message or ready.reason}" if ready and ready.status == FALSE else None

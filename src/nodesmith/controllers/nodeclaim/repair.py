@@ -1,0 +1,90 @@
+"""Replaces nodes that have been unhealthy for too long, whatever protects their pods."""
+
+import re
+from datetime import datetime, timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.karpenter import INITIALIZED, NodeClaim
+from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP
+from nodesmith.api.reasons import Reason
+from nodesmith.controllers.nodeclaim.removal import end_grace, remove_claim, remove_unusable
+from nodesmith.controllers.nodeclaim.status import fetch
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.planning.nodes.repair import UnhealthyCondition, ailment_of, repair_hold
+from nodesmith.planning.rules.eviction import termination_deadline
+
+TRY_AGAIN_AFTER = timedelta(minutes=1)
+HOLD_STANDS = timedelta(seconds=5)
+
+
+class Repair:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._queue = WorkQueue(ctx, "node.health", self._reconcile, workers=1)
+        self._holds: dict[str, tuple[datetime, Reason]] = {}
+
+    async def run(self) -> None:
+        store = self._ctx.store
+        store.subscribe(NODE, lambda old, new: self._suspect(store.claim_of(new) if new else None))
+        store.subscribe(NODE_CLAIM, lambda old, new: self._suspect(new))
+        await self._queue.run()
+
+    def _suspect(self, claim: NodeClaim | None) -> None:
+        if claim and self._case_of(claim):
+            self._queue.add(claim.name)
+
+    def _case_of(self, claim: NodeClaim) -> tuple[Node, UnhealthyCondition] | None:
+        ctx = self._ctx
+        node = next(iter(ctx.store.nodes_of(claim)), None) if ctx.manages(claim) else None
+        return (node, ailment) if node and (ailment := ailment_of(claim, node, ctx.clock.now())) else None
+
+    async def _reconcile(self, name: str) -> timedelta | None:
+        ctx, store, now = self._ctx, self._ctx.store, self._ctx.clock.now()
+        if (claim := store.get(NODE_CLAIM, name)) is None or (case := self._case_of(claim)) is None:
+            return None
+        node, ailment = case
+        if now < ailment.due:
+            return ailment.due - now
+        if claim.deleting and (deadline := termination_deadline(claim)) and deadline <= now:
+            return None
+        if hold := self._hold(claim):
+            ctx.events.warning(NODE, node, "NodeRepairBlocked", hold.message)
+            ctx.events.warning(NODE_CLAIM, claim, "NodeRepairBlocked", hold.message)
+            if pool := store.get(NODE_POOL, claim.pool_name):
+                ctx.events.warning(NODE_POOL, pool, "NodeRepairBlocked", hold.message)
+            return TRY_AGAIN_AFTER
+        # The node may have recovered while its watch was behind.
+        if (fresh := await fetch(ctx, NODE, node.name)) and ailment_of(claim, fresh, now) == ailment:
+            await self._replace(claim, ailment)
+        return TRY_AGAIN_AFTER
+
+    def _hold(self, claim: NodeClaim) -> Reason | None:
+        """In an outage every node of a pool asks at once, so a refusal stands for a moment."""
+        ctx, store, now, pool = self._ctx, self._ctx.store, self._ctx.clock.now(), claim.pool_name
+        self._holds = {name: held for name, held in self._holds.items() if now < held[0]}
+        if pool in self._holds:
+            return self._holds[pool][1]
+        claims = filter(ctx.manages, store.claims_in(pool) if pool else store.all(NODE_CLAIM))
+        fleet = ((own, node) for own in claims for node in store.nodes_of(own))
+        if hold := repair_hold(claim, fleet, store.get(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only), now):
+            self._holds[pool] = now + HOLD_STANDS, hold
+        return hold
+
+    async def _replace(self, claim: NodeClaim, ailment: UnhealthyCondition) -> None:
+        ctx = self._ctx
+        why = f"the condition {ailment.type} of its node has been {ailment.status} for too long"
+        if not claim.deleting:
+            await (remove_claim if claim.status.is_true(INITIALIZED) else remove_unusable)(ctx, claim, "unhealthy", why)
+            condition, market = (
+                re.sub("(?<=.)(?=[A-Z])", "_", ailment.type).lower(),
+                claim.metadata.labels.get(keys.CAPACITY_TYPE, ""),
+            )
+            ctx.metrics.counter(
+                "karpenter_nodeclaims_unhealthy_disrupted_total",
+                "NodeClaims that were deleted because their nodes were unhealthy.",
+                ["condition", "nodepool", "capacity_type", "image_id"],
+            ).labels(condition, claim.pool_name, market, claim.status.image_id).inc()
+        # Last, or a kill in between would leave a deadline on a node that may yet recover.
+        await end_grace(ctx, claim)

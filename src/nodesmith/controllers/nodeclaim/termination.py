@@ -1,0 +1,137 @@
+"""The end of a deleted claim: its node is evacuated, its instance terminated, and only then are both let go."""
+
+from datetime import datetime, timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.karpenter import DRAINED, INSTANCE_TERMINATING, REGISTERED, NodeClaim
+from nodesmith.api.kinds import NODE, NODE_CLAIM
+from nodesmith.controllers.metrics.registry import SECONDS_BUCKETS
+from nodesmith.controllers.nodeclaim.evacuation import Evacuation
+from nodesmith.controllers.nodeclaim.leftovers import Leftovers
+from nodesmith.controllers.nodeclaim.removal import about
+from nodesmith.controllers.nodeclaim.status import Status, fetch, release, true_since
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.kube.port import NotFound
+
+SOONEST_POLL = timedelta(seconds=1)
+LONGEST_POLL = timedelta(seconds=5)
+_HOURS = (0.25, 0.5, 0.75, 1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 48, 72, 120, 240, 360, 480, 600, 720)
+LIFETIME_BUCKETS = tuple(3600 * hours for hours in _HOURS)
+ENDING_BUCKETS = sorted({*SECONDS_BUCKETS, *(2**power for power in range(12))})
+
+
+class Terminator:
+    def __init__(self, ctx: Context, evacuation: Evacuation, leftovers: Leftovers) -> None:
+        self._ctx, self._evacuation, self._leftovers = ctx, evacuation, leftovers
+        self._instance_gone: set[str] = set()
+
+    def forget(self, claim: NodeClaim) -> None:
+        self._instance_gone.discard(claim.metadata.uid)
+        self._evacuation.forget(claim)
+
+    async def terminate(self, claim: NodeClaim) -> datetime | None:
+        """Returns when to look again. With no providerID, any instance is left to garbage collection."""
+        ctx = self._ctx
+        if claim.status.provider_id:
+            if not claim.status.is_true(INSTANCE_TERMINATING):
+                status = await self._evacuate(claim)
+                if isinstance(status, datetime):
+                    return status
+                claim = await self._pass_the_point_of_no_return(claim, status)
+            first_news = claim.metadata.uid not in self._instance_gone
+            if first_news and not await ctx.provider.terminate(claim.status.provider_id):
+                now = ctx.clock.now()
+                waited = now - (true_since(claim, INSTANCE_TERMINATING) or now)
+                return now + max(SOONEST_POLL, min(waited, LONGEST_POLL))
+            if not await self._clear_away(claim, first_news):
+                return None
+        await release(ctx, NODE_CLAIM, claim)
+        self._claim_ended(claim)
+        return None
+
+    async def _evacuate(self, claim: NodeClaim) -> datetime | Status:
+        ctx = self._ctx
+        if claim.status.is_true(REGISTERED) and not ctx.store.nodes_of(claim) and claim.status.node_name:
+            await fetch(ctx, NODE, claim.status.node_name)  # into the store, if its watch is only behind
+        nodes = [
+            node
+            for node in ctx.store.nodes_of(claim)
+            if node.registered or any(pod.is_workload for pod in ctx.store.pods_on(node.name))
+        ]
+        return await self._evacuation.proceed(claim, nodes) if nodes else Status(ctx, claim)
+
+    async def _pass_the_point_of_no_return(self, claim: NodeClaim, status: Status) -> NodeClaim:
+        status.conditions.set(INSTANCE_TERMINATING)
+        if not claim.status.node_name and (nodes := self._ctx.store.nodes_of(claim)):
+            status.fields["nodeName"] = nodes[0].name  # its pods outlive it, and must be found after a restart
+        claim = await status.save()
+        if claim.status.is_true(DRAINED):
+            drained = self._ctx.metrics.counter("karpenter_nodes_drained_total", "Nodes drained.", ["nodepool"])
+            drained.labels(claim.pool_name).inc()
+        return claim
+
+    async def _clear_away(self, claim: NodeClaim, first_news: bool) -> bool:
+        """Removes what the instance left behind, and says whether its nodes are gone."""
+        ctx = self._ctx
+        nodes = ctx.store.nodes_of(claim)
+        # Nodes first, or the successors of their pods could be bound to them again.
+        for node in nodes:
+            await self._remove_node(claim, node)
+        lingering = bool(ctx.store.nodes_of(claim))  # on someone else's finalizer
+        if first_news or not lingering:
+            for name in sorted({claim.status.node_name, *(node.name for node in nodes)} - {""}):
+                await self._leftovers.sweep(name, claim.status.provider_id)
+        if lingering:
+            self._instance_gone.add(claim.metadata.uid)
+        return not lingering
+
+    async def _remove_node(self, claim: NodeClaim, node: Node) -> None:
+        ctx = self._ctx
+        try:
+            if not node.deleting:
+                await ctx.api.delete(NODE, node.key, uid=node.metadata.uid)
+            held = ctx.store.get(NODE, node.key)
+            if held and held.metadata.uid == node.metadata.uid and keys.TERMINATION in held.metadata.finalizers:
+                await release(ctx, NODE, held)
+                self._node_ended(claim, held)
+        except NotFound:
+            ctx.store.forget(NODE, node)
+
+    def _node_ended(self, claim: NodeClaim, node: Node) -> None:
+        metrics, pool, meta = self._ctx.metrics, claim.pool_name, node.metadata
+        self._ctx.log.info("deleted node", **about(claim))
+        terminated = metrics.counter("karpenter_nodes_terminated_total", "Nodes terminated.", ["nodepool", "zone"])
+        terminated.labels(pool, meta.labels.get(keys.ZONE, "")).inc()
+        metrics.summary(
+            "karpenter_nodes_termination_duration_seconds",
+            "From a node's deletion to its end.",
+            ["nodepool"],
+            self._ctx.clock,
+        ).labels(pool).observe(self._seconds_since(meta.deletion_timestamp))
+        metrics.histogram(
+            "karpenter_nodes_lifetime_duration_seconds", "How long nodes lived.", ["nodepool"], LIFETIME_BUCKETS
+        ).labels(pool).observe(self._seconds_since(meta.creation_timestamp))
+
+    def _claim_ended(self, claim: NodeClaim) -> None:
+        ctx, pool, labels = self._ctx, claim.pool_name, claim.metadata.labels
+        ctx.log.info("deleted nodeclaim", **about(claim))
+        ctx.metrics.counter(
+            "karpenter_nodeclaims_terminated_total", "NodeClaims terminated.", ["nodepool", "capacity_type", "zone"]
+        ).labels(pool, labels.get(keys.CAPACITY_TYPE, ""), labels.get(keys.ZONE, "")).inc()
+        ctx.metrics.histogram(
+            "karpenter_nodeclaims_termination_duration_seconds",
+            "From a claim's deletion to its end.",
+            ["nodepool"],
+            ENDING_BUCKETS,
+        ).labels(pool).observe(self._seconds_since(claim.metadata.deletion_timestamp))
+        if asked := true_since(claim, INSTANCE_TERMINATING):
+            ctx.metrics.histogram(
+                "karpenter_nodeclaims_instance_termination_duration_seconds",
+                "How long the provider took to terminate an instance.",
+                ["nodepool"],
+                ENDING_BUCKETS,
+            ).labels(pool).observe(self._seconds_since(asked))
+
+    def _seconds_since(self, moment: datetime | None) -> float:
+        return max(0.0, (self._ctx.clock.now() - moment).total_seconds()) if moment else 0.0

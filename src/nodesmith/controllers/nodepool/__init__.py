@@ -1,0 +1,1 @@
+"""The controllers that keep the status of NodePools and NodeOverlays."""

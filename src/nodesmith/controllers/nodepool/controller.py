@@ -1,0 +1,171 @@
+"""Keeps each NodePool's conditions and drift hash current, and warns of settings that cannot be used.
+
+Only metadata and status are patched: rewriting a spec could add or drop an empty list, and so change the hash.
+"""
+
+import asyncio
+from contextlib import suppress
+from datetime import timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.core.conditions import FALSE, TRUE, UNKNOWN, Conditions
+from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
+from nodesmith.api.karpenter import (
+    DRIFTED,
+    NODE_CLASS_READY,
+    NODE_REGISTRATION_HEALTHY,
+    READY,
+    VALIDATION_SUCCEEDED,
+    NodeClass,
+    NodePool,
+)
+from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
+from nodesmith.api.meta import Condition, Object
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.unsupported import refusal
+from nodesmith.api.validation import pool_problems
+from nodesmith.controllers.nodepool.usage import PoolUsage
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.kube.port import NotFound
+from nodesmith.planning.nodes.drift import held_back
+from nodesmith.planning.nodes.takeover import first_meeting
+from nodesmith.planning.rules.budgets import budget_warnings
+
+WARN_AGAIN_AFTER = timedelta(minutes=30)  # the server keeps an event for an hour
+LONGEST_MESSAGE = 8000
+
+
+class NodePoolController:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._queue = WorkQueue(ctx, "nodepool", self._reconcile, workers=4)
+
+    async def run(self) -> None:
+        self._ctx.store.subscribe(NODE_POOL, self._pool_changed)
+        self._ctx.store.subscribe(self._ctx.provider.class_kind, self._class_changed)
+        self._ctx.pool_health.listeners.append(self._queue.add)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._queue.run())
+            tasks.create_task(PoolUsage(self._ctx).run())
+
+    def _pool_changed(self, old: NodePool | None, new: NodePool | None) -> None:
+        before, after = (p and (p.metadata.annotations, p.status.conditions) for p in (old, new))
+        if (pool := new or old) and (before != after or _edited(old, new)):
+            self._look_again(pool, edited=_edited(old, new))
+
+    def _class_changed(self, old: NodeClass | None, new: NodeClass | None) -> None:
+        names = [node_class.name for node_class in (old, new) if node_class]
+        for pool in self._ctx.store.all(NODE_POOL):
+            if pool.class_ref.name in names:
+                self._look_again(pool, edited=_edited(old, new))
+
+    def _look_again(self, pool: NodePool, *, edited: bool) -> None:
+        if edited:  # the edit may be the cure for whatever made its launches fail
+            self._ctx.setbacks.pool_recovered(pool.name)
+            self._ctx.pool_health.forget(pool.name)
+        self._queue.add(pool.name)
+
+    async def _reconcile(self, name: str) -> timedelta | None:
+        pool = self._ctx.store.get(NODE_POOL, name)
+        if pool is None or not self._ctx.manages(pool):
+            return None
+        warnings = [("InvalidSetting", problem) for problem in pool_settings(pool).problems]
+        warnings += [("InvalidBudget", problem) for problem in budget_warnings(pool)]
+        for reason, message in warnings:
+            self._ctx.events.warning(NODE_POOL, pool, reason, message)
+        holds_off = self._say_if_drift_is_held_back(pool)
+        await self._write_conditions(await self._write_hash(pool))
+        return WARN_AGAIN_AFTER if warnings or holds_off else None
+
+    def _say_if_drift_is_held_back(self, pool: NodePool) -> bool:
+        ctx = self._ctx
+        why = None if pool.unsupported else held_back(pool, ctx.store.claims_in(pool.name))
+        if why and ctx.events.warning(NODE_POOL, pool, why.code, f"{why.message}: {why.fix}"):
+            ctx.log.warning("holding off drift", NodePool={"name": pool.name}, why=why.message, fix=why.fix)
+        return why is not None
+
+    async def _write_hash(self, pool: NodePool) -> NodePool:
+        if pool.unsupported:  # our hash would be of a part of the template, and Karpenter's of all of it
+            return pool
+        try:
+            stamp = {keys.POOL_HASH: pool_hash(pool), keys.POOL_HASH_VERSION: HASH_VERSION}
+        except ValueError:  # the conditions will say what is wrong
+            return pool
+        # In one patch, or after a kill our own hash would be taken for Karpenter's.
+        annotations = stamp | first_meeting(pool, self._ctx.clock.now())
+        if annotations.items() <= pool.metadata.annotations.items():
+            return pool
+        # The claims go first, so that a kill half-way leaves the pool's old version as a reminder.
+        if pool.metadata.annotations.get(keys.POOL_HASH_VERSION) != HASH_VERSION:
+            await self._migrate_claims(pool, stamp)
+        metadata = {"resourceVersion": pool.metadata.resource_version, "annotations": annotations}
+        return await self._ctx.api.patch(NODE_POOL, pool.name, {"metadata": metadata})
+
+    async def _migrate_claims(self, pool: NodePool, stamp: dict[str, str]) -> None:
+        """Hashes of two versions cannot be compared, so a claim counts as current unless it is known to be drifted."""
+        for claim in self._ctx.store.claims_in(pool.name):
+            if self._ctx.manages(claim) and claim.metadata.annotations.get(keys.POOL_HASH_VERSION) != HASH_VERSION:
+                annotations = {keys.POOL_HASH_VERSION: HASH_VERSION} if claim.status.condition(DRIFTED) else stamp
+                with suppress(NotFound):
+                    await self._ctx.api.patch(NODE_CLAIM, claim.name, {"metadata": {"annotations": annotations}})
+
+    async def _write_conditions(self, pool: NodePool) -> None:
+        ctx = self._ctx
+        node_class = ctx.store.get(ctx.provider.class_kind, pool.class_ref.name)
+        conditions = Conditions(pool, pool.status.conditions, (VALIDATION_SUCCEEDED, NODE_CLASS_READY), ctx.clock.now())
+        conditions.set(VALIDATION_SUCCEEDED, *_validity(pool))
+        conditions.set(NODE_CLASS_READY, *_readiness(pool, node_class))
+        generation = node_class.metadata.generation if node_class else pool.status.node_class_observed_generation
+        health, judged = pool.status.condition(NODE_REGISTRATION_HEALTHY), pool.status.node_class_observed_generation
+        if verdict := ctx.pool_health.verdict(pool.name):
+            conditions.set(NODE_REGISTRATION_HEALTHY, *verdict)
+        elif health is None or (health.observed_generation, judged) != (pool.metadata.generation, generation):
+            untried = "no launch has ended since the pool or its class was last edited"
+            conditions.set(NODE_REGISTRATION_HEALTHY, UNKNOWN, "AwaitingReconciliation", untried)
+        if not conditions.changed and generation == pool.status.node_class_observed_generation:
+            return
+        patch = {
+            "metadata": {"resourceVersion": pool.metadata.resource_version},
+            "status": {"conditions": conditions.to_json(), "nodeClassObservedGeneration": generation},
+        }
+        await ctx.api.patch(NODE_POOL, pool.name, patch, status=True)
+        for condition in conditions.transitions:
+            self._announce(pool, condition)
+
+    def _announce(self, pool: NodePool, condition: Condition) -> None:
+        message = f"{condition.type} is now {condition.status}"
+        if condition.status == FALSE:
+            self._ctx.events.warning(NODE_POOL, pool, condition.type, f"{message}: {condition.message}")
+        elif condition.status == TRUE or pool.status.condition(condition.type):  # to begin as Unknown is no news
+            self._ctx.events.normal(NODE_POOL, pool, condition.type, message)
+
+
+def _edited(old: Object | None, new: Object | None) -> bool:
+    before, after = (obj and (obj.metadata.uid, obj.metadata.generation) for obj in (old, new))
+    return before != after
+
+
+def _validity(pool: NodePool) -> tuple[str, str, str]:
+    """A status, a reason and a message."""
+    if why := refusal(pool):
+        return FALSE, why.code, why.message
+    if problems := pool_problems(pool):
+        return FALSE, "NodePoolValidationFailed", "; ".join(problems)[:LONGEST_MESSAGE]
+    return TRUE, "", ""
+
+
+def _readiness(pool: NodePool, node_class: NodeClass | None) -> tuple[str, str, str]:
+    name = f"{pool.class_ref.kind} {pool.class_ref.name}"[:LONGEST_MESSAGE]
+    if node_class is None:
+        return FALSE, "NodeClassNotFound", f"{name} does not exist"
+    if node_class.deleting:
+        return FALSE, "NodeClassTerminating", f"{name} is being deleted"
+    if why := refusal(node_class, pool.class_ref.kind):
+        return FALSE, why.code, why.message
+    ready = node_class.status.condition(READY)
+    if ready is None or ready.status not in (TRUE, FALSE):
+        return FALSE, "NodeClassReadinessUnknown", f"{name} has not said whether it is ready"
+    if ready.status == FALSE:
+        return FALSE, ready.reason or "NodeClassNotReady", f"{name} is not ready: {ready.message}"[:LONGEST_MESSAGE]
+    return TRUE, "", ""

@@ -1,0 +1,1 @@
+"""The controllers that create NodeClaims for pending pods, static pools and CapacityBuffers."""

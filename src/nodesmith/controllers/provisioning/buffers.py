@@ -1,0 +1,106 @@
+"""Launches nodes for the CapacityBuffers, and says in their status how they stand."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import msgspec
+
+from nodesmith.api import kinds
+from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING, CapacityBuffer
+from nodesmith.api.core.conditions import FALSE, TRUE, Conditions
+from nodesmith.api.kinds import CAPACITY_BUFFER, Kind
+from nodesmith.api.meta import Json, Object
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.buffers import BufferRequest, source_of
+from nodesmith.cluster.model import Cluster
+from nodesmith.controllers.provisioning.claims import provide_all
+from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.shared_model import SharedModel
+from nodesmith.kube.port import ApiError, Conflict, NotFound
+from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.provisioning.buffers import BufferLaunches, plan_refill
+
+LONGEST_MESSAGE = 8000
+
+
+class BufferController:
+    def __init__(self, ctx: Context, planner: SharedModel, trigger: Callable[[], None]) -> None:
+        """`trigger` asks for a call of `refill`."""
+        self._ctx, self._planner, self._trigger = ctx, planner, trigger
+
+    @property
+    def exist(self) -> bool:
+        return self._ctx.settings.policy.capacity_buffer and bool(self._ctx.store.all(CAPACITY_BUFFER))
+
+    def subscribe(self) -> None:
+        for kind in kinds.FOR_BUFFERS if self._ctx.settings.policy.capacity_buffer else ():
+            self._ctx.store.subscribe(kind, partial(self._on_change, kind))
+
+    async def refill(self, moves: Sequence[Underway]) -> None:
+        """Call it while holding the planner's turn, once the claims for real pods are written."""
+        if not self.exist:
+            return
+        ctx, paused = self._ctx, self._ctx.setbacks.paused_pools()
+
+        def planner(cluster: Cluster) -> tuple[BufferLaunches, list[tuple[CapacityBuffer, BufferRequest | Reason]]]:
+            buffers = cluster.buffers
+            judged = [
+                (buffers.objects[CAPACITY_BUFFER][key], own) for key, own in (buffers.wishes | buffers.faults).items()
+            ]
+            return plan_refill(cluster, ctx.settings.policy, paused, moves), judged
+
+        plan, judged = await self._planner.ask(planner)
+        await provide_all(ctx, plan.launches)
+        if not ctx.settings.policy.canary:  # the status is Karpenter's to write
+            await asyncio.gather(*(self._report(buffer, wish, plan) for buffer, wish in judged))
+
+    def _on_change(self, kind: Kind[Object], old: Object | None, new: Object | None) -> None:
+        before, after = (obj and (obj.metadata.uid, obj.metadata.generation) for obj in (old, new))
+        named = [source_of(buffer) for buffer in self._ctx.store.all(CAPACITY_BUFFER)]
+        if before != after and (obj := new or old) and (kind is CAPACITY_BUFFER or (kind, obj.key) in named):
+            self._trigger()
+
+    async def _report(self, buffer: CapacityBuffer, wish: BufferRequest | Reason, plan: BufferLaunches) -> None:
+        ctx = self._ctx
+        conditions = Conditions(buffer, buffer.status.conditions, (), ctx.clock.now())
+        if isinstance(wish, Reason):
+            conditions.set(READY_FOR_PROVISIONING, FALSE, wish.code, wish.message[:LONGEST_MESSAGE])
+        else:
+            conditions.set(READY_FOR_PROVISIONING, TRUE, "Resolved")
+        conditions.set(PROVISIONING, *_standing(buffer, wish, plan))
+        fields, written = self._fields(buffer, wish), msgspec.to_builtins(buffer.status)
+        if conditions.changed or any(written.get(name) != value for name, value in fields.items()):
+            meta = {"resourceVersion": buffer.metadata.resource_version}
+            patch = {"metadata": meta, "status": fields | {"conditions": conditions.to_json()}}
+            try:
+                await ctx.api.patch(CAPACITY_BUFFER, buffer.key, patch, status=True)
+            except (Conflict, NotFound):
+                self._trigger()
+            except ApiError as error:
+                ctx.log.error(
+                    "could not write a buffer's status", CapacityBuffer={"name": buffer.key}, error=str(error)
+                )
+
+    def _fields(self, buffer: CapacityBuffer, wish: BufferRequest | Reason) -> Json:
+        ref, namespace = buffer.spec.pod_template_ref, buffer.metadata.namespace
+        template = self._ctx.store.get(kinds.POD_TEMPLATE, f"{namespace}/{ref.name}") if ref else None
+        return {
+            "replicas": wish.places if isinstance(wish, BufferRequest) else None,
+            "provisioningStrategy": buffer.spec.provisioning_strategy,
+            "podTemplateRef": template and {"name": template.name},
+            "podTemplateGeneration": template and template.metadata.generation,
+        }
+
+
+def _standing(buffer: CapacityBuffer, wish: BufferRequest | Reason, plan: BufferLaunches) -> tuple[str, str, str]:
+    """A status, a reason and a message."""
+    if isinstance(wish, Reason):
+        return FALSE, "NotReadyForProvisioning", "the shape of its pods is not known"
+    if not wish.places:
+        return FALSE, "BufferEmpty", "it asks for no pods"
+    if buffer.key not in plan.awaited:
+        return TRUE, "FitsExistingCapacity", "all of its room is on nodes that are ready"
+    refusals = "; ".join(why.message for why in plan.refusals.get(buffer.key, ()))
+    why = f"no node can be launched: {refusals}"[:LONGEST_MESSAGE] if refusals else "some of its room is on its way"
+    return FALSE, "RequiresNewCapacity", why

@@ -1,0 +1,1 @@
+"""What every controller runs on: its context, queues, events and the shared model."""

@@ -1,0 +1,78 @@
+"""All the controllers, wired to one store."""
+
+import asyncio
+from random import Random
+
+from structlog.typing import FilteringBoundLogger
+
+from nodesmith.controllers.disruption.controller import DisruptionController
+from nodesmith.controllers.disruption.protections import Protections
+from nodesmith.controllers.disruption.registry import MoveRegistry
+from nodesmith.controllers.metrics.conditions import Transitions
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.metrics.state import register_state_metrics
+from nodesmith.controllers.nodeclaim.controller import NodeClaimController
+from nodesmith.controllers.nodeclaim.repair import Repair
+from nodesmith.controllers.nodepool.controller import NodePoolController
+from nodesmith.controllers.nodepool.overlays import OverlayStatus
+from nodesmith.controllers.nodepool.pauses import Pauses
+from nodesmith.controllers.nodepool.status_publisher import StatusPublisher
+from nodesmith.controllers.provisioning.pending_pods import Provisioner
+from nodesmith.controllers.runtime.context import Offload, Settings
+from nodesmith.controllers.runtime.hosting import assemble
+from nodesmith.controllers.runtime.shared_model import SharedModel
+from nodesmith.kube.clock import Clock
+from nodesmith.kube.informer import keep_current
+from nodesmith.kube.port import KubeApi
+from nodesmith.kube.standby import HeadStart
+from nodesmith.providers.loading import ProviderChoice
+from nodesmith.providers.port import Provider
+
+
+class Operator:
+    def __init__(
+        self,
+        *,
+        api: KubeApi,
+        provider: Provider | ProviderChoice,
+        clock: Clock,
+        random: Random,
+        settings: Settings,
+        log: FilteringBoundLogger,
+        metrics: Metrics,
+        offload: Offload,
+    ) -> None:
+        self._api = api
+        self.context = assemble(api, provider, clock, random, settings, log, metrics, offload)
+        self.store = self.context.store
+        register_state_metrics(self.context)
+        self._bulletins = StatusPublisher(self.context)
+        planner, book = SharedModel(self.context), MoveRegistry(self.context)
+        self._provisioner = Provisioner(self.context, planner, book)
+        self.disruption = DisruptionController(self.context, planner, book)
+        self._overlay_status = OverlayStatus(self.context, planner)
+
+    async def run(self, head_start: HeadStart | None = None) -> None:
+        """Runs until it is cancelled. Nothing is tidied up then, so cancelling is the same as a kill."""
+        ctx, head_start = self.context, head_start or {}
+        Transitions(ctx).subscribe()
+        async with asyncio.TaskGroup() as tasks:
+            for kind in self.store.kinds:
+                tasks.create_task(keep_current(self._api, self.store, kind, ctx.log, head_start.pop(kind, None)))
+            tasks.create_task(ctx.provider.run())
+            tasks.create_task(ctx.events.run())
+            tasks.create_task(NodePoolController(ctx).run())
+            tasks.create_task(self._bulletins.run())
+            tasks.create_task(Pauses(ctx).run())
+            tasks.create_task(NodeClaimController(ctx).run())
+            tasks.create_task(Protections(ctx).run())
+            tasks.create_task(self._provisioner.run())
+            tasks.create_task(self.disruption.run())
+            if ctx.settings.policy.node_repair:
+                tasks.create_task(Repair(ctx).run())
+            if ctx.settings.policy.node_overlay and not ctx.settings.policy.canary:
+                tasks.create_task(self._overlay_status.run())
+
+    async def tidy_up(self) -> None:
+        """For a clean stop, after `run` has been cancelled. Whoever comes next copes with every other mark."""
+        await self.disruption.fences.take_all_down()

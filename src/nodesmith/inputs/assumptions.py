@@ -1,0 +1,143 @@
+"""The objects that an input takes for granted. Each assumption is told to the user."""
+
+from collections.abc import Iterator, Sequence
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.core.pods import Pod, PodSpec
+from nodesmith.api.core.storage import DEFAULT_CLASS
+from nodesmith.api.karpenter import NodeClass
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Json, Object
+from nodesmith.inputs.items import Item, Warn, of_kind, ready_class, some
+from nodesmith.sim.apiserver.kinds import PRIORITY_CLASS, STATEFUL_SET
+
+_ASSUMED_STORAGE = "assumed-default"
+_SHARED = {"ReadWriteMany", "ReadOnlyMany"}
+
+
+def assumed_items(items: Sequence[Item], class_kind: Kind[NodeClass], warn: Warn) -> list[Item]:
+    """`items` are all that the run will ever be given, so nothing that arrives later is assumed."""
+    assumed: list[Item] = []
+    for found, how in (
+        (_node_classes(items, class_kind, warn), "Ready"),
+        (_priority_classes(items), "the priority of its pods in a dump, or else 0"),
+        (_storage_classes(items), "making each volume in the zone of its first pod"),
+        (_volume_claims(items), "bound"),
+        (_volumes(items), "in the one zone where its pods run, or else reachable from every zone"),
+    ):
+        if distinct := list({item.key: item for item in found}.values()):
+            warn(f"not in the input, so assumed: {distinct[0].kind.name} {some(i.key for i in distinct)} ({how})")
+            assumed += distinct
+    if not _keys(items, kinds.NODE_POOL):
+        warn("the input has no NodePool, so no node can be launched; add one with another -f")
+    return assumed
+
+
+def pod_specs(items: Sequence[Item]) -> Iterator[tuple[Item, PodSpec]]:
+    """Of pods and of workloads' templates."""
+    for item in items:
+        spec = getattr(item.view, "spec", None)
+        spec = getattr(getattr(spec, "template", None), "spec", spec)
+        if isinstance(spec, PodSpec):
+            yield item, spec
+
+
+def _keys(items: Sequence[Item], kind: Kind[Object]) -> set[str]:
+    return {item.key for item in items if item.kind is kind}
+
+
+def _node_classes(items: Sequence[Item], class_kind: Kind[NodeClass], warn: Warn) -> Iterator[Item]:
+    defined = _keys(items, class_kind)
+    for item, pool in of_kind(items, kinds.NODE_POOL):
+        name = pool.class_ref.name
+        if name in defined or not (name and class_kind.is_named_by(pool.class_ref)):
+            continue
+        if defined and not item.class_assumed:  # classes were not left out, so the reference is a mistake to show
+            warn(f"NodePool {pool.name} launches nothing: there is no {class_kind.name} {name}")
+        else:
+            yield ready_class(item.derived(class_kind, {"metadata": {"name": name}}))
+
+
+def _priority_classes(items: Sequence[Item]) -> Iterator[Item]:
+    defined = _keys(items, PRIORITY_CLASS) | {"", "system-cluster-critical", "system-node-critical"}
+    users = [(item, spec) for item, spec in pod_specs(items) if spec.priority_class_name not in defined]
+    for item, spec in sorted(users, key=lambda user: isinstance(user[0].view, Pod)):  # the last word is a pod's
+        body = {"metadata": {"name": spec.priority_class_name}, "value": spec.priority}
+        yield item.derived(PRIORITY_CLASS, body | {"preemptionPolicy": spec.preemption_policy})
+
+
+def _storage_classes(items: Sequence[Item]) -> Iterator[Item]:
+    # A class that hand-made volumes name needs no provisioner.
+    made = (
+        item.manifest.body.get("spec", {}) for item, volume in of_kind(items, kinds.VOLUME) if not volume.metadata.uid
+    )
+    # An ephemeral volume's class must provide again for every successor.
+    renewed = {name for item in items for name in _ephemeral_class_names(item)}
+    by_hand = {str(spec.get("storageClassName", "")) for spec in made} - renewed
+    defined = _keys(items, kinds.STORAGE_CLASS) | {""} | by_hand
+    has_default = any(
+        c.metadata.annotations.get(DEFAULT_CLASS) == "true" for _, c in of_kind(items, kinds.STORAGE_CLASS)
+    )
+    for item in items:
+        for name in storage_class_names(item):
+            if (name is None and not has_default) or (name is not None and name not in defined):
+                meta = {"name": name} if name else {"name": _ASSUMED_STORAGE, "annotations": {DEFAULT_CLASS: "true"}}
+                body = {"provisioner": "simulated.nodesmith.dev", "volumeBindingMode": "WaitForFirstConsumer"}
+                yield item.derived(kinds.STORAGE_CLASS, body | {"metadata": meta})
+
+
+def storage_class_names(item: Item) -> Iterator[str | None]:
+    """One for each volume that the object will ask for. None stands for the default class. Raises Fault."""
+    spec = item.manifest.body.get("spec", {})
+    claims: list[Json] = []
+    if item.kind is kinds.VOLUME_CLAIM:
+        claims = [item.manifest.body]
+    elif item.kind is STATEFUL_SET:
+        claims = spec.get("volumeClaimTemplates", [])
+    yield from _ephemeral_class_names(item)
+    for body in claims:
+        for _, claim in of_kind([item.derived(kinds.VOLUME_CLAIM, body)], kinds.VOLUME_CLAIM):
+            if not claim.spec.volume_name:
+                yield claim.spec.storage_class_name
+
+
+def _ephemeral_class_names(item: Item) -> Iterator[str | None]:
+    sources = (volume.ephemeral for _, spec in pod_specs([item]) for volume in spec.volumes)
+    return (source.volume_claim_template.spec.storage_class_name for source in sources if source is not None)
+
+
+def _volume_claims(items: Sequence[Item]) -> Iterator[Item]:
+    if _keys(items, kinds.VOLUME_CLAIM):
+        return
+    for item, spec in pod_specs(items):
+        for source in filter(None, (volume.persistent_volume_claim for volume in spec.volumes)):
+            namespace = item.key.partition("/")[0]
+            done = {"pv.kubernetes.io/bind-completed": "yes"}
+            meta = {"name": source.claim_name, "namespace": namespace, "annotations": done}
+            body = {"metadata": meta, "spec": {"volumeName": f"{namespace}.{source.claim_name}"}}
+            yield item.derived(kinds.VOLUME_CLAIM, body | {"status": {"phase": "Bound"}})
+
+
+def _volumes(items: Sequence[Item]) -> Iterator[Item]:
+    defined = _keys(items, kinds.VOLUME) | {""}
+    claims = of_kind([*items, *_volume_claims(items)], kinds.VOLUME_CLAIM)
+    missing = [(item, claim) for item, claim in claims if claim.spec.volume_name not in defined]
+    used_in = _zones_by_claim(items) if missing else {}
+    for item, claim in missing:
+        body: Json = {"metadata": {"name": claim.spec.volume_name}}
+        zones = used_in.get(item.key, set())
+        # Most volumes are zonal, and a plan that moved one to another zone could not be carried out.
+        if len(zones) == 1 and "" not in zones and not _SHARED.intersection(claim.spec.access_modes):
+            term = {"matchExpressions": [{"key": keys.ZONE, "operator": "In", "values": list(zones)}]}
+            body["spec"] = {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
+        yield item.derived(kinds.VOLUME, body)
+
+
+def _zones_by_claim(items: Sequence[Item]) -> dict[str, set[str]]:
+    zone_of = {node.name: node.metadata.labels.get(keys.ZONE, "") for _, node in of_kind(items, kinds.NODE)}
+    zones: dict[str, set[str]] = {}
+    for item, pod in of_kind(items, kinds.POD):
+        for key in pod.claim_keys if pod.spec.node_name in zone_of else ():
+            placed = f"{item.key.partition('/')[0]}/{key.partition('/')[2]}"  # a manifest may name no namespace
+            zones.setdefault(placed, set()).add(zone_of[pod.spec.node_name])
+    return zones

@@ -1,0 +1,66 @@
+"""The objects behind feature gates. The model applies all that it is given, so it gets them only with the gate on."""
+
+from collections.abc import Iterator, Sequence
+
+from nodesmith.api import kinds
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Object
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.buffers import source_of
+from nodesmith.cluster.model import Change, Cluster
+from nodesmith.inputs.items import some
+from nodesmith.inputs.objects import Objects
+from nodesmith.inputs.shapes import as_scalable
+from nodesmith.planning.controller_status import policy_posted_on
+from nodesmith.planning.policy import Policy
+from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
+
+GATED = (kinds.NODE_OVERLAY, kinds.CAPACITY_BUFFER)
+"""Each has a gate of its own name."""
+EVERY_KIND = Policy(node_overlay=True, capacity_buffer=True)
+
+_AS_READ: dict[Kind[Object], Kind[Object]] = {
+    kinds.SCALABLE[kind.name]: kind for kind in (DEPLOYMENT, STATEFUL_SET, REPLICA_SET)
+}
+
+
+def posted_policy(cluster: Cluster) -> Policy:
+    """As the cluster's own controller has posted it on its pools."""
+    return policy_posted_on(filter(cluster.manages, cluster.pools.values()))
+
+
+def open_gates(cluster: Cluster, objects: Objects, policy: Policy) -> list[Reason]:
+    """Gives the model what the gates let through. Returns a reason for each object that they keep out."""
+    let_in = policy.gated_kinds
+    if changes := [Change(kind, obj.key, obj) for kind, obj in gated_objects(objects) if kind in let_in]:
+        cluster.catch_up(changes, cluster.now)
+    return kept_out(objects, policy)
+
+
+def kept_out(objects: Objects, policy: Policy) -> list[Reason]:
+    return [_shut_out(kind, obj) for kind in GATED if kind not in policy.gated_kinds for obj in objects.all(kind)]
+
+
+def gated_objects(objects: Objects) -> Iterator[tuple[Kind[Object], Object]]:
+    """Overlays, buffers, and what the buffers refer to."""
+    yield from ((kind, obj) for kind in GATED for obj in objects.all(kind))
+    for kind, key in dict.fromkeys(filter(None, map(source_of, objects.all(kinds.CAPACITY_BUFFER)))):
+        if found := objects.get(_AS_READ.get(kind, kind), key):
+            yield kind, as_scalable(found) if kind in _AS_READ else found
+
+
+def gate_notices(shut_out: Sequence[Reason]) -> Iterator[str]:
+    for kind in GATED:
+        names = ((why.object or "").partition("/") for why in shut_out)
+        if own := some(name for word, _, name in names if word == kind.name.lower()):
+            yield f"the feature gate {kind.name} is off, so these have no effect: {own}; {_fix(kind)}"
+
+
+def _shut_out(kind: Kind[Object], obj: Object) -> Reason:
+    word = kind.name.lower()
+    message = f"{word} {obj.key} is ignored while the feature gate {kind.name} is off"
+    return Reason("GateOff", message, f"{word}/{obj.key}", fix=_fix(kind))
+
+
+def _fix(kind: Kind[Object]) -> str:
+    return f"add --feature-gates {kind.name}=true"

@@ -1,0 +1,114 @@
+"""Reading a live cluster. Every request is a GET."""
+
+import asyncio
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+import structlog
+
+from nodesmith.api import kinds
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import Object
+from nodesmith.cluster.buffers import Source, source_of
+from nodesmith.files.errors import InputError
+from nodesmith.files.manifests import Manifest, unfiled
+from nodesmith.inputs.gates import GATED
+from nodesmith.inputs.items import CLASS_KINDS
+from nodesmith.inputs.reading import Reading
+from nodesmith.inputs.shapes import SHAPE_ONLY, as_shape
+from nodesmith.kube.client import PAGE_SIZE, HttpApi, collection_of, connect, selection_of
+from nodesmith.kube.clock import SystemClock
+from nodesmith.kube.port import ApiError, Expired, Refused
+from nodesmith.sim.apiserver.documents import over_the_wire
+from nodesmith.sim.apiserver.kinds import PRIORITY_CLASS
+from nodesmith.sim.apiserver.storage import view_of
+
+_FORBIDDEN, _NOT_SERVED = 403, 404
+_NAME = re.compile(r"[-.a-z0-9]+")  # no object has any other, and a field selector would misread it
+_ESSENTIAL = (kinds.NODE, kinds.POD)
+# Pods come before nodes, so that none is bound to a node that is too new to be listed.
+_LATER = (kind for kind in kinds.WATCHED if kind not in (kinds.POD, kinds.VOLUME_ATTACHMENT))
+_WANTED = (kinds.POD, *CLASS_KINDS, PRIORITY_CLASS, *_LATER, *GATED)
+
+
+def read_cluster(kubeconfig: Path | None, context: str | None) -> Reading:
+    """Raises InputError or KubeconfigError."""
+    return asyncio.run(_read(kubeconfig, context))
+
+
+async def _read(kubeconfig: Path | None, context: str | None) -> Reading:
+    reading, listed = Reading([]), []
+    forbidden: list[Kind[Object]] = []
+
+    def as_notice(_logger: object, _level: str, event: Mapping[str, Any]) -> NoReturn:
+        reading.notices.append(": ".join(str(event[part]) for part in ("object", "event", "error") if part in event))
+        raise structlog.DropEvent
+
+    async with connect(kubeconfig, context, log=structlog.wrap_logger(None, [as_notice])) as api:
+        for kind in _kinds_to_list(reading):
+            try:
+                await _add(reading, api, kind)
+            except ApiError as error:
+                if kind in _ESSENTIAL or error.status not in (_FORBIDDEN, _NOT_SERVED):
+                    server = api.target.cluster.server
+                    raise InputError(
+                        f"cannot list {kind.plural} at {server}: {error}; -f reads files instead"
+                    ) from None
+                forbidden += [kind] if error.status == _FORBIDDEN else []
+                listed += [kind.name] if kind in GATED and error.status == _NOT_SERVED else []
+            else:
+                listed += [kind.name] if kind in _WANTED else []
+    # RBAC also forbids the kinds that a cluster does not have. One that is needed is missed later.
+    if unseen := dict.fromkeys(kind.plural for kind in forbidden if kind not in (*CLASS_KINDS, *GATED)):
+        reading.notices.append(f"you may not list {', '.join(unseen)}, so the cluster is read without them")
+    reading.taken_at, reading.listed = SystemClock().now().replace(microsecond=0), listed
+    return reading
+
+
+def _kinds_to_list(reading: Reading) -> Iterator[Kind[Object]]:
+    """The last are the single objects that the buffers, which have been read by then, refer to."""
+    yield from _WANTED
+    sources = dict.fromkeys(filter(None, map(_source_of, reading.manifests)))
+    yield from (replace(kind, only=key) for kind, key in sources)
+
+
+def _source_of(manifest: Manifest) -> Source | None:
+    if manifest.kind == kinds.CAPACITY_BUFFER.name:
+        with suppress(Refused):  # `select` says what is wrong with it
+            source = source_of(view_of(kinds.CAPACITY_BUFFER, manifest.body))
+            return source if source and _NAME.fullmatch(source[1].partition("/")[2]) else None
+    return None
+
+
+async def _add(reading: Reading, api: HttpApi, kind: Kind[Object]) -> None:
+    if kind is kinds.POD:
+        reading.pods = {pod.key: pod for pod in (await api.list(kinds.POD)).items}
+        return
+    if kind is kinds.JOB:  # there may be thousands, so no more of them is kept than a snapshot has
+        bodies = (msgspec.to_builtins(as_shape(job)) for job in (await api.list(kinds.JOB)).items)
+        head = {"apiVersion": kind.api_version, "kind": kind.name}
+        reading.manifests += (unfiled(over_the_wire(head | body), "the cluster") for body in bodies)
+        return
+    with suppress(Expired):  # etcd was compacted between two pages
+        reading.manifests += await _manifests(api, kind)
+        return
+    reading.manifests += await _manifests(api, kind)
+
+
+async def _manifests(api: HttpApi, kind: Kind[Object]) -> list[Manifest]:
+    found, query = [], {"limit": str(PAGE_SIZE)} | selection_of(kind)
+    while True:
+        page = await api.request("GET", collection_of(kind), query=query)
+        for item in page.get("items") or ():
+            item.get("metadata", {}).pop("managedFields", None)
+            if kind.name in kinds.SCALABLE:  # the cluster's own controllers make its pods
+                item["metadata"]["annotations"] = {SHAPE_ONLY: "true"}
+            found.append(unfiled(item | {"apiVersion": kind.api_version, "kind": kind.name}, "the cluster"))
+        if not (token := page.get("metadata", {}).get("continue")):
+            return found
+        query["continue"] = token

@@ -1,0 +1,87 @@
+"""Karpenter's v1beta1 objects in their v1 form. What is malformed is passed on as it is, for later checks to name."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nodesmith.api import kinds
+from nodesmith.api.meta import Json
+from nodesmith.files.manifests import Manifest
+from nodesmith.inputs.items import Warn, some
+from nodesmith.sim.apiserver.documents import merged
+
+_EC2 = kinds.EC2_NODE_CLASS
+_ALIASES = {"AL2", "AL2023", "Bottlerocket", "Windows2019", "Windows2022"}
+
+
+def is_v1beta1(manifest: Manifest) -> bool:
+    old = ((f"{kind.group}/v1beta1", kind.name) for kind in (kinds.NODE_POOL, kinds.NODE_CLAIM, _EC2))
+    return manifest.body["apiVersion"].endswith("/v1beta1") and (manifest.body["apiVersion"], manifest.kind) in old
+
+
+def converted(manifest: Manifest) -> Manifest:
+    """Any other manifest comes back as it is. Lines are those of the original."""
+    if not is_v1beta1(manifest):
+        return manifest
+    spec = _part(manifest.body, "spec")
+    patch = {"NodePool": _pool, "NodeClaim": _claim, _EC2.name: _node_class}[manifest.kind](spec)
+    version = manifest.body["apiVersion"].removesuffix("beta1")
+    return replace(manifest, body=merged(manifest.body, {"apiVersion": version} | ({"spec": patch} if spec else {})))
+
+
+def upgraded(manifests: Sequence[Manifest], warn: Warn) -> list[Manifest]:
+    """All of them in v1, with the kubelet settings of pools moved to their classes."""
+    old = list(filter(is_v1beta1, manifests))
+    if not old:
+        return list(manifests)
+    warn(f"converted from v1beta1, which a cluster no longer serves: {some(f'{m.kind} {m.name}' for m in old)}")
+    classes = {manifest.name for manifest in manifests if manifest.kind == _EC2.name}
+    kubelets: dict[str, Json] = {}
+    for pool in old:
+        template = _part(pool.body, "spec", "template", "spec")
+        name, kubelet = str(_part(template, "nodeClassRef").get("name")), _part(template, "kubelet")
+        if kubelet and (name not in classes or kubelets.setdefault(name, kubelet) != kubelet):
+            warn(f"the kubelet settings of NodePool {pool.name} are not used: in v1 they need a class of their own")
+    return [_with_kubelet(converted(manifest), kubelets) for manifest in manifests]
+
+
+def _with_kubelet(manifest: Manifest, kubelets: dict[str, Json]) -> Manifest:
+    if manifest.kind != _EC2.name or manifest.name not in kubelets or _part(manifest.body, "spec", "kubelet"):
+        return manifest
+    return replace(manifest, body=merged(manifest.body, {"spec": {"kubelet": kubelets[manifest.name]}}))
+
+
+def _pool(spec: Json) -> Json:
+    disruption, template = _part(spec, "disruption"), _part(spec, "template", "spec")
+    patch: Json = {}
+    if template:
+        expiry = {"expireAfter": disruption["expireAfter"]} if "expireAfter" in disruption else {}
+        patch["template"] = {"spec": _claim(template) | {"resources": None} | expiry}
+    if disruption:
+        policy, after = disruption.get("consolidationPolicy"), disruption.get("consolidateAfter")
+        patch["disruption"] = {
+            "expireAfter": None,
+            "consolidationPolicy": "WhenEmptyOrUnderutilized" if policy == "WhenUnderutilized" else policy,
+            "consolidateAfter": "0s" if after is None else after,
+        }
+    return patch
+
+
+def _claim(spec: Json) -> Json:
+    if not (ref := _part(spec, "nodeClassRef")):
+        return {"kubelet": None}
+    group = ref.get("group") or str(ref.get("apiVersion") or _EC2.group).partition("/")[0]
+    return {"kubelet": None, "nodeClassRef": {"apiVersion": None, "group": group, "kind": ref.get("kind") or _EC2.name}}
+
+
+def _node_class(spec: Json) -> Json:
+    """Without terms, v1beta1 took the family's latest image."""
+    if spec.get("amiSelectorTerms") or (family := str(spec.get("amiFamily"))) not in _ALIASES:
+        return {}
+    return {"amiSelectorTerms": [{"alias": f"{family.lower()}@latest"}]}
+
+
+def _part(value: Any, *path: str) -> Json:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,143 @@
+"""The pods that workloads would make, and the status that PodDisruptionBudgets would get."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import count, islice
+
+import msgspec
+from msgspec.structs import replace
+
+from nodesmith.api import kinds
+from nodesmith.api.core.pods import ClaimSource, Pod, Volume
+from nodesmith.api.core.selectors import LabelSelector
+from nodesmith.api.core.storage import PersistentVolumeClaim
+from nodesmith.api.core.workloads import Job, PdbStatus, PodDisruptionBudget
+from nodesmith.api.meta import Json, ObjectMeta, OwnerReference
+from nodesmith.files.faults import Fault, fault
+from nodesmith.inputs.items import Item, Warn, some
+from nodesmith.inputs.jobs import pods_reported
+from nodesmith.inputs.objects import Objects
+from nodesmith.inputs.shapes import is_shape_only
+from nodesmith.sim.apiserver.documents import share_of
+from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deployment, ReplicaSet, StatefulSet
+from nodesmith.sim.size_limits import MOST_PODS, count_field
+
+WORKLOAD_KINDS = (DEPLOYMENT, STATEFUL_SET, kinds.JOB, REPLICA_SET)
+
+Workload = Deployment | StatefulSet | Job | ReplicaSet
+_Owner = tuple[str, str, str]
+"""A namespace, a kind and a name."""
+
+
+def add_pending_pods(objects: Objects, items: Sequence[Item], edited: Collection[object], warn: Warn) -> list[Fault]:
+    """For each workload with no pods, and for the replicas that a manifest adds. Returns those that ask too many.
+
+    `edited` holds the kind and key of each object that a later file overrides.
+    """
+    workloads = [item for item in items if item.kind in WORKLOAD_KINDS and not is_shape_only(item.view)]
+    owned = _pods_by_owner(objects) if workloads else {}
+    rejected, resized, room = [], [], MOST_PODS
+    for item in sorted(workloads, key=lambda item: (item.key, item.kind.name)):
+        workload = objects.get(item.kind, item.key)
+        assert isinstance(workload, Workload)
+        pods = owned.get((workload.metadata.namespace, item.kind.name, workload.name), [])
+        hand_written = not item.view.metadata.uid or (item.kind, item.key) in edited
+        if workload.deleting or _is_a_deployments(objects, workload) or (pods and not hand_written):
+            continue
+        resized += [item.key] if pods else []
+        active = sum(not (pod.deleting or pod.finished) for pod in pods)
+        missing = max(0, _wanted(item, workload, hand_written=hand_written) - active)
+        if missing > room:
+            problem = f"workloads may add at most {MOST_PODS:,} pods in all"
+            rejected.append(fault(item.manifest, ["spec", count_field(workload)], problem))
+            continue
+        room -= missing
+        for number in islice(_free_numbers(objects, workload), missing):
+            _add_pod(objects, item, workload, number)
+    if resized:
+        warn(f"these workloads keep the pods that they have, and only added replicas are planned: {some(resized)}")
+    return rejected
+
+
+def add_ephemeral_claims(objects: Objects, pod: Pod, spec: Json) -> None:
+    """`spec` is the pod's as it was written."""
+    for volume in spec.get("volumes", ()):
+        if "ephemeral" in volume:
+            name = f"{pod.name}-{volume.get('name', '')}"
+            _add_claim(objects, pod, name, volume["ephemeral"].get("volumeClaimTemplate", {}))
+
+
+def settle_budgets(objects: Objects, pdbs: Sequence[PodDisruptionBudget]) -> None:
+    """Gives them the status that their controller would. An owner's scale is taken to be its number of pods."""
+    by_namespace: dict[str, list[Pod]] = {pdb.metadata.namespace: [] for pdb in pdbs}
+    for pod in objects.each(kinds.POD) if pdbs else ():
+        if pod.metadata.namespace in by_namespace and not (pod.finished or pod.deleting):
+            by_namespace[pod.metadata.namespace].append(pod)
+    for pdb in pdbs:
+        pods = _selected(pdb.spec.selector, by_namespace[pdb.metadata.namespace])
+        expected, healthy, spec = len(pods), sum(pod.ready for pod in pods), pdb.spec
+        if spec.max_unavailable is not None:
+            desired = max(0, expected - share_of(spec.max_unavailable, expected, round_up=True))
+        else:
+            desired = share_of(spec.min_available or 0, expected, round_up=True)
+        status = PdbStatus(pdb.metadata.generation, max(0, healthy - desired), healthy, desired, expected)
+        objects.put(kinds.PDB, replace(pdb, status=status))
+
+
+def _selected(selector: LabelSelector | None, pods: Sequence[Pod]) -> list[Pod]:
+    return [pod for pod in pods if selector.matches(pod.metadata.labels)] if selector else []
+
+
+def _pods_by_owner(objects: Objects) -> Mapping[_Owner, list[Pod]]:
+    owned: dict[_Owner, list[Pod]] = {}
+    for pod in objects.each(kinds.POD):
+        for owner in pod.metadata.owner_references:
+            owned.setdefault((pod.metadata.namespace, owner.kind, owner.name), []).append(pod)
+    for (namespace, kind, name), pods in list(owned.items()):
+        if kind == REPLICA_SET.name:  # it may be absent, but is named after its Deployment
+            known = objects.get(REPLICA_SET, f"{namespace}/{name}")
+            parent = known.controller.name if known and known.controller else name.rpartition("-")[0] or name
+            owned.setdefault((namespace, DEPLOYMENT.name, parent), []).extend(pods)
+    return owned
+
+
+def _is_a_deployments(objects: Objects, workload: Workload) -> bool:
+    owner, namespace = workload.controller, workload.metadata.namespace
+    return bool(owner and owner.kind == DEPLOYMENT.name and objects.get(DEPLOYMENT, f"{namespace}/{owner.name}"))
+
+
+def _wanted(item: Item, workload: Workload, *, hand_written: bool) -> int:
+    if not isinstance(workload, Job):
+        return workload.spec.replicas
+    reported = None if hand_written else pods_reported(item)
+    return workload.pods_wanted if reported is None else min(workload.pods_wanted, reported)
+
+
+def _free_numbers(objects: Objects, workload: Workload) -> Iterator[int]:
+    return (number for number in count() if objects.get(kinds.POD, f"{workload.key}-{number}") is None)
+
+
+def _add_pod(objects: Objects, item: Item, workload: Workload, number: int) -> None:
+    template, name = workload.spec.template, f"{workload.name}-{number}"
+    labels, spec = template.metadata.labels, template.spec
+    claims: dict[str, Json] = {}
+    if isinstance(workload, StatefulSet):
+        labels = labels | {"statefulset.kubernetes.io/pod-name": name, "apps.kubernetes.io/pod-index": str(number)}
+        claims = {claim.get("metadata", {}).get("name", ""): claim for claim in workload.spec.volume_claim_templates}
+        mounted = (Volume(volume, ClaimSource(f"{volume}-{name}")) for volume in claims)
+        spec = replace(spec, volumes=(*mounted, *(volume for volume in spec.volumes if volume.name not in claims)))
+    elif isinstance(workload, Job):
+        labels = dict.fromkeys(("job-name", "batch.kubernetes.io/job-name"), workload.name) | labels
+    owner = OwnerReference(item.kind.api_version, item.kind.name, workload.name, workload.metadata.uid, controller=True)
+    meta = replace(template.metadata, name=name, namespace=workload.metadata.namespace, uid="", labels=labels)
+    pod = Pod(replace(meta, owner_references=(owner,), creation_timestamp=None, deletion_timestamp=None), spec)
+    objects.admit(kinds.POD, pod)
+    for volume, claim in claims.items():
+        _add_claim(objects, pod, f"{volume}-{name}", claim)
+    add_ephemeral_claims(objects, pod, item.manifest.body.get("spec", {}).get("template", {}).get("spec", {}))
+
+
+def _add_claim(objects: Objects, pod: Pod, name: str, template: Json) -> None:
+    meta = ObjectMeta(name, pod.metadata.namespace)
+    if objects.get(kinds.VOLUME_CLAIM, f"{meta.namespace}/{name}") is None:
+        claim = msgspec.convert({"spec": template.get("spec", {})}, PersistentVolumeClaim)
+        objects.admit(kinds.VOLUME_CLAIM, replace(claim, metadata=meta))

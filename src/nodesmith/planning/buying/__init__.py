@@ -1,1 +1,0 @@
-"""Choosing the nodes to buy for pods that have no place."""

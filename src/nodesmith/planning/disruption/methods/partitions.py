@@ -1,0 +1,54 @@
+"""Groups of pods that can have nothing to do with each other, and so are searched and proved apart."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from nodesmith.cluster.needs import PodQuery
+from nodesmith.cluster.offerings import Mask
+from nodesmith.cluster.state import NodeState, PodClass
+from nodesmith.scheduling.filter_index import NodeFilterIndex
+
+Group = TypeVar("Group")
+
+
+@dataclass(frozen=True)
+class Partition(Generic[Group]):
+    groups: list[Group]
+    nodes: list[NodeState]
+    """Those whose labels and taints some of its pods accept."""
+
+
+@dataclass
+class _Reach(Generic[Group]):
+    groups: list[Group]
+    nodes: Mask
+    asks: set[PodQuery]
+    counted_by: set[PodQuery]
+
+    def meets(self, other: "_Reach[Group]") -> bool:
+        apart = self.asks.isdisjoint(other.counted_by) and other.asks.isdisjoint(self.counted_by)
+        return not apart or bool((self.nodes & other.nodes).any())
+
+    def join(self, other: "_Reach[Group]") -> None:
+        self.groups = [*other.groups, *self.groups]
+        self.nodes |= other.nodes
+        self.asks |= other.asks
+        self.counted_by |= other.counted_by
+
+
+def islands(
+    groups: Mapping[Group, Collection[PodClass]], nodes: Sequence[NodeState], sieve: NodeFilterIndex | None = None
+) -> list[Partition[Group]]:
+    """Two groups are on one island if some node accepts pods of both, or a rule of one counts pods of the other."""
+    sieve, found = sieve or NodeFilterIndex([node.shape for node in nodes]), list[_Reach[Group]]()
+    for group, classes in groups.items():
+        asks = {query for cls in classes for query in cls.needs.required.queries()}
+        own = _Reach([group], sieve.admitting_any(classes), asks, {q for cls in classes for q in cls.counted_by})
+        met = [own.meets(other) for other in found]
+        for other in (other for other, meets in zip(found, met, strict=True) if meets):
+            own.join(other)
+        found = [*(other for other, meets in zip(found, met, strict=True) if not meets), own]
+    return [Partition(reach.groups, [nodes[n] for n in np.flatnonzero(reach.nodes).tolist()]) for reach in found]

@@ -1,0 +1,183 @@
+"""Finds a pool's most wasteful nodes, and packs all their pods afresh onto new ones."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import cache, partial
+from itertools import accumulate, islice
+
+import numpy as np
+
+from nodesmith.api import keys
+from nodesmith.api.karpenter import UNDERUTILIZED
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.state import NodeState, PodState, until_pods_change
+from nodesmith.planning.disruption.admit import Proposal
+from nodesmith.planning.disruption.effort import SearchCache
+from nodesmith.planning.disruption.evaluate import LEAST_SHARE_OF_A_REPACKING, MoveEvaluator
+from nodesmith.planning.disruption.fencing import MOST_FENCED
+from nodesmith.planning.disruption.methods.candidates import MoveEstimate
+from nodesmith.planning.disruption.objective import LEAST_SAVING, asked_for, hourly_cost
+from nodesmith.planning.disruption.placement import LaunchOptionsCache
+from nodesmith.planning.disruption.records import is_as_repacked
+from nodesmith.planning.packing.fleet import MOST_BOXES, pack_thoroughly
+from nodesmith.planning.packing.greedy import pack
+from nodesmith.planning.packing.problem import Packer
+from nodesmith.planning.packing.values import shadow_prices
+from nodesmith.planning.proof.search import MOST_PODS_TO_STEER
+from nodesmith.planning.proof.steering import can_be_steered
+from nodesmith.planning.rules.budget_tracker import BudgetTracker
+
+WASTED_SHARES = (0.03, 0.1, 0.25)
+"""Nodes that waste this much of their price go together. If that saves too little, the next share is tried."""
+LEAST_SHARE_OF_THE_BILL = 0.01
+BETTER_THAN_DELETING = 0.03
+DELETIONS_TO_PROVE = 3
+MOST_PODS = 3000
+LONGEST_WAIT_FOR_CALM = timedelta(minutes=2)
+SAME_WASTE = 1.1
+WORTH_THOROUGHNESS = 0.05  # of the cluster's bill
+
+Waste = dict[NodeState, float]
+"""Dollars an hour that a node costs beyond what its pods would, at the best rates for CPU, memory and so on."""
+
+
+class Repacking:
+    def __init__(
+        self,
+        shop: LaunchOptionsCache,
+        quotes: MoveEvaluator,
+        ledger: BudgetTracker,
+        memory: SearchCache,
+        nearly_calm: Sequence[NodeState],
+    ) -> None:
+        """The `nearly_calm` nodes are about to be candidates too."""
+        self._shop, self._quotes, self._ledger, self._memory = shop.without_the_shunned, quotes, ledger, memory
+        self._cluster, self._nearly_calm = shop.cluster, dict.fromkeys(nearly_calm)
+        self._cost_of = cache(partial(hourly_cost, shop.cluster))
+        self._candidates: dict[str, list[NodeState]] = {}
+        self._has_been_thorough = False
+        self.waiting: dict[str, Reason] = {}
+        """Pools to leave alone for now."""
+
+    def assess(self, candidates: Sequence[NodeState]) -> None:
+        by_pool: dict[str, list[NodeState]] = defaultdict(list)
+        for node in (*candidates, *self._nearly_calm) if candidates and not self._shop.pools.have_soft_taints else ():
+            spot = node.shape.labels.get(keys.CAPACITY_TYPE) == keys.SPOT
+            if (self._shop.policy.spot_to_spot or not spot) and not is_as_repacked(node):
+                by_pool[node.pool_name].append(node)
+        for pool, nodes in by_pool.items():
+            # To wait for calm would forfeit a turn at the budget that was long in coming.
+            restless = not self._ledger.starved(pool) and any(node in self._nearly_calm for node in nodes)
+            if not self._waits_for_calm(pool, self._waste(pool, nodes) if restless else {}):
+                self._candidates[pool] = [node for node in nodes if node not in self._nearly_calm]
+
+    def proposal(
+        self, pool: str, deletions: Sequence[MoveEstimate], is_futile: Callable[[MoveEstimate], bool]
+    ) -> Proposal | None:
+        """It moves every pod of its sources and keeps other moves waiting, so it must clearly beat any deletion."""
+        nodes, budget = self._candidates.pop(pool, []), self._ledger.remaining(pool, UNDERUTILIZED)
+        if not nodes or any(sum(node.pool_name == pool for node in lead.sources) >= budget for lead in deletions):
+            return None
+        waste, least = self._waste(pool, nodes), self._least_saving(nodes)
+        if not (sets := list(self._sets(waste, budget))):
+            return None
+        rival = _best_saving(deletions, is_futile)
+        for sources in sets:
+            wasted, price = sum(map(waste.__getitem__, sources)), self._price(sources)
+            to_beat = max(least, rival + BETTER_THAN_DELETING * max(price - rival, 0))
+            # In a cluster that never holds still, it is the same question for as long as the waste is much the same.
+            question = pool, *(round(math.log(amount, SAME_WASTE)) for amount in (wasted, price, to_beat))
+            if wasted < to_beat or self._memory.repackings.get(question):
+                continue
+            if isinstance(found := self._quote(sources), Proposal) and found.saving >= to_beat:
+                return found
+            self._memory.repackings.keep(question, True)
+        return None
+
+    def cheaper_than(self, known: Proposal) -> Proposal | None:
+        """The same move with a better choice of new nodes. That takes seconds, so a survey asks it once at most."""
+        if self._has_been_thorough or not 0 < len(known.paper.launches) <= MOST_BOXES:
+            return None
+        if self._price(known.sources) < WORTH_THOROUGHNESS * self._price(list(self._cluster.nodes.values())):
+            return None
+        self._has_been_thorough = True
+        found = self._quote(known.sources, pack_thoroughly)
+        return found if isinstance(found, Proposal) and found.saving > known.saving + LEAST_SAVING else None
+
+    def _waste(self, pool: str, nodes: Sequence[NodeState]) -> Waste:
+        """Of those nodes that waste enough to be worth a look."""
+        if _pods_on(nodes) <= MOST_PODS_TO_STEER:
+            return {}
+        store = self._shop.store()
+        sites = [site for site in store.sites if site.shelf.pool.name == pool and len(site.frontier)]
+        if not sites:
+            return {}
+        room = np.concatenate([site.room[site.frontier] for site in sites])
+        price = np.concatenate([site.price[site.frontier] for site in sites])
+        loads = np.array([[asked_for(node).get(resource, 0) for resource in store.resources] for node in nodes])
+        worth = loads @ shadow_prices(room, price, loads.sum(axis=0).astype(np.float64))[0]
+        waste = {node: self._price([node]) - float(own) for node, own in zip(nodes, worth, strict=True)}
+        return {node: own for node, own in waste.items() if own > WASTED_SHARES[0] * self._price([node])}
+
+    def _waits_for_calm(self, pool: str, waste: Waste) -> bool:
+        """A scale-down reaches one node after another. Starting with the first would move pods onto the last."""
+        began, now = self._memory.awaiting_calm, self._cluster.now
+        if self._nearly_calm.keys().isdisjoint(waste) or not self._is_promising(list(waste), waste):
+            began.pop(pool, None)
+        elif now < (until := began.setdefault(pool, now) + LONGEST_WAIT_FOR_CALM):
+            message = f"more nodes of nodepool {pool} are about to pass consolidateAfter, and may be repacked with it"
+            self.waiting[pool] = Reason("ConsolidateAfter", message, f"nodepool/{pool}", until)
+        return pool in self.waiting
+
+    def _sets(self, waste: Waste, budget: float) -> Iterator[tuple[NodeState, ...]]:
+        ranked, offered = sorted(waste, key=lambda node: (-waste[node], node.name)), set()
+        for share in WASTED_SHARES:
+            members = (node for node in ranked if waste[node] > share * self._price([node]))
+            steerable = (
+                node for node in members if not node.shape.leaving and all(map(can_be_steered, _samples(node)))
+            )
+            chosen = self._ledger.within_budget(islice(steerable, int(min(budget, MOST_PODS))), UNDERUTILIZED)
+            pods = accumulate(len(node.workloads) for node in chosen)
+            sources = tuple(node for node, total in zip(chosen, pods, strict=True) if total <= MOST_PODS)
+            if self._is_promising(sources, waste) and sources not in offered:
+                offered.add(sources)
+                yield sources
+
+    def _quote(self, sources: Sequence[NodeState], packer: Packer = pack) -> Proposal | Reason:
+        with self._quotes.unmetered():
+            found = self._quotes.quote(UNDERUTILIZED, sources, use_holes=False, packer=packer)
+        if isinstance(found, Reason):
+            return found
+        if (launches := len(found.paper.launches)) > MOST_FENCED and len(sources) > 1:
+            return self._quote(sources[: len(sources) // math.ceil(launches / MOST_FENCED)] or sources[:1])
+        return replace(found, steered=1 < launches <= MOST_FENCED)
+
+    def _is_promising(self, nodes: Sequence[NodeState], waste: Waste) -> bool:
+        """Fewer pods than this are left to the exhaustive search."""
+        enough = LEAST_SHARE_OF_A_REPACKING * self._price(nodes)
+        return _pods_on(nodes) > MOST_PODS_TO_STEER and sum(map(waste.__getitem__, nodes)) > enough
+
+    def _least_saving(self, nodes: Sequence[NodeState]) -> float:
+        """A share of the bill or, in a large pool, the price of an average node."""
+        return self._price(nodes) * min(LEAST_SHARE_OF_THE_BILL, 1 / len(nodes))
+
+    def _price(self, nodes: Sequence[NodeState]) -> float:
+        return sum(map(self._cost_of, nodes))
+
+
+def _best_saving(deletions: Sequence[MoveEstimate], is_futile: Callable[[MoveEstimate], bool]) -> float:
+    """Giving way to a deletion that cannot be proved would let lesser moves start, and move the same pods first."""
+    ranked = enumerate(sorted(deletions, key=lambda lead: -lead.saving))
+    return next((lead.saving for rank, lead in ranked if rank >= DELETIONS_TO_PROVE or not is_futile(lead)), 0)
+
+
+def _pods_on(nodes: Sequence[NodeState]) -> int:
+    return sum(len(node.workloads) for node in nodes)
+
+
+@until_pods_change
+def _samples(node: NodeState) -> list[PodState]:
+    return list({(state.cls, state.pod.spec.scheduler_name): state for state in node.workloads}.values())

@@ -1,0 +1,311 @@
+"""The next step of a running move, proved again from where its pods really went."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, compress, filterfalse, islice
+
+import numpy as np
+
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import CPU
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.offerings import Floats
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.disruption.admit import leaves_proved
+from nodesmith.planning.disruption.fencing import MOST_FENCED, affordable_fences
+from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation
+from nodesmith.planning.disruption.pool_limits import limit_passed
+from nodesmith.planning.disruption.rivals import traded_for
+from nodesmith.planning.disruption.successors import Sizes
+from nodesmith.planning.launch.launches import Fallbacks, Launch
+from nodesmith.planning.move_pods import MovePods
+from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
+from nodesmith.planning.placement.pending import pending_groups, waiting
+from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
+from nodesmith.planning.placement.planned_for import seat_as_recorded
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.proof.counting import Counting
+from nodesmith.planning.proof.problem import DrainProblem
+from nodesmith.planning.proof.search import Eviction, OrderSearch, eviction_order
+from nodesmith.planning.proof.steering import Steering
+from nodesmith.planning.proof.waves import Wave, find_waves, largest_safe_wave
+from nodesmith.planning.state import LOOSE, PlanningState, open_stage
+
+MOST_LEFT_OVER = 0.1
+"""The share of a steered move's pods that may lose their place to newcomers. Up to that, going on saves the most."""
+
+
+@dataclass(frozen=True)
+class Evict:
+    pods: tuple[Pod, ...]
+    """None under force, and once all that are left came back, or have been made up for by other replicas."""
+    fences: tuple[str, ...] = ()
+    """Nodes to fence until its successors are bound."""
+
+
+@dataclass(frozen=True)
+class AddRoom:
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
+class Wait:
+    why: str
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    why: str
+    node: str = ""
+    """The source that is to blame, if it is only one."""
+
+
+Step = Evict | AddRoom | Wait | GiveUp
+NOT_YET = Wait("its next pods may not be evicted yet")
+
+
+@dataclass(frozen=True)
+class Progress:
+    move_id: str
+    evictable: Set[str]
+    """UIDs of the pods that nothing protects just now."""
+    returned: Set[str]
+    """UIDs of successors that came back to a source. They need a place, but are not evicted again."""
+    committed: bool
+    """Whether anything has been launched or evicted."""
+    sizes: Sizes = field(default_factory=dict)
+    planned: Sequence[Pod] = ()
+    """The pods that the move began with."""
+
+
+def advance(
+    cluster: Cluster, policy: Policy, moves: Sequence[Underway], progress: Progress, paused: Mapping[str, Reason]
+) -> Step:
+    """Call it when the move is owed no successor. The model is left as it was."""
+    with open_stage(cluster, moves, progress.sizes) as stage:
+        party = next(party for party in stage.parties if party.move.id == progress.move_id)
+        _take_taints_as_they_are(cluster)
+        with cluster.trial():
+            stage.count_stopping_pods()
+            step = _Drain(stage, party, progress).next_wave()
+        if isinstance(step, Evict) or party.move.consolidates:
+            return step
+        step = _more_room(stage, party, policy, paused) or step
+        if isinstance(step, GiveUp) and (replicas := traded_for(stage, party, progress.planned)):
+            # Their successors would be pending in place of these, so no eviction could be proved.
+            unready = next((pod for pod in replicas if not pod.ready), None)
+            return Wait(f"pod {unready.key} is not Ready on its replacement") if unready else Evict(())
+        return step
+
+
+def room_for_successors(
+    cluster: Cluster, policy: Policy, moves: Sequence[Underway], progress: Progress, paused: Mapping[str, Reason]
+) -> Step | None:
+    """What a drift does about a stranded successor. The model is left as it was."""
+    with open_stage(cluster, moves, progress.sizes) as stage:
+        return _more_room(stage, next(p for p in stage.parties if p.move.id == progress.move_id), policy, paused)
+
+
+def stranded(cluster: Cluster, moves: Sequence[Underway], move_id: str) -> Pod | None:
+    """A successor that the scheduler has refused, and that would fit nowhere even once terminating pods have left."""
+    move = next(move for move in moves if move.id == move_id)
+    with cluster.trial():
+        for state in cluster.pods.terminating.values():
+            if node := cluster.nodes.get(state.pod.spec.node_name):
+                cluster.lift(state, node)
+        nodes = [node for node in cluster.nodes.values() if not node.shape.leaving]
+        refused = (s for s in cluster.unbound if s.pod.metadata.uid in move.successors and s.pod.unschedulable)
+        backlogs = pending_groups(state for state in refused if not state.volumes.selected_node)
+        Placer(cluster).anywhere(backlogs, nodes, as_the_scheduler_would)
+        return next((backlog.pods[0].pod for backlog in waiting(backlogs)), None)
+
+
+def _take_taints_as_they_are(cluster: Cluster) -> None:
+    """An eviction cannot wait for a taint that is only expected to go."""
+    for state in list(cluster.nodes.values()):
+        if state.shape.starting and not state.shape.leaving and state.node and state.node.initialized:
+            cluster.reshape(state, replace(state.shape, taints=state.node.spec.taints, starting=False))
+
+
+class _Drain:
+    def __init__(self, stage: PlanningState, party: MovePods, progress: Progress) -> None:
+        self._stage, self._party, self._progress, self._id = stage, party, progress, party.move.id
+
+    def next_wave(self) -> Step:
+        party, returned = self._party, self._progress.returned
+        if party.move.forced:
+            return replace(self._evict(self._stage.board([party]), Wave(tuple(party.aboard)), ()), pods=())
+        if why := next(
+            filter(None, map(self._stage.missing.hold, dict.fromkeys(trip.source for trip in party.aboard))), None
+        ):
+            return Wait(why.message)
+        trips = [trip for trip in party.aboard if trip.pod.pod.metadata.uid not in returned]
+        if trips and not party.move.consolidates:
+            return self._safe_part(Wave(tuple(trips)))
+        if party.move.steered and (step := self._steered_wave()):
+            return step
+        # Drift buys what it turns out to need, so to another drift only its evicted pods are in the way.
+        others = self._others if party.move.consolidates else self._in_flight
+        # Once it evicts, the fences around its replacements fall, and any move's pods may land there.
+        board = self._stage.board([*others, MovePods(replace(party.move, evicting=True), party.aboard)])
+        counting, own = Counting(board), board.count(self._id, party.pods)
+        waves = find_waves(counting, self._id, party.aboard, board.totals - own)
+        ahead = [other for other in others if other.move.evicting and other.pods and not party.move.evicting]
+        if ahead and (waves is None or not leaves_proved(counting, own, ahead)):
+            return Wait("other moves are using the same room")
+        if not trips:
+            return Evict(()) if waves is not None else Wait("a pod that came back has no other place")
+        if waves is None and self._progress.committed:
+            waves = self._waves_ahead_of_others()
+        if waves is not None:
+            return self._safe_part(next(wave for wave in waves if not set(trips).isdisjoint(wave.trips)))
+        if not self._progress.committed:
+            return GiveUp("pods have come and gone since it was planned, and its proof no longer holds")
+        with self._stage.cluster.trial():
+            fits = _fits(self._stage, party)
+        # Having paid for part of the move, it goes on for as long as each wave is safe.
+        return self._safe_part(Wave(tuple(trips))) if fits else GiveUp("its remaining pods no longer fit elsewhere")
+
+    def _waves_ahead_of_others(self) -> list[Wave] | None:
+        """Moves that have yet to evict will wait for this one, so it can have its replacements to itself."""
+        party, cluster = self._party, self._stage.cluster
+        behind = [other for other in self._others if other.move.consolidates and not other.move.evicting]
+        if not behind:
+            return None
+        with cluster.trial():
+            for trip in (trip for other in behind for trip in other.aboard):
+                cluster.put(trip.pod, trip.source)
+            others = [MovePods(other.move, [], other.airborne) if other in behind else other for other in self._others]
+            board = self._stage.board([*others, MovePods(replace(party.move, evicting=True), party.aboard)])
+            return find_waves(Counting(board), self._id, party.aboard, board.totals - board.count(self._id, party.pods))
+
+    def _steered_wave(self) -> Step | None:
+        """None once its replacements hold no more places, or if far too few are left."""
+        stage, party, cluster = self._stage, self._party, self._stage.cluster
+        own = [node for node, id_ in stage.reserved.items() if id_ == self._id and not node.shape.leaving]
+        # If pods have found holes elsewhere, the nodes that they were meant for stay short.
+        own.sort(key=lambda node: -node.free(CPU))
+        seating, backlogs = Placer(cluster), pending_groups(party.pods)
+        with cluster.trial():
+            seat_as_recorded(seating, backlogs, own)
+            seating.anywhere(backlogs, own, as_the_scheduler_would)
+        left_over = sum(len(backlog.pods) for backlog in backlogs)
+        if not seating.guests or left_over > MOST_LEFT_OVER * (len(party.pods) + sum(len(n.workloads) for n in own)):
+            return None
+        if wave := Steering(cluster, party.aboard, seating.guests).next_wave(self._progress.evictable):
+            holes = self._with_holes([n for n in stage.destinations() if n.claim and n not in seating.guests])
+            few = len(holes) + len(wave.fences) <= MOST_FENCED
+            return self._safe_part(wave, holes if few else ())
+        held = any(trip.pod.pod.metadata.uid not in self._progress.evictable for trip in party.aboard)
+        return NOT_YET if held else None
+
+    def _with_holes(self, nodes: Sequence[NodeState]) -> list[NodeState]:
+        """A pod that landed on one would strand no other, but it would leave its own node short."""
+        vacancies, classes = FreeCapacityIndex(nodes), dict.fromkeys(trip.pod.cls for trip in self._party.aboard)
+        tempting = (islice(vacancies.suiting(cls, cls.needs.required), MOST_FENCED + 1) for cls in classes)
+        return list(dict.fromkeys(chain.from_iterable(tempting)))
+
+    @cached_property
+    def _others(self) -> list[MovePods]:
+        return self._stage.neighbours(self._party)
+
+    @property
+    def _in_flight(self) -> list[MovePods]:
+        return [MovePods(other.move, [], other.airborne) for other in self._others]
+
+    def _safe_part(self, wave: Wave, holes: Sequence[NodeState] = ()) -> Step:
+        """Fences and reservations only sway the scheduler. What is evicted must be safe even if it ignores them."""
+        stage, party, cluster = self._stage, self._party, self._stage.cluster
+        ready = [trip for trip in wave.trips if trip.pod.pod.metadata.uid in self._progress.evictable]
+        if not ready:
+            return NOT_YET
+        going = set(ready)
+        with cluster.trial():
+            for trip in (trip for other in stage.parties for trip in other.aboard if trip not in going):
+                cluster.put(trip.pod, trip.source)
+            board = stage.board([*self._in_flight, MovePods(party.move, ready)], fenced=False)
+            counting, own = Counting(board), board.count(self._id, (trip.pod for trip in ready))
+            crowd = board.totals - own
+            safe = largest_safe_wave(counting, self._id, ready, crowd, _protected(counting, crowd)).trips
+            crowded = board.are_entangled(own, crowd * board.capacity.any(axis=1))
+            if safe := safe or (() if crowded else self._one_sure_pod(ready, board)):
+                return self._evict(board, Wave(safe, wave.fences), holes)
+        why = "no pod can be evicted without a risk of stranding one"
+        may_change = (
+            crowded or cluster.pods.terminating or len(ready) < len(wave.trips) or any(p.pods for p in self._others)
+        )
+        return Wait(why) if may_change or not party.move.consolidates else GiveUp(why)
+
+    def _one_sure_pod(self, trips: Sequence[Eviction], board: DrainProblem) -> tuple[Eviction, ...]:
+        """With nothing else in the way, the rules themselves can vouch for one pod where counting is too cautious."""
+        cluster = self._stage.cluster
+        nodes = [node for node in board.nodes if board.may_count_on(self._id, node)]
+        for trip in sorted({(t.pod.cls, t.source): t for t in trips}.values(), key=eviction_order):
+            with cluster.trial():
+                for other in trips:
+                    if other != trip:
+                        cluster.put(other.pod, other.source)
+                # A drift has to end, and no room that it could buy would keep the pod from preempting.
+                if OrderSearch(
+                    cluster, [trip], nodes, set(nodes), lets_preempt=not self._party.move.consolidates
+                ).safe_order():
+                    return (trip,)
+        return ()
+
+    def _evict(self, board: DrainProblem, wave: Wave, holes: Sequence[NodeState]) -> Evict:
+        """The proof's fences stand in any case. Those that only spare pods a second move give way to other pods."""
+        stage, move = self._stage, self._party.move
+        reach = board.within_reach_of(board.count(self._id, (trip.pod for trip in wave.trips)))
+        with_room = list(compress(board.nodes, reach.tolist()))
+        unwanted = [node for node in with_room if not stage.may_use(move, node)]
+        reserved = [node for node in stage.reserved if not stage.may_use(move, node)]
+        astray = (node for *_, node in stage.successors.astray(wave.trips, stage.destinations))
+        needed = _names((*wave.fences, *astray, *filterfalse(stage.is_about_to_drift, unwanted), *reserved))
+        closed = {*needed, *(name for other in stage.parties if other is not self._party for name in other.move.fences)}
+        wished = dict.fromkeys((*filter(stage.is_about_to_drift, unwanted), *holes))
+        joined = [node for node in with_room if not node.shape.starting]
+        afforded = _names(affordable_fences(wished, joined, closed, len(wave.trips)))
+        return Evict(tuple(trip.pod.pod for trip in wave.trips), tuple(dict.fromkeys((*needed, *afforded))))
+
+
+def _names(nodes: Iterable[NodeState]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(node.name for node in nodes if node.node))
+
+
+def _protected(counting: Counting, crowd: Floats) -> Floats:
+    """Other moves' successors must stay safe, and so must any other waiting pod that is safe now."""
+    board, protected = counting.board, crowd.copy()
+    for k in np.flatnonzero(crowd).tolist():
+        if not board.capacity[k].any() or (board.kinds[k].party == LOOSE and not counting.is_safe(k, crowd)):
+            protected[k] = 0
+    return protected
+
+
+def _fits(stage: PlanningState, party: MovePods) -> bool:
+    nodes = [node for node in stage.destinations() if stage.may_use(party.move, node)]
+    if OrderSearch(stage.cluster, party.aboard, nodes, set(nodes)).landings():
+        return True
+    backlogs = pending_groups(party.pods)
+    Placer(stage.cluster).anywhere(backlogs, nodes, as_the_scheduler_would)
+    return not waiting(backlogs)
+
+
+def _more_room(stage: PlanningState, party: MovePods, policy: Policy, paused: Mapping[str, Reason]) -> Step | None:
+    """A drift that is waiting for want of room buys more."""
+    cluster = stage.cluster
+    stage.hold_places(but_not_for=party)
+    shop = LaunchOptionsCache(cluster, sort_pools(cluster, paused), policy, (), pods=party.pods)
+    nodes = [node for node in stage.destinations() if stage.may_use(party.move, node)]
+    with cluster.trial():
+        fitting = PlacementSimulation(shop, party.aboard, nodes, also=party.airborne)
+        fitting.seat()
+        paper = fitting.buy(Fallbacks())
+    for node, why in paper.homeless.items():
+        return GiveUp(why.message, node)
+    if passed := limit_passed(stage, paper.launches, party.move.id):
+        return Wait(passed.message)
+    return AddRoom(tuple(paper.launches)) if paper.launches else None

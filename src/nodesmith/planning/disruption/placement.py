@@ -1,0 +1,184 @@
+"""Where some nodes' pods would fit on paper, and what would have to be bought for the rest."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.buffers import buffer_of
+from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import Constraints
+from nodesmith.cluster.state import NodeState, PodClass, PodState, until_pods_change
+from nodesmith.planning.disruption.lower_bound import CostLowerBound
+from nodesmith.planning.launch.diagnosis import pool_refusals
+from nodesmith.planning.launch.launches import Fallbacks, Launch
+from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.launch.planner import LaunchPlanner
+from nodesmith.planning.packing.greedy import pack
+from nodesmith.planning.packing.problem import Packer
+from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
+from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
+from nodesmith.planning.placement.placer import NodeQuota, Placer
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import LaunchablePools
+from nodesmith.planning.proof.search import MOST_PODS_TO_STEER, Eviction, OrderSearch
+from nodesmith.scheduling.neighbour_rules import Reach
+
+
+@dataclass
+class PodPlacement:
+    launches: list[Launch] = field(default_factory=list)
+    seats: dict[NodeState, list[PodState]] = field(default_factory=dict)
+    """On the nodes that are not bought for it."""
+    homeless: dict[str, Reason] = field(default_factory=dict)
+    """By the name of the source, why one of its pods has no place."""
+
+    @property
+    def cost(self) -> float:
+        return sum(launch.price + launch.fee for launch in self.launches)
+
+
+class LaunchOptionsCache:
+    """Prices many moves in one plan, so it sets out the storefront once."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        pools: LaunchablePools,
+        policy: Policy,
+        sources: Iterable[NodeState],
+        avoid: frozenset[OfferingKey] = frozenset(),
+        pods: Sequence[PodState] = (),
+    ) -> None:
+        """It sells for the pods of the `sources`, and for these `pods`."""
+        self._pods = pods
+        self.cluster, self.pools, self.policy, self._sources = cluster, pools, policy, list(sources)
+        self._stores: dict[float, LaunchOptions] = {}
+        self._avoid = avoid
+
+    @cached_property
+    def without_the_shunned(self) -> "LaunchOptionsCache":
+        avoid = frozenset(self.cluster.market.shunned)
+        return (
+            self
+            if avoid == self._avoid
+            else LaunchOptionsCache(self.cluster, self.pools, self.policy, self._sources, avoid, self._pods)
+        )
+
+    def store(self, headroom: float = 0.0) -> LaunchOptions:
+        if headroom not in self._stores:
+            self._stores[headroom] = LaunchOptions(self.cluster, self.pools.open, self._samples, headroom, self._avoid)
+        return self._stores[headroom]
+
+    @cached_property
+    def floors(self) -> CostLowerBound:
+        return CostLowerBound(self.store())
+
+    @cached_property
+    def _samples(self) -> list[PendingGroup]:
+        samples = {state.cls: state for state in (*self.cluster.pods.placeholders.values(), *self._pods)}
+        for node in self._sources:
+            samples |= samples_of(node)
+        return self.backlogs(samples.values())
+
+    def backlogs(self, pods: Iterable[PodState]) -> list[PendingGroup]:
+        return pending_groups(
+            pods, preferences=self.policy.respect_preferences, soft_taints=self.pools.have_soft_taints
+        )
+
+
+class PlacementSimulation:
+    """One attempt to place the pods of some trips. Use it within a trial in which they are lifted."""
+
+    def __init__(
+        self,
+        shop: LaunchOptionsCache,
+        trips: Sequence[Eviction],
+        nodes: Sequence[NodeState] | FreeCapacityIndex,
+        packer: Packer = pack,
+        also: Sequence[PodState] = (),
+    ) -> None:
+        """`also` are pods that need a place beside them, and have no source."""
+        self._shop, self._trips, self._packer, self._also = shop, trips, packer, also
+        self._vacancies = nodes if isinstance(nodes, FreeCapacityIndex) else FreeCapacityIndex.fullest_first(nodes)
+        self.seating = Placer(shop.cluster)
+        self._reach: dict[PendingGroup, Reach | None] = {}
+
+    @cached_property
+    def _backlogs(self) -> list[PendingGroup]:
+        return self._shop.backlogs((*self._also, *(trip.pod for trip in self._trips)))
+
+    @property
+    def left_over(self) -> list[PendingGroup]:
+        return waiting(self._backlogs)
+
+    @property
+    def _may_yet_fit(self) -> bool:
+        """Whether giving up a preference, or placing other pods, could let those left over onto the given nodes."""
+        return any(len(b.rungs) > 1 or b.constraints.spreads or b.constraints.affinity for b in self.left_over)
+
+    def least_cost(self, to_beat: float) -> tuple[float, float]:
+        """What one new node for the pods that are left over would cost at the very least, and what several would."""
+        plain = (
+            b for b in self.left_over if len(b.rungs) == 1 and not (b.constraints.spreads or b.constraints.affinity)
+        )
+        return self._shop.floors.of({backlog.cls: len(backlog.pods) for backlog in plain}, to_beat)
+
+    def seat(self) -> bool:
+        """On the given nodes alone, with all that the pods prefer. Returns whether every pod has a place."""
+        self.seating.among(self._backlogs, self._vacancies, self._standard)
+        return not self.left_over
+
+    def seat_by_search(self) -> bool:
+        """In place of `seat`, for the small and tight layouts that first fit gets wrong."""
+        classes = [trip.pod.cls for trip in self._trips]
+        if len(classes) > MOST_PODS_TO_STEER or not self._vacancies.could_hold(classes):
+            return False
+        nodes = self._vacancies.for_any_of(classes)
+        quotas: dict[PendingGroup, list[NodeQuota]] = {backlog: [] for backlog in self._backlogs}
+        backlog_of = {state: backlog for backlog in self._backlogs for state in backlog.pods}
+        for trip, node in OrderSearch(self._shop.cluster, self._trips, nodes, set(nodes)).landings() or ():
+            quotas[backlog_of[trip.pod]].append(NodeQuota(node, 1))
+        self.seating.as_planned(dict(quotas), self._standard)
+        return not self.left_over
+
+    def buy(self, fallbacks: Fallbacks, headroom: float = 0.0) -> PodPlacement:
+        """Buys for the pods that are left over."""
+        paper, shop = PodPlacement(), self._shop
+        if self.left_over:
+            store = shop.store(headroom)
+            store.limits.recount(for_a_move=True)
+            buyer = LaunchPlanner(self.seating, store, self.left_over, shop.policy, self._packer)
+            spare = self._vacancies.for_any_of([b.cls for b in self.left_over]) if self._may_yet_fit else ()
+            paper.launches = list(buyer.buy(spare, fallbacks).values())
+            for backlog in self.left_over:
+                refusals = [why for pool in store.pools for why in pool_refusals(store, pool, backlog)]
+                for state in backlog.pods:
+                    why = _homeless(state, [*refusals, *shop.pools.closed])
+                    paper.homeless.setdefault(state.pod.spec.node_name, why)
+        paper.seats = {node: pods for node, pods in self.seating.guests.items() if node in self._vacancies}
+        return paper
+
+    def _standard(self, backlog: PendingGroup) -> tuple[Constraints, Reach | None]:
+        if backlog not in self._reach:
+            spreads = backlog.constraints.spreads
+            wide = any(not spread.query.per_host for spread in spreads)
+            self._reach[backlog] = self._shop.store().reach(backlog, limited=False) if wide else {}
+        return backlog.constraints, self._reach[backlog]
+
+
+@until_pods_change
+def samples_of(node: NodeState) -> dict[PodClass, PodState]:
+    """One pod of each class of workload that is staying."""
+    return {state.cls: state for state in node.workloads if not state.cls.identity.terminating}
+
+
+def _homeless(state: PodState, refusals: Sequence[Reason]) -> Reason:
+    key, detail = state.pod.key, "; ".join(why.message for why in refusals) or "there is no pool to launch from"
+    until = min((why.until for why in refusals if why.until), default=None)
+    fix = next((why.fix for why in refusals if why.fix), None)
+    what, name = f"pod {key}", f"pod/{key}"
+    if buffer := buffer_of(state.pod):
+        what, name = f"the room of capacitybuffer {buffer}", f"capacitybuffer/{buffer}"
+    return Reason("NoPlaceForPod", f"{what} fits no other node, and none can be launched: {detail}", name, until, fix)

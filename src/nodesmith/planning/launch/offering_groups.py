@@ -1,0 +1,145 @@
+"""Sites: offerings that differ only in size and price, as far as the waiting pods can tell.
+
+The scheduling rules are put once to a stand-in node for each site, and the answer holds for all its offerings.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from nodesmith.api import keys
+from nodesmith.api.core.quantity import CPU, LARGEST, MEMORY, PODS, Resources, add_resources
+from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.cluster.daemons import Daemon
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import NodeFilter
+from nodesmith.cluster.offerings import Floats, Ints, Mask
+from nodesmith.cluster.state import NodeShape, NodeState, PodClass
+from nodesmith.planning.launch.templates import UNNAMED, NodeTemplate
+from nodesmith.planning.packing.problem import undominated
+
+ALWAYS_MEASURED = (CPU, MEMORY, PODS)
+NO_ATTACH_LIMIT = 100_000
+
+
+@dataclass(eq=False)
+class OfferingGroup:
+    shelf: NodeTemplate
+    rows: Ints
+    """Rows of the shelf's table, cheapest first. The other arrays run beside this one."""
+    available: Mask
+    daemons: tuple[PodClass, ...]
+    resources: Sequence[str]
+    headroom: float = 0.0
+    """The share of each node to leave unused."""
+    drivers: Sequence[str] = ()
+    """The CSI drivers whose volumes are measured. They stand for the last of `resources`."""
+    blocks_a_spread: bool = False
+    """Its node would add a domain that a spread counts and that the spread's pods cannot use."""
+    last_resort: bool = False
+    """Its types are specialised ones, which are bought only for pods that no other type will serve."""
+
+    @property
+    def weight(self) -> int:
+        return self.shelf.pool.spec.weight
+
+    @property
+    def drawbacks(self) -> tuple[bool, bool]:
+        return self.blocks_a_spread, self.last_resort
+
+    @cached_property
+    def requestable(self) -> Sequence[str]:
+        return self.resources[: len(self.resources) - len(self.drivers)]
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        return self.shelf.node_labels(int(self.rows[0]))
+
+    @cached_property
+    def overhead(self) -> Resources:
+        total: Resources = {}
+        for daemon in self.daemons:
+            add_resources(total, daemon.requests)
+        return total
+
+    @cached_property
+    def far_felt_daemons(self) -> list[PodClass]:
+        """Those that some rule counts across a zone or another wide domain."""
+        return [daemon for daemon in self.daemons if not all(query.per_host for query in daemon.counted_by)]
+
+    @cached_property
+    def price(self) -> Floats:
+        return self.shelf.table.price[self.rows] + self.shelf.fee
+
+    @cached_property
+    def room(self) -> Floats:
+        """[rows, resources] What is left for other pods beside the DaemonSets'."""
+        table = self.shelf.table
+        sizes = [table.allocatable(r)[self.rows] - self.overhead.get(r, 0) for r in self.requestable]
+        volumes = [np.minimum(table.attachable(driver)[self.rows], NO_ATTACH_LIMIT) for driver in self.drivers]
+        room = np.column_stack(sizes + volumes)
+        # A DaemonSet that wants a device which the type lacks stays pending. That is no reason to pass the type over.
+        extras = room[:, len(ALWAYS_MEASURED) :]
+        np.maximum(extras, 0, out=extras)
+        if self.headroom:
+            room[:, : len(ALWAYS_MEASURED)] = np.floor(room[:, : len(ALWAYS_MEASURED)] * (1 - self.headroom))
+        return room
+
+    @cached_property
+    def frontier(self) -> Ints:
+        """The rows that can be had, and that no other row as cheap matches in room."""
+        usable = np.flatnonzero(self.available & (self.room >= 0).all(axis=1))
+        return usable[undominated(self.price[usable], self.room[usable])]
+
+    def holding(self, need: Floats) -> Mask:
+        return np.asarray((self._room_by_resource >= need[:, None]).all(axis=0))
+
+    @cached_property
+    def _room_by_resource(self) -> Floats:
+        return np.ascontiguousarray(self.room.T)  # many times faster to compare
+
+    def stand_in(self, name: str = UNNAMED) -> NodeState:
+        """An empty node of this site, without bounds to its size."""
+        labels = self.labels | {keys.HOSTNAME: name}
+        return NodeState(name, NodeShape(labels, self.shelf.taints, dict.fromkeys(self.resources, LARGEST)))
+
+    def add_daemons(self, cluster: Cluster, node: NodeState) -> None:
+        for daemon in self.daemons:
+            cluster.place(daemon, node)
+
+
+def offering_groups(
+    cluster: Cluster,
+    shelf: NodeTemplate,
+    filters: Sequence[NodeFilter],
+    wide_keys: Collection[str],
+    resources: Sequence[str],
+    headroom: float,
+    avoid: frozenset[OfferingKey],
+    drivers: Sequence[str],
+    blocking: Mask,
+) -> Iterator[OfferingGroup]:
+    table, rows = shelf.table, np.flatnonzero(shelf.rows)
+    daemons = [daemon for daemon in cluster.pods.daemons.values() if daemon.tolerates(shelf.taints)]
+    presence = [_runs_on(daemon, shelf) for daemon in daemons]
+    stable_keys = (keys.LABEL_ALIASES.get(key, key) for key in wide_keys)
+    columns = [table.column(key).codes for key in stable_keys if key in table.keys]
+    group = np.zeros(len(rows), dtype=np.int64)
+    last_resort = np.zeros_like(blocking) if shelf.min_values else table.last_resort  # minValues may need them all
+    for distinction in (*presence, *map(shelf.passing, filters), *columns, blocking, last_resort):
+        codes = distinction[rows].astype(np.int64)
+        if codes.any() and (codes != codes[0]).any():
+            group = np.unique(group * (codes.max() + 1) + codes, return_inverse=True)[1]
+    available = table.available(cluster.market.sold_out | avoid)
+    for number in range(group.max(initial=-1) + 1):
+        own = rows[group == number]
+        present = tuple(daemon.cls for daemon, mask in zip(daemons, presence, strict=True) if mask[own[0]])
+        drawbacks = bool(blocking[own[0]]), bool(last_resort[own[0]])
+        yield OfferingGroup(shelf, own, available[own], present, resources, headroom, drivers, *drawbacks)
+
+
+def _runs_on(daemon: Daemon, shelf: NodeTemplate) -> Mask:
+    masks = [shelf.rows, *map(shelf.passing, daemon.cls.needs.required.filters)]
+    return np.asarray(np.logical_and.reduce(masks))

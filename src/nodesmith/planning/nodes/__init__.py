@@ -1,0 +1,1 @@
+"""Decisions about one node's life: startup, drift, repair and drain."""

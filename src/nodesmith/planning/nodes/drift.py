@@ -1,0 +1,238 @@
+"""Whether a launched claim is no longer what its pool would launch, or has expired."""
+
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from nodesmith.api import keys
+from nodesmith.api.core.conditions import TRUE
+from nodesmith.api.core.duration import parse_time_limit
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import Resources, add_resources, readable_resources
+from nodesmith.api.core.selectors import Requirement
+from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
+from nodesmith.api.karpenter import DISRUPTION_REASON, DRIFTED, INITIALIZED, NodeClaim, NodePool
+from nodesmith.api.meta import Condition
+from nodesmith.api.pause import PauseConfigMap, pause_of
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.reasons import Reason
+from nodesmith.api.validation import pool_problems
+from nodesmith.cluster.catalogue import InstanceType, OfferingKey, canonical
+from nodesmith.cluster.pod_index import daemon_set_key
+from nodesmith.cluster.requests import pod_requests
+from nodesmith.planning.nodes.takeover import disputed_hash
+
+EXPIRED = "Expired"
+
+
+def expires_at(claim: NodeClaim) -> datetime | None:
+    lifetime, created = parse_time_limit(claim.spec.expire_after), claim.metadata.creation_timestamp
+    return None if lifetime is None or created is None else created + lifetime
+
+
+def deleted_for_age_at(
+    claim: NodeClaim, pool: NodePool | None, switch: PauseConfigMap | None, now: datetime
+) -> datetime | None:
+    """None while a pause without end holds it. Neither a pause nor a grace keeps a node that has never worked."""
+    due = expires_at(claim)
+    if due is None or not claim.status.is_true(INITIALIZED):
+        return due
+    due += pool_settings(pool).expiry_grace or timedelta(0)
+    if paused := pause_of(switch, claim.pool_name, now):
+        return paused.until and max(due, paused.until)
+    return due
+
+
+def expiry_drift(claim: NodeClaim, pool: NodePool, now: datetime) -> Reason | None:
+    """With an `expiry-grace`, an expired node is replaced as a drifted one is."""
+    due = expires_at(claim)
+    if due is None or now < due or pool_settings(pool).expiry_grace is None:
+        return None
+    return Reason(EXPIRED, f"it is older than its expireAfter, {claim.spec.expire_after}", f"nodeclaim/{claim.name}")
+
+
+NODE_POOL_DRIFTED = "NodePoolDrifted"
+REQUIREMENTS_DRIFTED = "RequirementsDrifted"
+INSTANCE_TYPE_NOT_FOUND = "InstanceTypeNotFound"
+HASH_DISPUTED = "HashDisputed"
+CATALOGUE_MAY_LAG = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class DriftCriteria:
+    """What a pool's claims are held to."""
+
+    pool: NodePool
+    hash: str
+    """Computed, because the pool's annotation lags behind an edit, while a new claim's does not."""
+    requirements: tuple[Requirement, ...]
+    disputed_hash: str | None = None
+    """A claim with this hash is not drifted unless it can be seen to differ from the template."""
+
+
+def drift_criteria(pool: NodePool) -> DriftCriteria | None:
+    """An invalid pool sets none: nothing that it could launch would meet it."""
+    if pool_problems(pool):
+        return None
+    computed = pool_hash(pool)
+    return DriftCriteria(pool, computed, canonical(pool.spec.template.spec.requirements), disputed_hash(pool, computed))
+
+
+def held_back(pool: NodePool, claims: Iterable[NodeClaim]) -> Reason | None:
+    """That some of the pool's claims are spared only because its hash is disputed."""
+    standard = drift_criteria(pool)
+    if standard is None or not (count := sum(_is_spared(claim, standard) for claim in claims)):
+        return None
+    message = (
+        f"Karpenter left the hash {standard.disputed_hash} on nodepool {pool.name}, but its template hashes to "
+        f"{standard.hash}. The nodeclaims with the first hash that still match the template, {count} in all, "
+        "are not treated as drifted"
+    )
+    fix = f"to replace them, edit the template or remove the annotation {keys.TAKEOVER} from the pool"
+    return Reason(HASH_DISPUTED, message, _ref(pool), fix=fix)
+
+
+def offered(types: Iterable[InstanceType]) -> frozenset[OfferingKey]:
+    """Available or not: a shortage is no drift."""
+    return frozenset(type_.key(offering) for type_ in types for offering in type_.offerings)
+
+
+def drift(
+    claim: NodeClaim, standard: DriftCriteria, catalogue: Set[OfferingKey], providers_own: Reason | None, now: datetime
+) -> Reason | None:
+    """The first reason that applies. `catalogue` is empty if it is not known."""
+    return (
+        _template_drift(claim, standard)
+        or _requirements_drift(claim, standard)
+        or _catalogue_drift(claim, catalogue, now)
+        or providers_own
+        or expiry_drift(claim, standard.pool, now)
+    )
+
+
+def recorded_drift(claim: NodeClaim) -> Reason | None:
+    """What the claim's condition says."""
+    condition = claim.status.condition(DRIFTED)
+    return Reason(condition.reason, condition.message) if condition and claim.status.is_true(DRIFTED) else None
+
+
+def with_drift(claim: NodeClaim, verdict: Reason | None, now: datetime) -> NodeClaim:
+    """The claim as it would be once the verdict was recorded."""
+    conditions = [condition for condition in claim.status.conditions if condition.type != DRIFTED]
+    if verdict:
+        recorded = claim.status.condition(DRIFTED)
+        since = recorded.last_transition_time if recorded and recorded.status == TRUE else now
+        conditions.append(Condition(DRIFTED, TRUE, verdict.code, verdict.message, since))
+    return replace(claim, status=replace(claim.status, conditions=tuple(conditions)))
+
+
+def _template_drift(claim: NodeClaim, standard: DriftCriteria) -> Reason | None:
+    pool, stamp = standard.pool, claim.metadata.annotations
+    if stamp.get(keys.POOL_HASH_VERSION) != HASH_VERSION:
+        # The hash is about to be migrated, and the condition is all that keeps that from forgiving the drift.
+        migrating = pool.metadata.annotations.get(keys.POOL_HASH_VERSION) != HASH_VERSION
+        return recorded_drift(claim) if migrating else None
+    if stamp.get(keys.POOL_HASH, standard.hash) == standard.hash or _is_spared(claim, standard):
+        return None
+    # A claim does not record which of its labels came from the template.
+    what = ", ".join(_differences(claim, pool)) or "its hash differs, as when a label or annotation is removed"
+    return Reason(NODE_POOL_DRIFTED, f"the template of nodepool {pool.name} has changed: {what}", _ref(pool))
+
+
+def _is_spared(claim: NodeClaim, standard: DriftCriteria) -> bool:
+    stamp = claim.metadata.annotations.get(keys.POOL_HASH, "")
+    return stamp == standard.disputed_hash and not any(_differences(claim, standard.pool))
+
+
+def _differences(claim: NodeClaim, pool: NodePool) -> Iterator[str]:
+    meta, wanted, had = pool.spec.template.metadata, pool.spec.template.spec, claim.spec
+    for noun, entries, present in (
+        ("label", meta.labels, claim.metadata.labels),
+        ("annotation", meta.annotations, claim.metadata.annotations),
+    ):
+        yield from (f"{noun} {key}" for key, value in sorted((entries or {}).items()) if present.get(key) != value)
+    for noun, new, old in (
+        ("taint", wanted.taints, had.taints),
+        ("startup taint", wanted.startup_taints, had.startup_taints),
+    ):
+        yield from (f"{noun} {key}" for key in sorted({taint.key for taint in set(new or ()) ^ set(old or ())}))
+    if wanted.node_class_ref != had.node_class_ref:
+        yield "nodeClassRef"
+    if parse_time_limit(wanted.expire_after) != parse_time_limit(had.expire_after):
+        yield "expireAfter"
+    if parse_time_limit(wanted.termination_grace_period) != parse_time_limit(had.termination_grace_period):
+        yield "terminationGracePeriod"
+
+
+def _requirements_drift(claim: NodeClaim, standard: DriftCriteria) -> Reason | None:
+    labels = claim.metadata.labels
+    for requirement in standard.requirements:
+        key, pool = requirement.key, standard.pool
+        # Karpenter takes the EBS driver's key for the usual one, and leaves it off its claims.
+        if not requirement.admits(value := labels.get(key, labels.get(keys.ZONE) if key == keys.EBS_ZONE else None)):
+            has = f"no label {key}" if value is None else f"the label {key}={value}"
+            message = f"it has {has}, and nodepool {pool.name} requires {requirement}"
+            return Reason(REQUIREMENTS_DRIFTED, message, _ref(pool))
+    return None
+
+
+def _catalogue_drift(claim: NodeClaim, catalogue: Set[OfferingKey], now: datetime) -> Reason | None:
+    labels, created = claim.metadata.labels, claim.metadata.creation_timestamp
+    own = OfferingKey.of(labels)
+    if own in catalogue or not (catalogue and all(own) and created and now - created > CATALOGUE_MAY_LAG):
+        return None
+    if own.capacity_type == keys.RESERVED and own._replace(capacity_type=keys.ON_DEMAND) in catalogue:
+        return None  # when its reservation ends, an instance runs on as on-demand
+    ref = claim.class_ref
+    message = f"{ref.kind} {ref.name} no longer offers {own.instance_type} as {own.capacity_type} in {own.zone}"
+    return Reason(INSTANCE_TYPE_NOT_FOUND, message, f"{ref.kind.lower()}/{ref.name}")
+
+
+def _ref(pool: NodePool) -> str:
+    return f"nodepool/{pool.name}"
+
+
+DAEMON_SET_DRIFTED = "DaemonSetDrifted"
+# A pod made sooner came with the node, and lost a race for room that its replacement could lose too.
+NEW_AFTER = timedelta(minutes=2)
+PATIENCE = timedelta(minutes=1)
+
+
+def waits_for_its_node(pod: Pod) -> str:
+    """The name of the node that has refused this DaemonSet pod, if it is one."""
+    waits = pod.unschedulable and daemon_set_key(pod) and not (pod.deleting or pod.status.nominated_node_name)
+    return pod.pinned_node if waits else ""
+
+
+def outgrown(
+    claim: NodeClaim, pool: NodePool, node: Node, residents: Sequence[Pod], waiting: Iterable[Pod], now: datetime
+) -> Reason | None:
+    """`waiting` are the DaemonSet pods that the node has refused."""
+    initialized, recorded = claim.status.condition(INITIALIZED), recorded_drift(claim)
+    if not (pool_settings(pool).drift_on_daemonsets and initialized and claim.status.is_true(INITIALIZED)):
+        return None
+    if recorded and recorded.code == DAEMON_SET_DRIFTED and claim.status.condition(DISRUPTION_REASON):
+        return recorded  # its own drain makes room, which is no reason to stop halfway
+    since, allocatable = initialized.last_transition_time or now, readable_resources(node.status.allocatable)
+    for pod in sorted(waiting, key=lambda pod: pod.key):
+        if since + NEW_AFTER <= (pod.metadata.creation_timestamp or now) <= now - PATIENCE:
+            wanted, used = pod_requests(pod.spec, pod.status), _requested(residents)
+            # A device that the node lacks altogether would be no reason to buy another type.
+            short = [r for r, amount in wanted.items() if 0 < allocatable.get(r, 0) < used.get(r, 0) + amount]
+            if short and (owner := pod.controller):
+                name = f"{pod.metadata.namespace}/{owner.name}"
+                return Reason(
+                    DAEMON_SET_DRIFTED, f"it has too little {short[0]} for DaemonSet {name}", f"daemonset/{name}"
+                )
+    return None
+
+
+def _requested(pods: Iterable[Pod]) -> Resources:
+    total: Resources = {}
+    for pod in pods:
+        if not (pod.finished or pod.deleting):
+            add_resources(total, pod_requests(pod.spec, pod.status))
+    return total

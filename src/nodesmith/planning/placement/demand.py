@@ -1,0 +1,203 @@
+"""The pods that need a place, and the places that they have on the nodes that exist or are on their way."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from functools import cached_property, partial
+from itertools import chain
+
+from nodesmith.api.core.pods import DEFAULT_SCHEDULER, Pod
+from nodesmith.api.karpenter import INSTANCE_TERMINATING
+from nodesmith.api.pool_settings import FORCE, pool_settings
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.planning.nodes import drain_record
+from nodesmith.planning.nodes.drain import keeps_its_name, queued_behind
+from nodesmith.planning.placement.pending import PendingGroup, waiting
+from nodesmith.planning.placement.placer import NodeQuota, Placer, as_the_scheduler_would
+from nodesmith.planning.placement.planned_for import planned_quotas, seat_as_recorded
+from nodesmith.planning.rules.eviction import (
+    covering,
+    do_not_disrupt,
+    may_bypass_pdb,
+    moved_by_operator,
+    pdb_refusal,
+    termination_deadline,
+)
+from nodesmith.planning.rules.not_ready import is_not_ready
+
+LEAD_TIME = timedelta(minutes=3)  # about how long a node takes to arrive
+WORTH_WAITING = timedelta(seconds=45)
+OVERDUE = timedelta(seconds=15)
+SLOWEST_START = timedelta(minutes=10)
+FAR_BEHIND = 50
+TRIED_WITHIN = timedelta(minutes=5)
+
+
+def gather_demand(cluster: Cluster, *, untried_too: bool = False) -> list[PodState]:
+    """Call it within a trial: it takes off their nodes the pods that are about to leave them.
+
+    `untried_too` adds pods that kube-scheduler is about to look at. They count too when it has fallen behind.
+    """
+    demand, untried_too = [], untried_too or _scheduler_is_behind(cluster)
+    for state in cluster.unbound:
+        pod = state.pod
+        if pod.deleting or not pod.is_workload or pod.spec.scheduling_gates:
+            continue
+        if nominated := cluster.nodes.get(pod.status.nominated_node_name):
+            cluster.put(state, nominated)  # the scheduler is making room for it there
+        elif pod.metadata.uid in cluster.doubted and not state.volumes.selected_node:
+            continue
+        elif pod.unschedulable or _awaits_its_volume(state) or (untried_too and _about_to_be_tried(pod, cluster.now)):
+            demand.append(state)
+    stalled = _StalledPdbs(cluster)
+    for node in list(cluster.nodes.values()):
+        if node.shape.leaving:
+            demand += _displace(cluster, node, stalled)
+    for state, host in stopping_soon(cluster):
+        cluster.lift(state, host)
+    return demand
+
+
+def held_back(state: PodState, now: datetime) -> Reason | None:
+    """Why an unbound pod that its scheduler has not refused is no demand."""
+    pod, scheduler = state.pod, state.pod.spec.scheduler_name
+    if pod.unschedulable or pod.status.nominated_node_name or _awaits_its_volume(state) or _about_to_be_tried(pod, now):
+        return None
+    message = f"{scheduler} has not marked it Unschedulable, so no node is held or launched for it"
+    fix = f"check that {scheduler} is running, and whether a queue or quota holds the pod back"
+    return Reason("NotRefused", message, f"pod/{pod.key}", fix=fix)
+
+
+def _about_to_be_tried(pod: Pod, now: datetime) -> bool:
+    """Other schedulers leave a pod unmarked on purpose, as when its queue is over its quota."""
+    created = pod.metadata.creation_timestamp
+    return pod.spec.scheduler_name == DEFAULT_SCHEDULER and (created is None or now - created < TRIED_WITHIN)
+
+
+def _awaits_its_volume(state: PodState) -> bool:
+    """Until the scheduler's own wait for the volume runs out, which it reports as an error."""
+    scheduled = state.pod.status.condition("PodScheduled") if state.volumes.selected_node else None
+    return bool(state.volumes.selected_node) and (scheduled is None or scheduled.reason != "SchedulerError")
+
+
+def _scheduler_is_behind(cluster: Cluster) -> bool:
+    """kube-scheduler refuses about 50 pods a second. To buy for each second's pods would make many poor plans."""
+    refusing, untried = False, 0
+    for pod in (state.pod for state in cluster.unbound):
+        if pod.unschedulable:
+            refusing |= pod.spec.scheduler_name == DEFAULT_SCHEDULER
+        elif pod.status.condition("PodScheduled") is None and pod.is_workload:
+            untried += _about_to_be_tried(pod, cluster.now)
+    return refusing and untried >= FAR_BEHIND
+
+
+def stopping_soon(cluster: Cluster) -> Iterator[tuple[PodState, NodeState]]:
+    """Terminating pods on nodes that stay, whose room is better waited for than bought.
+
+    Only its kubelet ends a pod, so one on a node that is not Ready may stay for as long as the node does.
+    """
+    for state in cluster.pods.terminating.values():
+        host = cluster.nodes.get(state.pod.spec.node_name)
+        if host is None or host.shape.leaving or is_not_ready(host):
+            continue
+        if _nearly_gone(cluster, state):
+            yield state, host
+
+
+def seat_on_existing(seating: Placer, backlogs: Sequence[PendingGroup]) -> None:
+    """The places that claims were bought for, and then whatever the scheduler can use right now."""
+    nodes = [node for node in seating.cluster.nodes.values() if not node.shape.leaving]
+    # The scheduler has set aside the room of a pod whose volume is being provisioned.
+    chosen = [backlog for backlog in waiting(backlogs) if backlog.pods[0].volumes.selected_node]
+    seating.anywhere(chosen, nodes, as_the_scheduler_would)
+    seat_as_recorded(seating, backlogs, nodes)
+    if waiting(backlogs):
+        # Occupied nodes come first, so that an empty one is held only when it is needed.
+        ready = sorted((node for node in nodes if not node.shape.starting), key=lambda n: (not n.workloads, n.name))
+        seating.anywhere(backlogs, ready, as_the_scheduler_would, whole_groups=True)
+        # A spread fills its domains in step, so places of the one sort open places of the other.
+        if spread := [backlog for backlog in waiting(backlogs) if backlog.minds_domains]:
+            recorded = planned_quotas(nodes, spread)
+            plan = {
+                b: chain(recorded[b], map(partial(NodeQuota, count=len(b.pods)), ready)) for b in spread if recorded[b]
+            }
+            seating.as_planned(dict(plan), as_the_scheduler_would)
+
+
+class _StalledPdbs:
+    """PDBs that would allow nothing even once the pods that are only starting have become ready."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._verdicts: dict[str, bool] = {}
+
+    def hold(self, pod: Pod) -> bool:
+        (pdb,) = covering(pod, self._cluster.pdbs_in(pod.metadata.namespace))
+        if pdb.key not in self._verdicts:
+            lost = sum(bool(covering(other, [pdb])) for other in self._long_unready)
+            self._verdicts[pdb.key] = lost > 0 and pdb.status.expected_pods - lost <= pdb.status.desired_healthy
+        return self._verdicts[pdb.key]
+
+    @cached_property
+    def _long_unready(self) -> list[Pod]:
+        def since(pod: Pod) -> datetime:
+            ready = pod.status.condition("Ready")
+            return (ready and ready.last_transition_time) or pod.metadata.creation_timestamp or self._cluster.now
+
+        pods = (state.pod for state in self._cluster.pods.all.values())
+        return [p for p in pods if not (p.ready or p.deleting) and self._cluster.now - since(p) > SLOWEST_START]
+
+
+def _displace(cluster: Cluster, node: NodeState, stalled: _StalledPdbs) -> Iterator[PodState]:
+    pods = [state.pod for state in node.workloads if not state.pod.deleting]
+    held = {pod.key: pod for pod in pods if not _will_leave(cluster, node, pod, stalled)}
+    if held:
+        last_call = drain_record.last_call(node.claim) if node.claim else None
+        queued = (pod for pod in pods if queued_behind(held.values(), pod, last_call))
+        held |= {pod.key: pod for pod in queued if not _is_forced_soon(cluster, node, pod)}
+    for state in node.pods.values():
+        pod = state.pod
+        if pod.is_workload and pod.key not in held:
+            cluster.lift(state, node)
+            # Most owners replace a pod as soon as it starts to terminate. A StatefulSet waits until it is gone.
+            if pod.controller and (not pod.deleting or keeps_its_name(pod)):
+                yield state
+
+
+def _is_forced_soon(cluster: Cluster, node: NodeState, pod: Pod) -> bool:
+    deadline = termination_deadline(node.claim) if node.claim else None
+    grace = pod.spec.termination_grace_period_seconds
+    return deadline is not None and (deadline - cluster.now - LEAD_TIME).total_seconds() <= grace
+
+
+def _will_leave(cluster: Cluster, node: NodeState, pod: Pod, stalled: _StalledPdbs) -> bool:
+    """A pod that the user's own rules keep where it is holds no other place, until those rules are about to lapse."""
+    soon = cluster.now + LEAD_TIME
+    if _is_forced_soon(cluster, node, pod) or (node.claim and node.claim.status.is_true(INSTANCE_TERMINATING)):
+        return True
+    if do_not_disrupt(pod, soon):
+        return False
+    refusal = pdb_refusal(pod, cluster.pdbs_in(pod.metadata.namespace))
+    settings = pool_settings(cluster.pools.get(node.claim.pool_name) if node.claim else None)
+    if refusal is None:
+        return True
+    deletions = (obj.metadata.deletion_timestamp for obj in (node.claim, node.node) if obj)
+    timeout = min(filter(None, deletions), default=cluster.now) + settings.drain_timeout
+    if moved_by_operator(pod, cluster.pdbs_in(pod.metadata.namespace)):
+        return cluster.now < timeout
+    if may_bypass_pdb(pod, settings, soon):
+        return True
+    if settings.on_drain_timeout == FORCE and (timeout <= soon or settings.max_eviction_attempts):
+        return True
+    return refusal.code == "PdbExhausted" and cluster.now < timeout and not stalled.hold(pod)
+
+
+def _nearly_gone(cluster: Cluster, state: PodState) -> bool:
+    # After a rollback the successor of an evicted pod must wait for the old room, which may take longer.
+    cause = state.pod.status.condition("DisruptionTarget")
+    evicted = cause is not None and cause.reason == "EvictionByEvictionAPI"
+    due = state.pod.metadata.deletion_timestamp
+    return due is not None and cluster.now - OVERDUE < due <= cluster.now + (
+        SLOWEST_START if evicted else WORTH_WAITING
+    )

@@ -1,0 +1,102 @@
+"""Pods that want a place, by class, and how much of what they prefer is still being tried for."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from nodesmith.api.core.quantity import CPU, MEMORY
+from nodesmith.cluster.needs import Constraints, Needs
+from nodesmith.cluster.state import PodClass, PodState
+
+VolumeCounts = tuple[tuple[str, int], ...]
+
+
+@dataclass(eq=False)
+class PendingGroup:
+    """Pods of one class that also have the same priority, and as many volumes of each CSI driver."""
+
+    cls: PodClass
+    pods: deque[PodState] = field(default_factory=deque)
+    """Those still without a place, oldest first."""
+    rungs: list[Constraints] = field(default_factory=list)
+    """What to ask of a new node, from the most that the pods would like down to what they require."""
+    strict_spread: bool = True
+    priority: int = 0
+    volumes: VolumeCounts = ()
+
+    @property
+    def constraints(self) -> Constraints:
+        return self.rungs[0]
+
+    @property
+    def minds_domains(self) -> bool:
+        """Whether placing other pods can open a zone, or another wide domain, to these."""
+        constraints = self.constraints
+        queries = (*(spread.query for spread in constraints.spreads), *itertools.chain(*constraints.affinity))
+        return any(not query.per_host for query in queries)
+
+    def own_volumes(self) -> VolumeCounts:
+        """For each pod. A volume that they share is attached once to a node, and is left for seating to count."""
+        if not self.volumes:
+            return ()
+        distinct = Counter(a.driver for a in {a for state in self.pods for a in state.volumes.attachments})
+        return tuple((driver, distinct[driver] // len(self.pods)) for driver, _ in self.volumes)
+
+    def relax(self) -> bool:
+        """Gives up one thing, if there is anything left to give up."""
+        if len(self.rungs) > 1:
+            del self.rungs[0]
+        elif self.strict_spread and self.constraints.spreads:
+            self.strict_spread = False
+        else:
+            return False
+        return True
+
+
+def pending_groups(
+    pods: Iterable[PodState], *, preferences: bool = False, soft_taints: bool = False
+) -> list[PendingGroup]:
+    """The most important and then the largest come first."""
+    alike: dict[tuple[PodClass, int, VolumeCounts], PendingGroup] = {}
+    for state in sorted(pods, key=attrgetter("pod.age_order")):
+        cls, priority, volumes = key = state.cls, state.pod.spec.priority, _volume_counts(state)
+        if (backlog := alike.get(key)) is None:
+            rungs = list(_rungs(cls.needs, preferences, soft_taints))
+            backlog = alike[key] = PendingGroup(cls, rungs=rungs, priority=priority, volumes=volumes)
+        backlog.pods.append(state)
+    return sorted(alike.values(), key=_precedence)
+
+
+def waiting(backlogs: Iterable[PendingGroup]) -> list[PendingGroup]:
+    return [backlog for backlog in backlogs if backlog.pods]
+
+
+def give_back(pods: Iterable[PodState], backlogs: Iterable[PendingGroup]) -> None:
+    """Returns pods that have lost their places to the backlogs that they came from."""
+    alike = {(backlog.cls, backlog.priority, backlog.volumes): backlog for backlog in backlogs}
+    for state in pods:
+        alike[state.cls, state.pod.spec.priority, _volume_counts(state)].pods.append(state)
+
+
+def _volume_counts(state: PodState) -> VolumeCounts:
+    attachments = state.volumes.attachments
+    return tuple(sorted(Counter(a.driver for a in attachments).items())) if attachments else ()
+
+
+def _precedence(backlog: PendingGroup) -> tuple[int, int, int, int]:
+    requests, volumes = backlog.cls.requests, sum(count for _, count in backlog.volumes)
+    return -backlog.priority, -requests.get(CPU, 0), -requests.get(MEMORY, 0), -volumes
+
+
+def _rungs(needs: Needs, preferences: bool, soft_taints: bool) -> Iterator[Constraints]:
+    wishes = needs.preferences if preferences else ()
+    base = needs.required + Constraints(heeds_soft_taints=True) if soft_taints else needs.required
+    for dropped in range(len(wishes) + 1):
+        for_nodes = [wish for wish in wishes[dropped:] if wish.filters]
+        rung = sum((wish for wish in wishes[dropped:] if wish not in for_nodes[1:]), base)
+        yield from (rung + Constraints(filters=(choice,)) for choice in needs.first_choices)
+        yield rung
+    if soft_taints:
+        yield needs.required

@@ -1,0 +1,106 @@
+"""The annotation in which a claim records the pods that it was bought for.
+
+Packing is tight, so first fit would not find the same places again, and would buy a second node for the pods left
+over. The record is by needs and not by name, because the scheduler is free to swap pods that are alike.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+
+import msgspec
+
+from nodesmith.api import keys
+from nodesmith.cluster.needs import Needs
+from nodesmith.cluster.state import NodeState, PodClass, PodState
+from nodesmith.planning.placement.pending import PendingGroup, waiting
+from nodesmith.planning.placement.placer import NodeQuota, Placer, as_the_scheduler_would
+
+VERSION = 1
+
+
+class _Record(msgspec.Struct, omit_defaults=True):
+    version: int
+    pods: dict[str, int]
+    unusual: dict[str, int] = {}
+    """The same pods again, as far as tolerations or other pods' rules set them apart."""
+
+
+@lru_cache(maxsize=20_000)
+def digest(needs: Needs) -> str:
+    """Spelled out field by field, so that it stays the same when `Needs` grows."""
+    required = needs.required
+    facts = (
+        needs.requests,
+        [(port.port, port.protocol) for port in needs.ports],
+        [str(node_filter) for node_filter in required.filters],
+        [(query.key, [match.labels for match in query.matches]) for query in needs.queries()],
+        # To seek the pods that another kind spreads over, or shuns, is a different need.
+        (len(required.spreads), len(required.affinity), len(required.anti_affinity)),
+    )
+    return _hashed(facts)
+
+
+def _finer_digest(cls: PodClass) -> str:
+    """Empty unless the pods tolerate something, or some pod's rule counts them."""
+    return _with_particulars(cls.needs, (cls.identity.namespace, cls.identity.labels) if cls.counted_by else ())
+
+
+@lru_cache(maxsize=20_000)
+def _with_particulars(needs: Needs, counted_as: tuple[object, ...]) -> str:
+    tolerated = [(t.key, t.operator, t.value, t.effect) for t in needs.tolerations]
+    return _hashed((digest(needs), tolerated, counted_as)) if tolerated or counted_as else ""
+
+
+def _hashed(facts: object) -> str:
+    return hashlib.blake2s(msgspec.json.encode(facts), digest_size=5).hexdigest()
+
+
+def write_record(pods: Iterable[PodState]) -> str:
+    classes = [state.cls for state in pods]
+    unusual = dict(Counter(filter(None, map(_finer_digest, classes))))
+    record = _Record(VERSION, Counter(digest(cls.needs) for cls in classes), unusual)
+    return msgspec.json.encode(record, order="deterministic").decode()
+
+
+def seat_as_recorded(seating: Placer, backlogs: Sequence[PendingGroup], nodes: Sequence[NodeState]) -> None:
+    """An unusual pod goes to its own place first. In another's, it could leave that pod one which it cannot use."""
+    if unusual := [backlog for backlog in waiting(backlogs) if _finer_digest(backlog.cls)]:
+        seating.as_planned(_quotas(nodes, unusual, _finer_digest), as_the_scheduler_would)
+    if rest := waiting(backlogs):
+        seating.as_planned(planned_quotas(nodes, rest), as_the_scheduler_would)
+
+
+def planned_quotas(
+    nodes: Iterable[NodeState], backlogs: Sequence[PendingGroup]
+) -> dict[PendingGroup, Iterable[NodeQuota]]:
+    """For each backlog, the places that claims hold for its kind of pod and that no such pod has taken yet."""
+    return _quotas(nodes, backlogs, lambda cls: digest(cls.needs))
+
+
+def _quotas(
+    nodes: Iterable[NodeState], backlogs: Sequence[PendingGroup], kind_of: Callable[[PodClass], str]
+) -> dict[PendingGroup, Iterable[NodeQuota]]:
+    quotas: dict[str, list[NodeQuota]] = {kind_of(backlog.cls): [] for backlog in backlogs}
+    kind_of = cache(kind_of)
+    for node in nodes:
+        planned = _read_record(node.claim.metadata.annotations.get(keys.PLANNED_FOR, "")) if node.claim else {}
+        if free := {kind: count for kind, count in planned.items() if kind in quotas}:
+            for cls, count in node.classes.items():
+                if (kind := kind_of(cls)) in free:
+                    free[kind] -= count
+            for kind, count in free.items():
+                if count > 0:
+                    quotas[kind].append(NodeQuota(node, count))
+    return {backlog: quotas[kind_of(backlog.cls)] for backlog in backlogs}
+
+
+@lru_cache(maxsize=10_000)
+def _read_record(text: str) -> dict[str, int]:
+    """The record is only a hint, so one that cannot be read is none."""
+    with suppress(msgspec.DecodeError):
+        if (record := msgspec.json.decode(text, type=_Record)).version == VERSION:
+            return record.pods | record.unusual
+    return {}

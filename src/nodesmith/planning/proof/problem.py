@@ -1,0 +1,254 @@
+"""The pods that are on the move and the nodes that might take them, as arrays.
+
+It is built while all those pods are lifted off their nodes. Where a pod *might* go is overstated, and where it is
+*sure* to be accepted is understated, so a proof made from the two holds for the real scheduler.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from nodesmith.api import keys
+from nodesmith.api.core.quantity import PODS
+from nodesmith.api.core.taints import FENCE_TAINT, tolerated
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import Needs, PodQuery
+from nodesmith.cluster.offerings import Floats, Ints, Mask
+from nodesmith.cluster.state import NodeState, PodClass, PodState
+from nodesmith.planning.placement.free_capacity import free_room
+from nodesmith.scheduling.filter_index import NodeFilterIndex
+from nodesmith.scheduling.node_rules import port_refusal
+
+
+class MovingClass(NamedTuple):
+    party: str
+    """The move that such pods belong to."""
+    cls: PodClass
+    drivers: tuple[str, ...]
+    """One entry for each volume to attach."""
+    may_preempt: bool
+
+
+@dataclass(frozen=True)
+class Footing:
+    """The nodes that one kind is sure of while no other moving pod has landed, and how those pods can change that."""
+
+    nodes: Ints
+    slack: Floats
+    use: Floats
+
+
+class DrainProblem:
+    def __init__(
+        self,
+        cluster: Cluster,
+        parties: Mapping[str, Sequence[PodState]],
+        dependable: Callable[[str, NodeState], bool],
+        reserved: Mapping[NodeState, str] | None = None,
+        nodes: Sequence[NodeState] | None = None,
+    ) -> None:
+        """`dependable` says whether a party may count on a node. `reserved` nodes are fenced off for one party.
+
+        `nodes` are all that the pods might accept, if that is known.
+        """
+        self.cluster, self._dependable, self._reserved = cluster, dependable, reserved or {}
+        self._kinds: dict[tuple[str, PodState], MovingClass] = {}
+        totals = Counter(self._kind_of(party, pod) for party, pods in parties.items() for pod in pods)
+        self.kinds = list(totals)
+        self.totals: Floats = np.array(list(totals.values()), dtype=np.float64)
+        self._index = {kind: k for k, kind in enumerate(self.kinds)}
+        resources = list(dict.fromkeys((PODS, *(resource for kind in self.kinds for resource in kind.cls.requests))))
+        self._need = _matrix(([kind.cls.requests.get(r, 0) for r in resources] for kind in self.kinds), len(resources))
+        nodes = [node for node in cluster.nodes.values() if not node.shape.leaving] if nodes is None else nodes
+        free = free_room(nodes, resources).T
+        loose = free + self._passing_claims(nodes, resources)
+        roomy = np.flatnonzero((np.maximum(loose, 0) >= self._need.min(axis=0, initial=np.inf)).all(axis=1))
+        self.nodes = [nodes[n] for n in roomy.tolist()]
+        self._free, self._loose = np.maximum(free[roomy], 0), np.maximum(loose[roomy], 0)
+        self.sieve = NodeFilterIndex([node.shape for node in self.nodes])
+        self._members: dict[PodQuery, Floats] = {}
+        self._open: dict[str, Mask] = {}
+        self._footings: dict[int, Footing] = {}
+
+    def index(self, party: str, pod: PodState) -> int:
+        return self._index[self._kind_of(party, pod)]
+
+    def count(self, party: str, pods: Iterable[PodState]) -> Floats:
+        return np.bincount([self.index(party, pod) for pod in pods], minlength=len(self.kinds)).astype(np.float64)
+
+    def may_count_on(self, party: str, node: NodeState) -> bool:
+        return self._reserved.get(node, party) == party and self._dependable(party, node)
+
+    def counted_by(self, query: PodQuery) -> Floats:
+        if query not in self._members:
+            self._members[query] = np.array([query in kind.cls.counted_by for kind in self.kinds], dtype=np.float64)
+        return self._members[query]
+
+    def repelled_by(self, cls: PodClass) -> Iterator[tuple[PodQuery, Mask]]:
+        """The required anti-affinities between the class and the kinds, each with the kinds that it concerns."""
+        yield from ((query, self.counted_by(query) > 0) for query in cls.needs.required.anti_affinity)
+        yield from ((query, self._repellers[query]) for query in cls.counted_by if query in self._repellers)
+
+    @cached_property
+    def _repellers(self) -> dict[PodQuery, Mask]:
+        holders: dict[PodQuery, Mask] = defaultdict(lambda: np.zeros(len(self.kinds), dtype=np.bool_))
+        for k, kind in enumerate(self.kinds):
+            for query in kind.cls.needs.required.anti_affinity:
+                holders[query][k] = True
+        return dict(holders)
+
+    @cached_property
+    def capacity(self) -> Floats:
+        """[kinds, nodes] The most that the scheduler might put there."""
+        capacity = np.zeros((len(self.kinds), len(self.nodes)))
+        owners = np.array([self._reserved.get(node, "") for node in self.nodes], dtype=np.str_)
+        for k, (party, cls, *_) in enumerate(self.kinds):
+            asked = self._need[k] > 0
+            capacity[k] = np.floor((self._loose[:, asked] / self._need[k, asked]).min(axis=1)) * self._admits(cls.needs)
+            if _clash(cls, cls):
+                np.minimum(capacity[k], 1, out=capacity[k])
+            capacity[k] *= self._not_ruled_out(cls)
+            if self._reserved and not tolerated(FENCE_TAINT, cls.needs.tolerations):
+                capacity[k, (owners != "") & (owners != party)] = 0
+        return capacity
+
+    def _lasting_company(self, query: PodQuery) -> set[str]:
+        """The domains in which a matching pod runs and is staying."""
+        members = (cls for cls in self.cluster.topology.tallies[query].members if not cls.identity.terminating)
+        hosts = (node for cls in members for node in cls.nodes if not (node.shape.leaving or node.shape.starting))
+        return {node.shape.labels[query.key] for node in hosts if query.key in node.shape.labels}
+
+    def _not_ruled_out(self, cls: PodClass) -> Mask | bool:
+        """By rules that no moving pod can change. Or a pod that can run nowhere would seem to want every new node."""
+        required, tallies = cls.needs.required, self.cluster.topology.tallies
+        for query in chain(*required.affinity):
+            if not (tallies[query].counts or self.counted_by(query).any()):
+                return False
+        apart = [query for query in required.anti_affinity if not query.per_host]
+        closed = [self.sieve.having(query.key, self._lasting_company(query)) for query in apart]
+        return ~np.logical_or.reduce(closed) if closed else True
+
+    def within_reach_of(self, crowd: Floats) -> Mask:
+        return np.asarray(self.capacity[crowd > 0].any(axis=0))
+
+    def are_entangled(self, one: Floats, other: Floats) -> bool:
+        """Whether either crowd can change what is open to the other: by taking room, or by being counted."""
+        ours, theirs = ([self.kinds[k].cls for k in np.flatnonzero(crowd)] for crowd in (one, other))
+        shared = (self.within_reach_of(one) & self.within_reach_of(other)).any()
+        return bool(shared) or _any_minds(ours, theirs) or _any_minds(theirs, ours)
+
+    def footing(self, k: int) -> Footing:
+        if k not in self._footings:
+            self._footings[k] = self._find_footing(k)
+        return self._footings[k]
+
+    def _kind_of(self, party: str, pod: PodState) -> MovingClass:
+        if (kind := self._kinds.get((party, pod))) is None:
+            drivers = tuple(sorted(attachment.driver for attachment in pod.volumes.attachments))
+            kind = self._kinds[party, pod] = MovingClass(
+                party, pod.cls, drivers, self.cluster.pods.may_preempt(pod.pod)
+            )
+        return kind
+
+    def _find_footing(self, k: int) -> Footing:
+        party, cls, *_ = self.kinds[k]
+        asked = self._need[k] > 0
+        roomy = (self._free >= self._need[k]).all(axis=1) & self._admits(cls.needs) & self._open_to(party)
+        sure = np.flatnonzero(roomy & self._welcoming(cls)).tolist()
+        if cls.needs.ports:
+            sure = [n for n in sure if not port_refusal(cls.needs, self.nodes[n])]
+        slack, use = [(self._free[sure] - self._need[k])[:, asked]], [self._need[:, asked]]
+        for slack_of, column in self._host_dimensions(k):
+            slack.append(np.array([slack_of(self.nodes[n]) for n in sure], dtype=np.float64)[:, None])
+            use.append(column[:, None])
+        slacks = np.hstack(slack)
+        accepting = (slacks >= 0).all(axis=1)
+        return Footing(np.array(sure, dtype=np.int64)[accepting], slacks[accepting], np.hstack(use))
+
+    def _open_to(self, party: str) -> Mask:
+        if party not in self._open:
+            self._open[party] = np.array([self.may_count_on(party, node) for node in self.nodes], dtype=np.bool_)
+        return self._open[party]
+
+    def _welcoming(self, cls: PodClass) -> Mask:
+        """By the rules about the pods that are on a host now. How many a spread allows is a dimension of its own."""
+        required, tallies = cls.needs.required, self.cluster.topology.tallies
+        shunned = [tallies[query].counts for query in required.anti_affinity if query.per_host]
+        shunned += (t.repellers for q, t in cls.counted_by.items() if q.per_host and q.selects(cls.identity))
+        nameless = [None] if any(spread.query.per_host for spread in required.spreads) else []
+        if not (any(shunned) or nameless):
+            return np.ones(len(self.nodes), dtype=np.bool_)
+        return ~self.sieve.having(keys.HOSTNAME, chain(nameless, *shunned))
+
+    def _host_dimensions(self, k: int) -> Iterator[tuple[Callable[[NodeState], float], Floats]]:
+        """The rules about single hosts, each as a node's slack and what one pod of each kind uses of it."""
+        _, cls, drivers, _ = self.kinds[k]
+        clashes = [kinds for query, kinds in self.repelled_by(cls) if query.per_host]
+        if cls.needs.ports:
+            clashes.append(np.array([_clash(cls, other.cls) for other in self.kinds]))
+        if any(kinds.any() for kinds in clashes):
+            yield (lambda node: 0), np.logical_or.reduce(clashes).astype(np.float64)
+        for spread in cls.needs.required.spreads:
+            if spread.query.per_host:
+                allowed = spread.max_skew - spread.query.selects(cls.identity)
+                yield self._spread_slack(spread.query, allowed), self.counted_by(spread.query)
+        for driver, volumes in Counter(drivers).items():
+            column = np.array([other.drivers.count(driver) for other in self.kinds], dtype=np.float64)
+            yield _attach_slack(driver, volumes), column
+
+    def _spread_slack(self, query: PodQuery, allowed: int) -> Callable[[NodeState], float]:
+        counts = self.cluster.topology.tallies[query].counts
+        return lambda node: allowed - counts.get(node.shape.labels[query.key], 0)
+
+    def _admits(self, needs: Needs) -> Mask:
+        return self.sieve.admitting(needs, needs.required)
+
+    def _passing_claims(self, nodes: Sequence[NodeState], resources: Sequence[str]) -> Floats:
+        """Room that the model counts as taken, and that the scheduler may yet find free."""
+        stopping: dict[str, list[PodClass]] = {}
+        for state in self.cluster.pods.terminating.values():
+            stopping.setdefault(state.pod.spec.node_name, []).append(state.cls)
+        room = np.zeros((len(nodes), len(resources)))
+        for n, node in enumerate(nodes):
+            for cls in (*node.awaited_daemons, *stopping.get(node.name, ())):
+                room[n] += [cls.requests.get(resource, 0) for resource in resources]
+        return room
+
+
+def repelling(one: PodClass, other: PodClass) -> Iterator[PodQuery]:
+    """The required anti-affinities that keep the two apart, whichever of them states each."""
+    for holder, target in ((one, other), (other, one)):
+        yield from (query for query in holder.needs.required.anti_affinity if query in target.counted_by)
+
+
+def minds(one: PodClass, other: PodClass) -> bool:
+    """Whether a required rule of the first counts the second."""
+    return any(query in other.counted_by for query in one.needs.required.queries())
+
+
+def _any_minds(ones: Iterable[PodClass], others: Iterable[PodClass]) -> bool:
+    asked = {query for cls in ones for query in cls.needs.required.queries()}
+    return any(not asked.isdisjoint(cls.counted_by) for cls in others)
+
+
+def _clash(one: PodClass, other: PodClass) -> bool:
+    return any(query.per_host for query in repelling(one, other)) or any(
+        port.clashes_with(theirs) for port in one.needs.ports for theirs in other.needs.ports
+    )
+
+
+def _attach_slack(driver: str, volumes: int) -> Callable[[NodeState], float]:
+    def slack(node: NodeState) -> float:
+        attached = sum(attachment.driver == driver for attachment in node.attachments)
+        return node.shape.attach_limits.get(driver, 2**31) - attached - volumes
+
+    return slack
+
+
+def _matrix(rows: Iterable[list[int]], width: int) -> Floats:
+    return np.array(list(rows), dtype=np.float64).reshape(-1, width)

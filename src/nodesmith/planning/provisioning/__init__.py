@@ -1,0 +1,1 @@
+"""What to launch for pending pods, static pools and CapacityBuffers."""

@@ -1,0 +1,57 @@
+"""What to launch so that every CapacityBuffer has its room. Real pods have been provided for first."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.buffers import buffer_of
+from nodesmith.cluster.model import Cluster
+from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.placement.buffers import find_spare
+from nodesmith.planning.placement.pending import pending_groups, waiting
+from nodesmith.planning.placement.placer import Placer
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.provisioning.canary import left_to_karpenter
+from nodesmith.planning.provisioning.pending_pods import ProvisioningPlan, UnschedulablePod, beyond_help, buy_for
+from nodesmith.planning.provisioning.reclaim import reclaim_sources
+from nodesmith.planning.state import open_stage
+
+
+@dataclass
+class BufferLaunches:
+    launches: list[Launch] = field(default_factory=list)
+    awaited: set[str] = field(default_factory=set)
+    """The keys of the buffers whose room is not all on nodes that are ready."""
+    refusals: dict[str, tuple[Reason, ...]] = field(default_factory=dict)
+    """By key, why some of a buffer's room cannot be bought."""
+
+
+def plan_refill(
+    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Underway] = ()
+) -> BufferLaunches:
+    """The model is left as it was."""
+    if not cluster.buffers.wishes:
+        return BufferLaunches()
+    # Where a consolidation's pods will land is a guess, and room that is lost only by that guess is not bought again.
+    as_it_stands = find_spare(cluster, ()) if any(move.consolidates for move in moves) else None
+    with open_stage(cluster, moves) as stage:
+        stage.hold_places()
+        spare, plan, demand = stage.spare, ProvisioningPlan(), []
+        spare.occupy(cluster)
+        left = left_to_karpenter(cluster, spare.unseated) if policy.canary else {}
+        for state in spare.also_unseated_in(as_it_stands or spare):
+            if why := left.get(state.cls) or beyond_help(cluster, state, policy):
+                plan.unschedulable.append(UnschedulablePod(state.pod, (why,)))
+            else:
+                demand.append(state)
+        pools, seating = sort_pools(cluster, paused or {}), Placer(cluster)
+        backlogs = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
+        # A consolidation's source is as good as spare room, since a pod that needed it would get it back.
+        reclaim_sources(seating, backlogs, moves)
+        if backlogs := waiting(backlogs):
+            buy_for(plan, seating, pools, backlogs, policy)
+    starting = (state for node, own in spare.seats.items() if node.shape.starting for state in own)
+    awaited = {buffer_of(state.pod) for state in (*spare.unseated, *starting)}
+    return BufferLaunches(plan.launches, awaited, {buffer_of(item.pod): item.reasons for item in plan.unschedulable})

@@ -1,0 +1,150 @@
+"""What to launch for the pods that need a place."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+from nodesmith.api import keys
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.launch.diagnosis import pool_refusals
+from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.launch.planner import LaunchPlanner
+from nodesmith.planning.move_pods import gather_parties, without_successors
+from nodesmith.planning.packing.choice import pack_for_the_scheduler
+from nodesmith.planning.placement.demand import gather_demand, seat_on_existing
+from nodesmith.planning.placement.host_groups import full_host, host_groups
+from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
+from nodesmith.planning.placement.placer import Placer
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import LaunchablePools, sort_pools
+from nodesmith.planning.provisioning.canary import left_to_karpenter
+from nodesmith.planning.provisioning.reclaim import reclaim_sources
+from nodesmith.planning.state import seat_parties
+from nodesmith.scheduling.rules import refusal_everywhere
+
+# These say only that a pool is meant for other pods. They come last, since a long event is cut short.
+_FOR_OTHERS = ("NodeAffinity", "UntoleratedTaint", "NodePoolStatic", "NodePoolUnmanaged")
+
+
+@dataclass(frozen=True)
+class UnschedulablePod:
+    pod: Pod
+    reasons: tuple[Reason, ...]
+
+
+@dataclass
+class ProvisioningPlan:
+    launches: list[Launch] = field(default_factory=list)
+    held: dict[NodeState, list[PodState]] = field(default_factory=dict)
+    """The pods that have a place on a node that exists or is on its way."""
+    unschedulable: list[UnschedulablePod] = field(default_factory=list)
+    roll_back: dict[str, PodState] = field(default_factory=dict)
+    """By move, a pod that has no place but on one of its sources."""
+
+
+def plan_provisioning(
+    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Underway] = ()
+) -> ProvisioningPlan:
+    """`paused` are the pools that are backing off. The model is left as it was."""
+    doubted = ((state.pod, cluster.doubted.get(state.pod.metadata.uid)) for state in cluster.unbound)
+    plan = ProvisioningPlan(unschedulable=[UnschedulablePod(pod, (why,)) for pod, why in doubted if why])
+    with ExitStack() as stand_ins, cluster.trial():
+        demand = []
+        takers: dict[str, PodState] = {}
+        wanted = sorted(without_successors(gather_demand(cluster), moves), key=_turn_for_volumes)
+        left = left_to_karpenter(cluster, wanted) if policy.canary else {}
+        for state in wanted:
+            if why := left.get(state.cls) or beyond_help(cluster, state, policy) or _take_volumes(state, takers):
+                plan.unschedulable.append(UnschedulablePod(state.pod, (why,)))
+            else:
+                demand.append(state)
+        if not demand:
+            return plan
+        pools = sort_pools(cluster, paused or {})
+        backlogs = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
+        seating = Placer(cluster)
+        parties = gather_parties(cluster, moves, stand_ins)
+        seat_on_existing(seating, backlogs)
+        if waiting(backlogs):
+            seat_parties(Placer(cluster), parties)
+            plan.roll_back = reclaim_sources(seating, backlogs, moves)
+        if backlogs := waiting(backlogs):
+            buy_for(plan, seating, pools, backlogs, policy)
+        plan.held = {node: pods for node, pods in seating.guests.items() if node.node or node.claim}
+    return plan
+
+
+def beyond_help(cluster: Cluster, state: PodState, policy: Policy) -> Reason | None:
+    """Why no purchase could be relied on to give the pod a place."""
+    return immovable(cluster, state) if policy.ignore_dra_requests else refusal_everywhere(cluster, state)
+
+
+def immovable(cluster: Cluster, state: PodState) -> Reason | None:
+    """Whatever the policy: a guess about devices may cost a node, but must not cost a running pod its place."""
+    if (pod := state.pod).spec.resource_claims:
+        message = f"pod {pod.key} claims devices through Dynamic Resource Allocation, which nodesmith does not plan for"
+        return Reason("DynamicResources", message, f"pod/{pod.key}")
+    return refusal_everywhere(cluster, state)
+
+
+def _turn_for_volumes(state: PodState) -> tuple[float, str]:
+    return state.pod.age_order if state.volumes.exclusive_claims else (0, "")
+
+
+def _take_volumes(state: PodState, takers: dict[str, PodState]) -> Reason | None:
+    """Of the pods that wait for one ReadWriteOncePod claim, only one can ever run."""
+    for claim in state.volumes.exclusive_claims:
+        if (first := takers.setdefault(claim, state)) is not state:
+            message = f"PersistentVolumeClaim {claim} is ReadWriteOncePod, and pod {first.pod.key} waits for it too"
+            return Reason("VolumeInUse", message, f"pod/{first.pod.key}")
+    return None
+
+
+def buy_for(
+    plan: ProvisioningPlan, seating: Placer, pools: LaunchablePools, backlogs: list[PendingGroup], policy: Policy
+) -> None:
+    """Spot that was lately taken back is bought only for the pods that nothing else will serve."""
+    cluster, nodes = seating.cluster, seating.cluster.nodes.values()
+    # A node that is there has refused them all, but may relent once a new one has taken some.
+    ready_too = any(backlog.minds_domains for backlog in backlogs) or bool(host_groups(seating.cluster, backlogs))
+    spare = [node for node in nodes if (ready_too or node.shape.starting) and not node.shape.leaving]
+    spare.sort(key=lambda node: (not node.shape.starting, not node.workloads, node.name))
+
+    def attempt(*first_without: frozenset[OfferingKey]) -> ProvisioningPlan:
+        seats, left = Placer(cluster), {backlog: backlog.pods.copy() for backlog in backlogs}
+        found = ProvisioningPlan(held=seats.guests)
+        with cluster.trial():
+            for avoid in (*first_without, frozenset()):
+                # A buyer gives up preferences as it goes, so each starts from the backlogs as they were.
+                wanted = [replace(backlog, pods=pods, rungs=backlog.rungs[:]) for backlog, pods in left.items() if pods]
+                if not wanted:
+                    return found
+                store = LaunchOptions(cluster, pools.open, wanted, avoid=avoid)
+                bought = LaunchPlanner(seats, store, wanted, policy, pack_for_the_scheduler, rehearses=True).buy(spare)
+                found.launches += bought.values()
+                for node, launch in bought.items() if avoid else ():
+                    # The next buyer counts it against limits by its capacity, and reservations by its labels.
+                    labels = {**launch.shape.labels, keys.HOSTNAME: node.name}
+                    cluster.reshape(node, replace(node.shape, labels=labels, capacity=launch.shape.capacity))
+            for backlog in waiting(wanted):
+                reasons = [*(why for pool in store.pools for why in pool_refusals(store, pool, backlog)), *pools.closed]
+                reasons = reasons or [Reason("NoNodePool", "there is no NodePool", fix="create a NodePool")]
+                reasons.sort(key=lambda why: why.code in _FOR_OTHERS)
+                reasons[:0] = filter(None, [full_host(cluster, backlog)])
+                found.unschedulable += (UnschedulablePod(state.pod, tuple(reasons)) for state in backlog.pods)
+        return found
+
+    risky = cluster.market.taken_back
+    best = attempt(risky) if risky else attempt()
+    if risky and best.unschedulable:  # the first buyer may have used up a limit, or split a group
+        best = min(best, attempt(), key=lambda found: len(found.unschedulable))
+    plan.launches = best.launches
+    plan.unschedulable += best.unschedulable
+    for node, pods in best.held.items():
+        seating.guests.setdefault(node, []).extend(pods)

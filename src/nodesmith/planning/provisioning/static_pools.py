@@ -1,0 +1,177 @@
+"""Keeps each static pool at its number of replicas."""
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+
+import numpy as np
+
+from nodesmith.api import keys
+from nodesmith.api.core.quantity import NODES
+from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
+from nodesmith.api.reasons import Reason
+from nodesmith.api.validation import pool_problems
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.offerings import Mask
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.objective import pod_cost
+from nodesmith.planning.disruption.records import backoff_of, is_marked
+from nodesmith.planning.launch.diagnosis import NO_TYPES, over_limit
+from nodesmith.planning.launch.drafts import NodeDrafts
+from nodesmith.planning.launch.launches import ANY_PRICE, Launch, launch_of
+from nodesmith.planning.launch.limits import limit_in_words, limits_of
+from nodesmith.planning.launch.offering_groups import OfferingGroup
+from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.nodes.drift import expires_at
+from nodesmith.planning.policy import Policy
+from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.rules.eviction import do_not_disrupt
+from nodesmith.planning.rules.rolls import halt_of
+
+LAUNCHES_PER_PLAN = 100
+
+
+@dataclass
+class StaticPoolPlan:
+    launches: list[Launch] = field(default_factory=list)
+    surplus: list[NodeState] = field(default_factory=list)
+    """To be deleted, whatever the budgets say."""
+    hindrances: dict[str, Reason] = field(default_factory=dict)
+    """By pool, why it will not have its replicas even then."""
+
+
+def plan_resizing(
+    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Underway] = ()
+) -> StaticPoolPlan:
+    """The model is left as it was."""
+    plan, sources = StaticPoolPlan(), {name for move in moves for name in move.sources}
+    # A replacement is its source's stand-in, and counts only once that has gone.
+    pending = {move.id for move in moves if _is_pending(cluster, move)}
+    with cluster.trial():
+        for name, closure in sort_pools(cluster, paused or {}).static.items():
+            pool = cluster.pools[name]
+            members = [
+                n
+                for n in _nodes_of(cluster, pool)
+                if n.claim and not n.shape.leaving and n.claim.metadata.annotations.get(keys.REPLACES) not in pending
+            ]
+            wanted = (pool.spec.replicas or 0) - len(members)
+            why = gate_refusal(pool, policy)
+            if wanted > 0 and not (why := why or closure):
+                launches, why = launches_for(cluster, pool, policy, min(wanted, LAUNCHES_PER_PLAN))
+                plan.launches += launches
+            elif wanted < 0 and not why:
+                free = [node for node in members if not _is_protected(node)]
+                stopped = _roll_has_stopped(cluster, pool, members, sources)
+                going = sorted(free, key=partial(_reluctance, cluster, stopped))[:-wanted]
+                plan.surplus += (node for node in going if node.name not in sources)
+                why = _kept_by_annotation(pool) if len(free) < -wanted else None
+            if wanted and why:
+                plan.hindrances[name] = why
+    return plan
+
+
+def gate_refusal(pool: NodePool, policy: Policy) -> Reason | None:
+    if pool.spec.replicas is None or policy.static_capacity:
+        return None
+    message = f"nodepool {pool.name} has replicas, and is left as it is while the feature gate StaticCapacity is off"
+    return Reason("GateOff", message, f"nodepool/{pool.name}", fix="add --feature-gates StaticCapacity=true")
+
+
+def headroom_refusal(cluster: Cluster, pool: NodePool) -> Reason | None:
+    """Unlike another pool's limit, this one counts the nodes that are being deleted."""
+    if _headroom(cluster, pool) > 0:
+        return None
+    limit, fix = limit_in_words(pool, NODES)
+    message = f"nodepool {pool.name} is at its limit of {limit}, and a new node must come before an old one goes"
+    return Reason("LimitReached", message, f"nodepool/{pool.name}", fix=f"{fix} above spec.replicas")
+
+
+def launches_for(cluster: Cluster, pool: NodePool, policy: Policy, count: int) -> tuple[list[Launch], Reason | None]:
+    """Of the cheapest offerings that the template allows, and why there are fewer. Call it within a trial."""
+    launches: list[Launch] = []
+    store, headroom = LaunchOptions(cluster, [pool], ()), _headroom(cluster, pool)
+    drafts, nothing = NodeDrafts(store), np.zeros(len(store.resources))
+    sites = {site: rows for site in store.sites if (rows := site.holding(nothing)).any()}
+    while len(launches) < min(count, headroom):
+        open_ = ((site, rows & site.available & store.limits.affordable(site)) for site, rows in sites.items())
+        if not (offers := [(site, int(rows.argmax())) for site, rows in open_ if rows.any()]):
+            return launches, _nothing_to_buy(store, pool, sites)
+        draft = drafts.open(*min(offers, key=lambda offer: (offer[0].last_resort, offer[0].price[offer[1]])))
+        launch = launch_of(store, drafts, draft, (), ANY_PRICE)
+        if launch.min_values_relaxed and policy.strict_min_values:
+            return launches, _of_pool(pool, "MinValues", "too few types can be had for its minValues")
+        launches.append(launch)
+    limit, fix = limit_in_words(pool, NODES) if headroom < count else ("", "")
+    return launches, _of_pool(
+        pool, "LimitReached", f"another node would exceed its limit of {limit}", fix
+    ) if limit else None
+
+
+def _nothing_to_buy(store: LaunchOptions, pool: NodePool, sites: Mapping[OfferingGroup, Mask]) -> Reason:
+    if not sites:
+        return _of_pool(pool, NO_TYPES, "no instance type meets its requirements and holds its DaemonSet pods")
+    for site, rows in sites.items():
+        if (rows & site.available).any():
+            why = over_limit(store, site, rows & site.available)
+            return _of_pool(pool, why.code, why.message, why.fix)
+    return _of_pool(pool, "InsufficientCapacity", "every offering that would do is out of capacity for now")
+
+
+def _nodes_of(cluster: Cluster, pool: NodePool) -> list[NodeState]:
+    """With those that a plan is only thinking of."""
+    return [node for node in cluster.nodes.values() if node.pool_name == pool.name and (node.claim or not node.node)]
+
+
+def _headroom(cluster: Cluster, pool: NodePool) -> float:
+    limit = math.inf if pool_problems(pool) else limits_of(pool).get(NODES, math.inf)
+    return limit - len(_nodes_of(cluster, pool))
+
+
+def _is_pending(cluster: Cluster, move: Underway) -> bool:
+    return any(name in cluster.nodes and not cluster.nodes[name].shape.leaving for name in move.sources)
+
+
+def _is_protected(node: NodeState) -> bool:
+    return node.node is not None and node.node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"
+
+
+def _roll_has_stopped(cluster: Cluster, pool: NodePool, members: Sequence[NodeState], sources: Container[str]) -> bool:
+    def was_rolled_back(claim: NodeClaim) -> bool:
+        backoff = backoff_of(claim)
+        return bool(backoff and backoff.until > cluster.now) or is_marked(claim, ())
+
+    old = [n.claim for n in members if n.claim and n.claim.status.is_true(DRIFTED) and n.name not in sources]
+    return bool(old and (cluster.pause_of(pool.name) or halt_of(pool) or any(map(was_rolled_back, old))))
+
+
+def _reluctance(cluster: Cluster, roll_stopped: bool, node: NodeState) -> tuple[float | str, ...]:
+    """Claims without an instance go first, then empty nodes, drifted ones, and those whose pods are cheap to move.
+
+    A rollback leaves one node too many. That must be the new one, which may be why the roll has stopped.
+    """
+    assert node.claim is not None
+    pods = [state.pod for state in node.workloads if not state.pod.deleting]
+    protected = any(do_not_disrupt(pod, cluster.now) for pod in pods)
+    cost = sum(map(pod_cost, pods)) * _share_of_life_left(node.claim, cluster.now)
+    launched, drifted = bool(node.claim.status.provider_id), node.claim.status.is_true(DRIFTED)
+    undone = roll_stopped and keys.REPLACES in node.claim.metadata.annotations and not drifted
+    newest = -node.claim.age_order[0] if undone else math.inf
+    return launched, protected, newest, bool(pods), not node.shape.starting, not drifted, cost, node.name
+
+
+def _share_of_life_left(claim: NodeClaim, now: datetime) -> float:
+    created, end = claim.metadata.creation_timestamp, expires_at(claim)
+    return min(max((end - now) / (end - created), 0), 1) if created and end and end > created else 1
+
+
+def _kept_by_annotation(pool: NodePool) -> Reason:
+    why = f"more of its nodes have the annotation {keys.DO_NOT_DISRUPT} than it has replicas"
+    return _of_pool(pool, "DoNotDisrupt", why, "remove the annotation")
+
+
+def _of_pool(pool: NodePool, code: str, why: str, fix: str | None = None) -> Reason:
+    return Reason(code, f"nodepool {pool.name}: {why}", f"nodepool/{pool.name}", fix=fix)

@@ -1,0 +1,1 @@
+"""The rules that say whether a pod may be evicted and a node removed."""

@@ -1,0 +1,30 @@
+"""When a node has gone without pods coming or leaving for long enough to be consolidated."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from nodesmith.api.core.duration import parse_time_limit
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.karpenter import NodePool
+
+
+def last_arrival(pods: Iterable[Pod]) -> datetime | None:
+    """When the last of these pods was bound, leaving out those that come with a node."""
+    return max(filter(None, (_bound_at(pod) for pod in pods if pod.is_workload or _was_workload(pod))), default=None)
+
+
+def calm_at(pool: NodePool | None, since: datetime) -> datetime | None:
+    """`since` is when a pod last came or left. None means never."""
+    if pool is None or pool.spec.replicas is not None:
+        return None
+    after = parse_time_limit(pool.spec.disruption.consolidate_after)
+    return None if after is None else since + after
+
+
+def _was_workload(pod: Pod) -> bool:
+    return pod.finished and not (pod.is_daemon or pod.is_static)
+
+
+def _bound_at(pod: Pod) -> datetime | None:
+    scheduled = pod.status.condition("PodScheduled")
+    return (scheduled and scheduled.last_transition_time) or pod.metadata.creation_timestamp

@@ -1,0 +1,193 @@
+"""How fast a pool's drift may go, given how its pods have fared on the new nodes."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import chain
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from nodesmith.api import keys
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.drift_hash import pool_hash
+from nodesmith.api.karpenter import DRIFTED, INITIALIZED, NodePool
+from nodesmith.api.meta import Moment, Record
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+
+FAILURES_TO_HALT = 3
+HALTED, UNPROVEN = "RollHalted", "RollUnproven"
+
+
+class Failure(Record, frozen=True):
+    claim: str
+    image: str
+    what: str
+
+
+class Unready(Record, frozen=True):
+    """A pod that keeps its new node on trial."""
+
+    uid: str
+    since: Moment
+
+
+class RollRecord(Record, frozen=True):
+    """The new nodes that have failed in a row. It counts only for the template that they were launched from."""
+
+    version: Literal[1]
+    template: str
+    class_generation: int
+    failures: tuple[Failure, ...]
+    unready: tuple[Unready, ...] = ()
+    """One for each of the first few nodes that have gone on trial since the last one passed."""
+
+    @property
+    def halted(self) -> bool:
+        return len(self.failures) >= FAILURES_TO_HALT
+
+
+@dataclass(frozen=True)
+class RollHealth:
+    """What the controller has seen of a roll since it started."""
+
+    passed: int = 0
+    open: int = 0
+    """New nodes on which some pod has yet to become Ready."""
+    since_last_pass: int = 0
+    """Those of them that got their pods after the last node passed."""
+
+
+class Pace(NamedTuple):
+    nodes: float
+    """How many more drifted nodes may start to drain."""
+    why: Reason | None = None
+    """Why no more than that."""
+
+
+def template_of(pool: NodePool) -> str:
+    """Unlike the drift hash, it covers the requirements."""
+    try:
+        facts = pool_hash(pool), [str(requirement) for requirement in pool.spec.template.spec.requirements]
+    except ValueError:  # an invalid pool rolls nothing
+        return ""
+    return hashlib.blake2s(msgspec.json.encode(facts), digest_size=8).hexdigest()
+
+
+def roll_of(pool: NodePool) -> RollRecord | None:
+    if keys.ROLL not in pool.metadata.annotations:
+        return None
+    try:
+        record = msgspec.json.decode(pool.metadata.annotations[keys.ROLL], type=RollRecord)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return record if record.template == template_of(pool) else None
+
+
+def halt_of(pool: NodePool) -> Reason | None:
+    if (record := roll_of(pool)) is None or not record.halted:
+        return None
+    images = ", ".join(dict.fromkeys(failure.image for failure in record.failures if failure.image))
+    message = (
+        f"the roll of nodepool {pool.name} is halted: {len(record.failures)} new nodes in a row failed, "
+        f"with {f'the image {images}' if images else 'its present template'}. On the last, {record.failures[-1].what}"
+    )
+    fix = f"mend the template or node class, or run nodesmith resume --pool {pool.name}"
+    return Reason(HALTED, message, f"nodepool/{pool.name}", fix=fix)
+
+
+def pace_of(pool: NodePool, trials: RollHealth, draining: int, cluster: Cluster) -> Pace:
+    """`draining` counts the pool's drifted nodes that are in running moves."""
+    ref, record = f"nodepool/{pool.name}", roll_of(pool)
+    failed, paces = len(record.failures) if record else 0, [Pace(math.inf)]
+    unproven = max(trials.since_last_pass, len(record.unready) if record else 0)
+    if failed or unproven >= FAILURES_TO_HALT:
+        message = f"nodepool {pool.name} waits to see pods become Ready on its newest nodes"
+        left = FAILURES_TO_HALT - failed - unproven - draining
+        paces.append(Pace(max(left, 0), Reason(UNPROVEN, message, ref)))
+    if pool_settings(pool).roll_ramp:
+        message = f"nodepool {pool.name} rolls one node more at once for each new node whose pods became Ready"
+        fix = f"remove the pool's annotation {keys.OWN_PREFIX}roll-ramp"
+        paces.append(
+            Pace(max(1 + trials.passed - trials.open - draining, 0), Reason("RollRamping", message, ref, fix=fix))
+        )
+    if not trials.passed:
+        paces.append(_all_but_the_last(cluster, pool, on_trial=unproven > 0))
+    return min(paces, key=lambda pace: pace.nodes)
+
+
+def serves(node: NodeState) -> bool:
+    return any(pod.ready for pod in _running(node))
+
+
+def _all_but_the_last(cluster: Cluster, pool: NodePool, *, on_trial: bool) -> Pace:
+    """Until a new node works, one old node that serves stays for as long as another's pods may yet show a fault."""
+    members = [node for node in cluster.nodes.values() if node.claim and node.pool_name == pool.name]
+    old = [node for node in members if _is_drifted(node)]
+    new = [node for node in members if not (_is_drifted(node) or node.shape.leaving)]
+    kept = [node for node in old if not node.shape.leaving and serves(node)]
+    if not kept or any(serves(node) and all(pod.ready for pod in _running(node)) for node in new):
+        return Pace(math.inf)
+    if len(kept) > 1:
+        return Pace(len(kept) - 1)
+    # Pods that moved while no controller ran are in no trial, so the nodes and pods are asked too.
+    doubts = chain(
+        _yet_to_move(cluster, pool, old), _yet_to_start(cluster, pool, new), _worse_off(cluster, pool, kept[0])
+    )
+    why = next(doubts, Reason(UNPROVEN, _keeps(pool), f"nodepool/{pool.name}") if on_trial else None)
+    return Pace(0, why) if why else Pace(1)
+
+
+def _yet_to_move(cluster: Cluster, pool: NodePool, old: Sequence[NodeState]) -> Iterator[Reason]:
+    for node in old:
+        if node.claim and node.shape.leaving and node.workloads:
+            # A deleted node that the user's rule holds without a deadline must not pin another.
+            deleted = None if node.claim.spec.termination_grace_period else node.claim.metadata.deletion_timestamp
+            if (until := deleted and deleted + pool_settings(pool).roll_ready_timeout) is None or cluster.now < until:
+                message = f"{_keeps(pool)}, and those of {node.name} have yet to move"
+                yield Reason(UNPROVEN, message, f"node/{node.name}", until)
+
+
+def _yet_to_start(cluster: Cluster, pool: NodePool, new: Sequence[NodeState]) -> Iterator[Reason]:
+    failed = {failure.claim for failure in record.failures} if (record := roll_of(pool)) else set()
+    for node in new:
+        if node.claim and (pod := next((pod for pod in _running(node) if not pod.ready), None)):
+            joined = (stage := node.claim.status.condition(INITIALIZED)) and stage.last_transition_time
+            if node.claim.name in failed:
+                yield _unready(pool, pod)
+            elif joined and cluster.now < (until := joined + pool_settings(pool).roll_ready_timeout):
+                yield _unready(pool, pod, until)
+
+
+def _worse_off(cluster: Cluster, pool: NodePool, last: NodeState) -> Iterator[Reason]:
+    """Workloads that are Ready on the last old node, and on none of the new nodes that they have tried, in any pool."""
+    owners = {pod.controller.uid for pod in _running(last) if pod.ready and pod.controller}
+    replicas: dict[str, list[Pod]] = {}
+    for node in cluster.nodes.values():
+        for pod in _running(node) if node.claim and not _is_drifted(node) else ():
+            if pod.controller and pod.controller.uid in owners:
+                replicas.setdefault(pod.controller.uid, []).append(pod)
+    yield from (_unready(pool, pods[0]) for pods in replicas.values() if not any(pod.ready for pod in pods))
+
+
+def _unready(pool: NodePool, pod: Pod, until: datetime | None = None) -> Reason:
+    message = f"{_keeps(pool)}, and {pod.key} is not Ready on {pod.spec.node_name}"
+    fix = "" if until else "mend the template or node class, or delete the old node"
+    return Reason(UNPROVEN, message, f"pod/{pod.key}", until, fix=fix)
+
+
+def _keeps(pool: NodePool) -> str:
+    return f"nodepool {pool.name} keeps its last old node until pods are Ready on a new one"
+
+
+def _running(node: NodeState) -> Iterator[Pod]:
+    return (state.pod for state in node.workloads if not state.pod.deleting)
+
+
+def _is_drifted(node: NodeState) -> bool:
+    return node.claim is not None and node.claim.status.is_true(DRIFTED)

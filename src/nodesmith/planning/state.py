@@ -1,0 +1,184 @@
+"""The cluster as a new move would find it: with every pod that is already on the move holding a place."""
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import compress
+
+from nodesmith.api.karpenter import DRIFTED
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState, PodClass, PodState
+from nodesmith.planning.disruption.methods.partitions import islands
+from nodesmith.planning.disruption.missing import MissingSuccessors
+from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.successors import Sizes, Successors
+from nodesmith.planning.move_pods import MovePods, gather_parties, vacate, without_successors
+from nodesmith.planning.placement.buffers import BufferPlacement, find_spare
+from nodesmith.planning.placement.demand import gather_demand, seat_on_existing, stopping_soon
+from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
+from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
+from nodesmith.planning.placement.planned_for import seat_as_recorded
+from nodesmith.planning.proof.problem import DrainProblem
+from nodesmith.planning.proof.search import Eviction
+from nodesmith.planning.rules.blockers import Coverage, is_kept
+from nodesmith.planning.rules.work_at_risk import WorkAtRisk
+from nodesmith.scheduling.filter_index import NodeFilterIndex
+
+LOOSE = "(pods that belong to no move)"
+
+
+class PlanningState:
+    def __init__(
+        self, cluster: Cluster, loose: list[PodState], parties: list[MovePods], successors: Successors
+    ) -> None:
+        self.cluster, self.loose, self.parties, self.successors = cluster, loose, parties, successors
+        self.seating = Placer(cluster)
+        """The places held for all those pods."""
+        self.unseated: list[PendingGroup] = []
+        """The loose pods that have no place."""
+        self.spare = BufferPlacement()
+        """The room that buffers keep. Their placeholders are not on the nodes."""
+        self.coverage = Coverage(cluster)
+        self.work = WorkAtRisk(cluster)
+        self.missing = MissingSuccessors(cluster, {name for party in parties for name in party.move.sources})
+        self._drifting: dict[NodeState, bool] = {}
+        self._first_sieve: NodeFilterIndex | None = None
+        self.reserved: dict[NodeState, str] = {}
+        """Replacements, with the move that each is for."""
+        owners = {claim: party.move.id for party in parties for claim in party.move.replacements}
+        if owners:
+            claimed = ((node, node.claim.name) for node in cluster.nodes.values() if node.claim)
+            self.reserved = {node: owners[name] for node, name in claimed if name in owners}
+
+    def hold_places(self, but_not_for: MovePods | None = None) -> None:
+        seating = self.seating
+        loose = pending_groups(self.loose)
+        seat_on_existing(seating, loose)
+        seating.anywhere(loose, [n for n in self.destinations() if n.shape.starting], as_the_scheduler_would)
+        seat_parties(seating, [party for party in self.parties if party is not but_not_for])
+        # The provisioner buys for a pod that can run only once those have places, and its node must not be let go.
+        if followers := [backlog for backlog in waiting(loose) if backlog.minds_domains]:
+            seating.anywhere(followers, self.destinations(), as_the_scheduler_would)
+        self.unseated = waiting(loose)
+        self.spare = find_spare(self.cluster, seating.guests)
+        self.count_stopping_pods()
+
+    def count_stopping_pods(self) -> None:
+        """A waiting pod may count on their room, but no move may."""
+        for state, host in stopping_soon(self.cluster):
+            self.cluster.put(state, host)
+
+    def vacate(self, sources: Iterable[NodeState], *, forced: bool = False) -> list[Eviction]:
+        """Taints the nodes and lifts their pods, within a trial. Returns the successors that need a place."""
+        return self.successors.of(vacate(self.cluster, sources, forced=forced))
+
+    def placeholders_on(self, sources: Iterable[NodeState]) -> list[Eviction]:
+        """They need a place on paper, but no eviction and no proof."""
+        return [Eviction(state, node) for node in sources for state in self.spare.seats.get(node, ())]
+
+    def destinations(self) -> list[NodeState]:
+        return [node for node in self.cluster.nodes.values() if not node.shape.leaving]
+
+    def sieved(self) -> tuple[list[NodeState], NodeFilterIndex]:
+        """The destinations and their sieve. Few of them change from one proof to the next."""
+        nodes = self.destinations()
+        shapes = [node.shape for node in nodes]
+        if self._first_sieve is not None:
+            return nodes, self._first_sieve.revised(shapes)
+        self._first_sieve = NodeFilterIndex(shapes)
+        return nodes, self._first_sieve
+
+    def traffic(self) -> Hashable:
+        """Changes when pods that were on the move have arrived."""
+        guests = self.seating.guests
+        moving = frozenset(party.move.sources for party in self.parties if party.pods)
+        return bool(guests), any(node.shape.starting for node in guests), len(self.loose).bit_length(), moving
+
+    def release_places(self, parties: Sequence[MovePods]) -> None:
+        """Call it within a trial. A proof cannot assume that anyone keeps to the place held for them."""
+        released = {*self.loose, *(state for party in parties for state in party.pods)}
+        for node, pods in self.seating.guests.items() if released else ():
+            for state in filter(released.__contains__, pods):
+                self.cluster.lift(state, node)
+
+    def board(
+        self, parties: Sequence[MovePods], awaited: Collection[NodeState] = (), *, fenced: bool = True
+    ) -> DrainProblem:
+        """`awaited` nodes will be ready by the time that they are needed. `fenced` assumes that fences are heeded."""
+        moves = {party.move.id: party.move for party in parties}
+        evicting = {party.move.id for party in parties if party.aboard}  # a successor may as well land anywhere
+
+        def dependable(party: str, node: NodeState) -> bool:
+            move = moves.get(party)
+            if move is None:
+                return True
+            if node in self.spare.seats and _is_shunned(move, node):
+                return False  # or another move could leave its successors nothing but a buffer's room
+            if move.evicting or not fenced:
+                return not node.shape.starting and (party not in evicting or self.may_use(move, node))
+            return self.may_use(move, node) and (not node.shape.starting or node in awaited or node in self.reserved)
+
+        pods = {LOOSE: self.loose} | {party.move.id: party.pods for party in parties}
+        # A steered move opens its replacements in turn, and keeps every other move waiting that could reach them.
+        closed = {id_ for id_, move in moves.items() if _fenced_off(move) and not move.steered}
+        fenced_for = {node: id_ for node, id_ in self.reserved.items() if id_ in closed}
+        nodes, sieve = self.sieved()
+        accepted = sieve.admitting_any({pod.cls for own in pods.values() for pod in own})
+        return DrainProblem(
+            self.cluster, pods, dependable, fenced_for if fenced else None, list(compress(nodes, accepted.tolist()))
+        )
+
+    def neighbours(self, party: MovePods) -> list[MovePods]:
+        """The other parties that could bear on this one, even by way of a third."""
+        others = [other for other in self.parties if other is not party]
+        if len(others) < 2:
+            return others
+        groups: dict[MovePods | None, set[PodClass]] = {own: own.classes for own in (*others, party)}
+        found = islands(groups | {None: {pod.cls for pod in self.loose}}, *self.sieved())
+        together = next(island.groups for island in found if party in island.groups)
+        return [other for other in others if other in together]
+
+    def may_use(self, move: Underway, node: NodeState) -> bool:
+        """Whether the move may plan on the node's room."""
+        owner = self.reserved.get(node, move.id)
+        taken = owner != move.id and any(p.move.id == owner and _fenced_off(p.move) for p in self.parties)
+        return not (taken or _is_shunned(move, node) or self.is_about_to_drift(node) or self.missing.keeps_room(node))
+
+    def is_about_to_drift(self, node: NodeState) -> bool:
+        """A pod that landed there would only have to move again. One that is being kept is as good as any."""
+        if node not in self._drifting:
+            kept = not is_drifted(node) or is_kept(self.cluster, node, self.coverage) or self.work.keeps(node)
+            self._drifting[node] = not kept
+        return self._drifting[node]
+
+
+def _is_shunned(move: Underway, node: NodeState) -> bool:
+    return node.name in move.shunned or (node.claim is not None and node.claim.name in move.shunned)
+
+
+def _fenced_off(move: Underway) -> bool:
+    """A consolidation has no room to spare, so other moves' pods are kept off its replacements until it has begun."""
+    return move.consolidates and not move.evicting
+
+
+def is_drifted(node: NodeState) -> bool:
+    return node.claim is not None and node.claim.status.is_true(DRIFTED)
+
+
+def seat_parties(seating: Placer, parties: Sequence[MovePods]) -> None:
+    """Holds places for the moves' pods: those bought for them, then on any node that is to stay."""
+    if backlogs := pending_groups(pod for party in parties for pod in party.pods):
+        shunned = {name for party in parties for name in party.move.shunned}
+        nodes = [node for node in seating.cluster.nodes.values() if not node.shape.leaving]
+        seat_as_recorded(seating, backlogs, nodes)
+        nodes.sort(key=lambda node: (is_drifted(node) or node.name in shunned, not node.workloads, node.name))
+        seating.anywhere(backlogs, nodes, as_the_scheduler_would)
+
+
+@contextmanager
+def open_stage(cluster: Cluster, moves: Sequence[Underway], sizes: Sizes | None = None) -> Iterator[PlanningState]:
+    """No places are held yet. The model is left as it was."""
+    with ExitStack() as stand_ins, cluster.trial():
+        loose = without_successors(gather_demand(cluster, untried_too=True), moves)
+        loose = [state for state in loose if not state.volumes.problem]
+        successors = Successors(cluster, sizes or {}, stand_ins)
+        yield PlanningState(cluster, loose, gather_parties(cluster, moves, stand_ins, successors), successors)

@@ -1,0 +1,87 @@
+"""An account's own catalogue, read once and changing nothing, for the commands that only look."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from nodesmith.api.aws.ec2 import Ec2NodeClass
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.cluster.catalogue import InstanceType
+from nodesmith.files.errors import InputError
+from nodesmith.providers.aws.catalogue.cache import placement_of
+from nodesmith.providers.aws.catalogue.offerings import (
+    ClassAccess,
+    RegionOffers,
+    region_of,
+    reservation_sizes,
+    subnet_zones,
+    types_for,
+)
+from nodesmith.providers.aws.catalogue.region_reader import RegionReader
+from nodesmith.providers.aws.classes import selection
+from nodesmith.providers.aws.client.calls import Aws, connect
+from nodesmith.providers.port import ProviderError
+
+
+@dataclass(frozen=True)
+class AccountCatalogue:
+    by_class: dict[str, Sequence[InstanceType]]
+    """A class that could not be resolved is absent, and a notice says why."""
+    source: str
+    """Where the prices come from, in words."""
+    notices: list[str]
+
+
+def read_account(
+    classes: Sequence[Ec2NodeClass], dedicated: bool = False, claims: Sequence[NodeClaim] = ()
+) -> AccountCatalogue:
+    """Uses the usual AWS credentials, and the region of the classes' subnets if they have any. Raises InputError."""
+    zones = (zone for node_class in classes for zone in subnet_zones(node_class))
+    aws = connect(next(map(region_of, zones), ""), read_only=True)
+    try:
+        return asyncio.run(_read(aws, classes, dedicated, claims))
+    except ProviderError as error:
+        raise InputError(f"cannot read the account's instance types in {aws.region}: {error}") from error
+
+
+async def _read(
+    aws: Aws, classes: Sequence[Ec2NodeClass], dedicated: bool, claims: Sequence[NodeClaim]
+) -> AccountCatalogue:
+    supplier = RegionReader(aws)
+    notices = [f"some prices could not be read: {problem}" for problem in await supplier.refresh(datetime.now(UTC))]
+    if supplier.unreadable:
+        notices.append(f"EC2 describes these instance types only in part: {', '.join(supplier.unreadable)}")
+    assert supplier.supply
+    by_class = {}
+    for node_class in classes:
+        try:
+            by_class[node_class.name] = await _types(aws, node_class, supplier.supply, dedicated, claims)
+        except (ProviderError, ValueError) as error:
+            notices.append(f"EC2NodeClass {node_class.name} could not be resolved in the account: {error}")
+    return AccountCatalogue(by_class, supplier.source, notices)
+
+
+async def _types(
+    aws: Aws, node_class: Ec2NodeClass, supply: RegionOffers, dedicated: bool, claims: Sequence[NodeClaim]
+) -> Sequence[InstanceType]:
+    """The selectors are resolved afresh, since the spec may be an edit that the status has not seen."""
+    spec, selector = node_class.spec, node_class.spec.placement_group_selector
+    terms = spec.subnet_selector_terms
+    subnets, public = await selection.subnets(aws, terms) if terms else ({}, frozenset[str]())
+    places = await selection.reservations(aws, spec.capacity_reservation_selector_terms, datetime.now(UTC))
+    status = replace(
+        node_class.status, subnets=tuple(subnets or node_class.status.subnets), capacity_reservations=tuple(places)
+    )
+    node_class = replace(node_class, status=status)
+    reach = ClassAccess(
+        zones=subnet_zones(node_class) or {zone: "" for zones in supply.zones.values() for zone in zones},
+        open_reservations={reservation.id for reservation, free in places.items() if free},
+        reservation_sizes=reservation_sizes(places, claims),
+        placement=placement_of(await selection.placement_group(aws, selector) if selector else None),
+        dedicated=dedicated,
+        public_subnets=public,
+    )
+    return types_for(node_class, supply, reach)

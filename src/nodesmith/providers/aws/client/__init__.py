@@ -1,0 +1,1 @@
+"""Calls to AWS, and how they fail."""

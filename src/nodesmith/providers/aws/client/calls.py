@@ -1,0 +1,210 @@
+"""Calls to AWS from the event loop. boto3 blocks, so each one runs on a thread."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+from botocore.parsers import ResponseParserError
+
+from nodesmith.api.meta import Json
+from nodesmith.files.errors import InputError
+from nodesmith.providers.aws.client.errors import (
+    RATE_LIMITED,
+    AwsDenied,
+    AwsError,
+    AwsReadOnly,
+    AwsThrottled,
+    AwsUnanswered,
+    error_for,
+)
+from nodesmith.providers.host import Instruments
+
+Result = TypeVar("Result")
+
+AT_ONCE = 16
+"""For each action, so that a burst of one cannot hold up the others."""
+DEADLINE_SECONDS = 120
+"""For a call with its retries, or for one page."""
+_PAGE_PAUSES = (1, 2, 4, 8)
+_QUEUED = ("CreateFleet", "CreateLaunchTemplate")
+_READS = ("describe_", "get_", "list_")
+# The price list is served from few regions. By the start of a region's name:
+_PRICING_REGIONS = {"ap": "ap-south-1", "eu": "eu-central-1", "cn": "cn-northwest-1"}
+_NO_CREDENTIALS = "no AWS credentials were found. In a pod, bind a role to its service account, and then restart it"
+_NO_REGION = (
+    "no AWS region is set: set AWS_REGION (in the chart, under controller.env). EKS sets it by itself in a pod that "
+    "starts after IRSA or Pod Identity has bound a role to its service account"
+)
+_this_thread = threading.local()
+
+
+class Aws:
+    """Operations and parameters have boto3's names. Every failure is an AwsError."""
+
+    def __init__(self, session: boto3.Session, *, read_only: bool = False, metrics: Instruments | None = None) -> None:
+        self._session, self.region = session, session.region_name
+        self.read_only = read_only
+        self._metrics = metrics
+        self._clients: dict[str, Any] = {}
+        self._service_ids: dict[str, str] = {}
+        self._creating = threading.Lock()
+        self._turns: dict[str, asyncio.Semaphore] = {}
+
+    async def call(self, service: str, operation: str, **params: Any) -> Json:
+        if self.read_only and not operation.startswith(_READS):
+            raise AwsReadOnly(_action(service, operation), "ReadOnly", "nothing is changed in a dry run")
+        return await self._run(service, operation, lambda client: getattr(client, operation)(**params))
+
+    async def items(self, service: str, operation: str, key: str, **params: Any) -> list[Any]:
+        """The list under `key`, from every page."""
+        return [item async for page in self.pages(service, operation, **params) for item in page.get(key, ())]
+
+    async def pages(self, service: str, operation: str, **params: Any) -> AsyncIterator[Json]:
+        token = "Marker" if service == "iam" else "NextToken"
+        yield (page := await self.call(service, operation, **params))
+        # The spot price history ends with an empty token, and some listings end by repeating the last.
+        while page.get(token) and page[token] != params.get(token):
+            params[token] = page[token]
+            yield (page := await self._later_page(service, operation, params))
+
+    async def dry_run(self, service: str, operation: str, **params: Any) -> None:
+        """Returns if EC2 would allow the call."""
+        try:
+            await self.call(service, operation, **params | {"DryRun": True})
+        except AwsError as error:
+            if error.code != "DryRunOperation":
+                raise
+
+    async def _later_page(self, service: str, operation: str, params: Json) -> Json:
+        """In a busy account, a long listing that began anew at each throttled page would never end."""
+        for seconds in _PAGE_PAUSES:
+            with suppress(AwsThrottled):
+                return await self.call(service, operation, **params)
+            await asyncio.sleep(seconds)
+        return await self.call(service, operation, **params)
+
+    async def _run(self, service: str, operation: str, use: Callable[[Any], Json]) -> Json:
+        action = _action(service, operation)
+        async with self._turns.setdefault(action, asyncio.Semaphore(AT_ONCE)):
+            began, status = time.monotonic(), 0
+            try:
+                async with asyncio.timeout(DEADLINE_SECONDS):
+                    reply = await _on_thread(lambda: use(self._client(service)))
+                status = reply["ResponseMetadata"]["HTTPStatusCode"]
+                return reply
+            except ClientError as error:
+                status, said = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response.get("Error", {})
+                raise error_for(action, said.get("Code") or "", said.get("Message") or "", status) from error
+            except NoCredentialsError as error:
+                raise AwsDenied(action, "NoCredentials", _NO_CREDENTIALS) from error
+            except ParamValidationError as error:
+                raise AwsError(action, "InvalidParameter", str(error)) from error
+            except (BotoCoreError, ResponseParserError, OSError) as error:  # also a timeout, or a token file
+                raise AwsUnanswered(action, type(error).__name__, str(error) or "no reply came in time") from error
+            finally:
+                self._measure(service, action, status, time.monotonic() - began)
+
+    def _client(self, service: str) -> Any:
+        with self._creating:  # clients may be shared between threads, but a session may not
+            if service not in self._clients:
+                self._clients[service] = self._new_client(service)
+            return self._clients[service]
+
+    def _new_client(self, service: str) -> Any:
+        session: Any = self._session
+        # Asked first, for two reasons. A client made with no credentials never looks for them again. And IRSA would
+        # use the STS of whichever region the first client is for, which may be the price list's.
+        if session.get_credentials() is None:
+            raise NoCredentialsError
+        pricing = _PRICING_REGIONS.get(self.region.partition("-")[0], "us-east-1")
+        client = session.client(service, region_name=pricing if service == "pricing" else None, config=_config())
+        client.meta.events.register_last("before-send", _refuse_if_abandoned)
+        for name in _QUEUED:
+            client.meta.events.register_first(f"needs-retry.ec2.{name}", _fail_if_throttled)
+        self._service_ids[service] = str(client.meta.service_model.service_id)
+        return client
+
+    def _measure(self, service: str, action: str, status: int, seconds: float) -> None:
+        if self._metrics is None or service not in self._service_ids:
+            return
+        names = ("service", "action", "code")
+        values = (self._service_ids[service], action.partition(":")[2], status)
+        # The names are those that Karpenter's dashboards read.
+        self._metrics.counter("aws_sdk_go_request_total", "Calls to AWS.", names).labels(*values).inc()
+        took = self._metrics.histogram("aws_sdk_go_request_duration_seconds", "Time of calls to AWS.", names)
+        took.labels(*values).observe(seconds)
+
+
+def connect(region: str = "", *, read_only: bool, metrics: Instruments | None = None) -> Aws:
+    """With the SDK's usual credentials. It calls no server. Raises InputError."""
+    try:
+        # boto3 reads only AWS_DEFAULT_REGION, but deployments set the name that other SDKs read.
+        session = boto3.Session(region_name=region or os.environ.get("AWS_REGION") or None)
+        if not session.region_name:
+            raise InputError(_NO_REGION)
+    except BotoCoreError as error:
+        raise InputError(f"cannot use the AWS configuration: {error}") from error
+    return Aws(session, read_only=read_only, metrics=metrics)
+
+
+def filters(wanted: Mapping[str, Iterable[str]]) -> list[Json]:
+    return [{"Name": name, "Values": list(values)} for name, values in wanted.items()]
+
+
+def _config() -> Config:
+    """A new one each time, because a client writes into it."""
+    return Config(
+        connect_timeout=5,
+        read_timeout=45,  # beyond a queue's long poll
+        retries={"mode": "standard"},  # the adaptive mode slows every action for good once one is throttled
+        max_pool_connections=4 * AT_ONCE,
+        user_agent_extra="nodesmith",
+    )
+
+
+def _action(service: str, operation: str) -> str:
+    return f"{service}:{operation.title().replace('_', '')}"
+
+
+def _fail_if_throttled(response: tuple[Any, Any] | None, operation: Any, **_: Any) -> None:
+    """A throttled launch waits in the controller's queue. The SDK's retries would overtake it, and spend its quota."""
+    if response and response[1].get("Error", {}).get("Code") == RATE_LIMITED:
+        raise ClientError(response[1], operation.name)
+
+
+class _Abandoned(Exception):
+    pass
+
+
+def _refuse_if_abandoned(**_: Any) -> None:
+    """A thread cannot be cancelled. Without this, one would go on retrying a write after the lease was lost."""
+    if _this_thread.abandoned.is_set():
+        raise _Abandoned
+
+
+async def _on_thread(work: Callable[[], Result]) -> Result:
+    """The thread is a daemon, unlike an executor's, so that a long poll does not hold up the process's exit."""
+    outcome: Future[Result] = Future()
+    abandoned = threading.Event()
+
+    def run() -> None:
+        _this_thread.abandoned = abandoned
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, name="aws", daemon=True).start()
+    try:
+        return await asyncio.wrap_future(outcome)
+    finally:
+        abandoned.set()

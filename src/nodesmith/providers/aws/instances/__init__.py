@@ -1,0 +1,1 @@
+"""Finding, tagging and terminating the cluster's instances."""

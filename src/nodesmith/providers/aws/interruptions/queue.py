@@ -1,0 +1,85 @@
+"""Reads the interruption queue, and deletes the claims whose instances AWS is about to take."""
+
+import asyncio
+from collections.abc import Callable
+from datetime import timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.kinds import NODE, NODE_CLAIM
+from nodesmith.api.meta import Json
+from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.kube.port import ApiError
+from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.errors import AwsError
+from nodesmith.providers.aws.instances.inventory import Inventory
+from nodesmith.providers.aws.interruptions import messages
+from nodesmith.providers.aws.interruptions.messages import Trouble, read_message
+from nodesmith.providers.host import Host
+from nodesmith.providers.port import ProviderError
+
+_POLL = {"MaxNumberOfMessages": 10, "WaitTimeSeconds": 20, "VisibilityTimeout": 20}
+
+
+def announce(host: Host, claim: NodeClaim, trouble: Trouble) -> None:
+    record = host.events.normal if trouble is messages.REBALANCE else host.events.warning
+    record(NODE_CLAIM, claim, trouble.event, trouble.meaning)
+    for node in host.store.nodes_of(claim):
+        record(NODE, node, trouble.event, trouble.meaning)
+
+
+class Interruptions:
+    def __init__(self, aws: Aws, host: Host, inventory: Inventory, exhaust: Callable[[str], None]) -> None:
+        """`exhaust` takes the ID of a reservation that is not to be used."""
+        self._aws, self._host, self._inventory, self._exhaust = aws, host, inventory, exhaust
+        self._url = ""
+        metrics = host.metrics
+        self._received = metrics.counter(
+            "karpenter_interruption_received_messages_total", "Messages read from the queue.", ["message_type"]
+        )
+        self._deleted = metrics.counter("karpenter_interruption_deleted_messages_total", "Messages deleted from it.")
+        self._waited = metrics.histogram(
+            "karpenter_interruption_message_queue_duration_seconds", "From an event to its handling."
+        )
+
+    async def poll(self) -> timedelta:
+        name = self._host.flags.interruption_queue
+        try:
+            self._url = self._url or (await self._aws.call("sqs", "get_queue_url", QueueName=name))["QueueUrl"]
+            reply = await self._aws.call("sqs", "receive_message", QueueUrl=self._url, **_POLL)
+        except AwsError as error:
+            queue = f"--interruption-queue {name} in {self._aws.region}"
+            raise ProviderError(f"spot warnings are not heard, as {queue} cannot be read: {error}") from error
+        await asyncio.gather(*map(self._consume, reply.get("Messages", ())))
+        return timedelta(0)
+
+    async def _consume(self, queued: Json) -> None:
+        """A message that could not be handled stays, and the queue delivers it again."""
+        log, message = self._host.log, read_message(queued.get("Body", ""))
+        self._received.labels(message.trouble.kind).inc()
+        if message.problem:
+            log.warning("dropped a malformed interruption message", id=queued["MessageId"], error=message.problem)
+        try:
+            for claim in filter(None, map(self._inventory.claim_of, message.instance_ids)):
+                await self._act(claim, message.trouble)
+            await self._aws.call("sqs", "delete_message", QueueUrl=self._url, ReceiptHandle=queued["ReceiptHandle"])
+        except (ApiError, AwsError) as error:
+            log.error("failed handling an interruption message", id=queued["MessageId"], error=str(error))
+            return
+        self._deleted.inc()
+        if message.sent_at:
+            self._waited.observe(max(0, (self._host.clock.now() - message.sent_at).total_seconds()))
+
+    async def _act(self, claim: NodeClaim, trouble: Trouble) -> None:
+        host, labels = self._host, claim.metadata.labels
+        if trouble is messages.SPOT_INTERRUPTED:
+            lost = OfferingKey(labels.get(keys.INSTANCE_TYPE, ""), labels.get(keys.ZONE, ""), keys.SPOT)
+            host.controllers.unavailable([lost])
+        if trouble is messages.RESERVATION_INTERRUPTED:
+            self._exhaust(labels.get(ec2.RESERVATION_ID, ""))
+        if claim.deleting and trouble is messages.TERMINATED:  # the echo of our own termination
+            return
+        announce(host, claim, trouble)
+        if trouble is not messages.REBALANCE:
+            await host.controllers.interrupt(claim, trouble.kind, trouble.meaning)

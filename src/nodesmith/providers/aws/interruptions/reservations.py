@@ -1,0 +1,54 @@
+"""What becomes of reserved nodes when their reservation ends."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+
+from nodesmith.api import keys
+from nodesmith.api.aws import ec2
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.kinds import NODE, NODE_CLAIM
+from nodesmith.kube.port import NotFound
+from nodesmith.providers.aws import labels
+from nodesmith.providers.aws.classes import selection
+from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.instances.inventory import Inventory
+from nodesmith.providers.host import Host
+
+_RESERVATION_LABELS = (ec2.RESERVATION_ID, labels.RESERVATION_TYPE, labels.RESERVATION_INTERRUPTIBLE)
+_AS_ON_DEMAND = {keys.CAPACITY_TYPE: keys.ON_DEMAND, **dict.fromkeys(_RESERVATION_LABELS)}
+
+
+async def follow_reservations(aws: Aws, host: Host, inventory: Inventory) -> None:
+    """EC2 terminates the instances of a capacity block at its end. Others run on, at the on-demand price."""
+    claims = {
+        id_: claim
+        for id_, claim in inventory.claims().items()
+        if claim.metadata.labels.get(keys.CAPACITY_TYPE) == keys.RESERVED and not claim.deleting
+    }
+    expiring = await _expiring_blocks(aws, claims.values(), host.clock.now())
+    for claim in claims.values():
+        if (reservation := claim.metadata.labels.get(ec2.RESERVATION_ID)) in expiring:
+            why = f"capacity block {reservation} is about to end"
+            await host.controllers.interrupt(claim, "capacity_block_expired", why)
+    for id_, machine in (await inventory.describe(list(claims))).items():
+        if machine.state == "running" and not machine.reservation_id:
+            inventory.known[id_] = machine
+            await _relabel(host, claims[id_])
+
+
+async def _expiring_blocks(aws: Aws, claims: Iterable[NodeClaim], now: datetime) -> set[str]:
+    """They are read from EC2, since a claim's class may no longer select its block."""
+    held = (claim.metadata.labels for claim in claims)
+    ids = {each.get(ec2.RESERVATION_ID, "") for each in held if each.get(labels.RESERVATION_TYPE) != "default"}
+    found = await selection.reservations(aws, [ec2.ReservationTerm(id=id_) for id_ in sorted(ids - {""})], now)
+    return {reservation.id for reservation in found if reservation.state == "expiring"}
+
+
+async def _relabel(host: Host, claim: NodeClaim) -> None:
+    with suppress(NotFound):
+        # The node first: the claim's label is what brings us back after a crash.
+        for node in host.store.nodes_of(claim):
+            await host.api.patch(NODE, node.name, {"metadata": {"uid": node.metadata.uid, "labels": _AS_ON_DEMAND}})
+        await host.api.patch(NODE_CLAIM, claim.name, {"metadata": {"uid": claim.metadata.uid, "labels": _AS_ON_DEMAND}})
+        host.log.info("a reserved node is now on-demand", NodeClaim={"name": claim.name})

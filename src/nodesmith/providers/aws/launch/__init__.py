@@ -1,0 +1,1 @@
+"""Launching one instance for a claim."""

@@ -1,0 +1,59 @@
+"""The objects of one kind: their current versions, their recent history, and who listens."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, Literal, NamedTuple
+
+import msgspec
+
+from nodesmith.api.kinds import Kind, T
+from nodesmith.api.meta import Json, Object
+from nodesmith.api.unsupported import read_object
+from nodesmith.kube.port import Expired
+from nodesmith.sim.apiserver.admission import invalid
+
+
+class Entry(NamedTuple):
+    version: int
+    type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK"]
+    body: Json
+    view: Object
+
+
+def view_of(kind: Kind[T], body: Json) -> T:
+    try:
+        return read_object(kind.type, body)
+    except msgspec.ValidationError as error:
+        raise invalid(kind, body, str(error)) from None
+
+
+class Table(Generic[T]):
+    def __init__(self, kind: Kind[T], history: int) -> None:
+        self.kind = kind
+        self.bodies: dict[str, Json] = {}
+        self.views: dict[str, T] = {}
+        self.listeners: list[Callable[[T | None, T | None], None]] = []
+        self.watches: list[Callable[[Entry], None]] = []
+        self._history: deque[Entry] = deque(maxlen=history)
+        self._forgotten = 0
+        self._parts = [name for name in ("spec", "status") if name in kind.type.__struct_fields__]
+
+    def view(self, key: str, body: Json) -> T:
+        """The typed form of an object's next version, which shares what has not changed with the current one."""
+        old = self.bodies.get(key)
+        if old is not None:
+            same: dict[str, Any] = {n: getattr(self.views[key], n) for n in self._parts if body.get(n) is old.get(n)}
+            body = body | same
+        return view_of(self.kind, body)
+
+    def record(self, entry: Entry) -> None:
+        if len(self._history) == self._history.maxlen:
+            self._forgotten = self._history[0].version
+        self._history.append(entry)
+        for watch in self.watches:
+            watch(entry)
+
+    def since(self, version: int) -> list[Entry]:
+        if version < self._forgotten:
+            raise Expired(f"too old resource version: {version} ({self._forgotten})", 410)
+        return [entry for entry in self._history if entry.version > version]

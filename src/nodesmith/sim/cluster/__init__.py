@@ -1,0 +1,1 @@
+"""The simulated cluster around the API server: its controllers, kubelets, volumes and cloud."""

@@ -1,0 +1,127 @@
+"""A whole cluster in virtual time: API server, controllers, scheduler, kubelets and cloud."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from random import Random
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.karpenter import NodeClaim, NodeClass
+from nodesmith.api.kinds import Kind, T
+from nodesmith.api.meta import Json, Object
+from nodesmith.api.pause import Pause, scope_of, with_entry
+from nodesmith.cluster.catalogue import InstanceType
+from nodesmith.kube.clock import Clock
+from nodesmith.planning.rules.rolls import halt_of
+from nodesmith.sim.apiserver.applying import Applier, in_order
+from nodesmith.sim.apiserver.client import Network, SimClient
+from nodesmith.sim.apiserver.kinds import DEPLOYMENT
+from nodesmith.sim.apiserver.server import ApiServer
+from nodesmith.sim.apiserver.webhooks import Webhooks
+from nodesmith.sim.cluster.cloud import SimCloud
+from nodesmith.sim.cluster.disruption_budgets import Budgets
+from nodesmith.sim.cluster.kubelets import Kubelets
+from nodesmith.sim.cluster.nodes import Nodes
+from nodesmith.sim.cluster.pod_removal import PodCollector, TaintEvictor
+from nodesmith.sim.cluster.volumes import Volumes
+from nodesmith.sim.cluster.workloads.daemon_sets import DaemonSets
+from nodesmith.sim.cluster.workloads.deployments import Deployments
+from nodesmith.sim.cluster.workloads.jobs import Jobs
+from nodesmith.sim.cluster.workloads.operators import Operators
+from nodesmith.sim.cluster.workloads.replica_sets import ReplicaSets
+from nodesmith.sim.cluster.workloads.stand_ins import StandIns
+from nodesmith.sim.cluster.workloads.stateful_sets import StatefulSets
+from nodesmith.sim.cluster.world import Boot, Timings, World
+from nodesmith.sim.observer import CONTROLLER, USER, Observer
+from nodesmith.sim.scheduler.scheduler import Mode, Scheduler
+
+
+class SimCluster:
+    """Nothing moves until `run` is running. The plain methods act at once, as the user, and raise `Refused`."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        random: Random,
+        types: Sequence[InstanceType],
+        *,
+        class_kind: Kind[NodeClass] = kinds.KWOK_NODE_CLASS,
+        scheduler: Mode = "default",
+        boot: Boot | None = None,
+        timings: Timings | None = None,
+    ) -> None:
+        self.clock, self.timings = clock, timings or Timings()
+        self.server = ApiServer(clock, random, more_kinds=[class_kind])
+        self._world = world = World(self.server, random, self.timings)
+        self._applier = Applier(self.server)
+        self.webhooks = Webhooks(self.server)
+        self.nodes = Nodes(world)
+        self.provider = SimCloud(world, self.nodes, types, class_kind, boot or Boot())
+        self.volumes = Volumes(world, lambda: sorted({o.zone for t in self.provider.types for o in t.offerings}))
+        self.kubelets = Kubelets(world, self.nodes, self.volumes)
+        self.scheduler = Scheduler(world, self.volumes, scheduler)
+        Budgets(world, StandIns(world))
+        for controller in (Deployments, ReplicaSets, StatefulSets, DaemonSets, Jobs, PodCollector, TaintEvictor):
+            controller(world)
+        Operators(world)
+        self.provider.on_broken_node = self.kubelets.broken_nodes.add
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        """By object, what the API server keeps refusing the cluster's own controllers."""
+        return self._world.agenda.refusals
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        await self._world.agenda.run()
+
+    def client(self, author: str = CONTROLLER, network: Network | None = None) -> SimClient:
+        return SimClient(self.server, author, network)
+
+    def observe(self, observer: Observer) -> None:
+        self.server.observers.append(observer)
+
+    def get(self, kind: Kind[T], key: str) -> T | None:
+        return self.server.get(kind, key)
+
+    def all(self, kind: Kind[T]) -> list[T]:
+        return list(self.server.all(kind).values())
+
+    def apply(self, *manifests: Json) -> None:
+        """Creates or updates. An object with a UID or a status comes from a dump, and keeps them."""
+        for manifest in in_order(manifests):
+            obj = self._applier.apply(manifest)
+            if isinstance(obj, NodeClaim) and self.provider.class_kind.is_named_by(obj.class_ref):
+                self.provider.adopt(obj)
+
+    def delete(self, kind: Kind[Object], key: str, *, grace_seconds: int | None = None) -> None:
+        self.server.delete(kind, _qualified(kind, key), USER, grace_seconds=grace_seconds)
+
+    def scale(self, key: str, replicas: int, kind: Kind[Object] = DEPLOYMENT) -> None:
+        self.server.patch(kind, _qualified(kind, key), {"spec": {"replicas": replicas}}, USER)
+
+    def pause(self, pool: str = "", seconds: float | None = None, by: str = "the scenario") -> None:
+        """As `nodesmith pause`."""
+        now = self.clock.now().replace(microsecond=0)
+        entry = with_entry(pool, Pause(1, by, now, None if seconds is None else now + timedelta(seconds=seconds)))
+        if self.get(kinds.PAUSE_CONFIG_MAP, kinds.PAUSE_CONFIG_MAP.only):
+            self.server.patch(kinds.PAUSE_CONFIG_MAP, kinds.PAUSE_CONFIG_MAP.only, entry, USER)
+        else:
+            self.server.create(kinds.PAUSE_CONFIG_MAP, entry, USER)
+
+    def resume(self, pool: str = "") -> None:
+        """As `nodesmith resume`."""
+        if switch := self.get(kinds.PAUSE_CONFIG_MAP, kinds.PAUSE_CONFIG_MAP.only):
+            entries = dict.fromkeys([scope_of(pool)] if pool else switch.data)
+            self.server.patch(kinds.PAUSE_CONFIG_MAP, switch.key, {"data": entries}, USER)
+        for found in self.all(kinds.NODE_POOL):
+            if pool in ("", found.name) and halt_of(found):
+                self.server.patch(kinds.NODE_POOL, found.name, {"metadata": {"annotations": {keys.ROLL: None}}}, USER)
+
+    def restart(self, key: str, kind: Kind[Object] = DEPLOYMENT) -> None:
+        """As `kubectl rollout restart`."""
+        stamp = {"annotations": {"kubectl.kubernetes.io/restartedAt": self.server.timestamp()}}
+        self.server.patch(kind, _qualified(kind, key), {"spec": {"template": {"metadata": stamp}}}, USER)
+
+
+def _qualified(kind: Kind[Object], key: str) -> str:
+    return f"default/{key}" if kind.namespaced and "/" not in key else key

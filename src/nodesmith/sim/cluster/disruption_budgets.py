@@ -1,0 +1,106 @@
+"""The controller that keeps the status of PodDisruptionBudgets."""
+
+from collections.abc import Sequence
+
+from nodesmith.api import kinds
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.workloads import PodDisruptionBudget
+from nodesmith.api.meta import Json, OwnerReference
+from nodesmith.sim.apiserver.documents import share_of
+from nodesmith.sim.apiserver.eviction import budgets_over, selects
+from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
+from nodesmith.sim.cluster.agenda import Chores
+from nodesmith.sim.cluster.workloads.base import controller_of
+from nodesmith.sim.cluster.workloads.stand_ins import StandIns
+from nodesmith.sim.cluster.world import World
+from nodesmith.sim.observer import SYSTEM
+
+DELETION_SECONDS = 120  # how long an evicted pod counts as unhealthy without being deleted
+
+
+class Budgets:
+    def __init__(self, world: World, stand_ins: StandIns) -> None:
+        self._world, self._server, self._stand_ins = world, world.server, stand_ins
+        self._members: dict[str, dict[str, None]] = {}  # pods by budget
+        self._over: dict[str, list[str]] = {}  # budgets by pod
+        self._chores = Chores(world.agenda, "pdb", self._reconcile)
+        world.server.subscribe(kinds.PDB, self._budget_changed)
+        world.server.subscribe(kinds.POD, self._pod_changed)
+
+    def _budget_changed(self, old: PodDisruptionBudget | None, new: PodDisruptionBudget | None) -> None:
+        reselects = old is None or new is None or old.spec.selector != new.spec.selector
+        if old and reselects:
+            for key in self._members.pop(old.key):
+                self._over[key].remove(old.key)
+        if new and reselects:
+            self._members[new.key] = {k: None for k, pod in self._server.all(kinds.POD).items() if selects(new, pod)}
+            for key in self._members[new.key]:
+                self._over.setdefault(key, []).append(new.key)
+        if new and (old is None or old.spec != new.spec or new.status.disrupted_pods):
+            self._chores.add(new.key)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if old and new and old.metadata.labels == new.metadata.labels:
+            if (old.ready, old.deleting) != (new.ready, new.deleting):
+                for key in self._over.get(new.key, ()):
+                    self._chores.add(key)
+            return
+        if old:
+            for key in self._over.pop(old.key, ()):
+                del self._members[key][old.key]
+                self._chores.add(key)
+        if new:
+            for pdb in budgets_over(self._server, new):
+                self._over.setdefault(new.key, []).append(pdb.key)
+                self._members[pdb.key][new.key] = None
+                self._chores.add(pdb.key)
+
+    def _reconcile(self, key: str) -> None:
+        if (pdb := self._server.get(kinds.PDB, key)) is None:
+            return
+        pods = [self._server.all(kinds.POD)[pod_key] for pod_key in self._members[key]]
+        counts = self._expected_and_desired(pdb, pods)
+        status: Json = {"disruptionsAllowed": 0}
+        if counts is not None:
+            expected, desired = counts
+            staying = {pod.name: pod for pod in pods if not pod.deleting}
+            left = {n: DELETION_SECONDS - self._world.seconds_since(t) for n, t in pdb.status.disrupted_pods.items()}
+            awaited = [name for name in left if name in staying and left[name] > 0]
+            healthy = sum(pod.ready and name not in awaited for name, pod in staying.items())
+            status = {
+                "observedGeneration": pdb.metadata.generation,
+                "expectedPods": expected,
+                "desiredHealthy": desired,
+                "currentHealthy": healthy,
+                "disruptionsAllowed": max(0, healthy - desired) if expected else 0,
+                "disruptedPods": {name: None for name in left if name not in awaited} if awaited else None,
+            }
+            if awaited:
+                self._chores.add_after(min(left[name] for name in awaited), key)
+        self._server.patch(kinds.PDB, key, {"status": status}, SYSTEM, status=True)
+
+    def _expected_and_desired(self, pdb: PodDisruptionBudget, pods: Sequence[Pod]) -> tuple[int, int] | None:
+        """None if the budget needs the scale of an owner that has none."""
+        spec = pdb.spec
+        if isinstance(spec.min_available, int):
+            return len(pods), spec.min_available
+        owned = {owner.uid: (owner, pod) for pod in pods if (owner := pod.controller)}
+        scales = [self._scale(owner, pod) for owner, pod in owned.values()]
+        if None in scales:
+            return None
+        expected = sum(dict(filter(None, scales)).values())
+        if spec.max_unavailable is not None:
+            return expected, max(0, expected - share_of(spec.max_unavailable, expected, round_up=True))
+        return (
+            (0, 0) if spec.min_available is None else (expected, share_of(spec.min_available, expected, round_up=True))
+        )
+
+    def _scale(self, owner: OwnerReference, pod: Pod) -> tuple[str, int] | None:
+        if replica_set := controller_of(self._server, pod, REPLICA_SET):
+            top = controller_of(self._server, replica_set, DEPLOYMENT) or replica_set
+            return top.metadata.uid, top.spec.replicas
+        if stateful_set := controller_of(self._server, pod, STATEFUL_SET):
+            return owner.uid, stateful_set.spec.replicas
+        if owner.kind != "Job" and self._stand_ins.serves(pod):
+            return owner.uid, self._stand_ins.replicas(owner.uid)
+        return None

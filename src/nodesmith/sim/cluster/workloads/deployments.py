@@ -1,0 +1,136 @@
+"""Deployments, with rolling updates."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+
+from nodesmith.api import kinds
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.meta import Json
+from nodesmith.sim.apiserver.documents import merged, owner_reference, share_of
+from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, Deployment, ReplicaSet
+from nodesmith.sim.cluster.workloads.base import WorkloadController, is_active
+from nodesmith.sim.cluster.world import World
+from nodesmith.sim.observer import WORKLOADS
+
+TEMPLATE_HASH = "pod-template-hash"
+HISTORY = 10
+
+
+class Deployments(WorkloadController[Deployment]):
+    def __init__(self, world: World) -> None:
+        super().__init__(world, DEPLOYMENT)
+        self._recreating: dict[str, None] = {}
+        world.server.subscribe(REPLICA_SET, self._replica_set_changed)
+        world.server.subscribe(kinds.POD, self._resume_recreating)
+
+    def _resume_recreating(self, old: Pod | None, new: Pod | None) -> None:
+        # A ReplicaSet's status says nothing of terminating pods.
+        while self._recreating and (new is None or new.finished):
+            self.chores.add(self._recreating.popitem()[0])
+
+    def _replica_set_changed(self, old: ReplicaSet | None, new: ReplicaSet | None) -> None:
+        if (changed := new or old) and (owner := changed.controller):
+            self.chores.add(f"{changed.metadata.namespace}/{owner.name}")
+
+    def reconcile(self, owner: Deployment) -> None:
+        sets = self.server.ownership.owned(owner.metadata.uid, REPLICA_SET) or self._restore_missing(owner)
+        sets.sort(key=lambda found: -self.world.seconds_since(found.metadata.creation_timestamp))
+        template = _unhashed(self.template_of(owner))
+        matching = (s for s in sets if _unhashed(self.server.body(REPLICA_SET, s.key)["spec"]["template"]) == template)
+        new = next(matching, None)
+        if owner.spec.paused:
+            if len(active := [s for s in sets if s.spec.replicas] or sets[-1:]) == 1:
+                self._scale(active[0], owner.spec.replicas)
+            return
+        new = new or self.server.create(REPLICA_SET, self._replica_set(owner, _hash(template)), WORKLOADS)
+        old = [found for found in sets if found is not new]
+        if owner.spec.strategy.type == "Recreate":
+            self._recreate(owner, new, old)
+        else:
+            self._roll(owner, new, old)
+        for idle in [found for found in old if not found.spec.replicas and not self.pods_of(found)][:-HISTORY]:
+            self.server.delete(REPLICA_SET, idle.key, WORKLOADS)
+        replicas, available = sum(s.status.replicas for s in sets), sum(s.status.available_replicas for s in sets)
+        self.report(owner, replicas=replicas, updatedReplicas=new.status.replicas, availableReplicas=available)
+
+    def _recreate(self, owner: Deployment, new: ReplicaSet, old: Sequence[ReplicaSet]) -> None:
+        for found in old:
+            self._scale(found, 0)
+        if all(pod.finished for found in old for pod in self.pods_of(found)):
+            self._scale(new, owner.spec.replicas)
+        else:
+            self._recreating[owner.key] = None
+
+    def _roll(self, owner: Deployment, new: ReplicaSet, old: Sequence[ReplicaSet]) -> None:
+        wanted, limits = owner.spec.replicas, owner.spec.strategy.rolling_update
+        surge = share_of(limits.max_surge, wanted, round_up=True)
+        unavailable = share_of(limits.max_unavailable, wanted, round_up=False) or int(not surge)
+        old_total = sum(found.spec.replicas for found in old)
+        lingering = sum(max(found.spec.replicas, found.status.replicas) for found in old)
+        size = min(wanted, max(new.spec.replicas, wanted + surge - lingering))
+        if size != new.spec.replicas:
+            self._scale(new, size)
+            return
+        # Old pods that are not available go first, as they cost no availability.
+        spare = old_total + _available(new) - max(0, wanted - unavailable)
+        sizes = [found.spec.replicas for found in old]
+        for floors in ([_available(found) for found in old], [0] * len(old)):
+            for index, floor in enumerate(floors):
+                cut = max(0, min(spare, sizes[index] - floor))
+                sizes[index] -= cut
+                spare -= cut
+        for found, size in zip(old, sizes, strict=True):
+            self._scale(found, size)
+
+    def _scale(self, replica_set: ReplicaSet, replicas: int) -> None:
+        if replica_set.spec.replicas != replicas:
+            self.server.patch(REPLICA_SET, replica_set.key, {"spec": {"replicas": replicas}}, WORKLOADS)
+
+    def _replica_set(self, owner: Deployment, suffix: str) -> Json:
+        spec, label = self.server.body(DEPLOYMENT, owner.key)["spec"], {TEMPLATE_HASH: suffix}
+        return {
+            "metadata": {
+                "name": f"{owner.name}-{suffix}",
+                "namespace": owner.metadata.namespace,
+                "ownerReferences": [owner_reference(DEPLOYMENT, owner)],
+            },
+            "spec": {
+                "replicas": 0,
+                "minReadySeconds": owner.spec.min_ready_seconds,
+                "selector": merged(spec.get("selector"), {"matchLabels": label}),
+                "template": merged(spec["template"], {"metadata": {"labels": label}}),
+            },
+        }
+
+    def _restore_missing(self, owner: Deployment) -> list[ReplicaSet]:
+        """A dump may hold a Deployment and its pods without the ReplicaSets between them."""
+        sizes = Counter(
+            (suffix, parent.uid)
+            for pod in self.server.all(kinds.POD).values()
+            if (suffix := pod.metadata.labels.get(TEMPLATE_HASH)) and pod.metadata.namespace == owner.metadata.namespace
+            if (parent := pod.controller) and parent.name == f"{owner.name}-{suffix}" and is_active(pod)
+            if self.server.ownership.exists(parent)
+        )
+        return [
+            self.server.restore(
+                REPLICA_SET,
+                merged(self._replica_set(owner, suffix), {"metadata": {"uid": uid}, "spec": {"replicas": size}}),
+                WORKLOADS,
+            )
+            for (suffix, uid), size in sizes.most_common()
+        ]
+
+
+def _available(replica_set: ReplicaSet) -> int:
+    return min(replica_set.spec.replicas, replica_set.status.available_replicas)
+
+
+def _unhashed(template: Json) -> Json:
+    return merged(template, {"metadata": {"labels": {TEMPLATE_HASH: None}}})
+
+
+def _hash(template: Json) -> str:
+    return hashlib.sha256(msgspec.json.encode(template, order="sorted")).hexdigest()[:10]

@@ -1,0 +1,87 @@
+"""In a large cluster, a change leads to a look at the nodes that it touches."""
+
+import pytest
+
+from nodesmith.api import keys
+from nodesmith.api.kinds import NODE, POD
+from nodesmith.controllers.disruption import controller, dirty_nodes
+from tests.support import manifests as m
+from tests.support.layouts import Layout, frozen_pool
+from tests.support.world import virtual
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """For each survey, the nodes that it was about. None is all of them."""
+    seen, survey = [], controller.survey
+
+    def noted(cluster, **options):
+        seen.append(options.get("only"))
+        return survey(cluster, **options)
+
+    monkeypatch.setattr(dirty_nodes, "FEW_NODES", 5)
+    monkeypatch.setattr(controller, "survey", noted)
+    return seen
+
+
+async def settled(looks):
+    world = Layout(frozen_pool("default", m.among(keys.INSTANCE_TYPE, "s4")))
+    for node in await world.add_nodes(*["s4"] * 20):
+        await world.place(node, m.deployment(node, 1, "3"))
+    await world.thaw()
+    await world.run(minutes=11)
+    looks.clear()
+    await world.until(lambda: looks)
+    looks.clear()
+    return world
+
+
+@virtual
+async def test_heartbeats_cause_no_survey(looks):
+    world = await settled(looks)
+    for second in range(120):
+        beat = {"status": {"nodeInfo": {"bootID": str(second)}}}
+        world.patch(NODE, world.nodes[second % 20].name, beat, status=True)
+        await world.run(seconds=1)
+    assert looks == []
+
+
+@virtual
+async def test_a_change_to_a_pod_changes_the_reason_of_its_node_alone(looks):
+    world = await settled(looks)
+    (pod,) = world.pods("node-3")
+    world.patch(POD, pod.key, {"metadata": {"annotations": {keys.DO_NOT_DISRUPT: "true"}}})
+    await world.run(seconds=30)
+    assert looks == [{"node-3"}]
+    staying = {code: world.metric("nodesmith_nodes_staying", code=code) for code in world.staying()}
+    assert staying == {"DoNotDisrupt": 1, "NoCheaperOption": 19}
+
+
+@virtual
+async def test_a_node_that_could_go_calls_for_a_full_survey(looks):
+    world = await settled(looks)
+    world.scale("node-3", 0)
+    await world.run(seconds=60)
+    assert (looks[0], None in looks, len(world.nodes)) == ({"node-3"}, True, 19)
+    await world.settles()
+
+
+@virtual
+async def test_room_that_one_node_gains_is_found_for_the_others_within_minutes(looks):
+    world = await settled(looks)
+    protected = {keys.DO_NOT_DISRUPT: "true"}
+    await world.place("node-3", m.deployment("keeper", 1, "100m", annotations=protected))
+    world.scale("node-3", 0)
+    await world.run(minutes=6)
+    assert len(world.nodes) == 19
+
+
+@virtual
+async def test_nodes_that_waited_for_another_to_be_calm_are_judged_again_once_it_is(looks):
+    world = await settled(looks)
+    world.apply(m.deployment("late", 1, "3"))
+    await world.until(lambda: world.running("late"))
+    await world.run(seconds=15)
+    assert world.staying() == {"ConsolidateAfter"}
+    await world.run(seconds=45)
+    assert world.staying() == {"NoCheaperOption"}
