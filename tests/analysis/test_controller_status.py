@@ -11,13 +11,14 @@ from nodesmith.analysis.lint.linter import lint
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys, kinds, pause
+from nodesmith.api.annotations import FailedNode, RollRecord, UnreadyPod
 from nodesmith.cli.inquiring import policy_of
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.inputs import load
 from nodesmith.planning.controller_status import INTERRUPTION, ControllerStatus, OfferingFailure, status_of
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.rules.rolls import Failure, RollRecord, Unready, template_of
+from nodesmith.planning.rules.rolls import template_of
 from nodesmith.report.explain import in_depth
 from tests.support import manifests as m
 from tests.support import model
@@ -39,7 +40,7 @@ def with_record(pool, key, record):
 
 
 def halted(pool):
-    failures = (Failure("secret", "ami-secret", "secret was not Ready"),) * 3
+    failures = (FailedNode("secret", "ami-secret", "secret was not Ready"),) * 3
     return with_record(pool, keys.ROLL, RollRecord(1, template_of(m.typed(kinds.NODE_POOL, pool)), 1, failures))
 
 
@@ -89,7 +90,7 @@ def test_what_holds_a_node_is_explained_and_not_planned(source, tmp_path, code, 
 
 def test_a_roll_that_waits_for_its_newest_nodes_is_explained(source):
     pool = m.pool(after="Never", settings={"expiry-grace": "24h"}, template={"expireAfter": "30m"})
-    record = RollRecord(1, template_of(m.typed(kinds.NODE_POOL, pool)), 1, (), (Unready("uid", NOW),) * 3)
+    record = RollRecord(1, template_of(m.typed(kinds.NODE_POOL, pool)), 1, (), (UnreadyPod("uid", NOW),) * 3)
     old = node()
     old[0]["spec"]["expireAfter"] = "30m"
     cluster = source(with_record(pool, keys.ROLL, record), old, node("young", "s2", "1800m", age=0)).cluster

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import FAILURES_TO_HALT, FailedNode, RollRecord, encode
 from nodesmith.api.kinds import EC2_NODE_CLASS, EVENT, NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP
 from nodesmith.api.pause import Pause
 from nodesmith.controllers.handback import Handback
 from nodesmith.controllers.switching import set_pause
 from nodesmith.kube.port import ApiError, NotFound, Refused
-from nodesmith.planning.disruption.records import as_text
-from nodesmith.planning.rules.rolls import FAILURES_TO_HALT, Failure, RollRecord, template_of
+from nodesmith.planning.rules.rolls import template_of
 from nodesmith.sim.loop import run_virtual
 from tests.support import manifests as m
 from tests.support.layouts import Layout, frozen_pool
@@ -203,9 +203,9 @@ async def test_it_names_the_pools_that_only_nodesmith_holds_still():
     world = World(m.pool("halted"), m.pool("paused"), m.pool("resumed"), pool=None)
     await world.kill()
     api, now = world.cluster.client(), world.clock.now()
-    failures = (Failure("a", "", "a pod crashed"),) * FAILURES_TO_HALT
+    failures = (FailedNode("a", "", "a pod crashed"),) * FAILURES_TO_HALT
     roll = RollRecord(1, template_of(await api.get(NODE_POOL, "halted")), 1, failures)
-    world.patch(NODE_POOL, "halted", {"metadata": {"annotations": {keys.ROLL: as_text(roll)}}})
+    world.patch(NODE_POOL, "halted", {"metadata": {"annotations": {keys.ROLL: encode(roll)}}})
     await set_pause(api, "paused", Pause(1, "ann", now))
     await set_pause(api, "resumed", Pause(1, "ann", now, now - timedelta(seconds=1)))
     cleaned, _, (halted, paused) = await hand_back(world)

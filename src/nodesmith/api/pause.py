@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from nodesmith.api.annotations import decode, encode
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.meta import Json, Moment, Object, ObjectMeta, Record
 from nodesmith.api.reasons import Reason
@@ -36,7 +37,7 @@ def scope_of(pool: str) -> str:
 
 def with_entry(pool: str, pause: Pause | None) -> Json:
     """A merge patch that sets or removes one entry. With a pause, it is also a whole manifest."""
-    entry = pause and msgspec.json.encode(pause).decode()
+    entry = pause and encode(pause)
     return {"metadata": {"namespace": NAMESPACE, "name": NAME}, "data": {scope_of(pool): entry}}
 
 
@@ -46,11 +47,11 @@ def denied(error: str) -> PauseConfigMap:
 
 
 def read_entry(text: str) -> Pause | None:
+    pause = decode(text, Pause)
     try:
-        pause = msgspec.json.decode(text, type=Pause)
-        for moment in filter(None, (pause.since, pause.until)):
+        for moment in filter(None, (pause.since, pause.until)) if pause else ():
             format_time(moment)  # in UTC it may lie outside the calendar
-    except (msgspec.DecodeError, OverflowError, RecursionError):
+    except OverflowError:
         return None
     return pause
 

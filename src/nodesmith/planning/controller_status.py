@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import Annotation
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Moment, Record
 from nodesmith.api.reasons import Reason
@@ -64,6 +65,9 @@ class ControllerStatus(Record, frozen=True):
     launches_paused: Reason | None = None
     losses: tuple[Moment, ...] = ()
     """When short-lived spot nodes were taken back, each launched after the loss before it."""
+
+
+CONTROLLER_STATUS = Annotation(keys.BULLETIN, ControllerStatus)
 
 
 def whole_zone(zone: str) -> OfferingKey:
@@ -137,10 +141,7 @@ def taken_back(
 
 def status_of(pool: NodePool) -> ControllerStatus:
     """A pool has none while there is nothing to say. One that cannot be read is none."""
-    try:
-        bulletin = msgspec.json.decode(pool.metadata.annotations.get(keys.BULLETIN, ""), type=ControllerStatus)
-    except (msgspec.DecodeError, RecursionError):
-        return ControllerStatus(1)
+    bulletin = CONTROLLER_STATUS.read(pool) or ControllerStatus(1)
     moments = (*bulletin.losses, *(setback.at for setback in bulletin.setbacks))
     return bulletin if all(MINYEAR < moment.year < MAXYEAR for moment in moments) else ControllerStatus(1)
 

@@ -9,12 +9,13 @@ import pytest
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.analysis.snapshot.controls import with_nameless_records
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import RollRecord, UnreadyPod
 from nodesmith.files.errors import InputError
 from nodesmith.inputs import load, read
 from nodesmith.inputs.assembly import assemble
 from nodesmith.inputs.catalogue import InputCatalogue
 from nodesmith.planning.placement.planned_for import digest, write_record
-from nodesmith.planning.rules.rolls import RollRecord, Unready, roll_of, template_of
+from nodesmith.planning.rules.rolls import roll_of, template_of
 from nodesmith.providers.aws.catalogue.offline import ec2_types
 from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.run import simulate
@@ -104,7 +105,7 @@ def test_a_claim_keeps_the_pods_that_it_was_bought_for(tmp_path):
 
 def test_a_rolls_record_keeps_its_count_and_loses_its_pods():
     pool = m.typed(kinds.NODE_POOL, m.pool())
-    record = RollRecord(1, template_of(pool), 1, (), (Unready("acme-uid", NOW),) * 2)
+    record = RollRecord(1, template_of(pool), 1, (), (UnreadyPod("acme-uid", NOW),) * 2)
     rolling = m.typed(kinds.NODE_POOL, with_record(m.pool(), keys.ROLL, record))
     assert [pod.uid for pod in roll_of(with_nameless_records(pool, rolling)).unready] == ["", ""]
 

@@ -3,10 +3,10 @@
 import pytest
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import BACKOFF
 from nodesmith.api.kinds import NODE, POD
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.kube.port import ApiError, Refused
-from nodesmith.planning.disruption.records import backoff_of
 from nodesmith.planning.policy import Policy
 from nodesmith.sim.apiserver.kinds import STATEFUL_SET
 from nodesmith.sim.cluster.world import Boot, Timings
@@ -193,7 +193,7 @@ class TestInterruptions:
         await world.settles()
         assert [line["cause"] for line in world.rollbacks] == ["Needed"]
         assert (names(world), world.launches) == ({big}, 1)
-        assert backoff_of(world.claims[0]) is None
+        assert BACKOFF.read(world.claims[0]) is None
 
     @virtual
     async def test_a_protection_added_meanwhile_is_honoured(self):
@@ -209,8 +209,8 @@ class TestInterruptions:
         world.cloud.boot_for = lambda *_: Boot(becomes_ready=False)
         pauses = []
         for failures in (1, 2, 3):
-            await world.until(lambda: (b := backoff_of(world.claims[0])) and b.failures == failures, seconds=7200)  # noqa: B023
-            pauses.append(round((backoff_of(world.claims[0]).until - world.clock.now()).total_seconds() / 60))
+            await world.until(lambda: (b := BACKOFF.read(world.claims[0])) and b.failures == failures, seconds=7200)  # noqa: B023
+            pauses.append(round((BACKOFF.read(world.claims[0]).until - world.clock.now()).total_seconds() / 60))
             await world.run(seconds=5)
             await world.restart()
             await world.run(minutes=4)

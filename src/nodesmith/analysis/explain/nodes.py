@@ -8,13 +8,12 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.explain.alone import STEPS_TO_SEAT, Alone, Verdict
 from nodesmith.analysis.explain.result import NodeItem
-from nodesmith.analysis.plan.blockers import is_blocker
 from nodesmith.analysis.plan.census import describe
 from nodesmith.analysis.plan.holds import Holds, is_occupied, tidied, way_out
 from nodesmith.analysis.plan.result import PlannedMove, PlannedNode, Removal, Round
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.karpenter import DRIFTED, EMPTY
-from nodesmith.api.reasons import Reason
+from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.objective import hourly_cost, idle_share
 from nodesmith.planning.nodes.drift import recorded_drift
@@ -198,6 +197,6 @@ def _summary(case: _Case, move: PlannedMove | None, reasons: Sequence[Reason]) -
         return {"Starting": "is starting", "NotManaged": "is not ours"}.get(
             reasons[0].code, "is on its way out" if reasons[0].code in ("Deleting", "Expired", "Draining") else "stays"
         )
-    held = "is held" if any(map(is_blocker, reasons)) else "stays"
+    held = "is held" if any(map(is_users_rule, reasons)) else "stays"
     drift = recorded_drift(case.candidate.claim)
     return f"{held}, although it has drifted: {drift.message or drift.code}" if drift else held

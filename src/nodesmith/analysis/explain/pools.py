@@ -6,11 +6,11 @@ from datetime import datetime
 from nodesmith.analysis.explain.result import Allowance, PoolItem, Window
 from nodesmith.analysis.plan.budgets import Budgets, with_only
 from nodesmith.analysis.plan.census import dollars
-from nodesmith.analysis.plan.holds import Holds, with_fix
+from nodesmith.analysis.plan.holds import Holds
 from nodesmith.api.core.conditions import FALSE, TRUE
 from nodesmith.api.karpenter import DRIFTED, EMPTY, NODE_REGISTRATION_HEALTHY, NodePool
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.api.reasons import Reason
+from nodesmith.api.reasons import Reason, with_fix
 from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
 from nodesmith.planning.launch.limits import RemainingLimits, limit_in_words, places_left, reservations_of

@@ -8,18 +8,9 @@ from msgspec.structs import replace
 from nodesmith.analysis.plan.census import dollars
 from nodesmith.analysis.plan.result import Blocker
 from nodesmith.api import pause
-from nodesmith.api.reasons import Reason
-from nodesmith.api.unsupported import UNSUPPORTED_FIELD
+from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.cluster.model import Cluster
 from nodesmith.planning.disruption.objective import idle_share
-from nodesmith.planning.rules.rolls import HALTED
-
-# Whatever else keeps a node either passes in minutes, or says that there is nothing better to do with it.
-_RULES = {"DoNotDisrupt", "PdbExhausted", "PdbNeverAllows", "SeveralPdbs", "BarePod", "DynamicResources"}
-_RULES |= {"VolumeUnusable", "VolumeInUse", "BudgetZero", "BudgetInvalid", "Backoff", "PriceUnknown"}
-_RULES |= {"WorkWouldBeLost", "LocalVolume", "SuccessorMissing", UNSUPPORTED_FIELD}
-_RULES |= {"ConsolidationOff", "OnlyWhenEmpty", "ConsolidateAfter", "NotBalanced", "SpotToSpotOff", "NodePoolStatic"}
-_RULES |= {pause.PAUSED, pause.UNREADABLE, HALTED, "SavingTooSmall", "HeldForBuffer", "GateOff", "NodeRepairBlocked"}
 
 
 class Holding(NamedTuple):
@@ -33,15 +24,10 @@ class Holding(NamedTuple):
     idle: float
 
 
-def is_blocker(why: Reason) -> bool:
-    """A budget that other moves are using only sets the pace. One that a stuck node is using does not."""
-    return why.code in _RULES or (why.code == "BudgetInUse" and not (why.object or "").startswith("nodepool/"))
-
-
 def holdings_of(cluster: Cluster, reasons: Mapping[str, Iterable[Reason]]) -> Iterator[Holding]:
     """`reasons` are by the name of the node."""
     for name in sorted(reasons):
-        if rules := list(filter(is_blocker, reasons[name])):
+        if rules := list(filter(is_users_rule, reasons[name])):
             price = cluster.price_of(cluster.nodes[name]) or 0
             idle = price * idle_share(cluster.nodes[name])
             yield from (Holding(name, why, _culprit(cluster, why), price, idle) for why in rules)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import encode
 from nodesmith.api.core.conditions import FALSE, TRUE
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node, NodeSpec, NodeStatus
@@ -22,7 +23,7 @@ from nodesmith.cluster.needs import NODE_NAME
 from nodesmith.cluster.offerings import Catalogues
 from nodesmith.cluster.state import NodeState
 from nodesmith.cluster.volumes import Volumes
-from nodesmith.planning.disruption.records import as_text, repacked_with
+from nodesmith.planning.disruption.records import repacked_with
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.nodes.drain import keeps_its_name
 from nodesmith.planning.placement.planned_for import write_record
@@ -70,7 +71,7 @@ def joined(launch: Launch, name: str, market: Catalogues, *, repacked: bool = Fa
     namesakes = (type_ for type_ in table.types if type_.name == launch.offering.instance_type)
     type_ = next(type_ for type_ in namesakes if launch.offering in map(type_.key, type_.offerings))
     labels = {key: value for key, value in launch.shape.labels.items() if key != NODE_NAME} | {keys.HOSTNAME: name}
-    notes = {keys.REPACKED: as_text(repacked_with([state.cls.requests for state in launch.pods]))} if repacked else {}
+    notes = {keys.REPACKED: encode(repacked_with([state.cls.requests for state in launch.pods]))} if repacked else {}
     if any(buffer_of(state.pod) for state in launch.pods):  # placeholders are never bound, and find their room by this
         notes[keys.PLANNED_FOR] = write_record(launch.pods)
     meta, provider_id = ObjectMeta(name=name, uid=name, labels=labels, annotations=notes), f"planned://{name}"

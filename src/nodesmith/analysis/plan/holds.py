@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from nodesmith.analysis.plan.budgets import Budgets
 from nodesmith.analysis.plan.repairs import prognoses
 from nodesmith.analysis.plan.upkeep import calms_at, has_expired
-from nodesmith.api import keys
 from nodesmith.api.karpenter import (
     DISRUPTION_REASON,
     DRIFTED,
@@ -19,7 +18,7 @@ from nodesmith.api.karpenter import (
     UNDERUTILIZED,
     NodeClaim,
 )
-from nodesmith.api.reasons import Reason
+from nodesmith.api.reasons import Reason, with_fix
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.disruption.methods.drift import static_hold
@@ -37,20 +36,6 @@ from nodesmith.planning.rules.rolls import RollHealth, pace_of
 from nodesmith.planning.state import PlanningState
 
 _HOLDS_A_SCALE_DOWN = ("DoNotDisrupt", "PdbExhausted", "PdbNeverAllows", "SeveralPdbs")
-_FIXES = {
-    "ConsolidationOff": "set spec.disruption.consolidateAfter to a duration",
-    "OnlyWhenEmpty": "set spec.disruption.consolidationPolicy to WhenEmptyOrUnderutilized",
-    "ConsolidateAfter": "wait, or shorten spec.disruption.consolidateAfter",
-    "NotBalanced": "set spec.disruption.consolidationPolicy to WhenEmptyOrUnderutilized",
-    "NodePoolStatic": "lower spec.replicas",
-    "PodTemplateNotFound": "create it in the buffer's namespace, or add it with -f",
-    "ScalableRefNotFound": "create it in the buffer's namespace, or add it with -f",
-    "BudgetZero": "raise the budget's nodes, or narrow its schedule or reasons",
-    "BudgetInUse": "let those nodes finish or recover, or raise the budget's nodes",
-    "PdbExhausted": "get the application's other pods ready, or allow more to be unavailable",
-    "TakeoverGrace": f"set the pool's annotation {keys.OWN_PREFIX}takeover-grace to 0s",
-    "PriceUnknown": "give a catalogue that lists it, with --instance-types-file-path",
-}
 
 
 class Holds:
@@ -180,10 +165,6 @@ def tidied(node: NodeState, reasons: Iterable[Reason | None]) -> list[Reason]:
 
 def _outlasts(why: Reason, other: Reason) -> bool:
     return other.until is not None and (why.until is None or why.until > other.until)
-
-
-def with_fix(why: Reason) -> Reason:
-    return why if why.fix or why.code not in _FIXES else replace(why, fix=_FIXES[why.code])
 
 
 def _ref(node: NodeState) -> str:

@@ -6,11 +6,11 @@ from nodesmith.analysis.plan import census
 from nodesmith.analysis.plan.blockers import holdings_of, rank_blockers
 from nodesmith.analysis.plan.bound import lower_bound
 from nodesmith.analysis.plan.forecast import Forecast
-from nodesmith.analysis.plan.holds import Holds, tidied, with_fix
+from nodesmith.analysis.plan.holds import Holds, tidied
 from nodesmith.analysis.plan.result import Cost, Drift, Plan, Round
 from nodesmith.analysis.plan.upkeep import bring_up_to_date
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.api.reasons import Reason
+from nodesmith.api.reasons import Reason, with_fix
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
 from nodesmith.planning.disruption.admit import OTHER_MOVES

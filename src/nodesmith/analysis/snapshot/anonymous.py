@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from nodesmith.analysis.plan.selectors import SELECTOR_HASHES
@@ -14,6 +13,7 @@ from nodesmith.analysis.snapshot.allowed import STORAGE_CLASS_ANNOTATION
 from nodesmith.analysis.snapshot.controls import nameless_switch, with_nameless_records
 from nodesmith.analysis.snapshot.renaming import CLASS, CUSTOM_AGENT, CUSTOM_DAEMON, SORT_BY_KIND, Renamer
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import BACKOFF, PlannedFor, decode, encode
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import PROVISIONED_BY, SELECTED_NODE
 from nodesmith.api.drift_hash import pool_hash
@@ -26,7 +26,6 @@ from nodesmith.inputs.assembly import model_of
 from nodesmith.inputs.catalogue import InputCatalogue
 from nodesmith.inputs.objects import Objects
 from nodesmith.inputs.snapshots import SPEC_HASH
-from nodesmith.planning.disruption.records import as_text, backoff_of
 from nodesmith.planning.placement.planned_for import digest
 
 # The values of settings, hashes and times. An annotation with any other may hold a name.
@@ -89,8 +88,8 @@ def _sifted(obj: Object, templated: set[str]) -> Object:
     unwanted = (templated | {SPEC_HASH, SELECTOR_HASHES}) - {keys.DO_NOT_DISRUPT}
     kept = {key: text for key, text in obj.metadata.annotations.items() if key not in unwanted}
     kept = {key: text for key, text in kept.items() if key in _KEPT_ANYWAY or _NAMELESS.fullmatch(text)}
-    if isinstance(obj, NodeClaim) and (backoff := backoff_of(obj)):
-        kept[keys.BACKOFF] = as_text(replace(backoff, cause="of something that the snapshot leaves out"))
+    if isinstance(obj, NodeClaim) and (backoff := BACKOFF.read(obj)):
+        kept[keys.BACKOFF] = encode(replace(backoff, cause="of something that the snapshot leaves out"))
     if isinstance(obj, NodePool) and (notes := (template := obj.spec.template).metadata.annotations):
         meta = replace(template.metadata, annotations={key: notes[key] for key in notes if key not in unwanted})
         obj = replace(obj, spec=replace(obj.spec, template=replace(template, metadata=meta)))
@@ -156,12 +155,9 @@ def _replan(renamed: Objects, originals: Objects, source: Source, stock: InputCa
     digests = dict(zip(before, after, strict=True))
 
     def rewritten(text: str) -> str:
-        try:
-            record = msgspec.json.decode(text)
-            pods = {digests[kind]: count for kind, count in record["pods"].items() if kind in digests}
-            return msgspec.json.encode({"version": record["version"], "pods": pods}).decode()
-        except (ValueError, LookupError, TypeError, AttributeError):
+        if (record := decode(text, PlannedFor)) is None:
             return ""
+        return encode(PlannedFor(1, {digests[kind]: count for kind, count in record.pods.items() if kind in digests}))
 
     for claim in renamed.all(kinds.NODE_CLAIM):
         renamed.put(kinds.NODE_CLAIM, _edited(claim, keys.PLANNED_FOR, rewritten))

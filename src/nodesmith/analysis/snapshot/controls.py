@@ -1,17 +1,17 @@
 """Pauses, halted rolls and the controller's bulletins, with the same effect and none of their words."""
 
-import msgspec
 from msgspec.structs import replace
 
 from nodesmith.analysis.snapshot.pseudonyms import POOL
 from nodesmith.analysis.snapshot.renaming import Renamer
 from nodesmith.api import keys
+from nodesmith.api.annotations import FailedNode, encode
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.meta import ObjectMeta
 from nodesmith.api.pause import NAME, NAMESPACE, ONE_POOL, WHOLE_CLUSTER, PauseConfigMap, read_entry, scope_of
 from nodesmith.api.reasons import Reason
 from nodesmith.planning.controller_status import status_of
-from nodesmith.planning.rules.rolls import Failure, roll_of, template_of
+from nodesmith.planning.rules.rolls import roll_of, template_of
 
 _LEFT_OUT = "something happened that the snapshot leaves out"
 
@@ -21,22 +21,18 @@ def nameless_switch(switch: PauseConfigMap, renamer: Renamer) -> PauseConfigMap:
     for key, text in switch.data.items():
         pool, pause = key.removeprefix(ONE_POOL) if key.startswith(ONE_POOL) else "", read_entry(text)
         scope = scope_of(renamer.text(POOL, pool)) if pool else key if key == WHOLE_CLUSTER else "unknown"
-        data[scope] = _text(replace(pause, by="someone", note="")) if pause else ""
+        data[scope] = encode(replace(pause, by="someone", note="")) if pause else ""
     return PauseConfigMap(ObjectMeta(name=NAME, namespace=NAMESPACE), data)
 
 
 def with_nameless_records(pool: NodePool, original: NodePool) -> NodePool:
     records = {}
     if roll := roll_of(original):
-        failures = (Failure("", "", _LEFT_OUT),) * len(roll.failures)
+        failures = (FailedNode("", "", _LEFT_OUT),) * len(roll.failures)
         unready = tuple(replace(pod, uid="") for pod in roll.unready)
-        records[keys.ROLL] = _text(replace(roll, template=template_of(pool), failures=failures, unready=unready))
+        records[keys.ROLL] = encode(replace(roll, template=template_of(pool), failures=failures, unready=unready))
     if keys.BULLETIN in original.metadata.annotations:
         bulletin = status_of(original)
         paused = (why := bulletin.launches_paused) and Reason(why.code, _LEFT_OUT, f"nodepool/{pool.name}", why.until)
-        records[keys.BULLETIN] = _text(replace(bulletin, launches_paused=paused))
+        records[keys.BULLETIN] = encode(replace(bulletin, launches_paused=paused))
     return replace(pool, metadata=replace(pool.metadata, annotations=pool.metadata.annotations | records))
-
-
-def _text(record: object) -> str:
-    return msgspec.json.encode(record).decode()

@@ -20,8 +20,12 @@ from nodesmith.controllers.nodeclaim.draining import Drainer
 from nodesmith.controllers.nodeclaim.status import all_of
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.disruption.next_wave import NOT_YET
-from nodesmith.planning.nodes import drain_record
-from nodesmith.planning.nodes.drain import OVERDUE_AFTER, is_critical, tolerates_disruption
+from nodesmith.planning.nodes.drain import (
+    OVERDUE_AFTER,
+    is_critical,
+    tolerates_disruption,
+    with_last_call,
+)
 from nodesmith.planning.rules.eviction import covering, may_bypass_pdb, moved_by_operator, pdb_refusal
 
 
@@ -73,9 +77,7 @@ class Evictions:
         await asyncio.gather(*(marks.insist(partial(marks.exclude_from_load_balancers, ctx, name)) for name in hosts))
         for name in dict.fromkeys(pod.spec.node_name for pod in pods if tolerates_disruption(pod)):
             if name in move.sources and name not in self._last_call:  # so that the termination does not evict it again
-                await marks.insist(
-                    partial(marks.annotate, ctx, move.sources[name], drain_record.with_last_call(ctx.clock.now()))
-                )
+                await marks.insist(partial(marks.annotate, ctx, move.sources[name], with_last_call(ctx.clock.now())))
                 self._last_call.add(name)
         self._check()
         blocked = [pod for pod in pods if self._is_blocked(pod) and self._may_bypass(pod)]

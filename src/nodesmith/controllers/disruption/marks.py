@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import MoveRecord, encode
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint, among
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
 from nodesmith.controllers.nodeclaim.status import Status, edit
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.kube.port import ApiError, NotFound
-from nodesmith.planning.disruption.records import MoveRecord, as_text
-from nodesmith.planning.nodes import drain_record
 
 EXCLUDED_BY_US = "karpenter"
 ATTEMPTS = 8
@@ -48,7 +47,7 @@ async def annotate(ctx: Context, planned: NodeClaim, annotations: dict[str, str]
 
 
 async def mark(ctx: Context, planned: NodeClaim, record: MoveRecord) -> None:
-    await annotate(ctx, planned, {keys.MOVE: as_text(record)})
+    await annotate(ctx, planned, {keys.MOVE: encode(record)})
     if claim := live_claim(ctx, planned):
         status = Status(ctx, claim)
         status.conditions.set(DISRUPTION_REASON, reason=record.reason)
@@ -80,7 +79,7 @@ async def unmark(ctx: Context, planned: NodeClaim) -> None:
         status = Status(ctx, claim)
         status.conditions.remove(DISRUPTION_REASON)
         claim = await status.save()
-        if stale := {key: None for key in (keys.MOVE, drain_record.ANNOTATION) if key in claim.metadata.annotations}:
+        if stale := {key: None for key in (keys.MOVE, keys.DRAIN) if key in claim.metadata.annotations}:
             await edit(ctx, kinds.NODE_CLAIM, claim, annotations=stale)
 
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import Owner
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.controllers.nodeclaim.status import edit
@@ -13,7 +14,7 @@ from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.kube.port import ApiError, NotFound
 from nodesmith.kube.store import Index
-from nodesmith.planning.disruption.missing import Owner, owners_on, owners_text
+from nodesmith.planning.disruption.missing import owners_on, owners_text
 from nodesmith.planning.rules.lost_work import job_key
 
 FIRST_JOB_BACKOFF, LONGEST_JOB_BACKOFF = timedelta(seconds=10), timedelta(minutes=10)

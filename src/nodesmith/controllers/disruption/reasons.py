@@ -7,25 +7,13 @@ from typing import Any
 
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.kinds import NODE_POOL
-from nodesmith.api.reasons import Reason
+from nodesmith.api.reasons import Reason, meaning_of
 from nodesmith.controllers.disruption.outcomes import count_verdict, say_of_node
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.disruption.plan import DisruptionPlan
 
 REPEAT_AFTER = timedelta(minutes=45)  # the API server keeps an event for an hour
 REASONS_SHOWN = 3
-# Nothing stands in the way of these nodes. There is just nothing better to do with them.
-_UNCONSOLIDATABLE = {"ConsolidationOff", "OnlyWhenEmpty", "ConsolidateAfter", "NoCheaperOption", "NoPlaceForPod"}
-_UNCONSOLIDATABLE |= {"PodsNeedNode", "NoSafeOrder", "NotBalanced", "SpotToSpotOff", "SpotTooFewTypes", "OtherMoves"}
-_UNCONSOLIDATABLE |= {
-    "NotYetJudged",
-    "OfferingShunned",
-    "SavingTooSmall",
-    "Repacked",
-    "PoolWeight",
-    "HeldForBuffer",
-    "NodePoolStatic",
-}
 _CLOSED_BUDGETS = ("BudgetZero", "BudgetInvalid")
 
 
@@ -53,7 +41,9 @@ class Reasons:
             message, last = _as_text(reasons), self._said.get(node.name)
             if node.claim and not (last and last[:2] == (node.claim.metadata.uid, message) and now < last[2]):
                 kind = (
-                    "Unconsolidatable" if all(why.code in _UNCONSOLIDATABLE for why in reasons) else "DisruptionBlocked"
+                    "Unconsolidatable"
+                    if all(meaning_of(why).nothing_better for why in reasons)
+                    else "DisruptionBlocked"
                 )
                 self._said.pop(node.name, None)
                 if say_of_node(ctx, node.claim, kind, message):

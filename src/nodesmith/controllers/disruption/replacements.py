@@ -6,6 +6,7 @@ from datetime import timedelta
 from functools import partial
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import encode
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.taints import tolerated, undeclared_taints
 from nodesmith.api.karpenter import DRIFTED, INITIALIZED, NodeClaim
@@ -23,7 +24,7 @@ from nodesmith.controllers.provisioning.claims import create_claim, name_claims,
 from nodesmith.controllers.runtime.batch import wait_for
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.kube.port import ApiError
-from nodesmith.planning.disruption.records import as_text, repacked_with
+from nodesmith.planning.disruption.records import repacked_with
 from nodesmith.planning.disruption.surges import surge_record
 from nodesmith.planning.launch.launches import Launch
 
@@ -86,7 +87,7 @@ async def note_repacked(ctx: Context, move: RunningMove) -> None:
     async def note(name: str, launch: Launch) -> None:
         if claim := ctx.store.get(kinds.NODE_CLAIM, name):
             pods = [state.pod for state in launch.pods] if move.cancelled else ctx.store.pods_on(claim.status.node_name)
-            text = as_text(repacked_with([pod_requests(pod.spec, pod.status) for pod in pods if pod.is_workload]))
+            text = encode(repacked_with([pod_requests(pod.spec, pod.status) for pod in pods if pod.is_workload]))
             with suppress(ApiError):
                 await insist(partial(annotate, ctx, claim, {keys.REPACKED: text}), 4)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import FAILURES_TO_HALT, FailedNode, RollRecord, UnreadyPod, encode
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
@@ -17,16 +18,7 @@ from nodesmith.controllers.disruption.migrants import Migrants, lineage_of, was_
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue, until_current
 from nodesmith.planning.nodes.drift import DAEMON_SET_DRIFTED, EXPIRED, recorded_drift
-from nodesmith.planning.rules.rolls import (
-    FAILURES_TO_HALT,
-    Failure,
-    RollHealth,
-    RollRecord,
-    Unready,
-    halt_of,
-    roll_of,
-    template_of,
-)
+from nodesmith.planning.rules.rolls import RollHealth, halt_of, roll_of, template_of
 
 SAY_AGAIN_AFTER = timedelta(minutes=30)  # the server keeps an event for an hour
 RECORD_AFTER = timedelta(seconds=10)  # a trial that is over sooner is not worth two writes to the pool
@@ -58,7 +50,7 @@ class _Roll:
     passed: set[str] = field(default_factory=set)
     """The names of their claims."""
     last_pass: datetime | None = None
-    verdicts: list[Failure | None] = field(default_factory=list)
+    verdicts: list[FailedNode | None] = field(default_factory=list)
     """Those that the pool's record does not have yet. None is a pass."""
 
     @property
@@ -101,7 +93,7 @@ class RollHealthTracker:
 
     def note_unusable(self, claim: NodeClaim, why: str) -> None:
         if not self._has_failed(claim):
-            self._rolls[claim.pool_name].verdicts.append(Failure(claim.name, claim.status.image_id, why))
+            self._rolls[claim.pool_name].verdicts.append(FailedNode(claim.name, claim.status.image_id, why))
             self._queue.add(claim.pool_name)
 
     def _has_failed(self, claim: NodeClaim) -> bool:
@@ -211,7 +203,7 @@ class RollHealthTracker:
                 del self._trial_of[uid]
             if late and not outdated:
                 what = f"{late} was not Ready after {format_duration(timeout)}, on {node}"
-                roll.verdicts.append(Failure(trial.claim.name, trial.claim.status.image_id, what))
+                roll.verdicts.append(FailedNode(trial.claim.name, trial.claim.status.image_id, what))
             elif trial.any_ready and not trial.awaited:
                 roll.passed.add(trial.claim.name)
                 roll.last_pass = now
@@ -230,18 +222,18 @@ class RollHealthTracker:
             if not record.halted:
                 record = msgspec.structs.replace(record, failures=(*record.failures, verdict) if verdict else ())
         record = msgspec.structs.replace(record, unready=self._unready(roll))
-        text = msgspec.json.encode(record).decode() if record.failures or record.unready else None
+        text = encode(record) if record.failures or record.unready else None
         if text != pool.metadata.annotations.get(keys.ROLL):
             metadata = {"resourceVersion": pool.metadata.resource_version, "annotations": {keys.ROLL: text}}
             pool = await ctx.api.patch(kinds.NODE_POOL, pool.name, {"metadata": metadata})
         del roll.verdicts[: len(verdicts)]
         return pool
 
-    def _unready(self, roll: _Roll) -> tuple[Unready, ...]:
+    def _unready(self, roll: _Roll) -> tuple[UnreadyPod, ...]:
         lasting = (trial for trial in roll.unproven if trial.began + roll.record_after <= self._ctx.clock.now())
         # The last of a node's pods to land tends to be the last to become Ready, which saves writes.
         pods = (next(reversed(trial.awaited.items())) for trial in lasting if trial.awaited)
-        return tuple(Unready(uid, since) for uid, (_, since) in pods)[:FAILURES_TO_HALT]
+        return tuple(UnreadyPod(uid, since) for uid, (_, since) in pods)[:FAILURES_TO_HALT]
 
     def _is_superseded(self, record: RollRecord) -> bool:
         return any(self._is_outdated(failure.claim) for failure in record.failures)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import MoveRecord, encode
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import SELECTED_NODE
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
@@ -38,7 +39,7 @@ from nodesmith.planning.disruption.next_wave import (
     room_for_successors,
     stranded,
 )
-from nodesmith.planning.disruption.records import MoveRecord, as_text, next_backoff
+from nodesmith.planning.disruption.records import next_backoff
 from nodesmith.planning.nodes.drain import tolerates_disruption
 
 STALE_BINDS_SECONDS = 2.0  # a scheduler that has not yet seen the taint may still bind a pod
@@ -81,7 +82,7 @@ class MoveRunner:
     async def _mark(self, claim: NodeClaim, record: MoveRecord) -> None:
         pods = (pod for pod in self._ctx.store.pods_on(claim.status.node_name) if pod.is_workload and not pod.deleting)
         owners = {} if self._move.plan.forced else self._book.owners.record(pods)
-        await marks.annotate(self._ctx, claim, {keys.MOVE: as_text(record), **owners})  # one write for both
+        await marks.annotate(self._ctx, claim, {keys.MOVE: encode(record), **owners})  # one write for both
         await marks.mark(self._ctx, claim, record)
 
     async def run(self) -> None:
@@ -293,7 +294,7 @@ class MoveRunner:
 
         async def back_off(planned: NodeClaim, cause: str) -> None:
             if claim := marks.live_claim(ctx, planned):
-                backoff = {keys.BACKOFF: as_text(next_backoff(claim, cause, ctx.clock.now()))}
+                backoff = {keys.BACKOFF: encode(next_backoff(claim, cause, ctx.clock.now()))}
                 await marks.insist(partial(marks.annotate, ctx, claim, backoff))
 
         async def restore(name: str, planned: NodeClaim) -> None:

@@ -19,8 +19,7 @@ from nodesmith.controllers.nodeclaim.shared_read import SharedRead
 from nodesmith.controllers.nodeclaim.status import Status, earliest, edit, true_since
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.disruption.records import move_id_of
-from nodesmith.planning.nodes import drain_record
-from nodesmith.planning.nodes.drain import DrainStep, awaited_attachments
+from nodesmith.planning.nodes.drain import DrainStep, awaited_attachments, last_call_of, with_last_call
 from nodesmith.planning.rules.eviction import termination_deadline
 from nodesmith.providers.port import ProviderError
 
@@ -71,12 +70,12 @@ class Evacuation:
 
     async def _drain(self, claim: NodeClaim, nodes: list[Node], drainer: Drainer) -> datetime | Status:
         ctx, deadline, settled = self._ctx, termination_deadline(claim), drainer.tainted_at + STALE_BINDS_END_AFTER
-        last_call = drain_record.last_call(claim)
+        last_call = last_call_of(claim)
         settings = pool_settings(ctx.store.get(NODE_POOL, claim.pool_name))
         step = drainer.plan(nodes, deadline, last_call, settings)
         if step.leaving:
             if step.is_last_call and last_call is None:
-                await edit(ctx, NODE_CLAIM, claim, annotations=drain_record.with_last_call(ctx.clock.now()))
+                await edit(ctx, NODE_CLAIM, claim, annotations=with_last_call(ctx.clock.now()))
             await drainer.carry_out(step)
             return ctx.clock.now()
         if not step.done:

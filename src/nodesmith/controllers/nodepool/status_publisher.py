@@ -2,9 +2,8 @@
 
 from datetime import timedelta
 
-import msgspec
-
 from nodesmith.api import keys
+from nodesmith.api.annotations import encode
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.controllers.runtime.context import Context
@@ -47,6 +46,6 @@ class StatusPublisher:
         bulletin = ControllerStatus(
             1, ctx.settings.policy, tuple(setbacks[-MOST_SETBACKS:]), paused, ctx.setbacks.losses()
         )
-        text = None if bulletin == ControllerStatus(1) else msgspec.json.encode(bulletin).decode()
+        text = None if bulletin == ControllerStatus(1) else encode(bulletin)
         if text != pool.metadata.annotations.get(keys.BULLETIN):
             await ctx.api.patch(NODE_POOL, name, {"metadata": {"annotations": {keys.BULLETIN: text}}})

@@ -3,41 +3,24 @@
 from collections import Counter
 from collections.abc import Container, Iterable
 from functools import cached_property
-from typing import Literal
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import OWNERS, Owner, OwnersRecord, encode
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.meta import Record
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.records import as_text, record_on
 from nodesmith.planning.rules.not_ready import is_not_ready
-
-
-class Owner(Record, frozen=True):
-    """A ReplicaSet, StatefulSet or Job with a pod on a move's source."""
-
-    kind: str
-    key: str
-    uid: str
-    pods: int
-    """How many active pods it had when the move began, or has wanted since if that is fewer."""
-
-
-class _OwnersRecord(Record, frozen=True):
-    version: Literal[1]
-    owners: tuple[Owner, ...]
 
 
 def owners_text(owners: Iterable[Owner]) -> str | None:
     """The value of the claim's annotation, if it needs one."""
     listed = tuple(owners)
-    return as_text(_OwnersRecord(1, listed)) if listed else None
+    return encode(OwnersRecord(1, listed)) if listed else None
 
 
 def owners_on(claim: NodeClaim) -> tuple[Owner, ...]:
-    return record.owners if (record := record_on(claim, keys.OWNERS, _OwnersRecord)) else ()
+    return record.owners if (record := OWNERS.read(claim)) else ()
 
 
 class MissingSuccessors:

@@ -1,29 +1,19 @@
 """Replacements that take a pool above its limits until their move's sources are gone."""
 
 from collections.abc import Iterable
-from typing import Literal
 
-from nodesmith.api import keys
+from nodesmith.api.annotations import SURGE, Surge
 from nodesmith.api.core.quantity import Resources
 from nodesmith.api.karpenter import NodePool
-from nodesmith.api.meta import Record
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.records import as_text, record_on
 from nodesmith.planning.launch.limits import limits_of
-
-
-class _Surge(Record, frozen=True):
-    version: Literal[1]
-    sources: tuple[str, ...]
-    """Node names."""
-    limits: Resources
 
 
 def surge_record(pool: NodePool, sources: Iterable[str]) -> dict[str, str]:
     """The annotation for a replacement, if its pool has limits."""
     limits = limits_of(pool)
-    return {keys.SURGE: as_text(_Surge(1, tuple(sources), limits))} if limits else {}
+    return SURGE.entry(Surge(1, tuple(sources), limits)) if limits else {}
 
 
 def unfinished(cluster: Cluster, pool: NodePool) -> dict[NodeState, list[NodeState]]:
@@ -41,5 +31,5 @@ def _are_no_lower(limits: Resources, before: Resources) -> bool:
     return all(resource in before and limit >= before[resource] for resource, limit in limits.items())
 
 
-def _surge_of(node: NodeState) -> _Surge | None:
-    return record_on(node.claim, keys.SURGE, _Surge) if node.claim and not node.claim.deleting else None
+def _surge_of(node: NodeState) -> Surge | None:
+    return SURGE.read(node.claim) if node.claim and not node.claim.deleting else None

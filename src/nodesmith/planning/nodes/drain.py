@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from nodesmith.api.annotations import DRAIN, DrainRecord
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import VolumeAttachment
 from nodesmith.api.core.taints import DISRUPTED_TAINT, tolerated
 from nodesmith.api.core.workloads import PodDisruptionBudget
+from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pool_settings import FORCE, PoolSettings
 from nodesmith.api.reasons import Reason
 from nodesmith.planning.rules.eviction import bypass_due, do_not_disrupt, may_bypass_pdb, moved_by_operator, pdb_refusal
@@ -251,3 +253,11 @@ def _hold(step: DrainStep, reason: Reason | None, otherwise_until: datetime | No
     if reason:
         step.held.append(reason)
         step.look_by(reason.until or otherwise_until)
+
+
+def last_call_of(claim: NodeClaim | None) -> datetime | None:
+    return record.last_call if (record := DRAIN.read(claim)) else None
+
+
+def with_last_call(moment: datetime) -> dict[str, str]:
+    return DRAIN.entry(DrainRecord(1, moment.replace(microsecond=0)))

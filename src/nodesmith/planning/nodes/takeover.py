@@ -2,36 +2,19 @@
 
 from contextlib import suppress
 from datetime import datetime
-from typing import Annotated, Literal
-
-import msgspec
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import TAKEOVER, HashDispute, Takeover
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
 from nodesmith.api.karpenter import NodePool
-from nodesmith.api.meta import Record
 from nodesmith.api.pool_settings import pool_settings
-
-
-class _Dispute(Record, frozen=True):
-    """The hash that Karpenter had left on the pool, and the one that its template had."""
-
-    found: str
-    computed: str
-
-
-class _FirstMeeting(Record, frozen=True):
-    version: Literal[1]
-    taken_over_at: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
-    """Absent for a pool that was never Karpenter's."""
-    disputed_hash: _Dispute | None = None
 
 
 def first_meeting(pool: NodePool, now: datetime) -> dict[str, str]:
     """The annotation to write along with the hash, the first time. Later on it is already there."""
     if keys.TAKEOVER in pool.metadata.annotations:
         return {}
-    return {keys.TAKEOVER: msgspec.json.encode(_FirstMeeting(1, _taken_over_at(pool, now), _dispute(pool))).decode()}
+    return TAKEOVER.entry(Takeover(1, _taken_over_at(pool, now), _dispute(pool)))
 
 
 def grace_ends(pool: NodePool, now: datetime) -> datetime | None:
@@ -50,23 +33,18 @@ def disputed_hash(pool: NodePool, computed: str) -> str | None:
     return dispute.found if dispute and dispute.computed == computed else None
 
 
-def _record(pool: NodePool) -> _FirstMeeting | None:
-    if keys.TAKEOVER not in pool.metadata.annotations:
-        return None
-    try:
-        return msgspec.json.decode(pool.metadata.annotations[keys.TAKEOVER], type=_FirstMeeting)
-    except msgspec.DecodeError:
-        return _FirstMeeting(1)
+def _record(pool: NodePool) -> Takeover | None:
+    return (TAKEOVER.read(pool) or Takeover(1)) if TAKEOVER.key in pool.metadata.annotations else None
 
 
 def _taken_over_at(pool: NodePool, now: datetime) -> datetime | None:
     return now.replace(microsecond=0) if keys.POOL_HASH in pool.metadata.annotations else None
 
 
-def _dispute(pool: NodePool) -> _Dispute | None:
+def _dispute(pool: NodePool) -> HashDispute | None:
     stamp = pool.metadata.annotations
     if stamp.get(keys.POOL_HASH_VERSION) == HASH_VERSION and (found := stamp.get(keys.POOL_HASH)):
         with suppress(ValueError):  # a template that cannot be hashed drifts nothing
             if (computed := pool_hash(pool)) != found:
-                return _Dispute(found, computed)
+                return HashDispute(found, computed)
     return None

@@ -11,8 +11,7 @@ from nodesmith.api.pool_settings import FORCE, pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.nodes import drain_record
-from nodesmith.planning.nodes.drain import keeps_its_name, queued_behind
+from nodesmith.planning.nodes.drain import keeps_its_name, last_call_of, queued_behind
 from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.planning.placement.placer import NodeQuota, Placer, as_the_scheduler_would
 from nodesmith.planning.placement.planned_for import planned_quotas, seat_as_recorded
@@ -153,7 +152,7 @@ def _displace(cluster: Cluster, node: NodeState, stalled: _StalledPdbs) -> Itera
     pods = [state.pod for state in node.workloads if not state.pod.deleting]
     held = {pod.key: pod for pod in pods if not _will_leave(cluster, node, pod, stalled)}
     if held:
-        last_call = drain_record.last_call(node.claim) if node.claim else None
+        last_call = last_call_of(node.claim)
         queued = (pod for pod in pods if queued_behind(held.values(), pod, last_call))
         held |= {pod.key: pod for pod in queued if not _is_forced_soon(cluster, node, pod)}
     for state in node.pods.values():

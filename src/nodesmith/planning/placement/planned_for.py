@@ -7,25 +7,16 @@ over. The record is by needs and not by name, because the scheduler is free to s
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import cache, lru_cache
 
 import msgspec
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import PlannedFor, decode
 from nodesmith.cluster.needs import Needs
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.planning.placement.placer import NodeQuota, Placer, as_the_scheduler_would
-
-VERSION = 1
-
-
-class _Record(msgspec.Struct, omit_defaults=True):
-    version: int
-    pods: dict[str, int]
-    unusual: dict[str, int] = {}
-    """The same pods again, as far as tolerations or other pods' rules set them apart."""
 
 
 @lru_cache(maxsize=20_000)
@@ -61,7 +52,7 @@ def _hashed(facts: object) -> str:
 def write_record(pods: Iterable[PodState]) -> str:
     classes = [state.cls for state in pods]
     unusual = dict(Counter(filter(None, map(_finer_digest, classes))))
-    record = _Record(VERSION, Counter(digest(cls.needs) for cls in classes), unusual)
+    record = PlannedFor(1, Counter(digest(cls.needs) for cls in classes), unusual)
     return msgspec.json.encode(record, order="deterministic").decode()
 
 
@@ -99,8 +90,4 @@ def _quotas(
 
 @lru_cache(maxsize=10_000)
 def _read_record(text: str) -> dict[str, int]:
-    """The record is only a hint, so one that cannot be read is none."""
-    with suppress(msgspec.DecodeError):
-        if (record := msgspec.json.decode(text, type=_Record)).version == VERSION:
-            return record.pods | record.unusual
-    return {}
+    return (record.pods | record.unusual) if (record := decode(text, PlannedFor)) else {}

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import BACKOFF
 from nodesmith.api.core.quantity import NODES
 from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
 from nodesmith.api.reasons import Reason
@@ -18,7 +19,7 @@ from nodesmith.cluster.offerings import Mask
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.move import Underway
 from nodesmith.planning.disruption.objective import pod_cost
-from nodesmith.planning.disruption.records import backoff_of, is_marked
+from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.launch.diagnosis import NO_TYPES, over_limit
 from nodesmith.planning.launch.drafts import NodeDrafts
 from nodesmith.planning.launch.launches import ANY_PRICE, Launch, launch_of
@@ -141,7 +142,7 @@ def _is_protected(node: NodeState) -> bool:
 
 def _roll_has_stopped(cluster: Cluster, pool: NodePool, members: Sequence[NodeState], sources: Container[str]) -> bool:
     def was_rolled_back(claim: NodeClaim) -> bool:
-        backoff = backoff_of(claim)
+        backoff = BACKOFF.read(claim)
         return bool(backoff and backoff.until > cluster.now) or is_marked(claim, ())
 
     old = [n.claim for n in members if n.claim and n.claim.status.is_true(DRIFTED) and n.name not in sources]

@@ -6,50 +6,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import FAILURES_TO_HALT, ROLL, RollRecord
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.drift_hash import pool_hash
 from nodesmith.api.karpenter import DRIFTED, INITIALIZED, NodePool
-from nodesmith.api.meta import Moment, Record
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 
-FAILURES_TO_HALT = 3
 HALTED, UNPROVEN = "RollHalted", "RollUnproven"
-
-
-class Failure(Record, frozen=True):
-    claim: str
-    image: str
-    what: str
-
-
-class Unready(Record, frozen=True):
-    """A pod that keeps its new node on trial."""
-
-    uid: str
-    since: Moment
-
-
-class RollRecord(Record, frozen=True):
-    """The new nodes that have failed in a row. It counts only for the template that they were launched from."""
-
-    version: Literal[1]
-    template: str
-    class_generation: int
-    failures: tuple[Failure, ...]
-    unready: tuple[Unready, ...] = ()
-    """One for each of the first few nodes that have gone on trial since the last one passed."""
-
-    @property
-    def halted(self) -> bool:
-        return len(self.failures) >= FAILURES_TO_HALT
 
 
 @dataclass(frozen=True)
@@ -80,13 +51,7 @@ def template_of(pool: NodePool) -> str:
 
 
 def roll_of(pool: NodePool) -> RollRecord | None:
-    if keys.ROLL not in pool.metadata.annotations:
-        return None
-    try:
-        record = msgspec.json.decode(pool.metadata.annotations[keys.ROLL], type=RollRecord)
-    except (msgspec.DecodeError, RecursionError):
-        return None
-    return record if record.template == template_of(pool) else None
+    return record if (record := ROLL.read(pool)) and record.template == template_of(pool) else None
 
 
 def halt_of(pool: NodePool) -> Reason | None:

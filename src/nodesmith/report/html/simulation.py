@@ -3,9 +3,8 @@
 from datetime import timedelta
 from itertools import accumulate
 
-from nodesmith.analysis.plan.blockers import is_blocker
 from nodesmith.api.core.duration import format_duration
-from nodesmith.api.reasons import Reason
+from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.report.html.charts import step_chart
 from nodesmith.report.html.fleet import Fill, Fleet, NodeRow
 from nodesmith.report.html.rendering import render
@@ -56,7 +55,7 @@ def _blockers(fleet: Fleet) -> list[tuple[Reason, list[str], float, None]]:
     held: dict[tuple[str, str], tuple[Reason, dict[str, float]]] = {}
     for node in fleet.nodes:
         for why in node.reasons:
-            if is_blocker(why):
+            if is_users_rule(why):
                 held.setdefault((why.code, why.message), (why, {}))[1][node.name] = node.price or 0
     blockers = [(why, list(prices), sum(prices.values()), None) for why, prices in held.values()]
     return sorted(blockers, key=lambda blocker: -blocker[2])

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import Annotation
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.drift_hash import HASH_VERSION, class_hash
 from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim
@@ -27,8 +28,10 @@ class HashRecord(Record, frozen=True):
 
     @property
     def annotations(self) -> dict[str, str]:
-        record = msgspec.json.encode(self).decode()
-        return {ec2.CLASS_HASH: self.stamp, ec2.CLASS_HASH_VERSION: HASH_VERSION, keys.CLASS_HASH_RECORD: record}
+        return {ec2.CLASS_HASH: self.stamp, ec2.CLASS_HASH_VERSION: HASH_VERSION} | _RECORD.entry(self)
+
+
+_RECORD = Annotation(keys.CLASS_HASH_RECORD, HashRecord)
 
 
 def hash_record(node_class: ec2.Ec2NodeClass, claims: Sequence[NodeClaim], ca_bundle: str) -> HashRecord:
@@ -38,10 +41,7 @@ def hash_record(node_class: ec2.Ec2NodeClass, claims: Sequence[NodeClaim], ca_bu
     Ours would replace every node for no reason that the user gave.
     """
     ours, found = class_hash(node_class.spec, ca_bundle), _stamp_of(node_class)
-    try:
-        last = msgspec.json.decode(node_class.metadata.annotations.get(keys.CLASS_HASH_RECORD, ""), type=HashRecord)
-    except msgspec.DecodeError:
-        last = HashRecord(1, "")
+    last = _RECORD.read(node_class) or HashRecord(1, "")
     foreign = found not in ("", ours, last.stamp)
     if foreign and not _edited_unseen(node_class) and any(_stamp_of(claim) == found for claim in claims):
         return HashRecord(1, found, ours, found)

@@ -1,0 +1,171 @@
+"""The records that nodesmith keeps in annotations, and the one codec that reads and writes them.
+
+Users' clusters hold these, so a field may be added, with a default, but none may change.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Generic, Literal, TypeVar
+
+import msgspec
+
+from nodesmith.api import keys
+from nodesmith.api.core.quantity import Resources
+from nodesmith.api.meta import Moment, Object, Record
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+
+def encode(record: msgspec.Struct) -> str:
+    return msgspec.json.encode(record).decode()
+
+
+def decode(text: str, type_: type[R]) -> R | None:
+    """A record that cannot be read, or is of another version, is none. Anybody may have edited it."""
+    try:
+        return msgspec.json.decode(text, type=type_) if text else None
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+
+
+@dataclass(frozen=True)
+class Annotation(Generic[R]):
+    """An annotation whose value is a record in JSON."""
+
+    key: str
+    type: type[R]
+
+    def read(self, obj: Object | None) -> R | None:
+        return decode(obj.metadata.annotations.get(self.key, ""), self.type) if obj else None
+
+    def entry(self, record: R) -> dict[str, str]:
+        return {self.key: encode(record)}
+
+
+class MoveRecord(Record, frozen=True):
+    """The move that is removing a claim."""
+
+    version: Literal[1]
+    id: str
+    reason: str
+    began: Moment
+    replacements: tuple[str, ...]
+
+
+class Backoff(Record, frozen=True):
+    """How often moves of a claim have rolled back, and when the next may start."""
+
+    version: Literal[1]
+    failures: Annotated[int, msgspec.Meta(ge=1)]
+    until: Moment
+    cause: str
+
+
+class Repacked(Record, frozen=True):
+    """The workloads that a repacking left on a node, and their requests in millicores and bytes."""
+
+    version: Literal[1]
+    pods: int
+    cpu: int = 0
+    memory: int = 0
+
+
+class Surge(Record, frozen=True):
+    """The names of a replacement's sources, and its pool's limits when it was launched."""
+
+    version: Literal[1]
+    sources: tuple[str, ...]
+    limits: Resources
+
+
+class Owner(Record, frozen=True):
+    """A ReplicaSet, StatefulSet or Job with a pod on a move's source."""
+
+    kind: str
+    key: str
+    uid: str
+    pods: int
+    """How many active pods it had when the move began, or has wanted since if that is fewer."""
+
+
+class OwnersRecord(Record, frozen=True):
+    """The owners of a source's pods, until each has as many pods again."""
+
+    version: Literal[1]
+    owners: tuple[Owner, ...]
+
+
+class DrainRecord(Record, frozen=True):
+    """When the pods that tolerate the disruption taint were evicted, in whole seconds like a creation time."""
+
+    version: Literal[1]
+    last_call: Moment
+
+
+class PlannedFor(Record, frozen=True):
+    """How many pods of each kind a claim was bought for, by a digest of their needs."""
+
+    version: Literal[1]
+    pods: dict[str, int]
+    unusual: dict[str, int] = {}  # noqa: RUF012
+    """The same pods again, as far as tolerations or other pods' rules set them apart."""
+
+
+class HashDispute(Record, frozen=True):
+    """The hash that Karpenter had left on a pool, and the one that its template had."""
+
+    found: str
+    computed: str
+
+
+class Takeover(Record, frozen=True):
+    """What nodesmith found when it first saw a pool."""
+
+    version: Literal[1]
+    taken_over_at: Moment | None = None
+    """Absent for a pool that was never Karpenter's."""
+    disputed_hash: HashDispute | None = None
+
+
+class FailedNode(Record, frozen=True):
+    """A new node of a roll on which pods did not become Ready."""
+
+    claim: str
+    image: str
+    what: str
+
+
+class UnreadyPod(Record, frozen=True):
+    """A pod that has yet to become Ready on a new node of a roll."""
+
+    uid: str
+    since: Moment
+
+
+class RollRecord(Record, frozen=True):
+    """The new nodes that have failed in a row. It counts only for the template that they were launched from."""
+
+    version: Literal[1]
+    template: str
+    class_generation: int
+    failures: tuple[FailedNode, ...]
+    unready: tuple[UnreadyPod, ...] = ()
+    """One for each of the first few nodes that have got pods since the last one passed."""
+
+    @property
+    def halted(self) -> bool:
+        return len(self.failures) >= FAILURES_TO_HALT
+
+
+FAILURES_TO_HALT = 3
+
+# On NodeClaims
+MOVE = Annotation(keys.MOVE, MoveRecord)
+BACKOFF = Annotation(keys.BACKOFF, Backoff)
+REPACKED = Annotation(keys.REPACKED, Repacked)
+SURGE = Annotation(keys.SURGE, Surge)
+OWNERS = Annotation(keys.OWNERS, OwnersRecord)
+DRAIN = Annotation(keys.DRAIN, DrainRecord)
+PLANNED_FOR = Annotation(keys.PLANNED_FOR, PlannedFor)
+# On NodePools. The controller's status holds the planners' own types, and is declared beside them.
+TAKEOVER = Annotation(keys.TAKEOVER, Takeover)
+ROLL = Annotation(keys.ROLL, RollRecord)
