@@ -196,5 +196,5 @@ class Disruption:
     async def _return_to_service(self, name: str) -> None:
         claim = self._ctx.store.get(kinds.NODE_CLAIM, name)
         if claim is not None and self._is_abandoned(claim) and marks.live_claim(self._ctx, claim):
+            await marks.unmark(self._ctx, claim)  # first, or each conflict would log it again
             self._ctx.log.info("returning a node to service", NodeClaim={"name": name})
-            await marks.unmark(self._ctx, claim)
