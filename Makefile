@@ -30,7 +30,7 @@ check-install:
 	@dir=$$(mktemp -d) && trap 'rm -rf "$$dir"' EXIT && cd "$$dir" && $(PYTHON) -m venv venv && \
 	venv/bin/pip install --quiet --disable-pip-version-check --constraint "$(CURDIR)/constraints.txt" "git+file://$(CURDIR)" && \
 	venv/bin/nodesmith crds >/dev/null && \
-	venv/bin/python -c 'import nodesmith.cli.service, nodesmith.cli.sandbox_session' && \
+	venv/bin/python -c 'import nodesmith.cli.service.process, nodesmith.cli.commands.sandbox_session' && \
 	venv/bin/nodesmith simulate -f "$(CURDIR)/examples/scenarios/half-empty.yaml" | tail -n 1 | grep "all kept"
 
 # Builds the image, and runs it as the chart's pod. It needs root on Debian.

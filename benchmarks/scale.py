@@ -20,7 +20,7 @@ from fleets import Fleet, model
 
 from nodesmith.api import kinds
 from nodesmith.api.meta import Object, ObjectMeta
-from nodesmith.cli.service import collect_less_often
+from nodesmith.cli.service.process import collect_less_often
 from nodesmith.controllers.disruption.reasons import Reasons
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings

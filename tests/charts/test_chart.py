@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 from nodesmith.api import crds
-from nodesmith.cli import service
 from nodesmith.cli.main import app
+from nodesmith.cli.service import process as service
 from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.planning.policy import Policy
 from nodesmith.providers.host import Flags

@@ -11,8 +11,8 @@ import typer
 import yaml
 
 from nodesmith.api.crds import manifests
-from nodesmith.cli import service
 from nodesmith.cli.main import app, main
+from nodesmith.cli.service import process
 from nodesmith.planning.policy import Policy
 from nodesmith.providers.host import Flags
 from tests.support.mock_api import write_kubeconfig
@@ -36,7 +36,7 @@ def nodesmith(monkeypatch, capfd):
 @pytest.fixture
 def options_of(nodesmith, monkeypatch):
     served = []
-    monkeypatch.setattr(service, "serve", lambda options, log: served.append(options) or 0)
+    monkeypatch.setattr(process, "serve", lambda options, log: served.append(options) or 0)
 
     def parse(*args, **env):
         assert nodesmith(*RUN, *args, **env) == (0, "", "")

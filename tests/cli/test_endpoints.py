@@ -8,9 +8,9 @@ import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
 from nodesmith.api.kinds import NAMESPACE, NODE_POOL, POD
-from nodesmith.cli.endpoints import metrics_app
-from nodesmith.cli.request_metrics import RequestMetrics
+from nodesmith.cli.service.endpoints import metrics_app
 from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.metrics.requests import RequestMetrics
 from nodesmith.kube.client import connect
 from nodesmith.kube.port import NotFound
 from tests.support.mock_api import failure, mock_api, page

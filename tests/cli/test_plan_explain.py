@@ -16,9 +16,9 @@ from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.analysis.plan.selectors import selector_notices
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys
-from nodesmith.cli import explain, plan
-from nodesmith.cli.inquiring import policy_of
+from nodesmith.cli.commands import explain, plan
 from nodesmith.cli.main import main
+from nodesmith.cli.options.policy import policy_of
 from nodesmith.inputs import load
 from nodesmith.planning.controller_status import ControllerStatus
 from nodesmith.planning.policy import Policy

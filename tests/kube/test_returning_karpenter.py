@@ -7,7 +7,7 @@ import pytest
 import structlog
 from structlog.testing import capture_logs
 
-from nodesmith.cli.leases import release
+from nodesmith.admin.leases import release
 from nodesmith.kube.karpenter_pods import karpenters_in
 from nodesmith.kube.lease import ATTEMPT_SECONDS, LEASE, RESERVED_SECONDS, LeadershipLost, Rival
 from nodesmith.kube.port import ApiError, Conflict, Refused

@@ -4,7 +4,7 @@ import pytest
 import structlog
 
 from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE_CLAIM, POD
-from nodesmith.cli import service
+from nodesmith.cli.service import process
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.standby import Standby
 from nodesmith.kube.store import Store
@@ -44,7 +44,7 @@ async def test_the_controllers_act_on_pods_that_they_never_listed():
     standby = Standby(world.cluster.client(), world.cloud.class_kind, (), structlog.get_logger())
     await world.run(minutes=1)
     assert (world.claims, world.metric("karpenter_pods_state")) == ([], 0)
-    leading = asyncio.create_task(service._work(world.operator, standby, asyncio.Event()))
+    leading = asyncio.create_task(process._work(world.operator, standby, asyncio.Event()))
     await world.run(minutes=2)
     listed = {request.kind for request in world.network.requests if request.verb == "list"}
     assert (len(world.running("web")), POD in listed, NODE_CLAIM in listed) == (2, False, True)

@@ -8,17 +8,17 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from nodesmith.cli.explain import explain
-from nodesmith.cli.go_flags import GoStyleCommand, one_of
-from nodesmith.cli.handback import handback
-from nodesmith.cli.kubectl_flags import KubectlStyleCommand
-from nodesmith.cli.lint import lint
-from nodesmith.cli.pause import pause, resume
-from nodesmith.cli.plan import plan
-from nodesmith.cli.run import run
-from nodesmith.cli.sandbox import sandbox
-from nodesmith.cli.simulate import simulate
-from nodesmith.cli.snapshot import snapshot
+from nodesmith.cli.commands.explain import explain
+from nodesmith.cli.commands.handback import handback
+from nodesmith.cli.commands.lint import lint
+from nodesmith.cli.commands.pause import pause, resume
+from nodesmith.cli.commands.plan import plan
+from nodesmith.cli.commands.run import run
+from nodesmith.cli.commands.sandbox import sandbox
+from nodesmith.cli.commands.simulate import simulate
+from nodesmith.cli.commands.snapshot import snapshot
+from nodesmith.cli.options.go_style import GoStyleCommand, one_of
+from nodesmith.cli.options.kubectl_style import KubectlStyleCommand
 from nodesmith.files.errors import InputError
 from nodesmith.kube.errors import KubeconfigError
 from nodesmith.report.text import printable

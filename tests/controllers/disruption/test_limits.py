@@ -62,7 +62,7 @@ async def test_only_a_pool_with_a_limit_is_kept_from_a_lighter_pools_room(limit,
 @virtual
 async def test_a_heavy_pool_that_cannot_launch_is_not_emptied():
     world, old = await three_full_nodes(frozen_pool("overflow", CHEAP), weight=100)
-    world.context.setbacks.refused(t.key(o) for t in TYPES if t.name == "s4" for o in t.offerings)
+    world.context.launch_failures.refused(t.key(o) for t in TYPES if t.name == "s4" for o in t.offerings)
     await world.thaw()
     await world.run(minutes=2)
     assert (names(world), world.staying()) == (old, {"PoolWeight"})

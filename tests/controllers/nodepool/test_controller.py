@@ -146,10 +146,10 @@ async def test_another_hash_version_is_migrated_claims_first_and_drifts_nothing_
 @virtual
 async def test_only_an_edit_of_a_spec_ends_a_launch_pause(kind, patch, recovers):
     bench = await running(node_class(), pool())
-    bench.ctx.setbacks.pool_failed("default", "it failed", timedelta(minutes=5))
+    bench.ctx.launch_failures.pool_failed("default", "it failed", timedelta(minutes=5))
     bench.patch(kind, "default", **patch)
     await bench.settle()
-    assert ("default" not in bench.ctx.setbacks.paused_pools()) == recovers
+    assert ("default" not in bench.ctx.launch_failures.paused_pools()) == recovers
     generation = bench.server.get(KWOK_NODE_CLASS, "default").metadata.generation
     assert status(bench).node_class_observed_generation == generation
 

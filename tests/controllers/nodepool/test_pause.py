@@ -4,10 +4,10 @@ from datetime import timedelta
 
 import pytest
 
+from nodesmith.admin.pause import clear_pauses, read_pauses, set_pause
 from nodesmith.api import keys, pause
 from nodesmith.api.kinds import PAUSE_CONFIG_MAP
 from nodesmith.controllers.disruption.registry import EVICTIONS_AT_ONCE
-from nodesmith.controllers.switching import clear_pauses, read_switch, set_pause
 from nodesmith.kube.port import Refused
 from nodesmith.sim.loop import DEFAULT_START as NOW
 from tests.support import manifests as m
@@ -108,7 +108,7 @@ async def test_a_pause_replaces_its_like_and_only_those_in_force_are_ended():
     assert await set_pause(api, "", pause.Pause(1, "ada", NOW)) is None
     assert "ada" in (await set_pause(api, "", pause.Pause(1, "bob", NOW, later))).message
     assert await set_pause(api, "web", pause.Pause(1, "bob", NOW)) is None
-    assert (await clear_pauses(api, "", later), (await read_switch(api)).data) == (["nodepool.web"], {})
+    assert (await clear_pauses(api, "", later), (await read_pauses(api)).data) == (["nodepool.web"], {})
 
 
 @virtual

@@ -4,12 +4,11 @@ import asyncio
 
 import pytest
 
+from nodesmith.admin.leases import CANARY_LEASE
+from nodesmith.admin.pause import set_pause, why_ignored
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL, PAUSE_CONFIG_MAP
 from nodesmith.api.pause import Pause
-from nodesmith.cli.heeding import unheeded
-from nodesmith.cli.leases import CANARYS
-from nodesmith.controllers.switching import set_pause
 from nodesmith.kube.lease import KARPENTERS, LEASE
 from nodesmith.kube.port import Refused
 from tests.kube.faults import client_of, new_server
@@ -73,11 +72,11 @@ async def test_without_the_right_to_read_leases_only_a_pool_can_show_that_a_paus
     network.before.append(deny)
     api, first = world.cluster.client(network=network), Pause(1, "ann", world.clock.now())
     await set_pause(api, "", first)
-    assert await unheeded(api, None, first) == ""
+    assert await why_ignored(api, None, first) == ""
     await world.kill()
     await set_pause(api, "", second := Pause(1, "ann", world.clock.now()))
     with pytest.raises(Refused):
-        await unheeded(api, None, second)
+        await why_ignored(api, None, second)
 
 
 @pytest.mark.parametrize(
@@ -104,10 +103,10 @@ async def test_who_will_heed_a_pause(who, of_canary, words):
         leader = Candidate(server, "first", key)
     await asyncio.sleep(1)
     for other in others:
-        Candidate(server, other, f"kube-system/{CANARYS}" if other == "canary" else key)
+        Candidate(server, other, f"kube-system/{CANARY_LEASE}" if other == "canary" else key)
     await asyncio.sleep(5)
     if first in ("stops", "killed"):
         end(leader, first)
     pool = m.typed(NODE_POOL, CANARY_POOL) if of_canary else None
-    why = await unheeded(client_of(server), pool, Pause(1, "ann", server.clock.now()))
+    why = await why_ignored(client_of(server), pool, Pause(1, "ann", server.clock.now()))
     assert (words in why, bool(why)) == (True, bool(words))

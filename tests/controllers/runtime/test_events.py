@@ -4,7 +4,7 @@ from random import Random
 import structlog
 
 from nodesmith.api.kinds import NODE
-from nodesmith.controllers.runtime.events import BACKLOG, Events
+from nodesmith.controllers.runtime.events import BACKLOG, EventRecorder
 from nodesmith.kube.port import ApiError, NotFound
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from tests.support.manifests import typed
@@ -31,7 +31,7 @@ def written(script):
     server = EventServer()
 
     async def main():
-        events = Events(server, VirtualClock(), Random(0), structlog.wrap_logger(structlog.ReturnLogger(), []))
+        events = EventRecorder(server, VirtualClock(), Random(0), structlog.wrap_logger(structlog.ReturnLogger(), []))
         running = asyncio.create_task(events.run())
         await script(events, server)
         await asyncio.sleep(100)

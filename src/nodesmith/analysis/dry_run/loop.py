@@ -11,8 +11,8 @@ from nodesmith.analysis.plan.result import Plan
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Change, Cluster
-from nodesmith.controllers.nodeclaim.drift import Judge
-from nodesmith.controllers.runtime.batch import Batch
+from nodesmith.controllers.nodeclaim.drift import DriftDetector
+from nodesmith.controllers.runtime.batch import BatchWindow
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import until_current
 from nodesmith.controllers.runtime.shared_model import SharedModel
@@ -29,9 +29,9 @@ class DryRun:
     def __init__(self, ctx: Context) -> None:
         """Give it an API that refuses writes. Events are never sent, since nothing here runs their writer."""
         self._ctx, self.store = ctx, ctx.store
-        self._planner, self._judge = SharedModel(ctx), Judge(ctx)
+        self._planner, self._judge = SharedModel(ctx), DriftDetector(ctx)
         self._journal, self._ledger = Journal(ctx.log), Ledger()
-        self._changes = Batch(ctx.settings.batch_idle, ctx.settings.batch_max)
+        self._changes = BatchWindow(ctx.settings.batch_idle, ctx.settings.batch_max)
         ctx.metrics.sources.append(self._ledger.families)
 
     async def run(self) -> None:

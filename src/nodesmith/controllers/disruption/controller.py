@@ -19,8 +19,8 @@ from nodesmith.controllers.disruption.reasons import Reasons
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunningMove
 from nodesmith.controllers.disruption.roll_health import RollHealthTracker
 from nodesmith.controllers.disruption.runner import MoveRunner
-from nodesmith.controllers.metrics.queues import Reconciles
-from nodesmith.controllers.runtime.batch import Batch
+from nodesmith.controllers.metrics.queues import ReconcileMetrics
+from nodesmith.controllers.runtime.batch import BatchWindow
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue, until_current
 from nodesmith.controllers.runtime.shared_model import SharedModel
@@ -41,14 +41,14 @@ class DisruptionController:
     def __init__(self, ctx: Context, planner: SharedModel, book: MoveRegistry) -> None:
         self._ctx, self._planner, self._book = ctx, planner, book
         self.fences = Fences(ctx, book)
-        self._changes = Batch(SETTLE, SETTLE_AT_MOST)
+        self._changes = BatchWindow(SETTLE, SETTLE_AT_MOST)
         self._memory, self.reasons = SearchCache(watching_since=ctx.clock.now()), Reasons(ctx)
         self._news = DirtyNodes(ctx, self._changes.trigger)
         self._absentees = Absentees(ctx, book.owners, self._news.for_all)
         self._trials = RollHealthTracker(ctx, self._news.for_all)
         self._fruitless = 0
         self._sweep = WorkQueue(ctx, "disruption.sweep", self._return_to_service)
-        self._rounds = Reconciles(ctx.metrics, "disruption")
+        self._rounds = ReconcileMetrics(ctx.metrics, "disruption")
         self._timeouts = ctx.metrics.counter(
             "karpenter_voluntary_disruption_consolidation_timeouts_total",
             "Searches that used up their steps, and go on in the next survey.",
@@ -101,7 +101,7 @@ class DisruptionController:
             began, moves, paused = (
                 loop.time(),
                 self._absentees.beside(self._book.underway()),
-                ctx.setbacks.paused_pools(),
+                ctx.launch_failures.paused_pools(),
             )
             self._memory.successor_sizes = dict(self._book.successor_sizes)
             ask = partial(plan_disruption, policy=ctx.settings.policy, moves=moves, memory=self._memory, paused=paused)

@@ -17,8 +17,8 @@ from nodesmith.controllers.disruption.objections import stop_order
 from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.controllers.disruption.registry import Rollback, RunningMove
 from nodesmith.controllers.nodeclaim.draining import Drainer
-from nodesmith.controllers.nodeclaim.status import all_of
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.planning.disruption.next_wave import NOT_YET
 from nodesmith.planning.nodes.drain import (
     OVERDUE_AFTER,

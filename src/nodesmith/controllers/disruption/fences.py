@@ -10,9 +10,9 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.taints import FENCE_TAINT, Taint
 from nodesmith.controllers.disruption.marks import insist
 from nodesmith.controllers.disruption.registry import MoveRegistry
-from nodesmith.controllers.nodeclaim.status import edit
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.controllers.runtime.requests import edit
 
 REVIEW_EVERY = timedelta(minutes=1)
 

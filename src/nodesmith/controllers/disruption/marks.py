@@ -8,8 +8,9 @@ from nodesmith.api.annotations import MoveRecord, encode
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint, among
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
-from nodesmith.controllers.nodeclaim.status import Status, edit
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.requests import edit
 from nodesmith.kube.port import ApiError, NotFound
 
 EXCLUDED_BY_US = "karpenter"
@@ -49,7 +50,7 @@ async def annotate(ctx: Context, planned: NodeClaim, annotations: dict[str, str]
 async def mark(ctx: Context, planned: NodeClaim, record: MoveRecord) -> None:
     await annotate(ctx, planned, {keys.MOVE: encode(record)})
     if claim := live_claim(ctx, planned):
-        status = Status(ctx, claim)
+        status = ClaimStatusUpdate(ctx, claim)
         status.conditions.set(DISRUPTION_REASON, reason=record.reason)
         await status.save()
         for node in ctx.store.nodes_of(claim):
@@ -76,7 +77,7 @@ async def unmark(ctx: Context, planned: NodeClaim) -> None:
             labels = {keys.EXCLUDE_FROM_LOAD_BALANCERS: templated} if ours else {}
             await edit(ctx, kinds.NODE, node, spec={"taints": taints}, labels=labels)
     if claim := live_claim(ctx, planned):
-        status = Status(ctx, claim)
+        status = ClaimStatusUpdate(ctx, claim)
         status.conditions.remove(DISRUPTION_REASON)
         claim = await status.save()
         if stale := {key: None for key in (keys.MOVE, keys.DRAIN) if key in claim.metadata.annotations}:

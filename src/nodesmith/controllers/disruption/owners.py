@@ -9,9 +9,9 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import Owner
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.controllers.nodeclaim.status import edit
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.controllers.runtime.requests import edit
 from nodesmith.kube.port import ApiError, NotFound
 from nodesmith.kube.store import Index
 from nodesmith.planning.disruption.missing import owners_on, owners_text

@@ -18,11 +18,11 @@ from nodesmith.cluster.requests import pod_requests
 from nodesmith.controllers.disruption.marks import annotate, insist
 from nodesmith.controllers.disruption.registry import Rollback, RunningMove
 from nodesmith.controllers.nodeclaim.launch import is_throttled
-from nodesmith.controllers.nodeclaim.status import all_of
 from nodesmith.controllers.nodepool.overlays import overlays_on
 from nodesmith.controllers.provisioning.claims import create_claim, name_claims, pool_is_unchanged
 from nodesmith.controllers.runtime.batch import wait_for
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.disruption.records import repacked_with
 from nodesmith.planning.disruption.surges import surge_record

@@ -20,11 +20,11 @@ from nodesmith.controllers.disruption.outcomes import Outcomes
 from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunningMove
 from nodesmith.controllers.nodeclaim.removal import remove_claim
-from nodesmith.controllers.nodeclaim.status import all_of
 from nodesmith.controllers.provisioning.unschedulable import PATIENCE
 from nodesmith.controllers.runtime.batch import wait_for
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import until_current
+from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.disruption.next_wave import (
@@ -169,7 +169,7 @@ class MoveRunner:
         sizes, planned = dict(self._book.successor_sizes), [pod for wave in move.plan.waves for pod in wave]
         progress = Progress(move.id, evictable, set(move.returned), committed, sizes, planned)
         async with self._planner.turn:
-            moves, paused = self._book.underway(), ctx.setbacks.paused_pools()
+            moves, paused = self._book.underway(), ctx.launch_failures.paused_pools()
             step = await self._planner.ask(
                 partial(planner, policy=ctx.settings.policy, moves=moves, progress=progress, paused=paused)
             )

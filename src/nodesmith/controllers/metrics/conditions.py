@@ -21,7 +21,7 @@ _IDENTITY = ("name", "namespace")
 _AS_METRIC_LABEL = str.maketrans("./-", "___")
 
 
-class Subject:
+class MeasuredKind:
     """One kind of object, with those of its labels that its series carry."""
 
     def __init__(self, kind: Kind[Conditioned], *label_keys: str) -> None:
@@ -32,14 +32,14 @@ class Subject:
         return tuple(obj.metadata.labels.get(key, "") for key in self._keys)
 
 
-def subjects(ctx: Context) -> list[Subject]:
+def measured_kinds(ctx: Context) -> list[MeasuredKind]:
     of_claims = _class_key(ctx), keys.NODE_POOL
     return [
-        Subject(NODE_POOL),
-        Subject(NODE_CLAIM, *of_claims),
-        Subject(NODE, *of_claims, keys.INITIALIZED),
-        Subject(ctx.provider.class_kind),
-        *([Subject(CAPACITY_BUFFER)] if CAPACITY_BUFFER in ctx.store.kinds else []),
+        MeasuredKind(NODE_POOL),
+        MeasuredKind(NODE_CLAIM, *of_claims),
+        MeasuredKind(NODE, *of_claims, keys.INITIALIZED),
+        MeasuredKind(ctx.provider.class_kind),
+        *([MeasuredKind(CAPACITY_BUFFER)] if CAPACITY_BUFFER in ctx.store.kinds else []),
     ]
 
 
@@ -47,7 +47,7 @@ def is_measured(ctx: Context, obj: Conditioned) -> bool:
     return not isinstance(obj, NodePool | NodeClaim) or ctx.manages(obj)
 
 
-def condition_gauges(subject: Subject, objects: Iterable[Conditioned], now: datetime) -> Iterator[Metric]:
+def condition_gauges(subject: MeasuredKind, objects: Iterable[Conditioned], now: datetime) -> Iterator[Metric]:
     prefix, labels = subject.prefix, (*_IDENTITY, *subject.labels)
     each = (*labels, "type", "status", "reason")
     counts = GaugeMetricFamily(f"{prefix}_status_condition_count", "1 for each condition of each object.", labels=each)
@@ -68,15 +68,15 @@ def condition_gauges(subject: Subject, objects: Iterable[Conditioned], now: date
     yield from (counts, ages, ending)
 
 
-class Transitions:
+class TransitionRecorder:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
 
     def subscribe(self) -> None:
-        for subject in subjects(self._ctx):
+        for subject in measured_kinds(self._ctx):
             self._ctx.store.subscribe(subject.kind, partial(self._changed, subject))
 
-    def _changed(self, subject: Subject, old: Conditioned | None, new: Conditioned | None) -> None:
+    def _changed(self, subject: MeasuredKind, old: Conditioned | None, new: Conditioned | None) -> None:
         if old and new and old.metadata.uid != new.metadata.uid:
             self._changed(subject, old, None)
             old = None
@@ -98,7 +98,7 @@ class Transitions:
             seconds = _seconds(deleted, self._ctx.clock.now())
             (ends.labels(*subject.values(old)) if subject.labels else ends).observe(seconds)
 
-    def _transition(self, subject: Subject, obj: Conditioned, before: Condition | None, after: Condition) -> None:
+    def _transition(self, subject: MeasuredKind, obj: Conditioned, before: Condition | None, after: Condition) -> None:
         metrics, prefix, own = self._ctx.metrics, f"{subject.prefix}_status_condition", subject.values(obj)
         labels = (*subject.labels, "type", "status")
         changes = metrics.counter(f"{prefix}_transitions_total", "Changes of status.", (*labels, "reason"))
@@ -113,7 +113,7 @@ class Transitions:
             detail = f": {after.message}" if after.message else ""
             self._say(subject, obj, after.type, f"{after.type} is now {after.status}{detail}")
 
-    def _say(self, subject: Subject, obj: Conditioned, reason: str, message: str) -> None:
+    def _say(self, subject: MeasuredKind, obj: Conditioned, reason: str, message: str) -> None:
         ctx = self._ctx
         if ctx.settings.object_gauges and (not isinstance(obj, Node) or _class_key(ctx) in obj.metadata.labels):
             ctx.events.normal(subject.kind, obj, reason, message)

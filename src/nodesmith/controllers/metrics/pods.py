@@ -23,7 +23,7 @@ _IDENTITY = ("name", "namespace")
 _STATE_LABELS = (*_IDENTITY, "owner", "phase", "ready", "scheduled", "node", "managed", *_FROM_NODE)
 
 
-class Host(NamedTuple):
+class NodeWithPods(NamedTuple):
     node: Node
     managed: bool
     pods: list[Pod]
@@ -84,7 +84,7 @@ def pod_waits(starting: Iterable[Pod], now: datetime) -> Iterator[Metric]:
     yield from (unstarted, unbound)
 
 
-def pod_states(pods: Iterable[Pod], hosts: Iterable[Host]) -> Metric:
+def pod_states(pods: Iterable[Pod], hosts: Iterable[NodeWithPods]) -> Metric:
     family = GaugeMetricFamily("karpenter_pods_state", "1 for each pod, with its state.", labels=_STATE_LABELS)
     places = {host.node.name: _place(host.managed, host.node.metadata.labels) for host in hosts}
     nowhere = _place(False, {})

@@ -9,7 +9,7 @@ from nodesmith.controllers.metrics.registry import Metrics
 QUEUE_BUCKETS = tuple(10.0**power for power in range(-8, 4))
 
 
-class Reconciles:
+class ReconcileMetrics:
     """Of one controller. Gauges are read at each scrape, on another thread."""
 
     def __init__(self, metrics: Metrics, name: str, workers: int = 1) -> None:
@@ -56,7 +56,7 @@ class Reconciles:
         self._durations.observe(seconds)
 
 
-class QueueMetrics(Reconciles):
+class QueueMetrics(ReconcileMetrics):
     def __init__(self, metrics: Metrics, name: str, workers: int, depth: Callable[[], int]) -> None:
         super().__init__(metrics, name, workers)
         by, own = ["name", "controller"], (name, name)

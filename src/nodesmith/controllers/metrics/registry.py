@@ -16,7 +16,7 @@ WINDOW = timedelta(minutes=10)
 MOST_KEPT = 10_000
 
 
-class Series:
+class SummarySeries:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._recent = deque[tuple[datetime, float]](maxlen=MOST_KEPT)
@@ -39,12 +39,12 @@ class Series:
 class Summary:
     def __init__(self, name: str, meaning: str, labels: Sequence[str], clock: Clock) -> None:
         self._name, self._meaning, self._labels, self._clock = name, meaning, labels, clock
-        self._series = {} if labels else {tuple[str, ...](): Series(clock)}
+        self._series = {} if labels else {tuple[str, ...](): SummarySeries(clock)}
 
-    def labels(self, *values: str, **named: str) -> Series:
+    def labels(self, *values: str, **named: str) -> SummarySeries:
         values = values or tuple(named[label] for label in self._labels)
         if values not in self._series:
-            self._series[values] = Series(self._clock)
+            self._series[values] = SummarySeries(self._clock)
         return self._series[values]
 
     def observe(self, amount: float) -> None:
@@ -72,7 +72,7 @@ SECONDS_BUCKETS = (
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class MetricsSnapshot:
     """It may be collected once, on any thread."""
 
     parts: Sequence[Iterable[Metric]]
@@ -91,9 +91,9 @@ class Metrics:
         """Gauges of state. A call copies the state, quickly. Iterating does the work, from that copy alone."""
         self._instruments: dict[str, Any] = {}
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> MetricsSnapshot:
         """Call it on the event loop's thread, which is the one that changes the state."""
-        return Snapshot([self.registry.collect(), *(source() for source in self.sources)])
+        return MetricsSnapshot([self.registry.collect(), *(source() for source in self.sources)])
 
     def counter(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Counter:
         return self._once(name, lambda: Counter(name, meaning, labels, registry=self.registry))

@@ -17,8 +17,8 @@ from nodesmith.api.overlay import NodeOverlay
 from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey
 from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.cluster.requests import pod_limits, pod_requests
-from nodesmith.controllers.metrics.conditions import condition_gauges, is_measured, subjects
-from nodesmith.controllers.metrics.pods import Host, PodMetrics, flag, pod_states, pod_waits
+from nodesmith.controllers.metrics.conditions import condition_gauges, is_measured, measured_kinds
+from nodesmith.controllers.metrics.pods import NodeWithPods, PodMetrics, flag, pod_states, pod_waits
 from nodesmith.controllers.runtime.context import Context
 
 ALLOCATABLE = "karpenter_nodes_allocatable"
@@ -76,9 +76,11 @@ def _object_gauges(ctx: Context, pod_metrics: PodMetrics) -> Iterator[Metric]:
     store, now = ctx.store, ctx.clock.now()
     pools = [pool for pool in store.all(NODE_POOL) if ctx.manages(pool)]
     claims = [claim for claim in store.all(NODE_CLAIM) if ctx.manages(claim)]
-    hosts = [Host(node, store.claim_of(node) is not None, store.pods_on(node.name)) for node in store.all(NODE)]
+    hosts = [NodeWithPods(node, store.claim_of(node) is not None, store.pods_on(node.name)) for node in store.all(NODE)]
     pods, starting = list(store.all(POD)), pod_metrics.starting()
-    conditioned = [(kind, [obj for obj in store.all(kind.kind) if is_measured(ctx, obj)]) for kind in subjects(ctx)]
+    conditioned = [
+        (kind, [obj for obj in store.all(kind.kind) if is_measured(ctx, obj)]) for kind in measured_kinds(ctx)
+    ]
     classes = store.all(ctx.provider.class_kind)
     catalogues = {node_class.name: ctx.provider.instance_types(node_class) for node_class in classes}
     overlays = list(store.all(NODE_OVERLAY)) if NODE_OVERLAY in store.kinds else []
@@ -96,7 +98,7 @@ def _object_gauges(ctx: Context, pod_metrics: PodMetrics) -> Iterator[Metric]:
     return families()
 
 
-def _nodes(hosts: Iterable[Host], label_keys: Mapping[str, str], now: datetime) -> Iterator[Metric]:
+def _nodes(hosts: Iterable[NodeWithPods], label_keys: Mapping[str, str], now: datetime) -> Iterator[Metric]:
     names = (*_NODE_IDENTITY, *label_keys)
     families = {n: GaugeMetricFamily(n, about, labels=(*names, _RESOURCE)) for n, about in _NODE_AMOUNTS.items()}
     ages = GaugeMetricFamily("karpenter_nodes_current_lifetime_seconds", "The node's age.", labels=names)

@@ -7,14 +7,14 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, NodeClaim
 from nodesmith.api.kinds import NODE_POOL
-from nodesmith.controllers.nodeclaim.status import Status, earliest, true_since
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, earliest, true_since
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.rules.consolidatable import calm_at, last_arrival
 
 WRITE_AT_MOST_EVERY = timedelta(seconds=10)
 
 
-class Activity:
+class PodActivity:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._latest: dict[str, datetime | None] = {}
@@ -31,7 +31,7 @@ class Activity:
         self._latest[claim.metadata.uid] = now
         return known != now
 
-    def update(self, claim: NodeClaim, node: Node, status: Status) -> datetime | None:
+    def update(self, claim: NodeClaim, node: Node, status: ClaimStatusUpdate) -> datetime | None:
         """Sets `lastPodEventTime` and `Consolidatable`. Returns when either is next due to change."""
         now, written = self._ctx.clock.now(), claim.status.last_pod_event_time
         if claim.metadata.uid not in self._latest:  # pods may have come while nobody was looking

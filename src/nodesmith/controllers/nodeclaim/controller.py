@@ -12,21 +12,22 @@ from nodesmith.api.core.storage import VolumeAttachment
 from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.karpenter import INITIALIZED, REGISTERED, NodeClaim, NodePool
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP, PDB, POD, VOLUME_ATTACHMENT
-from nodesmith.controllers.nodeclaim.activity import Activity
-from nodesmith.controllers.nodeclaim.drift import Drift
-from nodesmith.controllers.nodeclaim.evacuation import Evacuation
-from nodesmith.controllers.nodeclaim.garbage import GarbageCollector, Strays, take_census
+from nodesmith.controllers.nodeclaim.activity import PodActivity
+from nodesmith.controllers.nodeclaim.drift import DriftController
+from nodesmith.controllers.nodeclaim.evacuation import NodeEvacuator
+from nodesmith.controllers.nodeclaim.garbage import GarbageCollector, OrphanNodeController, list_instances
 from nodesmith.controllers.nodeclaim.initialization import initialize, note_undeclared_taints, replace_if_unusable
-from nodesmith.controllers.nodeclaim.late_taints import LateTaints
-from nodesmith.controllers.nodeclaim.launch import Launcher
-from nodesmith.controllers.nodeclaim.leftovers import Leftovers
-from nodesmith.controllers.nodeclaim.registration import Registrar
+from nodesmith.controllers.nodeclaim.late_taints import LateTaintTracker
+from nodesmith.controllers.nodeclaim.launch import ClaimLauncher
+from nodesmith.controllers.nodeclaim.leftovers import OrphanPodCollector
+from nodesmith.controllers.nodeclaim.registration import NodeRegistrar
 from nodesmith.controllers.nodeclaim.removal import remove_claim
 from nodesmith.controllers.nodeclaim.shared_read import SharedRead
-from nodesmith.controllers.nodeclaim.status import Status, class_label, earliest, edit, fetch
-from nodesmith.controllers.nodeclaim.termination import Terminator
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, class_label, earliest
+from nodesmith.controllers.nodeclaim.termination import ClaimTerminator
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.controllers.runtime.requests import edit, fetch
 from nodesmith.planning.nodes.drift import deleted_for_age_at, expires_at
 
 WORKERS = 500  # most of them wait for the provider
@@ -35,20 +36,26 @@ WORKERS = 500  # most of them wait for the provider
 class NodeClaimController:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        census = SharedRead(partial(take_census, ctx))
-        leftovers = Leftovers(ctx)
-        self._late_taints = LateTaints(ctx)
-        self._registrar = Registrar(ctx)
-        self._activity = Activity(ctx)
-        self._evacuation = Evacuation(ctx, census)
-        self._terminator = Terminator(ctx, self._evacuation, leftovers)
+        census = SharedRead(partial(list_instances, ctx))
+        leftovers = OrphanPodCollector(ctx)
+        self._late_taints = LateTaintTracker(ctx)
+        self._registrar = NodeRegistrar(ctx)
+        self._activity = PodActivity(ctx)
+        self._evacuation = NodeEvacuator(ctx, census)
+        self._terminator = ClaimTerminator(ctx, self._evacuation, leftovers)
         self._queue = WorkQueue(ctx, "nodeclaim.lifecycle", self._reconcile, WORKERS)
-        self._launcher = Launcher(ctx, self._late_taints, self._queue.add)
-        self._drift = Drift(ctx, self._queue)
-        self._loops = (self._queue, self._drift, leftovers, Strays(ctx), *GarbageCollector(ctx, census).queues)
+        self._launcher = ClaimLauncher(ctx, self._late_taints, self._queue.add)
+        self._drift = DriftController(ctx, self._queue)
+        self._loops = (
+            self._queue,
+            self._drift,
+            leftovers,
+            OrphanNodeController(ctx),
+            *GarbageCollector(ctx, census).queues,
+        )
         ctx.store.subscribe(NODE_CLAIM, self._on_claim)
         ctx.store.subscribe(NODE, self._on_node)
-        ctx.store.subscribe(NODE, ctx.setbacks.outages.note)
+        ctx.store.subscribe(NODE, ctx.launch_failures.outages.note)
         ctx.store.subscribe(POD, self._on_pod)
         ctx.store.subscribe(NODE_POOL, self._on_pool)
         ctx.store.subscribe(PAUSE_CONFIG_MAP, lambda old, new: self._look_at(ctx.store.all(NODE_CLAIM)))
@@ -105,7 +112,7 @@ class NodeClaimController:
 
     async def _tend(self, claim: NodeClaim, node: Node) -> datetime | None:
         """Takes the node as far as it can go now, with one write to the claim's status."""
-        ctx, status = self._ctx, Status(self._ctx, claim)
+        ctx, status = self._ctx, ClaimStatusUpdate(self._ctx, claim)
         if not (claim.status.is_true(REGISTERED) and node.registered):
             node = await self._registrar.register(claim, node, status)
         if not class_label(claim).items() <= node.metadata.labels.items():
@@ -117,7 +124,7 @@ class NodeClaimController:
         if _has_proved_usable(saved):
             self._late_taints.note(saved, node)
             if not _has_proved_usable(claim):
-                ctx.setbacks.pool_recovered(claim.pool_name)
+                ctx.launch_failures.pool_recovered(claim.pool_name)
         return earliest(next_change, await replace_if_unusable(ctx, saved, node))
 
     def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:

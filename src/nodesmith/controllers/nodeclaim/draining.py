@@ -12,9 +12,9 @@ from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.history import EVICTION
 from nodesmith.api.kinds import PDB, POD
 from nodesmith.api.pool_settings import PoolSettings
-from nodesmith.controllers.nodeclaim.status import all_of, fetch
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.history import record
+from nodesmith.controllers.runtime.requests import all_of, fetch
 from nodesmith.kube.port import ApiError, Conflict, EvictionBlocked, NotFound, Refused
 from nodesmith.planning.nodes.drain import Drain, DrainStep, EvictionRefusal, next_step, work_left
 from nodesmith.planning.rules.eviction import covering

@@ -9,7 +9,7 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
-from nodesmith.controllers.nodeclaim.status import Status
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.kube.store import Index
@@ -27,12 +27,12 @@ SWEEP_EVERY = timedelta(minutes=5)  # no watch tells of a change in the catalogu
 LONGEST_MESSAGE = 1000
 
 
-class Drift:
+class DriftController:
     def __init__(self, ctx: Context, claims: WorkQueue) -> None:
         """`claims` is the queue whose work calls `update`."""
         self._ctx, self._claims = ctx, claims
         self._sweeps = WorkQueue(ctx, "nodeclaim.drift", self._sweep, workers=1)
-        self._judge = Judge(ctx)
+        self._judge = DriftDetector(ctx)
 
     async def run(self) -> None:
         self._ctx.store.subscribe(self._ctx.provider.class_kind, lambda old, new: self._sweeps.add(""))
@@ -42,7 +42,7 @@ class Drift:
     async def update(self, claim: NodeClaim) -> NodeClaim:
         if (verdict := self._judge.verdict(claim)) == recorded_drift(claim):
             return claim
-        status = Status(self._ctx, claim)
+        status = ClaimStatusUpdate(self._ctx, claim)
         if verdict:
             status.conditions.set(DRIFTED, TRUE, verdict.code, verdict.message)
         else:
@@ -57,7 +57,7 @@ class Drift:
         return SWEEP_EVERY
 
 
-class Judge:
+class DriftDetector:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._standards: dict[str, tuple[NodePool, DriftCriteria | None]] = {}

@@ -16,8 +16,9 @@ from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US, is_excluded
 from nodesmith.controllers.nodeclaim.draining import Drainer
 from nodesmith.controllers.nodeclaim.garbage import InstanceListing
 from nodesmith.controllers.nodeclaim.shared_read import SharedRead
-from nodesmith.controllers.nodeclaim.status import Status, earliest, edit, true_since
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, earliest, true_since
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.requests import edit
 from nodesmith.planning.disruption.records import move_id_of
 from nodesmith.planning.nodes.drain import DrainStep, awaited_attachments, last_call_of, with_last_call
 from nodesmith.planning.rules.eviction import termination_deadline
@@ -30,7 +31,7 @@ REFRESH_DETAILS_EVERY = timedelta(minutes=1)
 REASONS_SHOWN = 3
 
 
-class Evacuation:
+class NodeEvacuator:
     def __init__(self, ctx: Context, census: SharedRead[InstanceListing]) -> None:
         self._ctx, self._census = ctx, census
         self._drainers: dict[str, Drainer] = {}
@@ -49,7 +50,7 @@ class Evacuation:
                 allowed = allowed and allowed - freed
         return names
 
-    async def proceed(self, claim: NodeClaim, nodes: list[Node]) -> datetime | Status:
+    async def proceed(self, claim: NodeClaim, nodes: list[Node]) -> datetime | ClaimStatusUpdate:
         """Returns when to look again or, once the instance may go, the status that is yet to be saved."""
         ctx = self._ctx
         claim = await self._stamp_deadline(claim, nodes)
@@ -62,13 +63,13 @@ class Evacuation:
         drainer = self._drainers[claim.name]
         unready = not any(node.ready for node in nodes)
         if unready and await self._instance_is_gone(claim):
-            return Status(ctx, claim)
+            return ClaimStatusUpdate(ctx, claim)
         outcome = await self._drain(claim, nodes, drainer)
-        if isinstance(outcome, Status):
+        if isinstance(outcome, ClaimStatusUpdate):
             return outcome
         return min(outcome, ctx.clock.now() + (CHECK_INSTANCE_EVERY if unready else REPEAT_EVENTS_EVERY))
 
-    async def _drain(self, claim: NodeClaim, nodes: list[Node], drainer: Drainer) -> datetime | Status:
+    async def _drain(self, claim: NodeClaim, nodes: list[Node], drainer: Drainer) -> datetime | ClaimStatusUpdate:
         ctx, deadline, settled = self._ctx, termination_deadline(claim), drainer.tainted_at + STALE_BINDS_END_AFTER
         last_call = last_call_of(claim)
         settings = pool_settings(ctx.store.get(NODE_POOL, claim.pool_name))
@@ -84,7 +85,7 @@ class Evacuation:
         if ctx.clock.now() < settled:
             return settled
         self._reported.pop(claim.name, None)
-        status = Status(ctx, claim)
+        status = ClaimStatusUpdate(ctx, claim)
         status.conditions.set(DRAINED)
         if patience := self._await_volumes(claim, nodes, status):
             await status.save()
@@ -135,14 +136,14 @@ class Evacuation:
             message += f"; and {len(reasons) - REASONS_SHOWN} more"
         if step.timed_out and step.held:
             message += f". The drain has timed out ({step.timed_out}), and waits: a deleted claim cannot roll back"
-        status = Status(self._ctx, claim)
+        status = ClaimStatusUpdate(self._ctx, claim)
         status.conditions.set(DRAINED, UNKNOWN, "Draining", message)
         await status.save()
         self._reported[claim.name] = gist, now
         if step.held:
             self._ctx.events.warning(NODE, nodes[0], "FailedDraining", f"Failed to drain node: {message}")
 
-    def _await_volumes(self, claim: NodeClaim, nodes: list[Node], status: Status) -> datetime | None:
+    def _await_volumes(self, claim: NodeClaim, nodes: list[Node], status: ClaimStatusUpdate) -> datetime | None:
         """Returns the end of our patience, for as long as volumes have yet to detach."""
         ctx, now = self._ctx, self._ctx.clock.now()
         attached = sorted(name for node in nodes for name in self._attached_volumes(node))

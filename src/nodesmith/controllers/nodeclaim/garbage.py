@@ -12,9 +12,10 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.controllers.nodeclaim.launch import LAUNCH_TIMEOUT
 from nodesmith.controllers.nodeclaim.removal import remove_claim, remove_unusable
 from nodesmith.controllers.nodeclaim.shared_read import SharedRead
-from nodesmith.controllers.nodeclaim.status import fetch, release, true_since
+from nodesmith.controllers.nodeclaim.status import true_since
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.controllers.runtime.requests import fetch, remove_finalizer
 from nodesmith.kube.port import ApiError, NotFound
 from nodesmith.providers.port import Instance, ProviderError
 
@@ -33,7 +34,7 @@ class InstanceListing:
         return settled and claim.status.provider_id not in self.instances
 
 
-async def take_census(ctx: Context) -> InstanceListing:
+async def list_instances(ctx: Context) -> InstanceListing:
     began = ctx.clock.now()
     return InstanceListing(began, {instance.provider_id: instance for instance in await ctx.provider.instances()})
 
@@ -106,7 +107,7 @@ def _orphans(census: InstanceListing, claims: Collection[NodeClaim]) -> list[Ins
     return list(filter(is_orphan, census.instances.values()))
 
 
-class Strays:
+class OrphanNodeController:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._class_label = keys.class_label(ctx.provider.class_kind.group, ctx.provider.class_kind.name)
@@ -135,7 +136,7 @@ class Strays:
     async def _reconcile(self, name: str) -> None:
         node = self._ctx.store.get(NODE, name)
         if node and self._is_stray(node) and node.spec.provider_id not in await self._fresh_claims.get():
-            await release(self._ctx, NODE, node)
+            await remove_finalizer(self._ctx, NODE, node)
             self._ctx.log.info("released a node whose nodeclaim is gone", Node={"name": name})
 
     async def _read_claims(self) -> set[str]:

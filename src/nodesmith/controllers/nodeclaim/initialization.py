@@ -11,28 +11,34 @@ from nodesmith.api.karpenter import INITIALIZED, REGISTERED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.controllers.nodeclaim.launch import started_at
-from nodesmith.controllers.nodeclaim.removal import about, remove_unusable
-from nodesmith.controllers.nodeclaim.status import CONSISTENT_STATE_FOUND, UNDECLARED_TAINTS, Status, edit, true_since
+from nodesmith.controllers.nodeclaim.removal import log_fields, remove_unusable
+from nodesmith.controllers.nodeclaim.status import (
+    CONSISTENT_STATE_FOUND,
+    UNDECLARED_TAINTS,
+    ClaimStatusUpdate,
+    true_since,
+)
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.requests import edit
 from nodesmith.planning.nodes.startup import initialization_blocker, name_taints, shortfalls, why_unusable
 
 REGISTERED_WITHIN = timedelta(minutes=1)  # of joining, if a controller is running
 RECHECK_WAITING_PODS_AFTER = timedelta(minutes=1)
 
 
-async def initialize(ctx: Context, claim: NodeClaim, node: Node, status: Status) -> Node:
+async def initialize(ctx: Context, claim: NodeClaim, node: Node, status: ClaimStatusUpdate) -> Node:
     if not node.initialized:
         if blocker := initialization_blocker(claim, node):
             status.conditions.set(INITIALIZED, UNKNOWN, blocker.code, blocker.message)
             return node
         node = await edit(ctx, NODE, node, labels={keys.INITIALIZED: "true"})
-        ctx.log.info("initialized nodeclaim", **about(claim), allocatable=node.status.allocatable)
+        ctx.log.info("initialized nodeclaim", **log_fields(claim), allocatable=node.status.allocatable)
     status.conditions.set(INITIALIZED)
     _check_consistency(ctx, claim, node, status)
     return node
 
 
-def note_undeclared_taints(ctx: Context, claim: NodeClaim, node: Node, status: Status) -> None:
+def note_undeclared_taints(ctx: Context, claim: NodeClaim, node: Node, status: ClaimStatusUpdate) -> None:
     """The condition is what remembers, across restarts, that the node has been tainted since it was new."""
     taints = undeclared_taints(node.spec.taints, claim.spec.all_taints)
     if not taints or claim.status.last_pod_event_time:
@@ -83,7 +89,7 @@ def _timeout(ctx: Context, claim: NodeClaim) -> timedelta:
     return pool_settings(ctx.store.get(NODE_POOL, claim.pool_name)).initialize_timeout
 
 
-def _check_consistency(ctx: Context, claim: NodeClaim, node: Node, status: Status) -> None:
+def _check_consistency(ctx: Context, claim: NodeClaim, node: Node, status: ClaimStatusUpdate) -> None:
     if not (found := shortfalls(claim, node)):
         status.conditions.set(CONSISTENT_STATE_FOUND)
         return

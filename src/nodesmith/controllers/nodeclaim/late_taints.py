@@ -11,7 +11,7 @@ from nodesmith.cluster.shapes import startup_deadline
 from nodesmith.controllers.runtime.context import Context
 
 
-class LateTaints:
+class LateTaintTracker:
     """On one node such a taint is a fault. If the next gets it too, every node will, and buying more is no help."""
 
     def __init__(self, ctx: Context) -> None:

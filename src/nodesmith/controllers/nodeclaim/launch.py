@@ -13,23 +13,24 @@ from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.api.reasons import Reason
 from nodesmith.api.unsupported import refusal
 from nodesmith.cluster.catalogue import OfferingKey, offerings_for
-from nodesmith.controllers.nodeclaim.late_taints import LateTaints
+from nodesmith.controllers.nodeclaim.late_taints import LateTaintTracker
 from nodesmith.controllers.nodeclaim.launch_queue import LaunchQueue
-from nodesmith.controllers.nodeclaim.removal import about, remove_claim
-from nodesmith.controllers.nodeclaim.status import Status, created_at, edit, fetch, true_since
+from nodesmith.controllers.nodeclaim.removal import log_fields, remove_claim
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, created_at, true_since
 from nodesmith.controllers.nodepool.overlays import with_overlaid_capacity, without_overlaid_requests
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.requests import edit, fetch
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError, Throttled
 
 LAUNCH_TIMEOUT = timedelta(minutes=5)
 FIRST_RETRY = timedelta(seconds=1)
 LONGEST_RETRY = timedelta(minutes=1)
-FIRST_POOL_PAUSE = timedelta(seconds=10)
+FIRST_POOL_BACKOFF = timedelta(seconds=10)
 LAUNCH_FAILED, THROTTLED = "LaunchFailed", "Throttled"
 
 
-class Launcher:
-    def __init__(self, ctx: Context, late_taints: LateTaints, wake: Callable[[str], None]) -> None:
+class ClaimLauncher:
+    def __init__(self, ctx: Context, late_taints: LateTaintTracker, wake: Callable[[str], None]) -> None:
         self._ctx, self._late_taints = ctx, late_taints
         self.queue = LaunchQueue(ctx.clock, wake)
         self._retries: dict[str, tuple[datetime, datetime]] = {}
@@ -70,17 +71,17 @@ class Launcher:
             return min(await self._note_failure(claim, error, deadline), deadline)
         else:
             self.queue.answered(claim)
-            ctx.setbacks.refused(instance.refused)
+            ctx.launch_failures.refused(instance.refused)
             await self._record(claim, with_overlaid_capacity(ctx, claim, instance))
         return None
 
     def _to_avoid(self, claim: NodeClaim, node_class: NodeClass) -> frozenset[OfferingKey]:
         """A claim lists values key by key, so it may allow offerings that its plan avoided."""
-        setbacks, types = self._ctx.setbacks, self._ctx.provider.instance_types(node_class)
-        unavailable = setbacks.unavailable()
+        launch_failures, types = self._ctx.launch_failures, self._ctx.provider.instance_types(node_class)
+        unavailable = launch_failures.unavailable()
         if keys.CONSOLIDATES in claim.metadata.annotations:
-            return unavailable.union(setbacks.shunned(types))
-        if risky := setbacks.taken_back(types) - unavailable:
+            return unavailable.union(launch_failures.shunned(types))
+        if risky := launch_failures.taken_back(types) - unavailable:
             with suppress(ValueError):  # the launch will fail and say so
                 allowed = (t.refusal_keys(o) for t, o in offerings_for(claim, types) if o.available)
                 if any(map((unavailable | risky).isdisjoint, allowed)):
@@ -117,7 +118,7 @@ class Launcher:
         }
         if metadata := {part: entries for part, entries in additions.items() if entries}:
             current = await edit(ctx, NODE_CLAIM, current, spec=None, **metadata)
-        status = Status(ctx, current)
+        status = ClaimStatusUpdate(ctx, current)
         status.conditions.set(LAUNCHED)
         status.conditions.set(REGISTERED, UNKNOWN, "NodeNotFound", "the node has not joined the cluster yet")
         status.fields = {
@@ -128,10 +129,10 @@ class Launcher:
         current = await status.save()
         bought = {"instance-type": keys.INSTANCE_TYPE, "zone": keys.ZONE, "capacity-type": keys.CAPACITY_TYPE}
         details = {field: current.metadata.labels.get(label, "") for field, label in bought.items()}
-        ctx.log.info("launched nodeclaim", **about(current), **details, allocatable=current.status.allocatable)
+        ctx.log.info("launched nodeclaim", **log_fields(current), **details, allocatable=current.status.allocatable)
 
     async def _wait_for_turn(self, claim: NodeClaim, error: Throttled) -> None:
-        self._ctx.log.debug("a launch was throttled", **about(claim), error=str(error))
+        self._ctx.log.debug("a launch was throttled", **log_fields(claim), error=str(error))
         if (current := self._current(claim)) is None or current.deleting:
             return
         if self.queue.throttled(claim) >= LAUNCH_TIMEOUT:
@@ -144,7 +145,7 @@ class Launcher:
 
     async def _note_failure(self, claim: NodeClaim, error: ProviderError, deadline: datetime) -> datetime:
         ctx, now = self._ctx, self._ctx.clock.now()
-        ctx.log.error("failed launching nodeclaim", **about(claim), error=str(error))
+        ctx.log.error("failed launching nodeclaim", **log_fields(claim), error=str(error))
         retry_at = now + max(FIRST_RETRY, min(LAUNCH_TIMEOUT - (deadline - now), LONGEST_RETRY))
         if current := self._current(claim):
             self._retries[claim.metadata.uid] = retry_at, deadline
@@ -152,13 +153,13 @@ class Launcher:
         return retry_at
 
     async def _not_launched(self, claim: NodeClaim, reason: str, message: str) -> None:
-        status = Status(self._ctx, claim)
+        status = ClaimStatusUpdate(self._ctx, claim)
         status.conditions.set(LAUNCHED, UNKNOWN, reason, message)
         await status.save()
 
     async def _give_up(self, claim: NodeClaim, shortage: InsufficientCapacity) -> None:
         ctx = self._ctx
-        ctx.setbacks.refused(shortage.refused)
+        ctx.launch_failures.refused(shortage.refused)
         if not shortage.refused:  # there is nothing to steer around, so the next claim would fail in the same way
             self._pause_pool(claim, f"there was no capacity for nodeclaim {claim.name}: {shortage}")
         ctx.events.warning(NODE_CLAIM, claim, "InsufficientCapacityError", f"nothing could be launched: {shortage}")
@@ -173,7 +174,7 @@ class Launcher:
 
     def _pause_pool(self, claim: NodeClaim, cause: str) -> None:
         if claim.pool_name:
-            self._ctx.setbacks.pool_failed(claim.pool_name, cause, FIRST_POOL_PAUSE)
+            self._ctx.launch_failures.pool_failed(claim.pool_name, cause, FIRST_POOL_BACKOFF)
 
     def _current(self, claim: NodeClaim) -> NodeClaim | None:
         """The claim may have changed, or gone, during the provider's call."""

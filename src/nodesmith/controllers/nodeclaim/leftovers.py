@@ -7,16 +7,16 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.history import EVICTION
 from nodesmith.api.kinds import NODE, POD
 from nodesmith.controllers.nodeclaim.draining import delete_pod
-from nodesmith.controllers.nodeclaim.status import fetch
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.history import record
 from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.controllers.runtime.requests import fetch
 
 WATCH_FOR_STRAGGLERS = timedelta(seconds=30)
 STRAGGLER_DELAY = timedelta(seconds=1)
 
 
-class Leftovers:
+class OrphanPodCollector:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "node.leftovers", self._sweep_stragglers)

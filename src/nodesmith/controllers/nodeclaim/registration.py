@@ -12,16 +12,17 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.api.meta import OwnerReference
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.nodeclaim.launch import started_at
-from nodesmith.controllers.nodeclaim.removal import about, remove_unusable
-from nodesmith.controllers.nodeclaim.status import Status, edit
+from nodesmith.controllers.nodeclaim.removal import log_fields, remove_unusable
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.requests import edit
 from nodesmith.kube.port import DENIED, ApiError
 from nodesmith.planning.nodes.startup import TaintHistory, taints_at_registration
 
 REGISTRATION_TIMEOUT = timedelta(minutes=15)
 
 
-class Registrar:
+class NodeRegistrar:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._histories: dict[str, TaintHistory] = {}
@@ -30,7 +31,7 @@ class Registrar:
         )
         ctx.store.subscribe(NODE, self._note_taints)
 
-    async def register(self, claim: NodeClaim, node: Node, status: Status) -> Node:
+    async def register(self, claim: NodeClaim, node: Node, status: ClaimStatusUpdate) -> Node:
         """The node is edited once, in one write. If it has changed meanwhile, all is decided anew."""
         if not node.registered:
             try:
@@ -54,7 +55,7 @@ class Registrar:
         return await self._keep_deadline(claim, problem)
 
     async def _fail(self, claim: NodeClaim, reason: str, problem: str) -> NodeClaim:
-        status = Status(self._ctx, claim)
+        status = ClaimStatusUpdate(self._ctx, claim)
         status.conditions.set(REGISTERED, FALSE, reason, problem)
         return await status.save()
 
@@ -67,7 +68,7 @@ class Registrar:
         ctx.events.warning(NODE_CLAIM, claim, "RegistrationTimeout", why)
         ctx.pool_health.note(claim, Reason("RegistrationFailed", why))
         if (registered := claim.status.condition(REGISTERED)) is None or registered.status != FALSE:
-            ctx.setbacks.never_joined(claim, ctx.store.all(NODE_CLAIM))
+            ctx.launch_failures.never_joined(claim, ctx.store.all(NODE_CLAIM))
         await remove_unusable(ctx, claim, "registration_timeout", why)
         return None
 
@@ -90,10 +91,10 @@ class Registrar:
             finalizers=list(dict.fromkeys((*meta.finalizers, keys.TERMINATION))),
             ownerReferences=[*(other for other in meta.owner_references if other.uid != owner.uid), owner],
         )
-        ctx.log.info("registered nodeclaim", **about(claim) | {"Node": {"name": node.name}})
+        ctx.log.info("registered nodeclaim", **log_fields(claim) | {"Node": {"name": node.name}})
         self._created.labels(claim.pool_name, node.metadata.labels.get(keys.ZONE, "")).inc()
         ctx.pool_health.note(claim, None)
-        ctx.setbacks.joined_in(node.metadata.labels.get(keys.ZONE, ""))
+        ctx.launch_failures.joined_in(node.metadata.labels.get(keys.ZONE, ""))
         return node
 
     def _note_taints(self, old: Node | None, new: Node | None) -> None:

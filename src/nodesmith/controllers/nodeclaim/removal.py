@@ -9,7 +9,7 @@ from nodesmith.api.karpenter import REGISTERED, NodeClaim
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.controllers.nodeclaim.status import created_at
-from nodesmith.controllers.runtime.context import Surroundings
+from nodesmith.controllers.runtime.context import BaseContext
 from nodesmith.controllers.runtime.history import record
 from nodesmith.kube.port import Conflict, NotFound
 from nodesmith.planning.rules.eviction import termination_deadline
@@ -17,7 +17,7 @@ from nodesmith.planning.rules.eviction import termination_deadline
 _TAKEN_AWAY = ("spot_interrupted", "garbage_collected")  # with no queue of warnings, an instance is just found gone
 
 
-async def remove_claim(ctx: Surroundings, claim: NodeClaim, reason: str, why: str) -> None:
+async def remove_claim(ctx: BaseContext, claim: NodeClaim, reason: str, why: str) -> None:
     """Deletes this very claim, unless it is already going. Its node is then drained and its instance terminated.
 
     `reason` is the metric's label, such as `empty` or `expired`, and `why` is for people.
@@ -28,13 +28,13 @@ async def remove_claim(ctx: Surroundings, claim: NodeClaim, reason: str, why: st
         await ctx.api.delete(NODE_CLAIM, claim.key, uid=claim.metadata.uid)
     except (NotFound, Conflict):
         return
-    ctx.log.info("deleting nodeclaim", **about(claim), reason=reason, why=why)
+    ctx.log.info("deleting nodeclaim", **log_fields(claim), reason=reason, why=why)
     record(
         ctx, REMOVAL, reason, "deleted", why=why, node=claim.status.node_name, claim=claim.name, pool=claim.pool_name
     )
     offering = OfferingKey.of(claim.metadata.labels)
     if reason in _TAKEN_AWAY and offering.capacity_type == keys.SPOT and claim.status.is_true(REGISTERED):
-        ctx.setbacks.interrupted(claim, ctx.store.all(NODE_CLAIM))
+        ctx.launch_failures.interrupted(claim, ctx.store.all(NODE_CLAIM))
     ctx.metrics.counter(
         "karpenter_nodeclaims_disrupted_total",
         "NodeClaims that the controller deleted.",
@@ -42,7 +42,7 @@ async def remove_claim(ctx: Surroundings, claim: NodeClaim, reason: str, why: st
     ).labels(reason, claim.pool_name, claim.metadata.labels.get(keys.CAPACITY_TYPE, "")).inc()
 
 
-async def end_grace(ctx: Surroundings, claim: NodeClaim) -> None:
+async def end_grace(ctx: BaseContext, claim: NodeClaim) -> None:
     """Makes the deadline of the claim's drain now, so that nothing protects its pods."""
     now, deadline = ctx.clock.now(), termination_deadline(claim)
     if deadline is None or deadline > now:
@@ -51,14 +51,14 @@ async def end_grace(ctx: Surroundings, claim: NodeClaim) -> None:
             await ctx.api.patch(NODE_CLAIM, claim.key, {"metadata": metadata})
 
 
-async def remove_unusable(ctx: Surroundings, claim: NodeClaim, reason: str, why: str) -> None:
+async def remove_unusable(ctx: BaseContext, claim: NodeClaim, reason: str, why: str) -> None:
     """Deletes a claim whose node never worked. If that keeps happening, its pool backs off."""
     if claim.pool_name:
-        ctx.setbacks.node_failed(claim.pool_name, created_at(claim), why)
+        ctx.launch_failures.node_failed(claim.pool_name, created_at(claim), why)
     await remove_claim(ctx, claim, reason, why)
 
 
-def about(claim: NodeClaim) -> dict[str, object]:
+def log_fields(claim: NodeClaim) -> dict[str, object]:
     """The fields by which Karpenter's log lines name a claim."""
     fields: dict[str, object] = {"NodeClaim": {"name": claim.name}}
     if claim.pool_name:

@@ -9,9 +9,9 @@ from nodesmith.api.karpenter import INITIALIZED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.nodeclaim.removal import end_grace, remove_claim, remove_unusable
-from nodesmith.controllers.nodeclaim.status import fetch
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.controllers.runtime.requests import fetch
 from nodesmith.planning.nodes.repair import UnhealthyCondition, ailment_of, repair_hold
 from nodesmith.planning.rules.eviction import termination_deadline
 
@@ -19,7 +19,7 @@ TRY_AGAIN_AFTER = timedelta(minutes=1)
 HOLD_STANDS = timedelta(seconds=5)
 
 
-class Repair:
+class RepairController:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "node.health", self._reconcile, workers=1)

@@ -1,25 +1,20 @@
 """Reading and writing a claim and its status."""
 
-import asyncio
-from collections.abc import Awaitable, Iterable
 from datetime import datetime
-
-import msgspec
 
 from nodesmith.api import keys
 from nodesmith.api.core.conditions import TRUE, UNKNOWN, Conditions
 from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, LAUNCHED, REGISTERED, NodeClaim
-from nodesmith.api.kinds import NODE_CLAIM, Kind, T
+from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.kube.port import NotFound
 
 CONSISTENT_STATE_FOUND = "ConsistentStateFound"
 UNDECLARED_TAINTS = "UndeclaredTaints"
 _NOT_WORTH_AN_EVENT = (CONSOLIDATABLE, CONSISTENT_STATE_FOUND)
 
 
-class Status:
+class ClaimStatusUpdate:
     def __init__(self, ctx: Context, claim: NodeClaim) -> None:
         self._ctx, self._claim = ctx, claim
         self.conditions = Conditions(
@@ -56,34 +51,6 @@ def created_at(claim: NodeClaim) -> datetime:
 
 def earliest(*moments: datetime | None) -> datetime | None:
     return min(filter(None, moments), default=None)
-
-
-async def edit(ctx: Context, kind: Kind[T], obj: T, *, spec: Json | None = None, **metadata: object) -> T:
-    """Patches the object, provided that it is still as we saw it. Otherwise raises Conflict."""
-    patch = {"metadata": {"resourceVersion": obj.metadata.resource_version, **metadata}}
-    return await ctx.api.patch(kind, obj.key, msgspec.to_builtins(patch | ({"spec": spec} if spec else {})))
-
-
-async def release(ctx: Context, kind: Kind[T], obj: T) -> None:
-    """Takes our finalizer off."""
-    await edit(ctx, kind, obj, finalizers=[name for name in obj.metadata.finalizers if name != keys.TERMINATION])
-    if obj.deleting and obj.metadata.finalizers == (keys.TERMINATION,):
-        ctx.store.forget(kind, obj)
-
-
-async def fetch(ctx: Context, kind: Kind[T], key: str) -> T | None:
-    """The object as the server has it, for decisions that a lagging watch must not cause."""
-    try:
-        return await ctx.api.get(kind, key)
-    except NotFound:
-        return None
-
-
-async def all_of(requests: Iterable[Awaitable[None]]) -> None:
-    """Lets every request end before it raises the first failure."""
-    for outcome in await asyncio.gather(*requests, return_exceptions=True):
-        if outcome is not None:
-            raise outcome
 
 
 def class_label(claim: NodeClaim) -> dict[str, str]:

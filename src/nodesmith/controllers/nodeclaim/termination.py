@@ -7,11 +7,12 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import DRAINED, INSTANCE_TERMINATING, REGISTERED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.controllers.metrics.registry import SECONDS_BUCKETS
-from nodesmith.controllers.nodeclaim.evacuation import Evacuation
-from nodesmith.controllers.nodeclaim.leftovers import Leftovers
-from nodesmith.controllers.nodeclaim.removal import about
-from nodesmith.controllers.nodeclaim.status import Status, fetch, release, true_since
+from nodesmith.controllers.nodeclaim.evacuation import NodeEvacuator
+from nodesmith.controllers.nodeclaim.leftovers import OrphanPodCollector
+from nodesmith.controllers.nodeclaim.removal import log_fields
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, true_since
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.requests import fetch, remove_finalizer
 from nodesmith.kube.port import NotFound
 
 SOONEST_POLL = timedelta(seconds=1)
@@ -21,8 +22,8 @@ LIFETIME_BUCKETS = tuple(3600 * hours for hours in _HOURS)
 ENDING_BUCKETS = sorted({*SECONDS_BUCKETS, *(2**power for power in range(12))})
 
 
-class Terminator:
-    def __init__(self, ctx: Context, evacuation: Evacuation, leftovers: Leftovers) -> None:
+class ClaimTerminator:
+    def __init__(self, ctx: Context, evacuation: NodeEvacuator, leftovers: OrphanPodCollector) -> None:
         self._ctx, self._evacuation, self._leftovers = ctx, evacuation, leftovers
         self._instance_gone: set[str] = set()
 
@@ -46,11 +47,11 @@ class Terminator:
                 return now + max(SOONEST_POLL, min(waited, LONGEST_POLL))
             if not await self._clear_away(claim, first_news):
                 return None
-        await release(ctx, NODE_CLAIM, claim)
+        await remove_finalizer(ctx, NODE_CLAIM, claim)
         self._claim_ended(claim)
         return None
 
-    async def _evacuate(self, claim: NodeClaim) -> datetime | Status:
+    async def _evacuate(self, claim: NodeClaim) -> datetime | ClaimStatusUpdate:
         ctx = self._ctx
         if claim.status.is_true(REGISTERED) and not ctx.store.nodes_of(claim) and claim.status.node_name:
             await fetch(ctx, NODE, claim.status.node_name)  # into the store, if its watch is only behind
@@ -59,9 +60,9 @@ class Terminator:
             for node in ctx.store.nodes_of(claim)
             if node.registered or any(pod.is_workload for pod in ctx.store.pods_on(node.name))
         ]
-        return await self._evacuation.proceed(claim, nodes) if nodes else Status(ctx, claim)
+        return await self._evacuation.proceed(claim, nodes) if nodes else ClaimStatusUpdate(ctx, claim)
 
-    async def _pass_the_point_of_no_return(self, claim: NodeClaim, status: Status) -> NodeClaim:
+    async def _pass_the_point_of_no_return(self, claim: NodeClaim, status: ClaimStatusUpdate) -> NodeClaim:
         status.conditions.set(INSTANCE_TERMINATING)
         if not claim.status.node_name and (nodes := self._ctx.store.nodes_of(claim)):
             status.fields["nodeName"] = nodes[0].name  # its pods outlive it, and must be found after a restart
@@ -93,14 +94,14 @@ class Terminator:
                 await ctx.api.delete(NODE, node.key, uid=node.metadata.uid)
             held = ctx.store.get(NODE, node.key)
             if held and held.metadata.uid == node.metadata.uid and keys.TERMINATION in held.metadata.finalizers:
-                await release(ctx, NODE, held)
+                await remove_finalizer(ctx, NODE, held)
                 self._node_ended(claim, held)
         except NotFound:
             ctx.store.forget(NODE, node)
 
     def _node_ended(self, claim: NodeClaim, node: Node) -> None:
         metrics, pool, meta = self._ctx.metrics, claim.pool_name, node.metadata
-        self._ctx.log.info("deleted node", **about(claim))
+        self._ctx.log.info("deleted node", **log_fields(claim))
         terminated = metrics.counter("karpenter_nodes_terminated_total", "Nodes terminated.", ["nodepool", "zone"])
         terminated.labels(pool, meta.labels.get(keys.ZONE, "")).inc()
         metrics.summary(
@@ -115,7 +116,7 @@ class Terminator:
 
     def _claim_ended(self, claim: NodeClaim) -> None:
         ctx, pool, labels = self._ctx, claim.pool_name, claim.metadata.labels
-        ctx.log.info("deleted nodeclaim", **about(claim))
+        ctx.log.info("deleted nodeclaim", **log_fields(claim))
         ctx.metrics.counter(
             "karpenter_nodeclaims_terminated_total", "NodeClaims terminated.", ["nodepool", "capacity_type", "zone"]
         ).labels(pool, labels.get(keys.CAPACITY_TYPE, ""), labels.get(keys.ZONE, "")).inc()

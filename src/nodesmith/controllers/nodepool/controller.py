@@ -24,7 +24,7 @@ from nodesmith.api.meta import Condition, Object
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.unsupported import refusal
 from nodesmith.api.validation import pool_problems
-from nodesmith.controllers.nodepool.usage import PoolUsage
+from nodesmith.controllers.nodepool.usage import PoolUsageController
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.kube.port import NotFound
@@ -47,7 +47,7 @@ class NodePoolController:
         self._ctx.pool_health.listeners.append(self._queue.add)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._queue.run())
-            tasks.create_task(PoolUsage(self._ctx).run())
+            tasks.create_task(PoolUsageController(self._ctx).run())
 
     def _pool_changed(self, old: NodePool | None, new: NodePool | None) -> None:
         before, after = (p and (p.metadata.annotations, p.status.conditions) for p in (old, new))
@@ -62,7 +62,7 @@ class NodePoolController:
 
     def _look_again(self, pool: NodePool, *, edited: bool) -> None:
         if edited:  # the edit may be the cure for whatever made its launches fail
-            self._ctx.setbacks.pool_recovered(pool.name)
+            self._ctx.launch_failures.pool_recovered(pool.name)
             self._ctx.pool_health.forget(pool.name)
         self._queue.add(pool.name)
 

@@ -10,7 +10,7 @@ ATTEMPTS_KEPT = 4
 FAILURES_TOLERATED = 1
 
 
-class PoolHealth:
+class RegistrationHealth:
     def __init__(self) -> None:
         self.listeners: list[Callable[[str], None]] = []
         self._attempts: dict[str, dict[str, Reason | None]] = {}  # by pool, then by claim

@@ -14,14 +14,14 @@ from nodesmith.api.overlay import NodeOverlay
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.overlays import applying_to, sizes_under
-from nodesmith.controllers.nodeclaim.status import all_of
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.providers.port import Instance
 
 
-class OverlayStatus:
+class OverlayController:
     def __init__(self, ctx: Context, planner: SharedModel) -> None:
         self._ctx, self._planner = ctx, planner
         self._queue = WorkQueue(ctx, "nodeoverlay.controller", self._reconcile, workers=1)

@@ -12,7 +12,7 @@ from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 
 
-class Pauses:
+class PauseReporter:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "disruption.pause", self._report, workers=1)

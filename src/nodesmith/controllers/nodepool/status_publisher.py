@@ -19,7 +19,7 @@ class StatusPublisher:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "nodepool.bulletin", self._post, workers=1)
         ctx.store.subscribe(NODE_POOL, self._on_pool)
-        ctx.setbacks.listeners.append(self._on_setback)
+        ctx.launch_failures.listeners.append(self._on_setback)
 
     async def run(self) -> None:
         await self._queue.run()
@@ -28,7 +28,7 @@ class StatusPublisher:
         if new is None or not self._ctx.manages(new):
             return
         if old is None:
-            self._ctx.setbacks.recall(status_of(new))
+            self._ctx.launch_failures.recall(status_of(new))
         # A pool that is replaced whole loses it. Our own write needs no answer.
         if old is None or keys.BULLETIN in old.metadata.annotations.keys() - new.metadata.annotations.keys():
             self._queue.add(new.name)
@@ -41,10 +41,12 @@ class StatusPublisher:
         ctx = self._ctx
         if (pool := ctx.store.get(NODE_POOL, name)) is None or not ctx.manages(pool):
             return
-        setbacks = sorted(ctx.setbacks.of_offerings(), key=lambda setback: (setback.shunned_until, setback.offering))
-        paused = ctx.setbacks.paused_pools().get(name)
+        setbacks = sorted(
+            ctx.launch_failures.of_offerings(), key=lambda setback: (setback.shunned_until, setback.offering)
+        )
+        paused = ctx.launch_failures.paused_pools().get(name)
         bulletin = ControllerStatus(
-            1, ctx.settings.policy, tuple(setbacks[-MOST_SETBACKS:]), paused, ctx.setbacks.losses()
+            1, ctx.settings.policy, tuple(setbacks[-MOST_SETBACKS:]), paused, ctx.launch_failures.losses()
         )
         text = None if bulletin == ControllerStatus(1) else encode(bulletin)
         if text != pool.metadata.annotations.get(keys.BULLETIN):

@@ -42,7 +42,7 @@ def _capacity(claim: NodeClaim, node: Node | None) -> Resources:
     return readable_resources(claim.status.capacity) | {name: amount for name, amount in reported.items() if amount}
 
 
-class PoolUsage:
+class PoolUsageController:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "nodepool.counter", self._reconcile, workers=2)

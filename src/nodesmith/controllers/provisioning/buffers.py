@@ -41,7 +41,7 @@ class BufferController:
         """Call it while holding the planner's turn, once the claims for real pods are written."""
         if not self.exist:
             return
-        ctx, paused = self._ctx, self._ctx.setbacks.paused_pools()
+        ctx, paused = self._ctx, self._ctx.launch_failures.paused_pools()
 
         def planner(cluster: Cluster) -> tuple[BufferLaunches, list[tuple[CapacityBuffer, BufferRequest | Reason]]]:
             buffers = cluster.buffers

@@ -15,7 +15,7 @@ from nodesmith.api.history import LAUNCH
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
 from nodesmith.cluster.buffers import buffer_of
-from nodesmith.controllers.nodeclaim.removal import about
+from nodesmith.controllers.nodeclaim.removal import log_fields
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.history import record
 from nodesmith.kube.port import DENIED, AlreadyExists, ApiError, Refused
@@ -54,7 +54,7 @@ async def provide(ctx: Context, name: str, launch: Launch) -> bool:
     except ApiError as error:
         ctx.log.error("could not create a nodeclaim", NodePool={"name": launch.pool.name}, error=str(error))
         if isinstance(error, Refused) and not isinstance(error, AlreadyExists) and error.status in DENIED:
-            ctx.setbacks.pool_failed(launch.pool.name, f"the API server refused its claim: {error}", FIRST_PAUSE)
+            ctx.launch_failures.pool_failed(launch.pool.name, f"the API server refused its claim: {error}", FIRST_PAUSE)
         return False
     return True
 
@@ -75,7 +75,7 @@ async def create_claim(
     claim = await ctx.api.create(kinds.NODE_CLAIM, claim_manifest(launch, name, annotations or {}))
     ctx.log.info(
         "created nodeclaim",
-        **about(claim),
+        **log_fields(claim),
         reason=reason,
         requests=claim.spec.resources.requests,
         offering="/".join(launch.offering),

@@ -15,13 +15,13 @@ from nodesmith.api.meta import Object
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback
-from nodesmith.controllers.metrics.queues import Reconciles
+from nodesmith.controllers.metrics.queues import ReconcileMetrics
 from nodesmith.controllers.metrics.scheduler import CONTROLLER, SchedulerMetrics
 from nodesmith.controllers.provisioning.buffers import BufferController
 from nodesmith.controllers.provisioning.claims import name_claims, pool_is_unchanged, provide
 from nodesmith.controllers.provisioning.static_pools import StaticPools
 from nodesmith.controllers.provisioning.unschedulable import SCHEDULER_REFUSES
-from nodesmith.controllers.runtime.batch import Batch
+from nodesmith.controllers.runtime.batch import BatchWindow
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.planning.disruption.move import Underway
@@ -41,7 +41,7 @@ LONGEST_WAIT_SECONDS = 30.0
 class Provisioner:
     def __init__(self, ctx: Context, planner: SharedModel, book: MoveRegistry) -> None:
         self._ctx, self._planner, self._book = ctx, planner, book
-        self._batch = Batch(ctx.settings.batch_idle, ctx.settings.batch_max)
+        self._batch = BatchWindow(ctx.settings.batch_idle, ctx.settings.batch_max)
         self._static = StaticPools(ctx, planner, self._batch.trigger)
         self._buffers = BufferController(ctx, planner, self._batch.trigger)
         self._waiting: set[str] = set()  # UIDs of unschedulable pods
@@ -51,7 +51,7 @@ class Provisioner:
         self._waits_until: float | None = None
         self._rebuys = ctx.metrics.counter("nodesmith_rebuys_total", "Launches for pods that a consolidation stranded.")
         self._metrics = SchedulerMetrics(ctx.metrics, lambda: len(self._waiting.difference(self._nominated)))
-        self._rounds = Reconciles(ctx.metrics, CONTROLLER)
+        self._rounds = ReconcileMetrics(ctx.metrics, CONTROLLER)
 
     @property
     def _has_demand(self) -> bool:
@@ -157,7 +157,7 @@ class Provisioner:
 
     async def _plan(self) -> ProvisioningPlan:
         ctx = self._ctx
-        paused, moves = ctx.setbacks.paused_pools(), self._moves()
+        paused, moves = ctx.launch_failures.paused_pools(), self._moves()
 
         def planner(cluster: Cluster) -> tuple[ProvisioningPlan, list[OpenPlace]]:
             plan = plan_provisioning(cluster, ctx.settings.policy, paused, moves)

@@ -5,7 +5,7 @@ from functools import partial
 
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
-from nodesmith.controllers.nodeclaim.removal import about, remove_claim
+from nodesmith.controllers.nodeclaim.removal import log_fields, remove_claim
 from nodesmith.controllers.provisioning.claims import provide_all
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
@@ -39,7 +39,7 @@ class StaticPools:
             return
         ctx = self._ctx
         planned = {pool.name: pool.spec for pool in ctx.store.all(NODE_POOL)}
-        ask = partial(plan_resizing, policy=ctx.settings.policy, paused=ctx.setbacks.paused_pools(), moves=moves)
+        ask = partial(plan_resizing, policy=ctx.settings.policy, paused=ctx.launch_failures.paused_pools(), moves=moves)
         plan = await self._planner.ask(ask)
         await provide_all(ctx, plan.launches)
         for claim in (node.claim for node in plan.surplus if node.claim):
@@ -58,7 +58,7 @@ class StaticPools:
                 self._ctx, claim, "scaled_down", f"nodepool {pool.name} has replicas: {pool.spec.replicas}"
             )
         except ApiError as error:
-            self._ctx.log.error("could not delete a nodeclaim", **about(claim), error=str(error))
+            self._ctx.log.error("could not delete a nodeclaim", **log_fields(claim), error=str(error))
 
     def _is_static(self, pool: NodePool | None) -> bool:
         return pool is not None and pool.spec.replicas is not None and self._ctx.manages(pool)

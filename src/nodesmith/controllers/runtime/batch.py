@@ -15,7 +15,7 @@ async def wait_for(event: asyncio.Event, seconds: float | None) -> bool:
     return was_set
 
 
-class Batch:
+class BatchWindow:
     def __init__(self, idle: timedelta, longest: timedelta) -> None:
         self._idle, self._longest = idle.total_seconds(), longest.total_seconds()
         self._opened = asyncio.Event()

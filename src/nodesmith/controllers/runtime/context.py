@@ -13,9 +13,9 @@ from nodesmith.api.kinds import NODE_POOL
 from nodesmith.api.reasons import Reason
 from nodesmith.api.unsupported import pool_refusal
 from nodesmith.controllers.metrics.registry import Metrics
-from nodesmith.controllers.nodepool.health import PoolHealth
+from nodesmith.controllers.nodepool.health import RegistrationHealth
 from nodesmith.controllers.provisioning.launch_failures import LaunchFailures
-from nodesmith.controllers.runtime.events import Events
+from nodesmith.controllers.runtime.events import EventRecorder
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import KubeApi
 from nodesmith.kube.store import Store
@@ -40,7 +40,7 @@ class Offload(Protocol):
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class BaseContext:
     """All that there is before the provider is built."""
 
     api: KubeApi
@@ -49,19 +49,19 @@ class Surroundings:
     clock: Clock
     random: Random
     settings: Settings
-    events: Events
+    events: EventRecorder
     metrics: Metrics
-    setbacks: LaunchFailures
+    launch_failures: LaunchFailures
     log: FilteringBoundLogger
     offload: Offload
     """Calls a planner: on a worker thread in production, inline in a simulation."""
     on_refresh: list[Callable[[], None]]
     """Each is called when the provider's catalogue, or what it counts as drift, has changed."""
-    pool_health: PoolHealth = field(default_factory=PoolHealth, kw_only=True)
+    pool_health: RegistrationHealth = field(default_factory=RegistrationHealth, kw_only=True)
 
 
 @dataclass(frozen=True)
-class Context(Surroundings):
+class Context(BaseContext):
     provider: Provider
 
     def manages(self, obj: NodePool | NodeClaim) -> bool:

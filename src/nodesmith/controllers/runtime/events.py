@@ -40,7 +40,7 @@ class _Series:
     held_back: bool = False
 
 
-class Events:
+class EventRecorder:
     def __init__(self, api: KubeApi, clock: Clock, random: Random, log: FilteringBoundLogger) -> None:
         self._api, self._clock, self._random, self._log = api, clock, random, log
         self._series: OrderedDict[tuple[str, str, str], _Series] = OrderedDict()

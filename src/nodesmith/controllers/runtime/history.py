@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 
 from nodesmith.api.history import MESSAGE, HistoryRecord
-from nodesmith.controllers.runtime.context import Surroundings
+from nodesmith.controllers.runtime.context import BaseContext
 
 
-def record(ctx: Surroundings, kind: str, cause: str, outcome: str, **facts: Any) -> None:
+def record(ctx: BaseContext, kind: str, cause: str, outcome: str, **facts: Any) -> None:
     """`facts` are fields of `HistoryRecord`."""
     ctx.log.info(MESSAGE, **msgspec.to_builtins(HistoryRecord(1, kind, cause, outcome, **facts)))

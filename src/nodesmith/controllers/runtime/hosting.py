@@ -10,8 +10,8 @@ from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.nodeclaim.removal import end_grace, remove_claim
 from nodesmith.controllers.provisioning.launch_failures import LaunchFailures
-from nodesmith.controllers.runtime.context import Context, Offload, Settings, Surroundings
-from nodesmith.controllers.runtime.events import Events
+from nodesmith.controllers.runtime.context import BaseContext, Context, Offload, Settings
+from nodesmith.controllers.runtime.events import EventRecorder
 from nodesmith.controllers.runtime.provider_calls import TimedProvider
 from nodesmith.controllers.runtime.queue import Reconcile, WorkQueue
 from nodesmith.kube.clock import Clock
@@ -34,15 +34,15 @@ def assemble(
     offload: Offload,
 ) -> Context:
     store = Store(provider.class_kind, settings.policy.gated_kinds)
-    around = Surroundings(
+    around = BaseContext(
         api=WriteThrough(api, store),
         store=store,
         clock=clock,
         random=random,
         settings=settings,
-        events=Events(api, clock, random, log),
+        events=EventRecorder(api, clock, random, log),
         metrics=metrics,
-        setbacks=LaunchFailures(clock),
+        launch_failures=LaunchFailures(clock),
         log=log,
         offload=offload,
         on_refresh=[],
@@ -52,7 +52,7 @@ def assemble(
     return Context(**vars(around), provider=TimedProvider(provider, around.metrics))
 
 
-def _host(around: Surroundings, choice: ProviderChoice) -> Host:
+def _host(around: BaseContext, choice: ProviderChoice) -> Host:
     return Host(
         flags=choice.flags,
         class_kind=choice.class_kind,
@@ -69,7 +69,7 @@ def _host(around: Surroundings, choice: ProviderChoice) -> Host:
 
 
 class _Controllers:
-    def __init__(self, around: Surroundings, choice: ProviderChoice) -> None:
+    def __init__(self, around: BaseContext, choice: ProviderChoice) -> None:
         self._around, self._class_kind = around, choice.class_kind
 
     async def interrupt(self, claim: NodeClaim, reason: str, why: str, *, force: bool = False) -> None:
@@ -80,7 +80,7 @@ class _Controllers:
         await remove_claim(self._around, claim, reason, why)
 
     def unavailable(self, offerings: Iterable[OfferingKey]) -> None:
-        self._around.setbacks.refused(offerings)
+        self._around.launch_failures.refused(offerings)
 
     def refreshed(self) -> None:
         for listener in self._around.on_refresh:

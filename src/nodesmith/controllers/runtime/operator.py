@@ -8,14 +8,14 @@ from structlog.typing import FilteringBoundLogger
 from nodesmith.controllers.disruption.controller import DisruptionController
 from nodesmith.controllers.disruption.protections import Protections
 from nodesmith.controllers.disruption.registry import MoveRegistry
-from nodesmith.controllers.metrics.conditions import Transitions
+from nodesmith.controllers.metrics.conditions import TransitionRecorder
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.metrics.state import register_state_metrics
 from nodesmith.controllers.nodeclaim.controller import NodeClaimController
-from nodesmith.controllers.nodeclaim.repair import Repair
+from nodesmith.controllers.nodeclaim.repair import RepairController
 from nodesmith.controllers.nodepool.controller import NodePoolController
-from nodesmith.controllers.nodepool.overlays import OverlayStatus
-from nodesmith.controllers.nodepool.pauses import Pauses
+from nodesmith.controllers.nodepool.overlays import OverlayController
+from nodesmith.controllers.nodepool.pauses import PauseReporter
 from nodesmith.controllers.nodepool.status_publisher import StatusPublisher
 from nodesmith.controllers.provisioning.pending_pods import Provisioner
 from nodesmith.controllers.runtime.context import Offload, Settings
@@ -50,12 +50,12 @@ class Operator:
         planner, book = SharedModel(self.context), MoveRegistry(self.context)
         self._provisioner = Provisioner(self.context, planner, book)
         self.disruption = DisruptionController(self.context, planner, book)
-        self._overlay_status = OverlayStatus(self.context, planner)
+        self._overlay_status = OverlayController(self.context, planner)
 
     async def run(self, head_start: HeadStart | None = None) -> None:
         """Runs until it is cancelled. Nothing is tidied up then, so cancelling is the same as a kill."""
         ctx, head_start = self.context, head_start or {}
-        Transitions(ctx).subscribe()
+        TransitionRecorder(ctx).subscribe()
         async with asyncio.TaskGroup() as tasks:
             for kind in self.store.kinds:
                 tasks.create_task(keep_current(self._api, self.store, kind, ctx.log, head_start.pop(kind, None)))
@@ -63,13 +63,13 @@ class Operator:
             tasks.create_task(ctx.events.run())
             tasks.create_task(NodePoolController(ctx).run())
             tasks.create_task(self._bulletins.run())
-            tasks.create_task(Pauses(ctx).run())
+            tasks.create_task(PauseReporter(ctx).run())
             tasks.create_task(NodeClaimController(ctx).run())
             tasks.create_task(Protections(ctx).run())
             tasks.create_task(self._provisioner.run())
             tasks.create_task(self.disruption.run())
             if ctx.settings.policy.node_repair:
-                tasks.create_task(Repair(ctx).run())
+                tasks.create_task(RepairController(ctx).run())
             if ctx.settings.policy.node_overlay and not ctx.settings.policy.canary:
                 tasks.create_task(self._overlay_status.run())
 

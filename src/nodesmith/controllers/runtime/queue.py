@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from datetime import timedelta
 
 from nodesmith.controllers.metrics.queues import QueueMetrics
-from nodesmith.controllers.runtime.context import Surroundings
+from nodesmith.controllers.runtime.context import BaseContext
 from nodesmith.kube.port import ApiError, Conflict, NotFound
 from nodesmith.providers.port import ProviderError
 
@@ -17,14 +17,14 @@ LAST_RETRY_SECONDS = 60.0
 SOONEST_SECONDS = 0.01
 
 
-async def until_current(ctx: Surroundings) -> None:
+async def until_current(ctx: BaseContext) -> None:
     """Waits until every watch is up: nothing is decided on a partial view."""
     while not ctx.store.current:
         await asyncio.sleep(0.25)
 
 
 class WorkQueue:
-    def __init__(self, ctx: Surroundings, name: str, reconcile: Reconcile, workers: int = 16) -> None:
+    def __init__(self, ctx: BaseContext, name: str, reconcile: Reconcile, workers: int = 16) -> None:
         self._ctx, self._name, self._reconcile = ctx, name, reconcile
         self._free_workers = asyncio.Semaphore(workers)
         self._ready: asyncio.Queue[str] = asyncio.Queue()

@@ -36,11 +36,11 @@ class SharedModel:
         cluster, catalogues, sold_out, now = (
             self._cluster,
             self._catalogues(),
-            ctx.setbacks.unavailable(),
+            ctx.launch_failures.unavailable(),
             ctx.clock.now(),
         )
-        shunned = ctx.setbacks.shunned(chain(*catalogues.values()), ctx.store.all(NODE_CLAIM))
-        doubted, taken_back = self.doubts.current(), ctx.setbacks.taken_back(chain(*catalogues.values()))
+        shunned = ctx.launch_failures.shunned(chain(*catalogues.values()), ctx.store.all(NODE_CLAIM))
+        doubted, taken_back = self.doubts.current(), ctx.launch_failures.taken_back(chain(*catalogues.values()))
 
         def call() -> Result:
             cluster.market.stock(catalogues)

@@ -56,7 +56,7 @@ async def test_the_queue(account):
         send(ec2_event(WARNING, id_of(warned)))
         await rig.until(lambda: rig.metric("karpenter_interruption_deleted_messages_total") == 4)
         assert (rig.latest(warned).deleting, rig.latest(at_risk).deleting) == (True, False)
-        assert rig.ctx.setbacks.unavailable() == {OfferingKey("m5.large", "us-east-1a", "spot")}
+        assert rig.ctx.launch_failures.unavailable() == {OfferingKey("m5.large", "us-east-1a", "spot")}
         assert rig.metric("karpenter_interruption_received_messages_total", message_type="malformed") == 1
         await rig.until(lambda: {"SpotInterrupted", "SpotRebalanceRecommendation"} <= rig.event_reasons())
 

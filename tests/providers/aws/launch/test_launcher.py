@@ -80,7 +80,7 @@ async def test_capacity_errors_inside_a_reply(account):
             with pytest.raises(ProviderError, match="InvalidParameterValue") as failure:
                 await rig.launch(claim)
             assert not isinstance(failure.value, InsufficientCapacity)
-        assert not rig.ctx.setbacks.unavailable()
+        assert not rig.ctx.launch_failures.unavailable()
         account.shortage = lambda *_: None
         await rig.launch(claim)
         assert len(account.instances()) == 2

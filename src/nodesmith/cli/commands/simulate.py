@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from nodesmith.cli.go_flags import duration, one_of
-from nodesmith.cli.inquiring import DraOption, GatesOption, MinValuesOption, PreferenceOption, warn_of_gates
-from nodesmith.cli.run import CatalogueOption
+from nodesmith.cli.commands.run import CatalogueOption
+from nodesmith.cli.options.go_style import duration, one_of
+from nodesmith.cli.options.policy import DraOption, GatesOption, MinValuesOption, PreferenceOption, warn_of_gates
 
 if TYPE_CHECKING:
     from nodesmith.sim.scheduler.scheduler import Mode

@@ -17,10 +17,10 @@ from typing import Protocol, TypeVar
 from prometheus_client.core import GaugeMetricFamily, Metric
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.cli.endpoints import listening, metrics_app, probes_app
-from nodesmith.cli.leases import LeaseChoice, election_for
-from nodesmith.cli.request_metrics import RequestMetrics
+from nodesmith.cli.service.election import LeaseChoice, election_for
+from nodesmith.cli.service.endpoints import listening, metrics_app, probes_app
 from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.metrics.requests import RequestMetrics
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.controllers.runtime.hosting import assemble
 from nodesmith.controllers.runtime.operator import Operator
@@ -48,7 +48,7 @@ class _Service(Protocol):
 
 
 @dataclass(frozen=True)
-class Options:
+class ServiceOptions:
     kubeconfig: Path | None
     context: str | None
     qps: int
@@ -70,7 +70,7 @@ def collect_less_often() -> None:
     gc.set_threshold(10_000)
 
 
-def serve(options: Options, log: FilteringBoundLogger) -> int:
+def serve(options: ServiceOptions, log: FilteringBoundLogger) -> int:
     """Runs until a signal or a failure, and gives the exit status."""
     collect_less_often()
     try:
@@ -87,7 +87,7 @@ def serve(options: Options, log: FilteringBoundLogger) -> int:
     return 0
 
 
-async def _until_signalled(options: Options, log: FilteringBoundLogger) -> None:
+async def _until_signalled(options: ServiceOptions, log: FilteringBoundLogger) -> None:
     signalled = asyncio.Event()
     task = asyncio.create_task(_run(options, log, signalled))
 
@@ -102,7 +102,7 @@ async def _until_signalled(options: Options, log: FilteringBoundLogger) -> None:
         task.result()
 
 
-async def _run(options: Options, log: FilteringBoundLogger, signalled: asyncio.Event) -> None:
+async def _run(options: ServiceOptions, log: FilteringBoundLogger, signalled: asyncio.Event) -> None:
     async with AsyncExitStack() as stack:
         metrics = Metrics()
         note = RequestMetrics(metrics).note
@@ -161,7 +161,7 @@ async def _work(operator: _Service, standby: Standby | None, signalled: asyncio.
                 await asyncio.wait_for(operator.tidy_up(), TIDY_UP_SECONDS)
 
 
-def _warn_of_settings(options: Options, log: FilteringBoundLogger) -> None:
+def _warn_of_settings(options: ServiceOptions, log: FilteringBoundLogger) -> None:
     for flag, why in options.without_effect.items():
         log.warning("this setting has no effect", setting=flag, reason=why)
     if not options.settings.policy.ignore_dra_requests:
@@ -171,7 +171,7 @@ def _warn_of_settings(options: Options, log: FilteringBoundLogger) -> None:
 def _operator(
     api: HttpApi,
     election: Election | None,
-    options: Options,
+    options: ServiceOptions,
     metrics: Metrics,
     worker: ThreadPoolExecutor,
     log: FilteringBoundLogger,

@@ -1,26 +1,23 @@
-"""Which Lease a controller holds, and which others would show that it is not alone."""
+"""Chooses the Lease that the controller holds, and sets up its leader election."""
 
 import re
 import socket
 import uuid
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.controllers.handback import Handback
+from nodesmith.admin.handback import Handback
+from nodesmith.admin.leases import CANARY_LEASE, CANARY_SIGNATURE
 from nodesmith.files.errors import InputError
 from nodesmith.kube.client import HttpApi
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.karpenter_pods import running_karpenters
 from nodesmith.kube.kubeconfig import own_namespace
-from nodesmith.kube.lease import KARPENTERS, LEASE, RESERVED, SIGNATURE, Election, Lease
-from nodesmith.kube.port import Conflict, KubeApi
-from nodesmith.kube.rivals import SUCCESSION_SECONDS, Rivals, being_renewed
-
-CANARYS = "nodesmith-canary-leader-election"
-_CANARY_SIGNATURE = f"{SIGNATURE}canary-"
+from nodesmith.kube.lease import KARPENTERS, LEASE, SIGNATURE, Election
+from nodesmith.kube.port import KubeApi
+from nodesmith.kube.rivals import Rivals
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class LeaseChoice:
 
 
 def lease_choice(namespace: str, name: str | None, canary: bool) -> LeaseChoice:
-    usual = CANARYS if canary else KARPENTERS
+    usual = CANARY_LEASE if canary else KARPENTERS
     name = usual if name is None else name
     for flag, value in (("namespace", namespace or "default"), ("name", name)):
         if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", value):
@@ -45,34 +42,6 @@ def lease_choice(namespace: str, name: str | None, canary: bool) -> LeaseChoice:
     if canary and name == KARPENTERS:
         raise InputError(f"--leader-election-name: a canary runs beside Karpenter, so it cannot hold {KARPENTERS}")
     return LeaseChoice(namespace, name, usual)
-
-
-def is_canarys(lease: Lease) -> bool:
-    return lease.name == CANARYS or _CANARY_SIGNATURE in lease.spec.holder
-
-
-async def controllers_leases(api: KubeApi) -> list[Lease]:
-    """Those of any nodesmith or Karpenter, in any namespace. Raises ApiError."""
-    return [lease for lease in (await api.list(LEASE)).items if lease.spec.is_nodesmiths or lease.name == KARPENTERS]
-
-
-async def live_controllers(api: KubeApi, leases: Sequence[Lease], announce: Callable[[str], None]) -> list[Lease]:
-    """Those of the Leases under which a controller is at work. Raises ApiError."""
-    held = [lease for lease in leases if lease.spec.holder]
-    for lease in held:
-        seconds = lease.spec.lasts + SUCCESSION_SECONDS
-        announce(f"waiting up to {seconds}s to see whether the lease {lease.key} is renewed")
-    return await being_renewed(api, held)
-
-
-async def release(api: KubeApi, stale: Lease) -> None:
-    """Frees for Karpenter a Lease that a nodesmith has left. Raises ApiError."""
-    lease = await api.get(LEASE, stale.key)
-    if lease.spec.is_nodesmiths:
-        if lease.spec.holder_identity != RESERVED and lease.spec != stale.spec:
-            raise Conflict(f"{lease.spec.holder} has taken the lease {lease.key} meanwhile", 409)
-        version = {"resourceVersion": lease.metadata.resource_version}
-        await api.patch(LEASE, lease.key, {"metadata": version, "spec": {"holderIdentity": ""}})
 
 
 async def _make_way(api: KubeApi, log: FilteringBoundLogger) -> None:
@@ -92,8 +61,8 @@ def election_for(
     }
     origin, namespace = next(choice for choice in choices.items() if choice[1])
     key = f"{namespace}/{lease.name}"
-    canary, clock = lease.usual_name == CANARYS, SystemClock()
-    identity = f"{socket.gethostname()}{_CANARY_SIGNATURE if canary else SIGNATURE}{uuid.uuid4()}"
+    canary, clock = lease.usual_name == CANARY_LEASE, SystemClock()
+    identity = f"{socket.gethostname()}{CANARY_SIGNATURE if canary else SIGNATURE}{uuid.uuid4()}"
     make_way = None if canary else partial(_make_way, api, log)
     api = api.with_own_limit(5, 10)  # a renewal must not queue behind a burst of launches
     karpenters = None if canary else partial(running_karpenters, api, clock)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from nodesmith.cli.go_flags import Gates
-from nodesmith.cli.input_options import warn
-from nodesmith.cli.run import run
+from nodesmith.cli.commands.run import run
+from nodesmith.cli.options.go_style import FeatureGates
+from nodesmith.cli.options.inputs import warn
 
 if TYPE_CHECKING:
     from nodesmith.cluster.model import Cluster
@@ -22,11 +22,15 @@ def _as_in_run(parameter: str) -> object:
 PreferenceOption = Annotated[str | None, _as_in_run("preference_policy")]
 MinValuesOption = Annotated[str | None, _as_in_run("min_values_policy")]
 DraOption = Annotated[int | None, _as_in_run("ignore_dra_requests")]
-GatesOption = Annotated[Gates, _as_in_run("feature_gates")]
+GatesOption = Annotated[FeatureGates, _as_in_run("feature_gates")]
 
 
 def policy_of(
-    preferences: str | None, min_values: str | None, ignore_dra: int | None, feature_gates: Gates, cluster: "Cluster"
+    preferences: str | None,
+    min_values: str | None,
+    ignore_dra: int | None,
+    feature_gates: FeatureGates,
+    cluster: "Cluster",
 ) -> "Policy":
     """What no flag sets is as the cluster's own controller has posted it."""
     from nodesmith.inputs.gates import posted_policy
@@ -35,7 +39,7 @@ def policy_of(
     return posted_policy(cluster).with_gates(feature_gates).with_flags(preferences, min_values, ignore_dra)
 
 
-def warn_of_gates(feature_gates: Gates) -> None:
+def warn_of_gates(feature_gates: FeatureGates) -> None:
     from nodesmith.planning.policy import GATES, RESERVED_CAPACITY, unknown_gates
 
     for name in unknown_gates(feature_gates):

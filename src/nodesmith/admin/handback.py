@@ -8,6 +8,7 @@ from functools import partial
 
 import msgspec
 
+from nodesmith.admin.pause import read_pauses
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim, NodePool
@@ -16,7 +17,6 @@ from nodesmith.api.meta import Json, Object
 from nodesmith.api.pause import PAUSED, PauseConfigMap, pause_of
 from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US
 from nodesmith.controllers.nodeclaim.status import UNDECLARED_TAINTS
-from nodesmith.controllers.switching import read_switch
 from nodesmith.kube.port import Conflict, KubeApi, NotFound, Refused
 from nodesmith.planning.rules.rolls import halt_of
 
@@ -25,14 +25,14 @@ CLASS_KINDS = (kinds.EC2_NODE_CLASS, kinds.KWOK_NODE_CLASS)
 
 
 @dataclass(frozen=True)
-class Removal:
+class MarkRemoval:
     marks: list[str]
     patch: Json
     status: bool = False
 
 
 @dataclass(frozen=True)
-class Cleaned:
+class CleanedObject:
     object: str
     marks: list[str]
 
@@ -45,11 +45,11 @@ class Handback:
         self._pools: list[NodePool] = []
         self._switch: PauseConfigMap | None = None
 
-    async def run(self) -> AsyncIterator[Cleaned]:
+    async def run(self) -> AsyncIterator[CleanedObject]:
         """Raises ApiError. A move's annotation goes last, so a second run finishes what the first began."""
         moving = await self._read()
         with suppress(Refused):  # it only serves a notice
-            self._switch = await read_switch(self._api)
+            self._switch = await read_pauses(self._api)
         for node in (await self._api.list(NODE)).items:
             if cleaned := await self._clean(NODE, node, partial(self._from_node, moving), _annotations):
                 yield cleaned
@@ -65,7 +65,7 @@ class Handback:
                     if cleaned := await self._clean(kind, obj, _annotations):
                         yield cleaned
 
-    async def make_way(self) -> AsyncIterator[Cleaned]:
+    async def make_way(self) -> AsyncIterator[CleanedObject]:
         """For a Karpenter that took control unasked: removes only the marks that do harm, and none of a canary's."""
         moving = await self._read()
         canarys = {claim.status.provider_id for claim in self._claims if claim.class_ref.group == kinds.CANARY_GROUP}
@@ -95,15 +95,15 @@ class Handback:
                 fix = f"give nodepool {pool.name} a budget of 0 nodes before it starts"
                 yield f"{hold.message}. Karpenter will disrupt its nodes all the same: {fix}"
 
-    async def _clean(self, kind: Kind[T], obj: T, *steps: Callable[[T], Removal]) -> Cleaned | None:
+    async def _clean(self, kind: Kind[T], obj: T, *steps: Callable[[T], MarkRemoval]) -> CleanedObject | None:
         marks = []
         with suppress(NotFound):
             for step in steps:
                 obj, removed = await self._remove(kind, obj, step)
                 marks += removed
-        return Cleaned(f"{kind.name.lower()}/{obj.name}", marks) if marks else None
+        return CleanedObject(f"{kind.name.lower()}/{obj.name}", marks) if marks else None
 
-    async def _remove(self, kind: Kind[T], obj: T, step: Callable[[T], Removal]) -> tuple[T, list[str]]:
+    async def _remove(self, kind: Kind[T], obj: T, step: Callable[[T], MarkRemoval]) -> tuple[T, list[str]]:
         for _ in range(ATTEMPTS):
             removal = step(obj)
             if self._dry_run or not removal.marks:
@@ -115,7 +115,7 @@ class Handback:
             obj = await self._api.get(kind, obj.key)
         raise Conflict(f"{kind.name} {obj.name} keeps changing", 409)
 
-    def _from_node(self, moving: set[str], node: Node) -> Removal:
+    def _from_node(self, moving: set[str], node: Node) -> MarkRemoval:
         returns = node.spec.provider_id in moving and not node.deleting
         ours = (keys.FENCE, keys.DISRUPTED) if returns and self._undoes_shared_marks else (keys.FENCE,)
         marks = [f"taint {key}" for key in ours if any(taint.key == key for taint in node.spec.taints)]
@@ -123,23 +123,23 @@ class Handback:
         if returns and node.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS) == EXCLUDED_BY_US:
             marks.append(f"label {keys.EXCLUDE_FROM_LOAD_BALANCERS}")
             patch["metadata"] = {"labels": {keys.EXCLUDE_FROM_LOAD_BALANCERS: None}}
-        return Removal(marks, patch)
+        return MarkRemoval(marks, patch)
 
-    def _conditions(self, claim: NodeClaim) -> Removal:
+    def _conditions(self, claim: NodeClaim) -> MarkRemoval:
         undone = _is_half_moved(claim) and self._undoes_shared_marks
         ours = (UNDECLARED_TAINTS, DISRUPTION_REASON) if undone else (UNDECLARED_TAINTS,)
         return _without_conditions(claim, *ours)
 
 
-def _pause(pool: NodePool) -> Removal:
+def _pause(pool: NodePool) -> MarkRemoval:
     return _without_conditions(pool, PAUSED)
 
 
-def _without_conditions(obj: NodeClaim | NodePool, *types: str) -> Removal:
+def _without_conditions(obj: NodeClaim | NodePool, *types: str) -> MarkRemoval:
     # The CRD requires `message` even when it is empty.
     kept = [{"message": ""} | msgspec.to_builtins(c) for c in obj.status.conditions if c.type not in types]
     marks = [f"condition {type_}" for type_ in types if obj.status.condition(type_)]
-    return Removal(marks, {"status": {"conditions": kept}}, status=True)
+    return MarkRemoval(marks, {"status": {"conditions": kept}}, status=True)
 
 
 def _is_half_moved(claim: NodeClaim) -> bool:
@@ -147,6 +147,6 @@ def _is_half_moved(claim: NodeClaim) -> bool:
     return keys.MOVE in claim.metadata.annotations and not claim.deleting
 
 
-def _annotations(obj: Object) -> Removal:
+def _annotations(obj: Object) -> MarkRemoval:
     ours = [key for key in keys.STATE_ANNOTATIONS if key in obj.metadata.annotations]
-    return Removal([f"annotation {key}" for key in ours], {"metadata": {"annotations": dict.fromkeys(ours)}})
+    return MarkRemoval([f"annotation {key}" for key in ours], {"metadata": {"annotations": dict.fromkeys(ours)}})

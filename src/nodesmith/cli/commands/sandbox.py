@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from nodesmith.cli.run import CatalogueOption
+from nodesmith.cli.commands.run import CatalogueOption
 
 
 def sandbox(
@@ -34,7 +34,7 @@ def sandbox(
       nodesmith sandbox -f examples/shop
       helm template ./chart | nodesmith sandbox -f pools.yaml -f - --until-running
     """
-    from nodesmith.cli.sandbox_session import run_sandbox
+    from nodesmith.cli.commands.sandbox_session import run_sandbox
 
     raise typer.Exit(
         run_sandbox(files or [], catalogue, until_running, timeout, keep_startup_taints, kubernetes_version)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nodesmith.cli.go_flags import one_of
-from nodesmith.cli.run import CatalogueOption, ContextOption, KubeconfigOption
+from nodesmith.cli.commands.run import CatalogueOption, ContextOption, KubeconfigOption
+from nodesmith.cli.options.go_style import one_of
 from nodesmith.report.text import printable
 
 if TYPE_CHECKING:

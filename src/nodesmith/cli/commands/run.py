@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nodesmith.cli.go_flags import Gates, duration, flag, gates, interval, one_of, share, switch
+from nodesmith.cli.options.go_style import FeatureGates, duration, flag, gates, interval, one_of, share, switch
 
 KubeconfigOption = Annotated[
     Path | None,
@@ -64,7 +64,7 @@ def run(
         str, _policy("min-values-policy", "Whether a pool's minValues must be met.", "Strict", "BestEffort")
     ] = "Strict",
     ignore_dra_requests: Annotated[int, switch("ignore-dra-requests", "Buy nothing for pods with DRA claims.")] = True,
-    feature_gates: Annotated[Gates, flag("feature-gates", f"Such as {_SPOT_TO_SPOT}=true.", "LIST", gates)] = "",  # type: ignore[assignment]
+    feature_gates: Annotated[FeatureGates, flag("feature-gates", f"Such as {_SPOT_TO_SPOT}=true.", "LIST", gates)] = "",  # type: ignore[assignment]
     disable_leader_election: Annotated[int, switch("disable-leader-election", "Act without the Lease.")] = False,
     lease_name: Annotated[
         str | None, flag("leader-election-name", "The Lease. Else Karpenter's, or a canary's own.", "NAME")
@@ -102,7 +102,7 @@ def run(
     subnet_refresh_interval: Annotated[
         timedelta, flag("subnet-refresh-interval", "aws: how often subnets are read.", "DURATION", interval)
     ] = "1m",  # type: ignore[assignment]
-    isolated_vpc: Annotated[int, switch("isolated-vpc", "aws: call no service that lacks a VPC endpoint.")] = False,
+    isolated_vpc: Annotated[int, switch("isolated-vpc", "aws: call no process that lacks a VPC endpoint.")] = False,
     eks_control_plane: Annotated[int, switch("eks-control-plane", "aws: ask EKS for the cluster's details.")] = False,
     disable_dry_run: Annotated[int, switch("disable-dry-run", "aws: validate classes without EC2's dry runs.")] = False,
     enable_zonal_shift: Annotated[int, switch("enable-zonal-shift", "aws: avoid a zone that is shifted away.")] = False,
@@ -116,7 +116,7 @@ def run(
     memory_limit: Annotated[int, flag("memory-limit", "", "BYTES", hidden=True)] = -1,
     cpu_requests: Annotated[int, flag("cpu-requests", "", "MILLICORES", hidden=True)] = 1000,
     scheduler_config: Annotated[str, flag("scheduler-config", "", "YAML", hidden=True)] = "",
-    karpenter_service: Annotated[str, flag("karpenter-service", "", "NAME", hidden=True)] = "",
+    karpenter_service: Annotated[str, flag("karpenter-process", "", "NAME", hidden=True)] = "",
 ) -> None:
     """Run the controller.
 
@@ -130,9 +130,9 @@ def run(
       nodesmith run --provider kwok --context staging --instance-types-file-path types.json
       LOG_LEVEL=debug nodesmith run --provider kwok --disable-leader-election=true
     """
-    from nodesmith.cli import service
-    from nodesmith.cli.leases import lease_choice
     from nodesmith.cli.logs import json_logger
+    from nodesmith.cli.service import process
+    from nodesmith.cli.service.election import lease_choice
     from nodesmith.controllers.runtime.context import Settings
     from nodesmith.planning.policy import RESERVED_CAPACITY, Policy
     from nodesmith.providers.host import Flags
@@ -158,7 +158,7 @@ def run(
         reserved_capacity=feature_gates.get(RESERVED_CAPACITY, True),
     )
     policy = Policy(canary=flags.canary).with_flags(preference_policy, min_values_policy, ignore_dra_requests)
-    options = service.Options(
+    options = process.ServiceOptions(
         kubeconfig=kubeconfig,
         context=context,
         qps=qps,
@@ -179,10 +179,10 @@ def run(
         profiling=bool(enable_profiling),
     )
     with json_logger(log_level, log_paths, log_error_paths) as log:
-        raise typer.Exit(service.serve(options, log))
+        raise typer.Exit(process.serve(options, log))
 
 
-def _without_effect(values: Mapping[str, object], feature_gates: Gates) -> Iterator[tuple[str, str]]:
+def _without_effect(values: Mapping[str, object], feature_gates: FeatureGates) -> Iterator[tuple[str, str]]:
     from nodesmith.planning.policy import unknown_gates
 
     for name, (neutral, instead) in _WITHOUT_EFFECT.items():

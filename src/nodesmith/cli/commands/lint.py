@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from nodesmith.cli.go_flags import one_of
-from nodesmith.cli.input_options import CatalogueOption, warn
-from nodesmith.cli.inquiring import GatesOption, warn_of_gates
+from nodesmith.cli.options.go_style import one_of
+from nodesmith.cli.options.inputs import CatalogueOption, warn
+from nodesmith.cli.options.policy import GatesOption, warn_of_gates
 
 FOUND_ERRORS = 1
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nodesmith.cli.go_flags import duration
-from nodesmith.cli.run import ContextOption, KubeconfigOption
+from nodesmith.cli.commands.run import ContextOption, KubeconfigOption
+from nodesmith.cli.options.go_style import duration
 from nodesmith.files.errors import InputError
 from nodesmith.report.text import printable
 
@@ -80,10 +80,9 @@ def _with_cluster(kubeconfig: Path | None, context: str | None, work: Callable[[
 
 
 async def _pause(pool: str | None, span: timedelta | None, note: str, api: "HttpApi") -> None:
+    from nodesmith.admin.pause import set_pause, why_ignored
     from nodesmith.api.core.duration import format_time
     from nodesmith.api.pause import Pause, in_words
-    from nodesmith.cli.heeding import unheeded
-    from nodesmith.controllers.switching import set_pause
     from nodesmith.kube.clock import SystemClock
     from nodesmith.kube.port import ApiError
 
@@ -96,7 +95,7 @@ async def _pause(pool: str | None, span: timedelta | None, note: str, api: "Http
     if replaced:
         _say(f"That replaces another pause: {in_words(replaced)}")
     try:
-        why = await unheeded(api, named, entry)
+        why = await why_ignored(api, named, entry)
     except ApiError as error:  # the right to pause does not take the right to read Leases
         _warn(f"cannot tell whether a nodesmith leads, and so heeds the pause: {error}")
         return
@@ -106,11 +105,11 @@ async def _pause(pool: str | None, span: timedelta | None, note: str, api: "Http
 
 
 async def _resume(pool: str | None, api: "HttpApi") -> None:
+    from nodesmith.admin.pause import clear_pauses, read_pauses, restart_roll
     from nodesmith.api.pause import WHOLE_CLUSTER, pause_of, scope_of
-    from nodesmith.controllers.switching import clear_pauses, read_switch, restart_roll
     from nodesmith.kube.clock import SystemClock
 
-    switch = await read_switch(api)
+    switch = await read_pauses(api)
     # A pause outlives its pool, and its alert would too.
     pools = await _pools(api, pool, may_be_gone=bool(pool and switch and scope_of(pool) in switch.data))
     scopes = (
@@ -119,7 +118,7 @@ async def _resume(pool: str | None, api: "HttpApi") -> None:
     )
     done = [f"Ended the pause of {scope}." for scope in scopes]
     done += [f"Restarted the roll of nodepool {one.name}." for one in pools if await restart_roll(api, one)]
-    if pool and (still := pause_of(await read_switch(api), pool, SystemClock().now())):
+    if pool and (still := pause_of(await read_pauses(api), pool, SystemClock().now())):
         done.append(f"Nodepool {pool} is still held, since {still.message}. To end that: {still.fix}")
     for line in done or ["Nothing was paused or halted."]:
         _say(line)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from nodesmith.cli.input_options import (
+from nodesmith.cli.options.inputs import (
     CatalogueOption,
     ContextOption,
     FilesOption,

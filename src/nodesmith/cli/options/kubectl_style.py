@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from nodesmith.cli.go_flags import switch
+from nodesmith.cli.options.go_style import switch
 from nodesmith.files.streams import files_of
 
 _SHORT_WITH_EQUALS = re.compile(r"(-[fno])=(.*)", re.DOTALL)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from nodesmith.cli.go_flags import one_of
-from nodesmith.cli.input_options import (
+from nodesmith.cli.options.go_style import one_of
+from nodesmith.cli.options.inputs import (
     CatalogueOption,
     ContextOption,
     FilesOption,
@@ -14,7 +14,7 @@ from nodesmith.cli.input_options import (
     read_source,
     warn,
 )
-from nodesmith.cli.inquiring import DraOption, GatesOption, MinValuesOption, PreferenceOption, policy_of, show
+from nodesmith.cli.options.policy import DraOption, GatesOption, MinValuesOption, PreferenceOption, policy_of, show
 
 
 def plan(

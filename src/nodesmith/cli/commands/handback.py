@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from nodesmith.cli.run import ContextOption, KubeconfigOption
+from nodesmith.cli.commands.run import ContextOption, KubeconfigOption
 from nodesmith.report.text import counted, printable
 
 
@@ -35,9 +35,9 @@ def handback(
 
 
 async def _hand_back(kubeconfig: Path | None, context: str | None, dry_run: bool) -> int:
-    from nodesmith.cli.leases import controllers_leases, live_controllers, release
+    from nodesmith.admin.handback import Handback
+    from nodesmith.admin.leases import controllers_leases, live_controllers, release
     from nodesmith.cli.logs import json_logger
-    from nodesmith.controllers.handback import Handback
     from nodesmith.kube.client import connect
     from nodesmith.kube.clock import SystemClock
 

@@ -12,7 +12,7 @@ import prometheus_client
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from nodesmith.cli.profiling import add_profiling
+from nodesmith.cli.service.profiling import add_profiling
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.files.errors import InputError
 

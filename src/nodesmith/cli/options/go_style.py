@@ -85,12 +85,12 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return choose
 
 
-class Gates(dict[str, bool]):
+class FeatureGates(dict[str, bool]):
     """Feature gates, by name."""
 
 
-def gates(text: str) -> Gates:
-    parsed = Gates()
+def gates(text: str) -> FeatureGates:
+    parsed = FeatureGates()
     for entry in filter(str.strip, text.split(",")):
         name, _, value = (part.strip() for part in entry.partition("="))
         if not name or value not in _TRUTH:

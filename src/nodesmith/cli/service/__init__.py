@@ -1,0 +1,1 @@
+"""The process that `nodesmith run` starts: its leader election, ports and signals."""
