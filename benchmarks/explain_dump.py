@@ -27,7 +27,7 @@ def measure(*args: str | Path) -> tuple[float, float]:
 
 
 def run(nodes: int, indented: bool) -> float:
-    from tests.support import dumps
+    from tests.support.inputs import dumps
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "dump.json"

@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from nodesmith.api import kinds
 from nodesmith.kube.decoding import ObjectDecoder
-from tests.support import model
+from tests.support.cluster import model
 
 PODS_PER_NODE, NODES_PER_SERVICE = 30, 5
 TEAM = "example.com/team"

@@ -24,7 +24,7 @@ def generate(check: Callable[[str], None], bits: Sequence[str]) -> None:
 
 
 def main() -> None:
-    from tests.support.fuzzing import PARSERS, fuzz_once
+    from tests.support.inputs.fuzzing import PARSERS, fuzz_once
 
     seconds = float(sys.argv[1]) if len(sys.argv) > 1 else 120
     for parser, (check, _, bits) in PARSERS.items():

@@ -8,7 +8,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from nodesmith.report.html.plan import plan_page
-from tests.support.pages import chromium, made_up_plan
+from tests.support.report.pages import chromium, made_up_plan
 
 FILTER = """
 const box = document.querySelector("#every-node input");

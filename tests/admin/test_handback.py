@@ -18,8 +18,8 @@ from nodesmith.kube.port import ApiError, NotFound, Refused
 from nodesmith.planning.rules.rolls import template_of
 from nodesmith.sim.loop import run_virtual
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.world import WatchedNetwork, World, claim, virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import WatchedNetwork, World, claim, virtual
 
 SETTING = keys.OWN_PREFIX + "drain-timeout"
 USERS_TAINT = {"key": "team", "value": "a", "effect": "PreferNoSchedule", "timeAdded": "2026-01-01T00:00:00Z"}

@@ -21,9 +21,9 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.rules.rolls import template_of
 from nodesmith.report.explain import in_depth
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.model import NOW, ready_node, replicas
-from tests.support.simulating import write_small_catalogue
+from tests.support.cluster import model
+from tests.support.cluster.model import NOW, ready_node, replicas
+from tests.support.sim.simulating import write_small_catalogue
 
 ANY_MARKET = m.among(keys.CAPACITY_TYPE, keys.SPOT, keys.ON_DEMAND)
 PAUSED = {

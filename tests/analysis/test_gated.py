@@ -27,9 +27,9 @@ from nodesmith.sim.apiserver.documents import merged
 from tests.analysis.plan.test_plan import PROTECTED, with_claim
 from tests.controllers.provisioning.test_reservations import with_reservation
 from tests.support import manifests as m
-from tests.support.gates import ALL_GATES
-from tests.support.model import NOW, SMALL, flat, ready_node, replicas, stamp
-from tests.support.sources import saved, told
+from tests.support.cluster.model import NOW, SMALL, flat, ready_node, replicas, stamp
+from tests.support.controllers.gates import ALL_GATES
+from tests.support.inputs.sources import saved, told
 
 FUSE = "example.com/fuse"
 DRA = {"resourceClaims": [{"name": "gpu", "resourceClaimName": "gpu"}]}

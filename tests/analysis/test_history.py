@@ -11,8 +11,8 @@ from nodesmith.cli.logs import json_logger
 from nodesmith.cli.main import main
 from nodesmith.sim.loop import run_virtual
 from tests.support import manifests as m
-from tests.support.layouts import Layout
-from tests.support.world import virtual
+from tests.support.controllers.layouts import Layout
+from tests.support.controllers.world import virtual
 
 VERSION_1 = (
     '{"level":"INFO","time":"2026-01-06T12:03:00.000Z","logger":"controller","message":"history","historyVersion":1,'

@@ -9,9 +9,9 @@ from nodesmith.cli.main import main
 from nodesmith.files.errors import InputError
 from nodesmith.sim.apiserver.documents import merged
 from tests.support import manifests as m
-from tests.support import simulating
-from tests.support.ec2_classes import ec2_class
-from tests.support.sources import as_written, only, saved, small_dump
+from tests.support.aws.ec2_classes import ec2_class
+from tests.support.inputs.sources import as_written, only, saved, small_dump
+from tests.support.sim import simulating
 
 ROCKET = {
     "amiSelectorTerms": [{"alias": "bottlerocket@latest"}],

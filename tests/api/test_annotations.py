@@ -8,7 +8,7 @@ from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
-from tests.support import model
+from tests.support.cluster import model
 
 AT = '"2026-01-06T12:00:00Z"'
 VERSION_1 = {

@@ -16,7 +16,7 @@ from nodesmith.providers.aws.classes.template import Machine, Setting, template_
 from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
 from nodesmith.sim.apiserver.documents import merged
 from tests.support import manifests as m
-from tests.support.ec2_classes import EVERY_FIELD, ec2_class
+from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 
 TAINTS = [{"key": "a", "effect": "NoSchedule"}]
 POOL = m.pool("p", m.among("a", "b"), labels={"c": "d"}, template={"taints": TAINTS, "startupTaints": deepcopy(TAINTS)})

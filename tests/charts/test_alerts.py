@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.chart import CHART, only, rendered
+from tests.support.processes.chart import CHART, only, rendered
 
 RULES = yaml.safe_load((CHART / "files" / "alerts.yaml").read_text())
 ALERTS = RULES["groups"][0]["rules"]

@@ -18,8 +18,17 @@ from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.planning.policy import Policy
 from nodesmith.providers.host import Flags
 from tests.support.aws.account import account  # noqa: F401
-from tests.support.chart import CHART, HelmError, apply_chart, container_of, environment_of, helm, only, rendered
-from tests.support.ec2_classes import ec2_class
+from tests.support.aws.ec2_classes import ec2_class
+from tests.support.processes.chart import (
+    CHART,
+    HelmError,
+    apply_chart,
+    container_of,
+    environment_of,
+    helm,
+    only,
+    rendered,
+)
 
 pytestmark = pytest.mark.control_plane(controllers=[], crds=[*crds.manifests(), *crds.manifests(canary=True)])
 

@@ -10,11 +10,11 @@ from nodesmith.api import keys
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.providers.aws.factory import FACTORY
 from tests.support import manifests as m
-from tests.support import simulating
 from tests.support.aws.account import account  # noqa: F401
-from tests.support.chart import CHART
-from tests.support.ec2_classes import ec2_class
-from tests.support.provider_rig import rig_for
+from tests.support.aws.ec2_classes import ec2_class
+from tests.support.processes.chart import CHART
+from tests.support.providers.provider_rig import rig_for
+from tests.support.sim import simulating
 
 DASHBOARD = json.loads((CHART / "files" / "dashboard.json").read_text())
 METRIC = re.compile(r"(\w+)\{")

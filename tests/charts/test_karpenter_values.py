@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from nodesmith.sandbox.errors import KubectlError
-from tests.support.chart import CHART, apply_chart, container_of, environment_of, helm, only, rendered
-from tests.support.sandbox import eventually
+from tests.support.processes.chart import CHART, apply_chart, container_of, environment_of, helm, only, rendered
+from tests.support.processes.sandbox import eventually
 
 pytestmark = pytest.mark.control_plane(controllers=["clusterrole-aggregation"])
 

@@ -18,12 +18,12 @@ import yaml
 from nodesmith.api import keys
 from nodesmith.sandbox.processes import free_ports
 from tests.support.aws.account import account  # noqa: F401
+from tests.support.aws.ec2_classes import ec2_class
+from tests.support.aws.eks import ec2_pool, instances_joining
 from tests.support.aws.rig import CLUSTER, ec2_event
-from tests.support.chart import CHART, apply_chart, container_of, only
-from tests.support.ec2_classes import ec2_class
-from tests.support.eks import ec2_pool, instances_joining
 from tests.support.manifests import deployment
-from tests.support.sandbox import eventually
+from tests.support.processes.chart import CHART, apply_chart, container_of, only
+from tests.support.processes.sandbox import eventually
 
 DASHBOARD = json.loads((CHART / "files" / "dashboard.json").read_text())
 RULES = CHART / "files" / "alerts.yaml"

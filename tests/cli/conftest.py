@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.controller_process import Controller
+from tests.support.processes.controller_process import Controller
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from nodesmith.api import crds, keys
 from tests.support import manifests
-from tests.support.controller_process import acting_as, eventually
+from tests.support.processes.controller_process import acting_as, eventually
 
 
 def hand_back(control_plane, *flags):

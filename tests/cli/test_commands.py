@@ -15,7 +15,7 @@ from nodesmith.cli.main import app, main
 from nodesmith.cli.service import process
 from nodesmith.planning.policy import Policy
 from nodesmith.providers.host import Flags
-from tests.support.mock_api import write_kubeconfig
+from tests.support.kube.mock_api import write_kubeconfig
 
 RUN = ("run", "--provider", "kwok")
 

@@ -13,7 +13,7 @@ from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.metrics.requests import RequestMetrics
 from nodesmith.kube.client import connect
 from nodesmith.kube.port import NotFound
-from tests.support.mock_api import failure, mock_api, page
+from tests.support.kube.mock_api import failure, mock_api, page
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from nodesmith.cli.main import main
 from nodesmith.files.yaml_writer import dump_documents
 from tests.support import manifests as m
-from tests.support.simulating import write_small_catalogue
+from tests.support.sim.simulating import write_small_catalogue
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import re
 
 from tests.cli.test_run import CLAIM, MANUAL
 from tests.support import manifests
-from tests.support.controller_process import acting_as, eventually
+from tests.support.processes.controller_process import acting_as, eventually
 
 
 def test_leader_standby_and_dry_run_work_without_jobs_and_pick_them_up_later(start, control_plane, tmp_path):

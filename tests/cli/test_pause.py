@@ -13,9 +13,9 @@ from nodesmith.cli.main import main
 from nodesmith.kube.client import connect
 from nodesmith.sandbox.running import tend
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.controller_process import eventually
-from tests.support.simulating import write_small_catalogue
+from tests.support.cluster import model
+from tests.support.processes.controller_process import eventually
+from tests.support.sim.simulating import write_small_catalogue
 
 HALF = 10
 SMALL = m.among(keys.INSTANCE_TYPE, "s2", "s4"), m.among(keys.CAPACITY_TYPE, keys.ON_DEMAND)

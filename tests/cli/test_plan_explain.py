@@ -29,10 +29,10 @@ from nodesmith.sim.apiserver.documents import merged
 from tests.analysis.plan.test_plan import PROTECTED, with_claim
 from tests.analysis.test_controller_status import with_record
 from tests.support import manifests as m
-from tests.support.model import build, ready_node, replicas
-from tests.support.sandbox import write_manifests
-from tests.support.simulating import write_small_catalogue
-from tests.support.sources import as_written, only, saved, small_dump
+from tests.support.cluster.model import build, ready_node, replicas
+from tests.support.inputs.sources import as_written, only, saved, small_dump
+from tests.support.processes.sandbox import write_manifests
+from tests.support.sim.simulating import write_small_catalogue
 
 ROOT = Path(__file__).parents[2]
 DUMP = ROOT / "examples" / "dump.yaml"

@@ -15,8 +15,8 @@ from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.lease import KARPENTERS
 from tests.cli.test_run import MANUAL
 from tests.support import manifests as m
-from tests.support.controller_process import acting_as, eventually
-from tests.support.elections import ClientGo
+from tests.support.kube.elections import ClientGo
+from tests.support.processes.controller_process import acting_as, eventually
 
 pytestmark = pytest.mark.control_plane(crds=crds.manifests(), controllers=[])
 PAUSE = '-o=jsonpath={.status.conditions[?(@.type=="Paused")].message}'

@@ -10,8 +10,8 @@ import pytest
 
 from nodesmith.kube.lease import RESERVED
 from tests.support import manifests
-from tests.support.controller_process import acting_as, eventually
-from tests.support.mock_api import write_kubeconfig
+from tests.support.kube.mock_api import write_kubeconfig
+from tests.support.processes.controller_process import acting_as, eventually
 
 LEASE = ("-n", "kube-system", "lease/karpenter-leader-election")
 MANUAL = Path(__file__).parents[2] / "docs" / "running.md"

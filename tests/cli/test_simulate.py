@@ -13,9 +13,9 @@ from nodesmith.cli.commands import simulate as command
 from nodesmith.cli.main import main
 from nodesmith.controllers.provisioning.pending_pods import Provisioner
 from nodesmith.files.yaml_writer import dump_documents
-from nodesmith.sim.scheduler.scheduler import Mode
+from nodesmith.sim.scheduler.scheduler import SchedulerMode
 from tests.support import manifests as m
-from tests.support.simulating import keeping_pool, scenario, write_small_catalogue
+from tests.support.sim.simulating import keeping_pool, scenario, write_small_catalogue
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -101,7 +101,7 @@ def test_unusable_input_exits_2(simulate, small, args, words):
 
 
 def test_every_scheduler_mode_is_offered():
-    assert get_args(Mode) == command.SCHEDULER_MODES
+    assert get_args(SchedulerMode) == command.SCHEDULER_MODES
 
 
 @pytest.mark.parametrize("name", ["shop-bad-day.yaml", "shop-reports.yaml"])

@@ -14,8 +14,8 @@ from nodesmith.planning.disruption.objective import disruption_cost
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
-from tests.support import model
-from tests.support import random_cluster as r
+from tests.support.cluster import model
+from tests.support.cluster import random_cluster as r
 
 SEEDS = range(25)
 

@@ -9,8 +9,8 @@ from nodesmith.api.core.quantity import format_resources
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.plans import claims_for, launched, plan_for
+from tests.support.cluster import model
+from tests.support.planning.plans import claims_for, launched, plan_for
 
 GIB = m.GIB
 ESTIMATED = replace(m.instance_type("e4", 4, 15, 0.2), nominal_memory=16 * GIB, revision="1")

@@ -10,9 +10,9 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.scheduling.rules import refusal
 from tests.support import manifests as m
-from tests.support import model
-from tests.support import random_cluster as r
-from tests.support.plans import codes, plan_for
+from tests.support.cluster import model
+from tests.support.cluster import random_cluster as r
+from tests.support.planning.plans import codes, plan_for
 
 SCRATCH = [{"name": "v", "ephemeral": {"volumeClaimTemplate": {"spec": {"storageClassName": "fast"}}}}]
 STATIC = r.storage_class("fast", driver="kubernetes.io/no-provisioner")

@@ -17,8 +17,8 @@ from nodesmith.api import keys
 from nodesmith.api.core.duration import format_time
 from nodesmith.sandbox.running import tend
 from tests.support import manifests as m
-from tests.support.chart import apply_chart
-from tests.support.sandbox import eventually
+from tests.support.processes.chart import apply_chart
+from tests.support.processes.sandbox import eventually
 
 pytestmark = pytest.mark.control_plane(controllers=["deployment", "replicaset", "garbagecollector"])
 

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from tests.support.fuzzing import PARSERS, fuzz_once
+from tests.support.inputs.fuzzing import PARSERS, fuzz_once
 
 
 @pytest.mark.parametrize("parser", PARSERS)

@@ -11,7 +11,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.files import json_stream, manifests, streams
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import read_objects
-from tests.support import dumps
+from tests.support.inputs import dumps
 from tests.support.manifests import pod, pool
 
 EVERYTHING = list(dumps.cluster(1))

@@ -14,12 +14,12 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.support.aws.account import account  # noqa: F401
+from tests.support.aws.ec2_classes import ec2_class
+from tests.support.aws.eks import ec2_pool, instances_joining
 from tests.support.aws.rig import CLUSTER
-from tests.support.chart import apply_chart, container_of, only
-from tests.support.ec2_classes import ec2_class
-from tests.support.eks import ec2_pool, instances_joining
 from tests.support.manifests import deployment
-from tests.support.sandbox import eventually, live_processes
+from tests.support.processes.chart import apply_chart, container_of, only
+from tests.support.processes.sandbox import eventually, live_processes
 
 BUILDAH = os.environ.get("NODESMITH_BUILDAH", "").split()
 IMAGE = "localhost/nodesmith"

@@ -18,7 +18,7 @@ from nodesmith.sim.run import simulate
 from nodesmith.sim.setup import read_setup
 from nodesmith.sim.simulation import Simulation
 from tests.support import manifests as m
-from tests.support.simulating import keeping_pool, moments, run, scenario, types_of
+from tests.support.sim.simulating import keeping_pool, moments, run, scenario, types_of
 
 TAKEN = datetime(2026, 8, 1, tzinfo=UTC)
 EC2_REF = {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"}

@@ -14,7 +14,7 @@ from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.run import simulate
 from tests.analysis.snapshot.test_snapshot import snapshot
 from tests.support import manifests as m
-from tests.support.sources import as_written, loaded, saved, told
+from tests.support.inputs.sources import as_written, loaded, saved, told
 
 NODE = {
     "apiVersion": "v1",

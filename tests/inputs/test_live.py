@@ -11,8 +11,8 @@ from nodesmith.inputs.gates import open_gates
 from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.apiserver.kinds import DEPLOYMENT
 from tests.support import manifests as m
-from tests.support.gates import ALL_GATES
-from tests.support.sources import plan_of, told
+from tests.support.controllers.gates import ALL_GATES
+from tests.support.inputs.sources import plan_of, told
 
 pytestmark = pytest.mark.control_plane(crds=crds.manifests(provider="kwok"))
 

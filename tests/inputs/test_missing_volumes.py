@@ -4,7 +4,7 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from tests.support import manifests as m
-from tests.support.sources import loaded
+from tests.support.inputs.sources import loaded
 
 MOUNT = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
 

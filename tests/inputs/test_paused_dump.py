@@ -6,7 +6,7 @@ from nodesmith.api.pause import Pause, with_entry
 from nodesmith.sim.loop import DEFAULT_START as NOW
 from nodesmith.sim.setup import read_setup
 from tests.support import manifests as m
-from tests.support.sources import loaded, saved, told
+from tests.support.inputs.sources import loaded, saved, told
 
 SWITCH = {"apiVersion": "v1", "kind": "ConfigMap", **with_entry("", Pause(1, "ann", NOW))}
 POOL = m.pool() | {"status": {"conditions": [{"type": "Paused", "status": "True", "reason": "Paused"}]}}

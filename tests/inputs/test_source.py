@@ -11,12 +11,12 @@ from nodesmith.files import json_stream, manifests
 from nodesmith.files.errors import InputError
 from nodesmith.inputs import load
 from nodesmith.sim.apiserver.documents import merged
-from tests.support import dumps
 from tests.support import manifests as m
 from tests.support.aws.account import account  # noqa: F401
-from tests.support.ec2_classes import ec2_class
-from tests.support.simulating import write_small_catalogue
-from tests.support.sources import as_written, loaded, only, plan_of, saved, small_dump, told, without
+from tests.support.aws.ec2_classes import ec2_class
+from tests.support.inputs import dumps
+from tests.support.inputs.sources import as_written, loaded, only, plan_of, saved, small_dump, told, without
+from tests.support.sim.simulating import write_small_catalogue
 
 DUMP = small_dump()
 [POOL], [CLASS] = (map(as_written, only(kind, DUMP)) for kind in ("NodePool", "EC2NodeClass"))

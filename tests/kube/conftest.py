@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.mock_api import mock_api
+from tests.support.kube.mock_api import mock_api
 
 
 @pytest.fixture

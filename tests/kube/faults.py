@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from random import Random
 
 from nodesmith.kube.port import ApiError
-from nodesmith.sim.apiserver.client import ApiServer, Network, SimClient
+from nodesmith.sim.apiserver.client import SimClient, SimNetwork
+from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.loop import VirtualClock, run_virtual
 
 
 @dataclass
-class Faulty(Network):
+class Faulty(SimNetwork):
     errors: dict = field(default_factory=dict)
     """By verb."""
     lost_replies: tuple = ()

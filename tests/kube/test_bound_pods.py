@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from nodesmith.kube.client import connect
-from tests.support.mock_api import failure, item, page
+from tests.support.kube.mock_api import failure, item, page
 
 NODES = [f"node-{number}" for number in range(100)]
 

@@ -12,8 +12,8 @@ from nodesmith.kube import client, port, transport
 from nodesmith.kube.client import connect
 from nodesmith.kube.rate_limit import TokenBucket
 from nodesmith.sim.loop import run_virtual
+from tests.support.kube.mock_api import failure, item, page
 from tests.support.manifests import typed
-from tests.support.mock_api import failure, item, page
 
 A_POD = typed(POD, item("a"))
 WRITES = {

@@ -13,7 +13,7 @@ from nodesmith.kube.client import connect
 from nodesmith.kube.errors import KubeconfigError
 from nodesmith.kube.port import ApiError, Refused
 from nodesmith.sandbox.certificates import Authority
-from tests.support.mock_api import write_kubeconfig
+from tests.support.kube.mock_api import write_kubeconfig
 
 PLUGIN = """#!/bin/sh
 cd "$FOLDER"

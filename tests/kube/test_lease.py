@@ -9,7 +9,7 @@ from nodesmith.kube.lease import LEASE, SIGNATURE, LeadershipLost
 from nodesmith.kube.port import ApiError, Refused
 from nodesmith.kube.rivals import being_renewed
 from tests.kube.faults import client_of, new_server, virtual
-from tests.support.elections import ClientGo, election_of
+from tests.support.kube.elections import ClientGo, election_of
 
 KEY = "kube-system/leader"
 

@@ -13,7 +13,7 @@ from nodesmith.kube.informer import keep_current
 from nodesmith.kube.store import Store
 from nodesmith.kube.write_through import WriteThrough
 from tests.support import manifests
-from tests.support.sandbox import eventually
+from tests.support.processes.sandbox import eventually
 
 pytestmark = pytest.mark.control_plane(controllers=["serviceaccount"])
 

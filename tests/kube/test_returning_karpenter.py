@@ -15,7 +15,7 @@ from nodesmith.kube.rivals import Rivals
 from nodesmith.sim.loop import DEFAULT_START as NOW
 from tests.kube.faults import client_of, new_server, virtual
 from tests.kube.test_lease import KEY, Candidate
-from tests.support.elections import ClientGo
+from tests.support.kube.elections import ClientGo
 
 ELSEWHERE = "default/leader"
 either_namespace = pytest.mark.parametrize("key", [KEY, ELSEWHERE])

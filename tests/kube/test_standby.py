@@ -9,8 +9,8 @@ from nodesmith.kube.informer import keep_current
 from nodesmith.kube.standby import Standby
 from nodesmith.kube.store import Store
 from tests.kube.faults import client_of, new_server, virtual
+from tests.support.controllers.world import World
 from tests.support.manifests import deployment, pod
-from tests.support.world import World
 
 
 @pytest.mark.parametrize("watching", [True, False])

@@ -12,7 +12,7 @@ from nodesmith.providers.port import InsufficientCapacity
 from tests.support.aws.account import account  # noqa: F401
 from tests.support.aws.rig import aws_rig
 from tests.support.manifests import among, node_class, small_catalogue
-from tests.support.provider_rig import rig_for
+from tests.support.providers.provider_rig import rig_for
 
 PLAIN = (among(keys.CAPACITY_TYPE, keys.ON_DEMAND), among(keys.ARCH, "amd64"))
 

@@ -15,7 +15,7 @@ from nodesmith.files.errors import InputError
 from nodesmith.providers.host import Flags, ProviderFactory
 from nodesmith.providers.loading import ProviderChoice, load_factory
 from tests.support import manifests as m
-from tests.support.world import World, claim, virtual
+from tests.support.controllers.world import World, claim, virtual
 
 
 @pytest.fixture

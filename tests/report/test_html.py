@@ -11,10 +11,10 @@ from nodesmith.analysis.plan.result import Cost, Count
 from nodesmith.report.html.charts import step_chart
 from nodesmith.report.html.plan import plan_page
 from nodesmith.report.html.simulation import simulation_page
-from nodesmith.sim.outcome import Moment, Violation, Waiting
+from nodesmith.sim.outcome import TimelineEntry, Violation, WaitingObject
 from tests.support import manifests as m
-from tests.support.pages import chromium, made_up_plan
-from tests.support.simulating import run, scenario
+from tests.support.report.pages import chromium, made_up_plan
+from tests.support.sim.simulating import run, scenario
 
 MARKUP = "\"'></template></script><img src=x onerror=alert(1)><blink>{{ 7*7 }}&amp;é"
 NODE_ROWS = "#every-node tbody tr"
@@ -107,10 +107,10 @@ def test_markup_stays_text(show, outcome):
         outcome,
         prices=MARKUP,
         warnings=[MARKUP],
-        waiting=[Waiting(MARKUP, MARKUP)],
+        waiting=[WaitingObject(MARKUP, MARKUP)],
         violations=[Violation(MARKUP, MARKUP, outcome.start)],
         nodes=[replace(node, name=MARKUP, zone=MARKUP) for node in outcome.nodes],
-        timeline=[Moment(1, "step", 0, MARKUP)],
+        timeline=[TimelineEntry(1, "step", 0, MARKUP)],
     )
     for html in (plan_page(made_up_plan(30, MARKUP)), simulation_page(marked)):
         page = show(html)

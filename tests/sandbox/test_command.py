@@ -11,7 +11,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.files.manifests import read_manifests
 from tests.support.manifests import PRICES, deployment, node_class, pod, pod_template, pool
-from tests.support.sandbox import eventually, live_processes, running_sandbox, write_manifests
+from tests.support.processes.sandbox import eventually, live_processes, running_sandbox, write_manifests
 
 SHOP = Path(__file__).parents[2] / "examples" / "shop"
 real = pytest.mark.usefixtures("kubernetes_programs")

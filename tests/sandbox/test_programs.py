@@ -12,7 +12,7 @@ from nodesmith.sandbox import install
 from nodesmith.sandbox.control_plane import ControlPlane
 from nodesmith.sandbox.errors import SandboxError, UnsupportedPlatform
 from nodesmith.sandbox.programs import NAMES, VERSION_VARIABLE, find_programs
-from tests.support.sandbox import live_processes
+from tests.support.processes.sandbox import live_processes
 
 
 @pytest.fixture

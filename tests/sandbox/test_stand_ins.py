@@ -10,7 +10,7 @@ from nodesmith.files.manifests import read_manifests
 from nodesmith.sandbox.applying import apply_manifests, supply_assumed
 from nodesmith.sandbox.running import tend
 from tests.support.manifests import deployment, pod, pod_template, stateful_set
-from tests.support.sandbox import write_manifests
+from tests.support.processes.sandbox import write_manifests
 
 STOP_DELAY = "pod-delete.stage.kwok.x-k8s.io/delay"
 NODE = {

@@ -20,8 +20,8 @@ from nodesmith.cluster.model import Change, Cluster
 from nodesmith.kube.client import connect
 from nodesmith.scheduling import neighbour_rules, rules
 from tests.support import manifests as m
-from tests.support import model
-from tests.support import random_cluster as r
+from tests.support.cluster import model
+from tests.support.cluster import random_cluster as r
 
 pytestmark = pytest.mark.control_plane(controllers=[], crds=[])
 

@@ -7,8 +7,8 @@ from nodesmith.api.kinds import POD
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.scheduling.rules import refusal
 from tests.support import manifests as m
-from tests.support import random_cluster as r
-from tests.support.model import bound, build, deleting, owned, plain_node
+from tests.support.cluster import random_cluster as r
+from tests.support.cluster.model import bound, build, deleting, owned, plain_node
 
 A = plain_node("a", labels={ZONE: "za", "size": "7"})
 B = plain_node("b", labels={ZONE: "zb"})

@@ -6,8 +6,8 @@ import pytest
 from nodesmith.cluster.needs import Constraints
 from nodesmith.scheduling.filter_index import NodeFilterIndex
 from nodesmith.scheduling.node_rules import fixed_refusal
-from tests.support import model
-from tests.support.random_cluster import Maker
+from tests.support.cluster import model
+from tests.support.cluster.random_cluster import Maker
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -10,8 +10,8 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.sim.run import simulate
 from tests.support import manifests as m
-from tests.support.sandbox import eventually, running_sandbox, write_manifests
-from tests.support.simulating import SPOT_SHARE, keeping_pool, run, scenario, write_small_catalogue
+from tests.support.processes.sandbox import eventually, running_sandbox, write_manifests
+from tests.support.sim.simulating import SPOT_SHARE, keeping_pool, run, scenario, write_small_catalogue
 
 
 def on(pool):

@@ -5,7 +5,7 @@ import pytest
 from nodesmith.files.errors import InputError
 from nodesmith.sim import size_limits
 from tests.support import manifests as m
-from tests.support.simulating import run, scenario
+from tests.support.sim.simulating import run, scenario
 
 WEB = m.deployment("web", 1)
 

@@ -7,11 +7,11 @@ from random import Random
 from nodesmith.api import keys, kinds
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock
-from nodesmith.sim.observer import Observer
+from nodesmith.sim.observer import SimObserver
 from tests.support.manifests import small_catalogue
 
 
-class World(SimCluster, Observer):
+class World(SimCluster, SimObserver):
     def __init__(self, seed=0, **options):
         super().__init__(VirtualClock(), Random(seed), small_catalogue(), **options)
         self.changes, self.evictions, self.instance_events = [], [], []

@@ -37,7 +37,7 @@ class _Joined(Record, frozen=True, rename="pascal"):
 
 
 @dataclass
-class Log:
+class ParsedLog:
     entries: dict[HistoryRecord, None] = field(default_factory=dict)
     """Without repeats, since saved logs overlap."""
     node_of: dict[str, str] = field(default_factory=dict)
@@ -45,21 +45,21 @@ class Log:
     skipped: int = 0
 
 
-class Story(msgspec.Struct, frozen=True):
+class ObjectHistory(msgspec.Struct, frozen=True):
     kind: str
     name: str
     reasons: list[Reason]
     records: list[HistoryRecord]
 
 
-class History(msgspec.Struct, frozen=True, rename="camel"):
-    items: list[Story]
+class HistoryResult(msgspec.Struct, frozen=True, rename="camel"):
+    items: list[ObjectHistory]
     skipped_lines: int
 
 
-def read_logs(files: Sequence[str]) -> Log:
+def read_logs(files: Sequence[str]) -> ParsedLog:
     """Raises InputError."""
-    log = Log()
+    log = ParsedLog()
     for file in files:
         with opened(file) as stream:
             for line in filter(str.strip, _lines(stream)):
@@ -82,7 +82,7 @@ def _lines(stream: Stream) -> Iterator[str]:
     yield rest
 
 
-def _take(log: Log, text: str) -> None:
+def _take(log: ParsedLog, text: str) -> None:
     message = msgspec.json.decode(text, type=_Line).message
     if message == MESSAGE:
         log.entries[msgspec.json.decode(text, type=HistoryRecord)] = None
@@ -91,7 +91,7 @@ def _take(log: Log, text: str) -> None:
         log.node_of[joined.node_claim.name] = joined.node.name
 
 
-def history_of(log: Log, subject: str) -> History:
+def history_of(log: ParsedLog, subject: str) -> HistoryResult:
     """Raises InputError if the subject is not a pod or node, or is not in the log."""
     kind, _, name = subject.partition("/")
     if not ((kind == "pod" and "/" in name) or (kind == "node" and name)):
@@ -119,7 +119,9 @@ def history_of(log: Log, subject: str) -> History:
 
     records = [entry for entry in entries if bears_on_them(entry) or name in names(entry)]
     removals = [entry for entry in records if entry.record == REMOVAL]
-    return History([Story(kind, name, [_reason(entry, removals) for entry in records], records)], log.skipped)
+    return HistoryResult(
+        [ObjectHistory(kind, name, [_reason(entry, removals) for entry in records], records)], log.skipped
+    )
 
 
 def _seconds(entry: HistoryRecord) -> float:

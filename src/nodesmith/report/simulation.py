@@ -8,7 +8,7 @@ from nodesmith.api.core.duration import format_duration, format_time
 from nodesmith.inputs.items import some
 from nodesmith.report import sections
 from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
-from nodesmith.sim.outcome import Event, Moment, NodeSummary, Outcome, Waiting
+from nodesmith.sim.outcome import Event, NodeSummary, Outcome, TimelineEntry, WaitingObject
 
 BURST_SECONDS = 60
 TIMELINE_LINES = 60
@@ -28,7 +28,7 @@ def as_text(outcome: Outcome) -> str:
     return "\n".join(f"{title}\n" + "".join(f"  {line}\n" for line in lines) for title, lines in parts.items() if lines)
 
 
-def _timeline(moments: Sequence[Moment]) -> list[str]:
+def _timeline(moments: Sequence[TimelineEntry]) -> list[str]:
     if not moments:
         return ["Nothing happened."]
     rows = timeline_rows(moments)
@@ -38,14 +38,14 @@ def _timeline(moments: Sequence[Moment]) -> list[str]:
     return table([("TIME", "$/HOUR", "WHAT"), *rows], right=(0, 1))
 
 
-def timeline_rows(moments: Sequence[Moment]) -> list[tuple[str, str, str]]:
+def timeline_rows(moments: Sequence[TimelineEntry]) -> list[tuple[str, str, str]]:
     """The time, the hourly cost if it changed, and what happened."""
     return [row for burst in _bursts(moments) for row in _burst_rows(burst)]
 
 
-def _bursts(moments: Sequence[Moment]) -> Iterator[list[Moment]]:
+def _bursts(moments: Sequence[TimelineEntry]) -> Iterator[list[TimelineEntry]]:
     """Each step alone, and what the cluster did in between by rounds of at most a minute."""
-    burst: list[Moment] = []
+    burst: list[TimelineEntry] = []
     for moment in moments:
         if burst and _starts_anew(moment, burst):
             yield burst
@@ -54,13 +54,13 @@ def _bursts(moments: Sequence[Moment]) -> Iterator[list[Moment]]:
     yield burst
 
 
-def _starts_anew(moment: Moment, burst: Sequence[Moment]) -> bool:
+def _starts_anew(moment: TimelineEntry, burst: Sequence[TimelineEntry]) -> bool:
     next_round = moment.event in ("move", "launch") and burst[-1].event not in ("move", "launch")
     return next_round or "step" in (moment.event, burst[0].event) or moment.second - burst[0].second > BURST_SECONDS
 
 
-def _burst_rows(burst: Sequence[Moment]) -> Iterator[tuple[str, str, str]]:
-    by_event: dict[Event, list[Moment]] = {}
+def _burst_rows(burst: Sequence[TimelineEntry]) -> Iterator[tuple[str, str, str]]:
+    by_event: dict[Event, list[TimelineEntry]] = {}
     for moment in burst:
         by_event.setdefault(moment.event, []).append(moment)
     for event, moments in by_event.items():
@@ -73,7 +73,7 @@ def clock_time(second: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def _happening(event: Event, moments: Sequence[Moment]) -> str:
+def _happening(event: Event, moments: Sequence[TimelineEntry]) -> str:
     first, count = moments[0], len(moments)
     match event:
         case "step":
@@ -88,7 +88,7 @@ def _happening(event: Event, moments: Sequence[Moment]) -> str:
     return f"{verb} {counted(count, 'pod')} from {some(moment.node for moment in moments)}"
 
 
-def _sorts(moments: Sequence[Moment]) -> str:
+def _sorts(moments: Sequence[TimelineEntry]) -> str:
     """The commonest types, and how many nodes they leave out."""
     sorts = Counter(m.instance_type + (" spot" if m.capacity_type == "spot" else "") for m in moments).most_common(3)
     rest = len(moments) - sum(count for _, count in sorts)
@@ -110,9 +110,9 @@ def _nodes(nodes: Sequence[NodeSummary]) -> list[str]:
     return table([("POOL", "TYPE", "MARKET", "NODES", "PODS", "$/HOUR", "ZONES"), *rows], (3, 4, 5)) if rows else []
 
 
-def waiting_alike(outcome: Outcome) -> list[list[Waiting]]:
+def waiting_alike(outcome: Outcome) -> list[list[WaitingObject]]:
     """By their messages, apart from their own names."""
-    groups: dict[str, list[Waiting]] = {}
+    groups: dict[str, list[WaitingObject]] = {}
     for waiting in outcome.waiting:
         groups.setdefault(waiting.message.replace(waiting.object.partition("/")[2], ""), []).append(waiting)
     return list(groups.values())

@@ -22,18 +22,18 @@ CLOUD = "cloud"
 OPERATOR = "operator"  # a database's, which moves its own pods
 SYSTEM = "system"  # the rest of the control plane
 
-Cause = Literal["eviction", "preemption", "taint"]
+EvictionCause = Literal["eviction", "preemption", "taint"]
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class ApiChange:
     kind: Kind[Object]
     old: Object | None
     new: Object | None
     author: str
 
 
-class RealMemory(NamedTuple):
+class ReportedMemory(NamedTuple):
     """A node's memory in bytes."""
 
     capacity: int
@@ -41,7 +41,7 @@ class RealMemory(NamedTuple):
 
 
 @dataclass(eq=False)
-class Machine:
+class VirtualMachine:
     """An instance as the cloud knows it, whether or not anyone was told of it."""
 
     instance: Instance
@@ -54,27 +54,27 @@ class Machine:
     list_price: float = 0.0
     """Zero if the catalogue does not have it."""
     extras: Extras = Extras()  # noqa: RUF009
-    memory: RealMemory | None = None
+    memory: ReportedMemory | None = None
     """What its node reports, where the catalogue has only an estimate."""
 
 
-class Observer:
+class SimObserver:
     """Override what you need. Calls come at the very moment, in order, and must not write to the cluster."""
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         """A write has been committed."""
 
-    def evicted(self, pod: Pod, cause: Cause, author: str, preemptor: Pod | None) -> None:
+    def evicted(self, pod: Pod, cause: EvictionCause, author: str, preemptor: Pod | None) -> None:
         """A pod that was not yet terminating is about to be deleted for this cause."""
 
     def refused_eviction(self, pod: Pod) -> None:
         """A PDB has refused to let the pod go."""
 
-    def launched(self, machine: Machine) -> None:
+    def launched(self, machine: VirtualMachine) -> None:
         """An instance has started to cost money."""
 
-    def terminating(self, machine: Machine, author: str) -> None:
+    def terminating(self, machine: VirtualMachine, author: str) -> None:
         """An instance has been told to shut down."""
 
-    def terminated(self, machine: Machine) -> None:
+    def terminated(self, machine: VirtualMachine) -> None:
         """An instance is gone."""

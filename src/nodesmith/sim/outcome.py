@@ -29,7 +29,7 @@ class ExtraCost(_Part, frozen=True):
         return cls(*(round(math.fsum(part), 8) for part in zip(*extras, strict=True)))
 
 
-class Cost(_Part, frozen=True):
+class SimulationCost(_Part, frozen=True):
     before: float
     after: float
     peak: float
@@ -67,12 +67,12 @@ class NodeSummary(_Part, frozen=True):
     """Of its price."""
 
 
-class Staying(_Part, frozen=True):
+class StayingNode(_Part, frozen=True):
     node: str
     reasons: list[Reason]
 
 
-class TimePending(_Part, frozen=True):
+class PendingTimes(_Part, frozen=True):
     """Seconds from a pod's creation until it had a node, or was deleted, or the run ended."""
 
     pods: int
@@ -82,7 +82,7 @@ class TimePending(_Part, frozen=True):
     longest: float
 
 
-class Waiting(_Part, frozen=True):
+class WaitingObject(_Part, frozen=True):
     object: str
     message: str
 
@@ -93,7 +93,7 @@ class Violation(_Part, frozen=True):
     time: datetime
 
 
-class Moment(_Part, frozen=True, omit_defaults=True):
+class TimelineEntry(_Part, frozen=True, omit_defaults=True):
     second: float
     event: Event
     cost: float
@@ -117,13 +117,13 @@ class Outcome(_Part, frozen=True):
     preemptions: int
     rebuys: int
     rollbacks: int
-    cost: Cost
-    time_pending: TimePending
+    cost: SimulationCost
+    time_pending: PendingTimes
     nodes: list[NodeSummary]
     pending_pods: list[str]
-    waiting: list[Waiting]
+    waiting: list[WaitingObject]
     violations: list[Violation]
     warnings: list[str]
-    timeline: list[Moment]
+    timeline: list[TimelineEntry]
     nodes_before: list[NodeSummary] = field(default_factory=list)
-    staying: list[Staying] = field(default_factory=list)
+    staying: list[StayingNode] = field(default_factory=list)

@@ -13,18 +13,18 @@ from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.items import of_kind
-from nodesmith.sim.census import summarize_nodes
-from nodesmith.sim.checkers import Checkers
+from nodesmith.sim.checkers import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.flags import gate_warnings, simulated_policy
 from nodesmith.sim.loop import run_virtual
-from nodesmith.sim.outcome import Cost, ExtraCost, Outcome, Staying, Violation, Waiting
-from nodesmith.sim.scenario.player import Player
-from nodesmith.sim.scenario.rehearsal import rehearse
-from nodesmith.sim.scheduler.scheduler import Mode
+from nodesmith.sim.outcome import ExtraCost, Outcome, SimulationCost, StayingNode, Violation, WaitingObject
+from nodesmith.sim.scenario.steps import ScenarioStepRunner
+from nodesmith.sim.scenario.validation import validate_steps
+from nodesmith.sim.scheduler.scheduler import SchedulerMode
 from nodesmith.sim.setup import Setup, build_cluster, read_setup
 from nodesmith.sim.simulation import Simulation
-from nodesmith.sim.timeline import Timeline, dollars
+from nodesmith.sim.summary import summarize_nodes
+from nodesmith.sim.timeline import TimelineRecorder, dollars
 
 DEFAULT_SECONDS = 3600.0
 LONGEST = timedelta(days=366)
@@ -36,7 +36,7 @@ def simulate(
     *,
     duration: timedelta | None = None,
     seed: int = 0,
-    scheduler: Mode = "default",
+    scheduler: SchedulerMode = "default",
     catalogue: str | Path | None = None,
     feature_gates: Mapping[str, bool] | None = None,
     preference_policy: str | None = None,
@@ -55,14 +55,16 @@ def simulate(
 
     async def rehearsal() -> None:
         if setup.scenario and setup.scenario.entries:
-            await rehearse(build_cluster(setup, seed, scheduler, warn), setup.scenario, seconds, setup.applied, warn)
+            await validate_steps(
+                build_cluster(setup, seed, scheduler, warn), setup.scenario, seconds, setup.applied, warn
+            )
 
     async def run() -> Outcome:
         cluster = build_cluster(setup, seed, scheduler, warn)
         simulation = Simulation(cluster, seed, settings=Settings(policy=policy))
-        before, checkers, timeline = summarize_nodes(cluster), Checkers(cluster, policy), Timeline(cluster)
+        before, checkers, timeline = summarize_nodes(cluster), CheckerSuite(cluster, policy), TimelineRecorder(cluster)
         simulation.on_log = timeline.heard
-        player = Player(simulation, checkers, setup.applied, Random(f"steps {seed}"), timeline, warn)
+        player = ScenarioStepRunner(simulation, checkers, setup.applied, Random(f"steps {seed}"), timeline, warn)
         async with simulation, asyncio.TaskGroup() as tasks:
             playing = tasks.create_task(player.play(setup.scenario.occurrences(seconds) if setup.scenario else []))
             await _pass_time(seconds, on_progress)
@@ -91,7 +93,7 @@ def _seconds(setup: Setup, duration: timedelta | None) -> float:
     if scenario is None or scenario.spec.duration is None:
         return DEFAULT_SECONDS
     if not 0 < scenario.spec.duration <= LONGEST.total_seconds():
-        raise scenario.place.at("duration").fault(problem)
+        raise scenario.location.at("duration").fault(problem)
     return float(scenario.spec.duration)
 
 
@@ -113,8 +115,8 @@ def _outcome(
     seconds: float,
     seed: int,
     cluster: SimCluster,
-    timeline: Timeline,
-    checkers: Checkers,
+    timeline: TimelineRecorder,
+    checkers: CheckerSuite,
     warnings: list[str],
 ) -> Outcome:
     cloud, counts = cluster.provider, timeline.counts
@@ -131,7 +133,9 @@ def _outcome(
         preemptions=counts["preempt"],
         rebuys=checkers.rebuys,
         rollbacks=checkers.rollbacks,
-        cost=Cost(timeline.first_cost, dollars(cloud.hourly_cost), timeline.peak_cost, dollars(cloud.bill()), extras),
+        cost=SimulationCost(
+            timeline.first_cost, dollars(cloud.hourly_cost), timeline.peak_cost, dollars(cloud.bill()), extras
+        ),
         time_pending=timeline.time_pending(),
         nodes=summarize_nodes(cluster),
         pending_pods=sorted(pod.key for pod in unbound),
@@ -142,21 +146,21 @@ def _outcome(
     )
 
 
-def _staying(simulation: Simulation, outcome: Outcome) -> Iterator[Staying]:
+def _staying(simulation: Simulation, outcome: Outcome) -> Iterator[StayingNode]:
     reasons = simulation.operator.disruption.reasons.latest if simulation.operator else {}
-    return (Staying(node.name, reasons[node.name]) for node in outcome.nodes if node.name in reasons)
+    return (StayingNode(node.name, reasons[node.name]) for node in outcome.nodes if node.name in reasons)
 
 
-def _waiting(cluster: SimCluster, timeline: Timeline) -> Iterator[Waiting]:
+def _waiting(cluster: SimCluster, timeline: TimelineRecorder) -> Iterator[WaitingObject]:
     for pod in cluster.all(kinds.POD):
         if pod.status.phase == "Pending" and not pod.deleting:
             verdict = pod.status.condition("PodScheduled")
             why = timeline.refusals.get(pod.key) or (verdict and (verdict.message or verdict.reason))
             if pod.spec.node_name:
                 why = "it has a node, but has not started"
-            yield Waiting(f"pod/{pod.key}", why or f"{pod.spec.scheduler_name} has not looked at it")
+            yield WaitingObject(f"pod/{pod.key}", why or f"{pod.spec.scheduler_name} has not looked at it")
     for buffer in cluster.all(kinds.CAPACITY_BUFFER):
         conditions = filter(None, map(buffer.status.condition, (READY_FOR_PROVISIONING, PROVISIONING)))
         if lack := next((c for c in conditions if c.status == "False" and c.reason != "BufferEmpty"), None):
-            yield Waiting(f"capacitybuffer/{buffer.key}", lack.message)
-    yield from (Waiting(name, message) for name, message in cluster.refusals.items())
+            yield WaitingObject(f"capacitybuffer/{buffer.key}", lack.message)
+    yield from (WaitingObject(name, message) for name, message in cluster.refusals.items())

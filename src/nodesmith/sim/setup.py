@@ -25,10 +25,9 @@ from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import DEFAULT_START, VirtualClock
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied
-from nodesmith.sim.scenario.layout import lay_out, named_nodes
+from nodesmith.sim.scenario.initial_state import add_initial_nodes, apply_world, named_nodes
 from nodesmith.sim.scenario.reading import Scenario, is_scenario, read_scenario
-from nodesmith.sim.scenario.world import shape_world
-from nodesmith.sim.scheduler.scheduler import Mode
+from nodesmith.sim.scheduler.scheduler import SchedulerMode
 from nodesmith.sim.size_limits import check_scenario_size, limit_counts
 
 
@@ -70,7 +69,7 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
     return Setup([*assumed_items(everything, class_kind, warn), *items], scenario, applied, class_kind, stock, start)
 
 
-def build_cluster(setup: Setup, seed: int, scheduler: Mode, warn: Warn) -> SimCluster:
+def build_cluster(setup: Setup, seed: int, scheduler: SchedulerMode, warn: Warn) -> SimCluster:
     """Call it within `run_virtual`, at time 0. Raises InputError."""
     clock, stock = VirtualClock(setup.start), setup.stock
     cluster = SimCluster(
@@ -78,12 +77,12 @@ def build_cluster(setup: Setup, seed: int, scheduler: Mode, warn: Warn) -> SimCl
     )
     cluster.provider.types_by_class = stock.by_class
     if setup.scenario:
-        shape_world(cluster, setup.scenario, _startup_keys(setup))
+        apply_world(cluster, setup.scenario, _startup_keys(setup))
     limit_counts(cluster.server)
     apply_items(cluster, setup.items)
     claim_bare_nodes(cluster, warn)
     if setup.scenario:
-        lay_out(cluster, setup.scenario)
+        add_initial_nodes(cluster, setup.scenario)
     return cluster
 
 
@@ -93,9 +92,9 @@ def _start(scenario: Scenario | None, dumped: datetime | None) -> datetime:
     try:
         start = read_time(scenario.spec.start)
     except ValueError as error:
-        raise scenario.place.at("start").fault(str(error)) from None
+        raise scenario.location.at("start").fault(str(error)) from None
     if dumped and start < dumped:
-        raise scenario.place.at("start").fault(f"it is before the dump's own time, {format_time(dumped)}")
+        raise scenario.location.at("start").fault(f"it is before the dump's own time, {format_time(dumped)}")
     return start
 
 

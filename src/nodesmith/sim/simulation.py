@@ -12,7 +12,7 @@ from structlog.typing import EventDict, FilteringBoundLogger, Processor
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.controllers.runtime.operator import Operator
-from nodesmith.sim.apiserver.client import Network, SimClient
+from nodesmith.sim.apiserver.client import SimClient, SimNetwork
 from nodesmith.sim.cluster.cluster import SimCluster
 
 R = TypeVar("R")
@@ -25,7 +25,7 @@ class Simulation:
     """
 
     def __init__(
-        self, cluster: SimCluster, seed: int = 0, *, settings: Settings | None = None, network: Network | None = None
+        self, cluster: SimCluster, seed: int = 0, *, settings: Settings | None = None, network: SimNetwork | None = None
     ) -> None:
         self.cluster = cluster
         self.errors: list[EventDict] = []

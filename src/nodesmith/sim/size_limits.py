@@ -27,10 +27,10 @@ def check_scenario_size(scenario: Scenario) -> None:
     """Raises InputError."""
     for index, total in enumerate(accumulate(laid.count for laid in scenario.spec.nodes)):
         if total > MOST_NODES:
-            raise scenario.place.at("nodes", index, "count").fault(_too_many(total, MOST_NODES, "nodes"))
+            raise scenario.location.at("nodes", index, "count").fault(_too_many(total, MOST_NODES, "nodes"))
     for entry in scenario.entries:
         if (peak := _most_at_once(entry.trace)) > MOST_PODS:
-            raise entry.place.at("file").fault(_too_many(peak, MOST_PODS, "pods"))
+            raise entry.location.at("file").fault(_too_many(peak, MOST_PODS, "pods"))
 
 
 def limit_counts(server: ApiServer) -> None:

@@ -11,19 +11,19 @@ from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.inputs.items import some
 from nodesmith.sim.cluster.cluster import SimCluster
-from nodesmith.sim.observer import CLOUD, Cause, Change, Machine, Observer
-from nodesmith.sim.outcome import Event, Moment, TimePending
+from nodesmith.sim.observer import CLOUD, ApiChange, EvictionCause, SimObserver, VirtualMachine
+from nodesmith.sim.outcome import Event, PendingTimes, TimelineEntry
 
 
-class Timeline(Observer):
+class TimelineRecorder(SimObserver):
     def __init__(self, cluster: SimCluster) -> None:
-        self.moments: list[Moment] = []
+        self.moments: list[TimelineEntry] = []
         self.counts: Counter[Event] = Counter()
         self.first_cost = self.peak_cost = self._cost = dollars(cluster.provider.hourly_cost)
         self.refusals: dict[str, str] = {}
         """By pod, the controller's last word on why it can launch nothing for it."""
         self._cluster, self._cloud, self._now = cluster, cluster.provider, asyncio.get_running_loop().time
-        self._interrupted: set[Machine] = set()
+        self._interrupted: set[VirtualMachine] = set()
         self._pending_since = {pod.key: 0.0 for pod in cluster.all(kinds.POD) if _pending(pod)}
         self._waits: list[float] = []
         self._sources: dict[str, str] = {}  # by move
@@ -32,12 +32,12 @@ class Timeline(Observer):
 
     def note(self, event: Event, **facts: str) -> None:
         self.counts[event] += 1
-        self.moments.append(Moment(round(self._now(), 3), event, self._cost, **facts))
+        self.moments.append(TimelineEntry(round(self._now(), 3), event, self._cost, **facts))
 
     def note_step(self, do: Callable[[], str]) -> None:
         """Does the step, and puts its words ahead of whatever it caused at once."""
         position, cost = len(self.moments), self._cost
-        self.moments.insert(position, Moment(round(self._now(), 3), "step", cost, do()))
+        self.moments.insert(position, TimelineEntry(round(self._now(), 3), "step", cost, do()))
 
     def heard(self, line: EventDict) -> None:
         """Takes the controller's reasons from its log."""
@@ -60,7 +60,7 @@ class Timeline(Observer):
             case {"event": "could not schedule pod", "Pod": pod, "why": why}:
                 self.refusals["{namespace}/{name}".format_map(pod)] = why
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         if change.kind is kinds.NODE_OVERLAY:
             self._note_cost()
         pod = change.new or change.old
@@ -72,33 +72,35 @@ class Timeline(Observer):
             self._waits.append(self._now() - since)
             self.refusals.pop(pod.key, None)
 
-    def evicted(self, pod: Pod, cause: Cause, author: str, preemptor: Pod | None) -> None:
+    def evicted(self, pod: Pod, cause: EvictionCause, author: str, preemptor: Pod | None) -> None:
         if preemptor:
             self.note("preempt", pod=pod.key, node=pod.spec.node_name, message=f"for {preemptor.key}")
         else:
             why = "by a NoExecute taint" if cause == "taint" else ""
             self.note("evict", pod=pod.key, node=pod.spec.node_name, message=why)
 
-    def launched(self, machine: Machine) -> None:
+    def launched(self, machine: VirtualMachine) -> None:
         self._note_machine("launch", machine, "")
 
-    def terminating(self, machine: Machine, author: str) -> None:
+    def terminating(self, machine: VirtualMachine, author: str) -> None:
         if author == CLOUD:
             self._interrupted.add(machine)
 
-    def terminated(self, machine: Machine) -> None:
+    def terminated(self, machine: VirtualMachine) -> None:
         self._note_machine("terminate", machine, "interrupted" if machine in self._interrupted else "")
 
-    def time_pending(self) -> TimePending:
+    def time_pending(self) -> PendingTimes:
         waits = sorted([*self._waits, *(self._now() - since for since in self._pending_since.values())])
         ranks = (math.ceil(share * len(waits)) - 1 for share in (0.5, 0.95, 1))
-        return TimePending(len(waits), round(math.fsum(waits), 1), *(round(waits[i], 1) if waits else 0 for i in ranks))
+        return PendingTimes(
+            len(waits), round(math.fsum(waits), 1), *(round(waits[i], 1) if waits else 0 for i in ranks)
+        )
 
     def _note_cost(self) -> None:
         self._cost = dollars(self._cloud.hourly_cost)
         self.peak_cost = max(self.peak_cost, self._cost)
 
-    def _note_machine(self, event: Event, machine: Machine, message: str) -> None:
+    def _note_machine(self, event: Event, machine: VirtualMachine, message: str) -> None:
         self._note_cost()
         self.note(event, node=machine.node_name, message=message, **machine.offering._asdict())
 

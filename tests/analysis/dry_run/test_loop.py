@@ -12,8 +12,8 @@ from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.controllers.runtime.hosting import assemble
 from tests.support import manifests as m
-from tests.support.layouts import Layout
-from tests.support.world import WatchedNetwork, virtual
+from tests.support.controllers.layouts import Layout
+from tests.support.controllers.world import WatchedNetwork, virtual
 
 DRIFTED = {"type": "Drifted", "status": "True", "reason": "AMIDrift", "message": ""}
 

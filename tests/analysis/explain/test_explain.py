@@ -15,8 +15,8 @@ from nodesmith.planning.policy import Policy
 from tests.analysis.plan.test_plan import PROTECTED, tight, with_claim
 from tests.analysis.test_controller_status import halted
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.model import build, ready_node, replicas
+from tests.support.cluster import model
+from tests.support.cluster.model import build, ready_node, replicas
 
 STRANDS = "KarpenterCouldStrand"
 

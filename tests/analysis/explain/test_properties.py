@@ -9,7 +9,7 @@ from nodesmith.analysis.plan.upkeep import bring_up_to_date
 from nodesmith.api.reasons import Reason
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.policy import Policy
-from tests.support.held import PLACEMENT, described
+from tests.support.analysis.held import PLACEMENT, described
 
 SEEDS = range(120)
 NO_HOLDS = ("Unhealthy", "Empty", "Drifted", "Underutilized", "OtherMoves", "KarpenterCouldStrand")

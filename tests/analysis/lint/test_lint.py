@@ -15,8 +15,8 @@ from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.inputs import Reading, load
 from nodesmith.sim.apiserver.documents import merged
 from tests.support import manifests as m
-from tests.support.ec2_classes import ec2_class
-from tests.support.simulating import write_small_catalogue
+from tests.support.aws.ec2_classes import ec2_class
+from tests.support.sim.simulating import write_small_catalogue
 
 ROOT = Path(__file__).parents[3]
 TAINT = {"key": "dedicated", "effect": "NoSchedule"}

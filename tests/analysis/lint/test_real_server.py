@@ -12,7 +12,7 @@ from nodesmith.files.manifests import unfiled
 from tests.api import test_crds
 from tests.api.aws import test_crd
 from tests.support import manifests as m
-from tests.support.ec2_classes import EVERY_FIELD, ec2_class
+from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 
 pytestmark = pytest.mark.control_plane(controllers=[])
 

@@ -5,10 +5,10 @@ from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.api import keys
 from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.held import described
-from tests.support.model import build, ready_node, replicas
-from tests.support.plans import ScenarioMaker
+from tests.support.analysis.held import described
+from tests.support.cluster import model
+from tests.support.cluster.model import build, ready_node, replicas
+from tests.support.planning.plans import ScenarioMaker
 
 PROTECTED = {"annotations": {keys.DO_NOT_DISRUPT: "true"}}
 

@@ -16,8 +16,8 @@ from nodesmith.api import keys
 from nodesmith.inputs import load
 from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
-from tests.support.sandbox import eventually, running_sandbox, write_manifests
-from tests.support.simulating import write_small_catalogue
+from tests.support.processes.sandbox import eventually, running_sandbox, write_manifests
+from tests.support.sim.simulating import write_small_catalogue
 
 KINDS = "nodepools,nodeclaims,kwoknodeclasses,nodes,csinodes,namespaces,all,pdb,pv,pvc,storageclasses,priorityclasses"
 

@@ -8,8 +8,8 @@ from nodesmith.planning.policy import Policy
 from tests.analysis.explain.test_explain import item_for
 from tests.cluster.test_volumes import SCRATCH, where
 from tests.support import manifests as m
-from tests.support import model
-from tests.support import random_cluster as r
+from tests.support.cluster import model
+from tests.support.cluster import random_cluster as r
 
 
 @pytest.mark.parametrize(("scheduler", "age"), [("yunikorn", 5), ("default-scheduler", 3600)])

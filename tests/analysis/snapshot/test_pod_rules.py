@@ -10,9 +10,9 @@ from tests.api.core.test_pods import named, required
 from tests.cluster.test_features import RESTART_ALL, restarting
 from tests.cluster.test_volumes import BY_AGENT, SCRATCH, STATIC, premade, where
 from tests.support import manifests as m
-from tests.support import model
-from tests.support import random_cluster as r
-from tests.support.sources import loaded
+from tests.support.cluster import model
+from tests.support.cluster import random_cluster as r
+from tests.support.inputs.sources import loaded
 
 ON_A = {keys.HOSTNAME: "acme-a"}
 NODES = [model.plain_node(name, labels={keys.ZONE: "za"}) for name in ("acme-a", "acme-b")]

@@ -20,11 +20,11 @@ from nodesmith.providers.aws.catalogue.offline import ec2_types
 from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.run import simulate
 from tests.analysis.test_controller_status import with_record
-from tests.support import dumps
 from tests.support import manifests as m
-from tests.support.model import NOW
-from tests.support.simulating import write_small_catalogue
-from tests.support.sources import as_written, loaded, only, plan_of, saved, small_dump, told, without
+from tests.support.cluster.model import NOW
+from tests.support.inputs import dumps
+from tests.support.inputs.sources import as_written, loaded, only, plan_of, saved, small_dump, told, without
+from tests.support.sim.simulating import write_small_catalogue
 
 VERSION_1 = Path(__file__).with_name("version-1.json")
 DUMP = [obj for obj in small_dump() if obj["metadata"]["name"] != "service-0"]  # that PDB would hold every node

@@ -9,7 +9,7 @@ from nodesmith.api import crds
 from nodesmith.api.kinds import CANARY_EC2_NODE_CLASS, CANARY_KWOK_NODE_CLASS, EC2_NODE_CLASS
 from nodesmith.kube.client import connect
 from nodesmith.kube.port import Refused
-from tests.support.ec2_classes import EVERY_FIELD, ec2_class
+from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import node_class, typed
 
 pytestmark = pytest.mark.control_plane(controllers=[], crds=[*crds.manifests("aws"), *crds.manifests(canary=True)])

@@ -7,8 +7,8 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import POD
 from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
-from tests.support import model
-from tests.support import random_cluster as r
+from tests.support.cluster import model
+from tests.support.cluster import random_cluster as r
 
 
 def required(*terms):

@@ -7,10 +7,10 @@ import pytest
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import PREFER_NO_SCHEDULE
 from tests.support import manifests as m
-from tests.support.checked import violations
-from tests.support.gates import GATED
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.world import virtual
+from tests.support.controllers.gates import GATED
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import virtual
+from tests.support.sim.checked import violations
 
 FENCE_PROOF = [{"operator": "Exists", "effect": PREFER_NO_SCHEDULE}]
 PINNED = {"annotations": {keys.DO_NOT_DISRUPT: "true"}, "nodeSelector": {keys.INSTANCE_TYPE: "s4"}}

@@ -10,10 +10,10 @@ from nodesmith.api.kinds import NODE
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.moves import ONLY_S4, PROTECTED, names
-from tests.support.world import virtual
+from tests.support.cluster import model
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.moves import ONLY_S4, PROTECTED, names
+from tests.support.controllers.world import virtual
 
 
 def fenced(world):

@@ -12,8 +12,8 @@ from nodesmith.planning.disruption.methods import consolidation
 from nodesmith.planning.policy import Policy
 from tests.controllers.hearing import told
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.world import World, virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import World, virtual
 
 ON_BOTH = [("Node", "Normal"), ("NodeClaim", "Normal")]
 VERDICTS = "karpenter_consolidation_moves_total"

@@ -6,8 +6,8 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, POD
 from nodesmith.controllers.disruption import controller, dirty_nodes
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.world import virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import virtual
 
 
 @pytest.fixture

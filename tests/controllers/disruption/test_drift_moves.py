@@ -6,9 +6,9 @@ from nodesmith.api import keys
 from nodesmith.api.core.taints import FENCE_TAINT
 from nodesmith.api.kinds import NODE_CLAIM
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.moves import ONLY_S4, PROTECTED, names, oversized
-from tests.support.world import virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.moves import ONLY_S4, PROTECTED, names, oversized
+from tests.support.controllers.world import virtual
 
 
 class TestDrift:

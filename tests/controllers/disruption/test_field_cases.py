@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.providers.port import InsufficientCapacity
-from nodesmith.sim.cluster.world import Timings
+from nodesmith.sim.cluster.context import Timings
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.world import virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import virtual
 
 ONLY_S4 = m.among(keys.INSTANCE_TYPE, "s4")
 

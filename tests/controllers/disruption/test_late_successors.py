@@ -6,9 +6,9 @@ from nodesmith.api.kinds import NODE, POD
 from nodesmith.controllers.disruption.absentees import Absentees
 from nodesmith.controllers.disruption.owners import Owners
 from nodesmith.sim.observer import USER
-from tests.support.bench import Bench, virtual
+from tests.support.cluster.model import owned, with_metadata
+from tests.support.controllers.bench import Bench, virtual
 from tests.support.manifests import pod
-from tests.support.model import owned, with_metadata
 
 HELD = ["example.com/hold"]
 

@@ -6,10 +6,10 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import JOB, NODE_CLAIM, POD
 from nodesmith.sim.apiserver.kinds import DEPLOYMENT
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.model import owned
-from tests.support.moves import ONLY_S4, PROTECTED, names, oversized
-from tests.support.world import virtual
+from tests.support.cluster.model import owned
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.moves import ONLY_S4, PROTECTED, names, oversized
+from tests.support.controllers.world import virtual
 
 IGNORES = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
 SLOW_TO_STOP = {f"{keys.OWN_PREFIX}stop-time": "20s"}

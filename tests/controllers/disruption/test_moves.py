@@ -9,11 +9,11 @@ from nodesmith.controllers.runtime.context import Settings
 from nodesmith.kube.port import ApiError, Refused
 from nodesmith.planning.policy import Policy
 from nodesmith.sim.apiserver.kinds import STATEFUL_SET
-from nodesmith.sim.cluster.world import Boot, Timings
+from nodesmith.sim.cluster.context import NodeBoot, Timings
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.moves import ONLY_S4, PROTECTED, names, oversized
-from tests.support.world import virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.moves import ONLY_S4, PROTECTED, names, oversized
+from tests.support.controllers.world import virtual
 
 
 class TestChoice:
@@ -206,7 +206,7 @@ class TestInterruptions:
     @virtual
     async def test_the_back_off_doubles_and_survives_a_restart(self):
         world, _ = await oversized()
-        world.cloud.boot_for = lambda *_: Boot(becomes_ready=False)
+        world.cloud.boot_for = lambda *_: NodeBoot(becomes_ready=False)
         pauses = []
         for failures in (1, 2, 3):
             await world.until(lambda: (b := BACKOFF.read(world.claims[0])) and b.failures == failures, seconds=7200)  # noqa: B023

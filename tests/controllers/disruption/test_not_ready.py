@@ -6,9 +6,9 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import NODE
 from nodesmith.kube.port import ApiError
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.moves import ONLY_S4, names
-from tests.support.world import virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.moves import ONLY_S4, names
+from tests.support.controllers.world import virtual
 
 TENTH = {"nodes": "10%"}
 

@@ -5,9 +5,9 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.world import virtual
+from tests.support.cluster import model
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import virtual
 
 OPT_IN = {keys.MOVED_BY_OPERATOR: "true"}
 FORCEFUL = {"on-drain-timeout": "Force", "drain-timeout": "3m", "max-eviction-attempts": "2"}

@@ -8,10 +8,10 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.planning.rules.budgets import allowance
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.model import ready_node, replicas
-from tests.support.plans import claims_for, codes, plan_for
-from tests.support.world import virtual
+from tests.support.cluster.model import ready_node, replicas
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import virtual
+from tests.support.planning.plans import claims_for, codes, plan_for
 
 APART = m.deployment("web", 3, "1", affinity=m.apart_from("web"))
 

@@ -2,7 +2,7 @@ import pytest
 
 from nodesmith.api import keys
 from tests.support import manifests as m
-from tests.support.world import World, virtual
+from tests.support.controllers.world import World, virtual
 
 UNTIL, ELAPSED, INVALID = "DoNotDisruptUntil", "DoNotDisruptGracePeriodElapsed", "InvalidDoNotDisruptAnnotation"
 

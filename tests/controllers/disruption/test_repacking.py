@@ -9,8 +9,8 @@ from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER
 from nodesmith.planning.disruption.methods import consolidation
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.world import virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import virtual
 
 # The lopsided types are the bargains, but only for the pods that suit them.
 TYPES = [

@@ -6,8 +6,8 @@ from nodesmith.api.kinds import NODE, POD
 from nodesmith.sim.observer import USER
 from tests.controllers.disruption.test_rolls import FORCED, ONLY_S4, fleet, halt, images, publish
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.world import virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import virtual
 
 ROOMY = {"cpu": "16", "memory": "64Gi", "pods": "50"}
 

@@ -8,7 +8,7 @@ from nodesmith.controllers.runtime.context import Settings
 from nodesmith.sim.observer import USER
 from tests.controllers.hearing import told
 from tests.support import manifests as m
-from tests.support.world import World, claim, idle_pool, virtual
+from tests.support.controllers.world import World, claim, idle_pool, virtual
 
 OF_POOL = {"karpenter_sh_nodepool": "default", "karpenter_kwok_sh_kwoknodeclass": "default"}
 

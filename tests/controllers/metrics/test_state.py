@@ -11,7 +11,7 @@ from nodesmith.controllers.metrics.scheduler import SchedulerMetrics
 from nodesmith.controllers.metrics.state import register_state_metrics
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.sim.observer import USER
-from tests.support.bench import Bench, virtual
+from tests.support.controllers.bench import Bench, virtual
 from tests.support.manifests import GIB, node_class, pod, pool
 
 

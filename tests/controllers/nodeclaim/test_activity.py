@@ -2,7 +2,7 @@ from datetime import timedelta
 
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL, POD
 from tests.support import manifests as m
-from tests.support.world import World, claim, idle_pool, virtual
+from tests.support.controllers.world import World, claim, idle_pool, virtual
 
 
 def consolidatable(world):

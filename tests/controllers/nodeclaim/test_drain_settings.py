@@ -7,7 +7,7 @@ from nodesmith.api.kinds import NODE_CLAIM, POD
 from nodesmith.kube.port import ApiError
 from nodesmith.sim.cluster.kubelets import READY_TIME, STOP_TIME
 from tests.support import manifests as m
-from tests.support.world import World, claim, idle_pool, virtual
+from tests.support.controllers.world import World, claim, idle_pool, virtual
 
 FORCE = {"on-drain-timeout": "Force"}
 CLOSED = m.pdb("web", maxUnavailable=0)

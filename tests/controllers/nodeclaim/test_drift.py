@@ -8,7 +8,7 @@ from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE_CLAIM, NODE_POOL
 from nodesmith.api.reasons import Reason
 from nodesmith.kube.port import Refused
 from tests.support import manifests as m
-from tests.support.world import World, claim, idle_pool, virtual
+from tests.support.controllers.world import World, claim, idle_pool, virtual
 
 NO_DISRUPTION = [{"nodes": "0"}]
 

@@ -10,7 +10,7 @@ from nodesmith.kube.port import ApiError
 from nodesmith.sim.cluster.kubelets import STOP_TIME
 from nodesmith.sim.loop import run_virtual
 from tests.support import manifests as m
-from tests.support.world import World, claim
+from tests.support.controllers.world import World, claim
 
 ANY_TAINT = [{"operator": "Exists"}]
 

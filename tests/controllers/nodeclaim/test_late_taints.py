@@ -5,8 +5,8 @@ import pytest
 from nodesmith.api import keys
 from tests.analysis.snapshot.test_pod_rules import versions
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.simulating import run, scenario
+from tests.support.cluster import model
+from tests.support.sim.simulating import run, scenario
 
 POOL = m.pool("default", m.among(keys.CAPACITY_TYPE, keys.ON_DEMAND), m.among(keys.INSTANCE_TYPE, "s16"), after="30s")
 GROWTH = {"at": "1m", "every": "1m", "times": 6, "scale": {"target": "deployment/web", "replicas": [3, 4, 5, 6, 7, 8]}}

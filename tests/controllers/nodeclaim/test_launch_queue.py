@@ -7,7 +7,7 @@ from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.reasons import Reason
 from nodesmith.providers.port import Throttled
 from tests.support import manifests as m
-from tests.support.world import World, claim, idle_pool, virtual
+from tests.support.controllers.world import World, claim, idle_pool, virtual
 
 
 def throttle(world, every, fault=lambda claim: None):

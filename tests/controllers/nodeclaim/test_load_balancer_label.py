@@ -6,8 +6,8 @@ from nodesmith.api.keys import EXCLUDE_FROM_LOAD_BALANCERS as LABEL
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.world import virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import virtual
 
 
 @pytest.mark.parametrize("way", ["drift", "deletion"])

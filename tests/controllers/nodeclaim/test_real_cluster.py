@@ -4,8 +4,8 @@ import pytest
 
 from nodesmith.api import keys
 from tests.support import manifests as m
-from tests.support.sandbox import eventually, running_sandbox, write_manifests
-from tests.support.world import claim
+from tests.support.controllers.world import claim
+from tests.support.processes.sandbox import eventually, running_sandbox, write_manifests
 
 
 @pytest.mark.usefixtures("kubernetes_programs")

@@ -10,10 +10,10 @@ from nodesmith.api.core.nodes import Node, NodeStatus
 from nodesmith.api.karpenter import NodeClaim, NodeClaimSpec, NodeClassRef
 from nodesmith.api.meta import Condition
 from nodesmith.planning.nodes.repair import ailment_of
-from nodesmith.sim.cluster.world import Boot
+from nodesmith.sim.cluster.context import NodeBoot
 from tests.support import manifests as m
-from tests.support.gates import GATED
-from tests.support.world import World, virtual
+from tests.support.controllers.gates import GATED
+from tests.support.controllers.world import World, virtual
 
 
 async def started(nodes, settings=GATED):
@@ -106,7 +106,7 @@ async def test_the_pools_condition_follows_its_launches():
     world.apply(m.deployment("web", 1, affinity=m.apart_from("web")))
     await world.run(minutes=2)
     await world.restart()
-    world.cloud.boot = Boot(joins=False)
+    world.cloud.boot = NodeBoot(joins=False)
     world.scale("web", 2)
     await world.run(minutes=20)
     assert health()[0] == "True"

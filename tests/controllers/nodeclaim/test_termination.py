@@ -8,7 +8,7 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM, PDB, POD, VOLUME_ATTACHMENT
 from nodesmith.kube.port import NotFound, Refused
 from nodesmith.sim.cluster.kubelets import STOP_TIME
 from tests.support import manifests as m
-from tests.support.world import World, claim, virtual
+from tests.support.controllers.world import World, claim, virtual
 
 ANY_TAINT = [{"operator": "Exists"}]
 SLOW = {STOP_TIME: "20s"}

@@ -6,7 +6,7 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE, NODE_CLAIM, NODE_POOL
 from nodesmith.controllers.nodepool.controller import NodePoolController
 from nodesmith.sim.observer import USER
-from tests.support.bench import Bench, virtual
+from tests.support.controllers.bench import Bench, virtual
 from tests.support.manifests import CLASS_REF, among, node_class, pool
 
 HASH = "7428780003907761376"

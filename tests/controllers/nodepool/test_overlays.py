@@ -7,9 +7,9 @@ from nodesmith.api.overlay import NodeOverlaySpec, overlay_problems
 from nodesmith.cluster.model import Change
 from nodesmith.planning.launch.launches import Fallbacks
 from tests.support import manifests as m
-from tests.support.gates import GATED
-from tests.support.model import build
-from tests.support.world import World, virtual
+from tests.support.cluster.model import build
+from tests.support.controllers.gates import GATED
+from tests.support.controllers.world import World, virtual
 
 FPGA = "example.com/fpga"
 

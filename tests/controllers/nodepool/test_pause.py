@@ -11,8 +11,8 @@ from nodesmith.controllers.disruption.registry import EVICTIONS_AT_ONCE
 from nodesmith.kube.port import Refused
 from nodesmith.sim.loop import DEFAULT_START as NOW
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
-from tests.support.world import virtual
+from tests.support.controllers.layouts import Layout, frozen_pool
+from tests.support.controllers.world import virtual
 
 ONLY_S4 = m.among(keys.INSTANCE_TYPE, "s4")
 SLOW = {"nodesmith.dev/ready-time": "60s"}

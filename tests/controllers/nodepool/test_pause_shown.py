@@ -15,7 +15,7 @@ from tests.kube.faults import client_of, new_server
 from tests.kube.test_lease import Candidate
 from tests.kube.test_returning_karpenter import end, karpenter
 from tests.support import manifests as m
-from tests.support.world import WatchedNetwork, World, virtual
+from tests.support.controllers.world import WatchedNetwork, World, virtual
 
 CANARY_POOL = m.pool("canary", template={"nodeClassRef": m.CLASS_REF | {"group": "nodesmith.dev"}})
 

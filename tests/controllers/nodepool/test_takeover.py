@@ -6,7 +6,7 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.planning.nodes.takeover import grace_ends
 from tests.support import manifests as m
-from tests.support.world import World, virtual
+from tests.support.controllers.world import World, virtual
 
 
 def kill_at_write(world, number, hooks):

@@ -7,9 +7,9 @@ from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE_CLAIM, NODE_POOL
 from nodesmith.sim.apiserver.documents import merged
 from tests.analysis.dry_run.test_loop import Onlooker, oversized
 from tests.support import manifests as m
-from tests.support.gates import GATED
-from tests.support.layouts import Layout
-from tests.support.world import World, claim, virtual
+from tests.support.controllers.gates import GATED
+from tests.support.controllers.layouts import Layout
+from tests.support.controllers.world import World, claim, virtual
 
 CODE = "UnsupportedField"
 either = pytest.mark.parametrize("kind", [NODE_POOL, KWOK_NODE_CLASS], ids=["pool", "class"])

@@ -7,8 +7,8 @@ import pytest
 from nodesmith.api import keys, kinds
 from nodesmith.cluster.buffers import wish_of
 from tests.support import manifests as m
-from tests.support.gates import GATED
-from tests.support.world import World, virtual
+from tests.support.controllers.gates import GATED
+from tests.support.controllers.world import World, virtual
 
 
 async def started(*manifests):

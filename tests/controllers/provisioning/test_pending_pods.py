@@ -8,11 +8,12 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD
 from nodesmith.controllers.provisioning import claims
 from nodesmith.kube.port import ApiError, Refused
-from nodesmith.sim.cluster.cloud import Shortage
-from nodesmith.sim.cluster.world import Boot
+from nodesmith.sim.cluster.cloud import CapacityShortage
+from nodesmith.sim.cluster.context import NodeBoot
 from tests.support import manifests as m
-from tests.support import model, plans
-from tests.support.world import World, virtual
+from tests.support.cluster import model
+from tests.support.controllers.world import World, virtual
+from tests.support.planning import plans
 
 TYPES = tuple(m.instance_type(name, cpu, 8, cpu / 10, spot=cpu / 100) for name, cpu in (("s2", 2), ("s4", 4)))
 
@@ -71,9 +72,9 @@ async def test_a_pod_that_is_gone_before_its_batch_closes_gets_no_node():
 @pytest.mark.parametrize(
     ("shortage", "expected"),
     [
-        (Shortage(instance_type="s2"), ("s4", "za", "spot")),
-        (Shortage(zone="za"), ("s2", "zb", "spot")),
-        (Shortage(capacity_type="spot"), ("s2", "za", "on-demand")),
+        (CapacityShortage(instance_type="s2"), ("s4", "za", "spot")),
+        (CapacityShortage(zone="za"), ("s2", "zb", "spot")),
+        (CapacityShortage(capacity_type="spot"), ("s2", "za", "on-demand")),
     ],
 )
 @virtual
@@ -90,7 +91,7 @@ async def test_one_claim_falls_back_on_another_type_zone_or_market(shortage, exp
 async def test_a_lighter_pool_takes_over_when_the_heavy_one_has_no_capacity(named):
     heavy = m.pool("heavy", m.among(keys.CAPACITY_TYPE, "spot"), weight=10)
     world = World(heavy, m.pool("light"), m.deployment("web", 1), types=TYPES)
-    world.cloud.shortages.append(Shortage(pool="heavy", named=named))
+    world.cloud.shortages.append(CapacityShortage(pool="heavy", named=named))
     await world.run(minutes=1)
     assert ([claim.pool_name for claim in world.claims], len(world.running("web"))) == (["light"], 1)
 
@@ -98,7 +99,7 @@ async def test_a_lighter_pool_takes_over_when_the_heavy_one_has_no_capacity(name
 @virtual
 async def test_pods_that_spread_make_do_with_the_zones_that_have_capacity():
     world = World(m.deployment("web", 6, "1", topologySpreadConstraints=[m.spread("web", keys.ZONE)]))
-    world.cloud.shortages.append(Shortage(zone="zc"))
+    world.cloud.shortages.append(CapacityShortage(zone="zc"))
     await world.run(minutes=2)
     assert len(world.running("web")) == 6
 
@@ -106,7 +107,7 @@ async def test_pods_that_spread_make_do_with_the_zones_that_have_capacity():
 @virtual
 async def test_a_shortage_of_everything_is_tried_seldom_and_ends_by_itself():
     world = World(m.deployment("web", 1))
-    world.cloud.shortages.append(Shortage())
+    world.cloud.shortages.append(CapacityShortage())
     await world.run(minutes=30)
     assert len(world.claims_ever) <= 11
     assert "out of capacity" in refusals(world)[0]
@@ -160,7 +161,7 @@ async def test_a_lost_message_causes_no_second_launch(lost):
 
 @virtual
 async def test_a_slow_boot_causes_no_second_launch():
-    await assert_bought_once(busy_world(boot=Boot(seconds=500, unready_seconds=200)))
+    await assert_bought_once(busy_world(boot=NodeBoot(seconds=500, unready_seconds=200)))
 
 
 @virtual
@@ -178,7 +179,7 @@ async def test_a_pool_whose_claims_the_api_server_refuses_gives_way():
 
 @virtual
 async def test_a_pod_is_told_once_where_it_should_go():
-    world = World(m.deployment("web", 1), boot=Boot(seconds=120))
+    world = World(m.deployment("web", 1), boot=NodeBoot(seconds=120))
     await world.run(minutes=5)
     assert world.events("Nominated") == [f"Pod should schedule on: nodeclaim/{world.claims[0].name}"]
 

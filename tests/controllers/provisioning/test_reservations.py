@@ -7,8 +7,8 @@ from nodesmith.cluster.catalogue import Offering, OfferingKey
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.world import World, virtual
+from tests.support.cluster import model
+from tests.support.controllers.world import World, virtual
 
 
 def with_reservation(size):

@@ -10,9 +10,9 @@ from nodesmith.controllers.provisioning.launch_failures import LaunchFailures
 from nodesmith.planning.nodes.outages import ZoneOutages
 from tests.controllers.provisioning.test_launch_failures import HandClock
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.simulating import moments, run, scenario
-from tests.support.sources import loaded
+from tests.support.cluster import model
+from tests.support.inputs.sources import loaded
+from tests.support.sim.simulating import moments, run, scenario
 
 
 def cut_off(nodes):

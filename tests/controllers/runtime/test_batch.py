@@ -1,7 +1,7 @@
 """When waiting pods are planned for."""
 
 from tests.support import manifests as m
-from tests.support.world import World, virtual
+from tests.support.controllers.world import World, virtual
 
 
 @virtual

@@ -10,12 +10,12 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import EVENT
 from nodesmith.controllers.runtime.queue import until_current
 from nodesmith.kube.lease import LEASE
-from nodesmith.sim.apiserver.client import ApiServer
+from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.loop import run_virtual
 from tests.kube.faults import client_of
 from tests.support import manifests as m
-from tests.support.elections import election_of
-from tests.support.layouts import Layout
+from tests.support.controllers.layouts import Layout
+from tests.support.kube.elections import election_of
 
 
 class Replicas(Layout):

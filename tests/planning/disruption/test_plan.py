@@ -21,7 +21,7 @@ from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
-from tests.support import model
+from tests.support.cluster import model
 
 
 def calm_node(name, instance_type, pods, **options):

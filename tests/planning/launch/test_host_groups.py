@@ -8,10 +8,10 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, POD
 from tests.support import manifests as m
-from tests.support.layouts import FROZEN, Layout
-from tests.support.model import ready_node, replicas
-from tests.support.plans import bought, claims_for, plan_for
-from tests.support.world import virtual
+from tests.support.cluster.model import ready_node, replicas
+from tests.support.controllers.layouts import FROZEN, Layout
+from tests.support.controllers.world import virtual
+from tests.support.planning.plans import bought, claims_for, plan_for
 
 
 def only(*types, name="default", **options):

@@ -9,8 +9,8 @@ from nodesmith.cluster.model import Change
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.plans import allowed_values
+from tests.support.cluster import model
+from tests.support.planning.plans import allowed_values
 
 NAMES = ("s2", "s4", "s8", "s16")
 

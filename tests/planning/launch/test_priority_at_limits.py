@@ -9,9 +9,9 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.cluster.catalogue import Offering
 from tests.support import manifests as m
-from tests.support.model import SMALL, replicas
-from tests.support.plans import TYPES, Scenario, bought, codes, plan_for
-from tests.support.random_cluster import GPU
+from tests.support.cluster.model import SMALL, replicas
+from tests.support.cluster.random_cluster import GPU
+from tests.support.planning.plans import TYPES, Scenario, bought, codes, plan_for
 
 LIMITS = [
     {"limits": {"cpu": "8"}},

@@ -14,11 +14,11 @@ from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.placement.placer import Placer
 from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.plans import allowed_values, bought, claims_for, plan_for
-from tests.support.random_cluster import GPU
-from tests.support.simulating import run, scenario
-from tests.support.world import World, virtual
+from tests.support.cluster import model
+from tests.support.cluster.random_cluster import GPU
+from tests.support.controllers.world import World, virtual
+from tests.support.planning.plans import allowed_values, bought, claims_for, plan_for
+from tests.support.sim.simulating import run, scenario
 
 ALONE = {"affinity": m.apart_from("web")}
 

@@ -6,8 +6,8 @@ import pytest
 
 from nodesmith.api import keys
 from tests.support import manifests as m
-from tests.support.model import SMALL, ready_node, replicas
-from tests.support.plans import allowed_values, plan_for
+from tests.support.cluster.model import SMALL, ready_node, replicas
+from tests.support.planning.plans import allowed_values, plan_for
 
 CHEAP_IN_ZC = [
     replace(t, offerings=tuple(replace(o, price=o.price * (0.9 if o.zone == "zc" else 1)) for o in t.offerings))

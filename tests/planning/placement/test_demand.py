@@ -6,8 +6,8 @@ from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.placement.demand import gather_demand
 from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.plans import plan_for
+from tests.support.cluster import model
+from tests.support.planning.plans import plan_for
 
 FORCE = {"on-drain-timeout": "Force"}
 EXHAUSTED = {"currentHealthy": 2, "desiredHealthy": 2, "expectedPods": 3}

@@ -9,8 +9,8 @@ from nodesmith.planning.proof.problem import DrainProblem
 from nodesmith.planning.proof.search import OrderSearch
 from nodesmith.planning.proof.waves import find_waves, largest_safe_wave
 from tests.support import manifests as m
+from tests.support.cluster.model import bound, build, deleting, plain_node, replicas
 from tests.support.drains.brute_force import Drain, stranding, tainted
-from tests.support.model import bound, build, deleting, plain_node, replicas
 
 TOLERANT = {"tolerations": [{"operator": "Exists"}]}
 

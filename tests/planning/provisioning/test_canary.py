@@ -7,7 +7,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
-from tests.support.model import CLASS, NOW, SMALL, apply, conditions, deleting, ready_node, replicas
+from tests.support.cluster.model import CLASS, NOW, SMALL, apply, conditions, deleting, ready_node, replicas
 
 TAINTED = {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}
 PICKS_CANARY = {"nodeSelector": {keys.NODE_POOL: "canary"}}

@@ -7,9 +7,9 @@ import pytest
 from nodesmith.api.keys import HOSTNAME, INSTANCE_TYPE, ZONE
 from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
-from tests.support import random_cluster as r
-from tests.support.model import SMALL, ready_node, replicas
-from tests.support.plans import allowed_values, bought, claims_for, codes, plan_for
+from tests.support.cluster import random_cluster as r
+from tests.support.cluster.model import SMALL, ready_node, replicas
+from tests.support.planning.plans import allowed_values, bought, claims_for, codes, plan_for
 
 SOFT_TAINT = {"taints": [{"key": "reluctant", "effect": "PreferNoSchedule"}]}
 

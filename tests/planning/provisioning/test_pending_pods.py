@@ -10,10 +10,10 @@ from nodesmith.api.reasons import Reason
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
-from tests.support import model
-from tests.support import random_cluster as r
-from tests.support.model import SMALL, deleting, ready_node, replicas
-from tests.support.plans import allowed_values, bought, claims_for, codes, launched, plan_for
+from tests.support.cluster import model
+from tests.support.cluster import random_cluster as r
+from tests.support.cluster.model import SMALL, deleting, ready_node, replicas
+from tests.support.planning.plans import allowed_values, bought, claims_for, codes, launched, plan_for
 
 WITH_SPOT = tuple(m.instance_type(t, int(t[1:]), 4 * int(t[1:]), p, spot=p / 3) for t, p in m.PRICES.items())
 TAINT = {"key": "dedicated", "effect": "NoSchedule"}

@@ -9,8 +9,8 @@ import pytest
 
 from nodesmith.api import keys
 from tests.support import manifests as m
-from tests.support.model import replicas
-from tests.support.plans import CHECKS, Judge, ScenarioMaker, claims_for, plan_for
+from tests.support.cluster.model import replicas
+from tests.support.planning.plans import CHECKS, Judge, ScenarioMaker, claims_for, plan_for
 
 SEEDS = range(int(os.environ.get("NODESMITH_PLAN_SEEDS", 60)))
 PRINT_PLANS = """

@@ -8,7 +8,7 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.rules.pinned import pinned_holds
 from tests.api.core.test_pods import BY_HOSTNAME, BY_NAME, named, required
 from tests.support import manifests as m
-from tests.support import model
+from tests.support.cluster import model
 
 
 def node_with(owner, name="a", app="p", first=0, **spec):

@@ -11,10 +11,10 @@ from nodesmith.api.kinds import EC2_NODE_CLASS, NODE, NODE_CLAIM, POD
 from nodesmith.kube.client import connect
 from nodesmith.sandbox.running import tend
 from tests.support.aws.booting import boot_instances
+from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.rig import CLUSTER, SPOT, ec2_event, id_of, karpenters_tags, of_types, tags_by_id
-from tests.support.chart import apply_chart
-from tests.support.ec2_classes import ec2_class
 from tests.support.manifests import deployment, pool
+from tests.support.processes.chart import apply_chart
 
 CLASS_REF = {"group": EC2_NODE_CLASS.group, "kind": EC2_NODE_CLASS.name, "name": "default"}
 

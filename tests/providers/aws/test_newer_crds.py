@@ -14,10 +14,10 @@ from nodesmith.inputs import load
 from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.observer import USER
 from tests.providers.aws.test_end_to_end import CLASS_REF, running
+from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.rig import CLUSTER, aws_rig
-from tests.support.ec2_classes import ec2_class
+from tests.support.inputs.sources import plan_of
 from tests.support.manifests import deployment, pool
-from tests.support.sources import plan_of
 
 KUBELET = {"cpuManagerPolicy": "static", "maxPods": "vcpus * 10"}
 STAMP = {ec2.CLASS_HASH: "1", ec2.CLASS_HASH_VERSION: "v6"}

@@ -14,10 +14,11 @@ from nodesmith.providers.kwok.catalogue import builtin_types
 from nodesmith.providers.kwok.nodes import CLASS_LABEL
 from nodesmith.providers.kwok.provider import KwokProvider
 from nodesmith.providers.port import InsufficientCapacity, ProviderError
-from nodesmith.sim.apiserver.client import ApiServer, Network, SimClient
+from nodesmith.sim.apiserver.client import SimClient, SimNetwork
+from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.loop import VirtualClock
 from nodesmith.sim.observer import USER
-from tests.support.bench import virtual
+from tests.support.controllers.bench import virtual
 from tests.support.manifests import CLASS_REF, ZONES, among, node_class, small_catalogue
 
 
@@ -240,7 +241,7 @@ async def test_other_nodes_are_neither_listed_nor_removed(provider_id, labels):
     assert len(cloud.nodes) == 1
 
 
-class Outage(Network):
+class Outage(SimNetwork):
     down = False
 
     async def send(self, request, perform):

@@ -11,11 +11,11 @@ import pytest
 
 from nodesmith.api import kinds
 from nodesmith.kube.port import ApiError, Expired
-from nodesmith.sim.apiserver.client import ApiServer, Network, SimClient
-from nodesmith.sim.apiserver.server import EVENTS_KEPT
+from nodesmith.sim.apiserver.client import SimClient, SimNetwork
+from nodesmith.sim.apiserver.server import EVENTS_KEPT, ApiServer
 from nodesmith.sim.loop import VirtualClock
+from tests.support.controllers.world import virtual
 from tests.support.manifests import pod
-from tests.support.world import virtual
 
 
 def client(network=None, **options):
@@ -24,7 +24,7 @@ def client(network=None, **options):
 
 @virtual
 async def test_a_watch_lags_gets_bookmarks_and_can_be_broken():
-    api, loop = client(Network(latency=0, watch_lag=3)), asyncio.get_running_loop()
+    api, loop = client(SimNetwork(latency=0, watch_lag=3)), asyncio.get_running_loop()
     watch = api.watch(kinds.POD, (await api.list(kinds.POD)).version)
     await anext(watch)
     await api.create(kinds.POD, pod("p"))
@@ -49,7 +49,7 @@ async def test_a_watch_from_beyond_the_history_has_expired():
 
 @virtual
 async def test_a_network_can_lose_replies():
-    class Lossy(Network):
+    class Lossy(SimNetwork):
         async def send(self, request, perform):
             reply = await super().send(request, perform)
             if request.writes:

@@ -10,7 +10,7 @@ from nodesmith.api.core.taints import DISRUPTED_TAINT, FENCE_TAINT
 from nodesmith.sim.observer import CONTROLLER
 from tests.sim.world import node
 from tests.support import manifests as m
-from tests.support.checked import violations
+from tests.support.sim.checked import violations
 
 CASES = []
 PROTECTED = {"annotations": {keys.DO_NOT_DISRUPT: "true"}}

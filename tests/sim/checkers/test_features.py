@@ -10,8 +10,8 @@ from nodesmith.api import keys, kinds
 from nodesmith.cluster.catalogue import Offering
 from nodesmith.sim.observer import CONTROLLER, USER
 from tests.support import manifests as m
-from tests.support.checked import violations
-from tests.support.gates import GATED
+from tests.support.controllers.gates import GATED
+from tests.support.sim.checked import violations
 
 CASES = []
 RESERVED = m.among(keys.CAPACITY_TYPE, keys.RESERVED)

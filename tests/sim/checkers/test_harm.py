@@ -11,7 +11,7 @@ from nodesmith.sim.observer import CONTROLLER
 from tests.sim.cluster.test_workloads import job, owned
 from tests.sim.world import times
 from tests.support import manifests as m
-from tests.support.checked import violations
+from tests.support.sim.checked import violations
 
 SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
 IGNORES = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}

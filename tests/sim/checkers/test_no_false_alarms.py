@@ -9,7 +9,7 @@ from nodesmith.api.core.taints import FENCE_TAINT
 from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.sim.observer import CONTROLLER, USER
 from tests.support import manifests as m
-from tests.support.checked import violations
+from tests.support.sim.checked import violations
 
 WEB = m.deployment("web", 2, "1", affinity=m.apart_from("web"))
 _DUMPED = (kinds.NODE_POOL, kinds.NODE_CLAIM, kinds.NODE, DEPLOYMENT, REPLICA_SET, kinds.POD, kinds.PDB)

@@ -1,7 +1,7 @@
 """Simulated kubelets declare the features that pods may need."""
 
 from tests.support import manifests as m
-from tests.support.world import World, virtual
+from tests.support.controllers.world import World, virtual
 
 
 @virtual

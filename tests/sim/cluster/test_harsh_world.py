@@ -8,11 +8,11 @@ from nodesmith.api import kinds
 from nodesmith.api.core.taints import Taint
 from nodesmith.api.core.workloads import INDEX_FAILURES
 from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET
-from nodesmith.sim.cluster.world import Timings
+from nodesmith.sim.cluster.context import Timings
 from tests.sim.cluster.test_workloads import extremes, job, owned
 from tests.sim.world import World, node
+from tests.support.controllers.world import virtual
 from tests.support.manifests import daemon_set, deployment, pod, stateful_set
-from tests.support.world import virtual
 
 DISRUPTED = {"onPodConditions": [{"type": "DisruptionTarget"}]}
 

@@ -6,10 +6,10 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import VOLUME_CLAIM
 from tests.cluster.test_volumes import SCRATCH, STATIC, premade
 from tests.support import manifests as m
-from tests.support import model
-from tests.support import random_cluster as r
-from tests.support.layouts import Layout
-from tests.support.world import World, virtual
+from tests.support.cluster import model
+from tests.support.cluster import random_cluster as r
+from tests.support.controllers.layouts import Layout
+from tests.support.controllers.world import World, virtual
 
 
 @pytest.mark.parametrize("storage_class", [r.storage_class("fast"), STATIC], ids=["provisioned", "published"])

@@ -7,8 +7,8 @@ from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from tests.sim.world import World, node, priority_class, times
+from tests.support.controllers.world import virtual
 from tests.support.manifests import daemon_set, deployment, pdb, pod, pod_template, stateful_set
-from tests.support.world import virtual
 
 
 def job(name, run="60s", **spec):

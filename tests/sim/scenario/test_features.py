@@ -8,7 +8,7 @@ from nodesmith.files.errors import InputError
 from nodesmith.planning.controller_status import ControllerStatus
 from nodesmith.planning.policy import GATES, Policy
 from tests.support import manifests as m
-from tests.support.simulating import keeping_pool, moments, run, scenario, types_of
+from tests.support.sim.simulating import keeping_pool, moments, run, scenario, types_of
 
 ON = dict.fromkeys(GATES, True)
 STATIC = m.pool("fixed", m.among(keys.INSTANCE_TYPE, "s2"), m.among(keys.CAPACITY_TYPE, keys.ON_DEMAND), replicas=2)

@@ -6,7 +6,7 @@ from nodesmith.files.errors import InputError
 from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.sim.run import simulate
 from tests.support import manifests as m
-from tests.support.simulating import write_small_catalogue
+from tests.support.sim.simulating import write_small_catalogue
 
 HEAD = "apiVersion: nodesmith.dev/v1alpha1\nkind: Scenario\nspec:\n"
 NODE = "nodes:\n- nodePool: default\n  instanceType: s2\n"

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support import manifests as m
-from tests.support.simulating import keeping_pool, moments, run, scenario, types_of
+from tests.support.sim.simulating import keeping_pool, moments, run, scenario, types_of
 
 BASE = (m.node_class(), keeping_pool())
 WEB = "deployment/web"

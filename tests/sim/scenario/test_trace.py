@@ -3,7 +3,7 @@ import math
 import pytest
 
 from nodesmith.files.errors import InputError
-from nodesmith.sim.scenario.schema import Columns, Replay, Seconds, Units
+from nodesmith.sim.scenario.schema import Replay, Seconds, TraceColumns, TraceUnits
 from nodesmith.sim.scenario.trace import TracedPod, read_trace
 
 HEADER = "name,start,end,cpu,memory,gpu\n"
@@ -38,8 +38,8 @@ def test_spellings_of_one_trace(read, text):
 
 def test_other_columns_and_units_with_a_part_skipped(read):
     text = "name,milli,mib,cards,born,died\nold,1,1,0,0,1000\na,1500,1024,0,1000,1090\nb,2000,512,1,1060,\n"
-    columns = Columns(start="born", end="died", cpu="milli", memory="mib", gpu="cards")
-    assert read(text, columns=columns, units=Units("m", "Mi"), skip=Seconds(1000)) == PODS
+    columns = TraceColumns(start="born", end="died", cpu="milli", memory="mib", gpu="cards")
+    assert read(text, columns=columns, units=TraceUnits("m", "Mi"), skip=Seconds(1000)) == PODS
 
 
 @pytest.mark.parametrize(

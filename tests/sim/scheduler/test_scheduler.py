@@ -4,10 +4,10 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import Taint
-from nodesmith.sim.scheduler.scheduler import Scheduler
+from nodesmith.sim.scheduler.scheduler import SimScheduler
 from tests.sim.world import World, node, priority_class, times
+from tests.support.controllers.world import virtual
 from tests.support.manifests import among, apart_from, deployment, near, pdb, pod, selects, spread
-from tests.support.world import virtual
 
 SOFT = {"key": "soft", "effect": "PreferNoSchedule"}
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -109,9 +109,9 @@ async def test_only_an_adversary_lets_a_lesser_pod_go_first():
 
 @virtual
 async def test_a_refused_pod_is_tried_again_on_relevant_events_and_every_five_minutes(monkeypatch):
-    tries, schedule = [], Scheduler._schedule
+    tries, schedule = [], SimScheduler._schedule
     monkeypatch.setattr(
-        Scheduler, "_schedule", lambda self, pod, state: (tries.append(pod.name), schedule(self, pod, state))
+        SimScheduler, "_schedule", lambda self, pod, state: (tries.append(pod.name), schedule(self, pod, state))
     )
     world, taint = World(), Taint("hard", effect="NoSchedule")
     world.apply(node("a", 2), pod("hog", "1", nodeName="a"), pod("new", "2"))

@@ -13,11 +13,11 @@ from nodesmith.controllers.nodeclaim.controller import NodeClaimController
 from nodesmith.providers.aws.factory import FACTORY
 from nodesmith.providers.aws.instances.ownership import CLAIM_UID_TAG
 from nodesmith.sim.observer import USER
+from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.filters import tags_of
 from tests.support.aws.rig import CLUSTER, USUAL_FLAGS, of_types
 from tests.support.aws.virtual import virtual_account
-from tests.support.ec2_classes import ec2_class
-from tests.support.provider_rig import Rig
+from tests.support.providers.provider_rig import Rig
 
 BOOT_SECONDS = 30
 

@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 from nodesmith.api import keys
 from nodesmith.providers.aws.factory import FACTORY
 from nodesmith.providers.aws.instances.machine import instance_id
+from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.filters import tags_of
-from tests.support.ec2_classes import ec2_class
 from tests.support.manifests import among
-from tests.support.provider_rig import rig_for
+from tests.support.providers.provider_rig import rig_for
 
 CLUSTER = "shop"
 USUAL_FLAGS = {"cluster_name": CLUSTER, "cluster_ca_bundle": "Y2E=", "eks_control_plane": True, "disable_dry_run": True}

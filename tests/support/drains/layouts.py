@@ -4,8 +4,8 @@ from random import Random
 
 from nodesmith.api import keys
 from tests.support import manifests as m
-from tests.support.model import build, conditions, deleting, ready_node, replicas
-from tests.support.random_cluster import DRIVERS, bound_volume, csi_node, mounts
+from tests.support.cluster.model import build, conditions, deleting, ready_node, replicas
+from tests.support.cluster.random_cluster import DRIVERS, bound_volume, csi_node, mounts
 
 RACK = "rack"
 TAINT = {"key": "team", "value": "x", "effect": "NoSchedule"}

@@ -23,9 +23,9 @@ from nodesmith.sim.apiserver.kinds import REPLICA_SET
 from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
+from tests.support.controllers.world import World, claim
 from tests.support.drains.tight import Tight, pool_of, replica_set_of
-from tests.support.simulating import write_small_catalogue
-from tests.support.world import World, claim
+from tests.support.sim.simulating import write_small_catalogue
 
 LONGEST_WAIT = 3600
 LOG = structlog.wrap_logger(structlog.ReturnLogger())

@@ -4,10 +4,10 @@ from collections import Counter
 
 from nodesmith.api import kinds
 from nodesmith.api.history import EVICTION, LAUNCH, MESSAGE, ROLLBACK
-from nodesmith.sim.observer import CONTROLLER, Observer
+from nodesmith.sim.observer import CONTROLLER, SimObserver
 
 
-class Diary(Observer):
+class Diary(SimObserver):
     def __init__(self, cluster, trace):
         self.trace, self._unrecorded = trace, Counter()
         cluster.observe(self)

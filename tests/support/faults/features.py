@@ -7,7 +7,7 @@ from dataclasses import replace
 from nodesmith.api import keys, kinds
 from nodesmith.cluster.catalogue import Offering
 from nodesmith.planning.policy import Policy
-from nodesmith.sim.observer import CONTROLLER, USER, Observer
+from nodesmith.sim.observer import CONTROLLER, USER, SimObserver
 from tests.support import manifests as m
 from tests.support.faults.layout import CATALOGUE, SIZES, STRANGER, is_full
 
@@ -21,7 +21,7 @@ _PRICINGS = (
 )
 
 
-class Features(Observer):
+class Features(SimObserver):
     """Each seed draws some of them. The gates of the others are on or off by chance."""
 
     def __init__(self, random, wanted):

@@ -5,24 +5,24 @@ import asyncio
 from nodesmith.api import kinds
 from nodesmith.api.core.taints import NO_SCHEDULE, Taint
 from nodesmith.kube.port import ApiError, Expired, Refused
-from nodesmith.sim.apiserver.client import Network
-from nodesmith.sim.cluster.cloud import Shortage
-from nodesmith.sim.cluster.world import Boot, PassingTaint
-from nodesmith.sim.observer import CONTROLLER, SYSTEM, Observer
+from nodesmith.sim.apiserver.client import SimNetwork
+from nodesmith.sim.cluster.cloud import CapacityShortage
+from nodesmith.sim.cluster.context import NodeBoot, UndeclaredTaint
+from nodesmith.sim.observer import CONTROLLER, SYSTEM, SimObserver
 from tests.support.manifests import PRICES, ZONES
 
 _BUSY_KINDS = (kinds.POD, kinds.NODE, kinds.NODE_CLAIM, kinds.NODE_POOL, kinds.PDB)
 _UNDECLARED = Taint("example.com/undeclared", effect=NO_SCHEDULE)
 _BOOTS = {
-    "never joins": Boot(joins=False),
-    "never ready": Boot(becomes_ready=False),
-    "slow": Boot(seconds=200),
-    "passing taint": Boot(taints=(PassingTaint(_UNDECLARED, lasts=90),)),
-    "lasting taint": Boot(taints=(PassingTaint(_UNDECLARED),)),
+    "never joins": NodeBoot(joins=False),
+    "never ready": NodeBoot(becomes_ready=False),
+    "slow": NodeBoot(seconds=200),
+    "passing taint": NodeBoot(taints=(UndeclaredTaint(_UNDECLARED, lasts=90),)),
+    "lasting taint": NodeBoot(taints=(UndeclaredTaint(_UNDECLARED),)),
 }
 
 
-class Mishaps(Network, Observer):
+class Mishaps(SimNetwork, SimObserver):
     """Each seed turns on only some kinds of fault, so that the frequent ones do not drown out the rest."""
 
     def __init__(self, cluster, random, trace):
@@ -97,7 +97,9 @@ class Mishaps(Network, Observer):
                 self.trace.count("outage", f"{seconds}s")
             case "shortage":
                 scopes = [{"zone": random.choice(ZONES)}, {"instance_type": random.choice(list(PRICES))}, {}]
-                shortage = Shortage(**random.choice([*scopes, {"capacity_type": "spot"}]), named=random.random() < 0.7)
+                shortage = CapacityShortage(
+                    **random.choice([*scopes, {"capacity_type": "spot"}]), named=random.random() < 0.7
+                )
                 self.cluster.provider.shortages[:] = [shortage]
                 self.trace.count("shortage", shortage)
             case _:

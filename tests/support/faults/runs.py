@@ -8,9 +8,9 @@ from random import Random
 
 from nodesmith.api import keys, kinds
 from nodesmith.controllers.runtime.context import Settings
-from nodesmith.sim.checkers import Checkers
+from nodesmith.sim.checkers import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
-from nodesmith.sim.cluster.world import Timings
+from nodesmith.sim.cluster.context import Timings
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.observer import USER
 from nodesmith.sim.simulation import Simulation
@@ -81,7 +81,7 @@ class _Run:
         self.layout = Layout(self._random("layout"), steady=self.trial.steady)
         catalogue = as_on_ec2(self.layout.with_attach_limits(features.catalogue), self._random("hardware"))
         self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), catalogue, **options)
-        self.checkers, self.trace = Checkers(cluster, features.policy), Trace(cluster, write)
+        self.checkers, self.trace = CheckerSuite(cluster, features.policy), Trace(cluster, write)
         features.furnish(cluster, self.layout, self.trace)
         self.users = Users(cluster, self.layout, self._random("users"), self.trace)
         self.mishaps = Mishaps(cluster, self._random("mishaps"), self.trace)

@@ -8,11 +8,11 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import FENCE_TAINT
 from nodesmith.kube.port import Refused
 from nodesmith.sim.checkers.moves import mark_on
-from nodesmith.sim.observer import CONTROLLER, Observer
+from nodesmith.sim.observer import CONTROLLER, SimObserver
 from tests.support.faults.layout import is_full
 
 
-class Trace(Observer):
+class Trace(SimObserver):
     def __init__(self, cluster, write=None):
         self.cluster, self.write, self.counts = cluster, write, Counter()
         self.acted_at = 0.0

@@ -13,7 +13,7 @@ from nodesmith.cli.options.go_style import duration, one_of
 from nodesmith.cli.options.policy import DraOption, GatesOption, MinValuesOption, PreferenceOption, warn_of_gates
 
 if TYPE_CHECKING:
-    from nodesmith.sim.scheduler.scheduler import Mode
+    from nodesmith.sim.scheduler.scheduler import SchedulerMode
 
 BROKEN_PROMISE = 1
 SCHEDULER_MODES = ("default", "most-allocated", "adversary", "heedless")
@@ -78,7 +78,7 @@ def simulate(
             files,
             duration=span,
             seed=seed,
-            scheduler=cast("Mode", scheduler),
+            scheduler=cast("SchedulerMode", scheduler),
             catalogue=catalogue,
             feature_gates=feature_gates,
             preference_policy=preference_policy,

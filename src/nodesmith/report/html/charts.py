@@ -10,7 +10,7 @@ _TIME_STEPS = (1, 5, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21
 _DAY = 86400
 
 
-class Chart(NamedTuple):
+class StepChart(NamedTuple):
     line: str
     """An SVG path."""
     levels: list[tuple[float, float]]
@@ -22,7 +22,7 @@ class Chart(NamedTuple):
     last: float
 
 
-def step_chart(points: Sequence[tuple[float, float]], seconds: float, *, whole: bool = False) -> Chart:
+def step_chart(points: Sequence[tuple[float, float]], seconds: float, *, whole: bool = False) -> StepChart:
     """`points` are seconds and values in order, from second 0. With `whole`, the axis shows no fractions."""
     peak = max(value for _, value in points)
     step = _round_up(max(peak / 4, 1) if whole else peak / 4 or 1)
@@ -34,7 +34,7 @@ def step_chart(points: Sequence[tuple[float, float]], seconds: float, *, whole: 
         kept = values if len(values) == 1 else (min(values), max(values), values[-1])
         line.append(f"H{x}" + "".join(f"V{HEIGHT * (1 - value / levels[-1]):.1f}" for value in kept))
     heights = [(level, 100 * level / levels[-1]) for level in levels]
-    return Chart("".join(line) + f"H{WIDTH}", heights, _times(seconds), points[0][1], peak, points[-1][1])
+    return StepChart("".join(line) + f"H{WIDTH}", heights, _times(seconds), points[0][1], peak, points[-1][1])
 
 
 def _round_up(amount: float) -> float:

@@ -14,7 +14,7 @@ SIDES: tuple[Side, ...] = ("before", "after")
 MOST_SEPARATE_BARS = 200
 
 
-class Fill(NamedTuple):
+class NodeUtilization(NamedTuple):
     pods: int
     requested: Amounts
     allocatable: Amounts
@@ -33,26 +33,26 @@ class Fill(NamedTuple):
 
 
 @dataclass(frozen=True)
-class NodeRow:
+class NodeTableRow:
     name: str
     pool: str
     instance_type: str
     zone: str
     capacity_type: str
     price: float | None
-    before: Fill | None
-    after: Fill | None
+    before: NodeUtilization | None
+    after: NodeUtilization | None
     reasons: Sequence[Reason]
 
     @property
     def fate(self) -> str:
         return "launched" if self.before is None else "removed" if self.after is None else "kept"
 
-    def fill(self, side: Side) -> Fill | None:
+    def fill(self, side: Side) -> NodeUtilization | None:
         return self.before if side == "before" else self.after
 
 
-class Bar(NamedTuple):
+class CostBar(NamedTuple):
     """One node, or many alike. `left`, `width` and `full` are percentages."""
 
     left: float
@@ -62,7 +62,7 @@ class Bar(NamedTuple):
     title: str
 
 
-class Group(NamedTuple):
+class CostGroup(NamedTuple):
     name: str
     nodes_before: int
     nodes_after: int
@@ -70,8 +70,8 @@ class Group(NamedTuple):
     cost_after: float
 
 
-class Fleet:
-    def __init__(self, nodes: Sequence[NodeRow]) -> None:
+class FleetComparison:
+    def __init__(self, nodes: Sequence[NodeTableRow]) -> None:
         self.nodes = sorted(nodes, key=lambda node: (-(node.price or 0), node.name))
         self._billed = {
             side: [
@@ -87,16 +87,16 @@ class Fleet:
     def cost(self, side: Side) -> float:
         return sum(price for _, price, _ in self._billed[side])
 
-    def total(self, side: Side) -> Fill:
+    def total(self, side: Side) -> NodeUtilization:
         fills = [fill for _, _, fill in self._billed[side]]
         requested, allocatable = _sum([f.requested for f in fills]), _sum([f.allocatable for f in fills])
-        return Fill(sum(fill.pods for fill in fills), requested, allocatable)
+        return NodeUtilization(sum(fill.pods for fill in fills), requested, allocatable)
 
-    def bars(self, side: Side) -> Iterator[Bar]:
+    def bars(self, side: Side) -> Iterator[CostBar]:
         """As wide as their prices, on one scale for both sides, so that empty area is money spent on nothing."""
         scale, left = 100 / (max(map(self.cost, SIDES)) or 1), 0.0
 
-        def place(entry: tuple[NodeRow, float, Fill]) -> tuple[bool, int]:
+        def place(entry: tuple[NodeTableRow, float, NodeUtilization]) -> tuple[bool, int]:
             node, _, fill = entry  # where single nodes can be made out, each keeps its place
             return node.fate != "kept", -(node.before or fill if self.separate else fill).fullest
 
@@ -105,23 +105,23 @@ class Fleet:
             entries = list(run)
             (node, _, fill), width = entries[0], scale * sum(price for _, price, _ in entries)
             who = f"{node.name}, {node.instance_type}" if len(entries) == 1 else f"{len(entries):,} nodes"
-            yield Bar(left, width, fill.fullest, node.fate, f"{who}: {fill.fullest}% full, {node.fate}")
+            yield CostBar(left, width, fill.fullest, node.fate, f"{who}: {fill.fullest}% full, {node.fate}")
             left += width
 
-    def by_pool(self) -> list[Group]:
+    def by_pool(self) -> list[CostGroup]:
         return self._groups(lambda node: node.pool or "no pool")
 
-    def by_type(self) -> list[Group]:
+    def by_type(self) -> list[CostGroup]:
         return self._groups(lambda node: f"{node.instance_type} {node.capacity_type}")
 
-    def _groups(self, name_of: Callable[[NodeRow], str]) -> list[Group]:
+    def _groups(self, name_of: Callable[[NodeTableRow], str]) -> list[CostGroup]:
         counts = {side: Counter(name_of(node) for node, _, _ in self._billed[side]) for side in SIDES}
         costs = {side: dict.fromkeys(counts["before"] | counts["after"], 0.0) for side in SIDES}
         for side in SIDES:
             for node, price, _ in self._billed[side]:
                 costs[side][name_of(node)] += price
         groups = (
-            Group(name, counts["before"][name], counts["after"][name], before, costs["after"][name])
+            CostGroup(name, counts["before"][name], counts["after"][name], before, costs["after"][name])
             for name, before in costs["before"].items()
         )
         return sorted(groups, key=lambda group: (-max(group.cost_before, group.cost_after), group.name))

@@ -1,13 +1,13 @@
 """The page for a plan."""
 
 from nodesmith.analysis.plan.result import Load, Plan, PlannedNode, Round, Unschedulable
-from nodesmith.report.html.fleet import Fill, Fleet, NodeRow
+from nodesmith.report.html.fleet import FleetComparison, NodeTableRow, NodeUtilization
 from nodesmith.report.html.rendering import render
 
 
 def plan_page(plan: Plan) -> str:
     """Its "after" is the settled cluster. A node that only a passing round needs shows only in the moves."""
-    fleet = Fleet([_row(node) for node in plan.nodes if node.before or node.settled])
+    fleet = FleetComparison([_row(node) for node in plan.nodes if node.before or node.settled])
     rounds = [Round(plan.launches, plan.moves, plan.cost.after, plan.removals), *plan.later]
     alike: dict[tuple[str, ...], list[Unschedulable]] = {}
     for refused in plan.unschedulable:
@@ -26,9 +26,9 @@ def plan_page(plan: Plan) -> str:
     )
 
 
-def _row(node: PlannedNode) -> NodeRow:
-    def fill(load: Load | None) -> Fill | None:
-        return Fill(load.pods, load.requested, node.allocatable) if load else None
+def _row(node: PlannedNode) -> NodeTableRow:
+    def fill(load: Load | None) -> NodeUtilization | None:
+        return NodeUtilization(load.pods, load.requested, node.allocatable) if load else None
 
     facts = node.name, node.node_pool, node.instance_type, node.zone, node.capacity_type
-    return NodeRow(*facts, node.price, fill(node.before), fill(node.settled), node.reasons)
+    return NodeTableRow(*facts, node.price, fill(node.before), fill(node.settled), node.reasons)

@@ -6,14 +6,14 @@ from itertools import accumulate
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.report.html.charts import step_chart
-from nodesmith.report.html.fleet import Fill, Fleet, NodeRow
+from nodesmith.report.html.fleet import FleetComparison, NodeTableRow, NodeUtilization
 from nodesmith.report.html.rendering import render
 from nodesmith.report.simulation import timeline_rows, waiting_alike
 from nodesmith.sim.outcome import NodeSummary, Outcome
 
 
 def simulation_page(outcome: Outcome) -> str:
-    fleet = Fleet(_rows(outcome))
+    fleet = FleetComparison(_rows(outcome))
     changes = [moment for moment in outcome.timeline if moment.event in ("launch", "terminate")]
     seconds = [0, *(moment.second for moment in changes)]
     costs = [outcome.cost.before, *(moment.cost for moment in changes)]
@@ -34,11 +34,11 @@ def simulation_page(outcome: Outcome) -> str:
     )
 
 
-def _rows(outcome: Outcome) -> list[NodeRow]:
+def _rows(outcome: Outcome) -> list[NodeTableRow]:
     before, after = ({node.name: node for node in nodes} for nodes in (outcome.nodes_before, outcome.nodes))
     reasons = {staying.node: staying.reasons for staying in outcome.staying}
     return [
-        NodeRow(
+        NodeTableRow(
             *(name, node.node_pool, node.instance_type, node.zone, node.capacity_type, node.price),
             *(_fill(before.get(name)), _fill(after.get(name)), reasons.get(name, ())),
         )
@@ -46,11 +46,11 @@ def _rows(outcome: Outcome) -> list[NodeRow]:
     ]
 
 
-def _fill(node: NodeSummary | None) -> Fill | None:
-    return Fill(node.pods, node.requested, node.allocatable) if node else None
+def _fill(node: NodeSummary | None) -> NodeUtilization | None:
+    return NodeUtilization(node.pods, node.requested, node.allocatable) if node else None
 
 
-def _blockers(fleet: Fleet) -> list[tuple[Reason, list[str], float, None]]:
+def _blockers(fleet: FleetComparison) -> list[tuple[Reason, list[str], float, None]]:
     """The reasons that the user could lift, the dearest first."""
     held: dict[tuple[str, str], tuple[Reason, dict[str, float]]] = {}
     for node in fleet.nodes:

@@ -14,17 +14,15 @@ from nodesmith.kube.port import Listing, WatchEvent
 from nodesmith.sim.apiserver.documents import over_the_wire, without_nulls
 from nodesmith.sim.apiserver.eviction import evict
 from nodesmith.sim.apiserver.server import ApiServer, bookmark
-from nodesmith.sim.apiserver.storage import Entry, view_of
+from nodesmith.sim.apiserver.storage import WatchEntry, view_of
 from nodesmith.sim.observer import CONTROLLER
-
-__all__ = ["ApiServer", "Network", "Request", "SimClient"]
 
 R = TypeVar("R")
 Verb = Literal["list", "watch", "get", "create", "update", "patch", "delete", "evict"]
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class SimRequest:
     verb: Verb
     kind: Kind[Object]
     key: str = ""
@@ -37,13 +35,13 @@ class Request:
 
 
 @dataclass
-class Network:
+class SimNetwork:
     """What lies between one client and the server. Subclass it to inject faults."""
 
     latency: float = 0.005
     watch_lag: float = 0.02
 
-    async def send(self, request: Request, perform: Callable[[], R]) -> R:
+    async def send(self, request: SimRequest, perform: Callable[[], R]) -> R:
         """Raising before `perform` loses the request, and raising after it loses the reply."""
         await asyncio.sleep(self.latency)
         return perform()
@@ -54,15 +52,15 @@ class Network:
 
 
 class _Stream:
-    def __init__(self, kind: Kind[Object], network: Network) -> None:
+    def __init__(self, kind: Kind[Object], network: SimNetwork) -> None:
         self.kind, self._network = kind, network
         self._loop = asyncio.get_running_loop()
-        self._entries: deque[tuple[float, Entry]] = deque()
+        self._entries: deque[tuple[float, WatchEntry]] = deque()
         self._stirred = asyncio.Event()
         self._ended = False
         self._error: Exception | None = None
 
-    def push(self, entry: Entry) -> None:
+    def push(self, entry: WatchEntry) -> None:
         self._entries.append((self._loop.time() + self._network.lag(self.kind), entry))
         self._stirred.set()
 
@@ -70,7 +68,7 @@ class _Stream:
         self._ended, self._error = True, error
         self._stirred.set()
 
-    async def next(self) -> Entry | None:
+    async def next(self) -> WatchEntry | None:
         while not self._entries and not self._ended:
             self._stirred.clear()
             await self._stirred.wait()
@@ -90,8 +88,8 @@ def _replacing(old: Json, new: Json) -> Json:
 class SimClient:
     """Implements `KubeApi`. Observers see its writes under the name `author`."""
 
-    def __init__(self, server: ApiServer, author: str = CONTROLLER, network: Network | None = None) -> None:
-        self.network = network or Network()
+    def __init__(self, server: ApiServer, author: str = CONTROLLER, network: SimNetwork | None = None) -> None:
+        self.network = network or SimNetwork()
         self._server, self._author = server, author
         self._streams: list[_Stream] = []
 
@@ -106,14 +104,16 @@ class SimClient:
             items = [self._read(kind, key) for key in sorted(self._server.all(kind))]
             return Listing(items, str(self._server.version))
 
-        return await self.network.send(Request("list", kind), perform)
+        return await self.network.send(SimRequest("list", kind), perform)
 
     async def pods_on(self, node_name: str) -> Sequence[Pod]:
-        return await self.network.send(Request("list", kinds.POD, node_name), lambda: self._server.pods_on(node_name))
+        return await self.network.send(
+            SimRequest("list", kinds.POD, node_name), lambda: self._server.pods_on(node_name)
+        )
 
     async def watch(self, kind: Kind[T], since: str) -> AsyncIterator[WatchEvent[T]]:
         table, stream = self._server.table(kind), _Stream(kind, self.network)
-        await self.network.send(Request("watch", kind), lambda: None)
+        await self.network.send(SimRequest("watch", kind), lambda: None)
         self._server.watch(kind, stream.push)
         self._streams.append(stream)
         try:
@@ -129,7 +129,7 @@ class SimClient:
             self._streams.remove(stream)
 
     async def get(self, kind: Kind[T], key: str) -> T:
-        return await self.network.send(Request("get", kind, key), lambda: self._read(kind, key))
+        return await self.network.send(SimRequest("get", kind, key), lambda: self._read(kind, key))
 
     async def create(self, kind: Kind[T], body: Json) -> T:
         sent = without_nulls(over_the_wire(body))
@@ -137,7 +137,7 @@ class SimClient:
         def perform() -> T:
             return self._read(kind, self._server.create(kind, sent, self._author).key)
 
-        return await self.network.send(Request("create", kind, body=sent), perform)
+        return await self.network.send(SimRequest("create", kind, body=sent), perform)
 
     async def patch(self, kind: Kind[T], key: str, patch: Json, *, status: bool = False) -> T:
         sent = over_the_wire(patch)
@@ -149,7 +149,7 @@ class SimClient:
                 reply if type(reply) is kind.type else view_of(kind, self._server.table(kind).bodies.get(key, before))
             )
 
-        return await self.network.send(Request("patch", kind, key, sent), perform)
+        return await self.network.send(SimRequest("patch", kind, key, sent), perform)
 
     async def update(self, kind: Kind[T], key: str, body: Json) -> T:
         head, sent = {"apiVersion": kind.api_version, "kind": kind.name}, without_nulls(over_the_wire(body))
@@ -158,17 +158,17 @@ class SimClient:
             self._server.patch(kind, key, _replacing(self._server.body(kind, key), head | sent), self._author)
             return self._read(kind, key)
 
-        return await self.network.send(Request("update", kind, key, sent), perform)
+        return await self.network.send(SimRequest("update", kind, key, sent), perform)
 
     async def delete(self, kind: Kind[Object], key: str, *, uid: str = "", grace_seconds: int | None = None) -> None:
         await self.network.send(
-            Request("delete", kind, key),
+            SimRequest("delete", kind, key),
             lambda: self._server.delete(kind, key, self._author, uid=uid, grace_seconds=grace_seconds),
         )
 
     async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
         await self.network.send(
-            Request("evict", kinds.POD, pod.key),
+            SimRequest("evict", kinds.POD, pod.key),
             lambda: evict(self._server, pod.key, self._author, uid=pod.metadata.uid, dry_run=dry_run),
         )
 

@@ -5,7 +5,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.kube.port import Conflict, EvictionBlocked
 from nodesmith.sim.apiserver.server import ApiServer
-from nodesmith.sim.observer import Cause
+from nodesmith.sim.observer import EvictionCause
 
 _REASONS = {
     "eviction": "EvictionByEvictionAPI",
@@ -29,7 +29,7 @@ def evict(server: ApiServer, key: str, author: str, *, uid: str = "", dry_run: b
         disrupt(server, pod, "eviction", author)
 
 
-def disrupt(server: ApiServer, pod: Pod, cause: Cause, author: str, preemptor: Pod | None = None) -> None:
+def disrupt(server: ApiServer, pod: Pod, cause: EvictionCause, author: str, preemptor: Pod | None = None) -> None:
     """Marks the pod with the cause and deletes it gracefully."""
     if pod.deleting:
         return

@@ -18,9 +18,9 @@ from nodesmith.kube.store import Index
 from nodesmith.sim.apiserver import admission
 from nodesmith.sim.apiserver.documents import merged, with_conditions
 from nodesmith.sim.apiserver.kinds import KNOWN, PRIORITY_CLASS
-from nodesmith.sim.apiserver.storage import Entry, Table, view_of
-from nodesmith.sim.cluster.garbage_collector import Ownership
-from nodesmith.sim.observer import SYSTEM, Change, Observer
+from nodesmith.sim.apiserver.storage import ObjectTable, WatchEntry, view_of
+from nodesmith.sim.cluster.garbage_collector import OwnerGarbageCollector
+from nodesmith.sim.observer import SYSTEM, ApiChange, SimObserver
 
 EVENTS_KEPT = 2000
 BOOKMARK_SECONDS = 60.0
@@ -38,13 +38,13 @@ class ApiServer:
         """`history` is how many changes of each kind a watch can catch up with."""
         self.clock = clock
         self.version = 0
-        self.observers: list[Observer] = []
-        self.ownership = Ownership(self)
+        self.observers: list[SimObserver] = []
+        self.ownership = OwnerGarbageCollector(self)
         self.review_pod: Callable[[Json], Json] = lambda body: body
         """What webhooks make of a new pod. It raises Refused."""
         self._random, self._history = random, history
-        self._named: dict[tuple[str, str], Table[Any]] = {}
-        self._tables: dict[Kind[Object], Table[Any]] = {}
+        self._named: dict[tuple[str, str], ObjectTable[Any]] = {}
+        self._tables: dict[Kind[Object], ObjectTable[Any]] = {}
         self._bookmark_due = self._watched = False
         for kind in (*KNOWN, *more_kinds):
             self.table(kind)
@@ -63,10 +63,10 @@ class ApiServer:
         table = self._named.get((api_version.rpartition("/")[0], name))
         return table.kind if table else None
 
-    def table(self, kind: Kind[T]) -> Table[T]:
+    def table(self, kind: Kind[T]) -> ObjectTable[T]:
         """Any kind is served. Its objects are typed as by the first `Kind` that named it."""
         if kind not in self._tables:
-            self._tables[kind] = self._named.setdefault((kind.group, kind.name), Table(kind, self._history))
+            self._tables[kind] = self._named.setdefault((kind.group, kind.name), ObjectTable(kind, self._history))
         return self._tables[kind]
 
     def timestamp(self) -> str:
@@ -95,7 +95,7 @@ class ApiServer:
         for view in table.views.values():
             listener(None, view)
 
-    def watch(self, kind: Kind[Object], deliver: Callable[[Entry], None]) -> None:
+    def watch(self, kind: Kind[Object], deliver: Callable[[WatchEntry], None]) -> None:
         self._watched = True
         self.table(kind).watches.append(deliver)
 
@@ -175,7 +175,7 @@ class ApiServer:
         if not grace and not meta.finalizers:
             self._remove(table, key, author)
 
-    def _identified(self, table: Table[T], body: Json, meta: Json) -> tuple[str, Json]:
+    def _identified(self, table: ObjectTable[T], body: Json, meta: Json) -> tuple[str, Json]:
         kind = table.kind
         namespace = meta.pop("namespace", "") or "default"
         if kind.namespaced:
@@ -195,7 +195,7 @@ class ApiServer:
             meta.setdefault("generation", 1)
         return key, body | {"apiVersion": kind.api_version, "kind": kind.name, "metadata": meta}
 
-    def _write(self, table: Table[T], key: str, new: Json, author: str) -> T:
+    def _write(self, table: ObjectTable[T], key: str, new: Json, author: str) -> T:
         old = table.bodies.get(key)
         if old is None or any(new.get(part) is not old.get(part) for part in ("metadata", "spec")):
             view = table.view(key, new)  # defaults and checks rely on the types
@@ -209,30 +209,30 @@ class ApiServer:
                 new["metadata"]["generation"] += 1
         return table.views[key] if new == old else self._commit(table, key, new, author)
 
-    def _commit(self, table: Table[T], key: str, body: Json, author: str) -> T:
+    def _commit(self, table: ObjectTable[T], key: str, body: Json, author: str) -> T:
         body = self._next_version(body)
         old, new = table.views.get(key), table.view(key, body)
         table.bodies[key], table.views[key] = body, new
-        self._announce(table, Entry(self.version + 1, "MODIFIED" if old else "ADDED", body, new), old, new, author)
+        self._announce(table, WatchEntry(self.version + 1, "MODIFIED" if old else "ADDED", body, new), old, new, author)
         return new
 
-    def _remove(self, table: Table[T], key: str, author: str) -> None:
+    def _remove(self, table: ObjectTable[T], key: str, author: str) -> None:
         body = self._next_version(table.bodies[key])
-        last = Entry(self.version + 1, "DELETED", body, table.view(key, body))
+        last = WatchEntry(self.version + 1, "DELETED", body, table.view(key, body))
         del table.bodies[key]
         self._announce(table, last, table.views.pop(key), None, author)
 
     def _next_version(self, body: Json) -> Json:
         return body | {"metadata": body["metadata"] | {"resourceVersion": str(self.version + 1)}}
 
-    def _announce(self, table: Table[T], entry: Entry, old: T | None, new: T | None, author: str) -> None:
+    def _announce(self, table: ObjectTable[T], entry: WatchEntry, old: T | None, new: T | None, author: str) -> None:
         self.version = entry.version
         table.record(entry)
         self.ownership.update(table.kind, old, new)
         for listener in table.listeners:
             listener(old, new)
         for observer in self.observers:
-            observer.changed(Change(table.kind, old, new, author))
+            observer.changed(ApiChange(table.kind, old, new, author))
         if self._watched and not self._bookmark_due:
             self._bookmark_due = True
             asyncio.get_running_loop().call_later(BOOKMARK_SECONDS, self._send_bookmarks)
@@ -244,9 +244,9 @@ class ApiServer:
                 watch(bookmark(table.kind, self.version))
 
 
-def bookmark(kind: Kind[Object], version: int) -> Entry:
+def bookmark(kind: Kind[Object], version: int) -> WatchEntry:
     body = {"metadata": {"resourceVersion": str(version)}}
-    return Entry(version, "BOOKMARK", body, view_of(kind, body))
+    return WatchEntry(version, "BOOKMARK", body, view_of(kind, body))
 
 
 def _grace(pod: Pod, asked: int | None) -> int:

@@ -13,7 +13,7 @@ from nodesmith.kube.port import Expired
 from nodesmith.sim.apiserver.admission import invalid
 
 
-class Entry(NamedTuple):
+class WatchEntry(NamedTuple):
     version: int
     type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK"]
     body: Json
@@ -27,14 +27,14 @@ def view_of(kind: Kind[T], body: Json) -> T:
         raise invalid(kind, body, str(error)) from None
 
 
-class Table(Generic[T]):
+class ObjectTable(Generic[T]):
     def __init__(self, kind: Kind[T], history: int) -> None:
         self.kind = kind
         self.bodies: dict[str, Json] = {}
         self.views: dict[str, T] = {}
         self.listeners: list[Callable[[T | None, T | None], None]] = []
-        self.watches: list[Callable[[Entry], None]] = []
-        self._history: deque[Entry] = deque(maxlen=history)
+        self.watches: list[Callable[[WatchEntry], None]] = []
+        self._history: deque[WatchEntry] = deque(maxlen=history)
         self._forgotten = 0
         self._parts = [name for name in ("spec", "status") if name in kind.type.__struct_fields__]
 
@@ -46,14 +46,14 @@ class Table(Generic[T]):
             body = body | same
         return view_of(self.kind, body)
 
-    def record(self, entry: Entry) -> None:
+    def record(self, entry: WatchEntry) -> None:
         if len(self._history) == self._history.maxlen:
             self._forgotten = self._history[0].version
         self._history.append(entry)
         for watch in self.watches:
             watch(entry)
 
-    def since(self, version: int) -> list[Entry]:
+    def since(self, version: int) -> list[WatchEntry]:
         if version < self._forgotten:
             raise Expired(f"too old resource version: {version} ({self._forgotten})", 410)
         return [entry for entry in self._history if entry.version > version]

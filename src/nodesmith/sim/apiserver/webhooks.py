@@ -23,7 +23,7 @@ class _Rule:
     """None refuses the pod."""
 
 
-class Webhooks:
+class AdmissionWebhooks:
     """Each method returns a function that ends its effect."""
 
     def __init__(self, server: ApiServer) -> None:

@@ -10,7 +10,7 @@ from nodesmith.api.core.workloads import Job
 from nodesmith.sim.checkers.demand import Demand, Replica
 from nodesmith.sim.checkers.history import History, Unit
 from nodesmith.sim.checkers.moves import Move
-from nodesmith.sim.observer import Change, Machine
+from nodesmith.sim.observer import ApiChange, VirtualMachine
 
 SLACK = timedelta(minutes=5)
 """Added to each of the controller's own deadlines."""
@@ -47,7 +47,7 @@ class Checker:
     def broken(self, message: str, time: datetime | None = None) -> None:
         self._report(Violation(self.promise, message, time or self.history.now))
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         """Any write."""
 
     def bought(self, unit: Unit) -> None:
@@ -68,10 +68,10 @@ class Checker:
     def job_failed(self, job: Job, reason: str) -> None:
         """A Job, or one of its indexes, has failed for good."""
 
-    def launched(self, machine: Machine) -> None:
+    def launched(self, machine: VirtualMachine) -> None:
         """An instance has started."""
 
-    def terminating(self, machine: Machine) -> None:
+    def terminating(self, machine: VirtualMachine) -> None:
         """The controller has told an instance to shut down."""
 
     def review(self) -> None:

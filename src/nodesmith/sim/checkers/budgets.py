@@ -10,7 +10,7 @@ from nodesmith.sim.checkers.history import STALE, Unit
 from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.checkers.owners import comes_back
 from nodesmith.sim.checkers.rules import allowed_disruptions, timeout
-from nodesmith.sim.observer import Change
+from nodesmith.sim.observer import ApiChange
 
 
 class Budgets(Checker):
@@ -22,7 +22,7 @@ class Budgets(Checker):
         self._unavailable_since: dict[str, dict[Unit, datetime]] = defaultdict(dict)
         self._departures: dict[str, list[datetime]] = defaultdict(list)
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         obj, history = change.new or change.old, self.history
         if isinstance(obj, Node):
             unit = history.by_provider_id.get(obj.spec.provider_id)

@@ -16,7 +16,7 @@ from nodesmith.sim.checkers.history import LONG_AGO, STALE
 from nodesmith.sim.checkers.lost_work import DOES_NO_HARM
 from nodesmith.sim.checkers.owners import comes_back
 from nodesmith.sim.checkers.rules import is_plain, requests_of, selects_node
-from nodesmith.sim.observer import CONTROLLER, Change
+from nodesmith.sim.observer import CONTROLLER, ApiChange
 
 A_PILE = 3
 """Replicas in one place."""
@@ -32,7 +32,7 @@ class Taints(Checker):
         self._uncertain: set[str] = set()  # by UID, evicted pods whose owners may or may not run them again
         self._uncertain_until = LONG_AGO
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         old, new = change.old, change.new
         if isinstance(old, Pod) and new is None and old.metadata.uid in self._uncertain:
             self._uncertain.remove(old.metadata.uid)
@@ -100,7 +100,7 @@ class Piles(Checker):
         self._fenced: set[str] = set()
         self._cornered: dict[tuple[str, str, str], list[Pod]] = defaultdict(list)  # by owner, topology key and domain
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         if isinstance(node := change.new or change.old, Node):
             fenced = change.new is not None and among(FENCE_TAINT, node.spec.taints)
             (self._fenced.add if fenced else self._fenced.discard)(node.name)
@@ -149,7 +149,7 @@ class Partners(Checker):
     def start(self) -> None:
         self._dependants: dict[str, Pod] = {}
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         if isinstance(pod := change.new or change.old, Pod) and pod.spec.affinity.pod_affinity.required:
             self._dependants.pop(pod.key, None)
             if change.new and pod.spec.node_name and not (pod.deleting or pod.finished):

@@ -6,7 +6,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
-from nodesmith.sim.observer import CONTROLLER, Change, Machine
+from nodesmith.sim.observer import CONTROLLER, ApiChange, VirtualMachine
 
 _FENCE = f"the taint {keys.FENCE}"
 
@@ -16,9 +16,9 @@ class CrashOnly(Checker):
 
     def start(self) -> None:
         self._marks: dict[tuple[str, str], None] = {}  # the controller's, by node
-        self._unclaimed: dict[Machine, None] = {}
+        self._unclaimed: dict[VirtualMachine, None] = {}
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         old, new = change.old, change.new
         if isinstance(old, NodeClaim) and new is None and (machine := self.history.machines.get(old.metadata.uid)):
             self._unclaimed[machine] = None
@@ -32,7 +32,7 @@ class CrashOnly(Checker):
             if change.author == CONTROLLER:
                 self._marks.update({(old.name, mark): None for mark in after if mark not in before})
 
-    def launched(self, machine: Machine) -> None:
+    def launched(self, machine: VirtualMachine) -> None:
         unit = self.history.by_uid.get(machine.instance.claim_uid)
         if unit is None or not self.history.exists(unit):
             self._unclaimed[machine] = None
@@ -55,7 +55,7 @@ class CrashOnly(Checker):
             if not unit.deleted_at and unit.uid in history.machines and not history.runs(unit):
                 yield Wait(unit, 2 * SLACK, f"{unit} has outlived its instance")
 
-    def _lingers(self, machine: Machine) -> bool:
+    def _lingers(self, machine: VirtualMachine) -> bool:
         """If the cloud took an instance that was never registered, nothing shows whose its Node was."""
         author, node = self.history.stopped.get(machine), self.history.node_of(machine)
         return author is None or (node is not None and (author == CONTROLLER or bool(node.metadata.finalizers)))

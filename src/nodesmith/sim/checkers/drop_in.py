@@ -9,7 +9,7 @@ from nodesmith.api.karpenter import UNDERUTILIZED, NodeClaim, NodePool
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.history import STALE, Unit
 from nodesmith.sim.checkers.rules import timeout
-from nodesmith.sim.observer import CONTROLLER, Change
+from nodesmith.sim.observer import CONTROLLER, ApiChange
 
 
 class DropIn(Checker):
@@ -18,7 +18,7 @@ class DropIn(Checker):
     def start(self) -> None:
         self._taken_over: dict[str, datetime] = {}
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         old, new = change.old, change.new
         if isinstance(new, NodePool):
             annotations = new.metadata.annotations

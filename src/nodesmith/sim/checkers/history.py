@@ -17,7 +17,7 @@ from nodesmith.api.meta import Object
 from nodesmith.sim.checkers.moves import Move, mark_on
 from nodesmith.sim.checkers.owners import Owners
 from nodesmith.sim.checkers.rules import expired, pause_end
-from nodesmith.sim.observer import CONTROLLER, Machine
+from nodesmith.sim.observer import CONTROLLER, VirtualMachine
 
 STALE = timedelta(seconds=60)
 """No controller is blamed for not knowing what others did this recently."""
@@ -139,9 +139,9 @@ class History:
         """By claim name, for as long as the claim exists."""
         self.by_uid: dict[str, Unit] = {}
         self.by_provider_id: dict[str, Unit] = {}
-        self.machines: dict[str, Machine] = {}
+        self.machines: dict[str, VirtualMachine] = {}
         """By claim UID."""
-        self.stopped: dict[Machine, str] = {}
+        self.stopped: dict[VirtualMachine, str] = {}
         """With who shut it down."""
         self.nodes: dict[str, Node] = {}
         self.pools: dict[str, NodePool] = {}
@@ -182,7 +182,7 @@ class History:
     def place_named_by(self, word: Word) -> Unit | None:
         return self.units.get(word.place.removeprefix("nodeclaim/"))
 
-    def node_of(self, machine: Machine) -> Node | None:
+    def node_of(self, machine: VirtualMachine) -> Node | None:
         return self.nodes.get(self._node_names.get(machine.instance.provider_id, ""))
 
     def exists(self, unit: Unit) -> bool:
@@ -319,7 +319,7 @@ class History:
             self.words.pop(unit.uid, None)
         return unit
 
-    def note_machine(self, machine: Machine) -> None:
+    def note_machine(self, machine: VirtualMachine) -> None:
         self.machines[machine.instance.claim_uid] = machine
         if machine.instance.refused:
             self.setback_at = self.now

@@ -14,7 +14,7 @@ from nodesmith.sim.checkers.history import STALE, History, Unit
 from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.checkers.rules import allowed_disruptions, dollars, is_plain, node_fee
 from nodesmith.sim.checkers.unready import is_idle
-from nodesmith.sim.observer import Machine
+from nodesmith.sim.observer import VirtualMachine
 
 _MICRODOLLARS = "microdollars an hour"
 _SETBACKS_LAST = timedelta(hours=1)
@@ -24,7 +24,7 @@ _BLAMES_A_LIMIT = re.compile(r"\blimits?\b")
 class Limits(Checker):
     promise = "Safe"
 
-    def launched(self, machine: Machine) -> None:
+    def launched(self, machine: VirtualMachine) -> None:
         history = self.history
         unit = history.by_uid.get(machine.instance.claim_uid)
         if unit is None or not unit.bought or unit.leaving:

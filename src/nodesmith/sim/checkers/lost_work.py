@@ -17,7 +17,7 @@ from nodesmith.sim.checkers.moves import Move
 from nodesmith.sim.checkers.owners import comes_back
 from nodesmith.sim.checkers.rules import asks_not_to_be_disrupted, forced_end, grace, setting
 from nodesmith.sim.cluster.kubelets import RUN_TIME, seconds_of
-from nodesmith.sim.observer import CONTROLLER, WORKLOADS, Change
+from nodesmith.sim.observer import CONTROLLER, WORKLOADS, ApiChange
 
 DOES_NO_HARM = "Does no harm"
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
@@ -43,7 +43,7 @@ class LostWork(Checker):
         self._last_loss: dict[str, _Loss] = {}  # by Job, the controller's
         self._struck_at: dict[str, datetime] = {}  # by Job, when it last lost a pod to anyone else
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         old, new = change.old, change.new
         if isinstance(old, Pod) and not (old.deleting or old.finished) and (new is None or new.deleting):
             job = self.history.owners.of(old)
@@ -127,7 +127,7 @@ class BusyNodes(Checker):
     def landed(self, pod: Pod, replica: Replica | None) -> None:
         self._note(pod)
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         old, new = change.old, change.new
         # A controller that is down sees no pod go.
         if isinstance(old, Pod) and self.history.timing and not (isinstance(new, Pod) and not new.finished):

@@ -14,7 +14,7 @@ from nodesmith.sim.checkers.repairs import is_unhealthy, repair_objection
 from nodesmith.sim.checkers.rules import forced_end, grace, has_an_operator, overdue, setting, undisruptable
 from nodesmith.sim.checkers.static_pools import is_surplus
 from nodesmith.sim.checkers.unready import removal_objection
-from nodesmith.sim.observer import CONTROLLER, WORKLOADS, Change, Machine
+from nodesmith.sim.observer import CONTROLLER, WORKLOADS, ApiChange, VirtualMachine
 
 _ROUNDING = timedelta(seconds=2)
 
@@ -26,7 +26,7 @@ class Protections(Checker):
         self._repaired: set[Unit] = set()
         self._pinned: set[str] = set()  # pods whose template names the node, and so come back whatever its taints
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         old, new = change.old, change.new
         if isinstance(old, NodeClaim) and isinstance(new, NodeClaim) and change.author == CONTROLLER:
             self._check_deadline(old, new)
@@ -86,7 +86,7 @@ class Protections(Checker):
         elif not unit.leaving and unit.back_at < self.history.now - _ROUNDING:
             self.broken(f"pod {pod.key} was {verb} from {unit}, which is not leaving")
 
-    def terminating(self, machine: Machine) -> None:
+    def terminating(self, machine: VirtualMachine) -> None:
         unit = self.history.by_uid.get(machine.instance.claim_uid)
         if unit is None or not self.history.exists(unit):
             return  # nobody vouches for it any more, so garbage collection takes it
@@ -149,7 +149,7 @@ class Protections(Checker):
 class Strangers(Checker):
     promise = "Safe"
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         old, new = change.old, change.new
         if change.author != CONTROLLER or old is None:
             return

@@ -6,7 +6,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.selectors import satisfied
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.history import Unit
-from nodesmith.sim.observer import Machine
+from nodesmith.sim.observer import VirtualMachine
 
 _KEYS = (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)
 
@@ -27,7 +27,7 @@ class Reservations(Checker):
         if (wanted := sum(self._allowed(other).keys() <= allowed.keys() for other in waiting)) > left:
             self.broken(f"with {unit}, {wanted} claims wait for the {left} places that their reservations have left")
 
-    def launched(self, machine: Machine) -> None:
+    def launched(self, machine: VirtualMachine) -> None:
         history = self.history
         if machine.offering.capacity_type == keys.RESERVED and machine.offering in (sizes := history.reservations()):
             used = sum(m.offering == machine.offering and m.gone_at is None for m in history.machines.values())

@@ -19,9 +19,9 @@ from nodesmith.cluster.attach_limits import ByType, SeenLimits, expected_limits
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey, full_reservations, offerings_for
 from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError, Throttled
-from nodesmith.sim.cluster.nodes import Nodes
-from nodesmith.sim.cluster.world import Boot, World
-from nodesmith.sim.observer import CLOUD, CONTROLLER, Machine, RealMemory
+from nodesmith.sim.cluster.context import NodeBoot, SimContext
+from nodesmith.sim.cluster.nodes import SimNodes
+from nodesmith.sim.observer import CLOUD, CONTROLLER, ReportedMemory, VirtualMachine
 
 LaunchFault = Literal["fails", "hangs", "unreported", "throttled"]
 HANG_SECONDS = 600
@@ -30,7 +30,7 @@ MORE_MEMORY = 0.04
 
 
 @dataclass(frozen=True)
-class Shortage:
+class CapacityShortage:
     """Launches that match every field that is set find no capacity. The catalogue goes on listing them."""
 
     instance_type: str = ""
@@ -51,31 +51,36 @@ class SimCloud:
     name = "sim"
 
     def __init__(
-        self, world: World, nodes: Nodes, types: Sequence[InstanceType], class_kind: Kind[NodeClass], boot: Boot
+        self,
+        context: SimContext,
+        nodes: SimNodes,
+        types: Sequence[InstanceType],
+        class_kind: Kind[NodeClass],
+        boot: NodeBoot,
     ) -> None:
         self.class_kind, self.types, self.boot = class_kind, types, boot
         self.types_by_class: dict[str, Sequence[InstanceType]] = {}
         """By name, the node classes that launch something other than `types`."""
-        self.boot_for: Callable[[Machine], Boot | None] = lambda machine: None
+        self.boot_for: Callable[[VirtualMachine], NodeBoot | None] = lambda machine: None
         """Lets single instances boot otherwise than `boot` says."""
         self.launch_fault: Callable[[NodeClaim], LaunchFault | None] = lambda claim: None
-        self.shortages: list[Shortage] = []
+        self.shortages: list[CapacityShortage] = []
         self.image = ""
         """What new instances run. Once it is set, those that run anything else are drifted."""
         self.image_is_broken = False
         """Whether new instances join, and then start no pod."""
         self.on_broken_node: Callable[[str], None] = lambda name: None
-        self.on_launch: list[Callable[[Machine], object]] = []
+        self.on_launch: list[Callable[[VirtualMachine], object]] = []
         self.drifted: dict[str, Reason] = {}
         """By provider ID, instances that are drifted for any other reason."""
-        self.machines: dict[str, Machine] = {}
+        self.machines: dict[str, VirtualMachine] = {}
         """Every instance there has been, by provider ID, oldest first."""
-        self._world, self._nodes = world, nodes
-        self._live: dict[str, Machine] = {}
-        self._by_claim: dict[str, Machine] = {}
-        self._started = world.server.clock.now()
+        self._context, self._nodes = context, nodes
+        self._live: dict[str, VirtualMachine] = {}
+        self._by_claim: dict[str, VirtualMachine] = {}
+        self._started = context.server.clock.now()
         self._numbers = itertools.count(1)
-        self._labels: dict[Machine, dict[str, str]] = {}
+        self._labels: dict[VirtualMachine, dict[str, str]] = {}
         self._overlaid = False
         self._first_limits: SeenLimits | None = None
         self._attach_limits: dict[tuple[InstanceType, ...], ByType] = {}
@@ -89,31 +94,31 @@ class SimCloud:
 
     def bill(self) -> float:
         """Dollars spent since the simulation began: every instance, from its launch until it was gone."""
-        now, since = self._world.server.clock.now(), self._spent_by
+        now, since = self._context.server.clock.now(), self._spent_by
         return self._spent + math.fsum(
             m.price * _hours(max(m.instance.launched_at, since), m.gone_at or now) for m in self.machines.values()
         )
 
     def extras_billed(self) -> Extras:
         """The part of the bill that paid for disks, and for addresses."""
-        now, machines = self._world.server.clock.now(), self.machines.values()
+        now, machines = self._context.server.clock.now(), self.machines.values()
         hours = [(m.extras, _hours(max(m.instance.launched_at, self._started), m.gone_at or now)) for m in machines]
         return Extras(*(math.fsum(extras[part] * span for extras, span in hours) for part in range(2)))
 
-    def real_memory(self, class_name: str, type_: InstanceType) -> RealMemory | None:
+    def real_memory(self, class_name: str, type_: InstanceType) -> ReportedMemory | None:
         """It differs from the estimate as the dump's own nodes of the type do, or else by a little more memory."""
         if not type_.nominal_memory:
             return None
         estimate = type_.capacity[MEMORY]
         usual = min(estimate + int(estimate * MORE_MEMORY) // 1024 * 1024, type_.nominal_memory), 0
         capacity, more_reserved = self._dumped.get((class_name, type_.name), usual)
-        return RealMemory(capacity, max(0, type_.allocatable[MEMORY] + capacity - estimate - more_reserved))
+        return ReportedMemory(capacity, max(0, type_.allocatable[MEMORY] + capacity - estimate - more_reserved))
 
     def charge_overlaid_prices(self) -> None:
         """From now on the bill goes by the NodeOverlays, as the controller does with their gate on."""
         if not self._overlaid:
             self._overlaid = True
-            self._world.server.subscribe(kinds.NODE_OVERLAY, lambda old, new: self._reprice())
+            self._context.server.subscribe(kinds.NODE_OVERLAY, lambda old, new: self._reprice())
 
     def reservations(self) -> dict[tuple[str, ...], int]:
         offered = ((t, o) for types in (self.types, *self.types_by_class.values()) for t in types for o in t.offerings)
@@ -131,7 +136,7 @@ class SimCloud:
         return self.drifted.get(claim.status.provider_id)
 
     async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
-        await asyncio.sleep(self._world.timings.cloud_call)
+        await asyncio.sleep(self._context.timings.cloud_call)
         fault = self.launch_fault(claim)
         if fault == "throttled":
             raise Throttled(f"the launch of {claim.name} is over the rate limit")
@@ -145,12 +150,12 @@ class SimCloud:
         return machine.instance
 
     async def terminate(self, provider_id: str) -> bool:
-        await asyncio.sleep(self._world.timings.cloud_call)
-        self._shut_down(provider_id, CONTROLLER, self._world.timings.termination)
+        await asyncio.sleep(self._context.timings.cloud_call)
+        self._shut_down(provider_id, CONTROLLER, self._context.timings.termination)
         return provider_id not in self._live
 
     async def instances(self) -> Sequence[Instance]:
-        await asyncio.sleep(self._world.timings.cloud_call)
+        await asyncio.sleep(self._context.timings.cloud_call)
         return [machine.instance for machine in self._live.values()]
 
     def interrupt(self, provider_id: str) -> None:
@@ -168,19 +173,19 @@ class SimCloud:
         since = claim.metadata.creation_timestamp or self._started
         sizes = parse_resources(status.capacity), parse_resources(status.allocatable)
         instance = Instance(status.provider_id, claim.metadata.uid, since, labels, *sizes, status.image_id)
-        machine = Machine(instance, key, sold.price, status.node_name or self._node_name(), extras=sold.extras)
+        machine = VirtualMachine(instance, key, sold.price, status.node_name or self._node_name(), extras=sold.extras)
         self._register(machine, claim)
-        self._world.agenda.after(0, self._resume, machine, claim)  # once the dump's CSINodes are in
+        self._context.timers.after(0, self._resume, machine, claim)  # once the dump's CSINodes are in
 
-    def _start(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Machine:
+    def _start(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> VirtualMachine:
         type_, offering, refused = self._choose(claim, avoid)
-        name, now = self._node_name(), self._world.server.clock.now()
+        name, now = self._node_name(), self._context.server.clock.now()
         labels, sizes = type_.node_labels(offering), (type_.capacity, type_.allocatable)
         instance = Instance(f"sim://{name}", claim.metadata.uid, now, labels, *sizes, self.image, refused)
-        machine = Machine(instance, type_.key(offering), offering.price, name, extras=offering.extras)
+        machine = VirtualMachine(instance, type_.key(offering), offering.price, name, extras=offering.extras)
         machine.memory = self.real_memory(node_class.name, type_)
         self._register(machine, claim)
-        for observer in self._world.server.observers:
+        for observer in self._context.server.observers:
             observer.launched(machine)
         if self.image_is_broken:
             self.on_broken_node(name)
@@ -190,31 +195,31 @@ class SimCloud:
         self._nodes.boot(machine, claim, boot, _registration_delay(node_class) or boot.seconds)
         return machine
 
-    def _resume(self, machine: Machine, claim: NodeClaim) -> None:
+    def _resume(self, machine: VirtualMachine, claim: NodeClaim) -> None:
         boot = self._with_drivers(self.boot, machine, claim)
         if claim.status.node_name:
             self._nodes.register_drivers(machine.node_name, boot.volume_limits)
             self._note_memory(machine, claim)
         else:
             self._nodes.boot(
-                machine, claim, boot, boot.seconds - self._world.seconds_since(machine.instance.launched_at)
+                machine, claim, boot, boot.seconds - self._context.seconds_since(machine.instance.launched_at)
             )
 
-    def _note_memory(self, machine: Machine, claim: NodeClaim) -> None:
-        if node := self._world.server.get(kinds.NODE, machine.node_name):
+    def _note_memory(self, machine: VirtualMachine, claim: NodeClaim) -> None:
+        if node := self._context.server.get(kinds.NODE, machine.node_name):
             real, expected = _memory_of(node.status), _memory_of(claim.status)
             if all(real) and all(expected):
                 machine.memory, key = real, (claim.class_ref.name, machine.offering.instance_type)
                 found = real.capacity, (real.capacity - real.allocatable) - (expected.capacity - expected.allocatable)
                 self._dumped[key] = min(found, self._dumped.get(key, found))
 
-    def _with_drivers(self, boot: Boot, machine: Machine, claim: NodeClaim) -> Boot:
+    def _with_drivers(self, boot: NodeBoot, machine: VirtualMachine, claim: NodeClaim) -> NodeBoot:
         """Unless the boot gives attach limits, they are those of the cluster's first nodes, or else the catalogue's."""
         if boot.volume_limits:
             return boot
         types = tuple(self.types_by_class.get(claim.class_ref.name, self.types))
         if self._first_limits is None:
-            self._first_limits, server = SeenLimits(), self._world.server
+            self._first_limits, server = SeenLimits(), self._context.server
             for name, csi_node in server.all(kinds.CSI_NODE).items():
                 self._first_limits.note(name, server.get(kinds.NODE, name), csi_node)
         if types not in self._attach_limits:
@@ -240,22 +245,22 @@ class SimCloud:
 
     def _node_name(self) -> str:
         names = (f"node-{number}" for number in self._numbers)
-        nodes = self._world.server.all(kinds.NODE)
+        nodes = self._context.server.all(kinds.NODE)
         return next(name for name in names if name not in nodes and f"sim://{name}" not in self.machines)
 
     def _reprice(self) -> None:
-        self._spent, self._spent_by = self.bill(), self._world.server.clock.now()
+        self._spent, self._spent_by = self.bill(), self._context.server.clock.now()
         for machine in self._live.values():
             machine.price = self._price_of(machine)
 
-    def _price_of(self, machine: Machine) -> float:
-        overlays = self._world.server.all(kinds.NODE_OVERLAY).values() if self._overlaid else ()
+    def _price_of(self, machine: VirtualMachine) -> float:
+        overlays = self._context.server.all(kinds.NODE_OVERLAY).values() if self._overlaid else ()
         labels = self._labels[machine]
-        pool = self._world.server.get(kinds.NODE_POOL, labels.get(keys.NODE_POOL, ""))
+        pool = self._context.server.get(kinds.NODE_POOL, labels.get(keys.NODE_POOL, ""))
         types = self.types_by_class.get(pool.class_ref.name, self.types) if pool else ()
         return price_under(applying_to(labels, pool, types, overlays), machine.list_price) + sum(machine.extras)
 
-    def _register(self, machine: Machine, claim: NodeClaim) -> None:
+    def _register(self, machine: VirtualMachine, claim: NodeClaim) -> None:
         self._labels[machine], machine.list_price = {**machine.instance.labels, **claim.metadata.labels}, machine.price
         machine.price = self._price_of(machine)
         provider_id = machine.instance.provider_id
@@ -266,23 +271,23 @@ class SimCloud:
         if machine is None or machine.stopping:
             return
         machine.stopping = True
-        for observer in self._world.server.observers:
+        for observer in self._context.server.observers:
             observer.terminating(machine, author)
         self._nodes.silence(machine)
         if seconds:
-            self._world.agenda.after(seconds, self._remove, machine)
+            self._context.timers.after(seconds, self._remove, machine)
         else:
             self._remove(machine)
 
-    def _remove(self, machine: Machine) -> None:
-        machine.gone_at = self._world.server.clock.now()
+    def _remove(self, machine: VirtualMachine) -> None:
+        machine.gone_at = self._context.server.clock.now()
         del self._live[machine.instance.provider_id]
-        for observer in self._world.server.observers:
+        for observer in self._context.server.observers:
             observer.terminated(machine)
 
 
-def _memory_of(status: NodeStatus | NodeClaimStatus) -> RealMemory:
-    return RealMemory(*(readable_resources(own).get(MEMORY, 0) for own in (status.capacity, status.allocatable)))
+def _memory_of(status: NodeStatus | NodeClaimStatus) -> ReportedMemory:
+    return ReportedMemory(*(readable_resources(own).get(MEMORY, 0) for own in (status.capacity, status.allocatable)))
 
 
 def _hours(start: datetime, end: datetime) -> float:

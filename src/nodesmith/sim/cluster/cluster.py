@@ -13,26 +13,25 @@ from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.kube.clock import Clock
 from nodesmith.planning.rules.rolls import halt_of
 from nodesmith.sim.apiserver.applying import Applier, in_order
-from nodesmith.sim.apiserver.client import Network, SimClient
+from nodesmith.sim.apiserver.client import SimClient, SimNetwork
 from nodesmith.sim.apiserver.kinds import DEPLOYMENT
 from nodesmith.sim.apiserver.server import ApiServer
-from nodesmith.sim.apiserver.webhooks import Webhooks
+from nodesmith.sim.apiserver.webhooks import AdmissionWebhooks
 from nodesmith.sim.cluster.cloud import SimCloud
+from nodesmith.sim.cluster.context import NodeBoot, SimContext, Timings
 from nodesmith.sim.cluster.disruption_budgets import Budgets
-from nodesmith.sim.cluster.kubelets import Kubelets
-from nodesmith.sim.cluster.nodes import Nodes
-from nodesmith.sim.cluster.pod_removal import PodCollector, TaintEvictor
-from nodesmith.sim.cluster.volumes import Volumes
-from nodesmith.sim.cluster.workloads.daemon_sets import DaemonSets
-from nodesmith.sim.cluster.workloads.deployments import Deployments
-from nodesmith.sim.cluster.workloads.jobs import Jobs
-from nodesmith.sim.cluster.workloads.operators import Operators
-from nodesmith.sim.cluster.workloads.replica_sets import ReplicaSets
-from nodesmith.sim.cluster.workloads.stand_ins import StandIns
-from nodesmith.sim.cluster.workloads.stateful_sets import StatefulSets
-from nodesmith.sim.cluster.world import Boot, Timings, World
-from nodesmith.sim.observer import CONTROLLER, USER, Observer
-from nodesmith.sim.scheduler.scheduler import Mode, Scheduler
+from nodesmith.sim.cluster.kubelets import SimKubelets
+from nodesmith.sim.cluster.node_lifecycle import PodGCController, TaintEvictionController
+from nodesmith.sim.cluster.nodes import SimNodes
+from nodesmith.sim.cluster.volumes import VolumeController
+from nodesmith.sim.cluster.workloads.daemon_sets import DaemonSetController
+from nodesmith.sim.cluster.workloads.deployments import DeploymentController
+from nodesmith.sim.cluster.workloads.jobs import JobController
+from nodesmith.sim.cluster.workloads.missing_owners import MissingOwnerController, SimDatabaseOperator
+from nodesmith.sim.cluster.workloads.replica_sets import ReplicaSetController
+from nodesmith.sim.cluster.workloads.stateful_sets import StatefulSetController
+from nodesmith.sim.observer import CONTROLLER, USER, SimObserver
+from nodesmith.sim.scheduler.scheduler import SchedulerMode, SimScheduler
 
 
 class SimCluster:
@@ -45,39 +44,49 @@ class SimCluster:
         types: Sequence[InstanceType],
         *,
         class_kind: Kind[NodeClass] = kinds.KWOK_NODE_CLASS,
-        scheduler: Mode = "default",
-        boot: Boot | None = None,
+        scheduler: SchedulerMode = "default",
+        boot: NodeBoot | None = None,
         timings: Timings | None = None,
     ) -> None:
         self.clock, self.timings = clock, timings or Timings()
         self.server = ApiServer(clock, random, more_kinds=[class_kind])
-        self._world = world = World(self.server, random, self.timings)
+        self._context = context = SimContext(self.server, random, self.timings)
         self._applier = Applier(self.server)
-        self.webhooks = Webhooks(self.server)
-        self.nodes = Nodes(world)
-        self.provider = SimCloud(world, self.nodes, types, class_kind, boot or Boot())
-        self.volumes = Volumes(world, lambda: sorted({o.zone for t in self.provider.types for o in t.offerings}))
-        self.kubelets = Kubelets(world, self.nodes, self.volumes)
-        self.scheduler = Scheduler(world, self.volumes, scheduler)
-        Budgets(world, StandIns(world))
-        for controller in (Deployments, ReplicaSets, StatefulSets, DaemonSets, Jobs, PodCollector, TaintEvictor):
-            controller(world)
-        Operators(world)
+        self.webhooks = AdmissionWebhooks(self.server)
+        self.nodes = SimNodes(context)
+        self.provider = SimCloud(context, self.nodes, types, class_kind, boot or NodeBoot())
+        self.volumes = VolumeController(
+            context, lambda: sorted({o.zone for t in self.provider.types for o in t.offerings})
+        )
+        self.kubelets = SimKubelets(context, self.nodes, self.volumes)
+        self.scheduler = SimScheduler(context, self.volumes, scheduler)
+        Budgets(context, MissingOwnerController(context))
+        for controller in (
+            DeploymentController,
+            ReplicaSetController,
+            StatefulSetController,
+            DaemonSetController,
+            JobController,
+            PodGCController,
+            TaintEvictionController,
+        ):
+            controller(context)
+        SimDatabaseOperator(context)
         self.provider.on_broken_node = self.kubelets.broken_nodes.add
 
     @property
     def refusals(self) -> dict[str, str]:
         """By object, what the API server keeps refusing the cluster's own controllers."""
-        return self._world.agenda.refusals
+        return self._context.timers.refusals
 
     async def run(self) -> None:
         """Until it is cancelled."""
-        await self._world.agenda.run()
+        await self._context.timers.run()
 
-    def client(self, author: str = CONTROLLER, network: Network | None = None) -> SimClient:
+    def client(self, author: str = CONTROLLER, network: SimNetwork | None = None) -> SimClient:
         return SimClient(self.server, author, network)
 
-    def observe(self, observer: Observer) -> None:
+    def observe(self, observer: SimObserver) -> None:
         self.server.observers.append(observer)
 
     def get(self, kind: Kind[T], key: str) -> T | None:

@@ -9,23 +9,22 @@ from nodesmith.api.meta import Json, OwnerReference
 from nodesmith.sim.apiserver.documents import share_of
 from nodesmith.sim.apiserver.eviction import budgets_over, selects
 from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
-from nodesmith.sim.cluster.agenda import Chores
+from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.cluster.workloads.base import controller_of
-from nodesmith.sim.cluster.workloads.stand_ins import StandIns
-from nodesmith.sim.cluster.world import World
+from nodesmith.sim.cluster.workloads.missing_owners import MissingOwnerController
 from nodesmith.sim.observer import SYSTEM
 
 DELETION_SECONDS = 120  # how long an evicted pod counts as unhealthy without being deleted
 
 
 class Budgets:
-    def __init__(self, world: World, stand_ins: StandIns) -> None:
-        self._world, self._server, self._stand_ins = world, world.server, stand_ins
+    def __init__(self, context: SimContext, stand_ins: MissingOwnerController) -> None:
+        self._context, self._server, self._stand_ins = context, context.server, stand_ins
         self._members: dict[str, dict[str, None]] = {}  # pods by budget
         self._over: dict[str, list[str]] = {}  # budgets by pod
-        self._chores = Chores(world.agenda, "pdb", self._reconcile)
-        world.server.subscribe(kinds.PDB, self._budget_changed)
-        world.server.subscribe(kinds.POD, self._pod_changed)
+        self._queue = ReconcileQueue(context.timers, "pdb", self._reconcile)
+        context.server.subscribe(kinds.PDB, self._budget_changed)
+        context.server.subscribe(kinds.POD, self._pod_changed)
 
     def _budget_changed(self, old: PodDisruptionBudget | None, new: PodDisruptionBudget | None) -> None:
         reselects = old is None or new is None or old.spec.selector != new.spec.selector
@@ -37,23 +36,23 @@ class Budgets:
             for key in self._members[new.key]:
                 self._over.setdefault(key, []).append(new.key)
         if new and (old is None or old.spec != new.spec or new.status.disrupted_pods):
-            self._chores.add(new.key)
+            self._queue.add(new.key)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if old and new and old.metadata.labels == new.metadata.labels:
             if (old.ready, old.deleting) != (new.ready, new.deleting):
                 for key in self._over.get(new.key, ()):
-                    self._chores.add(key)
+                    self._queue.add(key)
             return
         if old:
             for key in self._over.pop(old.key, ()):
                 del self._members[key][old.key]
-                self._chores.add(key)
+                self._queue.add(key)
         if new:
             for pdb in budgets_over(self._server, new):
                 self._over.setdefault(new.key, []).append(pdb.key)
                 self._members[pdb.key][new.key] = None
-                self._chores.add(pdb.key)
+                self._queue.add(pdb.key)
 
     def _reconcile(self, key: str) -> None:
         if (pdb := self._server.get(kinds.PDB, key)) is None:
@@ -64,7 +63,7 @@ class Budgets:
         if counts is not None:
             expected, desired = counts
             staying = {pod.name: pod for pod in pods if not pod.deleting}
-            left = {n: DELETION_SECONDS - self._world.seconds_since(t) for n, t in pdb.status.disrupted_pods.items()}
+            left = {n: DELETION_SECONDS - self._context.seconds_since(t) for n, t in pdb.status.disrupted_pods.items()}
             awaited = [name for name in left if name in staying and left[name] > 0]
             healthy = sum(pod.ready and name not in awaited for name, pod in staying.items())
             status = {
@@ -76,7 +75,7 @@ class Budgets:
                 "disruptedPods": {name: None for name in left if name not in awaited} if awaited else None,
             }
             if awaited:
-                self._chores.add_after(min(left[name] for name in awaited), key)
+                self._queue.add_after(min(left[name] for name in awaited), key)
         self._server.patch(kinds.PDB, key, {"status": status}, SYSTEM, status=True)
 
     def _expected_and_desired(self, pdb: PodDisruptionBudget, pods: Sequence[Pod]) -> tuple[int, int] | None:

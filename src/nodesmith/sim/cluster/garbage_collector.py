@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 COLLECT_SECONDS = 0.05
 
 
-class Ownership:
+class OwnerGarbageCollector:
     def __init__(self, server: "ApiServer") -> None:
         self._server = server
         self._live: set[str] = set()

@@ -7,10 +7,9 @@ from nodesmith.api.core.duration import NEVER, format_time, parse_optional_durat
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import VolumeAttachment
-from nodesmith.sim.cluster.agenda import REACTION_SECONDS
-from nodesmith.sim.cluster.nodes import Nodes
-from nodesmith.sim.cluster.volumes import Volumes
-from nodesmith.sim.cluster.world import World
+from nodesmith.sim.cluster.context import REACTION_SECONDS, SimContext
+from nodesmith.sim.cluster.nodes import SimNodes
+from nodesmith.sim.cluster.volumes import VolumeController
 from nodesmith.sim.observer import KUBELET
 
 # Annotations on a pod, each a duration or `Never`
@@ -38,17 +37,17 @@ def seconds_of(pod: Pod, key: str, default: float | None) -> float | None:
     return None if duration is None else duration.total_seconds()
 
 
-class Kubelets:
-    def __init__(self, world: World, nodes: Nodes, volumes: Volumes) -> None:
-        self._world, self._server, self._nodes, self._volumes = world, world.server, nodes, volumes
+class SimKubelets:
+    def __init__(self, context: SimContext, nodes: SimNodes, volumes: VolumeController) -> None:
+        self._context, self._server, self._nodes, self._volumes = context, context.server, nodes, volumes
         self._broken_images: set[str] = set()
         self.broken_nodes: set[str] = set()
         """Those whose image lets no pod start."""
         self._stalled: dict[str, list[Pod]] = {}  # by node: pods that wait for it, for a volume or for an image
         self._missed: dict[str, list[tuple[Callable[[Pod], None], Pod]]] = {}  # by node, while it is out of reach
-        world.server.subscribe(kinds.POD, self._pod_changed)
-        world.server.subscribe(kinds.NODE, self._node_changed)
-        world.server.subscribe(kinds.VOLUME_ATTACHMENT, self._attachment_changed)
+        context.server.subscribe(kinds.POD, self._pod_changed)
+        context.server.subscribe(kinds.NODE, self._node_changed)
+        context.server.subscribe(kinds.VOLUME_ATTACHMENT, self._attachment_changed)
 
     def break_image(self, image: str) -> None:
         """Pods that have yet to start with this image stay Pending."""
@@ -73,23 +72,23 @@ class Kubelets:
         if new.deleting:
             grace = new.metadata.deletion_grace_period_seconds or 0
             if old is None or old.metadata.deletion_grace_period_seconds != grace:
-                left = grace if old else -self._world.seconds_since(new.metadata.deletion_timestamp)
+                left = grace if old else -self._context.seconds_since(new.metadata.deletion_timestamp)
                 needed = (
-                    0 if new.status.phase == "Pending" else seconds_of(new, STOP_TIME, self._world.timings.pod_stop)
+                    0 if new.status.phase == "Pending" else seconds_of(new, STOP_TIME, self._context.timings.pod_stop)
                 )
                 seconds = left if needed is None else min(needed, left)
-                self._world.agenda.after(max(seconds, REACTION_SECONDS), self._stop, new)
+                self._context.timers.after(max(seconds, REACTION_SECONDS), self._stop, new)
         elif old is None or not old.spec.node_name:
             if new.status.phase == "Pending":
                 self._start_later(new)
             elif new.status.phase == "Running":
-                self._finish_later(new, self._world.seconds_since(new.status.start_time))
+                self._finish_later(new, self._context.seconds_since(new.status.start_time))
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if new and new.ready and not (old and old.ready):
             self._try_again(new.name)
-            for chore, pod in self._missed.pop(new.name, ()):
-                self._world.agenda.after(REACTION_SECONDS, chore, pod)
+            for action, pod in self._missed.pop(new.name, ()):
+                self._context.timers.after(REACTION_SECONDS, action, pod)
         elif old and new is None:
             self._stalled.pop(old.name, None)
             self._missed.pop(old.name, None)
@@ -103,15 +102,15 @@ class Kubelets:
             self._start_later(pod)
 
     def _start_later(self, pod: Pod) -> None:
-        if (seconds := seconds_of(pod, START_TIME, self._world.timings.pod_start)) is not None:
-            self._world.agenda.after(seconds, self._start, pod)
+        if (seconds := seconds_of(pod, START_TIME, self._context.timings.pod_start)) is not None:
+            self._context.timers.after(seconds, self._start, pod)
 
     def _finish_later(self, pod: Pod, ran_for: float) -> None:
         if (seconds := seconds_of(pod, RUN_TIME, None)) is not None:
-            self._world.agenda.after(seconds - ran_for, self._finish, pod)
+            self._context.timers.after(seconds - ran_for, self._finish, pod)
 
     def _start(self, known: Pod) -> None:
-        pod = self._world.current(known)
+        pod = self._context.current(known)
         if pod is None or pod.deleting or pod.status.phase != "Pending":
             return
         if not self._can_start(pod):
@@ -122,7 +121,7 @@ class Kubelets:
         started = format_time(pod.status.start_time or self._server.clock.now())
         self._server.set_conditions(kinds.POD, pod.key, [ready], KUBELET, phase="Running", startTime=started)
         if warm_up:
-            self._world.agenda.after(warm_up, self._warm, pod)
+            self._context.timers.after(warm_up, self._warm, pod)
         self._finish_later(pod, 0)
 
     def _can_start(self, pod: Pod) -> bool:
@@ -135,11 +134,11 @@ class Kubelets:
         containers = (*spec["containers"], *spec.get("initContainers", ()))
         return not any(container.get("image") in self._broken_images for container in containers)
 
-    def _tended(self, known: Pod, chore: Callable[[Pod], None]) -> Pod | None:
+    def _tended(self, known: Pod, action: Callable[[Pod], None]) -> Pod | None:
         """If its kubelet is out of reach, the chore waits for that to return."""
-        pod = self._world.current(known)
+        pod = self._context.current(known)
         if pod and not self._nodes.has_kubelet(pod.spec.node_name):
-            self._missed.setdefault(pod.spec.node_name, []).append((chore, pod))
+            self._missed.setdefault(pod.spec.node_name, []).append((action, pod))
             return None
         return pod
 

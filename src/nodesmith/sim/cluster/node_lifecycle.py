@@ -1,8 +1,11 @@
 """The node lifecycle controller's taints.
 
 Some node is taken to be Ready, since nodesmith runs on one. So evictions never stop for the whole cluster.
+
+The controllers that remove pods from nodes that are gone or tainted NoExecute.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime
@@ -11,11 +14,12 @@ import msgspec
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.taints import CORDON_TAINT, NO_EXECUTE, NO_SCHEDULE, Taint, among
+from nodesmith.sim.apiserver.eviction import disrupt
 from nodesmith.sim.apiserver.server import ApiServer
-from nodesmith.sim.cluster.agenda import Chores
-from nodesmith.sim.cluster.world import World
-from nodesmith.sim.observer import SYSTEM
+from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
+from nodesmith.sim.observer import GARBAGE_COLLECTOR, SYSTEM
 
 # kube-controller-manager's defaults
 USUAL_SECONDS_APART, SLOW_SECONDS_APART = 10, 100
@@ -24,18 +28,18 @@ LARGE_ZONE = 50
 _TAINT_KEYS = {"False": keys.NOT_READY, "Unknown": keys.UNREACHABLE}
 
 
-class NodeLifecycle:
+class NodeLifecycleController:
     """A node that is not Ready gets NoSchedule at once, and NoExecute when its turn comes in its zone."""
 
-    def __init__(self, world: World) -> None:
-        self._world, self._server = world, world.server
+    def __init__(self, context: SimContext) -> None:
+        self._context, self._server = context, context.server
         self._ready: Counter[tuple[str, bool]] = Counter()  # nodes, by zone and readiness
         self._queues: dict[str, dict[str, None]] = defaultdict(dict)  # by zone
         self._tainted_at: dict[str, datetime] = {}  # by zone
         self._timers: set[str] = set()
-        self._nodes = Chores(world.agenda, "node", self._follow_conditions)
-        self._zones = Chores(world.agenda, "zone", self._take_turn)
-        world.server.subscribe(kinds.NODE, self._node_changed)
+        self._nodes = ReconcileQueue(context.timers, "node", self._follow_conditions)
+        self._zones = ReconcileQueue(context.timers, "zone", self._take_turn)
+        context.server.subscribe(kinds.NODE, self._node_changed)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if old and new and old.spec is new.spec and old.status is new.status and _zone(old) == _zone(new):
@@ -66,9 +70,12 @@ class NodeLifecycle:
     def _take_turn(self, zone: str) -> None:
         queue = self._queues[zone]
         while queue and (apart := self._seconds_apart(zone)) is not None and zone not in self._timers:
-            if zone in self._tainted_at and (left := apart - self._world.seconds_since(self._tainted_at[zone])) > 1e-3:
+            if (
+                zone in self._tainted_at
+                and (left := apart - self._context.seconds_since(self._tainted_at[zone])) > 1e-3
+            ):
                 self._timers.add(zone)
-                self._world.agenda.after(left, self._wake, zone)
+                self._context.timers.after(left, self._wake, zone)
                 return
             del queue[name := next(iter(queue))]
             node = self._server.get(kinds.NODE, name)
@@ -103,3 +110,86 @@ def _zone(node: Node) -> str:
 def _taint_key(node: Node) -> str | None:
     ready = node.status.condition("Ready")
     return _TAINT_KEYS.get(ready.status) if ready else None
+
+
+# The collector looks every 20 s, and then waits 40 s in case the node comes back.
+ORPHAN_SECONDS = (40, 60)
+
+
+class PodGCController:
+    def __init__(self, context: SimContext) -> None:
+        self._context, self._server = context, context.server
+        self._suspected: set[str] = set()
+        context.server.subscribe(kinds.NODE, self._node_changed)
+        context.server.subscribe(kinds.POD, self._pod_changed)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if new and old is None:
+            self._suspected.discard(new.name)
+        elif old and new is None:
+            self._suspect(old.name)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if new and (name := new.spec.node_name) and self._server.get(kinds.NODE, name) is None:
+            self._suspect(name)
+
+    def _suspect(self, name: str) -> None:
+        if name not in self._suspected:
+            self._suspected.add(name)
+            self._context.timers.after(self._context.random.uniform(*ORPHAN_SECONDS), self._collect, name)
+
+    def _collect(self, name: str) -> None:
+        if name not in self._suspected:
+            return
+        for pod in self._context.pods_on(name):
+            if not pod.finished:
+                target = {"type": "DisruptionTarget", "status": "True", "reason": "DeletionByPodGC"}
+                self._server.set_conditions(kinds.POD, pod.key, [target], GARBAGE_COLLECTOR, phase="Failed")
+            self._server.delete(kinds.POD, pod.key, GARBAGE_COLLECTOR, grace_seconds=0)
+        self._suspected.remove(name)
+
+
+class TaintEvictionController:
+    def __init__(self, context: SimContext) -> None:
+        self._context, self._server = context, context.server
+        self._since: dict[str, datetime] = {}  # by pod: since when it has lived on a toleration with a time limit
+        self._queue = ReconcileQueue(context.timers, "pod", self._reconcile)
+        context.server.subscribe(kinds.NODE, self._node_changed)
+        context.server.subscribe(kinds.POD, self._pod_changed)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if new and _expelling(old) != _expelling(new):
+            for pod in self._context.pods_on(new.name):
+                self._queue.add(pod.key)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if new is None and old:
+            self._since.pop(old.key, None)
+        elif new and (old is None or old.spec is not new.spec) and self._taints_under(new):
+            self._queue.add(new.key)
+
+    def _taints_under(self, pod: Pod) -> list[Taint]:
+        return _expelling(self._server.get(kinds.NODE, pod.spec.node_name))
+
+    def _reconcile(self, key: str) -> None:
+        if (pod := self._server.get(kinds.POD, key)) is None:
+            return
+        allowed = min((_patience(pod, taint) for taint in self._taints_under(pod)), default=math.inf)
+        if allowed == math.inf:
+            self._since.pop(key, None)
+        elif (left := allowed - self._context.seconds_since(self._since.setdefault(key, self._server.clock.now()))) > 0:
+            self._queue.add_after(left, key)
+        else:
+            disrupt(self._server, pod, "taint", SYSTEM)
+
+
+def _expelling(node: Node | None) -> list[Taint]:
+    return [taint for taint in node.spec.taints if taint.effect == NO_EXECUTE] if node else []
+
+
+def _patience(pod: Pod, taint: Taint) -> float:
+    """The first toleration that matches decides."""
+    for toleration in pod.spec.tolerations:
+        if toleration.tolerates(taint):
+            return math.inf if toleration.toleration_seconds is None else toleration.toleration_seconds
+    return 0

@@ -14,9 +14,9 @@ from nodesmith.api.karpenter import NodeClaim
 from nodesmith.cluster.features import FEATURES
 from nodesmith.providers.kwok.nodes import reported_sizes
 from nodesmith.sim.apiserver.documents import owner_reference
-from nodesmith.sim.cluster.node_lifecycle import NodeLifecycle, set_taints
-from nodesmith.sim.cluster.world import Boot, World
-from nodesmith.sim.observer import AGENT, KUBELET, SYSTEM, Machine
+from nodesmith.sim.cluster.context import NodeBoot, SimContext
+from nodesmith.sim.cluster.node_lifecycle import NodeLifecycleController, set_taints
+from nodesmith.sim.observer import AGENT, KUBELET, SYSTEM, VirtualMachine
 
 READY = {"type": "Ready", "status": "True", "reason": "KubeletReady"}
 _STARTING = {"type": "Ready", "status": "False", "reason": "KubeletNotReady"}
@@ -24,34 +24,34 @@ _SILENT = {"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}
 _UNCLAIMED_SECONDS = 300
 
 
-class Nodes:
-    def __init__(self, world: World) -> None:
-        self._world, self._server = world, world.server
+class SimNodes:
+    def __init__(self, context: SimContext) -> None:
+        self._context, self._server = context, context.server
         self.driver_seconds = 2.0
         """From a node's joining until its CSI drivers have registered."""
         self._silent: set[str] = set()
         self._ill: set[tuple[str, str]] = set()  # nodes, each with a type of condition
         self._names: dict[str, str] = {}  # by provider ID, of every node that has joined
         self._cut_off: dict[str, float] = {}  # by zone, for how many seconds from `_began`
-        self._began = world.server.clock.now()
-        NodeLifecycle(world)
-        world.server.subscribe(kinds.NODE, self._node_changed)
+        self._began = context.server.clock.now()
+        NodeLifecycleController(context)
+        context.server.subscribe(kinds.NODE, self._node_changed)
 
     def has_kubelet(self, name: str) -> bool:
         node = self._server.get(kinds.NODE, name)
         ready = node.status.condition("Ready") if node and name not in self._silent else None
         return ready is not None and ready.status != "Unknown"
 
-    def boot(self, machine: Machine, claim: NodeClaim, boot: Boot, seconds: float) -> None:
+    def boot(self, machine: VirtualMachine, claim: NodeClaim, boot: NodeBoot, seconds: float) -> None:
         if boot.joins:
             unready = max(0, min(boot.unready_seconds, seconds))
-            self._world.agenda.after(seconds - unready, self._join, machine, claim, boot, unready)
+            self._context.timers.after(seconds - unready, self._join, machine, claim, boot, unready)
 
-    def silence(self, machine: Machine) -> None:
+    def silence(self, machine: VirtualMachine) -> None:
         """The instance's kubelet ends for good."""
         name = self._names.get(machine.instance.provider_id, machine.node_name)
         self._silent.add(name)
-        self._world.agenda.after(self._world.timings.node_silence, self._mark_unreachable, name)
+        self._context.timers.after(self._context.timings.node_silence, self._mark_unreachable, name)
 
     def can_fall_ill(self, name: str, condition: str) -> bool:
         node = self._server.get(kinds.NODE, name)
@@ -63,11 +63,11 @@ class Nodes:
         self._server.set_conditions(kinds.NODE, name, [{"type": condition, "status": status}], AGENT)
         unready = [] if self.has_kubelet(name) else self._mark_pods_unready(name)
         if seconds is not None:
-            self._world.agenda.after(seconds, self._recover, name, condition, status, unready)
+            self._context.timers.after(seconds, self._recover, name, condition, status, unready)
 
     def cut_off(self, zone: str, seconds: float | None = None) -> list[str]:
         """No kubelet in the zone reaches the API server, so new nodes do not join either. Returns the nodes there."""
-        end = self._world.seconds_since(self._began) + (math.inf if seconds is None else seconds)
+        end = self._context.seconds_since(self._began) + (math.inf if seconds is None else seconds)
         self._cut_off[zone] = max(end, self._cut_off.get(zone, 0))
         within = (n.name for n in self._server.all(kinds.NODE).values() if n.metadata.labels.get(keys.ZONE) == zone)
         names = [name for name in within if self.has_kubelet(name) and (name, "Ready") not in self._ill]
@@ -83,11 +83,11 @@ class Nodes:
         if node := self._server.get(kinds.NODE, name):
             set_taints(self._server, node, [other for other in node.spec.taints if not other.same_as(taint)], author)
 
-    def _join(self, machine: Machine, claim: NodeClaim, boot: Boot, unready_seconds: float) -> None:
-        name, instance, after = machine.node_name, machine.instance, self._world.agenda.after
+    def _join(self, machine: VirtualMachine, claim: NodeClaim, boot: NodeBoot, unready_seconds: float) -> None:
+        name, instance, after = machine.node_name, machine.instance, self._context.timers.after
         if machine.stopping or instance.provider_id in self._names:
             return
-        if (left := self._cut_off.get(machine.offering.zone, 0) - self._world.seconds_since(self._began)) > 1e-3:
+        if (left := self._cut_off.get(machine.offering.zone, 0) - self._context.seconds_since(self._began)) > 1e-3:
             if left < math.inf:
                 after(left, self._join, machine, claim, boot, unready_seconds)
             return
@@ -141,10 +141,10 @@ class Nodes:
         if self._server.get(kinds.NODE, name):
             self._server.set_conditions(kinds.NODE, name, [_SILENT], SYSTEM)
             self._mark_pods_unready(name)
-            self._world.agenda.after(_UNCLAIMED_SECONDS, self._remove_if_unclaimed, name)
+            self._context.timers.after(_UNCLAIMED_SECONDS, self._remove_if_unclaimed, name)
 
     def _mark_pods_unready(self, name: str) -> list[Pod]:
-        pods = [pod for pod in self._world.pods_on(name) if pod.ready]
+        pods = [pod for pod in self._context.pods_on(name) if pod.ready]
         for pod in pods:
             self._server.set_conditions(kinds.POD, pod.key, [{"type": "Ready", "status": "False"}], SYSTEM)
         return pods
@@ -154,7 +154,7 @@ class Nodes:
         if self._server.get(kinds.NODE, name) and name not in self._silent:
             well = {"type": condition, "status": str(status != "True")}
             self._server.set_conditions(kinds.NODE, name, [well], AGENT)
-            for pod in filter(None, map(self._world.current, unready)):
+            for pod in filter(None, map(self._context.current, unready)):
                 self._server.set_conditions(kinds.POD, pod.key, [{"type": "Ready", "status": "True"}], KUBELET)
 
     def _remove_if_unclaimed(self, name: str) -> None:

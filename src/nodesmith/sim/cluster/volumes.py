@@ -1,4 +1,7 @@
-"""Provisioning, binding, attaching and detaching volumes."""
+"""Provisioning, binding, attaching and detaching volumes.
+
+The volumes of StorageClasses without a provisioner, and an agent that publishes each new node's disks as such.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -7,36 +10,38 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import (
     NO_PROVISIONER,
+    PROVISIONED_BY,
     SELECTED_NODE,
+    PersistentVolume,
     PersistentVolumeClaim,
     StorageClass,
     VolumeAttachment,
 )
 from nodesmith.api.meta import Json
+from nodesmith.cluster.premade import PremadeVolumes
+from nodesmith.cluster.volumes import place_of
 from nodesmith.sim.apiserver.documents import owner_reference
-from nodesmith.sim.cluster.agenda import Chores
-from nodesmith.sim.cluster.local_volumes import Disks
-from nodesmith.sim.cluster.world import World
+from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.observer import SYSTEM
 
 _SHARED_MODES = ("ReadWriteMany", "ReadOnlyMany")
 
 
-class Volumes:
-    def __init__(self, world: World, zones: Callable[[], Sequence[str]]) -> None:
-        self._world, self._server, self._zones = world, world.server, zones
+class VolumeController:
+    def __init__(self, context: SimContext, zones: Callable[[], Sequence[str]]) -> None:
+        self._context, self._server, self._zones = context, context.server, zones
         self._attachments: dict[str, dict[str, str]] = {}  # by volume and node, the attachment's name
         self._users: dict[str, dict[str, str]] = {}  # by claim and pod, the pod's node
-        self._disks = Disks(world)
+        self._disks = LocalVolumeProvisioner(context)
         self._detaching: set[str] = set()
         self._claims_by_volume: dict[str, str] = {}
-        self._claims = Chores(world.agenda, "persistentvolumeclaim", self._reconcile_claim)
-        self._pods = Chores(world.agenda, "pod", self._create_ephemeral_claims)
-        world.server.subscribe(kinds.POD, self._pod_changed)
-        world.server.subscribe(kinds.VOLUME_CLAIM, self._claim_changed)
-        world.server.subscribe(kinds.VOLUME_ATTACHMENT, self._attachment_changed)
-        world.server.subscribe(kinds.STORAGE_CLASS, lambda old, new: self._revisit_unbound())
-        world.server.subscribe(kinds.VOLUME, lambda old, new: self._revisit_volume(new.name) if new else None)
+        self._claims = ReconcileQueue(context.timers, "persistentvolumeclaim", self._reconcile_claim)
+        self._pods = ReconcileQueue(context.timers, "pod", self._create_ephemeral_claims)
+        context.server.subscribe(kinds.POD, self._pod_changed)
+        context.server.subscribe(kinds.VOLUME_CLAIM, self._claim_changed)
+        context.server.subscribe(kinds.VOLUME_ATTACHMENT, self._attachment_changed)
+        context.server.subscribe(kinds.STORAGE_CLASS, lambda old, new: self._revisit_unbound())
+        context.server.subscribe(kinds.VOLUME, lambda old, new: self._revisit_volume(new.name) if new else None)
 
     def attached(self, pod: Pod) -> bool:
         volumes = [claim.spec.volume_name for claim in self._claims_of(pod) if self._driver(claim)]
@@ -82,8 +87,8 @@ class Volumes:
             self._claims_by_volume[claim.spec.volume_name] = claim.key
             self._claims.add(claim.key)
             if new is None:
-                self._world.agenda.after(0, self._detach_unused, claim.spec.volume_name, [])
-                self._world.agenda.after(0, self._disks.release, claim)
+                self._context.timers.after(0, self._detach_unused, claim.spec.volume_name, [])
+                self._context.timers.after(0, self._disks.release, claim)
                 if (owner := claim.controller) and owner.kind == kinds.POD.name:  # a successor may have its name
                     self._pods.add(f"{claim.metadata.namespace}/{owner.name}")
 
@@ -128,7 +133,7 @@ class Volumes:
         ):
             labels = [label for term in found.allowed_topologies for label in term.match_label_expressions]
             zones = [z for label in labels if label.key.endswith("/zone") for z in label.values] or self._zones()
-            self._provision(claim, found, self._world.random.choice(zones) if zones else None)
+            self._provision(claim, found, self._context.random.choice(zones) if zones else None)
 
     def _provision(self, claim: PersistentVolumeClaim, storage_class: StorageClass, zone: str | None) -> None:
         name = f"pvc-{claim.metadata.uid}"
@@ -163,7 +168,7 @@ class Volumes:
         for node_name, name in self._attachments.get(volume, {}).items():
             if node_name not in wanted and name not in self._detaching:
                 self._detaching.add(name)
-                self._world.agenda.after(self._world.timings.volume_detach, self._detach, name)
+                self._context.timers.after(self._context.timings.volume_detach, self._detach, name)
 
     def _detach(self, name: str) -> None:
         self._detaching.remove(name)
@@ -175,3 +180,60 @@ class Volumes:
 
 def _shared(claim: PersistentVolumeClaim) -> bool:
     return any(mode in _SHARED_MODES for mode in claim.spec.access_modes)
+
+
+_AGENT = "simulated.nodesmith.dev"
+
+
+class LocalVolumeProvisioner:
+    def __init__(self, context: SimContext) -> None:
+        self._server, self._began = context.server, context.server.clock.now()
+        self._nodes = ReconcileQueue(context.timers, "node", self._publish)
+        context.server.subscribe(kinds.NODE, lambda old, new: self._nodes.add(new.name) if new and not old else None)
+
+    def take(self, claim: PersistentVolumeClaim, node: Node) -> str | None:
+        """Reserves for the claim a free volume that the node can reach, and returns its name."""
+        self._publish(node.name)
+        for volume in self._stock(claim.class_name or "").free_for(claim):
+            if all(node_filter.passes(node.metadata.labels) for node_filter in place_of(volume)):
+                self._mark(volume.name, claim)
+                return volume.name
+        return None
+
+    def release(self, claim: PersistentVolumeClaim) -> None:
+        """The agent wipes the disk of a deleted claim, and offers it again."""
+        name = claim.class_name or ""
+        volume = self._server.get(kinds.VOLUME, claim.spec.volume_name) if name in self._classes() else None
+        if volume and self._stock(name).come_with_nodes:
+            self._mark(volume.name, None)
+
+    def _mark(self, name: str, claim: PersistentVolumeClaim | None) -> None:
+        ref = {"namespace": claim.metadata.namespace, "name": claim.name} if claim else None
+        self._server.patch(kinds.VOLUME, name, {"spec": {"claimRef": ref}}, SYSTEM)
+        phase = "Bound" if claim else "Available"
+        self._server.patch(kinds.VOLUME, name, {"status": {"phase": phase}}, SYSTEM, status=True)
+
+    def _classes(self) -> list[str]:
+        return [c.name for c in self._server.all(kinds.STORAGE_CLASS).values() if c.provisioner == NO_PROVISIONER]
+
+    def _volumes(self, name: str) -> list[PersistentVolume]:
+        return [v for v in self._server.all(kinds.VOLUME).values() if v.spec.storage_class_name == name]
+
+    def _stock(self, name: str) -> PremadeVolumes:
+        return PremadeVolumes(name, self._volumes(name))
+
+    def _publish(self, node_name: str) -> None:
+        """As many disks as the best-equipped node has, or one. The input's own volumes settle what its nodes have."""
+        if (node := self._server.get(kinds.NODE, node_name)) is None:
+            return
+        host, is_new = node.metadata.labels.get(keys.HOSTNAME, ""), node.age_order[0] > self._began.timestamp()
+        for name in self._classes():
+            stock = self._stock(name)
+            given = any(v.metadata.annotations.get(PROVISIONED_BY) != _AGENT for v in self._volumes(name))
+            if not stock.come_with_nodes or host in stock.by_host or (given and not is_new):
+                continue
+            term = {"matchExpressions": [{"key": keys.HOSTNAME, "operator": "In", "values": [host]}]}
+            spec = {"storageClassName": name, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
+            meta = {"annotations": {PROVISIONED_BY: _AGENT}, "ownerReferences": [owner_reference(kinds.NODE, node)]}
+            for _ in range(max(stock.by_host.values(), default=1)):
+                self._server.create(kinds.VOLUME, {"metadata": meta | {"generateName": "disk-"}, "spec": spec}, SYSTEM)

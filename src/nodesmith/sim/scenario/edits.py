@@ -12,39 +12,39 @@ from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario import schema
-from nodesmith.sim.scenario.reading import Entry, Occurrence, Place
+from nodesmith.sim.scenario.reading import LoadedStep, ScenarioLocation, StepOccurrence
 from nodesmith.sim.scenario.references import find_target
 
 Targeted = schema.Patch | schema.Scale | schema.Rollout | schema.Delete
-Applied = Mapping[Entry, Sequence[Item]]
+Applied = Mapping[LoadedStep, Sequence[Item]]
 
 
-def edit(cluster: SimCluster, occurrence: Occurrence, applied: Applied) -> str:
+def edit(cluster: SimCluster, occurrence: StepOccurrence, applied: Applied) -> str:
     """Does an `apply` or a step with a target, and says what it did. Raises InputError."""
-    action, place = occurrence.entry.action, occurrence.entry.place
+    action, location = occurrence.entry.action, occurrence.entry.location
     try:
         match action:
             case schema.Patch():
-                return _patch(cluster, action, place)
+                return _patch(cluster, action, location)
             case schema.Scale():
-                return _scale(cluster, action, occurrence.number, place)
+                return _scale(cluster, action, occurrence.number, location)
             case schema.Rollout():
-                return _roll_out(cluster, action, place)
+                return _roll_out(cluster, action, location)
             case schema.Delete():
-                kind, found = find_target(cluster, action.target, place.at("target"))
+                kind, found = find_target(cluster, action.target, location.at("target"))
                 cluster.delete(kind, found.key)
                 return f"delete {action.target}"
     except Refused as error:
-        raise place.fault(str(error)) from None
+        raise location.fault(str(error)) from None
     items = applied[occurrence.entry]
     apply_items(cluster, items)
     return f"apply {some(f'{item.kind.name.lower()}/{item.key}' for item in items) or 'nothing'}"
 
 
-def _patch(cluster: SimCluster, action: schema.Patch, place: Place) -> str:
-    kind, found = find_target(cluster, action.target, place.at("target"))
+def _patch(cluster: SimCluster, action: schema.Patch, location: ScenarioLocation) -> str:
+    kind, found = find_target(cluster, action.target, location.at("target"))
     if not isinstance(action.merge.get("metadata", {}), dict):
-        raise place.at("merge", "metadata").fault("expected a mapping")
+        raise location.at("merge", "metadata").fault("expected a mapping")
     patched = cluster.server.patch(kind, found.key, action.merge, USER)
     if cluster.get(kind, found.key):  # removing its last finalizer may have ended it
         check_pod_times(kind, cluster.server.body(kind, found.key))
@@ -53,19 +53,19 @@ def _patch(cluster: SimCluster, action: schema.Patch, place: Place) -> str:
     had = found.unsupported if isinstance(found, NodeSource) else {}
     for path, why in patched.unsupported.items() if isinstance(patched, NodeSource) else ():
         if path not in had:
-            raise place.at("merge").fault(f"{path}: {why}")
+            raise location.at("merge").fault(f"{path}: {why}")
     if isinstance(patched, NodePool) and (problems := pool_problems(patched)):
-        raise place.at("merge").fault(problems[0])
+        raise location.at("merge").fault(problems[0])
     if len({pool.spec.replicas is None for pool in (found, patched) if isinstance(pool, NodePool)}) > 1:
-        raise place.at("merge").fault("spec.replicas: it cannot be added to or removed from an existing pool")
+        raise location.at("merge").fault("spec.replicas: it cannot be added to or removed from an existing pool")
     return f"patch {action.target}"
 
 
-def _scale(cluster: SimCluster, action: schema.Scale, number: int, place: Place) -> str:
+def _scale(cluster: SimCluster, action: schema.Scale, number: int, location: ScenarioLocation) -> str:
     scalable = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.JOB, kinds.NODE_POOL, kinds.CAPACITY_BUFFER)
-    kind, found = find_target(cluster, action.target, place.at("target"), scalable)
+    kind, found = find_target(cluster, action.target, location.at("target"), scalable)
     if isinstance(found, NodePool) and found.spec.replicas is None:
-        raise place.at("target").fault(f"NodePool {found.name} has no replicas, so its size follows its pods")
+        raise location.at("target").fault(f"NodePool {found.name} has no replicas, so its size follows its pods")
     replicas = action.replicas if isinstance(action.replicas, int) else action.replicas[number % len(action.replicas)]
     cluster.server.patch(
         kind, found.key, {"spec": {"parallelism" if kind is kinds.JOB else "replicas": replicas}}, USER
@@ -73,8 +73,10 @@ def _scale(cluster: SimCluster, action: schema.Scale, number: int, place: Place)
     return f"scale {action.target} to {replicas}"
 
 
-def _roll_out(cluster: SimCluster, action: schema.Rollout, place: Place) -> str:
-    kind, found = find_target(cluster, action.target, place.at("target"), (DEPLOYMENT, STATEFUL_SET, kinds.DAEMON_SET))
+def _roll_out(cluster: SimCluster, action: schema.Rollout, location: ScenarioLocation) -> str:
+    kind, found = find_target(
+        cluster, action.target, location.at("target"), (DEPLOYMENT, STATEFUL_SET, kinds.DAEMON_SET)
+    )
     if not action.image:
         cluster.restart(found.key, kind)
         return f"roll out {action.target}"

@@ -23,13 +23,13 @@ _TIMING = ("at", "every", "times")
 
 
 @dataclass(frozen=True)
-class Place:
+class ScenarioLocation:
     """A spot in the scenario's file."""
 
     manifest: Manifest
     path: tuple[PathStep, ...] = ()
 
-    def at(self, *path: PathStep) -> "Place":
+    def at(self, *path: PathStep) -> "ScenarioLocation":
         return replace(self, path=(*self.path, *path))
 
     def fault(self, problem: str) -> InputError:
@@ -37,32 +37,32 @@ class Place:
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class LoadedStep:
     """A step, with what its files hold."""
 
     step: schema.Step
     action: schema.Action
-    place: Place
+    location: ScenarioLocation
     manifests: Sequence[Manifest] = ()
     trace: Sequence[TracedPod] = ()
 
 
 @dataclass(frozen=True)
-class Occurrence:
+class StepOccurrence:
     second: float
-    entry: Entry
+    entry: LoadedStep
     number: int
     """How often the step has happened before."""
 
 
 @dataclass(frozen=True)
 class Scenario:
-    spec: schema.Spec
-    place: Place
+    spec: schema.ScenarioSpec
+    location: ScenarioLocation
     """Of the spec."""
-    entries: Sequence[Entry]
+    entries: Sequence[LoadedStep]
 
-    def occurrences(self, seconds: float) -> list[Occurrence]:
+    def occurrences(self, seconds: float) -> list[StepOccurrence]:
         """Those before the end of the run, by time and then as written."""
         return sorted((found for entry in self.entries for found in _repeats(entry, seconds)), key=lambda o: o.second)
 
@@ -85,13 +85,13 @@ def read_scenario(manifests: Sequence[Manifest]) -> Scenario | None:
         raise fault(manifest, ["apiVersion"], f"{version} is unknown; this release reads {schema.API_VERSION}")
     if manifest.kind != schema.KIND:
         raise fault(manifest, ["kind"], f"the only kind in {schema.GROUP} is {schema.KIND}")
-    spec, place = _convert(manifest).spec, Place(manifest, ("spec",))
-    return Scenario(spec, place, [_entry(step, place.at("steps", i)) for i, step in enumerate(spec.steps)])
+    spec, location = _convert(manifest).spec, ScenarioLocation(manifest, ("spec",))
+    return Scenario(spec, location, [_entry(step, location.at("steps", i)) for i, step in enumerate(spec.steps)])
 
 
-def _convert(manifest: Manifest) -> schema.Document:
+def _convert(manifest: Manifest) -> schema.ScenarioDocument:
     try:
-        return msgspec.convert(_without_blanks(manifest.body), schema.Document, dec_hook=schema.decode)
+        return msgspec.convert(_without_blanks(manifest.body), schema.ScenarioDocument, dec_hook=schema.decode)
     except msgspec.ValidationError as error:
         path, problem = dissect(manifest, str(error))
     if unknown := re.fullmatch(r"[Oo]bject contains unknown field `(.*)`", problem, re.DOTALL):
@@ -114,63 +114,63 @@ def _without_blanks(body: Any) -> Any:
 
 
 def _fields_at(path: Sequence[PathStep]) -> list[str]:
-    info: Any = inspect.type_info(schema.Document)
+    info: Any = inspect.type_info(schema.ScenarioDocument)
     for step in path:
         info = info.item_type if isinstance(step, int) else next(f.type for f in info.fields if f.encode_name == step)
         info = info.types[0] if isinstance(info, inspect.UnionType) else info
     return [field.encode_name for field in info.fields]
 
 
-def _entry(step: schema.Step, place: Place) -> Entry:
+def _entry(step: schema.Step, location: ScenarioLocation) -> LoadedStep:
     if len(step.actions) != 1:
-        raise place.fault(f"a step takes exactly one action, and this has {' and '.join(step.actions) or 'none'}")
+        raise location.fault(f"a step takes exactly one action, and this has {' and '.join(step.actions) or 'none'}")
     if step.times and not step.every:
-        raise place.at("times").fault("it needs `every` as well")
+        raise location.at("times").fault("it needs `every` as well")
     [(name, action)] = step.actions.items()
-    entry = Entry(step, action, place.at(name))
+    entry = LoadedStep(step, action, location.at(name))
     if isinstance(action, schema.Apply):
-        return replace(entry, manifests=_applied(action, entry.place))
+        return replace(entry, manifests=_applied(action, entry.location))
     if isinstance(action, schema.Replay):
-        _check_template(action.template, entry.place.at("template"))
-        return replace(entry, trace=read_trace(_beside(entry.place, action.file), action))
+        _check_template(action.template, entry.location.at("template"))
+        return replace(entry, trace=read_trace(_beside(entry.location, action.file), action))
     if isinstance(action, schema.Scale) and isinstance(action.replicas, tuple) and not step.every:
-        raise entry.place.at("replicas").fault("a list gives one number for each repeat, so the step needs `every`")
+        raise entry.location.at("replicas").fault("a list gives one number for each repeat, so the step needs `every`")
     return entry
 
 
-def _check_template(template: Json, place: Place) -> None:
+def _check_template(template: Json, location: ScenarioLocation) -> None:
     for name, part in template.items():
         if name not in ("metadata", "spec"):
-            raise place.at(name).fault("unknown field; a pod template has only metadata and spec")
+            raise location.at(name).fault("unknown field; a pod template has only metadata and spec")
         if not isinstance(part, dict):
-            raise place.at(name).fault("expected a mapping")
+            raise location.at(name).fault("expected a mapping")
     if "containers" in template.get("spec", {}):
-        raise place.at("spec", "containers").fault("each row of the trace gives the container, so leave this out")
+        raise location.at("spec", "containers").fault("each row of the trace gives the container, so leave this out")
 
 
-def _applied(action: schema.Apply, place: Place) -> list[Manifest]:
+def _applied(action: schema.Apply, location: ScenarioLocation) -> list[Manifest]:
     if not (action.file or action.objects):
-        raise place.fault("it needs a file or objects")
-    manifests = read_manifests([_beside(place, action.file)]) if action.file else []
+        raise location.fault("it needs a file or objects")
+    manifests = read_manifests([_beside(location, action.file)]) if action.file else []
     for index, value in enumerate(action.objects):
-        manifests += place.manifest.nested(value, *place.path, "objects", index)
+        manifests += location.manifest.nested(value, *location.path, "objects", index)
     for manifest in filter(is_scenario, manifests):
-        raise place.fault(f"a step cannot apply a Scenario, as in {manifest.file}:{manifest.line}")
+        raise location.fault(f"a step cannot apply a Scenario, as in {manifest.file}:{manifest.line}")
     return manifests
 
 
-def _beside(place: Place, name: str) -> Path:
-    path = Path(place.manifest.file).parent / name
+def _beside(location: ScenarioLocation, name: str) -> Path:
+    path = Path(location.manifest.file).parent / name
     if not path.exists():
-        raise place.at("file").fault(f"there is no {path}; a relative path starts at the scenario's folder")
+        raise location.at("file").fault(f"there is no {path}; a relative path starts at the scenario's folder")
     return path.absolute() if str(path) == "-" else path
 
 
-def _repeats(entry: Entry, seconds: float) -> Iterator[Occurrence]:
+def _repeats(entry: LoadedStep, seconds: float) -> Iterator[StepOccurrence]:
     step = entry.step
     for number in range(step.times or MOST_OCCURRENCES + 1 if step.every else 1):
         if (second := step.at + number * step.every) >= seconds:
             return
         if number == MOST_OCCURRENCES:
-            raise entry.place.fault(f"it would happen more than the limit of {MOST_OCCURRENCES:,} times")
-        yield Occurrence(second, entry, number)
+            raise entry.location.fault(f"it would happen more than the limit of {MOST_OCCURRENCES:,} times")
+        yield StepOccurrence(second, entry, number)

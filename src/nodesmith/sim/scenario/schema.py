@@ -21,34 +21,34 @@ class Seconds(float):
     """Written as a duration, such as `90s`."""
 
 
-class Wait(float):
+class SecondsOrNever(float):
     """Written as a duration or `Never`, which is infinite."""
 
 
 def decode(type_: type, value: Any) -> float:
-    if type_ is Wait and value == NEVER:
-        return Wait("inf")
+    if type_ is SecondsOrNever and value == NEVER:
+        return SecondsOrNever("inf")
     seconds = parse_duration(str(value)).total_seconds()
     if seconds < 0:
         raise ValueError(f"{value!r} is negative")
-    return Wait(seconds) if type_ is Wait else Seconds(seconds)
+    return SecondsOrNever(seconds) if type_ is SecondsOrNever else Seconds(seconds)
 
 
-class Part(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
+class _Part(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
     pass
 
 
-class World(Part, frozen=True):
+class WorldSpec(_Part, frozen=True):
     node_boot: Seconds = Seconds(30)
     node_termination: Seconds = Seconds(0)
     pod_start: Seconds = Seconds(5)
     pod_stop: Seconds = Seconds(0)
-    startup_taints: Wait = Wait(10)
-    startup_taints_by_key: dict[str, Wait] = field(default_factory=dict)
+    startup_taints: SecondsOrNever = SecondsOrNever(10)
+    startup_taints_by_key: dict[str, SecondsOrNever] = field(default_factory=dict)
     allocatable: dict[str, dict[str, Quantity]] = field(default_factory=dict)
 
 
-class LaidNode(Part, frozen=True):
+class InitialNode(_Part, frozen=True):
     node_pool: Name
     instance_type: Name
     name: str = ""
@@ -61,31 +61,31 @@ class LaidNode(Part, frozen=True):
     pods: dict[str, Count] = field(default_factory=dict)
 
 
-class Apply(Part, frozen=True):
+class Apply(_Part, frozen=True):
     file: str = ""
     objects: tuple[Any, ...] = ()
 
 
-class Patch(Part, frozen=True):
+class Patch(_Part, frozen=True):
     target: Name
     merge: Json
 
 
-class Scale(Part, frozen=True):
+class Scale(_Part, frozen=True):
     target: Name
     replicas: Replicas | Annotated[tuple[Replicas, ...], Meta(min_length=1)]
 
 
-class Rollout(Part, frozen=True):
+class Rollout(_Part, frozen=True):
     target: Name
     image: str = ""
 
 
-class Delete(Part, frozen=True):
+class Delete(_Part, frozen=True):
     target: Name
 
 
-class Interrupt(Part, frozen=True):
+class Interrupt(_Part, frozen=True):
     node: str = ""
     node_pool: str = ""
     instance_type: str = ""
@@ -94,43 +94,43 @@ class Interrupt(Part, frozen=True):
     after_each_launch: Seconds | None = None
 
 
-class Pause(Part, frozen=True):
+class Pause(_Part, frozen=True):
     node_pool: str = ""
-    lasts: Wait = field(default=Wait("inf"), name="for")
+    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class Resume(Part, frozen=True):
+class Resume(_Part, frozen=True):
     node_pool: str = ""
 
 
-class NodeImage(Part, frozen=True):
+class NodeImage(_Part, frozen=True):
     name: Name
     broken: bool = False
 
 
-class Shortage(Part, frozen=True):
+class Shortage(_Part, frozen=True):
     node_pool: str = ""
     instance_type: str = ""
     zone: str = ""
     capacity_type: str = ""
-    lasts: Wait = field(default=Wait("inf"), name="for")
+    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class BreakImage(Part, frozen=True):
+class BreakImage(_Part, frozen=True):
     image: Name
-    lasts: Wait = field(default=Wait("inf"), name="for")
+    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class LateTaint(Part, frozen=True):
+class LateTaint(_Part, frozen=True):
     key: Name
     value: str = ""
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] = "NoSchedule"
     appears: Seconds = Seconds(0)
-    stays: Wait = Wait("inf")
-    lasts: Wait = field(default=Wait("inf"), name="for")
+    stays: SecondsOrNever = SecondsOrNever("inf")
+    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class Unhealthy(Part, frozen=True):
+class Unhealthy(_Part, frozen=True):
     node: str = ""
     node_pool: str = ""
     instance_type: str = ""
@@ -139,25 +139,25 @@ class Unhealthy(Part, frozen=True):
     condition: Name = "Ready"
     status: Literal["True", "False", "Unknown"] | bool = "False"
     """YAML reads a bare False as a boolean."""
-    lasts: Wait = field(default=Wait("inf"), name="for")
+    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class RefusePods(Part, frozen=True):
+class RefusePods(_Part, frozen=True):
     target: str = ""
-    lasts: Wait = field(default=Wait("inf"), name="for")
+    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class EnlargePods(Part, frozen=True):
+class EnlargePods(_Part, frozen=True):
     requests: Annotated[dict[str, Quantity], Meta(min_length=1)]
     target: str = ""
-    lasts: Wait = field(default=Wait("inf"), name="for")
+    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class RestartController(Part, frozen=True):
+class RestartController(_Part, frozen=True):
     down: Seconds = Seconds(0)
 
 
-class Columns(Part, frozen=True):
+class TraceColumns(_Part, frozen=True):
     """The header of each column. The optional ones are looked for under their own names unless they are given."""
 
     start: Name = "start"
@@ -168,15 +168,15 @@ class Columns(Part, frozen=True):
     gpu: str = ""
 
 
-class Units(Part, frozen=True):
+class TraceUnits(_Part, frozen=True):
     cpu: Literal["", "m"] = ""
     memory: Literal["", "Ki", "Mi", "Gi", "k", "M", "G"] = ""
 
 
-class Replay(Part, frozen=True):
+class Replay(_Part, frozen=True):
     file: Name
-    columns: Columns = Columns()
-    units: Units = Units()
+    columns: TraceColumns = TraceColumns()
+    units: TraceUnits = TraceUnits()
     skip: Seconds = Seconds(0)
     namespace: Name = "default"
     template: Json = field(default_factory=dict)
@@ -203,7 +203,7 @@ Action = (
 )
 
 
-class Step(Part, frozen=True):
+class Step(_Part, frozen=True):
     at: Seconds = Seconds(0)
     every: Seconds = Seconds(0)
     times: Count | None = None
@@ -233,16 +233,16 @@ class Step(Part, frozen=True):
         return {name: value for name, value in named if isinstance(value, Action)}
 
 
-class Spec(Part, frozen=True):
+class ScenarioSpec(_Part, frozen=True):
     start: datetime | None = None
     duration: Seconds | None = None
-    world: World = World()
-    nodes: tuple[LaidNode, ...] = ()
+    world: WorldSpec = WorldSpec()
+    nodes: tuple[InitialNode, ...] = ()
     steps: tuple[Step, ...] = ()
 
 
-class Document(Part, frozen=True):
+class ScenarioDocument(_Part, frozen=True):
     api_version: str
     kind: str
     metadata: Json = field(default_factory=dict)
-    spec: Spec = Spec()
+    spec: ScenarioSpec = ScenarioSpec()

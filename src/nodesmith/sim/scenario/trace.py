@@ -12,7 +12,7 @@ from pathlib import Path
 from nodesmith.api.core.duration import parse_duration
 from nodesmith.api.core.quantity import CPU, MEMORY, Resources, parse_quantity
 from nodesmith.files.errors import InputError
-from nodesmith.sim.scenario.schema import Columns, Replay
+from nodesmith.sim.scenario.schema import Replay, TraceColumns
 
 GPU = "nvidia.com/gpu"
 MOST_BYTES = 256 * 2**20
@@ -52,7 +52,7 @@ def read_trace(path: Path, replay: Replay) -> list[TracedPod]:
     return sorted(shifted, key=lambda pod: pod.start)
 
 
-def _records(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
+def _records(path: Path, columns: TraceColumns) -> Iterator[tuple[int, dict[str, str]]]:
     try:
         if path.stat().st_size > MOST_BYTES:
             raise InputError(f"{path}: larger than the limit of {MOST_BYTES:,} bytes")
@@ -72,7 +72,7 @@ def _records(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, str]
         raise InputError(f"{path}: not a CSV file in UTF-8: {error}") from None
 
 
-def _find_header(path: Path, lines: Sequence[str], columns: Columns) -> tuple[int, str, dict[str, int]]:
+def _find_header(path: Path, lines: Sequence[str], columns: TraceColumns) -> tuple[int, str, dict[str, int]]:
     """How many lines precede it, its delimiter, and where each of our columns is."""
     given = {name: getattr(columns, name).strip().lower() for name in columns.__struct_fields__}
     required = [header for header in given.values() if header]

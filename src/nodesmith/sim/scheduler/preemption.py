@@ -8,23 +8,25 @@ from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.sim.apiserver.eviction import budgets_over
-from nodesmith.sim.scheduler.view import View
+from nodesmith.sim.scheduler.cache import SchedulerCache
 
 
-class Candidate(NamedTuple):
+class PreemptionCandidate(NamedTuple):
     node: NodeState
     victims: list[Pod]
     violations: int
 
 
 def best_candidate(
-    view: View, pod: Pod, nodes: Iterable[NodeState], fits: Callable[[NodeState], bool]
-) -> Candidate | None:
+    view: SchedulerCache, pod: Pod, nodes: Iterable[NodeState], fits: Callable[[NodeState], bool]
+) -> PreemptionCandidate | None:
     candidates = filter(None, (_candidate(view, pod, node, fits) for node in nodes))
     return min(candidates, key=lambda candidate: _harm(view, candidate), default=None)
 
 
-def _candidate(view: View, pod: Pod, node: NodeState, fits: Callable[[NodeState], bool]) -> Candidate | None:
+def _candidate(
+    view: SchedulerCache, pod: Pod, node: NodeState, fits: Callable[[NodeState], bool]
+) -> PreemptionCandidate | None:
     """Removes every lesser pod, then spares as many as it can: first those that a budget protects, then by rank."""
     lesser = [state for state in node.pods.values() if state.pod.spec.priority < pod.spec.priority]
     if not lesser:
@@ -43,10 +45,10 @@ def _candidate(view: View, pod: Pod, node: NodeState, fits: Callable[[NodeState]
                 model.lift(state, node)
                 victims.append(state)
     violations = sum(state in protected for state in victims)
-    return Candidate(node, [state.pod for state in victims], violations) if victims else None
+    return PreemptionCandidate(node, [state.pod for state in victims], violations) if victims else None
 
 
-def _protected(view: View, pods: Sequence[PodState]) -> set[PodState]:
+def _protected(view: SchedulerCache, pods: Sequence[PodState]) -> set[PodState]:
     """Those whose deletion, in this order, would overdraw a budget."""
     spent: Counter[str] = Counter()
     protected = set()
@@ -59,7 +61,7 @@ def _protected(view: View, pods: Sequence[PodState]) -> set[PodState]:
     return protected
 
 
-def _harm(view: View, candidate: Candidate) -> tuple[float, ...]:
+def _harm(view: SchedulerCache, candidate: PreemptionCandidate) -> tuple[float, ...]:
     priorities = [victim.spec.priority for victim in candidate.victims]
     highest = max(priorities)
     oldest = min(_started(view, victim) for victim in candidate.victims if victim.spec.priority == highest)
@@ -67,5 +69,5 @@ def _harm(view: View, candidate: Candidate) -> tuple[float, ...]:
     return candidate.violations, highest, sum(p + 2**31 for p in priorities), len(priorities), -oldest
 
 
-def _started(view: View, pod: Pod) -> float:
+def _started(view: SchedulerCache, pod: Pod) -> float:
     return (view.server.all(kinds.POD)[pod.key].status.start_time or view.server.clock.now()).timestamp()

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from nodesmith.api import kinds
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
-from nodesmith.sim.cluster.agenda import REACTION_SECONDS
-from nodesmith.sim.cluster.world import World
-from nodesmith.sim.scheduler.view import STORAGE_KINDS, matters
+from nodesmith.sim.cluster.context import REACTION_SECONDS, SimContext
+from nodesmith.sim.scheduler.cache import STORAGE_KINDS, matters
 
 FIRST_BACKOFF_SECONDS, LAST_BACKOFF_SECONDS = 1, 10
 FLUSH_SECONDS = 300
@@ -22,20 +21,20 @@ class _Entry:
     backoff: float = 0
 
 
-class Queue:
-    def __init__(self, world: World, work: Callable[[], None]) -> None:
+class SchedulingQueue:
+    def __init__(self, context: SimContext, work: Callable[[], None]) -> None:
         self.names = {"default-scheduler"}
         """Pods that ask for any other scheduler are left alone."""
-        self._world, self._work = world, work
+        self._context, self._work = context, work
         self._active: dict[str, _Entry] = {}
         self._refused: dict[str, _Entry] = {}
         self._sociable: dict[str, None] = {}  # refused pods that another pod's arrival might help
         self._taken: dict[str, _Entry] = {}
         self._flush_due = False
-        world.server.subscribe(kinds.POD, self._pod_changed)
-        world.server.subscribe(kinds.NODE, self._node_changed)
+        context.server.subscribe(kinds.POD, self._pod_changed)
+        context.server.subscribe(kinds.NODE, self._node_changed)
         for kind in STORAGE_KINDS:
-            world.server.subscribe(kind, lambda old, new: self.retry_all())
+            context.server.subscribe(kind, lambda old, new: self.retry_all())
 
     def take(self) -> list[str]:
         """By priority, then age. As in kube-scheduler, a back-off only puts a pod behind those that have none."""
@@ -52,7 +51,7 @@ class Queue:
             self._sociable[key] = None
         if not self._flush_due:
             self._flush_due = True
-            self._world.agenda.after(FLUSH_SECONDS, self._flush)
+            self._context.timers.after(FLUSH_SECONDS, self._flush)
 
     def retry_all(self) -> None:
         for key in list(self._refused):
@@ -64,7 +63,7 @@ class Queue:
 
     def _activate(self, entry: _Entry) -> None:
         if not self._active:
-            self._world.agenda.after(REACTION_SECONDS, self._work)
+            self._context.timers.after(REACTION_SECONDS, self._work)
         self._active[entry.key] = entry
 
     def _flush(self) -> None:
@@ -73,7 +72,7 @@ class Queue:
             self._retry(key)
         self._flush_due = bool(self._refused)
         if self._refused:
-            self._world.agenda.after(next(iter(self._refused.values())).since + FLUSH_SECONDS - now, self._flush)
+            self._context.timers.after(next(iter(self._refused.values())).since + FLUSH_SECONDS - now, self._flush)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if (pod := new or old) is None or not matters(old, new):
@@ -99,7 +98,7 @@ class Queue:
             self.retry_all()
 
     def _now(self) -> float:
-        return self._world.server.clock.now().timestamp()
+        return self._context.server.clock.now().timestamp()
 
 
 def _offer(node: Node) -> tuple[object, ...]:

@@ -12,15 +12,15 @@ from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.scheduling.node_rules import fixed_refusal, resource_refusal
 from nodesmith.scheduling.rules import company_refusal, refusal, refusal_everywhere
 from nodesmith.sim.apiserver.eviction import disrupt
-from nodesmith.sim.cluster.volumes import Volumes
-from nodesmith.sim.cluster.world import World
+from nodesmith.sim.cluster.context import SimContext
+from nodesmith.sim.cluster.volumes import VolumeController
 from nodesmith.sim.observer import SCHEDULER
+from nodesmith.sim.scheduler.cache import SchedulerCache, assumed_requests
 from nodesmith.sim.scheduler.preemption import best_candidate
-from nodesmith.sim.scheduler.queue import Queue
+from nodesmith.sim.scheduler.queue import SchedulingQueue
 from nodesmith.sim.scheduler.scoring import relative_scores, resource_score, soft_taints
-from nodesmith.sim.scheduler.view import View, assumed_requests
 
-Mode = Literal["default", "most-allocated", "adversary", "heedless"]
+SchedulerMode = Literal["default", "most-allocated", "adversary", "heedless"]
 """An adversary takes pods in any order to any legal node. Unless it is heedless, it avoids PreferNoSchedule taints."""
 
 REFUSED_FOR = keys.OWN_PREFIX + "refused-for"
@@ -31,16 +31,16 @@ _ALWAYS_SCORED = 100
 _HELD = "HeldForNominatedPod"
 
 
-class Scheduler:
-    def __init__(self, world: World, volumes: Volumes, mode: Mode) -> None:
-        self._world, self._server, self._volumes, self._mode = world, world.server, volumes, mode
-        self._view = View(world.server)
+class SimScheduler:
+    def __init__(self, context: SimContext, volumes: VolumeController, mode: SchedulerMode) -> None:
+        self._context, self._server, self._volumes, self._mode = context, context.server, volumes, mode
+        self._view = SchedulerCache(context.server)
         self._model = self._view.model
         self._nominated: dict[str, dict[str, None]] = {}  # pods by node
         self._hopeless: dict[Hashable, str] = {}  # pods like these have failed since anything last changed
         self._next_node = 0
-        self.queue = Queue(world, self._work)
-        world.server.subscribe(kinds.POD, self._note_nomination)
+        self.queue = SchedulingQueue(context, self._work)
+        context.server.subscribe(kinds.POD, self._note_nomination)
 
     def _note_nomination(self, old: Pod | None, new: Pod | None) -> None:
         if old and (name := old.status.nominated_node_name):
@@ -53,7 +53,7 @@ class Scheduler:
     def _work(self) -> None:
         taken = self.queue.take()
         if self._mode in _ADVERSARIES:
-            self._world.random.shuffle(taken)
+            self._context.random.shuffle(taken)
         self._hopeless.clear()
         for key in taken:
             self._view.catch_up()
@@ -162,7 +162,7 @@ class Scheduler:
             for weight, more in relative_scores(self._view, state, nodes):
                 totals = [total + weight * score for total, score in zip(totals, more, strict=True)]
         best = max(totals)
-        return self._world.random.choice([node for node, total in zip(nodes, totals, strict=True) if total == best])
+        return self._context.random.choice([node for node, total in zip(nodes, totals, strict=True) if total == best])
 
     def _bind(self, pod: Pod, node: NodeState) -> None:
         self._hopeless.clear()
@@ -191,7 +191,7 @@ class Scheduler:
         nodes = [node for node in self._nodes_for(pod) if not fixed_refusal(needs, needs.required, node.shape)]
         if nominee and nominee in nodes and self._awaits_victims(pod, nominee):
             return nominee.name
-        self._world.random.shuffle(nodes)
+        self._context.random.shuffle(nodes)
         found = best_candidate(self._view, pod, nodes, lambda node: self._fits(state, node))
         if found is None:
             return ""
@@ -201,7 +201,7 @@ class Scheduler:
         return found.node.name
 
     def _awaits_victims(self, pod: Pod, node: NodeState) -> bool:
-        leaving = (p for p in self._world.pods_on(node.name) if p.deleting and p.spec.priority < pod.spec.priority)
+        leaving = (p for p in self._context.pods_on(node.name) if p.deleting and p.spec.priority < pod.spec.priority)
         return any(
             (c := p.status.condition("DisruptionTarget")) and c.reason == "PreemptionByScheduler" for p in leaving
         )

@@ -12,7 +12,7 @@ from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
 from nodesmith.cluster.needs import Needs
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.sim.apiserver.kinds import SERVICE
-from nodesmith.sim.scheduler.view import View, flock_of, preferred_company
+from nodesmith.sim.scheduler.cache import SchedulerCache, flock_of, preferred_company
 
 TAINT_WEIGHT, NODE_AFFINITY_WEIGHT, SPREAD_WEIGHT, POD_AFFINITY_WEIGHT = 3, 2, 2, 2
 DEFAULT_HOST_SKEW, DEFAULT_ZONE_SKEW = 3, 5
@@ -20,7 +20,7 @@ DEFAULT_HOST_SKEW, DEFAULT_ZONE_SKEW = 3, 5
 Scores = Sequence[int]
 
 
-def resource_score(view: View, needs: Needs, assumed: tuple[int, int], node: NodeState, packs: bool) -> int:
+def resource_score(view: SchedulerCache, needs: Needs, assumed: tuple[int, int], node: NodeState, packs: bool) -> int:
     """Least allocated, or most if `packs`, plus balanced allocation. Both have a weight of 1."""
     requests, fits, shares = dict(needs.requests), [], []
     for resource, extra in zip((CPU, MEMORY), assumed, strict=True):
@@ -39,7 +39,7 @@ def soft_taints(pod: Pod, node: NodeState) -> int:
     return sum(t.effect == PREFER_NO_SCHEDULE and not tolerated(t, pod.spec.tolerations) for t in node.shape.taints)
 
 
-def relative_scores(view: View, state: PodState, nodes: Sequence[NodeState]) -> Iterator[tuple[int, Scores]]:
+def relative_scores(view: SchedulerCache, state: PodState, nodes: Sequence[NodeState]) -> Iterator[tuple[int, Scores]]:
     """The weighted scores that compare the nodes with one another. One that is the same for all may be left out."""
     pod = state.pod
     taints = [soft_taints(pod, node) if node.shape.taints else 0 for node in nodes]
@@ -78,7 +78,7 @@ def _emptiest_first(crowding: Sequence[float | None]) -> Scores:
     return [0 if value is None else 100 * (high + low - value) // high if high else 100 for value in rounded]
 
 
-def _own_spread(view: View, state: PodState, nodes: Sequence[NodeState]) -> Sequence[float | None]:
+def _own_spread(view: SchedulerCache, state: PodState, nodes: Sequence[NodeState]) -> Sequence[float | None]:
     spreads = [spread for preference in state.cls.needs.preferences for spread in preference.spreads]
     if not spreads:
         return []
@@ -91,7 +91,7 @@ def _own_spread(view: View, state: PodState, nodes: Sequence[NodeState]) -> Sequ
     return [totals.get(node) for node in nodes]
 
 
-def _default_spread(view: View, state: PodState, nodes: Sequence[NodeState]) -> Sequence[float | None]:
+def _default_spread(view: SchedulerCache, state: PodState, nodes: Sequence[NodeState]) -> Sequence[float | None]:
     """A pod with no constraints of its own avoids its fellows' hosts and zones."""
     fellows = _fellows(view, state.pod)
     if fellows is None:
@@ -111,7 +111,7 @@ def _default_spread(view: View, state: PodState, nodes: Sequence[NodeState]) -> 
     ]
 
 
-def _fellows(view: View, pod: Pod) -> Mapping[str, int] | None:
+def _fellows(view: SchedulerCache, pod: Pod) -> Mapping[str, int] | None:
     """By node, the pods of the same owner or, failing one, of the same Services."""
     if flock := flock_of(pod):
         return view.flocks.get(flock, {})
@@ -125,7 +125,7 @@ def _fellows(view: View, pod: Pod) -> Mapping[str, int] | None:
     return Counter(p.spec.node_name for p in others if not p.deleting and selected <= p.metadata.labels.items())
 
 
-def _company(view: View, state: PodState, nodes: Sequence[NodeState]) -> Scores:
+def _company(view: SchedulerCache, state: PodState, nodes: Sequence[NodeState]) -> Scores:
     """The pod's liking for its would-be neighbours, and theirs for it."""
     weights: Counter[tuple[str, str | None]] = Counter()
     for query, weight in preferred_company(state):

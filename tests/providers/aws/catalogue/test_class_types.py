@@ -13,7 +13,7 @@ from nodesmith.providers.aws.catalogue.bundled import bundled_hardware, list_pri
 from nodesmith.providers.aws.catalogue.offerings import ClassAccess, RegionOffers, types_for
 from nodesmith.providers.aws.catalogue.offline import class_types
 from nodesmith.providers.aws.launch.choice import choose
-from tests.support.ec2_classes import ec2_class
+from tests.support.aws.ec2_classes import ec2_class
 from tests.support.manifests import among, typed
 
 MIB, GIB = 2**20, 2**30

@@ -15,9 +15,9 @@ from nodesmith.providers.aws.catalogue.bundled import bundled_hardware
 from nodesmith.providers.aws.catalogue.region import hardware_of
 from nodesmith.providers.aws.catalogue.region_reader import RegionReader
 from nodesmith.providers.port import ProviderError
+from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.rig import aws_rig
 from tests.support.aws.shelves import TYPES, ZONES, described
-from tests.support.ec2_classes import ec2_class
 from tests.support.manifests import typed
 
 NOW = datetime.now(UTC)

@@ -4,7 +4,7 @@ import pytest
 
 from nodesmith.providers.aws.classes.profiles import Profiles
 from nodesmith.providers.aws.classes.resolution import Resolution, Tools
-from tests.support.class_bench import Bench
+from tests.support.aws.class_bench import Bench
 
 
 @pytest.mark.parametrize(

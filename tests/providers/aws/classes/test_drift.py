@@ -11,7 +11,7 @@ from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
 from nodesmith.providers.aws.classes.drift import Placed, class_drift
 from nodesmith.providers.aws.classes.findings import Findings, PlacementGroup
 from nodesmith.providers.aws.classes.stamping import hash_record
-from tests.support.ec2_classes import ec2_class
+from tests.support.aws.ec2_classes import ec2_class
 from tests.support.manifests import among, typed
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)

@@ -13,8 +13,8 @@ from nodesmith.providers.aws.classes.cluster import SERVICE
 from nodesmith.providers.aws.classes.profiles import Profiles
 from nodesmith.providers.aws.classes.template import Machine, tag_list
 from nodesmith.providers.port import ProviderError
+from tests.support.aws.class_bench import CA_BUNDLE, Bench
 from tests.support.aws.wire import Failure
-from tests.support.class_bench import CA_BUNDLE, Bench
 from tests.support.manifests import among, pool
 
 MACHINE = Machine("ami-1", 29, keys.ON_DEMAND, {})

@@ -11,7 +11,7 @@ from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
 from nodesmith.providers.aws.classes.findings import PlacementGroup
 from nodesmith.providers.aws.classes.template import ENCLAVE_SLOTS, Machine, Setting, template_data
 from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
-from tests.support.ec2_classes import EVERY_FIELD, ec2_class
+from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import typed
 
 STATUS = {"instanceProfile": "profile", "securityGroups": [{"id": "sg-1"}, {"id": "sg-2"}]}

@@ -14,7 +14,7 @@ from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
 from nodesmith.providers.aws.classes.findings import Unusable
 from nodesmith.providers.aws.classes.template import LARGEST_USER_DATA, Machine, Setting, template_data
 from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
-from tests.support.ec2_classes import EVERY_FIELD, ec2_class
+from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import typed
 
 KUBELET = EVERY_FIELD["kubelet"]

@@ -3,7 +3,7 @@ from random import Random
 
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.providers.aws.client.batcher import LARGEST, Batcher
-from tests.support.world import virtual
+from tests.support.controllers.world import virtual
 
 
 async def poll(nodes, seconds):

@@ -10,8 +10,8 @@ from nodesmith.providers.aws.catalogue import cache, gauges
 from nodesmith.providers.aws.launch import launcher
 from nodesmith.providers.port import InsufficientCapacity
 from nodesmith.sim.observer import USER
+from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.rig import aws_rig
-from tests.support.ec2_classes import ec2_class
 
 
 @pytest.fixture

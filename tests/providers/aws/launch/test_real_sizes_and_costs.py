@@ -24,11 +24,11 @@ from nodesmith.providers.aws.launch.choice import choose
 from nodesmith.providers.port import InsufficientCapacity
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
-from tests.support import model
+from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.rig import ON_DEMAND, aws_rig, of_types
-from tests.support.ec2_classes import ec2_class
-from tests.support.plans import bought, claims_for, codes, launched, plan_for
-from tests.support.simulating import run
+from tests.support.cluster import model
+from tests.support.planning.plans import bought, claims_for, codes, launched, plan_for
+from tests.support.sim.simulating import run
 
 ZONE = "us-east-1a"
 CLASS_REF = {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"}

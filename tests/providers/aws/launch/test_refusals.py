@@ -9,8 +9,8 @@ from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.providers.aws import labels
 from nodesmith.providers.port import InsufficientCapacity
 from nodesmith.sim.observer import USER
+from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.rig import CLUSTER, ON_DEMAND, ONE_OFFERING, SPOT, ZONE_A, aws_rig, of_types
-from tests.support.ec2_classes import ec2_class
 from tests.support.manifests import among, pool
 
 GROUP = {"placementGroupSelector": {"name": "racks"}}

@@ -10,7 +10,7 @@ from nodesmith.sim.observer import USER
 from tests.support.aws.burst import burst_rig
 from tests.support.aws.limits import THROTTLED
 from tests.support.aws.rig import aws_rig, karpenters_tags
-from tests.support.world import virtual
+from tests.support.controllers.world import virtual
 
 
 @virtual

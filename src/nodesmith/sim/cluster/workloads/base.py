@@ -9,8 +9,7 @@ from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.sim.apiserver.documents import merged, owner_reference
 from nodesmith.sim.apiserver.server import ApiServer
-from nodesmith.sim.cluster.agenda import Chores
-from nodesmith.sim.cluster.world import World
+from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.observer import WORKLOADS
 
 
@@ -29,13 +28,13 @@ def is_active(pod: Pod) -> bool:
 class WorkloadController(ABC, Generic[T]):
     """Reconciles an object when its spec changes, and when one of its pods comes, goes or changes its health."""
 
-    def __init__(self, world: World, kind: Kind[T]) -> None:
-        self.world, self.server, self.kind = world, world.server, kind
-        self.chores = Chores(world.agenda, kind.name.lower(), self._reconcile_key)
+    def __init__(self, context: SimContext, kind: Kind[T]) -> None:
+        self.context, self.server, self.kind = context, context.server, kind
+        self.queue = ReconcileQueue(context.timers, kind.name.lower(), self._reconcile_key)
         self._outdated: set[str] = set()
         self._templates: dict[str, Json] = {}
-        world.server.subscribe(kind, self._owner_changed)
-        world.server.subscribe(kinds.POD, self._pod_changed)
+        context.server.subscribe(kind, self._owner_changed)
+        context.server.subscribe(kinds.POD, self._pod_changed)
 
     @abstractmethod
     def reconcile(self, owner: T) -> None: ...
@@ -81,7 +80,7 @@ class WorkloadController(ABC, Generic[T]):
             if self._templates.setdefault(new.metadata.uid, template) != template:
                 self._templates[new.metadata.uid] = template
                 self._outdated.update(pod.metadata.uid for pod in self.pods_of(new))
-            self.chores.add(new.key)
+            self.queue.add(new.key)
         elif old and new is None:
             del self._templates[old.metadata.uid]
 
@@ -92,7 +91,7 @@ class WorkloadController(ABC, Generic[T]):
         if new is None:
             self._outdated.discard(pod.metadata.uid)
         if (owner := pod.controller) and not (old and new and _health(old) == _health(new)):
-            self.chores.add(f"{pod.metadata.namespace}/{owner.name}")
+            self.queue.add(f"{pod.metadata.namespace}/{owner.name}")
 
 
 def _health(pod: Pod) -> tuple[bool, bool, bool]:

@@ -13,32 +13,32 @@ from nodesmith.cluster.needs import NODE_NAME, Needs
 from nodesmith.cluster.pod_needs import NeedsReader
 from nodesmith.scheduling.node_rules import taint_refusal
 from nodesmith.sim.apiserver.documents import share_of
+from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController
-from nodesmith.sim.cluster.world import World
 
 
-class DaemonSets(WorkloadController[DaemonSet]):
-    def __init__(self, world: World) -> None:
-        super().__init__(world, kinds.DAEMON_SET)
+class DaemonSetController(WorkloadController[DaemonSet]):
+    def __init__(self, context: SimContext) -> None:
+        super().__init__(context, kinds.DAEMON_SET)
         self._reader = NeedsReader()
         self._stale: dict[str, dict[str, None]] = {}  # by DaemonSet, the nodes to look at
         self._pods: dict[tuple[str, str], dict[str, Pod]] = {}  # by owner's UID and node
         self._wanted: dict[str, set[str]] = {}  # by owner's UID, the nodes on which it would make a pod
-        world.server.subscribe(kinds.DAEMON_SET, self._set_changed)
-        world.server.subscribe(kinds.NODE, self._node_changed)
-        world.server.subscribe(kinds.POD, self._index)
+        context.server.subscribe(kinds.DAEMON_SET, self._set_changed)
+        context.server.subscribe(kinds.NODE, self._node_changed)
+        context.server.subscribe(kinds.POD, self._index)
 
     def _set_changed(self, old: DaemonSet | None, new: DaemonSet | None) -> None:
         if new:
             self._stale.setdefault(new.key, {}).update(dict.fromkeys(self.server.all(kinds.NODE)))
-            self.chores.add(new.key)
+            self.queue.add(new.key)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         same = old and new and (old.metadata.labels, old.spec.taints) == (new.metadata.labels, new.spec.taints)
         if (node := new or old) and not same:
             for key in self.server.all(kinds.DAEMON_SET):
                 self._stale.setdefault(key, {})[node.name] = None
-                self.chores.add(key)
+                self.queue.add(key)
 
     def _index(self, old: Pod | None, new: Pod | None) -> None:
         if (pod := new or old) and pod.is_daemon and (owner := pod.controller):

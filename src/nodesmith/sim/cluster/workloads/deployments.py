@@ -11,33 +11,33 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.meta import Json
 from nodesmith.sim.apiserver.documents import merged, owner_reference, share_of
 from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, Deployment, ReplicaSet
+from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController, is_active
-from nodesmith.sim.cluster.world import World
 from nodesmith.sim.observer import WORKLOADS
 
 TEMPLATE_HASH = "pod-template-hash"
 HISTORY = 10
 
 
-class Deployments(WorkloadController[Deployment]):
-    def __init__(self, world: World) -> None:
-        super().__init__(world, DEPLOYMENT)
+class DeploymentController(WorkloadController[Deployment]):
+    def __init__(self, context: SimContext) -> None:
+        super().__init__(context, DEPLOYMENT)
         self._recreating: dict[str, None] = {}
-        world.server.subscribe(REPLICA_SET, self._replica_set_changed)
-        world.server.subscribe(kinds.POD, self._resume_recreating)
+        context.server.subscribe(REPLICA_SET, self._replica_set_changed)
+        context.server.subscribe(kinds.POD, self._resume_recreating)
 
     def _resume_recreating(self, old: Pod | None, new: Pod | None) -> None:
         # A ReplicaSet's status says nothing of terminating pods.
         while self._recreating and (new is None or new.finished):
-            self.chores.add(self._recreating.popitem()[0])
+            self.queue.add(self._recreating.popitem()[0])
 
     def _replica_set_changed(self, old: ReplicaSet | None, new: ReplicaSet | None) -> None:
         if (changed := new or old) and (owner := changed.controller):
-            self.chores.add(f"{changed.metadata.namespace}/{owner.name}")
+            self.queue.add(f"{changed.metadata.namespace}/{owner.name}")
 
     def reconcile(self, owner: Deployment) -> None:
         sets = self.server.ownership.owned(owner.metadata.uid, REPLICA_SET) or self._restore_missing(owner)
-        sets.sort(key=lambda found: -self.world.seconds_since(found.metadata.creation_timestamp))
+        sets.sort(key=lambda found: -self.context.seconds_since(found.metadata.creation_timestamp))
         template = _unhashed(self.template_of(owner))
         matching = (s for s in sets if _unhashed(self.server.body(REPLICA_SET, s.key)["spec"]["template"]) == template)
         new = next(matching, None)

@@ -10,8 +10,8 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.core.workloads import INDEX_FAILURES, Job, JobSpec
 from nodesmith.api.meta import Json
+from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController, controller_of, is_active
-from nodesmith.sim.cluster.world import World
 from nodesmith.sim.observer import WORKLOADS
 
 TRACKING = "batch.kubernetes.io/job-tracking"
@@ -39,18 +39,18 @@ class _Record:
     """The `activeDeadlineSeconds` for which a timer is set."""
 
 
-class Jobs(WorkloadController[Job]):
-    def __init__(self, world: World) -> None:
-        super().__init__(world, kinds.JOB)
-        self.chores.last_retry_seconds = LAST_CREATION_RETRY_SECONDS
+class JobController(WorkloadController[Job]):
+    def __init__(self, context: SimContext) -> None:
+        super().__init__(context, kinds.JOB)
+        self.queue.last_retry_seconds = LAST_CREATION_RETRY_SECONDS
         self._records: defaultdict[str, _Record] = defaultdict(_Record)
         self._dismissed: set[str] = set()
-        world.server.subscribe(kinds.POD, self._count)
+        context.server.subscribe(kinds.POD, self._count)
 
     def _count(self, old: Pod | None, new: Pod | None) -> None:
         """A pod that is deleted before it has succeeded is a failure, unless its Job dismissed it."""
         if new and TRACKING in new.metadata.finalizers and not is_active(new):  # only pods from a dump have it
-            self.world.agenda.after(0, self._release, new)
+            self.context.timers.after(0, self._release, new)
         job = controller_of(self.server, old, kinds.JOB) if old and not (new and is_active(new)) else None
         if old is None or job is None or not _holds_place(old, job.spec) or (new and _holds_place(new, job.spec)):
             return
@@ -77,7 +77,7 @@ class Jobs(WorkloadController[Job]):
                 record.failed_indexes.add(index)
 
     def _release(self, known: Pod) -> None:
-        if pod := self.world.current(known):
+        if pod := self.context.current(known):
             rest = [finalizer for finalizer in pod.metadata.finalizers if finalizer != TRACKING]
             self.server.patch(kinds.POD, pod.key, {"metadata": {"finalizers": rest}}, WORKLOADS)
 
@@ -139,10 +139,10 @@ class Jobs(WorkloadController[Job]):
             return False
         if not (started := self.server.body(kinds.JOB, owner.key)["status"].get("startTime")):
             self.report(owner, startTime=(started := self.server.timestamp()))
-        left = allowed - self.world.seconds_since(datetime.fromisoformat(started))
+        left = allowed - self.context.seconds_since(datetime.fromisoformat(started))
         if record.deadline != allowed:
             record.deadline = allowed
-            self.chores.add_after(left, owner.key)
+            self.queue.add_after(left, owner.key)
         return left <= 0
 
     def _create(self, owner: Job, record: _Record, placed: list[Pod], count: int) -> None:
@@ -153,7 +153,7 @@ class Jobs(WorkloadController[Job]):
             indexes = list(islice((n for n in range(owner.spec.completions or 0) if n not in taken), count))
         waits = {index: self._back_off_left(record, index) for index in indexes}
         if soonest := min(filter(None, waits.values()), default=0):
-            self.chores.add_after(soonest, owner.key)
+            self.queue.add_after(soonest, owner.key)
         for index in indexes:
             if not waits[index]:
                 meta: Json = {"labels": labels}
@@ -165,7 +165,7 @@ class Jobs(WorkloadController[Job]):
         if index not in record.streaks:
             return 0
         failures, last = record.streaks[index]
-        return max(0, min(FIRST_RETRY_SECONDS << (failures - 1), LAST_RETRY_SECONDS) - self.world.seconds_since(last))
+        return max(0, min(FIRST_RETRY_SECONDS << (failures - 1), LAST_RETRY_SECONDS) - self.context.seconds_since(last))
 
 
 def _holds_place(pod: Pod, spec: JobSpec) -> bool:

@@ -8,15 +8,15 @@ from nodesmith.api import keys
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.selectors import label_integer
 from nodesmith.sim.apiserver.kinds import REPLICA_SET, ReplicaSet
+from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController, is_active
-from nodesmith.sim.cluster.world import World
 
 _PHASES = {"Unknown": 1, "Running": 2}
 
 
-class ReplicaSets(WorkloadController[ReplicaSet]):
-    def __init__(self, world: World) -> None:
-        super().__init__(world, REPLICA_SET)
+class ReplicaSetController(WorkloadController[ReplicaSet]):
+    def __init__(self, context: SimContext) -> None:
+        super().__init__(context, REPLICA_SET)
 
     def reconcile(self, owner: ReplicaSet) -> None:
         pods = [pod for pod in self.pods_of(owner) if is_active(pod)]
@@ -39,9 +39,9 @@ class ReplicaSets(WorkloadController[ReplicaSet]):
         ready = [pod for pod in pods if pod.ready]
         warming = []
         if needed := owner.spec.min_ready_seconds:
-            warming = [left for pod in ready if (left := needed - self.world.seconds_since(_ready_since(pod))) > 0]
+            warming = [left for pod in ready if (left := needed - self.context.seconds_since(_ready_since(pod))) > 0]
         if warming:
-            self.chores.add_after(min(warming), owner.key)
+            self.queue.add_after(min(warming), owner.key)
         self.report(owner, replicas=len(pods), readyReplicas=len(ready), availableReplicas=len(ready) - len(warming))
 
     def _crowding(self, owner: ReplicaSet) -> Counter[str]:
@@ -63,7 +63,7 @@ class ReplicaSets(WorkloadController[ReplicaSet]):
         )
 
     def _magnitude(self, since: datetime | None) -> int:
-        return int(self.world.seconds_since(since) * 1e9).bit_length()
+        return int(self.context.seconds_since(since) * 1e9).bit_length()
 
 
 def _ready_since(pod: Pod) -> datetime | None:

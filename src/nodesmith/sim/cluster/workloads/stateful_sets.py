@@ -3,14 +3,14 @@
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.sim.apiserver.kinds import STATEFUL_SET, StatefulSet
+from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController
-from nodesmith.sim.cluster.world import World
 from nodesmith.sim.observer import WORKLOADS
 
 
-class StatefulSets(WorkloadController[StatefulSet]):
-    def __init__(self, world: World) -> None:
-        super().__init__(world, STATEFUL_SET)
+class StatefulSetController(WorkloadController[StatefulSet]):
+    def __init__(self, context: SimContext) -> None:
+        super().__init__(context, STATEFUL_SET)
 
     def reconcile(self, owner: StatefulSet) -> None:
         pods = {int(n): pod for pod in self.pods_of(owner) if (n := pod.name.rpartition("-")[2]).isdecimal()}

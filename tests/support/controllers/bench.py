@@ -15,7 +15,8 @@ from nodesmith.controllers.runtime.operator import Operator
 from nodesmith.kube.informer import keep_current
 from nodesmith.providers.kwok.catalogue import builtin_types
 from nodesmith.providers.kwok.provider import KwokProvider
-from nodesmith.sim.apiserver.client import ApiServer, Network, SimClient
+from nodesmith.sim.apiserver.client import SimClient, SimNetwork
+from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.observer import USER
 from tests.support.manifests import CLASS_REF
@@ -31,7 +32,7 @@ def virtual(test):
     return run
 
 
-class Recorder(Network):
+class Recorder(SimNetwork):
     def __init__(self):
         super().__init__()
         self.writes = []

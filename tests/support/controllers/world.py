@@ -23,10 +23,10 @@ from nodesmith.api.kinds import EVENT, NODE, NODE_CLAIM, POD
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.controllers.runtime.operator import Operator
-from nodesmith.sim.apiserver.client import Network
+from nodesmith.sim.apiserver.client import SimNetwork
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import DEFAULT_START, VirtualClock, run_virtual
-from nodesmith.sim.observer import USER, Observer
+from nodesmith.sim.observer import USER, SimObserver
 from tests.support import manifests as m
 
 
@@ -58,7 +58,7 @@ def idle_pool(**options):
     return m.pool(limits={"cpu": "0"}, budgets=[{"nodes": "0"}], **options)
 
 
-class WatchedNetwork(Network):
+class WatchedNetwork(SimNetwork):
     """Between the operator and the API server. A hook is given each request, and may raise ApiError."""
 
     def __init__(self):
@@ -91,7 +91,7 @@ class WatchedNetwork(Network):
             await asyncio.sleep(0.001)  # a kill that a hook has ordered takes effect here
 
 
-class _Recorder(Observer):
+class _Recorder(SimObserver):
     def __init__(self, world):
         self._world = world
 

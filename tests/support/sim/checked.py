@@ -7,7 +7,7 @@ from random import Random
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import DISRUPTED_TAINT
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
-from nodesmith.sim.checkers import Checkers
+from nodesmith.sim.checkers import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.observer import CONTROLLER
@@ -34,7 +34,7 @@ class Stage:
 
     def __init__(self, manifests, settings=None, types=None):
         self.cluster = SimCluster(VirtualClock(), Random(0), types or m.small_catalogue())
-        self.checkers, self.server = Checkers(self.cluster, settings and settings.policy), self.cluster.server
+        self.checkers, self.server = CheckerSuite(self.cluster, settings and settings.policy), self.cluster.server
         self.cluster.apply(m.node_class(), *manifests)
         self.simulation, self.api = Simulation(self.cluster, settings=settings), self.cluster.client()
         self._bought = 0

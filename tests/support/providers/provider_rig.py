@@ -16,7 +16,8 @@ from nodesmith.controllers.runtime.hosting import assemble
 from nodesmith.kube.informer import keep_current
 from nodesmith.providers.host import Flags, ProviderFactory
 from nodesmith.providers.loading import ProviderChoice
-from nodesmith.sim.apiserver.client import ApiServer, Network, SimClient
+from nodesmith.sim.apiserver.client import SimClient, SimNetwork
+from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.observer import USER
 
 
@@ -42,7 +43,7 @@ class Rig:
             return self.provider
 
         await self.stop()
-        api, log = SimClient(self.server, network=Network(0, 0)), structlog.get_logger()
+        api, log = SimClient(self.server, network=SimNetwork(0, 0)), structlog.get_logger()
         factory = ProviderFactory(build, self._factory.class_kind, self._factory.canary_kind)
         choice = ProviderChoice(factory, Flags(**self.flags | flags))
         self.ctx = ctx = assemble(api, choice, self, Random(0), Settings(), log, Metrics(), offload=None)

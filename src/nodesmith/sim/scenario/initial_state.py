@@ -1,7 +1,11 @@
-"""The nodes that a scenario starts with, and the pods on them."""
+"""The nodes that a scenario starts with, and the pods on them.
 
+Setting a scenario's timings on a cluster.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
 from nodesmith.api import keys, kinds
@@ -28,36 +32,37 @@ from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver.documents import merged, owner_reference
 from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.sim.cluster.cluster import SimCluster
+from nodesmith.sim.cluster.context import NodeBoot
 from nodesmith.sim.cluster.workloads.deployments import TEMPLATE_HASH
 from nodesmith.sim.cluster.workloads.jobs import INDEX
 from nodesmith.sim.observer import USER
-from nodesmith.sim.scenario.reading import Place, Scenario
+from nodesmith.sim.scenario.reading import Scenario, ScenarioLocation
 from nodesmith.sim.scenario.references import find_target, require
-from nodesmith.sim.scenario.schema import LaidNode
+from nodesmith.sim.scenario.schema import InitialNode
 
 _PLACEABLE = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.JOB, kinds.POD)
 _REVISION = "start"
 
 
-def named_nodes(scenario: Scenario) -> Iterator[tuple[str, LaidNode, Place]]:
+def named_nodes(scenario: Scenario) -> Iterator[tuple[str, InitialNode, ScenarioLocation]]:
     numbers: Counter[str] = Counter()
     for index, laid in enumerate(scenario.spec.nodes):
         stem = laid.name or laid.node_pool
         for _ in range(laid.count):
             numbers[stem] += 1
             name = laid.name if laid.name and laid.count == 1 else f"{stem}-{numbers[stem]}"
-            yield name, laid, scenario.place.at("nodes", index)
+            yield name, laid, scenario.location.at("nodes", index)
 
 
-def lay_out(cluster: SimCluster, scenario: Scenario) -> None:
+def add_initial_nodes(cluster: SimCluster, scenario: Scenario) -> None:
     """Pods go where they are told, whatever their rules say, as long as they have room. Raises InputError."""
     placed: Counter[str] = Counter()
-    for name, laid, place in named_nodes(scenario):
+    for name, laid, location in named_nodes(scenario):
         try:
-            node = _add_node(cluster, name, laid, place)
+            node = _add_node(cluster, name, laid, location)
             load: Resources = {}
             for target, count in laid.pods.items():
-                spot = place.at("pods", target)
+                spot = location.at("pods", target)
                 kind, owner = find_target(cluster, target, spot, _PLACEABLE)
                 for _ in range(count):
                     pod = _add_pod(cluster, kind, owner, placed[owner.metadata.uid], node, spot)
@@ -65,22 +70,22 @@ def lay_out(cluster: SimCluster, scenario: Scenario) -> None:
                     add_resources(load, pod_requests(pod.spec))
                     _check_room(node, load, spot)
         except Refused as error:
-            raise place.fault(str(error)) from None
+            raise location.fault(str(error)) from None
 
 
-def _add_node(cluster: SimCluster, name: str, laid: LaidNode, place: Place) -> Node:
-    require(laid.node_pool, cluster.server.all(kinds.NODE_POOL), "NodePool", place.at("nodePool"))
+def _add_node(cluster: SimCluster, name: str, laid: InitialNode, location: ScenarioLocation) -> Node:
+    require(laid.node_pool, cluster.server.all(kinds.NODE_POOL), "NodePool", location.at("nodePool"))
     if cluster.get(kinds.NODE, name) or cluster.get(kinds.NODE_CLAIM, name):
-        raise place.at("name").fault(f"there is already a node named {name}")
+        raise location.at("name").fault(f"there is already a node named {name}")
     pool, cloud = cluster.server.all(kinds.NODE_POOL)[laid.node_pool], cluster.provider
     types = {type_.name: type_ for type_ in cloud.types_by_class.get(pool.class_ref.name, cloud.types)}
-    require(laid.instance_type, types, "instance type", place.at("instanceType"))
+    require(laid.instance_type, types, "instance type", location.at("instanceType"))
     type_ = types[laid.instance_type]
-    require(laid.zone, {offering.zone for offering in type_.offerings}, "zone", place.at("zone"))
+    require(laid.zone, {offering.zone for offering in type_.offerings}, "zone", location.at("zone"))
     on_zone = [r for r in canonical(pool.spec.template.spec.requirements) if r.key == keys.ZONE]
     offerings = sorted(type_.offerings, key=lambda offering: not all(r.admits(offering.zone) for r in on_zone))
     by_market = {o.capacity_type: o for o in reversed(offerings) if laid.zone in ("", o.zone)}
-    require(laid.capacity_type or "''", by_market, "capacity type", place.at("capacityType"))
+    require(laid.capacity_type or "''", by_market, "capacity type", location.at("capacityType"))
     template = cluster.server.body(kinds.NODE_POOL, pool.name)["spec"]["template"]
     sold = keys.WELL_KNOWN_LABELS.union(*(other.labels for other in types.values()))
     meta = {
@@ -106,17 +111,19 @@ def _pools_labels(pool: NodePool, sold: frozenset[str]) -> dict[str, str]:
     return {r.key: r.values[0] for r in own} | (pool.spec.template.metadata.labels or {}) | {keys.NODE_POOL: pool.name}
 
 
-def _add_pod(cluster: SimCluster, kind: Kind[Object], owner: Object, ordinal: int, node: Node, place: Place) -> Pod:
+def _add_pod(
+    cluster: SimCluster, kind: Kind[Object], owner: Object, ordinal: int, node: Node, location: ScenarioLocation
+) -> Pod:
     server = cluster.server
     spec = server.body(kind, owner.key)["spec"]
     if ordinal >= (wanted := spec.get("parallelism" if kind is kinds.JOB else "replicas", 1)):
-        raise place.fault(f"more pods are placed than the {wanted} that {kind.name} {owner.key} has")
+        raise location.fault(f"more pods are placed than the {wanted} that {kind.name} {owner.key} has")
     born = server.body(kinds.NODE, node.name)["metadata"]["creationTimestamp"]
     conditions = [{"type": type_, "status": "True", "lastTransitionTime": born} for type_ in ("PodScheduled", "Ready")]
     status = {"phase": "Running", "startTime": server.timestamp(), "conditions": conditions}
     if isinstance(owner, Pod):
         if owner.spec.node_name:
-            raise place.fault(f"pod {owner.key} is on node {owner.spec.node_name} already")
+            raise location.fault(f"pod {owner.key} is on node {owner.spec.node_name} already")
         key = owner.key
         server.patch(kinds.POD, key, {"status": status}, USER, status=True)
         server.bind(key, node.name, USER)
@@ -125,7 +132,7 @@ def _add_pod(cluster: SimCluster, kind: Kind[Object], owner: Object, ordinal: in
         body = merged(body, {"metadata": {"creationTimestamp": born}, "spec": {"nodeName": node.name}})
         key = f"{owner.metadata.namespace}/{body['metadata']['name']}"
         if cluster.get(kinds.POD, key):
-            raise place.fault(f"there is already a pod {key}")
+            raise location.fault(f"there is already a pod {key}")
         cluster.apply(body | {"apiVersion": "v1", "kind": "Pod", "status": status})
     pod = server.all(kinds.POD)[key]
     cluster.volumes.provision_for(pod, node)
@@ -158,9 +165,34 @@ def _stateful_volumes(cluster: SimCluster, owner: Object, pod_name: str) -> list
     return list(volumes.values())
 
 
-def _check_room(node: Node, load: Resources, place: Place) -> None:
+def _check_room(node: Node, load: Resources, location: ScenarioLocation) -> None:
     room = parse_resources(node.status.allocatable)
     for resource, amount in load.items():
         if amount > room.get(resource, 0):
             needed, has = (format_quantity(n, resource) for n in (amount, room.get(resource, 0)))
-            raise place.fault(f"the pods on node {node.name} ask for {needed} {resource} or more, and it has {has}")
+            raise location.fault(f"the pods on node {node.name} ask for {needed} {resource} or more, and it has {has}")
+
+
+def finite(seconds: float) -> float | None:
+    return None if seconds == math.inf else seconds
+
+
+def apply_world(cluster: SimCluster, scenario: Scenario, startup_keys: Iterable[str]) -> None:
+    """`startup_keys` are those of every startup taint that a pool or claim will have. Raises InputError."""
+    world, location, timings = scenario.spec.world, scenario.location.at("world"), cluster.timings
+    timings.pod_start, timings.pod_stop, timings.termination = world.pod_start, world.pod_stop, world.node_termination
+    waits = dict.fromkeys(startup_keys, world.startup_taints)
+    for key in world.startup_taints_by_key:
+        require(key, waits, "startup taint", location.at("startupTaintsByKey", key))
+    sizes = {}
+    for name, amounts in world.allocatable.items():
+        require(
+            name, [type_.name for type_ in cluster.provider.types], "instance type", location.at("allocatable", name)
+        )
+        try:
+            sizes[name] = parse_resources(amounts)
+        except ValueError as error:
+            raise location.at("allocatable", name).fault(str(error)) from None
+    by_key = {key: finite(wait) for key, wait in (waits | world.startup_taints_by_key).items()}
+    agents = by_key if world.startup_taints_by_key else finite(world.startup_taints)
+    cluster.provider.boot = NodeBoot(world.node_boot, startup_taint_seconds=agents, allocatable=sizes)

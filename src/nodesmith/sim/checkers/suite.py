@@ -34,7 +34,7 @@ from nodesmith.sim.checkers.settles import Settles
 from nodesmith.sim.checkers.static_pools import StaticLaunches, StaticLimits, StaticSizes
 from nodesmith.sim.checkers.unready import UnreadyNodes
 from nodesmith.sim.cluster.cluster import SimCluster
-from nodesmith.sim.observer import AGENT, CONTROLLER, USER, Cause, Change, Machine, Observer
+from nodesmith.sim.observer import AGENT, CONTROLLER, USER, ApiChange, EvictionCause, SimObserver, VirtualMachine
 
 LOOK_EVERY = timedelta(minutes=2)
 _AT_ONCE = timedelta(seconds=5)
@@ -55,7 +55,7 @@ _HINDRANCES = (
 )
 
 
-class Checkers(Observer):
+class CheckerSuite(SimObserver):
     """Make it before the cluster runs. It sets no timer and writes nothing, so it cannot change a run."""
 
     def __init__(self, cluster: SimCluster, gates: Gates | None = None) -> None:
@@ -73,7 +73,7 @@ class Checkers(Observer):
         self._failed_indexes: dict[str, str] = {}  # by the Job's UID
         for kind in dict.fromkeys((*_KINDS, *_FOR_BUFFERS, *_OWNERS, *_STORAGE)):
             for obj in cluster.all(kind):
-                self.changed(Change(kind, None, obj, USER))
+                self.changed(ApiChange(kind, None, obj, USER))
         cluster.observe(self)
 
     @property
@@ -105,7 +105,7 @@ class Checkers(Observer):
         self.violations.sort(key=lambda violation: violation.time)
         return self.violations
 
-    def changed(self, change: Change) -> None:
+    def changed(self, change: ApiChange) -> None:
         self._advance()
         if change.author == USER:
             self._history.disturb(stirs=change.kind is not kinds.NODE_POOL)
@@ -126,19 +126,19 @@ class Checkers(Observer):
         elif change.kind is kinds.EVENT and change.new and change.author == CONTROLLER:
             self._hear(self._cluster.server.body(kinds.EVENT, change.new.key))
 
-    def evicted(self, pod: Pod, cause: Cause, author: str, preemptor: Pod | None) -> None:
+    def evicted(self, pod: Pod, cause: EvictionCause, author: str, preemptor: Pod | None) -> None:
         self._advance()
         self._evicting = pod.metadata.uid
         if preemptor:
             self._demand.note_preemption(pod, preemptor)
 
-    def launched(self, machine: Machine) -> None:
+    def launched(self, machine: VirtualMachine) -> None:
         self._advance()
         self._history.note_machine(machine)
         for checker in self._checkers:
             checker.launched(machine)
 
-    def terminating(self, machine: Machine, author: str) -> None:
+    def terminating(self, machine: VirtualMachine, author: str) -> None:
         self._advance()
         self._history.stopped[machine] = author
         if author != CONTROLLER:
@@ -147,7 +147,7 @@ class Checkers(Observer):
         for checker in self._checkers:
             checker.terminating(machine)
 
-    def _note_for_buffers(self, change: Change) -> None:
+    def _note_for_buffers(self, change: ApiChange) -> None:
         history = self._history
         if old := change.old:
             history.templates.pop((change.kind.name, old.key), None)
@@ -163,7 +163,7 @@ class Checkers(Observer):
                 history.buffers.pop(old.key, None)
         history.count_places()
 
-    def _on_owner(self, change: Change) -> None:
+    def _on_owner(self, change: ApiChange) -> None:
         old, new = change.old, change.new
         self._history.owners.note_owner(old, new, self._history.now)
         if not isinstance(new, Job):
@@ -176,7 +176,7 @@ class Checkers(Observer):
         for checker in self._checkers if reason else ():
             checker.job_failed(new, reason)
 
-    def _on_storage(self, change: Change) -> None:
+    def _on_storage(self, change: ApiChange) -> None:
         history = self._history
         match change.new or change.old:
             case PersistentVolume() as volume:
@@ -188,7 +188,7 @@ class Checkers(Observer):
                 if change.new is None:
                     del history.volume_claims[claim.key]
 
-    def _take_in(self, change: Change) -> None:
+    def _take_in(self, change: ApiChange) -> None:
         history, old, new = self._history, change.old, change.new
         if old and new and len({obj.metadata.annotations.get(keys.DO_NOT_DISRUPT) for obj in (old, new)}) > 1:
             history.annotated_at[new.metadata.uid] = history.now
@@ -224,7 +224,7 @@ class Checkers(Observer):
             for checker in self._checkers:
                 checker.removed_pod(old, evicted=self._evicting == old.metadata.uid)
 
-    def _on_claim(self, claim: NodeClaim, change: Change) -> None:
+    def _on_claim(self, claim: NodeClaim, change: ApiChange) -> None:
         history = self._history
         known = history.by_uid.get(claim.metadata.uid)
         move, deleted_at = (known.move, known.deleted_at) if known else (None, None)

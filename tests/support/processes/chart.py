@@ -14,7 +14,7 @@ import yaml
 
 from nodesmith.sandbox.install import install_once
 
-CHART = Path(__file__).parents[2] / "charts" / "nodesmith"
+CHART = Path(__file__).parents[3] / "charts" / "nodesmith"
 HELM_VERSION = "4.2"
 
 

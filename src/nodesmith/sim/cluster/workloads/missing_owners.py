@@ -1,31 +1,34 @@
 """Owners that the input leaves out, or whose controller is not simulated. They replace lost pods like for like.
 
 A pod with `restartPolicy: Never` is not replaced, unless it is a Job's.
+
+Operators that move their own pods when asked to, as CloudNativePG and Strimzi do.
 """
 
 from collections import Counter
 
-from nodesmith.api import kinds
+from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.meta import Json
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver.documents import merged
+from nodesmith.sim.apiserver.eviction import budgets_over
 from nodesmith.sim.apiserver.kinds import REPLICA_SET, STATEFUL_SET
-from nodesmith.sim.cluster.agenda import LAST_RETRY_SECONDS, REACTION_SECONDS
+from nodesmith.sim.cluster.context import LAST_RETRY_SECONDS, REACTION_SECONDS, SimContext
+from nodesmith.sim.cluster.kubelets import OPERATOR_TIME, seconds_of
 from nodesmith.sim.cluster.workloads.base import controller_of, is_active
-from nodesmith.sim.cluster.world import World
-from nodesmith.sim.observer import WORKLOADS
+from nodesmith.sim.observer import OPERATOR, WORKLOADS, SimObserver
 
 _JOB = kinds.JOB.api_version, kinds.JOB.name
 
 
-class StandIns:
-    def __init__(self, world: World) -> None:
-        self._world, self._server = world, world.server
+class MissingOwnerController:
+    def __init__(self, context: SimContext) -> None:
+        self._context, self._server = context, context.server
         self._owed: Counter[str] = Counter()
         self._awaited: dict[str, Json] = {}  # by key: StatefulSet pods, whose successors need their names
         self._bodies: dict[str, Json] = {}
-        world.server.subscribe(kinds.POD, self._pod_changed)
+        context.server.subscribe(kinds.POD, self._pod_changed)
 
     def serves(self, pod: Pod) -> bool:
         owner = pod.controller
@@ -47,15 +50,15 @@ class StandIns:
             if owner.kind == STATEFUL_SET.name:
                 self._awaited[old.key] = body
             else:
-                self._world.agenda.after(REACTION_SECONDS, self._replace, old, body, "")
+                self._context.timers.after(REACTION_SECONDS, self._replace, old, body, "")
         if new is None and (body := self._awaited.pop(old.key, None)):
-            self._world.agenda.after(REACTION_SECONDS, self._replace, old, body, old.name)
+            self._context.timers.after(REACTION_SECONDS, self._replace, old, body, old.name)
 
     def _replace(self, lost: Pod, body: Json, name: str, waited: float = 0.5) -> None:
-        owner, agenda = lost.controller, self._world.agenda
+        owner, timers = lost.controller, self._context.timers
         assert owner is not None
         self._owed[owner.uid] -= 1
-        agenda.refusals.pop(f"pod/{lost.key}", None)
+        timers.refusals.pop(f"pod/{lost.key}", None)
         if not self.serves(lost):
             return
         meta = {part: body["metadata"].get(part) for part in ("namespace", "labels", "annotations", "ownerReferences")}
@@ -65,12 +68,35 @@ class StandIns:
             reviewed = self._server.review_pod(copy | {"spec": merged(body["spec"], {"nodeName": None})})
             self._server.restore(kinds.POD, reviewed, WORKLOADS)
         except Refused as error:
-            agenda.refusals[f"pod/{lost.key}"] = str(error)
+            timers.refusals[f"pod/{lost.key}"] = str(error)
             self._owed[owner.uid] += 1
             wait = min(2 * waited, LAST_RETRY_SECONDS)
-            agenda.after(wait, self._replace, lost, body, name, wait)
+            timers.after(wait, self._replace, lost, body, name, wait)
 
 
 def _comes_back(pod: Pod) -> bool:
     owner = pod.controller
     return pod.spec.restart_policy != "Never" or (owner is not None and (owner.api_version, owner.kind) == _JOB)
+
+
+DEFAULT_SECONDS = 30
+
+
+class SimDatabaseOperator(SimObserver):
+    def __init__(self, context: SimContext) -> None:
+        self._context = context
+        self._asked: set[str] = set()
+        context.server.observers.append(self)
+
+    def refused_eviction(self, pod: Pod) -> None:
+        objects = (pod, *budgets_over(self._context.server, pod))
+        opted_in = any(obj.metadata.annotations.get(keys.MOVED_BY_OPERATOR) == "true" for obj in objects)
+        seconds = seconds_of(pod, OPERATOR_TIME, DEFAULT_SECONDS)
+        if opted_in and seconds is not None and pod.metadata.uid not in self._asked:
+            self._asked.add(pod.metadata.uid)
+            self._context.timers.after(seconds, self._move, pod)
+
+    def _move(self, pod: Pod) -> None:
+        self._asked.discard(pod.metadata.uid)
+        if self._context.current(pod):
+            self._context.server.delete(kinds.POD, pod.key, OPERATOR)

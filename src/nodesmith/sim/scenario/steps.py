@@ -1,9 +1,14 @@
-"""Doing a scenario's steps at their times."""
+"""Doing a scenario's steps at their times.
+
+Playing a trace. Each row is a ReplicaSet of one, so that a pod that is evicted comes back until its row ends.
+"""
 
 import asyncio
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -11,31 +16,38 @@ from random import Random
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.quantity import format_resources
 from nodesmith.api.core.taints import Taint
+from nodesmith.api.meta import Json
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.items import Warn, some
-from nodesmith.sim.checkers import Checkers
-from nodesmith.sim.cluster.cloud import Shortage
-from nodesmith.sim.cluster.world import PassingTaint
-from nodesmith.sim.observer import Machine
+from nodesmith.kube.port import NotFound
+from nodesmith.sim.apiserver.documents import merged
+from nodesmith.sim.apiserver.kinds import REPLICA_SET
+from nodesmith.sim.checkers import CheckerSuite
+from nodesmith.sim.cluster.cloud import CapacityShortage
+from nodesmith.sim.cluster.cluster import SimCluster
+from nodesmith.sim.cluster.context import UndeclaredTaint
+from nodesmith.sim.observer import VirtualMachine
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied, edit
-from nodesmith.sim.scenario.reading import Occurrence, Place
+from nodesmith.sim.scenario.initial_state import finite
+from nodesmith.sim.scenario.reading import ScenarioLocation, StepOccurrence
 from nodesmith.sim.scenario.references import parse_target
-from nodesmith.sim.scenario.replay import play_trace
-from nodesmith.sim.scenario.world import finite
+from nodesmith.sim.scenario.schema import Replay
+from nodesmith.sim.scenario.trace import GPU, TracedPod
 from nodesmith.sim.simulation import Simulation
-from nodesmith.sim.timeline import Timeline
+from nodesmith.sim.timeline import TimelineRecorder
 
 
-class Player:
+class ScenarioStepRunner:
     def __init__(
         self,
         simulation: Simulation,
-        checkers: Checkers,
+        checkers: CheckerSuite,
         applied: Applied,
         random: Random,
-        timeline: Timeline,
+        timeline: TimelineRecorder,
         warn: Warn,
     ) -> None:
         self._simulation, self._cluster, self._cloud = simulation, simulation.cluster, simulation.cluster.provider
@@ -45,7 +57,7 @@ class Player:
         self._broken: Counter[str] = Counter()
         self._outages = 0
 
-    async def play(self, occurrences: Sequence[Occurrence]) -> None:
+    async def play(self, occurrences: Sequence[StepOccurrence]) -> None:
         loop = asyncio.get_running_loop()
         async with self._tasks:
             for occurrence in occurrences:
@@ -56,7 +68,7 @@ class Player:
                 except InputError as error:  # the rehearsal cannot know what the controllers will remove
                     self._warn(f"a step was skipped: {error}")
 
-    def _do(self, occurrence: Occurrence) -> str:
+    def _do(self, occurrence: StepOccurrence) -> str:
         match action := occurrence.entry.action:
             case schema.Interrupt():
                 return self._interrupt(action)
@@ -69,7 +81,7 @@ class Player:
             case schema.LateTaint():
                 return self._taint_late(action)
             case schema.RefusePods() | schema.EnlargePods():
-                return self._admit_otherwise(action, occurrence.entry.place)
+                return self._admit_otherwise(action, occurrence.entry.location)
             case schema.RestartController():
                 return self._restart(action)
             case schema.Replay():
@@ -98,11 +110,11 @@ class Player:
         return f" for {format_duration(timedelta(seconds=seconds))}"
 
     def _interrupt(self, action: schema.Interrupt) -> str:
-        def matches(machine: Machine) -> bool:
+        def matches(machine: VirtualMachine) -> bool:
             spot = machine.offering.capacity_type == keys.SPOT
             return (spot or bool(action.node)) and self._is_within(machine, action)
 
-        def take_away(machine: Machine) -> None:
+        def take_away(machine: VirtualMachine) -> None:
             if matches(machine):
                 self._cloud.interrupt(machine.instance.provider_id)
 
@@ -130,18 +142,18 @@ class Player:
         what = f"{action.condition} is {status} on {some(names) or 'nothing: no healthy node matches'}"
         return what + (self._undo_after(action.lasts, lambda: None) if names else "")
 
-    def _is_within(self, machine: Machine, scope: schema.Interrupt | schema.Unhealthy) -> bool:
+    def _is_within(self, machine: VirtualMachine, scope: schema.Interrupt | schema.Unhealthy) -> bool:
         facts = machine.node_name, self._pool_of(machine), machine.offering.instance_type, machine.offering.zone
         wanted = scope.node, scope.node_pool, scope.instance_type, scope.zone
         return all(want in ("", fact) for want, fact in zip(wanted, facts, strict=True))
 
-    def _pool_of(self, machine: Machine) -> str:
+    def _pool_of(self, machine: VirtualMachine) -> str:
         node = self._cluster.get(kinds.NODE, machine.node_name)
         return node.metadata.labels.get(keys.NODE_POOL, "") if node else ""
 
     def _run_short(self, action: schema.Shortage) -> str:
         scope = action.instance_type, action.zone, action.capacity_type, action.node_pool
-        shortage = Shortage(*scope)
+        shortage = CapacityShortage(*scope)
         self._cloud.shortages.append(shortage)
         span = self._undo_after(action.lasts, lambda: self._cloud.shortages.remove(shortage))
         return f"no capacity ({', '.join(filter(None, scope)) or 'of any kind'}){span}"
@@ -158,7 +170,7 @@ class Player:
 
     def _taint_late(self, action: schema.LateTaint) -> str:
         cloud = self._cloud
-        late = PassingTaint(Taint(action.key, action.value, action.effect), finite(action.stays), action.appears)
+        late = UndeclaredTaint(Taint(action.key, action.value, action.effect), finite(action.stays), action.appears)
 
         def stop() -> None:
             cloud.boot = replace(cloud.boot, taints=tuple(other for other in cloud.boot.taints if other is not late))
@@ -166,8 +178,8 @@ class Player:
         cloud.boot = replace(cloud.boot, taints=(*cloud.boot.taints, late))
         return f"new nodes get the taint {late.taint}{self._undo_after(action.lasts, stop)}"
 
-    def _admit_otherwise(self, action: schema.RefusePods | schema.EnlargePods, place: Place) -> str:
-        target = parse_target(self._cluster, action.target, place.at("target")) if action.target else None
+    def _admit_otherwise(self, action: schema.RefusePods | schema.EnlargePods, location: ScenarioLocation) -> str:
+        target = parse_target(self._cluster, action.target, location.at("target")) if action.target else None
         pods = f"new pods of {action.target}" if target else "new pods"
         if isinstance(action, schema.RefusePods):
             return f"{pods} are refused{self._undo_after(action.lasts, self._cluster.webhooks.refuse(target))}"
@@ -186,3 +198,40 @@ class Player:
         self._simulation.kill()
         self._checkers.suspend_deadlines()
         return f"the controller is down{self._undo_after(max(action.down, 1), start)}"
+
+
+def replica_set(replay: Replay, pod: TracedPod, name: str) -> Json:
+    requests = format_resources(pod.requests)
+    resources = {"requests": requests, "limits": {GPU: requests[GPU]} if GPU in requests else None}
+    labels = {"nodesmith.dev/replayed": "true"}
+    own = {"metadata": {"labels": labels}, "spec": {"containers": [{"name": "main", "resources": resources}]}}
+    return {
+        "apiVersion": REPLICA_SET.api_version,
+        "kind": REPLICA_SET.name,
+        "metadata": {"name": name, "namespace": replay.namespace},
+        "spec": {"replicas": 1, "template": merged(replay.template, own)},
+    }
+
+
+async def play_trace(cluster: SimCluster, replay: Replay, trace: Sequence[TracedPod]) -> None:
+    loop = asyncio.get_running_loop()
+    began = loop.time()
+    for pod in trace:
+        if (wait := began + pod.start - loop.time()) > 0:
+            await asyncio.sleep(wait)
+        name = _free_name(cluster, replay.namespace, pod.name)
+        cluster.apply(replica_set(replay, pod, name))
+        if pod.end < math.inf:
+            loop.call_at(began + pod.end, _end, cluster, f"{replay.namespace}/{name}")
+
+
+def _free_name(cluster: SimCluster, namespace: str, wish: str) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", wish.lower())[:40].strip("-")
+    if stem and cluster.get(REPLICA_SET, f"{namespace}/{stem}") is None:
+        return stem
+    return f"{stem or 'traced'}-{cluster.server.version}"
+
+
+def _end(cluster: SimCluster, key: str) -> None:
+    with suppress(NotFound):  # its namespace may have been deleted
+        cluster.delete(REPLICA_SET, key)

@@ -9,7 +9,7 @@ import msgspec
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.inputs import load
 from nodesmith.planning.policy import Policy
-from tests.support import dumps
+from tests.support.inputs import dumps
 
 _numbers = count()
 

@@ -8,7 +8,7 @@ from random import Random
 
 from nodesmith.api import keys
 from tests.support import manifests as m
-from tests.support import model
+from tests.support.cluster import model
 
 HOUR = timedelta(hours=1)
 PLACEMENT = {"NoCheaperOption", "NoPlaceForPod", "NoSafeOrder"}

@@ -16,8 +16,8 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.scheduling.rules import refusal
 from tests.support import manifests as m
-from tests.support import model
-from tests.support.random_cluster import GPU, PREFERRED, Maker
+from tests.support.cluster import model
+from tests.support.cluster.random_cluster import GPU, PREFERRED, Maker
 
 TYPES = (
     m.instance_type("c2", 2, 4, 0.08, spot=0.03, labels={"family": "c"}, pods=8),

@@ -2,7 +2,7 @@
 
 from nodesmith.api import keys
 from tests.support import manifests as m
-from tests.support.layouts import Layout, frozen_pool
+from tests.support.controllers.layouts import Layout, frozen_pool
 
 PROTECTED = {keys.DO_NOT_DISRUPT: "true"}
 ONLY_S4 = m.among(keys.INSTANCE_TYPE, "s4")

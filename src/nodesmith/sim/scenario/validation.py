@@ -16,19 +16,19 @@ from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.garbage_collector import COLLECT_SECONDS
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied, Targeted, edit
-from nodesmith.sim.scenario.reading import Entry, Occurrence, Place, Scenario
+from nodesmith.sim.scenario.reading import LoadedStep, Scenario, ScenarioLocation, StepOccurrence
 from nodesmith.sim.scenario.references import find_target, require
-from nodesmith.sim.scenario.replay import replica_set
+from nodesmith.sim.scenario.steps import replica_set
 
 
-async def rehearse(cluster: SimCluster, scenario: Scenario, seconds: float, applied: Applied, warn: Warn) -> None:
+async def validate_steps(cluster: SimCluster, scenario: Scenario, seconds: float, applied: Applied, warn: Warn) -> None:
     """The cluster holds the start of the run, is not running, and is of no use afterwards. Raises InputError."""
     occurrences = scenario.occurrences(seconds)
     late = sorted((entry for entry in scenario.entries if entry.step.at >= seconds), key=lambda entry: entry.step.at)
     if late:
         warn(f"the run ends before {len(late)} of the scenario's {len(scenario.entries)} steps; lengthen it with --for")
     images, pools = set(_images(cluster)), set(cluster.server.all(kinds.NODE_POOL))
-    for occurrence in [*occurrences, *(Occurrence(entry.step.at, entry, 0) for entry in late)]:
+    for occurrence in [*occurrences, *(StepOccurrence(entry.step.at, entry, 0) for entry in late)]:
         if isinstance(action := occurrence.entry.action, Targeted | schema.Apply):
             edit(cluster, occurrence, applied)
             if isinstance(action, schema.Delete):
@@ -37,7 +37,7 @@ async def rehearse(cluster: SimCluster, scenario: Scenario, seconds: float, appl
                 images.update(_images(cluster))
                 pools.update(cluster.server.all(kinds.NODE_POOL))
         elif isinstance(action, schema.RefusePods | schema.EnlargePods) and occurrence.number == 0:
-            _check_admission(cluster, action, occurrence.entry.place)
+            _check_admission(cluster, action, occurrence.entry.location)
     for entry in scenario.entries:
         if isinstance(entry.action, schema.Replay):
             _check_replay(cluster, entry, entry.action, seconds, warn)
@@ -45,16 +45,16 @@ async def rehearse(cluster: SimCluster, scenario: Scenario, seconds: float, appl
             _check_names(cluster, entry, pools, images)
 
 
-def _check_names(cluster: SimCluster, entry: Entry, pools: set[str], images: set[str]) -> None:
+def _check_names(cluster: SimCluster, entry: LoadedStep, pools: set[str], images: set[str]) -> None:
     match entry.action:
         case schema.Interrupt() | schema.Shortage() | schema.Unhealthy():
-            _check_scope(cluster, entry.action, pools, entry.place)
+            _check_scope(cluster, entry.action, pools, entry.location)
         case schema.Pause(node_pool=pool) | schema.Resume(node_pool=pool):
-            require(pool, pools, "NodePool", entry.place.at("nodePool"))
+            require(pool, pools, "NodePool", entry.location.at("nodePool"))
         case schema.BreakImage(image=image):
-            require(image, images, "workload with the image", entry.place.at("image"))
+            require(image, images, "workload with the image", entry.location.at("image"))
         case schema.LateTaint(key=key, value=value) if problem := key_problem(key) or value_problem(value):
-            raise entry.place.fault(problem)
+            raise entry.location.fault(problem)
 
 
 def _images(cluster: SimCluster) -> Iterator[str]:
@@ -66,40 +66,47 @@ def _images(cluster: SimCluster) -> Iterator[str]:
 
 
 def _check_scope(
-    cluster: SimCluster, action: schema.Interrupt | schema.Shortage | schema.Unhealthy, pools: set[str], place: Place
+    cluster: SimCluster,
+    action: schema.Interrupt | schema.Shortage | schema.Unhealthy,
+    pools: set[str],
+    location: ScenarioLocation,
 ) -> None:
     types = cluster.provider.types
     offerings = [offering for type_ in types for offering in type_.offerings]
-    require(action.node_pool, pools, "NodePool", place.at("nodePool"))
-    require(action.instance_type, [type_.name for type_ in types], "instance type", place.at("instanceType"))
-    require(action.zone, {offering.zone for offering in offerings}, "zone", place.at("zone"))
+    require(action.node_pool, pools, "NodePool", location.at("nodePool"))
+    require(action.instance_type, [type_.name for type_ in types], "instance type", location.at("instanceType"))
+    require(action.zone, {offering.zone for offering in offerings}, "zone", location.at("zone"))
     if isinstance(action, schema.Unhealthy) and (action.condition, str(action.status)) == ("Ready", "True"):
-        raise place.at("status").fault("a node whose Ready is True is healthy; use False or Unknown")
+        raise location.at("status").fault("a node whose Ready is True is healthy; use False or Unknown")
     if isinstance(action, schema.Shortage):
-        require(action.capacity_type, {o.capacity_type for o in offerings}, "capacity type", place.at("capacityType"))
+        require(
+            action.capacity_type, {o.capacity_type for o in offerings}, "capacity type", location.at("capacityType")
+        )
     else:
         names = [machine.node_name for machine in cluster.provider.machines.values()]
-        require(action.node, names, "node at the start named", place.at("node"))
+        require(action.node, names, "node at the start named", location.at("node"))
 
 
-def _check_admission(cluster: SimCluster, action: schema.RefusePods | schema.EnlargePods, place: Place) -> None:
+def _check_admission(
+    cluster: SimCluster, action: schema.RefusePods | schema.EnlargePods, location: ScenarioLocation
+) -> None:
     if action.target:
         allowed = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.DAEMON_SET, kinds.JOB, kinds.NAMESPACE)
-        find_target(cluster, action.target, place.at("target"), allowed)
+        find_target(cluster, action.target, location.at("target"), allowed)
     if isinstance(action, schema.EnlargePods):
         try:
             parse_resources(action.requests)
         except ValueError as error:
-            raise place.at("requests").fault(str(error)) from None
+            raise location.at("requests").fault(str(error)) from None
 
 
-def _check_replay(cluster: SimCluster, entry: Entry, action: schema.Replay, seconds: float, warn: Warn) -> None:
+def _check_replay(cluster: SimCluster, entry: LoadedStep, action: schema.Replay, seconds: float, warn: Warn) -> None:
     if not entry.trace:
-        raise entry.place.at("skip").fault(f"no pod in {action.file} is left to replay")
+        raise entry.location.at("skip").fault(f"no pod in {action.file} is left to replay")
     try:
         cluster.apply(replica_set(action, entry.trace[0], "rehearsal"))
     except Refused as error:
-        raise entry.place.fault(complaint(error).removeprefix("spec.")) from None
+        raise entry.location.fault(complaint(error).removeprefix("spec.")) from None
     if entry.step.at < seconds <= entry.step.at + (first := entry.trace[0].start):
         wait = format_duration(timedelta(seconds=min(first + action.skip, 10**10)))
         warn(f"the first pod of {action.file} starts after the run's end; `skip: {wait}` begins with it")

@@ -60,7 +60,7 @@ def preferred_company(state: PodState) -> Iterator[tuple[PodQuery, int]]:
             yield query, sign * weight
 
 
-class View:
+class SchedulerCache:
     def __init__(self, server: ApiServer) -> None:
         self.server = server
         self.model = Cluster()

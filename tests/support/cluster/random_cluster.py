@@ -2,7 +2,7 @@
 
 from nodesmith.api import keys
 from tests.support import manifests as m
-from tests.support.model import plain_node
+from tests.support.cluster.model import plain_node
 
 NAMESPACES = {"north": {"tier": "gold"}, "south": {"tier": "gold", "env": "test"}, "west": {}}
 APPS = ("red", "green", "blue")

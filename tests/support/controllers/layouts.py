@@ -2,9 +2,9 @@
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL
-from nodesmith.sim.checkers import Checkers
+from nodesmith.sim.checkers import CheckerSuite
 from tests.support import manifests as m
-from tests.support.world import World, claim
+from tests.support.controllers.world import World, claim
 
 FROZEN = [{"nodes": "0"}]
 
@@ -19,7 +19,7 @@ class Layout(World):
     def __init__(self, *manifests, **options):
         has_pool = any(manifest["kind"] == "NodePool" for manifest in manifests)
         super().__init__(*manifests, *([] if has_pool else [frozen_pool()]), **options)
-        self.checkers = Checkers(self.cluster)
+        self.checkers = CheckerSuite(self.cluster)
         self._claims_before = self._evictions_before = 0
 
     async def add_nodes(self, *types, pool="default", zone="za", market=keys.ON_DEMAND):

@@ -21,8 +21,9 @@ from nodesmith.providers.aws.classes.template import tag_specifications
 from nodesmith.providers.aws.client.errors import AwsAlreadyExists
 from nodesmith.providers.host import Flags, ProviderFactory
 from nodesmith.providers.loading import ProviderChoice
-from nodesmith.sim.apiserver.client import ApiServer, Network, SimClient
-from tests.support.ec2_classes import ec2_class
+from nodesmith.sim.apiserver.client import SimClient, SimNetwork
+from nodesmith.sim.apiserver.server import ApiServer
+from tests.support.aws.ec2_classes import ec2_class
 
 CA_BUNDLE = "Y2E="
 
@@ -37,7 +38,7 @@ class Bench:
         self.aws, self.class_kind = account.aws(), kinds.EC2_NODE_CLASS
         self.cleaned, self._ahead, self._tasks, self._types = [], timedelta(), [], None
         self.server = ApiServer(self, Random(0), more_kinds=[self.class_kind, kinds.CANARY_EC2_NODE_CLASS, SERVICE])
-        self.api = SimClient(self.server, network=Network(0, 0))
+        self.api = SimClient(self.server, network=SimNetwork(0, 0))
 
     def now(self):
         return datetime.now(UTC) + self._ahead
