@@ -2,38 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 
 from nodesmith.api.core.duration import parse_time_limit
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.state import NodeState, PodClass, PodState
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.successors import Successors
 from nodesmith.planning.placement.demand import LEAD_TIME, stopping_soon
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.rules.eviction import do_not_disrupt, moved_by_operator, pdb_refusal
-
-
-@dataclass(eq=False, frozen=True)
-class MovePods:
-    """The pods of one move that need a place."""
-
-    move: Underway
-    aboard: list[Eviction] = field(default_factory=list)
-    """Not yet evicted."""
-    airborne: list[PodState] = field(default_factory=list)
-    """Successors that are not bound, or stand-ins for those that have not appeared."""
-
-    @property
-    def pods(self) -> list[PodState]:
-        return [*self.airborne, *(trip.pod for trip in self.aboard)]
-
-    @cached_property
-    def classes(self) -> set[PodClass]:
-        return {pod.cls for pod in self.pods}
 
 
 def vacate(cluster: Cluster, sources: Iterable[NodeState], *, forced: bool = False) -> list[Eviction]:
@@ -51,32 +31,34 @@ def vacate(cluster: Cluster, sources: Iterable[NodeState], *, forced: bool = Fal
     return trips
 
 
-def gather_parties(
-    cluster: Cluster, moves: Sequence[Underway], stand_ins: ExitStack, successors: Successors | None = None
-) -> list[MovePods]:
+def lift_moves(
+    cluster: Cluster, moves: Sequence[Move], stand_ins: ExitStack, successors: Successors | None = None
+) -> list[Move]:
     """Call it within a trial, after `gather_demand`. Close `stand_ins` after the trial."""
     unbound = {state.pod.metadata.uid: state for state in cluster.unbound} if moves else {}
-    sources = {name for move in moves for name in move.sources}
+    sources = {name for move in moves for name in move.source_names}
     for state, host in stopping_soon(cluster) if moves else ():
         if host.name in sources:
             cluster.put(state, host)  # or it would be lifted twice
     parties = []
     for move in moves:
-        nodes = (cluster.nodes.get(name) for name in move.sources)
+        nodes = (cluster.nodes.get(name) for name in move.source_names)
         aboard = vacate(cluster, [node for node in nodes if node and not node.shape.leaving], forced=move.forced)
-        going = {pod.metadata.uid for pod in move.owed}  # a debt is booked just before its eviction
+        going = {pod.metadata.uid for pod in move.awaiting_successor}  # a debt is booked just before its eviction
         aboard = [trip for trip in aboard if trip.pod.pod.metadata.uid not in going]
         airborne = [
             state for uid, state in unbound.items() if uid in move.successors and not _nominated(cluster, state)
         ]
-        airborne += (stand_ins.enter_context(cluster.pods.successor_of(pod)) for pod in move.owed)
-        parties.append(MovePods(move, successors.of(aboard) if successors else aboard, airborne))
+        airborne += (stand_ins.enter_context(cluster.pods.successor_of(pod)) for pod in move.awaiting_successor)
+        parties.append(replace(move, to_evict=successors.of(aboard) if successors else aboard, awaiting_bind=airborne))
     return parties
 
 
-def without_successors(demand: Iterable[PodState], moves: Sequence[Underway]) -> list[PodState]:
+def without_successors(demand: Iterable[PodState], moves: Sequence[Move]) -> list[PodState]:
     """The rest of the demand. A move answers for the successors of the pods that it evicted."""
-    theirs = {uid for move in moves for uid in (*move.successors, *(pod.metadata.uid for pod in move.owed))}
+    theirs = {
+        uid for move in moves for uid in (*move.successors, *(pod.metadata.uid for pod in move.awaiting_successor))
+    }
     return [state for state in demand if state.pod.metadata.uid not in theirs]
 
 

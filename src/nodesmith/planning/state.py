@@ -9,9 +9,9 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.disruption.methods.partitions import islands
 from nodesmith.planning.disruption.missing import MissingSuccessors
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.successors import Sizes, Successors
-from nodesmith.planning.move_pods import MovePods, gather_parties, vacate, without_successors
+from nodesmith.planning.move_pods import lift_moves, vacate, without_successors
 from nodesmith.planning.placement.buffers import BufferPlacement, find_spare
 from nodesmith.planning.placement.demand import gather_demand, seat_on_existing, stopping_soon
 from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
@@ -27,10 +27,8 @@ LOOSE = "(pods that belong to no move)"
 
 
 class PlanningState:
-    def __init__(
-        self, cluster: Cluster, loose: list[PodState], parties: list[MovePods], successors: Successors
-    ) -> None:
-        self.cluster, self.loose, self.parties, self.successors = cluster, loose, parties, successors
+    def __init__(self, cluster: Cluster, loose: list[PodState], parties: list[Move], successors: Successors) -> None:
+        self.cluster, self.loose, self.moves, self.successors = cluster, loose, parties, successors
         self.seating = Placer(cluster)
         """The places held for all those pods."""
         self.unseated: list[PendingGroup] = []
@@ -39,22 +37,22 @@ class PlanningState:
         """The room that buffers keep. Their placeholders are not on the nodes."""
         self.coverage = Coverage(cluster)
         self.work = WorkAtRisk(cluster)
-        self.missing = MissingSuccessors(cluster, {name for party in parties for name in party.move.sources})
+        self.missing = MissingSuccessors(cluster, {name for party in parties for name in party.source_names})
         self._drifting: dict[NodeState, bool] = {}
         self._first_sieve: NodeFilterIndex | None = None
         self.reserved: dict[NodeState, str] = {}
         """Replacements, with the move that each is for."""
-        owners = {claim: party.move.id for party in parties for claim in party.move.replacements}
+        owners = {claim: party.id for party in parties for claim in party.replacements}
         if owners:
             claimed = ((node, node.claim.name) for node in cluster.nodes.values() if node.claim)
             self.reserved = {node: owners[name] for node, name in claimed if name in owners}
 
-    def hold_places(self, but_not_for: MovePods | None = None) -> None:
+    def hold_places(self, but_not_for: Move | None = None) -> None:
         seating = self.seating
         loose = pending_groups(self.loose)
         seat_on_existing(seating, loose)
         seating.anywhere(loose, [n for n in self.destinations() if n.shape.starting], as_the_scheduler_would)
-        seat_parties(seating, [party for party in self.parties if party is not but_not_for])
+        seat_parties(seating, [party for party in self.moves if party is not but_not_for])
         # The provisioner buys for a pod that can run only once those have places, and its node must not be let go.
         if followers := [backlog for backlog in waiting(loose) if backlog.minds_domains]:
             seating.anywhere(followers, self.destinations(), as_the_scheduler_would)
@@ -90,10 +88,10 @@ class PlanningState:
     def traffic(self) -> Hashable:
         """Changes when pods that were on the move have arrived."""
         guests = self.seating.guests
-        moving = frozenset(party.move.sources for party in self.parties if party.pods)
+        moving = frozenset(party.source_names for party in self.moves if party.pods)
         return bool(guests), any(node.shape.starting for node in guests), len(self.loose).bit_length(), moving
 
-    def release_places(self, parties: Sequence[MovePods]) -> None:
+    def release_places(self, parties: Sequence[Move]) -> None:
         """Call it within a trial. A proof cannot assume that anyone keeps to the place held for them."""
         released = {*self.loose, *(state for party in parties for state in party.pods)}
         for node, pods in self.seating.guests.items() if released else ():
@@ -101,11 +99,11 @@ class PlanningState:
                 self.cluster.lift(state, node)
 
     def board(
-        self, parties: Sequence[MovePods], awaited: Collection[NodeState] = (), *, fenced: bool = True
+        self, parties: Sequence[Move], awaited: Collection[NodeState] = (), *, fenced: bool = True
     ) -> DrainProblem:
         """`awaited` nodes will be ready by the time that they are needed. `fenced` assumes that fences are heeded."""
-        moves = {party.move.id: party.move for party in parties}
-        evicting = {party.move.id for party in parties if party.aboard}  # a successor may as well land anywhere
+        moves = {party.id: party for party in parties}
+        evicting = {party.id for party in parties if party.to_evict}  # a successor may as well land anywhere
 
         def dependable(party: str, node: NodeState) -> bool:
             move = moves.get(party)
@@ -117,7 +115,7 @@ class PlanningState:
                 return not node.shape.starting and (party not in evicting or self.may_use(move, node))
             return self.may_use(move, node) and (not node.shape.starting or node in awaited or node in self.reserved)
 
-        pods = {LOOSE: self.loose} | {party.move.id: party.pods for party in parties}
+        pods = {LOOSE: self.loose} | {party.id: party.pods for party in parties}
         # A steered move opens its replacements in turn, and keeps every other move waiting that could reach them.
         closed = {id_ for id_, move in moves.items() if _fenced_off(move) and not move.steered}
         fenced_for = {node: id_ for node, id_ in self.reserved.items() if id_ in closed}
@@ -127,20 +125,20 @@ class PlanningState:
             self.cluster, pods, dependable, fenced_for if fenced else None, list(compress(nodes, accepted.tolist()))
         )
 
-    def neighbours(self, party: MovePods) -> list[MovePods]:
+    def neighbours(self, party: Move) -> list[Move]:
         """The other parties that could bear on this one, even by way of a third."""
-        others = [other for other in self.parties if other is not party]
+        others = [other for other in self.moves if other is not party]
         if len(others) < 2:
             return others
-        groups: dict[MovePods | None, set[PodClass]] = {own: own.classes for own in (*others, party)}
+        groups: dict[Move | None, set[PodClass]] = {own: own.classes for own in (*others, party)}
         found = islands(groups | {None: {pod.cls for pod in self.loose}}, *self.sieved())
         together = next(island.groups for island in found if party in island.groups)
         return [other for other in others if other in together]
 
-    def may_use(self, move: Underway, node: NodeState) -> bool:
+    def may_use(self, move: Move, node: NodeState) -> bool:
         """Whether the move may plan on the node's room."""
         owner = self.reserved.get(node, move.id)
-        taken = owner != move.id and any(p.move.id == owner and _fenced_off(p.move) for p in self.parties)
+        taken = owner != move.id and any(p.id == owner and _fenced_off(p) for p in self.moves)
         return not (taken or _is_shunned(move, node) or self.is_about_to_drift(node) or self.missing.keeps_room(node))
 
     def is_about_to_drift(self, node: NodeState) -> bool:
@@ -151,11 +149,11 @@ class PlanningState:
         return self._drifting[node]
 
 
-def _is_shunned(move: Underway, node: NodeState) -> bool:
-    return node.name in move.shunned or (node.claim is not None and node.claim.name in move.shunned)
+def _is_shunned(move: Move, node: NodeState) -> bool:
+    return node.name in move.avoided or (node.claim is not None and node.claim.name in move.avoided)
 
 
-def _fenced_off(move: Underway) -> bool:
+def _fenced_off(move: Move) -> bool:
     """A consolidation has no room to spare, so other moves' pods are kept off its replacements until it has begun."""
     return move.consolidates and not move.evicting
 
@@ -164,10 +162,10 @@ def is_drifted(node: NodeState) -> bool:
     return node.claim is not None and node.claim.status.is_true(DRIFTED)
 
 
-def seat_parties(seating: Placer, parties: Sequence[MovePods]) -> None:
+def seat_parties(seating: Placer, parties: Sequence[Move]) -> None:
     """Holds places for the moves' pods: those bought for them, then on any node that is to stay."""
     if backlogs := pending_groups(pod for party in parties for pod in party.pods):
-        shunned = {name for party in parties for name in party.move.shunned}
+        shunned = {name for party in parties for name in party.avoided}
         nodes = [node for node in seating.cluster.nodes.values() if not node.shape.leaving]
         seat_as_recorded(seating, backlogs, nodes)
         nodes.sort(key=lambda node: (is_drifted(node) or node.name in shunned, not node.workloads, node.name))
@@ -175,10 +173,10 @@ def seat_parties(seating: Placer, parties: Sequence[MovePods]) -> None:
 
 
 @contextmanager
-def open_stage(cluster: Cluster, moves: Sequence[Underway], sizes: Sizes | None = None) -> Iterator[PlanningState]:
+def open_stage(cluster: Cluster, moves: Sequence[Move], sizes: Sizes | None = None) -> Iterator[PlanningState]:
     """No places are held yet. The model is left as it was."""
     with ExitStack() as stand_ins, cluster.trial():
         loose = without_successors(gather_demand(cluster, untried_too=True), moves)
         loose = [state for state in loose if not state.volumes.problem]
         successors = Successors(cluster, sizes or {}, stand_ins)
-        yield PlanningState(cluster, loose, gather_parties(cluster, moves, stand_ins, successors), successors)
+        yield PlanningState(cluster, loose, lift_moves(cluster, moves, stand_ins, successors), successors)

@@ -37,7 +37,7 @@ async def on_a_deleted_node(kind, *, finished=False, early_successor=False, **ow
     bench.patch(POD, "default/a", status={"phase": "Failed"})
     bench.patch(POD, "default/a", metadata={"finalizers": None})
     await bench.settle(1)
-    return bench, lambda: [absent.name for move in absentees.beside([]) for absent in move.owed]
+    return bench, lambda: [absent.name for move in absentees.beside([]) for absent in move.awaiting_successor]
 
 
 @pytest.mark.parametrize("kind", ["StatefulSet", "Job"])

@@ -177,7 +177,7 @@ async def test_the_new_nodes_are_chosen_together_if_they_matter_to_the_bill(othe
 async def test_a_cheaper_choice_of_nodes_that_has_no_proof_gives_way_to_one_that_has(monkeypatch):
     prove = consolidation.prove
     monkeypatch.setattr(
-        consolidation, "prove", lambda stage, own: NO_SAFE_ORDER if len(own.paper.launches) > 2 else prove(stage, own)
+        consolidation, "prove", lambda stage, own: NO_SAFE_ORDER if len(own.launches) > 2 else prove(stage, own)
     )
     world = await thinly_spread()
     await world.thaw()

@@ -172,7 +172,7 @@ def test_a_repacking_gives_way_only_to_a_deletion_that_can_be_proved(provable, s
     monkeypatch.setattr(
         consolidation,
         "prove",
-        lambda stage, own: prove(stage, own) if provable or own.paper.launches else NO_SAFE_ORDER,
+        lambda stage, own: prove(stage, own) if provable or own.launches else NO_SAFE_ORDER,
     )
     (move,) = plan_disruption(model.build(m.pool(budgets=[{"nodes": "100%"}]), nodes, types=types), Policy()).moves
     assert (len(move.sources), move.saving) == (sources, pytest.approx(3))

@@ -10,7 +10,7 @@ from nodesmith.api.core.taints import DISRUPTED_TAINT, FENCE_TAINT, tolerated
 from nodesmith.api.karpenter import UNDERUTILIZED
 from nodesmith.cluster.shapes import future_labels
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.proof.counting import Counting
@@ -81,7 +81,7 @@ def check_survey(seed, counts):
     cluster, sources = random_drain(seed)
     with _routes_noted() as routes:
         drains = _already_running(cluster, sources[0]) if len(sources) > 1 and seed % 3 else []
-        running = [Underway("running", UNDERUTILIZED, (sources[0].name,))] * len(drains)
+        running = [Move(UNDERUTILIZED, (sources[0],), id="running")] * len(drains)
         drains += [_drain_of(move) for move in plan_disruption(cluster, Policy(), running).moves if move.waves]
     counts["surveys"] += 1
     with tainted(cluster, [source for drain in drains for source in drain.sources]):

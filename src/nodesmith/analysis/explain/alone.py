@@ -10,7 +10,7 @@ from nodesmith.analysis.plan.holds import way_out
 from nodesmith.api.karpenter import DRIFTED
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.admit import Proposal, add_launch
+from nodesmith.planning.disruption.admit import add_launch
 from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.evaluate import MoveEvaluator
 from nodesmith.planning.disruption.methods.consolidation import Consolidation
@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
     obstacle: Reason | None = None
     saving: float | None = None
     """Dollars an hour."""
-    on_paper: Proposal | None = None
+    on_paper: Move | None = None
     """The move, for as long as it is not known whether its drain can be proved."""
 
 
@@ -65,10 +65,10 @@ class Alone:
                 roll = DriftPlanner(self._stage, self._shop, self._ledger, SearchCache().replacements)
                 return self._verdict(node, roll.roll([node], forced=candidate.forced), roll.verdicts)
             found = quotes.quote(reason, [node])
-        self.effort += STEPS_TO_BUY * (isinstance(found, Reason) or bool(found.paper.launches))
+        self.effort += STEPS_TO_BUY * (isinstance(found, Reason) or bool(found.launches))
         if isinstance(found, Reason):
             return Verdict(found, 0.0)
-        return Verdict(saving=self._saving(node, found.paper.launches), on_paper=found)
+        return Verdict(saving=self._saving(node, found.launches), on_paper=found)
 
     def prove(self, candidate: Candidate) -> Verdict:
         node = candidate.node
@@ -78,9 +78,9 @@ class Alone:
             search = Consolidation(self._stage, self._shop, quotes, self._ledger, SearchCache(), reason)
             return self._verdict(node, search.search([node]), search.verdicts)
 
-    def risk(self, candidate: Candidate, proposal: Proposal) -> Reason | None:
+    def risk(self, candidate: Candidate, proposal: Move) -> Reason | None:
         """Karpenter evicts all of a node's pods at once if they fit on paper, with one new node at most."""
-        cluster, launches = self._cluster, proposal.paper.launches
+        cluster, launches = self._cluster, proposal.launches
         if len(launches) > 1 or not candidate.pods:
             return None
         with self._apart(candidate):
@@ -107,12 +107,12 @@ class Alone:
     def _apart(self, candidate: Candidate) -> Iterator[MoveEvaluator]:
         """Without the pods for which the node holds places. Whatever is planned inside is forgotten."""
         stage, node, quotes = self._stage, candidate.node, self._quotes_for(candidate)
-        before = stage.loose, stage.parties, stage.reserved, stage.seating.guests, stage.spare.seats
+        before = stage.loose, stage.moves, stage.reserved, stage.seating.guests, stage.spare.seats
         stage.spare.seats = {host: list(placeholders) for host, placeholders in stage.spare.seats.items()}
         guests = stage.seating.guests.get(node, [])
         stage.loose = [state for state in stage.loose if state not in guests]
         self.effort += len(stage.loose) // STEPS_TO_SEAT
-        stage.parties, stage.reserved = list(stage.parties), dict(stage.reserved)
+        stage.moves, stage.reserved = list(stage.moves), dict(stage.reserved)
         stage.seating.guests = {host: list(pods) for host, pods in stage.seating.guests.items() if host is not node}
         try:
             with self._cluster.trial(), quotes.unmetered():
@@ -120,7 +120,7 @@ class Alone:
                     self._cluster.lift(state, node)
                 yield quotes
         finally:
-            stage.loose, stage.parties, stage.reserved, stage.seating.guests, stage.spare.seats = before
+            stage.loose, stage.moves, stage.reserved, stage.seating.guests, stage.spare.seats = before
 
     def _verdict(self, node: NodeState, moves: Sequence[Move], refusals: Mapping[NodeState, Reason]) -> Verdict:
         return Verdict(saving=self._saving(node, moves[0].launches)) if moves else Verdict(refusals[node], 0.0)

@@ -168,7 +168,8 @@ class Forecast:
     def _carry_out(self, moves: Sequence[Move]) -> list[PlannedMove]:
         changes: list[Change] = []
         planned = [
-            self._describe(move, self._settle(move.launches, move.seats, changes, move.steered)) for move in moves
+            self._describe(move, self._settle(move.launches, move.placement.seats, changes, move.steered))
+            for move in moves
         ]
         for node in (node for move in moves for node in move.sources):
             assert node.claim is not None

@@ -15,7 +15,7 @@ from nodesmith.controllers.disruption.debts import LAPSE_AFTER
 from nodesmith.controllers.disruption.owners import Owners, owner_of
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue, until_current
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.nodes.drain import keeps_its_name
 from nodesmith.planning.rules.lost_work import job_key
 
@@ -44,12 +44,15 @@ class Absentees:
                     self._seats.setdefault(_seat(pod), {})[pod.metadata.uid] = pod
                     self._note_gone(pod)
 
-    def beside(self, moves: Sequence[Underway]) -> list[Underway]:
+    def beside(self, moves: Sequence[Move]) -> list[Move]:
         """The moves, and one more that owes the successors which none of them does, so that their room is kept."""
-        owed = {pod.key for move in moves for pod in move.owed}
+        owed = {pod.key for move in moves for pod in move.awaiting_successor}
         awaited = (pod for seat in self._seats.values() for pod in seat.values() if pod.key not in owed)
         pods = tuple(pod for pod in awaited if self._store.get(kinds.POD, pod.key) is None)
-        return [*moves, *([Underway("(absent pods)", UNDERUTILIZED, (), evicting=True, owed=pods)] if pods else ())]
+        return [
+            *moves,
+            *([Move(UNDERUTILIZED, id="(absent pods)", evicting=True, awaiting_successor=pods)] if pods else ()),
+        ]
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new is not None and old is None and (seat := self._seats.get(_seat(new))):

@@ -100,7 +100,7 @@ class DisruptionController:
         async with self._planner.turn:
             began, moves, paused = (
                 loop.time(),
-                self._absentees.beside(self._book.underway()),
+                self._absentees.beside(self._book.snapshot()),
                 ctx.launch_failures.paused_pools(),
             )
             self._memory.successor_sizes = dict(self._book.successor_sizes)

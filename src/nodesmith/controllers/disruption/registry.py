@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from nodesmith.cluster.requests import pod_requests
 from nodesmith.controllers.disruption.debts import Debts
 from nodesmith.controllers.disruption.owners import Owners, owner_of
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.planning.disruption.move import Move, Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.nodes.drain import tolerates_disruption
 from nodesmith.planning.rules.eviction import moved_by_operator
 
@@ -69,27 +69,24 @@ class RunningMove:
 
     @property
     def awaited(self) -> list[str]:
-        return [*self.replacements, *self.plan.awaited]
+        return [*self.replacements, *self.plan.replacements]
 
     @cached_property
     def planned_pods(self) -> set[str]:
         """By UID."""
         return {pod.metadata.uid for wave in self.plan.waves for pod in wave}
 
-    def underway(self) -> Underway:
+    def underway(self) -> Move:
         debts, plan = self.debts.open, self.plan
-        return Underway(
+        return replace(
+            plan,
             id=self.id,
-            reason=plan.reason,
-            sources=tuple(self.sources),
+            sources=tuple(node for node in plan.sources if node.name in self.sources),
             replacements=tuple(self.awaited),
-            shunned=plan.shunned,
-            forced=plan.forced,
             evicting=self.evicting,
             waiting_for=self.waiting_for,
-            owed=tuple(debt.pod for debt in debts if debt.successor is None),
+            awaiting_successor=tuple(debt.pod for debt in debts if debt.successor is None),
             successors=frozenset(debt.successor.metadata.uid for debt in debts if debt.successor),
-            steered=plan.steered,
             fences=self.fences,
         )
 
@@ -113,7 +110,7 @@ class MoveRegistry:
             kinds.PDB, lambda old, new: self._wake(move for move in self.moves.values() if move.evicting)
         )
 
-    def underway(self) -> list[Underway]:
+    def snapshot(self) -> list[Move]:
         return [move.underway() for move in self.moves.values()]
 
     def add(self, move: RunningMove) -> None:

@@ -169,7 +169,7 @@ class MoveRunner:
         sizes, planned = dict(self._book.successor_sizes), [pod for wave in move.plan.waves for pod in wave]
         progress = Progress(move.id, evictable, set(move.returned), committed, sizes, planned)
         async with self._planner.turn:
-            moves, paused = self._book.underway(), ctx.launch_failures.paused_pools()
+            moves, paused = self._book.snapshot(), ctx.launch_failures.paused_pools()
             step = await self._planner.ask(
                 partial(planner, policy=ctx.settings.policy, moves=moves, progress=progress, paused=paused)
             )
@@ -229,7 +229,7 @@ class MoveRunner:
         debts = move.debts.open
         if refused := [debt for debt in debts if debt.successor and self._is_refused(debt.successor)]:
             async with self._planner.turn:
-                pod = await self._planner.ask(partial(stranded, moves=self._book.underway(), move_id=move.id))
+                pod = await self._planner.ask(partial(stranded, moves=self._book.snapshot(), move_id=move.id))
             buys = pod is not None and move.plan.reason == DRIFTED
             if buys and isinstance(step := await self._ask(room_for_successors, evictions), AddRoom | Wait):
                 return await self._take(step, evictions)

@@ -18,7 +18,7 @@ from nodesmith.controllers.provisioning.claims import provide_all
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError, Conflict, NotFound
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.provisioning.buffers import BufferLaunches, plan_refill
 
 LONGEST_MESSAGE = 8000
@@ -37,7 +37,7 @@ class BufferController:
         for kind in kinds.FOR_BUFFERS if self._ctx.settings.policy.capacity_buffer else ():
             self._ctx.store.subscribe(kind, partial(self._on_change, kind))
 
-    async def refill(self, moves: Sequence[Underway]) -> None:
+    async def refill(self, moves: Sequence[Move]) -> None:
         """Call it while holding the planner's turn, once the claims for real pods are written."""
         if not self.exist:
             return

@@ -24,7 +24,7 @@ from nodesmith.controllers.provisioning.unschedulable import SCHEDULER_REFUSES
 from nodesmith.controllers.runtime.batch import BatchWindow
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.launch.diagnosis import NO_TYPES
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.placement.open_places import OpenPlace, open_places
@@ -150,7 +150,7 @@ class Provisioner:
         self._waits_until = self._waits_until or now + LONGEST_WAIT_SECONDS
         return now < self._waits_until
 
-    def _moves(self) -> list[Underway]:
+    def _moves(self) -> list[Move]:
         """The pods of a move that is rolling back stay where they are, and count there for the spreads of others."""
         running = self._book.moves.values()
         return [replace(move.underway(), sources=()) if move.cancelled else move.underway() for move in running]

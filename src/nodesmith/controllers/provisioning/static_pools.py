@@ -10,7 +10,7 @@ from nodesmith.controllers.provisioning.claims import provide_all
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.provisioning.static_pools import plan_resizing
 
 
@@ -33,7 +33,7 @@ class StaticPools:
         self._ctx.store.subscribe(NODE_POOL, self._on_pool)
         self._ctx.store.subscribe(NODE_CLAIM, self._on_claim)
 
-    async def resize(self, moves: Sequence[Underway]) -> None:
+    async def resize(self, moves: Sequence[Move]) -> None:
         """Call it while holding the planner's turn."""
         if not self.unsettled:
             return

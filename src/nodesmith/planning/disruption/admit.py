@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import filterfalse
 
 import numpy as np
@@ -14,12 +14,10 @@ from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.shapes import future_labels
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.buffer_room import room_at_risk
-from nodesmith.planning.disruption.move import Move, Underway
-from nodesmith.planning.disruption.placement import PodPlacement
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.pool_limits import limit_passed
 from nodesmith.planning.disruption.rivals import outrun
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.move_pods import MovePods
 from nodesmith.planning.nodes.drain import is_critical
 from nodesmith.planning.proof.counting import Counting
 from nodesmith.planning.proof.steering import Places, Steering
@@ -32,41 +30,22 @@ NO_SAFE_ORDER = Reason(
 OTHER_MOVES = Reason("OtherMoves", "its pods would compete for room with pods that are already moving")
 
 
-@dataclass(frozen=True)
-class Proposal:
-    reason: str
-    sources: tuple[NodeState, ...]
-    paper: PodPlacement
-    saving: float
-    shunned: frozenset[str] = frozenset()
-    forced: bool = False
-    steered: bool = False
-
-    @property
-    def evictions(self) -> int:
-        return sum(len(node.workloads) for node in self.sources)
-
-    @property
-    def awaited(self) -> list[NodeState]:
-        return [node for node in self.paper.seats if node.shape.starting]
-
-
-def prove(stage: PlanningState, proposal: Proposal) -> list[Wave] | Reason:
-    if why := limit_passed(stage, proposal.paper.launches):
+def prove(stage: PlanningState, proposal: Move) -> list[Wave] | Reason:
+    if why := limit_passed(stage, proposal.launches):
         return OTHER_MOVES if stage.reserved else why
     with _on_trial(stage, proposal) as (party, bought):
         places = {node: launch.pods for node, launch in bought.items()}
-        if why := outrun(stage, bought) or room_at_risk(stage, {**proposal.paper.seats, **places}):
+        if why := outrun(stage, bought) or room_at_risk(stage, {**proposal.placement.seats, **places}):
             return why
         others = stage.neighbours(party)
         stage.release_places(others)
-        for state, tie, _ in stage.successors.astray(party.aboard, stage.destinations):
+        for state, tie, _ in stage.successors.astray(party.to_evict, stage.destinations):
             message = f"pod {state.pod.key}'s {tie.source} requires {tie}, and the scheduler could put it elsewhere"
             return Reason(NO_SAFE_ORDER.code, message, f"pod/{state.pod.key}", fix="give it a nodeSelector for that")
-        return _prove(stage, party, others, proposal.awaited, places)
+        return _prove(stage, party, others, _starting_hosts(proposal), places)
 
 
-def loses_its_replacements(stage: PlanningState, proposal: Proposal) -> Reason | None:
+def loses_its_replacements(stage: PlanningState, proposal: Move) -> Reason | None:
     """The one part of `prove` that a drift needs beforehand, since at a limit it could buy no more."""
     if not stage.unseated:
         return None
@@ -75,7 +54,7 @@ def loses_its_replacements(stage: PlanningState, proposal: Proposal) -> Reason |
 
 
 @contextmanager
-def _on_trial(stage: PlanningState, proposal: Proposal) -> Iterator[tuple[MovePods, dict[NodeState, Launch]]]:
+def _on_trial(stage: PlanningState, proposal: Move) -> Iterator[tuple[Move, dict[NodeState, Launch]]]:
     reserved = dict(stage.reserved)
     try:
         with stage.cluster.trial():
@@ -84,12 +63,12 @@ def _on_trial(stage: PlanningState, proposal: Proposal) -> Iterator[tuple[MovePo
         stage.reserved = reserved
 
 
-def accept(stage: PlanningState, proposal: Proposal, waves: Sequence[Wave]) -> Move:
+def accept(stage: PlanningState, proposal: Move, waves: Sequence[Wave]) -> Move:
     """Later moves of the same plan see this one as running."""
     party, bought = _enter(stage, proposal)
-    stage.parties.append(party)
+    stage.moves.append(party)
     stage.work.forget()
-    places = proposal.paper.seats | {node: list(launch.pods) for node, launch in bought.items()}
+    places = proposal.placement.seats | {node: list(launch.pods) for node, launch in bought.items()}
     for node in proposal.sources:
         stage.spare.seats.pop(node, None)
     for node, pods in places.items():
@@ -107,28 +86,24 @@ def accept(stage: PlanningState, proposal: Proposal, waves: Sequence[Wave]) -> M
     evicted.append(tuple(pod for pod in rest if pod.key not in listed and not pod.deleting))
     if critical := tuple(pod for wave in evicted for pod in wave if is_critical(pod)):
         evicted = [*(tuple(filterfalse(is_critical, wave)) for wave in evicted), critical]
-    return Move(
-        reason=proposal.reason,
-        sources=proposal.sources,
-        launches=tuple(proposal.paper.launches),
+    return replace(
+        proposal,
         waves=tuple(filter(None, evicted)),
-        saving=proposal.saving,
-        awaited=tuple(node.claim.name for node in proposal.awaited if node.claim),
-        shunned=proposal.shunned,
-        forced=proposal.forced,
-        seats=proposal.paper.seats,
         fenced=any(wave.fences for wave in waves),
-        steered=proposal.steered,
+        replacements=tuple(node.claim.name for node in _starting_hosts(proposal) if node.claim),
     )
 
 
-def _enter(stage: PlanningState, proposal: Proposal) -> tuple[MovePods, dict[NodeState, Launch]]:
-    names = tuple(node.name for node in proposal.sources)
-    move = Underway(f"(move of {names[0]})", proposal.reason, names, shunned=proposal.shunned, forced=proposal.forced)
-    party = MovePods(replace(move, steered=proposal.steered), stage.vacate(proposal.sources, forced=proposal.forced))
-    bought = {add_launch(stage.cluster, launch): launch for launch in proposal.paper.launches}
+def _starting_hosts(move: Move) -> list[NodeState]:
+    return [node for node in move.hosts if node.shape.starting]
+
+
+def _enter(stage: PlanningState, proposal: Move) -> tuple[Move, dict[NodeState, Launch]]:
+    to_evict = stage.vacate(proposal.sources, forced=proposal.forced)
+    move = replace(proposal, id=f"(move of {proposal.sources[0].name})", to_evict=to_evict)
+    bought = {add_launch(stage.cluster, launch): launch for launch in move.launches}
     stage.reserved |= dict.fromkeys(bought, move.id)
-    return party, bought
+    return move, bought
 
 
 def add_launch(cluster: Cluster, launch: Launch) -> NodeState:
@@ -142,19 +117,19 @@ def add_launch(cluster: Cluster, launch: Launch) -> NodeState:
 
 
 def _prove(
-    stage: PlanningState, party: MovePods, others: Sequence[MovePods], awaited: Sequence[NodeState], places: Places
+    stage: PlanningState, party: Move, others: Sequence[Move], awaited: Sequence[NodeState], places: Places
 ) -> list[Wave] | Reason:
-    if not party.aboard:
+    if not party.to_evict:
         return []
-    board, own_id = stage.board([*others, party], awaited), party.move.id
+    board, own_id = stage.board([*others, party], awaited), party.id
     counting, own = Counting(board), board.count(own_id, party.pods)
     rivals = board.totals - own
-    if not party.move.steered:
-        waves = find_waves(counting, own_id, party.aboard, rivals)
+    if not party.steered:
+        waves = find_waves(counting, own_id, party.to_evict, rivals)
     elif board.are_entangled(own, rivals - board.count(LOOSE, stage.loose)):
         return OTHER_MOVES
     else:
-        waves = Steering(stage.cluster, party.aboard, places).route()
+        waves = Steering(stage.cluster, party.to_evict, places).route()
     if waves is None:
         return OTHER_MOVES if board.are_entangled(own, rivals) else NO_SAFE_ORDER
     if not leaves_proved(counting, own, others):
@@ -165,20 +140,20 @@ def _prove(
     return waves
 
 
-def leaves_proved(counting: Counting, own: Floats, others: Sequence[MovePods]) -> bool:
+def leaves_proved(counting: Counting, own: Floats, others: Sequence[Move]) -> bool:
     """Whether the other consolidations keep their proofs beside these pods."""
     board = counting.board
-    counted = ((party, board.count(party.move.id, party.pods)) for party in others if party.move.consolidates)
+    counted = ((party, board.count(party.id, party.pods)) for party in others if party.consolidates)
     return all(
         not board.are_entangled(own, theirs) or _still_proved(counting, party, theirs) for party, theirs in counted
     )
 
 
-def _still_proved(counting: Counting, party: MovePods, theirs: Floats) -> bool:
-    board, id_ = counting.board, party.move.id
-    airborne, rivals = board.count(id_, party.airborne), board.totals - theirs
+def _still_proved(counting: Counting, party: Move, theirs: Floats) -> bool:
+    board, id_ = counting.board, party.id
+    airborne, rivals = board.count(id_, party.awaiting_bind), board.totals - theirs
     return (
-        not party.move.steered  # it has no room to share
+        not party.steered  # it has no room to share
         and counting.all_safe(airborne, rivals + airborne)
-        and waves_by_counting(counting, id_, party.aboard, rivals + airborne) is not None
+        and waves_by_counting(counting, id_, party.to_evict, rivals + airborne) is not None
     )

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, until_pods_change
-from nodesmith.planning.disruption.methods.candidates import MoveEstimate
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.successors import Sizes
 from nodesmith.planning.rules.budget_tracker import Waits
 
@@ -80,7 +80,7 @@ class SearchCache:
     waits: Waits = field(default_factory=dict)
     purchases: TtlCache[Reason] = field(default_factory=TtlCache)
     """Sets of pods for which no cheaper room can be bought. These depend on the market alone."""
-    removals: TtlCache[MoveEstimate | Reason] = field(default_factory=TtlCache)
+    removals: TtlCache[Move | Reason] = field(default_factory=TtlCache)
     """What removing a set of nodes would save, or why it would not. These depend on the whole cluster."""
     replacements: TtlCache[Reason] = field(default_factory=TtlCache)
     """Drifted nodes whose pods have nowhere to go."""

@@ -11,9 +11,9 @@ from nodesmith.api.karpenter import EMPTY
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodClass, PodState, until_pods_change
-from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES, Proposal
+from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES
 from nodesmith.planning.disruption.effort import TtlCache
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.objective import BALANCED_SCORE, LEAST_SAVING, BalancedScorer, hourly_cost
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation, PodPlacement
 from nodesmith.planning.disruption.pool_limits import PoolWeights, exceeded, kept_by_weight
@@ -63,7 +63,7 @@ class MoveEvaluator:
         self.pods_left = PODS_PER_PLAN
         """How many more a large search may try elsewhere, node by node."""
         self.cut_short = False
-        self._last: tuple[Hashable, Proposal | Reason] | None = None  # the best quote is asked for again at once
+        self._last: tuple[Hashable, Move | Reason] | None = None  # the best quote is asked for again at once
         classes = (state.cls for state in stage.cluster.pods.placeholders.values())
         self._spare_is_felt_afar = any(wide_keys(cls, [cls.needs.required]) for cls in classes)
         self._within: Sequence[NodeState] | None = None
@@ -81,7 +81,7 @@ class MoveEvaluator:
         return [node.name for node, cost in self._idle.items() if cost >= price - LEAST_SAVING]
 
     def destinations(self, reason: str, shunned: Collection[str]) -> list[NodeState]:
-        stage, move = self._stage, Underway("", reason, (), shunned=frozenset(shunned))
+        stage, move = self._stage, Move(reason, avoided=frozenset(shunned))
         nodes = stage.destinations() if self._within is None else (n for n in self._within if not n.shape.leaving)
         return [node for node in nodes if node not in stage.reserved and stage.may_use(move, node)]
 
@@ -102,9 +102,9 @@ class MoveEvaluator:
 
     def _vacancies(self, reason: str) -> FreeCapacityIndex:
         """Measured again after each move that the plan has accepted."""
-        if self._measured is None or self._measured[0] != len(self._stage.parties):
+        if self._measured is None or self._measured[0] != len(self._stage.moves):
             vacancies = FreeCapacityIndex.fullest_first(self.destinations(reason, ()), last=self._idle)
-            self._measured = len(self._stage.parties), vacancies
+            self._measured = len(self._stage.moves), vacancies
         return self._measured[1]
 
     @contextmanager
@@ -124,27 +124,25 @@ class MoveEvaluator:
         use_holes: bool = True,
         headroom: float = 0.0,
         packer: Packer = pack,
-    ) -> Proposal | Reason:
+    ) -> Move | Reason:
         """`doomed` nodes are to be removed next, so their room does not count."""
         terms = tuple(sources), tuple(doomed), may_launch, use_holes, headroom, packer
-        question = len(self._stage.parties), reason, terms
+        question = len(self._stage.moves), reason, terms
         if self._last is None or self._last[0] != question or self._last[1] is NOT_YET_JUDGED:
             self._last = question, self._harmless(sources, partial(self._quote, reason, *terms))
         return self._last[1]
 
-    def _harmless(
-        self, sources: Sequence[NodeState], quote: Callable[[Sequence[str]], Proposal | Reason]
-    ) -> Proposal | Reason:
+    def _harmless(self, sources: Sequence[NodeState], quote: Callable[[Sequence[str]], Move | Reason]) -> Move | Reason:
         """The quote, if it loses no work and heeds the pools' weights. `quote` takes the names of nodes to avoid."""
         # A single node's own work is a hold, which `explain` looks past.
         if len(sources) > 1 and (lost := self._stage.work.lost_with(sources)):
             return lost[0]
         if isinstance(found := quote(()), Reason):
             return found
-        full, lighter = self._weights.closed_to(sources, found.paper)
+        full, lighter = self._weights.closed_to(sources, found.placement)
         if full and isinstance(found := quote(lighter), Reason):
             return found if found is NOT_YET_JUDGED else kept_by_weight(full)
-        heavy = self._weights.launches_lighter_than(sources, found.paper)
+        heavy = self._weights.launches_lighter_than(sources, found.placement)
         return kept_by_weight(heavy) if heavy else found
 
     def _quote(
@@ -157,13 +155,13 @@ class MoveEvaluator:
         headroom: float,
         packer: Packer,
         closed: Sequence[str],
-    ) -> Proposal | Reason:
+    ) -> Move | Reason:
         cluster = self._cluster
         price = sum(hourly_cost(cluster, node) for node in sources)
         shunned = frozenset((*self.shunned_by(sources), *(node.name for node in doomed if node not in sources)))
         barred = (*shunned, *closed, *(node.name for node in sources))
         nodes = self._vacancies(reason).without(barred) if use_holes else FreeCapacityIndex(())
-        if (placeholders := self._stage.placeholders_on(sources)) and self._stage.parties:
+        if (placeholders := self._stage.placeholders_on(sources)) and self._stage.moves:
             return OTHER_MOVES
         with cluster.trial():
             trips = self._stage.vacate(sources)
@@ -196,7 +194,7 @@ class MoveEvaluator:
         refusal = self._too_small(sources, saving) or self._unbalanced(reason, sources, saving)
         if refusal and not paper.launches and all(exceeded(self._weights.room(node.pool_name)) for node in sources):
             refusal = None  # a rollback may have left the pool above its limit
-        return refusal or Proposal(reason, tuple(sources), paper, saving, shunned)
+        return refusal or Move(reason, tuple(sources), paper, saving, shunned)
 
     def _rehouse(
         self, placeholders: Sequence[Eviction], sources: Sequence[NodeState], doomed: Collection[NodeState]

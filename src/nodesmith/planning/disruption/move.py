@@ -1,74 +1,110 @@
-"""Moves: remove these nodes, launch those."""
+"""The move: nodes to remove, and where their pods will go."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.disruption.objective import BalancedScorer
+from nodesmith.planning.disruption.placement import PodPlacement
 from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.proof.search import Eviction
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Move:
+    """The removal of some nodes, with the launches and evictions that it takes.
+
+    It is the same type from the first estimate to the last eviction. Each step returns a copy that says more.
+    """
+
     reason: str
     """Empty, Underutilized or Drifted."""
-    sources: tuple[NodeState, ...]
-    launches: tuple[Launch, ...] = ()
-    waves: tuple[tuple[Pod, ...], ...] = ()
-    """As things stand now. Each wave is proved again before it is evicted."""
+    sources: tuple[NodeState, ...] = ()
+    """The nodes that it has yet to remove."""
+    placement: PodPlacement = field(default_factory=PodPlacement)
     saving: float = 0.0
     """Dollars an hour, node fees included. Drift may cost money."""
-    awaited: tuple[str, ...] = ()
-    """Claims already on their way whose room it counts on."""
-    shunned: frozenset[str] = frozenset()
-    """Nodes that are to go soon, where its pods should not land."""
+    avoided: frozenset[str] = frozenset()
+    """The names of nodes that its pods should stay off, such as those that are to go next."""
     forced: bool = False
-    seats: Mapping[NodeState, Sequence[PodState]] = field(default_factory=dict)
-    """On paper, the places of the pods that its launches are not for."""
-    fenced: bool = False
-    """Whether its waves rely on fences, and so are likely rather than proved."""
+    """Whether it deletes its sources without a drain, and leaves their pods to the termination."""
     steered: bool = False
     """Whether fences send each pod to the very launch that was planned for it."""
-    scores: Mapping[str, float] = field(default_factory=dict)
-    """By `Balanced` pool, once `with_scores` has weighed it."""
 
-
-def with_scores(cluster: Cluster, moves: Sequence[Move]) -> list[Move]:
-    scales = BalancedScorer(cluster)
-
-    def scores(move: Move) -> dict[str, float]:
-        pools = dict.fromkeys(node.pool_name for node in move.sources)
-        balanced = (name for name in pools if cluster.pools[name].spec.disruption.consolidation_policy == "Balanced")
-        return {name: scales.score(name, move.sources, move.saving) for name in balanced}
-
-    return [replace(move, scores=scores(move)) if move.reason == UNDERUTILIZED else move for move in moves]
-
-
-@dataclass(frozen=True)
-class Underway:
-    """A running move, as the planners need to know it."""
-
-    id: str
-    reason: str
-    sources: tuple[str, ...]
-    """Node names."""
+    # Set when a plan accepts it.
+    waves: tuple[tuple[Pod, ...], ...] = ()
+    """Its pods in the planned order of eviction. Each wave is proved again before it is evicted."""
+    fenced: bool = False
+    """Whether its waves rely on fences, and so are likely rather than proved."""
     replacements: tuple[str, ...] = ()
-    """Claim names."""
-    shunned: frozenset[str] = frozenset()
-    forced: bool = False
+    """The names of the claims that it waits for: those already on their way, and its own once it has made them."""
+    scores: Mapping[str, float] = field(default_factory=dict)
+    """Its score in each `Balanced` pool."""
+
+    # Set while it runs.
+    id: str = ""
     evicting: bool = False
+    """Whether it has begun to evict."""
     waiting_for: str = ""
-    owed: tuple[Pod, ...] = ()
+    awaiting_successor: tuple[Pod, ...] = ()
     """Evicted pods whose successors have not appeared."""
     successors: frozenset[str] = frozenset()
-    """UIDs of those that have appeared and are not bound."""
-    steered: bool = False
+    """The UIDs of the successors that have appeared and are not bound."""
     fences: frozenset[str] = frozenset()
-    """The nodes that are fenced for its latest wave."""
+    """The names of the nodes that are fenced for its latest wave."""
+
+    # Set within a trial, in which its pods are lifted off their nodes.
+    to_evict: Sequence[Eviction] = ()
+    awaiting_bind: Sequence[PodState] = ()
+    """Successors that are not bound, and stand-ins for those that have not appeared."""
 
     @property
     def consolidates(self) -> bool:
         return self.reason != DRIFTED
+
+    @cached_property
+    def source_names(self) -> tuple[str, ...]:
+        return tuple(node.name for node in self.sources)
+
+    @property
+    def launches(self) -> list[Launch]:
+        return self.placement.launches
+
+    @property
+    def hosts(self) -> list[NodeState]:
+        """The existing nodes that would take its pods."""
+        return list(self.placement.seats)
+
+    @property
+    def bought(self) -> set[str]:
+        """The instance types that it launches."""
+        return {launch.offering.instance_type for launch in self.launches}
+
+    @cached_property
+    def evictions(self) -> int:
+        return sum(len(node.workloads) for node in self.sources)
+
+    @property
+    def pods(self) -> list[PodState]:
+        """The lifted pods, which need a place."""
+        return [*self.awaiting_bind, *(eviction.pod for eviction in self.to_evict)]
+
+    @cached_property
+    def classes(self) -> set[PodClass]:
+        return {pod.cls for pod in self.pods}
+
+
+def with_scores(cluster: Cluster, moves: Sequence[Move]) -> list[Move]:
+    """Returns the moves, each consolidation with its scores."""
+    scorer = BalancedScorer(cluster)
+
+    def scores(move: Move) -> dict[str, float]:
+        pools = dict.fromkeys(node.pool_name for node in move.sources)
+        balanced = (name for name in pools if cluster.pools[name].spec.disruption.consolidation_policy == "Balanced")
+        return {name: scorer.score(name, move.sources, move.saving) for name in balanced}
+
+    return [replace(move, scores=scores(move)) if move.reason == UNDERUTILIZED else move for move in moves]

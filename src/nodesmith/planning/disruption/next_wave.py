@@ -15,13 +15,12 @@ from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.admit import leaves_proved
 from nodesmith.planning.disruption.fencing import MOST_FENCED, affordable_fences
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation
 from nodesmith.planning.disruption.pool_limits import limit_passed
 from nodesmith.planning.disruption.rivals import traded_for
 from nodesmith.planning.disruption.successors import Sizes
 from nodesmith.planning.launch.launches import Fallbacks, Launch
-from nodesmith.planning.move_pods import MovePods
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.placement.pending import pending_groups, waiting
 from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
@@ -83,16 +82,16 @@ class Progress:
 
 
 def advance(
-    cluster: Cluster, policy: Policy, moves: Sequence[Underway], progress: Progress, paused: Mapping[str, Reason]
+    cluster: Cluster, policy: Policy, moves: Sequence[Move], progress: Progress, paused: Mapping[str, Reason]
 ) -> Step:
     """Call it when the move is owed no successor. The model is left as it was."""
     with open_stage(cluster, moves, progress.sizes) as stage:
-        party = next(party for party in stage.parties if party.move.id == progress.move_id)
+        party = next(party for party in stage.moves if party.id == progress.move_id)
         _take_taints_as_they_are(cluster)
         with cluster.trial():
             stage.count_stopping_pods()
             step = _Drain(stage, party, progress).next_wave()
-        if isinstance(step, Evict) or party.move.consolidates:
+        if isinstance(step, Evict) or party.consolidates:
             return step
         step = _more_room(stage, party, policy, paused) or step
         if isinstance(step, GiveUp) and (replicas := traded_for(stage, party, progress.planned)):
@@ -103,14 +102,14 @@ def advance(
 
 
 def room_for_successors(
-    cluster: Cluster, policy: Policy, moves: Sequence[Underway], progress: Progress, paused: Mapping[str, Reason]
+    cluster: Cluster, policy: Policy, moves: Sequence[Move], progress: Progress, paused: Mapping[str, Reason]
 ) -> Step | None:
     """What a drift does about a stranded successor. The model is left as it was."""
     with open_stage(cluster, moves, progress.sizes) as stage:
-        return _more_room(stage, next(p for p in stage.parties if p.move.id == progress.move_id), policy, paused)
+        return _more_room(stage, next(p for p in stage.moves if p.id == progress.move_id), policy, paused)
 
 
-def stranded(cluster: Cluster, moves: Sequence[Underway], move_id: str) -> Pod | None:
+def stranded(cluster: Cluster, moves: Sequence[Move], move_id: str) -> Pod | None:
     """A successor that the scheduler has refused, and that would fit nowhere even once terminating pods have left."""
     move = next(move for move in moves if move.id == move_id)
     with cluster.trial():
@@ -132,29 +131,29 @@ def _take_taints_as_they_are(cluster: Cluster) -> None:
 
 
 class _Drain:
-    def __init__(self, stage: PlanningState, party: MovePods, progress: Progress) -> None:
-        self._stage, self._party, self._progress, self._id = stage, party, progress, party.move.id
+    def __init__(self, stage: PlanningState, party: Move, progress: Progress) -> None:
+        self._stage, self._party, self._progress, self._id = stage, party, progress, party.id
 
     def next_wave(self) -> Step:
         party, returned = self._party, self._progress.returned
-        if party.move.forced:
-            return replace(self._evict(self._stage.board([party]), Wave(tuple(party.aboard)), ()), pods=())
+        if party.forced:
+            return replace(self._evict(self._stage.board([party]), Wave(tuple(party.to_evict)), ()), pods=())
         if why := next(
-            filter(None, map(self._stage.missing.hold, dict.fromkeys(trip.source for trip in party.aboard))), None
+            filter(None, map(self._stage.missing.hold, dict.fromkeys(trip.source for trip in party.to_evict))), None
         ):
             return Wait(why.message)
-        trips = [trip for trip in party.aboard if trip.pod.pod.metadata.uid not in returned]
-        if trips and not party.move.consolidates:
+        trips = [trip for trip in party.to_evict if trip.pod.pod.metadata.uid not in returned]
+        if trips and not party.consolidates:
             return self._safe_part(Wave(tuple(trips)))
-        if party.move.steered and (step := self._steered_wave()):
+        if party.steered and (step := self._steered_wave()):
             return step
         # Drift buys what it turns out to need, so to another drift only its evicted pods are in the way.
-        others = self._others if party.move.consolidates else self._in_flight
+        others = self._others if party.consolidates else self._in_flight
         # Once it evicts, the fences around its replacements fall, and any move's pods may land there.
-        board = self._stage.board([*others, MovePods(replace(party.move, evicting=True), party.aboard)])
+        board = self._stage.board([*others, replace(party, evicting=True, awaiting_bind=())])
         counting, own = Counting(board), board.count(self._id, party.pods)
-        waves = find_waves(counting, self._id, party.aboard, board.totals - own)
-        ahead = [other for other in others if other.move.evicting and other.pods and not party.move.evicting]
+        waves = find_waves(counting, self._id, party.to_evict, board.totals - own)
+        ahead = [other for other in others if other.evicting and other.pods and not party.evicting]
         if ahead and (waves is None or not leaves_proved(counting, own, ahead)):
             return Wait("other moves are using the same room")
         if not trips:
@@ -173,15 +172,17 @@ class _Drain:
     def _waves_ahead_of_others(self) -> list[Wave] | None:
         """Moves that have yet to evict will wait for this one, so it can have its replacements to itself."""
         party, cluster = self._party, self._stage.cluster
-        behind = [other for other in self._others if other.move.consolidates and not other.move.evicting]
+        behind = [other for other in self._others if other.consolidates and not other.evicting]
         if not behind:
             return None
         with cluster.trial():
-            for trip in (trip for other in behind for trip in other.aboard):
+            for trip in (trip for other in behind for trip in other.to_evict):
                 cluster.put(trip.pod, trip.source)
-            others = [MovePods(other.move, [], other.airborne) if other in behind else other for other in self._others]
-            board = self._stage.board([*others, MovePods(replace(party.move, evicting=True), party.aboard)])
-            return find_waves(Counting(board), self._id, party.aboard, board.totals - board.count(self._id, party.pods))
+            others = [replace(other, to_evict=()) if other in behind else other for other in self._others]
+            board = self._stage.board([*others, replace(party, evicting=True, awaiting_bind=())])
+            return find_waves(
+                Counting(board), self._id, party.to_evict, board.totals - board.count(self._id, party.pods)
+            )
 
     def _steered_wave(self) -> Step | None:
         """None once its replacements hold no more places, or if far too few are left."""
@@ -196,26 +197,26 @@ class _Drain:
         left_over = sum(len(backlog.pods) for backlog in backlogs)
         if not seating.guests or left_over > MOST_LEFT_OVER * (len(party.pods) + sum(len(n.workloads) for n in own)):
             return None
-        if wave := Steering(cluster, party.aboard, seating.guests).next_wave(self._progress.evictable):
+        if wave := Steering(cluster, party.to_evict, seating.guests).next_wave(self._progress.evictable):
             holes = self._with_holes([n for n in stage.destinations() if n.claim and n not in seating.guests])
             few = len(holes) + len(wave.fences) <= MOST_FENCED
             return self._safe_part(wave, holes if few else ())
-        held = any(trip.pod.pod.metadata.uid not in self._progress.evictable for trip in party.aboard)
+        held = any(trip.pod.pod.metadata.uid not in self._progress.evictable for trip in party.to_evict)
         return NOT_YET if held else None
 
     def _with_holes(self, nodes: Sequence[NodeState]) -> list[NodeState]:
         """A pod that landed on one would strand no other, but it would leave its own node short."""
-        vacancies, classes = FreeCapacityIndex(nodes), dict.fromkeys(trip.pod.cls for trip in self._party.aboard)
+        vacancies, classes = FreeCapacityIndex(nodes), dict.fromkeys(trip.pod.cls for trip in self._party.to_evict)
         tempting = (islice(vacancies.suiting(cls, cls.needs.required), MOST_FENCED + 1) for cls in classes)
         return list(dict.fromkeys(chain.from_iterable(tempting)))
 
     @cached_property
-    def _others(self) -> list[MovePods]:
+    def _others(self) -> list[Move]:
         return self._stage.neighbours(self._party)
 
     @property
-    def _in_flight(self) -> list[MovePods]:
-        return [MovePods(other.move, [], other.airborne) for other in self._others]
+    def _in_flight(self) -> list[Move]:
+        return [replace(other, to_evict=()) for other in self._others]
 
     def _safe_part(self, wave: Wave, holes: Sequence[NodeState] = ()) -> Step:
         """Fences and reservations only sway the scheduler. What is evicted must be safe even if it ignores them."""
@@ -225,9 +226,9 @@ class _Drain:
             return NOT_YET
         going = set(ready)
         with cluster.trial():
-            for trip in (trip for other in stage.parties for trip in other.aboard if trip not in going):
+            for trip in (trip for other in stage.moves for trip in other.to_evict if trip not in going):
                 cluster.put(trip.pod, trip.source)
-            board = stage.board([*self._in_flight, MovePods(party.move, ready)], fenced=False)
+            board = stage.board([*self._in_flight, replace(party, to_evict=ready, awaiting_bind=())], fenced=False)
             counting, own = Counting(board), board.count(self._id, (trip.pod for trip in ready))
             crowd = board.totals - own
             safe = largest_safe_wave(counting, self._id, ready, crowd, _protected(counting, crowd)).trips
@@ -238,7 +239,7 @@ class _Drain:
         may_change = (
             crowded or cluster.pods.terminating or len(ready) < len(wave.trips) or any(p.pods for p in self._others)
         )
-        return Wait(why) if may_change or not party.move.consolidates else GiveUp(why)
+        return Wait(why) if may_change or not party.consolidates else GiveUp(why)
 
     def _one_sure_pod(self, trips: Sequence[Eviction], board: DrainProblem) -> tuple[Eviction, ...]:
         """With nothing else in the way, the rules themselves can vouch for one pod where counting is too cautious."""
@@ -251,21 +252,21 @@ class _Drain:
                         cluster.put(other.pod, other.source)
                 # A drift has to end, and no room that it could buy would keep the pod from preempting.
                 if OrderSearch(
-                    cluster, [trip], nodes, set(nodes), lets_preempt=not self._party.move.consolidates
+                    cluster, [trip], nodes, set(nodes), lets_preempt=not self._party.consolidates
                 ).safe_order():
                     return (trip,)
         return ()
 
     def _evict(self, board: DrainProblem, wave: Wave, holes: Sequence[NodeState]) -> Evict:
         """The proof's fences stand in any case. Those that only spare pods a second move give way to other pods."""
-        stage, move = self._stage, self._party.move
+        stage, move = self._stage, self._party
         reach = board.within_reach_of(board.count(self._id, (trip.pod for trip in wave.trips)))
         with_room = list(compress(board.nodes, reach.tolist()))
         unwanted = [node for node in with_room if not stage.may_use(move, node)]
         reserved = [node for node in stage.reserved if not stage.may_use(move, node)]
         astray = (node for *_, node in stage.successors.astray(wave.trips, stage.destinations))
         needed = _names((*wave.fences, *astray, *filterfalse(stage.is_about_to_drift, unwanted), *reserved))
-        closed = {*needed, *(name for other in stage.parties if other is not self._party for name in other.move.fences)}
+        closed = {*needed, *(name for other in stage.moves if other is not self._party for name in other.fences)}
         wished = dict.fromkeys((*filter(stage.is_about_to_drift, unwanted), *holes))
         joined = [node for node in with_room if not node.shape.starting]
         afforded = _names(affordable_fences(wished, joined, closed, len(wave.trips)))
@@ -285,27 +286,27 @@ def _protected(counting: Counting, crowd: Floats) -> Floats:
     return protected
 
 
-def _fits(stage: PlanningState, party: MovePods) -> bool:
-    nodes = [node for node in stage.destinations() if stage.may_use(party.move, node)]
-    if OrderSearch(stage.cluster, party.aboard, nodes, set(nodes)).landings():
+def _fits(stage: PlanningState, party: Move) -> bool:
+    nodes = [node for node in stage.destinations() if stage.may_use(party, node)]
+    if OrderSearch(stage.cluster, party.to_evict, nodes, set(nodes)).landings():
         return True
     backlogs = pending_groups(party.pods)
     Placer(stage.cluster).anywhere(backlogs, nodes, as_the_scheduler_would)
     return not waiting(backlogs)
 
 
-def _more_room(stage: PlanningState, party: MovePods, policy: Policy, paused: Mapping[str, Reason]) -> Step | None:
+def _more_room(stage: PlanningState, party: Move, policy: Policy, paused: Mapping[str, Reason]) -> Step | None:
     """A drift that is waiting for want of room buys more."""
     cluster = stage.cluster
     stage.hold_places(but_not_for=party)
     shop = LaunchOptionsCache(cluster, sort_pools(cluster, paused), policy, (), pods=party.pods)
-    nodes = [node for node in stage.destinations() if stage.may_use(party.move, node)]
+    nodes = [node for node in stage.destinations() if stage.may_use(party, node)]
     with cluster.trial():
-        fitting = PlacementSimulation(shop, party.aboard, nodes, also=party.airborne)
+        fitting = PlacementSimulation(shop, party.to_evict, nodes, also=party.awaiting_bind)
         fitting.seat()
         paper = fitting.buy(Fallbacks())
     for node, why in paper.homeless.items():
         return GiveUp(why.message, node)
-    if passed := limit_passed(stage, paper.launches, party.move.id):
+    if passed := limit_passed(stage, paper.launches, party.id):
         return Wait(passed.message)
     return AddRoom(tuple(paper.launches)) if paper.launches else None

@@ -15,7 +15,7 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass
-from nodesmith.planning.disruption.admit import OTHER_MOVES, Proposal, accept
+from nodesmith.planning.disruption.admit import OTHER_MOVES, accept
 from nodesmith.planning.disruption.effort import Busy, SearchCache
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
 from nodesmith.planning.disruption.leftovers import excess, unused
@@ -23,7 +23,7 @@ from nodesmith.planning.disruption.methods.consolidation import TOO_MANY_TO_COMP
 from nodesmith.planning.disruption.methods.drift import DriftPlanner
 from nodesmith.planning.disruption.methods.partitions import islands
 from nodesmith.planning.disruption.methods.repack import Repacking
-from nodesmith.planning.disruption.move import Move, Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.objective import disruption_cost, hourly_cost
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PodPlacement, samples_of
 from nodesmith.planning.disruption.records import is_marked
@@ -65,7 +65,7 @@ class DisruptionPlan:
 def plan_disruption(
     cluster: Cluster,
     policy: Policy,
-    moves: Sequence[Underway] = (),
+    moves: Sequence[Move] = (),
     memory: SearchCache | None = None,
     paused: Mapping[str, Reason] | None = None,
     cooling: Mapping[str, Reason] | None = None,
@@ -80,7 +80,7 @@ def plan_disruption(
     """
     memory = memory or SearchCache()
     ledger = BudgetTracker(
-        cluster, {name for move in moves for name in move.sources}, memory.waits, memory.watching_since
+        cluster, {name for move in moves for name in move.source_names}, memory.waits, memory.watching_since
     )
     with open_stage(cluster, moves, memory.successor_sizes) as stage:
         stage.hold_places()
@@ -147,8 +147,8 @@ class _Surveyor:
 
     def _explain_moves(self) -> None:
         reasons, nodes = self._result.reasons, self._cluster.nodes
-        for move in (party.move for party in self._stage.parties if party.move.waiting_for):
-            for name in filter(nodes.__contains__, move.sources):
+        for move in (party for party in self._stage.moves if party.waiting_for):
+            for name in filter(nodes.__contains__, move.source_names):
                 reasons[nodes[name]] = [
                     Reason("Draining", f"move {move.id} is draining it: {move.waiting_for}", f"node/{name}")
                 ]
@@ -215,7 +215,7 @@ class _Surveyor:
         for node in self._ledger.within_budget(by_node, reason):
             self._ledger.spend([node], reason)
             forced = by_node[node].forced or bool(by_node[node].pods)
-            proposal = Proposal(reason, (node,), PodPlacement(), hourly_cost(self._cluster, node), forced=forced)
+            proposal = Move(reason, (node,), PodPlacement(), hourly_cost(self._cluster, node), forced=forced)
             self._result.moves.append(accept(self._stage, proposal, ()))
         self._hold_by_budget(candidates, reason)
 
@@ -276,8 +276,8 @@ class _Surveyor:
         self._result.cut_short |= replacement.cut_short
 
     def _pace(self, pool: str, trials: Mapping[str, RollHealth]) -> Pace:
-        nodes, moves = self._cluster.nodes, (party.move for party in self._stage.parties)
-        sources = (nodes.get(name) for move in moves if move.reason == DRIFTED for name in move.sources)
+        nodes, moves = self._cluster.nodes, (party for party in self._stage.moves)
+        sources = (nodes.get(name) for move in moves if move.reason == DRIFTED for name in move.source_names)
         draining = sum(node is not None and node.pool_name == pool for node in sources)
         return pace_of(self._pools[pool], trials.get(pool, RollHealth()), draining, self._cluster)
 
@@ -315,7 +315,7 @@ class _Surveyor:
     def _recall(self, idle: Sequence[NodeState]) -> None:
         cluster, stage = self._cluster, self._stage
         market = _market_of(cluster, self._shop.pools)
-        moves = [(party.move.sources, party.move.evicting) for party in stage.parties]
+        moves = [(party.source_names, party.evicting) for party in stage.moves]
         unwanted = [node.name for node in (*idle, *filter(stage.is_about_to_drift, cluster.nodes.values()))]
         unwanted += (f"{node.name} {len(placeholders)}" for node, placeholders in stage.spare.seats.items())
         self._memory.purchases.refresh(market, cluster.now)

@@ -22,7 +22,7 @@ def exceeded(room: Resources) -> str:
 
 def limit_passed(stage: PlanningState, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
     """Why the launches must wait: a pool passes its limit by the replacements of one move at most."""
-    running = {party.move.id for party in stage.parties}
+    running = {party.id for party in stage.moves}
     # A move may count on the replacements of another, or take over those that a rollback has left.
     buyers = {node: node.claim.metadata.annotations.get(keys.REPLACES) for node in stage.reserved if node.claim}
     own = {node for node, buyer in buyers.items() if (buyer if buyer in running else stage.reserved[node]) == move_id}

@@ -8,10 +8,10 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import PODS
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.pool_limits import exceeded
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.launch.limits import limit_in_words, room_under_limits
-from nodesmith.planning.move_pods import MovePods
 from nodesmith.planning.nodes.drain import keeps_its_name
 from nodesmith.planning.placement.pending import pending_groups, waiting
 from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
@@ -45,13 +45,13 @@ def outrun(stage: PlanningState, bought: Mapping[NodeState, Launch], *, trades: 
     return Reason("LimitReached", message, f"pod/{key}", fix=fix)
 
 
-def traded_for(stage: PlanningState, party: MovePods, planned: Iterable[Pod]) -> list[Pod]:
+def traded_for(stage: PlanningState, party: Move, planned: Iterable[Pod]) -> list[Pod]:
     """The replicas that have places on the move's replacements, if they make up for every pod that it has left.
 
     `planned` are the pods that it began with.
     """
-    left = {_workload(trip.pod.pod) for trip in party.aboard}
-    replacements = (node for node, id_ in stage.reserved.items() if id_ == party.move.id and not node.shape.leaving)
+    left = {_workload(trip.pod.pod) for trip in party.to_evict}
+    replacements = (node for node, id_ in stage.reserved.items() if id_ == party.id and not node.shape.leaving)
     seated = ((node, s.pod) for node in replacements for s in (*node.workloads, *stage.seating.guests.get(node, ())))
     pods = (pod for node, pod in seated if pod.spec.node_name in ("", node.name))
     replicas = [pod for pod in pods if not pod.deleting and _workload(pod) in left]

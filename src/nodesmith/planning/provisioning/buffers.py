@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Cluster
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.placement.buffers import find_spare
 from nodesmith.planning.placement.pending import pending_groups, waiting
@@ -29,7 +29,7 @@ class BufferLaunches:
 
 
 def plan_refill(
-    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Underway] = ()
+    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Move] = ()
 ) -> BufferLaunches:
     """The model is left as it was."""
     if not cluster.buffers.wishes:

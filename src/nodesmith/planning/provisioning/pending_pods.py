@@ -10,12 +10,12 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.launch.diagnosis import pool_refusals
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.launch.planner import LaunchPlanner
-from nodesmith.planning.move_pods import gather_parties, without_successors
+from nodesmith.planning.move_pods import lift_moves, without_successors
 from nodesmith.planning.packing.choice import pack_for_the_scheduler
 from nodesmith.planning.placement.demand import gather_demand, seat_on_existing
 from nodesmith.planning.placement.host_groups import full_host, host_groups
@@ -49,7 +49,7 @@ class ProvisioningPlan:
 
 
 def plan_provisioning(
-    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Underway] = ()
+    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Move] = ()
 ) -> ProvisioningPlan:
     """`paused` are the pools that are backing off. The model is left as it was."""
     doubted = ((state.pod, cluster.doubted.get(state.pod.metadata.uid)) for state in cluster.unbound)
@@ -69,7 +69,7 @@ def plan_provisioning(
         pools = sort_pools(cluster, paused or {})
         backlogs = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
         seating = Placer(cluster)
-        parties = gather_parties(cluster, moves, stand_ins)
+        parties = lift_moves(cluster, moves, stand_ins)
         seat_on_existing(seating, backlogs)
         if waiting(backlogs):
             seat_parties(Placer(cluster), parties)

@@ -6,20 +6,18 @@ from dataclasses import replace
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
 
 
-def reclaim_sources(
-    seating: Placer, backlogs: Sequence[PendingGroup], moves: Sequence[Underway]
-) -> dict[str, PodState]:
+def reclaim_sources(seating: Placer, backlogs: Sequence[PendingGroup], moves: Sequence[Move]) -> dict[str, PodState]:
     """Seats pods on the sources of consolidations, and on nodes that a move which no longer runs has left tainted.
 
     Call it once the moves' pods have been lifted. Returns, by move, a pod that needs it rolled back.
     """
     cluster = seating.cluster
-    move_of = {name: move for move in moves for name in move.sources}
+    move_of = {name: move for move in moves for name in move.source_names}
     sources = [
         node
         for node in cluster.nodes.values()

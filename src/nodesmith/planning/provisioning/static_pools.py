@@ -17,7 +17,7 @@ from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import Mask
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.move import Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.objective import pod_cost
 from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.launch.diagnosis import NO_TYPES, over_limit
@@ -45,10 +45,10 @@ class StaticPoolPlan:
 
 
 def plan_resizing(
-    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Underway] = ()
+    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Move] = ()
 ) -> StaticPoolPlan:
     """The model is left as it was."""
-    plan, sources = StaticPoolPlan(), {name for move in moves for name in move.sources}
+    plan, sources = StaticPoolPlan(), {name for move in moves for name in move.source_names}
     # A replacement is its source's stand-in, and counts only once that has gone.
     pending = {move.id for move in moves if _is_pending(cluster, move)}
     with cluster.trial():
@@ -132,8 +132,8 @@ def _headroom(cluster: Cluster, pool: NodePool) -> float:
     return limit - len(_nodes_of(cluster, pool))
 
 
-def _is_pending(cluster: Cluster, move: Underway) -> bool:
-    return any(name in cluster.nodes and not cluster.nodes[name].shape.leaving for name in move.sources)
+def _is_pending(cluster: Cluster, move: Move) -> bool:
+    return any(name in cluster.nodes and not cluster.nodes[name].shape.leaving for name in move.source_names)
 
 
 def _is_protected(node: NodeState) -> bool:

@@ -3,30 +3,12 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from nodesmith.api import keys
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.admit import Proposal
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.objective import LEAST_SAVING, disruption_cost, hourly_cost, idle_share
-
-
-class MoveEstimate(NamedTuple):
-    """What a quote found. It may be a few minutes old, so it is quoted again before it is proved."""
-
-    sources: tuple[NodeState, ...]
-    saving: float
-    evictions: int
-    hosts: frozenset[NodeState]
-    """The nodes that would take its pods."""
-    bought: frozenset[str]
-    """Instance types."""
-
-
-def lead_of(proposal: Proposal) -> MoveEstimate:
-    bought = frozenset(launch.offering.instance_type for launch in proposal.paper.launches)
-    return MoveEstimate(proposal.sources, proposal.saving, proposal.evictions, frozenset(proposal.paper.seats), bought)
 
 
 def most_wasteful_first(cluster: Cluster, nodes: Sequence[NodeState]) -> list[NodeState]:
@@ -43,7 +25,7 @@ def families(ranked: Sequence[NodeState]) -> list[tuple[NodeState, ...]]:
     return [family for family in dict.fromkeys(map(tuple, found.values())) if len(family) > 1]
 
 
-def best_first(leads: Sequence[MoveEstimate]) -> Iterator[MoveEstimate]:
+def best_first(leads: Sequence[Move]) -> Iterator[Move]:
     """By saving for each eviction. A larger saving that would move the same pods again takes a lead's turn."""
     offered: set[tuple[NodeState, ...]] = set()
     by_saving = sorted(leads, key=lambda lead: (-round(lead.saving, 9), lead.evictions))

@@ -9,14 +9,12 @@ from functools import cached_property, partial
 from nodesmith.api import keys
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES, Proposal, accept, prove
+from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES, accept, prove
 from nodesmith.planning.disruption.effort import SearchCache, as_they_are
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
 from nodesmith.planning.disruption.methods.candidates import (
-    MoveEstimate,
     best_first,
     families,
-    lead_of,
     most_wasteful_first,
 )
 from nodesmith.planning.disruption.methods.repack import Repacking
@@ -94,22 +92,22 @@ class Consolidation:
             others = itertools.islice((node for node in open_ if node not in doomed), LEADS_TO_COMPARE)
             doomed = self._doomed([*doomed, *others])
         deletion = deletion or self._deletion_of(doomed)
-        if (moves := self._repack(ranked, repacking, [lead_of(deletion)] if deletion else [])) or not deletion:
+        if (moves := self._repack(ranked, repacking, [deletion] if deletion else [])) or not deletion:
             return moves
         with self._quotes.unmetered():
             untried = self._is_open(deletion.sources) and not self._refusal(deletion.sources)
-            move = self._start(lead_of(deletion), doomed) if untried else None
+            move = self._start(deletion, doomed) if untried else None
         return [move] if move else []
 
-    def _deletion_of(self, doomed: Sequence[NodeState]) -> Proposal | None:
+    def _deletion_of(self, doomed: Sequence[NodeState]) -> Move | None:
         """Of as many as the budgets allow."""
         if not (together := self._ledger.within_budget(doomed, self._reason)) or self._refusal(together):
             return None
         found = self._quotes.quote(self._reason, together, doomed=doomed, may_launch=False)
-        return found if isinstance(found, Proposal) else None
+        return found if isinstance(found, Move) else None
 
-    def _first_leads(self, ranked: Sequence[NodeState]) -> list[MoveEstimate]:
-        quotes, leads = self._quotes, list[MoveEstimate]()
+    def _first_leads(self, ranked: Sequence[NodeState]) -> list[Move]:
+        quotes, leads = self._quotes, list[Move]()
         for node in (node for node in ranked if not self._refusal([node])):
             if why := quotes.screen(self._reason, node):
                 self._keep([node], why)
@@ -120,9 +118,7 @@ class Consolidation:
                 leads += filter(None, [self._lead([node])])
         return leads
 
-    def _compare(
-        self, ranked: Sequence[NodeState], leads: list[MoveEstimate], repacking: Repacking | None
-    ) -> list[Move]:
+    def _compare(self, ranked: Sequence[NodeState], leads: list[Move], repacking: Repacking | None) -> list[Move]:
         """`leads` are for single nodes."""
         deletable = [lead.sources[0] for lead in leads if not lead.bought]
         doomed = self._doomed(deletable)
@@ -130,7 +126,7 @@ class Consolidation:
         for pair in pairs:
             doomed = [*pair.sources, *(node for node in doomed if node.pool_name != pair.sources[0].pool_name)]
         if len(self._ledger.within_budget(doomed, self._reason)) > 1 and (deletion := self._deletion_of(doomed)):
-            leads.append(lead_of(deletion))
+            leads.append(deletion)
         deletions = [lead for lead in leads if not (lead.bought or self._refusal(lead.sources))]
         repacked = self._repack(ranked, repacking, deletions, partial(self._has_no_safe_order, doomed))
         free = (node for node in ranked if not (node.shape.leaving or self._congestion.get(node.pool_name)))
@@ -147,8 +143,8 @@ class Consolidation:
         self,
         ranked: Sequence[NodeState],
         repacking: Repacking | None,
-        deletions: Sequence[MoveEstimate],
-        is_futile: Callable[[MoveEstimate], bool] = lambda lead: False,
+        deletions: Sequence[Move],
+        is_futile: Callable[[Move], bool] = lambda lead: False,
     ) -> list[Move]:
         """One at most, since the pods of two could take each other's places."""
         if repacking is None:
@@ -167,12 +163,12 @@ class Consolidation:
                 return [accept(stage, proposal, outcome)]
             if outcome is not OTHER_MOVES:
                 self._keep(proposal.sources, outcome)
-            elif not stage.loose and all(party.move.consolidates for party in stage.parties):
+            elif not stage.loose and all(party.consolidates for party in stage.moves):
                 for name in dict.fromkeys(node.pool_name for node in ranked):
                     self._congest(name)  # or smaller moves would keep it waiting, and move its pods first
         return []
 
-    def _has_no_safe_order(self, doomed: Sequence[NodeState], deletion: MoveEstimate) -> bool:
+    def _has_no_safe_order(self, doomed: Sequence[NodeState], deletion: Move) -> bool:
         quotes = (
             self._quotes.quote(self._reason, deletion.sources, doomed=own, may_launch=False) for own in (doomed, ())
         )
@@ -191,25 +187,22 @@ class Consolidation:
         memory.postponed_since = since if arriving and now - since < LONGEST_POSTPONEMENT else None
         return memory.postponed_since is not None
 
-    def _lead(self, sources: Sequence[NodeState]) -> MoveEstimate | None:
+    def _lead(self, sources: Sequence[NodeState]) -> Move | None:
         if self._refusal(sources):
             return None
-        if isinstance(known := self._answers.get(as_they_are(sources)), MoveEstimate) and known.sources == tuple(
-            sources
-        ):
+        if isinstance(known := self._answers.get(as_they_are(sources)), Move) and known.sources == tuple(sources):
             return known
-        found = self._quotes.quote(self._reason, sources)
-        answer = found if isinstance(found, Reason) else lead_of(found)
+        answer = self._quotes.quote(self._reason, sources)
         if answer is not NOT_YET_JUDGED:
             self._keep(sources, answer)
-        return answer if isinstance(answer, MoveEstimate) else None
+        return answer if isinstance(answer, Move) else None
 
     def _refusal(self, sources: Sequence[NodeState]) -> Reason | None:
         if isinstance(known := self._answers.get(as_they_are(sources)), Reason):
             return known
         return next(filter(None, (self._congestion.get(node.pool_name) for node in sources)), None)
 
-    def _keep(self, sources: Sequence[NodeState], answer: MoveEstimate | Reason) -> None:
+    def _keep(self, sources: Sequence[NodeState], answer: Move | Reason) -> None:
         dear = self._many or (isinstance(answer, Reason) and answer.code in _DEAR)
         self._answers.keep(as_they_are(sources), answer, dear=dear and answer is not OTHER_MOVES)
 
@@ -237,7 +230,7 @@ class Consolidation:
                             guests[host] += (Eviction(pod, node) for pod in pods)
         return doomed
 
-    def _better_pairs(self, deletable: Sequence[NodeState], doomed: Sequence[NodeState]) -> Iterator[MoveEstimate]:
+    def _better_pairs(self, deletable: Sequence[NodeState], doomed: Sequence[NodeState]) -> Iterator[Move]:
         """The most wasteful node of a pool may take the room that would have let two others go."""
         for pool in dict.fromkeys(node.pool_name for node in deletable):
             nodes = [node for node in deletable if node.pool_name == pool]
@@ -245,12 +238,12 @@ class Consolidation:
             pairs = sorted(itertools.combinations(nodes[:EVERY_PAIR_UP_TO], 2), key=self._price, reverse=True)
             dearer = (pair for pair in pairs if self._price(pair) > to_beat and not self._refusal(pair))
             quoted = (self._quotes.quote(self._reason, pair, may_launch=False) for pair in dearer)
-            yield from itertools.islice((lead_of(found) for found in quoted if isinstance(found, Proposal)), 1)
+            yield from itertools.islice((found for found in quoted if isinstance(found, Move)), 1)
 
     def _price(self, nodes: Sequence[NodeState]) -> float:
         return sum(hourly_cost(self._cluster, node) for node in nodes)
 
-    def _merges(self, ranked: Sequence[NodeState]) -> Iterator[MoveEstimate]:
+    def _merges(self, ranked: Sequence[NodeState]) -> Iterator[Move]:
         """The most wasteful nodes of each family, in sets of growing size."""
         for family in families(ranked):
             affordable, best, setbacks = self._ledger.within_budget(family, self._reason), 0.0, 0
@@ -270,7 +263,7 @@ class Consolidation:
             return False
         return len(self._ledger.within_budget(sources, self._reason)) == len(sources)
 
-    def _start(self, lead: MoveEstimate, doomed: Sequence[NodeState]) -> Move | None:
+    def _start(self, lead: Move, doomed: Sequence[NodeState]) -> Move | None:
         """Tries the move, then the move with more room, or else less of it."""
         failures: list[Reason] = []
         refusals: list[Reason] = []
@@ -283,7 +276,7 @@ class Consolidation:
                 self._ledger.spend(attempt.sources, self._reason)
                 return accept(self._stage, attempt, outcome)
             failures.append(outcome)
-            if outcome is OTHER_MOVES and not attempt.paper.seats:
+            if outcome is OTHER_MOVES and not attempt.placement.seats:
                 break  # it needed no room but its own, so no variation will do better
         why = (failures or refusals)[0]
         self._keep(lead.sources, why)
@@ -292,16 +285,16 @@ class Consolidation:
                 self._congest(node.pool_name)
         return None
 
-    def _replacements(self, lead: MoveEstimate) -> Iterator[Proposal | Reason]:
+    def _replacements(self, lead: Move) -> Iterator[Move | Reason]:
         first = self._trimmed(lead)
         yield first
-        if isinstance(first, Proposal):
+        if isinstance(first, Move):
             price = self._price(first.sources)
-            for headroom, holes in itertools.product(HEADROOMS, (True, False) if first.paper.seats else (True,)):
-                if (headroom, holes) != (0, True) and first.paper.cost * (1 + headroom) < price:
+            for headroom, holes in itertools.product(HEADROOMS, (True, False) if first.placement.seats else (True,)):
+                if (headroom, holes) != (0, True) and first.placement.cost * (1 + headroom) < price:
                     yield self._quotes.quote(self._reason, first.sources, use_holes=holes, headroom=headroom)
 
-    def _deletions(self, sources: Sequence[NodeState], doomed: Sequence[NodeState]) -> Iterator[Proposal | Reason]:
+    def _deletions(self, sources: Sequence[NodeState], doomed: Sequence[NodeState]) -> Iterator[Move | Reason]:
         """First with the pods kept off the other doomed nodes, and then with those nodes' room too."""
         halves = [sources[: len(sources) >> n] for n in range(len(sources).bit_length())]
         for part in halves if set(sources) <= set(doomed) else ():
@@ -312,13 +305,13 @@ class Consolidation:
         if len(sources) == 1:
             yield self._quotes.quote(self._reason, sources, use_holes=False)
 
-    def _trimmed(self, lead: MoveEstimate) -> Proposal | Reason:
+    def _trimmed(self, lead: Move) -> Move | Reason:
         """Leaves out the sources that would only be bought again."""
         best = self._quotes.quote(self._reason, lead.sources)
         if isinstance(best, Reason):
             return best
         spent: dict[str, float] = defaultdict(float)
-        for launch in best.paper.launches:
+        for launch in best.launches:
             spent[launch.pool.name] += launch.price + launch.fee
         by_pool = {pool: [node for node in best.sources if node.pool_name == pool] for pool in spent}
         gainless = (nodes for pool, nodes in by_pool.items() if spent[pool] > self._price(nodes) - LEAST_SAVING)
@@ -328,15 +321,15 @@ class Consolidation:
             best = self._without(best, [node])
         return best
 
-    def _without(self, proposal: Proposal, spared: Sequence[NodeState]) -> Proposal:
+    def _without(self, proposal: Move, spared: Sequence[NodeState]) -> Move:
         """The smaller move, if it saves as much."""
         rest = [node for node in proposal.sources if node not in spared]
         found = self._quotes.quote(self._reason, rest) if spared and rest else proposal
-        return found if isinstance(found, Proposal) and found.saving >= proposal.saving - LEAST_SAVING else proposal
+        return found if isinstance(found, Move) and found.saving >= proposal.saving - LEAST_SAVING else proposal
 
     def _risks_harm(self, sources: Sequence[NodeState]) -> bool:
         """Whether the nodes could each go alone, but not beside the moves that have started."""
-        return self._risks_an_outage(sources) or bool(self._stage.parties and self._stage.work.lost_with(sources))
+        return self._risks_an_outage(sources) or bool(self._stage.moves and self._stage.work.lost_with(sources))
 
     def _risks_an_outage(self, sources: Sequence[NodeState]) -> bool:
         """Pods that tolerate the taint may return to their sources, and then go down with them. Never two at once."""
@@ -347,7 +340,7 @@ class Consolidation:
         return any(own & other for i, own in enumerate(owners[: len(sources)]) if own for other in owners[i + 1 :])
 
 
-def _is_outdone(lead: MoveEstimate, others: Sequence[MoveEstimate]) -> bool:
+def _is_outdone(lead: Move, others: Sequence[Move]) -> bool:
     """Whether some move within the same pools would save more."""
     pools = {node.pool_name for node in lead.sources}
     greater = (other for other in others if other.saving > lead.saving + LEAST_SAVING)

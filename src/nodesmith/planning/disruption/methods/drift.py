@@ -7,9 +7,9 @@ from dataclasses import replace
 from nodesmith.api.karpenter import DRIFTED
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.admit import Proposal, accept, add_launch, loses_its_replacements
+from nodesmith.planning.disruption.admit import accept, add_launch, loses_its_replacements
 from nodesmith.planning.disruption.effort import TtlCache, as_they_are
-from nodesmith.planning.disruption.move import Move, Underway
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.objective import hourly_cost
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation, PodPlacement
 from nodesmith.planning.disruption.pool_limits import PoolWeights, limit_passed
@@ -71,7 +71,7 @@ class DriftPlanner:
 
     def _plan(self, sources: Sequence[NodeState], forced: bool, static: bool) -> PodPlacement:
         # A Job may afford the pods of each node, but not those of all the nodes that go together.
-        if (len(sources) > 1 or self._stage.parties) and (awaited := self._stage.work.awaited_by_drift(sources)):
+        if (len(sources) > 1 or self._stage.moves) and (awaited := self._stage.work.awaited_by_drift(sources)):
             return PodPlacement(homeless={sources[0].name: awaited[0]})
         if static:
             return self._one_for_one(sources[0], forced)
@@ -106,7 +106,7 @@ class DriftPlanner:
     def _paper(
         self, sources: Sequence[NodeState], forced: bool, also: Sequence[NodeState] = (), closed: Container[str] = ()
     ) -> PodPlacement:
-        stage, move = self._stage, Underway("", DRIFTED, ())
+        stage, move = self._stage, Move(DRIFTED)
         with stage.cluster.trial():
             trips = self._lift(sources, forced)
             # A node that this plan has only just thought of has no name to wait for.
@@ -117,11 +117,11 @@ class DriftPlanner:
             fitting.seat()
             return fitting.buy(Fallbacks())
 
-    def _proposal(self, sources: Sequence[NodeState], paper: PodPlacement, forced: bool) -> Proposal:
+    def _proposal(self, sources: Sequence[NodeState], paper: PodPlacement, forced: bool) -> Move:
         saving = sum(hourly_cost(self._stage.cluster, node) for node in sources) - paper.cost
-        return Proposal(DRIFTED, tuple(sources), paper, saving, forced=forced)
+        return Move(DRIFTED, tuple(sources), paper, saving, forced=forced)
 
-    def _accept(self, proposal: Proposal) -> Move:
+    def _accept(self, proposal: Move) -> Move:
         self._ledger.spend(proposal.sources, DRIFTED)
         # Drift needs no complete proof: it evicts what is safe, and buys more room if the rest then has none.
         return accept(self._stage, proposal, ())

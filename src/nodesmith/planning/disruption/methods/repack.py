@@ -14,11 +14,10 @@ from nodesmith.api import keys
 from nodesmith.api.karpenter import UNDERUTILIZED
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
-from nodesmith.planning.disruption.admit import Proposal
 from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.evaluate import LEAST_SHARE_OF_A_REPACKING, MoveEvaluator
 from nodesmith.planning.disruption.fencing import MOST_FENCED
-from nodesmith.planning.disruption.methods.candidates import MoveEstimate
+from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.objective import LEAST_SAVING, asked_for, hourly_cost
 from nodesmith.planning.disruption.placement import LaunchOptionsCache
 from nodesmith.planning.disruption.records import is_as_repacked
@@ -74,9 +73,7 @@ class Repacking:
             if not self._waits_for_calm(pool, self._waste(pool, nodes) if restless else {}):
                 self._candidates[pool] = [node for node in nodes if node not in self._nearly_calm]
 
-    def proposal(
-        self, pool: str, deletions: Sequence[MoveEstimate], is_futile: Callable[[MoveEstimate], bool]
-    ) -> Proposal | None:
+    def proposal(self, pool: str, deletions: Sequence[Move], is_futile: Callable[[Move], bool]) -> Move | None:
         """It moves every pod of its sources and keeps other moves waiting, so it must clearly beat any deletion."""
         nodes, budget = self._candidates.pop(pool, []), self._ledger.remaining(pool, UNDERUTILIZED)
         if not nodes or any(sum(node.pool_name == pool for node in lead.sources) >= budget for lead in deletions):
@@ -92,20 +89,20 @@ class Repacking:
             question = pool, *(round(math.log(amount, SAME_WASTE)) for amount in (wasted, price, to_beat))
             if wasted < to_beat or self._memory.repackings.get(question):
                 continue
-            if isinstance(found := self._quote(sources), Proposal) and found.saving >= to_beat:
+            if isinstance(found := self._quote(sources), Move) and found.saving >= to_beat:
                 return found
             self._memory.repackings.keep(question, True)
         return None
 
-    def cheaper_than(self, known: Proposal) -> Proposal | None:
+    def cheaper_than(self, known: Move) -> Move | None:
         """The same move with a better choice of new nodes. That takes seconds, so a survey asks it once at most."""
-        if self._has_been_thorough or not 0 < len(known.paper.launches) <= MOST_BOXES:
+        if self._has_been_thorough or not 0 < len(known.launches) <= MOST_BOXES:
             return None
         if self._price(known.sources) < WORTH_THOROUGHNESS * self._price(list(self._cluster.nodes.values())):
             return None
         self._has_been_thorough = True
         found = self._quote(known.sources, pack_thoroughly)
-        return found if isinstance(found, Proposal) and found.saving > known.saving + LEAST_SAVING else None
+        return found if isinstance(found, Move) and found.saving > known.saving + LEAST_SAVING else None
 
     def _waste(self, pool: str, nodes: Sequence[NodeState]) -> Waste:
         """Of those nodes that waste enough to be worth a look."""
@@ -146,12 +143,12 @@ class Repacking:
                 offered.add(sources)
                 yield sources
 
-    def _quote(self, sources: Sequence[NodeState], packer: Packer = pack) -> Proposal | Reason:
+    def _quote(self, sources: Sequence[NodeState], packer: Packer = pack) -> Move | Reason:
         with self._quotes.unmetered():
             found = self._quotes.quote(UNDERUTILIZED, sources, use_holes=False, packer=packer)
         if isinstance(found, Reason):
             return found
-        if (launches := len(found.paper.launches)) > MOST_FENCED and len(sources) > 1:
+        if (launches := len(found.launches)) > MOST_FENCED and len(sources) > 1:
             return self._quote(sources[: len(sources) // math.ceil(launches / MOST_FENCED)] or sources[:1])
         return replace(found, steered=1 < launches <= MOST_FENCED)
 
@@ -168,7 +165,7 @@ class Repacking:
         return sum(map(self._cost_of, nodes))
 
 
-def _best_saving(deletions: Sequence[MoveEstimate], is_futile: Callable[[MoveEstimate], bool]) -> float:
+def _best_saving(deletions: Sequence[Move], is_futile: Callable[[Move], bool]) -> float:
     """Giving way to a deletion that cannot be proved would let lesser moves start, and move the same pods first."""
     ranked = enumerate(sorted(deletions, key=lambda lead: -lead.saving))
     return next((lead.saving for rank, lead in ranked if rank >= DELETIONS_TO_PROVE or not is_futile(lead)), 0)
