@@ -129,7 +129,7 @@ def measure(types, workload):
     news, cluster = changes(workload), Cluster()
     gc.collect()  # of the manifests
     began = time.process_time()
-    cluster.market.stock({NodeClassRef(**CLASS): types})
+    cluster.catalogues.update({NodeClassRef(**CLASS): types})
     cluster.catch_up(news, datetime.now(UTC))
     modelled = time.process_time()
     plan = plan_provisioning(cluster, Policy())

@@ -67,7 +67,7 @@ def test_a_buffer_brings_only_its_own_workload_and_a_missing_crd_is_no_error(pla
     for source in (live, load([snapshot])):
         assert (open_gates(source.cluster, source.objects, ALL_GATES), source.warnings) == ([], [])
         assert [found.name for found in source.all(DEPLOYMENT)] == ["shape"]
-        assert (len(source.all(kinds.POD)), source.cluster.buffers.wishes["default/spare"].places) == (3, 2)
+        assert (len(source.all(kinds.POD)), source.cluster.buffers.requests["default/spare"].places) == (3, 2)
         assert list(source.cluster.overlays.objects) == ["o"]
     plane.kubectl("delete", "crd", "nodeoverlays.karpenter.sh", "capacitybuffers.autoscaling.x-k8s.io")
     without = load(kubeconfig=plane.kubeconfig)

@@ -159,7 +159,7 @@ def test_v1beta1_is_converted(tmp_path):
         "WhenEmptyOrUnderutilized",
         "48h",
     )
-    assert {type_.capacity["pods"] for type_ in source.cluster.market.table(pool.class_ref).types} == {9}
+    assert {type_.capacity["pods"] for type_ in source.cluster.catalogues.table(pool.class_ref).types} == {9}
     assert source.warnings == [
         "converted from v1beta1, which a cluster no longer serves: NodePool general, EC2NodeClass general"
     ]

@@ -18,7 +18,7 @@ from nodesmith.api.meta import Object
 from nodesmith.cluster import needs, pod_needs, requests
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.kube.client import connect
-from nodesmith.scheduling import neighbour_rules, rules
+from nodesmith.scheduling import rules
 from tests.support import manifests as m
 from tests.support.cluster import model
 from tests.support.cluster import random_cluster as r
@@ -216,7 +216,7 @@ def test_the_cases_have_both_verdicts_and_every_reason(cases):
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (neighbour_rules, "spread_floor", lambda *_: 1),
+        (rules, "spread_floor", lambda *_: 1),
         (needs.HostPort, "clashes_with", lambda port, other: port.port == other.port),
         (needs.PodMatch, "matches", lambda match, pod: needs.satisfied(match.labels or (), dict(pod.labels))),
         (requests, "is_sidecar", lambda _: True),

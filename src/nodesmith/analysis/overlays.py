@@ -7,7 +7,7 @@ import numpy as np
 from nodesmith.api.overlay import NodeOverlay, NodeOverlaySpec
 from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.overlays import Overlays
+from nodesmith.cluster.overlays import NodeOverlays
 from nodesmith.planning.launch.templates import node_templates
 
 
@@ -18,10 +18,10 @@ def pools_under(cluster: Cluster, name: str) -> list[str]:
 
 def _pools_under(cluster: Cluster, overlay: NodeOverlay) -> Iterator[str]:
     """A stand-in that only reprices is laid over a copy of the market, where it marks the rows that match."""
-    alone, market = Overlays(), cluster.market.copy()
+    alone, catalogues = NodeOverlays(), cluster.catalogues.copy()
     alone.objects[overlay.name] = NodeOverlay(overlay.metadata, NodeOverlaySpec(overlay.spec.requirements, price="0"))
-    alone.lay_over(market, (pool for pool in cluster.pools.values() if not pool_problems(pool)))
-    for (_, pool), table in market.overlaid.items():
+    alone.lay_over(catalogues, (pool for pool in cluster.pools.values() if not pool_problems(pool)))
+    for (_, pool), table in catalogues.overlaid.items():
         marked = np.array([offering.list_price is not None for _, offering in table.rows])
-        if any((shelf.rows & marked).any() for shelf in node_templates(cluster.pools[pool], table, (), ())):
+        if any((template.rows & marked).any() for template in node_templates(cluster.pools[pool], table, (), ())):
             yield pool

@@ -39,7 +39,9 @@ def source_of(buffer: CapacityBuffer) -> Source | None:
     return None
 
 
-def wish_of(buffer: CapacityBuffer, find: Callable[[Kind[Object], str], Object | None]) -> BufferRequest | Reason:
+def buffer_request(
+    buffer: CapacityBuffer, find: Callable[[Kind[Object], str], Object | None]
+) -> BufferRequest | Reason:
     """A reason's code is that of the condition `ReadyForProvisioning`."""
 
     def fault(why: str, code: str = "ResolutionFailed") -> Reason:
@@ -95,15 +97,19 @@ def _placeholder(buffer: CapacityBuffer, template: PodTemplate) -> Pod:
     return Pod(meta, replace(template.spec, node_name="", volumes=()))
 
 
-class Buffers:
+class CapacityBuffers:
     def __init__(self) -> None:
         self.objects: dict[Kind[Object], dict[str, Any]] = {kind: {} for kind in kinds.FOR_BUFFERS}
-        self.wishes: dict[str, BufferRequest] = {}
+        self.requests: dict[str, BufferRequest] = {}
         self.faults: dict[str, Reason] = {}
         """Each buffer is in one of these two, by its key."""
 
     def resolve(self) -> None:
         buffers = sorted(self.objects[kinds.CAPACITY_BUFFER].items())
-        found = {key: wish_of(b, lambda kind, key: self.objects[kind].get(key)) for key, b in buffers if not b.deleting}
-        self.wishes = {key: wish for key, wish in found.items() if isinstance(wish, BufferRequest)}
+        found = {
+            key: buffer_request(b, lambda kind, key: self.objects[kind].get(key))
+            for key, b in buffers
+            if not b.deleting
+        }
+        self.requests = {key: request for key, request in found.items() if isinstance(request, BufferRequest)}
         self.faults = {key: why for key, why in found.items() if isinstance(why, Reason)}

@@ -19,17 +19,17 @@ from nodesmith.api.pause import PauseConfigMap, pause_of
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.api.unsupported import pool_refusal, refusals
-from nodesmith.cluster.buffers import Buffers
+from nodesmith.cluster.buffers import CapacityBuffers
 from nodesmith.cluster.catalogue import Offering, OfferingKey
 from nodesmith.cluster.features import lacking
 from nodesmith.cluster.layout import Layout
+from nodesmith.cluster.node_sizes import is_typical
 from nodesmith.cluster.offerings import Catalogues
-from nodesmith.cluster.overlays import Overlays
+from nodesmith.cluster.overlays import NodeOverlays
 from nodesmith.cluster.pod_index import PodIndex, daemon_set_key
-from nodesmith.cluster.premade import volumes_on
 from nodesmith.cluster.shapes import shape_of_claim, shape_of_joined, shape_of_node, startup_deadline
-from nodesmith.cluster.sizes import is_typical
 from nodesmith.cluster.state import NodeShape, NodeState, PodState
+from nodesmith.cluster.volumes import volumes_on
 
 
 class Change(NamedTuple):
@@ -50,14 +50,14 @@ class Cluster(Layout):
         super().__init__()
         self._class_kind = class_kind
         self.now = datetime.min.replace(tzinfo=UTC)
-        self.market = Catalogues()
+        self.catalogues = Catalogues()
         self.doubted: Mapping[str, Reason] = {}
         """By UID, the pending pods that the scheduler refuses where our rules seat them."""
         self.switch: PauseConfigMap | None = None
         self.launch_pauses: Mapping[str, Reason] = {}
         """By pool, a live controller's back-offs, for those who look on from outside."""
         self.pods = PodIndex(self)
-        self.overlays, self.buffers = Overlays(), Buffers()
+        self.overlays, self.buffers = NodeOverlays(), CapacityBuffers()
         self.pools: dict[str, NodePool] = {}
         self.classes: dict[str, NodeClass] = {}
         self.claims: dict[str, NodeClaim] = {}
@@ -110,14 +110,14 @@ class Cluster(Layout):
         return offering.cost if (offering := self.offering_of(node)) else None
 
     def offering_of(self, node: NodeState) -> Offering | None:
-        table = self.market.table(node.claim.class_ref, node.pool_name) if node.claim else None
+        table = self.catalogues.table(node.claim.class_ref, node.pool_name) if node.claim else None
         row = table.row_of(OfferingKey.of(node.shape.labels)) if table else None
         return row[1] if row else None
 
     def copy(self) -> "Cluster":
         """A model of the same objects, which can catch up with changes that this one never sees."""
         twin, volumes = Cluster(self._class_kind), self.pods.volumes
-        twin.market, twin.doubted = self.market.copy(), self.doubted
+        twin.catalogues, twin.doubted = self.catalogues.copy(), self.doubted
         twin.switch, twin.launch_pauses = self.switch, self.launch_pauses
         held: dict[Kind[Object], Iterable[Object]] = {
             kinds.NODE_POOL: self.pools.values(),
@@ -138,23 +138,23 @@ class Cluster(Layout):
         self.now = now
         for kind, key, obj in changes:
             self._note(kind, key, obj)
-        self.overlays.lay_over(self.market, self.pools.values())
+        self.overlays.lay_over(self.catalogues, self.pools.values())
         self.buffers.resolve()
         self._catch_up_with_classes()
         features_needed = self.pods.features_needed
-        self.pods.update(self._stale_pods, {key: wish.placeholder for key, wish in self.buffers.wishes.items()})
+        self.pods.update(self._stale_pods, {key: wish.placeholder for key, wish in self.buffers.requests.items()})
         if self.pods.features_needed != features_needed:
             self._stale_nodes |= dict.fromkeys(self.nodes)
         retired = self.pods.refresh_daemons()
         stale_nodes = self._stale_nodes | self._changing_with_age
-        limits = self.market.seen_limits.by_type
+        limits = self.catalogues.seen_limits.by_type
         for name in stale_nodes:
-            self.market.seen_limits.note(name, self._node_objects.get(name), self._csi_node_of(name))
-        if self.market.seen_limits.by_type is not limits:
+            self.catalogues.seen_limits.note(name, self._node_objects.get(name), self._csi_node_of(name))
+        if self.catalogues.seen_limits.by_type is not limits:
             stale_nodes |= dict.fromkeys(self.nodes)
         for name in stale_nodes:
             self._refresh_node(name)
-        if self._sizes_used != (sizes := [seen.by_type for seen in self.market.seen_sizes.values()]):
+        if self._sizes_used != (sizes := [seen.by_type for seen in self.catalogues.seen_sizes.values()]):
             self._sizes_used = sizes
             for name in [name for name, state in self.nodes.items() if state.node is None]:
                 self._refresh_node(name)
@@ -215,7 +215,7 @@ class Cluster(Layout):
         """Pre-made volumes bear on every claim of their class, and on the nodes that they are tied to."""
         volumes = self.pods.volumes
         before = volumes.premade
-        if changed := volumes.take_stock():
+        if changed := volumes.refresh_premade():
             claims = (key for key, claim in volumes.claims.items() if claim.class_name in changed)
             self._sort_again(state.pod for key in claims for state in self._users(key))
             for name, node in self._node_objects.items():
@@ -274,12 +274,12 @@ class Cluster(Layout):
                     self._stop_learning(state)
                     self.remove_node(state)
                 return
-            shape = shape_of_claim(claim, self.market)
-        shape = self.market.with_attach_limits(shape, claim)
+            shape = shape_of_claim(claim, self.catalogues)
+        shape = self.catalogues.with_attach_limits(shape, claim)
         if state is None:
             state = NodeState(name, shape)
             self.add_node(state)
-            self.pods.seat(state)
+            self.pods.add_bound_pods(state)
         else:
             self.reshape(state, shape)
         if claim is None:
@@ -287,7 +287,7 @@ class Cluster(Layout):
         elif node is not None:
             allocatable = parse_resources(node.status.allocatable) if is_typical(claim) else {}
             type_name, memory = shape.labels.get(keys.INSTANCE_TYPE, ""), shape.capacity.get(MEMORY, 0)
-            self.market.seen_sizes[claim.class_ref].note(type_name, name, allocatable, memory)
+            self.catalogues.seen_sizes[claim.class_ref].note(type_name, name, allocatable, memory)
         state.node, state.claim = node, claim
 
     def _shape_of(self, node: Node, claim: NodeClaim | None) -> NodeShape:
@@ -310,7 +310,7 @@ class Cluster(Layout):
     def _stop_learning(self, state: NodeState) -> None:
         if state.claim is not None:
             type_name = state.shape.labels.get(keys.INSTANCE_TYPE, "")
-            self.market.seen_sizes[state.claim.class_ref].forget(type_name, state.name)
+            self.catalogues.seen_sizes[state.claim.class_ref].forget(type_name, state.name)
 
     def _await_daemons(self, node: NodeState) -> None:
         """Holds room for the DaemonSet pods that the node should have and has not."""

@@ -147,7 +147,7 @@ class Constraints(HashedValue, frozen=True):
         return replace(self, affinity=())
 
 
-class Needs(HashedValue, frozen=True):
+class PodNeeds(HashedValue, frozen=True):
     requests: tuple[tuple[str, int], ...]
     tolerations: tuple[Toleration, ...] = ()
     ports: tuple[HostPort, ...] = ()

@@ -14,9 +14,16 @@ from nodesmith.api.core.quantity import MEMORY, Resources, raise_resources, read
 from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.karpenter import NodeClaim, NodeClassRef
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.attach_limits import ByDriver, ByType, SeenLimits, expected_limits
 from nodesmith.cluster.catalogue import LEARNED, InstanceType, Offering, OfferingKey, is_sized_by_its_plan
-from nodesmith.cluster.sizes import UNSEEN, SeenSize, SeenSizes
+from nodesmith.cluster.node_sizes import (
+    UNSEEN,
+    ByDriver,
+    ByType,
+    SeenAttachLimits,
+    SeenSize,
+    SeenSizes,
+    expected_limits,
+)
 from nodesmith.cluster.state import NodeShape
 
 Mask = NDArray[np.bool_]
@@ -26,7 +33,7 @@ Floats = NDArray[np.float64]
 REMEMBERED_MASKS = 5000
 
 
-class Column(NamedTuple):
+class LabelColumn(NamedTuple):
     """One label over all rows: `values[codes[row]]`, where None stands for absent."""
 
     codes: Ints
@@ -54,7 +61,7 @@ class OfferingTable:
         for row, (type_, offering) in enumerate(self.rows):
             self._rows_of.setdefault(type_.key(offering), []).append(row)
         self.reservations = {t.key(o): o.reservation_size for t, o in self.rows if o.reservation_size is not None}
-        self._columns: dict[str, Column] = {}
+        self._columns: dict[str, LabelColumn] = {}
         self._masks: dict[Requirement, Mask] = {}
         self._amounts: dict[tuple[str, str], Floats] = {}
 
@@ -109,15 +116,15 @@ class OfferingTable:
         specialised = np.array([type_.specialised for type_ in self.types], dtype=np.bool_)[self.type_of]
         return specialised & ~self.mask(Requirement(keys.CAPACITY_TYPE, "In", (keys.RESERVED,)))
 
-    def available(self, sold_out: Iterable[OfferingKey]) -> Mask:
-        return self.listed & ~self.rows_of(sold_out)
+    def available(self, unavailable: Iterable[OfferingKey]) -> Mask:
+        return self.listed & ~self.rows_of(unavailable)
 
     @cached_property
     def list_price(self) -> Floats:
         """What the provider goes by, since it knows nothing of overlays."""
         return self.price + [0 if o.list_price is None else o.list_price - o.price for _, o in self.rows]
 
-    def column(self, key: str) -> Column:
+    def column(self, key: str) -> LabelColumn:
         if key not in self._columns:
             numbers: dict[str | None, int] = {}
             if key in self.offering_keys:
@@ -125,7 +132,7 @@ class OfferingTable:
             else:
                 rows, values = self.type_of, [type_.label(None, key) for type_ in self.types]
             codes = np.array([numbers.setdefault(value, len(numbers)) for value in values], dtype=np.int64)
-            self._columns[key] = Column(codes[rows], list(numbers))
+            self._columns[key] = LabelColumn(codes[rows], list(numbers))
         return self._columns[key]
 
     def mask(self, requirement: Requirement) -> Mask:
@@ -160,27 +167,31 @@ class OfferingTable:
 
 class Catalogues:
     def __init__(self) -> None:
-        self.sold_out: frozenset[OfferingKey] = frozenset()
-        self.shunned: Mapping[OfferingKey, Reason] = {}
+        self.unavailable: frozenset[OfferingKey] = frozenset()
+        self.recently_failed: Mapping[OfferingKey, Reason] = {}
         """Offerings that consolidation does not go back to yet."""
-        self.taken_back: frozenset[OfferingKey] = frozenset()
+        self.interrupted: frozenset[OfferingKey] = frozenset()
         """Those of them that were interrupted. Pending pods avoid them while another will do."""
         self.overlaid: Mapping[tuple[NodeClassRef, str], OfferingTable] = {}
         """By class and pool, the catalogues that NodeOverlays have changed."""
-        self.seen_limits = SeenLimits()
+        self.seen_limits = SeenAttachLimits()
         self._tables: dict[NodeClassRef, OfferingTable] = {}
         self.seen_sizes: dict[NodeClassRef, SeenSizes] = defaultdict(SeenSizes)
 
     def copy(self) -> "Catalogues":
         """It shares the tables, which are corrected whenever they are asked for."""
         twin = Catalogues()
-        twin.sold_out, twin.shunned, twin._tables = self.sold_out, self.shunned, dict(self._tables)
-        twin.taken_back = self.taken_back
+        twin.unavailable, twin.recently_failed, twin._tables = (
+            self.unavailable,
+            self.recently_failed,
+            dict(self._tables),
+        )
+        twin.interrupted = self.interrupted
         twin.seen_sizes |= {ref: sizes.copy() for ref, sizes in self.seen_sizes.items()}
         twin.seen_limits = self.seen_limits.copy()
         return twin
 
-    def stock(self, catalogues: Mapping[NodeClassRef, Sequence[InstanceType]]) -> None:
+    def update(self, catalogues: Mapping[NodeClassRef, Sequence[InstanceType]]) -> None:
         """Sets the catalogue of every node class that can launch."""
         kept = {ref: table for ref, table in self._tables.items() if table.types is catalogues.get(ref)}
         self._tables = {ref: kept[ref] if ref in kept else OfferingTable(types) for ref, types in catalogues.items()}

@@ -19,17 +19,17 @@ from nodesmith.cluster.offerings import Catalogues, Mask, OfferingTable
 _PRICE = "the price"
 
 
-class Overlays:
+class NodeOverlays:
     def __init__(self) -> None:
         self.objects: dict[str, NodeOverlay] = {}
         self.faults: dict[str, Reason] = {}
         """By name, why an overlay is left out whole."""
         self._basis: object = None
 
-    def lay_over(self, market: Catalogues, pools: Iterable[NodePool]) -> None:
+    def lay_over(self, catalogues: Catalogues, pools: Iterable[NodePool]) -> None:
         """It does the work only when a catalogue, an overlay or a pool's labels have changed."""
         overlays = _in_order(self.objects.values())
-        stocked = ((pool, market.table(pool.class_ref)) for pool in (pools if overlays else ()))
+        stocked = ((pool, catalogues.table(pool.class_ref)) for pool in (pools if overlays else ()))
         views = {(pool.class_ref, pool.name): (table, _labels_of(pool)) for pool, table in stocked if table}
         if self._basis == (basis := ([(overlay.name, overlay.spec) for overlay in overlays], views)):
             return
@@ -53,7 +53,7 @@ class Overlays:
                 if (alike := (table, *(overlay.name for overlay, _ in applying))) not in tables:
                     tables[alike] = OfferingTable(_overlaid_types(table, applying))
                 overlaid[view] = tables[alike]
-        market.overlaid = overlaid
+        catalogues.overlaid = overlaid
 
 
 def applying_to(

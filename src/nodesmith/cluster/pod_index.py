@@ -1,23 +1,53 @@
-"""Sorts pods into classes, and keeps them sorted as pods, selectors, namespaces and volumes change."""
+"""Sorts pods into classes, and keeps them sorted as pods, selectors, namespaces and volumes change.
+
+The DaemonSet pods that a node will get.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from nodesmith.api.core.pods import NodeAffinity, Pod, PodStatus
+from nodesmith.api.core.pods import NodeAffinity, Pod, PodSpec, PodStatus
+from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE, PREFER_NO_SCHEDULE, Taint, Toleration, tolerated
 from nodesmith.api.core.workloads import DaemonSet
 from nodesmith.api.meta import ObjectMeta
-from nodesmith.cluster.daemons import Daemon, daemon_pod
 from nodesmith.cluster.features import FEATURE
 from nodesmith.cluster.layout import Layout
-from nodesmith.cluster.needs import Needs, PodIdentity, PodQuery
+from nodesmith.cluster.needs import PodIdentity, PodNeeds, PodQuery
 from nodesmith.cluster.pod_needs import NeedsReader
-from nodesmith.cluster.state import NodeState, PodClass, PodState, bump
-from nodesmith.cluster.volumes import VolumeNeeds, Volumes
+from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState, bump
+from nodesmith.cluster.volumes import VolumeIndex, VolumeNeeds
 
 Groups = dict[str, dict[str, PodState]]
 _ANY_OTHER = "(any other value)"  # for a key whose mere presence is selected on
+
+
+_CONDITIONS = {"not-ready": NO_EXECUTE, "unreachable": NO_EXECUTE} | dict.fromkeys(
+    ("disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"), NO_SCHEDULE
+)
+
+
+@dataclass(frozen=True, eq=False)
+class DaemonSetPod:
+    key: str
+    cls: PodClass
+
+    def tolerates(self, taints: Iterable[Taint]) -> bool:
+        return all(t.effect == PREFER_NO_SCHEDULE or tolerated(t, self.cls.needs.tolerations) for t in taints)
+
+    def runs_on(self, shape: NodeShape) -> bool:
+        return self.tolerates(shape.taints) and all(f.passes(shape.labels) for f in self.cls.needs.required.filters)
+
+
+def daemon_pod(daemon_set: DaemonSet) -> tuple[ObjectMeta, PodSpec]:
+    """The template, with the tolerations that the DaemonSet controller adds."""
+    template = daemon_set.spec.template
+    conditions = _CONDITIONS | ({"network-unavailable": NO_SCHEDULE} if template.spec.host_network else {})
+    added = (Toleration(f"node.kubernetes.io/{name}", "Exists", effect=effect) for name, effect in conditions.items())
+    meta = replace(template.metadata, namespace=daemon_set.metadata.namespace)
+    return meta, replace(template.spec, tolerations=(*template.spec.tolerations, *added))
 
 
 class PodIndex:
@@ -29,10 +59,10 @@ class PodIndex:
         self.presumed_agents: Groups = {}
         """By owner."""
         self.terminating: dict[str, PodState] = {}
-        self.daemons: dict[str, Daemon] = {}
+        self.daemons: dict[str, DaemonSetPod] = {}
         self.placeholders: dict[str, PodState] = {}
         """One for each CapacityBuffer, by its key. They are among no other pods."""
-        self.volumes = Volumes()
+        self.volumes = VolumeIndex()
         self.namespace_labels: dict[str, tuple[tuple[str, str], ...]] = {}
         self.daemons_changed = False
         self.daemons_moved_on: dict[str, None] = {}
@@ -116,7 +146,7 @@ class PodIndex:
                 if pods := self._by_daemon_set.get(key):
                     newest = max(pods.values(), key=lambda state: state.pod.age_order)
                     needs = replace(needs, requests=newest.cls.needs.requests)
-                self.daemons[key] = Daemon(key, self._acquire(needs, daemon_pod(daemon_set)[0]))
+                self.daemons[key] = DaemonSetPod(key, self._acquire(needs, daemon_pod(daemon_set)[0]))
             self.daemons_changed |= old is None or key not in self.daemons or old.cls is not self.daemons[key].cls
             retired += [old.cls] if old else []
         self._stale_daemon_sets.clear()
@@ -137,31 +167,31 @@ class PodIndex:
         finally:
             self._layout.topology.release(cls)
 
-    def seat(self, node: NodeState) -> None:
+    def add_bound_pods(self, node: NodeState) -> None:
         """Puts on a node that has just appeared the pods that were already bound to it."""
         for key, state in self.by_node.get(node.name, {}).items():
             node.pods[key] = state
             self._layout.put(state, node)
         node.notes.clear()
 
-    def _needs_of(self, pod: Pod) -> tuple[Needs, VolumeNeeds]:
+    def _needs_of(self, pod: Pod) -> tuple[PodNeeds, VolumeNeeds]:
         spec, volumes = pod.spec, self.volumes.needs_of(pod)
         if spec.node_name and spec.affinity.node_affinity.required and pod.is_daemon:
             # Each is tied to its own node by name, which no longer matters and would make it a class of one.
             spec = replace(spec, affinity=replace(spec.affinity, node_affinity=NodeAffinity()))
         return self._reader.read(pod.metadata, spec, pod.status, volumes.filters, daemon_set_key(pod) or ""), volumes
 
-    def _template_needs(self, daemon_set: DaemonSet) -> Needs:
+    def _template_needs(self, daemon_set: DaemonSet) -> PodNeeds:
         return self._reader.read(*daemon_pod(daemon_set), PodStatus(), daemon_set=daemon_set.key)
 
-    def _select(self, needs: Iterable[Needs]) -> set[tuple[str, str]]:
+    def _select(self, needs: Iterable[PodNeeds]) -> set[tuple[str, str]]:
         """Notes the labels that these needs select on, and returns the new ones."""
         wanted = _selected_by(query for one in needs for query in one.queries())
         if new := wanted - self._selected:
             self._selected = wanted | _selected_by(self._layout.topology.tallies)  # forgets those of past rollouts
         return new
 
-    def _acquire(self, needs: Needs, meta: ObjectMeta) -> PodClass:
+    def _acquire(self, needs: PodNeeds, meta: ObjectMeta) -> PodClass:
         labels = tuple(sorted(_as_selected(meta.labels, self._selected)))
         namespace_labels = self.namespace_labels.get(meta.namespace, ())
         identity = PodIdentity(meta.namespace, namespace_labels, labels, meta.deletion_timestamp is not None)

@@ -21,9 +21,9 @@ from nodesmith.cluster.needs import (
     NODE_NAME,
     Constraints,
     HostPort,
-    Needs,
     NodeFilter,
     PodMatch,
+    PodNeeds,
     PodQuery,
     Spread,
     SpreadScope,
@@ -41,7 +41,7 @@ class NeedsReader:
     """Remembers its answers, since replicas ask the same question."""
 
     def __init__(self) -> None:
-        self._answers: dict[tuple[bytes, tuple[NodeFilter, ...]], Needs] = {}
+        self._answers: dict[tuple[bytes, tuple[NodeFilter, ...]], PodNeeds] = {}
         self._encode = msgspec.msgpack.Encoder().encode
 
     def forget_beyond(self, most: int) -> None:
@@ -56,7 +56,7 @@ class NeedsReader:
         status: PodStatus,
         volumes: tuple[NodeFilter, ...] = (),
         daemon_set: str = "",
-    ) -> Needs:
+    ) -> PodNeeds:
         """`daemon_set` is the key of the pod's DaemonSet, if it has one."""
         sizes = spec.containers, spec.init_containers, spec.resources, spec.overhead, spec.host_network, spec.host_users
         resizing = status.container_statuses, status.init_container_statuses, status.condition("PodResizePending")
@@ -78,7 +78,7 @@ def selector_filter(source: str, selector: NodeSelector) -> NodeFilter:
 
 def _read(
     meta: ObjectMeta, spec: PodSpec, status: PodStatus, volumes: tuple[NodeFilter, ...], daemon_set: str
-) -> Needs:
+) -> PodNeeds:
     affinity = spec.affinity
     filters = [NodeFilter(NODE_SELECTOR, (equalities(spec.node_selector),))] if spec.node_selector else []
     first_choices = []
@@ -93,7 +93,7 @@ def _read(
         anti_affinity=tuple(_query(term, meta, shuns=True) for term in affinity.pod_anti_affinity.required),
         spreads=_spreads("DoNotSchedule", meta, spec, filters),
     )
-    return Needs(
+    return PodNeeds(
         requests=tuple(sorted(pod_requests(spec, status).items())),
         tolerations=spec.tolerations,
         ports=tuple(_host_ports(spec, daemon_set)),

@@ -11,9 +11,9 @@ from nodesmith.api.core.storage import CsiNode
 from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint, among, is_ephemeral, undeclared_taints
 from nodesmith.api.karpenter import REGISTERED, NodeClaim, NodePool
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.cluster.attach_limits import reported_limits
 from nodesmith.cluster.catalogue import offerings_for
 from nodesmith.cluster.needs import NODE_NAME
+from nodesmith.cluster.node_sizes import reported_limits
 from nodesmith.cluster.offerings import Catalogues
 from nodesmith.cluster.state import NodeShape
 
@@ -66,21 +66,21 @@ def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool, 
     return replace(shape, taints=_with_farewell(tuple(taints), shape.leaving))
 
 
-def shape_of_claim(claim: NodeClaim, market: Catalogues) -> NodeShape:
+def shape_of_claim(claim: NodeClaim, catalogues: Catalogues) -> NodeShape:
     """The node that a claim is waiting for."""
     labels = claim.metadata.labels
     allocatable, capacity = readable_resources(claim.status.allocatable), readable_resources(claim.status.capacity)
     if not claim.status.provider_id:
-        labels, allocatable, capacity = _likely_launch(claim, market)
+        labels, allocatable, capacity = _likely_launch(claim, catalogues)
     leaving = claim.deleting or claim.status.is_true(REGISTERED)  # a registered claim has lost its node
     taints = claim.spec.taints or ()
     shape = NodeShape(future_labels(claim.name, labels), taints, allocatable, capacity, starting=True, leaving=leaving)
-    return market.as_expected(shape, claim)
+    return catalogues.as_expected(shape, claim)
 
 
-def _likely_launch(claim: NodeClaim, market: Catalogues) -> tuple[dict[str, str], Resources, Resources]:
+def _likely_launch(claim: NodeClaim, catalogues: Catalogues) -> tuple[dict[str, str], Resources, Resources]:
     """The cheapest offering's labels and size. For limits, the largest capacity that the launch could bring."""
-    table = market.table(claim.class_ref, claim.pool_name)
+    table = catalogues.table(claim.class_ref, claim.pool_name)
     try:
         requests = parse_resources(claim.spec.resources.requests)
     except ValueError:  # its launch will fail and say so
@@ -91,7 +91,7 @@ def _likely_launch(claim: NodeClaim, market: Catalogues) -> tuple[dict[str, str]
     capacity: Resources = {}
     for type_ in dict.fromkeys(type_ for type_, _ in offerings):
         raise_resources(capacity, table.most_capacity(type_))
-    usable = ((t, o) for t, o in offerings if o.available and market.sold_out.isdisjoint(t.refusal_keys(o)))
+    usable = ((t, o) for t, o in offerings if o.available and catalogues.unavailable.isdisjoint(t.refusal_keys(o)))
     type_, offering = next(usable, offerings[0])
     return type_.node_labels(offering) | claim.metadata.labels, table.size(type_), capacity
 

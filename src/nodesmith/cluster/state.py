@@ -11,7 +11,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import Resources
 from nodesmith.api.core.taints import Taint
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.cluster.needs import HostPort, Needs, PodIdentity, PodQuery
+from nodesmith.cluster.needs import HostPort, PodIdentity, PodNeeds, PodQuery
 from nodesmith.cluster.volumes import Attachment, VolumeNeeds
 
 Key = TypeVar("Key")
@@ -42,7 +42,7 @@ class DomainCounts:
 class PodClass:
     """Pods that no scheduling rule can tell apart, their attached volumes aside."""
 
-    needs: Needs
+    needs: PodNeeds
     identity: PodIdentity
     requests: Resources
     counted_by: dict[PodQuery, DomainCounts] = field(default_factory=dict)

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
-from nodesmith.cluster.needs import Needs, PodIdentity, PodQuery, SpreadScope
+from nodesmith.cluster.needs import PodIdentity, PodNeeds, PodQuery, SpreadScope
 from nodesmith.cluster.state import DomainCounts, Key, NodeShape, NodeState, PodClass, bump
 
 Label = tuple[str, str]
 _ANY: Label = ("", "")
 
 
-class Domains:
+class SpreadDomains:
     """The nodes in one scope, and how many of them each domain has."""
 
     def __init__(self, scope: SpreadScope) -> None:
@@ -46,8 +46,8 @@ class Domains:
 class Topology:
     def __init__(self) -> None:
         self.tallies: dict[PodQuery, DomainCounts] = {}
-        self.domains: dict[SpreadScope, Domains] = {}
-        self._classes: dict[tuple[Needs, PodIdentity], PodClass] = {}
+        self.domains: dict[SpreadScope, SpreadDomains] = {}
+        self._classes: dict[tuple[PodNeeds, PodIdentity], PodClass] = {}
         self._nodes: dict[NodeState, bool] = {}
         # These two spare a match of every class against every query.
         self._classes_by_label: defaultdict[Label, dict[PodClass, None]] = defaultdict(dict)
@@ -80,7 +80,7 @@ class Topology:
             if (domain := node.shape.labels.get(query.key)) is not None:
                 bump(self.tallies[query].repellers, domain, by)
 
-    def acquire(self, needs: Needs, identity: PodIdentity) -> PodClass:
+    def acquire(self, needs: PodNeeds, identity: PodIdentity) -> PodClass:
         """The class of such pods. It lasts until it has been released as often as acquired."""
         cls = self._classes.get((needs, identity))
         if cls is None:
@@ -116,7 +116,7 @@ class Topology:
     def _open(self, query: PodQuery) -> DomainCounts:
         if query.scope is not None:
             if query.scope not in self.domains:
-                domains = self.domains[query.scope] = Domains(query.scope)
+                domains = self.domains[query.scope] = SpreadDomains(query.scope)
                 for node, is_domain in self._nodes.items():
                     domains.enter(node, is_domain)
             self.domains[query.scope].askers += 1

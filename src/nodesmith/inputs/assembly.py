@@ -175,7 +175,7 @@ def _settle_claims(objects: Objects, contents: Contents, warn: Warn) -> None:
 def model_of(objects: Objects, class_kind: Kind[NodeClass], stock: InputCatalogue) -> Cluster:
     cluster = Cluster(class_kind)
     usable = (found for found in objects.all(class_kind) if found.status.is_true(READY) and not found.deleting)
-    cluster.market.stock(
+    cluster.catalogues.update(
         {NodeClassRef(class_kind.group, class_kind.name, c.name): stock.of_class(c.name) for c in usable}
     )
     changes = (
@@ -191,10 +191,10 @@ def model_of(objects: Objects, class_kind: Kind[NodeClass], stock: InputCatalogu
 def _heed_bulletins(cluster: Cluster, stock: InputCatalogue) -> None:
     bulletins, now = {name: status_of(pool) for name, pool in cluster.pools.items()}, cluster.now
     setbacks = [setback for bulletin in bulletins.values() for setback in bulletin.setbacks]
-    cluster.market.sold_out = unavailable(setbacks, now)
-    setbacks += ZoneOutages(state.node for state in cluster.nodes.values() if state.node).setbacks()
-    cluster.market.shunned = shunned(setbacks, now, stock.types, cluster.claims.values())
-    cluster.market.taken_back = taken_back(setbacks, now, stock.types)
+    cluster.catalogues.unavailable = unavailable(setbacks, now)
+    setbacks += ZoneOutages(state.node for state in cluster.nodes.values() if state.node).failures()
+    cluster.catalogues.recently_failed = shunned(setbacks, now, stock.types, cluster.claims.values())
+    cluster.catalogues.interrupted = taken_back(setbacks, now, stock.types)
     pauses = ((name, bulletin.launches_paused) for name, bulletin in bulletins.items())
     cluster.launch_pauses = {name: why for name, why in pauses if why and why.until and now < why.until}
 

@@ -28,12 +28,12 @@ from nodesmith.planning.nodes.drift import (
     EXPIRED,
     NODE_POOL_DRIFTED,
     REQUIREMENTS_DRIFTED,
+    daemon_set_drift,
+    disputed_hash_warning,
     drift,
     drift_criteria,
-    held_back,
-    outgrown,
     recorded_drift,
-    waits_for_its_node,
+    refusing_node,
     with_drift,
 )
 from nodesmith.sim.apiserver.documents import merged, without_nulls
@@ -94,19 +94,21 @@ def judge_daemons(objects: Objects, class_kind: Kind[NodeClass]) -> None:
     residents, refused = defaultdict(list), defaultdict(list)
     for pod in objects.each(kinds.POD) if any(pool_settings(p).drift_on_daemonsets for p in pools.values()) else ():
         residents[pod.spec.node_name].append(pod)
-        refused[waits_for_its_node(pod)].append(pod)
+        refused[refusing_node(pod)].append(pod)
     for claim in objects.all(kinds.NODE_CLAIM):
         pool, node = pools.get(claim.pool_name), objects.get(kinds.NODE, claim.status.node_name)
         recorded = recorded_drift(claim)
         if pool and node and (recorded is None or recorded.code == DAEMON_SET_DRIFTED):
-            verdict = outgrown(claim, pool, node, residents[node.name], refused[node.name], objects.now)
+            verdict = daemon_set_drift(claim, pool, node, residents[node.name], refused[node.name], objects.now)
             if verdict != recorded:
                 objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
 
 
 def warn_of_disputes(objects: Objects, class_kind: Kind[NodeClass], warn: Warn) -> None:
     for pool in _judged_pools(objects, class_kind):
-        if why := held_back(pool, (claim for claim in objects.each(kinds.NODE_CLAIM) if claim.pool_name == pool.name)):
+        if why := disputed_hash_warning(
+            pool, (claim for claim in objects.each(kinds.NODE_CLAIM) if claim.pool_name == pool.name)
+        ):
             warn(f"{why.message}; {why.fix}")
 
 

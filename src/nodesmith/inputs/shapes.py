@@ -10,7 +10,7 @@ from nodesmith.api.buffer import Scalable, ScalableSpec
 from nodesmith.api.core.pods import PodTemplate
 from nodesmith.api.core.workloads import Job
 from nodesmith.api.meta import Object
-from nodesmith.cluster.buffers import BufferRequest, source_of, wish_of
+from nodesmith.cluster.buffers import BufferRequest, buffer_request, source_of
 from nodesmith.inputs.items import Item, of_kind
 from nodesmith.kube.sharing import lean_job
 from nodesmith.sim.apiserver.kinds import Deployment, ReplicaSet, StatefulSet
@@ -41,7 +41,9 @@ def with_shapes_as_templates(items: Sequence[Item]) -> Iterator[Item]:
     for item, buffer in of_kind(items, kinds.CAPACITY_BUFFER):
         placed = replace(buffer, metadata=replace(buffer.metadata, namespace=item.key.partition("/")[0]))
         source = source_of(placed)
-        if source in shapes and isinstance(wish := wish_of(placed, lambda *place: shapes.get(place)), BufferRequest):
+        if source in shapes and isinstance(
+            wish := buffer_request(placed, lambda *place: shapes.get(place)), BufferRequest
+        ):
             meta = {"name": f"{buffer.name}-shape", "namespace": placed.metadata.namespace}
             template = msgspec.to_builtins(shapes[source].spec.template)
             yield item.derived(kinds.POD_TEMPLATE, {"metadata": meta, "template": template})

@@ -52,7 +52,7 @@ def _closure(cluster: Cluster, pool: NodePool) -> Reason | None:
         return why if pool.unsupported else replace(why, message=f"nodepool {pool.name}: its {why.message}")
     if problems := pool_problems(pool):
         return Reason("NodePoolInvalid", f"nodepool {pool.name} is invalid: {problems[0]}", name)
-    if cluster.market.table(ref) is None:
+    if cluster.catalogues.table(ref) is None:
         return Reason(
             "NodeClassNotReady", f"nodepool {pool.name}: its {ref.kind} {ref.name} is missing or not ready", name
         )

@@ -12,11 +12,11 @@ from nodesmith.planning.disruption.missing import MissingSuccessors
 from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.successors import Sizes, Successors
 from nodesmith.planning.move_pods import lift_moves, vacate, without_successors
-from nodesmith.planning.placement.buffers import BufferPlacement, find_spare
+from nodesmith.planning.placement.buffers import BufferPlacement, place_buffers
 from nodesmith.planning.placement.demand import gather_demand, seat_on_existing, stopping_soon
 from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
-from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
-from nodesmith.planning.placement.planned_for import seat_as_recorded
+from nodesmith.planning.placement.placer import Placer, required_rules
+from nodesmith.planning.placement.planned_for import place_as_recorded
 from nodesmith.planning.proof.problem import DrainProblem
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.rules.blockers import Coverage, is_kept
@@ -29,7 +29,7 @@ LOOSE = "(pods that belong to no move)"
 class PlanningState:
     def __init__(self, cluster: Cluster, loose: list[PodState], parties: list[Move], successors: Successors) -> None:
         self.cluster, self.loose, self.moves, self.successors = cluster, loose, parties, successors
-        self.seating = Placer(cluster)
+        self.placer = Placer(cluster)
         """The places held for all those pods."""
         self.unseated: list[PendingGroup] = []
         """The loose pods that have no place."""
@@ -48,16 +48,16 @@ class PlanningState:
             self.reserved = {node: owners[name] for node, name in claimed if name in owners}
 
     def hold_places(self, but_not_for: Move | None = None) -> None:
-        seating = self.seating
+        placer = self.placer
         loose = pending_groups(self.loose)
-        seat_on_existing(seating, loose)
-        seating.anywhere(loose, [n for n in self.destinations() if n.shape.starting], as_the_scheduler_would)
-        seat_parties(seating, [party for party in self.moves if party is not but_not_for])
+        seat_on_existing(placer, loose)
+        placer.place_on(loose, [n for n in self.destinations() if n.shape.starting], required_rules)
+        seat_parties(placer, [party for party in self.moves if party is not but_not_for])
         # The provisioner buys for a pod that can run only once those have places, and its node must not be let go.
-        if followers := [backlog for backlog in waiting(loose) if backlog.minds_domains]:
-            seating.anywhere(followers, self.destinations(), as_the_scheduler_would)
+        if followers := [group for group in waiting(loose) if group.minds_domains]:
+            placer.place_on(followers, self.destinations(), required_rules)
         self.unseated = waiting(loose)
-        self.spare = find_spare(self.cluster, seating.guests)
+        self.spare = place_buffers(self.cluster, placer.assumed_pods)
         self.count_stopping_pods()
 
     def count_stopping_pods(self) -> None:
@@ -71,7 +71,7 @@ class PlanningState:
 
     def placeholders_on(self, sources: Iterable[NodeState]) -> list[Eviction]:
         """They need a place on paper, but no eviction and no proof."""
-        return [Eviction(state, node) for node in sources for state in self.spare.seats.get(node, ())]
+        return [Eviction(state, node) for node in sources for state in self.spare.placed.get(node, ())]
 
     def destinations(self) -> list[NodeState]:
         return [node for node in self.cluster.nodes.values() if not node.shape.leaving]
@@ -87,14 +87,14 @@ class PlanningState:
 
     def traffic(self) -> Hashable:
         """Changes when pods that were on the move have arrived."""
-        guests = self.seating.guests
+        guests = self.placer.assumed_pods
         moving = frozenset(party.source_names for party in self.moves if party.pods)
         return bool(guests), any(node.shape.starting for node in guests), len(self.loose).bit_length(), moving
 
     def release_places(self, parties: Sequence[Move]) -> None:
         """Call it within a trial. A proof cannot assume that anyone keeps to the place held for them."""
         released = {*self.loose, *(state for party in parties for state in party.pods)}
-        for node, pods in self.seating.guests.items() if released else ():
+        for node, pods in self.placer.assumed_pods.items() if released else ():
             for state in filter(released.__contains__, pods):
                 self.cluster.lift(state, node)
 
@@ -109,7 +109,7 @@ class PlanningState:
             move = moves.get(party)
             if move is None:
                 return True
-            if node in self.spare.seats and _is_shunned(move, node):
+            if node in self.spare.placed and _is_shunned(move, node):
                 return False  # or another move could leave its successors nothing but a buffer's room
             if move.evicting or not fenced:
                 return not node.shape.starting and (party not in evicting or self.may_use(move, node))
@@ -119,8 +119,8 @@ class PlanningState:
         # A steered move opens its replacements in turn, and keeps every other move waiting that could reach them.
         closed = {id_ for id_, move in moves.items() if _fenced_off(move) and not move.steered}
         fenced_for = {node: id_ for node, id_ in self.reserved.items() if id_ in closed}
-        nodes, sieve = self.sieved()
-        accepted = sieve.admitting_any({pod.cls for own in pods.values() for pod in own})
+        nodes, filter_index = self.sieved()
+        accepted = filter_index.admitting_any({pod.cls for own in pods.values() for pod in own})
         return DrainProblem(
             self.cluster, pods, dependable, fenced_for if fenced else None, list(compress(nodes, accepted.tolist()))
         )
@@ -162,14 +162,14 @@ def is_drifted(node: NodeState) -> bool:
     return node.claim is not None and node.claim.status.is_true(DRIFTED)
 
 
-def seat_parties(seating: Placer, parties: Sequence[Move]) -> None:
+def seat_parties(placer: Placer, parties: Sequence[Move]) -> None:
     """Holds places for the moves' pods: those bought for them, then on any node that is to stay."""
-    if backlogs := pending_groups(pod for party in parties for pod in party.pods):
+    if groups := pending_groups(pod for party in parties for pod in party.pods):
         shunned = {name for party in parties for name in party.avoided}
-        nodes = [node for node in seating.cluster.nodes.values() if not node.shape.leaving]
-        seat_as_recorded(seating, backlogs, nodes)
+        nodes = [node for node in placer.cluster.nodes.values() if not node.shape.leaving]
+        place_as_recorded(placer, groups, nodes)
         nodes.sort(key=lambda node: (is_drifted(node) or node.name in shunned, not node.workloads, node.name))
-        seating.anywhere(backlogs, nodes, as_the_scheduler_would)
+        placer.place_on(groups, nodes, required_rules)
 
 
 @contextmanager

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from nodesmith.api.core.selectors import Requirement
-from nodesmith.cluster.needs import Constraints, Needs, NodeFilter
+from nodesmith.cluster.needs import Constraints, NodeFilter, PodNeeds
 from nodesmith.cluster.offerings import Ints, Mask
 from nodesmith.cluster.state import NodeShape, PodClass
-from nodesmith.scheduling.node_rules import fixed_refusal
+from nodesmith.scheduling.rules import fixed_refusal
 
 
 class NodeFilterIndex:
@@ -18,7 +18,7 @@ class NodeFilterIndex:
         self._columns: dict[str, tuple[Ints, dict[str | None, int]]] = {}
         self._admitting: dict[Hashable, Mask] = {}
 
-    def admitting(self, needs: Needs, constraints: Constraints) -> Mask:
+    def admitting(self, needs: PodNeeds, constraints: Constraints) -> Mask:
         """Where `fixed_refusal` would find none. Callers share the mask, and must not change it."""
         key = needs.tolerations, constraints.filters, constraints.heeds_soft_taints
         if (mask := self._admitting.get(key)) is None:
@@ -85,5 +85,5 @@ class _Revision(NodeFilterIndex):
         super().__init__(shapes)
         self._parts, self._places = parts, places
 
-    def admitting(self, needs: Needs, constraints: Constraints) -> Mask:
+    def admitting(self, needs: PodNeeds, constraints: Constraints) -> Mask:
         return np.concatenate([part.admitting(needs, constraints) for part in self._parts])[self._places]

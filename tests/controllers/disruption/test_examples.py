@@ -12,7 +12,7 @@ from nodesmith.planning import move_pods, state
 from nodesmith.planning.nodes.drain import tolerates_disruption
 from nodesmith.planning.placement import demand
 from nodesmith.planning.proof import waves
-from nodesmith.planning.proof.counting import Counting
+from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.rules import blockers
 from nodesmith.planning.rules.budget_tracker import BudgetTracker
 from nodesmith.sim.run import simulate
@@ -64,7 +64,7 @@ def empty_behind_drift():
 
 
 def without_the_proof(patch):
-    patch.setattr(Counting, "is_safe", lambda *_: True)
+    patch.setattr(CountingProof, "is_safe", lambda *_: True)
     patch.setattr(waves, "eviction_order", lambda trip: trip.pod.pod.key)
 
 

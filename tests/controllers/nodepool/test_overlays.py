@@ -5,7 +5,7 @@ import pytest
 from nodesmith.api import keys, kinds
 from nodesmith.api.overlay import NodeOverlaySpec, overlay_problems
 from nodesmith.cluster.model import Change
-from nodesmith.planning.launch.launches import Fallbacks
+from nodesmith.planning.launch.launches import FallbackLimits
 from tests.support import manifests as m
 from tests.support.cluster.model import build
 from tests.support.controllers.gates import GATED
@@ -22,7 +22,7 @@ def prices(*overlays, pool="default"):
     cluster = build(m.pool(), m.pool("other", labels={"team": "a"}))
     changes = (Change(kinds.NODE_OVERLAY, o["metadata"]["name"], m.typed(kinds.NODE_OVERLAY, o)) for o in overlays)
     cluster.catch_up(changes, cluster.now)
-    table = cluster.market.table(cluster.pools[pool].class_ref, pool)
+    table = cluster.catalogues.table(cluster.pools[pool].class_ref, pool)
     changed = {type_.name: offering.price for type_, offering in table.rows if offering.list_price is not None}
     return changed, {name: why.code for name, why in cluster.overlays.faults.items()}
 
@@ -107,7 +107,7 @@ async def test_a_free_node_is_launched_beside_one_that_is_not():
 
 
 def test_free_replacements_may_fall_back_only_to_what_still_saves():
-    assert 0.09 < Fallbacks(0.2).share(0, 0, 2).below < 0.1
+    assert 0.09 < FallbackLimits(0.2).share(0, 0, 2).below < 0.1
 
 
 @virtual

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from nodesmith.api import keys, kinds
-from nodesmith.cluster.buffers import wish_of
+from nodesmith.cluster.buffers import buffer_request
 from tests.support import manifests as m
 from tests.support.controllers.gates import GATED
 from tests.support.controllers.world import World, virtual
@@ -49,7 +49,7 @@ def standing(world, name="spare"):
 )
 def test_how_many_places(spec, places):
     web = m.typed(kinds.SCALABLE["Deployment"], m.deployment("web", 11, "500m"))
-    wish = wish_of(m.typed(kinds.CAPACITY_BUFFER, m.buffer("b", deployment="web", **spec)), lambda *_: web)
+    wish = buffer_request(m.typed(kinds.CAPACITY_BUFFER, m.buffer("b", deployment="web", **spec)), lambda *_: web)
     assert (wish.code if isinstance(places, str) else wish.places) == places
 
 

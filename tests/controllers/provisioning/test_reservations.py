@@ -63,5 +63,5 @@ def test_a_place_is_planned_once_while_some_spot_is_avoided():
     only = m.pool("default", m.among(keys.CAPACITY_TYPE, keys.RESERVED))
     pods = map(model.pending, model.replicas("web", 4, "3"))
     cluster = model.build(only, list(pods), types=[reserving(t) for t in m.small_catalogue()[:2]])
-    cluster.market.taken_back = frozenset([OfferingKey("s2", m.ZONES[0], keys.SPOT)])
+    cluster.catalogues.interrupted = frozenset([OfferingKey("s2", m.ZONES[0], keys.SPOT)])
     assert [launch.offering.instance_type for launch in plan_provisioning(cluster, Policy()).launches] == ["s4"]

@@ -49,13 +49,13 @@ def node(name, status, initialized=True):
     ],
 )
 def test_a_zone_has_failed_when_all_of_several_nodes_have(nodes, failed):
-    assert len(ZoneOutages(m.typed(NODE, one) for one in nodes).setbacks()) == failed
+    assert len(ZoneOutages(m.typed(NODE, one) for one in nodes).failures()) == failed
 
 
 def test_one_ready_node_ends_an_outage():
     nodes = [m.typed(NODE, node(name, "Unknown")) for name in "ab"]
     (outages := ZoneOutages(nodes)).note(nodes[0], m.typed(NODE, node("a", "True")))
-    assert not outages.setbacks()
+    assert not outages.failures()
 
 
 def test_plan_sees_an_outage_in_the_nodes(tmp_path):
@@ -63,8 +63,8 @@ def test_plan_sees_an_outage_in_the_nodes(tmp_path):
         model.with_metadata(made, labels={keys.ZONE: f"us-east-1{zone}"}, creationTimestamp=model.stamp(-60))
         for made, zone in ((node("a", "Unknown"), "a"), (node("b", "Unknown"), "a"), (node("c", "True"), "b"))
     )
-    market = loaded(tmp_path, *nodes, m.pool("default")).cluster.market
-    assert {offering.zone for offering in market.taken_back} == {"us-east-1a"}
+    catalogues = loaded(tmp_path, *nodes, m.pool("default")).cluster.catalogues
+    assert {offering.zone for offering in catalogues.interrupted} == {"us-east-1a"}
 
 
 def claim(zone, age):

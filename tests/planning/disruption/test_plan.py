@@ -147,9 +147,9 @@ def test_no_purchase_that_beats_a_price_costs_less_than_its_floor(seed):
     ]
     cluster = model.build(m.pool(), [model.pending(pod) for pods in apps for pod in pods], types=types)
     launches = plan_provisioning(cluster, Policy()).launches
-    cost, backlogs = sum(launch.price for launch in launches), pending_groups(cluster.unbound)
-    floors = CostLowerBound(LaunchOptions(cluster, list(cluster.pools.values()), backlogs))
-    on_one, on_several = floors.of({backlog.cls: len(backlog.pods) for backlog in backlogs}, cost + 1e-6)
+    cost, groups = sum(launch.price for launch in launches), pending_groups(cluster.unbound)
+    floors = CostLowerBound(LaunchOptions(cluster, list(cluster.pools.values()), groups))
+    on_one, on_several = floors.of({group.cls: len(group.pods) for group in groups}, cost + 1e-6)
     assert cost / 3 < (on_one if len(launches) == 1 else on_several) <= cost + 1e-9
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from nodesmith.api import keys, kinds
-from nodesmith.cluster.attach_limits import expected_limits
+from nodesmith.cluster.node_sizes import expected_limits
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.providers.aws.catalogue.offline import ec2_types

@@ -7,7 +7,7 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, offerings_for
-from nodesmith.planning.launch.launches import Fallbacks
+from nodesmith.planning.launch.launches import FallbackLimits
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.launch.planner import LaunchPlanner
 from nodesmith.planning.placement.pending import pending_groups
@@ -115,10 +115,10 @@ def test_a_specialised_type_is_bought_only_for_pods_that_need_it(special, pods, 
 
 def replacement(types, below):
     cluster = model.build(model.replicas("web", 1, "1"), types=types)
-    backlogs = pending_groups(list(cluster.unbound), preferences=True, soft_taints=False)
+    groups = pending_groups(list(cluster.unbound), preferences=True, soft_taints=False)
     with cluster.trial():
-        store = LaunchOptions(cluster, list(cluster.pools.values()), backlogs)
-        (launch,) = LaunchPlanner(Placer(cluster), store, backlogs, Policy()).buy((), Fallbacks(below)).values()
+        options = LaunchOptions(cluster, list(cluster.pools.values()), groups)
+        (launch,) = LaunchPlanner(Placer(cluster), options, groups, Policy()).buy((), FallbackLimits(below)).values()
     return [allowed_values(launch, key) for key in (keys.CAPACITY_TYPE, keys.ZONE, keys.INSTANCE_TYPE)]
 
 

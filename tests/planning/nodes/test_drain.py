@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from nodesmith.api import keys
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.kinds import PDB, POD, VOLUME_ATTACHMENT
-from nodesmith.planning.nodes.drain import Drain, EvictionRefusal, awaited_attachments, next_step
+from nodesmith.planning.nodes.drain import DrainState, EvictionRefusal, awaited_attachments, next_step
 from tests.support import manifests as m
 
 START = datetime(2026, 1, 6, 12, tzinfo=UTC)
-DRAIN = Drain(tainted_at=START)
+DRAIN = DrainState(tainted_at=START)
 
 
 def at(seconds):
@@ -86,7 +86,7 @@ def test_do_not_disrupt_holds_later_tiers_but_not_its_own(value, look_again):
 
 @pytest.mark.parametrize(("pdbs", "code"), [([CLOSED_PDB], "PdbNeverAllows"), ([], "EvictionRefused")])
 def test_a_refused_pod_is_asked_for_again_after_its_back_off(pdbs, code):
-    drain = Drain(START, refusals={"web": EvictionRefusal("no", 1, at(4))})
+    drain = DrainState(START, refusals={"web": EvictionRefusal("no", 1, at(4))})
     waiting = next_step(drain, [pod("web")], pdbs, START)
     assert (waiting.evict, waiting.look_again, waiting.reasons[0].code) == ([], at(4), code)
     assert names(next_step(drain, [pod("web")], pdbs, at(4)).evict) == ["web"]
@@ -94,14 +94,14 @@ def test_a_refused_pod_is_asked_for_again_after_its_back_off(pdbs, code):
 
 def test_a_tolerant_pod_is_evicted_once():
     assert next_step(DRAIN, [pod("first", tolerant=True)], [], START).is_last_call
-    called = Drain(START, last_call=START)
+    called = DrainState(START, last_call=START)
     assert names(next_step(called, [pod("refused-at-first", tolerant=True)], [], at(9)).evict) == ["refused-at-first"]
     assert next_step(called, [pod("successor", tolerant=True, created=0)], [], at(9)).done
 
 
 @pytest.mark.parametrize(("protect", "pdbs"), [("true", []), (None, [CLOSED_PDB])])
 def test_a_pod_that_came_back_is_still_protected_until_the_deadline(protect, pdbs):
-    drain, pods = Drain(START, at(600), last_call=START), [pod("back", tolerant=True, created=1, protect=protect)]
+    drain, pods = DrainState(START, at(600), last_call=START), [pod("back", tolerant=True, created=1, protect=protect)]
     step = next_step(drain, pods, pdbs, at(599))
     assert (len(step.held), step.evict, step.delete, step.look_again) == (1, [], [], at(600))
     assert next_step(drain, pods, pdbs, at(600)).done
@@ -127,13 +127,13 @@ def test_a_late_arrival_is_evicted_unless_it_must_have_gone_past_the_scheduler()
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_the_deadline_forces_pods_out_with_the_time_that_is_left(subject, now, grace, look_again):
-    step = next_step(Drain(START, at(600)), [subject], [], at(now))
+    step = next_step(DrainState(START, at(600)), [subject], [], at(now))
     assert (step.delete, step.look_again) == ([(subject, grace)] if grace else [], look_again)
 
 
 def test_the_deadline_overrides_tiers():
     pods = [pod("held", protect="true", grace=10), pod("daemon", owner="DaemonSet", grace=100)]
-    assert next_step(Drain(START, at(600)), pods, [], at(500)).delete == [(pods[1], 100)]
+    assert next_step(DrainState(START, at(600)), pods, [], at(500)).delete == [(pods[1], 100)]
 
 
 ANY_PODS = st.lists(
@@ -155,7 +155,7 @@ ANY_PODS = st.lists(
 @settings(derandomize=True, deadline=None, database=None)
 @given(ANY_PODS, st.integers(100, 700), st.none() | st.just(START))
 def test_with_a_deadline_a_drain_always_acts_or_knows_when_to_look_again(pods, now, last_call):
-    step = next_step(Drain(START, at(600), last_call), pods, [CLOSED_PDB], at(now))
+    step = next_step(DrainState(START, at(600), last_call), pods, [CLOSED_PDB], at(now))
     assert step.done or step.evict or step.delete or (step.reasons and step.look_again > at(now))
     assert step.done or now < 660
 

@@ -6,22 +6,20 @@ import numpy as np
 import pytest
 
 from nodesmith.planning.packing import fleet
-from nodesmith.planning.packing.choice import pack_for_the_scheduler
+from nodesmith.planning.packing.choice import left_pending, pack_for_the_scheduler
 from nodesmith.planning.packing.coarse import pack_coarsely
 from nodesmith.planning.packing.first_fit import first_fit
-from nodesmith.planning.packing.fleet import pack_thoroughly
+from nodesmith.planning.packing.fleet import pack_thoroughly, solve
 from nodesmith.planning.packing.greedy import pack
-from nodesmith.planning.packing.integer_program import solve
 from nodesmith.planning.packing.merging import merged
-from nodesmith.planning.packing.problem import Box, Problem, undominated
-from nodesmith.planning.packing.replay import left_pending
+from nodesmith.planning.packing.problem import PackedNode, PackingProblem, undominated
 from nodesmith.planning.packing.values import shadow_prices
 
 ROOM, PRICE = [[2], [4], [8], [16]], [0.10, 0.19, 0.36, 0.70]
 
 
 def problem(need, count, room=ROOM, price=PRICE, *, most=None, allowed=None, draw=None, budget=(), crowding=None):
-    return Problem(
+    return PackingProblem(
         need=np.array(need, dtype=float),
         count=np.array(count, dtype=float),
         most=np.full(len(need), np.inf) if most is None else np.array(most, dtype=float),
@@ -48,14 +46,14 @@ def problem(need, count, room=ROOM, price=PRICE, *, most=None, allowed=None, dra
     ],
 )
 def test_the_cheapest_boxes(given, sizes):
-    assert sorted(ROOM[box.kind][0] for box in pack(given)) == sizes
+    assert sorted(ROOM[node.offering][0] for node in pack(given)) == sizes
 
 
 def random_problem(seed, *, limited):
     random = np.random.default_rng(seed)
-    classes, kinds = random.integers(1, 70), random.integers(1, 40)
-    room = random.integers(20, 400, (kinds, 3))
-    allowed = random.random((kinds, classes)) < 0.8
+    classes, offerings = random.integers(1, 70), random.integers(1, 40)
+    room = random.integers(20, 400, (offerings, 3))
+    allowed = random.random((offerings, classes)) < 0.8
     allowed[0] = True
     crowding = {}
     for one, other in random.integers(0, classes, (4, 2)).tolist():
@@ -65,7 +63,7 @@ def random_problem(seed, *, limited):
         random.integers(1, 21, (classes, 3)),
         random.integers(1, 30, classes),
         room,
-        room.sum(axis=1) * random.uniform(0.8, 1.2, kinds),
+        room.sum(axis=1) * random.uniform(0.8, 1.2, offerings),
         most=random.choice([1, 3, np.inf, np.inf], classes),
         allowed=allowed,
         draw=room[:, :1] if limited else None,
@@ -107,16 +105,16 @@ def test_averaging_the_sizes_costs_little():
     assert price_of(given, pack_coarsely(given, pack)) <= 1.03 * price_of(given, pack(given))
 
 
-def assert_keeps_every_rule(given, boxes, limited):
-    for box in boxes:
-        present = np.flatnonzero(box.items)
-        assert (box.items @ given.need <= given.room[box.kind]).all()
-        assert (box.items <= given.most).all()
-        assert given.allowed[box.kind, present].all()
+def assert_keeps_every_rule(given, nodes, limited):
+    for node in nodes:
+        present = np.flatnonzero(node.items)
+        assert (node.items @ given.need <= given.room[node.offering]).all()
+        assert (node.items <= given.most).all()
+        assert given.allowed[node.offering, present].all()
         assert not any(b in given.crowding.get(a, {}) for a, b in itertools.combinations(present.tolist(), 2))
-    packed = sum((box.items for box in boxes), np.zeros_like(given.count))
+    packed = sum((node.items for node in nodes), np.zeros_like(given.count))
     assert (packed <= given.count).all() if limited else (packed == given.count).all()
-    assert (given.draw[[box.kind for box in boxes]].sum(axis=0) <= given.budget).all()
+    assert (given.draw[[node.offering for node in nodes]].sum(axis=0) <= given.budget).all()
 
 
 def test_a_kind_is_dropped_only_if_one_as_cheap_matches_it_everywhere():
@@ -130,13 +128,13 @@ def test_shadow_prices_fall_on_the_resource_that_is_short():
     assert shadow_prices(room, price, np.array([1.0, 320.0]))[0] == pytest.approx([0, 1 / 16])
 
 
-def price_of(given, boxes):
-    return sum(given.price[box.kind] for box in boxes)
+def price_of(given, nodes):
+    return sum(given.price[node.offering] for node in nodes)
 
 
 def test_first_fit_takes_the_largest_items_first_and_then_the_cheapest_kind_for_each_box():
-    boxes = first_fit(problem([[3], [7], [1]], [2, 3, 1]))
-    assert [(ROOM[box.kind][0], box.items.tolist()) for box in boxes] == [(16, [0, 2, 1]), (16, [2, 1, 0])]
+    nodes = first_fit(problem([[3], [7], [1]], [2, 3, 1]))
+    assert [(ROOM[node.offering][0], node.items.tolist()) for node in nodes] == [(16, [0, 2, 1]), (16, [2, 1, 0])]
 
 
 def test_no_plan_is_dearer_than_first_fit():
@@ -152,9 +150,9 @@ def test_no_plan_is_dearer_than_first_fit():
 
 def test_a_replay_spreads_small_items_and_so_strands_a_large_one():
     small_first = problem([[1, 1], [4, 4]], [4, 1], [[4, 4]], [1])
-    boxes = [Box(0, np.array([4.0, 0])), Box(0, np.array([0, 1.0]))]
-    assert left_pending(small_first, boxes).tolist() == [0, 1]
-    assert left_pending(small_first, [*boxes, *[Box(0, np.zeros(2))] * 3]).tolist() == [0, 0]
+    nodes = [PackedNode(0, np.array([4.0, 0])), PackedNode(0, np.array([0, 1.0]))]
+    assert left_pending(small_first, nodes).tolist() == [0, 1]
+    assert left_pending(small_first, [*nodes, *[PackedNode(0, np.zeros(2))] * 3]).tolist() == [0, 0]
 
 
 def test_a_mix_of_shapes_that_is_cheaper_only_on_paper_is_passed_over():
@@ -210,10 +208,10 @@ FAMILY = {"room": [[2], [4], [8], [12], [24]], "price": [0.2, 0.4, 0.8, 1.2, 2.4
 )
 def test_many_small_boxes_become_fewer_large_ones(rules, sizes):
     given = problem([[2], [2]], [180, 180], **FAMILY | rules)
-    boxes = merged(given, [Box(0, items) for items in np.tile(np.eye(2), (180, 1))])
-    assert_keeps_every_rule(given, boxes, limited=False)
-    assert price_of(given, boxes) == pytest.approx(72)
-    assert Counter(FAMILY["room"][box.kind][0] for box in boxes) == sizes
+    nodes = merged(given, [PackedNode(0, items) for items in np.tile(np.eye(2), (180, 1))])
+    assert_keeps_every_rule(given, nodes, limited=False)
+    assert price_of(given, nodes) == pytest.approx(72)
+    assert Counter(FAMILY["room"][node.offering][0] for node in nodes) == sizes
 
 
 def test_the_packer_merges_small_boxes_that_it_bought_for_room_that_went_unused():
@@ -222,9 +220,9 @@ def test_the_packer_merges_small_boxes_that_it_bought_for_room_that_went_unused(
     room = np.outer(sizes, [1000, 4000])
     room[0, 1] += 160
     given = problem(np.column_stack([cpu, cpu * random.choice([1, 2, 4, 8], 100)]), [100] * 100, room, sizes * 0.04)
-    boxes = pack(given)
-    assert_keeps_every_rule(given, boxes, limited=False)
-    assert len(boxes) <= 1.5 * 100 * cpu.sum() / 96_000
+    nodes = pack(given)
+    assert_keeps_every_rule(given, nodes, limited=False)
+    assert len(nodes) <= 1.5 * 100 * cpu.sum() / 96_000
 
 
 UNEVEN = {"room": [[4000], [6000], [10_000], [14_000]], "price": [0.40, 0.57, 0.90, 1.30]}
@@ -247,8 +245,8 @@ UNEVEN = {"room": [[4000], [6000], [10_000], [14_000]], "price": [0.40, 0.57, 0.
     ],
 )
 def test_the_boxes_that_are_cheapest_together(given, sizes):
-    def sizes_of(boxes):
-        return sorted(given.room[box.kind, 0] for box in boxes)
+    def sizes_of(nodes):
+        return sorted(given.room[node.offering, 0] for node in nodes)
 
     assert sizes_of(pack_thoroughly(given)) == (sizes_of(pack(given)) if sizes is None else sizes)
 
@@ -273,7 +271,7 @@ def test_a_thorough_packing_keeps_every_rule_and_is_often_cheaper():
     for given in map(small_problem, range(30)):
         greedy, thorough = pack(given), pack_thoroughly(given)
         assert_keeps_every_rule(given, thorough, limited=len(given.budget))
-        assert sum(box.items.sum() for box in thorough) == sum(box.items.sum() for box in greedy)
+        assert sum(node.items.sum() for node in thorough) == sum(node.items.sum() for node in greedy)
         shares.append(price_of(given, thorough) / price_of(given, greedy))
     assert max(shares) <= 1.005  # for fewer boxes
     assert sum(share < 0.99 for share in shares) >= 8
@@ -311,6 +309,6 @@ def test_a_large_problem_is_left_to_the_greedy_packer(classes, each, monkeypatch
         pytest.param(4.02, 80, 20, id="not where there are few anyway"),
     ],
 )
-def test_many_boxes_become_fewer_if_that_costs_next_to_nothing(price_of_large, count, boxes):
+def test_many_boxes_become_fewer_if_that_costs_next_to_nothing(price_of_large, count, nodes):
     given = problem([[1, 1]], [count], [[4, 4], [16, 16]], [1, price_of_large])
-    assert len(pack_for_the_scheduler(given)) == boxes
+    assert len(pack_for_the_scheduler(given)) == nodes

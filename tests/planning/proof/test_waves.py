@@ -4,7 +4,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.planning.move_pods import vacate
-from nodesmith.planning.proof.counting import Counting
+from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.problem import DrainProblem
 from nodesmith.planning.proof.search import OrderSearch
 from nodesmith.planning.proof.waves import find_waves, largest_safe_wave
@@ -32,9 +32,9 @@ def waves_of(*manifests, reserved=()):
     """Each wave as its apps, with a `!` before each node that is fenced."""
     cluster = build(manifests)
     board, trips, rivals = board_of(cluster, {cluster.nodes[name]: "other" for name in reserved})
-    waves = find_waves(Counting(board), "source", trips, rivals)
+    waves = find_waves(CountingProof(board), "source", trips, rivals)
     return waves and [
-        " ".join([*(t.pod.pod.metadata.labels["app"] for t in wave.trips), *(f"!{n.name}" for n in wave.fences)])
+        " ".join([*(t.pod.pod.metadata.labels["app"] for t in wave.evictions), *(f"!{n.name}" for n in wave.fences)])
         for wave in waves
     ]
 
@@ -65,8 +65,8 @@ def test_all_at_once_they_could_be_stranded_so_only_the_large_go_first():
     with tainted(cluster, [source]):
         assert "bind two-0 to hole-1" in stranding(cluster, Drain([source], [source.workloads]))
     board, trips, nobody = board_of(cluster)
-    wave = largest_safe_wave(Counting(board), "source", trips, nobody, nobody)
-    assert [trip.pod.pod.name for trip in wave.trips] == ["three-0", "three-1"]
+    wave = largest_safe_wave(CountingProof(board), "source", trips, nobody, nobody)
+    assert [trip.pod.pod.name for trip in wave.evictions] == ["three-0", "three-1"]
 
 
 def needs_a_fence(**options):
@@ -117,4 +117,4 @@ def test_the_search_is_not_lost_among_orders_that_cannot_matter():
     pods = [replicas(f"app{n}", 1, f"{size}m", affinity=m.apart_from(f"app{n}")) for n, size in enumerate(sizes)]
     cluster = build(node("source", "8", *pods), [node(name, "1500m") for name in "abc"])
     trips, nodes = vacate(cluster, [cluster.nodes["source"]]), [cluster.nodes[name] for name in "abc"]
-    assert len(OrderSearch(cluster, trips, nodes, set(nodes)).landings()) == len(sizes)
+    assert len(OrderSearch(cluster, trips, nodes, set(nodes)).placements()) == len(sizes)

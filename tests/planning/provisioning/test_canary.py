@@ -21,7 +21,7 @@ def theirs(*requirements, ready=True, template=None, **options):
 
 def plan(*manifests, canary=True):
     cluster = Cluster(kinds.KWOK_NODE_CLASS)
-    cluster.market.stock({CLASS: SMALL})
+    cluster.catalogues.update({CLASS: SMALL})
     apply(cluster, m.pool("canary"), *manifests, now=NOW)
     return plan_provisioning(cluster, Policy(canary=canary))
 

@@ -27,8 +27,8 @@ def build(*manifests, types=SMALL, pool="default", sold_out=(), now=NOW):
     if pool and not any(manifest["kind"] == "NodePool" for manifest in manifests):
         manifests.append(m.pool(pool))
     cluster = Cluster()
-    cluster.market.stock({CLASS: types})
-    cluster.market.sold_out = frozenset(sold_out)
+    cluster.catalogues.update({CLASS: types})
+    cluster.catalogues.unavailable = frozenset(sold_out)
     apply(cluster, manifests, now=now)
     return cluster
 

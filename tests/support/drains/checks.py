@@ -13,10 +13,10 @@ from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.proof.counting import Counting
+from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.problem import DrainProblem
 from nodesmith.planning.proof.search import Eviction, OrderSearch
-from nodesmith.planning.proof.waves import find_waves, game_for, largest_safe_wave, waves_by_counting
+from nodesmith.planning.proof.waves import find_waves, largest_safe_wave, search_for, waves_by_counting
 from nodesmith.scheduling.rules import refusal
 from tests.support.drains.brute_force import Drain, has_safe_order, stranding, tainted
 from tests.support.drains.layouts import random_drain
@@ -35,9 +35,9 @@ def check_proofs(seed, counts):
         with _lifted(cluster, trips):
             board = DrainProblem(cluster, {"move": pods}, lambda party, node: True)
             nobody = np.zeros_like(board.totals)
-            counted = waves_by_counting(Counting(board), "move", trips, nobody)
-            part = largest_safe_wave(Counting(board), "move", trips, nobody, nobody)
-            game = game_for(board, "move", trips, nobody)
+            counted = waves_by_counting(CountingProof(board), "move", trips, nobody)
+            part = largest_safe_wave(CountingProof(board), "move", trips, nobody, nobody)
+            game = search_for(board, "move", trips, nobody)
             order = game and game.safe_order()
             steered = game and not counted and not order and game.route()
         counts["layouts"] += 1
@@ -48,7 +48,7 @@ def check_proofs(seed, counts):
         if order:
             counts["proved by search alone"] += not counted
             _judge(seed, "the search", cluster, Drain(sources, [[trip.pod] for trip in order]))
-        if 0 < len(part.trips) < len(trips):
+        if 0 < len(part.evictions) < len(trips):
             counts["partial waves"] += 1
             _judge(seed, "the largest safe wave", cluster, Drain(sources, _pods_of([part]), finishes=False))
         if steered:
@@ -131,7 +131,7 @@ def _prove_together(cluster, drains, prove):
         pods = {party: [trip.pod for trip in trips] for party, trips in parties.items()}
         board = DrainProblem(cluster, pods, lambda party, node: reserved.get(node, party) == party, reserved)
         rivals = {party: board.totals - board.count(party, pods[party]) for party in parties}
-        return [_pods_of(prove(Counting(board), party, parties[party], rivals[party]) or ()) for party in parties]
+        return [_pods_of(prove(CountingProof(board), party, parties[party], rivals[party]) or ()) for party in parties]
 
 
 def _already_running(cluster, source):
@@ -158,7 +158,7 @@ def _routes_noted():
 
     def noting(game):
         if legs := route(game):
-            routes.append([[leg.trip.pod] for leg in legs])
+            routes.append([[leg.eviction.pod] for leg in legs])
         return legs
 
     with mock.patch.object(OrderSearch, "route", noting):
@@ -183,4 +183,4 @@ def _trips(sources):
 
 
 def _pods_of(waves):
-    return [[trip.pod for trip in wave.trips] for wave in waves]
+    return [[trip.pod for trip in wave.evictions] for wave in waves]

@@ -17,7 +17,7 @@ from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import until_current
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.informer import keep_current
-from nodesmith.planning.nodes.drift import held_back, recorded_drift, with_drift
+from nodesmith.planning.nodes.drift import disputed_hash_warning, recorded_drift, with_drift
 from nodesmith.planning.policy import Policy
 
 UNCHANGED_SECONDS = 60.0  # time alone opens budgets and ends protections
@@ -73,7 +73,7 @@ class DryRun:
             elif theirs and not ours:
                 yield Entry("would not call a node drifted", claim.name, fields | {"recorded": theirs.code})
         for pool in filter(self._ctx.manages, self.store.all(NODE_POOL)):
-            if not pool.unsupported and (why := held_back(pool, self.store.claims_in(pool.name))):
+            if not pool.unsupported and (why := disputed_hash_warning(pool, self.store.claims_in(pool.name))):
                 yield Entry("would hold off drift", pool.name, {"NodePool": {"name": pool.name}, "why": why.message})
 
 

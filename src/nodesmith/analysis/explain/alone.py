@@ -98,7 +98,7 @@ class Alone:
             unheld = (c for c in self._empty if c.pool.name == freed and not (c.node_holds or c.pod_holds))
             idle = [c.node for c in (*unheld, *(c for c in self._empty if c.will_go_empty))]
             arriving = (node for node in self._stage.destinations() if node.shape.starting and not node.workloads)
-            hosts, static = self._stage.spare.seats, self._shop.pools.static
+            hosts, static = self._stage.spare.placed, self._shop.pools.static
             idle += (node for node in arriving if node not in hosts and node.pool_name not in static)
             self._quotes[freed] = MoveEvaluator(self._stage, self._shop, SearchCache().purchases, idle)
         return self._quotes[freed]
@@ -107,20 +107,22 @@ class Alone:
     def _apart(self, candidate: Candidate) -> Iterator[MoveEvaluator]:
         """Without the pods for which the node holds places. Whatever is planned inside is forgotten."""
         stage, node, quotes = self._stage, candidate.node, self._quotes_for(candidate)
-        before = stage.loose, stage.moves, stage.reserved, stage.seating.guests, stage.spare.seats
-        stage.spare.seats = {host: list(placeholders) for host, placeholders in stage.spare.seats.items()}
-        guests = stage.seating.guests.get(node, [])
+        before = stage.loose, stage.moves, stage.reserved, stage.placer.assumed_pods, stage.spare.placed
+        stage.spare.placed = {host: list(placeholders) for host, placeholders in stage.spare.placed.items()}
+        guests = stage.placer.assumed_pods.get(node, [])
         stage.loose = [state for state in stage.loose if state not in guests]
         self.effort += len(stage.loose) // STEPS_TO_SEAT
         stage.moves, stage.reserved = list(stage.moves), dict(stage.reserved)
-        stage.seating.guests = {host: list(pods) for host, pods in stage.seating.guests.items() if host is not node}
+        stage.placer.assumed_pods = {
+            host: list(pods) for host, pods in stage.placer.assumed_pods.items() if host is not node
+        }
         try:
             with self._cluster.trial(), quotes.unmetered():
                 for state in guests:
                     self._cluster.lift(state, node)
                 yield quotes
         finally:
-            stage.loose, stage.moves, stage.reserved, stage.seating.guests, stage.spare.seats = before
+            stage.loose, stage.moves, stage.reserved, stage.placer.assumed_pods, stage.spare.placed = before
 
     def _verdict(self, node: NodeState, moves: Sequence[Move], refusals: Mapping[NodeState, Reason]) -> Verdict:
         return Verdict(saving=self._saving(node, moves[0].launches)) if moves else Verdict(refusals[node], 0.0)

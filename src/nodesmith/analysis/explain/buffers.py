@@ -17,8 +17,8 @@ class BufferInquiry:
     def __init__(self, stage: PlanningState, keys: Sequence[str]) -> None:
         """Make it while the stage has its places held. Call `items` once the round has been played."""
         self._buffers, self._keys = stage.cluster.buffers, keys
-        self._seats: dict[str, Counter[str]] = {key: Counter() for key in self._buffers.wishes}
-        for node, placeholders in stage.spare.seats.items():
+        self._seats: dict[str, Counter[str]] = {key: Counter() for key in self._buffers.requests}
+        for node, placeholders in stage.spare.placed.items():
             for state in placeholders:
                 self._seats[buffer_of(state.pod)][node.name] += 1
 
@@ -26,7 +26,7 @@ class BufferInquiry:
         return [self._item(key, now.launches, refusals.get(key, ())) for key in self._keys]
 
     def _item(self, key: str, launches: Sequence[PlannedLaunch], refusals: Sequence[Reason]) -> BufferItem:
-        if (wish := self._buffers.wishes.get(key)) is None:
+        if (wish := self._buffers.requests.get(key)) is None:
             why = self._buffers.faults.get(key) or Reason("Deleting", "it is being deleted", f"capacitybuffer/{key}")
             return BufferItem(key, "keeps no room", [with_fix(why)])
         seats = dict(sorted(self._seats[key].items()))

@@ -57,7 +57,7 @@ class OverlayInquiry:
 
     def _applying_to(self, node: NodeState) -> list[NodeOverlay]:
         pool = self._cluster.pools.get(node.pool_name)
-        table = self._cluster.market.table(pool.class_ref) if pool else None
+        table = self._cluster.catalogues.table(pool.class_ref) if pool else None
         return applying_to(node.shape.labels, pool, table.types if table else (), self._applied.values())
 
     def _outweighed(self, name: str, matched: dict[str, list[NodeOverlay]]) -> Iterator[Reason]:

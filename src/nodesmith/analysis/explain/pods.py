@@ -104,13 +104,17 @@ def _launch_reason(launch: PlannedLaunch) -> Reason:
 
 
 def _unsuitable_pools(cluster: Cluster, state: PodState) -> Iterator[Reason]:
-    pools, (backlog,) = sort_pools(cluster, {}), pending_groups([state])
-    while backlog.relax():
+    pools, (group,) = sort_pools(cluster, {}), pending_groups([state])
+    while group.relax():
         pass
-    store = LaunchOptions(cluster, pools.open, [backlog])
-    sites = store.suitable(state.cls, backlog.constraints)
-    able = {site.shelf.pool.name for site in sites if store.within_reach(site, state.cls, backlog.volumes).any()}
-    yield from (why for pool in store.pools if pool.name not in able for why in pool_refusals(store, pool, backlog))
+    options = LaunchOptions(cluster, pools.open, [group])
+    offering_groups = options.suitable(state.cls, group.constraints)
+    able = {
+        offerings.template.pool.name
+        for offerings in offering_groups
+        if options.launchable(offerings, state.cls, group.volumes).any()
+    }
+    yield from (why for pool in options.pools if pool.name not in able for why in pool_refusals(options, pool, group))
     yield from pools.closed
 
 

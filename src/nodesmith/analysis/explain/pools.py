@@ -97,11 +97,11 @@ def _troubles(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
 
 def _full_reservations(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
     """Of those that the pool's requirements allow."""
-    sizes, table = reservations_of(cluster, [pool]), cluster.market.table(pool.class_ref, pool.name)
+    sizes, table = reservations_of(cluster, [pool]), cluster.catalogues.table(pool.class_ref, pool.name)
     if not sizes or table is None or pool_problems(pool):
         return
-    shelves = list(node_templates(pool, table, (), ()))
+    templates = list(node_templates(pool, table, (), ()))
     for (key, size), left in zip(sizes.items(), places_left(cluster, sizes), strict=True):
-        if not left and any((shelf.rows & table.rows_of([key])).any() for shelf in shelves):
+        if not left and any((template.rows & table.rows_of([key])).any() for template in templates):
             message = f"the reservation of {size} {key.instance_type} in {key.zone} is full"
             yield Reason("ReservationFull", message, f"nodepool/{pool.name}")

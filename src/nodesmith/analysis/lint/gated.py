@@ -39,7 +39,7 @@ def _overlay_faults(cluster: Cluster, stock: InputCatalogue, overlay: NodeOverla
         if why.code == "Conflict":  # an invalid one is told by the checks of one object
             yield Fault("OverlayConflict", ("spec", "weight"), why.message, why.fix or "")
         return
-    table = next(filter(None, (cluster.market.table(pool.class_ref) for pool in cluster.pools.values())), None)
+    table = next(filter(None, (cluster.catalogues.table(pool.class_ref) for pool in cluster.pools.values())), None)
     if table is None:
         return
     requirements = overlay.spec.requirements

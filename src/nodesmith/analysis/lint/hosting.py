@@ -54,13 +54,13 @@ def hosting_findings(cluster: Cluster, pools: LaunchablePools, roster: Roster) -
 def _irreplaceable(cluster: Cluster, pools: LaunchablePools) -> Iterator[Refusal]:
     """Pods that run on a pool's node, although no pool could launch one for them now."""
     running = (state for node in cluster.nodes.values() if node.claim for state in node.workloads)
-    backlogs = pending_groups(running)
-    store = LaunchOptions(cluster, pools.open, backlogs)
-    for backlog in backlogs:
-        need = store.need(backlog.cls)
-        if not any(site.holding(need).any() for site in store.suitable(backlog.cls, backlog.constraints)):
-            reasons = [*(why for pool in store.pools for why in pool_refusals(store, pool, backlog)), *pools.closed]
-            yield from ((state, reasons) for state in backlog.pods)
+    groups = pending_groups(running)
+    options = LaunchOptions(cluster, pools.open, groups)
+    for group in groups:
+        need = options.need(group.cls)
+        if not any(offerings.holding(need).any() for offerings in options.suitable(group.cls, group.constraints)):
+            reasons = [*(why for pool in options.pools for why in pool_refusals(options, pool, group)), *pools.closed]
+            yield from ((state, reasons) for state in group.pods)
 
 
 def label_findings(cluster: Cluster, table: OfferingTable, unsold: Sequence[str], roster: Roster) -> Iterator[Finding]:

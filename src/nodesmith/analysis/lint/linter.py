@@ -87,10 +87,10 @@ def _across_objects(source: Source, warn: Warn) -> Iterator[Finding]:
     pools = sort_pools(cluster, {})
     yield from overlay_findings(cluster, source.stock, roster)
     yield from buffer_findings(cluster, roster, hosting=bool(pools.open))
-    if pools.open and (table := cluster.market.table(pools.open[0].class_ref)):
+    if pools.open and (table := cluster.catalogues.table(pools.open[0].class_ref)):
         yield from label_findings(cluster, table, source.stock.unsold, roster)
         yield from hosting_findings(cluster, pools, roster)
-    elif any(cluster.unbound) or cluster.buffers.wishes:
+    elif any(cluster.unbound) or cluster.buffers.requests:
         warn("the input has no usable NodePool, so whether its workloads can be hosted was not checked")
 
 
@@ -98,7 +98,7 @@ def _supply_faults(pool: NodePool, source: Source, roster: Roster) -> Iterator[F
     ref = pool.class_ref
     if pool_problems(pool) or not source.cluster.manages(pool):
         return
-    if table := source.cluster.market.table(ref):
+    if table := source.cluster.catalogues.table(ref):
         yield from offering_faults(pool, table, source.stock)
     elif roster.get(ref.kind, ref.name) is None:
         problem = f"the input has other node classes, but no {ref.kind} {ref.name}"

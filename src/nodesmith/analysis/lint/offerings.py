@@ -30,14 +30,14 @@ def offering_faults(pool: NodePool, table: OfferingTable, stock: InputCatalogue)
     for key, value in (template.metadata.labels or {}).items():
         [asked["spec", "template", "metadata", "labels", key]] = canonical([one_of(key, value)])
     yield from (unsold_label(path, r.key, table) for path, r in asked.items() if r.key in unsold)
-    shelf = _stocked_shelf(pool, asked.values(), table)
-    if shelf is None:
+    node_template = _stocked_shelf(pool, asked.values(), table)
+    if node_template is None:
         yield _conflict(pool, asked, table)
         return
     for path, requirement in asked.items():
         yield from _idle_values(path, requirement, (*stock.types, *table.types))
-    for key, count in shelf.shortfall(np.flatnonzero(shelf.rows)).items():
-        least = shelf.min_values[key]
+    for key, count in node_template.shortfall(np.flatnonzero(node_template.rows)).items():
+        least = node_template.min_values[key]
         path = next(path for path, r in asked.items() if (r.key, r.min_values) == (key, least))
         problem = f"it asks for {least} values of {key}, and the types that the pool allows have {count}"
         yield Fault("MinValues", (*path, "minValues"), problem, f"lower it to {count}, or allow more types")
@@ -71,8 +71,8 @@ def _stocked_shelf(pool: NodePool, requirements: Iterable[Requirement], table: O
     """What the pool could launch, if it asked for only this."""
     spec = replace(pool.spec.template.spec, requirements=tuple(requirements))
     template = replace(pool.spec.template, metadata=ClaimTemplateMeta(), spec=spec)
-    shelves = node_templates(replace(pool, spec=replace(pool.spec, template=template)), table, (), ())
-    return next((shelf for shelf in shelves if shelf.rows.any()), None)
+    templates = node_templates(replace(pool, spec=replace(pool.spec, template=template)), table, (), ())
+    return next((node_template for node_template in templates if node_template.rows.any()), None)
 
 
 def _conflict(pool: NodePool, asked: Asked, table: OfferingTable) -> Fault:

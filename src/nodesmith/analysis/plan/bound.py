@@ -21,7 +21,7 @@ from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import sort_pools
-from nodesmith.scheduling.node_rules import fixed_refusal
+from nodesmith.scheduling.rules import fixed_refusal
 
 
 @dataclass(eq=False)
@@ -38,30 +38,33 @@ class _Group:
 
 def lower_bound(cluster: Cluster, pods: Sequence[PodState], policy: Policy) -> float:
     """Dollars an hour for these pods, with every other pod left where it is or nowhere."""
-    backlogs = pending_groups(pods)
-    if not backlogs:
+    groups = pending_groups(pods)
+    if not groups:
         return 0.0
     pools = sort_pools(cluster, {})
     static = (cluster.pools[name] for name, closure in pools.static.items() if policy.static_capacity and not closure)
     selling = [*pools.open, *static]
     reservations = reservations_of(cluster, selling)
-    store = LaunchOptions(cluster, selling, backlogs, avoid=frozenset(reservations))
+    options = LaunchOptions(cluster, selling, groups, avoid=frozenset(reservations))
     alike: dict[object, _Group] = {}
     group_of: dict[PodClass, _Group] = {}
-    for backlog in backlogs:
-        cls, need = backlog.cls, store.need(backlog.cls)
+    for pending in groups:
+        cls, need = pending.cls, options.need(pending.cls)
         key = (cls.needs.tolerations, cls.needs.required.filters, (need > 0).tobytes())
         group_of[cls] = alike.setdefault(key, _Group(cls, np.zeros_like(need), np.zeros_like(need)))
-        group_of[cls].demand += need * len(backlog.pods)
-    _set_rates(list(alike.values()), [site for site in store.sites if len(site.frontier)])
+        group_of[cls].demand += need * len(pending.pods)
+    _set_rates(list(alike.values()), [offerings for offerings in options.offering_groups if len(offerings.frontier)])
     worth = sum(float(group.demand @ group.rates) for group in alike.values())
-    of_a_place = _reserved_bargains(store, list(alike.values()), reservations)
+    of_a_place = _reserved_bargains(options, list(alike.values()), reservations)
     reserved = sum(of_a_place[key] * size for key, size in reservations.items())
-    return max(0.0, worth - reserved - _bargains(store, pods, group_of, of_a_place))
+    return max(0.0, worth - reserved - _bargains(options, pods, group_of, of_a_place))
 
 
-def _set_rates(groups: Sequence[_Group], sites: Sequence[OfferingGroup]) -> None:
-    offers = [(site.stand_in().shape, site.room[site.frontier].max(axis=0) > 0) for site in sites]
+def _set_rates(groups: Sequence[_Group], offering_groups: Sequence[OfferingGroup]) -> None:
+    offers = [
+        (offerings.stand_in().shape, offerings.room[offerings.frontier].max(axis=0) > 0)
+        for offerings in offering_groups
+    ]
     by_choice: dict[tuple[int, ...], list[_Group]] = {}
     for group in groups:
         usable = (i for i, (shape, has) in enumerate(offers) if has[group.demand > 0].all() and group.may_use(shape))
@@ -69,17 +72,21 @@ def _set_rates(groups: Sequence[_Group], sites: Sequence[OfferingGroup]) -> None
             by_choice.setdefault(choice, []).append(group)
     if by_choice:
         demands = np.array([np.sum([group.demand for group in members], axis=0) for members in by_choice.values()])
-        for members, rates in zip(by_choice.values(), _highest_rates(sites, list(by_choice), demands), strict=True):
+        for members, rates in zip(
+            by_choice.values(), _highest_rates(offering_groups, list(by_choice), demands), strict=True
+        ):
             for group in members:
                 group.rates = rates * (group.demand > 0)
 
 
-def _highest_rates(sites: Sequence[OfferingGroup], choices: Sequence[Sequence[int]], demands: Floats) -> Floats:
+def _highest_rates(
+    offering_groups: Sequence[OfferingGroup], choices: Sequence[Sequence[int]], demands: Floats
+) -> Floats:
     """[choices, resources] The program has a rate for each site too, which no choice that includes it may exceed."""
     import highspy  # slow to import
 
-    scale = np.max([site.room[site.frontier].max(axis=0) for site in sites], axis=0).clip(1)
-    worth = np.vstack([np.zeros((len(sites), len(scale))), demands / scale])
+    scale = np.max([offerings.room[offerings.frontier].max(axis=0) for offerings in offering_groups], axis=0).clip(1)
+    worth = np.vstack([np.zeros((len(offering_groups), len(scale))), demands / scale])
     columns = np.arange(worth.size).reshape(worth.shape)
     solver = highspy.Highs()  # type: ignore[no-untyped-call]
     for option, setting in (("output_flag", False), ("threads", 1)):
@@ -92,32 +99,32 @@ def _highest_rates(sites: Sequence[OfferingGroup], choices: Sequence[Sequence[in
         lowest, starts = np.full(rows, -highspy.kHighsInf), np.arange(rows) * width
         solver.addRows(rows, lowest, limits, factors.size, starts, indices.ravel(), factors.ravel())
 
-    for site, own in zip(sites, columns, strict=False):
-        rows = site.frontier
-        at_most(site.price[rows] - site.shelf.fee, np.tile(own, len(rows)), site.room[rows] / scale)
-    for choice, own in zip(choices, columns[len(sites) :], strict=True):
+    for offerings, own in zip(offering_groups, columns, strict=False):
+        rows = offerings.frontier
+        at_most(offerings.price[rows] - offerings.template.fee, np.tile(own, len(rows)), offerings.room[rows] / scale)
+    for choice, own in zip(choices, columns[len(offering_groups) :], strict=True):
         pairs = np.column_stack([np.tile(own, len(choice)), columns[list(choice)].ravel()])
         at_most(np.zeros(len(pairs)), pairs, np.tile([1.0, -1.0], (len(pairs), 1)))
     solver.run()
-    return np.asarray(np.reshape(solver.getSolution().col_value, worth.shape)[len(sites) :].clip(0) / scale)
+    return np.asarray(np.reshape(solver.getSolution().col_value, worth.shape)[len(offering_groups) :].clip(0) / scale)
 
 
 def _reserved_bargains(
-    store: LaunchOptions, groups: Sequence[_Group], reservations: Iterable[OfferingKey]
+    options: LaunchOptions, groups: Sequence[_Group], reservations: Iterable[OfferingKey]
 ) -> dict[OfferingKey, float]:
     """By reservation, the most by which the pods on one new node could be worth more than its price."""
     best = dict.fromkeys(reservations, 0.0)
-    for site in store.sites if best else ():
-        shape = site.stand_in().shape
-        rates = np.max([np.zeros(len(store.resources)), *(g.rates for g in groups if g.may_use(shape))], axis=0)
-        gains = site.room.clip(0) @ rates - (site.price - site.shelf.fee)
+    for offerings in options.offering_groups if best else ():
+        shape = offerings.stand_in().shape
+        rates = np.max([np.zeros(len(options.resources)), *(g.rates for g in groups if g.may_use(shape))], axis=0)
+        gains = offerings.room.clip(0) @ rates - (offerings.price - offerings.template.fee)
         for key in best:
-            best[key] = float(gains[site.shelf.table.rows_of([key])[site.rows]].max(initial=best[key]))
+            best[key] = float(gains[offerings.template.table.rows_of([key])[offerings.rows]].max(initial=best[key]))
     return best
 
 
 def _bargains(
-    store: LaunchOptions,
+    options: LaunchOptions,
     pods: Iterable[PodState],
     group_of: dict[PodClass, _Group],
     of_a_place: Mapping[OfferingKey, float],
@@ -126,11 +133,11 @@ def _bargains(
 
     That of a reserved node's place has been counted already.
     """
-    cluster, none = store.cluster, np.zeros(len(store.resources))
+    cluster, none = options.cluster, np.zeros(len(options.resources))
     priced = [group for group in dict.fromkeys(group_of.values()) if group.rates.any()]
     filters = (f for group in priced for f in group.sample.needs.required.filters)
     selected = sorted({requirement.key for f in filters for term in f.terms for requirement in term})
-    need_of = cache(store.need)
+    need_of = cache(options.need)
     residents: dict[str, list[PodClass]] = {}
     for state in pods:
         residents.setdefault(state.pod.spec.node_name, []).append(state.cls)
@@ -145,7 +152,7 @@ def _bargains(
         rates = np.max([best[look], *(group.rates for group in dict.fromkeys(map(group_of.__getitem__, own)))], axis=0)
         price = cluster.price_of(node)
         going = (state.cls for state in node.workloads if price is not None or shape.leaving or state.pod.deleting)
-        free = np.array([max(node.free(resource), 0) for resource in store.resources])
+        free = np.array([max(node.free(resource), 0) for resource in options.resources])
         counted = of_a_place.get(OfferingKey.of(shape.labels), 0.0) if node.claim else 0.0
         return max(0.0, float(np.sum([free, *map(need_of, going)], axis=0) @ rates) - (price or 0) - counted)
 

@@ -22,7 +22,7 @@ from nodesmith.cluster.model import Change
 from nodesmith.cluster.needs import NODE_NAME
 from nodesmith.cluster.offerings import Catalogues
 from nodesmith.cluster.state import NodeState
-from nodesmith.cluster.volumes import Volumes
+from nodesmith.cluster.volumes import VolumeIndex
 from nodesmith.planning.disruption.records import repacked_with
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.nodes.drain import keeps_its_name
@@ -64,9 +64,9 @@ def without_grace(pool: NodePool) -> Change:
     return _put(kinds.NODE_POOL, _with_meta(pool, annotations=annotations))
 
 
-def joined(launch: Launch, name: str, market: Catalogues, *, repacked: bool = False) -> Iterator[Change]:
+def joined(launch: Launch, name: str, catalogues: Catalogues, *, repacked: bool = False) -> Iterator[Change]:
     """The launch's claim and node, once they are ready. The model holds room for their DaemonSet pods by itself."""
-    template, table = launch.pool.spec.template.spec, market.table(launch.pool.class_ref, launch.pool.name)
+    template, table = launch.pool.spec.template.spec, catalogues.table(launch.pool.class_ref, launch.pool.name)
     assert table is not None
     namesakes = (type_ for type_ in table.types if type_.name == launch.offering.instance_type)
     type_ = next(type_ for type_ in namesakes if launch.offering in map(type_.key, type_.offerings))
@@ -83,7 +83,7 @@ def joined(launch: Launch, name: str, market: Catalogues, *, repacked: bool = Fa
     yield _put(kinds.NODE, Node(meta, NodeSpec(provider_id, launch.shape.taints), status))
 
 
-def gone(node: NodeState, volumes: Volumes) -> Iterator[Change]:
+def gone(node: NodeState, volumes: VolumeIndex) -> Iterator[Change]:
     """Of the pods that are still on it, those that a controller would replace are left waiting."""
     for pod in (state.pod for state in node.pods.values()):
         replaced = pod.is_workload and pod.controller and (not pod.deleting or keeps_its_name(pod))

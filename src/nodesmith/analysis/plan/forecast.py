@@ -193,7 +193,7 @@ class Forecast:
         for launch in launches:
             name = self._new_name(launch)
             changes += (
-                *edits.joined(launch, name, self.model.market, repacked=repacked),
+                *edits.joined(launch, name, self.model.catalogues, repacked=repacked),
                 *self._landings(name, launch.pods),
             )
             pods = sorted(state.pod.key for state in launch.pods if not buffer_of(state.pod))

@@ -44,7 +44,7 @@ class Holds:
         self._cluster, self._policy, self._coverage = stage.cluster, policy, stage.coverage
         self.budgets = Budgets(stage.cluster)
         self._refusals = cache(self.budgets.refusals)
-        self._guests = {node.name: pods[0] for node, pods in stage.seating.guests.items() if pods}
+        self._guests = {node.name: pods[0] for node, pods in stage.placer.assumed_pods.items() if pods}
         self._guests |= {state.pod.status.nominated_node_name: state for state in stage.cluster.unbound}
         self._stage = stage
         self._ailments = {found.node: found.reasons for found in prognoses(stage.cluster, policy)}
@@ -141,7 +141,7 @@ def is_occupied(candidate: Candidate, stage: PlanningState) -> bool:
     """Whether it is wanted: for its pods, for a buffer's room or for its pool's replicas."""
     if is_not_ready(candidate.node):
         return False
-    return bool(candidate.pods) or candidate.static or candidate.node in stage.spare.seats
+    return bool(candidate.pods) or candidate.static or candidate.node in stage.spare.placed
 
 
 def way_out(candidate: Candidate, stage: PlanningState) -> str:
@@ -150,7 +150,7 @@ def way_out(candidate: Candidate, stage: PlanningState) -> str:
         return EMPTY
     if candidate.drifted and is_occupied(candidate, stage):
         return DRIFTED
-    return EMPTY if disruption_cost(candidate.node) <= 1 and candidate.node not in stage.spare.seats else UNDERUTILIZED
+    return EMPTY if disruption_cost(candidate.node) <= 1 and candidate.node not in stage.spare.placed else UNDERUTILIZED
 
 
 def tidied(node: NodeState, reasons: Iterable[Reason | None]) -> list[Reason]:

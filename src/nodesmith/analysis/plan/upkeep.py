@@ -42,7 +42,7 @@ def _tries(model: Cluster) -> Iterator[Change]:
 def _claim_changes(model: Cluster) -> Iterator[Change]:
     for node in model.nodes.values():
         claim = node.claim
-        if claim is None or claim.deleting or model.market.table(claim.class_ref) is None:
+        if claim is None or claim.deleting or model.catalogues.table(claim.class_ref) is None:
             continue
         end = deleted_for_age_at(claim, model.pools.get(claim.pool_name), model.switch, model.now)
         if end is not None and end <= model.now:

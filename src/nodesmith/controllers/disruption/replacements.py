@@ -11,8 +11,8 @@ from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.taints import tolerated, undeclared_taints
 from nodesmith.api.karpenter import DRIFTED, INITIALIZED, NodeClaim
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.cluster.attach_limits import reported_limits
 from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.cluster.node_sizes import reported_limits
 from nodesmith.cluster.overlays import price_under
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.controllers.disruption.marks import annotate, insist

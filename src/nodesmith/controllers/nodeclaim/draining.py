@@ -16,7 +16,7 @@ from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.history import record
 from nodesmith.controllers.runtime.requests import all_of, fetch
 from nodesmith.kube.port import ApiError, Conflict, EvictionBlocked, NotFound, Refused
-from nodesmith.planning.nodes.drain import Drain, DrainStep, EvictionRefusal, next_step, work_left
+from nodesmith.planning.nodes.drain import DrainState, DrainStep, EvictionRefusal, next_step, work_left
 from nodesmith.planning.rules.eviction import covering
 
 FIRST_RETRY = timedelta(seconds=1)
@@ -47,7 +47,7 @@ class Drainer:
         before, self._work_left = self._work_left, work_left(pods, self.tainted_at)
         if self._work_left < before:
             self._progress_at = now
-        drain = Drain(self.tainted_at, deadline, last_call, self.refusals, settings, self._progress_at)
+        drain = DrainState(self.tainted_at, deadline, last_call, self.refusals, settings, self._progress_at)
         return next_step(drain, pods, store.all(PDB), now)
 
     async def carry_out(self, step: DrainStep) -> None:

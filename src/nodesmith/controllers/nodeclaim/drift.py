@@ -15,12 +15,12 @@ from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.kube.store import Index
 from nodesmith.planning.nodes.drift import (
     DriftCriteria,
+    daemon_set_drift,
     drift,
     drift_criteria,
     offered,
-    outgrown,
     recorded_drift,
-    waits_for_its_node,
+    refusing_node,
 )
 
 SWEEP_EVERY = timedelta(minutes=5)  # no watch tells of a change in the catalogue or the cloud, or of time passing
@@ -62,7 +62,7 @@ class DriftDetector:
         self._ctx = ctx
         self._standards: dict[str, tuple[NodePool, DriftCriteria | None]] = {}
         self._catalogues: dict[str, tuple[Sequence[InstanceType], frozenset[OfferingKey]]] = {}
-        self._refused_daemons = Index(waits_for_its_node)
+        self._refused_daemons = Index(refusing_node)
         ctx.store.subscribe(POD, self._refused_daemons.update)
 
     def forget_the_departed(self) -> None:
@@ -94,7 +94,7 @@ class DriftDetector:
         store, now = self._ctx.store, self._ctx.clock.now()
         if not pool_settings(pool).drift_on_daemonsets or not (node := store.get(NODE, claim.status.node_name)):
             return None
-        return outgrown(claim, pool, node, store.pods_on(node.name), self._refused_daemons[node.name], now)
+        return daemon_set_drift(claim, pool, node, store.pods_on(node.name), self._refused_daemons[node.name], now)
 
     def _standard(self, pool: NodePool) -> DriftCriteria | None:
         known = self._standards.get(pool.name)

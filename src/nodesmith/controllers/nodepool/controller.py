@@ -28,8 +28,8 @@ from nodesmith.controllers.nodepool.usage import PoolUsageController
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.kube.port import NotFound
-from nodesmith.planning.nodes.drift import held_back
-from nodesmith.planning.nodes.takeover import first_meeting
+from nodesmith.planning.nodes.drift import disputed_hash_warning
+from nodesmith.planning.nodes.takeover import takeover_annotation
 from nodesmith.planning.rules.budgets import budget_warnings
 
 WARN_AGAIN_AFTER = timedelta(minutes=30)  # the server keeps an event for an hour
@@ -80,7 +80,7 @@ class NodePoolController:
 
     def _say_if_drift_is_held_back(self, pool: NodePool) -> bool:
         ctx = self._ctx
-        why = None if pool.unsupported else held_back(pool, ctx.store.claims_in(pool.name))
+        why = None if pool.unsupported else disputed_hash_warning(pool, ctx.store.claims_in(pool.name))
         if why and ctx.events.warning(NODE_POOL, pool, why.code, f"{why.message}: {why.fix}"):
             ctx.log.warning("holding off drift", NodePool={"name": pool.name}, why=why.message, fix=why.fix)
         return why is not None
@@ -93,7 +93,7 @@ class NodePoolController:
         except ValueError:  # the conditions will say what is wrong
             return pool
         # In one patch, or after a kill our own hash would be taken for Karpenter's.
-        annotations = stamp | first_meeting(pool, self._ctx.clock.now())
+        annotations = stamp | takeover_annotation(pool, self._ctx.clock.now())
         if annotations.items() <= pool.metadata.annotations.items():
             return pool
         # The claims go first, so that a kill half-way leaves the pool's old version as a reminder.

@@ -46,7 +46,7 @@ class BufferController:
         def planner(cluster: Cluster) -> tuple[BufferLaunches, list[tuple[CapacityBuffer, BufferRequest | Reason]]]:
             buffers = cluster.buffers
             judged = [
-                (buffers.objects[CAPACITY_BUFFER][key], own) for key, own in (buffers.wishes | buffers.faults).items()
+                (buffers.objects[CAPACITY_BUFFER][key], own) for key, own in (buffers.requests | buffers.faults).items()
             ]
             return plan_refill(cluster, ctx.settings.policy, paused, moves), judged
 

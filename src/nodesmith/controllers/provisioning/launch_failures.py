@@ -100,10 +100,10 @@ class LaunchFailures:
         return unavailable(self._offerings.values(), self._clock.now())
 
     def shunned(self, types: Iterable[InstanceType], claims: Iterable[NodeClaim] = ()) -> dict[OfferingKey, Reason]:
-        return shunned((*self.of_offerings(), *self.outages.setbacks()), self._clock.now(), types, claims)
+        return shunned((*self.of_offerings(), *self.outages.failures()), self._clock.now(), types, claims)
 
     def taken_back(self, types: Iterable[InstanceType]) -> frozenset[OfferingKey]:
-        return taken_back((*self._offerings.values(), *self.outages.setbacks()), self._clock.now(), types)
+        return taken_back((*self._offerings.values(), *self.outages.failures()), self._clock.now(), types)
 
     def pool_failed(self, pool: str, cause: str, first_pause: timedelta) -> None:
         """Pauses the pool's launches, twice as long each time. Failures during a pause count as the same one."""

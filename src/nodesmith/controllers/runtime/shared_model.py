@@ -43,9 +43,9 @@ class SharedModel:
         doubted, taken_back = self.doubts.current(), ctx.launch_failures.taken_back(chain(*catalogues.values()))
 
         def call() -> Result:
-            cluster.market.stock(catalogues)
-            cluster.market.sold_out, cluster.market.shunned = sold_out, shunned
-            cluster.market.taken_back, cluster.doubted = taken_back, doubted
+            cluster.catalogues.update(catalogues)
+            cluster.catalogues.unavailable, cluster.catalogues.recently_failed = sold_out, shunned
+            cluster.catalogues.interrupted, cluster.doubted = taken_back, doubted
             cluster.catch_up((Change(kind, key, obj) for (kind, key), obj in changes.items()), now)
             return planner(cluster)
 

@@ -19,8 +19,8 @@ from nodesmith.planning.disruption.pool_limits import limit_passed
 from nodesmith.planning.disruption.rivals import outrun
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.nodes.drain import is_critical
-from nodesmith.planning.proof.counting import Counting
-from nodesmith.planning.proof.steering import Places, Steering
+from nodesmith.planning.proof.counting import CountingProof
+from nodesmith.planning.proof.steering import FencedWavePlanner, Places
 from nodesmith.planning.proof.waves import Wave, find_waves, waves_by_counting
 from nodesmith.planning.state import LOOSE, PlanningState
 
@@ -70,17 +70,17 @@ def accept(stage: PlanningState, proposal: Move, waves: Sequence[Wave]) -> Move:
     stage.work.forget()
     places = proposal.placement.seats | {node: list(launch.pods) for node, launch in bought.items()}
     for node in proposal.sources:
-        stage.spare.seats.pop(node, None)
+        stage.spare.placed.pop(node, None)
     for node, pods in places.items():
         if node in bought:
-            stage.seating.guests.setdefault(node, [])
+            stage.placer.assumed_pods.setdefault(node, [])
         for state in pods:
             if buffer_of(state.pod):
-                stage.spare.seats.setdefault(node, []).append(state)
+                stage.spare.placed.setdefault(node, []).append(state)
             else:
-                stage.seating.guests.setdefault(node, []).append(state)
+                stage.placer.assumed_pods.setdefault(node, []).append(state)
                 stage.cluster.put(state, node)
-    evicted = [tuple(trip.pod.pod for trip in wave.trips) for wave in waves]
+    evicted = [tuple(trip.pod.pod for trip in wave.evictions) for wave in waves]
     listed = {pod.key for wave in evicted for pod in wave}
     rest = (state.pod for node in proposal.sources for state in node.workloads)
     evicted.append(tuple(pod for pod in rest if pod.key not in listed and not pod.deleting))
@@ -122,14 +122,14 @@ def _prove(
     if not party.to_evict:
         return []
     board, own_id = stage.board([*others, party], awaited), party.id
-    counting, own = Counting(board), board.count(own_id, party.pods)
+    counting, own = CountingProof(board), board.count(own_id, party.pods)
     rivals = board.totals - own
     if not party.steered:
         waves = find_waves(counting, own_id, party.to_evict, rivals)
     elif board.are_entangled(own, rivals - board.count(LOOSE, stage.loose)):
         return OTHER_MOVES
     else:
-        waves = Steering(stage.cluster, party.to_evict, places).route()
+        waves = FencedWavePlanner(stage.cluster, party.to_evict, places).route()
     if waves is None:
         return OTHER_MOVES if board.are_entangled(own, rivals) else NO_SAFE_ORDER
     if not leaves_proved(counting, own, others):
@@ -140,17 +140,17 @@ def _prove(
     return waves
 
 
-def leaves_proved(counting: Counting, own: Floats, others: Sequence[Move]) -> bool:
+def leaves_proved(counting: CountingProof, own: Floats, others: Sequence[Move]) -> bool:
     """Whether the other consolidations keep their proofs beside these pods."""
-    board = counting.board
+    board = counting.problem
     counted = ((party, board.count(party.id, party.pods)) for party in others if party.consolidates)
     return all(
         not board.are_entangled(own, theirs) or _still_proved(counting, party, theirs) for party, theirs in counted
     )
 
 
-def _still_proved(counting: Counting, party: Move, theirs: Floats) -> bool:
-    board, id_ = counting.board, party.id
+def _still_proved(counting: CountingProof, party: Move, theirs: Floats) -> bool:
+    board, id_ = counting.problem, party.id
     airborne, rivals = board.count(id_, party.awaiting_bind), board.totals - theirs
     return (
         not party.steered  # it has no room to share

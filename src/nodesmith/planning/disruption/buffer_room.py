@@ -9,19 +9,19 @@ from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.placement.buffers import find_spare
+from nodesmith.planning.placement.buffers import place_buffers
 from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
-from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
+from nodesmith.planning.placement.placer import Placer, required_rules
 from nodesmith.planning.proof.steering import can_be_steered
 from nodesmith.planning.state import PlanningState
 
 
 def room_at_risk(stage: PlanningState, places: Mapping[NodeState, Sequence[PodState]]) -> Reason | None:
     """`places` are the move's on paper. Call it with its sources vacated and its launches added."""
-    if not stage.spare.seats:
+    if not stage.spare.placed:
         return None
     planned = [(state, node) for node, own in places.items() for state in own if not buffer_of(state.pod)]
-    kept = {node: list(own) for node, own in stage.spare.seats.items() if not node.shape.leaving}
+    kept = {node: list(own) for node, own in stage.spare.placed.items() if not node.shape.leaving}
     for node, own in places.items():
         if node.node and (arriving := [state for state in own if buffer_of(state.pod)]):
             kept.setdefault(node, []).extend(arriving)
@@ -37,16 +37,16 @@ def room_at_risk(stage: PlanningState, places: Mapping[NodeState, Sequence[PodSt
 def _crowded_out(cluster: Cluster, pods: Sequence[PodState], host: NodeState, placeholders: Sequence[PodState]) -> str:
     """The key of a buffer that would lose room on the node if the pods landed there."""
     with cluster.trial():
-        seating = Placer(cluster)
-        seating.anywhere(pending_groups(pods), [host], as_the_scheduler_would)
-        backlogs = pending_groups(placeholders if seating.guests else ())
-        seating.anywhere(backlogs, [host], _on_one_host)
-    return next((buffer_of(backlog.pods[0].pod) for backlog in waiting(backlogs)), "")
+        placer = Placer(cluster)
+        placer.place_on(pending_groups(pods), [host], required_rules)
+        groups = pending_groups(placeholders if placer.assumed_pods else ())
+        placer.place_on(groups, [host], _on_one_host)
+    return next((buffer_of(group.pods[0].pod) for group in waiting(groups)), "")
 
 
-def _on_one_host(backlog: PendingGroup) -> tuple[Constraints, None]:
+def _on_one_host(group: PendingGroup) -> tuple[Constraints, None]:
     """A spread cannot be judged without the placeholders on the other nodes."""
-    return replace(backlog.cls.needs.required, spreads=()), None
+    return replace(group.cls.needs.required, spreads=()), None
 
 
 def _lost_on_paper(stage: PlanningState, planned: Sequence[tuple[PodState, NodeState]]) -> str:
@@ -54,5 +54,5 @@ def _lost_on_paper(stage: PlanningState, planned: Sequence[tuple[PodState, NodeS
     with stage.cluster.trial():
         for state, node in planned:
             stage.cluster.put(state, node)
-        after = find_spare(stage.cluster, {*stage.seating.guests, *(node for _, node in planned)})
+        after = place_buffers(stage.cluster, {*stage.placer.assumed_pods, *(node for _, node in planned)})
     return after.shorter_than(stage.spare)

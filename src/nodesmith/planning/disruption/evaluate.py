@@ -18,7 +18,7 @@ from nodesmith.planning.disruption.objective import BALANCED_SCORE, LEAST_SAVING
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation, PodPlacement
 from nodesmith.planning.disruption.pool_limits import PoolWeights, exceeded, kept_by_weight
 from nodesmith.planning.disruption.records import is_as_repacked
-from nodesmith.planning.launch.launches import Fallbacks
+from nodesmith.planning.launch.launches import FallbackLimits
 from nodesmith.planning.launch.options import wide_keys
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
@@ -71,7 +71,7 @@ class MoveEvaluator:
 
     def shunned_by(self, sources: Sequence[NodeState]) -> list[str]:
         """A pod that took a buffer's room would only have it bought again."""
-        hosts = [node for node in self._stage.spare.seats if node not in sources]
+        hosts = [node for node in self._stage.spare.placed if node not in sources]
         on_their_way = (node.claim.name for node in hosts if node.claim and not node.node)  # joining renames them
         return [*self._no_cheaper_than(sources), *(node.name for node in hosts), *on_their_way]
 
@@ -91,7 +91,7 @@ class MoveEvaluator:
 
     def without_room(self, reason: str, node: NodeState) -> dict[PodClass, int]:
         """Those of its pods that are too large for any other node."""
-        return self._vacancies(reason).without_room(_travellers(node), node)
+        return self._free_capacity(reason).without_room(_travellers(node), node)
 
     def screen(self, reason: str, node: NodeState) -> Reason | None:
         """A refusal that is plain without moving any pod. It takes a twentieth of the time of a quote."""
@@ -100,11 +100,11 @@ class MoveEvaluator:
             return NEEDS_A_NODE if stuck else None
         return _no_cheaper(price) if _is_too_dear(self._whole_shop.floors.of(stuck, price), price) else None
 
-    def _vacancies(self, reason: str) -> FreeCapacityIndex:
+    def _free_capacity(self, reason: str) -> FreeCapacityIndex:
         """Measured again after each move that the plan has accepted."""
         if self._measured is None or self._measured[0] != len(self._stage.moves):
-            vacancies = FreeCapacityIndex.fullest_first(self.destinations(reason, ()), last=self._idle)
-            self._measured = len(self._stage.moves), vacancies
+            free_capacity = FreeCapacityIndex.fullest_first(self.destinations(reason, ()), last=self._idle)
+            self._measured = len(self._stage.moves), free_capacity
         return self._measured[1]
 
     @contextmanager
@@ -160,7 +160,7 @@ class MoveEvaluator:
         price = sum(hourly_cost(cluster, node) for node in sources)
         shunned = frozenset((*self.shunned_by(sources), *(node.name for node in doomed if node not in sources)))
         barred = (*shunned, *closed, *(node.name for node in sources))
-        nodes = self._vacancies(reason).without(barred) if use_holes else FreeCapacityIndex(())
+        nodes = self._free_capacity(reason).without(barred) if use_holes else FreeCapacityIndex(())
         if (placeholders := self._stage.placeholders_on(sources)) and self._stage.moves:
             return OTHER_MOVES
         with cluster.trial():
@@ -179,7 +179,7 @@ class MoveEvaluator:
             if (isinstance(paper, Reason) or paper.launches) and (len(sources) == 1 or not may_launch):
                 with cluster.trial():
                     exact = PlacementSimulation(self._shop, trips, nodes)
-                    paper = exact.buy(Fallbacks()) if exact.seat_by_search() else paper
+                    paper = exact.buy(FallbackLimits()) if exact.seat_by_search() else paper
             if isinstance(paper, Reason) and may_launch and reason != EMPTY and len(sources) == 1:
                 paper = self._blame_shunning(paper, trips, nodes, sources[0])
         if isinstance(paper, Reason):
@@ -201,22 +201,26 @@ class MoveEvaluator:
     ) -> tuple[dict[NodeState, list[PodState]], list[Eviction]]:
         """The seats that the sources' placeholders find on other nodes, and those that find none."""
         self._stage.spare.occupy(self._cluster, but_not=sources)
-        self.pods_left -= len(self._stage.spare.seats)
+        self.pods_left -= len(self._stage.spare.placed)
         barred = {*self._no_cheaper_than(sources), *(node.name for node in doomed)}
         nodes = [node for node in self._stage.destinations() if node.name not in barred and not node.shape.starting]
         fitting = PlacementSimulation(
             self._shop, placeholders, [node for node in nodes if not self._stage.is_about_to_drift(node)]
         )
         fitting.seat()
-        return fitting.seating.guests, [
-            Eviction(state, sources[0]) for backlog in fitting.left_over for state in backlog.pods
+        return fitting.placer.assumed_pods, [
+            Eviction(state, sources[0]) for group in fitting.left_over for state in group.pods
         ]
 
     def _blame_shunning(
         self, why: Reason, trips: Sequence[Eviction], nodes: FreeCapacityIndex, source: NodeState
     ) -> Reason:
         """The true reason may be that the cheaper room is of an offering which is left alone for now."""
-        cluster, shunned, price = self._cluster, self._cluster.market.shunned, hourly_cost(self._cluster, source)
+        cluster, shunned, price = (
+            self._cluster,
+            self._cluster.catalogues.recently_failed,
+            hourly_cost(self._cluster, source),
+        )
         if not shunned or why.code not in (NO_CHEAPER, "NoPlaceForPod") or self.purchases_left <= 0:
             return why
         with cluster.trial():
@@ -224,7 +228,7 @@ class MoveEvaluator:
             if fitting.seat() or _is_too_dear(fitting.least_cost(price), price):
                 return why
             self.purchases_left -= 1
-            paper = fitting.buy(Fallbacks(price))
+            paper = fitting.buy(FallbackLimits(price))
         spot_price = price * (source.shape.labels.get(keys.CAPACITY_TYPE) == keys.SPOT)
         if paper.homeless or self._unprofitable(paper, price, 1, spot_price):
             return why
@@ -247,12 +251,12 @@ class MoveEvaluator:
         may_launch: bool,
     ) -> PodPlacement | Reason:
         if fitting.seat():
-            return fitting.buy(Fallbacks())
+            return fitting.buy(FallbackLimits())
         if not may_launch:
             return NEEDS_A_NODE
         spot = [node for node in sources if node.shape.labels.get(keys.CAPACITY_TYPE) == keys.SPOT]
         spot_price = sum(hourly_cost(self._cluster, node) for node in spot)
-        left_over = tuple((backlog.cls, backlog.volumes, len(backlog.pods)) for backlog in fitting.left_over)
+        left_over = tuple((group.cls, group.volumes, len(group.pods)) for group in fitting.left_over)
         question = (
             price,
             frozenset(node.pool_name for node in sources),
@@ -269,7 +273,7 @@ class MoveEvaluator:
             self.cut_short = True
             return NOT_YET_JUDGED
         lone_spot = len(spot) == len(sources) == 1
-        paper = fitting.buy(Fallbacks(price, SPOT_TYPES) if lone_spot else Fallbacks(price), headroom)
+        paper = fitting.buy(FallbackLimits(price, SPOT_TYPES) if lone_spot else FallbackLimits(price), headroom)
         if paper.homeless:
             return next(iter(paper.homeless.values()))
         if why := self._unprofitable(paper, price, len(sources), spot_price):

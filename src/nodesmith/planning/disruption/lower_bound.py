@@ -15,21 +15,23 @@ _MIB_PER_MILLICORE = np.geomspace(0.5, 64, 15)
 
 
 class CostLowerBound:
-    def __init__(self, store: LaunchOptions) -> None:
-        self._store = store
-        self._sites: dict[PodClass, tuple[OfferingGroup, ...]] = {}
+    def __init__(self, options: LaunchOptions) -> None:
+        self._options = options
+        self._offering_groups: dict[PodClass, tuple[OfferingGroup, ...]] = {}
         self._shared: dict[tuple[OfferingGroup, ...], tuple[OfferingGroup, ...]] = {}
         self._needs: dict[PodClass, Floats] = {}
         self._offers: dict[frozenset[OfferingGroup], tuple[Floats, Floats, Floats]] = {}
 
     def of(self, pods: Mapping[PodClass, int], to_beat: float) -> tuple[float, float]:
         """On one node, and on several that each cost less than `to_beat`. Both are 0 if nothing is sold for any pod."""
-        sites = frozenset().union(*{id(own): own for own in map(self._sites_for, pods)}.values())
-        if not sites:
+        offering_groups = frozenset().union(*{id(own): own for own in map(self._offerings_for, pods)}.values())
+        if not offering_groups:
             return 0.0, 0.0
-        if sites not in self._offers:
-            self._offers[sites] = _offers([site for site in self._store.sites if site in sites])
-        room, price, rates = self._offers[sites]
+        if offering_groups not in self._offers:
+            self._offers[offering_groups] = _offers(
+                [offerings for offerings in self._options.offering_groups if offerings in offering_groups]
+            )
+        room, price, rates = self._offers[offering_groups]
         needs = np.array([self._needs[cls] for cls in pods])
         load, rate = np.fromiter(pods.values(), np.float64) @ needs, rates[max(int(price.searchsorted(to_beat)) - 1, 0)]
         short = np.maximum(load[:, None] - room, 0)
@@ -39,20 +41,22 @@ class CostLowerBound:
         on_several = price + np.maximum((rate @ short).max(axis=0), price[0])
         return float(on_one), float(on_several[holds_largest].min(initial=math.inf))
 
-    def _sites_for(self, cls: PodClass) -> tuple[OfferingGroup, ...]:
-        if cls not in self._sites:
-            own = tuple(site for site in self._store.suitable(cls, cls.needs.required) if len(site.frontier))
-            self._sites[cls], self._needs[cls] = self._shared.setdefault(own, own), self._store.need(cls)
-        return self._sites[cls]
+    def _offerings_for(self, cls: PodClass) -> tuple[OfferingGroup, ...]:
+        if cls not in self._offering_groups:
+            own = tuple(
+                offerings for offerings in self._options.suitable(cls, cls.needs.required) if len(offerings.frontier)
+            )
+            self._offering_groups[cls], self._needs[cls] = self._shared.setdefault(own, own), self._options.need(cls)
+        return self._offering_groups[cls]
 
 
-def _offers(sites: list[OfferingGroup]) -> tuple[Floats, Floats, Floats]:
+def _offers(offering_groups: list[OfferingGroup]) -> tuple[Floats, Floats, Floats]:
     """The room [resources, offers] and prices, cheapest first, and for each offer some rates for the resources.
 
     At those rates, for each resource alone and for mixes, neither it nor any cheaper offer is a bargain.
     """
-    room = np.concatenate([site.room[site.frontier] for site in sites])
-    price = np.concatenate([site.price[site.frontier] for site in sites])
+    room = np.concatenate([offerings.room[offerings.frontier] for offerings in offering_groups])
+    price = np.concatenate([offerings.price[offerings.frontier] for offerings in offering_groups])
     room, price = room[order := undominated(price, room)], price[order]
     mixes = np.zeros((len(_MIB_PER_MILLICORE), room.shape[1]))
     mixes[:, 0], mixes[:, 1] = 1, 1 / (_MIB_PER_MILLICORE * 2**20)

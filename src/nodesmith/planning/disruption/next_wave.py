@@ -20,17 +20,17 @@ from nodesmith.planning.disruption.placement import LaunchOptionsCache, Placemen
 from nodesmith.planning.disruption.pool_limits import limit_passed
 from nodesmith.planning.disruption.rivals import traded_for
 from nodesmith.planning.disruption.successors import Sizes
-from nodesmith.planning.launch.launches import Fallbacks, Launch
+from nodesmith.planning.launch.launches import FallbackLimits, Launch
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.placement.pending import pending_groups, waiting
-from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
-from nodesmith.planning.placement.planned_for import seat_as_recorded
+from nodesmith.planning.placement.placer import Placer, required_rules
+from nodesmith.planning.placement.planned_for import place_as_recorded
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import sort_pools
-from nodesmith.planning.proof.counting import Counting
+from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.problem import DrainProblem
 from nodesmith.planning.proof.search import Eviction, OrderSearch, eviction_order
-from nodesmith.planning.proof.steering import Steering
+from nodesmith.planning.proof.steering import FencedWavePlanner
 from nodesmith.planning.proof.waves import Wave, find_waves, largest_safe_wave
 from nodesmith.planning.state import LOOSE, PlanningState, open_stage
 
@@ -118,9 +118,9 @@ def stranded(cluster: Cluster, moves: Sequence[Move], move_id: str) -> Pod | Non
                 cluster.lift(state, node)
         nodes = [node for node in cluster.nodes.values() if not node.shape.leaving]
         refused = (s for s in cluster.unbound if s.pod.metadata.uid in move.successors and s.pod.unschedulable)
-        backlogs = pending_groups(state for state in refused if not state.volumes.selected_node)
-        Placer(cluster).anywhere(backlogs, nodes, as_the_scheduler_would)
-        return next((backlog.pods[0].pod for backlog in waiting(backlogs)), None)
+        groups = pending_groups(state for state in refused if not state.volumes.selected_node)
+        Placer(cluster).place_on(groups, nodes, required_rules)
+        return next((group.pods[0].pod for group in waiting(groups)), None)
 
 
 def _take_taints_as_they_are(cluster: Cluster) -> None:
@@ -151,7 +151,7 @@ class _Drain:
         others = self._others if party.consolidates else self._in_flight
         # Once it evicts, the fences around its replacements fall, and any move's pods may land there.
         board = self._stage.board([*others, replace(party, evicting=True, awaiting_bind=())])
-        counting, own = Counting(board), board.count(self._id, party.pods)
+        counting, own = CountingProof(board), board.count(self._id, party.pods)
         waves = find_waves(counting, self._id, party.to_evict, board.totals - own)
         ahead = [other for other in others if other.evicting and other.pods and not party.evicting]
         if ahead and (waves is None or not leaves_proved(counting, own, ahead)):
@@ -161,7 +161,7 @@ class _Drain:
         if waves is None and self._progress.committed:
             waves = self._waves_ahead_of_others()
         if waves is not None:
-            return self._safe_part(next(wave for wave in waves if not set(trips).isdisjoint(wave.trips)))
+            return self._safe_part(next(wave for wave in waves if not set(trips).isdisjoint(wave.evictions)))
         if not self._progress.committed:
             return GiveUp("pods have come and gone since it was planned, and its proof no longer holds")
         with self._stage.cluster.trial():
@@ -181,7 +181,7 @@ class _Drain:
             others = [replace(other, to_evict=()) if other in behind else other for other in self._others]
             board = self._stage.board([*others, replace(party, evicting=True, awaiting_bind=())])
             return find_waves(
-                Counting(board), self._id, party.to_evict, board.totals - board.count(self._id, party.pods)
+                CountingProof(board), self._id, party.to_evict, board.totals - board.count(self._id, party.pods)
             )
 
     def _steered_wave(self) -> Step | None:
@@ -190,15 +190,17 @@ class _Drain:
         own = [node for node, id_ in stage.reserved.items() if id_ == self._id and not node.shape.leaving]
         # If pods have found holes elsewhere, the nodes that they were meant for stay short.
         own.sort(key=lambda node: -node.free(CPU))
-        seating, backlogs = Placer(cluster), pending_groups(party.pods)
+        placer, groups = Placer(cluster), pending_groups(party.pods)
         with cluster.trial():
-            seat_as_recorded(seating, backlogs, own)
-            seating.anywhere(backlogs, own, as_the_scheduler_would)
-        left_over = sum(len(backlog.pods) for backlog in backlogs)
-        if not seating.guests or left_over > MOST_LEFT_OVER * (len(party.pods) + sum(len(n.workloads) for n in own)):
+            place_as_recorded(placer, groups, own)
+            placer.place_on(groups, own, required_rules)
+        left_over = sum(len(group.pods) for group in groups)
+        if not placer.assumed_pods or left_over > MOST_LEFT_OVER * (
+            len(party.pods) + sum(len(n.workloads) for n in own)
+        ):
             return None
-        if wave := Steering(cluster, party.to_evict, seating.guests).next_wave(self._progress.evictable):
-            holes = self._with_holes([n for n in stage.destinations() if n.claim and n not in seating.guests])
+        if wave := FencedWavePlanner(cluster, party.to_evict, placer.assumed_pods).next_wave(self._progress.evictable):
+            holes = self._with_holes([n for n in stage.destinations() if n.claim and n not in placer.assumed_pods])
             few = len(holes) + len(wave.fences) <= MOST_FENCED
             return self._safe_part(wave, holes if few else ())
         held = any(trip.pod.pod.metadata.uid not in self._progress.evictable for trip in party.to_evict)
@@ -206,8 +208,8 @@ class _Drain:
 
     def _with_holes(self, nodes: Sequence[NodeState]) -> list[NodeState]:
         """A pod that landed on one would strand no other, but it would leave its own node short."""
-        vacancies, classes = FreeCapacityIndex(nodes), dict.fromkeys(trip.pod.cls for trip in self._party.to_evict)
-        tempting = (islice(vacancies.suiting(cls, cls.needs.required), MOST_FENCED + 1) for cls in classes)
+        free_capacity, classes = FreeCapacityIndex(nodes), dict.fromkeys(trip.pod.cls for trip in self._party.to_evict)
+        tempting = (islice(free_capacity.suiting(cls, cls.needs.required), MOST_FENCED + 1) for cls in classes)
         return list(dict.fromkeys(chain.from_iterable(tempting)))
 
     @cached_property
@@ -221,7 +223,7 @@ class _Drain:
     def _safe_part(self, wave: Wave, holes: Sequence[NodeState] = ()) -> Step:
         """Fences and reservations only sway the scheduler. What is evicted must be safe even if it ignores them."""
         stage, party, cluster = self._stage, self._party, self._stage.cluster
-        ready = [trip for trip in wave.trips if trip.pod.pod.metadata.uid in self._progress.evictable]
+        ready = [trip for trip in wave.evictions if trip.pod.pod.metadata.uid in self._progress.evictable]
         if not ready:
             return NOT_YET
         going = set(ready)
@@ -229,15 +231,15 @@ class _Drain:
             for trip in (trip for other in stage.moves for trip in other.to_evict if trip not in going):
                 cluster.put(trip.pod, trip.source)
             board = stage.board([*self._in_flight, replace(party, to_evict=ready, awaiting_bind=())], fenced=False)
-            counting, own = Counting(board), board.count(self._id, (trip.pod for trip in ready))
+            counting, own = CountingProof(board), board.count(self._id, (trip.pod for trip in ready))
             crowd = board.totals - own
-            safe = largest_safe_wave(counting, self._id, ready, crowd, _protected(counting, crowd)).trips
+            safe = largest_safe_wave(counting, self._id, ready, crowd, _protected(counting, crowd)).evictions
             crowded = board.are_entangled(own, crowd * board.capacity.any(axis=1))
             if safe := safe or (() if crowded else self._one_sure_pod(ready, board)):
                 return self._evict(board, Wave(safe, wave.fences), holes)
         why = "no pod can be evicted without a risk of stranding one"
         may_change = (
-            crowded or cluster.pods.terminating or len(ready) < len(wave.trips) or any(p.pods for p in self._others)
+            crowded or cluster.pods.terminating or len(ready) < len(wave.evictions) or any(p.pods for p in self._others)
         )
         return Wait(why) if may_change or not party.consolidates else GiveUp(why)
 
@@ -260,39 +262,39 @@ class _Drain:
     def _evict(self, board: DrainProblem, wave: Wave, holes: Sequence[NodeState]) -> Evict:
         """The proof's fences stand in any case. Those that only spare pods a second move give way to other pods."""
         stage, move = self._stage, self._party
-        reach = board.within_reach_of(board.count(self._id, (trip.pod for trip in wave.trips)))
+        reach = board.within_reach_of(board.count(self._id, (trip.pod for trip in wave.evictions)))
         with_room = list(compress(board.nodes, reach.tolist()))
         unwanted = [node for node in with_room if not stage.may_use(move, node)]
         reserved = [node for node in stage.reserved if not stage.may_use(move, node)]
-        astray = (node for *_, node in stage.successors.astray(wave.trips, stage.destinations))
+        astray = (node for *_, node in stage.successors.astray(wave.evictions, stage.destinations))
         needed = _names((*wave.fences, *astray, *filterfalse(stage.is_about_to_drift, unwanted), *reserved))
         closed = {*needed, *(name for other in stage.moves if other is not self._party for name in other.fences)}
         wished = dict.fromkeys((*filter(stage.is_about_to_drift, unwanted), *holes))
         joined = [node for node in with_room if not node.shape.starting]
-        afforded = _names(affordable_fences(wished, joined, closed, len(wave.trips)))
-        return Evict(tuple(trip.pod.pod for trip in wave.trips), tuple(dict.fromkeys((*needed, *afforded))))
+        afforded = _names(affordable_fences(wished, joined, closed, len(wave.evictions)))
+        return Evict(tuple(trip.pod.pod for trip in wave.evictions), tuple(dict.fromkeys((*needed, *afforded))))
 
 
 def _names(nodes: Iterable[NodeState]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(node.name for node in nodes if node.node))
 
 
-def _protected(counting: Counting, crowd: Floats) -> Floats:
+def _protected(counting: CountingProof, crowd: Floats) -> Floats:
     """Other moves' successors must stay safe, and so must any other waiting pod that is safe now."""
-    board, protected = counting.board, crowd.copy()
+    board, protected = counting.problem, crowd.copy()
     for k in np.flatnonzero(crowd).tolist():
-        if not board.capacity[k].any() or (board.kinds[k].party == LOOSE and not counting.is_safe(k, crowd)):
+        if not board.capacity[k].any() or (board.classes[k].move_id == LOOSE and not counting.is_safe(k, crowd)):
             protected[k] = 0
     return protected
 
 
 def _fits(stage: PlanningState, party: Move) -> bool:
     nodes = [node for node in stage.destinations() if stage.may_use(party, node)]
-    if OrderSearch(stage.cluster, party.to_evict, nodes, set(nodes)).landings():
+    if OrderSearch(stage.cluster, party.to_evict, nodes, set(nodes)).placements():
         return True
-    backlogs = pending_groups(party.pods)
-    Placer(stage.cluster).anywhere(backlogs, nodes, as_the_scheduler_would)
-    return not waiting(backlogs)
+    groups = pending_groups(party.pods)
+    Placer(stage.cluster).place_on(groups, nodes, required_rules)
+    return not waiting(groups)
 
 
 def _more_room(stage: PlanningState, party: Move, policy: Policy, paused: Mapping[str, Reason]) -> Step | None:
@@ -304,7 +306,7 @@ def _more_room(stage: PlanningState, party: Move, policy: Policy, paused: Mappin
     with cluster.trial():
         fitting = PlacementSimulation(shop, party.to_evict, nodes, also=party.awaiting_bind)
         fitting.seat()
-        paper = fitting.buy(Fallbacks())
+        paper = fitting.buy(FallbackLimits())
     for node, why in paper.homeless.items():
         return GiveUp(why.message, node)
     if passed := limit_passed(stage, paper.launches, party.id):

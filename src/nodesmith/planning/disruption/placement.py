@@ -12,7 +12,7 @@ from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState, PodClass, PodState, until_pods_change
 from nodesmith.planning.disruption.lower_bound import CostLowerBound
 from nodesmith.planning.launch.diagnosis import pool_refusals
-from nodesmith.planning.launch.launches import Fallbacks, Launch
+from nodesmith.planning.launch.launches import FallbackLimits, Launch
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.launch.planner import LaunchPlanner
 from nodesmith.planning.packing.greedy import pack
@@ -23,7 +23,7 @@ from nodesmith.planning.placement.placer import NodeQuota, Placer
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import LaunchablePools
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER, Eviction, OrderSearch
-from nodesmith.scheduling.neighbour_rules import Reach
+from nodesmith.scheduling.rules import ReachableDomains
 
 
 @dataclass
@@ -59,30 +59,30 @@ class LaunchOptionsCache:
 
     @cached_property
     def without_the_shunned(self) -> "LaunchOptionsCache":
-        avoid = frozenset(self.cluster.market.shunned)
+        avoid = frozenset(self.cluster.catalogues.recently_failed)
         return (
             self
             if avoid == self._avoid
             else LaunchOptionsCache(self.cluster, self.pools, self.policy, self._sources, avoid, self._pods)
         )
 
-    def store(self, headroom: float = 0.0) -> LaunchOptions:
+    def options(self, headroom: float = 0.0) -> LaunchOptions:
         if headroom not in self._stores:
             self._stores[headroom] = LaunchOptions(self.cluster, self.pools.open, self._samples, headroom, self._avoid)
         return self._stores[headroom]
 
     @cached_property
     def floors(self) -> CostLowerBound:
-        return CostLowerBound(self.store())
+        return CostLowerBound(self.options())
 
     @cached_property
     def _samples(self) -> list[PendingGroup]:
         samples = {state.cls: state for state in (*self.cluster.pods.placeholders.values(), *self._pods)}
         for node in self._sources:
             samples |= samples_of(node)
-        return self.backlogs(samples.values())
+        return self.groups(samples.values())
 
-    def backlogs(self, pods: Iterable[PodState]) -> list[PendingGroup]:
+    def groups(self, pods: Iterable[PodState]) -> list[PendingGroup]:
         return pending_groups(
             pods, preferences=self.policy.respect_preferences, soft_taints=self.pools.have_soft_taints
         )
@@ -101,71 +101,73 @@ class PlacementSimulation:
     ) -> None:
         """`also` are pods that need a place beside them, and have no source."""
         self._shop, self._trips, self._packer, self._also = shop, trips, packer, also
-        self._vacancies = nodes if isinstance(nodes, FreeCapacityIndex) else FreeCapacityIndex.fullest_first(nodes)
-        self.seating = Placer(shop.cluster)
-        self._reach: dict[PendingGroup, Reach | None] = {}
+        self._free_capacity = nodes if isinstance(nodes, FreeCapacityIndex) else FreeCapacityIndex.fullest_first(nodes)
+        self.placer = Placer(shop.cluster)
+        self._reach: dict[PendingGroup, ReachableDomains | None] = {}
 
     @cached_property
-    def _backlogs(self) -> list[PendingGroup]:
-        return self._shop.backlogs((*self._also, *(trip.pod for trip in self._trips)))
+    def _groups(self) -> list[PendingGroup]:
+        return self._shop.groups((*self._also, *(trip.pod for trip in self._trips)))
 
     @property
     def left_over(self) -> list[PendingGroup]:
-        return waiting(self._backlogs)
+        return waiting(self._groups)
 
     @property
     def _may_yet_fit(self) -> bool:
         """Whether giving up a preference, or placing other pods, could let those left over onto the given nodes."""
-        return any(len(b.rungs) > 1 or b.constraints.spreads or b.constraints.affinity for b in self.left_over)
+        return any(len(b.relaxations) > 1 or b.constraints.spreads or b.constraints.affinity for b in self.left_over)
 
     def least_cost(self, to_beat: float) -> tuple[float, float]:
         """What one new node for the pods that are left over would cost at the very least, and what several would."""
         plain = (
-            b for b in self.left_over if len(b.rungs) == 1 and not (b.constraints.spreads or b.constraints.affinity)
+            b
+            for b in self.left_over
+            if len(b.relaxations) == 1 and not (b.constraints.spreads or b.constraints.affinity)
         )
-        return self._shop.floors.of({backlog.cls: len(backlog.pods) for backlog in plain}, to_beat)
+        return self._shop.floors.of({group.cls: len(group.pods) for group in plain}, to_beat)
 
     def seat(self) -> bool:
         """On the given nodes alone, with all that the pods prefer. Returns whether every pod has a place."""
-        self.seating.among(self._backlogs, self._vacancies, self._standard)
+        self.placer.place_among(self._groups, self._free_capacity, self._standard)
         return not self.left_over
 
     def seat_by_search(self) -> bool:
         """In place of `seat`, for the small and tight layouts that first fit gets wrong."""
         classes = [trip.pod.cls for trip in self._trips]
-        if len(classes) > MOST_PODS_TO_STEER or not self._vacancies.could_hold(classes):
+        if len(classes) > MOST_PODS_TO_STEER or not self._free_capacity.could_hold(classes):
             return False
-        nodes = self._vacancies.for_any_of(classes)
-        quotas: dict[PendingGroup, list[NodeQuota]] = {backlog: [] for backlog in self._backlogs}
-        backlog_of = {state: backlog for backlog in self._backlogs for state in backlog.pods}
-        for trip, node in OrderSearch(self._shop.cluster, self._trips, nodes, set(nodes)).landings() or ():
-            quotas[backlog_of[trip.pod]].append(NodeQuota(node, 1))
-        self.seating.as_planned(dict(quotas), self._standard)
+        nodes = self._free_capacity.for_any_of(classes)
+        quotas: dict[PendingGroup, list[NodeQuota]] = {group: [] for group in self._groups}
+        group_of = {state: group for group in self._groups for state in group.pods}
+        for trip, node in OrderSearch(self._shop.cluster, self._trips, nodes, set(nodes)).placements() or ():
+            quotas[group_of[trip.pod]].append(NodeQuota(node, 1))
+        self.placer.fill_quotas(dict(quotas), self._standard)
         return not self.left_over
 
-    def buy(self, fallbacks: Fallbacks, headroom: float = 0.0) -> PodPlacement:
+    def buy(self, fallbacks: FallbackLimits, headroom: float = 0.0) -> PodPlacement:
         """Buys for the pods that are left over."""
         paper, shop = PodPlacement(), self._shop
         if self.left_over:
-            store = shop.store(headroom)
-            store.limits.recount(for_a_move=True)
-            buyer = LaunchPlanner(self.seating, store, self.left_over, shop.policy, self._packer)
-            spare = self._vacancies.for_any_of([b.cls for b in self.left_over]) if self._may_yet_fit else ()
+            options = shop.options(headroom)
+            options.limits.recount(for_a_move=True)
+            buyer = LaunchPlanner(self.placer, options, self.left_over, shop.policy, self._packer)
+            spare = self._free_capacity.for_any_of([b.cls for b in self.left_over]) if self._may_yet_fit else ()
             paper.launches = list(buyer.buy(spare, fallbacks).values())
-            for backlog in self.left_over:
-                refusals = [why for pool in store.pools for why in pool_refusals(store, pool, backlog)]
-                for state in backlog.pods:
+            for group in self.left_over:
+                refusals = [why for pool in options.pools for why in pool_refusals(options, pool, group)]
+                for state in group.pods:
                     why = _homeless(state, [*refusals, *shop.pools.closed])
                     paper.homeless.setdefault(state.pod.spec.node_name, why)
-        paper.seats = {node: pods for node, pods in self.seating.guests.items() if node in self._vacancies}
+        paper.seats = {node: pods for node, pods in self.placer.assumed_pods.items() if node in self._free_capacity}
         return paper
 
-    def _standard(self, backlog: PendingGroup) -> tuple[Constraints, Reach | None]:
-        if backlog not in self._reach:
-            spreads = backlog.constraints.spreads
+    def _standard(self, group: PendingGroup) -> tuple[Constraints, ReachableDomains | None]:
+        if group not in self._reach:
+            spreads = group.constraints.spreads
             wide = any(not spread.query.per_host for spread in spreads)
-            self._reach[backlog] = self._shop.store().reach(backlog, limited=False) if wide else {}
-        return backlog.constraints, self._reach[backlog]
+            self._reach[group] = self._shop.options().reach(group, limited=False) if wide else {}
+        return group.constraints, self._reach[group]
 
 
 @until_pods_change

@@ -84,7 +84,11 @@ def plan_disruption(
     )
     with open_stage(cluster, moves, memory.successor_sizes) as stage:
         stage.hold_places()
-        only = None if only is None else {*only, *(node.name for node in (*stage.seating.guests, *stage.spare.seats))}
+        only = (
+            None
+            if only is None
+            else {*only, *(node.name for node in (*stage.placer.assumed_pods, *stage.spare.placed))}
+        )
         surveyor = _Surveyor(stage, ledger, policy, sort_pools(cluster, paused or {}), memory, cooling or {}, only)
         return surveyor.run(trials or {})
 
@@ -160,7 +164,7 @@ class _Surveyor:
 
     def _staying(self, empty: bool) -> Iterator[Candidate]:
         """A node of a static pool, or with a buffer's room, is wanted even without pods."""
-        hosts, staying = self._stage.spare.seats, (c for c in self._candidates if not c.node.shape.leaving)
+        hosts, staying = self._stage.spare.placed, (c for c in self._candidates if not c.node.shape.leaving)
         return (c for c in staying if (not (c.pods or c.static or c.node in hosts)) == empty)
 
     def _hold(self, candidate: Candidate, reasons: Iterable[Reason | None]) -> bool:
@@ -175,7 +179,7 @@ class _Surveyor:
 
     def _holds(self, candidate: Candidate, *, forced: bool = False) -> list[Reason | None]:
         node = candidate.node
-        guest = self._nominated.get(node.name) or next(iter(self._stage.seating.guests.get(node, ())), None)
+        guest = self._nominated.get(node.name) or next(iter(self._stage.placer.assumed_pods.get(node, ())), None)
         held = _held_for(self._cluster, guest.pod) if guest else None
         unless_forced = () if forced else (*candidate.pod_holds, self._stage.missing.hold(node))
         return [*candidate.node_holds, *unless_forced, held, self._cooling.get(node.name)]
@@ -257,7 +261,7 @@ class _Surveyor:
                 if not self._hold(candidate, [*holds, None if candidate.forced else candidate.inseparable()]):
                     batches[candidate.pool.name, candidate.forced].append(candidate)
         cluster, refusals = self._cluster, self._memory.replacements
-        rivals = [backlog.pods[0].pod.key for backlog in self._stage.unseated]
+        rivals = [group.pods[0].pod.key for group in self._stage.unseated]
         refusals.refresh((_market_of(cluster, self._shop.pools), cluster.revision, *rivals), cluster.now)
         replacement = DriftPlanner(self._stage, self._shop, self._ledger, refusals)
         for (pool, forced), batch in batches.items():
@@ -284,7 +288,7 @@ class _Surveyor:
     def _consolidate(self, trials: Mapping[str, RollHealth]) -> None:
         # That includes nodes held for waiting pods, which may never come.
         idle = [c.node for c in self._staying(empty=True) if c.will_go_empty]
-        hosts, static = self._stage.spare.seats, self._shop.pools.static
+        hosts, static = self._stage.spare.placed, self._shop.pools.static
         arriving = (node for node in self._stage.destinations() if node.shape.starting and not node.workloads)
         idle += (node for node in arriving if node not in hosts and node.pool_name not in static)
         self._recall(idle)
@@ -317,7 +321,7 @@ class _Surveyor:
         market = _market_of(cluster, self._shop.pools)
         moves = [(party.source_names, party.evicting) for party in stage.moves]
         unwanted = [node.name for node in (*idle, *filter(stage.is_about_to_drift, cluster.nodes.values()))]
-        unwanted += (f"{node.name} {len(placeholders)}" for node, placeholders in stage.spare.seats.items())
+        unwanted += (f"{node.name} {len(placeholders)}" for node, placeholders in stage.spare.placed.items())
         self._memory.purchases.refresh(market, cluster.now)
         self._memory.repackings.refresh(market, cluster.now)
         self._memory.congestion.refresh(stage.traffic(), cluster.now)
@@ -334,7 +338,7 @@ class _Surveyor:
         if self._result.only is not None:
             search.glance(affordable)
             affordable = []
-        plain = (node for node in affordable if node not in self._stage.spare.seats)
+        plain = (node for node in affordable if node not in self._stage.spare.placed)
         repacking.assess([n for n in plain if reason != EMPTY and not self._memory.congestion.get(n.pool_name)])
         for nodes, destinations in self._parted([n for n in affordable if n.pool_name not in repacking.waiting]):
             quotes.focus(destinations)
@@ -390,12 +394,12 @@ def _held_for(cluster: Cluster, pod: Pod) -> Reason:
 def _market_of(cluster: Cluster, pools: LaunchablePools) -> Hashable:
     """Changes whenever the price of some room might."""
     selling = [*pools.open, *(cluster.pools[name] for name, closure in pools.static.items() if not closure)]
-    tables = (cluster.market.table(pool.class_ref, pool.name) for pool in selling)
+    tables = (cluster.catalogues.table(pool.class_ref, pool.name) for pool in selling)
     return (
         tuple((pool.metadata.uid, pool.metadata.generation, pool_settings(pool)) for pool in selling),
         tuple((table, repr(table.real_sizes)) for table in tables if table),
-        cluster.market.sold_out,
-        frozenset(cluster.market.shunned),
+        cluster.catalogues.unavailable,
+        frozenset(cluster.catalogues.recently_failed),
         tuple(places_left(cluster, reservations_of(cluster, selling))),
         tuple(daemon.cls for daemon in cluster.pods.daemons.values()),
     )

@@ -14,7 +14,7 @@ from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.launch.limits import limit_in_words, room_under_limits
 from nodesmith.planning.nodes.drain import keeps_its_name
 from nodesmith.planning.placement.pending import pending_groups, waiting
-from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
+from nodesmith.planning.placement.placer import Placer, required_rules
 from nodesmith.planning.state import PlanningState
 
 
@@ -31,8 +31,8 @@ def outrun(stage: PlanningState, bought: Mapping[NodeState, Launch], *, trades: 
     own = pending_groups(state for node in above for state in bought[node].pods)
     with cluster.trial():
         rivals = _seat_rivals(stage, above)
-        Placer(cluster).anywhere(own, above, as_the_scheduler_would)
-    losers = {_workload(state.pod) for backlog in waiting(own) for state in backlog.pods}
+        Placer(cluster).place_on(own, above, required_rules)
+    losers = {_workload(state.pod) for group in waiting(own) for state in group.pods}
     if trades and len(losers) == 1:
         with cluster.trial():
             rivals = _seat_rivals(stage, above, but_not=min(losers))
@@ -52,7 +52,9 @@ def traded_for(stage: PlanningState, party: Move, planned: Iterable[Pod]) -> lis
     """
     left = {_workload(trip.pod.pod) for trip in party.to_evict}
     replacements = (node for node, id_ in stage.reserved.items() if id_ == party.id and not node.shape.leaving)
-    seated = ((node, s.pod) for node in replacements for s in (*node.workloads, *stage.seating.guests.get(node, ())))
+    seated = (
+        (node, s.pod) for node in replacements for s in (*node.workloads, *stage.placer.assumed_pods.get(node, ()))
+    )
     pods = (pod for node, pod in seated if pod.spec.node_name in ("", node.name))
     replicas = [pod for pod in pods if not pod.deleting and _workload(pod) in left]
     had, has = Counter(map(_workload, planned)), Counter(map(_workload, replicas))
@@ -62,10 +64,10 @@ def traded_for(stage: PlanningState, party: Move, planned: Iterable[Pod]) -> lis
 def _seat_rivals(
     stage: PlanningState, nodes: Sequence[NodeState], but_not: str = ""
 ) -> dict[NodeState, list[PodState]]:
-    most, seating = sum(node.free(PODS) for node in nodes), Placer(stage.cluster)
-    others = ((s for s in backlog.pods if _workload(s.pod) != but_not) for backlog in stage.unseated)
-    seating.anywhere(pending_groups(s for pods in others for s in islice(pods, most)), nodes, as_the_scheduler_would)
-    return seating.guests
+    most, placer = sum(node.free(PODS) for node in nodes), Placer(stage.cluster)
+    others = ((s for s in group.pods if _workload(s.pod) != but_not) for group in stage.unseated)
+    placer.place_on(pending_groups(s for pods in others for s in islice(pods, most)), nodes, required_rules)
+    return placer.assumed_pods
 
 
 def _workload(pod: Pod) -> str:

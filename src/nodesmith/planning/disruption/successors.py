@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from nodesmith.api.core.quantity import CPU, MEMORY, Resources
 from nodesmith.api.core.selectors import one_of
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import Constraints, Needs, NodeFilter, PodQuery
+from nodesmith.cluster.needs import Constraints, NodeFilter, PodNeeds, PodQuery
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
 from nodesmith.cluster.volumes import VOLUME
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
@@ -26,7 +26,7 @@ class Successors:
     def __init__(self, cluster: Cluster, sizes: Sizes, stand_ins: ExitStack) -> None:
         """Close `stand_ins` after the trial in which this is used."""
         self._cluster, self._sizes, self._stand_ins = cluster, sizes, stand_ins
-        self._made: dict[tuple[PodState, Needs], PodState] = {}
+        self._made: dict[tuple[PodState, PodNeeds], PodState] = {}
         self._tied: dict[PodState, tuple[PodState, NodeFilter]] = {}  # by stand-in, the old pod and its tie
 
     def of(self, trips: list[Eviction]) -> list[Eviction]:

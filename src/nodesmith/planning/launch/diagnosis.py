@@ -13,20 +13,20 @@ from nodesmith.planning.launch.limits import limit_in_words
 from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.placement.pending import PendingGroup
-from nodesmith.scheduling.rules import company_refusal
+from nodesmith.scheduling.rules import inter_pod_refusal
 
 NO_TYPES = "NoCompatibleInstanceTypes"
 
 
-def pool_refusals(store: LaunchOptions, pool: NodePool, backlog: PendingGroup) -> list[Reason]:
+def pool_refusals(options: LaunchOptions, pool: NodePool, group: PendingGroup) -> list[Reason]:
     """One reason for each rule that rules out some part of the pool."""
-    verdicts = zip(store.sites, store.verdicts(backlog.cls, backlog.constraints), strict=True)
-    judged = {site: why for site, why in verdicts if site.shelf.pool is pool}
+    verdicts = zip(options.offering_groups, options.verdicts(group.cls, group.constraints), strict=True)
+    judged = {offerings: why for offerings, why in verdicts if offerings.template.pool is pool}
     if not judged:
         found = [Reason(NO_TYPES, "no instance type meets its requirements")]
     else:
         found = [why for why in judged.values() if why]
-        found += _past_the_rules(store, backlog, [site for site, why in judged.items() if why is None])
+        found += _past_the_rules(options, group, [offerings for offerings, why in judged.items() if why is None])
         # That a pod does not select the other offerings goes without saying, unless it selects none.
         found = [why for why in found if why.code != "NodeAffinity"] or found
     first_of_each = {why.code: why for why in reversed(found)}
@@ -36,52 +36,54 @@ def pool_refusals(store: LaunchOptions, pool: NodePool, backlog: PendingGroup) -
     ]
 
 
-def _past_the_rules(store: LaunchOptions, backlog: PendingGroup, sites: list[OfferingGroup]) -> Iterator[Reason]:
-    cls, volumes = backlog.cls, backlog.volumes
-    large_enough = [site for site in sites if site.holding(store.need(cls, volumes)).any()]
-    if sites and not large_enough:
-        yield _too_small(store, backlog, sites)
-    for site in large_enough:
-        rows = store.within_reach(site, cls, volumes)
-        if why := _neighbours(store, backlog, site):
+def _past_the_rules(
+    options: LaunchOptions, group: PendingGroup, offering_groups: list[OfferingGroup]
+) -> Iterator[Reason]:
+    cls, volumes = group.cls, group.volumes
+    large_enough = [offerings for offerings in offering_groups if offerings.holding(options.need(cls, volumes)).any()]
+    if offering_groups and not large_enough:
+        yield _too_small(options, group, offering_groups)
+    for offerings in large_enough:
+        rows = options.launchable(offerings, cls, volumes)
+        if why := _neighbours(options, group, offerings):
             yield why
-        elif not store.holding(site, cls, volumes).any():
+        elif not options.holding(offerings, cls, volumes).any():
             yield Reason("InsufficientCapacity", "every offering that would do is out of capacity for now")
         elif not rows.any():
-            yield over_limit(store, site, store.holding(site, cls, volumes))
-        elif site.shelf.min_values:
-            yield _too_few_types(store, backlog, site)
+            yield over_limit(options, offerings, options.holding(offerings, cls, volumes))
+        elif offerings.template.min_values:
+            yield _too_few_types(options, group, offerings)
 
 
-def _neighbours(store: LaunchOptions, backlog: PendingGroup, site: OfferingGroup) -> Reason | None:
-    with store.cluster.trial():
-        node = site.stand_in()
-        store.cluster.add_node(node)
-        site.add_daemons(store.cluster, node)
-        return company_refusal(store.cluster, backlog.pods[0], backlog.constraints, node, store.reach(backlog))
+def _neighbours(options: LaunchOptions, group: PendingGroup, offerings: OfferingGroup) -> Reason | None:
+    with options.cluster.trial():
+        node = offerings.stand_in()
+        options.cluster.add_node(node)
+        offerings.add_daemons(options.cluster, node)
+        return inter_pod_refusal(options.cluster, group.pods[0], group.constraints, node, options.reach(group))
 
 
-def _too_few_types(store: LaunchOptions, backlog: PendingGroup, site: OfferingGroup) -> Reason:
-    sites = store.alternatives(site, {backlog.cls: backlog.constraints})
-    need = store.need(backlog.cls, backlog.volumes)
-    for key, count in store.shortfall(sites, need, refund=np.inf).items():
-        least = site.shelf.min_values[key]
+def _too_few_types(options: LaunchOptions, group: PendingGroup, offerings: OfferingGroup) -> Reason:
+    offering_groups = options.alternatives(offerings, {group.cls: group.constraints})
+    need = options.need(group.cls, group.volumes)
+    for key, count in options.shortfall(offering_groups, need, refund=np.inf).items():
+        least = offerings.template.min_values[key]
         return Reason("MinValues", f"minValues asks for {least} values of {key}, and the types that fit have {count}")
-    for other in sites if store.shortfall(sites, need) else ():
-        rows = store.holding(other, backlog.cls, backlog.volumes)
-        if (rows & ~store.limits.affordable(other)).any():
-            return over_limit(store, other, rows)
+    for other in offering_groups if options.shortfall(offering_groups, need) else ():
+        rows = options.holding(other, group.cls, group.volumes)
+        if (rows & ~options.limits.affordable(other)).any():
+            return over_limit(options, other, rows)
     return Reason("MinValues", "beside the other launches, a claim could not keep enough types for minValues")
 
 
-def _too_small(store: LaunchOptions, backlog: PendingGroup, sites: list[OfferingGroup]) -> Reason:
-    if any(site.holding(store.need(backlog.cls)).any() for site in sites):
-        volumes = ", ".join(f"{count} volumes of {driver}" for driver, count in backlog.volumes)
+def _too_small(options: LaunchOptions, group: PendingGroup, offering_groups: list[OfferingGroup]) -> Reason:
+    if any(offerings.holding(options.need(group.cls)).any() for offerings in offering_groups):
+        volumes = ", ".join(f"{count} volumes of {driver}" for driver, count in group.volumes)
         return Reason("VolumeAttachLimit", f"the pod has {volumes}, and no type with room for it attaches so many")
-    most = np.concatenate([site.room for site in sites]).max(axis=0)
-    requests = backlog.cls.requests
-    beside = " beside its DaemonSet pods" if any(site.daemons for site in sites) else ""
-    for resource, largest in zip(store.resources, most, strict=True):
+    most = np.concatenate([offerings.room for offerings in offering_groups]).max(axis=0)
+    requests = group.cls.requests
+    beside = " beside its DaemonSet pods" if any(offerings.daemons for offerings in offering_groups) else ""
+    for resource, largest in zip(options.resources, most, strict=True):
         if requests.get(resource, 0) > largest:
             wanted, room = (
                 format_quantity(requests[resource], resource),
@@ -93,14 +95,14 @@ def _too_small(store: LaunchOptions, backlog: PendingGroup, sites: list[Offering
     return Reason("InsufficientResources", f"no type that the pod may use has room for all of {wanted}{beside}")
 
 
-def over_limit(store: LaunchOptions, site: OfferingGroup, rows: Mask) -> Reason:
+def over_limit(options: LaunchOptions, offerings: OfferingGroup, rows: Mask) -> Reason:
     """The limit that rules out the most of these rows of the site."""
-    limits = store.limits
-    over = limits.draw(site)[rows] > limits.left
+    limits = options.limits
+    over = limits.draw(offerings)[rows] > limits.left
     if (account := int(over.sum(axis=0).argmax())) >= len(limits.accounts):
         type_name, zone, _ = list(limits.reservations)[account - len(limits.accounts)]
         message = f"the reservation of {type_name} in {zone} is full"
         return Reason("ReservationFull", message, fix="enlarge it, or allow another capacity type")
     _, resource = limits.accounts[account]
-    limit, fix = limit_in_words(site.shelf.pool, resource)
+    limit, fix = limit_in_words(offerings.template.pool, resource)
     return Reason("LimitReached", f"another node would exceed its limit of {limit}", fix=fix)

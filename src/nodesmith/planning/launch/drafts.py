@@ -10,14 +10,13 @@ import numpy as np
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.offerings import Floats, Mask
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass
-from nodesmith.planning.launch.domains import zone_loads
-from nodesmith.planning.launch.offering_groups import OfferingGroup
+from nodesmith.planning.launch.offering_groups import OfferingGroup, zone_loads
 from nodesmith.planning.launch.options import LaunchOptions, wide_keys
 
 
 @dataclass(eq=False)
 class NodeDraft:
-    site: OfferingGroup
+    offerings: OfferingGroup
     position: int
     """The row of the site that it would be."""
     node: NodeState
@@ -30,13 +29,13 @@ class NodeDraft:
 
     @property
     def price(self) -> float:
-        return float(self.site.price[self.position])
+        return float(self.offerings.price[self.position])
 
     @property
     def load(self) -> Floats:
-        node, site = self.node, self.site
-        requested = [node.requested.get(r, 0) - site.overhead.get(r, 0) for r in site.requestable]
-        volumes = [sum(attachment.driver == driver for attachment in node.attachments) for driver in site.drivers]
+        node, offerings = self.node, self.offerings
+        requested = [node.requested.get(r, 0) - offerings.overhead.get(r, 0) for r in offerings.requestable]
+        volumes = [sum(attachment.driver == driver for attachment in node.attachments) for driver in offerings.drivers]
         load = np.array(requested + volumes, dtype=np.float64)
         return load if self.least_load is None else np.maximum(load, self.least_load)
 
@@ -55,8 +54,8 @@ class NodeDraft:
 class NodeDrafts:
     """Keeps the model and the pools' limits in step with the drafts."""
 
-    def __init__(self, store: LaunchOptions) -> None:
-        self._store = store
+    def __init__(self, options: LaunchOptions) -> None:
+        self._options = options
         self._drafts: dict[NodeState, NodeDraft] = {}
         self._opened = 0
 
@@ -66,67 +65,67 @@ class NodeDrafts:
     @cached_property
     def zone_loads(self) -> defaultdict[str, Counter[str]]:
         """Each draft is added as it becomes a launch."""
-        return zone_loads(self._store.cluster)
+        return zone_loads(self._options.cluster)
 
-    def open(self, site: OfferingGroup, position: int) -> NodeDraft:
+    def open(self, offerings: OfferingGroup, position: int) -> NodeDraft:
         self._opened += 1
         cluster, node = (
-            self._store.cluster,
-            site.stand_in(f"(new node {len(self._store.cluster.nodes)}.{self._opened})"),
+            self._options.cluster,
+            offerings.stand_in(f"(new node {len(self._options.cluster.nodes)}.{self._opened})"),
         )
-        draft = self._drafts[node] = NodeDraft(site, position, node)
+        draft = self._drafts[node] = NodeDraft(offerings, position, node)
         node.shape = self._shape(draft)
         cluster.add_node(node)
-        site.add_daemons(cluster, node)
-        self._store.limits.left -= self.draw(draft)
+        offerings.add_daemons(cluster, node)
+        self._options.limits.left -= self.draw(draft)
         return draft
 
     def discard(self, draft: NodeDraft) -> None:
         del self._drafts[draft.node]
-        self._store.cluster.remove_node(draft.node)
-        self._store.limits.left += self.draw(draft)
+        self._options.cluster.remove_node(draft.node)
+        self._options.limits.left += self.draw(draft)
 
     def resize(self, draft: NodeDraft, position: int) -> None:
-        self._store.limits.left += self.draw(draft)
+        self._options.limits.left += self.draw(draft)
         draft.position = position
-        self._store.limits.left -= self.draw(draft)
+        self._options.limits.left -= self.draw(draft)
         draft.node.shape = self._shape(draft)
 
     def shrink(self, draft: NodeDraft) -> None:
         """To the cheapest row that holds its load."""
-        self.resize(draft, int(self.could_become(draft, draft.site, draft.load).argmax()))
+        self.resize(draft, int(self.could_become(draft, draft.offerings, draft.load).argmax()))
 
     def saved(self) -> Callable[[], None]:
         """Returns what takes the drafts and the limits back to how they are now. A trial does that for the model."""
-        left = self._store.limits.left.copy()
+        left = self._options.limits.left.copy()
         copies = [(replace(draft, promises=dict(draft.promises)), draft.node.shape) for draft in self]
 
         def restore() -> None:
-            self._store.limits.left, self._drafts = left, {draft.node: draft for draft, _ in copies}
+            self._options.limits.left, self._drafts = left, {draft.node: draft for draft, _ in copies}
             for draft, shape in copies:
                 draft.node.shape = shape
 
         return restore
 
     def draw(self, draft: NodeDraft) -> Floats:
-        return np.asarray(np.maximum(self._store.limits.draw(draft.site)[draft.position], draft.reserved))
+        return np.asarray(np.maximum(self._options.limits.draw(draft.offerings)[draft.position], draft.reserved))
 
     def reserve_for_min_values(self, draft: NodeDraft) -> None:
-        store, before = self._store, self.draw(draft)
-        if draft.site.shelf.min_values and store.limits.apply_to(draft.site):
-            draft.reserved = store.reserve(store.alternatives(draft.site, draft.promises), draft.load, before)
-            store.limits.left -= self.draw(draft) - before
+        options, before = self._options, self.draw(draft)
+        if draft.offerings.template.min_values and options.limits.apply_to(draft.offerings):
+            draft.reserved = options.reserve(options.alternatives(draft.offerings, draft.promises), draft.load, before)
+            options.limits.left -= self.draw(draft) - before
 
-    def could_become(self, draft: NodeDraft, site: OfferingGroup, load: Floats) -> Mask:
+    def could_become(self, draft: NodeDraft, offerings: OfferingGroup, load: Floats) -> Mask:
         """The site's rows that would hold this load and can be had in the draft's stead."""
-        rows, limits = site.holding(load) & site.available, self._store.limits
+        rows, limits = offerings.holding(load) & offerings.available, self._options.limits
         if limits.left.size:
-            rows &= limits.affordable(site, self.draw(draft))
+            rows &= limits.affordable(offerings, self.draw(draft))
         return rows
 
     def _shape(self, draft: NodeDraft) -> NodeShape:
-        site = draft.site
-        room = map(int, site.room[draft.position].tolist())
-        size = {resource: next(room) + site.overhead.get(resource, 0) for resource in site.requestable}
-        limits = dict(zip(site.drivers, room, strict=True))
+        offerings = draft.offerings
+        room = map(int, offerings.room[draft.position].tolist())
+        size = {resource: next(room) + offerings.overhead.get(resource, 0) for resource in offerings.requestable}
+        limits = dict(zip(offerings.drivers, room, strict=True))
         return replace(draft.node.shape, allocatable=size, attach_limits=limits, starting=True)

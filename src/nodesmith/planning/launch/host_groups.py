@@ -13,11 +13,11 @@ from nodesmith.cluster.offerings import Floats, Ints
 from nodesmith.planning.launch.drafts import NodeDraft, NodeDrafts
 from nodesmith.planning.launch.offering_groups import ALWAYS_MEASURED, OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.packing.choice import crowding_penalty
 from nodesmith.planning.packing.problem import undominated
-from nodesmith.planning.packing.replay import crowding_penalty
-from nodesmith.planning.placement.host_groups import Members, host_groups, may_start_anywhere, requests_of
+from nodesmith.planning.placement.host_groups import Members, find_host_groups, may_start_anywhere, requests_of
 from nodesmith.planning.placement.pending import PendingGroup, waiting
-from nodesmith.planning.placement.placer import NodeQuota, Placer, Standard
+from nodesmith.planning.placement.placer import NodeQuota, Placer, RulesFor
 
 Fleet = Sequence[tuple[OfferingGroup, int]]
 """New nodes, each as a position in its site's rows."""
@@ -27,22 +27,22 @@ REPEATS = 10
 
 
 class SchedulerReplay:
-    def __init__(self, store: LaunchOptions, groups: Sequence[Members], others: Members) -> None:
+    def __init__(self, options: LaunchOptions, host_groups: Sequence[Members], others: Members) -> None:
         """Make it while the pods are still in their backlogs."""
         turns: list[tuple[tuple[object, ...], PendingGroup, int | None]] = []
-        for number, members in enumerate(groups):
+        for number, members in enumerate(host_groups):
             # Followers that come before their anchor are refused, and go to the back of the queue.
             leader = next(iter(members))
             first = () if may_start_anywhere(leader) else min(_turn(state.pod) for state in leader.pods)
-            for backlog, count in members.items():
-                own = sorted(_turn(state.pod) for state in backlog.pods)[:count]
-                turns += (((turn < first, *turn), backlog, number) for turn in own)
-        for backlog, count in others.items():
-            turns += (((False, *_turn(state.pod)), backlog, None) for state in list(backlog.pods)[-count:])
-        self.queue = [(backlog, group) for _, backlog, group in sorted(turns, key=lambda turn: turn[0])]
-        backlogs = dict.fromkeys(backlog for backlog, _ in self.queue)
-        self._needs = {b: store.need(b.cls, b.own_volumes()) for b in backlogs}
-        self._suitable = {b: set(store.suitable(b.cls, b.cls.needs.required)) for b in backlogs}
+            for pending, count in members.items():
+                own = sorted(_turn(state.pod) for state in pending.pods)[:count]
+                turns += (((turn < first, *turn), pending, number) for turn in own)
+        for pending, count in others.items():
+            turns += (((False, *_turn(state.pod)), pending, None) for state in list(pending.pods)[-count:])
+        self.queue = [(pending, group) for _, pending, group in sorted(turns, key=lambda turn: turn[0])]
+        groups = dict.fromkeys(pending for pending, _ in self.queue)
+        self._needs = {b: options.need(b.cls, b.own_volumes()) for b in groups}
+        self._suitable = {b: set(options.suitable(b.cls, b.cls.needs.required)) for b in groups}
 
     def outcome(self, fleet: Fleet, *, backwards: bool = False) -> list[Members] | None:
         """Each node's pods, or None if a group may be cut short."""
@@ -59,32 +59,34 @@ class SchedulerReplay:
     def _play(
         self, fleet: Fleet, queue: Sequence[tuple[PendingGroup, int | None]], seed: int
     ) -> Mapping[PendingGroup, Ints] | None:
-        free = np.array([site.room[position] for site, position in fleet]).T.copy()
-        size = np.maximum(free[:2] + [[site.overhead.get(r, 0) for site, _ in fleet] for r in (CPU, MEMORY)], 1)
+        free = np.array([offerings.room[position] for offerings, position in fleet]).T.copy()
+        size = np.maximum(
+            free[:2] + [[offerings.overhead.get(r, 0) for offerings, _ in fleet] for r in (CPU, MEMORY)], 1
+        )
         noise, host_weight = np.random.default_rng(seed), math.log(len(fleet) + 2)
-        counts = {backlog: np.zeros(len(fleet), dtype=np.int64) for backlog in self._needs}
+        counts = {group: np.zeros(len(fleet), dtype=np.int64) for group in self._needs}
         allowed: dict[PendingGroup, Ints] = {}
         host_of: dict[int | None, int] = {}
-        for backlog, group in queue:
-            need = self._needs[backlog]
-            if (host := host_of.get(group)) is None:
-                if backlog not in allowed:
-                    allowed[backlog] = np.array([site in self._suitable[backlog] for site, _ in fleet])
+        for group, number in queue:
+            need = self._needs[group]
+            if (host := host_of.get(number)) is None:
+                if group not in allowed:
+                    allowed[group] = np.array([offerings in self._suitable[group] for offerings, _ in fleet])
                 after = free - need[:, None]
-                open_ = ((after >= 0).all(axis=0) & allowed[backlog]).nonzero()[0]
+                open_ = ((after >= 0).all(axis=0) & allowed[group]).nonzero()[0]
                 if not len(open_):
-                    if group is None:
+                    if number is None:
                         continue  # it can have a node later
                     return None
                 score = (after[:2] / size).min(axis=0)[open_] + SCORE_NOISE * noise.random(len(open_))
-                score -= crowding_penalty(counts[backlog][open_] * host_weight, int(counts[backlog].sum()))
+                score -= crowding_penalty(counts[group][open_] * host_weight, int(counts[group].sum()))
                 host = int(open_[score.argmax()])
-                if group is not None:
-                    host_of[group] = host
+                if number is not None:
+                    host_of[number] = host
             elif (free[:, host] < need).any():
                 return None
             free[:, host] -= need
-            counts[backlog][host] += 1
+            counts[group][host] += 1
         return counts
 
 
@@ -104,66 +106,66 @@ MOST_STEPS = 30_000
 class _Offer(NamedTuple):
     price: float
     nodes: int
-    site: OfferingGroup
+    offerings: OfferingGroup
     rows: dict[int, int]
     """How many nodes of each of the site's positions."""
 
     @property
     def fleet(self) -> Fleet:
-        return [(self.site, position) for position, count in self.rows.items() for _ in range(count)]
+        return [(self.offerings, position) for position, count in self.rows.items() for _ in range(count)]
 
 
 class HostGroupPlanner:
     def __init__(
-        self, seating: Placer, store: LaunchOptions, drafts: NodeDrafts, standard: Standard, strict_min_values: bool
+        self, placer: Placer, options: LaunchOptions, drafts: NodeDrafts, rules_for: RulesFor, strict_min_values: bool
     ) -> None:
-        self._seating, self._store, self._drafts = seating, store, drafts
-        self._standard, self._strict = standard, strict_min_values
+        self._placer, self._options, self._drafts = placer, options, drafts
+        self._rules_for, self._strict = rules_for, strict_min_values
 
-    def groups(self, backlogs: Sequence[PendingGroup]) -> list[Members]:
+    def groups(self, groups: Sequence[PendingGroup]) -> list[Members]:
         """Those that one new node could hold."""
-        wholes = (group.whole() for group in host_groups(self._store.cluster, backlogs))
-        return [members for members in wholes if self._sites_for(members)]
+        wholes = (number.whole() for number in find_host_groups(self._options.cluster, groups))
+        return [members for members in wholes if self._offerings_for(members)]
 
-    def place(self, groups: Sequence[Members], others: Members) -> None:
+    def place(self, host_groups: Sequence[Members], others: Members) -> None:
         """The groups' nodes are bought for those of the `others` too that may as well run there."""
         alike: dict[tuple[tuple[OfferingGroup, ...], frozenset[str]], list[Members]] = defaultdict(list)
-        for members in groups:
-            alike[self._best_sites(members), _devices(members)].append(members)
+        for members in host_groups:
+            alike[self._best_offerings(members), _devices(members)].append(members)
         others = dict(others)
-        for (sites, devices), own in alike.items():
+        for (offering_groups, devices), own in alike.items():
             guests = {
-                backlog: others.pop(backlog)
-                for backlog in list(others)
-                if _devices({backlog: 1}) == devices and {*sites} <= {*self._best_sites({backlog: 1})}
+                group: others.pop(group)
+                for group in list(others)
+                if _devices({group: 1}) == devices and {*offering_groups} <= {*self._best_offerings({group: 1})}
             }
-            self.place_each(self._place_as_rehearsed(own, guests, sites))
+            self.place_each(self._place_as_rehearsed(own, guests, offering_groups))
 
-    def place_each(self, groups: Sequence[Members]) -> None:
+    def place_each(self, host_groups: Sequence[Members]) -> None:
         """On a node that is already planned, or else on the cheapest that holds it."""
-        for members in groups:
-            if not any(self._seat(members, draft) for draft in self._drafts if not draft.site.shelf.min_values):
+        for members in host_groups:
+            if not any(self._seat(members, draft) for draft in self._drafts if not draft.offerings.template.min_values):
                 self._place_alone(members)
 
     def _place_as_rehearsed(
-        self, groups: list[Members], others: Members, sites: Sequence[OfferingGroup]
+        self, host_groups: list[Members], others: Members, offering_groups: Sequence[OfferingGroup]
     ) -> list[Members]:
         """Returns the groups that are left."""
-        rehearsal = SchedulerReplay(self._store, groups, others)
-        if (offer := self._choose(rehearsal, self._offers(groups, others, sites))) is None:
-            return groups
+        rehearsal = SchedulerReplay(self._options, host_groups, others)
+        if (offer := self._choose(rehearsal, self._offers(host_groups, others, offering_groups))) is None:
+            return host_groups
         drafts = [self._drafts.open(*node) for node in offer.fleet]
         outcome = list(zip(drafts, rehearsal.outcome(offer.fleet) or (), strict=False))
         left = []
-        for members in sorted(groups, key=lambda members: (-self._load(members)).tolist()):
+        for members in sorted(host_groups, key=lambda members: (-self._load(members)).tolist()):
             likely = (draft for draft, pods in outcome if next(reversed(members)) in pods)
             if not any(self._seat(members, draft) for draft in (*likely, *drafts)):
                 left.append(members)
-        plain = [b for b in waiting(others) if not any(b in members for members in groups)]
+        plain = [b for b in waiting(others) if not any(b in members for members in host_groups)]
         quotas = {b: [NodeQuota(draft.node, pods[b]) for draft, pods in outcome if b in pods] for b in plain}
-        self._seating.as_planned(dict(quotas), self._standard)
+        self._placer.fill_quotas(dict(quotas), self._rules_for)
         for draft in drafts:
-            draft.note({backlog.cls: backlog.constraints for backlog in others})
+            draft.note({group.cls: group.constraints for group in others})
             self._finish(draft, keeps_size=bool(outcome[1:]))
         return left
 
@@ -183,11 +185,18 @@ class HostGroupPlanner:
         return safe or next(iter(plain or mixed), None)
 
     def _place_alone(self, members: Members) -> None:
-        store, load, offers = self._store, self._load(members), []
-        for site in self._sites_for(members):
-            if self._varied(site, [members])(load):
+        options, load, offers = self._options, self._load(members), []
+        for offerings in self._offerings_for(members):
+            if self._varied(offerings, [members])(load):
                 offers.append(
-                    (site, int((site.holding(load) & site.available & store.limits.affordable(site)).argmax()))
+                    (
+                        offerings,
+                        int(
+                            (
+                                offerings.holding(load) & offerings.available & options.limits.affordable(offerings)
+                            ).argmax()
+                        ),
+                    )
                 )
         for node in sorted(offers, key=lambda o: (-o[0].weight, o[0].drawbacks, o[0].price[o[1]])):
             draft = self._drafts.open(*node)
@@ -197,88 +206,105 @@ class HostGroupPlanner:
                 return
 
     def _seat(self, members: Members, draft: NodeDraft) -> bool:
-        if seated := self._seating.together(members, draft.node, self._standard):
-            draft.note({backlog.cls: backlog.constraints for backlog in members})
+        if seated := self._placer.place_together(members, draft.node, self._rules_for):
+            draft.note({group.cls: group.constraints for group in members})
         return seated
 
     def _finish(self, draft: NodeDraft, *, keeps_size: bool) -> None:
-        if draft.node not in self._seating.guests:
+        if draft.node not in self._placer.assumed_pods:
             self._drafts.discard(draft)
             return
         if keeps_size:
-            draft.least_load = _size(draft.site, draft.position)
+            draft.least_load = _size(draft.offerings, draft.position)
         else:
             self._drafts.shrink(draft)
         if self._strict:
             self._drafts.reserve_for_min_values(draft)
 
-    def _offers(self, groups: Sequence[Members], others: Members, sites: Sequence[OfferingGroup]) -> list[_Offer]:
+    def _offers(
+        self, host_groups: Sequence[Members], others: Members, offering_groups: Sequence[OfferingGroup]
+    ) -> list[_Offer]:
         """Those of the best site, the cheapest first."""
-        by_site = (sorted(self._offers_at(site, groups, others), key=lambda offer: offer[:2]) for site in sites)
-        return min(filter(None, by_site), key=lambda own: (own[0].site.drawbacks, own[0].price), default=[])
+        by_offerings = (
+            sorted(self._offers_at(offerings, host_groups, others), key=lambda offer: offer[:2])
+            for offerings in offering_groups
+        )
+        return min(filter(None, by_offerings), key=lambda own: (own[0].offerings.drawbacks, own[0].price), default=[])
 
-    def _offers_at(self, site: OfferingGroup, groups: Sequence[Members], others: Members) -> Iterator[_Offer]:
+    def _offers_at(self, offerings: OfferingGroup, host_groups: Sequence[Members], others: Members) -> Iterator[_Offer]:
         """Nodes of a type that holds any of the groups, alone or beside nodes of one cheaper type."""
-        loads, limits = np.array([self._load(members) for members in groups]), self._store.limits
+        loads, limits = np.array([self._load(members) for members in host_groups]), self._options.limits
         total = loads.sum(axis=0) + self._load(others)
-        most, draw = len(groups) + sum(others.values()), limits.draw(site)
-        rows = self._rows(site, [*groups, others])
-        large = rows[site.holding(loads.max(axis=0))[rows]].tolist()
-        needed = dict(zip(large, _nodes_for(total, site.room[large]).tolist(), strict=True))
-        ceiling = DEAREST * min((count * site.price[row] for row, count in needed.items()), default=0)
+        most, draw = len(host_groups) + sum(others.values()), limits.draw(offerings)
+        rows = self._rows(offerings, [*host_groups, others])
+        large = rows[offerings.holding(loads.max(axis=0))[rows]].tolist()
+        needed = dict(zip(large, _nodes_for(total, offerings.room[large]).tolist(), strict=True))
+        ceiling = DEAREST * min((count * offerings.price[row] for row, count in needed.items()), default=0)
 
         def offer(counts: dict[int, int]) -> Iterator[_Offer]:
-            price, nodes = sum(n * site.price[row] for row, n in counts.items()), sum(counts.values())
+            price, nodes = sum(n * offerings.price[row] for row, n in counts.items()), sum(counts.values())
             if (
                 nodes <= most
                 and price <= ceiling
                 and (sum(n * draw[r] for r, n in counts.items()) <= limits.left).all()
             ):
-                yield _Offer(round(price, 9), nodes, site, counts)
+                yield _Offer(round(price, 9), nodes, offerings, counts)
 
-        fits = (loads[:, None] <= site.room[rows]).all(axis=2)
+        fits = (loads[:, None] <= offerings.room[rows]).all(axis=2)
         too_large = ~fits.T @ loads  # for each type, the load that must go elsewhere
         for row in large:
             count = 1
-            while count <= most and count * site.price[row] <= ceiling:
+            while count <= most and count * offerings.price[row] <= ceiling:
                 if count >= needed[row]:
                     yield from offer({row: count})
-                smaller = rows[(rows < row) & fits.any(axis=0) & (too_large <= count * site.room[row]).all(axis=1)]
+                smaller = rows[(rows < row) & fits.any(axis=0) & (too_large <= count * offerings.room[row]).all(axis=1)]
                 for small, rest in zip(
-                    smaller, _nodes_for(total - count * site.room[row], site.room[smaller]), strict=True
+                    smaller, _nodes_for(total - count * offerings.room[row], offerings.room[smaller]), strict=True
                 ):
                     if count + rest <= most:
                         yield from offer({row: count, int(small): int(rest)})
                 count = max(count + 1, min(math.floor(count * 1.15), most))
 
-    def _rows(self, site: OfferingGroup, everyone: Sequence[Members]) -> Ints:
+    def _rows(self, offerings: OfferingGroup, everyone: Sequence[Members]) -> Ints:
         """The positions worth trying, the cheapest first."""
-        limits, rows, varied = self._store.limits, site.frontier, self._varied(site, everyone)
-        if limits.apply_to(site):
-            rows = np.flatnonzero(site.available & limits.affordable(site) & (site.room >= 0).all(axis=1))
-            rows = rows[undominated(site.price[rows], np.column_stack([site.room[rows], -limits.draw(site)[rows]]))]
-        return np.array([row for row in np.sort(rows) if varied(_size(site, row))], dtype=np.int64)
+        limits, rows, varied = self._options.limits, offerings.frontier, self._varied(offerings, everyone)
+        if limits.apply_to(offerings):
+            rows = np.flatnonzero(
+                offerings.available & limits.affordable(offerings) & (offerings.room >= 0).all(axis=1)
+            )
+            rows = rows[
+                undominated(
+                    offerings.price[rows], np.column_stack([offerings.room[rows], -limits.draw(offerings)[rows]])
+                )
+            ]
+        return np.array([row for row in np.sort(rows) if varied(_size(offerings, row))], dtype=np.int64)
 
-    def _varied(self, site: OfferingGroup, everyone: Sequence[Members]) -> Callable[[Floats], bool]:
+    def _varied(self, offerings: OfferingGroup, everyone: Sequence[Members]) -> Callable[[Floats], bool]:
         """Returns what tells whether a claim for a load would meet minValues."""
-        if not (self._strict and site.shelf.min_values):
+        if not (self._strict and offerings.template.min_values):
             return lambda load: True
-        sites = self._store.alternatives(site, {b.cls: b.constraints for members in everyone for b in members})
-        return lambda load: not self._store.shortfall(sites, load)
+        offering_groups = self._options.alternatives(
+            offerings, {b.cls: b.constraints for members in everyone for b in members}
+        )
+        return lambda load: not self._options.shortfall(offering_groups, load)
 
-    def _best_sites(self, members: Members) -> tuple[OfferingGroup, ...]:
-        sites = self._sites_for(members)
-        return tuple(site for site in sites if site.weight == sites[0].weight)
+    def _best_offerings(self, members: Members) -> tuple[OfferingGroup, ...]:
+        offering_groups = self._offerings_for(members)
+        return tuple(offerings for offerings in offering_groups if offerings.weight == offering_groups[0].weight)
 
-    def _sites_for(self, members: Members) -> list[OfferingGroup]:
+    def _offerings_for(self, members: Members) -> list[OfferingGroup]:
         """Where one node could be had for them all, from the weightiest pool down."""
-        store, load = self._store, self._load(members)
-        suited = Counter(site for backlog in members for site in store.suitable(backlog.cls, backlog.constraints))
-        sites = (site for site in store.sites if suited[site] == len(members))
-        return [site for site in sites if (site.holding(load) & site.available & store.limits.affordable(site)).any()]
+        options, load = self._options, self._load(members)
+        suited = Counter(offerings for group in members for offerings in options.suitable(group.cls, group.constraints))
+        offering_groups = (offerings for offerings in options.offering_groups if suited[offerings] == len(members))
+        return [
+            offerings
+            for offerings in offering_groups
+            if (offerings.holding(load) & offerings.available & options.limits.affordable(offerings)).any()
+        ]
 
     def _load(self, members: Members) -> Floats:
-        needs = [count * self._store.need(backlog.cls, backlog.own_volumes()) for backlog, count in members.items()]
+        needs = [count * self._options.need(group.cls, group.own_volumes()) for group, count in members.items()]
         return np.asarray(np.sum(needs, axis=0))
 
 
@@ -294,9 +320,9 @@ def _nodes_for(load: Floats, rooms: Floats) -> Ints:
     return np.asarray(np.ceil((load / np.maximum(rooms, 1)).max(axis=1, initial=1)), dtype=np.int64)
 
 
-def _size(site: OfferingGroup, position: int) -> Floats:
+def _size(offerings: OfferingGroup, position: int) -> Floats:
     """The CPU and memory by which the scheduler ranks such a node, as a load."""
-    return np.where(np.arange(len(site.resources)) < 2, site.room[position], 0)
+    return np.where(np.arange(len(offerings.resources)) < 2, offerings.room[position], 0)
 
 
 def _devices(members: Members) -> frozenset[str]:

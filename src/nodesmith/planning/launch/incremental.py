@@ -10,106 +10,116 @@ from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.placement.host_groups import may_start_anywhere
 from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.planning.placement.placer import Placer
-from nodesmith.scheduling.neighbour_rules import Reach
-from nodesmith.scheduling.rules import company_refusal
+from nodesmith.scheduling.rules import ReachableDomains, inter_pod_refusal
 
 DEEPEST_CHAIN = 3
 
 
 class _Step(NamedTuple):
-    site: OfferingGroup
+    offerings: OfferingGroup
     position: int
     extra_cost: float
     draft: NodeDraft | None
 
     def order(self) -> tuple[int, bool, bool, float]:
-        site = self.site
-        return -site.weight, site.blocks_a_spread, site.last_resort and self.extra_cost > 0, self.extra_cost
+        offerings = self.offerings
+        return (
+            -offerings.weight,
+            offerings.blocks_a_spread,
+            offerings.last_resort and self.extra_cost > 0,
+            self.extra_cost,
+        )
 
 
 class IncrementalPlacer:
-    def __init__(self, seating: Placer, store: LaunchOptions, drafts: NodeDrafts, strict_min_values: bool) -> None:
-        self._seating, self._store, self._drafts, self._strict = seating, store, drafts, strict_min_values
+    def __init__(self, placer: Placer, options: LaunchOptions, drafts: NodeDrafts, strict_min_values: bool) -> None:
+        self._placer, self._options, self._drafts, self._strict = placer, options, drafts, strict_min_values
 
-    def place_all(self, backlogs: Sequence[PendingGroup]) -> None:
+    def place_all(self, groups: Sequence[PendingGroup]) -> None:
         progress = True
         while progress:
             progress = False
-            for backlog in backlogs:
-                while backlog.pods and self._place(backlog):
+            for group in groups:
+                while group.pods and self._place(group):
                     progress = True
 
-    def place_with_hosts(self, backlogs: Sequence[PendingGroup]) -> None:
+    def place_with_hosts(self, groups: Sequence[PendingGroup]) -> None:
         """Pods that must share a node with others go first, and bring those others along one by one.
 
         Packed by themselves, the others would leave no room beside them.
         """
-        for backlog in waiting(backlogs):
-            if self._store.hosts_sought(backlog.constraints):
-                while backlog.pods and self._place_beside(backlog, backlogs, self._store.sites, DEEPEST_CHAIN):
+        for group in waiting(groups):
+            if self._options.hosts_sought(group.constraints):
+                while group.pods and self._place_beside(group, groups, self._options.offering_groups, DEEPEST_CHAIN):
                     pass
 
     def _place_beside(
-        self, backlog: PendingGroup, backlogs: Sequence[PendingGroup], sites: Collection[OfferingGroup], depth: int
+        self,
+        group: PendingGroup,
+        groups: Sequence[PendingGroup],
+        offering_groups: Collection[OfferingGroup],
+        depth: int,
     ) -> bool:
-        store = self._store
-        is_first = may_start_anywhere(backlog) or (
-            depth < DEEPEST_CHAIN and not store.hosts_sought(backlog.constraints)
-        )
-        if self._place(backlog, sites, fresh=is_first):
+        options = self._options
+        is_first = may_start_anywhere(group) or (depth < DEEPEST_CHAIN and not options.hosts_sought(group.constraints))
+        if self._place(group, offering_groups, fresh=is_first):
             return True
-        shared = [site for site in store.suitable(backlog.cls, backlog.constraints) if site in sites]
-        for query in store.hosts_sought(backlog.constraints) if depth else ():
-            for host in (
-                other for other in waiting(backlogs) if other is not backlog and query in other.cls.counted_by
-            ):
-                if self._place_beside(host, backlogs, shared, depth - 1) and self._place(backlog, sites):
+        shared = [
+            offerings for offerings in options.suitable(group.cls, group.constraints) if offerings in offering_groups
+        ]
+        for query in options.hosts_sought(group.constraints) if depth else ():
+            for host in (other for other in waiting(groups) if other is not group and query in other.cls.counted_by):
+                if self._place_beside(host, groups, shared, depth - 1) and self._place(group, offering_groups):
                     return True
         return False
 
     def _place(
-        self, backlog: PendingGroup, sites: Collection[OfferingGroup] | None = None, fresh: bool = False
+        self, group: PendingGroup, offering_groups: Collection[OfferingGroup] | None = None, fresh: bool = False
     ) -> bool:
         """Takes the cheapest step that the rules allow, in the weightiest pool. `fresh` insists on a new node."""
-        store, drafts = self._store, self._drafts
-        suitable = [s for s in store.suitable(backlog.cls, backlog.constraints) if sites is None or s in sites]
-        steps = [*(() if fresh else self._growths(backlog, set(suitable))), *self._openings(backlog, suitable)]
+        options, drafts = self._options, self._drafts
+        suitable = [
+            s for s in options.suitable(group.cls, group.constraints) if offering_groups is None or s in offering_groups
+        ]
+        steps = [*(() if fresh else self._growths(group, set(suitable))), *self._openings(group, suitable)]
         for step in sorted(steps, key=_Step.order):
-            draft = step.draft or drafts.open(step.site, step.position)
-            if step.draft or self._accepts(backlog, draft.node, store.reach(backlog)):
+            draft = step.draft or drafts.open(step.offerings, step.position)
+            if step.draft or self._accepts(group, draft.node, options.reach(group)):
                 drafts.resize(draft, step.position)
-                draft.promises.setdefault(backlog.cls, backlog.constraints)
-                self._seating.seat(backlog, draft.node)
+                draft.promises.setdefault(group.cls, group.constraints)
+                self._placer.assume(group, draft.node)
                 if self._strict:
                     drafts.reserve_for_min_values(draft)
                 return True
             drafts.discard(draft)
         return False
 
-    def _growths(self, backlog: PendingGroup, sites: Collection[OfferingGroup]) -> Iterator[_Step]:
-        need, reach = self._store.need(backlog.cls, backlog.volumes), self._store.reach(backlog)
+    def _growths(self, group: PendingGroup, offering_groups: Collection[OfferingGroup]) -> Iterator[_Step]:
+        need, reach = self._options.need(group.cls, group.volumes), self._options.reach(group)
         for draft in self._drafts:
-            if draft.site in sites and self._accepts(backlog, draft.node, reach):
-                rows = self._drafts.could_become(draft, draft.site, draft.load + need)
-                if rows.any() and self._varied(backlog, draft.site, draft):
+            if draft.offerings in offering_groups and self._accepts(group, draft.node, reach):
+                rows = self._drafts.could_become(draft, draft.offerings, draft.load + need)
+                if rows.any() and self._varied(group, draft.offerings, draft):
                     position = int(rows.argmax())
-                    yield _Step(draft.site, position, draft.site.price[position] - draft.price, draft)
+                    yield _Step(draft.offerings, position, draft.offerings.price[position] - draft.price, draft)
 
-    def _openings(self, backlog: PendingGroup, sites: Sequence[OfferingGroup]) -> Iterator[_Step]:
-        for site in sites:
-            rows = self._store.within_reach(site, backlog.cls, backlog.volumes)
-            if rows.any() and self._varied(backlog, site):
-                yield _Step(site, int(rows.argmax()), site.price[rows.argmax()], None)
+    def _openings(self, group: PendingGroup, offering_groups: Sequence[OfferingGroup]) -> Iterator[_Step]:
+        for offerings in offering_groups:
+            rows = self._options.launchable(offerings, group.cls, group.volumes)
+            if rows.any() and self._varied(group, offerings):
+                yield _Step(offerings, int(rows.argmax()), offerings.price[rows.argmax()], None)
 
-    def _varied(self, backlog: PendingGroup, site: OfferingGroup, draft: NodeDraft | None = None) -> bool:
+    def _varied(self, group: PendingGroup, offerings: OfferingGroup, draft: NodeDraft | None = None) -> bool:
         """Whether a claim with one more such pod would still meet minValues."""
-        if not (self._strict and site.shelf.min_values):
+        if not (self._strict and offerings.template.min_values):
             return True
-        store, need = self._store, self._store.need(backlog.cls, backlog.volumes)
-        sites = store.alternatives(site, {backlog.cls: backlog.constraints} | (draft.promises if draft else {}))
+        options, need = self._options, self._options.need(group.cls, group.volumes)
+        offering_groups = options.alternatives(
+            offerings, {group.cls: group.constraints} | (draft.promises if draft else {})
+        )
         if draft is None:
-            return not store.shortfall(sites, need)
-        return not store.shortfall(sites, draft.load + need, self._drafts.draw(draft))
+            return not options.shortfall(offering_groups, need)
+        return not options.shortfall(offering_groups, draft.load + need, self._drafts.draw(draft))
 
-    def _accepts(self, backlog: PendingGroup, node: NodeState, reach: Reach | None) -> bool:
-        return not company_refusal(self._store.cluster, backlog.pods[0], backlog.constraints, node, reach)
+    def _accepts(self, group: PendingGroup, node: NodeState, reach: ReachableDomains | None) -> bool:
+        return not inter_pod_refusal(self._options.cluster, group.pods[0], group.constraints, node, reach)

@@ -33,16 +33,20 @@ def limit_in_words(pool: NodePool, resource: str) -> tuple[str, str]:
     return f"{pool.spec.limits[resource]} {resource}", f"raise spec.limits.{resource}"
 
 
-def amounts(shelf: NodeTemplate, resource: str) -> Floats:
+def amounts(template: NodeTemplate, resource: str) -> Floats:
     """For each row of the shelf's table, what one node counts towards the limit on the resource."""
     if resource == NODES:
-        return np.ones(len(shelf.table))
-    return np.round((shelf.table.price + shelf.fee) * 1e6) if resource == DOLLARS else shelf.table.capacity(resource)
+        return np.ones(len(template.table))
+    return (
+        np.round((template.table.price + template.fee) * 1e6)
+        if resource == DOLLARS
+        else template.table.capacity(resource)
+    )
 
 
 def _dearest(cluster: Cluster, node: NodeState) -> Resources:
     """A claim that is not launched yet may get any of its offerings. A planned node has this in its capacity."""
-    claim, table = node.claim, cluster.market.table(node.claim.class_ref, node.pool_name) if node.claim else None
+    claim, table = node.claim, cluster.catalogues.table(node.claim.class_ref, node.pool_name) if node.claim else None
     settings = pool_settings(cluster.pools.get(node.pool_name))
     if claim is None or table is None or settings.hourly_limit is None:
         return {}
@@ -75,7 +79,7 @@ def room_under_limits(cluster: Cluster, pool: NodePool, but_not: Container[NodeS
 
 
 def reservations_of(cluster: Cluster, pools: Iterable[NodePool]) -> dict[OfferingKey, int]:
-    tables = filter(None, (cluster.market.table(pool.class_ref) for pool in pools))
+    tables = filter(None, (cluster.catalogues.table(pool.class_ref) for pool in pools))
     return dict(
         sorted(entry for table in tables for entry in table.reservations.items())
     )  # where classes differ, the largest
@@ -107,19 +111,19 @@ class RemainingLimits:
         left = [max(0, self._limits[name][resource] - usage[name].get(resource, 0)) for name, resource in self.accounts]
         self.left: Floats = np.array(left + places_left(self._cluster, self.reservations), dtype=np.float64)
 
-    def apply_to(self, site: OfferingGroup) -> bool:
-        return site.shelf.pool.name in self._limits or bool(self.reservations and self.draw(site).any())
+    def apply_to(self, offerings: OfferingGroup) -> bool:
+        return offerings.template.pool.name in self._limits or bool(self.reservations and self.draw(offerings).any())
 
-    def draw(self, site: OfferingGroup) -> Floats:
+    def draw(self, offerings: OfferingGroup) -> Floats:
         """[rows, accounts] What launching each of the site's rows would use up."""
-        if site not in self._draws:
-            draw = self._draws[site] = np.zeros((len(site.rows), len(self.left)))
+        if offerings not in self._draws:
+            draw = self._draws[offerings] = np.zeros((len(offerings.rows), len(self.left)))
             for i, (pool_name, resource) in enumerate(self.accounts):
-                if pool_name == site.shelf.pool.name:
-                    draw[:, i] = amounts(site.shelf, resource)[site.rows]
+                if pool_name == offerings.template.pool.name:
+                    draw[:, i] = amounts(offerings.template, resource)[offerings.rows]
             for i, key in enumerate(self.reservations, len(self.accounts)):
-                draw[:, i] = site.shelf.table.rows_of([key])[site.rows]
-        return self._draws[site]
+                draw[:, i] = offerings.template.table.rows_of([key])[offerings.rows]
+        return self._draws[offerings]
 
-    def affordable(self, site: OfferingGroup, refund: Floats | float = 0) -> Mask:
-        return np.asarray((self.draw(site) <= self.left + refund).all(axis=1))
+    def affordable(self, offerings: OfferingGroup, refund: Floats | float = 0) -> Mask:
+        return np.asarray((self.draw(offerings) <= self.left + refund).all(axis=1))

@@ -1,9 +1,12 @@
 """Sites: offerings that differ only in size and price, as far as the waiting pods can tell.
 
 The scheduling rules are put once to a stand-in node for each site, and the answer holds for all its offerings.
+
+Which zones and other domains a new node had better go to.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,14 +14,17 @@ import numpy as np
 
 from nodesmith.api import keys
 from nodesmith.api.core.quantity import CPU, LARGEST, MEMORY, PODS, Resources, add_resources
+from nodesmith.api.core.taints import Toleration
 from nodesmith.cluster.catalogue import OfferingKey
-from nodesmith.cluster.daemons import Daemon
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import NodeFilter
+from nodesmith.cluster.needs import NodeFilter, PodNeeds, SpreadScope
 from nodesmith.cluster.offerings import Floats, Ints, Mask
+from nodesmith.cluster.pod_index import DaemonSetPod
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass
+from nodesmith.cluster.volumes import VOLUME
 from nodesmith.planning.launch.templates import UNNAMED, NodeTemplate
 from nodesmith.planning.packing.problem import undominated
+from nodesmith.scheduling.rules import taint_refusal
 
 ALWAYS_MEASURED = (CPU, MEMORY, PODS)
 NO_ATTACH_LIMIT = 100_000
@@ -26,7 +32,7 @@ NO_ATTACH_LIMIT = 100_000
 
 @dataclass(eq=False)
 class OfferingGroup:
-    shelf: NodeTemplate
+    template: NodeTemplate
     rows: Ints
     """Rows of the shelf's table, cheapest first. The other arrays run beside this one."""
     available: Mask
@@ -43,7 +49,7 @@ class OfferingGroup:
 
     @property
     def weight(self) -> int:
-        return self.shelf.pool.spec.weight
+        return self.template.pool.spec.weight
 
     @property
     def drawbacks(self) -> tuple[bool, bool]:
@@ -55,7 +61,7 @@ class OfferingGroup:
 
     @cached_property
     def labels(self) -> dict[str, str]:
-        return self.shelf.node_labels(int(self.rows[0]))
+        return self.template.node_labels(int(self.rows[0]))
 
     @cached_property
     def overhead(self) -> Resources:
@@ -71,12 +77,12 @@ class OfferingGroup:
 
     @cached_property
     def price(self) -> Floats:
-        return self.shelf.table.price[self.rows] + self.shelf.fee
+        return self.template.table.price[self.rows] + self.template.fee
 
     @cached_property
     def room(self) -> Floats:
         """[rows, resources] What is left for other pods beside the DaemonSets'."""
-        table = self.shelf.table
+        table = self.template.table
         sizes = [table.allocatable(r)[self.rows] - self.overhead.get(r, 0) for r in self.requestable]
         volumes = [np.minimum(table.attachable(driver)[self.rows], NO_ATTACH_LIMIT) for driver in self.drivers]
         room = np.column_stack(sizes + volumes)
@@ -103,16 +109,16 @@ class OfferingGroup:
     def stand_in(self, name: str = UNNAMED) -> NodeState:
         """An empty node of this site, without bounds to its size."""
         labels = self.labels | {keys.HOSTNAME: name}
-        return NodeState(name, NodeShape(labels, self.shelf.taints, dict.fromkeys(self.resources, LARGEST)))
+        return NodeState(name, NodeShape(labels, self.template.taints, dict.fromkeys(self.resources, LARGEST)))
 
     def add_daemons(self, cluster: Cluster, node: NodeState) -> None:
         for daemon in self.daemons:
             cluster.place(daemon, node)
 
 
-def offering_groups(
+def group_offerings(
     cluster: Cluster,
-    shelf: NodeTemplate,
+    template: NodeTemplate,
     filters: Sequence[NodeFilter],
     wide_keys: Collection[str],
     resources: Sequence[str],
@@ -121,25 +127,86 @@ def offering_groups(
     drivers: Sequence[str],
     blocking: Mask,
 ) -> Iterator[OfferingGroup]:
-    table, rows = shelf.table, np.flatnonzero(shelf.rows)
-    daemons = [daemon for daemon in cluster.pods.daemons.values() if daemon.tolerates(shelf.taints)]
-    presence = [_runs_on(daemon, shelf) for daemon in daemons]
+    table, rows = template.table, np.flatnonzero(template.rows)
+    daemons = [daemon for daemon in cluster.pods.daemons.values() if daemon.tolerates(template.taints)]
+    presence = [_runs_on(daemon, template) for daemon in daemons]
     stable_keys = (keys.LABEL_ALIASES.get(key, key) for key in wide_keys)
     columns = [table.column(key).codes for key in stable_keys if key in table.keys]
     group = np.zeros(len(rows), dtype=np.int64)
-    last_resort = np.zeros_like(blocking) if shelf.min_values else table.last_resort  # minValues may need them all
-    for distinction in (*presence, *map(shelf.passing, filters), *columns, blocking, last_resort):
+    last_resort = np.zeros_like(blocking) if template.min_values else table.last_resort  # minValues may need them all
+    for distinction in (*presence, *map(template.passing, filters), *columns, blocking, last_resort):
         codes = distinction[rows].astype(np.int64)
         if codes.any() and (codes != codes[0]).any():
             group = np.unique(group * (codes.max() + 1) + codes, return_inverse=True)[1]
-    available = table.available(cluster.market.sold_out | avoid)
+    available = table.available(cluster.catalogues.unavailable | avoid)
     for number in range(group.max(initial=-1) + 1):
         own = rows[group == number]
         present = tuple(daemon.cls for daemon, mask in zip(daemons, presence, strict=True) if mask[own[0]])
         drawbacks = bool(blocking[own[0]]), bool(last_resort[own[0]])
-        yield OfferingGroup(shelf, own, available[own], present, resources, headroom, drivers, *drawbacks)
+        yield OfferingGroup(template, own, available[own], present, resources, headroom, drivers, *drawbacks)
 
 
-def _runs_on(daemon: Daemon, shelf: NodeTemplate) -> Mask:
-    masks = [shelf.rows, *map(shelf.passing, daemon.cls.needs.required.filters)]
+def _runs_on(daemon: DaemonSetPod, template: NodeTemplate) -> Mask:
+    masks = [template.rows, *map(template.passing, daemon.cls.needs.required.filters)]
     return np.asarray(np.logical_and.reduce(masks))
+
+
+_Spreader = tuple[str, SpreadScope, tuple[Toleration, ...], tuple[NodeFilter, ...]]
+
+
+def zone_loads(cluster: Cluster) -> defaultdict[str, Counter[str]]:
+    """By pool and zone, the CPU of the nodes that stay."""
+    loads = defaultdict[str, Counter[str]](Counter)
+    for node in cluster.nodes.values():
+        if node.claim and not (shape := node.shape).leaving:
+            loads[node.pool_name][shape.labels.get(keys.ZONE, "")] += shape.allocatable.get(CPU, 0)
+    return loads
+
+
+def opening_unusable_domains(cluster: Cluster, templates: Sequence[NodeTemplate]) -> dict[NodeTemplate, Mask]:
+    """The rows whose node would add a domain that some pods' spread counts, and where no node would take those pods.
+
+    Such a domain stays empty, so the spread then admits only `maxSkew` pods to each of the others.
+    """
+    opening = {template: np.zeros_like(template.rows) for template in templates}
+    for key, scope, tolerations, filters in dict.fromkeys(_spreaders(cluster)):
+        counted = {template: _admitting(template, scope.tolerations, scope.filters) for template in templates}
+        usable = {template: _admitting(template, tolerations, filters) for template in templates}
+        if all(np.array_equal(counted[template], usable[template]) for template in templates):
+            continue
+        harmless = set(cluster.topology.domains[scope].sizes[key])
+        harmless.update(
+            d for template in templates for d, rows in _domains(template, key) if (rows & usable[template]).any()
+        )
+        for template in templates:
+            for domain, rows in _domains(template, key):
+                if domain not in harmless:
+                    opening[template] |= rows & counted[template]
+    return opening
+
+
+def _spreaders(cluster: Cluster) -> Iterator[_Spreader]:
+    for query, tally in cluster.topology.tallies.items():
+        if query.scope is not None and not query.per_host:
+            for needs in (cls.needs for cls in tally.members):
+                if any(spread.query == query for spread in needs.required.spreads):
+                    # A volume ties only its own pod, and the next replica may go elsewhere.
+                    filters = tuple(f for f in needs.required.filters if f.source != VOLUME)
+                    yield query.key, query.scope, needs.tolerations, filters
+
+
+def _admitting(
+    template: NodeTemplate, tolerations: tuple[Toleration, ...] | None, filters: Iterable[NodeFilter]
+) -> Mask:
+    """Without `tolerations`, taints do not matter."""
+    if tolerations is not None and taint_refusal(PodNeeds((), tolerations), template.taints):
+        return np.zeros_like(template.rows)
+    return np.asarray(np.logical_and.reduce([template.rows, *map(template.passing, filters)]))
+
+
+def _domains(template: NodeTemplate, key: str) -> Iterator[tuple[str, Mask]]:
+    if (stable := keys.LABEL_ALIASES.get(key, key)) in template.table.keys:
+        codes, values = template.table.column(stable)
+        yield from ((value, codes == code) for code, value in enumerate(values) if value is not None)
+    elif key in template.labels:
+        yield template.labels[key], template.rows

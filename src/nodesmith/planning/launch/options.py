@@ -16,13 +16,17 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints, PodQuery, Term
 from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.cluster.state import NodeState, PodClass
-from nodesmith.planning.launch.domains import opening_unusable_domains, zone_loads
 from nodesmith.planning.launch.limits import RemainingLimits
-from nodesmith.planning.launch.offering_groups import ALWAYS_MEASURED, OfferingGroup, offering_groups
+from nodesmith.planning.launch.offering_groups import (
+    ALWAYS_MEASURED,
+    OfferingGroup,
+    group_offerings,
+    opening_unusable_domains,
+    zone_loads,
+)
 from nodesmith.planning.launch.templates import node_templates
 from nodesmith.planning.placement.pending import PendingGroup, VolumeCounts
-from nodesmith.scheduling.neighbour_rules import Reach, neighbour_refusal
-from nodesmith.scheduling.node_rules import fixed_refusal, port_refusal
+from nodesmith.scheduling.rules import ReachableDomains, fixed_refusal, neighbour_refusal, port_refusal
 
 Question = tuple[PodClass, Constraints]
 MOST_WAYS = 64
@@ -41,13 +45,13 @@ def _ways_to_meet(constraints: Constraints) -> Iterator[Term]:
     yield from (sum(terms, ()) for terms in itertools.islice(itertools.product(*choices), MOST_WAYS))
 
 
-def _limited_drivers(cluster: Cluster, pools: Sequence[NodePool], backlogs: Sequence[PendingGroup]) -> list[str]:
+def _limited_drivers(cluster: Cluster, pools: Sequence[NodePool], groups: Sequence[PendingGroup]) -> list[str]:
     """The CSI drivers that have an attach limit, of any pods of these classes: a backlog may be only a sample."""
-    classes = {backlog.cls for backlog in backlogs}
-    users = (state for group in cluster.pods.by_claim.values() for state in group.values() if state.cls in classes)
+    classes = {group.cls for group in groups}
+    users = (state for users in cluster.pods.by_claim.values() for state in users.values() if state.cls in classes)
     drivers = {attachment.driver for state in users for attachment in state.volumes.attachments}
-    drivers.update(driver for backlog in backlogs for driver, _ in backlog.volumes)
-    tables = {table for pool in pools if drivers and (table := cluster.market.table(pool.class_ref))}
+    drivers.update(driver for group in groups for driver, _ in group.volumes)
+    tables = {table for pool in pools if drivers and (table := cluster.catalogues.table(pool.class_ref))}
     return sorted(d for d in drivers if any(np.isfinite(table.attachable(d)).any() for table in tables))
 
 
@@ -61,38 +65,44 @@ class LaunchOptions:
         self,
         cluster: Cluster,
         pools: Sequence[NodePool],
-        backlogs: Sequence[PendingGroup],
+        groups: Sequence[PendingGroup],
         headroom: float = 0.0,
         avoid: frozenset[OfferingKey] = frozenset(),
     ) -> None:
         self.cluster = cluster
         self.pools = sorted(pools, key=lambda pool: (pool.spec.weight, pool.name), reverse=True)
         self.limits = RemainingLimits(cluster, self.pools)
-        requested = (resource for backlog in backlogs for resource in backlog.cls.requests)
-        self.drivers = _limited_drivers(cluster, self.pools, backlogs)
+        requested = (resource for group in groups for resource in group.cls.requests)
+        self.drivers = _limited_drivers(cluster, self.pools, groups)
         self.resources = [*dict.fromkeys((*ALWAYS_MEASURED, *requested)), *map(_volumes_of, self.drivers)]
-        filters = list(dict.fromkeys(f for backlog in backlogs for rung in backlog.rungs for f in rung.filters))
-        domain_keys = list(dict.fromkeys(key for b in backlogs for key in wide_keys(b.cls, b.rungs)))
-        terms = list(dict.fromkeys(term for b in backlogs for rung in b.rungs for term in _ways_to_meet(rung)))
-        shelves = [
-            shelf
+        filters = list(
+            dict.fromkeys(f for group in groups for relaxation in group.relaxations for f in relaxation.filters)
+        )
+        domain_keys = list(dict.fromkeys(key for b in groups for key in wide_keys(b.cls, b.relaxations)))
+        terms = list(
+            dict.fromkeys(term for b in groups for relaxation in b.relaxations for term in _ways_to_meet(relaxation))
+        )
+        templates = [
+            template
             for pool in self.pools
-            if (table := cluster.market.table(pool.class_ref, pool.name)) is not None
-            for shelf in node_templates(pool, table, terms, domain_keys)
+            if (table := cluster.catalogues.table(pool.class_ref, pool.name)) is not None
+            for template in node_templates(pool, table, terms, domain_keys)
         ]
-        self.sites = [
-            site
-            for shelf, blocking in opening_unusable_domains(cluster, shelves).items()
-            for site in offering_groups(
-                cluster, shelf, filters, domain_keys, self.resources, headroom, avoid, self.drivers, blocking
+        self.offering_groups = [
+            offerings
+            for template, blocking in opening_unusable_domains(cluster, templates).items()
+            for offerings in group_offerings(
+                cluster, template, filters, domain_keys, self.resources, headroom, avoid, self.drivers, blocking
             )
         ]
-        if len({site.labels[keys.ZONE] for site in self.sites}) > 1:
+        if len({offerings.labels[keys.ZONE] for offerings in self.offering_groups}) > 1:
             # Whoever chooses between equal sites takes the first.
-            loads, first = zone_loads(cluster), {shelf: i for i, shelf in enumerate(shelves)}
-            self.sites.sort(key=lambda s: (first[s.shelf], loads[s.shelf.pool.name][s.labels[keys.ZONE]]))
-        self._may_block_a_spread = any(site.blocks_a_spread for site in self.sites)
-        self._backlogs = backlogs
+            loads, first = zone_loads(cluster), {template: i for i, template in enumerate(templates)}
+            self.offering_groups.sort(
+                key=lambda s: (first[s.template], loads[s.template.pool.name][s.labels[keys.ZONE]])
+            )
+        self._may_block_a_spread = any(offerings.blocks_a_spread for offerings in self.offering_groups)
+        self._groups = groups
         self._verdicts: dict[Question, list[Reason | None]] = {}
         self._holding: dict[tuple[OfferingGroup, PodClass, VolumeCounts], Mask] = {}
 
@@ -103,78 +113,109 @@ class LaunchOptions:
     def verdicts(self, cls: PodClass, constraints: Constraints) -> list[Reason | None]:
         """For each site, why a new node there would refuse the pods, whatever its size and their wider domains."""
         if (cls, constraints) not in self._verdicts:
-            others = ((b.cls, rung) for b in self._backlogs if b.pods for rung in (b.constraints, b.cls.needs.required))
+            others = (
+                (b.cls, relaxation)
+                for b in self._groups
+                if b.pods
+                for relaxation in (b.constraints, b.cls.needs.required)
+            )
             self._judge([q for q in dict.fromkeys(((cls, constraints), *others)) if q not in self._verdicts])
         return self._verdicts[cls, constraints]
 
     def suitable(self, cls: PodClass, constraints: Constraints) -> list[OfferingGroup]:
-        return [site for site, why in zip(self.sites, self.verdicts(cls, constraints), strict=True) if why is None]
+        return [
+            offerings
+            for offerings, why in zip(self.offering_groups, self.verdicts(cls, constraints), strict=True)
+            if why is None
+        ]
 
-    def advisable(self, backlog: PendingGroup) -> list[OfferingGroup]:
+    def advisable(self, group: PendingGroup) -> list[OfferingGroup]:
         """The suitable sites, less those that would block a spread, if others of their weight will do."""
-        cls, sites = backlog.cls, self.suitable(backlog.cls, backlog.constraints)
-        if not self._may_block_a_spread or backlog.minds_domains:
-            return sites
-        others = (site for site in sites if not site.blocks_a_spread)
-        weights = {site.weight for site in others if self.within_reach(site, cls, backlog.volumes).any()}
-        return [site for site in sites if not (site.blocks_a_spread and site.weight in weights)]
+        cls, offering_groups = group.cls, self.suitable(group.cls, group.constraints)
+        if not self._may_block_a_spread or group.minds_domains:
+            return offering_groups
+        others = (offerings for offerings in offering_groups if not offerings.blocks_a_spread)
+        weights = {offerings.weight for offerings in others if self.launchable(offerings, cls, group.volumes).any()}
+        return [
+            offerings
+            for offerings in offering_groups
+            if not (offerings.blocks_a_spread and offerings.weight in weights)
+        ]
 
-    def holding(self, site: OfferingGroup, cls: PodClass, volumes: VolumeCounts = ()) -> Mask:
+    def holding(self, offerings: OfferingGroup, cls: PodClass, volumes: VolumeCounts = ()) -> Mask:
         """The site's rows that can be had and are large enough for one such pod."""
-        if (key := (site, cls, volumes)) not in self._holding:
-            self._holding[key] = site.holding(self.need(cls, volumes)) & site.available
+        if (key := (offerings, cls, volumes)) not in self._holding:
+            self._holding[key] = offerings.holding(self.need(cls, volumes)) & offerings.available
         return self._holding[key]
 
-    def within_reach(self, site: OfferingGroup, cls: PodClass, volumes: VolumeCounts = ()) -> Mask:
-        rows = self.holding(site, cls, volumes)
-        return rows & self.limits.affordable(site) if self.limits.left.size else rows
+    def launchable(self, offerings: OfferingGroup, cls: PodClass, volumes: VolumeCounts = ()) -> Mask:
+        rows = self.holding(offerings, cls, volumes)
+        return rows & self.limits.affordable(offerings) if self.limits.left.size else rows
 
     def alternatives(self, own: OfferingGroup, promises: Mapping[PodClass, Constraints]) -> list[OfferingGroup]:
         """The sites that would serve these pods as well as this one does, itself included."""
         pinned = {key for cls, constraints in promises.items() for key in wide_keys(cls, [constraints])}
-        sites = [
-            (i, site)
-            for i, site in enumerate(self.sites)
-            if site.shelf is own.shelf
-            and site.blocks_a_spread <= own.blocks_a_spread
-            and site.last_resort <= own.last_resort
-            and site.far_felt_daemons == own.far_felt_daemons
-            and all(site.labels.get(key) == own.labels.get(key) for key in pinned)
+        offering_groups = [
+            (i, offerings)
+            for i, offerings in enumerate(self.offering_groups)
+            if offerings.template is own.template
+            and offerings.blocks_a_spread <= own.blocks_a_spread
+            and offerings.last_resort <= own.last_resort
+            and offerings.far_felt_daemons == own.far_felt_daemons
+            and all(offerings.labels.get(key) == own.labels.get(key) for key in pinned)
         ]
-        if len(sites) > 1:
+        if len(offering_groups) > 1:
             for promise in promises.items():
                 verdicts = self.verdicts(*promise)
-                sites = [(i, site) for i, site in sites if verdicts[i] is None or site is own]
-        return [site for _, site in sites]
+                offering_groups = [
+                    (i, offerings) for i, offerings in offering_groups if verdicts[i] is None or offerings is own
+                ]
+        return [offerings for _, offerings in offering_groups]
 
-    def shortfall(self, sites: Sequence[OfferingGroup], load: Floats, refund: Floats | float = 0) -> dict[str, int]:
+    def shortfall(
+        self, offering_groups: Sequence[OfferingGroup], load: Floats, refund: Floats | float = 0
+    ) -> dict[str, int]:
         """The minValues that a claim for this load would miss, given its alternatives and its share of the limits."""
-        return sites[0].shelf.shortfall(self._fallbacks(sites, load, refund)[0])
+        return offering_groups[0].template.shortfall(self._fallbacks(offering_groups, load, refund)[0])
 
-    def reserve(self, sites: Sequence[OfferingGroup], load: Floats, refund: Floats | float = 0) -> Floats:
+    def reserve(self, offering_groups: Sequence[OfferingGroup], load: Floats, refund: Floats | float = 0) -> Floats:
         """The least of the limits that such a claim must be free to use, to keep enough types for minValues."""
-        rows, draws = self._fallbacks(sites, load, refund)
+        rows, draws = self._fallbacks(offering_groups, load, refund)
         order = np.argsort((draws / draws.max(axis=0, initial=1)).sum(axis=1), kind="stable")
-        enough = bisect_left(range(len(rows)), True, key=lambda n: not sites[0].shelf.shortfall(rows[order[:n]]))
+        enough = bisect_left(
+            range(len(rows)), True, key=lambda n: not offering_groups[0].template.shortfall(rows[order[:n]])
+        )
         return np.asarray(draws[order[:enough]].max(axis=0, initial=0))
 
-    def _fallbacks(self, sites: Sequence[OfferingGroup], load: Floats, refund: Floats | float) -> tuple[Ints, Floats]:
-        masks = {site: site.holding(load) & site.available & self.limits.affordable(site, refund) for site in sites}
-        rows = np.concatenate([site.rows[mask] for site, mask in masks.items()])
-        return rows, np.concatenate([self.limits.draw(site)[mask] for site, mask in masks.items()])
+    def _fallbacks(
+        self, offering_groups: Sequence[OfferingGroup], load: Floats, refund: Floats | float
+    ) -> tuple[Ints, Floats]:
+        masks = {
+            offerings: offerings.holding(load) & offerings.available & self.limits.affordable(offerings, refund)
+            for offerings in offering_groups
+        }
+        rows = np.concatenate([offerings.rows[mask] for offerings, mask in masks.items()])
+        return rows, np.concatenate([self.limits.draw(offerings)[mask] for offerings, mask in masks.items()])
 
-    def reach(self, backlog: PendingGroup, *, limited: bool = True) -> Reach | None:
+    def reach(self, group: PendingGroup, *, limited: bool = True) -> ReachableDomains | None:
         """The domains that the backlog's spreads must hold over, beyond those that have nodes."""
-        if not backlog.strict_spread or not backlog.constraints.spreads:
+        if not group.strict_spread or not group.constraints.spreads:
             return None
-        cls, rows_for = backlog.cls, self.within_reach if limited else self.holding
-        sites = [site for site in self.suitable(cls, cls.needs.required) if rows_for(site, cls, backlog.volumes).any()]
-        spread_keys = (spread.query.key for spread in backlog.constraints.spreads if not spread.query.per_host)
-        return {key: {site.labels[key] for site in sites if key in site.labels} for key in spread_keys}
+        cls, rows_for = group.cls, self.launchable if limited else self.holding
+        offering_groups = [
+            offerings
+            for offerings in self.suitable(cls, cls.needs.required)
+            if rows_for(offerings, cls, group.volumes).any()
+        ]
+        spread_keys = (spread.query.key for spread in group.constraints.spreads if not spread.query.per_host)
+        return {
+            key: {offerings.labels[key] for offerings in offering_groups if key in offerings.labels}
+            for key in spread_keys
+        }
 
     def hosts_sought(self, constraints: Constraints) -> list[PodQuery]:
         """The pods beside which these want to run, unless DaemonSets provide them. A new node alone will not do."""
-        wanted = (query for group in constraints.affinity for query in group if query.per_host)
+        wanted = (query for terms in constraints.affinity for query in terms if query.per_host)
         return [query for query in wanted if query not in self._met_by_daemons]
 
     @cached_property
@@ -185,16 +226,16 @@ class LaunchOptions:
         sorts: dict[Hashable, list[Question]] = defaultdict(list)
         for cls, rules in questions:
             sorts[cls.needs.tolerations, rules.filters, rules.heeds_soft_taints].append((cls, rules))
-        by_site: list[list[Reason | None]] = []
-        for site in self.sites:
+        by_offerings: list[list[Reason | None]] = []
+        for offerings in self.offering_groups:
             with self.cluster.trial():
-                probe = site.stand_in()
+                probe = offerings.stand_in()
                 self.cluster.add_probe(probe)
-                site.add_daemons(self.cluster, probe)
-                by_site.append(
+                offerings.add_daemons(self.cluster, probe)
+                by_offerings.append(
                     list(itertools.chain.from_iterable(self._refusals(own, probe) for own in sorts.values()))
                 )
-        for question, *answers in zip(itertools.chain(*sorts.values()), *by_site, strict=True):
+        for question, *answers in zip(itertools.chain(*sorts.values()), *by_offerings, strict=True):
             self._verdicts[question] = answers
 
     def _refusals(self, alike: Sequence[Question], probe: NodeState) -> Sequence[Reason | None]:

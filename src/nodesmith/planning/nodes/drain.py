@@ -34,7 +34,7 @@ class EvictionRefusal:
 
 
 @dataclass(frozen=True)
-class Drain:
+class DrainState:
     """What is known of one node's drain, beyond its pods."""
 
     tainted_at: datetime
@@ -75,7 +75,7 @@ class DrainStep:
 
     @property
     def is_last_call(self) -> bool:
-        """Whether a pod that may come straight back is told to go. Record `Drain.last_call` before acting."""
+        """Whether a pod that may come straight back is told to go. Record `DrainState.last_call` before acting."""
         return any(map(tolerates_disruption, self.leaving))
 
     @property
@@ -104,7 +104,9 @@ def keeps_its_name(pod: Pod) -> bool:
     return (owner := pod.controller) is not None and owner.kind == "StatefulSet"
 
 
-def next_step(drain: Drain, pods: Iterable[Pod], pdbs: Collection[PodDisruptionBudget], now: datetime) -> DrainStep:
+def next_step(
+    drain: DrainState, pods: Iterable[Pod], pdbs: Collection[PodDisruptionBudget], now: datetime
+) -> DrainStep:
     """`pods` are all those bound to the node."""
     step = DrainStep()
     if drain.deadline and now >= drain.deadline + OVERDUE_AFTER:
@@ -155,14 +157,14 @@ def tier(pod: Pod) -> tuple[bool, bool, bool]:
     return is_critical(pod), pod.is_daemon, tolerates_disruption(pod)
 
 
-def _is_awaited(pod: Pod, drain: Drain, now: datetime) -> bool:
+def _is_awaited(pod: Pod, drain: DrainState, now: datetime) -> bool:
     if pod.finished or pod.is_static or (pod.is_daemon and tolerates_disruption(pod)):
         return False
     overdue_at = _overdue_at(pod, drain)
     return overdue_at is None or now < overdue_at
 
 
-def _counts(step: DrainStep, pod: Pod, drain: Drain, pdbs: Collection[PodDisruptionBudget], now: datetime) -> bool:
+def _counts(step: DrainStep, pod: Pod, drain: DrainState, pdbs: Collection[PodDisruptionBudget], now: datetime) -> bool:
     """A pod that came back is left to the end, unless something protects it."""
     if not _came_back(pod, drain):
         return True
@@ -176,12 +178,12 @@ def _is_latecomer(pod: Pod, tainted_at: datetime) -> bool:
     return created is not None and created >= tainted_at + SCHEDULERS_KNOW_AFTER
 
 
-def _times_out_at(drain: Drain, awaited: Iterable[Pod]) -> datetime:
+def _times_out_at(drain: DrainState, awaited: Iterable[Pod]) -> datetime:
     grace_ends = (pod.metadata.deletion_timestamp for pod in awaited if not _is_latecomer(pod, drain.tainted_at))
     return max(filter(None, (drain.tainted_at, drain.progress_at, *grace_ends))) + drain.settings.drain_timeout
 
 
-def _timed_out(drain: Drain, awaited: Iterable[Pod], *, stalled: bool) -> str:
+def _timed_out(drain: DrainState, awaited: Iterable[Pod], *, stalled: bool) -> str:
     timeout, most = drain.settings.drain_timeout, drain.settings.max_eviction_attempts
     refusals = (drain.refusals.get(pod.metadata.uid) for pod in awaited if not pod.deleting)
     if most and any(refusal.attempts >= most for refusal in refusals if refusal):
@@ -201,7 +203,7 @@ def _why_bypass(
     return ""
 
 
-def _came_back(pod: Pod, drain: Drain) -> bool:
+def _came_back(pod: Pod, drain: DrainState) -> bool:
     """Whether the taint does not keep this pod's successors away, so that evicting it could go on for ever."""
     created = pod.metadata.creation_timestamp
     # Any other pod that arrives so late names the node in its spec, and went past the scheduler.
@@ -209,14 +211,14 @@ def _came_back(pod: Pod, drain: Drain) -> bool:
     return created is not None and since is not None and created >= since
 
 
-def _overdue_at(pod: Pod, drain: Drain) -> datetime | None:
+def _overdue_at(pod: Pod, drain: DrainState) -> datetime | None:
     due = pod.metadata.deletion_timestamp
     if due is None:
         return None
     return min(due + OVERDUE_AFTER, max(due, drain.deadline)) if drain.deadline else due + OVERDUE_AFTER
 
 
-def _forced_at(pod: Pod, drain: Drain) -> datetime | None:
+def _forced_at(pod: Pod, drain: DrainState) -> datetime | None:
     """When the pod must be deleted so that it is gone by the deadline, unless it already will be."""
     if drain.deadline is None:
         return None
@@ -233,7 +235,9 @@ def _protection(pod: Pod, pdbs: Collection[PodDisruptionBudget], now: datetime) 
     return do_not_disrupt(pod, now) or pdb_refusal(pod, pdbs)
 
 
-def _take_turn(step: DrainStep, pod: Pod, drain: Drain, pdbs: Collection[PodDisruptionBudget], now: datetime) -> None:
+def _take_turn(
+    step: DrainStep, pod: Pod, drain: DrainState, pdbs: Collection[PodDisruptionBudget], now: datetime
+) -> None:
     refusal = drain.refusals.get(pod.metadata.uid)
     if protected := do_not_disrupt(pod, now):
         _hold(step, protected)

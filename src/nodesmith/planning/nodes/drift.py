@@ -81,7 +81,7 @@ def drift_criteria(pool: NodePool) -> DriftCriteria | None:
     return DriftCriteria(pool, computed, canonical(pool.spec.template.spec.requirements), disputed_hash(pool, computed))
 
 
-def held_back(pool: NodePool, claims: Iterable[NodeClaim]) -> Reason | None:
+def disputed_hash_warning(pool: NodePool, claims: Iterable[NodeClaim]) -> Reason | None:
     """That some of the pool's claims are spared only because its hash is disputed."""
     standard = drift_criteria(pool)
     if standard is None or not (count := sum(_is_spared(claim, standard) for claim in claims)):
@@ -201,13 +201,13 @@ NEW_AFTER = timedelta(minutes=2)
 PATIENCE = timedelta(minutes=1)
 
 
-def waits_for_its_node(pod: Pod) -> str:
+def refusing_node(pod: Pod) -> str:
     """The name of the node that has refused this DaemonSet pod, if it is one."""
     waits = pod.unschedulable and daemon_set_key(pod) and not (pod.deleting or pod.status.nominated_node_name)
     return pod.pinned_node if waits else ""
 
 
-def outgrown(
+def daemon_set_drift(
     claim: NodeClaim, pool: NodePool, node: Node, residents: Sequence[Pod], waiting: Iterable[Pod], now: datetime
 ) -> Reason | None:
     """`waiting` are the DaemonSet pods that the node has refused."""

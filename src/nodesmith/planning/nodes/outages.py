@@ -31,7 +31,7 @@ class ZoneOutages:
             elif since := _failed_since(new):
                 self._failed[zone][new.name] = since
 
-    def setbacks(self) -> list[OfferingFailure]:
+    def failures(self) -> list[OfferingFailure]:
         return [
             OfferingFailure(whole_zone(zone), "the failure of every node", max(failed.values()), 1)
             for zone, failed in self._failed.items()

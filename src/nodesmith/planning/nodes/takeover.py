@@ -10,7 +10,7 @@ from nodesmith.api.karpenter import NodePool
 from nodesmith.api.pool_settings import pool_settings
 
 
-def first_meeting(pool: NodePool, now: datetime) -> dict[str, str]:
+def takeover_annotation(pool: NodePool, now: datetime) -> dict[str, str]:
     """The annotation to write along with the hash, the first time. Later on it is already there."""
     if keys.TAKEOVER in pool.metadata.annotations:
         return {}

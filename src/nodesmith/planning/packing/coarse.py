@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nodesmith.cluster.offerings import Floats, Ints
-from nodesmith.planning.packing.problem import Box, Packer, Problem, budget_left
+from nodesmith.planning.packing.problem import PackedNode, Packer, PackingProblem, budget_left
 
 MANY_CLASSES = 1000
 ENOUGH_GROUPS = 300
@@ -14,7 +14,7 @@ STEPS = (1.02, 1.05, 1.1, 1.2, 1.35)
 """By how much the sizes in a group may differ. The first that leaves few enough groups is taken."""
 
 
-def pack_coarsely(problem: Problem, packer: Packer) -> list[Box] | None:
+def pack_coarsely(problem: PackingProblem, packer: Packer) -> list[PackedNode] | None:
     """None if there are few classes, if they have little in common, or if that buys nothing."""
     if len(problem.count) <= MANY_CLASSES:
         return None
@@ -25,17 +25,17 @@ def pack_coarsely(problem: Problem, packer: Packer) -> list[Box] | None:
     # In any order but that of size, so that a box gets about the average.
     for cls in np.random.default_rng(0).permutation(len(group_of)).tolist():
         queues[group_of[cls]].extend([cls] * int(problem.count[cls]))
-    boxes, left = [], problem.count.copy()
-    for box in packer(_averaged(problem, group_of)):
-        groups = np.repeat(np.arange(len(queues)), box.items.astype(np.int64))
-        items = _trimmed(problem, np.array([queues[group].popleft() for group in groups]), problem.room[box.kind])
-        boxes.append(Box(box.kind, np.bincount(items, minlength=len(left)).astype(np.float64)))
-        left -= boxes[-1].items
-    budget = budget_left(problem, boxes)
-    return boxes + _pack_the_rest(replace(problem, count=left, budget=budget), packer) if boxes else None
+    nodes, left = [], problem.count.copy()
+    for node in packer(_averaged(problem, group_of)):
+        groups = np.repeat(np.arange(len(queues)), node.items.astype(np.int64))
+        items = _trimmed(problem, np.array([queues[group].popleft() for group in groups]), problem.room[node.offering])
+        nodes.append(PackedNode(node.offering, np.bincount(items, minlength=len(left)).astype(np.float64)))
+        left -= nodes[-1].items
+    budget = budget_left(problem, nodes)
+    return nodes + _pack_the_rest(replace(problem, count=left, budget=budget), packer) if nodes else None
 
 
-def _groups(problem: Problem) -> Ints:
+def _groups(problem: PackingProblem) -> Ints:
     """[C] Classes share a group if they are about one size, mind no neighbours and are barred from the same boxes."""
     particular = problem.most < np.inf
     particular[list(problem.crowding)] = True
@@ -56,7 +56,7 @@ def _numbered(rows: np.typing.NDArray[np.generic]) -> Ints:
     return np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in rows])
 
 
-def _averaged(problem: Problem, group_of: Ints) -> Problem:
+def _averaged(problem: PackingProblem, group_of: Ints) -> PackingProblem:
     order = np.argsort(group_of, kind="stable")
     starts = np.flatnonzero(np.diff(group_of[order], prepend=-1))
     count = np.add.reduceat(problem.count[order], starts)
@@ -75,7 +75,7 @@ def _averaged(problem: Problem, group_of: Ints) -> Problem:
     )
 
 
-def _trimmed(problem: Problem, items: Ints, room: Floats) -> Ints:
+def _trimmed(problem: PackingProblem, items: Ints, room: Floats) -> Ints:
     """Takes out the smallest item that ends the overflow or, while none would, the one that does most about it."""
     while (over := problem.need[items].sum(axis=0) - room).max() > 0:
         relief = (problem.need[items][:, over > 0] / over[over > 0]).min(axis=1)
@@ -84,7 +84,7 @@ def _trimmed(problem: Problem, items: Ints, room: Floats) -> Ints:
     return items
 
 
-def _pack_the_rest(problem: Problem, packer: Packer) -> list[Box]:
+def _pack_the_rest(problem: PackingProblem, packer: Packer) -> list[PackedNode]:
     live = np.flatnonzero(problem.count)
     column = {cls: number for number, cls in enumerate(live.tolist())}
     crowding = {
@@ -95,5 +95,8 @@ def _pack_the_rest(problem: Problem, packer: Packer) -> list[Box]:
     parts = {name: getattr(problem, name)[live] for name in ("need", "count", "most")}
     welcome = frozenset(column[cls] for cls in problem.welcome_elsewhere if cls in column)
     rest = replace(problem, allowed=problem.allowed[:, live], crowding=crowding, welcome_elsewhere=welcome, **parts)
-    boxes = packer(rest) if len(live) else []
-    return [Box(box.kind, np.bincount(live, box.items, len(problem.count)).astype(np.float64)) for box in boxes]
+    nodes = packer(rest) if len(live) else []
+    return [
+        PackedNode(node.offering, np.bincount(live, node.items, len(problem.count)).astype(np.float64))
+        for node in nodes
+    ]

@@ -3,25 +3,25 @@
 import numpy as np
 
 from nodesmith.cluster.offerings import Floats, Ints
-from nodesmith.planning.packing.problem import Problem
+from nodesmith.planning.packing.problem import PackingProblem
 
 SIZE_BIAS = 1.15  # above 1, large items go first and small ones are left to fill the gaps
 BARRED = 1e12
 
 
-def fill(problem: Problem, kinds: Ints, classes: Ints, left: Floats, values: Floats) -> Floats:
+def fill(problem: PackingProblem, offerings: Ints, classes: Ints, left: Floats, values: Floats) -> Floats:
     """[kinds, classes] What each box ends up with, when it keeps taking the item that best suits its free room."""
     need = np.ascontiguousarray(problem.need[classes].T)  # resources first, which is faster to compare
     per_unit = 1 / np.maximum(need, 1e-9)
     appeal = values[classes] ** SIZE_BIAS
     crowding = _crowding_among(problem, classes)
     crowded_out = np.zeros(len(classes)) if crowding is None else crowding.sum(axis=1)
-    wanted = np.where(problem.allowed[kinds][:, classes], np.minimum(left, problem.most)[classes], 0.0)
-    must_choose = np.asarray((wanted @ need.T > problem.room[kinds]).any(axis=1)) | (crowding is not None)
-    taken, boxes = np.where(must_choose[:, None], 0.0, wanted), np.flatnonzero(must_choose)
+    wanted = np.where(problem.allowed[offerings][:, classes], np.minimum(left, problem.most)[classes], 0.0)
+    must_choose = np.asarray((wanted @ need.T > problem.room[offerings]).any(axis=1)) | (crowding is not None)
+    taken, nodes = np.where(must_choose[:, None], 0.0, wanted), np.flatnonzero(must_choose)
     # Amounts are whole numbers, so the half keeps an exact fit clear of rounding and a full box clear of zero.
-    free, wanted = np.ascontiguousarray(problem.room[kinds[boxes]].T) + 0.5, wanted[boxes]
-    rows = np.arange(len(boxes)) * len(classes)
+    free, wanted = np.ascontiguousarray(problem.room[offerings[nodes]].T) + 0.5, wanted[nodes]
+    rows = np.arange(len(nodes)) * len(classes)
     while True:
         fits = wanted >= 1
         for room, amounts in zip(free[:, :, None], need, strict=True):
@@ -37,17 +37,17 @@ def fill(problem: Problem, kinds: Ints, classes: Ints, left: Floats, values: Flo
         # Half of what fits, so that the mix can still bend towards whichever resource is left over.
         copies, most = np.minimum.reduce(free * per_unit.take(choice, axis=1)), wanted.take(chosen)
         added = np.minimum(np.floor((copies + 1) / 2), most) * going_on
-        taken[boxes, choice] += added
+        taken[nodes, choice] += added
         free -= added * need.take(choice, axis=1)
         wanted.put(chosen, most - added)
         if crowding is not None and len(crowded := crowded_out[choice].nonzero()[0]):
             wanted[crowded] -= added[crowded, None] * crowding[choice[crowded]]
-        if still_filling < 0.8 * len(boxes):
-            boxes, wanted, rows = boxes[going_on], wanted[going_on], rows[:still_filling]
+        if still_filling < 0.8 * len(nodes):
+            nodes, wanted, rows = nodes[going_on], wanted[going_on], rows[:still_filling]
             free = free.compress(going_on, axis=1)
 
 
-def may_share(problem: Problem, items: Floats) -> bool:
+def may_share(problem: PackingProblem, items: Floats) -> bool:
     """Whether one box may hold these items, however large it is."""
     crowded = items.copy()
     for cls, effects in problem.crowding.items():
@@ -57,7 +57,7 @@ def may_share(problem: Problem, items: Floats) -> bool:
     return bool((crowded <= np.minimum(problem.most, BARRED / 2))[items > 0].all())
 
 
-def _crowding_among(problem: Problem, classes: Ints) -> Floats | None:
+def _crowding_among(problem: PackingProblem, classes: Ints) -> Floats | None:
     if not problem.crowding:
         return None
     position = {int(cls): i for i, cls in enumerate(classes)}

@@ -5,17 +5,16 @@ from functools import reduce
 import numpy as np
 
 from nodesmith.cluster.offerings import Ints
-from nodesmith.planning.packing.holding import cheapest_holding
-from nodesmith.planning.packing.problem import Box, Problem, allowance, undominated
+from nodesmith.planning.packing.problem import PackedNode, PackingProblem, allowance, cheapest_holding, undominated
 
 
-def first_fit(problem: Problem) -> list[Box]:
+def first_fit(problem: PackingProblem) -> list[PackedNode]:
     """By the first resource, and then the second. It ignores the budgets, and leaves out what no box can hold."""
-    kinds = _largest(problem)
-    allowed, empty = problem.allowed[kinds], problem.room[kinds]
+    offerings = _largest(problem)
+    allowed, empty = problem.allowed[offerings], problem.room[offerings]
     taken = np.zeros((0, len(problem.count)))
     free = np.zeros((0, *empty.shape))  # [boxes, kinds, resources]
-    possible = np.zeros((0, len(kinds)), dtype=np.bool_)
+    possible = np.zeros((0, len(offerings)), dtype=np.bool_)
     for cls in np.lexsort(-problem.need.T[::-1]).tolist():
         need, left = problem.need[cls], problem.count[cls]
         if not (left and allowed[:, cls].any()):
@@ -30,17 +29,17 @@ def first_fit(problem: Problem) -> list[Box]:
             copies = np.append(copies, np.full(more, each))
             taken = np.vstack([taken, np.zeros((more, taken.shape[1]))])
             free = np.concatenate([free, np.broadcast_to(empty, (more, *empty.shape))])
-            possible = np.vstack([possible, np.ones((more, len(kinds)), dtype=np.bool_)])
+            possible = np.vstack([possible, np.ones((more, len(offerings)), dtype=np.bool_)])
         added = np.minimum(copies, np.maximum(left - (copies.cumsum() - copies), 0))
-        boxes = added.nonzero()[0]
-        taken[boxes, cls] = added[boxes]
-        free[boxes] -= added[boxes, None, None] * need
-        possible[boxes] &= allowed[:, cls] & (free[boxes] >= 0).all(axis=2)
+        nodes = added.nonzero()[0]
+        taken[nodes, cls] = added[nodes]
+        free[nodes] -= added[nodes, None, None] * need
+        possible[nodes] &= allowed[:, cls] & (free[nodes] >= 0).all(axis=2)
     prices = cheapest_holding(problem, taken, np.full(len(problem.budget), np.inf))
-    return [Box(int(own.argmin()), items) for own, items in zip(prices, taken, strict=True)]
+    return [PackedNode(int(own.argmin()), items) for own, items in zip(prices, taken, strict=True)]
 
 
-def _largest(problem: Problem) -> Ints:
+def _largest(problem: PackingProblem) -> Ints:
     """The kinds that no other matches both in room and in the classes that it allows."""
     _, columns = np.unique(np.packbits(problem.allowed, axis=0), axis=1, return_index=True)
     merits = np.column_stack([problem.room, problem.allowed[:, columns]])

@@ -1,15 +1,17 @@
-"""Chooses all the boxes together. The greedy packer's last boxes get the items that suited no other, and waste room."""
+"""Chooses all the boxes together. The greedy packer's last boxes get the items that suited no other, and waste room.
+
+A packing problem as an integer program: how many boxes of each kind to take, and what they hold between them.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from nodesmith.cluster.offerings import Floats, Ints
 from nodesmith.planning.packing.greedy import FEWER_BOXES, demerits, pack, packed, price_of
-from nodesmith.planning.packing.holding import cheapest_holding
-from nodesmith.planning.packing.integer_program import CLOSE_ENOUGH, Variables, shares, solve
-from nodesmith.planning.packing.problem import Box, Problem, budget_left
+from nodesmith.planning.packing.problem import PackedNode, PackingProblem, budget_left, cheapest_holding
 from nodesmith.planning.packing.values import TINY, shadow_prices
 
 MOST_BOXES, MOST_CLASSES, MOST_BOXES_TIMES_CLASSES = 24, 60, 800  # of the greedy packing, to bound the time
@@ -18,7 +20,79 @@ SPARE_ROOM = (0.001, 0.005)  # shares of CPU and memory, at the first try and th
 CPU_AND_MEMORY = slice(2)
 
 
-def pack_thoroughly(problem: Problem) -> list[Box]:
+CLOSE_ENOUGH = 0.002
+OPTIONS = {
+    "output_flag": False,
+    "threads": 1,
+    "mip_max_nodes": 200,  # a limit on time would make plans differ from run to run
+    "mip_rel_gap": CLOSE_ENOUGH,
+}
+
+
+class ProgramVariables(NamedTuple):
+    """One figure for each variable of a program over K kinds."""
+
+    nodes: Floats
+    """[K]"""
+    items: Floats
+    """[K, C]"""
+
+    @property
+    def flat(self) -> Floats:
+        return np.append(self.nodes, self.items)
+
+
+def shares(problem: PackingProblem, offerings: Ints) -> Floats:
+    """[R, K, C] How much of a box one item takes."""
+    return problem.need.T[:, None] / np.maximum(problem.room[offerings].T[:, :, None], TINY)
+
+
+def solve(
+    problem: PackingProblem, offerings: Ints, most_boxes: int, cost: ProgramVariables, whole: ProgramVariables
+) -> ProgramVariables | None:
+    """Holds all the items at the least cost, with whole numbers where `whole` is not zero. It ignores crowding."""
+    import highspy  # slow to import, and a quiet cluster never needs it
+
+    share = shares(problem, offerings)
+    fits = problem.allowed[offerings] & (share <= 1).all(axis=0)
+    matrix, most = _rows(problem, offerings, share * fits)
+    least = np.append(problem.count, np.full(len(matrix) - len(problem.count), -np.inf))
+    upper = ProgramVariables(np.full(len(offerings), float(most_boxes)), fits * problem.count).flat
+    columns, (row_of, column_of) = np.arange(len(upper)), matrix.nonzero()
+    solver = highspy.Highs()  # type: ignore[no-untyped-call]
+    for option, setting in OPTIONS.items():
+        solver.setOptionValue(option, setting)
+    solver.addVars(len(columns), np.zeros(len(columns)), upper)
+    solver.changeColsCost(len(columns), columns, cost.flat)
+    solver.changeColsIntegrality(len(columns), columns, whole.flat.astype(np.uint8))
+    starts = row_of.searchsorted(np.arange(len(matrix)))
+    solver.addRows(len(matrix), least, most, len(row_of), starts, column_of, matrix[row_of, column_of])
+    solver.run()
+    if not (solution := solver.getSolution()).value_valid:
+        return None
+    values = np.round(solution.col_value)
+    return ProgramVariables(values[: len(offerings)], values[len(offerings) :].reshape(fits.shape))
+
+
+def _rows(problem: PackingProblem, offerings: Ints, share: Floats) -> tuple[Floats, Floats]:
+    """The matrix and its upper bounds: first every class's count, then the budgets, then each kind's room and caps."""
+    classes, own = np.eye(len(problem.count)), np.eye(len(offerings))
+    capped = (classes / problem.most)[problem.most < np.inf]
+    measures = [*share, *(np.tile(cap, (len(offerings), 1)) for cap in capped)]
+    draws = problem.draw[offerings].T / np.maximum(problem.budget, 1)[:, None]
+    matrix = np.vstack(
+        [
+            np.hstack([np.zeros((len(classes), len(offerings))), np.tile(classes, len(offerings))]),
+            np.hstack([draws, np.zeros((len(draws), len(offerings) * len(classes)))]),
+            *(np.hstack([-own, (own[:, :, None] * taken).reshape(len(offerings), -1)]) for taken in measures),
+        ]
+    )
+    return matrix, np.concatenate(
+        [problem.count, np.minimum(problem.budget, 1), np.zeros(len(measures) * len(offerings))]
+    )
+
+
+def pack_thoroughly(problem: PackingProblem) -> list[PackedNode]:
     """It may take seconds, and has no more `demerits` than `pack`.
 
     The fleet is chosen as if items could be cut. If they do not fit it whole, the rest is chosen with more to spare.
@@ -28,58 +102,60 @@ def pack_thoroughly(problem: Problem) -> list[Box]:
     small = len(greedy) <= MOST_BOXES and classes <= MOST_CLASSES and len(greedy) * classes <= MOST_BOXES_TIMES_CLASSES
     if not (small and price) or problem.crowding or packed(greedy) < problem.count.sum():
         return greedy
-    kinds, boxes = _promising(problem, greedy), list[Box]()
-    cost = problem.price[kinds] / price + FEWER_BOXES / len(greedy)
+    offerings, nodes = _promising(problem, greedy), list[PackedNode]()
+    cost = problem.price[offerings] / price + FEWER_BOXES / len(greedy)
     for spare in SPARE_ROOM:
-        rest = _after(problem, boxes)
+        rest = _after(problem, nodes)
         if not rest.count.any():
             break
-        fleet = _cheapest_fleet(rest, kinds, cost, spare)
-        if fleet is None or price_of(problem, boxes) + problem.price[fleet].sum() >= (1 - CLOSE_ENOUGH) * price:
+        fleet = _cheapest_fleet(rest, offerings, cost, spare)
+        if fleet is None or price_of(problem, nodes) + problem.price[fleet].sum() >= (1 - CLOSE_ENOUGH) * price:
             break
-        boxes += _filled(rest, fleet)
-    if not boxes:
+        nodes += _filled(rest, fleet)
+    if not nodes:
         return greedy
-    return min(greedy, boxes + pack(_after(problem, boxes)), key=lambda own: demerits(problem, own))
+    return min(greedy, nodes + pack(_after(problem, nodes)), key=lambda own: demerits(problem, own))
 
 
-def _promising(problem: Problem, known: Sequence[Box]) -> Ints:
+def _promising(problem: PackingProblem, known: Sequence[PackedNode]) -> Ints:
     """The kinds that are the best value for this demand, and those that are known to hold it."""
     rates = shadow_prices(problem.room, problem.price, problem.count @ problem.need)[0]
     markup = problem.price / np.maximum(problem.room @ rates, TINY)
-    return np.union1d(markup.argsort(kind="stable")[:KINDS], [box.kind for box in known])
+    return np.union1d(markup.argsort(kind="stable")[:KINDS], [node.offering for node in known])
 
 
-def _cheapest_fleet(problem: Problem, kinds: Ints, cost: Floats, spare: float) -> Ints | None:
+def _cheapest_fleet(problem: PackingProblem, offerings: Ints, cost: Floats, spare: float) -> Ints | None:
     """The kind of each box, cheapest first."""
-    room, nothing = problem.room.copy(), np.zeros((len(kinds), len(problem.count)))
+    room, nothing = problem.room.copy(), np.zeros((len(offerings), len(problem.count)))
     room[:, CPU_AND_MEMORY] *= 1 - spare
-    whole = Variables(np.ones(len(kinds)), nothing)
-    if (found := solve(replace(problem, room=room), kinds, MOST_BOXES, Variables(cost, nothing), whole)) is None:
+    whole = ProgramVariables(np.ones(len(offerings)), nothing)
+    if (
+        found := solve(replace(problem, room=room), offerings, MOST_BOXES, ProgramVariables(cost, nothing), whole)
+    ) is None:
         return None
-    fleet = np.repeat(kinds, found.boxes.astype(np.int64))
+    fleet = np.repeat(offerings, found.nodes.astype(np.int64))
     return fleet[problem.price[fleet].argsort(kind="stable")]
 
 
-def _filled(problem: Problem, fleet: Ints) -> Iterator[Box]:
+def _filled(problem: PackingProblem, fleet: Ints) -> Iterator[PackedNode]:
     """Each in turn is filled as far as it goes, so long as the later ones could hold the rest if items could be cut."""
-    for first, kind in enumerate(fleet.tolist()):
-        kinds = fleet[first:]
-        free, own = np.zeros(len(kinds)), np.zeros((len(kinds), len(problem.count)))
+    for first, offering in enumerate(fleet.tolist()):
+        offerings = fleet[first:]
+        free, own = np.zeros(len(offerings)), np.zeros((len(offerings), len(problem.count)))
         own[0] = 1
-        fullness = shares(problem, kinds)[CPU_AND_MEMORY].clip(max=1).sum(axis=0) * own
-        found = solve(problem, kinds, 1, Variables(free, -fullness), Variables(free, own))
-        if found is None or not _holds(problem, box := Box(kind, found.items[0])):
+        fullness = shares(problem, offerings)[CPU_AND_MEMORY].clip(max=1).sum(axis=0) * own
+        found = solve(problem, offerings, 1, ProgramVariables(free, -fullness), ProgramVariables(free, own))
+        if found is None or not _holds(problem, node := PackedNode(offering, found.items[0])):
             return
-        if box.items.any():
-            yield box
-            problem = _after(problem, [box])
+        if node.items.any():
+            yield node
+            problem = _after(problem, [node])
 
 
-def _holds(problem: Problem, box: Box) -> bool:
+def _holds(problem: PackingProblem, node: PackedNode) -> bool:
     """The solver's tolerance is many bytes wide."""
-    return bool(cheapest_holding(problem, box.items[None], problem.budget)[0, box.kind] < np.inf)
+    return bool(cheapest_holding(problem, node.items[None], problem.budget)[0, node.offering] < np.inf)
 
 
-def _after(problem: Problem, boxes: Sequence[Box]) -> Problem:
-    return replace(problem, count=problem.count - sum(box.items for box in boxes), budget=budget_left(problem, boxes))
+def _after(problem: PackingProblem, nodes: Sequence[PackedNode]) -> PackingProblem:
+    return replace(problem, count=problem.count - sum(node.items for node in nodes), budget=budget_left(problem, nodes))

@@ -1,4 +1,7 @@
-"""A packing problem: put items of C classes into the cheapest boxes, of O kinds, measured in R resources."""
+"""A packing problem: put items of C classes into the cheapest boxes, of O kinds, measured in R resources.
+
+Which kinds of box would hold a load.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +12,7 @@ from nodesmith.cluster.offerings import Floats, Ints, Mask
 
 
 @dataclass(frozen=True)
-class Problem:
+class PackingProblem:
     need: Floats
     """[C, R]"""
     count: Floats
@@ -33,20 +36,20 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Box:
-    kind: int
+class PackedNode:
+    offering: int
     items: Floats
     """[C]"""
 
 
-Packer = Callable[[Problem], list[Box]]
+Packer = Callable[[PackingProblem], list[PackedNode]]
 
 
-def budget_left(problem: Problem, boxes: Sequence[Box]) -> Floats:
-    return np.asarray(problem.budget - problem.draw[[box.kind for box in boxes]].sum(axis=0))
+def budget_left(problem: PackingProblem, nodes: Sequence[PackedNode]) -> Floats:
+    return np.asarray(problem.budget - problem.draw[[node.offering for node in nodes]].sum(axis=0))
 
 
-def allowance(problem: Problem, taken: Floats, cls: int) -> Floats:
+def allowance(problem: PackingProblem, taken: Floats, cls: int) -> Floats:
     """[boxes] How many of the class each may get beside what it has `taken`, [boxes, C], of the other classes."""
     left = np.full(len(taken), problem.most[cls])
     for other, amount in problem.crowding.get(cls, {}).items():
@@ -63,3 +66,25 @@ def undominated(price: Floats, merits: Floats) -> Ints:
         kept.append(first := unmatched.argmax())
         unmatched &= (by_merit > by_merit[:, first, None]).any(axis=0)
     return order[kept]
+
+
+def cheapest_holding(
+    problem: PackingProblem, items: Floats, budget: Floats, classes: Ints | slice = slice(None)
+) -> Floats:
+    """[loads, O] The price of each kind of box for each load, or infinity where it would not do."""
+    used = items @ problem.need[classes]
+    barred = _refused(items, problem.allowed[:, classes])
+    barred |= (problem.draw > budget).any(axis=1)
+    for resource in range(used.shape[1]):
+        barred |= used[:, resource, None] > problem.room[:, resource]
+    return np.where(barred, np.inf, problem.price)
+
+
+def _refused(items: Floats, allowed: Mask) -> Mask:
+    """[loads, O] Whether the load has a class that the kind does not allow. A load has few, so it goes by bits."""
+    loads, classes = items.nonzero()
+    refusals = np.packbits(~allowed, axis=0).T
+    bits = np.zeros((len(items), refusals.shape[1]), dtype=np.uint8)
+    filled, starts = np.unique(loads, return_index=True)
+    bits[filled] = np.bitwise_or.reduceat(refusals[classes], starts)
+    return np.unpackbits(bits, axis=1, count=len(allowed)).view(np.bool_)

@@ -3,14 +3,14 @@
 import numpy as np
 
 from nodesmith.cluster.offerings import Floats
-from nodesmith.planning.packing.problem import Problem
+from nodesmith.planning.packing.problem import PackingProblem
 
 SHADOW_WEIGHT = 0.7
 ABOUT_AS_GOOD = 1.01
 TINY = 1e-9
 
 
-def class_values(problem: Problem, left: Floats) -> Floats:
+def class_values(problem: PackingProblem, left: Floats) -> Floats:
     """A blend of an item's resources at their shadow prices and of its share of the box that suits it best."""
     need, room, price = problem.need, problem.room, np.maximum(problem.price, TINY)
     boxes_forced = left / problem.most
@@ -28,18 +28,18 @@ def class_values(problem: Problem, left: Floats) -> Floats:
     return np.asarray(values + _urgency(problem, boxes_forced, max(per_box, price.min() / 2)))
 
 
-def best_suited(problem: Problem, left: Floats) -> int:
+def best_suited(problem: PackingProblem, left: Floats) -> int:
     """The kind that would hold the items most cheaply if they could be poured."""
     return int(_cost_if_poured(problem, left).argmin())
 
 
-def dearest_well_suited(problem: Problem, left: Floats) -> float:
+def dearest_well_suited(problem: PackingProblem, left: Floats) -> float:
     """The price of the largest kind that is about as good. Within a family, the best size is a matter of chance."""
     cost = _cost_if_poured(problem, left)
     return float(problem.price[cost <= ABOUT_AS_GOOD * cost.min()].max())
 
 
-def _cost_if_poured(problem: Problem, left: Floats) -> Floats:
+def _cost_if_poured(problem: PackingProblem, left: Floats) -> Floats:
     return np.asarray((left @ problem.need / np.maximum(problem.room, TINY)).max(axis=1) * problem.price)
 
 
@@ -67,7 +67,7 @@ def shadow_prices(room: Floats, price: Floats, demand: Floats, least_boxes: floa
     return solution[:-1], float(solution[-1])
 
 
-def _urgency(problem: Problem, boxes_forced: Floats, box_price: float) -> Floats:
+def _urgency(problem: PackingProblem, boxes_forced: Floats, box_price: float) -> Floats:
     """A bonus for the classes that need the most boxes. Leaving one out of a box costs another box at the end."""
     if not boxes_forced.any():
         return boxes_forced

@@ -12,31 +12,31 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.disruption.objective import hourly_cost
 from nodesmith.planning.placement.pending import pending_groups
-from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
-from nodesmith.planning.placement.planned_for import seat_as_recorded
+from nodesmith.planning.placement.placer import Placer, required_rules
+from nodesmith.planning.placement.planned_for import place_as_recorded
 
 
 @dataclass
 class BufferPlacement:
-    seats: dict[NodeState, list[PodState]] = field(default_factory=dict)
-    unseated: list[PodState] = field(default_factory=list)
+    placed: dict[NodeState, list[PodState]] = field(default_factory=dict)
+    unplaced: list[PodState] = field(default_factory=list)
 
     def occupy(self, cluster: Cluster, but_not: Container[NodeState] = ()) -> None:
         """Call it within a trial. The scheduler does not see placeholders, so no proof may be made meanwhile."""
-        for node, placeholders in self.seats.items():
+        for node, placeholders in self.placed.items():
             for cls, count in Counter(state.cls for state in placeholders).items() if node not in but_not else ():
                 cluster.place(cls, node, count)
 
     def shorter_than(self, other: "BufferPlacement") -> str:
         """The key of a buffer that lacks more room here, if there is one."""
-        own, theirs = (Counter(buffer_of(state.pod) for state in spare.unseated) for spare in (self, other))
+        own, theirs = (Counter(buffer_of(state.pod) for state in placement.unplaced) for placement in (self, other))
         return next(iter(own - theirs), "")
 
-    def also_unseated_in(self, other: "BufferPlacement") -> list[PodState]:
-        return list((Counter(self.unseated) & Counter(other.unseated)).elements())
+    def also_unplaced_in(self, other: "BufferPlacement") -> list[PodState]:
+        return list((Counter(self.unplaced) & Counter(other.unplaced)).elements())
 
     def reasons(self, node: NodeState) -> list[Reason]:
-        counts = Counter(buffer_of(state.pod) for state in self.seats.get(node, ()))
+        counts = Counter(buffer_of(state.pod) for state in self.placed.get(node, ()))
         return [
             Reason(
                 "HeldForBuffer",
@@ -48,9 +48,13 @@ class BufferPlacement:
         ]
 
 
-def find_spare(cluster: Cluster, busy: Container[NodeState]) -> BufferPlacement:
+def place_buffers(cluster: Cluster, busy: Container[NodeState]) -> BufferPlacement:
     """`busy` are the nodes that hold places for real pods, which must be on them. The model is left as it was."""
-    pods = [cluster.pods.placeholders[key] for key, wish in cluster.buffers.wishes.items() for _ in range(wish.places)]
+    pods = [
+        cluster.pods.placeholders[key]
+        for key, request in cluster.buffers.requests.items()
+        for _ in range(request.places)
+    ]
     if not pods:
         return BufferPlacement()
 
@@ -60,23 +64,25 @@ def find_spare(cluster: Cluster, busy: Container[NodeState]) -> BufferPlacement:
     def is_drifted(node: NodeState) -> bool:
         return node.claim is not None and node.claim.status.is_true(DRIFTED)
 
-    def burden(spare: BufferPlacement) -> tuple[int, float]:
-        return len(spare.unseated), sum(hourly_cost(cluster, node) for node in spare.seats if not is_needed(node))
+    def burden(placement: BufferPlacement) -> tuple[int, float]:
+        return len(placement.unplaced), sum(
+            hourly_cost(cluster, node) for node in placement.placed if not is_needed(node)
+        )
 
     nodes = [node for node in cluster.nodes.values() if not node.shape.leaving]
     nodes.sort(key=lambda node: (is_drifted(node), not is_needed(node), node.free(CPU), node.name))
-    first_fit = _seated(cluster, pods, nodes, ())
+    first_fit = _placed(cluster, pods, nodes, ())
     # First fit may not find again the tight packing for which nodes were bought.
     return (
-        first_fit if burden(first_fit) == (0, 0) else min(first_fit, _seated(cluster, pods, nodes, nodes), key=burden)
+        first_fit if burden(first_fit) == (0, 0) else min(first_fit, _placed(cluster, pods, nodes, nodes), key=burden)
     )
 
 
-def _seated(
+def _placed(
     cluster: Cluster, pods: Sequence[PodState], nodes: Sequence[NodeState], recorded: Sequence[NodeState]
 ) -> BufferPlacement:
-    seating, backlogs = Placer(cluster), pending_groups(pods)
+    placer, groups = Placer(cluster), pending_groups(pods)
     with cluster.trial():
-        seat_as_recorded(seating, backlogs, recorded)
-        seating.anywhere(backlogs, nodes, as_the_scheduler_would)
-    return BufferPlacement(seating.guests, [state for backlog in backlogs for state in backlog.pods])
+        place_as_recorded(placer, groups, recorded)
+        placer.place_on(groups, nodes, required_rules)
+    return BufferPlacement(placer.assumed_pods, [state for group in groups for state in group.pods])

@@ -13,8 +13,8 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.nodes.drain import keeps_its_name, last_call_of, queued_behind
 from nodesmith.planning.placement.pending import PendingGroup, waiting
-from nodesmith.planning.placement.placer import NodeQuota, Placer, as_the_scheduler_would
-from nodesmith.planning.placement.planned_for import planned_quotas, seat_as_recorded
+from nodesmith.planning.placement.placer import NodeQuota, Placer, required_rules
+from nodesmith.planning.placement.planned_for import place_as_recorded, planned_quotas
 from nodesmith.planning.rules.eviction import (
     covering,
     do_not_disrupt,
@@ -104,24 +104,24 @@ def stopping_soon(cluster: Cluster) -> Iterator[tuple[PodState, NodeState]]:
             yield state, host
 
 
-def seat_on_existing(seating: Placer, backlogs: Sequence[PendingGroup]) -> None:
+def seat_on_existing(placer: Placer, groups: Sequence[PendingGroup]) -> None:
     """The places that claims were bought for, and then whatever the scheduler can use right now."""
-    nodes = [node for node in seating.cluster.nodes.values() if not node.shape.leaving]
+    nodes = [node for node in placer.cluster.nodes.values() if not node.shape.leaving]
     # The scheduler has set aside the room of a pod whose volume is being provisioned.
-    chosen = [backlog for backlog in waiting(backlogs) if backlog.pods[0].volumes.selected_node]
-    seating.anywhere(chosen, nodes, as_the_scheduler_would)
-    seat_as_recorded(seating, backlogs, nodes)
-    if waiting(backlogs):
+    chosen = [group for group in waiting(groups) if group.pods[0].volumes.selected_node]
+    placer.place_on(chosen, nodes, required_rules)
+    place_as_recorded(placer, groups, nodes)
+    if waiting(groups):
         # Occupied nodes come first, so that an empty one is held only when it is needed.
         ready = sorted((node for node in nodes if not node.shape.starting), key=lambda n: (not n.workloads, n.name))
-        seating.anywhere(backlogs, ready, as_the_scheduler_would, whole_groups=True)
+        placer.place_on(groups, ready, required_rules, whole_groups=True)
         # A spread fills its domains in step, so places of the one sort open places of the other.
-        if spread := [backlog for backlog in waiting(backlogs) if backlog.minds_domains]:
+        if spread := [group for group in waiting(groups) if group.minds_domains]:
             recorded = planned_quotas(nodes, spread)
             plan = {
                 b: chain(recorded[b], map(partial(NodeQuota, count=len(b.pods)), ready)) for b in spread if recorded[b]
             }
-            seating.as_planned(dict(plan), as_the_scheduler_would)
+            placer.fill_quotas(dict(plan), required_rules)
 
 
 class _StalledPdbs:

@@ -12,7 +12,7 @@ from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.offerings import Floats, Mask
 from nodesmith.cluster.state import NodeState, PodClass
 from nodesmith.scheduling.filter_index import NodeFilterIndex
-from nodesmith.scheduling.node_rules import fixed_refusal
+from nodesmith.scheduling.rules import fixed_refusal
 
 
 class FreeCapacityIndex:
@@ -27,7 +27,7 @@ class FreeCapacityIndex:
         self._row = {resource: i for i, resource in enumerate(dict.fromkeys(resources))}
         self._free = free_room(nodes, self._row)
         self._open = np.ones(len(nodes), dtype=np.bool_)
-        self._sieve = NodeFilterIndex(self._shapes)
+        self._filter_index = NodeFilterIndex(self._shapes)
         self._hosts: dict[PodClass, list[int]] = {}
 
     @classmethod
@@ -51,7 +51,9 @@ class FreeCapacityIndex:
 
     def suiting(self, cls: PodClass, constraints: Constraints) -> Iterator[NodeState]:
         """Those with room for one such pod, and with labels and taints that it accepts."""
-        for i in (self._with_room(cls.requests) & self._sieve.admitting(cls.needs, constraints)).nonzero()[0].tolist():
+        for i in (
+            (self._with_room(cls.requests) & self._filter_index.admitting(cls.needs, constraints)).nonzero()[0].tolist()
+        ):
             node = self._nodes[i]
             if node.shape is self._shapes[i] or not fixed_refusal(cls.needs, constraints, node.shape):
                 yield node
@@ -64,7 +66,7 @@ class FreeCapacityIndex:
         itself = [self._position.get(source.name)]
         for cls in pods:
             if cls not in self._hosts:
-                roomy = self._with_room(cls.requests) & self._sieve.admitting(cls.needs, cls.needs.required)
+                roomy = self._with_room(cls.requests) & self._filter_index.admitting(cls.needs, cls.needs.required)
                 self._hosts[cls] = roomy.nonzero()[0][:2].tolist()
         return {cls: count for cls, count in pods.items() if self._hosts[cls] in ([], itself)}
 

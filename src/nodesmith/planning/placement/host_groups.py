@@ -9,7 +9,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import PodQuery
 from nodesmith.planning.placement.pending import PendingGroup, waiting
-from nodesmith.scheduling.node_rules import copies_with_room
+from nodesmith.scheduling.rules import copies_with_room
 
 Members = dict[PendingGroup, int]
 """So many pods of each backlog, for one host."""
@@ -33,18 +33,18 @@ class HostGroup:
         return dict.fromkeys(self.anchors, 1) | {b: -(-len(b.pods) // hosts) for b in waiting(self.followers)}
 
 
-def host_groups(cluster: Cluster, backlogs: Sequence[PendingGroup]) -> list[HostGroup]:
+def find_host_groups(cluster: Cluster, pending: Sequence[PendingGroup]) -> list[HostGroup]:
     """Those that can start on a host where none of their pods is yet."""
     sought = {
-        b: queries for b in backlogs if b.cls.needs.required.affinity and b.pods and (queries := _sought(cluster, b))
+        b: queries for b in pending if b.cls.needs.required.affinity and b.pods and (queries := _sought(cluster, b))
     }
     if not sought:
         return []
     counted: dict[PodQuery, list[PendingGroup]] = defaultdict(list)
-    for backlog in waiting(backlogs):
-        for query in backlog.cls.counted_by:
-            counted[query].append(backlog)
-    linked = {backlog: [backlog] for backlog in waiting(backlogs)}
+    for group in waiting(pending):
+        for query in group.cls.counted_by:
+            counted[query].append(group)
+    linked = {group: [group] for group in waiting(pending)}
     for follower, queries in sought.items():
         for query in queries:
             for other in [b for b in counted[query] if b not in sought][:1] + [
@@ -60,17 +60,17 @@ def host_groups(cluster: Cluster, backlogs: Sequence[PendingGroup]) -> list[Host
     return [group for group in groups if group.anchors or any(map(may_start_anywhere, group.followers))]
 
 
-def may_start_anywhere(backlog: PendingGroup) -> bool:
+def may_start_anywhere(group: PendingGroup) -> bool:
     """Whether the next pod would be the first of those that require a host with each other."""
-    own = [query for group in backlog.cls.needs.required.affinity for query in group if query.per_host]
-    return bool(own) and all(q in backlog.cls.counted_by and not backlog.cls.counted_by[q].counts for q in own)
+    own = [query for terms in group.cls.needs.required.affinity for query in terms if query.per_host]
+    return bool(own) and all(q in group.cls.counted_by and not group.cls.counted_by[q].counts for q in own)
 
 
-def full_host(cluster: Cluster, backlog: PendingGroup) -> Reason | None:
+def full_host(cluster: Cluster, group: PendingGroup) -> Reason | None:
     """That the pods which these must join are all on nodes without room. No launch mends that."""
-    for query in _sought(cluster, backlog):
+    for query in _sought(cluster, group):
         hosts = {node for cls in cluster.topology.tallies[query].members for node in cls.nodes}
-        if any(copies_with_room(backlog.cls.needs, node) for node in hosts):
+        if any(copies_with_room(group.cls.needs, node) for node in hosts):
             continue
         for node in sorted(hosts, key=lambda node: node.name):
             if there := sorted(state.pod.key for state in node.pods.values() if query in state.cls.counted_by):
@@ -86,12 +86,12 @@ def full_host(cluster: Cluster, backlog: PendingGroup) -> Reason | None:
 
 def requests_of(members: Members) -> Resources:
     total = Counter[str]()
-    for backlog, count in members.items():
-        total.update({resource: amount * count for resource, amount in backlog.cls.requests.items()})
+    for group, count in members.items():
+        total.update({resource: amount * count for resource, amount in group.cls.requests.items()})
     return total
 
 
-def _sought(cluster: Cluster, backlog: PendingGroup) -> list[PodQuery]:
+def _sought(cluster: Cluster, group: PendingGroup) -> list[PodQuery]:
     """Every node has its DaemonSet pods, so an affinity to those makes no group."""
-    own = (query for group in backlog.cls.needs.required.affinity for query in group if query.per_host)
+    own = (query for terms in group.cls.needs.required.affinity for query in terms if query.per_host)
     return [q for q in own if not any(q in daemon.cls.counted_by for daemon in cluster.pods.daemons.values())]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from nodesmith.api.core.quantity import CPU, MEMORY
-from nodesmith.cluster.needs import Constraints, Needs
+from nodesmith.cluster.needs import Constraints, PodNeeds
 from nodesmith.cluster.state import PodClass, PodState
 
 VolumeCounts = tuple[tuple[str, int], ...]
@@ -20,7 +20,7 @@ class PendingGroup:
     cls: PodClass
     pods: deque[PodState] = field(default_factory=deque)
     """Those still without a place, oldest first."""
-    rungs: list[Constraints] = field(default_factory=list)
+    relaxations: list[Constraints] = field(default_factory=list)
     """What to ask of a new node, from the most that the pods would like down to what they require."""
     strict_spread: bool = True
     priority: int = 0
@@ -28,7 +28,7 @@ class PendingGroup:
 
     @property
     def constraints(self) -> Constraints:
-        return self.rungs[0]
+        return self.relaxations[0]
 
     @property
     def minds_domains(self) -> bool:
@@ -46,8 +46,8 @@ class PendingGroup:
 
     def relax(self) -> bool:
         """Gives up one thing, if there is anything left to give up."""
-        if len(self.rungs) > 1:
-            del self.rungs[0]
+        if len(self.relaxations) > 1:
+            del self.relaxations[0]
         elif self.strict_spread and self.constraints.spreads:
             self.strict_spread = False
         else:
@@ -62,20 +62,20 @@ def pending_groups(
     alike: dict[tuple[PodClass, int, VolumeCounts], PendingGroup] = {}
     for state in sorted(pods, key=attrgetter("pod.age_order")):
         cls, priority, volumes = key = state.cls, state.pod.spec.priority, _volume_counts(state)
-        if (backlog := alike.get(key)) is None:
-            rungs = list(_rungs(cls.needs, preferences, soft_taints))
-            backlog = alike[key] = PendingGroup(cls, rungs=rungs, priority=priority, volumes=volumes)
-        backlog.pods.append(state)
+        if (group := alike.get(key)) is None:
+            relaxations = list(_relaxations(cls.needs, preferences, soft_taints))
+            group = alike[key] = PendingGroup(cls, relaxations=relaxations, priority=priority, volumes=volumes)
+        group.pods.append(state)
     return sorted(alike.values(), key=_precedence)
 
 
-def waiting(backlogs: Iterable[PendingGroup]) -> list[PendingGroup]:
-    return [backlog for backlog in backlogs if backlog.pods]
+def waiting(groups: Iterable[PendingGroup]) -> list[PendingGroup]:
+    return [group for group in groups if group.pods]
 
 
-def give_back(pods: Iterable[PodState], backlogs: Iterable[PendingGroup]) -> None:
+def give_back(pods: Iterable[PodState], groups: Iterable[PendingGroup]) -> None:
     """Returns pods that have lost their places to the backlogs that they came from."""
-    alike = {(backlog.cls, backlog.priority, backlog.volumes): backlog for backlog in backlogs}
+    alike = {(group.cls, group.priority, group.volumes): group for group in groups}
     for state in pods:
         alike[state.cls, state.pod.spec.priority, _volume_counts(state)].pods.append(state)
 
@@ -85,18 +85,18 @@ def _volume_counts(state: PodState) -> VolumeCounts:
     return tuple(sorted(Counter(a.driver for a in attachments).items())) if attachments else ()
 
 
-def _precedence(backlog: PendingGroup) -> tuple[int, int, int, int]:
-    requests, volumes = backlog.cls.requests, sum(count for _, count in backlog.volumes)
-    return -backlog.priority, -requests.get(CPU, 0), -requests.get(MEMORY, 0), -volumes
+def _precedence(group: PendingGroup) -> tuple[int, int, int, int]:
+    requests, volumes = group.cls.requests, sum(count for _, count in group.volumes)
+    return -group.priority, -requests.get(CPU, 0), -requests.get(MEMORY, 0), -volumes
 
 
-def _rungs(needs: Needs, preferences: bool, soft_taints: bool) -> Iterator[Constraints]:
+def _relaxations(needs: PodNeeds, preferences: bool, soft_taints: bool) -> Iterator[Constraints]:
     wishes = needs.preferences if preferences else ()
     base = needs.required + Constraints(heeds_soft_taints=True) if soft_taints else needs.required
     for dropped in range(len(wishes) + 1):
         for_nodes = [wish for wish in wishes[dropped:] if wish.filters]
-        rung = sum((wish for wish in wishes[dropped:] if wish not in for_nodes[1:]), base)
-        yield from (rung + Constraints(filters=(choice,)) for choice in needs.first_choices)
-        yield rung
+        relaxation = sum((wish for wish in wishes[dropped:] if wish not in for_nodes[1:]), base)
+        yield from (relaxation + Constraints(filters=(choice,)) for choice in needs.first_choices)
+        yield relaxation
     if soft_taints:
         yield needs.required

@@ -13,15 +13,15 @@ import msgspec
 
 from nodesmith.api import keys
 from nodesmith.api.annotations import PlannedFor, decode
-from nodesmith.cluster.needs import Needs
+from nodesmith.cluster.needs import PodNeeds
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.placement.pending import PendingGroup, waiting
-from nodesmith.planning.placement.placer import NodeQuota, Placer, as_the_scheduler_would
+from nodesmith.planning.placement.placer import NodeQuota, Placer, required_rules
 
 
 @lru_cache(maxsize=20_000)
-def digest(needs: Needs) -> str:
-    """Spelled out field by field, so that it stays the same when `Needs` grows."""
+def digest(needs: PodNeeds) -> str:
+    """Spelled out field by field, so that it stays the same when `PodNeeds` grows."""
     required = needs.required
     facts = (
         needs.requests,
@@ -40,7 +40,7 @@ def _finer_digest(cls: PodClass) -> str:
 
 
 @lru_cache(maxsize=20_000)
-def _with_particulars(needs: Needs, counted_as: tuple[object, ...]) -> str:
+def _with_particulars(needs: PodNeeds, counted_as: tuple[object, ...]) -> str:
     tolerated = [(t.key, t.operator, t.value, t.effect) for t in needs.tolerations]
     return _hashed((digest(needs), tolerated, counted_as)) if tolerated or counted_as else ""
 
@@ -56,25 +56,25 @@ def write_record(pods: Iterable[PodState]) -> str:
     return msgspec.json.encode(record, order="deterministic").decode()
 
 
-def seat_as_recorded(seating: Placer, backlogs: Sequence[PendingGroup], nodes: Sequence[NodeState]) -> None:
+def place_as_recorded(placer: Placer, groups: Sequence[PendingGroup], nodes: Sequence[NodeState]) -> None:
     """An unusual pod goes to its own place first. In another's, it could leave that pod one which it cannot use."""
-    if unusual := [backlog for backlog in waiting(backlogs) if _finer_digest(backlog.cls)]:
-        seating.as_planned(_quotas(nodes, unusual, _finer_digest), as_the_scheduler_would)
-    if rest := waiting(backlogs):
-        seating.as_planned(planned_quotas(nodes, rest), as_the_scheduler_would)
+    if unusual := [group for group in waiting(groups) if _finer_digest(group.cls)]:
+        placer.fill_quotas(_quotas(nodes, unusual, _finer_digest), required_rules)
+    if rest := waiting(groups):
+        placer.fill_quotas(planned_quotas(nodes, rest), required_rules)
 
 
 def planned_quotas(
-    nodes: Iterable[NodeState], backlogs: Sequence[PendingGroup]
+    nodes: Iterable[NodeState], groups: Sequence[PendingGroup]
 ) -> dict[PendingGroup, Iterable[NodeQuota]]:
     """For each backlog, the places that claims hold for its kind of pod and that no such pod has taken yet."""
-    return _quotas(nodes, backlogs, lambda cls: digest(cls.needs))
+    return _quotas(nodes, groups, lambda cls: digest(cls.needs))
 
 
 def _quotas(
-    nodes: Iterable[NodeState], backlogs: Sequence[PendingGroup], kind_of: Callable[[PodClass], str]
+    nodes: Iterable[NodeState], groups: Sequence[PendingGroup], kind_of: Callable[[PodClass], str]
 ) -> dict[PendingGroup, Iterable[NodeQuota]]:
-    quotas: dict[str, list[NodeQuota]] = {kind_of(backlog.cls): [] for backlog in backlogs}
+    quotas: dict[str, list[NodeQuota]] = {kind_of(group.cls): [] for group in groups}
     kind_of = cache(kind_of)
     for node in nodes:
         planned = _read_record(node.claim.metadata.annotations.get(keys.PLANNED_FOR, "")) if node.claim else {}
@@ -85,7 +85,7 @@ def _quotas(
             for kind, count in free.items():
                 if count > 0:
                     quotas[kind].append(NodeQuota(node, count))
-    return {backlog: quotas[kind_of(backlog.cls)] for backlog in backlogs}
+    return {group: quotas[kind_of(group.cls)] for group in groups}
 
 
 @lru_cache(maxsize=10_000)

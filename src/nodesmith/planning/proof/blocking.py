@@ -27,8 +27,8 @@ def stays_open(slack: Floats, use: Floats, own_use: Floats, crowd: Floats, capac
     if not threatened.any(axis=1).all():
         return True
     dimensions = threatened.any(axis=0)
-    kinds = there.any(axis=1) & use[:, dimensions].any(axis=1)
-    crowd, use = np.minimum(crowd, there.sum(axis=1))[kinds], use[np.ix_(kinds, dimensions)]
+    classes = there.any(axis=1) & use[:, dimensions].any(axis=1)
+    crowd, use = np.minimum(crowd, there.sum(axis=1))[classes], use[np.ix_(classes, dimensions)]
     slack, threatened = slack[:, dimensions], threatened[:, dimensions]
     if _more_slots_than_losses(slack, threatened, use, np.maximum(own_use[dimensions], 1), crowd):
         return True
@@ -67,11 +67,11 @@ def _least_weight_to_block(needed: Floats, use: Floats, crowd: Floats, weights: 
     own = np.where(amounts > 0, weights, np.inf)
     order = (own / amounts).argsort(axis=2, kind="stable")
     # For each dimension and weighting, a curve of weight against amount. They lie end to end, for one interpolation.
-    curves, kinds = np.arange(own[..., 0].size).reshape(*own.shape[:2], 1), len(crowd)
-    taken = np.append(0, (amounts * crowd).take(order + curves // len(weights) * kinds).cumsum())
-    spent = np.append(0, (weights * crowd * (amounts > 0)).take(order + curves * kinds).cumsum())
+    curves, classes = np.arange(own[..., 0].size).reshape(*own.shape[:2], 1), len(crowd)
+    taken = np.append(0, (amounts * crowd).take(order + curves // len(weights) * classes).cumsum())
+    spent = np.append(0, (weights * crowd * (amounts > 0)).take(order + curves * classes).cumsum())
     wanted = np.minimum(needed, (crowd @ use)[:, None, None])
-    split = np.interp(wanted + taken[curves * kinds], taken, spent) - spent[curves * kinds]
+    split = np.interp(wanted + taken[curves * classes], taken, spent) - spent[curves * classes]
     # Whole pods are needed, and none is lighter than the lightest.
     whole = np.ceil(needed / amounts.max(axis=2, keepdims=True)) * own.min(axis=2, keepdims=True)
     return np.asarray(np.maximum(split, whole))

@@ -10,26 +10,26 @@ from nodesmith.cluster.needs import Constraints, PodQuery, Spread
 from nodesmith.cluster.offerings import Floats, Mask
 from nodesmith.planning.proof.blocking import has_plenty, stays_open
 from nodesmith.planning.proof.problem import DrainProblem, repelling
-from nodesmith.scheduling.neighbour_rules import neighbour_refusal, spread_floor
+from nodesmith.scheduling.rules import neighbour_refusal, spread_floor
 
 MOST_NODES = 400
 
 
-class Counting:
-    def __init__(self, board: DrainProblem) -> None:
-        self.board = board
+class CountingProof:
+    def __init__(self, problem: DrainProblem) -> None:
+        self.problem = problem
         self._cases: dict[int, _Case] = {}
 
     def is_safe(self, k: int, crowd: Floats) -> bool:
         """`crowd` counts, by kind, every pod that may land no later than the last of kind k, that one included."""
         if k not in self._cases:
-            self._cases[k] = _Case(self.board, k)
+            self._cases[k] = _Case(self.problem, k)
         others = crowd.copy()
         others[k] -= 1
         return self._cases[k].is_safe(others)
 
-    def all_safe(self, kinds: Floats, crowd: Floats) -> bool:
-        return all(self.is_safe(k, crowd) for k in np.flatnonzero(kinds).tolist())
+    def all_safe(self, classes: Floats, crowd: Floats) -> bool:
+        return all(self.is_safe(k, crowd) for k in np.flatnonzero(classes).tolist())
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class _Case:
     Those rules count the pods of later waves too: until it is evicted, a pod still counts where it is.
     """
 
-    def __init__(self, board: DrainProblem, k: int) -> None:
-        self._board, self._k, self._footing = board, k, board.footing(k)
-        self._cls = cls = board.kinds[k].cls
-        self._topology = board.cluster.topology
-        self._others = board.totals.copy()
+    def __init__(self, problem: DrainProblem, k: int) -> None:
+        self._board, self._k, self._footing = problem, k, problem.footing(k)
+        self._cls = cls = problem.classes[k].cls
+        self._topology = problem.cluster.topology
+        self._others = problem.totals.copy()
         self._others[k] -= 1
         self._sure = np.ones(len(self._footing.nodes), dtype=np.bool_)
         for group in cls.needs.required.affinity:
@@ -80,7 +80,7 @@ class _Case:
         return stays_open(slack, footing.use, own_use, others, self._board.capacity[:, places])
 
     def _in(self, key: str, domains: Collection[str]) -> Mask:
-        return self._board.sieve.having(key, domains)[self._footing.nodes]
+        return self._board.filter_index.having(key, domains)[self._footing.nodes]
 
     @cached_property
     def _labels(self) -> list[Mapping[str, str]]:
@@ -101,19 +101,19 @@ class _Case:
 
     def _find_repellers(self) -> tuple[str, Floats]:
         """The key by which moving pods can close whole domains to this kind, and which kinds those are."""
-        cls, board = self._cls, self._board
+        cls, problem = self._cls, self._board
         counted = (query for query, tally in cls.counted_by.items() if tally.repellers)
-        moving = (query for query, _ in board.repelled_by(cls))
+        moving = (query for query, _ in problem.repelled_by(cls))
         if all(query.per_host for query in (*counted, *moving)):
-            return "", np.zeros(len(board.kinds))
+            return "", np.zeros(len(problem.classes))
         staying = Constraints(anti_affinity=cls.needs.required.anti_affinity)
         verdicts = (neighbour_refusal(self._topology, cls, staying, labels, per_host=False) for labels in self._labels)
         self._sure &= np.array([why is None for why in verdicts], dtype=np.bool_)
-        keys_by_kind = [{q.key for q in repelling(cls, kind.cls) if not q.per_host} for kind in board.kinds]
-        if board.kinds[self._k].may_preempt:
+        keys_by_kind = [{q.key for q in repelling(cls, kind.cls) if not q.per_host} for kind in problem.classes]
+        if problem.classes[self._k].may_preempt:
             # A domain is closed while an evicted pod terminates in it, and this kind would preempt rather than wait.
             for key in set().union(*keys_by_kind):
-                leaving = (node for node in board.cluster.nodes.values() if node.shape.leaving)
+                leaving = (node for node in problem.cluster.nodes.values() if node.shape.leaving)
                 self._sure &= ~self._in(key, {node.shape.labels.get(key, "") for node in leaving})
         keys = {key for own, count in zip(keys_by_kind, self._others, strict=True) if count for key in own}
         if len(keys) > 1:

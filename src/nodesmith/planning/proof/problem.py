@@ -17,16 +17,16 @@ from nodesmith.api import keys
 from nodesmith.api.core.quantity import PODS
 from nodesmith.api.core.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import Needs, PodQuery
+from nodesmith.cluster.needs import PodNeeds, PodQuery
 from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.placement.free_capacity import free_room
 from nodesmith.scheduling.filter_index import NodeFilterIndex
-from nodesmith.scheduling.node_rules import port_refusal
+from nodesmith.scheduling.rules import port_refusal
 
 
 class MovingClass(NamedTuple):
-    party: str
+    move_id: str
     """The move that such pods belong to."""
     cls: PodClass
     drivers: tuple[str, ...]
@@ -35,7 +35,7 @@ class MovingClass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Footing:
+class GuaranteedRoom:
     """The nodes that one kind is sure of while no other moving pod has landed, and how those pods can change that."""
 
     nodes: Ints
@@ -47,7 +47,7 @@ class DrainProblem:
     def __init__(
         self,
         cluster: Cluster,
-        parties: Mapping[str, Sequence[PodState]],
+        moves: Mapping[str, Sequence[PodState]],
         dependable: Callable[[str, NodeState], bool],
         reserved: Mapping[NodeState, str] | None = None,
         nodes: Sequence[NodeState] | None = None,
@@ -57,36 +57,42 @@ class DrainProblem:
         `nodes` are all that the pods might accept, if that is known.
         """
         self.cluster, self._dependable, self._reserved = cluster, dependable, reserved or {}
-        self._kinds: dict[tuple[str, PodState], MovingClass] = {}
-        totals = Counter(self._kind_of(party, pod) for party, pods in parties.items() for pod in pods)
-        self.kinds = list(totals)
+        self._classes: dict[tuple[str, PodState], MovingClass] = {}
+        totals = Counter(self._class_of(move_id, pod) for move_id, pods in moves.items() for pod in pods)
+        self.classes = list(totals)
         self.totals: Floats = np.array(list(totals.values()), dtype=np.float64)
-        self._index = {kind: k for k, kind in enumerate(self.kinds)}
-        resources = list(dict.fromkeys((PODS, *(resource for kind in self.kinds for resource in kind.cls.requests))))
-        self._need = _matrix(([kind.cls.requests.get(r, 0) for r in resources] for kind in self.kinds), len(resources))
+        self._index = {moving: k for k, moving in enumerate(self.classes)}
+        resources = list(
+            dict.fromkeys((PODS, *(resource for moving in self.classes for resource in moving.cls.requests)))
+        )
+        self._need = _matrix(
+            ([moving.cls.requests.get(r, 0) for r in resources] for moving in self.classes), len(resources)
+        )
         nodes = [node for node in cluster.nodes.values() if not node.shape.leaving] if nodes is None else nodes
         free = free_room(nodes, resources).T
         loose = free + self._passing_claims(nodes, resources)
         roomy = np.flatnonzero((np.maximum(loose, 0) >= self._need.min(axis=0, initial=np.inf)).all(axis=1))
         self.nodes = [nodes[n] for n in roomy.tolist()]
         self._free, self._loose = np.maximum(free[roomy], 0), np.maximum(loose[roomy], 0)
-        self.sieve = NodeFilterIndex([node.shape for node in self.nodes])
+        self.filter_index = NodeFilterIndex([node.shape for node in self.nodes])
         self._members: dict[PodQuery, Floats] = {}
         self._open: dict[str, Mask] = {}
-        self._footings: dict[int, Footing] = {}
+        self._footings: dict[int, GuaranteedRoom] = {}
 
-    def index(self, party: str, pod: PodState) -> int:
-        return self._index[self._kind_of(party, pod)]
+    def index(self, move_id: str, pod: PodState) -> int:
+        return self._index[self._class_of(move_id, pod)]
 
-    def count(self, party: str, pods: Iterable[PodState]) -> Floats:
-        return np.bincount([self.index(party, pod) for pod in pods], minlength=len(self.kinds)).astype(np.float64)
+    def count(self, move_id: str, pods: Iterable[PodState]) -> Floats:
+        return np.bincount([self.index(move_id, pod) for pod in pods], minlength=len(self.classes)).astype(np.float64)
 
-    def may_count_on(self, party: str, node: NodeState) -> bool:
-        return self._reserved.get(node, party) == party and self._dependable(party, node)
+    def may_count_on(self, move_id: str, node: NodeState) -> bool:
+        return self._reserved.get(node, move_id) == move_id and self._dependable(move_id, node)
 
     def counted_by(self, query: PodQuery) -> Floats:
         if query not in self._members:
-            self._members[query] = np.array([query in kind.cls.counted_by for kind in self.kinds], dtype=np.float64)
+            self._members[query] = np.array(
+                [query in moving.cls.counted_by for moving in self.classes], dtype=np.float64
+            )
         return self._members[query]
 
     def repelled_by(self, cls: PodClass) -> Iterator[tuple[PodQuery, Mask]]:
@@ -96,25 +102,25 @@ class DrainProblem:
 
     @cached_property
     def _repellers(self) -> dict[PodQuery, Mask]:
-        holders: dict[PodQuery, Mask] = defaultdict(lambda: np.zeros(len(self.kinds), dtype=np.bool_))
-        for k, kind in enumerate(self.kinds):
-            for query in kind.cls.needs.required.anti_affinity:
+        holders: dict[PodQuery, Mask] = defaultdict(lambda: np.zeros(len(self.classes), dtype=np.bool_))
+        for k, moving in enumerate(self.classes):
+            for query in moving.cls.needs.required.anti_affinity:
                 holders[query][k] = True
         return dict(holders)
 
     @cached_property
     def capacity(self) -> Floats:
         """[kinds, nodes] The most that the scheduler might put there."""
-        capacity = np.zeros((len(self.kinds), len(self.nodes)))
+        capacity = np.zeros((len(self.classes), len(self.nodes)))
         owners = np.array([self._reserved.get(node, "") for node in self.nodes], dtype=np.str_)
-        for k, (party, cls, *_) in enumerate(self.kinds):
+        for k, (move_id, cls, *_) in enumerate(self.classes):
             asked = self._need[k] > 0
             capacity[k] = np.floor((self._loose[:, asked] / self._need[k, asked]).min(axis=1)) * self._admits(cls.needs)
             if _clash(cls, cls):
                 np.minimum(capacity[k], 1, out=capacity[k])
             capacity[k] *= self._not_ruled_out(cls)
             if self._reserved and not tolerated(FENCE_TAINT, cls.needs.tolerations):
-                capacity[k, (owners != "") & (owners != party)] = 0
+                capacity[k, (owners != "") & (owners != move_id)] = 0
         return capacity
 
     def _lasting_company(self, query: PodQuery) -> set[str]:
@@ -130,7 +136,7 @@ class DrainProblem:
             if not (tallies[query].counts or self.counted_by(query).any()):
                 return False
         apart = [query for query in required.anti_affinity if not query.per_host]
-        closed = [self.sieve.having(query.key, self._lasting_company(query)) for query in apart]
+        closed = [self.filter_index.having(query.key, self._lasting_company(query)) for query in apart]
         return ~np.logical_or.reduce(closed) if closed else True
 
     def within_reach_of(self, crowd: Floats) -> Mask:
@@ -138,27 +144,27 @@ class DrainProblem:
 
     def are_entangled(self, one: Floats, other: Floats) -> bool:
         """Whether either crowd can change what is open to the other: by taking room, or by being counted."""
-        ours, theirs = ([self.kinds[k].cls for k in np.flatnonzero(crowd)] for crowd in (one, other))
+        ours, theirs = ([self.classes[k].cls for k in np.flatnonzero(crowd)] for crowd in (one, other))
         shared = (self.within_reach_of(one) & self.within_reach_of(other)).any()
         return bool(shared) or _any_minds(ours, theirs) or _any_minds(theirs, ours)
 
-    def footing(self, k: int) -> Footing:
+    def footing(self, k: int) -> GuaranteedRoom:
         if k not in self._footings:
             self._footings[k] = self._find_footing(k)
         return self._footings[k]
 
-    def _kind_of(self, party: str, pod: PodState) -> MovingClass:
-        if (kind := self._kinds.get((party, pod))) is None:
+    def _class_of(self, move_id: str, pod: PodState) -> MovingClass:
+        if (moving := self._classes.get((move_id, pod))) is None:
             drivers = tuple(sorted(attachment.driver for attachment in pod.volumes.attachments))
-            kind = self._kinds[party, pod] = MovingClass(
-                party, pod.cls, drivers, self.cluster.pods.may_preempt(pod.pod)
+            moving = self._classes[move_id, pod] = MovingClass(
+                move_id, pod.cls, drivers, self.cluster.pods.may_preempt(pod.pod)
             )
-        return kind
+        return moving
 
-    def _find_footing(self, k: int) -> Footing:
-        party, cls, *_ = self.kinds[k]
+    def _find_footing(self, k: int) -> GuaranteedRoom:
+        move_id, cls, *_ = self.classes[k]
         asked = self._need[k] > 0
-        roomy = (self._free >= self._need[k]).all(axis=1) & self._admits(cls.needs) & self._open_to(party)
+        roomy = (self._free >= self._need[k]).all(axis=1) & self._admits(cls.needs) & self._open_to(move_id)
         sure = np.flatnonzero(roomy & self._welcoming(cls)).tolist()
         if cls.needs.ports:
             sure = [n for n in sure if not port_refusal(cls.needs, self.nodes[n])]
@@ -168,12 +174,12 @@ class DrainProblem:
             use.append(column[:, None])
         slacks = np.hstack(slack)
         accepting = (slacks >= 0).all(axis=1)
-        return Footing(np.array(sure, dtype=np.int64)[accepting], slacks[accepting], np.hstack(use))
+        return GuaranteedRoom(np.array(sure, dtype=np.int64)[accepting], slacks[accepting], np.hstack(use))
 
-    def _open_to(self, party: str) -> Mask:
-        if party not in self._open:
-            self._open[party] = np.array([self.may_count_on(party, node) for node in self.nodes], dtype=np.bool_)
-        return self._open[party]
+    def _open_to(self, move_id: str) -> Mask:
+        if move_id not in self._open:
+            self._open[move_id] = np.array([self.may_count_on(move_id, node) for node in self.nodes], dtype=np.bool_)
+        return self._open[move_id]
 
     def _welcoming(self, cls: PodClass) -> Mask:
         """By the rules about the pods that are on a host now. How many a spread allows is a dimension of its own."""
@@ -183,30 +189,30 @@ class DrainProblem:
         nameless = [None] if any(spread.query.per_host for spread in required.spreads) else []
         if not (any(shunned) or nameless):
             return np.ones(len(self.nodes), dtype=np.bool_)
-        return ~self.sieve.having(keys.HOSTNAME, chain(nameless, *shunned))
+        return ~self.filter_index.having(keys.HOSTNAME, chain(nameless, *shunned))
 
     def _host_dimensions(self, k: int) -> Iterator[tuple[Callable[[NodeState], float], Floats]]:
         """The rules about single hosts, each as a node's slack and what one pod of each kind uses of it."""
-        _, cls, drivers, _ = self.kinds[k]
-        clashes = [kinds for query, kinds in self.repelled_by(cls) if query.per_host]
+        _, cls, drivers, _ = self.classes[k]
+        clashes = [classes for query, classes in self.repelled_by(cls) if query.per_host]
         if cls.needs.ports:
-            clashes.append(np.array([_clash(cls, other.cls) for other in self.kinds]))
-        if any(kinds.any() for kinds in clashes):
+            clashes.append(np.array([_clash(cls, other.cls) for other in self.classes]))
+        if any(classes.any() for classes in clashes):
             yield (lambda node: 0), np.logical_or.reduce(clashes).astype(np.float64)
         for spread in cls.needs.required.spreads:
             if spread.query.per_host:
                 allowed = spread.max_skew - spread.query.selects(cls.identity)
                 yield self._spread_slack(spread.query, allowed), self.counted_by(spread.query)
         for driver, volumes in Counter(drivers).items():
-            column = np.array([other.drivers.count(driver) for other in self.kinds], dtype=np.float64)
+            column = np.array([other.drivers.count(driver) for other in self.classes], dtype=np.float64)
             yield _attach_slack(driver, volumes), column
 
     def _spread_slack(self, query: PodQuery, allowed: int) -> Callable[[NodeState], float]:
         counts = self.cluster.topology.tallies[query].counts
         return lambda node: allowed - counts.get(node.shape.labels[query.key], 0)
 
-    def _admits(self, needs: Needs) -> Mask:
-        return self.sieve.admitting(needs, needs.required)
+    def _admits(self, needs: PodNeeds) -> Mask:
+        return self.filter_index.admitting(needs, needs.required)
 
     def _passing_claims(self, nodes: Sequence[NodeState], resources: Sequence[str]) -> Floats:
         """Room that the model counts as taken, and that the scheduler may yet find free."""

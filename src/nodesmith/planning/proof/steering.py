@@ -15,8 +15,7 @@ from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.nodes.drain import is_critical, tolerates_disruption
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.proof.waves import Wave
-from nodesmith.scheduling.node_rules import copies_with_room, resource_refusal
-from nodesmith.scheduling.rules import company_refusal
+from nodesmith.scheduling.rules import copies_with_room, inter_pod_refusal, resource_refusal
 
 OPENINGS_TRIED = 12
 
@@ -40,11 +39,11 @@ def can_be_steered(state: PodState) -> bool:
     )
 
 
-class Steering:
+class FencedWavePlanner:
     """Make it while the trips' pods are lifted, and ask it one question. `places` are on the move's own new nodes."""
 
-    def __init__(self, cluster: Cluster, trips: Sequence[Eviction], places: Places) -> None:
-        self._cluster, self._trips = cluster, trips
+    def __init__(self, cluster: Cluster, evictions: Sequence[Eviction], places: Places) -> None:
+        self._cluster, self._evictions = cluster, evictions
         self._quotas = {node: Counter(state.cls for state in pods) for node, pods in places.items() if pods}
         self._aboard: dict[PodClass, dict[Eviction, None]] = defaultdict(dict)
 
@@ -55,7 +54,7 @@ class Steering:
         waves = []
         with self._boarded(()):
             for critical in (False, True):
-                self._board(trip for trip in self._trips if is_critical(trip.pod.pod) == critical)
+                self._board(eviction for eviction in self._evictions if is_critical(eviction.pod.pod) == critical)
                 while self._quotas and any(self._aboard.values()):
                     if (wave := self._fill_most()) is None:
                         return None
@@ -64,18 +63,18 @@ class Steering:
 
     def next_wave(self, evictable: Container[str]) -> Wave | None:
         """Of the pods with these UIDs."""
-        with self._boarded([trip for trip in self._trips if trip.pod.pod.metadata.uid in evictable]):
+        with self._boarded([eviction for eviction in self._evictions if eviction.pod.pod.metadata.uid in evictable]):
             return self._fill_most()
 
     def _board(self, free_to_go: Iterable[Eviction]) -> None:
-        for trip in free_to_go:
-            self._aboard[trip.pod.cls][trip] = None
+        for eviction in free_to_go:
+            self._aboard[eviction.pod.cls][eviction] = None
 
     @contextmanager
     def _boarded(self, free_to_go: Sequence[Eviction]) -> Iterator[None]:
         self._board(free_to_go)
         with self._cluster.trial():
-            for pod, source in self._trips:
+            for pod, source in self._evictions:
                 self._cluster.put(pod, source)
             yield
 
@@ -91,16 +90,16 @@ class Steering:
                 best = landed, opening
                 break
             best = max(best, (landed, opening), key=lambda found: found[0])
-        if not (landings := self._land(best[1])):
+        if not (placements := self._land(best[1])):
             return None
-        meant = {node for _, node in landings}
+        meant = {node for _, node in placements}
         fences = tuple(node for node in self._quotas if node not in meant)
-        for trip, node in landings:
-            del self._aboard[trip.pod.cls][trip]
-            self._quotas[node] -= Counter([trip.pod.cls])
+        for eviction, node in placements:
+            del self._aboard[eviction.pod.cls][eviction]
+            self._quotas[node] -= Counter([eviction.pod.cls])
             if not self._quotas[node]:
                 del self._quotas[node]
-        return Wave(tuple(trip for trip, _ in landings), fences)
+        return Wave(tuple(eviction for eviction, _ in placements), fences)
 
     def _openings(self) -> Iterator[_Opening]:
         """One node for all its pods. Or one class, on every node that could not take more of it than its share."""
@@ -116,37 +115,37 @@ class Steering:
             yield opening
 
     def _land(self, opening: _Opening) -> _Landings:
-        landings: dict[Eviction, NodeState] = {}
+        placements: dict[Eviction, NodeState] = {}
         for node, cls, count in opening:
             for _ in range(count):
                 if (
-                    trip := next((t for t in self._choices(cls, node, landings) if self._moves(t, node)), None)
+                    eviction := next((t for t in self._choices(cls, node, placements) if self._moves(t, node)), None)
                 ) is None:
                     break
-                landings[trip] = node
-        return list(landings.items())
+                placements[eviction] = node
+        return list(placements.items())
 
     def _choices(self, cls: PodClass, node: NodeState, gone: Container[Eviction]) -> Iterator[Eviction]:
         """A spread is kept by a pod from the node's own domain, and mended by one from the fullest."""
-        trips = (trip for trip in self._aboard[cls] if trip not in gone)
+        evictions = (eviction for eviction in self._aboard[cls] if eviction not in gone)
         if not (domain_keys := _wide_spread_keys(cls)):
-            return iter([trip] if (trip := next(trips, None)) else [])
+            return iter([eviction] if (eviction := next(evictions, None)) else [])
         by_domain: dict[tuple[str | None, ...], Eviction] = {}
-        for other in trips:
+        for other in evictions:
             by_domain.setdefault(tuple(map(other.source.shape.labels.get, domain_keys)), other)
         own = tuple(map(node.shape.labels.get, domain_keys))
         tallies = [tally for query, tally in cls.counted_by.items() if query.key in domain_keys]
 
-        def crowd(trip: Eviction) -> int:
-            return sum(tally.counts.get(trip.source.shape.labels.get(tally.query.key, ""), 0) for tally in tallies)
+        def crowd(eviction: Eviction) -> int:
+            return sum(tally.counts.get(eviction.source.shape.labels.get(tally.query.key, ""), 0) for tally in tallies)
 
         return (by_domain[domain] for domain in sorted(by_domain, key=lambda d: (d != own, -crowd(by_domain[d]))))
 
-    def _moves(self, trip: Eviction, node: NodeState) -> bool:
-        cluster, pod = self._cluster, trip.pod
-        cluster.lift(pod, trip.source)
-        refused = resource_refusal(pod.cls.needs, node) or company_refusal(cluster, pod, pod.cls.needs.required, node)
-        cluster.put(pod, trip.source if refused else node)
+    def _moves(self, eviction: Eviction, node: NodeState) -> bool:
+        cluster, pod = self._cluster, eviction.pod
+        cluster.lift(pod, eviction.source)
+        refused = resource_refusal(pod.cls.needs, node) or inter_pod_refusal(cluster, pod, pod.cls.needs.required, node)
+        cluster.put(pod, eviction.source if refused else node)
         return not refused
 
 

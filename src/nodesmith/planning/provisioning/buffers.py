@@ -8,7 +8,7 @@ from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Cluster
 from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.placement.buffers import find_spare
+from nodesmith.planning.placement.buffers import place_buffers
 from nodesmith.planning.placement.pending import pending_groups, waiting
 from nodesmith.planning.placement.placer import Placer
 from nodesmith.planning.policy import Policy
@@ -32,26 +32,26 @@ def plan_refill(
     cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Move] = ()
 ) -> BufferLaunches:
     """The model is left as it was."""
-    if not cluster.buffers.wishes:
+    if not cluster.buffers.requests:
         return BufferLaunches()
     # Where a consolidation's pods will land is a guess, and room that is lost only by that guess is not bought again.
-    as_it_stands = find_spare(cluster, ()) if any(move.consolidates for move in moves) else None
+    as_it_stands = place_buffers(cluster, ()) if any(move.consolidates for move in moves) else None
     with open_stage(cluster, moves) as stage:
         stage.hold_places()
         spare, plan, demand = stage.spare, ProvisioningPlan(), []
         spare.occupy(cluster)
-        left = left_to_karpenter(cluster, spare.unseated) if policy.canary else {}
-        for state in spare.also_unseated_in(as_it_stands or spare):
+        left = left_to_karpenter(cluster, spare.unplaced) if policy.canary else {}
+        for state in spare.also_unplaced_in(as_it_stands or spare):
             if why := left.get(state.cls) or beyond_help(cluster, state, policy):
                 plan.unschedulable.append(UnschedulablePod(state.pod, (why,)))
             else:
                 demand.append(state)
-        pools, seating = sort_pools(cluster, paused or {}), Placer(cluster)
-        backlogs = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
+        pools, placer = sort_pools(cluster, paused or {}), Placer(cluster)
+        groups = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
         # A consolidation's source is as good as spare room, since a pod that needed it would get it back.
-        reclaim_sources(seating, backlogs, moves)
-        if backlogs := waiting(backlogs):
-            buy_for(plan, seating, pools, backlogs, policy)
-    starting = (state for node, own in spare.seats.items() if node.shape.starting for state in own)
-    awaited = {buffer_of(state.pod) for state in (*spare.unseated, *starting)}
+        reclaim_sources(placer, groups, moves)
+        if groups := waiting(groups):
+            buy_for(plan, placer, pools, groups, policy)
+    starting = (state for node, own in spare.placed.items() if node.shape.starting for state in own)
+    awaited = {buffer_of(state.pod) for state in (*spare.unplaced, *starting)}
     return BufferLaunches(plan.launches, awaited, {buffer_of(item.pod): item.reasons for item in plan.unschedulable})

@@ -23,12 +23,16 @@ def left_to_karpenter(cluster: Cluster, demand: Sequence[PodState]) -> dict[PodC
     """Limits and shortages are not counted: they pass, and both controllers would then launch at once."""
     if not demand:
         return {}
-    backlogs, left = pending_groups(demand), {}
-    store = LaunchOptions(cluster, list(_karpenters_pools(cluster)), backlogs)
-    for cls in (backlog.cls for backlog in backlogs):
-        sites = (site for site in store.suitable(cls, cls.needs.required) if site.holding(store.need(cls)).any())
-        if site := next(sites, None):
-            name = site.shelf.pool.name
+    groups, left = pending_groups(demand), {}
+    options = LaunchOptions(cluster, list(_karpenters_pools(cluster)), groups)
+    for cls in (group.cls for group in groups):
+        offering_groups = (
+            offerings
+            for offerings in options.suitable(cls, cls.needs.required)
+            if offerings.holding(options.need(cls)).any()
+        )
+        if offerings := next(offering_groups, None):
+            name = offerings.template.pool.name
             message = f"nodepool {name} is Karpenter's and can host the pod, so the canary leaves it to Karpenter"
             left[cls] = Reason(LEFT_TO_KARPENTER, message, f"nodepool/{name}", fix="make it select the canary's pool")
     return left

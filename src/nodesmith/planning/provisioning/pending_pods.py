@@ -18,7 +18,7 @@ from nodesmith.planning.launch.planner import LaunchPlanner
 from nodesmith.planning.move_pods import lift_moves, without_successors
 from nodesmith.planning.packing.choice import pack_for_the_scheduler
 from nodesmith.planning.placement.demand import gather_demand, seat_on_existing
-from nodesmith.planning.placement.host_groups import full_host, host_groups
+from nodesmith.planning.placement.host_groups import find_host_groups, full_host
 from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
 from nodesmith.planning.placement.placer import Placer
 from nodesmith.planning.policy import Policy
@@ -67,16 +67,16 @@ def plan_provisioning(
         if not demand:
             return plan
         pools = sort_pools(cluster, paused or {})
-        backlogs = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
-        seating = Placer(cluster)
+        groups = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
+        placer = Placer(cluster)
         parties = lift_moves(cluster, moves, stand_ins)
-        seat_on_existing(seating, backlogs)
-        if waiting(backlogs):
+        seat_on_existing(placer, groups)
+        if waiting(groups):
             seat_parties(Placer(cluster), parties)
-            plan.roll_back = reclaim_sources(seating, backlogs, moves)
-        if backlogs := waiting(backlogs):
-            buy_for(plan, seating, pools, backlogs, policy)
-        plan.held = {node: pods for node, pods in seating.guests.items() if node.node or node.claim}
+            plan.roll_back = reclaim_sources(placer, groups, moves)
+        if groups := waiting(groups):
+            buy_for(plan, placer, pools, groups, policy)
+        plan.held = {node: pods for node, pods in placer.assumed_pods.items() if node.node or node.claim}
     return plan
 
 
@@ -107,44 +107,51 @@ def _take_volumes(state: PodState, takers: dict[str, PodState]) -> Reason | None
 
 
 def buy_for(
-    plan: ProvisioningPlan, seating: Placer, pools: LaunchablePools, backlogs: list[PendingGroup], policy: Policy
+    plan: ProvisioningPlan, placer: Placer, pools: LaunchablePools, groups: list[PendingGroup], policy: Policy
 ) -> None:
     """Spot that was lately taken back is bought only for the pods that nothing else will serve."""
-    cluster, nodes = seating.cluster, seating.cluster.nodes.values()
+    cluster, nodes = placer.cluster, placer.cluster.nodes.values()
     # A node that is there has refused them all, but may relent once a new one has taken some.
-    ready_too = any(backlog.minds_domains for backlog in backlogs) or bool(host_groups(seating.cluster, backlogs))
+    ready_too = any(group.minds_domains for group in groups) or bool(find_host_groups(placer.cluster, groups))
     spare = [node for node in nodes if (ready_too or node.shape.starting) and not node.shape.leaving]
     spare.sort(key=lambda node: (not node.shape.starting, not node.workloads, node.name))
 
     def attempt(*first_without: frozenset[OfferingKey]) -> ProvisioningPlan:
-        seats, left = Placer(cluster), {backlog: backlog.pods.copy() for backlog in backlogs}
-        found = ProvisioningPlan(held=seats.guests)
+        seats, left = Placer(cluster), {group: group.pods.copy() for group in groups}
+        found = ProvisioningPlan(held=seats.assumed_pods)
         with cluster.trial():
             for avoid in (*first_without, frozenset()):
                 # A buyer gives up preferences as it goes, so each starts from the backlogs as they were.
-                wanted = [replace(backlog, pods=pods, rungs=backlog.rungs[:]) for backlog, pods in left.items() if pods]
+                wanted = [
+                    replace(group, pods=pods, relaxations=group.relaxations[:]) for group, pods in left.items() if pods
+                ]
                 if not wanted:
                     return found
-                store = LaunchOptions(cluster, pools.open, wanted, avoid=avoid)
-                bought = LaunchPlanner(seats, store, wanted, policy, pack_for_the_scheduler, rehearses=True).buy(spare)
+                options = LaunchOptions(cluster, pools.open, wanted, avoid=avoid)
+                bought = LaunchPlanner(
+                    seats, options, wanted, policy, pack_for_the_scheduler, replays_scheduler=True
+                ).buy(spare)
                 found.launches += bought.values()
                 for node, launch in bought.items() if avoid else ():
                     # The next buyer counts it against limits by its capacity, and reservations by its labels.
                     labels = {**launch.shape.labels, keys.HOSTNAME: node.name}
                     cluster.reshape(node, replace(node.shape, labels=labels, capacity=launch.shape.capacity))
-            for backlog in waiting(wanted):
-                reasons = [*(why for pool in store.pools for why in pool_refusals(store, pool, backlog)), *pools.closed]
+            for group in waiting(wanted):
+                reasons = [
+                    *(why for pool in options.pools for why in pool_refusals(options, pool, group)),
+                    *pools.closed,
+                ]
                 reasons = reasons or [Reason("NoNodePool", "there is no NodePool", fix="create a NodePool")]
                 reasons.sort(key=lambda why: why.code in _FOR_OTHERS)
-                reasons[:0] = filter(None, [full_host(cluster, backlog)])
-                found.unschedulable += (UnschedulablePod(state.pod, tuple(reasons)) for state in backlog.pods)
+                reasons[:0] = filter(None, [full_host(cluster, group)])
+                found.unschedulable += (UnschedulablePod(state.pod, tuple(reasons)) for state in group.pods)
         return found
 
-    risky = cluster.market.taken_back
+    risky = cluster.catalogues.interrupted
     best = attempt(risky) if risky else attempt()
     if risky and best.unschedulable:  # the first buyer may have used up a limit, or split a group
         best = min(best, attempt(), key=lambda found: len(found.unschedulable))
     plan.launches = best.launches
     plan.unschedulable += best.unschedulable
     for node, pods in best.held.items():
-        seating.guests.setdefault(node, []).extend(pods)
+        placer.assumed_pods.setdefault(node, []).extend(pods)

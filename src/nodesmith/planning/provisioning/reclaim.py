@@ -8,15 +8,15 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.placement.pending import PendingGroup, waiting
-from nodesmith.planning.placement.placer import Placer, as_the_scheduler_would
+from nodesmith.planning.placement.placer import Placer, required_rules
 
 
-def reclaim_sources(seating: Placer, backlogs: Sequence[PendingGroup], moves: Sequence[Move]) -> dict[str, PodState]:
+def reclaim_sources(placer: Placer, groups: Sequence[PendingGroup], moves: Sequence[Move]) -> dict[str, PodState]:
     """Seats pods on the sources of consolidations, and on nodes that a move which no longer runs has left tainted.
 
     Call it once the moves' pods have been lifted. Returns, by move, a pod that needs it rolled back.
     """
-    cluster = seating.cluster
+    cluster = placer.cluster
     move_of = {name: move for move in moves for name in move.source_names}
     sources = [
         node
@@ -26,18 +26,18 @@ def reclaim_sources(seating: Placer, backlogs: Sequence[PendingGroup], moves: Se
     if not sources:
         return {}
     starting = [node for node in cluster.nodes.values() if node.shape.starting and not node.shape.leaving]
-    seating.anywhere(backlogs, starting, as_the_scheduler_would)
+    placer.place_on(groups, starting, required_rules)
     needed = {}
     for node in sources:
-        if not waiting(backlogs):
+        if not waiting(groups):
             break
         with cluster.trial() as attempt:
             _return_to_service(cluster, node, lifted=node.name in move_of)
-            seating.anywhere(backlogs, [node], as_the_scheduler_would)
-            if node in seating.guests:
+            placer.place_on(groups, [node], required_rules)
+            if node in placer.assumed_pods:
                 attempt.keep()
                 if node.name in move_of:
-                    needed[move_of[node.name].id] = seating.guests[node][0]
+                    needed[move_of[node.name].id] = placer.assumed_pods[node][0]
     return needed
 
 

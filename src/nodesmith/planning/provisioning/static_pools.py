@@ -94,15 +94,20 @@ def headroom_refusal(cluster: Cluster, pool: NodePool) -> Reason | None:
 def launches_for(cluster: Cluster, pool: NodePool, policy: Policy, count: int) -> tuple[list[Launch], Reason | None]:
     """Of the cheapest offerings that the template allows, and why there are fewer. Call it within a trial."""
     launches: list[Launch] = []
-    store, headroom = LaunchOptions(cluster, [pool], ()), _headroom(cluster, pool)
-    drafts, nothing = NodeDrafts(store), np.zeros(len(store.resources))
-    sites = {site: rows for site in store.sites if (rows := site.holding(nothing)).any()}
+    options, headroom = LaunchOptions(cluster, [pool], ()), _headroom(cluster, pool)
+    drafts, nothing = NodeDrafts(options), np.zeros(len(options.resources))
+    offering_groups = {
+        offerings: rows for offerings in options.offering_groups if (rows := offerings.holding(nothing)).any()
+    }
     while len(launches) < min(count, headroom):
-        open_ = ((site, rows & site.available & store.limits.affordable(site)) for site, rows in sites.items())
-        if not (offers := [(site, int(rows.argmax())) for site, rows in open_ if rows.any()]):
-            return launches, _nothing_to_buy(store, pool, sites)
+        open_ = (
+            (offerings, rows & offerings.available & options.limits.affordable(offerings))
+            for offerings, rows in offering_groups.items()
+        )
+        if not (offers := [(offerings, int(rows.argmax())) for offerings, rows in open_ if rows.any()]):
+            return launches, _nothing_to_buy(options, pool, offering_groups)
         draft = drafts.open(*min(offers, key=lambda offer: (offer[0].last_resort, offer[0].price[offer[1]])))
-        launch = launch_of(store, drafts, draft, (), ANY_PRICE)
+        launch = launch_of(options, drafts, draft, (), ANY_PRICE)
         if launch.min_values_relaxed and policy.strict_min_values:
             return launches, _of_pool(pool, "MinValues", "too few types can be had for its minValues")
         launches.append(launch)
@@ -112,12 +117,12 @@ def launches_for(cluster: Cluster, pool: NodePool, policy: Policy, count: int) -
     ) if limit else None
 
 
-def _nothing_to_buy(store: LaunchOptions, pool: NodePool, sites: Mapping[OfferingGroup, Mask]) -> Reason:
-    if not sites:
+def _nothing_to_buy(options: LaunchOptions, pool: NodePool, offering_groups: Mapping[OfferingGroup, Mask]) -> Reason:
+    if not offering_groups:
         return _of_pool(pool, NO_TYPES, "no instance type meets its requirements and holds its DaemonSet pods")
-    for site, rows in sites.items():
-        if (rows & site.available).any():
-            why = over_limit(store, site, rows & site.available)
+    for offerings, rows in offering_groups.items():
+        if (rows & offerings.available).any():
+            why = over_limit(options, offerings, rows & offerings.available)
             return _of_pool(pool, why.code, why.message, why.fix)
     return _of_pool(pool, "InsufficientCapacity", "every offering that would do is out of capacity for now")
 

@@ -15,8 +15,8 @@ from nodesmith.api.core.quantity import MEMORY, parse_resources, readable_resour
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClaimStatus, NodeClass
 from nodesmith.api.kinds import Kind
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.attach_limits import ByType, SeenLimits, expected_limits
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey, full_reservations, offerings_for
+from nodesmith.cluster.node_sizes import ByType, SeenAttachLimits, expected_limits
 from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError, Throttled
 from nodesmith.sim.cluster.context import NodeBoot, SimContext
@@ -82,7 +82,7 @@ class SimCloud:
         self._numbers = itertools.count(1)
         self._labels: dict[VirtualMachine, dict[str, str]] = {}
         self._overlaid = False
-        self._first_limits: SeenLimits | None = None
+        self._first_limits: SeenAttachLimits | None = None
         self._attach_limits: dict[tuple[InstanceType, ...], ByType] = {}
         self._spent, self._spent_by = 0.0, self._started
         self._dumped: dict[tuple[str, str], tuple[int, int]] = {}
@@ -219,7 +219,7 @@ class SimCloud:
             return boot
         types = tuple(self.types_by_class.get(claim.class_ref.name, self.types))
         if self._first_limits is None:
-            self._first_limits, server = SeenLimits(), self._context.server
+            self._first_limits, server = SeenAttachLimits(), self._context.server
             for name, csi_node in server.all(kinds.CSI_NODE).items():
                 self._first_limits.note(name, server.get(kinds.NODE, name), csi_node)
         if types not in self._attach_limits:

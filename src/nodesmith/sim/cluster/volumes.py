@@ -18,8 +18,7 @@ from nodesmith.api.core.storage import (
     VolumeAttachment,
 )
 from nodesmith.api.meta import Json
-from nodesmith.cluster.premade import PremadeVolumes
-from nodesmith.cluster.volumes import place_of
+from nodesmith.cluster.volumes import PremadeVolumes, place_of
 from nodesmith.sim.apiserver.documents import owner_reference
 from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.observer import SYSTEM

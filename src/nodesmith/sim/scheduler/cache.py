@@ -10,7 +10,7 @@ from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.cluster.model import Change, Cluster
-from nodesmith.cluster.needs import Needs, PodQuery
+from nodesmith.cluster.needs import PodNeeds, PodQuery
 from nodesmith.cluster.state import Key, PodState, bump
 from nodesmith.sim.apiserver.server import ApiServer
 
@@ -70,7 +70,7 @@ class SchedulerCache:
         self.likings: dict[PodQuery, dict[str, int]] = {}
         """By node, the total weight with which the pods there want the company of others."""
         self.assumed: dict[str, dict[str, int]] = {resource: {} for resource in ASSUMED}
-        self.verdicts: dict[str, dict[tuple[Needs, tuple[int, int]], int | str]] = {}
+        self.verdicts: dict[str, dict[tuple[PodNeeds, tuple[int, int]], int | str]] = {}
         """By node, scores and refusals that hold until the node or its pods change."""
         self._changes: dict[tuple[Kind[Object], str], Object | None] = {}
         self._footprints: dict[str, _Footprint] = {}

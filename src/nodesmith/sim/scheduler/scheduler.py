@@ -9,8 +9,7 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.scheduling.node_rules import fixed_refusal, resource_refusal
-from nodesmith.scheduling.rules import company_refusal, refusal, refusal_everywhere
+from nodesmith.scheduling.rules import fixed_refusal, inter_pod_refusal, refusal, refusal_everywhere, resource_refusal
 from nodesmith.sim.apiserver.eviction import disrupt
 from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.volumes import VolumeController
@@ -126,7 +125,7 @@ class SimScheduler:
     def _company_check(self, state: PodState) -> Callable[[NodeState], Reason | None] | None:
         """The rules about other pods, if any apply. Where only domains matter, each is judged once."""
         required = state.cls.needs.required
-        check = partial(company_refusal, self._model, state, required)
+        check = partial(inter_pod_refusal, self._model, state, required)
         topology_keys = {query.key for query in (*required.queries(), *state.cls.counted_by)}
         if state.cls.needs.ports or state.volumes.attachments or len(topology_keys) > 1:
             return check

@@ -9,7 +9,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
-from nodesmith.cluster.needs import Needs
+from nodesmith.cluster.needs import PodNeeds
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.sim.apiserver.kinds import SERVICE
 from nodesmith.sim.scheduler.cache import SchedulerCache, flock_of, preferred_company
@@ -20,7 +20,9 @@ DEFAULT_HOST_SKEW, DEFAULT_ZONE_SKEW = 3, 5
 Scores = Sequence[int]
 
 
-def resource_score(view: SchedulerCache, needs: Needs, assumed: tuple[int, int], node: NodeState, packs: bool) -> int:
+def resource_score(
+    view: SchedulerCache, needs: PodNeeds, assumed: tuple[int, int], node: NodeState, packs: bool
+) -> int:
     """Least allocated, or most if `packs`, plus balanced allocation. Both have a weight of 1."""
     requests, fits, shares = dict(needs.requests), [], []
     for resource, extra in zip((CPU, MEMORY), assumed, strict=True):

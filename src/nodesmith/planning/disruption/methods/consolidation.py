@@ -82,7 +82,7 @@ class Consolidation:
 
     def _in_bulk(self, ranked: Sequence[NodeState], repacking: Repacking | None) -> list[Move]:
         """One deletion of as many nodes as the budgets allow, or a repacking, with no quote for each node first."""
-        plain = (node for node in ranked if node not in self._stage.spare.seats)
+        plain = (node for node in ranked if node not in self._stage.spare.placed)
         open_ = [n for n in plain if not (self._refusal([n]) or self._quotes.without_room(self._reason, n))]
         affordable = self._ledger.within_budget(open_, self._reason)
         pods = itertools.accumulate(len(node.workloads) for node in affordable)
@@ -182,7 +182,7 @@ class Consolidation:
     def _arrivals_come_first(self) -> bool:
         """Pods that wait for new nodes are about to rearrange the free room. But there may always be such pods."""
         memory, now = self._memory, self._cluster.now
-        arriving = any(n.shape.starting and n not in self._stage.reserved for n in self._stage.seating.guests)
+        arriving = any(n.shape.starting and n not in self._stage.reserved for n in self._stage.placer.assumed_pods)
         since = memory.postponed_since or now
         memory.postponed_since = since if arriving and now - since < LONGEST_POSTPONEMENT else None
         return memory.postponed_since is not None
@@ -214,19 +214,19 @@ class Consolidation:
         guests: dict[NodeState, list[Eviction]] = defaultdict(list)
         with cluster.trial():
             destinations = self._quotes.destinations(self._reason, self._quotes.shunned_by(nodes[:1]))
-            vacancies = FreeCapacityIndex.fullest_first(destinations)
+            free_capacity = FreeCapacityIndex.fullest_first(destinations)
             for node in nodes:
                 with cluster.trial() as attempt:
                     for trip in guests[node]:
                         cluster.lift(trip.pod, node)
                     trips = [*guests[node], *self._stage.vacate([node])]
-                    fitting = PlacementSimulation(self._shop, trips, rest := vacancies.without([node.name]))
+                    fitting = PlacementSimulation(self._shop, trips, rest := free_capacity.without([node.name]))
                     if fitting.seat():
                         attempt.keep()
-                        vacancies = rest
-                        vacancies.measure_again(fitting.seating.guests)
+                        free_capacity = rest
+                        free_capacity.measure_again(fitting.placer.assumed_pods)
                         doomed.append(node)
-                        for host, pods in fitting.seating.guests.items():
+                        for host, pods in fitting.placer.assumed_pods.items():
                             guests[host] += (Eviction(pod, node) for pod in pods)
         return doomed
 
@@ -258,7 +258,7 @@ class Consolidation:
             yield from filter(None, map(self._lead, filter(self._is_open, itertools.combinations(ranked, 2))))
 
     def _is_open(self, sources: Sequence[NodeState]) -> bool:
-        held = self._stage.seating.guests
+        held = self._stage.placer.assumed_pods
         if any(node.shape.leaving or node in held for node in sources):
             return False
         return len(self._ledger.within_budget(sources, self._reason)) == len(sources)
@@ -280,7 +280,7 @@ class Consolidation:
                 break  # it needed no room but its own, so no variation will do better
         why = (failures or refusals)[0]
         self._keep(lead.sources, why)
-        if why is OTHER_MOVES and self._many and self._stage.seating.guests:
+        if why is OTHER_MOVES and self._many and self._stage.placer.assumed_pods:
             for node in lead.sources:
                 self._congest(node.pool_name)
         return None

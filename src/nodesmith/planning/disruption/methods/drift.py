@@ -13,7 +13,7 @@ from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.objective import hourly_cost
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation, PodPlacement
 from nodesmith.planning.disruption.pool_limits import PoolWeights, limit_passed
-from nodesmith.planning.launch.launches import Fallbacks
+from nodesmith.planning.launch.launches import FallbackLimits
 from nodesmith.planning.pools import LaunchablePools
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.provisioning.static_pools import gate_refusal, headroom_refusal, launches_for
@@ -85,7 +85,7 @@ class DriftPlanner:
         pool = cluster.pools[source.pool_name]
         with cluster.trial():
             own_shop = LaunchOptionsCache(cluster, LaunchablePools([pool], []), shop.policy, [source])
-            paper = PlacementSimulation(own_shop, self._lift([source], forced), ()).buy(Fallbacks())
+            paper = PlacementSimulation(own_shop, self._lift([source], forced), ()).buy(FallbackLimits())
         if len(paper.launches) == 1 and not paper.homeless:
             return paper
         with cluster.trial():
@@ -115,7 +115,7 @@ class DriftPlanner:
                 self._shop, trips, [*also, *(node for node in nodes if node.name not in closed)]
             )
             fitting.seat()
-            return fitting.buy(Fallbacks())
+            return fitting.buy(FallbackLimits())
 
     def _proposal(self, sources: Sequence[NodeState], paper: PodPlacement, forced: bool) -> Move:
         saving = sum(hourly_cost(self._stage.cluster, node) for node in sources) - paper.cost

@@ -40,13 +40,15 @@ class _Reach(Generic[Group]):
 
 
 def islands(
-    groups: Mapping[Group, Collection[PodClass]], nodes: Sequence[NodeState], sieve: NodeFilterIndex | None = None
+    groups: Mapping[Group, Collection[PodClass]],
+    nodes: Sequence[NodeState],
+    filter_index: NodeFilterIndex | None = None,
 ) -> list[Partition[Group]]:
     """Two groups are on one island if some node accepts pods of both, or a rule of one counts pods of the other."""
-    sieve, found = sieve or NodeFilterIndex([node.shape for node in nodes]), list[_Reach[Group]]()
+    filter_index, found = filter_index or NodeFilterIndex([node.shape for node in nodes]), list[_Reach[Group]]()
     for group, classes in groups.items():
         asks = {query for cls in classes for query in cls.needs.required.queries()}
-        own = _Reach([group], sieve.admitting_any(classes), asks, {q for cls in classes for q in cls.counted_by})
+        own = _Reach([group], filter_index.admitting_any(classes), asks, {q for cls in classes for q in cls.counted_by})
         met = [own.meets(other) for other in found]
         for other in (other for other, meets in zip(found, met, strict=True) if meets):
             own.join(other)

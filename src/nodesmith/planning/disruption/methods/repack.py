@@ -108,13 +108,17 @@ class Repacking:
         """Of those nodes that waste enough to be worth a look."""
         if _pods_on(nodes) <= MOST_PODS_TO_STEER:
             return {}
-        store = self._shop.store()
-        sites = [site for site in store.sites if site.shelf.pool.name == pool and len(site.frontier)]
-        if not sites:
+        options = self._shop.options()
+        offering_groups = [
+            offerings
+            for offerings in options.offering_groups
+            if offerings.template.pool.name == pool and len(offerings.frontier)
+        ]
+        if not offering_groups:
             return {}
-        room = np.concatenate([site.room[site.frontier] for site in sites])
-        price = np.concatenate([site.price[site.frontier] for site in sites])
-        loads = np.array([[asked_for(node).get(resource, 0) for resource in store.resources] for node in nodes])
+        room = np.concatenate([offerings.room[offerings.frontier] for offerings in offering_groups])
+        price = np.concatenate([offerings.price[offerings.frontier] for offerings in offering_groups])
+        loads = np.array([[asked_for(node).get(resource, 0) for resource in options.resources] for node in nodes])
         worth = loads @ shadow_prices(room, price, loads.sum(axis=0).astype(np.float64))[0]
         waste = {node: self._price([node]) - float(own) for node, own in zip(nodes, worth, strict=True)}
         return {node: own for node, own in waste.items() if own > WASTED_SHARES[0] * self._price([node])}

@@ -8,10 +8,10 @@ from nodesmith.api.core.pods import Pod, PodStatus
 from nodesmith.api.core.taints import NO_EXECUTE
 from nodesmith.api.core.workloads import DaemonSet
 from nodesmith.api.meta import Json
-from nodesmith.cluster.daemons import daemon_pod
-from nodesmith.cluster.needs import NODE_NAME, Needs
+from nodesmith.cluster.needs import NODE_NAME, PodNeeds
+from nodesmith.cluster.pod_index import daemon_pod
 from nodesmith.cluster.pod_needs import NeedsReader
-from nodesmith.scheduling.node_rules import taint_refusal
+from nodesmith.scheduling.rules import taint_refusal
 from nodesmith.sim.apiserver.documents import share_of
 from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController
@@ -61,7 +61,7 @@ class DaemonSetController(WorkloadController[DaemonSet]):
         if self.any_outdated:
             self._roll(owner, needs)
 
-    def _reconcile_node(self, owner: DaemonSet, needs: Needs, name: str) -> bool:
+    def _reconcile_node(self, owner: DaemonSet, needs: PodNeeds, name: str) -> bool:
         """Deletes the pods that may not stay, and says whether the node lacks one."""
         place, wanted = (owner.metadata.uid, name), self._wanted.setdefault(owner.metadata.uid, set())
         pods = list(self._pods.get(place, {}).values())
@@ -81,7 +81,7 @@ class DaemonSetController(WorkloadController[DaemonSet]):
             wanted.add(name)
         return name in wanted and place not in self._pods
 
-    def _roll(self, owner: DaemonSet, needs: Needs) -> None:
+    def _roll(self, owner: DaemonSet, needs: PodNeeds) -> None:
         """An old pod goes from any node. Where no new one is wanted, its absence uses none of `maxUnavailable`."""
         strategy = self.server.body(self.kind, owner.key)["spec"].get("updateStrategy", {})
         if strategy.get("type") == "OnDelete":
@@ -100,7 +100,7 @@ class DaemonSetController(WorkloadController[DaemonSet]):
         for pod in [pod for pod in old.values() if not pod.ready] + ready[: max(spare, 0)]:
             self.delete_pod(pod)
 
-    def _surge(self, owner: DaemonSet, needs: Needs, old: dict[str, Pod], new: dict[str, Pod], limit: int) -> None:
+    def _surge(self, owner: DaemonSet, needs: PodNeeds, old: dict[str, Pod], new: dict[str, Pod], limit: int) -> None:
         spare = limit - sum(name in old and not pod.ready for name, pod in new.items())
         for name, pod in old.items():
             if name not in self._wanted[owner.metadata.uid] or (name in new and new[name].ready):
@@ -114,7 +114,7 @@ def _node_of(pod: Pod) -> str:
     return pod.spec.node_name or pod.pinned_node
 
 
-def _pinned(needs: Needs, node_name: str) -> Json:
+def _pinned(needs: PodNeeds, node_name: str) -> Json:
     term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node_name]}]}
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
     return {"spec": {"affinity": affinity, "tolerations": msgspec.to_builtins(list(needs.tolerations))}}

@@ -25,12 +25,12 @@ def real_node(name="real", *, drifted="", full=True, **sizes):
 
 
 def size_in(cluster):
-    table = cluster.market.table(model.CLASS)
+    table = cluster.catalogues.table(model.CLASS)
     return table.size(table.types[0])
 
 
 def restock(cluster, type_):
-    cluster.market.stock({model.CLASS: (type_,)})
+    cluster.catalogues.update({model.CLASS: (type_,)})
     model.apply(cluster)
 
 

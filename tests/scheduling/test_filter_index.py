@@ -5,7 +5,7 @@ import pytest
 
 from nodesmith.cluster.needs import Constraints
 from nodesmith.scheduling.filter_index import NodeFilterIndex
-from nodesmith.scheduling.node_rules import fixed_refusal
+from nodesmith.scheduling.rules import fixed_refusal
 from tests.support.cluster import model
 from tests.support.cluster.random_cluster import Maker
 
