@@ -9,7 +9,7 @@ import msgspec
 
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.pods import Pod
-from nodesmith.kube.sharing import PodParts
+from nodesmith.kube.sharing import PodInterner
 
 PODS = 30_000
 CONDITIONS = ("PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled")
@@ -56,7 +56,7 @@ def pod_json(number: int, replicas: int) -> bytes:
 
 def read(documents: list[bytes], shared: bool) -> tuple[list[Pod], object]:
     decode = msgspec.json.Decoder(Pod).decode
-    keep: Callable[[Pod], Pod] = PodParts().share if shared else lambda pod: pod
+    keep: Callable[[Pod], Pod] = PodInterner().share if shared else lambda pod: pod
     return [keep(decode(document)) for document in documents], keep
 
 

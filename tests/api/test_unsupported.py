@@ -12,8 +12,8 @@ from nodesmith.analysis.lint.schemas import EACH, definition_of, parts
 from nodesmith.api.aws import ec2
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.unsupported import read_object, refusal
-from nodesmith.providers.aws.classes.template import Machine, Setting, template_data
-from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
+from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
+from nodesmith.providers.aws.userdata.bootstrap import ClusterDetails
 from nodesmith.sim.apiserver.documents import merged
 from tests.support import manifests as m
 from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
@@ -113,8 +113,10 @@ def test_the_message_fits_a_condition():
 @pytest.mark.parametrize("family", [ec2.AL2, ec2.AL2023, ec2.BOTTLEROCKET, *ec2.WINDOWS])
 def test_each_family_applies_every_setting_that_karpenter_applies_for_it(family):
     def launched(**spec):
-        setting = Setting(ClusterAccess("shop", "https://shop.invalid", "Y2E=", "10.0.0.0/16"))
-        return template_data(read_class(amiFamily=family, **spec), NodeClaim(), Machine("a", 29, "spot", {}), setting)
+        setting = TemplateEnvironment(ClusterDetails("shop", "https://shop.invalid", "Y2E=", "10.0.0.0/16"))
+        return template_data(
+            read_class(amiFamily=family, **spec), NodeClaim(), TemplateVariant("a", 29, "spot", {}), setting
+        )
 
     edits = {name: {"kubelet": {name: value}} for name, value in EVERY_FIELD["kubelet"].items()}
     edits["instanceStorePolicy"] = {"instanceStorePolicy": ec2.RAID0}

@@ -11,7 +11,7 @@ import pytest
 from nodesmith.api import keys, kinds
 from nodesmith.cli.main import main
 from nodesmith.kube.client import connect
-from nodesmith.sandbox.running import tend
+from nodesmith.sandbox.running import run_stand_ins
 from tests.support import manifests as m
 from tests.support.cluster import model
 from tests.support.processes.controller_process import eventually
@@ -27,7 +27,7 @@ HOLDS_THE_ROLL = model.with_metadata(m.pdb("db", maxUnavailable=0), annotations=
 def plane(fresh_control_plane, tmp_path):
     """With stand-in kubelets."""
     done = threading.Event()
-    kubelets = tend(fresh_control_plane, tmp_path / "kubelets.log", lambda survey: done.is_set())
+    kubelets = run_stand_ins(fresh_control_plane, tmp_path / "kubelets.log", lambda survey: done.is_set())
     (thread := threading.Thread(target=asyncio.run, args=[kubelets])).start()
     yield fresh_control_plane
     done.set()

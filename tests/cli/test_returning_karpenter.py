@@ -12,7 +12,7 @@ import pytest
 from nodesmith.api import crds
 from nodesmith.kube.client import connect
 from nodesmith.kube.clock import SystemClock
-from nodesmith.kube.lease import KARPENTERS
+from nodesmith.kube.lease import KARPENTER_LEASE
 from tests.cli.test_run import MANUAL
 from tests.support import manifests as m
 from tests.support.kube.elections import ClientGo
@@ -27,7 +27,7 @@ def plane(control_plane):
     control_plane.kubectl("apply", "-f", "-", stdin=re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
     control_plane.apply(m.node_class(), m.pool())
     yield control_plane
-    control_plane.kubectl("delete", "leases", "-A", f"--field-selector=metadata.name={KARPENTERS}")
+    control_plane.kubectl("delete", "leases", "-A", f"--field-selector=metadata.name={KARPENTER_LEASE}")
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def karpenters(plane):
 
     async def campaign(namespace):
         async with connect(plane.kubeconfig) as api:
-            started.append(candidate := ClientGo(api, SystemClock(), f"{namespace}/{KARPENTERS}"))
+            started.append(candidate := ClientGo(api, SystemClock(), f"{namespace}/{KARPENTER_LEASE}"))
             task = asyncio.create_task(candidate.run())
             await asyncio.to_thread(done.wait)
             task.cancel()
@@ -61,7 +61,7 @@ def nodesmith(plane, *args):
 
 
 def test_it_waits_in_any_namespace_until_the_hand_back(plane, start, karpenters, tmp_path):
-    metadata = {"namespace": "default", "name": KARPENTERS}
+    metadata = {"namespace": "default", "name": KARPENTER_LEASE}
     plane.apply({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata})
     leader = start(acting_as("nodesmith", plane, tmp_path))
     leader.logs("became the leader")

@@ -15,7 +15,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.core.duration import format_time
-from nodesmith.sandbox.running import tend
+from nodesmith.sandbox.running import run_stand_ins
 from tests.support import manifests as m
 from tests.support.processes.chart import apply_chart
 from tests.support.processes.sandbox import eventually
@@ -91,7 +91,9 @@ def log(control_plane):
     command = [*installed.command, "--disable-leader-election", f"--instance-types-file-path={types}"]
     with path.open("w") as output, ThreadPoolExecutor(1) as thread:
         process = subprocess.Popen(command, env=os.environ | installed.environment, stdout=output, stderr=output)
-        stand_ins = thread.submit(asyncio.run, tend(plane, plane.directory / "stand-ins.log", lambda _: stop.is_set()))
+        stand_ins = thread.submit(
+            asyncio.run, run_stand_ins(plane, plane.directory / "stand-ins.log", lambda _: stop.is_set())
+        )
         try:
             yield path
         finally:

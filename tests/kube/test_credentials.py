@@ -12,7 +12,7 @@ from nodesmith.kube import credentials, exec_plugin, kubeconfig
 from nodesmith.kube.client import connect
 from nodesmith.kube.errors import KubeconfigError
 from nodesmith.kube.port import ApiError, Refused
-from nodesmith.sandbox.certificates import Authority
+from nodesmith.sandbox.certificates import CertificateAuthority
 from tests.support.kube.mock_api import write_kubeconfig
 
 PLUGIN = """#!/bin/sh
@@ -69,7 +69,7 @@ async def test_client_certificates(mock, inline):
 
 
 async def test_a_server_is_trusted_only_as_the_kubeconfig_says(mock, tmp_path_factory):
-    other = {"certificate-authority-data": encoded(Authority(tmp_path_factory.mktemp("other")).certificate)}
+    other = {"certificate-authority-data": encoded(CertificateAuthority(tmp_path_factory.mktemp("other")).certificate)}
     for cluster in (other, {"tls-server-name": "another-name"}):
         with pytest.raises(ApiError, match="CERTIFICATE_VERIFY_FAILED"):
             await ask_once(mock.kubeconfig(**cluster))

@@ -4,7 +4,7 @@ import pytest
 import structlog
 from structlog.testing import capture_logs
 
-from nodesmith.kube.guard import Guarded
+from nodesmith.kube.guard import WriteGuard
 from nodesmith.kube.lease import LEASE, SIGNATURE, LeadershipLost
 from nodesmith.kube.port import ApiError, Refused
 from nodesmith.kube.rivals import being_renewed
@@ -84,12 +84,12 @@ async def test_a_leader_whose_lease_is_taken_stops_and_leaves_it_alone():
 
 @pytest.mark.parametrize("head_start", [0.3, 1.7])
 @virtual
-async def test_deleting_the_lease_makes_no_second_leader(head_start):
+async def test_deleting_the_lease_makes_no_second_leader(warm_listings):
     server = new_server()
     first = Candidate(server, "first")
-    await asyncio.sleep(head_start)
+    await asyncio.sleep(warm_listings)
     second = Candidate(server, "second")
-    await asyncio.sleep(20.1 - head_start)
+    await asyncio.sleep(20.1 - warm_listings)
     server.delete(LEASE, KEY, "test")
     await asyncio.sleep(60)
     assert (first.ended, second.began) == (None, None)
@@ -172,7 +172,7 @@ async def test_without_the_right_to_look_elsewhere_it_leads_but_not_while_the_an
 @virtual
 async def test_a_leader_that_wakes_from_a_freeze_cannot_write_before_its_timers_fire(monkeypatch):
     server, first, second = await leader_and_standby()
-    leader, standby = (Guarded(client_of(server), one.election.objection) for one in (first, second))
+    leader, standby = (WriteGuard(client_of(server), one.election.write_blocker) for one in (first, second))
     await leader.patch(LEASE, KEY, {})
     with pytest.raises(Refused, match="is not ours"):
         await standby.patch(LEASE, KEY, {})

@@ -11,7 +11,7 @@ from nodesmith.kube import client, port
 from nodesmith.kube.client import connect, path_of
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.store import Store
-from nodesmith.kube.write_through import WriteThrough
+from nodesmith.kube.write_through import WriteThroughApi
 from tests.support import manifests
 from tests.support.processes.sandbox import eventually
 
@@ -102,7 +102,7 @@ async def test_informers_follow_every_kind_across_reconnections(api, monkeypatch
     await api.create(NODE, {"metadata": {"name": "n", "annotations": note, "finalizers": ["example.com/hold"]}})
     await until(lambda: store.get(NODE, "n"))
     assert store.get(NODE, "n").metadata.annotations == note
-    await WriteThrough(api, store).delete(NODE, "n")
+    await WriteThroughApi(api, store).delete(NODE, "n")
     assert store.get(NODE, "n").deleting
     await api.patch(NODE, "n", {"metadata": {"finalizers": None}})
     await until(lambda: not store.get(NODE, "n"))

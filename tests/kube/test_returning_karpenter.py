@@ -8,10 +8,9 @@ import structlog
 from structlog.testing import capture_logs
 
 from nodesmith.admin.leases import release
-from nodesmith.kube.karpenter_pods import karpenters_in
-from nodesmith.kube.lease import ATTEMPT_SECONDS, LEASE, RESERVED_SECONDS, LeadershipLost, Rival
+from nodesmith.kube.lease import ATTEMPT_SECONDS, LEASE, RESERVED_SECONDS, LeadershipLost, RivalController
 from nodesmith.kube.port import ApiError, Conflict, Refused
-from nodesmith.kube.rivals import Rivals
+from nodesmith.kube.rivals import RivalDetector, karpenters_in
 from nodesmith.sim.loop import DEFAULT_START as NOW
 from tests.kube.faults import client_of, new_server, virtual
 from tests.kube.test_lease import KEY, Candidate
@@ -160,7 +159,7 @@ async def test_its_pod_is_reported_and_given_way_to_only_if_no_lease_holds_it_ba
     pods, (calls, make_way) = [], recorder()
     server, leader = await taken_over(ELSEWHERE, pods=pods, make_way=make_way)
     with capture_logs() as lines:
-        pods.append(Rival("pod karpenter/a", lease))
+        pods.append(RivalController("pod karpenter/a", lease))
         await asyncio.sleep(3)
     assert [line["pods"] for line in lines if "pods" in line] == [["pod karpenter/a"]]
     assert (leader.task.done(), len(calls)) == (gives_way, int(gives_way))
@@ -216,6 +215,6 @@ async def test_a_list_of_pods_that_hangs_or_fails_holds_up_no_look_at_the_leases
         await asyncio.sleep(60)
 
     server = new_server()
-    rivals = Rivals(client_of(server), server.clock, structlog.get_logger(), KEY, ["leader"], no_leases, pods)
+    rivals = RivalDetector(client_of(server), server.clock, structlog.get_logger(), KEY, ["leader"], no_leases, pods)
     async with asyncio.timeout(ATTEMPT_SECONDS):
         assert await rivals.live() is None

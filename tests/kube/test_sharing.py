@@ -1,5 +1,5 @@
 from nodesmith.api.kinds import POD
-from nodesmith.kube.sharing import LAST_APPLIED, PodParts
+from nodesmith.kube.sharing import LAST_APPLIED, PodInterner
 from tests.support.manifests import apart_from, pod, typed
 
 CLAIM = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
@@ -12,7 +12,7 @@ def replica(name, app="web", **options):
 
 
 def test_replicas_keep_their_values_and_share_their_parts():
-    parts, pods = PodParts(), [replica("a"), replica("b", volumes=[CLAIM]), replica("c", app="other")]
+    parts, pods = PodInterner(), [replica("a"), replica("b", volumes=[CLAIM]), replica("c", app="other")]
     a, b, other = shared = [parts.share(each) for each in pods]
     assert shared == pods
     assert a.metadata.labels is b.metadata.labels
@@ -25,13 +25,13 @@ def test_replicas_keep_their_values_and_share_their_parts():
 def test_only_what_nothing_reads_is_dropped():
     volumes = [{"name": "token", "projected": {}}, CLAIM, {"name": "scratch", "ephemeral": {}}]
     original = replica("a", volumes=volumes, annotations={LAST_APPLIED: "{}", "keep": "me"})
-    shared = PodParts().share(original)
+    shared = PodInterner().share(original)
     assert shared.metadata.annotations == {"keep": "me"}
     assert (len(shared.spec.volumes), shared.claim_keys) == (2, original.claim_keys)
 
 
 def test_a_full_pool_keeps_what_is_in_use_and_lets_go_of_the_rest():
-    parts = PodParts(capacity=30)
+    parts = PodInterner(capacity=30)
     busy, idle = parts.share(replica("a")), parts.share(replica("b", app="idle"))
     for number in range(100):
         parts.share(replica("c", app=f"job-{number}"))

@@ -9,7 +9,7 @@ from nodesmith.api.kinds import EVENT, KWOK_NODE_CLASS, NODE, POD
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, NotFound, Refused
 from nodesmith.kube.store import Store
-from nodesmith.kube.write_through import WriteThrough
+from nodesmith.kube.write_through import WriteThroughApi
 from tests.kube.faults import client_of, new_server, virtual
 from tests.support.manifests import pod
 
@@ -20,7 +20,7 @@ class World:
     def __init__(self):
         self.server, self.store = new_server(), Store(KWOK_NODE_CLASS)
         self.client = client_of(self.server)
-        self.network, self.api = self.client.network, WriteThrough(self.client, self.store)
+        self.network, self.api = self.client.network, WriteThroughApi(self.client, self.store)
 
     @property
     def node(self):
@@ -100,7 +100,7 @@ async def test_a_create_whose_reply_is_lost_shows_and_is_sent_once(meta):
 
 @pytest.mark.parametrize("landed", [True, False])
 @virtual
-async def test_after_a_delete_in_doubt_the_store_says_what_happened(landed):
+async def test_after_an_unanswered_delete_the_store_says_what_happened(landed):
     world = World()
     await world.api.create(NODE, HELD)
     world.network.lost_replies = ("delete",)

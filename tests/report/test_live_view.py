@@ -6,9 +6,9 @@ import pytest
 from rich.console import Console
 
 from nodesmith.report.live_view import live_view
-from nodesmith.sandbox.survey import NodeRow, Survey, Waiting
+from nodesmith.sandbox.status import SandboxNode, SandboxStatus, WaitingWorkload
 
-NODE = NodeRow("one", "general", "c-4x-arm64-linux", "test-zone-a", "on-demand", 0.19, "ready", 3, 0.75, 0.1)
+NODE = SandboxNode("one", "general", "c-4x-arm64-linux", "test-zone-a", "on-demand", 0.19, "ready", 3, 0.75, 0.1)
 
 
 def shown(*surveys, **options):
@@ -24,9 +24,9 @@ def screen(survey, width, height=40):
 
 
 def test_off_a_terminal_only_changes_are_printed():
-    waiting = Survey([], 1, 0, [Waiting("pod/shop/web-0", 3, "no room")])
-    running = Survey([NODE], 0, 3, [])
-    assert shown(waiting, waiting, running, running, Survey([], 0, 0, [])).splitlines() == [
+    waiting = SandboxStatus([], 1, 0, [WaitingWorkload("pod/shop/web-0", 3, "no room")])
+    running = SandboxStatus([NODE], 0, 3, [])
+    assert shown(waiting, waiting, running, running, SandboxStatus([], 0, 0, [])).splitlines() == [
         "pod/shop/web-0 and 2 like it: no room",
         "0 nodes and 1 launching, 0 pods running, 3 waiting, $0.0000 an hour",
         "node/one ready: c-4x-arm64-linux, test-zone-a, on-demand, $0.1900 an hour",
@@ -39,20 +39,22 @@ def test_off_a_terminal_only_changes_are_printed():
 @pytest.mark.parametrize("width", [80, 140])
 def test_a_terminal_shows_each_node_s_facts_in_full(width):
     row = r"general +c-4x-arm64-linux +test-zone-a +on-demand +0\.1900 +3 \D+75% \D+10% +ready"
-    assert re.search(row, screen(Survey([NODE], 0, 3, []), width))
+    assert re.search(row, screen(SandboxStatus([NODE], 0, 3, []), width))
 
 
 def test_a_long_list_of_nodes_leaves_room_for_waiting_pods():
-    text = screen(Survey(100 * [NODE], 0, 300, [Waiting("pod/a/b", 1, "no room")]), 80, height=24)
+    text = screen(SandboxStatus(100 * [NODE], 0, 300, [WaitingWorkload("pod/a/b", 1, "no room")]), 80, height=24)
     assert "and 88 more" in text
     assert "pod/a/b: no room" in text
 
 
 def test_a_node_with_no_price_is_not_taken_to_be_free():
-    assert "$0.1900 an hour plus 1 node of unknown price" in shown(Survey([NODE, replace(NODE, price=None)], 0, 0, []))
+    assert "$0.1900 an hour plus 1 node of unknown price" in shown(
+        SandboxStatus([NODE, replace(NODE, price=None)], 0, 0, [])
+    )
 
 
 def test_markup_and_control_characters_stay_text():
-    survey = Survey([], 0, 0, [Waiting("pod/a/b", 1, "[/red] :smile: \x1b[2J")])
+    survey = SandboxStatus([], 0, 0, [WaitingWorkload("pod/a/b", 1, "[/red] :smile: \x1b[2J")])
     assert r"[/red] :smile: \x1b[2J" in shown(survey)
     assert r"[/red] :smile: \x1b[2J" in screen(survey, 80)

@@ -7,8 +7,8 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.files.manifests import read_manifests
-from nodesmith.sandbox.applying import apply_manifests, supply_assumed
-from nodesmith.sandbox.running import tend
+from nodesmith.sandbox.applying import apply_manifests, create_assumed
+from nodesmith.sandbox.running import run_stand_ins
 from tests.support.manifests import deployment, pod, pod_template, stateful_set
 from tests.support.processes.sandbox import write_manifests
 
@@ -25,7 +25,7 @@ NODE = {
 def bring(control_plane, tmp_path):
     def bring(*objects):
         manifests = read_manifests([write_manifests(tmp_path / "in.yaml", *objects)])
-        return supply_assumed(control_plane, manifests), apply_manifests(control_plane, manifests)
+        return create_assumed(control_plane, manifests), apply_manifests(control_plane, manifests)
 
     return bring
 
@@ -38,7 +38,7 @@ def get(control_plane):
 @pytest.fixture
 def until(control_plane, tmp_path):
     control_plane.apply(NODE)
-    return lambda holds: asyncio.run(asyncio.wait_for(tend(control_plane, tmp_path / "log", holds), 90))
+    return lambda holds: asyncio.run(asyncio.wait_for(run_stand_ins(control_plane, tmp_path / "log", holds), 90))
 
 
 def within(namespace, obj):
@@ -51,7 +51,7 @@ def test_pods_start_on_a_node_with_no_address_and_finish_terminating(control_pla
     priority = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "high"}, "value": 9}
     created, rejections = bring(within("team", pod("web", priorityClassName="high", **options)), priority)
     assert ("Namespace team" in created, rejections) == (True, [])
-    until(lambda survey: survey.running and not survey.waiting)
+    until(lambda reported: reported.running and not reported.waiting)
     assert control_plane.kubectl("get", "pods", "-n", "team", "--no-headers").split()[:3] == ["web", "2/2", "Running"]
     node = get("node", "one")
     assert "taints" not in node["spec"]
@@ -94,7 +94,7 @@ def test_a_pod_labelled_unhealthy_starts_unready(control_plane, bring, until, ge
 def test_a_job_completes(bring, until, get):
     spec = {"template": pod_template("once", restartPolicy="Never")}
     bring({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "once"}, "spec": spec})
-    until(lambda survey: get("job", "once")["status"].get("completionTime") and not survey.waiting)
+    until(lambda reported: get("job", "once")["status"].get("completionTime") and not reported.waiting)
     assert get("job", "once")["status"]["succeeded"] == 1
 
 

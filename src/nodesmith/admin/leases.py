@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from nodesmith.kube.lease import KARPENTERS, LEASE, RESERVED, SIGNATURE, Lease
+from nodesmith.kube.lease import KARPENTER_LEASE, LEASE, RESERVED, SIGNATURE, Lease
 from nodesmith.kube.port import Conflict, KubeApi
 from nodesmith.kube.rivals import SUCCESSION_SECONDS, being_renewed
 
@@ -16,7 +16,9 @@ def is_canary_lease(lease: Lease) -> bool:
 
 async def controllers_leases(api: KubeApi) -> list[Lease]:
     """Those of any nodesmith or Karpenter, in any namespace. Raises ApiError."""
-    return [lease for lease in (await api.list(LEASE)).items if lease.spec.is_nodesmiths or lease.name == KARPENTERS]
+    return [
+        lease for lease in (await api.list(LEASE)).items if lease.spec.is_nodesmiths or lease.name == KARPENTER_LEASE
+    ]
 
 
 async def live_controllers(api: KubeApi, leases: Sequence[Lease], announce: Callable[[str], None]) -> list[Lease]:

@@ -15,7 +15,7 @@ from nodesmith.kube.port import Expired, Listing
 ListPods = Callable[[Mapping[str, str]], Awaitable[Listing[Pod]]]
 
 
-class BoundPods:
+class BoundPodReader:
     def __init__(self, all_pages: ListPods, first_page: ListPods) -> None:
         self._all_pages, self._first_page = all_pages, first_page
         self._turn = asyncio.Lock()

@@ -18,13 +18,13 @@ from structlog.typing import FilteringBoundLogger
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import POD, Kind, T
 from nodesmith.api.meta import Json, Object, ObjectMeta, Record
-from nodesmith.kube.bound_pods import BoundPods
+from nodesmith.kube.bound_pods import BoundPodReader
 from nodesmith.kube.credentials import Credentials
-from nodesmith.kube.decoding import ObjectDecoder, Unreadable, decode_envelope
-from nodesmith.kube.kubeconfig import Target
+from nodesmith.kube.decoding import ObjectDecoder, UnreadableObject, decode_envelope
+from nodesmith.kube.kubeconfig import ConnectionConfig
 from nodesmith.kube.port import Expired, Listing, NotFound, WatchEvent
 from nodesmith.kube.rate_limit import TokenBucket
-from nodesmith.kube.transport import Observer, Request, Status, Transport
+from nodesmith.kube.transport import ApiRequest, FailureStatus, Observer, Transport
 
 MERGE_PATCH = "application/merge-patch+json"
 
@@ -80,10 +80,10 @@ def _object_path(kind: Kind[Object], key: str, subresource: str = "") -> str:
 class HttpApi:
     def __init__(self, transport: Transport, decoder: ObjectDecoder) -> None:
         self._transport, self._decoder = transport, decoder
-        self._bound_pods = BoundPods(partial(self._list, POD), self._first_page_of_pods)
+        self._bound_pods = BoundPodReader(partial(self._list, POD), self._first_page_of_pods)
 
     @property
-    def target(self) -> Target:
+    def target(self) -> ConnectionConfig:
         return self._transport.credentials.target
 
     def with_own_limit(self, qps: float, burst: int) -> "HttpApi":
@@ -103,7 +103,7 @@ class HttpApi:
 
     async def watch(self, kind: Kind[T], since: str) -> AsyncGenerator[WatchEvent[T], None]:
         query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(WATCH_SECONDS)}
-        request = Request("GET", collection_of(kind), query | selection_of(kind) | {"resourceVersion": since})
+        request = ApiRequest("GET", collection_of(kind), query | selection_of(kind) | {"resourceVersion": since})
         async with aclosing(self._transport.stream(request, WATCH_SILENCE_SECONDS)) as lines:
             async for line in lines:
                 yield self._event(kind, line) if line else _bookmark(kind, since)
@@ -167,7 +167,7 @@ class HttpApi:
         query: Mapping[str, str] | None = None,
     ) -> bytes:
         encoded = None if body is None else msgspec.json.encode(body)
-        return await self._transport.send(Request(method, path, query or {}, encoded, content_type))
+        return await self._transport.send(ApiRequest(method, path, query or {}, encoded, content_type))
 
     async def _list(self, kind: Kind[T], selection: Mapping[str, str]) -> Listing[T]:
         with suppress(Expired):  # etcd was compacted between two pages, which won't happen again for minutes
@@ -187,7 +187,7 @@ class HttpApi:
     async def _read_page(self, kind: Kind[T], query: Mapping[str, str]) -> tuple[Listing[T], str]:
         page, items = decode_envelope(await self._send("GET", collection_of(kind), query=query), _Page), []
         for item in page.items or ():
-            with suppress(Unreadable):
+            with suppress(UnreadableObject):
                 items.append(self._decoder.decode(kind, item))
         return Listing(items, page.metadata.resource_version), page.metadata.next_page
 
@@ -197,12 +197,12 @@ class HttpApi:
     def _event(self, kind: Kind[T], line: bytes) -> WatchEvent[T]:
         event = decode_envelope(line, _Event)
         if event.type == "ERROR":
-            raise decode_envelope(event.object, Status).as_error()
+            raise decode_envelope(event.object, FailureStatus).as_error()
         if event.type == "BOOKMARK":  # its other fields are zero values, often null
             return _bookmark(kind, decode_envelope(event.object, _Page).metadata.resource_version)
         try:
             return WatchEvent(event.type, self._decoder.decode(kind, event.object))
-        except Unreadable as error:
+        except UnreadableObject as error:
             # It leaves the store, as it would at the next list: an outdated rule is no safer than none.
             return WatchEvent("DELETED", kind.type(error.remains.metadata))
 

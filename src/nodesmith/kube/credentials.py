@@ -12,8 +12,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from nodesmith.kube.errors import KubeconfigError
-from nodesmith.kube.exec_plugin import Issued, run_plugin
-from nodesmith.kube.kubeconfig import Cluster, Target, find_target
+from nodesmith.kube.exec_plugin import ExecCredentialStatus, run_plugin
+from nodesmith.kube.kubeconfig import ConnectionConfig, KubeconfigCluster, find_target
 
 REREAD_SECONDS = 60.0  # the kubelet rotates a pod's token in place
 RENEW_AHEAD_SECONDS = 60.0
@@ -21,7 +21,7 @@ PAUSE_SECONDS = 2.0  # between tries that don't help, so that a burst of request
 
 
 @dataclass(frozen=True)
-class Identity:
+class ClientIdentity:
     headers: tuple[tuple[str, str], ...]
     tls: ssl.SSLContext
 
@@ -29,7 +29,7 @@ class Identity:
 class Credentials:
     """Call `load` before anything else."""
 
-    _identity: Identity
+    _identity: ClientIdentity
 
     def __init__(self, kubeconfig: Path | None, context: str | None) -> None:
         self.target = find_target(kubeconfig, context)
@@ -51,13 +51,13 @@ class Credentials:
             raise KubeconfigError(f"{target.source}: {error}") from None
         self._renew_at = asyncio.get_running_loop().time() + seconds
 
-    def current(self) -> Identity:
+    def current(self) -> ClientIdentity:
         """Renewal runs in the background, so a slow plugin holds up no request that the old identity can make."""
         if asyncio.get_running_loop().time() >= self._renew_at:
             self._renew()
         return self._identity
 
-    async def after_rejection(self, rejected: Identity) -> Identity:
+    async def after_rejection(self, rejected: ClientIdentity) -> ClientIdentity:
         """What to try after a 401. Raises KubeconfigError."""
         if self._identity == rejected and (self._renewal or asyncio.get_running_loop().time() >= self._reload_at):
             await asyncio.shield(self._renew())
@@ -85,13 +85,13 @@ class Credentials:
             self._renewal = None
             self._reload_at = loop.time() + (PAUSE_SECONDS if self._identity == before else 0)
 
-    async def _sign_in(self, target: Target) -> tuple[Identity, float]:
+    async def _sign_in(self, target: ConnectionConfig) -> tuple[ClientIdentity, float]:
         """The identity, and the seconds until it should be renewed."""
         cluster, user = target.cluster, target.user
         headers = [("Impersonate-User", user.as_user)] if user.as_user else []
         headers += [("Impersonate-Group", group) for group in user.as_groups]
         if not cluster.server.lower().startswith("https:"):  # as kubectl does, send no secret in the clear
-            return Identity(tuple(headers), self._context(b"", b"", b"")), math.inf
+            return ClientIdentity(tuple(headers), self._context(b"", b"", b"")), math.inf
         authority = authority_of(cluster)
         certificate = _content("client-certificate", user.client_certificate_data, user.client_certificate)
         key = _content("client-key", user.client_key_data, user.client_key)
@@ -108,7 +108,7 @@ class Credentials:
             if not (token.isascii() and token.isprintable()):
                 raise KubeconfigError("the token is not one line of ASCII text")
             headers.append(("Authorization", f"Bearer {token}"))
-        return Identity(tuple(headers), self._context(authority, certificate, key)), seconds
+        return ClientIdentity(tuple(headers), self._context(authority, certificate, key)), seconds
 
     def _context(self, authority: bytes, certificate: bytes, key: bytes) -> ssl.SSLContext:
         # Connections are pooled by context, so a new one is made only when a certificate has changed.
@@ -118,14 +118,14 @@ class Credentials:
         return self._tls[material]
 
 
-def _seconds_to_keep(issued: Issued) -> float:
+def _seconds_to_keep(issued: ExecCredentialStatus) -> float:
     if issued.expiration_timestamp is None:
         return math.inf
     left = (issued.expiration_timestamp - datetime.now(UTC)).total_seconds()
     return max(left - RENEW_AHEAD_SECONDS, left / 2, PAUSE_SECONDS)
 
 
-def authority_of(cluster: Cluster) -> bytes:
+def authority_of(cluster: KubeconfigCluster) -> bytes:
     """The CA by which the API server is trusted, if one is named. Raises KubeconfigError."""
     return _content("certificate-authority", cluster.certificate_authority_data, cluster.certificate_authority)
 

@@ -17,12 +17,12 @@ from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.unsupported import read_object
 from nodesmith.kube.port import ApiError
-from nodesmith.kube.sharing import PodParts, lean_job
+from nodesmith.kube.sharing import PodInterner, lean_job
 
 _Type = TypeVar("_Type")
 
 
-class Unreadable(ApiError):
+class UnreadableObject(ApiError):
     """The object is too damaged to use."""
 
     def __init__(self, message: str, remains: Object) -> None:
@@ -44,7 +44,7 @@ def decode_envelope(data: bytes | msgspec.Raw, type_: type[_Type]) -> _Type:
 
 class ObjectDecoder:
     def __init__(self, log: FilteringBoundLogger) -> None:
-        self._log, self._pod_parts = log, PodParts()
+        self._log, self._pod_parts = log, PodInterner()
 
     def decode(self, kind: Kind[T], data: bytes | msgspec.Raw) -> T:
         """Raises Unreadable, or ApiError if this is no object at all."""
@@ -70,7 +70,7 @@ class ObjectDecoder:
             log.error("could not read all of this object, so the rest of it is used")
             return obj
         log.error("could not read this object, so it is passed over")
-        raise Unreadable(f"could not read {kind.name} {obj.key}: {problem}", obj)
+        raise UnreadableObject(f"could not read {kind.name} {obj.key}: {problem}", obj)
 
 
 def _readable_part(kind: Kind[T], fields: Json) -> T:

@@ -12,12 +12,12 @@ import msgspec
 
 from nodesmith.api.meta import Json, Record
 from nodesmith.kube.errors import KubeconfigError
-from nodesmith.kube.kubeconfig import Cluster, Plugin
+from nodesmith.kube.kubeconfig import ExecConfig, KubeconfigCluster
 
 DEADLINE_SECONDS = 30.0
 
 
-class Issued(Record, frozen=True):
+class ExecCredentialStatus(Record, frozen=True):
     token: str = ""
     client_certificate_data: str = ""
     client_key_data: str = ""
@@ -25,10 +25,10 @@ class Issued(Record, frozen=True):
 
 
 class _Output(Record, frozen=True):
-    status: Issued
+    status: ExecCredentialStatus
 
 
-async def run_plugin(plugin: Plugin, cluster: Cluster) -> Issued:
+async def run_plugin(plugin: ExecConfig, cluster: KubeconfigCluster) -> ExecCredentialStatus:
     """Raises KubeconfigError."""
     try:
         issued = msgspec.json.decode(await _output(plugin, cluster), type=_Output).status
@@ -39,7 +39,7 @@ async def run_plugin(plugin: Plugin, cluster: Cluster) -> Issued:
     return issued
 
 
-async def _output(plugin: Plugin, cluster: Cluster) -> bytes:
+async def _output(plugin: ExecConfig, cluster: KubeconfigCluster) -> bytes:
     env = os.environ | {variable.name: variable.value for variable in plugin.env}
     env["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(_request(plugin, cluster)).decode()
     try:
@@ -62,7 +62,7 @@ async def _output(plugin: Plugin, cluster: Cluster) -> bytes:
     return output
 
 
-def _request(plugin: Plugin, cluster: Cluster) -> Json:
+def _request(plugin: ExecConfig, cluster: KubeconfigCluster) -> Json:
     spec: Json = {"interactive": False}
     if plugin.provide_cluster_info:
         settings = {extension.name: extension.extension for extension in cluster.extensions}
@@ -71,5 +71,5 @@ def _request(plugin: Plugin, cluster: Cluster) -> Json:
     return {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
 
 
-def _failure(plugin: Plugin, problem: str) -> KubeconfigError:
+def _failure(plugin: ExecConfig, problem: str) -> KubeconfigError:
     return KubeconfigError(f"the credential plugin {plugin.command} {' '.join(problem.split())}")

@@ -8,10 +8,10 @@ from nodesmith.api.meta import Json, Object
 from nodesmith.kube.port import KubeApi, Listing, Refused, WatchEvent
 
 
-class Guarded:
-    def __init__(self, api: KubeApi, objection: Callable[[], str]) -> None:
-        """`objection` is asked before each write, and answers with nothing to allow it."""
-        self._api, self._objection = api, objection
+class WriteGuard:
+    def __init__(self, api: KubeApi, write_blocker: Callable[[], str]) -> None:
+        """`write_blocker` is asked before each write, and answers with nothing to allow it."""
+        self._api, self._write_blocker = api, write_blocker
 
     async def list(self, kind: Kind[T]) -> Listing[T]:
         return await self._api.list(kind)
@@ -38,6 +38,6 @@ class Guarded:
         await self._writer().evict(pod, dry_run=dry_run)
 
     def _writer(self) -> KubeApi:
-        if objection := self._objection():
-            raise Refused(f"nothing is written: {objection}")
+        if write_blocker := self._write_blocker():
+            raise Refused(f"nothing is written: {write_blocker}")
         return self._api

@@ -18,43 +18,43 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _Part = TypeVar("_Part")
 
 
-class Extension(Struct, frozen=True):
+class KubeconfigExtension(Struct, frozen=True):
     name: str = ""
     extension: Any = None
 
 
-class Cluster(Struct, frozen=True, rename="kebab", omit_defaults=True):
+class KubeconfigCluster(Struct, frozen=True, rename="kebab", omit_defaults=True):
     server: str = ""
     certificate_authority: str = ""
     certificate_authority_data: str = ""
     insecure_skip_tls_verify: bool = False
     tls_server_name: str = ""
     proxy_url: str = ""
-    extensions: tuple[Extension, ...] = ()
+    extensions: tuple[KubeconfigExtension, ...] = ()
 
 
-class Variable(Struct, frozen=True):
+class ExecEnvVar(Struct, frozen=True):
     name: str
     value: str = ""
 
 
-class Plugin(Struct, frozen=True, rename="camel"):
+class ExecConfig(Struct, frozen=True, rename="camel"):
     command: str
     api_version: str
     args: tuple[str, ...] = ()
-    env: tuple[Variable, ...] = ()
+    env: tuple[ExecEnvVar, ...] = ()
     provide_cluster_info: bool = False
     install_hint: str = ""
 
 
-class User(Struct, frozen=True, rename="kebab"):
+class KubeconfigUser(Struct, frozen=True, rename="kebab"):
     token: str = ""
     token_file: str = field(default="", name="tokenFile")
     client_certificate: str = ""
     client_certificate_data: str = ""
     client_key: str = ""
     client_key_data: str = ""
-    plugin: Plugin | None = field(default=None, name="exec")
+    plugin: ExecConfig | None = field(default=None, name="exec")
     as_user: str = field(default="", name="as")
     as_groups: tuple[str, ...] = ()
 
@@ -82,11 +82,11 @@ class _File(Struct, frozen=True, rename="kebab"):
 
 
 @dataclass(frozen=True)
-class Target:
+class ConnectionConfig:
     source: str
     """Where this came from, for messages."""
-    cluster: Cluster
-    user: User
+    cluster: KubeconfigCluster
+    user: KubeconfigUser
     namespace: str = ""
     context: str | None = None
 
@@ -101,7 +101,7 @@ def own_namespace() -> str:
     return file.read_text().strip() if in_pod() and file.exists() else ""
 
 
-def find_target(kubeconfig: Path | None, context: str | None) -> Target:
+def find_target(kubeconfig: Path | None, context: str | None) -> ConnectionConfig:
     """Raises KubeconfigError."""
     if kubeconfig is not None:
         return _choose({path: _read(path) for path in [kubeconfig.expanduser()]}, context)
@@ -114,11 +114,13 @@ def find_target(kubeconfig: Path | None, context: str | None) -> Target:
     raise KubeconfigError(f"no kubeconfig at {' or '.join(map(str, paths))}: give --kubeconfig or set KUBECONFIG")
 
 
-def _service_account() -> Target:
+def _service_account() -> ConnectionConfig:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-    cluster = Cluster(server, certificate_authority=str(SERVICE_ACCOUNT / "ca.crt"))
-    return Target("the pod's service account", cluster, User(token_file=str(SERVICE_ACCOUNT / "token")))
+    cluster = KubeconfigCluster(server, certificate_authority=str(SERVICE_ACCOUNT / "ca.crt"))
+    return ConnectionConfig(
+        "the pod's service account", cluster, KubeconfigUser(token_file=str(SERVICE_ACCOUNT / "token"))
+    )
 
 
 def _read(path: Path) -> _File:
@@ -146,7 +148,7 @@ def _convert(value: Any, type_: type[_Part], where: str) -> _Part:
         raise KubeconfigError(f"{where}: {error}") from None
 
 
-def _choose(files: dict[Path, _File], name: str | None) -> Target:
+def _choose(files: dict[Path, _File], name: str | None) -> ConnectionConfig:
     """The first file to set a value or name an entry wins."""
     source = f"kubeconfig {os.pathsep.join(map(str, files))}"
     name = name or next((file.current_context for file in files.values() if file.current_context), None)
@@ -164,12 +166,12 @@ def _choose(files: dict[Path, _File], name: str | None) -> Target:
     fields, _, where = find("context", name)
     context = _convert(fields, _Context, where)
     cluster = _cluster(*find("cluster", context.cluster))
-    user = _user(*find("user", context.user)) if context.user else User()
-    return Target(f"{source}: context {name!r}", cluster, user, context.namespace, name)
+    user = _user(*find("user", context.user)) if context.user else KubeconfigUser()
+    return ConnectionConfig(f"{source}: context {name!r}", cluster, user, context.namespace, name)
 
 
-def _cluster(fields: dict[str, Any], folder: Path, where: str) -> Cluster:
-    cluster = _convert(fields, Cluster, where)
+def _cluster(fields: dict[str, Any], folder: Path, where: str) -> KubeconfigCluster:
+    cluster = _convert(fields, KubeconfigCluster, where)
     if not _is_web_address(cluster.server):
         raise KubeconfigError(f"{where}: server must be an https:// or http:// URL, not {cluster.server!r}")
     if cluster.proxy_url and not _is_web_address(cluster.proxy_url):
@@ -178,11 +180,11 @@ def _cluster(fields: dict[str, Any], folder: Path, where: str) -> Cluster:
     return replace(cluster, server=cluster.server.rstrip("/"), certificate_authority=authority)
 
 
-def _user(fields: dict[str, Any], folder: Path, where: str) -> User:
+def _user(fields: dict[str, Any], folder: Path, where: str) -> KubeconfigUser:
     for unsupported in ("auth-provider", "username", "as-uid", "as-user-extra"):
         if fields.get(unsupported):
             raise KubeconfigError(f"{where}: {unsupported} is not supported: use a token, a certificate or exec")
-    user = _convert(fields, User, where)
+    user = _convert(fields, KubeconfigUser, where)
     if user.plugin and os.sep in user.plugin.command:
         user = replace(user, plugin=replace(user.plugin, command=_beside(folder, user.plugin.command)))
     paths = ("token_file", "client_certificate", "client_key")

@@ -20,7 +20,7 @@ from nodesmith.api.meta import Json, Object, Record
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, KubeApi, NotFound, Refused
 
-KARPENTERS = "karpenter-leader-election"
+KARPENTER_LEASE = "karpenter-leader-election"
 SIGNATURE = "_nodesmith-"  # tools take what comes before the underscore for the pod's name
 RESERVED = f"nobody{SIGNATURE}reserved"
 """The holder of a Lease that is free for nodesmith, and not for Karpenter."""
@@ -75,7 +75,7 @@ class LeadershipLost(Exception):
 
 
 @dataclass(frozen=True)
-class Rival:
+class RivalController:
     """Another controller of the same pools."""
 
     holder: str
@@ -83,10 +83,10 @@ class Rival:
     """Its key. Empty without leader election."""
 
 
-class Lookout(Protocol):
+class RivalSource(Protocol):
     """What deals with the rivals that our own Lease does not hold back."""
 
-    async def live(self) -> Rival | None: ...
+    async def live(self) -> RivalController | None: ...
 
     async def reserve(self) -> None: ...
 
@@ -96,7 +96,7 @@ def held_by(identity: str, clock: Clock) -> Json:
     return {"holderIdentity": identity, "leaseDurationSeconds": RESERVED_SECONDS, "renewTime": now}
 
 
-class Election:
+class LeaderElection:
     def __init__(
         self,
         api: LeaseApi,
@@ -104,14 +104,14 @@ class Election:
         log: FilteringBoundLogger,
         key: str,
         identity: str,
-        rivals: Lookout,
+        rivals: RivalSource,
         make_way: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """`identity` has the SIGNATURE. `make_way` is called whenever Karpenter is found to have taken control."""
         self._api, self._clock, self._key, self._identity = api, clock, key, identity
         self._log = log.bind(lease=key)
         self._rivals, self._make_way = rivals, make_way
-        self._rival: Rival | None = None
+        self._rival: RivalController | None = None
         self._ours_until = -math.inf
         self._seen: LeaseSpec | None = None
         self._seen_at = 0.0
@@ -125,7 +125,7 @@ class Election:
         other = self._rival or self._seen
         return bool(other and other.holder and SIGNATURE not in other.holder)
 
-    def objection(self) -> str:
+    def write_blocker(self) -> str:
         """Why nothing may be written now, if so. A process that wakes from a freeze hears it before any timer fires."""
         ours = not self.standing_by and asyncio.get_running_loop().time() < self._ours_until
         return "" if ours else f"the lease {self._key} is not ours"
@@ -144,8 +144,8 @@ class Election:
         self._log.info("became the leader", identity=self._identity)
         tasks = (
             asyncio.ensure_future(work()),
-            asyncio.create_task(self._keep()),
-            asyncio.create_task(self._look_out()),
+            asyncio.create_task(self._keep_renewing()),
+            asyncio.create_task(self._watch_for_rivals()),
         )
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -203,7 +203,7 @@ class Election:
             )
         return False
 
-    async def _look_out(self) -> None:
+    async def _watch_for_rivals(self) -> None:
         """Karpenter does not look for us, so it is we who must give way."""
         while True:
             await asyncio.sleep(RETRY_SECONDS)
@@ -214,7 +214,7 @@ class Election:
                     raise LeadershipLost(f"{rival.holder} is live too, {under}")
                 await self._rivals.reserve()
 
-    async def _keep(self) -> None:
+    async def _keep_renewing(self) -> None:
         # Others wait LEASE_SECONDS from when they see a renewal, which is never before we began it.
         try:
             async with asyncio.timeout_at(self._ours_until) as deadline:

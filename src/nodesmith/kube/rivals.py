@@ -1,13 +1,31 @@
-"""Finds controllers that our Lease does not hold back, and reserves the Leases under which one could start."""
+"""Finds controllers that our Lease does not keep out, and reserves the Leases under which one could start.
+
+Karpenter's pods are listed too, since no Lease shows a standby or a Karpenter without leader election.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import re
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
 
+import msgspec
 from structlog.typing import FilteringBoundLogger
 
+from nodesmith.api.kinds import POD
+from nodesmith.api.meta import Json, Object, Record
+from nodesmith.kube.client import HttpApi, path_of
 from nodesmith.kube.clock import Clock
-from nodesmith.kube.lease import ATTEMPT_SECONDS, LEASE, RESERVED, RETRY_SECONDS, Lease, Rival, held_by
+from nodesmith.kube.lease import (
+    ATTEMPT_SECONDS,
+    KARPENTER_LEASE,
+    LEASE,
+    RESERVED,
+    RETRY_SECONDS,
+    Lease,
+    RivalController,
+    held_by,
+)
 from nodesmith.kube.port import ApiError, Conflict, KubeApi, NotFound, Refused
 
 SUCCESSION_SECONDS = int(2 * RETRY_SECONDS) + 1
@@ -15,13 +33,13 @@ SUCCESSION_SECONDS = int(2 * RETRY_SECONDS) + 1
 RESERVE_AGAIN_SECONDS = 30
 POD_LIST_SECONDS = ATTEMPT_SECONDS / 2
 
-Namesakes = Callable[[str], Awaitable[Sequence[Lease]]]
+ReadLeases = Callable[[str], Awaitable[Sequence[Lease]]]
 """Reads the Leases of one name in all namespaces."""
-Karpenters = Callable[[], Awaitable[Sequence[Rival]]]
+ReadKarpenters = Callable[[], Awaitable[Sequence[RivalController]]]
 """Reads Karpenter's running pods."""
 
 
-class Rivals:
+class RivalDetector:
     """The Leases of the given names but our own, and Karpenter's pods."""
 
     def __init__(
@@ -31,8 +49,8 @@ class Rivals:
         log: FilteringBoundLogger,
         own_key: str,
         names: Sequence[str],
-        namesakes: Namesakes,
-        karpenters: Karpenters | None = None,
+        namesakes: ReadLeases,
+        karpenters: ReadKarpenters | None = None,
     ) -> None:
         self._api, self._clock, self._log, self._own_key = api, clock, log, own_key
         self._names, self._namesakes, self._karpenters = names, namesakes, karpenters
@@ -40,10 +58,10 @@ class Rivals:
         self._reserve_again_at = 0.0
         self._warned: set[str] = set()
         self._forbidden: set[str] = set()
-        self.pods: Sequence[Rival] = ()
+        self.pods: Sequence[RivalController] = ()
         """Karpenter's, whether they act or stand by."""
 
-    async def live(self) -> Rival | None:
+    async def live(self) -> RivalController | None:
         """The holder of a Lease that has not run out, or a Karpenter whose Lease we do not see. Raises ApiError."""
         leases = [lease for name in self._names for lease in await self._read(name) if lease.key != self._own_key]
         now, before = asyncio.get_running_loop().time(), self._seen
@@ -52,7 +70,7 @@ class Rivals:
         await self._look_for_pods()
         for lease, since in self._seen.values():
             if lease.spec.holder and now < since + lease.spec.lasts:
-                return Rival(lease.spec.holder, lease.key)
+                return RivalController(lease.spec.holder, lease.key)
         return next((pod for pod in self.pods if pod.lease not in (self._own_key, *self._seen)), None)
 
     async def reserve(self) -> None:
@@ -116,3 +134,75 @@ async def renewal(api: KubeApi, lease: Lease) -> Lease | None:
 async def being_renewed(api: KubeApi, leases: Sequence[Lease]) -> list[Lease]:
     """Those of the Leases that their holder renews, or that a standby takes over. Raises ApiError."""
     return list(filter(None, await asyncio.gather(*(renewal(api, lease) for lease in leases))))
+
+
+_FROM_CACHE = {"labelSelector": "app.kubernetes.io/name=karpenter", "resourceVersion": "0"}
+_FLAG = re.compile(r"--?([a-z-]+)(?:[= ]([^-\s]\S*))?")
+_TRUE = ("1", "t", "T", "true", "True", "TRUE")  # as Go parses a boolean
+
+
+class _Variable(Record, frozen=True):
+    """An environment variable. One that refers to another object has no value here."""
+
+    name: str
+    value: str = ""
+
+
+class _Container(Record, frozen=True):
+    """What a container is started with."""
+
+    name: str
+    args: tuple[str, ...] = ()
+    env: tuple[_Variable, ...] = ()
+
+
+class _ContainerStatus(Record, frozen=True):
+    """Whether a container runs."""
+
+    name: str
+    ready: bool = False
+    restart_count: int = 0
+    state: Json = msgspec.field(default_factory=dict)
+
+
+class _Spec(Record, frozen=True):
+    """A pod's containers."""
+
+    containers: tuple[_Container, ...] = ()
+
+
+class _Status(Record, frozen=True):
+    """Their states."""
+
+    container_statuses: tuple[_ContainerStatus, ...] = ()
+
+
+class _Pod(Object, frozen=True):
+    """The parts of a pod that the store does not keep."""
+
+    spec: _Spec = _Spec()
+    status: _Status = _Status()
+
+
+async def running_karpenters(api: HttpApi, clock: Clock) -> list[RivalController]:
+    """Raises ApiError."""
+    listing = await api.request("GET", path_of(POD), query=_FROM_CACHE)
+    return [found for pod in listing.get("items") or () for found in karpenters_in(pod, clock.now())]
+
+
+def karpenters_in(body: Json, now: datetime) -> Iterator[RivalController]:
+    """Each with the Lease that it would act under."""
+    pod = msgspec.convert(body, _Pod)
+    if (gone := pod.metadata.deletion_timestamp) and gone < now:  # on a lost node, its status never changes
+        return
+    # One that keeps crashing counts only once it is ready, or we would give way at each of its starts.
+    up = [s.name for s in pod.status.container_statuses if "running" in s.state and (s.ready or not s.restart_count)]
+    for container in pod.spec.containers:
+        settings = {variable.name: variable.value for variable in container.env}
+        if container.name not in up or "KARPENTER_SERVICE" not in settings:
+            continue
+        for flag, value in _FLAG.findall(" ".join(container.args)):
+            settings[flag.upper().replace("-", "_")] = value or "true"
+        namespace = settings.get("LEADER_ELECTION_NAMESPACE") or pod.metadata.namespace
+        lease = f"{namespace}/{settings.get('LEADER_ELECTION_NAME') or KARPENTER_LEASE}"
+        yield RivalController(f"pod {pod.key}", "" if settings.get("DISABLE_LEADER_ELECTION") in _TRUE else lease)

@@ -49,7 +49,7 @@ def lean_job(job: Job) -> Job:
     )
 
 
-class PodParts:
+class PodInterner:
     """Holds the parts that were seen most recently. One that is pushed out is merely shared less."""
 
     def __init__(self, capacity: int = CAPACITY) -> None:

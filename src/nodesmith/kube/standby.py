@@ -13,13 +13,13 @@ from nodesmith.kube.informer import keep_current
 from nodesmith.kube.port import KubeApi, Listing
 from nodesmith.kube.store import Store
 
-HeadStart = dict[Kind[Object], Listing[Any]]
+WarmListings = dict[Kind[Object], Listing[Any]]
 
 # A watch may lag behind the last leader's last writes, or behind a pause. So these are always read afresh.
 _READ_AFRESH = (kinds.PAUSE_CONFIG_MAP, kinds.NODE_POOL, kinds.NODE_CLAIM, kinds.NODE)
 
 
-class Standby:
+class WarmStandby:
     """It has a store of its own, so no controller and no gauge sees anything before its time."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Standby:
         warm = (kind for kind in store.kinds if kind not in (*_READ_AFRESH, class_kind))
         self._watches = {kind: asyncio.create_task(keep_current(api, store, kind, log)) for kind in warm}
 
-    async def stop(self) -> HeadStart:
+    async def stop(self) -> WarmListings:
         """Gives away what it has of each kind whose watch was up."""
         store, watches, self._store, self._watches = self._store, self._watches, None, {}
         listings = {kind: listing for kind in watches if store and (listing := store.listing(kind))}

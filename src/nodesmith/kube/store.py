@@ -47,7 +47,7 @@ class _Table(Generic[T]):
             listener(old, new)
 
 
-class Index(Generic[T]):
+class ObjectIndex(Generic[T]):
     """Objects grouped by one value, for as long as `update` hears of every change."""
 
     def __init__(self, value_of: Callable[[T], str]) -> None:
@@ -175,8 +175,8 @@ class Store:
             table.gone[held.metadata.uid] = _version(held)
             table.drop(held.key, _version(held))
 
-    def _index(self, kind: Kind[T], value_of: Callable[[T], str]) -> Index[T]:
-        index = Index(value_of)
+    def _index(self, kind: Kind[T], value_of: Callable[[T], str]) -> ObjectIndex[T]:
+        index = ObjectIndex(value_of)
         self.subscribe(kind, index.update)
         return index
 

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from nodesmith.api.meta import Record
-from nodesmith.kube.credentials import Credentials, Identity
+from nodesmith.kube.credentials import ClientIdentity, Credentials
 from nodesmith.kube.errors import KubeconfigError
 from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, EvictionBlocked, Expired, NotFound, Refused
 from nodesmith.kube.rate_limit import TokenBucket
@@ -28,7 +28,7 @@ _NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 @dataclass(frozen=True)
-class Request:
+class ApiRequest:
     method: str
     path: str
     query: Mapping[str, str] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Request:
     content_type: str = "application/json"
 
 
-Observer = Callable[[Request, int | None, float], None]
+Observer = Callable[[ApiRequest, int | None, float], None]
 """Hears of each request that is sent: its status, if there was a reply, and the seconds until that began."""
 
 
@@ -49,7 +49,7 @@ class _Details(Record, frozen=True):
     causes: tuple[_Cause, ...] = ()
 
 
-class Status(Record, frozen=True):
+class FailureStatus(Record, frozen=True):
     """The body of a failure."""
 
     code: int = 0
@@ -82,7 +82,7 @@ class Transport:
     observer: Observer | None = None
     _in_flight: asyncio.Semaphore = field(init=False, default_factory=lambda: asyncio.Semaphore(MOST_IN_FLIGHT))
 
-    async def send(self, request: Request) -> bytes:
+    async def send(self, request: ApiRequest) -> bytes:
         """A write is sent again only when it is certain that the server did not act on it."""
         attempt = 0
         while True:
@@ -99,7 +99,7 @@ class Transport:
                 raise error
             await asyncio.sleep(delay)
 
-    async def stream(self, request: Request, silence_seconds: float) -> AsyncGenerator[bytes, None]:
+    async def stream(self, request: ApiRequest, silence_seconds: float) -> AsyncGenerator[bytes, None]:
         """An empty line once the server has accepted, and then the lines of its reply."""
         try:
             async with await self._open(request, silence_seconds) as response:
@@ -124,7 +124,7 @@ class Transport:
             await self.bucket.take()
             yield
 
-    async def _open(self, request: Request, silence_seconds: float) -> aiohttp.ClientResponse:
+    async def _open(self, request: ApiRequest, silence_seconds: float) -> aiohttp.ClientResponse:
         identity = self.credentials.current()
         response = await self._open_as(identity, request, silence_seconds)
         if response.status != 401:
@@ -136,7 +136,9 @@ class Transport:
             raise Refused(f"Unauthorized, and no new credentials: {error}", 401) from None
         return await self._open_as(identity, request, silence_seconds)
 
-    async def _open_as(self, identity: Identity, request: Request, silence_seconds: float) -> aiohttp.ClientResponse:
+    async def _open_as(
+        self, identity: ClientIdentity, request: ApiRequest, silence_seconds: float
+    ) -> aiohttp.ClientResponse:
         began, status = time.monotonic(), None
         try:
             response = await self._request(identity, request, silence_seconds)
@@ -146,7 +148,9 @@ class Transport:
             if self.observer:
                 self.observer(request, status, time.monotonic() - began)
 
-    async def _request(self, identity: Identity, request: Request, silence_seconds: float) -> aiohttp.ClientResponse:
+    async def _request(
+        self, identity: ClientIdentity, request: ApiRequest, silence_seconds: float
+    ) -> aiohttp.ClientResponse:
         cluster = self.credentials.target.cluster
         return await self.session.request(
             request.method,
@@ -171,9 +175,9 @@ class Transport:
 async def _failure(response: aiohttp.ClientResponse) -> ApiError:
     body = await response.read()
     try:
-        status = msgspec.json.decode(body, type=Status)
+        status = msgspec.json.decode(body, type=FailureStatus)
     except (msgspec.DecodeError, UnicodeDecodeError):  # a proxy's page, or the server's own plain text
-        status = Status(message=" ".join(body[:300].decode(errors="replace").split()))
+        status = FailureStatus(message=" ".join(body[:300].decode(errors="replace").split()))
     message = status.message or f"{response.status} {response.reason}"
     return msgspec.structs.replace(status, code=response.status, message=message).as_error()
 

@@ -15,7 +15,7 @@ FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 5.0
 
 
-class WriteThrough:
+class WriteThroughApi:
     """Replies go into the store. Where a reply holds no object, or is lost, the object is read back.
 
     The call does not end until that read is answered, so its caller cannot act again on the old state. The wait
@@ -70,7 +70,7 @@ class WriteThrough:
             raise
         except ApiError as error:
             if not isinstance(error, Refused):
-                await _insist(read)
+                await _retry_read(read)
             raise
         self._store.remember(kind, obj)
         return obj
@@ -87,7 +87,7 @@ class WriteThrough:
             raise
         except ApiError as error:
             if not isinstance(error, Refused):
-                await _insist(read)
+                await _retry_read(read)
             raise
         known = self._store.get(kind, key)
 
@@ -95,7 +95,7 @@ class WriteThrough:
             now = self._store.get(kind, key)
             return known is None or now is None or now.deleting or now.metadata.uid != known.metadata.uid
 
-        return await _insist(read, until=shown)
+        return await _retry_read(read, until=shown)
 
     async def _read_removed(self, kind: Kind[Object], key: str) -> None:
         known = self._store.get(kind, key)  # taken first: a namesake that arrives during the read is not gone
@@ -110,7 +110,7 @@ class WriteThrough:
             self._store.remember(kind, obj)
 
 
-async def _insist(read: Callable[[], Awaitable[object]], until: Callable[[], bool] | None = None) -> None:
+async def _retry_read(read: Callable[[], Awaitable[object]], until: Callable[[], bool] | None = None) -> None:
     """Repeats a read until it works, or else until the condition holds. With no condition, a final answer ends it."""
     delay = FIRST_RETRY_SECONDS
     while True:

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from nodesmith.report.text import counted, printable
-from nodesmith.sandbox.survey import NodeRow, Survey, Waiting
+from nodesmith.sandbox.status import SandboxNode, SandboxStatus, WaitingWorkload
 
 _STATE_STYLES = {"ready": "green", "starting": "yellow", "leaving": "magenta"}
 _BAR_WIDTH = 8
@@ -18,7 +18,7 @@ _WAITING_SHOWN = 5
 _LINES_PER_REASON = 2
 
 
-def summary(survey: Survey) -> str:
+def summary(survey: SandboxStatus) -> str:
     launching = f" and {survey.launching} launching" if survey.launching else ""
     unpriced = sum(node.price is None for node in survey.nodes)
     waiting = sum(group.count for group in survey.waiting)
@@ -28,13 +28,13 @@ def summary(survey: Survey) -> str:
     ) + (f" plus {counted(unpriced, 'node')} of unknown price" if unpriced else "")
 
 
-def waiting_line(group: Waiting) -> str:
+def waiting_line(group: WaitingWorkload) -> str:
     others = f" and {group.count - 1} like it" if group.count > 1 and group.name.startswith("pod/") else ""
     return printable(f"{group.name}{others}: {group.reason}")
 
 
 @contextmanager
-def live_view(console: Console) -> Iterator[Callable[[Survey], None]]:
+def live_view(console: Console) -> Iterator[Callable[[SandboxStatus], None]]:
     """Yields the function that shows a survey."""
     if not console.is_terminal or console.is_dumb_terminal:
         yield _Lines(console).show
@@ -49,7 +49,7 @@ class _Lines:
         self._nodes: set[str] = set()
         self._shown: set[str] = set()
 
-    def show(self, survey: Survey) -> None:
+    def show(self, survey: SandboxStatus) -> None:
         nodes = {node.name for node in survey.nodes}
         lines = [
             *(f"node/{name} gone" for name in sorted(self._nodes - nodes)),
@@ -63,12 +63,12 @@ class _Lines:
         self._nodes, self._shown = nodes, set(lines)
 
 
-def _node_line(node: NodeRow) -> str:
-    facts = filter(None, (node.instance_type, node.zone, node.market, f"${_price(node)} an hour"))
+def _node_line(node: SandboxNode) -> str:
+    facts = filter(None, (node.instance_type, node.zone, node.capacity_type, f"${_price(node)} an hour"))
     return printable(f"node/{node.name} {node.state}: {', '.join(facts)}")
 
 
-def _screen(survey: Survey, width: int, height: int) -> RenderableType:
+def _screen(survey: SandboxStatus, width: int, height: int) -> RenderableType:
     waiting = [Text(waiting_line(group), style="yellow") for group in survey.waiting[:_WAITING_SHOWN]]
     for line in waiting:
         line.truncate(_LINES_PER_REASON * (width - 10), overflow="ellipsis")
@@ -82,7 +82,7 @@ def _screen(survey: Survey, width: int, height: int) -> RenderableType:
     return Group("", *parts)
 
 
-def _table(nodes: Sequence[NodeRow], wide: bool) -> Table:
+def _table(nodes: Sequence[SandboxNode], wide: bool) -> Table:
     words = ["NODE"] * wide + ["POOL", "TYPE", "ZONE", "MARKET"]
     table = Table(
         *(Column(name, overflow="ellipsis") for name in words),
@@ -94,7 +94,7 @@ def _table(nodes: Sequence[NodeRow], wide: bool) -> Table:
         header_style="dim",
     )
     for node in nodes:
-        names = [node.name] * wide + [node.pool, node.instance_type, node.zone, node.market]
+        names = [node.name] * wide + [node.pool, node.instance_type, node.zone, node.capacity_type]
         table.add_row(
             *(Text(printable(name), no_wrap=True) for name in names),
             _price(node),
@@ -112,7 +112,7 @@ def _fill(share: float, with_bar: bool) -> Text:
     return Text.assemble(*bar, f"{share:>{5 if with_bar else 4}.0%}")
 
 
-def _price(node: NodeRow) -> str:
+def _price(node: SandboxNode) -> str:
     return "?" if node.price is None else f"{node.price:.4f}"
 
 

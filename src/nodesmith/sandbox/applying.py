@@ -12,15 +12,15 @@ from nodesmith.sandbox.errors import KubectlError
 
 _CRD = "CustomResourceDefinition"
 _WORKLOADS = ("Pod", "Deployment", "ReplicaSet", "ReplicationController", "StatefulSet", "Job", "CronJob")
-_OTHER_TURN = 2
-_TURNS = {_CRD: 0, "Namespace": 1, "PersistentVolumeClaim": 3, "DaemonSet": 3} | dict.fromkeys(_WORKLOADS, 4)
+_OTHER_RANK = 2
+_APPLY_ORDER = {_CRD: 0, "Namespace": 1, "PersistentVolumeClaim": 3, "DaemonSet": 3} | dict.fromkeys(_WORKLOADS, 4)
 _BUILT_IN_NAMESPACES = {"", "default", "kube-system", "kube-public", "kube-node-lease"}
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 # Objects that were read from another cluster carry these, and they mean nothing here.
 _SET_BY_SERVER = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields")
 
 
-def supply_assumed(plane: ControlPlane, manifests: Sequence[Manifest]) -> list[str]:
+def create_assumed(plane: ControlPlane, manifests: Sequence[Manifest]) -> list[str]:
     """Creates the namespaces and storage classes that the manifests use but do not define, and names them."""
     created = []
     for obj in _assumed(manifests):
@@ -33,15 +33,15 @@ def supply_assumed(plane: ControlPlane, manifests: Sequence[Manifest]) -> list[s
 def apply_manifests(plane: ControlPlane, manifests: Sequence[Manifest]) -> list[str]:
     """Applies all that the server accepts, and returns a line about each object that it rejects."""
     rejections = []
-    for turn, group in groupby(sorted(manifests, key=_turn), _turn):
+    for rank, group in groupby(sorted(manifests, key=_rank), _rank):
         rejections += _apply(plane, list(group))
-        if turn == _TURNS[_CRD]:
+        if rank == _APPLY_ORDER[_CRD]:
             plane.await_crds()
     return rejections
 
 
-def _turn(manifest: Manifest) -> int:
-    return _TURNS.get(manifest.kind, _OTHER_TURN)
+def _rank(manifest: Manifest) -> int:
+    return _APPLY_ORDER.get(manifest.kind, _OTHER_RANK)
 
 
 def _apply(plane: ControlPlane, manifests: Sequence[Manifest]) -> list[str]:
@@ -76,7 +76,7 @@ def _assumed(manifests: Sequence[Manifest]) -> Iterator[Json]:
 
     for name in sorted({manifest.namespace for manifest in manifests} - defined("Namespace") - _BUILT_IN_NAMESPACES):
         yield {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
-    users = [manifest.body for manifest in manifests if _turn(manifest) > _OTHER_TURN]
+    users = [manifest.body for manifest in manifests if _rank(manifest) > _OTHER_RANK]
     used = {name for name in _values_of("storageClassName", users) if name}
     # A class that only hand-made volumes name needs no provisioner.
     static = set(_values_of("storageClassName", [m.body for m in manifests if m.kind == "PersistentVolume"]))

@@ -27,12 +27,12 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 
 
 @dataclass(frozen=True)
-class Identity:
+class CertificateFiles:
     certificate: Path
     key: Path
 
 
-class Authority:
+class CertificateAuthority:
     """Its own key is never written down."""
 
     def __init__(self, directory: Path) -> None:
@@ -41,7 +41,7 @@ class Authority:
         extensions = [x509.BasicConstraints(ca=True, path_length=0), _SIGNS_CERTIFICATES]
         self.certificate = self._sign("ca", _AUTHORITY, self._key, extensions)
 
-    def issue(self, name: str, group: str = "nodesmith") -> Identity:
+    def issue(self, name: str, group: str = "nodesmith") -> CertificateFiles:
         """An identity that can serve on loopback, and can log in as that user in that group."""
         key = ec.generate_private_key(ec.SECP256R1())
         key_file = self._directory / f"{name}.key"
@@ -53,7 +53,7 @@ class Authority:
             x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
         ]
         subject = x509.Name.from_rfc4514_string(f"CN={name},O={group}")
-        return Identity(self._sign(name, subject, key, extensions), key_file)
+        return CertificateFiles(self._sign(name, subject, key, extensions), key_file)
 
     def _sign(
         self, name: str, subject: x509.Name, key: ec.EllipticCurvePrivateKey, extensions: Sequence[x509.ExtensionType]

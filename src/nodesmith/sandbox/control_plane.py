@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import Self
 
 from nodesmith.api.meta import Json
-from nodesmith.sandbox.certificates import Authority
+from nodesmith.sandbox.certificates import CertificateAuthority
 from nodesmith.sandbox.errors import KubectlError
-from nodesmith.sandbox.processes import Processes, free_ports
+from nodesmith.sandbox.processes import ChildProcesses, free_ports
 from nodesmith.sandbox.programs import find_programs
 
 # Left out: those that expect heartbeats from kubelets, or that dial nodes and pods.
@@ -54,7 +54,7 @@ class ControlPlane:
         self.programs = find_programs(version)
 
     def __enter__(self) -> Self:
-        self.processes = Processes()
+        self.processes = ChildProcesses()
         self.directory = self.processes.directory
         self.kubeconfig = self.directory / "kubeconfig"
         try:
@@ -99,7 +99,7 @@ class ControlPlane:
         return [json.loads(line) for line in (self.directory / "audit.log").read_text().split("\n")[:-1]]
 
     def _start(self) -> None:
-        self._authority = Authority(self.directory)
+        self._authority = CertificateAuthority(self.directory)
         self._server = self._authority.issue("server")
         self._admin = self._authority.issue("admin", "system:masters")
         self._port, etcd_port, peer_port = free_ports(3)

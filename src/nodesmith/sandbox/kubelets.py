@@ -25,7 +25,7 @@ STOP_DELAY = "pod-delete.stage.kwok.x-k8s.io/delay"
 STAGE, UNHEALTHY = "kwok.x-k8s.io/stage", "unhealthy"
 
 
-class Kubelets:
+class StandInKubelets:
     WATCHED = (kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
 
     def __init__(
@@ -33,8 +33,8 @@ class Kubelets:
     ) -> None:
         self._api, self._store, self._log = api, store, log
         self._keep_startup_taints = keep_startup_taints
-        self._nodes = Chores(store, kinds.NODE, self._tend_node, log)
-        self._pods = Chores(store, kinds.POD, self._tend_pod, log)
+        self._nodes = Chores(store, kinds.NODE, self._reconcile_node, log)
+        self._pods = Chores(store, kinds.POD, self._reconcile_pod, log)
         store.subscribe(kinds.NODE, self._node_changed)
         store.subscribe(kinds.NODE_CLAIM, self._claim_changed)
 
@@ -52,7 +52,7 @@ class Kubelets:
         for node in self._store.nodes_of(new) if new else ():
             self._nodes.add(node.key)
 
-    async def _tend_node(self, node: Node) -> None:
+    async def _reconcile_node(self, node: Node) -> None:
         ready = node.status.condition("Ready")
         if ready is None:  # a condition that the user has set stays
             conditions = _conditions(node.status.conditions, "KubeletReady", Ready=True)
@@ -74,7 +74,7 @@ class Kubelets:
             return ()
         return claim.spec.startup_taints
 
-    async def _tend_pod(self, pod: Pod) -> None:
+    async def _reconcile_pod(self, pod: Pod) -> None:
         node = self._store.get(kinds.NODE, pod.spec.node_name)
         if node is None or not node.ready:
             return

@@ -11,17 +11,17 @@ from nodesmith.sandbox.errors import SandboxError
 
 # The keeper leads the children's process group and reads a pipe that only we hold. The pipe closes even if we are
 # killed outright, and the keeper then removes the folder and kills its group.
-_KEEPER = 'read -r _; command -p rm -rf -- "$1"; kill -s KILL 0'
+_WATCHDOG = 'read -r _; command -p rm -rf -- "$1"; kill -s KILL 0'
 _LOG_TAIL_LINES = 8
 
 
-class Processes:
+class ChildProcesses:
     """The children have their own process group, so Ctrl-C reaches only us, and we end them."""
 
     def __init__(self) -> None:
         self.directory = Path(tempfile.mkdtemp(prefix="nodesmith-"))
-        self._keeper = subprocess.Popen(
-            ["/bin/sh", "-c", _KEEPER, "nodesmith-keeper", self.directory],
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "nodesmith-keeper", self.directory],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -39,7 +39,7 @@ class Processes:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    process_group=self._keeper.pid,
+                    process_group=self._watchdog.pid,
                 )
         except OSError as error:
             raise SandboxError(f"could not start {name}: {error}") from error
@@ -63,7 +63,7 @@ class Processes:
                 child.kill()
                 child.wait()
         finally:
-            self._keeper.communicate()
+            self._watchdog.communicate()
 
 
 def free_ports(count: int) -> list[int]:

@@ -14,13 +14,12 @@ from nodesmith.kube.informer import keep_current
 from nodesmith.kube.port import ApiError, KubeApi
 from nodesmith.kube.store import Store
 from nodesmith.sandbox.control_plane import ControlPlane
-from nodesmith.sandbox.kubelets import Kubelets
+from nodesmith.sandbox.kubelets import StandInKubelets
 from nodesmith.sandbox.processes import free_ports
-from nodesmith.sandbox.survey import EVENTS, Survey, take_survey
-from nodesmith.sandbox.volumes import Provisioner
-from nodesmith.sandbox.workloads import list_shortfalls
+from nodesmith.sandbox.status import EVENTS, SandboxStatus, list_shortfalls, read_status
+from nodesmith.sandbox.volumes import StandInVolumeProvisioner
 
-SECONDS_BETWEEN_SURVEYS = 0.5
+SECONDS_BETWEEN_REPORTS = 0.5
 
 
 def start_controller(plane: ControlPlane, log_file: Path, catalogue: Path | None = None) -> None:
@@ -40,8 +39,8 @@ def start_controller(plane: ControlPlane, log_file: Path, catalogue: Path | None
     plane.processes.start("the controller", argv, env, log_file)
 
 
-async def tend(
-    plane: ControlPlane, log_file: Path, finished: Callable[[Survey], bool], *, keep_startup_taints: bool = False
+async def run_stand_ins(
+    plane: ControlPlane, log_file: Path, finished: Callable[[SandboxStatus], bool], *, keep_startup_taints: bool = False
 ) -> None:
     """Plays the kubelets and storage drivers, and hands over surveys until `finished` returns true.
 
@@ -52,12 +51,12 @@ async def tend(
         log = structlog.wrap_logger(structlog.WriteLogger(stream), steps).bind(logger="sandbox")
         async with connect(plane.kubeconfig, log=log) as api:
             store = Store(EVENTS)  # in the place of a node class, which the sandbox has no need of
-            watched = (*Kubelets.WATCHED, *Provisioner.WATCHED, EVENTS)
+            watched = (*StandInKubelets.WATCHED, *StandInVolumeProvisioner.WATCHED, EVENTS)
             jobs = [
                 *(keep_current(api, store, kind, log) for kind in watched),
-                Kubelets(api, store, log, keep_startup_taints=keep_startup_taints).run(),
-                Provisioner(api, store, log).run(),
-                _survey_until(plane, api, store, log, finished),
+                StandInKubelets(api, store, log, keep_startup_taints=keep_startup_taints).run(),
+                StandInVolumeProvisioner(api, store, log).run(),
+                _report_until(plane, api, store, log, finished),
             ]
             tasks = [asyncio.create_task(job) for job in jobs]
             try:
@@ -68,16 +67,20 @@ async def tend(
                 await asyncio.wait(tasks)
 
 
-async def _survey_until(
-    plane: ControlPlane, api: KubeApi, store: Store, log: FilteringBoundLogger, finished: Callable[[Survey], bool]
+async def _report_until(
+    plane: ControlPlane,
+    api: KubeApi,
+    store: Store,
+    log: FilteringBoundLogger,
+    finished: Callable[[SandboxStatus], bool],
 ) -> None:
     while True:
-        await asyncio.sleep(SECONDS_BETWEEN_SURVEYS)
+        await asyncio.sleep(SECONDS_BETWEEN_REPORTS)
         plane.processes.check()
         try:
             shortfalls = await list_shortfalls(api)
         except ApiError as error:
             log.warning("could not list the workloads", error=str(error))
         else:
-            if finished(take_survey(store, shortfalls)):
+            if finished(read_status(store, shortfalls)):
                 return

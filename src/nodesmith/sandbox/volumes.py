@@ -26,7 +26,7 @@ class _WholeClaim(Object, frozen=True):
 _WHOLE_CLAIM = replace(cast(kinds.Kind[_WholeClaim], kinds.VOLUME_CLAIM), type=_WholeClaim)
 
 
-class Provisioner:
+class StandInVolumeProvisioner:
     WATCHED = (kinds.VOLUME_CLAIM,)
 
     def __init__(self, api: KubeApi, store: Store, log: FilteringBoundLogger) -> None:

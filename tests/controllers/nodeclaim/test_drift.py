@@ -124,7 +124,7 @@ async def test_a_new_claim_does_not_drift_while_the_pools_annotation_lags():
 
 
 def labelled(type_, **labels):
-    """Only its dearer offerings carry the labels."""
+    """Only its more expensive offerings carry the labels."""
     extra = [replace(offering, price=2 * offering.price, labels=labels) for offering in type_.offerings[:2]]
     return replace(type_, offerings=(*type_.offerings, *extra))
 

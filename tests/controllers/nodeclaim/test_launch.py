@@ -71,9 +71,9 @@ async def test_with_no_capacity_the_claim_goes_at_once(named):
     world = World(idle_pool(), claim("a", pool="default"))
     world.cloud.shortages = [CapacityShortage(named=named)]
     await world.run(seconds=2)
-    setbacks = world.context.launch_failures
+    failures = world.context.launch_failures
     assert world.claims == []
-    assert (len(setbacks.unavailable()), list(setbacks.paused_pools())) == ((3, []) if named else (0, ["default"]))
+    assert (len(failures.unavailable()), list(failures.paused_pools())) == ((3, []) if named else (0, ["default"]))
     assert world.events("InsufficientCapacityError")
     assert world.metric("karpenter_nodeclaims_disrupted_total", reason="insufficient_capacity") == 1
 

@@ -86,10 +86,10 @@ def test_it_can_be_for_one_pool(selects):
 
 @virtual
 async def test_launches_and_consolidation_go_by_its_price():
-    world = World(m.deployment("web", 1, "1"), m.overlay("dear", of_type("s2"), price="5"), settings=GATED)
+    world = World(m.deployment("web", 1, "1"), m.overlay("costly", of_type("s2"), price="5"), settings=GATED)
     await world.run(minutes=3)
     assert world.fleet == ["s4"]
-    assert world.cluster.get(kinds.NODE_OVERLAY, "dear").status.is_true("Ready")
+    assert world.cluster.get(kinds.NODE_OVERLAY, "costly").status.is_true("Ready")
     await world.stays_quiet()
     world.apply(m.overlay("deal", of_type("s16"), priceAdjustment="-99%"))
     await world.run(minutes=10)
@@ -112,7 +112,7 @@ def test_free_replacements_may_fall_back_only_to_what_still_saves():
 
 @virtual
 async def test_without_the_gate_it_is_not_read():
-    world = World(m.deployment("web", 1, "1"), m.overlay("dear", of_type("s2"), price="5"))
+    world = World(m.deployment("web", 1, "1"), m.overlay("costly", of_type("s2"), price="5"))
     await world.run(minutes=3)
     assert world.fleet == ["s2"]
 

@@ -139,9 +139,9 @@ async def test_expiry_waits_and_a_lost_instance_does_not():
     assert world.checkers.finish() == []
 
 
-@pytest.mark.parametrize("trouble", ["mangled", "denied"])
+@pytest.mark.parametrize("fault", ["mangled", "denied"])
 @virtual
-async def test_a_switch_that_cannot_be_read_counts_as_paused(trouble):
+async def test_a_pause_config_map_that_cannot_be_read_counts_as_paused(fault):
     world = Layout()
     await world.add_nodes("s2")
 
@@ -149,7 +149,7 @@ async def test_a_switch_that_cannot_be_read_counts_as_paused(trouble):
         if request.kind is PAUSE_CONFIG_MAP:
             raise Refused("configmaps is forbidden", 403)
 
-    if trouble == "mangled":
+    if fault == "mangled":
         world.apply(switch({"cluster": "true"}))
     else:
         world.network.before.append(deny)

@@ -9,7 +9,7 @@ from nodesmith.admin.pause import set_pause, why_ignored
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL, PAUSE_CONFIG_MAP
 from nodesmith.api.pause import Pause
-from nodesmith.kube.lease import KARPENTERS, LEASE
+from nodesmith.kube.lease import KARPENTER_LEASE, LEASE
 from nodesmith.kube.port import Refused
 from tests.kube.faults import client_of, new_server
 from tests.kube.test_lease import Candidate
@@ -95,7 +95,7 @@ async def test_without_the_right_to_read_leases_only_a_pool_can_show_that_a_paus
 )
 @virtual
 async def test_who_will_heed_a_pause(who, of_canary, words):
-    server, key = new_server(), f"kube-system/{KARPENTERS}"
+    server, key = new_server(), f"kube-system/{KARPENTER_LEASE}"
     first, *others = who.split()
     if first == "karpenter":
         karpenter(server, key)

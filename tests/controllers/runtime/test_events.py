@@ -4,7 +4,7 @@ from random import Random
 import structlog
 
 from nodesmith.api.kinds import NODE
-from nodesmith.controllers.runtime.events import BACKLOG, EventRecorder
+from nodesmith.controllers.runtime.events import MAX_QUEUED, EventWriter
 from nodesmith.kube.port import ApiError, NotFound
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from tests.support.manifests import typed
@@ -31,7 +31,7 @@ def written(script):
     server = EventServer()
 
     async def main():
-        events = EventRecorder(server, VirtualClock(), Random(0), structlog.wrap_logger(structlog.ReturnLogger(), []))
+        events = EventWriter(server, VirtualClock(), Random(0), structlog.wrap_logger(structlog.ReturnLogger(), []))
         running = asyncio.create_task(events.run())
         await script(events, server)
         await asyncio.sleep(100)
@@ -64,12 +64,12 @@ def test_an_event_that_the_server_has_dropped_is_written_anew():
 
 def test_a_flood_is_bounded_and_does_not_crowd_out_a_warning():
     async def script(events, _):
-        for number in range(BACKLOG + 50):
+        for number in range(MAX_QUEUED + 50):
             events.normal(NODE, NODE_A, "Routine", str(number))
         events.warning(NODE, NODE_A, "Fault", "look")
 
     events = written(script)
-    assert (events[0]["reason"], len(events)) == ("Fault", BACKLOG + 1)
+    assert (events[0]["reason"], len(events)) == ("Fault", MAX_QUEUED + 1)
 
 
 def test_a_failed_write_does_not_stop_the_next_and_long_messages_are_cut():

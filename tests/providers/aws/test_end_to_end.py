@@ -1,4 +1,4 @@
-"""`nodesmith run --provider aws` on a real control plane, with the rights that the chart and the stock policy give."""
+"""`nodesmith run --provider aws` on a real control plane, with the chart's rights and the standard policy."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from nodesmith.api import keys
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE, NODE_CLAIM, POD
 from nodesmith.kube.client import connect
-from nodesmith.sandbox.running import tend
+from nodesmith.sandbox.running import run_stand_ins
 from tests.support.aws.booting import boot_instances
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.rig import CLUSTER, SPOT, ec2_event, id_of, karpenters_tags, of_types, tags_by_id
@@ -37,7 +37,10 @@ async def running(plane, account, log):
 
     try:
         async with connect(plane.kubeconfig) as api:
-            stand_ins = tend(plane, log.with_name("stand-ins.log"), lambda _: False), boot_instances(api, account)
+            stand_ins = (
+                run_stand_ins(plane, log.with_name("stand-ins.log"), lambda _: False),
+                boot_instances(api, account),
+            )
             tasks = list(map(asyncio.create_task, stand_ins))
             try:
                 yield api, until

@@ -2,7 +2,7 @@
 EC2's rate limits.
 
 Import the fixture `account` into a conftest or test module. A test fails if the controller made any call that
-Karpenter's stock policy refuses.
+Karpenter's standard policy refuses.
 """
 
 import base64
@@ -14,13 +14,13 @@ from dataclasses import dataclass
 import pytest
 from botocore import xform_name
 
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.calls import AwsClient
 from tests.support.aws import policy, server
 from tests.support.aws.filters import tag_list, tags_of
 from tests.support.aws.fleets import Fleets
 from tests.support.aws.limits import THROTTLED
+from tests.support.aws.region import AMAZON, ZONES
 from tests.support.aws.server import OWNER, REGION, Hangup, LoopbackSession, moto
-from tests.support.aws.shelves import AMAZON, ZONES
 from tests.support.aws.wire import Failure
 
 _STATUSES = {THROTTLED: 503, "InternalError": 500, "Unavailable": 503, "UnauthorizedOperation": 403}
@@ -74,7 +74,7 @@ class Account(Fleets):
 
     def aws(self, **options):
         """The controller's connection."""
-        return Aws(LoopbackSession(self.front.port, server.CONTROLLER_KEY), **options)
+        return AwsClient(LoopbackSession(self.front.port, server.CONTROLLER_KEY), **options)
 
     def client(self, service):
         """An administrator's boto3 client. Its calls are not recorded, checked or made to fail."""
@@ -101,7 +101,7 @@ class Account(Fleets):
         self._denied.add(action)
 
     def allow(self, action):
-        """Beyond the stock policy."""
+        """Beyond the standard policy."""
         self._allowed.add(action)
 
     def heal(self):
@@ -192,7 +192,7 @@ class Account(Fleets):
         self.calls.append(call)
         if call.service == "ec2" and not self.limits.admit(call):
             raise Failure(THROTTLED, "Request limit exceeded.", _STATUSES[THROTTLED])
-        why = call.action not in self._allowed and policy.objection(call, self.cluster_name, REGION, self._stored_tags)
+        why = call.action not in self._allowed and policy.denial(call, self.cluster_name, REGION, self._stored_tags)
         if why:
             self.violations.append(f"{call.action}: {why}")
         if why or call.action in self._denied:
@@ -231,4 +231,4 @@ def account(monkeypatch):
     yield made
     made.front.close()
     assert not made.front.crashes, made.front.crashes[0]
-    assert not made.violations, "Karpenter's stock IAM policy would refuse these calls"
+    assert not made.violations, "Karpenter's standard IAM policy would refuse these calls"

@@ -16,7 +16,7 @@ from nodesmith.controllers.runtime.hosting import assemble
 from nodesmith.kube.informer import keep_current
 from nodesmith.providers.aws.catalogue.offline import class_types
 from nodesmith.providers.aws.classes.cluster import SERVICE
-from nodesmith.providers.aws.classes.keeper import NodeClasses
+from nodesmith.providers.aws.classes.controller import NodeClassController
 from nodesmith.providers.aws.classes.template import tag_specifications
 from nodesmith.providers.aws.client.errors import AwsAlreadyExists
 from nodesmith.providers.host import Flags, ProviderFactory
@@ -62,7 +62,7 @@ class Bench:
 
     def start(self, **flags):
         def build(host):
-            self.host, self.class_kind, self.classes = host, host.class_kind, NodeClasses(host, self.aws, self)
+            self.host, self.class_kind, self.classes = host, host.class_kind, NodeClassController(host, self.aws, self)
             return self
 
         flags = Flags(cluster_name="shop", cluster_ca_bundle=CA_BUNDLE, eks_control_plane=True, **flags)

@@ -6,7 +6,7 @@ from threading import Thread
 
 from nodesmith.api.kinds import EC2_NODE_CLASS
 from nodesmith.kube.client import connect
-from nodesmith.sandbox.running import tend
+from nodesmith.sandbox.running import run_stand_ins
 from tests.support.aws.booting import boot_instances
 from tests.support.aws.rig import of_types
 from tests.support.manifests import pool
@@ -25,7 +25,7 @@ def instances_joining(plane, account):
     async def play():
         async with connect(plane.kubeconfig) as api:
             booting = asyncio.create_task(boot_instances(api, account))
-            await tend(plane, plane.directory / "stand-ins.log", lambda _: done or booting.done())
+            await run_stand_ins(plane, plane.directory / "stand-ins.log", lambda _: done or booting.done())
             booting.cancel()
             with suppress(asyncio.CancelledError):
                 await booting

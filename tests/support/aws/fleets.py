@@ -9,8 +9,8 @@ from botocore.exceptions import ClientError
 
 from tests.support.aws.filters import filtered, named, page, tag_list, tags_of
 from tests.support.aws.limits import THROTTLED, Limits
+from tests.support.aws.region import ZONES, RegionStub
 from tests.support.aws.server import OWNER, moto
-from tests.support.aws.shelves import ZONES, Shelves
 from tests.support.aws.wire import Failure
 
 _LIFECYCLES = {"reserved-capacity": "interruptible-capacity-reservation"}
@@ -27,10 +27,10 @@ _STATUS_FILTERS = {
 }
 
 
-class Fleets(Shelves):
+class Fleets(RegionStub):
     def __init__(self):
         super().__init__()
-        self.shortage = lambda instance_type, zone, market: None
+        self.shortage = lambda instance_type, zone, capacity_type: None
         """Gives the error code with which a fleet's override fails."""
         self.full_subnets = set()
         self.limits = Limits()
@@ -114,7 +114,7 @@ class Fleets(Shelves):
         """One instance, from the best override that has capacity. EC2 promises no order among equals."""
         target, existing = params["TargetCapacitySpecification"], {t["LaunchTemplateName"] for t in self.templates()}
         assert (params["Type"], target["TotalTargetCapacity"]) == ("instant", 1)
-        market = target["DefaultTargetCapacityType"]
+        capacity_type = target["DefaultTargetCapacityType"]
         choices = [
             (c["LaunchTemplateSpecification"], o) for c in params["LaunchTemplateConfigs"] for o in c["Overrides"]
         ]
@@ -129,16 +129,16 @@ class Fleets(Shelves):
             data = self._template_data[template["LaunchTemplateName"]]
             tried = {
                 "LaunchTemplateAndOverrides": {"LaunchTemplateSpecification": template, "Overrides": override},
-                "Lifecycle": _LIFECYCLES.get(market, market),
+                "Lifecycle": _LIFECYCLES.get(capacity_type, capacity_type),
             }
             if self._spread_group_is_full(data, override["AvailabilityZone"]):
                 reply["Errors"].append(tried | _SPREAD_GROUP_FULL)
                 continue
-            if code := THROTTLED if throttled else self._obstacle(override, data, market):
+            if code := THROTTLED if throttled else self._launch_error(override, data, capacity_type):
                 reply["Errors"].append(tried | {"ErrorCode": code, "ErrorMessage": f"{code}."})
                 continue
             tags = next(tags_of(spec) for spec in params["TagSpecifications"] if spec["ResourceType"] == "instance")
-            instance_id = self._launch(override, data, market, tags)
+            instance_id = self._launch(override, data, capacity_type, tags)
             reply["Instances"].append(tried | {"InstanceIds": [instance_id], "InstanceType": override["InstanceType"]})
             break
         return reply
@@ -162,7 +162,7 @@ class Fleets(Shelves):
         target = data.get("CapacityReservationSpecification", {}).get("CapacityReservationTarget", {})
         return next((r for r in self.reservations if r["CapacityReservationId"] in target.values()), None)
 
-    def _obstacle(self, override, data, market):
+    def _launch_error(self, override, data, capacity_type):
         name, zone, reservation = override["InstanceType"], override["AvailabilityZone"], self._reservation(data)
         if name not in self.types or (name, zone) in self.unsold:
             return "Unsupported"
@@ -170,16 +170,16 @@ class Fleets(Shelves):
             return "InsufficientFreeAddressesInSubnet"
         if reservation and not reservation["AvailableInstanceCount"]:
             return "ReservationCapacityExceeded"
-        return self.shortage(name, zone, market)
+        return self.shortage(name, zone, capacity_type)
 
-    def _launch(self, override, data, market, tags):
+    def _launch(self, override, data, capacity_type, tags):
         zone, nics = override["AvailabilityZone"], data.get("NetworkInterfaces", ())
         groups = data.get("SecurityGroupIds") or nics[0]["Groups"]
         placement = {"AvailabilityZone": zone, "AvailabilityZoneId": ZONES[zone], "Tenancy": "default"}
         extras = {"Placement": placement | data.get("Placement", {})}
-        if market != "on-demand":
-            extras["InstanceLifecycle"] = _LIFECYCLES.get(market, market)
-        if market == "spot":
+        if capacity_type != "on-demand":
+            extras["InstanceLifecycle"] = _LIFECYCLES.get(capacity_type, capacity_type)
+        if capacity_type == "spot":
             extras["SpotInstanceRequestId"] = f"sir-{uuid.uuid4().hex[:8]}"
         if reservation := self._reservation(data):
             reservation["AvailableInstanceCount"] -= 1

@@ -20,7 +20,7 @@ _PROFILE_EDITS = ("AddRoleToInstanceProfile", "RemoveRoleFromInstanceProfile", "
 _LATER_TAGS = {"Name", "karpenter.sh/nodeclaim", "eks:eks-cluster-name"}
 
 
-def objection(call, cluster, region, stored_tags):
+def denial(call, cluster, region, stored_tags):
     """Why the policy refuses the call, or None. `stored_tags(call)` gives the tags of each thing that it acts on."""
     action, params = call.action, call.params
     owned, named = {f"kubernetes.io/cluster/{cluster}": "owned"}, {"eks:eks-cluster-name": cluster}

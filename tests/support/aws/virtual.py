@@ -134,4 +134,4 @@ def virtual_account():
         stack.callback(account.front.close)
         yield account
     assert not account.front.crashes, account.front.crashes[0]
-    assert not account.violations, "Karpenter's stock IAM policy would refuse these calls"
+    assert not account.violations, "Karpenter's standard IAM policy would refuse these calls"

@@ -17,7 +17,7 @@ from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE, NODE_CLAIM, NODE_POOL, PO
 from nodesmith.kube.client import connect
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.store import Store
-from nodesmith.sandbox.kubelets import Kubelets
+from nodesmith.sandbox.kubelets import StandInKubelets
 from nodesmith.sandbox.running import start_controller
 from nodesmith.sim.apiserver.kinds import REPLICA_SET
 from nodesmith.sim.loop import run_virtual
@@ -84,7 +84,7 @@ def run_real(plane, layouts, folder, *, quiet=60):
                 for replica_set, _ in replica_sets:  # each adopts its pods
                     await api.create(REPLICA_SET, replica_set)
 
-            return await trial.run(populate, Kubelets(api, trial.store, LOG).run(), quiet=quiet)
+            return await trial.run(populate, StandInKubelets(api, trial.store, LOG).run(), quiet=quiet)
 
     results = asyncio.run(run())
     plane.processes.check()

@@ -9,9 +9,9 @@ from random import Random
 import msgspec
 import structlog
 
-from nodesmith.kube.lease import LEASE, SIGNATURE, Election
+from nodesmith.kube.lease import LEASE, SIGNATURE, LeaderElection
 from nodesmith.kube.port import ApiError, NotFound
-from nodesmith.kube.rivals import Rivals
+from nodesmith.kube.rivals import RivalDetector
 
 
 def election_of(api, clock, key, name, pods=None, make_way=None):
@@ -22,8 +22,8 @@ def election_of(api, clock, key, name, pods=None, make_way=None):
         return list(pods or ())
 
     log = structlog.get_logger()
-    rivals = Rivals(api, clock, log, key, [key.partition("/")[2]], namesakes, karpenters)
-    return Election(api, clock, log, key, name + SIGNATURE, rivals, make_way)
+    rivals = RivalDetector(api, clock, log, key, [key.partition("/")[2]], namesakes, karpenters)
+    return LeaderElection(api, clock, log, key, name + SIGNATURE, rivals, make_way)
 
 
 class ClientGo:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from nodesmith.sandbox.certificates import Authority
+from nodesmith.sandbox.certificates import CertificateAuthority
 
 
 @dataclass
@@ -24,7 +24,7 @@ class MockApi:
     """Each request takes the next of `replies`: a response, or an async function of the request."""
 
     def __init__(self, directory):
-        self.directory, self.authority = directory, Authority(directory)
+        self.directory, self.authority = directory, CertificateAuthority(directory)
         self.replies, self.seen = [], []
         self.token = None  # if set, any other gets a 401
         self.url = ""

@@ -18,15 +18,15 @@ from nodesmith.files.manifests import Manifest, read_manifests
 from nodesmith.providers.kwok.catalogue import read_catalogue
 from nodesmith.report.live_view import live_view, waiting_line
 from nodesmith.report.text import printable
-from nodesmith.sandbox.applying import apply_manifests, supply_assumed
+from nodesmith.sandbox.applying import apply_manifests, create_assumed
 from nodesmith.sandbox.control_plane import ControlPlane
 from nodesmith.sandbox.errors import SandboxError
-from nodesmith.sandbox.running import start_controller, tend
-from nodesmith.sandbox.survey import Survey
+from nodesmith.sandbox.running import run_stand_ins, start_controller
+from nodesmith.sandbox.status import SandboxStatus
 from nodesmith.sim.scenario.reading import is_scenario
 
 DEFAULT_TIMEOUT = "5m"
-CALM_SURVEYS = 3  # a DaemonSet's pod for the newest node, or a StatefulSet's next one, comes a moment late
+SETTLED_REPORTS = 3  # a DaemonSet's pod for the newest node, or a StatefulSet's next one, comes a moment late
 
 
 def run_sandbox(
@@ -75,7 +75,7 @@ def _seconds(timeout: str) -> float:
 
 
 def _apply(plane: ControlPlane, manifests: Sequence[Manifest], all_or_nothing: bool) -> None:
-    if created := supply_assumed(plane, manifests):
+    if created := create_assumed(plane, manifests):
         _say(f"Added, as the files have none: {', '.join(created)}")
     rejections = apply_manifests(plane, manifests)
     _say(*rejections)
@@ -94,8 +94,8 @@ def _run(plane: ControlPlane, catalogue: Path | None, seconds: float | None, kee
     _say(f"Kubeconfig: {plane.kubeconfig}", f"Controller log: {log_file}", f"Try: {shlex.join(kubectl)}")
     _say("Ctrl-C stops the sandbox and discards the cluster")
     with live_view(Console()) as show:
-        goal = _Goal(show, seconds)
-        work = tend(plane, log_file, goal.finished, keep_startup_taints=keep_startup_taints)
+        goal = _UntilRunning(show, seconds)
+        work = run_stand_ins(plane, log_file, goal.finished, keep_startup_taints=keep_startup_taints)
         stopped_by = asyncio.run(_until_signal(work))
     if stopped_by:
         return 128 + stopped_by
@@ -106,22 +106,22 @@ def _run(plane: ControlPlane, catalogue: Path | None, seconds: float | None, kee
     return 0
 
 
-class _Goal:
+class _UntilRunning:
     """Shows each survey, and with a time limit says when to stop."""
 
-    def __init__(self, show: Callable[[Survey], None], seconds: float | None) -> None:
+    def __init__(self, show: Callable[[SandboxStatus], None], seconds: float | None) -> None:
         self._show = show
         self._deadline = None if seconds is None else time.monotonic() + seconds
-        self._calm = 0
+        self._settled = 0
         self.unmet: list[str] = []
 
-    def finished(self, survey: Survey) -> bool:
-        self._show(survey)
+    def finished(self, status: SandboxStatus) -> bool:
+        self._show(status)
         if self._deadline is None:
             return False
-        self.unmet = [waiting_line(group) for group in survey.waiting]
-        self._calm = 0 if self.unmet else self._calm + 1
-        return time.monotonic() > self._deadline if self.unmet else self._calm >= CALM_SURVEYS
+        self.unmet = [waiting_line(group) for group in status.waiting]
+        self._settled = 0 if self.unmet else self._settled + 1
+        return time.monotonic() > self._deadline if self.unmet else self._settled >= SETTLED_REPORTS
 
 
 async def _until_signal(work: Coroutine[None, None, None]) -> int:

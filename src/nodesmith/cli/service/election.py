@@ -13,11 +13,10 @@ from nodesmith.admin.leases import CANARY_LEASE, CANARY_SIGNATURE
 from nodesmith.files.errors import InputError
 from nodesmith.kube.client import HttpApi
 from nodesmith.kube.clock import SystemClock
-from nodesmith.kube.karpenter_pods import running_karpenters
 from nodesmith.kube.kubeconfig import own_namespace
-from nodesmith.kube.lease import KARPENTERS, LEASE, SIGNATURE, Election
+from nodesmith.kube.lease import KARPENTER_LEASE, LEASE, SIGNATURE, LeaderElection
 from nodesmith.kube.port import KubeApi
-from nodesmith.kube.rivals import Rivals
+from nodesmith.kube.rivals import RivalDetector, running_karpenters
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class LeaseChoice:
     namespace: str
     """Empty for the default."""
     name: str
-    usual_name: str = KARPENTERS
+    usual_name: str = KARPENTER_LEASE
     """The one that a controller of the same pools has unless it is told otherwise."""
 
     @property
@@ -34,13 +33,13 @@ class LeaseChoice:
 
 
 def lease_choice(namespace: str, name: str | None, canary: bool) -> LeaseChoice:
-    usual = CANARY_LEASE if canary else KARPENTERS
+    usual = CANARY_LEASE if canary else KARPENTER_LEASE
     name = usual if name is None else name
     for flag, value in (("namespace", namespace or "default"), ("name", name)):
         if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", value):
             raise InputError(f"--leader-election-{flag}: {value!r} is not a Kubernetes name")
-    if canary and name == KARPENTERS:
-        raise InputError(f"--leader-election-name: a canary runs beside Karpenter, so it cannot hold {KARPENTERS}")
+    if canary and name == KARPENTER_LEASE:
+        raise InputError(f"--leader-election-name: a canary runs beside Karpenter, so it cannot hold {KARPENTER_LEASE}")
     return LeaseChoice(namespace, name, usual)
 
 
@@ -51,7 +50,7 @@ async def _make_way(api: KubeApi, log: FilteringBoundLogger) -> None:
 
 def election_for(
     api: HttpApi, lease: LeaseChoice, log: FilteringBoundLogger
-) -> tuple[Election, Rivals, dict[str, str]]:
+) -> tuple[LeaderElection, RivalDetector, dict[str, str]]:
     """With the fields that tell the log which Lease was chosen."""
     choices = {
         "--leader-election-namespace": lease.namespace,
@@ -66,5 +65,9 @@ def election_for(
     make_way = None if canary else partial(_make_way, api, log)
     api = api.with_own_limit(5, 10)  # a renewal must not queue behind a burst of launches
     karpenters = None if canary else partial(running_karpenters, api, clock)
-    rivals = Rivals(api, clock, log, key, lease.names, partial(api.namesakes, LEASE), karpenters)
-    return Election(api, clock, log, key, identity, rivals, make_way), rivals, {"lease": key, "namespaceFrom": origin}
+    rivals = RivalDetector(api, clock, log, key, lease.names, partial(api.namesakes, LEASE), karpenters)
+    return (
+        LeaderElection(api, clock, log, key, identity, rivals, make_way),
+        rivals,
+        {"lease": key, "namespaceFrom": origin},
+    )

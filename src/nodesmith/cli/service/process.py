@@ -29,11 +29,11 @@ from nodesmith.kube.client import HttpApi, connect
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.credentials import authority_of
 from nodesmith.kube.errors import KubeconfigError
-from nodesmith.kube.guard import Guarded
+from nodesmith.kube.guard import WriteGuard
 from nodesmith.kube.kubeconfig import in_pod
-from nodesmith.kube.lease import Election, LeadershipLost
-from nodesmith.kube.rivals import Rivals
-from nodesmith.kube.standby import Standby
+from nodesmith.kube.lease import LeaderElection, LeadershipLost
+from nodesmith.kube.rivals import RivalDetector
+from nodesmith.kube.standby import WarmStandby
 from nodesmith.kube.store import Store
 from nodesmith.providers.loading import ProviderChoice
 
@@ -134,7 +134,7 @@ async def _run(options: ServiceOptions, log: FilteringBoundLogger, signalled: as
             log.info("waiting for the lease", **lease)
             metrics.sources.append(partial(_leadership, election, rivals, options.lease.name))
             if options.warm_standby:
-                standby = Standby(api, options.provider.class_kind, options.settings.policy.gated_kinds, log)
+                standby = WarmStandby(api, options.provider.class_kind, options.settings.policy.gated_kinds, log)
                 stack.push_async_callback(standby.stop)
         elif options.provider.flags.dry_run:
             log.info("this is a dry run: nothing will be changed")
@@ -142,9 +142,9 @@ async def _run(options: ServiceOptions, log: FilteringBoundLogger, signalled: as
         await (election.lead(work) if election else work())
 
 
-def _leadership(election: Election, rivals: Rivals, name: str) -> list[Metric]:
+def _leadership(election: LeaderElection, rivals: RivalDetector, name: str) -> list[Metric]:
     family = GaugeMetricFamily("leader_election_master_status", "1 while this replica leads.", labels=["name"])
-    family.add_metric([name], not election.objection())
+    family.add_metric([name], not election.write_blocker())
     return [
         family,
         GaugeMetricFamily("nodesmith_karpenter_pods", "Karpenter's running pods.", len(rivals.pods)),
@@ -152,7 +152,7 @@ def _leadership(election: Election, rivals: Rivals, name: str) -> list[Metric]:
     ]
 
 
-async def _work(operator: _Service, standby: Standby | None, signalled: asyncio.Event) -> None:
+async def _work(operator: _Service, standby: WarmStandby | None, signalled: asyncio.Event) -> None:
     try:
         await (operator.run(await standby.stop()) if standby and isinstance(operator, Operator) else operator.run())
     finally:
@@ -170,7 +170,7 @@ def _warn_of_settings(options: ServiceOptions, log: FilteringBoundLogger) -> Non
 
 def _operator(
     api: HttpApi,
-    election: Election | None,
+    election: LeaderElection | None,
     options: ServiceOptions,
     metrics: Metrics,
     worker: ThreadPoolExecutor,
@@ -183,10 +183,10 @@ def _operator(
     if provider.flags.dry_run:
         from nodesmith.analysis.dry_run.loop import DryRun  # a controller has no use for all that it imports
 
-        reader = Guarded(api, lambda: "this is a dry run")
+        reader = WriteGuard(api, lambda: "this is a dry run")
         return DryRun(assemble(reader, provider, clock, Random(), settings, log, metrics, offload))
     return Operator(
-        api=Guarded(api, election.objection) if election else api,
+        api=WriteGuard(api, election.write_blocker) if election else api,
         provider=provider,
         clock=clock,
         random=Random(),

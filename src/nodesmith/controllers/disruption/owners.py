@@ -13,7 +13,7 @@ from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import edit
 from nodesmith.kube.port import ApiError, NotFound
-from nodesmith.kube.store import Index
+from nodesmith.kube.store import ObjectIndex
 from nodesmith.planning.disruption.missing import owners_on, owners_text
 from nodesmith.planning.rules.lost_work import job_key
 
@@ -33,7 +33,7 @@ class Owners:
     def __init__(self, ctx: Context, is_source: Callable[[str], bool]) -> None:
         """`is_source` says whether a running move has the node of that name."""
         self._ctx, self._is_source = ctx, is_source
-        self._active = Index[Pod](lambda pod: "" if pod.deleting or pod.finished else owner_of(pod))
+        self._active = ObjectIndex[Pod](lambda pod: "" if pod.deleting or pod.finished else owner_of(pod))
         self._queue = WorkQueue(ctx, "disruption.owners", self._reconcile)
         ctx.store.subscribe(kinds.POD, self._active.update)
 

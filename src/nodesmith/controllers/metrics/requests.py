@@ -1,7 +1,7 @@
 """Metrics on requests to the API server, under the names that Karpenter gives those of Go's client."""
 
 from nodesmith.controllers.metrics.registry import Metrics
-from nodesmith.kube.transport import Request
+from nodesmith.kube.transport import ApiRequest
 
 BUCKETS = tuple(0.001 * 1.5**power for power in range(20))
 
@@ -16,7 +16,7 @@ class RequestMetrics:
             BUCKETS,
         )
 
-    def note(self, request: Request, status: int | None, seconds: float) -> None:
+    def note(self, request: ApiRequest, status: int | None, seconds: float) -> None:
         self._count.labels(status or "<error>", request.method).inc()
         root, *parts = request.path.strip("/").split("/")
         parts = ["", *parts] if root == "api" else parts

@@ -12,7 +12,7 @@ from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
-from nodesmith.kube.store import Index
+from nodesmith.kube.store import ObjectIndex
 from nodesmith.planning.nodes.drift import (
     DriftCriteria,
     daemon_set_drift,
@@ -62,7 +62,7 @@ class DriftDetector:
         self._ctx = ctx
         self._standards: dict[str, tuple[NodePool, DriftCriteria | None]] = {}
         self._catalogues: dict[str, tuple[Sequence[InstanceType], frozenset[OfferingKey]]] = {}
-        self._refused_daemons = Index(refusing_node)
+        self._refused_daemons = ObjectIndex(refusing_node)
         ctx.store.subscribe(POD, self._refused_daemons.update)
 
     def forget_the_departed(self) -> None:

@@ -77,7 +77,7 @@ class RepairController:
         why = f"the condition {ailment.type} of its node has been {ailment.status} for too long"
         if not claim.deleting:
             await (remove_claim if claim.status.is_true(INITIALIZED) else remove_unusable)(ctx, claim, "unhealthy", why)
-            condition, market = (
+            condition, capacity_type = (
                 re.sub("(?<=.)(?=[A-Z])", "_", ailment.type).lower(),
                 claim.metadata.labels.get(keys.CAPACITY_TYPE, ""),
             )
@@ -85,6 +85,6 @@ class RepairController:
                 "karpenter_nodeclaims_unhealthy_disrupted_total",
                 "NodeClaims that were deleted because their nodes were unhealthy.",
                 ["condition", "nodepool", "capacity_type", "image_id"],
-            ).labels(condition, claim.pool_name, market, claim.status.image_id).inc()
+            ).labels(condition, claim.pool_name, capacity_type, claim.status.image_id).inc()
         # Last, or a kill in between would leave a deadline on a node that may yet recover.
         await end_grace(ctx, claim)

@@ -15,7 +15,7 @@ from nodesmith.api.unsupported import pool_refusal
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.nodepool.health import RegistrationHealth
 from nodesmith.controllers.provisioning.launch_failures import LaunchFailures
-from nodesmith.controllers.runtime.events import EventRecorder
+from nodesmith.controllers.runtime.events import EventWriter
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import KubeApi
 from nodesmith.kube.store import Store
@@ -49,7 +49,7 @@ class BaseContext:
     clock: Clock
     random: Random
     settings: Settings
-    events: EventRecorder
+    events: EventWriter
     metrics: Metrics
     launch_failures: LaunchFailures
     log: FilteringBoundLogger

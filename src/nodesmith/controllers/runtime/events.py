@@ -17,8 +17,8 @@ from nodesmith.kube.port import ApiError, KubeApi, NotFound, Refused
 
 COMPONENT = "karpenter"  # dashboards and alerts filter on it
 REPEAT_AFTER = timedelta(minutes=2)
-SAME_BREATH = timedelta(seconds=1)  # things said together do not supersede one another
-BACKLOG = 2000
+SIMULTANEOUS_WITHIN = timedelta(seconds=1)  # things said together do not supersede one another
+MAX_QUEUED = 2000
 REMEMBERED = 20_000
 FORGOTTEN_AFTER = timedelta(hours=1)  # the server keeps an event no longer
 SECONDS_BETWEEN_WRITES = 0.02
@@ -40,13 +40,13 @@ class _Series:
     held_back: bool = False
 
 
-class EventRecorder:
+class EventWriter:
     def __init__(self, api: KubeApi, clock: Clock, random: Random, log: FilteringBoundLogger) -> None:
         self._api, self._clock, self._random, self._log = api, clock, random, log
         self._series: OrderedDict[tuple[str, str, str], _Series] = OrderedDict()
         self._latest: OrderedDict[str, _Series] = OrderedDict()  # by object
         # Warnings go first: a flood of routine events must not crowd out the one that explains a fault.
-        self._backlog: asyncio.PriorityQueue[tuple[bool, int, _Series]] = asyncio.PriorityQueue()
+        self._pending: asyncio.PriorityQueue[tuple[bool, int, _Series]] = asyncio.PriorityQueue()
         self._queued = 0
 
     def normal(self, kind: Kind[T], obj: T, reason: str, message: str) -> bool:
@@ -58,7 +58,7 @@ class EventRecorder:
 
     async def run(self) -> None:
         while True:
-            _, _, series = await self._backlog.get()
+            _, _, series = await self._pending.get()
             try:
                 await self._write(series)
             except ApiError as error:
@@ -78,11 +78,11 @@ class EventRecorder:
         now, uid = self._clock.now(), obj.metadata.uid
         series = self._series.get((uid, reason, message))
         if series and series.queued_at and now - series.queued_at < REPEAT_AFTER:
-            if self._latest.get(uid, series).said_at - series.said_at >= SAME_BREATH:
+            if self._latest.get(uid, series).said_at - series.said_at >= SIMULTANEOUS_WITHIN:
                 self._note(uid, series)
                 self._hold_back(series, series.queued_at + REPEAT_AFTER - now)
             return False
-        if self._backlog.qsize() >= BACKLOG * (1 if type_ == "Normal" else 2):
+        if self._pending.qsize() >= MAX_QUEUED * (1 if type_ == "Normal" else 2):
             return False
         series = series or _Series(self._body(kind, obj, type_, reason, message), now)
         self._note(uid, series)
@@ -107,7 +107,7 @@ class EventRecorder:
 
     def _enqueue(self, series: _Series) -> None:
         self._queued += 1
-        self._backlog.put_nowait((series.body["type"] == "Normal", self._queued, series))
+        self._pending.put_nowait((series.body["type"] == "Normal", self._queued, series))
 
     def _body(self, kind: Kind[T], obj: T, type_: str, reason: str, message: str) -> Json:
         meta = obj.metadata

@@ -11,13 +11,13 @@ from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.nodeclaim.removal import end_grace, remove_claim
 from nodesmith.controllers.provisioning.launch_failures import LaunchFailures
 from nodesmith.controllers.runtime.context import BaseContext, Context, Offload, Settings
-from nodesmith.controllers.runtime.events import EventRecorder
+from nodesmith.controllers.runtime.events import EventWriter
 from nodesmith.controllers.runtime.provider_calls import TimedProvider
 from nodesmith.controllers.runtime.queue import Reconcile, WorkQueue
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import KubeApi
 from nodesmith.kube.store import Store
-from nodesmith.kube.write_through import WriteThrough
+from nodesmith.kube.write_through import WriteThroughApi
 from nodesmith.providers.host import Host
 from nodesmith.providers.loading import ProviderChoice
 from nodesmith.providers.port import Provider
@@ -35,12 +35,12 @@ def assemble(
 ) -> Context:
     store = Store(provider.class_kind, settings.policy.gated_kinds)
     around = BaseContext(
-        api=WriteThrough(api, store),
+        api=WriteThroughApi(api, store),
         store=store,
         clock=clock,
         random=random,
         settings=settings,
-        events=EventRecorder(api, clock, random, log),
+        events=EventWriter(api, clock, random, log),
         metrics=metrics,
         launch_failures=LaunchFailures(clock),
         log=log,

@@ -24,7 +24,7 @@ from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.port import KubeApi
-from nodesmith.kube.standby import HeadStart
+from nodesmith.kube.standby import WarmListings
 from nodesmith.providers.loading import ProviderChoice
 from nodesmith.providers.port import Provider
 
@@ -52,13 +52,13 @@ class Operator:
         self.disruption = DisruptionController(self.context, planner, book)
         self._overlay_status = OverlayController(self.context, planner)
 
-    async def run(self, head_start: HeadStart | None = None) -> None:
+    async def run(self, warm_listings: WarmListings | None = None) -> None:
         """Runs until it is cancelled. Nothing is tidied up then, so cancelling is the same as a kill."""
-        ctx, head_start = self.context, head_start or {}
+        ctx, warm_listings = self.context, warm_listings or {}
         TransitionRecorder(ctx).subscribe()
         async with asyncio.TaskGroup() as tasks:
             for kind in self.store.kinds:
-                tasks.create_task(keep_current(self._api, self.store, kind, ctx.log, head_start.pop(kind, None)))
+                tasks.create_task(keep_current(self._api, self.store, kind, ctx.log, warm_listings.pop(kind, None)))
             tasks.create_task(ctx.provider.run())
             tasks.create_task(ctx.events.run())
             tasks.create_task(NodePoolController(ctx).run())

@@ -15,122 +15,124 @@ from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.planning.nodes.drift import INSTANCE_TYPE_NOT_FOUND, recorded_drift
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.cache import CatalogueCache, ClassCatalogue
-from nodesmith.providers.aws.catalogue.gauges import Gauges
+from nodesmith.providers.aws.catalogue.gauges import CatalogueGauges
 from nodesmith.providers.aws.catalogue.region_reader import RegionReader
-from nodesmith.providers.aws.classes.drift import Placed
-from nodesmith.providers.aws.classes.keeper import NodeClasses
-from nodesmith.providers.aws.client.calls import AT_ONCE, Aws
-from nodesmith.providers.aws.instances.inventory import Inventory
-from nodesmith.providers.aws.instances.machine import Machine, instance_id
-from nodesmith.providers.aws.instances.naming import Naming
-from nodesmith.providers.aws.instances.ownership import CLASS_HASH_TAG, Ownership
-from nodesmith.providers.aws.interruptions.health import Health
-from nodesmith.providers.aws.interruptions.queue import Interruptions
+from nodesmith.providers.aws.classes.controller import NodeClassController
+from nodesmith.providers.aws.classes.drift import ObservedInstance
+from nodesmith.providers.aws.client.calls import MAX_CONCURRENT_CALLS, AwsClient
+from nodesmith.providers.aws.instances.instance import Ec2Instance, instance_id
+from nodesmith.providers.aws.instances.inventory import InstanceInventory
+from nodesmith.providers.aws.instances.ownership import CLASS_HASH_TAG, OwnershipTags
+from nodesmith.providers.aws.instances.tagging import NameTagger
+from nodesmith.providers.aws.interruptions.health import StatusCheckPoller
+from nodesmith.providers.aws.interruptions.queue import InterruptionQueue
 from nodesmith.providers.aws.interruptions.reservations import follow_reservations
-from nodesmith.providers.aws.interruptions.zonal_shift import ZonalShift
-from nodesmith.providers.aws.launch.launcher import Launcher, Parts
-from nodesmith.providers.aws.launch.ordering import Ordering, gets_efa
-from nodesmith.providers.aws.launch.subnets import Subnets
-from nodesmith.providers.aws.launch.templates import Templates
+from nodesmith.providers.aws.interruptions.zonal_shift import ZonalShiftWatcher
+from nodesmith.providers.aws.launch.fleet import FleetRequestBuilder, gets_efa
+from nodesmith.providers.aws.launch.free_counts import SubnetChooser
+from nodesmith.providers.aws.launch.launcher import InstanceLauncher, Parts
+from nodesmith.providers.aws.launch.templates import LaunchTemplates
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import Instance, ProviderError, Throttled
 
-Chore = Callable[[], Awaitable[timedelta]]
+PeriodicTask = Callable[[], Awaitable[timedelta]]
 """It returns when it is due again."""
 
 MINUTE = timedelta(minutes=1)
-READ_SUPPLY_EVERY = timedelta(hours=12)
+READ_REGION_EVERY = timedelta(hours=12)
 FIRST_PRICE_RETRY, LONGEST_PRICE_RETRY = timedelta(seconds=15), timedelta(minutes=15)
-PATIENCE = timedelta(seconds=30)
-MOST_LAUNCHES = 3 * AT_ONCE  # more would use up their time in waiting for a call
+CLASS_TIMEOUT = timedelta(seconds=30)
+MOST_LAUNCHES = 3 * MAX_CONCURRENT_CALLS  # more would use up their time in waiting for a call
 
 
 class AwsProvider:
     name = "aws"
 
-    def __init__(self, host: Host, aws: Aws) -> None:
+    def __init__(self, host: Host, aws: AwsClient) -> None:
         self._aws, self._host, self.class_kind = aws, host, host.class_kind
-        self._ownership = Ownership(
+        self._ownership = OwnershipTags(
             host.flags.cluster_name, keys.class_label(host.class_kind.group, host.class_kind.name)
         )
-        self._supplier = RegionReader(aws, isolated=host.flags.isolated_vpc)
-        self._subnets, self._gauges = Subnets(host.clock), Gauges(host.metrics)
-        self._templates = Templates(aws, host.clock, self._ownership)
-        self._classes = NodeClasses(host, aws, self)
-        self._stock = CatalogueCache(host, self._classes.findings)
-        self._shift = ZonalShift(aws, host, self._restock)
-        self._inventory = inventory = Inventory(aws, host, self._ownership, self._shift.covers)
-        ordering = Ordering(self._classes, self._templates, self._ownership)
-        self._launcher = Launcher(
-            Parts(aws, host, inventory, ordering, self._templates, self._subnets, self._stock.places)
+        self._region = RegionReader(aws, isolated=host.flags.isolated_vpc)
+        self._subnets, self._gauges = SubnetChooser(host.clock), CatalogueGauges(host.metrics)
+        self._templates = LaunchTemplates(aws, host.clock, self._ownership)
+        self._classes = NodeClassController(host, aws, self)
+        self._catalogues = CatalogueCache(host, self._classes.discovered)
+        self._shift = ZonalShiftWatcher(aws, host, self._rebuild_catalogues)
+        self._inventory = inventory = InstanceInventory(aws, host, self._ownership, self._shift.covers)
+        builder = FleetRequestBuilder(self._classes, self._templates, self._ownership)
+        self._launcher = InstanceLauncher(
+            Parts(aws, host, inventory, builder, self._templates, self._subnets, self._catalogues.reservation_slots)
         )
-        self._naming = Naming(aws, host, inventory, self._ownership)
-        self._health = Health(aws, host, inventory)
-        self._interruptions = Interruptions(aws, host, inventory, self._exhaust)
+        self._tagger = NameTagger(aws, host, inventory, self._ownership)
+        self._health = StatusCheckPoller(aws, host, inventory)
+        self._interruptions = InterruptionQueue(aws, host, inventory, self._exhaust)
         self._shown: list[ClassCatalogue] = []
         self._price_retry = FIRST_PRICE_RETRY
-        self._restocking, self._turnstile = asyncio.Lock(), asyncio.Lock()
+        self._rebuilding, self._yielding = asyncio.Lock(), asyncio.Lock()
         self._launches = asyncio.Semaphore(MOST_LAUNCHES)
 
     @property
-    def chores(self) -> dict[str, Chore]:
+    def periodic_tasks(self) -> dict[str, PeriodicTask]:
         """The names label the reconciliation metrics."""
         flags = self._host.flags
-        chores: dict[str, Chore] = {
-            "providers.instancetype": self._read_supply,
-            "providers.offering": self._review_stock,
+        periodic_tasks: dict[str, PeriodicTask] = {
+            "providers.instancetype": self._read_region,
+            "providers.offering": self._review_catalogues,
         }
         if flags.enable_zonal_shift:
-            chores["zonalshift"] = self._shift.check
+            periodic_tasks["zonalshift"] = self._shift.check
         if not flags.dry_run:
-            chores |= {"instancestatus": self._health.check, "launchtemplate": self._sweep_templates}
-            chores["capacityreservation"] = self._follow_reservations
+            periodic_tasks |= {"instancestatus": self._health.check, "launchtemplate": self._sweep_templates}
+            periodic_tasks["capacityreservation"] = self._follow_reservations
             if flags.interruption_queue:
-                chores["interruption"] = self._interruptions.poll
-        return chores
+                periodic_tasks["interruption"] = self._interruptions.poll
+        return periodic_tasks
 
     async def run(self) -> None:
-        chores = self.chores
+        periodic_tasks = self.periodic_tasks
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._classes.run())
             if not self._host.flags.dry_run:
-                tasks.create_task(self._naming.run())
-            for name in chores:
-                queue = self._host.controllers.queue(name, lambda name: chores[name](), 1)
+                tasks.create_task(self._tagger.run())
+            for name in periodic_tasks:
+                queue = self._host.controllers.queue(name, lambda name: periodic_tasks[name](), 1)
                 queue.add(name)
                 tasks.create_task(queue.run())
 
     def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
-        return self._stock.of(_ec2(node_class)).types
+        return self._catalogues.of(_ec2(node_class)).types
 
     def drift(self, claim: NodeClaim, node_class: NodeClass) -> Reason | None:
         node_class = _ec2(node_class)
-        types = self._stock.of(node_class).by_name
+        types = self._catalogues.of(node_class).by_name
         if not types and (recorded := recorded_drift(claim)) and recorded.code == INSTANCE_TYPE_NOT_FOUND:
             return recorded  # it stands until there is a catalogue to judge by
         type_ = types.get(claim.metadata.labels.get(keys.INSTANCE_TYPE, ""))
         seen = self._inventory.known.get(instance_id(claim.status.provider_id))
-        placed = Placed(seen.subnet_id, seen.security_groups, seen.reservation_id, seen.seen_at) if seen else None
-        return self._classes.drift(claim, node_class, type_.labels if type_ else None, placed)
+        observed = (
+            ObservedInstance(seen.subnet_id, seen.security_groups, seen.reservation_id, seen.seen_at) if seen else None
+        )
+        return self._classes.drift(claim, node_class, type_.labels if type_ else None, observed)
 
     async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
         refused: list[OfferingKey] = []
         node_class = await self._await_class(node_class, self.instance_types, "has no instance types so far")
-        if (machine := await self._launcher.earlier(claim)) is None:
-            await self._take_turn()
+        if (instance := await self._launcher.existing(claim)) is None:
+            await self._yield_to_loop()
             node_class = await self._await_class(node_class, self._classes.can_launch, "is not ready")
             if self._launches.locked():
                 raise Throttled(f"{MOST_LAUNCHES} launches are under way")
-            if findings := self._classes.findings(node_class):
-                self._subnets.addresses.read(node_class.name, findings.free_addresses)
+            if discovered := self._classes.discovered(node_class):
+                self._subnets.addresses.read(node_class.name, discovered.free_addresses)
             types = self.instance_types(node_class)
             try:
                 async with self._launches:
-                    machine, refused = await self._launcher.launch(claim, node_class, types, avoid)
+                    instance, refused = await self._launcher.launch(claim, node_class, types, avoid)
             finally:
                 if node_class.status.capacity_reservations:
                     self._host.controllers.refreshed()
-        return self._launched(claim, node_class, machine, refused)
+        return self._launched(claim, node_class, instance, refused)
 
     async def terminate(self, provider_id: str) -> bool:
         try:
@@ -139,7 +141,7 @@ class AwsProvider:
             return False
 
     async def instances(self) -> Sequence[Instance]:
-        machines = await self._inventory.survey()
+        machines = await self._inventory.list_living()
         return [Instance(m.provider_id, m.claim_uid, m.launched_at, m.labels, {}, {}, m.image_id) for m in machines]
 
     def tags(self, node_class: Ec2NodeClass, pool_name: str) -> dict[str, str]:
@@ -147,80 +149,80 @@ class AwsProvider:
 
     async def ensure_template(self, data: Json, tags: dict[str, str]) -> str:
         name = await self._templates.ensure(data, tags)
-        self._templates.doubt([name])  # a class's rehearsal would not tell us if it found the template missing
+        self._templates.recheck([name])  # a class's rehearsal would not tell us if it found the template missing
         return name
 
     async def delete_templates(self, class_name: str) -> None:
         await self._templates.delete_for(class_name)
 
-    async def _take_turn(self) -> None:
+    async def _yield_to_loop(self) -> None:
         """Hundreds of launches can wake together. Their orders, drawn up in one go, would outlast the Lease."""
-        async with self._turnstile:
+        async with self._yielding:
             await asyncio.sleep(0)
 
     async def _await_class(
-        self, node_class: NodeClass, holds: Callable[[Ec2NodeClass], object], what: str
+        self, node_class: NodeClass, is_met: Callable[[Ec2NodeClass], object], what: str
     ) -> Ec2NodeClass:
         """Returns it with its latest status. Otherwise a new leader's first launches would fail, for up to a minute."""
         clock, name = self._host.clock, node_class.name
-        deadline = clock.now() + PATIENCE
+        deadline = clock.now() + CLASS_TIMEOUT
         while (latest := self._host.store.get(self.class_kind, name)) and clock.now() < deadline:
-            if holds(_ec2(latest)):
+            if is_met(_ec2(latest)):
                 return _ec2(latest)
             await asyncio.sleep(0.1)
         raise ProviderError(f"EC2NodeClass {name} {what}")
 
     def _launched(
-        self, claim: NodeClaim, node_class: Ec2NodeClass, machine: Machine, refused: Sequence[OfferingKey]
+        self, claim: NodeClaim, node_class: Ec2NodeClass, instance: Ec2Instance, refused: Sequence[OfferingKey]
     ) -> Instance:
-        type_ = self._stock.of(node_class).by_name.get(machine.labels[keys.INSTANCE_TYPE])
+        type_ = self._catalogues.of(node_class).by_name.get(instance.labels[keys.INSTANCE_TYPE])
 
         def attached(resources: Resources) -> Resources:
             return {name: n for name, n in resources.items() if name != labels.EFA or gets_efa(claim, node_class)}
 
         # The class may have been edited since a launch whose record was lost, and may no longer have the type.
         asked = readable_resources(claim.spec.resources.requests)
-        stamp = {ec2.CLASS_HASH: machine.tags[CLASS_HASH_TAG]} if CLASS_HASH_TAG in machine.tags else {}
+        stamp = {ec2.CLASS_HASH: instance.tags[CLASS_HASH_TAG]} if CLASS_HASH_TAG in instance.tags else {}
         return Instance(
-            provider_id=machine.provider_id,
+            provider_id=instance.provider_id,
             claim_uid=claim.metadata.uid,
-            launched_at=machine.launched_at,
-            labels={**(type_.labels if type_ else {}), **machine.labels},
+            launched_at=instance.launched_at,
+            labels={**(type_.labels if type_ else {}), **instance.labels},
             capacity=attached(type_.capacity) if type_ else asked,
             allocatable=attached(type_.allocatable) if type_ else asked,
-            image_id=machine.image_id,
+            image_id=instance.image_id,
             refused=refused,
             annotations=self._classes.claim_annotations(node_class) | stamp,
         )
 
     def _exhaust(self, reservation_id: str) -> None:
-        self._stock.places.exhaust(reservation_id)
+        self._catalogues.reservation_slots.exhaust(reservation_id)
         self._host.controllers.refreshed()
 
-    async def _restock(self) -> None:
-        async with self._restocking:
-            if (supply := self._supplier.supply) is None:
+    async def _rebuild_catalogues(self) -> None:
+        async with self._rebuilding:
+            if (regional := self._region.regional) is None:
                 return
             classes = list(map(_ec2, self._host.store.all(self.class_kind)))
-            current = await self._stock.renew(classes, supply, self._shift.zone_ids)
+            current = await self._catalogues.renew(classes, regional, self._shift.zone_ids)
             if list(map(id, current)) != list(map(id, self._shown)):
                 self._shown = current
                 self._host.controllers.refreshed()
-                await self._gauges.show(supply.hardware, (type_ for each in current for type_ in each.types))
+                await self._gauges.show(regional.hardware, (type_ for each in current for type_ in each.types))
 
-    async def _read_supply(self) -> timedelta:
-        problems = await self._supplier.refresh(self._host.clock.now(), meanwhile=self._restock)
+    async def _read_region(self) -> timedelta:
+        problems = await self._region.refresh(self._host.clock.now(), meanwhile=self._rebuild_catalogues)
         for problem in problems:
-            self._host.log.warning("could not read prices", error=str(problem), using=self._supplier.source)
-        if unreadable := self._supplier.unreadable:
+            self._host.log.warning("could not read prices", error=str(problem), using=self._region.source)
+        if unreadable := self._region.unreadable:
             self._host.log.warning("EC2 describes some instance types only in part", types=unreadable)
-        await self._restock()
+        await self._rebuild_catalogues()
         retry = self._price_retry
         self._price_retry = min(2 * retry, LONGEST_PRICE_RETRY) if problems else FIRST_PRICE_RETRY
-        return retry if problems else READ_SUPPLY_EVERY
+        return retry if problems else READ_REGION_EVERY
 
-    async def _review_stock(self) -> timedelta:
-        await self._restock()
+    async def _review_catalogues(self) -> timedelta:
+        await self._rebuild_catalogues()
         return MINUTE
 
     async def _sweep_templates(self) -> timedelta:

@@ -45,8 +45,10 @@ def builtin_types() -> tuple[InstanceType, ...]:
     for cpus, family, os, arch in product(_CPUS, _GIB_PER_CPU, ("linux", "windows"), ("amd64", "arm64")):
         gib = cpus * _GIB_PER_CPU[family]
         price = 0.025 * cpus + 0.001 * gib * 2**30 / 10**9
-        markets = {keys.SPOT: price * _SPOT_SHARE, keys.ON_DEMAND: price}
-        offerings = [Offering(zone, market, markets[market]) for zone, market in product(_ZONES, markets)]
+        prices = {keys.SPOT: price * _SPOT_SHARE, keys.ON_DEMAND: price}
+        offerings = [
+            Offering(zone, capacity_type, prices[capacity_type]) for zone, capacity_type in product(_ZONES, prices)
+        ]
         size: dict[str, Quantity] = {
             CPU: cpus,
             MEMORY: f"{gib}Gi",
@@ -146,8 +148,10 @@ def _read_offerings(fields: _Fields) -> Iterator[Offering]:
             raise ValueError(f"{fields.prefix}requirements: none of them gives {key}")
     for values in product(*choices.values()):
         labels = dict(zip(choices, values, strict=True))
-        zone, market = labels.pop(keys.ZONE), labels.pop(keys.CAPACITY_TYPE)
-        yield Offering(zone, market, price, labels=labels, reservation_size=size if market == keys.RESERVED else None)
+        zone, capacity_type = labels.pop(keys.ZONE), labels.pop(keys.CAPACITY_TYPE)
+        yield Offering(
+            zone, capacity_type, price, labels=labels, reservation_size=size if capacity_type == keys.RESERVED else None
+        )
 
 
 def _offering_choices(fields: _Fields) -> dict[str, list[str]]:

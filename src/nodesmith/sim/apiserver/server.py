@@ -14,7 +14,7 @@ from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import AlreadyExists, Conflict, NotFound, Refused
-from nodesmith.kube.store import Index
+from nodesmith.kube.store import ObjectIndex
 from nodesmith.sim.apiserver import admission
 from nodesmith.sim.apiserver.documents import merged, with_conditions
 from nodesmith.sim.apiserver.kinds import KNOWN, PRIORITY_CLASS
@@ -48,7 +48,7 @@ class ApiServer:
         self._bookmark_due = self._watched = False
         for kind in (*KNOWN, *more_kinds):
             self.table(kind)
-        self._pods_by_node = Index[Pod](lambda pod: pod.spec.node_name)
+        self._pods_by_node = ObjectIndex[Pod](lambda pod: pod.spec.node_name)
         self.subscribe(kinds.POD, self._pods_by_node.update)
         for name in ("default", "kube-system", "kube-public", "kube-node-lease"):
             self.create(kinds.NAMESPACE, {"metadata": {"name": name}}, SYSTEM)

@@ -8,9 +8,9 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.catalogue.allocatable import Overheads
+from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware, list_prices
-from nodesmith.providers.aws.catalogue.offerings import ClassAccess, RegionOffers, types_for
+from nodesmith.providers.aws.catalogue.offerings import CatalogueInputs, RegionCatalogue, types_for
 from nodesmith.providers.aws.catalogue.offline import class_types
 from nodesmith.providers.aws.launch.choice import choose
 from tests.support.aws.ec2_classes import ec2_class
@@ -23,9 +23,9 @@ EFA_ONLY = [FIRST_CARD, FIRST_CARD | {"deviceIndex": 1, "interfaceType": "efa-on
 
 
 def sized(name, spec, overheads=None):
-    supply = RegionOffers([h for h in bundled_hardware() if h.name == name], {name: ["us-east-1a"]}, list_prices())
-    reach = ClassAccess({"us-east-1a": ""}, overheads=overheads or Overheads())
-    return next(iter(types_for(typed(EC2_NODE_CLASS, ec2_class(**spec)), supply, reach)), None)
+    regional = RegionCatalogue([h for h in bundled_hardware() if h.name == name], {name: ["us-east-1a"]}, list_prices())
+    inputs = CatalogueInputs({"us-east-1a": ""}, overheads=overheads or NodeOverheads())
+    return next(iter(types_for(typed(EC2_NODE_CLASS, ec2_class(**spec)), regional, inputs)), None)
 
 
 def disks(*mappings, **spec):
@@ -69,7 +69,7 @@ def test_sizes(name, spec, expected):
 
 
 def test_overheads():
-    allocatable = sized("m5.large", {}, Overheads(vm_memory=0, reserved_enis=1)).allocatable
+    allocatable = sized("m5.large", {}, NodeOverheads(vm_memory=0, reserved_enis=1)).allocatable
     assert (allocatable["pods"], allocatable["memory"]) == (20, (8192 - 100 - 574) * MIB)
 
 

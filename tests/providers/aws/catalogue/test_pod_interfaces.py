@@ -4,9 +4,9 @@ import pytest
 
 from nodesmith.api.aws.ec2 import Ec2NodeClassSpec
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.catalogue.allocatable import Overheads, Sizer
-from nodesmith.providers.aws.catalogue.region import hardware_of
-from tests.support.aws.shelves import described
+from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads, ResourceCalculator
+from nodesmith.providers.aws.catalogue.describe import hardware_of
+from tests.support.aws.region import described
 
 
 @pytest.mark.parametrize(
@@ -22,5 +22,5 @@ from tests.support.aws.shelves import described
 )
 def test_only_linux_nodes_of_types_with_a_trunk_have_them(name, family, count):
     hardware = hardware_of(described(["m5.large"])[0] | {"InstanceType": name})  # EC2 does not give the figure
-    sizer = Sizer(Ec2NodeClassSpec(ami_family=family), Overheads())
+    sizer = ResourceCalculator(Ec2NodeClassSpec(ami_family=family), NodeOverheads())
     assert sizer.network_resources(hardware).get(labels.POD_ENI) == count

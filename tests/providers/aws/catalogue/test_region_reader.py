@@ -12,12 +12,12 @@ from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue import prices
 from nodesmith.providers.aws.catalogue.account import read_account
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware
-from nodesmith.providers.aws.catalogue.region import hardware_of
+from nodesmith.providers.aws.catalogue.describe import hardware_of
 from nodesmith.providers.aws.catalogue.region_reader import RegionReader
 from nodesmith.providers.port import ProviderError
 from tests.support.aws.ec2_classes import ec2_class
+from tests.support.aws.region import TYPES, ZONES, described
 from tests.support.aws.rig import aws_rig
-from tests.support.aws.shelves import TYPES, ZONES, described
 from tests.support.manifests import typed
 
 NOW = datetime.now(UTC)
@@ -27,7 +27,7 @@ RECONCILED = "controller_runtime_reconcile_total"
 def test_the_bundled_tables_agree_with_ec2s_descriptions():
     bundled = {hardware.name: hardware for hardware in bundled_hardware()}
     for live in map(hardware_of, described({*TYPES, "g6f.xlarge", "d2.xlarge", "trn1.2xlarge"} & bundled.keys())):
-        assert replace(bundled[live.name], placements=live.placements, ena=live.ena) == live
+        assert replace(bundled[live.name], placement_strategies=live.placement_strategies, ena=live.ena) == live
 
 
 def test_an_accounts_catalogue(account):
@@ -68,15 +68,15 @@ async def test_the_bundled_prices_serve_while_the_price_list_is_slow(account, mo
         return {"m5.large": 0.1}
 
     async def meanwhile():
-        early.append(supplier.supply)
+        early.append(reader.regional)
         answered.set()
 
-    answered, early, supplier = asyncio.Event(), [], RegionReader(account.aws())
+    answered, early, reader = asyncio.Event(), [], RegionReader(account.aws())
     monkeypatch.setattr(prices, "read_on_demand", read_late)
     monkeypatch.setattr("nodesmith.providers.aws.catalogue.region_reader.PRICE_LIST_PATIENCE_SECONDS", 0)
     async with asyncio.timeout(60):
-        assert await supplier.refresh(NOW, meanwhile) == []
-    assert [supply.on_demand["m5.large"] for supply in (*early, supplier.supply)] == [pytest.approx(0.096), 0.1]
+        assert await reader.refresh(NOW, meanwhile) == []
+    assert [regional.on_demand["m5.large"] for regional in (*early, reader.regional)] == [pytest.approx(0.096), 0.1]
     assert early[0].spot == account.spot_prices
 
 
@@ -84,10 +84,10 @@ async def test_one_type_that_ec2_describes_in_part_spoils_no_other(account):
     whole, known = described(["m5.large", "c5.large"])
     partial = [known | {"NetworkInfo": {}}, {"InstanceType": "z9.large"}]
     account.describe_instance_types = lambda _: {"InstanceTypes": [whole, *partial]}
-    supplier = RegionReader(account.aws(), isolated=True)
-    assert await supplier.refresh(NOW) == []
-    assert [hardware.name for hardware in supplier.supply.hardware] == ["c5.large", "m5.large"]
-    assert supplier.unreadable == ["c5.large", "z9.large"]
+    reader = RegionReader(account.aws(), isolated=True)
+    assert await reader.refresh(NOW) == []
+    assert [hardware.name for hardware in reader.regional.hardware] == ["c5.large", "m5.large"]
+    assert reader.unreadable == ["c5.large", "z9.large"]
 
 
 @pytest.mark.parametrize(
@@ -104,27 +104,27 @@ async def test_one_type_that_ec2_describes_in_part_spoils_no_other(account):
 async def test_without_the_price_list_a_region_has_its_own_bundled_prices(account, region, table, level, expected):
     aws, account.types = account.aws(), ("m5.large",)
     aws.region = region
-    supplier = RegionReader(aws, isolated=True)
-    assert await supplier.refresh(NOW) == []
-    listed = supplier.supply.on_demand
+    reader = RegionReader(aws, isolated=True)
+    assert await reader.refresh(NOW) == []
+    listed = reader.regional.on_demand
     assert {name: listed.get(name) for name in expected} == pytest.approx(expected)
-    assert supplier.supply.spot == account.spot_prices
-    assert f"list prices in {table} on 20" in supplier.source
+    assert reader.regional.spot == account.spot_prices
+    assert f"list prices in {table} on 20" in reader.source
     assert listed["m9gd.large"] == pytest.approx(0.1257 * level, rel=0.01)  # which only us-east-1's table has
 
 
 async def test_a_type_that_the_price_list_omits_has_its_bundled_price_at_the_lists_level(account):
     account.types, account.prices = ("m5.large", "c5.large"), {"m5.large": 1.5 * 0.096}
-    supplier = RegionReader(account.aws())
-    assert await supplier.refresh(NOW) == []
-    assert supplier.supply.on_demand["c5.large"] == pytest.approx(1.5 * 0.085)
+    reader = RegionReader(account.aws())
+    assert await reader.refresh(NOW) == []
+    assert reader.regional.on_demand["c5.large"] == pytest.approx(1.5 * 0.085)
 
 
 async def test_unread_prices_are_asked_for_again_soon_and_then_less_often(account):
     account.types = ("m5.large",)
     account.deny("ec2:DescribeSpotPriceHistory")
     async with aws_rig(account) as rig:
-        read = rig.provider.chores["providers.instancetype"]
+        read = rig.provider.periodic_tasks["providers.instancetype"]
         await rig.until(lambda: rig.metric(RECONCILED, controller="providers.instancetype", result="requeue_after"))
         assert [(await read()).total_seconds() for _ in range(2)] == [30, 60]
         assert {(o.capacity_type, o.guessed) for o in rig.types[0].offerings} == {("spot", True), ("on-demand", False)}
@@ -141,21 +141,21 @@ async def test_what_cannot_be_read_falls_back_or_stays(account):
     await RegionReader(account.aws(), isolated=True).refresh(NOW)
     assert not account.made("GetProducts")
 
-    supplier = RegionReader(account.aws())
+    reader = RegionReader(account.aws())
     account.deny("pricing:GetProducts")
     account.fail("DescribeSpotPriceHistory", "InternalError", skip=1)
-    assert len(await supplier.refresh(NOW)) == 2
-    assert (supplier.supply.on_demand["m5.large"], supplier.supply.spot) == (pytest.approx(0.096), None)
-    assert "list prices" in supplier.source
+    assert len(await reader.refresh(NOW)) == 2
+    assert (reader.regional.on_demand["m5.large"], reader.regional.spot) == (pytest.approx(0.096), None)
+    assert "list prices" in reader.source
 
     account.heal()
-    assert await supplier.refresh(NOW) == []
-    good = supplier.supply
+    assert await reader.refresh(NOW) == []
+    good = reader.regional
     assert good.on_demand["m5.large"] == 0.1
 
     account.prices, account.spot_prices = {}, {}
-    assert len(await supplier.refresh(NOW)) == 2
+    assert len(await reader.refresh(NOW)) == 2
     account.types = ()
     with pytest.raises(ProviderError, match="no instance types"):
-        await supplier.refresh(NOW)
-    assert supplier.supply is good
+        await reader.refresh(NOW)
+    assert reader.regional is good

@@ -2,8 +2,8 @@
 
 import pytest
 
-from nodesmith.providers.aws.classes.profiles import Profiles
-from nodesmith.providers.aws.classes.resolution import Resolution, Tools
+from nodesmith.providers.aws.classes.profiles import InstanceProfiles
+from nodesmith.providers.aws.classes.resolution import ClassResolver, Tools
 from tests.support.aws.class_bench import Bench
 
 
@@ -18,16 +18,16 @@ from tests.support.aws.class_bench import Bench
 async def test_a_class_outlasts_brief_denials_and_reports_a_lasting_one(account, operation, code, type_, reason):
     async def faults_after(minutes):
         await bench.later(minutes)
-        await resolution.advance()
-        assert resolution.node_class.status.amis == ready.status.amis
-        return {name: check.verdict[:2] for name, check in resolution.checks.items() if check.verdict[0] != "True"}
+        await resolver.advance()
+        assert resolver.node_class.status.amis == ready.status.amis
+        return {name: check.verdict[:2] for name, check in resolver.checks.items() if check.verdict[0] != "True"}
 
     bench = Bench(account)
     await bench.add_class()
     bench.start()
     ready = await bench.settled()
     await bench.stop()
-    resolution = Resolution(Tools(bench.host, bench.aws, bench, Profiles(bench.host, bench.aws)), ready)
+    resolver = ClassResolver(Tools(bench.host, bench.aws, bench, InstanceProfiles(bench.host, bench.aws)), ready)
     account.fail(operation, code)
     assert [await faults_after(0), await faults_after(0.1)] == [{}, {}]
     account.heal()

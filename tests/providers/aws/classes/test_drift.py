@@ -8,9 +8,9 @@ from nodesmith.api import keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.drift_hash import class_hash
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
-from nodesmith.providers.aws.classes.drift import Placed, class_drift
-from nodesmith.providers.aws.classes.findings import Findings, PlacementGroup
-from nodesmith.providers.aws.classes.stamping import hash_record
+from nodesmith.providers.aws.classes.discovered import DiscoveredResources, PlacementGroup
+from nodesmith.providers.aws.classes.drift import ObservedInstance, class_drift
+from nodesmith.providers.aws.classes.hashes import hash_record
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.manifests import among, typed
 
@@ -39,10 +39,12 @@ def verdict(spec=None, status=None, *, own=None, recorded="", image="ami-amd64",
         "metadata": {"annotations": stamp("1") if own is None else own, "labels": {ec2.PLACEMENT_GROUP_ID: in_group}},
         "status": {"imageID": image, "conditions": conditions},
     }
-    findings = Findings(reservations_changed_at=NOW, placement_group=facts.pop("group", None))
+    discovered = DiscoveredResources(reservations_changed_at=NOW, placement_group=facts.pop("group", None))
     usual = {"subnet_id": "subnet-1", "security_group_ids": ["sg-2", "sg-1"], "reservation_id": "", "seen_at": NOW}
     labels = arch and {keys.ARCH: arch}
-    return class_drift(typed(NODE_CLAIM, claim), typed(EC2_NODE_CLASS, body), labels, Placed(**usual | facts), findings)
+    return class_drift(
+        typed(NODE_CLAIM, claim), typed(EC2_NODE_CLASS, body), labels, ObservedInstance(**usual | facts), discovered
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from botocore.validate import validate_parameters
 
 from nodesmith.api.aws.ec2 import Reservation
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
-from nodesmith.providers.aws.classes.findings import PlacementGroup
-from nodesmith.providers.aws.classes.template import ENCLAVE_SLOTS, Machine, Setting, template_data
-from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
+from nodesmith.providers.aws.classes.discovered import PlacementGroup
+from nodesmith.providers.aws.classes.template import ENCLAVE_SLOTS, TemplateEnvironment, TemplateVariant, template_data
+from nodesmith.providers.aws.userdata.bootstrap import ClusterDetails
 from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import typed
 
@@ -26,25 +26,31 @@ def shape():
 def data(
     spec=None,
     *,
-    market="on-demand",
+    capacity_type="on-demand",
     dns="10.0.0.10",
     group=None,
     gate=True,
     region="us-east-1",
     requests=None,
-    **machine,
+    **variant,
 ):
     node_class = typed(EC2_NODE_CLASS, ec2_class(**spec or {}) | {"status": STATUS})
     claim = typed(NODE_CLAIM, {"spec": {"resources": {"requests": requests or {}}}})
-    setting = Setting(ClusterAccess("shop", "https://shop.invalid", "Y2E=", "10.0.0.0/16", dns), group, gate, region)
-    made = template_data(node_class, claim, Machine("ami-1", 29, market, {"a": "b"}, **machine), setting)
+    environment = TemplateEnvironment(
+        ClusterDetails("shop", "https://shop.invalid", "Y2E=", "10.0.0.0/16", dns), group, gate, region
+    )
+    made = template_data(
+        node_class, claim, TemplateVariant("ami-1", 29, capacity_type, {"a": "b"}, **variant), environment
+    )
     validate_parameters(made, shape())
     return made
 
 
 def test_every_field_reaches_the_template():
     group = PlacementGroup("pg-1", "rack", "partition", 3)
-    made = data(EVERY_FIELD, market="spot", group=group, partition=2, tenancy="dedicated", requests={ENCLAVE_SLOTS: 1})
+    made = data(
+        EVERY_FIELD, capacity_type="spot", group=group, partition=2, tenancy="dedicated", requests={ENCLAVE_SLOTS: 1}
+    )
     volume = {"VolumeSize": 94, "VolumeType": "gp3", "Iops": 4000, "Throughput": 200, "Encrypted": True}
     volume |= {"KmsKeyId": "key", "SnapshotId": "snap-1", "VolumeInitializationRate": 100, "DeleteOnTermination": False}
     tracking = {"TcpEstablishedTimeout": 60, "UdpStreamTimeout": 120, "UdpTimeout": 30}
@@ -106,20 +112,20 @@ def test_interfaces_follow_the_cluster_and_the_pods():
 
 
 @pytest.mark.parametrize(
-    ("sort", "market"),
+    ("sort", "market_type"),
     [
         ({}, None),
         ({"reservation_type": "capacity-block"}, "capacity-block"),
         ({"interruptible": True}, "interruptible-capacity-reservation"),
     ],
 )
-def test_a_reserved_machine_can_go_only_into_its_reservation(sort, market):
-    made = data(market="reserved", reservation=Reservation("cr-1", "za", "m5.large", "open", "1" * 12, **sort))
+def test_a_reserved_instance_can_go_only_into_its_reservation(sort, market_type):
+    made = data(capacity_type="reserved", reservation=Reservation("cr-1", "za", "m5.large", "open", "1" * 12, **sort))
     assert made["CapacityReservationSpecification"] == {
         "CapacityReservationPreference": "capacity-reservations-only",
         "CapacityReservationTarget": {"CapacityReservationId": "cr-1"},
     }
-    assert made.get("InstanceMarketOptions", {}).get("MarketType") == market
+    assert made.get("InstanceMarketOptions", {}).get("MarketType") == market_type
 
 
 def test_without_the_gate_ec2_may_use_open_reservations():

@@ -11,9 +11,14 @@ import yaml
 from nodesmith.api import keys
 from nodesmith.api.aws.bottlerocket import dropped_settings
 from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
-from nodesmith.providers.aws.classes.findings import Unusable
-from nodesmith.providers.aws.classes.template import LARGEST_USER_DATA, Machine, Setting, template_data
-from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
+from nodesmith.providers.aws.classes.discovered import UnusableClassError
+from nodesmith.providers.aws.classes.template import (
+    LARGEST_USER_DATA,
+    TemplateEnvironment,
+    TemplateVariant,
+    template_data,
+)
+from nodesmith.providers.aws.userdata.bootstrap import ClusterDetails
 from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import typed
 
@@ -47,8 +52,8 @@ kind: NodeConfig
 def render(family, text=None, *, cluster="shop", dns="172.20.0.10", image="", **spec):
     status = {"amis": [{"id": "ami-1", "name": image, "requirements": []}]}
     node_class = typed(EC2_NODE_CLASS, ec2_class(amiFamily=family, userData=text, **spec) | {"status": status})
-    setting = Setting(ClusterAccess(cluster, "https://shop.invalid", "Y2E=", "172.20.0.0/16", dns))
-    data = template_data(node_class, typed(NODE_CLAIM, CLAIM), Machine("ami-1", 29, "spot", {}), setting)
+    environment = TemplateEnvironment(ClusterDetails(cluster, "https://shop.invalid", "Y2E=", "172.20.0.0/16", dns))
+    data = template_data(node_class, typed(NODE_CLAIM, CLAIM), TemplateVariant("ami-1", 29, "spot", {}), environment)
     return base64.b64decode(data.get("UserData", ""))
 
 
@@ -197,10 +202,10 @@ def test_bottlerocket_merges_with_the_users_settings():
         ("systemReserved", "system-reserved", "25e-2", "0.25"),
     ],
 )
-def test_bottlerocket_gets_values_in_the_forms_that_it_takes(field, setting, written, passed):
+def test_bottlerocket_gets_values_in_the_forms_that_it_takes(field, environment, written, passed):
     key = "cpu" if field.endswith("Reserved") else "memory.available"
     data = render("Bottlerocket", kubelet={field: {key: written}})
-    assert tomllib.loads(data.decode())["settings"]["kubernetes"][setting] == {key: passed}
+    assert tomllib.loads(data.decode())["settings"]["kubernetes"][environment] == {key: passed}
 
 
 @pytest.mark.parametrize(
@@ -221,7 +226,7 @@ def test_bottlerocket_gets_values_in_the_forms_that_it_takes(field, setting, wri
 )
 def test_a_value_that_would_stop_bottlerocket_from_booting_is_named(name, good, bad):
     assert name in render("Bottlerocket", f"settings.kubernetes.{name} = {good}").decode()
-    with pytest.raises(Unusable, match=f"would not boot with settings.kubernetes.{name},"):
+    with pytest.raises(UnusableClassError, match=f"would not boot with settings.kubernetes.{name},"):
         render("Bottlerocket", f"settings.kubernetes.{name} = {bad}")
 
 
@@ -249,7 +254,7 @@ def test_custom_text_is_left_alone_up_to_the_limit():
     text = "é\r\n".ljust(LARGEST_USER_DATA - 1)
     assert render("Custom", text) == text.encode()
     assert render("Custom") == b""
-    with pytest.raises(Unusable, match="16385 bytes"):
+    with pytest.raises(UnusableClassError, match="16385 bytes"):
         render("Custom", text + " ")
 
 
@@ -268,6 +273,6 @@ def test_custom_text_is_left_alone_up_to_the_limit():
     ],
 )
 def test_what_cannot_be_used_is_named(family, spec, reason, complaint):
-    with pytest.raises(Unusable, match=complaint) as raised:
+    with pytest.raises(UnusableClassError, match=complaint) as raised:
         render(family, **spec)
     assert raised.value.reason == reason

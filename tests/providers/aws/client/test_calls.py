@@ -7,7 +7,7 @@ from nodesmith.files.errors import InputError
 from nodesmith.providers.aws.client import errors
 from nodesmith.providers.aws.client.calls import connect
 from tests.support.aws.filters import tag_list
-from tests.support.aws.shelves import TYPES
+from tests.support.aws.region import TYPES
 
 
 async def test_a_listing_is_whole_or_fails(account):

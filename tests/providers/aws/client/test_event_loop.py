@@ -41,7 +41,7 @@ async def test_launches_catalogues_and_gauges_are_worked_on_a_little_at_a_time(a
     monkeypatch.setattr(gauges, "AT_A_TIME", 10)
     series = calls_by_turn(Gauge, "set")
     async with aws_rig(account) as rig:
-        await rig.provider.chores["providers.offering"]()
+        await rig.provider.periodic_tasks["providers.offering"]()
         assert series.total() > 300
         assert max(series.values()) <= 20
 

@@ -8,8 +8,8 @@ from nodesmith.api import keys
 from nodesmith.api.reasons import Reason
 from nodesmith.planning.nodes.drift import offered, with_drift
 from nodesmith.providers.port import ProviderError
+from tests.support.aws.region import ZONES
 from tests.support.aws.rig import CLUSTER, ONE_OFFERING, aws_rig, id_of, karpenters_tags, tags_by_id
-from tests.support.aws.shelves import ZONES
 
 
 def provider_id(instance):
@@ -132,8 +132,8 @@ async def test_a_dry_run_has_a_catalogue_and_writes_nothing(account):
         await rig.join(claim)
         await rig.until(lambda: rig.types)
         rig.skip(minutes=10)
-        for chore in rig.provider.chores.values():
-            await chore()
+        for task in rig.provider.periodic_tasks.values():
+            await task()
         with pytest.raises(ProviderError, match="ReadOnly"):
             await rig.provider.terminate(claim.status.provider_id)
         assert any(offering.available for type_ in rig.types for offering in type_.offerings)

@@ -43,7 +43,10 @@ MAINTENANCE = {"service": "EC2", "eventTypeCategory": "scheduledChange", "affect
 )
 def test_messages(body, kind):
     message = read_message(body if isinstance(body, str) else json.dumps(body))
-    assert (message.trouble.kind, message.instance_ids) == (kind, () if kind in ("no_op", "malformed") else ("i-1",))
+    assert (message.interruption.kind, message.instance_ids) == (
+        kind,
+        () if kind in ("no_op", "malformed") else ("i-1",),
+    )
 
 
 async def test_the_queue(account):
@@ -68,7 +71,7 @@ async def test_status_checks_work_though_the_queue_is_missing(account):
 
     async with aws_rig(account, interruption_queue="typo") as rig:
         with pytest.raises(ProviderError, match="--interruption-queue typo in us-east-1"):
-            await rig.provider.chores["interruption"]()
+            await rig.provider.periodic_tasks["interruption"]()
         cases = [
             ({"SystemStatus": failing(3)}, (True, True)),
             ({"InstanceStatus": failing(3)}, (True, True)),
@@ -79,7 +82,7 @@ async def test_status_checks_work_though_the_queue_is_missing(account):
         claims = [await rig.running(*ONE_OFFERING) for _ in cases]
         account.statuses = {id_of(claim): status for claim, (status, _) in zip(claims, cases, strict=True)}
         for _ in range(2):
-            await rig.provider.chores["instancestatus"]()
+            await rig.provider.periodic_tasks["instancestatus"]()
         after = [(c.deleting, keys.TERMINATION_TIMESTAMP in c.metadata.annotations) for c in map(rig.latest, claims)]
         assert after == [deleted_and_forced for _, deleted_and_forced in cases]
         assert rig.metric("karpenter_interruption_instance_status_unhealthy_total", category="SystemStatus") == 1
@@ -92,7 +95,7 @@ async def test_a_zonal_shift_stops_launches_and_terminations_there_until_it_ends
     async with aws_rig(account, enable_zonal_shift=True) as rig:
         ref = {"group": rig.class_kind.group, "kind": "EC2NodeClass", "name": "default"}
         rig.server.create(NODE_POOL, pool(template={"nodeClassRef": ref}), USER)
-        claim, check = await rig.running(*ONE_OFFERING), rig.provider.chores["zonalshift"]
+        claim, check = await rig.running(*ONE_OFFERING), rig.provider.periodic_tasks["zonalshift"]
         shift = {"awayFrom": "use1-az6", "appliedStatus": "APPLIED", "expiryTime": rig.now() + timedelta(hours=1)}
         account.shifts["zonalShifts"] = [shift, shift | {"awayFrom": "use1-az1", "appliedStatus": "NOT_APPLIED"}]
         await check()
@@ -116,7 +119,7 @@ async def test_a_role_that_may_not_read_status_checks_is_told_once_and_needs_no_
     account.deny("ec2:DescribeInstanceStatus")
     with capture_logs() as logs:
         async with aws_rig(account) as rig:
-            check = rig.provider.chores["instancestatus"]
+            check = rig.provider.periodic_tasks["instancestatus"]
             assert [await check() for _ in range(2)] == [timedelta(minutes=15)] * 2
             assert [line["log_level"] for line in logs if "DescribeInstanceStatus" in str(line)] == ["warning"]
             account.heal()
@@ -130,7 +133,7 @@ async def test_a_capacity_block_ends_its_claims_though_their_class_no_longer_sel
     end = datetime.now(UTC) + timedelta(hours=1)
     block = account.add_reservation("m5.large", "us-east-1a", ReservationType="capacity-block", EndDate=end)
     async with aws_rig(account, {"capacityReservationSelectorTerms": [{"id": block}]}) as rig:
-        claim, follow = await rig.running(*ONE_OFFERING[:2]), rig.provider.chores["capacityreservation"]
+        claim, follow = await rig.running(*ONE_OFFERING[:2]), rig.provider.periodic_tasks["capacityreservation"]
         await rig.edit_class(capacityReservationSelectorTerms=None)
         await follow()
         assert (rig.latest(claim).deleting, rig.node_class.status.capacity_reservations) == (False, ())

@@ -54,7 +54,7 @@ async def test_an_instance_has_karpenters_tags_and_the_template_for_its_type(acc
 async def test_capacity_errors_inside_a_reply(account):
     async with aws_rig(account) as rig:
         wishes = of_types("c5.large", "m5.large"), ZONE_A
-        account.shortage = lambda name, zone, market: name == "c5.large" and "InsufficientInstanceCapacity"
+        account.shortage = lambda name, zone, capacity_type: name == "c5.large" and "InsufficientInstanceCapacity"
         instance = await rig.launch(rig.claim(*wishes))
         assert (instance.labels[keys.INSTANCE_TYPE], instance.labels[keys.CAPACITY_TYPE]) == ("m5.large", "spot")
         assert instance.refused == [OfferingKey("c5.large", "us-east-1a", "spot")]
@@ -176,7 +176,7 @@ async def test_a_reservation_is_filled_and_no_more_and_its_nodes_outlive_it(acco
         lapsed, kept = [claim for claim in claims if claim.metadata.labels.get(ec2.RESERVATION_ID) == reservation]
         await rig.join(lapsed)
         account.edit_instance(id_of(lapsed), CapacityReservationId=None)
-        await rig.provider.chores["capacityreservation"]()
+        await rig.provider.periodic_tasks["capacityreservation"]()
         for holder in (rig.latest(lapsed), rig.server.get(NODE, lapsed.name)):
             assert holder.metadata.labels[keys.CAPACITY_TYPE] == "on-demand"
             assert not any("reservation" in key for key in holder.metadata.labels)
@@ -196,7 +196,7 @@ async def test_a_capacity_block_that_others_filled_and_that_ends(account):
         rig.skip(minutes=21)
         await rig.start()
         await rig.until(lambda: rig.node_class.status.capacity_reservations[0].state == "expiring")
-        await rig.provider.chores["capacityreservation"]()
+        await rig.provider.periodic_tasks["capacityreservation"]()
         assert rig.latest(claim).deleting
 
 
@@ -240,7 +240,7 @@ async def test_templates_are_made_again_if_missing_and_deleted_when_idle(account
             LaunchTemplateName=name, LaunchTemplateData={"ImageId": "ami-0"}, TagSpecifications=tagging
         )
     async with aws_rig(account) as rig:
-        sweep, before = rig.provider.chores["launchtemplate"], names()
+        sweep, before = rig.provider.periodic_tasks["launchtemplate"], names()
         await sweep()
         await rig.running(*ONE_OFFERING)
         (ours,) = names() - before

@@ -18,7 +18,7 @@ from nodesmith.planning.nodes.drift import drift, drift_criteria
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware, list_prices
 from nodesmith.providers.aws.catalogue.extras import address_cost, disk_cost
-from nodesmith.providers.aws.catalogue.offerings import ClassAccess, Placement, RegionOffers, types_for
+from nodesmith.providers.aws.catalogue.offerings import CatalogueInputs, Placement, RegionCatalogue, types_for
 from nodesmith.providers.aws.catalogue.offline import class_types
 from nodesmith.providers.aws.launch.choice import choose
 from nodesmith.providers.port import InsufficientCapacity
@@ -34,10 +34,12 @@ ZONE = "us-east-1a"
 CLASS_REF = {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"}
 
 
-def catalogue(*names, prices=None, node_class=None, **reach):
+def catalogue(*names, prices=None, node_class=None, **inputs):
     hardware = [h for h in bundled_hardware() if h.name in names]
-    supply = RegionOffers(hardware, dict.fromkeys(names, (ZONE,)), list_prices() if prices is None else prices)
-    return types_for(m.typed(EC2_NODE_CLASS, node_class or ec2_class()), supply, ClassAccess({ZONE: ""}, **reach))
+    regional = RegionCatalogue(hardware, dict.fromkeys(names, (ZONE,)), list_prices() if prices is None else prices)
+    return types_for(
+        m.typed(EC2_NODE_CLASS, node_class or ec2_class()), regional, CatalogueInputs({ZONE: ""}, **inputs)
+    )
 
 
 def larger_node(type_):

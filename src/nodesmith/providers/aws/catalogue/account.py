@@ -13,8 +13,8 @@ from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.files.errors import InputError
 from nodesmith.providers.aws.catalogue.cache import placement_of
 from nodesmith.providers.aws.catalogue.offerings import (
-    ClassAccess,
-    RegionOffers,
+    CatalogueInputs,
+    RegionCatalogue,
     region_of,
     reservation_sizes,
     subnet_zones,
@@ -22,7 +22,7 @@ from nodesmith.providers.aws.catalogue.offerings import (
 )
 from nodesmith.providers.aws.catalogue.region_reader import RegionReader
 from nodesmith.providers.aws.classes import selection
-from nodesmith.providers.aws.client.calls import Aws, connect
+from nodesmith.providers.aws.client.calls import AwsClient, connect
 from nodesmith.providers.port import ProviderError
 
 
@@ -48,24 +48,24 @@ def read_account(
 
 
 async def _read(
-    aws: Aws, classes: Sequence[Ec2NodeClass], dedicated: bool, claims: Sequence[NodeClaim]
+    aws: AwsClient, classes: Sequence[Ec2NodeClass], dedicated: bool, claims: Sequence[NodeClaim]
 ) -> AccountCatalogue:
-    supplier = RegionReader(aws)
-    notices = [f"some prices could not be read: {problem}" for problem in await supplier.refresh(datetime.now(UTC))]
-    if supplier.unreadable:
-        notices.append(f"EC2 describes these instance types only in part: {', '.join(supplier.unreadable)}")
-    assert supplier.supply
+    reader = RegionReader(aws)
+    notices = [f"some prices could not be read: {problem}" for problem in await reader.refresh(datetime.now(UTC))]
+    if reader.unreadable:
+        notices.append(f"EC2 describes these instance types only in part: {', '.join(reader.unreadable)}")
+    assert reader.regional
     by_class = {}
     for node_class in classes:
         try:
-            by_class[node_class.name] = await _types(aws, node_class, supplier.supply, dedicated, claims)
+            by_class[node_class.name] = await _types(aws, node_class, reader.regional, dedicated, claims)
         except (ProviderError, ValueError) as error:
             notices.append(f"EC2NodeClass {node_class.name} could not be resolved in the account: {error}")
-    return AccountCatalogue(by_class, supplier.source, notices)
+    return AccountCatalogue(by_class, reader.source, notices)
 
 
 async def _types(
-    aws: Aws, node_class: Ec2NodeClass, supply: RegionOffers, dedicated: bool, claims: Sequence[NodeClaim]
+    aws: AwsClient, node_class: Ec2NodeClass, regional: RegionCatalogue, dedicated: bool, claims: Sequence[NodeClaim]
 ) -> Sequence[InstanceType]:
     """The selectors are resolved afresh, since the spec may be an edit that the status has not seen."""
     spec, selector = node_class.spec, node_class.spec.placement_group_selector
@@ -76,12 +76,12 @@ async def _types(
         node_class.status, subnets=tuple(subnets or node_class.status.subnets), capacity_reservations=tuple(places)
     )
     node_class = replace(node_class, status=status)
-    reach = ClassAccess(
-        zones=subnet_zones(node_class) or {zone: "" for zones in supply.zones.values() for zone in zones},
+    inputs = CatalogueInputs(
+        zones=subnet_zones(node_class) or {zone: "" for zones in regional.zones.values() for zone in zones},
         open_reservations={reservation.id for reservation, free in places.items() if free},
         reservation_sizes=reservation_sizes(places, claims),
         placement=placement_of(await selection.placement_group(aws, selector) if selector else None),
         dedicated=dedicated,
         public_subnets=public,
     )
-    return types_for(node_class, supply, reach)
+    return types_for(node_class, regional, inputs)

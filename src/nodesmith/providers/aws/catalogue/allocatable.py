@@ -8,8 +8,8 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.aws.ec2 import BlockDevice, Ec2NodeClassSpec, Kubelet
 from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Resources, parse_quantity
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.catalogue.bundled import Figures, figures
-from nodesmith.providers.aws.catalogue.hardware import Hardware
+from nodesmith.providers.aws.catalogue.bundled import ExtraSpecs, extra_specs
+from nodesmith.providers.aws.catalogue.hardware import InstanceHardware
 
 MIB, GIB = 2**20, 2**30
 _WINDOWS_PODS = 110
@@ -21,16 +21,16 @@ _EVICTION_SIGNALS = {MEMORY: ("memory.available", "100Mi"), EPHEMERAL_STORAGE: (
 _RESERVED_CPU = ((0, 1, 60), (1, 2, 10), (2, 4, 5), (4, math.inf, 2.5))
 
 
-class Overheads(NamedTuple):
+class NodeOverheads(NamedTuple):
     vm_memory: float = 0.075
     """The share of the nominal memory that the operating system never sees."""
     reserved_enis: int = 0
 
 
-class Sizer:
+class ResourceCalculator:
     """Sizes every type for one class. Raises ValueError, naming the field, if the class has an unreadable amount."""
 
-    def __init__(self, spec: Ec2NodeClassSpec, overheads: Overheads) -> None:
+    def __init__(self, spec: Ec2NodeClassSpec, overheads: NodeOverheads) -> None:
         self._spec, self._overheads, self._family = spec, overheads, spec.family
         self._kubelet = kubelet = spec.kubelet or Kubelet()
         self._efa_only = [nic for nic in spec.network_interfaces or () if nic.interface_type == ec2.EFA_ONLY]
@@ -42,18 +42,18 @@ class Sizer:
             for resource, (signal, default) in _EVICTION_SIGNALS.items()
         }
 
-    def capacity(self, hardware: Hardware) -> Resources:
+    def capacity(self, hardware: InstanceHardware) -> Resources:
         """Without `network_resources`."""
         mib = hardware.mib - (_HIDDEN_ON_ARM_MIB if hardware.arch == "arm64" else 0)
-        store = (hardware.nvme_gb + hardware.disk_gb) * 10**9 if self._spec.instance_store_policy == ec2.RAID0 else 0
+        storage = (hardware.nvme_gb + hardware.disk_gb) * 10**9 if self._spec.instance_store_policy == ec2.RAID0 else 0
         return {
             CPU: 1000 * hardware.vcpus,
             MEMORY: (mib - math.ceil(mib * self._overheads.vm_memory)) * MIB,
             PODS: self._pods(hardware),
-            EPHEMERAL_STORAGE: store or self._disk,
+            EPHEMERAL_STORAGE: storage or self._disk,
         } | hardware.devices()
 
-    def network_resources(self, hardware: Hardware) -> Resources:
+    def network_resources(self, hardware: InstanceHardware) -> Resources:
         windows = self._family in ec2.WINDOWS
         amounts = {
             labels.POD_ENI: 0 if windows else hardware.pod_enis,
@@ -62,7 +62,7 @@ class Sizer:
         }
         return {resource: amount for resource, amount in amounts.items() if amount}
 
-    def allocatable(self, hardware: Hardware, capacity: Resources) -> Resources:
+    def allocatable(self, hardware: InstanceHardware, capacity: Resources) -> Resources:
         # The other families' images reserve memory by the network's limit, whatever maxPods says.
         by_setting = self._family in (ec2.BOTTLEROCKET, *ec2.WINDOWS)
         pods, vcpus = capacity[PODS] if by_setting else self._pods_by_network(hardware, 0), hardware.vcpus
@@ -75,14 +75,14 @@ class Sizer:
         kept = (for_kubelet, self._for_system, for_eviction)
         return {name: max(0, amount - sum(part.get(name, 0) for part in kept)) for name, amount in capacity.items()}
 
-    def attach_limits(self, hardware: Hardware) -> dict[str, int]:
+    def attach_limits(self, hardware: InstanceHardware) -> dict[str, int]:
         """What the EBS CSI driver will report, if the VPC CNI has added one interface by the time it starts."""
-        tabled = figures().get(hardware.name, Figures())
+        tabled = extra_specs().get(hardware.name, ExtraSpecs())
         more_interfaces = max(1, len(self._spec.network_interfaces or ()))
         volumes = tabled.ebs_dedicated or (tabled.ebs_shared or _USUAL_EBS_LIMIT) - more_interfaces
         return {labels.EBS_DRIVER: max(1, volumes - max(1, len(self._spec.disks)))}
 
-    def _pods(self, hardware: Hardware) -> int:
+    def _pods(self, hardware: InstanceHardware) -> int:
         if (pods := self._kubelet.max_pods) is None:
             by_network = self._pods_by_network(hardware, self._overheads.reserved_enis)
             pods = _WINDOWS_PODS if self._family in ec2.WINDOWS else by_network
@@ -90,7 +90,7 @@ class Sizer:
             return min(pods, self._kubelet.pods_per_core * hardware.vcpus)
         return pods
 
-    def _pods_by_network(self, hardware: Hardware, reserved: int) -> int:
+    def _pods_by_network(self, hardware: InstanceHardware, reserved: int) -> int:
         """An interface keeps one address for itself, and two pods of the system need none."""
         usable = hardware.interfaces - reserved - sum(nic.network_card_index == 0 for nic in self._efa_only)
         return usable * (hardware.addresses_each - 1) + 2 if usable > 0 else 0

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from nodesmith.providers.aws.catalogue.hardware import Device, Hardware
+from nodesmith.providers.aws.catalogue.hardware import AcceleratorDevice, InstanceHardware
 
 PRICED_REGION = "us-east-1"
 
 
-class Figures(NamedTuple):
+class ExtraSpecs(NamedTuple):
     network_mbps: int = 0
     pod_enis: int = 0
     mhz: int = 0
@@ -48,7 +48,7 @@ class _Device(msgspec.Struct, forbid_unknown_fields=True):
     cores: int = 0
 
 
-class _Exception(msgspec.Struct, forbid_unknown_fields=True):
+class _Override(msgspec.Struct, forbid_unknown_fields=True):
     vcpu: int = 0
     mib: int = 0
     usd: float = 0
@@ -63,7 +63,7 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True):
     networks: dict[str, list[tuple[int, int, int]]]
     devices: dict[str, _Device]
     families: dict[str, _Family]
-    exceptions: dict[str, _Exception]
+    exceptions: dict[str, _Override]
 
 
 def priced_as(region: str) -> str:
@@ -79,7 +79,7 @@ def price_date(region: str = PRICED_REGION) -> date:
 
 
 @cache
-def bundled_hardware() -> tuple[Hardware, ...]:
+def bundled_hardware() -> tuple[InstanceHardware, ...]:
     return tuple(hardware for name, family in _table().families.items() for hardware in _members(name, family))
 
 
@@ -106,9 +106,9 @@ def price_ratio(prices: Mapping[str, float], others: Mapping[str, float]) -> flo
 
 
 @cache
-def figures() -> Mapping[str, Figures]:
+def extra_specs() -> Mapping[str, ExtraSpecs]:
     """By type, for some types beyond `bundled_hardware` too."""
-    return {name: Figures(**row) for name, row in _rows(_read("ec2_figures.toml"))}
+    return {name: ExtraSpecs(**row) for name, row in _rows(_read("ec2_figures.toml"))}
 
 
 def _rows(families: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -140,24 +140,24 @@ def _vcpus(size: str) -> int:
     return 2 if size == "large" else 1
 
 
-def _members(name: str, family: _Family) -> Iterator[Hardware]:
+def _members(name: str, family: _Family) -> Iterator[InstanceHardware]:
     sizes = _sizes(family.sizes)
     largest = max(map(_vcpus, sizes))
     for size in sizes:
         yield _hardware(f"{name}.{size}", family, largest if size == "metal" else _vcpus(size))
 
 
-def _hardware(name: str, family: _Family, usual_vcpus: int) -> Hardware:
-    table, more = _table(), figures()[name]
-    special = table.exceptions.get(name) or _Exception()
+def _hardware(name: str, family: _Family, usual_vcpus: int) -> InstanceHardware:
+    table, more = _table(), extra_specs()[name]
+    special = table.exceptions.get(name) or _Override()
     vcpus = special.vcpu or usual_vcpus
     steps = table.networks[family.network]
     interfaces, addresses = special.network or next((s for s in reversed(steps) if s[0] <= vcpus), steps[0])[1:]
     device = None
     if model := table.devices.get(family.device):
         device_mib = special.device_mib or model.mib
-        device = Device(model.name or family.device, model.maker, special.devices, device_mib, model.cores)
-    return Hardware(
+        device = AcceleratorDevice(model.name or family.device, model.maker, special.devices, device_mib, model.cores)
+    return InstanceHardware(
         name=name,
         arch="arm64" if family.cpu == "aws" else "amd64",
         vcpus=vcpus,

@@ -9,33 +9,33 @@ from nodesmith.api.aws.ec2 import Ec2NodeClass
 from nodesmith.api.core.pods import PodSpec
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL, POD, POD_TEMPLATE
 from nodesmith.cluster.catalogue import InstanceType
-from nodesmith.providers.aws.catalogue.allocatable import Overheads
+from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads
 from nodesmith.providers.aws.catalogue.offerings import (
-    ClassAccess,
+    CatalogueInputs,
     Placement,
-    RegionOffers,
+    RegionCatalogue,
     asks_for_tenancy,
     reservation_sizes,
     selects_tenancy,
     subnet_zones,
     types_for,
 )
-from nodesmith.providers.aws.classes.findings import Findings, PlacementGroup
-from nodesmith.providers.aws.launch.tally import Tally
+from nodesmith.providers.aws.classes.discovered import DiscoveredResources, PlacementGroup
+from nodesmith.providers.aws.launch.free_counts import FreeCounts
 from nodesmith.providers.host import Host
 
 
 @dataclass(frozen=True)
 class ClassCatalogue:
     types: Sequence[InstanceType] = ()
-    basis: object = None
+    built_from: object = None
 
     @cached_property
     def by_name(self) -> dict[str, InstanceType]:
         return {type_.name: type_ for type_ in self.types}
 
 
-NOTHING = ClassCatalogue()
+EMPTY = ClassCatalogue()
 REST_SECONDS = 0.01
 
 
@@ -46,12 +46,12 @@ def placement_of(group: PlacementGroup | None) -> Placement | None:
 
 
 class CatalogueCache:
-    def __init__(self, host: Host, findings_of: Callable[[Ec2NodeClass], Findings | None]) -> None:
-        self._host, self._findings_of = host, findings_of
-        self._overheads = Overheads(host.flags.vm_memory_overhead_percent, host.flags.reserved_enis)
-        self.places = Tally()
+    def __init__(self, host: Host, discovered_for: Callable[[Ec2NodeClass], DiscoveredResources | None]) -> None:
+        self._host, self._discovered_for = host, discovered_for
+        self._overheads = NodeOverheads(host.flags.vm_memory_overhead_percent, host.flags.reserved_enis)
+        self.reservation_slots = FreeCounts()
         """Of reservations."""
-        self._supply: RegionOffers | None = None
+        self._regional: RegionCatalogue | None = None
         self._shifted: Set[str] = frozenset()
         self._catalogues: dict[str, ClassCatalogue] = {}
         self._tenancy_selected = False
@@ -60,19 +60,19 @@ class CatalogueCache:
             host.store.subscribe(POD_TEMPLATE, lambda _, stored: self._note(stored.template.spec if stored else None))
 
     def of(self, node_class: Ec2NodeClass) -> ClassCatalogue:
-        catalogue = self._made_from(node_class, self._supply, self._shifted) if self._supply else NOTHING
+        catalogue = self._made_from(node_class, self._regional, self._shifted) if self._regional else EMPTY
         self._catalogues[node_class.name] = catalogue
         return catalogue
 
     async def renew(
-        self, classes: Sequence[Ec2NodeClass], supply: RegionOffers, shifted: Set[str]
+        self, classes: Sequence[Ec2NodeClass], regional: RegionCatalogue, shifted: Set[str]
     ) -> list[ClassCatalogue]:
         """The old catalogues serve until all the new are made, since a planner would ask for them all in one go."""
         fresh = {}
         for node_class in classes:
-            fresh[node_class.name] = self._made_from(node_class, supply, shifted)
+            fresh[node_class.name] = self._made_from(node_class, regional, shifted)
             await asyncio.sleep(REST_SECONDS)
-        self._supply, self._shifted, self._catalogues = supply, shifted, fresh
+        self._regional, self._shifted, self._catalogues = regional, shifted, fresh
         return list(fresh.values())
 
     def _note(self, spec: PodSpec | None) -> None:
@@ -80,34 +80,34 @@ class CatalogueCache:
         if spec and not self._tenancy_selected and selects_tenancy(spec):
             self._tenancy_selected = True
 
-    def _made_from(self, node_class: Ec2NodeClass, supply: RegionOffers, shifted: Set[str]) -> ClassCatalogue:
-        spec, findings = node_class.spec, self._findings_of(node_class)
-        if findings is None and (spec.placement_group_selector or spec.capacity_reservation_selector_terms):
-            return NOTHING
-        reach = self._reach(node_class, findings or Findings(), shifted)
-        status, known = node_class.status, self._catalogues.get(node_class.name, NOTHING)
-        basis = supply, spec, status.amis, status.capacity_reservations, reach
-        if basis == known.basis:
+    def _made_from(self, node_class: Ec2NodeClass, regional: RegionCatalogue, shifted: Set[str]) -> ClassCatalogue:
+        spec, discovered = node_class.spec, self._discovered_for(node_class)
+        if discovered is None and (spec.placement_group_selector or spec.capacity_reservation_selector_terms):
+            return EMPTY
+        inputs = self._inputs(node_class, discovered or DiscoveredResources(), shifted)
+        status, known = node_class.status, self._catalogues.get(node_class.name, EMPTY)
+        built_from = regional, spec, status.amis, status.capacity_reservations, inputs
+        if built_from == known.built_from:
             return known
         try:
-            return ClassCatalogue(types_for(node_class, supply, reach), basis)
+            return ClassCatalogue(types_for(node_class, regional, inputs), built_from)
         except ValueError as error:
             self._host.log.error("cannot size a nodeclass's nodes", nodeclass=node_class.name, error=str(error))
-            return ClassCatalogue((), basis)
+            return ClassCatalogue((), built_from)
 
-    def _reach(self, node_class: Ec2NodeClass, findings: Findings, shifted: Set[str]) -> ClassAccess:
+    def _inputs(self, node_class: Ec2NodeClass, discovered: DiscoveredResources, shifted: Set[str]) -> CatalogueInputs:
         host, name = self._host, node_class.name
-        self.places.read(name, findings.free_slots)
+        self.reservation_slots.read(name, discovered.free_slots)
         pools = (pool for pool in host.store.all(NODE_POOL) if pool.class_ref.name == name)
-        free = {found: self.places.free(found.id) for found in node_class.status.capacity_reservations}
-        return ClassAccess(
+        free = {found: self.reservation_slots.free(found.id) for found in node_class.status.capacity_reservations}
+        return CatalogueInputs(
             zones=subnet_zones(node_class),
             shifted=shifted,
-            open_reservations={id_ for id_ in findings.free_slots if self.places.left(id_) > 0},
+            open_reservations={id_ for id_ in discovered.free_slots if self.reservation_slots.left(id_) > 0},
             reservation_sizes=reservation_sizes(free, host.store.all(NODE_CLAIM)),
-            placement=placement_of(findings.placement_group),
+            placement=placement_of(discovered.placement_group),
             dedicated=self._tenancy_selected
             or any(host.class_kind.is_named_by(pool.class_ref) and asks_for_tenancy(pool) for pool in pools),
             overheads=self._overheads,
-            public_subnets=findings.public_subnets,
+            public_subnets=discovered.public_subnets,
         )

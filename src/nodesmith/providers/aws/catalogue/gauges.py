@@ -8,7 +8,7 @@ from prometheus_client import Gauge
 
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.providers.aws.catalogue.allocatable import MIB
-from nodesmith.providers.aws.catalogue.hardware import Hardware
+from nodesmith.providers.aws.catalogue.hardware import InstanceHardware
 from nodesmith.providers.host import Instruments
 
 Item = TypeVar("Item")
@@ -39,7 +39,7 @@ class _Series:
         self._values = values
 
 
-class Gauges:
+class CatalogueGauges:
     def __init__(self, metrics: Instruments) -> None:
         def series(name: str, meaning: str, *labels: str) -> _Series:
             return _Series(metrics.gauge(name, meaning, ["instance_type", *labels]))
@@ -54,7 +54,7 @@ class Gauges:
             "karpenter_cloudprovider_instance_type_offering_price_estimate", "An hour's price.", *where
         )
 
-    async def show(self, hardware: Iterable[Hardware], types: Iterable[InstanceType]) -> None:
+    async def show(self, hardware: Iterable[InstanceHardware], types: Iterable[InstanceType]) -> None:
         sizes = {(one.name,): one for one in hardware}
         await self._cores.show({name: one.vcpus for name, one in sizes.items()})
         await self._memory.show({name: one.mib * MIB for name, one in sizes.items()})

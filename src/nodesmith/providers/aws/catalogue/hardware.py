@@ -11,7 +11,7 @@ from nodesmith.providers.aws import labels
 _FAMILY = re.compile(r"([a-z]+)(?:-[0-9]+tb)?([0-9]+)")
 
 
-class Device(NamedTuple):
+class AcceleratorDevice(NamedTuple):
     name: str
     maker: str
     number: int
@@ -22,7 +22,7 @@ class Device(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Hardware:
+class InstanceHardware:
     """A figure of 0 means that the type has none, or that none is published."""
 
     name: str
@@ -47,10 +47,10 @@ class Hardware:
     encrypts: bool = False
     nests: bool = False
     ena: bool = True
-    gpu: Device | None = None
-    accelerator: Device | None = None
-    markets: tuple[str, ...] = (keys.ON_DEMAND, keys.SPOT)
-    placements: tuple[str, ...] = ("cluster", "partition", "spread")
+    gpu: AcceleratorDevice | None = None
+    accelerator: AcceleratorDevice | None = None
+    capacity_types: tuple[str, ...] = (keys.ON_DEMAND, keys.SPOT)
+    placement_strategies: tuple[str, ...] = ("cluster", "partition", "spread")
 
     def labels(self) -> dict[str, str]:
         family, _, size = self.name.partition(".")

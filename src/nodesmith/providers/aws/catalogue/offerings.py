@@ -17,10 +17,10 @@ from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.catalogue.allocatable import MIB, Overheads, Sizer
+from nodesmith.providers.aws.catalogue.allocatable import MIB, NodeOverheads, ResourceCalculator
 from nodesmith.providers.aws.catalogue.bundled import PRICED_REGION, list_prices, price_ratio
 from nodesmith.providers.aws.catalogue.extras import address_cost, disk_cost
-from nodesmith.providers.aws.catalogue.hardware import Hardware
+from nodesmith.providers.aws.catalogue.hardware import InstanceHardware
 from nodesmith.providers.aws.classes.images import image_for
 
 _RESERVED_SHARE = 1e-7  # a reservation is paid for already, yet the smaller of two should still win
@@ -29,8 +29,8 @@ _USUAL_VCPU_PRICE, _USUAL_GIB_PRICE = 0.03, 0.004
 
 
 @dataclass(frozen=True)
-class RegionOffers:
-    hardware: Sequence[Hardware]
+class RegionCatalogue:
+    hardware: Sequence[InstanceHardware]
     zones: Mapping[str, Sequence[str]]
     """Where each type is sold."""
     on_demand: Mapping[str, float]
@@ -53,7 +53,7 @@ class Placement(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ClassAccess:
+class CatalogueInputs:
     """What a class can buy, beyond what its spec says."""
 
     zones: Mapping[str, str]
@@ -64,7 +64,7 @@ class ClassAccess:
     reservation_sizes: Mapping[OfferingKey, int] = field(default_factory=dict)
     placement: Placement | None = None
     dedicated: bool = False
-    overheads: Overheads = field(default_factory=Overheads)
+    overheads: NodeOverheads = field(default_factory=NodeOverheads)
     public_subnets: Set[str] = frozenset()
     """IDs of those that give instances a public address, unless the class says otherwise."""
     unknown_labels: frozenset[str] = frozenset()
@@ -100,9 +100,9 @@ def zone_labels(zone: str, zone_id: str = "") -> dict[str, str]:
 def reservation_sizes(free: Mapping[Reservation, int], claims: Iterable[NodeClaim]) -> dict[OfferingKey, int]:
     """The places that are free, and those that the cluster's own instances have."""
     sizes = Counter[OfferingKey]()
-    for reservation, places in free.items():
+    for reservation, locations in free.items():
         key = OfferingKey(reservation.instance_type, reservation.availability_zone, keys.RESERVED)
-        sizes[key] += max(places, 0) if reservation.state == "active" else 0
+        sizes[key] += max(locations, 0) if reservation.state == "active" else 0
     sizes.update(key for claim in (claims if free else ()) if (key := OfferingKey.of(claim.metadata.labels)) in sizes)
     return dict(sizes)
 
@@ -115,34 +115,36 @@ def reservation_labels(reservation: Reservation) -> dict[str, str]:
     }
 
 
-def types_for(node_class: Ec2NodeClass, supply: RegionOffers, reach: ClassAccess) -> tuple[InstanceType, ...]:
+def types_for(node_class: Ec2NodeClass, regional: RegionCatalogue, inputs: CatalogueInputs) -> tuple[InstanceType, ...]:
     """What the class cannot launch is listed as unavailable, because nodes of that kind may be running.
 
     Raises ValueError if the class has an unreadable amount.
     """
-    spec, sizer = node_class.spec, Sizer(node_class.spec, reach.overheads)
+    spec, calculator = node_class.spec, ResourceCalculator(node_class.spec, inputs.overheads)
     build = labels.WINDOWS_BUILDS.get(spec.family)
     shared = {keys.OS: "windows", keys.WINDOWS_BUILD: build} if build else {keys.OS: "linux"}
-    shared |= {ec2.PLACEMENT_GROUP_ID: reach.placement.id} if reach.placement else {}
-    shop, own_labels = _Shop(supply, reach, node_class), labels.OPTIONAL - reach.unknown_labels
+    shared |= {ec2.PLACEMENT_GROUP_ID: inputs.placement.id} if inputs.placement else {}
+    builder, own_labels = _OfferingBuilder(regional, inputs, node_class), labels.OPTIONAL - inputs.unknown_labels
     settings = class_hash(spec, "")
     types = []
-    for hardware in supply.hardware:
+    for hardware in regional.hardware:
         if build and hardware.arch != "amd64":
             continue
         facts = hardware.labels() | shared
-        usable = _suits(hardware, spec, reach.placement) and _has_image(node_class, facts)
-        capacity = sizer.capacity(hardware) | sizer.network_resources(hardware)
+        usable = _suits(hardware, spec, inputs.placement) and _has_image(node_class, facts)
+        capacity = calculator.capacity(hardware) | calculator.network_resources(hardware)
         revision = f"{settings} {image.id if (image := image_for(node_class, facts)) else ''}"
         types.append(
-            instance_type(hardware, sizer, facts, capacity, shop.offerings(hardware, usable), own_labels, revision)
+            instance_type(
+                hardware, calculator, facts, capacity, builder.offerings(hardware, usable), own_labels, revision
+            )
         )
     return tuple(type_ for type_ in types if type_.offerings)
 
 
 def instance_type(
-    hardware: Hardware,
-    sizer: Sizer,
+    hardware: InstanceHardware,
+    calculator: ResourceCalculator,
     facts: Mapping[str, str],
     capacity: Resources,
     offerings: Iterable[Offering],
@@ -153,9 +155,9 @@ def instance_type(
         hardware.name,
         facts,
         capacity,
-        sizer.allocatable(hardware, capacity),
+        calculator.allocatable(hardware, capacity),
         tuple(offerings),
-        attach_limits=sizer.attach_limits(hardware),
+        attach_limits=calculator.attach_limits(hardware),
         generation=int(facts.get(labels.PREFIX + "generation", 0)),
         specialised="metal" in hardware.name or bool(hardware.gpu or hardware.accelerator),
         own_labels=own_labels,
@@ -170,18 +172,18 @@ def _has_image(node_class: Ec2NodeClass, facts: Mapping[str, str]) -> bool:
     return node_class.spec.family not in ec2.WINDOWS or not {ec2.GPU_COUNT, ec2.ACCELERATOR_COUNT} & facts.keys()
 
 
-def _suits(hardware: Hardware, spec: Ec2NodeClassSpec, placement: Placement | None) -> bool:
+def _suits(hardware: InstanceHardware, spec: Ec2NodeClassSpec, placement: Placement | None) -> bool:
     nests = spec.cpu_options is not None and spec.cpu_options.nested_virtualization == "enabled"
     return not (
         (spec.family == ec2.AL2023 and hardware.name.startswith("a1."))
         or (nests and not hardware.nests)
         or (spec.connection_tracking is not None and hardware.hypervisor != "nitro")
-        or (placement is not None and placement.strategy not in hardware.placements)
+        or (placement is not None and placement.strategy not in hardware.placement_strategies)
         or not _takes_interfaces(hardware, spec)
     )
 
 
-def _takes_interfaces(hardware: Hardware, spec: Ec2NodeClassSpec) -> bool:
+def _takes_interfaces(hardware: InstanceHardware, spec: Ec2NodeClassSpec) -> bool:
     wanted, cards = spec.network_interfaces or (), hardware.cards
     return (
         (hardware.ena or not wanted)
@@ -193,7 +195,7 @@ def _takes_interfaces(hardware: Hardware, spec: Ec2NodeClassSpec) -> bool:
     )
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     """One distinct place in a zone. All types share it."""
 
     labels: dict[str, str]
@@ -201,31 +203,44 @@ class _Place(NamedTuple):
     extras: Extras
 
 
-class _Shop:
-    def __init__(self, supply: RegionOffers, reach: ClassAccess, node_class: Ec2NodeClass) -> None:
-        self._supply, self._reach, self._class = supply, reach, node_class
+class _OfferingBuilder:
+    def __init__(self, regional: RegionCatalogue, inputs: CatalogueInputs, node_class: Ec2NodeClass) -> None:
+        self._regional, self._inputs, self._class = regional, inputs, node_class
         # An instance runs on in a zone that has stopped selling its type, and must not drift for that.
-        self._zones = list(dict.fromkeys((*(zone for zones in supply.zones.values() for zone in zones), *reach.zones)))
-        self._places_in = cache(self._places)
+        self._zones = list(
+            dict.fromkeys((*(zone for zones in regional.zones.values() for zone in zones), *inputs.zones))
+        )
+        self._locations_in = cache(self._locations)
 
-    def offerings(self, hardware: Hardware, usable: bool) -> Iterator[Offering]:
-        supply, name = self._supply, hardware.name
-        listed, sold_in = supply.on_demand.get(name), supply.zones.get(name, ())
+    def offerings(self, hardware: InstanceHardware, usable: bool) -> Iterator[Offering]:
+        regional, name = self._regional, hardware.name
+        listed, sold_in = regional.on_demand.get(name), regional.zones.get(name, ())
         # Nothing is bought at a guessed price, but a node that is running must not look free.
         price = listed or hardware.vcpus * _USUAL_VCPU_PRICE + hardware.mib / 1024 * _USUAL_GIB_PRICE
-        tenancies = {False: 1.0} | ({True: _DEDICATED_MARKUP} if self._reach.dedicated else {})
-        for market in hardware.markets:
-            guessed = market == keys.SPOT and supply.spot is None and supply.spot_share == 1
+        tenancies = {False: 1.0} | ({True: _DEDICATED_MARKUP} if self._inputs.dedicated else {})
+        for capacity_type in hardware.capacity_types:
+            guessed = capacity_type == keys.SPOT and regional.spot is None and regional.spot_share == 1
             for zone in self._zones:
-                quoted = self._spot_price(name, zone) if market == keys.SPOT else listed
-                sold, shifted = usable and zone in sold_in and self._reaches(zone), self._is_shifted(zone)
+                known_price = self._spot_price(name, zone) if capacity_type == keys.SPOT else listed
+                sold, shifted = usable and zone in sold_in and self._has_subnet_in(zone), self._is_shifted(zone)
                 # EC2 quotes spot wherever it sells it.
-                unpriced = sold and not quoted and (market != keys.SPOT or supply.spot is None)
+                unpriced = sold and not known_price and (capacity_type != keys.SPOT or regional.spot is None)
                 for dedicated, markup in tenancies.items():
-                    for facts, scopes, extras in self._places_in(zone, dedicated):
-                        usd, available = round((quoted or price) * markup, 6), sold and bool(quoted)
+                    for facts, scopes, extras in self._locations_in(zone, dedicated):
+                        usd, available = round((known_price or price) * markup, 6), sold and bool(known_price)
                         yield Offering(
-                            zone, market, usd, available, facts, guessed, shifted, None, None, extras, unpriced, scopes
+                            zone,
+                            capacity_type,
+                            usd,
+                            available,
+                            facts,
+                            guessed,
+                            shifted,
+                            None,
+                            None,
+                            extras,
+                            unpriced,
+                            scopes,
                         )
         for reservation in self._class.status.capacity_reservations:
             if reservation.instance_type == name:
@@ -233,11 +248,11 @@ class _Shop:
 
     def _reserved(self, reservation: Reservation, price: float, usable: bool) -> Iterator[Offering]:
         zone = reservation.availability_zone
-        has_room = reservation.state == "active" and reservation.id in self._reach.open_reservations
-        size = self._reach.reservation_sizes.get(OfferingKey(reservation.instance_type, zone, keys.RESERVED))
-        for place in self._places_in(zone, False):
-            available = usable and has_room and self._reaches(zone)
-            facts = place.labels | reservation_labels(reservation)
+        has_room = reservation.state == "active" and reservation.id in self._inputs.open_reservations
+        size = self._inputs.reservation_sizes.get(OfferingKey(reservation.instance_type, zone, keys.RESERVED))
+        for location in self._locations_in(zone, False):
+            available = usable and has_room and self._has_subnet_in(zone)
+            facts = location.labels | reservation_labels(reservation)
             yield Offering(
                 zone,
                 keys.RESERVED,
@@ -246,33 +261,37 @@ class _Shop:
                 facts,
                 shifted=self._is_shifted(zone),
                 reservation_size=size,
-                extras=place.extras,
-                scopes=place.scopes,
+                extras=location.extras,
+                scopes=location.scopes,
             )
 
     def _spot_price(self, name: str, zone: str) -> float | None:
-        supply = self._supply
+        regional = self._regional
         return (
-            supply.on_demand.get(name, 0) * supply.spot_share if supply.spot is None else supply.spot.get((name, zone))
+            regional.on_demand.get(name, 0) * regional.spot_share
+            if regional.spot is None
+            else regional.spot.get((name, zone))
         )
 
-    def _reaches(self, zone: str) -> bool:
-        return zone in self._reach.zones and not self._is_shifted(zone)
+    def _has_subnet_in(self, zone: str) -> bool:
+        return zone in self._inputs.zones and not self._is_shifted(zone)
 
     def _is_shifted(self, zone: str) -> bool:
-        return self._reach.zones.get(zone) in self._reach.shifted
+        return self._inputs.zones.get(zone) in self._inputs.shifted
 
-    def _places(self, zone: str, dedicated: bool) -> list[_Place]:
+    def _locations(self, zone: str, dedicated: bool) -> list[_Location]:
         """The first scope is the class's subnets, and any second is where EC2 looks for the hardware."""
-        spec, group = self._class.spec, self._reach.placement
-        facts = zone_labels(zone, self._reach.zones.get(zone, ""))
+        spec, group = self._class.spec, self._inputs.placement
+        facts = zone_labels(zone, self._inputs.zones.get(zone, ""))
         facts |= {labels.TENANCY: labels.DEDICATED} if dedicated else {}
-        public = any(s.zone == zone and s.id in self._reach.public_subnets for s in self._class.status.subnets)
-        extras = Extras(round(disk_cost(spec) * self._supply.price_level, 6), address_cost(spec, public))
-        places = []
+        public = any(s.zone == zone and s.id in self._inputs.public_subnets for s in self._class.status.subnets)
+        extras = Extras(round(disk_cost(spec) * self._regional.price_level, 6), address_cost(spec, public))
+        locations = []
         for partition in range(1, group.partitions + 1) if group and group.partitions else (0,):
             parts = (dedicated and labels.DEDICATED, group and group.id, partition and f"partition {partition}")
             hosts = ", ".join(str(part) for part in parts if part)
             scopes = (f"the subnets of {self._class.name}", *([hosts] if hosts else ()))
-            places.append(_Place(facts | ({labels.PARTITION: str(partition)} if partition else {}), scopes, extras))
-        return places
+            locations.append(
+                _Location(facts | ({labels.PARTITION: str(partition)} if partition else {}), scopes, extras)
+            )
+        return locations

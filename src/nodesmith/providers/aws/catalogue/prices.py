@@ -4,7 +4,7 @@ import json
 from datetime import datetime
 
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.port import ProviderError
 
 _LINUX = {"operatingSystem": "Linux", "preInstalledSw": "NA", "capacitystatus": "Used", "marketoption": "OnDemand"}
@@ -15,7 +15,7 @@ def has_price_list(region: str) -> bool:
     return not region.startswith("us-gov-")
 
 
-async def read_on_demand(aws: Aws) -> dict[str, float]:
+async def read_on_demand(aws: AwsClient) -> dict[str, float]:
     prices: dict[str, float] = {}
     for family, tenancy in _TENANCY_BY_FAMILY.items():
         wanted = _LINUX | {"regionCode": aws.region, "productFamily": family, "tenancy": tenancy}
@@ -40,7 +40,7 @@ def _hourly(product: Json) -> dict[str, float]:
     return {name: price} if name and price else {}
 
 
-async def read_spot(aws: Aws, now: datetime) -> dict[tuple[str, str], float]:
+async def read_spot(aws: AwsClient, now: datetime) -> dict[tuple[str, str], float]:
     """By type and zone."""
     products = ["Linux/UNIX", "Linux/UNIX (Amazon VPC)"]
     history = await aws.items(

@@ -6,22 +6,22 @@ from datetime import datetime
 
 from nodesmith.providers.aws.catalogue import prices
 from nodesmith.providers.aws.catalogue.bundled import completed, list_prices, price_date, priced_as
-from nodesmith.providers.aws.catalogue.hardware import Hardware
-from nodesmith.providers.aws.catalogue.offerings import RegionOffers
-from nodesmith.providers.aws.catalogue.region import read_types
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.catalogue.describe import read_types
+from nodesmith.providers.aws.catalogue.hardware import InstanceHardware
+from nodesmith.providers.aws.catalogue.offerings import RegionCatalogue
+from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.port import ProviderError
 
 PRICE_LIST_PATIENCE_SECONDS = 1
 
 
 class RegionReader:
-    def __init__(self, aws: Aws, *, isolated: bool = False) -> None:
+    def __init__(self, aws: AwsClient, *, isolated: bool = False) -> None:
         self._aws = aws
         self._has_price_list = prices.has_price_list(aws.region) and not isolated
         self._on_demand: Mapping[str, float] | None = None
         self._spot: Mapping[tuple[str, str], float] | None = None
-        self.supply: RegionOffers | None = None
+        self.regional: RegionCatalogue | None = None
         self.unreadable: Sequence[str] = ()
         """Types that EC2 describes only in part."""
 
@@ -46,7 +46,7 @@ class RegionReader:
         try:
             hardware, zones, self.unreadable = await read_types(self._aws)
             await spot
-            if meanwhile and self.supply is None:
+            if meanwhile and self.regional is None:
                 await asyncio.wait([on_demand], timeout=PRICE_LIST_PATIENCE_SECONDS)
                 if not on_demand.done():
                     self._put_together(hardware, zones)
@@ -58,12 +58,12 @@ class RegionReader:
         self._put_together(hardware, zones)
         return [problem for problem in problems if problem]
 
-    def _put_together(self, hardware: Sequence[Hardware], zones: Mapping[str, Sequence[str]]) -> None:
-        supply = RegionOffers(
+    def _put_together(self, hardware: Sequence[InstanceHardware], zones: Mapping[str, Sequence[str]]) -> None:
+        regional = RegionCatalogue(
             hardware, zones, completed(self._on_demand or {}, list_prices(self._aws.region)), self._spot
         )
-        if supply != self.supply:
-            self.supply = supply
+        if regional != self.regional:
+            self.regional = regional
 
     async def _read_on_demand(self) -> ProviderError | None:
         try:

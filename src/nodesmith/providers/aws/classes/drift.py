@@ -8,7 +8,7 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.reasons import Reason
 from nodesmith.planning.nodes.drift import recorded_drift
-from nodesmith.providers.aws.classes.findings import Findings, PlacementGroup
+from nodesmith.providers.aws.classes.discovered import DiscoveredResources, PlacementGroup
 from nodesmith.providers.aws.classes.images import image_for
 
 CLASS_DRIFT = "NodeClassDrift"
@@ -16,7 +16,7 @@ _UNREAD = object()
 
 
 @dataclass(frozen=True)
-class Placed:
+class ObservedInstance:
     """An instance as EC2 described it at one time."""
 
     subnet_id: str
@@ -29,8 +29,8 @@ def class_drift(
     claim: NodeClaim,
     node_class: ec2.Ec2NodeClass,
     type_labels: Mapping[str, str] | None,
-    placed: Placed | None,
-    findings: Findings | None,
+    observed: ObservedInstance | None,
+    discovered: DiscoveredResources | None,
 ) -> Reason | None:
     """The first reason that applies. What has not been read so far neither starts a drift nor ends one.
 
@@ -38,16 +38,16 @@ def class_drift(
     """
     recorded = recorded_drift(claim)
     # When a reservation ends its instances run on as on-demand, which only a later look at them shows.
-    since = findings.reservations_changed_at if findings else None
-    lately = placed if placed and since and placed.seen_at >= since else None
-    group = findings.placement_group if findings else None
+    since = discovered.reservations_changed_at if discovered else None
+    recent = observed if observed and since and observed.seen_at >= since else None
+    group = discovered.placement_group if discovered else None
     group_is_read = group is not None or not node_class.spec.placement_group_selector
     differences = {
         CLASS_DRIFT: _settings(claim, node_class),
         "AMIDrift": _image(claim, node_class, type_labels) if type_labels else _UNREAD,
-        "SecurityGroupDrift": _security_groups(node_class, placed) if placed else _UNREAD,
-        "SubnetDrift": _subnet(node_class, placed) if placed else _UNREAD,
-        "CapacityReservationDrift": _reservation(node_class, lately) if lately else _UNREAD,
+        "SecurityGroupDrift": _security_groups(node_class, observed) if observed else _UNREAD,
+        "SubnetDrift": _subnet(node_class, observed) if observed else _UNREAD,
+        "CapacityReservationDrift": _reservation(node_class, recent) if recent else _UNREAD,
         "PlacementGroupDrift": _placement_group(claim, group) if group_is_read else _UNREAD,
     }
     for code, difference in differences.items():
@@ -76,27 +76,27 @@ def _image(claim: NodeClaim, node_class: ec2.Ec2NodeClass, type_labels: Mapping[
     return f"now selects {wanted.id if wanted else 'no image'} for this instance type, and it runs {running}"
 
 
-def _security_groups(node_class: ec2.Ec2NodeClass, placed: Placed) -> str | None:
-    had, wanted = sorted(set(placed.security_group_ids)), sorted(g.id for g in node_class.status.security_groups)
+def _security_groups(node_class: ec2.Ec2NodeClass, observed: ObservedInstance) -> str | None:
+    had, wanted = sorted(set(observed.security_group_ids)), sorted(g.id for g in node_class.status.security_groups)
     if not (had and wanted) or had == wanted:
         return None
     return f"now selects the security groups {', '.join(wanted)}, and the instance has {', '.join(had)}"
 
 
-def _subnet(node_class: ec2.Ec2NodeClass, placed: Placed) -> str | None:
+def _subnet(node_class: ec2.Ec2NodeClass, observed: ObservedInstance) -> str | None:
     wanted = [subnet.id for subnet in node_class.status.subnets]
-    if not (placed.subnet_id and wanted) or placed.subnet_id in wanted:
+    if not (observed.subnet_id and wanted) or observed.subnet_id in wanted:
         return None
-    return f"no longer selects the instance's subnet, {placed.subnet_id}"
+    return f"no longer selects the instance's subnet, {observed.subnet_id}"
 
 
-def _reservation(node_class: ec2.Ec2NodeClass, placed: Placed) -> str | None:
+def _reservation(node_class: ec2.Ec2NodeClass, observed: ObservedInstance) -> str | None:
     wanted = [reservation.id for reservation in node_class.status.capacity_reservations]
-    if not placed.reservation_id or placed.reservation_id in wanted:
+    if not observed.reservation_id or observed.reservation_id in wanted:
         return None
     if node_class.spec.capacity_reservation_selector_terms and not wanted:
         return None
-    return f"no longer selects the instance's capacity reservation, {placed.reservation_id}"
+    return f"no longer selects the instance's capacity reservation, {observed.reservation_id}"
 
 
 def _placement_group(claim: NodeClaim, group: PlacementGroup | None) -> str | None:

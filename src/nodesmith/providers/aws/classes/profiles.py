@@ -11,9 +11,9 @@ from nodesmith.api import go_hash, keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.classes.findings import Unusable
+from nodesmith.providers.aws.classes.discovered import UnusableClassError
 from nodesmith.providers.aws.classes.template import tag_list
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.aws.client.errors import AwsAlreadyExists, AwsDenied, AwsNotFound
 from nodesmith.providers.host import Host
 
@@ -21,8 +21,8 @@ UNUSED_FOR = timedelta(hours=1)
 SWEEP_EVERY = timedelta(minutes=30)
 
 
-class Profiles:
-    def __init__(self, host: Host, aws: Aws) -> None:
+class InstanceProfiles:
+    def __init__(self, host: Host, aws: AwsClient) -> None:
         self._host, self._aws = host, aws
         self._cluster = host.flags.cluster_name
         # Karpenter sweeps its own path, and would not know that a canary's profiles are in use.
@@ -47,7 +47,9 @@ class Profiles:
             except AwsNotFound as error:
                 if name in str(error):  # IAM has yet to hear of the profile that it just made
                     raise
-                raise Unusable("RoleNotFound", f"spec.role {role} cannot be put into a profile: {error}") from error
+                raise UnusableClassError(
+                    "RoleNotFound", f"spec.role {role} cannot be put into a profile: {error}"
+                ) from error
         return name
 
     async def remove_all(self, node_class: ec2.Ec2NodeClass) -> None:

@@ -17,14 +17,14 @@ from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClaim
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.kube.port import ApiError
 from nodesmith.providers.aws.classes import selection
-from nodesmith.providers.aws.classes.cluster import cluster_access, kubernetes_version
-from nodesmith.providers.aws.classes.findings import Findings, Unusable
-from nodesmith.providers.aws.classes.profiles import Profiles
-from nodesmith.providers.aws.classes.template import Machine, Setting, template_data
-from nodesmith.providers.aws.classes.validation import Launcher, NotYet, rehearse
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.classes.cluster import cluster_details, kubernetes_version
+from nodesmith.providers.aws.classes.discovered import DiscoveredResources, UnusableClassError
+from nodesmith.providers.aws.classes.profiles import InstanceProfiles
+from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
+from nodesmith.providers.aws.classes.validation import CheckPending, LaunchSupport, dry_run_launch
+from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.aws.client.errors import AwsDenied, AwsError, AwsNotFound, AwsThrottled, AwsUnanswered
-from nodesmith.providers.aws.userdata.bootstrap import ClusterAccess
+from nodesmith.providers.aws.userdata.bootstrap import ClusterDetails
 from nodesmith.providers.host import Host
 
 MINUTE = timedelta(minutes=1)
@@ -33,19 +33,19 @@ DENIAL_COUNTS_AFTER = MINUTE  # EC2 now and then refuses good credentials, and e
 LONGEST_MESSAGE = 4000
 USUAL_MAX_PODS = 110
 # After these, the last answer may still be right. Of something just made, even NotFound proves nothing.
-_PASSING = (AwsThrottled, AwsUnanswered, AwsNotFound, ApiError, NotYet)
+_TRANSIENT = (AwsThrottled, AwsUnanswered, AwsNotFound, ApiError, CheckPending)
 
 
 @dataclass(frozen=True)
 class Tools:
     host: Host
-    aws: Aws
-    launcher: Launcher
-    profiles: Profiles
+    aws: AwsClient
+    launcher: LaunchSupport
+    profiles: InstanceProfiles
 
 
 @dataclass
-class Check:
+class ConditionCheck:
     run: Callable[[], Awaitable[None]]
     every: timedelta
     field: str = ""
@@ -56,42 +56,42 @@ class Check:
     retry: timedelta = FIRST_RETRY
     denied_since: datetime | None = None
     """When AWS first refused it, if it has not passed since."""
-    held_before: bool = False
+    passed_before: bool = False
     """It was True before the class's last edit."""
 
     @property
-    def holds(self) -> bool:
+    def passes(self) -> bool:
         return self.verdict is not None and self.verdict[0] == TRUE
 
 
-class Resolution:
+class ClassResolver:
     """It remembers what it has read, so a status that could not be written costs no more calls to AWS."""
 
     def __init__(self, tools: Tools, node_class: ec2.Ec2NodeClass) -> None:
         self._tools, self._host, self._aws = tools, tools.host, tools.aws
         self.node_class = node_class
         """With the status that it should have, apart from the conditions."""
-        self.findings = Findings()
-        self._cluster: ClusterAccess | None = None
+        self.discovered = DiscoveredResources()
+        self._cluster: ClusterDetails | None = None
         self._validated: object = None
         flags = tools.host.flags
         self.checks = {
-            ec2.RESERVATIONS_READY: Check(self._reservations, MINUTE, "capacity_reservations"),
-            ec2.PLACEMENT_GROUP_READY: Check(self._placement_group, 5 * MINUTE),
-            ec2.SUBNETS_READY: Check(self._subnets, flags.subnet_refresh_interval, "subnets"),
+            ec2.RESERVATIONS_READY: ConditionCheck(self._reservations, MINUTE, "capacity_reservations"),
+            ec2.PLACEMENT_GROUP_READY: ConditionCheck(self._placement_group, 5 * MINUTE),
+            ec2.SUBNETS_READY: ConditionCheck(self._subnets, flags.subnet_refresh_interval, "subnets"),
         }
         if not flags.dry_run:
             self.checks |= {
-                ec2.SECURITY_GROUPS_READY: Check(self._security_groups, MINUTE, "security_groups"),
-                ec2.AMIS_READY: Check(self._images, flags.ami_refresh_interval, "amis"),
-                ec2.INSTANCE_PROFILE_READY: Check(self._profile, 5 * MINUTE),
-                VALIDATION_SUCCEEDED: Check(self._validate, 30 * MINUTE),
+                ec2.SECURITY_GROUPS_READY: ConditionCheck(self._security_groups, MINUTE, "security_groups"),
+                ec2.AMIS_READY: ConditionCheck(self._images, flags.ami_refresh_interval, "amis"),
+                ec2.INSTANCE_PROFILE_READY: ConditionCheck(self._profile, 5 * MINUTE),
+                VALIDATION_SUCCEEDED: ConditionCheck(self._validate, 30 * MINUTE),
             }
         for type_, check in self.checks.items():  # what an earlier controller found stands until we know better
             known = node_class.status.condition(type_)
             if known and known.observed_generation == node_class.metadata.generation:
                 check.verdict = known.status, known.reason, known.message
-            check.held_before = node_class.status.is_true(type_)
+            check.passed_before = node_class.status.is_true(type_)
 
     def is_of(self, node_class: ec2.Ec2NodeClass) -> bool:
         mine, theirs = self.node_class.metadata, node_class.metadata
@@ -103,12 +103,12 @@ class Resolution:
         return self.checks[ec2.SUBNETS_READY].due is not None
 
     @property
-    def setting(self) -> Setting | None:
+    def environment(self) -> TemplateEnvironment | None:
         """None until all of it has been read."""
-        group = self.findings.placement_group
+        group = self.discovered.placement_group
         if self._cluster is None or (self.node_class.spec.placement_group_selector and group is None):
             return None
-        return Setting(self._cluster, group, self._host.flags.reserved_capacity, self._aws.region)
+        return TemplateEnvironment(self._cluster, group, self._host.flags.reserved_capacity, self._aws.region)
 
     async def advance(self) -> timedelta:
         """Runs the checks that are due, and returns the time until the next."""
@@ -119,10 +119,10 @@ class Resolution:
                 await self._attempt(type_, check)
         return min(check.due for check in self.checks.values() if check.due) - clock.now()
 
-    async def _attempt(self, type_: str, check: Check) -> None:
+    async def _attempt(self, type_: str, check: ConditionCheck) -> None:
         try:
             await check.run()
-        except Unusable as fault:
+        except UnusableClassError as fault:
             if isinstance(fault.__cause__, AwsDenied):
                 self._denied(check, fault.reason, fault)
             else:
@@ -131,11 +131,11 @@ class Resolution:
                     self._found(**{check.field: ()})
         except AwsDenied as error:
             self._denied(check, "Unauthorized", error)
-        except (AwsError, ApiError, NotYet) as error:
-            if not isinstance(error, NotYet):
+        except (AwsError, ApiError, CheckPending) as error:
+            if not isinstance(error, CheckPending):
                 self._host.log.error("failed checking nodeclass", nodeclass=self.node_class.name, error=str(error))
-            if not check.holds:
-                status = UNKNOWN if isinstance(error, _PASSING) else FALSE
+            if not check.passes:
+                status = UNKNOWN if isinstance(error, _TRANSIENT) else FALSE
                 check.verdict = status, "CheckFailed", str(error)[:LONGEST_MESSAGE]
         else:
             check.verdict, check.retry, check.denied_since = (TRUE, type_, ""), FIRST_RETRY, None
@@ -144,13 +144,13 @@ class Resolution:
         check.due = self._host.clock.now() + min(check.retry, check.every)
         check.retry = min(2 * check.retry, MINUTE)
 
-    def _denied(self, check: Check, reason: str, error: Exception) -> None:
+    def _denied(self, check: ConditionCheck, reason: str, error: Exception) -> None:
         """A class that stops being Ready loses the claims that are about to launch, so a denial must last."""
         now = self._host.clock.now()
         check.denied_since = check.denied_since or now
-        if (check.holds or check.held_before) and now < check.denied_since + DENIAL_COUNTS_AFTER:
+        if (check.passes or check.passed_before) and now < check.denied_since + DENIAL_COUNTS_AFTER:
             self._host.log.error("failed checking nodeclass", nodeclass=self.node_class.name, error=str(error))
-            if not check.holds:
+            if not check.passes:
                 check.verdict = UNKNOWN, reason, str(error)[:LONGEST_MESSAGE]
         else:
             check.verdict = FALSE, reason, str(error)[:LONGEST_MESSAGE]
@@ -160,8 +160,8 @@ class Resolution:
 
     async def _subnets(self) -> None:
         found, public = await selection.subnets(self._aws, self.node_class.spec.subnet_selector_terms)
-        self.findings.public_subnets = public
-        self.findings.free_addresses = {subnet.id: free for subnet, free in found.items()}
+        self.discovered.public_subnets = public
+        self.discovered.free_addresses = {subnet.id: free for subnet, free in found.items()}
         self._found(subnets=tuple(found))
 
     async def _security_groups(self) -> None:
@@ -179,17 +179,17 @@ class Resolution:
     async def _reservations(self) -> None:
         if not self._host.flags.reserved_capacity:
             return
-        findings, now = self.findings, self._host.clock.now()
+        discovered, now = self.discovered, self._host.clock.now()
         found = await selection.reservations(self._aws, self.node_class.spec.capacity_reservation_selector_terms, now)
         slots = {reservation.id: free for reservation, free in found.items()}
-        if findings.reservations_changed_at is None or slots.keys() != findings.free_slots.keys():
-            findings.reservations_changed_at = self._host.clock.now()
-        findings.free_slots = slots
+        if discovered.reservations_changed_at is None or slots.keys() != discovered.free_slots.keys():
+            discovered.reservations_changed_at = self._host.clock.now()
+        discovered.free_slots = slots
         self._found(capacity_reservations=tuple(found))
 
     async def _placement_group(self) -> None:
         if selector := self.node_class.spec.placement_group_selector:
-            self.findings.placement_group = await selection.placement_group(self._aws, selector)
+            self.discovered.placement_group = await selection.placement_group(self._aws, selector)
 
     async def _profile(self) -> None:
         self._found(instance_profile=await self._tools.profiles.ensure(self.node_class))
@@ -209,23 +209,29 @@ class Resolution:
         self._validated = self._basis()
         if lacking := self._lacking():
             waiting = f"it waits for {', '.join(lacking)}"
-            raise Unusable("DependenciesNotReady", waiting) if FALSE in lacking.values() else NotYet(waiting)
+            raise (
+                UnusableClassError("DependenciesNotReady", waiting)
+                if FALSE in lacking.values()
+                else CheckPending(waiting)
+            )
         try:
             class_hash(node_class.spec, "")
         except ValueError as error:
-            raise Unusable("SpecInvalid", f"spec.kubelet or spec.blockDeviceMappings: {error}") from error
-        self._cluster = await cluster_access(host, self._aws, node_class.spec.family)
-        if (setting := self.setting) is None:
-            raise NotYet("the placement group has not been read so far")
-        self._check_user_data(setting)
+            raise UnusableClassError("SpecInvalid", f"spec.kubelet or spec.blockDeviceMappings: {error}") from error
+        self._cluster = await cluster_details(host, self._aws, node_class.spec.family)
+        if (environment := self.environment) is None:
+            raise CheckPending("the placement group has not been read so far")
+        self._check_user_data(environment)
         if not host.flags.disable_dry_run:
             refs = ((pool, pool.class_ref) for pool in host.store.all(NODE_POOL))
             pools = [pool for pool, ref in refs if host.class_kind.is_named_by(ref) and ref.name == node_class.name]
-            await rehearse(self._aws, self._tools.launcher, node_class, pools, setting)
+            await dry_run_launch(self._aws, self._tools.launcher, node_class, pools, environment)
 
-    def _check_user_data(self, setting: Setting) -> None:
+    def _check_user_data(self, environment: TemplateEnvironment) -> None:
         host, node_class = self._host, self.node_class
-        data = template_data(node_class, NodeClaim(), Machine("", USUAL_MAX_PODS, keys.ON_DEMAND, {}), setting)
+        data = template_data(
+            node_class, NodeClaim(), TemplateVariant("", USUAL_MAX_PODS, keys.ON_DEMAND, {}), environment
+        )
         user_data_bytes(host).labels(node_class.name).set(len(base64.b64decode(data.get("UserData", ""))))
         spec = node_class.spec
         if spec.family == ec2.BOTTLEROCKET and (names := dropped_settings(spec.user_data or "")):

@@ -10,9 +10,9 @@ import msgspec
 
 from nodesmith.api.aws import ec2
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.classes.findings import PlacementGroup, Unusable
+from nodesmith.providers.aws.classes.discovered import PlacementGroup, UnusableClassError
 from nodesmith.providers.aws.classes.images import ANY, Variant, alias_parameters, best_images
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.aws.client.errors import AwsNotFound
 
 # EC2 starts to terminate a block's instances 30 minutes before its end, and they need time to drain.
@@ -20,7 +20,7 @@ BLOCK_EXPIRES_BEFORE_END = timedelta(minutes=40)
 PAGE_SIZE = 1000
 
 
-async def subnets(aws: Aws, terms: Sequence[ec2.SubnetTerm]) -> tuple[dict[ec2.Subnet, int], frozenset[str]]:
+async def subnets(aws: AwsClient, terms: Sequence[ec2.SubnetTerm]) -> tuple[dict[ec2.Subnet, int], frozenset[str]]:
     """With their free addresses, the emptiest first, and the IDs of those that give public addresses by default."""
     queries = _any("subnet-id", [term.id for term in terms]) + [_tagged(term.tags) for term in terms if not term.id]
     found = await _union(aws, "describe_subnets", "Subnets", "SubnetId", queries)
@@ -34,7 +34,7 @@ async def subnets(aws: Aws, terms: Sequence[ec2.SubnetTerm]) -> tuple[dict[ec2.S
     return free, frozenset(subnet["SubnetId"] for subnet in found if subnet.get("MapPublicIpOnLaunch"))
 
 
-async def security_groups(aws: Aws, terms: Sequence[ec2.SecurityGroupTerm]) -> tuple[ec2.SecurityGroup, ...]:
+async def security_groups(aws: AwsClient, terms: Sequence[ec2.SecurityGroupTerm]) -> tuple[ec2.SecurityGroup, ...]:
     queries = [
         *_any("group-id", [term.id for term in terms]),
         *_any("group-name", [term.name for term in terms if not term.id]),
@@ -46,7 +46,7 @@ async def security_groups(aws: Aws, terms: Sequence[ec2.SecurityGroupTerm]) -> t
     return tuple(ec2.SecurityGroup(group["GroupId"], group["GroupName"]) for group in found)
 
 
-async def aliased_images(aws: Aws, alias: str, kubernetes: str, now: datetime) -> tuple[ec2.Ami, ...]:
+async def aliased_images(aws: AwsClient, alias: str, kubernetes: str, now: datetime) -> tuple[ec2.Ami, ...]:
     parameters = alias_parameters(alias, kubernetes)
     ids = await asyncio.gather(*(_image_id_in(aws, name) for name in parameters))
     variants: dict[str, list[Variant]] = {}
@@ -56,10 +56,12 @@ async def aliased_images(aws: Aws, alias: str, kubernetes: str, now: datetime) -
     if amis := best_images(((image, v) for image in found for v in variants[image["ImageId"]]), now):
         return amis
     tried = f"{next(iter(parameters))} in {aws.region}"
-    raise Unusable("AMINotFound", f"the alias {alias} has no image for Kubernetes {kubernetes}, for example at {tried}")
+    raise UnusableClassError(
+        "AMINotFound", f"the alias {alias} has no image for Kubernetes {kubernetes}, for example at {tried}"
+    )
 
 
-async def selected_images(aws: Aws, terms: Sequence[ec2.AmiTerm], now: datetime) -> tuple[ec2.Ami, ...]:
+async def selected_images(aws: AwsClient, terms: Sequence[ec2.AmiTerm], now: datetime) -> tuple[ec2.Ami, ...]:
     ids = [term.id or await _image_id_in(aws, term.ssm_parameter) for term in terms if term.id or term.ssm_parameter]
     queries = _any("image-id", ids) + [_image_search(term) for term in terms if not (term.id or term.ssm_parameter)]
     if amis := best_images(((image, ANY) for image in await _images(aws, queries)), now):
@@ -67,7 +69,9 @@ async def selected_images(aws: Aws, terms: Sequence[ec2.AmiTerm], now: datetime)
     raise _no_match("AMINotFound", "amiSelectorTerms", terms, f"available x86_64 or arm64 image in {aws.region}")
 
 
-async def reservations(aws: Aws, terms: Sequence[ec2.ReservationTerm], now: datetime) -> dict[ec2.Reservation, int]:
+async def reservations(
+    aws: AwsClient, terms: Sequence[ec2.ReservationTerm], now: datetime
+) -> dict[ec2.Reservation, int]:
     """The active ones, with their free slots. To find none is no fault: reservations end."""
     found: dict[str, Json] = {}
     for term in terms:
@@ -81,7 +85,7 @@ async def reservations(aws: Aws, terms: Sequence[ec2.ReservationTerm], now: date
     return {_reservation(each, now): each["AvailableInstanceCount"] for each in known}
 
 
-async def placement_group(aws: Aws, selector: ec2.PlacementGroupSelector) -> PlacementGroup:
+async def placement_group(aws: AwsClient, selector: ec2.PlacementGroupSelector) -> PlacementGroup:
     query = {"GroupIds": [selector.id]} if selector.id else {"GroupNames": [selector.name]}
     with suppress(AwsNotFound):
         available = _narrowed(query, "state", "available")
@@ -107,7 +111,7 @@ def _narrowed(query: Json, name: str, value: str) -> Json:
     return query | {"Filters": [*query.get("Filters", ()), {"Name": name, "Values": [value]}]}
 
 
-async def _union(aws: Aws, operation: str, key: str, id_field: str, queries: Sequence[Json]) -> list[Any]:
+async def _union(aws: AwsClient, operation: str, key: str, id_field: str, queries: Sequence[Json]) -> list[Any]:
     """In the order of their IDs."""
     found: dict[str, Json] = {}
     for query in queries:
@@ -123,14 +127,14 @@ def _image_search(term: ec2.AmiTerm) -> Json:
     return _tagged(term.tags, {"name": term.name}) | ({"Owners": owners} if owners else {})
 
 
-async def _images(aws: Aws, queries: Sequence[Json]) -> list[Any]:
+async def _images(aws: AwsClient, queries: Sequence[Json]) -> list[Any]:
     # A query that names nothing would match every public image.
     narrow = [query for query in queries if query["Filters"] or "Owners" in query]
     usable = [_narrowed(query, "state", "available") | {"IncludeDeprecated": True} for query in narrow]
     return await _union(aws, "describe_images", "Images", "ImageId", usable)
 
 
-async def _image_id_in(aws: Aws, parameter: str) -> str:
+async def _image_id_in(aws: AwsClient, parameter: str) -> str:
     """Empty if there is no such parameter. Any other value is kept out of queries and messages: it may be a secret."""
     try:
         value = str((await aws.call("ssm", "get_parameter", Name=parameter))["Parameter"]["Value"])
@@ -161,5 +165,5 @@ def _reservation(found: Json, now: datetime) -> ec2.Reservation:
     )
 
 
-def _no_match(reason: str, field: str, selector: object, sought: str) -> Unusable:
-    return Unusable(reason, f"spec.{field} matches no {sought}: {msgspec.json.encode(selector).decode()}")
+def _no_match(reason: str, field: str, selector: object, sought: str) -> UnusableClassError:
+    return UnusableClassError(reason, f"spec.{field} matches no {sought}: {msgspec.json.encode(selector).decode()}")

@@ -13,11 +13,11 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.core.quantity import parse_quantity
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.classes.findings import PlacementGroup, Unusable
+from nodesmith.providers.aws.classes.discovered import PlacementGroup, UnusableClassError
 from nodesmith.providers.aws.userdata import user_data
 from nodesmith.providers.aws.userdata.bootstrap import (
-    Bootstrap,
-    ClusterAccess,
+    BootstrapConfig,
+    ClusterDetails,
     UserDataError,
     boot_labels,
     boot_taints,
@@ -29,7 +29,7 @@ _NO_IPV6_METADATA = "us-iso"  # in these regions EC2 does not know the option, w
 
 
 @dataclass(frozen=True)
-class Machine:
+class TemplateVariant:
     """What one launch template fixes, beyond the class and the claim."""
 
     image_id: str
@@ -43,29 +43,31 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Setting:
+class TemplateEnvironment:
     """What a launch template takes from outside the class."""
 
-    cluster: ClusterAccess
+    cluster: ClusterDetails
     placement_group: PlacementGroup | None = None
     reserved_capacity: bool = True
     """The feature gate. Without it, EC2 puts instances into open reservations as it likes."""
     region: str = ""
 
 
-def template_data(node_class: ec2.Ec2NodeClass, claim: NodeClaim, machine: Machine, setting: Setting) -> Json:
+def template_data(
+    node_class: ec2.Ec2NodeClass, claim: NodeClaim, variant: TemplateVariant, environment: TemplateEnvironment
+) -> Json:
     """Equal arguments give equal data. Raises Unusable."""
-    spec, group, metadata = node_class.spec, setting.placement_group, node_class.spec.metadata_options
-    tagged = ["network-interface", *(["spot-instances-request"] if machine.capacity_type == keys.SPOT else [])]
+    spec, group, metadata = node_class.spec, environment.placement_group, node_class.spec.metadata_options
+    tagged = ["network-interface", *(["spot-instances-request"] if variant.capacity_type == keys.SPOT else [])]
     return _set(
-        ImageId=machine.image_id,
-        UserData=base64.b64encode(_user_data(node_class, claim, machine, setting.cluster)).decode() or None,
+        ImageId=variant.image_id,
+        UserData=base64.b64encode(_user_data(node_class, claim, variant, environment.cluster)).decode() or None,
         IamInstanceProfile={"Name": node_class.status.instance_profile},
         BlockDeviceMappings=[_disk(disk) for disk in spec.disks],
-        NetworkInterfaces=_interfaces(node_class, machine, setting.cluster.ipv6),
+        NetworkInterfaces=_interfaces(node_class, variant, environment.cluster.ipv6),
         MetadataOptions=_set(
             HttpEndpoint=metadata.http_endpoint,
-            HttpProtocolIpv6=None if setting.region.startswith(_NO_IPV6_METADATA) else metadata.http_protocol_ipv6,
+            HttpProtocolIpv6=None if environment.region.startswith(_NO_IPV6_METADATA) else metadata.http_protocol_ipv6,
             HttpPutResponseHopLimit=metadata.http_put_response_hop_limit,
             HttpTokens=metadata.http_tokens,
             # An account's default may enable it, and EC2 then refuses tag keys that hold a slash, as ours do.
@@ -74,9 +76,9 @@ def template_data(node_class: ec2.Ec2NodeClass, claim: NodeClaim, machine: Machi
         Monitoring={"Enabled": bool(spec.detailed_monitoring)},
         EnclaveOptions={"Enabled": ENCLAVE_SLOTS in claim.spec.resources.requests},
         CpuOptions=spec.cpu_options and _set(NestedVirtualization=spec.cpu_options.nested_virtualization),
-        Placement=_set(Tenancy=machine.tenancy, GroupId=group and group.id, PartitionNumber=machine.partition or None),
-        TagSpecifications=tag_specifications(machine.tags, *tagged),
-        **(_reservation(machine.reservation) if setting.reserved_capacity else {}),
+        Placement=_set(Tenancy=variant.tenancy, GroupId=group and group.id, PartitionNumber=variant.partition or None),
+        TagSpecifications=tag_specifications(variant.tags, *tagged),
+        **(_reservation(variant.reservation) if environment.reserved_capacity else {}),
     )
 
 
@@ -93,36 +95,42 @@ def _set(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
 
 
-def _user_data(node_class: ec2.Ec2NodeClass, claim: NodeClaim, machine: Machine, cluster: ClusterAccess) -> bytes:
+def _user_data(
+    node_class: ec2.Ec2NodeClass, claim: NodeClaim, variant: TemplateVariant, cluster: ClusterDetails
+) -> bytes:
     spec = node_class.spec
-    bootstrap = Bootstrap(
+    bootstrap = BootstrapConfig(
         cluster,
-        _kubelet(spec.kubelet or ec2.Kubelet(), machine, cluster),
-        boot_labels(claim, machine.capacity_type),
+        _kubelet(spec.kubelet or ec2.Kubelet(), variant, cluster),
+        boot_labels(claim, variant.capacity_type),
         boot_taints(claim),
         own_text=spec.user_data or "",
         raid0=spec.instance_store_policy == ec2.RAID0,
-        image_name=next((ami.name for ami in node_class.status.amis if ami.id == machine.image_id), ""),
+        image_name=next((ami.name for ami in node_class.status.amis if ami.id == variant.image_id), ""),
     )
     try:
         data = user_data(spec.family, bootstrap)
     except UserDataError as error:
-        raise Unusable("UserDataInvalid", f"spec.userData cannot be used: {error}") from error
+        raise UnusableClassError("UserDataInvalid", f"spec.userData cannot be used: {error}") from error
     if len(data) > LARGEST_USER_DATA:
         sizes = f"{len(data)} bytes with the node's own settings, and EC2 allows {LARGEST_USER_DATA}"
-        raise Unusable("UserDataSizeLimitExceeded", f"spec.userData is too large: the user data comes to {sizes}")
+        raise UnusableClassError(
+            "UserDataSizeLimitExceeded", f"spec.userData is too large: the user data comes to {sizes}"
+        )
     return data
 
 
-def _kubelet(kubelet: ec2.Kubelet, machine: Machine, cluster: ClusterAccess) -> ec2.Kubelet:
+def _kubelet(kubelet: ec2.Kubelet, variant: TemplateVariant, cluster: ClusterDetails) -> ec2.Kubelet:
     for address in kubelet.cluster_dns or ():  # the CRD takes any text, and the images paste it into commands
         try:
             ipaddress.ip_address(address.replace("%", " "))  # a scope after % could hold anything
         except ValueError as error:
-            raise Unusable("SpecInvalid", f"spec.kubelet.clusterDNS: {address!r} is not an IP address") from error
+            raise UnusableClassError(
+                "SpecInvalid", f"spec.kubelet.clusterDNS: {address!r} is not an IP address"
+            ) from error
     return replace(
         kubelet,
-        max_pods=machine.max_pods if kubelet.max_pods is None else kubelet.max_pods,
+        max_pods=variant.max_pods if kubelet.max_pods is None else kubelet.max_pods,
         cluster_dns=kubelet.cluster_dns or ((cluster.dns_address,) if cluster.dns_address else None),
     )
 
@@ -143,10 +151,10 @@ def _disk(disk: ec2.BlockDevice) -> Json:
     return _set(DeviceName=disk.device_name, Ebs=volume)
 
 
-def _interfaces(node_class: ec2.Ec2NodeClass, machine: Machine, ipv6: bool) -> list[Json]:
+def _interfaces(node_class: ec2.Ec2NodeClass, variant: TemplateVariant, ipv6: bool) -> list[Json]:
     spec = node_class.spec
     # Device 0 on the first card alone, so that the node's default route is there.
-    fabric = [ec2.NetworkInterface(card, min(card, 1), "efa") for card in range(machine.efa_interfaces)]
+    fabric = [ec2.NetworkInterface(card, min(card, 1), "efa") for card in range(variant.efa_interfaces)]
     layout = [
         {"NetworkCardIndex": i.network_card_index, "DeviceIndex": i.device_index, "InterfaceType": i.interface_type}
         for i in spec.network_interfaces or fabric
@@ -178,7 +186,7 @@ def _reservation(reservation: ec2.Reservation | None) -> Json:
         "CapacityReservationPreference": "capacity-reservations-only",
         "CapacityReservationTarget": {"CapacityReservationId": reservation.id},
     }
-    market = "interruptible-capacity-reservation" if reservation.interruptible else None
+    market_type = "interruptible-capacity-reservation" if reservation.interruptible else None
     if reservation.reservation_type == ec2.CAPACITY_BLOCK:
-        market = ec2.CAPACITY_BLOCK
-    return _set(CapacityReservationSpecification=target, InstanceMarketOptions=_set(MarketType=market))
+        market_type = ec2.CAPACITY_BLOCK
+    return _set(CapacityReservationSpecification=target, InstanceMarketOptions=_set(MarketType=market_type))

@@ -11,15 +11,20 @@ from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Json
 from nodesmith.cluster.catalogue import InstanceType, canonical
-from nodesmith.providers.aws.classes.findings import Unusable
+from nodesmith.providers.aws.classes.discovered import UnusableClassError
 from nodesmith.providers.aws.classes.images import STANDARD, image_for
-from nodesmith.providers.aws.classes.template import Machine, Setting, tag_specifications, template_data
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.classes.template import (
+    TemplateEnvironment,
+    TemplateVariant,
+    tag_specifications,
+    template_data,
+)
+from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.aws.client.errors import AwsDenied, AwsError
 from nodesmith.providers.aws.labels import DEDICATED, SHARED, TENANCY
 
 
-class Launcher(Protocol):
+class LaunchSupport(Protocol):
     """The part of the provider that launches."""
 
     def instance_types(self, node_class: ec2.Ec2NodeClass) -> Sequence[InstanceType]:
@@ -33,24 +38,28 @@ class Launcher(Protocol):
     async def delete_templates(self, class_name: str) -> None: ...
 
 
-class NotYet(Exception):
+class CheckPending(Exception):
     """Something that a check needs is still on its way."""
 
 
-async def rehearse(
-    aws: Aws, launcher: Launcher, node_class: ec2.Ec2NodeClass, pools: Sequence[NodePool], setting: Setting
+async def dry_run_launch(
+    aws: AwsClient,
+    launcher: LaunchSupport,
+    node_class: ec2.Ec2NodeClass,
+    pools: Sequence[NodePool],
+    environment: TemplateEnvironment,
 ) -> None:
     """Launches nothing. It asks for what one of the class's pools would, since a policy may allow nothing else."""
     pool = min(pools, key=lambda pool: pool.name, default=NodePool())
-    type_, image = _likely_machine(node_class, pool, launcher.instance_types(node_class))
+    type_, image = _likely_type(node_class, pool, launcher.instance_types(node_class))
     tags = launcher.tags(node_class, pool.name or node_class.name)
     tenancy = SHARED if _allows(pool, {TENANCY: SHARED}) else DEDICATED
-    machine = Machine(image.id, type_.capacity[PODS], keys.ON_DEMAND, tags, tenancy=tenancy)
-    data = template_data(node_class, NodeClaim(), machine, setting)
-    with _rehearsing("CreateLaunchTemplate", node_class):
+    variant = TemplateVariant(image.id, type_.capacity[PODS], keys.ON_DEMAND, tags, tenancy=tenancy)
+    data = template_data(node_class, NodeClaim(), variant, environment)
+    with _checking_permission("CreateLaunchTemplate", node_class):
         template = {"LaunchTemplateName": await launcher.ensure_template(data, tags), "Version": "$Latest"}
     subnets = _subnets_for(type_, node_class)
-    with _rehearsing("CreateFleet", node_class):
+    with _checking_permission("CreateFleet", node_class):
         overrides = [{"InstanceType": type_.name, "SubnetId": subnet} for subnet in subnets]
         await aws.dry_run(
             "ec2",
@@ -65,21 +74,23 @@ async def rehearse(
         "InstanceType": type_.name,
         "TagSpecifications": tag_specifications(tags, "instance", "volume", "network-interface"),
     }
-    with _rehearsing("RunInstances", node_class):
+    with _checking_permission("RunInstances", node_class):
         await _run_in_any(aws, subnets, run, data["NetworkInterfaces"])
 
 
-def _likely_machine(
+def _likely_type(
     node_class: ec2.Ec2NodeClass, pool: NodePool, types: Sequence[InstanceType]
 ) -> tuple[InstanceType, ec2.Ami]:
     if not types:
-        raise NotYet("no instance type is known for the class so far")
+        raise CheckPending("no instance type is known for the class so far")
     sold = (type_ for type_ in types if _subnets_for(type_, node_class))
     suited = [(type_, image) for type_ in sold if (image := image_for(node_class, type_.labels))]
     if not suited and any(offering.shifted for type_ in types for offering in type_.offerings):
-        raise NotYet("the cluster is shifted away from the zone of the class's subnets")
+        raise CheckPending("the cluster is shifted away from the zone of the class's subnets")
     if not suited:
-        raise Unusable("NoInstanceTypeSuits", "no instance type in the subnets' zones suits the class and its images")
+        raise UnusableClassError(
+            "NoInstanceTypeSuits", "no instance type in the subnets' zones suits the class and its images"
+        )
 
     def unlikeliness(type_: InstanceType) -> tuple[bool, bool, float]:
         # An image for accelerators may need a larger disk than the class has.
@@ -99,7 +110,7 @@ def _allows(pool: NodePool, labels: dict[str, str]) -> bool:
     return satisfied((r for r in canonical(pool.spec.template.spec.requirements) if r.key in labels), labels)
 
 
-async def _run_in_any(aws: Aws, subnets: Sequence[str], run: Json, interfaces: Sequence[Json]) -> None:
+async def _run_in_any(aws: AwsClient, subnets: Sequence[str], run: Json, interfaces: Sequence[Json]) -> None:
     """One subnet that works is enough, as it is for a fleet."""
     for subnet in subnets:
         placed = [interface | {"SubnetId": subnet} for interface in interfaces]
@@ -113,13 +124,13 @@ async def _run_in_any(aws: Aws, subnets: Sequence[str], run: Json, interfaces: S
 
 
 @contextmanager
-def _rehearsing(action: str, node_class: ec2.Ec2NodeClass) -> Iterator[None]:
+def _checking_permission(action: str, node_class: ec2.Ec2NodeClass) -> Iterator[None]:
     try:
         yield
     except AwsDenied as error:
-        raise Unusable(f"{action}AuthCheckFailed", str(error)) from error
+        raise UnusableClassError(f"{action}AuthCheckFailed", str(error)) from error
     except AwsError as error:
         # EC2 learns of a new profile some seconds after IAM has made it, and has no code of its own for that.
         if node_class.spec.role and "invalid iam instance profile" in str(error).lower():
-            raise NotYet(str(error)) from error
+            raise CheckPending(str(error)) from error
         raise

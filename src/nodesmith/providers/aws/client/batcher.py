@@ -12,7 +12,7 @@ Answer = TypeVar("Answer")
 
 QUIET_SECONDS, MOST_WAITS = 0.1, 10
 """A batch is sent once a wait has brought no more requests."""
-LARGEST = 200  # the values that one of EC2's filters may have
+MAX_BATCH_SIZE = 200  # the values that one of EC2's filters may have
 
 
 @dataclass
@@ -21,7 +21,7 @@ class _Batch(Generic[Answer]):
     keys: list[str] = field(default_factory=list)
 
 
-class Batcher(Generic[Answer]):
+class RequestBatcher(Generic[Answer]):
     def __init__(
         self, name: str, send: Callable[[Sequence[str]], Awaitable[Mapping[str, Answer]]], metrics: Instruments
     ) -> None:
@@ -36,7 +36,7 @@ class Batcher(Generic[Answer]):
 
     async def ask(self, key: str) -> Answer | None:
         """The first to ask makes the call, so no task outlives those who wait for it."""
-        joining = self._open is not None and len(self._open.keys) < LARGEST
+        joining = self._open is not None and len(self._open.keys) < MAX_BATCH_SIZE
         batch = self._open if self._open and joining else _Batch[Answer](asyncio.get_running_loop().create_future())
         batch.keys.append(key)
         if not joining:
@@ -63,7 +63,7 @@ class Batcher(Generic[Answer]):
                 for _ in range(MOST_WAITS):
                     before = len(batch.keys)
                     await asyncio.sleep(QUIET_SECONDS)
-                    if len(batch.keys) in (before, LARGEST):
+                    if len(batch.keys) in (before, MAX_BATCH_SIZE):
                         break
         finally:
             if self._open is batch:

@@ -29,7 +29,7 @@ from nodesmith.providers.host import Instruments
 
 Result = TypeVar("Result")
 
-AT_ONCE = 16
+MAX_CONCURRENT_CALLS = 16
 """For each action, so that a burst of one cannot hold up the others."""
 DEADLINE_SECONDS = 120
 """For a call with its retries, or for one page."""
@@ -46,7 +46,7 @@ _NO_REGION = (
 _this_thread = threading.local()
 
 
-class Aws:
+class AwsClient:
     """Operations and parameters have boto3's names. Every failure is an AwsError."""
 
     def __init__(self, session: boto3.Session, *, read_only: bool = False, metrics: Instruments | None = None) -> None:
@@ -93,7 +93,7 @@ class Aws:
 
     async def _run(self, service: str, operation: str, use: Callable[[Any], Json]) -> Json:
         action = _action(service, operation)
-        async with self._turns.setdefault(action, asyncio.Semaphore(AT_ONCE)):
+        async with self._turns.setdefault(action, asyncio.Semaphore(MAX_CONCURRENT_CALLS)):
             began, status = time.monotonic(), 0
             try:
                 async with asyncio.timeout(DEADLINE_SECONDS):
@@ -143,7 +143,7 @@ class Aws:
         took.labels(*values).observe(seconds)
 
 
-def connect(region: str = "", *, read_only: bool, metrics: Instruments | None = None) -> Aws:
+def connect(region: str = "", *, read_only: bool, metrics: Instruments | None = None) -> AwsClient:
     """With the SDK's usual credentials. It calls no server. Raises InputError."""
     try:
         # boto3 reads only AWS_DEFAULT_REGION, but deployments set the name that other SDKs read.
@@ -152,7 +152,7 @@ def connect(region: str = "", *, read_only: bool, metrics: Instruments | None = 
             raise InputError(_NO_REGION)
     except BotoCoreError as error:
         raise InputError(f"cannot use the AWS configuration: {error}") from error
-    return Aws(session, read_only=read_only, metrics=metrics)
+    return AwsClient(session, read_only=read_only, metrics=metrics)
 
 
 def filters(wanted: Mapping[str, Iterable[str]]) -> list[Json]:
@@ -165,7 +165,7 @@ def _config() -> Config:
         connect_timeout=5,
         read_timeout=45,  # beyond a queue's long poll
         retries={"mode": "standard"},  # the adaptive mode slows every action for good once one is throttled
-        max_pool_connections=4 * AT_ONCE,
+        max_pool_connections=4 * MAX_CONCURRENT_CALLS,
         user_agent_extra="nodesmith",
     )
 

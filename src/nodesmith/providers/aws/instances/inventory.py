@@ -8,22 +8,22 @@ from nodesmith.api import keys
 from nodesmith.api.karpenter import LAUNCHED, NodeClaim
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
-from nodesmith.kube.store import Index
+from nodesmith.kube.store import ObjectIndex
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.offerings import region_of
-from nodesmith.providers.aws.client.batcher import LARGEST, Batcher
-from nodesmith.providers.aws.client.calls import Aws, filters
+from nodesmith.providers.aws.client.batcher import MAX_BATCH_SIZE, RequestBatcher
+from nodesmith.providers.aws.client.calls import AwsClient, filters
 from nodesmith.providers.aws.client.errors import AwsError, AwsThrottled, AwsUnanswered
-from nodesmith.providers.aws.instances.machine import (
+from nodesmith.providers.aws.instances.instance import (
     LIVING_STATES,
     SHUTTING_DOWN,
     TERMINATED,
-    Machine,
+    Ec2Instance,
     instance_id,
-    machine_of,
+    instance_of,
     zone_of,
 )
-from nodesmith.providers.aws.instances.ownership import CLAIM_UID_TAG, Ownership
+from nodesmith.providers.aws.instances.ownership import CLAIM_UID_TAG, OwnershipTags
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import ProviderError
 
@@ -31,19 +31,19 @@ VISIBLE_WITHIN = timedelta(minutes=2)
 PAGE_SIZE = 100  # parsing a page holds up the event loop, and one instance can take 18 kB
 
 
-class Inventory:
-    def __init__(self, aws: Aws, host: Host, ownership: Ownership, is_shifted: Callable[[str], bool]) -> None:
+class InstanceInventory:
+    def __init__(self, aws: AwsClient, host: Host, ownership: OwnershipTags, is_shifted: Callable[[str], bool]) -> None:
         """`is_shifted` takes a zone's ID."""
         self._aws, self._host, self._ownership, self._is_shifted = aws, host, ownership, is_shifted
-        self.known: dict[str, Machine] = {}
+        self.known: dict[str, Ec2Instance] = {}
         """By instance ID, as last listed or as launched since."""
-        self._claims = Index[NodeClaim](
+        self._claims = ObjectIndex[NodeClaim](
             lambda claim: instance_id(claim.status.provider_id) if self._ours(claim) else ""
         )
         host.store.subscribe(NODE_CLAIM, self._claims.update)
-        self._by_id = Batcher("describe_instances", self.describe, host.metrics)
-        self._by_claim = Batcher("find_instances", self._find_by_claims, host.metrics)
-        self._terminations = Batcher("terminate_instances", self._terminate_all, host.metrics)
+        self._by_id = RequestBatcher("describe_instances", self.describe, host.metrics)
+        self._by_claim = RequestBatcher("find_instances", self._find_by_claims, host.metrics)
+        self._terminations = RequestBatcher("terminate_instances", self._terminate_all, host.metrics)
         self._failures = host.metrics.counter(
             "karpenter_cloudprovider_instance_termination_failures_total", "Failed terminations.", ["zone", "zone_id"]
         )
@@ -59,30 +59,30 @@ class Inventory:
     def in_shifted_zone(self, claim: NodeClaim) -> bool:
         return self._is_shifted(claim.metadata.labels.get(labels.ZONE_ID, ""))
 
-    async def launched_for(self, claim_uid: str) -> Machine | None:
+    async def launched_for(self, claim_uid: str) -> Ec2Instance | None:
         return await self._by_claim.ask(claim_uid)
 
-    async def look_up(self, id_: str) -> Machine | None:
+    async def look_up(self, id_: str) -> Ec2Instance | None:
         return await self._by_id.ask(id_)
 
-    async def describe(self, ids: Sequence[str]) -> dict[str, Machine]:
+    async def describe(self, ids: Sequence[str]) -> dict[str, Ec2Instance]:
         """With a filter, unlike with InstanceIds, one unknown ID does not fail the call."""
-        chunks = (ids[start : start + LARGEST] for start in range(0, len(ids), LARGEST))
+        chunks = (ids[start : start + MAX_BATCH_SIZE] for start in range(0, len(ids), MAX_BATCH_SIZE))
         return {m.id: m for chunk in chunks for m in await self._search(filters({"instance-id": chunk}))}
 
-    async def survey(self) -> list[Machine]:
+    async def list_living(self) -> list[Ec2Instance]:
         """Every living instance that is ours. A claim's that the listing lacks is looked for by its ID too."""
         claims = self.claims()
         listed = await self._search([*self._ownership.filters, *filters({"instance-state-name": LIVING_STATES})])
-        found = {machine.id: machine for machine in listed if self._ownership.owns(machine.tags)}
+        found = {instance.id: instance for instance in listed if self._ownership.owns(instance.tags)}
         found |= await self.describe([id_ for id_ in claims if id_ not in found])
         unseen = [claim for id_, claim in claims.items() if id_ not in found and not self._is_new(id_)]
         # EC2 shows terminated instances for about an hour, so to see none at all suggests the wrong account.
         if unseen and (not found or any(map(self.in_shifted_zone, unseen))):
             raise ProviderError(f"EC2's answer is in doubt: it lacks the instances of {len(unseen)} nodeclaims")
-        new = {id_: machine for id_, machine in self.known.items() if self._is_new(id_)}
-        living = {id_: machine for id_, machine in (new | found).items() if machine.state != TERMINATED}
-        changed = any(_setting(self.known.get(id_)) != _setting(machine) for id_, machine in living.items())
+        new = {id_: instance for id_, instance in self.known.items() if self._is_new(id_)}
+        living = {id_: instance for id_, instance in (new | found).items() if instance.state != TERMINATED}
+        changed = any(_drift_inputs(self.known.get(id_)) != _drift_inputs(instance) for id_, instance in living.items())
         self.known = living
         if changed:
             self._host.controllers.refreshed()
@@ -92,47 +92,47 @@ class Inventory:
         id_, zone = instance_id(provider_id), zone_of(provider_id)
         if not (id_ and region_of(zone) == self._aws.region):
             raise ProviderError(f"{provider_id} is not an EC2 instance in {self._aws.region}")
-        machine = await self.look_up(id_)
-        ended = machine is not None and machine.state in (SHUTTING_DOWN, TERMINATED)
+        instance = await self.look_up(id_)
+        ended = instance is not None and instance.state in (SHUTTING_DOWN, TERMINATED)
         if not ended and (claim := self.claim_of(id_)) and self.in_shifted_zone(claim):
             raise ProviderError(f"instance {id_} is terminated once the zonal shift away from {zone} has ended")
-        if machine is None and self._is_new(id_):
+        if instance is None and self._is_new(id_):
             return False
-        if machine is None or machine.state == TERMINATED or self._is_foreign(machine):
+        if instance is None or instance.state == TERMINATED or self._is_foreign(instance):
             self.known.pop(id_, None)
             return True
         if not ended and (error := await self._terminations.ask(id_)):
             if not isinstance(error, AwsThrottled):
-                self._failures.labels(zone, machine.labels.get(labels.ZONE_ID, "")).inc()
+                self._failures.labels(zone, instance.labels.get(labels.ZONE_ID, "")).inc()
             raise error
         return False
 
-    def _is_foreign(self, machine: Machine) -> bool:
-        if foreign := not self._ownership.may_own(machine.tags):
-            self._host.log.warning("left an instance running, as its tags are not this controller's", id=machine.id)
+    def _is_foreign(self, instance: Ec2Instance) -> bool:
+        if foreign := not self._ownership.may_own(instance.tags):
+            self._host.log.warning("left an instance running, as its tags are not this controller's", id=instance.id)
         return foreign
 
     def _ours(self, claim: NodeClaim) -> bool:
         return self._host.class_kind.is_named_by(claim.class_ref)
 
     def _is_new(self, id_: str) -> bool:
-        claim, machine = self.claim_of(id_), self.known.get(id_)
+        claim, instance = self.claim_of(id_), self.known.get(id_)
         launched = claim.status.condition(LAUNCHED) if claim else None
-        since = machine.launched_at if machine else launched.last_transition_time if launched else None
+        since = instance.launched_at if instance else launched.last_transition_time if launched else None
         return since is not None and self._host.clock.now() < since + VISIBLE_WITHIN
 
-    async def _search(self, wanted: Iterable[Json]) -> list[Machine]:
+    async def _search(self, wanted: Iterable[Json]) -> list[Ec2Instance]:
         began = self._host.clock.now()
         return [
-            machine_of(described, began)
+            instance_of(described, began)
             async for page in self._aws.pages("ec2", "describe_instances", Filters=wanted, MaxResults=PAGE_SIZE)
             for group in page.get("Reservations", ())
             for described in group["Instances"]
         ]
 
-    async def _find_by_claims(self, uids: Sequence[str]) -> dict[str, Machine]:
+    async def _find_by_claims(self, uids: Sequence[str]) -> dict[str, Ec2Instance]:
         found = await self._search(filters({f"tag:{CLAIM_UID_TAG}": uids}))
-        return {machine.claim_uid: machine for machine in found if self._ownership.owns(machine.tags)}
+        return {instance.claim_uid: instance for instance in found if self._ownership.owns(instance.tags)}
 
     async def _terminate_all(self, ids: Sequence[str]) -> dict[str, AwsError]:
         """Returns the failures. One protected instance fails a whole call, so then each is tried alone."""
@@ -146,6 +146,6 @@ class Inventory:
         return {}
 
 
-def _setting(machine: Machine | None) -> object:
+def _drift_inputs(instance: Ec2Instance | None) -> object:
     """What drift depends on."""
-    return machine and (machine.subnet_id, machine.security_groups, machine.labels[keys.CAPACITY_TYPE])
+    return instance and (instance.subnet_id, instance.security_groups, instance.labels[keys.CAPACITY_TYPE])

@@ -20,7 +20,7 @@ _CANARY_KEY = keys.class_label(CANARY_EC2_NODE_CLASS.group, CANARY_EC2_NODE_CLAS
 
 
 @dataclass(frozen=True)
-class Ownership:
+class OwnershipTags:
     cluster: str
     class_key: str
 

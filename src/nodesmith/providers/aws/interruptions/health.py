@@ -5,10 +5,10 @@ from datetime import datetime, timedelta
 
 from nodesmith.api.meta import Json
 from nodesmith.kube.port import ApiError
-from nodesmith.providers.aws.client.calls import Aws, filters
+from nodesmith.providers.aws.client.calls import AwsClient, filters
 from nodesmith.providers.aws.client.errors import AwsDenied
-from nodesmith.providers.aws.instances.inventory import Inventory
-from nodesmith.providers.aws.interruptions.messages import SCHEDULED_CHANGE, Trouble
+from nodesmith.providers.aws.instances.inventory import InstanceInventory
+from nodesmith.providers.aws.interruptions.messages import SCHEDULED_CHANGE, InterruptionType
 from nodesmith.providers.aws.interruptions.queue import announce
 from nodesmith.providers.host import Host
 
@@ -16,13 +16,15 @@ CHECK_EVERY = timedelta(minutes=1)
 ASK_AGAIN_AFTER = timedelta(minutes=15)
 FAILING_FOR = timedelta(minutes=2)
 _EVENT = "EventStatus"
-_TROUBLES = {
-    "InstanceStatus": Trouble("instance_status", "InstanceUnhealthy", "the instance fails its status check"),
-    "SystemStatus": Trouble("system_status", "InstanceUnhealthy", "the instance's host fails its status check"),
+_INTERRUPTIONS = {
+    "InstanceStatus": InterruptionType("instance_status", "InstanceUnhealthy", "the instance fails its status check"),
+    "SystemStatus": InterruptionType(
+        "system_status", "InstanceUnhealthy", "the instance's host fails its status check"
+    ),
     _EVENT: SCHEDULED_CHANGE._replace(kind="event_status"),
 }
 # Filters are ANDed, so each takes a call.
-_SYMPTOMS = {
+_FILTERS = {
     "instance-status.status": ["impaired"],
     "system-status.status": ["impaired"],
     "event.code": ["instance-reboot", "system-reboot", "system-maintenance", "instance-retirement", "instance-stop"],
@@ -30,8 +32,8 @@ _SYMPTOMS = {
 _PAST = ("[Completed]", "[Canceled]")  # such events stay listed for up to a week
 
 
-class Health:
-    def __init__(self, aws: Aws, host: Host, inventory: Inventory) -> None:
+class StatusCheckPoller:
+    def __init__(self, aws: AwsClient, host: Host, inventory: InstanceInventory) -> None:
         self._aws, self._host, self._inventory = aws, host, inventory
         self._counted: set[tuple[str, str]] = set()
         self._denied = False
@@ -61,22 +63,22 @@ class Health:
     async def _read(self) -> set[tuple[str, str]]:
         """Pairs of an instance's ID and a category."""
         found: set[tuple[str, str]] = set()
-        for name, values in _SYMPTOMS.items():
+        for name, values in _FILTERS.items():
             wanted = filters({name: values})
             for status in await self._aws.items("ec2", "describe_instance_status", "InstanceStatuses", Filters=wanted):
                 found.update((status["InstanceId"], category) for category in _faults(status, self._host.clock.now()))
         return found
 
     async def _act(self, id_: str, category: str) -> None:
-        claim, trouble = self._inventory.claim_of(id_), _TROUBLES[category]
+        claim, interruption = self._inventory.claim_of(id_), _INTERRUPTIONS[category]
         if claim is None or self._inventory.in_shifted_zone(claim):
             return
         if (id_, category) not in self._counted:
             self._counted.add((id_, category))
             self._unhealthy.labels(category).inc()
-            announce(self._host, claim, trouble)
+            announce(self._host, claim, interruption)
         # The kubelet of an unreachable instance would never finish a drain.
-        await self._host.controllers.interrupt(claim, trouble.kind, trouble.meaning, force=category != _EVENT)
+        await self._host.controllers.interrupt(claim, interruption.kind, interruption.meaning, force=category != _EVENT)
 
 
 def _faults(status: Json, now: datetime) -> Iterator[str]:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct, field
 
 
-class Trouble(NamedTuple):
+class InterruptionType(NamedTuple):
     kind: str
     """The label of the metrics."""
     event: str = ""
@@ -15,18 +15,24 @@ class Trouble(NamedTuple):
     meaning: str = ""
 
 
-SPOT_INTERRUPTED = Trouble("spot_interrupted", "SpotInterrupted", "EC2 is about to take back the spot instance")
-REBALANCE = Trouble("rebalance_recommendation", "SpotRebalanceRecommendation", "the spot instance is at raised risk")
-STOPPED = Trouble("instance_stopped", "InstanceStopping", "the instance is stopping")
-TERMINATED = Trouble("instance_terminated", "InstanceTerminating", "the instance is terminating")
-SCHEDULED_CHANGE = Trouble("scheduled_change", "InstanceUnhealthy", "AWS has scheduled maintenance of the instance")
-RESERVATION_INTERRUPTED = Trouble(
+SPOT_INTERRUPTED = InterruptionType(
+    "spot_interrupted", "SpotInterrupted", "EC2 is about to take back the spot instance"
+)
+REBALANCE = InterruptionType(
+    "rebalance_recommendation", "SpotRebalanceRecommendation", "the spot instance is at raised risk"
+)
+STOPPED = InterruptionType("instance_stopped", "InstanceStopping", "the instance is stopping")
+TERMINATED = InterruptionType("instance_terminated", "InstanceTerminating", "the instance is terminating")
+SCHEDULED_CHANGE = InterruptionType(
+    "scheduled_change", "InstanceUnhealthy", "AWS has scheduled maintenance of the instance"
+)
+RESERVATION_INTERRUPTED = InterruptionType(
     "capacity_reservation_interrupted",
     "CapacityReservationInstanceInterrupted",
     "the owner of the instance's capacity reservation is taking it back",
 )
-IRRELEVANT = Trouble("no_op")
-MALFORMED = Trouble("malformed")
+IRRELEVANT = InterruptionType("no_op")
+MALFORMED = InterruptionType("malformed")
 
 _STATE_CHANGE = "EC2 Instance State-change Notification"
 _BY_STATE = {"stopping": STOPPED, "stopped": STOPPED, "shutting-down": TERMINATED, "terminated": TERMINATED}
@@ -37,8 +43,8 @@ _BY_DETAIL_TYPE = {
 }
 
 
-class Message(NamedTuple):
-    trouble: Trouble
+class InterruptionMessage(NamedTuple):
+    interruption: InterruptionType
     instance_ids: tuple[str, ...] = ()
     sent_at: datetime | None = None
     problem: str = ""
@@ -67,21 +73,21 @@ class _HealthDetail(Struct, rename="camel"):
     affected_entities: list[_Entity] = field(default_factory=list)
 
 
-def read_message(body: str) -> Message:
+def read_message(body: str) -> InterruptionMessage:
     try:
         envelope = msgspec.json.decode(body, type=_Envelope)
-        trouble, ids = _meaning(envelope)
+        interruption, ids = _meaning(envelope)
     except (msgspec.DecodeError, RecursionError) as error:
-        return Message(MALFORMED, problem=str(error))
-    return Message(trouble, ids, envelope.time if envelope.time and envelope.time.tzinfo else None)
+        return InterruptionMessage(MALFORMED, problem=str(error))
+    return InterruptionMessage(interruption, ids, envelope.time if envelope.time and envelope.time.tzinfo else None)
 
 
-def _meaning(envelope: _Envelope) -> tuple[Trouble, tuple[str, ...]]:
+def _meaning(envelope: _Envelope) -> tuple[InterruptionType, tuple[str, ...]]:
     origin, about = (envelope.version, envelope.source), envelope.detail_type
     if origin == ("0", "aws.ec2") and about in (_STATE_CHANGE, *_BY_DETAIL_TYPE):
         detail = msgspec.json.decode(envelope.detail, type=_Ec2Detail)
-        if trouble := _BY_DETAIL_TYPE.get(about) or _BY_STATE.get(detail.state.lower()):
-            return trouble, (detail.instance_id,)
+        if interruption := _BY_DETAIL_TYPE.get(about) or _BY_STATE.get(detail.state.lower()):
+            return interruption, (detail.instance_id,)
     if origin == ("0", "aws.health") and about == "AWS Health Event":
         health = msgspec.json.decode(envelope.detail, type=_HealthDetail)
         if (health.service, health.event_type_category) == ("EC2", "scheduledChange"):

@@ -11,26 +11,28 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.api.meta import Json
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.kube.port import ApiError
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.aws.client.errors import AwsError
-from nodesmith.providers.aws.instances.inventory import Inventory
+from nodesmith.providers.aws.instances.inventory import InstanceInventory
 from nodesmith.providers.aws.interruptions import messages
-from nodesmith.providers.aws.interruptions.messages import Trouble, read_message
+from nodesmith.providers.aws.interruptions.messages import InterruptionType, read_message
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import ProviderError
 
 _POLL = {"MaxNumberOfMessages": 10, "WaitTimeSeconds": 20, "VisibilityTimeout": 20}
 
 
-def announce(host: Host, claim: NodeClaim, trouble: Trouble) -> None:
-    record = host.events.normal if trouble is messages.REBALANCE else host.events.warning
-    record(NODE_CLAIM, claim, trouble.event, trouble.meaning)
+def announce(host: Host, claim: NodeClaim, interruption: InterruptionType) -> None:
+    record = host.events.normal if interruption is messages.REBALANCE else host.events.warning
+    record(NODE_CLAIM, claim, interruption.event, interruption.meaning)
     for node in host.store.nodes_of(claim):
-        record(NODE, node, trouble.event, trouble.meaning)
+        record(NODE, node, interruption.event, interruption.meaning)
 
 
-class Interruptions:
-    def __init__(self, aws: Aws, host: Host, inventory: Inventory, exhaust: Callable[[str], None]) -> None:
+class InterruptionQueue:
+    def __init__(
+        self, aws: AwsClient, host: Host, inventory: InstanceInventory, exhaust: Callable[[str], None]
+    ) -> None:
         """`exhaust` takes the ID of a reservation that is not to be used."""
         self._aws, self._host, self._inventory, self._exhaust = aws, host, inventory, exhaust
         self._url = ""
@@ -57,12 +59,12 @@ class Interruptions:
     async def _consume(self, queued: Json) -> None:
         """A message that could not be handled stays, and the queue delivers it again."""
         log, message = self._host.log, read_message(queued.get("Body", ""))
-        self._received.labels(message.trouble.kind).inc()
+        self._received.labels(message.interruption.kind).inc()
         if message.problem:
             log.warning("dropped a malformed interruption message", id=queued["MessageId"], error=message.problem)
         try:
             for claim in filter(None, map(self._inventory.claim_of, message.instance_ids)):
-                await self._act(claim, message.trouble)
+                await self._act(claim, message.interruption)
             await self._aws.call("sqs", "delete_message", QueueUrl=self._url, ReceiptHandle=queued["ReceiptHandle"])
         except (ApiError, AwsError) as error:
             log.error("failed handling an interruption message", id=queued["MessageId"], error=str(error))
@@ -71,15 +73,15 @@ class Interruptions:
         if message.sent_at:
             self._waited.observe(max(0, (self._host.clock.now() - message.sent_at).total_seconds()))
 
-    async def _act(self, claim: NodeClaim, trouble: Trouble) -> None:
+    async def _act(self, claim: NodeClaim, interruption: InterruptionType) -> None:
         host, labels = self._host, claim.metadata.labels
-        if trouble is messages.SPOT_INTERRUPTED:
+        if interruption is messages.SPOT_INTERRUPTED:
             lost = OfferingKey(labels.get(keys.INSTANCE_TYPE, ""), labels.get(keys.ZONE, ""), keys.SPOT)
             host.controllers.unavailable([lost])
-        if trouble is messages.RESERVATION_INTERRUPTED:
+        if interruption is messages.RESERVATION_INTERRUPTED:
             self._exhaust(labels.get(ec2.RESERVATION_ID, ""))
-        if claim.deleting and trouble is messages.TERMINATED:  # the echo of our own termination
+        if claim.deleting and interruption is messages.TERMINATED:  # the echo of our own termination
             return
-        announce(host, claim, trouble)
-        if trouble is not messages.REBALANCE:
-            await host.controllers.interrupt(claim, trouble.kind, trouble.meaning)
+        announce(host, claim, interruption)
+        if interruption is not messages.REBALANCE:
+            await host.controllers.interrupt(claim, interruption.kind, interruption.meaning)

@@ -11,15 +11,15 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.kube.port import NotFound
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.classes import selection
-from nodesmith.providers.aws.client.calls import Aws
-from nodesmith.providers.aws.instances.inventory import Inventory
+from nodesmith.providers.aws.client.calls import AwsClient
+from nodesmith.providers.aws.instances.inventory import InstanceInventory
 from nodesmith.providers.host import Host
 
 _RESERVATION_LABELS = (ec2.RESERVATION_ID, labels.RESERVATION_TYPE, labels.RESERVATION_INTERRUPTIBLE)
 _AS_ON_DEMAND = {keys.CAPACITY_TYPE: keys.ON_DEMAND, **dict.fromkeys(_RESERVATION_LABELS)}
 
 
-async def follow_reservations(aws: Aws, host: Host, inventory: Inventory) -> None:
+async def follow_reservations(aws: AwsClient, host: Host, inventory: InstanceInventory) -> None:
     """EC2 terminates the instances of a capacity block at its end. Others run on, at the on-demand price."""
     claims = {
         id_: claim
@@ -31,13 +31,13 @@ async def follow_reservations(aws: Aws, host: Host, inventory: Inventory) -> Non
         if (reservation := claim.metadata.labels.get(ec2.RESERVATION_ID)) in expiring:
             why = f"capacity block {reservation} is about to end"
             await host.controllers.interrupt(claim, "capacity_block_expired", why)
-    for id_, machine in (await inventory.describe(list(claims))).items():
-        if machine.state == "running" and not machine.reservation_id:
-            inventory.known[id_] = machine
+    for id_, instance in (await inventory.describe(list(claims))).items():
+        if instance.state == "running" and not instance.reservation_id:
+            inventory.known[id_] = instance
             await _relabel(host, claims[id_])
 
 
-async def _expiring_blocks(aws: Aws, claims: Iterable[NodeClaim], now: datetime) -> set[str]:
+async def _expiring_blocks(aws: AwsClient, claims: Iterable[NodeClaim], now: datetime) -> set[str]:
     """They are read from EC2, since a claim's class may no longer select its block."""
     held = (claim.metadata.labels for claim in claims)
     ids = {each.get(ec2.RESERVATION_ID, "") for each in held if each.get(labels.RESERVATION_TYPE) != "default"}

@@ -6,14 +6,14 @@ from datetime import datetime, timedelta
 from nodesmith.api.aws.ec2 import Ec2NodeClass
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.providers.aws.catalogue.offerings import subnet_zones
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.host import Host
 
 CHECK_EVERY = timedelta(seconds=30)
 
 
-class ZonalShift:
-    def __init__(self, aws: Aws, host: Host, changed: Callable[[], Awaitable[None]]) -> None:
+class ZonalShiftWatcher:
+    def __init__(self, aws: AwsClient, host: Host, changed: Callable[[], Awaitable[None]]) -> None:
         self._aws, self._host, self._changed = aws, host, changed
         self._cluster_arn = ""
         self._ends: dict[str, datetime | None] = {}

@@ -15,7 +15,7 @@ from nodesmith.providers.port import InsufficientCapacity
 MOST_TYPES = 60
 
 
-class Option(NamedTuple):
+class TypeOffering(NamedTuple):
     type: InstanceType
     offering: Offering
 
@@ -45,12 +45,14 @@ class Option(NamedTuple):
         return self.type.label(self.offering, key) or ""
 
 
-def choose(claim: NodeClaim, types: Sequence[InstanceType], avoid: Set[OfferingKey], zones: Set[str]) -> list[Option]:
+def choose(
+    claim: NodeClaim, types: Sequence[InstanceType], avoid: Set[OfferingKey], zones: Set[str]
+) -> list[TypeOffering]:
     """Cheapest first. They differ only in type and zone, since one fleet can mix nothing else."""
     stated = claim.metadata.labels
     allowed = [
         option
-        for option in map(Option._make, offerings_for(claim, types))
+        for option in map(TypeOffering._make, offerings_for(claim, types))
         if all(stated.get(key, value) == value for key, value in option.labels.items())
     ]
     if not allowed:
@@ -74,7 +76,7 @@ def choose(claim: NodeClaim, types: Sequence[InstanceType], avoid: Set[OfferingK
     return _of_few_types([option for option in alike if option.offering.price <= ceiling] or alike, least)
 
 
-def _first_choice(claim: NodeClaim, usable: Sequence[Option]) -> Option:
+def _first_choice(claim: NodeClaim, usable: Sequence[TypeOffering]) -> TypeOffering:
     """Spot wins a tie, as when its prices could not be read. The claim's UID picks among equal partitions."""
     tied = [option for option in usable if option.offering.cost == usable[0].offering.cost]
     tied = [option for option in tied if option.offering.capacity_type == keys.SPOT] or tied
@@ -82,7 +84,7 @@ def _first_choice(claim: NodeClaim, usable: Sequence[Option]) -> Option:
     return tied[zlib.crc32(claim.metadata.uid.encode()) % len(tied)]
 
 
-def _of_few_types(options: Sequence[Option], least: Mapping[str, int]) -> list[Option]:
+def _of_few_types(options: Sequence[TypeOffering], least: Mapping[str, int]) -> list[TypeOffering]:
     """The cheapest types that give the variety which minValues asks for, and the cheapest others up to the most."""
     kept: dict[InstanceType, None] = {}
     for key, count in least.items():

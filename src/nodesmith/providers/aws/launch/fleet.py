@@ -1,5 +1,6 @@
-"""The request for a fleet of one instance, and what the reply means."""
+"""Builds the CreateFleet request for one instance, and reads its reply."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +9,16 @@ from typing import NamedTuple
 from nodesmith.api import keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.ec2 import Ec2NodeClass
+from nodesmith.api.core.quantity import PODS
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.classes.template import tag_specifications
-from nodesmith.providers.aws.launch.choice import Option
+from nodesmith.providers.aws.classes.controller import NodeClassController
+from nodesmith.providers.aws.classes.images import image_for
+from nodesmith.providers.aws.classes.template import TemplateVariant, tag_specifications
+from nodesmith.providers.aws.instances.ownership import CLAIM_UID_TAG, CLASS_HASH_TAG, OwnershipTags
+from nodesmith.providers.aws.launch.choice import TypeOffering
+from nodesmith.providers.aws.launch.templates import LaunchTemplates
 from nodesmith.providers.port import ProviderError
 
 SUBNET_FULL = "InsufficientFreeAddressesInSubnet"
@@ -32,38 +38,38 @@ SHORTAGES = FOR_EVERY_CLASS | {
 }
 
 
-class Line(NamedTuple):
+class FleetOverride(NamedTuple):
     """One way to fill an order."""
 
-    option: Option
+    option: TypeOffering
     subnet_id: str
     image_id: str
     template: str
 
 
-class Refusal(NamedTuple):
+class FleetError(NamedTuple):
     code: str
     message: str
-    lines: Sequence[Line]
+    overrides: Sequence[FleetOverride]
 
 
 @dataclass(frozen=True)
-class Order:
+class FleetRequest:
     node_class: Ec2NodeClass
-    lines: Sequence[Line]
+    overrides: Sequence[FleetOverride]
     tags: Mapping[str, str]
 
     @property
     def reservation_id(self) -> str:
-        return self.lines[0].option.reservation_id
+        return self.overrides[0].option.reservation_id
 
-    def request(self, claim: NodeClaim, number: int) -> Json:
-        target, options = _market(self.lines[0].option)
-        overrides = defaultdict(list)
-        for rank, (option, subnet_id, image_id, template) in enumerate(self.lines):
+    def params(self, claim: NodeClaim, number: int) -> Json:
+        target, options = _target_options(self.overrides[0].option)
+        by_template = defaultdict(list)
+        for rank, (option, subnet_id, image_id, template) in enumerate(self.overrides):
             place = {"SubnetId": subnet_id, "AvailabilityZone": option.offering.zone}
             priority = {"Priority": float(rank)} if target == "on-demand" else {}
-            overrides[template].append({"InstanceType": option.type.name, "ImageId": image_id, **place, **priority})
+            by_template[template].append({"InstanceType": option.type.name, "ImageId": image_id, **place, **priority})
         # As in Karpenter, a fleet that has less variety than its pool asks for goes without the context.
         relaxed = claim.metadata.annotations.get(keys.MIN_VALUES_RELAXED) == "true"
         context = None if relaxed else self.node_class.spec.context
@@ -72,7 +78,7 @@ class Order:
             "ClientToken": f"{claim.metadata.uid}-{number}",
             "LaunchTemplateConfigs": [
                 {"LaunchTemplateSpecification": {"LaunchTemplateName": name, "Version": "$Latest"}, "Overrides": some}
-                for name, some in overrides.items()
+                for name, some in by_template.items()
             ],
             "TargetCapacitySpecification": {"TotalTargetCapacity": 1, "DefaultTargetCapacityType": target},
             "TagSpecifications": tag_specifications(self.tags, "instance", "volume", "fleet"),
@@ -80,32 +86,32 @@ class Order:
             **({"Context": context} if context else {}),
         }
 
-    def launched(self, reply: Json) -> tuple[str, Line] | None:
+    def launched(self, reply: Json) -> tuple[str, FleetOverride] | None:
         """The instance's ID, and what it is."""
         for entry in reply.get("Instances", ()):
             for id_ in entry.get("InstanceIds", ()):
-                if len(lines := self._lines_of(entry)) != 1:
+                if len(overrides := self._overrides_of(entry)) != 1:
                     raise ProviderError(f"EC2 launched {id_}, but its reply does not say of which type, or where")
-                return id_, lines[0]
+                return id_, overrides[0]
         return None
 
-    def refusals(self, reply: Json) -> Iterator[Refusal]:
+    def errors(self, reply: Json) -> Iterator[FleetError]:
         """They come in a reply of status 200, even beside an instance."""
         for entry in reply.get("Errors", ()):
-            yield Refusal(entry.get("ErrorCode", ""), entry.get("ErrorMessage", ""), self._lines_of(entry))
+            yield FleetError(entry.get("ErrorCode", ""), entry.get("ErrorMessage", ""), self._overrides_of(entry))
 
-    def _lines_of(self, entry: Json) -> list[Line]:
+    def _overrides_of(self, entry: Json) -> list[FleetOverride]:
         said = entry.get("LaunchTemplateAndOverrides", {}).get("Overrides", {}) | entry
         return [
-            line
-            for line in self.lines
-            if said.get("InstanceType") in (None, line.option.type.name)
-            and said.get("SubnetId") in (None, line.subnet_id)
-            and said.get("AvailabilityZone") in (None, line.option.offering.zone)
+            override
+            for override in self.overrides
+            if said.get("InstanceType") in (None, override.option.type.name)
+            and said.get("SubnetId") in (None, override.subnet_id)
+            and said.get("AvailabilityZone") in (None, override.option.offering.zone)
         ]
 
 
-def _market(option: Option) -> tuple[str, Json]:
+def _target_options(option: TypeOffering) -> tuple[str, Json]:
     if option.offering.capacity_type == keys.SPOT:
         return "spot", {"SpotOptions": {"AllocationStrategy": "price-capacity-optimized"}}
     if option.label(labels.RESERVATION_TYPE) == ec2.CAPACITY_BLOCK:
@@ -116,3 +122,66 @@ def _market(option: Option) -> tuple[str, Json]:
         }
     # The lines are in order of cost. `lowest-price` would ignore their order among equal prices.
     return "on-demand", {"OnDemandOptions": {"AllocationStrategy": "prioritized"}}
+
+
+MOST_TEMPLATES = 50  # CreateFleet's limit
+
+
+class _TemplateKey(NamedTuple):
+    image_id: str
+    max_pods: int
+    efa_interfaces: int
+
+
+def gets_efa(claim: NodeClaim, node_class: Ec2NodeClass) -> bool:
+    return labels.EFA in claim.spec.resources.requests or bool(node_class.spec.network_interfaces)
+
+
+class FleetRequestBuilder:
+    def __init__(self, classes: NodeClassController, templates: LaunchTemplates, ownership: OwnershipTags) -> None:
+        self._classes, self._templates, self._ownership = classes, templates, ownership
+
+    async def build(
+        self, claim: NodeClaim, node_class: Ec2NodeClass, options: Sequence[TypeOffering], subnets: Mapping[str, str]
+    ) -> FleetRequest:
+        """`subnets` are IDs by zone."""
+        tags = self._ownership.tags(node_class, claim.pool_name)
+        template_keys = [_template_key(claim, node_class, option) for option in options]
+        distinct = list(dict.fromkeys(template_keys))[:MOST_TEMPLATES]
+        data = [
+            self._classes.template_data(node_class, claim, _variant(node_class, options[0], s, tags)) for s in distinct
+        ]
+        names = dict(zip(distinct, await asyncio.gather(*(self._templates.ensure(d, tags) for d in data)), strict=True))
+        overrides = [
+            FleetOverride(option, subnets[option.offering.zone], key.image_id, names[key])
+            for option, key in zip(options, template_keys, strict=True)
+            if key in names
+        ]
+        # These are not on the templates, which claims share.
+        own = {ec2.CLAIM_TAG: claim.name, CLAIM_UID_TAG: claim.metadata.uid}
+        if class_hash := self._classes.claim_annotations(node_class).get(ec2.CLASS_HASH):
+            own[CLASS_HASH_TAG] = class_hash
+        return FleetRequest(node_class, overrides, tags | own)
+
+
+def _template_key(claim: NodeClaim, node_class: Ec2NodeClass, option: TypeOffering) -> _TemplateKey:
+    if (image := image_for(node_class, option.type.labels)) is None:
+        raise ProviderError(f"EC2NodeClass {node_class.name} has no image for {option.type.name}")
+    capacity = option.type.capacity
+    return _TemplateKey(image.id, capacity[PODS], capacity.get(labels.EFA, 0) if gets_efa(claim, node_class) else 0)
+
+
+def _variant(
+    node_class: Ec2NodeClass, option: TypeOffering, key: _TemplateKey, tags: Mapping[str, str]
+) -> TemplateVariant:
+    reservations = {reservation.id: reservation for reservation in node_class.status.capacity_reservations}
+    return TemplateVariant(
+        image_id=key.image_id,
+        max_pods=key.max_pods,
+        capacity_type=option.offering.capacity_type,
+        tags=tags,
+        efa_interfaces=key.efa_interfaces,
+        tenancy=option.label(labels.TENANCY),
+        reservation=reservations.get(option.reservation_id),
+        partition=int(option.label(labels.PARTITION) or 0),
+    )

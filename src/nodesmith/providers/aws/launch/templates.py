@@ -10,16 +10,16 @@ from datetime import datetime, timedelta
 from nodesmith.api.meta import Json
 from nodesmith.kube.clock import Clock
 from nodesmith.providers.aws.classes.template import tag_specifications
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.aws.client.errors import AwsAlreadyExists, AwsError, AwsNotFound
-from nodesmith.providers.aws.instances.ownership import Ownership, tags_of
+from nodesmith.providers.aws.instances.ownership import OwnershipTags, tags_of
 
 IDLE_FOR = timedelta(minutes=3)  # longer than a call may take
 _LIST_EVERY = timedelta(hours=1)
 
 
-class Templates:
-    def __init__(self, aws: Aws, clock: Clock, ownership: Ownership) -> None:
+class LaunchTemplates:
+    def __init__(self, aws: AwsClient, clock: Clock, ownership: OwnershipTags) -> None:
         self._aws, self._clock, self._ownership = aws, clock, ownership
         self._prefix = ownership.class_key.partition("/")[0] + "/"
         self._used_at: dict[str, datetime] = {}
@@ -40,7 +40,7 @@ class Templates:
                 self._existing.add(name)
         return name
 
-    def doubt(self, names: Iterable[str]) -> None:
+    def recheck(self, names: Iterable[str]) -> None:
         """A launch found one of these missing."""
         self._existing.difference_update(names)
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from nodesmith.api.aws import ec2
-from nodesmith.providers.aws.userdata.bootstrap import Bootstrap
+from nodesmith.providers.aws.userdata.bootstrap import BootstrapConfig
 from nodesmith.providers.aws.userdata.bottlerocket import bottlerocket
 from nodesmith.providers.aws.userdata.linux import al2, al2023
 from nodesmith.providers.aws.userdata.windows import windows
 
-_WRITERS: dict[str, Callable[[Bootstrap], bytes]] = {
+_WRITERS: dict[str, Callable[[BootstrapConfig], bytes]] = {
     ec2.AL2: al2,
     ec2.AL2023: al2023,
     ec2.BOTTLEROCKET: bottlerocket,
@@ -17,6 +17,6 @@ _WRITERS: dict[str, Callable[[Bootstrap], bytes]] = {
 }
 
 
-def user_data(family: str, bootstrap: Bootstrap) -> bytes:
+def user_data(family: str, bootstrap: BootstrapConfig) -> bytes:
     """Raises UserDataError."""
     return _WRITERS[family](bootstrap)

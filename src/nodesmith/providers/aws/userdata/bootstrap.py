@@ -18,7 +18,7 @@ class UserDataError(ValueError):
 
 
 @dataclass(frozen=True)
-class ClusterAccess:
+class ClusterDetails:
     name: str
     endpoint: str
     ca_bundle: str
@@ -32,8 +32,8 @@ class ClusterAccess:
 
 
 @dataclass(frozen=True)
-class Bootstrap:
-    cluster: ClusterAccess
+class BootstrapConfig:
+    cluster: ClusterDetails
     kubelet: Kubelet
     labels: Mapping[str, str]
     taints: Sequence[Taint]
@@ -61,11 +61,11 @@ def boot_taints(claim: NodeClaim) -> list[Taint]:
     return list(taints.values())
 
 
-def label_flag(bootstrap: Bootstrap) -> str:
+def label_flag(bootstrap: BootstrapConfig) -> str:
     return f"--node-labels={_pairs(bootstrap.labels)}"
 
 
-def kubelet_flags(bootstrap: Bootstrap) -> str:
+def kubelet_flags(bootstrap: BootstrapConfig) -> str:
     """For the families whose kubelet is set up by flags. The API server has limited the characters of every value."""
     kubelet = bootstrap.kubelet
     values = {

@@ -11,13 +11,13 @@ import tomli_w
 from nodesmith.api.aws.bottlerocket import KUBERNETES_SETTINGS
 from nodesmith.api.core.duration import parse_duration
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.userdata.bootstrap import Bootstrap, UserDataError
+from nodesmith.providers.aws.userdata.bootstrap import BootstrapConfig, UserDataError
 
 _RELEASE = re.compile(r"bottlerocket-.*-v([0-9]+)\.([0-9]+)\.")
 _KNOWS_WHAT_TO_BIND = (1, 46)
 
 
-def bottlerocket(bootstrap: Bootstrap) -> bytes:
+def bottlerocket(bootstrap: BootstrapConfig) -> bytes:
     settings = _own_settings(bootstrap.own_text)
     own = {key: value for key, value in _table(settings, "kubernetes").items() if key in KUBERNETES_SETTINGS}
     labels = _table(own, "node-labels") | dict(bootstrap.labels)
@@ -51,7 +51,7 @@ def _table(parent: Json, name: str) -> Json:
     return table
 
 
-def _our_settings(bootstrap: Bootstrap) -> Json:
+def _our_settings(bootstrap: BootstrapConfig) -> Json:
     cluster, kubelet = bootstrap.cluster, bootstrap.kubelet
     taints: dict[str, list[str]] = {}
     for taint in bootstrap.taints:

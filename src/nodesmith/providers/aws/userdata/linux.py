@@ -16,7 +16,7 @@ import yaml
 from nodesmith.api.aws.ec2 import RAID0
 from nodesmith.api.meta import Json
 from nodesmith.files.yaml_writer import dump_documents
-from nodesmith.providers.aws.userdata.bootstrap import Bootstrap, UserDataError, kubelet_flags, label_flag
+from nodesmith.providers.aws.userdata.bootstrap import BootstrapConfig, UserDataError, kubelet_flags, label_flag
 
 NODE_CONFIG = "application/node.eks.aws"
 SHELL_SCRIPT = "text/x-shellscript"
@@ -24,7 +24,7 @@ _MIME_START = re.compile(r"\s*(mime-version|content-type):", re.IGNORECASE)
 _NODE_CONFIG_KIND = re.compile(r"^kind: *.?NodeConfig", re.MULTILINE)
 
 
-def al2023(bootstrap: Bootstrap) -> bytes:
+def al2023(bootstrap: BootstrapConfig) -> bytes:
     cluster = bootstrap.cluster
     access = {
         "name": cluster.name,
@@ -42,7 +42,7 @@ def al2023(bootstrap: Bootstrap) -> bytes:
     return _archive([*_own_parts(bootstrap.own_text), _part(NODE_CONFIG, ours)])
 
 
-def al2(bootstrap: Bootstrap) -> bytes:
+def al2(bootstrap: BootstrapConfig) -> bytes:
     cluster = bootstrap.cluster
     options = {
         "--apiserver-endpoint": cluster.endpoint,

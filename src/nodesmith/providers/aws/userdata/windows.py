@@ -2,13 +2,13 @@
 
 import re
 
-from nodesmith.providers.aws.userdata.bootstrap import Bootstrap, UserDataError, kubelet_flags
+from nodesmith.providers.aws.userdata.bootstrap import BootstrapConfig, UserDataError, kubelet_flags
 
 _WRAPPED = re.compile(r"\s*<powershell>(.*)</powershell>\s*", re.DOTALL | re.IGNORECASE)
 _SINGLE_QUOTE = re.compile("['\u2018\u2019\u201a\u201b]")  # PowerShell takes the typographic ones for it, too
 
 
-def windows(bootstrap: Bootstrap) -> bytes:
+def windows(bootstrap: BootstrapConfig) -> bytes:
     cluster = bootstrap.cluster
     parameters = {
         "EKSClusterName": cluster.name,

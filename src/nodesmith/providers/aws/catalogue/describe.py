@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from nodesmith.api import keys
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.catalogue.bundled import Figures, bundled_hardware, figures
-from nodesmith.providers.aws.catalogue.hardware import Device, Hardware
-from nodesmith.providers.aws.client.calls import Aws, filters
+from nodesmith.providers.aws.catalogue.bundled import ExtraSpecs, bundled_hardware, extra_specs
+from nodesmith.providers.aws.catalogue.hardware import AcceleratorDevice, InstanceHardware
+from nodesmith.providers.aws.client.calls import AwsClient, filters
 from nodesmith.providers.aws.labels import ARCHITECTURES
 from nodesmith.providers.port import ProviderError
 
 
-async def read_types(aws: Aws) -> tuple[list[Hardware], dict[str, list[str]], list[str]]:
+async def read_types(aws: AwsClient) -> tuple[list[InstanceHardware], dict[str, list[str]], list[str]]:
     """Each type, its zones, and the names of those whose descriptions could not be read.
 
     An empty answer is an error, since it would make every node look obsolete.
@@ -32,7 +32,7 @@ async def read_types(aws: Aws) -> tuple[list[Hardware], dict[str, list[str]], li
     return sorted(hardware, key=lambda one: one.name), dict(zones), unreadable
 
 
-def _readable(described: Sequence[Json]) -> tuple[list[Hardware], list[str]]:
+def _readable(described: Sequence[Json]) -> tuple[list[InstanceHardware], list[str]]:
     """Every field is optional to EC2, and one odd type must not stop all launches. The tables may know it."""
     hardware, unreadable = [], []
     for entry in described:
@@ -45,17 +45,17 @@ def _readable(described: Sequence[Json]) -> tuple[list[Hardware], list[str]]:
     return hardware, sorted(unreadable)
 
 
-def hardware_of(described: Json) -> Hardware:
+def hardware_of(described: Json) -> InstanceHardware:
     """From an entry of DescribeInstanceTypes."""
     name, cpu, network = described["InstanceType"], described["ProcessorInfo"], described["NetworkInfo"]
     cards = {card["NetworkCardIndex"]: card for card in network["NetworkCards"]}
-    default_card, tabled = cards[network["DefaultNetworkCardIndex"]], figures().get(name)
-    store, ebs = described.get("InstanceStorageInfo", {}), described.get("EbsInfo", {})
-    store_gb, is_nvme = store.get("TotalSizeInGB", 0), store.get("NvmeSupport") != "unsupported"
+    default_card, tabled = cards[network["DefaultNetworkCardIndex"]], extra_specs().get(name)
+    storage, ebs = described.get("InstanceStorageInfo", {}), described.get("EbsInfo", {})
+    storage_gb, is_nvme = storage.get("TotalSizeInGB", 0), storage.get("NvmeSupport") != "unsupported"
     ebs_limits = ebs.get("EbsOptimizedInfo", {}) if ebs.get("EbsOptimizedSupport") == "default" else {}
     # For a type that is newer than the table, EC2's baseline is the nearest figure.
-    tabled = tabled or Figures(network_mbps=round(1000 * default_card.get("BaselineBandwidthInGbps", 0)))
-    return Hardware(
+    tabled = tabled or ExtraSpecs(network_mbps=round(1000 * default_card.get("BaselineBandwidthInGbps", 0)))
+    return InstanceHardware(
         name=name,
         arch=next(ARCHITECTURES[arch] for arch in cpu["SupportedArchitectures"] if arch in ARCHITECTURES),
         vcpus=described["VCpuInfo"]["DefaultVCpus"],
@@ -66,8 +66,8 @@ def hardware_of(described: Json) -> Hardware:
         addresses_each=network["Ipv4AddressesPerInterface"],
         cards=tuple(cards[index]["MaximumNetworkInterfaces"] for index in sorted(cards)),
         mhz=round(1000 * cpu.get("SustainedClockSpeedInGhz", 0)),
-        nvme_gb=store_gb if is_nvme else 0,
-        disk_gb=0 if is_nvme else store_gb,
+        nvme_gb=storage_gb if is_nvme else 0,
+        disk_gb=0 if is_nvme else storage_gb,
         ebs_mbps=ebs_limits.get("MaximumBandwidthInMbps", 0),
         network_mbps=tabled.network_mbps,
         pod_enis=tabled.pod_enis,
@@ -77,21 +77,25 @@ def hardware_of(described: Json) -> Hardware:
         ena=network.get("EnaSupport") != "unsupported",
         gpu=next(map(_gpu, described.get("GpuInfo", {}).get("Gpus", ())), None),
         accelerator=_accelerator(described),
-        markets=tuple(market for market in (keys.ON_DEMAND, keys.SPOT) if market in described["SupportedUsageClasses"]),
-        placements=tuple(described.get("PlacementGroupInfo", {}).get("SupportedStrategies", ())),
+        capacity_types=tuple(
+            capacity_type
+            for capacity_type in (keys.ON_DEMAND, keys.SPOT)
+            if capacity_type in described["SupportedUsageClasses"]
+        ),
+        placement_strategies=tuple(described.get("PlacementGroupInfo", {}).get("SupportedStrategies", ())),
     )
 
 
-def _gpu(gpu: Json) -> Device:
+def _gpu(gpu: Json) -> AcceleratorDevice:
     mib = gpu.get("MemoryInfo", {}).get("SizeInMiB", 0)
-    return Device(_as_label(gpu["Name"]), _as_label(gpu["Manufacturer"]), gpu.get("Count", 0), mib)
+    return AcceleratorDevice(_as_label(gpu["Name"]), _as_label(gpu["Manufacturer"]), gpu.get("Count", 0), mib)
 
 
-def _accelerator(described: Json) -> Device | None:
+def _accelerator(described: Json) -> AcceleratorDevice | None:
     for neuron in described.get("NeuronInfo", {}).get("NeuronDevices", ()):
-        return Device(_as_label(neuron["Name"]), "aws", neuron["Count"], cores=neuron["CoreInfo"]["Count"])
+        return AcceleratorDevice(_as_label(neuron["Name"]), "aws", neuron["Count"], cores=neuron["CoreInfo"]["Count"])
     for other in described.get("InferenceAcceleratorInfo", {}).get("Accelerators", ()):
-        return Device(_as_label(other["Name"]), _as_label(other["Manufacturer"]), other["Count"])
+        return AcceleratorDevice(_as_label(other["Name"]), _as_label(other["Manufacturer"]), other["Count"])
     return None
 
 

@@ -1,4 +1,4 @@
-"""What the sandbox's cluster looks like at one moment."""
+"""The status of the sandbox's cluster at one moment: its nodes, and the pods and workloads that wait."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,12 +10,78 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU, MEMORY, Resources, add_resources, parse_quantity
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
-from nodesmith.api.meta import Object, OwnerReference, Record
+from nodesmith.api.kinds import Kind
+from nodesmith.api.meta import ConditionedStatus, Object, OwnerReference, Record
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.controllers.runtime.events import COMPONENT
+from nodesmith.kube.port import KubeApi
 from nodesmith.kube.store import Store
 from nodesmith.providers.kwok.nodes import PRICE_LABEL
-from nodesmith.sandbox.workloads import Shortfall
+
+
+class _Spec(Record, frozen=True):
+    replicas: int = 1
+    parallelism: int = 1
+    suspend: bool = False
+
+
+class _Status(ConditionedStatus, frozen=True):
+    observed_generation: int = 0
+    ready_replicas: int = 0
+    desired_number_scheduled: int = 0
+    number_ready: int = 0
+    ready: int = 0
+
+
+class _Workload(Object, frozen=True):
+    spec: _Spec = _Spec()
+    status: _Status = _Status()
+
+
+_KINDS = (
+    Kind("apps/v1", "Deployment", "deployments", _Workload, namespaced=True),
+    Kind("apps/v1", "StatefulSet", "statefulsets", _Workload, namespaced=True),
+    Kind("apps/v1", "DaemonSet", "daemonsets", _Workload, namespaced=True),
+    Kind("apps/v1", "ReplicaSet", "replicasets", _Workload, namespaced=True),
+    Kind("v1", "ReplicationController", "replicationcontrollers", _Workload, namespaced=True),
+    Kind("batch/v1", "Job", "jobs", _Workload, namespaced=True),
+)
+
+
+@dataclass(frozen=True)
+class ReplicaShortfall:
+    name: str
+    uid: str
+    running: int
+    wanted: int
+    failure: str
+    """Why its pods cannot be created, if its status says."""
+
+
+async def list_shortfalls(api: KubeApi) -> list[ReplicaShortfall]:
+    shortfalls = []
+    for kind in _KINDS:
+        for workload in (await api.list(kind)).items:
+            if workload.deleting or (kind.name == "ReplicaSet" and workload.controller):
+                continue
+            running, wanted = _progress(kind.name, workload)
+            unseen = kind.name != "Job" and workload.status.observed_generation < workload.metadata.generation
+            if running < wanted or unseen:
+                failure = workload.status.condition("ReplicaFailure")
+                name = f"{kind.name.lower()}/{workload.key}"
+                shortfalls.append(
+                    ReplicaShortfall(name, workload.metadata.uid, running, wanted, failure.message if failure else "")
+                )
+    return shortfalls
+
+
+def _progress(kind: str, workload: _Workload) -> tuple[int, int]:
+    spec, status = workload.spec, workload.status
+    if kind == "DaemonSet":
+        return status.number_ready, status.desired_number_scheduled
+    if kind == "Job":  # near its end a Job runs fewer pods than its parallelism, so one is enough
+        return status.ready, 0 if spec.suspend or status.is_true("Complete") else min(1, spec.parallelism)
+    return status.ready_replicas, spec.replicas
 
 
 class _Source(Record, frozen=True):
@@ -33,12 +99,12 @@ EVENTS = replace(cast(kinds.Kind[_Event], kinds.EVENT), type=_Event)
 
 
 @dataclass(frozen=True)
-class NodeRow:
+class SandboxNode:
     name: str
     pool: str
     instance_type: str
     zone: str
-    market: str
+    capacity_type: str
     price: float | None
     state: str
     pods: int
@@ -47,7 +113,7 @@ class NodeRow:
 
 
 @dataclass(frozen=True)
-class Waiting:
+class WaitingWorkload:
     """Pods of one owner that wait for one reason, or a workload that lacks pods."""
 
     name: str
@@ -56,11 +122,11 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Survey:
-    nodes: Sequence[NodeRow]
+class SandboxStatus:
+    nodes: Sequence[SandboxNode]
     launching: int
     running: int
-    waiting: Sequence[Waiting]
+    waiting: Sequence[WaitingWorkload]
 
     @property
     def bill(self) -> float:
@@ -68,7 +134,7 @@ class Survey:
         return sum(node.price or 0 for node in self.nodes)
 
 
-def take_survey(store: Store, shortfalls: Sequence[Shortfall]) -> Survey:
+def read_status(store: Store, shortfalls: Sequence[ReplicaShortfall]) -> SandboxStatus:
     pods = [pod for pod in store.all(kinds.POD) if not pod.finished and not pod.deleting]
     said = _latest_messages(store.all(EVENTS))
     waiting = _waiting_pods(store, [pod for pod in pods if not pod.ready], said)
@@ -77,9 +143,9 @@ def take_survey(store: Store, shortfalls: Sequence[Shortfall]) -> Survey:
         failure = short.failure or said.get(short.uid)
         if failure or not pods_explain_it:
             reason = failure or f"{short.running} of {short.wanted} pods run"
-            waiting.append(Waiting(short.name, max(0, short.wanted - short.running), reason))
-    nodes = [_node_row(node, store.pods_on(node.name)) for node in store.all(kinds.NODE)]
-    return Survey(
+            waiting.append(WaitingWorkload(short.name, max(0, short.wanted - short.running), reason))
+    nodes = [_node(node, store.pods_on(node.name)) for node in store.all(kinds.NODE)]
+    return SandboxStatus(
         nodes=sorted(nodes, key=lambda row: (row.pool, row.zone, row.name)),
         launching=sum(not (claim.deleting or store.nodes_of(claim)) for claim in store.all(kinds.NODE_CLAIM)),
         running=sum(pod.ready for pod in pods),
@@ -94,11 +160,11 @@ def _latest_messages(events: Iterable[_Event]) -> dict[str, str]:
     return {event.involved_object.uid: event.message for event in telling}
 
 
-def _waiting_pods(store: Store, pods: Iterable[Pod], said: dict[str, str]) -> list[Waiting]:
+def _waiting_pods(store: Store, pods: Iterable[Pod], said: dict[str, str]) -> list[WaitingWorkload]:
     groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for pod in sorted(pods, key=lambda pod: pod.key):
         groups[(pod.controller or pod.metadata).uid, _why_waiting(store, pod, said)].append(pod.key)
-    return [Waiting(f"pod/{names[0]}", len(names), reason) for (_, reason), names in groups.items()]
+    return [WaitingWorkload(f"pod/{names[0]}", len(names), reason) for (_, reason), names in groups.items()]
 
 
 def _why_waiting(store: Store, pod: Pod, said: dict[str, str]) -> str:
@@ -110,7 +176,7 @@ def _why_waiting(store: Store, pod: Pod, said: dict[str, str]) -> str:
     return said.get(pod.metadata.uid) or (scheduled.message if scheduled else "") or unseen
 
 
-def _node_row(node: Node, pods: Iterable[Pod]) -> NodeRow:
+def _node(node: Node, pods: Iterable[Pod]) -> SandboxNode:
     labels, live = node.metadata.labels, [pod for pod in pods if not pod.finished]
     requested: Resources = {}
     for pod in live:
@@ -120,12 +186,12 @@ def _node_row(node: Node, pods: Iterable[Pod]) -> NodeRow:
         room = parse_quantity(node.status.allocatable.get(resource, 0), resource)
         return requested.get(resource, 0) / room if room else 0
 
-    return NodeRow(
+    return SandboxNode(
         name=node.name,
         pool=labels.get(keys.NODE_POOL, ""),
         instance_type=labels.get(keys.INSTANCE_TYPE, ""),
         zone=labels.get(keys.ZONE, ""),
-        market=labels.get(keys.CAPACITY_TYPE, ""),
+        capacity_type=labels.get(keys.CAPACITY_TYPE, ""),
         price=_price(node),
         state=_state(node),
         pods=len(live),

@@ -13,7 +13,7 @@ from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim
 from nodesmith.api.meta import Record
 
 
-class HashRecord(Record, frozen=True):
+class ClassHashRecord(Record, frozen=True):
     """Kept on the class, to tell a hash that we wrote from one that we found there."""
 
     version: Literal[1]
@@ -31,22 +31,22 @@ class HashRecord(Record, frozen=True):
         return {ec2.CLASS_HASH: self.stamp, ec2.CLASS_HASH_VERSION: HASH_VERSION} | _RECORD.entry(self)
 
 
-_RECORD = Annotation(keys.CLASS_HASH_RECORD, HashRecord)
+_RECORD = Annotation(keys.CLASS_HASH_RECORD, ClassHashRecord)
 
 
-def hash_record(node_class: ec2.Ec2NodeClass, claims: Sequence[NodeClaim], ca_bundle: str) -> HashRecord:
+def hash_record(node_class: ec2.Ec2NodeClass, claims: Sequence[NodeClaim], ca_bundle: str) -> ClassHashRecord:
     """Raises ValueError if the spec cannot be hashed.
 
     Where Karpenter hashed this very spec to another value, its value stays in force until the spec changes.
     Ours would replace every node for no reason that the user gave.
     """
     ours, found = class_hash(node_class.spec, ca_bundle), _stamp_of(node_class)
-    last = _RECORD.read(node_class) or HashRecord(1, "")
+    last = _RECORD.read(node_class) or ClassHashRecord(1, "")
     foreign = found not in ("", ours, last.stamp)
     if foreign and not _edited_unseen(node_class) and any(_stamp_of(claim) == found for claim in claims):
-        return HashRecord(1, found, ours, found)
+        return ClassHashRecord(1, found, ours, found)
     if found == ours:
-        return HashRecord(1, ours) if last.ours == ours else msgspec.structs.replace(last, stamp=ours)
+        return ClassHashRecord(1, ours) if last.ours == ours else msgspec.structs.replace(last, stamp=ours)
     return msgspec.structs.replace(last, stamp=last.theirs if ours == last.ours else ours)
 
 

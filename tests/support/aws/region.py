@@ -29,7 +29,7 @@ def _spot_share(name, zone):
     return 0.25 + zlib.crc32(name.encode()) % 300 / 1000 + zlib.crc32(f"{name} {zone}".encode()) % 100 / 1000
 
 
-class Shelves:
+class RegionStub:
     def __init__(self):
         self.page_size = 20
         self.types = TYPES

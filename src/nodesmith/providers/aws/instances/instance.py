@@ -18,7 +18,7 @@ _PROVIDER_ID = re.compile(r"aws:///([^/]*)/(i-[0-9a-f]+)")
 
 
 @dataclass(frozen=True, slots=True)
-class Machine:
+class Ec2Instance:
     id: str
     state: str
     launched_at: datetime
@@ -56,7 +56,7 @@ def zone_of(provider_id: str) -> str:
     return found[1] if (found := _PROVIDER_ID.fullmatch(provider_id)) else ""
 
 
-def machine_of(described: Json, seen_at: datetime) -> Machine:
+def instance_of(described: Json, seen_at: datetime) -> Ec2Instance:
     """From an entry of DescribeInstances."""
     place = described["Placement"]
     optional = {ec2.PLACEMENT_GROUP_ID: place.get("GroupId"), labels.PARTITION: place.get("PartitionNumber")}
@@ -66,9 +66,9 @@ def machine_of(described: Json, seen_at: datetime) -> Machine:
         labels.TENANCY: place.get("Tenancy") or labels.SHARED,
         **zone_labels(place["AvailabilityZone"], place.get("AvailabilityZoneId", "")),
         **{key: str(value) for key, value in optional.items() if value},
-        **_market_labels(described),
+        **_capacity_type_labels(described),
     }
-    return Machine(
+    return Ec2Instance(
         id=described["InstanceId"],
         state=described["State"]["Name"],
         launched_at=described["LaunchTime"],
@@ -81,7 +81,7 @@ def machine_of(described: Json, seen_at: datetime) -> Machine:
     )
 
 
-def _market_labels(described: Json) -> dict[str, str]:
+def _capacity_type_labels(described: Json) -> dict[str, str]:
     lifecycle, reservation = described.get("InstanceLifecycle"), described.get("CapacityReservationId")
     preference = described.get("CapacityReservationSpecification", {}).get("CapacityReservationPreference")
     # An on-demand instance may fall into an open reservation by chance. That does not make its node reserved.

@@ -10,14 +10,14 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.aws.drift_hash import class_hash
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.providers.aws.classes.cluster import SERVICE
-from nodesmith.providers.aws.classes.profiles import Profiles
-from nodesmith.providers.aws.classes.template import Machine, tag_list
+from nodesmith.providers.aws.classes.profiles import InstanceProfiles
+from nodesmith.providers.aws.classes.template import TemplateVariant, tag_list
 from nodesmith.providers.port import ProviderError
 from tests.support.aws.class_bench import CA_BUNDLE, Bench
 from tests.support.aws.wire import Failure
 from tests.support.manifests import among, pool
 
-MACHINE = Machine("ami-1", 29, keys.ON_DEMAND, {})
+MACHINE = TemplateVariant("ami-1", 29, keys.ON_DEMAND, {})
 VALIDATION = "ValidationSucceeded"
 
 
@@ -48,11 +48,11 @@ async def test_a_class_resolves_follows_the_account_and_otherwise_stays_quiet(be
     await bench.add_class(capacityReservationSelectorTerms=[{"id": reservation}], placementGroupSelector={"id": group})
     bench.start()
     ready = await bench.settled()
-    status, findings = ready.status, bench.classes.findings(ready)
+    status, discovered = ready.status, bench.classes.discovered(ready)
     assert {subnet.zone: subnet.id for subnet in status.subnets} == bench.eks.subnets
     assert status.security_groups == (ec2.SecurityGroup(bench.eks.security_group, "shop-nodes"),)
     assert (len(status.amis), status.capacity_reservations[0].id) == (5, reservation)
-    assert (findings.free_slots, findings.placement_group.id) == ({reservation: 2}, group)
+    assert (discovered.free_slots, discovered.placement_group.id) == ({reservation: 2}, group)
     path = f"/karpenter/us-east-1/shop/{ready.metadata.uid}/"
     assert profiles(account) == {status.instance_profile: (path, [bench.eks.role])}
     assert ready.metadata.finalizers == ("karpenter.k8s.aws/termination",)
@@ -184,7 +184,7 @@ async def test_a_new_role_gets_a_new_profile_and_the_old_one_outlives_its_nodes(
         "others": [],
     }
 
-    sweeper = Profiles(bench.host, bench.aws)
+    sweeper = InstanceProfiles(bench.host, bench.aws)
     for claim in ("named", "silent"):
         await sweeper.sweep("")
         await bench.later(60)
@@ -239,8 +239,8 @@ async def test_a_hash_that_we_cannot_reproduce_rolls_nothing_until_an_edit(bench
 async def test_a_dry_run_only_reads(bench, account):
     created = await bench.add_class()
     bench.start(dry_run=True)
-    findings = await bench.until(lambda: bench.classes.findings(created))
-    assert findings.free_addresses.keys() == set(bench.eks.subnets.values())
+    discovered = await bench.until(lambda: bench.classes.discovered(created))
+    assert discovered.free_addresses.keys() == set(bench.eks.subnets.values())
     assert (await bench.api.get(bench.class_kind, "default"), account.writes()) == (created, [])
 
 

@@ -1,11 +1,15 @@
-"""What is left of subnets' addresses or of reservations' places, counting our own launches between readings."""
+"""What is free in subnets and capacity reservations, counting our own launches between two readings."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime, timedelta
+
+from nodesmith.api.aws.ec2 import Subnet
+from nodesmith.kube.clock import Clock
 
 
-class Tally:
+class FreeCounts:
     """A reading may miss a launch that it overlaps. EC2 then refuses the launch too many."""
 
     def __init__(self) -> None:
@@ -40,3 +44,24 @@ class Tally:
 
     def exhaust(self, id_: str) -> None:
         self._free[id_] = 0
+
+
+FULL_FOR = timedelta(minutes=3)
+
+
+class SubnetChooser:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.addresses = FreeCounts()
+        self._full_until: dict[str, datetime] = {}
+
+    def most_free(self, subnets: Sequence[Subnet]) -> dict[str, str]:
+        """A subnet's ID by zone. A zone whose subnets are all full is left out."""
+        now, best = self._clock.now(), dict[str, str]()
+        for subnet in sorted(subnets, key=lambda subnet: (-self.addresses.left(subnet.id), subnet.id)):
+            if self._full_until.get(subnet.id, now) <= now:
+                best.setdefault(subnet.zone, subnet.id)
+        return best
+
+    def mark_full(self, subnet_id: str) -> None:
+        self._full_until[subnet_id] = self._clock.now() + FULL_FOR

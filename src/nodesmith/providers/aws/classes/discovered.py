@@ -7,7 +7,7 @@ from datetime import datetime
 from nodesmith.providers.port import ProviderError
 
 
-class Unusable(ProviderError):
+class UnusableClassError(ProviderError):
     """The class cannot launch nodes until someone changes it, or the account."""
 
     def __init__(self, reason: str, message: str) -> None:
@@ -26,7 +26,7 @@ class PlacementGroup:
 
 
 @dataclass
-class Findings:
+class DiscoveredResources:
     """Each read replaces a mapping whole, so a new one means new counts."""
 
     free_addresses: Mapping[str, int] = field(default_factory=dict)

@@ -17,26 +17,26 @@ from nodesmith.api.reasons import Reason
 from nodesmith.api.unsupported import refusal
 from nodesmith.kube.port import NotFound
 from nodesmith.planning.nodes.drift import HASH_DISPUTED
-from nodesmith.providers.aws.classes.drift import Placed, class_drift
-from nodesmith.providers.aws.classes.findings import Findings
-from nodesmith.providers.aws.classes.profiles import Profiles
-from nodesmith.providers.aws.classes.resolution import Resolution, Tools, user_data_bytes
-from nodesmith.providers.aws.classes.stamping import hash_record, restamped
-from nodesmith.providers.aws.classes.template import Machine, Setting, template_data
-from nodesmith.providers.aws.classes.validation import Launcher
-from nodesmith.providers.aws.client.calls import Aws
+from nodesmith.providers.aws.classes.discovered import DiscoveredResources
+from nodesmith.providers.aws.classes.drift import ObservedInstance, class_drift
+from nodesmith.providers.aws.classes.hashes import hash_record, restamped
+from nodesmith.providers.aws.classes.profiles import InstanceProfiles
+from nodesmith.providers.aws.classes.resolution import ClassResolver, Tools, user_data_bytes
+from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
+from nodesmith.providers.aws.classes.validation import LaunchSupport
+from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import ProviderError
 
 SAY_AGAIN_AFTER = timedelta(minutes=10)
 
 
-class NodeClasses:
-    def __init__(self, host: Host, aws: Aws, launcher: Launcher) -> None:
+class NodeClassController:
+    def __init__(self, host: Host, aws: AwsClient, launcher: LaunchSupport) -> None:
         self._host, self._kind = host, host.class_kind
-        self._tools = Tools(host, aws, launcher, Profiles(host, aws))
+        self._tools = Tools(host, aws, launcher, InstanceProfiles(host, aws))
         self._finalizer = f"{host.class_kind.group}/termination"
-        self._resolutions: dict[str, Resolution] = {}
+        self._resolvers: dict[str, ClassResolver] = {}
         self._queue = host.controllers.queue("nodeclass", self._reconcile, workers=8)
 
     async def run(self) -> None:
@@ -50,19 +50,19 @@ class NodeClasses:
             tasks.create_task(self._queue.run())
             tasks.create_task(sweeps.run())
 
-    def findings(self, node_class: ec2.Ec2NodeClass) -> Findings | None:
+    def discovered(self, node_class: ec2.Ec2NodeClass) -> DiscoveredResources | None:
         """None until this generation of the class has been looked at."""
-        resolution = self._resolution_of(node_class)
-        return resolution.findings if resolution and resolution.begun else None
+        resolver = self._resolver_of(node_class)
+        return resolver.discovered if resolver and resolver.begun else None
 
     def can_launch(self, node_class: ec2.Ec2NodeClass) -> bool:
-        return self._setting(node_class) is not None
+        return self._environment(node_class) is not None
 
-    def template_data(self, node_class: ec2.Ec2NodeClass, claim: NodeClaim, machine: Machine) -> Json:
+    def template_data(self, node_class: ec2.Ec2NodeClass, claim: NodeClaim, variant: TemplateVariant) -> Json:
         """Raises ProviderError."""
-        if (setting := self._setting(node_class)) is None:
+        if (environment := self._environment(node_class)) is None:
             raise ProviderError(f"{self._kind.name} {node_class.name} is not ready, or has not been checked yet")
-        return template_data(node_class, claim, machine, setting)
+        return template_data(node_class, claim, variant, environment)
 
     def claim_annotations(self, node_class: ec2.Ec2NodeClass) -> dict[str, str]:
         own = node_class.metadata.annotations
@@ -74,19 +74,19 @@ class NodeClasses:
         claim: NodeClaim,
         node_class: ec2.Ec2NodeClass,
         type_labels: Mapping[str, str] | None,
-        placed: Placed | None,
+        observed: ObservedInstance | None,
     ) -> Reason | None:
-        return class_drift(claim, node_class, type_labels, placed, self.findings(node_class))
+        return class_drift(claim, node_class, type_labels, observed, self.discovered(node_class))
 
-    def _setting(self, node_class: ec2.Ec2NodeClass) -> Setting | None:
+    def _environment(self, node_class: ec2.Ec2NodeClass) -> TemplateEnvironment | None:
         """None unless the status is of this very spec: a node launched by an older one would be born drifted."""
-        resolution, ready = self._resolution_of(node_class), node_class.status.condition(READY)
+        resolver, ready = self._resolver_of(node_class), node_class.status.condition(READY)
         current = ready and ready.status == TRUE and ready.observed_generation == node_class.metadata.generation
-        return resolution.setting if resolution and current else None
+        return resolver.environment if resolver and current else None
 
-    def _resolution_of(self, node_class: ec2.Ec2NodeClass) -> Resolution | None:
-        resolution = self._resolutions.get(node_class.name)
-        return resolution if resolution and resolution.is_of(node_class) else None
+    def _resolver_of(self, node_class: ec2.Ec2NodeClass) -> ClassResolver | None:
+        resolver = self._resolvers.get(node_class.name)
+        return resolver if resolver and resolver.is_of(node_class) else None
 
     def _class_changed(self, old: NodeClass | None, new: NodeClass | None) -> None:
         if node_class := new or old:
@@ -107,7 +107,7 @@ class NodeClasses:
     async def _reconcile(self, name: str) -> timedelta | None:
         node_class, writing = self._stored(name), not self._host.flags.dry_run
         if node_class is None:
-            self._resolutions.pop(name, None)
+            self._resolvers.pop(name, None)
             with suppress(KeyError):
                 user_data_bytes(self._host).remove(name)
             return None
@@ -117,19 +117,19 @@ class NodeClasses:
             await self._stamp(node_class)
         # What is left of its selectors may select more, so its status keeps what was found before.
         if why := refusal(node_class, self._kind.name):
-            self._resolutions.pop(name, None)
+            self._resolvers.pop(name, None)
             if writing and (latest := self._stored(name)) and latest.spec == node_class.spec:
                 await self._write_status(latest, latest.status, {VALIDATION_SUCCEEDED: (FALSE, why.code, why.message)})
             return None
-        resolution = self._resolutions[name] = self._resolution_of(node_class) or Resolution(self._tools, node_class)
-        findings = resolution.findings
-        before = resolution.begun, findings.free_slots, findings.placement_group
-        delay = await resolution.advance()
-        if before != (resolution.begun, findings.free_slots, findings.placement_group):
+        resolver = self._resolvers[name] = self._resolver_of(node_class) or ClassResolver(self._tools, node_class)
+        discovered = resolver.discovered
+        before = resolver.begun, discovered.free_slots, discovered.placement_group
+        delay = await resolver.advance()
+        if before != (resolver.begun, discovered.free_slots, discovered.placement_group):
             self._host.controllers.refreshed()
-        if writing and (latest := self._stored(name)) and resolution.is_of(latest):
-            verdicts = {type_: check.verdict for type_, check in resolution.checks.items() if check.verdict}
-            await self._write_status(latest, resolution.node_class.status, verdicts)
+        if writing and (latest := self._stored(name)) and resolver.is_of(latest):
+            verdicts = {type_: check.verdict for type_, check in resolver.checks.items() if check.verdict}
+            await self._write_status(latest, resolver.node_class.status, verdicts)
         return delay
 
     async def _stamp(self, node_class: ec2.Ec2NodeClass) -> None:
