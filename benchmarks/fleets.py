@@ -13,6 +13,7 @@ from packing import CLASS, MIB, pod_spec, room_of, rules_of
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from nodesmith.api import kinds
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.kube.decoding import ObjectDecoder
 from tests.support.cluster import model
 
@@ -40,7 +41,7 @@ class Fleet:
     def __iter__(self):
         """Each object with its kind."""
         ready = {"conditions": model.conditions("Ready")}
-        yield self._object(kinds.EC2_NODE_CLASS, {"metadata": {"name": CLASS["name"]}, "status": ready})
+        yield self._object(EC2_NODE_CLASS, {"metadata": {"name": CLASS["name"]}, "status": ready})
         agent = {"template": {"spec": pod_spec(200, 256, {})}}
         yield self._object(kinds.DAEMON_SET, {"metadata": {"name": "agent", "namespace": "default"}, "spec": agent})
         for pool, nodes in self._pools.items():

@@ -19,6 +19,7 @@ import structlog
 from fleets import Fleet, model
 
 from nodesmith.api import kinds
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.meta import Object, ObjectMeta
 from nodesmith.cli.service.process import collect_less_often
 from nodesmith.controllers.disruption.reasons import Reasons
@@ -96,7 +97,7 @@ def _context(types):
     async def offload(plan):
         return await asyncio.get_running_loop().run_in_executor(None, plan)
 
-    cloud = SimCluster(clock := StoppedClock(), Random(0), types, class_kind=kinds.EC2_NODE_CLASS)
+    cloud = SimCluster(clock := StoppedClock(), Random(0), types, class_kind=EC2_NODE_CLASS)
     log = structlog.get_logger()
     return assemble(cloud.client(), cloud.provider, clock, Random(0), Settings(), log, Metrics(), offload)
 

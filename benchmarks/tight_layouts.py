@@ -11,7 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from nodesmith.api import crds
+from nodesmith.providers import crds
 from nodesmith.sandbox.control_plane import ControlPlane
 from tests.support.drains.tight import Tight, tight_layout
 from tests.support.drains.tight_runs import Result, run_real, run_simulated

@@ -18,6 +18,7 @@ from builders import on_demand_pool, workload
 from fleets import model
 
 from nodesmith.api import kinds
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.simulation import Simulation
@@ -43,11 +44,11 @@ def megabytes_within(root):
 
 async def day():
     random = Random(0)
-    cluster = SimCluster(VirtualClock(), Random(0), packing.catalogue()[:100], class_kind=kinds.EC2_NODE_CLASS)
+    cluster = SimCluster(VirtualClock(), Random(0), packing.catalogue()[:100], class_kind=EC2_NODE_CLASS)
     pool = on_demand_pool({"karpenter.k8s.aws/instance-cpu": ["4", "8"]}, consolidateAfter="1m")
     pool["spec"]["template"]["spec"]["expireAfter"] = "3h"
     node_class = {
-        "apiVersion": kinds.EC2_NODE_CLASS.api_version,
+        "apiVersion": EC2_NODE_CLASS.api_version,
         "kind": "EC2NodeClass",
         "metadata": {"name": "default"},
     }

@@ -9,7 +9,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from nodesmith.api import crds
+from nodesmith.providers import crds
 from nodesmith.sandbox.control_plane import ControlPlane
 from nodesmith.sandbox.errors import UnsupportedPlatform
 from nodesmith.sandbox.programs import find_programs

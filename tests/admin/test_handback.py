@@ -12,7 +12,8 @@ from nodesmith.admin.handback import Handback
 from nodesmith.admin.pause import set_pause
 from nodesmith.api import keys
 from nodesmith.api.annotations import FAILURES_TO_HALT, FailedNode, RollRecord, encode
-from nodesmith.api.kinds import EC2_NODE_CLASS, EVENT, NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
+from nodesmith.api.kinds import EVENT, NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP
 from nodesmith.api.pause import Pause
 from nodesmith.kube.port import ApiError, NotFound, Refused
 from nodesmith.planning.rules.rolls import template_of

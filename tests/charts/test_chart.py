@@ -11,11 +11,11 @@ from itertools import product
 import pytest
 import yaml
 
-from nodesmith.api import crds
 from nodesmith.cli.main import app
 from nodesmith.cli.service import process as service
 from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.planning.policy import Policy
+from nodesmith.providers import crds
 from nodesmith.providers.host import Flags
 from tests.support.aws.account import account  # noqa: F401
 from tests.support.aws.ec2_classes import ec2_class

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from nodesmith.api import crds, keys
+from nodesmith.api import keys
+from nodesmith.providers import crds
 from tests.support import manifests
 from tests.support.processes.controller_process import acting_as, eventually
 

@@ -9,10 +9,10 @@ import threading
 
 import pytest
 
-from nodesmith.api import crds
 from nodesmith.kube.client import connect
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.lease import KARPENTER_LEASE
+from nodesmith.providers import crds
 from tests.cli.test_run import MANUAL
 from tests.support import manifests as m
 from tests.support.kube.elections import ClientGo

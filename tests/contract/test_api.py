@@ -7,11 +7,10 @@ from datetime import timedelta
 import pytest
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import DEPLOYMENT, PRIORITY_CLASS, STATEFUL_SET, Kind
 from nodesmith.api.meta import Object
 from nodesmith.kube.port import AlreadyExists, Conflict, EvictionBlocked, NotFound, Refused
 from nodesmith.sim.apiserver.documents import owner_reference
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, PRIORITY_CLASS, STATEFUL_SET
 from tests.contract.subject import NO_NODE, contract
 from tests.support import manifests
 

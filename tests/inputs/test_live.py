@@ -4,12 +4,13 @@ import pytest
 import yaml
 
 from nodesmith.analysis.snapshot import snapshot_lines
-from nodesmith.api import crds, kinds
+from nodesmith.api import kinds
+from nodesmith.api.kinds import DEPLOYMENT
 from nodesmith.files.errors import InputError
 from nodesmith.inputs import load
 from nodesmith.inputs.gates import open_gates
+from nodesmith.providers import crds
 from nodesmith.sim.apiserver.documents import merged
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT
 from tests.support import manifests as m
 from tests.support.controllers.gates import ALL_GATES
 from tests.support.inputs.sources import plan_of, told

@@ -10,6 +10,7 @@ import msgspec
 
 from nodesmith.admin.pause import read_pauses
 from nodesmith.api import keys, kinds
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim, NodePool
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, Kind, T
@@ -21,7 +22,7 @@ from nodesmith.kube.port import Conflict, KubeApi, NotFound, Refused
 from nodesmith.planning.rules.rolls import halt_of
 
 ATTEMPTS = 8
-CLASS_KINDS = (kinds.EC2_NODE_CLASS, kinds.KWOK_NODE_CLASS)
+CLASS_KINDS = (EC2_NODE_CLASS, kinds.KWOK_NODE_CLASS)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,21 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from nodesmith.api import pause
-from nodesmith.api.aws.ec2 import Ec2NodeClass
 from nodesmith.api.buffer import CapacityBuffer, Scalable, StoredTemplate
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import CsiNode, PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment
-from nodesmith.api.core.workloads import DaemonSet, Job, PodDisruptionBudget, Replicated
+from nodesmith.api.core.workloads import (
+    DaemonSet,
+    Deployment,
+    Job,
+    PodDisruptionBudget,
+    PriorityClass,
+    ReplicaSet,
+    Replicated,
+    Service,
+    StatefulSet,
+)
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClassRef, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.api.overlay import NodeOverlay
@@ -51,11 +60,9 @@ PDB = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", PodDisrup
 NODE_POOL = Kind("karpenter.sh/v1", "NodePool", "nodepools", NodePool)
 NODE_CLAIM = Kind("karpenter.sh/v1", "NodeClaim", "nodeclaims", NodeClaim)
 KWOK_NODE_CLASS = Kind("karpenter.kwok.sh/v1alpha1", "KWOKNodeClass", "kwoknodeclasses", KwokNodeClass)
-EC2_NODE_CLASS = Kind("karpenter.k8s.aws/v1", "EC2NodeClass", "ec2nodeclasses", Ec2NodeClass)
-# The same node classes in a group that Karpenter does not serve, so that it leaves their pools alone.
+# A canary has its node classes in a group that Karpenter does not serve, so that it leaves their pools alone.
 CANARY_GROUP = "nodesmith.dev"
 CANARY_KWOK_NODE_CLASS = replace(KWOK_NODE_CLASS, api_version=f"{CANARY_GROUP}/v1alpha1")
-CANARY_EC2_NODE_CLASS = replace(EC2_NODE_CLASS, api_version=f"{CANARY_GROUP}/v1")
 PAUSE_CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps", pause.PauseConfigMap, namespaced=True, only=pause.KEY)
 REPLICATED = (
     Kind("apps/v1", "ReplicaSet", "replicasets", Replicated, namespaced=True),
@@ -90,4 +97,24 @@ WATCHED: tuple[Kind[Object], ...] = (
     NODE_CLAIM,
     NODE,
     POD,
+)
+
+# The loader and the simulated cluster read these too.
+DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments", Deployment, namespaced=True)
+REPLICA_SET = Kind("apps/v1", "ReplicaSet", "replicasets", ReplicaSet, namespaced=True)
+STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets", StatefulSet, namespaced=True)
+SERVICE = Kind("v1", "Service", "services", Service, namespaced=True)
+PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", PriorityClass)
+KNOWN: tuple[Kind[Object], ...] = (
+    *WATCHED,
+    EVENT,
+    KWOK_NODE_CLASS,
+    NODE_OVERLAY,
+    CAPACITY_BUFFER,
+    POD_TEMPLATE,
+    DEPLOYMENT,
+    REPLICA_SET,
+    STATEFUL_SET,
+    SERVICE,
+    PRIORITY_CLASS,
 )

@@ -71,8 +71,8 @@ def crds(
     Example:
       nodesmith crds | kubectl apply --server-side -f -
     """
-    from nodesmith.api.crds import manifests
     from nodesmith.files.yaml_writer import dump_documents
+    from nodesmith.providers.crds import manifests
 
     typer.echo(dump_documents(manifests(provider, canary=canary)), nl=False)
 

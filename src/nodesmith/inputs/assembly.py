@@ -11,7 +11,7 @@ from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.karpenter import READY, NodeClass, NodeClassRef, NodePool
-from nodesmith.api.kinds import Kind, T
+from nodesmith.api.kinds import PRIORITY_CLASS, Kind, T
 from nodesmith.api.meta import Object
 from nodesmith.api.unsupported import as_warning
 from nodesmith.cluster.model import Change, Cluster
@@ -32,7 +32,6 @@ from nodesmith.inputs.reading import Reading
 from nodesmith.inputs.workloads import WORKLOAD_KINDS, add_ephemeral_claims, add_pending_pods, settle_budgets
 from nodesmith.planning.controller_status import shunned, status_of, taken_back, unavailable
 from nodesmith.planning.nodes.outages import ZoneOutages
-from nodesmith.sim.apiserver.kinds import PRIORITY_CLASS
 from nodesmith.sim.loop import DEFAULT_START
 
 _ADMITTED_FIRST = (PRIORITY_CLASS, kinds.STORAGE_CLASS)

@@ -6,10 +6,9 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod, PodSpec
 from nodesmith.api.core.storage import DEFAULT_CLASS
 from nodesmith.api.karpenter import NodeClass
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import PRIORITY_CLASS, STATEFUL_SET, Kind
 from nodesmith.api.meta import Json, Object
 from nodesmith.inputs.items import Item, Warn, of_kind, ready_class, some
-from nodesmith.sim.apiserver.kinds import PRIORITY_CLASS, STATEFUL_SET
 
 _ASSUMED_STORAGE = "assumed-default"
 _SHARED = {"ReadWriteMany", "ReadOnlyMany"}

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.aws.ec2 import CLASS_KEY, Ec2NodeClass, Ec2NodeClassSpec
+from nodesmith.api.aws.ec2 import CLASS_KEY, EC2_NODE_CLASS, Ec2NodeClass, Ec2NodeClassSpec
 from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.karpenter import NodePool
 from nodesmith.cluster.catalogue import InstanceType, canonical
@@ -22,7 +22,7 @@ from nodesmith.providers.kwok import catalogue as kwok
 
 _AWS_ZONE = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9]+)[a-z]")
 _PROVIDERS_LABELS = (
-    f"{kinds.EC2_NODE_CLASS.group}/",
+    f"{EC2_NODE_CLASS.group}/",
     kwok.LABEL_PREFIX,
     "topology.k8s.aws/",
     "eks.amazonaws.com/instance-",

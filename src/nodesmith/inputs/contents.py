@@ -8,7 +8,7 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.aws import ec2
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClass
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import SERVICE, Kind
 from nodesmith.api.meta import Object
 from nodesmith.files.faults import Fault, fault
 from nodesmith.files.manifests import Manifest, manifest_of_pod
@@ -17,7 +17,6 @@ from nodesmith.inputs.items import Item, Warn, class_kind_of, select
 from nodesmith.inputs.reading import Reading
 from nodesmith.inputs.v1beta1 import upgraded
 from nodesmith.sim.apiserver.documents import merged
-from nodesmith.sim.apiserver.kinds import SERVICE
 
 _IDENTITY = ("uid", "creationTimestamp", "deletionTimestamp", "generation", "ownerReferences", "finalizers")
 

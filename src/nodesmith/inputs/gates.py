@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from nodesmith.api import kinds
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Object
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import source_of
@@ -13,7 +13,6 @@ from nodesmith.inputs.objects import Objects
 from nodesmith.inputs.shapes import as_scalable
 from nodesmith.planning.controller_status import policy_posted_on
 from nodesmith.planning.policy import Policy
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 
 GATED = (kinds.NODE_OVERLAY, kinds.CAPACITY_BUFFER)
 """Each has a gate of its own name."""

@@ -9,8 +9,9 @@ from typing import cast
 import msgspec
 
 from nodesmith.api import kinds
+from nodesmith.api.aws.ec2 import CANARY_EC2_NODE_CLASS, EC2_NODE_CLASS
 from nodesmith.api.karpenter import READY, NodeClaim, NodeClass, NodeClassRef, NodePool
-from nodesmith.api.kinds import Kind, T
+from nodesmith.api.kinds import KNOWN, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.overlay import NodeOverlay, overlay_problems
 from nodesmith.api.validation import pool_problems
@@ -20,16 +21,15 @@ from nodesmith.inputs.amounts import check_amounts
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver.applying import in_order
 from nodesmith.sim.apiserver.documents import merged, without_nulls
-from nodesmith.sim.apiserver.kinds import KNOWN
 from nodesmith.sim.apiserver.storage import view_of
 from nodesmith.sim.cluster.cluster import SimCluster
 
 Warn = Callable[[str], None]
 
 CLASS_KINDS: tuple[Kind[NodeClass], ...] = (
-    kinds.EC2_NODE_CLASS,
+    EC2_NODE_CLASS,
     kinds.KWOK_NODE_CLASS,
-    kinds.CANARY_EC2_NODE_CLASS,
+    CANARY_EC2_NODE_CLASS,
     kinds.CANARY_KWOK_NODE_CLASS,
 )
 _SIMULATED = {kind.name: kind for kind in KNOWN if kind not in (kinds.EVENT, kinds.KWOK_NODE_CLASS)}

@@ -12,7 +12,7 @@ import msgspec
 import structlog
 
 from nodesmith.api import kinds
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import PRIORITY_CLASS, Kind
 from nodesmith.api.meta import Object
 from nodesmith.cluster.buffers import Source, source_of
 from nodesmith.files.errors import InputError
@@ -25,7 +25,6 @@ from nodesmith.kube.client import PAGE_SIZE, HttpApi, collection_of, connect, se
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.port import ApiError, Expired, Refused
 from nodesmith.sim.apiserver.documents import over_the_wire
-from nodesmith.sim.apiserver.kinds import PRIORITY_CLASS
 from nodesmith.sim.apiserver.storage import view_of
 
 _FORBIDDEN, _NOT_SERVED = 403, 404

@@ -11,9 +11,8 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod, PodSpec, PodStatus
 from nodesmith.api.core.storage import DEFAULT_CLASS, PersistentVolumeClaim
 from nodesmith.api.karpenter import READY
-from nodesmith.api.kinds import Kind, T
+from nodesmith.api.kinds import PRIORITY_CLASS, Kind, T
 from nodesmith.api.meta import Condition, Object, ObjectMeta
-from nodesmith.sim.apiserver.kinds import PRIORITY_CLASS
 
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"
 _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}

@@ -8,12 +8,11 @@ from msgspec.structs import replace
 from nodesmith.api import keys, kinds
 from nodesmith.api.buffer import Scalable, ScalableSpec
 from nodesmith.api.core.pods import PodTemplate
-from nodesmith.api.core.workloads import Job
+from nodesmith.api.core.workloads import Deployment, Job, ReplicaSet, StatefulSet
 from nodesmith.api.meta import Object
 from nodesmith.cluster.buffers import BufferRequest, buffer_request, source_of
 from nodesmith.inputs.items import Item, of_kind
 from nodesmith.kube.sharing import lean_job
-from nodesmith.sim.apiserver.kinds import Deployment, ReplicaSet, StatefulSet
 
 SHAPE_ONLY = f"{keys.OWN_PREFIX}shape-only"
 

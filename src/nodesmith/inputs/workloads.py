@@ -10,7 +10,8 @@ from nodesmith.api import kinds
 from nodesmith.api.core.pods import ClaimSource, Pod, Volume
 from nodesmith.api.core.selectors import LabelSelector
 from nodesmith.api.core.storage import PersistentVolumeClaim
-from nodesmith.api.core.workloads import Job, PdbStatus, PodDisruptionBudget
+from nodesmith.api.core.workloads import Deployment, Job, PdbStatus, PodDisruptionBudget, ReplicaSet, StatefulSet
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json, ObjectMeta, OwnerReference
 from nodesmith.files.faults import Fault, fault
 from nodesmith.inputs.items import Item, Warn, some
@@ -18,7 +19,6 @@ from nodesmith.inputs.jobs import pods_reported
 from nodesmith.inputs.objects import Objects
 from nodesmith.inputs.shapes import is_shape_only
 from nodesmith.sim.apiserver.documents import share_of
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deployment, ReplicaSet, StatefulSet
 from nodesmith.sim.size_limits import MOST_PODS, count_field
 
 WORKLOAD_KINDS = (DEPLOYMENT, STATEFUL_SET, kinds.JOB, REPLICA_SET)

@@ -8,8 +8,8 @@ import typer
 from nodesmith.analysis.plan.result import Blocker
 from nodesmith.api.core.duration import format_duration, format_time
 from nodesmith.api.reasons import Reason
+from nodesmith.cluster.totals import ExtraCost
 from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
-from nodesmith.sim.outcome import ExtraCost
 
 NAMED = 3
 BLOCKERS_SHOWN = 10

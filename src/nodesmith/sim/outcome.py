@@ -1,32 +1,18 @@
 """What a simulation found. Its JSON form is what `nodesmith simulate -o json` prints, so a key may never change."""
 
-import math
-from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct, field
 
-from nodesmith.api.core.quantity import CPU, MEMORY, Resources
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.catalogue import Extras
+from nodesmith.cluster.totals import Amounts, ExtraCost
 
 Event = Literal["step", "move", "rollback", "launch", "evict", "preempt", "remove", "terminate"]
 
 
 class _Part(Struct, frozen=True, rename="camel"):
     pass
-
-
-class ExtraCost(_Part, frozen=True):
-    """The part of a price or a bill that is not for instances."""
-
-    disks: float = 0
-    addresses: float = 0
-
-    @classmethod
-    def of(cls, extras: Iterable[Extras]) -> "ExtraCost":
-        return cls(*(round(math.fsum(part), 8) for part in zip(*extras, strict=True)))
 
 
 class SimulationCost(_Part, frozen=True):
@@ -38,17 +24,6 @@ class SimulationCost(_Part, frozen=True):
     """Dollars over the run."""
     extras: ExtraCost = ExtraCost()
     """Of the total."""
-
-
-class Amounts(_Part, frozen=True):
-    cpu: float = 0
-    """Cores."""
-    memory: int = 0
-    """Bytes."""
-
-    @classmethod
-    def of(cls, resources: Resources) -> "Amounts":
-        return cls(resources.get(CPU, 0) / 1000, resources.get(MEMORY, 0))
 
 
 class NodeSummary(_Part, frozen=True):

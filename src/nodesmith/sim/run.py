@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from nodesmith.api import kinds
 from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING
+from nodesmith.cluster.totals import ExtraCost
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.items import of_kind
@@ -17,7 +18,7 @@ from nodesmith.sim.checkers import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.flags import gate_warnings, simulated_policy
 from nodesmith.sim.loop import run_virtual
-from nodesmith.sim.outcome import ExtraCost, Outcome, SimulationCost, StayingNode, Violation, WaitingObject
+from nodesmith.sim.outcome import Outcome, SimulationCost, StayingNode, Violation, WaitingObject
 from nodesmith.sim.scenario.steps import ScenarioStepRunner
 from nodesmith.sim.scenario.validation import validate_steps
 from nodesmith.sim.scheduler.scheduler import SchedulerMode

@@ -6,12 +6,11 @@ from itertools import accumulate
 
 from nodesmith.api import kinds
 from nodesmith.api.core.quantity import NODES, parse_resources
-from nodesmith.api.core.workloads import Job
+from nodesmith.api.core.workloads import Deployment, Job, ReplicaSet, StatefulSet
 from nodesmith.api.karpenter import NodePool
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Object
 from nodesmith.kube.port import Refused
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deployment, ReplicaSet, StatefulSet
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.scenario.reading import Scenario
 from nodesmith.sim.scenario.trace import TracedPod

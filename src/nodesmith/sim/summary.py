@@ -6,8 +6,9 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.quantity import PODS, Resources, add_resources, readable_resources
 from nodesmith.cluster.catalogue import Extras
 from nodesmith.cluster.requests import pod_requests
+from nodesmith.cluster.totals import Amounts, ExtraCost
 from nodesmith.sim.cluster.cluster import SimCluster
-from nodesmith.sim.outcome import Amounts, ExtraCost, NodeSummary
+from nodesmith.sim.outcome import NodeSummary
 from nodesmith.sim.timeline import dollars
 
 _FACTS = (keys.NODE_POOL, keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)

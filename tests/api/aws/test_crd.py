@@ -5,10 +5,11 @@ import json
 import msgspec
 import pytest
 
-from nodesmith.api import crds
-from nodesmith.api.kinds import CANARY_EC2_NODE_CLASS, CANARY_KWOK_NODE_CLASS, EC2_NODE_CLASS
+from nodesmith.api.aws.ec2 import CANARY_EC2_NODE_CLASS, EC2_NODE_CLASS
+from nodesmith.api.kinds import CANARY_KWOK_NODE_CLASS
 from nodesmith.kube.client import connect
 from nodesmith.kube.port import Refused
+from nodesmith.providers import crds
 from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import node_class, typed
 

@@ -3,7 +3,7 @@
 import pytest
 
 from nodesmith.api.aws.drift_hash import class_hash
-from nodesmith.api.kinds import EC2_NODE_CLASS
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import typed
 

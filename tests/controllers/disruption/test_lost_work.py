@@ -3,8 +3,7 @@
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.api.kinds import JOB, NODE_CLAIM, POD
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT
+from nodesmith.api.kinds import DEPLOYMENT, JOB, NODE_CLAIM, POD
 from tests.support import manifests as m
 from tests.support.cluster.model import owned
 from tests.support.controllers.layouts import Layout, frozen_pool

@@ -4,11 +4,10 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.annotations import BACKOFF
-from nodesmith.api.kinds import NODE, POD
+from nodesmith.api.kinds import NODE, POD, STATEFUL_SET
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.kube.port import ApiError, Refused
 from nodesmith.planning.policy import Policy
-from nodesmith.sim.apiserver.kinds import STATEFUL_SET
 from nodesmith.sim.cluster.context import NodeBoot, Timings
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool

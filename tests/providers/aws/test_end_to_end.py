@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
 from nodesmith.api import keys
-from nodesmith.api.kinds import EC2_NODE_CLASS, NODE, NODE_CLAIM, POD
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
+from nodesmith.api.kinds import NODE, NODE_CLAIM, POD
 from nodesmith.kube.client import connect
 from nodesmith.sandbox.running import run_stand_ins
 from tests.support.aws.booting import boot_instances

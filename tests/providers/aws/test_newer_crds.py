@@ -7,10 +7,12 @@ from copy import deepcopy
 import pytest
 from msgspec.structs import replace
 
-from nodesmith.api import crds, keys
+from nodesmith.api import keys
 from nodesmith.api.aws import ec2
-from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM, NODE_POOL
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
+from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.inputs import load
+from nodesmith.providers import crds
 from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.observer import USER
 from tests.providers.aws.test_end_to_end import CLASS_REF, running

@@ -6,7 +6,7 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import FENCE_TAINT
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.sim.observer import CONTROLLER, USER
 from tests.support import manifests as m
 from tests.support.sim.checked import violations

@@ -7,7 +7,7 @@ import pytest
 from nodesmith.api import kinds
 from nodesmith.api.core.taints import Taint
 from nodesmith.api.core.workloads import INDEX_FAILURES
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.sim.cluster.context import Timings
 from tests.sim.cluster.test_workloads import extremes, job, owned
 from tests.sim.world import World, node

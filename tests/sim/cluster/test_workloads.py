@@ -4,8 +4,8 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.kube.port import Refused
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from tests.sim.world import World, node, priority_class, times
 from tests.support.controllers.world import virtual
 from tests.support.manifests import daemon_set, deployment, pdb, pod, pod_template, stateful_set

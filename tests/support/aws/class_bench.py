@@ -10,6 +10,7 @@ import structlog
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.aws import ec2
+from nodesmith.api.aws.ec2 import CANARY_EC2_NODE_CLASS, EC2_NODE_CLASS
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.controllers.runtime.hosting import assemble
@@ -35,9 +36,9 @@ class Bench:
 
     def __init__(self, account):
         self.account, self.eks = account, account.eks_cluster("shop")
-        self.aws, self.class_kind = account.aws(), kinds.EC2_NODE_CLASS
+        self.aws, self.class_kind = account.aws(), EC2_NODE_CLASS
         self.cleaned, self._ahead, self._tasks, self._types = [], timedelta(), [], None
-        self.server = ApiServer(self, Random(0), more_kinds=[self.class_kind, kinds.CANARY_EC2_NODE_CLASS, SERVICE])
+        self.server = ApiServer(self, Random(0), more_kinds=[self.class_kind, CANARY_EC2_NODE_CLASS, SERVICE])
         self.api = SimClient(self.server, network=SimNetwork(0, 0))
 
     def now(self):
@@ -66,7 +67,7 @@ class Bench:
             return self
 
         flags = Flags(cluster_name="shop", cluster_ca_bundle=CA_BUNDLE, eks_control_plane=True, **flags)
-        choice = ProviderChoice(ProviderFactory(build, kinds.EC2_NODE_CLASS, kinds.CANARY_EC2_NODE_CLASS), flags)
+        choice = ProviderChoice(ProviderFactory(build, EC2_NODE_CLASS, CANARY_EC2_NODE_CLASS), flags)
         log = structlog.get_logger()
         ctx = assemble(self.api, choice, self, Random(self.eks.vpc), Settings(), log, Metrics(), offload=None)
         watches = (keep_current(self.api, ctx.store, kind, log) for kind in ctx.store.kinds)

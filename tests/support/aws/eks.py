@@ -4,7 +4,7 @@ import asyncio
 from contextlib import contextmanager, suppress
 from threading import Thread
 
-from nodesmith.api.kinds import EC2_NODE_CLASS
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.kube.client import connect
 from nodesmith.sandbox.running import run_stand_ins
 from tests.support.aws.booting import boot_instances

@@ -13,13 +13,12 @@ import structlog
 
 from nodesmith.api import keys
 from nodesmith.api.core.taints import DISRUPTED_TAINT, FENCE_TAINT, among
-from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE, NODE_CLAIM, NODE_POOL, POD
+from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE, NODE_CLAIM, NODE_POOL, POD, REPLICA_SET
 from nodesmith.kube.client import connect
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.store import Store
 from nodesmith.sandbox.kubelets import StandInKubelets
 from nodesmith.sandbox.running import start_controller
-from nodesmith.sim.apiserver.kinds import REPLICA_SET
 from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m

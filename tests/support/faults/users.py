@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.kinds import DEPLOYMENT, STATEFUL_SET
 from nodesmith.kube.port import Refused
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, STATEFUL_SET
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
 from tests.support.faults.layout import STRANGER

@@ -11,7 +11,7 @@ from selenium import webdriver
 
 from nodesmith.analysis.plan import result
 from nodesmith.api.reasons import Reason
-from nodesmith.sim.outcome import Amounts
+from nodesmith.cluster.totals import Amounts
 
 _QUIET = (
     "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"

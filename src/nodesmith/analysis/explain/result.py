@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from nodesmith.analysis.plan.result import Blocker, Load, Part
 from nodesmith.api.reasons import Reason
-from nodesmith.sim.outcome import Amounts, ExtraCost
+from nodesmith.cluster.totals import Amounts, ExtraCost
 
 
 class _Item(Struct, frozen=True, rename="camel", tag_field="kind"):

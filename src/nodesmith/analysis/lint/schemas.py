@@ -8,8 +8,8 @@ from typing import Any
 from jsonschema_rs import Draft4Validator
 
 from nodesmith.analysis.lint.findings import Path
-from nodesmith.api import crds
 from nodesmith.api.meta import Json
+from nodesmith.providers import crds
 
 EACH = "*"
 """In a path through a schema, any item of a list or entry of a map."""

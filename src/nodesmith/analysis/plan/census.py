@@ -13,7 +13,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import Extras
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.sim.outcome import Amounts, ExtraCost
+from nodesmith.cluster.totals import Amounts, ExtraCost
 
 Key = TypeVar("Key", bound=Hashable)
 Census = dict[str, PlannedNode]

@@ -18,6 +18,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.cluster.totals import ExtraCost
 from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED
 from nodesmith.planning.disruption.move import Move
@@ -31,7 +32,6 @@ from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.planning.provisioning.static_pools import LAUNCHES_PER_PLAN, plan_resizing
 from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal, termination_deadline
 from nodesmith.planning.rules.rolls import RollHealth
-from nodesmith.sim.outcome import ExtraCost
 
 MOST_STATIC_LAUNCHES = 5000
 _TAKING_PODS = Reason("HeldForPod", "it holds places for pods that are on their way")

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from nodesmith.api.reasons import Reason
-from nodesmith.sim.outcome import Amounts, ExtraCost
+from nodesmith.cluster.totals import Amounts, ExtraCost
 
 Proof = Literal["proved", "fenced", "stepwise", "forced"]
 

@@ -19,6 +19,7 @@ from nodesmith.api.core.pods import Pod, PodSpec, PodTemplate
 from nodesmith.api.core.storage import DEFAULT_CLASS, PROVISIONED_BY, SELECTED_NODE
 from nodesmith.api.core.workloads import INDEX_FAILURES, DaemonSet, Job, PodDisruptionBudget
 from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim, NodePool
+from nodesmith.api.kinds import PRIORITY_CLASS
 from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta
 from nodesmith.inputs import Source
 from nodesmith.inputs.claims import spec_hash
@@ -27,7 +28,6 @@ from nodesmith.inputs.objects import Objects
 from nodesmith.inputs.shapes import SHAPE_ONLY, as_shape
 from nodesmith.inputs.snapshots import SPEC_HASH
 from nodesmith.planning.nodes.repair import ailment_of
-from nodesmith.sim.apiserver.kinds import PRIORITY_CLASS
 
 STORAGE_CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
 _ANNOTATIONS = {

@@ -4,6 +4,7 @@ An optional part of the spec is None when absent, because the drift hash tells t
 Text that nodesmith interprets is limited to the values that it knows. Text that it only hands to AWS is not.
 """
 
+import dataclasses
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -12,6 +13,7 @@ from msgspec import Meta, field
 from nodesmith.api.aws.bottlerocket import OF_NEWER_KARPENTERS, dropped_settings
 from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClass, SourceSpec
+from nodesmith.api.kinds import CANARY_GROUP, Kind
 from nodesmith.api.meta import ConditionedStatus, Record
 
 # Labels, tags and annotations
@@ -247,3 +249,7 @@ class Ec2NodeClassStatus(ConditionedStatus, frozen=True):
 class Ec2NodeClass(NodeClass, frozen=True):
     spec: Ec2NodeClassSpec = Ec2NodeClassSpec()
     status: Ec2NodeClassStatus = Ec2NodeClassStatus()
+
+
+EC2_NODE_CLASS = Kind("karpenter.k8s.aws/v1", "EC2NodeClass", "ec2nodeclasses", Ec2NodeClass)
+CANARY_EC2_NODE_CLASS = dataclasses.replace(EC2_NODE_CLASS, api_version=f"{CANARY_GROUP}/v1")

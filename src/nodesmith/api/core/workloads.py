@@ -1,4 +1,4 @@
-"""The objects around pods that bear on nodes: their controllers, Jobs and PodDisruptionBudgets."""
+"""The objects around pods that bear on nodes: their controllers, PodDisruptionBudgets, priorities and Services."""
 
 from datetime import datetime
 
@@ -6,7 +6,7 @@ from msgspec import field
 
 from nodesmith.api.core.pods import PodTemplate
 from nodesmith.api.core.selectors import LabelSelector
-from nodesmith.api.meta import ConditionedStatus, Object, Record
+from nodesmith.api.meta import ConditionedStatus, Json, Object, Record
 
 
 class DaemonSetSpec(Record, frozen=True):
@@ -132,3 +132,64 @@ class Job(Object, frozen=True):
         if spec.completions is None:
             return 0 if status.succeeded else spec.parallelism
         return min(spec.parallelism, spec.completions - status.succeeded)
+
+
+class RollingUpdate(Record, frozen=True):
+    max_surge: int | str = "25%"
+    max_unavailable: int | str = "25%"
+    partition: int = 0
+
+
+class Strategy(Record, frozen=True):
+    type: str = "RollingUpdate"
+    rolling_update: RollingUpdate = RollingUpdate()
+
+
+class ReplicaSetSpec(Record, frozen=True):
+    replicas: int = 1
+    selector: LabelSelector = LabelSelector()
+    template: PodTemplate = PodTemplate()
+    min_ready_seconds: int = 0
+
+
+class ReplicaSetStatus(Record, frozen=True):
+    replicas: int = 0
+    available_replicas: int = 0
+
+
+class ReplicaSet(Object, frozen=True):
+    spec: ReplicaSetSpec = ReplicaSetSpec()
+    status: ReplicaSetStatus = ReplicaSetStatus()
+
+
+class DeploymentSpec(ReplicaSetSpec, frozen=True):
+    strategy: Strategy = Strategy()
+    paused: bool = False
+
+
+class Deployment(Object, frozen=True):
+    spec: DeploymentSpec = DeploymentSpec()
+
+
+class StatefulSetSpec(ReplicaSetSpec, frozen=True):
+    pod_management_policy: str = "OrderedReady"
+    update_strategy: Strategy = Strategy()
+    volume_claim_templates: tuple[Json, ...] = ()
+
+
+class StatefulSet(Object, frozen=True):
+    spec: StatefulSetSpec = StatefulSetSpec()
+
+
+class PriorityClass(Object, frozen=True):
+    value: int = 0
+    global_default: bool = False
+    preemption_policy: str = "PreemptLowerPriority"
+
+
+class ServiceSpec(Record, frozen=True):
+    selector: dict[str, str] = field(default_factory=dict)
+
+
+class Service(Object, frozen=True):
+    spec: ServiceSpec = ServiceSpec()

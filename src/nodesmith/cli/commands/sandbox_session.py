@@ -11,10 +11,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from nodesmith.api import crds
 from nodesmith.api.core.duration import parse_duration
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import Manifest, read_manifests
+from nodesmith.providers import crds
 from nodesmith.providers.kwok.catalogue import read_catalogue
 from nodesmith.report.live_view import live_view, waiting_line
 from nodesmith.report.text import printable

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from nodesmith.api import kinds
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.core.conditions import FALSE, UNKNOWN
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import READY, NodeClaim
@@ -23,7 +24,7 @@ _OF_THE_EKS_AGENT = ("StorageReady", "NetworkingReady", "KernelReady", "Containe
 _USUAL: Patience = dict.fromkeys(_NOT_READY, _LATE)
 _BY_CLASS: dict[str, Patience] = {
     kinds.KWOK_NODE_CLASS.name: dict.fromkeys(_NOT_READY, _SOON),
-    kinds.EC2_NODE_CLASS.name: {
+    EC2_NODE_CLASS.name: {
         **_USUAL,
         **{(type_, FALSE): _LATE for type_ in _OF_THE_EKS_AGENT},
         ("AcceleratedHardwareReady", FALSE): _SOON,

@@ -1,6 +1,6 @@
 """The entry point of `--provider aws`."""
 
-from nodesmith.api.kinds import CANARY_EC2_NODE_CLASS, EC2_NODE_CLASS
+from nodesmith.api.aws.ec2 import CANARY_EC2_NODE_CLASS, EC2_NODE_CLASS
 from nodesmith.files.errors import InputError
 from nodesmith.providers.aws.client.calls import connect
 from nodesmith.providers.aws.provider import AwsProvider

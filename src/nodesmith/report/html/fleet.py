@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from nodesmith.api.reasons import Reason
-from nodesmith.sim.outcome import Amounts
+from nodesmith.cluster.totals import Amounts
 
 Side = Literal["before", "after"]
 SIDES: tuple[Side, ...] = ("before", "after")

@@ -7,10 +7,9 @@ from functools import lru_cache
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.quantity import parse_resources
 from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import PRIORITY_CLASS, Kind
 from nodesmith.api.meta import Json, Object
 from nodesmith.kube.port import Refused
-from nodesmith.sim.apiserver.kinds import PRIORITY_CLASS
 
 Lookup = Callable[[Kind[Object]], Iterable[Json]]
 

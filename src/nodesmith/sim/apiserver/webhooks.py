@@ -6,10 +6,9 @@ from functools import partial
 
 from nodesmith.api import kinds
 from nodesmith.api.core.quantity import Quantity
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, Kind
 from nodesmith.api.meta import Json, Object
 from nodesmith.kube.port import Refused
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.sim.apiserver.server import ApiServer
 
 Target = tuple[Kind[Object], str]

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from nodesmith.api.core.duration import parse_time_limit
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.taints import DISRUPTED_TAINT, tolerated
-from nodesmith.api.core.workloads import Job
+from nodesmith.api.core.workloads import Job, ReplicaSet, StatefulSet
 from nodesmith.api.karpenter import DRIFTED
-from nodesmith.sim.apiserver.kinds import ReplicaSet, StatefulSet
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.demand import Replica
 from nodesmith.sim.checkers.history import LONG_AGO, STALE, Unit

@@ -6,9 +6,8 @@ from datetime import datetime
 
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.core.workloads import INDEX_FAILURES, Job
+from nodesmith.api.core.workloads import INDEX_FAILURES, Job, ReplicaSet, StatefulSet
 from nodesmith.api.meta import Object
-from nodesmith.sim.apiserver.kinds import ReplicaSet, StatefulSet
 
 
 class Owners:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from nodesmith.api import kinds
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
@@ -69,6 +70,6 @@ def _ailments(unit: Unit) -> Iterator[tuple[datetime, timedelta]]:
 def _minutes_borne(claim: NodeClaim, type_: str, status: str) -> int:
     if type_ == "Ready" and status in ("False", "Unknown"):
         return 10 if claim.class_ref.kind == kinds.KWOK_NODE_CLASS.name else 30
-    if claim.class_ref.kind == kinds.EC2_NODE_CLASS.name and status == "False":
+    if claim.class_ref.kind == EC2_NODE_CLASS.name and status == "False":
         return 10 if type_ == "AcceleratedHardwareReady" else 30 * (type_ in _EKS_CONDITIONS)
     return 0

@@ -9,11 +9,11 @@ from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import PersistentVolume, PersistentVolumeClaim
-from nodesmith.api.core.workloads import DaemonSet, Job, PodDisruptionBudget
+from nodesmith.api.core.workloads import DaemonSet, Deployment, Job, PodDisruptionBudget, ReplicaSet, StatefulSet
 from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.pause import PauseConfigMap
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Deployment, ReplicaSet, StatefulSet
 from nodesmith.sim.checkers.base import Violation
 from nodesmith.sim.checkers.books_once import BooksOnce
 from nodesmith.sim.checkers.budgets import Budgets

@@ -6,7 +6,7 @@ from random import Random
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import NodeClaim, NodeClass
-from nodesmith.api.kinds import Kind, T
+from nodesmith.api.kinds import DEPLOYMENT, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.pause import Pause, scope_of, with_entry
 from nodesmith.cluster.catalogue import InstanceType
@@ -14,7 +14,6 @@ from nodesmith.kube.clock import Clock
 from nodesmith.planning.rules.rolls import halt_of
 from nodesmith.sim.apiserver.applying import Applier, in_order
 from nodesmith.sim.apiserver.client import SimClient, SimNetwork
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.apiserver.webhooks import AdmissionWebhooks
 from nodesmith.sim.cluster.cloud import SimCloud

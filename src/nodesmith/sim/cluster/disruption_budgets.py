@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PodDisruptionBudget
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json, OwnerReference
 from nodesmith.sim.apiserver.documents import share_of
 from nodesmith.sim.apiserver.eviction import budgets_over, selects
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.cluster.workloads.base import controller_of
 from nodesmith.sim.cluster.workloads.missing_owners import MissingOwnerController

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool, NodeSource
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.validation import pool_problems
 from nodesmith.inputs.items import Item, apply_items, some
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver.applying import check_pod_times
-from nodesmith.sim.apiserver.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario import schema

@@ -18,12 +18,12 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.quantity import format_resources
 from nodesmith.api.core.taints import Taint
+from nodesmith.api.kinds import REPLICA_SET
 from nodesmith.api.meta import Json
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.items import Warn, some
 from nodesmith.kube.port import NotFound
 from nodesmith.sim.apiserver.documents import merged
-from nodesmith.sim.apiserver.kinds import REPLICA_SET
 from nodesmith.sim.checkers import CheckerSuite
 from nodesmith.sim.cluster.cloud import CapacityShortage
 from nodesmith.sim.cluster.cluster import SimCluster

@@ -9,9 +9,9 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
+from nodesmith.api.kinds import SERVICE
 from nodesmith.cluster.needs import PodNeeds
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.sim.apiserver.kinds import SERVICE
 from nodesmith.sim.scheduler.cache import SchedulerCache, flock_of, preferred_company
 
 TAINT_WEIGHT, NODE_AFFINITY_WEIGHT, SPREAD_WEIGHT, POD_AFFINITY_WEIGHT = 3, 2, 2, 2

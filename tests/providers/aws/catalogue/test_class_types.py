@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
+from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware, list_prices

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from nodesmith.api.kinds import EC2_NODE_CLASS
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.files.errors import InputError
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue import prices

@@ -7,7 +7,8 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.drift_hash import class_hash
-from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
+from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.providers.aws.classes.discovered import DiscoveredResources, PlacementGroup
 from nodesmith.providers.aws.classes.drift import ObservedInstance, class_drift
 from nodesmith.providers.aws.classes.hashes import hash_record

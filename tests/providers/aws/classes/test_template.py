@@ -6,8 +6,8 @@ import botocore.session
 import pytest
 from botocore.validate import validate_parameters
 
-from nodesmith.api.aws.ec2 import Reservation
-from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS, Reservation
+from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.providers.aws.classes.discovered import PlacementGroup
 from nodesmith.providers.aws.classes.template import ENCLAVE_SLOTS, TemplateEnvironment, TemplateVariant, template_data
 from nodesmith.providers.aws.userdata.bootstrap import ClusterDetails

@@ -10,7 +10,8 @@ import yaml
 
 from nodesmith.api import keys
 from nodesmith.api.aws.bottlerocket import dropped_settings
-from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
+from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.providers.aws.classes.discovered import UnusableClassError
 from nodesmith.providers.aws.classes.template import (
     LARGEST_USER_DATA,

@@ -10,8 +10,9 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.aws import ec2
+from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.core.quantity import format_resources
-from nodesmith.api.kinds import EC2_NODE_CLASS, NODE_CLAIM
+from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.planning.nodes.drift import drift, drift_criteria

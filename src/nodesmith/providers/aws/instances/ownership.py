@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from nodesmith.api import keys
 from nodesmith.api.aws import ec2
-from nodesmith.api.aws.ec2 import Ec2NodeClass
-from nodesmith.api.kinds import CANARY_EC2_NODE_CLASS
+from nodesmith.api.aws.ec2 import CANARY_EC2_NODE_CLASS, Ec2NodeClass
 from nodesmith.api.meta import Json
 from nodesmith.providers.aws.client.calls import filters
 

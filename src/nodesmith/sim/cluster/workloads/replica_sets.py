@@ -7,7 +7,8 @@ from datetime import datetime
 from nodesmith.api import keys
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.selectors import label_integer
-from nodesmith.sim.apiserver.kinds import REPLICA_SET, ReplicaSet
+from nodesmith.api.core.workloads import ReplicaSet
+from nodesmith.api.kinds import REPLICA_SET
 from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController, is_active
 

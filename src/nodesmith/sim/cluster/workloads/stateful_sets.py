@@ -2,7 +2,8 @@
 
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
-from nodesmith.sim.apiserver.kinds import STATEFUL_SET, StatefulSet
+from nodesmith.api.core.workloads import StatefulSet
+from nodesmith.api.kinds import STATEFUL_SET
 from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController
 from nodesmith.sim.observer import WORKLOADS
