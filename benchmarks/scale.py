@@ -22,7 +22,7 @@ from nodesmith.api import kinds
 from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.meta import Object, ObjectMeta
 from nodesmith.cli.service.process import collect_less_often
-from nodesmith.controllers.disruption.reasons import Reasons
+from nodesmith.controllers.disruption.reasons import ReasonPublisher
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.controllers.runtime.hosting import assemble
@@ -63,7 +63,7 @@ def surveyed(nodes, **options):
 async def _survey(nodes, options):
     """With the store, the model, the worker thread and the reporting of reasons that `run` has."""
     ctx = _context(types := packing.catalogue())
-    planner, reasons, memory = SharedModel(ctx), Reasons(ctx), SearchCache()
+    planner, reasons, memory = SharedModel(ctx), ReasonPublisher(ctx), SearchCache()
     _fill(ctx.store, Fleet(types, nodes, POOLS, **options))
     began = time.process_time()
     await planner.ask(lambda cluster: None)

@@ -5,7 +5,7 @@ import json
 import re
 from types import SimpleNamespace
 
-from nodesmith.analysis.dry_run.ledger import Ledger
+from nodesmith.analysis.dry_run.cost_counters import CostCounters
 from nodesmith.api import keys
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.providers.aws.factory import FACTORY
@@ -42,7 +42,7 @@ async def of_aws(aws_account):
 
 
 async def of_a_dry_run():
-    ledger = Ledger()
+    ledger = CostCounters()
     ledger.note([SimpleNamespace(name="default", before=2, settled=1)])
     return series(ledger.families())
 

@@ -10,7 +10,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.cluster.model import awaited_name
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.objective import disruption_cost
+from nodesmith.planning.costs import disruption_cost
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m

@@ -5,8 +5,8 @@ import pytest
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.api import keys
 from nodesmith.planning.disruption.plan import plan_disruption
-from nodesmith.planning.placement.open_places import open_places
 from nodesmith.planning.policy import Policy
+from nodesmith.planning.provisioning.open_places import open_places
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.scheduling.rules import refusal
 from tests.support import manifests as m

@@ -53,7 +53,7 @@ class Cluster(Layout):
         self.catalogues = Catalogues()
         self.doubted: Mapping[str, Reason] = {}
         """By UID, the pending pods that the scheduler refuses where our rules seat them."""
-        self.switch: PauseConfigMap | None = None
+        self.pause_config_map: PauseConfigMap | None = None
         self.launch_pauses: Mapping[str, Reason] = {}
         """By pool, a live controller's back-offs, for those who look on from outside."""
         self.pods = PodIndex(self)
@@ -88,7 +88,7 @@ class Cluster(Layout):
 
     def pause_of(self, pool: str) -> Reason | None:
         """Why no move may take its nodes. A pool that is refused could not get them back."""
-        return pause_of(self.switch, pool, self.now) or self.refusal_of(pool)
+        return pause_of(self.pause_config_map, pool, self.now) or self.refusal_of(pool)
 
     def refusal_of(self, name: str) -> Reason | None:
         """That the pool, or its class, has fields that cannot be applied."""
@@ -118,7 +118,7 @@ class Cluster(Layout):
         """A model of the same objects, which can catch up with changes that this one never sees."""
         twin, volumes = Cluster(self._class_kind), self.pods.volumes
         twin.catalogues, twin.doubted = self.catalogues.copy(), self.doubted
-        twin.switch, twin.launch_pauses = self.switch, self.launch_pauses
+        twin.pause_config_map, twin.launch_pauses = self.pause_config_map, self.launch_pauses
         held: dict[Kind[Object], Iterable[Object]] = {
             kinds.NODE_POOL: self.pools.values(),
             kinds.NODE_CLAIM: self.claims.values(),
@@ -180,7 +180,7 @@ class Cluster(Layout):
         elif kind in self._kept_as_they_are:
             _assign(self._kept_as_they_are[kind], key, obj)
         elif kind is kinds.PAUSE_CONFIG_MAP:
-            self.switch = obj
+            self.pause_config_map = obj
         elif kind is kinds.CSI_NODE:
             _assign(self._csi_nodes, key, obj)
             self._stale_nodes[key] = None

@@ -24,7 +24,7 @@ class LaunchablePools:
         return any(t.effect == PREFER_NO_SCHEDULE for pool in self.open for t in pool.spec.template.spec.taints or ())
 
 
-def sort_pools(cluster: Cluster, paused: Mapping[str, Reason]) -> LaunchablePools:
+def launchable_pools(cluster: Cluster, paused: Mapping[str, Reason]) -> LaunchablePools:
     paused = {**cluster.launch_pauses, **paused}
     pools = LaunchablePools([], [])
     for name, pool in sorted(cluster.pools.items()):

@@ -8,13 +8,14 @@ import pytest
 from nodesmith.api.karpenter import DRIFTED, EMPTY
 from nodesmith.cluster import shapes
 from nodesmith.controllers.disruption.evictions import Evictions
-from nodesmith.planning import move_pods, state
-from nodesmith.planning.nodes.drain import tolerates_disruption
+from nodesmith.planning import state
+from nodesmith.planning.moves import pods
 from nodesmith.planning.placement import demand
 from nodesmith.planning.proof import waves
 from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.rules import blockers
 from nodesmith.planning.rules.budget_tracker import BudgetTracker
+from nodesmith.planning.rules.drain import tolerates_disruption
 from nodesmith.sim.run import simulate
 
 FAILURES = Path(__file__).parents[3] / "examples" / "failures"
@@ -73,12 +74,12 @@ def without_patience_for_unknown_taints(patch):
 
 
 def without_a_place_for_tolerant_pods(patch):
-    vacate = move_pods.vacate
+    vacate = pods.vacate
 
     def overlooking(*args, **options):
         return [trip for trip in vacate(*args, **options) if not tolerates_disruption(trip.pod.pod)]
 
-    for module in (move_pods, state):
+    for module in (pods, state):
         patch.setattr(module, "vacate", overlooking)
 
 

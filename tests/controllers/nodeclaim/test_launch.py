@@ -73,7 +73,7 @@ async def test_with_no_capacity_the_claim_goes_at_once(named):
     await world.run(seconds=2)
     failures = world.context.launch_failures
     assert world.claims == []
-    assert (len(failures.unavailable()), list(failures.paused_pools())) == ((3, []) if named else (0, ["default"]))
+    assert (len(failures.unavailable()), list(failures.launch_backoffs())) == ((3, []) if named else (0, ["default"]))
     assert world.events("InsufficientCapacityError")
     assert world.metric("karpenter_nodeclaims_disrupted_total", reason="insufficient_capacity") == 1
 
@@ -87,7 +87,7 @@ async def test_a_launch_that_never_works_ends_at_its_deadline_and_holds_up_no_ot
     assert [made.status.condition("Launched").reason for made in world.claims] == ["LaunchFailed", "Launched"]
     await world.until(lambda: len(world.claims) == 1, seconds=2)
     assert 3 <= len(attempts) <= 15
-    assert "not launched within 5m" in world.context.launch_failures.paused_pools()["default"].message
+    assert "not launched within 5m" in world.context.launch_failures.launch_backoffs()["default"].message
     assert world.metric("karpenter_cloudprovider_errors_total", method="Create") == len(attempts)
 
 

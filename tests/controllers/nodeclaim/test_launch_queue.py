@@ -40,7 +40,11 @@ async def test_pods_whose_claims_wait_past_every_deadline_get_one_node_each(rest
         await world.restart()
     await world.until(lambda: len(world.running("web")) == 10)
     assert world.seconds > 20 * 60
-    assert (len(world.claims_ever), len(world.launched), world.context.launch_failures.paused_pools()) == (10, 10, {})
+    assert (len(world.claims_ever), len(world.launched), world.context.launch_failures.launch_backoffs()) == (
+        10,
+        10,
+        {},
+    )
     assert not world.metric("karpenter_cloudprovider_errors_total")
 
 
@@ -63,7 +67,7 @@ async def test_a_cloud_that_lets_nothing_through_ends_the_claims():
     await world.run(seconds=299)
     assert len(world.claims) == 20
     await world.until(lambda: not world.claims, seconds=30)
-    assert "too many requests" in world.context.launch_failures.paused_pools()["default"].message
+    assert "too many requests" in world.context.launch_failures.launch_backoffs()["default"].message
 
 
 @virtual

@@ -144,7 +144,7 @@ async def test_an_unusable_node_is_given_up_at_the_pools_timeout_even_across_a_r
     await world.run(seconds=95)
     assert not world.claims[0].deleting
     await world.run(seconds=15)
-    assert (world.claims, world.instances, world.context.launch_failures.paused_pools()) == ([], [], {})
+    assert (world.claims, world.instances, world.context.launch_failures.launch_backoffs()) == ([], [], {})
     assert named in world.events("InitializationTimeout")[0]
     assert any(named in line.get("why", "") for line in world.logs)
 
@@ -155,11 +155,11 @@ async def test_repeated_failures_pause_the_pool_until_a_node_proves_usable():
     for name in ("first", "second"):
         world.apply(claim(name, pool="default"))
         await world.run(seconds=121)
-    assert STRANGE.key in world.context.launch_failures.paused_pools()["default"].message
+    assert STRANGE.key in world.context.launch_failures.launch_backoffs()["default"].message
     world.cloud.boot = NodeBoot()
     world.apply(claim("third", pool="default"), m.deployment("web", 1))
     await world.run(seconds=40)
-    assert world.context.launch_failures.paused_pools() == {}
+    assert world.context.launch_failures.launch_backoffs() == {}
 
 
 @pytest.mark.parametrize(

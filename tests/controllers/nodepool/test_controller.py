@@ -149,7 +149,7 @@ async def test_only_an_edit_of_a_spec_ends_a_launch_pause(kind, patch, recovers)
     bench.ctx.launch_failures.pool_failed("default", "it failed", timedelta(minutes=5))
     bench.patch(kind, "default", **patch)
     await bench.settle()
-    assert ("default" not in bench.ctx.launch_failures.paused_pools()) == recovers
+    assert ("default" not in bench.ctx.launch_failures.launch_backoffs()) == recovers
     generation = bench.server.get(KWOK_NODE_CLASS, "default").metadata.generation
     assert status(bench).node_class_observed_generation == generation
 

@@ -20,7 +20,7 @@ class HandClock:
 
 
 def pause(setbacks, clock):
-    reason = setbacks.paused_pools().get("default")
+    reason = setbacks.launch_backoffs().get("default")
     return (reason.until - clock.now()) // SECOND if reason else 0
 
 

@@ -13,9 +13,9 @@ from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, prove
 from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.lower_bound import CostLowerBound
 from nodesmith.planning.disruption.methods import consolidation, repack
-from nodesmith.planning.disruption.methods.partitions import islands
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.moves.partitions import partitions
 from nodesmith.planning.packing.first_fit import first_fit
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
@@ -101,7 +101,7 @@ def test_pods_are_on_one_island_if_they_share_a_node_or_count_each_other():
     nodes = [model.ready_node(team, labels={"team": team}) for team in "abcd"]
     both = model.replicas("e", 1, affinity=m.on_nodes([m.among("team", "c", "e")]))
     cluster = model.build(nodes, on("a"), on("b", affinity=m.apart_from("a", keys.ZONE)), on("c"), on("d"), both)
-    found = islands({state.pod.name[0]: [state.cls] for state in cluster.unbound}, list(cluster.nodes.values()))
+    found = partitions({state.pod.name[0]: [state.cls] for state in cluster.unbound}, list(cluster.nodes.values()))
     named = sorted(("".join(sorted(own.groups)), "".join(node.name for node in own.nodes)) for own in found)
     assert named == [("ab", "ab"), ("ce", "c"), ("d", "d")]
 
@@ -148,8 +148,8 @@ def test_no_purchase_that_beats_a_price_costs_less_than_its_floor(seed):
     cluster = model.build(m.pool(), [model.pending(pod) for pods in apps for pod in pods], types=types)
     launches = plan_provisioning(cluster, Policy()).launches
     cost, groups = sum(launch.price for launch in launches), pending_groups(cluster.unbound)
-    floors = CostLowerBound(LaunchOptions(cluster, list(cluster.pools.values()), groups))
-    on_one, on_several = floors.of({group.cls: len(group.pods) for group in groups}, cost + 1e-6)
+    lower_bound = CostLowerBound(LaunchOptions(cluster, list(cluster.pools.values()), groups))
+    on_one, on_several = lower_bound.of({group.cls: len(group.pods) for group in groups}, cost + 1e-6)
     assert cost / 3 < (on_one if len(launches) == 1 else on_several) <= cost + 1e-9
 
 
@@ -172,7 +172,7 @@ def test_a_repacking_gives_way_only_to_a_deletion_that_can_be_proved(provable, s
     monkeypatch.setattr(
         consolidation,
         "prove",
-        lambda stage, own: prove(stage, own) if provable or own.launches else NO_SAFE_ORDER,
+        lambda planning, own: prove(planning, own) if provable or own.launches else NO_SAFE_ORDER,
     )
     (move,) = plan_disruption(model.build(m.pool(budgets=[{"nodes": "100%"}]), nodes, types=types), Policy()).moves
     assert (len(move.sources), move.saving) == (sources, pytest.approx(3))

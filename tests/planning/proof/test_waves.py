@@ -3,7 +3,7 @@
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.planning.move_pods import vacate
+from nodesmith.planning.moves.pods import vacate
 from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.problem import DrainProblem
 from nodesmith.planning.proof.search import OrderSearch

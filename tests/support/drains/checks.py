@@ -10,8 +10,8 @@ from nodesmith.api.core.taints import DISRUPTED_TAINT, FENCE_TAINT, tolerated
 from nodesmith.api.karpenter import UNDERUTILIZED
 from nodesmith.cluster.shapes import future_labels
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.plan import plan_disruption
+from nodesmith.planning.moves.move import Move
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.problem import DrainProblem

@@ -13,7 +13,7 @@ from nodesmith.api.reasons import Reason
 PODS_NAMED = 10
 
 
-class Entry(NamedTuple):
+class PlanLogEntry(NamedTuple):
     message: str
     gist: Hashable
     """What must change for it to be news. Planned nodes have made-up names, which are no part of it."""
@@ -21,12 +21,12 @@ class Entry(NamedTuple):
     warning: bool = False
 
 
-class Journal:
+class PlanLog:
     def __init__(self, log: FilteringBoundLogger) -> None:
         self._log = log
         self._standing: set[Hashable] = set()
 
-    def note(self, entries: Iterable[Entry]) -> None:
+    def note(self, entries: Iterable[PlanLogEntry]) -> None:
         standing = {(entry.message, entry.gist): entry for entry in entries}
         for key, entry in standing.items():
             if key not in self._standing:
@@ -34,35 +34,35 @@ class Journal:
         self._standing = set(standing)
 
 
-def refusal_entries(plan: Plan) -> Iterator[Entry]:
+def refusal_entries(plan: Plan) -> Iterator[PlanLogEntry]:
     for why in plan.unsupported:
         fields: Json = {"object": why.object, "why": why.message, "fix": why.fix}
-        yield Entry("would refuse a pool or class", why.message, fields, warning=True)
+        yield PlanLogEntry("would refuse a pool or class", why.message, fields, warning=True)
 
 
-def entries_of(plan: Plan) -> Iterator[Entry]:
+def entries_of(plan: Plan) -> Iterator[PlanLogEntry]:
     alike = Counter[Hashable]()  # launches for replicas or buffers have no pods to tell them apart
     for launch in plan.launches:
         gist = _offering(launch), *launch.pods, *launch.buffers.items()
         alike[gist] += 1
-        yield Entry("would launch a node", (*gist, alike[gist]), _launch(launch))
+        yield PlanLogEntry("would launch a node", (*gist, alike[gist]), _launch(launch))
     for removal in plan.removals:
         removed: Json = {"reason": removal.reason.code, "remove": [removal.node], "why": removal.reason.message}
-        yield Entry("would delete a node", (removal.node, removal.reason.code), removed)
+        yield PlanLogEntry("would delete a node", (removal.node, removal.reason.code), removed)
     yield from map(_move, plan.moves)
     for item in plan.unschedulable:
         fields: Json = {"pod": item.pod, "why": _as_text(item.reasons)}
-        yield Entry("would launch nothing for a pod", (item.pod, *(why.code for why in item.reasons)), fields)
+        yield PlanLogEntry("would launch nothing for a pod", (item.pod, *(why.code for why in item.reasons)), fields)
     for notice in plan.notices:
-        yield Entry("notice", notice, {"notice": notice})
+        yield PlanLogEntry("notice", notice, {"notice": notice})
     for pool in plan.pools:
         bill = {"now": round(pool.before, 4), "planned": round(pool.settled, 4)}
         nodes = {"now": pool.nodes.before, "planned": pool.nodes.settled}
         fields = {"NodePool": {"name": pool.name}, "dollarsPerHour": bill, "nodes": nodes}
-        yield Entry("the pool's bill", (pool.name, *bill.values(), *nodes.values()), fields)
+        yield PlanLogEntry("the pool's bill", (pool.name, *bill.values(), *nodes.values()), fields)
 
 
-def _move(move: PlannedMove) -> Entry:
+def _move(move: PlannedMove) -> PlanLogEntry:
     fields: Json = {
         "reason": move.reason,
         "remove": move.remove,
@@ -75,7 +75,7 @@ def _move(move: PlannedMove) -> Entry:
     if move.waits_for:
         fields["waitsFor"] = move.waits_for.code
     gist = move.reason, frozenset(move.remove), tuple(sorted(map(_offering, move.launches)))
-    return Entry("would replace nodes" if move.launches else "would remove nodes", gist, fields)
+    return PlanLogEntry("would replace nodes" if move.launches else "would remove nodes", gist, fields)
 
 
 def _offering(launch: PlannedLaunch) -> tuple[str, ...]:

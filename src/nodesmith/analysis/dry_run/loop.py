@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from nodesmith.analysis.dry_run.journal import Entry, Journal, entries_of, refusal_entries
-from nodesmith.analysis.dry_run.ledger import Ledger
+from nodesmith.analysis.dry_run.cost_counters import CostCounters
+from nodesmith.analysis.dry_run.journal import PlanLog, PlanLogEntry, entries_of, refusal_entries
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.analysis.plan.result import Plan
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
@@ -30,7 +30,7 @@ class DryRun:
         """Give it an API that refuses writes. Events are never sent, since nothing here runs their writer."""
         self._ctx, self.store = ctx, ctx.store
         self._planner, self._judge = SharedModel(ctx), DriftDetector(ctx)
-        self._journal, self._ledger = Journal(ctx.log), Ledger()
+        self._journal, self._ledger = PlanLog(ctx.log), CostCounters()
         self._changes = BatchWindow(ctx.settings.batch_idle, ctx.settings.batch_max)
         ctx.metrics.sources.append(self._ledger.families)
 
@@ -64,17 +64,19 @@ class DryRun:
         self._ledger.note(plan.pools)
         self._journal.note([*refusal_entries(plan), *disagreements, *entries_of(plan)])
 
-    def _disagreements(self, verdicts: Mapping[str, Reason | None]) -> Iterator[Entry]:
+    def _disagreements(self, verdicts: Mapping[str, Reason | None]) -> Iterator[PlanLogEntry]:
         """Where a takeover would change which nodes are drifted."""
         for claim in self._judge.judged_claims():
             ours, theirs, fields = verdicts[claim.name], recorded_drift(claim), {"NodeClaim": {"name": claim.name}}
             if ours and not theirs:
-                yield Entry("would call a node drifted", (claim.name, ours.code), fields | {"why": ours.message})
+                yield PlanLogEntry("would call a node drifted", (claim.name, ours.code), fields | {"why": ours.message})
             elif theirs and not ours:
-                yield Entry("would not call a node drifted", claim.name, fields | {"recorded": theirs.code})
+                yield PlanLogEntry("would not call a node drifted", claim.name, fields | {"recorded": theirs.code})
         for pool in filter(self._ctx.manages, self.store.all(NODE_POOL)):
             if not pool.unsupported and (why := disputed_hash_warning(pool, self.store.claims_in(pool.name))):
-                yield Entry("would hold off drift", pool.name, {"NodePool": {"name": pool.name}, "why": why.message})
+                yield PlanLogEntry(
+                    "would hold off drift", pool.name, {"NodePool": {"name": pool.name}, "why": why.message}
+                )
 
 
 def _plan_with(verdicts: Mapping[str, Reason | None], policy: Policy, cluster: Cluster) -> Plan:

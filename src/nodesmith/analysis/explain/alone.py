@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from nodesmith.analysis.explain.stranding import Stranding, StrandingSearch
-from nodesmith.analysis.plan.census import dollars
+from nodesmith.analysis.plan.billing import dollars
 from nodesmith.analysis.plan.holds import way_out
 from nodesmith.api.karpenter import DRIFTED
 from nodesmith.api.reasons import Reason
@@ -15,12 +15,12 @@ from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.evaluate import MoveEvaluator
 from nodesmith.planning.disruption.methods.consolidation import Consolidation
 from nodesmith.planning.disruption.methods.drift import DriftPlanner
-from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.placement import LaunchOptionsCache
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.move_pods import vacate
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.moves.pods import vacate
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.pools import launchable_pools
 from nodesmith.planning.rules.blockers import Candidate
 from nodesmith.planning.rules.budget_tracker import BudgetTracker
 from nodesmith.planning.state import PlanningState
@@ -45,24 +45,24 @@ class _NoBudgets(BudgetTracker):
 
 class Alone:
     def __init__(
-        self, stage: PlanningState, policy: Policy, nodes: Sequence[NodeState], empty: Sequence[Candidate]
+        self, planning: PlanningState, policy: Policy, nodes: Sequence[NodeState], empty: Sequence[Candidate]
     ) -> None:
         """`nodes` are those that may be asked about, and `empty` the candidates that nothing occupies."""
-        self._stage, self._cluster, self._empty = stage, stage.cluster, empty
-        self._shop = LaunchOptionsCache(stage.cluster, sort_pools(stage.cluster, {}), policy, nodes)
-        self._ledger = _NoBudgets(stage.cluster, frozenset(), {})
+        self._planning, self._cluster, self._empty = planning, planning.cluster, empty
+        self._shop = LaunchOptionsCache(planning.cluster, launchable_pools(planning.cluster, {}), policy, nodes)
+        self._ledger = _NoBudgets(planning.cluster, frozenset(), {})
         self._quotes: dict[str, MoveEvaluator] = {}
         self.effort = 0
         """The steps taken so far. One is about as long as a verdict of the scheduling rules."""
 
     def quote(self, candidate: Candidate) -> Verdict:
         """As far as paper goes, which for drift is all the way."""
-        node, reason = candidate.node, way_out(candidate, self._stage)
+        node, reason = candidate.node, way_out(candidate, self._planning)
         self.effort += STEPS_TO_SEAT * len(candidate.pods)
         with self._apart(candidate) as quotes:
             if reason == DRIFTED:
                 self.effort += STEPS_TO_BUY + len(self._cluster.nodes)
-                roll = DriftPlanner(self._stage, self._shop, self._ledger, SearchCache().replacements)
+                roll = DriftPlanner(self._planning, self._shop, self._ledger, SearchCache().replacements)
                 return self._verdict(node, roll.roll([node], forced=candidate.forced), roll.verdicts)
             found = quotes.quote(reason, [node])
         self.effort += STEPS_TO_BUY * (isinstance(found, Reason) or bool(found.launches))
@@ -74,8 +74,8 @@ class Alone:
         node = candidate.node
         self.effort += STEPS_TO_BUY + len(node.classes) * (2 * STEPS_TO_SEAT + len(self._cluster.nodes))
         with self._apart(candidate) as quotes:
-            reason = way_out(candidate, self._stage)
-            search = Consolidation(self._stage, self._shop, quotes, self._ledger, SearchCache(), reason)
+            reason = way_out(candidate, self._planning)
+            search = Consolidation(self._planning, self._shop, quotes, self._ledger, SearchCache(), reason)
             return self._verdict(node, search.search([node]), search.verdicts)
 
     def risk(self, candidate: Candidate, proposal: Move) -> Reason | None:
@@ -97,24 +97,32 @@ class Alone:
         if freed not in self._quotes:
             unheld = (c for c in self._empty if c.pool.name == freed and not (c.node_holds or c.pod_holds))
             idle = [c.node for c in (*unheld, *(c for c in self._empty if c.will_go_empty))]
-            arriving = (node for node in self._stage.destinations() if node.shape.starting and not node.workloads)
-            hosts, static = self._stage.spare.placed, self._shop.pools.static
+            arriving = (node for node in self._planning.destinations() if node.shape.starting and not node.workloads)
+            hosts, static = self._planning.buffer_room.placed, self._shop.pools.static
             idle += (node for node in arriving if node not in hosts and node.pool_name not in static)
-            self._quotes[freed] = MoveEvaluator(self._stage, self._shop, SearchCache().purchases, idle)
+            self._quotes[freed] = MoveEvaluator(self._planning, self._shop, SearchCache().purchases, idle)
         return self._quotes[freed]
 
     @contextmanager
     def _apart(self, candidate: Candidate) -> Iterator[MoveEvaluator]:
         """Without the pods for which the node holds places. Whatever is planned inside is forgotten."""
-        stage, node, quotes = self._stage, candidate.node, self._quotes_for(candidate)
-        before = stage.loose, stage.moves, stage.reserved, stage.placer.assumed_pods, stage.spare.placed
-        stage.spare.placed = {host: list(placeholders) for host, placeholders in stage.spare.placed.items()}
-        guests = stage.placer.assumed_pods.get(node, [])
-        stage.loose = [state for state in stage.loose if state not in guests]
-        self.effort += len(stage.loose) // STEPS_TO_SEAT
-        stage.moves, stage.reserved = list(stage.moves), dict(stage.reserved)
-        stage.placer.assumed_pods = {
-            host: list(pods) for host, pods in stage.placer.assumed_pods.items() if host is not node
+        planning, node, quotes = self._planning, candidate.node, self._quotes_for(candidate)
+        before = (
+            planning.pending_pods,
+            planning.moves,
+            planning.replacements,
+            planning.placer.assumed_pods,
+            planning.buffer_room.placed,
+        )
+        planning.buffer_room.placed = {
+            host: list(placeholders) for host, placeholders in planning.buffer_room.placed.items()
+        }
+        guests = planning.placer.assumed_pods.get(node, [])
+        planning.pending_pods = [state for state in planning.pending_pods if state not in guests]
+        self.effort += len(planning.pending_pods) // STEPS_TO_SEAT
+        planning.moves, planning.replacements = list(planning.moves), dict(planning.replacements)
+        planning.placer.assumed_pods = {
+            host: list(pods) for host, pods in planning.placer.assumed_pods.items() if host is not node
         }
         try:
             with self._cluster.trial(), quotes.unmetered():
@@ -122,7 +130,13 @@ class Alone:
                     self._cluster.lift(state, node)
                 yield quotes
         finally:
-            stage.loose, stage.moves, stage.reserved, stage.placer.assumed_pods, stage.spare.placed = before
+            (
+                planning.pending_pods,
+                planning.moves,
+                planning.replacements,
+                planning.placer.assumed_pods,
+                planning.buffer_room.placed,
+            ) = before
 
     def _verdict(self, node: NodeState, moves: Sequence[Move], refusals: Mapping[NodeState, Reason]) -> Verdict:
         return Verdict(saving=self._saving(node, moves[0].launches)) if moves else Verdict(refusals[node], 0.0)

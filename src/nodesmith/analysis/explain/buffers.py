@@ -14,11 +14,11 @@ from nodesmith.planning.state import PlanningState
 
 
 class BufferInquiry:
-    def __init__(self, stage: PlanningState, keys: Sequence[str]) -> None:
+    def __init__(self, planning: PlanningState, keys: Sequence[str]) -> None:
         """Make it while the stage has its places held. Call `items` once the round has been played."""
-        self._buffers, self._keys = stage.cluster.buffers, keys
+        self._buffers, self._keys = planning.cluster.buffers, keys
         self._seats: dict[str, Counter[str]] = {key: Counter() for key in self._buffers.requests}
-        for node, placeholders in stage.spare.placed.items():
+        for node, placeholders in planning.buffer_room.placed.items():
             for state in placeholders:
                 self._seats[buffer_of(state.pod)][node.name] += 1
 

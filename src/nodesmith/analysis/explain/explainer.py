@@ -19,8 +19,8 @@ from nodesmith.api import kinds
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning.static_pools import gate_refusal, plan_resizing
-from nodesmith.planning.state import open_stage
+from nodesmith.planning.provisioning.static_pools import gate_refusal, plan_static_pools
+from nodesmith.planning.state import planning_state
 
 POD_STEPS = 3_000  # with more pods than this, one search for moves would take longer than all the rest
 
@@ -47,18 +47,18 @@ def make_explanation(
     if subject and gated:
         return Explanation(model.now, gated, [], notices)
     named = [model.pools[name] for name in _named(subject, POOL, model.pools)]
-    hindrances = plan_resizing(model, policy).hindrances if named else {}
+    shortfalls = plan_static_pools(model, policy).shortfalls if named else {}
     nodes = [node for name, node in sorted(model.nodes.items()) if _bears_on(subject, name, node.pool_name)]
     of_pods = PodInquiry(model, _pods(model, subject), in_depth=subject is not None)
-    with open_stage(model, ()) as stage:
-        stage.hold_places()
-        holds = Holds(stage, policy)
+    with planning_state(model, ()) as planning:
+        planning.hold_places()
+        holds = Holds(planning, policy)
         pools = [
-            pool_item(model, holds, p, hindrances.get(p.name) or gate_refusal(p, policy), of_overlays.in_force(p.name))
+            pool_item(model, holds, p, shortfalls.get(p.name) or gate_refusal(p, policy), of_overlays.in_force(p.name))
             for p in named
         ]
-        of_buffers = BufferInquiry(stage, _named(subject, BUFFER, model.buffers.objects[kinds.CAPACITY_BUFFER]))
-        of_nodes = NodeInquiry(stage, holds, policy, nodes)
+        of_buffers = BufferInquiry(planning, _named(subject, BUFFER, model.buffers.objects[kinds.CAPACITY_BUFFER]))
+        of_nodes = NodeInquiry(planning, holds, policy, nodes)
         holdings = list(holdings_of(model, of_nodes.reasons))
     if subject and subject.kind == POOL:
         return Explanation(model.now, [*pools], rank_blockers(holdings), notices)

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.explain.alone import STEPS_TO_SEAT, Alone, Verdict
 from nodesmith.analysis.explain.result import NodeItem
-from nodesmith.analysis.plan.census import describe
+from nodesmith.analysis.plan.billing import describe
 from nodesmith.analysis.plan.holds import Holds, is_occupied, tidied, way_out
 from nodesmith.analysis.plan.result import PlannedMove, PlannedNode, Removal, Round
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.karpenter import DRIFTED, EMPTY
 from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.objective import hourly_cost, idle_share
+from nodesmith.planning.costs import hourly_cost, idle_share
 from nodesmith.planning.nodes.drift import recorded_drift
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.rules.blockers import Candidate
@@ -41,14 +41,14 @@ class _Case:
 
 
 class NodeInquiry:
-    def __init__(self, stage: PlanningState, holds: Holds, policy: Policy, nodes: Sequence[NodeState]) -> None:
+    def __init__(self, planning: PlanningState, holds: Holds, policy: Policy, nodes: Sequence[NodeState]) -> None:
         """Judges the nodes as they are. Call `items` once it is known which moves start now."""
-        self._holds, self._cluster = holds, stage.cluster
-        self._cases = [self._open(stage, node) for node in nodes]
+        self._holds, self._cluster = holds, planning.cluster
+        self._cases = [self._open(planning, node) for node in nodes]
         self._able = list(filter(_can_be_priced, self._cases))
-        self._states = dict(stage.cluster.nodes)
+        self._states = dict(planning.cluster.nodes)
         self._first_to_go: dict[str, str] = {}  # by pool
-        self._price(stage, policy)
+        self._price(planning, policy)
 
     @property
     def reasons(self) -> dict[str, list[Reason]]:
@@ -76,23 +76,23 @@ class NodeInquiry:
             for case in self._cases
         ]
 
-    def _open(self, stage: PlanningState, node: NodeState) -> _Case:
+    def _open(self, planning: PlanningState, node: NodeState) -> _Case:
         found, facts, remarks = self._holds.candidate(node), describe(self._cluster, node), self._holds.remarks(node)
         if isinstance(found, list):
             return _Case(node, facts, found, remarks=remarks)
-        occupied, rules = is_occupied(found, stage), self._holds.rules(found)
+        occupied, rules = is_occupied(found, planning), self._holds.rules(found)
         verdict = Verdict() if occupied else Verdict(saving=facts.price)
-        return _Case(node, facts, rules, found, way_out(found, stage), occupied, verdict, remarks=remarks)
+        return _Case(node, facts, rules, found, way_out(found, planning), occupied, verdict, remarks=remarks)
 
-    def _price(self, stage: PlanningState, policy: Policy) -> None:
+    def _price(self, planning: PlanningState, policy: Policy) -> None:
         """As many as the effort allows, those with the most money idle first."""
         cluster = self._cluster
         able = [(case, case.candidate) for case in self._able if case.candidate]
         able.sort(key=lambda pair: (-hourly_cost(cluster, pair[0].node) * idle_share(pair[0].node), pair[0].node.name))
         del able[EFFORT_TO_QUOTE // STEPS_TO_SEAT + 1 :]
         found_empty = (self._holds.candidate(node) for node in cluster.nodes.values() if not node.workloads)
-        empty = [found for found in found_empty if isinstance(found, Candidate) and not is_occupied(found, stage)]
-        alone = Alone(stage, policy, [case.node for case, _ in able], empty)
+        empty = [found for found in found_empty if isinstance(found, Candidate) and not is_occupied(found, planning)]
+        alone = Alone(planning, policy, [case.node for case, _ in able], empty)
 
         def within(effort: int) -> Iterator[tuple[_Case, Candidate]]:
             limit = alone.effort + effort

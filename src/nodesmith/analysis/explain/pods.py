@@ -13,9 +13,9 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
 from nodesmith.planning.launch.diagnosis import pool_refusals
 from nodesmith.planning.launch.options import LaunchOptions
-from nodesmith.planning.placement.demand import held_back
+from nodesmith.planning.placement.demand import not_refused
 from nodesmith.planning.placement.pending import pending_groups
-from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.pools import launchable_pools
 from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal
 from nodesmith.scheduling.rules import refusal, refusal_everywhere
 
@@ -66,7 +66,7 @@ class PodInquiry:
         if gates := ", ".join(gate.name for gate in pod.spec.scheduling_gates):
             message = f"the scheduler ignores it while it has the scheduling gates {gates}"
             return "is gated", [Reason("SchedulingGated", message, name, fix="remove the gates")]
-        if pod.is_workload and (why := held_back(self._cluster.pods.all[pod.key], self._cluster.now)):
+        if pod.is_workload and (why := not_refused(self._cluster.pods.all[pod.key], self._cluster.now)):
             return "waits for its scheduler", [why]
         return "waits", [Reason("NodeBound", "it comes with one particular node, so no launch would help it", name)]
 
@@ -104,7 +104,7 @@ def _launch_reason(launch: PlannedLaunch) -> Reason:
 
 
 def _unsuitable_pools(cluster: Cluster, state: PodState) -> Iterator[Reason]:
-    pools, (group,) = sort_pools(cluster, {}), pending_groups([state])
+    pools, (group,) = launchable_pools(cluster, {}), pending_groups([state])
     while group.relax():
         pass
     options = LaunchOptions(cluster, pools.open, [group])

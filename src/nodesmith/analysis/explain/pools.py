@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from nodesmith.analysis.explain.result import Allowance, PoolItem, Window
+from nodesmith.analysis.plan.billing import dollars
 from nodesmith.analysis.plan.budgets import Budgets, with_only
-from nodesmith.analysis.plan.census import dollars
 from nodesmith.analysis.plan.holds import Holds
 from nodesmith.api.core.conditions import FALSE, TRUE
 from nodesmith.api.karpenter import DRIFTED, EMPTY, NODE_REGISTRATION_HEALTHY, NodePool
@@ -15,8 +15,8 @@ from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
 from nodesmith.planning.launch.limits import RemainingLimits, limit_in_words, places_left, reservations_of
 from nodesmith.planning.launch.templates import node_templates
-from nodesmith.planning.pools import sort_pools
-from nodesmith.planning.rules.budget_tracker import REASONS
+from nodesmith.planning.pools import launchable_pools
+from nodesmith.planning.rules.budget_tracker import DISRUPTION_REASONS
 from nodesmith.planning.rules.budgets import BudgetAllowance as Allowed
 from nodesmith.planning.rules.budgets import allowance, budget_warnings
 from nodesmith.planning.rules.rolls import halt_of
@@ -39,7 +39,7 @@ def pool_item(
     stuck = holds.static_hold(pool.name) if drifted and replicas is not None and cluster.manages(pool) else None
     troubles = (*_troubles(cluster, pool), *filter(None, (hindrance, stuck)), *_full_reservations(cluster, pool))
     health = pool.status.condition(NODE_REGISTRATION_HEALTHY)
-    allowances = [_allowance(budgets, pool, reason) for reason in REASONS]
+    allowances = [_allowance(budgets, pool, reason) for reason in DISRUPTION_REASONS]
     empty = not any(node.node and node.node.initialized for node in members)
     judge = _ForAFirstNode(cluster) if empty else budgets
     verdicts = (why for a in allowances for why in judge.refusals(pool.name, a.reason) or [_open(pool, a, empty)])
@@ -80,7 +80,7 @@ def _window(cluster: Cluster, pool: NodePool, position: int) -> Window:
 
 def _troubles(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
     name = f"nodepool/{pool.name}"
-    closed = [why for why in sort_pools(cluster, {}).closed if why.object == name]
+    closed = [why for why in launchable_pools(cluster, {}).closed if why.object == name]
     yield from closed
     yield from filter(None, (cluster.pause_of(pool.name), halt_of(pool)))
     yield from (Reason("InvalidSetting", problem, name) for problem in pool_settings(pool).problems)

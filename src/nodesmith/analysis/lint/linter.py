@@ -22,7 +22,7 @@ from nodesmith.inputs.assembly import Source, assemble
 from nodesmith.inputs.gates import EVERY_KIND, gate_notices, kept_out, open_gates, posted_policy
 from nodesmith.inputs.items import Warn
 from nodesmith.inputs.reading import read_files
-from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.pools import launchable_pools
 
 
 def lint(
@@ -84,7 +84,7 @@ def _across_objects(source: Source, warn: Warn) -> Iterator[Finding]:
         if manifest := roster.get(kinds.NODE_POOL.name, pool.name):
             yield from (fault.found_in(manifest) for fault in _supply_faults(pool, source, roster))
     yield from pdb_findings(source.all(kinds.PDB), source.all(kinds.POD), roster)
-    pools = sort_pools(cluster, {})
+    pools = launchable_pools(cluster, {})
     yield from overlay_findings(cluster, source.stock, roster)
     yield from buffer_findings(cluster, roster, hosting=bool(pools.open))
     if pools.open and (table := cluster.catalogues.table(pools.open[0].class_ref)):

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from nodesmith.analysis.plan.census import dollars
+from nodesmith.analysis.plan.billing import dollars
 from nodesmith.analysis.plan.result import Blocker
 from nodesmith.api import pause
 from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.cluster.model import Cluster
-from nodesmith.planning.disruption.objective import idle_share
+from nodesmith.planning.costs import idle_share
 
 
 class Holding(NamedTuple):

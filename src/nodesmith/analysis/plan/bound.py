@@ -20,7 +20,7 @@ from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.pools import launchable_pools
 from nodesmith.scheduling.rules import fixed_refusal
 
 
@@ -41,7 +41,7 @@ def lower_bound(cluster: Cluster, pods: Sequence[PodState], policy: Policy) -> f
     groups = pending_groups(pods)
     if not groups:
         return 0.0
-    pools = sort_pools(cluster, {})
+    pools = launchable_pools(cluster, {})
     static = (cluster.pools[name] for name, closure in pools.static.items() if policy.static_capacity and not closure)
     selling = [*pools.open, *static]
     reservations = reservations_of(cluster, selling)

@@ -23,10 +23,10 @@ from nodesmith.cluster.needs import NODE_NAME
 from nodesmith.cluster.offerings import Catalogues
 from nodesmith.cluster.state import NodeState
 from nodesmith.cluster.volumes import VolumeIndex
-from nodesmith.planning.disruption.records import repacked_with
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.nodes.drain import keeps_its_name
 from nodesmith.planning.placement.planned_for import write_record
+from nodesmith.planning.rules.drain import keeps_its_name
+from nodesmith.planning.rules.records import repacked_with
 
 _Object = TypeVar("_Object", bound=Object)
 _REFUSED = PodStatus(conditions=(Condition("PodScheduled", FALSE, "Unschedulable"),))

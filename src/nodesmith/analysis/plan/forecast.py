@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from nodesmith.analysis.plan import edits
+from nodesmith.analysis.plan.billing import dollars
 from nodesmith.analysis.plan.budgets import Budgets
-from nodesmith.analysis.plan.census import dollars
 from nodesmith.analysis.plan.repairs import prognoses
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
 from nodesmith.api.karpenter import CONSOLIDATABLE, DRIFTED, EMPTY
@@ -21,15 +21,15 @@ from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.cluster.totals import ExtraCost
 from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED
-from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.plan import DisruptionPlan, plan_disruption
 from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.moves.move import Move
 from nodesmith.planning.nodes.drift import recorded_drift
 from nodesmith.planning.nodes.takeover import grace_ends
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning.buffers import plan_refill
+from nodesmith.planning.provisioning.buffers import plan_buffers
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
-from nodesmith.planning.provisioning.static_pools import LAUNCHES_PER_PLAN, plan_resizing
+from nodesmith.planning.provisioning.static_pools import LAUNCHES_PER_PLAN, plan_static_pools
 from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal, termination_deadline
 from nodesmith.planning.rules.rolls import RollHealth
 
@@ -42,7 +42,7 @@ class Forecast:
         """It changes the model. A step is one survey."""
         self.model, self._policy, self.steps_left = model, policy, steps
         self.unschedulable: list[Unschedulable] = []
-        self.hindrances: dict[str, Reason] = {}
+        self.shortfalls: dict[str, Reason] = {}
         """By static pool, why it is not at its replicas."""
         self.unfilled: Mapping[str, Sequence[Reason]] = {}
         """By buffer, why some of its room cannot be bought. All three are as of the last round."""
@@ -128,11 +128,11 @@ class Forecast:
         """Adds the surplus nodes to `removals`. The controller launches a batch at a time, without waiting."""
         model, launches, again = self.model, list[PlannedLaunch](), True
         while again and any(pool.spec.replicas is not None for pool in model.pools.values()):
-            plan, changes = plan_resizing(model, self._policy), list[Change]()
+            plan, changes = plan_static_pools(model, self._policy), list[Change]()
             wanted = Counter(launch.pool.name for launch in plan.launches)
-            self.hindrances, again = plan.hindrances, LAUNCHES_PER_PLAN in wanted.values()
+            self.shortfalls, again = plan.shortfalls, LAUNCHES_PER_PLAN in wanted.values()
             if self._static_launches >= MOST_STATIC_LAUNCHES:
-                self.hindrances |= {pool: _beyond_the_plan(pool) for pool in wanted}
+                self.shortfalls |= {pool: _beyond_the_plan(pool) for pool in wanted}
                 plan.launches, again = [], False
             self._static_launches += len(plan.launches)
             launches += self._settle(plan.launches, {}, changes)
@@ -145,7 +145,7 @@ class Forecast:
         return Removal(node.name, why, self.model.price_of(node) or 0, list(self._drain_holds(node)), lost)
 
     def _refill(self) -> list[PlannedLaunch]:
-        plan, changes = plan_refill(self.model, self._policy), list[Change]()
+        plan, changes = plan_buffers(self.model, self._policy), list[Change]()
         self.unfilled = plan.refusals
         if launches := self._settle(plan.launches, {}, changes):
             self._apply(changes)
@@ -168,7 +168,7 @@ class Forecast:
     def _carry_out(self, moves: Sequence[Move]) -> list[PlannedMove]:
         changes: list[Change] = []
         planned = [
-            self._describe(move, self._settle(move.launches, move.placement.seats, changes, move.steered))
+            self._describe(move, self._settle(move.launches, move.placement.on_existing, changes, move.steered))
             for move in moves
         ]
         for node in (node for move in moves for node in move.sources):

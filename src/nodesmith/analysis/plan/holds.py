@@ -21,17 +21,17 @@ from nodesmith.api.karpenter import (
 from nodesmith.api.reasons import Reason, with_fix
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.planning.costs import disruption_cost
 from nodesmith.planning.disruption.methods.drift import static_hold
-from nodesmith.planning.disruption.objective import disruption_cost
 from nodesmith.planning.disruption.placement import LaunchOptionsCache
-from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.pools import launchable_pools
 from nodesmith.planning.provisioning.pending_pods import immovable
 from nodesmith.planning.provisioning.static_pools import gate_refusal
 from nodesmith.planning.rules.blockers import Candidate, with_claims
 from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal, termination_deadline
 from nodesmith.planning.rules.not_ready import is_not_ready
+from nodesmith.planning.rules.records import is_marked
 from nodesmith.planning.rules.rolls import RollHealth, pace_of
 from nodesmith.planning.state import PlanningState
 
@@ -39,22 +39,22 @@ _HOLDS_A_SCALE_DOWN = ("DoNotDisrupt", "PdbExhausted", "PdbNeverAllows", "Severa
 
 
 class Holds:
-    def __init__(self, stage: PlanningState, policy: Policy) -> None:
+    def __init__(self, planning: PlanningState, policy: Policy) -> None:
         """Use it while the stage is open, with its places held."""
-        self._cluster, self._policy, self._coverage = stage.cluster, policy, stage.coverage
-        self.budgets = Budgets(stage.cluster)
+        self._cluster, self._policy, self._coverage = planning.cluster, policy, planning.coverage
+        self.budgets = Budgets(planning.cluster)
         self._refusals = cache(self.budgets.refusals)
-        self._guests = {node.name: pods[0] for node, pods in stage.placer.assumed_pods.items() if pods}
-        self._guests |= {state.pod.status.nominated_node_name: state for state in stage.cluster.unbound}
-        self._stage = stage
-        self._ailments = {found.node: found.reasons for found in prognoses(stage.cluster, policy)}
-        shop = LaunchOptionsCache(stage.cluster, sort_pools(stage.cluster, {}), policy, ())
+        self._guests = {node.name: pods[0] for node, pods in planning.placer.assumed_pods.items() if pods}
+        self._guests |= {state.pod.status.nominated_node_name: state for state in planning.cluster.unbound}
+        self._planning = planning
+        self._ailments = {found.node: found.reasons for found in prognoses(planning.cluster, policy)}
+        shop = LaunchOptionsCache(planning.cluster, launchable_pools(planning.cluster, {}), policy, ())
         self.static_hold = cache(partial(static_hold, shop))
         """Why no drifted node of that static pool can be replaced."""
 
     def remarks(self, node: NodeState) -> list[Reason]:
         """These bear on a node that stays, but need not be lifted for it to go."""
-        return [*self._stage.spare.reasons(node), *self._ailments.get(node, ())]
+        return [*self._planning.buffer_room.reasons(node), *self._ailments.get(node, ())]
 
     def candidate(self, node: NodeState) -> Candidate | list[Reason]:
         """Or why no move could have the node as its source."""
@@ -83,13 +83,13 @@ class Holds:
         """Those on the node's shortest way out. A drifted node, for one, need not wait for `consolidateAfter`."""
         found: list[Reason | None] = [*candidate.node_holds, *(() if candidate.forced else self._of_pods(candidate))]
         if is_not_ready(node := candidate.node):
-            found += (*self.budgets.not_ready.holds(node), *self._stage.work.lost_with([node]))
+            found += (*self.budgets.not_ready.holds(node), *self._planning.work_at_risk.lost_with([node]))
             found += (gate_refusal(candidate.pool, self._policy), *self._refusals(candidate.pool.name, EMPTY))
             return tidied(node, found)
         if candidate.static and not candidate.drifted:  # only a scale-down takes it, which heeds no pause or budget
             kept = (why for why in found if why and why.code in _HOLDS_A_SCALE_DOWN)
             return tidied(candidate.node, [candidate.switched_off(), *kept])
-        occupied, work = is_occupied(candidate, self._stage), self._stage.work
+        occupied, work = is_occupied(candidate, self._planning), self._planning.work_at_risk
         if guest := self._guests.get(candidate.node.name):
             found.append(_held_for(guest))
         if occupied:
@@ -114,7 +114,7 @@ class Holds:
 
     def _of_pods(self, candidate: Candidate) -> Iterator[Reason | None]:
         """A pod's annotation would hide its PDBs, and several PDBs would hide what each of them says."""
-        yield from (*candidate.pod_holds, self._stage.missing.hold(candidate.node))
+        yield from (*candidate.pod_holds, self._planning.missing_successors.hold(candidate.node))
         for pod in (state.pod for state in self._coverage.held_on(candidate.node)):
             pdbs = self._coverage.of(pod)
             yield candidate.pdb_hold(pod, pdbs)
@@ -123,34 +123,38 @@ class Holds:
     def _of_budgets(self, candidate: Candidate) -> list[Reason]:
         """An empty node that has drifted may go under either budget."""
         pool = candidate.pool.name
-        if candidate.drifted and not is_occupied(candidate, self._stage) and not self._refusals(pool, DRIFTED):
+        if candidate.drifted and not is_occupied(candidate, self._planning) and not self._refusals(pool, DRIFTED):
             return []
-        return self._refusals(pool, way_out(candidate, self._stage))
+        return self._refusals(pool, way_out(candidate, self._planning))
 
     def _of_policy(self, candidate: Candidate) -> Iterator[Reason]:
         only_empty = candidate.pool.spec.disruption.consolidation_policy == "WhenEmpty"
         if candidate.consolidation_off:
             yield candidate.switched_off()
-        if only_empty and way_out(candidate, self._stage) != EMPTY:
+        if only_empty and way_out(candidate, self._planning) != EMPTY:
             yield candidate.only_when_empty()
         if not candidate.calm and (until := calms_at(self._cluster, candidate.node, candidate.claim)):
             yield replace(candidate.not_calm(), until=until)
 
 
-def is_occupied(candidate: Candidate, stage: PlanningState) -> bool:
+def is_occupied(candidate: Candidate, planning: PlanningState) -> bool:
     """Whether it is wanted: for its pods, for a buffer's room or for its pool's replicas."""
     if is_not_ready(candidate.node):
         return False
-    return bool(candidate.pods) or candidate.static or candidate.node in stage.spare.placed
+    return bool(candidate.pods) or candidate.static or candidate.node in planning.buffer_room.placed
 
 
-def way_out(candidate: Candidate, stage: PlanningState) -> str:
+def way_out(candidate: Candidate, planning: PlanningState) -> str:
     """The reason that a move would give."""
     if is_not_ready(candidate.node):
         return EMPTY
-    if candidate.drifted and is_occupied(candidate, stage):
+    if candidate.drifted and is_occupied(candidate, planning):
         return DRIFTED
-    return EMPTY if disruption_cost(candidate.node) <= 1 and candidate.node not in stage.spare.placed else UNDERUTILIZED
+    return (
+        EMPTY
+        if disruption_cost(candidate.node) <= 1 and candidate.node not in planning.buffer_room.placed
+        else UNDERUTILIZED
+    )
 
 
 def tidied(node: NodeState, reasons: Iterable[Reason | None]) -> list[Reason]:
@@ -188,7 +192,7 @@ def _deletion(cluster: Cluster, node: NodeState, claim: NodeClaim) -> Iterator[R
 
 
 def _starting(claim: NodeClaim) -> Reason:
-    stage = next((type_ for type_ in (LAUNCHED, REGISTERED) if not claim.status.is_true(type_)), INITIALIZED)
-    condition = claim.status.condition(stage)
+    planning = next((type_ for type_ in (LAUNCHED, REGISTERED) if not claim.status.is_true(type_)), INITIALIZED)
+    condition = claim.status.condition(planning)
     detail = f": {condition.message}" if condition and condition.message else ""
-    return Reason("Starting", f"it is not yet {stage.lower()}{detail}", f"nodeclaim/{claim.name}")
+    return Reason("Starting", f"it is not yet {planning.lower()}{detail}", f"nodeclaim/{claim.name}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from nodesmith.analysis.plan import census
+from nodesmith.analysis.plan import billing
 from nodesmith.analysis.plan.blockers import holdings_of, rank_blockers
 from nodesmith.analysis.plan.bound import lower_bound
 from nodesmith.analysis.plan.forecast import Forecast
@@ -16,11 +16,11 @@ from nodesmith.cluster.state import PodState
 from nodesmith.planning.disruption.admit import OTHER_MOVES
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED
 from nodesmith.planning.nodes.drift import recorded_drift
-from nodesmith.planning.placement.demand import held_back
+from nodesmith.planning.placement.demand import not_refused
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.pools import launchable_pools
 from nodesmith.planning.provisioning.static_pools import gate_refusal
-from nodesmith.planning.state import open_stage
+from nodesmith.planning.state import planning_state
 
 MOST_STEPS = 100
 POD_STEPS = 100_000
@@ -43,21 +43,21 @@ def make_plan(
 ) -> Plan:
     """`steps` is the most surveys to make. The model is left as it was."""
     steps = steps or max(steps_within(POD_STEPS, cluster), 1)
-    model, before = cluster.copy(), census.take_census(cluster)
+    model, before = cluster.copy(), billing.describe_nodes(cluster)
     bring_up_to_date(model)
     rehearsal = Forecast(model, policy, steps)
     first = rehearsal.play_round()
-    after, unschedulable, placed = census.take_census(model), rehearsal.unschedulable, _placed(model)
+    after, unschedulable, placed = billing.describe_nodes(model), rehearsal.unschedulable, _placed(model)
     later = list(_later_rounds(rehearsal, lambda: on_progress(1 - rehearsal.steps_left / steps)))
     reasons = _reasons(rehearsal, policy)
-    nodes = census.side_by_side(before, after, census.take_census(model), reasons)
-    total = census.totals(nodes)
+    nodes = billing.side_by_side(before, after, billing.describe_nodes(model), reasons)
+    total = billing.totals(nodes)
     bound = lower_bound(cluster, _demand(cluster, placed & _placed(model)), policy)
     return Plan(
         unsupported=cluster.refusals(),
         time=cluster.now,
         prices=prices,
-        cost=Cost(total.before, total.after, total.settled, round(bound, 6), census.extras(nodes)),
+        cost=Cost(total.before, total.after, total.settled, round(bound, 6), billing.extras(nodes)),
         node_count=total.nodes,
         launches=first.launches,
         moves=first.moves,
@@ -65,8 +65,8 @@ def make_plan(
         complete=rehearsal.settled,
         unschedulable=unschedulable,
         blockers=rank_blockers(holdings_of(cluster, {name: reasons[name] for name in before if name in reasons})),
-        pools=census.by_pool(nodes, (name for name, pool in cluster.pools.items() if cluster.manages(pool))),
-        types=census.by_type(nodes),
+        pools=billing.by_pool(nodes, (name for name, pool in cluster.pools.items() if cluster.manages(pool))),
+        types=billing.by_type(nodes),
         nodes=nodes,
         notices=[*notices, *own_notices(cluster, policy), *_shortfalls(rehearsal)],
         drift=_drift(cluster),
@@ -76,7 +76,7 @@ def make_plan(
 
 def own_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
     """What a reader of the figures should know, beyond what the input's reader has said."""
-    closed = sort_pools(cluster, {}).closed
+    closed = launchable_pools(cluster, {}).closed
     yield from (why.message for why in closed if why.code in ("NodePoolDeleting", "NodeClassNotReady"))
     yield from static_notices(cluster, policy)
     yield from map(_with_its_fix, (*cluster.overlays.faults.values(), *cluster.buffers.faults.values()))
@@ -87,7 +87,7 @@ def own_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
         more = f" and {len(gated) - 1} more" if len(gated) > 1 else ""
         yield f"nothing is planned for pods with scheduling gates: {gated[0]}{more}"
     ungated = (state for state in cluster.unbound if state.pod.is_workload and not state.pod.spec.scheduling_gates)
-    if held := sorted(state.pod.key for state in ungated if not state.pod.deleting and held_back(state, cluster.now)):
+    if held := sorted(state.pod.key for state in ungated if not state.pod.deleting and not_refused(state, cluster.now)):
         more = f" and {len(held) - 1} more" if len(held) > 1 else ""
         yield f"nothing is planned for pods that their scheduler has not marked Unschedulable: {held[0]}{more}"
 
@@ -98,7 +98,7 @@ def static_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
 
 
 def _shortfalls(rehearsal: Forecast) -> Iterator[str]:
-    for why in rehearsal.hindrances.values():
+    for why in rehearsal.shortfalls.values():
         if why.code != "GateOff":
             yield f"a static pool is not at its replicas: {_with_its_fix(why)}"
     for key, reasons in sorted(rehearsal.unfilled.items()):
@@ -145,9 +145,9 @@ def _reasons(rehearsal: Forecast, policy: Policy) -> dict[str, list[Reason]]:
     model, reasons = rehearsal.model, {}
     verdicts = rehearsal.last_word.reasons if rehearsal.last_word else {}
     rehearsal.wait_for_calm()
-    with open_stage(model, ()) as stage:
-        stage.hold_places()
-        holds = Holds(stage, policy)
+    with planning_state(model, ()) as planning:
+        planning.hold_places()
+        holds = Holds(planning, policy)
         for node in model.nodes.values():
             found = holds.candidate(node)
             judged = (why for why in verdicts.get(node, ()) if why.code not in _NO_VERDICTS)

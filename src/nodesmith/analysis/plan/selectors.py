@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from nodesmith.analysis.plan.census import dollars
+from nodesmith.analysis.plan.billing import dollars
 from nodesmith.api import keys
 from nodesmith.api.aws.ec2 import Ec2NodeClass
 from nodesmith.inputs import Source

@@ -8,8 +8,8 @@ from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, NodeClaim
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.nodes.drift import deleted_for_age_at, expires_at
-from nodesmith.planning.placement.demand import held_back
-from nodesmith.planning.rules.consolidatable import calm_at, last_arrival
+from nodesmith.planning.placement.demand import not_refused
+from nodesmith.planning.rules.consolidatable import consolidatable_at, last_arrival
 
 
 def bring_up_to_date(model: Cluster) -> None:
@@ -22,7 +22,7 @@ def calms_at(cluster: Cluster, node: NodeState, claim: NodeClaim) -> datetime | 
     events = (claim.status.last_pod_event_time, last_arrival(state.pod for state in node.pods.values()))
     initialized, recorded = claim.status.condition(INITIALIZED), claim.status.condition(CONSOLIDATABLE)
     since = max(filter(None, events), default=None) or (initialized and initialized.last_transition_time) or cluster.now
-    due = calm_at(cluster.pools.get(claim.pool_name), since)
+    due = consolidatable_at(cluster.pools.get(claim.pool_name), since)
     # An input written by hand has no times to speak of, so there the condition is taken at its word.
     undated = recorded is not None and recorded.last_transition_time in (None, since)
     return since if due and undated and claim.status.is_true(CONSOLIDATABLE) else due
@@ -35,7 +35,7 @@ def has_expired(claim: NodeClaim, now: datetime) -> bool:
 def _tries(model: Cluster) -> Iterator[Change]:
     for state in model.unbound:
         pod = state.pod
-        if not (pod.unschedulable or pod.spec.scheduling_gates or pod.deleting or held_back(state, model.now)):
+        if not (pod.unschedulable or pod.spec.scheduling_gates or pod.deleting or not_refused(state, model.now)):
             yield edits.waiting(pod)
 
 
@@ -44,7 +44,7 @@ def _claim_changes(model: Cluster) -> Iterator[Change]:
         claim = node.claim
         if claim is None or claim.deleting or model.catalogues.table(claim.class_ref) is None:
             continue
-        end = deleted_for_age_at(claim, model.pools.get(claim.pool_name), model.switch, model.now)
+        end = deleted_for_age_at(claim, model.pools.get(claim.pool_name), model.pause_config_map, model.now)
         if end is not None and end <= model.now:
             yield edits.deleted(claim, model.now)
         elif node.node and node.node.initialized:

@@ -15,8 +15,8 @@ from nodesmith.controllers.disruption.debts import LAPSE_AFTER
 from nodesmith.controllers.disruption.owners import Owners, owner_of
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue, until_current
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.nodes.drain import keeps_its_name
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.rules.drain import keeps_its_name
 from nodesmith.planning.rules.lost_work import job_key
 
 LONGEST_KEPT = timedelta(minutes=10)  # beyond the owner's back-off, or since its last successor

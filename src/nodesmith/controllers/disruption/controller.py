@@ -15,7 +15,7 @@ from nodesmith.controllers.disruption.debts import Debts
 from nodesmith.controllers.disruption.dirty_nodes import DirtyNodes
 from nodesmith.controllers.disruption.fences import Fences
 from nodesmith.controllers.disruption.outcomes import method_of
-from nodesmith.controllers.disruption.reasons import Reasons
+from nodesmith.controllers.disruption.reasons import ReasonPublisher
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunningMove
 from nodesmith.controllers.disruption.roll_health import RollHealthTracker
 from nodesmith.controllers.disruption.runner import MoveRunner
@@ -25,9 +25,10 @@ from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue, until_current
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.planning.disruption.effort import SearchCache
-from nodesmith.planning.disruption.move import Move, with_scores
+from nodesmith.planning.disruption.objective import with_scores
 from nodesmith.planning.disruption.plan import DisruptionPlan, plan_disruption
-from nodesmith.planning.disruption.records import is_marked
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.rules.records import is_marked
 
 SETTLE = timedelta(seconds=1)
 SETTLE_AT_MOST = timedelta(seconds=8)
@@ -42,7 +43,7 @@ class DisruptionController:
         self._ctx, self._planner, self._book = ctx, planner, book
         self.fences = Fences(ctx, book)
         self._changes = BatchWindow(SETTLE, SETTLE_AT_MOST)
-        self._memory, self.reasons = SearchCache(watching_since=ctx.clock.now()), Reasons(ctx)
+        self._memory, self.reasons = SearchCache(watching_since=ctx.clock.now()), ReasonPublisher(ctx)
         self._news = DirtyNodes(ctx, self._changes.trigger)
         self._absentees = Absentees(ctx, book.owners, self._news.for_all)
         self._trials = RollHealthTracker(ctx, self._news.for_all)
@@ -60,7 +61,7 @@ class DisruptionController:
     async def run(self) -> None:
         store = self._ctx.store
         self._news.subscribe()
-        self._planner.doubts.subscribe(self._news.for_all)
+        self._planner.refused_pods.subscribe(self._news.for_all)
         store.subscribe(kinds.NODE_CLAIM, lambda old, new: self._suspect(new))
         store.subscribe(kinds.NODE, lambda old, new: self._suspect(store.claim_of(new) if new else None))
         async with asyncio.TaskGroup() as tasks:
@@ -101,7 +102,7 @@ class DisruptionController:
             began, moves, paused = (
                 loop.time(),
                 self._absentees.beside(self._book.snapshot()),
-                ctx.launch_failures.paused_pools(),
+                ctx.launch_failures.launch_backoffs(),
             )
             self._memory.successor_sizes = dict(self._book.successor_sizes)
             ask = partial(plan_disruption, policy=ctx.settings.policy, moves=moves, memory=self._memory, paused=paused)

@@ -8,7 +8,7 @@ from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.controllers.disruption.owners import Owners, owner_of
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.planning.nodes.drain import keeps_its_name
+from nodesmith.planning.rules.drain import keeps_its_name
 
 LAPSE_AFTER = timedelta(seconds=60)
 ASK_OWNER_EVERY = timedelta(seconds=10)

@@ -20,12 +20,7 @@ from nodesmith.controllers.nodeclaim.draining import Drainer
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.planning.disruption.next_wave import NOT_YET
-from nodesmith.planning.nodes.drain import (
-    OVERDUE_AFTER,
-    is_critical,
-    tolerates_disruption,
-    with_last_call,
-)
+from nodesmith.planning.rules.drain import OVERDUE_AFTER, is_critical, tolerates_disruption, with_last_call
 from nodesmith.planning.rules.eviction import covering, may_bypass_pdb, moved_by_operator, pdb_refusal
 
 

@@ -10,7 +10,7 @@ from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.planning.disruption.records import is_marked
+from nodesmith.planning.rules.records import is_marked
 
 LAPSE_AFTER = timedelta(minutes=15)  # beyond the pod's grace period: time enough to launch a node for its successor
 

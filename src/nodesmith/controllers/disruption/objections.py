@@ -15,9 +15,9 @@ from nodesmith.api.reasons import Reason
 from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunningMove
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.planning.nodes.drain import tolerates_disruption
 from nodesmith.planning.placement.demand import LEAD_TIME
 from nodesmith.planning.rules.budgets import allowance
+from nodesmith.planning.rules.drain import tolerates_disruption
 from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal, termination_deadline
 from nodesmith.planning.rules.lost_work import drift_waits_until, losses, may_be_lost, runs_to_completion
 from nodesmith.planning.rules.rolls import halt_of

@@ -9,8 +9,8 @@ from nodesmith.controllers.disruption.registry import Rollback, RunningMove
 from nodesmith.controllers.disruption.replacements import real_cost
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.history import record
-from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.objective import BALANCED_SCORE
+from nodesmith.planning.moves.move import Move
 
 CANDIDATES_TOLD = 20  # of one move's sources. All of them get DisruptionTerminating
 SCORE_BUCKETS = (0.1, 0.25, 0.33, 0.5, 1, 2, 5, 10)

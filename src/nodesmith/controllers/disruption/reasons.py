@@ -17,7 +17,7 @@ REASONS_SHOWN = 3
 _CLOSED_BUDGETS = ("BudgetZero", "BudgetInvalid")
 
 
-class Reasons:
+class ReasonPublisher:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._said: dict[str, tuple[str, str, datetime]] = {}  # of which claim, what, and when to say it again

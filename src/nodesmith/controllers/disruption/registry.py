@@ -16,8 +16,8 @@ from nodesmith.cluster.requests import pod_requests
 from nodesmith.controllers.disruption.debts import Debts
 from nodesmith.controllers.disruption.owners import Owners, owner_of
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.nodes.drain import tolerates_disruption
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.rules.drain import tolerates_disruption
 from nodesmith.planning.rules.eviction import moved_by_operator
 
 SUCCESSORS_REMEMBERED = 10_000

@@ -24,9 +24,9 @@ from nodesmith.controllers.runtime.batch import wait_for
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.kube.port import ApiError
-from nodesmith.planning.disruption.records import repacked_with
 from nodesmith.planning.disruption.surges import surge_record
 from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.rules.records import repacked_with
 
 READY_WITHIN = timedelta(minutes=10)
 DRIVERS_WITHIN = timedelta(minutes=1)

@@ -39,8 +39,8 @@ from nodesmith.planning.disruption.next_wave import (
     room_for_successors,
     stranded,
 )
-from nodesmith.planning.disruption.records import next_backoff
-from nodesmith.planning.nodes.drain import tolerates_disruption
+from nodesmith.planning.rules.drain import tolerates_disruption
+from nodesmith.planning.rules.records import next_backoff
 
 STALE_BINDS_SECONDS = 2.0  # a scheduler that has not yet seen the taint may still bind a pod
 FENCES_SEEN_SECONDS = 1.0
@@ -169,7 +169,7 @@ class MoveRunner:
         sizes, planned = dict(self._book.successor_sizes), [pod for wave in move.plan.waves for pod in wave]
         progress = Progress(move.id, evictable, set(move.returned), committed, sizes, planned)
         async with self._planner.turn:
-            moves, paused = self._book.snapshot(), ctx.launch_failures.paused_pools()
+            moves, paused = self._book.snapshot(), ctx.launch_failures.launch_backoffs()
             step = await self._planner.ask(
                 partial(planner, policy=ctx.settings.policy, moves=moves, progress=progress, paused=paused)
             )

@@ -9,7 +9,7 @@ from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, NodeClaim
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, earliest, true_since
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.planning.rules.consolidatable import calm_at, last_arrival
+from nodesmith.planning.rules.consolidatable import consolidatable_at, last_arrival
 
 WRITE_AT_MOST_EVERY = timedelta(seconds=10)
 
@@ -38,7 +38,7 @@ class PodActivity:
             self._latest[claim.metadata.uid] = last_arrival(self._ctx.store.pods_on(node.name))
         latest = max(filter(None, (written, self._latest[claim.metadata.uid])), default=None)
         pool, since = self._ctx.store.get(NODE_POOL, claim.pool_name), latest or true_since(claim, INITIALIZED) or now
-        calm = calm_at(pool, since) if node.initialized else None
+        calm = consolidatable_at(pool, since) if node.initialized else None
         if calm and calm <= now:
             status.conditions.set(CONSOLIDATABLE)
             calm = None

@@ -16,7 +16,7 @@ from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.history import record
 from nodesmith.controllers.runtime.requests import all_of, fetch
 from nodesmith.kube.port import ApiError, Conflict, EvictionBlocked, NotFound, Refused
-from nodesmith.planning.nodes.drain import DrainState, DrainStep, EvictionRefusal, next_step, work_left
+from nodesmith.planning.rules.drain import DrainState, DrainStep, EvictionRefusal, next_step, work_left
 from nodesmith.planning.rules.eviction import covering
 
 FIRST_RETRY = timedelta(seconds=1)

@@ -19,9 +19,9 @@ from nodesmith.controllers.nodeclaim.shared_read import SharedRead
 from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, earliest, true_since
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import edit
-from nodesmith.planning.disruption.records import move_id_of
-from nodesmith.planning.nodes.drain import DrainStep, awaited_attachments, last_call_of, with_last_call
+from nodesmith.planning.rules.drain import DrainStep, awaited_attachments, last_call_of, with_last_call
 from nodesmith.planning.rules.eviction import termination_deadline
+from nodesmith.planning.rules.records import move_id_of
 from nodesmith.providers.port import ProviderError
 
 STALE_BINDS_END_AFTER = timedelta(seconds=5)

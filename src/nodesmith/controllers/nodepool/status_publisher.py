@@ -44,7 +44,7 @@ class StatusPublisher:
         setbacks = sorted(
             ctx.launch_failures.of_offerings(), key=lambda setback: (setback.shunned_until, setback.offering)
         )
-        paused = ctx.launch_failures.paused_pools().get(name)
+        paused = ctx.launch_failures.launch_backoffs().get(name)
         bulletin = ControllerStatus(
             1, ctx.settings.policy, tuple(setbacks[-MOST_SETBACKS:]), paused, ctx.launch_failures.losses()
         )

@@ -14,12 +14,12 @@ from nodesmith.api.meta import Json, Object
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import BufferRequest, source_of
 from nodesmith.cluster.model import Cluster
-from nodesmith.controllers.provisioning.claims import provide_all
+from nodesmith.controllers.provisioning.claims import launch_claims
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError, Conflict, NotFound
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.provisioning.buffers import BufferLaunches, plan_refill
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.provisioning.buffers import BufferPlan, plan_buffers
 
 LONGEST_MESSAGE = 8000
 
@@ -41,17 +41,17 @@ class BufferController:
         """Call it while holding the planner's turn, once the claims for real pods are written."""
         if not self.exist:
             return
-        ctx, paused = self._ctx, self._ctx.launch_failures.paused_pools()
+        ctx, paused = self._ctx, self._ctx.launch_failures.launch_backoffs()
 
-        def planner(cluster: Cluster) -> tuple[BufferLaunches, list[tuple[CapacityBuffer, BufferRequest | Reason]]]:
+        def planner(cluster: Cluster) -> tuple[BufferPlan, list[tuple[CapacityBuffer, BufferRequest | Reason]]]:
             buffers = cluster.buffers
             judged = [
                 (buffers.objects[CAPACITY_BUFFER][key], own) for key, own in (buffers.requests | buffers.faults).items()
             ]
-            return plan_refill(cluster, ctx.settings.policy, paused, moves), judged
+            return plan_buffers(cluster, ctx.settings.policy, paused, moves), judged
 
         plan, judged = await self._planner.ask(planner)
-        await provide_all(ctx, plan.launches)
+        await launch_claims(ctx, plan.launches)
         if not ctx.settings.policy.canary:  # the status is Karpenter's to write
             await asyncio.gather(*(self._report(buffer, wish, plan) for buffer, wish in judged))
 
@@ -61,7 +61,7 @@ class BufferController:
         if before != after and (obj := new or old) and (kind is CAPACITY_BUFFER or (kind, obj.key) in named):
             self._trigger()
 
-    async def _report(self, buffer: CapacityBuffer, wish: BufferRequest | Reason, plan: BufferLaunches) -> None:
+    async def _report(self, buffer: CapacityBuffer, wish: BufferRequest | Reason, plan: BufferPlan) -> None:
         ctx = self._ctx
         conditions = Conditions(buffer, buffer.status.conditions, (), ctx.clock.now())
         if isinstance(wish, Reason):
@@ -93,7 +93,7 @@ class BufferController:
         }
 
 
-def _standing(buffer: CapacityBuffer, wish: BufferRequest | Reason, plan: BufferLaunches) -> tuple[str, str, str]:
+def _standing(buffer: CapacityBuffer, wish: BufferRequest | Reason, plan: BufferPlan) -> tuple[str, str, str]:
     """A status, a reason and a message."""
     if isinstance(wish, Reason):
         return FALSE, "NotReadyForProvisioning", "the shape of its pods is not known"

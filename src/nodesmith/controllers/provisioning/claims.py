@@ -45,7 +45,7 @@ def pool_is_unchanged(ctx: Context, launch: Launch) -> bool:
     )
 
 
-async def provide(ctx: Context, name: str, launch: Launch) -> bool:
+async def launch_claim(ctx: Context, name: str, launch: Launch) -> bool:
     """Creates a claim that is part of no move, unless its plan is stale. Returns whether it was made."""
     if not (ctx.store.current and pool_is_unchanged(ctx, launch)):
         return False
@@ -59,8 +59,8 @@ async def provide(ctx: Context, name: str, launch: Launch) -> bool:
     return True
 
 
-async def provide_all(ctx: Context, launches: Iterable[Launch]) -> None:
-    await asyncio.gather(*(provide(ctx, name, launch) for name, launch in name_claims(ctx, launches).items()))
+async def launch_claims(ctx: Context, launches: Iterable[Launch]) -> None:
+    await asyncio.gather(*(launch_claim(ctx, name, launch) for name, launch in name_claims(ctx, launches).items()))
 
 
 async def create_claim(

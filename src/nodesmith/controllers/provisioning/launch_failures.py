@@ -107,7 +107,7 @@ class LaunchFailures:
 
     def pool_failed(self, pool: str, cause: str, first_pause: timedelta) -> None:
         """Pauses the pool's launches, twice as long each time. Failures during a pause count as the same one."""
-        if pool in self.paused_pools():
+        if pool in self.launch_backoffs():
             return
         pause = max(first_pause, self._next_pause.get(pool, first_pause))
         self._next_pause[pool] = min(2 * pause, LONGEST_PAUSE)
@@ -131,7 +131,7 @@ class LaunchFailures:
         self._next_pause.pop(pool, None)
         self._last_bad_node.pop(pool, None)
 
-    def paused_pools(self) -> dict[str, Reason]:
+    def launch_backoffs(self) -> dict[str, Reason]:
         now = self._clock.now()
         self._pauses = {pool: why for pool, why in self._pauses.items() if why.until and why.until > now}
         return dict(self._pauses)

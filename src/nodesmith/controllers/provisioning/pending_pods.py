@@ -18,17 +18,17 @@ from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback
 from nodesmith.controllers.metrics.queues import ReconcileMetrics
 from nodesmith.controllers.metrics.scheduler import CONTROLLER, SchedulerMetrics
 from nodesmith.controllers.provisioning.buffers import BufferController
-from nodesmith.controllers.provisioning.claims import name_claims, pool_is_unchanged, provide
-from nodesmith.controllers.provisioning.static_pools import StaticPools
+from nodesmith.controllers.provisioning.claims import launch_claim, name_claims, pool_is_unchanged
+from nodesmith.controllers.provisioning.static_pools import StaticPoolController
 from nodesmith.controllers.provisioning.unschedulable import SCHEDULER_REFUSES
 from nodesmith.controllers.runtime.batch import BatchWindow
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
-from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.launch.diagnosis import NO_TYPES
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.placement.open_places import OpenPlace, open_places
+from nodesmith.planning.moves.move import Move
 from nodesmith.planning.provisioning.canary import LEFT_TO_KARPENTER
+from nodesmith.planning.provisioning.open_places import OpenPlace, open_places
 from nodesmith.planning.provisioning.pending_pods import ProvisioningPlan, plan_provisioning
 
 RECHECK_SECONDS = 10.0
@@ -42,7 +42,7 @@ class Provisioner:
     def __init__(self, ctx: Context, planner: SharedModel, book: MoveRegistry) -> None:
         self._ctx, self._planner, self._book = ctx, planner, book
         self._batch = BatchWindow(ctx.settings.batch_idle, ctx.settings.batch_max)
-        self._static = StaticPools(ctx, planner, self._batch.trigger)
+        self._static = StaticPoolController(ctx, planner, self._batch.trigger)
         self._buffers = BufferController(ctx, planner, self._batch.trigger)
         self._waiting: set[str] = set()  # UIDs of unschedulable pods
         self._leaving: set[str] = set()  # UIDs of nodes and claims that are being deleted
@@ -66,7 +66,7 @@ class Provisioner:
         for kind in (kinds.NODE_POOL, ctx.provider.class_kind, *overlays):
             ctx.store.subscribe(kind, self._on_offer)
         ctx.on_refresh.append(self._trigger_if_waiting)
-        self._planner.doubts.subscribe(self._batch.trigger)
+        self._planner.refused_pods.subscribe(self._batch.trigger)
         self._static.subscribe()
         self._buffers.subscribe()
         planned_at, revision, outstanding = ctx.clock.now(), -1, False
@@ -157,14 +157,14 @@ class Provisioner:
 
     async def _plan(self) -> ProvisioningPlan:
         ctx = self._ctx
-        paused, moves = ctx.launch_failures.paused_pools(), self._moves()
+        paused, moves = ctx.launch_failures.launch_backoffs(), self._moves()
 
         def planner(cluster: Cluster) -> tuple[ProvisioningPlan, list[OpenPlace]]:
             plan = plan_provisioning(cluster, ctx.settings.policy, paused, moves)
             return plan, open_places(cluster, plan)
 
         plan, places = await self._planner.ask(planner)
-        self._planner.doubts.observe(places)
+        self._planner.refused_pods.observe(places)
         return plan
 
     async def _launch(self, name: str, launch: Launch) -> bool:
@@ -173,7 +173,7 @@ class Provisioner:
         if not (ctx.store.current and pool_is_unchanged(ctx, launch) and any(map(self._still_wants, launch.pods))):
             self._batch.trigger()
             return False
-        if not await provide(ctx, name, launch):
+        if not await launch_claim(ctx, name, launch):
             return False
         self._rebuys.inc(any(self._book.is_left_stranded(state.pod) for state in launch.pods))
         return True

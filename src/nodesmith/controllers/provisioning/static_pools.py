@@ -6,15 +6,15 @@ from functools import partial
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.controllers.nodeclaim.removal import log_fields, remove_claim
-from nodesmith.controllers.provisioning.claims import provide_all
+from nodesmith.controllers.provisioning.claims import launch_claims
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.provisioning.static_pools import plan_resizing
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.provisioning.static_pools import plan_static_pools
 
 
-class StaticPools:
+class StaticPoolController:
     def __init__(self, ctx: Context, planner: SharedModel, trigger: Callable[[], None]) -> None:
         """`trigger` asks for a call of `resize`."""
         self._ctx, self._planner, self._trigger = ctx, planner, trigger
@@ -39,14 +39,16 @@ class StaticPools:
             return
         ctx = self._ctx
         planned = {pool.name: pool.spec for pool in ctx.store.all(NODE_POOL)}
-        ask = partial(plan_resizing, policy=ctx.settings.policy, paused=ctx.launch_failures.paused_pools(), moves=moves)
+        ask = partial(
+            plan_static_pools, policy=ctx.settings.policy, paused=ctx.launch_failures.launch_backoffs(), moves=moves
+        )
         plan = await self._planner.ask(ask)
-        await provide_all(ctx, plan.launches)
+        await launch_claims(ctx, plan.launches)
         for claim in (node.claim for node in plan.surplus if node.claim):
             pool = ctx.store.get(NODE_POOL, claim.pool_name)
             if ctx.store.current and pool and pool.spec == planned.get(pool.name):
                 await self._remove(claim, pool)
-        for name, why in plan.hindrances.items():
+        for name, why in plan.shortfalls.items():
             if (pool := ctx.store.get(NODE_POOL, name)) and ctx.events.warning(NODE_POOL, pool, why.code, why.message):
                 ctx.log.warning(
                     "a static pool is not at its replicas", NodePool={"name": name}, why=why.message, fix=why.fix

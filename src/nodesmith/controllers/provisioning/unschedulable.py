@@ -11,7 +11,7 @@ from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.kinds import NODE, POD
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.planning.placement.open_places import OpenPlace
+from nodesmith.planning.provisioning.open_places import OpenPlace
 
 SCHEDULER_REFUSES = "SchedulerRefuses"
 PATIENCE = timedelta(minutes=6)  # kube-scheduler may miss a change, and then tries the pod again after 5.5 minutes

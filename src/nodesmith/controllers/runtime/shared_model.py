@@ -21,7 +21,7 @@ class SharedModel:
         """Held from a plan until its claims are written, so that no other plan spends the same room or limit."""
         self.revision = 0
         """Rises with every change in the store that a plan could notice."""
-        self.doubts = UnschedulableBackoff(ctx)
+        self.refused_pods = UnschedulableBackoff(ctx)
         self._ctx = ctx
         self._cluster = Cluster(ctx.provider.class_kind)
         self._changes: dict[tuple[Kind[Object], str], Object | None] = {}
@@ -40,7 +40,7 @@ class SharedModel:
             ctx.clock.now(),
         )
         shunned = ctx.launch_failures.shunned(chain(*catalogues.values()), ctx.store.all(NODE_CLAIM))
-        doubted, taken_back = self.doubts.current(), ctx.launch_failures.taken_back(chain(*catalogues.values()))
+        doubted, taken_back = self.refused_pods.current(), ctx.launch_failures.taken_back(chain(*catalogues.values()))
 
         def call() -> Result:
             cluster.catalogues.update(catalogues)

@@ -14,15 +14,15 @@ from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.shapes import future_labels
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.buffer_room import room_at_risk
-from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.disruption.pool_limits import limit_passed
-from nodesmith.planning.disruption.rivals import outrun
+from nodesmith.planning.disruption.rivals import taken_by_pending_pods
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.nodes.drain import is_critical
+from nodesmith.planning.moves.move import Move
 from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.steering import FencedWavePlanner, Places
 from nodesmith.planning.proof.waves import Wave, find_waves, waves_by_counting
-from nodesmith.planning.state import LOOSE, PlanningState
+from nodesmith.planning.rules.drain import is_critical
+from nodesmith.planning.state import NO_MOVE, PlanningState
 
 NO_SAFE_ORDER = Reason(
     "NoSafeOrder", "its pods fit elsewhere on paper, but the scheduler could strand one in any order of eviction"
@@ -30,56 +30,58 @@ NO_SAFE_ORDER = Reason(
 OTHER_MOVES = Reason("OtherMoves", "its pods would compete for room with pods that are already moving")
 
 
-def prove(stage: PlanningState, proposal: Move) -> list[Wave] | Reason:
-    if why := limit_passed(stage, proposal.launches):
-        return OTHER_MOVES if stage.reserved else why
-    with _on_trial(stage, proposal) as (party, bought):
+def prove(planning: PlanningState, proposal: Move) -> list[Wave] | Reason:
+    if why := limit_passed(planning, proposal.launches):
+        return OTHER_MOVES if planning.replacements else why
+    with _on_trial(planning, proposal) as (party, bought):
         places = {node: launch.pods for node, launch in bought.items()}
-        if why := outrun(stage, bought) or room_at_risk(stage, {**proposal.placement.seats, **places}):
+        if why := taken_by_pending_pods(planning, bought) or room_at_risk(
+            planning, {**proposal.placement.on_existing, **places}
+        ):
             return why
-        others = stage.neighbours(party)
-        stage.release_places(others)
-        for state, tie, _ in stage.successors.astray(party.to_evict, stage.destinations):
+        others = planning.related_moves(party)
+        planning.release_places(others)
+        for state, tie, _ in planning.successors.astray(party.to_evict, planning.destinations):
             message = f"pod {state.pod.key}'s {tie.source} requires {tie}, and the scheduler could put it elsewhere"
             return Reason(NO_SAFE_ORDER.code, message, f"pod/{state.pod.key}", fix="give it a nodeSelector for that")
-        return _prove(stage, party, others, _starting_hosts(proposal), places)
+        return _prove(planning, party, others, _starting_hosts(proposal), places)
 
 
-def loses_its_replacements(stage: PlanningState, proposal: Move) -> Reason | None:
+def loses_its_replacements(planning: PlanningState, proposal: Move) -> Reason | None:
     """The one part of `prove` that a drift needs beforehand, since at a limit it could buy no more."""
-    if not stage.unseated:
+    if not planning.unplaced_groups:
         return None
-    with _on_trial(stage, proposal) as (_, bought):
-        return outrun(stage, bought, trades=True)
+    with _on_trial(planning, proposal) as (_, bought):
+        return taken_by_pending_pods(planning, bought, trades=True)
 
 
 @contextmanager
-def _on_trial(stage: PlanningState, proposal: Move) -> Iterator[tuple[Move, dict[NodeState, Launch]]]:
-    reserved = dict(stage.reserved)
+def _on_trial(planning: PlanningState, proposal: Move) -> Iterator[tuple[Move, dict[NodeState, Launch]]]:
+    reserved = dict(planning.replacements)
     try:
-        with stage.cluster.trial():
-            yield _enter(stage, proposal)
+        with planning.cluster.trial():
+            yield _enter(planning, proposal)
     finally:
-        stage.reserved = reserved
+        planning.replacements = reserved
 
 
-def accept(stage: PlanningState, proposal: Move, waves: Sequence[Wave]) -> Move:
+def accept(planning: PlanningState, proposal: Move, waves: Sequence[Wave]) -> Move:
     """Later moves of the same plan see this one as running."""
-    party, bought = _enter(stage, proposal)
-    stage.moves.append(party)
-    stage.work.forget()
-    places = proposal.placement.seats | {node: list(launch.pods) for node, launch in bought.items()}
+    party, bought = _enter(planning, proposal)
+    planning.moves.append(party)
+    planning.work_at_risk.forget()
+    places = proposal.placement.on_existing | {node: list(launch.pods) for node, launch in bought.items()}
     for node in proposal.sources:
-        stage.spare.placed.pop(node, None)
+        planning.buffer_room.placed.pop(node, None)
     for node, pods in places.items():
         if node in bought:
-            stage.placer.assumed_pods.setdefault(node, [])
+            planning.placer.assumed_pods.setdefault(node, [])
         for state in pods:
             if buffer_of(state.pod):
-                stage.spare.placed.setdefault(node, []).append(state)
+                planning.buffer_room.placed.setdefault(node, []).append(state)
             else:
-                stage.placer.assumed_pods.setdefault(node, []).append(state)
-                stage.cluster.put(state, node)
+                planning.placer.assumed_pods.setdefault(node, []).append(state)
+                planning.cluster.put(state, node)
     evicted = [tuple(trip.pod.pod for trip in wave.evictions) for wave in waves]
     listed = {pod.key for wave in evicted for pod in wave}
     rest = (state.pod for node in proposal.sources for state in node.workloads)
@@ -98,11 +100,11 @@ def _starting_hosts(move: Move) -> list[NodeState]:
     return [node for node in move.hosts if node.shape.starting]
 
 
-def _enter(stage: PlanningState, proposal: Move) -> tuple[Move, dict[NodeState, Launch]]:
-    to_evict = stage.vacate(proposal.sources, forced=proposal.forced)
+def _enter(planning: PlanningState, proposal: Move) -> tuple[Move, dict[NodeState, Launch]]:
+    to_evict = planning.vacate(proposal.sources, forced=proposal.forced)
     move = replace(proposal, id=f"(move of {proposal.sources[0].name})", to_evict=to_evict)
-    bought = {add_launch(stage.cluster, launch): launch for launch in move.launches}
-    stage.reserved |= dict.fromkeys(bought, move.id)
+    bought = {add_launch(planning.cluster, launch): launch for launch in move.launches}
+    planning.replacements |= dict.fromkeys(bought, move.id)
     return move, bought
 
 
@@ -117,24 +119,24 @@ def add_launch(cluster: Cluster, launch: Launch) -> NodeState:
 
 
 def _prove(
-    stage: PlanningState, party: Move, others: Sequence[Move], awaited: Sequence[NodeState], places: Places
+    planning: PlanningState, party: Move, others: Sequence[Move], awaited: Sequence[NodeState], places: Places
 ) -> list[Wave] | Reason:
     if not party.to_evict:
         return []
-    board, own_id = stage.board([*others, party], awaited), party.id
+    board, own_id = planning.drain_problem([*others, party], awaited), party.id
     counting, own = CountingProof(board), board.count(own_id, party.pods)
     rivals = board.totals - own
     if not party.steered:
         waves = find_waves(counting, own_id, party.to_evict, rivals)
-    elif board.are_entangled(own, rivals - board.count(LOOSE, stage.loose)):
+    elif board.are_entangled(own, rivals - board.count(NO_MOVE, planning.pending_pods)):
         return OTHER_MOVES
     else:
-        waves = FencedWavePlanner(stage.cluster, party.to_evict, places).route()
+        waves = FencedWavePlanner(planning.cluster, party.to_evict, places).route()
     if waves is None:
         return OTHER_MOVES if board.are_entangled(own, rivals) else NO_SAFE_ORDER
     if not leaves_proved(counting, own, others):
         return OTHER_MOVES
-    loose = np.flatnonzero(board.count(LOOSE, stage.loose)).tolist()
+    loose = np.flatnonzero(board.count(NO_MOVE, planning.pending_pods)).tolist()
     if any(not counting.is_safe(k, board.totals) and counting.is_safe(k, rivals) for k in loose):
         return OTHER_MOVES
     return waves

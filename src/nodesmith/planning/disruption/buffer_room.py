@@ -16,19 +16,19 @@ from nodesmith.planning.proof.steering import can_be_steered
 from nodesmith.planning.state import PlanningState
 
 
-def room_at_risk(stage: PlanningState, places: Mapping[NodeState, Sequence[PodState]]) -> Reason | None:
+def room_at_risk(planning: PlanningState, places: Mapping[NodeState, Sequence[PodState]]) -> Reason | None:
     """`places` are the move's on paper. Call it with its sources vacated and its launches added."""
-    if not stage.spare.placed:
+    if not planning.buffer_room.placed:
         return None
     planned = [(state, node) for node, own in places.items() for state in own if not buffer_of(state.pod)]
-    kept = {node: list(own) for node, own in stage.spare.placed.items() if not node.shape.leaving}
+    kept = {node: list(own) for node, own in planning.buffer_room.placed.items() if not node.shape.leaving}
     for node, own in places.items():
         if node.node and (arriving := [state for state in own if buffer_of(state.pod)]):
             kept.setdefault(node, []).extend(arriving)
     # Only a fence keeps a pod off those nodes, and their free room is just what the scheduler looks for.
     strays = [state for state, _ in planned if not can_be_steered(state)]
-    crowded_out = (_crowded_out(stage.cluster, strays, node, own) for node, own in kept.items() if strays)
-    if key := next(filter(None, crowded_out), "") or _lost_on_paper(stage, planned):
+    crowded_out = (_crowded_out(planning.cluster, strays, node, own) for node, own in kept.items() if strays)
+    if key := next(filter(None, crowded_out), "") or _lost_on_paper(planning, planned):
         message = f"moving its pods could take the room of capacitybuffer {key}"
         return Reason("HeldForBuffer", message, f"capacitybuffer/{key}", fix="shrink or delete the buffer")
     return None
@@ -49,10 +49,10 @@ def _on_one_host(group: PendingGroup) -> tuple[Constraints, None]:
     return replace(group.cls.needs.required, spreads=()), None
 
 
-def _lost_on_paper(stage: PlanningState, planned: Sequence[tuple[PodState, NodeState]]) -> str:
+def _lost_on_paper(planning: PlanningState, planned: Sequence[tuple[PodState, NodeState]]) -> str:
     """It asks what the provisioner will ask, since room that it does not find again is as good as lost."""
-    with stage.cluster.trial():
+    with planning.cluster.trial():
         for state, node in planned:
-            stage.cluster.put(state, node)
-        after = place_buffers(stage.cluster, {*stage.placer.assumed_pods, *(node for _, node in planned)})
-    return after.shorter_than(stage.spare)
+            planning.cluster.put(state, node)
+        after = place_buffers(planning.cluster, {*planning.placer.assumed_pods, *(node for _, node in planned)})
+    return after.shorter_than(planning.buffer_room)

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, until_pods_change
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.disruption.successors import Sizes
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.moves.successors import Sizes
 from nodesmith.planning.rules.budget_tracker import Waits
 
 LONGEST_KEPT = timedelta(hours=6)
@@ -90,7 +90,7 @@ class SearchCache:
     """Pools whose room is needed by pods on the move. These last until some of those have arrived."""
 
 
-def as_they_are(nodes: Sequence[NodeState]) -> Hashable:
+def cache_key(nodes: Sequence[NodeState]) -> Hashable:
     """Stands for these nodes with these pods."""
     return frozenset(map(_as_it_is, nodes))
 

@@ -11,19 +11,20 @@ from nodesmith.api.karpenter import EMPTY
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodClass, PodState, until_pods_change
+from nodesmith.planning.costs import hourly_cost
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES
 from nodesmith.planning.disruption.effort import TtlCache
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.disruption.objective import BALANCED_SCORE, LEAST_SAVING, BalancedScorer, hourly_cost
-from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation, PodPlacement
-from nodesmith.planning.disruption.pool_limits import PoolWeights, exceeded, kept_by_weight
-from nodesmith.planning.disruption.records import is_as_repacked
+from nodesmith.planning.disruption.objective import BALANCED_SCORE, LEAST_SAVING, BalancedScorer
+from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation
+from nodesmith.planning.disruption.pool_limits import PoolWeights, exceeded_resource, kept_by_weight
 from nodesmith.planning.launch.launches import FallbackLimits
 from nodesmith.planning.launch.options import wide_keys
+from nodesmith.planning.moves.move import Move, PodPlacement
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.proof.search import Eviction
+from nodesmith.planning.rules.records import is_as_repacked
 from nodesmith.planning.state import PlanningState
 
 SPOT_TYPES = 15
@@ -48,30 +49,34 @@ SPOT_GATE = Reason(
 
 class MoveEvaluator:
     def __init__(
-        self, stage: PlanningState, shop: LaunchOptionsCache, refusals: TtlCache[Reason], idle: Collection[NodeState]
+        self, planning: PlanningState, shop: LaunchOptionsCache, refusals: TtlCache[Reason], idle: Collection[NodeState]
     ) -> None:
         """`idle` are empty nodes that will go in their own time, unless a move can put them to better use."""
-        self._stage, self._shop, self._refusals, self._cluster = (
-            stage,
-            shop.without_the_shunned,
+        self._planning, self._shop, self._refusals, self._cluster = (
+            planning,
+            shop.without_recently_failed,
             refusals,
-            stage.cluster,
+            planning.cluster,
         )
-        self._whole_shop, self._scales, self._weights = shop, BalancedScorer(stage.cluster), PoolWeights(stage.cluster)
-        self._idle = {node: hourly_cost(stage.cluster, node) for node in idle}
+        self._whole_shop, self._scales, self._weights = (
+            shop,
+            BalancedScorer(planning.cluster),
+            PoolWeights(planning.cluster),
+        )
+        self._idle = {node: hourly_cost(planning.cluster, node) for node in idle}
         self.purchases_left: float = PURCHASES_PER_PLAN
         self.pods_left = PODS_PER_PLAN
         """How many more a large search may try elsewhere, node by node."""
         self.cut_short = False
         self._last: tuple[Hashable, Move | Reason] | None = None  # the best quote is asked for again at once
-        classes = (state.cls for state in stage.cluster.pods.placeholders.values())
+        classes = (state.cls for state in planning.cluster.pods.placeholders.values())
         self._spare_is_felt_afar = any(wide_keys(cls, [cls.needs.required]) for cls in classes)
         self._within: Sequence[NodeState] | None = None
         self._measured: tuple[int, FreeCapacityIndex] | None = None
 
     def shunned_by(self, sources: Sequence[NodeState]) -> list[str]:
         """A pod that took a buffer's room would only have it bought again."""
-        hosts = [node for node in self._stage.spare.placed if node not in sources]
+        hosts = [node for node in self._planning.buffer_room.placed if node not in sources]
         on_their_way = (node.claim.name for node in hosts if node.claim and not node.node)  # joining renames them
         return [*self._no_cheaper_than(sources), *(node.name for node in hosts), *on_their_way]
 
@@ -81,9 +86,9 @@ class MoveEvaluator:
         return [node.name for node, cost in self._idle.items() if cost >= price - LEAST_SAVING]
 
     def destinations(self, reason: str, shunned: Collection[str]) -> list[NodeState]:
-        stage, move = self._stage, Move(reason, avoided=frozenset(shunned))
-        nodes = stage.destinations() if self._within is None else (n for n in self._within if not n.shape.leaving)
-        return [node for node in nodes if node not in stage.reserved and stage.may_use(move, node)]
+        planning, move = self._planning, Move(reason, avoided=frozenset(shunned))
+        nodes = planning.destinations() if self._within is None else (n for n in self._within if not n.shape.leaving)
+        return [node for node in nodes if node not in planning.replacements and planning.may_use(move, node)]
 
     def focus(self, nodes: Sequence[NodeState] | None) -> None:
         """These are all the nodes that the pods of the next quotes accept. None is for all that there are."""
@@ -98,13 +103,13 @@ class MoveEvaluator:
         price, stuck = hourly_cost(self._cluster, node), self.without_room(reason, node)
         if not stuck or reason == EMPTY:
             return NEEDS_A_NODE if stuck else None
-        return _no_cheaper(price) if _is_too_dear(self._whole_shop.floors.of(stuck, price), price) else None
+        return _no_cheaper(price) if _is_too_dear(self._whole_shop.lower_bound.of(stuck, price), price) else None
 
     def _free_capacity(self, reason: str) -> FreeCapacityIndex:
         """Measured again after each move that the plan has accepted."""
-        if self._measured is None or self._measured[0] != len(self._stage.moves):
+        if self._measured is None or self._measured[0] != len(self._planning.moves):
             free_capacity = FreeCapacityIndex.fullest_first(self.destinations(reason, ()), last=self._idle)
-            self._measured = len(self._stage.moves), free_capacity
+            self._measured = len(self._planning.moves), free_capacity
         return self._measured[1]
 
     @contextmanager
@@ -127,7 +132,7 @@ class MoveEvaluator:
     ) -> Move | Reason:
         """`doomed` nodes are to be removed next, so their room does not count."""
         terms = tuple(sources), tuple(doomed), may_launch, use_holes, headroom, packer
-        question = len(self._stage.moves), reason, terms
+        question = len(self._planning.moves), reason, terms
         if self._last is None or self._last[0] != question or self._last[1] is NOT_YET_JUDGED:
             self._last = question, self._harmless(sources, partial(self._quote, reason, *terms))
         return self._last[1]
@@ -135,7 +140,7 @@ class MoveEvaluator:
     def _harmless(self, sources: Sequence[NodeState], quote: Callable[[Sequence[str]], Move | Reason]) -> Move | Reason:
         """The quote, if it loses no work and heeds the pools' weights. `quote` takes the names of nodes to avoid."""
         # A single node's own work is a hold, which `explain` looks past.
-        if len(sources) > 1 and (lost := self._stage.work.lost_with(sources)):
+        if len(sources) > 1 and (lost := self._planning.work_at_risk.lost_with(sources)):
             return lost[0]
         if isinstance(found := quote(()), Reason):
             return found
@@ -161,12 +166,12 @@ class MoveEvaluator:
         shunned = frozenset((*self.shunned_by(sources), *(node.name for node in doomed if node not in sources)))
         barred = (*shunned, *closed, *(node.name for node in sources))
         nodes = self._free_capacity(reason).without(barred) if use_holes else FreeCapacityIndex(())
-        if (placeholders := self._stage.placeholders_on(sources)) and self._stage.moves:
+        if (placeholders := self._planning.placeholders_on(sources)) and self._planning.moves:
             return OTHER_MOVES
         with cluster.trial():
-            trips = self._stage.vacate(sources)
+            trips = self._planning.vacate(sources)
             if self._spare_is_felt_afar and not placeholders:
-                self._stage.spare.occupy(cluster)
+                self._planning.buffer_room.occupy(cluster)
             rehoused, placeholders = self._rehouse(placeholders, sources, doomed) if placeholders else ({}, [])
             if rehoused or placeholders:
                 shunned |= {node.name for node in rehoused}
@@ -179,20 +184,24 @@ class MoveEvaluator:
             if (isinstance(paper, Reason) or paper.launches) and (len(sources) == 1 or not may_launch):
                 with cluster.trial():
                     exact = PlacementSimulation(self._shop, trips, nodes)
-                    paper = exact.buy(FallbackLimits()) if exact.seat_by_search() else paper
+                    paper = exact.buy(FallbackLimits()) if exact.place_by_search() else paper
             if isinstance(paper, Reason) and may_launch and reason != EMPTY and len(sources) == 1:
                 paper = self._blame_shunning(paper, trips, nodes, sources[0])
         if isinstance(paper, Reason):
             return paper
         if 0 < len(placeholders) < len(trips) and len(paper.launches) > 1:
             return NO_SAFE_ORDER
-        paper.seats |= rehoused
+        paper.on_existing |= rehoused
         # An idle node that gets pods is no longer about to go.
-        saving = price - paper.cost - sum(self._idle.get(node, 0) for node in paper.seats)
+        saving = price - paper.cost - sum(self._idle.get(node, 0) for node in paper.on_existing)
         if (paper.launches and saving < LEAST_SAVING) or saving < 0:
             return _no_cheaper(price)
         refusal = self._too_small(sources, saving) or self._unbalanced(reason, sources, saving)
-        if refusal and not paper.launches and all(exceeded(self._weights.room(node.pool_name)) for node in sources):
+        if (
+            refusal
+            and not paper.launches
+            and all(exceeded_resource(self._weights.room(node.pool_name)) for node in sources)
+        ):
             refusal = None  # a rollback may have left the pool above its limit
         return refusal or Move(reason, tuple(sources), paper, saving, shunned)
 
@@ -200,14 +209,14 @@ class MoveEvaluator:
         self, placeholders: Sequence[Eviction], sources: Sequence[NodeState], doomed: Collection[NodeState]
     ) -> tuple[dict[NodeState, list[PodState]], list[Eviction]]:
         """The seats that the sources' placeholders find on other nodes, and those that find none."""
-        self._stage.spare.occupy(self._cluster, but_not=sources)
-        self.pods_left -= len(self._stage.spare.placed)
+        self._planning.buffer_room.occupy(self._cluster, but_not=sources)
+        self.pods_left -= len(self._planning.buffer_room.placed)
         barred = {*self._no_cheaper_than(sources), *(node.name for node in doomed)}
-        nodes = [node for node in self._stage.destinations() if node.name not in barred and not node.shape.starting]
+        nodes = [node for node in self._planning.destinations() if node.name not in barred and not node.shape.starting]
         fitting = PlacementSimulation(
-            self._shop, placeholders, [node for node in nodes if not self._stage.is_about_to_drift(node)]
+            self._shop, placeholders, [node for node in nodes if not self._planning.is_about_to_drift(node)]
         )
-        fitting.seat()
+        fitting.place()
         return fitting.placer.assumed_pods, [
             Eviction(state, sources[0]) for group in fitting.left_over for state in group.pods
         ]
@@ -225,12 +234,12 @@ class MoveEvaluator:
             return why
         with cluster.trial():
             fitting = PlacementSimulation(self._whole_shop, trips, nodes)
-            if fitting.seat() or _is_too_dear(fitting.least_cost(price), price):
+            if fitting.place() or _is_too_dear(fitting.least_cost(price), price):
                 return why
             self.purchases_left -= 1
             paper = fitting.buy(FallbackLimits(price))
         spot_price = price * (source.shape.labels.get(keys.CAPACITY_TYPE) == keys.SPOT)
-        if paper.homeless or self._unprofitable(paper, price, 1, spot_price):
+        if paper.unplaced or self._unprofitable(paper, price, 1, spot_price):
             return why
         return next((shunned[launch.offering] for launch in paper.launches if launch.offering in shunned), why)
 
@@ -250,7 +259,7 @@ class MoveEvaluator:
         headroom: float,
         may_launch: bool,
     ) -> PodPlacement | Reason:
-        if fitting.seat():
+        if fitting.place():
             return fitting.buy(FallbackLimits())
         if not may_launch:
             return NEEDS_A_NODE
@@ -274,8 +283,8 @@ class MoveEvaluator:
             return NOT_YET_JUDGED
         lone_spot = len(spot) == len(sources) == 1
         paper = fitting.buy(FallbackLimits(price, SPOT_TYPES) if lone_spot else FallbackLimits(price), headroom)
-        if paper.homeless:
-            return next(iter(paper.homeless.values()))
+        if paper.unplaced:
+            return next(iter(paper.unplaced.values()))
         if why := self._unprofitable(paper, price, len(sources), spot_price):
             self._refusals.keep(question, why)
         return why or paper
@@ -342,10 +351,10 @@ def _least_share(sources: int, launches: int) -> float:
     return LEAST_SHARE_OF_A_MERGE if launches < sources else LEAST_SHARE_OF_A_REPACKING
 
 
-def _is_too_dear(floors: tuple[float, float], price: float, sources: int = 1) -> bool:
-    on_one, on_several = floors
+def _is_too_dear(lower_bound: tuple[float, float], price: float, sources: int = 1) -> bool:
+    on_one, on_several = lower_bound
     dearer = on_one >= price - LEAST_SAVING and on_several > (1 - _least_share(sources, 2)) * price
-    return dearer and min(floors) < HOPELESS * price
+    return dearer and min(lower_bound) < HOPELESS * price
 
 
 def _no_cheaper(price: float) -> Reason:

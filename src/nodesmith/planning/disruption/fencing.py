@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Sequence
 from nodesmith.api import keys
 from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.objective import idle_share
+from nodesmith.planning.costs import idle_share
 
 # kube-scheduler stops looking once it has found enough nodes that fit, which is never fewer than 100. If all of
 # those are fenced, it takes one of them.

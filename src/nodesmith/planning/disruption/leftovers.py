@@ -6,11 +6,11 @@ from functools import cache
 from nodesmith.api import keys
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.pool_limits import exceeded
-from nodesmith.planning.disruption.records import is_marked, running_backoff
-from nodesmith.planning.disruption.surges import unfinished
+from nodesmith.planning.disruption.pool_limits import exceeded_resource
+from nodesmith.planning.disruption.surges import unfinished_surges
 from nodesmith.planning.launch.limits import room_under_limits
 from nodesmith.planning.rules.blockers import Candidate
+from nodesmith.planning.rules.records import is_marked, running_backoff
 from nodesmith.planning.state import PlanningState
 
 
@@ -22,7 +22,7 @@ def unused(cluster: Cluster, empty: Sequence[Candidate]) -> Iterator[Candidate]:
     if not empty or any(_is_still_marked(node) and not node.shape.leaving for node in cluster.nodes.values()):
         return
     going = {node for node in cluster.nodes.values() if node.shape.leaving}
-    is_over = cache(lambda pool: exceeded(room_under_limits(cluster, cluster.pools[pool], going)))
+    is_over = cache(lambda pool: exceeded_resource(room_under_limits(cluster, cluster.pools[pool], going)))
     for candidate in empty:
         never_used = candidate.consolidation_off and candidate.claim.status.last_pod_event_time is None
         if never_used or is_over(candidate.pool.name):
@@ -32,14 +32,14 @@ def unused(cluster: Cluster, empty: Sequence[Candidate]) -> Iterator[Candidate]:
                 is_over.cache_clear()
 
 
-def excess(stage: PlanningState, occupied: Iterable[Candidate]) -> Iterator[list[Candidate]]:
+def excess(planning: PlanningState, occupied: Iterable[Candidate]) -> Iterator[list[Candidate]]:
     """For each pool that no move can get under its limit, the replacements that keep it above."""
-    cluster = stage.cluster
+    cluster = planning.cluster
     replacements = {c.node: c for c in occupied if keys.SURGE in c.claim.metadata.annotations}
     for pool in {c.pool.name: c.pool for c in replacements.values()}.values():
-        left = unfinished(cluster, pool) if exceeded(room_under_limits(cluster, pool)) else {}
+        left = unfinished_surges(cluster, pool) if exceeded_resource(room_under_limits(cluster, pool)) else {}
         members = (node for node in cluster.nodes.values() if node.pool_name == pool.name)
-        if left and not any(_is_in_a_move(stage, node) for node in members):
+        if left and not any(_is_in_a_move(planning, node) for node in members):
             due = (
                 node
                 for node, sources in left.items()
@@ -48,9 +48,9 @@ def excess(stage: PlanningState, occupied: Iterable[Candidate]) -> Iterator[list
             yield [replacements[node] for node in due if node in replacements]
 
 
-def _is_in_a_move(stage: PlanningState, node: NodeState) -> bool:
+def _is_in_a_move(planning: PlanningState, node: NodeState) -> bool:
     live = node.claim is not None and not node.claim.deleting
-    return node in stage.reserved or (live and (node.shape.leaving or _is_still_marked(node)))
+    return node in planning.replacements or (live and (node.shape.leaving or _is_still_marked(node)))
 
 
 def _is_still_marked(node: NodeState) -> bool:

@@ -1,7 +1,6 @@
 """Where some nodes' pods would fit on paper, and what would have to be bought for the rest."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 
 from nodesmith.api.reasons import Reason
@@ -12,9 +11,10 @@ from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState, PodClass, PodState, until_pods_change
 from nodesmith.planning.disruption.lower_bound import CostLowerBound
 from nodesmith.planning.launch.diagnosis import pool_refusals
-from nodesmith.planning.launch.launches import FallbackLimits, Launch
+from nodesmith.planning.launch.launches import FallbackLimits
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.launch.planner import LaunchPlanner
+from nodesmith.planning.moves.move import PodPlacement
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
@@ -24,19 +24,6 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import LaunchablePools
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER, Eviction, OrderSearch
 from nodesmith.scheduling.rules import ReachableDomains
-
-
-@dataclass
-class PodPlacement:
-    launches: list[Launch] = field(default_factory=list)
-    seats: dict[NodeState, list[PodState]] = field(default_factory=dict)
-    """On the nodes that are not bought for it."""
-    homeless: dict[str, Reason] = field(default_factory=dict)
-    """By the name of the source, why one of its pods has no place."""
-
-    @property
-    def cost(self) -> float:
-        return sum(launch.price + launch.fee for launch in self.launches)
 
 
 class LaunchOptionsCache:
@@ -58,7 +45,7 @@ class LaunchOptionsCache:
         self._avoid = avoid
 
     @cached_property
-    def without_the_shunned(self) -> "LaunchOptionsCache":
+    def without_recently_failed(self) -> "LaunchOptionsCache":
         avoid = frozenset(self.cluster.catalogues.recently_failed)
         return (
             self
@@ -72,7 +59,7 @@ class LaunchOptionsCache:
         return self._stores[headroom]
 
     @cached_property
-    def floors(self) -> CostLowerBound:
+    def lower_bound(self) -> CostLowerBound:
         return CostLowerBound(self.options())
 
     @cached_property
@@ -125,14 +112,14 @@ class PlacementSimulation:
             for b in self.left_over
             if len(b.relaxations) == 1 and not (b.constraints.spreads or b.constraints.affinity)
         )
-        return self._shop.floors.of({group.cls: len(group.pods) for group in plain}, to_beat)
+        return self._shop.lower_bound.of({group.cls: len(group.pods) for group in plain}, to_beat)
 
-    def seat(self) -> bool:
+    def place(self) -> bool:
         """On the given nodes alone, with all that the pods prefer. Returns whether every pod has a place."""
         self.placer.place_among(self._groups, self._free_capacity, self._standard)
         return not self.left_over
 
-    def seat_by_search(self) -> bool:
+    def place_by_search(self) -> bool:
         """In place of `seat`, for the small and tight layouts that first fit gets wrong."""
         classes = [trip.pod.cls for trip in self._trips]
         if len(classes) > MOST_PODS_TO_STEER or not self._free_capacity.could_hold(classes):
@@ -157,9 +144,11 @@ class PlacementSimulation:
             for group in self.left_over:
                 refusals = [why for pool in options.pools for why in pool_refusals(options, pool, group)]
                 for state in group.pods:
-                    why = _homeless(state, [*refusals, *shop.pools.closed])
-                    paper.homeless.setdefault(state.pod.spec.node_name, why)
-        paper.seats = {node: pods for node, pods in self.placer.assumed_pods.items() if node in self._free_capacity}
+                    why = _no_place(state, [*refusals, *shop.pools.closed])
+                    paper.unplaced.setdefault(state.pod.spec.node_name, why)
+        paper.on_existing = {
+            node: pods for node, pods in self.placer.assumed_pods.items() if node in self._free_capacity
+        }
         return paper
 
     def _standard(self, group: PendingGroup) -> tuple[Constraints, ReachableDomains | None]:
@@ -176,7 +165,7 @@ def samples_of(node: NodeState) -> dict[PodClass, PodState]:
     return {state.cls: state for state in node.workloads if not state.cls.identity.terminating}
 
 
-def _homeless(state: PodState, refusals: Sequence[Reason]) -> Reason:
+def _no_place(state: PodState, refusals: Sequence[Reason]) -> Reason:
     key, detail = state.pod.key, "; ".join(why.message for why in refusals) or "there is no pool to launch from"
     until = min((why.until for why in refusals if why.until), default=None)
     fix = next((why.fix for why in refusals if why.fix), None)

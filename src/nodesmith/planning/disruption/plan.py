@@ -15,30 +15,30 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass
+from nodesmith.planning.costs import disruption_cost, hourly_cost
 from nodesmith.planning.disruption.admit import OTHER_MOVES, accept
 from nodesmith.planning.disruption.effort import Busy, SearchCache
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
 from nodesmith.planning.disruption.leftovers import excess, unused
 from nodesmith.planning.disruption.methods.consolidation import TOO_MANY_TO_COMPARE, Consolidation
 from nodesmith.planning.disruption.methods.drift import DriftPlanner
-from nodesmith.planning.disruption.methods.partitions import islands
 from nodesmith.planning.disruption.methods.repack import Repacking
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.disruption.objective import disruption_cost, hourly_cost
-from nodesmith.planning.disruption.placement import LaunchOptionsCache, PodPlacement, samples_of
-from nodesmith.planning.disruption.records import is_marked
+from nodesmith.planning.disruption.placement import LaunchOptionsCache, samples_of
 from nodesmith.planning.launch.limits import places_left, reservations_of
+from nodesmith.planning.moves.move import Move, PodPlacement
+from nodesmith.planning.moves.partitions import partitions
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import LaunchablePools, sort_pools
+from nodesmith.planning.pools import LaunchablePools, launchable_pools
 from nodesmith.planning.provisioning.pending_pods import immovable
 from nodesmith.planning.provisioning.static_pools import gate_refusal
 from nodesmith.planning.rules.blockers import Candidate, with_claims
-from nodesmith.planning.rules.budget_tracker import REASONS, BudgetTracker
+from nodesmith.planning.rules.budget_tracker import DISRUPTION_REASONS, BudgetTracker
 from nodesmith.planning.rules.lost_work import runs_to_completion
 from nodesmith.planning.rules.not_ready import is_not_ready
+from nodesmith.planning.rules.records import is_marked
 from nodesmith.planning.rules.rolls import Pace, RollHealth, pace_of, serves
 from nodesmith.planning.rules.work_at_risk import at_risk_on
-from nodesmith.planning.state import PlanningState, open_stage
+from nodesmith.planning.state import PlanningState, planning_state
 
 PRICINGS_WHILE_BUSY = 3
 
@@ -82,21 +82,23 @@ def plan_disruption(
     ledger = BudgetTracker(
         cluster, {name for move in moves for name in move.source_names}, memory.waits, memory.watching_since
     )
-    with open_stage(cluster, moves, memory.successor_sizes) as stage:
-        stage.hold_places()
+    with planning_state(cluster, moves, memory.successor_sizes) as planning:
+        planning.hold_places()
         only = (
             None
             if only is None
-            else {*only, *(node.name for node in (*stage.placer.assumed_pods, *stage.spare.placed))}
+            else {*only, *(node.name for node in (*planning.placer.assumed_pods, *planning.buffer_room.placed))}
         )
-        surveyor = _Surveyor(stage, ledger, policy, sort_pools(cluster, paused or {}), memory, cooling or {}, only)
+        surveyor = _Surveyor(
+            planning, ledger, policy, launchable_pools(cluster, paused or {}), memory, cooling or {}, only
+        )
         return surveyor.run(trials or {})
 
 
 class _Surveyor:
     def __init__(
         self,
-        stage: PlanningState,
+        planning: PlanningState,
         ledger: BudgetTracker,
         policy: Policy,
         pools: LaunchablePools,
@@ -105,8 +107,8 @@ class _Surveyor:
         only: Set[str] | None,
     ) -> None:
         self._cooling = cooling
-        self._stage, self._ledger, self._memory = stage, ledger, memory
-        self._cluster, self._result = stage.cluster, DisruptionPlan(only=only)
+        self._planning, self._ledger, self._memory = planning, ledger, memory
+        self._cluster, self._result = planning.cluster, DisruptionPlan(only=only)
         self._pools = {name: pool for name, pool in self._cluster.pools.items() if self._cluster.manages(pool)}
         found, self._policy = list(self._find_candidates()), policy
         self._candidates = [candidate for candidate in found if not is_not_ready(candidate.node)]
@@ -127,10 +129,10 @@ class _Surveyor:
         for candidate in (*self._candidates, *self._not_ready):
             if candidate.node.shape.leaving:
                 result.reasons.pop(candidate.node, None)
-            elif kept := self._stage.spare.reasons(candidate.node):
+            elif kept := self._planning.buffer_room.reasons(candidate.node):
                 result.reasons[candidate.node] = [*kept, *result.reasons.get(candidate.node, ())]
         result.pools = list(self._pools.values())
-        accounts = [(pool, reason) for pool in self._pools for reason in REASONS]
+        accounts = [(pool, reason) for pool in self._pools for reason in DISRUPTION_REASONS]
         result.budgets = {account: (ledger.remaining(*account), ledger.going(*account)) for account in accounts}
         moments = [ledger.allowance(*account).changes_at for account in accounts]
         moments += (why.until for reasons in result.reasons.values() for why in reasons)
@@ -139,11 +141,11 @@ class _Surveyor:
         return result
 
     def _find_candidates(self) -> Iterator[Candidate]:
-        cluster, coverage = self._cluster, self._stage.coverage
+        cluster, coverage = self._cluster, self._planning.coverage
         names = cluster.nodes.keys() if self._result.only is None else cluster.nodes.keys() & self._result.only
         for node in map(cluster.nodes.__getitem__, sorted(names)):
             claim, pool = node.claim, self._pools.get(node.pool_name)
-            if claim is None or pool is None or node.shape.leaving or node in self._stage.reserved:
+            if claim is None or pool is None or node.shape.leaving or node in self._planning.replacements:
                 continue
             # Marks on a node that is in no move are about to be swept off, and new ones would go with them.
             if node.node and node.node.initialized and not is_marked(claim, [node.node]):
@@ -151,12 +153,12 @@ class _Surveyor:
 
     def _explain_moves(self) -> None:
         reasons, nodes = self._result.reasons, self._cluster.nodes
-        for move in (party for party in self._stage.moves if party.waiting_for):
+        for move in (party for party in self._planning.moves if party.waiting_for):
             for name in filter(nodes.__contains__, move.source_names):
                 reasons[nodes[name]] = [
                     Reason("Draining", f"move {move.id} is draining it: {move.waiting_for}", f"node/{name}")
                 ]
-        for node, move_id in self._stage.reserved.items():
+        for node, move_id in self._planning.replacements.items():
             if node.node and node.node.initialized and not node.shape.leaving:
                 reasons[node] = [
                     Reason("HeldForMove", f"it holds places for the pods of move {move_id}", f"node/{node.name}")
@@ -164,7 +166,7 @@ class _Surveyor:
 
     def _staying(self, empty: bool) -> Iterator[Candidate]:
         """A node of a static pool, or with a buffer's room, is wanted even without pods."""
-        hosts, staying = self._stage.spare.placed, (c for c in self._candidates if not c.node.shape.leaving)
+        hosts, staying = self._planning.buffer_room.placed, (c for c in self._candidates if not c.node.shape.leaving)
         return (c for c in staying if (not (c.pods or c.static or c.node in hosts)) == empty)
 
     def _hold(self, candidate: Candidate, reasons: Iterable[Reason | None]) -> bool:
@@ -179,9 +181,9 @@ class _Surveyor:
 
     def _holds(self, candidate: Candidate, *, forced: bool = False) -> list[Reason | None]:
         node = candidate.node
-        guest = self._nominated.get(node.name) or next(iter(self._stage.placer.assumed_pods.get(node, ())), None)
+        guest = self._nominated.get(node.name) or next(iter(self._planning.placer.assumed_pods.get(node, ())), None)
         held = _held_for(self._cluster, guest.pod) if guest else None
-        unless_forced = () if forced else (*candidate.pod_holds, self._stage.missing.hold(node))
+        unless_forced = () if forced else (*candidate.pod_holds, self._planning.missing_successors.hold(node))
         return [*candidate.node_holds, *unless_forced, held, self._cooling.get(node.name)]
 
     def _drain_holds(self, candidate: Candidate, *, forced: bool = False) -> list[Reason | None]:
@@ -189,7 +191,7 @@ class _Surveyor:
         return [*self._holds(candidate, forced=forced), *candidate.drain_holds, *unmovable]
 
     def _consolidation_holds(self, candidate: Candidate) -> list[Reason | None]:
-        lost = self._stage.work.lost_with([candidate.node])
+        lost = self._planning.work_at_risk.lost_with([candidate.node])
         return [*self._drain_holds(candidate), *candidate.consolidation_holds(), *lost]
 
     def _hold_by_budget(self, candidates: Iterable[Candidate], reason: str) -> None:
@@ -220,7 +222,7 @@ class _Surveyor:
             self._ledger.spend([node], reason)
             forced = by_node[node].forced or bool(by_node[node].pods)
             proposal = Move(reason, (node,), PodPlacement(), hourly_cost(self._cluster, node), forced=forced)
-            self._result.moves.append(accept(self._stage, proposal, ()))
+            self._result.moves.append(accept(self._planning, proposal, ()))
         self._hold_by_budget(candidates, reason)
 
     def _remove_not_ready(self) -> None:
@@ -228,7 +230,7 @@ class _Surveyor:
         ledger = self._ledger
         for candidate in self._not_ready:
             holds = [*self._holds(candidate, forced=candidate.forced), gate_refusal(candidate.pool, self._policy)]
-            holds += (*ledger.not_ready.holds(candidate.node), *self._stage.work.lost_with([candidate.node]))
+            holds += (*ledger.not_ready.holds(candidate.node), *self._planning.work_at_risk.lost_with([candidate.node]))
             if self._hold(candidate, holds):
                 continue
             if other := ledger.not_ready_and_going(candidate.pool.name):
@@ -239,21 +241,21 @@ class _Surveyor:
 
     def _remove_leftovers(self) -> None:
         """Last of all, since a new move may want them."""
-        stage, empty = self._stage, self._staying(empty=True)
+        planning, empty = self._planning, self._staying(empty=True)
         free = [c for c in empty if keys.REPLACES in c.claim.metadata.annotations and not any(self._holds(c))]
         for candidate in unused(self._cluster, free):
             self._remove([candidate], EMPTY)
-        for candidates in excess(stage, self._staying(empty=False)):
+        for candidates in excess(planning, self._staying(empty=False)):
             for candidate in candidates:
                 reason = UNDERUTILIZED if keys.CONSOLIDATES in candidate.claim.metadata.annotations else DRIFTED
-                holds = [*self._drain_holds(candidate), *stage.work.lost_with([candidate.node])]
+                holds = [*self._drain_holds(candidate), *planning.work_at_risk.lost_with([candidate.node])]
                 if not self._hold(candidate, [*holds, self._ledger.refusal(candidate.pool.name, reason)]):
                     self._remove([candidate], EMPTY)
                     break
 
     def _replace_drifted(self, trials: Mapping[str, RollHealth]) -> None:
         batches: dict[tuple[str, bool], list[Candidate]] = defaultdict(list)
-        work = self._stage.work
+        work = self._planning.work_at_risk
         for candidate in self._staying(empty=False):
             if candidate.drifted:
                 holds = self._drain_holds(candidate, forced=candidate.forced)
@@ -261,9 +263,9 @@ class _Surveyor:
                 if not self._hold(candidate, [*holds, None if candidate.forced else candidate.inseparable()]):
                     batches[candidate.pool.name, candidate.forced].append(candidate)
         cluster, refusals = self._cluster, self._memory.replacements
-        rivals = [group.pods[0].pod.key for group in self._stage.unseated]
+        rivals = [group.pods[0].pod.key for group in self._planning.unplaced_groups]
         refusals.refresh((_market_of(cluster, self._shop.pools), cluster.revision, *rivals), cluster.now)
-        replacement = DriftPlanner(self._stage, self._shop, self._ledger, refusals)
+        replacement = DriftPlanner(self._planning, self._shop, self._ledger, refusals)
         for (pool, forced), batch in batches.items():
             batch.sort(
                 key=lambda c: (bool(work.lost_with([c.node])), serves(c.node), c.drifted_since, c.claim.age_order)
@@ -280,7 +282,7 @@ class _Surveyor:
         self._result.cut_short |= replacement.cut_short
 
     def _pace(self, pool: str, trials: Mapping[str, RollHealth]) -> Pace:
-        nodes, moves = self._cluster.nodes, (party for party in self._stage.moves)
+        nodes, moves = self._cluster.nodes, (party for party in self._planning.moves)
         sources = (nodes.get(name) for move in moves if move.reason == DRIFTED for name in move.source_names)
         draining = sum(node is not None and node.pool_name == pool for node in sources)
         return pace_of(self._pools[pool], trials.get(pool, RollHealth()), draining, self._cluster)
@@ -288,11 +290,11 @@ class _Surveyor:
     def _consolidate(self, trials: Mapping[str, RollHealth]) -> None:
         # That includes nodes held for waiting pods, which may never come.
         idle = [c.node for c in self._staying(empty=True) if c.will_go_empty]
-        hosts, static = self._stage.spare.placed, self._shop.pools.static
-        arriving = (node for node in self._stage.destinations() if node.shape.starting and not node.workloads)
+        hosts, static = self._planning.buffer_room.placed, self._shop.pools.static
+        arriving = (node for node in self._planning.destinations() if node.shape.starting and not node.workloads)
         idle += (node for node in arriving if node not in hosts and node.pool_name not in static)
         self._recall(idle)
-        quotes = MoveEvaluator(self._stage, self._shop, self._memory.purchases, idle)
+        quotes = MoveEvaluator(self._planning, self._shop, self._memory.purchases, idle)
         since_before, only = self._memory.busy, self._result.only
         self._memory.busy = {name: own for name, own in since_before.items() if only is not None and name not in only}
         batches: dict[str, list[Candidate]] = {EMPTY: [], UNDERUTILIZED: []}
@@ -317,20 +319,22 @@ class _Surveyor:
         self._result.cut_short |= quotes.cut_short
 
     def _recall(self, idle: Sequence[NodeState]) -> None:
-        cluster, stage = self._cluster, self._stage
+        cluster, planning = self._cluster, self._planning
         market = _market_of(cluster, self._shop.pools)
-        moves = [(party.source_names, party.evicting) for party in stage.moves]
-        unwanted = [node.name for node in (*idle, *filter(stage.is_about_to_drift, cluster.nodes.values()))]
-        unwanted += (f"{node.name} {len(placeholders)}" for node, placeholders in stage.spare.placed.items())
+        moves = [(party.source_names, party.evicting) for party in planning.moves]
+        unwanted = [node.name for node in (*idle, *filter(planning.is_about_to_drift, cluster.nodes.values()))]
+        unwanted += (f"{node.name} {len(placeholders)}" for node, placeholders in planning.buffer_room.placed.items())
         self._memory.purchases.refresh(market, cluster.now)
         self._memory.repackings.refresh(market, cluster.now)
-        self._memory.congestion.refresh(stage.traffic(), cluster.now)
-        self._memory.removals.refresh((market, cluster.revision, len(stage.loose), *moves, *unwanted), cluster.now)
+        self._memory.congestion.refresh(planning.moving_pods_key(), cluster.now)
+        self._memory.removals.refresh(
+            (market, cluster.revision, len(planning.pending_pods), *moves, *unwanted), cluster.now
+        )
 
     def _search(
         self, batch: Sequence[Candidate], reason: str, quotes: MoveEvaluator, nearly_calm: Sequence[NodeState]
     ) -> None:
-        search = Consolidation(self._stage, self._shop, quotes, self._ledger, self._memory, reason)
+        search = Consolidation(self._planning, self._shop, quotes, self._ledger, self._memory, reason)
         firsts = self._ledger.within_budget({c.pool.name: c.node for c in batch}.values(), reason)
         with_budget = {node.pool_name for node in firsts}
         affordable = [candidate.node for candidate in batch if candidate.pool.name in with_budget]
@@ -338,7 +342,7 @@ class _Surveyor:
         if self._result.only is not None:
             search.glance(affordable)
             affordable = []
-        plain = (node for node in affordable if node not in self._stage.spare.placed)
+        plain = (node for node in affordable if node not in self._planning.buffer_room.placed)
         repacking.assess([n for n in plain if reason != EMPTY and not self._memory.congestion.get(n.pool_name)])
         for nodes, destinations in self._parted([n for n in affordable if n.pool_name not in repacking.waiting]):
             quotes.focus(destinations)
@@ -359,7 +363,7 @@ class _Surveyor:
         for node in nodes:
             by_pool[node.pool_name].append(node)
         classes = {pool: set[PodClass]().union(*map(samples_of, own)) for pool, own in by_pool.items()}
-        for island in islands(classes, *self._stage.sieved()):
+        for island in partitions(classes, *self._planning.indexed_destinations()):
             yield [node for pool in island.groups for node in by_pool[pool]], island.nodes
 
     def _busy(self, candidate: Candidate, reason: str, quotes: MoveEvaluator, since_before: Busy) -> Reason | None:

@@ -8,28 +8,32 @@ from nodesmith.api.core.quantity import Resources
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.placement import PodPlacement
-from nodesmith.planning.disruption.surges import unfinished
+from nodesmith.planning.disruption.surges import unfinished_surges
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.launch.limits import limit_in_words, room_under_limits
+from nodesmith.planning.moves.move import PodPlacement
 from nodesmith.planning.state import PlanningState
 
 
-def exceeded(room: Resources) -> str:
+def exceeded_resource(room: Resources) -> str:
     """A resource whose limit is passed, if there is one."""
     return next((resource for resource, left in room.items() if left < 0), "")
 
 
-def limit_passed(stage: PlanningState, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
+def limit_passed(planning: PlanningState, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
     """Why the launches must wait: a pool passes its limit by the replacements of one move at most."""
-    running = {party.id for party in stage.moves}
+    running = {party.id for party in planning.moves}
     # A move may count on the replacements of another, or take over those that a rollback has left.
-    buyers = {node: node.claim.metadata.annotations.get(keys.REPLACES) for node in stage.reserved if node.claim}
-    own = {node for node, buyer in buyers.items() if (buyer if buyer in running else stage.reserved[node]) == move_id}
+    buyers = {node: node.claim.metadata.annotations.get(keys.REPLACES) for node in planning.replacements if node.claim}
+    own = {
+        node
+        for node, buyer in buyers.items()
+        if (buyer if buyer in running else planning.replacements[node]) == move_id
+    }
     for pool in {launch.pool.name: launch.pool for launch in launches}.values():
-        resource = exceeded(room_under_limits(stage.cluster, pool, own))
+        resource = exceeded_resource(room_under_limits(planning.cluster, pool, own))
         # If the user has lowered the limit, a replacement is how the pool gets under it.
-        replacements = (*stage.reserved, *unfinished(stage.cluster, pool)) if resource else ()
+        replacements = (*planning.replacements, *unfinished_surges(planning.cluster, pool)) if resource else ()
         if any(node.pool_name == pool.name and node not in own for node in replacements):
             limit, fix = limit_in_words(pool, resource)
             message = f"nodepool {pool.name} is above its limit of {limit}, and launches no replacement meanwhile"
@@ -52,7 +56,7 @@ class PoolWeights:
     def closed_to(self, sources: Sequence[NodeState], paper: PodPlacement) -> tuple[NodeState | None, list[str]]:
         """A source in a limited pool whose pods would go to a lighter pool's nodes, and the names of all such nodes."""
         heavy = self._heavy(sources)
-        for host, pods in paper.seats.items() if heavy else ():
+        for host, pods in paper.on_existing.items() if heavy else ():
             for source in filter(None, (heavy.get(state.pod.spec.node_name) for state in pods)):
                 if self._is_lighter(host.pool_name, source) and self.room(source.pool_name):
                     nodes = self._cluster.nodes.values()
@@ -68,7 +72,7 @@ class PoolWeights:
     def _heavy(self, sources: Sequence[NodeState]) -> dict[str, NodeState]:
         """By name. A pool that is above its limit is meant to shrink."""
         heavier = (node for node in sources if self._weights[node.pool_name] > self._lightest)
-        return {node.name: node for node in heavier if not exceeded(self.room(node.pool_name))}
+        return {node.name: node for node in heavier if not exceeded_resource(self.room(node.pool_name))}
 
     def _is_lighter(self, pool: str, source: NodeState) -> bool:
         return pool in self._weights and self._weights[pool] < self._weights[source.pool_name]

@@ -16,7 +16,7 @@ def surge_record(pool: NodePool, sources: Iterable[str]) -> dict[str, str]:
     return SURGE.entry(Surge(1, tuple(sources), limits)) if limits else {}
 
 
-def unfinished(cluster: Cluster, pool: NodePool) -> dict[NodeState, list[NodeState]]:
+def unfinished_surges(cluster: Cluster, pool: NodePool) -> dict[NodeState, list[NodeState]]:
     """The pool's replacements, each with its sources that are not deleted. A limit lowered since leaves one out."""
     found, limits = {}, limits_of(pool)
     for node in cluster.nodes.values():

@@ -10,7 +10,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.disruption.objective import hourly_cost
+from nodesmith.planning.costs import hourly_cost
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.placement.placer import Placer, required_rules
 from nodesmith.planning.placement.planned_for import place_as_recorded

@@ -11,10 +11,10 @@ from nodesmith.api.pool_settings import FORCE, pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.nodes.drain import keeps_its_name, last_call_of, queued_behind
 from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.planning.placement.placer import NodeQuota, Placer, required_rules
 from nodesmith.planning.placement.planned_for import place_as_recorded, planned_quotas
+from nodesmith.planning.rules.drain import keeps_its_name, last_call_of, queued_behind
 from nodesmith.planning.rules.eviction import (
     covering,
     do_not_disrupt,
@@ -58,7 +58,7 @@ def gather_demand(cluster: Cluster, *, untried_too: bool = False) -> list[PodSta
     return demand
 
 
-def held_back(state: PodState, now: datetime) -> Reason | None:
+def not_refused(state: PodState, now: datetime) -> Reason | None:
     """Why an unbound pod that its scheduler has not refused is no demand."""
     pod, scheduler = state.pod, state.pod.spec.scheduler_name
     if pod.unschedulable or pod.status.nominated_node_name or _awaits_its_volume(state) or _about_to_be_tried(pod, now):
@@ -104,7 +104,7 @@ def stopping_soon(cluster: Cluster) -> Iterator[tuple[PodState, NodeState]]:
             yield state, host
 
 
-def seat_on_existing(placer: Placer, groups: Sequence[PendingGroup]) -> None:
+def place_on_existing(placer: Placer, groups: Sequence[PendingGroup]) -> None:
     """The places that claims were bought for, and then whatever the scheduler can use right now."""
     nodes = [node for node in placer.cluster.nodes.values() if not node.shape.leaving]
     # The scheduler has set aside the room of a pod whose volume is being provisioned.

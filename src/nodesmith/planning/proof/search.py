@@ -16,8 +16,8 @@ from nodesmith.api.core.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints, Spread
 from nodesmith.cluster.state import NodeState, PodClass, PodState
-from nodesmith.planning.nodes.drain import is_critical, tier, tolerates_disruption
 from nodesmith.planning.proof.problem import repelling
+from nodesmith.planning.rules.drain import is_critical, tier, tolerates_disruption
 from nodesmith.scheduling.rules import (
     copies_with_room,
     fixed_refusal,

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from nodesmith.api.core.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass, PodState
-from nodesmith.planning.nodes.drain import is_critical, tolerates_disruption
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.proof.waves import Wave
+from nodesmith.planning.rules.drain import is_critical, tolerates_disruption
 from nodesmith.scheduling.rules import copies_with_room, inter_pod_refusal, resource_refusal
 
 OPENINGS_TRIED = 12

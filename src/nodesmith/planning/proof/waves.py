@@ -7,10 +7,10 @@ import numpy as np
 
 from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.nodes.drain import tier
 from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.problem import DrainProblem, minds
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER, Eviction, OrderSearch, eviction_order
+from nodesmith.planning.rules.drain import tier
 
 MOST_WAVES = 8
 

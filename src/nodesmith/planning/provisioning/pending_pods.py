@@ -10,22 +10,22 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.disruption.move import Move
 from nodesmith.planning.launch.diagnosis import pool_refusals
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.launch.planner import LaunchPlanner
-from nodesmith.planning.move_pods import lift_moves, without_successors
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.moves.pods import lift_moves, without_successors
 from nodesmith.planning.packing.choice import pack_for_the_scheduler
-from nodesmith.planning.placement.demand import gather_demand, seat_on_existing
+from nodesmith.planning.placement.demand import gather_demand, place_on_existing
 from nodesmith.planning.placement.host_groups import find_host_groups, full_host
 from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
 from nodesmith.planning.placement.placer import Placer
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import LaunchablePools, sort_pools
+from nodesmith.planning.pools import LaunchablePools, launchable_pools
 from nodesmith.planning.provisioning.canary import left_to_karpenter
 from nodesmith.planning.provisioning.reclaim import reclaim_sources
-from nodesmith.planning.state import seat_parties
+from nodesmith.planning.state import place_moving_pods
 from nodesmith.scheduling.rules import refusal_everywhere
 
 # These say only that a pool is meant for other pods. They come last, since a long event is cut short.
@@ -66,13 +66,13 @@ def plan_provisioning(
                 demand.append(state)
         if not demand:
             return plan
-        pools = sort_pools(cluster, paused or {})
+        pools = launchable_pools(cluster, paused or {})
         groups = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
         placer = Placer(cluster)
         parties = lift_moves(cluster, moves, stand_ins)
-        seat_on_existing(placer, groups)
+        place_on_existing(placer, groups)
         if waiting(groups):
-            seat_parties(Placer(cluster), parties)
+            place_moving_pods(Placer(cluster), parties)
             plan.roll_back = reclaim_sources(placer, groups, moves)
         if groups := waiting(groups):
             buy_for(plan, placer, pools, groups, policy)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.disruption.move import Move
+from nodesmith.planning.moves.move import Move
 from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.planning.placement.placer import Placer, required_rules
 

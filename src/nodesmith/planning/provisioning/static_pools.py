@@ -17,19 +17,19 @@ from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import Mask
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.disruption.objective import pod_cost
-from nodesmith.planning.disruption.records import is_marked
+from nodesmith.planning.costs import pod_cost
 from nodesmith.planning.launch.diagnosis import NO_TYPES, over_limit
 from nodesmith.planning.launch.drafts import NodeDrafts
 from nodesmith.planning.launch.launches import ANY_PRICE, Launch, launch_of
 from nodesmith.planning.launch.limits import limit_in_words, limits_of
 from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.moves.move import Move
 from nodesmith.planning.nodes.drift import expires_at
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import sort_pools
+from nodesmith.planning.pools import launchable_pools
 from nodesmith.planning.rules.eviction import do_not_disrupt
+from nodesmith.planning.rules.records import is_marked
 from nodesmith.planning.rules.rolls import halt_of
 
 LAUNCHES_PER_PLAN = 100
@@ -40,11 +40,11 @@ class StaticPoolPlan:
     launches: list[Launch] = field(default_factory=list)
     surplus: list[NodeState] = field(default_factory=list)
     """To be deleted, whatever the budgets say."""
-    hindrances: dict[str, Reason] = field(default_factory=dict)
+    shortfalls: dict[str, Reason] = field(default_factory=dict)
     """By pool, why it will not have its replicas even then."""
 
 
-def plan_resizing(
+def plan_static_pools(
     cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Move] = ()
 ) -> StaticPoolPlan:
     """The model is left as it was."""
@@ -52,7 +52,7 @@ def plan_resizing(
     # A replacement is its source's stand-in, and counts only once that has gone.
     pending = {move.id for move in moves if _is_pending(cluster, move)}
     with cluster.trial():
-        for name, closure in sort_pools(cluster, paused or {}).static.items():
+        for name, closure in launchable_pools(cluster, paused or {}).static.items():
             pool = cluster.pools[name]
             members = [
                 n
@@ -71,7 +71,7 @@ def plan_resizing(
                 plan.surplus += (node for node in going if node.name not in sources)
                 why = _kept_by_annotation(pool) if len(free) < -wanted else None
             if wanted and why:
-                plan.hindrances[name] = why
+                plan.shortfalls[name] = why
     return plan
 
 

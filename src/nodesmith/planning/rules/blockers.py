@@ -18,12 +18,10 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import PodQuery
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
-from nodesmith.planning.disruption.records import running_backoff
-from nodesmith.planning.disruption.successors import with_affinity
-from nodesmith.planning.nodes.drain import OVERDUE_AFTER, keeps_its_name, tolerates_disruption
 from nodesmith.planning.nodes.takeover import grace_ends
 from nodesmith.planning.rules.budgets import allowance
-from nodesmith.planning.rules.consolidatable import calm_at
+from nodesmith.planning.rules.consolidatable import consolidatable_at
+from nodesmith.planning.rules.drain import OVERDUE_AFTER, keeps_its_name, tolerates_disruption
 from nodesmith.planning.rules.eviction import (
     allows_one,
     bypass_due,
@@ -34,6 +32,7 @@ from nodesmith.planning.rules.eviction import (
     pdb_refusal,
 )
 from nodesmith.planning.rules.pinned import pinned_holds
+from nodesmith.planning.rules.records import running_backoff
 from nodesmith.planning.rules.rolls import halt_of
 
 NEARLY_CALM = timedelta(seconds=30)
@@ -143,7 +142,7 @@ class Candidate:
     @property
     def nearly_calm(self) -> bool:
         last = self.claim.status.last_pod_event_time
-        due = last and calm_at(self.pool, last)
+        due = last and consolidatable_at(self.pool, last)
         return due is not None and due <= self._cluster.now + NEARLY_CALM
 
     @property
@@ -278,3 +277,9 @@ class Candidate:
             if why is None or may_bypass_pdb(pod, self.settings, self._cluster.now)
             else replace(why, until=bypass_due(pod, self.settings))
         )
+
+
+@until_pods_change
+def with_affinity(node: NodeState) -> list[PodState]:
+    """The node's pods that have a required pod affinity, and are not stopping."""
+    return [s for s in node.workloads if s.cls.needs.required.affinity and not s.cls.identity.terminating]

@@ -10,12 +10,12 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.records import is_marked
 from nodesmith.planning.rules.budgets import BudgetAllowance, allowance
 from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal
 from nodesmith.planning.rules.not_ready import NotReadyNodes, is_not_ready
+from nodesmith.planning.rules.records import is_marked
 
-REASONS = (EMPTY, DRIFTED, UNDERUTILIZED)
+DISRUPTION_REASONS = (EMPTY, DRIFTED, UNDERUTILIZED)
 STARVED_AFTER = timedelta(minutes=10)
 PRECEDENCE_LASTS = timedelta(minutes=2)
 
@@ -134,7 +134,7 @@ class BudgetTracker:
 
     def starved(self, pool: str) -> str:
         """The reason, if any, that has been kept out for so long that it has the budget to itself for a while."""
-        for other in REASONS:
+        for other in DISRUPTION_REASONS:
             if since := self._waits_before.get((pool, other)):
                 waited = self._cluster.now - since
                 if waited % (STARVED_AFTER + PRECEDENCE_LASTS) >= STARVED_AFTER:

@@ -13,7 +13,7 @@ def last_arrival(pods: Iterable[Pod]) -> datetime | None:
     return max(filter(None, (_bound_at(pod) for pod in pods if pod.is_workload or _was_workload(pod))), default=None)
 
 
-def calm_at(pool: NodePool | None, since: datetime) -> datetime | None:
+def consolidatable_at(pool: NodePool | None, since: datetime) -> datetime | None:
     """`since` is when a pod last came or left. None means never."""
     if pool is None or pool.spec.replicas is not None:
         return None

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from nodesmith.api import keys
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.disruption.objective import LEAST_SAVING, disruption_cost, hourly_cost, idle_share
+from nodesmith.planning.costs import disruption_cost, hourly_cost, idle_share
+from nodesmith.planning.disruption.objective import LEAST_SAVING
+from nodesmith.planning.moves.move import Move
 
 
 def most_wasteful_first(cluster: Cluster, nodes: Sequence[NodeState]) -> list[NodeState]:

@@ -9,8 +9,9 @@ from functools import cached_property, partial
 from nodesmith.api import keys
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState
+from nodesmith.planning.costs import hourly_cost
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES, accept, prove
-from nodesmith.planning.disruption.effort import SearchCache, as_they_are
+from nodesmith.planning.disruption.effort import SearchCache, cache_key
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
 from nodesmith.planning.disruption.methods.candidates import (
     best_first,
@@ -18,14 +19,14 @@ from nodesmith.planning.disruption.methods.candidates import (
     most_wasteful_first,
 )
 from nodesmith.planning.disruption.methods.repack import Repacking
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.disruption.objective import LEAST_SAVING, hourly_cost
+from nodesmith.planning.disruption.objective import LEAST_SAVING
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation
-from nodesmith.planning.disruption.records import is_as_repacked
-from nodesmith.planning.nodes.drain import tolerates_disruption
+from nodesmith.planning.moves.move import Move
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.rules.budget_tracker import BudgetTracker
+from nodesmith.planning.rules.drain import tolerates_disruption
+from nodesmith.planning.rules.records import is_as_repacked
 from nodesmith.planning.state import PlanningState
 
 MERGE_SIZES = (2, 3, 4, 6, 10, 16, 32)
@@ -46,15 +47,15 @@ class Consolidation:
 
     def __init__(
         self,
-        stage: PlanningState,
+        planning: PlanningState,
         shop: LaunchOptionsCache,
         quotes: MoveEvaluator,
         ledger: BudgetTracker,
         memory: SearchCache,
         reason: str,
     ) -> None:
-        self._stage, self._shop, self._quotes, self._ledger, self._reason = stage, shop, quotes, ledger, reason
-        self._cluster, self._answers, self._congestion = stage.cluster, memory.removals, memory.congestion
+        self._planning, self._shop, self._quotes, self._ledger, self._reason = planning, shop, quotes, ledger, reason
+        self._cluster, self._answers, self._congestion = planning.cluster, memory.removals, memory.congestion
         self._memory, self._many = memory, False
         self.verdicts: dict[NodeState, Reason] = {}
         """For each node that stays."""
@@ -82,7 +83,7 @@ class Consolidation:
 
     def _in_bulk(self, ranked: Sequence[NodeState], repacking: Repacking | None) -> list[Move]:
         """One deletion of as many nodes as the budgets allow, or a repacking, with no quote for each node first."""
-        plain = (node for node in ranked if node not in self._stage.spare.placed)
+        plain = (node for node in ranked if node not in self._planning.buffer_room.placed)
         open_ = [n for n in plain if not (self._refusal([n]) or self._quotes.without_room(self._reason, n))]
         affordable = self._ledger.within_budget(open_, self._reason)
         pods = itertools.accumulate(len(node.workloads) for node in affordable)
@@ -149,21 +150,21 @@ class Consolidation:
         """One at most, since the pods of two could take each other's places."""
         if repacking is None:
             return []
-        stage = self._stage
+        planning = self._planning
         for pool in dict.fromkeys(node.pool_name for node in ranked):
             proposal = None if self._congestion.get(pool) else repacking.proposal(pool, deletions, is_futile)
             if proposal is None or not self._is_open(proposal.sources) or self._refusal(proposal.sources):
                 continue
-            outcome = prove(stage, proposal)
+            outcome = prove(planning, proposal)
             if not isinstance(outcome, Reason):
                 cheaper = repacking.cheaper_than(proposal)
-                if cheaper and not isinstance(waves := prove(stage, cheaper), Reason):
+                if cheaper and not isinstance(waves := prove(planning, cheaper), Reason):
                     proposal, outcome = cheaper, waves
                 self._ledger.spend(proposal.sources, self._reason)
-                return [accept(stage, proposal, outcome)]
+                return [accept(planning, proposal, outcome)]
             if outcome is not OTHER_MOVES:
                 self._keep(proposal.sources, outcome)
-            elif not stage.loose and all(party.consolidates for party in stage.moves):
+            elif not planning.pending_pods and all(party.consolidates for party in planning.moves):
                 for name in dict.fromkeys(node.pool_name for node in ranked):
                     self._congest(name)  # or smaller moves would keep it waiting, and move its pods first
         return []
@@ -172,17 +173,21 @@ class Consolidation:
         quotes = (
             self._quotes.quote(self._reason, deletion.sources, doomed=own, may_launch=False) for own in (doomed, ())
         )
-        return all(isinstance(found, Reason) or prove(self._stage, found) is NO_SAFE_ORDER for found in quotes)
+        return all(isinstance(found, Reason) or prove(self._planning, found) is NO_SAFE_ORDER for found in quotes)
 
     def _congest(self, pool: str) -> None:
-        self._congestion.refresh(self._stage.traffic(), self._cluster.now)  # with the moves of this very plan
+        self._congestion.refresh(
+            self._planning.moving_pods_key(), self._cluster.now
+        )  # with the moves of this very plan
         self._congestion.keep(pool, OTHER_MOVES)
 
     @cached_property  # or the first island would end the wait, and the second begin it again
     def _arrivals_come_first(self) -> bool:
         """Pods that wait for new nodes are about to rearrange the free room. But there may always be such pods."""
         memory, now = self._memory, self._cluster.now
-        arriving = any(n.shape.starting and n not in self._stage.reserved for n in self._stage.placer.assumed_pods)
+        arriving = any(
+            n.shape.starting and n not in self._planning.replacements for n in self._planning.placer.assumed_pods
+        )
         since = memory.postponed_since or now
         memory.postponed_since = since if arriving and now - since < LONGEST_POSTPONEMENT else None
         return memory.postponed_since is not None
@@ -190,7 +195,7 @@ class Consolidation:
     def _lead(self, sources: Sequence[NodeState]) -> Move | None:
         if self._refusal(sources):
             return None
-        if isinstance(known := self._answers.get(as_they_are(sources)), Move) and known.sources == tuple(sources):
+        if isinstance(known := self._answers.get(cache_key(sources)), Move) and known.sources == tuple(sources):
             return known
         answer = self._quotes.quote(self._reason, sources)
         if answer is not NOT_YET_JUDGED:
@@ -198,13 +203,13 @@ class Consolidation:
         return answer if isinstance(answer, Move) else None
 
     def _refusal(self, sources: Sequence[NodeState]) -> Reason | None:
-        if isinstance(known := self._answers.get(as_they_are(sources)), Reason):
+        if isinstance(known := self._answers.get(cache_key(sources)), Reason):
             return known
         return next(filter(None, (self._congestion.get(node.pool_name) for node in sources)), None)
 
     def _keep(self, sources: Sequence[NodeState], answer: Move | Reason) -> None:
         dear = self._many or (isinstance(answer, Reason) and answer.code in _DEAR)
-        self._answers.keep(as_they_are(sources), answer, dear=dear and answer is not OTHER_MOVES)
+        self._answers.keep(cache_key(sources), answer, dear=dear and answer is not OTHER_MOVES)
 
     def _doomed(self, nodes: Sequence[NodeState]) -> list[NodeState]:
         """Of the nodes that could each be deleted, those that can all be. Settling that first spares pods two moves."""
@@ -219,9 +224,9 @@ class Consolidation:
                 with cluster.trial() as attempt:
                     for trip in guests[node]:
                         cluster.lift(trip.pod, node)
-                    trips = [*guests[node], *self._stage.vacate([node])]
+                    trips = [*guests[node], *self._planning.vacate([node])]
                     fitting = PlacementSimulation(self._shop, trips, rest := free_capacity.without([node.name]))
-                    if fitting.seat():
+                    if fitting.place():
                         attempt.keep()
                         free_capacity = rest
                         free_capacity.measure_again(fitting.placer.assumed_pods)
@@ -258,7 +263,7 @@ class Consolidation:
             yield from filter(None, map(self._lead, filter(self._is_open, itertools.combinations(ranked, 2))))
 
     def _is_open(self, sources: Sequence[NodeState]) -> bool:
-        held = self._stage.placer.assumed_pods
+        held = self._planning.placer.assumed_pods
         if any(node.shape.leaving or node in held for node in sources):
             return False
         return len(self._ledger.within_budget(sources, self._reason)) == len(sources)
@@ -271,16 +276,16 @@ class Consolidation:
             if isinstance(attempt, Reason):
                 refusals.append(attempt)
                 continue
-            outcome = OTHER_MOVES if self._risks_harm(attempt.sources) else prove(self._stage, attempt)
+            outcome = OTHER_MOVES if self._risks_harm(attempt.sources) else prove(self._planning, attempt)
             if not isinstance(outcome, Reason):
                 self._ledger.spend(attempt.sources, self._reason)
-                return accept(self._stage, attempt, outcome)
+                return accept(self._planning, attempt, outcome)
             failures.append(outcome)
-            if outcome is OTHER_MOVES and not attempt.placement.seats:
+            if outcome is OTHER_MOVES and not attempt.placement.on_existing:
                 break  # it needed no room but its own, so no variation will do better
         why = (failures or refusals)[0]
         self._keep(lead.sources, why)
-        if why is OTHER_MOVES and self._many and self._stage.placer.assumed_pods:
+        if why is OTHER_MOVES and self._many and self._planning.placer.assumed_pods:
             for node in lead.sources:
                 self._congest(node.pool_name)
         return None
@@ -290,7 +295,9 @@ class Consolidation:
         yield first
         if isinstance(first, Move):
             price = self._price(first.sources)
-            for headroom, holes in itertools.product(HEADROOMS, (True, False) if first.placement.seats else (True,)):
+            for headroom, holes in itertools.product(
+                HEADROOMS, (True, False) if first.placement.on_existing else (True,)
+            ):
                 if (headroom, holes) != (0, True) and first.placement.cost * (1 + headroom) < price:
                     yield self._quotes.quote(self._reason, first.sources, use_holes=holes, headroom=headroom)
 
@@ -329,7 +336,9 @@ class Consolidation:
 
     def _risks_harm(self, sources: Sequence[NodeState]) -> bool:
         """Whether the nodes could each go alone, but not beside the moves that have started."""
-        return self._risks_an_outage(sources) or bool(self._stage.moves and self._stage.work.lost_with(sources))
+        return self._risks_an_outage(sources) or bool(
+            self._planning.moves and self._planning.work_at_risk.lost_with(sources)
+        )
 
     def _risks_an_outage(self, sources: Sequence[NodeState]) -> bool:
         """Pods that tolerate the taint may return to their sources, and then go down with them. Never two at once."""

@@ -14,13 +14,13 @@ from nodesmith.api import keys
 from nodesmith.api.karpenter import UNDERUTILIZED
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
+from nodesmith.planning.costs import hourly_cost, workload_requests
 from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.evaluate import LEAST_SHARE_OF_A_REPACKING, MoveEvaluator
 from nodesmith.planning.disruption.fencing import MOST_FENCED
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.disruption.objective import LEAST_SAVING, asked_for, hourly_cost
+from nodesmith.planning.disruption.objective import LEAST_SAVING
 from nodesmith.planning.disruption.placement import LaunchOptionsCache
-from nodesmith.planning.disruption.records import is_as_repacked
+from nodesmith.planning.moves.move import Move
 from nodesmith.planning.packing.fleet import MOST_BOXES, pack_thoroughly
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
@@ -28,6 +28,7 @@ from nodesmith.planning.packing.values import shadow_prices
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER
 from nodesmith.planning.proof.steering import can_be_steered
 from nodesmith.planning.rules.budget_tracker import BudgetTracker
+from nodesmith.planning.rules.records import is_as_repacked
 
 WASTED_SHARES = (0.03, 0.1, 0.25)
 """Nodes that waste this much of their price go together. If that saves too little, the next share is tried."""
@@ -53,7 +54,7 @@ class Repacking:
         nearly_calm: Sequence[NodeState],
     ) -> None:
         """The `nearly_calm` nodes are about to be candidates too."""
-        self._shop, self._quotes, self._ledger, self._memory = shop.without_the_shunned, quotes, ledger, memory
+        self._shop, self._quotes, self._ledger, self._memory = shop.without_recently_failed, quotes, ledger, memory
         self._cluster, self._nearly_calm = shop.cluster, dict.fromkeys(nearly_calm)
         self._cost_of = cache(partial(hourly_cost, shop.cluster))
         self._candidates: dict[str, list[NodeState]] = {}
@@ -118,7 +119,9 @@ class Repacking:
             return {}
         room = np.concatenate([offerings.room[offerings.frontier] for offerings in offering_groups])
         price = np.concatenate([offerings.price[offerings.frontier] for offerings in offering_groups])
-        loads = np.array([[asked_for(node).get(resource, 0) for resource in options.resources] for node in nodes])
+        loads = np.array(
+            [[workload_requests(node).get(resource, 0) for resource in options.resources] for node in nodes]
+        )
         worth = loads @ shadow_prices(room, price, loads.sum(axis=0).astype(np.float64))[0]
         waste = {node: self._price([node]) - float(own) for node, own in zip(nodes, worth, strict=True)}
         return {node: own for node, own in waste.items() if own > WASTED_SHARES[0] * self._price([node])}

@@ -31,7 +31,7 @@ class _Meter:
         return {pool: dollars + self._hourly.get(pool, 0.0) * hours for pool, dollars in self._dollars.items()}
 
 
-class Ledger:
+class CostCounters:
     """A plan's prices hold until the next plan."""
 
     def __init__(self) -> None:

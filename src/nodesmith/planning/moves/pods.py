@@ -9,8 +9,8 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.disruption.move import Move
-from nodesmith.planning.disruption.successors import Successors
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.moves.successors import Successors
 from nodesmith.planning.placement.demand import LEAD_TIME, stopping_soon
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.rules.eviction import do_not_disrupt, moved_by_operator, pdb_refusal

@@ -16,11 +16,11 @@ from nodesmith.cluster.state import NodeState
 from nodesmith.cluster.totals import Amounts, ExtraCost
 
 Key = TypeVar("Key", bound=Hashable)
-Census = dict[str, PlannedNode]
+NodesByName = dict[str, PlannedNode]
 """By name, each with its load at that moment as `before`."""
 
 
-class Totals(NamedTuple):
+class BillTotals(NamedTuple):
     before: float
     after: float
     settled: float
@@ -50,14 +50,14 @@ def describe(cluster: Cluster, node: NodeState) -> PlannedNode:
     )
 
 
-def take_census(cluster: Cluster) -> Census:
+def describe_nodes(cluster: Cluster) -> NodesByName:
     return {name: describe(cluster, node) for name, node in cluster.nodes.items()}
 
 
 def side_by_side(
-    before: Census, after: Census, settled: Census, reasons: Mapping[str, list[Reason]]
+    before: NodesByName, after: NodesByName, settled: NodesByName, reasons: Mapping[str, list[Reason]]
 ) -> list[PlannedNode]:
-    def load(census: Census, name: str) -> Load | None:
+    def load(census: NodesByName, name: str) -> Load | None:
         return census[name].before if name in census else None
 
     return [
@@ -72,10 +72,10 @@ def side_by_side(
     ]
 
 
-def totals(nodes: Iterable[PlannedNode]) -> Totals:
+def totals(nodes: Iterable[PlannedNode]) -> BillTotals:
     billed = [(node.price, (node.before, node.after, node.settled)) for node in nodes if node.price is not None]
     before, after, settled = ([price for price, loads in billed if loads[moment]] for moment in range(3))
-    return Totals(dollars(before), dollars(after), dollars(settled), Count(len(before), len(after), len(settled)))
+    return BillTotals(dollars(before), dollars(after), dollars(settled), Count(len(before), len(after), len(settled)))
 
 
 def extras(nodes: Sequence[PlannedNode]) -> CostExtras:

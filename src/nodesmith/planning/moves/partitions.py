@@ -39,7 +39,7 @@ class _Reach(Generic[Group]):
         self.counted_by |= other.counted_by
 
 
-def islands(
+def partitions(
     groups: Mapping[Group, Collection[PodClass]],
     nodes: Sequence[NodeState],
     filter_index: NodeFilterIndex | None = None,

@@ -10,7 +10,7 @@ from nodesmith.api.core.quantity import CPU, MEMORY, Resources
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.objective import asked_for
+from nodesmith.planning.costs import workload_requests
 
 FIRST_BACKOFF = timedelta(minutes=5)
 LONGEST_BACKOFF = timedelta(hours=6)
@@ -38,7 +38,7 @@ def is_as_repacked(node: NodeState) -> bool:
     """Whether a repacking filled the node, and it has no fewer pods now, nor much smaller ones."""
     if (then := REPACKED.read(node.claim)) is None:
         return False
-    asked = asked_for(node)
+    asked = workload_requests(node)
     shrunk = asked.get(CPU, 0) < STILL_AS_FULL * then.cpu or asked.get(MEMORY, 0) < STILL_AS_FULL * then.memory
     return 0 < then.pods <= len(node.workloads) and not shrunk
 

@@ -1,17 +1,28 @@
 """The move: nodes to remove, and where their pods will go."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED
-from nodesmith.cluster.model import Cluster
+from nodesmith.api.karpenter import DRIFTED
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodClass, PodState
-from nodesmith.planning.disruption.objective import BalancedScorer
-from nodesmith.planning.disruption.placement import PodPlacement
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.proof.search import Eviction
+
+
+@dataclass
+class PodPlacement:
+    launches: list[Launch] = field(default_factory=list)
+    on_existing: dict[NodeState, list[PodState]] = field(default_factory=dict)
+    """On the nodes that are not bought for it."""
+    unplaced: dict[str, Reason] = field(default_factory=dict)
+    """By the name of the source, why one of its pods has no place."""
+
+    @property
+    def cost(self) -> float:
+        return sum(launch.price + launch.fee for launch in self.launches)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +88,7 @@ class Move:
     @property
     def hosts(self) -> list[NodeState]:
         """The existing nodes that would take its pods."""
-        return list(self.placement.seats)
+        return list(self.placement.on_existing)
 
     @property
     def bought(self) -> set[str]:
@@ -96,15 +107,3 @@ class Move:
     @cached_property
     def classes(self) -> set[PodClass]:
         return {pod.cls for pod in self.pods}
-
-
-def with_scores(cluster: Cluster, moves: Sequence[Move]) -> list[Move]:
-    """Returns the moves, each consolidation with its scores."""
-    scorer = BalancedScorer(cluster)
-
-    def scores(move: Move) -> dict[str, float]:
-        pools = dict.fromkeys(node.pool_name for node in move.sources)
-        balanced = (name for name in pools if cluster.pools[name].spec.disruption.consolidation_policy == "Balanced")
-        return {name: scorer.score(name, move.sources, move.saving) for name in balanced}
-
-    return [replace(move, scores=scores(move)) if move.reason == UNDERUTILIZED else move for move in moves]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from nodesmith.api import keys
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.kinds import PDB, POD, VOLUME_ATTACHMENT
-from nodesmith.planning.nodes.drain import DrainState, EvictionRefusal, awaited_attachments, next_step
+from nodesmith.planning.rules.drain import DrainState, EvictionRefusal, awaited_attachments, next_step
 from tests.support import manifests as m
 
 START = datetime(2026, 1, 6, 12, tzinfo=UTC)

@@ -11,10 +11,11 @@ from nodesmith.api.core.quantity import CPU, MEMORY, Resources
 from nodesmith.api.core.selectors import one_of
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints, NodeFilter, PodNeeds, PodQuery
-from nodesmith.cluster.state import NodeState, PodState, until_pods_change
+from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.cluster.volumes import VOLUME
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.proof.search import Eviction
+from nodesmith.planning.rules.blockers import with_affinity
 
 Sizes = Mapping[str, Resources]
 """By the UID of an owner, what its latest successor requested, if admission has made one larger than the old pod."""
@@ -90,12 +91,6 @@ class Successors:
             for query in chain(*state.cls.needs.required.affinity)
             if not query.per_host and query.key in node.shape.labels and _is_confined(state, query.key)
         }
-
-
-@until_pods_change
-def with_affinity(node: NodeState) -> list[PodState]:
-    """The node's pods that have a required pod affinity, and are not stopping."""
-    return [s for s in node.workloads if s.cls.needs.required.affinity and not s.cls.identity.terminating]
 
 
 def _is_confined(state: PodState, key: str) -> bool:

@@ -1,0 +1,1 @@
+"""The move, and the pods that moves have on their way."""
