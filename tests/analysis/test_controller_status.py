@@ -50,7 +50,7 @@ def wary(pool):
         for name in m.PRICES
         for zone in m.ZONES
     )
-    return with_record(pool, keys.BULLETIN, ControllerStatus(1, Policy(spot_to_spot=True), tuple(setbacks)))
+    return with_record(pool, keys.CONTROLLER_STATUS, ControllerStatus(1, Policy(spot_to_spot=True), tuple(setbacks)))
 
 
 def node(name="big", type_="s16", cpu="1", **options):
@@ -101,7 +101,7 @@ def test_a_roll_that_waits_for_its_newest_nodes_is_explained(source):
 
 def test_a_bulletin_from_the_end_of_time_is_none():
     setback = OfferingFailure(OfferingKey("s2", "za", keys.SPOT), INTERRUPTION, NOW.replace(9999, 12, 31), 1)
-    pool = with_record(m.pool(), keys.BULLETIN, ControllerStatus(1, setbacks=(setback,)))
+    pool = with_record(m.pool(), keys.CONTROLLER_STATUS, ControllerStatus(1, setbacks=(setback,)))
     assert status_of(m.typed(kinds.NODE_POOL, pool)) == ControllerStatus(1)
 
 

@@ -14,16 +14,16 @@ from nodesmith.analysis.plan import forecast
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys
+from nodesmith.api.unstructured import merged
 from nodesmith.inputs import load, read
-from nodesmith.inputs.assembly import assemble
 from nodesmith.inputs.catalogue import InputCatalogue
-from nodesmith.inputs.gates import gate_notices, open_gates
+from nodesmith.inputs.gates import add_gated_objects, gate_notices
+from nodesmith.inputs.model import build_model
 from nodesmith.planning.controller_status import ControllerStatus
 from nodesmith.planning.policy import Policy
 from nodesmith.report.explain import in_depth, overview
 from nodesmith.report.html.plan import plan_page
 from nodesmith.report.plan import as_text
-from nodesmith.sim.apiserver.documents import merged
 from tests.analysis.plan.test_plan import PROTECTED, with_claim
 from tests.controllers.provisioning.test_reservations import with_reservation
 from tests.support import manifests as m
@@ -40,7 +40,7 @@ S2 = m.among(keys.INSTANCE_TYPE, "s2")
 def source_of(tmp_path):
     def source(*manifests, types=SMALL):
         reading = read([saved(tmp_path, m.node_class(), *flat(manifests))], None, None)
-        return assemble(dataclasses.replace(reading, taken_at=NOW), InputCatalogue(types, "test"))
+        return build_model(dataclasses.replace(reading, taken_at=NOW), InputCatalogue(types, "test"))
 
     return source
 
@@ -54,7 +54,7 @@ def plan_for(source_of):
 def explained(source_of):
     def explain(name, *manifests, policy=ALL_GATES, **options):
         source = source_of(*manifests, **options)
-        shut_out = open_gates(source.cluster, source.objects, policy)
+        shut_out = add_gated_objects(source.cluster, source.objects, policy)
         subject = find_subject(source.cluster, name, shut_out)
         found = make_explanation(source.cluster, policy, subject, shut_out=shut_out)
         assert in_depth(found).count(f"{subject.kind}/{subject.name} {found.items[0].summary}") == 1
@@ -65,7 +65,7 @@ def explained(source_of):
 
 
 def plan_of(source, policy=ALL_GATES):
-    notices = list(gate_notices(open_gates(source.cluster, source.objects, policy)))
+    notices = list(gate_notices(add_gated_objects(source.cluster, source.objects, policy)))
     return make_plan(source.cluster, policy, notices=notices)
 
 
@@ -191,7 +191,7 @@ def test_faults_of_overlays_and_buffers_are_notices_and_reasons(plan_for, explai
     assert codes(explained("capacitybuffer/lost", given)) == ["PodTemplateNotFound"]
     assert codes(explained("capacitybuffer/spare", given)) == ["Resolved", "InsufficientResources"]
     source = source_of(given)
-    open_gates(source.cluster, source.objects, ALL_GATES)
+    add_gated_objects(source.cluster, source.objects, ALL_GATES)
     assert "default/lost   keeps no room" in overview(make_explanation(source.cluster, ALL_GATES))
 
 
@@ -301,7 +301,9 @@ def test_a_snapshot_gives_the_same_plan_and_no_secret(source_of, tmp_path, anony
 
 def test_the_hint_for_a_full_dump_names_only_kinds_that_the_cluster_serves(source_of):
     bulletin = msgspec.json.encode(ControllerStatus(1, Policy(node_overlay=True))).decode()
-    posted = source_of(merged(m.pool(), {"metadata": {"annotations": {keys.BULLETIN: bulletin}}}), ready_node("a"))
+    posted = source_of(
+        merged(m.pool(), {"metadata": {"annotations": {keys.CONTROLLER_STATUS: bulletin}}}), ready_node("a")
+    )
     assert told(posted, "no NodeOverlays, although")
     assert told(posted, "daemonsets,jobs,pods,nodeoverlays > dump.json")
     assert told(source_of(m.pool(), m.overlay("mine", price="1"), ready_node("a")), "daemonsets,jobs,pods > dump.json")

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from nodesmith.api.unstructured import merged
 from nodesmith.cli.main import main
 from nodesmith.files.errors import InputError
-from nodesmith.sim.apiserver.documents import merged
 from tests.support import manifests as m
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.inputs.sources import as_written, only, saved, small_dump

@@ -11,10 +11,10 @@ from nodesmith.analysis.lint.findings import field_name
 from nodesmith.analysis.lint.schemas import EACH, definition_of, parts
 from nodesmith.api.aws import ec2
 from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.unstructured import merged
 from nodesmith.api.unsupported import read_object, refusal
 from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
 from nodesmith.providers.aws.userdata.bootstrap import ClusterDetails
-from nodesmith.sim.apiserver.documents import merged
 from tests.support import manifests as m
 from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 

@@ -16,6 +16,7 @@ from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.analysis.plan.selectors import selector_notices
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys
+from nodesmith.api.unstructured import merged
 from nodesmith.cli.commands import explain, plan
 from nodesmith.cli.main import main
 from nodesmith.cli.options.policy import policy_of
@@ -25,7 +26,6 @@ from nodesmith.planning.policy import Policy
 from nodesmith.report.explain import in_depth, overview
 from nodesmith.report.html.plan import plan_page
 from nodesmith.report.plan import as_text
-from nodesmith.sim.apiserver.documents import merged
 from tests.analysis.plan.test_plan import PROTECTED, with_claim
 from tests.analysis.test_controller_status import with_record
 from tests.support import manifests as m
@@ -151,7 +151,7 @@ def test_flags_that_cannot_apply_are_not_passed_over(nodesmith):
 
 def test_a_flag_outranks_what_the_controller_posted_and_a_switch_needs_no_value(nodesmith):
     posted = Policy(respect_preferences=False, strict_min_values=False, ignore_dra_requests=False)
-    cluster = build(with_record(m.pool(), keys.BULLETIN, ControllerStatus(1, posted)))
+    cluster = build(with_record(m.pool(), keys.CONTROLLER_STATUS, ControllerStatus(1, posted)))
     assert policy_of(None, None, None, {}, cluster) == posted
     assert policy_of("Respect", "Strict", True, {}, cluster) == Policy()
     assert nodesmith("explain", "--ignore-dra-requests", "nodepool/search", "-f", DUMP)[0] == 0

@@ -9,8 +9,8 @@ import pytest
 from nodesmith.api import keys, kinds
 from nodesmith.api.kinds import DEPLOYMENT, PRIORITY_CLASS, STATEFUL_SET, Kind
 from nodesmith.api.meta import Object
+from nodesmith.api.unstructured import owner_reference
 from nodesmith.kube.port import AlreadyExists, Conflict, EvictionBlocked, NotFound, Refused
-from nodesmith.sim.apiserver.documents import owner_reference
 from tests.contract.subject import NO_NODE, contract
 from tests.support import manifests
 

@@ -8,10 +8,10 @@ from random import Random
 import pytest
 
 from nodesmith.api import keys
+from nodesmith.api.unstructured import merged
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.shapes import SHAPE_ONLY
 from nodesmith.providers.aws.catalogue.offline import ec2_types
-from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.run import simulate

@@ -7,10 +7,10 @@ import structlog
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.workloads import INDEX_FAILURES
+from nodesmith.api.unstructured import merged
 from nodesmith.inputs import load
 from nodesmith.kube.decoding import ObjectDecoder
 from nodesmith.planning.rules.lost_work import job_key, losses
-from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.run import simulate
 from tests.analysis.snapshot.test_snapshot import snapshot
 from tests.support import manifests as m

@@ -6,11 +6,11 @@ import yaml
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import kinds
 from nodesmith.api.kinds import DEPLOYMENT
+from nodesmith.api.unstructured import merged
 from nodesmith.files.errors import InputError
 from nodesmith.inputs import load
-from nodesmith.inputs.gates import open_gates
+from nodesmith.inputs.gates import add_gated_objects
 from nodesmith.providers import crds
-from nodesmith.sim.apiserver.documents import merged
 from tests.support import manifests as m
 from tests.support.controllers.gates import ALL_GATES
 from tests.support.inputs.sources import plan_of, told
@@ -66,7 +66,7 @@ def test_a_buffer_brings_only_its_own_workload_and_a_missing_crd_is_no_error(pla
     live = load(kubeconfig=plane.kubeconfig)
     (snapshot := tmp_path / "snapshot.json").write_bytes(b"".join(snapshot_lines(live)))
     for source in (live, load([snapshot])):
-        assert (open_gates(source.cluster, source.objects, ALL_GATES), source.warnings) == ([], [])
+        assert (add_gated_objects(source.cluster, source.objects, ALL_GATES), source.warnings) == ([], [])
         assert [found.name for found in source.all(DEPLOYMENT)] == ["shape"]
         assert (len(source.all(kinds.POD)), source.cluster.buffers.requests["default/spare"].places) == (3, 2)
         assert list(source.cluster.overlays.objects) == ["o"]

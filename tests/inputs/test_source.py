@@ -7,10 +7,10 @@ import pytest
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import DRIFTED
+from nodesmith.api.unstructured import merged
 from nodesmith.files import json_stream, manifests
 from nodesmith.files.errors import InputError
 from nodesmith.inputs import load
-from nodesmith.sim.apiserver.documents import merged
 from tests.support import manifests as m
 from tests.support.aws.account import account  # noqa: F401
 from tests.support.aws.ec2_classes import ec2_class
@@ -141,9 +141,9 @@ def test_an_accounts_catalogue_is_read_and_kept_in_a_snapshot(tmp_path, account)
     account.eks_cluster("shop")
     source = loaded(tmp_path, ec2_class("general"), POOL, m.pod("web"), account=True)
     (path := tmp_path / "snapshot.json").write_bytes(b"".join(snapshot_lines(source)))
-    assert "topology.k8s.aws/zone-id" in source.stock.of_class("general")[0].offerings[0].labels
+    assert "topology.k8s.aws/zone-id" in source.catalogue.of_class("general")[0].offerings[0].labels
     assert plan_of(load([path]))["launches"] == plan_of(source)["launches"] != []
-    assert load([path]).stock.source == source.stock.source
+    assert load([path]).catalogue.source == source.catalogue.source
 
 
 def test_v1beta1_is_converted(tmp_path):

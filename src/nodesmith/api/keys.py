@@ -57,7 +57,7 @@ CONSOLIDATES = "nodesmith.dev/consolidates"
 REPACKED = "nodesmith.dev/repacked"
 EXPECTED_TAINTS = "nodesmith.dev/expected-taints"
 ROLL = "nodesmith.dev/roll"
-BULLETIN = "nodesmith.dev/controller"
+CONTROLLER_STATUS = "nodesmith.dev/controller"
 MOVED_BY_OPERATOR = "nodesmith.dev/moved-by-operator"
 CLASS_HASH_RECORD = "nodesmith.dev/class-hash"
 KWOK_CLAIM_NAME = "nodesmith.dev/kwok-claim-name"
@@ -65,7 +65,7 @@ KWOK_CLAIM_UID = "nodesmith.dev/kwok-claim-uid"
 KWOK_TERMINATED = "nodesmith.dev/kwok-terminated"
 # The controller's own records, which a hand-back removes. Any other key under the prefix is a user's setting.
 STATE_ANNOTATIONS = (
-    *(PLANNED_FOR, MOVE, REPLACES, BACKOFF, TAKEOVER, DRAIN, CLASS_HASH_RECORD, CONSOLIDATES, ROLL, BULLETIN),
+    *(PLANNED_FOR, MOVE, REPLACES, BACKOFF, TAKEOVER, DRAIN, CLASS_HASH_RECORD, CONSOLIDATES, ROLL, CONTROLLER_STATUS),
     *(REPACKED, EXPECTED_TAINTS, OWNERS, SURGE, ZONE_ORDER, KWOK_CLAIM_NAME, KWOK_CLAIM_UID, KWOK_TERMINATED),
 )
 

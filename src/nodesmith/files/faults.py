@@ -23,7 +23,7 @@ _TYPE_NAMES = {
 }
 
 
-class Fault(InputError):
+class ManifestError(InputError):
     """What is wrong with one object."""
 
     def __init__(self, manifest: Manifest, path: tuple[Step, ...], problem: str) -> None:
@@ -32,11 +32,11 @@ class Fault(InputError):
         self.manifest, self.path, self.problem = manifest, path, problem
 
 
-def fault(manifest: Manifest, path: Iterable[Step], problem: str) -> Fault:
-    return Fault(manifest, tuple(path), problem)
+def fault(manifest: Manifest, path: Iterable[Step], problem: str) -> ManifestError:
+    return ManifestError(manifest, tuple(path), problem)
 
 
-def fault_from(manifest: Manifest, complaint: str) -> Fault:
+def fault_from(manifest: Manifest, complaint: str) -> ManifestError:
     return fault(manifest, *dissect(manifest, complaint))
 
 

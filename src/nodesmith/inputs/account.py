@@ -6,11 +6,11 @@ from nodesmith.api import kinds
 from nodesmith.api.aws.ec2 import Ec2NodeClass
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.catalogue import InputCatalogue, asks_for_dedicated, bundled_ec2
-from nodesmith.inputs.items import Item, Warn, of_kind
+from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.providers.loading import load_factory
 
 
-def account_stock(items: Sequence[Item], warn: Warn) -> InputCatalogue:
+def account_stock(items: Sequence[InputObject], warn: Warn) -> InputCatalogue:
     """A class that the account cannot resolve gets the bundled catalogue. Raises InputError."""
     if not (classes := [item.view for item in items if isinstance(item.view, Ec2NodeClass)]):
         raise InputError("--provider aws: the input has no EC2NodeClass, nor a pool that refers to one")

@@ -8,15 +8,15 @@ from nodesmith.api.core.storage import DEFAULT_CLASS
 from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import PRIORITY_CLASS, STATEFUL_SET, Kind
 from nodesmith.api.meta import Json, Object
-from nodesmith.inputs.items import Item, Warn, of_kind, ready_class, some
+from nodesmith.inputs.items import InputObject, Warn, of_kind, ready_class, some
 
 _ASSUMED_STORAGE = "assumed-default"
 _SHARED = {"ReadWriteMany", "ReadOnlyMany"}
 
 
-def assumed_items(items: Sequence[Item], class_kind: Kind[NodeClass], warn: Warn) -> list[Item]:
+def assumed_items(items: Sequence[InputObject], class_kind: Kind[NodeClass], warn: Warn) -> list[InputObject]:
     """`items` are all that the run will ever be given, so nothing that arrives later is assumed."""
-    assumed: list[Item] = []
+    assumed: list[InputObject] = []
     for found, how in (
         (_node_classes(items, class_kind, warn), "Ready"),
         (_priority_classes(items), "the priority of its pods in a dump, or else 0"),
@@ -32,7 +32,7 @@ def assumed_items(items: Sequence[Item], class_kind: Kind[NodeClass], warn: Warn
     return assumed
 
 
-def pod_specs(items: Sequence[Item]) -> Iterator[tuple[Item, PodSpec]]:
+def pod_specs(items: Sequence[InputObject]) -> Iterator[tuple[InputObject, PodSpec]]:
     """Of pods and of workloads' templates."""
     for item in items:
         spec = getattr(item.view, "spec", None)
@@ -41,11 +41,11 @@ def pod_specs(items: Sequence[Item]) -> Iterator[tuple[Item, PodSpec]]:
             yield item, spec
 
 
-def _keys(items: Sequence[Item], kind: Kind[Object]) -> set[str]:
+def _keys(items: Sequence[InputObject], kind: Kind[Object]) -> set[str]:
     return {item.key for item in items if item.kind is kind}
 
 
-def _node_classes(items: Sequence[Item], class_kind: Kind[NodeClass], warn: Warn) -> Iterator[Item]:
+def _node_classes(items: Sequence[InputObject], class_kind: Kind[NodeClass], warn: Warn) -> Iterator[InputObject]:
     defined = _keys(items, class_kind)
     for item, pool in of_kind(items, kinds.NODE_POOL):
         name = pool.class_ref.name
@@ -57,7 +57,7 @@ def _node_classes(items: Sequence[Item], class_kind: Kind[NodeClass], warn: Warn
             yield ready_class(item.derived(class_kind, {"metadata": {"name": name}}))
 
 
-def _priority_classes(items: Sequence[Item]) -> Iterator[Item]:
+def _priority_classes(items: Sequence[InputObject]) -> Iterator[InputObject]:
     defined = _keys(items, PRIORITY_CLASS) | {"", "system-cluster-critical", "system-node-critical"}
     users = [(item, spec) for item, spec in pod_specs(items) if spec.priority_class_name not in defined]
     for item, spec in sorted(users, key=lambda user: isinstance(user[0].view, Pod)):  # the last word is a pod's
@@ -65,7 +65,7 @@ def _priority_classes(items: Sequence[Item]) -> Iterator[Item]:
         yield item.derived(PRIORITY_CLASS, body | {"preemptionPolicy": spec.preemption_policy})
 
 
-def _storage_classes(items: Sequence[Item]) -> Iterator[Item]:
+def _storage_classes(items: Sequence[InputObject]) -> Iterator[InputObject]:
     # A class that hand-made volumes name needs no provisioner.
     made = (
         item.manifest.body.get("spec", {}) for item, volume in of_kind(items, kinds.VOLUME) if not volume.metadata.uid
@@ -85,7 +85,7 @@ def _storage_classes(items: Sequence[Item]) -> Iterator[Item]:
                 yield item.derived(kinds.STORAGE_CLASS, body | {"metadata": meta})
 
 
-def storage_class_names(item: Item) -> Iterator[str | None]:
+def storage_class_names(item: InputObject) -> Iterator[str | None]:
     """One for each volume that the object will ask for. None stands for the default class. Raises Fault."""
     spec = item.manifest.body.get("spec", {})
     claims: list[Json] = []
@@ -100,12 +100,12 @@ def storage_class_names(item: Item) -> Iterator[str | None]:
                 yield claim.spec.storage_class_name
 
 
-def _ephemeral_class_names(item: Item) -> Iterator[str | None]:
+def _ephemeral_class_names(item: InputObject) -> Iterator[str | None]:
     sources = (volume.ephemeral for _, spec in pod_specs([item]) for volume in spec.volumes)
     return (source.volume_claim_template.spec.storage_class_name for source in sources if source is not None)
 
 
-def _volume_claims(items: Sequence[Item]) -> Iterator[Item]:
+def _volume_claims(items: Sequence[InputObject]) -> Iterator[InputObject]:
     if _keys(items, kinds.VOLUME_CLAIM):
         return
     for item, spec in pod_specs(items):
@@ -117,7 +117,7 @@ def _volume_claims(items: Sequence[Item]) -> Iterator[Item]:
             yield item.derived(kinds.VOLUME_CLAIM, body | {"status": {"phase": "Bound"}})
 
 
-def _volumes(items: Sequence[Item]) -> Iterator[Item]:
+def _volumes(items: Sequence[InputObject]) -> Iterator[InputObject]:
     defined = _keys(items, kinds.VOLUME) | {""}
     claims = of_kind([*items, *_volume_claims(items)], kinds.VOLUME_CLAIM)
     missing = [(item, claim) for item, claim in claims if claim.spec.volume_name not in defined]
@@ -132,7 +132,7 @@ def _volumes(items: Sequence[Item]) -> Iterator[Item]:
         yield item.derived(kinds.VOLUME, body)
 
 
-def _zones_by_claim(items: Sequence[Item]) -> dict[str, set[str]]:
+def _zones_by_claim(items: Sequence[InputObject]) -> dict[str, set[str]]:
     zone_of = {node.name: node.metadata.labels.get(keys.ZONE, "") for _, node in of_kind(items, kinds.NODE)}
     zones: dict[str, set[str]] = {}
     for item, pod in of_kind(items, kinds.POD):

@@ -13,7 +13,7 @@ from nodesmith.api.karpenter import NodePool
 from nodesmith.cluster.catalogue import InstanceType, canonical
 from nodesmith.files.faults import fault_from
 from nodesmith.inputs.assumptions import pod_specs
-from nodesmith.inputs.items import Item, Warn, of_kind, some
+from nodesmith.inputs.items import InputObject, Warn, of_kind, some
 from nodesmith.inputs.unlisted import with_unlisted
 from nodesmith.providers.aws.catalogue import offline as ec2
 from nodesmith.providers.aws.catalogue.offerings import asks_for_tenancy
@@ -46,7 +46,7 @@ class InputCatalogue:
 
 
 def choose_stock(
-    items: Sequence[Item], zones: Sequence[str], given: InputCatalogue | str | Path | None, warn: Warn
+    items: Sequence[InputObject], zones: Sequence[str], given: InputCatalogue | str | Path | None, warn: Warn
 ) -> InputCatalogue:
     """`zones` are those of the nodes that a scenario lays out. `given` is a catalogue, or the path of one."""
     if isinstance(given, InputCatalogue):
@@ -64,7 +64,7 @@ def choose_stock(
     for _, overlay in of_kind(items, kinds.NODE_OVERLAY):
         if lacking := some(unsold_labels(stock, overlay.spec.requirements)):
             warn(f"NodeOverlay {overlay.name} asks about labels that no type in the catalogue has: {lacking}")
-    holders: dict[str | None, list[Item]] = {}
+    holders: dict[str | None, list[InputObject]] = {}
     for item, name in _by_class(items):
         holders.setdefault(name if name in stock.by_class else None, []).append(item)
     by_class = {name: with_unlisted(types, holders.get(name, ()), warn) for name, types in stock.by_class.items()}
@@ -81,7 +81,7 @@ def unsold_labels(stock: InputCatalogue, requirements: Iterable[Requirement]) ->
     return tuple(sorted(asked))
 
 
-def _by_class(items: Sequence[Item]) -> Iterator[tuple[Item, str | None]]:
+def _by_class(items: Sequence[InputObject]) -> Iterator[tuple[InputObject, str | None]]:
     """Nodes and claims, each with the name of its node class."""
     of_pool = {pool.name: pool.class_ref.name for _, pool in of_kind(items, kinds.NODE_POOL)}
     claims = list(of_kind(items, kinds.NODE_CLAIM))
@@ -91,7 +91,7 @@ def _by_class(items: Sequence[Item]) -> Iterator[tuple[Item, str | None]]:
     yield from ((item, claim.class_ref.name) for item, claim in claims)
 
 
-def _wishes(items: Sequence[Item]) -> Iterator[Requirement]:
+def _wishes(items: Sequence[InputObject]) -> Iterator[Requirement]:
     """What pools, pods and volumes ask of nodes' labels."""
     for _, pool in of_kind(items, kinds.NODE_POOL):
         yield from canonical(pool.spec.template.spec.requirements)
@@ -104,18 +104,18 @@ def _wishes(items: Sequence[Item]) -> Iterator[Requirement]:
         yield from canonical(r for term in selector.node_selector_terms for r in term.match_expressions)
 
 
-def _on_nodes(items: Sequence[Item], key: str) -> set[str]:
+def _on_nodes(items: Sequence[InputObject], key: str) -> set[str]:
     return {i.view.metadata.labels.get(key, "") for i in items if i.kind in (kinds.NODE, kinds.NODE_CLAIM)} - {""}
 
 
-def _meant_for_kwok(items: Sequence[Item]) -> bool:
+def _meant_for_kwok(items: Sequence[InputObject]) -> bool:
     pools = [item for item in items if item.kind is kinds.NODE_POOL]
     named = _on_nodes(items, keys.INSTANCE_TYPE) | {value for r in _wishes(pools) for value in r.values}
     kwoks = {name for type_ in kwok.builtin_types() for name in (type_.name, *(o.zone for o in type_.offerings))}
     return bool(named & kwoks) or any(r.key.startswith(kwok.LABEL_PREFIX) for r in _wishes(pools))
 
 
-def bundled_ec2(items: Sequence[Item], laid_out: Sequence[str], warn: Warn) -> InputCatalogue:
+def bundled_ec2(items: Sequence[InputObject], laid_out: Sequence[str], warn: Warn) -> InputCatalogue:
     zones = _zones(items, laid_out)
     if not all(zone.startswith(ec2.PRICED_REGION) for zone in zones):
         warn(f"the zones are taken from the input ({some(zones)}), but the prices are those of {ec2.PRICED_REGION}")
@@ -137,7 +137,7 @@ def _ec2_types(zones: tuple[str, ...]) -> Sequence[InstanceType]:
 
 
 def _sized_for_classes(
-    items: Sequence[Item], zones: Sequence[str], warn: Warn
+    items: Sequence[InputObject], zones: Sequence[str], warn: Warn
 ) -> Iterator[tuple[str, Sequence[InstanceType]]]:
     dedicated = asks_for_dedicated(items)
     for item in items:
@@ -148,7 +148,7 @@ def _sized_for_classes(
                 warn(f"{fault_from(item.manifest, str(error))}; its nodes get default disks and kubelets")
 
 
-def asks_for_dedicated(items: Sequence[Item]) -> bool:
+def asks_for_dedicated(items: Sequence[InputObject]) -> bool:
     by_label = any(asks_for_tenancy(pool) for _, pool in of_kind(items, kinds.NODE_POOL))
     return by_label or any(r.key == TENANCY for r in _wishes(items))
 
@@ -158,7 +158,7 @@ def _windows_only(pool: NodePool) -> bool:
     return all(r.admits("windows") for r in on_os) and not all(r.admits("linux") for r in on_os)
 
 
-def _zones(items: Sequence[Item], laid_out: Sequence[str]) -> list[str]:
+def _zones(items: Sequence[InputObject], laid_out: Sequence[str]) -> list[str]:
     """A dump's zones are the cluster's. Manifests only hint at a region, which is then given three."""
     pools = [item for item in items if item.kind is kinds.NODE_POOL]
     existing = _on_nodes(items, keys.ZONE)

@@ -16,12 +16,13 @@ from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import Kind
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
+from nodesmith.api.unstructured import merged, without_nulls
 from nodesmith.api.unsupported import pool_refusal
 from nodesmith.api.validation import pool_problems
-from nodesmith.inputs.contents import Contents
 from nodesmith.inputs.dumps import claim_of, marks_of_launch, warn_of_rebuilt, warn_of_unclaimed
+from nodesmith.inputs.given import GivenObjects
 from nodesmith.inputs.items import Warn
-from nodesmith.inputs.objects import Objects
+from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
 from nodesmith.planning.nodes.drift import (
     DAEMON_SET_DRIFTED,
@@ -36,11 +37,10 @@ from nodesmith.planning.nodes.drift import (
     refusing_node,
     with_drift,
 )
-from nodesmith.sim.apiserver.documents import merged, without_nulls
 
 
 def claim_bare_nodes(
-    objects: Objects, class_kind: Kind[NodeClass], originals: Mapping[str, NodePool], warn: Warn
+    objects: ObjectsByKind, class_kind: Kind[NodeClass], originals: Mapping[str, NodePool], warn: Warn
 ) -> None:
     """Where NodeClaims were left out altogether. `originals` are the pools as they were before an edit."""
     if not objects.all(kinds.NODE_CLAIM):
@@ -57,7 +57,10 @@ def claim_bare_nodes(
 
 
 def judge_drift(
-    objects: Objects, class_kind: Kind[NodeClass], originals: Mapping[str, NodePool], of_classes: Mapping[str, Reason]
+    objects: ObjectsByKind,
+    class_kind: Kind[NodeClass],
+    originals: Mapping[str, NodePool],
+    of_classes: Mapping[str, Reason],
 ) -> None:
     """`of_classes` says, by name, how an edit to a node class drifts its claims."""
     hashes = {name: pool_hash(pool) for name, pool in originals.items() if not pool_problems(pool)}
@@ -83,12 +86,12 @@ def judge_drift(
             objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
 
 
-def _judged_pools(objects: Objects, class_kind: Kind[NodeClass]) -> list[NodePool]:
+def _judged_pools(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> list[NodePool]:
     pools = objects.all(kinds.NODE_POOL)
     return [pool for pool in pools if not pool_refusal(pool, objects.get(class_kind, pool.class_ref.name))]
 
 
-def judge_daemons(objects: Objects, class_kind: Kind[NodeClass]) -> None:
+def judge_daemons(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> None:
     """For the pools that count a node as drifted once a DaemonSet no longer fits it."""
     pools = {pool.name: pool for pool in _judged_pools(objects, class_kind)}
     residents, refused = defaultdict(list), defaultdict(list)
@@ -104,7 +107,7 @@ def judge_daemons(objects: Objects, class_kind: Kind[NodeClass]) -> None:
                 objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
 
 
-def warn_of_disputes(objects: Objects, class_kind: Kind[NodeClass], warn: Warn) -> None:
+def warn_of_disputes(objects: ObjectsByKind, class_kind: Kind[NodeClass], warn: Warn) -> None:
     for pool in _judged_pools(objects, class_kind):
         if why := disputed_hash_warning(
             pool, (claim for claim in objects.each(kinds.NODE_CLAIM) if claim.pool_name == pool.name)
@@ -112,7 +115,7 @@ def warn_of_disputes(objects: Objects, class_kind: Kind[NodeClass], warn: Warn) 
             warn(f"{why.message}; {why.fix}")
 
 
-def class_edits(contents: Contents) -> Iterator[tuple[str, Reason]]:
+def class_edits(contents: GivenObjects) -> Iterator[tuple[str, Reason]]:
     """By name, the EC2NodeClasses that a later file changes in a way that drifts their claims."""
     for (kind, name), original in contents.originals.items():
         old, new = original.view, contents.items[kind, name].view

@@ -11,7 +11,7 @@ from msgspec.structs import force_setattr
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.meta import Record
-from nodesmith.inputs.amounts import first_problem
+from nodesmith.inputs.validation import first_problem
 from nodesmith.kube.sharing import LAST_APPLIED
 
 _META_PARTS = ("namespace", "labels", "annotations", "owner_references")

@@ -13,16 +13,16 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
 from nodesmith.api.karpenter import INITIALIZED, LAUNCHED, READY, REGISTERED, NodeClaim, NodePool
 from nodesmith.api.meta import ConditionedStatus, Json, Object
-from nodesmith.inputs.amounts import check_time
-from nodesmith.inputs.items import Item, Warn, of_kind, some
-from nodesmith.sim.apiserver.documents import owner_reference
+from nodesmith.api.unstructured import owner_reference
+from nodesmith.inputs.items import InputObject, Warn, of_kind, some
+from nodesmith.inputs.validation import check_time
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import USER
 
 _OF_THE_NODE_ALONE = (keys.HOSTNAME, keys.REGISTERED, keys.INITIALIZED)
 
 
-def dump_time(items: Sequence[Item]) -> datetime | None:
+def dump_time(items: Sequence[InputObject]) -> datetime | None:
     """The last moment that the objects tell of."""
     return max((moment for item in items for moment in _moments(item)), default=None)
 
@@ -34,7 +34,7 @@ def read_time(value: object) -> datetime:
     return moment.astimezone(UTC)
 
 
-def _moments(item: Item) -> Iterator[datetime]:
+def _moments(item: InputObject) -> Iterator[datetime]:
     """Those of a hand-written object do not count. A heartbeat is the nearest to the dump's own time."""
     if item.view.metadata.creation_timestamp:
         yield last_moment(item.view)
@@ -54,7 +54,7 @@ def last_moment(obj: Object) -> datetime:
     return latest.astimezone(UTC)
 
 
-def completed(items: Sequence[Item], laid_out: Collection[str], warn: Warn) -> list[Item]:
+def completed(items: Sequence[InputObject], laid_out: Collection[str], warn: Warn) -> list[InputObject]:
     """`laid_out` are the names of the nodes that a scenario adds."""
     nodes = {node.name for _, node in of_kind(items, kinds.NODE)}
     rebuilt = [] if nodes else list(_nodes_of_claims(items))
@@ -77,7 +77,7 @@ def completed(items: Sequence[Item], laid_out: Collection[str], warn: Warn) -> l
     return [*kept, *rebuilt, *homeless]
 
 
-def _nodes_of_claims(items: Sequence[Item]) -> Iterator[Item]:
+def _nodes_of_claims(items: Sequence[InputObject]) -> Iterator[InputObject]:
     for item, claim in of_kind(items, kinds.NODE_CLAIM):
         if claim.status.node_name:
             body = item.manifest.body
@@ -92,7 +92,7 @@ def _nodes_of_claims(items: Sequence[Item]) -> Iterator[Item]:
             yield item.derived(kinds.NODE, {"metadata": meta, "spec": spec, "status": status})
 
 
-def _warn_of_daemon_sets(items: Sequence[Item], warn: Warn) -> None:
+def _warn_of_daemon_sets(items: Sequence[InputObject], warn: Warn) -> None:
     defined = {item.key for item, _ in of_kind(items, kinds.DAEMON_SET)}
     owners = (
         f"{item.key.partition('/')[0]}/{pod.controller.name}"

@@ -6,10 +6,10 @@ from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
-from nodesmith.inputs.contents import Contents
 from nodesmith.inputs.gates import GATED
+from nodesmith.inputs.given import GivenObjects
 from nodesmith.inputs.items import Warn, of_kind
-from nodesmith.inputs.reading import Reading
+from nodesmith.inputs.reading import RawInput
 from nodesmith.planning.controller_status import status_of
 from nodesmith.planning.rules.lost_work import job_key
 
@@ -22,7 +22,7 @@ _WITHOUT: dict[Kind[Object], str] = {
 }
 
 
-def warn_of_gaps(contents: Contents, reading: Reading, assumed: Collection[str], warn: Warn) -> None:
+def warn_of_gaps(contents: GivenObjects, reading: RawInput, assumed: Collection[str], warn: Warn) -> None:
     """`assumed` are the kinds of which objects had to be made up."""
     listed = reading.listed
     if reading.assumed:
@@ -55,7 +55,7 @@ def warn_of_gaps(contents: Contents, reading: Reading, assumed: Collection[str],
         warn(f"for a full dump: kubectl get -A -o json nodepools,{plurals} > dump.json")
 
 
-def _served(contents: Contents) -> list[Kind[Object]]:
+def _served(contents: GivenObjects) -> list[Kind[Object]]:
     """The gated kinds that the cluster is known to have. kubectl fails on one whose CRD is missing."""
     pools = (pool for _, pool in of_kind(contents.items.values(), kinds.NODE_POOL))
     known = {kind for pool in pools for kind in status_of(pool).policy.gated_kinds}
@@ -64,6 +64,6 @@ def _served(contents: Contents) -> list[Kind[Object]]:
     return [*overlays, *(kinds.FOR_BUFFERS if kinds.CAPACITY_BUFFER in known else ())]
 
 
-def _pods(contents: Contents) -> Iterator[Pod]:
+def _pods(contents: GivenObjects) -> Iterator[Pod]:
     yield from contents.pods.values()
     yield from (pod for _, pod in of_kind(contents.items.values(), kinds.POD))

@@ -9,7 +9,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import source_of
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.inputs.items import some
-from nodesmith.inputs.objects import Objects
+from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.shapes import as_scalable
 from nodesmith.planning.controller_status import policy_posted_on
 from nodesmith.planning.policy import Policy
@@ -28,7 +28,7 @@ def posted_policy(cluster: Cluster) -> Policy:
     return policy_posted_on(filter(cluster.manages, cluster.pools.values()))
 
 
-def open_gates(cluster: Cluster, objects: Objects, policy: Policy) -> list[Reason]:
+def add_gated_objects(cluster: Cluster, objects: ObjectsByKind, policy: Policy) -> list[Reason]:
     """Gives the model what the gates let through. Returns a reason for each object that they keep out."""
     let_in = policy.gated_kinds
     if changes := [Change(kind, obj.key, obj) for kind, obj in gated_objects(objects) if kind in let_in]:
@@ -36,11 +36,11 @@ def open_gates(cluster: Cluster, objects: Objects, policy: Policy) -> list[Reaso
     return kept_out(objects, policy)
 
 
-def kept_out(objects: Objects, policy: Policy) -> list[Reason]:
+def kept_out(objects: ObjectsByKind, policy: Policy) -> list[Reason]:
     return [_shut_out(kind, obj) for kind in GATED if kind not in policy.gated_kinds for obj in objects.all(kind)]
 
 
-def gated_objects(objects: Objects) -> Iterator[tuple[Kind[Object], Object]]:
+def gated_objects(objects: ObjectsByKind) -> Iterator[tuple[Kind[Object], Object]]:
     """Overlays, buffers, and what the buffers refer to."""
     yield from ((kind, obj) for kind in GATED for obj in objects.all(kind))
     for kind, key in dict.fromkeys(filter(None, map(source_of, objects.all(kinds.CAPACITY_BUFFER)))):

@@ -14,13 +14,13 @@ from nodesmith.api.karpenter import READY, NodeClaim, NodeClass, NodeClassRef, N
 from nodesmith.api.kinds import KNOWN, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.overlay import NodeOverlay, overlay_problems
+from nodesmith.api.unstructured import merged, without_nulls
 from nodesmith.api.validation import pool_problems
-from nodesmith.files.faults import Fault, fault, fault_from
+from nodesmith.files.faults import ManifestError, fault, fault_from
 from nodesmith.files.manifests import Manifest
-from nodesmith.inputs.amounts import check_amounts
+from nodesmith.inputs.validation import check_amounts
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver.applying import in_order
-from nodesmith.sim.apiserver.documents import merged, without_nulls
 from nodesmith.sim.apiserver.storage import view_of
 from nodesmith.sim.cluster.cluster import SimCluster
 
@@ -48,7 +48,7 @@ _READY_CLASS = {"conditions": [{"type": READY, "status": "True", "reason": READY
 
 
 @dataclass(frozen=True)
-class Item:
+class InputObject:
     manifest: Manifest
     kind: Kind[Object]
     view: Object
@@ -60,21 +60,21 @@ class Item:
         meta = self.view.metadata
         return f"{meta.namespace or 'default'}/{meta.name}" if self.kind.namespaced else meta.name
 
-    def edited(self, patch: Json) -> "Item":
+    def edited(self, patch: Json) -> "InputObject":
         return self.derived(self.kind, merged(self.manifest.body, patch))
 
-    def derived(self, kind: Kind[Object], body: Json) -> "Item":
+    def derived(self, kind: Kind[Object], body: Json) -> "InputObject":
         """An object that the input implies. Its faults are blamed on this one's place in the files."""
         if not isinstance(body, dict):
             raise fault(self.manifest, (), f"its {kind.name}: expected a mapping")
         body = without_nulls(body) | {"apiVersion": kind.api_version, "kind": kind.name}
         try:
-            return Item(replace(self.manifest, body=body), kind, view_of(kind, body))
+            return InputObject(replace(self.manifest, body=body), kind, view_of(kind, body))
         except Refused as error:
             raise fault(self.manifest, (), f"its {kind.name}: {complaint(error)}") from None
 
 
-def of_kind(items: Iterable[Item], kind: Kind[T]) -> Iterator[tuple[Item, T]]:
+def of_kind(items: Iterable[InputObject], kind: Kind[T]) -> Iterator[tuple[InputObject, T]]:
     return ((item, cast(T, item.view)) for item in items if item.kind is kind)
 
 
@@ -99,8 +99,8 @@ def select(
     manifests: Sequence[Manifest],
     class_kind: Kind[NodeClass],
     warn: Warn,
-    reject: Callable[[Fault], None] | None = None,
-) -> list[Item]:
+    reject: Callable[[ManifestError], None] | None = None,
+) -> list[InputObject]:
     """Raises InputError for a malformed object, unless there is a `reject` to tell."""
     items, skipped = [], []
     for manifest in manifests:
@@ -115,7 +115,7 @@ def select(
                 items.append(_served(item, class_kind, warn))
             elif (group in _CONSEQUENTIAL and manifest.kind != "ControllerRevision") or manifest.kind in _WITH_OWN_PODS:
                 skipped.append(manifest.kind)
-        except Fault as error:
+        except ManifestError as error:
             if reject is None:
                 raise
             reject(error)
@@ -124,7 +124,7 @@ def select(
     return items
 
 
-def apply_items(cluster: SimCluster, items: Sequence[Item]) -> None:
+def apply_items(cluster: SimCluster, items: Sequence[InputObject]) -> None:
     """Raises InputError for an object that the API server refuses."""
     manifests = {id(item.manifest.body): item.manifest for item in items}
     for body in in_order(tuple(item.manifest.body for item in items)):
@@ -139,7 +139,7 @@ def complaint(error: Refused) -> str:
     return str(error).partition('" is invalid: ')[2] or str(error)
 
 
-def ready_class(item: Item) -> Item:
+def ready_class(item: InputObject) -> InputObject:
     assert isinstance(item.view, NodeClass)
     return item if item.view.status.condition(READY) else item.edited({"status": _READY_CLASS})
 
@@ -159,7 +159,7 @@ def _kind_of(manifest: Manifest) -> Kind[Object] | None:
     return None
 
 
-def _item(manifest: Manifest, kind: Kind[Object]) -> Item:
+def _item(manifest: Manifest, kind: Kind[Object]) -> InputObject:
     body = without_nulls(manifest.body)
     try:
         view = view_of(kind, body)
@@ -169,7 +169,7 @@ def _item(manifest: Manifest, kind: Kind[Object]) -> Item:
         raise fault_from(manifest, complaint(error)) from None
     except msgspec.ValidationError as error:
         raise fault_from(manifest, str(error)) from None
-    return Item(replace(manifest, body=body), kind, view)
+    return InputObject(replace(manifest, body=body), kind, view)
 
 
 def _class_refs(manifests: Sequence[Manifest], kind: Kind[NodePool | NodeClaim]) -> Iterator[NodeClassRef]:
@@ -179,21 +179,21 @@ def _class_refs(manifests: Sequence[Manifest], kind: Kind[NodePool | NodeClaim])
                 yield view_of(kind, {"spec": without_nulls(manifest.body.get("spec") or {})}).class_ref
 
 
-def _check_pool(item: Item, warn: Warn, *, strict: bool) -> None:
+def _check_pool(item: InputObject, warn: Warn, *, strict: bool) -> None:
     if isinstance(item.view, NodePool) and (problems := pool_problems(item.view)):
         if strict and not item.view.metadata.uid:  # with a UID, a cluster did hold it
             raise fault_from(item.manifest, problems[0])
         warn(f"{fault_from(item.manifest, problems[0])}; it launches nothing")
 
 
-def _check_overlay(item: Item) -> None:
+def _check_overlay(item: InputObject) -> None:
     """One that a cluster did hold is kept, and the model says why it is not applied."""
     overlay = item.view
     if isinstance(overlay, NodeOverlay) and not overlay.metadata.uid and (problems := overlay_problems(overlay)):
         raise fault_from(item.manifest, problems[0])
 
 
-def _served(item: Item, class_kind: Kind[NodeClass], warn: Warn) -> Item:
+def _served(item: InputObject, class_kind: Kind[NodeClass], warn: Warn) -> InputObject:
     if item.kind is class_kind:
         if class_kind not in CLASS_KINDS:
             warn(f"the spec of each {class_kind.name} is not read: it counts as Ready, with default disks and kubelets")

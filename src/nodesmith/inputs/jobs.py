@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from nodesmith.api import kinds
 from nodesmith.api.meta import Json
-from nodesmith.inputs.items import Item, Warn, of_kind, some
+from nodesmith.api.unstructured import merged
+from nodesmith.inputs.items import InputObject, Warn, of_kind, some
 from nodesmith.inputs.shapes import is_shape_only
-from nodesmith.sim.apiserver.documents import merged
 
 
-def pods_reported(job: Item) -> int | None:
+def pods_reported(job: InputObject) -> int | None:
     """How many active pods the Job's controller has counted. None for a Job that no controller has seen."""
     status = job.manifest.body.get("status")
     if not (job.view.metadata.uid and status):
@@ -18,13 +18,13 @@ def pods_reported(job: Item) -> int | None:
     return active if isinstance(active := status.get("active"), int) else 0
 
 
-def with_jobs_as_they_stand(items: Sequence[Item], warn: Warn) -> Iterator[Item]:
+def with_jobs_as_they_stand(items: Sequence[InputObject], warn: Warn) -> Iterator[InputObject]:
     """A snapshot's Job has no template, so it takes one of its pods for that. With no pod it is left out."""
-    active: defaultdict[str, list[Item]] = defaultdict(list)
+    active: defaultdict[str, list[InputObject]] = defaultdict(list)
     for item, pod in of_kind(items, kinds.POD):
         if pod.controller and not (pod.finished or pod.deleting):
             active[pod.controller.uid].append(item)
-    settled: dict[int, Item | None] = {}
+    settled: dict[int, InputObject | None] = {}
     short = []
     for item, job in of_kind(items, kinds.JOB):
         pods, shape, patch = active[job.metadata.uid], is_shape_only(job), Json()

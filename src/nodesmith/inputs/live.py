@@ -14,17 +14,17 @@ import structlog
 from nodesmith.api import kinds
 from nodesmith.api.kinds import PRIORITY_CLASS, Kind
 from nodesmith.api.meta import Object
+from nodesmith.api.unstructured import over_the_wire
 from nodesmith.cluster.buffers import Source, source_of
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import Manifest, unfiled
 from nodesmith.inputs.gates import GATED
 from nodesmith.inputs.items import CLASS_KINDS
-from nodesmith.inputs.reading import Reading
+from nodesmith.inputs.reading import RawInput
 from nodesmith.inputs.shapes import SHAPE_ONLY, as_shape
 from nodesmith.kube.client import PAGE_SIZE, HttpApi, collection_of, connect, selection_of
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.port import ApiError, Expired, Refused
-from nodesmith.sim.apiserver.documents import over_the_wire
 from nodesmith.sim.apiserver.storage import view_of
 
 _FORBIDDEN, _NOT_SERVED = 403, 404
@@ -35,13 +35,13 @@ _LATER = (kind for kind in kinds.WATCHED if kind not in (kinds.POD, kinds.VOLUME
 _WANTED = (kinds.POD, *CLASS_KINDS, PRIORITY_CLASS, *_LATER, *GATED)
 
 
-def read_cluster(kubeconfig: Path | None, context: str | None) -> Reading:
+def read_cluster(kubeconfig: Path | None, context: str | None) -> RawInput:
     """Raises InputError or KubeconfigError."""
     return asyncio.run(_read(kubeconfig, context))
 
 
-async def _read(kubeconfig: Path | None, context: str | None) -> Reading:
-    reading, listed = Reading([]), []
+async def _read(kubeconfig: Path | None, context: str | None) -> RawInput:
+    reading, listed = RawInput([]), []
     forbidden: list[Kind[Object]] = []
 
     def as_notice(_logger: object, _level: str, event: Mapping[str, Any]) -> NoReturn:
@@ -69,7 +69,7 @@ async def _read(kubeconfig: Path | None, context: str | None) -> Reading:
     return reading
 
 
-def _kinds_to_list(reading: Reading) -> Iterator[Kind[Object]]:
+def _kinds_to_list(reading: RawInput) -> Iterator[Kind[Object]]:
     """The last are the single objects that the buffers, which have been read by then, refer to."""
     yield from _WANTED
     sources = dict.fromkeys(filter(None, map(_source_of, reading.manifests)))
@@ -84,7 +84,7 @@ def _source_of(manifest: Manifest) -> Source | None:
     return None
 
 
-async def _add(reading: Reading, api: HttpApi, kind: Kind[Object]) -> None:
+async def _add(reading: RawInput, api: HttpApi, kind: Kind[Object]) -> None:
     if kind is kinds.POD:
         reading.pods = {pod.key: pod for pod in (await api.list(kinds.POD)).items}
         return

@@ -19,7 +19,7 @@ _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-cri
 _UNSCHEDULABLE = PodStatus((Condition("PodScheduled", "False", "Unschedulable"),))
 
 
-class Objects:
+class ObjectsByKind:
     def __init__(self, now: datetime) -> None:
         self.now = now
         self.tables: dict[Kind[Object], dict[str, Any]] = {}

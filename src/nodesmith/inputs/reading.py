@@ -13,7 +13,7 @@ from nodesmith.inputs.snapshots import without_header
 
 
 @dataclass
-class Reading:
+class RawInput:
     manifests: list[Manifest]
     pods: dict[str, Pod] = field(default_factory=dict)
     """By key, a cluster's pods where they are too many to keep as manifests. A manifest overrides one."""
@@ -27,7 +27,7 @@ class Reading:
     notices: list[str] = field(default_factory=list)
 
 
-def read_files(paths: Sequence[str | Path]) -> Reading:
+def read_files(paths: Sequence[str | Path]) -> RawInput:
     """Raises InputError."""
     crowd, manifests, written = Crowd(), [], set()
     for file, found in read_objects(paths):
@@ -39,7 +39,7 @@ def read_files(paths: Sequence[str | Path]) -> Reading:
             manifests.append(manifest_of_pod(found, file))
     header, manifests = without_header(manifests)
     if header is None:
-        return Reading(manifests, crowd.pods)
-    return Reading(
+        return RawInput(manifests, crowd.pods)
+    return RawInput(
         manifests, crowd.pods, header.taken_at, header.listed, header.stock, header.assumed, header.has_restart_policies
     )

@@ -11,7 +11,7 @@ from nodesmith.api.core.pods import PodTemplate
 from nodesmith.api.core.workloads import Deployment, Job, ReplicaSet, StatefulSet
 from nodesmith.api.meta import Object
 from nodesmith.cluster.buffers import BufferRequest, buffer_request, source_of
-from nodesmith.inputs.items import Item, of_kind
+from nodesmith.inputs.items import InputObject, of_kind
 from nodesmith.kube.sharing import lean_job
 
 SHAPE_ONLY = f"{keys.OWN_PREFIX}shape-only"
@@ -32,7 +32,7 @@ def as_scalable(workload: Object) -> Scalable:
     return Scalable(workload.metadata, ScalableSpec(workload.spec.replicas, workload.spec.template))
 
 
-def with_shapes_as_templates(items: Sequence[Item]) -> Iterator[Item]:
+def with_shapes_as_templates(items: Sequence[InputObject]) -> Iterator[InputObject]:
     """A simulated controller would roll such a workload out, so its buffers get a PodTemplate and a fixed size."""
     latest = {(kind, item.key): item.view for item in items if (kind := kinds.SCALABLE.get(item.kind.name))}
     shapes = {place: as_scalable(workload) for place, workload in latest.items() if is_shape_only(workload)}

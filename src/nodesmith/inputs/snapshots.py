@@ -11,8 +11,8 @@ from nodesmith.api.meta import Json, Record
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering
 from nodesmith.files.faults import fault, fault_from
 from nodesmith.files.manifests import Manifest
-from nodesmith.inputs.amounts import check_time
 from nodesmith.inputs.catalogue import InputCatalogue
+from nodesmith.inputs.validation import check_time
 
 GROUP, KIND, VERSION = "nodesmith.dev", "Snapshot", 1
 SPEC_HASH = "nodesmith.dev/spec-hash"

@@ -12,12 +12,12 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.quantity import CPU, MEMORY, Resources, parse_resources
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey
-from nodesmith.inputs.items import Item, Warn, of_kind
+from nodesmith.inputs.items import InputObject, Warn, of_kind
 
 _SIZES_PER_E = 4  # sizes within about an eighth of each other count as alike
 
 
-def with_unlisted(types: Sequence[InstanceType], items: Sequence[Item], warn: Warn) -> Sequence[InstanceType]:
+def with_unlisted(types: Sequence[InstanceType], items: Sequence[InputObject], warn: Warn) -> Sequence[InstanceType]:
     listed = {type_.key(offering) for type_ in types for offering in type_.offerings}
     sold = {key for type_ in types for key in type_.labels}
     by_name = {type_.name: type_ for type_ in types}
@@ -44,7 +44,7 @@ def with_unlisted(types: Sequence[InstanceType], items: Sequence[Item], warn: Wa
     return tuple(by_name.values())
 
 
-def _holders(items: Sequence[Item]) -> Iterator[Node | NodeClaim]:
+def _holders(items: Sequence[InputObject]) -> Iterator[Node | NodeClaim]:
     yield from (node for _, node in of_kind(items, kinds.NODE) if keys.NODE_POOL in node.metadata.labels)
     yield from (claim for _, claim in of_kind(items, kinds.NODE_CLAIM) if claim.status.provider_id)
 

@@ -7,9 +7,9 @@ from typing import Any
 from nodesmith.api import kinds
 from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.meta import Json
+from nodesmith.api.unstructured import merged
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.items import Warn, some
-from nodesmith.sim.apiserver.documents import merged
 
 _EC2 = EC2_NODE_CLASS
 _ALIASES = {"AL2", "AL2023", "Bottlerocket", "Windows2019", "Windows2022"}

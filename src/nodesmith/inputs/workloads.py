@@ -13,12 +13,12 @@ from nodesmith.api.core.storage import PersistentVolumeClaim
 from nodesmith.api.core.workloads import Deployment, Job, PdbStatus, PodDisruptionBudget, ReplicaSet, StatefulSet
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json, ObjectMeta, OwnerReference
-from nodesmith.files.faults import Fault, fault
-from nodesmith.inputs.items import Item, Warn, some
+from nodesmith.api.unstructured import share_of
+from nodesmith.files.faults import ManifestError, fault
+from nodesmith.inputs.items import InputObject, Warn, some
 from nodesmith.inputs.jobs import pods_reported
-from nodesmith.inputs.objects import Objects
+from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.shapes import is_shape_only
-from nodesmith.sim.apiserver.documents import share_of
 from nodesmith.sim.size_limits import MOST_PODS, count_field
 
 WORKLOAD_KINDS = (DEPLOYMENT, STATEFUL_SET, kinds.JOB, REPLICA_SET)
@@ -28,7 +28,9 @@ _Owner = tuple[str, str, str]
 """A namespace, a kind and a name."""
 
 
-def add_pending_pods(objects: Objects, items: Sequence[Item], edited: Collection[object], warn: Warn) -> list[Fault]:
+def add_pending_pods(
+    objects: ObjectsByKind, items: Sequence[InputObject], edited: Collection[object], warn: Warn
+) -> list[ManifestError]:
     """For each workload with no pods, and for the replicas that a manifest adds. Returns those that ask too many.
 
     `edited` holds the kind and key of each object that a later file overrides.
@@ -58,7 +60,7 @@ def add_pending_pods(objects: Objects, items: Sequence[Item], edited: Collection
     return rejected
 
 
-def add_ephemeral_claims(objects: Objects, pod: Pod, spec: Json) -> None:
+def add_ephemeral_claims(objects: ObjectsByKind, pod: Pod, spec: Json) -> None:
     """`spec` is the pod's as it was written."""
     for volume in spec.get("volumes", ()):
         if "ephemeral" in volume:
@@ -66,7 +68,7 @@ def add_ephemeral_claims(objects: Objects, pod: Pod, spec: Json) -> None:
             _add_claim(objects, pod, name, volume["ephemeral"].get("volumeClaimTemplate", {}))
 
 
-def settle_budgets(objects: Objects, pdbs: Sequence[PodDisruptionBudget]) -> None:
+def settle_budgets(objects: ObjectsByKind, pdbs: Sequence[PodDisruptionBudget]) -> None:
     """Gives them the status that their controller would. An owner's scale is taken to be its number of pods."""
     by_namespace: dict[str, list[Pod]] = {pdb.metadata.namespace: [] for pdb in pdbs}
     for pod in objects.each(kinds.POD) if pdbs else ():
@@ -87,7 +89,7 @@ def _selected(selector: LabelSelector | None, pods: Sequence[Pod]) -> list[Pod]:
     return [pod for pod in pods if selector.matches(pod.metadata.labels)] if selector else []
 
 
-def _pods_by_owner(objects: Objects) -> Mapping[_Owner, list[Pod]]:
+def _pods_by_owner(objects: ObjectsByKind) -> Mapping[_Owner, list[Pod]]:
     owned: dict[_Owner, list[Pod]] = {}
     for pod in objects.each(kinds.POD):
         for owner in pod.metadata.owner_references:
@@ -100,23 +102,23 @@ def _pods_by_owner(objects: Objects) -> Mapping[_Owner, list[Pod]]:
     return owned
 
 
-def _is_a_deployments(objects: Objects, workload: Workload) -> bool:
+def _is_a_deployments(objects: ObjectsByKind, workload: Workload) -> bool:
     owner, namespace = workload.controller, workload.metadata.namespace
     return bool(owner and owner.kind == DEPLOYMENT.name and objects.get(DEPLOYMENT, f"{namespace}/{owner.name}"))
 
 
-def _wanted(item: Item, workload: Workload, *, hand_written: bool) -> int:
+def _wanted(item: InputObject, workload: Workload, *, hand_written: bool) -> int:
     if not isinstance(workload, Job):
         return workload.spec.replicas
     reported = None if hand_written else pods_reported(item)
     return workload.pods_wanted if reported is None else min(workload.pods_wanted, reported)
 
 
-def _free_numbers(objects: Objects, workload: Workload) -> Iterator[int]:
+def _free_numbers(objects: ObjectsByKind, workload: Workload) -> Iterator[int]:
     return (number for number in count() if objects.get(kinds.POD, f"{workload.key}-{number}") is None)
 
 
-def _add_pod(objects: Objects, item: Item, workload: Workload, number: int) -> None:
+def _add_pod(objects: ObjectsByKind, item: InputObject, workload: Workload, number: int) -> None:
     template, name = workload.spec.template, f"{workload.name}-{number}"
     labels, spec = template.metadata.labels, template.spec
     claims: dict[str, Json] = {}
@@ -136,7 +138,7 @@ def _add_pod(objects: Objects, item: Item, workload: Workload, number: int) -> N
     add_ephemeral_claims(objects, pod, item.manifest.body.get("spec", {}).get("template", {}).get("spec", {}))
 
 
-def _add_claim(objects: Objects, pod: Pod, name: str, template: Json) -> None:
+def _add_claim(objects: ObjectsByKind, pod: Pod, name: str, template: Json) -> None:
     meta = ObjectMeta(name, pod.metadata.namespace)
     if objects.get(kinds.VOLUME_CLAIM, f"{meta.namespace}/{name}") is None:
         claim = msgspec.convert({"spec": template.get("spec", {})}, PersistentVolumeClaim)

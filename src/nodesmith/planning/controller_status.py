@@ -67,7 +67,7 @@ class ControllerStatus(Record, frozen=True):
     """When short-lived spot nodes were taken back, each launched after the loss before it."""
 
 
-CONTROLLER_STATUS = Annotation(keys.BULLETIN, ControllerStatus)
+CONTROLLER_STATUS = Annotation(keys.CONTROLLER_STATUS, ControllerStatus)
 
 
 def whole_zone(zone: str) -> OfferingKey:

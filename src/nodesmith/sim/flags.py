@@ -6,7 +6,7 @@ from dataclasses import replace
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool
 from nodesmith.files.errors import InputError
-from nodesmith.inputs.items import Item, of_kind, some
+from nodesmith.inputs.items import InputObject, of_kind, some
 from nodesmith.planning.controller_status import policy_posted_on
 from nodesmith.planning.policy import Policy
 
@@ -25,7 +25,7 @@ def simulated_policy(
     return replace(policy, canary=False)  # no Karpenter runs beside it here
 
 
-def gate_warnings(items: Sequence[Item], policy: Policy) -> Iterator[str]:
+def gate_warnings(items: Sequence[InputObject], policy: Policy) -> Iterator[str]:
     static = [item for item, pool in of_kind(items, kinds.NODE_POOL) if pool.spec.replicas is not None]
     overlays, buffers = ([i for i in items if i.kind is kind] for kind in (kinds.NODE_OVERLAY, kinds.CAPACITY_BUFFER))
     for gate, on, found, effect in (

@@ -22,7 +22,7 @@ from nodesmith.sim.outcome import Outcome, SimulationCost, StayingNode, Violatio
 from nodesmith.sim.scenario.steps import ScenarioStepRunner
 from nodesmith.sim.scenario.validation import validate_steps
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
-from nodesmith.sim.setup import Setup, build_cluster, read_setup
+from nodesmith.sim.setup import SimulationInput, build_cluster, read_setup
 from nodesmith.sim.simulation import Simulation
 from nodesmith.sim.summary import summarize_nodes
 from nodesmith.sim.timeline import TimelineRecorder, dollars
@@ -85,7 +85,7 @@ def simulate(
     return run_virtual(run())
 
 
-def _seconds(setup: Setup, duration: timedelta | None) -> float:
+def _seconds(setup: SimulationInput, duration: timedelta | None) -> float:
     scenario, problem = setup.scenario, f"a run must last more than 0s, and at most {LONGEST.days} days"
     if duration is not None:
         if not timedelta(0) < duration <= LONGEST:
@@ -112,7 +112,7 @@ def _warn_of_errors(simulation: Simulation, warn: Callable[[str], None]) -> None
 
 
 def _outcome(
-    setup: Setup,
+    setup: SimulationInput,
     seconds: float,
     seed: int,
     cluster: SimCluster,
@@ -127,7 +127,7 @@ def _outcome(
         start=setup.start,
         seconds=seconds,
         seed=seed,
-        prices=setup.stock.source,
+        prices=setup.catalogue.source,
         launches=counts["launch"],
         deletions=counts["terminate"],
         evictions=counts["evict"],

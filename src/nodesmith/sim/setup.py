@@ -16,7 +16,7 @@ from nodesmith.files.manifests import read_manifests
 from nodesmith.inputs.assumptions import assumed_items
 from nodesmith.inputs.catalogue import InputCatalogue, choose_stock
 from nodesmith.inputs.dumps import claim_bare_nodes, completed, dump_time, read_time
-from nodesmith.inputs.items import CLASS_KINDS, Item, Warn, apply_items, class_kind_of, of_kind, select
+from nodesmith.inputs.items import CLASS_KINDS, InputObject, Warn, apply_items, class_kind_of, of_kind, select
 from nodesmith.inputs.jobs import with_jobs_as_they_stand
 from nodesmith.inputs.shapes import with_shapes_as_templates
 from nodesmith.inputs.snapshots import without_header
@@ -32,18 +32,18 @@ from nodesmith.sim.size_limits import check_scenario_size, limit_counts
 
 
 @dataclass(frozen=True)
-class Setup:
-    items: Sequence[Item]
+class SimulationInput:
+    items: Sequence[InputObject]
     """The objects that there are at the start."""
     scenario: Scenario | None
     applied: Applied
     """The objects that each `apply` step brings."""
     class_kind: Kind[NodeClass]
-    stock: InputCatalogue
+    catalogue: InputCatalogue
     start: datetime
 
 
-def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: Warn) -> Setup:
+def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: Warn) -> SimulationInput:
     """Raises InputError."""
     header, manifests = without_header(read_manifests(paths))
     class_names = {kind.name for kind in CLASS_KINDS}  # a canary's classes are in the scenario's group
@@ -66,12 +66,14 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
         warn(as_warning(why))
     zones = [laid.zone for _, laid, _ in laid_out if laid.zone]
     stock = choose_stock(everything, zones, catalogue or (header.stock if header else None), warn)
-    return Setup([*assumed_items(everything, class_kind, warn), *items], scenario, applied, class_kind, stock, start)
+    return SimulationInput(
+        [*assumed_items(everything, class_kind, warn), *items], scenario, applied, class_kind, stock, start
+    )
 
 
-def build_cluster(setup: Setup, seed: int, scheduler: SchedulerMode, warn: Warn) -> SimCluster:
+def build_cluster(setup: SimulationInput, seed: int, scheduler: SchedulerMode, warn: Warn) -> SimCluster:
     """Call it within `run_virtual`, at time 0. Raises InputError."""
-    clock, stock = VirtualClock(setup.start), setup.stock
+    clock, stock = VirtualClock(setup.start), setup.catalogue
     cluster = SimCluster(
         clock, Random(f"cluster {seed}"), stock.types, class_kind=setup.class_kind, scheduler=scheduler
     )
@@ -98,7 +100,7 @@ def _start(scenario: Scenario | None, dumped: datetime | None) -> datetime:
     return start
 
 
-def _startup_keys(setup: Setup) -> list[str]:
+def _startup_keys(setup: SimulationInput) -> list[str]:
     items = [*setup.items, *(item for more in setup.applied.values() for item in more)]
     specs = [pool.spec.template.spec for _, pool in of_kind(items, kinds.NODE_POOL)]
     specs += [claim.spec for _, claim in of_kind(items, kinds.NODE_CLAIM)]

@@ -10,10 +10,11 @@ from nodesmith.analysis.lint.linter import lint
 from nodesmith.analysis.lint.objects import LAST_APPLIED
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys, kinds
+from nodesmith.api.unstructured import merged
 from nodesmith.files.manifests import read_manifests
 from nodesmith.files.yaml_writer import dump_documents
-from nodesmith.inputs import Reading, load
-from nodesmith.sim.apiserver.documents import merged
+from nodesmith.inputs import load
+from nodesmith.inputs.reading import RawInput
 from tests.support import manifests as m
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.sim.simulating import write_small_catalogue
@@ -305,7 +306,7 @@ def test_a_snapshot_gives_the_warnings_of_its_dump(tmp_path):
 def test_a_pod_of_a_large_dump_is_reported_at_a_pool(check, monkeypatch):
     unschedulable = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}
     pod = m.typed(kinds.POD, merged(m.pod("big", "32"), {"metadata": {"uid": "1"}, "status": unschedulable}))
-    monkeypatch.setattr(linter, "read_files", lambda paths: Reading(read_manifests(paths), {pod.key: pod}))
+    monkeypatch.setattr(linter, "read_files", lambda paths: RawInput(read_manifests(paths), {pod.key: pod}))
     [found] = check(m.pool())
     assert found.message.startswith("NodePool default: no pool can host pod default/big: ")
 

@@ -10,14 +10,14 @@ from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.analysis.snapshot.controls import with_nameless_records
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import RollRecord, UnreadyPod
+from nodesmith.api.unstructured import merged
 from nodesmith.files.errors import InputError
 from nodesmith.inputs import load, read
-from nodesmith.inputs.assembly import assemble
 from nodesmith.inputs.catalogue import InputCatalogue
+from nodesmith.inputs.model import build_model
 from nodesmith.planning.placement.planned_for import digest, write_record
 from nodesmith.planning.rules.rolls import roll_of, template_of
 from nodesmith.providers.aws.catalogue.offline import ec2_types
-from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.run import simulate
 from tests.analysis.test_controller_status import with_record
 from tests.support import manifests as m
@@ -65,7 +65,7 @@ def decisions(source):
 @pytest.mark.parametrize("case", CASES)
 def test_a_snapshot_gives_the_same_plan_also_under_other_names(tmp_path, case):
     few = InputCatalogue([type_ for type_ in ec2_types() if type_.name.startswith("m5.")], "a few")
-    source = assemble(read([saved(tmp_path, *CASES[case])], None, None), None if case == "growing" else few)
+    source = build_model(read([saved(tmp_path, *CASES[case])], None, None), None if case == "growing" else few)
     expected = decisions(source)
     assert re.search('"remove"|"pods"|Drifted', expected)
     assert decisions(load([snapshot(source, tmp_path)])) == expected
@@ -119,7 +119,7 @@ def test_version_1_opens_whole():
     header, *objects = json.loads(VERSION_1.read_text())["items"]
     source = load([VERSION_1])
     assert (source.warnings, source.now.isoformat()) == ([], "2026-03-09T00:00:00+00:00")
-    assert [type_.name for type_ in source.stock.types] == [type_["name"] for type_ in header["catalogue"]["types"]]
+    assert [type_.name for type_ in source.catalogue.types] == [type_["name"] for type_ in header["catalogue"]["types"]]
     held = [
         json.loads(msgspec.json.encode({"apiVersion": kind.api_version, "kind": kind.name} | msgspec.to_builtins(obj)))
         for kind in source.objects.tables

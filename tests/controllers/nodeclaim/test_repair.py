@@ -9,7 +9,7 @@ from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node, NodeStatus
 from nodesmith.api.karpenter import NodeClaim, NodeClaimSpec, NodeClassRef
 from nodesmith.api.meta import Condition
-from nodesmith.planning.nodes.repair import ailment_of
+from nodesmith.planning.nodes.repair import unhealthy_condition
 from nodesmith.sim.cluster.context import NodeBoot
 from tests.support import manifests as m
 from tests.support.controllers.gates import GATED
@@ -88,7 +88,7 @@ async def test_too_many_sick_nodes_stop_repairs():
 def test_how_long_a_condition_is_borne(kind, condition, minutes):
     since = datetime(2030, 1, 1, tzinfo=UTC)
     claim = NodeClaim(spec=NodeClaimSpec(NodeClassRef(kind=kind)))
-    found = ailment_of(
+    found = unhealthy_condition(
         claim, Node(status=NodeStatus((Condition(condition, "False", last_transition_time=since),))), since
     )
     assert (found and (found.due - since).total_seconds() / 60) == minutes

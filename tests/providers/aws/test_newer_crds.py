@@ -11,9 +11,9 @@ from nodesmith.api import keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
+from nodesmith.api.unstructured import merged
 from nodesmith.inputs import load
 from nodesmith.providers import crds
-from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.observer import USER
 from tests.providers.aws.test_end_to_end import CLASS_REF, running
 from tests.support.aws.ec2_classes import ec2_class

@@ -30,7 +30,7 @@ def test_a_feature_whose_gate_is_off_does_nothing_and_is_named(tmp_path):
 @pytest.mark.parametrize(("gates", "launches"), [({}, 2), ({"StaticCapacity": False}, 0)])
 def test_the_pools_bulletin_sets_what_no_flag_does(tmp_path, gates, launches):
     posted = msgspec.json.encode(ControllerStatus(1, Policy(static_capacity=True))).decode()
-    pool = STATIC | {"metadata": {"name": "fixed", "annotations": {keys.BULLETIN: posted}}}
+    pool = STATIC | {"metadata": {"name": "fixed", "annotations": {keys.CONTROLLER_STATUS: posted}}}
     assert run(tmp_path, pool, span="1m", feature_gates=gates).launches == launches
 
 

@@ -9,12 +9,12 @@ import celpy
 from celpy.adapter import json_to_cel
 from celpy.evaluation import CELEvalError
 
-from nodesmith.analysis.lint.findings import Fault, Path, within
+from nodesmith.analysis.lint.findings import Path, Problem, within
 from nodesmith.analysis.lint.schemas import parts
 from nodesmith.api.meta import Json
 
 
-def broken_rules(body: Json, schema: Json, malformed: Sequence[Path]) -> Iterator[Fault]:
+def broken_rules(body: Json, schema: Json, malformed: Sequence[Path]) -> Iterator[Problem]:
     """`body` has been `admitted`. A rule counts on the types of what it reads, so it is not put to malformed parts."""
     for path, value, part in parts(body, schema):
         if any(within(fault, path) for fault in malformed):
@@ -23,7 +23,7 @@ def broken_rules(body: Json, schema: Json, malformed: Sequence[Path]) -> Iterato
             # A rule about a change needs the object as the cluster has it.
             if "oldSelf" not in rule["rule"] and not _holds(rule["rule"], value):
                 for culprit in _culprits(rule["rule"], path, value):
-                    yield Fault("RuleViolation", culprit, rule["message"], "change it so that this rule is met")
+                    yield Problem("RuleViolation", culprit, rule["message"], "change it so that this rule is met")
 
 
 def _culprits(rule: str, path: Path, value: Any) -> list[Path]:

@@ -58,7 +58,7 @@ class Finding(Struct, frozen=True):
     fix: str
 
 
-class Fault(Struct, frozen=True):
+class Problem(Struct, frozen=True):
     """A finding within one object, before it is placed in a file."""
 
     code: str

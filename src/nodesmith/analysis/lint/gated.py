@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nodesmith.analysis.lint.findings import Fault, Finding
+from nodesmith.analysis.lint.findings import Finding, Problem
 from nodesmith.analysis.lint.hosting import unhosted
 from nodesmith.analysis.lint.offerings import unsold_label
 from nodesmith.analysis.lint.workloads import Roster
@@ -31,13 +31,13 @@ def buffer_findings(cluster: Cluster, roster: Roster, *, hosting: bool) -> Itera
             yield from (fault.found_in(manifest) for fault in _buffer_faults(cluster, buffer))
             if key in refusals:
                 fault = unhosted([(cluster.pods.placeholders[key], refusals[key])], "all of its pods")
-                yield Fault(fault.code, ("spec", _reference(buffer)), fault.problem, fault.fix).found_in(manifest)
+                yield Problem(fault.code, ("spec", _reference(buffer)), fault.problem, fault.fix).found_in(manifest)
 
 
-def _overlay_faults(cluster: Cluster, stock: InputCatalogue, overlay: NodeOverlay) -> Iterator[Fault]:
+def _overlay_faults(cluster: Cluster, stock: InputCatalogue, overlay: NodeOverlay) -> Iterator[Problem]:
     if why := cluster.overlays.faults.get(overlay.name):
         if why.code == "Conflict":  # an invalid one is told by the checks of one object
-            yield Fault("OverlayConflict", ("spec", "weight"), why.message, why.fix or "")
+            yield Problem("OverlayConflict", ("spec", "weight"), why.message, why.fix or "")
         return
     table = next(filter(None, (cluster.catalogues.table(pool.class_ref) for pool in cluster.pools.values())), None)
     if table is None:
@@ -48,30 +48,30 @@ def _overlay_faults(cluster: Cluster, stock: InputCatalogue, overlay: NodeOverla
         yield from (unsold_label(path, key, table) for path, key in asked)
     elif not pools_under(cluster, overlay.name):
         problem, fix = "they match nothing that the input's pools could launch", "relax them, or correct their spelling"
-        yield Fault("OverlayMatchesNothing", ("spec", "requirements"), problem, fix)
+        yield Problem("OverlayMatchesNothing", ("spec", "requirements"), problem, fix)
 
 
-def _buffer_faults(cluster: Cluster, buffer: CapacityBuffer) -> Iterator[Fault]:
+def _buffer_faults(cluster: Cluster, buffer: CapacityBuffer) -> Iterator[Problem]:
     if (why := cluster.buffers.faults.get(buffer.key)) is None:
         yield from _idle_fields(buffer, cluster.pods.placeholders.get(buffer.key))
         return
     if why.code.endswith("NotFound"):
         fix = "correct the name, or add that object to the input, in the buffer's namespace"
-        yield Fault("BufferReferenceMissing", ("spec", _reference(buffer), "name"), why.message, fix)
+        yield Problem("BufferReferenceMissing", ("spec", _reference(buffer), "name"), why.message, fix)
     else:
-        yield Fault("BufferInvalid", ("spec",), why.message, "correct it")
+        yield Problem("BufferInvalid", ("spec",), why.message, "correct it")
 
 
-def _idle_fields(buffer: CapacityBuffer, placeholder: PodState | None) -> Iterator[Fault]:
+def _idle_fields(buffer: CapacityBuffer, placeholder: PodState | None) -> Iterator[Problem]:
     spec = buffer.spec
     for resource in spec.limits:
         if placeholder and resource not in placeholder.cls.requests:
             problem = f"its pods request no {resource}, so this limit is ignored"
-            yield Fault(
+            yield Problem(
                 "BufferSizeIgnored", ("spec", "limits", resource), problem, "limit a resource that they request"
             )
     if spec.replicas is None and not spec.limits and (spec.percentage is None or not spec.scalable_ref):
-        yield Fault("BufferSizeIgnored", ("spec",), "nothing gives it a size, so it keeps no room", "set replicas")
+        yield Problem("BufferSizeIgnored", ("spec",), "nothing gives it a size, so it keeps no room", "set replicas")
 
 
 def _reference(buffer: CapacityBuffer) -> str:

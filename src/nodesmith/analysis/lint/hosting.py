@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from nodesmith.analysis.lint.findings import Fault, Finding, Path
+from nodesmith.analysis.lint.findings import Finding, Path, Problem
 from nodesmith.analysis.lint.offerings import unsold_label
 from nodesmith.analysis.lint.strays import mapping_at, pod_spec_path
 from nodesmith.analysis.lint.workloads import Roster
@@ -80,7 +80,7 @@ def _whom(owner: Manifest, refused: int) -> str:
     return "it" if owner.kind == kinds.POD.name else "its pods"
 
 
-def unhosted(refused: Sequence[Refusal], whom: str, owner: Manifest | None = None) -> Fault:
+def unhosted(refused: Sequence[Refusal], whom: str, owner: Manifest | None = None) -> Problem:
     state, given = refused[0]
     reasons = sorted(given, key=lambda why: why.code == "UntoleratedTaint")  # such a pool is seldom the one meant
     said = [why.message for why in reasons[:REASONS_SHOWN]]
@@ -88,7 +88,7 @@ def unhosted(refused: Sequence[Refusal], whom: str, owner: Manifest | None = Non
     where = " on a new node" if state.pod.spec.node_name else ""
     fields, fix = _REMEDIES.get(reasons[0].code, _OTHERWISE)
     problem = f"no pool can host {whom}{where}: {'; '.join(said)}"
-    return Fault("NoPoolCanHost", _field(owner, fields) if owner else (), problem, reasons[0].fix or fix)
+    return Problem("NoPoolCanHost", _field(owner, fields) if owner else (), problem, reasons[0].fix or fix)
 
 
 def _field(owner: Manifest, candidates: Sequence[str]) -> Path:

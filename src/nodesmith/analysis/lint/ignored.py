@@ -6,18 +6,18 @@ from nodesmith.analysis.lint.schemas import definition_of
 from nodesmith.analysis.lint.strays import stray_fields, stray_placement
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import UNSUPPORTED_KEY, NodeSource
-from nodesmith.inputs import Source
 from nodesmith.inputs.gates import GATED
+from nodesmith.inputs.model import LoadedCluster
 
 MOST = 10
 
 
-def ignored_fields(source: Source) -> list[str]:
+def ignored_fields(source: LoadedCluster) -> list[str]:
     found = list(_warnings(source))
     return found if len(found) <= MOST else [*found[:MOST], f"{len(found) - MOST} more fields are ignored; run lint"]
 
 
-def _warnings(source: Source) -> Iterator[str]:
+def _warnings(source: LoadedCluster) -> Iterator[str]:
     for item in source.contents.items.values():
         manifest = item.manifest
         if item.kind in (kinds.NODE_POOL, source.class_kind, *GATED) and (definition := definition_of(manifest.body)):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from nodesmith.analysis.lint.findings import Fault, Finding
+from nodesmith.analysis.lint.findings import Finding, Problem
 from nodesmith.analysis.lint.gated import buffer_findings, overlay_findings
 from nodesmith.analysis.lint.hosting import hosting_findings, label_findings
 from nodesmith.analysis.lint.objects import check_object, is_dumped
@@ -18,9 +18,9 @@ from nodesmith.api.unsupported import FIX, UNSUPPORTED_FIELD, refusals
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import dissect
 from nodesmith.files.manifests import Manifest
-from nodesmith.inputs.assembly import Source, assemble
-from nodesmith.inputs.gates import EVERY_KIND, gate_notices, kept_out, open_gates, posted_policy
+from nodesmith.inputs.gates import EVERY_KIND, add_gated_objects, gate_notices, kept_out, posted_policy
 from nodesmith.inputs.items import Warn
+from nodesmith.inputs.model import LoadedCluster, build_model
 from nodesmith.inputs.reading import read_files
 from nodesmith.planning.pools import launchable_pools
 
@@ -36,7 +36,7 @@ def lint(
     Objects are checked as if their feature gates were on. A gate that is off gives a warning.
     """
     reading = read_files(paths)
-    source = assemble(reading, catalogue, awakened)
+    source = build_model(reading, catalogue, awakened)
     findings: list[Finding] = []
     faulted: set[tuple[str, int]] = set()
     for manifest in source.manifests:
@@ -54,7 +54,7 @@ def lint(
     policy = posted_policy(source.cluster).with_gates(gates or {})
     for notice in (*static_notices(source.cluster, policy), *gate_notices(kept_out(source.objects, policy))):
         warn(notice)
-    open_gates(source.cluster, source.objects, EVERY_KIND)
+    add_gated_objects(source.cluster, source.objects, EVERY_KIND)
     open_static_pools(source.cluster)
     errors = {(finding.file, finding.object) for finding in findings if finding.severity == "error"}
     across = _across_objects(source, warn)
@@ -65,41 +65,41 @@ def lint(
 
 def _rejected(manifest: Manifest, path: tuple[str | int, ...], problem: str) -> Finding:
     if is_dumped(manifest):  # a cluster did accept it
-        return Fault("NotChecked", path, f"{problem}; the object was left out", "dump it again").found_in(manifest)
+        return Problem("NotChecked", path, f"{problem}; the object was left out", "dump it again").found_in(manifest)
     problem, _, fix = problem.partition("; ")
-    return Fault("SchemaViolation", path, problem, fix or "correct the value").found_in(manifest)
+    return Problem("SchemaViolation", path, problem, fix or "correct the value").found_in(manifest)
 
 
-def _unsupported(source: Source) -> Iterator[Finding]:
+def _unsupported(source: LoadedCluster) -> Iterator[Finding]:
     for item in source.contents.items.values():
         if isinstance(item.view, NodeSource) and refusals([item.view], source.class_kind):
             for field, why in item.view.unsupported.items():
                 path, problem = dissect(item.manifest, f"{field}: {why}, so no node is launched from it")
-                yield Fault(UNSUPPORTED_FIELD, path, problem, FIX).found_in(item.manifest)
+                yield Problem(UNSUPPORTED_FIELD, path, problem, FIX).found_in(item.manifest)
 
 
-def _across_objects(source: Source, warn: Warn) -> Iterator[Finding]:
+def _across_objects(source: LoadedCluster, warn: Warn) -> Iterator[Finding]:
     cluster, roster = source.cluster, Roster(source.manifests)
     for pool in source.all(kinds.NODE_POOL):
         if manifest := roster.get(kinds.NODE_POOL.name, pool.name):
             yield from (fault.found_in(manifest) for fault in _supply_faults(pool, source, roster))
     yield from pdb_findings(source.all(kinds.PDB), source.all(kinds.POD), roster)
     pools = launchable_pools(cluster, {})
-    yield from overlay_findings(cluster, source.stock, roster)
+    yield from overlay_findings(cluster, source.catalogue, roster)
     yield from buffer_findings(cluster, roster, hosting=bool(pools.open))
     if pools.open and (table := cluster.catalogues.table(pools.open[0].class_ref)):
-        yield from label_findings(cluster, table, source.stock.unsold, roster)
+        yield from label_findings(cluster, table, source.catalogue.unsold, roster)
         yield from hosting_findings(cluster, pools, roster)
     elif any(cluster.unbound) or cluster.buffers.requests:
         warn("the input has no usable NodePool, so whether its workloads can be hosted was not checked")
 
 
-def _supply_faults(pool: NodePool, source: Source, roster: Roster) -> Iterator[Fault]:
+def _supply_faults(pool: NodePool, source: LoadedCluster, roster: Roster) -> Iterator[Problem]:
     ref = pool.class_ref
     if pool_problems(pool) or not source.cluster.manages(pool):
         return
     if table := source.cluster.catalogues.table(ref):
-        yield from offering_faults(pool, table, source.stock)
+        yield from offering_faults(pool, table, source.catalogue)
     elif roster.get(ref.kind, ref.name) is None:
         problem = f"the input has other node classes, but no {ref.kind} {ref.name}"
-        yield Fault("NodeClassMissing", (*CLASS_REF, "name"), problem, "name one of them, or add the class")
+        yield Problem("NodeClassMissing", (*CLASS_REF, "name"), problem, "name one of them, or add the class")

@@ -8,7 +8,7 @@ import msgspec
 
 from nodesmith.analysis.lint.annotations import protection_faults
 from nodesmith.analysis.lint.cel_rules import broken_rules
-from nodesmith.analysis.lint.findings import Fault, Finding, nearest, within
+from nodesmith.analysis.lint.findings import Finding, Problem, nearest, within
 from nodesmith.analysis.lint.pools import pool_faults
 from nodesmith.analysis.lint.schemas import Definition, admitted, definition_of, definitions
 from nodesmith.analysis.lint.strays import mapping_at, stray_fields, stray_placement
@@ -32,7 +32,7 @@ def check_object(written: Manifest) -> Iterator[Finding]:
     manifest = converted(written) if is_v1beta1(written) else written
     if (version := manifest.body["apiVersion"]) != written.body["apiVersion"]:
         problem = f"{written.body['apiVersion']} is no longer served, so its {version} form is checked"
-        yield Fault("OldVersion", ("apiVersion",), problem, f"migrate it to {version}").found_in(written)
+        yield Problem("OldVersion", ("apiVersion",), problem, f"migrate it to {version}").found_in(written)
     definition = definition_of(manifest.body)
     faults = list(_own_faults(manifest, definition) if definition else _other_faults(manifest))
     yield from (fault.found_in(manifest) for fault in faults)
@@ -40,14 +40,14 @@ def check_object(written: Manifest) -> Iterator[Finding]:
         if fault not in faults:
             problem = f"{fault.problem} (it shows only in the last-applied annotation: the API server dropped it)"
             fix = f"in the manifest that was applied, {fault.fix}, and apply it again"
-            yield Fault(fault.code, fault.path, problem, fix).found_in(manifest, shown_at=LAST_APPLIED)
+            yield Problem(fault.code, fault.path, problem, fix).found_in(manifest, shown_at=LAST_APPLIED)
 
 
 def is_dumped(manifest: Manifest) -> bool:
     return bool(mapping_at(manifest.body, ("metadata",)).get("uid"))
 
 
-def _own_faults(manifest: Manifest, definition: Definition) -> Iterator[Fault]:
+def _own_faults(manifest: Manifest, definition: Definition) -> Iterator[Problem]:
     strays, body = list(stray_fields(manifest.body, definition)), admitted(manifest.body, definition.schema)
     refused = list(violations(body, definition))
     refused += broken_rules(body, definition.schema, [fault.path for fault in refused])
@@ -59,7 +59,7 @@ def _own_faults(manifest: Manifest, definition: Definition) -> Iterator[Fault]:
             yield fault
 
 
-def _unusable(manifest: Manifest, body: Json) -> Iterator[Fault]:
+def _unusable(manifest: Manifest, body: Json) -> Iterator[Problem]:
     """What the controller makes of it."""
     with suppress(msgspec.ValidationError):  # a value of the wrong type, which has been reported
         if manifest.kind == kinds.NODE_POOL.name:
@@ -67,10 +67,10 @@ def _unusable(manifest: Manifest, body: Json) -> Iterator[Fault]:
         elif manifest.kind == kinds.NODE_OVERLAY.name:
             for complaint in overlay_problems(msgspec.convert(body, NodeOverlay)):
                 path, problem = dissect(manifest, complaint)
-                yield Fault("OverlayInvalid", path, f"{problem}; the overlay is not applied", "correct it")
+                yield Problem("OverlayInvalid", path, f"{problem}; the overlay is not applied", "correct it")
 
 
-def _other_faults(manifest: Manifest) -> Iterator[Fault]:
+def _other_faults(manifest: Manifest) -> Iterator[Problem]:
     group = str(manifest.body["apiVersion"]).rpartition("/")[0]
     if group in _GROUPS or (group, manifest.kind) == (kinds.CAPACITY_BUFFER.group, kinds.CAPACITY_BUFFER.name):
         yield _unserved(manifest)
@@ -79,16 +79,16 @@ def _other_faults(manifest: Manifest) -> Iterator[Fault]:
         yield from protection_faults(manifest.body)
 
 
-def _unserved(manifest: Manifest) -> Fault:
+def _unserved(manifest: Manifest) -> Problem:
     kind, versions = manifest.kind, {found.kind: found.api_version for found in reversed(definitions())}
     if kind in versions:
         problem = f"{manifest.body['apiVersion']} does not serve this kind"
-        return Fault("UnknownKind", ("apiVersion",), problem, f"use {versions[kind]}")
+        return Problem("UnknownKind", ("apiVersion",), problem, f"use {versions[kind]}")
     fix = f"use {close}" if (close := _REPLACED.get(kind) or nearest(kind, versions)) else None
-    return Fault("UnknownKind", ("kind",), "no such kind is served", fix or f"use one of {', '.join(versions)}")
+    return Problem("UnknownKind", ("kind",), "no such kind is served", fix or f"use one of {', '.join(versions)}")
 
 
-def _only_in_last_applied(manifest: Manifest) -> Iterator[Fault]:
+def _only_in_last_applied(manifest: Manifest) -> Iterator[Problem]:
     """Without strict validation the server drops an unknown field in silence, and this is its only trace."""
     text = mapping_at(manifest.body, LAST_APPLIED[:-1]).get(LAST_APPLIED[-1])
     try:

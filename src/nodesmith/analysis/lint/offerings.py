@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from nodesmith.analysis.lint.findings import Fault, Path, nearest
+from nodesmith.analysis.lint.findings import Path, Problem, nearest
 from nodesmith.api import keys
 from nodesmith.api.core.selectors import Requirement, one_of
 from nodesmith.api.karpenter import ClaimTemplateMeta, NodePool
@@ -23,7 +23,7 @@ _NAMES_OF_TYPES = (keys.INSTANCE_TYPE, "karpenter.k8s.aws/instance-family")
 Asked = dict[Path, Requirement]
 
 
-def offering_faults(pool: NodePool, table: OfferingTable, stock: InputCatalogue) -> Iterator[Fault]:
+def offering_faults(pool: NodePool, table: OfferingTable, stock: InputCatalogue) -> Iterator[Problem]:
     template, unsold = pool.spec.template, stock.unsold
     listed = enumerate(canonical(template.spec.requirements))
     asked: Asked = {("spec", "template", "spec", "requirements", i): requirement for i, requirement in listed}
@@ -40,31 +40,31 @@ def offering_faults(pool: NodePool, table: OfferingTable, stock: InputCatalogue)
         least = node_template.min_values[key]
         path = next(path for path, r in asked.items() if (r.key, r.min_values) == (key, least))
         problem = f"it asks for {least} values of {key}, and the types that the pool allows have {count}"
-        yield Fault("MinValues", (*path, "minValues"), problem, f"lower it to {count}, or allow more types")
+        yield Problem("MinValues", (*path, "minValues"), problem, f"lower it to {count}, or allow more types")
 
 
-def _idle_values(path: Path, requirement: Requirement, types: Sequence[InstanceType]) -> Iterator[Fault]:
+def _idle_values(path: Path, requirement: Requirement, types: Sequence[InstanceType]) -> Iterator[Problem]:
     """Beside a value that matches, a mistyped one narrows the pool in silence."""
     key, values = requirement.key, requirement.values if requirement.operator == "In" else ()
     if key == keys.CAPACITY_TYPE:
         for value in (value for value in values if value not in _MARKETS):
             fix = f"use {nearest(value, _MARKETS) or ' or '.join(_MARKETS)}"
-            yield Fault("UnknownValue", path, f"there is no capacity type {value}", fix)
+            yield Problem("UnknownValue", path, f"there is no capacity type {value}", fix)
     elif key in _NAMES_OF_TYPES:
         sold = {type_.name if key == keys.INSTANCE_TYPE else type_.labels.get(key, "") for type_ in types} - {""}
         if sold and (missing := [value for value in values if value not in sold]):
             close = nearest(missing[0], sorted(sold), 0.9)
             fix = f"write {close} for {missing[0]}, if that was meant" if close else "check the spelling"
-            yield Fault("ValueNotInCatalogue", path, f"the catalogue has no {', '.join(missing)}", fix)
+            yield Problem("ValueNotInCatalogue", path, f"the catalogue has no {', '.join(missing)}", fix)
 
 
-def unsold_label(path: Path, key: str, table: OfferingTable) -> Fault:
+def unsold_label(path: Path, key: str, table: OfferingTable) -> Problem:
     names = {known.rpartition("/")[2]: known for known in sorted((*table.keys, *MISSING_LABELS))}
     close = nearest(key.rpartition("/")[2], names, 0.9)
     if close and names[close] != key:
-        return Fault("UnknownLabel", path, f"no instance type has the label {key}", f"rename it to {names[close]}")
+        return Problem("UnknownLabel", path, f"no instance type has the label {key}", f"rename it to {names[close]}")
     problem = f"the catalogue lacks the label {key}, so what it selects was not checked"
-    return Fault("LabelNotInCatalogue", path, problem, "to check it, pass --instance-types-file-path")
+    return Problem("LabelNotInCatalogue", path, problem, "to check it, pass --instance-types-file-path")
 
 
 def _stocked_shelf(pool: NodePool, requirements: Iterable[Requirement], table: OfferingTable) -> NodeTemplate | None:
@@ -75,7 +75,7 @@ def _stocked_shelf(pool: NodePool, requirements: Iterable[Requirement], table: O
     return next((node_template for node_template in templates if node_template.rows.any()), None)
 
 
-def _conflict(pool: NodePool, asked: Asked, table: OfferingTable) -> Fault:
+def _conflict(pool: NodePool, asked: Asked, table: OfferingTable) -> Problem:
     """Names the fewest requirements that still leave nothing."""
     for path in list(asked):
         rest = {other: requirement for other, requirement in asked.items() if other != path}
@@ -84,10 +84,10 @@ def _conflict(pool: NodePool, asked: Asked, table: OfferingTable) -> Fault:
     *others, path = asked
     if others:
         problem = f"no instance type meets all of: {'; '.join(map(str, asked.values()))}"
-        return Fault(NO_TYPES, path, problem, "relax or remove one of these")
+        return Problem(NO_TYPES, path, problem, "relax or remove one of these")
     requirement = asked[path]
     sold = table.column(requirement.key).values if requirement.key in table.keys else []
-    return Fault(NO_TYPES, path, f"no instance type meets {requirement}", _other_values(requirement, sold))
+    return Problem(NO_TYPES, path, f"no instance type meets {requirement}", _other_values(requirement, sold))
 
 
 def _other_values(requirement: Requirement, sold: Sequence[str | None]) -> str:

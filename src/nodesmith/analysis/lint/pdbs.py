@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from nodesmith.analysis.lint.findings import Fault, Finding
+from nodesmith.analysis.lint.findings import Finding, Problem
 from nodesmith.analysis.lint.workloads import Roster, is_idle
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PdbSpec, PodDisruptionBudget
+from nodesmith.api.unstructured import share_of
 from nodesmith.files.manifests import Manifest
 from nodesmith.planning.rules.eviction import covering, opts_for_operator
-from nodesmith.sim.apiserver.documents import share_of
 
 _HOLDS = "so it never allows an eviction, and holds its pods' nodes"
 _ALLOW_ONE = "set maxUnavailable: 1"
@@ -48,27 +48,29 @@ def _alike(pods: Iterable[Pod]) -> Iterable[tuple[Pod, int]]:
     return groups.values()
 
 
-def _never_allows(spec: PdbSpec, pods: int) -> Fault | None:
+def _never_allows(spec: PdbSpec, pods: int) -> Problem | None:
     least, most = spec.min_available, spec.max_unavailable
     if spec.selector is None:
         return None
     if most is not None:
         shut = share_of(most, 1, round_up=True) == 0
         return (
-            Fault("PdbNeverAllows", ("spec", "maxUnavailable"), f"it is {most}, {_HOLDS}", _ALLOW_ONE) if shut else None
+            Problem("PdbNeverAllows", ("spec", "maxUnavailable"), f"it is {most}, {_HOLDS}", _ALLOW_ONE)
+            if shut
+            else None
         )
     if least is None:
-        return Fault("PdbNeverAllows", ("spec",), f"it has no minAvailable or maxUnavailable, {_HOLDS}", _ALLOW_ONE)
+        return Problem("PdbNeverAllows", ("spec",), f"it has no minAvailable or maxUnavailable, {_HOLDS}", _ALLOW_ONE)
     path, fix = ("spec", "minAvailable"), f"{_ALLOW_ONE} in its place"
     if least == "100%":
-        return Fault("PdbNeverAllows", path, f"it is 100%, {_HOLDS}", fix)
+        return Problem("PdbNeverAllows", path, f"it is 100%, {_HOLDS}", fix)
     if 0 < pods <= (wanted := share_of(least, pods, round_up=True)):
         problem = f"it wants {wanted} of {pods} {'pod' if pods == 1 else 'pods'} available, {_HOLDS}"
-        return Fault("PdbNeverAllows", path, problem, f"{fix}, or add replicas")
+        return Problem("PdbNeverAllows", path, problem, f"{fix}, or add replicas")
     return None
 
 
-def _overlap(names: tuple[str, ...], pod: Pod, owner: Manifest | None) -> Fault:
+def _overlap(names: tuple[str, ...], pod: Pod, owner: Manifest | None) -> Problem:
     whose = f"the pods of {owner.kind} {owner.name}" if owner and owner.kind != "Pod" else f"pod {pod.key}"
     problem = f"it overlaps with {', '.join(names[:-1])} on {whose}, and the Eviction API refuses a pod under several"
-    return Fault("SeveralPdbs", ("spec", "selector"), problem, "make the selectors disjoint, or keep only one budget")
+    return Problem("SeveralPdbs", ("spec", "selector"), problem, "make the selectors disjoint, or keep only one budget")

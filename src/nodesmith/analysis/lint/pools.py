@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
 from nodesmith.analysis.lint.annotations import setting_faults
-from nodesmith.analysis.lint.findings import Fault, Path, nearest
+from nodesmith.analysis.lint.findings import Path, Problem, nearest
 from nodesmith.analysis.lint.schemas import definitions
 from nodesmith.analysis.lint.violations import FORMS, LABEL_KEY, LABEL_TEXT
 from nodesmith.api.core.duration import parse_duration
@@ -32,45 +32,47 @@ _LEAP_YEAR = datetime(2028, 1, 1, tzinfo=UTC)
 _MOST_WINDOWS = 400
 
 
-def pool_faults(manifest: Manifest, pool: NodePool) -> Iterator[Fault]:
+def pool_faults(manifest: Manifest, pool: NodePool) -> Iterator[Problem]:
     for complaint in pool_problems(pool):
         path, problem = dissect(manifest, complaint)
         fix = next((_FIXES[step] for step in map(str, reversed(path)) if step in _FIXES), "correct it")
-        yield Fault("NodePoolInvalid", path, f"{problem}; the pool launches nothing", fix)
+        yield Problem("NodePoolInvalid", path, f"{problem}; the pool launches nothing", fix)
     yield from _misnamed_class(pool.class_ref)
     yield from setting_faults(pool)
     yield from _without_headroom(pool)
     for complaint in budget_warnings(pool):
         path, problem = dissect(manifest, complaint)
-        yield Fault("BudgetInvalid", path, problem, FORMS.get(str(path[-1]), "correct it"))
+        yield Problem("BudgetInvalid", path, problem, FORMS.get(str(path[-1]), "correct it"))
     if not allowance(pool, EMPTY, 1, _LEAP_YEAR).problem:
         yield from _shut_budgets(pool)
 
 
-def _misnamed_class(ref: NodeClassRef) -> Iterator[Fault]:
+def _misnamed_class(ref: NodeClassRef) -> Iterator[Problem]:
     """Any other provider may have a class, so only a near miss of ours is a mistake."""
     ours = [(d.api_version.partition("/")[0], d.kind) for d in definitions() if d.kind.endswith("NodeClass")]
     kind = nearest(ref.kind, (kind for _, kind in ours), 0.9)
     if kind and (ref.group, ref.kind) not in ours:
         group = next(group for group, other in ours if other == kind)
         path, problem = (*CLASS_REF, "group" if kind == ref.kind else "kind"), f"{ref.group} has no kind {ref.kind}"
-        yield Fault("NodeClassMissing", path, problem, f"use the group {group} and the kind {kind}")
+        yield Problem("NodeClassMissing", path, problem, f"use the group {group} and the kind {kind}")
 
 
-def _without_headroom(pool: NodePool) -> Iterator[Fault]:
+def _without_headroom(pool: NodePool) -> Iterator[Problem]:
     replicas, limit = pool.spec.replicas, readable_resources(pool.spec.limits).get(NODES)
     if replicas and limit is not None and replicas >= limit:
         problem = "a new node must come before an old one goes, so no drifted node is ever replaced"
         short = f"it stops at {limit} of its {replicas} replicas, and " if replicas > limit else ""
-        yield Fault("NoRoomToDrift", ("spec", "limits", NODES), short + problem, f"raise it to {replicas + 1} or more")
+        yield Problem(
+            "NoRoomToDrift", ("spec", "limits", NODES), short + problem, f"raise it to {replicas + 1} or more"
+        )
 
 
-def _shut_budgets(pool: NodePool) -> Iterator[Fault]:
+def _shut_budgets(pool: NodePool) -> Iterator[Problem]:
     budgets = pool.spec.disruption.budgets
     for position, budget in enumerate(budgets):
         if budget.duration is not None and not parse_duration(budget.duration):
             path: Path = (*_BUDGETS, position, "duration")
-            yield Fault("BudgetInvalid", path, "it lasts no time, so the budget never applies", FORMS["duration"])
+            yield Problem("BudgetInvalid", path, "it lasts no time, so the budget never applies", FORMS["duration"])
     shut: dict[int, list[str]] = {}
     for reason in (EMPTY, UNDERUTILIZED, DRIFTED):
         if (culprit := _always_shut(pool, reason)) is not None:
@@ -81,7 +83,7 @@ def _shut_budgets(pool: NodePool) -> Iterator[Fault]:
         if budgets[position].schedule is not None:
             problem += ", since a budget of 0 is active at every moment"
             fix = "change the schedules or shorten a duration, so that there is a gap"
-        yield Fault("BudgetNeverOpens", (*_BUDGETS, position), problem, fix)
+        yield Problem("BudgetNeverOpens", (*_BUDGETS, position), problem, fix)
 
 
 def _always_shut(pool: NodePool, reason: str) -> int | None:

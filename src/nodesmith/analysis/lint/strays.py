@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from nodesmith.analysis.lint.findings import Fault, Path, field_name, nearest
+from nodesmith.analysis.lint.findings import Path, Problem, field_name, nearest
 from nodesmith.analysis.lint.schemas import EACH, Definition, definitions, field_schema, is_structured, parts
 from nodesmith.api.meta import Json
 
@@ -29,7 +29,7 @@ _AFFINITIES = ("nodeAffinity", "podAffinity", "podAntiAffinity")
 
 
 class Stray(NamedTuple):
-    fault: Fault
+    fault: Problem
     meant: str = ""
     """The name of the field that was meant, if that is clear."""
 
@@ -45,9 +45,9 @@ def stray_fields(body: Json, definition: Definition) -> Iterator[Stray]:
 def _stray(path: Path, parent: Json, definition: Definition) -> Stray:
     name = str(path[-1])
     if path[-2:] == ("nodeClassRef", "apiVersion"):
-        return Stray(Fault("UnknownField", path, "unknown field", "write group instead, with no version"), "group")
+        return Stray(Problem("UnknownField", path, "unknown field", "write group instead, with no version"), "group")
     if name in _RENAMED:
-        return Stray(Fault("UnknownField", path, "a field of an older Karpenter", f"use {_RENAMED[name]} instead"))
+        return Stray(Problem("UnknownField", path, "a field of an older Karpenter", f"use {_RENAMED[name]} instead"))
     spelling = nearest(name, parent["properties"])
     if (home := _home(name, path, definition)) and not nearest(name, parent["properties"], 0.9):
         return Stray(_misplaced(path, field_name(home[:-1]) or "the top level"), name)
@@ -59,8 +59,10 @@ def _stray(path: Path, parent: Json, definition: Definition) -> Stray:
     spelling = nearest(name, (str(field[-1]) for field in definition.fields), 0.85)
     if spelling and (home := _home(spelling, path, definition)):
         problem = f"unknown field; did you mean {field_name(home)}?"
-        return Stray(Fault("UnknownField", path, problem, f"rename it and move it to {field_name(home)}"), spelling)
-    return Stray(Fault("UnknownField", path, "unknown field", f"remove it; here go {', '.join(parent['properties'])}"))
+        return Stray(Problem("UnknownField", path, problem, f"rename it and move it to {field_name(home)}"), spelling)
+    return Stray(
+        Problem("UnknownField", path, "unknown field", f"remove it; here go {', '.join(parent['properties'])}")
+    )
 
 
 def _home(name: str, path: Path, definition: Definition) -> Path | None:
@@ -73,12 +75,12 @@ def _home(name: str, path: Path, definition: Definition) -> Path | None:
     return max((field for field in definition.fields if field[-1] == name), key=closeness, default=None)
 
 
-def _misplaced(path: Path, home: str) -> Fault:
-    return Fault("MisplacedField", path, f"unknown field here; it belongs under {home}", f"move it under {home}")
+def _misplaced(path: Path, home: str) -> Problem:
+    return Problem("MisplacedField", path, f"unknown field here; it belongs under {home}", f"move it under {home}")
 
 
-def _misspelled(path: Path, spelling: str) -> Fault:
-    return Fault("UnknownField", path, f"unknown field; did you mean {spelling}?", f"rename it to {spelling}")
+def _misspelled(path: Path, spelling: str) -> Problem:
+    return Problem("UnknownField", path, f"unknown field; did you mean {spelling}?", f"rename it to {spelling}")
 
 
 def pod_spec_path(body: Json) -> Path | None:
@@ -87,7 +89,7 @@ def pod_spec_path(body: Json) -> Path | None:
     return _POD_SPEC_PATHS.get(str(body.get("kind"))) if built_in else None
 
 
-def stray_placement(body: Json) -> Iterator[Fault]:
+def stray_placement(body: Json) -> Iterator[Problem]:
     """Without Kubernetes' own schemas, only the fields that choose a pod's node are known well enough to judge."""
     if (home := pod_spec_path(body)) is None:
         return

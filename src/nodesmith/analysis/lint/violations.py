@@ -7,7 +7,7 @@ from typing import Any
 
 from jsonschema_rs import ValidationError
 
-from nodesmith.analysis.lint.findings import Fault, Path, nearest
+from nodesmith.analysis.lint.findings import Path, Problem, nearest
 from nodesmith.analysis.lint.schemas import Definition, parts
 from nodesmith.api.core.names import key_problem, value_problem
 from nodesmith.api.meta import Json
@@ -51,7 +51,7 @@ FORMS = {
 _RENAMED_VALUES = {"WhenUnderutilized": "WhenEmptyOrUnderutilized"}
 
 
-def violations(body: Json, definition: Definition) -> Iterator[Fault]:
+def violations(body: Json, definition: Definition) -> Iterator[Problem]:
     """`body` has been `admitted`."""
     described = list(parts(body, definition.schema))
     # The validator gives a map's key as a number if it looks like one.
@@ -67,7 +67,7 @@ def violations(body: Json, definition: Definition) -> Iterator[Fault]:
         yield from _check_metadata(metadata)
 
 
-def _in_plain_words(error: ValidationError, path: Path, value: Any, schema: Json) -> Fault:
+def _in_plain_words(error: ValidationError, path: Path, value: Any, schema: Json) -> Problem:
     keyword = str(error.schema_path[-1])
     if keyword == "required":
         name = str(error.kind.as_dict()["property"])
@@ -114,7 +114,7 @@ def _form(path: Path, value: str, schema: Json) -> str:
     return f"make it match {pattern}"
 
 
-def _duplicates(path: Path, items: list[Any], schema: Json) -> Iterator[Fault]:
+def _duplicates(path: Path, items: list[Any], schema: Json) -> Iterator[Problem]:
     if schema.get("x-kubernetes-list-type") not in ("set", "map"):
         return
     keys, seen = schema.get("x-kubernetes-list-map-keys"), set()
@@ -125,7 +125,7 @@ def _duplicates(path: Path, items: list[Any], schema: Json) -> Iterator[Fault]:
         seen.add(identity)
 
 
-def _check_metadata(metadata: Json) -> Iterator[Fault]:
+def _check_metadata(metadata: Json) -> Iterator[Problem]:
     name = metadata.get("name", "")
     if name == "" and not metadata.get("generateName"):
         yield _violation(("metadata", "name"), REQUIRED, "give the object a name")
@@ -140,8 +140,8 @@ def _check_metadata(metadata: Json) -> Iterator[Fault]:
                 yield _violation(("metadata", part, key), problem, LABEL_TEXT)
 
 
-def _violation(path: Path, problem: str, fix: str) -> Fault:
-    return Fault("SchemaViolation", path, problem, fix)
+def _violation(path: Path, problem: str, fix: str) -> Problem:
+    return Problem("SchemaViolation", path, problem, fix)
 
 
 def _shown(value: Any) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from nodesmith.analysis.plan.billing import dollars
 from nodesmith.api import keys
 from nodesmith.api.aws.ec2 import Ec2NodeClass
-from nodesmith.inputs import Source
+from nodesmith.inputs.model import LoadedCluster
 from nodesmith.inputs.snapshots import SPEC_HASH
 from nodesmith.planning.nodes.drift import recorded_drift
 
@@ -27,7 +27,7 @@ def selector_hashes(node_class: Ec2NodeClass) -> str:
     return ",".join(hashlib.sha256(b"".join(terms)).hexdigest()[:12] for terms in fields)
 
 
-def selector_notices(source: Source) -> Iterator[str]:
+def selector_notices(source: LoadedCluster) -> Iterator[str]:
     for (kind, name), original in source.contents.originals.items():
         old, new = original.view, source.contents.items[kind, name].view
         if not (isinstance(old, Ec2NodeClass) and isinstance(new, Ec2NodeClass) and (change := _change(old, new))):

@@ -6,14 +6,14 @@ import msgspec
 
 from nodesmith.analysis.snapshot.allowed import allowed_objects
 from nodesmith.analysis.snapshot.anonymous import anonymized
-from nodesmith.inputs import Source
+from nodesmith.inputs.model import LoadedCluster
 from nodesmith.inputs.snapshots import Header, catalogue_of
 
 
-def snapshot_lines(source: Source, *, with_catalogue: bool = False, anonymize: bool = False) -> Iterator[bytes]:
+def snapshot_lines(source: LoadedCluster, *, with_catalogue: bool = False, anonymize: bool = False) -> Iterator[bytes]:
     """One JSON List, with an object on each line. Any catalogue but a built-in one is always included."""
     objects = allowed_objects(source)
-    stock = source.stock.original if with_catalogue or not source.stock.built_in else None
+    stock = source.catalogue.original if with_catalogue or not source.catalogue.built_in else None
     if anonymize:
         objects, stock = anonymized(objects, stock, source)
     catalogue = catalogue_of(stock) if stock else None

@@ -21,13 +21,13 @@ from nodesmith.api.core.workloads import INDEX_FAILURES, DaemonSet, Job, PodDisr
 from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim, NodePool
 from nodesmith.api.kinds import PRIORITY_CLASS
 from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta
-from nodesmith.inputs import Source
 from nodesmith.inputs.claims import spec_hash
 from nodesmith.inputs.gates import gated_objects
-from nodesmith.inputs.objects import Objects
+from nodesmith.inputs.model import LoadedCluster
+from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.shapes import SHAPE_ONLY, as_shape
 from nodesmith.inputs.snapshots import SPEC_HASH
-from nodesmith.planning.nodes.repair import ailment_of
+from nodesmith.planning.nodes.repair import unhealthy_condition
 
 STORAGE_CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
 _ANNOTATIONS = {
@@ -51,11 +51,11 @@ _POD_CONDITIONS = (READY, "PodScheduled", "DisruptionTarget", "PodResizePending"
 _KINDS = (PRIORITY_CLASS, *(kind for kind in kinds.WATCHED if kind is not kinds.VOLUME_ATTACHMENT))
 
 
-def allowed_objects(source: Source) -> Objects:
+def allowed_objects(source: LoadedCluster) -> ObjectsByKind:
     """Workloads are left out, since their pods are there. Jobs, and what a buffer refers to, are kept as shapes."""
     # A template's annotations are part of its hash, and its claims are compared with them.
     templated = {key for pool in source.all(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
-    allowed = Objects(source.now)
+    allowed = ObjectsByKind(source.now)
     for kind in (source.class_kind, *_KINDS):
         for obj in source.all(kind):
             allowed.put(kind, _allowed(obj, templated, _ailing(source, obj.name) if kind is kinds.NODE else ""))
@@ -64,10 +64,10 @@ def allowed_objects(source: Source) -> Objects:
     return allowed
 
 
-def _ailing(source: Source, name: str) -> str:
+def _ailing(source: LoadedCluster, name: str) -> str:
     """The type of the condition for which the node would be repaired."""
     state = source.cluster.nodes[name]
-    ailment = ailment_of(state.claim, state.node, source.now) if state.claim and state.node else None
+    ailment = unhealthy_condition(state.claim, state.node, source.now) if state.claim and state.node else None
     return ailment.type if ailment else ""
 
 

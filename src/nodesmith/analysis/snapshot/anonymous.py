@@ -21,10 +21,9 @@ from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.cluster.model import Change, Cluster
-from nodesmith.inputs import Source
-from nodesmith.inputs.assembly import model_of
 from nodesmith.inputs.catalogue import InputCatalogue
-from nodesmith.inputs.objects import Objects
+from nodesmith.inputs.model import LoadedCluster, model_of
+from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
 from nodesmith.planning.placement.planned_for import digest
 
@@ -45,8 +44,10 @@ _KEPT_ANYWAY = (
 )
 
 
-def anonymized(objects: Objects, stock: InputCatalogue | None, source: Source) -> tuple[Objects, InputCatalogue | None]:
-    listed = source.stock.original or source.stock
+def anonymized(
+    objects: ObjectsByKind, stock: InputCatalogue | None, source: LoadedCluster
+) -> tuple[ObjectsByKind, InputCatalogue | None]:
+    listed = source.catalogue.original or source.catalogue
     types = [type_ for types in (listed.types, *listed.by_class.values()) for type_ in types]
     renamer = Renamer({key for type_ in types for part in _labels_of(type_) for key in part})
     templated = {key for pool in objects.each(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
@@ -55,8 +56,8 @@ def anonymized(objects: Objects, stock: InputCatalogue | None, source: Source) -
     for pod in objects.each(kinds.POD):
         renamer.note_ephemeral_claims(pod)
 
-    def rename_all() -> tuple[Objects, InputCatalogue]:
-        renamed = Objects(objects.now)
+    def rename_all() -> tuple[ObjectsByKind, InputCatalogue]:
+        renamed = ObjectsByKind(objects.now)
         for kind, originals in plain.items():
             if kind is kinds.PAUSE_CONFIG_MAP:
                 renamed.tables[kind] = {
@@ -128,7 +129,7 @@ def _renamed_stock(stock: InputCatalogue, renamer: Renamer) -> InputCatalogue:
     return InputCatalogue(renamed(stock.types), "the prices in the snapshot", by_class)
 
 
-def _restamp(renamed: Objects, originals: Objects) -> None:
+def _restamp(renamed: ObjectsByKind, originals: ObjectsByKind) -> None:
     """What had a pool's hash gets its new one. Any other hash stays different, and so still means drift."""
     hashes = {}
     for old, new in zip(originals.all(kinds.NODE_POOL), renamed.all(kinds.NODE_POOL), strict=True):
@@ -139,7 +140,7 @@ def _restamp(renamed: Objects, originals: Objects) -> None:
             renamed.put(kind, _edited(obj, keys.POOL_HASH, lambda stamp: hashes.get(stamp, stamp)))
 
 
-def _digests(cluster: Cluster, objects: Objects) -> list[str]:
+def _digests(cluster: Cluster, objects: ObjectsByKind) -> list[str]:
     """Of the pods and then of the buffers' placeholders, each in the order of their keys."""
     if changes := [Change(kind, obj.key, obj) for kind in kinds.FOR_BUFFERS for obj in objects.all(kind)]:
         cluster = cluster.copy()
@@ -149,7 +150,7 @@ def _digests(cluster: Cluster, objects: Objects) -> list[str]:
     ]
 
 
-def _replan(renamed: Objects, originals: Objects, source: Source, stock: InputCatalogue) -> None:
+def _replan(renamed: ObjectsByKind, originals: ObjectsByKind, source: LoadedCluster, stock: InputCatalogue) -> None:
     """A claim records the pods that it was bought for by a digest of their needs, selectors included."""
     before, after = _digests(source.cluster, originals), _digests(model_of(renamed, source.class_kind, stock), renamed)
     digests = dict(zip(before, after, strict=True))

@@ -31,8 +31,8 @@ def with_nameless_records(pool: NodePool, original: NodePool) -> NodePool:
         failures = (FailedNode("", "", _LEFT_OUT),) * len(roll.failures)
         unready = tuple(replace(pod, uid="") for pod in roll.unready)
         records[keys.ROLL] = encode(replace(roll, template=template_of(pool), failures=failures, unready=unready))
-    if keys.BULLETIN in original.metadata.annotations:
+    if keys.CONTROLLER_STATUS in original.metadata.annotations:
         bulletin = status_of(original)
         paused = (why := bulletin.launches_paused) and Reason(why.code, _LEFT_OUT, f"nodepool/{pool.name}", why.until)
-        records[keys.BULLETIN] = encode(replace(bulletin, launches_paused=paused))
+        records[keys.CONTROLLER_STATUS] = encode(replace(bulletin, launches_paused=paused))
     return replace(pool, metadata=replace(pool.metadata, annotations=pool.metadata.annotations | records))

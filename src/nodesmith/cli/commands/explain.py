@@ -66,13 +66,13 @@ def explain(
         return
 
     from nodesmith.analysis.explain.explainer import make_explanation
-    from nodesmith.inputs.gates import gate_notices, open_gates
+    from nodesmith.inputs.gates import add_gated_objects, gate_notices
     from nodesmith.report.explain import in_depth, overview
     from nodesmith.report.text import as_json
 
     source = read_source(files, kubeconfig, context, catalogue, provider)
     policy = policy_of(preference_policy, min_values_policy, ignore_dra_requests, feature_gates, source.cluster)
-    shut_out = open_gates(source.cluster, source.objects, policy)
+    shut_out = add_gated_objects(source.cluster, source.objects, policy)
     subject = None if name is None else find_subject(source.cluster, name, shut_out)
     notices = [*source.warnings, *gate_notices(shut_out)]
     result = make_explanation(source.cluster, policy, subject, notices=notices, shut_out=shut_out)

@@ -48,19 +48,19 @@ def plan(
       nodesmith plan -f dump.json -o html > plan.html
     """
     from nodesmith.analysis.plan.planner import make_plan
-    from nodesmith.inputs.gates import gate_notices, open_gates
+    from nodesmith.inputs.gates import add_gated_objects, gate_notices
     from nodesmith.report.plan import as_text
     from nodesmith.report.progress import progress_bar
     from nodesmith.report.text import as_json
 
     source = read_source(files, kubeconfig, context, catalogue, provider)
     policy = policy_of(preference_policy, min_values_policy, ignore_dra_requests, feature_gates, source.cluster)
-    shut_out = open_gates(source.cluster, source.objects, policy)
+    shut_out = add_gated_objects(source.cluster, source.objects, policy)
     with progress_bar("Planning") as advance:
         result = make_plan(
             source.cluster,
             policy,
-            prices=source.stock.source,
+            prices=source.catalogue.source,
             notices=[*source.warnings, *gate_notices(shut_out)],
             steps=steps,
             on_progress=advance,

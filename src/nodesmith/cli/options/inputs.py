@@ -12,7 +12,7 @@ from nodesmith.cli.options.go_style import one_of
 from nodesmith.report.text import printable
 
 if TYPE_CHECKING:
-    from nodesmith.inputs import Source
+    from nodesmith.inputs.model import LoadedCluster
 
 __all__ = [
     "CatalogueOption",
@@ -56,7 +56,7 @@ def read_source(
     context: str | None,
     catalogue: Path | None,
     provider: str | None = None,
-) -> "Source":
+) -> "LoadedCluster":
     """Prints the warnings. Raises InputError or KubeconfigError."""
     from nodesmith.analysis.lint.ignored import ignored_fields
     from nodesmith.analysis.plan.selectors import selector_notices

@@ -174,7 +174,7 @@ class NodeClaimController:
 
 
 def _bearing(pool: NodePool) -> object:
-    return pool.spec, pool.metadata.annotations | {keys.BULLETIN: "", keys.ROLL: ""}
+    return pool.spec, pool.metadata.annotations | {keys.CONTROLLER_STATUS: "", keys.ROLL: ""}
 
 
 def _has_proved_usable(claim: NodeClaim) -> bool:

@@ -30,7 +30,7 @@ class StatusPublisher:
         if old is None:
             self._ctx.launch_failures.recall(status_of(new))
         # A pool that is replaced whole loses it. Our own write needs no answer.
-        if old is None or keys.BULLETIN in old.metadata.annotations.keys() - new.metadata.annotations.keys():
+        if old is None or keys.CONTROLLER_STATUS in old.metadata.annotations.keys() - new.metadata.annotations.keys():
             self._queue.add(new.name)
 
     def _on_setback(self) -> None:
@@ -49,5 +49,5 @@ class StatusPublisher:
             1, ctx.settings.policy, tuple(setbacks[-MOST_SETBACKS:]), paused, ctx.launch_failures.losses()
         )
         text = None if bulletin == ControllerStatus(1) else encode(bulletin)
-        if text != pool.metadata.annotations.get(keys.BULLETIN):
-            await ctx.api.patch(NODE_POOL, name, {"metadata": {"annotations": {keys.BULLETIN: text}}})
+        if text != pool.metadata.annotations.get(keys.CONTROLLER_STATUS):
+            await ctx.api.patch(NODE_POOL, name, {"metadata": {"annotations": {keys.CONTROLLER_STATUS: text}}})

@@ -38,7 +38,7 @@ class UnhealthyCondition(NamedTuple):
     status: str
 
 
-def ailment_of(claim: NodeClaim, node: Node, now: datetime) -> UnhealthyCondition | None:
+def unhealthy_condition(claim: NodeClaim, node: Node, now: datetime) -> UnhealthyCondition | None:
     """Of the node's bad conditions, the one that is to be borne the shortest."""
     patience = _BY_CLASS.get(claim.class_ref.kind, _USUAL)
     found = (
@@ -49,7 +49,7 @@ def ailment_of(claim: NodeClaim, node: Node, now: datetime) -> UnhealthyConditio
     return min(found, default=None)
 
 
-def repair_hold(
+def repair_blocker(
     claim: NodeClaim, fleet: Iterable[tuple[NodeClaim, Node]], switch: PauseConfigMap | None, now: datetime
 ) -> Reason | None:
     """Why a node that is due is not replaced. Many sick nodes point to a cause that new ones would share.
@@ -57,7 +57,7 @@ def repair_hold(
     `fleet` is every node of ours. A claim without a pool is judged among them all.
     """
     peers = [(own, node) for own, node in fleet if claim.pool_name in ("", own.pool_name)]
-    sick = sum(ailment_of(own, node, now) is not None for own, node in peers)
+    sick = sum(unhealthy_condition(own, node, now) is not None for own, node in peers)
     if sick <= math.ceil(MOST_UNHEALTHY * len(peers)):
         return pause_of(switch, claim.pool_name, now)
     where = f"nodepool {claim.pool_name}" if claim.pool_name else "the cluster"

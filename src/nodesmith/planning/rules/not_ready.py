@@ -11,7 +11,7 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.nodes.repair import repair_hold
+from nodesmith.planning.nodes.repair import repair_blocker
 from nodesmith.planning.rules.drain import keeps_its_name
 
 GOES_AFTER = timedelta(hours=1)
@@ -63,7 +63,7 @@ class NotReadyNodes:
     def _too_many_like(self, node: NodeState) -> Reason | None:
         if node.claim and node.pool_name not in self._too_many:
             fleet = ((own.claim, own.node) for own in self._cluster.nodes.values() if own.claim and own.node)
-            self._too_many[node.pool_name] = repair_hold(node.claim, fleet, None, self._cluster.now)
+            self._too_many[node.pool_name] = repair_blocker(node.claim, fleet, None, self._cluster.now)
         return self._too_many.get(node.pool_name)
 
     @cached_property

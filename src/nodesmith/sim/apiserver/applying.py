@@ -3,9 +3,9 @@
 from nodesmith.api import keys, kinds
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Json, Object
+from nodesmith.api.unstructured import merged, over_the_wire, without_nulls
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver import admission
-from nodesmith.sim.apiserver.documents import merged, over_the_wire, without_nulls
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.apiserver.storage import view_of
 from nodesmith.sim.cluster.kubelets import check_times

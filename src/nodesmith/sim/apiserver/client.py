@@ -10,8 +10,8 @@ from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
+from nodesmith.api.unstructured import over_the_wire, without_nulls
 from nodesmith.kube.port import Listing, WatchEvent
-from nodesmith.sim.apiserver.documents import over_the_wire, without_nulls
 from nodesmith.sim.apiserver.eviction import evict
 from nodesmith.sim.apiserver.server import ApiServer, bookmark
 from nodesmith.sim.apiserver.storage import WatchEntry, view_of

@@ -12,11 +12,11 @@ from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import KNOWN, PRIORITY_CLASS, Kind, T
 from nodesmith.api.meta import Json, Object
+from nodesmith.api.unstructured import merged, with_conditions
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import AlreadyExists, Conflict, NotFound, Refused
 from nodesmith.kube.store import ObjectIndex
 from nodesmith.sim.apiserver import admission
-from nodesmith.sim.apiserver.documents import merged, with_conditions
 from nodesmith.sim.apiserver.storage import ObjectTable, WatchEntry, view_of
 from nodesmith.sim.cluster.garbage_collector import OwnerGarbageCollector
 from nodesmith.sim.observer import SYSTEM, ApiChange, SimObserver

@@ -18,7 +18,7 @@ from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.apiserver.webhooks import AdmissionWebhooks
 from nodesmith.sim.cluster.cloud import SimCloud
 from nodesmith.sim.cluster.context import NodeBoot, SimContext, Timings
-from nodesmith.sim.cluster.disruption_budgets import Budgets
+from nodesmith.sim.cluster.disruption_budgets import PdbStatusController
 from nodesmith.sim.cluster.kubelets import SimKubelets
 from nodesmith.sim.cluster.node_lifecycle import PodGCController, TaintEvictionController
 from nodesmith.sim.cluster.nodes import SimNodes
@@ -59,7 +59,7 @@ class SimCluster:
         )
         self.kubelets = SimKubelets(context, self.nodes, self.volumes)
         self.scheduler = SimScheduler(context, self.volumes, scheduler)
-        Budgets(context, MissingOwnerController(context))
+        PdbStatusController(context, MissingOwnerController(context))
         for controller in (
             DeploymentController,
             ReplicaSetController,

@@ -7,7 +7,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json, OwnerReference
-from nodesmith.sim.apiserver.documents import share_of
+from nodesmith.api.unstructured import share_of
 from nodesmith.sim.apiserver.eviction import budgets_over, selects
 from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.cluster.workloads.base import controller_of
@@ -17,7 +17,7 @@ from nodesmith.sim.observer import SYSTEM
 DELETION_SECONDS = 120  # how long an evicted pod counts as unhealthy without being deleted
 
 
-class Budgets:
+class PdbStatusController:
     def __init__(self, context: SimContext, stand_ins: MissingOwnerController) -> None:
         self._context, self._server, self._stand_ins = context, context.server, stand_ins
         self._members: dict[str, dict[str, None]] = {}  # pods by budget

@@ -11,9 +11,9 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import MEMORY, format_resources
 from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint, among
 from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.unstructured import owner_reference
 from nodesmith.cluster.features import FEATURES
 from nodesmith.providers.kwok.nodes import reported_sizes
-from nodesmith.sim.apiserver.documents import owner_reference
 from nodesmith.sim.cluster.context import NodeBoot, SimContext
 from nodesmith.sim.cluster.node_lifecycle import NodeLifecycleController, set_taints
 from nodesmith.sim.observer import AGENT, KUBELET, SYSTEM, VirtualMachine

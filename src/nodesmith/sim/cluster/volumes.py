@@ -18,8 +18,8 @@ from nodesmith.api.core.storage import (
     VolumeAttachment,
 )
 from nodesmith.api.meta import Json
+from nodesmith.api.unstructured import owner_reference
 from nodesmith.cluster.volumes import PremadeVolumes, place_of
-from nodesmith.sim.apiserver.documents import owner_reference
 from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.observer import SYSTEM
 

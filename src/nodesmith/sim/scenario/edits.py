@@ -6,7 +6,7 @@ from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool, NodeSource
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.validation import pool_problems
-from nodesmith.inputs.items import Item, apply_items, some
+from nodesmith.inputs.items import InputObject, apply_items, some
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver.applying import check_pod_times
 from nodesmith.sim.cluster.cluster import SimCluster
@@ -16,7 +16,7 @@ from nodesmith.sim.scenario.reading import LoadedStep, ScenarioLocation, StepOcc
 from nodesmith.sim.scenario.references import find_target
 
 Targeted = schema.Patch | schema.Scale | schema.Rollout | schema.Delete
-Applied = Mapping[LoadedStep, Sequence[Item]]
+Applied = Mapping[LoadedStep, Sequence[InputObject]]
 
 
 def edit(cluster: SimCluster, occurrence: StepOccurrence, applied: Applied) -> str:

@@ -24,12 +24,12 @@ from nodesmith.api.core.workloads import Job
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Json, Object
+from nodesmith.api.unstructured import merged, owner_reference
 from nodesmith.cluster.catalogue import canonical
 from nodesmith.cluster.features import FEATURES
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.inputs.dumps import give_claim
 from nodesmith.kube.port import Refused
-from nodesmith.sim.apiserver.documents import merged, owner_reference
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.context import NodeBoot
 from nodesmith.sim.cluster.workloads.deployments import TEMPLATE_HASH

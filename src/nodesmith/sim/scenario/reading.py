@@ -10,11 +10,11 @@ import msgspec
 from msgspec import inspect
 
 from nodesmith.api.meta import Json
+from nodesmith.api.unstructured import without_nulls
 from nodesmith.files.documents import Step as PathStep
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import dissect, fault, suggestion
 from nodesmith.files.manifests import Manifest, read_manifests
-from nodesmith.sim.apiserver.documents import without_nulls
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.trace import TracedPod, read_trace
 

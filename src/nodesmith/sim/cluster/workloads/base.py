@@ -7,7 +7,7 @@ from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
-from nodesmith.sim.apiserver.documents import merged, owner_reference
+from nodesmith.api.unstructured import merged, owner_reference
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.observer import WORKLOADS

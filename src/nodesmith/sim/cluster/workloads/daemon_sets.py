@@ -8,11 +8,11 @@ from nodesmith.api.core.pods import Pod, PodStatus
 from nodesmith.api.core.taints import NO_EXECUTE
 from nodesmith.api.core.workloads import DaemonSet
 from nodesmith.api.meta import Json
+from nodesmith.api.unstructured import share_of
 from nodesmith.cluster.needs import NODE_NAME, PodNeeds
 from nodesmith.cluster.pod_index import daemon_pod
 from nodesmith.cluster.pod_needs import NeedsReader
 from nodesmith.scheduling.rules import taint_refusal
-from nodesmith.sim.apiserver.documents import share_of
 from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController
 

@@ -11,7 +11,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import Deployment, ReplicaSet
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.api.meta import Json
-from nodesmith.sim.apiserver.documents import merged, owner_reference, share_of
+from nodesmith.api.unstructured import merged, owner_reference, share_of
 from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController, is_active
 from nodesmith.sim.observer import WORKLOADS

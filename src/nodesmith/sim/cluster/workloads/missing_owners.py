@@ -11,8 +11,8 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json
+from nodesmith.api.unstructured import merged
 from nodesmith.kube.port import Refused
-from nodesmith.sim.apiserver.documents import merged
 from nodesmith.sim.apiserver.eviction import budgets_over
 from nodesmith.sim.cluster.context import LAST_RETRY_SECONDS, REACTION_SECONDS, SimContext
 from nodesmith.sim.cluster.kubelets import OPERATOR_TIME, seconds_of

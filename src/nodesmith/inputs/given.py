@@ -10,46 +10,46 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import SERVICE, Kind
 from nodesmith.api.meta import Object
-from nodesmith.files.faults import Fault, fault
+from nodesmith.api.unstructured import merged
+from nodesmith.files.faults import ManifestError, fault
 from nodesmith.files.manifests import Manifest, manifest_of_pod
 from nodesmith.inputs.assumptions import storage_class_names
-from nodesmith.inputs.items import Item, Warn, class_kind_of, select
-from nodesmith.inputs.reading import Reading
+from nodesmith.inputs.items import InputObject, Warn, class_kind_of, select
+from nodesmith.inputs.reading import RawInput
 from nodesmith.inputs.v1beta1 import upgraded
-from nodesmith.sim.apiserver.documents import merged
 
 _IDENTITY = ("uid", "creationTimestamp", "deletionTimestamp", "generation", "ownerReferences", "finalizers")
 
 
 @dataclass
-class Contents:
+class GivenObjects:
     class_kind: Kind[NodeClass]
-    items: dict[tuple[Kind[Object], str], Item] = field(default_factory=dict)
+    items: dict[tuple[Kind[Object], str], InputObject] = field(default_factory=dict)
     pods: dict[str, Pod] = field(default_factory=dict)
     """Those that are not among the items."""
-    originals: dict[tuple[Kind[Object], str], Item] = field(default_factory=dict)
+    originals: dict[tuple[Kind[Object], str], InputObject] = field(default_factory=dict)
     """The first version of each object that a later one overrides."""
-    rejected: list[Fault] = field(default_factory=list)
+    rejected: list[ManifestError] = field(default_factory=list)
 
-    def add(self, item: Item) -> None:
+    def add(self, item: InputObject) -> None:
         place = item.kind, item.key
         if item.kind is kinds.POD and (pod := self.pods.pop(item.key, None)):
-            self.items[place] = Item(manifest_of_pod(pod, item.manifest.file), kinds.POD, pod)
+            self.items[place] = InputObject(manifest_of_pod(pod, item.manifest.file), kinds.POD, pod)
         if earlier := self.items.get(place):
             self.originals.setdefault(place, earlier)
             item = item if item.view.metadata.uid else _applied_over(earlier, item)
         self.items[place] = item
 
 
-def contents_of(reading: Reading, amend: Callable[[Manifest], Manifest], warn: Warn) -> Contents:
+def contents_of(reading: RawInput, amend: Callable[[Manifest], Manifest], warn: Warn) -> GivenObjects:
     manifests = [amend(_named(manifest)) for manifest in upgraded(reading.manifests, warn)]
-    contents = Contents(class_kind_of(manifests), pods=dict(reading.pods))
+    contents = GivenObjects(class_kind_of(manifests), pods=dict(reading.pods))
     for item in select(manifests, contents.class_kind, warn, contents.rejected.append):
         try:
             if item.kind is not SERVICE:
                 _check(item)
                 contents.add(item)
-        except Fault as error:
+        except ManifestError as error:
             contents.rejected.append(error)
     for item in select(list(_running_remains(contents.rejected)), contents.class_kind, warn):
         if (item.kind, item.key) not in contents.items:
@@ -64,13 +64,13 @@ def _named(manifest: Manifest) -> Manifest:
     return replace(manifest, body=merged(manifest.body, {"metadata": {"name": prefix.rstrip("-")}}))
 
 
-def _check(item: Item) -> None:
+def _check(item: InputObject) -> None:
     if not item.view.name:
         raise fault(item.manifest, ("metadata", "name"), "it is required")
     list(storage_class_names(item))
 
 
-def _applied_over(earlier: Item, later: Item) -> Item:
+def _applied_over(earlier: InputObject, later: InputObject) -> InputObject:
     """As after `kubectl apply`: the object keeps its identity, its status, and what controllers wrote on it."""
     old = earlier.manifest.body
     if not earlier.view.metadata.uid:
@@ -92,10 +92,10 @@ def _applied_over(earlier: Item, later: Item) -> Item:
 
 def _is_a_controllers(annotation: str) -> bool:
     hashes = keys.POOL_HASH, keys.POOL_HASH_VERSION, ec2.CLASS_HASH, ec2.CLASS_HASH_VERSION
-    return annotation in (*hashes, keys.TAKEOVER, keys.ROLL, keys.BULLETIN)
+    return annotation in (*hashes, keys.TAKEOVER, keys.ROLL, keys.CONTROLLER_STATUS)
 
 
-def _running_remains(rejected: Sequence[Fault]) -> Iterator[Manifest]:
+def _running_remains(rejected: Sequence[ManifestError]) -> Iterator[Manifest]:
     """Without its unreadable pod, a node might pass for empty."""
     for manifest in (error.manifest for error in rejected if error.manifest.kind == kinds.POD.name):
         with suppress(KeyError, TypeError):

@@ -16,19 +16,19 @@ from nodesmith.api.meta import Object
 from nodesmith.api.unsupported import as_warning
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.errors import InputError
-from nodesmith.files.faults import Fault
+from nodesmith.files.faults import ManifestError
 from nodesmith.files.manifests import Manifest, manifest_of_pod, unfiled
 from nodesmith.inputs.account import account_stock
 from nodesmith.inputs.assumptions import assumed_items
 from nodesmith.inputs.catalogue import InputCatalogue, choose_stock
 from nodesmith.inputs.claims import claim_bare_nodes, class_edits, judge_daemons, judge_drift, warn_of_disputes
-from nodesmith.inputs.contents import Contents, contents_of
 from nodesmith.inputs.dumps import completed, dump_time, last_moment
 from nodesmith.inputs.gaps import warn_of_gaps
 from nodesmith.inputs.gates import GATED
-from nodesmith.inputs.items import Item, Warn, of_kind
-from nodesmith.inputs.objects import Objects
-from nodesmith.inputs.reading import Reading
+from nodesmith.inputs.given import GivenObjects, contents_of
+from nodesmith.inputs.items import InputObject, Warn, of_kind
+from nodesmith.inputs.objects import ObjectsByKind
+from nodesmith.inputs.reading import RawInput
 from nodesmith.inputs.workloads import WORKLOAD_KINDS, add_ephemeral_claims, add_pending_pods, settle_budgets
 from nodesmith.planning.controller_status import shunned, status_of, taken_back, unavailable
 from nodesmith.planning.nodes.outages import ZoneOutages
@@ -39,17 +39,17 @@ _SUBJECTS = (kinds.NODE_POOL, kinds.NODE, kinds.NODE_CLAIM, kinds.POD, *WORKLOAD
 
 
 @dataclass(frozen=True)
-class Source:
+class LoadedCluster:
     cluster: Cluster
     """Stocked, and caught up to `now`. It has no overlay or buffer until `open_gates` is called."""
     now: datetime
-    stock: InputCatalogue
+    catalogue: InputCatalogue
     notices: list[str]
     manifests: list[Manifest]
     """Every object as it was written, but for the pods of a live cluster or of a large dump."""
-    contents: Contents
+    contents: GivenObjects
     """The objects that were given. `objects` has those, and all that they imply."""
-    objects: Objects
+    objects: ObjectsByKind
     listed: Sequence[str]
     """The kinds that are known to be here in full."""
     assumed: list[str]
@@ -61,7 +61,7 @@ class Source:
         return self.contents.class_kind
 
     @property
-    def rejected(self) -> list[Fault]:
+    def rejected(self) -> list[ManifestError]:
         """Of each object that could not be used, and is not in the model."""
         return self.contents.rejected
 
@@ -87,19 +87,19 @@ class Source:
             raise self.rejected[0] if self.rejected else InputError("the input has no NodePool, node or workload")
 
 
-def assemble(
-    reading: Reading,
+def build_model(
+    reading: RawInput,
     catalogue: InputCatalogue | str | Path | None = None,
     amend: Callable[[Manifest], Manifest] = lambda manifest: manifest,
     *,
     account: bool = False,
-) -> Source:
+) -> LoadedCluster:
     """With `account`, the catalogue is asked of AWS. Raises InputError for an unusable catalogue."""
     notices = list(reading.notices)
     warn = notices.append
     contents = contents_of(reading, amend, warn)
     given = list(contents.items.values())
-    objects = Objects(reading.taken_at or _time_of(given, contents.pods))
+    objects = ObjectsByKind(reading.taken_at or _time_of(given, contents.pods))
     unreadable = [error.manifest.name for error in contents.rejected if error.manifest.kind == kinds.NODE.name]
     samples = list(_samples(contents))
     items = completed([*given, *samples], unreadable, warn)
@@ -113,10 +113,10 @@ def assemble(
     _settle_claims(objects, contents, warn)
     made_up = [item.kind.name for item in assumed] + _rebuilt(objects, contents)
     warn_of_gaps(contents, reading, made_up, warn)
-    return Source(
+    return LoadedCluster(
         cluster=model_of(objects, contents.class_kind, stock),
         now=objects.now,
-        stock=stock,
+        catalogue=stock,
         notices=list(dict.fromkeys(notices)),
         manifests=reading.manifests,
         contents=contents,
@@ -127,17 +127,17 @@ def assemble(
     )
 
 
-def _rebuilt(objects: Objects, contents: Contents) -> list[str]:
+def _rebuilt(objects: ObjectsByKind, contents: GivenObjects) -> list[str]:
     given = {kind for kind, _ in contents.items}
     return [kind.name for kind in (kinds.NODE, kinds.NODE_CLAIM) if kind not in given and objects.tables.get(kind)]
 
 
-def _time_of(items: Sequence[Item], pods: Mapping[str, Pod]) -> datetime:
+def _time_of(items: Sequence[InputObject], pods: Mapping[str, Pod]) -> datetime:
     moments = (dump_time(items), *(last_moment(pod) for pod in pods.values() if pod.metadata.creation_timestamp))
     return max(filter(None, moments), default=DEFAULT_START)
 
 
-def _samples(contents: Contents) -> Iterator[Item]:
+def _samples(contents: GivenObjects) -> Iterator[InputObject]:
     """Of the pods that have no manifest, enough to show all that they take for granted."""
     nodes = {key for kind, key in contents.items if kind is kinds.NODE} | {""}
     blank, seen = unfiled({"apiVersion": "v1", "kind": kinds.POD.name}, "the cluster"), set()
@@ -145,13 +145,13 @@ def _samples(contents: Contents) -> Iterator[Item]:
         spec = pod.spec  # equal parts are one object
         sort = id(pod.metadata.owner_references), id(spec.node_selector), spec.priority_class_name
         if spec.node_name not in nodes:
-            yield Item(manifest_of_pod(pod, blank.file), kinds.POD, pod)
+            yield InputObject(manifest_of_pod(pod, blank.file), kinds.POD, pod)
         elif spec.volumes or sort not in seen or not pod.metadata.owner_references:
             seen.add(sort)
-            yield Item(blank, kinds.POD, pod)
+            yield InputObject(blank, kinds.POD, pod)
 
 
-def _admit(objects: Objects, items: Sequence[Item], contents: Contents, warn: Warn) -> None:
+def _admit(objects: ObjectsByKind, items: Sequence[InputObject], contents: GivenObjects, warn: Warn) -> None:
     for item in sorted(items, key=lambda item: item.kind not in _ADMITTED_FIRST):
         objects.admit(item.kind, item.view)
     for item, written in of_kind(items, kinds.POD):
@@ -163,7 +163,7 @@ def _admit(objects: Objects, items: Sequence[Item], contents: Contents, warn: Wa
     settle_budgets(objects, [pdb for key in unsettled if (pdb := objects.get(kinds.PDB, key))])
 
 
-def _settle_claims(objects: Objects, contents: Contents, warn: Warn) -> None:
+def _settle_claims(objects: ObjectsByKind, contents: GivenObjects, warn: Warn) -> None:
     originals = {pool.name: pool for _, pool in of_kind(contents.originals.values(), kinds.NODE_POOL)}
     claim_bare_nodes(objects, contents.class_kind, originals, warn)
     judge_drift(objects, contents.class_kind, originals, dict(class_edits(contents)))
@@ -171,7 +171,7 @@ def _settle_claims(objects: Objects, contents: Contents, warn: Warn) -> None:
     warn_of_disputes(objects, contents.class_kind, warn)
 
 
-def model_of(objects: Objects, class_kind: Kind[NodeClass], stock: InputCatalogue) -> Cluster:
+def model_of(objects: ObjectsByKind, class_kind: Kind[NodeClass], stock: InputCatalogue) -> Cluster:
     cluster = Cluster(class_kind)
     usable = (found for found in objects.all(class_kind) if found.status.is_true(READY) and not found.deleting)
     cluster.catalogues.update(
