@@ -3,7 +3,9 @@
 In a pool's template an absent list or map is None, because the drift hash tells it from an empty one.
 """
 
-from datetime import datetime
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import ClassVar
 
 from msgspec import field
 
@@ -151,10 +153,15 @@ class NodeClaim(Object, frozen=True):
         return self.metadata.labels.get(keys.NODE_POOL, "")
 
 
+RepairAfter = Mapping[tuple[str, str], timedelta]
+"""By a node condition's type and status, how long it may last before the node is repaired."""
+
+
 class NodeClass(NodeSource, frozen=True):
     """What every provider's node class has. Each provider adds its own spec."""
 
     status: ConditionedStatus = ConditionedStatus()
+    repair_after: ClassVar[RepairAfter] = dict.fromkeys(((READY, "False"), (READY, "Unknown")), timedelta(minutes=30))
 
 
 class KwokNodeClassSpec(SourceSpec, frozen=True):
@@ -163,3 +170,4 @@ class KwokNodeClassSpec(SourceSpec, frozen=True):
 
 class KwokNodeClass(NodeClass, frozen=True):
     spec: KwokNodeClassSpec = KwokNodeClassSpec()
+    repair_after: ClassVar[RepairAfter] = dict.fromkeys(NodeClass.repair_after, timedelta(minutes=10))

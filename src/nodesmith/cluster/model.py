@@ -45,10 +45,11 @@ def awaited_name(claim_name: str) -> str:
 
 
 class Cluster(Layout):
-    def __init__(self, class_kind: Kind[Object] | None = None) -> None:
+    def __init__(self, class_kind: Kind[NodeClass] | None = None) -> None:
         """Pools of any other kind of node class are another controller's. Without a kind, all are ours."""
         super().__init__()
         self._class_kind = class_kind
+        self.repair_after = (class_kind.type if class_kind else NodeClass).repair_after
         self.now = datetime.min.replace(tzinfo=UTC)
         self.catalogues = Catalogues()
         self.doubted: Mapping[str, Reason] = {}

@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 import pytest
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.aws.ec2 import Ec2NodeClass
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node, NodeStatus
-from nodesmith.api.karpenter import NodeClaim, NodeClaimSpec, NodeClassRef
+from nodesmith.api.karpenter import KwokNodeClass, NodeClass
 from nodesmith.api.meta import Condition
 from nodesmith.planning.nodes.repair import unhealthy_condition
 from nodesmith.sim.cluster.context import NodeBoot
@@ -76,20 +77,19 @@ async def test_too_many_sick_nodes_stop_repairs():
 @pytest.mark.parametrize(
     ("kind", "condition", "minutes"),
     [
-        ("KWOKNodeClass", "Ready", 10),
-        ("KWOKNodeClass", "KernelReady", None),
-        ("EC2NodeClass", "Ready", 30),
-        ("EC2NodeClass", "KernelReady", 30),
-        ("EC2NodeClass", "AcceleratedHardwareReady", 10),
-        ("EC2NodeClass", "DiskPressure", None),
-        ("OtherNodeClass", "Ready", 30),
+        (KwokNodeClass, "Ready", 10),
+        (KwokNodeClass, "KernelReady", None),
+        (Ec2NodeClass, "Ready", 30),
+        (Ec2NodeClass, "KernelReady", 30),
+        (Ec2NodeClass, "AcceleratedHardwareReady", 10),
+        (Ec2NodeClass, "DiskPressure", None),
+        (NodeClass, "Ready", 30),
     ],
 )
 def test_how_long_a_condition_is_borne(kind, condition, minutes):
     since = datetime(2030, 1, 1, tzinfo=UTC)
-    claim = NodeClaim(spec=NodeClaimSpec(NodeClassRef(kind=kind)))
     found = unhealthy_condition(
-        claim, Node(status=NodeStatus((Condition(condition, "False", last_transition_time=since),))), since
+        kind.repair_after, Node(status=NodeStatus((Condition(condition, "False", last_transition_time=since),))), since
     )
     assert (found and (found.due - since).total_seconds() / 60) == minutes
 

@@ -27,10 +27,12 @@ def prognoses(cluster: Cluster, policy: Policy) -> Iterator[Prognosis]:
     ours = [(state, claim, node) for state, claim, node in joined if claim and node and cluster.manages(claim)]
     fleet = [(claim, node) for _, claim, node in ours]
     one_of = {claim.pool_name: claim for claim, _ in fleet}
-    hold_in = cache(lambda pool: repair_blocker(one_of[pool], fleet, cluster.pause_config_map, now))
+    hold_in = cache(
+        lambda pool: repair_blocker(cluster.repair_after, one_of[pool], fleet, cluster.pause_config_map, now)
+    )
     for state, claim, node in ours:
         deadline = termination_deadline(claim) if claim.deleting else None
-        if (ailment := unhealthy_condition(claim, node, now)) is None or (deadline and deadline <= now):
+        if (ailment := unhealthy_condition(cluster.repair_after, node, now)) is None or (deadline and deadline <= now):
             continue
         sick, facts = awaiting_repair(node, ailment), f"its condition {ailment.type} is {ailment.status}"
         if not policy.node_repair:
@@ -38,7 +40,11 @@ def prognoses(cluster: Cluster, policy: Policy) -> Iterator[Prognosis]:
             why = replace(sick, message=message, until=None, fix="add --feature-gates NodeRepair=true")
             yield Prognosis(state, False, [why])
         elif hold := hold_in(claim.pool_name):
-            hold = hold if claim.pool_name else repair_blocker(claim, fleet, cluster.pause_config_map, now) or hold
+            hold = (
+                hold
+                if claim.pool_name
+                else repair_blocker(cluster.repair_after, claim, fleet, cluster.pause_config_map, now) or hold
+            )
             yield Prognosis(state, False, [replace(sick, message=facts, until=None), hold])
         elif now < ailment.due:
             yield Prognosis(state, False, [sick])

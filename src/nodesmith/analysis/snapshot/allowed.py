@@ -67,7 +67,9 @@ def allowed_objects(source: LoadedCluster) -> ObjectsByKind:
 def _ailing(source: LoadedCluster, name: str) -> str:
     """The type of the condition for which the node would be repaired."""
     state = source.cluster.nodes[name]
-    ailment = unhealthy_condition(state.claim, state.node, source.now) if state.claim and state.node else None
+    ailment = (
+        unhealthy_condition(source.cluster.repair_after, state.node, source.now) if state.claim and state.node else None
+    )
     return ailment.type if ailment else ""
 
 

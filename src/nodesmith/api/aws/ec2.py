@@ -5,14 +5,14 @@ Text that nodesmith interprets is limited to the values that it knows. Text that
 """
 
 import dataclasses
-from datetime import datetime
-from typing import Annotated, Literal
+from datetime import datetime, timedelta
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, field
 
 from nodesmith.api.aws.bottlerocket import OF_NEWER_KARPENTERS, dropped_settings
 from nodesmith.api.core.selectors import Requirement
-from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClass, SourceSpec
+from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClass, RepairAfter, SourceSpec
 from nodesmith.api.kinds import CANARY_GROUP, Kind
 from nodesmith.api.meta import ConditionedStatus, Record
 
@@ -246,9 +246,17 @@ class Ec2NodeClassStatus(ConditionedStatus, frozen=True):
     instance_profile: str = ""
 
 
+_OF_THE_EKS_AGENT = ("StorageReady", "NetworkingReady", "KernelReady", "ContainerRuntimeReady")
+
+
 class Ec2NodeClass(NodeClass, frozen=True):
     spec: Ec2NodeClassSpec = Ec2NodeClassSpec()
     status: Ec2NodeClassStatus = Ec2NodeClassStatus()
+    repair_after: ClassVar[RepairAfter] = {
+        **NodeClass.repair_after,
+        **{(type_, "False"): timedelta(minutes=30) for type_ in _OF_THE_EKS_AGENT},
+        ("AcceleratedHardwareReady", "False"): timedelta(minutes=10),
+    }
 
 
 EC2_NODE_CLASS = Kind("karpenter.k8s.aws/v1", "EC2NodeClass", "ec2nodeclasses", Ec2NodeClass)

@@ -38,7 +38,12 @@ class RepairController:
     def _case_of(self, claim: NodeClaim) -> tuple[Node, UnhealthyCondition] | None:
         ctx = self._ctx
         node = next(iter(ctx.store.nodes_of(claim)), None) if ctx.manages(claim) else None
-        return (node, ailment) if node and (ailment := unhealthy_condition(claim, node, ctx.clock.now())) else None
+        return (
+            (node, ailment)
+            if node
+            and (ailment := unhealthy_condition(ctx.provider.class_kind.type.repair_after, node, ctx.clock.now()))
+            else None
+        )
 
     async def _reconcile(self, name: str) -> timedelta | None:
         ctx, store, now = self._ctx, self._ctx.store, self._ctx.clock.now()
@@ -56,7 +61,9 @@ class RepairController:
                 ctx.events.warning(NODE_POOL, pool, "NodeRepairBlocked", hold.message)
             return TRY_AGAIN_AFTER
         # The node may have recovered while its watch was behind.
-        if (fresh := await fetch(ctx, NODE, node.name)) and unhealthy_condition(claim, fresh, now) == ailment:
+        if (fresh := await fetch(ctx, NODE, node.name)) and unhealthy_condition(
+            ctx.provider.class_kind.type.repair_after, fresh, now
+        ) == ailment:
             await self._replace(claim, ailment)
         return TRY_AGAIN_AFTER
 
@@ -68,7 +75,13 @@ class RepairController:
             return self._holds[pool][1]
         claims = filter(ctx.manages, store.claims_in(pool) if pool else store.all(NODE_CLAIM))
         fleet = ((own, node) for own in claims for node in store.nodes_of(own))
-        if hold := repair_blocker(claim, fleet, store.get(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only), now):
+        if hold := repair_blocker(
+            ctx.provider.class_kind.type.repair_after,
+            claim,
+            fleet,
+            store.get(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only),
+            now,
+        ):
             self._holds[pool] = now + HOLD_STANDS, hold
         return hold
 

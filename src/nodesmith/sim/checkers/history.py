@@ -12,7 +12,8 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod, PodTemplate
 from nodesmith.api.core.storage import PersistentVolume, PersistentVolumeClaim
 from nodesmith.api.core.workloads import PodDisruptionBudget
-from nodesmith.api.karpenter import NodeClaim, NodeClassRef, NodePool
+from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool, RepairAfter
+from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.sim.checkers.moves import Move, mark_on
 from nodesmith.sim.checkers.owners import Owners
@@ -45,6 +46,7 @@ class Unit:
     """One of our claims, with its node and instance."""
 
     claim: NodeClaim
+    repair_after: RepairAfter
     seen_at: datetime
     bought: bool
     """The controller created the claim during this run."""
@@ -108,10 +110,11 @@ class History:
         self,
         now: datetime,
         gates: Gates,
-        serves: Callable[[NodeClassRef], bool],
+        class_kind: Kind[NodeClass],
         reservations: Callable[[], Mapping[tuple[str, ...], int]],
     ) -> None:
-        self.now, self.gates, self.serves, self.reservations = now, gates, serves, reservations
+        self.now, self.gates, self.serves, self.reservations = now, gates, class_kind.is_named_by, reservations
+        self._repair_after = class_kind.type.repair_after
         self.timing = True
         """False while the controller is down or cut off."""
         self.resumed_at = self.started_at = now
@@ -305,7 +308,7 @@ class History:
     def note_claim(self, claim: NodeClaim, author: str, *, gone: bool) -> Unit:
         if (unit := self.by_uid.get(claim.metadata.uid)) is None:
             unit = self.units[claim.name] = self.by_uid[claim.metadata.uid] = Unit(
-                claim, self.now, author == CONTROLLER
+                claim, self._repair_after, self.now, author == CONTROLLER
             )
         unit.claim = claim
         if provider_id := claim.status.provider_id:

@@ -3,14 +3,9 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from nodesmith.api import kinds
-from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.karpenter import NodeClaim
 from nodesmith.sim.checkers.base import SLACK, Checker, Wait
 from nodesmith.sim.checkers.history import STALE, History, Unit
-
-_EKS_CONDITIONS = ("StorageReady", "NetworkingReady", "KernelReady", "ContainerRuntimeReady")
 
 
 def repair_objection(history: History, unit: Unit) -> str:
@@ -63,13 +58,5 @@ def _ailments(unit: Unit) -> Iterator[tuple[datetime, timedelta]]:
     """Since when its node has had each bad condition, and for how long that is borne."""
     node: Node | None = unit.node
     for condition in node.status.conditions if node else ():
-        if minutes := _minutes_borne(unit.claim, condition.type, condition.status):
-            yield condition.last_transition_time or unit.seen_at, timedelta(minutes=minutes)
-
-
-def _minutes_borne(claim: NodeClaim, type_: str, status: str) -> int:
-    if type_ == "Ready" and status in ("False", "Unknown"):
-        return 10 if claim.class_ref.kind == kinds.KWOK_NODE_CLASS.name else 30
-    if claim.class_ref.kind == EC2_NODE_CLASS.name and status == "False":
-        return 10 if type_ == "AcceleratedHardwareReady" else 30 * (type_ in _EKS_CONDITIONS)
-    return 0
+        if period := unit.repair_after.get((condition.type, condition.status)):
+            yield condition.last_transition_time or unit.seen_at, period

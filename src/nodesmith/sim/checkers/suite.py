@@ -62,9 +62,7 @@ class CheckerSuite(SimObserver):
         self.violations: list[Violation] = []
         self._cluster = cluster
         cloud = cluster.provider
-        self._history = history = History(
-            cluster.clock.now(), gates or NoGates(), cloud.class_kind.is_named_by, cloud.reservations
-        )
+        self._history = history = History(cluster.clock.now(), gates or NoGates(), cloud.class_kind, cloud.reservations)
         self._demand = Demand(history)
         self._checkers = [checker(history, self._demand, self.violations.append) for checker in _CHECKERS]
         self._waiting_since: dict[Hashable, datetime | None] = {}  # None once it is reported
