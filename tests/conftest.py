@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from nodesmith.providers import crds
 from nodesmith.sandbox.control_plane import ControlPlane
-from nodesmith.sandbox.errors import UnsupportedPlatform
+from nodesmith.sandbox.processes import UnsupportedPlatform
 from nodesmith.sandbox.programs import find_programs
 
 settings.register_profile(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nodesmith.admin.handback import Handback
+from nodesmith.admin.handback import MarkRemover
 from nodesmith.admin.pause import set_pause
 from nodesmith.api import keys
 from nodesmith.api.annotations import FAILURES_TO_HALT, FailedNode, RollRecord, encode
@@ -36,7 +36,7 @@ async def hand_back(world, hook=None, **options):
 
     network = WatchedNetwork()
     network.before += filter(None, (no_ec2, hook))
-    work = Handback(world.cluster.client(network=network), **options)
+    work = MarkRemover(world.cluster.client(network=network), **options)
     return {one.object: one.marks async for one in work.run()}, network.writes, list(work.notices(world.clock.now()))
 
 
@@ -144,7 +144,7 @@ async def test_for_a_karpenter_that_comes_unasked_only_what_it_would_never_remov
     world.apply(canary, {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "canary"}})
     world.cluster.server.patch(NODE_CLAIM, "canary", {"status": {"providerID": "c"}}, "test", status=True)
     world.patch(NODE, "canary", {"spec": {"providerID": "c", "taints": [FENCE]}})
-    work = Handback(world.cluster.client(), karpenter_is_live=True)
+    work = MarkRemover(world.cluster.client(), karpenter_is_live=True)
     marks = {mark async for one in work.make_way() for mark in one.marks}
     assert marks == {f"taint {keys.FENCE}", f"label {keys.EXCLUDE_FROM_LOAD_BALANCERS}"}
     assert [node.name for node in world.nodes if keys.FENCE in [taint.key for taint in node.spec.taints]] == ["canary"]
@@ -159,7 +159,7 @@ async def test_a_pool_stops_showing_a_pause_that_karpenter_will_not_heed(asked):
     await world.kill()
     api = world.cluster.client()
     before = (await api.get(NODE_POOL, "default")).status.conditions
-    work = Handback(api)
+    work = MarkRemover(api)
     marks = [mark async for one in (work.run() if asked else work.make_way()) for mark in one.marks]
     assert "condition Paused" in marks
     assert (await api.get(NODE_POOL, "default")).status.conditions == tuple(c for c in before if c.type != "Paused")

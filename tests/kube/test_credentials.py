@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from nodesmith.api.kinds import POD
-from nodesmith.kube import credentials, exec_plugin, kubeconfig
+from nodesmith.kube import credentials, kubeconfig
 from nodesmith.kube.client import connect
 from nodesmith.kube.errors import KubeconfigError
 from nodesmith.kube.port import ApiError, Refused
@@ -179,7 +179,7 @@ async def test_a_rewritten_kubeconfig_gives_a_new_token_but_never_another_cluste
 
 
 async def test_a_plugin_that_hangs_is_killed(mock, monkeypatch):
-    monkeypatch.setattr(exec_plugin, "DEADLINE_SECONDS", 0.2)
+    monkeypatch.setattr(credentials, "PLUGIN_SECONDS", 0.2)
     user = plugin(mock, command=sys.executable, args=["-c", "import time; time.sleep(600)"])
     with pytest.raises(KubeconfigError, match=r"gave no answer in 0\.2s"):
         await ask_once(mock.kubeconfig(user))

@@ -7,7 +7,7 @@ import pytest
 import structlog
 from structlog.testing import capture_logs
 
-from nodesmith.admin.leases import release
+from nodesmith.admin.handback import release_lease
 from nodesmith.kube.lease import ATTEMPT_SECONDS, LEASE, RESERVED_SECONDS, LeadershipLost, RivalController
 from nodesmith.kube.port import ApiError, Conflict, Refused
 from nodesmith.kube.rivals import RivalDetector, karpenters_in
@@ -98,7 +98,7 @@ async def test_a_hand_back_lets_it_in_at_once(key, fate):
     await asyncio.sleep(30)
     assert back.began is None
     for lease in (await api.list(LEASE)).items:
-        await release(api, lease)
+        await release_lease(api, lease)
     await asyncio.sleep(5)
     assert back.began
 
@@ -111,7 +111,7 @@ async def test_a_hand_back_releases_no_lease_that_a_nodesmith_has_taken_meanwhil
     stale, successor = server.get(LEASE, KEY), Candidate(server, "second")
     await asyncio.sleep(1)
     with pytest.raises(Conflict, match="meanwhile"):
-        await release(client_of(server), stale)
+        await release_lease(client_of(server), stale)
     assert successor.began
 
 

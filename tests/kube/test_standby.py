@@ -5,8 +5,7 @@ import structlog
 
 from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE_CLAIM, POD
 from nodesmith.cli.service import process
-from nodesmith.kube.informer import keep_current
-from nodesmith.kube.standby import WarmStandby
+from nodesmith.kube.informer import WarmStandby, keep_current
 from nodesmith.kube.store import Store
 from tests.kube.faults import client_of, new_server, virtual
 from tests.support.controllers.world import World

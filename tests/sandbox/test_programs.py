@@ -10,7 +10,7 @@ import pytest
 
 from nodesmith.sandbox import install
 from nodesmith.sandbox.control_plane import ControlPlane
-from nodesmith.sandbox.errors import SandboxError, UnsupportedPlatform
+from nodesmith.sandbox.processes import SandboxError, UnsupportedPlatform
 from nodesmith.sandbox.programs import NAMES, VERSION_VARIABLE, find_programs
 from tests.support.processes.sandbox import live_processes
 

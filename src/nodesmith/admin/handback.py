@@ -8,6 +8,7 @@ from functools import partial
 
 import msgspec
 
+from nodesmith.admin import Output
 from nodesmith.admin.pause import read_pauses
 from nodesmith.api import keys, kinds
 from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
@@ -18,7 +19,10 @@ from nodesmith.api.meta import Json, Object
 from nodesmith.api.pause import PAUSED, PauseConfigMap, pause_of
 from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US
 from nodesmith.controllers.nodeclaim.status import UNDECLARED_TAINTS
-from nodesmith.kube.port import Conflict, KubeApi, NotFound, Refused
+from nodesmith.kube.clock import SystemClock
+from nodesmith.kube.lease import LEASE, RESERVED, Lease, controller_leases
+from nodesmith.kube.port import Conflict, KubeApi, NotFound, Refused, if_unchanged
+from nodesmith.kube.rivals import SUCCESSION_SECONDS, being_renewed
 from nodesmith.planning.rules.rolls import halt_of
 
 ATTEMPTS = 8
@@ -38,19 +42,55 @@ class CleanedObject:
     marks: list[str]
 
 
-class Handback:
+async def hand_back(api: KubeApi, out: Output, *, dry_run: bool) -> int | None:
+    """Cleans the cluster and releases our Leases. Returns the number of objects, or None if a nodesmith is live."""
+    leases = await controller_leases(api)
+    held = [lease for lease in leases if lease.spec.holder]
+    for lease in held:
+        seconds = lease.spec.lasts + SUCCESSION_SECONDS
+        out.warn(f"waiting up to {seconds}s to see whether the lease {lease.key} is renewed")
+    live = await being_renewed(api, held)
+    if ours := next((lease for lease in live if lease.spec.is_nodesmiths), None):
+        out.warn(f"{ours.spec.holder_identity} is live, and would put its marks back: stop it first")
+        if not dry_run:
+            return None
+    karpenter_is_live = not all(lease.spec.is_nodesmiths for lease in live)
+    cleaner, count = MarkRemover(api, dry_run=dry_run, karpenter_is_live=karpenter_is_live), 0
+    async for cleaned in cleaner.run():
+        count += 1
+        out.say(f"{cleaned.object}: {'would remove' if dry_run else 'removed'} {', '.join(cleaned.marks)}")
+    for lease in leases:  # last, since a Karpenter that stands by starts at once
+        if lease.spec.is_nodesmiths:
+            if not dry_run:
+                await release_lease(api, lease)
+            out.say(f"lease/{lease.key}: {'would release it' if dry_run else 'released it'}")
+    for notice in cleaner.notices(SystemClock().now()):
+        out.warn(notice)
+    return count
+
+
+async def release_lease(api: KubeApi, stale: Lease) -> None:
+    """Frees for Karpenter a Lease that a nodesmith has left. Raises ApiError."""
+    lease = await api.get(LEASE, stale.key)
+    if lease.spec.is_nodesmiths:
+        if lease.spec.holder_identity != RESERVED and lease.spec != stale.spec:
+            raise Conflict(f"{lease.spec.holder} has taken the lease {lease.key} meanwhile", 409)
+        await api.patch(LEASE, lease.key, if_unchanged(lease, spec={"holderIdentity": ""}))
+
+
+class MarkRemover:
     def __init__(self, api: KubeApi, *, dry_run: bool = False, karpenter_is_live: bool = False) -> None:
         """A live Karpenter clears the taint and condition that both use, and may have set them itself."""
         self._api, self._dry_run, self._undoes_shared_marks = api, dry_run, not karpenter_is_live
         self._claims: list[NodeClaim] = []
         self._pools: list[NodePool] = []
-        self._switch: PauseConfigMap | None = None
+        self._pauses: PauseConfigMap | None = None
 
     async def run(self) -> AsyncIterator[CleanedObject]:
         """Raises ApiError. A move's annotation goes last, so a second run finishes what the first began."""
         moving = await self._read()
         with suppress(Refused):  # it only serves a notice
-            self._switch = await read_pauses(self._api)
+            self._pauses = await read_pauses(self._api)
         for node in (await self._api.list(NODE)).items:
             if cleaned := await self._clean(NODE, node, partial(self._from_node, moving), _annotations):
                 yield cleaned
@@ -69,9 +109,9 @@ class Handback:
     async def make_way(self) -> AsyncIterator[CleanedObject]:
         """For a Karpenter that took control unasked: removes only the marks that do harm, and none of a canary's."""
         moving = await self._read()
-        canarys = {claim.status.provider_id for claim in self._claims if claim.class_ref.group == kinds.CANARY_GROUP}
+        canary_ids = {claim.status.provider_id for claim in self._claims if claim.class_ref.group == kinds.CANARY_GROUP}
         for node in (await self._api.list(NODE)).items:
-            ours = node.spec.provider_id not in canarys
+            ours = node.spec.provider_id not in canary_ids
             if ours and (cleaned := await self._clean(NODE, node, partial(self._from_node, moving))):
                 yield cleaned
         for pool in self._pools:
@@ -92,9 +132,9 @@ class Handback:
             elif not (claim.status.provider_id or claim.deleting):
                 yield f"nodeclaim {claim.name} is not launched yet: Karpenter will launch it afresh"
         for pool in self._pools:
-            if hold := halt_of(pool) or pause_of(self._switch, pool.name, now):
+            if blocker := halt_of(pool) or pause_of(self._pauses, pool.name, now):
                 fix = f"give nodepool {pool.name} a budget of 0 nodes before it starts"
-                yield f"{hold.message}. Karpenter will disrupt its nodes all the same: {fix}"
+                yield f"{blocker.message}. Karpenter will disrupt its nodes all the same: {fix}"
 
     async def _clean(self, kind: Kind[T], obj: T, *steps: Callable[[T], MarkRemoval]) -> CleanedObject | None:
         marks = []
@@ -109,8 +149,7 @@ class Handback:
             removal = step(obj)
             if self._dry_run or not removal.marks:
                 return obj, removal.marks
-            metadata = removal.patch.get("metadata", {}) | {"resourceVersion": obj.metadata.resource_version}
-            patch = removal.patch | {"metadata": metadata}
+            patch = if_unchanged(obj, **removal.patch)
             with suppress(Conflict):
                 return await self._api.patch(kind, obj.key, patch, status=removal.status), removal.marks
             obj = await self._api.get(kind, obj.key)

@@ -3,33 +3,107 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import msgspec
 
-from nodesmith.admin.leases import controllers_leases, is_canary_lease
+from nodesmith.admin import Output
 from nodesmith.api import keys
+from nodesmith.api.core.duration import format_time
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.kinds import CANARY_GROUP, NODE_POOL, PAUSE_CONFIG_MAP
-from nodesmith.api.pause import PAUSED, Pause, PauseConfigMap, denied, entry_reason, in_words, scope_of, with_entry
+from nodesmith.api.pause import (
+    PAUSED,
+    WHOLE_CLUSTER,
+    Pause,
+    PauseConfigMap,
+    denied,
+    entry_reason,
+    in_words,
+    pause_of,
+    scope_of,
+    with_entry,
+)
 from nodesmith.api.reasons import Reason
-from nodesmith.kube.lease import Lease
+from nodesmith.files.errors import InputError
+from nodesmith.files.faults import suggestion
+from nodesmith.kube.client import HttpApi
+from nodesmith.kube.clock import SystemClock
+from nodesmith.kube.lease import Lease, controller_leases, is_canary_lease
 from nodesmith.kube.port import AlreadyExists, ApiError, KubeApi, NotFound, Refused
 from nodesmith.kube.rivals import renewal
 from nodesmith.planning.rules.rolls import halt_of
+
+POOL_POLLS = 8
+
+
+async def pause(api: HttpApi, out: Output, pool: str | None, span: timedelta | None, note: str) -> bool:
+    """Pauses a pool or the cluster. Returns False if no controller will honour that."""
+    named = None if pool is None else (await _pools(api, pool))[0]
+    now = SystemClock().now().replace(microsecond=0)
+    entry = Pause(1, await _whoami(api), now, None if span is None else now + span, note)
+    replaced = await set_pause(api, pool or "", entry)
+    until = format_time(entry.until) if entry.until else "nodesmith resume"
+    out.say(f"Paused {f'nodepool {pool}' if pool else 'the cluster'} at {api.target.cluster.server} until {until}.")
+    if replaced:
+        out.say(f"That replaces another pause: {in_words(replaced)}")
+    try:
+        why = await why_ignored(api, named, entry)
+    except ApiError as error:  # the right to pause does not take the right to read Leases
+        out.warn(f"cannot tell whether a nodesmith leads, and so heeds the pause: {error}")
+        return True
+    if why:
+        out.warn(why)
+    return not why
+
+
+async def resume(api: HttpApi, out: Output, pool: str | None) -> bool:
+    """Ends the pauses and restarts the halted rolls of a pool, or of the cluster."""
+    config_map = await read_pauses(api)
+    # A pause outlives its pool, and its alert would too.
+    pools = await _pools(api, pool, may_be_gone=bool(pool and config_map and scope_of(pool) in config_map.data))
+    scopes = (
+        "the cluster" if key == WHOLE_CLUSTER else key.replace(".", " ", 1)
+        for key in await clear_pauses(api, pool or "", SystemClock().now())
+    )
+    done = [f"Ended the pause of {scope}." for scope in scopes]
+    done += [f"Restarted the roll of nodepool {one.name}." for one in pools if await restart_roll(api, one)]
+    if pool and (still := pause_of(await read_pauses(api), pool, SystemClock().now())):
+        done.append(f"Nodepool {pool} is still held, since {still.message}. To end that: {still.fix}")
+    for line in done or ["Nothing was paused or halted."]:
+        out.say(line)
+    return True
+
+
+async def _pools(api: HttpApi, name: str | None, *, may_be_gone: bool = False) -> Sequence[NodePool]:
+    pools = (await api.list(NODE_POOL)).items
+    named = [pool for pool in pools if name in (None, pool.name)]
+    if name is not None and not (named or may_be_gone):
+        raise InputError(f"--pool: there is no NodePool {name!r}{suggestion(name, [pool.name for pool in pools])}")
+    return named
+
+
+async def _whoami(api: HttpApi) -> str:
+    """A pause must not fail for want of a name."""
+    review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
+    try:
+        reply = await api.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
+        return str(reply["status"]["userInfo"]["username"])
+    except (ApiError, KeyError):
+        return "an unknown user"
 
 
 async def set_pause(api: KubeApi, pool: str, pause: Pause) -> Reason | None:
     """No pool means all of them. Other entries stay, whoever writes them meanwhile. Returns the pause it replaces."""
     key, entry = scope_of(pool), with_entry(pool, pause)
     try:
-        switch = await read_pauses(api)
+        config_map = await read_pauses(api)
     except ApiError as error:  # the right to pause does not take the right to read
-        switch = denied(str(error))
-    if switch is not None:
+        config_map = denied(str(error))
+    if config_map is not None:
         with suppress(NotFound):
             await api.patch(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only, entry)
-            return entry_reason(key, switch.data[key], pause.since) if key in switch.data else None
+            return entry_reason(key, config_map.data[key], pause.since) if key in config_map.data else None
     try:
         await api.create(PAUSE_CONFIG_MAP, entry)
     except AlreadyExists:
@@ -45,7 +119,7 @@ async def read_pauses(api: KubeApi) -> PauseConfigMap | None:
 
 async def clear_pauses(api: KubeApi, pool: str, now: datetime) -> list[str]:
     """With no pool, every pool's own pause goes too. Returns the keys of the entries that were in force."""
-    entries = switch.data if (switch := await read_pauses(api)) else {}
+    entries = config_map.data if (config_map := await read_pauses(api)) else {}
     cleared = [key for key in entries if not pool or key == scope_of(pool)]
     if cleared:
         await api.patch(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only, {"data": dict.fromkeys(cleared)})
@@ -59,12 +133,9 @@ async def restart_roll(api: KubeApi, pool: NodePool) -> bool:
     return halted
 
 
-LOOKS_AT_POOLS = 8
-
-
 async def why_ignored(api: KubeApi, pool: NodePool | None, pause: Pause) -> str:
     """Why nothing will, if so. No pool means all of them, which a canary alone does not cover. Raises ApiError."""
-    canary = pool is not None and _is_canarys(pool)
+    canary = pool is not None and _is_canary_pool(pool)
     try:
         live = await _leaders(api, canary)
     except ApiError:
@@ -79,15 +150,15 @@ async def why_ignored(api: KubeApi, pool: NodePool | None, pause: Pause) -> str:
 
 async def _leaders(api: KubeApi, canary: bool) -> list[Lease]:
     """The Leases that are being renewed, up to the first whose holder will heed the pause."""
-    looks, live = [asyncio.create_task(renewal(api, lease)) for lease in await controllers_leases(api)], []
+    renewals, live = [asyncio.create_task(renewal(api, lease)) for lease in await controller_leases(api)], []
     try:
-        for look in asyncio.as_completed(looks):
-            if lease := await look:
+        for renewed in asyncio.as_completed(renewals):
+            if lease := await renewed:
                 live.append(lease)
                 if _serves(lease, canary):
                     break
     finally:
-        for task in looks:
+        for task in renewals:
             task.cancel()
     return live
 
@@ -100,15 +171,17 @@ async def _shows(api: KubeApi, pool: NodePool | None, pause: Pause, canary: bool
     """Whether the pause appears on a pool. That is the only sign of a controller without leader election."""
     why = entry_reason(scope_of(pool.name if pool else ""), msgspec.json.encode(pause).decode(), pause.since)
     with suppress(Refused):
-        for _ in range(LOOKS_AT_POOLS):
+        for _ in range(POOL_POLLS):
             await asyncio.sleep(1)
-            shown = (p.status.condition(PAUSED) for p in (await api.list(NODE_POOL)).items if _is_canarys(p) == canary)
+            shown = (
+                p.status.condition(PAUSED) for p in (await api.list(NODE_POOL)).items if _is_canary_pool(p) == canary
+            )
             if why and any(condition and condition.message == in_words(why) for condition in shown):
                 return True
     return False
 
 
-def _is_canarys(pool: NodePool) -> bool:
+def _is_canary_pool(pool: NodePool) -> bool:
     return pool.class_ref.group == CANARY_GROUP
 
 

@@ -8,10 +8,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from nodesmith.cli.commands.admin import handback, pause, resume
 from nodesmith.cli.commands.explain import explain
-from nodesmith.cli.commands.handback import handback
 from nodesmith.cli.commands.lint import lint
-from nodesmith.cli.commands.pause import pause, resume
 from nodesmith.cli.commands.plan import plan
 from nodesmith.cli.commands.run import run
 from nodesmith.cli.commands.sandbox import sandbox

@@ -1,23 +1,90 @@
-"""Turns a kubeconfig's user into headers and a TLS context, and keeps them fresh."""
+"""Turns a kubeconfig's user into headers and a TLS context, runs its exec plugin, and keeps them fresh."""
 
 import asyncio
 import base64
 import math
+import os
+import signal
 import ssl
 import tempfile
+from asyncio.subprocess import DEVNULL, PIPE
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated
 
+import msgspec
 from msgspec.structs import replace
 
+from nodesmith.api.meta import Json, Record
 from nodesmith.kube.errors import KubeconfigError
-from nodesmith.kube.exec_plugin import ExecCredentialStatus, run_plugin
-from nodesmith.kube.kubeconfig import ConnectionConfig, KubeconfigCluster, find_target
+from nodesmith.kube.kubeconfig import ConnectionConfig, ExecConfig, KubeconfigCluster, find_target
 
+PLUGIN_SECONDS = 30.0
 REREAD_SECONDS = 60.0  # the kubelet rotates a pod's token in place
 RENEW_AHEAD_SECONDS = 60.0
 PAUSE_SECONDS = 2.0  # between tries that don't help, so that a burst of requests is not a burst of plugin runs
+
+
+class ExecCredentialStatus(Record, frozen=True):
+    token: str = ""
+    client_certificate_data: str = ""
+    client_key_data: str = ""
+    expiration_timestamp: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+
+
+class _Output(Record, frozen=True):
+    status: ExecCredentialStatus
+
+
+async def run_plugin(plugin: ExecConfig, cluster: KubeconfigCluster) -> ExecCredentialStatus:
+    """Raises KubeconfigError."""
+    try:
+        issued = msgspec.json.decode(await _plugin_output(plugin, cluster), type=_Output).status
+    except msgspec.DecodeError as error:
+        raise _plugin_failure(plugin, f"printed no ExecCredential: {error}") from None
+    if not (issued.token or (issued.client_certificate_data and issued.client_key_data)):
+        raise _plugin_failure(plugin, "gave neither a token nor a certificate with its key")
+    return issued
+
+
+async def _plugin_output(plugin: ExecConfig, cluster: KubeconfigCluster) -> bytes:
+    env = os.environ | {variable.name: variable.value for variable in plugin.env}
+    env["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(_plugin_request(plugin, cluster)).decode()
+    try:
+        process = await asyncio.create_subprocess_exec(
+            plugin.command, *plugin.args, env=env, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
+        )
+    except OSError as error:
+        raise _plugin_failure(plugin, f"did not start: {error.strerror}. {plugin.install_hint}") from None
+    try:
+        output, complaint = await asyncio.wait_for(process.communicate(), PLUGIN_SECONDS)
+    except (TimeoutError, asyncio.CancelledError) as error:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # a wrapper script's children too
+        await process.wait()
+        if isinstance(error, TimeoutError):
+            raise _plugin_failure(plugin, f"gave no answer in {PLUGIN_SECONDS:g}s") from None
+        raise
+    if process.returncode:
+        raise _plugin_failure(
+            plugin, f"exited with status {process.returncode}: {complaint.decode(errors='replace')[-500:]}"
+        )
+    return output
+
+
+def _plugin_request(plugin: ExecConfig, cluster: KubeconfigCluster) -> Json:
+    spec: Json = {"interactive": False}
+    if plugin.provide_cluster_info:
+        settings = {extension.name: extension.extension for extension in cluster.extensions}
+        spec["cluster"] = msgspec.to_builtins(msgspec.structs.replace(cluster, extensions=()))
+        spec["cluster"]["config"] = settings.get("client.authentication.k8s.io/exec")
+    return {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
+
+
+def _plugin_failure(plugin: ExecConfig, problem: str) -> KubeconfigError:
+    return KubeconfigError(f"the credential plugin {plugin.command} {' '.join(problem.split())}")
 
 
 @dataclass(frozen=True)

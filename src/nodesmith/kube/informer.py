@@ -1,11 +1,14 @@
-"""Keeps one kind current in the store: list once, then watch."""
+"""Keeps the store current by listing each kind once and then watching it, for a leader or for a standby."""
 
 import asyncio
-from typing import Generic
+from collections.abc import Iterable
+from typing import Any, Generic
 
 from structlog.typing import FilteringBoundLogger
 
+from nodesmith.api import kinds
 from nodesmith.api.kinds import JOB, PAUSE_CONFIG_MAP, Kind, T
+from nodesmith.api.meta import Object
 from nodesmith.api.pause import denied
 from nodesmith.kube.port import ApiError, Expired, KubeApi, Listing, NotFound
 from nodesmith.kube.store import Store
@@ -13,6 +16,9 @@ from nodesmith.kube.store import Store
 FIRST_RETRY_SECONDS = 0.25
 LONGEST_RETRY_SECONDS = 15.0
 STEADY_SECONDS = 1.0  # a watch that ends sooner is not reopened at once, or a broken proxy would make us spin
+WarmListings = dict[Kind[Object], Listing[Any]]
+# A watch may lag behind the last leader's last writes, or behind a pause. So these are always read afresh.
+_READ_AFRESH = (kinds.PAUSE_CONFIG_MAP, kinds.NODE_POOL, kinds.NODE_CLAIM, kinds.NODE)
 
 
 async def keep_current(
@@ -129,3 +135,25 @@ class _Informer(Generic[T]):
         if self._complained:
             self._complained = self._forbidden = False
             self._log.info("watching again")
+
+
+class WarmStandby:
+    """It has a store of its own, so no controller and no gauge sees anything before its time."""
+
+    def __init__(
+        self, api: KubeApi, class_kind: Kind[Object], more_kinds: Iterable[Kind[Object]], log: FilteringBoundLogger
+    ) -> None:
+        """Starts the watches."""
+        store = Store(class_kind, more_kinds)
+        self._store: Store | None = store
+        warm = (kind for kind in store.kinds if kind not in (*_READ_AFRESH, class_kind))
+        self._watches = {kind: asyncio.create_task(keep_current(api, store, kind, log)) for kind in warm}
+
+    async def stop(self) -> WarmListings:
+        """Gives away what it has of each kind whose watch was up."""
+        store, watches, self._store, self._watches = self._store, self._watches, None, {}
+        listings = {kind: listing for kind in watches if store and (listing := store.listing(kind))}
+        for watch in watches.values():
+            watch.cancel()
+        await asyncio.gather(*watches.values(), return_exceptions=True)
+        return listings

@@ -18,7 +18,7 @@ from structlog.typing import FilteringBoundLogger
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object, Record
 from nodesmith.kube.clock import Clock
-from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, KubeApi, NotFound, Refused
+from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, KubeApi, NotFound, Refused, if_unchanged
 
 KARPENTER_LEASE = "karpenter-leader-election"
 SIGNATURE = "_nodesmith-"  # tools take what comes before the underscore for the pod's name
@@ -31,6 +31,8 @@ RENEW_DEADLINE_SECONDS = 10.0
 RETRY_SECONDS = 2.0
 ATTEMPT_SECONDS = 4.0  # one request on a dead connection must leave time for another
 MAKE_WAY_SECONDS = 60.0
+CANARY_LEASE = "nodesmith-canary-leader-election"
+CANARY_SIGNATURE = f"{SIGNATURE}canary-"
 
 
 class LeaseSpec(Record, frozen=True):
@@ -284,8 +286,7 @@ class LeaderElection:
         except Refused as error:
             if error.status != 403:
                 raise
-        patch = {"metadata": {"resourceVersion": lease.metadata.resource_version}, "spec": spec}
-        lease = await self._api.patch(LEASE, self._key, patch)
+        lease = await self._api.patch(LEASE, self._key, if_unchanged(lease, spec=spec))
         if not self._warned:
             self._warned = True
             message = "not allowed to update the lease, so its renewals queue with ordinary requests"
@@ -299,3 +300,14 @@ class LeaderElection:
                 if lease.spec.holder_identity == self._identity:
                     await self._write(lease, held_by(RESERVED, self._clock))
                     self._log.info("reserved the lease", seconds=RESERVED_SECONDS, forKarpenter="nodesmith handback")
+
+
+def is_canary_lease(lease: Lease) -> bool:
+    return lease.name == CANARY_LEASE or CANARY_SIGNATURE in lease.spec.holder
+
+
+async def controller_leases(api: KubeApi) -> list[Lease]:
+    """Those of any nodesmith or Karpenter, in any namespace. Raises ApiError."""
+    return [
+        lease for lease in (await api.list(LEASE)).items if lease.spec.is_nodesmiths or lease.name == KARPENTER_LEASE
+    ]

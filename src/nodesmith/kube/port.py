@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, Protocol
+from typing import Any, Generic, Literal, Protocol
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import Kind, T
@@ -89,3 +89,8 @@ class KubeApi(Protocol):
 
     async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
         """Asks the Eviction API to remove this very pod, by UID."""
+
+
+def if_unchanged(obj: Object, **parts: Any) -> Json:
+    """A merge patch of these parts that fails with a Conflict if the object has changed since it was read."""
+    return parts | {"metadata": {"resourceVersion": obj.metadata.resource_version, **parts.get("metadata", {})}}

@@ -26,7 +26,7 @@ from nodesmith.kube.lease import (
     RivalController,
     held_by,
 )
-from nodesmith.kube.port import ApiError, Conflict, KubeApi, NotFound, Refused
+from nodesmith.kube.port import ApiError, Conflict, KubeApi, NotFound, Refused, if_unchanged
 
 SUCCESSION_SECONDS = int(2 * RETRY_SECONDS) + 1
 """How long a standby may need to take a Lease that has been released or has run out."""
@@ -37,6 +37,9 @@ ReadLeases = Callable[[str], Awaitable[Sequence[Lease]]]
 """Reads the Leases of one name in all namespaces."""
 ReadKarpenters = Callable[[], Awaitable[Sequence[RivalController]]]
 """Reads Karpenter's running pods."""
+_FROM_CACHE = {"labelSelector": "app.kubernetes.io/name=karpenter", "resourceVersion": "0"}
+_FLAG = re.compile(r"--?([a-z-]+)(?:[= ]([^-\s]\S*))?")
+_TRUE = ("1", "t", "T", "true", "True", "TRUE")  # as Go parses a boolean
 
 
 class RivalDetector:
@@ -80,9 +83,8 @@ class RivalDetector:
         for lease, _ in self._seen.values():
             if (lease.spec.holder_identity == RESERVED or lease.key in self._forbidden) and not due:
                 continue
-            version = {"resourceVersion": lease.metadata.resource_version}
             try:
-                await self._api.patch(LEASE, lease.key, {"metadata": version, "spec": held_by(RESERVED, self._clock)})
+                await self._api.patch(LEASE, lease.key, if_unchanged(lease, spec=held_by(RESERVED, self._clock)))
             except Refused as error:
                 if isinstance(error, Conflict | NotFound) or error.status == 429:
                     raise
@@ -134,11 +136,6 @@ async def renewal(api: KubeApi, lease: Lease) -> Lease | None:
 async def being_renewed(api: KubeApi, leases: Sequence[Lease]) -> list[Lease]:
     """Those of the Leases that their holder renews, or that a standby takes over. Raises ApiError."""
     return list(filter(None, await asyncio.gather(*(renewal(api, lease) for lease in leases))))
-
-
-_FROM_CACHE = {"labelSelector": "app.kubernetes.io/name=karpenter", "resourceVersion": "0"}
-_FLAG = re.compile(r"--?([a-z-]+)(?:[= ]([^-\s]\S*))?")
-_TRUE = ("1", "t", "T", "true", "True", "TRUE")  # as Go parses a boolean
 
 
 class _Variable(Record, frozen=True):

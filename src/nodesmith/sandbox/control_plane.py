@@ -12,8 +12,7 @@ from typing import Self
 
 from nodesmith.api.meta import Json
 from nodesmith.sandbox.certificates import CertificateAuthority
-from nodesmith.sandbox.errors import KubectlError
-from nodesmith.sandbox.processes import ChildProcesses, free_ports
+from nodesmith.sandbox.processes import ChildProcesses, KubectlError, free_ports
 from nodesmith.sandbox.programs import find_programs
 
 # Left out: those that expect heartbeats from kubelets, or that dial nodes and pods.

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from nodesmith.sandbox.errors import SandboxError
+from nodesmith.sandbox.processes import SandboxError
 
 
 def install_once(prefix: Path, specs: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Child processes, and a private folder for them, that do not outlive this process however it ends."""
+"""The sandbox's child processes and their private folder, none of which outlives this process, and how they fail."""
 
 import contextlib
 import socket
@@ -7,12 +7,22 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from nodesmith.sandbox.errors import SandboxError
-
 # The keeper leads the children's process group and reads a pipe that only we hold. The pipe closes even if we are
 # killed outright, and the keeper then removes the folder and kills its group.
 _WATCHDOG = 'read -r _; command -p rm -rf -- "$1"; kill -s KILL 0'
 _LOG_TAIL_LINES = 8
+
+
+class SandboxError(Exception):
+    """A program could not be installed, did not start or has stopped. The message is for the user."""
+
+
+class UnsupportedPlatform(SandboxError):
+    """The programs are not on PATH, and there is no build of them to install."""
+
+
+class KubectlError(SandboxError):
+    """The message is what kubectl wrote to stderr."""
 
 
 class ChildProcesses:

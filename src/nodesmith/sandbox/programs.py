@@ -9,7 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from nodesmith.files.errors import InputError
-from nodesmith.sandbox.errors import UnsupportedPlatform
+from nodesmith.sandbox.processes import UnsupportedPlatform
 
 KUBERNETES_VERSION = "1.34"
 VERSION_VARIABLE = "NODESMITH_KUBERNETES_VERSION"

@@ -14,10 +14,9 @@ from nodesmith.kube.informer import keep_current
 from nodesmith.kube.port import ApiError, KubeApi
 from nodesmith.kube.store import Store
 from nodesmith.sandbox.control_plane import ControlPlane
-from nodesmith.sandbox.kubelets import StandInKubelets
 from nodesmith.sandbox.processes import free_ports
+from nodesmith.sandbox.stand_ins import StandInKubelets, StandInVolumeProvisioner
 from nodesmith.sandbox.status import EVENTS, SandboxStatus, list_shortfalls, read_status
-from nodesmith.sandbox.volumes import StandInVolumeProvisioner
 
 SECONDS_BETWEEN_REPORTS = 0.5
 

@@ -4,12 +4,11 @@ import asyncio
 
 import pytest
 
-from nodesmith.admin.leases import CANARY_LEASE
 from nodesmith.admin.pause import set_pause, why_ignored
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL, PAUSE_CONFIG_MAP
 from nodesmith.api.pause import Pause
-from nodesmith.kube.lease import KARPENTER_LEASE, LEASE
+from nodesmith.kube.lease import CANARY_LEASE, KARPENTER_LEASE, LEASE
 from nodesmith.kube.port import Refused
 from tests.kube.faults import client_of, new_server
 from tests.kube.test_lease import Candidate

@@ -12,7 +12,7 @@ from nodesmith.sim.loop import run_virtual
 
 
 def calls_made(script, work, *, workers=16, current=True):
-    """The second and key of each reconciliation in the ten minutes after `script(queue, store)`."""
+    """The second and key of each reconciliation in the ten minutes after `script(queue, ctx)`."""
     calls = []
 
     async def reconcile(key):
@@ -21,10 +21,10 @@ def calls_made(script, work, *, workers=16, current=True):
 
     async def main():
         log = structlog.wrap_logger(structlog.ReturnLogger(), processors=[])
-        ctx = SimpleNamespace(store=SimpleNamespace(current=current), metrics=Metrics(), log=log)
+        ctx = SimpleNamespace(current=current, metrics=Metrics(), log=log)
         queue = WorkQueue(ctx, "test", reconcile, workers)
         running = asyncio.create_task(queue.run())
-        await script(queue, ctx.store)
+        await script(queue, ctx)
         await asyncio.sleep(600)
         assert not running.done()
 
@@ -84,10 +84,10 @@ def test_the_earliest_wait_counts():
 
 
 def test_nothing_is_done_on_a_partial_view():
-    async def script(queue, store):
+    async def script(queue, ctx):
         queue.add("a")
         await asyncio.sleep(29.9)
-        store.current = True
+        ctx.current = True
 
     assert calls_made(script, ten_seconds, current=False) == [(30, "a")]
 
@@ -100,7 +100,7 @@ def test_its_metrics_show_what_waits_what_runs_and_what_failed():
 
     async def main():
         log, metrics = structlog.wrap_logger(structlog.ReturnLogger(), processors=[]), Metrics()
-        queue = WorkQueue(SimpleNamespace(store=SimpleNamespace(current=True), metrics=metrics, log=log), "q", work, 2)
+        queue = WorkQueue(SimpleNamespace(current=True, metrics=metrics, log=log), "q", work, 2)
         running = asyncio.create_task(queue.run())
         for key in "abcdee":
             queue.add(key)

@@ -8,7 +8,7 @@ from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.cluster.catalogue import Offering
 from nodesmith.files.errors import InputError
 from nodesmith.providers.kwok.catalogue import LABEL_PREFIX, builtin_types, read_catalogue
-from nodesmith.providers.kwok.choice import choose_offering
+from nodesmith.providers.kwok.nodes import choose_offering
 from tests.support.manifests import GIB, among, typed
 
 PLACE = [among(keys.ZONE, "za"), among(keys.CAPACITY_TYPE, "spot")]

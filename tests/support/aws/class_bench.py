@@ -16,8 +16,8 @@ from nodesmith.controllers.runtime.context import Settings
 from nodesmith.controllers.runtime.hosting import assemble
 from nodesmith.kube.informer import keep_current
 from nodesmith.providers.aws.catalogue.offline import class_types
-from nodesmith.providers.aws.classes.cluster import SERVICE
 from nodesmith.providers.aws.classes.controller import NodeClassController
+from nodesmith.providers.aws.classes.resolution import SERVICE
 from nodesmith.providers.aws.classes.template import tag_specifications
 from nodesmith.providers.aws.client.errors import AwsAlreadyExists
 from nodesmith.providers.host import Flags, ProviderFactory

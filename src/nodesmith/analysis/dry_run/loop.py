@@ -29,7 +29,7 @@ class DryRun:
     def __init__(self, ctx: Context) -> None:
         """Give it an API that refuses writes. Events are never sent, since nothing here runs their writer."""
         self._ctx, self.store = ctx, ctx.store
-        self._planner, self._judge = SharedModel(ctx), DriftDetector(ctx)
+        self._planner, self._detector = SharedModel(ctx), DriftDetector(ctx)
         self._journal, self._ledger = PlanLog(ctx.log), CostCounters()
         self._changes = BatchWindow(ctx.settings.batch_idle, ctx.settings.batch_max)
         ctx.metrics.sources.append(self._ledger.families)
@@ -57,8 +57,8 @@ class DryRun:
             await asyncio.sleep(max(LEAST_REST_SECONDS, REST_PER_SECOND_OF_WORK * (loop.time() - began)))
 
     async def _plan(self) -> None:
-        self._judge.forget_the_departed()
-        verdicts = {claim.name: self._judge.verdict(claim) for claim in self._judge.judged_claims()}
+        self._detector.prune()
+        verdicts = {claim.name: self._detector.verdict(claim) for claim in self._detector.launched_claims()}
         disagreements = list(self._disagreements(verdicts))
         plan = await self._planner.ask(partial(_plan_with, verdicts, self._ctx.settings.policy))
         self._ledger.note(plan.pools)
@@ -66,7 +66,7 @@ class DryRun:
 
     def _disagreements(self, verdicts: Mapping[str, Reason | None]) -> Iterator[PlanLogEntry]:
         """Where a takeover would change which nodes are drifted."""
-        for claim in self._judge.judged_claims():
+        for claim in self._detector.launched_claims():
             ours, theirs, fields = verdicts[claim.name], recorded_drift(claim), {"NodeClaim": {"name": claim.name}}
             if ours and not theirs:
                 yield PlanLogEntry("would call a node drifted", (claim.name, ours.code), fields | {"why": ours.message})

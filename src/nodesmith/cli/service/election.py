@@ -8,13 +8,12 @@ from functools import partial
 
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.admin.handback import Handback
-from nodesmith.admin.leases import CANARY_LEASE, CANARY_SIGNATURE
+from nodesmith.admin.handback import MarkRemover
 from nodesmith.files.errors import InputError
 from nodesmith.kube.client import HttpApi
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.kubeconfig import own_namespace
-from nodesmith.kube.lease import KARPENTER_LEASE, LEASE, SIGNATURE, LeaderElection
+from nodesmith.kube.lease import CANARY_LEASE, CANARY_SIGNATURE, KARPENTER_LEASE, LEASE, SIGNATURE, LeaderElection
 from nodesmith.kube.port import KubeApi
 from nodesmith.kube.rivals import RivalDetector, running_karpenters
 
@@ -44,7 +43,7 @@ def lease_choice(namespace: str, name: str | None, canary: bool) -> LeaseChoice:
 
 
 async def _make_way(api: KubeApi, log: FilteringBoundLogger) -> None:
-    async for cleaned in Handback(api, karpenter_is_live=True).make_way():
+    async for cleaned in MarkRemover(api, karpenter_is_live=True).make_way():
         log.warning("removed marks that Karpenter would leave", object=cleaned.object, marks=cleaned.marks)
 
 

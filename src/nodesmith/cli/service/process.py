@@ -30,10 +30,10 @@ from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.credentials import authority_of
 from nodesmith.kube.errors import KubeconfigError
 from nodesmith.kube.guard import WriteGuard
+from nodesmith.kube.informer import WarmStandby
 from nodesmith.kube.kubeconfig import in_pod
 from nodesmith.kube.lease import LeaderElection, LeadershipLost
 from nodesmith.kube.rivals import RivalDetector
-from nodesmith.kube.standby import WarmStandby
 from nodesmith.kube.store import Store
 from nodesmith.providers.loading import ProviderChoice
 

@@ -89,19 +89,19 @@ def _thread_stacks(but: int = 0) -> Iterator[str]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     for ident, top in sys._current_frames().items():
         if ident != but:
-            frames = [_place(frame) for frame, _ in walk_stack(top)]
+            frames = [_location(frame) for frame, _ in walk_stack(top)]
             yield ";".join((names.get(ident, "thread"), *reversed(frames)))
 
 
 def _task_stack(task: asyncio.Task[object]) -> str:
-    places, awaited = ["task"], task.get_coro()
+    locations, awaited = ["task"], task.get_coro()
     while frame := getattr(awaited, "cr_frame", None):
-        places.append(_place(frame))
+        locations.append(_location(frame))
         awaited = getattr(awaited, "cr_await")  # noqa: B009
-    return ";".join(places)
+    return ";".join(locations)
 
 
-def _place(frame: FrameType) -> str:
+def _location(frame: FrameType) -> str:
     return f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}"
 
 

@@ -47,8 +47,8 @@ def is_measured(ctx: Context, obj: Conditioned) -> bool:
     return not isinstance(obj, NodePool | NodeClaim) or ctx.manages(obj)
 
 
-def condition_gauges(subject: MeasuredKind, objects: Iterable[Conditioned], now: datetime) -> Iterator[Metric]:
-    prefix, labels = subject.prefix, (*_IDENTITY, *subject.labels)
+def condition_gauges(measured: MeasuredKind, objects: Iterable[Conditioned], now: datetime) -> Iterator[Metric]:
+    prefix, labels = measured.prefix, (*_IDENTITY, *measured.labels)
     each = (*labels, "type", "status", "reason")
     counts = GaugeMetricFamily(f"{prefix}_status_condition_count", "1 for each condition of each object.", labels=each)
     ages = GaugeMetricFamily(
@@ -58,7 +58,7 @@ def condition_gauges(subject: MeasuredKind, objects: Iterable[Conditioned], now:
         f"{prefix}_termination_current_time_seconds", "Time since the deletion of an object that stays.", labels=labels
     )
     for obj in objects:
-        own = (obj.name, obj.metadata.namespace, *subject.values(obj))
+        own = (obj.name, obj.metadata.namespace, *measured.values(obj))
         for condition in obj.status.conditions:
             values = (*own, condition.type, condition.status, condition.reason)
             counts.add_metric(values, 1)
@@ -73,12 +73,12 @@ class TransitionRecorder:
         self._ctx = ctx
 
     def subscribe(self) -> None:
-        for subject in measured_kinds(self._ctx):
-            self._ctx.store.subscribe(subject.kind, partial(self._changed, subject))
+        for measured in measured_kinds(self._ctx):
+            self._ctx.store.subscribe(measured.kind, partial(self._changed, measured))
 
-    def _changed(self, subject: MeasuredKind, old: Conditioned | None, new: Conditioned | None) -> None:
+    def _changed(self, measured: MeasuredKind, old: Conditioned | None, new: Conditioned | None) -> None:
         if old and new and old.metadata.uid != new.metadata.uid:
-            self._changed(subject, old, None)
+            self._changed(measured, old, None)
             old = None
         # What the first list finds has not changed, or every restart would count as a burst of transitions.
         if not (obj := new or old) or not is_measured(self._ctx, obj) or not (old or self._ctx.store.listed):
@@ -87,20 +87,20 @@ class TransitionRecorder:
             for condition in new.status.conditions:
                 before = old.status.condition(condition.type) if old else None
                 if before is None or before.status != condition.status:
-                    self._transition(subject, new, before, condition)
+                    self._transition(measured, new, before, condition)
         if old and old.metadata.finalizers:
             for finalizer in old.metadata.finalizers:
                 if new is None or finalizer not in new.metadata.finalizers:
-                    self._say(subject, old, "Finalized", f"Finalized {finalizer}")
+                    self._say(measured, old, "Finalized", f"Finalized {finalizer}")
         if old and new is None and (deleted := old.metadata.deletion_timestamp):
-            name, meaning = f"{subject.prefix}_termination_duration_seconds", "From an object's deletion to its end."
-            ends = self._ctx.metrics.histogram(name, meaning, subject.labels, BUCKETS)
+            name, meaning = f"{measured.prefix}_termination_duration_seconds", "From an object's deletion to its end."
+            ends = self._ctx.metrics.histogram(name, meaning, measured.labels, BUCKETS)
             seconds = _seconds(deleted, self._ctx.clock.now())
-            (ends.labels(*subject.values(old)) if subject.labels else ends).observe(seconds)
+            (ends.labels(*measured.values(old)) if measured.labels else ends).observe(seconds)
 
-    def _transition(self, subject: MeasuredKind, obj: Conditioned, before: Condition | None, after: Condition) -> None:
-        metrics, prefix, own = self._ctx.metrics, f"{subject.prefix}_status_condition", subject.values(obj)
-        labels = (*subject.labels, "type", "status")
+    def _transition(self, measured: MeasuredKind, obj: Conditioned, before: Condition | None, after: Condition) -> None:
+        metrics, prefix, own = self._ctx.metrics, f"{measured.prefix}_status_condition", measured.values(obj)
+        labels = (*measured.labels, "type", "status")
         changes = metrics.counter(f"{prefix}_transitions_total", "Changes of status.", (*labels, "reason"))
         changes.labels(*own, after.type, after.status, after.reason).inc()
         if before is None:
@@ -111,12 +111,12 @@ class TransitionRecorder:
             spans.labels(*own, before.type, before.status).observe(lasted)
         if isinstance(obj, Node | CapacityBuffer):  # whoever writes the other kinds' conditions announces them
             detail = f": {after.message}" if after.message else ""
-            self._say(subject, obj, after.type, f"{after.type} is now {after.status}{detail}")
+            self._say(measured, obj, after.type, f"{after.type} is now {after.status}{detail}")
 
-    def _say(self, subject: MeasuredKind, obj: Conditioned, reason: str, message: str) -> None:
+    def _say(self, measured: MeasuredKind, obj: Conditioned, reason: str, message: str) -> None:
         ctx = self._ctx
         if ctx.settings.object_gauges and (not isinstance(obj, Node) or _class_key(ctx) in obj.metadata.labels):
-            ctx.events.normal(subject.kind, obj, reason, message)
+            ctx.events.normal(measured.kind, obj, reason, message)
 
 
 def _class_key(ctx: Context) -> str:

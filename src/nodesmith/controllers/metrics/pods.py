@@ -86,16 +86,16 @@ def pod_waits(starting: Iterable[Pod], now: datetime) -> Iterator[Metric]:
 
 def pod_states(pods: Iterable[Pod], hosts: Iterable[NodeWithPods]) -> Metric:
     family = GaugeMetricFamily("karpenter_pods_state", "1 for each pod, with its state.", labels=_STATE_LABELS)
-    places = {host.node.name: _place(host.managed, host.node.metadata.labels) for host in hosts}
-    nowhere = _place(False, {})
+    by_node = {host.node.name: _node_labels(host.managed, host.node.metadata.labels) for host in hosts}
+    nowhere = _node_labels(False, {})
     for pod in pods:
         state = (pod.name, pod.metadata.namespace, _owner_path(pod), pod.status.phase, flag(pod.ready))
         node_name = pod.spec.node_name
-        family.add_metric((*state, flag(node_name), node_name, *places.get(node_name, nowhere)), 1)
+        family.add_metric((*state, flag(node_name), node_name, *by_node.get(node_name, nowhere)), 1)
     return family
 
 
-def _place(managed: bool, labels: Mapping[str, str]) -> tuple[str, ...]:
+def _node_labels(managed: bool, labels: Mapping[str, str]) -> tuple[str, ...]:
     return (flag(managed), *(labels.get(key, "") for key in _FROM_NODE.values()))
 
 

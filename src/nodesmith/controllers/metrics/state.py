@@ -90,8 +90,8 @@ def _object_gauges(ctx: Context, pod_metrics: PodMetrics) -> Iterator[Metric]:
         yield from _nodes(hosts, label_keys, now)
         yield from _pools(pools)
         yield _costs(pools, claims, catalogues, overlays)
-        for subject, objects in conditioned:
-            yield from condition_gauges(subject, objects, now)
+        for measured, objects in conditioned:
+            yield from condition_gauges(measured, objects, now)
         yield pod_states(pods, hosts)
         yield from pod_waits(starting, now)
 

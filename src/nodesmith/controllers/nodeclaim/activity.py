@@ -38,18 +38,18 @@ class PodActivity:
             self._latest[claim.metadata.uid] = last_arrival(self._ctx.store.pods_on(node.name))
         latest = max(filter(None, (written, self._latest[claim.metadata.uid])), default=None)
         pool, since = self._ctx.store.get(NODE_POOL, claim.pool_name), latest or true_since(claim, INITIALIZED) or now
-        calm = consolidatable_at(pool, since) if node.initialized else None
-        if calm and calm <= now:
+        due = consolidatable_at(pool, since) if node.initialized else None
+        if due and due <= now:
             status.conditions.set(CONSOLIDATABLE)
-            calm = None
+            due = None
         else:
             status.conditions.remove(CONSOLIDATABLE)
         if latest is None or latest == written:
-            return calm
+            return due
         if written and now < written + WRITE_AT_MOST_EVERY and not status.conditions.changed:
-            return earliest(calm, written + WRITE_AT_MOST_EVERY)
+            return earliest(due, written + WRITE_AT_MOST_EVERY)
         status.fields["lastPodEventTime"] = format_time(latest)
-        return calm
+        return due
 
 
 def _occupies(pod: Pod | None) -> bool:

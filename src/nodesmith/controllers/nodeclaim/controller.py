@@ -15,16 +15,17 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP, P
 from nodesmith.controllers.nodeclaim.activity import PodActivity
 from nodesmith.controllers.nodeclaim.drift import DriftController
 from nodesmith.controllers.nodeclaim.evacuation import NodeEvacuator
-from nodesmith.controllers.nodeclaim.garbage import GarbageCollector, OrphanNodeController, list_instances
-from nodesmith.controllers.nodeclaim.initialization import initialize, note_undeclared_taints, replace_if_unusable
-from nodesmith.controllers.nodeclaim.late_taints import LateTaintTracker
-from nodesmith.controllers.nodeclaim.launch import ClaimLauncher
-from nodesmith.controllers.nodeclaim.leftovers import OrphanPodCollector
-from nodesmith.controllers.nodeclaim.registration import NodeRegistrar
+from nodesmith.controllers.nodeclaim.garbage import GarbageCollector, OrphanNodeController, SharedRead, list_instances
+from nodesmith.controllers.nodeclaim.launch import ClaimLauncher, LateTaintTracker
 from nodesmith.controllers.nodeclaim.removal import remove_claim
-from nodesmith.controllers.nodeclaim.shared_read import SharedRead
+from nodesmith.controllers.nodeclaim.startup import (
+    NodeRegistrar,
+    initialize,
+    note_undeclared_taints,
+    replace_if_unusable,
+)
 from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, class_label, earliest
-from nodesmith.controllers.nodeclaim.termination import ClaimTerminator
+from nodesmith.controllers.nodeclaim.termination import ClaimTerminator, OrphanPodCollector
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import edit, fetch
@@ -36,29 +37,29 @@ WORKERS = 500  # most of them wait for the provider
 class NodeClaimController:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        census = SharedRead(partial(list_instances, ctx))
-        leftovers = OrphanPodCollector(ctx)
+        listings = SharedRead(partial(list_instances, ctx))
+        orphan_pods = OrphanPodCollector(ctx)
         self._late_taints = LateTaintTracker(ctx)
         self._registrar = NodeRegistrar(ctx)
         self._activity = PodActivity(ctx)
-        self._evacuation = NodeEvacuator(ctx, census)
-        self._terminator = ClaimTerminator(ctx, self._evacuation, leftovers)
+        self._evacuation = NodeEvacuator(ctx, listings)
+        self._terminator = ClaimTerminator(ctx, self._evacuation, orphan_pods)
         self._queue = WorkQueue(ctx, "nodeclaim.lifecycle", self._reconcile, WORKERS)
         self._launcher = ClaimLauncher(ctx, self._late_taints, self._queue.add)
         self._drift = DriftController(ctx, self._queue)
         self._loops = (
             self._queue,
             self._drift,
-            leftovers,
-            OrphanNodeController(ctx),
-            *GarbageCollector(ctx, census).queues,
+            orphan_pods.queue,
+            OrphanNodeController(ctx).queue,
+            *GarbageCollector(ctx, listings).queues,
         )
         ctx.store.subscribe(NODE_CLAIM, self._on_claim)
         ctx.store.subscribe(NODE, self._on_node)
         ctx.store.subscribe(NODE, ctx.launch_failures.outages.note)
         ctx.store.subscribe(POD, self._on_pod)
         ctx.store.subscribe(NODE_POOL, self._on_pool)
-        ctx.store.subscribe(PAUSE_CONFIG_MAP, lambda old, new: self._look_at(ctx.store.all(NODE_CLAIM)))
+        ctx.store.subscribe(PAUSE_CONFIG_MAP, lambda old, new: self._enqueue(ctx.store.all(NODE_CLAIM)))
         ctx.store.subscribe(PDB, self._on_pdb)
         ctx.store.subscribe(VOLUME_ATTACHMENT, self._on_attachment)
 
@@ -72,22 +73,21 @@ class NodeClaimController:
         if claim is None or not self._ctx.manages(claim):
             return None
         if not claim.deleting:
-            look_again = await self._live(claim)
+            look_again = await self._reconcile_live(claim)
         elif keys.TERMINATION in claim.metadata.finalizers:
             look_again = await self._terminator.terminate(claim)
         else:
             return None
         return look_again - self._ctx.clock.now() if look_again else None
 
-    async def _live(self, claim: NodeClaim) -> datetime | None:
+    async def _reconcile_live(self, claim: NodeClaim) -> datetime | None:
         ctx, meta = self._ctx, claim.metadata
         if keys.TERMINATION not in meta.finalizers or not class_label(claim).items() <= meta.labels.items():
             finalizers = list(dict.fromkeys((*meta.finalizers, keys.TERMINATION)))
             claim = await edit(ctx, NODE_CLAIM, claim, finalizers=finalizers, labels=class_label(claim))
         pool, now = ctx.store.get(NODE_POOL, claim.pool_name), ctx.clock.now()
-        if (
-            expires := deleted_for_age_at(claim, pool, ctx.store.get(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only), now)
-        ) and expires <= now:
+        expires = deleted_for_age_at(claim, pool, ctx.store.get(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only), now)
+        if expires and expires <= now:
             await remove_claim(ctx, claim, "expired", f"it is older than its expireAfter, {claim.spec.expire_after}")
             return None
         if (aged := expires_at(claim)) and aged > now:
@@ -102,15 +102,17 @@ class NodeClaimController:
             await remove_claim(ctx, claim, "node_deleted", f"node {deleted[0].name} was deleted")
             return None
         if not claim.status.is_true(REGISTERED):
-            return await (self._tend(claim, nodes[0]) if len(nodes) == 1 else self._registrar.await_node(claim, nodes))
+            return await (
+                self._advance(claim, nodes[0]) if len(nodes) == 1 else self._registrar.await_node(claim, nodes)
+            )
         name = claim.status.node_name
         node = next((node for node in nodes if node.name == name), None) or await fetch(ctx, NODE, name)
         if node is None or node.spec.provider_id != claim.status.provider_id:
             await remove_claim(ctx, claim, "node_deleted", f"node {name} is gone")
             return None
-        return await self._tend(claim, node)
+        return await self._advance(claim, node)
 
-    async def _tend(self, claim: NodeClaim, node: Node) -> datetime | None:
+    async def _advance(self, claim: NodeClaim, node: Node) -> datetime | None:
         """Takes the node as far as it can go now, with one write to the claim's status."""
         ctx, status = self._ctx, ClaimStatusUpdate(self._ctx, claim)
         if not (claim.status.is_true(REGISTERED) and node.registered):
@@ -151,10 +153,10 @@ class NodeClaimController:
             self._queue.add(claim.name)
 
     def _on_pool(self, old: NodePool | None, new: NodePool | None) -> None:
-        if (pool := new or old) and not (old and new and _bearing(old) == _bearing(new)):
-            self._look_at(self._ctx.store.claims_in(pool.name))
+        if (pool := new or old) and not (old and new and _claim_inputs(old) == _claim_inputs(new)):
+            self._enqueue(self._ctx.store.claims_in(pool.name))
 
-    def _look_at(self, claims: Iterable[NodeClaim]) -> None:
+    def _enqueue(self, claims: Iterable[NodeClaim]) -> None:
         for claim in claims:
             self._queue.add(claim.name)
 
@@ -173,7 +175,7 @@ class NodeClaimController:
         return self._ctx.store.claim_of(node) if node else None
 
 
-def _bearing(pool: NodePool) -> object:
+def _claim_inputs(pool: NodePool) -> object:
     return pool.spec, pool.metadata.annotations | {keys.CONTROLLER_STATUS: "", keys.ROLL: ""}
 
 

@@ -32,7 +32,7 @@ class DriftController:
         """`claims` is the queue whose work calls `update`."""
         self._ctx, self._claims = ctx, claims
         self._sweeps = WorkQueue(ctx, "nodeclaim.drift", self._sweep, workers=1)
-        self._judge = DriftDetector(ctx)
+        self._detector = DriftDetector(ctx)
 
     async def run(self) -> None:
         self._ctx.store.subscribe(self._ctx.provider.class_kind, lambda old, new: self._sweeps.add(""))
@@ -40,7 +40,7 @@ class DriftController:
         await self._sweeps.run()
 
     async def update(self, claim: NodeClaim) -> NodeClaim:
-        if (verdict := self._judge.verdict(claim)) == recorded_drift(claim):
+        if (verdict := self._detector.verdict(claim)) == recorded_drift(claim):
             return claim
         status = ClaimStatusUpdate(self._ctx, claim)
         if verdict:
@@ -50,9 +50,9 @@ class DriftController:
         return await status.save()
 
     async def _sweep(self, _: str) -> timedelta:
-        self._judge.forget_the_departed()
-        for claim in self._judge.judged_claims():
-            if self._judge.verdict(claim) != recorded_drift(claim):
+        self._detector.prune()
+        for claim in self._detector.launched_claims():
+            if self._detector.verdict(claim) != recorded_drift(claim):
                 self._claims.add(claim.name)
         return SWEEP_EVERY
 
@@ -60,17 +60,17 @@ class DriftController:
 class DriftDetector:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._standards: dict[str, tuple[NodePool, DriftCriteria | None]] = {}
+        self._criteria: dict[str, tuple[NodePool, DriftCriteria | None]] = {}
         self._catalogues: dict[str, tuple[Sequence[InstanceType], frozenset[OfferingKey]]] = {}
         self._refused_daemons = ObjectIndex(refusing_node)
         ctx.store.subscribe(POD, self._refused_daemons.update)
 
-    def forget_the_departed(self) -> None:
-        self._standards.clear()
+    def prune(self) -> None:
+        self._criteria.clear()
         classes = {node_class.name for node_class in self._ctx.store.all(self._ctx.provider.class_kind)}
         self._catalogues = {name: known for name, known in self._catalogues.items() if name in classes}
 
-    def judged_claims(self) -> list[NodeClaim]:
+    def launched_claims(self) -> list[NodeClaim]:
         claims = self._ctx.store.all(NODE_CLAIM)
         return [
             claim for claim in claims if claim.status.provider_id and not claim.deleting and self._ctx.manages(claim)
@@ -81,25 +81,27 @@ class DriftDetector:
         ctx = self._ctx
         if (pool := ctx.store.get(NODE_POOL, claim.pool_name)) is None:
             return None
-        if ctx.refusal_of(pool.name) or (standard := self._standard(pool)) is None:
+        if ctx.refusal_of(pool.name) or (criteria := self._criteria_of(pool)) is None:
             return recorded_drift(claim)
         node_class = ctx.store.get(ctx.provider.class_kind, claim.class_ref.name)
         catalogue, providers_own = frozenset[OfferingKey](), None
         if node_class and node_class.status.is_true(READY) and not node_class.unsupported:
             catalogue, providers_own = self._catalogue(node_class), ctx.provider.drift(claim, node_class)
-        reason = drift(claim, standard, catalogue, providers_own, ctx.clock.now()) or self._outgrown(claim, pool)
+        reason = drift(claim, criteria, catalogue, providers_own, ctx.clock.now()) or self._daemon_set_drift(
+            claim, pool
+        )
         return reason and Reason(reason.code, reason.message[:LONGEST_MESSAGE])
 
-    def _outgrown(self, claim: NodeClaim, pool: NodePool) -> Reason | None:
+    def _daemon_set_drift(self, claim: NodeClaim, pool: NodePool) -> Reason | None:
         store, now = self._ctx.store, self._ctx.clock.now()
         if not pool_settings(pool).drift_on_daemonsets or not (node := store.get(NODE, claim.status.node_name)):
             return None
         return daemon_set_drift(claim, pool, node, store.pods_on(node.name), self._refused_daemons[node.name], now)
 
-    def _standard(self, pool: NodePool) -> DriftCriteria | None:
-        known = self._standards.get(pool.name)
+    def _criteria_of(self, pool: NodePool) -> DriftCriteria | None:
+        known = self._criteria.get(pool.name)
         if known is None or known[0] is not pool:
-            known = self._standards[pool.name] = pool, drift_criteria(pool)
+            known = self._criteria[pool.name] = pool, drift_criteria(pool)
         return known[1]
 
     def _catalogue(self, node_class: NodeClass) -> frozenset[OfferingKey]:

@@ -14,8 +14,7 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, VOLUME_CLAIM
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US, is_excluded
 from nodesmith.controllers.nodeclaim.draining import Drainer
-from nodesmith.controllers.nodeclaim.garbage import InstanceListing
-from nodesmith.controllers.nodeclaim.shared_read import SharedRead
+from nodesmith.controllers.nodeclaim.garbage import InstanceListing, SharedRead
 from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, earliest, true_since
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import edit
@@ -32,8 +31,8 @@ REASONS_SHOWN = 3
 
 
 class NodeEvacuator:
-    def __init__(self, ctx: Context, census: SharedRead[InstanceListing]) -> None:
-        self._ctx, self._census = ctx, census
+    def __init__(self, ctx: Context, listings: SharedRead[InstanceListing]) -> None:
+        self._ctx, self._listings = ctx, listings
         self._drainers: dict[str, Drainer] = {}
         self._reported: dict[str, tuple[object, datetime]] = {}
 
@@ -54,7 +53,7 @@ class NodeEvacuator:
         """Returns when to look again or, once the instance may go, the status that is yet to be saved."""
         ctx = self._ctx
         claim = await self._stamp_deadline(claim, nodes)
-        await self._close(claim, nodes)
+        await self._cordon(claim, nodes)
         if claim.name not in self._drainers:
             cause = claim.status.condition(DISRUPTION_REASON)
             self._drainers[claim.name] = Drainer(
@@ -87,9 +86,9 @@ class NodeEvacuator:
         self._reported.pop(claim.name, None)
         status = ClaimStatusUpdate(ctx, claim)
         status.conditions.set(DRAINED)
-        if patience := self._await_volumes(claim, nodes, status):
+        if wait_until := self._await_volumes(claim, nodes, status):
             await status.save()
-            return patience
+            return wait_until
         for node in nodes:  # the Pod watch may be behind, and a pod that it has not shown would die with the instance
             await ctx.api.pods_on(node.name)
         return status if drainer.plan(nodes, deadline, last_call, settings).done else ctx.clock.now()
@@ -105,7 +104,7 @@ class NodeEvacuator:
             ctx.events.warning(NODE, node, "TerminationGracePeriodExpiring", message)
         return claim
 
-    async def _close(self, claim: NodeClaim, nodes: list[Node]) -> None:
+    async def _cordon(self, claim: NodeClaim, nodes: list[Node]) -> None:
         """Keeps new pods and traffic away, and deletes the nodes that our finalizer will hold."""
         ctx = self._ctx
         for node in nodes:
@@ -121,15 +120,15 @@ class NodeEvacuator:
 
     async def _instance_is_gone(self, claim: NodeClaim) -> bool:
         with suppress(ProviderError):  # not knowing, we drain
-            return (await self._census.get(CHECK_INSTANCE_EVERY.total_seconds())).proves_gone(claim)
+            return (await self._listings.get(CHECK_INSTANCE_EVERY.total_seconds())).proves_gone(claim)
         return False
 
     async def _report(self, claim: NodeClaim, nodes: list[Node], step: DrainStep) -> None:
         reasons, now = step.reasons, self._ctx.clock.now()
         # A PDB's counts change with each of its pods, which is not worth a write on every node that it holds.
-        gist = step.timed_out, [(reason.code, reason.object) for reason in reasons]
-        last_gist, reported_at = self._reported.get(claim.name, (None, now))
-        if gist == last_gist and now < reported_at + REFRESH_DETAILS_EVERY:
+        summary = step.timed_out, [(reason.code, reason.object) for reason in reasons]
+        last_summary, reported_at = self._reported.get(claim.name, (None, now))
+        if summary == last_summary and now < reported_at + REFRESH_DETAILS_EVERY:
             return
         message = "; ".join(reason.message for reason in reasons[:REASONS_SHOWN])
         if len(reasons) > REASONS_SHOWN:
@@ -139,7 +138,7 @@ class NodeEvacuator:
         status = ClaimStatusUpdate(self._ctx, claim)
         status.conditions.set(DRAINED, UNKNOWN, "Draining", message)
         await status.save()
-        self._reported[claim.name] = gist, now
+        self._reported[claim.name] = summary, now
         if step.held:
             self._ctx.events.warning(NODE, nodes[0], "FailedDraining", f"Failed to drain node: {message}")
 
@@ -153,12 +152,12 @@ class NodeEvacuator:
         message = f"volumes are still attached: {', '.join(attached)}"
         timeout = pool_settings(ctx.store.get(NODE_POOL, claim.pool_name)).drain_timeout
         deadline = termination_deadline(claim)
-        patience = earliest(deadline, (true_since(claim, DRAINED) or now) + timeout)
-        if patience and now < patience:
+        wait_until = earliest(deadline, (true_since(claim, DRAINED) or now) + timeout)
+        if wait_until and now < wait_until:
             status.conditions.set(VOLUMES_DETACHED, UNKNOWN, "AwaitingVolumeDetachment", message)
             ctx.events.normal(NODE, nodes[0], "AwaitingVolumeDetachment", message)
-            return patience
-        reason = "TerminationGracePeriodElapsed" if patience == deadline else "DrainTimeoutElapsed"
+            return wait_until
+        reason = "TerminationGracePeriodElapsed" if wait_until == deadline else "DrainTimeoutElapsed"
         status.conditions.set(VOLUMES_DETACHED, FALSE, reason, message)
         return None
 

@@ -1,4 +1,4 @@
-"""From a claim to an instance."""
+"""Launches an instance for a claim, with retries and a deadline."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,13 +7,15 @@ from datetime import datetime, timedelta
 from nodesmith.api import keys
 from nodesmith.api.core.conditions import FALSE, UNKNOWN
 from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.quantity import format_resources
+from nodesmith.api.core.taints import undeclared_taints
 from nodesmith.api.karpenter import LAUNCHED, READY, REGISTERED, NodeClaim, NodeClass
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.api.reasons import Reason
 from nodesmith.api.unsupported import refusal
 from nodesmith.cluster.catalogue import OfferingKey, offerings_for
-from nodesmith.controllers.nodeclaim.late_taints import LateTaintTracker
+from nodesmith.cluster.shapes import startup_deadline
 from nodesmith.controllers.nodeclaim.launch_queue import LaunchQueue
 from nodesmith.controllers.nodeclaim.removal import log_fields, remove_claim
 from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, created_at, true_since
@@ -27,6 +29,33 @@ FIRST_RETRY = timedelta(seconds=1)
 LONGEST_RETRY = timedelta(minutes=1)
 FIRST_POOL_BACKOFF = timedelta(seconds=10)
 LAUNCH_FAILED, THROTTLED = "LaunchFailed", "Throttled"
+
+
+class LateTaintTracker:
+    """On one node such a taint is a fault. If the next gets it too, every node will, and buying more is no help."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._until: dict[str, dict[str, datetime]] = {}
+        """By pool and taint key. It outlasts the node, which goes as soon as it is empty."""
+
+    def note(self, claim: NodeClaim, node: Node) -> None:
+        """For a node that has had a workload."""
+        for taint in undeclared_taints(node.spec.taints, claim.spec.all_taints):
+            pool = self._ctx.store.get(NODE_POOL, claim.pool_name)
+            if pool and (deadline := startup_deadline(claim, pool)):
+                until = self._current(pool.name)
+                until[taint.key] = max(deadline, until.get(taint.key, deadline))
+
+    def annotations_for(self, claim: NodeClaim) -> dict[str, str]:
+        """For a claim that is being launched."""
+        expected = self._current(claim.pool_name)
+        return {keys.EXPECTED_TAINTS: ",".join(sorted(expected))} if expected else {}
+
+    def _current(self, pool: str) -> dict[str, datetime]:
+        now = self._ctx.clock.now()
+        self._until[pool] = {key: until for key, until in self._until.get(pool, {}).items() if now < until}
+        return self._until[pool]
 
 
 class ClaimLauncher:
@@ -161,18 +190,18 @@ class ClaimLauncher:
         ctx = self._ctx
         ctx.launch_failures.refused(shortage.refused)
         if not shortage.refused:  # there is nothing to steer around, so the next claim would fail in the same way
-            self._pause_pool(claim, f"there was no capacity for nodeclaim {claim.name}: {shortage}")
+            self._back_off_pool(claim, f"there was no capacity for nodeclaim {claim.name}: {shortage}")
         ctx.events.warning(NODE_CLAIM, claim, "InsufficientCapacityError", f"nothing could be launched: {shortage}")
         await remove_claim(ctx, claim, "insufficient_capacity", str(shortage))
 
     async def _time_out(self, claim: NodeClaim, last_error: str) -> None:
         why = f"nodeclaim {claim.name} was not launched within {format_duration(LAUNCH_TIMEOUT)}: {last_error}"
-        self._pause_pool(claim, why)
+        self._back_off_pool(claim, why)
         self._ctx.events.warning(NODE_CLAIM, claim, "LaunchTimeout", why)
         self._ctx.pool_health.note(claim, Reason(LAUNCH_FAILED, why))
         await remove_claim(self._ctx, claim, "launch_timeout", why)
 
-    def _pause_pool(self, claim: NodeClaim, cause: str) -> None:
+    def _back_off_pool(self, claim: NodeClaim, cause: str) -> None:
         if claim.pool_name:
             self._ctx.launch_failures.pool_failed(claim.pool_name, cause, FIRST_POOL_BACKOFF)
 

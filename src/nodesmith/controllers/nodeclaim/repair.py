@@ -16,84 +16,82 @@ from nodesmith.planning.nodes.repair import UnhealthyCondition, repair_blocker, 
 from nodesmith.planning.rules.eviction import termination_deadline
 
 TRY_AGAIN_AFTER = timedelta(minutes=1)
-HOLD_STANDS = timedelta(seconds=5)
+BLOCKER_CACHED_FOR = timedelta(seconds=5)
 
 
 class RepairController:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "node.health", self._reconcile, workers=1)
-        self._holds: dict[str, tuple[datetime, Reason]] = {}
+        self._blockers: dict[str, tuple[datetime, Reason]] = {}
 
     async def run(self) -> None:
         store = self._ctx.store
-        store.subscribe(NODE, lambda old, new: self._suspect(store.claim_of(new) if new else None))
-        store.subscribe(NODE_CLAIM, lambda old, new: self._suspect(new))
+        store.subscribe(NODE, lambda old, new: self._enqueue(store.claim_of(new) if new else None))
+        store.subscribe(NODE_CLAIM, lambda old, new: self._enqueue(new))
         await self._queue.run()
 
-    def _suspect(self, claim: NodeClaim | None) -> None:
-        if claim and self._case_of(claim):
+    def _enqueue(self, claim: NodeClaim | None) -> None:
+        if claim and self._unhealthy_node(claim):
             self._queue.add(claim.name)
 
-    def _case_of(self, claim: NodeClaim) -> tuple[Node, UnhealthyCondition] | None:
+    def _unhealthy_node(self, claim: NodeClaim) -> tuple[Node, UnhealthyCondition] | None:
         ctx = self._ctx
         node = next(iter(ctx.store.nodes_of(claim)), None) if ctx.manages(claim) else None
         return (
-            (node, ailment)
+            (node, unhealthy)
             if node
-            and (ailment := unhealthy_condition(ctx.provider.class_kind.type.repair_after, node, ctx.clock.now()))
+            and (unhealthy := unhealthy_condition(ctx.provider.class_kind.type.repair_after, node, ctx.clock.now()))
             else None
         )
 
     async def _reconcile(self, name: str) -> timedelta | None:
         ctx, store, now = self._ctx, self._ctx.store, self._ctx.clock.now()
-        if (claim := store.get(NODE_CLAIM, name)) is None or (case := self._case_of(claim)) is None:
+        if (claim := store.get(NODE_CLAIM, name)) is None or (found := self._unhealthy_node(claim)) is None:
             return None
-        node, ailment = case
-        if now < ailment.due:
-            return ailment.due - now
+        node, unhealthy = found
+        if now < unhealthy.due:
+            return unhealthy.due - now
         if claim.deleting and (deadline := termination_deadline(claim)) and deadline <= now:
             return None
-        if hold := self._hold(claim):
-            ctx.events.warning(NODE, node, "NodeRepairBlocked", hold.message)
-            ctx.events.warning(NODE_CLAIM, claim, "NodeRepairBlocked", hold.message)
+        if blocker := self._blocker(claim):
+            ctx.events.warning(NODE, node, "NodeRepairBlocked", blocker.message)
+            ctx.events.warning(NODE_CLAIM, claim, "NodeRepairBlocked", blocker.message)
             if pool := store.get(NODE_POOL, claim.pool_name):
-                ctx.events.warning(NODE_POOL, pool, "NodeRepairBlocked", hold.message)
+                ctx.events.warning(NODE_POOL, pool, "NodeRepairBlocked", blocker.message)
             return TRY_AGAIN_AFTER
         # The node may have recovered while its watch was behind.
         if (fresh := await fetch(ctx, NODE, node.name)) and unhealthy_condition(
             ctx.provider.class_kind.type.repair_after, fresh, now
-        ) == ailment:
-            await self._replace(claim, ailment)
+        ) == unhealthy:
+            await self._replace(claim, unhealthy)
         return TRY_AGAIN_AFTER
 
-    def _hold(self, claim: NodeClaim) -> Reason | None:
+    def _blocker(self, claim: NodeClaim) -> Reason | None:
         """In an outage every node of a pool asks at once, so a refusal stands for a moment."""
         ctx, store, now, pool = self._ctx, self._ctx.store, self._ctx.clock.now(), claim.pool_name
-        self._holds = {name: held for name, held in self._holds.items() if now < held[0]}
-        if pool in self._holds:
-            return self._holds[pool][1]
+        self._blockers = {name: cached for name, cached in self._blockers.items() if now < cached[0]}
+        if pool in self._blockers:
+            return self._blockers[pool][1]
         claims = filter(ctx.manages, store.claims_in(pool) if pool else store.all(NODE_CLAIM))
         fleet = ((own, node) for own in claims for node in store.nodes_of(own))
-        if hold := repair_blocker(
+        if blocker := repair_blocker(
             ctx.provider.class_kind.type.repair_after,
             claim,
             fleet,
             store.get(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only),
             now,
         ):
-            self._holds[pool] = now + HOLD_STANDS, hold
-        return hold
+            self._blockers[pool] = now + BLOCKER_CACHED_FOR, blocker
+        return blocker
 
-    async def _replace(self, claim: NodeClaim, ailment: UnhealthyCondition) -> None:
+    async def _replace(self, claim: NodeClaim, unhealthy: UnhealthyCondition) -> None:
         ctx = self._ctx
-        why = f"the condition {ailment.type} of its node has been {ailment.status} for too long"
+        why = f"the condition {unhealthy.type} of its node has been {unhealthy.status} for too long"
         if not claim.deleting:
             await (remove_claim if claim.status.is_true(INITIALIZED) else remove_unusable)(ctx, claim, "unhealthy", why)
-            condition, capacity_type = (
-                re.sub("(?<=.)(?=[A-Z])", "_", ailment.type).lower(),
-                claim.metadata.labels.get(keys.CAPACITY_TYPE, ""),
-            )
+            condition = re.sub("(?<=.)(?=[A-Z])", "_", unhealthy.type).lower()
+            capacity_type = claim.metadata.labels.get(keys.CAPACITY_TYPE, "")
             ctx.metrics.counter(
                 "karpenter_nodeclaims_unhealthy_disrupted_total",
                 "NodeClaims that were deleted because their nodes were unhealthy.",

@@ -8,6 +8,7 @@ from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, LAUNCHED, REGIS
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.kube.port import if_unchanged
 
 CONSISTENT_STATE_FOUND = "ConsistentStateFound"
 UNDECLARED_TAINTS = "UndeclaredTaints"
@@ -26,10 +27,7 @@ class ClaimStatusUpdate:
         ctx, claim = self._ctx, self._claim
         if not (self.fields or self.conditions.changed):
             return claim
-        patch = {
-            "metadata": {"resourceVersion": claim.metadata.resource_version},
-            "status": self.fields | {"conditions": self.conditions.to_json()},
-        }
+        patch = if_unchanged(claim, status=self.fields | {"conditions": self.conditions.to_json()})
         claim = await ctx.api.patch(NODE_CLAIM, claim.key, patch, status=True)
         for condition in self.conditions.transitions:
             if condition.status != UNKNOWN and condition.type not in _NOT_WORTH_AN_EVENT:

@@ -1,20 +1,27 @@
-"""The end of a deleted claim: its node is evacuated, its instance terminated, and only then are both let go."""
+"""Ends a deleted claim: drains its node, terminates its instance, and then removes its node, pods and finalizer."""
 
+import asyncio
 from datetime import datetime, timedelta
 
 from nodesmith.api import keys
 from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.history import EVICTION
 from nodesmith.api.karpenter import DRAINED, INSTANCE_TERMINATING, REGISTERED, NodeClaim
-from nodesmith.api.kinds import NODE, NODE_CLAIM
+from nodesmith.api.kinds import NODE, NODE_CLAIM, POD
 from nodesmith.controllers.metrics.registry import SECONDS_BUCKETS
+from nodesmith.controllers.nodeclaim.draining import delete_pod
 from nodesmith.controllers.nodeclaim.evacuation import NodeEvacuator
-from nodesmith.controllers.nodeclaim.leftovers import OrphanPodCollector
 from nodesmith.controllers.nodeclaim.removal import log_fields
 from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, true_since
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.controllers.runtime.history import record
+from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import fetch, remove_finalizer
 from nodesmith.kube.port import NotFound
 
+WATCH_FOR_LATE_PODS = timedelta(seconds=30)
+LATE_POD_DELAY = timedelta(seconds=1)
 SOONEST_POLL = timedelta(seconds=1)
 LONGEST_POLL = timedelta(seconds=5)
 _HOURS = (0.25, 0.5, 0.75, 1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 48, 72, 120, 240, 360, 480, 600, 720)
@@ -22,9 +29,50 @@ LIFETIME_BUCKETS = tuple(3600 * hours for hours in _HOURS)
 ENDING_BUCKETS = sorted({*SECONDS_BUCKETS, *(2**power for power in range(12))})
 
 
+class OrphanPodCollector:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self.queue = WorkQueue(ctx, "node.leftovers", self._sweep)
+        self._recent: set[str] = set()
+        ctx.store.subscribe(POD, self._on_pod)
+
+    async def sweep(self, node_name: str, provider_id: str) -> None:
+        """Call only once the provider has confirmed that this instance is gone."""
+        await self._sweep(node_name, provider_id)
+        # A stale scheduler may yet bind a pod there, and our own watch may be behind.
+        self._recent.add(node_name)
+        asyncio.get_running_loop().call_later(WATCH_FOR_LATE_PODS.total_seconds(), self._recent.discard, node_name)
+        if self._pods(node_name):
+            self.queue.add_after(node_name, LATE_POD_DELAY)
+
+    def _on_pod(self, _: Pod | None, pod: Pod | None) -> None:
+        if pod and pod.spec.node_name in self._recent:
+            self.queue.add_after(pod.spec.node_name, LATE_POD_DELAY)
+
+    async def _sweep(self, node_name: str, provider_id: str | None = None) -> None:
+        if not (pods := self._pods(node_name)):
+            return
+        # Names come from addresses, which are used again: the pods may be on a new node of the same name.
+        node = await fetch(self._ctx, NODE, node_name)
+        if node is None or node.spec.provider_id == provider_id:
+            for pod in pods:
+                if await delete_pod(self._ctx, pod, grace_seconds=0) and pod.is_workload and not pod.deleting:
+                    owner = f"{pod.controller.kind}/{pod.controller.name}" if pod.controller else ""
+                    facts = {"pod": pod.key, "owner": owner, "node": node_name, "why": "its instance was gone"}
+                    record(self._ctx, EVICTION, "Forceful Termination", "deleted", **facts)
+
+    def _pods(self, node_name: str) -> list[Pod]:
+        """Finished pods are their owners' records, and a pod with no grace left waits only for its finalizers."""
+        return [
+            pod
+            for pod in self._ctx.store.pods_on(node_name)
+            if (pod.deleting or not pod.finished) and pod.metadata.deletion_grace_period_seconds != 0
+        ]
+
+
 class ClaimTerminator:
-    def __init__(self, ctx: Context, evacuation: NodeEvacuator, leftovers: OrphanPodCollector) -> None:
-        self._ctx, self._evacuation, self._leftovers = ctx, evacuation, leftovers
+    def __init__(self, ctx: Context, evacuation: NodeEvacuator, orphan_pods: OrphanPodCollector) -> None:
+        self._ctx, self._evacuation, self._orphan_pods = ctx, evacuation, orphan_pods
         self._instance_gone: set[str] = set()
 
     def forget(self, claim: NodeClaim) -> None:
@@ -39,13 +87,13 @@ class ClaimTerminator:
                 status = await self._evacuate(claim)
                 if isinstance(status, datetime):
                     return status
-                claim = await self._pass_the_point_of_no_return(claim, status)
-            first_news = claim.metadata.uid not in self._instance_gone
-            if first_news and not await ctx.provider.terminate(claim.status.provider_id):
+                claim = await self._mark_terminating(claim, status)
+            newly_gone = claim.metadata.uid not in self._instance_gone
+            if newly_gone and not await ctx.provider.terminate(claim.status.provider_id):
                 now = ctx.clock.now()
                 waited = now - (true_since(claim, INSTANCE_TERMINATING) or now)
                 return now + max(SOONEST_POLL, min(waited, LONGEST_POLL))
-            if not await self._clear_away(claim, first_news):
+            if not await self._remove_nodes(claim, newly_gone):
                 return None
         await remove_finalizer(ctx, NODE_CLAIM, claim)
         self._claim_ended(claim)
@@ -62,7 +110,7 @@ class ClaimTerminator:
         ]
         return await self._evacuation.proceed(claim, nodes) if nodes else ClaimStatusUpdate(ctx, claim)
 
-    async def _pass_the_point_of_no_return(self, claim: NodeClaim, status: ClaimStatusUpdate) -> NodeClaim:
+    async def _mark_terminating(self, claim: NodeClaim, status: ClaimStatusUpdate) -> NodeClaim:
         status.conditions.set(INSTANCE_TERMINATING)
         if not claim.status.node_name and (nodes := self._ctx.store.nodes_of(claim)):
             status.fields["nodeName"] = nodes[0].name  # its pods outlive it, and must be found after a restart
@@ -72,7 +120,7 @@ class ClaimTerminator:
             drained.labels(claim.pool_name).inc()
         return claim
 
-    async def _clear_away(self, claim: NodeClaim, first_news: bool) -> bool:
+    async def _remove_nodes(self, claim: NodeClaim, newly_gone: bool) -> bool:
         """Removes what the instance left behind, and says whether its nodes are gone."""
         ctx = self._ctx
         nodes = ctx.store.nodes_of(claim)
@@ -80,9 +128,9 @@ class ClaimTerminator:
         for node in nodes:
             await self._remove_node(claim, node)
         lingering = bool(ctx.store.nodes_of(claim))  # on someone else's finalizer
-        if first_news or not lingering:
+        if newly_gone or not lingering:
             for name in sorted({claim.status.node_name, *(node.name for node in nodes)} - {""}):
-                await self._leftovers.sweep(name, claim.status.provider_id)
+                await self._orphan_pods.sweep(name, claim.status.provider_id)
         if lingering:
             self._instance_gone.add(claim.metadata.uid)
         return not lingering

@@ -27,7 +27,7 @@ from nodesmith.api.validation import pool_problems
 from nodesmith.controllers.nodepool.usage import PoolUsageController
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
-from nodesmith.kube.port import NotFound
+from nodesmith.kube.port import NotFound, if_unchanged
 from nodesmith.planning.nodes.drift import disputed_hash_warning
 from nodesmith.planning.nodes.takeover import takeover_annotation
 from nodesmith.planning.rules.budgets import budget_warnings
@@ -99,8 +99,9 @@ class NodePoolController:
         # The claims go first, so that a kill half-way leaves the pool's old version as a reminder.
         if pool.metadata.annotations.get(keys.POOL_HASH_VERSION) != HASH_VERSION:
             await self._migrate_claims(pool, stamp)
-        metadata = {"resourceVersion": pool.metadata.resource_version, "annotations": annotations}
-        return await self._ctx.api.patch(NODE_POOL, pool.name, {"metadata": metadata})
+        return await self._ctx.api.patch(
+            NODE_POOL, pool.name, if_unchanged(pool, metadata={"annotations": annotations})
+        )
 
     async def _migrate_claims(self, pool: NodePool, stamp: dict[str, str]) -> None:
         """Hashes of two versions cannot be compared, so a claim counts as current unless it is known to be drifted."""
@@ -125,11 +126,8 @@ class NodePoolController:
             conditions.set(NODE_REGISTRATION_HEALTHY, UNKNOWN, "AwaitingReconciliation", untried)
         if not conditions.changed and generation == pool.status.node_class_observed_generation:
             return
-        patch = {
-            "metadata": {"resourceVersion": pool.metadata.resource_version},
-            "status": {"conditions": conditions.to_json(), "nodeClassObservedGeneration": generation},
-        }
-        await ctx.api.patch(NODE_POOL, pool.name, patch, status=True)
+        status = {"conditions": conditions.to_json(), "nodeClassObservedGeneration": generation}
+        await ctx.api.patch(NODE_POOL, pool.name, if_unchanged(pool, status=status), status=True)
         for condition in conditions.transitions:
             self._announce(pool, condition)
 

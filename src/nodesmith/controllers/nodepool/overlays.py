@@ -18,12 +18,13 @@ from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.controllers.runtime.shared_model import SharedModel
+from nodesmith.kube.port import if_unchanged
 from nodesmith.providers.port import Instance
 
 
 class OverlayController:
-    def __init__(self, ctx: Context, planner: SharedModel) -> None:
-        self._ctx, self._planner = ctx, planner
+    def __init__(self, ctx: Context, model: SharedModel) -> None:
+        self._ctx, self._model = ctx, model
         self._queue = WorkQueue(ctx, "nodeoverlay.controller", self._reconcile, workers=1)
 
     async def run(self) -> None:
@@ -35,8 +36,8 @@ class OverlayController:
 
     async def _reconcile(self, _: str) -> None:
         if self._ctx.store.all(NODE_OVERLAY):
-            async with self._planner.turn:
-                verdicts = await self._planner.ask(_verdicts)
+            async with self._model.turn:
+                verdicts = await self._model.ask(_verdicts)
             await all_of(self._write(overlay, fault) for overlay, fault in verdicts)
 
     async def _write(self, overlay: NodeOverlay, fault: Reason | None) -> None:
@@ -44,8 +45,7 @@ class OverlayController:
         conditions = Conditions(overlay, overlay.status.conditions, (VALIDATION_SUCCEEDED,), ctx.clock.now())
         conditions.set(VALIDATION_SUCCEEDED, *((FALSE, fault.code, fault.message[:8000]) if fault else ()))
         if conditions.changed:
-            meta = {"resourceVersion": overlay.metadata.resource_version}
-            patch = {"metadata": meta, "status": {"conditions": conditions.to_json()}}
+            patch = if_unchanged(overlay, status={"conditions": conditions.to_json()})
             await ctx.api.patch(NODE_OVERLAY, overlay.key, patch, status=True)
             if fault:
                 ctx.events.warning(NODE_OVERLAY, overlay, fault.code, fault.message)

@@ -10,6 +10,7 @@ from nodesmith.api.pause import ONE_POOL, PAUSED, UNREADABLE, entry_reason, in_w
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.kube.port import if_unchanged
 
 
 class PauseReporter:
@@ -17,7 +18,7 @@ class PauseReporter:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "disruption.pause", self._report, workers=1)
         self._pools = WorkQueue(ctx, "nodepool.pause", self._show, workers=4)
-        self._said: dict[str, Reason] = {}
+        self._reported: dict[str, Reason] = {}
         self._since = ctx.metrics.gauge(
             "nodesmith_pause_start_timestamp_seconds",
             "When each pause in force began. 0 for one that cannot be read.",
@@ -32,7 +33,7 @@ class PauseReporter:
             tasks.create_task(self._pools.run())
 
     def _pool_changed(self, old: NodePool | None, new: NodePool | None) -> None:
-        if new and (self._said or new.status.condition(PAUSED)):
+        if new and (self._reported or new.status.condition(PAUSED)):
             self._pools.add(new.name)
 
     async def _show(self, name: str) -> None:
@@ -46,24 +47,23 @@ class PauseReporter:
         else:
             conditions.remove(PAUSED)
         if conditions.changed:
-            version = {"resourceVersion": pool.metadata.resource_version}
-            patch = {"metadata": version, "status": {"conditions": conditions.to_json()}}
+            patch = if_unchanged(pool, status={"conditions": conditions.to_json()})
             await ctx.api.patch(NODE_POOL, name, patch, status=True)
 
     async def _report(self, key: str) -> timedelta | None:
         ctx, now = self._ctx, self._ctx.clock.now()
-        entries = switch.data if (switch := ctx.store.get(PAUSE_CONFIG_MAP, key)) else {}
-        holding = {scope: why for scope, text in entries.items() if (why := entry_reason(scope, text, now))}
+        entries = config_map.data if (config_map := ctx.store.get(PAUSE_CONFIG_MAP, key)) else {}
+        in_force = {scope: why for scope, text in entries.items() if (why := entry_reason(scope, text, now))}
         self._since.clear()
-        for scope, why in holding.items():
+        for scope, why in in_force.items():
             pause = None if why.code == UNREADABLE else read_entry(entries[scope])
             pool = scope.removeprefix(ONE_POOL) if scope.startswith(ONE_POOL) else ""
             self._since.labels(pool).set(pause.since.timestamp() if pause else 0)
-            if self._said.get(scope) != why:
+            if self._reported.get(scope) != why:
                 ctx.log.warning("disruption is paused", why=why.message, until=why.until, fix=why.fix)
-        for scope in (scope for scope in self._said if scope not in holding):
+        for scope in (scope for scope in self._reported if scope not in in_force):
             ctx.log.info("a pause is over", scope=scope)
-        self._said = holding
+        self._reported = in_force
         for node_pool in ctx.store.all(NODE_POOL):
             self._pools.add(node_pool.name)
-        return min((why.until - now for why in holding.values() if why.until), default=None)
+        return min((why.until - now for why in in_force.values() if why.until), default=None)

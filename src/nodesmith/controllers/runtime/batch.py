@@ -19,7 +19,7 @@ class BatchWindow:
     def __init__(self, idle: timedelta, longest: timedelta) -> None:
         self._idle, self._longest = idle.total_seconds(), longest.total_seconds()
         self._opened = asyncio.Event()
-        self._last_news = 0.0
+        self._last_trigger = 0.0
 
     def trigger(self) -> None:
         self._opened.set()
@@ -28,18 +28,18 @@ class BatchWindow:
     def trigger_within(self, seconds: float) -> None:
         """For news that brings no stream of more after it. A batch that is open is not cut short."""
         self._opened.set()
-        self._last_news = max(self._last_news, asyncio.get_running_loop().time() - max(self._idle - seconds, 0))
+        self._last_trigger = max(self._last_trigger, asyncio.get_running_loop().time() - max(self._idle - seconds, 0))
 
     def prolong(self) -> None:
         """Keeps an open batch open, and opens none."""
-        self._last_news = asyncio.get_running_loop().time()
+        self._last_trigger = asyncio.get_running_loop().time()
 
     async def closed(self, patience: float | None) -> bool:
         """Waits for a batch to open and close. Returns False if none opens within `patience` seconds."""
         opened = await wait_for(self._opened, patience)
         loop = asyncio.get_running_loop()
         latest = loop.time() + self._longest
-        while (pause := min(self._last_news + self._idle, latest) - loop.time()) > 1e-3:
+        while (pause := min(self._last_trigger + self._idle, latest) - loop.time()) > 1e-3:
             await asyncio.sleep(pause)
         opened |= self._opened.is_set()
         self._opened.clear()

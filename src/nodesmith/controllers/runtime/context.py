@@ -59,6 +59,11 @@ class BaseContext:
     """Each is called when the provider's catalogue, or what it counts as drift, has changed."""
     pool_health: RegistrationHealth = field(default_factory=RegistrationHealth, kw_only=True)
 
+    @property
+    def current(self) -> bool:
+        """Whether every watch is up."""
+        return self.store.current
+
 
 @dataclass(frozen=True)
 class Context(BaseContext):

@@ -1,18 +1,20 @@
-"""Puts together the controllers' context with its provider, and carries what the provider reports to them."""
+"""Builds the controllers' context around the provider, and carries the calls between the two."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Awaitable, Iterable, Sequence, Set
 from random import Random
+from typing import TypeVar
 
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.api.karpenter import NodeClaim
-from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.api.karpenter import NodeClaim, NodeClass
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.nodeclaim.removal import end_grace, remove_claim
 from nodesmith.controllers.provisioning.launch_failures import LaunchFailures
 from nodesmith.controllers.runtime.context import BaseContext, Context, Offload, Settings
 from nodesmith.controllers.runtime.events import EventWriter
-from nodesmith.controllers.runtime.provider_calls import TimedProvider
 from nodesmith.controllers.runtime.queue import Reconcile, WorkQueue
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import KubeApi
@@ -20,7 +22,11 @@ from nodesmith.kube.store import Store
 from nodesmith.kube.write_through import WriteThroughApi
 from nodesmith.providers.host import Host
 from nodesmith.providers.loading import ProviderChoice
-from nodesmith.providers.port import Provider
+from nodesmith.providers.port import Instance, Provider, ProviderError, Throttled
+
+Answer = TypeVar("Answer")
+CALL_SECONDS = 60
+LIST_SECONDS = 180  # thousands of instances take dozens of pages
 
 
 def assemble(
@@ -34,7 +40,7 @@ def assemble(
     offload: Offload,
 ) -> Context:
     store = Store(provider.class_kind, settings.policy.gated_kinds)
-    around = BaseContext(
+    base = BaseContext(
         api=WriteThroughApi(api, store),
         store=store,
         clock=clock,
@@ -48,43 +54,96 @@ def assemble(
         on_refresh=[],
     )
     if isinstance(provider, ProviderChoice):
-        provider = provider.factory.build(_host(around, provider))
-    return Context(**vars(around), provider=TimedProvider(provider, around.metrics))
+        provider = provider.factory.build(_host(base, provider))
+    return Context(**vars(base), provider=TimedProvider(provider, base.metrics))
 
 
-def _host(around: BaseContext, choice: ProviderChoice) -> Host:
+def _host(base: BaseContext, choice: ProviderChoice) -> Host:
     return Host(
         flags=choice.flags,
         class_kind=choice.class_kind,
-        api=around.api,
-        store=around.store,
-        clock=around.clock,
-        random=around.random,
-        log=around.log,
-        metrics=around.metrics,
-        events=around.events,
-        controllers=_Controllers(around, choice),
+        api=base.api,
+        store=base.store,
+        clock=base.clock,
+        random=base.random,
+        log=base.log,
+        metrics=base.metrics,
+        events=base.events,
+        controllers=_Controllers(base, choice),
         kubernetes_version=choice.kubernetes_version,
     )
 
 
 class _Controllers:
-    def __init__(self, around: BaseContext, choice: ProviderChoice) -> None:
-        self._around, self._class_kind = around, choice.class_kind
+    def __init__(self, base: BaseContext, choice: ProviderChoice) -> None:
+        self._base, self._class_kind = base, choice.class_kind
 
     async def interrupt(self, claim: NodeClaim, reason: str, why: str, *, force: bool = False) -> None:
         if not self._class_kind.is_named_by(claim.class_ref):
             return
         if force:
-            await end_grace(self._around, claim)
-        await remove_claim(self._around, claim, reason, why)
+            await end_grace(self._base, claim)
+        await remove_claim(self._base, claim, reason, why)
 
     def unavailable(self, offerings: Iterable[OfferingKey]) -> None:
-        self._around.launch_failures.refused(offerings)
+        self._base.launch_failures.refused(offerings)
 
     def refreshed(self) -> None:
-        for listener in self._around.on_refresh:
+        for listener in self._base.on_refresh:
             listener()
 
     def queue(self, name: str, reconcile: Reconcile, workers: int = 16) -> WorkQueue:
-        return WorkQueue(self._around, name, reconcile, workers)
+        return WorkQueue(self._base, name, reconcile, workers)
+
+
+class ProviderTimeout(ProviderError):
+    """No answer came, so the call may or may not have taken effect."""
+
+
+class TimedProvider:
+    def __init__(self, provider: Provider, metrics: Metrics) -> None:
+        self._provider, self.name, self.class_kind = provider, provider.name, provider.class_kind
+        labels = ["controller", "method", "provider"]
+        self._durations = metrics.histogram(
+            "karpenter_cloudprovider_duration_seconds", "How long calls to the provider took.", labels
+        )
+        self._errors = metrics.counter(
+            "karpenter_cloudprovider_errors_total", "Calls to the provider that failed.", [*labels, "error"]
+        )
+
+    async def run(self) -> None:
+        await self._provider.run()
+
+    def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
+        return self._provider.instance_types(node_class)
+
+    def drift(self, claim: NodeClaim, node_class: NodeClass) -> Reason | None:
+        return self._provider.drift(claim, node_class)
+
+    async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
+        return await self._measured("nodeclaim.lifecycle", "Create", self._provider.launch(claim, node_class, avoid))
+
+    async def terminate(self, provider_id: str) -> bool:
+        return await self._measured("node.termination", "Delete", self._provider.terminate(provider_id))
+
+    async def instances(self) -> Sequence[Instance]:
+        return await self._measured("nodeclaim.garbagecollection", "List", self._provider.instances(), LIST_SECONDS)
+
+    async def _measured(
+        self, controller: str, method: str, call: Awaitable[Answer], seconds: int = CALL_SECONDS
+    ) -> Answer:
+        loop = asyncio.get_running_loop()
+        started = loop.time()
+        try:
+            try:
+                async with asyncio.timeout(seconds):
+                    return await call
+            except TimeoutError:
+                raise ProviderTimeout(f"the provider did not answer within {seconds}s") from None
+        except Throttled:
+            raise
+        except ProviderError as error:
+            self._errors.labels(controller, method, self.name, type(error).__name__).inc()
+            raise
+        finally:
+            self._durations.labels(controller, method, self.name).observe(loop.time() - started)

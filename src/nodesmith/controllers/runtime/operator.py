@@ -22,9 +22,8 @@ from nodesmith.controllers.runtime.context import Offload, Settings
 from nodesmith.controllers.runtime.hosting import assemble
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.clock import Clock
-from nodesmith.kube.informer import keep_current
+from nodesmith.kube.informer import WarmListings, keep_current
 from nodesmith.kube.port import KubeApi
-from nodesmith.kube.standby import WarmListings
 from nodesmith.providers.loading import ProviderChoice
 from nodesmith.providers.port import Provider
 
@@ -46,11 +45,11 @@ class Operator:
         self.context = assemble(api, provider, clock, random, settings, log, metrics, offload)
         self.store = self.context.store
         register_state_metrics(self.context)
-        self._bulletins = StatusPublisher(self.context)
-        planner, book = SharedModel(self.context), MoveRegistry(self.context)
-        self._provisioner = Provisioner(self.context, planner, book)
-        self.disruption = DisruptionController(self.context, planner, book)
-        self._overlay_status = OverlayController(self.context, planner)
+        self._status_publisher = StatusPublisher(self.context)
+        model, moves = SharedModel(self.context), MoveRegistry(self.context)
+        self._provisioner = Provisioner(self.context, model, moves)
+        self.disruption = DisruptionController(self.context, model, moves)
+        self._overlays = OverlayController(self.context, model)
 
     async def run(self, warm_listings: WarmListings | None = None) -> None:
         """Runs until it is cancelled. Nothing is tidied up then, so cancelling is the same as a kill."""
@@ -62,7 +61,7 @@ class Operator:
             tasks.create_task(ctx.provider.run())
             tasks.create_task(ctx.events.run())
             tasks.create_task(NodePoolController(ctx).run())
-            tasks.create_task(self._bulletins.run())
+            tasks.create_task(self._status_publisher.run())
             tasks.create_task(PauseReporter(ctx).run())
             tasks.create_task(NodeClaimController(ctx).run())
             tasks.create_task(Protections(ctx).run())
@@ -71,7 +70,7 @@ class Operator:
             if ctx.settings.policy.node_repair:
                 tasks.create_task(RepairController(ctx).run())
             if ctx.settings.policy.node_overlay and not ctx.settings.policy.canary:
-                tasks.create_task(self._overlay_status.run())
+                tasks.create_task(self._overlays.run())
 
     async def tidy_up(self) -> None:
         """For a clean stop, after `run` has been cancelled. Whoever comes next copes with every other mark."""

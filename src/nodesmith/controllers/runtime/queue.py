@@ -3,9 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from typing import Protocol
+
+from structlog.typing import FilteringBoundLogger
 
 from nodesmith.controllers.metrics.queues import QueueMetrics
-from nodesmith.controllers.runtime.context import BaseContext
+from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.kube.port import ApiError, Conflict, NotFound
 from nodesmith.providers.port import ProviderError
 
@@ -17,14 +20,25 @@ LAST_RETRY_SECONDS = 60.0
 SOONEST_SECONDS = 0.01
 
 
-async def until_current(ctx: BaseContext) -> None:
+class QueueContext(Protocol):
+    """What a work queue needs of its owner: the controllers, or the sandbox's stand-ins."""
+
+    @property
+    def log(self) -> FilteringBoundLogger: ...
+    @property
+    def metrics(self) -> Metrics: ...
+    @property
+    def current(self) -> bool: ...
+
+
+async def until_current(ctx: QueueContext) -> None:
     """Waits until every watch is up: nothing is decided on a partial view."""
-    while not ctx.store.current:
+    while not ctx.current:
         await asyncio.sleep(0.25)
 
 
 class WorkQueue:
-    def __init__(self, ctx: BaseContext, name: str, reconcile: Reconcile, workers: int = 16) -> None:
+    def __init__(self, ctx: QueueContext, name: str, reconcile: Reconcile, workers: int = 16) -> None:
         self._ctx, self._name, self._reconcile = ctx, name, reconcile
         self._free_workers = asyncio.Semaphore(workers)
         self._ready: asyncio.Queue[str] = asyncio.Queue()

@@ -9,12 +9,12 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.kube.port import NotFound
+from nodesmith.kube.port import NotFound, if_unchanged
 
 
 async def edit(ctx: Context, kind: Kind[T], obj: T, *, spec: Json | None = None, **metadata: object) -> T:
     """Patches the object, provided that it is still as we saw it. Otherwise raises Conflict."""
-    patch = {"metadata": {"resourceVersion": obj.metadata.resource_version, **metadata}}
+    patch = if_unchanged(obj, metadata=metadata)
     return await ctx.api.patch(kind, obj.key, msgspec.to_builtins(patch | ({"spec": spec} if spec else {})))
 
 

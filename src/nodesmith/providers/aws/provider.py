@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence, Set
 from datetime import timedelta
+from functools import partial
 
 from nodesmith.api import keys
 from nodesmith.api.aws import ec2
@@ -18,7 +19,7 @@ from nodesmith.providers.aws.catalogue.cache import CatalogueCache, ClassCatalog
 from nodesmith.providers.aws.catalogue.gauges import CatalogueGauges
 from nodesmith.providers.aws.catalogue.region_reader import RegionReader
 from nodesmith.providers.aws.classes.controller import NodeClassController
-from nodesmith.providers.aws.classes.drift import ObservedInstance
+from nodesmith.providers.aws.classes.drift import class_drift
 from nodesmith.providers.aws.client.calls import MAX_CONCURRENT_CALLS, AwsClient
 from nodesmith.providers.aws.instances.instance import Ec2Instance, instance_id
 from nodesmith.providers.aws.instances.inventory import InstanceInventory
@@ -30,7 +31,7 @@ from nodesmith.providers.aws.interruptions.reservations import follow_reservatio
 from nodesmith.providers.aws.interruptions.zonal_shift import ZonalShiftWatcher
 from nodesmith.providers.aws.launch.fleet import FleetRequestBuilder, gets_efa
 from nodesmith.providers.aws.launch.free_counts import SubnetChooser
-from nodesmith.providers.aws.launch.launcher import InstanceLauncher, Parts
+from nodesmith.providers.aws.launch.launcher import InstanceLauncher
 from nodesmith.providers.aws.launch.templates import LaunchTemplates
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import Instance, ProviderError, Throttled
@@ -38,7 +39,6 @@ from nodesmith.providers.port import Instance, ProviderError, Throttled
 PeriodicTask = Callable[[], Awaitable[timedelta]]
 """It returns when it is due again."""
 
-MINUTE = timedelta(minutes=1)
 READ_REGION_EVERY = timedelta(hours=12)
 FIRST_PRICE_RETRY, LONGEST_PRICE_RETRY = timedelta(seconds=15), timedelta(minutes=15)
 CLASS_TIMEOUT = timedelta(seconds=30)
@@ -62,7 +62,7 @@ class AwsProvider:
         self._inventory = inventory = InstanceInventory(aws, host, self._ownership, self._shift.covers)
         builder = FleetRequestBuilder(self._classes, self._templates, self._ownership)
         self._launcher = InstanceLauncher(
-            Parts(aws, host, inventory, builder, self._templates, self._subnets, self._catalogues.reservation_slots)
+            aws, host, inventory, builder, self._templates, self._subnets, self._catalogues.reservation_slots
         )
         self._tagger = NameTagger(aws, host, inventory, self._ownership)
         self._health = StatusCheckPoller(aws, host, inventory)
@@ -75,19 +75,17 @@ class AwsProvider:
     @property
     def periodic_tasks(self) -> dict[str, PeriodicTask]:
         """The names label the reconciliation metrics."""
-        flags = self._host.flags
-        periodic_tasks: dict[str, PeriodicTask] = {
-            "providers.instancetype": self._read_region,
-            "providers.offering": self._review_catalogues,
-        }
+        aws, host, flags = self._aws, self._host, self._host.flags
+        tasks: dict[str, PeriodicTask] = {"providers.instancetype": self._read_region}
+        tasks["providers.offering"] = _every_minute(self._rebuild_catalogues)
         if flags.enable_zonal_shift:
-            periodic_tasks["zonalshift"] = self._shift.check
+            tasks["zonalshift"] = self._shift.check
         if not flags.dry_run:
-            periodic_tasks |= {"instancestatus": self._health.check, "launchtemplate": self._sweep_templates}
-            periodic_tasks["capacityreservation"] = self._follow_reservations
+            tasks |= {"instancestatus": self._health.check, "launchtemplate": _every_minute(self._templates.sweep)}
+            tasks["capacityreservation"] = _every_minute(partial(follow_reservations, aws, host, self._inventory))
             if flags.interruption_queue:
-                periodic_tasks["interruption"] = self._interruptions.poll
-        return periodic_tasks
+                tasks["interruption"] = self._interruptions.poll
+        return tasks
 
     async def run(self) -> None:
         periodic_tasks = self.periodic_tasks
@@ -110,10 +108,9 @@ class AwsProvider:
             return recorded  # it stands until there is a catalogue to judge by
         type_ = types.get(claim.metadata.labels.get(keys.INSTANCE_TYPE, ""))
         seen = self._inventory.known.get(instance_id(claim.status.provider_id))
-        observed = (
-            ObservedInstance(seen.subnet_id, seen.security_groups, seen.reservation_id, seen.seen_at) if seen else None
+        return class_drift(
+            claim, node_class, type_.labels if type_ else None, seen, self._classes.discovered(node_class)
         )
-        return self._classes.drift(claim, node_class, type_.labels if type_ else None, observed)
 
     async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
         refused: list[OfferingKey] = []
@@ -141,8 +138,8 @@ class AwsProvider:
             return False
 
     async def instances(self) -> Sequence[Instance]:
-        machines = await self._inventory.list_living()
-        return [Instance(m.provider_id, m.claim_uid, m.launched_at, m.labels, {}, {}, m.image_id) for m in machines]
+        living = await self._inventory.list_living()
+        return [Instance(m.provider_id, m.claim_uid, m.launched_at, m.labels, {}, {}, m.image_id) for m in living]
 
     def tags(self, node_class: Ec2NodeClass, pool_name: str) -> dict[str, str]:
         return self._ownership.tags(node_class, pool_name)
@@ -221,17 +218,13 @@ class AwsProvider:
         self._price_retry = min(2 * retry, LONGEST_PRICE_RETRY) if problems else FIRST_PRICE_RETRY
         return retry if problems else READ_REGION_EVERY
 
-    async def _review_catalogues(self) -> timedelta:
-        await self._rebuild_catalogues()
-        return MINUTE
 
-    async def _sweep_templates(self) -> timedelta:
-        await self._templates.sweep()
-        return MINUTE
+def _every_minute(work: Callable[[], Awaitable[None]]) -> PeriodicTask:
+    async def task() -> timedelta:
+        await work()
+        return timedelta(minutes=1)
 
-    async def _follow_reservations(self) -> timedelta:
-        await follow_reservations(self._aws, self._host, self._inventory)
-        return MINUTE
+    return task
 
 
 def _ec2(node_class: NodeClass) -> Ec2NodeClass:

@@ -1,6 +1,7 @@
-"""How a kwok instance appears in Kubernetes: as a Node with no machine and no address behind it."""
+"""How a kwok instance is chosen, and how it appears in Kubernetes: as a Node with no machine or address behind it."""
 
 import hashlib
+from collections.abc import Sequence, Set
 from datetime import datetime
 
 from nodesmith.api import keys, kinds
@@ -9,8 +10,8 @@ from nodesmith.api.core.quantity import Resources, format_resources, parse_resou
 from nodesmith.api.core.taints import NO_EXECUTE
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json, Object, OwnerReference
-from nodesmith.cluster.catalogue import InstanceType, Offering, canonical
-from nodesmith.providers.port import Instance
+from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, canonical, offerings_for
+from nodesmith.providers.port import Instance, InsufficientCapacity
 
 SCHEME = "kwok://"
 CLASS_LABEL = keys.class_label(kinds.KWOK_NODE_CLASS.group, kinds.KWOK_NODE_CLASS.name)
@@ -103,3 +104,23 @@ def _labels(claim: NodeClaim) -> dict[str, str]:
     ref = claim.class_ref
     own = {keys.HOSTNAME: claim.name[:63].rstrip(".-"), keys.class_label(ref.group, ref.kind): ref.name}
     return pinned | claim.metadata.labels | own | FAKE | PARTITION
+
+
+def choose_offering(
+    claim: NodeClaim, types: Sequence[InstanceType], avoid: Set[OfferingKey]
+) -> tuple[InstanceType, Offering]:
+    labels = claim.metadata.labels.items()
+    allowed = [
+        (type_, offering)
+        for type_, offering in offerings_for(claim, types)
+        if all(type_.label(offering, key) in (value, None) for key, value in labels)
+    ]
+    if not allowed:
+        raise InsufficientCapacity("no instance type meets the claim's requirements, labels and requests")
+    usable = [
+        (type_, offering) for type_, offering in allowed if offering.available and type_.key(offering) not in avoid
+    ]
+    if not usable:
+        refused = list(dict.fromkeys(type_.key(offering) for type_, offering in allowed))
+        raise InsufficientCapacity("no offering that the claim allows has capacity", refused)
+    return usable[0]

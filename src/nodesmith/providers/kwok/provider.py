@@ -22,9 +22,8 @@ from nodesmith.api.meta import Json, Object
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey, full_reservations
 from nodesmith.kube.clock import Clock
-from nodesmith.kube.port import AlreadyExists, ApiError, KubeApi, NotFound
+from nodesmith.kube.port import AlreadyExists, ApiError, KubeApi, NotFound, if_unchanged
 from nodesmith.providers.kwok import nodes
-from nodesmith.providers.kwok.choice import choose_offering
 from nodesmith.providers.port import Instance, ProviderError
 
 FIRST_RETRY_SECONDS = 1
@@ -94,7 +93,7 @@ class KwokProvider:
                 joined = {instance.provider_id: instance for instance in await self.instances()}
                 running = joined | {id_: booting.instance for id_, booting in self._booting.items()}
                 avoid |= full_reservations(self._types, (OfferingKey.of(own.labels) for own in running.values()))
-            instance = nodes.new_instance(claim, *choose_offering(claim, self._types, avoid), self._clock.now())
+            instance = nodes.new_instance(claim, *nodes.choose_offering(claim, self._types, avoid), self._clock.now())
             return self._start(claim, instance, node_class)
 
     async def terminate(self, provider_id: str) -> bool:
@@ -187,8 +186,7 @@ class KwokProvider:
             node = await self._api.patch(NODE, node.name, _terminated_mark(node))
             if orphan and keys.TERMINATION in node.metadata.finalizers:
                 others = [name for name in node.metadata.finalizers if name != keys.TERMINATION]
-                release = {"resourceVersion": node.metadata.resource_version, "finalizers": others}
-                await self._api.patch(NODE, node.name, {"metadata": release})
+                await self._api.patch(NODE, node.name, if_unchanged(node, metadata={"finalizers": others}))
 
     async def _forbid_joining(self, claim: NodeClaim | None, uid: str) -> None:
         if claim and claim.metadata.uid == uid and _awaits_node(claim):

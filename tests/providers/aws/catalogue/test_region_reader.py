@@ -9,7 +9,7 @@ import pytest
 from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.files.errors import InputError
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.catalogue import prices
+from nodesmith.providers.aws.catalogue import region_reader
 from nodesmith.providers.aws.catalogue.account import read_account
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware
 from nodesmith.providers.aws.catalogue.describe import hardware_of
@@ -72,7 +72,7 @@ async def test_the_bundled_prices_serve_while_the_price_list_is_slow(account, mo
         answered.set()
 
     answered, early, reader = asyncio.Event(), [], RegionReader(account.aws())
-    monkeypatch.setattr(prices, "read_on_demand", read_late)
+    monkeypatch.setattr(region_reader, "read_on_demand", read_late)
     monkeypatch.setattr("nodesmith.providers.aws.catalogue.region_reader.PRICE_LIST_PATIENCE_SECONDS", 0)
     async with asyncio.timeout(60):
         assert await reader.refresh(NOW, meanwhile) == []

@@ -9,8 +9,8 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.drift_hash import class_hash
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.providers.aws.classes.cluster import SERVICE
 from nodesmith.providers.aws.classes.profiles import InstanceProfiles
+from nodesmith.providers.aws.classes.resolution import SERVICE
 from nodesmith.providers.aws.classes.template import TemplateVariant, tag_list
 from nodesmith.providers.port import ProviderError
 from tests.support.aws.class_bench import CA_BUNDLE, Bench

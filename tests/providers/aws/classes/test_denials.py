@@ -3,7 +3,7 @@
 import pytest
 
 from nodesmith.providers.aws.classes.profiles import InstanceProfiles
-from nodesmith.providers.aws.classes.resolution import ClassResolver, Tools
+from nodesmith.providers.aws.classes.resolution import ClassResolver
 from tests.support.aws.class_bench import Bench
 
 
@@ -27,7 +27,7 @@ async def test_a_class_outlasts_brief_denials_and_reports_a_lasting_one(account,
     bench.start()
     ready = await bench.settled()
     await bench.stop()
-    resolver = ClassResolver(Tools(bench.host, bench.aws, bench, InstanceProfiles(bench.host, bench.aws)), ready)
+    resolver = ClassResolver(bench.host, bench.aws, bench, InstanceProfiles(bench.host, bench.aws), ready)
     account.fail(operation, code)
     assert [await faults_after(0), await faults_after(0.1)] == [{}, {}]
     account.heal()

@@ -10,8 +10,8 @@ from nodesmith.api.aws.drift_hash import class_hash
 from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.providers.aws.classes.discovered import DiscoveredResources, PlacementGroup
-from nodesmith.providers.aws.classes.drift import ObservedInstance, class_drift
-from nodesmith.providers.aws.classes.hashes import hash_record
+from nodesmith.providers.aws.classes.drift import class_drift, hash_record
+from nodesmith.providers.aws.instances.instance import Ec2Instance
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.manifests import among, typed
 
@@ -32,6 +32,11 @@ def stamp(value, version="v5"):
     return {ec2.CLASS_HASH: value, ec2.CLASS_HASH_VERSION: version}
 
 
+def instance(subnet_id, security_group_ids, reservation_id, seen_at):
+    groups, labels = frozenset(security_group_ids), {ec2.RESERVATION_ID: reservation_id}
+    return Ec2Instance("i-1", "running", NOW, seen_at, "ami-1", subnet_id, groups, {}, labels)
+
+
 def verdict(spec=None, status=None, *, own=None, recorded="", image="ami-amd64", arch="amd64", in_group="", **facts):
     metadata = {"name": "default", "annotations": stamp("1")}
     body = ec2_class(**spec or {}) | {"metadata": metadata, "status": STATUS | (status or {})}
@@ -44,7 +49,7 @@ def verdict(spec=None, status=None, *, own=None, recorded="", image="ami-amd64",
     usual = {"subnet_id": "subnet-1", "security_group_ids": ["sg-2", "sg-1"], "reservation_id": "", "seen_at": NOW}
     labels = arch and {keys.ARCH: arch}
     return class_drift(
-        typed(NODE_CLAIM, claim), typed(EC2_NODE_CLASS, body), labels, ObservedInstance(**usual | facts), discovered
+        typed(NODE_CLAIM, claim), typed(EC2_NODE_CLASS, body), labels, instance(**usual | facts), discovered
     )
 
 

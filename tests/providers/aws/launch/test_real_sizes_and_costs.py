@@ -19,8 +19,9 @@ from nodesmith.planning.nodes.drift import drift, drift_criteria
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware, list_prices
 from nodesmith.providers.aws.catalogue.extras import address_cost, disk_cost
-from nodesmith.providers.aws.catalogue.offerings import CatalogueInputs, Placement, RegionCatalogue, types_for
+from nodesmith.providers.aws.catalogue.offerings import CatalogueInputs, RegionCatalogue, types_for
 from nodesmith.providers.aws.catalogue.offline import class_types
+from nodesmith.providers.aws.classes.discovered import PlacementGroup
 from nodesmith.providers.aws.launch.choice import choose
 from nodesmith.providers.port import InsufficientCapacity
 from nodesmith.sim.observer import USER
@@ -134,7 +135,7 @@ def test_a_pod_that_selects_the_ebs_zone_key_waits_for_karpenters_claim():
 
 def test_a_groups_shortage_stops_that_group_or_partition_alone():
     def spread_over(group, partitions=0):
-        return catalogue("m5.large", placement=Placement(group, "partition", partitions))
+        return catalogue("m5.large", placement_group=PlacementGroup(group, group, "partition", partitions))
 
     def plan(types, sold_out):
         return plan_for(m.pool("default", ON_DEMAND), model.replicas("web", 1), types=types, sold_out=sold_out)

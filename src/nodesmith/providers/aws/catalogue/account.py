@@ -11,7 +11,6 @@ from nodesmith.api.aws.ec2 import Ec2NodeClass
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.files.errors import InputError
-from nodesmith.providers.aws.catalogue.cache import placement_of
 from nodesmith.providers.aws.catalogue.offerings import (
     CatalogueInputs,
     RegionCatalogue,
@@ -80,7 +79,7 @@ async def _types(
         zones=subnet_zones(node_class) or {zone: "" for zones in regional.zones.values() for zone in zones},
         open_reservations={reservation.id for reservation, free in places.items() if free},
         reservation_sizes=reservation_sizes(places, claims),
-        placement=placement_of(await selection.placement_group(aws, selector) if selector else None),
+        placement_group=await selection.placement_group(aws, selector) if selector else None,
         dedicated=dedicated,
         public_subnets=public,
     )

@@ -12,7 +12,6 @@ from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads
 from nodesmith.providers.aws.catalogue.offerings import (
     CatalogueInputs,
-    Placement,
     RegionCatalogue,
     asks_for_tenancy,
     reservation_sizes,
@@ -20,7 +19,7 @@ from nodesmith.providers.aws.catalogue.offerings import (
     subnet_zones,
     types_for,
 )
-from nodesmith.providers.aws.classes.discovered import DiscoveredResources, PlacementGroup
+from nodesmith.providers.aws.classes.discovered import DiscoveredResources
 from nodesmith.providers.aws.launch.free_counts import FreeCounts
 from nodesmith.providers.host import Host
 
@@ -37,12 +36,6 @@ class ClassCatalogue:
 
 EMPTY = ClassCatalogue()
 REST_SECONDS = 0.01
-
-
-def placement_of(group: PlacementGroup | None) -> Placement | None:
-    if group is None:
-        return None
-    return Placement(group.id, group.strategy, group.partition_count if group.strategy == "partition" else 0)
 
 
 class CatalogueCache:
@@ -105,7 +98,7 @@ class CatalogueCache:
             shifted=shifted,
             open_reservations={id_ for id_ in discovered.free_slots if self.reservation_slots.left(id_) > 0},
             reservation_sizes=reservation_sizes(free, host.store.all(NODE_CLAIM)),
-            placement=placement_of(discovered.placement_group),
+            placement_group=discovered.placement_group,
             dedicated=self._tenancy_selected
             or any(host.class_kind.is_named_by(pool.class_ref) and asks_for_tenancy(pool) for pool in pools),
             overheads=self._overheads,

@@ -21,6 +21,7 @@ from nodesmith.providers.aws.catalogue.allocatable import MIB, NodeOverheads, Re
 from nodesmith.providers.aws.catalogue.bundled import PRICED_REGION, list_prices, price_ratio
 from nodesmith.providers.aws.catalogue.extras import address_cost, disk_cost
 from nodesmith.providers.aws.catalogue.hardware import InstanceHardware
+from nodesmith.providers.aws.classes.discovered import PlacementGroup
 from nodesmith.providers.aws.classes.images import image_for
 
 _RESERVED_SHARE = 1e-7  # a reservation is paid for already, yet the smaller of two should still win
@@ -44,14 +45,6 @@ class RegionCatalogue:
         return price_ratio(self.on_demand, list_prices())
 
 
-class Placement(NamedTuple):
-    """A placement group."""
-
-    id: str
-    strategy: str
-    partitions: int = 0
-
-
 @dataclass(frozen=True)
 class CatalogueInputs:
     """What a class can buy, beyond what its spec says."""
@@ -62,7 +55,7 @@ class CatalogueInputs:
     """IDs of zones that are to be kept out of."""
     open_reservations: Set[str] = frozenset()
     reservation_sizes: Mapping[OfferingKey, int] = field(default_factory=dict)
-    placement: Placement | None = None
+    placement_group: PlacementGroup | None = None
     dedicated: bool = False
     overheads: NodeOverheads = field(default_factory=NodeOverheads)
     public_subnets: Set[str] = frozenset()
@@ -123,7 +116,7 @@ def types_for(node_class: Ec2NodeClass, regional: RegionCatalogue, inputs: Catal
     spec, calculator = node_class.spec, ResourceCalculator(node_class.spec, inputs.overheads)
     build = labels.WINDOWS_BUILDS.get(spec.family)
     shared = {keys.OS: "windows", keys.WINDOWS_BUILD: build} if build else {keys.OS: "linux"}
-    shared |= {ec2.PLACEMENT_GROUP_ID: inputs.placement.id} if inputs.placement else {}
+    shared |= {ec2.PLACEMENT_GROUP_ID: inputs.placement_group.id} if inputs.placement_group else {}
     builder, own_labels = _OfferingBuilder(regional, inputs, node_class), labels.OPTIONAL - inputs.unknown_labels
     settings = class_hash(spec, "")
     types = []
@@ -131,7 +124,7 @@ def types_for(node_class: Ec2NodeClass, regional: RegionCatalogue, inputs: Catal
         if build and hardware.arch != "amd64":
             continue
         facts = hardware.labels() | shared
-        usable = _suits(hardware, spec, inputs.placement) and _has_image(node_class, facts)
+        usable = _suits(hardware, spec, inputs.placement_group) and _has_image(node_class, facts)
         capacity = calculator.capacity(hardware) | calculator.network_resources(hardware)
         revision = f"{settings} {image.id if (image := image_for(node_class, facts)) else ''}"
         types.append(
@@ -172,13 +165,13 @@ def _has_image(node_class: Ec2NodeClass, facts: Mapping[str, str]) -> bool:
     return node_class.spec.family not in ec2.WINDOWS or not {ec2.GPU_COUNT, ec2.ACCELERATOR_COUNT} & facts.keys()
 
 
-def _suits(hardware: InstanceHardware, spec: Ec2NodeClassSpec, placement: Placement | None) -> bool:
+def _suits(hardware: InstanceHardware, spec: Ec2NodeClassSpec, placement_group: PlacementGroup | None) -> bool:
     nests = spec.cpu_options is not None and spec.cpu_options.nested_virtualization == "enabled"
     return not (
         (spec.family == ec2.AL2023 and hardware.name.startswith("a1."))
         or (nests and not hardware.nests)
         or (spec.connection_tracking is not None and hardware.hypervisor != "nitro")
-        or (placement is not None and placement.strategy not in hardware.placement_strategies)
+        or (placement_group is not None and placement_group.strategy not in hardware.placement_strategies)
         or not _takes_interfaces(hardware, spec)
     )
 
@@ -281,13 +274,14 @@ class _OfferingBuilder:
 
     def _locations(self, zone: str, dedicated: bool) -> list[_Location]:
         """The first scope is the class's subnets, and any second is where EC2 looks for the hardware."""
-        spec, group = self._class.spec, self._inputs.placement
+        spec, group = self._class.spec, self._inputs.placement_group
         facts = zone_labels(zone, self._inputs.zones.get(zone, ""))
         facts |= {labels.TENANCY: labels.DEDICATED} if dedicated else {}
         public = any(s.zone == zone and s.id in self._inputs.public_subnets for s in self._class.status.subnets)
         extras = Extras(round(disk_cost(spec) * self._regional.price_level, 6), address_cost(spec, public))
         locations = []
-        for partition in range(1, group.partitions + 1) if group and group.partitions else (0,):
+        partitions = group.partition_count if group and group.strategy == "partition" else 0
+        for partition in range(1, partitions + 1) or (0,):
             parts = (dedicated and labels.DEDICATED, group and group.id, partition and f"partition {partition}")
             hosts = ", ".join(str(part) for part in parts if part)
             scopes = (f"the subnets of {self._class.name}", *([hosts] if hosts else ()))

@@ -1,10 +1,11 @@
-"""A region's supply: its types and their prices. Whatever cannot be read again stays as it was."""
+"""Reads a region's instance types and their hourly prices. Whatever cannot be read again stays as it was."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
 
-from nodesmith.providers.aws.catalogue import prices
+from nodesmith.api.meta import Json
 from nodesmith.providers.aws.catalogue.bundled import completed, list_prices, price_date, priced_as
 from nodesmith.providers.aws.catalogue.describe import read_types
 from nodesmith.providers.aws.catalogue.hardware import InstanceHardware
@@ -13,12 +14,14 @@ from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.port import ProviderError
 
 PRICE_LIST_PATIENCE_SECONDS = 1
+_LINUX = {"operatingSystem": "Linux", "preInstalledSw": "NA", "capacitystatus": "Used", "marketoption": "OnDemand"}
+_TENANCY_BY_FAMILY = {"Compute Instance": "Shared", "Compute Instance (bare metal)": "Dedicated"}
 
 
 class RegionReader:
     def __init__(self, aws: AwsClient, *, isolated: bool = False) -> None:
         self._aws = aws
-        self._has_price_list = prices.has_price_list(aws.region) and not isolated
+        self._has_price_list = not (isolated or aws.region.startswith("us-gov-"))
         self._on_demand: Mapping[str, float] | None = None
         self._spot: Mapping[tuple[str, str], float] | None = None
         self.regional: RegionCatalogue | None = None
@@ -67,14 +70,51 @@ class RegionReader:
 
     async def _read_on_demand(self) -> ProviderError | None:
         try:
-            self._on_demand = await prices.read_on_demand(self._aws) if self._has_price_list else None
+            self._on_demand = await read_on_demand(self._aws) if self._has_price_list else None
         except ProviderError as problem:
             return problem
         return None
 
     async def _read_spot(self, now: datetime) -> ProviderError | None:
         try:
-            self._spot = await prices.read_spot(self._aws, now)
+            self._spot = await read_spot(self._aws, now)
         except ProviderError as problem:
             return problem
         return None
+
+
+async def read_on_demand(aws: AwsClient) -> dict[str, float]:
+    prices: dict[str, float] = {}
+    for family, tenancy in _TENANCY_BY_FAMILY.items():
+        wanted = _LINUX | {"regionCode": aws.region, "productFamily": family, "tenancy": tenancy}
+        terms = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in wanted.items()]
+        for text in await aws.items("pricing", "get_products", "PriceList", ServiceCode="AmazonEC2", Filters=terms):
+            try:
+                prices |= _hourly(json.loads(text))
+            except (ValueError, LookupError, AttributeError) as error:
+                raise ProviderError(f"the price list has an entry that cannot be read: {error!r}") from error
+    if not prices:
+        raise ProviderError(f"the price list has nothing for {aws.region}")
+    return prices
+
+
+def _hourly(product: Json) -> dict[str, float]:
+    name = product["product"]["attributes"].get("instanceType")
+    rates = (
+        rate for term in product["terms"].get("OnDemand", {}).values() for rate in term["priceDimensions"].values()
+    )
+    amounts = (float(rate["pricePerUnit"].get("USD") or rate["pricePerUnit"].get("CNY") or 0) for rate in rates)
+    price = max(amounts, default=0)
+    return {name: price} if name and price else {}
+
+
+async def read_spot(aws: AwsClient, now: datetime) -> dict[tuple[str, str], float]:
+    """By type and zone."""
+    products = ["Linux/UNIX", "Linux/UNIX (Amazon VPC)"]
+    history = await aws.items(
+        "ec2", "describe_spot_price_history", "SpotPriceHistory", ProductDescriptions=products, StartTime=now
+    )
+    if not history:
+        raise ProviderError(f"EC2 lists no spot prices in {aws.region}")
+    history.sort(key=lambda entry: entry["Timestamp"])
+    return {(entry["InstanceType"], entry["AvailabilityZone"]): float(entry["SpotPrice"]) for entry in history}

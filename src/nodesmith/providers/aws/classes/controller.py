@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import msgspec
 
@@ -13,15 +14,13 @@ from nodesmith.api.core.conditions import FALSE, TRUE, Conditions
 from nodesmith.api.karpenter import READY, VALIDATION_SUCCEEDED, NodeClaim, NodeClass
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
-from nodesmith.api.reasons import Reason
 from nodesmith.api.unsupported import refusal
-from nodesmith.kube.port import NotFound
+from nodesmith.kube.port import NotFound, if_unchanged
 from nodesmith.planning.nodes.drift import HASH_DISPUTED
 from nodesmith.providers.aws.classes.discovered import DiscoveredResources
-from nodesmith.providers.aws.classes.drift import ObservedInstance, class_drift
-from nodesmith.providers.aws.classes.hashes import hash_record, restamped
+from nodesmith.providers.aws.classes.drift import hash_record, restamped
 from nodesmith.providers.aws.classes.profiles import InstanceProfiles
-from nodesmith.providers.aws.classes.resolution import ClassResolver, Tools, user_data_bytes
+from nodesmith.providers.aws.classes.resolution import ClassResolver, user_data_bytes
 from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
 from nodesmith.providers.aws.classes.validation import LaunchSupport
 from nodesmith.providers.aws.client.calls import AwsClient
@@ -33,8 +32,9 @@ SAY_AGAIN_AFTER = timedelta(minutes=10)
 
 class NodeClassController:
     def __init__(self, host: Host, aws: AwsClient, launcher: LaunchSupport) -> None:
-        self._host, self._kind = host, host.class_kind
-        self._tools = Tools(host, aws, launcher, InstanceProfiles(host, aws))
+        self._host, self._kind, self._launcher = host, host.class_kind, launcher
+        self._profiles = InstanceProfiles(host, aws)
+        self._new_resolver = partial(ClassResolver, host, aws, launcher, self._profiles)
         self._finalizer = f"{host.class_kind.group}/termination"
         self._resolvers: dict[str, ClassResolver] = {}
         self._queue = host.controllers.queue("nodeclass", self._reconcile, workers=8)
@@ -43,7 +43,7 @@ class NodeClassController:
         host = self._host
         host.store.subscribe(self._kind, self._class_changed)
         host.store.subscribe(NODE_CLAIM, self._claim_changed)
-        sweeps = host.controllers.queue("instanceprofile.garbagecollection", self._tools.profiles.sweep, workers=1)
+        sweeps = host.controllers.queue("instanceprofile.garbagecollection", self._profiles.sweep, workers=1)
         if not (host.flags.dry_run or host.flags.isolated_vpc):
             sweeps.add("")
         async with asyncio.TaskGroup() as tasks:
@@ -68,15 +68,6 @@ class NodeClassController:
         own = node_class.metadata.annotations
         stamp = {key: own[key] for key in (ec2.CLASS_HASH, ec2.CLASS_HASH_VERSION) if key in own}
         return stamp | {ec2.PROFILE_NAME: node_class.status.instance_profile}
-
-    def drift(
-        self,
-        claim: NodeClaim,
-        node_class: ec2.Ec2NodeClass,
-        type_labels: Mapping[str, str] | None,
-        observed: ObservedInstance | None,
-    ) -> Reason | None:
-        return class_drift(claim, node_class, type_labels, observed, self.discovered(node_class))
 
     def _environment(self, node_class: ec2.Ec2NodeClass) -> TemplateEnvironment | None:
         """None unless the status is of this very spec: a node launched by an older one would be born drifted."""
@@ -121,7 +112,7 @@ class NodeClassController:
             if writing and (latest := self._stored(name)) and latest.spec == node_class.spec:
                 await self._write_status(latest, latest.status, {VALIDATION_SUCCEEDED: (FALSE, why.code, why.message)})
             return None
-        resolver = self._resolvers[name] = self._resolver_of(node_class) or ClassResolver(self._tools, node_class)
+        resolver = self._resolvers[name] = self._resolver_of(node_class) or self._new_resolver(node_class)
         discovered = resolver.discovered
         before = resolver.begun, discovered.free_slots, discovered.placement_group
         delay = await resolver.advance()
@@ -175,10 +166,7 @@ class NodeClassController:
         if wanted == had and not conditions.changed:
             return
         status = {} if wanted == had else dict.fromkeys(msgspec.to_builtins(had)) | msgspec.to_builtins(wanted)
-        patch = {
-            "metadata": {"resourceVersion": node_class.metadata.resource_version},
-            "status": status | {"conditions": conditions.to_json()},
-        }
+        patch = if_unchanged(node_class, status=status | {"conditions": conditions.to_json()})
         await host.api.patch(self._kind, node_class.name, patch, status=True)
         for condition in conditions.transitions:
             message = f"{condition.type} is now {condition.status}"
@@ -196,8 +184,8 @@ class NodeClassController:
             self._host.events.normal(self._kind, node_class, "WaitingOnNodeClaimTermination", message)
             return SAY_AGAIN_AFTER
         try:
-            await self._tools.profiles.remove_all(node_class)
-            await self._tools.launcher.delete_templates(node_class.name)
+            await self._profiles.remove_all(node_class)
+            await self._launcher.delete_templates(node_class.name)
         except ProviderError as error:
             self._host.events.warning(self._kind, node_class, "CleanupFailed", str(error))
             raise
@@ -205,5 +193,4 @@ class NodeClassController:
         return None
 
     async def _patch_metadata(self, node_class: ec2.Ec2NodeClass, changes: Json) -> None:
-        metadata = changes | {"resourceVersion": node_class.metadata.resource_version}
-        await self._host.api.patch(self._kind, node_class.name, {"metadata": metadata})
+        await self._host.api.patch(self._kind, node_class.name, if_unchanged(node_class, metadata=changes))

@@ -1,35 +1,31 @@
-"""Whether an instance is no longer what its class would launch. What was not found is no drift."""
+"""Whether an instance is no longer what its class would launch, and the hash annotations that show an edit."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
+import msgspec
+
+from nodesmith.api import keys
+from nodesmith.api.annotations import Annotation
 from nodesmith.api.aws import ec2
-from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.aws.drift_hash import HASH_VERSION, class_hash
+from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim
+from nodesmith.api.meta import Record
 from nodesmith.api.reasons import Reason
 from nodesmith.planning.nodes.drift import recorded_drift
 from nodesmith.providers.aws.classes.discovered import DiscoveredResources, PlacementGroup
 from nodesmith.providers.aws.classes.images import image_for
+from nodesmith.providers.aws.instances.instance import Ec2Instance
 
 CLASS_DRIFT = "NodeClassDrift"
 _UNREAD = object()
-
-
-@dataclass(frozen=True)
-class ObservedInstance:
-    """An instance as EC2 described it at one time."""
-
-    subnet_id: str
-    security_group_ids: Collection[str]
-    reservation_id: str
-    seen_at: datetime
 
 
 def class_drift(
     claim: NodeClaim,
     node_class: ec2.Ec2NodeClass,
     type_labels: Mapping[str, str] | None,
-    observed: ObservedInstance | None,
+    instance: Ec2Instance | None,
     discovered: DiscoveredResources | None,
 ) -> Reason | None:
     """The first reason that applies. What has not been read so far neither starts a drift nor ends one.
@@ -39,14 +35,14 @@ def class_drift(
     recorded = recorded_drift(claim)
     # When a reservation ends its instances run on as on-demand, which only a later look at them shows.
     since = discovered.reservations_changed_at if discovered else None
-    recent = observed if observed and since and observed.seen_at >= since else None
+    recent = instance if instance and since and instance.seen_at >= since else None
     group = discovered.placement_group if discovered else None
     group_is_read = group is not None or not node_class.spec.placement_group_selector
     differences = {
         CLASS_DRIFT: _settings(claim, node_class),
         "AMIDrift": _image(claim, node_class, type_labels) if type_labels else _UNREAD,
-        "SecurityGroupDrift": _security_groups(node_class, observed) if observed else _UNREAD,
-        "SubnetDrift": _subnet(node_class, observed) if observed else _UNREAD,
+        "SecurityGroupDrift": _security_groups(node_class, instance) if instance else _UNREAD,
+        "SubnetDrift": _subnet(node_class, instance) if instance else _UNREAD,
         "CapacityReservationDrift": _reservation(node_class, recent) if recent else _UNREAD,
         "PlacementGroupDrift": _placement_group(claim, group) if group_is_read else _UNREAD,
     }
@@ -76,27 +72,27 @@ def _image(claim: NodeClaim, node_class: ec2.Ec2NodeClass, type_labels: Mapping[
     return f"now selects {wanted.id if wanted else 'no image'} for this instance type, and it runs {running}"
 
 
-def _security_groups(node_class: ec2.Ec2NodeClass, observed: ObservedInstance) -> str | None:
-    had, wanted = sorted(set(observed.security_group_ids)), sorted(g.id for g in node_class.status.security_groups)
+def _security_groups(node_class: ec2.Ec2NodeClass, instance: Ec2Instance) -> str | None:
+    had, wanted = sorted(instance.security_groups), sorted(g.id for g in node_class.status.security_groups)
     if not (had and wanted) or had == wanted:
         return None
     return f"now selects the security groups {', '.join(wanted)}, and the instance has {', '.join(had)}"
 
 
-def _subnet(node_class: ec2.Ec2NodeClass, observed: ObservedInstance) -> str | None:
+def _subnet(node_class: ec2.Ec2NodeClass, instance: Ec2Instance) -> str | None:
     wanted = [subnet.id for subnet in node_class.status.subnets]
-    if not (observed.subnet_id and wanted) or observed.subnet_id in wanted:
+    if not (instance.subnet_id and wanted) or instance.subnet_id in wanted:
         return None
-    return f"no longer selects the instance's subnet, {observed.subnet_id}"
+    return f"no longer selects the instance's subnet, {instance.subnet_id}"
 
 
-def _reservation(node_class: ec2.Ec2NodeClass, observed: ObservedInstance) -> str | None:
+def _reservation(node_class: ec2.Ec2NodeClass, instance: Ec2Instance) -> str | None:
     wanted = [reservation.id for reservation in node_class.status.capacity_reservations]
-    if not observed.reservation_id or observed.reservation_id in wanted:
+    if not instance.reservation_id or instance.reservation_id in wanted:
         return None
     if node_class.spec.capacity_reservation_selector_terms and not wanted:
         return None
-    return f"no longer selects the instance's capacity reservation, {observed.reservation_id}"
+    return f"no longer selects the instance's capacity reservation, {instance.reservation_id}"
 
 
 def _placement_group(claim: NodeClaim, group: PlacementGroup | None) -> str | None:
@@ -104,3 +100,58 @@ def _placement_group(claim: NodeClaim, group: PlacementGroup | None) -> str | No
     if group is None:
         return f"no longer selects the instance's placement group, {had}" if had else None
     return None if had == group.id else f"selects the placement group {group.id}, and the instance is not in it"
+
+
+class ClassHashRecord(Record, frozen=True):
+    """Kept on the class, to tell a hash that we wrote from one that we found there."""
+
+    version: Literal[1]
+    stamp: str
+    ours: str = ""
+    theirs: str = ""
+    """What Karpenter got for the spec that gave us `ours`, where the two disagreed."""
+
+    @property
+    def holding(self) -> bool:
+        return self.stamp == self.theirs
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        return {ec2.CLASS_HASH: self.stamp, ec2.CLASS_HASH_VERSION: HASH_VERSION} | _RECORD.entry(self)
+
+
+_RECORD = Annotation(keys.CLASS_HASH_RECORD, ClassHashRecord)
+
+
+def hash_record(node_class: ec2.Ec2NodeClass, claims: Sequence[NodeClaim], ca_bundle: str) -> ClassHashRecord:
+    """Raises ValueError if the spec cannot be hashed.
+
+    Where Karpenter hashed this very spec to another value, its value stays in force until the spec changes.
+    Ours would replace every node for no reason that the user gave.
+    """
+    ours, found = class_hash(node_class.spec, ca_bundle), _stamp_of(node_class)
+    last = _RECORD.read(node_class) or ClassHashRecord(1, "")
+    foreign = found not in ("", ours, last.stamp)
+    if foreign and not _edited_unseen(node_class) and any(_stamp_of(claim) == found for claim in claims):
+        return ClassHashRecord(1, found, ours, found)
+    if found == ours:
+        return ClassHashRecord(1, ours) if last.ours == ours else msgspec.structs.replace(last, stamp=ours)
+    return msgspec.structs.replace(last, stamp=last.theirs if ours == last.ours else ours)
+
+
+def restamped(claim: NodeClaim, stamp: str) -> dict[str, str]:
+    """Hashes of two versions cannot be compared, so a claim counts as current unless it is known to be drifted."""
+    if claim.metadata.annotations.get(ec2.CLASS_HASH_VERSION) == HASH_VERSION:
+        return {}
+    return {ec2.CLASS_HASH_VERSION: HASH_VERSION} | ({} if claim.status.condition(DRIFTED) else {ec2.CLASS_HASH: stamp})
+
+
+def _stamp_of(obj: ec2.Ec2NodeClass | NodeClaim) -> str:
+    annotations = obj.metadata.annotations
+    return annotations.get(ec2.CLASS_HASH, "") if annotations.get(ec2.CLASS_HASH_VERSION) == HASH_VERSION else ""
+
+
+def _edited_unseen(node_class: ec2.Ec2NodeClass) -> bool:
+    """Whether the spec has changed since a controller last looked at it."""
+    ready = node_class.status.condition(READY)
+    return ready is not None and 0 < ready.observed_generation < node_class.metadata.generation

@@ -15,6 +15,7 @@ from nodesmith.providers.aws.classes.discovered import UnusableClassError
 from nodesmith.providers.aws.classes.template import tag_list
 from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.aws.client.errors import AwsAlreadyExists, AwsDenied, AwsNotFound
+from nodesmith.providers.aws.instances.ownership import tags_of
 from nodesmith.providers.host import Host
 
 UNUSED_FOR = timedelta(hours=1)
@@ -103,7 +104,7 @@ class InstanceProfiles:
         return f"{re.sub(r'[^A-Za-z0-9_+=,.@-]', '-', self._cluster)[:100]}_{go_hash.text(seed)}"
 
     def _is_ours(self, profile: Json) -> bool:
-        tags = {tag["Key"]: tag["Value"] for tag in profile.get("Tags", ())}
+        tags = tags_of(profile)
         return tags.get(ec2.OWNER_TAG_PREFIX + self._cluster) == "owned" and ec2.CLASS_KEY in tags
 
     async def _get(self, name: str) -> Json | None:

@@ -1,9 +1,10 @@
-"""Resolving one generation of one class: a check for each condition, each repeated at its own pace."""
+"""Resolves one generation of one EC2NodeClass: a check for each condition, each repeated at its own pace."""
 
 import base64
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from http import HTTPStatus
 
 from msgspec.structs import replace
 from prometheus_client import Gauge
@@ -14,10 +15,10 @@ from nodesmith.api.aws.bottlerocket import dropped_settings
 from nodesmith.api.aws.drift_hash import class_hash
 from nodesmith.api.core.conditions import FALSE, TRUE, UNKNOWN
 from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClaim
-from nodesmith.api.kinds import NODE_POOL
-from nodesmith.kube.port import ApiError
+from nodesmith.api.kinds import NODE_POOL, Kind
+from nodesmith.api.meta import Json, Object, Record
+from nodesmith.kube.port import ApiError, NotFound, Refused
 from nodesmith.providers.aws.classes import selection
-from nodesmith.providers.aws.classes.cluster import cluster_details, kubernetes_version
 from nodesmith.providers.aws.classes.discovered import DiscoveredResources, UnusableClassError
 from nodesmith.providers.aws.classes.profiles import InstanceProfiles
 from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
@@ -34,14 +35,6 @@ LONGEST_MESSAGE = 4000
 USUAL_MAX_PODS = 110
 # After these, the last answer may still be right. Of something just made, even NotFound proves nothing.
 _TRANSIENT = (AwsThrottled, AwsUnanswered, AwsNotFound, ApiError, CheckPending)
-
-
-@dataclass(frozen=True)
-class Tools:
-    host: Host
-    aws: AwsClient
-    launcher: LaunchSupport
-    profiles: InstanceProfiles
 
 
 @dataclass
@@ -67,14 +60,21 @@ class ConditionCheck:
 class ClassResolver:
     """It remembers what it has read, so a status that could not be written costs no more calls to AWS."""
 
-    def __init__(self, tools: Tools, node_class: ec2.Ec2NodeClass) -> None:
-        self._tools, self._host, self._aws = tools, tools.host, tools.aws
+    def __init__(
+        self,
+        host: Host,
+        aws: AwsClient,
+        launcher: LaunchSupport,
+        profiles: InstanceProfiles,
+        node_class: ec2.Ec2NodeClass,
+    ) -> None:
+        self._host, self._aws, self._launcher, self._profiles = host, aws, launcher, profiles
         self.node_class = node_class
         """With the status that it should have, apart from the conditions."""
         self.discovered = DiscoveredResources()
         self._cluster: ClusterDetails | None = None
         self._validated: object = None
-        flags = tools.host.flags
+        flags = host.flags
         self.checks = {
             ec2.RESERVATIONS_READY: ConditionCheck(self._reservations, MINUTE, "capacity_reservations"),
             ec2.PLACEMENT_GROUP_READY: ConditionCheck(self._placement_group, 5 * MINUTE),
@@ -192,7 +192,7 @@ class ClassResolver:
             self.discovered.placement_group = await selection.placement_group(self._aws, selector)
 
     async def _profile(self) -> None:
-        self._found(instance_profile=await self._tools.profiles.ensure(self.node_class))
+        self._found(instance_profile=await self._profiles.ensure(self.node_class))
 
     def _lacking(self) -> dict[str, str]:
         """The status of each other condition that is not true."""
@@ -225,7 +225,7 @@ class ClassResolver:
         if not host.flags.disable_dry_run:
             refs = ((pool, pool.class_ref) for pool in host.store.all(NODE_POOL))
             pools = [pool for pool, ref in refs if host.class_kind.is_named_by(ref) and ref.name == node_class.name]
-            await dry_run_launch(self._aws, self._tools.launcher, node_class, pools, environment)
+            await dry_run_launch(self._aws, self._launcher, node_class, pools, environment)
 
     def _check_user_data(self, environment: TemplateEnvironment) -> None:
         host, node_class = self._host, self.node_class
@@ -242,3 +242,56 @@ class ClassResolver:
 def user_data_bytes(host: Host) -> Gauge:
     meaning = "Size of a class's user data, before a pool's labels and taints."
     return host.metrics.gauge("karpenter_ec2nodeclasses_userdata_bytes", meaning, ["nodeclass"])
+
+
+class _ServiceSpec(Record, frozen=True, rename={"cluster_ip": "clusterIP"}):
+    cluster_ip: str = ""
+
+
+class _Service(Object, frozen=True):
+    spec: _ServiceSpec = _ServiceSpec()
+
+
+SERVICE = Kind("v1", "Service", "services", _Service, namespaced=True)
+
+
+async def kubernetes_version(host: Host, aws: AwsClient) -> str:
+    if host.flags.eks_control_plane:
+        return str((await _eks_cluster(host, aws, "KubernetesVersionUnknown"))["version"])
+    return await host.kubernetes_version()
+
+
+async def cluster_details(host: Host, aws: AwsClient, family: str) -> ClusterDetails:
+    flags = host.flags
+    endpoint, cidr = flags.cluster_endpoint, ""
+    if family == ec2.AL2023:
+        described = await _eks_cluster(host, aws, "ClusterCIDRResolutionFailed")
+        network = described.get("kubernetesNetworkConfig", {})
+        if not (cidr := network.get("serviceIpv4Cidr") or network.get("serviceIpv6Cidr")):
+            raise UnusableClassError(
+                "ClusterCIDRResolutionFailed", f"EKS gives no service CIDR for {flags.cluster_name}"
+            )
+        endpoint = endpoint or described["endpoint"]
+    elif family != ec2.CUSTOM and not endpoint:
+        endpoint = (await _eks_cluster(host, aws, "ClusterEndpointUnknown"))["endpoint"]
+    return ClusterDetails(flags.cluster_name, endpoint, flags.cluster_ca_bundle, cidr, await _dns_address(host))
+
+
+async def _eks_cluster(host: Host, aws: AwsClient, failure: str) -> Json:
+    try:
+        return dict((await aws.call("eks", "describe_cluster", name=host.flags.cluster_name))["cluster"])
+    except (AwsDenied, AwsNotFound) as error:
+        raise UnusableClassError(failure, f"cluster {host.flags.cluster_name}: {error}") from error
+
+
+async def _dns_address(host: Host) -> str:
+    """Without one, each image works it out from the service CIDR."""
+    try:
+        address = (await host.api.get(SERVICE, "kube-system/kube-dns")).spec.cluster_ip
+    except NotFound:
+        return ""
+    except Refused as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        raise UnusableClassError("Unauthorized", str(error)) from error
+    return "" if address == "None" else address

@@ -41,8 +41,10 @@ class InstanceInventory:
             lambda claim: instance_id(claim.status.provider_id) if self._ours(claim) else ""
         )
         host.store.subscribe(NODE_CLAIM, self._claims.update)
-        self._by_id = RequestBatcher("describe_instances", self.describe, host.metrics)
-        self._by_claim = RequestBatcher("find_instances", self._find_by_claims, host.metrics)
+        self.look_up = RequestBatcher("describe_instances", self.describe, host.metrics).ask
+        """Finds an instance by its ID."""
+        self.launched_for = RequestBatcher("find_instances", self._find_by_claims, host.metrics).ask
+        """Finds an instance by its claim's UID."""
         self._terminations = RequestBatcher("terminate_instances", self._terminate_all, host.metrics)
         self._failures = host.metrics.counter(
             "karpenter_cloudprovider_instance_termination_failures_total", "Failed terminations.", ["zone", "zone_id"]
@@ -58,12 +60,6 @@ class InstanceInventory:
 
     def in_shifted_zone(self, claim: NodeClaim) -> bool:
         return self._is_shifted(claim.metadata.labels.get(labels.ZONE_ID, ""))
-
-    async def launched_for(self, claim_uid: str) -> Ec2Instance | None:
-        return await self._by_claim.ask(claim_uid)
-
-    async def look_up(self, id_: str) -> Ec2Instance | None:
-        return await self._by_id.ask(id_)
 
     async def describe(self, ids: Sequence[str]) -> dict[str, Ec2Instance]:
         """With a filter, unlike with InstanceIds, one unknown ID does not fail the call."""

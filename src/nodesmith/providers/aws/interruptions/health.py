@@ -8,8 +8,7 @@ from nodesmith.kube.port import ApiError
 from nodesmith.providers.aws.client.calls import AwsClient, filters
 from nodesmith.providers.aws.client.errors import AwsDenied
 from nodesmith.providers.aws.instances.inventory import InstanceInventory
-from nodesmith.providers.aws.interruptions.messages import SCHEDULED_CHANGE, InterruptionType
-from nodesmith.providers.aws.interruptions.queue import announce
+from nodesmith.providers.aws.interruptions.queue import SCHEDULED_CHANGE, InterruptionType, announce
 from nodesmith.providers.host import Host
 
 CHECK_EVERY = timedelta(minutes=1)

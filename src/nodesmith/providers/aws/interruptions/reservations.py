@@ -15,8 +15,7 @@ from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.aws.instances.inventory import InstanceInventory
 from nodesmith.providers.host import Host
 
-_RESERVATION_LABELS = (ec2.RESERVATION_ID, labels.RESERVATION_TYPE, labels.RESERVATION_INTERRUPTIBLE)
-_AS_ON_DEMAND = {keys.CAPACITY_TYPE: keys.ON_DEMAND, **dict.fromkeys(_RESERVATION_LABELS)}
+_AS_ON_DEMAND = {keys.CAPACITY_TYPE: keys.ON_DEMAND, **dict.fromkeys(sorted(labels.OF_RESERVATIONS))}
 
 
 async def follow_reservations(aws: AwsClient, host: Host, inventory: InstanceInventory) -> None:

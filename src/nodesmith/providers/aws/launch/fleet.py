@@ -36,6 +36,7 @@ SHORTAGES = FOR_EVERY_CLASS | {
     "SpotMaxPriceTooLow",  # the spot price has reached the on-demand one
     SUBNET_FULL,
 }
+MOST_TEMPLATES = 50  # CreateFleet's limit
 
 
 class FleetOverride(NamedTuple):
@@ -122,9 +123,6 @@ def _target_options(option: TypeOffering) -> tuple[str, Json]:
         }
     # The lines are in order of cost. `lowest-price` would ignore their order among equal prices.
     return "on-demand", {"OnDemandOptions": {"AllocationStrategy": "prioritized"}}
-
-
-MOST_TEMPLATES = 50  # CreateFleet's limit
 
 
 class _TemplateKey(NamedTuple):

@@ -8,6 +8,8 @@ from datetime import datetime, timedelta
 from nodesmith.api.aws.ec2 import Subnet
 from nodesmith.kube.clock import Clock
 
+FULL_FOR = timedelta(minutes=3)
+
 
 class FreeCounts:
     """A reading may miss a launch that it overlaps. EC2 then refuses the launch too many."""
@@ -44,9 +46,6 @@ class FreeCounts:
 
     def exhaust(self, id_: str) -> None:
         self._free[id_] = 0
-
-
-FULL_FOR = timedelta(minutes=3)
 
 
 class SubnetChooser:

@@ -49,32 +49,31 @@ class _Retryable(ProviderError):
     """The cause has been dealt with."""
 
 
-@dataclass(frozen=True)
-class Parts:
-    aws: AwsClient
-    host: Host
-    inventory: InstanceInventory
-    builder: FleetRequestBuilder
-    templates: LaunchTemplates
-    subnets: SubnetChooser
-    reservation_slots: FreeCounts
-
-
+@dataclass
 class InstanceLauncher:
-    def __init__(self, parts: Parts) -> None:
-        self._parts, self._host = parts, parts.host
+    """Sends a claim's fleet requests, and remembers enough of them never to launch twice."""
+
+    _aws: AwsClient
+    _host: Host
+    _inventory: InstanceInventory
+    _builder: FleetRequestBuilder
+    _templates: LaunchTemplates
+    _subnets: SubnetChooser
+    _reservation_slots: FreeCounts
+
+    def __post_init__(self) -> None:
         self._progress: dict[str, _Progress] = {}
-        self._failures = parts.host.metrics.counter(
+        self._failures = self._host.metrics.counter(
             "karpenter_cloudprovider_instance_launch_failures_total",
             "Errors that CreateFleet gave, by zone.",
             ["zone", "zone_id", "capacity_type", "reason"],
         )
-        parts.host.store.subscribe(NODE_CLAIM, self._forget)
+        self._host.store.subscribe(NODE_CLAIM, self._forget)
 
     async def existing(self, claim: NodeClaim) -> Ec2Instance | None:
         """The claim's instance, if it has one. It must be asked before each `launch`."""
         progress, began = self._progress.setdefault(claim.metadata.uid, _Progress()), self._host.clock.now()
-        progress.instance = progress.instance or await self._parts.inventory.launched_for(claim.metadata.uid)
+        progress.instance = progress.instance or await self._inventory.launched_for(claim.metadata.uid)
         if progress.instance is None and progress.uncertain_until:
             if began < progress.uncertain_until:
                 raise ProviderError("an earlier attempt may have launched an instance that EC2 does not show yet")
@@ -93,9 +92,9 @@ class InstanceLauncher:
     async def _attempt(
         self, claim: NodeClaim, node_class: Ec2NodeClass, types: Sequence[InstanceType], avoid: Set[OfferingKey]
     ) -> tuple[Ec2Instance, list[OfferingKey]]:
-        parts, progress = self._parts, self._progress.setdefault(claim.metadata.uid, _Progress())
+        progress = self._progress.setdefault(claim.metadata.uid, _Progress())
         request = progress.unanswered
-        subnets = parts.subnets.most_free(node_class.status.subnets)
+        subnets = self._subnets.most_free(node_class.status.subnets)
         options = (
             [override.option for override in request.overrides]
             if request
@@ -105,10 +104,10 @@ class InstanceLauncher:
         used = {subnets[option.offering.zone] for option in options if option.offering.zone in subnets}
         pods = min(option.type.capacity[PODS] for option in options)
         with (
-            parts.subnets.addresses.holding(used, pods),
-            parts.reservation_slots.holding({o.reservation_id for o in options} - {""}, 1),
+            self._subnets.addresses.holding(used, pods),
+            self._reservation_slots.holding({o.reservation_id for o in options} - {""}, 1),
         ):
-            request = request or await parts.builder.build(claim, node_class, options, subnets)
+            request = request or await self._builder.build(claim, node_class, options, subnets)
             reply = await self._send(request, claim, progress)
         errors = list(request.errors(reply))
         refused = self._learn(request, errors, types)
@@ -125,7 +124,7 @@ class InstanceLauncher:
         params = request.params(claim, progress.number)
         earlier, progress.unanswered = progress.unanswered, request
         try:
-            reply = await self._parts.aws.call("ec2", "create_fleet", **params)
+            reply = await self._aws.call("ec2", "create_fleet", **params)
         except AwsUnanswered:
             raise
         except AwsThrottled:
@@ -142,7 +141,7 @@ class InstanceLauncher:
             if error.code == _TOKEN_USED:
                 progress.uncertain_until = self._host.clock.now() + VISIBLE_WITHIN
             if error.code.startswith(_TEMPLATE_MISSING):
-                self._parts.templates.recheck(override.template for override in request.overrides)
+                self._templates.recheck(override.template for override in request.overrides)
                 raise _Retryable(str(error)) from error
             raise
         progress.unanswered = None
@@ -151,26 +150,25 @@ class InstanceLauncher:
     def _learn(
         self, request: FleetRequest, errors: Sequence[FleetError], types: Sequence[InstanceType]
     ) -> list[OfferingKey]:
-        parts, refused = self._parts, list[OfferingKey]()
-        full_zones = set[str]()
-        for fleet_error in errors:
-            self._count(fleet_error)
-            code, message, overrides = fleet_error
+        refused, full_zones = list[OfferingKey](), set[str]()
+        for error in errors:
+            self._count(error)
+            code, message, overrides = error
             if code == fleet.SUBNET_FULL:
                 for override in overrides:
-                    parts.subnets.mark_full(override.subnet_id)
-                with_room = parts.subnets.most_free(request.node_class.status.subnets)
+                    self._subnets.mark_full(override.subnet_id)
+                with_room = self._subnets.most_free(request.node_class.status.subnets)
                 refused += (
                     override.option.in_subnets
                     for override in overrides
                     if override.option.offering.zone not in with_room
                 )
             elif code == fleet.RESERVATION_FULL:
-                parts.reservation_slots.exhaust(request.reservation_id)
+                self._reservation_slots.exhaust(request.reservation_id)
             elif code == fleet.SPOT_FORBIDDEN:
                 refused += (t.key(o) for t in types for o in t.offerings if o.capacity_type == keys.SPOT)
             elif code.startswith(_TEMPLATE_MISSING):
-                parts.templates.recheck(override.template for override in overrides)
+                self._templates.recheck(override.template for override in overrides)
             elif fleet.SPREAD_GROUP_FULL in message:
                 full_zones.update(override.option.offering.zone for override in overrides)
             elif code in fleet.SHORTAGES - fleet.FOR_EVERY_CLASS:
@@ -183,9 +181,9 @@ class InstanceLauncher:
     def _failure(
         self, request: FleetRequest, errors: Sequence[FleetError], refused: Sequence[OfferingKey]
     ) -> ProviderError:
-        said = {fleet_error.code: fleet_error.message for fleet_error in errors}
+        said = {error.code: error.message for error in errors}
         message = "; ".join(f"{code}: {text}" for code, text in said.items()) or "EC2 gave no instance and no error"
-        with_room = self._parts.subnets.most_free(request.node_class.status.subnets)
+        with_room = self._subnets.most_free(request.node_class.status.subnets)
         elsewhere = any(
             override.option.offering.zone in with_room
             for r in errors
@@ -201,10 +199,10 @@ class InstanceLauncher:
         return _Retryable(message) if mended else ProviderError(message)
 
     def _record(self, request: FleetRequest, id_: str, override: FleetOverride) -> Ec2Instance:
-        parts, now = self._parts, self._host.clock.now()
-        parts.subnets.addresses.spend(override.subnet_id, override.option.type.capacity[PODS])
+        now = self._host.clock.now()
+        self._subnets.addresses.spend(override.subnet_id, override.option.type.capacity[PODS])
         if request.reservation_id:
-            parts.reservation_slots.spend(request.reservation_id, 1)
+            self._reservation_slots.spend(request.reservation_id, 1)
         groups = frozenset(group.id for group in request.node_class.status.security_groups)
         instance = Ec2Instance(
             id_,
@@ -217,13 +215,13 @@ class InstanceLauncher:
             request.tags,
             override.option.labels,
         )
-        parts.inventory.known[id_] = instance
+        self._inventory.known[id_] = instance
         return instance
 
-    def _count(self, fleet_error: FleetError) -> None:
-        options = (override.option for override in fleet_error.overrides)
+    def _count(self, error: FleetError) -> None:
+        options = (override.option for override in error.overrides)
         for where in {(o.offering.zone, o.label(labels.ZONE_ID), o.offering.capacity_type) for o in options}:
-            self._failures.labels(*where, fleet_error.code).inc()
+            self._failures.labels(*where, error.code).inc()
 
     def _forget(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
         if old and (new is None or new.status.provider_id):

@@ -1,28 +1,59 @@
-"""A stand-in for the kubelet and the agents of every node. No container runs, and nothing gets an address."""
+"""Stand-ins for every node's kubelet and every storage driver. No container runs, and nothing gets an address."""
 
 import asyncio
-from collections.abc import Sequence
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from typing import cast
 
 import msgspec
+from msgspec import field
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import format_time, parse_duration
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Container, Pod
+from nodesmith.api.core.storage import PersistentVolumeClaim
 from nodesmith.api.core.taints import Taint, among
 from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Condition, Json, Object
-from nodesmith.kube.port import KubeApi
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.kube.port import AlreadyExists, KubeApi, if_unchanged
 from nodesmith.kube.store import Store
-from nodesmith.sandbox.chores import Chores
 
 STARTUP_TAINT_SECONDS = 2.0
 JOB_SECONDS = 5.0
 # Pods that were written for kwok's stages behave as they do there.
 STOP_DELAY = "pod-delete.stage.kwok.x-k8s.io/delay"
 STAGE, UNHEALTHY = "kwok.x-k8s.io/stage", "unhealthy"
+# kube-controller-manager and kube-scheduler set these when a claim is ready for its driver.
+_DRIVER = "volume.kubernetes.io/storage-provisioner"
+_SELECTED_NODE = "volume.kubernetes.io/selected-node"
+
+
+@dataclass(frozen=True)
+class _QueueContext:
+    log: FilteringBoundLogger
+    metrics: Metrics
+    current: bool = True  # a stand-in acts on one object at a time, so it need not wait for every watch
+
+
+def _queue_of(
+    store: Store, kind: Kind[T], work: Callable[[T], Awaitable[None]], log: FilteringBoundLogger
+) -> WorkQueue:
+    """A queue that calls `work` with the latest state of each object of the kind, whenever that changes."""
+
+    async def reconcile(key: str) -> None:
+        if obj := store.get(kind, key):
+            await work(obj)
+
+    queue = WorkQueue(_QueueContext(log, Metrics()), f"stand-in.{kind.plural}", reconcile)
+    store.subscribe(kind, lambda _, new: queue.add(new.key) if new else None)
+    return queue
 
 
 class StandInKubelets:
@@ -33,8 +64,8 @@ class StandInKubelets:
     ) -> None:
         self._api, self._store, self._log = api, store, log
         self._keep_startup_taints = keep_startup_taints
-        self._nodes = Chores(store, kinds.NODE, self._reconcile_node, log)
-        self._pods = Chores(store, kinds.POD, self._reconcile_pod, log)
+        self._nodes = _queue_of(store, kinds.NODE, self._reconcile_node, log)
+        self._pods = _queue_of(store, kinds.POD, self._reconcile_pod, log)
         store.subscribe(kinds.NODE, self._node_changed)
         store.subscribe(kinds.NODE_CLAIM, self._claim_changed)
 
@@ -57,20 +88,20 @@ class StandInKubelets:
         if ready is None:  # a condition that the user has set stays
             conditions = _conditions(node.status.conditions, "KubeletReady", Ready=True)
             status = {"phase": "Running", "conditions": conditions}
-            await self._api.patch(kinds.NODE, node.key, _if_unchanged(node, status=status), status=True)
+            await self._api.patch(kinds.NODE, node.key, if_unchanged(node, status=status), status=True)
         elif node.ready:
             lifted = self._startup_taints_due(node, ready)
             kept = [taint for taint in node.spec.taints if taint.key != keys.NOT_READY and not among(taint, lifted)]
             if len(kept) < len(node.spec.taints):
                 spec = {"taints": msgspec.to_builtins(kept)}
-                await self._api.patch(kinds.NODE, node.key, _if_unchanged(node, spec=spec))
+                await self._api.patch(kinds.NODE, node.key, if_unchanged(node, spec=spec))
 
     def _startup_taints_due(self, node: Node, ready: Condition) -> Sequence[Taint]:
         claim = self._store.claim_of(node)
         if self._keep_startup_taints or claim is None or not claim.spec.startup_taints or node.initialized:
             return ()
         if (left := _seconds_left(ready.last_transition_time, STARTUP_TAINT_SECONDS)) > 0:
-            self._nodes.add_after(node.key, left)
+            self._nodes.add_after(node.key, timedelta(seconds=left))
             return ()
         return claim.spec.startup_taints
 
@@ -84,13 +115,13 @@ class StandInKubelets:
             await self._report(pod, "Unknown" if pod.metadata.labels.get(STAGE) == UNHEALTHY else "Running")
         elif pod.status.phase == "Running" and pod.controller and pod.controller.kind == "Job":
             if (left := _seconds_left(pod.status.start_time, JOB_SECONDS)) > 0:
-                self._pods.add_after(pod.key, left)
+                self._pods.add_after(pod.key, timedelta(seconds=left))
             else:
                 await self._report(pod, "Succeeded")
 
     async def _stop(self, pod: Pod) -> None:
         if (left := self._seconds_to_stop(pod)) > 0:
-            self._pods.add_after(pod.key, left)
+            self._pods.add_after(pod.key, timedelta(seconds=left))
         elif pod.metadata.finalizers and not pod.finished:  # a Job may wait for its pod's last phase
             await self._report(pod, "Failed")
         elif pod.metadata.deletion_grace_period_seconds:
@@ -119,11 +150,7 @@ class StandInKubelets:
                 for container in pod.spec.init_containers
             ],
         }
-        await self._api.patch(kinds.POD, pod.key, _if_unchanged(pod, status=status), status=True)
-
-
-def _if_unchanged(obj: Object, **parts: Json) -> Json:
-    return {"metadata": {"resourceVersion": obj.metadata.resource_version}, **parts}
+        await self._api.patch(kinds.POD, pod.key, if_unchanged(pod, status=status), status=True)
 
 
 def _seconds_left(since: datetime | None, seconds: float) -> float:
@@ -143,3 +170,40 @@ def _container_status(container: Container, exit_code: int | None) -> Json:
     ended = {"exitCode": exit_code, "reason": "Error" if exit_code else "Completed", "finishedAt": now}
     state = {"running": {"startedAt": now}} if runs else {"terminated": ended}
     return {"name": container.name, "ready": runs, "started": runs, "restartCount": 0, "state": state}
+
+
+class _WholeClaim(Object, frozen=True):
+    spec: Json = field(default_factory=dict)
+
+
+_WHOLE_CLAIM = replace(cast(kinds.Kind[_WholeClaim], kinds.VOLUME_CLAIM), type=_WholeClaim)
+
+
+class StandInVolumeProvisioner:
+    WATCHED = (kinds.VOLUME_CLAIM,)
+
+    def __init__(self, api: KubeApi, store: Store, log: FilteringBoundLogger) -> None:
+        self._api = api
+        self.run = _queue_of(store, kinds.VOLUME_CLAIM, self._provision, log).run
+
+    async def _provision(self, claim: PersistentVolumeClaim) -> None:
+        meta = claim.metadata
+        if claim.spec.volume_name or claim.deleting or _DRIVER not in meta.annotations:
+            return
+        name, wanted = f"pvc-{meta.uid}", (await self._api.get(_WHOLE_CLAIM, claim.key)).spec
+        spec = {key: wanted[key] for key in ("accessModes", "storageClassName", "volumeMode") if key in wanted} | {
+            "capacity": wanted["resources"]["requests"],
+            "claimRef": {"namespace": meta.namespace, "name": meta.name, "uid": meta.uid},
+            "csi": {"driver": meta.annotations[_DRIVER].replace("/", "."), "volumeHandle": name},
+        }
+        if zone := await self._zone_of(claim):
+            term = {"matchExpressions": [{"key": keys.ZONE, "operator": "In", "values": [zone]}]}
+            spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [term]}}
+        with suppress(AlreadyExists):
+            await self._api.create(kinds.VOLUME, {"metadata": {"name": name}, "spec": spec})
+
+    async def _zone_of(self, claim: PersistentVolumeClaim) -> str | None:
+        node_name = claim.metadata.annotations.get(_SELECTED_NODE)
+        if node_name is None or "ReadWriteMany" in claim.spec.access_modes:  # shared file systems span zones
+            return None
+        return (await self._api.get(kinds.NODE, node_name)).metadata.labels.get(keys.ZONE)
