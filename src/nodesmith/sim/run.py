@@ -14,11 +14,11 @@ from nodesmith.cluster.totals import ExtraCost
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.items import of_kind
-from nodesmith.sim.checkers import CheckerSuite
+from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.flags import gate_warnings, simulated_policy
 from nodesmith.sim.loop import run_virtual
-from nodesmith.sim.outcome import Outcome, SimulationCost, StayingNode, Violation, WaitingObject
+from nodesmith.sim.outcome import Outcome, SimulationCost, StayingNode, WaitingObject
 from nodesmith.sim.scenario.steps import ScenarioStepRunner
 from nodesmith.sim.scenario.validation import validate_steps
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
@@ -141,7 +141,7 @@ def _outcome(
         nodes=summarize_nodes(cluster),
         pending_pods=sorted(pod.key for pod in unbound),
         waiting=sorted(_waiting(cluster, timeline), key=lambda waiting: waiting.object),
-        violations=[Violation(found.promise, found.message, found.time) for found in checkers.violations],
+        violations=list(checkers.violations),
         warnings=warnings,
         timeline=list(timeline.moments),
     )

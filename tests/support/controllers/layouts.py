@@ -2,7 +2,7 @@
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL
-from nodesmith.sim.checkers import CheckerSuite
+from nodesmith.sim.checkers.suite import CheckerSuite
 from tests.support import manifests as m
 from tests.support.controllers.world import World, claim
 

@@ -8,7 +8,7 @@ from random import Random
 
 from nodesmith.api import keys, kinds
 from nodesmith.controllers.runtime.context import Settings
-from nodesmith.sim.checkers import CheckerSuite
+from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.context import Timings
 from nodesmith.sim.loop import VirtualClock, run_virtual

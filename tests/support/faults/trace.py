@@ -7,7 +7,7 @@ from collections import Counter
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import FENCE_TAINT
 from nodesmith.kube.port import Refused
-from nodesmith.sim.checkers.moves import mark_on
+from nodesmith.sim.checkers.record.cluster import mark_on
 from nodesmith.sim.observer import CONTROLLER, SimObserver
 from tests.support.faults.layout import is_full
 

@@ -7,7 +7,7 @@ from random import Random
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import DISRUPTED_TAINT
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
-from nodesmith.sim.checkers import CheckerSuite
+from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.observer import CONTROLLER

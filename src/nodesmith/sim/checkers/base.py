@@ -1,68 +1,62 @@
-"""What every checker has in common."""
+"""The base class of the checkers, and the waits that they report."""
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import ClassVar, NamedTuple
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import Job
-from nodesmith.sim.checkers.demand import Demand, Replica
-from nodesmith.sim.checkers.history import History, Unit
-from nodesmith.sim.checkers.moves import Move
+from nodesmith.sim.checkers.record.cluster import ClusterRecord, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.demand import DemandTracker, TrackedReplica
 from nodesmith.sim.observer import ApiChange, VirtualMachine
+from nodesmith.sim.outcome import Violation
 
-SLACK = timedelta(minutes=5)
-"""Added to each of the controller's own deadlines."""
-EVENTS_ARRIVE = timedelta(seconds=30)
-
-
-@dataclass(frozen=True)
-class Violation:
-    promise: str
-    message: str
-    time: datetime
+SLACK = timedelta(minutes=5)  # added to each of the controller's own deadlines
+EVENTS_ARRIVE = timedelta(seconds=30)  # by then the events that tell what a launch was for have been written
 
 
-class Wait(NamedTuple):
-    """A state that is fine for a while. A new key starts the clock again."""
+class BoundedWait(NamedTuple):
+    """A state that is a violation only once it has lasted for `limit`. A new key starts the clock again."""
 
     key: Hashable
-    patience: timedelta
+    limit: timedelta
     message: str
 
 
 class Checker:
-    """Override what you need. Each call comes after the history has taken the news in."""
+    """A watcher of one part of a promise. Each hook is called after the record has taken the change in."""
 
     promise: ClassVar[str]
 
-    def __init__(self, history: History, demand: Demand, report: Callable[[Violation], None]) -> None:
-        self.history, self.demand, self._report = history, demand, report
+    def __init_subclass__(cls, promise: str) -> None:
+        cls.promise = promise
+
+    def __init__(self, record: ClusterRecord, demand: DemandTracker, on_violation: Callable[[Violation], None]) -> None:
+        self.record, self.demand, self._on_violation = record, demand, on_violation
         self.start()
 
     def start(self) -> None:
         """Sets up the checker's own memory."""
 
-    def broken(self, message: str, time: datetime | None = None) -> None:
-        self._report(Violation(self.promise, message, time or self.history.now))
+    def report(self, message: str, time: datetime | None = None) -> None:
+        self._on_violation(Violation(self.promise, message, time or self.record.now))
 
     def changed(self, change: ApiChange) -> None:
-        """Any write."""
+        """An object has been written."""
 
-    def bought(self, unit: Unit) -> None:
+    def bought(self, claim: TrackedClaim) -> None:
         """The controller has created a claim."""
 
-    def marked(self, unit: Unit, move: Move) -> None:
+    def marked(self, claim: TrackedClaim, move: TrackedMove) -> None:
         """The controller has made the claim a source of the move."""
 
-    def deleted(self, unit: Unit) -> None:
+    def deleted(self, claim: TrackedClaim) -> None:
         """The controller has deleted the claim or its node."""
 
     def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
         """The controller has evicted or deleted a pod."""
 
-    def landed(self, pod: Pod, replica: Replica | None) -> None:
+    def bound(self, pod: Pod, replica: TrackedReplica | None) -> None:
         """A scheduler has bound the pod. `replica` is what it was while it wanted a place, if it did."""
 
     def job_failed(self, job: Job, reason: str) -> None:
@@ -75,8 +69,8 @@ class Checker:
         """The controller has told an instance to shut down."""
 
     def review(self) -> None:
-        """Called now and then, for verdicts that had to wait for more evidence."""
+        """Gives the verdicts that had to wait for more evidence. It is called every few minutes."""
 
-    def waits(self) -> Iterator[Wait]:
-        """Everything that now waits for the controller."""
+    def waits(self) -> Iterator[BoundedWait]:
+        """Yields everything that now waits for the controller."""
         return iter(())

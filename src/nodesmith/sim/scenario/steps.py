@@ -24,7 +24,7 @@ from nodesmith.api.unstructured import merged
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.items import Warn, some
 from nodesmith.kube.port import NotFound
-from nodesmith.sim.checkers import CheckerSuite
+from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cloud import CapacityShortage
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.context import UndeclaredTaint

@@ -4,18 +4,22 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta, tzinfo
+from math import inf
 from zoneinfo import ZoneInfo
 
-from nodesmith.api import keys
+from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import parse_duration, parse_time_limit
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, PodSpec
 from nodesmith.api.core.quantity import NODES, PODS, readable_resources
 from nodesmith.api.core.selectors import satisfied
+from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
 from nodesmith.api.cron import parse_schedule
 from nodesmith.api.karpenter import INITIALIZED, Budget, NodeClaim, NodePool
 from nodesmith.api.meta import Object
 
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+ROUNDING = timedelta(seconds=2)  # the API keeps times in whole seconds
 _DEFAULT_MINUTES = {"drain-timeout": 10, "initialize-timeout": 15, "takeover-grace": 60}
 
 
@@ -33,19 +37,27 @@ def node_fee(pool: NodePool | None) -> float:
 
 
 def node_limit(pool: NodePool) -> float:
-    return readable_resources(pool.spec.limits).get(NODES, float("inf"))
+    return readable_resources(pool.spec.limits).get(NODES, inf)
 
 
 def grace(pod: Pod) -> timedelta:
     return timedelta(seconds=pod.spec.termination_grace_period_seconds)
 
 
-def requests_of(pod: Pod) -> Counter[str]:
-    """Those of its containers, and a pod slot."""
+def requests_of(spec: PodSpec) -> Counter[str]:
+    """The requests of the pod's containers, and a pod slot."""
     total = Counter({PODS: 1})
-    for container in pod.spec.containers:
+    for container in spec.containers:
         total.update(readable_resources(container.resources.requests))
     return total
+
+
+def tolerates_node(spec: PodSpec, node: Node) -> bool:
+    return all(taint.effect == PREFER_NO_SCHEDULE or tolerated(taint, spec.tolerations) for taint in node.spec.taints)
+
+
+def is_active(pod: Pod) -> bool:
+    return not (pod.deleting or pod.finished)
 
 
 def selects_node(pod: Pod, node: Node) -> bool:
@@ -60,9 +72,9 @@ def is_plain(pod: Pod) -> bool:
     spec = pod.spec
     hard = any(spread.when_unsatisfiable == "DoNotSchedule" for spread in spec.topology_spread_constraints)
     ports = any(port.host_port for container in spec.containers for port in container.ports)
-    company = spec.affinity.pod_affinity.required or spec.affinity.pod_anti_affinity.required
+    affinities = spec.affinity.pod_affinity.required or spec.affinity.pod_anti_affinity.required
     more = spec.resources or spec.overhead or any(container.resources.requests for container in spec.init_containers)
-    return not (hard or ports or company or more or spec.resource_claims or pod.claim_keys)
+    return not (hard or ports or affinities or more or spec.resource_claims or pod.claim_keys)
 
 
 def undisruptable(pod: Pod, now: datetime) -> bool:
@@ -86,18 +98,18 @@ def pause_end(entry: str) -> datetime:
 
 def dollars(pool: NodePool | None, name: str) -> float | None:
     try:
-        return amount if 0 <= (amount := float(setting(pool, name))) < float("inf") else None
+        return amount if 0 <= (amount := float(setting(pool, name))) < inf else None
     except ValueError:
         return None
 
 
 def has_an_operator(objects: Iterable[Object]) -> bool:
-    """Of a pod and its PDBs."""
+    """Whether a pod or one of its PDBs says that an operator moves the pod."""
     return any(obj.metadata.annotations.get(keys.MOVED_BY_OPERATOR) == "true" for obj in objects)
 
 
 def overdue(claim: NodeClaim, pool: NodePool | None, now: datetime) -> bool:
-    """Expired, and past any grace."""
+    """Whether the claim has expired, and is past any grace."""
     grace = parse_time_limit(setting(pool, "expiry-grace")) if claim.status.is_true(INITIALIZED) else None
     return expired(claim, now - (grace or timedelta()))
 
@@ -120,9 +132,7 @@ def forced_end(claim: NodeClaim) -> datetime | None:
 
 def allowed_disruptions(pool: NodePool, reason: str, nodes: int, now: datetime) -> float:
     try:
-        return min(
-            (_allows(b, reason, nodes, now, _zone(pool)) for b in pool.spec.disruption.budgets), default=float("inf")
-        )
+        return min((_allows(b, reason, nodes, now, _zone(pool)) for b in pool.spec.disruption.budgets), default=inf)
     except ValueError:
         return 0
 
@@ -138,4 +148,16 @@ def _allows(budget: Budget, reason: str, nodes: int, now: datetime, zone: tzinfo
     count = -(-int(budget.nodes[:-1]) * nodes // 100) if budget.nodes.endswith("%") else int(budget.nodes)
     opened = parse_schedule(budget.schedule).last_by(now, zone) if budget.schedule else None
     active = opened is None or now < opened + parse_duration(budget.duration or "")
-    return count if active and (budget.reasons is None or reason in budget.reasons) else float("inf")
+    return count if active and (budget.reasons is None or reason in budget.reasons) else inf
+
+
+def node_is_protected(node: Node | None) -> bool:
+    return node is not None and node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"
+
+
+def comes_back(pod: Pod) -> bool:
+    """Whether anything is known to make the pod again. A Job does so only while it can afford the failure."""
+    if (owner := pod.controller) is None:
+        return False
+    is_job = (owner.api_version, owner.kind) == (kinds.JOB.api_version, kinds.JOB.name)
+    return is_job or pod.spec.restart_policy != "Never"

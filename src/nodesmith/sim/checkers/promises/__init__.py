@@ -1,0 +1,1 @@
+"""The checkers, in one module for each promise."""

@@ -1,0 +1,263 @@
+"""Never stuck: every wait ends, unless the user's own rule prolongs it."""
+
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+
+from nodesmith.api import keys
+from nodesmith.api.buffer import PROVISIONING
+from nodesmith.api.core.duration import parse_time_limit
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.karpenter import DRIFTED, EMPTY, INITIALIZED, LAUNCHED, REGISTERED, NodePool
+from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
+from nodesmith.sim.checkers.record.cluster import ClusterRecord, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.rules import (
+    SAFE_TO_EVICT,
+    allowed_disruptions,
+    asks_not_to_be_disrupted,
+    forced_end,
+    grace,
+    node_is_protected,
+    node_limit,
+    overdue,
+    setting,
+    timeout,
+    undisruptable,
+)
+from nodesmith.sim.checkers.record.verdicts import (
+    NOT_READY_FOR,
+    budgets_at,
+    fifth_of,
+    is_over_limit,
+    is_unhealthy,
+    limits_of,
+    local_volume_on,
+    repair_blocker,
+    same_type_would_do,
+    static_members,
+)
+
+# The deadlines that the docs promise, repeated so that a change to the controller's own is caught.
+TO_LAUNCH = timedelta(minutes=5)
+TO_REGISTER = timedelta(minutes=15)
+FOR_REPLACEMENTS = timedelta(minutes=10)
+TO_ARRIVE = timedelta(minutes=30)  # for a buffer's node to register and initialize
+REASON_LASTS = timedelta(minutes=10)  # an event that is not repeated for this long is out of date
+_BLAMES_A_LIMIT = re.compile(r"\blimits?\b")
+
+
+class DeadlineChecker(Checker, promise="Never stuck"):
+    """Reports a claim, a move or a nominated pod that outlasts its deadline."""
+
+    def waits(self) -> Iterator[BoundedWait]:
+        record = self.record
+        moves: dict[TrackedMove, list[TrackedClaim]] = {}
+        for claim in record.claims.values():
+            # A node that goes before it is registered may never have been seen. Its claim waits for it to join.
+            if claim.deleted_at and (claim.latest.deleting or claim.latest.status.is_true(REGISTERED)):
+                yield from self._ending(claim)
+                continue
+            if claim.move:
+                moves.setdefault(claim.move, []).append(claim)
+            elif not claim.latest.status.is_true(INITIALIZED):
+                yield from self._starting(claim)
+            if overdue(claim.latest, record.pool_of(claim), record.now) and not record.paused_since(claim.pool_name):
+                yield BoundedWait(("expiry", claim), SLACK, f"{claim} has expired and is not deleted")
+        for move, sources in moves.items():
+            limit = FOR_REPLACEMENTS + max(map(self._time_to_drain, sources))
+            message = f"move {move.id} on {sources[0]} neither goes on nor rolls back"
+            yield BoundedWait((move, move.progress), limit, message)
+        for replica in self.demand.wanting.values():
+            if replica.pod.unschedulable and replica.event and (place := replica.event.place):
+                holder = record.place_named_by(replica.event)
+                pool = record.pool_of(holder) if holder else None
+                limit = TO_REGISTER + timeout(pool, "initialize-timeout") + SLACK
+                yield BoundedWait(
+                    (replica, place), limit, f"pod {replica.pod.key} holds {place} and is not bound there"
+                )
+
+    def _starting(self, claim: TrackedClaim) -> Iterator[BoundedWait]:
+        status, node = claim.latest.status, claim.node
+        if not status.is_true(LAUNCHED):
+            yield BoundedWait(("launch", claim), TO_LAUNCH + SLACK, f"{claim} is neither launched nor deleted")
+        elif not status.is_true(REGISTERED):
+            yield BoundedWait(("join", claim), TO_REGISTER + SLACK, f"{claim} is neither registered nor deleted")
+        elif node and not (claim.used or node.spec.unschedulable or node_is_protected(node)):
+            limit = timeout(self.record.pool_of(claim), "initialize-timeout") + SLACK
+            yield BoundedWait(("initialize", claim), limit, f"{claim} is neither initialized nor deleted")
+
+    def _ending(self, claim: TrackedClaim) -> Iterator[BoundedWait]:
+        record, pods = self.record, self.record.pods_on(claim.node)
+        finalizers = {*claim.latest.metadata.finalizers, *(claim.node.metadata.finalizers if claim.node else ())}
+        if finalizers - {keys.TERMINATION}:
+            return
+        end = forced_end(claim.latest)
+        if end and end < record.now:
+            yield BoundedWait(("force", claim), 2 * SLACK, f"{claim} has outlived its terminationGracePeriod")
+        elif not (record.runs(claim) and any(map(self._blocks_drain, pods))):
+            key = "end", claim, tuple(pod.metadata.uid for pod in pods if pod.is_workload)
+            yield BoundedWait(key, self._time_to_drain(claim), f"{claim} is deleted and stays, though no rule holds it")
+
+    def _time_to_drain(self, claim: TrackedClaim) -> timedelta:
+        longest = max(map(grace, self.record.pods_on(claim.node)), default=timedelta())
+        return timeout(self.record.pool_of(claim), "drain-timeout") + longest + SLACK
+
+    def _blocks_drain(self, pod: Pod) -> bool:
+        if pod.finished or pod.deleting:
+            return False
+        pdbs = self.record.pdbs_over(pod)
+        blocked = len(pdbs) > 1 or any(pdb.status.disruptions_allowed <= 0 for pdb in pdbs)
+        return undisruptable(pod, self.record.now) or (blocked and pod.status.phase != "Pending")
+
+
+class FullPoolChecker(Checker, promise="Never stuck"):
+    """Reports a pool that its own limit keeps from rolling, or that stays over it after a rollback."""
+
+    def waits(self) -> Iterator[BoundedWait]:
+        record = self.record
+        for name, pool in record.pools.items():
+            if not limits_of(pool) or pool.spec.replicas is not None or record.is_blocked(pool):
+                continue
+            members = record.claims_in(name)
+            if not any(claim.leaving for claim in members):
+                yield from (self._excess if is_over_limit(record, pool) else self._drifted)(pool, members)
+
+    def _drifted(self, pool: NodePool, members: list[TrackedClaim]) -> Iterator[BoundedWait]:
+        for claim in members:
+            event = self.record.events.get(claim.uid) if claim.latest.status.is_true(DRIFTED) else None
+            blamed = event and _BLAMES_A_LIMIT.search(event.message) and f"nodepool {pool.name}" in event.message
+            if blamed and not self.demand.wanting and same_type_would_do(self.record, pool, claim):
+                yield BoundedWait(
+                    ("drift", claim), 2 * SLACK, f"{claim} has drifted, and stays for its own pool's limit"
+                )
+
+    def _excess(self, pool: NodePool, members: list[TrackedClaim]) -> Iterator[BoundedWait]:
+        record = self.record
+        if record.buffers or self.demand.wanting or any(claim.unready_since for claim in members):
+            return
+        for claim in members if allowed_disruptions(pool, EMPTY, len(members), record.now) else ():
+            if (move := record.moves.get(claim.replaces)) and move.rolled_back and is_idle(record, claim):
+                message = f"{claim} is left empty by a rollback, and keeps nodepool {pool.name} over its limit"
+                yield BoundedWait(("excess", claim), 2 * SLACK, message)
+
+
+class StaticSizeChecker(Checker, promise="Never stuck"):
+    """Reports a static pool that stays away from its replicas with no reason."""
+
+    def waits(self) -> Iterator[BoundedWait]:
+        record = self.record
+        for pool in record.pools.values() if record.gates.static_capacity else ():
+            if pool.spec.replicas is not None and not pool.deleting and record.serves(pool.class_ref):
+                members = static_members(record, pool.name)
+                if len(members) != pool.spec.replicas and not self._is_excused(pool, members):
+                    message = f"nodepool {pool.name} has {len(members)} nodes for {pool.spec.replicas} replicas"
+                    yield BoundedWait((pool.name, pool.spec.replicas, frozenset(members)), 2 * SLACK, message)
+
+    def _is_excused(self, pool: NodePool, members: list[TrackedClaim]) -> bool:
+        record = self.record
+        if any(claim.move for claim in members):
+            return True  # a move has its own deadline
+        if len(members) > (pool.spec.replicas or 0):
+            return all(node_is_protected(claim.node) for claim in members)
+        event = record.events.get(pool.metadata.uid)
+        explained = event is not None and record.now - event.said_at < REASON_LASTS
+        return explained or len(record.claims_in(pool.name)) >= node_limit(pool)
+
+
+class BufferRoomChecker(Checker, promise="Never stuck"):
+    """Reports a CapacityBuffer that never gets its room, or a current status."""
+
+    def waits(self) -> Iterator[BoundedWait]:
+        record = self.record
+        starting = frozenset(u for u in record.claims.values() if u.move or not (u.node and u.node.initialized))
+        for buffer in record.buffers.values():
+            condition, key = buffer.status.condition(PROVISIONING), (buffer.metadata.uid, record.input_at)
+            if condition is None or condition.observed_generation != buffer.metadata.generation:
+                yield BoundedWait((key, "status"), SLACK, f"capacitybuffer {buffer.key} has no current status")
+            elif condition.reason == "RequiresNewCapacity" and "no node can be launched" not in condition.message:
+                yield BoundedWait(
+                    (key, starting), TO_ARRIVE + SLACK, f"capacitybuffer {buffer.key} still waits for its room"
+                )
+
+
+class RepairChecker(Checker, promise="Never stuck"):
+    """Reports an unhealthy node that is due for repair and stays."""
+
+    def waits(self) -> Iterator[BoundedWait]:
+        record = self.record
+        for claim in filter(is_unhealthy, record.claims.values()) if record.gates.node_repair else ():
+            pool = claim.pool_name
+            peers = [other for other in record.claims.values() if other.node and pool in ("", other.pool_name)]
+            blocked = record.paused_since(pool) or sum(map(is_unhealthy, peers)) > fifth_of(len(peers))
+            if not (blocked or claim.deleted_at or repair_blocker(record, claim)):
+                yield BoundedWait(claim, SLACK, f"{claim} is due for repair and is not deleted")
+
+
+class NotReadyNodeChecker(Checker, promise="Never stuck"):
+    """Reports a NotReady node that stays beyond its hour, or that keeps an empty node from going."""
+
+    def waits(self) -> Iterator[BoundedWait]:
+        record = self.record
+        unhealthy = [claim for claim in record.claims.values() if claim.unready_since and record.runs(claim)]
+        for name in dict.fromkeys(claim.pool_name for claim in unhealthy):
+            pool = record.pools.get(name)
+            if pool and pool.spec.replicas is None and not record.is_blocked(pool):
+                yield from self._overdue(pool, record.claims_in(name))
+                yield from self._empty_but_kept(pool, record.claims_in(name))
+
+    def _overdue(self, pool: NodePool, members: list[TrackedClaim]) -> Iterator[BoundedWait]:
+        record, nodes = self.record, [claim for claim in members if claim.node and claim.node.initialized]
+        unhealthy = [claim for claim in members if is_unhealthy(claim)]
+        if any(claim.leaving for claim in unhealthy) or len(unhealthy) > fifth_of(len(nodes)):
+            return
+        for claim in unhealthy if all(budgets_at(record, pool, record.now)) else ():
+            if claim.unready_since and claim.node and not _is_kept(record, claim):
+                key = "hour", claim, claim.node.status.condition("Ready"), len(unhealthy)
+                yield BoundedWait(key, NOT_READY_FOR + SLACK, f"{claim} stays NotReady and is not deleted")
+
+    def _empty_but_kept(self, pool: NodePool, members: list[TrackedClaim]) -> Iterator[BoundedWait]:
+        record, quiet_for = self.record, parse_time_limit(pool.spec.disruption.consolidate_after)
+        if quiet_for is None or any(claim.leaving for claim in members) or not budgets_at(record, pool, record.now)[0]:
+            return
+        unhealthy = tuple(claim for claim in members if claim.unready_since)
+        for claim in members if not (record.buffers or self.demand.wanting) else ():
+            if is_idle(record, claim):
+                limit = quiet_for + timeout(pool, "drain-timeout") + SLACK
+                yield BoundedWait(
+                    ("empty", claim, unhealthy), limit, f"{claim} is empty, and stays while {unhealthy[0]} is NotReady"
+                )
+
+
+def is_idle(record: ClusterRecord, claim: TrackedClaim) -> bool:
+    """Whether the node is Ready and empty, and nothing on it or its claim asks for it to stay."""
+    node, pods = claim.node, record.pods_on(claim.node)
+    if not (node and node.initialized and node.ready) or claim.leaving or _is_protected(record, claim):
+        return False
+    backs_off = keys.BACKOFF in claim.latest.metadata.annotations
+    return not (backs_off or any(pod.is_workload or record.pdbs_over(pod) for pod in pods))
+
+
+def _is_protected(record: ClusterRecord, claim: TrackedClaim) -> bool:
+    pods = record.pods_on(claim.node)
+    return node_is_protected(claim.node) or any(asks_not_to_be_disrupted(pod, record.now) for pod in pods)
+
+
+def _is_kept(record: ClusterRecord, claim: TrackedClaim) -> bool:
+    """Whether something on a NotReady node keeps it beyond its hour."""
+    if _is_protected(record, claim) or local_volume_on(record, claim):
+        return True
+    pods = [pod for pod in record.pods_on(claim.node) if pod.is_workload and not (pod.deleting or pod.finished)]
+    if any(_pdb_refuses(record, pod) for pod in pods):
+        return True
+    if setting(record.pool_of(claim), "consolidate-bare-pods") == "true":
+        return False
+    at_risk = (pod for pod in pods if pod.metadata.annotations.get(SAFE_TO_EVICT) != "true")
+    return any(record.owners.would_lose_work(pod, pods) for pod in at_risk)
+
+
+def _pdb_refuses(record: ClusterRecord, pod: Pod) -> bool:
+    if pod.status.phase == "Pending" or not (pdbs := record.pdbs_over(pod)):
+        return False
+    spec, status = pdbs[0].spec, pdbs[0].status
+    spared = spec.unhealthy_pod_eviction_policy == "AlwaysAllow" or status.current_healthy >= status.desired_healthy > 0
+    return len(pdbs) > 1 or (status.disruptions_allowed <= 0 and (pod.ready or not spared))

@@ -1,0 +1,384 @@
+"""Does no harm: a move loses no work, evicts in a safe order, and changes little for the pods that it leaves."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from nodesmith.api import keys
+from nodesmith.api.core.duration import format_duration, parse_time_limit
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod, PodAffinityTerm
+from nodesmith.api.core.quantity import readable_resources
+from nodesmith.api.core.taints import DISRUPTED_TAINT, FENCE_TAINT, PREFER_NO_SCHEDULE, among, tolerated
+from nodesmith.api.core.workloads import Job, ReplicaSet, StatefulSet
+from nodesmith.api.karpenter import DRIFTED
+from nodesmith.sim.checkers.base import Checker
+from nodesmith.sim.checkers.record.cluster import LONG_AGO, STALE, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.demand import TrackedReplica
+from nodesmith.sim.checkers.record.rules import (
+    ROUNDING,
+    SAFE_TO_EVICT,
+    asks_not_to_be_disrupted,
+    comes_back,
+    forced_end,
+    grace,
+    is_active,
+    is_plain,
+    requests_of,
+    selects_node,
+    setting,
+    tolerates_node,
+)
+from nodesmith.sim.cluster.kubelets import RUN_TIME, seconds_of
+from nodesmith.sim.observer import CONTROLLER, WORKLOADS, ApiChange
+
+DRIFT_WAITS = timedelta(hours=24)  # the longest that the docs let drift wait for work to complete
+ONE_WAVE = timedelta(seconds=30)  # evictions that are this close together may belong to one wave
+_CRITICAL = ("system-cluster-critical", "system-node-critical")
+_EVENTS_ARE_NOTED = timedelta(seconds=15)  # the controller records a pod's coming or going this late at most
+TOO_MANY_TOGETHER = 3  # replicas in one domain; two can meet by chance
+
+
+class _Loss(NamedTuple):
+    pod: Pod
+    at: datetime
+    blamed: str
+    """The move, if it had no right to lose the pod's work."""
+
+
+class LostWorkChecker(Checker, promise="Does no harm"):
+    """Reports a move that fails a Job, or loses a pod that nothing brings back."""
+
+    def start(self) -> None:
+        self._last_loss: dict[str, _Loss] = {}  # by Job, the controller's
+        self._other_loss_at: dict[str, datetime] = {}  # by Job, when it last lost a pod to anyone else
+
+    def changed(self, change: ApiChange) -> None:
+        old, new = change.old, change.new
+        if isinstance(old, Pod) and is_active(old) and (new is None or new.deleting):
+            job = self.record.owners.of(old)
+            if isinstance(job, Job) and change.author not in (CONTROLLER, WORKLOADS):
+                self._other_loss_at[job.metadata.uid] = self.record.now
+
+    def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
+        if not pod.is_workload:
+            return
+        blamed = self._move_to_blame(pod)
+        if isinstance(job := self.record.owners.of(pod), Job):
+            self._last_loss[job.metadata.uid] = _Loss(pod, self.record.now, blamed)
+        elif blamed and not comes_back(pod):
+            why = "has no controller" if pod.controller is None else "is not made again by its owner"
+            self.report(f"pod {pod.key} {why}, and was lost to {blamed}")
+
+    def job_failed(self, job: Job, reason: str) -> None:
+        loss = self._last_loss.pop(job.metadata.uid, None)
+        if loss is None or not loss.blamed or self._other_loss_at.get(job.metadata.uid, LONG_AGO) >= loss.at - STALE:
+            return
+        if reason != "DeadlineExceeded" or self._would_have_finished(job, loss):
+            self.report(f"Job {job.key} failed with {reason}, after it lost pod {loss.pod.key} to {loss.blamed}")
+
+    def deleted(self, claim: TrackedClaim) -> None:
+        record, now = self.record, self.record.now
+        forced = claim.latest.status.is_true(DRIFTED) and claim.latest.spec.termination_grace_period is not None
+        if not (claim.move and claim.move.consolidates and claim.chosen) or forced:
+            return
+        for pod in record.pods_on(claim.node):
+            stopping = pod.metadata.deletion_timestamp is not None and now < pod.metadata.deletion_timestamp
+            if stopping and asks_not_to_be_disrupted(pod, now) and record.knows(pod) and self._was_there(pod, now):
+                self.report(f"{claim} was consolidated under pod {pod.key}, which has do-not-disrupt and is stopping")
+
+    def _move_to_blame(self, pod: Pod) -> str:
+        """Describes the move that takes the pod, or returns "" if it may lose the pod's work."""
+        record = self.record
+        claim = record.claim_on(pod.spec.node_name)
+        if claim is None or (move := claim.move) is None or move.inherited or not record.runs(claim):
+            return ""
+        if claim.removed_unready:
+            return ""
+        if claim.deleted_at and not (claim.chosen and claim.removed and self._was_there(pod, claim.deleted_at)):
+            return ""
+        pools = record.pool_versions(claim.pool_name, move.began - STALE)
+        lifted = any(setting(pool, "consolidate-bare-pods") == "true" for pool in pools)
+        if lifted or pod.metadata.annotations.get(SAFE_TO_EVICT) == "true":
+            return ""
+        if move.consolidates:
+            return f"the consolidation {move.id}"
+        drifted = claim.latest.status.condition(DRIFTED)
+        if pod.spec.restart_policy == "Always" or not (drifted and drifted.last_transition_time):
+            return ""
+        period = parse_time_limit(claim.latest.spec.termination_grace_period)
+        due = drifted.last_transition_time + (DRIFT_WAITS if period is None else min(period, DRIFT_WAITS))
+        early = record.now + ROUNDING + grace(pod) < due
+        return f"the drift move {move.id}, which should have waited until {due:%Y-%m-%dT%H:%M:%SZ}" if early else ""
+
+    def _was_there(self, pod: Pod, moment: datetime) -> bool:
+        return self.record.bound_at(pod) < moment - STALE
+
+    def _would_have_finished(self, job: Job, loss: _Loss) -> bool:
+        """Whether the Job had only the lost pod's successors left to run, and that pod would be done by now."""
+        started, seconds = loss.pod.status.start_time, seconds_of(loss.pod, RUN_TIME, None)
+        if started is None or seconds is None or (job.spec.completions or 0) > job.spec.parallelism:
+            return False
+        record = self.record
+        left = (pod for pod in record.pods.values() if record.owners.of(pod) is job and not pod.finished)
+        successors = all((pod.metadata.creation_timestamp or LONG_AGO) > loss.at for pod in left)
+        return successors and (record.now - started).total_seconds() > seconds
+
+
+class BusyNodeChecker(Checker, promise="Does no harm"):
+    """Reports a pod that runs to completion being evicted from a node within its `consolidateAfter`."""
+
+    def start(self) -> None:
+        self._events: dict[TrackedClaim, deque[datetime]] = defaultdict(deque)
+        self._busy: dict[TrackedClaim, TrackedMove] = {}
+
+    def bound(self, pod: Pod, replica: TrackedReplica | None) -> None:
+        self._note(pod)
+
+    def changed(self, change: ApiChange) -> None:
+        old, new = change.old, change.new
+        # A controller that is down sees no pod go.
+        if isinstance(old, Pod) and self.record.deadlines_apply and not (isinstance(new, Pod) and not new.finished):
+            self._note(old)
+
+    def marked(self, claim: TrackedClaim, move: TrackedMove) -> None:
+        record, seen_by = self.record, self.record.known_until
+        after = (parse_time_limit(p.spec.disruption.consolidate_after) for p in record.recent_pools(claim.pool_name))
+        quiet_for = min((span or timedelta() for span in after), default=timedelta())
+        lately = (at for at in self._events.get(claim, ()) if at < seen_by)
+        if move.consolidates and any(record.now - at < quiet_for - _EVENTS_ARE_NOTED for at in lately):
+            self._busy[claim] = move
+
+    def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
+        claim = self.record.claim_on(pod.spec.node_name)
+        if claim is None or claim.move is None or self._busy.get(claim) is not claim.move or claim.deleted_at:
+            return
+        if pod.is_workload and pod.spec.restart_policy != "Always":
+            self.report(f"pod {pod.key} runs to completion, and was evicted from {claim} although that was busy")
+
+    def _note(self, pod: Pod) -> None:
+        if pod.is_workload and not pod.deleting and (claim := self.record.claim_on(pod.spec.node_name)):
+            events = self._events[claim]
+            events.append(self.record.now)
+            while len(events) > 1 and events[1] < self.record.known_until:
+                events.popleft()
+
+
+class DrainOrderChecker(Checker, promise="Does no harm"):
+    """Reports a critical pod that leaves early, and a wave that starts before the last has successors."""
+
+    def start(self) -> None:
+        self._evicted: dict[TrackedMove, deque[tuple[datetime, Pod]]] = defaultdict(deque)
+
+    def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
+        record = self.record
+        claim = record.claim_on(pod.spec.node_name)
+        if claim is None or not pod.is_workload or not record.runs(claim):
+            return
+        end = forced_end(claim.latest)
+        if pod.spec.priority_class_name in _CRITICAL and not (end and record.now >= end - grace(pod) - ROUNDING):
+            self._check_tier(pod, claim)
+        if claim.move and claim.deleted_at is None:
+            self._check_wave(pod, claim, claim.move)
+
+    def _check_tier(self, critical: Pod, claim: TrackedClaim) -> None:
+        record, now = self.record, self.record.now
+        began = min(claim.move.began if claim.move else claim.deleted_at or now, now - STALE)
+        for pod in record.pods_on(claim.node):
+            ordinary = pod.is_workload and pod.spec.priority_class_name not in _CRITICAL
+            stays = pod.pinned_node or tolerated(DISRUPTED_TAINT, pod.spec.tolerations)
+            goes_with_the_node = pod.controller is None and claim.deleted_at is None
+            overdue = pod.metadata.deletion_timestamp is not None and pod.metadata.deletion_timestamp <= now
+            if ordinary and not (stays or goes_with_the_node or overdue) and record.bound_at(pod) < began:
+                self.report(f"the critical pod {critical.key} was evicted before pod {pod.key} had stopped")
+                return
+
+    def _check_wave(self, pod: Pod, claim: TrackedClaim, move: TrackedMove) -> None:
+        record, earlier = self.record, self._evicted[move]
+        forced = not move.consolidates and claim.latest.spec.termination_grace_period is not None
+        if forced or setting(record.pool_of(claim), "on-drain-timeout") == "Force":
+            return
+        earlier.append((record.now, pod))
+        while earlier and earlier[0][0] < record.now - ONE_WAVE:
+            lost = earlier.popleft()[1]
+            if lost.metadata.uid in self.demand.wanting and self._is_missed(lost, [later for _, later in earlier]):
+                self.report(f"move {move.id} evicted pod {pod.key} while pod {lost.key} had no successor")
+                earlier.clear()
+
+    def _is_missed(self, lost: Pod, later: list[Pod]) -> bool:
+        owners = self.record.owners
+        if not isinstance(owner := owners.of(lost), ReplicaSet | StatefulSet):
+            return False
+        unchanged = owners.edited_at.get(owner.metadata.uid, LONG_AGO) < self.record.known_until
+        return unchanged and owners.want_back(lost, sum(owners.of(pod) is owner for pod in later))
+
+
+class TaintChecker(Checker, promise="Does no harm"):
+    """Reports a NoSchedule taint on a node that stays, and a fence with no evicted pod to steer."""
+
+    def start(self) -> None:
+        self._fenced_at: dict[str, datetime] = {}
+        self._uncertain: set[str] = set()  # by UID, evicted pods whose owners may or may not run them again
+        self._uncertain_until = LONG_AGO
+
+    def changed(self, change: ApiChange) -> None:
+        old, new = change.old, change.new
+        if isinstance(old, Pod) and new is None and old.metadata.uid in self._uncertain:
+            self._uncertain.remove(old.metadata.uid)
+            self._uncertain_until = self.record.now + STALE
+        if not isinstance(old, Node) or (isinstance(new, Node) and new.spec.taints == old.spec.taints):
+            return
+        if not (isinstance(new, Node) and among(FENCE_TAINT, new.spec.taints)):
+            self._check_fence(old.name)
+            self._fenced_at.pop(old.name, None)
+        elif not among(FENCE_TAINT, old.spec.taints) and change.author == CONTROLLER:
+            self._fenced_at[old.name] = self.record.now
+        if isinstance(new, Node) and change.author == CONTROLLER:
+            self._check_closing(old, new)
+
+    def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
+        if len(self.demand.displaced) == 1 and self.demand.wanting.get(pod.metadata.uid) in self.demand.displaced:
+            self._check_fences()  # they have stood idle until this eviction
+        claim = self.record.claim_on(pod.spec.node_name)
+        if claim and claim.move and pod.is_workload and pod.controller and not comes_back(pod):
+            self.review()
+            if pod.key in self.record.pods:
+                self._uncertain.add(pod.metadata.uid)
+            else:
+                self._uncertain_until = self.record.now + STALE
+
+    def review(self) -> None:
+        if not self.demand.displaced:
+            self._check_fences()
+
+    def _check_closing(self, old: Node, new: Node) -> None:
+        claim = self.record.claim_on(new.name)
+        if claim and (claim.leaving or claim.rolled_back_at >= self.record.known_until):
+            return
+        declared = claim.latest.spec.all_taints if claim else ()
+        for taint in new.spec.taints:
+            ours = taint.key.startswith(keys.OWN_PREFIX) or (claim and taint.key == keys.DISRUPTED)
+            if ours and taint.effect != PREFER_NO_SCHEDULE and not among(taint, (*old.spec.taints, *declared)):
+                self.report(f"node {new.name} is not going, and was given the taint {taint}")
+
+    def _check_fence(self, name: str) -> None:
+        if name in self._fenced_at and not self.demand.displaced and self._is_idle(name):
+            self._report_idle([name])
+
+    def _check_fences(self) -> None:
+        if idle := list(filter(self._is_idle, self._fenced_at)):
+            self._report_idle(idle)
+
+    def _is_idle(self, name: str) -> bool:
+        record = self.record
+        since = max(self._fenced_at[name], self.demand.all_bound_at, record.resumed_at, self._uncertain_until)
+        return record.deadlines_apply and not self._uncertain and record.now - since > STALE
+
+    def _report_idle(self, names: list[str]) -> None:
+        """Reports all the fences that stand together as one violation."""
+        self._fenced_at.clear()
+        self.report(f"node {names[0]} stayed fenced for over {format_duration(STALE)} with no evicted pod to steer")
+
+
+class ReplicaSpreadChecker(Checker, promise="Does no harm"):
+    """Reports fences that crowd a workload's new replicas onto one node, or into one zone."""
+
+    def start(self) -> None:
+        self._fenced: set[str] = set()
+        self._crowded: dict[tuple[str, str, str], list[Pod]] = defaultdict(list)  # by owner, topology key and domain
+
+    def changed(self, change: ApiChange) -> None:
+        if isinstance(node := change.new or change.old, Node):
+            fenced = change.new is not None and among(FENCE_TAINT, node.spec.taints)
+            (self._fenced.add if fenced else self._fenced.discard)(node.name)
+
+    def bound(self, pod: Pod, replica: TrackedReplica | None) -> None:
+        record = self.record
+        if not self._fenced or pod.spec.node_name in self._fenced or (replica and replica.move):
+            return
+        owner, host = pod.controller, record.nodes.get(pod.spec.node_name)
+        if not (owner and host and pod.is_workload and is_plain(pod)) or tolerated(FENCE_TAINT, pod.spec.tolerations):
+            return
+        for key, what in ((keys.HOSTNAME, "node"), (keys.ZONE, "zone")):
+            domain = host.metadata.labels.get(key, "")
+            others = [node for node in record.nodes.values() if node.metadata.labels.get(key, domain) != domain]
+            if any(self._fits(pod, node) for node in others if node.name not in self._fenced):
+                continue
+            if any(self._fits(pod, node) and not self._hosts(node, owner.uid) for node in others):
+                crowd = self._crowded[owner.uid, key, domain]
+                crowd[:] = [*(other for other in crowd if other.key in record.pods), pod]
+                if len(crowd) == TOO_MANY_TOGETHER:
+                    replicas = f"{TOO_MANY_TOGETHER} replicas of {owner.kind} {pod.metadata.namespace}/{owner.name}"
+                    self.report(f"{replicas} went to {what} {domain}, since every other with room was fenced")
+                return
+
+    def _hosts(self, node: Node, owner_uid: str) -> bool:
+        return any(pod.controller and pod.controller.uid == owner_uid for pod in self.record.pods_on(node))
+
+    def _fits(self, pod: Pod, node: Node) -> bool:
+        if not selects_node(pod, node) or not tolerates_node(pod.spec, node):
+            return False
+        load = Counter(asked := requests_of(pod.spec))
+        for other in self.record.pods_on(node):
+            if any(_matches(term, other, pod) for term in other.spec.affinity.pod_anti_affinity.required):
+                return False
+            load.update({} if other.finished else requests_of(other.spec))
+        room = readable_resources(node.status.allocatable)
+        return all(load[resource] <= room.get(resource, 0) for resource in asked)
+
+
+class PodAffinityChecker(Checker, promise="Does no harm"):
+    """Reports a move that takes the last pod that another requires out of a domain it cannot leave."""
+
+    def start(self) -> None:
+        self._dependants: dict[str, Pod] = {}
+
+    def changed(self, change: ApiChange) -> None:
+        if isinstance(pod := change.new or change.old, Pod) and pod.spec.affinity.pod_affinity.required:
+            self._dependants.pop(pod.key, None)
+            if change.new and pod.spec.node_name and not (pod.deleting or pod.finished):
+                self._dependants[pod.key] = pod
+
+    def bound(self, pod: Pod, replica: TrackedReplica | None) -> None:
+        record = self.record
+        if not (self._dependants and replica and (move := replica.move) and (left := replica.left)):
+            return
+        forced = not move.consolidates and any(
+            record.by_uid[uid].latest.spec.termination_grace_period is not None for uid in move.sources
+        )
+        if forced or record.input_at >= move.began:
+            return
+        for dependant in self._dependants.values():
+            for term, domain in self._pinned_terms(dependant):
+                was_here = left.metadata.labels.get(term.topology_key) == domain
+                if was_here and _matches(term, dependant, pod) and not self._is_met(dependant, term, domain):
+                    requires = f"pod {dependant.key} requires it there and cannot follow"
+                    self.report(f"move {move.id} took pod {pod.key} out of {domain}, though {requires}")
+
+    def _pinned_terms(self, pod: Pod) -> Iterator[tuple[PodAffinityTerm, str]]:
+        """Yields the pod's affinity terms whose domain a selector or a volume keeps it in."""
+        record, node = self.record, self.record.nodes.get(pod.spec.node_name)
+        for term in pod.spec.affinity.pod_affinity.required:
+            key = term.topology_key
+            if node and (domain := node.metadata.labels.get(key)) and not _matches(term, pod, pod):
+                claims = (volume.persistent_volume_claim for volume in pod.spec.volumes)
+                names = (f"{pod.metadata.namespace}/{claim.claim_name}" for claim in claims if claim)
+                if key in pod.spec.node_selector or any(record.domains_of(name, key) == {domain} for name in names):
+                    yield term, domain
+
+    def _is_met(self, dependant: Pod, term: PodAffinityTerm, domain: str) -> bool:
+        """Whether the term is met in the domain, or may yet be by a pod that has no node."""
+        record = self.record
+        if any(_matches(term, dependant, replica.pod) for replica in self.demand.displaced):
+            return True
+        required = (pod for pod in record.pods.values() if not pod.finished and _matches(term, dependant, pod))
+        hosts = (record.nodes.get(pod.spec.node_name) for pod in required if not pod.deleting)
+        return any(node is None or node.metadata.labels.get(term.topology_key) == domain for node in hosts)
+
+
+def _matches(term: PodAffinityTerm, holder: Pod, other: Pod) -> bool:
+    """Whether the holder's term selects the other pod. A namespace selector is taken to select all."""
+    namespaces = term.namespaces or (holder.metadata.namespace,)
+    within = term.namespace_selector is not None or other.metadata.namespace in namespaces
+    return within and term.label_selector is not None and term.label_selector.matches(other.metadata.labels)

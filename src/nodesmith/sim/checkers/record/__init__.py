@@ -1,0 +1,1 @@
+"""What the checkers know of the cluster, and their own reading of its rules."""
