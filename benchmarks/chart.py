@@ -1,10 +1,10 @@
-"""Draws docs/bills.svg from the table of bills in docs/performance.md: `python benchmarks/chart.py`."""
+"""Draws bills.svg from the table in docs/reference/performance.md: `python benchmarks/chart.py`."""
 
 import re
 from html import escape
 from pathlib import Path
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parent.parent / "docs" / "reference"
 BILL = r" ([\d,.]+) \((\d+)\) \|"
 ROW = re.compile(rf"^\| (.+?) \| (\d) \| (\w+) \| ([\d,.]+) \|{BILL}{BILL}", re.MULTILINE)
 COLOURS = {"Karpenter": "#9aa3ad", "nodesmith": "#1f6feb"}

@@ -99,7 +99,7 @@ serviceMonitor:
   sampleLimit: null
 
 prometheusRule:
-  # The alerts of docs/runbook.md. Needs the Prometheus Operator's CRDs.
+  # The alerts of docs/guides/runbook.md. Needs the Prometheus Operator's CRDs.
   enabled: false
   additionalLabels: {}
 

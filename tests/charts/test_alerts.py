@@ -24,10 +24,10 @@ def test_each_alert_fires_when_it_should_and_not_before():
 
 
 def test_each_alert_has_a_section_in_the_runbook_and_uses_metrics_that_are_served():
-    runbook, metrics = (DOCS / "runbook.md").read_text(), (DOCS / "metrics.md").read_text()
+    runbook, metrics = (DOCS / "guides/runbook.md").read_text(), (DOCS / "reference/metrics.md").read_text()
     assert re.findall(r"^## (\w+)", runbook, re.MULTILINE) == [rule["alert"] for rule in ALERTS]
     for rule in ALERTS:
-        assert rule["annotations"]["runbook"].endswith(f"#{rule['alert'].lower()}")
+        assert rule["annotations"]["runbook"] == f"docs/guides/runbook.md#{rule['alert'].lower()}"
         assert all(f"`{name}`" in metrics for name in re.findall(r"(?:nodesmith|karpenter)_\w+", rule["expr"]))
 
 

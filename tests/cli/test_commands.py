@@ -175,6 +175,6 @@ def test_a_port_in_use_is_one_line(nodesmith, tmp_path):
 
 
 def test_the_manual_names_every_flag():
-    manual = (Path(__file__).parents[2] / "docs" / "running.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/flags.md").read_text()
     flags = {param.opts[0] for param in typer.main.get_command(app).commands["run"].params}
     assert set(re.findall(r"`(--(?!flag)[a-z-]+)`", manual)) == flags

@@ -179,7 +179,7 @@ def test_the_examples_in_the_help_work(nodesmith, monkeypatch, example):
 
 def test_the_manual_shows_real_output(nodesmith, monkeypatch):
     monkeypatch.chdir(ROOT)
-    sessions = re.findall(r"```\n\$ nodesmith (.*?)\n(.*?)```", (ROOT / "docs" / "plan.md").read_text(), re.DOTALL)
+    sessions = re.findall(r"```\n\$ nodesmith (.*?)\n(.*?)```", (ROOT / "docs/guides/ask.md").read_text(), re.DOTALL)
     assert sessions
     for command, shown in sessions:
         out = nodesmith(*shlex.split(command))[1]

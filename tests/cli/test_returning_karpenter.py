@@ -68,7 +68,7 @@ def test_it_waits_in_any_namespace_until_the_hand_back(plane, start, karpenters,
     both = karpenters("kube-system", "default")
     assert nodesmith(plane, "pause", "--note=drill").returncode == 0
     assert eventually(lambda: plane.kubectl("get", "nodepool/default", PAUSE)).endswith(": drill")
-    columns = re.search(r"'(custom-columns=.*)'", MANUAL.with_name("on-call.md").read_text())[1]
+    columns = re.search(r"'(custom-columns=.*)'", (MANUAL.parents[1] / "guides/on-call.md").read_text())[1]
     assert "drill" in plane.kubectl("get", "nodepools", "-o", columns)
 
     assert leader.stop() == (0, "stopped")

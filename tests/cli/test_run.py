@@ -14,7 +14,7 @@ from tests.support.kube.mock_api import write_kubeconfig
 from tests.support.processes.controller_process import acting_as, eventually
 
 LEASE = ("-n", "kube-system", "lease/karpenter-leader-election")
-MANUAL = Path(__file__).parents[2] / "docs" / "running.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/permissions.md"
 CLAIM = {
     "apiVersion": "karpenter.sh/v1",
     "kind": "NodeClaim",

@@ -6,7 +6,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A node was bought for a pod that a consolidation had displaced.
-          runbook: docs/runbook.md#nodesmithrebuys
+          runbook: docs/guides/runbook.md#nodesmithrebuys
       - alert: NodesmithRollbacks
         # A counter that appears for the first time has no increase, so new series are added whole.
         expr: >-
@@ -18,13 +18,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Moves keep being rolled back, with the cause {{ $labels.cause }}.
-          runbook: docs/runbook.md#nodesmithrollbacks
+          runbook: docs/guides/runbook.md#nodesmithrollbacks
       - alert: NodesmithRollHalted
         expr: max by (nodepool) (nodesmith_roll_halted) == 1
         labels: {severity: critical}
         annotations:
           summary: Pods fail on the new nodes of nodepool {{ $labels.nodepool }}, so its roll has halted.
-          runbook: docs/runbook.md#nodesmithrollhalted
+          runbook: docs/guides/runbook.md#nodesmithrollhalted
       - alert: NodesmithNodesHeld
         expr: >-
           max by (nodepool, code) (max_over_time(
@@ -34,7 +34,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: For a day, {{ $labels.code }} has held nodes of nodepool {{ $labels.nodepool }}.
-          runbook: docs/runbook.md#nodesmithnodesheld
+          runbook: docs/guides/runbook.md#nodesmithnodesheld
       - alert: NodesmithPodsWaiting
         # A scrape that adds the controller's own namespace renames the pod's to exported_namespace.
         expr: >-
@@ -44,18 +44,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pods in {{ $labels.namespace }} have waited for a node for over 15 minutes.
-          runbook: docs/runbook.md#nodesmithpodswaiting
+          runbook: docs/guides/runbook.md#nodesmithpodswaiting
       - alert: NodesmithPauseForgotten
         expr: time() - min by (nodepool) (nodesmith_pause_start_timestamp_seconds) > 12 * 3600
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: Disruption has been paused for over 12 hours, or the switch cannot be read.
-          runbook: docs/runbook.md#nodesmithpauseforgotten
+          runbook: docs/guides/runbook.md#nodesmithpauseforgotten
       - alert: NodesmithKarpenterRuns
         expr: max(nodesmith_karpenter_leads) > 0 or max(nodesmith_karpenter_pods) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: Karpenter is running beside nodesmith.
-          runbook: docs/runbook.md#nodesmithkarpenterruns
+          runbook: docs/guides/runbook.md#nodesmithkarpenterruns

@@ -312,5 +312,6 @@ def test_a_pod_of_a_large_dump_is_reported_at_a_pool(check, monkeypatch):
 
 
 def test_the_manual_lists_every_code():
-    rows = re.findall(r"^\| `(\w+)` \| (error|warning|notice) \|", (ROOT / "docs/lint.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/reference/lint.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \| (error|warning|notice) \|", page, re.MULTILINE)
     assert dict(rows) == SEVERITIES
