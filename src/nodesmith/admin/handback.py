@@ -31,6 +31,8 @@ CLASS_KINDS = (EC2_NODE_CLASS, kinds.KWOK_NODE_CLASS)
 
 @dataclass(frozen=True)
 class MarkRemoval:
+    """A patch that removes some of our marks from an object, with their names."""
+
     marks: list[str]
     patch: Json
     status: bool = False
@@ -38,6 +40,8 @@ class MarkRemoval:
 
 @dataclass(frozen=True)
 class CleanedObject:
+    """An object's name, and the marks that were removed from it."""
+
     object: str
     marks: list[str]
 
@@ -79,15 +83,17 @@ async def release_lease(api: KubeApi, stale: Lease) -> None:
 
 
 class MarkRemover:
+    """Removes nodesmith's taints, labels, conditions and annotations from a cluster."""
+
     def __init__(self, api: KubeApi, *, dry_run: bool = False, karpenter_is_live: bool = False) -> None:
-        """A live Karpenter clears the taint and condition that both use, and may have set them itself."""
+        # A live Karpenter clears the taint and condition that both use, and may have set them itself.
         self._api, self._dry_run, self._undoes_shared_marks = api, dry_run, not karpenter_is_live
         self._claims: list[NodeClaim] = []
         self._pools: list[NodePool] = []
         self._pauses: PauseConfigMap | None = None
 
     async def run(self) -> AsyncIterator[CleanedObject]:
-        """Raises ApiError. A move's annotation goes last, so a second run finishes what the first began."""
+        """Removes all marks, a move's annotation last so that a second run can finish. Raises ApiError."""
         moving = await self._read()
         with suppress(Refused):  # it only serves a notice
             self._pauses = await read_pauses(self._api)
@@ -107,7 +113,7 @@ class MarkRemover:
                         yield cleaned
 
     async def make_way(self) -> AsyncIterator[CleanedObject]:
-        """For a Karpenter that took control unasked: removes only the marks that do harm, and none of a canary's."""
+        """Removes only the marks that harm a Karpenter that took control unasked, and none of a canary's."""
         moving = await self._read()
         canary_ids = {claim.status.provider_id for claim in self._claims if claim.class_ref.group == kinds.CANARY_GROUP}
         for node in (await self._api.list(NODE)).items:
@@ -119,13 +125,13 @@ class MarkRemover:
                 yield cleaned
 
     async def _read(self) -> set[str]:
-        """Gives the provider IDs of the nodes in half-done moves."""
+        """Lists the claims and pools, and returns the provider IDs of the nodes in half-done moves."""
         self._claims = list((await self._api.list(NODE_CLAIM)).items)
         self._pools = list((await self._api.list(NODE_POOL)).items)
         return {claim.status.provider_id for claim in self._claims if _is_half_moved(claim)} - {""}
 
     def notices(self, now: datetime) -> Iterator[str]:
-        """After `run`: what Karpenter will not take up where nodesmith left off."""
+        """What Karpenter will not take up where nodesmith left off. Call it after `run`."""
         for claim in self._claims:
             if claim.class_ref.group == kinds.CANARY_GROUP:
                 yield f"nodeclaim {claim.name} is a canary's, which Karpenter ignores: delete it while the canary runs"
@@ -183,7 +189,7 @@ def _without_conditions(obj: NodeClaim | NodePool, *types: str) -> MarkRemoval:
 
 
 def _is_half_moved(claim: NodeClaim) -> bool:
-    """A deleted claim cannot return to service, and Karpenter finishes its termination."""
+    """Whether a move on the claim can be undone. Karpenter finishes the termination of a deleted one."""
     return keys.MOVE in claim.metadata.annotations and not claim.deleting
 
 

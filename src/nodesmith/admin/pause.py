@@ -84,7 +84,7 @@ async def _pools(api: HttpApi, name: str | None, *, may_be_gone: bool = False) -
 
 
 async def _whoami(api: HttpApi) -> str:
-    """A pause must not fail for want of a name."""
+    """The user's name, if the server says it. A pause must not fail for want of one."""
     review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
     try:
         reply = await api.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
@@ -94,7 +94,7 @@ async def _whoami(api: HttpApi) -> str:
 
 
 async def set_pause(api: KubeApi, pool: str, pause: Pause) -> Reason | None:
-    """No pool means all of them. Other entries stay, whoever writes them meanwhile. Returns the pause it replaces."""
+    """Stores a pause of a pool, or of all, and returns the one that it replaces. Other entries stay."""
     key, entry = scope_of(pool), with_entry(pool, pause)
     try:
         config_map = await read_pauses(api)
@@ -118,7 +118,7 @@ async def read_pauses(api: KubeApi) -> PauseConfigMap | None:
 
 
 async def clear_pauses(api: KubeApi, pool: str, now: datetime) -> list[str]:
-    """With no pool, every pool's own pause goes too. Returns the keys of the entries that were in force."""
+    """Ends a pool's pause, or with no pool every pause. Returns the keys of the entries that were in force."""
     entries = config_map.data if (config_map := await read_pauses(api)) else {}
     cleared = [key for key in entries if not pool or key == scope_of(pool)]
     if cleared:
@@ -127,14 +127,14 @@ async def clear_pauses(api: KubeApi, pool: str, now: datetime) -> list[str]:
 
 
 async def restart_roll(api: KubeApi, pool: NodePool) -> bool:
-    """Returns whether it was halted."""
+    """Restarts a pool's roll, and returns whether it was halted."""
     if halted := halt_of(pool) is not None:
         await api.patch(NODE_POOL, pool.name, {"metadata": {"annotations": {keys.ROLL: None}}})
     return halted
 
 
 async def why_ignored(api: KubeApi, pool: NodePool | None, pause: Pause) -> str:
-    """Why nothing will, if so. No pool means all of them, which a canary alone does not cover. Raises ApiError."""
+    """Why no controller will honour the pause, if so. A canary alone does not cover all pools. Raises ApiError."""
     canary = pool is not None and _is_canary_pool(pool)
     try:
         live = await _leaders(api, canary)

@@ -1,1 +1,1 @@
-"""Commands and wiring."""
+"""The command line: its commands, their options, and the wiring of the controller's process."""

@@ -19,7 +19,7 @@ _LEVELS = {"warning": "WARN", "exception": "ERROR", "critical": "ERROR"}
 
 @contextmanager
 def json_logger(level: str, paths: str, error_paths: str) -> Iterator[FilteringBoundLogger]:
-    """Libraries' warnings go to it as well. Paths are `stdout`, `stderr` or files, joined by commas."""
+    """A JSON logger, for libraries' warnings too. Paths are `stdout`, `stderr` or files, joined by commas."""
     with ExitStack() as stack:
         outputs = _Outputs(_open(paths, "log-output-paths", stack), _open(error_paths, "log-error-output-paths", stack))
         log: FilteringBoundLogger = structlog.wrap_logger(
@@ -64,7 +64,7 @@ def _render(_: object, method: str, event: EventDict) -> bytes:
 
 
 class _Outputs:
-    """A log that cannot be written must not stop the controller."""
+    """Writes each line to every file. A log that cannot be written must not stop the controller."""
 
     def __init__(self, files: list[BinaryIO], error_files: list[BinaryIO]) -> None:
         self._files, self._error_files = files, error_files

@@ -16,13 +16,15 @@ ListPods = Callable[[Mapping[str, str]], Awaitable[Listing[Pod]]]
 
 
 class BoundPodReader:
+    """Lists the pods on single nodes, in batches."""
+
     def __init__(self, all_pages: ListPods, first_page: ListPods) -> None:
         self._all_pages, self._first_page = all_pages, first_page
         self._turn = asyncio.Lock()
         self._next: tuple[dict[str, list[Pod]], asyncio.Task[None]] | None = None
 
     async def on(self, node_name: str) -> Sequence[Pod]:
-        """From a read that begins after this call."""
+        """A node's pods, from a read that begins after this call."""
         if self._next is None:
             batch: dict[str, list[Pod]] = {}
             self._next = batch, asyncio.create_task(self._fill(batch))

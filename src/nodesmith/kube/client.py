@@ -66,7 +66,7 @@ def collection_of(kind: Kind[Object]) -> str:
 
 
 def selection_of(kind: Kind[Object]) -> dict[str, str]:
-    """With this selector, a role may grant just that name."""
+    """The field selector for a kind of which one object is read. With it, a role may grant just that name."""
     return {"fieldSelector": f"metadata.name={kind.only.rpartition('/')[2]}"} if kind.only else {}
 
 
@@ -77,6 +77,8 @@ def _object_path(kind: Kind[Object], key: str, subresource: str = "") -> str:
 
 
 class HttpApi:
+    """The client of a real API server."""
+
     def __init__(self, transport: Transport, decoder: ObjectDecoder) -> None:
         self._transport, self._decoder = transport, decoder
         self._bound_pods = BoundPodReader(partial(self._list, POD), self._first_page_of_pods)
@@ -141,7 +143,7 @@ class HttpApi:
         await self._send("POST", _object_path(POD, pod.key, "eviction"), eviction)
 
     async def minor_version(self) -> str:
-        """Such as `1.34`, without the `+` that EKS adds."""
+        """The server's version, such as `1.34`, without the `+` that EKS adds."""
         found = decode_envelope(await self._send("GET", "/version"), _Version)
         return f"{found.major}.{found.minor.rstrip('+')}"
 

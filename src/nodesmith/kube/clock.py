@@ -5,9 +5,13 @@ from typing import Protocol
 
 
 class Clock(Protocol):
+    """A source of the current time."""
+
     def now(self) -> datetime: ...
 
 
 class SystemClock:
+    """The machine's own clock, in UTC."""
+
     def now(self) -> datetime:
         return datetime.now(UTC)

@@ -28,6 +28,8 @@ PAUSE_SECONDS = 2.0  # between tries that don't help, so that a burst of request
 
 
 class ExecCredentialStatus(Record, frozen=True):
+    """The token or certificate that an exec plugin issued."""
+
     token: str = ""
     client_certificate_data: str = ""
     client_key_data: str = ""
@@ -39,7 +41,7 @@ class _Output(Record, frozen=True):
 
 
 async def run_plugin(plugin: ExecConfig, cluster: KubeconfigCluster) -> ExecCredentialStatus:
-    """Raises KubeconfigError."""
+    """Runs a credential plugin, such as `aws eks get-token`. Raises KubeconfigError."""
     try:
         issued = msgspec.json.decode(await _plugin_output(plugin, cluster), type=_Output).status
     except msgspec.DecodeError as error:
@@ -89,12 +91,14 @@ def _plugin_failure(plugin: ExecConfig, problem: str) -> KubeconfigError:
 
 @dataclass(frozen=True)
 class ClientIdentity:
+    """The headers and TLS context that authenticate a request."""
+
     headers: tuple[tuple[str, str], ...]
     tls: ssl.SSLContext
 
 
 class Credentials:
-    """Call `load` before anything else."""
+    """The client's credentials, renewed as they expire. Call `load` before anything else."""
 
     _identity: ClientIdentity
 
@@ -107,7 +111,7 @@ class Credentials:
         self._tls: dict[tuple[bytes, bytes, bytes], ssl.SSLContext] = {}
 
     async def load(self) -> None:
-        """Raises KubeconfigError."""
+        """Reads the kubeconfig and signs in. Raises KubeconfigError."""
         # The context is the one that we started with: `kubectl config use-context` must not move a running controller.
         target = find_target(self._kubeconfig, self.target.context)
         if target.cluster.server != self.target.cluster.server:
@@ -119,7 +123,7 @@ class Credentials:
         self._renew_at = asyncio.get_running_loop().time() + seconds
 
     def current(self) -> ClientIdentity:
-        """Renewal runs in the background, so a slow plugin holds up no request that the old identity can make."""
+        """The identity to use now. It is renewed in the background, so a slow plugin holds up no request."""
         if asyncio.get_running_loop().time() >= self._renew_at:
             self._renew()
         return self._identity

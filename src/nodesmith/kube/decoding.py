@@ -23,7 +23,7 @@ _Type = TypeVar("_Type")
 
 
 class UnreadableObject(ApiError):
-    """The object is too damaged to use."""
+    """The error for an object that is too damaged to use."""
 
     def __init__(self, message: str, remains: Object) -> None:
         super().__init__(message, 200)
@@ -43,11 +43,13 @@ def decode_envelope(data: bytes | msgspec.Raw, type_: type[_Type]) -> _Type:
 
 
 class ObjectDecoder:
+    """Decodes the API server's objects, and salvages what it can of a damaged one."""
+
     def __init__(self, log: FilteringBoundLogger) -> None:
         self._log, self._pod_parts = log, PodInterner()
 
     def decode(self, kind: Kind[T], data: bytes | msgspec.Raw) -> T:
-        """Raises Unreadable, or ApiError if this is no object at all."""
+        """Decodes one object. Raises UnreadableObject, or ApiError if this is no object at all."""
         try:
             if issubclass(kind.type, NodeSource):
                 return cast(T, read_object(kind.type, _decoder(dict).decode(data)))
@@ -59,7 +61,7 @@ class ObjectDecoder:
         return cast(T, lean_job(obj) if isinstance(obj, Job) else obj)
 
     def _salvage(self, kind: Kind[T], fields: Json, problem: str) -> Object:
-        """What stands for a machine, or runs on one, must stay in view. A rule with a part missing must not apply."""
+        """Keeps the readable part of a node, claim or bound pod. A rule with a part missing must not apply."""
         obj = _readable_part(kind, fields)
         log = self._log.bind(kind=kind.name, object=obj.key, error=problem)
         if isinstance(obj, Pod) and obj.spec.node_name:

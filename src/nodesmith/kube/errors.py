@@ -2,4 +2,4 @@
 
 
 class KubeconfigError(Exception):
-    """Its message is one clear line for the user. Commands print it and exit with status 2."""
+    """Unusable credentials or kubeconfig. Commands print its one line, and exit with status 2."""

@@ -1,4 +1,4 @@
-"""An API that refuses writes while there is an objection to them."""
+"""An API that refuses writes in a dry run, or without the Lease."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 
@@ -9,8 +9,9 @@ from nodesmith.kube.port import KubeApi, Listing, Refused, WatchEvent
 
 
 class WriteGuard:
+    """A wrapper of the API that refuses each write for which `write_blocker` gives a reason."""
+
     def __init__(self, api: KubeApi, write_blocker: Callable[[], str]) -> None:
-        """`write_blocker` is asked before each write, and answers with nothing to allow it."""
         self._api, self._write_blocker = api, write_blocker
 
     async def list(self, kind: Kind[T]) -> Listing[T]:

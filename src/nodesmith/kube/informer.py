@@ -97,7 +97,7 @@ class _Informer(Generic[T]):
         return listing
 
     async def _do_without_jobs(self, error: ApiError) -> None:
-        """An older role lacks the right. A pod whose Job is unknown is taken to have no retry left."""
+        """Goes on without Jobs, which an older role may not watch. Each Job's pod is taken to have no retry left."""
         if not self._forbidden:
             self._log.warning(
                 "not allowed to watch Jobs, so every pod of a Job holds its node against consolidation",
@@ -109,7 +109,7 @@ class _Informer(Generic[T]):
         await asyncio.sleep(LONGEST_RETRY_SECONDS)
 
     async def _count_as_paused(self, error: ApiError) -> None:
-        """Launches must go on, so this kind does not stop everything as the others do."""
+        """Treats an unreadable pause ConfigMap as a pause. Unlike with other kinds, launches go on."""
         self._store.assume(PAUSE_CONFIG_MAP, denied(str(error)))
         self._version, self._complained = None, True
         await asyncio.sleep(LONGEST_RETRY_SECONDS)
@@ -138,7 +138,7 @@ class _Informer(Generic[T]):
 
 
 class WarmStandby:
-    """It has a store of its own, so no controller and no gauge sees anything before its time."""
+    """A standby replica's own watch cache, which spares it a long list when it takes over. No controller sees it."""
 
     def __init__(
         self, api: KubeApi, class_kind: Kind[Object], more_kinds: Iterable[Kind[Object]], log: FilteringBoundLogger
@@ -150,7 +150,7 @@ class WarmStandby:
         self._watches = {kind: asyncio.create_task(keep_current(api, store, kind, log)) for kind in warm}
 
     async def stop(self) -> WarmListings:
-        """Gives away what it has of each kind whose watch was up."""
+        """Stops the watches, and returns the objects of each kind whose watch was up."""
         store, watches, self._store, self._watches = self._store, self._watches, None, {}
         listings = {kind: listing for kind in watches if store and (listing := store.listing(kind))}
         for watch in watches.values():

@@ -19,11 +19,15 @@ _Part = TypeVar("_Part")
 
 
 class KubeconfigExtension(Struct, frozen=True):
+    """An extension of a kubeconfig's cluster."""
+
     name: str = ""
     extension: Any = None
 
 
 class KubeconfigCluster(Struct, frozen=True, rename="kebab", omit_defaults=True):
+    """A kubeconfig's cluster: its server, and how that is trusted and reached."""
+
     server: str = ""
     certificate_authority: str = ""
     certificate_authority_data: str = ""
@@ -34,11 +38,15 @@ class KubeconfigCluster(Struct, frozen=True, rename="kebab", omit_defaults=True)
 
 
 class ExecEnvVar(Struct, frozen=True):
+    """An environment variable for an exec plugin."""
+
     name: str
     value: str = ""
 
 
 class ExecConfig(Struct, frozen=True, rename="camel"):
+    """How a kubeconfig's credential plugin is run."""
+
     command: str
     api_version: str
     args: tuple[str, ...] = ()
@@ -48,6 +56,8 @@ class ExecConfig(Struct, frozen=True, rename="camel"):
 
 
 class KubeconfigUser(Struct, frozen=True, rename="kebab"):
+    """A kubeconfig's user: its credentials, and whom it impersonates."""
+
     token: str = ""
     token_file: str = field(default="", name="tokenFile")
     client_certificate: str = ""
@@ -66,7 +76,7 @@ class _Context(Struct, frozen=True):
 
 
 class _Entry(Struct, frozen=True):
-    """Only the entries in use are checked, so that a fault in another cluster's does no harm."""
+    """A named entry, unchecked until it is used, so that a fault in another cluster's does no harm."""
 
     name: str = ""
     cluster: dict[str, Any] = field(default_factory=dict)
@@ -83,6 +93,8 @@ class _File(Struct, frozen=True, rename="kebab"):
 
 @dataclass(frozen=True)
 class ConnectionConfig:
+    """The cluster to talk to, and the user to be there."""
+
     source: str
     """Where this came from, for messages."""
     cluster: KubeconfigCluster
@@ -102,7 +114,7 @@ def own_namespace() -> str:
 
 
 def find_target(kubeconfig: Path | None, context: str | None) -> ConnectionConfig:
-    """Raises KubeconfigError."""
+    """The cluster and user that the flags and the environment choose. Raises KubeconfigError."""
     if kubeconfig is not None:
         return _choose({path: _read(path) for path in [kubeconfig.expanduser()]}, context)
     named = [Path(part).expanduser() for part in os.environ.get("KUBECONFIG", "").split(os.pathsep) if part]
@@ -149,7 +161,7 @@ def _convert(value: Any, type_: type[_Part], where: str) -> _Part:
 
 
 def _choose(files: dict[Path, _File], name: str | None) -> ConnectionConfig:
-    """The first file to set a value or name an entry wins."""
+    """Resolves a context across the files. The first to set a value or name an entry wins."""
     source = f"kubeconfig {os.pathsep.join(map(str, files))}"
     name = name or next((file.current_context for file in files.values() if file.current_context), None)
     if not name:

@@ -36,7 +36,7 @@ CANARY_SIGNATURE = f"{SIGNATURE}canary-"
 
 
 class LeaseSpec(Record, frozen=True):
-    """It has every field, since a Lease is replaced whole."""
+    """A Lease's spec. It has every field, since a Lease is replaced whole."""
 
     holder_identity: str = ""
     lease_duration_seconds: int = LEASE_SECONDS
@@ -61,6 +61,8 @@ class LeaseSpec(Record, frozen=True):
 
 
 class Lease(Object, frozen=True):
+    """A coordination.k8s.io Lease."""
+
     spec: LeaseSpec = LeaseSpec()
 
 
@@ -68,17 +70,19 @@ LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases", Lease, namespaced=True
 
 
 class LeaseApi(KubeApi, Protocol):
+    """The Kubernetes API, with the update that leader election needs."""
+
     async def update(self, kind: Kind[T], key: str, body: Json) -> T:
         """Replaces the object, provided that it still has the body's `metadata.resourceVersion`."""
 
 
 class LeadershipLost(Exception):
-    pass
+    """The error that ends the leader's work when it has lost the Lease, or found a rival."""
 
 
 @dataclass(frozen=True)
 class RivalController:
-    """Another controller of the same pools."""
+    """Another autoscaler that manages the same pools."""
 
     holder: str
     lease: str
@@ -86,7 +90,7 @@ class RivalController:
 
 
 class RivalSource(Protocol):
-    """What deals with the rivals that our own Lease does not hold back."""
+    """What leader election needs in order to find, and keep out, controllers under other Leases."""
 
     async def live(self) -> RivalController | None: ...
 
@@ -99,6 +103,8 @@ def held_by(identity: str, clock: Clock) -> Json:
 
 
 class LeaderElection:
+    """One replica's part in the election: it takes the Lease, renews it and reserves it at the end."""
+
     def __init__(
         self,
         api: LeaseApi,
@@ -109,7 +115,7 @@ class LeaderElection:
         rivals: RivalSource,
         make_way: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`identity` has the SIGNATURE. `make_way` is called whenever Karpenter is found to have taken control."""
+        """Takes an `identity` with the SIGNATURE. `make_way` is called whenever Karpenter has taken control."""
         self._api, self._clock, self._key, self._identity = api, clock, key, identity
         self._log = log.bind(lease=key)
         self._rivals, self._make_way = rivals, make_way
@@ -123,7 +129,7 @@ class LeaderElection:
 
     @property
     def karpenter_leads(self) -> bool:
-        """As far as we know."""
+        """Whether Karpenter is in control, as far as we know."""
         other = self._rival or self._seen
         return bool(other and other.holder and SIGNATURE not in other.holder)
 
@@ -160,7 +166,7 @@ class LeaderElection:
             await self._release()
 
     async def _acquire(self) -> float:
-        """The time from which the lease is ours."""
+        """Waits for the lease, and returns the time from which it is ours."""
         loop, patience = asyncio.get_running_loop(), LEASE_SECONDS + 2 * ATTEMPT_SECONDS
         make_way_at = loop.time() + patience  # the Lease of a dead Karpenter runs out before that
         while True:
@@ -183,7 +189,7 @@ class LeaderElection:
         return True
 
     def _until_next_try(self) -> float:
-        """A dead leader's lease is tried as it runs out, and not at the next round."""
+        """The seconds until the next try. A dead leader's lease is tried as it runs out."""
         ends = self._seen_at + self._seen.lasts if self._seen else 0
         left = ends - asyncio.get_running_loop().time()
         return left + 0.01 if 0 < left < RETRY_SECONDS else RETRY_SECONDS
@@ -206,7 +212,7 @@ class LeaderElection:
         return False
 
     async def _watch_for_rivals(self) -> None:
-        """Karpenter does not look for us, so it is we who must give way."""
+        """Ends our leadership once a rival is live. Karpenter does not look for us, so we must give way."""
         while True:
             await asyncio.sleep(RETRY_SECONDS)
             with suppress(ApiError):  # the renewals report an API server that is out of reach
@@ -258,7 +264,7 @@ class LeaderElection:
         return True
 
     def _held_by_another(self, spec: LeaseSpec) -> bool:
-        """Expiry counts from when we saw the record change, so the holder's clock does not matter."""
+        """Whether another holds it. Expiry counts from when we saw it change, whatever the holder's clock says."""
         now, holder = asyncio.get_running_loop().time(), spec.holder
         another = holder not in ("", self._identity)
         if another and (self._seen is None or self._seen.holder != holder):
@@ -279,7 +285,7 @@ class LeaderElection:
         return spec | {"acquireTime": spec["renewTime"], "leaseTransitions": transitions}
 
     async def _write(self, lease: Lease, spec: Json) -> Lease:
-        """The API server gives its leader-election priority to an update, and not to a patch."""
+        """Writes the Lease, by an update if allowed: the API server gives a patch no leader-election priority."""
         body = msgspec.to_builtins(lease)
         try:
             return await self._api.update(LEASE, self._key, body | {"spec": body.get("spec", {}) | spec})
@@ -307,7 +313,7 @@ def is_canary_lease(lease: Lease) -> bool:
 
 
 async def controller_leases(api: KubeApi) -> list[Lease]:
-    """Those of any nodesmith or Karpenter, in any namespace. Raises ApiError."""
+    """The Leases of any nodesmith or Karpenter, in any namespace. Raises ApiError."""
     return [
         lease for lease in (await api.list(LEASE)).items if lease.spec.is_nodesmiths or lease.name == KARPENTER_LEASE
     ]

@@ -26,11 +26,11 @@ class Refused(ApiError):
 
 
 class NotFound(Refused):
-    pass
+    """The object, or its kind, does not exist."""
 
 
 class AlreadyExists(Refused):
-    pass
+    """An object of that name exists already."""
 
 
 class Conflict(Refused):
@@ -47,19 +47,23 @@ class EvictionBlocked(Refused):
 
 @dataclass(frozen=True)
 class Listing(Generic[T]):
+    """The objects of one list, with its resourceVersion."""
+
     items: Sequence[T]
     version: str
 
 
 @dataclass(frozen=True)
 class WatchEvent(Generic[T]):
+    """One change that a watch reports."""
+
     type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK"]
     object: T
     """For a bookmark, only its resourceVersion is set."""
 
 
 class KubeApi(Protocol):
-    """A `key` is `namespace/name`, or the name alone for a kind outside namespaces."""
+    """The Kubernetes API. A `key` is `namespace/name`, or the name alone for a kind outside namespaces."""
 
     async def list(self, kind: Kind[T]) -> Listing[T]:
         """Every object of the kind, in all namespaces, from a consistent read."""
@@ -76,7 +80,7 @@ class KubeApi(Protocol):
     async def get(self, kind: Kind[T], key: str) -> T: ...
 
     async def create(self, kind: Kind[T], body: Json) -> T:
-        """`body` needs no apiVersion or kind."""
+        """Creates an object. `body` needs no apiVersion or kind."""
 
     async def patch(self, kind: Kind[T], key: str, patch: Json, *, status: bool = False) -> T:
         """Applies a JSON merge patch to the object, or to its status.

@@ -43,7 +43,7 @@ _TRUE = ("1", "t", "T", "true", "True", "TRUE")  # as Go parses a boolean
 
 
 class RivalDetector:
-    """The Leases of the given names but our own, and Karpenter's pods."""
+    """Finds other autoscalers, by the Leases of the given names and by Karpenter's pods."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class RivalDetector:
         return next((pod for pod in self.pods if pod.lease not in (self._own_key, *self._seen)), None)
 
     async def reserve(self) -> None:
-        """For the leader, after `live` has found nobody. Raises ApiError, such as a Conflict if somebody came since."""
+        """Reserves the other Leases, once `live` has found nobody. Raises ApiError, as when somebody came since."""
         now = asyncio.get_running_loop().time()
         due = now >= self._reserve_again_at
         for lease, _ in self._seen.values():
@@ -95,7 +95,7 @@ class RivalDetector:
             self._reserve_again_at = now + RESERVE_AGAIN_SECONDS
 
     async def _look_for_pods(self) -> None:
-        """A list of all pods is the first thing to be slow on a busy server, and must not keep anybody from leading."""
+        """Lists Karpenter's pods, with a timeout: a busy server's slow list must not keep anybody from leading."""
         before = self.pods
         with suppress(ApiError, TimeoutError):
             async with asyncio.timeout(POD_LIST_SECONDS):
@@ -169,7 +169,7 @@ class _Spec(Record, frozen=True):
 
 
 class _Status(Record, frozen=True):
-    """Their states."""
+    """The states of a pod's containers."""
 
     container_statuses: tuple[_ContainerStatus, ...] = ()
 
@@ -182,13 +182,13 @@ class _Pod(Object, frozen=True):
 
 
 async def running_karpenters(api: HttpApi, clock: Clock) -> list[RivalController]:
-    """Raises ApiError."""
+    """Karpenter's running containers in any namespace. Raises ApiError."""
     listing = await api.request("GET", path_of(POD), query=_FROM_CACHE)
     return [found for pod in listing.get("items") or () for found in karpenters_in(pod, clock.now())]
 
 
 def karpenters_in(body: Json, now: datetime) -> Iterator[RivalController]:
-    """Each with the Lease that it would act under."""
+    """The Karpenters that run in a pod, each with the Lease that it would act under."""
     pod = msgspec.convert(body, _Pod)
     if (gone := pod.metadata.deletion_timestamp) and gone < now:  # on a lost node, its status never changes
         return

@@ -34,7 +34,7 @@ _JOB_CONDITIONS = {
 
 
 def lean_job(job: Job) -> Job:
-    """With no labels, annotations, owner or message, and no template once it has ended."""
+    """The Job with no labels, annotations, owner or message, and no template once it has ended."""
     meta, spec = job.metadata, job.spec
     conditions = tuple(condition for type_, condition in _JOB_CONDITIONS.items() if job.status.is_true(type_))
     return Job(
@@ -50,7 +50,7 @@ def lean_job(job: Job) -> Job:
 
 
 class PodInterner:
-    """Holds the parts that were seen most recently. One that is pushed out is merely shared less."""
+    """Makes pods share their equal parts. It keeps the most recent, and one that is pushed out is shared less."""
 
     def __init__(self, capacity: int = CAPACITY) -> None:
         self._capacity = capacity

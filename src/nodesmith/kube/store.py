@@ -48,7 +48,7 @@ class _Table(Generic[T]):
 
 
 class ObjectIndex(Generic[T]):
-    """Objects grouped by one value, for as long as `update` hears of every change."""
+    """An index of objects by one value, which is right for as long as `update` hears of every change."""
 
     def __init__(self, value_of: Callable[[T], str]) -> None:
         self._value_of = value_of
@@ -67,6 +67,8 @@ class ObjectIndex(Generic[T]):
 
 
 class Store:
+    """The watch cache: every watched object by kind and key, with indexes and listeners."""
+
     def __init__(self, class_kind: Kind[Object], more_kinds: Iterable[Kind[Object]] = ()) -> None:
         self.kinds = (*kinds.WATCHED, class_kind, *more_kinds)
         self._tables: dict[Kind[Object], _Table[Any]] = {kind: _Table() for kind in self.kinds}
@@ -90,7 +92,7 @@ class Store:
         return self._table(kind).objects.get(key)
 
     def all(self, kind: Kind[T]) -> Collection[T]:
-        """A live view: copy it before awaiting anything."""
+        """A live view of the kind's objects. Copy it before awaiting anything."""
         return self._table(kind).objects.values()
 
     def listing(self, kind: Kind[T]) -> Listing[T] | None:
@@ -106,7 +108,7 @@ class Store:
         return self._attachments_by_node[node_name]
 
     def nodes_of(self, claim: NodeClaim) -> list[Node]:
-        """One node, once it has joined. More than one is a fault."""
+        """The claim's node, once it has joined. More than one is a fault."""
         return self._nodes_by_id[claim.status.provider_id]
 
     def claim_of(self, node: Node) -> NodeClaim | None:

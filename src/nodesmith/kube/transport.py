@@ -27,7 +27,7 @@ _NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 class TokenBucket:
-    """Lets `burst` callers through at once and `rate` a second after that, in the order they came."""
+    """A rate limiter that lets `burst` callers through at once and then `rate` a second, in their order."""
 
     def __init__(self, rate: float, burst: int) -> None:
         self._interval, self._burst = 1 / rate, burst
@@ -42,6 +42,8 @@ class TokenBucket:
 
 @dataclass(frozen=True)
 class ApiRequest:
+    """One HTTP request to the API server."""
+
     method: str
     path: str
     query: Mapping[str, str] = field(default_factory=dict)
@@ -63,7 +65,7 @@ class _Details(Record, frozen=True):
 
 
 class FailureStatus(Record, frozen=True):
-    """The body of a failure."""
+    """The Status object in the body of a failure."""
 
     code: int = 0
     reason: str = ""
@@ -89,6 +91,8 @@ class FailureStatus(Record, frozen=True):
 
 @dataclass(frozen=True)
 class Transport:
+    """Sends requests to the API server, with credentials, a rate limit and retries."""
+
     session: aiohttp.ClientSession
     credentials: Credentials
     bucket: TokenBucket
@@ -96,7 +100,7 @@ class Transport:
     _in_flight: asyncio.Semaphore = field(init=False, default_factory=lambda: asyncio.Semaphore(MOST_IN_FLIGHT))
 
     async def send(self, request: ApiRequest) -> bytes:
-        """A write is sent again only when it is certain that the server did not act on it."""
+        """Sends a request. A write is sent again only when it is certain that the server did not act on it."""
         attempt = 0
         while True:
             delay, attempt = FIRST_RETRY_SECONDS * 2**attempt, attempt + 1
@@ -113,7 +117,7 @@ class Transport:
             await asyncio.sleep(delay)
 
     async def stream(self, request: ApiRequest, silence_seconds: float) -> AsyncGenerator[bytes, None]:
-        """An empty line once the server has accepted, and then the lines of its reply."""
+        """Yields an empty line once the server has accepted, and then the lines of its reply."""
         try:
             async with await self._open(request, silence_seconds) as response:
                 if response.status >= 300:

@@ -16,7 +16,7 @@ LONGEST_RETRY_SECONDS = 5.0
 
 
 class WriteThroughApi:
-    """Replies go into the store. Where a reply holds no object, or is lost, the object is read back.
+    """A wrapper of the API that puts replies into the store, and reads the object back if a reply has none.
 
     The call does not end until that read is answered, so its caller cannot act again on the old state. The wait
     lasts only while the API server is out of reach, when nothing else could be done either.

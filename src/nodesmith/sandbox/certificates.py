@@ -28,12 +28,14 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 
 @dataclass(frozen=True)
 class CertificateFiles:
+    """The paths of a certificate and its private key."""
+
     certificate: Path
     key: Path
 
 
 class CertificateAuthority:
-    """Its own key is never written down."""
+    """A certificate authority whose own key is never written down."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory

@@ -39,7 +39,7 @@ START_SECONDS = 180
 
 
 class ControlPlane:
-    """A context manager. `controllers` are those of kube-controller-manager to run; with none, it is not started."""
+    """A local control plane, as a context manager. Without `controllers`, no kube-controller-manager starts."""
 
     def __init__(
         self,
@@ -68,13 +68,13 @@ class ControlPlane:
 
     @cached_property
     def minor_version(self) -> str:
-        """The API server's, such as `1.34`, or empty if it does not say."""
+        """The API server's version, such as `1.34`, or empty if it does not say."""
         done = subprocess.run([self.programs["kube-apiserver"], "--version"], capture_output=True, check=False)
         version = re.search(rb"v(1\.\d+)", done.stdout)
         return version[1].decode() if version else ""
 
     def kubectl(self, *args: str, stdin: str | None = None) -> str:
-        """What kubectl prints. Raises KubectlError."""
+        """Runs kubectl, and returns what it prints. Raises KubectlError."""
         done = subprocess.run(
             [self.programs["kubectl"], "--kubeconfig", self.kubeconfig, *args],
             env={"HOME": str(self.directory)},  # so that the user's cache and preferences stay out of it

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-# The keeper leads the children's process group and reads a pipe that only we hold. The pipe closes even if we are
-# killed outright, and the keeper then removes the folder and kills its group.
+# The watchdog leads the children's process group and reads a pipe that only we hold. The pipe closes even if we are
+# killed outright, and the watchdog then removes the folder and kills its group.
 _WATCHDOG = 'read -r _; command -p rm -rf -- "$1"; kill -s KILL 0'
 _LOG_TAIL_LINES = 8
 
@@ -22,11 +22,11 @@ class UnsupportedPlatform(SandboxError):
 
 
 class KubectlError(SandboxError):
-    """The message is what kubectl wrote to stderr."""
+    """A failure of kubectl. The message is what it wrote to stderr."""
 
 
 class ChildProcesses:
-    """The children have their own process group, so Ctrl-C reaches only us, and we end them."""
+    """Child processes in a process group of their own, so that Ctrl-C reaches only us, and we end them."""
 
     def __init__(self) -> None:
         self.directory = Path(tempfile.mkdtemp(prefix="nodesmith-"))

@@ -1,4 +1,4 @@
-"""What runs on top of the control plane: the controller, the stand-ins and the survey."""
+"""What runs on top of the control plane: the controller, the stand-ins and the reports of status."""
 
 import asyncio
 import os
@@ -22,7 +22,7 @@ SECONDS_BETWEEN_REPORTS = 0.5
 
 
 def start_controller(plane: ControlPlane, log_file: Path, catalogue: Path | None = None) -> None:
-    """It inherits our environment, so Karpenter's variables tune it, but it can reach only this control plane."""
+    """Starts nodesmith. Our environment's variables tune it, but it can reach only this control plane."""
     metrics_port, health_port = free_ports(2)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
     env = inherited | {
@@ -41,7 +41,7 @@ def start_controller(plane: ControlPlane, log_file: Path, catalogue: Path | None
 async def run_stand_ins(
     plane: ControlPlane, log_file: Path, finished: Callable[[SandboxStatus], bool], *, keep_startup_taints: bool = False
 ) -> None:
-    """Plays the kubelets and storage drivers, and hands over surveys until `finished` returns true.
+    """Plays the kubelets and storage drivers, and reports the status until `finished` returns true.
 
     Raises SandboxError if one of the control plane's processes ends.
     """

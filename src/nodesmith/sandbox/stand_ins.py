@@ -57,6 +57,8 @@ def _queue_of(
 
 
 class StandInKubelets:
+    """Plays every kubelet: it makes nodes Ready, lifts startup taints, and starts and stops pods."""
+
     WATCHED = (kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
 
     def __init__(
@@ -128,7 +130,7 @@ class StandInKubelets:
             await self._api.delete(kinds.POD, pod.key, uid=pod.metadata.uid, grace_seconds=0)
 
     def _seconds_to_stop(self, pod: Pod) -> float:
-        """What is left of its delay, which the end of its grace period cuts short."""
+        """What is left of the pod's stop delay, which the end of its grace period cuts short."""
         try:
             delay = parse_duration(pod.metadata.annotations.get(STOP_DELAY, "0")).total_seconds()
         except ValueError as error:
@@ -180,6 +182,8 @@ _WHOLE_CLAIM = replace(cast(kinds.Kind[_WholeClaim], kinds.VOLUME_CLAIM), type=_
 
 
 class StandInVolumeProvisioner:
+    """Plays every storage driver. Like a cloud disk, each volume is tied to the zone of its first node."""
+
     WATCHED = (kinds.VOLUME_CLAIM,)
 
     def __init__(self, api: KubeApi, store: Store, log: FilteringBoundLogger) -> None:

@@ -50,6 +50,8 @@ _KINDS = (
 
 @dataclass(frozen=True)
 class ReplicaShortfall:
+    """A workload that has fewer running pods than it asks for."""
+
     name: str
     uid: str
     running: int
@@ -100,6 +102,8 @@ EVENTS = replace(cast(kinds.Kind[_Event], kinds.EVENT), type=_Event)
 
 @dataclass(frozen=True)
 class SandboxNode:
+    """One node of the sandbox, as its live view shows it."""
+
     name: str
     pool: str
     instance_type: str
@@ -123,6 +127,8 @@ class WaitingWorkload:
 
 @dataclass(frozen=True)
 class SandboxStatus:
+    """The sandbox's nodes, and how many of its pods run or wait."""
+
     nodes: Sequence[SandboxNode]
     launching: int
     running: int

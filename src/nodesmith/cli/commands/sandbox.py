@@ -1,4 +1,4 @@
-"""`nodesmith sandbox`."""
+"""The command `nodesmith sandbox`."""
 
 from typing import Annotated
 

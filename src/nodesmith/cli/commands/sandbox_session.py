@@ -37,7 +37,7 @@ def run_sandbox(
     keep_startup_taints: bool = False,
     kubernetes_version: str | None = None,
 ) -> int:
-    """Returns the exit status. Raises InputError."""
+    """Runs the sandbox, and returns the exit status. Raises InputError."""
     if timeout is not None and not until_running:
         raise InputError("--timeout needs --until-running")
     seconds = _seconds(timeout or DEFAULT_TIMEOUT) if until_running else None
@@ -107,7 +107,7 @@ def _run(plane: ControlPlane, catalogue: Path | None, seconds: float | None, kee
 
 
 class _UntilRunning:
-    """Shows each survey, and with a time limit says when to stop."""
+    """Shows each status, and with a time limit says when to stop."""
 
     def __init__(self, show: Callable[[SandboxStatus], None], seconds: float | None) -> None:
         self._show = show
@@ -125,7 +125,7 @@ class _UntilRunning:
 
 
 async def _until_signal(work: Coroutine[None, None, None]) -> int:
-    """The signal that cut the work short, or 0."""
+    """Does the work, and returns the signal that cut it short, or 0."""
     task = asyncio.create_task(work)
     received = 0
 
@@ -149,7 +149,7 @@ def _on_stop_signal(handler: Callable[[int, object], None] | signal.Handlers) ->
 
 
 def _stop_signals() -> list[int]:
-    """Less those that we were told to ignore, as by nohup."""
+    """The signals that stop the sandbox, less those that we were told to ignore, as by nohup."""
     stops = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
     return [number for number in stops if signal.getsignal(number) != signal.SIG_IGN]
 

@@ -14,7 +14,7 @@ _TRUTH |= dict.fromkeys(("0", "f", "F", "false", "FALSE", "False"), False)
 
 
 class GoStyleCommand(TyperCommand):
-    """One dash is as good as two, and a boolean flag takes a value only after `=`."""
+    """A command that parses as Go does: one dash is as good as two, and a boolean takes a value only after `=`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = {name: param for param in self.get_params(ctx) for name in param.opts}
@@ -33,13 +33,13 @@ class GoStyleCommand(TyperCommand):
 
 
 def flag(name: str, meaning: str, metavar: str, parser: Callable[[Any], object] | None = None, **more: Any) -> Any:
-    """An option with an environment twin in upper snake case."""
+    """An option that can also be set by an environment variable of its name in upper snake case."""
     twin = name.upper().replace("-", "_")
     return typer.Option(f"--{name}", envvar=twin, help=meaning, metavar=metavar, parser=parser, **more)
 
 
 def switch(name: str, meaning: str, **more: Any) -> Any:
-    """For a parameter annotated as `int`: typer gives a `bool` one no value."""
+    """A boolean option. Annotate its parameter as `int`, since typer gives a `bool` one no value."""
     return flag(name, meaning, _BOOL, boolean, **more)
 
 

@@ -19,11 +19,11 @@ _shared = typer.Typer(add_completion=False)
 def _options(
     recursive: Annotated[bool, typer.Option("-R", "--recursive", help="Read the subfolders of -f too.")] = False,
 ) -> None:
-    """Typer makes options only from a signature."""
+    """Declares the shared options, since typer makes options only from a signature."""
 
 
 class KubectlStyleCommand(TyperCommand):
-    """`-o=json` is `-o json`, `-R` reads subfolders, and a boolean flag alone is true."""
+    """A command that parses as kubectl does: `-o=json` is `-o json`, and `-R` reads subfolders."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)

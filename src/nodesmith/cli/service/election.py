@@ -20,6 +20,8 @@ from nodesmith.kube.rivals import RivalDetector, running_karpenters
 
 @dataclass(frozen=True)
 class LeaseChoice:
+    """The namespace and name of the Lease that the flags ask for."""
+
     namespace: str
     """Empty for the default."""
     name: str
@@ -50,7 +52,7 @@ async def _make_way(api: KubeApi, log: FilteringBoundLogger) -> None:
 def election_for(
     api: HttpApi, lease: LeaseChoice, log: FilteringBoundLogger
 ) -> tuple[LeaderElection, RivalDetector, dict[str, str]]:
-    """With the fields that tell the log which Lease was chosen."""
+    """Sets up the election and its rival detector, and gives the log's fields on which Lease was chosen."""
     choices = {
         "--leader-election-namespace": lease.namespace,
         "the pod": own_namespace(),

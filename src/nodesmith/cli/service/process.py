@@ -49,6 +49,8 @@ class _Service(Protocol):
 
 @dataclass(frozen=True)
 class ServiceOptions:
+    """Everything that the controller's process is started with."""
+
     kubeconfig: Path | None
     context: str | None
     qps: int
@@ -66,7 +68,7 @@ class ServiceOptions:
 
 
 def collect_less_often() -> None:
-    """By default a large plan's short-lived objects set off full collections, each of which stops every thread."""
+    """Raises the garbage collector's threshold. A large plan would set off full collections, which stop all threads."""
     gc.set_threshold(10_000)
 
 

@@ -71,7 +71,7 @@ async def _profile(seconds: float) -> str:
 
 
 async def _heap(seconds: float) -> str:
-    """With PYTHONTRACEMALLOC set, it covers the process's whole life."""
+    """The memory allocated in this time and still held, or in the process's life with PYTHONTRACEMALLOC set."""
     was_tracing = tracemalloc.is_tracing()
     if not was_tracing:
         tracemalloc.start()

@@ -22,7 +22,7 @@ _AS_METRIC_LABEL = str.maketrans("./-", "___")
 
 
 class MeasuredKind:
-    """One kind of object, with those of its labels that its series carry."""
+    """A kind of object whose conditions are measured, with those of its labels that its series carry."""
 
     def __init__(self, kind: Kind[Conditioned], *label_keys: str) -> None:
         self.kind, self.prefix, self._keys = kind, f"operator_{kind.name.lower()}", label_keys
@@ -69,6 +69,8 @@ def condition_gauges(measured: MeasuredKind, objects: Iterable[Conditioned], now
 
 
 class TransitionRecorder:
+    """Counts and times the changes of objects' conditions, and their terminations."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
 

@@ -24,6 +24,8 @@ _STATE_LABELS = (*_IDENTITY, "owner", "phase", "ready", "scheduled", "node", "ma
 
 
 class NodeWithPods(NamedTuple):
+    """A node, whether we manage it, and its pods, as a scrape found them."""
+
     node: Node
     managed: bool
     pods: list[Pod]
@@ -34,6 +36,8 @@ def flag(value: object) -> str:
 
 
 class PodMetrics:
+    """Measures how long pods take to be bound and to become ready."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         # Only pods that were seen waiting count, so neither a restart nor a readiness probe that flaps adds a sample.

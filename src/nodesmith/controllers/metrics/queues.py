@@ -10,7 +10,7 @@ QUEUE_BUCKETS = tuple(10.0**power for power in range(-8, 4))
 
 
 class ReconcileMetrics:
-    """Of one controller. Gauges are read at each scrape, on another thread."""
+    """The reconciliation metrics of one controller. Gauges are read at each scrape, on another thread."""
 
     def __init__(self, metrics: Metrics, name: str, workers: int = 1) -> None:
         self._name, by = name, ["controller"]
@@ -57,6 +57,8 @@ class ReconcileMetrics:
 
 
 class QueueMetrics(ReconcileMetrics):
+    """The metrics of one work queue and its controller."""
+
     def __init__(self, metrics: Metrics, name: str, workers: int, depth: Callable[[], int]) -> None:
         super().__init__(metrics, name, workers)
         by, own = ["name", "controller"], (name, name)

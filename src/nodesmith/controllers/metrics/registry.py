@@ -17,6 +17,8 @@ MOST_KEPT = 10_000
 
 
 class SummarySeries:
+    """The recent observations of a summary, for one set of label values."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._recent = deque[tuple[datetime, float]](maxlen=MOST_KEPT)
@@ -37,6 +39,8 @@ class SummarySeries:
 
 
 class Summary:
+    """A Prometheus summary with quantiles, which prometheus_client's own lacks."""
+
     def __init__(self, name: str, meaning: str, labels: Sequence[str], clock: Clock) -> None:
         self._name, self._meaning, self._labels, self._clock = name, meaning, labels, clock
         self._series = {} if labels else {tuple[str, ...](): SummarySeries(clock)}
@@ -73,7 +77,7 @@ SECONDS_BUCKETS = (
 
 @dataclass(frozen=True)
 class MetricsSnapshot:
-    """It may be collected once, on any thread."""
+    """The metrics at one scrape. It may be collected once, on any thread."""
 
     parts: Sequence[Iterable[Metric]]
 
@@ -83,7 +87,7 @@ class MetricsSnapshot:
 
 
 class Metrics:
-    """Names are given in full, so that a search for one finds it."""
+    """The registry of instruments. Their names are given in full, so that a search for one finds it."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
@@ -92,7 +96,7 @@ class Metrics:
         self._instruments: dict[str, Any] = {}
 
     def snapshot(self) -> MetricsSnapshot:
-        """Call it on the event loop's thread, which is the one that changes the state."""
+        """Copies the state for a scrape. Call it on the event loop's thread, which changes that state."""
         return MetricsSnapshot([self.registry.collect(), *(source() for source in self.sources)])
 
     def counter(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Counter:

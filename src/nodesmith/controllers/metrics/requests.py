@@ -7,6 +7,8 @@ BUCKETS = tuple(0.001 * 1.5**power for power in range(20))
 
 
 class RequestMetrics:
+    """Counts and times the requests to the API server."""
+
     def __init__(self, metrics: Metrics) -> None:
         self._count = metrics.counter("client_go_request_total", "Requests to the API server.", ["code", "method"])
         self._durations = metrics.histogram(

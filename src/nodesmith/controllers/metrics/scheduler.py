@@ -12,6 +12,8 @@ CONTROLLER = "provisioner"
 
 
 class SchedulerMetrics:
+    """The `karpenter_scheduler_*` metrics of the provisioner."""
+
     def __init__(self, metrics: Metrics, unplaced: Callable[[], int]) -> None:
         self._metrics, self._unplaced = metrics, unplaced
         self._began: float | None = None

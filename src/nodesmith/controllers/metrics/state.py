@@ -72,7 +72,7 @@ class _ClusterGauges:
 
 
 def _object_gauges(ctx: Context, pod_metrics: PodMetrics) -> Iterator[Metric]:
-    """The objects are immutable, so lists of them are a snapshot."""
+    """The gauges of single objects. Those are immutable, so lists of them are a snapshot."""
     store, now = ctx.store, ctx.clock.now()
     pools = [pool for pool in store.all(NODE_POOL) if ctx.manages(pool)]
     claims = [claim for claim in store.all(NODE_CLAIM) if ctx.manages(claim)]
@@ -194,7 +194,7 @@ def _resource_type(resource: str) -> str:
 
 
 def _readable(quantities: Mapping[str, Quantity]) -> Resources:
-    """One bad quantity must not fail the whole scrape."""
+    """The quantities that can be parsed. One bad quantity must not fail the whole scrape."""
     amounts = {}
     for resource, quantity in quantities.items():
         with suppress(ValueError):

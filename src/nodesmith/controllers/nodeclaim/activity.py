@@ -15,6 +15,8 @@ WRITE_AT_MOST_EVERY = timedelta(seconds=10)
 
 
 class PodActivity:
+    """Tracks the time of the last pod event on each claim's node."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._latest: dict[str, datetime | None] = {}
@@ -24,7 +26,7 @@ class PodActivity:
         self._latest.pop(claim.metadata.uid, None)
 
     def note(self, claim: NodeClaim, old: Pod | None, new: Pod | None) -> bool:
-        """Takes in a change to a pod on the claim's node, and says whether it was news."""
+        """Records a change to a pod on the claim's node, and says whether the time of the last event moved."""
         if _occupies(old) == _occupies(new) or claim.metadata.uid not in self._latest:
             return False
         known, now = self._latest[claim.metadata.uid], self._ctx.clock.now().replace(microsecond=0)

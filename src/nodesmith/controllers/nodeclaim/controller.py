@@ -35,6 +35,8 @@ WORKERS = 500  # most of them wait for the provider
 
 
 class NodeClaimController:
+    """The controller that launches, registers, initializes and terminates NodeClaims."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         listings = SharedRead(partial(list_instances, ctx))

@@ -24,7 +24,7 @@ LONGEST_RETRY = timedelta(minutes=1)  # a change to the PDB brings the retry for
 
 
 class Drainer:
-    """Made once the node is tainted. All that it remembers may be lost at the cost of some requests and patience."""
+    """Evicts and deletes the pods of a tainted node. Losing its state costs only some requests and time."""
 
     def __init__(self, ctx: Context, cause: str, move: str = "", saving: float | None = None) -> None:
         self._ctx, self._cause, self._move, self._saving = ctx, cause, move, saving
@@ -56,7 +56,7 @@ class Drainer:
         await all_of([self.evict(step.evict), *by_deadline, *by_settings])
 
     async def evict(self, pods: Iterable[Pod]) -> None:
-        """Asks for all at once. A failure goes into `refusals`, and it is for the caller to await its `retry_at`."""
+        """Evicts the pods at once. A failure goes into `refusals`, and the caller must await its `retry_at`."""
         await all_of(map(self._evict, pods))
 
     async def delete(self, pods: Iterable[Pod], why: str) -> None:

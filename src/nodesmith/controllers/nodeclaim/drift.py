@@ -28,8 +28,9 @@ LONGEST_MESSAGE = 1000
 
 
 class DriftController:
+    """Writes the Drifted condition, and puts a claim whose verdict has changed on the queue `claims`."""
+
     def __init__(self, ctx: Context, claims: WorkQueue) -> None:
-        """`claims` is the queue whose work calls `update`."""
         self._ctx, self._claims = ctx, claims
         self._sweeps = WorkQueue(ctx, "nodeclaim.drift", self._sweep, workers=1)
         self._detector = DriftDetector(ctx)
@@ -58,6 +59,8 @@ class DriftController:
 
 
 class DriftDetector:
+    """Works out whether a claim has drifted from its pool or its class."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._criteria: dict[str, tuple[NodePool, DriftCriteria | None]] = {}
@@ -77,7 +80,7 @@ class DriftDetector:
         ]
 
     def verdict(self, claim: NodeClaim) -> Reason | None:
-        """As the condition would record it."""
+        """Why the claim is drifted, if it is, as the condition would record it."""
         ctx = self._ctx
         if (pool := ctx.store.get(NODE_POOL, claim.pool_name)) is None:
             return None

@@ -31,6 +31,8 @@ REASONS_SHOWN = 3
 
 
 class NodeEvacuator:
+    """Taints and drains the nodes of deleted claims, and waits for their volumes to detach."""
+
     def __init__(self, ctx: Context, listings: SharedRead[InstanceListing]) -> None:
         self._ctx, self._listings = ctx, listings
         self._drainers: dict[str, Drainer] = {}
@@ -143,7 +145,7 @@ class NodeEvacuator:
             self._ctx.events.warning(NODE, nodes[0], "FailedDraining", f"Failed to drain node: {message}")
 
     def _await_volumes(self, claim: NodeClaim, nodes: list[Node], status: ClaimStatusUpdate) -> datetime | None:
-        """Returns the end of our patience, for as long as volumes have yet to detach."""
+        """Sets VolumesDetached, and returns until when to wait if volumes have yet to detach."""
         ctx, now = self._ctx, self._ctx.clock.now()
         attached = sorted(name for node in nodes for name in self._attached_volumes(node))
         if not attached:

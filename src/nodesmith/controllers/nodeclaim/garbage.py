@@ -29,6 +29,8 @@ POLL_ORPHAN_EVERY = timedelta(seconds=10)
 
 
 class SharedRead(Generic[Answer]):
+    """One costly read, shared by all who need a fresh answer at about the same time."""
+
     def __init__(self, read: Callable[[], Awaitable[Answer]]) -> None:
         self._read = read
         self._turn = asyncio.Lock()
@@ -51,6 +53,8 @@ class SharedRead(Generic[Answer]):
 
 @dataclass(frozen=True)
 class InstanceListing:
+    """The provider's instances, with the time at which their listing began."""
+
     began: datetime
     instances: dict[str, Instance]
     """By providerID."""
@@ -67,6 +71,8 @@ async def list_instances(ctx: Context) -> InstanceListing:
 
 
 class GarbageCollector:
+    """Deletes claims whose instance is gone, and terminates instances that have no claim."""
+
     def __init__(self, ctx: Context, listings: SharedRead[InstanceListing]) -> None:
         self._ctx, self._listings = ctx, listings
         self._claims = WorkQueue(ctx, "nodeclaim.garbagecollection", self._collect)
@@ -131,6 +137,8 @@ def _orphans(listing: InstanceListing, claims: Collection[NodeClaim]) -> list[In
 
 
 class OrphanNodeController:
+    """Takes our finalizer off nodes whose claim is gone."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._class_label = keys.class_label(ctx.provider.class_kind.group, ctx.provider.class_kind.name)

@@ -32,7 +32,7 @@ LAUNCH_FAILED, THROTTLED = "LaunchFailed", "Throttled"
 
 
 class LateTaintTracker:
-    """On one node such a taint is a fault. If the next gets it too, every node will, and buying more is no help."""
+    """Undeclared taints that a pool's young nodes got late. If the next node gets one too, buying more is no help."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
@@ -40,7 +40,7 @@ class LateTaintTracker:
         """By pool and taint key. It outlasts the node, which goes as soon as it is empty."""
 
     def note(self, claim: NodeClaim, node: Node) -> None:
-        """For a node that has had a workload."""
+        """Records the undeclared taints of a node that has had a workload."""
         for taint in undeclared_taints(node.spec.taints, claim.spec.all_taints):
             pool = self._ctx.store.get(NODE_POOL, claim.pool_name)
             if pool and (deadline := startup_deadline(claim, pool)):
@@ -48,7 +48,7 @@ class LateTaintTracker:
                 until[taint.key] = max(deadline, until.get(taint.key, deadline))
 
     def annotations_for(self, claim: NodeClaim) -> dict[str, str]:
-        """For a claim that is being launched."""
+        """The annotation that names the taints which a claim that is being launched must expect."""
         expected = self._current(claim.pool_name)
         return {keys.EXPECTED_TAINTS: ",".join(sorted(expected))} if expected else {}
 
@@ -59,6 +59,8 @@ class LateTaintTracker:
 
 
 class ClaimLauncher:
+    """Asks the provider for each claim's instance, and records the outcome on the claim."""
+
     def __init__(self, ctx: Context, late_taints: LateTaintTracker, wake: Callable[[str], None]) -> None:
         self._ctx, self._late_taints = ctx, late_taints
         self.queue = LaunchQueue(ctx.clock, wake)
@@ -70,7 +72,7 @@ class ClaimLauncher:
         self.queue.leave(claim)
 
     async def launch(self, claim: NodeClaim) -> datetime | None:
-        """Returns when to try again, if the launch failed."""
+        """Tries the launch if it is due. Returns when to try again after a failure."""
         ctx, now, created = self._ctx, self._ctx.clock.now(), created_at(claim)
         due, deadline = self._retries.get(claim.metadata.uid, (min(created, now), created + LAUNCH_TIMEOUT))
         # However old a claim is, it is tried once: the time may have passed with no controller running.
@@ -105,7 +107,7 @@ class ClaimLauncher:
         return None
 
     def _to_avoid(self, claim: NodeClaim, node_class: NodeClass) -> frozenset[OfferingKey]:
-        """A claim lists values key by key, so it may allow offerings that its plan avoided."""
+        """The offerings not to launch. A claim lists values key by key, so it may allow what its plan avoided."""
         launch_failures, types = self._ctx.launch_failures, self._ctx.provider.instance_types(node_class)
         unavailable = launch_failures.unavailable()
         if keys.CONSOLIDATES in claim.metadata.annotations:
@@ -135,7 +137,7 @@ class ClaimLauncher:
         return None
 
     async def _record(self, claim: NodeClaim, instance: Instance) -> None:
-        """If this fails, the next launch returns the same instance, or garbage collection finds it."""
+        """Writes the instance onto the claim. If that fails, the next launch or garbage collection finds it."""
         ctx = self._ctx
         if (current := self._current(claim)) is None:
             return
@@ -206,13 +208,13 @@ class ClaimLauncher:
             self._ctx.launch_failures.pool_failed(claim.pool_name, cause, FIRST_POOL_BACKOFF)
 
     def _current(self, claim: NodeClaim) -> NodeClaim | None:
-        """The claim may have changed, or gone, during the provider's call."""
+        """The claim as it is now, since it may have changed, or gone, during the provider's call."""
         current = self._ctx.store.get(NODE_CLAIM, claim.key)
         return current if current and current.metadata.uid == claim.metadata.uid else None
 
 
 def is_throttled(claim: NodeClaim) -> bool:
-    """Whether it waits for its turn to launch."""
+    """Whether the claim waits for its turn to launch."""
     launched = claim.status.condition(LAUNCHED)
     return launched is not None and launched.reason == THROTTLED
 

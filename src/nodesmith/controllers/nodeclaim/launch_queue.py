@@ -16,10 +16,10 @@ TRIES_AT_THE_FRONT = 60  # each call has its own limit, and those behind may not
 
 
 class LaunchQueue:
-    """Gives turns, first come first served. The pace follows the cloud's answers, since others share its limits."""
+    """The queue of throttled launches. Its pace follows the cloud's answers, since others share the limits."""
 
     def __init__(self, clock: Clock, wake: Callable[[str], None]) -> None:
-        """`wake` takes the name of a claim whose turn has come."""
+        """Starts empty. `wake` is called with the name of a claim whose turn has come."""
         self._clock, self._wake = clock, wake
         self._has_turn: dict[str, bool] = {}
         """By the claim's name, in the queue's order."""
@@ -45,7 +45,7 @@ class LaunchQueue:
         return self._has_turn.get(claim.name, True)
 
     def throttled(self, claim: NodeClaim) -> timedelta:
-        """A claim keeps its place for some tries. Returns for how long it has waited with no try let through."""
+        """Requeues a claim, in its old place at first. Returns how long it has waited with no try let through."""
         now = self._clock.now()
         if now - self._throttled_at > PAUSE:  # nothing was tried, as in an outage of the API server
             self._moved_at = now
@@ -57,7 +57,7 @@ class LaunchQueue:
         return now - max(self._moved_at, created_at(claim))
 
     def answered(self, claim: NodeClaim, *, failed: bool = False) -> None:
-        """Its try was not throttled. After a failure it must join at the back."""
+        """Records a try that was not throttled. After a failure the claim must join at the back."""
         self._gap = max(FASTER * self._gap, SHORTEST_GAP_SECONDS)
         if failed:
             self.leave(claim)

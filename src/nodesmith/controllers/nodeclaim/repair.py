@@ -20,6 +20,8 @@ BLOCKER_CACHED_FOR = timedelta(seconds=5)
 
 
 class RepairController:
+    """The controller that deletes the claims of unhealthy nodes."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "node.health", self._reconcile, workers=1)
@@ -68,7 +70,7 @@ class RepairController:
         return TRY_AGAIN_AFTER
 
     def _blocker(self, claim: NodeClaim) -> Reason | None:
-        """In an outage every node of a pool asks at once, so a refusal stands for a moment."""
+        """Why the claim may not be repaired. That is cached, since in an outage all of a pool asks at once."""
         ctx, store, now, pool = self._ctx, self._ctx.store, self._ctx.clock.now(), claim.pool_name
         self._blockers = {name: cached for name, cached in self._blockers.items() if now < cached[0]}
         if pool in self._blockers:

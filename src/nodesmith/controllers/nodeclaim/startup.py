@@ -38,6 +38,8 @@ RECHECK_WAITING_PODS_AFTER = timedelta(minutes=1)
 
 
 class NodeRegistrar:
+    """Registers a claim's node once it has joined, by giving it the claim's labels, taints and finalizer."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._histories: dict[str, TaintHistory] = {}
@@ -47,7 +49,7 @@ class NodeRegistrar:
         ctx.store.subscribe(NODE, self._note_taints)
 
     async def register(self, claim: NodeClaim, node: Node, status: ClaimStatusUpdate) -> Node:
-        """The node is edited once, in one write. If it has changed meanwhile, all is decided anew."""
+        """Registers the node, in one write. If it has changed meanwhile, all is decided anew."""
         if not node.registered:
             try:
                 node = await self._adopt(claim, node)
@@ -62,7 +64,7 @@ class NodeRegistrar:
         return node
 
     async def await_node(self, claim: NodeClaim, nodes: list[Node]) -> datetime | None:
-        """For a claim that has no node, or several. Returns its deadline."""
+        """Handles a claim that has no node, or several, and returns its deadline."""
         problem = f"no node with providerID {claim.status.provider_id} joined"
         if nodes:
             problem = f"nodes {', '.join(sorted(node.name for node in nodes))} have the same providerID"
@@ -136,7 +138,7 @@ async def initialize(ctx: Context, claim: NodeClaim, node: Node, status: ClaimSt
 
 
 def note_undeclared_taints(ctx: Context, claim: NodeClaim, node: Node, status: ClaimStatusUpdate) -> None:
-    """The condition is what remembers, across restarts, that the node has been tainted since it was new."""
+    """Sets the condition that remembers, across restarts, that the node has been tainted since it was new."""
     taints = undeclared_taints(node.spec.taints, claim.spec.all_taints)
     if not taints or claim.status.last_pod_event_time:
         status.conditions.remove(UNDECLARED_TAINTS)
@@ -145,7 +147,7 @@ def note_undeclared_taints(ctx: Context, claim: NodeClaim, node: Node, status: C
 
 
 async def replace_if_unusable(ctx: Context, claim: NodeClaim, node: Node) -> datetime | None:
-    """Returns when to look again, if the node is still in doubt."""
+    """Deletes a claim whose node is unusable at its deadline. Until then, returns when to look again."""
     protected = node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"
     if protected or not _is_unproven(claim) or _has_run_pods(ctx, claim, node):
         return None
@@ -175,7 +177,7 @@ def _is_unproven(claim: NodeClaim) -> bool:
 
 
 def _counted_from(claim: NodeClaim, node: Node) -> datetime:
-    """A node that had to wait for a controller to register it has had no chance until then."""
+    """When the initialization timeout starts. A node that waited for a controller counts from its registration."""
     joined, registered = node.metadata.creation_timestamp, true_since(claim, REGISTERED)
     if joined and registered and registered - joined > REGISTERED_WITHIN:
         return registered

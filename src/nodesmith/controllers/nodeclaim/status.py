@@ -16,6 +16,8 @@ _NOT_WORTH_AN_EVENT = (CONSOLIDATABLE, CONSISTENT_STATE_FOUND)
 
 
 class ClaimStatusUpdate:
+    """Changes to a claim's conditions and status, which are saved in one write."""
+
     def __init__(self, ctx: Context, claim: NodeClaim) -> None:
         self._ctx, self._claim = ctx, claim
         self.conditions = Conditions(

@@ -30,6 +30,8 @@ ENDING_BUCKETS = sorted({*SECONDS_BUCKETS, *(2**power for power in range(12))})
 
 
 class OrphanPodCollector:
+    """Deletes the pods still bound to a node whose instance is gone. Kubernetes would take 40 to 60 s more."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self.queue = WorkQueue(ctx, "node.leftovers", self._sweep)
@@ -37,7 +39,7 @@ class OrphanPodCollector:
         ctx.store.subscribe(POD, self._on_pod)
 
     async def sweep(self, node_name: str, provider_id: str) -> None:
-        """Call only once the provider has confirmed that this instance is gone."""
+        """Deletes a node's pods. Call it only once the provider has confirmed that the instance is gone."""
         await self._sweep(node_name, provider_id)
         # A stale scheduler may yet bind a pod there, and our own watch may be behind.
         self._recent.add(node_name)
@@ -62,7 +64,7 @@ class OrphanPodCollector:
                     record(self._ctx, EVICTION, "Forceful Termination", "deleted", **facts)
 
     def _pods(self, node_name: str) -> list[Pod]:
-        """Finished pods are their owners' records, and a pod with no grace left waits only for its finalizers."""
+        """The pods to delete. Finished ones are their owners' records, and one with no grace awaits finalizers."""
         return [
             pod
             for pod in self._ctx.store.pods_on(node_name)
@@ -71,6 +73,8 @@ class OrphanPodCollector:
 
 
 class ClaimTerminator:
+    """Takes a deleted claim through its drain and its instance's termination."""
+
     def __init__(self, ctx: Context, evacuation: NodeEvacuator, orphan_pods: OrphanPodCollector) -> None:
         self._ctx, self._evacuation, self._orphan_pods = ctx, evacuation, orphan_pods
         self._instance_gone: set[str] = set()
@@ -80,7 +84,7 @@ class ClaimTerminator:
         self._evacuation.forget(claim)
 
     async def terminate(self, claim: NodeClaim) -> datetime | None:
-        """Returns when to look again. With no providerID, any instance is left to garbage collection."""
+        """Takes the next step, and returns when to look again. With no providerID, garbage collection cleans up."""
         ctx = self._ctx
         if claim.status.provider_id:
             if not claim.status.is_true(INSTANCE_TERMINATING):

@@ -37,6 +37,8 @@ LONGEST_MESSAGE = 8000
 
 
 class NodePoolController:
+    """The controller of NodePools' conditions and hashes."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "nodepool", self._reconcile, workers=4)
@@ -104,7 +106,7 @@ class NodePoolController:
         )
 
     async def _migrate_claims(self, pool: NodePool, stamp: dict[str, str]) -> None:
-        """Hashes of two versions cannot be compared, so a claim counts as current unless it is known to be drifted."""
+        """Moves claims to our hash version. Each counts as current unless it is known to be drifted."""
         for claim in self._ctx.store.claims_in(pool.name):
             if self._ctx.manages(claim) and claim.metadata.annotations.get(keys.POOL_HASH_VERSION) != HASH_VERSION:
                 annotations = {keys.POOL_HASH_VERSION: HASH_VERSION} if claim.status.condition(DRIFTED) else stamp
@@ -145,7 +147,7 @@ def _edited(old: Object | None, new: Object | None) -> bool:
 
 
 def _validity(pool: NodePool) -> tuple[str, str, str]:
-    """A status, a reason and a message."""
+    """The status, reason and message of the pool's ValidationSucceeded condition."""
     if why := refusal(pool):
         return FALSE, why.code, why.message
     if problems := pool_problems(pool):

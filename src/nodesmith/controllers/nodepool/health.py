@@ -11,12 +11,14 @@ FAILURES_TOLERATED = 1
 
 
 class RegistrationHealth:
+    """The outcomes of each pool's latest registrations, for its NodeRegistrationHealthy condition."""
+
     def __init__(self) -> None:
         self.listeners: list[Callable[[str], None]] = []
         self._attempts: dict[str, dict[str, Reason | None]] = {}  # by pool, then by claim
 
     def note(self, claim: NodeClaim, failure: Reason | None) -> None:
-        """A claim was registered, or timed out. It counts once, although a retry may say so again."""
+        """Records that a claim was registered, or timed out. It counts once, although a retry may say so again."""
         if pool := claim.pool_name:
             attempts = self._attempts.get(pool, {}) | {claim.metadata.uid: failure}
             self._attempts[pool] = dict(list(attempts.items())[-ATTEMPTS_KEPT:])

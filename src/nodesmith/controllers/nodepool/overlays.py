@@ -23,6 +23,8 @@ from nodesmith.providers.port import Instance
 
 
 class OverlayController:
+    """The controller of NodeOverlays' status."""
+
     def __init__(self, ctx: Context, model: SharedModel) -> None:
         self._ctx, self._model = ctx, model
         self._queue = WorkQueue(ctx, "nodeoverlay.controller", self._reconcile, workers=1)
@@ -62,7 +64,7 @@ def overlays_on(ctx: Context, claim: NodeClaim, labels: Mapping[str, str]) -> li
 
 
 def without_overlaid_requests(ctx: Context, claim: NodeClaim) -> NodeClaim:
-    """For the provider, whose own catalogue has none of those resources."""
+    """The claim without its requests for overlays' resources, which the provider's catalogue lacks."""
     if keys.CAPACITY_OVERLAID not in claim.metadata.annotations:
         return claim
     added = {resource for overlay in _all(ctx) for resource in overlay.spec.capacity} - {CPU, MEMORY, PODS}

@@ -1,4 +1,4 @@
-"""Tells of the stop switch, in the log, as metrics and on the pools. Whatever it holds reads it for itself."""
+"""Reports pauses in the log, as metrics and on the pools. The controllers that honour one read it for themselves."""
 
 import asyncio
 from datetime import timedelta
@@ -14,6 +14,8 @@ from nodesmith.kube.port import if_unchanged
 
 
 class PauseReporter:
+    """The controller that shows which pauses are in force."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "disruption.pause", self._report, workers=1)
@@ -37,7 +39,7 @@ class PauseReporter:
             self._pools.add(new.name)
 
     async def _show(self, name: str) -> None:
-        """`Ready` does not depend on the condition, for Karpenter or for us."""
+        """Sets or removes a pool's pause condition. `Ready` does not depend on it, for Karpenter or for us."""
         ctx, now = self._ctx, self._ctx.clock.now()
         if (pool := ctx.store.get(NODE_POOL, name)) is None or not ctx.manages(pool):
             return

@@ -43,6 +43,8 @@ def _capacity(claim: NodeClaim, node: Node | None) -> Resources:
 
 
 class PoolUsageController:
+    """The controller that adds up each NodePool's nodes and resources."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "nodepool.counter", self._reconcile, workers=2)

@@ -16,6 +16,8 @@ async def wait_for(event: asyncio.Event, seconds: float | None) -> bool:
 
 
 class BatchWindow:
+    """A window that a trigger opens, and that closes once it has been idle, or open, for long enough."""
+
     def __init__(self, idle: timedelta, longest: timedelta) -> None:
         self._idle, self._longest = idle.total_seconds(), longest.total_seconds()
         self._opened = asyncio.Event()
@@ -26,7 +28,7 @@ class BatchWindow:
         self.prolong()
 
     def trigger_within(self, seconds: float) -> None:
-        """For news that brings no stream of more after it. A batch that is open is not cut short."""
+        """Opens a batch that closes soon, for a trigger that no others will follow. An open one is not cut short."""
         self._opened.set()
         self._last_trigger = max(self._last_trigger, asyncio.get_running_loop().time() - max(self._idle - seconds, 0))
 

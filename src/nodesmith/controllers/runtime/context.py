@@ -25,6 +25,8 @@ from nodesmith.providers.port import Provider
 
 @dataclass(frozen=True)
 class Settings:
+    """The controllers' settings, from the flags of `run`."""
+
     batch_idle: timedelta = timedelta(seconds=1)
     batch_max: timedelta = timedelta(seconds=10)
     policy: Policy = field(default_factory=Policy)
@@ -36,12 +38,14 @@ Result = TypeVar("Result")
 
 
 class Offload(Protocol):
+    """A function that runs a planner, and gives its result."""
+
     def __call__(self, planner: Callable[[], Result], /) -> Awaitable[Result]: ...
 
 
 @dataclass(frozen=True)
 class BaseContext:
-    """All that there is before the provider is built."""
+    """The part of the controllers' context that exists before the provider is built."""
 
     api: KubeApi
     """Its replies go into the store, so a controller always sees its own writes."""
@@ -67,13 +71,15 @@ class BaseContext:
 
 @dataclass(frozen=True)
 class Context(BaseContext):
+    """The controllers' context: the API, the watch cache, the clock, the settings and the provider."""
+
     provider: Provider
 
     def manages(self, obj: NodePool | NodeClaim) -> bool:
         return self.provider.class_kind.is_named_by(obj.class_ref)
 
     def refusal_of(self, pool_name: str) -> Reason | None:
-        """That the pool, or its class, has fields that cannot be applied."""
+        """Why a pool cannot be used, if it or its class has fields that cannot be applied."""
         if (pool := self.store.get(NODE_POOL, pool_name)) is None:
             return None
         return pool_refusal(pool, self.store.get(self.provider.class_kind, pool.class_ref.name))

@@ -41,6 +41,8 @@ class _Series:
 
 
 class EventWriter:
+    """Writes Kubernetes events, with repeats held back and a limit on the rate."""
+
     def __init__(self, api: KubeApi, clock: Clock, random: Random, log: FilteringBoundLogger) -> None:
         self._api, self._clock, self._random, self._log = api, clock, random, log
         self._series: OrderedDict[tuple[str, str, str], _Series] = OrderedDict()
@@ -50,7 +52,7 @@ class EventWriter:
         self._queued = 0
 
     def normal(self, kind: Kind[T], obj: T, reason: str, message: str) -> bool:
-        """Returns whether it is news, rather than a repeat that was held back."""
+        """Queues a Normal event, and returns whether it is new rather than a repeat that was held back."""
         return self._say(kind, obj, "Normal", reason, message)
 
     def warning(self, kind: Kind[T], obj: T, reason: str, message: str) -> bool:
@@ -69,7 +71,7 @@ class EventWriter:
             await asyncio.sleep(SECONDS_BETWEEN_WRITES)
 
     def _retry(self, series: _Series, error: ApiError) -> None:
-        """Many things are said only when they change, so a lost event would leave an old reason standing."""
+        """Queues an event again. Many are written only at a change, so a lost one would leave an old reason."""
         if series.failures < RETRIES and (error.status == 429 or not isinstance(error, Refused)):
             asyncio.get_running_loop().call_later(2**series.failures, self._enqueue, series)
             series.failures += 1
@@ -95,7 +97,7 @@ class EventWriter:
         _keep_recent(self._latest, uid, series)
 
     def _hold_back(self, series: _Series, wait: timedelta) -> None:
-        """An object has gone back to an earlier state. Dropping that would leave the one between as the last word."""
+        """Delays the event of a return to an earlier state. Dropping it would leave the one between as latest."""
         if not series.held_back:
             series.held_back = True
             asyncio.get_running_loop().call_later(wait.total_seconds(), self._release, series)

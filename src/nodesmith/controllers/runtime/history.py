@@ -9,5 +9,5 @@ from nodesmith.controllers.runtime.context import BaseContext
 
 
 def record(ctx: BaseContext, kind: str, cause: str, outcome: str, **facts: Any) -> None:
-    """`facts` are fields of `HistoryRecord`."""
+    """Logs one history record. `facts` are fields of `HistoryRecord`."""
     ctx.log.info(MESSAGE, **msgspec.to_builtins(HistoryRecord(1, kind, cause, outcome, **facts)))

@@ -97,10 +97,12 @@ class _Controllers:
 
 
 class ProviderTimeout(ProviderError):
-    """No answer came, so the call may or may not have taken effect."""
+    """A call to the provider that got no answer, and so may or may not have taken effect."""
 
 
 class TimedProvider:
+    """A wrapper that measures a provider's calls, and gives up on those that hang."""
+
     def __init__(self, provider: Provider, metrics: Metrics) -> None:
         self._provider, self.name, self.class_kind = provider, provider.name, provider.class_kind
         labels = ["controller", "method", "provider"]

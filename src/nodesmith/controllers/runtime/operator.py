@@ -29,6 +29,8 @@ from nodesmith.providers.port import Provider
 
 
 class Operator:
+    """Builds and runs every controller, with the watches that they share."""
+
     def __init__(
         self,
         *,
@@ -73,5 +75,5 @@ class Operator:
                 tasks.create_task(self._overlays.run())
 
     async def tidy_up(self) -> None:
-        """For a clean stop, after `run` has been cancelled. Whoever comes next copes with every other mark."""
+        """Removes the fences at a clean stop, once `run` is cancelled. The next leader copes with other marks."""
         await self.disruption.fences.take_all_down()

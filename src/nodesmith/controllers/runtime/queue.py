@@ -38,6 +38,8 @@ async def until_current(ctx: QueueContext) -> None:
 
 
 class WorkQueue:
+    """A controller's queue of keys, with a limit on its workers and exponential back-off."""
+
     def __init__(self, ctx: QueueContext, name: str, reconcile: Reconcile, workers: int = 16) -> None:
         self._ctx, self._name, self._reconcile = ctx, name, reconcile
         self._free_workers = asyncio.Semaphore(workers)
@@ -56,7 +58,7 @@ class WorkQueue:
                 self._ready.put_nowait(key)
 
     def add_after(self, key: str, delay: timedelta) -> None:
-        """Of several waits for one key, the earliest counts."""
+        """Adds a key after a delay. Of several delays for one key, the earliest counts."""
         loop = asyncio.get_running_loop()
         when = loop.time() + max(delay.total_seconds(), SOONEST_SECONDS)
         if timer := self._timers.get(key):

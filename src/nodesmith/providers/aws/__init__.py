@@ -1,1 +1,1 @@
-"""Amazon EC2."""
+"""The provider for Amazon EC2."""

@@ -1,4 +1,4 @@
-"""The labels and resources that Karpenter's AWS provider gives nodes. Those that classes use too are in api.ec2."""
+"""The labels and resources that Karpenter's AWS provider gives nodes. Those that classes use are in api.aws.ec2."""
 
 from nodesmith.api import keys
 from nodesmith.api.aws import ec2
@@ -12,7 +12,7 @@ ZONE_ID = "topology.k8s.aws/zone-id"
 EBS_DRIVER = "ebs.csi.aws.com"
 
 _OF_SOME_TYPES = ("local-nvme", "ebs-bandwidth", "network-bandwidth", "category", "generation", "gpu-memory")
-_OF_DEVICES = (f"{sort}-{fact}" for sort in ("gpu", "accelerator") for fact in ("name", "manufacturer", "count"))
+_OF_DEVICES = (f"{kind}-{fact}" for kind in ("gpu", "accelerator") for fact in ("name", "manufacturer", "count"))
 OF_RESERVATIONS = frozenset({ec2.RESERVATION_ID, RESERVATION_TYPE, RESERVATION_INTERRUPTIBLE})
 OF_PLACEMENT_GROUPS = frozenset({ec2.PLACEMENT_GROUP_ID, PARTITION})
 OPTIONAL = frozenset(

@@ -37,7 +37,7 @@ from nodesmith.providers.host import Host
 from nodesmith.providers.port import Instance, ProviderError, Throttled
 
 PeriodicTask = Callable[[], Awaitable[timedelta]]
-"""It returns when it is due again."""
+"""Work that is done at intervals. It returns when it is due again."""
 
 READ_REGION_EVERY = timedelta(hours=12)
 FIRST_PRICE_RETRY, LONGEST_PRICE_RETRY = timedelta(seconds=15), timedelta(minutes=15)
@@ -46,6 +46,8 @@ MOST_LAUNCHES = 3 * MAX_CONCURRENT_CALLS  # more would use up their time in wait
 
 
 class AwsProvider:
+    """The provider that launches, lists and terminates EC2 instances."""
+
     name = "aws"
 
     def __init__(self, host: Host, aws: AwsClient) -> None:
@@ -74,7 +76,7 @@ class AwsProvider:
 
     @property
     def periodic_tasks(self) -> dict[str, PeriodicTask]:
-        """The names label the reconciliation metrics."""
+        """The work that is done at intervals, by the names that label its metrics."""
         aws, host, flags = self._aws, self._host, self._host.flags
         tasks: dict[str, PeriodicTask] = {"providers.instancetype": self._read_region}
         tasks["providers.offering"] = _every_minute(self._rebuild_catalogues)
@@ -146,21 +148,21 @@ class AwsProvider:
 
     async def ensure_template(self, data: Json, tags: dict[str, str]) -> str:
         name = await self._templates.ensure(data, tags)
-        self._templates.recheck([name])  # a class's rehearsal would not tell us if it found the template missing
+        self._templates.recheck([name])  # a class's dry run would not tell us if it found the template missing
         return name
 
     async def delete_templates(self, class_name: str) -> None:
         await self._templates.delete_for(class_name)
 
     async def _yield_to_loop(self) -> None:
-        """Hundreds of launches can wake together. Their orders, drawn up in one go, would outlast the Lease."""
+        """Lets other tasks run. Hundreds of launches can wake together, and in one go would outlast the Lease."""
         async with self._yielding:
             await asyncio.sleep(0)
 
     async def _await_class(
         self, node_class: NodeClass, is_met: Callable[[Ec2NodeClass], object], what: str
     ) -> Ec2NodeClass:
-        """Returns it with its latest status. Otherwise a new leader's first launches would fail, for up to a minute."""
+        """Waits for the class to pass a test. A new leader's first launches would else fail for a minute."""
         clock, name = self._host.clock, node_class.name
         deadline = clock.now() + CLASS_TIMEOUT
         while (latest := self._host.store.get(self.class_kind, name)) and clock.now() < deadline:

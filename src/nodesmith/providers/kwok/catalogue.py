@@ -60,7 +60,7 @@ def builtin_types() -> tuple[InstanceType, ...]:
 
 
 def read_catalogue(path: str | Path) -> tuple[InstanceType, ...]:
-    """Raises InputError."""
+    """Reads the instance types in a file. Raises InputError."""
     try:
         entries = json.loads(Path(path).read_bytes())
     except OSError as error:
@@ -127,7 +127,7 @@ def _read_type(name: str, fields: _Fields) -> InstanceType:
 
 
 def _pooled(offerings: Sequence[Offering]) -> list[Offering]:
-    """The reservations of one type in one zone count as one."""
+    """The offerings, with the reservations of one type in one zone counted as one."""
     sizes = Counter[str]()
     for offering in offerings:
         sizes[offering.zone] += offering.reservation_size or 0
@@ -135,7 +135,7 @@ def _pooled(offerings: Sequence[Offering]) -> list[Offering]:
 
 
 def _read_offerings(fields: _Fields) -> Iterator[Offering]:
-    """One for each combination of the values listed. `Available` is not read, as in Karpenter."""
+    """An offering for each combination of the values listed. `Available` is not read, as in Karpenter."""
     price = fields.get("price", float)
     if not 0 <= price < math.inf:
         raise ValueError(f"{fields.prefix}price: {price} is not an amount of dollars")
@@ -220,7 +220,7 @@ def _capacity(size: Mapping[str, Quantity]) -> Resources:
 
 
 def _memory_label(amount: int, *, binary: bool) -> str:
-    """Kubernetes' canonical spelling, which keeps to the family of units that was written."""
+    """An amount in Kubernetes' canonical spelling, which keeps to the family of units that was written."""
     if binary:
         return format_quantity(amount, MEMORY)
     power = max(power for power in range(7) if amount % 1000**power == 0)

@@ -47,7 +47,7 @@ def is_terminated(obj: Object) -> bool:
 
 
 def launched_for(node: Node) -> OwnerReference:
-    """The claim's name and UID, empty if unknown. On a Node that Karpenter made, only the owner says."""
+    """The name and UID of a Node's claim, empty if unknown. On a Node that Karpenter made, only the owner says."""
     meta = node.metadata
     if CLAIM_UID in meta.annotations:
         return OwnerReference(name=meta.annotations.get(CLAIM_NAME, ""), uid=meta.annotations[CLAIM_UID])
@@ -74,7 +74,7 @@ def joined_instance(node: Node, now: datetime) -> Instance:
 
 
 def reported_sizes(claim: NodeClaim, instance: Instance) -> tuple[Resources, Resources]:
-    """Capacity and allocatable. No device plugin runs, so the node itself reports what an overlay has promised."""
+    """A Node's capacity and allocatable. No device plugin runs, so they include what an overlay has promised."""
     if keys.CAPACITY_OVERLAID in claim.metadata.annotations and claim.status.capacity:
         return readable_resources(claim.status.capacity), readable_resources(claim.status.allocatable)
     return instance.capacity, instance.allocatable

@@ -40,6 +40,8 @@ class _Booting:
 
 
 class KwokProvider:
+    """The provider that launches an instance by creating a Node object."""
+
     name = "kwok"
 
     def __init__(
@@ -165,7 +167,7 @@ class KwokProvider:
             await asyncio.sleep(pause)
 
     async def _join(self, booting: _Booting) -> bool:
-        """Returns False if it is too early."""
+        """Creates the instance's Node, or returns False if it is too early."""
         claim = await self._find(NODE_CLAIM, booting.claim_name)
         if claim and claim.metadata.uid == booting.instance.claim_uid and _awaits_node(claim):
             if keys.CAPACITY_OVERLAID in claim.metadata.annotations and not claim.status.provider_id:

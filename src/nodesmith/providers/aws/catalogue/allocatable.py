@@ -22,13 +22,15 @@ _RESERVED_CPU = ((0, 1, 60), (1, 2, 10), (2, 4, 5), (4, math.inf, 2.5))
 
 
 class NodeOverheads(NamedTuple):
+    """The settings for what a node loses to its hypervisor and to interfaces that hold no pods."""
+
     vm_memory: float = 0.075
     """The share of the nominal memory that the operating system never sees."""
     reserved_enis: int = 0
 
 
 class ResourceCalculator:
-    """Sizes every type for one class. Raises ValueError, naming the field, if the class has an unreadable amount."""
+    """Computes each type's capacity and allocatable under one class. Raises ValueError for an unreadable amount."""
 
     def __init__(self, spec: Ec2NodeClassSpec, overheads: NodeOverheads) -> None:
         self._spec, self._overheads, self._family = spec, overheads, spec.family
@@ -43,7 +45,7 @@ class ResourceCalculator:
         }
 
     def capacity(self, hardware: InstanceHardware) -> Resources:
-        """Without `network_resources`."""
+        """The type's capacity, apart from its `network_resources`."""
         mib = hardware.mib - (_HIDDEN_ON_ARM_MIB if hardware.arch == "arm64" else 0)
         storage = (hardware.nvme_gb + hardware.disk_gb) * 10**9 if self._spec.instance_store_policy == ec2.RAID0 else 0
         return {
@@ -91,7 +93,7 @@ class ResourceCalculator:
         return pods
 
     def _pods_by_network(self, hardware: InstanceHardware, reserved: int) -> int:
-        """An interface keeps one address for itself, and two pods of the system need none."""
+        """The pod limit by addresses. An interface keeps one for itself, and two system pods need none."""
         usable = hardware.interfaces - reserved - sum(nic.network_card_index == 0 for nic in self._efa_only)
         return usable * (hardware.addresses_each - 1) + 2 if usable > 0 else 0
 
@@ -115,7 +117,7 @@ def _amounts(field: str, texts: Mapping[str, str] | None) -> Resources:
 
 
 def _threshold(signal: str, text: str) -> Callable[[int], int]:
-    """From a node's capacity to the part that the kubelet keeps free. To the kubelet, 100% means none."""
+    """A function from capacity to the part that the kubelet keeps free. To the kubelet, 100% means none."""
     field = f"kubelet.evictionHard.{signal}"
     if not text.endswith("%"):
         amount = _amount(field, text)

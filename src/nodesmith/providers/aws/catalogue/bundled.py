@@ -17,6 +17,8 @@ PRICED_REGION = "us-east-1"
 
 
 class ExtraSpecs(NamedTuple):
+    """An instance type's entry in the bundled table of network, storage and CPU figures."""
+
     network_mbps: int = 0
     pod_enis: int = 0
     mhz: int = 0
@@ -85,7 +87,7 @@ def bundled_hardware() -> tuple[InstanceHardware, ...]:
 
 @cache
 def list_prices(region: str = PRICED_REGION) -> Mapping[str, float]:
-    """For an hour of on-demand Linux, by type, in dollars (in China, yuan). Some are beyond `bundled_hardware`."""
+    """Hourly on-demand Linux prices by type, in dollars (in China, yuan), for more than `bundled_hardware`."""
     listed = {name: row["price"] for name, row in _rows(_read("ec2_prices.toml")[priced_as(region)])}
     if priced_as(region) != PRICED_REGION:
         return completed(listed, list_prices())
@@ -107,7 +109,7 @@ def price_ratio(prices: Mapping[str, float], others: Mapping[str, float]) -> flo
 
 @cache
 def extra_specs() -> Mapping[str, ExtraSpecs]:
-    """By type, for some types beyond `bundled_hardware` too."""
+    """The bundled figures by type, for some types beyond `bundled_hardware` too."""
     return {name: ExtraSpecs(**row) for name, row in _rows(_read("ec2_figures.toml"))}
 
 

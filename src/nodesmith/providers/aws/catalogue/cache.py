@@ -26,6 +26,8 @@ from nodesmith.providers.host import Host
 
 @dataclass(frozen=True)
 class ClassCatalogue:
+    """One EC2NodeClass's instance types, with the inputs that they were built from."""
+
     types: Sequence[InstanceType] = ()
     built_from: object = None
 
@@ -39,11 +41,13 @@ REST_SECONDS = 0.01
 
 
 class CatalogueCache:
+    """The cached catalogue of each EC2NodeClass."""
+
     def __init__(self, host: Host, discovered_for: Callable[[Ec2NodeClass], DiscoveredResources | None]) -> None:
         self._host, self._discovered_for = host, discovered_for
         self._overheads = NodeOverheads(host.flags.vm_memory_overhead_percent, host.flags.reserved_enis)
         self.reservation_slots = FreeCounts()
-        """Of reservations."""
+        """The free slots of each capacity reservation."""
         self._regional: RegionCatalogue | None = None
         self._shifted: Set[str] = frozenset()
         self._catalogues: dict[str, ClassCatalogue] = {}
@@ -60,7 +64,7 @@ class CatalogueCache:
     async def renew(
         self, classes: Sequence[Ec2NodeClass], regional: RegionCatalogue, shifted: Set[str]
     ) -> list[ClassCatalogue]:
-        """The old catalogues serve until all the new are made, since a planner would ask for them all in one go."""
+        """Rebuilds all catalogues. The old serve until then, since a planner asks for them all in one go."""
         fresh = {}
         for node_class in classes:
             fresh[node_class.name] = self._made_from(node_class, regional, shifted)
@@ -69,7 +73,7 @@ class CatalogueCache:
         return list(fresh.values())
 
     def _note(self, spec: PodSpec | None) -> None:
-        """Dedicated offerings double a catalogue, so they are left out until someone asks for a tenancy."""
+        """Notes a pod that selects a tenancy. Dedicated offerings double a catalogue, so they wait for one."""
         if spec and not self._tenancy_selected and selects_tenancy(spec):
             self._tenancy_selected = True
 

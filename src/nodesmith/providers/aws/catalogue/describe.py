@@ -1,4 +1,4 @@
-"""Reading which types a region sells, and where."""
+"""Reads which instance types a region sells, and in which zones."""
 
 import asyncio
 from collections import defaultdict
@@ -33,7 +33,7 @@ async def read_types(aws: AwsClient) -> tuple[list[InstanceHardware], dict[str, 
 
 
 def _readable(described: Sequence[Json]) -> tuple[list[InstanceHardware], list[str]]:
-    """Every field is optional to EC2, and one odd type must not stop all launches. The tables may know it."""
+    """Parses the descriptions that are whole. One odd type must not stop all launches, so the tables fill in."""
     hardware, unreadable = [], []
     for entry in described:
         try:
@@ -46,7 +46,7 @@ def _readable(described: Sequence[Json]) -> tuple[list[InstanceHardware], list[s
 
 
 def hardware_of(described: Json) -> InstanceHardware:
-    """From an entry of DescribeInstanceTypes."""
+    """Parses an entry of DescribeInstanceTypes."""
     name, cpu, network = described["InstanceType"], described["ProcessorInfo"], described["NetworkInfo"]
     cards = {card["NetworkCardIndex"]: card for card in network["NetworkCards"]}
     default_card, tabled = cards[network["DefaultNetworkCardIndex"]], extra_specs().get(name)

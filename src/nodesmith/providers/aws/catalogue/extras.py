@@ -22,7 +22,7 @@ _IMAGES_OWN = Ebs(volume_size="20Gi", volume_type="gp3")  # a guess: only the im
 
 
 def disk_cost(spec: Ec2NodeClassSpec) -> float:
-    """Dollars an hour in us-east-1. A mapping takes the place of the image's own disk on that device alone."""
+    """The disks' hourly cost in us-east-1. A mapping replaces the image's own disk on that device alone."""
     images = {disk.device_name: disk.ebs or _IMAGES_OWN for disk in Ec2NodeClassSpec(ami_family=spec.family).disks}
     mapped = [(disk.ebs or Ebs(), images.pop(disk.device_name, _IMAGES_OWN)) for disk in spec.disks]
     disks = [*mapped, *((own, own) for own in images.values())] or [(_IMAGES_OWN, _IMAGES_OWN)]
@@ -37,11 +37,11 @@ def address_cost(spec: Ec2NodeClassSpec, subnet_gives_one: bool) -> float:
 
 
 def _a_month(ebs: Ebs, default: Ebs) -> float:
-    sort = ebs.volume_type or default.volume_type or ""
+    volume_type = ebs.volume_type or default.volume_type or ""
     try:
         gib = math.ceil(parse_quantity(ebs.volume_size or default.volume_size or "0") / 2**30)
     except ValueError as error:
         raise ValueError(f"spec.blockDeviceMappings: {error}") from error
-    iops = sum(rate * max(0, min(ebs.iops or 0, end) - first) for first, end, rate in _AN_IOPS.get(sort, ()))
-    throughput = _A_MIBPS * max(0, (ebs.throughput or 0) - _GP3_FREE_MIBPS) if sort == "gp3" else 0
-    return gib * _A_GIB.get(sort, _A_GIB["gp3"]) + iops + throughput
+    iops = sum(rate * max(0, min(ebs.iops or 0, end) - first) for first, end, rate in _AN_IOPS.get(volume_type, ()))
+    throughput = _A_MIBPS * max(0, (ebs.throughput or 0) - _GP3_FREE_MIBPS) if volume_type == "gp3" else 0
+    return gib * _A_GIB.get(volume_type, _A_GIB["gp3"]) + iops + throughput

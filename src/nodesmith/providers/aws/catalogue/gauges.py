@@ -40,6 +40,8 @@ class _Series:
 
 
 class CatalogueGauges:
+    """The gauges of each instance type's size, and each offering's price and availability."""
+
     def __init__(self, metrics: Instruments) -> None:
         def series(name: str, meaning: str, *labels: str) -> _Series:
             return _Series(metrics.gauge(name, meaning, ["instance_type", *labels]))

@@ -12,6 +12,8 @@ _FAMILY = re.compile(r"([a-z]+)(?:-[0-9]+tb)?([0-9]+)")
 
 
 class AcceleratorDevice(NamedTuple):
+    """The GPUs or other accelerators of an instance type."""
+
     name: str
     maker: str
     number: int
@@ -23,7 +25,7 @@ class AcceleratorDevice(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class InstanceHardware:
-    """A figure of 0 means that the type has none, or that none is published."""
+    """An instance type's CPUs, memory, disks, network and devices. A figure of 0 means none, or none published."""
 
     name: str
     arch: str
@@ -70,10 +72,10 @@ class InstanceHardware:
             facts |= {"category": parts[1], "generation": parts[2]}
         if_any = {"local-nvme": self.nvme_gb, "ebs-bandwidth": self.ebs_mbps, "network-bandwidth": self.network_mbps}
         facts |= {fact: figure for fact, figure in if_any.items() if figure}
-        for sort, device in (("gpu", self.gpu), ("accelerator", self.accelerator)):
+        for device_kind, device in (("gpu", self.gpu), ("accelerator", self.accelerator)):
             if device:
-                facts |= {f"{sort}-name": device.name, f"{sort}-manufacturer": device.maker}
-                facts[f"{sort}-count"] = device.number
+                facts |= {f"{device_kind}-name": device.name, f"{device_kind}-manufacturer": device.maker}
+                facts[f"{device_kind}-count"] = device.number
         if self.gpu:
             facts["gpu-memory"] = self.gpu.mib
         return {keys.ARCH: self.arch} | {labels.PREFIX + fact: str(value) for fact, value in facts.items()}

@@ -1,4 +1,4 @@
-"""A class's catalogue, from what a region supplies."""
+"""Builds an EC2NodeClass's catalogue from its region's."""
 
 import re
 from collections import Counter
@@ -31,6 +31,8 @@ _USUAL_VCPU_PRICE, _USUAL_GIB_PRICE = 0.03, 0.004
 
 @dataclass(frozen=True)
 class RegionCatalogue:
+    """The instance types that a region sells, with their zones and prices."""
+
     hardware: Sequence[InstanceHardware]
     zones: Mapping[str, Sequence[str]]
     """Where each type is sold."""
@@ -41,13 +43,13 @@ class RegionCatalogue:
 
     @cached_property
     def price_level(self) -> float:
-        """How its prices compare with us-east-1's. Disks are taken to be dearer by as much as instances are."""
+        """The ratio of its prices to us-east-1's. Disks are taken to differ by as much as instances do."""
         return price_ratio(self.on_demand, list_prices())
 
 
 @dataclass(frozen=True)
 class CatalogueInputs:
-    """What a class can buy, beyond what its spec says."""
+    """What a class's catalogue depends on besides its spec: zones, reservations and its placement group."""
 
     zones: Mapping[str, str]
     """The zones of its subnets, with their IDs if known."""
@@ -91,7 +93,7 @@ def zone_labels(zone: str, zone_id: str = "") -> dict[str, str]:
 
 
 def reservation_sizes(free: Mapping[Reservation, int], claims: Iterable[NodeClaim]) -> dict[OfferingKey, int]:
-    """The places that are free, and those that the cluster's own instances have."""
+    """Each reserved offering's size: its free slots, and those that the cluster's own instances fill."""
     sizes = Counter[OfferingKey]()
     for reservation, locations in free.items():
         key = OfferingKey(reservation.instance_type, reservation.availability_zone, keys.RESERVED)
@@ -109,7 +111,7 @@ def reservation_labels(reservation: Reservation) -> dict[str, str]:
 
 
 def types_for(node_class: Ec2NodeClass, regional: RegionCatalogue, inputs: CatalogueInputs) -> tuple[InstanceType, ...]:
-    """What the class cannot launch is listed as unavailable, because nodes of that kind may be running.
+    """A class's catalogue. What it cannot launch is listed as unavailable, since such nodes may be running.
 
     Raises ValueError if the class has an unreadable amount.
     """
@@ -189,7 +191,7 @@ def _takes_interfaces(hardware: InstanceHardware, spec: Ec2NodeClassSpec) -> boo
 
 
 class _Location(NamedTuple):
-    """One distinct place in a zone. All types share it."""
+    """A zone, or a tenancy or partition within one. All types share it."""
 
     labels: dict[str, str]
     scopes: tuple[str, ...]
@@ -216,7 +218,7 @@ class _OfferingBuilder:
             for zone in self._zones:
                 known_price = self._spot_price(name, zone) if capacity_type == keys.SPOT else listed
                 sold, shifted = usable and zone in sold_in and self._has_subnet_in(zone), self._is_shifted(zone)
-                # EC2 quotes spot wherever it sells it.
+                # EC2 gives a spot price wherever it sells it.
                 unpriced = sold and not known_price and (capacity_type != keys.SPOT or regional.spot is None)
                 for dedicated, markup in tenancies.items():
                     for facts, scopes, extras in self._locations_in(zone, dedicated):
@@ -273,7 +275,7 @@ class _OfferingBuilder:
         return self._inputs.zones.get(zone) in self._inputs.shifted
 
     def _locations(self, zone: str, dedicated: bool) -> list[_Location]:
-        """The first scope is the class's subnets, and any second is where EC2 looks for the hardware."""
+        """A zone's locations. The first scope is the class's subnets, and any second is the hosts."""
         spec, group = self._class.spec, self._inputs.placement_group
         facts = zone_labels(zone, self._inputs.zones.get(zone, ""))
         facts |= {labels.TENANCY: labels.DEDICATED} if dedicated else {}

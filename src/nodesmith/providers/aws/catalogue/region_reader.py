@@ -19,6 +19,8 @@ _TENANCY_BY_FAMILY = {"Compute Instance": "Shared", "Compute Instance (bare meta
 
 
 class RegionReader:
+    """Keeps a region's catalogue, read from EC2 and the price list."""
+
     def __init__(self, aws: AwsClient, *, isolated: bool = False) -> None:
         self._aws = aws
         self._has_price_list = not (isolated or aws.region.startswith("us-gov-"))
@@ -40,9 +42,9 @@ class RegionReader:
     async def refresh(
         self, now: datetime, meanwhile: Callable[[], Awaitable[None]] | None = None
     ) -> list[ProviderError]:
-        """Returns what kept prices from being read. Raises ProviderError if the types could not be.
+        """Reads the region, and returns the errors in reading prices. Raises ProviderError for the types.
 
-        The price list is slow, and from a private network it may be out of reach. If the first supply waits for
+        The price list is slow, and from a private network it may be out of reach. If the first catalogue waits for
         nothing else, it is made with the bundled prices, and `meanwhile` is called.
         """
         on_demand, spot = asyncio.create_task(self._read_on_demand()), asyncio.create_task(self._read_spot(now))
@@ -109,7 +111,7 @@ def _hourly(product: Json) -> dict[str, float]:
 
 
 async def read_spot(aws: AwsClient, now: datetime) -> dict[tuple[str, str], float]:
-    """By type and zone."""
+    """The latest spot prices, by type and zone."""
     products = ["Linux/UNIX", "Linux/UNIX (Amazon VPC)"]
     history = await aws.items(
         "ec2", "describe_spot_price_history", "SpotPriceHistory", ProductDescriptions=products, StartTime=now

@@ -31,6 +31,8 @@ SAY_AGAIN_AFTER = timedelta(minutes=10)
 
 
 class NodeClassController:
+    """The controller of EC2NodeClasses."""
+
     def __init__(self, host: Host, aws: AwsClient, launcher: LaunchSupport) -> None:
         self._host, self._kind, self._launcher = host, host.class_kind, launcher
         self._profiles = InstanceProfiles(host, aws)
@@ -51,7 +53,7 @@ class NodeClassController:
             tasks.create_task(sweeps.run())
 
     def discovered(self, node_class: ec2.Ec2NodeClass) -> DiscoveredResources | None:
-        """None until this generation of the class has been looked at."""
+        """What the class selects in the account, or None until this generation has been looked at."""
         resolver = self._resolver_of(node_class)
         return resolver.discovered if resolver and resolver.begun else None
 
@@ -59,7 +61,7 @@ class NodeClassController:
         return self._environment(node_class) is not None
 
     def template_data(self, node_class: ec2.Ec2NodeClass, claim: NodeClaim, variant: TemplateVariant) -> Json:
-        """Raises ProviderError."""
+        """The launch template's data for a claim. Raises ProviderError if the class is not ready."""
         if (environment := self._environment(node_class)) is None:
             raise ProviderError(f"{self._kind.name} {node_class.name} is not ready, or has not been checked yet")
         return template_data(node_class, claim, variant, environment)
@@ -70,7 +72,7 @@ class NodeClassController:
         return stamp | {ec2.PROFILE_NAME: node_class.status.instance_profile}
 
     def _environment(self, node_class: ec2.Ec2NodeClass) -> TemplateEnvironment | None:
-        """None unless the status is of this very spec: a node launched by an older one would be born drifted."""
+        """The templates' environment, if this very spec is Ready. An older one's nodes would be born drifted."""
         resolver, ready = self._resolver_of(node_class), node_class.status.condition(READY)
         current = ready and ready.status == TRUE and ready.observed_generation == node_class.metadata.generation
         return resolver.environment if resolver and current else None

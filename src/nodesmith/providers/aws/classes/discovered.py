@@ -8,7 +8,7 @@ from nodesmith.providers.port import ProviderError
 
 
 class UnusableClassError(ProviderError):
-    """The class cannot launch nodes until someone changes it, or the account."""
+    """An error that keeps a class from launching nodes until someone changes it, or the account."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -18,6 +18,8 @@ class UnusableClassError(ProviderError):
 
 @dataclass(frozen=True)
 class PlacementGroup:
+    """An EC2 placement group."""
+
     id: str
     name: str
     strategy: str
@@ -27,7 +29,7 @@ class PlacementGroup:
 
 @dataclass
 class DiscoveredResources:
-    """Each read replaces a mapping whole, so a new one means new counts."""
+    """What a class selects in the account, beyond its status. Each read replaces a mapping whole."""
 
     free_addresses: Mapping[str, int] = field(default_factory=dict)
     """By subnet ID."""

@@ -28,7 +28,7 @@ def class_drift(
     instance: Ec2Instance | None,
     discovered: DiscoveredResources | None,
 ) -> Reason | None:
-    """The first reason that applies. What has not been read so far neither starts a drift nor ends one.
+    """The first reason for drift that applies. What is unread so far neither starts a drift nor ends one.
 
     Otherwise each new leader would clear the condition for a moment, and so roll back the moves that are under way.
     """
@@ -103,7 +103,7 @@ def _placement_group(claim: NodeClaim, group: PlacementGroup | None) -> str | No
 
 
 class ClassHashRecord(Record, frozen=True):
-    """Kept on the class, to tell a hash that we wrote from one that we found there."""
+    """An annotation on a class that tells a hash that we wrote from one that we found there."""
 
     version: Literal[1]
     stamp: str
@@ -124,7 +124,7 @@ _RECORD = Annotation(keys.CLASS_HASH_RECORD, ClassHashRecord)
 
 
 def hash_record(node_class: ec2.Ec2NodeClass, claims: Sequence[NodeClaim], ca_bundle: str) -> ClassHashRecord:
-    """Raises ValueError if the spec cannot be hashed.
+    """The hash record that a class should carry. Raises ValueError if the spec cannot be hashed.
 
     Where Karpenter hashed this very spec to another value, its value stays in force until the spec changes.
     Ours would replace every node for no reason that the user gave.
@@ -140,7 +140,7 @@ def hash_record(node_class: ec2.Ec2NodeClass, claims: Sequence[NodeClaim], ca_bu
 
 
 def restamped(claim: NodeClaim, stamp: str) -> dict[str, str]:
-    """Hashes of two versions cannot be compared, so a claim counts as current unless it is known to be drifted."""
+    """The annotations that move a claim to our hash version. It counts as current unless known to be drifted."""
     if claim.metadata.annotations.get(ec2.CLASS_HASH_VERSION) == HASH_VERSION:
         return {}
     return {ec2.CLASS_HASH_VERSION: HASH_VERSION} | ({} if claim.status.condition(DRIFTED) else {ec2.CLASS_HASH: stamp})

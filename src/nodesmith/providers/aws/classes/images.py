@@ -26,7 +26,7 @@ def image_for(node_class: ec2.Ec2NodeClass, type_labels: Mapping[str, str]) -> e
 
 
 def alias_parameters(alias: str, kubernetes: str) -> dict[str, Sequence[Variant]]:
-    """The SSM parameters that may hold its images. `kubernetes` is a minor version, such as 1.34."""
+    """The SSM parameters that may hold an alias's images. `kubernetes` is a minor version, such as 1.34."""
     name, _, release = alias.partition("@")
     family, minor = ec2.FAMILY_BY_ALIAS[name], int(kubernetes.split(".")[1])
     if family == ec2.AL2 and minor > _LAST_WITH_AL2:
@@ -85,7 +85,7 @@ def _windows(family: str, kubernetes: str) -> dict[str, Sequence[Variant]]:
 
 
 def best_images(found: Iterable[tuple[Json, Variant]], now: datetime) -> tuple[ec2.Ami, ...]:
-    """Of EC2's images, one for each architecture and variant, the newest first. A deprecated one is a last resort."""
+    """The best image for each architecture and variant, newest first. A deprecated one is a last resort."""
 
     def merit(image: Json) -> tuple[bool, float, str]:
         return not _deprecated(image, now), _created(image), image.get("Name", "")

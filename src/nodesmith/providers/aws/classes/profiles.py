@@ -23,6 +23,8 @@ SWEEP_EVERY = timedelta(minutes=30)
 
 
 class InstanceProfiles:
+    """Creates and deletes the cluster's IAM instance profiles."""
+
     def __init__(self, host: Host, aws: AwsClient) -> None:
         self._host, self._aws = host, aws
         self._cluster = host.flags.cluster_name
@@ -31,7 +33,7 @@ class InstanceProfiles:
         self._unused_since: dict[str, datetime] = {}
 
     async def ensure(self, node_class: ec2.Ec2NodeClass) -> str:
-        """The name of the profile for new nodes."""
+        """Creates the profile for new nodes if need be, and returns its name."""
         if node_class.spec.instance_profile:
             return node_class.spec.instance_profile
         role, current = node_class.spec.role.rpartition("/")[2], node_class.status.instance_profile
@@ -54,7 +56,7 @@ class InstanceProfiles:
         return name
 
     async def remove_all(self, node_class: ec2.Ec2NodeClass) -> None:
-        """For a class that has no claims left."""
+        """Deletes the profiles of a class that has no claims left."""
         if self._host.flags.isolated_vpc:  # IAM is out of reach
             return
         try:

@@ -39,6 +39,8 @@ _TRANSIENT = (AwsThrottled, AwsUnanswered, AwsNotFound, ApiError, CheckPending)
 
 @dataclass
 class ConditionCheck:
+    """The periodic check behind one condition of a class, with its last verdict."""
+
     run: Callable[[], Awaitable[None]]
     every: timedelta
     field: str = ""
@@ -58,7 +60,7 @@ class ConditionCheck:
 
 
 class ClassResolver:
-    """It remembers what it has read, so a status that could not be written costs no more calls to AWS."""
+    """Works out a class's status. It keeps what it has read, so a failed write costs no more calls to AWS."""
 
     def __init__(
         self,
@@ -99,12 +101,12 @@ class ClassResolver:
 
     @property
     def begun(self) -> bool:
-        """Whether each check that adds to the findings has been tried."""
+        """Whether each check that adds to `discovered` has been tried."""
         return self.checks[ec2.SUBNETS_READY].due is not None
 
     @property
     def environment(self) -> TemplateEnvironment | None:
-        """None until all of it has been read."""
+        """What launch templates need from outside the class, or None until all of it has been read."""
         group = self.discovered.placement_group
         if self._cluster is None or (self.node_class.spec.placement_group_selector and group is None):
             return None
@@ -145,7 +147,7 @@ class ClassResolver:
         check.retry = min(2 * check.retry, MINUTE)
 
     def _denied(self, check: ConditionCheck, reason: str, error: Exception) -> None:
-        """A class that stops being Ready loses the claims that are about to launch, so a denial must last."""
+        """Records a denial. It must last to count, since a class that is not Ready loses its new claims."""
         now = self._host.clock.now()
         check.denied_since = check.denied_since or now
         if (check.passes or check.passed_before) and now < check.denied_since + DENIAL_COUNTS_AFTER:
@@ -200,7 +202,7 @@ class ClassResolver:
         return {type_: status for type_, status in statuses.items() if status != TRUE and type_ != VALIDATION_SUCCEEDED}
 
     def _basis(self) -> object:
-        """What the last validation holds for. The order of the subnets changes with every launch."""
+        """What the last validation depends on. The subnets' order, which every launch changes, is left out."""
         status = self.node_class.status
         return set(status.subnets), status.security_groups, status.amis, status.instance_profile, self._lacking()
 
@@ -285,7 +287,7 @@ async def _eks_cluster(host: Host, aws: AwsClient, failure: str) -> Json:
 
 
 async def _dns_address(host: Host) -> str:
-    """Without one, each image works it out from the service CIDR."""
+    """The address of kube-dns, if it has one. Otherwise each image works it out from the service CIDR."""
     try:
         address = (await host.api.get(SERVICE, "kube-system/kube-dns")).spec.cluster_ip
     except NotFound:

@@ -21,12 +21,12 @@ PAGE_SIZE = 1000
 
 
 async def subnets(aws: AwsClient, terms: Sequence[ec2.SubnetTerm]) -> tuple[dict[ec2.Subnet, int], frozenset[str]]:
-    """With their free addresses, the emptiest first, and the IDs of those that give public addresses by default."""
+    """The matching subnets with their free addresses, emptiest first, and the IDs of the public ones."""
     queries = _any("subnet-id", [term.id for term in terms]) + [_tagged(term.tags) for term in terms if not term.id]
     found = await _union(aws, "describe_subnets", "Subnets", "SubnetId", queries)
     if not found:
         raise _no_match("SubnetsNotFound", "subnetSelectorTerms", terms, f"subnet in {aws.region}")
-    found.sort(key=lambda subnet: -subnet["AvailableIpAddressCount"])
+    found.reservation_type(key=lambda subnet: -subnet["AvailableIpAddressCount"])
     free = {
         ec2.Subnet(s["SubnetId"], s["AvailabilityZone"], s.get("AvailabilityZoneId", "")): s["AvailableIpAddressCount"]
         for s in found
@@ -72,7 +72,7 @@ async def selected_images(aws: AwsClient, terms: Sequence[ec2.AmiTerm], now: dat
 async def reservations(
     aws: AwsClient, terms: Sequence[ec2.ReservationTerm], now: datetime
 ) -> dict[ec2.Reservation, int]:
-    """The active ones, with their free slots. To find none is no fault: reservations end."""
+    """The active matching reservations, with their free slots. To find none is no fault: reservations end."""
     found: dict[str, Json] = {}
     for term in terms:
         fields = {"owner-id": term.owner_id, "instance-match-criteria": term.instance_match_criteria}
@@ -81,7 +81,7 @@ async def reservations(
             active = _narrowed(query, "state", "active")
             for each in await aws.items("ec2", "describe_capacity_reservations", "CapacityReservations", **active):
                 found[each["CapacityReservationId"]] = each
-    known = (each for _, each in sorted(found.items()) if _is_known_sort(each))
+    known = (each for _, each in sorted(found.items()) if _is_known_type(each))
     return {_reservation(each, now): each["AvailableInstanceCount"] for each in known}
 
 
@@ -112,7 +112,7 @@ def _narrowed(query: Json, name: str, value: str) -> Json:
 
 
 async def _union(aws: AwsClient, operation: str, key: str, id_field: str, queries: Sequence[Json]) -> list[Any]:
-    """In the order of their IDs."""
+    """Everything that any of the queries finds, in the order of the IDs."""
     found: dict[str, Json] = {}
     for query in queries:
         found |= {
@@ -135,7 +135,7 @@ async def _images(aws: AwsClient, queries: Sequence[Json]) -> list[Any]:
 
 
 async def _image_id_in(aws: AwsClient, parameter: str) -> str:
-    """Empty if there is no such parameter. Any other value is kept out of queries and messages: it may be a secret."""
+    """The image ID in an SSM parameter, or nothing. Any other value may be a secret, so it is dropped."""
     try:
         value = str((await aws.call("ssm", "get_parameter", Name=parameter))["Parameter"]["Value"])
     except AwsNotFound:
@@ -143,22 +143,25 @@ async def _image_id_in(aws: AwsClient, parameter: str) -> str:
     return value if value.startswith("ami-") else ""
 
 
-def _is_known_sort(found: Json) -> bool:
-    """The CRD would refuse the whole status for one that is not."""
-    sort = found.get("ReservationType", "default")
-    return sort in ("default", ec2.CAPACITY_BLOCK) and found["InstanceMatchCriteria"] in ("open", "targeted")
+def _is_known_type(found: Json) -> bool:
+    """Whether the CRD knows a reservation's type. It would refuse the whole status for one that it does not."""
+    reservation_type = found.get("ReservationType", "default")
+    return reservation_type in ("default", ec2.CAPACITY_BLOCK) and found["InstanceMatchCriteria"] in (
+        "open",
+        "targeted",
+    )
 
 
 def _reservation(found: Json, now: datetime) -> ec2.Reservation:
-    sort, end = found.get("ReservationType", "default"), found.get("EndDate")
-    expiring = sort == ec2.CAPACITY_BLOCK and end is not None and now >= end - BLOCK_EXPIRES_BEFORE_END
+    reservation_type, end = found.get("ReservationType", "default"), found.get("EndDate")
+    expiring = reservation_type == ec2.CAPACITY_BLOCK and end is not None and now >= end - BLOCK_EXPIRES_BEFORE_END
     return ec2.Reservation(
         id=found["CapacityReservationId"],
         availability_zone=found["AvailabilityZone"],
         instance_type=found["InstanceType"],
         instance_match_criteria=found["InstanceMatchCriteria"],
         owner_id=found["OwnerId"],
-        reservation_type=sort,
+        reservation_type=reservation_type,
         state="expiring" if expiring else "active",
         interruptible=found.get("Interruptible", False),
         end_time=end and end.replace(microsecond=0),

@@ -1,4 +1,4 @@
-"""The data of the launch template for a class, a claim and one sort of machine."""
+"""Builds the data of a launch template from a class, a claim and a variant."""
 
 import base64
 import ipaddress
@@ -30,7 +30,7 @@ _NO_IPV6_METADATA = "us-iso"  # in these regions EC2 does not know the option, w
 
 @dataclass(frozen=True)
 class TemplateVariant:
-    """What one launch template fixes, beyond the class and the claim."""
+    """What differs between one claim's launch templates: the image, pod limit, capacity type and placement."""
 
     image_id: str
     max_pods: int
@@ -56,7 +56,7 @@ class TemplateEnvironment:
 def template_data(
     node_class: ec2.Ec2NodeClass, claim: NodeClaim, variant: TemplateVariant, environment: TemplateEnvironment
 ) -> Json:
-    """Equal arguments give equal data. Raises Unusable."""
+    """A launch template's data, equal for equal arguments. Raises UnusableClassError."""
     spec, group, metadata = node_class.spec, environment.placement_group, node_class.spec.metadata_options
     tagged = ["network-interface", *(["spot-instances-request"] if variant.capacity_type == keys.SPOT else [])]
     return _set(
@@ -91,7 +91,7 @@ def tag_specifications(tags: Mapping[str, str], *resource_types: str) -> list[Js
 
 
 def _set(**fields: object) -> Json:
-    """boto3 refuses None, and EC2 refuses some empty lists."""
+    """The fields that have a value. boto3 refuses None, and EC2 refuses some empty lists."""
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
 
 

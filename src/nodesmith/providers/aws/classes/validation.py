@@ -1,4 +1,4 @@
-"""A rehearsal of a launch, so that a missing permission shows on the class before any pod waits for it."""
+"""A dry run of a launch, so that a missing permission shows on the class before any pod waits for it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,10 +25,10 @@ from nodesmith.providers.aws.labels import DEDICATED, SHARED, TENANCY
 
 
 class LaunchSupport(Protocol):
-    """The part of the provider that launches."""
+    """What validating and deleting a class need of the provider: its types, tags and launch templates."""
 
     def instance_types(self, node_class: ec2.Ec2NodeClass) -> Sequence[InstanceType]:
-        """Empty until the catalogue has been read."""
+        """The class's catalogue, which is empty until the region has been read."""
 
     def tags(self, node_class: ec2.Ec2NodeClass, pool_name: str) -> dict[str, str]: ...
 
@@ -39,7 +39,7 @@ class LaunchSupport(Protocol):
 
 
 class CheckPending(Exception):
-    """Something that a check needs is still on its way."""
+    """An error that says that something which a check needs is still on its way."""
 
 
 async def dry_run_launch(
@@ -49,7 +49,7 @@ async def dry_run_launch(
     pools: Sequence[NodePool],
     environment: TemplateEnvironment,
 ) -> None:
-    """Launches nothing. It asks for what one of the class's pools would, since a policy may allow nothing else."""
+    """Asks EC2 whether a launch would be allowed. It imitates one of the class's pools, as a policy may demand."""
     pool = min(pools, key=lambda pool: pool.name, default=NodePool())
     type_, image = _likely_type(node_class, pool, launcher.instance_types(node_class))
     tags = launcher.tags(node_class, pool.name or node_class.name)
@@ -106,12 +106,12 @@ def _subnets_for(type_: InstanceType, node_class: ec2.Ec2NodeClass) -> list[str]
 
 
 def _allows(pool: NodePool, labels: dict[str, str]) -> bool:
-    """Judged by these labels alone."""
+    """Whether the pool's requirements on these keys allow these labels."""
     return satisfied((r for r in canonical(pool.spec.template.spec.requirements) if r.key in labels), labels)
 
 
 async def _run_in_any(aws: AwsClient, subnets: Sequence[str], run: Json, interfaces: Sequence[Json]) -> None:
-    """One subnet that works is enough, as it is for a fleet."""
+    """Dry-runs RunInstances in each subnet until one works, which is enough for a fleet too."""
     for subnet in subnets:
         placed = [interface | {"SubnetId": subnet} for interface in interfaces]
         try:

@@ -22,6 +22,8 @@ class _Batch(Generic[Answer]):
 
 
 class RequestBatcher(Generic[Answer]):
+    """Turns concurrent requests for single keys into one call to EC2."""
+
     def __init__(
         self, name: str, send: Callable[[Sequence[str]], Awaitable[Mapping[str, Answer]]], metrics: Instruments
     ) -> None:
@@ -35,7 +37,7 @@ class RequestBatcher(Generic[Answer]):
         ).labels(name)
 
     async def ask(self, key: str) -> Answer | None:
-        """The first to ask makes the call, so no task outlives those who wait for it."""
+        """The answer for one key. The first to ask makes the call, so no task outlives those who wait for it."""
         joining = self._open is not None and len(self._open.keys) < MAX_BATCH_SIZE
         batch = self._open if self._open and joining else _Batch[Answer](asyncio.get_running_loop().create_future())
         batch.keys.append(key)

@@ -47,7 +47,7 @@ _this_thread = threading.local()
 
 
 class AwsClient:
-    """Operations and parameters have boto3's names. Every failure is an AwsError."""
+    """An asynchronous client for AWS, with boto3's names. Every failure is an AwsError."""
 
     def __init__(self, session: boto3.Session, *, read_only: bool = False, metrics: Instruments | None = None) -> None:
         self._session, self.region = session, session.region_name
@@ -76,7 +76,7 @@ class AwsClient:
             yield (page := await self._later_page(service, operation, params))
 
     async def dry_run(self, service: str, operation: str, **params: Any) -> None:
-        """Returns if EC2 would allow the call."""
+        """Makes the call as a dry run, and raises AwsError unless EC2 would allow it."""
         try:
             await self.call(service, operation, **params | {"DryRun": True})
         except AwsError as error:
@@ -84,7 +84,7 @@ class AwsClient:
                 raise
 
     async def _later_page(self, service: str, operation: str, params: Json) -> Json:
-        """In a busy account, a long listing that began anew at each throttled page would never end."""
+        """Reads a page, with retries. A long listing that began anew at each throttled page would never end."""
         for seconds in _PAGE_PAUSES:
             with suppress(AwsThrottled):
                 return await self.call(service, operation, **params)
@@ -144,7 +144,7 @@ class AwsClient:
 
 
 def connect(region: str = "", *, read_only: bool, metrics: Instruments | None = None) -> AwsClient:
-    """With the SDK's usual credentials. It calls no server. Raises InputError."""
+    """A client with the SDK's usual credentials. It calls no server. Raises InputError."""
     try:
         # boto3 reads only AWS_DEFAULT_REGION, but deployments set the name that other SDKs read.
         session = boto3.Session(region_name=region or os.environ.get("AWS_REGION") or None)
@@ -160,7 +160,7 @@ def filters(wanted: Mapping[str, Iterable[str]]) -> list[Json]:
 
 
 def _config() -> Config:
-    """A new one each time, because a client writes into it."""
+    """A boto3 configuration, new each time because a client writes into it."""
     return Config(
         connect_timeout=5,
         read_timeout=45,  # beyond a queue's long poll
@@ -175,7 +175,7 @@ def _action(service: str, operation: str) -> str:
 
 
 def _fail_if_throttled(response: tuple[Any, Any] | None, operation: Any, **_: Any) -> None:
-    """A throttled launch waits in the controller's queue. The SDK's retries would overtake it, and spend its quota."""
+    """Stops the SDK from retrying a throttled launch, which would overtake our queue and spend its quota."""
     if response and response[1].get("Error", {}).get("Code") == RATE_LIMITED:
         raise ClientError(response[1], operation.name)
 
@@ -185,13 +185,13 @@ class _Abandoned(Exception):
 
 
 def _refuse_if_abandoned(**_: Any) -> None:
-    """A thread cannot be cancelled. Without this, one would go on retrying a write after the lease was lost."""
+    """Stops a cancelled call's thread, which would go on retrying a write after the Lease was lost."""
     if _this_thread.abandoned.is_set():
         raise _Abandoned
 
 
 async def _on_thread(work: Callable[[], Result]) -> Result:
-    """The thread is a daemon, unlike an executor's, so that a long poll does not hold up the process's exit."""
+    """Does the work on a daemon thread. With an executor's, a long poll would hold up the process's exit."""
     outcome: Future[Result] = Future()
     abandoned = threading.Event()
 

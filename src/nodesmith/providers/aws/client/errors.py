@@ -4,7 +4,7 @@ from nodesmith.providers.port import ProviderError, Throttled
 
 
 class AwsError(ProviderError):
-    """Unless it is AwsUnanswered, the last attempt changed nothing."""
+    """A failed call to AWS. Unless it is AwsUnanswered, the last attempt changed nothing."""
 
     def __init__(self, action: str, code: str, message: str) -> None:
         super().__init__(f"{action} failed: {code}: {message}")
@@ -18,11 +18,11 @@ class AwsDenied(AwsError):
 
 
 class AwsNotFound(AwsError):
-    """Of something just made, this proves nothing: AWS's answers lag."""
+    """The resource was not found. Of something just made, this proves nothing: AWS's answers lag."""
 
 
 class AwsAlreadyExists(AwsError):
-    pass
+    """A resource of that name exists already."""
 
 
 class AwsThrottled(AwsError, Throttled):
@@ -52,5 +52,5 @@ _SIGNS: tuple[tuple[type[AwsError], tuple[str, ...]], ...] = (
 
 def error_for(action: str, code: str, message: str, status: int) -> AwsError:
     otherwise = AwsUnanswered if status >= 500 else AwsError
-    sort = next((sort for sort, signs in _SIGNS if any(sign in code for sign in signs)), otherwise)
-    return sort(action, code, message)
+    error_type = next((error_type for error_type, signs in _SIGNS if any(sign in code for sign in signs)), otherwise)
+    return error_type(action, code, message)

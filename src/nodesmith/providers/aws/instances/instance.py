@@ -19,6 +19,8 @@ _PROVIDER_ID = re.compile(r"aws:///([^/]*)/(i-[0-9a-f]+)")
 
 @dataclass(frozen=True, slots=True)
 class Ec2Instance:
+    """An instance as EC2 described it at one time, or as we launched it."""
+
     id: str
     state: str
     launched_at: datetime
@@ -48,7 +50,7 @@ class Ec2Instance:
 
 
 def instance_id(provider_id: str) -> str:
-    """Empty if it is no EC2 instance's."""
+    """The instance ID in a providerID, or nothing if it is no EC2 instance's."""
     return found[2] if (found := _PROVIDER_ID.fullmatch(provider_id)) else ""
 
 
@@ -57,7 +59,7 @@ def zone_of(provider_id: str) -> str:
 
 
 def instance_of(described: Json, seen_at: datetime) -> Ec2Instance:
-    """From an entry of DescribeInstances."""
+    """Parses an entry of DescribeInstances."""
     place = described["Placement"]
     optional = {ec2.PLACEMENT_GROUP_ID: place.get("GroupId"), labels.PARTITION: place.get("PartitionNumber")}
     bought = {

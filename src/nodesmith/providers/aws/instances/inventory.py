@@ -32,8 +32,9 @@ PAGE_SIZE = 100  # parsing a page holds up the event loop, and one instance can 
 
 
 class InstanceInventory:
+    """The cluster's EC2 instances, and the claim of each."""
+
     def __init__(self, aws: AwsClient, host: Host, ownership: OwnershipTags, is_shifted: Callable[[str], bool]) -> None:
-        """`is_shifted` takes a zone's ID."""
         self._aws, self._host, self._ownership, self._is_shifted = aws, host, ownership, is_shifted
         self.known: dict[str, Ec2Instance] = {}
         """By instance ID, as last listed or as launched since."""
@@ -54,7 +55,7 @@ class InstanceInventory:
         return next(iter(self._claims[id_]), None)
 
     def claims(self) -> dict[str, NodeClaim]:
-        """Ours that have an instance, by its ID."""
+        """Our claims that have an instance, by its ID."""
         claims = filter(self._ours, self._host.store.all(NODE_CLAIM))
         return {id_: claim for claim in claims if (id_ := instance_id(claim.status.provider_id))}
 
@@ -62,7 +63,7 @@ class InstanceInventory:
         return self._is_shifted(claim.metadata.labels.get(labels.ZONE_ID, ""))
 
     async def describe(self, ids: Sequence[str]) -> dict[str, Ec2Instance]:
-        """With a filter, unlike with InstanceIds, one unknown ID does not fail the call."""
+        """Reads instances by ID. With a filter, unlike with InstanceIds, one unknown ID does not fail the call."""
         chunks = (ids[start : start + MAX_BATCH_SIZE] for start in range(0, len(ids), MAX_BATCH_SIZE))
         return {m.id: m for chunk in chunks for m in await self._search(filters({"instance-id": chunk}))}
 
@@ -131,7 +132,7 @@ class InstanceInventory:
         return {instance.claim_uid: instance for instance in found if self._ownership.owns(instance.tags)}
 
     async def _terminate_all(self, ids: Sequence[str]) -> dict[str, AwsError]:
-        """Returns the failures. One protected instance fails a whole call, so then each is tried alone."""
+        """Terminates them, and returns the failures. One protected instance fails a call, so each is retried."""
         try:
             await self._aws.call("ec2", "terminate_instances", InstanceIds=ids)
         except AwsError as error:

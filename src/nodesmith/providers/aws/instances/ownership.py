@@ -20,6 +20,8 @@ _CANARY_KEY = keys.class_label(CANARY_EC2_NODE_CLASS.group, CANARY_EC2_NODE_CLAS
 
 @dataclass(frozen=True)
 class OwnershipTags:
+    """The tags that mark an EC2 resource as this controller's."""
+
     cluster: str
     class_key: str
 
@@ -30,15 +32,15 @@ class OwnershipTags:
 
     @property
     def filters(self) -> list[Json]:
-        """They narrow a listing. Only `owns` decides."""
+        """The filters that narrow a listing to ours. Only `owns` decides."""
         return filters({f"tag:{ec2.CLUSTER_TAG}": [self.cluster], "tag-key": [self.class_key]})
 
     def owns(self, tags: Mapping[str, str]) -> bool:
-        """Whether the tags alone prove it."""
+        """Whether the tags alone prove that a resource is ours."""
         return self._cluster_tags.items() <= tags.items() and self.class_key in tags and self.may_own(tags)
 
     def may_own(self, tags: Mapping[str, str]) -> bool:
-        """Whether a claim that names it is proof enough. Old releases of Karpenter wrote fewer tags."""
+        """Whether a resource is ours if a claim names it. Old releases of Karpenter wrote fewer tags."""
         class_key = next((key for key in (ec2.CLASS_KEY, _CANARY_KEY) if key in tags), self.class_key)
         in_cluster = tags.get(ec2.OWNER_TAG_PREFIX + self.cluster) == "owned"
         return in_cluster and keys.NODE_POOL in tags and class_key == self.class_key

@@ -18,6 +18,8 @@ SECONDS_APART = 1  # names can wait, and the account's allowance of CreateTags i
 
 
 class NameTagger:
+    """The controller that gives instances their `Name` tag."""
+
     def __init__(self, aws: AwsClient, host: Host, inventory: InstanceInventory, ownership: OwnershipTags) -> None:
         self._aws, self._host, self._inventory, self._ownership = aws, host, inventory, ownership
         self._queue = host.controllers.queue("nodeclaim.tagging", self._name, 1)

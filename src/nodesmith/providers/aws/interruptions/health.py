@@ -32,6 +32,8 @@ _PAST = ("[Completed]", "[Canceled]")  # such events stay listed for up to a wee
 
 
 class StatusCheckPoller:
+    """Polls EC2's status checks, and deletes the claims of unhealthy instances."""
+
     def __init__(self, aws: AwsClient, host: Host, inventory: InstanceInventory) -> None:
         self._aws, self._host, self._inventory = aws, host, inventory
         self._counted: set[tuple[str, str]] = set()
@@ -60,7 +62,7 @@ class StatusCheckPoller:
         return CHECK_EVERY
 
     async def _read(self) -> set[tuple[str, str]]:
-        """Pairs of an instance's ID and a category."""
+        """The current faults, each as an instance's ID and a category."""
         found: set[tuple[str, str]] = set()
         for name, values in _FILTERS.items():
             wanted = filters({name: values})

@@ -26,6 +26,8 @@ _POLL = {"MaxNumberOfMessages": 10, "WaitTimeSeconds": 20, "VisibilityTimeout": 
 
 
 class InterruptionType(NamedTuple):
+    """One type of interruption, such as a spot warning, and how it is reported."""
+
     kind: str
     """The label of the metrics."""
     event: str = ""
@@ -61,6 +63,8 @@ _BY_DETAIL_TYPE = {
 
 
 class InterruptionMessage(NamedTuple):
+    """A parsed message from the interruption queue."""
+
     interruption: InterruptionType
     instance_ids: tuple[str, ...] = ()
     sent_at: datetime | None = None
@@ -120,10 +124,11 @@ def announce(host: Host, claim: NodeClaim, interruption: InterruptionType) -> No
 
 
 class InterruptionQueue:
+    """The consumer of the SQS interruption queue. It calls `exhaust` with a reservation that is taken back."""
+
     def __init__(
         self, aws: AwsClient, host: Host, inventory: InstanceInventory, exhaust: Callable[[str], None]
     ) -> None:
-        """`exhaust` takes the ID of a reservation that is not to be used."""
         self._aws, self._host, self._inventory, self._exhaust = aws, host, inventory, exhaust
         self._url = ""
         metrics = host.metrics
@@ -147,7 +152,7 @@ class InterruptionQueue:
         return timedelta(0)
 
     async def _consume(self, queued: Json) -> None:
-        """A message that could not be handled stays, and the queue delivers it again."""
+        """Handles a message and deletes it. After a failure it stays, and the queue delivers it again."""
         log, message = self._host.log, read_message(queued.get("Body", ""))
         self._received.labels(message.interruption.kind).inc()
         if message.problem:

@@ -19,7 +19,7 @@ _AS_ON_DEMAND = {keys.CAPACITY_TYPE: keys.ON_DEMAND, **dict.fromkeys(sorted(labe
 
 
 async def follow_reservations(aws: AwsClient, host: Host, inventory: InstanceInventory) -> None:
-    """EC2 terminates the instances of a capacity block at its end. Others run on, at the on-demand price."""
+    """Drains nodes whose capacity block is ending, and relabels as on-demand those whose reservation has ended."""
     claims = {
         id_: claim
         for id_, claim in inventory.claims().items()
@@ -37,7 +37,7 @@ async def follow_reservations(aws: AwsClient, host: Host, inventory: InstanceInv
 
 
 async def _expiring_blocks(aws: AwsClient, claims: Iterable[NodeClaim], now: datetime) -> set[str]:
-    """They are read from EC2, since a claim's class may no longer select its block."""
+    """The IDs of the blocks that are about to end. EC2 is asked, since a class may no longer select one."""
     held = (claim.metadata.labels for claim in claims)
     ids = {each.get(ec2.RESERVATION_ID, "") for each in held if each.get(labels.RESERVATION_TYPE) != "default"}
     found = await selection.reservations(aws, [ec2.ReservationTerm(id=id_) for id_ in sorted(ids - {""})], now)

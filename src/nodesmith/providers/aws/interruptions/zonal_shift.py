@@ -13,6 +13,8 @@ CHECK_EVERY = timedelta(seconds=30)
 
 
 class ZonalShiftWatcher:
+    """Polls for zonal shifts, and knows the zones that are to be avoided."""
+
     def __init__(self, aws: AwsClient, host: Host, changed: Callable[[], Awaitable[None]]) -> None:
         self._aws, self._host, self._changed = aws, host, changed
         self._cluster_arn = ""

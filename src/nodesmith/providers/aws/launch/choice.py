@@ -16,6 +16,8 @@ MOST_TYPES = 60
 
 
 class TypeOffering(NamedTuple):
+    """An instance type with one of its offerings."""
+
     type: InstanceType
     offering: Offering
 
@@ -48,7 +50,7 @@ class TypeOffering(NamedTuple):
 def choose(
     claim: NodeClaim, types: Sequence[InstanceType], avoid: Set[OfferingKey], zones: Set[str]
 ) -> list[TypeOffering]:
-    """Cheapest first. They differ only in type and zone, since one fleet can mix nothing else."""
+    """The offerings to ask EC2 for, cheapest first. They differ only in type and zone, as in any one fleet."""
     stated = claim.metadata.labels
     allowed = [
         option
@@ -77,7 +79,7 @@ def choose(
 
 
 def _first_choice(claim: NodeClaim, usable: Sequence[TypeOffering]) -> TypeOffering:
-    """Spot wins a tie, as when its prices could not be read. The claim's UID picks among equal partitions."""
+    """The cheapest offering. Spot wins a tie, as when its prices are unknown, and the UID picks a partition."""
     tied = [option for option in usable if option.offering.cost == usable[0].offering.cost]
     tied = [option for option in tied if option.offering.capacity_type == keys.SPOT] or tied
     tied = [option for option in tied if option.key == tied[0].key]

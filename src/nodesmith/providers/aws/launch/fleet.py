@@ -40,7 +40,7 @@ MOST_TEMPLATES = 50  # CreateFleet's limit
 
 
 class FleetOverride(NamedTuple):
-    """One way to fill an order."""
+    """One of the alternatives in a fleet request: an offering, with its subnet, image and launch template."""
 
     option: TypeOffering
     subnet_id: str
@@ -49,6 +49,8 @@ class FleetOverride(NamedTuple):
 
 
 class FleetError(NamedTuple):
+    """An error in CreateFleet's reply, with the overrides that it is about."""
+
     code: str
     message: str
     overrides: Sequence[FleetOverride]
@@ -56,6 +58,8 @@ class FleetError(NamedTuple):
 
 @dataclass(frozen=True)
 class FleetRequest:
+    """A CreateFleet request for one instance."""
+
     node_class: Ec2NodeClass
     overrides: Sequence[FleetOverride]
     tags: Mapping[str, str]
@@ -88,7 +92,7 @@ class FleetRequest:
         }
 
     def launched(self, reply: Json) -> tuple[str, FleetOverride] | None:
-        """The instance's ID, and what it is."""
+        """The ID of the instance that was launched, if any, and the override that it came from."""
         for entry in reply.get("Instances", ()):
             for id_ in entry.get("InstanceIds", ()):
                 if len(overrides := self._overrides_of(entry)) != 1:
@@ -97,7 +101,7 @@ class FleetRequest:
         return None
 
     def errors(self, reply: Json) -> Iterator[FleetError]:
-        """They come in a reply of status 200, even beside an instance."""
+        """The errors in a reply. They come with status 200, even beside an instance."""
         for entry in reply.get("Errors", ()):
             yield FleetError(entry.get("ErrorCode", ""), entry.get("ErrorMessage", ""), self._overrides_of(entry))
 
@@ -121,7 +125,7 @@ def _target_options(option: TypeOffering) -> tuple[str, Json]:
         return "reserved-capacity", {
             "ReservedCapacityOptions": {"ReservationTypes": ["interruptible-capacity-reservation"]}
         }
-    # The lines are in order of cost. `lowest-price` would ignore their order among equal prices.
+    # The overrides are in order of cost. `lowest-price` would ignore their order among equal prices.
     return "on-demand", {"OnDemandOptions": {"AllocationStrategy": "prioritized"}}
 
 
@@ -136,13 +140,15 @@ def gets_efa(claim: NodeClaim, node_class: Ec2NodeClass) -> bool:
 
 
 class FleetRequestBuilder:
+    """Builds fleet requests, and creates the launch templates that they name."""
+
     def __init__(self, classes: NodeClassController, templates: LaunchTemplates, ownership: OwnershipTags) -> None:
         self._classes, self._templates, self._ownership = classes, templates, ownership
 
     async def build(
         self, claim: NodeClaim, node_class: Ec2NodeClass, options: Sequence[TypeOffering], subnets: Mapping[str, str]
     ) -> FleetRequest:
-        """`subnets` are IDs by zone."""
+        """The request for a claim's chosen offerings. `subnets` are IDs by zone."""
         tags = self._ownership.tags(node_class, claim.pool_name)
         template_keys = [_template_key(claim, node_class, option) for option in options]
         distinct = list(dict.fromkeys(template_keys))[:MOST_TEMPLATES]

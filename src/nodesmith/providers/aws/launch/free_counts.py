@@ -12,7 +12,7 @@ FULL_FOR = timedelta(minutes=3)
 
 
 class FreeCounts:
-    """A reading may miss a launch that it overlaps. EC2 then refuses the launch too many."""
+    """Free addresses or slots, by ID. A reading may miss a launch that it overlaps, and EC2 then refuses one."""
 
     def __init__(self) -> None:
         self._free: dict[str, int] = {}
@@ -20,7 +20,7 @@ class FreeCounts:
         self._readings: dict[str, Mapping[str, int]] = {}
 
     def read(self, class_name: str, reading: Mapping[str, int]) -> None:
-        """Each reading counts once, however often it is shown."""
+        """Takes in a class's reading, which counts once however often it is shown."""
         if self._readings.get(class_name) is not reading:
             self._readings[class_name] = reading
             self._free.update(reading)
@@ -33,7 +33,7 @@ class FreeCounts:
 
     @contextmanager
     def holding(self, ids: Collection[str], amount: int) -> Iterator[None]:
-        """For a launch that is under way, and may land in any of them."""
+        """Sets the amount aside in each of them, for a launch that is under way and may use any."""
         share = dict.fromkeys(ids, amount)
         self._held.update(share)
         try:
@@ -49,13 +49,15 @@ class FreeCounts:
 
 
 class SubnetChooser:
+    """Chooses the subnet of each zone that a launch uses."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.addresses = FreeCounts()
         self._full_until: dict[str, datetime] = {}
 
     def most_free(self, subnets: Sequence[Subnet]) -> dict[str, str]:
-        """A subnet's ID by zone. A zone whose subnets are all full is left out."""
+        """The ID of each zone's subnet with the most free addresses. A zone with only full ones is left out."""
         now, best = self._clock.now(), dict[str, str]()
         for subnet in sorted(subnets, key=lambda subnet: (-self.addresses.left(subnet.id), subnet.id)):
             if self._full_until.get(subnet.id, now) <= now:

@@ -46,7 +46,7 @@ class _Progress:
 
 
 class _Retryable(ProviderError):
-    """The cause has been dealt with."""
+    """A failure whose cause has been dealt with."""
 
 
 @dataclass
@@ -83,7 +83,7 @@ class InstanceLauncher:
     async def launch(
         self, claim: NodeClaim, node_class: Ec2NodeClass, types: Sequence[InstanceType], avoid: Set[OfferingKey]
     ) -> tuple[Ec2Instance, list[OfferingKey]]:
-        """Also returns the offerings that were refused on the way."""
+        """Launches an instance, and returns it with the offerings that were refused on the way."""
         try:
             return await self._attempt(claim, node_class, types, avoid)
         except _Retryable:

@@ -19,6 +19,8 @@ _LIST_EVERY = timedelta(hours=1)
 
 
 class LaunchTemplates:
+    """Creates and deletes the cluster's EC2 launch templates."""
+
     def __init__(self, aws: AwsClient, clock: Clock, ownership: OwnershipTags) -> None:
         self._aws, self._clock, self._ownership = aws, clock, ownership
         self._prefix = ownership.class_key.partition("/")[0] + "/"
@@ -29,7 +31,7 @@ class LaunchTemplates:
         self._listed_at: datetime | None = None
 
     async def ensure(self, data: Json, tags: Mapping[str, str]) -> str:
-        """Returns the template's name."""
+        """Creates a template with this data if need be, and returns its name."""
         name = self._prefix + hashlib.sha256(json.dumps([data, tags], sort_keys=True).encode()).hexdigest()[:32]
         async with self._locks.setdefault(name, asyncio.Lock()):
             self._used_at[name] = self._clock.now()
@@ -41,11 +43,11 @@ class LaunchTemplates:
         return name
 
     def recheck(self, names: Iterable[str]) -> None:
-        """A launch found one of these missing."""
+        """Has the next `ensure` of each create it again, since one may be missing."""
         self._existing.difference_update(names)
 
     async def sweep(self) -> None:
-        """Templates that an earlier controller left count as used when they were first listed."""
+        """Deletes idle templates. Those that an earlier controller left count as used when first listed."""
         now = self._clock.now()
         if self._listed_at is None or now - self._listed_at >= _LIST_EVERY:
             self._used_at = dict.fromkeys(await self._list(), now) | self._used_at

@@ -18,5 +18,5 @@ _WRITERS: dict[str, Callable[[BootstrapConfig], bytes]] = {
 
 
 def user_data(family: str, bootstrap: BootstrapConfig) -> bytes:
-    """Raises UserDataError."""
+    """The user data for an AMI family. Raises UserDataError."""
     return _WRITERS[family](bootstrap)

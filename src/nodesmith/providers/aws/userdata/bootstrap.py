@@ -19,6 +19,8 @@ class UserDataError(ValueError):
 
 @dataclass(frozen=True)
 class ClusterDetails:
+    """The name, endpoint, CA and service network of the cluster that a node joins."""
+
     name: str
     endpoint: str
     ca_bundle: str
@@ -33,6 +35,8 @@ class ClusterDetails:
 
 @dataclass(frozen=True)
 class BootstrapConfig:
+    """Everything that goes into a node's user data."""
+
     cluster: ClusterDetails
     kubelet: Kubelet
     labels: Mapping[str, str]
@@ -44,7 +48,7 @@ class BootstrapConfig:
 
     @property
     def dns_address(self) -> str:
-        """For the families that take only one."""
+        """The first DNS address, for the families that take only one."""
         return self.kubelet.cluster_dns[0] if self.kubelet.cluster_dns else ""
 
 
@@ -66,7 +70,7 @@ def label_flag(bootstrap: BootstrapConfig) -> str:
 
 
 def kubelet_flags(bootstrap: BootstrapConfig) -> str:
-    """For the families whose kubelet is set up by flags. The API server has limited the characters of every value."""
+    """The kubelet's settings as flags. The API server has limited the characters of every value."""
     kubelet = bootstrap.kubelet
     values = {
         "register-with-taints": '"' + ",".join(map(str, bootstrap.taints)) + '"',

@@ -1,4 +1,4 @@
-"""Bottlerocket: the user's TOML, with our settings written over it."""
+"""User data for Bottlerocket: the user's TOML, with our settings written over it."""
 
 import re
 import tomllib
@@ -83,14 +83,14 @@ def _each(rewrite: Callable[[str], str], texts: Mapping[str, str] | None) -> dic
 
 
 def _amount(text: str) -> str:
-    """Bottlerocket takes fewer forms of exponent than Kubernetes, and no 100%. To the kubelet, 0% too means none."""
+    """Rewrites an amount for Bottlerocket, which takes few exponents and no 100%. To the kubelet, 0% is the same."""
     if re.fullmatch(r"100(\.0*)?%", text):
         return "0%"
     return f"{Decimal(text):f}" if re.fullmatch(r"[0-9]*\.?[0-9]+[eE][+-]?[0-9]{1,2}", text) else text
 
 
 def _duration(text: str) -> str:
-    """Bottlerocket takes only some of Go's forms: no bare 0, and the units from the largest down."""
+    """Rewrites a duration in seconds. Bottlerocket takes no bare 0, and units only from the largest down."""
     return f"{parse_duration(text).total_seconds():f}".rstrip("0").removesuffix(".") + "s"
 
 

@@ -1,4 +1,4 @@
-"""Amazon Linux: a MIME archive of the user's parts and then ours, so that ours has the last word."""
+"""User data for Amazon Linux: a MIME archive of the user's parts and then ours, so that ours takes precedence."""
 
 import email
 import email.encoders

@@ -1,4 +1,4 @@
-"""Windows: one PowerShell block, with the user's text before the call that joins the cluster."""
+"""User data for Windows: one PowerShell block, with the user's text before the call that joins the cluster."""
 
 import re
 
