@@ -7,7 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from nodesmith.report.html.plan import plan_page
+from nodesmith.report.html.pages import plan_page
 from tests.support.report.pages import chromium, made_up_plan
 
 FILTER = """

@@ -22,7 +22,7 @@ from nodesmith.inputs.model import build_model
 from nodesmith.planning.controller_status import ControllerStatus
 from nodesmith.planning.policy import Policy
 from nodesmith.report.explain import in_depth, overview
-from nodesmith.report.html.plan import plan_page
+from nodesmith.report.html.pages import plan_page
 from nodesmith.report.plan import as_text
 from tests.analysis.plan.test_plan import PROTECTED, with_claim
 from tests.controllers.provisioning.test_reservations import with_reservation

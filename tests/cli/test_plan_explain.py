@@ -24,7 +24,7 @@ from nodesmith.inputs import load
 from nodesmith.planning.controller_status import ControllerStatus
 from nodesmith.planning.policy import Policy
 from nodesmith.report.explain import in_depth, overview
-from nodesmith.report.html.plan import plan_page
+from nodesmith.report.html.pages import plan_page
 from nodesmith.report.plan import as_text
 from tests.analysis.plan.test_plan import PROTECTED, with_claim
 from tests.analysis.test_controller_status import with_record

@@ -9,8 +9,7 @@ from selenium.webdriver.common.by import By
 
 from nodesmith.analysis.plan.result import Cost, Count
 from nodesmith.report.html.charts import step_chart
-from nodesmith.report.html.plan import plan_page
-from nodesmith.report.html.simulation import simulation_page
+from nodesmith.report.html.pages import plan_page, simulation_page
 from nodesmith.sim.outcome import TimelineEntry, Violation, WaitingObject
 from tests.support import manifests as m
 from tests.support.report.pages import chromium, made_up_plan

@@ -225,7 +225,7 @@ def test_a_node_that_was_bought_for_pods_with_devices_is_not_consolidated():
 def test_no_past_time_is_promised_for_a_pod_that_cannot_stop():
     async def story(stage):
         await asyncio.sleep(200)
-        stage.cluster.nodes.fall_ill(stage.pods("db")[0].spec.node_name, "Ready", "Unknown")
+        stage.cluster.nodes.set_unhealthy(stage.pods("db")[0].spec.node_name, "Ready", "Unknown")
         await asyncio.sleep(1300)
         assert stage.pods("db")[0].deleting
 
@@ -262,7 +262,7 @@ def test_a_tolerant_pod_that_cannot_be_bound_keeps_no_node_that_never_initialize
 def test_nothing_is_bought_next_to_a_terminating_pod_that_cannot_stop_and_keeps_its_successor_away():
     async def story(stage):
         await asyncio.sleep(200)
-        stage.cluster.nodes.fall_ill(stage.pods("web")[0].spec.node_name, "Ready", "Unknown")
+        stage.cluster.nodes.set_unhealthy(stage.pods("web")[0].spec.node_name, "Ready", "Unknown")
         await asyncio.sleep(900)
         assert len({claim.metadata.labels[keys.ZONE] for claim in stage.claims}) == 2
         assert len(stage.cluster.provider.machines) == 2

@@ -38,14 +38,17 @@ class _Joined(Record, frozen=True, rename="pascal"):
 
 @dataclass
 class ParsedLog:
-    entries: dict[HistoryRecord, None] = field(default_factory=dict)
-    """Without repeats, since saved logs overlap."""
+    """The history records found in saved logs."""
+
+    entries: dict[HistoryRecord, None] = field(default_factory=dict)  # without repeats, since saved logs overlap
     node_of: dict[str, str] = field(default_factory=dict)
     """By claim. A launch is recorded before its node has a name."""
     skipped: int = 0
 
 
 class ObjectHistory(msgspec.Struct, frozen=True):
+    """What happened to one pod or node."""
+
     kind: str
     name: str
     reasons: list[Reason]
@@ -53,12 +56,14 @@ class ObjectHistory(msgspec.Struct, frozen=True):
 
 
 class HistoryResult(msgspec.Struct, frozen=True, rename="camel"):
+    """The result of `nodesmith explain --history`."""
+
     items: list[ObjectHistory]
     skipped_lines: int
 
 
 def read_logs(files: Sequence[str]) -> ParsedLog:
-    """Raises InputError."""
+    """Collects the history records from log files. Raises InputError."""
     log = ParsedLog()
     for file in files:
         with opened(file) as stream:
@@ -92,7 +97,7 @@ def _take(log: ParsedLog, text: str) -> None:
 
 
 def history_of(log: ParsedLog, subject: str) -> HistoryResult:
-    """Raises InputError if the subject is not a pod or node, or is not in the log."""
+    """Tells the subject's history. Raises InputError if it is not a pod or node, or is not in the log."""
     kind, _, name = subject.partition("/")
     if not ((kind == "pod" and "/" in name) or (kind == "node" and name)):
         raise InputError(f"--history tells of pod/NAMESPACE/NAME or node/NAME, and not of {subject!r}")

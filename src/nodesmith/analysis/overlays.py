@@ -12,12 +12,12 @@ from nodesmith.planning.launch.templates import node_templates
 
 
 def pools_under(cluster: Cluster, name: str) -> list[str]:
-    """Those that could launch an offering which it matches."""
+    """The pools that could launch an offering which the overlay matches."""
     return sorted(_pools_under(cluster, cluster.overlays.objects[name]))
 
 
 def _pools_under(cluster: Cluster, overlay: NodeOverlay) -> Iterator[str]:
-    """A stand-in that only reprices is laid over a copy of the market, where it marks the rows that match."""
+    """Finds them by laying an overlay that only reprices over a copy of the catalogues, to mark the rows."""
     alone, catalogues = NodeOverlays(), cluster.catalogues.copy()
     alone.objects[overlay.name] = NodeOverlay(overlay.metadata, NodeOverlaySpec(overlay.spec.requirements, price="0"))
     alone.lay_over(catalogues, (pool for pool in cluster.pools.values() if not pool_problems(pool)))

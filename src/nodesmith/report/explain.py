@@ -1,6 +1,5 @@
 """An explanation as text for people."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
@@ -18,7 +17,7 @@ from nodesmith.analysis.explain.result import (
 from nodesmith.api.core.duration import format_time
 from nodesmith.report import sections
 from nodesmith.report.sections import hourly, left_out, reason_lines
-from nodesmith.report.text import counted, printable, table
+from nodesmith.report.text import counted, grouped, printable, table
 
 Section = tuple[str, Iterable[str] | None]
 NODES_LISTED = 40
@@ -27,25 +26,24 @@ _RISKS = "Drains that Karpenter would start, and that can strand a pod"
 
 
 def overview(found: Explanation) -> str:
+    """The report on a whole cluster."""
     nodes = [item for item in found.items if isinstance(item, NodeItem)]
     pods = [item for item in found.items if isinstance(item, PodItem)]
-    placeless = [(pod.name, pod.reasons) for pod in pods if not pod.destination]
+    pools = [item for item in found.items if isinstance(item, PoolItem)]
+    unplaced = [(pod.name, pod.reasons) for pod in pods if not pod.destination]
     placed = [pod.name for pod in pods if pod.destination]
     return sections.document(
         [
             (_headline(found, nodes), None),
             sections.blocker_section(found.blockers, found.time),
             (_RISKS, _risks(nodes)),
-            (f"{counted(len(placeless), 'pod')} with no place", sections.refused_pods(placeless, found.time)),
+            (f"{counted(len(unplaced), 'pod')} with no place", sections.refused_pods(unplaced, found.time)),
             (
                 f"{counted(len(placed), 'waiting pod')} with a place in the plan",
                 [sections.named(placed)] if placed else [],
             ),
             ("Nodes", _node_table(nodes)),
-            (
-                "Pools, and how many more nodes their budgets let go",
-                _pool_table([item for item in found.items if isinstance(item, PoolItem)]),
-            ),
+            ("Pools, and how many more nodes their budgets let go", _pool_table(pools)),
             ("Buffers", _summaries([item for item in found.items if isinstance(item, BufferItem)])),
             ("Overlays", _summaries([item for item in found.items if isinstance(item, OverlayItem)])),
         ]
@@ -53,7 +51,7 @@ def overview(found: Explanation) -> str:
 
 
 def in_depth(found: Explanation) -> str:
-    """For an explanation of one object."""
+    """The report on one object."""
     (item,), now = found.items, found.time
     if isinstance(item, NodeItem):
         return sections.document(_node(item, now))
@@ -65,8 +63,8 @@ def in_depth(found: Explanation) -> str:
 
 def _headline(found: Explanation, nodes: Sequence[NodeItem]) -> str:
     prices = {node.name: node.price for node in nodes if node.price is not None}
-    held = {name: prices.get(name, 0) for blocker in found.blockers for name in blocker.nodes}
-    rules = f"Your rules hold {len(held):,}, at {hourly(sum(held.values()))}" if held else "No rule holds any"
+    blocked = {name: prices.get(name, 0) for blocker in found.blockers for name in blocker.nodes}
+    rules = f"Your rules hold {len(blocked):,}, at {hourly(sum(blocked.values()))}" if blocked else "No rule holds any"
     bill = f"{counted(len(prices), 'node')} at {sections.price(sum(prices.values()))}"
     return f"{bill}, as of {format_time(found.time)}." + (f" {rules}." if prices else "")
 
@@ -80,8 +78,9 @@ def _summaries(items: Sequence[BufferItem | OverlayItem]) -> list[str]:
     return [*table((item.name, item.summary) for item in items[:NODES_LISTED]), *left_out(len(items), NODES_LISTED)]
 
 
-def _codes(node: NodeItem) -> list[str]:
-    return list(dict.fromkeys(why.code for why in node.reasons if why.code != COULD_STRAND))
+def _why(node: NodeItem) -> str:
+    codes = dict.fromkeys(why.code for why in node.reasons if why.code != COULD_STRAND)
+    return "going: " * node.going + ", ".join(codes)
 
 
 def _shares(node: NodeItem) -> tuple[str, str]:
@@ -90,38 +89,31 @@ def _shares(node: NodeItem) -> tuple[str, str]:
 
 
 def _node_table(nodes: Sequence[NodeItem]) -> list[str]:
-    """A large cluster's nodes are counted by their reasons."""
+    """Lists the nodes or, in a large cluster, counts them by their reasons."""
     hint = "nodesmith explain node/NAME gives a node's reasons in full."
     if len(nodes) > NODES_LISTED:
-        counts, costs = Counter[str](), dict[str, float]()
-        for node in nodes:
-            why = "going: " * node.going + ", ".join(_codes(node))
-            counts[why], costs[why] = counts[why] + 1, costs.get(why, 0) + (node.price or 0)
-        dearest = sorted(costs, key=lambda why: -costs[why])[:NODES_LISTED]
-        groups = [("NODES", "AN HOUR", "WHY"), *((f"{counts[why]:,}", hourly(costs[why]), why) for why in dearest)]
+        alike = grouped(nodes, _why)
+        costs = {why: sum(node.price or 0 for node in members) for why, members in alike.items()}
+        costliest = sorted(costs, key=lambda why: -costs[why])[:NODES_LISTED]
+        groups = [
+            ("NODES", "AN HOUR", "WHY"),
+            *((f"{len(alike[why]):,}", hourly(costs[why]), why) for why in costliest),
+        ]
         return [*table(groups, right=(0, 1)), *left_out(len(costs), NODES_LISTED), hint]
-    rows = [
-        (
-            *(node.name, node.instance_type or "-", "-" if node.price is None else hourly(node.price)),
-            *(str(node.load.pods), *_shares(node), "going: " * node.going + ", ".join(_codes(node))),
-        )
-        for node in nodes
-    ]
-    return [*table([("NAME", "TYPE", "AN HOUR", "PODS", "CPU", "MEMORY", "WHY"), *rows], (2, 3, 4, 5)), hint] * bool(
-        rows
-    )
+    rows: list[Sequence[str]] = [("NAME", "TYPE", "AN HOUR", "PODS", "CPU", "MEMORY", "WHY")]
+    for node in nodes:
+        price = "-" if node.price is None else hourly(node.price)
+        rows.append((node.name, node.instance_type or "-", price, str(node.load.pods), *_shares(node), _why(node)))
+    return [*table(rows, (2, 3, 4, 5)), hint] if nodes else []
 
 
 def _pool_table(pools: Sequence[PoolItem]) -> list[str]:
     rows = []
     for pool in pools:
-        troubles = dict.fromkeys(why.code for why in pool.reasons if not why.code.startswith("Budget"))
-        rows.append((pool.name, *(_left(found) for found in pool.allowances), ", ".join(troubles)))
-    return (
-        table([("NAME", *(found.reason.upper() for found in pools[0].allowances), ""), *rows], (1, 2, 3))
-        if rows
-        else []
-    )
+        problems = dict.fromkeys(why.code for why in pool.reasons if not why.code.startswith("Budget"))
+        rows.append((pool.name, *(_left(found) for found in pool.allowances), ", ".join(problems)))
+    reasons = [found.reason.upper() for pool in pools[:1] for found in pool.allowances]
+    return table([("NAME", *reasons, ""), *rows], (1, 2, 3)) if rows else []
 
 
 def _left(found: Allowance) -> str:
@@ -134,25 +126,25 @@ def _limit(nodes: int | None) -> str:
 
 def _node(node: NodeItem, now: datetime) -> Iterator[Section]:
     cpu, memory = _shares(node)
-    sort = ", ".join(filter(None, (node.instance_type, node.capacity_type, node.zone)))
-    facts = [("Pool", node.node_pool), ("Type", sort), ("Price", node.price and sections.price(node.price))]
+    type_ = ", ".join(filter(None, (node.instance_type, node.capacity_type, node.zone)))
+    facts = [("Pool", node.node_pool), ("Type", type_), ("Price", node.price and sections.price(node.price))]
     facts.append(("Of which", sections.extras(node.extras, sections.hourly)))
     facts.append(("Load", f"{counted(node.load.pods, 'pod')}; {cpu} of its CPU and {memory} of its memory requested"))
     if node.saving is not None and not node.going:
-        facts.append(("At stake", _stake(node.saving)))
+        facts.append(("At stake", _saving_text(node.saving)))
     yield f"node/{node.name} {node.summary}", table((name, text) for name, text in facts if text)
     yield "Why", reason_lines((why for why in node.reasons if why.code != COULD_STRAND), now)
     yield "Under Karpenter", (printable(why.message) for why in node.reasons if why.code == COULD_STRAND)
 
 
-def _stake(saving: float) -> str:
+def _saving_text(saving: float) -> str:
     if saving < 0:
         return f"replacing it would add {sections.price(-saving)}"
     return f"removing it would save {sections.price(saving)}" if saving else "nothing is saved by removing it alone"
 
 
 def _pool(pool: PoolItem, now: datetime) -> Iterator[Section]:
-    troubles = [why for why in pool.reasons if why.code != "BudgetOpen"]
+    problems = [why for why in pool.reasons if why.code != "BudgetOpen"]
     rows = [
         (
             *(found.reason, _limit(found.allowed), str(found.going), _left(found)),
@@ -165,13 +157,11 @@ def _pool(pool: PoolItem, now: datetime) -> Iterator[Section]:
     replicas = "" if pool.replicas is None else f"{pool.replicas:,}"
     facts = [("Replicas", replicas), ("Overlays", ", ".join(pool.overlays)), ("Health", health)]
     yield f"nodepool/{pool.name} {pool.summary}", table(fact for fact in facts if fact[1]) or None
-    yield (
-        f"Nodes that may go at {format_time(now)}",
-        table([("REASON", "ALLOWED", "GOING", "LEFT", "NEXT"), *rows], (1, 2, 3)),
-    )
+    allowances = table([("REASON", "ALLOWED", "GOING", "LEFT", "NEXT"), *rows], (1, 2, 3))
+    yield f"Nodes that may go at {format_time(now)}", allowances
     heads = "", "NODES", "REASONS", f"SCHEDULE ({pool.time_zone})", "NOW"
     yield "Budgets", table([heads, *budgets]) if budgets else []
-    yield "In the way", reason_lines(troubles, now)
+    yield "In the way", reason_lines(problems, now)
 
 
 def _window(budget: Window, now: datetime) -> tuple[str, str]:

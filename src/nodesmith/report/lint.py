@@ -8,7 +8,7 @@ from nodesmith.report.text import counted, printable
 
 
 def as_text(findings: Sequence[Finding]) -> str:
-    """Each finding starts as a compiler's does, so that editors and CI systems can link to the line."""
+    """Prints each finding as a compiler does, so that editors and CI systems can link to the line."""
     lines = []
     for found in findings:
         lines.append(printable(f"{found.file}:{found.line}: {found.severity}: {found.message} [{found.code}]"))

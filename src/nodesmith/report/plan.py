@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from nodesmith.analysis.plan.result import Count, Plan, PlannedLaunch, PlannedMove, PlannedNode, Removal, Round
+from nodesmith.analysis.plan.result import Count, Plan, PlannedLaunch, PlannedMove, PlannedNode, Round
 from nodesmith.api.core.duration import format_time
 from nodesmith.report import sections
 from nodesmith.report.sections import hourly, indented, left_out, monthly, named
-from nodesmith.report.text import counted, printable, table
+from nodesmith.report.text import counted, grouped, printable, table
 
 LISTED = 20
 REFUSED = "Do not take over yet: these would launch no node, and none of their nodes would be replaced"
@@ -25,7 +25,7 @@ def as_text(plan: Plan) -> str:
     return sections.document(
         [
             (REFUSED, sections.reason_lines(plan.unsupported, plan.time)),
-            (_headline(plan), _both_ways(plan)),
+            (_headline(plan), _added_and_saved(plan)),
             ("Drifted", _drift(plan)),
             ("Launch now", _launches(plan.launches)),
             ("Delete now, whatever the budgets say", _removals(plan)),
@@ -34,7 +34,7 @@ def as_text(plan: Plan) -> str:
             ("Then, if the workload holds still", _later(plan)),
             (f"{counted(len(plan.unschedulable), 'pod')} cannot run", sections.refused_pods(refused, plan.time)),
             sections.blocker_section(plan.blockers, plan.time),
-            ("Nodes", _mix(plan)),
+            ("Nodes", _node_mix(plan)),
             ("Bill", _bill(plan)),
         ]
     )
@@ -53,8 +53,8 @@ def _headline(plan: Plan) -> str:
     return f"The bill would {verb} from {hourly(cost.before)} to {hourly(cost.settled)} an hour: by {size}"
 
 
-def _both_ways(plan: Plan) -> list[str] | None:
-    """Or pods that happen to wait would hide what there is to save."""
+def _added_and_saved(plan: Plan) -> list[str] | None:
+    """Tells launches and savings apart, since pods that happen to wait would hide what there is to save."""
     if not (plan.launched and plan.saved > 0):
         return None
     added = monthly(plan.launched)
@@ -71,20 +71,16 @@ def _drift(plan: Plan) -> Iterator[str]:
 
 
 def _launches(launches: Sequence[PlannedLaunch]) -> list[str]:
-    groups: dict[tuple[str, str, str, str], list[PlannedLaunch]] = {}
-    for launch in launches:
-        groups.setdefault((launch.node_pool, launch.instance_type, launch.capacity_type, launch.zone), []).append(
-            launch
-        )
-    dearest = sorted(groups.items(), key=lambda group: (-group[1][0].price * len(group[1]), group[0]))
+    groups = grouped(launches, lambda one: (one.node_pool, one.instance_type, one.capacity_type, one.zone))
+    costliest = sorted(groups.items(), key=lambda group: (-group[1][0].price * len(group[1]), group[0]))
     rows = []
-    for names, members in dearest[:LISTED]:
-        rows.append((str(len(members)), *names, hourly(sum(launch.price for launch in members)), _ends(members)))
+    for names, members in costliest[:LISTED]:
+        rows.append((str(len(members)), *names, hourly(sum(launch.price for launch in members)), _purposes(members)))
     header = ("NODES", "POOL", "TYPE", "MARKET", "ZONE", "AN HOUR", "FOR")
     return [*table([header, *rows], right=(0, 5)), *left_out(len(groups), LISTED)] if rows else []
 
 
-def _ends(launches: Sequence[PlannedLaunch]) -> str:
+def _purposes(launches: Sequence[PlannedLaunch]) -> str:
     pods = sorted(pod for launch in launches for pod in launch.pods)
     places = sum((Counter(launch.buffers) for launch in launches), Counter[str]())
     buffers = [f"{counted(count, 'place')} of buffer {key}" for key, count in sorted(places.items())]
@@ -92,9 +88,8 @@ def _ends(launches: Sequence[PlannedLaunch]) -> str:
 
 
 def _removals(plan: Plan) -> Iterator[str]:
-    nodes, groups = {node.name: node for node in plan.nodes}, dict[tuple[str, str], list[Removal]]()
-    for removal in plan.removals:
-        groups.setdefault((removal.reason.code, removal.reason.message), []).append(removal)
+    nodes = {node.name: node for node in plan.nodes}
+    groups = grouped(plan.removals, lambda removal: (removal.reason.code, removal.reason.message))
     for (code, message), alike in list(groups.items())[:LISTED]:
         yield f"{code}: remove {_nodes([nodes[removal.node] for removal in alike])}"
         waits = [f"{one.node} waits: {one.waits_for[0].message}" for one in alike if one.waits_for]
@@ -113,13 +108,12 @@ def _deleted(plan: Plan) -> list[str]:
 def _moves(plan: Plan) -> Iterator[str]:
     nodes = {node.name: node for node in plan.nodes}
     empty = [move for move in plan.moves if not (move.waves or move.launches or move.waits_for)]
-    for reason in dict.fromkeys(move.reason for move in empty):
-        alike = [move for move in empty if move.reason == reason]
+    for reason, alike in grouped(empty, lambda move: move.reason).items():
         yield _move_title(reason, [nodes[name] for move in alike for name in move.remove], alike)
     evicting = [move for move in plan.moves if move.waves or move.launches or move.waits_for]
     for move in evicting[:LISTED]:
         yield _move_title(move.reason, [nodes[name] for name in move.remove], [move])
-        yield from indented(_course(move, plan.time))
+        yield from indented(_move_steps(move, plan.time))
     yield from left_out(len(evicting), LISTED)
 
 
@@ -129,9 +123,9 @@ def _move_title(reason: str, nodes: Sequence[PlannedNode], moves: Sequence[Plann
     return f"{reason}, {effect}: remove {_nodes(nodes)}"
 
 
-def _course(move: PlannedMove, now: datetime) -> Iterator[str]:
+def _move_steps(move: PlannedMove, now: datetime) -> Iterator[str]:
     if move.launches:
-        yield f"launch {_sorts(move.launches)}"
+        yield f"launch {_type_counts(move.launches)}"
     pods = [pod for wave in move.waves for pod in wave]
     if len(move.waves) > 1:
         yield f"evict {counted(len(pods), 'pod')} in {len(move.waves)} waves, {_PROOFS[move.proof]}"
@@ -146,17 +140,17 @@ def _course(move: PlannedMove, now: datetime) -> Iterator[str]:
 
 
 def _nodes(nodes: Sequence[PlannedNode]) -> str:
-    return f"{named([node.name for node in nodes])} ({_sorts(nodes)})"
+    return f"{named([node.name for node in nodes])} ({_type_counts(nodes)})"
 
 
-def _sorts(nodes: Sequence[PlannedNode] | Sequence[PlannedLaunch]) -> str:
-    sorts = Counter(_sort(node.instance_type, node.capacity_type) for node in nodes).most_common()
-    shown = [sort if len(nodes) == 1 else f"{count} {sort}" for sort, count in sorts[: sections.NAMED]]
-    rest = sum(count for _, count in sorts[sections.NAMED :])
+def _type_counts(nodes: Sequence[PlannedNode] | Sequence[PlannedLaunch]) -> str:
+    types = Counter(_type_name(node.instance_type, node.capacity_type) for node in nodes).most_common()
+    shown = [type_ if len(nodes) == 1 else f"{count} {type_}" for type_, count in types[: sections.NAMED]]
+    rest = sum(count for _, count in types[sections.NAMED :])
     return printable(", ".join(shown)) + (f" and {rest} more" if rest else "")
 
 
-def _sort(instance_type: str, capacity_type: str) -> str:
+def _type_name(instance_type: str, capacity_type: str) -> str:
     return (instance_type or "unknown type") + ("" if capacity_type in ("on-demand", "") else f" {capacity_type}")
 
 
@@ -179,7 +173,7 @@ def _round(round_: Round) -> str:
     evicted = sum(len(wave) for move in round_.moves for wave in move.waves)
     parts = (
         removed and "remove " + " and ".join(f"{count} {reason}" for reason, count in removed.items()),
-        launches and f"launch {_sorts(launches)}",
+        launches and f"launch {_type_counts(launches)}",
         evicted and f"evict {counted(evicted, 'pod')}",
         lost and f"lose {named(lost)}",
         any(move.waits_for for move in round_.moves) and "after the takeover grace",
@@ -195,9 +189,11 @@ def _moments(plan: Plan, count: Count) -> list[str]:
     return [f"{n:,}" for n in (count.before, count.after, count.settled)[: 3 if plan.later else 2]]
 
 
-def _mix(plan: Plan) -> list[str]:
-    types = sorted(plan.types, key=lambda sort: -max(sort.nodes.before, sort.nodes.after, sort.nodes.settled))
-    rows = [(_sort(sort.instance_type, sort.capacity_type), *_moments(plan, sort.nodes)) for sort in types[:LISTED]]
+def _node_mix(plan: Plan) -> list[str]:
+    types = sorted(plan.types, key=lambda type_: -max(type_.nodes.before, type_.nodes.after, type_.nodes.settled))
+    rows = [
+        (_type_name(type_.instance_type, type_.capacity_type), *_moments(plan, type_.nodes)) for type_ in types[:LISTED]
+    ]
     if not rows:
         return []
     header = ("TYPE", "BEFORE", "AFTER", _last_moment(plan).upper())[: len(rows[0])]

@@ -9,7 +9,7 @@ from nodesmith.analysis.plan.result import Blocker
 from nodesmith.api.core.duration import format_duration, format_time
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.totals import ExtraCost
-from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
+from nodesmith.report.text import HOURS_A_MONTH, counted, grouped, printable, table
 
 NAMED = 3
 BLOCKERS_SHOWN = 10
@@ -42,7 +42,7 @@ def price(dollars: float) -> str:
 
 
 def extras(cost: ExtraCost, show: Callable[[float], str]) -> str:
-    """Empty if there are none."""
+    """Words for the cost of disks and addresses, or "" if there is none."""
     parts = {"disks": cost.disks, "public addresses": cost.addresses}
     return " and ".join(f"{show(dollars)} for {what}" for what, dollars in parts.items() if dollars)
 
@@ -84,20 +84,18 @@ def blocker_section(blockers: Sequence[Blocker], now: datetime) -> tuple[str, li
     header, *heads = table([("AN HOUR", "A MONTH", "IDLE", "RULE"), *rows], right=(0, 1, 2))
     lines = [header] if shown else []
     for blocker, head in zip(shown, heads, strict=True):
-        held = f"holds {counted(len(blocker.nodes), 'node')}: {named(blocker.nodes)}"
-        lines += (head, *indented((held, *details(blocker.reason, now)), header.index("RULE") + 2))
+        blocked = f"holds {counted(len(blocker.nodes), 'node')}: {named(blocker.nodes)}"
+        lines += (head, *indented((blocked, *details(blocker.reason, now)), header.index("RULE") + 2))
     return "Blockers, by the price of the nodes that they hold", [*lines, *left_out(len(blockers), len(shown))]
 
 
 def refused_pods(pods: Iterable[tuple[str, Sequence[Reason]]], now: datetime, most: int = 10) -> list[str]:
-    """Pods with the same reasons are listed together, the most numerous first."""
-    groups: dict[tuple[str, ...], tuple[list[str], Sequence[Reason]]] = {}
-    for pod, reasons in pods:
-        groups.setdefault(tuple(why.message.replace(pod, "") for why in reasons), ([], reasons))[0].append(pod)
+    """Lists pods with the same reasons together, the most numerous first."""
+    groups = grouped(pods, lambda one: tuple(why.message.replace(one[0], "") for why in one[1]))
     lines = []
-    for names, reasons in sorted(groups.values(), key=lambda group: -len(group[0]))[:most]:
-        lines.append(named(names))
-        for why in reasons:
+    for alike in sorted(groups.values(), key=lambda group: -len(group))[:most]:
+        lines.append(named([pod for pod, _ in alike]))
+        for why in alike[0][1]:
             message, *rest = details(why, now)
             lines += indented((message, *indented(rest)))
     return [*lines, *left_out(len(groups), most)]

@@ -7,7 +7,7 @@ from datetime import timedelta
 from nodesmith.api.core.duration import format_duration, format_time
 from nodesmith.inputs.items import some
 from nodesmith.report import sections
-from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
+from nodesmith.report.text import HOURS_A_MONTH, counted, grouped, printable, table
 from nodesmith.sim.outcome import Event, NodeSummary, Outcome, TimelineEntry, WaitingObject
 
 BURST_SECONDS = 60
@@ -16,14 +16,13 @@ LISTED = 10
 
 
 def as_text(outcome: Outcome) -> str:
+    summary = f"Summary of {_span(outcome.seconds)} from {format_time(outcome.start)}, seed {outcome.seed}"
     parts = {
         "Timeline": _timeline(outcome.timeline),
         "Nodes at the end": _nodes(outcome.nodes),
         "Still waiting": _waiting(outcome),
         "Broken promises": _violations(outcome),
-        f"Summary of {_span(outcome.seconds)} from {format_time(outcome.start)}, seed {outcome.seed}": _summary(
-            outcome
-        ),
+        summary: _summary(outcome),
     }
     return "\n".join(f"{title}\n" + "".join(f"  {line}\n" for line in lines) for title, lines in parts.items() if lines)
 
@@ -60,12 +59,9 @@ def _starts_anew(moment: TimelineEntry, burst: Sequence[TimelineEntry]) -> bool:
 
 
 def _burst_rows(burst: Sequence[TimelineEntry]) -> Iterator[tuple[str, str, str]]:
-    by_event: dict[Event, list[TimelineEntry]] = {}
-    for moment in burst:
-        by_event.setdefault(moment.event, []).append(moment)
-    for event, moments in by_event.items():
+    for event, moments in grouped(burst, lambda moment: moment.event).items():
         cost = f"{moments[-1].cost:.4f}" if event in ("launch", "terminate") else ""
-        yield clock_time(moments[0].second), cost, _happening(event, moments)
+        yield clock_time(moments[0].second), cost, _describe(event, moments)
 
 
 def clock_time(second: float) -> str:
@@ -73,34 +69,30 @@ def clock_time(second: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def _happening(event: Event, moments: Sequence[TimelineEntry]) -> str:
+def _describe(event: Event, moments: Sequence[TimelineEntry]) -> str:
     first, count = moments[0], len(moments)
     match event:
         case "step":
             return f"> {first.message}"
         case "launch" | "terminate":
             verb = "launched" if event == "launch" else "terminated"
-            return f"{verb} {counted(count, 'node')}: {_sorts(moments)}"
+            return f"{verb} {counted(count, 'node')}: {_type_counts(moments)}"
         case "move" | "rollback" | "remove":
-            lead = {"move": "", "rollback": "rolled back ", "remove": f"removing {first.node}: "}[event]
-            return lead + first.message + (f" (and {counted(count - 1, 'other')})" if count > 1 else "")
+            prefix = {"move": "", "rollback": "rolled back ", "remove": f"removing {first.node}: "}[event]
+            return prefix + first.message + (f" (and {counted(count - 1, 'other')})" if count > 1 else "")
     verb = "evicted" if event == "evict" else "the scheduler preempted"
     return f"{verb} {counted(count, 'pod')} from {some(moment.node for moment in moments)}"
 
 
-def _sorts(moments: Sequence[TimelineEntry]) -> str:
+def _type_counts(moments: Sequence[TimelineEntry]) -> str:
     """The commonest types, and how many nodes they leave out."""
-    sorts = Counter(m.instance_type + (" spot" if m.capacity_type == "spot" else "") for m in moments).most_common(3)
-    rest = len(moments) - sum(count for _, count in sorts)
-    return ", ".join(f"{count} {sort}" for sort, count in sorts) + (f" and {rest} more" if rest else "")
+    types = Counter(m.instance_type + (" spot" if m.capacity_type == "spot" else "") for m in moments).most_common(3)
+    rest = len(moments) - sum(count for _, count in types)
+    return ", ".join(f"{count} {type_}" for type_, count in types) + (f" and {rest} more" if rest else "")
 
 
 def _nodes(nodes: Sequence[NodeSummary]) -> list[str]:
-    groups: dict[tuple[str, str, str], list[NodeSummary]] = {}
-    for node in nodes:
-        groups.setdefault((node.node_pool or "-", node.instance_type or "-", node.capacity_type or "-"), []).append(
-            node
-        )
+    groups = grouped(nodes, lambda node: (node.node_pool or "-", node.instance_type or "-", node.capacity_type or "-"))
     rows = []
     for names, members in sorted(groups.items()):
         prices = [node.price for node in members if node.price is not None]
@@ -111,47 +103,36 @@ def _nodes(nodes: Sequence[NodeSummary]) -> list[str]:
 
 
 def waiting_alike(outcome: Outcome) -> list[list[WaitingObject]]:
-    """By their messages, apart from their own names."""
-    groups: dict[str, list[WaitingObject]] = {}
-    for waiting in outcome.waiting:
-        groups.setdefault(waiting.message.replace(waiting.object.partition("/")[2], ""), []).append(waiting)
-    return list(groups.values())
+    """Groups the waiting objects by their messages, apart from their own names."""
+    return list(grouped(outcome.waiting, lambda one: one.message.replace(one.object.partition("/")[2], "")).values())
 
 
 def _waiting(outcome: Outcome) -> list[str]:
-    groups = waiting_alike(outcome)
-    return _first(
-        [f"{one.object}{f' and {len(rest)} like it' if rest else ''}: {one.message}" for one, *rest in groups]
-    )
+    groups = ((one, f" and {len(rest)} like it" if rest else "") for one, *rest in waiting_alike(outcome))
+    return _first([f"{one.object}{others}: {one.message}" for one, others in groups])
 
 
 def _violations(outcome: Outcome) -> list[str]:
-    times = (_span((found.time - outcome.start).total_seconds()) for found in outcome.violations)
-    return _first(
-        [f"{v.promise}, after {time}: {v.message}" for v, time in zip(outcome.violations, times, strict=True)]
-    )
+    timed = ((found, _span((found.time - outcome.start).total_seconds())) for found in outcome.violations)
+    return _first([f"{found.promise}, after {time}: {found.message}" for found, time in timed])
 
 
 def _summary(outcome: Outcome) -> list[str]:
     cost, pending = outcome.cost, outcome.time_pending
     waits = f"median {_span(pending.median)}, 95th percentile {_span(pending.p95)}, longest {_span(pending.longest)}"
     rate = f"${cost.before:,.4f} at the start, ${cost.peak:,.4f} at most, ${cost.after:,.4f} at the end"
-    return table(
-        [
-            ("Bill", f"{_spent(cost.total)}, at {outcome.prices}"),
-            *([("Of which", extras)] if (extras := sections.extras(cost.extras, _spent)) else []),
-            ("An hour", f"{rate} (${cost.after * HOURS_A_MONTH:,.0f} a month)"),
-            ("Nodes", f"{outcome.launches} launched, {outcome.deletions} deleted, {len(outcome.nodes)} at the end"),
-            (
-                "Pods",
-                f"{outcome.evictions} evicted, {outcome.preemptions} preempted, "
-                f"{len(outcome.pending_pods)} without a node at the end",
-            ),
-            ("Time pending", f"{waits}, over {counted(pending.pods, 'pod')}" if pending.pods else "none"),
-            ("Churn", f"{counted(outcome.rebuys, 'rebuy')}, {counted(outcome.rollbacks, 'rollback')}"),
-            ("Promises", counted(len(outcome.violations), "violation") if outcome.violations else "all kept"),
-        ]
-    )
+    unbound = f"{len(outcome.pending_pods)} without a node at the end"
+    rows = [
+        ("Bill", f"{_spent(cost.total)}, at {outcome.prices}"),
+        *([("Of which", extras)] if (extras := sections.extras(cost.extras, _spent)) else []),
+        ("An hour", f"{rate} (${cost.after * HOURS_A_MONTH:,.0f} a month)"),
+        ("Nodes", f"{outcome.launches} launched, {outcome.deletions} deleted, {len(outcome.nodes)} at the end"),
+        ("Pods", f"{outcome.evictions} evicted, {outcome.preemptions} preempted, {unbound}"),
+        ("Time pending", f"{waits}, over {counted(pending.pods, 'pod')}" if pending.pods else "none"),
+        ("Churn", f"{counted(outcome.rebuys, 'rebuy')}, {counted(outcome.rollbacks, 'rollback')}"),
+        ("Promises", counted(len(outcome.violations), "violation") if outcome.violations else "all kept"),
+    ]
+    return table(rows)
 
 
 def _spent(dollars: float) -> str:

@@ -12,7 +12,7 @@ DEFAULT_START = datetime(2026, 1, 6, 12, tzinfo=UTC)
 
 
 class Deadlock(RuntimeError):
-    """Every task is waiting, and no timer is left to wake one."""
+    """The error when every task is waiting, and no timer is left to wake one."""
 
 
 class _SkippingSelector(selectors.SelectSelector):
@@ -28,7 +28,7 @@ class _SkippingSelector(selectors.SelectSelector):
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
-    """Time starts at 0 and jumps to the next timer. There are no sockets and no threads."""
+    """An event loop whose time starts at 0 and jumps to the next timer. It has no sockets and no threads."""
 
     def __init__(self) -> None:
         self._skipper = _SkippingSelector()
@@ -44,7 +44,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 def run_virtual(main: Coroutine[Any, Any, R]) -> R:
-    """As `asyncio.run`, in virtual time. An exception in a timer or callback ends the run, rather than be logged."""
+    """Runs a coroutine as `asyncio.run` does, in virtual time. An exception in a callback ends the run."""
     failures: list[BaseException] = []
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         loop = runner.get_loop()
@@ -66,7 +66,7 @@ def run_virtual(main: Coroutine[Any, Any, R]) -> R:
 
 
 class VirtualClock:
-    """Reads `start` when the running loop's time is 0, and before there is a loop."""
+    """A clock that reads `start` when the running loop's time is 0, and before there is a loop."""
 
     def __init__(self, start: datetime = DEFAULT_START) -> None:
         self.start = start

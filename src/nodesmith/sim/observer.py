@@ -27,6 +27,8 @@ EvictionCause = Literal["eviction", "preemption", "taint"]
 
 @dataclass(frozen=True, slots=True)
 class ApiChange:
+    """One write to the simulated API server, with its author."""
+
     kind: Kind[Object]
     old: Object | None
     new: Object | None
@@ -34,7 +36,7 @@ class ApiChange:
 
 
 class ReportedMemory(NamedTuple):
-    """A node's memory in bytes."""
+    """The bytes of memory that a node reports."""
 
     capacity: int
     allocatable: int
@@ -42,24 +44,22 @@ class ReportedMemory(NamedTuple):
 
 @dataclass(eq=False)
 class VirtualMachine:
-    """An instance as the cloud knows it, whether or not anyone was told of it."""
+    """An instance as the simulated cloud knows it, whether or not anyone was told of it."""
 
     instance: Instance
     offering: OfferingKey
-    price: float
-    """Dollars an hour with its extras, under the overlays that apply now."""
+    price: float  # dollars an hour with its extras, under the overlays that apply now
     node_name: str
     stopping: bool = False
     gone_at: datetime | None = None
-    list_price: float = 0.0
-    """Zero if the catalogue does not have it."""
+    list_price: float = 0.0  # zero if the catalogue does not have it
     extras: Extras = Extras()  # noqa: RUF009
     memory: ReportedMemory | None = None
     """What its node reports, where the catalogue has only an estimate."""
 
 
 class SimObserver:
-    """Override what you need. Calls come at the very moment, in order, and must not write to the cluster."""
+    """A watcher of a simulation. Its hooks are called at the very moment, in order, and must not write."""
 
     def changed(self, change: ApiChange) -> None:
         """A write has been committed."""

@@ -16,33 +16,33 @@ class _Part(Struct, frozen=True, rename="camel"):
 
 
 class SimulationCost(_Part, frozen=True):
+    """What a run cost: in dollars an hour before, after and at its peak, and in dollars in all."""
+
     before: float
     after: float
     peak: float
-    """These three are dollars an hour."""
     total: float
-    """Dollars over the run."""
-    extras: ExtraCost = ExtraCost()
-    """Of the total."""
+    extras: ExtraCost = ExtraCost()  # of the total
 
 
 class NodeSummary(_Part, frozen=True):
+    """A node at the start or the end of a run."""
+
     name: str
     node_pool: str
     instance_type: str
     zone: str
     capacity_type: str
-    price: float | None
-    """None for a node that is not in the bill."""
+    price: float | None  # None for a node that is not in the bill
     pods: int
     requested: Amounts = Amounts()
-    allocatable: Amounts = Amounts()
-    """Zero for an instance whose node has not joined."""
-    extras: ExtraCost = ExtraCost()
-    """Of its price."""
+    allocatable: Amounts = Amounts()  # zero for an instance whose node has not joined
+    extras: ExtraCost = ExtraCost()  # of its price
 
 
 class StayingNode(_Part, frozen=True):
+    """A node that is still there at the end, with the controller's reasons."""
+
     node: str
     reasons: list[Reason]
 
@@ -58,21 +58,26 @@ class PendingTimes(_Part, frozen=True):
 
 
 class WaitingObject(_Part, frozen=True):
+    """A pod, buffer or workload that still waits at the end, and why."""
+
     object: str
     message: str
 
 
 class Violation(_Part, frozen=True):
+    """A promise that a checker saw broken."""
+
     promise: str
     message: str
     time: datetime
 
 
 class TimelineEntry(_Part, frozen=True, omit_defaults=True):
+    """One thing that happened during a run."""
+
     second: float
     event: Event
-    cost: float
-    """Dollars an hour, just after it."""
+    cost: float  # dollars an hour, just after it
     message: str = ""
     node: str = ""
     pod: str = ""
@@ -82,6 +87,8 @@ class TimelineEntry(_Part, frozen=True, omit_defaults=True):
 
 
 class Outcome(_Part, frozen=True):
+    """The result of a simulation."""
+
     start: datetime
     seconds: float
     seed: int

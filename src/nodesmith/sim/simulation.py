@@ -19,7 +19,7 @@ R = TypeVar("R")
 
 
 class Simulation:
-    """Within `run_virtual`, `async with Simulation(cluster, seed):` runs the cluster and an operator on it.
+    """A simulated cluster with an operator on it, which both run within `async with` under `run_virtual`.
 
     Time passes while the body waits. A crash of either ends the body, with an ExceptionGroup.
     """
@@ -27,15 +27,14 @@ class Simulation:
     def __init__(
         self, cluster: SimCluster, seed: int = 0, *, settings: Settings | None = None, network: SimNetwork | None = None
     ) -> None:
-        self.cluster = cluster
+        self.cluster, self.seed = cluster, seed
         self.errors: list[EventDict] = []
         """What the controllers have logged as errors."""
         self.on_log: Callable[[EventDict], None] = lambda line: None
         """Is given each line of the controllers' log, down to the level `info`."""
         self.client: SimClient = cluster.client(network=network)
         """The operator's way to the API server."""
-        self.operator: Operator | None = None
-        """None while it is down."""
+        self.operator: Operator | None = None  # None while it is down
         self._random, self._settings = Random(f"operator {seed}"), settings or Settings()
         if self._settings.policy.node_overlay:
             cluster.provider.charge_overlaid_prices()

@@ -1,4 +1,4 @@
-"""Keeps the record of a run."""
+"""The timeline of a run."""
 
 import asyncio
 import math
@@ -16,12 +16,13 @@ from nodesmith.sim.outcome import Event, PendingTimes, TimelineEntry
 
 
 class TimelineRecorder(SimObserver):
+    """An observer that records a run's launches, evictions and moves, its cost, and its pods' waits."""
+
     def __init__(self, cluster: SimCluster) -> None:
         self.moments: list[TimelineEntry] = []
         self.counts: Counter[Event] = Counter()
         self.first_cost = self.peak_cost = self._cost = dollars(cluster.provider.hourly_cost)
-        self.refusals: dict[str, str] = {}
-        """By pod, the controller's last word on why it can launch nothing for it."""
+        self.refusals: dict[str, str] = {}  # by pod, the controller's last message on why it can launch nothing for it
         self._cluster, self._cloud, self._now = cluster, cluster.provider, asyncio.get_running_loop().time
         self._interrupted: set[VirtualMachine] = set()
         self._pending_since = {pod.key: 0.0 for pod in cluster.all(kinds.POD) if _pending(pod)}
@@ -39,7 +40,7 @@ class TimelineRecorder(SimObserver):
         position, cost = len(self.moments), self._cost
         self.moments.insert(position, TimelineEntry(round(self._now(), 3), "step", cost, do()))
 
-    def heard(self, line: EventDict) -> None:
+    def note_log(self, line: EventDict) -> None:
         """Takes the controller's reasons from its log."""
         match line:
             case {"event": "disrupting nodes", "move": move, "nodes": nodes, "reason": reason, "saving": saving}:

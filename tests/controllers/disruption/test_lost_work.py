@@ -238,7 +238,7 @@ async def test_a_missing_successor_does_not_keep_the_hung_node_that_it_waits_for
     await world.place(big, m.stateful_set("db", 2, "1500m"))
     await world.thaw()
     await world.until(lambda: world.marked)
-    world.cluster.nodes.fall_ill(hung, "Ready", "Unknown")
+    world.cluster.nodes.set_unhealthy(hung, "Ready", "Unknown")
     await world.run(minutes=30)
     assert "SuccessorMissing" in world.staying()
     await world.settles(minutes=90)

@@ -25,7 +25,7 @@ async def fleet(*more, workload=None, count=9, budgets=(TENTH,), **pool):
 
 def cut_off(world, nodes, seconds=None, status="Unknown"):
     for name in nodes:
-        world.cluster.nodes.fall_ill(name, "Ready", status, seconds)
+        world.cluster.nodes.set_unhealthy(name, "Ready", status, seconds)
 
 
 @pytest.mark.parametrize("status", ["Unknown", "False"])

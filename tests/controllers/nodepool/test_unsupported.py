@@ -117,7 +117,7 @@ async def test_the_checkers_do_not_call_a_held_node_stuck(kind):
     world = Layout()
     sick, _ = await world.add_nodes("s2", "s2")
     set_field(world, kind)
-    world.cluster.nodes.fall_ill(sick, "Ready", "Unknown")
+    world.cluster.nodes.set_unhealthy(sick, "Ready", "Unknown")
     await world.thaw()
     await world.settles(minutes=60)
     assert len(world.nodes) == 2

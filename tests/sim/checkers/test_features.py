@@ -36,7 +36,7 @@ def reserving(offering=PLACE):
 
 async def sicken(stage, nodes, minutes):
     for claim in stage.claims[:nodes]:
-        stage.cluster.nodes.fall_ill(claim.status.node_name, "Ready", "False")
+        stage.cluster.nodes.set_unhealthy(claim.status.node_name, "Ready", "False")
     await asyncio.sleep(60 * minutes)
 
 
@@ -198,7 +198,7 @@ def test_a_scale_down_a_repair_and_a_refill_by_the_real_controller_trip_none():
         await asyncio.sleep(200)
         stage.cluster.scale("fixed", 1, kinds.NODE_POOL)
         await asyncio.sleep(200)
-        stage.cluster.nodes.fall_ill(sick := stage.pods("web")[0].spec.node_name, "Ready", "Unknown")
+        stage.cluster.nodes.set_unhealthy(sick := stage.pods("web")[0].spec.node_name, "Ready", "Unknown")
         await asyncio.sleep(1800)
         assert stage.cluster.get(kinds.NODE, sick) is None
         assert sorted(claim.pool_name for claim in stage.claims) == ["default", "fixed"]

@@ -151,7 +151,7 @@ def test_a_new_node_that_has_fallen_ill_is_no_longer_on_its_way(status, twice):
         instance = await stage.launch(stage.buy())
         await asyncio.sleep(40)
         if status:
-            stage.cluster.nodes.fall_ill(
+            stage.cluster.nodes.set_unhealthy(
                 stage.cluster.provider.machines[instance.provider_id].node_name, "Ready", status
             )
         stage.buy()

@@ -107,7 +107,7 @@ def test_a_consolidation_keeps_pods_in_the_heavier_pool(cpu, weight, reason, bro
 
 def sicken(stage, nodes=1):
     for claim in stage.claims[:nodes]:
-        stage.cluster.nodes.fall_ill(claim.status.node_name, "Ready", "False")
+        stage.cluster.nodes.set_unhealthy(claim.status.node_name, "Ready", "False")
     return stage.claims[:nodes]
 
 
@@ -129,7 +129,7 @@ def add_local_volume(stage):
 
 def sicken_two_more(stage):
     for claim in stage.claims[-2:]:
-        stage.cluster.nodes.fall_ill(claim.status.node_name, "Ready", "False")
+        stage.cluster.nodes.set_unhealthy(claim.status.node_name, "Ready", "False")
 
 
 HOLDS = [
@@ -239,7 +239,7 @@ def batch(action="Count", **options):
 )
 def test_a_node_that_is_not_ready_may_stay_for_a_pdb_or_for_work_that_would_be_lost(work, stuck):
     async def rogue(stage):
-        stage.cluster.nodes.fall_ill(stage.pods("work")[0].spec.node_name, "Ready", "Unknown")
+        stage.cluster.nodes.set_unhealthy(stage.pods("work")[0].spec.node_name, "Ready", "Unknown")
         await asyncio.sleep(4500)
 
     assert count("Never stuck: .* stays NotReady and is not deleted", [*TEN_NODES, *work], rogue) == stuck

@@ -235,6 +235,6 @@ async def test_a_zone_that_is_mostly_unhealthy_is_emptied_slowly_or_not_at_all(n
     world = World()
     world.apply(*(node(f"n{number}") for number in range(nodes)))
     for number in range(sick):
-        world.nodes.fall_ill(f"n{number}", "Ready", "Unknown")
+        world.nodes.set_unhealthy(f"n{number}", "Ready", "Unknown")
     await sleep(250)
     assert len(expelling(world)) == tainted

@@ -89,7 +89,7 @@ async def test_a_rollout_to_a_broken_image_stalls_until_it_is_mended():
     world.apply(web)
     await sleep(600)
     assert sorted(pod.status.phase for pod in world.pods()) == ["Pending"] * 2 + ["Running"] * 3
-    world.kubelets.mend_image("typo")
+    world.kubelets.fix_image("typo")
     await sleep(60)
     assert [pod.ready for pod in world.pods()] == [True] * 4
 

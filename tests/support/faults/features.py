@@ -97,14 +97,16 @@ class Features(SimObserver):
         """An illness ends within the hour, since nothing else would end one that holds up all repairs."""
         nodes = self.cluster.nodes
         well = [
-            n.name for n in self.cluster.all(kinds.NODE) if n.name != STRANGER and nodes.can_fall_ill(n.name, "Ready")
+            n.name
+            for n in self.cluster.all(kinds.NODE)
+            if n.name != STRANGER and nodes.can_set_unhealthy(n.name, "Ready")
         ]
         cases = {
             name: (self.random.choice(["False", "Unknown"]), self.random.choice([60, 400, 595, 605, 900, 1500, 1500]))
             for name in self.random.sample(well, min(count, len(well)))
         }
         for name, (status, seconds) in cases.items():
-            nodes.fall_ill(name, "Ready", status, seconds)
+            nodes.set_unhealthy(name, "Ready", status, seconds)
         return cases
 
     def sicken_many(self):

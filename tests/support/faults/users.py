@@ -158,9 +158,9 @@ class Users:
     def sicken_for_good(self):
         nodes, status = self.cluster.nodes, self._pick(["False", "Unknown"])
         node = self._any(kinds.NODE)
-        if node is None or not nodes.can_fall_ill(node.name, "Ready"):
+        if node is None or not nodes.can_set_unhealthy(node.name, "Ready"):
             return None
-        nodes.fall_ill(node.name, "Ready", status)
+        nodes.set_unhealthy(node.name, "Ready", status)
         self.sick_for_good.add(node.name)
         return f"{node.name} is {status}"
 
@@ -169,7 +169,7 @@ class Users:
         for end in list(self._webhooks):
             self._end_webhook(end)
         self.cluster.provider.image_is_broken = False
-        self.cluster.kubelets.mend_nodes()
+        self.cluster.kubelets.fix_nodes()
         self.cluster.resume()
 
     def end_expiry(self):

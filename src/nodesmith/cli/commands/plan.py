@@ -68,7 +68,7 @@ def plan(
     for notice in result.notices[len(source.warnings) :]:
         warn(notice)
     if output == "html":
-        from nodesmith.report.html.plan import plan_page
+        from nodesmith.report.html.pages import plan_page
 
         show(plan_page(result).encode())
     else:

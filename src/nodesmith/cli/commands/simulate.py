@@ -66,7 +66,7 @@ def simulate(
       nodesmith simulate -f dump.yaml -f new-pool.yaml --for 24h -o json
       nodesmith simulate -f examples/shop -o html > shop.html
     """
-    from nodesmith.report.html.simulation import simulation_page
+    from nodesmith.report.html.pages import simulation_page
     from nodesmith.report.progress import progress_bar
     from nodesmith.report.simulation import as_text
     from nodesmith.report.text import as_json, printable

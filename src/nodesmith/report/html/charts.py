@@ -11,19 +11,18 @@ _DAY = 86400
 
 
 class StepChart(NamedTuple):
-    line: str
-    """An SVG path."""
-    levels: list[tuple[float, float]]
-    """Each value on the upright axis, with its height as a percentage."""
-    times: list[tuple[str, float]]
-    """Each label on the time axis, with its distance from the left as a percentage."""
+    """The line and the axes of a chart over time."""
+
+    line: str  # an SVG path
+    levels: list[tuple[float, float]]  # each value on the upright axis, with its height as a percentage
+    times: list[tuple[str, float]]  # each label on the time axis, with its distance from the left as a percentage
     first: float
     peak: float
     last: float
 
 
 def step_chart(points: Sequence[tuple[float, float]], seconds: float, *, whole: bool = False) -> StepChart:
-    """`points` are seconds and values in order, from second 0. With `whole`, the axis shows no fractions."""
+    """Draws `points`, which are seconds and values in order from second 0. With `whole`, no level is a fraction."""
     peak = max(value for _, value in points)
     step = _round_up(max(peak / 4, 1) if whole else peak / 4 or 1)
     levels = [step * n for n in range(max(math.ceil(peak / step), 1) + 1)]

@@ -1,6 +1,5 @@
 """The nodes before and after, as a page shows them."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -8,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.totals import Amounts
+from nodesmith.report.text import grouped
 
 Side = Literal["before", "after"]
 SIDES: tuple[Side, ...] = ("before", "after")
@@ -15,6 +15,8 @@ MOST_SEPARATE_BARS = 200
 
 
 class NodeUtilization(NamedTuple):
+    """A node's pods, and how much of it they request."""
+
     pods: int
     requested: Amounts
     allocatable: Amounts
@@ -34,6 +36,8 @@ class NodeUtilization(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeTableRow:
+    """A node in a page's table, before and after."""
+
     name: str
     pool: str
     instance_type: str
@@ -53,7 +57,7 @@ class NodeTableRow:
 
 
 class CostBar(NamedTuple):
-    """One node, or many alike. `left`, `width` and `full` are percentages."""
+    """A bar for one node or many alike, as wide as their price. `left`, `width` and `full` are percentages."""
 
     left: float
     width: float
@@ -63,6 +67,8 @@ class CostBar(NamedTuple):
 
 
 class CostGroup(NamedTuple):
+    """The nodes and the cost of one pool or instance type, before and after."""
+
     name: str
     nodes_before: int
     nodes_after: int
@@ -71,6 +77,8 @@ class CostGroup(NamedTuple):
 
 
 class FleetComparison:
+    """The nodes before and after a plan or a simulation, with their totals, bars and groups."""
+
     def __init__(self, nodes: Sequence[NodeTableRow]) -> None:
         self.nodes = sorted(nodes, key=lambda node: (-(node.price or 0), node.name))
         self._billed = {
@@ -93,7 +101,7 @@ class FleetComparison:
         return NodeUtilization(sum(fill.pods for fill in fills), requested, allocatable)
 
     def bars(self, side: Side) -> Iterator[CostBar]:
-        """As wide as their prices, on one scale for both sides, so that empty area is money spent on nothing."""
+        """Yields one side's bars, on one scale for both sides, so that empty area is money spent on nothing."""
         scale, left = 100 / (max(map(self.cost, SIDES)) or 1), 0.0
 
         def place(entry: tuple[NodeTableRow, float, NodeUtilization]) -> tuple[bool, int]:
@@ -115,15 +123,11 @@ class FleetComparison:
         return self._groups(lambda node: f"{node.instance_type} {node.capacity_type}")
 
     def _groups(self, name_of: Callable[[NodeTableRow], str]) -> list[CostGroup]:
-        counts = {side: Counter(name_of(node) for node, _, _ in self._billed[side]) for side in SIDES}
-        costs = {side: dict.fromkeys(counts["before"] | counts["after"], 0.0) for side in SIDES}
-        for side in SIDES:
-            for node, price, _ in self._billed[side]:
-                costs[side][name_of(node)] += price
-        groups = (
-            CostGroup(name, counts["before"][name], counts["after"][name], before, costs["after"][name])
-            for name, before in costs["before"].items()
-        )
+        before, after = (grouped(self._billed[side], lambda entry: name_of(entry[0])) for side in SIDES)
+        groups = []
+        for name in before | after:
+            old, new = ([price for _, price, _ in side.get(name, ())] for side in (before, after))
+            groups.append(CostGroup(name, len(old), len(new), sum(old, 0.0), sum(new, 0.0)))
         return sorted(groups, key=lambda group: (-max(group.cost_before, group.cost_after), group.name))
 
 

@@ -23,10 +23,11 @@ Verb = Literal["list", "watch", "get", "create", "update", "patch", "delete", "e
 
 @dataclass(frozen=True, slots=True)
 class SimRequest:
+    """One call to the in-memory API server, as a `SimNetwork` sees it."""
+
     verb: Verb
     kind: Kind[Object]
-    key: str = ""
-    """For a list of one node's pods, the node's name."""
+    key: str = ""  # for a list of one node's pods, the node's name
     body: Json | None = None
 
     @property
@@ -42,7 +43,7 @@ class SimNetwork:
     watch_lag: float = 0.02
 
     async def send(self, request: SimRequest, perform: Callable[[], R]) -> R:
-        """Raising before `perform` loses the request, and raising after it loses the reply."""
+        """Carries a request. Raising before `perform` loses the request, and raising after it loses the reply."""
         await asyncio.sleep(self.latency)
         return perform()
 
@@ -56,22 +57,22 @@ class _Stream:
         self.kind, self._network = kind, network
         self._loop = asyncio.get_running_loop()
         self._entries: deque[tuple[float, WatchEntry]] = deque()
-        self._stirred = asyncio.Event()
+        self._woken = asyncio.Event()
         self._ended = False
         self._error: Exception | None = None
 
     def push(self, entry: WatchEntry) -> None:
         self._entries.append((self._loop.time() + self._network.lag(self.kind), entry))
-        self._stirred.set()
+        self._woken.set()
 
     def end(self, error: Exception | None) -> None:
         self._ended, self._error = True, error
-        self._stirred.set()
+        self._woken.set()
 
     async def next(self) -> WatchEntry | None:
         while not self._entries and not self._ended:
-            self._stirred.clear()
-            await self._stirred.wait()
+            self._woken.clear()
+            await self._woken.wait()
         if not self._ended and (wait := self._entries[0][0] - self._loop.time()) > 1e-6:
             await asyncio.sleep(wait)
         if self._error:
@@ -86,7 +87,7 @@ def _replacing(old: Json, new: Json) -> Json:
 
 
 class SimClient:
-    """Implements `KubeApi`. Observers see its writes under the name `author`."""
+    """A `KubeApi` for the in-memory API server. Observers see its writes under the name `author`."""
 
     def __init__(self, server: ApiServer, author: str = CONTROLLER, network: SimNetwork | None = None) -> None:
         self.network = network or SimNetwork()

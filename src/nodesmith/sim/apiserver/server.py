@@ -29,12 +29,12 @@ _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-cri
 
 
 class ApiServer:
-    """It keeps the bodies that it is given and hands out its own, so callers must not edit either."""
+    """The objects of a simulated cluster. It shares their bodies with its callers, who must not edit them."""
 
     def __init__(
         self, clock: Clock, random: Random, *, more_kinds: Iterable[Kind[Object]] = (), history: int = 5000
     ) -> None:
-        """`history` is how many changes of each kind a watch can catch up with."""
+        """Starts with the system's namespaces. A watch can catch up with `history` changes of each kind."""
         self.clock = clock
         self.version = 0
         self.observers: list[SimObserver] = []
@@ -63,7 +63,7 @@ class ApiServer:
         return table.kind if table else None
 
     def table(self, kind: Kind[T]) -> ObjectTable[T]:
-        """Any kind is served. Its objects are typed as by the first `Kind` that named it."""
+        """The table of any kind. Its objects are typed as by the first `Kind` that named it."""
         if kind not in self._tables:
             self._tables[kind] = self._named.setdefault((kind.group, kind.name), ObjectTable(kind, self._history))
         return self._tables[kind]
@@ -75,7 +75,7 @@ class ApiServer:
         return self.table(kind).views.get(key)
 
     def all(self, kind: Kind[T]) -> Mapping[str, T]:
-        """A live view, by key."""
+        """A live view of the kind's objects, by key."""
         return self.table(kind).views
 
     def pods_on(self, node_name: str) -> list[Pod]:

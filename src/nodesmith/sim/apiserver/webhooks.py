@@ -18,12 +18,11 @@ Target = tuple[Kind[Object], str]
 @dataclass(frozen=True, eq=False)
 class _Rule:
     target: Target | None
-    requests: Mapping[str, Quantity] | None
-    """None refuses the pod."""
+    requests: Mapping[str, Quantity] | None  # None refuses the pod
 
 
 class AdmissionWebhooks:
-    """Each method returns a function that ends its effect."""
+    """The webhooks that review new pods. Each method adds one, and returns a function that ends it."""
 
     def __init__(self, server: ApiServer) -> None:
         self._server = server

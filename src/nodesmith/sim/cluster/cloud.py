@@ -1,4 +1,4 @@
-"""A cloud that sells a catalogue. It belongs to the cluster, so its instances outlive any controller."""
+"""A simulated cloud that launches from a catalogue. It belongs to the cluster, so it outlives any controller."""
 
 import asyncio
 import itertools
@@ -24,14 +24,14 @@ from nodesmith.sim.cluster.nodes import SimNodes
 from nodesmith.sim.observer import CLOUD, CONTROLLER, ReportedMemory, VirtualMachine
 
 LaunchFault = Literal["fails", "hangs", "unreported", "throttled"]
-HANG_SECONDS = 600
+HANG_SECONDS = 600  # longer than the controller waits for a launch
 MORE_MEMORY = 0.04
 """How much larger real nodes are than an estimate that is meant to be on the safe side."""
 
 
 @dataclass(frozen=True)
 class CapacityShortage:
-    """Launches that match every field that is set find no capacity. The catalogue goes on listing them."""
+    """A lack of capacity for the launches that match every field that is set. The catalogue hides it."""
 
     instance_type: str = ""
     zone: str = ""
@@ -46,7 +46,7 @@ class CapacityShortage:
 
 
 class SimCloud:
-    """Implements `Provider`. Its public attributes may be changed during a run."""
+    """The `Provider` of a simulated cluster. Its public attributes may be changed during a run."""
 
     name = "sim"
 
@@ -71,8 +71,7 @@ class SimCloud:
         """Whether new instances join, and then start no pod."""
         self.on_broken_node: Callable[[str], None] = lambda name: None
         self.on_launch: list[Callable[[VirtualMachine], object]] = []
-        self.drifted: dict[str, Reason] = {}
-        """By provider ID, instances that are drifted for any other reason."""
+        self.drifted: dict[str, Reason] = {}  # by provider ID, instances that are drifted for any other reason
         self.machines: dict[str, VirtualMachine] = {}
         """Every instance there has been, by provider ID, oldest first."""
         self._context, self._nodes = context, nodes
@@ -106,7 +105,7 @@ class SimCloud:
         return Extras(*(math.fsum(extras[part] * span for extras, span in hours) for part in range(2)))
 
     def real_memory(self, class_name: str, type_: InstanceType) -> ReportedMemory | None:
-        """It differs from the estimate as the dump's own nodes of the type do, or else by a little more memory."""
+        """What a node of the type reports: as the dump's own nodes do, or a little more than the estimate."""
         if not type_.nominal_memory:
             return None
         estimate = type_.capacity[MEMORY]
@@ -115,7 +114,7 @@ class SimCloud:
         return ReportedMemory(capacity, max(0, type_.allocatable[MEMORY] + capacity - estimate - more_reserved))
 
     def charge_overlaid_prices(self) -> None:
-        """From now on the bill goes by the NodeOverlays, as the controller does with their gate on."""
+        """Bills by the NodeOverlays from now on, as the controller does with their gate on."""
         if not self._overlaid:
             self._overlaid = True
             self._context.server.subscribe(kinds.NODE_OVERLAY, lambda old, new: self._reprice())
@@ -127,8 +126,11 @@ class SimCloud:
     async def run(self) -> None:
         await asyncio.Event().wait()
 
+    def types_of(self, class_name: str) -> Sequence[InstanceType]:
+        return self.types_by_class.get(class_name, self.types)
+
     def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
-        return self.types_by_class.get(node_class.name, self.types)
+        return self.types_of(node_class.name)
 
     def drift(self, claim: NodeClaim, node_class: NodeClass) -> Reason | None:
         if self.image and claim.status.image_id != self.image:
@@ -159,7 +161,7 @@ class SimCloud:
         return [machine.instance for machine in self._live.values()]
 
     def interrupt(self, provider_id: str) -> None:
-        """The cloud takes the instance away, as it does with spot capacity. Its Node stays behind."""
+        """Takes the instance away, as a cloud does with spot capacity. Its Node stays behind."""
         self._shut_down(provider_id, CLOUD, 0)
 
     def adopt(self, claim: NodeClaim) -> None:
@@ -168,12 +170,14 @@ class SimCloud:
         if not status.provider_id or status.provider_id in self.machines:
             return
         key = OfferingKey.of(labels)
-        types = (t for t in self.types_by_class.get(claim.class_ref.name, self.types) if t.name == key.instance_type)
-        sold = next((o for t in types for o in t.offerings if t.key(o) == key), Offering("", "", 0))
+        types = (t for t in self.types_of(claim.class_ref.name) if t.name == key.instance_type)
+        offering = next((o for t in types for o in t.offerings if t.key(o) == key), Offering("", "", 0))
         since = claim.metadata.creation_timestamp or self._started
         sizes = parse_resources(status.capacity), parse_resources(status.allocatable)
         instance = Instance(status.provider_id, claim.metadata.uid, since, labels, *sizes, status.image_id)
-        machine = VirtualMachine(instance, key, sold.price, status.node_name or self._node_name(), extras=sold.extras)
+        machine = VirtualMachine(
+            instance, key, offering.price, status.node_name or self._node_name(), extras=offering.extras
+        )
         self._register(machine, claim)
         self._context.timers.after(0, self._resume, machine, claim)  # once the dump's CSINodes are in
 
@@ -201,9 +205,8 @@ class SimCloud:
             self._nodes.register_drivers(machine.node_name, boot.volume_limits)
             self._note_memory(machine, claim)
         else:
-            self._nodes.boot(
-                machine, claim, boot, boot.seconds - self._context.seconds_since(machine.instance.launched_at)
-            )
+            left = boot.seconds - self._context.seconds_since(machine.instance.launched_at)
+            self._nodes.boot(machine, claim, boot, left)
 
     def _note_memory(self, machine: VirtualMachine, claim: NodeClaim) -> None:
         if node := self._context.server.get(kinds.NODE, machine.node_name):
@@ -214,10 +217,10 @@ class SimCloud:
                 self._dumped[key] = min(found, self._dumped.get(key, found))
 
     def _with_drivers(self, boot: NodeBoot, machine: VirtualMachine, claim: NodeClaim) -> NodeBoot:
-        """Unless the boot gives attach limits, they are those of the cluster's first nodes, or else the catalogue's."""
+        """Adds attach limits to a boot that has none: those of the cluster's first nodes, or the catalogue's."""
         if boot.volume_limits:
             return boot
-        types = tuple(self.types_by_class.get(claim.class_ref.name, self.types))
+        types = tuple(self.types_of(claim.class_ref.name))
         if self._first_limits is None:
             self._first_limits, server = SeenAttachLimits(), self._context.server
             for name, csi_node in server.all(kinds.CSI_NODE).items():
@@ -228,7 +231,7 @@ class SimCloud:
 
     def _choose(self, claim: NodeClaim, avoid: Set[OfferingKey]) -> tuple[InstanceType, Offering, list[OfferingKey]]:
         refused: list[OfferingKey] = []
-        for type_, offering in offerings_for(claim, self.types_by_class.get(claim.class_ref.name, self.types)):
+        for type_, offering in offerings_for(claim, self.types_of(claim.class_ref.name)):
             key = type_.key(offering)
             if not offering.available or not avoid.isdisjoint(type_.refusal_keys(offering)):
                 continue
@@ -257,7 +260,7 @@ class SimCloud:
         overlays = self._context.server.all(kinds.NODE_OVERLAY).values() if self._overlaid else ()
         labels = self._labels[machine]
         pool = self._context.server.get(kinds.NODE_POOL, labels.get(keys.NODE_POOL, ""))
-        types = self.types_by_class.get(pool.class_ref.name, self.types) if pool else ()
+        types = self.types_of(pool.class_ref.name) if pool else ()
         return price_under(applying_to(labels, pool, types, overlays), machine.list_price) + sum(machine.extras)
 
     def _register(self, machine: VirtualMachine, claim: NodeClaim) -> None:

@@ -24,17 +24,16 @@ from nodesmith.sim.cluster.node_lifecycle import PodGCController, TaintEvictionC
 from nodesmith.sim.cluster.nodes import SimNodes
 from nodesmith.sim.cluster.volumes import VolumeController
 from nodesmith.sim.cluster.workloads.daemon_sets import DaemonSetController
-from nodesmith.sim.cluster.workloads.deployments import DeploymentController
+from nodesmith.sim.cluster.workloads.deployments import DeploymentController, ReplicaSetController
 from nodesmith.sim.cluster.workloads.jobs import JobController
 from nodesmith.sim.cluster.workloads.missing_owners import MissingOwnerController, SimDatabaseOperator
-from nodesmith.sim.cluster.workloads.replica_sets import ReplicaSetController
 from nodesmith.sim.cluster.workloads.stateful_sets import StatefulSetController
 from nodesmith.sim.observer import CONTROLLER, USER, SimObserver
 from nodesmith.sim.scheduler.scheduler import SchedulerMode, SimScheduler
 
 
 class SimCluster:
-    """Nothing moves until `run` is running. The plain methods act at once, as the user, and raise `Refused`."""
+    """A simulated cluster, which is still until `run`. Its plain methods act as the user, and raise `Refused`."""
 
     def __init__(
         self,
@@ -79,7 +78,7 @@ class SimCluster:
         return self._context.timers.refusals
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Lets the cluster's controllers act, until it is cancelled."""
         await self._context.timers.run()
 
     def client(self, author: str = CONTROLLER, network: SimNetwork | None = None) -> SimClient:
@@ -108,7 +107,7 @@ class SimCluster:
         self.server.patch(kind, _qualified(kind, key), {"spec": {"replicas": replicas}}, USER)
 
     def pause(self, pool: str = "", seconds: float | None = None, by: str = "the scenario") -> None:
-        """As `nodesmith pause`."""
+        """Does what `nodesmith pause` does."""
         now = self.clock.now().replace(microsecond=0)
         entry = with_entry(pool, Pause(1, by, now, None if seconds is None else now + timedelta(seconds=seconds)))
         if self.get(kinds.PAUSE_CONFIG_MAP, kinds.PAUSE_CONFIG_MAP.only):
@@ -117,16 +116,16 @@ class SimCluster:
             self.server.create(kinds.PAUSE_CONFIG_MAP, entry, USER)
 
     def resume(self, pool: str = "") -> None:
-        """As `nodesmith resume`."""
-        if switch := self.get(kinds.PAUSE_CONFIG_MAP, kinds.PAUSE_CONFIG_MAP.only):
-            entries = dict.fromkeys([scope_of(pool)] if pool else switch.data)
-            self.server.patch(kinds.PAUSE_CONFIG_MAP, switch.key, {"data": entries}, USER)
+        """Does what `nodesmith resume` does."""
+        if config_map := self.get(kinds.PAUSE_CONFIG_MAP, kinds.PAUSE_CONFIG_MAP.only):
+            entries = dict.fromkeys([scope_of(pool)] if pool else config_map.data)
+            self.server.patch(kinds.PAUSE_CONFIG_MAP, config_map.key, {"data": entries}, USER)
         for found in self.all(kinds.NODE_POOL):
             if pool in ("", found.name) and halt_of(found):
                 self.server.patch(kinds.NODE_POOL, found.name, {"metadata": {"annotations": {keys.ROLL: None}}}, USER)
 
     def restart(self, key: str, kind: Kind[Object] = DEPLOYMENT) -> None:
-        """As `kubectl rollout restart`."""
+        """Does what `kubectl rollout restart` does."""
         stamp = {"annotations": {"kubectl.kubernetes.io/restartedAt": self.server.timestamp()}}
         self.server.patch(kind, _qualified(kind, key), {"spec": {"template": {"metadata": stamp}}}, USER)
 

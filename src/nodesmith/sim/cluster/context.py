@@ -1,7 +1,4 @@
-"""What the parts of a simulated cluster share, and how long things take in it.
-
-When the parts of the simulated cluster act. They note what changed, and write a moment later.
-"""
+"""What the parts of a simulated cluster share: its API server, its timers, and how long things take in it."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -20,25 +17,22 @@ from nodesmith.sim.apiserver.server import ApiServer
 
 @dataclass
 class Timings:
-    """In seconds. They may be changed during a run."""
+    """How many seconds things take in a simulated cluster. They may be changed during a run."""
 
-    pod_start: float = 5
-    """From binding until Ready."""
+    pod_start: float = 5  # from binding until Ready
     pod_stop: float = 0
     cloud_call: float = 0.1
     termination: float = 0
     volume_detach: float = 5
-    node_silence: float = 50
-    """From a kubelet's end until its node is marked unreachable."""
+    node_silence: float = 50  # from a kubelet's end until its node is marked unreachable
 
 
 @dataclass(frozen=True)
 class UndeclaredTaint:
-    """A taint that no pool declares. Times count from the node's joining."""
+    """A taint that new nodes get and no pool declares. Its times count from the node's joining."""
 
     taint: Taint
-    lasts: float | None = None
-    """None is for ever."""
+    lasts: float | None = None  # None is for ever
     appears: float = 0
 
 
@@ -61,6 +55,8 @@ class NodeBoot:
 
 
 class SimContext:
+    """The API server, random source, timings and timers that every simulated controller is handed."""
+
     def __init__(self, server: ApiServer, random: Random, timings: Timings) -> None:
         self.server, self.random, self.timings = server, random, timings
         self.timers = SimTimers()
@@ -87,8 +83,8 @@ class SimContext:
                 del self._pods_by_node[name]
 
 
-REACTION_SECONDS = 0.02
-LAST_RETRY_SECONDS = 1000.0
+REACTION_SECONDS = 0.02  # from a write until a controller acts on it
+LAST_RETRY_SECONDS = 1000.0  # the longest back-off of client-go's default rate limiter
 
 
 class SimTimers:
@@ -98,18 +94,18 @@ class SimTimers:
         self.refusals: dict[str, str] = {}
         """What the cluster's own controllers cannot do at present, such as create a ReplicaSet's pods."""
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._held: list[tuple[float, Callable[..., object], tuple[Any, ...]]] = []
+        self._deferred: list[tuple[float, Callable[..., object], tuple[Any, ...]]] = []
 
     def after(self, seconds: float, action: Callable[..., object], *args: Any) -> None:
         if self._loop is None:
-            self._held.append((seconds, action, args))
+            self._deferred.append((seconds, action, args))
         else:
             self._loop.call_later(max(seconds, 0.0), self._act, action, args)
 
     async def run(self) -> None:
         self._loop = asyncio.get_running_loop()
-        held, self._held = self._held, []
-        for seconds, action, args in held:
+        deferred, self._deferred = self._deferred, []
+        for seconds, action, args in deferred:
             self.after(seconds, action, *args)
         try:
             await self._loop.create_future()
@@ -122,7 +118,7 @@ class SimTimers:
 
 
 class ReconcileQueue:
-    """Keys to reconcile. Those added within one reaction time are done together, each once."""
+    """A simulated controller's work queue. Keys added within one reaction time are reconciled together."""
 
     def __init__(self, timers: SimTimers, name: str, reconcile: Callable[[str], None]) -> None:
         self._timers, self._name, self._reconcile = timers, name, reconcile

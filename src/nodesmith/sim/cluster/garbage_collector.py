@@ -1,4 +1,4 @@
-"""Who owns what, and the garbage collector."""
+"""The simulated garbage collector, which follows owner references."""
 
 import asyncio
 from typing import TYPE_CHECKING, cast
@@ -15,6 +15,8 @@ COLLECT_SECONDS = 0.05
 
 
 class OwnerGarbageCollector:
+    """An index of who owns what, which deletes the objects whose owners are all gone."""
+
     def __init__(self, server: "ApiServer") -> None:
         self._server = server
         self._live: set[str] = set()
@@ -25,14 +27,14 @@ class OwnerGarbageCollector:
         self._live.add(uid)
 
     def forget(self, uid: str) -> None:
-        """The owner is gone, so what it alone owned goes too."""
+        """Notes that the owner is gone, so that what it alone owned goes too."""
         self._live.discard(uid)
         for kind, dependents in self._dependents.get(uid, {}).items():
             for key in dependents:
                 self._collect_soon(kind, key)
 
     def exists(self, owner: OwnerReference) -> bool:
-        """An owner of a kind that is not served can never be shown to be gone."""
+        """Whether the owner is there. One of a kind that is not served can never be shown to be gone."""
         return owner.uid in self._live or self._server.kind_named(owner.api_version, owner.kind) is None
 
     def owned(self, owner_uid: str, kind: Kind[T]) -> list[T]:

@@ -1,4 +1,4 @@
-"""Starting, finishing and stopping the pods on every live node."""
+"""The simulated kubelets, and the annotations that say how long a pod takes."""
 
 from collections.abc import Callable, Mapping
 
@@ -21,7 +21,7 @@ OPERATOR_TIME = keys.OWN_PREFIX + "operator-time"  # from a refused eviction unt
 
 
 def check_times(annotations: Mapping[str, str]) -> None:
-    """Raises ValueError."""
+    """Raises ValueError if one of the annotations above is not a duration or `Never`."""
     for key in (START_TIME, READY_TIME, RUN_TIME, STOP_TIME, OPERATOR_TIME):
         try:
             parse_optional_duration(annotations.get(key, NEVER))
@@ -38,11 +38,12 @@ def seconds_of(pod: Pod, key: str, default: float | None) -> float | None:
 
 
 class SimKubelets:
+    """The kubelets of all simulated nodes, which start, finish and stop their pods."""
+
     def __init__(self, context: SimContext, nodes: SimNodes, volumes: VolumeController) -> None:
         self._context, self._server, self._nodes, self._volumes = context, context.server, nodes, volumes
         self._broken_images: set[str] = set()
-        self.broken_nodes: set[str] = set()
-        """Those whose image lets no pod start."""
+        self.broken_nodes: set[str] = set()  # those whose image lets no pod start
         self._stalled: dict[str, list[Pod]] = {}  # by node: pods that wait for it, for a volume or for an image
         self._missed: dict[str, list[tuple[Callable[[Pod], None], Pod]]] = {}  # by node, while it is out of reach
         context.server.subscribe(kinds.POD, self._pod_changed)
@@ -50,20 +51,20 @@ class SimKubelets:
         context.server.subscribe(kinds.VOLUME_ATTACHMENT, self._attachment_changed)
 
     def break_image(self, image: str) -> None:
-        """Pods that have yet to start with this image stay Pending."""
+        """Keeps the pods that have yet to start with this image Pending."""
         self._broken_images.add(image)
 
-    def mend_image(self, image: str) -> None:
+    def fix_image(self, image: str) -> None:
         self._broken_images.discard(image)
         for node_name in list(self._stalled):
             self._try_again(node_name)
 
-    def mend_nodes(self) -> None:
+    def fix_nodes(self) -> None:
         self.broken_nodes.clear()
-        self.mend_image("")
+        self.fix_image("")
 
     def set_ready(self, key: str, ready: bool) -> None:
-        """A running pod's readiness probe passes or fails."""
+        """Makes a running pod's readiness probe pass or fail."""
         self._server.set_conditions(kinds.POD, key, [{"type": "Ready", "status": str(ready)}], KUBELET)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
@@ -73,9 +74,8 @@ class SimKubelets:
             grace = new.metadata.deletion_grace_period_seconds or 0
             if old is None or old.metadata.deletion_grace_period_seconds != grace:
                 left = grace if old else -self._context.seconds_since(new.metadata.deletion_timestamp)
-                needed = (
-                    0 if new.status.phase == "Pending" else seconds_of(new, STOP_TIME, self._context.timings.pod_stop)
-                )
+                usual = self._context.timings.pod_stop
+                needed = 0 if new.status.phase == "Pending" else seconds_of(new, STOP_TIME, usual)
                 seconds = left if needed is None else min(needed, left)
                 self._context.timers.after(max(seconds, REACTION_SECONDS), self._stop, new)
         elif old is None or not old.spec.node_name:
@@ -134,8 +134,8 @@ class SimKubelets:
         containers = (*spec["containers"], *spec.get("initContainers", ()))
         return not any(container.get("image") in self._broken_images for container in containers)
 
-    def _tended(self, known: Pod, action: Callable[[Pod], None]) -> Pod | None:
-        """If its kubelet is out of reach, the chore waits for that to return."""
+    def _with_kubelet(self, known: Pod, action: Callable[[Pod], None]) -> Pod | None:
+        """The current pod, if its kubelet can be reached. If not, the action waits for the kubelet's return."""
         pod = self._context.current(known)
         if pod and not self._nodes.has_kubelet(pod.spec.node_name):
             self._missed.setdefault(pod.spec.node_name, []).append((action, pod))
@@ -143,16 +143,16 @@ class SimKubelets:
         return pod
 
     def _warm(self, known: Pod) -> None:
-        if (pod := self._tended(known, self._warm)) and not pod.finished:
+        if (pod := self._with_kubelet(known, self._warm)) and not pod.finished:
             self.set_ready(pod.key, True)
 
     def _finish(self, known: Pod, phase: str = "Succeeded") -> None:
-        if (pod := self._tended(known, self._finish)) and not pod.finished:
+        if (pod := self._with_kubelet(known, self._finish)) and not pod.finished:
             done = {"type": "Ready", "status": "False", "reason": "PodCompleted"}
             self._server.set_conditions(kinds.POD, pod.key, [done], KUBELET, phase=phase)
 
     def _stop(self, known: Pod) -> None:
-        if pod := self._tended(known, self._stop):
+        if pod := self._with_kubelet(known, self._stop):
             if pod.metadata.finalizers:
                 self._finish(pod, "Failed")
             self._server.delete(kinds.POD, pod.key, KUBELET, grace_seconds=0)

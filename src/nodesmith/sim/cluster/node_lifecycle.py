@@ -1,8 +1,6 @@
-"""The node lifecycle controller's taints.
+"""Kubernetes' controllers that taint unhealthy nodes, and remove the pods of tainted or missing ones.
 
 Some node is taken to be Ready, since nodesmith runs on one. So evictions never stop for the whole cluster.
-
-The controllers that remove pods from nodes that are gone or tainted NoExecute.
 """
 
 import math
@@ -29,7 +27,7 @@ _TAINT_KEYS = {"False": keys.NOT_READY, "Unknown": keys.UNREACHABLE}
 
 
 class NodeLifecycleController:
-    """A node that is not Ready gets NoSchedule at once, and NoExecute when its turn comes in its zone."""
+    """The controller that taints a node that is not Ready: NoSchedule at once, NoExecute in turn."""
 
     def __init__(self, context: SimContext) -> None:
         self._context, self._server = context, context.server
@@ -38,7 +36,7 @@ class NodeLifecycleController:
         self._tainted_at: dict[str, datetime] = {}  # by zone
         self._timers: set[str] = set()
         self._nodes = ReconcileQueue(context.timers, "node", self._follow_conditions)
-        self._zones = ReconcileQueue(context.timers, "zone", self._take_turn)
+        self._zones = ReconcileQueue(context.timers, "zone", self._taint_next)
         context.server.subscribe(kinds.NODE, self._node_changed)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
@@ -59,15 +57,15 @@ class NodeLifecycleController:
         if key := _taint_key(node):
             wanted.append(Taint(key, effect=NO_SCHEDULE))
             if any(taint.key in _TAINT_KEYS.values() and taint.effect == NO_EXECUTE for taint in node.spec.taints):
-                wanted.append(self._expelling(key))  # one takes the other's place with no wait
+                wanted.append(self._no_execute(key))  # one takes the other's place with no wait
             else:
                 self._queues[_zone(node)][name] = None
         managed = (keys.NOT_READY, keys.UNREACHABLE, keys.UNSCHEDULABLE)
         kept = [taint for taint in node.spec.taints if taint.key not in managed or among(taint, wanted)]
         set_taints(self._server, node, kept + [taint for taint in wanted if not among(taint, kept)], SYSTEM)
-        self._take_turn(_zone(node))
+        self._taint_next(_zone(node))
 
-    def _take_turn(self, zone: str) -> None:
+    def _taint_next(self, zone: str) -> None:
         queue = self._queues[zone]
         while queue and (apart := self._seconds_apart(zone)) is not None and zone not in self._timers:
             if (
@@ -79,22 +77,22 @@ class NodeLifecycleController:
                 return
             del queue[name := next(iter(queue))]
             node = self._server.get(kinds.NODE, name)
-            if node and (key := _taint_key(node)) and not among(taint := self._expelling(key), node.spec.taints):
+            if node and (key := _taint_key(node)) and not among(taint := self._no_execute(key), node.spec.taints):
                 self._tainted_at[zone] = self._server.clock.now()
                 set_taints(self._server, node, [*node.spec.taints, taint], SYSTEM)
 
     def _wake(self, zone: str) -> None:
         self._timers.remove(zone)
-        self._take_turn(zone)
+        self._taint_next(zone)
 
     def _seconds_apart(self, zone: str) -> float | None:
-        """A zone that is mostly, but not wholly, unhealthy is emptied slowly, or not at all if it is small."""
+        """The time between a zone's taints. It is long, or None if the zone is small, when most are unhealthy."""
         ready, unready = self._ready[zone, True], self._ready[zone, False]
         if not ready or unready <= 2 or unready < UNHEALTHY_SHARE * (ready + unready):
             return USUAL_SECONDS_APART
         return SLOW_SECONDS_APART if ready + unready > LARGE_ZONE else None
 
-    def _expelling(self, key: str) -> Taint:
+    def _no_execute(self, key: str) -> Taint:
         return Taint(key, effect=NO_EXECUTE, time_added=self._server.clock.now().replace(microsecond=0))
 
 
@@ -117,39 +115,43 @@ ORPHAN_SECONDS = (40, 60)
 
 
 class PodGCController:
+    """The controller that deletes the pods of nodes that no longer exist."""
+
     def __init__(self, context: SimContext) -> None:
         self._context, self._server = context, context.server
-        self._suspected: set[str] = set()
+        self._missing_nodes: set[str] = set()
         context.server.subscribe(kinds.NODE, self._node_changed)
         context.server.subscribe(kinds.POD, self._pod_changed)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if new and old is None:
-            self._suspected.discard(new.name)
+            self._missing_nodes.discard(new.name)
         elif old and new is None:
-            self._suspect(old.name)
+            self._note_missing(old.name)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if new and (name := new.spec.node_name) and self._server.get(kinds.NODE, name) is None:
-            self._suspect(name)
+            self._note_missing(name)
 
-    def _suspect(self, name: str) -> None:
-        if name not in self._suspected:
-            self._suspected.add(name)
+    def _note_missing(self, name: str) -> None:
+        if name not in self._missing_nodes:
+            self._missing_nodes.add(name)
             self._context.timers.after(self._context.random.uniform(*ORPHAN_SECONDS), self._collect, name)
 
     def _collect(self, name: str) -> None:
-        if name not in self._suspected:
+        if name not in self._missing_nodes:
             return
         for pod in self._context.pods_on(name):
             if not pod.finished:
                 target = {"type": "DisruptionTarget", "status": "True", "reason": "DeletionByPodGC"}
                 self._server.set_conditions(kinds.POD, pod.key, [target], GARBAGE_COLLECTOR, phase="Failed")
             self._server.delete(kinds.POD, pod.key, GARBAGE_COLLECTOR, grace_seconds=0)
-        self._suspected.remove(name)
+        self._missing_nodes.remove(name)
 
 
 class TaintEvictionController:
+    """The controller that deletes pods whose toleration of a NoExecute taint has run out."""
+
     def __init__(self, context: SimContext) -> None:
         self._context, self._server = context, context.server
         self._since: dict[str, datetime] = {}  # by pod: since when it has lived on a toleration with a time limit
@@ -158,7 +160,7 @@ class TaintEvictionController:
         context.server.subscribe(kinds.POD, self._pod_changed)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
-        if new and _expelling(old) != _expelling(new):
+        if new and _no_execute(old) != _no_execute(new):
             for pod in self._context.pods_on(new.name):
                 self._queue.add(pod.key)
 
@@ -169,12 +171,12 @@ class TaintEvictionController:
             self._queue.add(new.key)
 
     def _taints_under(self, pod: Pod) -> list[Taint]:
-        return _expelling(self._server.get(kinds.NODE, pod.spec.node_name))
+        return _no_execute(self._server.get(kinds.NODE, pod.spec.node_name))
 
     def _reconcile(self, key: str) -> None:
         if (pod := self._server.get(kinds.POD, key)) is None:
             return
-        allowed = min((_patience(pod, taint) for taint in self._taints_under(pod)), default=math.inf)
+        allowed = min((_toleration_seconds(pod, taint) for taint in self._taints_under(pod)), default=math.inf)
         if allowed == math.inf:
             self._since.pop(key, None)
         elif (left := allowed - self._context.seconds_since(self._since.setdefault(key, self._server.clock.now()))) > 0:
@@ -183,12 +185,12 @@ class TaintEvictionController:
             disrupt(self._server, pod, "taint", SYSTEM)
 
 
-def _expelling(node: Node | None) -> list[Taint]:
+def _no_execute(node: Node | None) -> list[Taint]:
     return [taint for taint in node.spec.taints if taint.effect == NO_EXECUTE] if node else []
 
 
-def _patience(pod: Pod, taint: Taint) -> float:
-    """The first toleration that matches decides."""
+def _toleration_seconds(pod: Pod, taint: Taint) -> float:
+    """How long the pod tolerates the taint. The first toleration that matches decides."""
     for toleration in pod.spec.tolerations:
         if toleration.tolerates(taint):
             return math.inf if toleration.toleration_seconds is None else toleration.toleration_seconds

@@ -1,4 +1,4 @@
-"""Nodes joining, turning Ready and falling silent."""
+"""The simulated nodes, from joining the cluster until their kubelets stop."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,16 +21,17 @@ from nodesmith.sim.observer import AGENT, KUBELET, SYSTEM, VirtualMachine
 READY = {"type": "Ready", "status": "True", "reason": "KubeletReady"}
 _STARTING = {"type": "Ready", "status": "False", "reason": "KubeletNotReady"}
 _SILENT = {"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}
-_UNCLAIMED_SECONDS = 300
+_UNCLAIMED_SECONDS = 300  # leaves the controller time to remove the node itself
 
 
 class SimNodes:
+    """The Node objects of the simulated instances, with their conditions and their agents' taints."""
+
     def __init__(self, context: SimContext) -> None:
         self._context, self._server = context, context.server
-        self.driver_seconds = 2.0
-        """From a node's joining until its CSI drivers have registered."""
+        self.driver_seconds = 2.0  # from a node's joining until its CSI drivers have registered
         self._silent: set[str] = set()
-        self._ill: set[tuple[str, str]] = set()  # nodes, each with a type of condition
+        self._unhealthy: set[tuple[str, str]] = set()  # nodes, each with a type of condition
         self._names: dict[str, str] = {}  # by provider ID, of every node that has joined
         self._cut_off: dict[str, float] = {}  # by zone, for how many seconds from `_began`
         self._began = context.server.clock.now()
@@ -48,31 +49,31 @@ class SimNodes:
             self._context.timers.after(seconds - unready, self._join, machine, claim, boot, unready)
 
     def silence(self, machine: VirtualMachine) -> None:
-        """The instance's kubelet ends for good."""
+        """Ends the instance's kubelet for good."""
         name = self._names.get(machine.instance.provider_id, machine.node_name)
         self._silent.add(name)
         self._context.timers.after(self._context.timings.node_silence, self._mark_unreachable, name)
 
-    def can_fall_ill(self, name: str, condition: str) -> bool:
+    def can_set_unhealthy(self, name: str, condition: str) -> bool:
         node = self._server.get(kinds.NODE, name)
-        return node is not None and node.ready and name not in self._silent and (name, condition) not in self._ill
+        return node is not None and node.ready and name not in self._silent and (name, condition) not in self._unhealthy
 
-    def fall_ill(self, name: str, condition: str, status: str, seconds: float | None = None) -> None:
-        """The instance goes on running. While Ready is Unknown its kubelet is out of reach, and its pods unready."""
-        self._ill.add((name, condition))
+    def set_unhealthy(self, name: str, condition: str, status: str, seconds: float | None = None) -> None:
+        """Sets a bad condition on a running node. While Ready is Unknown, its pods are unready too."""
+        self._unhealthy.add((name, condition))
         self._server.set_conditions(kinds.NODE, name, [{"type": condition, "status": status}], AGENT)
         unready = [] if self.has_kubelet(name) else self._mark_pods_unready(name)
         if seconds is not None:
             self._context.timers.after(seconds, self._recover, name, condition, status, unready)
 
     def cut_off(self, zone: str, seconds: float | None = None) -> list[str]:
-        """No kubelet in the zone reaches the API server, so new nodes do not join either. Returns the nodes there."""
+        """Keeps a zone's kubelets from the API server, new ones included, and returns the nodes that are there."""
         end = self._context.seconds_since(self._began) + (math.inf if seconds is None else seconds)
         self._cut_off[zone] = max(end, self._cut_off.get(zone, 0))
         within = (n.name for n in self._server.all(kinds.NODE).values() if n.metadata.labels.get(keys.ZONE) == zone)
-        names = [name for name in within if self.has_kubelet(name) and (name, "Ready") not in self._ill]
+        names = [name for name in within if self.has_kubelet(name) and (name, "Ready") not in self._unhealthy]
         for name in names:
-            self.fall_ill(name, "Ready", "Unknown", seconds)
+            self.set_unhealthy(name, "Ready", "Unknown", seconds)
         return names
 
     def taint(self, name: str, taint: Taint, author: str = AGENT) -> None:
@@ -134,7 +135,7 @@ class SimNodes:
             self._server.create(kinds.CSI_NODE, {"metadata": meta, "spec": {"drivers": drivers}}, KUBELET)
 
     def _mark_ready(self, name: str) -> None:
-        if self.has_kubelet(name) and (name, "Ready") not in self._ill:
+        if self.has_kubelet(name) and (name, "Ready") not in self._unhealthy:
             self._server.set_conditions(kinds.NODE, name, [READY], KUBELET)
 
     def _mark_unreachable(self, name: str) -> None:
@@ -150,15 +151,15 @@ class SimNodes:
         return pods
 
     def _recover(self, name: str, condition: str, status: str, unready: Sequence[Pod]) -> None:
-        self._ill.discard((name, condition))
+        self._unhealthy.discard((name, condition))
         if self._server.get(kinds.NODE, name) and name not in self._silent:
-            well = {"type": condition, "status": str(status != "True")}
-            self._server.set_conditions(kinds.NODE, name, [well], AGENT)
+            healthy = {"type": condition, "status": str(status != "True")}
+            self._server.set_conditions(kinds.NODE, name, [healthy], AGENT)
             for pod in filter(None, map(self._context.current, unready)):
                 self._server.set_conditions(kinds.POD, pod.key, [{"type": "Ready", "status": "True"}], KUBELET)
 
     def _remove_if_unclaimed(self, name: str) -> None:
-        """As the cloud controller manager does with any dead node. Here, those that a claim names are left to us."""
+        """Deletes a dead node as the cloud controller manager would, unless a claim names it."""
         node, claims = self._server.get(kinds.NODE, name), self._server.all(kinds.NODE_CLAIM).values()
         unregistered = node is not None and among(UNREGISTERED_TAINT, node.spec.taints)
         if node and unregistered and all(claim.status.provider_id != node.spec.provider_id for claim in claims):

@@ -1,7 +1,4 @@
-"""Provisioning, binding, attaching and detaching volumes.
-
-The volumes of StorageClasses without a provisioner, and an agent that publishes each new node's disks as such.
-"""
+"""The simulated controllers that provision, bind, attach and detach volumes."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -27,11 +24,13 @@ _SHARED_MODES = ("ReadWriteMany", "ReadOnlyMany")
 
 
 class VolumeController:
+    """The PersistentVolume and attach-detach controllers and a CSI provisioner, in one."""
+
     def __init__(self, context: SimContext, zones: Callable[[], Sequence[str]]) -> None:
         self._context, self._server, self._zones = context, context.server, zones
         self._attachments: dict[str, dict[str, str]] = {}  # by volume and node, the attachment's name
         self._users: dict[str, dict[str, str]] = {}  # by claim and pod, the pod's node
-        self._disks = LocalVolumeProvisioner(context)
+        self._local = LocalVolumeProvisioner(context)
         self._detaching: set[str] = set()
         self._claims_by_volume: dict[str, str] = {}
         self._claims = ReconcileQueue(context.timers, "persistentvolumeclaim", self._reconcile_claim)
@@ -52,7 +51,7 @@ class VolumeController:
             if not claim.spec.volume_name and (storage_class := self._class_of(claim)):
                 if storage_class.provisioner != NO_PROVISIONER:
                     self._provision(claim, storage_class, node.metadata.labels.get(keys.ZONE))
-                elif volume := self._disks.take(claim, node):
+                elif volume := self._local.take(claim, node):
                     self._bind(claim, volume)
 
     def _claims_of(self, pod: Pod) -> Iterator[PersistentVolumeClaim]:
@@ -87,7 +86,7 @@ class VolumeController:
             self._claims.add(claim.key)
             if new is None:
                 self._context.timers.after(0, self._detach_unused, claim.spec.volume_name, [])
-                self._context.timers.after(0, self._disks.release, claim)
+                self._context.timers.after(0, self._local.release, claim)
                 if (owner := claim.controller) and owner.kind == kinds.POD.name:  # a successor may have its name
                     self._pods.add(f"{claim.metadata.namespace}/{owner.name}")
 
@@ -138,8 +137,7 @@ class VolumeController:
         name = f"pvc-{claim.metadata.uid}"
         spec: Json = {"csi": {"driver": storage_class.provisioner, "volumeHandle": name}}
         if zone and not _shared(claim):
-            term = {"matchExpressions": [{"key": keys.ZONE, "operator": "In", "values": [zone]}]}
-            spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [term]}}
+            spec |= _tied_to(keys.ZONE, zone)
         # The owner stands for the reclaim policy Delete.
         meta = {"name": name, "ownerReferences": [owner_reference(kinds.VOLUME_CLAIM, claim)]}
         self._server.create(kinds.VOLUME, {"metadata": meta, "spec": spec}, SYSTEM)
@@ -147,10 +145,8 @@ class VolumeController:
 
     def _bind(self, claim: PersistentVolumeClaim, volume: str) -> None:
         if claim.status.phase != "Bound":
-            done = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
-            self._server.patch(
-                kinds.VOLUME_CLAIM, claim.key, {"metadata": done, "spec": {"volumeName": volume}}, SYSTEM
-            )
+            done: Json = {"metadata": {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}}
+            self._server.patch(kinds.VOLUME_CLAIM, claim.key, done | {"spec": {"volumeName": volume}}, SYSTEM)
             self._server.patch(kinds.VOLUME_CLAIM, claim.key, {"status": {"phase": "Bound"}}, SYSTEM, status=True)
 
     def _attach(self, claim: PersistentVolumeClaim) -> None:
@@ -177,6 +173,11 @@ class VolumeController:
             self._server.delete(kinds.VOLUME_ATTACHMENT, name, SYSTEM)
 
 
+def _tied_to(key: str, value: str) -> Json:
+    term = {"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]}
+    return {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
+
+
 def _shared(claim: PersistentVolumeClaim) -> bool:
     return any(mode in _SHARED_MODES for mode in claim.spec.access_modes)
 
@@ -185,6 +186,8 @@ _AGENT = "simulated.nodesmith.dev"
 
 
 class LocalVolumeProvisioner:
+    """An agent that publishes nodes' disks as volumes of the StorageClasses with no provisioner."""
+
     def __init__(self, context: SimContext) -> None:
         self._server, self._began = context.server, context.server.clock.now()
         self._nodes = ReconcileQueue(context.timers, "node", self._publish)
@@ -193,17 +196,17 @@ class LocalVolumeProvisioner:
     def take(self, claim: PersistentVolumeClaim, node: Node) -> str | None:
         """Reserves for the claim a free volume that the node can reach, and returns its name."""
         self._publish(node.name)
-        for volume in self._stock(claim.class_name or "").free_for(claim):
+        for volume in self._premade(claim.class_name or "").free_for(claim):
             if all(node_filter.passes(node.metadata.labels) for node_filter in place_of(volume)):
                 self._mark(volume.name, claim)
                 return volume.name
         return None
 
     def release(self, claim: PersistentVolumeClaim) -> None:
-        """The agent wipes the disk of a deleted claim, and offers it again."""
+        """Offers the disk of a deleted claim again."""
         name = claim.class_name or ""
         volume = self._server.get(kinds.VOLUME, claim.spec.volume_name) if name in self._classes() else None
-        if volume and self._stock(name).come_with_nodes:
+        if volume and self._premade(name).come_with_nodes:
             self._mark(volume.name, None)
 
     def _mark(self, name: str, claim: PersistentVolumeClaim | None) -> None:
@@ -218,21 +221,20 @@ class LocalVolumeProvisioner:
     def _volumes(self, name: str) -> list[PersistentVolume]:
         return [v for v in self._server.all(kinds.VOLUME).values() if v.spec.storage_class_name == name]
 
-    def _stock(self, name: str) -> PremadeVolumes:
+    def _premade(self, name: str) -> PremadeVolumes:
         return PremadeVolumes(name, self._volumes(name))
 
     def _publish(self, node_name: str) -> None:
-        """As many disks as the best-equipped node has, or one. The input's own volumes settle what its nodes have."""
+        """Gives a node as many disks as the best-equipped one has, or one. The input's nodes keep what it gave them."""
         if (node := self._server.get(kinds.NODE, node_name)) is None:
             return
         host, is_new = node.metadata.labels.get(keys.HOSTNAME, ""), node.age_order[0] > self._began.timestamp()
         for name in self._classes():
-            stock = self._stock(name)
+            premade = self._premade(name)
             given = any(v.metadata.annotations.get(PROVISIONED_BY) != _AGENT for v in self._volumes(name))
-            if not stock.come_with_nodes or host in stock.by_host or (given and not is_new):
+            if not premade.come_with_nodes or host in premade.by_host or (given and not is_new):
                 continue
-            term = {"matchExpressions": [{"key": keys.HOSTNAME, "operator": "In", "values": [host]}]}
-            spec = {"storageClassName": name, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
+            spec = {"storageClassName": name, **_tied_to(keys.HOSTNAME, host)}
             meta = {"annotations": {PROVISIONED_BY: _AGENT}, "ownerReferences": [owner_reference(kinds.NODE, node)]}
-            for _ in range(max(stock.by_host.values(), default=1)):
+            for _ in range(max(premade.by_host.values(), default=1)):
                 self._server.create(kinds.VOLUME, {"metadata": meta | {"generateName": "disk-"}, "spec": spec}, SYSTEM)

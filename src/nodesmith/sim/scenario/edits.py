@@ -1,11 +1,13 @@
-"""The steps that a user could do with kubectl. A rehearsal does them too, on a cluster where nothing else moves."""
+"""The steps that a user could do with kubectl, and resolving the names in them. Bad ones raise InputError."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool, NodeSource
-from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
+from nodesmith.api.meta import Object
 from nodesmith.api.validation import pool_problems
+from nodesmith.files.faults import suggestion
 from nodesmith.inputs.items import InputObject, apply_items, some
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver.applying import check_pod_times
@@ -13,7 +15,6 @@ from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.reading import LoadedStep, ScenarioLocation, StepOccurrence
-from nodesmith.sim.scenario.references import find_target
 
 Targeted = schema.Patch | schema.Scale | schema.Rollout | schema.Delete
 Applied = Mapping[LoadedStep, Sequence[InputObject]]
@@ -84,3 +85,49 @@ def _roll_out(cluster: SimCluster, action: schema.Rollout, location: ScenarioLoc
     template = {"spec": {"containers": [first | {"image": action.image}, *others]}}
     cluster.server.patch(kind, found.key, {"spec": {"template": template}}, USER)
     return f"roll out {action.target} with image {action.image}"
+
+
+_SHORT_NAMES = {
+    "deploy": "deployment",
+    "sts": "statefulset",
+    "ds": "daemonset",
+    "rs": "replicaset",
+    "pdb": "poddisruptionbudget",
+    "pvc": "persistentvolumeclaim",
+    "ns": "namespace",
+}
+
+
+def parse_target(cluster: SimCluster, target: str, location: ScenarioLocation) -> tuple[Kind[Object], str]:
+    """Reads `KIND/NAME` or `KIND/NAMESPACE/NAME` as a kind and a key."""
+    word, *names = target.split("/")
+    served = [kind for kind in cluster.server.kinds if kind is not kinds.EVENT]
+    word = _SHORT_NAMES.get(word.lower(), word.lower())
+    kind = next((kind for kind in served if word in (kind.name.lower(), kind.plural)), None)
+    if kind is None or not all(names) or len(names) not in (1, 1 + kind.namespaced):
+        hint = "" if kind else suggestion(word, (kind.name.lower() for kind in served))
+        raise location.fault(f"{target!r} is not KIND/NAME or KIND/NAMESPACE/NAME of a simulated kind{hint}")
+    return kind, "/".join(["default", *names] if kind.namespaced and len(names) == 1 else names)
+
+
+def find_target(
+    cluster: SimCluster, target: str, location: ScenarioLocation, allowed: Sequence[Kind[Object]] = ()
+) -> tuple[Kind[Object], Object]:
+    kind, key = parse_target(cluster, target, location)
+    if allowed and kind not in allowed:
+        raise location.fault(f"this takes a {' or '.join(other.name for other in allowed)}, not a {kind.name}")
+    if (found := cluster.get(kind, key)) is None:
+        known, name = cluster.server.all(kind), key.rpartition("/")[2]
+        elsewhere = [other for other in known if other.rpartition("/")[2] == name]
+        hint = f"; did you mean {kind.name.lower()}/{elsewhere[0]}?" if elsewhere else suggestion(key, known)
+        raise location.fault(f"there is no {kind.name} {key} at that time{hint}")
+    return kind, found
+
+
+def require(name: str, known: Collection[str], what: str, location: ScenarioLocation) -> None:
+    """Raises InputError if the name is not among the known ones. An empty name is no reference."""
+    if name and name not in known:
+        choices = (
+            f"; the choices are {', '.join(sorted(known))}" if 0 < len(known) <= 6 else suggestion(name, sorted(known))
+        )
+        raise location.fault(f"there is no {what} {name}{choices}")

@@ -1,7 +1,4 @@
-"""The nodes that a scenario starts with, and the pods on them.
-
-Setting a scenario's timings on a cluster.
-"""
+"""What a scenario starts with: its world's timings, its nodes, and the pods on them."""
 
 import math
 from collections import Counter
@@ -20,7 +17,7 @@ from nodesmith.api.core.quantity import (
     format_resources,
     parse_resources,
 )
-from nodesmith.api.core.workloads import Job
+from nodesmith.api.core.workloads import Job, StatefulSet
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Json, Object
@@ -34,9 +31,10 @@ from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.context import NodeBoot
 from nodesmith.sim.cluster.workloads.deployments import TEMPLATE_HASH
 from nodesmith.sim.cluster.workloads.jobs import INDEX
+from nodesmith.sim.cluster.workloads.stateful_sets import claim_volumes
 from nodesmith.sim.observer import USER
+from nodesmith.sim.scenario.edits import find_target, require
 from nodesmith.sim.scenario.reading import Scenario, ScenarioLocation
-from nodesmith.sim.scenario.references import find_target, require
 from nodesmith.sim.scenario.schema import InitialNode
 
 _PLACEABLE = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.JOB, kinds.POD)
@@ -45,22 +43,22 @@ _REVISION = "start"
 
 def named_nodes(scenario: Scenario) -> Iterator[tuple[str, InitialNode, ScenarioLocation]]:
     numbers: Counter[str] = Counter()
-    for index, laid in enumerate(scenario.spec.nodes):
-        stem = laid.name or laid.node_pool
-        for _ in range(laid.count):
+    for index, given in enumerate(scenario.spec.nodes):
+        stem = given.name or given.node_pool
+        for _ in range(given.count):
             numbers[stem] += 1
-            name = laid.name if laid.name and laid.count == 1 else f"{stem}-{numbers[stem]}"
-            yield name, laid, scenario.location.at("nodes", index)
+            name = given.name if given.name and given.count == 1 else f"{stem}-{numbers[stem]}"
+            yield name, given, scenario.location.at("nodes", index)
 
 
 def add_initial_nodes(cluster: SimCluster, scenario: Scenario) -> None:
-    """Pods go where they are told, whatever their rules say, as long as they have room. Raises InputError."""
+    """Adds the nodes and their pods, which need room but need not meet their rules. Raises InputError."""
     placed: Counter[str] = Counter()
-    for name, laid, location in named_nodes(scenario):
+    for name, given, location in named_nodes(scenario):
         try:
-            node = _add_node(cluster, name, laid, location)
+            node = _add_node(cluster, name, given, location)
             load: Resources = {}
-            for target, count in laid.pods.items():
+            for target, count in given.pods.items():
                 spot = location.at("pods", target)
                 kind, owner = find_target(cluster, target, spot, _PLACEABLE)
                 for _ in range(count):
@@ -72,26 +70,28 @@ def add_initial_nodes(cluster: SimCluster, scenario: Scenario) -> None:
             raise location.fault(str(error)) from None
 
 
-def _add_node(cluster: SimCluster, name: str, laid: InitialNode, location: ScenarioLocation) -> Node:
-    require(laid.node_pool, cluster.server.all(kinds.NODE_POOL), "NodePool", location.at("nodePool"))
+def _add_node(cluster: SimCluster, name: str, given: InitialNode, location: ScenarioLocation) -> Node:
+    require(given.node_pool, cluster.server.all(kinds.NODE_POOL), "NodePool", location.at("nodePool"))
     if cluster.get(kinds.NODE, name) or cluster.get(kinds.NODE_CLAIM, name):
         raise location.at("name").fault(f"there is already a node named {name}")
-    pool, cloud = cluster.server.all(kinds.NODE_POOL)[laid.node_pool], cluster.provider
-    types = {type_.name: type_ for type_ in cloud.types_by_class.get(pool.class_ref.name, cloud.types)}
-    require(laid.instance_type, types, "instance type", location.at("instanceType"))
-    type_ = types[laid.instance_type]
-    require(laid.zone, {offering.zone for offering in type_.offerings}, "zone", location.at("zone"))
+    pool, cloud = cluster.server.all(kinds.NODE_POOL)[given.node_pool], cluster.provider
+    types = {type_.name: type_ for type_ in cloud.types_of(pool.class_ref.name)}
+    require(given.instance_type, types, "instance type", location.at("instanceType"))
+    type_ = types[given.instance_type]
+    require(given.zone, {offering.zone for offering in type_.offerings}, "zone", location.at("zone"))
     on_zone = [r for r in canonical(pool.spec.template.spec.requirements) if r.key == keys.ZONE]
     offerings = sorted(type_.offerings, key=lambda offering: not all(r.admits(offering.zone) for r in on_zone))
-    by_market = {o.capacity_type: o for o in reversed(offerings) if laid.zone in ("", o.zone)}
-    require(laid.capacity_type or "''", by_market, "capacity type", location.at("capacityType"))
+    by_capacity_type = {o.capacity_type: o for o in reversed(offerings) if given.zone in ("", o.zone)}
+    require(given.capacity_type or "''", by_capacity_type, "capacity type", location.at("capacityType"))
     template = cluster.server.body(kinds.NODE_POOL, pool.name)["spec"]["template"]
-    sold = keys.WELL_KNOWN_LABELS.union(*(other.labels for other in types.values()))
+    from_catalogue = keys.WELL_KNOWN_LABELS.union(*(other.labels for other in types.values()))
     meta = {
         "name": name,
-        "creationTimestamp": format_time(cluster.clock.now() - timedelta(seconds=laid.age)),
-        "labels": _pools_labels(pool, sold) | type_.node_labels(by_market[laid.capacity_type]) | laid.labels,
-        "annotations": (pool.spec.template.metadata.annotations or {}) | laid.annotations,
+        "creationTimestamp": format_time(cluster.clock.now() - timedelta(seconds=given.age)),
+        "labels": _pools_labels(pool, from_catalogue)
+        | type_.node_labels(by_capacity_type[given.capacity_type])
+        | given.labels,
+        "annotations": (pool.spec.template.metadata.annotations or {}) | given.annotations,
     }
     capacity, allocatable = dict(type_.capacity), dict(type_.allocatable)
     if memory := cloud.real_memory(pool.class_ref.name, type_):
@@ -105,8 +105,10 @@ def _add_node(cluster: SimCluster, name: str, laid: InitialNode, location: Scena
     return cluster.server.all(kinds.NODE)[name]
 
 
-def _pools_labels(pool: NodePool, sold: frozenset[str]) -> dict[str, str]:
-    own = (r for r in canonical(pool.spec.template.spec.requirements) if r.operator == "In" and r.key not in sold)
+def _pools_labels(pool: NodePool, from_catalogue: frozenset[str]) -> dict[str, str]:
+    own = (
+        r for r in canonical(pool.spec.template.spec.requirements) if r.operator == "In" and r.key not in from_catalogue
+    )
     return {r.key: r.values[0] for r in own} | (pool.spec.template.metadata.labels or {}) | {keys.NODE_POOL: pool.name}
 
 
@@ -117,8 +119,10 @@ def _add_pod(
     spec = server.body(kind, owner.key)["spec"]
     if ordinal >= (wanted := spec.get("parallelism" if kind is kinds.JOB else "replicas", 1)):
         raise location.fault(f"more pods are placed than the {wanted} that {kind.name} {owner.key} has")
-    born = server.body(kinds.NODE, node.name)["metadata"]["creationTimestamp"]
-    conditions = [{"type": type_, "status": "True", "lastTransitionTime": born} for type_ in ("PodScheduled", "Ready")]
+    created = server.body(kinds.NODE, node.name)["metadata"]["creationTimestamp"]
+    conditions = [
+        {"type": type_, "status": "True", "lastTransitionTime": created} for type_ in ("PodScheduled", "Ready")
+    ]
     status = {"phase": "Running", "startTime": server.timestamp(), "conditions": conditions}
     if isinstance(owner, Pod):
         if owner.spec.node_name:
@@ -128,7 +132,7 @@ def _add_pod(
         server.bind(key, node.name, USER)
     else:
         body = merged(spec["template"], _identity(cluster, kind, owner, ordinal))
-        body = merged(body, {"metadata": {"creationTimestamp": born}, "spec": {"nodeName": node.name}})
+        body = merged(body, {"metadata": {"creationTimestamp": created}, "spec": {"nodeName": node.name}})
         key = f"{owner.metadata.namespace}/{body['metadata']['name']}"
         if cluster.get(kinds.POD, key):
             raise location.fault(f"there is already a pod {key}")
@@ -148,20 +152,8 @@ def _identity(cluster: SimCluster, kind: Kind[Object], owner: Object, ordinal: i
         meta |= {"name": f"{between['name']}-{ordinal}", "labels": {TEMPLATE_HASH: _REVISION}}
     if isinstance(owner, Job) and owner.spec.backoff_limit_per_index is not None:
         meta["annotations"] = {INDEX: str(ordinal)}
-    spec = {"volumes": _stateful_volumes(cluster, owner, meta["name"]) or None} if kind is STATEFUL_SET else {}
+    spec = claim_volumes(cluster.server, owner, meta["name"], USER) if isinstance(owner, StatefulSet) else {}
     return {"metadata": meta | {"ownerReferences": [reference]}, "spec": spec}
-
-
-def _stateful_volumes(cluster: SimCluster, owner: Object, pod_name: str) -> list[Json]:
-    spec = cluster.server.body(STATEFUL_SET, owner.key)["spec"]
-    volumes = {volume.get("name"): volume for volume in spec["template"]["spec"].get("volumes", ())}
-    for template in spec.get("volumeClaimTemplates", ()):
-        name = template.get("metadata", {}).get("name", "")
-        meta = {"name": f"{name}-{pod_name}", "namespace": owner.metadata.namespace}
-        volumes[name] = {"name": name, "persistentVolumeClaim": {"claimName": meta["name"]}}
-        if cluster.get(kinds.VOLUME_CLAIM, "{namespace}/{name}".format_map(meta)) is None:
-            cluster.server.create(kinds.VOLUME_CLAIM, {"metadata": meta, "spec": template.get("spec", {})}, USER)
-    return list(volumes.values())
 
 
 def _check_room(node: Node, load: Resources, location: ScenarioLocation) -> None:
@@ -177,7 +169,10 @@ def finite(seconds: float) -> float | None:
 
 
 def apply_world(cluster: SimCluster, scenario: Scenario, startup_keys: Iterable[str]) -> None:
-    """`startup_keys` are those of every startup taint that a pool or claim will have. Raises InputError."""
+    """Sets the scenario's timings and sizes on the cluster. Raises InputError.
+
+    `startup_keys` are those of every startup taint that a pool or claim will have.
+    """
     world, location, timings = scenario.spec.world, scenario.location.at("world"), cluster.timings
     timings.pod_start, timings.pod_stop, timings.termination = world.pod_start, world.pod_stop, world.node_termination
     waits = dict.fromkeys(startup_keys, world.startup_taints)

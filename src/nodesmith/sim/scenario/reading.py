@@ -24,7 +24,7 @@ _TIMING = ("at", "every", "times")
 
 @dataclass(frozen=True)
 class ScenarioLocation:
-    """A spot in the scenario's file."""
+    """A field in the scenario's file, for error messages to point at."""
 
     manifest: Manifest
     path: tuple[PathStep, ...] = ()
@@ -49,6 +49,8 @@ class LoadedStep:
 
 @dataclass(frozen=True)
 class StepOccurrence:
+    """One time at which a step happens."""
+
     second: float
     entry: LoadedStep
     number: int
@@ -57,18 +59,19 @@ class StepOccurrence:
 
 @dataclass(frozen=True)
 class Scenario:
+    """A Scenario document that has been read, with the files that its steps name."""
+
     spec: schema.ScenarioSpec
-    location: ScenarioLocation
-    """Of the spec."""
+    location: ScenarioLocation  # of the spec
     entries: Sequence[LoadedStep]
 
     def occurrences(self, seconds: float) -> list[StepOccurrence]:
-        """Those before the end of the run, by time and then as written."""
+        """The steps' occurrences before the end of the run, by time and then as written."""
         return sorted((found for entry in self.entries for found in _repeats(entry, seconds)), key=lambda o: o.second)
 
 
 def is_scenario(manifest: Manifest) -> bool:
-    """Also with a mistaken apiVersion or kind, but not for another project's kind of the same name."""
+    """Whether it is a Scenario, even with a mistaken apiVersion or kind, and not another project's."""
     group = str(manifest.body["apiVersion"]).partition("/")[0]
     return group == schema.GROUP or (manifest.kind == schema.KIND and ("." not in group or "nodesmith" in group))
 
@@ -103,7 +106,7 @@ def _convert(manifest: Manifest) -> schema.ScenarioDocument:
 
 
 def _without_blanks(body: Any) -> Any:
-    """A field with no value is absent, and an action with none is empty. Within a patch, null removes a field."""
+    """Drops fields with no value, but makes such an action empty. Within a patch, null removes a field."""
     cleaned = without_nulls(body)
     steps = body["spec"].get("steps") if isinstance(body.get("spec"), dict) else None
     for index, step in enumerate(steps if isinstance(steps, list) else ()):

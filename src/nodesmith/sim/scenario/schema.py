@@ -18,11 +18,11 @@ Name = Annotated[str, Meta(min_length=1)]
 
 
 class Seconds(float):
-    """Written as a duration, such as `90s`."""
+    """Seconds that are written as a duration, such as `90s`."""
 
 
 class SecondsOrNever(float):
-    """Written as a duration or `Never`, which is infinite."""
+    """Seconds that are written as a duration, or as `Never`, which is infinite."""
 
 
 def decode(type_: type, value: Any) -> float:
@@ -35,10 +35,12 @@ def decode(type_: type, value: Any) -> float:
 
 
 class _Part(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
-    pass
+    """A part of a Scenario, with camelCase fields and no unknown ones."""
 
 
 class WorldSpec(_Part, frozen=True):
+    """How long things take in the simulated cluster, and how large its nodes really are."""
+
     node_boot: Seconds = Seconds(30)
     node_termination: Seconds = Seconds(0)
     pod_start: Seconds = Seconds(5)
@@ -49,6 +51,8 @@ class WorldSpec(_Part, frozen=True):
 
 
 class InitialNode(_Part, frozen=True):
+    """Nodes that exist at the start, with their pods."""
+
     node_pool: Name
     instance_type: Name
     name: str = ""
@@ -62,30 +66,42 @@ class InitialNode(_Part, frozen=True):
 
 
 class Apply(_Part, frozen=True):
+    """A step that creates or updates objects."""
+
     file: str = ""
     objects: tuple[Any, ...] = ()
 
 
 class Patch(_Part, frozen=True):
+    """A step that sends a merge patch to an object."""
+
     target: Name
     merge: Json
 
 
 class Scale(_Part, frozen=True):
+    """A step that sets a workload's, pool's or buffer's replicas."""
+
     target: Name
     replicas: Replicas | Annotated[tuple[Replicas, ...], Meta(min_length=1)]
 
 
 class Rollout(_Part, frozen=True):
+    """A step that restarts a workload, or gives it a new image."""
+
     target: Name
     image: str = ""
 
 
 class Delete(_Part, frozen=True):
+    """A step that deletes an object."""
+
     target: Name
 
 
 class Interrupt(_Part, frozen=True):
+    """A step in which the cloud takes instances away."""
+
     node: str = ""
     node_pool: str = ""
     instance_type: str = ""
@@ -95,20 +111,28 @@ class Interrupt(_Part, frozen=True):
 
 
 class Pause(_Part, frozen=True):
+    """A step that pauses disruption."""
+
     node_pool: str = ""
     lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
 class Resume(_Part, frozen=True):
+    """A step that resumes disruption."""
+
     node_pool: str = ""
 
 
 class NodeImage(_Part, frozen=True):
+    """A step that publishes a new node image, so that the nodes drift."""
+
     name: Name
     broken: bool = False
 
 
 class Shortage(_Part, frozen=True):
+    """A step in which the cloud runs out of some capacity."""
+
     node_pool: str = ""
     instance_type: str = ""
     zone: str = ""
@@ -117,11 +141,15 @@ class Shortage(_Part, frozen=True):
 
 
 class BreakImage(_Part, frozen=True):
+    """A step that keeps a container image from being pulled."""
+
     image: Name
     lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
 class LateTaint(_Part, frozen=True):
+    """A step that gives new nodes a taint that no pool declares."""
+
     key: Name
     value: str = ""
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] = "NoSchedule"
@@ -131,34 +159,41 @@ class LateTaint(_Part, frozen=True):
 
 
 class Unhealthy(_Part, frozen=True):
+    """A step that sets a bad condition on nodes."""
+
     node: str = ""
     node_pool: str = ""
     instance_type: str = ""
     zone: str = ""
     count: Count | Literal["All"] = 1
     condition: Name = "Ready"
-    status: Literal["True", "False", "Unknown"] | bool = "False"
-    """YAML reads a bare False as a boolean."""
+    status: Literal["True", "False", "Unknown"] | bool = "False"  # YAML reads a bare False as a boolean
     lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
 class RefusePods(_Part, frozen=True):
+    """A step in which admission refuses new pods."""
+
     target: str = ""
     lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
 class EnlargePods(_Part, frozen=True):
+    """A step in which admission sets new pods' requests."""
+
     requests: Annotated[dict[str, Quantity], Meta(min_length=1)]
     target: str = ""
     lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
 class RestartController(_Part, frozen=True):
+    """A step that kills the controller, and starts it again."""
+
     down: Seconds = Seconds(0)
 
 
 class TraceColumns(_Part, frozen=True):
-    """The header of each column. The optional ones are looked for under their own names unless they are given."""
+    """The headers of a trace's columns. Unless given, the optional ones are looked for under their own names."""
 
     start: Name = "start"
     cpu: Name = "cpu"
@@ -169,11 +204,15 @@ class TraceColumns(_Part, frozen=True):
 
 
 class TraceUnits(_Part, frozen=True):
+    """The units of a trace's bare numbers."""
+
     cpu: Literal["", "m"] = ""
     memory: Literal["", "Ki", "Mi", "Gi", "k", "M", "G"] = ""
 
 
 class Replay(_Part, frozen=True):
+    """A step that replays a CSV trace of pods."""
+
     file: Name
     columns: TraceColumns = TraceColumns()
     units: TraceUnits = TraceUnits()
@@ -204,6 +243,8 @@ Action = (
 
 
 class Step(_Part, frozen=True):
+    """One action, and when it happens."""
+
     at: Seconds = Seconds(0)
     every: Seconds = Seconds(0)
     times: Count | None = None
@@ -227,13 +268,15 @@ class Step(_Part, frozen=True):
 
     @property
     def actions(self) -> dict[str, Action]:
-        """By the names that they are written with."""
+        """The actions that are set, by the names that they are written with."""
         values = (getattr(self, name) for name in self.__struct_fields__)
         named = zip(self.__struct_encode_fields__, values, strict=True)
         return {name: value for name, value in named if isinstance(value, Action)}
 
 
 class ScenarioSpec(_Part, frozen=True):
+    """The `spec` of a Scenario."""
+
     start: datetime | None = None
     duration: Seconds | None = None
     world: WorldSpec = WorldSpec()
@@ -242,6 +285,8 @@ class ScenarioSpec(_Part, frozen=True):
 
 
 class ScenarioDocument(_Part, frozen=True):
+    """A Scenario as it is written."""
+
     api_version: str
     kind: str
     metadata: Json = field(default_factory=dict)

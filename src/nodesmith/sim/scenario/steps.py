@@ -1,7 +1,4 @@
-"""Doing a scenario's steps at their times.
-
-Playing a trace. Each row is a ReplicaSet of one, so that a pod that is evicted comes back until its row ends.
-"""
+"""Doing a scenario's steps at their times."""
 
 import asyncio
 import math
@@ -30,10 +27,9 @@ from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.context import UndeclaredTaint
 from nodesmith.sim.observer import VirtualMachine
 from nodesmith.sim.scenario import schema
-from nodesmith.sim.scenario.edits import Applied, edit
+from nodesmith.sim.scenario.edits import Applied, edit, parse_target
 from nodesmith.sim.scenario.initial_state import finite
 from nodesmith.sim.scenario.reading import ScenarioLocation, StepOccurrence
-from nodesmith.sim.scenario.references import parse_target
 from nodesmith.sim.scenario.schema import Replay
 from nodesmith.sim.scenario.trace import GPU, TracedPod
 from nodesmith.sim.simulation import Simulation
@@ -41,6 +37,8 @@ from nodesmith.sim.timeline import TimelineRecorder
 
 
 class ScenarioStepRunner:
+    """Does each of a scenario's steps to a running simulation, and notes it in the timeline."""
+
     def __init__(
         self,
         simulation: Simulation,
@@ -57,7 +55,7 @@ class ScenarioStepRunner:
         self._broken: Counter[str] = Counter()
         self._outages = 0
 
-    async def play(self, occurrences: Sequence[StepOccurrence]) -> None:
+    async def run(self, occurrences: Sequence[StepOccurrence]) -> None:
         loop = asyncio.get_running_loop()
         async with self._tasks:
             for occurrence in occurrences:
@@ -65,7 +63,7 @@ class ScenarioStepRunner:
                     await asyncio.sleep(wait)
                 try:
                     self._timeline.note_step(partial(self._do, occurrence))
-                except InputError as error:  # the rehearsal cannot know what the controllers will remove
+                except InputError as error:  # validation cannot know what the controllers will remove
                     self._warn(f"a step was skipped: {error}")
 
     def _do(self, occurrence: StepOccurrence) -> str:
@@ -73,37 +71,37 @@ class ScenarioStepRunner:
             case schema.Interrupt():
                 return self._interrupt(action)
             case schema.Unhealthy():
-                return self._sicken(action)
+                return self._set_unhealthy(action)
             case schema.Shortage():
-                return self._run_short(action)
+                return self._start_shortage(action)
             case schema.BreakImage():
                 return self._break_image(action)
             case schema.LateTaint():
                 return self._taint_late(action)
             case schema.RefusePods() | schema.EnlargePods():
-                return self._admit_otherwise(action, occurrence.entry.location)
+                return self._add_webhook(action, occurrence.entry.location)
             case schema.RestartController():
                 return self._restart(action)
             case schema.Replay():
                 self._tasks.create_task(play_trace(self._cluster, action, occurrence.entry.trace))
                 return f"replay {action.file}"
             case schema.Pause() | schema.Resume():
-                return self._switch(action)
+                return self._pause_or_resume(action)
             case schema.NodeImage():
                 self._cloud.image, self._cloud.image_is_broken = action.name, action.broken
                 return f"new nodes get the image {action.name}" + ", on which no pod starts" * action.broken
         return edit(self._cluster, occurrence, self._applied)
 
-    def _switch(self, action: schema.Pause | schema.Resume) -> str:
+    def _pause_or_resume(self, action: schema.Pause | schema.Resume) -> str:
         scope = f"nodepool {action.node_pool}" if action.node_pool else "the cluster"
         if isinstance(action, schema.Resume):
             self._cluster.resume(action.node_pool)
             return f"resume {scope}"
         self._cluster.pause(action.node_pool, finite(action.lasts))
-        return f"pause {scope}{self._undo_after(action.lasts, lambda: None)}"
+        return f"pause {scope}{self._undo_after(action.lasts)}"
 
-    def _undo_after(self, seconds: float, undo: Callable[[], None]) -> str:
-        """Returns the words for how long it lasts."""
+    def _undo_after(self, seconds: float, undo: Callable[[], None] = lambda: None) -> str:
+        """Sets a timer to undo a step, and returns the words for how long it lasts."""
         if seconds == math.inf:
             return ""
         asyncio.get_running_loop().call_later(seconds, undo)
@@ -128,19 +126,19 @@ class ScenarioStepRunner:
             self._cloud.interrupt(machine.instance.provider_id)
         return f"interrupt {some(machine.node_name for machine in victims) or 'nothing: no spot node matches'}"
 
-    def _sicken(self, action: schema.Unhealthy) -> str:
+    def _set_unhealthy(self, action: schema.Unhealthy) -> str:
         nodes, status = self._cluster.nodes, str(action.status)
         narrowed = action.node or action.node_pool or action.instance_type
         if action.zone and not narrowed and (action.count, action.condition, status) == ("All", "Ready", "Unknown"):
             there = some(nodes.cut_off(action.zone, finite(action.lasts))) or "no node"
-            return f"zone {action.zone} is cut off, with {there}{self._undo_after(action.lasts, lambda: None)}"
+            return f"zone {action.zone} is cut off, with {there}{self._undo_after(action.lasts)}"
         machines = (m for m in self._cloud.machines.values() if not m.stopping and self._is_within(m, action))
-        well = [m.node_name for m in machines if nodes.can_fall_ill(m.node_name, action.condition)]
-        names = well if action.count == "All" else self._random.sample(well, min(action.count, len(well)))
+        healthy = [m.node_name for m in machines if nodes.can_set_unhealthy(m.node_name, action.condition)]
+        names = healthy if action.count == "All" else self._random.sample(healthy, min(action.count, len(healthy)))
         for name in names:
-            nodes.fall_ill(name, action.condition, status, finite(action.lasts))
+            nodes.set_unhealthy(name, action.condition, status, finite(action.lasts))
         what = f"{action.condition} is {status} on {some(names) or 'nothing: no healthy node matches'}"
-        return what + (self._undo_after(action.lasts, lambda: None) if names else "")
+        return what + (self._undo_after(action.lasts) if names else "")
 
     def _is_within(self, machine: VirtualMachine, scope: schema.Interrupt | schema.Unhealthy) -> bool:
         facts = machine.node_name, self._pool_of(machine), machine.offering.instance_type, machine.offering.zone
@@ -151,7 +149,7 @@ class ScenarioStepRunner:
         node = self._cluster.get(kinds.NODE, machine.node_name)
         return node.metadata.labels.get(keys.NODE_POOL, "") if node else ""
 
-    def _run_short(self, action: schema.Shortage) -> str:
+    def _start_shortage(self, action: schema.Shortage) -> str:
         scope = action.instance_type, action.zone, action.capacity_type, action.node_pool
         shortage = CapacityShortage(*scope)
         self._cloud.shortages.append(shortage)
@@ -159,14 +157,14 @@ class ScenarioStepRunner:
         return f"no capacity ({', '.join(filter(None, scope)) or 'of any kind'}){span}"
 
     def _break_image(self, action: schema.BreakImage) -> str:
-        def mend() -> None:
+        def fix() -> None:
             self._broken[action.image] -= 1
             if not self._broken[action.image]:
-                self._cluster.kubelets.mend_image(action.image)
+                self._cluster.kubelets.fix_image(action.image)
 
         self._broken[action.image] += 1
         self._cluster.kubelets.break_image(action.image)
-        return f"image {action.image} cannot be pulled{self._undo_after(action.lasts, mend)}"
+        return f"image {action.image} cannot be pulled{self._undo_after(action.lasts, fix)}"
 
     def _taint_late(self, action: schema.LateTaint) -> str:
         cloud = self._cloud
@@ -178,7 +176,7 @@ class ScenarioStepRunner:
         cloud.boot = replace(cloud.boot, taints=(*cloud.boot.taints, late))
         return f"new nodes get the taint {late.taint}{self._undo_after(action.lasts, stop)}"
 
-    def _admit_otherwise(self, action: schema.RefusePods | schema.EnlargePods, location: ScenarioLocation) -> str:
+    def _add_webhook(self, action: schema.RefusePods | schema.EnlargePods, location: ScenarioLocation) -> str:
         target = parse_target(self._cluster, action.target, location.at("target")) if action.target else None
         pods = f"new pods of {action.target}" if target else "new pods"
         if isinstance(action, schema.RefusePods):
@@ -214,6 +212,7 @@ def replica_set(replay: Replay, pod: TracedPod, name: str) -> Json:
 
 
 async def play_trace(cluster: SimCluster, replay: Replay, trace: Sequence[TracedPod]) -> None:
+    """Replays a trace. Each row is a ReplicaSet of one, so an evicted pod comes back until its row ends."""
     loop = asyncio.get_running_loop()
     began = loop.time()
     for pod in trace:
@@ -225,8 +224,8 @@ async def play_trace(cluster: SimCluster, replay: Replay, trace: Sequence[Traced
             loop.call_at(began + pod.end, _end, cluster, f"{replay.namespace}/{name}")
 
 
-def _free_name(cluster: SimCluster, namespace: str, wish: str) -> str:
-    stem = re.sub(r"[^a-z0-9]+", "-", wish.lower())[:40].strip("-")
+def _free_name(cluster: SimCluster, namespace: str, wanted: str) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", wanted.lower())[:40].strip("-")
     if stem and cluster.get(REPLICA_SET, f"{namespace}/{stem}") is None:
         return stem
     return f"{stem or 'traced'}-{cluster.server.version}"

@@ -24,6 +24,8 @@ _MOST_CORES, _LEAST_BYTES = 1000, 2**20
 
 @dataclass(frozen=True, slots=True)
 class TracedPod:
+    """One row of a trace: a pod's size and lifetime."""
+
     name: str
     start: float
     """Seconds from the start of the replay. It is negative for a pod that began in the skipped part."""
@@ -95,7 +97,7 @@ def _find_header(path: Path, lines: Sequence[str], columns: TraceColumns) -> tup
 
 
 def _pod(cells: Mapping[str, str], replay: Replay) -> tuple[TracedPod, bool]:
-    """With whether its times are timestamps."""
+    """Reads a row, and says whether its times are timestamps."""
 
     def cell(name: str, parse: Callable[[str], float], default: float | None = None) -> float:
         text = cells.get(name, "")

@@ -1,4 +1,4 @@
-"""Trying a scenario's steps before the run, so that a bad one costs no waiting."""
+"""Validating a scenario's steps before the run, so that a bad one costs no waiting."""
 
 import asyncio
 from collections.abc import Iterator
@@ -15,14 +15,13 @@ from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.garbage_collector import COLLECT_SECONDS
 from nodesmith.sim.scenario import schema
-from nodesmith.sim.scenario.edits import Applied, Targeted, edit
+from nodesmith.sim.scenario.edits import Applied, Targeted, edit, find_target, require
 from nodesmith.sim.scenario.reading import LoadedStep, Scenario, ScenarioLocation, StepOccurrence
-from nodesmith.sim.scenario.references import find_target, require
 from nodesmith.sim.scenario.steps import replica_set
 
 
 async def validate_steps(cluster: SimCluster, scenario: Scenario, seconds: float, applied: Applied, warn: Warn) -> None:
-    """The cluster holds the start of the run, is not running, and is of no use afterwards. Raises InputError."""
+    """Tries the steps on a spare cluster that holds the run's start and is not running. Raises InputError."""
     occurrences = scenario.occurrences(seconds)
     late = sorted((entry for entry in scenario.entries if entry.step.at >= seconds), key=lambda entry: entry.step.at)
     if late:

@@ -1,1 +1,1 @@
-"""A stand-in for kube-scheduler 1.34."""
+"""A simulation of kube-scheduler 1.34."""

@@ -21,15 +21,15 @@ REQUIRED_AFFINITY_WEIGHT = 1
 _SPREAD_OWNERS = ("ReplicaSet", "StatefulSet", "ReplicationController")
 
 
-class _Footprint(NamedTuple):
+class _PodCounts(NamedTuple):
     node: str
     priority: int
-    flock: str
+    owner: str
     assumed: tuple[int, int]
-    likings: tuple[tuple[PodQuery, int], ...]
+    affinity_weights: tuple[tuple[PodQuery, int], ...]
 
 
-def matters(old: Pod | None, new: Pod | None) -> bool:
+def affects_scheduling(old: Pod | None, new: Pod | None) -> bool:
     """Whether the change is one that scheduling can see."""
     if old is None or new is None or old.spec is not new.spec:
         return True
@@ -44,39 +44,42 @@ def assumed_requests(pod: Pod) -> tuple[int, int]:
     return cpu, memory
 
 
-def flock_of(pod: Pod) -> str:
+def spread_owner_of(pod: Pod) -> str:
     """The owner whose pods are spread by default."""
     owner = pod.controller
     return owner.uid if owner and owner.kind in _SPREAD_OWNERS else ""
 
 
-def preferred_company(state: PodState) -> Iterator[tuple[PodQuery, int]]:
+def preferred_affinities(state: PodState) -> Iterator[tuple[PodQuery, int]]:
     """The pod's preferred affinities with their weights, which are negative for anti-affinities."""
     affinity, preferences = state.pod.spec.affinity, state.cls.needs.preferences
-    liked = (query for preference in preferences for group in preference.affinity for query in group)
-    shunned = (query for preference in preferences for query in preference.anti_affinity)
-    for queries, rules, sign in ((liked, affinity.pod_affinity, 1), (shunned, affinity.pod_anti_affinity, -1)):
+    preferred = (query for preference in preferences for group in preference.affinity for query in group)
+    avoided = (query for preference in preferences for query in preference.anti_affinity)
+    for queries, rules, sign in ((preferred, affinity.pod_affinity, 1), (avoided, affinity.pod_anti_affinity, -1)):
         for query, weight in zip(queries, sorted(term.weight for term in rules.preferred), strict=True):
             yield query, sign * weight
 
 
 class SchedulerCache:
+    """The simulated scheduler's model of the cluster, with the counts that scoring and preemption read."""
+
     def __init__(self, server: ApiServer) -> None:
         self.server = server
         self.model = Cluster()
         self.priorities: dict[int, int] = {}
-        self.flocks: dict[str, dict[str, int]] = {}
-        """By owner and node, the pods that are not terminating."""
-        self.likings: dict[PodQuery, dict[str, int]] = {}
+        self.pods_by_owner: dict[str, dict[str, int]] = {}  # by owner and node, the pods that are not terminating
+        self.affinity_weights: dict[PodQuery, dict[str, int]] = {}
         """By node, the total weight with which the pods there want the company of others."""
         self.assumed: dict[str, dict[str, int]] = {resource: {} for resource in ASSUMED}
         self.verdicts: dict[str, dict[tuple[PodNeeds, tuple[int, int]], int | str]] = {}
         """By node, scores and refusals that hold until the node or its pods change."""
         self._changes: dict[tuple[Kind[Object], str], Object | None] = {}
-        self._footprints: dict[str, _Footprint] = {}
+        self._counted: dict[str, _PodCounts] = {}
         for kind in (kinds.NAMESPACE, *STORAGE_KINDS, kinds.NODE):
             server.subscribe(kind, partial(self._note, kind))
-        server.subscribe(kinds.POD, lambda old, new: self._note(kinds.POD, old, new) if matters(old, new) else None)
+        server.subscribe(
+            kinds.POD, lambda old, new: self._note(kinds.POD, old, new) if affects_scheduling(old, new) else None
+        )
 
     def _note(self, kind: Kind[Object], old: Object | None, new: Object | None) -> None:
         if obj := new or old:
@@ -91,30 +94,30 @@ class SchedulerCache:
             if kind is kinds.NODE:
                 self.verdicts.pop(key, None)
             elif kind is kinds.POD:
-                if old := self._footprints.pop(key, None):
+                if old := self._counted.pop(key, None):
                     self._count(old, -1)
                 if (state := self.model.pods.all.get(key)) and state.pod.spec.node_name:
-                    self._footprints[key] = _footprint(state)
-                    self._count(self._footprints[key], 1)
+                    self._counted[key] = _pod_counts(state)
+                    self._count(self._counted[key], 1)
 
-    def _count(self, footprint: _Footprint, by: int) -> None:
-        node = footprint.node
+    def _count(self, pod_counts: _PodCounts, by: int) -> None:
+        node = pod_counts.node
         self.verdicts.pop(node, None)
-        bump(self.priorities, footprint.priority, by)
-        for counts, amount in zip(self.assumed.values(), footprint.assumed, strict=True):
+        bump(self.priorities, pod_counts.priority, by)
+        for counts, amount in zip(self.assumed.values(), pod_counts.assumed, strict=True):
             bump(counts, node, amount * by)
-        if footprint.flock:
-            _bump_within(self.flocks, footprint.flock, node, by)
-        for query, weight in footprint.likings:
-            _bump_within(self.likings, query, node, weight * by)
+        if pod_counts.owner:
+            _bump_within(self.pods_by_owner, pod_counts.owner, node, by)
+        for query, weight in pod_counts.affinity_weights:
+            _bump_within(self.affinity_weights, query, node, weight * by)
 
 
-def _footprint(state: PodState) -> _Footprint:
+def _pod_counts(state: PodState) -> _PodCounts:
     pod, needs = state.pod, state.cls.needs
-    likings = [(query, REQUIRED_AFFINITY_WEIGHT) for group in needs.required.affinity for query in group]
-    likings += preferred_company(state) if needs.preferences else ()
-    flock = "" if pod.deleting else flock_of(pod)
-    return _Footprint(pod.spec.node_name, pod.spec.priority, flock, assumed_requests(pod), tuple(likings))
+    affinity_weights = [(query, REQUIRED_AFFINITY_WEIGHT) for group in needs.required.affinity for query in group]
+    affinity_weights += preferred_affinities(state) if needs.preferences else ()
+    owner = "" if pod.deleting else spread_owner_of(pod)
+    return _PodCounts(pod.spec.node_name, pod.spec.priority, owner, assumed_requests(pod), tuple(affinity_weights))
 
 
 def _bump_within(groups: dict[Key, dict[str, int]], group: Key, node: str, by: int) -> None:

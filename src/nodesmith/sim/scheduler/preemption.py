@@ -12,33 +12,35 @@ from nodesmith.sim.scheduler.cache import SchedulerCache
 
 
 class PreemptionCandidate(NamedTuple):
+    """A node on which a pod would fit once the victims are gone, and how many PDBs that violates."""
+
     node: NodeState
     victims: list[Pod]
     violations: int
 
 
 def best_candidate(
-    view: SchedulerCache, pod: Pod, nodes: Iterable[NodeState], fits: Callable[[NodeState], bool]
+    cache: SchedulerCache, pod: Pod, nodes: Iterable[NodeState], fits: Callable[[NodeState], bool]
 ) -> PreemptionCandidate | None:
-    candidates = filter(None, (_candidate(view, pod, node, fits) for node in nodes))
-    return min(candidates, key=lambda candidate: _harm(view, candidate), default=None)
+    candidates = filter(None, (_candidate(cache, pod, node, fits) for node in nodes))
+    return min(candidates, key=lambda candidate: _preemption_rank(cache, candidate), default=None)
 
 
 def _candidate(
-    view: SchedulerCache, pod: Pod, node: NodeState, fits: Callable[[NodeState], bool]
+    cache: SchedulerCache, pod: Pod, node: NodeState, fits: Callable[[NodeState], bool]
 ) -> PreemptionCandidate | None:
     """Removes every lesser pod, then spares as many as it can: first those that a budget protects, then by rank."""
     lesser = [state for state in node.pods.values() if state.pod.spec.priority < pod.spec.priority]
     if not lesser:
         return None
-    model, victims = view.model, []
+    model, victims = cache.model, []
     with model.trial():
         for state in lesser:
             model.lift(state, node)
         if not fits(node):
             return None
-        lesser.sort(key=lambda state: (-state.pod.spec.priority, _started(view, state.pod)))
-        protected = _protected(view, lesser)
+        lesser.sort(key=lambda state: (-state.pod.spec.priority, _started(cache, state.pod)))
+        protected = _protected(cache, lesser)
         for state in sorted(lesser, key=lambda state: state not in protected):
             model.put(state, node)
             if not fits(node):
@@ -48,12 +50,12 @@ def _candidate(
     return PreemptionCandidate(node, [state.pod for state in victims], violations) if victims else None
 
 
-def _protected(view: SchedulerCache, pods: Sequence[PodState]) -> set[PodState]:
+def _protected(cache: SchedulerCache, pods: Sequence[PodState]) -> set[PodState]:
     """Those whose deletion, in this order, would overdraw a budget."""
     spent: Counter[str] = Counter()
     protected = set()
     for state in pods:
-        for pdb in budgets_over(view.server, state.pod):
+        for pdb in budgets_over(cache.server, state.pod):
             if pdb.spec.selector and pdb.spec.selector.requirements and state.pod.name not in pdb.status.disrupted_pods:
                 spent[pdb.key] += 1
                 if spent[pdb.key] > pdb.status.disruptions_allowed:
@@ -61,13 +63,13 @@ def _protected(view: SchedulerCache, pods: Sequence[PodState]) -> set[PodState]:
     return protected
 
 
-def _harm(view: SchedulerCache, candidate: PreemptionCandidate) -> tuple[float, ...]:
+def _preemption_rank(cache: SchedulerCache, candidate: PreemptionCandidate) -> tuple[float, ...]:
     priorities = [victim.spec.priority for victim in candidate.victims]
     highest = max(priorities)
-    oldest = min(_started(view, victim) for victim in candidate.victims if victim.spec.priority == highest)
+    oldest = min(_started(cache, victim) for victim in candidate.victims if victim.spec.priority == highest)
     # The offset makes every victim add to the sum, whatever its sign.
     return candidate.violations, highest, sum(p + 2**31 for p in priorities), len(priorities), -oldest
 
 
-def _started(view: SchedulerCache, pod: Pod) -> float:
-    return (view.server.all(kinds.POD)[pod.key].status.start_time or view.server.clock.now()).timestamp()
+def _started(cache: SchedulerCache, pod: Pod) -> float:
+    return (cache.server.all(kinds.POD)[pod.key].status.start_time or cache.server.clock.now()).timestamp()

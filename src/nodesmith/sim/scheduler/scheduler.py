@@ -1,4 +1,4 @@
-"""Filtering, choosing, binding and preempting, one pod at a time."""
+"""The simulated scheduler."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -26,17 +26,19 @@ REFUSED_FOR = keys.OWN_PREFIX + "refused-for"
 """On a pod: a complaint that every otherwise suitable node makes, as from a plugin that planners know nothing of."""
 
 _ADVERSARIES = ("adversary", "heedless")
-_ALWAYS_SCORED = 100
+_ALWAYS_SCORED = 100  # kube-scheduler looks for at least this many feasible nodes
 _HELD = "HeldForNominatedPod"
 
 
 class SimScheduler:
+    """A scheduler that filters, scores, binds and preempts for one pod at a time, as kube-scheduler does."""
+
     def __init__(self, context: SimContext, volumes: VolumeController, mode: SchedulerMode) -> None:
         self._context, self._server, self._volumes, self._mode = context, context.server, volumes, mode
-        self._view = SchedulerCache(context.server)
-        self._model = self._view.model
+        self._cache = SchedulerCache(context.server)
+        self._model = self._cache.model
         self._nominated: dict[str, dict[str, None]] = {}  # pods by node
-        self._hopeless: dict[Hashable, str] = {}  # pods like these have failed since anything last changed
+        self._failed_alike: dict[Hashable, str] = {}  # pods like these have failed since anything last changed
         self._next_node = 0
         self.queue = SchedulingQueue(context, self._work)
         context.server.subscribe(kinds.POD, self._note_nomination)
@@ -53,16 +55,16 @@ class SimScheduler:
         taken = self.queue.take()
         if self._mode in _ADVERSARIES:
             self._context.random.shuffle(taken)
-        self._hopeless.clear()
+        self._failed_alike.clear()
         for key in taken:
-            self._view.catch_up()
+            self._cache.catch_up()
             self._schedule(self._server.all(kinds.POD)[key], self._model.pods.all[key])
 
     def _schedule(self, pod: Pod, state: PodState) -> None:
         nominee = self._model.nodes.get(pod.status.nominated_node_name)
         veto = pod.metadata.annotations.get(REFUSED_FOR)
-        likeness = state.cls, state.volumes, pod.spec.priority, pod.spec.preemption_policy, nominee and pod.key, veto
-        if (message := self._hopeless.get(likeness)) is not None:
+        signature = state.cls, state.volumes, pod.spec.priority, pod.spec.preemption_policy, nominee and pod.key, veto
+        if (message := self._failed_alike.get(signature)) is not None:
             self._refuse(pod, state, message, "")
             return
         if nominee and not veto and self._fits(state, nominee):
@@ -77,9 +79,9 @@ class SimScheduler:
         counts = ", ".join(f"{count} {code}" for code, count in sorted(Counter(refusals).items()))
         message = f"0/{len(self._model.nodes)} nodes are available: {counts or 'there is none to try'}."
         if nomination := "" if veto else self._preempt(pod, state, nominee):
-            self._hopeless.clear()
+            self._failed_alike.clear()
         else:
-            self._hopeless[likeness] = message
+            self._failed_alike[signature] = message
         self._refuse(pod, state, message, nomination)
 
     def _nodes_for(self, pod: Pod) -> list[NodeState]:
@@ -97,21 +99,20 @@ class SimScheduler:
             enough = max(_ALWAYS_SCORED, len(nodes) * max(5, 50 - len(nodes) // 125) // 100)
             self._next_node %= len(nodes)
             nodes = nodes[self._next_node :] + nodes[: self._next_node]
-        question, verdicts = (needs, assumed_requests(state.pod)), self._view.verdicts
-        company = self._company_check(state)
+        question, verdicts = (needs, assumed_requests(state.pod)), self._cache.verdicts
+        inter_pod = self._inter_pod_check(state)
+        packs = self._mode == "most-allocated"
         scores: dict[NodeState, int] = {}
         refusals: list[str] = []
         for node in nodes:
             known = verdicts.get(node.name) or verdicts.setdefault(node.name, {})
             if (verdict := known.get(question)) is None:
                 reason = fixed_refusal(needs, needs.required, node.shape) or resource_refusal(needs, node)
-                packs = self._mode == "most-allocated"
-                verdict = known[question] = (
-                    reason.code if reason else resource_score(self._view, *question, node, packs)
-                )
+                verdict = reason.code if reason else resource_score(self._cache, *question, node, packs)
+                known[question] = verdict
             if isinstance(verdict, str):
                 refusals.append(verdict)
-            elif company and (reason := company(node)):
+            elif inter_pod and (reason := inter_pod(node)):
                 refusals.append(reason.code)
             elif node.name in self._nominated and not self._fits(state, node):
                 refusals.append(_HELD)
@@ -122,7 +123,7 @@ class SimScheduler:
         self._next_node += len(scores) + len(refusals)
         return scores, refusals
 
-    def _company_check(self, state: PodState) -> Callable[[NodeState], Reason | None] | None:
+    def _inter_pod_check(self, state: PodState) -> Callable[[NodeState], Reason | None] | None:
         """The rules about other pods, if any apply. Where only domains matter, each is judged once."""
         required = state.cls.needs.required
         check = partial(inter_pod_refusal, self._model, state, required)
@@ -140,16 +141,16 @@ class SimScheduler:
         return by_domain
 
     def _fits(self, state: PodState, node: NodeState) -> bool:
-        """The pod must fit both with and without the pods of its rank or higher that are promised the node."""
+        """Whether the pod fits both with and without the pods of its priority or higher that are nominated there."""
         if refusal(self._model, state, node):
             return False
         with self._model.trial():
-            for other in self._promised(node):
+            for other in self._nominated_to(node):
                 if other is not state and other.pod.spec.priority >= state.pod.spec.priority:
                     self._model.put(other, node)
             return refusal(self._model, state, node) is None
 
-    def _promised(self, node: NodeState) -> list[PodState]:
+    def _nominated_to(self, node: NodeState) -> list[PodState]:
         states = (self._model.pods.all.get(key) for key in self._nominated.get(node.name, ()))
         return [state for state in states if state and not state.pod.spec.node_name]
 
@@ -158,13 +159,13 @@ class SimScheduler:
         if self._mode in _ADVERSARIES:
             totals = [-soft_taints(state.pod, node) if self._mode == "adversary" else 0 for node in nodes]
         elif len(nodes) > 1:
-            for weight, more in relative_scores(self._view, state, nodes):
+            for weight, more in relative_scores(self._cache, state, nodes):
                 totals = [total + weight * score for total, score in zip(totals, more, strict=True)]
         best = max(totals)
         return self._context.random.choice([node for node, total in zip(nodes, totals, strict=True) if total == best])
 
     def _bind(self, pod: Pod, node: NodeState) -> None:
-        self._hopeless.clear()
+        self._failed_alike.clear()
         if pod.spec.volumes:
             self._volumes.provision_for(pod, self._server.all(kinds.NODE)[node.name])
         self._server.bind(pod.key, node.name, SCHEDULER)
@@ -180,23 +181,23 @@ class SimScheduler:
             )
         if pod.status.nominated_node_name not in ("", nomination):
             self.queue.retry_all()
-        self.queue.refuse(pod.key, sociable=_has_pod_rules(state))
+        self.queue.refuse(pod.key, has_pod_rules=_has_pod_rules(state))
 
     def _preempt(self, pod: Pod, state: PodState, nominee: NodeState | None) -> str:
-        """Returns the node that is promised to the pod, if any."""
+        """Preempts for the pod, and returns the node that it is nominated for, if any."""
         priority, needs = pod.spec.priority, state.cls.needs
-        if pod.spec.preemption_policy == "Never" or min(self._view.priorities, default=priority) >= priority:
+        if pod.spec.preemption_policy == "Never" or min(self._cache.priorities, default=priority) >= priority:
             return ""
         nodes = [node for node in self._nodes_for(pod) if not fixed_refusal(needs, needs.required, node.shape)]
         if nominee and nominee in nodes and self._awaits_victims(pod, nominee):
             return nominee.name
         self._context.random.shuffle(nodes)
-        found = best_candidate(self._view, pod, nodes, lambda node: self._fits(state, node))
+        found = best_candidate(self._cache, pod, nodes, lambda node: self._fits(state, node))
         if found is None:
             return ""
         for victim in found.victims:
             disrupt(self._server, self._server.all(kinds.POD)[victim.key], "preemption", SCHEDULER, pod)
-        self._withdraw([other.pod for other in self._promised(found.node) if other.pod.spec.priority < priority])
+        self._withdraw([other.pod for other in self._nominated_to(found.node) if other.pod.spec.priority < priority])
         return found.node.name
 
     def _awaits_victims(self, pod: Pod, node: NodeState) -> bool:

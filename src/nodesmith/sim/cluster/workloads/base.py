@@ -26,7 +26,7 @@ def is_active(pod: Pod) -> bool:
 
 
 class WorkloadController(ABC, Generic[T]):
-    """Reconciles an object when its spec changes, and when one of its pods comes, goes or changes its health."""
+    """The base of the controllers that make pods. It reconciles when a spec or a pod's health changes."""
 
     def __init__(self, context: SimContext, kind: Kind[T]) -> None:
         self.context, self.server, self.kind = context, context.server, kind

@@ -1,4 +1,4 @@
-"""DaemonSets."""
+"""The simulated DaemonSet controller."""
 
 import msgspec
 
@@ -18,6 +18,8 @@ from nodesmith.sim.cluster.workloads.base import WorkloadController
 
 
 class DaemonSetController(WorkloadController[DaemonSet]):
+    """The controller that keeps a DaemonSet's pod on each node that suits it, and rolls it."""
+
     def __init__(self, context: SimContext) -> None:
         super().__init__(context, kinds.DAEMON_SET)
         self._reader = NeedsReader()
@@ -82,7 +84,7 @@ class DaemonSetController(WorkloadController[DaemonSet]):
         return name in wanted and place not in self._pods
 
     def _roll(self, owner: DaemonSet, needs: PodNeeds) -> None:
-        """An old pod goes from any node. Where no new one is wanted, its absence uses none of `maxUnavailable`."""
+        """Replaces outdated pods. Where no new one is wanted, the old one's absence uses none of `maxUnavailable`."""
         strategy = self.server.body(self.kind, owner.key)["spec"].get("updateStrategy", {})
         if strategy.get("type") == "OnDelete":
             return

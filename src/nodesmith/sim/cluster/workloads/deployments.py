@@ -1,13 +1,15 @@
-"""Deployments, with rolling updates."""
+"""The simulated Deployment and ReplicaSet controllers."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 
 import msgspec
 
-from nodesmith.api import kinds
+from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.core.workloads import Deployment, ReplicaSet
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.api.meta import Json
@@ -17,10 +19,12 @@ from nodesmith.sim.cluster.workloads.base import WorkloadController, is_active
 from nodesmith.sim.observer import WORKLOADS
 
 TEMPLATE_HASH = "pod-template-hash"
-HISTORY = 10
+HISTORY = 10  # the default revisionHistoryLimit
 
 
 class DeploymentController(WorkloadController[Deployment]):
+    """The controller that scales a Deployment's ReplicaSets, by rolling update or by recreating."""
+
     def __init__(self, context: SimContext) -> None:
         super().__init__(context, DEPLOYMENT)
         self._recreating: dict[str, None] = {}
@@ -107,7 +111,7 @@ class DeploymentController(WorkloadController[Deployment]):
         }
 
     def _restore_missing(self, owner: Deployment) -> list[ReplicaSet]:
-        """A dump may hold a Deployment and its pods without the ReplicaSets between them."""
+        """Rebuilds the ReplicaSets of a dump that holds only a Deployment and its pods."""
         sizes = Counter(
             (suffix, parent.uid)
             for pod in self.server.all(kinds.POD).values()
@@ -135,3 +139,65 @@ def _unhashed(template: Json) -> Json:
 
 def _hash(template: Json) -> str:
     return hashlib.sha256(msgspec.json.encode(template, order="sorted")).hexdigest()[:10]
+
+
+_PHASES = {"Unknown": 1, "Running": 2}
+
+
+class ReplicaSetController(WorkloadController[ReplicaSet]):
+    """The controller that keeps a ReplicaSet at its replicas."""
+
+    def __init__(self, context: SimContext) -> None:
+        super().__init__(context, REPLICA_SET)
+
+    def reconcile(self, owner: ReplicaSet) -> None:
+        pods = [pod for pod in self.pods_of(owner) if is_active(pod)]
+        try:
+            self._resize(owner, pods)
+        finally:  # a refused pod does not keep the status from being written
+            self._report(owner, pods)
+
+    def _resize(self, owner: ReplicaSet, pods: list[Pod]) -> None:
+        wanted = owner.spec.replicas
+        while len(pods) < wanted:
+            pods.append(self.create_pod(owner))
+        if len(pods) > wanted:
+            crowding = self._crowding(owner)
+            pods.sort(key=lambda pod: self._deletion_rank(pod, crowding), reverse=True)
+            while len(pods) > wanted:
+                self.delete_pod(pods.pop())
+
+    def _report(self, owner: ReplicaSet, pods: list[Pod]) -> None:
+        ready = [pod for pod in pods if pod.ready]
+        warming = []
+        if needed := owner.spec.min_ready_seconds:
+            warming = [left for pod in ready if (left := needed - self.context.seconds_since(_ready_since(pod))) > 0]
+        if warming:
+            self.queue.add_after(min(warming), owner.key)
+        self.report(owner, replicas=len(pods), readyReplicas=len(ready), availableReplicas=len(ready) - len(warming))
+
+    def _crowding(self, owner: ReplicaSet) -> Counter[str]:
+        """By node, the pods of every ReplicaSet of the same Deployment."""
+        parent = owner.controller
+        siblings = self.server.ownership.owned(parent.uid, REPLICA_SET) if parent else []
+        return Counter(pod.spec.node_name for sibling in siblings for pod in self.pods_of(sibling) if is_active(pod))
+
+    def _deletion_rank(self, pod: Pod, crowding: Mapping[str, int]) -> tuple[int | str, ...]:
+        """Ranks a pod for scale-down, lowest first. Ages count by order of magnitude, so ties fall to the UID."""
+        return (
+            bool(pod.spec.node_name),
+            _PHASES.get(pod.status.phase, 0),
+            pod.ready,
+            label_integer(pod.metadata.annotations.get(keys.POD_DELETION_COST)) or 0,
+            -crowding[pod.spec.node_name],
+            self._magnitude(_ready_since(pod) if pod.ready else pod.metadata.creation_timestamp),
+            pod.metadata.uid,
+        )
+
+    def _magnitude(self, since: datetime | None) -> int:
+        return int(self.context.seconds_since(since) * 1e9).bit_length()
+
+
+def _ready_since(pod: Pod) -> datetime | None:
+    condition = pod.status.condition("Ready")
+    return condition.last_transition_time if condition else None

@@ -1,4 +1,4 @@
-"""Jobs."""
+"""The simulated Job controller."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -22,11 +22,10 @@ SIGTERM_EXIT_CODE = 143
 
 
 @dataclass
-class _Record:
+class _JobState:
     """What the controller remembers of one Job."""
 
-    succeeded: int = 0
-    """Since the status was last written, as is `failed`."""
+    succeeded: int = 0  # since the status was last written, as is `failed`
     failed: int = 0
     fatal: bool = False
     """Whether a pod has matched a FailJob rule."""
@@ -40,23 +39,30 @@ class _Record:
 
 
 class JobController(WorkloadController[Job]):
+    """The controller that runs a Job's pods, counts their failures, and completes or fails it."""
+
     def __init__(self, context: SimContext) -> None:
         super().__init__(context, kinds.JOB)
         self.queue.last_retry_seconds = LAST_CREATION_RETRY_SECONDS
-        self._records: defaultdict[str, _Record] = defaultdict(_Record)
-        self._dismissed: set[str] = set()
+        self._records: defaultdict[str, _JobState] = defaultdict(_JobState)
+        self._deleted_by_job: set[str] = set()
         context.server.subscribe(kinds.POD, self._count)
 
     def _count(self, old: Pod | None, new: Pod | None) -> None:
-        """A pod that is deleted before it has succeeded is a failure, unless its Job dismissed it."""
+        """Counts a pod that has ended. One that is deleted before it succeeds has failed, unless its Job deleted it."""
         if new and TRACKING in new.metadata.finalizers and not is_active(new):  # only pods from a dump have it
             self.context.timers.after(0, self._release, new)
         job = controller_of(self.server, old, kinds.JOB) if old and not (new and is_active(new)) else None
-        if old is None or job is None or not _holds_place(old, job.spec) or (new and _holds_place(new, job.spec)):
+        if (
+            old is None
+            or job is None
+            or not _counts_as_active(old, job.spec)
+            or (new and _counts_as_active(new, job.spec))
+        ):
             return
         record, index = self._records[job.metadata.uid], _index_of(old, job.spec)
-        if old.metadata.uid in self._dismissed:
-            self._dismissed.remove(old.metadata.uid)
+        if old.metadata.uid in self._deleted_by_job:
+            self._deleted_by_job.remove(old.metadata.uid)
         elif new and new.status.phase == "Succeeded":
             record.succeeded += 1
             record.streaks.pop(index, None)
@@ -64,7 +70,7 @@ class JobController(WorkloadController[Job]):
         else:
             self._count_failure(new or old, job.spec, record, index)
 
-    def _count_failure(self, pod: Pod, spec: JobSpec, record: _Record, index: int | None) -> None:
+    def _count_failure(self, pod: Pod, spec: JobSpec, record: _JobState, index: int | None) -> None:
         action = _action_for(pod, spec)
         # A failure that the policy ignores still lengthens the back-off.
         record.streaks[index] = record.streaks.get(index, (0,))[0] + 1, self.server.clock.now()
@@ -88,7 +94,7 @@ class JobController(WorkloadController[Job]):
         succeeded, failed = owner.status.succeeded + record.succeeded, owner.status.failed + record.failed
         record.succeeded = record.failed = 0
         self.report(owner, succeeded=succeeded, failed=failed, **self._index_status(owner, record))
-        placed = [pod for pod in self.pods_of(owner) if _holds_place(pod, spec)]
+        placed = [pod for pod in self.pods_of(owner) if _counts_as_active(pod, spec)]
         active = [pod for pod in placed if is_active(pod)]
         if spec.completions is None:  # after one success the others may finish, but none is replaced
             wanted = len(active) if succeeded else spec.parallelism
@@ -103,12 +109,12 @@ class JobController(WorkloadController[Job]):
         if reason or over or spec.suspend:
             wanted = 0
         for pod in sorted(active, key=lambda pod: not pod.ready)[wanted:]:
-            self._dismissed.add(pod.metadata.uid)
+            self._deleted_by_job.add(pod.metadata.uid)
             self.delete_pod(pod)
         if wanted > len(placed):
             self._create(owner, record, placed, wanted - len(placed))
 
-    def _index_status(self, owner: Job, record: _Record) -> Json:
+    def _index_status(self, owner: Job, record: _JobState) -> Json:
         if owner.spec.backoff_limit_per_index is None:
             return {}
         status = self.server.body(kinds.JOB, owner.key).get("status", {})
@@ -117,7 +123,7 @@ class JobController(WorkloadController[Job]):
             indexes.update(_parse_indexes(str(status.get(name, "")), owner.spec.completions or 0))
         return {name: ",".join(map(str, sorted(indexes))) for name, indexes in known.items()}
 
-    def _failure(self, owner: Job, record: _Record, failed: int, over: bool) -> str:
+    def _failure(self, owner: Job, record: _JobState, failed: int, over: bool) -> str:
         """The reason for the Job's Failed condition, if it is due."""
         most_indexes = self.server.body(kinds.JOB, owner.key)["spec"].get("maxFailedIndexes")
         if record.fatal:
@@ -130,7 +136,7 @@ class JobController(WorkloadController[Job]):
             return "MaxFailedIndexesExceeded"
         return "FailedIndexes" if over and record.failed_indexes else ""
 
-    def _is_past_deadline(self, owner: Job, record: _Record) -> bool:
+    def _is_past_deadline(self, owner: Job, record: _JobState) -> bool:
         if (allowed := owner.spec.active_deadline_seconds) is None:
             return False
         if owner.spec.suspend:  # the time starts again when it is resumed
@@ -145,7 +151,7 @@ class JobController(WorkloadController[Job]):
             self.queue.add_after(left, owner.key)
         return left <= 0
 
-    def _create(self, owner: Job, record: _Record, placed: list[Pod], count: int) -> None:
+    def _create(self, owner: Job, record: _JobState, placed: list[Pod], count: int) -> None:
         labels = {"job-name": owner.name[:63], "batch.kubernetes.io/job-name": owner.name[:63]}
         indexes: list[int | None] = [None] * count
         if owner.spec.backoff_limit_per_index is not None:
@@ -161,26 +167,26 @@ class JobController(WorkloadController[Job]):
                     meta["annotations"] = {INDEX: str(index), INDEX_FAILURES: str(record.index_failures.get(index, 0))}
                 self.create_pod(owner, {"metadata": meta})
 
-    def _back_off_left(self, record: _Record, index: int | None) -> float:
+    def _back_off_left(self, record: _JobState, index: int | None) -> float:
         if index not in record.streaks:
             return 0
         failures, last = record.streaks[index]
         return max(0, min(FIRST_RETRY_SECONDS << (failures - 1), LAST_RETRY_SECONDS) - self.context.seconds_since(last))
 
 
-def _holds_place(pod: Pod, spec: JobSpec) -> bool:
+def _counts_as_active(pod: Pod, spec: JobSpec) -> bool:
     """Whether the pod is neither counted nor replaced yet. A failure policy implies `podReplacementPolicy: Failed`."""
     waits = spec.pod_replacement_policy == "Failed" or spec.pod_failure_policy is not None
     return not pod.finished and (waits or not pod.deleting)
 
 
 def _index_of(pod: Pod, spec: JobSpec) -> int | None:
-    """Indexes matter only where each has its own limit and back-off."""
+    """The pod's index, if each index has its own limit and back-off."""
     return None if spec.backoff_limit_per_index is None else label_integer(pod.metadata.annotations.get(INDEX))
 
 
 def _action_for(pod: Pod, spec: JobSpec) -> str:
-    """That of the first rule of the failure policy that matches. A pod that has started ends by SIGTERM."""
+    """The action of the first failure policy rule that matches. A pod that has started ends by SIGTERM."""
     for rule in spec.pod_failure_policy.rules if spec.pod_failure_policy else ():
         if codes := rule.on_exit_codes:
             if pod.status.start_time and (SIGTERM_EXIT_CODE in codes.values) == (codes.operator == "In"):
@@ -191,7 +197,7 @@ def _action_for(pod: Pod, spec: JobSpec) -> str:
 
 
 def _parse_indexes(text: str, completions: int) -> list[int]:
-    """From the form `1,3-5`."""
+    """Reads indexes in the form `1,3-5`."""
     spans = (part.split("-") for part in text.split(","))
     bounds = ((int(span[0]), int(span[-1])) for span in spans if all(map(str.isdecimal, span)))
     return [index for first, last in bounds for index in range(first, min(last + 1, completions))]

@@ -1,9 +1,4 @@
-"""Owners that the input leaves out, or whose controller is not simulated. They replace lost pods like for like.
-
-A pod with `restartPolicy: Never` is not replaced, unless it is a Job's.
-
-Operators that move their own pods when asked to, as CloudNativePG and Strimzi do.
-"""
+"""Simulated behaviour for the owners of pods that have no controller of their own here."""
 
 from collections import Counter
 
@@ -23,9 +18,14 @@ _JOB = kinds.JOB.api_version, kinds.JOB.name
 
 
 class MissingOwnerController:
+    """The controller for owners that the input leaves out, or whose kind is not simulated.
+
+    It replaces a lost pod with a copy. One with `restartPolicy: Never` is not replaced, unless it is a Job's.
+    """
+
     def __init__(self, context: SimContext) -> None:
         self._context, self._server = context, context.server
-        self._owed: Counter[str] = Counter()
+        self._missing: Counter[str] = Counter()
         self._awaited: dict[str, Json] = {}  # by key: StatefulSet pods, whose successors need their names
         self._bodies: dict[str, Json] = {}
         context.server.subscribe(kinds.POD, self._pod_changed)
@@ -37,7 +37,7 @@ class MissingOwnerController:
         return not any(controller_of(self._server, pod, kind) for kind in (REPLICA_SET, STATEFUL_SET, kinds.JOB))
 
     def replicas(self, owner_uid: str) -> int:
-        return self._owed[owner_uid] + sum(map(is_active, self._server.ownership.owned(owner_uid, kinds.POD)))
+        return self._missing[owner_uid] + sum(map(is_active, self._server.ownership.owned(owner_uid, kinds.POD)))
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if new and old is None and new.controller and is_active(new):
@@ -46,7 +46,7 @@ class MissingOwnerController:
             return
         body = self._bodies.pop(old.key, None)
         if body and not (new and new.status.phase == "Succeeded") and self.serves(old) and _comes_back(old):
-            self._owed[owner.uid] += 1
+            self._missing[owner.uid] += 1
             if owner.kind == STATEFUL_SET.name:
                 self._awaited[old.key] = body
             else:
@@ -57,7 +57,7 @@ class MissingOwnerController:
     def _replace(self, lost: Pod, body: Json, name: str, waited: float = 0.5) -> None:
         owner, timers = lost.controller, self._context.timers
         assert owner is not None
-        self._owed[owner.uid] -= 1
+        self._missing[owner.uid] -= 1
         timers.refusals.pop(f"pod/{lost.key}", None)
         if not self.serves(lost):
             return
@@ -69,7 +69,7 @@ class MissingOwnerController:
             self._server.restore(kinds.POD, reviewed, WORKLOADS)
         except Refused as error:
             timers.refusals[f"pod/{lost.key}"] = str(error)
-            self._owed[owner.uid] += 1
+            self._missing[owner.uid] += 1
             wait = min(2 * waited, LAST_RETRY_SECONDS)
             timers.after(wait, self._replace, lost, body, name, wait)
 
@@ -79,10 +79,12 @@ def _comes_back(pod: Pod) -> bool:
     return pod.spec.restart_policy != "Never" or (owner is not None and (owner.api_version, owner.kind) == _JOB)
 
 
-DEFAULT_SECONDS = 30
+DEFAULT_OPERATOR_SECONDS = 30
 
 
 class SimDatabaseOperator(SimObserver):
+    """An operator that moves its own pod after a refused eviction, as CloudNativePG and Strimzi do."""
+
     def __init__(self, context: SimContext) -> None:
         self._context = context
         self._asked: set[str] = set()
@@ -91,7 +93,7 @@ class SimDatabaseOperator(SimObserver):
     def refused_eviction(self, pod: Pod) -> None:
         objects = (pod, *budgets_over(self._context.server, pod))
         opted_in = any(obj.metadata.annotations.get(keys.MOVED_BY_OPERATOR) == "true" for obj in objects)
-        seconds = seconds_of(pod, OPERATOR_TIME, DEFAULT_SECONDS)
+        seconds = seconds_of(pod, OPERATOR_TIME, DEFAULT_OPERATOR_SECONDS)
         if opted_in and seconds is not None and pod.metadata.uid not in self._asked:
             self._asked.add(pod.metadata.uid)
             self._context.timers.after(seconds, self._move, pod)

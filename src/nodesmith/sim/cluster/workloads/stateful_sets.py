@@ -1,15 +1,19 @@
-"""StatefulSets."""
+"""The simulated StatefulSet controller."""
 
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import StatefulSet
 from nodesmith.api.kinds import STATEFUL_SET
+from nodesmith.api.meta import Json
+from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController
 from nodesmith.sim.observer import WORKLOADS
 
 
 class StatefulSetController(WorkloadController[StatefulSet]):
+    """The controller that creates, scales and updates a StatefulSet's pods by their ordinals."""
+
     def __init__(self, context: SimContext) -> None:
         super().__init__(context, STATEFUL_SET)
 
@@ -42,18 +46,24 @@ class StatefulSetController(WorkloadController[StatefulSet]):
                 return
 
     def _create(self, owner: StatefulSet, ordinal: int) -> None:
-        name, namespace = f"{owner.name}-{ordinal}", owner.metadata.namespace
-        volumes = {volume.get("name"): volume for volume in self.template_of(owner)["spec"].get("volumes", ())}
-        for template in owner.spec.volume_claim_templates:
-            volume = template.get("metadata", {}).get("name", "")
-            claim = f"{volume}-{name}"
-            volumes[volume] = {"name": volume, "persistentVolumeClaim": {"claimName": claim}}
-            if self.server.get(kinds.VOLUME_CLAIM, f"{namespace}/{claim}") is None:
-                body = {"metadata": {"name": claim, "namespace": namespace}, "spec": template.get("spec", {})}
-                self.server.create(kinds.VOLUME_CLAIM, body, WORKLOADS)
+        name = f"{owner.name}-{ordinal}"
         labels = {"statefulset.kubernetes.io/pod-name": name, "apps.kubernetes.io/pod-index": str(ordinal)}
-        spec = {"volumes": list(volumes.values()) or None}
+        spec = claim_volumes(self.server, owner, name, WORKLOADS)
         self.create_pod(owner, {"metadata": {"name": name, "labels": labels}, "spec": spec})
+
+
+def claim_volumes(server: ApiServer, owner: StatefulSet, pod_name: str, author: str) -> Json:
+    """Creates the claims that the pod lacks, and returns the part of its spec that mounts them."""
+    namespace, pod = owner.metadata.namespace, server.body(STATEFUL_SET, owner.key)["spec"]["template"]["spec"]
+    volumes = {volume.get("name"): volume for volume in pod.get("volumes", ())}
+    for template in owner.spec.volume_claim_templates:
+        volume = template.get("metadata", {}).get("name", "")
+        claim = f"{volume}-{pod_name}"
+        volumes[volume] = {"name": volume, "persistentVolumeClaim": {"claimName": claim}}
+        if server.get(kinds.VOLUME_CLAIM, f"{namespace}/{claim}") is None:
+            body = {"metadata": {"name": claim, "namespace": namespace}, "spec": template.get("spec", {})}
+            server.create(kinds.VOLUME_CLAIM, body, author)
+    return {"volumes": list(volumes.values()) or None}
 
 
 def _serving(pod: Pod | None) -> bool:

@@ -1,0 +1,130 @@
+"""The pages for a plan and a simulation. Everything in them is escaped, and they may load and run nothing else."""
+
+from base64 import b64encode
+from datetime import UTC, datetime, timedelta
+from hashlib import sha256
+from importlib.resources import files
+from itertools import accumulate
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from nodesmith.analysis.plan.result import Load, Plan, PlannedNode, Round
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.reasons import Reason, is_users_rule
+from nodesmith.report.html.charts import step_chart
+from nodesmith.report.html.fleet import FleetComparison, NodeTableRow, NodeUtilization
+from nodesmith.report.simulation import timeline_rows, waiting_alike
+from nodesmith.report.text import HOURS_A_MONTH, grouped
+from nodesmith.sim.outcome import NodeSummary, Outcome
+
+
+def render(template: str, **facts: object) -> str:
+    """Fills a template. The result is ASCII, so it survives whatever encoding a shell gives to redirected output."""
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(dollars=_dollars, monthly=_monthly, hourly=_hourly, counted=_counted, time=_time)
+    script = (files(__package__) / "templates" / "lists.js").read_text()
+    digest = b64encode(sha256(script.encode()).digest()).decode()
+    page = environment.get_template(template).render(facts, script=script, script_digest=digest)
+    return page.encode("ascii", "xmlcharrefreplace").decode() + "\n"
+
+
+def _dollars(amount: float) -> str:
+    return f"${amount:,.{2 if 0 < abs(amount) < 10 else 0}f}"
+
+
+def _monthly(price: float) -> str:
+    return _dollars(price * HOURS_A_MONTH)
+
+
+def _hourly(price: float) -> str:
+    return f"${price:,.{4 if 0 < abs(price) < 1 else 2}f}"
+
+
+def _time(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def plan_page(plan: Plan) -> str:
+    """The page for a plan, whose "after" is the settled cluster. A node of a passing round is only in the moves."""
+    fleet = FleetComparison([_row(node) for node in plan.nodes if node.before or node.settled])
+    rounds = [Round(plan.launches, plan.moves, plan.cost.after, plan.removals), *plan.later]
+    alike = grouped(plan.unschedulable, lambda one: tuple(why.message.replace(one.pod, "") for why in one.reasons))
+    return render(
+        "plan.html",
+        plan=plan,
+        fleet=fleet,
+        launches=[(number, launch) for number, one in enumerate(rounds, 1) for launch in one.launches],
+        moves=[(number, move) for number, one in enumerate(rounds, 1) for move in one.moves],
+        removals=[(number, removal) for number, one in enumerate(rounds, 1) for removal in one.removals],
+        waiting=[([one.pod for one in group], [why.message for why in group[0].reasons]) for group in alike.values()],
+        blockers=[(blocker.reason, blocker.nodes, blocker.cost, blocker.idle) for blocker in plan.blockers],
+        notices=plan.notices,
+        prices=plan.prices,
+    )
+
+
+def _row(node: PlannedNode) -> NodeTableRow:
+    def fill(load: Load | None) -> NodeUtilization | None:
+        return NodeUtilization(load.pods, load.requested, node.allocatable) if load else None
+
+    facts = node.name, node.node_pool, node.instance_type, node.zone, node.capacity_type
+    return NodeTableRow(*facts, node.price, fill(node.before), fill(node.settled), node.reasons)
+
+
+def simulation_page(outcome: Outcome) -> str:
+    fleet = FleetComparison(_rows(outcome))
+    changes = [moment for moment in outcome.timeline if moment.event in ("launch", "terminate")]
+    seconds = [0, *(moment.second for moment in changes)]
+    costs = [outcome.cost.before, *(moment.cost for moment in changes)]
+    counts = accumulate((1 if moment.event == "launch" else -1 for moment in changes), initial=fleet.count("before"))
+    return render(
+        "simulation.html",
+        outcome=outcome,
+        fleet=fleet,
+        span=lambda seconds: format_duration(timedelta(seconds=round(seconds))),
+        cost_chart=step_chart(list(zip(seconds, costs, strict=True)), outcome.seconds),
+        node_chart=step_chart(list(zip(seconds, counts, strict=True)), outcome.seconds, whole=True),
+        steps=[moment for moment in outcome.timeline if moment.event == "step"],
+        events=timeline_rows(outcome.timeline) if outcome.timeline else [],
+        waiting=[([one.object for one in group], [group[0].message]) for group in waiting_alike(outcome)],
+        blockers=_blockers(fleet),
+        notices=outcome.warnings,
+        prices=outcome.prices,
+    )
+
+
+def _rows(outcome: Outcome) -> list[NodeTableRow]:
+    before, after = ({node.name: node for node in nodes} for nodes in (outcome.nodes_before, outcome.nodes))
+    reasons = {staying.node: staying.reasons for staying in outcome.staying}
+    return [
+        NodeTableRow(
+            *(name, node.node_pool, node.instance_type, node.zone, node.capacity_type, node.price),
+            *(_fill(before.get(name)), _fill(after.get(name)), reasons.get(name, ())),
+        )
+        for name, node in (before | after).items()
+    ]
+
+
+def _fill(node: NodeSummary | None) -> NodeUtilization | None:
+    return NodeUtilization(node.pods, node.requested, node.allocatable) if node else None
+
+
+def _blockers(fleet: FleetComparison) -> list[tuple[Reason, list[str], float, None]]:
+    """The reasons that the user could lift, the costliest first."""
+    blocked: dict[tuple[str, str], tuple[Reason, dict[str, float]]] = {}
+    for node in fleet.nodes:
+        for why in node.reasons:
+            if is_users_rule(why):
+                blocked.setdefault((why.code, why.message), (why, {}))[1][node.name] = node.price or 0
+    blockers = [(why, list(prices), sum(prices.values()), None) for why, prices in blocked.values()]
+    return sorted(blockers, key=lambda blocker: -blocker[2])
