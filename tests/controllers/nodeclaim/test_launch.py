@@ -2,7 +2,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE, NODE_CLAIM
-from nodesmith.sim.cluster.cloud import CapacityShortage
+from nodesmith.sim.cluster.cloud import Shortage
 from tests.support import manifests as m
 from tests.support.controllers.world import World, claim, idle_pool, virtual
 
@@ -57,7 +57,7 @@ async def test_claims_of_another_class_kind_are_left_alone():
 async def test_refused_offerings_are_avoided_by_the_next_launch():
     in_order = {keys.ZONE_ORDER: "za,zb,zc"}
     world = World(idle_pool(), claim("a", pool="default", annotations=in_order))
-    world.cloud.shortages = [CapacityShortage(zone="za")]
+    world.cloud.shortages = [Shortage(zone="za")]
     await world.run(seconds=5)
     world.cloud.shortages = []
     world.apply(claim("b", pool="default", annotations=in_order))
@@ -69,7 +69,7 @@ async def test_refused_offerings_are_avoided_by_the_next_launch():
 @virtual
 async def test_with_no_capacity_the_claim_goes_at_once(named):
     world = World(idle_pool(), claim("a", pool="default"))
-    world.cloud.shortages = [CapacityShortage(named=named)]
+    world.cloud.shortages = [Shortage(named=named)]
     await world.run(seconds=2)
     failures = world.context.launch_failures
     assert world.claims == []

@@ -8,7 +8,7 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD
 from nodesmith.controllers.provisioning import claims
 from nodesmith.kube.port import ApiError, Refused
-from nodesmith.sim.cluster.cloud import CapacityShortage
+from nodesmith.sim.cluster.cloud import Shortage
 from nodesmith.sim.cluster.context import NodeBoot
 from tests.support import manifests as m
 from tests.support.cluster import model
@@ -72,9 +72,9 @@ async def test_a_pod_that_is_gone_before_its_batch_closes_gets_no_node():
 @pytest.mark.parametrize(
     ("shortage", "expected"),
     [
-        (CapacityShortage(instance_type="s2"), ("s4", "za", "spot")),
-        (CapacityShortage(zone="za"), ("s2", "zb", "spot")),
-        (CapacityShortage(capacity_type="spot"), ("s2", "za", "on-demand")),
+        (Shortage(instance_type="s2"), ("s4", "za", "spot")),
+        (Shortage(zone="za"), ("s2", "zb", "spot")),
+        (Shortage(capacity_type="spot"), ("s2", "za", "on-demand")),
     ],
 )
 @virtual
@@ -91,7 +91,7 @@ async def test_one_claim_falls_back_on_another_type_zone_or_market(shortage, exp
 async def test_a_lighter_pool_takes_over_when_the_heavy_one_has_no_capacity(named):
     heavy = m.pool("heavy", m.among(keys.CAPACITY_TYPE, "spot"), weight=10)
     world = World(heavy, m.pool("light"), m.deployment("web", 1), types=TYPES)
-    world.cloud.shortages.append(CapacityShortage(pool="heavy", named=named))
+    world.cloud.shortages.append(Shortage(pool="heavy", named=named))
     await world.run(minutes=1)
     assert ([claim.pool_name for claim in world.claims], len(world.running("web"))) == (["light"], 1)
 
@@ -99,7 +99,7 @@ async def test_a_lighter_pool_takes_over_when_the_heavy_one_has_no_capacity(name
 @virtual
 async def test_pods_that_spread_make_do_with_the_zones_that_have_capacity():
     world = World(m.deployment("web", 6, "1", topologySpreadConstraints=[m.spread("web", keys.ZONE)]))
-    world.cloud.shortages.append(CapacityShortage(zone="zc"))
+    world.cloud.shortages.append(Shortage(zone="zc"))
     await world.run(minutes=2)
     assert len(world.running("web")) == 6
 
@@ -107,7 +107,7 @@ async def test_pods_that_spread_make_do_with_the_zones_that_have_capacity():
 @virtual
 async def test_a_shortage_of_everything_is_tried_seldom_and_ends_by_itself():
     world = World(m.deployment("web", 1))
-    world.cloud.shortages.append(CapacityShortage())
+    world.cloud.shortages.append(Shortage())
     await world.run(minutes=30)
     assert len(world.claims_ever) <= 11
     assert "out of capacity" in refusals(world)[0]

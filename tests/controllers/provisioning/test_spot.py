@@ -15,7 +15,7 @@ from nodesmith.planning.controller_status import (
     spot_of,
     status_of,
 )
-from nodesmith.sim.cluster.cloud import CapacityShortage
+from nodesmith.sim.cluster.cloud import Shortage
 from nodesmith.sim.loop import DEFAULT_START
 from tests.controllers.provisioning.test_launch_failures import spot_claim
 from tests.support import manifests as m
@@ -51,7 +51,7 @@ def test_an_offering_that_is_interrupted_after_every_launch_is_tried_a_few_times
 @virtual
 async def test_after_a_shortage_it_waits_says_so_and_goes_back():
     world = Layout(ONE_SPOT, m.deployment("web", 1, "1"), types=[m.instance_type("s2", 2, 8, 0.1, spot=0.04)])
-    world.cluster.provider.shortages.append(CapacityShortage(capacity_type=keys.SPOT))
+    world.cluster.provider.shortages.append(Shortage(capacity_type=keys.SPOT))
     await world.run(minutes=1)
     world.cluster.provider.shortages.clear()
     await world.run(minutes=12)

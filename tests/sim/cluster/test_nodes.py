@@ -8,7 +8,7 @@ import pytest
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint
 from nodesmith.providers.port import InsufficientCapacity, ProviderError
-from nodesmith.sim.cluster.cloud import CapacityShortage
+from nodesmith.sim.cluster.cloud import Shortage
 from nodesmith.sim.cluster.context import NodeBoot, Timings, UndeclaredTaint
 from tests.sim.world import World, node, times
 from tests.support.controllers.world import virtual
@@ -73,9 +73,9 @@ async def test_single_instances_can_boot_badly_and_a_class_can_set_the_time():
 async def test_shortages():
     world, small = World(), among(keys.INSTANCE_TYPE, "s2")
     world.provider.shortages = [
-        CapacityShortage("s2", "za"),
-        CapacityShortage(zone="zb", named=False),
-        CapacityShortage(pool="other"),
+        Shortage("s2", "za"),
+        Shortage(zone="zb", named=False),
+        Shortage(pool="other"),
     ]
     instance = await launch(world)
     assert (instance.labels[keys.ZONE], instance.refused) == ("zc", [("s2", "za", "on-demand")])

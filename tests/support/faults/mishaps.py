@@ -6,7 +6,7 @@ from nodesmith.api import kinds
 from nodesmith.api.core.taints import NO_SCHEDULE, Taint
 from nodesmith.kube.port import ApiError, Expired, Refused
 from nodesmith.sim.apiserver.client import SimNetwork
-from nodesmith.sim.cluster.cloud import CapacityShortage
+from nodesmith.sim.cluster.cloud import Shortage
 from nodesmith.sim.cluster.context import NodeBoot, UndeclaredTaint
 from nodesmith.sim.observer import CONTROLLER, SYSTEM, SimObserver
 from tests.support.manifests import PRICES, ZONES
@@ -97,9 +97,7 @@ class Mishaps(SimNetwork, SimObserver):
                 self.trace.count("outage", f"{seconds}s")
             case "shortage":
                 scopes = [{"zone": random.choice(ZONES)}, {"instance_type": random.choice(list(PRICES))}, {}]
-                shortage = CapacityShortage(
-                    **random.choice([*scopes, {"capacity_type": "spot"}]), named=random.random() < 0.7
-                )
+                shortage = Shortage(**random.choice([*scopes, {"capacity_type": "spot"}]), named=random.random() < 0.7)
                 self.cluster.provider.shortages[:] = [shortage]
                 self.trace.count("shortage", shortage)
             case _:

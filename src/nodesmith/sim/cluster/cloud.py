@@ -30,7 +30,7 @@ MORE_MEMORY = 0.04
 
 
 @dataclass(frozen=True)
-class CapacityShortage:
+class Shortage:
     """A lack of capacity for the launches that match every field that is set. The catalogue hides it."""
 
     instance_type: str = ""
@@ -64,7 +64,7 @@ class SimCloud:
         self.boot_for: Callable[[VirtualMachine], NodeBoot | None] = lambda machine: None
         """Lets single instances boot otherwise than `boot` says."""
         self.launch_fault: Callable[[NodeClaim], LaunchFault | None] = lambda claim: None
-        self.shortages: list[CapacityShortage] = []
+        self.shortages: list[Shortage] = []
         self.image = ""
         """What new instances run. Once it is set, those that run anything else are drifted."""
         self.image_is_broken = False

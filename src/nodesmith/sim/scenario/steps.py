@@ -22,7 +22,7 @@ from nodesmith.files.errors import InputError
 from nodesmith.inputs.items import Warn, some
 from nodesmith.kube.port import NotFound
 from nodesmith.sim.checkers.suite import CheckerSuite
-from nodesmith.sim.cluster.cloud import CapacityShortage
+from nodesmith.sim.cluster.cloud import Shortage
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.context import UndeclaredTaint
 from nodesmith.sim.observer import VirtualMachine
@@ -151,7 +151,7 @@ class ScenarioStepRunner:
 
     def _start_shortage(self, action: schema.Shortage) -> str:
         scope = action.instance_type, action.zone, action.capacity_type, action.node_pool
-        shortage = CapacityShortage(*scope)
+        shortage = Shortage(*scope)
         self._cloud.shortages.append(shortage)
         span = self._undo_after(action.lasts, lambda: self._cloud.shortages.remove(shortage))
         return f"no capacity ({', '.join(filter(None, scope)) or 'of any kind'}){span}"
