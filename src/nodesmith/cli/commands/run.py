@@ -102,7 +102,7 @@ def run(
     subnet_refresh_interval: Annotated[
         timedelta, flag("subnet-refresh-interval", "aws: how often subnets are read.", "DURATION", interval)
     ] = "1m",  # type: ignore[assignment]
-    isolated_vpc: Annotated[int, switch("isolated-vpc", "aws: call no process that lacks a VPC endpoint.")] = False,
+    isolated_vpc: Annotated[int, switch("isolated-vpc", "aws: call no service that lacks a VPC endpoint.")] = False,
     eks_control_plane: Annotated[int, switch("eks-control-plane", "aws: ask EKS for the cluster's details.")] = False,
     disable_dry_run: Annotated[int, switch("disable-dry-run", "aws: validate classes without EC2's dry runs.")] = False,
     enable_zonal_shift: Annotated[int, switch("enable-zonal-shift", "aws: avoid a zone that is shifted away.")] = False,
@@ -116,7 +116,7 @@ def run(
     memory_limit: Annotated[int, flag("memory-limit", "", "BYTES", hidden=True)] = -1,
     cpu_requests: Annotated[int, flag("cpu-requests", "", "MILLICORES", hidden=True)] = 1000,
     scheduler_config: Annotated[str, flag("scheduler-config", "", "YAML", hidden=True)] = "",
-    karpenter_service: Annotated[str, flag("karpenter-process", "", "NAME", hidden=True)] = "",
+    karpenter_service: Annotated[str, flag("karpenter-service", "", "NAME", hidden=True)] = "",
 ) -> None:
     """Run the controller.
 
