@@ -84,12 +84,12 @@ async def test_a_leader_whose_lease_is_taken_stops_and_leaves_it_alone():
 
 @pytest.mark.parametrize("head_start", [0.3, 1.7])
 @virtual
-async def test_deleting_the_lease_makes_no_second_leader(warm_listings):
+async def test_deleting_the_lease_makes_no_second_leader(head_start):
     server = new_server()
     first = Candidate(server, "first")
-    await asyncio.sleep(warm_listings)
+    await asyncio.sleep(head_start)
     second = Candidate(server, "second")
-    await asyncio.sleep(20.1 - warm_listings)
+    await asyncio.sleep(20.1 - head_start)
     server.delete(LEASE, KEY, "test")
     await asyncio.sleep(60)
     assert (first.ended, second.began) == (None, None)

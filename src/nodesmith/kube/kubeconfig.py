@@ -95,8 +95,7 @@ class _File(Struct, frozen=True, rename="kebab"):
 class ConnectionConfig:
     """The cluster to talk to, and the user to be there."""
 
-    source: str
-    """Where this came from, for messages."""
+    source: str  # where this came from, for messages
     cluster: KubeconfigCluster
     user: KubeconfigUser
     namespace: str = ""

@@ -58,8 +58,7 @@ class WatchEvent(Generic[T]):
     """One change that a watch reports."""
 
     type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK"]
-    object: T
-    """For a bookmark, only its resourceVersion is set."""
+    object: T  # for a bookmark, only its resourceVersion is set
 
 
 class KubeApi(Protocol):

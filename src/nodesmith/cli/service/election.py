@@ -22,8 +22,7 @@ from nodesmith.kube.rivals import RivalDetector, running_karpenters
 class LeaseChoice:
     """The namespace and name of the Lease that the flags ask for."""
 
-    namespace: str
-    """Empty for the default."""
+    namespace: str  # empty for the default
     name: str
     usual_name: str = KARPENTER_LEASE
     """The one that a controller of the same pools has unless it is told otherwise."""
@@ -67,8 +66,5 @@ def election_for(
     api = api.with_own_limit(5, 10)  # a renewal must not queue behind a burst of launches
     karpenters = None if canary else partial(running_karpenters, api, clock)
     rivals = RivalDetector(api, clock, log, key, lease.names, partial(api.namesakes, LEASE), karpenters)
-    return (
-        LeaderElection(api, clock, log, key, identity, rivals, make_way),
-        rivals,
-        {"lease": key, "namespaceFrom": origin},
-    )
+    election = LeaderElection(api, clock, log, key, identity, rivals, make_way)
+    return election, rivals, {"lease": key, "namespaceFrom": origin}

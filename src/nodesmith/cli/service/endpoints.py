@@ -48,9 +48,7 @@ def probes_app(ready: Callable[[], bool]) -> web.Application:
         return web.Response(text="ok")
 
     async def readiness(_: web.Request) -> web.Response:
-        return (
-            web.Response(text="ok") if ready() else web.Response(status=503, text="the cluster has not been read yet")
-        )
+        return await health(_) if ready() else web.Response(status=503, text="the cluster has not been read yet")
 
     app = web.Application()
     app.router.add_get("/healthz", health)

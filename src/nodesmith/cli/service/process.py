@@ -187,16 +187,8 @@ def _operator(
 
         reader = WriteGuard(api, lambda: "this is a dry run")
         return DryRun(assemble(reader, provider, clock, Random(), settings, log, metrics, offload))
-    return Operator(
-        api=WriteGuard(api, election.write_blocker) if election else api,
-        provider=provider,
-        clock=clock,
-        random=Random(),
-        settings=settings,
-        log=log,
-        metrics=metrics,
-        offload=offload,
-    )
+    writer = WriteGuard(api, election.write_blocker) if election else api
+    return Operator(writer, provider, clock, Random(), settings, log, metrics, offload)
 
 
 def _connected(choice: ProviderChoice, api: HttpApi) -> ProviderChoice:

@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from nodesmith.api import keys
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.core.quantity import CPU, Quantity, Resources, add_resources, parse_quantity
+from nodesmith.api.core.quantity import CPU, Resources, add_resources, readable_resources
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_OVERLAY, NODE_POOL, POD
 from nodesmith.api.overlay import NodeOverlay
@@ -118,7 +118,10 @@ def _nodes(hosts: Iterable[NodeWithPods], label_keys: Mapping[str, str], now: da
 
 def _amounts(node: Node, pods: Iterable[Pod]) -> dict[str, Resources]:
     amounts: dict[str, Resources] = {name: {} for name in _NODE_AMOUNTS}
-    amounts[ALLOCATABLE], amounts[OVERHEAD] = _readable(node.status.allocatable), _readable(node.status.capacity)
+    amounts[ALLOCATABLE], amounts[OVERHEAD] = (
+        readable_resources(node.status.allocatable),
+        readable_resources(node.status.capacity),
+    )
     add_resources(amounts[OVERHEAD], amounts[ALLOCATABLE], times=-1)
     for pod in pods:
         if pod.finished:
@@ -147,8 +150,8 @@ def _pools(pools: Iterable[NodePool]) -> Iterator[Metric]:
     usage = GaugeMetricFamily("karpenter_nodepools_usage", "The capacity of the pool's nodes.", labels=labels)
     limit = GaugeMetricFamily("karpenter_nodepools_limit", "The pool's limits.", labels=labels)
     for pool in pools:
-        _add_amounts(usage, (pool.name,), _readable(pool.status.resources))
-        _add_amounts(limit, (pool.name,), _readable(pool.spec.limits))
+        _add_amounts(usage, (pool.name,), readable_resources(pool.status.resources))
+        _add_amounts(limit, (pool.name,), readable_resources(pool.spec.limits))
     yield from (usage, limit)
 
 
@@ -191,12 +194,3 @@ def _add_amounts(family: GaugeMetricFamily, labels: Sequence[str], resources: Re
 
 def _resource_type(resource: str) -> str:
     return resource.lower().replace("-", "_")
-
-
-def _readable(quantities: Mapping[str, Quantity]) -> Resources:
-    """The quantities that can be parsed. One bad quantity must not fail the whole scrape."""
-    amounts = {}
-    for resource, quantity in quantities.items():
-        with suppress(ValueError):
-            amounts[resource] = parse_quantity(quantity, resource)
-    return amounts

@@ -30,8 +30,7 @@ class Drainer:
         self._ctx, self._cause, self._move, self._saving = ctx, cause, move, saving
         self.tainted_at = self._progress_at = ctx.clock.now()
         self._work_left = 0
-        self.refusals: dict[str, EvictionRefusal] = {}
-        """By pod UID, for the pods whose last eviction failed."""
+        self.refusals: dict[str, EvictionRefusal] = {}  # by pod UID, for the pods whose last eviction failed
         self._failures = Counter[str]()
         self._refused: dict[str, Pod] = {}
         self._requests = ctx.metrics.counter(

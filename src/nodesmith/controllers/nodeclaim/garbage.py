@@ -56,8 +56,7 @@ class InstanceListing:
     """The provider's instances, with the time at which their listing began."""
 
     began: datetime
-    instances: dict[str, Instance]
-    """By providerID."""
+    instances: dict[str, Instance]  # by providerID
 
     def proves_gone(self, claim: NodeClaim) -> bool:
         launched = true_since(claim, LAUNCHED)

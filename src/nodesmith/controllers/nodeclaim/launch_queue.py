@@ -21,8 +21,7 @@ class LaunchQueue:
     def __init__(self, clock: Clock, wake: Callable[[str], None]) -> None:
         """Starts empty. `wake` is called with the name of a claim whose turn has come."""
         self._clock, self._wake = clock, wake
-        self._has_turn: dict[str, bool] = {}
-        """By the claim's name, in the queue's order."""
+        self._has_turn: dict[str, bool] = {}  # by the claim's name, in the queue's order
         self._throttles = Counter[str]()
         self._joined = asyncio.Event()
         self._gap = SHORTEST_GAP_SECONDS

@@ -47,8 +47,7 @@ class Offload(Protocol):
 class BaseContext:
     """The part of the controllers' context that exists before the provider is built."""
 
-    api: KubeApi
-    """Its replies go into the store, so a controller always sees its own writes."""
+    api: KubeApi  # its replies go into the store, so a controller always sees its own writes
     store: Store
     clock: Clock
     random: Random

@@ -33,7 +33,6 @@ class Operator:
 
     def __init__(
         self,
-        *,
         api: KubeApi,
         provider: Provider | ProviderChoice,
         clock: Clock,

@@ -35,8 +35,7 @@ class _Booting:
     claim_name: str
     instance: Instance
     joins_at: datetime
-    joining: bool = False
-    """Its Node is being created at this moment."""
+    joining: bool = False  # its Node is being created at this moment
 
 
 class KwokProvider:

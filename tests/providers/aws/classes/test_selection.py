@@ -8,7 +8,7 @@ from nodesmith.api import keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.ec2 import AmiTerm, ReservationTerm, SecurityGroupTerm, SubnetTerm
 from nodesmith.providers.aws.classes import selection
-from nodesmith.providers.aws.classes.discovered import UnusableClassError
+from nodesmith.providers.aws.classes.discovered import UnusableClass
 from nodesmith.providers.aws.classes.images import alias_parameters, image_for
 from nodesmith.providers.aws.client.errors import AwsThrottled
 
@@ -31,7 +31,7 @@ async def test_terms_are_alternatives_and_a_terms_tags_must_all_match(account):
     other = admin.create_security_group(GroupName="other", Description="other", VpcId=eks.vpc)["GroupId"]
     terms = [SecurityGroupTerm(name="oth*"), SecurityGroupTerm(tags={DISCOVERY: "demo"}), SecurityGroupTerm(other)]
     assert [group.id for group in await selection.security_groups(aws, terms)] == sorted([other, eks.security_group])
-    with pytest.raises(UnusableClassError, match=f"securityGroupSelectorTerms matches no group.*{c}"):
+    with pytest.raises(UnusableClass, match=f"securityGroupSelectorTerms matches no group.*{c}"):
         await selection.security_groups(aws, [SecurityGroupTerm(name=c)])
 
 
@@ -57,7 +57,7 @@ async def test_an_alias_gives_each_sort_of_machine_its_image(account):
         await selection.aliased_images(aws, "windows2022@latest", "1.32", NOW)
     del account.parameters[f"{EKS}/amazon-linux-2-gpu/recommended/image_id"]
     assert len(await selection.aliased_images(aws, "al2@latest", "1.32", NOW)) == 2
-    with pytest.raises(UnusableClassError, match="al2@v1 has no image"):
+    with pytest.raises(UnusableClass, match="al2@v1 has no image"):
         await selection.aliased_images(aws, "al2@v1", "1.32", NOW)
 
 
@@ -75,7 +75,7 @@ def test_a_pinned_alias_names_its_release(alias, parameter):
 
 @pytest.mark.parametrize(("alias", "kubernetes"), [("al2@latest", "1.33"), ("windows2025@latest", "1.34")])
 def test_an_alias_needs_a_kubernetes_that_it_is_built_for(alias, kubernetes):
-    with pytest.raises(UnusableClassError, match=kubernetes) as raised:
+    with pytest.raises(UnusableClass, match=kubernetes) as raised:
         alias_parameters(alias, kubernetes)
     assert raised.value.reason == "UnsupportedAlias"
 
@@ -99,7 +99,7 @@ async def test_the_newest_image_of_each_architecture_wins_unless_it_is_deprecate
     account.parameters |= {"/aws/service/mine": newer, "/aws/service/junk": "*"}
     assert await chosen(AmiTerm(ssm_parameter="/aws/service/mine")) == [(newer, False)]
     for vague in (AmiTerm(), AmiTerm(ssm_parameter="/aws/service/junk"), AmiTerm(ssm_parameter="/aws/service/none")):
-        with pytest.raises(UnusableClassError, match="amiSelectorTerms matches no"):
+        with pytest.raises(UnusableClass, match="amiSelectorTerms matches no"):
             await chosen(vague)
 
 

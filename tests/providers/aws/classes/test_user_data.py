@@ -12,7 +12,7 @@ from nodesmith.api import keys
 from nodesmith.api.aws.bottlerocket import dropped_settings
 from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.kinds import NODE_CLAIM
-from nodesmith.providers.aws.classes.discovered import UnusableClassError
+from nodesmith.providers.aws.classes.discovered import UnusableClass
 from nodesmith.providers.aws.classes.template import (
     LARGEST_USER_DATA,
     TemplateEnvironment,
@@ -203,10 +203,10 @@ def test_bottlerocket_merges_with_the_users_settings():
         ("systemReserved", "system-reserved", "25e-2", "0.25"),
     ],
 )
-def test_bottlerocket_gets_values_in_the_forms_that_it_takes(field, environment, written, passed):
+def test_bottlerocket_gets_values_in_the_forms_that_it_takes(field, setting, written, passed):
     key = "cpu" if field.endswith("Reserved") else "memory.available"
     data = render("Bottlerocket", kubelet={field: {key: written}})
-    assert tomllib.loads(data.decode())["settings"]["kubernetes"][environment] == {key: passed}
+    assert tomllib.loads(data.decode())["settings"]["kubernetes"][setting] == {key: passed}
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,7 @@ def test_bottlerocket_gets_values_in_the_forms_that_it_takes(field, environment,
 )
 def test_a_value_that_would_stop_bottlerocket_from_booting_is_named(name, good, bad):
     assert name in render("Bottlerocket", f"settings.kubernetes.{name} = {good}").decode()
-    with pytest.raises(UnusableClassError, match=f"would not boot with settings.kubernetes.{name},"):
+    with pytest.raises(UnusableClass, match=f"would not boot with settings.kubernetes.{name},"):
         render("Bottlerocket", f"settings.kubernetes.{name} = {bad}")
 
 
@@ -255,7 +255,7 @@ def test_custom_text_is_left_alone_up_to_the_limit():
     text = "é\r\n".ljust(LARGEST_USER_DATA - 1)
     assert render("Custom", text) == text.encode()
     assert render("Custom") == b""
-    with pytest.raises(UnusableClassError, match="16385 bytes"):
+    with pytest.raises(UnusableClass, match="16385 bytes"):
         render("Custom", text + " ")
 
 
@@ -274,6 +274,6 @@ def test_custom_text_is_left_alone_up_to_the_limit():
     ],
 )
 def test_what_cannot_be_used_is_named(family, spec, reason, complaint):
-    with pytest.raises(UnusableClassError, match=complaint) as raised:
+    with pytest.raises(UnusableClass, match=complaint) as raised:
         render(family, **spec)
     assert raised.value.reason == reason

@@ -57,8 +57,7 @@ class _Override(msgspec.Struct, forbid_unknown_fields=True):
     network: tuple[int, int] | None = None
     nvme: int | None = None
     devices: int = 1
-    device_mib: int = 0
-    """For a share of a GPU, which EC2 counts as none."""
+    device_mib: int = 0  # for a share of a GPU, which EC2 counts as none
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):

@@ -7,8 +7,7 @@ from nodesmith.api.aws.ec2 import Ebs, Ec2NodeClassSpec
 from nodesmith.api.core.quantity import parse_quantity
 
 HOURS_A_MONTH = 730
-PUBLIC_ADDRESS = 0.005
-"""Dollars an hour, in every region."""
+PUBLIC_ADDRESS = 0.005  # dollars an hour, in every region
 
 # Dollars a month in us-east-1.
 _A_GIB = {"gp3": 0.08, "gp2": 0.10, "io1": 0.125, "io2": 0.125, "st1": 0.045, "sc1": 0.015, "standard": 0.05}

@@ -17,10 +17,8 @@ class AcceleratorDevice(NamedTuple):
     name: str
     maker: str
     number: int
-    mib: int = 0
-    """Of each GPU."""
-    cores: int = 0
-    """Of each Neuron device."""
+    mib: int = 0  # of each GPU
+    cores: int = 0  # of each Neuron device
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +31,7 @@ class InstanceHardware:
     mib: int
     cpu_maker: str
     hypervisor: str
-    interfaces: int
-    """On the default network card, the only one that pods get addresses from."""
+    interfaces: int  # on the default network card, the only one that pods get addresses from
     addresses_each: int
     cards: tuple[int, ...]
     """The interfaces of each network card."""

@@ -34,8 +34,7 @@ class RegionCatalogue:
     """The instance types that a region sells, with their zones and prices."""
 
     hardware: Sequence[InstanceHardware]
-    zones: Mapping[str, Sequence[str]]
-    """Where each type is sold."""
+    zones: Mapping[str, Sequence[str]]  # where each type is sold
     on_demand: Mapping[str, float]
     spot: Mapping[tuple[str, str], float] | None = None
     """By type and zone. If None, spot is taken to cost `spot_share` of on-demand."""
@@ -53,8 +52,7 @@ class CatalogueInputs:
 
     zones: Mapping[str, str]
     """The zones of its subnets, with their IDs if known."""
-    shifted: Set[str] = frozenset()
-    """IDs of zones that are to be kept out of."""
+    shifted: Set[str] = frozenset()  # IDs of zones that are to be kept out of
     open_reservations: Set[str] = frozenset()
     reservation_sizes: Mapping[OfferingKey, int] = field(default_factory=dict)
     placement_group: PlacementGroup | None = None
@@ -129,11 +127,8 @@ def types_for(node_class: Ec2NodeClass, regional: RegionCatalogue, inputs: Catal
         usable = _suits(hardware, spec, inputs.placement_group) and _has_image(node_class, facts)
         capacity = calculator.capacity(hardware) | calculator.network_resources(hardware)
         revision = f"{settings} {image.id if (image := image_for(node_class, facts)) else ''}"
-        types.append(
-            instance_type(
-                hardware, calculator, facts, capacity, builder.offerings(hardware, usable), own_labels, revision
-            )
-        )
+        offerings = builder.offerings(hardware, usable)
+        types.append(instance_type(hardware, calculator, facts, capacity, offerings, own_labels, revision))
     return tuple(type_ for type_ in types if type_.offerings)
 
 
@@ -261,12 +256,9 @@ class _OfferingBuilder:
             )
 
     def _spot_price(self, name: str, zone: str) -> float | None:
-        regional = self._regional
-        return (
-            regional.on_demand.get(name, 0) * regional.spot_share
-            if regional.spot is None
-            else regional.spot.get((name, zone))
-        )
+        if self._regional.spot is None:
+            return self._regional.on_demand.get(name, 0) * self._regional.spot_share
+        return self._regional.spot.get((name, zone))
 
     def _has_subnet_in(self, zone: str) -> bool:
         return zone in self._inputs.zones and not self._is_shifted(zone)

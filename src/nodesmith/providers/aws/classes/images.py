@@ -7,7 +7,7 @@ from nodesmith.api import keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.core.selectors import Requirement, one_of, satisfied
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.classes.discovered import UnusableClassError
+from nodesmith.providers.aws.classes.discovered import UnusableClass
 from nodesmith.providers.aws.labels import ARCHITECTURES, WINDOWS_BUILDS
 
 Variant = tuple[Requirement, ...]
@@ -30,11 +30,11 @@ def alias_parameters(alias: str, kubernetes: str) -> dict[str, Sequence[Variant]
     name, _, release = alias.partition("@")
     family, minor = ec2.FAMILY_BY_ALIAS[name], int(kubernetes.split(".")[1])
     if family == ec2.AL2 and minor > _LAST_WITH_AL2:
-        raise UnusableClassError(
+        raise UnusableClass(
             "UnsupportedAlias", f"{alias} has no images for Kubernetes {kubernetes}; use al2023 instead"
         )
     if family == ec2.WINDOWS[-1] and minor < _FIRST_WITH_WINDOWS_2025:
-        raise UnusableClassError(
+        raise UnusableClass(
             "UnsupportedAlias", f"{alias} needs Kubernetes 1.{_FIRST_WITH_WINDOWS_2025}, not {kubernetes}"
         )
     if family in ec2.WINDOWS:

@@ -11,7 +11,7 @@ from nodesmith.api import go_hash, keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.classes.discovered import UnusableClassError
+from nodesmith.providers.aws.classes.discovered import UnusableClass
 from nodesmith.providers.aws.classes.template import tag_list
 from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.aws.client.errors import AwsAlreadyExists, AwsDenied, AwsNotFound
@@ -50,7 +50,7 @@ class InstanceProfiles:
             except AwsNotFound as error:
                 if name in str(error):  # IAM has yet to hear of the profile that it just made
                     raise
-                raise UnusableClassError(
+                raise UnusableClass(
                     "RoleNotFound", f"spec.role {role} cannot be put into a profile: {error}"
                 ) from error
         return name

@@ -19,7 +19,7 @@ from nodesmith.api.kinds import NODE_POOL, Kind
 from nodesmith.api.meta import Json, Object, Record
 from nodesmith.kube.port import ApiError, NotFound, Refused
 from nodesmith.providers.aws.classes import selection
-from nodesmith.providers.aws.classes.discovered import DiscoveredResources, UnusableClassError
+from nodesmith.providers.aws.classes.discovered import DiscoveredResources, UnusableClass
 from nodesmith.providers.aws.classes.profiles import InstanceProfiles
 from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
 from nodesmith.providers.aws.classes.validation import CheckPending, LaunchSupport, dry_run_launch
@@ -49,8 +49,7 @@ class ConditionCheck:
     """The condition's status, reason and message."""
     due: datetime | None = None
     retry: timedelta = FIRST_RETRY
-    denied_since: datetime | None = None
-    """When AWS first refused it, if it has not passed since."""
+    denied_since: datetime | None = None  # when AWS first refused it, if it has not passed since
     passed_before: bool = False
     """It was True before the class's last edit."""
 
@@ -124,7 +123,7 @@ class ClassResolver:
     async def _attempt(self, type_: str, check: ConditionCheck) -> None:
         try:
             await check.run()
-        except UnusableClassError as fault:
+        except UnusableClass as fault:
             if isinstance(fault.__cause__, AwsDenied):
                 self._denied(check, fault.reason, fault)
             else:
@@ -212,14 +211,12 @@ class ClassResolver:
         if lacking := self._lacking():
             waiting = f"it waits for {', '.join(lacking)}"
             raise (
-                UnusableClassError("DependenciesNotReady", waiting)
-                if FALSE in lacking.values()
-                else CheckPending(waiting)
+                UnusableClass("DependenciesNotReady", waiting) if FALSE in lacking.values() else CheckPending(waiting)
             )
         try:
             class_hash(node_class.spec, "")
         except ValueError as error:
-            raise UnusableClassError("SpecInvalid", f"spec.kubelet or spec.blockDeviceMappings: {error}") from error
+            raise UnusableClass("SpecInvalid", f"spec.kubelet or spec.blockDeviceMappings: {error}") from error
         self._cluster = await cluster_details(host, self._aws, node_class.spec.family)
         if (environment := self.environment) is None:
             raise CheckPending("the placement group has not been read so far")
@@ -270,9 +267,7 @@ async def cluster_details(host: Host, aws: AwsClient, family: str) -> ClusterDet
         described = await _eks_cluster(host, aws, "ClusterCIDRResolutionFailed")
         network = described.get("kubernetesNetworkConfig", {})
         if not (cidr := network.get("serviceIpv4Cidr") or network.get("serviceIpv6Cidr")):
-            raise UnusableClassError(
-                "ClusterCIDRResolutionFailed", f"EKS gives no service CIDR for {flags.cluster_name}"
-            )
+            raise UnusableClass("ClusterCIDRResolutionFailed", f"EKS gives no service CIDR for {flags.cluster_name}")
         endpoint = endpoint or described["endpoint"]
     elif family != ec2.CUSTOM and not endpoint:
         endpoint = (await _eks_cluster(host, aws, "ClusterEndpointUnknown"))["endpoint"]
@@ -283,7 +278,7 @@ async def _eks_cluster(host: Host, aws: AwsClient, failure: str) -> Json:
     try:
         return dict((await aws.call("eks", "describe_cluster", name=host.flags.cluster_name))["cluster"])
     except (AwsDenied, AwsNotFound) as error:
-        raise UnusableClassError(failure, f"cluster {host.flags.cluster_name}: {error}") from error
+        raise UnusableClass(failure, f"cluster {host.flags.cluster_name}: {error}") from error
 
 
 async def _dns_address(host: Host) -> str:
@@ -295,5 +290,5 @@ async def _dns_address(host: Host) -> str:
     except Refused as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise
-        raise UnusableClassError("Unauthorized", str(error)) from error
+        raise UnusableClass("Unauthorized", str(error)) from error
     return "" if address == "None" else address

@@ -10,7 +10,7 @@ import msgspec
 
 from nodesmith.api.aws import ec2
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.classes.discovered import PlacementGroup, UnusableClassError
+from nodesmith.providers.aws.classes.discovered import PlacementGroup, UnusableClass
 from nodesmith.providers.aws.classes.images import ANY, Variant, alias_parameters, best_images
 from nodesmith.providers.aws.client.calls import AwsClient
 from nodesmith.providers.aws.client.errors import AwsNotFound
@@ -26,7 +26,7 @@ async def subnets(aws: AwsClient, terms: Sequence[ec2.SubnetTerm]) -> tuple[dict
     found = await _union(aws, "describe_subnets", "Subnets", "SubnetId", queries)
     if not found:
         raise _no_match("SubnetsNotFound", "subnetSelectorTerms", terms, f"subnet in {aws.region}")
-    found.reservation_type(key=lambda subnet: -subnet["AvailableIpAddressCount"])
+    found.sort(key=lambda subnet: -subnet["AvailableIpAddressCount"])
     free = {
         ec2.Subnet(s["SubnetId"], s["AvailabilityZone"], s.get("AvailabilityZoneId", "")): s["AvailableIpAddressCount"]
         for s in found
@@ -56,7 +56,7 @@ async def aliased_images(aws: AwsClient, alias: str, kubernetes: str, now: datet
     if amis := best_images(((image, v) for image in found for v in variants[image["ImageId"]]), now):
         return amis
     tried = f"{next(iter(parameters))} in {aws.region}"
-    raise UnusableClassError(
+    raise UnusableClass(
         "AMINotFound", f"the alias {alias} has no image for Kubernetes {kubernetes}, for example at {tried}"
     )
 
@@ -168,5 +168,5 @@ def _reservation(found: Json, now: datetime) -> ec2.Reservation:
     )
 
 
-def _no_match(reason: str, field: str, selector: object, sought: str) -> UnusableClassError:
-    return UnusableClassError(reason, f"spec.{field} matches no {sought}: {msgspec.json.encode(selector).decode()}")
+def _no_match(reason: str, field: str, selector: object, sought: str) -> UnusableClass:
+    return UnusableClass(reason, f"spec.{field} matches no {sought}: {msgspec.json.encode(selector).decode()}")

@@ -13,7 +13,7 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.core.quantity import parse_quantity
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.classes.discovered import PlacementGroup, UnusableClassError
+from nodesmith.providers.aws.classes.discovered import PlacementGroup, UnusableClass
 from nodesmith.providers.aws.userdata import user_data
 from nodesmith.providers.aws.userdata.bootstrap import (
     BootstrapConfig,
@@ -56,7 +56,7 @@ class TemplateEnvironment:
 def template_data(
     node_class: ec2.Ec2NodeClass, claim: NodeClaim, variant: TemplateVariant, environment: TemplateEnvironment
 ) -> Json:
-    """A launch template's data, equal for equal arguments. Raises UnusableClassError."""
+    """A launch template's data, equal for equal arguments. Raises UnusableClass."""
     spec, group, metadata = node_class.spec, environment.placement_group, node_class.spec.metadata_options
     tagged = ["network-interface", *(["spot-instances-request"] if variant.capacity_type == keys.SPOT else [])]
     return _set(
@@ -111,12 +111,10 @@ def _user_data(
     try:
         data = user_data(spec.family, bootstrap)
     except UserDataError as error:
-        raise UnusableClassError("UserDataInvalid", f"spec.userData cannot be used: {error}") from error
+        raise UnusableClass("UserDataInvalid", f"spec.userData cannot be used: {error}") from error
     if len(data) > LARGEST_USER_DATA:
         sizes = f"{len(data)} bytes with the node's own settings, and EC2 allows {LARGEST_USER_DATA}"
-        raise UnusableClassError(
-            "UserDataSizeLimitExceeded", f"spec.userData is too large: the user data comes to {sizes}"
-        )
+        raise UnusableClass("UserDataSizeLimitExceeded", f"spec.userData is too large: the user data comes to {sizes}")
     return data
 
 
@@ -125,9 +123,7 @@ def _kubelet(kubelet: ec2.Kubelet, variant: TemplateVariant, cluster: ClusterDet
         try:
             ipaddress.ip_address(address.replace("%", " "))  # a scope after % could hold anything
         except ValueError as error:
-            raise UnusableClassError(
-                "SpecInvalid", f"spec.kubelet.clusterDNS: {address!r} is not an IP address"
-            ) from error
+            raise UnusableClass("SpecInvalid", f"spec.kubelet.clusterDNS: {address!r} is not an IP address") from error
     return replace(
         kubelet,
         max_pods=variant.max_pods if kubelet.max_pods is None else kubelet.max_pods,

@@ -11,7 +11,7 @@ from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Json
 from nodesmith.cluster.catalogue import InstanceType, canonical
-from nodesmith.providers.aws.classes.discovered import UnusableClassError
+from nodesmith.providers.aws.classes.discovered import UnusableClass
 from nodesmith.providers.aws.classes.images import STANDARD, image_for
 from nodesmith.providers.aws.classes.template import (
     TemplateEnvironment,
@@ -88,7 +88,7 @@ def _likely_type(
     if not suited and any(offering.shifted for type_ in types for offering in type_.offerings):
         raise CheckPending("the cluster is shifted away from the zone of the class's subnets")
     if not suited:
-        raise UnusableClassError(
+        raise UnusableClass(
             "NoInstanceTypeSuits", "no instance type in the subnets' zones suits the class and its images"
         )
 
@@ -128,7 +128,7 @@ def _checking_permission(action: str, node_class: ec2.Ec2NodeClass) -> Iterator[
     try:
         yield
     except AwsDenied as error:
-        raise UnusableClassError(f"{action}AuthCheckFailed", str(error)) from error
+        raise UnusableClass(f"{action}AuthCheckFailed", str(error)) from error
     except AwsError as error:
         # EC2 learns of a new profile some seconds after IAM has made it, and has no code of its own for that.
         if node_class.spec.role and "invalid iam instance profile" in str(error).lower():

@@ -29,10 +29,8 @@ from nodesmith.providers.host import Instruments
 
 Result = TypeVar("Result")
 
-MAX_CONCURRENT_CALLS = 16
-"""For each action, so that a burst of one cannot hold up the others."""
-DEADLINE_SECONDS = 120
-"""For a call with its retries, or for one page."""
+MAX_CONCURRENT_CALLS = 16  # for each action, so that a burst of one cannot hold up the others
+DEADLINE_SECONDS = 120  # for a call with its retries, or for one page
 _PAGE_PAUSES = (1, 2, 4, 8)
 _QUEUED = ("CreateFleet", "CreateLaunchTemplate")
 _READS = ("describe_", "get_", "list_")

@@ -8,8 +8,7 @@ class AwsError(ProviderError):
 
     def __init__(self, action: str, code: str, message: str) -> None:
         super().__init__(f"{action} failed: {code}: {message}")
-        self.action = action
-        """As IAM names it, such as `ec2:CreateFleet`."""
+        self.action = action  # as IAM names it, such as `ec2:CreateFleet`
         self.code = code
 
 

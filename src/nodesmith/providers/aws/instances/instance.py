@@ -29,8 +29,7 @@ class Ec2Instance:
     subnet_id: str
     security_groups: frozenset[str]
     tags: Mapping[str, str]
-    labels: Mapping[str, str]
-    """Those of a node's that say what was bought, and where."""
+    labels: Mapping[str, str]  # those of a node's that say what was bought, and where
 
     @property
     def zone(self) -> str:

@@ -36,8 +36,7 @@ class InstanceInventory:
 
     def __init__(self, aws: AwsClient, host: Host, ownership: OwnershipTags, is_shifted: Callable[[str], bool]) -> None:
         self._aws, self._host, self._ownership, self._is_shifted = aws, host, ownership, is_shifted
-        self.known: dict[str, Ec2Instance] = {}
-        """By instance ID, as last listed or as launched since."""
+        self.known: dict[str, Ec2Instance] = {}  # by instance ID, as last listed or as launched since
         self._claims = ObjectIndex[NodeClaim](
             lambda claim: instance_id(claim.status.provider_id) if self._ours(claim) else ""
         )

@@ -37,8 +37,7 @@ _TEMPLATE_MISSING = ("InvalidLaunchTemplateName.NotFound", "InvalidLaunchTemplat
 @dataclass
 class _Progress:
     number: int = 0
-    unanswered: FleetRequest | None = None
-    """It is sent again as it was."""
+    unanswered: FleetRequest | None = None  # it is sent again as it was
     uncertain_until: datetime | None = None
     cleared: bool = False
     """Whether a listing after the lag has shown that no earlier request launched anything, whatever its token."""
@@ -95,11 +94,7 @@ class InstanceLauncher:
         progress = self._progress.setdefault(claim.metadata.uid, _Progress())
         request = progress.unanswered
         subnets = self._subnets.most_free(node_class.status.subnets)
-        options = (
-            [override.option for override in request.overrides]
-            if request
-            else choose(claim, types, avoid, subnets.keys())
-        )
+        options = [o.option for o in request.overrides] if request else choose(claim, types, avoid, subnets.keys())
         # Nothing is awaited between choosing and holding, so claims launched together see each other's share.
         used = {subnets[option.offering.zone] for option in options if option.offering.zone in subnets}
         pods = min(option.type.capacity[PODS] for option in options)
@@ -154,15 +149,12 @@ class InstanceLauncher:
         for error in errors:
             self._count(error)
             code, message, overrides = error
+            options = [override.option for override in overrides]
             if code == fleet.SUBNET_FULL:
                 for override in overrides:
                     self._subnets.mark_full(override.subnet_id)
                 with_room = self._subnets.most_free(request.node_class.status.subnets)
-                refused += (
-                    override.option.in_subnets
-                    for override in overrides
-                    if override.option.offering.zone not in with_room
-                )
+                refused += (option.in_subnets for option in options if option.offering.zone not in with_room)
             elif code == fleet.RESERVATION_FULL:
                 self._reservation_slots.exhaust(request.reservation_id)
             elif code == fleet.SPOT_FORBIDDEN:
@@ -170,10 +162,10 @@ class InstanceLauncher:
             elif code.startswith(_TEMPLATE_MISSING):
                 self._templates.recheck(override.template for override in overrides)
             elif fleet.SPREAD_GROUP_FULL in message:
-                full_zones.update(override.option.offering.zone for override in overrides)
+                full_zones.update(option.offering.zone for option in options)
             elif code in fleet.SHORTAGES - fleet.FOR_EVERY_CLASS:
-                refused += (override.option.shortage for override in overrides)
-            refused += (override.option.key for override in overrides if code in fleet.FOR_EVERY_CLASS)
+                refused += (option.shortage for option in options)
+            refused += (option.key for option in options if code in fleet.FOR_EVERY_CLASS)
         if full_zones:
             refused += (TypeOffering(t, o).shortage for t in types for o in t.offerings if o.zone in full_zones)
         return list(dict.fromkeys(refused))
@@ -184,12 +176,8 @@ class InstanceLauncher:
         said = {error.code: error.message for error in errors}
         message = "; ".join(f"{code}: {text}" for code, text in said.items()) or "EC2 gave no instance and no error"
         with_room = self._subnets.most_free(request.node_class.status.subnets)
-        elsewhere = any(
-            override.option.offering.zone in with_room
-            for r in errors
-            if r.code == fleet.SUBNET_FULL
-            for override in r.overrides
-        )
+        full = (override.option for e in errors if e.code == fleet.SUBNET_FULL for override in e.overrides)
+        elsewhere = any(option.offering.zone in with_room for option in full)
         if said and said.keys() <= fleet.SHORTAGES and not elsewhere:
             return InsufficientCapacity(message, refused)
         self._host.controllers.unavailable(refused)

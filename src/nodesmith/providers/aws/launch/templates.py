@@ -24,8 +24,7 @@ class LaunchTemplates:
     def __init__(self, aws: AwsClient, clock: Clock, ownership: OwnershipTags) -> None:
         self._aws, self._clock, self._ownership = aws, clock, ownership
         self._prefix = ownership.class_key.partition("/")[0] + "/"
-        self._used_at: dict[str, datetime] = {}
-        """All that may exist."""
+        self._used_at: dict[str, datetime] = {}  # all that may exist
         self._existing: set[str] = set()
         self._locks: dict[str, asyncio.Lock] = {}
         self._listed_at: datetime | None = None

@@ -23,8 +23,7 @@ class ClusterDetails:
 
     name: str
     endpoint: str
-    ca_bundle: str
-    """In base64."""
+    ca_bundle: str  # in base64
     service_cidr: str = ""
     dns_address: str = ""
 
