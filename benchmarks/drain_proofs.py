@@ -8,7 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from tests.support.drains.checks import Unsound, check_proofs, check_side_by_side, check_survey
+from tests.support.drains.checks import Unsound, check_plan, check_proofs, check_side_by_side
 
 
 def main() -> int:
@@ -19,7 +19,7 @@ def main() -> int:
     args = parser.parse_args()
     counts: Counter[str] = Counter()
     for seed in range(args.seed, args.seed + args.layouts):
-        for check in (check_proofs, check_side_by_side, *[check_survey] * (seed % args.survey_every == 0)):
+        for check in (check_proofs, check_side_by_side, *[check_plan] * (seed % args.survey_every == 0)):
             try:
                 check(seed, counts)
             except Unsound as error:

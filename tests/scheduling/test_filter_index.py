@@ -15,17 +15,17 @@ def test_it_admits_just_the_nodes_that_the_rules_do(seed):
     maker = Maker(Random(seed), "any", nodes=12)
     cluster = model.build([maker.node(name) for name in maker.node_names], [maker.pod(f"p{n}") for n in range(30)])
     shapes = [node.shape for node in cluster.nodes.values()]
-    sieve, verdicts = NodeFilterIndex(shapes), set()
+    index, verdicts = NodeFilterIndex(shapes), set()
     for needs in (state.cls.needs for state in cluster.pods.all.values()):
         for rules in (needs.required, Constraints(heeds_soft_taints=True), *needs.preferences):
             admitted = [fixed_refusal(needs, rules, shape) is None for shape in shapes]
-            assert sieve.admitting(needs, rules).tolist() == admitted
+            assert index.admitting(needs, rules).tolist() == admitted
             verdicts.update(admitted)
     assert verdicts == {True, False}
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_revised_sieve_answers_as_a_new_one_would(seed):
+def test_a_revised_index_answers_as_a_new_one_would(seed):
     maker = Maker(random := Random(seed), "any", nodes=12)
     cluster = model.build([maker.node(name) for name in maker.node_names], [maker.pod(f"p{n}") for n in range(30)])
     shapes = [node.shape for node in cluster.nodes.values()]

@@ -14,13 +14,15 @@ from nodesmith.api.meta import Object, ObjectMeta, OwnerReference
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.requests import pod_requests
 
-MOST_PLACES = 10_000
+MOST_PLACES = 10_000  # every plan places each placeholder
 
 Source = tuple[Kind[Object], str]
 """The kind and key of the object that gives a buffer its shape."""
 
 
 class BufferRequest(NamedTuple):
+    """What one CapacityBuffer asks for: room for so many copies of a placeholder pod."""
+
     placeholder: Pod
     places: int
 
@@ -29,12 +31,8 @@ def source_of(buffer: CapacityBuffer) -> Source | None:
     spec, namespace = buffer.spec, buffer.metadata.namespace
     if spec.pod_template_ref and not spec.scalable_ref:
         return kinds.POD_TEMPLATE, f"{namespace}/{spec.pod_template_ref.name}"
-    if (
-        (ref := spec.scalable_ref)
-        and not spec.pod_template_ref
-        and ref.api_group in ("", "apps")
-        and ref.kind in kinds.SCALABLE
-    ):
+    ref = None if spec.pod_template_ref else spec.scalable_ref
+    if ref and ref.api_group in ("", "apps") and ref.kind in kinds.SCALABLE:
         return kinds.SCALABLE[ref.kind], f"{namespace}/{ref.name}"
     return None
 
@@ -42,7 +40,7 @@ def source_of(buffer: CapacityBuffer) -> Source | None:
 def buffer_request(
     buffer: CapacityBuffer, find: Callable[[Kind[Object], str], Object | None]
 ) -> BufferRequest | Reason:
-    """A reason's code is that of the condition `ReadyForProvisioning`."""
+    """What the buffer asks for, or else why it cannot, as a reason for the condition `ReadyForProvisioning`."""
 
     def fault(why: str, code: str = "ResolutionFailed") -> Reason:
         return Reason(code, f"capacitybuffer {buffer.key} keeps no room: {why}", f"capacitybuffer/{buffer.key}")
@@ -80,9 +78,7 @@ def _places(spec: CapacityBufferSpec, requests: Resources, workload_replicas: in
     asked = [] if spec.replicas is None else [spec.replicas]
     if spec.percentage is not None and spec.scalable_ref:
         asked.append(-(-spec.percentage * workload_replicas // 100))
-    caps = [
-        limit // requests[resource] for resource, limit in parse_resources(spec.limits).items() if resource in requests
-    ]
+    caps = [limit // requests[r] for r, limit in parse_resources(spec.limits).items() if r in requests]
     return max(0, min([*caps, *([max(asked)] if asked else ())], default=0))
 
 
@@ -98,6 +94,8 @@ def _placeholder(buffer: CapacityBuffer, template: PodTemplate) -> Pod:
 
 
 class CapacityBuffers:
+    """The cluster's CapacityBuffers, the objects that they refer to, and what each asks for."""
+
     def __init__(self) -> None:
         self.objects: dict[Kind[Object], dict[str, Any]] = {kind: {} for kind in kinds.FOR_BUFFERS}
         self.requests: dict[str, BufferRequest] = {}

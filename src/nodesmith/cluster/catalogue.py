@@ -1,4 +1,4 @@
-"""What a provider sells."""
+"""The catalogue: the instance types and offerings that a provider can launch."""
 
 import zlib
 from collections import Counter
@@ -12,12 +12,14 @@ from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Re
 from nodesmith.api.core.selectors import Requirement, satisfied
 from nodesmith.api.karpenter import NodeClaim
 
-_MARKET_KEYS = (keys.ZONE, keys.CAPACITY_TYPE)
+_OFFERING_KEYS = (keys.ZONE, keys.CAPACITY_TYPE)
 # Other resources appear some time after a node joins, so their absence teaches nothing.
 LEARNED = (CPU, MEMORY, EPHEMERAL_STORAGE, PODS)
 
 
 class OfferingKey(NamedTuple):
+    """What identifies an offering: its instance type, zone and capacity type."""
+
     instance_type: str
     zone: str
     capacity_type: str
@@ -40,6 +42,8 @@ class Extras(NamedTuple):
 
 @dataclass(frozen=True)
 class Offering:
+    """An instance type in one zone and capacity type, with its price."""
+
     zone: str
     capacity_type: str
     price: float
@@ -69,6 +73,8 @@ class Offering:
 
 @dataclass(frozen=True, eq=False)
 class InstanceType:
+    """A type of machine in a provider's catalogue, with its labels, size and offerings."""
+
     name: str
     labels: Mapping[str, str]
     """The labels that all its nodes get, such as the architecture and operating system."""
@@ -113,7 +119,7 @@ class InstanceType:
         return OfferingKey(self.name, offering.zone, offering.capacity_type)
 
     def refusal_keys(self, offering: Offering) -> list[OfferingKey]:
-        """A refusal under any of these keys rules the offering out."""
+        """The keys under which a failed launch rules the offering out."""
         key = self.key(offering)
         return [key, *map(key.within, offering.scopes)]
 
@@ -160,19 +166,19 @@ def _label_keys(types: tuple[InstanceType, ...]) -> frozenset[str]:
 def _compatible(claim: NodeClaim, types: Iterable[InstanceType]) -> Iterator[tuple[InstanceType, Offering]]:
     requirements = canonical(claim.spec.requirements)
     on_name = [r for r in requirements if r.key == keys.INSTANCE_TYPE]
-    on_market = [r for r in requirements if r.key in _MARKET_KEYS]
+    on_offering = [r for r in requirements if r.key in _OFFERING_KEYS]
     requests = parse_resources(claim.spec.resources.requests)
     if is_sized_by_its_plan(claim):
         requests = {resource: amount for resource, amount in requests.items() if resource not in LEARNED}
     types = tuple(types)
-    sold = _label_keys(types)
+    provided = _label_keys(types)
     # Other keys are the user's own: the claim's labels answer for those, whatever is launched.
-    on_labels = [r for r in requirements if r.key in sold and r.key not in (keys.INSTANCE_TYPE, *_MARKET_KEYS)]
+    on_labels = [r for r in requirements if r.key in provided and r.key not in (keys.INSTANCE_TYPE, *_OFFERING_KEYS)]
     asked = {r.key for r in on_labels}
 
     @cache
-    def is_open(*market: str) -> bool:
-        return satisfied(on_market, dict(zip(_MARKET_KEYS, market, strict=True)))
+    def is_open(*values: str) -> bool:
+        return satisfied(on_offering, dict(zip(_OFFERING_KEYS, values, strict=True)))
 
     for r in on_name:
         admits = frozenset(r.values).__contains__ if r.operator == "In" else r.admits  # claims list dozens of names

@@ -11,6 +11,8 @@ from nodesmith.cluster.volumes import Attachment
 
 
 class Trial(NamedTuple):
+    """Changes to the layout that will be undone."""
+
     undo: list[Callable[[], None]]
     outer: list[Callable[[], None]] | None
 
@@ -22,6 +24,8 @@ class Trial(NamedTuple):
 
 
 class Layout:
+    """Which pods are on which nodes, and the topology counts that follow. Changes can be tried and undone."""
+
     def __init__(self) -> None:
         self.topology = Topology()
         self.nodes: dict[str, NodeState] = {}
@@ -31,7 +35,7 @@ class Layout:
 
     @contextmanager
     def trial(self) -> Iterator[Trial]:
-        """Every change made inside is undone on the way out. Trials nest."""
+        """Starts a trial: every change made inside is undone on the way out. Trials nest."""
         revision = self.revision
         outer, undo = self._undo, list[Callable[[], None]]()
         self._undo = undo
@@ -49,13 +53,13 @@ class Layout:
         self._on_undo(partial(self.remove_node, node))
 
     def remove_node(self, node: NodeState) -> None:
-        """Its pods go with it."""
+        """Removes the node, and its pods with it."""
         self.topology.remove_node(node)
         del self.nodes[node.name]
         self._on_undo(partial(self.add_node, node))
 
     def add_probe(self, node: NodeState) -> None:
-        """A node to try pods on within a trial. Its pods are counted, but it is no topology domain."""
+        """Adds a node to try pods on within a trial. Its pods are counted, but it is no topology domain."""
         self.topology.add_node(node, is_domain=False)
         self._on_undo(partial(self.topology.remove_node, node))
 

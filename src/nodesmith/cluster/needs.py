@@ -1,13 +1,13 @@
 """What a pod needs of a node and of its neighbours, in a form that is equal for equal needs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from nodesmith.api import keys
 from nodesmith.api.core.selectors import Requirement, satisfied
-from nodesmith.api.core.taints import Toleration
+from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, Taint, Toleration, tolerated
 
 NODE_NAME = "(node name)"  # stands among a node's labels for `matchFields`; no real label can have this key
 
@@ -15,11 +15,11 @@ Term = tuple[Requirement, ...]
 
 
 class HashedValue(Struct, frozen=True, gc=False, cache_hash=True):
-    """Immutable, and cheap to use as a key."""
+    """The base of the immutable values here, which cache their hash and so are cheap to use as keys."""
 
 
 class NodeFilter(HashedValue, frozen=True):
-    """Passes a node that satisfies any one of the terms."""
+    """A node selector, which passes a node that satisfies any one of its terms."""
 
     source: str
     terms: tuple[Term, ...]
@@ -32,6 +32,8 @@ class NodeFilter(HashedValue, frozen=True):
 
 
 class HostPort(HashedValue, frozen=True):
+    """A port that a pod takes on its host."""
+
     port: int
     protocol: str
     address: str
@@ -54,11 +56,13 @@ class PodIdentity(HashedValue, frozen=True):
 
 
 class PodMatch(HashedValue, frozen=True):
+    """A selector of pods, by their labels and namespaces."""
+
     labels: Term | None
     """None matches no pod."""
     namespaces: tuple[str, ...]
     namespace_labels: Term | None = None
-    shuns: bool = False
+    repels: bool = False
     """Whether it is an anti-affinity's, with a namespace selector."""
 
     def matches(self, pod: PodIdentity) -> bool:
@@ -69,12 +73,12 @@ class PodMatch(HashedValue, frozen=True):
         return self.namespace_labels is not None and satisfied(self.namespace_labels, dict(pod.namespace_labels))
 
     def finds(self, pod: PodIdentity) -> bool:
-        """As the term of a pod that is being scheduled, rather than of one that is bound.
+        """Whether it matches as the term of a pod that is being scheduled, rather than of one that is bound.
 
         kube-scheduler 1.34 then takes a namespace selector that needs no label, such as NotIn, to mean every namespace.
         Older ones do not, so this takes the reading that allows fewer nodes.
         """
-        return self.matches(pod) or (self.shuns and self.matches(replace(pod, namespace_labels=())))
+        return self.matches(pod) or (self.repels and self.matches(replace(pod, namespace_labels=())))
 
     def __str__(self) -> str:
         return "nothing" if self.labels is None else " and ".join(map(str, self.labels)) or "any labels"
@@ -90,7 +94,7 @@ class SpreadScope(HashedValue, frozen=True):
 
 
 class PodQuery(HashedValue, frozen=True):
-    """How many pods that match all of `matches` are in each domain of `key`?"""
+    """A question that affinity and spread ask: how many pods that match all of `matches` each domain of `key` has."""
 
     key: str
     matches: tuple[PodMatch, ...]
@@ -115,12 +119,16 @@ class PodQuery(HashedValue, frozen=True):
 
 
 class Spread(HashedValue, frozen=True):
+    """A topology spread constraint."""
+
     query: PodQuery
     max_skew: int
     min_domains: int
 
 
 class Constraints(HashedValue, frozen=True):
+    """A set of scheduling rules: node filters, pod affinity, pod anti-affinity and topology spread."""
+
     filters: tuple[NodeFilter, ...] = ()
     affinity: tuple[tuple[PodQuery, ...], ...] = ()
     """The queries of one group are met by the same pods."""
@@ -143,11 +151,14 @@ class Constraints(HashedValue, frozen=True):
         yield from self.anti_affinity
         yield from (spread.query for spread in self.spreads)
 
-    def without_affinity(self) -> "Constraints":
-        return replace(self, affinity=())
+    def wide_keys(self) -> list[str]:
+        """The topology keys of its rules, but for the hostname."""
+        return [query.key for query in self.queries() if not query.per_host]
 
 
 class PodNeeds(HashedValue, frozen=True):
+    """All that scheduling reads from a pod's spec: requests, tolerations, host ports, and its rules and preferences."""
+
     requests: tuple[tuple[str, int], ...]
     tolerations: tuple[Toleration, ...] = ()
     ports: tuple[HostPort, ...] = ()
@@ -160,3 +171,8 @@ class PodNeeds(HashedValue, frozen=True):
     def queries(self) -> Iterator[PodQuery]:
         for constraints in (self.required, *self.preferences):
             yield from constraints.queries()
+
+
+def tolerates_all(tolerations: Sequence[Toleration], taints: Iterable[Taint]) -> bool:
+    """Whether none of the taints keeps such a pod off a node. PreferNoSchedule never does."""
+    return all(taint.effect == PREFER_NO_SCHEDULE or tolerated(taint, tolerations) for taint in taints)

@@ -1,7 +1,4 @@
-"""What real nodes have shown of their types' sizes, which a catalogue can only estimate.
-
-How many volumes a new node of each instance type will attach, going by the CSINodes seen so far.
-"""
+"""What real nodes have shown of their types' sizes and volume attach limits, which a catalogue can only estimate."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -19,7 +16,7 @@ class SeenSize(NamedTuple):
     """What is known of one type's nodes in one class."""
 
     allocatable: Resources
-    """Of nodes that are what the class would launch now."""
+    """The least allocatable of the nodes that are what the class would launch now."""
     memory: int = 0
     """The capacity, which belongs to the hardware, and so outlasts a change of the class."""
 
@@ -71,7 +68,7 @@ class SeenSizes:
             self._set(name, SeenSize({}, self.by_type[name].memory))
 
     def note(self, type_name: str, node: str, allocatable: Resources, memory: int) -> None:
-        """A node that says nothing about the next one, as when its class has changed, is noted with no allocatable."""
+        """Records a node's size. One that says nothing about the next, as after a class change, has no allocatable."""
         if (revision := self._revisions.get(type_name)) and self._launched_at.setdefault(node, revision) != revision:
             allocatable = {}
         size = SeenSize({resource: allocatable[resource] for resource in LEARNED if allocatable.get(resource)}, memory)
@@ -110,7 +107,7 @@ def reported_limits(csi_node: CsiNode | None) -> dict[str, int]:
 
 
 class SeenAttachLimits:
-    """A type attaches as few volumes as the lowest of its nodes reports. That is kept after the last of them goes."""
+    """The volume attach limits that CSINodes have reported. Each type has its lowest, also after its nodes are gone."""
 
     def __init__(self) -> None:
         self.by_type: ByType = {}
@@ -119,7 +116,7 @@ class SeenAttachLimits:
         self._reports: dict[tuple[str, str], Counter[int]] = {}
 
     def copy(self) -> "SeenAttachLimits":
-        """It knows the limits. Its nodes must be noted again."""
+        """A copy that knows the limits. Its nodes must be noted again."""
         twin = SeenAttachLimits()
         twin.by_type = self.by_type
         return twin
@@ -154,7 +151,7 @@ def expected_limits(types: Sequence[InstanceType], seen: ByType) -> ByType:
 
 
 def _estimate(listed: int | None, reports: set[tuple[int, int | None]]) -> int:
-    """`reports` are other types' real and listed limits.
+    """A type's likely limit, given `reports` of other types' real and listed limits.
 
     What keeps those below the catalogue, such as a flag of the driver or more network interfaces, holds here too.
     """

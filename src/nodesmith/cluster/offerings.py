@@ -1,4 +1,4 @@
-"""The catalogue as arrays, corrected by what real nodes turned out to be and by what is sold out."""
+"""The catalogue as arrays, corrected by what real nodes turned out to be and by what is unavailable."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -41,7 +41,7 @@ class LabelColumn(NamedTuple):
 
 
 class OfferingTable:
-    """One row for each offering of each type, cheapest first, and at one price the newer type first."""
+    """A catalogue with one row for each offering, cheapest first, and at one price the newer type first."""
 
     def __init__(self, types: Sequence[InstanceType]) -> None:
         self.types = types
@@ -84,7 +84,7 @@ class OfferingTable:
         return self._attach_limits.get(type_name, {})
 
     def attachable(self, driver: str) -> Floats:
-        """Infinity where no limit is known."""
+        """How many of the driver's volumes each row attaches, or infinity where no limit is known."""
         by_type = [self.attach_limits(type_.name).get(driver, np.inf) for type_ in self.types]
         return np.array(by_type, dtype=np.float64)[self.type_of]
 
@@ -121,7 +121,7 @@ class OfferingTable:
 
     @cached_property
     def list_price(self) -> Floats:
-        """What the provider goes by, since it knows nothing of overlays."""
+        """The prices that the provider goes by, since it knows nothing of overlays."""
         return self.price + [0 if o.list_price is None else o.list_price - o.price for _, o in self.rows]
 
     def column(self, key: str) -> LabelColumn:
@@ -151,7 +151,7 @@ class OfferingTable:
         return self._amount("capacity", resource, map(self.most_capacity, self.types))
 
     def correct(self, real_sizes: Mapping[str, SeenSize], seen_limits: ByType) -> None:
-        """The mappings are kept, and must not change afterwards."""
+        """Applies what real nodes have shown. The mappings are kept, and must not change afterwards."""
         if self._seen_limits is not seen_limits:
             self._seen_limits, self._attach_limits = seen_limits, None
         if self.real_sizes is not real_sizes and self.real_sizes != real_sizes:
@@ -166,12 +166,14 @@ class OfferingTable:
 
 
 class Catalogues:
+    """The catalogue of each node class, with what real nodes and failed launches have shown of its offerings."""
+
     def __init__(self) -> None:
         self.unavailable: frozenset[OfferingKey] = frozenset()
         self.recently_failed: Mapping[OfferingKey, Reason] = {}
         """Offerings that consolidation does not go back to yet."""
         self.interrupted: frozenset[OfferingKey] = frozenset()
-        """Those of them that were interrupted. Pending pods avoid them while another will do."""
+        """Those of `recently_failed` that were interrupted. Pending pods avoid them while another will do."""
         self.overlaid: Mapping[tuple[NodeClassRef, str], OfferingTable] = {}
         """By class and pool, the catalogues that NodeOverlays have changed."""
         self.seen_limits = SeenAttachLimits()
@@ -179,7 +181,7 @@ class Catalogues:
         self.seen_sizes: dict[NodeClassRef, SeenSizes] = defaultdict(SeenSizes)
 
     def copy(self) -> "Catalogues":
-        """It shares the tables, which are corrected whenever they are asked for."""
+        """A copy that shares the tables, which are corrected whenever they are asked for."""
         twin = Catalogues()
         twin.unavailable, twin.recently_failed, twin._tables = (
             self.unavailable,

@@ -20,6 +20,8 @@ _PRICE = "the price"
 
 
 class NodeOverlays:
+    """The cluster's NodeOverlays, and which of them cannot be applied."""
+
     def __init__(self) -> None:
         self.objects: dict[str, NodeOverlay] = {}
         self.faults: dict[str, Reason] = {}
@@ -27,10 +29,10 @@ class NodeOverlays:
         self._basis: object = None
 
     def lay_over(self, catalogues: Catalogues, pools: Iterable[NodePool]) -> None:
-        """It does the work only when a catalogue, an overlay or a pool's labels have changed."""
+        """Applies the overlays, if a catalogue, an overlay or a pool's labels have changed."""
         overlays = _in_order(self.objects.values())
-        stocked = ((pool, catalogues.table(pool.class_ref)) for pool in (pools if overlays else ()))
-        views = {(pool.class_ref, pool.name): (table, _labels_of(pool)) for pool, table in stocked if table}
+        with_tables = ((pool, catalogues.table(pool.class_ref)) for pool in (pools if overlays else ()))
+        views = {(pool.class_ref, pool.name): (table, _labels_of(pool)) for pool, table in with_tables if table}
         if self._basis == (basis := ([(overlay.name, overlay.spec) for overlay in overlays], views)):
             return
         self._basis, self.faults = basis, {}
@@ -59,7 +61,7 @@ class NodeOverlays:
 def applying_to(
     labels: Mapping[str, str], pool: NodePool | None, types: Iterable[InstanceType], overlays: Iterable[NodeOverlay]
 ) -> list[NodeOverlay]:
-    """For one launched node, by the verdicts that are recorded on the overlays.
+    """The overlays that apply to one launched node, by the verdicts that are recorded on them.
 
     Only the labels that a plan goes by count: those of its pool and of its offering, which is among `types`.
     """
@@ -67,8 +69,8 @@ def applying_to(
         return []
     key = OfferingKey.of(labels)
     named = (type_ for type_ in types if type_.name == key.instance_type)
-    sold = next((t.node_labels(offering) for t in named for offering in t.offerings if t.key(offering) == key), {})
-    labels = _labels_of(pool) | {name: labels.get(name, value) for name, value in sold.items()}
+    offered = next((t.node_labels(offering) for t in named for offering in t.offerings if t.key(offering) == key), {})
+    labels = _labels_of(pool) | {name: labels.get(name, value) for name, value in offered.items()}
     matching = (o for o in _in_order(overlays) if satisfied(canonical(o.spec.requirements), labels))
     verdicts = ((overlay, overlay.status.condition(VALIDATION_SUCCEEDED)) for overlay in matching)
     return [o for o, verdict in verdicts if not ((verdict and verdict.status == FALSE) or overlay_problems(o))]
@@ -124,7 +126,7 @@ def _fault(overlay: NodeOverlay, code: str, why: str, fix: str | None = None) ->
 
 
 def _overlaid_types(table: OfferingTable, applying: Sequence[tuple[NodeOverlay, Mask]]) -> list[InstanceType]:
-    """A type whose offerings get different capacities is listed once for each."""
+    """The types under the overlays. One whose offerings get different capacities is listed once for each."""
     groups: dict[tuple[InstanceType, tuple[str, ...]], list[Offering]] = defaultdict(list)
     named = {overlay.name: overlay for overlay, _ in applying}
     for row, (type_, offering) in enumerate(table.rows):

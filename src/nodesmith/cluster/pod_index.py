@@ -1,7 +1,4 @@
-"""Sorts pods into classes, and keeps them sorted as pods, selectors, namespaces and volumes change.
-
-The DaemonSet pods that a node will get.
-"""
+"""Sorts pods into classes, and keeps them sorted as pods, DaemonSets, selectors, namespaces and volumes change."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,12 +7,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from nodesmith.api.core.pods import NodeAffinity, Pod, PodSpec, PodStatus
-from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE, PREFER_NO_SCHEDULE, Taint, Toleration, tolerated
+from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE, Taint, Toleration
 from nodesmith.api.core.workloads import DaemonSet
 from nodesmith.api.meta import ObjectMeta
 from nodesmith.cluster.features import FEATURE
 from nodesmith.cluster.layout import Layout
-from nodesmith.cluster.needs import PodIdentity, PodNeeds, PodQuery
+from nodesmith.cluster.needs import PodIdentity, PodNeeds, PodQuery, tolerates_all
 from nodesmith.cluster.pod_needs import NeedsReader
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState, bump
 from nodesmith.cluster.volumes import VolumeIndex, VolumeNeeds
@@ -31,11 +28,13 @@ _CONDITIONS = {"not-ready": NO_EXECUTE, "unreachable": NO_EXECUTE} | dict.fromke
 
 @dataclass(frozen=True, eq=False)
 class DaemonSetPod:
+    """The pod that a DaemonSet will put on each node that suits it."""
+
     key: str
     cls: PodClass
 
     def tolerates(self, taints: Iterable[Taint]) -> bool:
-        return all(t.effect == PREFER_NO_SCHEDULE or tolerated(t, self.cls.needs.tolerations) for t in taints)
+        return tolerates_all(self.cls.needs.tolerations, taints)
 
     def runs_on(self, shape: NodeShape) -> bool:
         return self.tolerates(shape.taints) and all(f.passes(shape.labels) for f in self.cls.needs.required.filters)
@@ -51,13 +50,15 @@ def daemon_pod(daemon_set: DaemonSet) -> tuple[ObjectMeta, PodSpec]:
 
 
 class PodIndex:
+    """The model's pods, each in its class, and indexed by node, volume claim and owner."""
+
     def __init__(self, layout: Layout) -> None:
         self.all: dict[str, PodState] = {}
         self.by_node: Groups = {}
         """Unbound pods are under the empty name."""
         self.by_claim: Groups = {}
         self.presumed_agents: Groups = {}
-        """By owner."""
+        """Pods that are taken to run on every node although no DaemonSet owns them, by owner."""
         self.terminating: dict[str, PodState] = {}
         self.daemons: dict[str, DaemonSetPod] = {}
         self.placeholders: dict[str, PodState] = {}
@@ -78,7 +79,7 @@ class PodIndex:
         self._selected: set[tuple[str, str]] = set()
 
     def copy_from(self, other: "PodIndex") -> None:
-        """For a new index. What the other has worked out about each pod is not worked out again."""
+        """Fills a new index from another, without working out each pod's class again."""
         self.namespace_labels, self._selected = dict(other.namespace_labels), set(other._selected)
         self.features_needed = other.features_needed
         for key, daemon_set in other._daemon_sets.items():
@@ -99,7 +100,7 @@ class PodIndex:
             self._stale_daemon_sets[key] = None
 
     def set_namespace(self, name: str, labels: Mapping[str, str]) -> dict[str, Pod]:
-        """Returns the pods to be sorted again."""
+        """Records the namespace's labels, and returns the pods to be sorted again."""
         old = self.namespace_labels.pop(name, ())
         if labels:
             self.namespace_labels[name] = tuple(sorted(labels.items()))
@@ -109,7 +110,7 @@ class PodIndex:
         return {key: state.pod for key, state in self.all.items() if state.cls.identity.namespace == name}
 
     def update(self, changed: Mapping[str, Pod | None], placeholders: Mapping[str, Pod] | None = None) -> None:
-        """`placeholders` are all that there are."""
+        """Applies the changes to pods. `placeholders` are all that the buffers have, changed or not."""
         self._reader.forget_beyond(len(self.all) + len(self._daemon_sets) + len(self.placeholders))
         live = {key: pod for key, pod in changed.items() if pod is not None and not pod.finished}
         for key in changed:
@@ -119,8 +120,8 @@ class PodIndex:
         templates = (
             self._template_needs(self._daemon_sets[k]) for k in self._stale_daemon_sets if k in self._daemon_sets
         )
-        imagined = {key: (pod, *self._needs_of(pod)) for key, pod in (placeholders or {}).items()}
-        distinct = {*(needs for _, needs, _ in (*read.values(), *imagined.values())), *templates}
+        buffered = {key: (pod, *self._needs_of(pod)) for key, pod in (placeholders or {}).items()}
+        distinct = {*(needs for _, needs, _ in (*read.values(), *buffered.values())), *templates}
         self.features_needed |= any(f.source == FEATURE for needs in distinct for f in needs.required.filters)
         if newly_selected := self._select(distinct):
             self._stale_daemon_sets |= dict.fromkeys(self._daemon_sets)
@@ -130,7 +131,7 @@ class PodIndex:
         for key, (pod, needs, volumes) in read.items():
             self._set(key, PodState(pod, self._acquire(needs, pod.metadata), volumes))
         earlier, self.placeholders = self.placeholders, {}
-        for key, (pod, needs, volumes) in imagined.items():
+        for key, (pod, needs, volumes) in buffered.items():
             self.placeholders[key] = PodState(pod, self._acquire(needs, pod.metadata), volumes)
         for state in earlier.values():
             self._layout.topology.release(state.cls)
@@ -200,10 +201,8 @@ class PodIndex:
     def _set(self, key: str, state: PodState) -> None:
         old = self.all.get(key)
         if old is not None:
-            same_pod = (old.pod.metadata.uid, old.pod.spec.node_name) == (
-                state.pod.metadata.uid,
-                state.pod.spec.node_name,
-            )
+            was, pod = old.pod, state.pod
+            same_pod = was.metadata.uid == pod.metadata.uid and was.spec.node_name == pod.spec.node_name
             if same_pod and old.cls is state.cls and old.volumes == state.volumes:
                 old.pod = state.pod
                 if node := self._layout.nodes.get(state.pod.spec.node_name):

@@ -38,14 +38,14 @@ _NO_AFFINITY = Affinity()
 
 
 class NeedsReader:
-    """Remembers its answers, since replicas ask the same question."""
+    """Reads pods' needs from their specs. It remembers its answers, since replicas ask the same question."""
 
     def __init__(self) -> None:
         self._answers: dict[tuple[bytes, tuple[NodeFilter, ...]], PodNeeds] = {}
         self._encode = msgspec.msgpack.Encoder().encode
 
     def forget_beyond(self, most: int) -> None:
-        """Answers about the pods of past rollouts would otherwise pile up."""
+        """Forgets all answers if there are more than so many, or those of past rollouts would pile up."""
         if len(self._answers) > most:
             self._answers.clear()
 
@@ -57,7 +57,7 @@ class NeedsReader:
         volumes: tuple[NodeFilter, ...] = (),
         daemon_set: str = "",
     ) -> PodNeeds:
-        """`daemon_set` is the key of the pod's DaemonSet, if it has one."""
+        """Returns the pod's needs. `daemon_set` is the key of its DaemonSet, if it has one."""
         sizes = spec.containers, spec.init_containers, spec.resources, spec.overhead, spec.host_network, spec.host_users
         resizing = status.container_statuses, status.init_container_statuses, status.condition("PodResizePending")
         granted = spec.resources and (status.resources, status.allocated_resources)
@@ -85,12 +85,12 @@ def _read(
     if affinity.node_affinity.required is not None:
         filters.append(selector_filter(NODE_AFFINITY, affinity.node_affinity.required))
         first_choices = [NodeFilter(NODE_AFFINITY, (term,)) for term in filters[-1].terms[:-1]]
-    company = tuple(_pod_match(term, meta) for term in affinity.pod_affinity.required)
-    together = tuple(PodQuery(term.topology_key, company) for term in affinity.pod_affinity.required)
+    matches = tuple(_pod_match(term, meta) for term in affinity.pod_affinity.required)
+    together = tuple(PodQuery(term.topology_key, matches) for term in affinity.pod_affinity.required)
     required = Constraints(
         filters=(*filters, *volumes, *feature_filters(spec)),
         affinity=(together,) if together else (),
-        anti_affinity=tuple(_query(term, meta, shuns=True) for term in affinity.pod_anti_affinity.required),
+        anti_affinity=tuple(_query(term, meta, repels=True) for term in affinity.pod_anti_affinity.required),
         spreads=_spreads("DoNotSchedule", meta, spec, filters),
     )
     return PodNeeds(
@@ -104,12 +104,12 @@ def _read(
 
 
 def _preferences(meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> Iterator[Constraints]:
-    def heaviest_first(terms: Iterable[PreferredPodTerm], shuns: bool = False) -> list[PodQuery]:
-        return [_query(term.pod_affinity_term, meta, shuns) for term in sorted(terms, key=lambda term: -term.weight)]
+    def heaviest_first(terms: Iterable[PreferredPodTerm], repels: bool = False) -> list[PodQuery]:
+        return [_query(term.pod_affinity_term, meta, repels) for term in sorted(terms, key=lambda term: -term.weight)]
 
     for query in heaviest_first(spec.affinity.pod_affinity.preferred):
         yield Constraints(affinity=((query,),))
-    for query in heaviest_first(spec.affinity.pod_anti_affinity.preferred, shuns=True):
+    for query in heaviest_first(spec.affinity.pod_anti_affinity.preferred, repels=True):
         yield Constraints(anti_affinity=(query,))
     for preferred in sorted(spec.affinity.node_affinity.preferred, key=lambda term: -term.weight):
         if term := _term(preferred.preference):
@@ -151,15 +151,15 @@ def _label_term(
     return tuple(dict.fromkeys((*selector.requirements, *merged)))
 
 
-def _pod_match(term: PodAffinityTerm, meta: ObjectMeta, shuns: bool = False) -> PodMatch:
+def _pod_match(term: PodAffinityTerm, meta: ObjectMeta, repels: bool = False) -> PodMatch:
     labels = _label_term(term.label_selector, meta.labels, term.match_label_keys, term.mismatch_label_keys)
     if term.namespace_selector is None:
         return PodMatch(labels, term.namespaces or (meta.namespace,))
-    return PodMatch(labels, term.namespaces, term.namespace_selector.requirements, shuns)
+    return PodMatch(labels, term.namespaces, term.namespace_selector.requirements, repels)
 
 
-def _query(term: PodAffinityTerm, meta: ObjectMeta, shuns: bool) -> PodQuery:
-    return PodQuery(term.topology_key, (_pod_match(term, meta, shuns),))
+def _query(term: PodAffinityTerm, meta: ObjectMeta, repels: bool) -> PodQuery:
+    return PodQuery(term.topology_key, (_pod_match(term, meta, repels),))
 
 
 def _spreads(strength: str, meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> tuple[Spread, ...]:

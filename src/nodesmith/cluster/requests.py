@@ -9,7 +9,7 @@ _POD_LEVEL = (CPU, MEMORY, "hugepages-")
 
 
 def pod_requests(spec: PodSpec, status: PodStatus | None = None) -> Resources:
-    """Includes one of the node's pod slots. A template gets the defaults that its pods would get."""
+    """The pod's requests, with one of the node's pod slots. A template gets the defaults that its pods would get."""
     status = status or PodStatus()
     granted = {s.name: s for s in (*status.container_statuses, *status.init_container_statuses)}
     resize = status.condition("PodResizePending")

@@ -20,12 +20,12 @@ from nodesmith.cluster.state import NodeShape
 
 def future_labels(name: str, labels: Mapping[str, str]) -> dict[str, str]:
     """The labels of a node that has not joined yet, with those that its kubelet will add."""
-    stages = {keys.REGISTERED: "true", keys.INITIALIZED: "true"}
-    return {**keys.with_aliases(labels), **stages, keys.HOSTNAME: name, NODE_NAME: name}
+    milestones = {keys.REGISTERED: "true", keys.INITIALIZED: "true"}
+    return {**keys.with_aliases(labels), **milestones, keys.HOSTNAME: name, NODE_NAME: name}
 
 
 def startup_deadline(claim: NodeClaim, pool: NodePool | None) -> datetime | None:
-    """Until then, an undeclared taint that is expected, or precedes any workload, is taken for a startup taint."""
+    """Until when an undeclared taint counts as a startup taint, if it is expected or precedes any workload."""
     created = claim.metadata.creation_timestamp
     return created and created + pool_settings(pool).initialize_timeout
 
@@ -63,7 +63,7 @@ def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool, 
         )
     if not node.registered:
         taints += [taint for taint in claim.spec.taints or () if not among(taint, taints)]
-    return replace(shape, taints=_with_farewell(tuple(taints), shape.leaving))
+    return replace(shape, taints=_with_disrupted_taint(tuple(taints), shape.leaving))
 
 
 def shape_of_claim(claim: NodeClaim, catalogues: Catalogues) -> NodeShape:
@@ -100,5 +100,5 @@ def _filled(reported: Resources, promised: Resources) -> Resources:
     return promised | {resource: amount for resource, amount in reported.items() if amount}
 
 
-def _with_farewell(taints: tuple[Taint, ...], leaving: bool) -> tuple[Taint, ...]:
+def _with_disrupted_taint(taints: tuple[Taint, ...], leaving: bool) -> tuple[Taint, ...]:
     return (*taints, DISRUPTED_TAINT) if leaving and not among(DISRUPTED_TAINT, taints) else taints

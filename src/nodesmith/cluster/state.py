@@ -28,7 +28,7 @@ def bump(counts: dict[Key, int], key: Key, by: int) -> None:
 
 @dataclass(eq=False, slots=True)
 class DomainCounts:
-    """The answer to a query, kept up to date."""
+    """How many pods a query matches in each domain, kept up to date."""
 
     query: PodQuery
     counts: dict[str, int] = field(default_factory=dict)
@@ -52,6 +52,8 @@ class PodClass:
 
 @dataclass(eq=False, slots=True)
 class PodState:
+    """A pod in the model, with its class and what its volumes need."""
+
     pod: Pod
     cls: PodClass
     volumes: VolumeNeeds
@@ -59,7 +61,7 @@ class PodState:
 
 @dataclass(frozen=True, slots=True)
 class NodeShape:
-    """What a node offers. For one that is still starting, what it will offer."""
+    """What a node offers pods: labels, taints and size. For one that is still starting, what it will offer."""
 
     labels: Mapping[str, str]
     taints: tuple[Taint, ...]

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
-from nodesmith.cluster.needs import PodIdentity, PodNeeds, PodQuery, SpreadScope
+from nodesmith.cluster.needs import PodIdentity, PodNeeds, PodQuery, SpreadScope, tolerates_all
 from nodesmith.cluster.state import DomainCounts, Key, NodeShape, NodeState, PodClass, bump
 
 Label = tuple[str, str]
@@ -12,7 +11,7 @@ _ANY: Label = ("", "")
 
 
 class SpreadDomains:
-    """The nodes in one scope, and how many of them each domain has."""
+    """The nodes that a topology spread takes into account, and how many of them each domain has."""
 
     def __init__(self, scope: SpreadScope) -> None:
         self.scope = scope
@@ -24,9 +23,7 @@ class SpreadDomains:
         scope = self.scope
         if not all(key in shape.labels for key in scope.keys) or not all(f.passes(shape.labels) for f in scope.filters):
             return False
-        return scope.tolerations is None or all(
-            taint.effect == PREFER_NO_SCHEDULE or tolerated(taint, scope.tolerations) for taint in shape.taints
-        )
+        return scope.tolerations is None or tolerates_all(scope.tolerations, shape.taints)
 
     def enter(self, node: NodeState, is_domain: bool) -> None:
         if self.admits(node.shape):
@@ -44,12 +41,14 @@ class SpreadDomains:
 
 
 class Topology:
+    """The pod classes, and the counts by domain that their affinities and spreads ask for."""
+
     def __init__(self) -> None:
         self.tallies: dict[PodQuery, DomainCounts] = {}
         self.domains: dict[SpreadScope, SpreadDomains] = {}
         self._classes: dict[tuple[PodNeeds, PodIdentity], PodClass] = {}
         self._nodes: dict[NodeState, bool] = {}
-        # These two spare a match of every class against every query.
+        # These two avoid a match of every class against every query.
         self._classes_by_label: defaultdict[Label, dict[PodClass, None]] = defaultdict(dict)
         self._tallies_by_label: defaultdict[Label, dict[DomainCounts, None]] = defaultdict(dict)
 
@@ -58,7 +57,7 @@ class Topology:
         return any(scope.tolerations is not None for scope in self.domains)
 
     def add_node(self, node: NodeState, is_domain: bool = True) -> None:
-        """A node that is no domain has its pods counted, but does not by itself make a domain exist."""
+        """Counts the node's pods. Unless `is_domain`, the node does not by itself make a domain exist."""
         self._nodes[node] = is_domain
         for domains in self.domains.values():
             domains.enter(node, is_domain)

@@ -1,7 +1,4 @@
-"""Where a pod's volumes tie it, and which attachments they take.
-
-The volumes of StorageClasses without a provisioner. A claim of such a class can only take one that exists.
-"""
+"""Where a pod's volumes tie it, and which attachments they take."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -38,12 +35,16 @@ _HOST_LABEL_NAMES = ("hostname", "node", "nodename", "nodeid")
 
 
 class Attachment(NamedTuple):
+    """One volume that a CSI driver attaches to a node."""
+
     driver: str
     volume: str
 
 
 @dataclass(frozen=True)
 class VolumeNeeds:
+    """What a pod's volumes ask of its node."""
+
     filters: tuple[NodeFilter, ...] = ()
     attachments: tuple[Attachment, ...] = ()
     exclusive_claims: tuple[str, ...] = ()
@@ -60,7 +61,7 @@ NO_VOLUMES = VolumeNeeds()
 
 
 class PremadeVolumes:
-    """Those of one class."""
+    """The volumes of one StorageClass without a provisioner. A claim of such a class can only take one that exists."""
 
     def __init__(self, class_name: str, volumes: list[PersistentVolume]) -> None:
         self._volumes = volumes
@@ -101,6 +102,8 @@ def _host_of(volume: PersistentVolume) -> str:
 
 
 class VolumeIndex:
+    """The cluster's PersistentVolumeClaims, PersistentVolumes and StorageClasses."""
+
     def __init__(self) -> None:
         self.claims: dict[str, PersistentVolumeClaim] = {}
         self.volumes: dict[str, PersistentVolume] = {}
@@ -144,7 +147,7 @@ class VolumeIndex:
         return PremadeVolumes(name, [v for _, v in sorted(self.volumes.items()) if v.spec.storage_class_name == name])
 
     def needs_of(self, pod: Pod) -> VolumeNeeds:
-        """For a bound pod, the attachments are its own, and the rest is what its successor would need."""
+        """What the pod's volumes need. A bound pod's attachments are its own, and the rest is its successor's."""
         if not pod.spec.volumes:
             return NO_VOLUMES
         ephemeral = pod.ephemeral_claims
@@ -270,7 +273,7 @@ def _unusable(key: str, why: str) -> VolumeNeeds:
 
 
 def _host_named(term: Term, node_name: str) -> str | None:
-    """Drivers of local storage each have their own label for the host, such as `topology.topolvm.io/node`."""
+    """The one host that the term allows. Each local driver has its own label, like `topology.topolvm.io/node`."""
     for key, value in ((r.key, r.values[0]) for r in term if r.operator == "In" and len(r.values) == 1):
         if value == node_name or key.rpartition("/")[2].lower() in _HOST_LABEL_NAMES:
             return value

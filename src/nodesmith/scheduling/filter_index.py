@@ -1,4 +1,4 @@
-"""The fixed rules for many nodes at once. Each rule is put to each distinct value, and not to each node."""
+"""The rules about labels and taints, for many nodes at once."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
@@ -13,13 +13,15 @@ from nodesmith.scheduling.rules import fixed_refusal
 
 
 class NodeFilterIndex:
+    """Finds the nodes whose labels and taints a pod accepts, by putting each rule once to each distinct value."""
+
     def __init__(self, shapes: Sequence[NodeShape]) -> None:
         self._shapes = shapes
         self._columns: dict[str, tuple[Ints, dict[str | None, int]]] = {}
         self._admitting: dict[Hashable, Mask] = {}
 
     def admitting(self, needs: PodNeeds, constraints: Constraints) -> Mask:
-        """Where `fixed_refusal` would find none. Callers share the mask, and must not change it."""
+        """The nodes where `fixed_refusal` would find none. Callers share the mask, and must not change it."""
         key = needs.tolerations, constraints.filters, constraints.heeds_soft_taints
         if (mask := self._admitting.get(key)) is None:
             codes, samples = self._by_taints
@@ -37,18 +39,18 @@ class NodeFilterIndex:
         return mask
 
     def having(self, key: str, values: Iterable[str | None]) -> Mask:
-        """None stands for a label that is absent."""
+        """The nodes whose label has one of these values. None stands for a label that is absent."""
         codes, code_of = self._column(key)
         wanted = np.zeros(len(code_of), dtype=np.bool_)
         wanted[[code_of[value] for value in values if value in code_of]] = True
         return wanted[codes]
 
     def revised(self, shapes: Sequence[NodeShape]) -> "NodeFilterIndex":
-        """A sieve for these shapes, which looks only at those that this one has not seen."""
+        """An index of these shapes, which looks only at those that this one has not seen."""
         places = np.array([self._place_of.get(id(shape), -1) for shape in shapes], dtype=np.int64)
         unseen = np.flatnonzero(places < 0)
         places[unseen] = len(self._shapes) + np.arange(len(unseen))
-        return _Revision(shapes, (self, NodeFilterIndex([shapes[n] for n in unseen.tolist()])), places)
+        return _RevisedIndex(shapes, (self, NodeFilterIndex([shapes[n] for n in unseen.tolist()])), places)
 
     @cached_property
     def _place_of(self) -> dict[int, int]:
@@ -79,7 +81,9 @@ class NodeFilterIndex:
         return np.array(codes, dtype=np.int64), list(dict(zip(codes, self._shapes, strict=True)).values())
 
 
-class _Revision(NodeFilterIndex):
+class _RevisedIndex(NodeFilterIndex):
+    """An index that takes its answers from other indexes."""
+
     def __init__(self, shapes: Sequence[NodeShape], parts: Sequence[NodeFilterIndex], places: Ints) -> None:
         """`places` says where each shape is found when the parts are laid end to end."""
         super().__init__(shapes)

@@ -1,9 +1,4 @@
-"""May this pod go on that node? None means yes, and a reason means no.
-
-The rules that look at one node alone.
-
-The rules that look at other pods: affinity, anti-affinity and topology spread.
-"""
+"""Whether a pod may go on a node. Each rule returns None for yes, and a reason for no."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -100,7 +95,7 @@ def neighbour_refusal(
     *,
     per_host: bool | None = None,
 ) -> Reason | None:
-    """`per_host` restricts the check to the rules about single hosts, or to those about wider domains."""
+    """A refusal by affinity, anti-affinity or spread. `per_host` selects the rules on hosts or on wider domains."""
     for spread in constraints.spreads:
         if per_host in (None, spread.query.per_host) and (why := _spread_refusal(topology, cls, spread, labels, reach)):
             return why
@@ -158,7 +153,7 @@ def _affinity_refusal(
     if unmet is None:
         return None
     if unmet in cls.counted_by and not any(topology.tallies[query].counts for query in group):
-        return None  # the first of a group that wants its own company may start anywhere
+        return None  # the first of a group that has an affinity to itself may start anywhere
     return Reason("PodAffinity", f"the pod's affinity needs {unmet} in {_place(unmet, labels)}")
 
 

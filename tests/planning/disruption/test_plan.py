@@ -16,7 +16,7 @@ from nodesmith.planning.disruption.methods import consolidation, repack
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.moves.partitions import partitions
-from nodesmith.planning.packing.first_fit import first_fit
+from nodesmith.planning.packing.choice import first_fit
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from nodesmith.planning.packing import fleet
-from nodesmith.planning.packing.choice import left_pending, pack_for_the_scheduler
+from nodesmith.planning.packing.choice import first_fit, left_pending, pack_for_the_scheduler
 from nodesmith.planning.packing.coarse import pack_coarsely
-from nodesmith.planning.packing.first_fit import first_fit
 from nodesmith.planning.packing.fleet import pack_thoroughly, solve
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.merging import merged
@@ -35,17 +34,17 @@ def problem(need, count, room=ROOM, price=PRICE, *, most=None, allowed=None, dra
 @pytest.mark.parametrize(
     ("given", "sizes"),
     [
-        pytest.param(problem([[1]], [7]), [8], id="one box with room to spare beats two full ones"),
-        pytest.param(problem([[3]], [3]), [4, 8], id="two boxes beat one that is too large"),
+        pytest.param(problem([[1]], [7]), [8], id="one node with room to spare beats two full ones"),
+        pytest.param(problem([[3]], [3]), [4, 8], id="two nodes beat one that is too large"),
         pytest.param(problem([[1]], [34]), [2, 16, 16], id="the best value is repeated"),
-        pytest.param(problem([[1], [3]], [3, 3], most=[1, np.inf]), [4, 4, 4], id="one of a capped class in each box"),
+        pytest.param(problem([[1], [3]], [3, 3], most=[1, np.inf]), [4, 4, 4], id="one of a capped class in each node"),
         pytest.param(problem([[1], [1]], [2, 2], crowding={0: {1: np.inf}, 1: {0: np.inf}}), [2, 2], id="kept apart"),
         pytest.param(problem([[1]], [2], allowed=[[False], [False], [True], [True]]), [8], id="barred kinds"),
-        pytest.param(problem([[3]], [3], draw=[[1]] * 4, budget=[1]), [16], id="a budget of one box"),
+        pytest.param(problem([[3]], [3], draw=[[1]] * 4, budget=[1]), [16], id="a budget of one node"),
         pytest.param(problem([[17], [2]], [1, 1]), [2], id="an item that fits nothing is left out"),
     ],
 )
-def test_the_cheapest_boxes(given, sizes):
+def test_the_cheapest_nodes(given, sizes):
     assert sorted(ROOM[node.offering][0] for node in pack(given)) == sizes
 
 
@@ -107,12 +106,12 @@ def test_averaging_the_sizes_costs_little():
 
 def assert_keeps_every_rule(given, nodes, limited):
     for node in nodes:
-        present = np.flatnonzero(node.items)
-        assert (node.items @ given.need <= given.room[node.offering]).all()
-        assert (node.items <= given.most).all()
+        present = np.flatnonzero(node.pods)
+        assert (node.pods @ given.need <= given.room[node.offering]).all()
+        assert (node.pods <= given.most).all()
         assert given.allowed[node.offering, present].all()
         assert not any(b in given.crowding.get(a, {}) for a, b in itertools.combinations(present.tolist(), 2))
-    packed = sum((node.items for node in nodes), np.zeros_like(given.count))
+    packed = sum((node.pods for node in nodes), np.zeros_like(given.count))
     assert (packed <= given.count).all() if limited else (packed == given.count).all()
     assert (given.draw[[node.offering for node in nodes]].sum(axis=0) <= given.budget).all()
 
@@ -132,9 +131,9 @@ def price_of(given, nodes):
     return sum(given.price[node.offering] for node in nodes)
 
 
-def test_first_fit_takes_the_largest_items_first_and_then_the_cheapest_kind_for_each_box():
+def test_first_fit_takes_the_largest_items_first_and_then_the_cheapest_kind_for_each_node():
     nodes = first_fit(problem([[3], [7], [1]], [2, 3, 1]))
-    assert [(ROOM[node.offering][0], node.items.tolist()) for node in nodes] == [(16, [0, 2, 1]), (16, [2, 1, 0])]
+    assert [(ROOM[node.offering][0], node.pods.tolist()) for node in nodes] == [(16, [0, 2, 1]), (16, [2, 1, 0])]
 
 
 def test_no_plan_is_dearer_than_first_fit():
@@ -171,7 +170,7 @@ def test_a_mix_of_shapes_that_is_cheaper_only_on_paper_is_passed_over():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_items_that_keep_apart_share_their_boxes_with_the_rest(seed):
+def test_items_that_keep_apart_share_their_nodes_with_the_rest(seed):
     random = np.random.default_rng(seed)
     cpu = random.choice([5, 10, 25, 50, 100, 200], 40)
     need = np.column_stack([cpu, cpu * random.choice([2, 4, 4, 8], 40)])
@@ -183,7 +182,7 @@ def test_items_that_keep_apart_share_their_boxes_with_the_rest(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("sizes", "best"), [((800, 1600, 3200, 6400, 12800), 1600), ((400, 1600, 3200, 9000), 9000)])
-def test_which_size_is_a_shade_better_value_does_not_multiply_the_boxes(sizes, best, seed):
+def test_which_size_is_a_shade_better_value_does_not_multiply_the_nodes(sizes, best, seed):
     random = np.random.default_rng(seed)
     cpu = random.choice([5, 10, 25, 50, 100, 200], 100)
     need, sizes = np.column_stack([cpu, cpu * random.choice([2, 4, 4, 8], 100)]), np.array(sizes)
@@ -201,12 +200,14 @@ FAMILY = {"room": [[2], [4], [8], [12], [24]], "price": [0.2, 0.4, 0.8, 1.2, 2.4
         pytest.param({}, {24: 30}, id="as large as the family goes"),
         pytest.param({"price": [0.2, 0.4, 0.8, 1.2, 2.41]}, {12: 60}, id="not for a cent more"),
         pytest.param({"most": [2, 2]}, {8: 90}, id="within a cap"),
-        pytest.param({"crowding": {0: {1: np.inf}, 1: {0: np.inf}}}, {2: 336, 24: 2}, id="never with a shunned one"),
+        pytest.param(
+            {"crowding": {0: {1: np.inf}, 1: {0: np.inf}}}, {2: 336, 24: 2}, id="never with one that it avoids"
+        ),
         pytest.param({"allowed": [[True] * 2] * 4 + [[True, False]]}, {12: 60}, id="not into a barred kind"),
         pytest.param({"draw": [[0], [0], [0], [0], [1]], "budget": [7]}, {12: 46, 24: 7}, id="within a budget"),
     ],
 )
-def test_many_small_boxes_become_fewer_large_ones(rules, sizes):
+def test_many_small_nodes_become_fewer_large_ones(rules, sizes):
     given = problem([[2], [2]], [180, 180], **FAMILY | rules)
     nodes = merged(given, [PackedNode(0, items) for items in np.tile(np.eye(2), (180, 1))])
     assert_keeps_every_rule(given, nodes, limited=False)
@@ -214,7 +215,7 @@ def test_many_small_boxes_become_fewer_large_ones(rules, sizes):
     assert Counter(FAMILY["room"][node.offering][0] for node in nodes) == sizes
 
 
-def test_the_packer_merges_small_boxes_that_it_bought_for_room_that_went_unused():
+def test_the_packer_merges_small_nodes_that_it_bought_for_room_that_went_unused():
     random = np.random.default_rng(2)
     sizes, cpu = np.array([4, 8, 16, 32, 48, 96]), random.choice([100, 250, 500, 1000], 100)
     room = np.outer(sizes, [1000, 4000])
@@ -231,20 +232,20 @@ UNEVEN = {"room": [[4000], [6000], [10_000], [14_000]], "price": [0.40, 0.57, 0.
 @pytest.mark.parametrize(
     ("given", "sizes"),
     [
-        pytest.param(problem([[990]], [17], **UNEVEN), [4000, 14_000], id="no box of the best value"),
-        pytest.param(problem([[990]], [21], **UNEVEN), [6000, 6000, 10_000], id="more boxes"),
-        pytest.param(problem([[990]], [27], **UNEVEN), [14_000, 14_000], id="fewer boxes"),
+        pytest.param(problem([[990]], [17], **UNEVEN), [4000, 14_000], id="no node of the best value"),
+        pytest.param(problem([[990]], [21], **UNEVEN), [6000, 6000, 10_000], id="more nodes"),
+        pytest.param(problem([[990]], [27], **UNEVEN), [14_000, 14_000], id="fewer nodes"),
         pytest.param(problem([[990]], [21], **UNEVEN, draw=[[1]] * 4, budget=[2]), [10_000, 14_000], id="a budget"),
         pytest.param(problem([[990]], [17], **UNEVEN, most=[6]), [6000] * 3, id="a cap"),
         pytest.param(
             problem([[990]], [17], **UNEVEN, allowed=[[True]] * 3 + [[False]]), [4000, 4000, 10_000], id="a bar"
         ),
-        pytest.param(problem([[990]], [17], **UNEVEN | {"price": [0] * 4}), None, id="free boxes"),
+        pytest.param(problem([[990]], [17], **UNEVEN | {"price": [0] * 4}), None, id="free nodes"),
         pytest.param(problem([[990], [15_000]], [17, 1], **UNEVEN), None, id="an item that fits nothing"),
         pytest.param(problem([[990]], [0], **UNEVEN), [], id="nothing to pack"),
     ],
 )
-def test_the_boxes_that_are_cheapest_together(given, sizes):
+def test_the_nodes_that_are_cheapest_together(given, sizes):
     def sizes_of(nodes):
         return sorted(given.room[node.offering, 0] for node in nodes)
 
@@ -271,9 +272,9 @@ def test_a_thorough_packing_keeps_every_rule_and_is_often_cheaper():
     for given in map(small_problem, range(30)):
         greedy, thorough = pack(given), pack_thoroughly(given)
         assert_keeps_every_rule(given, thorough, limited=len(given.budget))
-        assert sum(node.items.sum() for node in thorough) == sum(node.items.sum() for node in greedy)
+        assert sum(node.pods.sum() for node in thorough) == sum(node.pods.sum() for node in greedy)
         shares.append(price_of(given, thorough) / price_of(given, greedy))
-    assert max(shares) <= 1.005  # for fewer boxes
+    assert max(shares) <= 1.005  # for fewer nodes
     assert sum(share < 0.99 for share in shares) >= 8
 
 
@@ -302,13 +303,13 @@ def test_a_large_problem_is_left_to_the_greedy_packer(classes, each, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("price_of_large", "count", "boxes"),
+    ("price_of_large", "count", "nodes"),
     [
         pytest.param(4.02, 160, 10, id="a quarter as many for half a percent"),
         pytest.param(4.10, 160, 40, id="not for two and a half percent"),
         pytest.param(4.02, 80, 20, id="not where there are few anyway"),
     ],
 )
-def test_many_boxes_become_fewer_if_that_costs_next_to_nothing(price_of_large, count, nodes):
+def test_many_nodes_become_fewer_if_that_costs_next_to_nothing(price_of_large, count, nodes):
     given = problem([[1, 1]], [count], [[4, 4], [16, 16]], [1, price_of_large])
     assert len(pack_for_the_scheduler(given)) == nodes

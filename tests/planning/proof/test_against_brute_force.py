@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nodesmith.planning.proof import blocking, counting, problem, search
-from tests.support.drains.checks import Unsound, check_proofs, check_side_by_side, check_survey
+from tests.support.drains.checks import Unsound, check_plan, check_proofs, check_side_by_side
 
 ONCE_UNSOUND = (114, 320, 661, 688, 1016, 1198, 1284, 1820, 2380)
 
@@ -33,24 +33,24 @@ def test_two_drains_side_by_side():
     assert run(check_side_by_side, [*range(250), *ONCE_UNSOUND])["pairs proved"] >= 30
 
 
-def test_the_moves_of_a_survey():
-    counts = run(check_survey, [*range(80), *ONCE_UNSOUND])
+def test_the_moves_of_a_plan():
+    counts = run(check_plan, [*range(80), *ONCE_UNSOUND])
     assert min(counts[f"moves {kind}"] for kind in ("in several waves", "with replacements", "side by side")) >= 10
 
 
-def one_pod_fewer(slack, threatened, use, slot, crowd, bound=blocking._more_slots_than_losses):
-    return bound(slack, threatened, use, slot, np.maximum(crowd - 1, 0))
+def one_pod_fewer(slack, threatened, use, slot, arrivals, bound=blocking._more_slots_than_losses):
+    return bound(slack, threatened, use, slot, np.maximum(arrivals - 1, 0))
 
 
 FLAWS = {
     "slots": (blocking, "_more_slots_than_losses", one_pod_fewer),
     "weights": (blocking, "MARGIN", 1 - 1e-9),
-    "ports and hosts": (problem, "_clash", lambda one, other: False),
+    "ports and hosts": (problem, "conflict_on_host", lambda one, other: False),
     "attach limits": (problem, "_attach_slack", lambda driver, volumes: lambda node: 99),
     "host spread": (problem.DrainProblem, "_spread_slack", lambda self, query, allowed: lambda node: 99),
     "zone spread": (counting, "spread_floor", lambda topology, spread: 99),
     "zone anti-affinity": (counting, "repelling", lambda one, other: ()),
-    "affinity": (counting._Case, "_in_company", lambda self, group: True),
+    "affinity": (counting._ClassProof, "_meeting_affinity", lambda self, group: True),
     "fences": (search.OrderSearch, "_leaves_room", lambda self, i, node, landed: True),
 }
 

@@ -9,11 +9,11 @@ import pytest
 from nodesmith.planning.proof.blocking import stays_open
 
 
-def is_open(free, pod, crowd, capacity=None):
-    """`free` has a row for each node, and `crowd` is `{what a pod uses: how many there are}`."""
-    free, use = np.array(free, dtype=float).reshape(-1, len(pod)), np.array(list(crowd), dtype=float)
-    capacity = np.full((len(crowd), len(free)), np.inf) if capacity is None else np.array(capacity, dtype=float)
-    counts = np.array(list(crowd.values()), dtype=float)
+def is_open(free, pod, arrivals, capacity=None):
+    """`free` has a row for each node, and `arrivals` is `{what a pod uses: how many there are}`."""
+    free, use = np.array(free, dtype=float).reshape(-1, len(pod)), np.array(list(arrivals), dtype=float)
+    capacity = np.full((len(arrivals), len(free)), np.inf) if capacity is None else np.array(capacity, dtype=float)
+    counts = np.array(list(arrivals.values()), dtype=float)
     return stays_open(free - pod, use, np.array(pod, dtype=float), counts, capacity)
 
 
@@ -64,8 +64,8 @@ def test_no_placement_blocks_what_is_called_open():
     for _ in range(300):
         pod, *kinds = ((random.randint(1, 4), random.randint(0, 4)) for _ in range(3))
         free = [(pod[0] + random.randint(0, 7), pod[1] + random.randint(0, 7)) for _ in range(random.randint(1, 3))]
-        crowd = {kind: random.randint(1, 2) for kind in kinds}
-        verdicts.append(is_open(free, pod, crowd))
-        pods = [kind for kind, count in crowd.items() for _ in range(count)]
-        assert not (verdicts[-1] and can_be_blocked(free, pod, pods)), (free, pod, crowd)
+        arrivals = {kind: random.randint(1, 2) for kind in kinds}
+        verdicts.append(is_open(free, pod, arrivals))
+        pods = [kind for kind, count in arrivals.items() for _ in range(count)]
+        assert not (verdicts[-1] and can_be_blocked(free, pod, pods)), (free, pod, arrivals)
     assert 75 < sum(verdicts) < 225

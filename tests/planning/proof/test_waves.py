@@ -20,32 +20,32 @@ def node(name, cpu, *pods, zone="za", **labels):
     return [plain_node(name, cpu, labels=labels), [bound(pod, name) for some in pods for pod in some]]
 
 
-def board_of(cluster, reserved=None):
+def problem_of(cluster, reserved=None):
     """The pods of the node `source` are one move's, and those of `other` another's."""
-    trips = {name: vacate(cluster, [cluster.nodes[name]]) for name in ("source", "other") if name in cluster.nodes}
-    pods = {name: [trip.pod for trip in own] for name, own in trips.items()}
-    board = DrainProblem(cluster, pods, lambda party, node: True, reserved)
-    return board, trips["source"], board.totals - board.count("source", pods["source"])
+    evictions = {name: vacate(cluster, [cluster.nodes[name]]) for name in ("source", "other") if name in cluster.nodes}
+    pods = {name: [eviction.pod for eviction in own] for name, own in evictions.items()}
+    problem = DrainProblem(cluster, pods, lambda move_id, node: True, reserved)
+    return problem, evictions["source"], problem.totals - problem.count("source", pods["source"])
 
 
 def waves_of(*manifests, reserved=()):
     """Each wave as its apps, with a `!` before each node that is fenced."""
     cluster = build(manifests)
-    board, trips, rivals = board_of(cluster, {cluster.nodes[name]: "other" for name in reserved})
-    waves = find_waves(CountingProof(board), "source", trips, rivals)
+    problem, evictions, rivals = problem_of(cluster, {cluster.nodes[name]: "other" for name in reserved})
+    waves = find_waves(CountingProof(problem), "source", evictions, rivals)
     return waves and [
         " ".join([*(t.pod.pod.metadata.labels["app"] for t in wave.evictions), *(f"!{n.name}" for n in wave.fences)])
         for wave in waves
     ]
 
 
-def two_three_three(*holes):
+def two_three_three(*free_cpus):
     source = node("source", "8", replicas("two", 1, "2"), replicas("three", 2, "3"))
-    return [source, *(node(f"hole-{n}", hole) for n, hole in enumerate(holes))]
+    return [source, *(node(f"free-{n}", free) for n, free in enumerate(free_cpus))]
 
 
 @pytest.mark.parametrize(
-    ("holes", "waves"),
+    ("free_cpus", "waves"),
     [
         (("2800m", "6800m"), ["three three", "two"]),
         (("8",), ["two three three"]),
@@ -55,18 +55,18 @@ def two_three_three(*holes):
         (("5", "3"), ["three three", "two"]),
     ],
 )
-def test_pods_of_2_3_and_3_cpu(holes, waves):
-    assert waves_of(two_three_three(*holes)) == waves
+def test_pods_of_2_3_and_3_cpu(free_cpus, waves):
+    assert waves_of(two_three_three(*free_cpus)) == waves
 
 
 def test_all_at_once_they_could_be_stranded_so_only_the_large_go_first():
     cluster = build(two_three_three("2800m", "6800m"))
     source = cluster.nodes["source"]
     with tainted(cluster, [source]):
-        assert "bind two-0 to hole-1" in stranding(cluster, Drain([source], [source.workloads]))
-    board, trips, nobody = board_of(cluster)
-    wave = largest_safe_wave(CountingProof(board), "source", trips, nobody, nobody)
-    assert [trip.pod.pod.name for trip in wave.evictions] == ["three-0", "three-1"]
+        assert "bind two-0 to free-1" in stranding(cluster, Drain([source], [source.workloads]))
+    problem, evictions, nobody = problem_of(cluster)
+    wave = largest_safe_wave(CountingProof(problem), "source", evictions, nobody, nobody)
+    assert [eviction.pod.pod.name for eviction in wave.evictions] == ["three-0", "three-1"]
 
 
 def needs_a_fence(**options):
@@ -98,9 +98,9 @@ def test_a_terminating_pod_is_no_company(stopping, waves):
     assert waves_of(source, node("full", "100m", [deleting(db, 600) if stopping else db]), node("roomy", "4")) == waves
 
 
-@pytest.mark.parametrize(("shunned", "waves"), [("cache", ["web"]), ("db", None)])
-def test_a_rival_that_cannot_share_a_node_can_still_close_a_zone(shunned, waves):
-    web = replicas("web", 1, nodeSelector={"team": "web"}, affinity=m.apart_from(shunned, keys.ZONE))
+@pytest.mark.parametrize(("avoided", "waves"), [("cache", ["web"]), ("db", None)])
+def test_a_rival_that_cannot_share_a_node_can_still_close_a_zone(avoided, waves):
+    web = replicas("web", 1, nodeSelector={"team": "web"}, affinity=m.apart_from(avoided, keys.ZONE))
     db = replicas("db", 1, nodeSelector={"team": "db"})
     sources = node("source", "4", web, zone="zb"), node("other", "4", db, zone="zc")
     assert waves_of(sources, node("a", "4", team="web"), node("b", "4", team="db")) == waves
@@ -116,5 +116,5 @@ def test_the_search_is_not_lost_among_orders_that_cannot_matter():
     sizes = [700, 600, 500, 500, 400, 400, 300, 300, 300, 250, 250]
     pods = [replicas(f"app{n}", 1, f"{size}m", affinity=m.apart_from(f"app{n}")) for n, size in enumerate(sizes)]
     cluster = build(node("source", "8", *pods), [node(name, "1500m") for name in "abc"])
-    trips, nodes = vacate(cluster, [cluster.nodes["source"]]), [cluster.nodes[name] for name in "abc"]
-    assert len(OrderSearch(cluster, trips, nodes, set(nodes)).placements()) == len(sizes)
+    evictions, nodes = vacate(cluster, [cluster.nodes["source"]]), [cluster.nodes[name] for name in "abc"]
+    assert len(OrderSearch(cluster, evictions, nodes, set(nodes)).placements()) == len(sizes)

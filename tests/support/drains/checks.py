@@ -29,17 +29,17 @@ class Unsound(AssertionError):
 def check_proofs(seed, counts):
     """Counting, search and fences, with all the sources in one drain."""
     cluster, sources = random_drain(seed)
-    trips = _trips(sources)
-    pods = [trip.pod for trip in trips]
+    evictions = _evictions(sources)
+    pods = [eviction.pod for eviction in evictions]
     with tainted(cluster, sources):
-        with _lifted(cluster, trips):
-            board = DrainProblem(cluster, {"move": pods}, lambda party, node: True)
-            nobody = np.zeros_like(board.totals)
-            counted = waves_by_counting(CountingProof(board), "move", trips, nobody)
-            part = largest_safe_wave(CountingProof(board), "move", trips, nobody, nobody)
-            game = search_for(board, "move", trips, nobody)
-            order = game and game.safe_order()
-            steered = game and not counted and not order and game.route()
+        with _lifted(cluster, evictions):
+            problem = DrainProblem(cluster, {"move": pods}, lambda move_id, node: True)
+            nobody = np.zeros_like(problem.totals)
+            counted = waves_by_counting(CountingProof(problem), "move", evictions, nobody)
+            part = largest_safe_wave(CountingProof(problem), "move", evictions, nobody, nobody)
+            search = search_for(problem, "move", evictions, nobody)
+            order = search and search.safe_order()
+            steered = search and not counted and not order and search.route()
         counts["layouts"] += 1
         if counted:
             counts["proved by counting"] += 1
@@ -47,13 +47,13 @@ def check_proofs(seed, counts):
             _judge(seed, "counting", cluster, Drain(sources, _pods_of(counted)))
         if order:
             counts["proved by search alone"] += not counted
-            _judge(seed, "the search", cluster, Drain(sources, [[trip.pod] for trip in order]))
-        if 0 < len(part.evictions) < len(trips):
+            _judge(seed, "the search", cluster, Drain(sources, [[eviction.pod] for eviction in order]))
+        if 0 < len(part.evictions) < len(evictions):
             counts["partial waves"] += 1
             _judge(seed, "the largest safe wave", cluster, Drain(sources, _pods_of([part]), finishes=False))
         if steered:
             counts["fenced"] += 1
-            _follow_fences(seed, cluster, trips)
+            _follow_fences(seed, cluster, evictions)
         if (order and not counted) or len(counted or ()) > 1:
             counts["proved, and unsafe all at once"] += bool(stranding(cluster, Drain(sources, [pods])))
         if not counted and not order:
@@ -76,14 +76,14 @@ def check_side_by_side(seed, counts):
             _judge(seed, "a pair", cluster, *(replace(d, waves=own) for d, own in zip(drains, waves, strict=True)))
 
 
-def check_survey(seed, counts):
+def check_plan(seed, counts):
     """The moves that the planner would start, with their replacements."""
     cluster, sources = random_drain(seed)
     with _routes_noted() as routes:
         drains = _already_running(cluster, sources[0]) if len(sources) > 1 and seed % 3 else []
         running = [Move(UNDERUTILIZED, (sources[0],), id="running")] * len(drains)
         drains += [_drain_of(move) for move in plan_disruption(cluster, Policy(), running).moves if move.waves]
-    counts["surveys"] += 1
+    counts["plans"] += 1
     with tainted(cluster, [source for drain in drains for source in drain.sources]):
         if len(drains) > 1:  # a later move may change an earlier one's waves, which are proved again before they go
             for drain, waves in zip(drains[:-1], _prove_together(cluster, drains, waves_by_counting), strict=False):
@@ -93,7 +93,7 @@ def check_survey(seed, counts):
         counts["moves in several waves"] += sum(len(drain.waves) > 1 for drain in drains)
         counts["moves with replacements"] += sum(bool(drain.replacements) for drain in drains)
         counts["moves side by side"] += len(drains) * (len(drains) > 1)
-        _judge(seed, "the survey", cluster, *drains)
+        _judge(seed, "the plan", cluster, *drains)
 
 
 def _judge(seed, what, cluster, *drains):
@@ -101,15 +101,15 @@ def _judge(seed, what, cluster, *drains):
         raise Unsound(f"seed {seed}, {what}: {'; '.join(story)}")
 
 
-def _follow_fences(seed, cluster, trips):
+def _follow_fences(seed, cluster, evictions):
     """Wherever the fences let the pod go, there must be a route from there. It is found afresh for each pod."""
-    with _lifted(cluster, trips):
-        route = _game(cluster, trips).route()
+    with _lifted(cluster, evictions):
+        route = _search(cluster, evictions).route()
     if not route:
-        raise Unsound(f"seed {seed}, the fences: they led to a dead end with {len(trips)} pods left")
-    (pod, source), fences = route[0]
+        raise Unsound(f"seed {seed}, the fences: they led to a dead end with {len(evictions)} pods left")
+    [(pod, source)], fences = route[0]
     fences = () if tolerated(FENCE_TAINT, pod.cls.needs.tolerations) else fences
-    rest = [trip for trip in trips if trip.pod is not pod]
+    rest = [eviction for eviction in evictions if eviction.pod is not pod]
     with _lifted(cluster, [Eviction(pod, source)]):
         legal = [n for n in cluster.nodes.values() if not n.shape.leaving and not refusal(cluster, pod, n)]
         if not set(legal) - set(fences):
@@ -123,15 +123,17 @@ def _follow_fences(seed, cluster, trips):
 
 
 def _prove_together(cluster, drains, prove):
-    parties = {str(d): _trips(drain.sources) for d, drain in enumerate(drains)}
+    moves = {str(d): _evictions(drain.sources) for d, drain in enumerate(drains)}
     reserved = {node: str(d) for d, drain in enumerate(drains) for node in drain.replacements}
-    with _lifted(cluster, [trip for trips in parties.values() for trip in trips]):
+    with _lifted(cluster, [eviction for evictions in moves.values() for eviction in evictions]):
         for node in reserved:
             cluster.add_node(node)
-        pods = {party: [trip.pod for trip in trips] for party, trips in parties.items()}
-        board = DrainProblem(cluster, pods, lambda party, node: reserved.get(node, party) == party, reserved)
-        rivals = {party: board.totals - board.count(party, pods[party]) for party in parties}
-        return [_pods_of(prove(CountingProof(board), party, parties[party], rivals[party]) or ()) for party in parties]
+        pods = {move_id: [eviction.pod for eviction in evictions] for move_id, evictions in moves.items()}
+        problem = DrainProblem(cluster, pods, lambda move_id, node: reserved.get(node, move_id) == move_id, reserved)
+        rivals = {move_id: problem.totals - problem.count(move_id, pods[move_id]) for move_id in moves}
+        return [
+            _pods_of(prove(CountingProof(problem), move_id, moves[move_id], rivals[move_id]) or ()) for move_id in moves
+        ]
 
 
 def _already_running(cluster, source):
@@ -156,31 +158,31 @@ def _routes_noted():
     """Yields a list that gathers the waves of every route. Those are likely, and not claimed as proved."""
     routes, route = [], OrderSearch.route
 
-    def noting(game):
-        if legs := route(game):
-            routes.append([[leg.eviction.pod] for leg in legs])
-        return legs
+    def noting(search):
+        if waves := route(search):
+            routes.append(_pods_of(waves))
+        return waves
 
     with mock.patch.object(OrderSearch, "route", noting):
         yield routes
 
 
 @contextmanager
-def _lifted(cluster, trips):
+def _lifted(cluster, evictions):
     with cluster.trial():
-        for pod, source in trips:
+        for pod, source in evictions:
             cluster.lift(pod, source)
         yield
 
 
-def _game(cluster, trips):
+def _search(cluster, evictions):
     nodes = [node for node in cluster.nodes.values() if not node.shape.leaving]
-    return OrderSearch(cluster, trips, nodes, set(nodes))
+    return OrderSearch(cluster, evictions, nodes, set(nodes))
 
 
-def _trips(sources):
+def _evictions(sources):
     return [Eviction(pod, source) for source in sources for pod in source.workloads]
 
 
 def _pods_of(waves):
-    return [[trip.pod for trip in wave.evictions] for wave in waves]
+    return [[eviction.pod for eviction in wave.evictions] for wave in waves]

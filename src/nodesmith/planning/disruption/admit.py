@@ -19,8 +19,9 @@ from nodesmith.planning.disruption.rivals import taken_by_pending_pods
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.proof.counting import CountingProof
+from nodesmith.planning.proof.search import Wave
 from nodesmith.planning.proof.steering import FencedWavePlanner, Places
-from nodesmith.planning.proof.waves import Wave, find_waves, waves_by_counting
+from nodesmith.planning.proof.waves import find_waves, waves_by_counting
 from nodesmith.planning.rules.drain import is_critical
 from nodesmith.planning.state import NO_MOVE, PlanningState
 

@@ -29,9 +29,9 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import launchable_pools
 from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.problem import DrainProblem
-from nodesmith.planning.proof.search import Eviction, OrderSearch, eviction_order
+from nodesmith.planning.proof.search import Eviction, OrderSearch, Wave, eviction_order
 from nodesmith.planning.proof.steering import FencedWavePlanner
-from nodesmith.planning.proof.waves import Wave, find_waves, largest_safe_wave
+from nodesmith.planning.proof.waves import find_waves, largest_safe_wave
 from nodesmith.planning.state import NO_MOVE, PlanningState, planning_state
 
 MOST_LEFT_OVER = 0.1

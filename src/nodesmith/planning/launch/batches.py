@@ -4,7 +4,7 @@ Rules about zones and other wide domains are settled here, pod by pod, so that p
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nodesmith.cluster.model import Cluster
@@ -19,7 +19,10 @@ from nodesmith.scheduling.rules import ReachableDomains, copies_with_room, inter
 
 
 class SpreadBlockedCapacity:
-    """Without them, one full zone would have nodes bought in every zone."""
+    """Free room on existing nodes that a spread or affinity closes to some pods until others are placed.
+
+    It is counted while pods are assigned to domains, or one full zone would have nodes bought in every zone.
+    """
 
     def __init__(self, cluster: Cluster, nodes: Sequence[NodeState], groups: Sequence[PendingGroup]) -> None:
         self._cluster = cluster
@@ -28,13 +31,13 @@ class SpreadBlockedCapacity:
         groups = [group for group in groups if group.minds_domains]
         free_capacity = FreeCapacityIndex(nodes if groups else (), (r for group in groups for r in group.cls.requests))
         for group in groups:
-            wide = [query.key for query in group.constraints.queries() if not query.per_host]
+            wide = group.constraints.wide_keys()
             domains = self._by_domain[group] = defaultdict(deque)
             for node in free_capacity.suiting(group.cls, group.constraints):
                 domains[tuple(map(node.shape.labels.get, wide))].append(node)
 
     def take_one(self, group: PendingGroup, reach: ReachableDomains | None) -> bool:
-        """Call it within a trial. Counts one of the pods in a hole, if the rules allow it now."""
+        """Places one of the group's pods in this room, if the rules allow it now. Call it within a trial."""
         cluster, cls, constraints = self._cluster, group.cls, group.constraints
         for nodes in filter(None, self._by_domain.get(group, {}).values()):
             if neighbour_refusal(cluster.topology, cls, constraints, nodes[0].shape.labels, reach, per_host=False):
@@ -57,98 +60,87 @@ class SpreadBlockedCapacity:
 
 
 Followers = dict[PodQuery, list[set[str]]]
-"""For each backlog that wants the company of these pods, the domains in which it could get a node."""
+"""For each group that has an affinity to these pods, the domains in which it could get a node."""
 
 
 @dataclass(eq=False)
 class DomainBatch:
-    """Pods of one backlog that may go to any of these sites, whose pools all have the same weight."""
+    """Pods of one pending group that may go to any of these offering groups, whose pools have the same weight."""
 
     group: PendingGroup
     offering_groups: list[OfferingGroup]
     count: int = 0
 
+    @property
+    def best(self) -> OfferingGroup:
+        """The cheapest of its offering groups, which has the same domains and weight as the rest."""
+        return self.offering_groups[0]
+
 
 def assign_domains(
-    options: LaunchOptions, groups: Sequence[PendingGroup], holes: SpreadBlockedCapacity | None = None
+    options: LaunchOptions, groups: Sequence[PendingGroup], blocked: SpreadBlockedCapacity
 ) -> list[DomainBatch]:
-    """Pods that `holes` can take are in no lot."""
-    holes = holes or SpreadBlockedCapacity(options.cluster, (), ())
+    """Divides each group's pods among the domains. Those that the `blocked` capacity can take are in no batch."""
     asked = {query for group in groups for query in group.constraints.queries() if not query.per_host}
-    lots: list[DomainBatch] = []
+    batches: list[DomainBatch] = []
     choices: dict[PendingGroup, list[DomainBatch]] = {}
     for group in groups:
-        if domain_keys := _keys_at_stake(group, asked):
-            choices[group] = list(_lots_by_domain(options, group, domain_keys))
-            lots += choices[group]
-        else:
-            lots += (
-                DomainBatch(group, lot.offering_groups, len(group.pods)) for lot in _lots_by_domain(options, group, ())
-            )
+        domain_keys = _relevant_keys(group, asked)
+        batches += (own := _batches_by_domain(options, group, domain_keys))
+        if domain_keys:
+            choices[group] = own
+        elif own:
+            own[0].count = len(group.pods)
     with options.cluster.trial():
-        probes = {
-            offerings: offerings.stand_in()
-            for offerings in dict.fromkeys(lot.offering_groups[0] for c in choices.values() for lot in c)
-        }
+        probes = {best: best.stand_in() for best in dict.fromkeys(b.best for own in choices.values() for b in own)}
         for probe in probes.values():
             options.cluster.add_probe(probe)
-        # One class may be waiting for the company of another that comes later.
+        # One class may have an affinity to another that comes later.
         followers = _followers(choices)
-        while sum(_deal_out(options, group, own, probes, followers, holes) for group, own in choices.items()):
+        while sum(_assign_pods(options, group, own, probes, followers, blocked) for group, own in choices.items()):
             pass
-    return [lot for lot in lots if lot.count]
+    return [batch for batch in batches if batch.count]
 
 
-def _keys_at_stake(group: PendingGroup, asked: set[PodQuery]) -> list[str]:
+def _relevant_keys(group: PendingGroup, asked: set[PodQuery]) -> list[str]:
     own = (query for query in group.constraints.queries() if not query.per_host)
     watching = (q for q, tally in group.cls.counted_by.items() if q in asked or (tally.repellers and not q.per_host))
     return list(dict.fromkeys(query.key for query in (*own, *watching)))
 
 
-def _lots_by_domain(options: LaunchOptions, group: PendingGroup, domain_keys: Sequence[str]) -> Iterator[DomainBatch]:
-    """An empty lot for each domain in which a node can be had, by weight and then by price."""
-    offers: list[tuple[int, bool, float, int, OfferingGroup]] = []
+def _batches_by_domain(options: LaunchOptions, group: PendingGroup, domain_keys: Sequence[str]) -> list[DomainBatch]:
+    """An empty batch for each domain in which a node can be had, by weight and then by price."""
+    ranks: dict[OfferingGroup, tuple[int, bool, float]] = {}
     for offerings in options.advisable(group):
-        rows = options.launchable(offerings, group.cls, group.volumes)
-        if rows.any():
-            offers.append(
-                (-offerings.weight, offerings.last_resort, offerings.price[rows.argmax()], len(offers), offerings)
-            )
-    lots: dict[tuple[str | None, ...], DomainBatch] = {}
-    for *_, offerings in sorted(offers):
-        lot = lots.setdefault(tuple(offerings.labels.get(key) for key in domain_keys), DomainBatch(group, []))
-        if not lot.offering_groups or (lot.offering_groups[0].weight, lot.offering_groups[0].last_resort) == (
-            offerings.weight,
-            offerings.last_resort,
-        ):
-            lot.offering_groups.append(offerings)
-    return iter(lots.values())
+        if (rows := options.launchable(offerings, group.cls, group.volumes)).any():
+            ranks[offerings] = -offerings.weight, offerings.last_resort, offerings.price[rows.argmax()]
+    batches: dict[tuple[str | None, ...], DomainBatch] = {}
+    for offerings in sorted(ranks, key=ranks.__getitem__):
+        batch = batches.setdefault(tuple(map(offerings.labels.get, domain_keys)), DomainBatch(group, []))
+        if not batch.offering_groups or ranks[batch.best][:2] == ranks[offerings][:2]:
+            batch.offering_groups.append(offerings)
+    return list(batches.values())
 
 
 def _followers(choices: dict[PendingGroup, list[DomainBatch]]) -> Followers:
     followers: Followers = {}
-    for group, lots in choices.items():
+    for group, batches in choices.items():
         for query in (query for terms in group.constraints.affinity for query in terms if not query.per_host):
-            domains = {
-                offerings.labels[query.key]
-                for lot in lots
-                for offerings in lot.offering_groups[:1]
-                if query.key in offerings.labels
-            }
+            domains = {batch.best.labels[query.key] for batch in batches if query.key in batch.best.labels}
             followers.setdefault(query, []).append(domains)
     return followers
 
 
-def _deal_out(
+def _assign_pods(
     options: LaunchOptions,
     group: PendingGroup,
-    lots: list[DomainBatch],
+    batches: list[DomainBatch],
     probes: dict[OfferingGroup, NodeState],
     followers: Followers,
-    holes: SpreadBlockedCapacity,
+    blocked: SpreadBlockedCapacity,
 ) -> int:
-    """Returns how many more pods were dealt."""
-    left = before = len(group.pods) - sum(lot.count for lot in lots) - holes.taken(group)
+    """Adds the group's pods to its batches for as long as the rules allow, and returns how many it added."""
+    left = before = len(group.pods) - sum(batch.count for batch in batches) - blocked.taken(group)
     if not left:
         return 0
     cls, constraints, topology, reach = group.cls, group.constraints, options.cluster.topology, options.reach(group)
@@ -159,24 +151,24 @@ def _deal_out(
         (q.key, tally.counts, domains) for q, tally in cls.counted_by.items() for domains in followers.get(q, ())
     ]
 
-    def crowd(lot: DomainBatch) -> tuple[int, int, bool, int]:
-        offerings = lot.offering_groups[0]
+    def preference(batch: DomainBatch) -> tuple[int, int, bool, int]:
+        offerings = batch.best
         joined = sum([offerings.labels.get(key) in domains for key, _, domains in awaited])
         counted = sum([counts.get(offerings.labels.get(key, ""), 0) for key, counts in spreads])
         return -joined, -offerings.weight, offerings.last_resort, counted
 
     while left:
-        if holes.take_one(group, reach):
+        if blocked.take_one(group, reach):
             left -= 1
             continue
         # Pods that others wait for go first to where those others can follow.
         awaited = [(key, counts, domains) for key, counts, domains in awaited if domains and domains.isdisjoint(counts)]
-        for lot in sorted(lots, key=crowd):
-            probe = probes[lot.offering_groups[0]]
+        for batch in sorted(batches, key=preference):
+            probe = probes[batch.best]
             if not neighbour_refusal(topology, cls, constraints, probe.shape.labels, reach, per_host=False):
                 count = 1 if one_by_one or awaited else left
                 options.cluster.place(cls, probe, count)
-                lot.count += count
+                batch.count += count
                 left -= count
                 break
         else:

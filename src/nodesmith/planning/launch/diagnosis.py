@@ -1,4 +1,4 @@
-"""Why a pool cannot give a backlog a node, read from the same verdicts and masks that the buyer went by."""
+"""Why a pool cannot launch a node for a pending group, read from the verdicts that the launch planner went by."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,9 @@ def pool_refusals(options: LaunchOptions, pool: NodePool, group: PendingGroup) -
         found = [Reason(NO_TYPES, "no instance type meets its requirements")]
     else:
         found = [why for why in judged.values() if why]
-        found += _past_the_rules(options, group, [offerings for offerings, why in judged.items() if why is None])
+        found += _size_and_capacity_refusals(
+            options, group, [offerings for offerings, why in judged.items() if why is None]
+        )
         # That a pod does not select the other offerings goes without saying, unless it selects none.
         found = [why for why in found if why.code != "NodeAffinity"] or found
     first_of_each = {why.code: why for why in reversed(found)}
@@ -36,16 +38,16 @@ def pool_refusals(options: LaunchOptions, pool: NodePool, group: PendingGroup) -
     ]
 
 
-def _past_the_rules(
-    options: LaunchOptions, group: PendingGroup, offering_groups: list[OfferingGroup]
+def _size_and_capacity_refusals(
+    options: LaunchOptions, group: PendingGroup, suitable: list[OfferingGroup]
 ) -> Iterator[Reason]:
     cls, volumes = group.cls, group.volumes
-    large_enough = [offerings for offerings in offering_groups if offerings.holding(options.need(cls, volumes)).any()]
-    if offering_groups and not large_enough:
-        yield _too_small(options, group, offering_groups)
+    large_enough = [offerings for offerings in suitable if offerings.holding(options.need(cls, volumes)).any()]
+    if suitable and not large_enough:
+        yield _too_small(options, group, suitable)
     for offerings in large_enough:
         rows = options.launchable(offerings, cls, volumes)
-        if why := _neighbours(options, group, offerings):
+        if why := _inter_pod_refusal(options, group, offerings):
             yield why
         elif not options.holding(offerings, cls, volumes).any():
             yield Reason("InsufficientCapacity", "every offering that would do is out of capacity for now")
@@ -55,7 +57,7 @@ def _past_the_rules(
             yield _too_few_types(options, group, offerings)
 
 
-def _neighbours(options: LaunchOptions, group: PendingGroup, offerings: OfferingGroup) -> Reason | None:
+def _inter_pod_refusal(options: LaunchOptions, group: PendingGroup, offerings: OfferingGroup) -> Reason | None:
     with options.cluster.trial():
         node = offerings.stand_in()
         options.cluster.add_node(node)
@@ -64,31 +66,28 @@ def _neighbours(options: LaunchOptions, group: PendingGroup, offerings: Offering
 
 
 def _too_few_types(options: LaunchOptions, group: PendingGroup, offerings: OfferingGroup) -> Reason:
-    offering_groups = options.alternatives(offerings, {group.cls: group.constraints})
+    suitable = options.alternatives(offerings, {group.cls: group.constraints})
     need = options.need(group.cls, group.volumes)
-    for key, count in options.shortfall(offering_groups, need, refund=np.inf).items():
+    for key, count in options.shortfall(suitable, need, refund=np.inf).items():
         least = offerings.template.min_values[key]
         return Reason("MinValues", f"minValues asks for {least} values of {key}, and the types that fit have {count}")
-    for other in offering_groups if options.shortfall(offering_groups, need) else ():
+    for other in suitable if options.shortfall(suitable, need) else ():
         rows = options.holding(other, group.cls, group.volumes)
         if (rows & ~options.limits.affordable(other)).any():
             return over_limit(options, other, rows)
     return Reason("MinValues", "beside the other launches, a claim could not keep enough types for minValues")
 
 
-def _too_small(options: LaunchOptions, group: PendingGroup, offering_groups: list[OfferingGroup]) -> Reason:
-    if any(offerings.holding(options.need(group.cls)).any() for offerings in offering_groups):
+def _too_small(options: LaunchOptions, group: PendingGroup, suitable: list[OfferingGroup]) -> Reason:
+    if any(offerings.holding(options.need(group.cls)).any() for offerings in suitable):
         volumes = ", ".join(f"{count} volumes of {driver}" for driver, count in group.volumes)
         return Reason("VolumeAttachLimit", f"the pod has {volumes}, and no type with room for it attaches so many")
-    most = np.concatenate([offerings.room for offerings in offering_groups]).max(axis=0)
+    most = np.concatenate([offerings.room for offerings in suitable]).max(axis=0)
     requests = group.cls.requests
-    beside = " beside its DaemonSet pods" if any(offerings.daemons for offerings in offering_groups) else ""
+    beside = " beside its DaemonSet pods" if any(offerings.daemons for offerings in suitable) else ""
     for resource, largest in zip(options.resources, most, strict=True):
         if requests.get(resource, 0) > largest:
-            wanted, room = (
-                format_quantity(requests[resource], resource),
-                format_quantity(max(int(largest), 0), resource),
-            )
+            wanted, room = (format_quantity(amount, resource) for amount in (requests[resource], max(int(largest), 0)))
             message = f"the pod requests {wanted} {resource}, and no type that it may use has more than {room}{beside}"
             return Reason("InsufficientResources", message)
     wanted = ", ".join(f"{format_quantity(amount, resource)} {resource}" for resource, amount in requests.items())
@@ -96,7 +95,7 @@ def _too_small(options: LaunchOptions, group: PendingGroup, offering_groups: lis
 
 
 def over_limit(options: LaunchOptions, offerings: OfferingGroup, rows: Mask) -> Reason:
-    """The limit that rules out the most of these rows of the site."""
+    """Names the limit that rules out the most of these rows of the offering group."""
     limits = options.limits
     over = limits.draw(offerings)[rows] > limits.left
     if (account := int(over.sum(axis=0).argmax())) >= len(limits.accounts):

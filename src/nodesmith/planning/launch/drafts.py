@@ -1,4 +1,4 @@
-"""Nodes that a plan is thinking of buying. One may still grow or shrink within its site."""
+"""Drafts: the new nodes of a plan that is still being made."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -8,22 +8,24 @@ from functools import cached_property
 import numpy as np
 
 from nodesmith.cluster.needs import Constraints
-from nodesmith.cluster.offerings import Floats, Mask
+from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass
 from nodesmith.planning.launch.offering_groups import OfferingGroup, zone_loads
-from nodesmith.planning.launch.options import LaunchOptions, wide_keys
+from nodesmith.planning.launch.options import LaunchOptions
 
 
 @dataclass(eq=False)
 class NodeDraft:
+    """A node that the plan may launch. It can still grow or shrink within its offering group."""
+
     offerings: OfferingGroup
     position: int
-    """The row of the site that it would be."""
+    """Which of the `offerings` it would be."""
     node: NodeState
-    promises: dict[PodClass, Constraints] = field(default_factory=dict)
+    asked_for: dict[PodClass, Constraints] = field(default_factory=dict)
     """What each class asked for when it got its first place here. A fallback type must keep all of it."""
     reserved: Floats | float = 0
-    """Of the limits, for the types that minValues makes it keep."""
+    """What it sets aside of the limits, for the types that minValues makes it keep."""
     least_load: Floats | None = None
     """It keeps room for this much, whichever pods it has."""
 
@@ -39,20 +41,15 @@ class NodeDraft:
         load = np.array(requested + volumes, dtype=np.float64)
         return load if self.least_load is None else np.maximum(load, self.least_load)
 
-    @property
-    def pinned_keys(self) -> list[str]:
-        return list(
-            dict.fromkeys(key for cls, constraints in self.promises.items() for key in wide_keys(cls, [constraints]))
-        )
-
     def note(self, asked: Mapping[PodClass, Constraints]) -> None:
+        """Records what the classes on this node asked for, unless that is already known."""
         for cls in self.node.classes:
             if cls in asked:
-                self.promises.setdefault(cls, asked[cls])
+                self.asked_for.setdefault(cls, asked[cls])
 
 
 class NodeDrafts:
-    """Keeps the model and the pools' limits in step with the drafts."""
+    """The drafts of one plan, with which it keeps the model and the pools' limits in step."""
 
     def __init__(self, options: LaunchOptions) -> None:
         self._options = options
@@ -64,15 +61,13 @@ class NodeDrafts:
 
     @cached_property
     def zone_loads(self) -> defaultdict[str, Counter[str]]:
-        """Each draft is added as it becomes a launch."""
+        """The CPU of each pool in each zone. Each draft is added as it becomes a launch."""
         return zone_loads(self._options.cluster)
 
     def open(self, offerings: OfferingGroup, position: int) -> NodeDraft:
         self._opened += 1
-        cluster, node = (
-            self._options.cluster,
-            offerings.stand_in(f"(new node {len(self._options.cluster.nodes)}.{self._opened})"),
-        )
+        cluster = self._options.cluster
+        node = offerings.stand_in(f"(new node {len(cluster.nodes)}.{self._opened})")
         draft = self._drafts[node] = NodeDraft(offerings, position, node)
         node.shape = self._shape(draft)
         cluster.add_node(node)
@@ -92,13 +87,13 @@ class NodeDrafts:
         draft.node.shape = self._shape(draft)
 
     def shrink(self, draft: NodeDraft) -> None:
-        """To the cheapest row that holds its load."""
-        self.resize(draft, int(self.could_become(draft, draft.offerings, draft.load).argmax()))
+        """Resizes the draft to the cheapest offering that holds its load."""
+        self.resize(draft, int(self._options.fitting(draft.offerings, draft.load, self.draw(draft)).argmax()))
 
     def saved(self) -> Callable[[], None]:
         """Returns what takes the drafts and the limits back to how they are now. A trial does that for the model."""
         left = self._options.limits.left.copy()
-        copies = [(replace(draft, promises=dict(draft.promises)), draft.node.shape) for draft in self]
+        copies = [(replace(draft, asked_for=dict(draft.asked_for)), draft.node.shape) for draft in self]
 
         def restore() -> None:
             self._options.limits.left, self._drafts = left, {draft.node: draft for draft, _ in copies}
@@ -113,15 +108,8 @@ class NodeDrafts:
     def reserve_for_min_values(self, draft: NodeDraft) -> None:
         options, before = self._options, self.draw(draft)
         if draft.offerings.template.min_values and options.limits.apply_to(draft.offerings):
-            draft.reserved = options.reserve(options.alternatives(draft.offerings, draft.promises), draft.load, before)
+            draft.reserved = options.reserve(options.alternatives(draft.offerings, draft.asked_for), draft.load, before)
             options.limits.left -= self.draw(draft) - before
-
-    def could_become(self, draft: NodeDraft, offerings: OfferingGroup, load: Floats) -> Mask:
-        """The site's rows that would hold this load and can be had in the draft's stead."""
-        rows, limits = offerings.holding(load) & offerings.available, self._options.limits
-        if limits.left.size:
-            rows &= limits.affordable(offerings, self.draw(draft))
-        return rows
 
     def _shape(self, draft: NodeDraft) -> NodeShape:
         offerings = draft.offerings

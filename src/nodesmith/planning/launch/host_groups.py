@@ -14,55 +14,53 @@ from nodesmith.planning.launch.drafts import NodeDraft, NodeDrafts
 from nodesmith.planning.launch.offering_groups import ALWAYS_MEASURED, OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.packing.choice import crowding_penalty
-from nodesmith.planning.packing.problem import undominated
 from nodesmith.planning.placement.host_groups import Members, find_host_groups, may_start_anywhere, requests_of
 from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.planning.placement.placer import NodeQuota, Placer, RulesFor
 
 Fleet = Sequence[tuple[OfferingGroup, int]]
-"""New nodes, each as a position in its site's rows."""
+"""New nodes, each as a position in its offering group."""
 
 SCORE_NOISE = 0.02  # two scores are each rounded to a whole percent, and the scheduler breaks ties at random
-REPEATS = 10
+REPEATS = 10  # replays, each with other noise
 
 
 class SchedulerReplay:
+    """A replay of how kube-scheduler would place pods that must share a host, and others, on some new nodes."""
+
     def __init__(self, options: LaunchOptions, host_groups: Sequence[Members], others: Members) -> None:
-        """Make it while the pods are still in their backlogs."""
+        """Queues the pods as the scheduler would. They must not have been placed yet."""
         turns: list[tuple[tuple[object, ...], PendingGroup, int | None]] = []
         for number, members in enumerate(host_groups):
             # Followers that come before their anchor are refused, and go to the back of the queue.
             leader = next(iter(members))
-            first = () if may_start_anywhere(leader) else min(_turn(state.pod) for state in leader.pods)
+            first = () if may_start_anywhere(leader) else min(_queue_order(state.pod) for state in leader.pods)
             for pending, count in members.items():
-                own = sorted(_turn(state.pod) for state in pending.pods)[:count]
+                own = sorted(_queue_order(state.pod) for state in pending.pods)[:count]
                 turns += (((turn < first, *turn), pending, number) for turn in own)
         for pending, count in others.items():
-            turns += (((False, *_turn(state.pod)), pending, None) for state in list(pending.pods)[-count:])
-        self.queue = [(pending, group) for _, pending, group in sorted(turns, key=lambda turn: turn[0])]
+            turns += (((False, *_queue_order(state.pod)), pending, None) for state in list(pending.pods)[-count:])
+        self.queue = [(pending, number) for _, pending, number in sorted(turns, key=lambda turn: turn[0])]
         groups = dict.fromkeys(pending for pending, _ in self.queue)
-        self._needs = {b: options.need(b.cls, b.own_volumes()) for b in groups}
-        self._suitable = {b: set(options.suitable(b.cls, b.cls.needs.required)) for b in groups}
+        self._needs = {g: options.need(g.cls, g.own_volumes()) for g in groups}
+        self._suitable = {g: set(options.suitable(g.cls, g.cls.needs.required)) for g in groups}
 
     def outcome(self, fleet: Fleet, *, backwards: bool = False) -> list[Members] | None:
-        """Each node's pods, or None if a group may be cut short."""
+        """Each node's pods, or None if some pod may find no room on the host that it must share."""
         queue = self.queue[::-1] if backwards else self.queue
         for seed in range(REPEATS if fleet[1:] else 1):
-            if (hosts := self._play(fleet, queue, seed)) is None:
+            if (hosts := self._replay_once(fleet, queue, seed)) is None:
                 return None
-        return (
-            [{b: int(counts[i]) for b, counts in hosts.items() if counts[i]} for i in range(len(fleet))]
-            if hosts
-            else None
-        )
+        if not hosts:
+            return None
+        return [{g: int(counts[i]) for g, counts in hosts.items() if counts[i]} for i in range(len(fleet))]
 
-    def _play(
+    def _replay_once(
         self, fleet: Fleet, queue: Sequence[tuple[PendingGroup, int | None]], seed: int
     ) -> Mapping[PendingGroup, Ints] | None:
         free = np.array([offerings.room[position] for offerings, position in fleet]).T.copy()
-        size = np.maximum(
-            free[:2] + [[offerings.overhead.get(r, 0) for offerings, _ in fleet] for r in (CPU, MEMORY)], 1
-        )
+        overheads = [[offerings.overhead.get(r, 0) for offerings, _ in fleet] for r in (CPU, MEMORY)]
+        size = np.maximum(free[:2] + overheads, 1)
         noise, host_weight = np.random.default_rng(seed), math.log(len(fleet) + 2)
         counts = {group: np.zeros(len(fleet), dtype=np.int64) for group in self._needs}
         allowed: dict[PendingGroup, Ints] = {}
@@ -90,25 +88,28 @@ class SchedulerReplay:
         return counts
 
 
-def _turn(pod: Pod) -> tuple[object, ...]:
-    """Timestamps are whole seconds. The last write to a waiting pod is as a rule the scheduler's refusal."""
+def _queue_order(pod: Pod) -> tuple[object, ...]:
+    """A pod's place in the scheduler's queue.
+
+    Timestamps are whole seconds, so this goes by the last write, which as a rule is the scheduler's refusal.
+    """
     version = pod.metadata.resource_version
     return -pod.spec.priority, len(version), version, pod.age_order
 
 
-DEAREST = 3.0
-"""Times the price of the cheapest nodes of one type that have enough room in all."""
-WORTH_A_SECOND_ORDER = 1.25
-MOST_STEPS = 30_000
-"""Pods times offers, in one search."""
+MOST_PRICE_RATIO = 3.0  # to the cheapest nodes of one type that have enough room in all
+MOST_MARKUP_FOR_BOTH_ORDERS = 1.25  # for nodes that stay safe if the pods arrive in the opposite order
+MOST_STEPS = 30_000  # pods times offers, to bound the time of one search
 
 
 class _Offer(NamedTuple):
+    """A set of new nodes of one offering group, and its price."""
+
     price: float
     nodes: int
     offerings: OfferingGroup
     rows: dict[int, int]
-    """How many nodes of each of the site's positions."""
+    """How many nodes of each position in `offerings`."""
 
     @property
     def fleet(self) -> Fleet:
@@ -116,99 +117,93 @@ class _Offer(NamedTuple):
 
 
 class HostGroupPlanner:
+    """Chooses new nodes for the pods that must share a host, by required pod affinity."""
+
     def __init__(
         self, placer: Placer, options: LaunchOptions, drafts: NodeDrafts, rules_for: RulesFor, strict_min_values: bool
     ) -> None:
         self._placer, self._options, self._drafts = placer, options, drafts
         self._rules_for, self._strict = rules_for, strict_min_values
 
-    def groups(self, groups: Sequence[PendingGroup]) -> list[Members]:
-        """Those that one new node could hold."""
-        wholes = (number.whole() for number in find_host_groups(self._options.cluster, groups))
+    def find(self, groups: Sequence[PendingGroup]) -> list[Members]:
+        """The host groups among these pods that one new node could hold."""
+        wholes = (host_group.whole() for host_group in find_host_groups(self._options.cluster, groups))
         return [members for members in wholes if self._offerings_for(members)]
 
     def place(self, host_groups: Sequence[Members], others: Members) -> None:
-        """The groups' nodes are bought for those of the `others` too that may as well run there."""
+        """Drafts nodes for the host groups, and for those of the `others` that may as well run there."""
         alike: dict[tuple[tuple[OfferingGroup, ...], frozenset[str]], list[Members]] = defaultdict(list)
         for members in host_groups:
             alike[self._best_offerings(members), _devices(members)].append(members)
         others = dict(others)
         for (offering_groups, devices), own in alike.items():
-            guests = {
+            joining = {
                 group: others.pop(group)
                 for group in list(others)
                 if _devices({group: 1}) == devices and {*offering_groups} <= {*self._best_offerings({group: 1})}
             }
-            self.place_each(self._place_as_rehearsed(own, guests, offering_groups))
+            self.place_each(self._place_as_replayed(own, joining, offering_groups))
 
     def place_each(self, host_groups: Sequence[Members]) -> None:
-        """On a node that is already planned, or else on the cheapest that holds it."""
+        """Places each host group on an existing draft, or else on the cheapest new node that holds it."""
         for members in host_groups:
-            if not any(self._seat(members, draft) for draft in self._drafts if not draft.offerings.template.min_values):
+            if not any(
+                self._place_on(members, draft) for draft in self._drafts if not draft.offerings.template.min_values
+            ):
                 self._place_alone(members)
 
-    def _place_as_rehearsed(
+    def _place_as_replayed(
         self, host_groups: list[Members], others: Members, offering_groups: Sequence[OfferingGroup]
     ) -> list[Members]:
-        """Returns the groups that are left."""
-        rehearsal = SchedulerReplay(self._options, host_groups, others)
-        if (offer := self._choose(rehearsal, self._offers(host_groups, others, offering_groups))) is None:
+        """Drafts the nodes that the replay favours, and returns the host groups that are left."""
+        replay = SchedulerReplay(self._options, host_groups, others)
+        if (offer := self._choose(replay, self._offers(host_groups, others, offering_groups))) is None:
             return host_groups
         drafts = [self._drafts.open(*node) for node in offer.fleet]
-        outcome = list(zip(drafts, rehearsal.outcome(offer.fleet) or (), strict=False))
+        outcome = list(zip(drafts, replay.outcome(offer.fleet) or (), strict=False))
         left = []
         for members in sorted(host_groups, key=lambda members: (-self._load(members)).tolist()):
             likely = (draft for draft, pods in outcome if next(reversed(members)) in pods)
-            if not any(self._seat(members, draft) for draft in (*likely, *drafts)):
+            if not any(self._place_on(members, draft) for draft in (*likely, *drafts)):
                 left.append(members)
-        plain = [b for b in waiting(others) if not any(b in members for members in host_groups)]
-        quotas = {b: [NodeQuota(draft.node, pods[b]) for draft, pods in outcome if b in pods] for b in plain}
-        self._placer.fill_quotas(dict(quotas), self._rules_for)
+        plain = [g for g in waiting(others) if not any(g in members for members in host_groups)]
+        quotas = {g: [NodeQuota(draft.node, pods[g]) for draft, pods in outcome if g in pods] for g in plain}
+        self._placer.fill_quotas(quotas, self._rules_for)
         for draft in drafts:
             draft.note({group.cls: group.constraints for group in others})
             self._finish(draft, keeps_size=bool(outcome[1:]))
         return left
 
-    def _choose(self, rehearsal: SchedulerReplay, offers: list[_Offer]) -> _Offer | None:
-        """The cheapest that is safe, or one a little dearer that is so in the opposite order too. Else the cheapest."""
-        tries = max(2, MOST_STEPS // len(rehearsal.queue))
+    def _choose(self, replay: SchedulerReplay, offers: list[_Offer]) -> _Offer | None:
+        """The cheapest safe offer, or a costlier one that is safe in the opposite order too. Else the cheapest."""
+        tries = max(2, MOST_STEPS // len(replay.queue))
         # Most offers mix two types, and few of those pass, so the others are sampled apart.
         plain, mixed = ([offer for offer in offers if len(offer.rows) == types] for types in (1, 2))
         safe = None
         for offer in sorted([*_sample(plain, tries), *_sample(mixed, tries)], key=lambda offer: offer[:2]):
-            if safe and offer.price > WORTH_A_SECOND_ORDER * safe.price:
+            if safe and offer.price > MOST_MARKUP_FOR_BOTH_ORDERS * safe.price:
                 break
-            if rehearsal.outcome(offer.fleet):
-                if rehearsal.outcome(offer.fleet, backwards=True):
+            if replay.outcome(offer.fleet):
+                if replay.outcome(offer.fleet, backwards=True):
                     return offer
                 safe = safe or offer
         return safe or next(iter(plain or mixed), None)
 
     def _place_alone(self, members: Members) -> None:
-        options, load, offers = self._options, self._load(members), []
-        for offerings in self._offerings_for(members):
-            if self._varied(offerings, [members])(load):
-                offers.append(
-                    (
-                        offerings,
-                        int(
-                            (
-                                offerings.holding(load) & offerings.available & options.limits.affordable(offerings)
-                            ).argmax()
-                        ),
-                    )
-                )
+        load = self._load(members)
+        varied = (offerings for offerings in self._offerings_for(members) if self._varied(offerings, [members])(load))
+        offers = [(offerings, int(self._options.fitting(offerings, load).argmax())) for offerings in varied]
         for node in sorted(offers, key=lambda o: (-o[0].weight, o[0].drawbacks, o[0].price[o[1]])):
             draft = self._drafts.open(*node)
-            seated = self._seat(members, draft)
+            placed = self._place_on(members, draft)
             self._finish(draft, keeps_size=False)
-            if seated:
+            if placed:
                 return
 
-    def _seat(self, members: Members, draft: NodeDraft) -> bool:
-        if seated := self._placer.place_together(members, draft.node, self._rules_for):
+    def _place_on(self, members: Members, draft: NodeDraft) -> bool:
+        if placed := self._placer.place_together(members, draft.node, self._rules_for):
             draft.note({group.cls: group.constraints for group in members})
-        return seated
+        return placed
 
     def _finish(self, draft: NodeDraft, *, keeps_size: bool) -> None:
         if draft.node not in self._placer.assumed_pods:
@@ -221,15 +216,10 @@ class HostGroupPlanner:
         if self._strict:
             self._drafts.reserve_for_min_values(draft)
 
-    def _offers(
-        self, host_groups: Sequence[Members], others: Members, offering_groups: Sequence[OfferingGroup]
-    ) -> list[_Offer]:
-        """Those of the best site, the cheapest first."""
-        by_offerings = (
-            sorted(self._offers_at(offerings, host_groups, others), key=lambda offer: offer[:2])
-            for offerings in offering_groups
-        )
-        return min(filter(None, by_offerings), key=lambda own: (own[0].offerings.drawbacks, own[0].price), default=[])
+    def _offers(self, host_groups: list[Members], others: Members, among: Sequence[OfferingGroup]) -> list[_Offer]:
+        """The offers of the best of the offering groups, the cheapest first."""
+        by_group = (sorted(self._offers_at(own, host_groups, others), key=lambda offer: offer[:2]) for own in among)
+        return min(filter(None, by_group), key=lambda own: (own[0].offerings.drawbacks, own[0].price), default=[])
 
     def _offers_at(self, offerings: OfferingGroup, host_groups: Sequence[Members], others: Members) -> Iterator[_Offer]:
         """Nodes of a type that holds any of the groups, alone or beside nodes of one cheaper type."""
@@ -239,15 +229,12 @@ class HostGroupPlanner:
         rows = self._rows(offerings, [*host_groups, others])
         large = rows[offerings.holding(loads.max(axis=0))[rows]].tolist()
         needed = dict(zip(large, _nodes_for(total, offerings.room[large]).tolist(), strict=True))
-        ceiling = DEAREST * min((count * offerings.price[row] for row, count in needed.items()), default=0)
+        ceiling = MOST_PRICE_RATIO * min((count * offerings.price[row] for row, count in needed.items()), default=0)
 
         def offer(counts: dict[int, int]) -> Iterator[_Offer]:
             price, nodes = sum(n * offerings.price[row] for row, n in counts.items()), sum(counts.values())
-            if (
-                nodes <= most
-                and price <= ceiling
-                and (sum(n * draw[r] for r, n in counts.items()) <= limits.left).all()
-            ):
+            drawn = (n * draw[row] for row, n in counts.items())
+            if nodes <= most and price <= ceiling and (sum(drawn) <= limits.left).all():
                 yield _Offer(round(price, 9), nodes, offerings, counts)
 
         fits = (loads[:, None] <= offerings.room[rows]).all(axis=2)
@@ -258,50 +245,36 @@ class HostGroupPlanner:
                 if count >= needed[row]:
                     yield from offer({row: count})
                 smaller = rows[(rows < row) & fits.any(axis=0) & (too_large <= count * offerings.room[row]).all(axis=1)]
-                for small, rest in zip(
-                    smaller, _nodes_for(total - count * offerings.room[row], offerings.room[smaller]), strict=True
-                ):
+                counts = _nodes_for(total - count * offerings.room[row], offerings.room[smaller])
+                for small, rest in zip(smaller, counts, strict=True):
                     if count + rest <= most:
                         yield from offer({row: count, int(small): int(rest)})
                 count = max(count + 1, min(math.floor(count * 1.15), most))
 
     def _rows(self, offerings: OfferingGroup, everyone: Sequence[Members]) -> Ints:
         """The positions worth trying, the cheapest first."""
-        limits, rows, varied = self._options.limits, offerings.frontier, self._varied(offerings, everyone)
-        if limits.apply_to(offerings):
-            rows = np.flatnonzero(
-                offerings.available & limits.affordable(offerings) & (offerings.room >= 0).all(axis=1)
-            )
-            rows = rows[
-                undominated(
-                    offerings.price[rows], np.column_stack([offerings.room[rows], -limits.draw(offerings)[rows]])
-                )
-            ]
+        limits, varied = self._options.limits, self._varied(offerings, everyone)
+        limited = limits.apply_to(offerings)
+        rows = limits.frontier(offerings, limits.usable(offerings)) if limited else offerings.frontier
         return np.array([row for row in np.sort(rows) if varied(_size(offerings, row))], dtype=np.int64)
 
     def _varied(self, offerings: OfferingGroup, everyone: Sequence[Members]) -> Callable[[Floats], bool]:
         """Returns what tells whether a claim for a load would meet minValues."""
         if not (self._strict and offerings.template.min_values):
             return lambda load: True
-        offering_groups = self._options.alternatives(
-            offerings, {b.cls: b.constraints for members in everyone for b in members}
-        )
-        return lambda load: not self._options.shortfall(offering_groups, load)
+        others = self._options.alternatives(offerings, {g.cls: g.constraints for members in everyone for g in members})
+        return lambda load: not self._options.shortfall(others, load)
 
     def _best_offerings(self, members: Members) -> tuple[OfferingGroup, ...]:
         offering_groups = self._offerings_for(members)
         return tuple(offerings for offerings in offering_groups if offerings.weight == offering_groups[0].weight)
 
     def _offerings_for(self, members: Members) -> list[OfferingGroup]:
-        """Where one node could be had for them all, from the weightiest pool down."""
+        """The offering groups in which one node could hold them all, from the weightiest pool down."""
         options, load = self._options, self._load(members)
         suited = Counter(offerings for group in members for offerings in options.suitable(group.cls, group.constraints))
-        offering_groups = (offerings for offerings in options.offering_groups if suited[offerings] == len(members))
-        return [
-            offerings
-            for offerings in offering_groups
-            if (offerings.holding(load) & offerings.available & options.limits.affordable(offerings)).any()
-        ]
+        shared = (offerings for offerings in options.offering_groups if suited[offerings] == len(members))
+        return [offerings for offerings in shared if options.fitting(offerings, load).any()]
 
     def _load(self, members: Members) -> Floats:
         needs = [count * self._options.need(group.cls, group.own_volumes()) for group, count in members.items()]
@@ -309,14 +282,14 @@ class HostGroupPlanner:
 
 
 def _sample(offers: list[_Offer], most: int) -> list[_Offer]:
-    """The first and the last, and more of the early ones than of the late."""
+    """A sample that has the first and the last offer, and more of the early ones than of the late."""
     if len(offers) <= most:
         return offers
     return [offers[rank - 1] for rank in np.unique(np.geomspace(1, len(offers), most).round().astype(int))]
 
 
 def _nodes_for(load: Floats, rooms: Floats) -> Ints:
-    """For each type, at least one."""
+    """How many nodes of each type the load would fill, and at least one."""
     return np.asarray(np.ceil((load / np.maximum(rooms, 1)).max(axis=1, initial=1)), dtype=np.int64)
 
 
@@ -326,5 +299,5 @@ def _size(offerings: OfferingGroup, position: int) -> Floats:
 
 
 def _devices(members: Members) -> frozenset[str]:
-    """Nodes that have these are too dear to enlarge for pods that want none."""
+    """The extended resources that the pods request. Nodes with those cost too much to enlarge for other pods."""
     return frozenset(requests_of(members).keys() - {*ALWAYS_MEASURED, EPHEMERAL_STORAGE})

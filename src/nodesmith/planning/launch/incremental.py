@@ -1,4 +1,4 @@
-"""Places pods one at a time, by growing a draft or opening one. For what the packer cannot express or left over."""
+"""Placing pods on new nodes one at a time, where the packer cannot express their rules or has left them over."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -7,31 +7,30 @@ from nodesmith.cluster.state import NodeState
 from nodesmith.planning.launch.drafts import NodeDraft, NodeDrafts
 from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
-from nodesmith.planning.placement.host_groups import may_start_anywhere
+from nodesmith.planning.placement.host_groups import hosts_sought, may_start_anywhere
 from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.planning.placement.placer import Placer
 from nodesmith.scheduling.rules import ReachableDomains, inter_pod_refusal
 
-DEEPEST_CHAIN = 3
+LONGEST_AFFINITY_CHAIN = 3  # bounds the recursion where pods have an affinity to each other
 
 
 class _Step(NamedTuple):
+    """One way to place a pod: by growing a draft or, without one, by opening a new one."""
+
     offerings: OfferingGroup
     position: int
     extra_cost: float
     draft: NodeDraft | None
 
     def order(self) -> tuple[int, bool, bool, float]:
-        offerings = self.offerings
-        return (
-            -offerings.weight,
-            offerings.blocks_a_spread,
-            offerings.last_resort and self.extra_cost > 0,
-            self.extra_cost,
-        )
+        blocks_a_spread, last_resort = self.offerings.drawbacks
+        return -self.offerings.weight, blocks_a_spread, last_resort and self.extra_cost > 0, self.extra_cost
 
 
 class IncrementalPlacer:
+    """Places pods one at a time, each by the cheapest step that grows a draft or opens one."""
+
     def __init__(self, placer: Placer, options: LaunchOptions, drafts: NodeDrafts, strict_min_values: bool) -> None:
         self._placer, self._options, self._drafts, self._strict = placer, options, drafts, strict_min_values
 
@@ -44,49 +43,47 @@ class IncrementalPlacer:
                     progress = True
 
     def place_with_hosts(self, groups: Sequence[PendingGroup]) -> None:
-        """Pods that must share a node with others go first, and bring those others along one by one.
+        """Places the pods that must share a node with others, and brings those others along one by one.
 
         Packed by themselves, the others would leave no room beside them.
         """
         for group in waiting(groups):
-            if self._options.hosts_sought(group.constraints):
-                while group.pods and self._place_beside(group, groups, self._options.offering_groups, DEEPEST_CHAIN):
+            if hosts_sought(self._options.cluster, group.constraints):
+                while group.pods and self._place_beside(
+                    group, groups, self._options.offering_groups, LONGEST_AFFINITY_CHAIN
+                ):
                     pass
 
     def _place_beside(
         self,
         group: PendingGroup,
         groups: Sequence[PendingGroup],
-        offering_groups: Collection[OfferingGroup],
+        among: Collection[OfferingGroup],
         depth: int,
     ) -> bool:
         options = self._options
-        is_first = may_start_anywhere(group) or (depth < DEEPEST_CHAIN and not options.hosts_sought(group.constraints))
-        if self._place(group, offering_groups, fresh=is_first):
+        is_first = may_start_anywhere(group) or (
+            depth < LONGEST_AFFINITY_CHAIN and not hosts_sought(options.cluster, group.constraints)
+        )
+        if self._place(group, among, fresh=is_first):
             return True
-        shared = [
-            offerings for offerings in options.suitable(group.cls, group.constraints) if offerings in offering_groups
-        ]
-        for query in options.hosts_sought(group.constraints) if depth else ():
+        shared = [offerings for offerings in options.suitable(group.cls, group.constraints) if offerings in among]
+        for query in hosts_sought(options.cluster, group.constraints) if depth else ():
             for host in (other for other in waiting(groups) if other is not group and query in other.cls.counted_by):
-                if self._place_beside(host, groups, shared, depth - 1) and self._place(group, offering_groups):
+                if self._place_beside(host, groups, shared, depth - 1) and self._place(group, among):
                     return True
         return False
 
-    def _place(
-        self, group: PendingGroup, offering_groups: Collection[OfferingGroup] | None = None, fresh: bool = False
-    ) -> bool:
+    def _place(self, group: PendingGroup, among: Collection[OfferingGroup] | None = None, fresh: bool = False) -> bool:
         """Takes the cheapest step that the rules allow, in the weightiest pool. `fresh` insists on a new node."""
         options, drafts = self._options, self._drafts
-        suitable = [
-            s for s in options.suitable(group.cls, group.constraints) if offering_groups is None or s in offering_groups
-        ]
+        suitable = [s for s in options.suitable(group.cls, group.constraints) if among is None or s in among]
         steps = [*(() if fresh else self._growths(group, set(suitable))), *self._openings(group, suitable)]
         for step in sorted(steps, key=_Step.order):
             draft = step.draft or drafts.open(step.offerings, step.position)
             if step.draft or self._accepts(group, draft.node, options.reach(group)):
                 drafts.resize(draft, step.position)
-                draft.promises.setdefault(group.cls, group.constraints)
+                draft.asked_for.setdefault(group.cls, group.constraints)
                 self._placer.assume(group, draft.node)
                 if self._strict:
                     drafts.reserve_for_min_values(draft)
@@ -94,17 +91,17 @@ class IncrementalPlacer:
             drafts.discard(draft)
         return False
 
-    def _growths(self, group: PendingGroup, offering_groups: Collection[OfferingGroup]) -> Iterator[_Step]:
+    def _growths(self, group: PendingGroup, among: Collection[OfferingGroup]) -> Iterator[_Step]:
         need, reach = self._options.need(group.cls, group.volumes), self._options.reach(group)
         for draft in self._drafts:
-            if draft.offerings in offering_groups and self._accepts(group, draft.node, reach):
-                rows = self._drafts.could_become(draft, draft.offerings, draft.load + need)
+            if draft.offerings in among and self._accepts(group, draft.node, reach):
+                rows = self._options.fitting(draft.offerings, draft.load + need, self._drafts.draw(draft))
                 if rows.any() and self._varied(group, draft.offerings, draft):
                     position = int(rows.argmax())
                     yield _Step(draft.offerings, position, draft.offerings.price[position] - draft.price, draft)
 
-    def _openings(self, group: PendingGroup, offering_groups: Sequence[OfferingGroup]) -> Iterator[_Step]:
-        for offerings in offering_groups:
+    def _openings(self, group: PendingGroup, among: Sequence[OfferingGroup]) -> Iterator[_Step]:
+        for offerings in among:
             rows = self._options.launchable(offerings, group.cls, group.volumes)
             if rows.any() and self._varied(group, offerings):
                 yield _Step(offerings, int(rows.argmax()), offerings.price[rows.argmax()], None)
@@ -114,12 +111,12 @@ class IncrementalPlacer:
         if not (self._strict and offerings.template.min_values):
             return True
         options, need = self._options, self._options.need(group.cls, group.volumes)
-        offering_groups = options.alternatives(
-            offerings, {group.cls: group.constraints} | (draft.promises if draft else {})
+        alternatives = options.alternatives(
+            offerings, {group.cls: group.constraints} | (draft.asked_for if draft else {})
         )
         if draft is None:
-            return not options.shortfall(offering_groups, need)
-        return not options.shortfall(offering_groups, draft.load + need, self._drafts.draw(draft))
+            return not options.shortfall(alternatives, need)
+        return not options.shortfall(alternatives, draft.load + need, self._drafts.draw(draft))
 
     def _accepts(self, group: PendingGroup, node: NodeState, reach: ReachableDomains | None) -> bool:
         return not inter_pod_refusal(self._options.cluster, group.pods[0], group.constraints, node, reach)

@@ -1,7 +1,4 @@
-"""Turns a draft into a launch: its cheapest offering, and the others that would do if that one is refused.
-
-Says a set of offerings as a claim's requirements, which list values key by key and allow every combination.
-"""
+"""Turns a draft into a launch: its cheapest offering, and the others that would do if that one is refused."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,23 +17,26 @@ from nodesmith.cluster.state import NodeShape, PodClass, PodState
 from nodesmith.planning.launch.drafts import NodeDraft, NodeDrafts
 from nodesmith.planning.launch.limits import amounts
 from nodesmith.planning.launch.offering_groups import ALWAYS_MEASURED
-from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.launch.options import LaunchOptions, pinned_keys
 from nodesmith.planning.launch.templates import NodeTemplate
 
 MOST_REQUIREMENTS = 100  # the CRD's limit
 
 
 class FallbackLimits(NamedTuple):
+    """Bounds on the offerings that a NodeClaim may list beside its cheapest one."""
+
     below: float = math.inf
     """Dollars an hour that the launches must stay under, whichever of their types they get."""
     types: int = 60
+    """The most instance types that one claim lists."""
 
     def share(self, price: float, total: float, launches: int) -> "FallbackLimits":
-        """The part for one of several launches. If they are too dear already, their prices will say so."""
-        spare = (self.below - total) * 0.999
-        if not 0 < spare < math.inf:
+        """The part for one of several launches. If they cost too much already, their prices will say so."""
+        margin = (self.below - total) * 0.999
+        if not 0 < margin < math.inf:
             return self._replace(below=math.inf)
-        return self._replace(below=price + spare * (price / total if total else 1 / launches))  # they may all be free
+        return self._replace(below=price + margin * (price / total if total else 1 / launches))  # they may all be free
 
 
 ANY_PRICE = FallbackLimits()
@@ -44,6 +44,8 @@ ANY_PRICE = FallbackLimits()
 
 @dataclass(frozen=True)
 class Launch:
+    """A node that a plan has decided to launch: what its NodeClaim will say, and the pods that it is for."""
+
     pool: NodePool
     offering: OfferingKey
     price: float
@@ -71,7 +73,7 @@ Listed = tuple[Ints, list[Requirement]]
 
 @dataclass(frozen=True)
 class RequirementsBuilder:
-    """Lists the offerings of one claim."""
+    """Writes a set of offerings as a NodeClaim's requirements, which list values by key and allow every mix of them."""
 
     template: NodeTemplate
     narrowed: Sequence[str]
@@ -84,8 +86,8 @@ class RequirementsBuilder:
         template, ways = self.template, []
         for fitting in wanted:
             best = self._best(open_ & fitting)
-            for one_market in (False, True):
-                offered = open_ & fitting & (self._sharing(template.table.offering_keys, best) if one_market else True)
+            for narrow in (False, True):
+                offered = open_ & fitting & (self._sharing(template.table.offering_keys, best) if narrow else True)
                 ways.append(self._deepest(offered, fitting, best))
                 if not template.shortfall(ways[-1][0]):
                     return ways[-1]
@@ -98,7 +100,7 @@ class RequirementsBuilder:
         return min(tied, key=lambda r: (-table.rows[r][0].generation, self.zone_loads[table.rows[r][1].zone]))
 
     def _deepest(self, offered: Mask, fitting: Mask, best: int) -> Listed:
-        """Other capacity types are listed too, unless that would leave fewer offerings of the one to be launched."""
+        """Lists other capacity types too, unless that would leave fewer offerings of the one to be launched."""
         own, candidates = self._sharing([keys.CAPACITY_TYPE], best), self._cheapest_types(offered, best)
         mixed = self._as_lists(candidates, fitting)
         if len(mixed[0]) == len(candidates) or own[candidates].all():
@@ -156,38 +158,34 @@ class RequirementsBuilder:
 def launch_of(
     options: LaunchOptions, drafts: NodeDrafts, draft: NodeDraft, pods: Sequence[PodState], fallbacks: FallbackLimits
 ) -> Launch:
-    """Charges the limits for the largest of the fallback types, so that they hold whichever is launched."""
+    """Makes the draft's launch, and charges the limits for the largest type that it may turn out to be."""
     template, table, limits, load = draft.offerings.template, draft.offerings.template.table, options.limits, draft.load
-    offering_groups = options.alternatives(draft.offerings, draft.promises)
+    alternatives = options.alternatives(draft.offerings, draft.asked_for)
     fitting, open_ = np.zeros((2, len(table)), dtype=np.bool_)
     draws: Floats = np.zeros((len(table), len(limits.left)))
-    for offerings in offering_groups:
-        fitting[offerings.rows], open_[offerings.rows] = (
-            offerings.holding(load),
-            drafts.could_become(draft, offerings, load),
-        )
+    for offerings in alternatives:
+        fitting[offerings.rows] = offerings.holding(load)
+        open_[offerings.rows] = options.fitting(offerings, load, drafts.draw(draft))
         draws[offerings.rows] = limits.draw(offerings)
-    fitting &= (table.price + template.fee <= fallbacks.below) | ~table.listed  # what is not for sale costs nothing
+    fitting &= (table.price + template.fee <= fallbacks.below) | ~table.listed  # an unlisted row cannot be launched
     own = slice(len(limits.accounts))  # a reservation that is full refuses by itself
     fitting &= (draws <= limits.left + drafts.draw(draft))[:, own].all(axis=1)
     wanted = [fitting]
     if table is not options.cluster.catalogues.table(template.pool.class_ref):
         fitting &= ~table.unpriced  # the provider cannot tell which of them an overlay has priced
         wanted.insert(0, fitting & ~_undercutting(template, open_ & fitting))
-    selected = {r.key for c in draft.promises.values() for f in c.filters for term in f.terms for r in canonical(term)}
-    narrowed = sorted({keys.INSTANCE_TYPE, keys.ARCH, keys.OS, *table.offering_keys, *selected, *draft.pinned_keys})
+    selected = {r.key for c in draft.asked_for.values() for f in c.filters for term in f.terms for r in canonical(term)}
+    pinned = pinned_keys(draft.asked_for)
+    narrowed = sorted({keys.INSTANCE_TYPE, keys.ARCH, keys.OS, *table.offering_keys, *selected, *pinned})
     loads = drafts.zone_loads[template.pool.name]
-    lister = RequirementsBuilder(template, [key for key in narrowed if key in table.keys], loads, fallbacks.types)
-    rows, lists = lister.most_varied(open_, wanted)
+    builder = RequirementsBuilder(template, [key for key in narrowed if key in table.keys], loads, fallbacks.types)
+    rows, lists = builder.most_varied(open_, wanted)
     most = draws[rows].max(axis=0)
-    if limits.accounts:  # what is sold out now may launch too
+    if limits.accounts:  # what is unavailable now may launch too
         most[own] = draws[template.rows & template.satisfying(tuple(lists)), own].max(axis=0)
     limits.left -= most - drafts.draw(draft)
 
-    requests = {
-        resource: min(offerings.overhead.get(resource, 0) for offerings in offering_groups)
-        for resource in ALWAYS_MEASURED
-    }
+    requests = {r: min(offerings.overhead.get(r, 0) for offerings in alternatives) for r in ALWAYS_MEASURED}
     add_resources(requests, dict(zip(draft.offerings.requestable, map(int, load), strict=False)))
     type_, offering = table.rows[rows[0]]
     labels, volumes = template.node_labels(rows[0]), table.attach_limits(type_.name)
@@ -207,7 +205,7 @@ def launch_of(
         fee=template.fee,
         type_count=int(np.count_nonzero(np.bincount(table.column(keys.INSTANCE_TYPE).codes[rows]))),
         shape=NodeShape(labels, template.taints, table.size(type_), capacity, starting=True, attach_limits=volumes),
-        daemons=next(offerings.daemons for offerings in offering_groups if rows[0] in offerings.rows),
+        daemons=next(offerings.daemons for offerings in alternatives if rows[0] in offerings.rows),
         overlaid=tuple(_overlay_marks(options, template, rows)),
         extras=offering.extras,
         zone_order=tuple(zones),
@@ -215,7 +213,7 @@ def launch_of(
 
 
 def _undercutting(template: NodeTemplate, open_: Mask) -> Mask:
-    """The rows that only an overlay makes dearer than the best. The provider would take them first."""
+    """The rows that only an overlay makes costlier than the best. The provider would take them first."""
     table, best = template.table, open_.argmax()
     return np.asarray((table.list_price <= table.list_price[best]) & (table.price > table.price[best]))
 

@@ -12,10 +12,11 @@ from nodesmith.api.karpenter import NodePool
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.cluster.catalogue import OfferingKey, offerings_for
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.offerings import Floats, Mask
+from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.templates import NodeTemplate
+from nodesmith.planning.packing.problem import undominated
 
 DOLLARS = "(millionths of a dollar an hour)"
 """A pool's `hourly-limit` is kept like the limit on a resource of this name."""
@@ -34,7 +35,7 @@ def limit_in_words(pool: NodePool, resource: str) -> tuple[str, str]:
 
 
 def amounts(template: NodeTemplate, resource: str) -> Floats:
-    """For each row of the shelf's table, what one node counts towards the limit on the resource."""
+    """What one node counts towards the limit on the resource, for each row of the template's table."""
     if resource == NODES:
         return np.ones(len(template.table))
     return (
@@ -44,8 +45,11 @@ def amounts(template: NodeTemplate, resource: str) -> Floats:
     )
 
 
-def _dearest(cluster: Cluster, node: NodeState) -> Resources:
-    """A claim that is not launched yet may get any of its offerings. A planned node has this in its capacity."""
+def _highest_cost(cluster: Cluster, node: NodeState) -> Resources:
+    """What a claim counts towards its pool's `hourly-limit`. A planned node has this in its capacity.
+
+    Until it is launched, that is the price of the costliest offering that it may get.
+    """
     claim, table = node.claim, cluster.catalogues.table(node.claim.class_ref, node.pool_name) if node.claim else None
     settings = pool_settings(cluster.pools.get(node.pool_name))
     if claim is None or table is None or settings.hourly_limit is None:
@@ -58,11 +62,11 @@ def _dearest(cluster: Cluster, node: NodeState) -> Resources:
 
 
 def _share(cluster: Cluster, node: NodeState) -> Resources:
-    return node.shape.capacity | {NODES: 1} | _dearest(cluster, node)
+    return node.shape.capacity | {NODES: 1} | _highest_cost(cluster, node)
 
 
 def _committed(cluster: Cluster, pool_name: str, left_out: Callable[[NodeState], bool]) -> Resources:
-    """Deleted nodes never count, or their pods could not leave."""
+    """What the pool's nodes count towards its limits. Deleted nodes never count, or their pods could not leave."""
     usage: Resources = {}
     for node in cluster.nodes.values():
         ours = node.pool_name == pool_name and (node.claim or not node.node)
@@ -79,21 +83,23 @@ def room_under_limits(cluster: Cluster, pool: NodePool, but_not: Container[NodeS
 
 
 def reservations_of(cluster: Cluster, pools: Iterable[NodePool]) -> dict[OfferingKey, int]:
+    """The sizes of the capacity reservations that the pools can use. Where classes differ, the largest."""
     tables = filter(None, (cluster.catalogues.table(pool.class_ref) for pool in pools))
-    return dict(
-        sorted(entry for table in tables for entry in table.reservations.items())
-    )  # where classes differ, the largest
+    return dict(sorted(entry for table in tables for entry in table.reservations.items()))
 
 
 def places_left(cluster: Cluster, reservations: Mapping[OfferingKey, int]) -> list[int]:
-    """A deleted node keeps its place until it is gone."""
+    """How many more nodes each reservation can take. A deleted node keeps its place until it is gone."""
     ours = (node for node in (cluster.nodes.values() if reservations else ()) if node.claim or not node.node)
     taken = Counter(OfferingKey.of(node.shape.labels) for node in ours)
     return [max(0, size - taken[key]) for key, size in reservations.items()]
 
 
 class RemainingLimits:
-    """One account for each resource that a pool limits, and then one for each capacity reservation."""
+    """What is left to launch under the pools' limits and in the capacity reservations.
+
+    It has one account for each resource that a pool limits, and then one for each reservation.
+    """
 
     def __init__(self, cluster: Cluster, pools: Sequence[NodePool]) -> None:
         self._cluster = cluster
@@ -104,7 +110,7 @@ class RemainingLimits:
         self.recount()
 
     def recount(self, *, for_a_move: bool = False) -> None:
-        """A move counts only the nodes that stay. Any other launch counts the sources too, which may be kept."""
+        """Counts what is left. A move counts only the nodes that stay; any other launch counts moves' sources too."""
         usage = {
             name: _committed(self._cluster, name, lambda n: for_a_move and n.shape.leaving) for name in self._limits
         }
@@ -115,7 +121,7 @@ class RemainingLimits:
         return offerings.template.pool.name in self._limits or bool(self.reservations and self.draw(offerings).any())
 
     def draw(self, offerings: OfferingGroup) -> Floats:
-        """[rows, accounts] What launching each of the site's rows would use up."""
+        """What launching each of the offerings would use up, as [rows, accounts]."""
         if offerings not in self._draws:
             draw = self._draws[offerings] = np.zeros((len(offerings.rows), len(self.left)))
             for i, (pool_name, resource) in enumerate(self.accounts):
@@ -127,3 +133,12 @@ class RemainingLimits:
 
     def affordable(self, offerings: OfferingGroup, refund: Floats | float = 0) -> Mask:
         return np.asarray((self.draw(offerings) <= self.left + refund).all(axis=1))
+
+    def usable(self, offerings: OfferingGroup) -> Ints:
+        """The positions that are available, are within the limits and hold their DaemonSet pods."""
+        return np.flatnonzero(offerings.available & self.affordable(offerings) & (offerings.room >= 0).all(axis=1))
+
+    def frontier(self, offerings: OfferingGroup, positions: Ints) -> Ints:
+        """Those of the positions that no other as cheap matches both in room and in its use of the limits."""
+        merits = np.column_stack([offerings.room[positions], -self.draw(offerings)[positions]])
+        return positions[undominated(offerings.price[positions], merits)]

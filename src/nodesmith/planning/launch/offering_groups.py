@@ -1,9 +1,4 @@
-"""Sites: offerings that differ only in size and price, as far as the waiting pods can tell.
-
-The scheduling rules are put once to a stand-in node for each site, and the answer holds for all its offerings.
-
-Which zones and other domains a new node had better go to.
-"""
+"""Sorts a template's offerings into groups that the scheduling rules cannot tell apart, and judges their domains."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -17,24 +12,27 @@ from nodesmith.api.core.quantity import CPU, LARGEST, MEMORY, PODS, Resources, a
 from nodesmith.api.core.taints import Toleration
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import NodeFilter, PodNeeds, SpreadScope
+from nodesmith.cluster.needs import NodeFilter, SpreadScope, tolerates_all
 from nodesmith.cluster.offerings import Floats, Ints, Mask
-from nodesmith.cluster.pod_index import DaemonSetPod
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass
 from nodesmith.cluster.volumes import VOLUME
 from nodesmith.planning.launch.templates import UNNAMED, NodeTemplate
 from nodesmith.planning.packing.problem import undominated
-from nodesmith.scheduling.rules import taint_refusal
 
 ALWAYS_MEASURED = (CPU, MEMORY, PODS)
-NO_ATTACH_LIMIT = 100_000
+NO_ATTACH_LIMIT = 100_000  # stands for infinity, since the packer needs finite room
 
 
 @dataclass(eq=False)
 class OfferingGroup:
+    """Offerings of one pool that differ only in size and price, as far as the pending pods can tell.
+
+    The scheduling rules are put once to a stand-in node for the group, and the answer holds for all its offerings.
+    """
+
     template: NodeTemplate
     rows: Ints
-    """Rows of the shelf's table, cheapest first. The other arrays run beside this one."""
+    """Rows of the template's table, cheapest first. The other arrays run beside this one."""
     available: Mask
     daemons: tuple[PodClass, ...]
     resources: Sequence[str]
@@ -71,8 +69,8 @@ class OfferingGroup:
         return total
 
     @cached_property
-    def far_felt_daemons(self) -> list[PodClass]:
-        """Those that some rule counts across a zone or another wide domain."""
+    def widely_counted_daemons(self) -> list[PodClass]:
+        """The DaemonSet pods that some rule counts across a zone or another wide domain."""
         return [daemon for daemon in self.daemons if not all(query.per_host for query in daemon.counted_by)]
 
     @cached_property
@@ -81,7 +79,7 @@ class OfferingGroup:
 
     @cached_property
     def room(self) -> Floats:
-        """[rows, resources] What is left for other pods beside the DaemonSets'."""
+        """What is left for other pods beside the DaemonSets', as [rows, resources]."""
         table = self.template.table
         sizes = [table.allocatable(r)[self.rows] - self.overhead.get(r, 0) for r in self.requestable]
         volumes = [np.minimum(table.attachable(driver)[self.rows], NO_ATTACH_LIMIT) for driver in self.drivers]
@@ -107,7 +105,7 @@ class OfferingGroup:
         return np.ascontiguousarray(self.room.T)  # many times faster to compare
 
     def stand_in(self, name: str = UNNAMED) -> NodeState:
-        """An empty node of this site, without bounds to its size."""
+        """An empty node of this offering group, without bounds to its size."""
         labels = self.labels | {keys.HOSTNAME: name}
         return NodeState(name, NodeShape(labels, self.template.taints, dict.fromkeys(self.resources, LARGEST)))
 
@@ -129,7 +127,7 @@ def group_offerings(
 ) -> Iterator[OfferingGroup]:
     table, rows = template.table, np.flatnonzero(template.rows)
     daemons = [daemon for daemon in cluster.pods.daemons.values() if daemon.tolerates(template.taints)]
-    presence = [_runs_on(daemon, template) for daemon in daemons]
+    presence = [_admitting(template, None, daemon.cls.needs.required.filters) for daemon in daemons]
     stable_keys = (keys.LABEL_ALIASES.get(key, key) for key in wide_keys)
     columns = [table.column(key).codes for key in stable_keys if key in table.keys]
     group = np.zeros(len(rows), dtype=np.int64)
@@ -146,12 +144,7 @@ def group_offerings(
         yield OfferingGroup(template, own, available[own], present, resources, headroom, drivers, *drawbacks)
 
 
-def _runs_on(daemon: DaemonSetPod, template: NodeTemplate) -> Mask:
-    masks = [template.rows, *map(template.passing, daemon.cls.needs.required.filters)]
-    return np.asarray(np.logical_and.reduce(masks))
-
-
-_Spreader = tuple[str, SpreadScope, tuple[Toleration, ...], tuple[NodeFilter, ...]]
+_SpreadingPods = tuple[str, SpreadScope, tuple[Toleration, ...], tuple[NodeFilter, ...]]
 
 
 def zone_loads(cluster: Cluster) -> defaultdict[str, Counter[str]]:
@@ -169,15 +162,13 @@ def opening_unusable_domains(cluster: Cluster, templates: Sequence[NodeTemplate]
     Such a domain stays empty, so the spread then admits only `maxSkew` pods to each of the others.
     """
     opening = {template: np.zeros_like(template.rows) for template in templates}
-    for key, scope, tolerations, filters in dict.fromkeys(_spreaders(cluster)):
+    for key, scope, tolerations, filters in dict.fromkeys(_spreading_pods(cluster)):
         counted = {template: _admitting(template, scope.tolerations, scope.filters) for template in templates}
         usable = {template: _admitting(template, tolerations, filters) for template in templates}
         if all(np.array_equal(counted[template], usable[template]) for template in templates):
             continue
         harmless = set(cluster.topology.domains[scope].sizes[key])
-        harmless.update(
-            d for template in templates for d, rows in _domains(template, key) if (rows & usable[template]).any()
-        )
+        harmless.update(d for t in templates for d, rows in _domains(t, key) if (rows & usable[t]).any())
         for template in templates:
             for domain, rows in _domains(template, key):
                 if domain not in harmless:
@@ -185,7 +176,7 @@ def opening_unusable_domains(cluster: Cluster, templates: Sequence[NodeTemplate]
     return opening
 
 
-def _spreaders(cluster: Cluster) -> Iterator[_Spreader]:
+def _spreading_pods(cluster: Cluster) -> Iterator[_SpreadingPods]:
     for query, tally in cluster.topology.tallies.items():
         if query.scope is not None and not query.per_host:
             for needs in (cls.needs for cls in tally.members):
@@ -195,11 +186,9 @@ def _spreaders(cluster: Cluster) -> Iterator[_Spreader]:
                     yield query.key, query.scope, needs.tolerations, filters
 
 
-def _admitting(
-    template: NodeTemplate, tolerations: tuple[Toleration, ...] | None, filters: Iterable[NodeFilter]
-) -> Mask:
-    """Without `tolerations`, taints do not matter."""
-    if tolerations is not None and taint_refusal(PodNeeds((), tolerations), template.taints):
+def _admitting(template: NodeTemplate, tolerations: Sequence[Toleration] | None, filters: Iterable[NodeFilter]) -> Mask:
+    """The rows whose node such a pod accepts. Without `tolerations`, taints do not matter."""
+    if tolerations is not None and not tolerates_all(tolerations, template.taints):
         return np.zeros_like(template.rows)
     return np.asarray(np.logical_and.reduce([template.rows, *map(template.passing, filters)]))
 

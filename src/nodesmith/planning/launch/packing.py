@@ -1,4 +1,4 @@
-"""Puts lots to the packer as arrays, and reads its answer back as nodes to draft."""
+"""Puts batches of pods to the packer as arrays, and reads its answer back as nodes to draft."""
 
 import math
 from collections import defaultdict
@@ -12,69 +12,59 @@ from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.planning.launch.batches import DomainBatch
 from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions, wide_keys
-from nodesmith.planning.packing.problem import Packer, PackingProblem, undominated
+from nodesmith.planning.packing.problem import Packer, PackingProblem
 from nodesmith.planning.placement.pending import PendingGroup
+from nodesmith.scheduling.host_limits import most_per_host
 
-AMPLE = 2  # times the nodes that the pods would fill if they could be poured
+AMPLE = 2  # times the nodes that the pods would fill if they could be divided freely
 
 Crowding = dict[PendingGroup, dict[PendingGroup, float]]
 
 
-class NodeToDraft(NamedTuple):
+class _Offer(NamedTuple):
+    """The positions in an offering group that the packer may choose, and what each uses of the limits."""
+
     offerings: OfferingGroup
-    position: int
-    """In the site's rows."""
-    load: dict[PendingGroup, int]
+    positions: Ints
+    draws: Floats
 
 
 def pack_batches(
-    options: LaunchOptions, lots: Sequence[DomainBatch], strict_min_values: bool, packer: Packer
-) -> list[NodeToDraft]:
-    """The lots are used up as they are packed."""
-    crowding = _crowding(list(dict.fromkeys(lot.group for lot in lots)))
-    classes = _alike(lots, crowding)
-    offering_groups = list(dict.fromkeys(offerings for lot in lots for offerings in lot.offering_groups))
-    offers = [_worth_considering(options, offerings, lots, strict_min_values) for offerings in offering_groups]
-    kinds = [
-        (offerings, int(position)) for offerings, own in zip(offering_groups, offers, strict=True) for position in own
-    ]
-    if not kinds:
-        return []
-    draws = [
-        _draws(options, offerings, own, lots, strict_min_values)
-        for offerings, own in zip(offering_groups, offers, strict=True)
-    ]
-    problem = _problem(options, classes, offering_groups, offers, np.concatenate(draws), crowding)
-    return [NodeToDraft(*kinds[box.offering], _take(classes, box.items.astype(np.int64))) for box in packer(problem)]
+    options: LaunchOptions, batches: Sequence[DomainBatch], strict_min_values: bool, packer: Packer
+) -> list[tuple[OfferingGroup, int, dict[PendingGroup, int]]]:
+    """Packs the batches, using them up. Returns each node's offering group, its position there, and its pods."""
+    crowding = _crowding(list(dict.fromkeys(batch.group for batch in batches)))
+    classes = _alike(batches, crowding)
+    offering_groups = dict.fromkeys(offerings for batch in batches for offerings in batch.offering_groups)
+    offers = [_offer(options, offerings, batches, strict_min_values) for offerings in offering_groups]
+    rows = [(offer.offerings, position) for offer in offers for position in offer.positions.tolist()]
+    nodes = packer(_problem(options, classes, offers, crowding)) if rows else []
+    return [(*rows[node.offering], _take(classes, node.pods.astype(np.int64))) for node in nodes]
 
 
 def _problem(
-    options: LaunchOptions,
-    classes: list[list[DomainBatch]],
-    offering_groups: list[OfferingGroup],
-    offers: list[Ints],
-    draw: Floats,
-    crowding: Crowding,
+    options: LaunchOptions, classes: list[list[DomainBatch]], offers: list[_Offer], crowding: Crowding
 ) -> PackingProblem:
     leaders = [alike[0] for alike in classes]
-    need = np.array([options.need(lot.group.cls, lot.group.own_volumes()) for lot in leaders])
-    count = np.array([sum(lot.count for lot in alike) for alike in classes], dtype=np.float64)
-    room = np.concatenate([offerings.room[own] for offerings, own in zip(offering_groups, offers, strict=True)])
-    number = {offerings: i for i, offerings in enumerate(offering_groups)}
-    welcome = np.zeros((len(offering_groups), len(leaders)), dtype=np.bool_)
+    need = np.array([options.need(batch.group.cls, batch.group.own_volumes()) for batch in leaders])
+    count = np.array([sum(batch.count for batch in alike) for alike in classes], dtype=np.float64)
+    room = np.concatenate([offerings.room[positions] for offerings, positions, _ in offers])
+    draw = np.concatenate([offer.draws for offer in offers])
+    number = {offer.offerings: i for i, offer in enumerate(offers)}
+    welcome = np.zeros((len(offers), len(leaders)), dtype=np.bool_)
     columns: dict[PendingGroup, list[int]] = defaultdict(list)
-    for column, lot in enumerate(leaders):
-        welcome[[number[offerings] for offerings in lot.offering_groups], column] = True
-        columns[lot.group].append(column)
-    allowed = np.repeat(welcome, [len(own) for own in offers], axis=0)
+    for column, batch in enumerate(leaders):
+        welcome[[number[offerings] for offerings in batch.offering_groups], column] = True
+        columns[batch.group].append(column)
+    allowed = np.repeat(welcome, [len(offer.positions) for offer in offers], axis=0)
     for resource in range(need.shape[1]):
         allowed &= room[:, resource, None] >= need[:, resource]
     return PackingProblem(
         need=need,
         count=count,
-        most=np.array([_most_per_host(lot.group) for lot in leaders]),
+        most=np.array([most_per_host(batch.group.cls, batch.group.constraints) for batch in leaders]),
         room=room,
-        price=np.concatenate([offerings.price[own] for offerings, own in zip(offering_groups, offers, strict=True)]),
+        price=np.concatenate([offerings.price[positions] for offerings, positions, _ in offers]),
         allowed=allowed,
         draw=draw,
         budget=options.limits.left.copy(),
@@ -88,21 +78,17 @@ def _problem(
 
 
 def _welcome_elsewhere(options: LaunchOptions, classes: list[list[DomainBatch]], demand: Floats) -> frozenset[int]:
-    """The groups that a pool of less weight would take, with limits that stretch to all the demand."""
+    """The classes that a pool of less weight would take, with limits that stretch to all the demand."""
 
     def ample(offerings: OfferingGroup) -> Mask:
         nodes = np.ceil((demand / np.maximum(offerings.room, 1)).max(axis=1))
         return np.asarray((AMPLE * nodes[:, None] * options.limits.draw(offerings) <= options.limits.left).all(axis=1))
 
-    rows_of = {
-        offerings: ample(offerings)
-        for offerings in options.offering_groups
-        if offerings.weight < classes[0][0].offering_groups[0].weight
-    }
+    rows_of = {own: ample(own) for own in options.offering_groups if own.weight < classes[0][0].best.weight}
 
-    def is_welcome(lot: DomainBatch) -> bool:
-        cls, constraints = lot.group.cls, lot.group.constraints
-        domains = {key: lot.offering_groups[0].labels.get(key) for key in wide_keys(cls, [constraints])}
+    def is_welcome(batch: DomainBatch) -> bool:
+        cls, constraints = batch.group.cls, batch.group.constraints
+        domains = {key: batch.best.labels.get(key) for key in wide_keys(cls, [constraints])}
         return any(
             all(offerings.labels.get(key) == domain for key, domain in domains.items())
             and (options.holding(offerings, cls) & rows_of[offerings]).any()
@@ -112,90 +98,60 @@ def _welcome_elsewhere(options: LaunchOptions, classes: list[list[DomainBatch]],
     return frozenset(i for i, alike in enumerate(classes) if rows_of and all(map(is_welcome, alike)))
 
 
-def _worth_considering(
-    options: LaunchOptions, offerings: OfferingGroup, lots: Sequence[DomainBatch], strict_min_values: bool
-) -> Ints:
-    if not offerings.template.min_values and not options.limits.apply_to(offerings):
-        return offerings.frontier
-    usable = np.flatnonzero(
-        offerings.available & options.limits.affordable(offerings) & (offerings.room >= 0).all(axis=1)
-    )
-    room = offerings.room[usable]
-    if offerings.template.min_values:
-        # A node must not be filled further than enough other types could match.
-        sizes, size_of = np.unique(room, axis=0, return_inverse=True)
-        offering_groups = _alternatives(options, offerings, lots)
-        varied = np.array([not options.shortfall(offering_groups, size) for size in sizes])
-        if len(usable) and (strict_min_values or varied.any()):
-            usable, room = usable[varied[size_of]], room[varied[size_of]]
-    merits = np.column_stack([room, -options.limits.draw(offerings)[usable]])
-    return usable[undominated(offerings.price[usable], merits)]
+def _offer(options: LaunchOptions, offerings: OfferingGroup, batches: Sequence[DomainBatch], strict: bool) -> _Offer:
+    limits, limited = options.limits, options.limits.apply_to(offerings)
+    if not offerings.template.min_values:
+        positions = limits.frontier(offerings, limits.usable(offerings)) if limited else offerings.frontier
+        return _Offer(offerings, positions, limits.draw(offerings)[positions])
+    # A node must not be filled further than enough other types could match, whichever of the batches it gets.
+    groups = (batch.group for batch in batches if offerings in batch.offering_groups)
+    alternatives = options.alternatives(offerings, {group.cls: group.constraints for group in groups})
+    usable = limits.usable(offerings)
+    sizes, size_of = np.unique(offerings.room[usable], axis=0, return_inverse=True)
+    varied = np.array([not options.shortfall(alternatives, size) for size in sizes])
+    if len(usable) and (strict or varied.any()):
+        usable = usable[varied[size_of]]
+    positions = limits.frontier(offerings, usable)
+    draws = limits.draw(offerings)[positions]
+    for draw, room in zip(draws, offerings.room[positions], strict=True) if strict and limited else ():
+        np.maximum(draw, options.reserve(alternatives, room), out=draw)
+    return _Offer(offerings, positions, draws)
 
 
-def _draws(
-    options: LaunchOptions,
-    offerings: OfferingGroup,
-    positions: Ints,
-    lots: Sequence[DomainBatch],
-    strict_min_values: bool,
-) -> Floats:
-    draws = options.limits.draw(offerings)[positions]
-    if strict_min_values and offerings.template.min_values and options.limits.apply_to(offerings):
-        offering_groups = _alternatives(options, offerings, lots)
-        for draw, room in zip(draws, offerings.room[positions], strict=True):
-            np.maximum(draw, options.reserve(offering_groups, room), out=draw)
-    return draws
-
-
-def _alternatives(options: LaunchOptions, offerings: OfferingGroup, lots: Sequence[DomainBatch]) -> list[OfferingGroup]:
-    """Those that are left whichever of the lots a node of this site gets."""
-    return options.alternatives(
-        offerings, {lot.group.cls: lot.group.constraints for lot in lots if offerings in lot.offering_groups}
-    )
-
-
-def _alike(lots: Sequence[DomainBatch], crowding: Crowding) -> list[list[DomainBatch]]:
-    """Lots that the packer cannot tell apart become one class."""
+def _alike(batches: Sequence[DomainBatch], crowding: Crowding) -> list[list[DomainBatch]]:
+    """Sorts the batches into the classes that the packer cannot tell apart."""
     classes: dict[Hashable, list[DomainBatch]] = defaultdict(list)
-    for lot in lots:
-        group = lot.group
-        particular = group in crowding or _most_per_host(group) < math.inf
+    for batch in batches:
+        group = batch.group
+        particular = group in crowding or most_per_host(group.cls, group.constraints) < math.inf
         size = group.cls.needs.requests, group.own_volumes()
-        classes[lot if particular else (size, frozenset(lot.offering_groups))].append(lot)
+        classes[batch if particular else (size, frozenset(batch.offering_groups))].append(batch)
     return list(classes.values())
 
 
-def _take(classes: list[list[DomainBatch]], items: Ints) -> dict[PendingGroup, int]:
-    """Hands out each class's items among its lots in turn, so that no service ends up on one node alone."""
+def _take(classes: list[list[DomainBatch]], pods: Ints) -> dict[PendingGroup, int]:
+    """Shares out each class's pods among its batches, so that no workload ends up on one node alone."""
     load: dict[PendingGroup, int] = defaultdict(int)
-    for column in np.flatnonzero(items):
-        wanted, lots = int(items[column]), classes[column]
-        total = sum(lot.count for lot in lots)
-        for lot in lots:
-            share = -(-wanted * lot.count // total) if total else 0
-            total, wanted, lot.count = total - lot.count, wanted - share, lot.count - share
+    for column in np.flatnonzero(pods):
+        wanted, batches = int(pods[column]), classes[column]
+        total = sum(batch.count for batch in batches)
+        for batch in batches:
+            share = -(-wanted * batch.count // total) if total else 0
+            total, wanted, batch.count = total - batch.count, wanted - share, batch.count - share
             if share:
-                load[lot.group] += share
+                load[batch.group] += share
     return load
-
-
-def _most_per_host(group: PendingGroup) -> float:
-    cls, constraints = group.cls, group.constraints
-    if cls.needs.ports or any(query.per_host and query in cls.counted_by for query in constraints.anti_affinity):
-        return 1.0
-    own = (s.max_skew for s in constraints.spreads if s.query.per_host and s.query in cls.counted_by)
-    return float(min(own, default=math.inf))
 
 
 def _crowding(groups: Sequence[PendingGroup]) -> Crowding:
     crowding: Crowding = defaultdict(dict)
-    for one, other, amount in _frictions(groups):
+    for one, other, amount in _host_conflicts(groups):
         if one is not other:
             crowding[one][other] = crowding[other][one] = max(amount, crowding[one].get(other, 0))
     return dict(crowding)
 
 
-def _frictions(groups: Sequence[PendingGroup]) -> Iterator[tuple[PendingGroup, PendingGroup, float]]:
+def _host_conflicts(groups: Sequence[PendingGroup]) -> Iterator[tuple[PendingGroup, PendingGroup, float]]:
     members: dict[PodQuery, list[PendingGroup]] = defaultdict(list)
     for group in groups:
         for query in group.cls.counted_by:

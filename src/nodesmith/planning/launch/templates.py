@@ -19,7 +19,7 @@ from nodesmith.cluster.offerings import Ints, Mask, OfferingTable
 from nodesmith.cluster.shapes import future_labels
 
 UNNAMED = "(new node)"
-EVERY_COMBINATION_UP_TO = 64
+EVERY_COMBINATION_UP_TO = 64  # each combination is a template, with offering groups of its own to check
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class NodeTemplate:
     table: OfferingTable
     requirements: tuple[Requirement, ...]
     labels: dict[str, str]
-    """Those that the catalogue does not decide."""
+    """The labels that the catalogue does not decide."""
     _passing: dict[NodeFilter, Mask] = field(default_factory=dict)
 
     @cached_property
@@ -94,7 +94,7 @@ class NodeTemplate:
 def node_templates(
     pool: NodePool, table: OfferingTable, terms: Sequence[Term], spread_keys: Collection[str]
 ) -> list[NodeTemplate]:
-    """One shelf for each way to label a node that these selector terms and topology keys can tell apart."""
+    """One template for each way to label a node that these selector terms and topology keys can tell apart."""
     template, ref = pool.spec.template, pool.class_ref
     own_labels = template.metadata.labels or {}
     requirements = canonical((*template.spec.requirements, *equalities(own_labels)))
@@ -105,12 +105,7 @@ def node_templates(
     for key in dict.fromkeys(r.key for r in requirements if r.key not in table.keys):
         asked = list(dict.fromkeys(r for term in terms for r in term if r.key == key))
         choices[key] = _values([r for r in requirements if r.key == key], asked, given.get(key), key in spread_keys)
-    return [
-        NodeTemplate(
-            pool, table, requirements, given | {key: value for key, value in picked.items() if value is not None}
-        )
-        for picked in _combinations(choices, terms, spread_keys)
-    ]
+    return [NodeTemplate(pool, table, requirements, given | own) for own in _combinations(choices, terms, spread_keys)]
 
 
 def _values(own: list[Requirement], asked: list[Requirement], given: str | None, spread: bool) -> list[str | None]:
@@ -132,7 +127,7 @@ def _values(own: list[Requirement], asked: list[Requirement], given: str | None,
 
 def _combinations(
     choices: Mapping[str, list[str | None]], terms: Sequence[Term], spread_keys: Collection[str]
-) -> Iterator[dict[str, str | None]]:
+) -> Iterator[dict[str, str]]:
     if math.prod(map(len, choices.values())) <= EVERY_COMBINATION_UP_TO:
         combinations = list(itertools.product(*choices.values()))
     else:  # one for each term, and for each domain that a spread needs
@@ -144,4 +139,4 @@ def _combinations(
             }
             combinations += itertools.product(*(v if key in spread_keys else v[:1] for key, v in suiting.items()))
     for values in dict.fromkeys(combinations):
-        yield dict(zip(choices, values, strict=True))
+        yield {key: value for key, value in zip(choices, values, strict=True) if value is not None}

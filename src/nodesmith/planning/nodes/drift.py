@@ -26,6 +26,15 @@ from nodesmith.cluster.requests import pod_requests
 from nodesmith.planning.nodes.takeover import disputed_hash
 
 EXPIRED = "Expired"
+NODE_POOL_DRIFTED = "NodePoolDrifted"
+REQUIREMENTS_DRIFTED = "RequirementsDrifted"
+INSTANCE_TYPE_NOT_FOUND = "InstanceTypeNotFound"
+HASH_DISPUTED = "HashDisputed"
+DAEMON_SET_DRIFTED = "DaemonSetDrifted"
+CATALOGUE_MAY_LAG = timedelta(hours=1)  # a younger claim's type may be one that the catalogue has yet to list
+# A pod made sooner came with the node, and lost a race for room that its replacement could lose too.
+NEW_AFTER = timedelta(minutes=2)
+PENDING_FOR = timedelta(minutes=1)  # the scheduler may yet make room by preemption
 
 
 def expires_at(claim: NodeClaim) -> datetime | None:
@@ -36,7 +45,10 @@ def expires_at(claim: NodeClaim) -> datetime | None:
 def deleted_for_age_at(
     claim: NodeClaim, pool: NodePool | None, switch: PauseConfigMap | None, now: datetime
 ) -> datetime | None:
-    """None while a pause without end holds it. Neither a pause nor a grace keeps a node that has never worked."""
+    """When an expired claim is deleted, or None during a pause without end.
+
+    Neither a pause nor a grace keeps a node that has never worked.
+    """
     due = expires_at(claim)
     if due is None or not claim.status.is_true(INITIALIZED):
         return due
@@ -47,18 +59,11 @@ def deleted_for_age_at(
 
 
 def expiry_drift(claim: NodeClaim, pool: NodePool, now: datetime) -> Reason | None:
-    """With an `expiry-grace`, an expired node is replaced as a drifted one is."""
+    """The drift of an expired claim whose pool has an `expiry-grace`, and so replaces it as a drifted one."""
     due = expires_at(claim)
     if due is None or now < due or pool_settings(pool).expiry_grace is None:
         return None
     return Reason(EXPIRED, f"it is older than its expireAfter, {claim.spec.expire_after}", f"nodeclaim/{claim.name}")
-
-
-NODE_POOL_DRIFTED = "NodePoolDrifted"
-REQUIREMENTS_DRIFTED = "RequirementsDrifted"
-INSTANCE_TYPE_NOT_FOUND = "InstanceTypeNotFound"
-HASH_DISPUTED = "HashDisputed"
-CATALOGUE_MAY_LAG = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class DriftCriteria:
 
 
 def drift_criteria(pool: NodePool) -> DriftCriteria | None:
-    """An invalid pool sets none: nothing that it could launch would meet it."""
+    """The pool's criteria, or None if it is invalid: nothing that it could launch would meet them."""
     if pool_problems(pool):
         return None
     computed = pool_hash(pool)
@@ -82,13 +87,13 @@ def drift_criteria(pool: NodePool) -> DriftCriteria | None:
 
 
 def disputed_hash_warning(pool: NodePool, claims: Iterable[NodeClaim]) -> Reason | None:
-    """That some of the pool's claims are spared only because its hash is disputed."""
-    standard = drift_criteria(pool)
-    if standard is None or not (count := sum(_is_spared(claim, standard) for claim in claims)):
+    """A warning if some of the pool's claims escape drift only because its hash is disputed."""
+    criteria = drift_criteria(pool)
+    if criteria is None or not (count := sum(_is_exempt(claim, criteria) for claim in claims)):
         return None
     message = (
-        f"Karpenter left the hash {standard.disputed_hash} on nodepool {pool.name}, but its template hashes to "
-        f"{standard.hash}. The nodeclaims with the first hash that still match the template, {count} in all, "
+        f"Karpenter left the hash {criteria.disputed_hash} on nodepool {pool.name}, but its template hashes to "
+        f"{criteria.hash}. The nodeclaims with the first hash that still match the template, {count} in all, "
         "are not treated as drifted"
     )
     fix = f"to replace them, edit the template or remove the annotation {keys.TAKEOVER} from the pool"
@@ -96,20 +101,20 @@ def disputed_hash_warning(pool: NodePool, claims: Iterable[NodeClaim]) -> Reason
 
 
 def offered(types: Iterable[InstanceType]) -> frozenset[OfferingKey]:
-    """Available or not: a shortage is no drift."""
+    """The keys of all the offerings, available or not, since a shortage is no drift."""
     return frozenset(type_.key(offering) for type_ in types for offering in type_.offerings)
 
 
 def drift(
-    claim: NodeClaim, standard: DriftCriteria, catalogue: Set[OfferingKey], providers_own: Reason | None, now: datetime
+    claim: NodeClaim, criteria: DriftCriteria, catalogue: Set[OfferingKey], providers_own: Reason | None, now: datetime
 ) -> Reason | None:
-    """The first reason that applies. `catalogue` is empty if it is not known."""
+    """The first reason why the claim has drifted. `catalogue` is empty if it is not known."""
     return (
-        _template_drift(claim, standard)
-        or _requirements_drift(claim, standard)
+        _template_drift(claim, criteria)
+        or _requirements_drift(claim, criteria)
         or _catalogue_drift(claim, catalogue, now)
         or providers_own
-        or expiry_drift(claim, standard.pool, now)
+        or expiry_drift(claim, criteria.pool, now)
     )
 
 
@@ -129,22 +134,22 @@ def with_drift(claim: NodeClaim, verdict: Reason | None, now: datetime) -> NodeC
     return replace(claim, status=replace(claim.status, conditions=tuple(conditions)))
 
 
-def _template_drift(claim: NodeClaim, standard: DriftCriteria) -> Reason | None:
-    pool, stamp = standard.pool, claim.metadata.annotations
+def _template_drift(claim: NodeClaim, criteria: DriftCriteria) -> Reason | None:
+    pool, stamp = criteria.pool, claim.metadata.annotations
     if stamp.get(keys.POOL_HASH_VERSION) != HASH_VERSION:
         # The hash is about to be migrated, and the condition is all that keeps that from forgiving the drift.
         migrating = pool.metadata.annotations.get(keys.POOL_HASH_VERSION) != HASH_VERSION
         return recorded_drift(claim) if migrating else None
-    if stamp.get(keys.POOL_HASH, standard.hash) == standard.hash or _is_spared(claim, standard):
+    if stamp.get(keys.POOL_HASH, criteria.hash) == criteria.hash or _is_exempt(claim, criteria):
         return None
     # A claim does not record which of its labels came from the template.
     what = ", ".join(_differences(claim, pool)) or "its hash differs, as when a label or annotation is removed"
     return Reason(NODE_POOL_DRIFTED, f"the template of nodepool {pool.name} has changed: {what}", _ref(pool))
 
 
-def _is_spared(claim: NodeClaim, standard: DriftCriteria) -> bool:
+def _is_exempt(claim: NodeClaim, criteria: DriftCriteria) -> bool:
     stamp = claim.metadata.annotations.get(keys.POOL_HASH, "")
-    return stamp == standard.disputed_hash and not any(_differences(claim, standard.pool))
+    return stamp == criteria.disputed_hash and not any(_differences(claim, criteria.pool))
 
 
 def _differences(claim: NodeClaim, pool: NodePool) -> Iterator[str]:
@@ -167,10 +172,10 @@ def _differences(claim: NodeClaim, pool: NodePool) -> Iterator[str]:
         yield "terminationGracePeriod"
 
 
-def _requirements_drift(claim: NodeClaim, standard: DriftCriteria) -> Reason | None:
+def _requirements_drift(claim: NodeClaim, criteria: DriftCriteria) -> Reason | None:
     labels = claim.metadata.labels
-    for requirement in standard.requirements:
-        key, pool = requirement.key, standard.pool
+    for requirement in criteria.requirements:
+        key, pool = requirement.key, criteria.pool
         # Karpenter takes the EBS driver's key for the usual one, and leaves it off its claims.
         if not requirement.admits(value := labels.get(key, labels.get(keys.ZONE) if key == keys.EBS_ZONE else None)):
             has = f"no label {key}" if value is None else f"the label {key}={value}"
@@ -195,12 +200,6 @@ def _ref(pool: NodePool) -> str:
     return f"nodepool/{pool.name}"
 
 
-DAEMON_SET_DRIFTED = "DaemonSetDrifted"
-# A pod made sooner came with the node, and lost a race for room that its replacement could lose too.
-NEW_AFTER = timedelta(minutes=2)
-PATIENCE = timedelta(minutes=1)
-
-
 def refusing_node(pod: Pod) -> str:
     """The name of the node that has refused this DaemonSet pod, if it is one."""
     waits = pod.unschedulable and daemon_set_key(pod) and not (pod.deleting or pod.status.nominated_node_name)
@@ -210,7 +209,7 @@ def refusing_node(pod: Pod) -> str:
 def daemon_set_drift(
     claim: NodeClaim, pool: NodePool, node: Node, residents: Sequence[Pod], waiting: Iterable[Pod], now: datetime
 ) -> Reason | None:
-    """`waiting` are the DaemonSet pods that the node has refused."""
+    """The drift of a node that is too small for a new DaemonSet pod. `waiting` are those that it has refused."""
     initialized, recorded = claim.status.condition(INITIALIZED), recorded_drift(claim)
     if not (pool_settings(pool).drift_on_daemonsets and initialized and claim.status.is_true(INITIALIZED)):
         return None
@@ -218,15 +217,14 @@ def daemon_set_drift(
         return recorded  # its own drain makes room, which is no reason to stop halfway
     since, allocatable = initialized.last_transition_time or now, readable_resources(node.status.allocatable)
     for pod in sorted(waiting, key=lambda pod: pod.key):
-        if since + NEW_AFTER <= (pod.metadata.creation_timestamp or now) <= now - PATIENCE:
+        if since + NEW_AFTER <= (pod.metadata.creation_timestamp or now) <= now - PENDING_FOR:
             wanted, used = pod_requests(pod.spec, pod.status), _requested(residents)
             # A device that the node lacks altogether would be no reason to buy another type.
             short = [r for r, amount in wanted.items() if 0 < allocatable.get(r, 0) < used.get(r, 0) + amount]
             if short and (owner := pod.controller):
                 name = f"{pod.metadata.namespace}/{owner.name}"
-                return Reason(
-                    DAEMON_SET_DRIFTED, f"it has too little {short[0]} for DaemonSet {name}", f"daemonset/{name}"
-                )
+                message = f"it has too little {short[0]} for DaemonSet {name}"
+                return Reason(DAEMON_SET_DRIFTED, message, f"daemonset/{name}")
     return None
 
 

@@ -9,11 +9,11 @@ from nodesmith.api.core.conditions import UNKNOWN
 from nodesmith.api.core.nodes import Node
 from nodesmith.planning.controller_status import OfferingFailure, whole_zone
 
-LEAST_NODES = 2
+LEAST_NODES = 2  # one node that fails says nothing about its zone
 
 
 class ZoneOutages:
-    """It goes by the nodes alone, so nothing of it is posted."""
+    """Tracks the zones in which every node has failed. It goes by the nodes alone, so nothing of it is published."""
 
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self._ready: dict[str, set[str]] = defaultdict(set)
@@ -40,7 +40,7 @@ class ZoneOutages:
 
 
 def _failed_since(node: Node) -> datetime | None:
-    """A node that is booting, or being terminated, has not failed."""
+    """When the node stopped being Ready. One that is booting, or being terminated, has not failed."""
     ready = node.status.condition("Ready")
     if ready is None or node.deleting or not (node.initialized or ready.status == UNKNOWN):
         return None

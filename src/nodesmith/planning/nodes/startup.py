@@ -8,7 +8,6 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import format_quantity, parse_resources
 from nodesmith.api.core.taints import (
-    PREFER_NO_SCHEDULE,
     UNREGISTERED_TAINT,
     Taint,
     among,
@@ -18,10 +17,10 @@ from nodesmith.api.core.taints import (
 )
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.needs import NODE_NAME
+from nodesmith.cluster.needs import NODE_NAME, tolerates_all
 from nodesmith.cluster.pod_needs import NeedsReader
 
-LEAST_SHARE_OF_PREDICTED = 0.9
+LEAST_SHARE_OF_PREDICTED = 0.9  # a prediction is an estimate, so a small shortfall is no fault
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,8 @@ def initialization_blocker(claim: NodeClaim, node: Node) -> Reason | None:
     if not node.ready:
         return Reason("NodeNotReady", f"node {node.name} is not Ready", where)
     if taints := _startup_taints(claim, node):
-        fix = "check the agent that should remove it"
-        return Reason(
-            "StartupTaintsExist", f"node {node.name} still has the startup {name_taints(taints)}", where, fix=fix
-        )
+        message = f"node {node.name} still has the startup {name_taints(taints)}"
+        return Reason("StartupTaintsExist", message, where, fix="check the agent that should remove it")
     if taints := [taint for taint in node.spec.taints if is_ephemeral(taint)]:
         return Reason("KnownEphemeralTaintsExist", f"node {node.name} still has the {name_taints(taints)}", where)
     allocatable = parse_resources(node.status.allocatable)
@@ -111,14 +108,13 @@ def _waiting_for(claim: NodeClaim, node: Node, pods: Iterable[Pod]) -> list[Pod]
     """The unbound pods that the node would suit by its size, its labels and the taints that it is meant to keep."""
     reader, room = NeedsReader(), parse_resources(node.status.allocatable)
     labels = node.metadata.labels | {NODE_NAME: node.name}
-    lasting = [taint for taint in claim.spec.taints or () if taint.effect != PREFER_NO_SCHEDULE]
 
     def suits(pod: Pod) -> bool:
         needs = reader.read(pod.metadata, pod.spec, pod.status)
         return (
             all(amount <= room.get(resource, 0) for resource, amount in needs.requests)
             and all(node_filter.passes(labels) for node_filter in needs.required.filters)
-            and all(tolerated(taint, pod.spec.tolerations) for taint in lasting)
+            and tolerates_all(pod.spec.tolerations, claim.spec.taints or ())
         )
 
     return [pod for pod in pods if not pod.spec.node_name and pod.is_workload and suits(pod)]

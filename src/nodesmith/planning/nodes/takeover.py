@@ -18,7 +18,7 @@ def takeover_annotation(pool: NodePool, now: datetime) -> dict[str, str]:
 
 
 def grace_ends(pool: NodePool, now: datetime) -> datetime | None:
-    """Until then no consolidation evicts the pool's pods."""
+    """The end of the takeover's grace, until which no consolidation evicts the pool's pods."""
     began = record.taken_over_at if (record := _record(pool)) else _taken_over_at(pool, now)
     ends = began and began + pool_settings(pool).takeover_grace
     return ends if ends and ends > now else None

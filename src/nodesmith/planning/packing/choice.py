@@ -1,30 +1,34 @@
-"""Of several packings, the one that costs least once the scheduler has had its way.
-
-What kube-scheduler would make of a packing. It knows nothing of the plan, and sends each pod to the emptiest box.
-"""
+"""Chooses, of several packings, the one that costs least once kube-scheduler has placed the pods in its own way."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
-from nodesmith.cluster.offerings import Floats
+from nodesmith.cluster.offerings import Floats, Ints
 from nodesmith.planning.packing.coarse import pack_coarsely
-from nodesmith.planning.packing.first_fit import first_fit
-from nodesmith.planning.packing.greedy import FEWER_BOXES, pack, packed, price_of
+from nodesmith.planning.packing.greedy import FEWER_NODES, pack, packed, price_of
 from nodesmith.planning.packing.merging import enlarged
-from nodesmith.planning.packing.problem import PackedNode, PackingProblem, allowance, budget_left
+from nodesmith.planning.packing.problem import (
+    PackedNode,
+    PackingProblem,
+    allowance,
+    budget_left,
+    cheapest_holding,
+    undominated,
+)
 from nodesmith.planning.packing.values import TINY, best_suited
 
 REPLAYED = range(30, 10_001)
-"""Numbers of items. With fewer, one replay says little about the next."""
-SAME_SHAPE = 1.2
+"""Numbers of pods. With fewer, one replay says little about the next."""
+SAME_SHAPE = 1.2  # the ratio within which memory for each CPU counts as the same
 CLEARLY_FEWER = 0.9
 
 
 def pack_for_the_scheduler(problem: PackingProblem) -> list[PackedNode]:
-    """A tight mix of shapes is the cheapest on paper. Filled blindly it strands pods, and those need more boxes."""
+    """Packs for pods that nothing steers. A tight mix of shapes, filled blindly, leaves some needing more nodes."""
     coarse = pack_coarsely(problem, pack_for_the_scheduler)
     tight = pack(problem) if coarse is None else coarse
     if len(tight) < 2:
@@ -40,21 +44,21 @@ def pack_for_the_scheduler(problem: PackingProblem) -> list[PackedNode]:
     limit = min((price_of(problem, nodes) for nodes in plain), default=np.inf) + TINY
     candidates = [nodes for nodes in candidates if price_of(problem, nodes) <= limit]
     best = min(candidates, key=lambda nodes: _price_after_replay(problem, nodes)) if candidates[1:] else candidates[0]
-    fewer = enlarged(problem, best, FEWER_BOXES)
+    fewer = enlarged(problem, best, FEWER_NODES)
     if len(fewer) > CLEARLY_FEWER * len(best) or price_of(problem, fewer) > limit:
         return best
-    return min(best, fewer, key=lambda nodes: _price_after_replay(problem, nodes) * len(nodes) ** FEWER_BOXES)
+    return min(best, fewer, key=lambda nodes: _price_after_replay(problem, nodes) * len(nodes) ** FEWER_NODES)
 
 
 def _of_one_shape(problem: PackingProblem) -> Iterator[list[PackedNode]]:
-    """With the same memory for each CPU in every box, it matters little which items get which."""
+    """A packing with the same memory for each CPU in every node, where it matters little which pods get which."""
     room = np.maximum(problem.room, TINY)
     shape = np.log(room[:, 1] / room[:, 0])
     alike = np.abs(shape - shape[best_suited(problem, problem.count)]) < np.log(SAME_SHAPE)
     offerings = np.flatnonzero(alike | problem.allowed[:, ~problem.allowed[alike].any(axis=0)].any(axis=1))
     if len(offerings) < len(room):
         parts = {name: getattr(problem, name)[offerings] for name in ("room", "price", "allowed", "draw")}
-        yield [PackedNode(int(offerings[node.offering]), node.items) for node in pack(replace(problem, **parts))]
+        yield [PackedNode(int(offerings[node.offering]), node.pods) for node in pack(replace(problem, **parts))]
 
 
 def _price_after_replay(problem: PackingProblem, nodes: Sequence[PackedNode]) -> float:
@@ -62,40 +66,82 @@ def _price_after_replay(problem: PackingProblem, nodes: Sequence[PackedNode]) ->
     return price_of(problem, [*nodes, *pack(rest)])
 
 
-STEPS = 500
-SPREAD_WEIGHT, SPREAD_BASE = 2, 6
+STEPS = 500  # with more pods than this, a replay places several at a step
+SPREAD_WEIGHT, SPREAD_BASE = 2, 6  # for kube-scheduler's default topology spread
 
 
 def left_pending(problem: PackingProblem, nodes: Sequence[PackedNode]) -> Floats:
-    """[C] Classes arrive one after another, in an order that is arbitrary but always the same.
+    """How many of each class kube-scheduler would leave pending, by sending each pod to the emptiest node.
 
-    The scores are the default profile's for room, balance and spreading, with CPU and memory as the first resources.
+    Classes arrive one after another, in an order that is arbitrary but always the same. The scores are the default
+    profile's for room, balance and spreading, with CPU and memory as the first resources.
     """
     offerings = np.array([node.offering for node in nodes])
     free = problem.room[offerings].T.copy()
     per_unit, allowed = 1 / np.maximum(free[:2], 1), problem.allowed[offerings].T
     taken = np.zeros((len(problem.count), len(nodes)))
-    left = np.sum([node.items for node in nodes], axis=0)
+    left = np.sum([node.pods for node in nodes], axis=0)
     at_once, host_weight = max(1, int(left.sum() // STEPS)), math.log(len(nodes) + 2)
     for cls in np.random.default_rng(0).permutation(len(left)).tolist():
-        need, fellows, placed = problem.need[cls][:, None], taken[cls], 0
+        need, siblings, placed = problem.need[cls][:, None], taken[cls], 0
         most = np.where(allowed[cls], allowance(problem, taken.T, cls), 0)
         while left[cls]:
             after = free - need
-            open_ = ((after >= 0).all(axis=0) & (fellows + 1 <= most)).nonzero()[0]
+            open_ = ((after >= 0).all(axis=0) & (siblings + 1 <= most)).nonzero()[0]
             if not len(open_):
                 break
             # Least allocated plus balanced allocation comes to the free share of the scarcer resource.
             score = (after[:2] * per_unit).min(axis=0)[open_]
-            score -= crowding_penalty(fellows[open_] * host_weight, placed)
+            score -= crowding_penalty(siblings[open_] * host_weight, placed)
             chosen = open_[(-score).argsort(kind="stable")[: int(min(at_once, left[cls]))]]
             free[:, chosen] = after[:, chosen]
-            fellows[chosen] += 1
+            siblings[chosen] += 1
             left[cls] -= len(chosen)
             placed += len(chosen)
     return np.asarray(left)
 
 
-def crowding_penalty(crowd: Floats, placed: int) -> Floats:
-    """What default spreading takes off each box's score, given the weight of the fellows there and their number."""
-    return np.asarray(SPREAD_WEIGHT * crowd / (crowd.max() + placed + SPREAD_BASE))
+def crowding_penalty(weights: Floats, placed: int) -> Floats:
+    """What default spreading takes off each node's score, given the weight of the siblings there and their number."""
+    return np.asarray(SPREAD_WEIGHT * weights / (weights.max() + placed + SPREAD_BASE))
+
+
+def first_fit(problem: PackingProblem) -> list[PackedNode]:
+    """Packs by first-fit decreasing, where a node grows while any offering would hold it. No plan may cost more.
+
+    It sorts by the first resource and then the second, ignores the budgets, and leaves out what no node can hold.
+    """
+    offerings = _largest(problem)
+    allowed, empty = problem.allowed[offerings], problem.room[offerings]
+    taken = np.zeros((0, len(problem.count)))
+    free = np.zeros((0, *empty.shape))  # [nodes, offerings, resources]
+    possible = np.zeros((0, len(offerings)), dtype=np.bool_)
+    for cls in np.lexsort(-problem.need.T[::-1]).tolist():
+        need, left = problem.need[cls], problem.count[cls]
+        if not (left and allowed[:, cls].any()):
+            continue
+        asked = need > 0
+        fitting = reduce(np.minimum, (free[:, :, resource] / need[resource] for resource in asked.nonzero()[0]))
+        copies = np.floor((fitting * (possible & allowed[:, cls])).max(axis=1))  # many times faster than //
+        copies = np.minimum(copies, allowance(problem, taken, cls))
+        if (short := left - copies.sum()) > 0:
+            each = min((empty[allowed[:, cls]][:, asked] // need[asked]).min(axis=1).max(), problem.most[cls])
+            more = int(-(-short // each))
+            copies = np.append(copies, np.full(more, each))
+            taken = np.vstack([taken, np.zeros((more, taken.shape[1]))])
+            free = np.concatenate([free, np.broadcast_to(empty, (more, *empty.shape))])
+            possible = np.vstack([possible, np.ones((more, len(offerings)), dtype=np.bool_)])
+        added = np.minimum(copies, np.maximum(left - (copies.cumsum() - copies), 0))
+        nodes = added.nonzero()[0]
+        taken[nodes, cls] = added[nodes]
+        free[nodes] -= added[nodes, None, None] * need
+        possible[nodes] &= allowed[:, cls] & (free[nodes] >= 0).all(axis=2)
+    prices = cheapest_holding(problem, taken, np.inf)
+    return [PackedNode(int(own.argmin()), pods) for own, pods in zip(prices, taken, strict=True)]
+
+
+def _largest(problem: PackingProblem) -> Ints:
+    """The offerings that no other matches both in room and in the classes that it allows."""
+    _, columns = np.unique(np.packbits(problem.allowed, axis=0), axis=1, return_index=True)
+    merits = np.column_stack([problem.room, problem.allowed[:, columns]])
+    return undominated(-(problem.room / np.maximum(problem.room.max(axis=0), 1)).sum(axis=1), merits)

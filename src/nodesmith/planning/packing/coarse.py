@@ -1,4 +1,4 @@
-"""Packs thousands of sizes as a few hundred average ones, and then puts right the boxes that overflow."""
+"""Packs thousands of sizes as a few hundred average ones, and then puts right the nodes that overflow."""
 
 from collections import deque
 from dataclasses import replace
@@ -8,35 +8,35 @@ import numpy as np
 from nodesmith.cluster.offerings import Floats, Ints
 from nodesmith.planning.packing.problem import PackedNode, Packer, PackingProblem, budget_left
 
-MANY_CLASSES = 1000
+MANY_CLASSES = 1000  # with more, packing each size by itself is slow
 ENOUGH_GROUPS = 300
 STEPS = (1.02, 1.05, 1.1, 1.2, 1.35)
 """By how much the sizes in a group may differ. The first that leaves few enough groups is taken."""
 
 
 def pack_coarsely(problem: PackingProblem, packer: Packer) -> list[PackedNode] | None:
-    """None if there are few classes, if they have little in common, or if that buys nothing."""
+    """Packs similar sizes as one. Returns None if the classes are few or have little in common, or if nothing fits."""
     if len(problem.count) <= MANY_CLASSES:
         return None
     group_of = _groups(problem)
     if group_of.max() >= len(group_of) / 2:
         return None
     queues = [deque[int]() for _ in range(group_of.max() + 1)]
-    # In any order but that of size, so that a box gets about the average.
+    # In any order but that of size, so that a node gets about the average.
     for cls in np.random.default_rng(0).permutation(len(group_of)).tolist():
         queues[group_of[cls]].extend([cls] * int(problem.count[cls]))
     nodes, left = [], problem.count.copy()
     for node in packer(_averaged(problem, group_of)):
-        groups = np.repeat(np.arange(len(queues)), node.items.astype(np.int64))
-        items = _trimmed(problem, np.array([queues[group].popleft() for group in groups]), problem.room[node.offering])
-        nodes.append(PackedNode(node.offering, np.bincount(items, minlength=len(left)).astype(np.float64)))
-        left -= nodes[-1].items
+        groups = np.repeat(np.arange(len(queues)), node.pods.astype(np.int64))
+        pods = _trimmed(problem, np.array([queues[group].popleft() for group in groups]), problem.room[node.offering])
+        nodes.append(PackedNode(node.offering, np.bincount(pods, minlength=len(left)).astype(np.float64)))
+        left -= nodes[-1].pods
     budget = budget_left(problem, nodes)
     return nodes + _pack_the_rest(replace(problem, count=left, budget=budget), packer) if nodes else None
 
 
 def _groups(problem: PackingProblem) -> Ints:
-    """[C] Classes share a group if they are about one size, mind no neighbours and are barred from the same boxes."""
+    """A number for each class, shared by those of about one size that have no host rules and the same offerings."""
     particular = problem.most < np.inf
     particular[list(problem.crowding)] = True
     barred = ~problem.allowed
@@ -75,13 +75,13 @@ def _averaged(problem: PackingProblem, group_of: Ints) -> PackingProblem:
     )
 
 
-def _trimmed(problem: PackingProblem, items: Ints, room: Floats) -> Ints:
-    """Takes out the smallest item that ends the overflow or, while none would, the one that does most about it."""
-    while (over := problem.need[items].sum(axis=0) - room).max() > 0:
-        relief = (problem.need[items][:, over > 0] / over[over > 0]).min(axis=1)
-        size = (problem.need[items] / np.maximum(room, 1)).max(axis=1)
-        items = np.delete(items, np.where(relief >= 1, size, np.inf).argmin() if relief.max() >= 1 else relief.argmax())
-    return items
+def _trimmed(problem: PackingProblem, pods: Ints, room: Floats) -> Ints:
+    """Takes out the smallest pod that ends the overflow or, while none would, the one that does most about it."""
+    while (over := problem.need[pods].sum(axis=0) - room).max() > 0:
+        relief = (problem.need[pods][:, over > 0] / over[over > 0]).min(axis=1)
+        size = (problem.need[pods] / np.maximum(room, 1)).max(axis=1)
+        pods = np.delete(pods, np.where(relief >= 1, size, np.inf).argmin() if relief.max() >= 1 else relief.argmax())
+    return pods
 
 
 def _pack_the_rest(problem: PackingProblem, packer: Packer) -> list[PackedNode]:
@@ -97,6 +97,5 @@ def _pack_the_rest(problem: PackingProblem, packer: Packer) -> list[PackedNode]:
     rest = replace(problem, allowed=problem.allowed[:, live], crowding=crowding, welcome_elsewhere=welcome, **parts)
     nodes = packer(rest) if len(live) else []
     return [
-        PackedNode(node.offering, np.bincount(live, node.items, len(problem.count)).astype(np.float64))
-        for node in nodes
+        PackedNode(node.offering, np.bincount(live, node.pods, len(problem.count)).astype(np.float64)) for node in nodes
     ]

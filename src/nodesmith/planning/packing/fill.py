@@ -1,16 +1,16 @@
-"""Fills one box of every kind at once."""
+"""Fills one node of every offering at once."""
 
 import numpy as np
 
 from nodesmith.cluster.offerings import Floats, Ints
 from nodesmith.planning.packing.problem import PackingProblem
 
-SIZE_BIAS = 1.15  # above 1, large items go first and small ones are left to fill the gaps
+SIZE_BIAS = 1.15  # above 1, large pods go first and small ones are left to fill the gaps
 BARRED = 1e12
 
 
 def fill(problem: PackingProblem, offerings: Ints, classes: Ints, left: Floats, values: Floats) -> Floats:
-    """[kinds, classes] What each box ends up with, when it keeps taking the item that best suits its free room."""
+    """Fills a node of each offering with the pods that best suit its free room. Returns [offerings, classes]."""
     need = np.ascontiguousarray(problem.need[classes].T)  # resources first, which is faster to compare
     per_unit = 1 / np.maximum(need, 1e-9)
     appeal = values[classes] ** SIZE_BIAS
@@ -19,7 +19,7 @@ def fill(problem: PackingProblem, offerings: Ints, classes: Ints, left: Floats, 
     wanted = np.where(problem.allowed[offerings][:, classes], np.minimum(left, problem.most)[classes], 0.0)
     must_choose = np.asarray((wanted @ need.T > problem.room[offerings]).any(axis=1)) | (crowding is not None)
     taken, nodes = np.where(must_choose[:, None], 0.0, wanted), np.flatnonzero(must_choose)
-    # Amounts are whole numbers, so the half keeps an exact fit clear of rounding and a full box clear of zero.
+    # Amounts are whole numbers, so the half keeps an exact fit clear of rounding and a full node clear of zero.
     free, wanted = np.ascontiguousarray(problem.room[offerings[nodes]].T) + 0.5, wanted[nodes]
     rows = np.arange(len(nodes)) * len(classes)
     while True:
@@ -47,14 +47,14 @@ def fill(problem: PackingProblem, offerings: Ints, classes: Ints, left: Floats, 
             free = free.compress(going_on, axis=1)
 
 
-def may_share(problem: PackingProblem, items: Floats) -> bool:
-    """Whether one box may hold these items, however large it is."""
-    crowded = items.copy()
+def may_share(problem: PackingProblem, pods: Floats) -> bool:
+    """Whether one node may hold these pods, however large it is."""
+    crowded = pods.copy()
     for cls, effects in problem.crowding.items():
-        if items[cls]:
+        if pods[cls]:
             for other, amount in effects.items():
-                crowded[other] += items[cls] * min(amount, BARRED)
-    return bool((crowded <= np.minimum(problem.most, BARRED / 2))[items > 0].all())
+                crowded[other] += pods[cls] * min(amount, BARRED)
+    return bool((crowded <= np.minimum(problem.most, BARRED / 2))[pods > 0].all())
 
 
 def _crowding_among(problem: PackingProblem, classes: Ints) -> Floats | None:

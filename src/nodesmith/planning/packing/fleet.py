@@ -1,7 +1,4 @@
-"""Chooses all the boxes together. The greedy packer's last boxes get the items that suited no other, and waste room.
-
-A packing problem as an integer program: how many boxes of each kind to take, and what they hold between them.
-"""
+"""Chooses all the nodes together, by an integer program. The greedy packer's last nodes tend to waste room."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,58 +7,47 @@ from typing import NamedTuple
 import numpy as np
 
 from nodesmith.cluster.offerings import Floats, Ints
-from nodesmith.planning.packing.greedy import FEWER_BOXES, demerits, pack, packed, price_of
+from nodesmith.planning.packing.greedy import FEWER_NODES, badness, pack, packed, price_of
 from nodesmith.planning.packing.problem import PackedNode, PackingProblem, budget_left, cheapest_holding
-from nodesmith.planning.packing.values import TINY, shadow_prices
+from nodesmith.planning.packing.values import TINY, new_solver, shadow_prices
 
-MOST_BOXES, MOST_CLASSES, MOST_BOXES_TIMES_CLASSES = 24, 60, 800  # of the greedy packing, to bound the time
-KINDS = 24
-SPARE_ROOM = (0.001, 0.005)  # shares of CPU and memory, at the first try and the second
+MOST_NODES, MOST_CLASSES, MOST_NODES_TIMES_CLASSES = 24, 60, 800  # of the greedy packing; pending pods wait meanwhile
+MOST_OFFERINGS = 24  # each adds a variable for every class
+MARGINS = (0.001, 0.005)  # shares of CPU and memory, at the first try and the second
 CPU_AND_MEMORY = slice(2)
 
 
-CLOSE_ENOUGH = 0.002
-OPTIONS = {
-    "output_flag": False,
-    "threads": 1,
-    "mip_max_nodes": 200,  # a limit on time would make plans differ from run to run
-    "mip_rel_gap": CLOSE_ENOUGH,
-}
+CLOSE_ENOUGH = 0.002  # a share of the price that is not worth more search
+MOST_BRANCHES = 200  # a limit on time would make plans differ from run to run
 
 
 class ProgramVariables(NamedTuple):
-    """One figure for each variable of a program over K kinds."""
+    """One figure for each variable of the integer program: nodes of each offering, and the pods that they hold."""
 
-    nodes: Floats
-    """[K]"""
-    items: Floats
-    """[K, C]"""
+    nodes: Floats  # [O]
+    pods: Floats  # [O, C]
 
     @property
     def flat(self) -> Floats:
-        return np.append(self.nodes, self.items)
+        return np.append(self.nodes, self.pods)
 
 
 def shares(problem: PackingProblem, offerings: Ints) -> Floats:
-    """[R, K, C] How much of a box one item takes."""
+    """How much of a node one pod takes, as [R, O, C]."""
     return problem.need.T[:, None] / np.maximum(problem.room[offerings].T[:, :, None], TINY)
 
 
 def solve(
-    problem: PackingProblem, offerings: Ints, most_boxes: int, cost: ProgramVariables, whole: ProgramVariables
+    problem: PackingProblem, offerings: Ints, most_nodes: int, cost: ProgramVariables, whole: ProgramVariables
 ) -> ProgramVariables | None:
-    """Holds all the items at the least cost, with whole numbers where `whole` is not zero. It ignores crowding."""
-    import highspy  # slow to import, and a quiet cluster never needs it
-
+    """Holds all the pods at the least cost, with whole numbers where `whole` is not zero. It ignores crowding."""
     share = shares(problem, offerings)
     fits = problem.allowed[offerings] & (share <= 1).all(axis=0)
     matrix, most = _rows(problem, offerings, share * fits)
     least = np.append(problem.count, np.full(len(matrix) - len(problem.count), -np.inf))
-    upper = ProgramVariables(np.full(len(offerings), float(most_boxes)), fits * problem.count).flat
+    upper = ProgramVariables(np.full(len(offerings), float(most_nodes)), fits * problem.count).flat
     columns, (row_of, column_of) = np.arange(len(upper)), matrix.nonzero()
-    solver = highspy.Highs()  # type: ignore[no-untyped-call]
-    for option, setting in OPTIONS.items():
-        solver.setOptionValue(option, setting)
+    solver = new_solver(mip_max_nodes=MOST_BRANCHES, mip_rel_gap=CLOSE_ENOUGH)
     solver.addVars(len(columns), np.zeros(len(columns)), upper)
     solver.changeColsCost(len(columns), columns, cost.flat)
     solver.changeColsIntegrality(len(columns), columns, whole.flat.astype(np.uint8))
@@ -75,7 +61,7 @@ def solve(
 
 
 def _rows(problem: PackingProblem, offerings: Ints, share: Floats) -> tuple[Floats, Floats]:
-    """The matrix and its upper bounds: first every class's count, then the budgets, then each kind's room and caps."""
+    """The matrix and its upper bounds: first every class's count, then the budgets, then each offering's room and caps."""
     classes, own = np.eye(len(problem.count)), np.eye(len(offerings))
     capped = (classes / problem.most)[problem.most < np.inf]
     measures = [*share, *(np.tile(cap, (len(offerings), 1)) for cap in capped)]
@@ -93,44 +79,44 @@ def _rows(problem: PackingProblem, offerings: Ints, share: Floats) -> tuple[Floa
 
 
 def pack_thoroughly(problem: PackingProblem) -> list[PackedNode]:
-    """It may take seconds, and has no more `demerits` than `pack`.
+    """Packs at least as well as `pack`, and may take seconds.
 
-    The fleet is chosen as if items could be cut. If they do not fit it whole, the rest is chosen with more to spare.
+    The fleet is chosen as if pods could be split. If they do not fit it whole, the rest is chosen with more to spare.
     """
     greedy = pack(problem)
     classes, price = len(problem.count), price_of(problem, greedy)
-    small = len(greedy) <= MOST_BOXES and classes <= MOST_CLASSES and len(greedy) * classes <= MOST_BOXES_TIMES_CLASSES
+    small = len(greedy) <= MOST_NODES and classes <= MOST_CLASSES and len(greedy) * classes <= MOST_NODES_TIMES_CLASSES
     if not (small and price) or problem.crowding or packed(greedy) < problem.count.sum():
         return greedy
     offerings, nodes = _promising(problem, greedy), list[PackedNode]()
-    cost = problem.price[offerings] / price + FEWER_BOXES / len(greedy)
-    for spare in SPARE_ROOM:
+    cost = problem.price[offerings] / price + FEWER_NODES / len(greedy)
+    for margin in MARGINS:
         rest = _after(problem, nodes)
         if not rest.count.any():
             break
-        fleet = _cheapest_fleet(rest, offerings, cost, spare)
+        fleet = _cheapest_fleet(rest, offerings, cost, margin)
         if fleet is None or price_of(problem, nodes) + problem.price[fleet].sum() >= (1 - CLOSE_ENOUGH) * price:
             break
         nodes += _filled(rest, fleet)
     if not nodes:
         return greedy
-    return min(greedy, nodes + pack(_after(problem, nodes)), key=lambda own: demerits(problem, own))
+    return min(greedy, nodes + pack(_after(problem, nodes)), key=lambda own: badness(problem, own))
 
 
 def _promising(problem: PackingProblem, known: Sequence[PackedNode]) -> Ints:
-    """The kinds that are the best value for this demand, and those that are known to hold it."""
+    """The offerings that are the best value for this demand, and those that are known to hold it."""
     rates = shadow_prices(problem.room, problem.price, problem.count @ problem.need)[0]
     markup = problem.price / np.maximum(problem.room @ rates, TINY)
-    return np.union1d(markup.argsort(kind="stable")[:KINDS], [node.offering for node in known])
+    return np.union1d(markup.argsort(kind="stable")[:MOST_OFFERINGS], [node.offering for node in known])
 
 
-def _cheapest_fleet(problem: PackingProblem, offerings: Ints, cost: Floats, spare: float) -> Ints | None:
-    """The kind of each box, cheapest first."""
+def _cheapest_fleet(problem: PackingProblem, offerings: Ints, cost: Floats, margin: float) -> Ints | None:
+    """The offering of each node, cheapest first."""
     room, nothing = problem.room.copy(), np.zeros((len(offerings), len(problem.count)))
-    room[:, CPU_AND_MEMORY] *= 1 - spare
+    room[:, CPU_AND_MEMORY] *= 1 - margin
     whole = ProgramVariables(np.ones(len(offerings)), nothing)
     if (
-        found := solve(replace(problem, room=room), offerings, MOST_BOXES, ProgramVariables(cost, nothing), whole)
+        found := solve(replace(problem, room=room), offerings, MOST_NODES, ProgramVariables(cost, nothing), whole)
     ) is None:
         return None
     fleet = np.repeat(offerings, found.nodes.astype(np.int64))
@@ -138,24 +124,24 @@ def _cheapest_fleet(problem: PackingProblem, offerings: Ints, cost: Floats, spar
 
 
 def _filled(problem: PackingProblem, fleet: Ints) -> Iterator[PackedNode]:
-    """Each in turn is filled as far as it goes, so long as the later ones could hold the rest if items could be cut."""
+    """Fills each node in turn as far as it goes, while the later ones could hold the rest if pods could be split."""
     for first, offering in enumerate(fleet.tolist()):
         offerings = fleet[first:]
         free, own = np.zeros(len(offerings)), np.zeros((len(offerings), len(problem.count)))
         own[0] = 1
         fullness = shares(problem, offerings)[CPU_AND_MEMORY].clip(max=1).sum(axis=0) * own
         found = solve(problem, offerings, 1, ProgramVariables(free, -fullness), ProgramVariables(free, own))
-        if found is None or not _holds(problem, node := PackedNode(offering, found.items[0])):
+        if found is None or not _holds(problem, node := PackedNode(offering, found.pods[0])):
             return
-        if node.items.any():
+        if node.pods.any():
             yield node
             problem = _after(problem, [node])
 
 
 def _holds(problem: PackingProblem, node: PackedNode) -> bool:
-    """The solver's tolerance is many bytes wide."""
-    return bool(cheapest_holding(problem, node.items[None], problem.budget)[0, node.offering] < np.inf)
+    """Whether the node really holds its pods. The solver's tolerance is many bytes wide."""
+    return bool(cheapest_holding(problem, node.pods[None], problem.budget)[0, node.offering] < np.inf)
 
 
 def _after(problem: PackingProblem, nodes: Sequence[PackedNode]) -> PackingProblem:
-    return replace(problem, count=problem.count - sum(node.items for node in nodes), budget=budget_left(problem, nodes))
+    return replace(problem, count=problem.count - sum(node.pods for node in nodes), budget=budget_left(problem, nodes))

@@ -1,4 +1,4 @@
-"""Buys, again and again, the box that holds the most value for its price."""
+"""Buys, again and again, the node that holds the most value for its price."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,44 +10,45 @@ from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.planning.packing.fill import fill, may_share
 from nodesmith.planning.packing.merging import merged
 from nodesmith.planning.packing.problem import PackedNode, PackingProblem, cheapest_holding
-from nodesmith.planning.packing.values import TINY, best_suited, class_values, dearest_well_suited
+from nodesmith.planning.packing.values import TINY, best_suited, class_values, largest_well_suited
 
-SHORTLIST = 48
-REVALUE_BELOW = 0.65
-NEARLY_AS_GOOD = 0.995
-CONTENDERS = 24
-BOXES_PER_REPEAT = 3
-LEAST_SHARE = 0.75
-FEWER_BOXES = 0.01  # so half as many are worth 0.7% of the price
-FEW_ITEMS = 3000  # with these, small boxes are sometimes cheaper after all, and quick to try
-# Larger kinds may be poor value, so these shares are always large enough. With more, 100,000 items cost more.
-OF_THE_BEST_KIND, OF_THE_LARGEST_GOOD_KIND = 0.25, 0.17
+SHORTLIST = 48  # classes tried at a step, to bound its time
+REVALUE_BELOW = 0.65  # the values are worked out again once this share of the worth is left
+NEARLY_AS_GOOD = 0.995  # nodes this close to the best are bought in the same step
+CONTENDERS = 24  # offerings filled at a step, to bound its time
+NODES_PER_REPEAT = 3
+LEAST_SHARE = 0.75  # of an even share of the pods, where rules force a number of nodes
+FEWER_NODES = 0.01  # so half as many are worth 0.7% of the price, since each claim costs API writes
+FEW_PODS = 3000  # with these, small nodes are sometimes cheaper after all, and quick to try
+# Larger offerings may be poor value, so these shares are always large enough. With more, 100,000 pods cost more.
+OF_THE_BEST, OF_THE_LARGEST_GOOD = 0.25, 0.17
 
 
 def pack(problem: PackingProblem) -> list[PackedNode]:
-    """Items that no box can hold, or that the budgets do not stretch to, are left out."""
+    """Packs the pods cheaply, leaving out those that no node can hold or that the budgets do not stretch to."""
     if problem.count.any() and may_share(problem, problem.count):
         prices = cheapest_holding(problem, problem.count[None], problem.budget)[0]
-        if prices.min() <= 2 * problem.price.min():  # so no two boxes are cheaper
+        if prices.min() <= 2 * problem.price.min():  # so no two nodes are cheaper
             return [PackedNode(int(prices.argmin()), problem.count.copy())]
     greedy = _Greedy(problem, LEAST_SHARE)
     rivals = [greedy.run()]
-    if greedy.passed_over_kinds and problem.count.sum() <= FEW_ITEMS:
+    if greedy.passed_over_offerings and problem.count.sum() <= FEW_PODS:
         rivals.append(_Greedy(problem).run())
     if len(problem.budget) and any(_left_in_need(problem, nodes) for nodes in rivals):
         # The budgets ran out, so they and not dollars are what to be thrifty with.
         share = (problem.draw / np.maximum(problem.budget, 1)).max(axis=1)
         dollars = 1e-3 * share.max() * problem.price / max(problem.price.max(), TINY)
         rivals.append(_Greedy(replace(problem, price=share + dollars)).run())
-    return min((merged(problem, nodes) for nodes in rivals), key=partial(demerits, problem))
+    return min((merged(problem, nodes) for nodes in rivals), key=partial(badness, problem))
 
 
-def demerits(problem: PackingProblem, nodes: Sequence[PackedNode]) -> tuple[float, float, float]:
-    return _left_in_need(problem, nodes), -packed(nodes), price_of(problem, nodes) * len(nodes) ** FEWER_BOXES
+def badness(problem: PackingProblem, nodes: Sequence[PackedNode]) -> tuple[float, float, float]:
+    """A key that sorts packings, the best first."""
+    return _left_in_need(problem, nodes), -packed(nodes), price_of(problem, nodes) * len(nodes) ** FEWER_NODES
 
 
 def _left_in_need(problem: PackingProblem, nodes: Sequence[PackedNode]) -> float:
-    left = problem.count - sum(node.items for node in nodes)
+    left = problem.count - sum(node.pods for node in nodes)
     return float(np.delete(left, list(problem.welcome_elsewhere)).sum())
 
 
@@ -56,19 +57,21 @@ def price_of(problem: PackingProblem, nodes: Sequence[PackedNode]) -> float:
 
 
 def packed(nodes: Sequence[PackedNode]) -> float:
-    return sum(node.items.sum() for node in nodes)
+    return sum(node.pods.sum() for node in nodes)
 
 
 class _Greedy:
+    """One run of the greedy packer."""
+
     def __init__(self, problem: PackingProblem, least_share: float = 0) -> None:
         self._problem, self._least_share = problem, least_share
-        self.passed_over_kinds = False
+        self.passed_over_offerings = False
         self._left = problem.count.copy()
         self._budget = problem.budget.copy()
         self._nodes: list[PackedNode] = []
         self._spent = 0.0
         self._merit = np.full(len(problem.price), np.inf)
-        """For each kind, its value for its price when it was last filled. That falls as the best items run out."""
+        """For each offering, its value for its price when it was last filled. That falls as the best pods run out."""
         self._best_ending: tuple[float, int, PackedNode] | None = None
 
     def run(self) -> list[PackedNode]:
@@ -88,7 +91,7 @@ class _Greedy:
         return self._nodes
 
     def _consider_ending(self) -> None:
-        """One box for all that is left may be poor value, and still cheaper than going on."""
+        """Notes one node for all that is left, which may be poor value and still cheaper than going on."""
         problem = self._problem
         if (self._left @ problem.need > problem.room.max(axis=0)).any() or not may_share(problem, self._left):
             return
@@ -117,37 +120,37 @@ class _Greedy:
         worth = loads @ values[classes]
         merit = worth / (prices.min(axis=1) + TINY)
         good = np.flatnonzero((merit >= NEARLY_AS_GOOD * merit.max()) & (worth > 0))
-        # Between equal bargains the fuller box wins, which makes for fewer nodes.
+        # Between nodes of equal value the fuller node wins, which makes for fewer nodes.
         for i in good[np.lexsort((-worth[good], -np.round(merit[good] / max(merit.max(), TINY), 4)))]:
-            items = np.zeros(len(self._left))
-            items[classes] = loads[i]
-            self._repeat(PackedNode(int(prices[i].argmin()), items))
+            pods = np.zeros(len(self._left))
+            pods[classes] = loads[i]
+            self._repeat(PackedNode(int(prices[i].argmin()), pods))
         return len(good) > 0
 
     def _large_enough(self, offerings: Ints, values: Floats) -> Ints:
-        """Where pods that keep apart force a number of boxes, each should carry about its share of all that is left.
+        """The offerings that can carry an even share of what is left, where pods that keep apart force many nodes.
 
-        Else they get the smallest boxes to themselves, and the other pods need as many again.
+        Else they get the smallest nodes to themselves, and the other pods need as many again.
         """
         problem = self._problem
         if not (self._least_share and (forced := np.ceil(self._left / problem.most).max())):
             return offerings
-        best, largest = problem.price[best_suited(problem, self._left)], dearest_well_suited(problem, self._left)
-        enough = max(OF_THE_BEST_KIND * best, OF_THE_LARGEST_GOOD_KIND * largest)
+        best, largest = problem.price[best_suited(problem, self._left)], largest_well_suited(problem, self._left)
+        enough = max(OF_THE_BEST * best, OF_THE_LARGEST_GOOD * largest)
         large: Mask = problem.price[offerings] >= min(self._least_share * (values @ self._left) / forced, enough)
         if large.all() or not large.any():
             return offerings
-        self.passed_over_kinds = True
+        self.passed_over_offerings = True
         return offerings[large]
 
     def _repeats(self, offerings: Ints, classes: Ints) -> int:
-        """While much is left, a box takes only a portion of each class, so that it can be bought several times."""
+        """How many times a node should be repeatable. While much is left, it takes only that portion of each class."""
         problem = self._problem
         nodes = (self._left[classes] @ problem.need[classes] / np.maximum(problem.room[offerings].max(axis=0), 1)).max()
-        return max(1, int(nodes / BOXES_PER_REPEAT))
+        return max(1, int(nodes / NODES_PER_REPEAT))
 
     def _shortlist(self, live: Ints, values: Floats) -> Ints:
-        """The classes with most value in all, the largest, the smallest, and those that need the most boxes."""
+        """The classes with most value in all, the largest, the smallest, and those that need the most nodes."""
         if len(live) <= SHORTLIST:
             return live
         value, left = values[live], self._left[live]
@@ -162,17 +165,17 @@ class _Greedy:
         return live[np.unique(np.concatenate(picks))]
 
     def _repeat(self, node: PackedNode) -> None:
-        present, draw = node.items > 0, self._problem.draw[node.offering]
+        present, draw = node.pods > 0, self._problem.draw[node.offering]
         affordable = (self._budget[draw > 0] // draw[draw > 0]).min(initial=np.inf)
-        times = int(min((self._left[present] // node.items[present]).min(), affordable))
-        if times > 1:  # the last copy may be where one larger box should have ended it
+        times = int(min((self._left[present] // node.pods[present]).min(), affordable))
+        if times > 1:  # the last copy may be where one larger node should have ended it
             self._buy(node, times - 1)
             self._consider_ending()
         if times:
             self._buy(node, 1)
 
     def _buy(self, node: PackedNode, times: int) -> None:
-        self._left -= times * node.items
+        self._left -= times * node.pods
         self._budget -= times * self._problem.draw[node.offering]
         self._spent += times * self._problem.price[node.offering]
         self._nodes += [node] * times

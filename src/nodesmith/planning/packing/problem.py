@@ -1,7 +1,4 @@
-"""A packing problem: put items of C classes into the cheapest boxes, of O kinds, measured in R resources.
-
-Which kinds of box would hold a load.
-"""
+"""The packers' input and output, and the arithmetic that they share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,33 +10,30 @@ from nodesmith.cluster.offerings import Floats, Ints, Mask
 
 @dataclass(frozen=True)
 class PackingProblem:
-    need: Floats
-    """[C, R]"""
-    count: Floats
-    """[C]"""
+    """Pods of C classes to put on the cheapest nodes, of O offerings, measured in R resources."""
+
+    need: Floats  # [C, R]
+    count: Floats  # [C]
     most: Floats
-    """[C] The most of a class that one box may hold."""
-    room: Floats
-    """[O, R]"""
-    price: Floats
-    """[O]"""
-    allowed: Mask
-    """[O, C]"""
+    """[C] The most of a class that one node may hold."""
+    room: Floats  # [O, R]
+    price: Floats  # [O]
+    allowed: Mask  # [O, C]
     draw: Floats
-    """[O, L] What one box takes out of each of L limited budgets."""
-    budget: Floats
-    """[L]"""
+    """[O, L] What one node takes out of each of L limited budgets."""
+    budget: Floats  # [L]
     crowding: dict[int, dict[int, float]] = field(default_factory=dict)
-    """One item of the first class leaves room in its box for this many fewer of the second. Infinity bars it."""
+    """One pod of the first class leaves room in its node for this many fewer of the second. Infinity bars it."""
     welcome_elsewhere: frozenset[int] = frozenset()
-    """Classes that get other boxes if the budgets leave them out, so nothing extra is paid to fit them in."""
+    """Classes that get other nodes if the budgets leave them out, so nothing extra is paid to fit them in."""
 
 
 @dataclass(frozen=True)
 class PackedNode:
+    """A node of one offering, and how many pods of each class the packer has put on it."""
+
     offering: int
-    items: Floats
-    """[C]"""
+    pods: Floats  # [C]
 
 
 Packer = Callable[[PackingProblem], list[PackedNode]]
@@ -50,7 +44,7 @@ def budget_left(problem: PackingProblem, nodes: Sequence[PackedNode]) -> Floats:
 
 
 def allowance(problem: PackingProblem, taken: Floats, cls: int) -> Floats:
-    """[boxes] How many of the class each may get beside what it has `taken`, [boxes, C], of the other classes."""
+    """How many of the class each node may get beside what it has `taken`, [nodes, C], of the other classes."""
     left = np.full(len(taken), problem.most[cls])
     for other, amount in problem.crowding.get(cls, {}).items():
         left = np.where(taken[:, other] > 0, 0, left) if amount == np.inf else left - amount * taken[:, other]
@@ -69,22 +63,22 @@ def undominated(price: Floats, merits: Floats) -> Ints:
 
 
 def cheapest_holding(
-    problem: PackingProblem, items: Floats, budget: Floats, classes: Ints | slice = slice(None)
+    problem: PackingProblem, pods: Floats, budget: Floats | float, classes: Ints | slice = slice(None)
 ) -> Floats:
-    """[loads, O] The price of each kind of box for each load, or infinity where it would not do."""
-    used = items @ problem.need[classes]
-    barred = _refused(items, problem.allowed[:, classes])
+    """The price of each offering for each load, as [loads, O], or infinity where it would not do."""
+    used = pods @ problem.need[classes]
+    barred = _refused(pods, problem.allowed[:, classes])
     barred |= (problem.draw > budget).any(axis=1)
     for resource in range(used.shape[1]):
         barred |= used[:, resource, None] > problem.room[:, resource]
     return np.where(barred, np.inf, problem.price)
 
 
-def _refused(items: Floats, allowed: Mask) -> Mask:
-    """[loads, O] Whether the load has a class that the kind does not allow. A load has few, so it goes by bits."""
-    loads, classes = items.nonzero()
+def _refused(pods: Floats, allowed: Mask) -> Mask:
+    """Whether a load has a class that an offering does not allow, as [loads, O]. A load has few, so it goes by bits."""
+    loads, classes = pods.nonzero()
     refusals = np.packbits(~allowed, axis=0).T
-    bits = np.zeros((len(items), refusals.shape[1]), dtype=np.uint8)
+    bits = np.zeros((len(pods), refusals.shape[1]), dtype=np.uint8)
     filled, starts = np.unique(loads, return_index=True)
     bits[filled] = np.bitwise_or.reduceat(refusals[classes], starts)
     return np.unpackbits(bits, axis=1, count=len(allowed)).view(np.bool_)

@@ -18,11 +18,13 @@ from nodesmith.planning.placement.planned_for import place_as_recorded
 
 @dataclass
 class BufferPlacement:
+    """The nodes on which the CapacityBuffers' placeholders have room, and the placeholders that have none."""
+
     placed: dict[NodeState, list[PodState]] = field(default_factory=dict)
     unplaced: list[PodState] = field(default_factory=list)
 
     def occupy(self, cluster: Cluster, but_not: Container[NodeState] = ()) -> None:
-        """Call it within a trial. The scheduler does not see placeholders, so no proof may be made meanwhile."""
+        """Puts the placeholders on their nodes, within a trial. The scheduler does not see them, so no proof may."""
         for node, placeholders in self.placed.items():
             for cls, count in Counter(state.cls for state in placeholders).items() if node not in but_not else ():
                 cluster.place(cls, node, count)
@@ -36,25 +38,20 @@ class BufferPlacement:
         return list((Counter(self.unplaced) & Counter(other.unplaced)).elements())
 
     def reasons(self, node: NodeState) -> list[Reason]:
-        counts = Counter(buffer_of(state.pod) for state in self.placed.get(node, ()))
+        """One blocker for each buffer that has room on the node."""
+        fix = "shrink or delete the buffer"
         return [
-            Reason(
-                "HeldForBuffer",
-                f"it keeps room for capacitybuffer {key}",
-                f"capacitybuffer/{key}",
-                fix="shrink or delete the buffer",
-            )
-            for key in counts
+            Reason("HeldForBuffer", f"it keeps room for capacitybuffer {key}", f"capacitybuffer/{key}", fix=fix)
+            for key in dict.fromkeys(buffer_of(state.pod) for state in self.placed.get(node, ()))
         ]
 
 
 def place_buffers(cluster: Cluster, busy: Container[NodeState]) -> BufferPlacement:
-    """`busy` are the nodes that hold places for real pods, which must be on them. The model is left as it was."""
-    pods = [
-        cluster.pods.placeholders[key]
-        for key, request in cluster.buffers.requests.items()
-        for _ in range(request.places)
-    ]
+    """Finds room for the placeholders, and leaves the model as it was.
+
+    `busy` are the nodes that hold places for real pods, which must be on them.
+    """
+    pods = [cluster.pods.placeholders[key] for key, own in cluster.buffers.requests.items() for _ in range(own.places)]
     if not pods:
         return BufferPlacement()
 
@@ -64,18 +61,14 @@ def place_buffers(cluster: Cluster, busy: Container[NodeState]) -> BufferPlaceme
     def is_drifted(node: NodeState) -> bool:
         return node.claim is not None and node.claim.status.is_true(DRIFTED)
 
-    def burden(placement: BufferPlacement) -> tuple[int, float]:
-        return len(placement.unplaced), sum(
-            hourly_cost(cluster, node) for node in placement.placed if not is_needed(node)
-        )
+    def cost(found: BufferPlacement) -> tuple[int, float]:
+        return len(found.unplaced), sum(hourly_cost(cluster, node) for node in found.placed if not is_needed(node))
 
     nodes = [node for node in cluster.nodes.values() if not node.shape.leaving]
     nodes.sort(key=lambda node: (is_drifted(node), not is_needed(node), node.free(CPU), node.name))
     first_fit = _placed(cluster, pods, nodes, ())
     # First fit may not find again the tight packing for which nodes were bought.
-    return (
-        first_fit if burden(first_fit) == (0, 0) else min(first_fit, _placed(cluster, pods, nodes, nodes), key=burden)
-    )
+    return first_fit if cost(first_fit) == (0, 0) else min(first_fit, _placed(cluster, pods, nodes, nodes), key=cost)
 
 
 def _placed(

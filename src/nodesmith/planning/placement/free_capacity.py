@@ -1,4 +1,4 @@
-"""A sieve that finds the nodes with room for a pod, without asking each node in turn."""
+"""An index that finds the nodes with room for a pod, without asking each node in turn."""
 
 import copy
 import math
@@ -9,14 +9,14 @@ import numpy as np
 
 from nodesmith.api.core.quantity import CPU, MEMORY, PODS
 from nodesmith.cluster.needs import Constraints
-from nodesmith.cluster.offerings import Floats, Mask
+from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.cluster.state import NodeState, PodClass
 from nodesmith.scheduling.filter_index import NodeFilterIndex
 from nodesmith.scheduling.rules import fixed_refusal
 
 
 class FreeCapacityIndex:
-    """It holds the room that was free when it was made. Pods seated since make it optimistic, so the rules decide."""
+    """The room that some nodes had free when it was made. Later placements make it optimistic, so the rules decide."""
 
     def __init__(self, nodes: Sequence[NodeState], resources: Iterable[str] | None = None) -> None:
         """Nodes are offered in the order given. `resources` are all that will be asked for, if they are known."""
@@ -32,7 +32,7 @@ class FreeCapacityIndex:
 
     @classmethod
     def fullest_first(cls, nodes: Iterable[NodeState], last: Container[NodeState] = ()) -> Self:
-        """Then come the nodes that are still starting, and then those named."""
+        """An index that offers the fullest nodes first, then those that are still starting, and then the `last`."""
         return cls(sorted(nodes, key=lambda node: (node in last, node.shape.starting, node.free(CPU))))
 
     def __contains__(self, node: NodeState) -> bool:
@@ -45,15 +45,13 @@ class FreeCapacityIndex:
         return rest
 
     def measure_again(self, nodes: Iterable[NodeState]) -> None:
-        """Only for changes that will outlast the sieve, and every other that was made from it."""
+        """Updates the nodes' room here and in every index made from this one, so the change must outlast them all."""
         for node in nodes:
             self._free[:, self._position[node.name]] = [node.free(resource) for resource in self._row]
 
     def suiting(self, cls: PodClass, constraints: Constraints) -> Iterator[NodeState]:
-        """Those with room for one such pod, and with labels and taints that it accepts."""
-        for i in (
-            (self._with_room(cls.requests) & self._filter_index.admitting(cls.needs, constraints)).nonzero()[0].tolist()
-        ):
+        """The nodes with room for one such pod, and with labels and taints that it accepts."""
+        for i in self._suiting(cls, constraints).tolist():
             node = self._nodes[i]
             if node.shape is self._shapes[i] or not fixed_refusal(cls.needs, constraints, node.shape):
                 yield node
@@ -62,16 +60,15 @@ class FreeCapacityIndex:
         return (self._nodes[i] for i in self._with_room(requests).nonzero()[0].tolist())
 
     def without_room(self, pods: Mapping[PodClass, int], source: NodeState) -> dict[PodClass, int]:
-        """Those that fit none of the other nodes, even one at a time."""
+        """The pods that fit none of the other nodes, even one at a time."""
         itself = [self._position.get(source.name)]
         for cls in pods:
             if cls not in self._hosts:
-                roomy = self._with_room(cls.requests) & self._filter_index.admitting(cls.needs, cls.needs.required)
-                self._hosts[cls] = roomy.nonzero()[0][:2].tolist()
+                self._hosts[cls] = self._suiting(cls, cls.needs.required)[:2].tolist()
         return {cls: count for cls, count in pods.items() if self._hosts[cls] in ([], itself)}
 
     def for_any_of(self, classes: Collection[PodClass]) -> list[NodeState]:
-        """Those that could take the smallest of the pods."""
+        """The nodes that could take the smallest of the pods."""
         return list(self.with_room_for(_least(classes)))
 
     def could_hold(self, pods: Sequence[PodClass]) -> bool:
@@ -80,6 +77,9 @@ class FreeCapacityIndex:
             return False
         room = self._free[:, self._with_room(_least(pods))].clip(0).sum(axis=1)
         return all(sum(cls.requests.get(resource, 0) for cls in pods) <= room[i] for resource, i in self._row.items())
+
+    def _suiting(self, cls: PodClass, constraints: Constraints) -> Ints:
+        return (self._with_room(cls.requests) & self._filter_index.admitting(cls.needs, constraints)).nonzero()[0]
 
     def _with_room(self, requests: Mapping[str, float]) -> Mask:
         roomy = self._open
@@ -90,7 +90,7 @@ class FreeCapacityIndex:
 
 
 def free_room(nodes: Sequence[NodeState], resources: Collection[str]) -> Floats:
-    """[resources, nodes]"""
+    """The nodes' free room, as [resources, nodes]."""
     amounts = [(node.shape.allocatable, node.requested) for node in nodes]
     rows = [[size.get(resource, 0) - taken.get(resource, 0) for size, taken in amounts] for resource in resources]
     return np.array(rows, dtype=np.float64).reshape(len(resources), len(nodes))

@@ -7,37 +7,38 @@ from dataclasses import dataclass
 from nodesmith.api.core.quantity import Resources
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import PodQuery
+from nodesmith.cluster.needs import Constraints, PodQuery
 from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.scheduling.rules import copies_with_room
 
 Members = dict[PendingGroup, int]
-"""So many pods of each backlog, for one host."""
+"""So many pods of each group, for one host."""
 
 
 @dataclass(eq=False)
 class HostGroup:
+    """Pending pods that must share a host, by required pod affinity."""
+
     followers: list[PendingGroup]
-    """They have the affinity."""
+    """The groups that have the affinity."""
     anchors: list[PendingGroup]
-    """They have none. Each host of the followers needs one pod of each."""
+    """The groups that it selects and that have none. Each host of the followers needs one pod of each."""
 
     def whole(self) -> Members:
-        return dict.fromkeys(waiting(self.anchors), 1) | {b: len(b.pods) for b in waiting(self.followers)}
+        return dict.fromkeys(waiting(self.anchors), 1) | {g: len(g.pods) for g in waiting(self.followers)}
 
     def share(self) -> Members:
-        """For one host, if the followers are to divide evenly among the anchors' pods. Empty once either runs out."""
+        """The pods for one host, if the followers divide evenly among the anchors' pods. Empty once either runs out."""
         hosts = min((len(anchor.pods) for anchor in self.anchors), default=0)
         if not hosts or not waiting(self.followers):
             return {}
-        return dict.fromkeys(self.anchors, 1) | {b: -(-len(b.pods) // hosts) for b in waiting(self.followers)}
+        return dict.fromkeys(self.anchors, 1) | {g: -(-len(g.pods) // hosts) for g in waiting(self.followers)}
 
 
 def find_host_groups(cluster: Cluster, pending: Sequence[PendingGroup]) -> list[HostGroup]:
-    """Those that can start on a host where none of their pods is yet."""
-    sought = {
-        b: queries for b in pending if b.cls.needs.required.affinity and b.pods and (queries := _sought(cluster, b))
-    }
+    """The host groups that can start on a host where none of their pods is yet."""
+    with_affinity = (group for group in pending if group.cls.needs.required.affinity and group.pods)
+    sought = {g: queries for g in with_affinity if (queries := hosts_sought(cluster, g.cls.needs.required))}
     if not sought:
         return []
     counted: dict[PodQuery, list[PendingGroup]] = defaultdict(list)
@@ -47,14 +48,13 @@ def find_host_groups(cluster: Cluster, pending: Sequence[PendingGroup]) -> list[
     linked = {group: [group] for group in waiting(pending)}
     for follower, queries in sought.items():
         for query in queries:
-            for other in [b for b in counted[query] if b not in sought][:1] + [
-                b for b in counted[query] if b in sought
-            ]:
+            anchors = [group for group in counted[query] if group not in sought]
+            for other in anchors[:1] + [group for group in counted[query] if group in sought]:
                 if (own := linked[follower]) is not (theirs := linked[other]):
                     own += theirs
                     linked |= dict.fromkeys(theirs, own)
     groups = (
-        HostGroup([b for b in members if b in sought], [b for b in members if b not in sought])
+        HostGroup([g for g in members if g in sought], [g for g in members if g not in sought])
         for members in {id(linked[follower]): linked[follower] for follower in sought}.values()
     )
     return [group for group in groups if group.anchors or any(map(may_start_anywhere, group.followers))]
@@ -67,8 +67,8 @@ def may_start_anywhere(group: PendingGroup) -> bool:
 
 
 def full_host(cluster: Cluster, group: PendingGroup) -> Reason | None:
-    """That the pods which these must join are all on nodes without room. No launch mends that."""
-    for query in _sought(cluster, group):
+    """The reason why these pods wait, if those that they must join are all on full nodes. No launch mends that."""
+    for query in hosts_sought(cluster, group.cls.needs.required):
         hosts = {node for cls in cluster.topology.tallies[query].members for node in cls.nodes}
         if any(copies_with_room(group.cls.needs, node) for node in hosts):
             continue
@@ -91,7 +91,7 @@ def requests_of(members: Members) -> Resources:
     return total
 
 
-def _sought(cluster: Cluster, group: PendingGroup) -> list[PodQuery]:
-    """Every node has its DaemonSet pods, so an affinity to those makes no group."""
-    own = (query for terms in group.cls.needs.required.affinity for query in terms if query.per_host)
+def hosts_sought(cluster: Cluster, constraints: Constraints) -> list[PodQuery]:
+    """The pods with which these must share a host. DaemonSet pods are left out, since every node has them."""
+    own = (query for terms in constraints.affinity for query in terms if query.per_host)
     return [q for q in own if not any(q in daemon.cls.counted_by for daemon in cluster.pods.daemons.values())]

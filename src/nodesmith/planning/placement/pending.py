@@ -15,11 +15,11 @@ VolumeCounts = tuple[tuple[str, int], ...]
 
 @dataclass(eq=False)
 class PendingGroup:
-    """Pods of one class that also have the same priority, and as many volumes of each CSI driver."""
+    """Pending pods of one class that also have the same priority, and as many volumes of each CSI driver."""
 
     cls: PodClass
     pods: deque[PodState] = field(default_factory=deque)
-    """Those still without a place, oldest first."""
+    """The pods still without a place, oldest first."""
     relaxations: list[Constraints] = field(default_factory=list)
     """What to ask of a new node, from the most that the pods would like down to what they require."""
     strict_spread: bool = True
@@ -38,14 +38,14 @@ class PendingGroup:
         return any(not query.per_host for query in queries)
 
     def own_volumes(self) -> VolumeCounts:
-        """For each pod. A volume that they share is attached once to a node, and is left for seating to count."""
+        """How many volumes each pod has to itself. A shared one is attached once to a node, which the placer counts."""
         if not self.volumes:
             return ()
         distinct = Counter(a.driver for a in {a for state in self.pods for a in state.volumes.attachments})
         return tuple((driver, distinct[driver] // len(self.pods)) for driver, _ in self.volumes)
 
     def relax(self) -> bool:
-        """Gives up one thing, if there is anything left to give up."""
+        """Gives up one preference, and returns whether there was any left to give up."""
         if len(self.relaxations) > 1:
             del self.relaxations[0]
         elif self.strict_spread and self.constraints.spreads:
@@ -58,7 +58,7 @@ class PendingGroup:
 def pending_groups(
     pods: Iterable[PodState], *, preferences: bool = False, soft_taints: bool = False
 ) -> list[PendingGroup]:
-    """The most important and then the largest come first."""
+    """Sorts the pods into groups, the most important and then the largest first."""
     alike: dict[tuple[PodClass, int, VolumeCounts], PendingGroup] = {}
     for state in sorted(pods, key=attrgetter("pod.age_order")):
         cls, priority, volumes = key = state.cls, state.pod.spec.priority, _volume_counts(state)
@@ -74,7 +74,7 @@ def waiting(groups: Iterable[PendingGroup]) -> list[PendingGroup]:
 
 
 def give_back(pods: Iterable[PodState], groups: Iterable[PendingGroup]) -> None:
-    """Returns pods that have lost their places to the backlogs that they came from."""
+    """Returns pods that have lost their places to the groups that they came from."""
     alike = {(group.cls, group.priority, group.volumes): group for group in groups}
     for state in pods:
         alike[state.cls, state.pod.spec.priority, _volume_counts(state)].pods.append(state)
@@ -91,11 +91,11 @@ def _precedence(group: PendingGroup) -> tuple[int, int, int, int]:
 
 
 def _relaxations(needs: PodNeeds, preferences: bool, soft_taints: bool) -> Iterator[Constraints]:
-    wishes = needs.preferences if preferences else ()
+    preferred = needs.preferences if preferences else ()
     base = needs.required + Constraints(heeds_soft_taints=True) if soft_taints else needs.required
-    for dropped in range(len(wishes) + 1):
-        for_nodes = [wish for wish in wishes[dropped:] if wish.filters]
-        relaxation = sum((wish for wish in wishes[dropped:] if wish not in for_nodes[1:]), base)
+    for dropped in range(len(preferred) + 1):
+        for_nodes = [own for own in preferred[dropped:] if own.filters]
+        relaxation = sum((own for own in preferred[dropped:] if own not in for_nodes[1:]), base)
         yield from (relaxation + Constraints(filters=(choice,)) for choice in needs.first_choices)
         yield relaxation
     if soft_taints:

@@ -1,12 +1,12 @@
-"""Finding places for pods on given nodes, by the scheduler's rules. Call it within a trial."""
+"""Finding places for pods on given nodes, by the scheduler's rules."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints, PodQuery
-from nodesmith.cluster.state import NodeState, PodClass, PodState
+from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.placement.host_groups import (
     HostGroup,
@@ -25,7 +25,7 @@ from nodesmith.scheduling.rules import (
 )
 
 RulesFor = Callable[[PendingGroup], tuple[Constraints, ReachableDomains | None]]
-"""What a backlog asks of a place."""
+"""Returns what a group asks of a node, and the further domains that its spreads must hold over."""
 
 
 def required_rules(group: PendingGroup) -> tuple[Constraints, None]:
@@ -34,22 +34,28 @@ def required_rules(group: PendingGroup) -> tuple[Constraints, None]:
 
 @dataclass(slots=True)
 class NodeQuota:
+    """How many more pods a node is meant to get."""
+
     node: NodeState
     count: int
 
 
 @dataclass(slots=True)
 class PlacementAttempt:
+    """Some placements that are undone unless `kept` is set."""
+
     kept: bool = False
 
 
 class Placer:
+    """Places pending pods on nodes in the model, and remembers which it put where. Use it within a trial."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.assumed_pods: dict[NodeState, list[PodState]] = {}
 
     def assume(self, group: PendingGroup, node: NodeState, count: int = 1) -> None:
-        """Puts the backlog's next pods on the node, unchecked."""
+        """Puts the group's next pods on the node, unchecked."""
         pods = [group.pods.popleft() for _ in range(count)]
         self.assumed_pods.setdefault(node, []).extend(pods)
         if group.volumes:
@@ -60,20 +66,20 @@ class Placer:
 
     @contextmanager
     def attempt(self, groups: Iterable[PendingGroup]) -> Iterator[PlacementAttempt]:
-        """Unless it is kept, the model and these backlogs are left as they were."""
-        before = [(b, b.pods.copy(), b.relaxations.copy(), b.strict_spread) for b in groups]
-        attempt, assumed_pods = PlacementAttempt(), {node: len(pods) for node, pods in self.assumed_pods.items()}
+        """Starts an attempt. Unless it is kept, the model and these groups are left as they were."""
+        before = [(g, g.pods.copy(), g.relaxations.copy(), g.strict_spread) for g in groups]
+        attempt, counts = PlacementAttempt(), {node: len(pods) for node, pods in self.assumed_pods.items()}
         with self.cluster.trial() as trial:
             yield attempt
             if attempt.kept:
                 trial.keep()
                 return
-        self.assumed_pods = {node: self.assumed_pods[node][:count] for node, count in assumed_pods.items()}
+        self.assumed_pods = {node: self.assumed_pods[node][:count] for node, count in counts.items()}
         for group, pods, relaxations, strict_spread in before:
             group.pods, group.relaxations, group.strict_spread = pods, relaxations, strict_spread
 
     def place_together(self, members: Members, node: NodeState, rules_for: RulesFor) -> bool:
-        """Seats all of them on the node, or none."""
+        """Places all the members on the node, or none, and returns which."""
         if any(amount > node.free(resource) for resource, amount in requests_of(members).items()):
             return False
         quotas, apart = {group: NodeQuota(node, count) for group, count in members.items()}, Placer(self.cluster)
@@ -92,87 +98,80 @@ class Placer:
         *,
         whole_groups: bool = False,
     ) -> None:
-        """First fit, in the order given. `whole_groups` is as in `place_among`."""
+        """Places by first fit, in the order given. `whole_groups` is as in `place_among`."""
         if nodes and (groups := waiting(groups)):
-            free_capacity = FreeCapacityIndex(nodes, (r for group in groups for r in group.cls.requests))
-            (self.place_among if whole_groups else self._first_fit)(groups, free_capacity, rules_for)
+            index = FreeCapacityIndex(nodes, (r for group in groups for r in group.cls.requests))
+            (self.place_among if whole_groups else self._first_fit)(groups, index, rules_for)
 
-    def place_among(
-        self, groups: Sequence[PendingGroup], free_capacity: FreeCapacityIndex, rules_for: RulesFor
-    ) -> None:
-        """First fit, but no pod gets a place that is too small for those that must share its host."""
+    def place_among(self, groups: Sequence[PendingGroup], index: FreeCapacityIndex, rules_for: RulesFor) -> None:
+        """Places by first fit, but gives no pod a place that is too small for those that must share its host."""
         if not (sharing := find_host_groups(self.cluster, groups)):
-            self._first_fit(groups, free_capacity, rules_for)
+            self._first_fit(groups, index, rules_for)
             return
         with self.attempt(groups) as attempt:
-            self._first_fit(groups, free_capacity, rules_for)
+            self._first_fit(groups, index, rules_for)
             attempt.kept = not any(waiting(host_group.followers) for host_group in sharing)
         if not attempt.kept:
             for host_group in sharing:
-                self._place_host_group(host_group, free_capacity, rules_for)
-            left = {
-                b
-                for host_group in sharing
-                if waiting(host_group.followers)
-                for b in (*host_group.followers, *host_group.anchors)
-            }
-            self._first_fit([group for group in groups if group not in left], free_capacity, rules_for)
+                self._place_host_group(host_group, index, rules_for)
+            left = {g for own in sharing if waiting(own.followers) for g in (*own.followers, *own.anchors)}
+            self._first_fit([group for group in groups if group not in left], index, rules_for)
 
-    def _place_host_group(self, host_group: HostGroup, free_capacity: FreeCapacityIndex, rules_for: RulesFor) -> None:
+    def _place_host_group(self, host_group: HostGroup, index: FreeCapacityIndex, rules_for: RulesFor) -> None:
         def assume(members: Members) -> bool:
             return any(
-                self.place_together(members, node, rules_for)
-                for node in free_capacity.with_room_for(requests_of(members))
+                self.place_together(members, node, rules_for) for node in index.with_room_for(requests_of(members))
             )
 
-        self._first_fit([b for b in host_group.followers if not may_start_anywhere(b)], free_capacity, rules_for)
+        self._first_fit([g for g in host_group.followers if not may_start_anywhere(g)], index, rules_for)
         if waiting(host_group.followers) and not assume(host_group.whole()):
             while (members := host_group.share()) and assume(members):
                 pass
 
-    def _first_fit(self, groups: Sequence[PendingGroup], free_capacity: FreeCapacityIndex, rules_for: RulesFor) -> None:
+    def _first_fit(self, groups: Sequence[PendingGroup], index: FreeCapacityIndex, rules_for: RulesFor) -> None:
         def quotas(group: PendingGroup) -> Iterable[NodeQuota]:
-            return (NodeQuota(node, len(group.pods)) for node in free_capacity.suiting(group.cls, rules_for(group)[0]))
+            return (NodeQuota(node, len(group.pods)) for node in index.suiting(group.cls, rules_for(group)[0]))
 
         self._fill({group: quotas(group) for group in waiting(groups)}, rules_for)
 
-    def fill_quotas(self, plan: dict[PendingGroup, Iterable[NodeQuota]], rules_for: RulesFor) -> None:
+    def fill_quotas(self, plan: Mapping[PendingGroup, Iterable[NodeQuota]], rules_for: RulesFor) -> None:
         """Fills the quotas as far as the rules allow."""
-        self._fill({group: self._suitable(group, quotas, rules_for) for group, quotas in plan.items()}, rules_for)
+
+        def suitable(group: PendingGroup) -> Iterable[NodeQuota]:
+            needs, (constraints, _) = group.cls.needs, rules_for(group)
+            return (quota for quota in plan[group] if not fixed_refusal(needs, constraints, quota.node.shape))
+
+        self._fill({group: suitable(group) for group in plan}, rules_for)
 
     def _fill(self, open_quotas: dict[PendingGroup, Iterable[NodeQuota]], rules_for: RulesFor) -> None:
-        """One pod may open the way for another, so it goes round."""
+        """Fills the quotas in rounds, since one pod may open the way for another."""
         to_try = list(open_quotas)
         while to_try:
             changed: set[PodQuery] = set()
             for group in to_try:
                 before = len(group.pods)
-                open_quotas[group] = self._exhaust(group, open_quotas[group], rules_for)
+                open_quotas[group] = self._fill_group(group, open_quotas[group], rules_for)
                 if len(group.pods) < before:
                     changed.update(group.cls.counted_by)
-            to_try = [b for b in waiting(open_quotas) if not changed.isdisjoint(rules_for(b)[0].queries())]
+            to_try = [g for g in waiting(open_quotas) if not changed.isdisjoint(rules_for(g)[0].queries())]
 
-    def _exhaust(self, group: PendingGroup, quotas: Iterable[NodeQuota], rules_for: RulesFor) -> list[NodeQuota]:
-        """Only a spread or an affinity can open a node that was closed a moment ago."""
+    def _fill_group(self, group: PendingGroup, quotas: Iterable[NodeQuota], rules_for: RulesFor) -> list[NodeQuota]:
+        """Places one group, repeatedly if a spread or an affinity can open a node that was closed a moment ago."""
         constraints, _ = rules_for(group)
         while True:
             before = len(group.pods)
-            quotas = self._go_round(group, quotas, rules_for)
+            quotas = self._fill_once(group, quotas, rules_for)
             if len(group.pods) in (0, before) or not (constraints.spreads or constraints.affinity):
                 return quotas
 
-    def _suitable(self, group: PendingGroup, quotas: Iterable[NodeQuota], rules_for: RulesFor) -> Iterable[NodeQuota]:
-        needs, (constraints, _) = group.cls.needs, rules_for(group)
-        return (quota for quota in quotas if not fixed_refusal(needs, constraints, quota.node.shape))
-
-    def _go_round(self, group: PendingGroup, quotas: Iterable[NodeQuota], rules_for: RulesFor) -> list[NodeQuota]:
-        """Returns the quotas that are worth another try."""
+    def _fill_once(self, group: PendingGroup, quotas: Iterable[NodeQuota], rules_for: RulesFor) -> list[NodeQuota]:
+        """Tries each quota once, and returns those that are worth another try."""
         needs, (constraints, reach) = group.cls.needs, rules_for(group)
         # Pods that mind neither ports nor neighbours cannot get in each other's way.
         indifferent = not (needs.ports or constraints.spreads or constraints.anti_affinity)
-        aloof = indifferent and not (constraints.affinity or group.cls.counted_by)
-        wide = [query.key for query in constraints.queries() if not query.per_host]
-        closed: set[tuple[str | None, ...]] = set()  # domains that have refused since the last pod was seated
+        size_only = indifferent and not (constraints.affinity or group.cls.counted_by)
+        wide = constraints.wide_keys()
+        closed: set[tuple[str | None, ...]] = set()  # domains that have refused since the last pod was placed
         still_open = []
         for quota in quotas:
             node = quota.node
@@ -182,7 +181,7 @@ class Placer:
                 continue
             room = min(copies_with_room(needs, node), quota.count, len(group.pods))
             limited = group.volumes and node.shape.attach_limits
-            if room and aloof and not limited:  # only size can keep it off, which is the usual case
+            if room and size_only and not limited:  # only size can keep it off, which is the usual case
                 self.assume(group, node, room)
                 quota.count, room = quota.count - room, 0
             while room and not inter_pod_refusal(self.cluster, group.pods[0], constraints, node, reach):
@@ -195,12 +194,9 @@ class Placer:
                 return []
             if room:
                 still_open.append(quota)
-                if wide and self._refuses_domain(group.cls, constraints, node, reach):
-                    closed.add(domain)
+                if wide:
+                    topology, labels = self.cluster.topology, node.shape.labels
+                    why = neighbour_refusal(topology, group.cls, constraints, labels, reach, per_host=False)
+                    if why and why.code == "TopologySpread":
+                        closed.add(domain)
         return still_open
-
-    def _refuses_domain(
-        self, cls: PodClass, constraints: Constraints, node: NodeState, reach: ReachableDomains | None
-    ) -> bool:
-        why = neighbour_refusal(self.cluster.topology, cls, constraints, node.shape.labels, reach, per_host=False)
-        return why is not None and why.code == "TopologySpread"

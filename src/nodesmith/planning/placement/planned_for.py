@@ -21,21 +21,21 @@ from nodesmith.planning.placement.placer import NodeQuota, Placer, required_rule
 
 @lru_cache(maxsize=20_000)
 def digest(needs: PodNeeds) -> str:
-    """Spelled out field by field, so that it stays the same when `PodNeeds` grows."""
+    """A short hash of the needs. It is spelled out field by field, so that it stays the same when `PodNeeds` grows."""
     required = needs.required
     facts = (
         needs.requests,
         [(port.port, port.protocol) for port in needs.ports],
         [str(node_filter) for node_filter in required.filters],
         [(query.key, [match.labels for match in query.matches]) for query in needs.queries()],
-        # To seek the pods that another kind spreads over, or shuns, is a different need.
+        # To seek the pods that another class spreads over, or avoids, is a different need.
         (len(required.spreads), len(required.affinity), len(required.anti_affinity)),
     )
     return _hashed(facts)
 
 
 def _finer_digest(cls: PodClass) -> str:
-    """Empty unless the pods tolerate something, or some pod's rule counts them."""
+    """A hash that also covers tolerations and the labels that some rule counts. It is empty for pods with neither."""
     return _with_particulars(cls.needs, (cls.identity.namespace, cls.identity.labels) if cls.counted_by else ())
 
 
@@ -57,7 +57,10 @@ def write_record(pods: Iterable[PodState]) -> str:
 
 
 def place_as_recorded(placer: Placer, groups: Sequence[PendingGroup], nodes: Sequence[NodeState]) -> None:
-    """An unusual pod goes to its own place first. In another's, it could leave that pod one which it cannot use."""
+    """Places pods on the claims that were bought for them.
+
+    An unusual pod goes to its own place first. In another's, it could leave that pod one which it cannot use.
+    """
     if unusual := [group for group in waiting(groups) if _finer_digest(group.cls)]:
         placer.fill_quotas(_quotas(nodes, unusual, _finer_digest), required_rules)
     if rest := waiting(groups):
@@ -67,25 +70,25 @@ def place_as_recorded(placer: Placer, groups: Sequence[PendingGroup], nodes: Seq
 def planned_quotas(
     nodes: Iterable[NodeState], groups: Sequence[PendingGroup]
 ) -> dict[PendingGroup, Iterable[NodeQuota]]:
-    """For each backlog, the places that claims hold for its kind of pod and that no such pod has taken yet."""
+    """The places that claims hold for each group's needs, and that no such pod has taken yet."""
     return _quotas(nodes, groups, lambda cls: digest(cls.needs))
 
 
 def _quotas(
-    nodes: Iterable[NodeState], groups: Sequence[PendingGroup], kind_of: Callable[[PodClass], str]
+    nodes: Iterable[NodeState], groups: Sequence[PendingGroup], digest_of: Callable[[PodClass], str]
 ) -> dict[PendingGroup, Iterable[NodeQuota]]:
-    quotas: dict[str, list[NodeQuota]] = {kind_of(group.cls): [] for group in groups}
-    kind_of = cache(kind_of)
+    quotas: dict[str, list[NodeQuota]] = {digest_of(group.cls): [] for group in groups}
+    digest_of = cache(digest_of)
     for node in nodes:
         planned = _read_record(node.claim.metadata.annotations.get(keys.PLANNED_FOR, "")) if node.claim else {}
-        if free := {kind: count for kind, count in planned.items() if kind in quotas}:
+        if free := {key: count for key, count in planned.items() if key in quotas}:
             for cls, count in node.classes.items():
-                if (kind := kind_of(cls)) in free:
-                    free[kind] -= count
-            for kind, count in free.items():
+                if (key := digest_of(cls)) in free:
+                    free[key] -= count
+            for key, count in free.items():
                 if count > 0:
-                    quotas[kind].append(NodeQuota(node, count))
-    return {group: quotas[kind_of(group.cls)] for group in groups}
+                    quotas[key].append(NodeQuota(node, count))
+    return {group: quotas[digest_of(group.cls)] for group in groups}
 
 
 @lru_cache(maxsize=10_000)

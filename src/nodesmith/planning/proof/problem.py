@@ -5,7 +5,7 @@ It is built while all those pods are lifted off their nodes. Where a pod *might*
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -22,10 +22,13 @@ from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.placement.free_capacity import free_room
 from nodesmith.scheduling.filter_index import NodeFilterIndex
+from nodesmith.scheduling.host_limits import conflict_on_host, one_per_host
 from nodesmith.scheduling.rules import port_refusal
 
 
 class MovingClass(NamedTuple):
+    """Pods of one move that a drain proof cannot tell apart."""
+
     move_id: str
     """The move that such pods belong to."""
     cls: PodClass
@@ -36,7 +39,7 @@ class MovingClass(NamedTuple):
 
 @dataclass(frozen=True)
 class GuaranteedRoom:
-    """The nodes that one kind is sure of while no other moving pod has landed, and how those pods can change that."""
+    """The nodes that one class is sure of before any other moving pod is placed, and how those can change that."""
 
     nodes: Ints
     slack: Floats
@@ -44,6 +47,8 @@ class GuaranteedRoom:
 
 
 class DrainProblem:
+    """The input of a drain proof: the classes of pods that are moving, and the nodes that might take them."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -52,7 +57,7 @@ class DrainProblem:
         reserved: Mapping[NodeState, str] | None = None,
         nodes: Sequence[NodeState] | None = None,
     ) -> None:
-        """`dependable` says whether a party may count on a node. `reserved` nodes are fenced off for one party.
+        """`dependable` says whether a move may count on a node. `reserved` nodes are fenced off for one move.
 
         `nodes` are all that the pods might accept, if that is known.
         """
@@ -62,22 +67,19 @@ class DrainProblem:
         self.classes = list(totals)
         self.totals: Floats = np.array(list(totals.values()), dtype=np.float64)
         self._index = {moving: k for k, moving in enumerate(self.classes)}
-        resources = list(
-            dict.fromkeys((PODS, *(resource for moving in self.classes for resource in moving.cls.requests)))
-        )
-        self._need = _matrix(
-            ([moving.cls.requests.get(r, 0) for r in resources] for moving in self.classes), len(resources)
-        )
+        resources = list(dict.fromkeys((PODS, *(r for moving in self.classes for r in moving.cls.requests))))
+        need = [[moving.cls.requests.get(r, 0) for r in resources] for moving in self.classes]
+        self._need = np.array(need, dtype=np.float64).reshape(-1, len(resources))
         nodes = [node for node in cluster.nodes.values() if not node.shape.leaving] if nodes is None else nodes
         free = free_room(nodes, resources).T
-        loose = free + self._passing_claims(nodes, resources)
+        loose = free + self._briefly_taken(nodes, resources)
         roomy = np.flatnonzero((np.maximum(loose, 0) >= self._need.min(axis=0, initial=np.inf)).all(axis=1))
         self.nodes = [nodes[n] for n in roomy.tolist()]
         self._free, self._loose = np.maximum(free[roomy], 0), np.maximum(loose[roomy], 0)
         self.filter_index = NodeFilterIndex([node.shape for node in self.nodes])
         self._members: dict[PodQuery, Floats] = {}
         self._open: dict[str, Mask] = {}
-        self._footings: dict[int, GuaranteedRoom] = {}
+        self._rooms: dict[int, GuaranteedRoom] = {}
 
     def index(self, move_id: str, pod: PodState) -> int:
         return self._index[self._class_of(move_id, pod)]
@@ -90,13 +92,11 @@ class DrainProblem:
 
     def counted_by(self, query: PodQuery) -> Floats:
         if query not in self._members:
-            self._members[query] = np.array(
-                [query in moving.cls.counted_by for moving in self.classes], dtype=np.float64
-            )
+            self._members[query] = np.array([query in own.cls.counted_by for own in self.classes], dtype=np.float64)
         return self._members[query]
 
     def repelled_by(self, cls: PodClass) -> Iterator[tuple[PodQuery, Mask]]:
-        """The required anti-affinities between the class and the kinds, each with the kinds that it concerns."""
+        """The required anti-affinities between this class and the moving ones, each with those that it concerns."""
         yield from ((query, self.counted_by(query) > 0) for query in cls.needs.required.anti_affinity)
         yield from ((query, self._repellers[query]) for query in cls.counted_by if query in self._repellers)
 
@@ -110,62 +110,60 @@ class DrainProblem:
 
     @cached_property
     def capacity(self) -> Floats:
-        """[kinds, nodes] The most that the scheduler might put there."""
+        """The most pods that the scheduler might put on each node, as [classes, nodes]."""
         capacity = np.zeros((len(self.classes), len(self.nodes)))
         owners = np.array([self._reserved.get(node, "") for node in self.nodes], dtype=np.str_)
         for k, (move_id, cls, *_) in enumerate(self.classes):
             asked = self._need[k] > 0
             capacity[k] = np.floor((self._loose[:, asked] / self._need[k, asked]).min(axis=1)) * self._admits(cls.needs)
-            if _clash(cls, cls):
+            if one_per_host(cls, cls.needs.required):
                 np.minimum(capacity[k], 1, out=capacity[k])
             capacity[k] *= self._not_ruled_out(cls)
             if self._reserved and not tolerated(FENCE_TAINT, cls.needs.tolerations):
                 capacity[k, (owners != "") & (owners != move_id)] = 0
         return capacity
 
-    def _lasting_company(self, query: PodQuery) -> set[str]:
-        """The domains in which a matching pod runs and is staying."""
+    def matching_domains(self, query: PodQuery, *, settled_only: bool = False) -> set[str]:
+        """The domains with a matching pod that is not terminating. `settled_only` skips nodes that come or go."""
         members = (cls for cls in self.cluster.topology.tallies[query].members if not cls.identity.terminating)
-        hosts = (node for cls in members for node in cls.nodes if not (node.shape.leaving or node.shape.starting))
-        return {node.shape.labels[query.key] for node in hosts if query.key in node.shape.labels}
+        shapes = (node.shape for cls in members for node in cls.nodes if query.key in node.shape.labels)
+        return {shape.labels[query.key] for shape in shapes if not (settled_only and (shape.leaving or shape.starting))}
 
     def _not_ruled_out(self, cls: PodClass) -> Mask | bool:
-        """By rules that no moving pod can change. Or a pod that can run nowhere would seem to want every new node."""
+        """The nodes that pass the rules about other pods which no moving pod can change."""
         required, tallies = cls.needs.required, self.cluster.topology.tallies
-        for query in chain(*required.affinity):
-            if not (tallies[query].counts or self.counted_by(query).any()):
-                return False
+        if not all(tallies[query].counts or self.counted_by(query).any() for query in chain(*required.affinity)):
+            return False  # or a pod that can run nowhere would seem to want every new node
         apart = [query for query in required.anti_affinity if not query.per_host]
-        closed = [self.filter_index.having(query.key, self._lasting_company(query)) for query in apart]
+        closed = [self.filter_index.having(q.key, self.matching_domains(q, settled_only=True)) for q in apart]
         return ~np.logical_or.reduce(closed) if closed else True
 
-    def within_reach_of(self, crowd: Floats) -> Mask:
-        return np.asarray(self.capacity[crowd > 0].any(axis=0))
+    def within_reach_of(self, arrivals: Floats) -> Mask:
+        return np.asarray(self.capacity[arrivals > 0].any(axis=0))
 
     def are_entangled(self, one: Floats, other: Floats) -> bool:
-        """Whether either crowd can change what is open to the other: by taking room, or by being counted."""
-        ours, theirs = ([self.classes[k].cls for k in np.flatnonzero(crowd)] for crowd in (one, other))
+        """Whether either set of pods can change what is open to the other: by taking room, or by being counted."""
+        ours, theirs = ([self.classes[k].cls for k in np.flatnonzero(arrivals)] for arrivals in (one, other))
         shared = (self.within_reach_of(one) & self.within_reach_of(other)).any()
-        return bool(shared) or _any_minds(ours, theirs) or _any_minds(theirs, ours)
+        return bool(shared) or count_each_other(ours, theirs)
 
-    def footing(self, k: int) -> GuaranteedRoom:
-        if k not in self._footings:
-            self._footings[k] = self._find_footing(k)
-        return self._footings[k]
+    def guaranteed_room(self, k: int) -> GuaranteedRoom:
+        if k not in self._rooms:
+            self._rooms[k] = self._find_room(k)
+        return self._rooms[k]
 
     def _class_of(self, move_id: str, pod: PodState) -> MovingClass:
         if (moving := self._classes.get((move_id, pod))) is None:
             drivers = tuple(sorted(attachment.driver for attachment in pod.volumes.attachments))
-            moving = self._classes[move_id, pod] = MovingClass(
-                move_id, pod.cls, drivers, self.cluster.pods.may_preempt(pod.pod)
-            )
+            may_preempt = self.cluster.pods.may_preempt(pod.pod)
+            moving = self._classes[move_id, pod] = MovingClass(move_id, pod.cls, drivers, may_preempt)
         return moving
 
-    def _find_footing(self, k: int) -> GuaranteedRoom:
+    def _find_room(self, k: int) -> GuaranteedRoom:
         move_id, cls, *_ = self.classes[k]
         asked = self._need[k] > 0
         roomy = (self._free >= self._need[k]).all(axis=1) & self._admits(cls.needs) & self._open_to(move_id)
-        sure = np.flatnonzero(roomy & self._welcoming(cls)).tolist()
+        sure = np.flatnonzero(roomy & self._hosts_allowing(cls)).tolist()
         if cls.needs.ports:
             sure = [n for n in sure if not port_refusal(cls.needs, self.nodes[n])]
         slack, use = [(self._free[sure] - self._need[k])[:, asked]], [self._need[:, asked]]
@@ -181,22 +179,22 @@ class DrainProblem:
             self._open[move_id] = np.array([self.may_count_on(move_id, node) for node in self.nodes], dtype=np.bool_)
         return self._open[move_id]
 
-    def _welcoming(self, cls: PodClass) -> Mask:
-        """By the rules about the pods that are on a host now. How many a spread allows is a dimension of its own."""
+    def _hosts_allowing(self, cls: PodClass) -> Mask:
+        """The nodes whose present pods allow this class. How many a spread allows is a dimension of its own."""
         required, tallies = cls.needs.required, self.cluster.topology.tallies
-        shunned = [tallies[query].counts for query in required.anti_affinity if query.per_host]
-        shunned += (t.repellers for q, t in cls.counted_by.items() if q.per_host and q.selects(cls.identity))
+        occupied = [tallies[query].counts for query in required.anti_affinity if query.per_host]
+        occupied += (t.repellers for q, t in cls.counted_by.items() if q.per_host and q.selects(cls.identity))
         nameless = [None] if any(spread.query.per_host for spread in required.spreads) else []
-        if not (any(shunned) or nameless):
+        if not (any(occupied) or nameless):
             return np.ones(len(self.nodes), dtype=np.bool_)
-        return ~self.filter_index.having(keys.HOSTNAME, chain(nameless, *shunned))
+        return ~self.filter_index.having(keys.HOSTNAME, chain(nameless, *occupied))
 
     def _host_dimensions(self, k: int) -> Iterator[tuple[Callable[[NodeState], float], Floats]]:
-        """The rules about single hosts, each as a node's slack and what one pod of each kind uses of it."""
+        """The rules about single hosts, each as a node's slack and what one pod of each class uses of it."""
         _, cls, drivers, _ = self.classes[k]
         clashes = [classes for query, classes in self.repelled_by(cls) if query.per_host]
         if cls.needs.ports:
-            clashes.append(np.array([_clash(cls, other.cls) for other in self.classes]))
+            clashes.append(np.array([conflict_on_host(cls, other.cls) for other in self.classes]))
         if any(classes.any() for classes in clashes):
             yield (lambda node: 0), np.logical_or.reduce(clashes).astype(np.float64)
         for spread in cls.needs.required.spreads:
@@ -214,7 +212,7 @@ class DrainProblem:
     def _admits(self, needs: PodNeeds) -> Mask:
         return self.filter_index.admitting(needs, needs.required)
 
-    def _passing_claims(self, nodes: Sequence[NodeState], resources: Sequence[str]) -> Floats:
+    def _briefly_taken(self, nodes: Sequence[NodeState], resources: Sequence[str]) -> Floats:
         """Room that the model counts as taken, and that the scheduler may yet find free."""
         stopping: dict[str, list[PodClass]] = {}
         for state in self.cluster.pods.terminating.values():
@@ -226,26 +224,13 @@ class DrainProblem:
         return room
 
 
-def repelling(one: PodClass, other: PodClass) -> Iterator[PodQuery]:
-    """The required anti-affinities that keep the two apart, whichever of them states each."""
-    for holder, target in ((one, other), (other, one)):
-        yield from (query for query in holder.needs.required.anti_affinity if query in target.counted_by)
-
-
-def minds(one: PodClass, other: PodClass) -> bool:
-    """Whether a required rule of the first counts the second."""
-    return any(query in other.counted_by for query in one.needs.required.queries())
-
-
-def _any_minds(ones: Iterable[PodClass], others: Iterable[PodClass]) -> bool:
-    asked = {query for cls in ones for query in cls.needs.required.queries()}
-    return any(not asked.isdisjoint(cls.counted_by) for cls in others)
-
-
-def _clash(one: PodClass, other: PodClass) -> bool:
-    return any(query.per_host for query in repelling(one, other)) or any(
-        port.clashes_with(theirs) for port in one.needs.ports for theirs in other.needs.ports
-    )
+def count_each_other(ones: Collection[PodClass], others: Collection[PodClass]) -> bool:
+    """Whether a required rule of any class on one side counts the pods of any on the other."""
+    for holders, targets in ((ones, others), (others, ones)):
+        asked = {query for cls in holders for query in cls.needs.required.queries()}
+        if any(not asked.isdisjoint(cls.counted_by) for cls in targets):
+            return True
+    return False
 
 
 def _attach_slack(driver: str, volumes: int) -> Callable[[NodeState], float]:
@@ -254,7 +239,3 @@ def _attach_slack(driver: str, volumes: int) -> Callable[[NodeState], float]:
         return node.shape.attach_limits.get(driver, 2**31) - attached - volumes
 
     return slack
-
-
-def _matrix(rows: Iterable[list[int]], width: int) -> Floats:
-    return np.array(list(rows), dtype=np.float64).reshape(-1, width)

@@ -1,78 +1,83 @@
-"""Waves that land a large drain's pods just where they were packed: every new node is fenced but those meant.
+"""Waves that put a large drain's pods just where they were packed: every new node is fenced but those meant.
 
 A fence costs a node 300 points of kube-scheduler's default scores. Room and spreading can win it back less than that.
-Other nodes need no fence: a pod that finds a hole on one takes nothing from those that follow.
+Other nodes need no fence: a pod that finds room on one takes nothing from those that follow.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from nodesmith.api.core.pods import DEFAULT_SCHEDULER
 from nodesmith.api.core.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass, PodState
-from nodesmith.planning.proof.search import Eviction
-from nodesmith.planning.proof.waves import Wave
+from nodesmith.planning.proof.search import Eviction, Wave
 from nodesmith.planning.rules.drain import is_critical, tolerates_disruption
+from nodesmith.scheduling.host_limits import most_per_host, one_per_host
 from nodesmith.scheduling.rules import copies_with_room, inter_pod_refusal, resource_refusal
 
-OPENINGS_TRIED = 12
+OPENINGS_TRIED = 12  # each try applies the rules to every pod of the wave
 
 Places = Mapping[NodeState, Sequence[PodState]]
 _Opening = list[tuple[NodeState, PodClass, int]]
 """The places that one wave could fill."""
-_Landings = list[tuple[Eviction, NodeState]]
 
 
 def can_be_steered(state: PodState) -> bool:
-    """Not if it ignores fences, if its wishes could outweigh one, or if it must wait for another pod to stop."""
+    """Whether fences can direct the pod.
+
+    They cannot if it ignores them, if its preferences could outweigh one, or if it must wait for another pod to stop.
+    """
     needs, pod = state.cls.needs, state.pod
     rules = (needs.required, *needs.preferences)
     return not (
-        pod.spec.scheduler_name != "default-scheduler"
+        pod.spec.scheduler_name != DEFAULT_SCHEDULER
         or tolerated(FENCE_TAINT, needs.tolerations)
         or tolerates_disruption(pod)
-        or any(wish.filters for wish in needs.preferences)
+        or any(preference.filters for preference in needs.preferences)
         or any(rule.affinity or not all(query.per_host for query in rule.anti_affinity) for rule in rules)
         or any(tally.repellers and not query.per_host for query, tally in state.cls.counted_by.items())
     )
 
 
 class FencedWavePlanner:
-    """Make it while the trips' pods are lifted, and ask it one question. `places` are on the move's own new nodes."""
+    """Plans waves whose fences direct each pod to the new node that it was packed on.
+
+    Make it while the pods are off their nodes, and ask it one question. `places` are on the move's own new nodes.
+    """
 
     def __init__(self, cluster: Cluster, evictions: Sequence[Eviction], places: Places) -> None:
         self._cluster, self._evictions = cluster, evictions
         self._quotas = {node: Counter(state.cls for state in pods) for node, pods in places.items() if pods}
-        self._aboard: dict[PodClass, dict[Eviction, None]] = defaultdict(dict)
+        self._evictable: dict[PodClass, dict[Eviction, None]] = defaultdict(dict)
 
     def route(self) -> list[Wave] | None:
         """Waves that fill every place."""
         if any(count > 1 and _prefers_to_be_alone(cls) for own in self._quotas.values() for cls, count in own.items()):
             return None
         waves = []
-        with self._boarded(()):
+        with self._on_sources(()):
             for critical in (False, True):
-                self._board(eviction for eviction in self._evictions if is_critical(eviction.pod.pod) == critical)
-                while self._quotas and any(self._aboard.values()):
+                self._allow(eviction for eviction in self._evictions if is_critical(eviction.pod.pod) == critical)
+                while self._quotas and any(self._evictable.values()):
                     if (wave := self._fill_most()) is None:
                         return None
                     waves.append(wave)
         return None if self._quotas else waves
 
     def next_wave(self, evictable: Container[str]) -> Wave | None:
-        """Of the pods with these UIDs."""
-        with self._boarded([eviction for eviction in self._evictions if eviction.pod.pod.metadata.uid in evictable]):
+        """The next wave, of the pods with these UIDs."""
+        with self._on_sources([eviction for eviction in self._evictions if eviction.pod.pod.metadata.uid in evictable]):
             return self._fill_most()
 
-    def _board(self, free_to_go: Iterable[Eviction]) -> None:
+    def _allow(self, free_to_go: Iterable[Eviction]) -> None:
         for eviction in free_to_go:
-            self._aboard[eviction.pod.cls][eviction] = None
+            self._evictable[eviction.pod.cls][eviction] = None
 
     @contextmanager
-    def _boarded(self, free_to_go: Sequence[Eviction]) -> Iterator[None]:
-        self._board(free_to_go)
+    def _on_sources(self, free_to_go: Sequence[Eviction]) -> Iterator[None]:
+        self._allow(free_to_go)
         with self._cluster.trial():
             for pod, source in self._evictions:
                 self._cluster.put(pod, source)
@@ -85,49 +90,48 @@ class FencedWavePlanner:
             if best[0] and tried >= OPENINGS_TRIED:
                 break
             with self._cluster.trial():
-                landed = len(self._land(opening))
-            if landed == _size(opening) > 0:
-                best = landed, opening
+                placed = len(self._fill(opening))
+            if placed == _size(opening) > 0:
+                best = placed, opening
                 break
-            best = max(best, (landed, opening), key=lambda found: found[0])
-        if not (placements := self._land(best[1])):
+            best = max(best, (placed, opening), key=lambda found: found[0])
+        if not (placements := self._fill(best[1])):
             return None
-        meant = {node for _, node in placements}
+        meant = set(placements.values())
         fences = tuple(node for node in self._quotas if node not in meant)
-        for eviction, node in placements:
-            del self._aboard[eviction.pod.cls][eviction]
+        for eviction, node in placements.items():
+            del self._evictable[eviction.pod.cls][eviction]
             self._quotas[node] -= Counter([eviction.pod.cls])
             if not self._quotas[node]:
                 del self._quotas[node]
-        return Wave(tuple(eviction for eviction, _ in placements), fences)
+        return Wave(tuple(placements), fences)
 
     def _openings(self) -> Iterator[_Opening]:
-        """One node for all its pods. Or one class, on every node that could not take more of it than its share."""
+        """What a wave could fill: one node, or one class on every node that could not take more than its share."""
         by_class: dict[PodClass, _Opening] = defaultdict(list)
         for node, own in self._quotas.items():
-            yield [(node, cls, min(count, len(self._aboard[cls]))) for cls, count in own.items()]
+            yield [(node, cls, min(count, len(self._evictable[cls]))) for cls, count in own.items()]
             for cls, count in own.items():
                 if count >= _most_on(node, cls) and not _wide_spread_keys(cls):
                     by_class[cls].append((node, cls, count))
         for cls, opening in by_class.items():
-            while opening and _size(opening) > len(self._aboard[cls]):
+            while opening and _size(opening) > len(self._evictable[cls]):
                 opening.pop()
             yield opening
 
-    def _land(self, opening: _Opening) -> _Landings:
+    def _fill(self, opening: _Opening) -> dict[Eviction, NodeState]:
         placements: dict[Eviction, NodeState] = {}
         for node, cls, count in opening:
             for _ in range(count):
-                if (
-                    eviction := next((t for t in self._choices(cls, node, placements) if self._moves(t, node)), None)
-                ) is None:
+                moved = (eviction for eviction in self._choices(cls, node, placements) if self._moves(eviction, node))
+                if (eviction := next(moved, None)) is None:
                     break
                 placements[eviction] = node
-        return list(placements.items())
+        return placements
 
     def _choices(self, cls: PodClass, node: NodeState, gone: Container[Eviction]) -> Iterator[Eviction]:
-        """A spread is kept by a pod from the node's own domain, and mended by one from the fullest."""
-        evictions = (eviction for eviction in self._aboard[cls] if eviction not in gone)
+        """The pods to try on the node: one from its own domain, which keeps a spread, then one from the fullest."""
+        evictions = (eviction for eviction in self._evictable[cls] if eviction not in gone)
         if not (domain_keys := _wide_spread_keys(cls)):
             return iter([eviction] if (eviction := next(evictions, None)) else [])
         by_domain: dict[tuple[str | None, ...], Eviction] = {}
@@ -136,10 +140,10 @@ class FencedWavePlanner:
         own = tuple(map(node.shape.labels.get, domain_keys))
         tallies = [tally for query, tally in cls.counted_by.items() if query.key in domain_keys]
 
-        def crowd(eviction: Eviction) -> int:
+        def fullness(eviction: Eviction) -> int:
             return sum(tally.counts.get(eviction.source.shape.labels.get(tally.query.key, ""), 0) for tally in tallies)
 
-        return (by_domain[domain] for domain in sorted(by_domain, key=lambda d: (d != own, -crowd(by_domain[d]))))
+        return (by_domain[domain] for domain in sorted(by_domain, key=lambda d: (d != own, -fullness(by_domain[d]))))
 
     def _moves(self, eviction: Eviction, node: NodeState) -> bool:
         cluster, pod = self._cluster, eviction.pod
@@ -158,13 +162,11 @@ def _wide_spread_keys(cls: PodClass) -> list[str]:
 
 
 def _prefers_to_be_alone(cls: PodClass) -> bool:
-    return any(query in cls.counted_by for wish in cls.needs.preferences for query in wish.anti_affinity)
+    return any(query in cls.counted_by for preference in cls.needs.preferences for query in preference.anti_affinity)
 
 
 def _most_on(node: NodeState, cls: PodClass) -> float:
     """How many more such pods the scheduler could put there."""
-    required = cls.needs.required
-    if cls.needs.ports or any(query in cls.counted_by for query in required.anti_affinity):
+    if one_per_host(cls, cls.needs.required):
         return 1
-    own = (spread.max_skew for spread in required.spreads if spread.query.per_host and spread.query in cls.counted_by)
-    return min(copies_with_room(cls.needs, node), min(own, default=math.inf) - node.classes.get(cls, 0))
+    return min(copies_with_room(cls.needs, node), most_per_host(cls, cls.needs.required) - node.classes.get(cls, 0))

@@ -17,7 +17,7 @@ from nodesmith.planning.rules.eviction import bypass_due, do_not_disrupt, may_by
 
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 OVERDUE_AFTER = timedelta(minutes=1)  # past its grace period, a pod's kubelet is taken to be dead
-SCHEDULERS_KNOW_AFTER = timedelta(minutes=1)
+SCHEDULERS_KNOW_AFTER = timedelta(minutes=1)  # by then every scheduler has seen the taint
 RECHECK_PDB_AFTER = timedelta(seconds=10)
 SECOND = timedelta(seconds=1)
 LONGEST_GRACE_SECONDS = 2**31  # the API takes more, and a datetime does not
@@ -51,6 +51,8 @@ class DrainState:
 
 @dataclass
 class DrainStep:
+    """What a drain does next: the pods to evict or delete, what it waits for, and when to look again."""
+
     evict: list[Pod] = field(default_factory=list)
     delete: list[tuple[Pod, int]] = field(default_factory=list)
     """Pods that the deadline forces out, each with its grace period in seconds."""
@@ -107,7 +109,7 @@ def keeps_its_name(pod: Pod) -> bool:
 def next_step(
     drain: DrainState, pods: Iterable[Pod], pdbs: Collection[PodDisruptionBudget], now: datetime
 ) -> DrainStep:
-    """`pods` are all those bound to the node."""
+    """Decides the drain's next step. `pods` are all those bound to the node."""
     step = DrainStep()
     if drain.deadline and now >= drain.deadline + OVERDUE_AFTER:
         return step
@@ -115,7 +117,7 @@ def next_step(
     times_out_at = _times_out_at(drain, awaited)
     counted = (pod for pod in awaited if not moved_by_operator(pod, pdbs))  # their refusals are by design
     step.timed_out = _timed_out(drain, counted, stalled=now >= times_out_at)
-    awaited = [pod for pod in awaited if pod.deleting or _counts(step, pod, drain, pdbs, now)]
+    awaited = [pod for pod in awaited if pod.deleting or _is_still_awaited(step, pod, drain, pdbs, now)]
     turn = min(map(tier, awaited), default=None)
     for pod in awaited:
         if (forced_at := _forced_at(pod, drain)) and drain.deadline and now >= forced_at:
@@ -127,21 +129,21 @@ def next_step(
             step.look_by(_overdue_at(pod, drain))
         elif _came_back(pod, drain):
             step.look_by(drain.deadline)
-            _hold(step, _protection(pod, pdbs, now), otherwise_until=now + RECHECK_PDB_AFTER)
+            _add_blocker(step, _protection(pod, pdbs, now), otherwise_until=now + RECHECK_PDB_AFTER)
         elif tier(pod) == turn:
-            _take_turn(step, pod, drain, pdbs, now)
+            _evict_or_wait(step, pod, drain, pdbs, now)
     if step.held and not step.timed_out:
         step.look_by(times_out_at)
     return step
 
 
 def work_left(pods: Iterable[Pod], tainted_at: datetime) -> int:
-    """Falls when a pod starts to stop, and again when it has. Latecomers are left out: they could churn for ever."""
+    """A count that falls when a pod starts to stop, and again when it has. It omits latecomers, which may churn."""
     return sum(1 if pod.deleting else 2 for pod in pods if not (pod.finished or _is_latecomer(pod, tainted_at)))
 
 
 def awaited_attachments(attachments: Iterable[VolumeAttachment], in_use: Set[str]) -> list[VolumeAttachment]:
-    """`in_use` names the volumes of the pods that stay to the end, which cannot detach."""
+    """The attachments that must still detach. `in_use` names the volumes of pods that stay to the end, which cannot."""
     return [a for a in attachments if (volume := a.spec.source.persistent_volume_name) and volume not in in_use]
 
 
@@ -153,7 +155,7 @@ def queued_behind(held: Collection[Pod], pod: Pod, last_call: datetime | None) -
 
 
 def tier(pod: Pod) -> tuple[bool, bool, bool]:
-    """Each tier is gone before the next is evicted."""
+    """The pod's tier in a drain. Each tier is gone before the next is evicted."""
     return is_critical(pod), pod.is_daemon, tolerates_disruption(pod)
 
 
@@ -164,8 +166,10 @@ def _is_awaited(pod: Pod, drain: DrainState, now: datetime) -> bool:
     return overdue_at is None or now < overdue_at
 
 
-def _counts(step: DrainStep, pod: Pod, drain: DrainState, pdbs: Collection[PodDisruptionBudget], now: datetime) -> bool:
-    """A pod that came back is left to the end, unless something protects it."""
+def _is_still_awaited(
+    step: DrainStep, pod: Pod, drain: DrainState, pdbs: Collection[PodDisruptionBudget], now: datetime
+) -> bool:
+    """Whether the drain waits for the pod. One that came back is left to the end, unless something protects it."""
     if not _came_back(pod, drain):
         return True
     if drain.deadline and now >= drain.deadline:
@@ -235,12 +239,12 @@ def _protection(pod: Pod, pdbs: Collection[PodDisruptionBudget], now: datetime) 
     return do_not_disrupt(pod, now) or pdb_refusal(pod, pdbs)
 
 
-def _take_turn(
+def _evict_or_wait(
     step: DrainStep, pod: Pod, drain: DrainState, pdbs: Collection[PodDisruptionBudget], now: datetime
 ) -> None:
     refusal = drain.refusals.get(pod.metadata.uid)
     if protected := do_not_disrupt(pod, now):
-        _hold(step, protected)
+        _add_blocker(step, protected)
     elif refusal and refusal.attempts and (why := _why_bypass(step, pod, drain.settings, pdbs, now)):
         step.bypass.setdefault(why, []).append(pod)
     elif refusal and now < refusal.retry_at:
@@ -248,12 +252,14 @@ def _take_turn(
             step.look_by(bypass_due(pod, drain.settings))
         # The Eviction API decides. Our own reading of the PDBs only puts its answer into words.
         message = f"the eviction of pod {pod.key} was refused: {refusal.message}"
-        _hold(step, pdb_refusal(pod, pdbs) or Reason("EvictionRefused", message, f"pod/{pod.key}"), refusal.retry_at)
+        _add_blocker(
+            step, pdb_refusal(pod, pdbs) or Reason("EvictionRefused", message, f"pod/{pod.key}"), refusal.retry_at
+        )
     else:
         step.evict.append(pod)
 
 
-def _hold(step: DrainStep, reason: Reason | None, otherwise_until: datetime | None = None) -> None:
+def _add_blocker(step: DrainStep, reason: Reason | None, otherwise_until: datetime | None = None) -> None:
     if reason:
         step.held.append(reason)
         step.look_by(reason.until or otherwise_until)

@@ -21,7 +21,7 @@ from nodesmith.planning.disruption.fencing import MOST_FENCED
 from nodesmith.planning.disruption.objective import LEAST_SAVING
 from nodesmith.planning.disruption.placement import LaunchOptionsCache
 from nodesmith.planning.moves.move import Move
-from nodesmith.planning.packing.fleet import MOST_BOXES, pack_thoroughly
+from nodesmith.planning.packing.fleet import MOST_NODES, pack_thoroughly
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.packing.values import shadow_prices
@@ -97,7 +97,7 @@ class Repacking:
 
     def cheaper_than(self, known: Move) -> Move | None:
         """The same move with a better choice of new nodes. That takes seconds, so a survey asks it once at most."""
-        if self._has_been_thorough or not 0 < len(known.launches) <= MOST_BOXES:
+        if self._has_been_thorough or not 0 < len(known.launches) <= MOST_NODES:
             return None
         if self._price(known.sources) < WORTH_THOROUGHNESS * self._price(list(self._cluster.nodes.values())):
             return None
