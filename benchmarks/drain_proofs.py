@@ -15,11 +15,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0, help="of the first layout")
-    parser.add_argument("--survey-every", type=int, default=4, metavar="N", help="the whole planner is slower")
+    parser.add_argument("--plan-every", type=int, default=4, metavar="N", help="the whole planner is slower")
     args = parser.parse_args()
     counts: Counter[str] = Counter()
     for seed in range(args.seed, args.seed + args.layouts):
-        for check in (check_proofs, check_side_by_side, *[check_plan] * (seed % args.survey_every == 0)):
+        for check in (check_proofs, check_side_by_side, *[check_plan] * (seed % args.plan_every == 0)):
             try:
                 check(seed, counts)
             except Unsound as error:

@@ -34,7 +34,7 @@ from nodesmith.planning.policy import Policy
 from nodesmith.sim.cluster.cluster import SimCluster
 
 POOLS = 20
-MOST_SURVEYS = 5
+MOST_PLANS = 5
 
 
 class StoppedClock:
@@ -56,11 +56,11 @@ def pending(pods, services, *, constrained=False, different=False):
     return {"s": planning, "x bound": ratio, "nodes": len(plan.launches), "s to model": modelling}
 
 
-def surveyed(nodes, **options):
-    return asyncio.run(_survey(nodes, options))
+def disruption_planned(nodes, **options):
+    return asyncio.run(_plan_disruption(nodes, options))
 
 
-async def _survey(nodes, options):
+async def _plan_disruption(nodes, options):
     """With the store, the model, the worker thread and the reporting of reasons that `run` has."""
     ctx = _context(types := packing.catalogue())
     planner, reasons, memory = SharedModel(ctx), ReasonPublisher(ctx), SearchCache()
@@ -76,7 +76,7 @@ async def _survey(nodes, options):
 
     stalls, began = [0.0], time.process_time()
     watching = asyncio.create_task(_watch_for_stalls(stalls))
-    for _ in range(MOST_SURVEYS):
+    for _ in range(MOST_PLANS):
         if (found := await look()).moves or not found.cut_short:
             break
     figures = {"s": time.process_time() - began, "MB": peak_megabytes()} | figures
@@ -137,12 +137,12 @@ def pending_rows():
 
 def fleet_rows():
     targets = {"s": 5, "MB": 600, "ms stall": 200, "not judged": 0}
-    tenth, _ = row("500 nodes that have shed a fifth", partial(surveyed, 500, shed=0.2), {})
+    tenth, _ = row("500 nodes that have shed a fifth", partial(disruption_planned, 500, shed=0.2), {})
     growth = {"s": min(5, 12 * tenth["s"]), "MB": min(600, 12 * tenth["MB"])}
-    yield row("5,000 such nodes", partial(surveyed, 5000, shed=0.2), targets | growth)[1]
-    yield row("any pod may run in any pool", partial(surveyed, 5000, shed=0.2, apart=False), targets)[1]
-    yield row("each node is the cheapest for its pods", partial(surveyed, 5000), targets)[1]
-    yield row("every node is full", partial(surveyed, 5000, full=True), targets)[1]
+    yield row("5,000 such nodes", partial(disruption_planned, 5000, shed=0.2), targets | growth)[1]
+    yield row("any pod may run in any pool", partial(disruption_planned, 5000, shed=0.2, apart=False), targets)[1]
+    yield row("each node is the cheapest for its pods", partial(disruption_planned, 5000), targets)[1]
+    yield row("every node is full", partial(disruption_planned, 5000, full=True), targets)[1]
 
 
 def main():

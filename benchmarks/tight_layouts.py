@@ -1,6 +1,6 @@
 """Consolidates random tight layouts under the real kube-scheduler: `python benchmarks/tight_layouts.py`.
 
-It fails on any rebuy, or if less than 95% of the saving that fits on paper is realised.
+It fails on any rebuy, or if less than 95% of the saving that fits in theory is realised.
 """
 
 import argparse
@@ -45,15 +45,15 @@ def main() -> int:
             if result.saved < layout.saving or result.counts["rebuys"] or result.counts["rollbacks"]:
                 print(f"{layout.name}: ${result.saved:.2f} of ${layout.saving:.2f}, {dict(result.counts)}", flush=True)
     counts = sum((result.counts for result in results), Counter[str]())
-    paper, realised = sum(layout.saving for layout in layouts), sum(result.realised for result in results)
+    possible, realised = sum(layout.saving for layout in layouts), sum(result.realised for result in results)
     in_full = sum(result.saved >= result.layout.saving for result in results)
     print(f"{len(layouts)} layouts with {sum(len(layout.hosts) for layout in layouts)} nodes; {in_full} saved in full")
-    print(f"${realised:.2f} of ${paper:.2f} an hour on paper was realised: {realised / paper:.1%}")
+    print(f"${realised:.2f} of ${possible:.2f} an hour in theory was realised: {realised / possible:.1%}")
     print(f"${sum(result.saved for result in results):.2f} with what replacements saved beyond that")
     print(
         ", ".join(f"{counts[name]} {name}" for name in ("rebuys", "rollbacks", "evictions", "replacements", "fences"))
     )
-    return bool(counts["rebuys"] or realised < LEAST_SHARE * paper)
+    return bool(counts["rebuys"] or realised < LEAST_SHARE * possible)
 
 
 if __name__ == "__main__":

@@ -124,7 +124,7 @@ def test_the_node_chosen_for_a_volume_is_held_until_the_scheduler_gives_up(condi
     assert sorted(node.name for move in moves for node in move.sources) == going
 
 
-def test_a_pod_that_waits_for_its_volume_keeps_its_room_and_is_not_doubted():
+def test_a_pod_that_waits_for_its_volume_keeps_its_room_and_does_not_back_off():
     cluster = model.build(being_provisioned("Unschedulable"), model.replicas("big", 2, "3500m"))
     plan = plan_provisioning(cluster, Policy())
     assert [state.pod.name for state in plan.held[cluster.nodes["b"]]] == ["db-0"]

@@ -73,7 +73,7 @@ ALLOWED = {
     "a later term": [terms(named("b"), {}, named("a"))],
     "another protocol": [with_port(p(), protocol="UDP"), with_port(on("a"))],
     "another address": [with_port(p(), hostIP="192.0.2.1"), with_port(on("a"), hostIP="192.0.2.2")],
-    "company": [p(affinity=m.near("db", ZONE)), on("a", "db")],
+    "affinity to a pod": [p(affinity=m.near("db", ZONE)), on("a", "db")],
     "the first of its group": [p(affinity=m.near("web"))],
     "a rival in another namespace": [p(affinity=m.apart_from("web")), on("a", namespace="other")],
     "anti-affinity by a label that the node lacks": [p(affinity=m.apart_from("web", "rack")), on("a")],

@@ -89,7 +89,7 @@ def test_a_csi_node_corrects_the_catalogue_even_after_its_node_has_gone():
         ({"s2": 25, "s4": 25, "s8": 7, "s16": 127}, {"s2": 26}, [26, 25, 7, 127]),
         ({"s2": 25, "s4": 25, "s8": 7, "s16": 127}, {"s8": 6}, [24, 24, 6, 126]),
         ({"s2": 25, "s4": 25, "s8": 7, "s16": 127}, {"s2": 10}, [10, 10, 7, 112]),
-        ({"s2": 25, "s4": 25, "s8": 7, "s16": 127}, {"not sold": 1}, [25, 25, 7, 127]),
+        ({"s2": 25, "s4": 25, "s8": 7, "s16": 127}, {"not offered": 1}, [25, 25, 7, 127]),
     ],
 )
 def test_a_type_that_has_had_no_node_gets_a_cautious_limit(listed, seen, expected):

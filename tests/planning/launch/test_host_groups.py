@@ -43,13 +43,13 @@ def test_every_group_gets_a_place_and_only_one(group, seed):
     random = Random(seed)
     pods = [group(f"g{i}", random.randint(2, 4), random.choice(("300m", "900m"))) for i in range(random.randint(1, 9))]
     pool = only(*random.choice((["s4"], ["s2", "s4"], ["s2", "s4", "s8"])))
-    holes = [ready_node(f"n{i}", pods=[m.pod(f"old-{i}", "2800m")]) for i in range(random.randint(0, 3))]
-    plan = plan_for(pool, pods, holes)
+    partly_free = [ready_node(f"n{i}", pods=[m.pod(f"old-{i}", "2800m")]) for i in range(random.randint(0, 3))]
+    plan = plan_for(pool, pods, partly_free)
     assert not plan.unschedulable
-    assert not plan_for(pool, pods, holes, claims_for(plan)).launches
+    assert not plan_for(pool, pods, partly_free, claims_for(plan)).launches
 
 
-def test_a_hole_that_holds_the_whole_group_is_used():
+def test_free_room_that_holds_the_whole_group_is_used():
     small, large = ready_node("a", pods=[m.pod("x", "3")]), ready_node("b", pods=[m.pod("y", "1")])
     plan = plan_for(cell("g", 3, "900m"), small, large)
     assert (bought(plan), {node.name: len(pods) for node, pods in plan.held.items()}) == ([], {"b": 3})

@@ -24,10 +24,10 @@ def plan_with(overlays, least, cpu):
     return plan_provisioning(cluster, Policy())
 
 
-def test_a_zone_that_overlays_make_dearer_and_larger_is_left_out():
+def test_a_zone_that_overlays_make_costlier_and_larger_is_left_out():
     za = m.among(keys.ZONE, "za")
     cards = m.overlay("cards", za, m.among(keys.INSTANCE_TYPE, "s4", "s8"), capacity={"example.com/card": "2"})
-    (launch,) = plan_with([m.overlay("dear", za, priceAdjustment="+40%", weight=1), cards], 2, "3").launches
+    (launch,) = plan_with([m.overlay("costly", za, priceAdjustment="+40%", weight=1), cards], 2, "3").launches
     assert len(allowed_values(launch, keys.INSTANCE_TYPE)) >= 2
     assert "za" not in allowed_values(launch, keys.ZONE)
 

@@ -56,7 +56,7 @@ def test_the_urgent_pod_gets_a_place_in_a_reservation():
     ) == {"urgent": 1, "idle": 1}
 
 
-def test_the_company_that_an_urgent_pod_requires_is_as_urgent():
+def test_the_pods_that_an_urgent_pod_requires_are_as_urgent():
     urgent = replicas("urgent", 1, "3", priority=9, affinity=m.near("cache", keys.ZONE))
     pods = [urgent, replicas("cache", 1, "3", priority=-5), replicas("other", 8, "1")]
     assert placed(plan_for(m.pool(limits={"cpu": "8"}), pods)) == {"urgent": 1, "cache": 1, "other": 2}

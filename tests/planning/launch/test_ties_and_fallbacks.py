@@ -71,7 +71,7 @@ async def test_nodes_even_out_over_the_zones_within_a_batch_and_across_batches()
     assert Counter(machine.offering.zone for machine in world.launched) == dict.fromkeys(m.ZONES, 3)
 
 
-def test_extras_make_fewer_nodes_worth_a_dearer_type():
+def test_extras_make_fewer_nodes_worth_a_costlier_type():
     def types(extras):
         plain = m.instance_type("small", 2, 8, 0.1), m.instance_type("large", 4, 16, 0.205)
         return [replace(t, offerings=tuple(replace(o, extras=extras) for o in t.offerings)) for t in plain]
@@ -98,7 +98,7 @@ RESERVED = replace(METAL, offerings=(Offering("za", keys.RESERVED, 1e-7, reserva
         (
             METAL,
             model.replicas("web", 1, "9"),
-            {"sold_out": map(model.SMALL[3].key, model.SMALL[3].offerings)},
+            {"unavailable": map(model.SMALL[3].key, model.SMALL[3].offerings)},
             ["metal"],
         ),
         (RESERVED, model.replicas("web", 1, "1"), {}, ["metal"]),
@@ -143,13 +143,13 @@ EVERY_TYPE, ZONES = ["best", *(t.name for t in OTHERS)], list(m.ZONES)
         ([priced("best", 0.15, 0.03, 0.04, None)], 0.1, [["spot"], ZONES, EVERY_TYPE]),
         ([priced("best", 0.15, 0.03, 0.04, 0.12)], 0.1, [["spot"], ["za", "zb"], EVERY_TYPE]),
         (
-            [priced("best", 0.15, 0.03, 0.04, 0.04), priced("dear", 0.2, 0.05, 0.05, 0.12)],
+            [priced("best", 0.15, 0.03, 0.04, 0.04), priced("costly", 0.2, 0.05, 0.05, 0.12)],
             0.1,
             [["spot"], ZONES, EVERY_TYPE],
         ),
         ([priced("best", 0.09, 0.03, 0.04, 0.04)], 0.5, [["on-demand", "spot"], ZONES, EVERY_TYPE]),
     ],
-    ids=["one-on-demand", "no-on-demand", "unsold-zone", "dear-zone", "dear-type", "all-cheaper"],
+    ids=["one-on-demand", "no-on-demand", "unlisted-zone", "costly-zone", "costly-type", "all-cheaper"],
 )
 def test_a_spot_replacement_keeps_every_type_and_zone_that_is_cheap_enough(types, below, expected):
     assert replacement([*types, *OTHERS], below) == expected

@@ -136,7 +136,7 @@ def test_first_fit_takes_the_largest_items_first_and_then_the_cheapest_kind_for_
     assert [(ROOM[node.offering][0], node.pods.tolist()) for node in nodes] == [(16, [0, 2, 1]), (16, [2, 1, 0])]
 
 
-def test_no_plan_is_dearer_than_first_fit():
+def test_no_plan_is_costlier_than_first_fit():
     beaten = 0
     for seed in range(60):
         random = np.random.default_rng(seed)
@@ -154,7 +154,7 @@ def test_a_replay_spreads_small_items_and_so_strands_a_large_one():
     assert left_pending(small_first, [*nodes, *[PackedNode(0, np.zeros(2))] * 3]).tolist() == [0, 0]
 
 
-def test_a_mix_of_shapes_that_is_cheaper_only_on_paper_is_passed_over():
+def test_a_mix_of_shapes_that_is_cheaper_only_in_theory_is_passed_over():
     passed_over = 0
     for seed in range(6):
         random = np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""The bounds on what a crowd of pods can block."""
+"""The bounds on what other pods can block."""
 
 from itertools import product
 from random import Random
@@ -22,24 +22,24 @@ CASES = {
     "nobody else": (True, [(3,)], (3,), {(3,): 0}),
     "one slot more than twins": (True, [(4,), (5,)], (2,), {(2,): 3}),
     "as many twins as slots": (False, [(4,), (5,)], (2,), {(2,): 4}),
-    "an exact fit beside the crowd": (True, [(10,)], (4,), {(3,): 2}),
+    "an exact fit beside the others": (True, [(10,)], (4,), {(3,): 2}),
     "one unit short": (False, [(9,)], (4,), {(3,): 2}),
     "a small pod spoils a whole slot": (False, [(30,), (30,)], (30,), {(1,): 2}),
     "many small pods weigh little": (True, [(40,), (40,)], (30,), {(1,): 21}),
     "just enough small pods": (False, [(40,), (40,)], (30,), {(1,): 22}),
     "a huge pod blocks only one node": (True, [(100,), (100,)], (1,), {(100,): 1}),
     "each node in another resource": (False, [(2, 9), (9, 2)], (2, 2), {(1, 0): 1, (0, 1): 1}),
-    "a resource that the crowd does not use": (True, [(9, 2)], (2, 2), {(1, 0): 7}),
+    "a resource that the others do not use": (True, [(9, 2)], (2, 2), {(1, 0): 7}),
     "a rule that counts like a resource": (False, [(99, 1), (99, 1)], (1, 1), {(1, 1): 2}),
     "a node more than the rule can close": (True, [(99, 1)] * 3, (1, 1), {(1, 1): 2, (1, 0): 50}),
-    "the crowd cannot reach one node": (True, [(2,), (2,)], (2,), {(2,): 9}, [[1, 0]]),
+    "the others cannot reach one node": (True, [(2,), (2,)], (2,), {(2,): 9}, [[1, 0]]),
     "amounts too large to sum exactly": (
         False,
         [(9 * 2**48, 2), (5 * 2**48, 5)],
         (2**48, 1),
         {(1, 0): 2, (5 * 2**48 + 1, 4): 2},
     ),
-    "the crowd can reach both": (False, [(2,), (2,)], (2,), {(2,): 9}, [[1, 1]]),
+    "the others can reach both": (False, [(2,), (2,)], (2,), {(2,): 9}, [[1, 1]]),
 }
 
 

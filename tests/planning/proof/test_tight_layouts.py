@@ -16,7 +16,7 @@ def app(name, cores, rule=""):
     ("rule", "removable"),
     [("", (0,)), ("host apart", ()), ("host spread", ()), ("zone apart", ()), ("zone spread", ())],
 )
-def test_the_search_on_paper_keeps_each_rule(rule, removable):
+def test_the_exhaustive_search_keeps_each_rule(rule, removable):
     web = app("web", 1, rule)
     hosts = Host("s4", "za", (web,)), Host("s4", "zb", (web, app("db", 2)))
     assert best_deletion(hosts, ("za", "zb")) == removable

@@ -92,7 +92,7 @@ def test_a_pod_that_may_come_back_must_be_safe_against_every_other():
 
 
 @pytest.mark.parametrize(("stopping", "waves"), [(False, ["web"]), (True, None)])
-def test_a_terminating_pod_is_no_company(stopping, waves):
+def test_a_terminating_pod_meets_no_affinity(stopping, waves):
     [db] = replicas("db", 1)
     source = node("source", "4", replicas("web", 1, affinity=m.near("db", keys.ZONE)))
     assert waves_of(source, node("full", "100m", [deleting(db, 600) if stopping else db]), node("roomy", "4")) == waves

@@ -52,9 +52,9 @@ def test_a_spread_fills_up_the_emptier_zones():
 
 
 def test_a_zone_with_nothing_to_buy_is_left_out_unless_it_has_a_node():
-    sold_out = [t.key(o) for t in SMALL for o in t.offerings if o.zone == "zc"]
-    assert by_zone(plan_for(spreading(4), sold_out=sold_out)) == {"za": 2, "zb": 2}
-    plan = plan_for(spreading(4), full_node("zc"), sold_out=sold_out)
+    unavailable = [t.key(o) for t in SMALL for o in t.offerings if o.zone == "zc"]
+    assert by_zone(plan_for(spreading(4), unavailable=unavailable)) == {"za": 2, "zb": 2}
+    plan = plan_for(spreading(4), full_node("zc"), unavailable=unavailable)
     assert (by_zone(plan), codes(plan)) == ({"za": 1, "zb": 1}, {"TopologySpread", "InsufficientCapacity"})
 
 

@@ -14,7 +14,7 @@ from tests.support.planning.plans import CHECKS, Judge, ScenarioMaker, claims_fo
 
 SEEDS = range(int(os.environ.get("NODESMITH_PLAN_SEEDS", 60)))
 PRINT_PLANS = """
-from tests.support.plans import ScenarioMaker, claims_for
+from tests.support.planning.plans import ScenarioMaker, claims_for
 for seed in range(60):
     plan = ScenarioMaker(seed).scenario().plan()
     print(claims_for(plan), [[state.pod.key for state in launch.pods] for launch in plan.launches])

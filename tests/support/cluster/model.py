@@ -21,14 +21,14 @@ KINDS = {kind.name: kind for kind in (*kinds.WATCHED, kinds.NODE_OVERLAY)}
 SMALL = m.small_catalogue()
 
 
-def build(*manifests, types=SMALL, pool="default", sold_out=(), now=NOW):
+def build(*manifests, types=SMALL, pool="default", unavailable=(), now=NOW):
     """The default pool is left out if the manifests have a pool, or with `pool=None`."""
     manifests = list(flat(manifests))
     if pool and not any(manifest["kind"] == "NodePool" for manifest in manifests):
         manifests.append(m.pool(pool))
     cluster = Cluster()
     cluster.catalogues.update({CLASS: types})
-    cluster.catalogues.unavailable = frozenset(sold_out)
+    cluster.catalogues.unavailable = frozenset(unavailable)
     apply(cluster, manifests, now=now)
     return cluster
 

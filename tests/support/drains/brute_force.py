@@ -71,7 +71,7 @@ def has_safe_order(cluster, sources, pods):
 
 
 class _Search:
-    """A terminating pod lingers here only if it is some pod's company.
+    """A terminating pod lingers here only if it meets some pod's affinity.
 
     Any other only closes nodes, so whatever the scheduler can do while it lingers, it can also do once it has left.
     """
@@ -89,12 +89,12 @@ class _Search:
         needs = [pod.cls.needs for pod in self._pods]
         sought = [query for one in needs for group in one.required.affinity for query in group]
         everyone = (*self._pods, *self._stopping.values())
-        self._company = {pod.pod.key for pod in everyone if any(query.counts(pod.cls.identity) for query in sought)}
+        self._sought = {pod.pod.key for pod in everyone if any(query.counts(pod.cls.identity) for query in sought)}
         # If no rule looks at a source, nothing that can happen before an eviction cannot also happen after it.
         self._source_is_unseen = not any(any(one.required.queries()) or one.tolerations for one in needs)
         alike = {}
         for i, pod in enumerate(self._pods):
-            if pod.pod.key not in self._company:
+            if pod.pod.key not in self._sought:
                 alike.setdefault((self._turns[i], _likeness(pod)), []).append(i)
         self._twins = [twins for twins in alike.values() if len(twins) > 1]
         phases = tuple(NOT_BEGUN if drain.replacements else 0 for drain in drains)
@@ -103,7 +103,7 @@ class _Search:
         self._answers = {}
 
     def run(self):
-        start = self._start._replace(lingering=self._start.lingering & self._company)
+        start = self._start._replace(lingering=self._start.lingering & self._sought)
         stories, queue = {start: ()}, [start]
         while queue:
             state = queue.pop()
@@ -132,7 +132,7 @@ class _Search:
     def _events(self, state):
         for i, (place, (d, wave), pod) in enumerate(zip(state.places, self._turns, self._pods, strict=True)):
             if place == ABOARD and state.phases[d] == wave:
-                lingering = state.lingering | ({pod.pod.key} & self._company)
+                lingering = state.lingering | ({pod.pod.key} & self._sought)
                 yield f"evict {pod.pod.name}", State(state.phases, _with(state.places, i, PENDING), lingering)
                 if self._source_is_unseen:
                     return
@@ -179,14 +179,14 @@ class _Search:
         absent = set()
         for drain, phase in zip(self._drains, state.phases, strict=True):
             absent.update(drain.replacements if phase == NOT_BEGUN else drain.sources * (phase == len(drain.waves)))
-        seats = {
+        hosts = {
             (pod, pod.pod.spec.node_name if place == ABOARD else place)
             for pod, place in zip(self._pods, state.places, strict=True)
             if place != PENDING
         }
         ghosts = (self._ghosts.get(key) or self._stopping[key] for key in state.lingering)
-        seats.update((ghost, ghost.pod.spec.node_name) for ghost in ghosts)
-        return absent, seats
+        hosts.update((ghost, ghost.pod.spec.node_name) for ghost in ghosts)
+        return absent, hosts
 
     def _show(self, state):
         """Brings the model into that state."""

@@ -32,11 +32,11 @@ class _Maker:
     def manifests(self):
         moving = [self._one(self._apps) for _ in range(self._one((2, 3, 3, 4, 4, 5)))]
         nodes = [self._source(name, moving[n :: len(self.sources)]) for n, name in enumerate(self.sources)]
-        holes = [[] for _ in range(self._one((2, 2, 3, 3, 4)))]
+        rooms = [[] for _ in range(self._one((2, 2, 3, 3, 4)))]
         for app in [*moving, *self._random.choices(moving, k=self._one((0, 0, 1, 2, 3)))]:
-            if len(hole := self._one(holes)) < 4:
-                hole.append(app)
-        nodes += (self._destination(f"node-{n}", hole) for n, hole in enumerate(holes))
+            if len(room_for := self._one(rooms)) < 4:
+                room_for.append(app)
+        nodes += (self._destination(f"node-{n}", room_for) for n, room_for in enumerate(rooms))
         return [m.pool("default", m.among(keys.ZONE, *self._zones)), nodes, self._volumes]
 
     def _chance(self, probability):
@@ -96,10 +96,10 @@ class _Maker:
         claim["status"]["conditions"] += conditions("Consolidatable")
         return [claim, *rest]
 
-    def _destination(self, name, hole):
-        """It has room for the apps of the hole, and perhaps a little more."""
+    def _destination(self, name, room_for):
+        """It has room for the apps given, and perhaps a little more."""
         residents = [self._one(self._apps) for _ in range(self._one((0, 0, 1, 1, 2)))]
-        used = {r: sum(self._templates[app][r] for app in (*hole, *residents)) for r in ("cpu", "memory")}
+        used = {r: sum(self._templates[app][r] for app in (*room_for, *residents)) for r in ("cpu", "memory")}
         cpu = max(0, 16 - used["cpu"] - self._one((0, 0, 0.5, 1)))
         memory = max(0, 64 - used["memory"] - self._one((0, 3, 32, 32)))
         ballast = replicas(

@@ -22,7 +22,7 @@ class App(NamedTuple):
     gib: int
     rule: str
     skew: int
-    shuns: str
+    avoids: str
     """The app that its anti-affinity names."""
 
 
@@ -32,7 +32,7 @@ class Host(NamedTuple):
     pods: tuple[App, ...] = ()
 
     @property
-    def spare(self):
+    def free(self):
         cores = int(self.type[1:])
         return 1000 * cores - sum(p.millicores for p in self.pods), 4 * cores - sum(p.gib for p in self.pods)
 
@@ -56,7 +56,7 @@ class Tight:
 
 
 def tight_layout(seed):
-    """3 to 8 nodes. The best deletion moves 2 to 8 pods, some with a rule, and leaves under 15% of the CPU spare."""
+    """3 to 8 nodes. The best deletion moves 2 to 8 pods, some with a rule, and leaves under 15% of the CPU free."""
     random = Random(seed)
     while True:
         layout = _filled(f"t{seed}", random)
@@ -70,7 +70,7 @@ def tight_layout(seed):
 
 
 def best_deletion(hosts, zones):
-    """The dearest set of hosts whose pods can all be placed on the rest, with the fewest pods on a tie."""
+    """The costliest set of hosts whose pods can all be placed on the rest, with the fewest pods on a tie."""
     sets = [gone for size in range(1, len(hosts)) for gone in combinations(range(len(hosts)), size)]
     sets.sort(key=lambda gone: (-_price(hosts[n] for n in gone), sum(len(hosts[n].pods) for n in gone)))
     for gone in sets:
@@ -84,7 +84,7 @@ def _can_place(pods, hosts, zones, failed):
     """In some order, each onto a host that would take it then."""
     if not pods:
         return True
-    if hosts in failed or sum(pod.millicores for pod in pods) > sum(host.spare[0] for host in hosts):
+    if hosts in failed or sum(pod.millicores for pod in pods) > sum(host.free[0] for host in hosts):
         return False
     if not all(_has_slots(hosts, pod, count) for pod, count in Counter(pods).items()):
         return False
@@ -97,8 +97,8 @@ def _can_place(pods, hosts, zones, failed):
 
 def _has_slots(hosts, pod, count):
     def slots(host):
-        cpu, gib = host.spare
-        alone = pod.rule.endswith("apart") and pod.shuns == pod.name
+        cpu, gib = host.free
+        alone = pod.rule.endswith("apart") and pod.avoids == pod.name
         most = pod.skew if pod.rule == "host spread" else 1 if alone else count + len(host.pods)
         return min(cpu // pod.millicores, gib // pod.gib, most - host.pods.count(pod))
 
@@ -107,12 +107,12 @@ def _has_slots(hosts, pod, count):
 
 def _admits(hosts, host, pod, zones):
     """A spread counts every zone of the pool, and takes the emptiest host to have no pod."""
-    cpu, gib = host.spare
+    cpu, gib = host.free
     if pod.millicores > cpu or pod.gib > gib:
         return False
     in_zone = {zone: [other for each in hosts if each.zone == zone for other in each.pods] for zone in zones}
     for rule, neighbours in (("host apart", host.pods), ("zone apart", in_zone[host.zone])):
-        if any(a.rule == rule and a.shuns == b.name for other in neighbours for a, b in ((pod, other), (other, pod))):
+        if any(a.rule == rule and a.avoids == b.name for other in neighbours for a, b in ((pod, other), (other, pod))):
             return False
     if pod.rule == "zone spread":
         return in_zone[host.zone].count(pod) + 1 - min(there.count(pod) for there in in_zone.values()) <= pod.skew
@@ -139,7 +139,7 @@ def _filled(name, random):
     room = 1000 * int(one(hosts).type[1:]) * random.uniform(1.1, 2.6)
     for pod in random.choices(apps, k=60):
         legal = [n for n, host in enumerate(hosts) if _admits(hosts, host, pod, zones)]
-        if legal and sum(host.spare[0] for host in hosts) - pod.millicores >= room:
+        if legal and sum(host.free[0] for host in hosts) - pod.millicores >= room:
             hosts = _with(hosts, one(legal), pod)
     return Tight(name, types, zones, hosts)
 
@@ -163,7 +163,7 @@ def replica_set_of(layout, app):
     key = keys.HOSTNAME if app.rule.startswith("host") else keys.ZONE
     options = {"memory": f"{app.gib}Gi", "nodeSelector": {keys.NODE_POOL: layout.name}}
     if app.rule.endswith("apart"):
-        options["affinity"] = m.apart_from(app.shuns, key)
+        options["affinity"] = m.apart_from(app.avoids, key)
     elif app.rule:
         options["topologySpreadConstraints"] = [m.spread(app.name, key, maxSkew=app.skew)]
     replicas = sum(host.pods.count(app) for host in layout.hosts)

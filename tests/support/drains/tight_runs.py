@@ -91,7 +91,7 @@ def run_real(plane, layouts, folder, *, quiet=60):
 
 
 def _is_still_judging(log):
-    """On a busy machine one survey can take minutes, so silence alone does not show that it has finished."""
+    """On a busy machine one plan can take minutes, so silence alone does not show that it has finished."""
     port = re.search(r'"metricsPort":(\d+)', log.read_text())[1]
     with closing(http.client.HTTPConnection("127.0.0.1", int(port), timeout=120)) as connection:
         connection.request("GET", "/metrics")

@@ -73,21 +73,21 @@ def launched(claim, type_, offering):
 @dataclass
 class Scenario:
     manifests: list = field(default_factory=list)
-    sold_out: list = field(default_factory=list)
+    unavailable: list = field(default_factory=list)
 
     def build(self, *more):
-        return model.build(self.manifests, more, types=TYPES, sold_out=self.sold_out)
+        return model.build(self.manifests, more, types=TYPES, unavailable=self.unavailable)
 
     def plan(self, *more):
         return plan_provisioning(self.build(*more), Policy())
 
     def allowed(self, requirements, labels):
-        """Cheapest first, and whether or not they are sold out."""
+        """Cheapest first, and whether or not they are available."""
         rows = [(t, o) for t, o in OFFERINGS if satisfied(requirements, t.node_labels(o) | labels)]
         return sorted(rows, key=lambda row: row[1].price)
 
     def on_sale(self, requirements, labels):
-        return [(t, o) for t, o in self.allowed(requirements, labels) if t.key(o) not in self.sold_out]
+        return [(t, o) for t, o in self.allowed(requirements, labels) if t.key(o) not in self.unavailable]
 
 
 class ScenarioMaker(Maker):
@@ -99,8 +99,8 @@ class ScenarioMaker(Maker):
         daemons = [self.daemon_set(name) for name in ("agent", "logs") if self.chance(0.3)]
         pods = [self.replicas(app, self.one(1, 2, 3, 5, 9)) for app in APPS[: self.one(1, 2, 3, 5)]]
         nodes = [self.old_node(name) for name in self.node_names if self.chance(0.25)]
-        sold_out = [t.key(o) for t, o in OFFERINGS if self.chance(0.3)] if self.chance(0.3) else []
-        scenario = Scenario(list(model.flat([pools, daemons, nodes])), sold_out)
+        unavailable = [t.key(o) for t, o in OFFERINGS if self.chance(0.3)] if self.chance(0.3) else []
+        scenario = Scenario(list(model.flat([pools, daemons, nodes])), unavailable)
         scenario.manifests += _after_the_scheduler(scenario, list(model.flat(pods)))
         return scenario
 

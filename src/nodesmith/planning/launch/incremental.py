@@ -55,11 +55,7 @@ class IncrementalPlacer:
                     pass
 
     def _place_beside(
-        self,
-        group: PendingGroup,
-        groups: Sequence[PendingGroup],
-        among: Collection[OfferingGroup],
-        depth: int,
+        self, group: PendingGroup, groups: Sequence[PendingGroup], among: Collection[OfferingGroup], depth: int
     ) -> bool:
         options = self._options
         is_first = may_start_anywhere(group) or (

@@ -7,14 +7,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import format_quantity, parse_resources
-from nodesmith.api.core.taints import (
-    UNREGISTERED_TAINT,
-    Taint,
-    among,
-    is_ephemeral,
-    tolerated,
-    undeclared_taints,
-)
+from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint, among, is_ephemeral, tolerated, undeclared_taints
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.needs import NODE_NAME, tolerates_all

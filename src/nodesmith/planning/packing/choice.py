@@ -25,6 +25,8 @@ REPLAYED = range(30, 10_001)
 """Numbers of pods. With fewer, one replay says little about the next."""
 SAME_SHAPE = 1.2  # the ratio within which memory for each CPU counts as the same
 CLEARLY_FEWER = 0.9
+STEPS = 500  # with more pods than this, a replay places several at a step
+SPREAD_WEIGHT, SPREAD_BASE = 2, 6  # for kube-scheduler's default topology spread
 
 
 def pack_for_the_scheduler(problem: PackingProblem) -> list[PackedNode]:
@@ -64,10 +66,6 @@ def _of_one_shape(problem: PackingProblem) -> Iterator[list[PackedNode]]:
 def _price_after_replay(problem: PackingProblem, nodes: Sequence[PackedNode]) -> float:
     rest = replace(problem, count=left_pending(problem, nodes), draw=problem.draw[:, :0], budget=problem.budget[:0])
     return price_of(problem, [*nodes, *pack(rest)])
-
-
-STEPS = 500  # with more pods than this, a replay places several at a step
-SPREAD_WEIGHT, SPREAD_BASE = 2, 6  # for kube-scheduler's default topology spread
 
 
 def left_pending(problem: PackingProblem, nodes: Sequence[PackedNode]) -> Floats:

@@ -61,7 +61,7 @@ def solve(
 
 
 def _rows(problem: PackingProblem, offerings: Ints, share: Floats) -> tuple[Floats, Floats]:
-    """The matrix and its upper bounds: first every class's count, then the budgets, then each offering's room and caps."""
+    """The matrix and its upper bounds: every class's count, the budgets, and then each offering's room and caps."""
     classes, own = np.eye(len(problem.count)), np.eye(len(offerings))
     capped = (classes / problem.most)[problem.most < np.inf]
     measures = [*share, *(np.tile(cap, (len(offerings), 1)) for cap in capped)]

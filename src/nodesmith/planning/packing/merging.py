@@ -4,8 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from nodesmith.planning.packing.fill import may_share
-from nodesmith.planning.packing.problem import PackedNode, PackingProblem, budget_left, cheapest_holding
+from nodesmith.planning.packing.problem import PackedNode, PackingProblem, budget_left, cheapest_holding, may_share
 from nodesmith.planning.packing.values import TINY
 
 MERGE_CANDIDATES = 24  # every pair of these is tried

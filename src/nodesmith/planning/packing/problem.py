@@ -7,6 +7,8 @@ import numpy as np
 
 from nodesmith.cluster.offerings import Floats, Ints, Mask
 
+BARRED = 1e12  # stands for infinite crowding, where infinity would be multiplied by zero
+
 
 @dataclass(frozen=True)
 class PackingProblem:
@@ -82,3 +84,13 @@ def _refused(pods: Floats, allowed: Mask) -> Mask:
     filled, starts = np.unique(loads, return_index=True)
     bits[filled] = np.bitwise_or.reduceat(refusals[classes], starts)
     return np.unpackbits(bits, axis=1, count=len(allowed)).view(np.bool_)
+
+
+def may_share(problem: PackingProblem, pods: Floats) -> bool:
+    """Whether one node may hold these pods, however large it is."""
+    crowded = pods.copy()
+    for cls, effects in problem.crowding.items():
+        if pods[cls]:
+            for other, amount in effects.items():
+                crowded[other] += pods[cls] * min(amount, BARRED)
+    return bool((crowded <= np.minimum(problem.most, BARRED / 2))[pods > 0].all())

@@ -13,7 +13,7 @@ TINY = 1e-9
 
 
 def class_values(problem: PackingProblem, left: Floats) -> Floats:
-    """A blend of an pod's resources at their shadow prices and of its share of the node that suits it best."""
+    """A blend of a pod's resources at their shadow prices and of its share of the node that suits it best."""
     need, room, price = problem.need, problem.room, np.maximum(problem.price, TINY)
     nodes_forced = left / problem.most
     rates, per_node = shadow_prices(room, price, left @ need, nodes_forced.max())
@@ -56,7 +56,7 @@ def new_solver(**options: str | float) -> Any:
 
 
 def shadow_prices(room: Floats, price: Floats, demand: Floats, least_nodes: float = 0) -> tuple[Floats, float]:
-    """Prices for each resource, and for a node as such, at which no node costs less than it is worth and the demand is worth most.
+    """Prices for each resource, and for a node as such, that value the demand highest and no node above its price.
 
     That worth is what the cheapest fractional fleet costs, and so a lower bound on any real one.
     """

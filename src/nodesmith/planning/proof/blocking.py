@@ -1,8 +1,8 @@
 """The arithmetic of whether some pods, placed in the worst way, can leave one more pod without a node.
 
-A node is blocked once the arrivals use more than its slack in any one dimension: a resource, or a rule such as anti-
-affinity that is counted like one. Give each pod a weight. If blocking every node takes more weight than the whole crowd
-has, some node stays open. Any weights are sound, so a few that suit different layouts are tried.
+A node is blocked once the arrivals use more than its slack in any one dimension: a resource, or a rule such as
+anti-affinity that is counted like one. Give each pod a weight. If blocking every node takes more weight than all the
+arrivals have, some node stays open. Any weights are sound, so a few that suit different layouts are tried.
 """
 
 import numpy as np

@@ -26,8 +26,8 @@ from nodesmith.scheduling.rules import (
 )
 
 # The search is exponential in the pods. It counts steps, not seconds, so that a plan is the same on every machine.
-MOST_PODS_TO_ORDER = 8
-MOST_PODS_TO_STEER = 12
+MOST_PODS_TO_ORDER = 8  # every choice of the scheduler's is tried against every order of their classes
+MOST_PODS_TO_STEER = 12  # fences are searched for where there is no safe order
 MOST_FENCES = 16  # each is a write to a Node, for one pod
 STEPS = 20_000
 
@@ -128,8 +128,8 @@ class OrderSearch:
     def _certain_rules(self, cls: PodClass) -> Constraints:
         """The rules that are sure to keep the pod off a node.
 
-        Not affinity, since an evicted pod is company for as long as it is terminating. Nor a spread over a node that
-        may be missing by then, or not there yet, since its minimum could be higher than it looks.
+        Not affinity, since an evicted pod satisfies one for as long as it is terminating. Nor a spread over a node
+        that may be missing by then, or not there yet, since its minimum could be higher than it looks.
         """
         sources, domains = {eviction.source for eviction in self._evictions}, self._cluster.topology.domains
 
