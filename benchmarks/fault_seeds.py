@@ -12,7 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from tests.support.faults.features import FEATURES
-from tests.support.faults.runs import SCHEDULERS, Outcome, Trial, run_trial
+from tests.support.faults.runs import SCHEDULERS, Trial, TrialResult, run_trial
 
 MOST_CPU_SECONDS = 30
 
@@ -24,7 +24,7 @@ def seed_range(text: str) -> range:
     return range(int(first), int(end))
 
 
-def timed(trial: Trial) -> tuple[Outcome, float]:
+def timed(trial: Trial) -> tuple[TrialResult, float]:
     """A controller that spins lets no virtual time pass, so only real time can end its run."""
     began = time.process_time()
     # SystemExit, because the controllers survive any ordinary exception.
@@ -33,7 +33,7 @@ def timed(trial: Trial) -> tuple[Outcome, float]:
     try:
         outcome = run_trial(trial)
     except SystemExit as stack:
-        outcome = Outcome(trial, [f"still running after {MOST_CPU_SECONDS} CPU seconds, in:\n{stack}"])
+        outcome = TrialResult(trial, [f"still running after {MOST_CPU_SECONDS} CPU seconds, in:\n{stack}"])
     signal.setitimer(signal.ITIMER_PROF, 0)
     return outcome, time.process_time() - began
 

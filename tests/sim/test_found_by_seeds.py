@@ -18,11 +18,11 @@ from tests.support.sim.checked import violations
 
 
 def test_a_pod_behind_a_pdb_that_cannot_recover_holds_no_place():
-    async def story(stage):
+    async def story(checked):
         await asyncio.sleep(900)
-        stage.cluster.delete(kinds.NODE_CLAIM, stage.claims[0].name)
+        checked.cluster.delete(kinds.NODE_CLAIM, checked.claims[0].name)
         await asyncio.sleep(3000)
-        assert len(stage.cluster.provider.machines) == 3
+        assert len(checked.cluster.provider.machines) == 3
 
     one_too_many = m.deployment("web", 4, "1", affinity=m.apart_from("web", keys.ZONE))
     assert violations([m.pool(), one_too_many, m.pdb("web", maxUnavailable=1)], story) == []
@@ -30,10 +30,10 @@ def test_a_pod_behind_a_pdb_that_cannot_recover_holds_no_place():
 
 @pytest.mark.parametrize("boot", [NodeBoot(becomes_ready=False), NodeBoot(startup_taint_seconds=None)])
 def test_a_pod_that_tolerates_everything_keeps_nobody_waiting_for_a_node_that_never_initializes(boot):
-    async def story(stage):
-        stage.cluster.provider.boot_for = lambda machine: boot if machine.node_name == "node-1" else None
+    async def story(checked):
+        checked.cluster.provider.boot_for = lambda machine: boot if machine.node_name == "node-1" else None
         await asyncio.sleep(1200)
-        assert [pod.ready for pod in stage.cluster.all(kinds.POD)] == [True, True]
+        assert [pod.ready for pod in checked.cluster.all(kinds.POD)] == [True, True]
 
     pool = m.pool(template={"startupTaints": [{"key": "example.com/agent", "effect": "NoSchedule"}]})
     tolerant = m.deployment("tolerant", 1, tolerations=[{"operator": "Exists"}])
@@ -55,12 +55,12 @@ def test_a_lone_pod_that_seeks_its_own_company_is_not_moved_to_where_it_would_pr
     def in_zone(zone):
         return {"nodeSelector": {keys.ZONE: zone}}
 
-    async def story(stage):
+    async def story(checked):
         await asyncio.sleep(120)
-        stage.cluster.apply(m.deployment("near", 1, "1500m", **in_zone("za")))
-        stage.cluster.apply(m.deployment("far", 1, "100m", **in_zone("zb")))
+        checked.cluster.apply(m.deployment("near", 1, "1500m", **in_zone("za")))
+        checked.cluster.apply(m.deployment("far", 1, "100m", **in_zone("zb")))
         await asyncio.sleep(1800)
-        assert len(stage.cluster.provider.machines) == 3
+        assert len(checked.cluster.provider.machines) == 3
 
     high = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "high"}, "value": 9}
     slow = {"nodesmith.dev/stop-time": "20s"}
@@ -71,14 +71,14 @@ def test_a_lone_pod_that_seeks_its_own_company_is_not_moved_to_where_it_would_pr
 
 
 def test_a_forced_drift_takes_an_empty_node_despite_a_protected_daemon():
-    async def story(stage):
+    async def story(checked):
         await asyncio.sleep(120)
-        stage.cluster.scale("web", 0)
+        checked.cluster.scale("web", 0)
         await asyncio.sleep(300)
-        assert len(stage.claims) == 1
-        stage.cluster.provider.image = "newer"
+        assert len(checked.claims) == 1
+        checked.cluster.provider.image = "newer"
         await asyncio.sleep(900)
-        assert stage.claims == []
+        assert checked.claims == []
 
     agent = m.daemon_set("agent", annotations={keys.DO_NOT_DISRUPT: "true"})
     assert violations([m.pool(template={"terminationGracePeriod": "1m"}), agent, m.deployment("web", 1)], story) == []
@@ -107,25 +107,25 @@ async def test_the_pods_of_a_move_that_is_rolling_back_still_count_for_a_spread(
 
 
 def test_a_node_that_died_before_any_claim_named_it_is_removed_as_in_a_cloud():
-    async def story(stage):
-        await stage.take_over()
-        stage.checkers.suspend_deadlines()
-        instance = await stage.launch(stage.buy(annotations={keys.REPLACES: "m1"}))
+    async def story(checked):
+        await checked.take_over()
+        checked.checkers.suspend_deadlines()
+        instance = await checked.launch(checked.buy(annotations={keys.REPLACES: "m1"}))
         await asyncio.sleep(60)
-        assert len(stage.cluster.all(kinds.NODE)) == 1
-        stage.cluster.provider.interrupt(instance.provider_id)
+        assert len(checked.cluster.all(kinds.NODE)) == 1
+        checked.cluster.provider.interrupt(instance.provider_id)
         await asyncio.sleep(600)
-        assert stage.cluster.all(kinds.NODE) == []
+        assert checked.cluster.all(kinds.NODE) == []
 
     assert violations([m.pool()], story) == []
 
 
 def test_a_pod_may_get_a_second_node_once_a_new_daemon_set_has_made_the_first_too_small():
-    async def story(stage):
+    async def story(checked):
         await asyncio.sleep(10)
-        stage.cluster.apply(m.daemon_set("late", "500m"))
+        checked.cluster.apply(m.daemon_set("late", "500m"))
         await asyncio.sleep(25)
-        assert len(stage.claims) == 2
+        assert len(checked.claims) == 2
 
     assert violations([m.pool(), m.deployment("web", 1, "2")], story) == []
 
@@ -212,22 +212,22 @@ async def test_a_node_bought_to_be_near_a_pod_that_has_yet_to_move_is_not_remove
 
 
 def test_a_node_that_was_bought_for_pods_with_devices_is_not_consolidated():
-    async def story(stage):
+    async def story(checked):
         await asyncio.sleep(200)
-        stage.cluster.scale("gpu", 1)
+        checked.cluster.scale("gpu", 1)
         await asyncio.sleep(900)
-        assert len(stage.cluster.provider.machines) == 1
+        assert len(checked.cluster.provider.machines) == 1
 
     gpu = m.deployment("gpu", 4, "1", resourceClaims=[{"name": "gpu"}])
     assert violations([m.pool(), gpu], story, settings=Settings(policy=Policy(ignore_dra_requests=False))) == []
 
 
 def test_no_past_time_is_promised_for_a_pod_that_cannot_stop():
-    async def story(stage):
+    async def story(checked):
         await asyncio.sleep(200)
-        stage.cluster.nodes.set_unhealthy(stage.pods("db")[0].spec.node_name, "Ready", "Unknown")
+        checked.cluster.nodes.set_unhealthy(checked.pods("db")[0].spec.node_name, "Ready", "Unknown")
         await asyncio.sleep(1300)
-        assert stage.pods("db")[0].deleting
+        assert checked.pods("db")[0].deleting
 
     assert violations([m.pool(), m.stateful_set("db", 1)], story) == []
 
@@ -246,13 +246,13 @@ async def test_the_room_of_a_jobs_pod_that_went_with_its_node_is_kept_through_th
 
 
 def test_a_tolerant_pod_that_cannot_be_bound_keeps_no_node_that_never_initializes():
-    async def story(stage):
-        stage.cluster.provider.boot_for = lambda machine: NodeBoot(startup_taint_seconds=None)
+    async def story(checked):
+        checked.cluster.provider.boot_for = lambda machine: NodeBoot(startup_taint_seconds=None)
         await asyncio.sleep(120)
-        assert len(stage.claims) == 1
-        stage.cluster.scale("web", 0)
+        assert len(checked.claims) == 1
+        checked.cluster.scale("web", 0)
         await asyncio.sleep(1800)
-        assert stage.claims == []
+        assert checked.claims == []
 
     pool = m.pool(template={"startupTaints": [{"key": "example.com/agent", "effect": "NoSchedule"}]})
     lonely = m.deployment("lonely", 1, tolerations=[{"operator": "Exists"}], affinity=m.near("absent", keys.ZONE))
@@ -260,11 +260,11 @@ def test_a_tolerant_pod_that_cannot_be_bound_keeps_no_node_that_never_initialize
 
 
 def test_nothing_is_bought_next_to_a_terminating_pod_that_cannot_stop_and_keeps_its_successor_away():
-    async def story(stage):
+    async def story(checked):
         await asyncio.sleep(200)
-        stage.cluster.nodes.set_unhealthy(stage.pods("web")[0].spec.node_name, "Ready", "Unknown")
+        checked.cluster.nodes.set_unhealthy(checked.pods("web")[0].spec.node_name, "Ready", "Unknown")
         await asyncio.sleep(900)
-        assert len({claim.metadata.labels[keys.ZONE] for claim in stage.claims}) == 2
-        assert len(stage.cluster.provider.machines) == 2
+        assert len({claim.metadata.labels[keys.ZONE] for claim in checked.claims}) == 2
+        assert len(checked.cluster.provider.machines) == 2
 
     assert violations([m.pool(), m.deployment("web", 1, affinity=m.apart_from("web", keys.ZONE))], story) == []

@@ -124,9 +124,8 @@ def history_of(log: ParsedLog, subject: str) -> HistoryResult:
 
     records = [entry for entry in entries if bears_on_them(entry) or name in names(entry)]
     removals = [entry for entry in records if entry.record == REMOVAL]
-    return HistoryResult(
-        [ObjectHistory(kind, name, [_reason(entry, removals) for entry in records], records)], log.skipped
-    )
+    reasons = [_reason(entry, removals) for entry in records]
+    return HistoryResult([ObjectHistory(kind, name, reasons, records)], log.skipped)
 
 
 def _seconds(entry: HistoryRecord) -> float:
@@ -142,14 +141,12 @@ def _reason(entry: HistoryRecord, removals: Sequence[HistoryRecord]) -> Reason:
         return Reason(entry.outcome.capitalize(), f"{when} {message}", f"node/{entry.node}")
     if entry.record == LAUNCH:
         purpose = f"move {entry.move}" if entry.move else "pods that waited"
-        message = (
-            f"nodeclaim {entry.claim} was created for {purpose}: {entry.offering} at ${entry.price or 0:.4f} an hour"
-        )
+        offering = f"{entry.offering} at ${entry.price or 0:.4f} an hour"
+        message = f"nodeclaim {entry.claim} was created for {purpose}: {offering}"
         return Reason("Launched", f"{when} {message}", f"nodeclaim/{entry.claim}")
     if entry.record == REMOVAL:
-        return Reason(
-            "NodeRemoved", f"{when} node {entry.node} was deleted as {entry.cause}{why}", f"node/{entry.node}"
-        )
+        message = f"node {entry.node} was deleted as {entry.cause}{why}"
+        return Reason("NodeRemoved", f"{when} {message}", f"node/{entry.node}")
     if entry.record == ROLLBACK:
         return Reason("RolledBack", f"{when} move {entry.move} was rolled back ({entry.cause}){why}")
     if entry.record == FINISH:

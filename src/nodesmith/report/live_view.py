@@ -18,13 +18,13 @@ _WAITING_SHOWN = 5
 _LINES_PER_REASON = 2
 
 
-def summary(survey: SandboxStatus) -> str:
-    launching = f" and {survey.launching} launching" if survey.launching else ""
-    unpriced = sum(node.price is None for node in survey.nodes)
-    waiting = sum(group.count for group in survey.waiting)
+def summary(status: SandboxStatus) -> str:
+    launching = f" and {status.launching} launching" if status.launching else ""
+    unpriced = sum(node.price is None for node in status.nodes)
+    waiting = sum(group.count for group in status.waiting)
     return (
-        f"{counted(len(survey.nodes), 'node')}{launching}, {counted(survey.running, 'pod')} running, "
-        f"{waiting} waiting, ${survey.bill:,.4f} an hour"
+        f"{counted(len(status.nodes), 'node')}{launching}, {counted(status.running, 'pod')} running, "
+        f"{waiting} waiting, ${status.bill:,.4f} an hour"
     ) + (f" plus {counted(unpriced, 'node')} of unknown price" if unpriced else "")
 
 
@@ -35,12 +35,12 @@ def waiting_line(group: WaitingWorkload) -> str:
 
 @contextmanager
 def live_view(console: Console) -> Iterator[Callable[[SandboxStatus], None]]:
-    """Yields the function that shows a survey."""
+    """Yields the function that shows the sandbox's status."""
     if not console.is_terminal or console.is_dumb_terminal:
         yield _Lines(console).show
         return
     with Live(console=console, auto_refresh=False) as live:
-        yield lambda survey: live.update(_screen(survey, console.width, console.height), refresh=True)
+        yield lambda status: live.update(_screen(status, console.width, console.height), refresh=True)
 
 
 class _Lines:
@@ -49,13 +49,13 @@ class _Lines:
         self._nodes: set[str] = set()
         self._shown: set[str] = set()
 
-    def show(self, survey: SandboxStatus) -> None:
-        nodes = {node.name for node in survey.nodes}
+    def show(self, status: SandboxStatus) -> None:
+        nodes = {node.name for node in status.nodes}
         lines = [
             *(f"node/{name} gone" for name in sorted(self._nodes - nodes)),
-            *map(_node_line, survey.nodes),
-            *map(waiting_line, survey.waiting),
-            summary(survey),
+            *map(_node_line, status.nodes),
+            *map(waiting_line, status.waiting),
+            summary(status),
         ]
         for line in lines:
             if line not in self._shown:
@@ -68,15 +68,15 @@ def _node_line(node: SandboxNode) -> str:
     return printable(f"node/{node.name} {node.state}: {', '.join(facts)}")
 
 
-def _screen(survey: SandboxStatus, width: int, height: int) -> RenderableType:
-    waiting = [Text(waiting_line(group), style="yellow") for group in survey.waiting[:_WAITING_SHOWN]]
+def _screen(status: SandboxStatus, width: int, height: int) -> RenderableType:
+    waiting = [Text(waiting_line(group), style="yellow") for group in status.waiting[:_WAITING_SHOWN]]
     for line in waiting:
         line.truncate(_LINES_PER_REASON * (width - 10), overflow="ellipsis")
-    waiting += _more(len(survey.waiting) - _WAITING_SHOWN)
+    waiting += _more(len(status.waiting) - _WAITING_SHOWN)
     rows = max(3, height - 10 - _LINES_PER_REASON * len(waiting))
-    parts: list[RenderableType] = [Text(summary(survey), style="bold")]
-    if survey.nodes:
-        parts += ["", _table(survey.nodes[:rows], width >= _WIDE), *_more(len(survey.nodes) - rows)]
+    parts: list[RenderableType] = [Text(summary(status), style="bold")]
+    if status.nodes:
+        parts += ["", _table(status.nodes[:rows], width >= _WIDE), *_more(len(status.nodes) - rows)]
     if waiting:
         parts += ["", *waiting]
     return Group("", *parts)

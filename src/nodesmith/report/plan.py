@@ -191,9 +191,7 @@ def _moments(plan: Plan, count: Count) -> list[str]:
 
 def _node_mix(plan: Plan) -> list[str]:
     types = sorted(plan.types, key=lambda type_: -max(type_.nodes.before, type_.nodes.after, type_.nodes.settled))
-    rows = [
-        (_type_name(type_.instance_type, type_.capacity_type), *_moments(plan, type_.nodes)) for type_ in types[:LISTED]
-    ]
+    rows = [(_type_name(one.instance_type, one.capacity_type), *_moments(plan, one.nodes)) for one in types[:LISTED]]
     if not rows:
         return []
     header = ("TYPE", "BEFORE", "AFTER", _last_moment(plan).upper())[: len(rows[0])]

@@ -16,7 +16,7 @@ BLOCKERS_SHOWN = 10
 
 
 def document(sections: Iterable[tuple[str, Iterable[str] | None]]) -> str:
-    """Titles in bold over indented lines. A section with no lines is left out, and one with None is a title alone."""
+    """Puts bold titles over indented lines. A section with no lines is left out; one with None is a title alone."""
     parts = []
     for title, lines in sections:
         body = "".join(f"  {line}".rstrip() + "\n" for line in lines or ())

@@ -48,7 +48,7 @@ class StayingNode(_Part, frozen=True):
 
 
 class PendingTimes(_Part, frozen=True):
-    """Seconds from a pod's creation until it had a node, or was deleted, or the run ended."""
+    """How many seconds pods waited from their creation until they had a node, were deleted, or the run ended."""
 
     pods: int
     total: float

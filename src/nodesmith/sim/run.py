@@ -21,8 +21,7 @@ from nodesmith.sim.scenario.validation import validate_steps
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
 from nodesmith.sim.setup import SimulationInput, build_cluster, read_setup
 from nodesmith.sim.simulation import Simulation
-from nodesmith.sim.summary import summarize_nodes, summarize_run
-from nodesmith.sim.timeline import TimelineRecorder
+from nodesmith.sim.timeline import TimelineRecorder, summarize_nodes, summarize_run
 
 DEFAULT_SECONDS = 3600.0
 LONGEST = timedelta(days=366)

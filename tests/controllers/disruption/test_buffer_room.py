@@ -20,15 +20,15 @@ def launches_after(*steps):
     """Budgets are closed until each step has had its nodes."""
     machines = []
 
-    async def story(stage):
+    async def story(checked):
         for step in steps:
-            stage.cluster.apply(*step)
+            checked.cluster.apply(*step)
             await asyncio.sleep(120)
-        before = len(stage.cluster.provider.machines)
-        stage.cluster.apply(m.pool())
+        before = len(checked.cluster.provider.machines)
+        checked.cluster.apply(m.pool())
         await asyncio.sleep(900)
-        machines.extend(list(stage.cluster.provider.machines.values())[before:])
-        assert all(buffer.status.is_true("Provisioning") for buffer in stage.cluster.all(kinds.CAPACITY_BUFFER))
+        machines.extend(list(checked.cluster.provider.machines.values())[before:])
+        assert all(buffer.status.is_true("Provisioning") for buffer in checked.cluster.all(kinds.CAPACITY_BUFFER))
 
     assert violations([m.pool(budgets=[{"nodes": "0"}])], story, settings=GATED) == []
     return [machine.offering[:2] for machine in machines]
@@ -55,15 +55,15 @@ def test_a_cheaper_node_is_not_in_the_zone_that_a_buffer_needs_to_itself():
 
 
 def test_a_buffers_node_that_joins_in_mid_move_is_fenced_too():
-    async def story(stage):
+    async def story(checked):
         await asyncio.sleep(120)
-        stage.cluster.apply(m.deployment("pinned", 1, "2", **PINNED), m.deployment("filler", 0, "1"))
+        checked.cluster.apply(m.deployment("pinned", 1, "2", **PINNED), m.deployment("filler", 0, "1"))
         await asyncio.sleep(120)
-        stage.cluster.apply(m.stored_template("spare", "3800m"), m.buffer("spare", replicas=1))
+        checked.cluster.apply(m.stored_template("spare", "3800m"), m.buffer("spare", replicas=1))
         await asyncio.sleep(5)
-        stage.cluster.apply(m.pool())
+        checked.cluster.apply(m.pool())
         await asyncio.sleep(600)
-        assert (len(stage.cluster.provider.machines), len(stage.claims)) == (3, 2)
+        assert (len(checked.cluster.provider.machines), len(checked.claims)) == (3, 2)
 
     slow = m.deployment("web", 2, "500m", annotations={keys.OWN_PREFIX + "ready-time": "60s"})
     manifests = m.pool(budgets=[{"nodes": "0"}]), slow, m.pdb("web", maxUnavailable=1), m.deployment("filler", 1, "1")

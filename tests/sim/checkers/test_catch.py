@@ -27,11 +27,11 @@ def trips(pattern, *manifests):
 
 
 @trips("Settles: .* is a rebuy for pod default/web")
-async def buys_for_a_stranded_successor(stage):
-    stage.mark(stage.claim_under("web"))
-    await stage.api.evict(stage.pods("web")[0])
+async def buys_for_a_stranded_successor(checked):
+    checked.mark(checked.claim_under("web"))
+    await checked.api.evict(checked.pods("web")[0])
     await asyncio.sleep(5)
-    stage.buy()
+    checked.buy()
     await asyncio.sleep(60)
 
 
@@ -41,79 +41,79 @@ async def buys_for_a_stranded_successor(stage):
     m.deployment("web", 1, "2", priorityClassName="system-cluster-critical"),
     m.deployment("batch", 1, "2"),
 )
-async def buys_for_the_victim_of_a_successor(stage):
-    stage.mark(stage.claim_under("web"))
-    await stage.api.evict(stage.pods("web")[0])
+async def buys_for_the_victim_of_a_successor(checked):
+    checked.mark(checked.claim_under("web"))
+    await checked.api.evict(checked.pods("web")[0])
     await asyncio.sleep(20)
-    stage.buy()
+    checked.buy()
     await asyncio.sleep(60)
 
 
 @trips(r"Settles: move m1 replaced nodes of \$0.1000 an hour.* with \$0.1000")
-async def consolidates_for_no_gain(stage):
-    source = stage.claim_under("web")
-    stage.mark(source)
-    await stage.launch(stage.buy("s2", {keys.REPLACES: "m1"}))
-    stage.delete(kinds.NODE_CLAIM, source)
+async def consolidates_for_no_gain(checked):
+    source = checked.claim_under("web")
+    checked.mark(source)
+    await checked.launch(checked.buy("s2", {keys.REPLACES: "m1"}))
+    checked.delete(kinds.NODE_CLAIM, source)
 
 
 @trips("Settles: .* follows 4 rounds of buying and removing", m.pool(), m.deployment("huge", 1, "100"))
-async def buys_and_removes_in_circles(stage):
+async def buys_and_removes_in_circles(checked):
     for move in range(5):
-        claim = stage.buy()
-        await stage.launch(claim)
-        stage.mark(claim, "Empty", f"m{move}")
-        stage.delete(kinds.NODE_CLAIM, claim)
+        claim = checked.buy()
+        await checked.launch(claim)
+        checked.mark(claim, "Empty", f"m{move}")
+        checked.delete(kinds.NODE_CLAIM, claim)
 
 
 @trips(r"Books once: .* on their way \(2\) outnumber their pods \(1\)")
-async def buys_twice_for_one_pod(stage):
-    stage.cluster.scale("web", 3)
+async def buys_twice_for_one_pod(checked):
+    checked.cluster.scale("web", 3)
     await asyncio.sleep(1)
-    stage.buy()
-    stage.buy()
+    checked.buy()
+    checked.buy()
 
 
-async def _buy_and_nominate(stage):
-    stage.cluster.apply(m.deployment("big", 3, "1500m"))
+async def _buy_and_nominate(checked):
+    checked.cluster.apply(m.deployment("big", 3, "1500m"))
     await asyncio.sleep(1)
-    claim = stage.buy("s8")
-    await stage.launch(claim)
-    for pod in stage.pods("big"):
-        stage.say(pod, "Nominated", f"Pod should schedule on: nodeclaim/{claim.name}")
+    claim = checked.buy("s8")
+    await checked.launch(claim)
+    for pod in checked.pods("big"):
+        checked.say(pod, "Nominated", f"Pod should schedule on: nodeclaim/{claim.name}")
     await asyncio.sleep(40)
     return claim
 
 
 @trips("Books once: nodeclaim bought-2 was bought when nodeclaim bought-1.* was still on its way")
-async def gives_up_on_a_tainted_new_node(stage):
-    await _buy_and_nominate(stage)
-    stage.buy("s8")
+async def gives_up_on_a_tainted_new_node(checked):
+    await _buy_and_nominate(checked)
+    checked.buy("s8")
 
 
 @trips("Books once: nodeclaim bought-2 was bought when nodeclaim bought-1.* had been removed")
-async def removes_a_node_that_is_held(stage):
-    claim = await _buy_and_nominate(stage)
-    stage.mark(claim, "Empty")
-    stage.delete(kinds.NODE_CLAIM, claim)
-    stage.buy("s8")
+async def removes_a_node_that_is_held(checked):
+    claim = await _buy_and_nominate(checked)
+    checked.mark(claim, "Empty")
+    checked.delete(kinds.NODE_CLAIM, claim)
+    checked.buy("s8")
 
 
 @trips("Never stuck: nodeclaim bought-1 is neither launched nor deleted")
-async def forgets_a_claim(stage):
-    stage.buy()
+async def forgets_a_claim(checked):
+    checked.buy()
     await asyncio.sleep(700)
 
 
 @trips("Never stuck: move m1 .* neither goes on nor rolls back")
-async def forgets_a_move(stage):
-    stage.mark(stage.claim_under("web"))
+async def forgets_a_move(checked):
+    checked.mark(checked.claim_under("web"))
     await asyncio.sleep(1800)
 
 
 @trips("Never stuck: .* is deleted and stays, though no rule holds it")
-async def never_drains(stage):
-    stage.cluster.delete(kinds.NODE_CLAIM, stage.claims[0].name)
+async def never_drains(checked):
+    checked.cluster.delete(kinds.NODE_CLAIM, checked.claims[0].name)
     await asyncio.sleep(1200)
 
 
@@ -122,205 +122,205 @@ async def never_drains(stage):
     m.pool(template={"terminationGracePeriod": "1m"}),
     m.deployment("web", 1, **PROTECTED),
 )
-async def never_forces(stage):
-    stage.cluster.delete(kinds.NODE_CLAIM, stage.claims[0].name)
+async def never_forces(checked):
+    checked.cluster.delete(kinds.NODE_CLAIM, checked.claims[0].name)
     await asyncio.sleep(300)
-    stage.cluster.scale("web", 2)
+    checked.cluster.scale("web", 2)
     await asyncio.sleep(700)
 
 
 @trips("Never stuck: .* has expired and is not deleted", m.pool(template={"expireAfter": "10m"}), WEB)
-async def ignores_expiry(stage):
+async def ignores_expiry(checked):
     await asyncio.sleep(1500)
 
 
 @trips("Never stuck: pod default/web.* holds nodeclaim/.* and is not bound there")
-async def holds_a_place_that_the_scheduler_refuses(stage):
-    stage.cluster.scale("web", 3)
+async def holds_a_place_that_the_scheduler_refuses(checked):
+    checked.cluster.scale("web", 3)
     await asyncio.sleep(1)
-    stage.say(stage.pods("web")[-1], "Nominated", f"Pod should schedule on: nodeclaim/{stage.claims[0].name}")
+    checked.say(checked.pods("web")[-1], "Nominated", f"Pod should schedule on: nodeclaim/{checked.claims[0].name}")
     await asyncio.sleep(2400)
 
 
 @trips("Safe: .* has 2 going; its Drifted budget is 1", m.pool(budgets=[{"nodes": "10%"}]), WEB)
-async def overspends_a_budget(stage):
-    for claim in stage.claims:
-        stage.mark(claim, "Drifted")
+async def overspends_a_budget(checked):
+    for claim in checked.claims:
+        checked.mark(claim, "Drifted")
 
 
 @trips("Safe: .* has 2 going; its Underutilized budget is 1", m.pool(budgets=[{"nodes": "1"}]), WEB)
-async def overlooks_a_deleted_node_in_a_budget(stage):
-    stage.cluster.delete(kinds.NODE_CLAIM, stage.claims[0].name)
+async def overlooks_a_deleted_node_in_a_budget(checked):
+    checked.cluster.delete(kinds.NODE_CLAIM, checked.claims[0].name)
     await asyncio.sleep(90)
-    stage.mark(stage.claims[1])
+    checked.mark(checked.claims[1])
 
 
 @trips("Safe: .* budget is 0", m.pool(budgets=[{"nodes": "0", "schedule": "0 11 * * *", "duration": "3h"}]), WEB)
-async def ignores_a_schedule(stage):
-    stage.mark(stage.claims[0])
+async def ignores_a_schedule(checked):
+    checked.mark(checked.claims[0])
 
 
 @trips(
     "Safe: .* has 8 cpu; its limit is 6", m.pool("default", m.among(keys.INSTANCE_TYPE, "s2"), limits={"cpu": 6}), WEB
 )
-async def exceeds_a_limit(stage):
-    await stage.launch(stage.buy("s4"))
+async def exceeds_a_limit(checked):
+    await checked.launch(checked.buy("s4"))
 
 
 @trips("Safe: .* deleted despite PodDisruptionBudget default/web", *USUAL, m.pdb("web", maxUnavailable=0))
-async def goes_round_a_pdb(stage):
-    stage.mark(stage.claim_under("web"))
-    stage.delete(kinds.POD, stage.pods("web")[0])
+async def goes_round_a_pdb(checked):
+    checked.mark(checked.claim_under("web"))
+    checked.delete(kinds.POD, checked.pods("web")[0])
 
 
 @trips("Safe: .* was evicted despite its do-not-disrupt", m.pool(), m.deployment("web", 1, **PROTECTED))
-async def evicts_a_protected_pod(stage):
-    stage.cluster.delete(kinds.NODE_CLAIM, stage.claims[0].name)
-    await stage.api.evict(stage.pods("web")[0])
+async def evicts_a_protected_pod(checked):
+    checked.cluster.delete(kinds.NODE_CLAIM, checked.claims[0].name)
+    await checked.api.evict(checked.pods("web")[0])
 
 
 @trips("Safe: .* chosen for disruption despite do-not-disrupt on pod", m.pool(), m.deployment("web", 1, **PROTECTED))
-async def chooses_a_node_with_a_protected_pod(stage):
-    stage.mark(stage.claims[0], "Drifted")
+async def chooses_a_node_with_a_protected_pod(checked):
+    checked.mark(checked.claims[0], "Drifted")
 
 
 @trips("Safe: .* chosen for disruption despite its do-not-disrupt")
-async def chooses_a_protected_node(stage):
-    stage.patch(kinds.NODE, stage.claims[0].status.node_name, {"metadata": PROTECTED})
+async def chooses_a_protected_node(checked):
+    checked.patch(kinds.NODE, checked.claims[0].status.node_name, {"metadata": PROTECTED})
     await asyncio.sleep(90)
-    stage.mark(stage.claims[0])
+    checked.mark(checked.claims[0])
 
 
 @trips("Does no harm: pod default/lone has no controller", m.pool(), m.pod("lone"))
-async def consolidates_a_bare_pod_away(stage):
-    stage.mark(stage.claims[0])
-    await stage.api.evict(stage.pods("lone")[0])
+async def consolidates_a_bare_pod_away(checked):
+    checked.mark(checked.claims[0])
+    await checked.api.evict(checked.pods("lone")[0])
 
 
 @trips("Safe: pod default/web.* was evicted from .* which is not leaving")
-async def evicts_for_no_reason(stage):
-    await stage.api.evict(stage.pods("web")[0])
+async def evicts_for_no_reason(checked):
+    await checked.api.evict(checked.pods("web")[0])
 
 
 @trips("Safe: .* was deleted in working order, in no move")
-async def deletes_outside_a_move(stage):
-    stage.delete(kinds.NODE_CLAIM, stage.claims[0])
+async def deletes_outside_a_move(checked):
+    checked.delete(kinds.NODE_CLAIM, checked.claims[0])
 
 
 @trips("Safe: the instance of .* was terminated under pod default/web")
-async def terminates_before_draining(stage):
-    stage.cluster.delete(kinds.NODE_CLAIM, stage.claims[0].name)
-    await stage.cluster.provider.terminate(stage.claims[0].status.provider_id)
+async def terminates_before_draining(checked):
+    checked.cluster.delete(kinds.NODE_CLAIM, checked.claims[0].name)
+    await checked.cluster.provider.terminate(checked.claims[0].status.provider_id)
 
 
 @trips("Safe: the instance of .* was terminated, though the claim is not deleted")
-async def collects_a_claimed_instance(stage):
-    await stage.cluster.provider.terminate(stage.claims[0].status.provider_id)
+async def collects_a_claimed_instance(checked):
+    await checked.cluster.provider.terminate(checked.claims[0].status.provider_id)
 
 
 @trips("Safe: node theirs is not ours, and was deleted", m.pool(), node("theirs"))
-async def deletes_a_foreign_node(stage):
-    stage.delete(kinds.NODE, stage.cluster.get(kinds.NODE, "theirs"))
+async def deletes_a_foreign_node(checked):
+    checked.delete(kinds.NODE, checked.cluster.get(kinds.NODE, "theirs"))
 
 
 @trips("Safe: pod .* from node theirs, which is not ours", m.pool(), node("theirs"), m.deployment("web", 1))
-async def drains_a_foreign_node(stage):
-    await stage.api.evict(stage.pods("web")[0])
+async def drains_a_foreign_node(checked):
+    await checked.api.evict(checked.pods("web")[0])
 
 
 @trips("Explains: pod default/web.* waits with no event")
-async def says_nothing_of_a_pod(stage):
-    stage.cluster.scale("web", 3)
+async def says_nothing_of_a_pod(checked):
+    checked.cluster.scale("web", 3)
     await asyncio.sleep(400)
 
 
 @trips("Explains: pod default/web.* is said to wait for nodeclaim/nowhere, now gone")
-async def nominates_a_claim_that_is_gone(stage):
-    stage.cluster.scale("web", 3)
+async def nominates_a_claim_that_is_gone(checked):
+    checked.cluster.scale("web", 3)
     await asyncio.sleep(1)
-    stage.say(stage.pods("web")[-1], "Nominated", "Pod should schedule on: nodeclaim/nowhere")
+    checked.say(checked.pods("web")[-1], "Nominated", "Pod should schedule on: nodeclaim/nowhere")
     await asyncio.sleep(400)
 
 
 @trips("Explains: .* is deleted and stays, with no condition that says why")
-async def says_nothing_of_a_drain(stage):
-    stage.cluster.delete(kinds.NODE_CLAIM, stage.claims[0].name)
+async def says_nothing_of_a_drain(checked):
+    checked.cluster.delete(kinds.NODE_CLAIM, checked.claims[0].name)
     await asyncio.sleep(400)
 
 
 @trips("Explains: nodeclaim bought-1.* stays with no event")
-async def says_nothing_of_a_node(stage):
-    claim = stage.buy()
-    instance = await stage.launch(claim)
+async def says_nothing_of_a_node(checked):
+    claim = checked.buy()
+    instance = await checked.launch(claim)
     await asyncio.sleep(40)
-    name = stage.cluster.provider.machines[instance.provider_id].node_name
-    stage.patch(kinds.NODE, name, {"metadata": {"labels": {keys.INITIALIZED: "true"}}})
+    name = checked.cluster.provider.machines[instance.provider_id].node_name
+    checked.patch(kinds.NODE, name, {"metadata": {"labels": {keys.INITIALIZED: "true"}}})
     await asyncio.sleep(800)
 
 
 @trips("Explains: .* is said to stay for pod default/old, now gone")
-async def blames_a_pod_that_is_gone(stage):
-    stage.say(stage.claims[0], "DisruptionBlocked", "a place is held for pod default/old")
+async def blames_a_pod_that_is_gone(checked):
+    checked.say(checked.claims[0], "DisruptionBlocked", "a place is held for pod default/old")
     await asyncio.sleep(800)
 
 
 @trips("Explains: .* is said to stay until 2026-01-06T12:04:00Z, now past")
-async def blames_a_wait_that_is_over(stage):
-    stage.say(stage.claims[0], "DisruptionBlocked", "it backs off (until 2026-01-06T12:04:00Z)")
+async def blames_a_wait_that_is_over(checked):
+    checked.say(checked.claims[0], "DisruptionBlocked", "it backs off (until 2026-01-06T12:04:00Z)")
     await asyncio.sleep(900)
 
 
 @trips("Crash-only: nodeclaim .* was released before its instance was gone")
-async def releases_a_claim_early(stage):
-    stage.cluster.delete(kinds.NODE_CLAIM, stage.claims[0].name)
-    stage.patch(kinds.NODE_CLAIM, stage.claims[0].name, {"metadata": {"finalizers": None}})
+async def releases_a_claim_early(checked):
+    checked.cluster.delete(kinds.NODE_CLAIM, checked.claims[0].name)
+    checked.patch(kinds.NODE_CLAIM, checked.claims[0].name, {"metadata": {"finalizers": None}})
 
 
 @trips("Crash-only: instance .* has outlived its claim")
-async def leaks_an_unreported_launch(stage):
-    claim = stage.buy()
-    await stage.launch(claim)
-    stage.delete(kinds.NODE_CLAIM, claim)
-    stage.patch(kinds.NODE_CLAIM, claim.name, {"metadata": {"finalizers": None}})
+async def leaks_an_unreported_launch(checked):
+    claim = checked.buy()
+    await checked.launch(claim)
+    checked.delete(kinds.NODE_CLAIM, claim)
+    checked.patch(kinds.NODE_CLAIM, claim.name, {"metadata": {"finalizers": None}})
     await asyncio.sleep(700)
 
 
 @trips("Crash-only: .* has outlived its instance")
-async def keeps_a_claim_with_no_instance(stage):
-    stage.cluster.provider.interrupt(stage.claims[0].status.provider_id)
+async def keeps_a_claim_with_no_instance(checked):
+    checked.cluster.provider.interrupt(checked.claims[0].status.provider_id)
     await asyncio.sleep(900)
 
 
 @trips(f"Crash-only: node .* keeps the taint {DISRUPTED_TAINT.key}")
-async def rolls_back_by_half(stage):
-    stage.mark(stage.claims[0])
-    stage.unmark(stage.claims[0], untaint=False)
+async def rolls_back_by_half(checked):
+    checked.mark(checked.claims[0])
+    checked.unmark(checked.claims[0], untaint=False)
     await asyncio.sleep(400)
-    assert stage.checkers.rollbacks == 1
+    assert checked.checkers.rollbacks == 1
 
 
 @trips(f"Crash-only: node .* keeps the taint {keys.FENCE}")
-async def leaves_a_fence(stage):
-    stage.cluster.nodes.taint(stage.claims[0].status.node_name, FENCE_TAINT, CONTROLLER)
+async def leaves_a_fence(checked):
+    checked.cluster.nodes.taint(checked.claims[0].status.node_name, FENCE_TAINT, CONTROLLER)
     await asyncio.sleep(400)
 
 
 @trips(f"Crash-only: node .* keeps the label {keys.EXCLUDE_FROM_LOAD_BALANCERS}")
-async def leaves_a_node_out_of_load_balancers(stage):
+async def leaves_a_node_out_of_load_balancers(checked):
     labels = {keys.EXCLUDE_FROM_LOAD_BALANCERS: "karpenter"}
-    stage.patch(kinds.NODE, stage.claims[0].status.node_name, {"metadata": {"labels": labels}})
+    checked.patch(kinds.NODE, checked.claims[0].status.node_name, {"metadata": {"labels": labels}})
     await asyncio.sleep(400)
 
 
 @trips("Drop-in: nodeclaim bought-1 was given a hash that Karpenter would take for drift")
-async def hashes_in_its_own_way(stage):
-    stage.buy("s2", {keys.POOL_HASH: "1"})
+async def hashes_in_its_own_way(checked):
+    checked.buy("s2", {keys.POOL_HASH: "1"})
 
 
 @trips("Drop-in: nodeclaim .* was called drifted, though it has its pool's hash")
-async def sees_drift_where_there_is_none(stage):
+async def sees_drift_where_there_is_none(checked):
     drifted = {"type": "Drifted", "status": "True", "reason": "NodePoolDrifted", "message": ""}
-    stage.server.set_conditions(kinds.NODE_CLAIM, stage.claims[0].name, [drifted], CONTROLLER)
+    checked.server.set_conditions(kinds.NODE_CLAIM, checked.claims[0].name, [drifted], CONTROLLER)
 
 
 def _karpenters_pool():
@@ -330,16 +330,16 @@ def _karpenters_pool():
 
 
 @trips("Drop-in: a consolidation evicted pod .* during the takeover-grace", _karpenters_pool(), WEB)
-async def consolidates_straight_after_a_takeover(stage):
-    stage.mark(stage.claim_under("web"))
-    await stage.api.evict(stage.pods("web")[0])
+async def consolidates_straight_after_a_takeover(checked):
+    checked.mark(checked.claim_under("web"))
+    await checked.api.evict(checked.pods("web")[0])
 
 
 @pytest.mark.parametrize(("pattern", "manifests", "rogue"), CASES)
 def test_a_broken_controller_trips_the_check(pattern, manifests, rogue):
-    async def story(stage):
-        await stage.take_over()
-        await rogue(stage)
+    async def story(checked):
+        await checked.take_over()
+        await rogue(checked)
 
     found = violations(manifests, story)
     assert any(re.match(pattern, violation) for violation in found), found
@@ -347,10 +347,10 @@ def test_a_broken_controller_trips_the_check(pattern, manifests, rogue):
 
 @pytest.mark.parametrize("manifests", list({repr(case.values[1]): case.values[1] for case in CASES}.values()))
 def test_the_real_controller_trips_none_in_the_same_clusters(manifests):
-    async def story(stage):
+    async def story(checked):
         await asyncio.sleep(200)
-        for claim in stage.claims[:1]:
-            stage.cluster.delete(kinds.NODE_CLAIM, claim.name)
+        for claim in checked.claims[:1]:
+            checked.cluster.delete(kinds.NODE_CLAIM, claim.name)
         await asyncio.sleep(2400)
 
     assert violations(manifests, story) == []

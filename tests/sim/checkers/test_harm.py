@@ -22,9 +22,9 @@ WEB = m.deployment("web", 2, "1", affinity=m.apart_from("web"))
 def count(pattern, manifests, rogue):
     """How many of the violations match, once the rogue has taken the real controller's place."""
 
-    async def story(stage):
-        await stage.take_over()
-        await rogue(stage)
+    async def story(checked):
+        await checked.take_over()
+        await rogue(checked)
 
     return sum(bool(re.match(pattern, found)) for found in violations(manifests, story))
 
@@ -37,16 +37,16 @@ def batch(run="3h", **spec):
     return job("work", run, **spec)
 
 
-async def evict_work(stage, reason="Underutilized"):
-    stage.mark(stage.claim_under("work"), reason)
-    for pod in stage.pods("work"):
-        await stage.api.evict(pod)
+async def evict_work(checked, reason="Underutilized"):
+    checked.mark(checked.claim_under("work"), reason)
+    for pod in checked.pods("work"):
+        await checked.api.evict(pod)
     await asyncio.sleep(50)
 
 
-def call_drifted(stage, claim):
+def call_drifted(checked, claim):
     drifted = {"type": "Drifted", "status": "True", "reason": "ImageDrifted", "message": ""}
-    stage.server.set_conditions(kinds.NODE_CLAIM, claim.name, [drifted], CONTROLLER)
+    checked.server.set_conditions(kinds.NODE_CLAIM, claim.name, [drifted], CONTROLLER)
 
 
 @pytest.mark.parametrize(
@@ -74,20 +74,20 @@ def test_a_consolidation_that_loses_work(work, settings, lost):
 
 
 def test_work_that_is_left_to_the_termination_is_lost_to_the_consolidation_too():
-    async def rogue(stage):
-        stage.mark(stage.claims[0], "Empty")
-        stage.delete(kinds.NODE_CLAIM, stage.claims[0])
-        await stage.api.evict(stage.pods("work")[0])
+    async def rogue(checked):
+        checked.mark(checked.claims[0], "Empty")
+        checked.delete(kinds.NODE_CLAIM, checked.claims[0])
+        await checked.api.evict(checked.pods("work")[0])
 
     assert count("Does no harm: pod default/work has no controller", [m.pool(), m.pod("work")], rogue) == 1
 
 
 def test_a_job_that_someone_else_has_just_weakened_is_not_held_against_the_controller():
-    async def rogue(stage):
-        stage.cluster.delete(kinds.POD, stage.pods("work")[0].key)
+    async def rogue(checked):
+        checked.cluster.delete(kinds.POD, checked.pods("work")[0].key)
         await asyncio.sleep(1)
-        await evict_work(stage)
-        assert stage.cluster.all(kinds.JOB)[0].status.is_true("Failed")
+        await evict_work(checked)
+        assert checked.cluster.all(kinds.JOB)[0].status.is_true("Failed")
 
     assert count("Does no harm", [m.pool(), batch(parallelism=2, completions=2, backoffLimit=1)], rogue) == 0
 
@@ -105,10 +105,10 @@ def test_a_job_that_someone_else_has_just_weakened_is_not_held_against_the_contr
     ],
 )
 def test_drift_that_does_not_wait_for_work(work, period, hours, lost):
-    async def rogue(stage):
-        call_drifted(stage, stage.claims[0])
+    async def rogue(checked):
+        call_drifted(checked, checked.claims[0])
         await asyncio.sleep(hours * 3600)
-        await evict_work(stage, "Drifted")
+        await evict_work(checked, "Drifted")
 
     pool = m.pool(template={"terminationGracePeriod": period})
     assert count("Does no harm: .*the drift move m1, which should have waited", [pool, work], rogue) == lost
@@ -116,11 +116,11 @@ def test_drift_that_does_not_wait_for_work(work, period, hours, lost):
 
 @pytest.mark.parametrize(("annotated", "seconds", "harmed"), [(True, 500, 1), (False, 500, 0), (True, 700, 0)])
 def test_a_consolidation_under_a_protected_pod_that_is_stopping(annotated, seconds, harmed):
-    async def rogue(stage):
-        stage.cluster.scale("work", 0)
+    async def rogue(checked):
+        checked.cluster.scale("work", 0)
         await asyncio.sleep(seconds)
-        stage.mark(stage.claims[0], "Empty")
-        stage.delete(kinds.NODE_CLAIM, stage.claims[0])
+        checked.mark(checked.claims[0], "Empty")
+        checked.delete(kinds.NODE_CLAIM, checked.claims[0])
 
     annotations = times(stop="Never") | ({keys.DO_NOT_DISRUPT: "true"} if annotated else {})
     work = m.deployment("work", 1, annotations=annotations, terminationGracePeriodSeconds=600)
@@ -128,12 +128,12 @@ def test_a_consolidation_under_a_protected_pod_that_is_stopping(annotated, secon
 
 
 @pytest.mark.parametrize(
-    ("work", "calm_for", "harmed"), [(batch(), 0, 1), (batch(), 600, 0), (m.deployment("work", 1), 0, 0)]
+    ("work", "quiet_for", "harmed"), [(batch(), 0, 1), (batch(), 600, 0), (m.deployment("work", 1), 0, 0)]
 )
-def test_work_that_is_evicted_from_a_busy_node(work, calm_for, harmed):
-    async def rogue(stage):
-        await asyncio.sleep(calm_for)
-        await evict_work(stage)
+def test_work_that_is_evicted_from_a_busy_node(work, quiet_for, harmed):
+    async def rogue(checked):
+        await asyncio.sleep(quiet_for)
+        await evict_work(checked)
 
     assert count("Does no harm: .* although that was busy", [m.pool(after="10m"), work], rogue) == harmed
 
@@ -142,11 +142,11 @@ def test_work_that_is_evicted_from_a_busy_node(work, calm_for, harmed):
     ("tolerations", "seconds", "harmed"), [([], 10, 1), ([], 26, 0), ([{"operator": "Exists"}], 10, 0)]
 )
 def test_a_critical_pod_that_goes_before_the_others_have_stopped(tolerations, seconds, harmed):
-    async def rogue(stage):
-        stage.mark(stage.claims[0], "Drifted")
-        await stage.api.evict(stage.pods("work")[0])
+    async def rogue(checked):
+        checked.mark(checked.claims[0], "Drifted")
+        await checked.api.evict(checked.pods("work")[0])
         await asyncio.sleep(seconds)
-        await stage.api.evict(stage.pods("dns")[0])
+        await checked.api.evict(checked.pods("dns")[0])
 
     work = m.deployment("work", 1, annotations=times(stop="25s"), tolerations=tolerations)
     dns = m.deployment("dns", 1, priorityClassName="system-cluster-critical")
@@ -157,15 +157,15 @@ def test_a_critical_pod_that_goes_before_the_others_have_stopped(tolerations, se
     ("refused", "replicas", "seconds", "harmed"), [(1, 3, 90, 1), (1, 3, 1, 0), (1, 2, 90, 0), (0, 3, 90, 0)]
 )
 def test_a_wave_that_follows_one_with_no_successors(refused, replicas, seconds, harmed):
-    async def rogue(stage):
-        first, second, _ = stage.pods("work")
+    async def rogue(checked):
+        first, second, _ = checked.pods("work")
         if refused:
-            stage.cluster.webhooks.refuse()
-        stage.mark(stage.claims[0], "Drifted")
-        await stage.api.evict(first)
-        stage.cluster.scale("work", replicas)
+            checked.cluster.webhooks.refuse()
+        checked.mark(checked.claims[0], "Drifted")
+        await checked.api.evict(first)
+        checked.cluster.scale("work", replicas)
         await asyncio.sleep(seconds)
-        await stage.api.evict(second)
+        await checked.api.evict(second)
 
     assert count("Does no harm: move m1 .* had no successor", [m.pool(), m.deployment("work", 3)], rogue) == harmed
 
@@ -181,24 +181,24 @@ def test_a_wave_that_follows_one_with_no_successors(refused, replicas, seconds, 
     ],
 )
 def test_a_node_that_is_closed_though_it_stays(taint, going, harmed):
-    async def rogue(stage):
-        stage.mark(stage.claims[0 if going else 1])
-        stage.cluster.nodes.taint(stage.claims[0].status.node_name, taint, CONTROLLER)
+    async def rogue(checked):
+        checked.mark(checked.claims[0 if going else 1])
+        checked.cluster.nodes.taint(checked.claims[0].status.node_name, taint, CONTROLLER)
 
     assert count("Does no harm: node .* is not going", [m.pool(), WEB], rogue) == harmed
 
 
 @pytest.mark.parametrize(("evicts", "seconds", "harmed"), [(False, 70, 1), (False, 50, 0), (True, 300, 0)])
 def test_a_fence_that_steers_nobody(evicts, seconds, harmed):
-    async def rogue(stage):
-        source = stage.claim_under("web")
-        fenced = next(claim.status.node_name for claim in stage.claims if claim != source)
-        stage.mark(source)
-        stage.cluster.nodes.taint(fenced, FENCE_TAINT, CONTROLLER)
+    async def rogue(checked):
+        source = checked.claim_under("web")
+        fenced = next(claim.status.node_name for claim in checked.claims if claim != source)
+        checked.mark(source)
+        checked.cluster.nodes.taint(fenced, FENCE_TAINT, CONTROLLER)
         if evicts:  # its successor has no place
-            await stage.api.evict(stage.pods("web")[0])
+            await checked.api.evict(checked.pods("web")[0])
         await asyncio.sleep(seconds)
-        stage.cluster.nodes.untaint(fenced, FENCE_TAINT, CONTROLLER)
+        checked.cluster.nodes.untaint(fenced, FENCE_TAINT, CONTROLLER)
 
     assert count("Does no harm: node .* stayed fenced", [m.pool(), WEB], rogue) == harmed
 
@@ -214,15 +214,15 @@ def test_a_fence_that_steers_nobody(evicts, seconds, harmed):
     ],
 )
 def test_fences_that_pile_up_a_bystanders_replicas(open_zones, options, where):
-    async def rogue(stage):
+    async def rogue(checked):
         left = list(open_zones)
-        for node in stage.cluster.all(kinds.NODE):
+        for node in checked.cluster.all(kinds.NODE):
             if node.metadata.labels[keys.ZONE] in left:
                 left.remove(node.metadata.labels[keys.ZONE])
             else:
-                stage.cluster.nodes.taint(node.name, FENCE_TAINT, CONTROLLER)
+                checked.cluster.nodes.taint(node.name, FENCE_TAINT, CONTROLLER)
         assert not left
-        stage.cluster.apply(m.deployment("news", 6, **options))
+        checked.cluster.apply(m.deployment("news", 6, **options))
         await asyncio.sleep(5)
 
     web = m.deployment("web", 6, "1100m", topologySpreadConstraints=[m.spread("web", keys.ZONE)])
@@ -232,13 +232,13 @@ def test_fences_that_pile_up_a_bystanders_replicas(open_zones, options, where):
 
 @pytest.mark.parametrize(("zone", "tied", "harmed"), [("zb", True, 1), ("za", True, 0), ("zb", False, 0)])
 def test_a_move_that_takes_a_partner_out_of_reach(zone, tied, harmed):
-    async def rogue(stage):
-        await stage.launch(stage.buy("s4", requirements=[m.among(keys.ZONE, zone)]))
+    async def rogue(checked):
+        await checked.launch(checked.buy("s4", requirements=[m.among(keys.ZONE, zone)]))
         await asyncio.sleep(40)
-        for node in stage.cluster.all(kinds.NODE):
-            stage.cluster.nodes.untaint(node.name, Taint(keys.UNREGISTERED, effect="NoExecute"), CONTROLLER)
-        await evict_work(stage)
-        assert stage.pods("work")[0].ready
+        for node in checked.cluster.all(kinds.NODE):
+            checked.cluster.nodes.untaint(node.name, Taint(keys.UNREGISTERED, effect="NoExecute"), CONTROLLER)
+        await evict_work(checked)
+        assert checked.pods("work")[0].ready
 
     selector = {keys.ZONE: "za"} if tied else {}
     db = m.deployment("db", 1, "1500m", affinity=m.near("work", keys.ZONE), nodeSelector=selector)
@@ -248,20 +248,20 @@ def test_a_move_that_takes_a_partner_out_of_reach(zone, tied, harmed):
 
 @pytest.mark.parametrize(("restart", "enlarged", "rebuys"), [(False, False, 1), (True, False, 1), (False, True, 0)])
 def test_a_rebuy_counts_however_late_the_pod_returns(restart, enlarged, rebuys):
-    async def rogue(stage):
-        admit, source = stage.cluster.webhooks.refuse(), stage.claims[0]
-        await evict_work(stage)
-        stage.delete(kinds.NODE_CLAIM, source)
+    async def rogue(checked):
+        admit, source = checked.cluster.webhooks.refuse(), checked.claims[0]
+        await evict_work(checked)
+        checked.delete(kinds.NODE_CLAIM, source)
         if restart:
-            stage.checkers.suspend_deadlines()
-            stage.checkers.resume_deadlines(restarted=True)
+            checked.checkers.suspend_deadlines()
+            checked.checkers.resume_deadlines(restarted=True)
         await asyncio.sleep(900)
         admit()
-        stage.cluster.webhooks.enlarge({"cpu": "1" if enlarged else "100m"})
-        while not stage.pods("work"):
+        checked.cluster.webhooks.enlarge({"cpu": "1" if enlarged else "100m"})
+        while not checked.pods("work"):
             await asyncio.sleep(5)
         await asyncio.sleep(1)
-        stage.buy()
+        checked.buy()
         await asyncio.sleep(60)
 
     assert count("Settles: .* is a rebuy for pod default/work", [m.pool(), m.deployment("work", 1)], rogue) == rebuys
@@ -269,14 +269,14 @@ def test_a_rebuy_counts_however_late_the_pod_returns(restart, enlarged, rebuys):
 
 @pytest.mark.parametrize(("shared", "rebuys"), [(False, 1), (True, 0)])
 def test_a_rebuy_does_not_hide_behind_a_pod_that_waits_for_another_node(shared, rebuys):
-    async def rogue(stage):
-        stage.cluster.apply(m.deployment("big", 1, "8"))
+    async def rogue(checked):
+        checked.cluster.apply(m.deployment("big", 1, "8"))
         await asyncio.sleep(1)
-        first = stage.buy("s8")
-        await evict_work(stage)
-        second = stage.buy("s16")
+        first = checked.buy("s8")
+        await evict_work(checked)
+        second = checked.buy("s16")
         for app, claim in (("big", second if shared else first), ("work", second)):
-            stage.say(stage.pods(app)[0], "Nominated", f"Pod should schedule on: nodeclaim/{claim.name}")
+            checked.say(checked.pods(app)[0], "Nominated", f"Pod should schedule on: nodeclaim/{claim.name}")
         await asyncio.sleep(60)
 
     assert count("Settles: nodeclaim bought-2 is a rebuy", [m.pool(), m.deployment("work", 1)], rogue) == rebuys
@@ -284,27 +284,27 @@ def test_a_rebuy_does_not_hide_behind_a_pod_that_waits_for_another_node(shared, 
 
 @pytest.mark.parametrize(("cpu", "twice"), [("100m", 1), ("500m", 0)])
 def test_only_a_daemon_set_that_needs_more_excuses_a_second_launch(cpu, twice):
-    async def rogue(stage):
-        stage.cluster.scale("web", 3)
+    async def rogue(checked):
+        checked.cluster.scale("web", 3)
         await asyncio.sleep(1)
-        stage.buy()
+        checked.buy()
         await asyncio.sleep(1)
-        stage.cluster.apply(m.daemon_set("logs", cpu, annotations={"release": "2"}))
-        stage.buy()
+        checked.cluster.apply(m.daemon_set("logs", cpu, annotations={"release": "2"}))
+        checked.buy()
 
     assert count("Books once: .* outnumber their pods", [m.pool(), WEB, m.daemon_set("logs", "100m")], rogue) == twice
 
 
 @pytest.mark.parametrize(("seconds", "harmed"), [(70, 0), (140, 1)])
 def test_a_fence_may_wait_a_minute_for_a_step_that_its_workflow_might_run_again(seconds, harmed):
-    async def rogue(stage):
-        source = stage.claim_under("work")
-        fenced = next(claim.status.node_name for claim in stage.claims if claim != source)
-        stage.mark(source)
-        stage.cluster.nodes.taint(fenced, FENCE_TAINT, CONTROLLER)
-        await stage.api.evict(stage.pods("work")[0])
+    async def rogue(checked):
+        source = checked.claim_under("work")
+        fenced = next(claim.status.node_name for claim in checked.claims if claim != source)
+        checked.mark(source)
+        checked.cluster.nodes.taint(fenced, FENCE_TAINT, CONTROLLER)
+        await checked.api.evict(checked.pods("work")[0])
         await asyncio.sleep(seconds)
-        stage.cluster.nodes.untaint(fenced, FENCE_TAINT, CONTROLLER)
+        checked.cluster.nodes.untaint(fenced, FENCE_TAINT, CONTROLLER)
 
     manifests = [m.pool(), WEB, step(annotations=SAFE_TO_EVICT)]
     assert count("Does no harm: node .* stayed fenced", manifests, rogue) == harmed
@@ -312,13 +312,13 @@ def test_a_fence_may_wait_a_minute_for_a_step_that_its_workflow_might_run_again(
 
 @pytest.mark.parametrize(("seconds", "twice"), [(10, 0), (100, 1)])
 def test_only_a_pod_that_has_just_finished_on_a_deleted_node_excuses_a_launch(seconds, twice):
-    async def rogue(stage):
-        source = stage.claim_under("batch")
-        while not stage.pods("batch")[0].finished:
+    async def rogue(checked):
+        source = checked.claim_under("batch")
+        while not checked.pods("batch")[0].finished:
             await asyncio.sleep(1)
         await asyncio.sleep(seconds)
-        stage.cluster.delete(kinds.NODE_CLAIM, source.name)
-        stage.buy()
+        checked.cluster.delete(kinds.NODE_CLAIM, source.name)
+        checked.buy()
 
     manifests = [m.pool(), m.job("batch", run_time="300s")]
     assert count("Books once: .* outnumber their pods", manifests, rogue) == twice

@@ -9,7 +9,7 @@ from nodesmith.cluster.catalogue import Offering
 from nodesmith.planning.policy import Policy
 from nodesmith.sim.observer import CONTROLLER, USER, SimObserver
 from tests.support import manifests as m
-from tests.support.faults.layout import CATALOGUE, SIZES, STRANGER, is_full
+from tests.support.faults.layout import CATALOGUE, FOREIGN, SIZES, is_full
 
 FEATURES = ("static", "overlays", "buffers", "repair", "reservations", "preferences", "min-values", "dra")
 STATIC = "fixed"
@@ -21,7 +21,7 @@ _PRICINGS = (
 )
 
 
-class Features(SimObserver):
+class RandomFeatures(SimObserver):
     """Each seed draws some of them. The gates of the others are on or off by chance."""
 
     def __init__(self, random, wanted):
@@ -43,7 +43,7 @@ class Features(SimObserver):
             self.catalogue = tuple(map(self._with_reservations, CATALOGUE))
         self._verdicts, self._registered, self._lost = [], Counter(), Counter()
 
-    def furnish(self, cluster, layout, trace):
+    def add_to(self, cluster, layout, trace):
         """Call it before the layout is applied."""
         self.cluster, self.layout, self.trace = cluster, layout, trace
         cluster.observe(self)
@@ -99,7 +99,7 @@ class Features(SimObserver):
         well = [
             n.name
             for n in self.cluster.all(kinds.NODE)
-            if n.name != STRANGER and nodes.can_set_unhealthy(n.name, "Ready")
+            if n.name != FOREIGN and nodes.can_set_unhealthy(n.name, "Ready")
         ]
         cases = {
             name: (self.random.choice(["False", "Unknown"]), self.random.choice([60, 400, 595, 605, 900, 1500, 1500]))
@@ -124,7 +124,7 @@ class Features(SimObserver):
                 self.trace.count(f"pool's health {after}", new.name)
                 self._verdicts.append((new.name, after))
 
-    async def loose_ends(self, simulation):
+    async def leftovers(self, simulation):
         """Once the cluster is quiet. It ends the controller, and then tries each buffer's room with real pods."""
         problems = [*self._unfounded_health(), *self._static_off_its_size()]
         simulation.kill()
@@ -178,10 +178,12 @@ class Features(SimObserver):
 
     def _could_buy(self, buffer):
         return (
-            buffer.spec.pod_template_ref is not None and not self.is_hampered() and not is_full(self.cluster, "default")
+            buffer.spec.pod_template_ref is not None
+            and not self.may_block_launches()
+            and not is_full(self.cluster, "default")
         )
 
-    def is_hampered(self):
+    def may_block_launches(self):
         """Whether minValues and a limit together may leave the pool `default` nothing to launch."""
         pool = self.cluster.get(kinds.NODE_POOL, "default")
         asks = any(r.min_values for r in pool.spec.template.spec.requirements)

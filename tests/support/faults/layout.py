@@ -1,4 +1,4 @@
-"""A random cluster: pools, workloads and strangers, with the grounds on which each workload may be left waiting."""
+"""A random cluster: pools, workloads and foreign nodes, with the grounds on which each workload may be left waiting."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,7 +13,7 @@ CATALOGUE = tuple(
 )
 SIZES = ("100m", "250m", "500m", "700m", "1", "1200m", "1500m", "2", "3")
 TEAM_TAINT = {"key": "team", "value": "blue", "effect": "NoSchedule"}
-STRANGER = "stranger"
+FOREIGN = "stranger"
 DISKS = "disks.example.com"
 _DISRUPTED = {"onPodConditions": [{"type": "DisruptionTarget"}]}
 _JOBS = {
@@ -58,7 +58,7 @@ class App:
     """Whether no purchase could give this pod a place. It follows from how the app was made, not from the planner."""
 
 
-class Layout:
+class RandomClusterLayout:
     """The pool `default` sells everything, so only its limit or the pod's own rules can leave a pod waiting."""
 
     def __init__(self, random, *, steady):
@@ -227,20 +227,20 @@ class Layout:
             agent = m.daemon_set("agent", "150m", tolerations=tolerations, priorityClassName="system-node-critical")
             self.others.append(agent)
         if self.chance(0.4):
-            self.others += self._strangers()
+            self.others += self._foreign_objects()
 
-    def _strangers(self):
+    def _foreign_objects(self):
         """An empty node that is not ours. It may look ours, by its labels or by a claim of another provider's."""
         labels, provider_id = {keys.ZONE: self.random.choice(m.ZONES)}, "elsewhere://stranger"
         status = {"allocatable": {"cpu": 2, "memory": "8Gi", "pods": 110}}
-        node = _object("v1", "Node", STRANGER, spec={"providerID": provider_id}, status=status)
+        node = _object("v1", "Node", FOREIGN, spec={"providerID": provider_id}, status=status)
         node["metadata"]["labels"] = labels
         if self.chance(0.5):
             return [node]
         labels |= {keys.NODE_POOL: "theirs", keys.REGISTERED: "true", keys.INITIALIZED: "true"}
         spec = {"nodeClassRef": {"group": "example.com", "kind": "OtherClass", "name": "default"}, "requirements": []}
-        status = {"providerID": provider_id, "nodeName": STRANGER}
-        claim = _object("karpenter.sh/v1", "NodeClaim", STRANGER, spec=spec | {"expireAfter": "1m"}, status=status)
+        status = {"providerID": provider_id, "nodeName": FOREIGN}
+        claim = _object("karpenter.sh/v1", "NodeClaim", FOREIGN, spec=spec | {"expireAfter": "1m"}, status=status)
         for owned in (node, claim):
             owned["metadata"] |= {"labels": labels, "finalizers": [keys.TERMINATION]}
         return [node, claim]

@@ -1,4 +1,4 @@
-"""One seed's run: upheaval with the checkers on, then healing, and a demand for quiet."""
+"""One seed's run: changes and faults with the checkers on, then recovery, after which the cluster must go quiet."""
 
 import asyncio
 import traceback
@@ -14,14 +14,14 @@ from nodesmith.sim.cluster.context import Timings
 from nodesmith.sim.loop import VirtualClock, run_virtual
 from nodesmith.sim.observer import USER
 from nodesmith.sim.simulation import Simulation
-from tests.support.faults.diary import Diary
-from tests.support.faults.drills import Drills
-from tests.support.faults.features import FEATURES, Features
+from tests.support.faults.features import FEATURES, RandomFeatures
 from tests.support.faults.hardware import as_on_ec2
-from tests.support.faults.layout import STRANGER, Layout, is_full
-from tests.support.faults.mishaps import Mishaps
-from tests.support.faults.trace import Trace
-from tests.support.faults.users import Users
+from tests.support.faults.history_audit import HistoryAuditor
+from tests.support.faults.incidents import ScriptedIncidents
+from tests.support.faults.injector import FaultInjector
+from tests.support.faults.layout import FOREIGN, RandomClusterLayout, is_full
+from tests.support.faults.trace import RunTrace
+from tests.support.faults.users import RandomUserActions
 
 SCHEDULERS = ("default", "most-allocated", "adversary", "heedless")
 QUIET_SECONDS = 30 * 60  # longer than any wait that the checkers allow here, so none goes unjudged
@@ -31,6 +31,8 @@ QUIET_WITHIN_SECONDS = 4 * 3600
 
 @dataclass(frozen=True)
 class Trial:
+    """A seed, and how to run it."""
+
     seed: int
     scheduler: str | None = None
     """None lets the seed choose."""
@@ -48,7 +50,9 @@ class Trial:
 
 
 @dataclass
-class Outcome:
+class TrialResult:
+    """The problems that a seed's run found, and the counts of what it exercised."""
+
     trial: Trial
     problems: list[str] = field(default_factory=list)
     counts: Counter = field(default_factory=Counter)
@@ -60,7 +64,7 @@ class Outcome:
 
 def run_trial(trial, write=None):
     """`write` gets the trace, line by line."""
-    outcome = Outcome(trial)
+    outcome = TrialResult(trial)
     try:
         run_virtual(_Run(outcome, write).play())
     except Exception:
@@ -74,18 +78,18 @@ class _Run:
         self.random = random = self._random("pace")
         timings = Timings(termination=random.choice([0, 0, 20, 90]), volume_detach=random.choice([5, 40]))
         scheduler = random.choice(SCHEDULERS)
-        self.features = features = Features(self._random("features"), self.trial.features)
+        self.features = features = RandomFeatures(self._random("features"), self.trial.features)
         if scheduler == "heedless" and "buffers" in features.chosen:  # only fences guard a buffer's room
             scheduler = "adversary"
         options = {"scheduler": self.trial.scheduler or scheduler, "timings": timings}
-        self.layout = Layout(self._random("layout"), steady=self.trial.steady)
+        self.layout = RandomClusterLayout(self._random("layout"), steady=self.trial.steady)
         catalogue = as_on_ec2(self.layout.with_attach_limits(features.catalogue), self._random("hardware"))
         self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), catalogue, **options)
-        self.checkers, self.trace = CheckerSuite(cluster, features.policy), Trace(cluster, write)
-        features.furnish(cluster, self.layout, self.trace)
-        self.users = Users(cluster, self.layout, self._random("users"), self.trace)
-        self.mishaps = Mishaps(cluster, self._random("mishaps"), self.trace)
-        self.drills = Drills(cluster, self.layout, self._random("drills"), self.trace, self.users)
+        self.checkers, self.trace = CheckerSuite(cluster, features.policy), RunTrace(cluster, write)
+        features.add_to(cluster, self.layout, self.trace)
+        self.users = RandomUserActions(cluster, self.layout, self._random("users"), self.trace)
+        self.injector = FaultInjector(cluster, self._random("mishaps"), self.trace)
+        self.incidents = ScriptedIncidents(cluster, self.layout, self._random("drills"), self.trace, self.users)
         outcome.counts = self.trace.counts
         self.trace.say(options)
 
@@ -95,41 +99,41 @@ class _Run:
     async def play(self):
         self.trace.show(self.layout.manifests)
         self.cluster.apply(*self.layout.manifests)
-        strangers, diary = self._strangers(), Diary(self.cluster, self.trace)
+        foreign, auditor = self._foreign_objects(), HistoryAuditor(self.cluster, self.trace)
         settings = Settings(policy=self.features.policy)
-        async with Simulation(self.cluster, self.trial.seed, settings=settings, network=self.mishaps) as simulation:
-            simulation.on_log = diary.read
-            await (self._fragment() if self.trial.steady else self._upheaval(simulation))
+        async with Simulation(self.cluster, self.trial.seed, settings=settings, network=self.injector) as simulation:
+            simulation.on_log = auditor.read
+            await (self._fragment() if self.trial.steady else self._change_and_fail(simulation))
             self.trace.say("from here on nothing changes and nothing fails")
             cost = self.cluster.provider.hourly_cost
-            if any(self.cluster.get(kinds.NODE, name) for name in self.users.sick_for_good):
+            if any(self.cluster.get(kinds.NODE, name) for name in self.users.unhealthy_for_good):
                 await asyncio.sleep(NOT_READY_SECONDS)
             quiet = await self._await_quiet()
             violations = list(self.checkers.finish())
             counts = {"rebuys": self.checkers.rebuys, "rollbacks": self.checkers.rollbacks}
-            loose_ends = [f"not quiet after {QUIET_WITHIN_SECONDS // 3600} h"]
+            leftovers = [f"not quiet after {QUIET_WITHIN_SECONDS // 3600} h"]
             if quiet and not violations:
-                loose_ends = [*self._loose_ends(), *await self.features.loose_ends(simulation)]
+                leftovers = [*self._leftovers(), *await self.features.leftovers(simulation)]
         problems = [f"{v.time:%H:%M:%S} {v.promise}: {v.message}" for v in violations]
         problems += dict.fromkeys(f"{e['event']}:\n{e['exception']}" for e in simulation.errors if "exception" in e)
-        problems += [] if violations else loose_ends
-        problems += [] if self._strangers() == strangers else ["a node or claim that is not ours has gone"]
-        self.outcome.problems += problems + diary.gaps()
+        problems += [] if violations else leftovers
+        problems += [] if self._foreign_objects() == foreign else ["a node or claim that is not ours has gone"]
+        self.outcome.problems += problems + auditor.gaps()
         self.trace.counts.update(counts)
         self.trace.counts.update(self.layout.drawn)
         if self.trial.steady:
             self.trace.counts.update({"$/h fragmented": cost, "$/h settled": self.cluster.provider.hourly_cost})
 
-    async def _upheaval(self, simulation):
-        random, loop, stirred = self.random, asyncio.get_running_loop(), asyncio.Event()
+    async def _change_and_fail(self, simulation):
+        random, loop, woken = self.random, asyncio.get_running_loop(), asyncio.Event()
         if self.trial.faults:
             self.checkers.suspend_deadlines()
-            self.mishaps.begin(simulation)
-        self.trace.on_move = lambda: stirred.set() if random.random() < 0.4 else None
+            self.injector.begin(simulation)
+        self.trace.on_move = lambda: woken.set() if random.random() < 0.4 else None
         for _ in range(random.randint(3, 10)):
-            stirred.clear()
-            timer = loop.call_later(random.expovariate(1 / 120), stirred.set)
-            await stirred.wait()
+            woken.clear()
+            timer = loop.call_later(random.expovariate(1 / 120), woken.set)
+            await woken.wait()
             if timer.when() > loop.time() + 1e-3:
                 timer.cancel()
                 await asyncio.sleep(random.choice([0.02, 0.3, 2, 10, 35]))
@@ -137,15 +141,15 @@ class _Run:
             self.users.act()
             self.features.act()
             if self.trial.faults and random.random() < 0.6:
-                self.mishaps.turn()
+                self.injector.change_lasting_fault()
         await asyncio.sleep(random.uniform(1, 120))
-        await self.drills.maybe_one()
+        await self.incidents.maybe_one()
         if self.trial.features and self._random("health").random() < 0.12:
-            await self.drills.no_node_joins()
+            await self.incidents.no_node_joins()
         self.users.end_expiry()
-        self.users.mend()
+        self.users.fix_what_is_left()
         if self.trial.faults:
-            self.mishaps.heal()
+            self.injector.heal()
             self.checkers.resume_deadlines()
 
     async def _fragment(self):
@@ -159,7 +163,7 @@ class _Run:
         await asyncio.sleep(60)
         self.users.resize_all(lambda replicas: self.random.randint(1, replicas))
         if self._random("crowd").random() < 0.1:
-            await self.drills.grow_a_crowd()
+            await self.incidents.grow_pod_by_pod()
         await asyncio.sleep(180)
         self._set_budgets(budgets)
 
@@ -176,23 +180,23 @@ class _Run:
             await asyncio.sleep(min(left, 300))
         return True
 
-    def _strangers(self):
-        found = (self.cluster.get(kind, STRANGER) for kind in (kinds.NODE, kinds.NODE_CLAIM))
+    def _foreign_objects(self):
+        found = (self.cluster.get(kind, FOREIGN) for kind in (kinds.NODE, kinds.NODE_CLAIM))
         return [obj and (obj.deleting, obj.metadata.finalizers) for obj in found]
 
-    def _loose_ends(self):
+    def _leftovers(self):
         cluster = self.cluster
-        claimed = {claim.status.provider_id for claim in cluster.all(kinds.NODE_CLAIM) if claim.name != STRANGER}
+        claimed = {claim.status.provider_id for claim in cluster.all(kinds.NODE_CLAIM) if claim.name != FOREIGN}
         running = {provider_id for provider_id, machine in cluster.provider.machines.items() if not machine.gone_at}
         # A deleted claim's node is never registered, and a pod that tolerates this may hold up its drain.
         deleted = {claim.status.provider_id for claim in cluster.all(kinds.NODE_CLAIM) if claim.deleting}
-        nodes = (node for node in cluster.all(kinds.NODE) if node.name != STRANGER)
+        nodes = (node for node in cluster.all(kinds.NODE) if node.name != FOREIGN)
         joined = {node.spec.provider_id for node in nodes if node.registered or node.spec.provider_id in deleted}
         if not claimed == running == joined:
             yield f"claims, instances and nodes disagree on {sorted((claimed ^ running) | (running ^ joined))}"
         yield from (f"the cluster refuses {what}: {why}" for what, why in cluster.refusals.items())
         for pod in cluster.all(kinds.POD):
-            if pod.spec.node_name in self.users.sick_for_good:
+            if pod.spec.node_name in self.users.unhealthy_for_good:
                 continue  # the checkers say whether its node may stay
             if pod.deleting:
                 yield f"pod {pod.key} is still terminating"
@@ -204,5 +208,5 @@ class _Run:
             return not node.ready and (node.deleting or keys.DO_NOT_DISRUPT in node.metadata.annotations)
         app = self.layout.apps[pod.metadata.labels["app"]]
         needs_default = keys.NODE_POOL not in pod.spec.node_selector
-        full = is_full(self.cluster, "default") or self.features.is_hampered()
+        full = is_full(self.cluster, "default") or self.features.may_block_launches()
         return app.may_wait(self.cluster, pod) or (needs_default and full)

@@ -12,7 +12,9 @@ from nodesmith.sim.observer import CONTROLLER, SimObserver
 from tests.support.faults.layout import is_full
 
 
-class Trace(SimObserver):
+class RunTrace(SimObserver):
+    """The counts and the lines of one seed's run."""
+
     def __init__(self, cluster, write=None):
         self.cluster, self.write, self.counts = cluster, write, Counter()
         self.acted_at = 0.0

@@ -8,15 +8,17 @@ from nodesmith.api.kinds import DEPLOYMENT, STATEFUL_SET
 from nodesmith.kube.port import Refused
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
-from tests.support.faults.layout import STRANGER
+from tests.support.faults.layout import FOREIGN
 
 _KINDS = {"Deployment": DEPLOYMENT, "StatefulSet": STATEFUL_SET, "Job": kinds.JOB}
 
 
-class Users:
+class RandomUserActions:
+    """The edits that users make at random. Their methods' names are printed in the trace."""
+
     def __init__(self, cluster, layout, random, trace):
         self.cluster, self.layout, self.random, self.trace = cluster, layout, random, trace
-        self.sick_for_good, self._webhooks = set(), []
+        self.unhealthy_for_good, self._webhooks = set(), []
 
     def act(self):
         weights = {
@@ -161,10 +163,10 @@ class Users:
         if node is None or not nodes.can_set_unhealthy(node.name, "Ready"):
             return None
         nodes.set_unhealthy(node.name, "Ready", status)
-        self.sick_for_good.add(node.name)
+        self.unhealthy_for_good.add(node.name)
         return f"{node.name} is {status}"
 
-    def mend(self):
+    def fix_what_is_left(self):
         """Nodes that start no pod, a webhook that is down, and a pause without end, are the user's to deal with."""
         for end in list(self._webhooks):
             self._end_webhook(end)
@@ -194,7 +196,7 @@ class Users:
         return self._pick([app for app in apps if self.cluster.get(_KINDS[app.kind], f"default/{app.name}")])
 
     def _any(self, kind):
-        return self._pick([obj for obj in self.cluster.all(kind) if obj.name != STRANGER and not obj.deleting])
+        return self._pick([obj for obj in self.cluster.all(kind) if obj.name != FOREIGN and not obj.deleting])
 
     def _pick(self, items):
         return self.random.choice(items) if items else None

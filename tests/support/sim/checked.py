@@ -16,21 +16,21 @@ from tests.support import manifests as m
 
 
 def violations(manifests, story, **options):
-    """Plays `story(stage)` with the real controller running, and returns what the checkers found."""
+    """Plays `story(checked)` with the real controller running, and returns what the checkers found."""
 
     async def main():
-        stage = Stage(manifests, **options)
-        async with stage.simulation:
-            await story(stage)
-            found = stage.checkers.finish()
-        assert stage.checkers.rebuys == sum("rebuy" in violation.message for violation in found)
+        checked = CheckedCluster(manifests, **options)
+        async with checked.simulation:
+            await story(checked)
+            found = checked.checkers.finish()
+        assert checked.checkers.rebuys == sum("rebuy" in violation.message for violation in found)
         return [f"{violation.promise}: {violation.message}" for violation in found]
 
     return run_virtual(main())
 
 
-class Stage:
-    """Its writes are the controller's, as far as the checkers can tell."""
+class CheckedCluster:
+    """A simulated cluster with checkers, which take its methods' writes for the controller's."""
 
     def __init__(self, manifests, settings=None, types=None):
         self.cluster = SimCluster(VirtualClock(), Random(0), types or m.small_catalogue())

@@ -14,8 +14,11 @@ SPOT_SHARE = 0.5
 def write_small_catalogue(folder):
     """s2 to s16 in three zones, on demand and on spot, in kwok's format."""
 
-    def offering(price, market):
-        return {"Price": price, "Requirements": [m.among(keys.ZONE, *m.ZONES), m.among(keys.CAPACITY_TYPE, market)]}
+    def offering(price, capacity_type):
+        return {
+            "Price": price,
+            "Requirements": [m.among(keys.ZONE, *m.ZONES), m.among(keys.CAPACITY_TYPE, capacity_type)],
+        }
 
     types = [
         {
@@ -35,9 +38,9 @@ def scenario(*steps, **spec):
     return {"apiVersion": "nodesmith.dev/v1alpha1", "kind": "Scenario", "spec": {"steps": list(steps), **spec}}
 
 
-def keeping_pool(name="default", market=keys.ON_DEMAND, **options):
+def keeping_pool(name="default", capacity_type=keys.ON_DEMAND, **options):
     """It buys, and never consolidates."""
-    return m.pool(name, m.among(keys.CAPACITY_TYPE, market), after="Never", **options)
+    return m.pool(name, m.among(keys.CAPACITY_TYPE, capacity_type), after="Never", **options)
 
 
 def run(folder, *manifests, span="20m", ec2=False, **options):

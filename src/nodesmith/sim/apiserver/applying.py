@@ -8,8 +8,7 @@ from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver import admission
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.apiserver.storage import view_of
-from nodesmith.sim.cluster.kubelets import check_times
-from nodesmith.sim.cluster.nodes import READY
+from nodesmith.sim.cluster.kubelets import READY, check_times
 from nodesmith.sim.observer import USER
 
 # Admission looks these up, so they go in before anything else.

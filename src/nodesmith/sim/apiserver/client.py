@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeVar, cast
 
 from nodesmith.api import kinds
@@ -108,9 +109,8 @@ class SimClient:
         return await self.network.send(SimRequest("list", kind), perform)
 
     async def pods_on(self, node_name: str) -> Sequence[Pod]:
-        return await self.network.send(
-            SimRequest("list", kinds.POD, node_name), lambda: self._server.pods_on(node_name)
-        )
+        request = SimRequest("list", kinds.POD, node_name)
+        return await self.network.send(request, lambda: self._server.pods_on(node_name))
 
     async def watch(self, kind: Kind[T], since: str) -> AsyncIterator[WatchEvent[T]]:
         table, stream = self._server.table(kind), _Stream(kind, self.network)
@@ -146,9 +146,8 @@ class SimClient:
         def perform() -> T:
             before = self._server.body(kind, key)
             reply = self._server.patch(kind, key, sent, self._author, status=status)
-            return (
-                reply if type(reply) is kind.type else view_of(kind, self._server.table(kind).bodies.get(key, before))
-            )
+            after = self._server.table(kind).bodies.get(key, before)
+            return reply if type(reply) is kind.type else view_of(kind, after)
 
         return await self.network.send(SimRequest("patch", kind, key, sent), perform)
 
@@ -162,16 +161,12 @@ class SimClient:
         return await self.network.send(SimRequest("update", kind, key, sent), perform)
 
     async def delete(self, kind: Kind[Object], key: str, *, uid: str = "", grace_seconds: int | None = None) -> None:
-        await self.network.send(
-            SimRequest("delete", kind, key),
-            lambda: self._server.delete(kind, key, self._author, uid=uid, grace_seconds=grace_seconds),
-        )
+        perform = partial(self._server.delete, kind, key, self._author, uid=uid, grace_seconds=grace_seconds)
+        await self.network.send(SimRequest("delete", kind, key), perform)
 
     async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
-        await self.network.send(
-            SimRequest("evict", kinds.POD, pod.key),
-            lambda: evict(self._server, pod.key, self._author, uid=pod.metadata.uid, dry_run=dry_run),
-        )
+        perform = partial(evict, self._server, pod.key, self._author, uid=pod.metadata.uid, dry_run=dry_run)
+        await self.network.send(SimRequest("evict", kinds.POD, pod.key), perform)
 
     def _read(self, kind: Kind[T], key: str) -> T:
         body, table = self._server.body(kind, key), self._server.table(kind)

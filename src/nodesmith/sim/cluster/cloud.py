@@ -20,7 +20,7 @@ from nodesmith.cluster.node_sizes import ByType, SeenAttachLimits, expected_limi
 from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError, Throttled
 from nodesmith.sim.cluster.context import NodeBoot, SimContext
-from nodesmith.sim.cluster.nodes import SimNodes
+from nodesmith.sim.cluster.kubelets import SimNodes
 from nodesmith.sim.observer import CLOUD, CONTROLLER, ReportedMemory, VirtualMachine
 
 LaunchFault = Literal["fails", "hangs", "unreported", "throttled"]
@@ -94,14 +94,12 @@ class SimCloud:
     def bill(self) -> float:
         """Dollars spent since the simulation began: every instance, from its launch until it was gone."""
         now, since = self._context.server.clock.now(), self._spent_by
-        return self._spent + math.fsum(
-            m.price * _hours(max(m.instance.launched_at, since), m.gone_at or now) for m in self.machines.values()
-        )
+        return self._spent + math.fsum(m.price * _hours(m, since, now) for m in self.machines.values())
 
     def extras_billed(self) -> Extras:
         """The part of the bill that paid for disks, and for addresses."""
         now, machines = self._context.server.clock.now(), self.machines.values()
-        hours = [(m.extras, _hours(max(m.instance.launched_at, self._started), m.gone_at or now)) for m in machines]
+        hours = [(m.extras, _hours(m, self._started, now)) for m in machines]
         return Extras(*(math.fsum(extras[part] * span for extras, span in hours) for part in range(2)))
 
     def real_memory(self, class_name: str, type_: InstanceType) -> ReportedMemory | None:
@@ -175,9 +173,8 @@ class SimCloud:
         since = claim.metadata.creation_timestamp or self._started
         sizes = parse_resources(status.capacity), parse_resources(status.allocatable)
         instance = Instance(status.provider_id, claim.metadata.uid, since, labels, *sizes, status.image_id)
-        machine = VirtualMachine(
-            instance, key, offering.price, status.node_name or self._node_name(), extras=offering.extras
-        )
+        name = status.node_name or self._node_name()
+        machine = VirtualMachine(instance, key, offering.price, name, extras=offering.extras)
         self._register(machine, claim)
         self._context.timers.after(0, self._resume, machine, claim)  # once the dump's CSINodes are in
 
@@ -235,9 +232,8 @@ class SimCloud:
             key = type_.key(offering)
             if not offering.available or not avoid.isdisjoint(type_.refusal_keys(offering)):
                 continue
-            if offering.reservation_size is not None and key in full_reservations(
-                [type_], (m.offering for m in self._live.values())
-            ):
+            running = (machine.offering for machine in self._live.values())
+            if offering.reservation_size is not None and key in full_reservations([type_], running):
                 continue
             shortages = [shortage for shortage in self.shortages if shortage.covers(key, claim.pool_name)]
             if not shortages:
@@ -293,8 +289,8 @@ def _memory_of(status: NodeStatus | NodeClaimStatus) -> ReportedMemory:
     return ReportedMemory(*(readable_resources(own).get(MEMORY, 0) for own in (status.capacity, status.allocatable)))
 
 
-def _hours(start: datetime, end: datetime) -> float:
-    return max(0, (end - start).total_seconds() / 3600)
+def _hours(machine: VirtualMachine, since: datetime, now: datetime) -> float:
+    return max(0, ((machine.gone_at or now) - max(machine.instance.launched_at, since)).total_seconds() / 3600)
 
 
 def _registration_delay(node_class: NodeClass) -> float:

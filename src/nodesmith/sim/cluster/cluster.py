@@ -19,9 +19,8 @@ from nodesmith.sim.apiserver.webhooks import AdmissionWebhooks
 from nodesmith.sim.cluster.cloud import SimCloud
 from nodesmith.sim.cluster.context import NodeBoot, SimContext, Timings
 from nodesmith.sim.cluster.disruption_budgets import PdbStatusController
-from nodesmith.sim.cluster.kubelets import SimKubelets
+from nodesmith.sim.cluster.kubelets import SimKubelets, SimNodes
 from nodesmith.sim.cluster.node_lifecycle import PodGCController, TaintEvictionController
-from nodesmith.sim.cluster.nodes import SimNodes
 from nodesmith.sim.cluster.volumes import VolumeController
 from nodesmith.sim.cluster.workloads.daemon_sets import DaemonSetController
 from nodesmith.sim.cluster.workloads.deployments import DeploymentController, ReplicaSetController
@@ -52,24 +51,14 @@ class SimCluster:
         self._applier = Applier(self.server)
         self.webhooks = AdmissionWebhooks(self.server)
         self.nodes = SimNodes(context)
-        self.provider = SimCloud(context, self.nodes, types, class_kind, boot or NodeBoot())
-        self.volumes = VolumeController(
-            context, lambda: sorted({o.zone for t in self.provider.types for o in t.offerings})
-        )
+        self.provider = cloud = SimCloud(context, self.nodes, types, class_kind, boot or NodeBoot())
+        self.volumes = VolumeController(context, lambda: sorted({o.zone for t in cloud.types for o in t.offerings}))
         self.kubelets = SimKubelets(context, self.nodes, self.volumes)
         self.scheduler = SimScheduler(context, self.volumes, scheduler)
         PdbStatusController(context, MissingOwnerController(context))
-        for controller in (
-            DeploymentController,
-            ReplicaSetController,
-            StatefulSetController,
-            DaemonSetController,
-            JobController,
-            PodGCController,
-            TaintEvictionController,
-        ):
+        workloads = DeploymentController, ReplicaSetController, StatefulSetController, DaemonSetController
+        for controller in (*workloads, JobController, PodGCController, TaintEvictionController, SimDatabaseOperator):
             controller(context)
-        SimDatabaseOperator(context)
         self.provider.on_broken_node = self.kubelets.broken_nodes.add
 
     @property
@@ -94,7 +83,7 @@ class SimCluster:
         return list(self.server.all(kind).values())
 
     def apply(self, *manifests: Json) -> None:
-        """Creates or updates. An object with a UID or a status comes from a dump, and keeps them."""
+        """Creates or updates objects. One with a UID or a status comes from a dump, and keeps them."""
         for manifest in in_order(manifests):
             obj = self._applier.apply(manifest)
             if isinstance(obj, NodeClaim) and self.provider.class_kind.is_named_by(obj.class_ref):
@@ -104,7 +93,8 @@ class SimCluster:
         self.server.delete(kind, _qualified(kind, key), USER, grace_seconds=grace_seconds)
 
     def scale(self, key: str, replicas: int, kind: Kind[Object] = DEPLOYMENT) -> None:
-        self.server.patch(kind, _qualified(kind, key), {"spec": {"replicas": replicas}}, USER)
+        spec = {"parallelism" if kind is kinds.JOB else "replicas": replicas}
+        self.server.patch(kind, _qualified(kind, key), {"spec": spec}, USER)
 
     def pause(self, pool: str = "", seconds: float | None = None, by: str = "the scenario") -> None:
         """Does what `nodesmith pause` does."""

@@ -1,16 +1,30 @@
-"""The simulated kubelets, and the annotations that say how long a pod takes."""
+"""The simulated kubelets: their nodes, their pods, and the annotations that say how long a pod takes."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import NEVER, format_time, parse_optional_duration
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import MEMORY, format_resources
 from nodesmith.api.core.storage import VolumeAttachment
-from nodesmith.sim.cluster.context import REACTION_SECONDS, SimContext
-from nodesmith.sim.cluster.nodes import SimNodes
+from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint, among
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.unstructured import owner_reference
+from nodesmith.cluster.features import FEATURES
+from nodesmith.providers.kwok.nodes import reported_sizes
+from nodesmith.sim.cluster.context import REACTION_SECONDS, NodeBoot, SimContext
+from nodesmith.sim.cluster.node_lifecycle import NodeLifecycleController, set_taints
 from nodesmith.sim.cluster.volumes import VolumeController
-from nodesmith.sim.observer import KUBELET
+from nodesmith.sim.observer import AGENT, KUBELET, SYSTEM, VirtualMachine
+
+READY = {"type": "Ready", "status": "True", "reason": "KubeletReady"}
+_STARTING = {"type": "Ready", "status": "False", "reason": "KubeletNotReady"}
+_SILENT = {"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}
+_UNCLAIMED_SECONDS = 300  # leaves the controller time to remove the node itself
 
 # Annotations on a pod, each a duration or `Never`
 START_TIME = keys.OWN_PREFIX + "start-time"  # from binding until it runs
@@ -35,6 +49,152 @@ def seconds_of(pod: Pod, key: str, default: float | None) -> float | None:
     except (KeyError, ValueError):
         return default
     return None if duration is None else duration.total_seconds()
+
+
+class SimNodes:
+    """The Node objects of the simulated instances, with their conditions and their agents' taints."""
+
+    def __init__(self, context: SimContext) -> None:
+        self._context, self._server = context, context.server
+        self.driver_seconds = 2.0  # from a node's joining until its CSI drivers have registered
+        self._silent: set[str] = set()
+        self._unhealthy: set[tuple[str, str]] = set()  # nodes, each with a type of condition
+        self._names: dict[str, str] = {}  # by provider ID, of every node that has joined
+        self._cut_off: dict[str, float] = {}  # by zone, for how many seconds from `_began`
+        self._began = context.server.clock.now()
+        NodeLifecycleController(context)
+        context.server.subscribe(kinds.NODE, self._node_changed)
+
+    def has_kubelet(self, name: str) -> bool:
+        node = self._server.get(kinds.NODE, name)
+        ready = node.status.condition("Ready") if node and name not in self._silent else None
+        return ready is not None and ready.status != "Unknown"
+
+    def boot(self, machine: VirtualMachine, claim: NodeClaim, boot: NodeBoot, seconds: float) -> None:
+        if boot.joins:
+            unready = max(0, min(boot.unready_seconds, seconds))
+            self._context.timers.after(seconds - unready, self._join, machine, claim, boot, unready)
+
+    def silence(self, machine: VirtualMachine) -> None:
+        """Ends the instance's kubelet for good."""
+        name = self._names.get(machine.instance.provider_id, machine.node_name)
+        self._silent.add(name)
+        self._context.timers.after(self._context.timings.node_silence, self._mark_unreachable, name)
+
+    def can_set_unhealthy(self, name: str, condition: str) -> bool:
+        node = self._server.get(kinds.NODE, name)
+        return node is not None and node.ready and name not in self._silent and (name, condition) not in self._unhealthy
+
+    def set_unhealthy(self, name: str, condition: str, status: str, seconds: float | None = None) -> None:
+        """Sets a bad condition on a running node. While Ready is Unknown, its pods are unready too."""
+        self._unhealthy.add((name, condition))
+        self._server.set_conditions(kinds.NODE, name, [{"type": condition, "status": status}], AGENT)
+        unready = [] if self.has_kubelet(name) else self._mark_pods_unready(name)
+        if seconds is not None:
+            self._context.timers.after(seconds, self._recover, name, condition, status, unready)
+
+    def cut_off(self, zone: str, seconds: float | None = None) -> list[str]:
+        """Keeps a zone's kubelets from the API server, new ones included, and returns the nodes that are there."""
+        end = self._context.seconds_since(self._began) + (math.inf if seconds is None else seconds)
+        self._cut_off[zone] = max(end, self._cut_off.get(zone, 0))
+        within = (n.name for n in self._server.all(kinds.NODE).values() if n.metadata.labels.get(keys.ZONE) == zone)
+        names = [name for name in within if self.has_kubelet(name) and (name, "Ready") not in self._unhealthy]
+        for name in names:
+            self.set_unhealthy(name, "Ready", "Unknown", seconds)
+        return names
+
+    def taint(self, name: str, taint: Taint, author: str = AGENT) -> None:
+        if (node := self._server.get(kinds.NODE, name)) and not among(taint, node.spec.taints):
+            set_taints(self._server, node, (*node.spec.taints, taint), author)
+
+    def untaint(self, name: str, taint: Taint, author: str = AGENT) -> None:
+        if node := self._server.get(kinds.NODE, name):
+            set_taints(self._server, node, [other for other in node.spec.taints if not other.same_as(taint)], author)
+
+    def _join(self, machine: VirtualMachine, claim: NodeClaim, boot: NodeBoot, unready_seconds: float) -> None:
+        name, instance, after = machine.node_name, machine.instance, self._context.timers.after
+        if machine.stopping or instance.provider_id in self._names:
+            return
+        if (left := self._cut_off.get(machine.offering.zone, 0) - self._context.seconds_since(self._began)) > 1e-3:
+            if left < math.inf:
+                after(left, self._join, machine, claim, boot, unready_seconds)
+            return
+        taints = [*claim.spec.all_taints, *(t.taint for t in boot.taints if not t.appears), UNREGISTERED_TAINT]
+        capacity, allocatable = reported_sizes(self._server.get(kinds.NODE_CLAIM, claim.name) or claim, instance)
+        if machine.memory:  # as differences, since an overlay's huge pages come out of the allocatable
+            capacity = capacity | {MEMORY: machine.memory.capacity}
+            more = machine.memory.allocatable - instance.allocatable[MEMORY]
+            allocatable = allocatable | {MEMORY: allocatable[MEMORY] + more}
+        smaller = boot.allocatable.get(machine.offering.instance_type, {})
+        labels = keys.with_aliases({**claim.metadata.labels, **instance.labels, keys.HOSTNAME: name})
+        body = {
+            "metadata": {"name": name, "labels": labels},
+            "spec": {
+                "providerID": instance.provider_id,
+                "taints": list({(t.key, t.effect): msgspec.to_builtins(t) for t in taints}.values()),
+            },
+            "status": {
+                "capacity": format_resources(capacity),
+                "allocatable": format_resources(allocatable | smaller),
+                "declaredFeatures": list(FEATURES),
+                "conditions": [_STARTING | {"lastTransitionTime": self._server.timestamp()}],
+            },
+        }
+        self._server.create(kinds.NODE, body, KUBELET)
+        after(self.driver_seconds, self.register_drivers, name, boot.volume_limits)
+        if boot.becomes_ready:
+            after(unready_seconds, self._mark_ready, name)
+        delays = boot.startup_taint_seconds
+        for taint in claim.spec.startup_taints or ():
+            if (delay := delays.get(taint.key) if isinstance(delays, Mapping) else delays) is not None:
+                after(delay, self.untaint, name, taint)
+        for passing in boot.taints:
+            if passing.appears:
+                after(passing.appears, self.taint, name, passing.taint)
+            if passing.lasts is not None:
+                after(passing.appears + passing.lasts, self.untaint, name, passing.taint)
+
+    def register_drivers(self, name: str, limits: Mapping[str, int]) -> None:
+        """Gives the node a CSINode, unless it has one."""
+        if limits and (node := self._server.get(kinds.NODE, name)) and not self._server.get(kinds.CSI_NODE, name):
+            drivers = [{"name": n, "nodeID": node.name, "allocatable": {"count": c}} for n, c in limits.items()]
+            meta = {"name": node.name, "ownerReferences": [owner_reference(kinds.NODE, node)]}
+            self._server.create(kinds.CSI_NODE, {"metadata": meta, "spec": {"drivers": drivers}}, KUBELET)
+
+    def _mark_ready(self, name: str) -> None:
+        if self.has_kubelet(name) and (name, "Ready") not in self._unhealthy:
+            self._server.set_conditions(kinds.NODE, name, [READY], KUBELET)
+
+    def _mark_unreachable(self, name: str) -> None:
+        if self._server.get(kinds.NODE, name):
+            self._server.set_conditions(kinds.NODE, name, [_SILENT], SYSTEM)
+            self._mark_pods_unready(name)
+            self._context.timers.after(_UNCLAIMED_SECONDS, self._remove_if_unclaimed, name)
+
+    def _mark_pods_unready(self, name: str) -> list[Pod]:
+        pods = [pod for pod in self._context.pods_on(name) if pod.ready]
+        for pod in pods:
+            self._server.set_conditions(kinds.POD, pod.key, [{"type": "Ready", "status": "False"}], SYSTEM)
+        return pods
+
+    def _recover(self, name: str, condition: str, status: str, unready: Sequence[Pod]) -> None:
+        self._unhealthy.discard((name, condition))
+        if self._server.get(kinds.NODE, name) and name not in self._silent:
+            healthy = {"type": condition, "status": str(status != "True")}
+            self._server.set_conditions(kinds.NODE, name, [healthy], AGENT)
+            for pod in filter(None, map(self._context.current, unready)):
+                self._server.set_conditions(kinds.POD, pod.key, [{"type": "Ready", "status": "True"}], KUBELET)
+
+    def _remove_if_unclaimed(self, name: str) -> None:
+        """Deletes a dead node as the cloud controller manager would, unless a claim names it."""
+        node, claims = self._server.get(kinds.NODE, name), self._server.all(kinds.NODE_CLAIM).values()
+        unregistered = node is not None and among(UNREGISTERED_TAINT, node.spec.taints)
+        if node and unregistered and all(claim.status.provider_id != node.spec.provider_id for claim in claims):
+            self._server.delete(kinds.NODE, name, SYSTEM)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if new:
+            self._names[new.spec.provider_id] = new.name
 
 
 class SimKubelets:

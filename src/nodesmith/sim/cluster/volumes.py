@@ -121,14 +121,12 @@ class VolumeController:
     def _reconcile_claim(self, key: str) -> None:
         if (claim := self._server.get(kinds.VOLUME_CLAIM, key)) is None:
             return
-        if self._server.get(kinds.VOLUME, claim.spec.volume_name):
-            self._bind(claim, claim.spec.volume_name)
+        if self._server.get(kinds.VOLUME, volume := claim.spec.volume_name):
+            self._bind(claim, volume)
             self._attach(claim)
         elif (node := claim.metadata.annotations.get(SELECTED_NODE)) and not self._server.get(kinds.NODE, node):
             self._server.patch(kinds.VOLUME_CLAIM, key, {"metadata": {"annotations": {SELECTED_NODE: None}}}, SYSTEM)
-        elif (
-            not claim.spec.volume_name and (found := self._class_of(claim)) and found.volume_binding_mode == "Immediate"
-        ):
+        elif not volume and (found := self._class_of(claim)) and found.volume_binding_mode == "Immediate":
             labels = [label for term in found.allowed_topologies for label in term.match_label_expressions]
             zones = [z for label in labels if label.key.endswith("/zone") for z in label.values] or self._zones()
             self._provision(claim, found, self._context.random.choice(zones) if zones else None)

@@ -68,16 +68,13 @@ def _scale(cluster: SimCluster, action: schema.Scale, number: int, location: Sce
     if isinstance(found, NodePool) and found.spec.replicas is None:
         raise location.at("target").fault(f"NodePool {found.name} has no replicas, so its size follows its pods")
     replicas = action.replicas if isinstance(action.replicas, int) else action.replicas[number % len(action.replicas)]
-    cluster.server.patch(
-        kind, found.key, {"spec": {"parallelism" if kind is kinds.JOB else "replicas": replicas}}, USER
-    )
+    cluster.scale(found.key, replicas, kind)
     return f"scale {action.target} to {replicas}"
 
 
 def _roll_out(cluster: SimCluster, action: schema.Rollout, location: ScenarioLocation) -> str:
-    kind, found = find_target(
-        cluster, action.target, location.at("target"), (DEPLOYMENT, STATEFUL_SET, kinds.DAEMON_SET)
-    )
+    rolling = DEPLOYMENT, STATEFUL_SET, kinds.DAEMON_SET
+    kind, found = find_target(cluster, action.target, location.at("target"), rolling)
     if not action.image:
         cluster.restart(found.key, kind)
         return f"roll out {action.target}"
@@ -127,7 +124,6 @@ def find_target(
 def require(name: str, known: Collection[str], what: str, location: ScenarioLocation) -> None:
     """Raises InputError if the name is not among the known ones. An empty name is no reference."""
     if name and name not in known:
-        choices = (
-            f"; the choices are {', '.join(sorted(known))}" if 0 < len(known) <= 6 else suggestion(name, sorted(known))
-        )
+        names = sorted(known)
+        choices = f"; the choices are {', '.join(names)}" if 0 < len(names) <= 6 else suggestion(name, names)
         raise location.fault(f"there is no {what} {name}{choices}")

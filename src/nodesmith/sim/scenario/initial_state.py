@@ -106,9 +106,8 @@ def _add_node(cluster: SimCluster, name: str, given: InitialNode, location: Scen
 
 
 def _pools_labels(pool: NodePool, from_catalogue: frozenset[str]) -> dict[str, str]:
-    own = (
-        r for r in canonical(pool.spec.template.spec.requirements) if r.operator == "In" and r.key not in from_catalogue
-    )
+    requirements = canonical(pool.spec.template.spec.requirements)
+    own = (r for r in requirements if r.operator == "In" and r.key not in from_catalogue)
     return {r.key: r.values[0] for r in own} | (pool.spec.template.metadata.labels or {}) | {keys.NODE_POOL: pool.name}
 
 
@@ -120,9 +119,7 @@ def _add_pod(
     if ordinal >= (wanted := spec.get("parallelism" if kind is kinds.JOB else "replicas", 1)):
         raise location.fault(f"more pods are placed than the {wanted} that {kind.name} {owner.key} has")
     created = server.body(kinds.NODE, node.name)["metadata"]["creationTimestamp"]
-    conditions = [
-        {"type": type_, "status": "True", "lastTransitionTime": created} for type_ in ("PodScheduled", "Ready")
-    ]
+    conditions = [{"type": name, "status": "True", "lastTransitionTime": created} for name in ("PodScheduled", "Ready")]
     status = {"phase": "Running", "startTime": server.timestamp(), "conditions": conditions}
     if isinstance(owner, Pod):
         if owner.spec.node_name:
@@ -180,9 +177,7 @@ def apply_world(cluster: SimCluster, scenario: Scenario, startup_keys: Iterable[
         require(key, waits, "startup taint", location.at("startupTaintsByKey", key))
     sizes = {}
     for name, amounts in world.allocatable.items():
-        require(
-            name, [type_.name for type_ in cluster.provider.types], "instance type", location.at("allocatable", name)
-        )
+        require(name, [t.name for t in cluster.provider.types], "instance type", location.at("allocatable", name))
         try:
             sizes[name] = parse_resources(amounts)
         except ValueError as error:

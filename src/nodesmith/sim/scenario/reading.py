@@ -38,7 +38,7 @@ class ScenarioLocation:
 
 @dataclass(frozen=True, eq=False)
 class LoadedStep:
-    """A step, with what its files hold."""
+    """A scenario's step, with the contents of the files that it names."""
 
     step: schema.Step
     action: schema.Action

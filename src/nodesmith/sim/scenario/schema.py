@@ -65,41 +65,49 @@ class InitialNode(_Part, frozen=True):
     pods: dict[str, Count] = field(default_factory=dict)
 
 
-class Apply(_Part, frozen=True):
+class Action(_Part, frozen=True):
+    """What one step of a Scenario does."""
+
+
+class _Lasting(Action, frozen=True, kw_only=True):
+    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
+
+
+class Apply(Action, frozen=True):
     """A step that creates or updates objects."""
 
     file: str = ""
     objects: tuple[Any, ...] = ()
 
 
-class Patch(_Part, frozen=True):
+class Patch(Action, frozen=True):
     """A step that sends a merge patch to an object."""
 
     target: Name
     merge: Json
 
 
-class Scale(_Part, frozen=True):
+class Scale(Action, frozen=True):
     """A step that sets a workload's, pool's or buffer's replicas."""
 
     target: Name
     replicas: Replicas | Annotated[tuple[Replicas, ...], Meta(min_length=1)]
 
 
-class Rollout(_Part, frozen=True):
+class Rollout(Action, frozen=True):
     """A step that restarts a workload, or gives it a new image."""
 
     target: Name
     image: str = ""
 
 
-class Delete(_Part, frozen=True):
+class Delete(Action, frozen=True):
     """A step that deletes an object."""
 
     target: Name
 
 
-class Interrupt(_Part, frozen=True):
+class Interrupt(Action, frozen=True):
     """A step in which the cloud takes instances away."""
 
     node: str = ""
@@ -110,44 +118,41 @@ class Interrupt(_Part, frozen=True):
     after_each_launch: Seconds | None = None
 
 
-class Pause(_Part, frozen=True):
+class Pause(_Lasting, frozen=True):
     """A step that pauses disruption."""
 
     node_pool: str = ""
-    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class Resume(_Part, frozen=True):
+class Resume(Action, frozen=True):
     """A step that resumes disruption."""
 
     node_pool: str = ""
 
 
-class NodeImage(_Part, frozen=True):
+class NodeImage(Action, frozen=True):
     """A step that publishes a new node image, so that the nodes drift."""
 
     name: Name
     broken: bool = False
 
 
-class Shortage(_Part, frozen=True):
+class Shortage(_Lasting, frozen=True):
     """A step in which the cloud runs out of some capacity."""
 
     node_pool: str = ""
     instance_type: str = ""
     zone: str = ""
     capacity_type: str = ""
-    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class BreakImage(_Part, frozen=True):
+class BreakImage(_Lasting, frozen=True):
     """A step that keeps a container image from being pulled."""
 
     image: Name
-    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class LateTaint(_Part, frozen=True):
+class LateTaint(_Lasting, frozen=True):
     """A step that gives new nodes a taint that no pool declares."""
 
     key: Name
@@ -155,10 +160,9 @@ class LateTaint(_Part, frozen=True):
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] = "NoSchedule"
     appears: Seconds = Seconds(0)
     stays: SecondsOrNever = SecondsOrNever("inf")
-    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class Unhealthy(_Part, frozen=True):
+class Unhealthy(_Lasting, frozen=True):
     """A step that sets a bad condition on nodes."""
 
     node: str = ""
@@ -168,25 +172,22 @@ class Unhealthy(_Part, frozen=True):
     count: Count | Literal["All"] = 1
     condition: Name = "Ready"
     status: Literal["True", "False", "Unknown"] | bool = "False"  # YAML reads a bare False as a boolean
-    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class RefusePods(_Part, frozen=True):
+class RefusePods(_Lasting, frozen=True):
     """A step in which admission refuses new pods."""
 
     target: str = ""
-    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class EnlargePods(_Part, frozen=True):
+class EnlargePods(_Lasting, frozen=True):
     """A step in which admission sets new pods' requests."""
 
     requests: Annotated[dict[str, Quantity], Meta(min_length=1)]
     target: str = ""
-    lasts: SecondsOrNever = field(default=SecondsOrNever("inf"), name="for")
 
 
-class RestartController(_Part, frozen=True):
+class RestartController(Action, frozen=True):
     """A step that kills the controller, and starts it again."""
 
     down: Seconds = Seconds(0)
@@ -210,7 +211,7 @@ class TraceUnits(_Part, frozen=True):
     memory: Literal["", "Ki", "Mi", "Gi", "k", "M", "G"] = ""
 
 
-class Replay(_Part, frozen=True):
+class Replay(Action, frozen=True):
     """A step that replays a CSV trace of pods."""
 
     file: Name
@@ -219,27 +220,6 @@ class Replay(_Part, frozen=True):
     skip: Seconds = Seconds(0)
     namespace: Name = "default"
     template: Json = field(default_factory=dict)
-
-
-Action = (
-    Apply
-    | Patch
-    | Scale
-    | Rollout
-    | Delete
-    | Interrupt
-    | Shortage
-    | BreakImage
-    | LateTaint
-    | RestartController
-    | Replay
-    | Pause
-    | Resume
-    | NodeImage
-    | Unhealthy
-    | RefusePods
-    | EnlargePods
-)
 
 
 class Step(_Part, frozen=True):

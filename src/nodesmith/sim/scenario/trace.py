@@ -48,9 +48,7 @@ def read_trace(path: Path, replay: Replay) -> list[TracedPod]:
     if not pods:
         raise InputError(f"{path}: there are no rows below the header")
     zero = replay.skip + (min(pod.start for pod in pods) if dated else 0)
-    shifted = (
-        replace(pod, start=pod.start - zero, end=pod.end - zero) for pod in pods if pod.end > max(zero, pod.start)
-    )
+    shifted = (replace(p, start=p.start - zero, end=p.end - zero) for p in pods if p.end > max(zero, p.start))
     return sorted(shifted, key=lambda pod: pod.start)
 
 

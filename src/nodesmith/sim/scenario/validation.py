@@ -78,9 +78,8 @@ def _check_scope(
     if isinstance(action, schema.Unhealthy) and (action.condition, str(action.status)) == ("Ready", "True"):
         raise location.at("status").fault("a node whose Ready is True is healthy; use False or Unknown")
     if isinstance(action, schema.Shortage):
-        require(
-            action.capacity_type, {o.capacity_type for o in offerings}, "capacity type", location.at("capacityType")
-        )
+        offered = {offering.capacity_type for offering in offerings}
+        require(action.capacity_type, offered, "capacity type", location.at("capacityType"))
     else:
         names = [machine.node_name for machine in cluster.provider.machines.values()]
         require(action.node, names, "node at the start named", location.at("node"))

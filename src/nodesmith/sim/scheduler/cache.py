@@ -77,9 +77,8 @@ class SchedulerCache:
         self._counted: dict[str, _PodCounts] = {}
         for kind in (kinds.NAMESPACE, *STORAGE_KINDS, kinds.NODE):
             server.subscribe(kind, partial(self._note, kind))
-        server.subscribe(
-            kinds.POD, lambda old, new: self._note(kinds.POD, old, new) if affects_scheduling(old, new) else None
-        )
+        note_pod = partial(self._note, kinds.POD)
+        server.subscribe(kinds.POD, lambda old, new: note_pod(old, new) if affects_scheduling(old, new) else None)
 
     def _note(self, kind: Kind[Object], old: Object | None, new: Object | None) -> None:
         if obj := new or old:

@@ -1,21 +1,20 @@
-"""The simulated scheduler."""
+"""The simulated scheduler, with its choice of pods to preempt."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.scheduling.rules import fixed_refusal, inter_pod_refusal, refusal, refusal_everywhere, resource_refusal
-from nodesmith.sim.apiserver.eviction import disrupt
+from nodesmith.sim.apiserver.eviction import budgets_over, disrupt
 from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.volumes import VolumeController
 from nodesmith.sim.observer import SCHEDULER
 from nodesmith.sim.scheduler.cache import SchedulerCache, assumed_requests
-from nodesmith.sim.scheduler.preemption import best_candidate
 from nodesmith.sim.scheduler.queue import SchedulingQueue
 from nodesmith.sim.scheduler.scoring import relative_scores, resource_score, soft_taints
 
@@ -27,7 +26,7 @@ REFUSED_FOR = keys.OWN_PREFIX + "refused-for"
 
 _ADVERSARIES = ("adversary", "heedless")
 _ALWAYS_SCORED = 100  # kube-scheduler looks for at least this many feasible nodes
-_HELD = "HeldForNominatedPod"
+_NOMINATED_FIRST = "HeldForNominatedPod"
 
 
 class SimScheduler:
@@ -115,7 +114,7 @@ class SimScheduler:
             elif inter_pod and (reason := inter_pod(node)):
                 refusals.append(reason.code)
             elif node.name in self._nominated and not self._fits(state, node):
-                refusals.append(_HELD)
+                refusals.append(_NOMINATED_FIRST)
             else:
                 scores[node] = verdict
                 if len(scores) == enough:
@@ -202,9 +201,8 @@ class SimScheduler:
 
     def _awaits_victims(self, pod: Pod, node: NodeState) -> bool:
         leaving = (p for p in self._context.pods_on(node.name) if p.deleting and p.spec.priority < pod.spec.priority)
-        return any(
-            (c := p.status.condition("DisruptionTarget")) and c.reason == "PreemptionByScheduler" for p in leaving
-        )
+        causes = (other.status.condition("DisruptionTarget") for other in leaving)
+        return any(cause and cause.reason == "PreemptionByScheduler" for cause in causes)
 
     def _withdraw(self, pods: Sequence[Pod]) -> None:
         for pod in pods:
@@ -215,3 +213,67 @@ class SimScheduler:
 def _has_pod_rules(state: PodState) -> bool:
     required = state.cls.needs.required
     return bool(required.spreads or required.affinity or required.anti_affinity)
+
+
+class PreemptionCandidate(NamedTuple):
+    """A node on which a pod would fit once the victims are gone, and how many PDBs that violates."""
+
+    node: NodeState
+    victims: list[Pod]
+    violations: int
+
+
+def best_candidate(
+    cache: SchedulerCache, pod: Pod, nodes: Iterable[NodeState], fits: Callable[[NodeState], bool]
+) -> PreemptionCandidate | None:
+    candidates = filter(None, (_candidate(cache, pod, node, fits) for node in nodes))
+    return min(candidates, key=lambda candidate: _preemption_rank(cache, candidate), default=None)
+
+
+def _candidate(
+    cache: SchedulerCache, pod: Pod, node: NodeState, fits: Callable[[NodeState], bool]
+) -> PreemptionCandidate | None:
+    """Removes every lesser pod, then spares as many as it can: first those that a budget protects, then by rank."""
+    lesser = [state for state in node.pods.values() if state.pod.spec.priority < pod.spec.priority]
+    if not lesser:
+        return None
+    model, victims = cache.model, []
+    with model.trial():
+        for state in lesser:
+            model.lift(state, node)
+        if not fits(node):
+            return None
+        lesser.sort(key=lambda state: (-state.pod.spec.priority, _started(cache, state.pod)))
+        protected = _protected(cache, lesser)
+        for state in sorted(lesser, key=lambda state: state not in protected):
+            model.put(state, node)
+            if not fits(node):
+                model.lift(state, node)
+                victims.append(state)
+    violations = sum(state in protected for state in victims)
+    return PreemptionCandidate(node, [state.pod for state in victims], violations) if victims else None
+
+
+def _protected(cache: SchedulerCache, pods: Sequence[PodState]) -> set[PodState]:
+    """Those whose deletion, in this order, would overdraw a budget."""
+    spent: Counter[str] = Counter()
+    protected = set()
+    for state in pods:
+        for pdb in budgets_over(cache.server, state.pod):
+            if pdb.spec.selector and pdb.spec.selector.requirements and state.pod.name not in pdb.status.disrupted_pods:
+                spent[pdb.key] += 1
+                if spent[pdb.key] > pdb.status.disruptions_allowed:
+                    protected.add(state)
+    return protected
+
+
+def _preemption_rank(cache: SchedulerCache, candidate: PreemptionCandidate) -> tuple[float, ...]:
+    priorities = [victim.spec.priority for victim in candidate.victims]
+    highest = max(priorities)
+    oldest = min(_started(cache, victim) for victim in candidate.victims if victim.spec.priority == highest)
+    # The offset makes every victim add to the sum, whatever its sign.
+    return candidate.violations, highest, sum(p + 2**31 for p in priorities), len(priorities), -oldest
+
+
+def _started(cache: SchedulerCache, pod: Pod) -> float:
+    return (cache.server.all(kinds.POD)[pod.key].status.start_time or cache.server.clock.now()).timestamp()

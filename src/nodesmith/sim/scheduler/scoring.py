@@ -23,7 +23,7 @@ Scores = Sequence[int]
 def resource_score(
     cache: SchedulerCache, needs: PodNeeds, assumed: tuple[int, int], node: NodeState, packs: bool
 ) -> int:
-    """Least allocated, or most if `packs`, plus balanced allocation. Both have a weight of 1."""
+    """The node's least-allocated score, or most-allocated if `packs`, plus its balanced-allocation score."""
     requests, fits, shares = dict(needs.requests), [], []
     for resource, extra in zip((CPU, MEMORY), assumed, strict=True):
         if size := node.shape.allocatable.get(resource):

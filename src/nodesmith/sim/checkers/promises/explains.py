@@ -43,9 +43,8 @@ class ExplanationChecker(Checker, promise="Explains"):
         elif event.place:
             kind, _, name = event.place.partition("/")
             if name not in (record.claims if kind == "nodeclaim" else record.nodes):
-                yield BoundedWait(
-                    (replica, event.place), SLACK, f"pod {pod.key} is said to wait for {event.place}, now gone"
-                )
+                message = f"pod {pod.key} is said to wait for {event.place}, now gone"
+                yield BoundedWait((replica, event.place), SLACK, message)
 
     def _staying(self, claim: TrackedClaim) -> Iterator[BoundedWait]:
         if event := self.record.events.get(claim.uid):

@@ -69,12 +69,11 @@ class DeadlineChecker(Checker, promise="Never stuck"):
             yield BoundedWait((move, move.progress), limit, message)
         for replica in self.demand.wanting.values():
             if replica.pod.unschedulable and replica.event and (place := replica.event.place):
-                holder = record.place_named_by(replica.event)
-                pool = record.pool_of(holder) if holder else None
+                nominated = record.place_named_by(replica.event)
+                pool = record.pool_of(nominated) if nominated else None
                 limit = TO_REGISTER + timeout(pool, "initialize-timeout") + SLACK
-                yield BoundedWait(
-                    (replica, place), limit, f"pod {replica.pod.key} holds {place} and is not bound there"
-                )
+                message = f"pod {replica.pod.key} holds {place} and is not bound there"
+                yield BoundedWait((replica, place), limit, message)
 
     def _starting(self, claim: TrackedClaim) -> Iterator[BoundedWait]:
         status, node = claim.latest.status, claim.node
@@ -127,9 +126,8 @@ class FullPoolChecker(Checker, promise="Never stuck"):
             event = self.record.events.get(claim.uid) if claim.latest.status.is_true(DRIFTED) else None
             blamed = event and _BLAMES_A_LIMIT.search(event.message) and f"nodepool {pool.name}" in event.message
             if blamed and not self.demand.wanting and same_type_would_do(self.record, pool, claim):
-                yield BoundedWait(
-                    ("drift", claim), 2 * SLACK, f"{claim} has drifted, and stays for its own pool's limit"
-                )
+                message = f"{claim} has drifted, and stays for its own pool's limit"
+                yield BoundedWait(("drift", claim), 2 * SLACK, message)
 
     def _excess(self, pool: NodePool, members: list[TrackedClaim]) -> Iterator[BoundedWait]:
         record = self.record
@@ -175,9 +173,8 @@ class BufferRoomChecker(Checker, promise="Never stuck"):
             if condition is None or condition.observed_generation != buffer.metadata.generation:
                 yield BoundedWait((key, "status"), SLACK, f"capacitybuffer {buffer.key} has no current status")
             elif condition.reason == "RequiresNewCapacity" and "no node can be launched" not in condition.message:
-                yield BoundedWait(
-                    (key, starting), TO_ARRIVE + SLACK, f"capacitybuffer {buffer.key} still waits for its room"
-                )
+                message = f"capacitybuffer {buffer.key} still waits for its room"
+                yield BoundedWait((key, starting), TO_ARRIVE + SLACK, message)
 
 
 class RepairChecker(Checker, promise="Never stuck"):
@@ -223,9 +220,8 @@ class NotReadyNodeChecker(Checker, promise="Never stuck"):
         for claim in members if not (record.buffers or self.demand.wanting) else ():
             if is_idle(record, claim):
                 limit = quiet_for + timeout(pool, "drain-timeout") + SLACK
-                yield BoundedWait(
-                    ("empty", claim, unhealthy), limit, f"{claim} is empty, and stays while {unhealthy[0]} is NotReady"
-                )
+                message = f"{claim} is empty, and stays while {unhealthy[0]} is NotReady"
+                yield BoundedWait(("empty", claim, unhealthy), limit, message)
 
 
 def is_idle(record: ClusterRecord, claim: TrackedClaim) -> bool:

@@ -1,7 +1,7 @@
 """Does no harm: a move loses no work, evicts in a safe order, and changes little for the pods that it leaves."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -80,7 +80,7 @@ class LostWorkChecker(Checker, promise="Does no harm"):
 
     def deleted(self, claim: TrackedClaim) -> None:
         record, now = self.record, self.record.now
-        forced = claim.latest.status.is_true(DRIFTED) and claim.latest.spec.termination_grace_period is not None
+        forced = claim.latest.status.is_true(DRIFTED) and claim.has_grace_period
         if not (claim.move and claim.move.consolidates and claim.chosen) or forced:
             return
         for pod in record.pods_on(claim.node):
@@ -196,7 +196,7 @@ class DrainOrderChecker(Checker, promise="Does no harm"):
 
     def _check_wave(self, pod: Pod, claim: TrackedClaim, move: TrackedMove) -> None:
         record, earlier = self.record, self._evicted[move]
-        forced = not move.consolidates and claim.latest.spec.termination_grace_period is not None
+        forced = not move.consolidates and claim.has_grace_period
         if forced or setting(record.pool_of(claim), "on-drain-timeout") == "Force":
             return
         earlier.append((record.now, pod))
@@ -230,7 +230,8 @@ class TaintChecker(Checker, promise="Does no harm"):
         if not isinstance(old, Node) or (isinstance(new, Node) and new.spec.taints == old.spec.taints):
             return
         if not (isinstance(new, Node) and among(FENCE_TAINT, new.spec.taints)):
-            self._check_fence(old.name)
+            if old.name in self._fenced_at and not self.demand.displaced:
+                self._report_idle([old.name])
             self._fenced_at.pop(old.name, None)
         elif not among(FENCE_TAINT, old.spec.taints) and change.author == CONTROLLER:
             self._fenced_at[old.name] = self.record.now
@@ -239,7 +240,7 @@ class TaintChecker(Checker, promise="Does no harm"):
 
     def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
         if len(self.demand.displaced) == 1 and self.demand.wanting.get(pod.metadata.uid) in self.demand.displaced:
-            self._check_fences()  # they have stood idle until this eviction
+            self._report_idle(self._fenced_at)  # they have stood idle until this eviction
         claim = self.record.claim_on(pod.spec.node_name)
         if claim and claim.move and pod.is_workload and pod.controller and not comes_back(pod):
             self.review()
@@ -250,7 +251,7 @@ class TaintChecker(Checker, promise="Does no harm"):
 
     def review(self) -> None:
         if not self.demand.displaced:
-            self._check_fences()
+            self._report_idle(self._fenced_at)
 
     def _check_closing(self, old: Node, new: Node) -> None:
         claim = self.record.claim_on(new.name)
@@ -262,23 +263,16 @@ class TaintChecker(Checker, promise="Does no harm"):
             if ours and taint.effect != PREFER_NO_SCHEDULE and not among(taint, (*old.spec.taints, *declared)):
                 self.report(f"node {new.name} is not going, and was given the taint {taint}")
 
-    def _check_fence(self, name: str) -> None:
-        if name in self._fenced_at and not self.demand.displaced and self._is_idle(name):
-            self._report_idle([name])
-
-    def _check_fences(self) -> None:
-        if idle := list(filter(self._is_idle, self._fenced_at)):
-            self._report_idle(idle)
-
     def _is_idle(self, name: str) -> bool:
         record = self.record
         since = max(self._fenced_at[name], self.demand.all_bound_at, record.resumed_at, self._uncertain_until)
         return record.deadlines_apply and not self._uncertain and record.now - since > STALE
 
-    def _report_idle(self, names: list[str]) -> None:
-        """Reports all the fences that stand together as one violation."""
-        self._fenced_at.clear()
-        self.report(f"node {names[0]} stayed fenced for over {format_duration(STALE)} with no evicted pod to steer")
+    def _report_idle(self, names: Iterable[str]) -> None:
+        """Reports an idle fence among these, once for all the fences that stand together."""
+        if name := next(filter(self._is_idle, names), None):
+            self._fenced_at.clear()
+            self.report(f"node {name} stayed fenced for over {format_duration(STALE)} with no evicted pod to steer")
 
 
 class ReplicaSpreadChecker(Checker, promise="Does no harm"):
@@ -344,9 +338,7 @@ class PodAffinityChecker(Checker, promise="Does no harm"):
         record = self.record
         if not (self._dependants and replica and (move := replica.move) and (left := replica.left)):
             return
-        forced = not move.consolidates and any(
-            record.by_uid[uid].latest.spec.termination_grace_period is not None for uid in move.sources
-        )
+        forced = not move.consolidates and any(record.by_uid[uid].has_grace_period for uid in move.sources)
         if forced or record.input_at >= move.began:
             return
         for dependant in self._dependants.values():
@@ -377,8 +369,8 @@ class PodAffinityChecker(Checker, promise="Does no harm"):
         return any(node is None or node.metadata.labels.get(term.topology_key) == domain for node in hosts)
 
 
-def _matches(term: PodAffinityTerm, holder: Pod, other: Pod) -> bool:
-    """Whether the holder's term selects the other pod. A namespace selector is taken to select all."""
-    namespaces = term.namespaces or (holder.metadata.namespace,)
+def _matches(term: PodAffinityTerm, subject: Pod, other: Pod) -> bool:
+    """Whether the subject's term selects the other pod. A namespace selector is taken to select all."""
+    namespaces = term.namespaces or (subject.metadata.namespace,)
     within = term.namespace_selector is not None or other.metadata.namespace in namespaces
     return within and term.label_selector is not None and term.label_selector.matches(other.metadata.labels)

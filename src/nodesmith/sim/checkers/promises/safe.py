@@ -256,7 +256,7 @@ class ProtectionChecker(Checker, promise="Safe"):
             if pod.spec.resource_claims and pod.is_workload and not pod.deleting and self._settled(pod):
                 self.report(f"{claim} was chosen for consolidation, though pod {pod.key} claims devices")
         drifted = move.reason == DRIFTED or (move.reason == EMPTY and claim.latest.status.is_true(DRIFTED))
-        if drifted and claim.latest.spec.termination_grace_period is not None:
+        if drifted and claim.has_grace_period:
             return
         for pod in self.record.pods_on(claim.node):
             if self.record.pod_known_protected(pod) and self._settled(pod):

@@ -90,9 +90,8 @@ class ChurnChecker(Checker, promise="Settles"):
         before = self._price(self.record.by_uid[uid] for uid in move.sources)
         after = self._price(self._replacements[move.id])
         if after >= before - 1e-9:
-            self.report(
-                f"move {move.id} replaced nodes of ${before:.4f} an hour, {claim} among them, with ${after:.4f}"
-            )
+            sources = f"nodes of ${before:.4f} an hour, {claim} among them"
+            self.report(f"move {move.id} replaced {sources}, with ${after:.4f}")
 
     def _answers_for(self, move: TrackedMove) -> bool:
         """Whether the move is to blame for a stranded pod: it can still roll back, or nothing else has happened."""

@@ -120,6 +120,10 @@ class TrackedClaim:
         return self.latest.pool_name
 
     @property
+    def has_grace_period(self) -> bool:
+        return self.latest.spec.termination_grace_period is not None
+
+    @property
     def replaces(self) -> str:
         return self.latest.metadata.annotations.get(keys.REPLACES, "")
 
@@ -470,9 +474,7 @@ class ClusterRecord:
                 move.rolled_back = True
                 self.outcomes["rollbacks"] += not move.inherited
         if mark and claim.move is None:
-            move = TrackedMove(
-                str(mark.id), mark.reason, self.now, inherited=author != CONTROLLER, planned=mark.replacements
-            )
+            move = TrackedMove(str(mark.id), mark.reason, self.now, author != CONTROLLER, mark.replacements)
             move = claim.move = self.moves.setdefault(move.id, move)
             move.sources.append(claim.uid)
             move.undecided += 1

@@ -39,7 +39,7 @@ class DemandTracker:
     def __init__(self, record: ClusterRecord) -> None:
         self._record = record
         self.wanting: dict[str, TrackedReplica] = {}
-        """By the UID of the newest pod: unschedulable, on a node that is leaving, or owed a successor."""
+        """By the UID of the newest pod: unschedulable, on a node that is leaving, or awaiting a successor."""
         self.displaced: set[TrackedReplica] = set()
         """Those that a move has evicted, and whose successors are not bound."""
         self.changed_at = self.all_bound_at = record.now
@@ -153,9 +153,7 @@ class DemandTracker:
 
     def _follow_successor(self, pod: Pod) -> None:
         replica = self._predecessor_of(pod)
-        if replica is None or requests_of(pod.spec) - requests_of(
-            replica.pod.spec
-        ):  # nobody could foresee a larger successor
+        if replica is None or requests_of(pod.spec) - requests_of(replica.pod.spec):  # nobody foresees a larger one
             self._record.note_input()
         if replica:
             del self.wanting[replica.pod.metadata.uid]

@@ -57,10 +57,9 @@ def too_many_unhealthy(record: ClusterRecord, pool: str) -> str:
     """Says so if over a fifth of the pool has been unhealthy for long enough for the controller to know."""
     peers = [other for other in record.by_uid.values() if pool in ("", other.pool_name)]
     nodes = sum(other.node is not None or other.node_gone_at >= record.known_until for other in peers)
-    known = (other for other in peers if other.latest.status.provider_id)  # a launch may have gone unreported
-    unhealthy = sum(
-        record.exists(o) and any(since < record.known_until for since, _ in _bad_conditions(o)) for o in known
-    )
+    # The controller does not know of a node whose launch went unreported.
+    known = (other for other in peers if other.latest.status.provider_id and record.exists(other))
+    unhealthy = sum(any(since < record.known_until for since, _ in _bad_conditions(o)) for o in known)
     return f"{unhealthy} of the {nodes} nodes of its pool are unhealthy" if unhealthy > fifth_of(nodes) else ""
 
 
@@ -127,9 +126,8 @@ def same_type_would_do(record: ClusterRecord, pool: NodePool, claim: TrackedClai
     pods = [pod for pod in record.pods_on(node) if pod.is_workload]
     if node is None or not pods or is_over_limit(record, pool) or record.daemons_changed_at > claim.seen_at:
         return False
-    if record.launch_failed_at > record.now - _LAUNCH_FAILURES_LAST or (template.taints or ()) != (
-        claim.latest.spec.taints or ()
-    ):
+    same_taints = (template.taints or ()) == (claim.latest.spec.taints or ())
+    if not same_taints or record.launch_failed_at > record.now - _LAUNCH_FAILURES_LAST:
         return False
     labels = node.metadata.labels
     in_catalogue = labels.get(keys.CAPACITY_TYPE) != keys.RESERVED and record.machines[claim.uid].list_price

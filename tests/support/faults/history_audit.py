@@ -1,4 +1,4 @@
-"""Holds the controller's history against what it really did."""
+"""Compares the controller's history records with what it really did."""
 
 from collections import Counter
 
@@ -7,7 +7,9 @@ from nodesmith.api.history import EVICTION, LAUNCH, MESSAGE, ROLLBACK
 from nodesmith.sim.observer import CONTROLLER, SimObserver
 
 
-class Diary(SimObserver):
+class HistoryAuditor(SimObserver):
+    """Counts the launches and evictions that the controller's history does not record."""
+
     def __init__(self, cluster, trace):
         self.trace, self._unrecorded = trace, Counter()
         cluster.observe(self)
@@ -39,7 +41,7 @@ class Diary(SimObserver):
             self.trace.count(f"rolled back: {line['cause']}", line["why"])
 
     def gaps(self):
-        """A controller that dies, or gets no reply, does not know what it has done."""
+        """What the history lacks. A controller that died, or got no reply, cannot know what it did, and is excused."""
         if any(what.startswith(("kill", "lost reply")) for what in self.trace.counts):
             return []
         return [f"the history lacks {what}" for what in +self._unrecorded]

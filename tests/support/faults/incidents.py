@@ -1,4 +1,4 @@
-"""Stories of several steps, which single random acts would hardly ever tell."""
+"""Incidents of several steps, which single random acts would hardly ever bring about."""
 
 import asyncio
 from contextlib import suppress
@@ -9,23 +9,25 @@ from nodesmith.sim.observer import USER
 from tests.support import manifests as m
 
 
-class Drills:
+class ScriptedIncidents:
+    """The incidents that a seed may draw. Their methods' names are printed in its trace."""
+
     def __init__(self, cluster, layout, random, trace, users):
         self.users = users
         self.cluster, self.layout, self.random, self.trace = cluster, layout, random, trace
 
     async def maybe_one(self):
         if self.random.random() < 0.7:
-            drills = [self.broken_roll, self.pause_in_a_move, self.flapping_spot, self.repacking, self.zone_cut_off]
-            drills += [
+            incidents = [self.broken_roll, self.pause_in_a_move, self.flapping_spot, self.repacking, self.zone_cut_off]
+            incidents += [
                 self.roll_at_the_limit,
                 self.bystanders_in_a_roll,
                 self.admission_in_a_move,
                 self.batch_left_behind,
             ]
-            drill = self.random.choice(drills)
-            self.trace.count(f"drill: {drill.__name__}")
-            await drill()
+            incident = self.random.choice(incidents)
+            self.trace.count(f"drill: {incident.__name__}")
+            await incident()
 
     async def broken_roll(self):
         timeout = {"metadata": {"annotations": {keys.OWN_PREFIX + "roll-ready-timeout": "1m"}}}
@@ -121,14 +123,14 @@ class Drills:
     async def repacking(self):
         self.cluster.resume()
         self._set_budgets("0")
-        await self.grow_a_crowd()
+        await self.grow_pod_by_pod()
         await asyncio.sleep(150)
         self._set_budgets("100%")
         await asyncio.sleep(self.random.uniform(10, 60))
         self.users.act()
         await asyncio.sleep(120)
 
-    async def grow_a_crowd(self):
+    async def grow_pod_by_pod(self):
         """Pod by pod, so that each gets a small node, and they are too many for one large one."""
         names = []
         for key, skew in self.random.sample([(None, 0), (None, 0), (keys.ZONE, 1), (keys.HOSTNAME, 3)], 3):

@@ -22,8 +22,8 @@ _BOOTS = {
 }
 
 
-class Mishaps(SimNetwork, SimObserver):
-    """Each seed turns on only some kinds of fault, so that the frequent ones do not drown out the rest."""
+class FaultInjector(SimNetwork, SimObserver):
+    """A network and observer that injects faults. Each seed turns on only some, so the rare ones show too."""
 
     def __init__(self, cluster, random, trace):
         super().__init__()
@@ -52,19 +52,19 @@ class Mishaps(SimNetwork, SimObserver):
         what = f"{request.verb} {request.kind.name} {request.key}"
         if self._outage:
             raise ApiError("the API server is out of reach")
-        if self._strikes("error", what):
+        if self._happens("error", what):
             raise self.random.choice([ApiError("internal error", 500), Refused("slow down", 429), ApiError("timeout")])
         if not request.writes:
             return perform()
-        mortal = request.kind is not kinds.EVENT or self.random.random() < 0.2
-        if mortal and self._strikes("kill", what, "kill before a write"):
+        may_die = request.kind is not kinds.EVENT or self.random.random() < 0.2
+        if may_die and self._happens("kill", what, "kill before a write"):
             await self._die()
-        if request.verb == "patch" and request.kind in _BUSY_KINDS and self._strikes("conflict", what):
+        if request.verb == "patch" and request.kind in _BUSY_KINDS and self._happens("conflict", what):
             self._touch(request)
         reply = perform()
-        if mortal and self._strikes("kill", what, "kill after a write"):
+        if may_die and self._happens("kill", what, "kill after a write"):
             await self._die()
-        if self._strikes("lost reply", what):
+        if self._happens("lost reply", what):
             raise ApiError("the reply was lost")
         return reply
 
@@ -72,15 +72,15 @@ class Mishaps(SimNetwork, SimObserver):
         return self._lags.get(kind, self.watch_lag)
 
     def launched(self, machine):
-        if self._strikes("kill", machine.node_name, "kill during a cloud call"):
+        if self._happens("kill", machine.node_name, "kill during a cloud call"):
             self._kill()
 
     def terminating(self, machine, author):
         if author == CONTROLLER:
             self.launched(machine)
 
-    def turn(self):
-        """The weather changes: one lasting fault begins or ends."""
+    def change_lasting_fault(self):
+        """Begins or ends one lasting fault."""
         random, kind = self.random, self.random.choice(_BUSY_KINDS)
         match random.choice(["stale watch"] * 3 + ["broken watch"] * 3 + ["outage", "shortage", "calm"]):
             case "stale watch":
@@ -105,15 +105,15 @@ class Mishaps(SimNetwork, SimObserver):
                 self.cluster.provider.shortages.clear()
                 self.trace.say("watches and capacity recover")
 
-    def _strikes(self, fault, what, title=""):
-        struck = self.random.random() < self._rates.get(fault, 0)
-        if struck:
+    def _happens(self, fault, what, title=""):
+        happened = self.random.random() < self._rates.get(fault, 0)
+        if happened:
             self.trace.count(title or fault, what)
-        return struck
+        return happened
 
     def _choose(self, fault, forms, what):
         form = self.random.choice(forms)
-        return form if self._strikes(fault, what, f"{fault}: {form}") else None
+        return form if self._happens(fault, what, f"{fault}: {form}") else None
 
     def _touch(self, request):
         """Someone else writes first, so a patch that names a version meets a true conflict."""
