@@ -6,7 +6,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import EVENT, NODE, POD
-from nodesmith.controllers.disruption import outcomes
+from nodesmith.controllers.disruption import reporting
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.planning.disruption.methods import consolidation
 from nodesmith.planning.policy import Policy
@@ -47,7 +47,7 @@ async def test_a_move_names_its_candidate_and_under_balanced_its_score(policy):
 
 @virtual
 async def test_a_large_move_is_approved_on_the_pool_and_tells_only_some_of_its_nodes(monkeypatch):
-    monkeypatch.setattr(outcomes, "CANDIDATES_TOLD", 2)
+    monkeypatch.setattr(reporting, "MOST_CANDIDATE_EVENTS", 2)
     world = await oversized("Balanced", nodes=3)
     await world.thaw()
     await world.run(minutes=5)

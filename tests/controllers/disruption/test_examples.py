@@ -7,7 +7,7 @@ import pytest
 
 from nodesmith.api.karpenter import DRIFTED, EMPTY
 from nodesmith.cluster import shapes
-from nodesmith.controllers.disruption.evictions import Evictions
+from nodesmith.controllers.disruption.evictions import MoveEvictor
 from nodesmith.planning import state
 from nodesmith.planning.moves import pods
 from nodesmith.planning.placement import demand
@@ -93,7 +93,7 @@ def without_consolidating_busy_nodes(patch):
 
 
 def without_a_drain_deadline(patch):
-    patch.setattr(Evictions, "enforce_deadline", lambda *_: None)
+    patch.setattr(MoveEvictor, "enforce_deadline", lambda *_: None)
 
 
 def without_looking_at_pdbs_first(patch):

@@ -1,4 +1,4 @@
-"""Surveys the nodes whenever the answer may have changed, and starts the moves that the survey finds."""
+"""Plans disruption whenever the answer may have changed, and starts the moves of each plan."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -7,22 +7,21 @@ from datetime import timedelta
 from functools import partial
 
 from nodesmith.api import kinds
-from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED, NodeClaim
+from nodesmith.api.karpenter import UNDERUTILIZED, NodeClaim
 from nodesmith.cluster.model import Cluster
 from nodesmith.controllers.disruption import marks
-from nodesmith.controllers.disruption.absentees import Absentees
-from nodesmith.controllers.disruption.debts import Debts
 from nodesmith.controllers.disruption.dirty_nodes import DirtyNodes
-from nodesmith.controllers.disruption.fences import Fences
-from nodesmith.controllers.disruption.outcomes import method_of
+from nodesmith.controllers.disruption.fences import FenceController
 from nodesmith.controllers.disruption.reasons import ReasonPublisher
-from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunningMove
+from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback
+from nodesmith.controllers.disruption.reporting import method_of
 from nodesmith.controllers.disruption.roll_health import RollHealthTracker
 from nodesmith.controllers.disruption.runner import MoveRunner
 from nodesmith.controllers.metrics.queues import ReconcileMetrics
 from nodesmith.controllers.runtime.batch import BatchWindow
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue, until_current
+from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.objective import with_scores
@@ -34,22 +33,24 @@ SETTLE = timedelta(seconds=1)
 SETTLE_AT_MOST = timedelta(seconds=8)
 REST_SECONDS = 8.0
 OUTAGE_SECONDS = 15.0
-UNSAID_SECONDS = 125.0
+RETRY_EVENTS_SECONDS = 125.0
 UNCHANGED_SECONDS = 600.0  # prices, shortages and pools' back-offs change without an event
 
 
 class DisruptionController:
-    def __init__(self, ctx: Context, planner: SharedModel, book: MoveRegistry) -> None:
-        self._ctx, self._planner, self._book = ctx, planner, book
-        self.fences = Fences(ctx, book)
+    """Starts moves, publishes why the other nodes stay, and unmarks nodes that no move has any more."""
+
+    def __init__(self, ctx: Context, model: SharedModel, registry: MoveRegistry) -> None:
+        self._ctx, self._model, self._registry = ctx, model, registry
+        self.fences = FenceController(ctx, registry)
         self._changes = BatchWindow(SETTLE, SETTLE_AT_MOST)
-        self._memory, self.reasons = SearchCache(watching_since=ctx.clock.now()), ReasonPublisher(ctx)
-        self._news = DirtyNodes(ctx, self._changes.trigger)
-        self._absentees = Absentees(ctx, book.owners, self._news.for_all)
-        self._trials = RollHealthTracker(ctx, self._news.for_all)
-        self._fruitless = 0
+        self._cache, self.reasons = SearchCache(watching_since=ctx.clock.now()), ReasonPublisher(ctx)
+        self._dirty = DirtyNodes(ctx, self._changes.trigger)
+        registry.successors.on_timeout = self._dirty.for_all
+        self._rolls = RollHealthTracker(ctx, registry.successors, self._dirty.for_all)
+        self._unfinished_searches = 0
         self._sweep = WorkQueue(ctx, "disruption.sweep", self._return_to_service)
-        self._rounds = ReconcileMetrics(ctx.metrics, "disruption")
+        self._metrics = ReconcileMetrics(ctx.metrics, "disruption")
         self._timeouts = ctx.metrics.counter(
             "karpenter_voluntary_disruption_consolidation_timeouts_total",
             "Searches that used up their steps, and go on in the next survey.",
@@ -60,71 +61,70 @@ class DisruptionController:
 
     async def run(self) -> None:
         store = self._ctx.store
-        self._news.subscribe()
-        self._planner.refused_pods.subscribe(self._news.for_all)
-        store.subscribe(kinds.NODE_CLAIM, lambda old, new: self._suspect(new))
-        store.subscribe(kinds.NODE, lambda old, new: self._suspect(store.claim_of(new) if new else None))
+        self._dirty.subscribe()
+        self._model.refused_pods.subscribe(self._dirty.for_all)
+        store.subscribe(kinds.NODE_CLAIM, lambda old, new: self._sweep_if_abandoned(new))
+        store.subscribe(kinds.NODE, lambda old, new: self._sweep_if_abandoned(store.claim_of(new) if new else None))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._sweep.run())
             tasks.create_task(self.fences.run())
-            tasks.create_task(self._trials.run())
-            tasks.create_task(self._absentees.run())
-            tasks.create_task(self._book.owners.run())
+            tasks.create_task(self._rolls.run())
+            tasks.create_task(self._registry.successors.run())
+            tasks.create_task(self._registry.owners.run())
             tasks.create_task(self._note_outages())
-            await self._absentees.recall()
+            await self._registry.successors.recall_absent_pods()
             patience = UNCHANGED_SECONDS
             while True:
                 await self._changes.closed(patience)
                 try:
-                    patience = await self._survey(tasks)
+                    patience = await self._reconcile(tasks)
                 except Exception:
                     self._ctx.log.exception("the survey crashed", controller="disruption")
-                    self._rounds.failed(crashed=True)
-                    self._news.for_all()
+                    self._metrics.failed(crashed=True)
+                    self._dirty.for_all()
                     await asyncio.sleep(REST_SECONDS)
                 else:
-                    self._rounds.succeeded(again=True)
+                    self._metrics.succeeded(again=True)
 
     async def _note_outages(self) -> None:
-        """While the API server is out of reach, so may it be for the kubelets. That says nothing of their nodes."""
+        """Notes when each outage of the API server ends. It may have cut off the kubelets too."""
         ctx, was_current = self._ctx, False
         while True:
             if not (was_current or ctx.store.current):
                 await until_current(ctx)
-                self._memory.watching_since = ctx.clock.now()
+                self._cache.watching_since = ctx.clock.now()
             was_current = ctx.store.current
             await asyncio.sleep(OUTAGE_SECONDS)
 
-    async def _survey(self, tasks: asyncio.TaskGroup) -> float:
-        """Returns how many seconds its answer holds if nothing changes."""
+    async def _reconcile(self, tasks: asyncio.TaskGroup) -> float:
+        """Makes one plan and starts its moves. Returns how many seconds the plan holds if nothing changes."""
         ctx, loop = self._ctx, asyncio.get_running_loop()
-        async with self._planner.turn:
-            began, moves, paused = (
-                loop.time(),
-                self._absentees.beside(self._book.snapshot()),
-                ctx.launch_failures.launch_backoffs(),
-            )
-            self._memory.successor_sizes = dict(self._book.successor_sizes)
-            ask = partial(plan_disruption, policy=ctx.settings.policy, moves=moves, memory=self._memory, paused=paused)
-            ask = partial(ask, cooling=self._book.cooling(), trials=self._trials.by_pool())
-            with self._rounds.working_on():
-                result = await self._look(ask)
+        async with self._model.turn:
+            began, moves, paused = loop.time(), self._registry.snapshot(), ctx.launch_failures.launch_backoffs()
+            covered = {pod.key for move in moves for pod in move.awaiting_successor}
+            if absent := tuple(pod for pod in self._registry.successors.absent_pods() if pod.key not in covered):
+                moves.append(Move(UNDERUTILIZED, id="(absent pods)", evicting=True, awaiting_successor=absent))
+            self._cache.successor_sizes = dict(self._registry.successors.sizes)
+            ask = partial(plan_disruption, policy=ctx.settings.policy, moves=moves, memory=self._cache, paused=paused)
+            ask = partial(ask, cooling=self._registry.backoffs(), trials=self._rolls.by_pool())
+            with self._metrics.working_on():
+                result = await self._plan(ask)
             self._measure(result, loop.time() - began)
-            unsaid = self.reasons.publish(result)
+            events_held_back = self.reasons.publish(result)
             await self._start(result.moves if self._still_holds(result) else (), tasks)
-        self._fruitless = self._fruitless + 1 if result.cut_short and not result.moves else 0
+        self._unfinished_searches = self._unfinished_searches + 1 if result.cut_short and not result.moves else 0
         if result.cut_short:  # a long search goes on in ever rarer calls, so that it never holds a core
-            await asyncio.sleep(min(self._fruitless / 2, REST_SECONDS))
+            await asyncio.sleep(min(self._unfinished_searches / 2, REST_SECONDS))
             return SETTLE.total_seconds()
         if not result.moves:
             await asyncio.sleep(REST_SECONDS)
         due = (result.look_again - ctx.clock.now()).total_seconds() + 0.01 if result.look_again else UNCHANGED_SECONDS
         if result.only is not None:  # the room that these nodes have gained may be of use to others
-            due = min(due, (self._news.due_in_full - ctx.clock.now()).total_seconds() + 0.01)
-        return max(0.0, min(due, UNSAID_SECONDS if unsaid else UNCHANGED_SECONDS))
+            due = min(due, (self._dirty.due_in_full - ctx.clock.now()).total_seconds() + 0.01)
+        return max(0.0, min(due, RETRY_EVENTS_SECONDS if events_held_back else UNCHANGED_SECONDS))
 
     def _measure(self, result: DisruptionPlan, seconds: float) -> None:
-        """One survey does the work of all Karpenter's methods. With no move found, it counts as their last."""
+        """Records a plan under the method of its first move, or else under Karpenter's last method."""
         reason, kind = method_of(result.moves[0]) if result.moves else (UNDERUTILIZED.lower(), "single")
         self._ctx.metrics.histogram(
             "karpenter_voluntary_disruption_decision_evaluation_duration_seconds",
@@ -134,10 +134,10 @@ class DisruptionController:
         if result.cut_short and (candidates := result.eligible[UNDERUTILIZED]):
             self._timeouts.labels("multi" if candidates > 1 else "single").inc()
 
-    async def _look(self, ask: Callable[..., DisruptionPlan]) -> DisruptionPlan:
-        """At the nodes that have changed, and at all of them if there is anything to be done about those."""
-        if (changed := self._news.take(self.reasons.latest)) is not None and not self._book.moves:
-            result = await self._planner.ask(partial(ask, only=changed))
+    async def _plan(self, ask: Callable[..., DisruptionPlan]) -> DisruptionPlan:
+        """Plans for the nodes that have changed, and for all of them if there is anything to be done about those."""
+        if (changed := self._dirty.take(self.reasons.latest)) is not None and not self._registry.running:
+            result = await self._model.ask(partial(ask, only=changed))
             if not (result.moves or result.cut_short):
                 moments = (why.until for reasons in self.reasons.latest.values() for why in reasons)
                 later = (when for when in (result.look_again, *moments) if when and when > self._ctx.clock.now())
@@ -147,50 +147,47 @@ class DisruptionController:
             found = ask(cluster)
             return replace(found, moves=with_scores(cluster, found.moves))
 
-        result = await self._planner.ask(in_full)
-        self._news.surveyed_all(result)
+        result = await self._model.ask(in_full)
+        self._dirty.surveyed_all(result)
         return result
 
     def _still_holds(self, result: DisruptionPlan) -> bool:
-        """The budgets were read from the pools, which may have been edited while the planner ran."""
+        """Whether the pools, from which the budgets were read, are as they were when the planner began."""
         store = self._ctx.store
         now = ((store.get(kinds.NODE_POOL, pool.name), pool) for pool in result.pools)
         return store.current and all(pool and pool.spec == planned.spec for pool, planned in now)
 
     async def _start(self, plans: Sequence[Move], tasks: asyncio.TaskGroup) -> None:
-        ctx, runners = self._ctx, {}
-        for plan in plans:
-            sources = {node.name: node.claim for node in plan.sources if node.claim}
-            move = RunningMove(f"{ctx.random.getrandbits(40):010x}", plan, Debts(ctx, self._book.owners), sources, [])
-            self._book.add(move)
-            runners[move] = MoveRunner(ctx, self._planner, self._book, self.fences, move)
-
-        async def see_through(move: RunningMove, runner: MoveRunner) -> None:
-            await runner.run()
-            if move.plan.reason == DRIFTED and move.cancelled and move.cancelled.unusable:
-                self._trials.note_unusable(move.cancelled.unusable, str(move.cancelled))
-            self._news.for_all()
-            for claim in move.sources.values():
-                self._sweep.add(claim.name)
-                self._book.owners.review(claim.name)
-
+        ctx = self._ctx
+        moves = (replace(plan, id=f"{ctx.random.getrandbits(40):010x}") for plan in plans)
+        runners = [MoveRunner(ctx, self._model, self._registry, self.fences, move) for move in moves]
         try:
-            await asyncio.gather(*(runner.prepare() for runner in runners.values()))
+            await all_of(runner.start() for runner in runners)
         except Exception:
             ctx.log.exception("a move crashed", controller="disruption")
-            for move in runners:
-                self._book.cancel(move.id, Rollback("Crash", "the controller met an error"))
-        for move, runner in runners.items():
-            tasks.create_task(see_through(move, runner))
+            for runner in runners:
+                self._registry.cancel(runner.state.plan.id, Rollback("Crash", "the controller met an error"))
+        for runner in runners:
+            tasks.create_task(self._run_move(runner))
 
-    def _suspect(self, claim: NodeClaim | None) -> None:
+    async def _run_move(self, runner: MoveRunner) -> None:
+        await runner.run()
+        state = runner.state
+        if not state.plan.consolidates and state.rollback and state.rollback.unusable:
+            self._rolls.note_unusable(state.rollback.unusable, state.rollback.message)
+        self._dirty.for_all()
+        for claim in state.sources.values():
+            self._sweep.add(claim.name)
+            self._registry.owners.review(claim.name)
+
+    def _sweep_if_abandoned(self, claim: NodeClaim | None) -> None:
         if claim is not None and self._is_abandoned(claim):
             self._sweep.add(claim.name)
 
     def _is_abandoned(self, claim: NodeClaim) -> bool:
-        """Marked for a move that is not running: ours before a restart, or Karpenter's before a takeover."""
+        """Whether the claim is marked for a move that is not running, as after a restart or a takeover."""
         ctx = self._ctx
-        if claim.deleting or not ctx.manages(claim) or self._book.is_source(claim.status.node_name):
+        if claim.deleting or not ctx.manages(claim) or self._registry.is_source(claim.status.node_name):
             return False
         return is_marked(claim, ctx.store.nodes_of(claim))
 

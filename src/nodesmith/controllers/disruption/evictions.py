@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from functools import partial
 from itertools import chain
@@ -13,9 +13,10 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pool_settings import FORCE, PoolSettings, pool_settings
 from nodesmith.controllers.disruption import marks
+from nodesmith.controllers.disruption.marks import with_retries
 from nodesmith.controllers.disruption.objections import stop_order
 from nodesmith.controllers.disruption.owners import owner_of
-from nodesmith.controllers.disruption.registry import Rollback, RunningMove
+from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunnerState
 from nodesmith.controllers.nodeclaim.draining import Drainer
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import all_of
@@ -24,35 +25,37 @@ from nodesmith.planning.rules.drain import OVERDUE_AFTER, is_critical, tolerates
 from nodesmith.planning.rules.eviction import covering, may_bypass_pdb, moved_by_operator, pdb_refusal
 
 
-class Evictions:
-    def __init__(self, ctx: Context, move: RunningMove, check: Callable[[], None], slots: asyncio.Semaphore) -> None:
-        """`check` raises Rollback if the move has lost its right meanwhile. All moves share the `slots`."""
-        self._ctx, self._move, self._check, self._slots = ctx, move, check, slots
-        self._drainer = Drainer(ctx, move.plan.reason, move.id, round(move.plan.saving, 6))
+class MoveEvictor:
+    """Evicts one move's pods, and knows which may go, why the others stay, and when the drain has stalled."""
+
+    def __init__(self, ctx: Context, state: RunnerState, registry: MoveRegistry) -> None:
+        self._ctx, self._state, self._registry = ctx, state, registry
+        self._drainer = Drainer(ctx, state.plan.reason, state.plan.id, round(state.plan.saving, 6))
         self._forced_on: set[str] = set()
         self._last_call: set[str] = set()
-        self.count = 0
-        self._stopping = 0
+        self.count = self._stopping = 0
         self.made_progress()
 
-    def remaining(self, node_name: str) -> list[Pod]:
-        """The pods that need a place before the node can go. Any others are left to its termination."""
-        pods = self._ctx.store.pods_on(node_name)
+    def remaining(self, node_names: Iterable[str]) -> list[Pod]:
+        """The pods that need a place before the nodes can go. Any others are left to the termination."""
+        pods = (pod for name in node_names for pod in self._ctx.store.pods_on(name))
         return [pod for pod in pods if pod.is_workload and pod.controller and not pod.deleting]
+
+    def drained(self) -> list[str]:
+        return [name for name in self._state.sources if not self.remaining([name])]
 
     def evictable(self) -> set[str]:
         """The UIDs of the pods that are worth asking for now."""
-        pods = (pod for name in self._move.sources for pod in self.remaining(name))
-        in_turn = (pod for pod in pods if pod.metadata.uid not in self._move.returned and not self._ahead_of(pod))
-        return {pod.metadata.uid for pod in in_turn if self._may_ask(pod)}
+        pods = (pod for pod in self.remaining(self._state.sources) if pod.metadata.uid not in self._state.returned)
+        return {pod.metadata.uid for pod in pods if not self._ahead_of(pod) and self._may_ask(pod)}
 
     def made_progress(self) -> None:
         self._progress_at = self._ctx.clock.now()
         self._attempts_before = {uid: refusal.attempts for uid, refusal in self._drainer.refusals.items()}
 
-    def hindrance(self) -> str:
+    def blocker(self) -> str:
         """Why the pods that are left are not going."""
-        pods, refusals = [pod for name in self._move.sources for pod in self.remaining(name)], self._drainer.refusals
+        pods, refusals = self.remaining(self._state.sources), self._drainer.refusals
         held = (why.message for pod in pods if (why := pdb_refusal(pod, self._ctx.store.all(kinds.PDB))))
         refused = (
             f"pod {pod.key}: {refusals[pod.metadata.uid].message}" for pod in pods if pod.metadata.uid in refusals
@@ -65,26 +68,28 @@ class Evictions:
         )
         return next(chain(asked, held, refused, queued), NOT_YET.why)
 
-    async def evict(self, pods: Sequence[Pod]) -> None:
-        """Their debts must be booked already."""
-        ctx, move = self._ctx, self._move
-        hosts = [name for name in dict.fromkeys(pod.spec.node_name for pod in pods) if name in move.sources]
-        await asyncio.gather(*(marks.insist(partial(marks.exclude_from_load_balancers, ctx, name)) for name in hosts))
+    async def evict(self, pods: Sequence[Pod], check: Callable[[], Rollback | None]) -> Rollback | None:
+        """Evicts a wave whose successors are already expected, unless `check` objects at the last moment."""
+        ctx, state = self._ctx, self._state
+        hosts = [name for name in dict.fromkeys(pod.spec.node_name for pod in pods) if name in state.sources]
+        await asyncio.gather(*(with_retries(partial(marks.exclude_from_load_balancers, ctx, name)) for name in hosts))
         for name in dict.fromkeys(pod.spec.node_name for pod in pods if tolerates_disruption(pod)):
-            if name in move.sources and name not in self._last_call:  # so that the termination does not evict it again
-                await marks.insist(partial(marks.annotate, ctx, move.sources[name], with_last_call(ctx.clock.now())))
+            if name in state.sources and name not in self._last_call:  # so that the termination does not evict it again
+                await with_retries(partial(marks.annotate, ctx, state.sources[name], with_last_call(ctx.clock.now())))
                 self._last_call.add(name)
-        self._check()
+        if rollback := check():
+            return rollback
         blocked = [pod for pod in pods if self._is_blocked(pod) and self._may_bypass(pod)]
         before = self.count
         await all_of(self._remove(pod, past_pdbs=False) for pod in pods if pod not in blocked)
         await all_of(self._remove(pod, past_pdbs=True) for pod in blocked)
         if self.count > before:
             self.made_progress()
+        return None
 
     async def _remove(self, pod: Pod, *, past_pdbs: bool) -> None:
-        async with self._slots:
-            if (claim := self._move.sources.get(pod.spec.node_name)) and stop_order(self._ctx, self._move, claim):
+        async with self._registry.eviction_slots:
+            if (claim := self._state.sources.get(pod.spec.node_name)) and stop_order(self._ctx, self._state, claim):
                 return  # the runner's next check rolls the move back
             if past_pdbs:
                 await self._drainer.delete([pod], "its pool's settings let the drain go on")
@@ -92,46 +97,49 @@ class Evictions:
                 await self._drainer.evict([pod])
         self.count += pod.metadata.uid not in self._drainer.refusals
 
-    def enforce_deadline(self, waiting_for: str) -> None:
-        """Once the drain has stalled, forces it where the user chose that, and otherwise raises Rollback."""
+    def enforce_deadline(self, waiting_for: str) -> Rollback | None:
+        """Once the drain has stalled, forces it where the user chose that, and otherwise returns a rollback."""
         idle = self._ctx.clock.now() - self._idle_since()
-        for name in self._move.sources:
+        for name in self._state.sources:
             settings, forced = self._settings(name), name in self._forced_on
             timed_out = idle >= settings.drain_timeout * (2 if forced else 1)
             if not timed_out and (forced or self._most_refusals(name) < (settings.max_eviction_attempts or math.inf)):
                 continue
             if settings.on_drain_timeout == FORCE and not forced:
                 self._forced_on.add(name)
-                self._move.news.set()
+                self._state.changed.set()
                 continue
             stall = (
                 f"made no progress for {format_duration(settings.drain_timeout)}"
                 if timed_out
                 else "was refused too often"
             )
-            raise Rollback("DrainTimeout", f"its drain {stall}: {waiting_for}", likewise=self._under_silent_operators())
+            likewise = self._under_silent_operators()
+            return Rollback("DrainTimeout", f"its drain {stall}: {waiting_for}", likewise=likewise)
+        return None
 
     def _under_silent_operators(self) -> list[NodeClaim]:
         """The other nodes with pods whose operator was asked in vain."""
-        store, sources = self._ctx.store, self._move.sources
-        asked = (pod for name in sources for pod in self.remaining(name) if pod.metadata.uid in self._drainer.refusals)
+        asked = (pod for pod in self.remaining(self._state.sources) if pod.metadata.uid in self._drainer.refusals)
         owners = set(map(owner_of, filter(self._has_an_operator, asked)))
-        hosts = {pod.spec.node_name for pod in store.all(kinds.POD) if owner_of(pod) in owners}
-        nodes = (store.get(kinds.NODE, name) for name in sorted(hosts - set(sources)))
-        return [claim for node in nodes if node and (claim := store.claim_of(node)) and self._ctx.manages(claim)]
+        hosts = {pod.spec.node_name for pod in self._ctx.store.all(kinds.POD) if owner_of(pod) in owners}
+        claims = (marks.managed_claim(self._ctx, name) for name in sorted(hosts - set(self._state.sources)))
+        return list(filter(None, claims))
 
     def _idle_since(self) -> datetime:
-        """A pod that is stopping has its grace period, and its end is progress. A Job has its back-off."""
-        pods = (pod for name in self._move.sources for pod in self._ctx.store.pods_on(name) if pod.is_workload)
+        """When the drain last made progress. A stopping pod has its grace period first, and a Job its back-off."""
+        pods = (pod for name in self._state.sources for pod in self._ctx.store.pods_on(name) if pod.is_workload)
         due = [pod.metadata.deletion_timestamp for pod in pods if pod.metadata.deletion_timestamp]
         if len(due) < self._stopping:
             self.made_progress()
         self._stopping = len(due)
-        return max([self._progress_at, *due, *self._move.debts.expected_by()])
+        return max(
+            [self._progress_at, *due, *filter(None, map(self._registry.successors.due_at, self._state.expected))]
+        )
 
     def _most_refusals(self, node_name: str) -> int:
-        """Of any one pod, since the last progress."""
-        uids = (pod.metadata.uid for pod in self.remaining(node_name) if not self._has_an_operator(pod))
+        """The most refusals that any one of the node's pods has had since the last progress."""
+        uids = (pod.metadata.uid for pod in self.remaining([node_name]) if not self._has_an_operator(pod))
         refusals, before = self._drainer.refusals, self._attempts_before
         return max((refusals[uid].attempts - before.get(uid, 0) for uid in uids if uid in refusals), default=0)
 
@@ -139,7 +147,7 @@ class Evictions:
         """A pod on the same node that this critical one outlasts, since it may be needed for that pod to stop."""
         now = self._ctx.clock.now()
         for other in self._ctx.store.pods_on(pod.spec.node_name) if is_critical(pod) else ():
-            ours = other.is_workload and other.controller and other.metadata.uid not in self._move.returned
+            ours = other.is_workload and other.controller and other.metadata.uid not in self._state.returned
             if ours and not is_critical(other) and now < (other.metadata.deletion_timestamp or now) + OVERDUE_AFTER:
                 return other
         return None
@@ -169,5 +177,5 @@ class Evictions:
         return moved_by_operator(pod, self._ctx.store.all(kinds.PDB))
 
     def _settings(self, node_name: str) -> PoolSettings:
-        claim = self._move.sources.get(node_name)
+        claim = self._state.sources.get(node_name)
         return pool_settings(self._ctx.store.get(kinds.NODE_POOL, claim.pool_name) if claim else None)

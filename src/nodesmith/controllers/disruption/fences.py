@@ -8,7 +8,7 @@ from functools import partial
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.taints import FENCE_TAINT, Taint
-from nodesmith.controllers.disruption.marks import insist
+from nodesmith.controllers.disruption.marks import with_retries
 from nodesmith.controllers.disruption.registry import MoveRegistry
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
@@ -17,9 +17,11 @@ from nodesmith.controllers.runtime.requests import edit
 REVIEW_EVERY = timedelta(minutes=1)
 
 
-class Fences:
-    def __init__(self, ctx: Context, book: MoveRegistry) -> None:
-        self._ctx, self._book = ctx, book
+class FenceController:
+    """Keeps each node's fence taint as the running moves want it."""
+
+    def __init__(self, ctx: Context, registry: MoveRegistry) -> None:
+        self._ctx, self._registry = ctx, registry
         self._queue = WorkQueue(ctx, "disruption.fence", self._reconcile)
 
     async def run(self) -> None:
@@ -28,9 +30,9 @@ class Fences:
         await self._queue.run()
 
     async def put_up(self, names: Iterable[str]) -> bool:
-        """The move must already name them. Returns whether any node had to be written."""
+        """Puts up fences that a move already names. Returns whether any node had to be written."""
         missing = list(filter(self._is_wrong, names))
-        await asyncio.gather(*(insist(partial(self._set, name)) for name in missing))
+        await asyncio.gather(*(with_retries(partial(self._set, name)) for name in missing))
         return bool(missing)
 
     async def review(self, names: Iterable[str]) -> None:
@@ -38,11 +40,11 @@ class Fences:
         unwanted = [name for name in names if self._standing(name) and self._is_wrong(name)]
         for name in unwanted:
             self._queue.add(name)  # in case the writes below fail
-        await asyncio.gather(*(insist(partial(self._set, name)) for name in unwanted), return_exceptions=True)
+        await asyncio.gather(*(with_retries(partial(self._set, name)) for name in unwanted), return_exceptions=True)
 
     async def take_all_down(self) -> None:
-        """For a clean stop: Karpenter would read a leftover fence as a ban."""
-        for move in self._book.moves.values():
+        """Removes every fence at a clean stop, since Karpenter would read a leftover one as a ban."""
+        for move in self._registry.running.values():
             move.fences = frozenset()
         await self.review([node.name for node in self._ctx.store.all(kinds.NODE)])
 
@@ -63,13 +65,13 @@ class Fences:
         return self._standing(name) != self._wanted(name)
 
     def _wanted(self, name: str) -> list[Taint]:
-        store, moves = self._ctx.store, self._book.moves.values()
+        store, moves = self._ctx.store, self._registry.running.values()
         claim = (node := store.get(kinds.NODE, name)) and store.claim_of(node)
         if claim and not self._ctx.manages(claim):
             return []  # Karpenter reads a fence on its node as a ban, and would buy another
         fenced_by = [move for move in moves if name in move.fences]
         # Another move's fence around a replacement falls once its own move begins to fill it.
-        owner = next((move for move in moves if claim and move.evicting and claim.name in move.awaited), None)
+        owner = next((move for move in moves if claim and move.evicting and claim.name in move.replacements), None)
         return [FENCE_TAINT] if (owner in fenced_by if owner else fenced_by) else []
 
     async def _set(self, name: str) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.annotations import MoveRecord, encode
+from nodesmith.api.annotations import MOVE, MoveRecord
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint, among
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
@@ -18,7 +18,7 @@ ATTEMPTS = 8
 _FALSE = ("0", "f", "F", "false", "False", "FALSE")  # as Go parses a boolean
 
 
-async def insist(write: Callable[[], Awaitable[object]], attempts: int = ATTEMPTS) -> None:
+async def with_retries(write: Callable[[], Awaitable[object]], attempts: int = ATTEMPTS) -> None:
     """Repeats a write, which must start from the store each time. An object that is gone needs none."""
     for attempt in range(attempts):
         try:
@@ -41,24 +41,32 @@ def live_claim(ctx: Context, planned: NodeClaim) -> NodeClaim | None:
     return None if any(node.deleting for node in ctx.store.nodes_of(claim)) else claim
 
 
+def managed_claim(ctx: Context, node_name: str) -> NodeClaim | None:
+    """The node's claim, if it is one of ours."""
+    claim = ctx.store.claim_of(node) if (node := ctx.store.get(kinds.NODE, node_name)) else None
+    return claim if claim and ctx.manages(claim) else None
+
+
 async def annotate(ctx: Context, planned: NodeClaim, annotations: dict[str, str]) -> None:
     claim = live_claim(ctx, planned)
     if claim and not annotations.items() <= claim.metadata.annotations.items():
         await ctx.api.patch(kinds.NODE_CLAIM, claim.key, {"metadata": {"annotations": annotations}})
 
 
-async def mark(ctx: Context, planned: NodeClaim, record: MoveRecord) -> None:
-    await annotate(ctx, planned, {keys.MOVE: encode(record)})
+async def mark(ctx: Context, planned: NodeClaim, record: MoveRecord, annotations: dict[str, str]) -> None:
+    """Records the move on the claim, in one write with the other annotations, and taints the node."""
+    await annotate(ctx, planned, MOVE.entry(record) | annotations)
     if claim := live_claim(ctx, planned):
         status = ClaimStatusUpdate(ctx, claim)
         status.conditions.set(DISRUPTION_REASON, reason=record.reason)
         await status.save()
         for node in ctx.store.nodes_of(claim):
-            await set_taint(ctx, node, DISRUPTED_TAINT, present=True)
+            if not among(DISRUPTED_TAINT, node.spec.taints):
+                await edit(ctx, kinds.NODE, node, spec={"taints": [*_other_taints(node), DISRUPTED_TAINT]})
 
 
 def is_excluded(node: Node) -> bool:
-    """From load balancers. The service controller reads the label's value."""
+    """Whether load balancers leave the node out. The service controller reads the label's value."""
     return node.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS, "false") not in _FALSE
 
 
@@ -72,10 +80,9 @@ async def unmark(ctx: Context, planned: NodeClaim) -> None:
     for node in ctx.store.nodes_of(planned) if live_claim(ctx, planned) else ():
         ours = node.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS) == EXCLUDED_BY_US
         if ours or among(DISRUPTED_TAINT, node.spec.taints):
-            taints = [taint for taint in node.spec.taints if not taint.same_as(DISRUPTED_TAINT)]
             templated = planned.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS)
             labels = {keys.EXCLUDE_FROM_LOAD_BALANCERS: templated} if ours else {}
-            await edit(ctx, kinds.NODE, node, spec={"taints": taints}, labels=labels)
+            await edit(ctx, kinds.NODE, node, spec={"taints": _other_taints(node)}, labels=labels)
     if claim := live_claim(ctx, planned):
         status = ClaimStatusUpdate(ctx, claim)
         status.conditions.remove(DISRUPTION_REASON)
@@ -84,7 +91,5 @@ async def unmark(ctx: Context, planned: NodeClaim) -> None:
             await edit(ctx, kinds.NODE_CLAIM, claim, annotations=stale)
 
 
-async def set_taint(ctx: Context, node: Node, taint: Taint, *, present: bool) -> None:
-    if among(taint, node.spec.taints) != present:
-        others = [other for other in node.spec.taints if not other.same_as(taint)]
-        await edit(ctx, kinds.NODE, node, spec={"taints": [*others, taint] if present else others})
+def _other_taints(node: Node) -> list[Taint]:
+    return [taint for taint in node.spec.taints if not taint.same_as(DISRUPTED_TAINT)]

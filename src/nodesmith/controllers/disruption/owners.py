@@ -27,8 +27,8 @@ def owner_of(pod: Pod) -> str:
     return owner.uid if (owner := pod.controller) else ""
 
 
-class Owners:
-    """The ReplicaSets, StatefulSets and Jobs of pods. What any other owner wants cannot be known."""
+class OwnerTracker:
+    """Knows how many pods each ReplicaSet, StatefulSet and Job has and wants. Of other owners that cannot be known."""
 
     def __init__(self, ctx: Context, is_source: Callable[[str], bool]) -> None:
         """`is_source` says whether a running move has the node of that name."""

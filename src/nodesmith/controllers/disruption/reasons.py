@@ -8,7 +8,7 @@ from typing import Any
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.api.reasons import Reason, meaning_of
-from nodesmith.controllers.disruption.outcomes import count_verdict, say_of_node
+from nodesmith.controllers.disruption.reporting import count_verdict, emit_on_node
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.disruption.plan import DisruptionPlan
 
@@ -46,7 +46,7 @@ class ReasonPublisher:
                     else "DisruptionBlocked"
                 )
                 self._said.pop(node.name, None)
-                if say_of_node(ctx, node.claim, kind, message):
+                if emit_on_node(ctx, node.claim, kind, message):
                     self._said[node.name] = node.claim.metadata.uid, message, now + REPEAT_AFTER
         for name in self._said.keys() - self.latest.keys():
             del self._said[name]

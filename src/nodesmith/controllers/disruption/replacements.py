@@ -1,26 +1,25 @@
 """Launches a move's replacements, and waits until its pods could use them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.annotations import encode
+from nodesmith.api.annotations import REPACKED
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.taints import tolerated, undeclared_taints
-from nodesmith.api.karpenter import DRIFTED, INITIALIZED, NodeClaim
+from nodesmith.api.karpenter import INITIALIZED, NodeClaim
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.node_sizes import reported_limits
 from nodesmith.cluster.overlays import price_under
 from nodesmith.cluster.requests import pod_requests
-from nodesmith.controllers.disruption.marks import annotate, insist
-from nodesmith.controllers.disruption.registry import Rollback, RunningMove
+from nodesmith.controllers.disruption.marks import annotate, with_retries
+from nodesmith.controllers.disruption.registry import Rollback, RunnerState
 from nodesmith.controllers.nodeclaim.launch import is_throttled
 from nodesmith.controllers.nodepool.overlays import overlays_on
 from nodesmith.controllers.provisioning.claims import create_claim, name_claims, pool_is_unchanged
-from nodesmith.controllers.runtime.batch import wait_for
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.kube.port import ApiError
@@ -30,69 +29,102 @@ from nodesmith.planning.rules.records import repacked_with
 
 READY_WITHIN = timedelta(minutes=10)
 DRIVERS_WITHIN = timedelta(minutes=1)
-LOOK_FOR_DRIVERS_SECONDS = 2
+LOOK_FOR_DRIVERS_SECONDS = 2  # no change to a CSINode wakes the runner
+MOST_TOP_UPS = 5  # or pods that keep taking the new room would have a drift buy without end
 
 
-def name_launches(ctx: Context, move: RunningMove, launches: Sequence[Launch]) -> dict[str, Launch]:
-    named = name_claims(ctx, launches)
-    move.replacements += named
-    return named
+class ReplacementLauncher:
+    """Creates one move's replacements, and knows when its pods could use them."""
 
+    def __init__(self, ctx: Context, state: RunnerState) -> None:
+        self._ctx, self._state = ctx, state
+        self.top_ups = 0
+        self.usable_at = ctx.clock.now()
+        """When the latest replacements became usable."""
+        self._late: NodeClaim | None = None
+        self._name(state.plan.launches)
+        self.restart_deadline()
 
-async def launch_all(ctx: Context, move: RunningMove, launches: dict[str, Launch]) -> None:
-    """Call it while holding the planner's turn."""
-    marks = {keys.REPLACES: move.id} | ({} if move.plan.reason == DRIFTED else {keys.CONSOLIDATES: "true"})
+    def _name(self, launches: Sequence[Launch]) -> None:
+        self._launches = name_claims(self._ctx, launches)
+        self._state.launched += self._launches
 
-    async def create(name: str, launch: Launch) -> None:
-        own = marks | surge_record(launch.pool, move.sources)
-        try:
-            await create_claim(ctx, launch, name, move.plan.reason.lower(), own, round(move.plan.saving, 6))
-        except ApiError as error:
-            if ctx.store.get(kinds.NODE_CLAIM, name) is None:
-                raise Rollback("LaunchFailed", f"its replacement could not be created: {error}") from error
-        if claim := ctx.store.get(kinds.NODE_CLAIM, name):
-            ctx.events.normal(kinds.NODE_CLAIM, claim, "DisruptionLaunching", f"Launching: {move.plan.reason}")
+    async def launch(self) -> Rollback | None:
+        """Creates the claims. The caller must hold the planner's turn."""
+        ctx, plan, launches = self._ctx, self._state.plan, self._launches
+        marks = {keys.REPLACES: plan.id} | ({keys.CONSOLIDATES: "true"} if plan.consolidates else {})
+        failures: dict[str, Rollback] = {}
 
-    if not all(pool_is_unchanged(ctx, launch) for launch in launches.values()):
-        raise Rollback("Outdated", "a pool was edited meanwhile", backs_off=False)
-    await all_of(map(create, launches, launches.values()))
+        async def create(name: str, launch: Launch) -> None:
+            own = marks | surge_record(launch.pool, self._state.sources)
+            try:
+                await create_claim(ctx, launch, name, plan.reason.lower(), own, round(plan.saving, 6))
+            except ApiError as error:
+                if ctx.store.get(kinds.NODE_CLAIM, name) is None:
+                    failures[name] = Rollback("LaunchFailed", f"its replacement could not be created: {error}")
+            if claim := ctx.store.get(kinds.NODE_CLAIM, name):
+                ctx.events.normal(kinds.NODE_CLAIM, claim, "DisruptionLaunching", f"Launching: {plan.reason}")
 
+        if not all(pool_is_unchanged(ctx, launch) for launch in launches.values()):
+            return Rollback("Outdated", "a pool was edited meanwhile", backs_off=False)
+        await all_of(map(create, launches, launches.values()))
+        return next(filter(None, map(failures.get, launches)), None)
 
-async def await_all(ctx: Context, move: RunningMove, check: Callable[[], None]) -> None:
-    """`check` raises Rollback if the move has lost its point meanwhile."""
-    deadline, throttled = ctx.clock.now() + READY_WITHIN, False
-    while True:
-        check()
-        claims, driver = _claims(ctx, move), ""
-        if throttled:  # that wait has its own end, and a claim made anew would only join the back of the queue
-            deadline = ctx.clock.now() + READY_WITHIN
-        throttled = any(map(is_throttled, claims))
-        late = next((claim for claim in claims if not _is_usable(ctx, move, claim)), None)
+    async def top_up(self, launches: Sequence[Launch]) -> Rollback | None:
+        """Launches the further room that a drift has turned out to need."""
+        self.top_ups += 1
+        if self.top_ups > MOST_TOP_UPS:
+            return Rollback("NoRoom", "other pods kept taking the room that was bought for its own")
+        self._name(launches)
+        return await self.launch()
+
+    def restart_deadline(self) -> None:
+        self._deadline, self._throttled = self._ctx.clock.now() + READY_WITHIN, False
+
+    def poll(self) -> tuple[str, float] | Rollback | None:
+        """Returns None once all are usable. Until then it gives the message for a timeout, and the seconds to wait."""
+        ctx, state, claims, driver = self._ctx, self._state, [], ""
+        for name in state.replacements:
+            if (claim := ctx.store.get(kinds.NODE_CLAIM, name)) is None or claim.deleting:
+                return Rollback("LaunchFailed", f"its replacement, nodeclaim {name}, was deleted before it was used")
+            claims.append(claim)
+        if self._throttled:  # that wait has its own end, and a claim made anew would only join the back of the queue
+            self.restart_deadline()
+        self._throttled = any(map(is_throttled, claims))
+        late = next((claim for claim in claims if not _is_usable(ctx, state, claim)), None)
         if late is None:
-            late, driver = next(_awaited_drivers(ctx, move, claims), (None, ""))
+            late, driver = next(_awaited_drivers(ctx, state, claims), (None, ""))
         if late is None:
-            return
-        if ctx.clock.now() >= deadline:
-            why = f"nodeclaim {late.name} was not usable after {format_duration(READY_WITHIN)}"
-            why += f": its CSINode does not list {driver}" if driver else ""
-            raise Rollback("LaunchFailed", why, unusable=late if late.status.provider_id else None)
-        ctx.events.normal(kinds.NODE_CLAIM, late, "DisruptionWaitingReadiness", "A move waits for this node")
-        left = (deadline - ctx.clock.now()).total_seconds() + 0.01
-        await wait_for(move.news, min(left, LOOK_FOR_DRIVERS_SECONDS) if driver else left)
+            self.usable_at = ctx.clock.now()
+            return None
+        self._late, left = late, (self._deadline - ctx.clock.now()).total_seconds()
+        if left > 0:
+            ctx.events.normal(kinds.NODE_CLAIM, late, "DisruptionWaitingReadiness", "A move waits for this node")
+        why = f"nodeclaim {late.name} was not usable after {format_duration(READY_WITHIN)}"
+        if driver:
+            return f"{why}: its CSINode does not list {driver}", min(left + 0.01, LOOK_FOR_DRIVERS_SECONDS)
+        return why, left + 0.01
 
+    def enforce_deadline(self, why: str) -> Rollback | None:
+        if self._ctx.clock.now() < self._deadline:
+            return None
+        late = self._late
+        return Rollback("LaunchFailed", why, unusable=late if late and late.status.provider_id else None)
 
-async def note_repacked(ctx: Context, move: RunningMove) -> None:
-    """After a rollback the note counts only on the nodes that got all their pods. It is a hint, and may be lost."""
+    async def note_repacked(self) -> None:
+        """Records on a repacking's nodes what it has left on them. That is a hint, and may be lost."""
+        ctx, state = self._ctx, self._state
 
-    async def note(name: str, launch: Launch) -> None:
-        if claim := ctx.store.get(kinds.NODE_CLAIM, name):
-            pods = [state.pod for state in launch.pods] if move.cancelled else ctx.store.pods_on(claim.status.node_name)
-            text = encode(repacked_with([pod_requests(pod.spec, pod.status) for pod in pods if pod.is_workload]))
-            with suppress(ApiError):
-                await insist(partial(annotate, ctx, claim, {keys.REPACKED: text}), 4)
+        async def note(name: str, launch: Launch) -> None:
+            if claim := ctx.store.get(kinds.NODE_CLAIM, name):
+                # After a rollback the note counts only on the nodes that got all their pods.
+                pods = [s.pod for s in launch.pods] if state.rollback else ctx.store.pods_on(claim.status.node_name)
+                record = repacked_with([pod_requests(pod.spec, pod.status) for pod in pods if pod.is_workload])
+                with suppress(ApiError):
+                    await with_retries(partial(annotate, ctx, claim, REPACKED.entry(record)), 4)
 
-    if move.plan.steered and move.evicting:
-        await all_of(map(note, move.replacements, move.plan.launches))
+        if state.plan.steered and state.evicting:
+            await all_of(map(note, state.launched, state.plan.launches))
 
 
 def real_cost(ctx: Context, claim: NodeClaim) -> float | None:
@@ -107,26 +139,17 @@ def real_cost(ctx: Context, claim: NodeClaim) -> float | None:
     return price_under(overlays_on(ctx, claim, labels), offering.price) + sum(offering.extras) + fee
 
 
-def _claims(ctx: Context, move: RunningMove) -> list[NodeClaim]:
-    claims = []
-    for name in move.awaited:
-        claim = ctx.store.get(kinds.NODE_CLAIM, name)
-        if claim is None or claim.deleting:
-            raise Rollback("LaunchFailed", f"its replacement, nodeclaim {name}, was deleted before it was used")
-        claims.append(claim)
-    return claims
+def _awaited_drivers(ctx: Context, state: RunnerState, claims: Sequence[NodeClaim]) -> Iterator[tuple[NodeClaim, str]]:
+    """Yields the CSI drivers that have yet to register on the claims' nodes.
 
-
-def _awaited_drivers(ctx: Context, move: RunningMove, claims: Sequence[NodeClaim]) -> Iterator[tuple[NodeClaim, str]]:
-    """Until a CSI driver has registered on a node, the scheduler puts any number of its volumes there.
-
+    Until one has, the scheduler puts any number of its volumes there.
     A node that was bought for none of those volumes may never run the driver, so it gets only a short time.
     """
-    limited = {driver for name in move.sources for driver in reported_limits(ctx.store.get(kinds.CSI_NODE, name))}
-    attached = {attachment.spec.attacher for name in move.sources for attachment in ctx.store.attachments_on(name)}
-    bought_for = {name: launch.pods for name, launch in zip(move.replacements, move.plan.launches, strict=False)}
+    limited = {driver for name in state.sources for driver in reported_limits(ctx.store.get(kinds.CSI_NODE, name))}
+    attached = {attachment.spec.attacher for name in state.sources for attachment in ctx.store.attachments_on(name)}
+    bought_for = {name: launch.pods for name, launch in zip(state.launched, state.plan.launches, strict=False)}
     for claim in claims if limited else ():
-        wanted = {a.driver for state in bought_for.get(claim.name, ()) for a in state.volumes.attachments}
+        wanted = {a.driver for pod in bought_for.get(claim.name, ()) for a in pod.volumes.attachments}
         initialized = claim.status.condition(INITIALIZED) if claim.status.is_true(INITIALIZED) else None
         since = initialized and initialized.last_transition_time
         if not since or ctx.clock.now() < since + DRIVERS_WITHIN:
@@ -136,10 +159,10 @@ def _awaited_drivers(ctx: Context, move: RunningMove, claims: Sequence[NodeClaim
         yield from ((claim, driver) for driver in sorted((wanted & limited) - listed))
 
 
-def _is_usable(ctx: Context, move: RunningMove, claim: NodeClaim) -> bool:
+def _is_usable(ctx: Context, state: RunnerState, claim: NodeClaim) -> bool:
     nodes = ctx.store.nodes_of(claim)
     if not nodes or not nodes[0].initialized:
         return False
     taints = undeclared_taints(nodes[0].spec.taints, claim.spec.all_taints)
-    pods = (pod for source in move.sources for pod in ctx.store.pods_on(source) if pod.is_workload)
+    pods = (pod for source in state.sources for pod in ctx.store.pods_on(source) if pod.is_workload)
     return not taints or all(tolerated(taint, pod.spec.tolerations) for pod in pods for taint in taints)

@@ -14,19 +14,19 @@ from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
 from nodesmith.api.pool_settings import pool_settings
-from nodesmith.controllers.disruption.migrants import Migrants, lineage_of, was_just_bound
+from nodesmith.controllers.disruption.successors import SuccessorTracker, lineage_of, was_just_bound
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue, until_current
 from nodesmith.planning.nodes.drift import DAEMON_SET_DRIFTED, EXPIRED, recorded_drift
 from nodesmith.planning.rules.rolls import RollHealth, halt_of, roll_of, template_of
 
 SAY_AGAIN_AFTER = timedelta(minutes=30)  # the server keeps an event for an hour
-RECORD_AFTER = timedelta(seconds=10)  # a trial that is over sooner is not worth two writes to the pool
+RECORD_AFTER = timedelta(seconds=10)  # a check that is over sooner is not worth two writes to the pool
 
 
 @dataclass
-class _Trial:
-    """One new node's."""
+class _ReadinessCheck:
+    """The check that the pods which came to one new node become Ready."""
 
     claim: NodeClaim
     began: datetime
@@ -35,7 +35,7 @@ class _Trial:
     any_ready: bool = False
 
 
-class _Failed(NamedTuple):
+class _FailedPod(NamedTuple):
     """An awaited pod that will never be Ready, such as one that the kubelet rejected. Its successor takes its place."""
 
     claim: NodeClaim
@@ -45,7 +45,9 @@ class _Failed(NamedTuple):
 
 @dataclass
 class _Roll:
-    trials: dict[str, _Trial] = field(default_factory=dict)
+    """The readiness checks of one pool."""
+
+    checks: dict[str, _ReadinessCheck] = field(default_factory=dict)
     """By node."""
     passed: set[str] = field(default_factory=set)
     """The names of their claims."""
@@ -54,22 +56,24 @@ class _Roll:
     """Those that the pool's record does not have yet. None is a pass."""
 
     @property
-    def unproven(self) -> list[_Trial]:
-        return [trial for trial in self.trials.values() if self.last_pass is None or trial.began >= self.last_pass]
+    def unproven(self) -> list[_ReadinessCheck]:
+        return [check for check in self.checks.values() if self.last_pass is None or check.began >= self.last_pass]
 
     @property
     def record_after(self) -> timedelta:
-        """A small pool's last old node depends on the first trials, so those are recorded at once."""
+        """How long a check runs unrecorded. A small pool's last old node depends on the first, so those never do."""
         return RECORD_AFTER if self.passed else timedelta()
 
 
 class RollHealthTracker:
-    def __init__(self, ctx: Context, on_verdict: Callable[[], None]) -> None:
+    """Judges each new node of a roll by its pods' readiness, and records the failures on the pool."""
+
+    def __init__(self, ctx: Context, successors: SuccessorTracker, on_verdict: Callable[[], None]) -> None:
         self._ctx, self._on_verdict = ctx, on_verdict
         self._rolls: defaultdict[str, _Roll] = defaultdict(_Roll)
-        self._trial_of: dict[str, _Trial] = {}  # by pod UID
-        self._failed: defaultdict[str, dict[str, _Failed]] = defaultdict(dict)  # by lineage and pod UID
-        self._migrants = Migrants(ctx)
+        self._check_of: dict[str, _ReadinessCheck] = {}  # by pod UID
+        self._failed: defaultdict[str, dict[str, _FailedPod]] = defaultdict(dict)  # by lineage and pod UID
+        self._successors = successors
         self._queue = WorkQueue(ctx, "disruption.roll", self._reconcile, workers=1)
         self._halted = ctx.metrics.gauge("nodesmith_roll_halted", "1 while a pool's roll is halted.", ["nodepool"])
 
@@ -85,7 +89,7 @@ class RollHealthTracker:
 
     def by_pool(self) -> dict[str, RollHealth]:
         def summary(pool: str, roll: _Roll) -> RollHealth:
-            undecided = len(roll.trials) + sum(map(self._is_forced_out, self._ctx.store.claims_in(pool)))
+            undecided = len(roll.checks) + sum(map(self._is_forced_out, self._ctx.store.claims_in(pool)))
             passed = sum(not self._is_outdated(claim) for claim in roll.passed)
             return RollHealth(passed, undecided, len(roll.unproven) + sum(map(bool, roll.verdicts)))
 
@@ -101,13 +105,13 @@ class RollHealthTracker:
         return any(failure.claim == claim.name for failure in record.failures) if record else False
 
     def _is_forced_out(self, claim: NodeClaim) -> bool:
-        """Its move is over, but its pods have yet to try the new nodes."""
+        """Whether the claim's move is over, but its pods have yet to try the new nodes."""
         if not (claim.deleting and claim.spec.termination_grace_period and claim.status.is_true(DRIFTED)):
             return False
         return any(pod.is_workload and pod.ready for pod in self._ctx.store.pods_on(claim.status.node_name))
 
     def _recall(self) -> None:
-        """Takes up the trials that an earlier controller left open."""
+        """Takes up the checks that an earlier controller left open."""
         store = self._ctx.store
         records = filter(None, map(roll_of, store.all(kinds.NODE_POOL)))
         since = {pod.uid: pod.since for record in records for pod in record.unready}
@@ -117,10 +121,10 @@ class RollHealthTracker:
 
     def _await(self, pod: Pod, claim: NodeClaim, since: datetime) -> None:
         if not self._has_failed(claim):
-            trials = self._rolls[claim.pool_name].trials
+            checks = self._rolls[claim.pool_name].checks
             node = claim.status.node_name or pod.spec.node_name
-            trial = self._trial_of[pod.metadata.uid] = trials.setdefault(node, _Trial(claim, since))
-            trial.awaited[pod.metadata.uid] = pod.key, since
+            check = self._check_of[pod.metadata.uid] = checks.setdefault(node, _ReadinessCheck(claim, since))
+            check.awaited[pod.metadata.uid] = pod.key, since
             self._queue.add(claim.pool_name)
             self._observe(pod.metadata.uid, pod)
 
@@ -129,38 +133,38 @@ class RollHealthTracker:
             self._observe(old.metadata.uid, new if new and new.metadata.uid == old.metadata.uid else None)
         if new and self._failed and was_just_bound(old, new) and self._hand_on_to(new):
             return
-        if (claim := self._migrants.note(old, new)) and new:
+        if (claim := self._successors.observe_roll(old, new)) and new:
             self._await(new, claim, self._ctx.clock.now())
 
     def _hand_on_to(self, pod: Pod) -> bool:
-        """Whether it succeeds a failed pod. Wherever it lands, it keeps that one's trial and deadline."""
+        """Whether it succeeds a failed pod. Wherever it lands, it keeps that one's check and deadline."""
         if not (predecessors := self._failed.get(lineage_of(pod))):
             return False
         uid, failed = predecessors.popitem()
         self._await(pod, failed.claim, failed.since)
-        if (trial := self._trial_of.get(pod.metadata.uid)) and uid in trial.awaited:
-            trial.awaited[pod.metadata.uid] = trial.awaited[uid]  # a failure names the pod that was on the node
+        if (check := self._check_of.get(pod.metadata.uid)) and uid in check.awaited:
+            check.awaited[pod.metadata.uid] = check.awaited[uid]  # a failure names the pod that was on the node
         self._observe(uid, None)
         return True
 
-    def _forget_the_unsucceeded(self) -> None:
+    def _prune_failed_pods(self) -> None:
         now, known, self._failed = self._ctx.clock.now(), self._failed, defaultdict(dict)
         for lineage, pods in known.items():
             if current := {uid: failed for uid, failed in pods.items() if now < failed.due}:
                 self._failed[lineage] = current
 
     def _observe(self, uid: str, pod: Pod | None) -> None:
-        if (trial := self._trial_of.get(uid)) is None:
+        if (check := self._check_of.get(uid)) is None:
             return
         if pod is None or pod.ready or pod.deleting or pod.status.phase == "Succeeded":
-            here = trial.claim.status.node_name
-            trial.any_ready |= pod is not None and not pod.deleting and here in ("", pod.spec.node_name)
-            del self._trial_of[uid], trial.awaited[uid]
-            self._queue.add(trial.claim.pool_name)
+            here = check.claim.status.node_name
+            check.any_ready |= pod is not None and not pod.deleting and here in ("", pod.spec.node_name)
+            del self._check_of[uid], check.awaited[uid]
+            self._queue.add(check.claim.pool_name)
         elif pod.status.phase == "Failed":
-            since, pool = trial.awaited[uid][1], self._ctx.store.get(kinds.NODE_POOL, trial.claim.pool_name)
+            since, pool = check.awaited[uid][1], self._ctx.store.get(kinds.NODE_POOL, check.claim.pool_name)
             due = since + pool_settings(pool).roll_ready_timeout
-            self._failed[lineage_of(pod)][uid] = _Failed(trial.claim, since, due)
+            self._failed[lineage_of(pod)][uid] = _FailedPod(check.claim, since, due)
 
     def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
         was_drifted, is_drifted = (claim is not None and claim.status.is_true(DRIFTED) for claim in (old, new))
@@ -177,9 +181,9 @@ class RollHealthTracker:
         pool = ctx.store.get(kinds.NODE_POOL, name)
         timeout = pool_settings(pool).roll_ready_timeout
         self._judge(roll, timeout)
-        self._migrants.forget_the_lapsed()
-        self._forget_the_unsucceeded()
-        unrecorded = [due for trial in roll.unproven if (due := trial.began + roll.record_after) > ctx.clock.now()]
+        self._successors.prune_rolls()
+        self._prune_failed_pods()
+        unrecorded = [due for check in roll.unproven if (due := check.began + roll.record_after) > ctx.clock.now()]
         halt = None
         if pool is not None and ctx.manages(pool):
             pool = await self._write(pool, roll)
@@ -188,24 +192,24 @@ class RollHealthTracker:
         self._halted.labels(name).set(halt is not None)
         if roll.passed and not any(claim.status.is_true(DRIFTED) for claim in ctx.store.claims_in(name)):
             roll.passed.clear()  # the next roll has to prove itself afresh
-        ends = [bound + timeout for trial in roll.trials.values() for _, bound in trial.awaited.values()]
+        ends = [bound + timeout for check in roll.checks.values() for _, bound in check.awaited.values()]
         return min(ends + unrecorded) - ctx.clock.now() if ends else SAY_AGAIN_AFTER if halt else None
 
     def _judge(self, roll: _Roll, timeout: timedelta) -> None:
         now = self._ctx.clock.now()
-        for node, trial in list(roll.trials.items()):
-            late = next((key for key, bound in trial.awaited.values() if now >= bound + timeout), None)
-            outdated = self._is_outdated(trial.claim.name)  # its fate says nothing of what is launched now
-            if trial.awaited and late is None and not outdated:
+        for node, check in list(roll.checks.items()):
+            late = next((key for key, bound in check.awaited.values() if now >= bound + timeout), None)
+            outdated = self._is_outdated(check.claim.name)  # its fate says nothing of what is launched now
+            if check.awaited and late is None and not outdated:
                 continue
-            del roll.trials[node]
-            for uid in trial.awaited:
-                del self._trial_of[uid]
+            del roll.checks[node]
+            for uid in check.awaited:
+                del self._check_of[uid]
             if late and not outdated:
                 what = f"{late} was not Ready after {format_duration(timeout)}, on {node}"
-                roll.verdicts.append(FailedNode(trial.claim.name, trial.claim.status.image_id, what))
-            elif trial.any_ready and not trial.awaited:
-                roll.passed.add(trial.claim.name)
+                roll.verdicts.append(FailedNode(check.claim.name, check.claim.status.image_id, what))
+            elif check.any_ready and not check.awaited:
+                roll.passed.add(check.claim.name)
                 roll.last_pass = now
                 roll.verdicts.append(None)
             self._on_verdict()
@@ -230,9 +234,9 @@ class RollHealthTracker:
         return pool
 
     def _unready(self, roll: _Roll) -> tuple[UnreadyPod, ...]:
-        lasting = (trial for trial in roll.unproven if trial.began + roll.record_after <= self._ctx.clock.now())
+        lasting = (check for check in roll.unproven if check.began + roll.record_after <= self._ctx.clock.now())
         # The last of a node's pods to land tends to be the last to become Ready, which saves writes.
-        pods = (next(reversed(trial.awaited.items())) for trial in lasting if trial.awaited)
+        pods = (next(reversed(check.awaited.items())) for check in lasting if check.awaited)
         return tuple(UnreadyPod(uid, since) for uid, (_, since) in pods)[:FAILURES_TO_HALT]
 
     def _is_superseded(self, record: RollRecord) -> bool:

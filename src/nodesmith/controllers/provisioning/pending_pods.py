@@ -152,8 +152,7 @@ class Provisioner:
 
     def _moves(self) -> list[Move]:
         """The pods of a move that is rolling back stay where they are, and count there for the spreads of others."""
-        running = self._book.moves.values()
-        return [replace(move.underway(), sources=()) if move.cancelled else move.underway() for move in running]
+        return [replace(move, sources=()) if move.rolling_back else move for move in self._book.snapshot()]
 
     async def _plan(self) -> ProvisioningPlan:
         ctx = self._ctx
@@ -175,7 +174,7 @@ class Provisioner:
             return False
         if not await launch_claim(ctx, name, launch):
             return False
-        self._rebuys.inc(any(self._book.is_left_stranded(state.pod) for state in launch.pods))
+        self._rebuys.inc(any(self._book.successors.was_left_stranded(state.pod) for state in launch.pods))
         return True
 
     def _still_wants(self, state: PodState) -> bool:

@@ -6,7 +6,7 @@ from random import Random
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.controllers.disruption.controller import DisruptionController
-from nodesmith.controllers.disruption.protections import Protections
+from nodesmith.controllers.disruption.do_not_disrupt import DoNotDisruptReporter
 from nodesmith.controllers.disruption.registry import MoveRegistry
 from nodesmith.controllers.metrics.conditions import TransitionRecorder
 from nodesmith.controllers.metrics.registry import Metrics
@@ -65,7 +65,7 @@ class Operator:
             tasks.create_task(self._status_publisher.run())
             tasks.create_task(PauseReporter(ctx).run())
             tasks.create_task(NodeClaimController(ctx).run())
-            tasks.create_task(Protections(ctx).run())
+            tasks.create_task(DoNotDisruptReporter(ctx).run())
             tasks.create_task(self._provisioner.run())
             tasks.create_task(self.disruption.run())
             if ctx.settings.policy.node_repair:

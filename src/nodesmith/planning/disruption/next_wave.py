@@ -68,7 +68,7 @@ NOT_YET = Wait("its next pods may not be evicted yet")
 
 
 @dataclass(frozen=True)
-class Progress:
+class DrainProgress:
     move_id: str
     evictable: Set[str]
     """UIDs of the pods that nothing protects just now."""
@@ -77,12 +77,10 @@ class Progress:
     committed: bool
     """Whether anything has been launched or evicted."""
     sizes: Sizes = field(default_factory=dict)
-    planned: Sequence[Pod] = ()
-    """The pods that the move began with."""
 
 
-def advance(
-    cluster: Cluster, policy: Policy, moves: Sequence[Move], progress: Progress, paused: Mapping[str, Reason]
+def next_drain_step(
+    cluster: Cluster, policy: Policy, moves: Sequence[Move], progress: DrainProgress, paused: Mapping[str, Reason]
 ) -> Step:
     """Call it when the move is owed no successor. The model is left as it was."""
     with planning_state(cluster, moves, progress.sizes) as planning:
@@ -94,7 +92,7 @@ def advance(
         if isinstance(step, Evict) or party.consolidates:
             return step
         step = _more_room(planning, party, policy, paused) or step
-        if isinstance(step, GiveUp) and (replicas := traded_for(planning, party, progress.planned)):
+        if isinstance(step, GiveUp) and (replicas := traded_for(planning, party, chain(*party.waves))):
             # Their successors would be pending in place of these, so no eviction could be proved.
             unready = next((pod for pod in replicas if not pod.ready), None)
             return Wait(f"pod {unready.key} is not Ready on its replacement") if unready else Evict(())
@@ -102,14 +100,14 @@ def advance(
 
 
 def room_for_successors(
-    cluster: Cluster, policy: Policy, moves: Sequence[Move], progress: Progress, paused: Mapping[str, Reason]
+    cluster: Cluster, policy: Policy, moves: Sequence[Move], progress: DrainProgress, paused: Mapping[str, Reason]
 ) -> Step | None:
     """What a drift does about a stranded successor. The model is left as it was."""
     with planning_state(cluster, moves, progress.sizes) as planning:
         return _more_room(planning, next(p for p in planning.moves if p.id == progress.move_id), policy, paused)
 
 
-def stranded(cluster: Cluster, moves: Sequence[Move], move_id: str) -> Pod | None:
+def stranded_successor(cluster: Cluster, moves: Sequence[Move], move_id: str) -> Pod | None:
     """A successor that the scheduler has refused, and that would fit nowhere even once terminating pods have left."""
     move = next(move for move in moves if move.id == move_id)
     with cluster.trial():
@@ -131,7 +129,7 @@ def _take_taints_as_they_are(cluster: Cluster) -> None:
 
 
 class _Drain:
-    def __init__(self, planning: PlanningState, party: Move, progress: Progress) -> None:
+    def __init__(self, planning: PlanningState, party: Move, progress: DrainProgress) -> None:
         self._planning, self._party, self._progress, self._id = planning, party, progress, party.id
 
     def next_wave(self) -> Step:

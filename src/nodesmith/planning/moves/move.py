@@ -14,6 +14,8 @@ from nodesmith.planning.proof.search import Eviction
 
 @dataclass
 class PodPlacement:
+    """Where a move's pods would go: on nodes to launch, or on existing ones."""
+
     launches: list[Launch] = field(default_factory=list)
     on_existing: dict[NodeState, list[PodState]] = field(default_factory=dict)
     """On the nodes that are not bought for it."""
@@ -60,6 +62,7 @@ class Move:
     id: str = ""
     evicting: bool = False
     """Whether it has begun to evict."""
+    rolling_back: bool = False
     waiting_for: str = ""
     awaiting_successor: tuple[Pod, ...] = ()
     """Evicted pods whose successors have not appeared."""

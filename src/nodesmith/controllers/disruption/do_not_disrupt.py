@@ -5,7 +5,8 @@ from datetime import timedelta
 from nodesmith.api import keys
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.kinds import NODE, POD
+from nodesmith.api.kinds import POD
+from nodesmith.controllers.disruption.marks import managed_claim
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.planning.rules.eviction import do_not_disrupt, protection_period
@@ -13,7 +14,9 @@ from nodesmith.planning.rules.eviction import do_not_disrupt, protection_period
 _SELF_EVIDENT = ("true", "false")
 
 
-class Protections:
+class DoNotDisruptReporter:
+    """Emits an event when a pod's do-not-disrupt is invalid, starts to run out, or has run out."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._queue = WorkQueue(ctx, "pod.protection", self._reconcile, workers=1)
@@ -31,7 +34,7 @@ class Protections:
     async def _reconcile(self, key: str) -> timedelta | None:
         ctx, now = self._ctx, self._ctx.clock.now()
         pod = ctx.store.get(POD, key)
-        if pod is None or _terms(pod) is None or not self._is_on_our_node(pod):
+        if pod is None or _terms(pod) is None or not managed_claim(ctx, pod.spec.node_name):
             return None
         text = pod.metadata.annotations[keys.DO_NOT_DISRUPT]
         if protection_period(text) is None:
@@ -46,11 +49,6 @@ class Protections:
             message = f"No longer protected: the {text} of {keys.DO_NOT_DISRUPT} have passed"
             ctx.events.normal(POD, pod, "DoNotDisruptGracePeriodElapsed", message)
         return None
-
-    def _is_on_our_node(self, pod: Pod) -> bool:
-        node = self._ctx.store.get(NODE, pod.spec.node_name)
-        claim = self._ctx.store.claim_of(node) if node else None
-        return claim is not None and self._ctx.manages(claim)
 
 
 def _terms(pod: Pod | None) -> tuple[object, ...] | None:

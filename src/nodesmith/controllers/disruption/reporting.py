@@ -5,28 +5,30 @@ from itertools import islice
 from nodesmith.api import kinds
 from nodesmith.api.history import FINISH, ROLLBACK
 from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodeClaim
-from nodesmith.controllers.disruption.registry import Rollback, RunningMove
+from nodesmith.controllers.disruption.registry import Rollback, RunnerState
 from nodesmith.controllers.disruption.replacements import real_cost
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.history import record
 from nodesmith.planning.disruption.objective import BALANCED_SCORE
 from nodesmith.planning.moves.move import Move
 
-CANDIDATES_TOLD = 20  # of one move's sources. All of them get DisruptionTerminating
+MOST_CANDIDATE_EVENTS = 20  # of one move's sources. All of them get DisruptionTerminating
 SCORE_BUCKETS = (0.1, 0.25, 0.33, 0.5, 1, 2, 5, 10)
 _FAILURES = ("LaunchFailed", "ApiError", "Crash")  # other causes of a rollback are second thoughts
 
 
 def method_of(plan: Move) -> tuple[str, str]:
-    """The labels `reason` and `consolidation_type`."""
+    """Returns the labels `reason` and `consolidation_type`."""
     by_size = "multi" if len(plan.sources) > 1 else "single"
     return plan.reason.lower(), {DRIFTED: "", EMPTY: "empty"}.get(plan.reason, by_size)
 
 
-class Outcomes:
-    def __init__(self, ctx: Context, move: RunningMove) -> None:
-        self._ctx, self._move, plan = ctx, move, move.plan
-        self._log = ctx.log.bind(move=move.id, reason=plan.reason)
+class MoveReporter:
+    """Reports one move, and keeps the account of what it has removed and bought."""
+
+    def __init__(self, ctx: Context, state: RunnerState) -> None:
+        self._ctx, self._state, plan = ctx, state, state.plan
+        self._log = ctx.log.bind(move=state.plan.id, reason=plan.reason)
         self._reason, kind = method_of(plan)
         self._labels = {
             "decision": "replace" if plan.launches else "delete",
@@ -37,11 +39,11 @@ class Outcomes:
         self._began = False
 
     def started(self) -> None:
-        ctx, move, plan = self._ctx, self._move, self._move.plan
+        ctx, state, plan = self._ctx, self._state, self._state.plan
         self._began = True
         self._log.info(
             "disrupting nodes",
-            nodes=list(move.sources),
+            nodes=list(state.sources),
             launches=["/".join(launch.offering) for launch in plan.launches],
             pods=sum(map(len, plan.waves)),
             waves=len(plan.waves),
@@ -49,25 +51,25 @@ class Outcomes:
             saving=round(plan.saving, 6),
         )
         self._count("karpenter_voluntary_disruption_decisions_total", "Moves started.", **self._labels)
-        for pool in dict.fromkeys(claim.pool_name for claim in move.sources.values()):
+        for pool in dict.fromkeys(claim.pool_name for claim in state.sources.values()):
             name = "karpenter_voluntary_disruption_decisions_by_nodepool_total"
             self._count(name, "Moves started, by the pools of their sources.", **self._labels, nodepool=pool)
         self._add_saving(
             "nodesmith_planned_saving_dollars_per_hour", "What the moves started were to save.", plan.saving
         )
         if plan.reason == UNDERUTILIZED:
-            self._tell_candidates("ConsolidationCandidate", f"Chosen for {self._in_words()}")
+            self._emit_on_sources("ConsolidationCandidate", f"Chosen for {self._description()}")
             self._approved()
-        for claim in move.sources.values():
-            say_of_node(ctx, claim, "DisruptionTerminating", f"Disrupting: {plan.reason}, in move {move.id}")
+        for claim in state.sources.values():
+            emit_on_node(ctx, claim, "DisruptionTerminating", f"Disrupting: {plan.reason}, in move {state.plan.id}")
 
     def _approved(self) -> None:
-        ctx, move = self._ctx, self._move
-        names = dict.fromkeys(claim.pool_name for claim in move.sources.values())
+        ctx, state = self._ctx, self._state
+        names = dict.fromkeys(claim.pool_name for claim in state.sources.values())
         for pool in filter(None, (ctx.store.get(kinds.NODE_POOL, name) for name in names)):
             policy = pool.spec.disruption.consolidation_policy
             count_verdict(ctx, "approved", pool.name, policy)
-            if (score := move.plan.scores.get(pool.name)) is None:
+            if (score := state.plan.scores.get(pool.name)) is None:
                 continue
             ctx.metrics.histogram(
                 "karpenter_consolidation_score",
@@ -75,9 +77,9 @@ class Outcomes:
                 ["decision", "nodepool", "policy"],
                 SCORE_BUCKETS,
             ).labels("approved", pool.name, policy).observe(score)
-            message = f"It scores {score:.2f} and needs {BALANCED_SCORE}: {self._in_words()}"
-            if len(move.plan.sources) == 1:
-                self._tell_candidates("ConsolidationApproved", message)
+            message = f"It scores {score:.2f} and needs {BALANCED_SCORE}: {self._description()}"
+            if len(state.plan.sources) == 1:
+                self._emit_on_sources("ConsolidationApproved", message)
             else:
                 ctx.events.normal(kinds.NODE_POOL, pool, "ConsolidationApproved", message)
 
@@ -86,26 +88,27 @@ class Outcomes:
             "karpenter_voluntary_disruption_failed_validations_total",
             "Nodes whose consolidation was called off before it evicted a pod.",
             ["consolidation_type"],
-        ).labels(self._labels["consolidation_type"]).inc(len(self._move.sources))
-        if self._move.plan.reason == UNDERUTILIZED:
-            self._tell_candidates("ConsolidationRejected", f"Called off {self._in_words()}, because {why}")
+        ).labels(self._labels["consolidation_type"]).inc(len(self._state.sources))
+        if self._state.plan.reason == UNDERUTILIZED:
+            self._emit_on_sources("ConsolidationRejected", f"Called off {self._description()}, because {why.message}")
 
-    def _tell_candidates(self, reason: str, message: str) -> None:
-        for claim in islice(self._move.sources.values(), CANDIDATES_TOLD):
-            say_of_node(self._ctx, claim, reason, message)
+    def _emit_on_sources(self, reason: str, message: str) -> None:
+        for claim in islice(self._state.sources.values(), MOST_CANDIDATE_EVENTS):
+            emit_on_node(self._ctx, claim, reason, message)
 
-    def _in_words(self) -> str:
-        plan = self._move.plan
+    def _description(self) -> str:
+        plan = self._state.plan
         change = f"{len(plan.sources)} removed, {len(plan.launches)} launched"
-        return f"move {self._move.id} ({change}, saving ${plan.saving:.4g} an hour)"
+        return f"move {self._state.plan.id} ({change}, saving ${plan.saving:.4g} an hour)"
 
-    def check_saving(self) -> None:
-        """A price may have changed, or a source gone by other means. That is no reason to evict for a loss."""
-        move = self._move
-        if move.plan.reason != DRIFTED and move.replacements and move.sources:
-            removed = sum(real_cost(self._ctx, claim) or 0 for claim in move.sources.values()) + self._removed_cost
+    def check_saving(self) -> Rollback | None:
+        """Returns a rollback if the move would now evict for a loss: a price has changed, or a source has gone."""
+        state = self._state
+        if state.plan.reason != DRIFTED and state.launched and state.sources:
+            removed = sum(real_cost(self._ctx, claim) or 0 for claim in state.sources.values()) + self._removed_cost
             if (bought := self._bought()) >= removed:
-                raise Rollback("NoSaving", f"its replacements cost ${bought:.4g} an hour, against ${removed:.4g}")
+                return Rollback("NoSaving", f"its replacements cost ${bought:.4g} an hour, against ${removed:.4g}")
+        return None
 
     def lost(self, claim: NodeClaim) -> None:
         self._log.info("a source was deleted by other means", NodeClaim={"name": claim.name})
@@ -117,27 +120,27 @@ class Outcomes:
     def finished(self, evictions: int) -> None:
         saving = round(self._realise(), 6)
         self._log.info("finished move", evictions=evictions, saving=saving)
-        self._record(FINISH, self._move.plan.reason, "finished", saving)
+        self._record(FINISH, self._state.plan.reason, "finished", saving)
 
     def rolled_back(self, why: Rollback) -> None:
-        if self._move.plan.reason != DRIFTED and not self._move.evicting and why.code not in _FAILURES:
+        if self._state.plan.reason != DRIFTED and not self._state.evicting and why.code not in _FAILURES:
             self._rejected(why)
         if not self._began:
             return
         saving = round(self._realise(), 6)
-        self._log.info("rolling back move", cause=why.code, why=str(why), saving=saving)
-        self._record(ROLLBACK, why.code, "rolled back", saving, str(why))
+        self._log.info("rolling back move", cause=why.code, why=why.message, saving=saving)
+        self._record(ROLLBACK, why.code, "rolled back", saving, why.message)
         self._count("nodesmith_rollbacks_total", "Moves rolled back.", reason=self._reason, cause=why.code)
         self._count("karpenter_voluntary_disruption_queue_failures_total", "Moves that failed.", **self._labels)
-        for claim in self._move.sources.values():
-            say_of_node(self._ctx, claim, "DisruptionRolledBack", f"Back in service, because {why}")
+        for claim in self._state.sources.values():
+            emit_on_node(self._ctx, claim, "DisruptionRolledBack", f"Back in service, because {why.message}")
 
     def _record(self, kind: str, cause: str, outcome: str, saving: float, why: str = "") -> None:
-        nodes = tuple(node.name for node in self._move.plan.sources)
-        record(self._ctx, kind, cause, outcome, move=self._move.id, nodes=nodes, saving=saving, why=why)
+        nodes = tuple(node.name for node in self._state.plan.sources)
+        record(self._ctx, kind, cause, outcome, move=self._state.plan.id, nodes=nodes, saving=saving, why=why)
 
     def _bought(self) -> float:
-        claims = (self._ctx.store.get(kinds.NODE_CLAIM, name) for name in self._move.replacements)
+        claims = (self._ctx.store.get(kinds.NODE_CLAIM, name) for name in self._state.launched)
         return sum(real_cost(self._ctx, claim) or 0 for claim in claims if claim)
 
     def _realise(self) -> float:
@@ -161,8 +164,8 @@ def count_verdict(ctx: Context, decision: str, pool: str, policy: str) -> None:
     ).labels(decision, pool, policy).inc()
 
 
-def say_of_node(ctx: Context, claim: NodeClaim, reason: str, message: str) -> bool:
-    """On both the claim and its node. Returns whether it was said, rather than held back."""
+def emit_on_node(ctx: Context, claim: NodeClaim, reason: str, message: str) -> bool:
+    """Emits an event on both the claim and its node. Returns whether it was emitted, rather than held back."""
     for node in ctx.store.nodes_of(claim):
         ctx.events.normal(kinds.NODE, node, reason, message)
     return ctx.events.normal(kinds.NODE_CLAIM, claim, reason, message)
