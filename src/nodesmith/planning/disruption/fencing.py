@@ -13,7 +13,7 @@ from nodesmith.planning.costs import idle_share
 # those are fenced, it takes one of them.
 MOST_FENCED = 90
 MOST_FOR_EACH_POD = 10  # each fence takes two writes
-OPEN_IN_EACH_ZONE = 3
+OPEN_IN_EACH_ZONE = 3  # for pods that are deployed meanwhile to spread over, though some evicted pods then move twice
 
 
 def affordable_fences(
@@ -39,7 +39,7 @@ def affordable_fences(
 
 
 def _open_large_nodes(fenced: list[NodeState], unfenced: Sequence[NodeState]) -> None:
-    """Small nodes hold no large pod, so two stay open that have at least half the room of the roomiest."""
+    """Leaves two nodes open that have at least half the room of the roomiest, since small ones hold no large pod."""
     if roomiest := max(fenced, key=lambda node: node.free(CPU), default=None):
         large = {n for n in unfenced if all(2 * n.free(r) >= roomiest.free(r) for r in (CPU, MEMORY))}
         for node in [node for node in reversed(fenced) if node in large][: max(2 - len(large.difference(fenced)), 0)]:

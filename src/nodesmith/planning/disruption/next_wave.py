@@ -40,24 +40,32 @@ MOST_LEFT_OVER = 0.1
 
 @dataclass(frozen=True)
 class Evict:
+    """The step of evicting a wave."""
+
     pods: tuple[Pod, ...]
-    """None under force, and once all that are left came back, or have been made up for by other replicas."""
+    """Empty under force, and once all that are left came back, or have been made up for by other replicas."""
     fences: tuple[str, ...] = ()
     """Nodes to fence until its successors are bound."""
 
 
 @dataclass(frozen=True)
 class AddRoom:
+    """The step of launching more nodes, which only a drift takes."""
+
     launches: tuple[Launch, ...]
 
 
 @dataclass(frozen=True)
 class Wait:
+    """The step of waiting, while no eviction is safe or allowed."""
+
     why: str
 
 
 @dataclass(frozen=True)
 class GiveUp:
+    """The step of rolling back, since the remaining pods have no place."""
+
     why: str
     node: str = ""
     """The source that is to blame, if it is only one."""
@@ -69,6 +77,8 @@ NOT_YET = Wait("its next pods may not be evicted yet")
 
 @dataclass(frozen=True)
 class DrainProgress:
+    """What only a move's runner knows of its drain."""
+
     move_id: str
     evictable: Set[str]
     """UIDs of the pods that nothing protects just now."""
@@ -82,17 +92,17 @@ class DrainProgress:
 def next_drain_step(
     cluster: Cluster, policy: Policy, moves: Sequence[Move], progress: DrainProgress, paused: Mapping[str, Reason]
 ) -> Step:
-    """Call it when the move is owed no successor. The model is left as it was."""
+    """Returns the next step of a move that awaits no successor. The model is left as it was."""
     with planning_state(cluster, moves, progress.sizes) as planning:
-        party = next(party for party in planning.moves if party.id == progress.move_id)
+        move = next(move for move in planning.moves if move.id == progress.move_id)
         _take_taints_as_they_are(cluster)
         with cluster.trial():
             planning.count_stopping_pods()
-            step = _Drain(planning, party, progress).next_wave()
-        if isinstance(step, Evict) or party.consolidates:
+            step = _Drain(planning, move, progress).next_wave()
+        if isinstance(step, Evict) or move.consolidates:
             return step
-        step = _more_room(planning, party, policy, paused) or step
-        if isinstance(step, GiveUp) and (replicas := traded_for(planning, party, chain(*party.waves))):
+        step = _more_room(planning, move, policy, paused) or step
+        if isinstance(step, GiveUp) and (replicas := traded_for(planning, move, chain(*move.waves))):
             # Their successors would be pending in place of these, so no eviction could be proved.
             unready = next((pod for pod in replicas if not pod.ready), None)
             return Wait(f"pod {unready.key} is not Ready on its replacement") if unready else Evict(())
@@ -122,196 +132,193 @@ def stranded_successor(cluster: Cluster, moves: Sequence[Move], move_id: str) ->
 
 
 def _take_taints_as_they_are(cluster: Cluster) -> None:
-    """An eviction cannot wait for a taint that is only expected to go."""
+    """Gives initialized nodes their real taints, since an eviction cannot wait for one that is expected to go."""
     for state in list(cluster.nodes.values()):
         if state.shape.starting and not state.shape.leaving and state.node and state.node.initialized:
             cluster.reshape(state, replace(state.shape, taints=state.node.spec.taints, starting=False))
 
 
 class _Drain:
-    def __init__(self, planning: PlanningState, party: Move, progress: DrainProgress) -> None:
-        self._planning, self._party, self._progress, self._id = planning, party, progress, party.id
+    """Finds the next wave of one move."""
+
+    def __init__(self, planning: PlanningState, move: Move, progress: DrainProgress) -> None:
+        self._planning, self._move, self._progress, self._id = planning, move, progress, move.id
 
     def next_wave(self) -> Step:
-        party, returned = self._party, self._progress.returned
-        if party.forced:
-            return replace(self._evict(self._planning.drain_problem([party]), Wave(tuple(party.to_evict)), ()), pods=())
-        if why := next(
-            filter(
-                None, map(self._planning.missing_successors.hold, dict.fromkeys(trip.source for trip in party.to_evict))
-            ),
-            None,
-        ):
+        move, returned = self._move, self._progress.returned
+        if move.forced:
+            return Evict((), self._evict(self._planning.drain_problem([move]), Wave(tuple(move.to_evict)), ()).fences)
+        sources = dict.fromkeys(eviction.source for eviction in move.to_evict)
+        if why := next(filter(None, map(self._planning.missing_successors.hold, sources)), None):
             return Wait(why.message)
-        trips = [trip for trip in party.to_evict if trip.pod.pod.metadata.uid not in returned]
-        if trips and not party.consolidates:
-            return self._safe_part(Wave(tuple(trips)))
-        if party.steered and (step := self._steered_wave()):
+        evictions = [eviction for eviction in move.to_evict if eviction.pod.pod.metadata.uid not in returned]
+        if evictions and not move.consolidates:
+            return self._safe_part(Wave(tuple(evictions)))
+        if move.steered and (step := self._steered_wave()):
             return step
         # Drift buys what it turns out to need, so to another drift only its evicted pods are in the way.
-        others = self._others if party.consolidates else self._in_flight
+        others = self._others if move.consolidates else self._in_flight
         # Once it evicts, the fences around its replacements fall, and any move's pods may land there.
-        board = self._planning.drain_problem([*others, replace(party, evicting=True, awaiting_bind=())])
-        counting, own = CountingProof(board), board.count(self._id, party.pods)
-        waves = find_waves(counting, self._id, party.to_evict, board.totals - own)
-        ahead = [other for other in others if other.evicting and other.pods and not party.evicting]
-        if ahead and (waves is None or not leaves_proved(counting, own, ahead)):
+        problem = self._planning.drain_problem([*others, replace(move, evicting=True, awaiting_bind=())])
+        proof, own = CountingProof(problem), problem.count(self._id, move.pods)
+        waves = find_waves(proof, self._id, move.to_evict, problem.totals - own)
+        ahead = [other for other in others if other.evicting and other.pods and not move.evicting]
+        if ahead and (waves is None or not leaves_proved(proof, own, ahead)):
             return Wait("other moves are using the same room")
-        if not trips:
+        if not evictions:
             return Evict(()) if waves is not None else Wait("a pod that came back has no other place")
         if waves is None and self._progress.committed:
             waves = self._waves_ahead_of_others()
         if waves is not None:
-            return self._safe_part(next(wave for wave in waves if not set(trips).isdisjoint(wave.evictions)))
+            return self._safe_part(next(wave for wave in waves if not set(evictions).isdisjoint(wave.evictions)))
         if not self._progress.committed:
             return GiveUp("pods have come and gone since it was planned, and its proof no longer holds")
         with self._planning.cluster.trial():
-            fits = _fits(self._planning, party)
+            fits = _fits(self._planning, move)
         # Having paid for part of the move, it goes on for as long as each wave is safe.
-        return self._safe_part(Wave(tuple(trips))) if fits else GiveUp("its remaining pods no longer fit elsewhere")
+        return self._safe_part(Wave(tuple(evictions))) if fits else GiveUp("its remaining pods no longer fit elsewhere")
 
     def _waves_ahead_of_others(self) -> list[Wave] | None:
-        """Moves that have yet to evict will wait for this one, so it can have its replacements to itself."""
-        party, cluster = self._party, self._planning.cluster
+        """Proves the waves without the moves that have yet to evict, since those will wait for this one."""
+        move, cluster = self._move, self._planning.cluster
         behind = [other for other in self._others if other.consolidates and not other.evicting]
         if not behind:
             return None
         with cluster.trial():
-            for trip in (trip for other in behind for trip in other.to_evict):
-                cluster.put(trip.pod, trip.source)
+            for eviction in (eviction for other in behind for eviction in other.to_evict):
+                cluster.put(eviction.pod, eviction.source)
             others = [replace(other, to_evict=()) if other in behind else other for other in self._others]
-            board = self._planning.drain_problem([*others, replace(party, evicting=True, awaiting_bind=())])
-            return find_waves(
-                CountingProof(board), self._id, party.to_evict, board.totals - board.count(self._id, party.pods)
-            )
+            problem = self._planning.drain_problem([*others, replace(move, evicting=True, awaiting_bind=())])
+            rivals = problem.totals - problem.count(self._id, move.pods)
+            return find_waves(CountingProof(problem), self._id, move.to_evict, rivals)
 
     def _steered_wave(self) -> Step | None:
-        """None once its replacements hold no more places, or if far too few are left."""
-        planning, party, cluster = self._planning, self._party, self._planning.cluster
+        """Returns a repacking's next step, or None if its replacements have far too few places left."""
+        planning, move, cluster = self._planning, self._move, self._planning.cluster
         own = [node for node, id_ in planning.replacements.items() if id_ == self._id and not node.shape.leaving]
-        # If pods have found holes elsewhere, the nodes that they were meant for stay short.
+        # If pods have found room elsewhere, the nodes that they were meant for stay short.
         own.sort(key=lambda node: -node.free(CPU))
-        placer, groups = Placer(cluster), pending_groups(party.pods)
+        placer, groups = Placer(cluster), pending_groups(move.pods)
         with cluster.trial():
             place_as_recorded(placer, groups, own)
             placer.place_on(groups, own, required_rules)
-        left_over = sum(len(group.pods) for group in groups)
-        if not placer.assumed_pods or left_over > MOST_LEFT_OVER * (
-            len(party.pods) + sum(len(n.workloads) for n in own)
-        ):
+        moved = len(move.pods) + sum(len(node.workloads) for node in own)
+        if not placer.assumed_pods or sum(len(group.pods) for group in groups) > MOST_LEFT_OVER * moved:
             return None
-        if wave := FencedWavePlanner(cluster, party.to_evict, placer.assumed_pods).next_wave(self._progress.evictable):
-            holes = self._with_holes([n for n in planning.destinations() if n.claim and n not in placer.assumed_pods])
-            few = len(holes) + len(wave.fences) <= MOST_FENCED
-            return self._safe_part(wave, holes if few else ())
-        held = any(trip.pod.pod.metadata.uid not in self._progress.evictable for trip in party.to_evict)
-        return NOT_YET if held else None
+        if wave := FencedWavePlanner(cluster, move.to_evict, placer.assumed_pods).next_wave(self._progress.evictable):
+            tempting = self._with_room([n for n in planning.destinations() if n.claim and n not in placer.assumed_pods])
+            few = len(tempting) + len(wave.fences) <= MOST_FENCED
+            return self._safe_part(wave, tempting if few else ())
+        blocked = any(eviction.pod.pod.metadata.uid not in self._progress.evictable for eviction in move.to_evict)
+        return NOT_YET if blocked else None
 
-    def _with_holes(self, nodes: Sequence[NodeState]) -> list[NodeState]:
-        """A pod that landed on one would strand no other, but it would leave its own node short."""
-        free_capacity, classes = FreeCapacityIndex(nodes), dict.fromkeys(trip.pod.cls for trip in self._party.to_evict)
+    def _with_room(self, nodes: Sequence[NodeState]) -> list[NodeState]:
+        """Returns the nodes that have room for a pod, and would so draw it from its replacement."""
+        free_capacity, classes = (
+            FreeCapacityIndex(nodes),
+            dict.fromkeys(eviction.pod.cls for eviction in self._move.to_evict),
+        )
         tempting = (islice(free_capacity.suiting(cls, cls.needs.required), MOST_FENCED + 1) for cls in classes)
         return list(dict.fromkeys(chain.from_iterable(tempting)))
 
     @cached_property
     def _others(self) -> list[Move]:
-        return self._planning.related_moves(self._party)
+        return self._planning.related_moves(self._move)
 
     @property
     def _in_flight(self) -> list[Move]:
         return [replace(other, to_evict=()) for other in self._others]
 
-    def _safe_part(self, wave: Wave, holes: Sequence[NodeState] = ()) -> Step:
-        """Fences and reservations only sway the scheduler. What is evicted must be safe even if it ignores them."""
-        planning, party, cluster = self._planning, self._party, self._planning.cluster
-        ready = [trip for trip in wave.evictions if trip.pod.pod.metadata.uid in self._progress.evictable]
+    def _safe_part(self, wave: Wave, tempting: Sequence[NodeState] = ()) -> Step:
+        """Evicts the part of the wave that is safe even if the scheduler ignores every fence."""
+        planning, move, cluster = self._planning, self._move, self._planning.cluster
+        ready = [eviction for eviction in wave.evictions if eviction.pod.pod.metadata.uid in self._progress.evictable]
         if not ready:
             return NOT_YET
         going = set(ready)
         with cluster.trial():
-            for trip in (trip for other in planning.moves for trip in other.to_evict if trip not in going):
-                cluster.put(trip.pod, trip.source)
-            board = planning.drain_problem(
-                [*self._in_flight, replace(party, to_evict=ready, awaiting_bind=())], fenced=False
-            )
-            counting, own = CountingProof(board), board.count(self._id, (trip.pod for trip in ready))
-            crowd = board.totals - own
-            safe = largest_safe_wave(counting, self._id, ready, crowd, _protected(counting, crowd)).evictions
-            crowded = board.are_entangled(own, crowd * board.capacity.any(axis=1))
-            if safe := safe or (() if crowded else self._one_sure_pod(ready, board)):
-                return self._evict(board, Wave(safe, wave.fences), holes)
+            for eviction in (
+                eviction for other in planning.moves for eviction in other.to_evict if eviction not in going
+            ):
+                cluster.put(eviction.pod, eviction.source)
+            moves = [*self._in_flight, replace(move, to_evict=ready, awaiting_bind=())]
+            problem = planning.drain_problem(moves, fenced=False)
+            proof, own = CountingProof(problem), problem.count(self._id, (eviction.pod for eviction in ready))
+            arrivals = problem.totals - own
+            safe = largest_safe_wave(proof, self._id, ready, arrivals, _protected(proof, arrivals)).evictions
+            crowded = problem.are_entangled(own, arrivals * problem.capacity.any(axis=1))
+            if safe := safe or (() if crowded else self._one_sure_pod(ready, problem)):
+                return self._evict(problem, Wave(safe, wave.fences), tempting)
         why = "no pod can be evicted without a risk of stranding one"
-        may_change = (
-            crowded or cluster.pods.terminating or len(ready) < len(wave.evictions) or any(p.pods for p in self._others)
-        )
-        return Wait(why) if may_change or not party.consolidates else GiveUp(why)
+        busy = crowded or cluster.pods.terminating or any(other.pods for other in self._others)
+        may_change = busy or len(ready) < len(wave.evictions)
+        return Wait(why) if may_change or not move.consolidates else GiveUp(why)
 
-    def _one_sure_pod(self, trips: Sequence[Eviction], board: DrainProblem) -> tuple[Eviction, ...]:
-        """With nothing else in the way, the rules themselves can vouch for one pod where counting is too cautious."""
+    def _one_sure_pod(self, evictions: Sequence[Eviction], problem: DrainProblem) -> tuple[Eviction, ...]:
+        """Returns one pod that the scheduling rules themselves prove safe, where counting is too cautious."""
         cluster = self._planning.cluster
-        nodes = [node for node in board.nodes if board.may_count_on(self._id, node)]
-        for trip in sorted({(t.pod.cls, t.source): t for t in trips}.values(), key=eviction_order):
+        nodes = [node for node in problem.nodes if problem.may_count_on(self._id, node)]
+        # A drift has to end, and no room that it could buy would keep the pod from preempting.
+        drifts = not self._move.consolidates
+        for eviction in sorted({(t.pod.cls, t.source): t for t in evictions}.values(), key=eviction_order):
             with cluster.trial():
-                for other in trips:
-                    if other != trip:
+                for other in evictions:
+                    if other != eviction:
                         cluster.put(other.pod, other.source)
-                # A drift has to end, and no room that it could buy would keep the pod from preempting.
-                if OrderSearch(
-                    cluster, [trip], nodes, set(nodes), lets_preempt=not self._party.consolidates
-                ).safe_order():
-                    return (trip,)
+                if OrderSearch(cluster, [eviction], nodes, set(nodes), lets_preempt=drifts).safe_order():
+                    return (eviction,)
         return ()
 
-    def _evict(self, board: DrainProblem, wave: Wave, holes: Sequence[NodeState]) -> Evict:
-        """The proof's fences stand in any case. Those that only spare pods a second move give way to other pods."""
-        planning, move = self._planning, self._party
-        reach = board.within_reach_of(board.count(self._id, (trip.pod for trip in wave.evictions)))
-        with_room = list(compress(board.nodes, reach.tolist()))
+    def _evict(self, problem: DrainProblem, wave: Wave, tempting: Sequence[NodeState]) -> Evict:
+        """Adds the fences: all that the proof needs, and as many as is harmless of those that spare a second move."""
+        planning, move = self._planning, self._move
+        reach = problem.within_reach_of(problem.count(self._id, (eviction.pod for eviction in wave.evictions)))
+        with_room = list(compress(problem.nodes, reach.tolist()))
         unwanted = [node for node in with_room if not planning.may_use(move, node)]
         reserved = [node for node in planning.replacements if not planning.may_use(move, node)]
         astray = (node for *_, node in planning.successors.astray(wave.evictions, planning.destinations))
         needed = _names((*wave.fences, *astray, *filterfalse(planning.is_about_to_drift, unwanted), *reserved))
-        closed = {*needed, *(name for other in planning.moves if other is not self._party for name in other.fences)}
-        wished = dict.fromkeys((*filter(planning.is_about_to_drift, unwanted), *holes))
+        closed = {*needed, *(name for other in planning.moves if other is not self._move for name in other.fences)}
+        wished = dict.fromkeys((*filter(planning.is_about_to_drift, unwanted), *tempting))
         joined = [node for node in with_room if not node.shape.starting]
         afforded = _names(affordable_fences(wished, joined, closed, len(wave.evictions)))
-        return Evict(tuple(trip.pod.pod for trip in wave.evictions), tuple(dict.fromkeys((*needed, *afforded))))
+        return Evict(tuple(eviction.pod.pod for eviction in wave.evictions), tuple(dict.fromkeys((*needed, *afforded))))
 
 
 def _names(nodes: Iterable[NodeState]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(node.name for node in nodes if node.node))
 
 
-def _protected(counting: CountingProof, crowd: Floats) -> Floats:
-    """Other moves' successors must stay safe, and so must any other waiting pod that is safe now."""
-    board, protected = counting.problem, crowd.copy()
-    for k in np.flatnonzero(crowd).tolist():
-        if not board.capacity[k].any() or (board.classes[k].move_id == NO_MOVE and not counting.is_safe(k, crowd)):
+def _protected(proof: CountingProof, arrivals: Floats) -> Floats:
+    """Counts the pods that must stay safe: other moves' successors, and any waiting pod that is safe now."""
+    problem, protected = proof.problem, arrivals.copy()
+    for k in np.flatnonzero(arrivals).tolist():
+        if not problem.capacity[k].any() or (problem.classes[k].move_id == NO_MOVE and not proof.is_safe(k, arrivals)):
             protected[k] = 0
     return protected
 
 
-def _fits(planning: PlanningState, party: Move) -> bool:
-    nodes = [node for node in planning.destinations() if planning.may_use(party, node)]
-    if OrderSearch(planning.cluster, party.to_evict, nodes, set(nodes)).placements():
+def _fits(planning: PlanningState, move: Move) -> bool:
+    nodes = [node for node in planning.destinations() if planning.may_use(move, node)]
+    if OrderSearch(planning.cluster, move.to_evict, nodes, set(nodes)).placements():
         return True
-    groups = pending_groups(party.pods)
+    groups = pending_groups(move.pods)
     Placer(planning.cluster).place_on(groups, nodes, required_rules)
     return not waiting(groups)
 
 
-def _more_room(planning: PlanningState, party: Move, policy: Policy, paused: Mapping[str, Reason]) -> Step | None:
-    """A drift that is waiting for want of room buys more."""
+def _more_room(planning: PlanningState, move: Move, policy: Policy, paused: Mapping[str, Reason]) -> Step | None:
+    """Returns what a drift that is short of room must buy, or why it cannot."""
     cluster = planning.cluster
-    planning.hold_places(but_not_for=party)
-    shop = LaunchOptionsCache(cluster, launchable_pools(cluster, paused), policy, (), pods=party.pods)
-    nodes = [node for node in planning.destinations() if planning.may_use(party, node)]
+    planning.hold_places(but_not_for=move)
+    options = LaunchOptionsCache(cluster, launchable_pools(cluster, paused), policy, (), pods=move.pods)
+    nodes = [node for node in planning.destinations() if planning.may_use(move, node)]
     with cluster.trial():
-        fitting = PlacementSimulation(shop, party.to_evict, nodes, also=party.awaiting_bind)
-        fitting.place()
-        paper = fitting.buy(FallbackLimits())
-    for node, why in paper.unplaced.items():
+        simulation = PlacementSimulation(options, move.to_evict, nodes, also=move.awaiting_bind)
+        simulation.place()
+        placement = simulation.buy(FallbackLimits())
+    for node, why in placement.unplaced.items():
         return GiveUp(why.message, node)
-    if passed := limit_passed(planning, paper.launches, party.id):
+    if passed := limit_passed(planning, placement.launches, move.id):
         return Wait(passed.message)
-    return AddRoom(tuple(paper.launches)) if paper.launches else None
+    return AddRoom(tuple(placement.launches)) if placement.launches else None

@@ -18,40 +18,45 @@ from nodesmith.planning.rules.eviction import do_not_disrupt, moved_by_operator,
 
 def vacate(cluster: Cluster, sources: Iterable[NodeState], *, forced: bool = False) -> list[Eviction]:
     """Taints the nodes and lifts their pods. Returns those that will have a successor."""
-    trips = []
+    evictions = []
     for node in sources:
         taints = node.shape.taints
         tainted = taints if among(DISRUPTED_TAINT, taints) else (*taints, DISRUPTED_TAINT)
         cluster.reshape(node, replace(node.shape, taints=tainted, leaving=True))
         for state in node.workloads:
-            if not (forced and _outstays(cluster, node, state.pod)):
+            if not (forced and _stays_until_deadline(cluster, node, state.pod)):
                 cluster.lift(state, node)
                 if state.pod.controller and not state.pod.deleting:
-                    trips.append(Eviction(state, node))
-    return trips
+                    evictions.append(Eviction(state, node))
+    return evictions
 
 
 def lift_moves(
     cluster: Cluster, moves: Sequence[Move], stand_ins: ExitStack, successors: Successors | None = None
 ) -> list[Move]:
-    """Call it within a trial, after `gather_demand`. Close `stand_ins` after the trial."""
+    """Returns the moves with their pods lifted, within a trial and after `gather_demand`.
+
+    Close `stand_ins` after the trial.
+    """
     unbound = {state.pod.metadata.uid: state for state in cluster.unbound} if moves else {}
     sources = {name for move in moves for name in move.source_names}
     for state, host in stopping_soon(cluster) if moves else ():
         if host.name in sources:
             cluster.put(state, host)  # or it would be lifted twice
-    parties = []
+    lifted = []
     for move in moves:
         nodes = (cluster.nodes.get(name) for name in move.source_names)
-        aboard = vacate(cluster, [node for node in nodes if node and not node.shape.leaving], forced=move.forced)
-        going = {pod.metadata.uid for pod in move.awaiting_successor}  # a debt is booked just before its eviction
-        aboard = [trip for trip in aboard if trip.pod.pod.metadata.uid not in going]
-        airborne = [
+        to_evict = vacate(cluster, [node for node in nodes if node and not node.shape.leaving], forced=move.forced)
+        going = {pod.metadata.uid for pod in move.awaiting_successor}  # expected from just before the eviction
+        to_evict = [eviction for eviction in to_evict if eviction.pod.pod.metadata.uid not in going]
+        arriving = [
             state for uid, state in unbound.items() if uid in move.successors and not _nominated(cluster, state)
         ]
-        airborne += (stand_ins.enter_context(cluster.pods.successor_of(pod)) for pod in move.awaiting_successor)
-        parties.append(replace(move, to_evict=successors.of(aboard) if successors else aboard, awaiting_bind=airborne))
-    return parties
+        arriving += (stand_ins.enter_context(cluster.pods.successor_of(pod)) for pod in move.awaiting_successor)
+        lifted.append(
+            replace(move, to_evict=successors.of(to_evict) if successors else to_evict, awaiting_bind=arriving)
+        )
+    return lifted
 
 
 def without_successors(demand: Iterable[PodState], moves: Sequence[Move]) -> list[PodState]:
@@ -62,8 +67,8 @@ def without_successors(demand: Iterable[PodState], moves: Sequence[Move]) -> lis
     return [state for state in demand if state.pod.metadata.uid not in theirs]
 
 
-def _outstays(cluster: Cluster, node: NodeState, pod: Pod) -> bool:
-    """Under force a protected pod stays until the deadline, and needs no place before that nears."""
+def _stays_until_deadline(cluster: Cluster, node: NodeState, pod: Pod) -> bool:
+    """Whether a forced move leaves the pod until the deadline, so that it needs no place before that nears."""
     period = parse_time_limit(node.claim.spec.termination_grace_period) if node.claim else None
     if period is not None and (period - LEAD_TIME).total_seconds() <= pod.spec.termination_grace_period_seconds:
         return False

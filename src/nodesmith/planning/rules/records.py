@@ -14,7 +14,7 @@ from nodesmith.planning.costs import workload_requests
 
 FIRST_BACKOFF = timedelta(minutes=5)
 LONGEST_BACKOFF = timedelta(hours=6)
-STILL_AS_FULL = 0.9
+STILL_AS_FULL = 0.9  # or a repacked node's pods would move again for a few cents
 
 
 def repacked_with(requests: Sequence[Resources]) -> Repacked:
