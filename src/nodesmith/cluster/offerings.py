@@ -24,13 +24,19 @@ from nodesmith.cluster.node_sizes import (
     SeenSizes,
     expected_limits,
 )
-from nodesmith.cluster.state import NodeShape
+from nodesmith.cluster.state import Key, NodeShape
 
 Mask = NDArray[np.bool_]
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 REMEMBERED_MASKS = 5000
+
+
+def numbered(values: Iterable[Key]) -> tuple[Ints, dict[Key, int]]:
+    """Numbers the distinct values in order of appearance. Returns each value's number, and the numbers by value."""
+    numbers: dict[Key, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values], dtype=np.int64), numbers
 
 
 class LabelColumn(NamedTuple):
@@ -126,12 +132,11 @@ class OfferingTable:
 
     def column(self, key: str) -> LabelColumn:
         if key not in self._columns:
-            numbers: dict[str | None, int] = {}
             if key in self.offering_keys:
                 rows, values = np.arange(len(self)), [type_.label(offering, key) for type_, offering in self.rows]
             else:
                 rows, values = self.type_of, [type_.label(None, key) for type_ in self.types]
-            codes = np.array([numbers.setdefault(value, len(numbers)) for value in values], dtype=np.int64)
+            codes, numbers = numbered(values)
             self._columns[key] = LabelColumn(codes[rows], list(numbers))
         return self._columns[key]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from nodesmith.api.core.selectors import Requirement
 from nodesmith.cluster.needs import Constraints, NodeFilter, PodNeeds
-from nodesmith.cluster.offerings import Ints, Mask
+from nodesmith.cluster.offerings import Ints, Mask, numbered
 from nodesmith.cluster.state import NodeShape, PodClass
 from nodesmith.scheduling.rules import fixed_refusal
 
@@ -69,16 +69,13 @@ class NodeFilterIndex:
 
     def _column(self, key: str) -> tuple[Ints, dict[str | None, int]]:
         if key not in self._columns:
-            code_of: dict[str | None, int] = {}
-            codes = [code_of.setdefault(shape.labels.get(key), len(code_of)) for shape in self._shapes]
-            self._columns[key] = np.array(codes, dtype=np.int64), code_of
+            self._columns[key] = numbered([shape.labels.get(key) for shape in self._shapes])
         return self._columns[key]
 
     @cached_property
     def _by_taints(self) -> tuple[Ints, list[NodeShape]]:
-        code_of: dict[Hashable, int] = {}
-        codes = [code_of.setdefault((shape.taints, shape.cordoned), len(code_of)) for shape in self._shapes]
-        return np.array(codes, dtype=np.int64), list(dict(zip(codes, self._shapes, strict=True)).values())
+        codes, _ = numbered([(shape.taints, shape.cordoned) for shape in self._shapes])
+        return codes, list(dict(zip(codes.tolist(), self._shapes, strict=True)).values())
 
 
 class _RevisedIndex(NodeFilterIndex):

@@ -153,7 +153,7 @@ def test_spot_is_bought_where_it_is_allowed_with_on_demand_to_fall_back_on():
 
 
 @pytest.mark.parametrize(("gone", "expected"), [(1, [("s2", "zb")]), (3, [("s4", "za")]), (12, [])])
-def test_sold_out_offerings_are_passed_over(gone, expected):
+def test_unavailable_offerings_are_passed_over(gone, expected):
     plan = plan_for(replicas("a", 1), unavailable=[t.key(o) for t in SMALL for o in t.offerings][:gone])
     assert [launch.offering[:2] for launch in plan.launches] == expected
     assert codes(plan) == (set() if expected else {"InsufficientCapacity"})

@@ -51,8 +51,8 @@ class NodeDraft:
 class NodeDrafts:
     """The drafts of one plan, with which it keeps the model and the pools' limits in step."""
 
-    def __init__(self, options: LaunchOptions) -> None:
-        self._options = options
+    def __init__(self, options: LaunchOptions, strict_min_values: bool = False) -> None:
+        self._options, self.strict_min_values = options, strict_min_values
         self._drafts: dict[NodeState, NodeDraft] = {}
         self._opened = 0
 
@@ -105,9 +105,14 @@ class NodeDrafts:
     def draw(self, draft: NodeDraft) -> Floats:
         return np.asarray(np.maximum(self._options.limits.draw(draft.offerings)[draft.position], draft.reserved))
 
+    def must_keep_variety(self, offerings: OfferingGroup) -> bool:
+        """Whether a node of these offerings may be launched only if its claim meets minValues."""
+        return self.strict_min_values and bool(offerings.template.min_values)
+
     def reserve_for_min_values(self, draft: NodeDraft) -> None:
-        options, before = self._options, self.draw(draft)
-        if draft.offerings.template.min_values and options.limits.apply_to(draft.offerings):
+        """Sets aside enough of the limits for the draft's claim to list as many types as minValues asks for."""
+        if self.must_keep_variety(draft.offerings) and self._options.limits.apply_to(draft.offerings):
+            options, before = self._options, self.draw(draft)
             draft.reserved = options.reserve(options.alternatives(draft.offerings, draft.asked_for), draft.load, before)
             options.limits.left -= self.draw(draft) - before
 

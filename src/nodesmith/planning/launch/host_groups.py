@@ -119,11 +119,8 @@ class _Offer(NamedTuple):
 class HostGroupPlanner:
     """Chooses new nodes for the pods that must share a host, by required pod affinity."""
 
-    def __init__(
-        self, placer: Placer, options: LaunchOptions, drafts: NodeDrafts, rules_for: RulesFor, strict_min_values: bool
-    ) -> None:
-        self._placer, self._options, self._drafts = placer, options, drafts
-        self._rules_for, self._strict = rules_for, strict_min_values
+    def __init__(self, placer: Placer, options: LaunchOptions, drafts: NodeDrafts, rules_for: RulesFor) -> None:
+        self._placer, self._options, self._drafts, self._rules_for = placer, options, drafts, rules_for
 
     def find(self, groups: Sequence[PendingGroup]) -> list[Members]:
         """The host groups among these pods that one new node could hold."""
@@ -213,8 +210,7 @@ class HostGroupPlanner:
             draft.least_load = _size(draft.offerings, draft.position)
         else:
             self._drafts.shrink(draft)
-        if self._strict:
-            self._drafts.reserve_for_min_values(draft)
+        self._drafts.reserve_for_min_values(draft)
 
     def _offers(self, host_groups: list[Members], others: Members, among: Sequence[OfferingGroup]) -> list[_Offer]:
         """The offers of the best of the offering groups, the cheapest first."""
@@ -260,7 +256,7 @@ class HostGroupPlanner:
 
     def _varied(self, offerings: OfferingGroup, everyone: Sequence[Members]) -> Callable[[Floats], bool]:
         """Returns what tells whether a claim for a load would meet minValues."""
-        if not (self._strict and offerings.template.min_values):
+        if not self._drafts.must_keep_variety(offerings):
             return lambda load: True
         others = self._options.alternatives(offerings, {g.cls: g.constraints for members in everyone for g in members})
         return lambda load: not self._options.shortfall(others, load)

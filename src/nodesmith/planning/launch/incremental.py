@@ -31,8 +31,8 @@ class _Step(NamedTuple):
 class IncrementalPlacer:
     """Places pods one at a time, each by the cheapest step that grows a draft or opens one."""
 
-    def __init__(self, placer: Placer, options: LaunchOptions, drafts: NodeDrafts, strict_min_values: bool) -> None:
-        self._placer, self._options, self._drafts, self._strict = placer, options, drafts, strict_min_values
+    def __init__(self, placer: Placer, options: LaunchOptions, drafts: NodeDrafts) -> None:
+        self._placer, self._options, self._drafts = placer, options, drafts
 
     def place_all(self, groups: Sequence[PendingGroup]) -> None:
         progress = True
@@ -81,8 +81,7 @@ class IncrementalPlacer:
                 drafts.resize(draft, step.position)
                 draft.asked_for.setdefault(group.cls, group.constraints)
                 self._placer.assume(group, draft.node)
-                if self._strict:
-                    drafts.reserve_for_min_values(draft)
+                drafts.reserve_for_min_values(draft)
                 return True
             drafts.discard(draft)
         return False
@@ -104,15 +103,14 @@ class IncrementalPlacer:
 
     def _varied(self, group: PendingGroup, offerings: OfferingGroup, draft: NodeDraft | None = None) -> bool:
         """Whether a claim with one more such pod would still meet minValues."""
-        if not (self._strict and offerings.template.min_values):
+        if not self._drafts.must_keep_variety(offerings):
             return True
         options, need = self._options, self._options.need(group.cls, group.volumes)
         alternatives = options.alternatives(
             offerings, {group.cls: group.constraints} | (draft.asked_for if draft else {})
         )
-        if draft is None:
-            return not options.shortfall(alternatives, need)
-        return not options.shortfall(alternatives, draft.load + need, self._drafts.draw(draft))
+        load, refund = (draft.load + need, self._drafts.draw(draft)) if draft else (need, 0)
+        return not options.shortfall(alternatives, load, refund)
 
     def _accepts(self, group: PendingGroup, node: NodeState, reach: ReachableDomains | None) -> bool:
         return not inter_pod_refusal(self._options.cluster, group.pods[0], group.constraints, node, reach)

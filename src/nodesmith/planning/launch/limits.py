@@ -61,17 +61,13 @@ def _highest_cost(cluster: Cluster, node: NodeState) -> Resources:
     return {DOLLARS: round((price + settings.node_fee) * 1e6)}
 
 
-def _share(cluster: Cluster, node: NodeState) -> Resources:
-    return node.shape.capacity | {NODES: 1} | _highest_cost(cluster, node)
-
-
 def _committed(cluster: Cluster, pool_name: str, left_out: Callable[[NodeState], bool]) -> Resources:
     """What the pool's nodes count towards its limits. Deleted nodes never count, or their pods could not leave."""
     usage: Resources = {}
     for node in cluster.nodes.values():
         ours = node.pool_name == pool_name and (node.claim or not node.node)
         if ours and not (any(obj.deleting for obj in (node.claim, node.node) if obj) or left_out(node)):
-            add_resources(usage, _share(cluster, node))
+            add_resources(usage, node.shape.capacity | {NODES: 1} | _highest_cost(cluster, node))
     return usage
 
 

@@ -43,9 +43,9 @@ class LaunchPlanner:
     ) -> None:
         self._replays_scheduler = replays_scheduler  # for pods that share a host; a move has its own proof instead
         self._placer, self._groups, self._packer = placer, groups, packer
-        self.options, self.drafts, self._strict = options, NodeDrafts(options), policy.strict_min_values
-        self._incremental = IncrementalPlacer(placer, options, self.drafts, self._strict)
-        self._host_groups = HostGroupPlanner(placer, options, self.drafts, self._rules_for, self._strict)
+        self.options, self.drafts = options, NodeDrafts(options, policy.strict_min_values)
+        self._incremental = IncrementalPlacer(placer, options, self.drafts)
+        self._host_groups = HostGroupPlanner(placer, options, self.drafts, self._rules_for)
         self._starting: Sequence[NodeState] = ()
         self._reach: dict[PendingGroup, ReachableDomains | None] = {}
 
@@ -124,7 +124,7 @@ class LaunchPlanner:
             before = limits.left.copy()
             own = fallbacks.share(draft.price, total, len(drafts))
             launch = launch_of(self.options, self.drafts, draft, assumed_pods[draft.node], own)
-            if launch.min_values_relaxed and self._strict:
+            if launch.min_values_relaxed and self.drafts.strict_min_values:
                 limits.left = before
                 self.drafts.discard(draft)
                 give_back(assumed_pods.pop(draft.node), self._groups)
@@ -145,7 +145,7 @@ class LaunchPlanner:
 
     def _open_nodes(self) -> list[NodeState]:
         # Filling a draft to the brim could leave it too few types for minValues. IncrementalPlacer checks that.
-        drafts = (d for d in self.drafts if not (self._strict and d.offerings.template.min_values))
+        drafts = (d for d in self.drafts if not self.drafts.must_keep_variety(d.offerings))
         return [*self._starting, *(draft.node for draft in drafts)]
 
     def _pack(self, groups: Sequence[PendingGroup], specialised_first: bool) -> bool:
@@ -160,9 +160,9 @@ class LaunchPlanner:
         first = {batch.best.weight for batch in batches if specialised_first and batch.best.last_resort}
         batches = [batch for batch in batches if batch.best.last_resort or batch.best.weight not in first]
         quotas = {group: blocked.quotas(group) for group in groups}
-        opened = []
+        opened, strict = [], self.drafts.strict_min_values
         for _, tier in itertools.groupby(batches, key=lambda batch: batch.best.weight):
-            for offerings, position, load in pack_batches(options, list(tier), self._strict, self._packer):
+            for offerings, position, load in pack_batches(options, list(tier), strict, self._packer):
                 opened.append(self.drafts.open(offerings, position))
                 for group, count in load.items():
                     quotas[group].append(NodeQuota(opened[-1].node, count))
@@ -174,7 +174,7 @@ class LaunchPlanner:
                 self.drafts.discard(draft)
         self._note_constraints(groups)
         kept = [draft for draft in opened if draft.node in self._placer.assumed_pods]
-        for draft in kept if self._strict else ():
+        for draft in kept:
             self.drafts.reserve_for_min_values(draft)
         return bool(kept or first)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nodesmith.cluster.offerings import Floats, Ints
+from nodesmith.cluster.offerings import Floats, Ints, numbered
 from nodesmith.planning.packing.problem import PackedNode, Packer, PackingProblem, budget_left
 
 MANY_CLASSES = 1000  # with more, packing each size by itself is slow
@@ -52,8 +52,7 @@ def _groups(problem: PackingProblem) -> Ints:
 
 
 def _numbered(rows: np.typing.NDArray[np.generic]) -> Ints:
-    numbers: dict[bytes, int] = {}
-    return np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in rows])
+    return numbered(row.tobytes() for row in rows)[0]
 
 
 def _averaged(problem: PackingProblem, group_of: Ints) -> PackingProblem:

@@ -54,6 +54,15 @@ class _OutOfSteps(Exception):
     """The search has used all its steps."""
 
 
+@contextmanager
+def on_sources(cluster: Cluster, evictions: Iterable[Eviction]) -> Iterator[None]:
+    """Starts a trial in which the pods are back on the nodes that they are to leave."""
+    with cluster.trial():
+        for pod, source in evictions:
+            cluster.put(pod, source)
+        yield
+
+
 def eviction_order(eviction: Eviction) -> tuple[tuple[bool, ...], int, int, str]:
     """A key that sorts tier by tier, as in any drain, and within a tier the largest first."""
     pod, requests = eviction.pod.pod, eviction.pod.cls.requests
@@ -144,9 +153,7 @@ class OrderSearch:
     def _searching(self) -> Iterator[None]:
         """Puts the pods back on their sources. Running out of steps ends the block, as a failure."""
         self._steps = 0
-        with self._cluster.trial(), suppress(_OutOfSteps):
-            for pod, source in self._evictions:
-                self._cluster.put(pod, source)
+        with on_sources(self._cluster, self._evictions), suppress(_OutOfSteps):
             yield
 
     def _spend(self, steps: int) -> None:

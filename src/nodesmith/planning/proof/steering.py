@@ -5,14 +5,13 @@ Other nodes need no fence: a pod that finds room on one takes nothing from those
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from nodesmith.api.core.pods import DEFAULT_SCHEDULER
 from nodesmith.api.core.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass, PodState
-from nodesmith.planning.proof.search import Eviction, Wave
+from nodesmith.planning.proof.search import Eviction, Wave, on_sources
 from nodesmith.planning.rules.drain import is_critical, tolerates_disruption
 from nodesmith.scheduling.host_limits import most_per_host, one_per_host
 from nodesmith.scheduling.rules import copies_with_room, inter_pod_refusal, resource_refusal
@@ -57,9 +56,10 @@ class FencedWavePlanner:
         if any(count > 1 and _prefers_to_be_alone(cls) for own in self._quotas.values() for cls, count in own.items()):
             return None
         waves = []
-        with self._on_sources(()):
+        with on_sources(self._cluster, self._evictions):
             for critical in (False, True):
-                self._allow(eviction for eviction in self._evictions if is_critical(eviction.pod.pod) == critical)
+                for eviction in (own for own in self._evictions if is_critical(own.pod.pod) == critical):
+                    self._evictable[eviction.pod.cls][eviction] = None
                 while self._quotas and any(self._evictable.values()):
                     if (wave := self._fill_most()) is None:
                         return None
@@ -68,20 +68,10 @@ class FencedWavePlanner:
 
     def next_wave(self, evictable: Container[str]) -> Wave | None:
         """The next wave, of the pods with these UIDs."""
-        with self._on_sources([eviction for eviction in self._evictions if eviction.pod.pod.metadata.uid in evictable]):
-            return self._fill_most()
-
-    def _allow(self, free_to_go: Iterable[Eviction]) -> None:
-        for eviction in free_to_go:
+        for eviction in (own for own in self._evictions if own.pod.pod.metadata.uid in evictable):
             self._evictable[eviction.pod.cls][eviction] = None
-
-    @contextmanager
-    def _on_sources(self, free_to_go: Sequence[Eviction]) -> Iterator[None]:
-        self._allow(free_to_go)
-        with self._cluster.trial():
-            for pod, source in self._evictions:
-                self._cluster.put(pod, source)
-            yield
+        with on_sources(self._cluster, self._evictions):
+            return self._fill_most()
 
     def _fill_most(self) -> Wave | None:
         """The largest opening that the rules allow in full, or else the largest part of one."""

@@ -137,8 +137,8 @@ def test_a_groups_shortage_stops_that_group_or_partition_alone():
     def spread_over(group, partitions=0):
         return catalogue("m5.large", placement_group=PlacementGroup(group, group, "partition", partitions))
 
-    def plan(types, sold_out):
-        return plan_for(m.pool("default", ON_DEMAND), model.replicas("web", 1), types=types, unavailable=sold_out)
+    def plan(types, unavailable):
+        return plan_for(m.pool("default", ON_DEMAND), model.replicas("web", 1), types=types, unavailable=unavailable)
 
     own, split = spread_over("pg-1"), spread_over("pg-3", 2)
     claim = m.typed(NODE_CLAIM, {"spec": {"requirements": [ON_DEMAND]}})
