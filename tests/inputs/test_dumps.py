@@ -10,7 +10,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.unstructured import merged
 from nodesmith.files.errors import InputError
-from nodesmith.inputs.shapes import SHAPE_ONLY
+from nodesmith.inputs.workloads import SHAPE_ONLY
 from nodesmith.providers.aws.catalogue.offline import ec2_types
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual

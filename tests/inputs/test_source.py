@@ -139,7 +139,7 @@ def test_a_label_that_the_catalogue_lacks_refuses_no_pod(tmp_path):
 
 def test_an_accounts_catalogue_is_read_and_kept_in_a_snapshot(tmp_path, account):  # noqa: F811
     account.eks_cluster("shop")
-    source = loaded(tmp_path, ec2_class("general"), POOL, m.pod("web"), account=True)
+    source = loaded(tmp_path, ec2_class("general"), POOL, m.pod("web"), account="aws")
     (path := tmp_path / "snapshot.json").write_bytes(b"".join(snapshot_lines(source)))
     assert "topology.k8s.aws/zone-id" in source.catalogue.of_class("general")[0].offerings[0].labels
     assert plan_of(load([path]))["launches"] == plan_of(source)["launches"] != []

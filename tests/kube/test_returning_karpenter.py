@@ -8,10 +8,10 @@ import structlog
 from structlog.testing import capture_logs
 
 from nodesmith.admin.handback import release_lease
+from nodesmith.inputs.defaults import DEFAULT_START as NOW
 from nodesmith.kube.lease import ATTEMPT_SECONDS, LEASE, RESERVED_SECONDS, LeadershipLost, RivalController
 from nodesmith.kube.port import ApiError, Conflict, Refused
 from nodesmith.kube.rivals import RivalDetector, karpenters_in
-from nodesmith.sim.loop import DEFAULT_START as NOW
 from tests.kube.faults import client_of, new_server, virtual
 from tests.kube.test_lease import KEY, Candidate
 from tests.support.kube.elections import ClientGo

@@ -11,7 +11,6 @@ import msgspec
 from nodesmith.admin import Output
 from nodesmith.admin.pause import read_pauses
 from nodesmith.api import keys, kinds
-from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim, NodePool
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, Kind, T
@@ -24,9 +23,9 @@ from nodesmith.kube.lease import LEASE, RESERVED, Lease, controller_leases
 from nodesmith.kube.port import Conflict, KubeApi, NotFound, Refused, if_unchanged
 from nodesmith.kube.rivals import SUCCESSION_SECONDS, being_renewed
 from nodesmith.planning.rules.rolls import halt_of
+from nodesmith.providers import bundled
 
 ATTEMPTS = 8
-CLASS_KINDS = (EC2_NODE_CLASS, kinds.KWOK_NODE_CLASS)
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class MarkRemover:
         for pool in self._pools:
             if cleaned := await self._clean(NODE_POOL, pool, _pause, _annotations):
                 yield cleaned
-        for kind in CLASS_KINDS:
+        for kind in (factory.class_kind for factory in bundled.FACTORIES.values()):
             with suppress(NotFound):  # only one provider's kind is installed
                 for obj in (await self._api.list(kind)).items:
                     if cleaned := await self._clean(kind, obj, _annotations):

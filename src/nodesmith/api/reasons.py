@@ -1,5 +1,6 @@
 """Why something is as it is, and the table of every code that nodesmith gives such a reason."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
@@ -100,3 +101,9 @@ def is_users_rule(why: Reason) -> bool:
 
 def with_fix(why: Reason) -> Reason:
     return why if why.fix else replace(why, fix=meaning_of(why).fix)
+
+
+def some(names: Iterable[str]) -> str:
+    """Lists a few of the names, for a message."""
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:3]) + (f" and {len(distinct) - 3} more" if len(distinct) > 3 else "")

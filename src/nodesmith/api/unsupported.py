@@ -12,7 +12,7 @@ from typing import Any, Union, get_args, get_origin
 import msgspec
 from msgspec.structs import replace
 
-from nodesmith.api.karpenter import NodeClass, NodePool, NodeSource
+from nodesmith.api.karpenter import NodeClass, NodePool, NodeSource, SourceSpec
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object, Record
 from nodesmith.api.reasons import Reason
@@ -33,6 +33,8 @@ def read_object(type_: type[T], body: Json) -> T:
     shaping = "spec.template." if type_ is NodePool else "spec."
     spec = _readable(body["spec"], _fields(type_)["spec"], "spec", found)
     found = {path: why for path, why in found.items() if why != UNKNOWN_FIELD or path.startswith(shaping)}
+    if not isinstance(spec, SourceSpec):  # a provider's spec that has no place to note them
+        return msgspec.convert(body, type_)
     spec = replace(spec, unsupported=spec.unsupported | found | spec.unapplied())
     return msgspec.convert(body | {"spec": spec}, type_)
 

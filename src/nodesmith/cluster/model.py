@@ -77,7 +77,7 @@ class Cluster(Layout):
 
     @property
     def _kept_as_they_are(self) -> dict[Kind[Object], dict[str, Any]]:
-        classes = {self._class_kind: self.classes} if self._class_kind else {}
+        classes: dict[Kind[Object], dict[str, Any]] = {self._class_kind: self.classes} if self._class_kind else {}
         return {kinds.JOB: self.jobs, kinds.NODE_OVERLAY: self.overlays.objects, **self.buffers.objects, **classes}
 
     @property

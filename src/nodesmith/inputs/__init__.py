@@ -1,9 +1,8 @@
-"""A cluster to ask about: from manifests, a dump or a snapshot, or read live."""
+"""The loader: from manifests, a dump, a snapshot or a live cluster to a cluster that can be planned or simulated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.model import LoadedCluster, build_model
 from nodesmith.inputs.reading import RawInput, read_files
 
@@ -14,14 +13,13 @@ def load(
     kubeconfig: Path | None = None,
     context: str | None = None,
     catalogue: str | Path | None = None,
-    account: bool = False,
-    amend: Callable[[Manifest], Manifest] = lambda manifest: manifest,
+    account: str | None = None,
 ) -> LoadedCluster:
-    """Without paths, the live cluster. Raises InputError or KubeconfigError.
+    """Loads the files, or without any the live cluster. Raises InputError or KubeconfigError.
 
-    With `account`, instance types and prices are read from AWS. `amend` may edit each manifest before it is judged.
+    `account` names the provider whose account has the catalogue.
     """
-    return build_model(read(paths, kubeconfig, context), catalogue, amend, account=account)
+    return build_model(read(paths, kubeconfig, context), catalogue, account=account)
 
 
 def read(paths: Sequence[str | Path], kubeconfig: Path | None, context: str | None) -> RawInput:

@@ -8,7 +8,9 @@ from nodesmith.api.core.storage import DEFAULT_CLASS
 from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import PRIORITY_CLASS, STATEFUL_SET, Kind
 from nodesmith.api.meta import Json, Object
-from nodesmith.inputs.items import InputObject, Warn, of_kind, ready_class, some
+from nodesmith.api.reasons import some
+from nodesmith.inputs.defaults import SYSTEM_PRIORITY_CLASSES, default_storage_class
+from nodesmith.inputs.items import InputObject, Warn, of_kind, ready_class
 
 _ASSUMED_STORAGE = "assumed-default"
 _SHARED = {"ReadWriteMany", "ReadOnlyMany"}
@@ -58,7 +60,7 @@ def _node_classes(items: Sequence[InputObject], class_kind: Kind[NodeClass], war
 
 
 def _priority_classes(items: Sequence[InputObject]) -> Iterator[InputObject]:
-    defined = _keys(items, PRIORITY_CLASS) | {"", "system-cluster-critical", "system-node-critical"}
+    defined = _keys(items, PRIORITY_CLASS) | {"", *(system.name for system in SYSTEM_PRIORITY_CLASSES)}
     users = [(item, spec) for item, spec in pod_specs(items) if spec.priority_class_name not in defined]
     for item, spec in sorted(users, key=lambda user: isinstance(user[0].view, Pod)):  # the last word is a pod's
         body = {"metadata": {"name": spec.priority_class_name}, "value": spec.priority}
@@ -74,9 +76,7 @@ def _storage_classes(items: Sequence[InputObject]) -> Iterator[InputObject]:
     renewed = {name for item in items for name in _ephemeral_class_names(item)}
     by_hand = {str(spec.get("storageClassName", "")) for spec in made} - renewed
     defined = _keys(items, kinds.STORAGE_CLASS) | {""} | by_hand
-    has_default = any(
-        c.metadata.annotations.get(DEFAULT_CLASS) == "true" for _, c in of_kind(items, kinds.STORAGE_CLASS)
-    )
+    has_default = default_storage_class(found for _, found in of_kind(items, kinds.STORAGE_CLASS))
     for item in items:
         for name in storage_class_names(item):
             if (name is None and not has_default) or (name is not None and name not in defined):

@@ -1,143 +1,89 @@
-"""NodeClaims as the controllers would leave them: one for each node of a pool, and drifted if the pool has changed."""
+"""NodeClaims for the nodes of an input that has none, as if their pools had launched them."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Protocol
 
 import msgspec
 from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.aws.drift_hash import class_hash
-from nodesmith.api.aws.ec2 import Ec2NodeClass
+from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
-from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
-from nodesmith.api.kinds import Kind
-from nodesmith.api.pool_settings import pool_settings
-from nodesmith.api.reasons import Reason
-from nodesmith.api.unstructured import merged, without_nulls
-from nodesmith.api.unsupported import pool_refusal
+from nodesmith.api.karpenter import INITIALIZED, LAUNCHED, READY, REGISTERED, NodeClaim, NodeClass, NodePool
+from nodesmith.api.kinds import Kind, T
+from nodesmith.api.meta import Json
+from nodesmith.api.reasons import some
+from nodesmith.api.unstructured import owner_reference
 from nodesmith.api.validation import pool_problems
-from nodesmith.inputs.dumps import claim_of, marks_of_launch, warn_of_rebuilt, warn_of_unclaimed
-from nodesmith.inputs.given import GivenObjects
 from nodesmith.inputs.items import Warn
-from nodesmith.inputs.objects import ObjectsByKind
-from nodesmith.inputs.snapshots import SPEC_HASH
-from nodesmith.planning.nodes.drift import (
-    DAEMON_SET_DRIFTED,
-    EXPIRED,
-    NODE_POOL_DRIFTED,
-    REQUIREMENTS_DRIFTED,
-    daemon_set_drift,
-    disputed_hash_warning,
-    drift,
-    drift_criteria,
-    recorded_drift,
-    refusing_node,
-    with_drift,
-)
+
+_OF_THE_NODE_ALONE = (keys.HOSTNAME, keys.REGISTERED, keys.INITIALIZED)
+
+
+class _Cluster(Protocol):
+    def all(self, kind: Kind[T]) -> Sequence[T]: ...
 
 
 def claim_bare_nodes(
-    objects: ObjectsByKind, class_kind: Kind[NodeClass], originals: Mapping[str, NodePool], warn: Warn
-) -> None:
-    """Where NodeClaims were left out altogether. `originals` are the pools as they were before an edit."""
-    if not objects.all(kinds.NODE_CLAIM):
-        pools = {pool.name: originals.get(pool.name, pool) for pool in objects.each(kinds.NODE_POOL)}
-        pools = {name: p for name, p in pools.items() if class_kind.is_named_by(p.class_ref) and not pool_problems(p)}
-        for node in objects.all(kinds.NODE):
-            if (pool := pools.get(node.metadata.labels.get(keys.NODE_POOL, ""))) and not node.deleting:
-                claim = msgspec.convert(without_nulls(claim_of(node, pool, objects.now)), NodeClaim)
-                objects.admit(kinds.NODE_CLAIM, claim)
-                marked = merged(msgspec.to_builtins(node), marks_of_launch(node, claim))
-                objects.put(kinds.NODE, msgspec.convert(marked, Node))
-        warn_of_rebuilt(objects.all(kinds.NODE_CLAIM), warn)
-    warn_of_unclaimed(objects.all(kinds.NODE), objects.all(kinds.NODE_CLAIM), warn)
-
-
-def judge_drift(
-    objects: ObjectsByKind,
+    cluster: _Cluster,
+    add_claim: Callable[[Node, NodePool], None],
     class_kind: Kind[NodeClass],
     originals: Mapping[str, NodePool],
-    of_classes: Mapping[str, Reason],
+    warn: Warn,
 ) -> None:
-    """`of_classes` says, by name, how an edit to a node class drifts its claims."""
-    hashes = {name: pool_hash(pool) for name, pool in originals.items() if not pool_problems(pool)}
-    for pool in objects.all(kinds.NODE_POOL):
-        stamp, edited = pool.metadata.annotations, pool.name in hashes and not pool_problems(pool)
-        if edited and keys.POOL_HASH in stamp and pool_hash(pool) != hashes[pool.name]:  # or it would seem disputed
-            meta = replace(pool.metadata, annotations=stamp | {keys.POOL_HASH: pool_hash(pool)})
-            objects.put(kinds.NODE_POOL, replace(pool, metadata=meta))
-    standards = {pool.name: drift_criteria(pool) for pool in _judged_pools(objects, class_kind)}
-    for claim in objects.all(kinds.NODE_CLAIM):
-        standard, recorded = standards.get(claim.pool_name), recorded_drift(claim)
-        if not (standard and claim.status.provider_id and class_kind.is_named_by(claim.class_ref)) or claim.deleting:
-            continue
-        # Only the cloud could say whether an image is still current or a type still sold, so that verdict stands.
-        clouds = (
-            recorded if recorded and recorded.code not in (NODE_POOL_DRIFTED, REQUIREMENTS_DRIFTED, EXPIRED) else None
-        )
-        stamped = _stamped(claim, hashes.get(claim.pool_name))
-        verdict = drift(stamped, standard, frozenset(), clouds or of_classes.get(claim.class_ref.name), objects.now)
-        if verdict is None and _rests_on_no_hash(stamped):
-            verdict = recorded
-        if verdict != recorded:
-            objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
+    """Gives each node of a pool a claim, if the input has none at all. `originals` are edited pools as they were."""
+    if not cluster.all(kinds.NODE_CLAIM):
+        before = (replace(pool, spec=originals.get(pool.name, pool).spec) for pool in cluster.all(kinds.NODE_POOL))
+        pools = {
+            pool.name: pool for pool in before if class_kind.is_named_by(pool.class_ref) and not pool_problems(pool)
+        }
+        for node in cluster.all(kinds.NODE):
+            if (pool := pools.get(node.metadata.labels.get(keys.NODE_POOL, ""))) and not node.deleting:
+                add_claim(node, pool)
+        if made := some(claim.status.node_name for claim in cluster.all(kinds.NODE_CLAIM)):
+            warn(f"the input has no NodeClaims, so they are rebuilt for these nodes: {made}")
+    claimed = {claim.status.provider_id for claim in cluster.all(kinds.NODE_CLAIM)} - {""}
+    if others := some(node.name for node in cluster.all(kinds.NODE) if node.spec.provider_id not in claimed):
+        warn(f"these nodes have no NodeClaim, so they take pods but stay, and are not in the bill: {others}")
 
 
-def _judged_pools(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> list[NodePool]:
-    pools = objects.all(kinds.NODE_POOL)
-    return [pool for pool in pools if not pool_refusal(pool, objects.get(class_kind, pool.class_ref.name))]
+def claim_of(node: Node, pool: NodePool, now: datetime) -> Json:
+    """Returns the claim that the node would have, had the pool launched it."""
+    meta, ref = node.metadata, pool.class_ref
+    born = format_time(meta.creation_timestamp or now)
+    name = next((owner.name for owner in meta.owner_references if owner.kind == kinds.NODE_CLAIM.name), node.name)
+    labels = meta.labels | {keys.class_label(ref.group, ref.kind): ref.name}
+    stamp = {keys.POOL_HASH: pool_hash(pool), keys.POOL_HASH_VERSION: HASH_VERSION}
+    stages = (LAUNCHED, REGISTERED, INITIALIZED, READY)
+    return {
+        "apiVersion": kinds.NODE_CLAIM.api_version,
+        "kind": kinds.NODE_CLAIM.name,
+        "metadata": {
+            "name": name,
+            "creationTimestamp": born,
+            "labels": {key: value for key, value in labels.items() if key not in _OF_THE_NODE_ALONE},
+            "annotations": stamp | {key: meta.annotations[key] for key in stamp if key in meta.annotations},
+            "ownerReferences": [owner_reference(kinds.NODE_POOL, pool) | {"controller": None}],
+            "finalizers": [keys.TERMINATION],
+        },
+        "spec": msgspec.to_builtins(pool.spec.template.spec),
+        "status": {
+            "nodeName": node.name,
+            "providerID": node.spec.provider_id or f"sim://{node.name}",
+            "capacity": node.status.capacity,
+            "allocatable": node.status.allocatable,
+            "conditions": [{"type": t, "status": "True", "reason": t, "lastTransitionTime": born} for t in stages],
+        },
+    }
 
 
-def judge_daemons(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> None:
-    """For the pools that count a node as drifted once a DaemonSet no longer fits it."""
-    pools = {pool.name: pool for pool in _judged_pools(objects, class_kind)}
-    residents, refused = defaultdict(list), defaultdict(list)
-    for pod in objects.each(kinds.POD) if any(pool_settings(p).drift_on_daemonsets for p in pools.values()) else ():
-        residents[pod.spec.node_name].append(pod)
-        refused[refusing_node(pod)].append(pod)
-    for claim in objects.all(kinds.NODE_CLAIM):
-        pool, node = pools.get(claim.pool_name), objects.get(kinds.NODE, claim.status.node_name)
-        recorded = recorded_drift(claim)
-        if pool and node and (recorded is None or recorded.code == DAEMON_SET_DRIFTED):
-            verdict = daemon_set_drift(claim, pool, node, residents[node.name], refused[node.name], objects.now)
-            if verdict != recorded:
-                objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
-
-
-def warn_of_disputes(objects: ObjectsByKind, class_kind: Kind[NodeClass], warn: Warn) -> None:
-    for pool in _judged_pools(objects, class_kind):
-        if why := disputed_hash_warning(
-            pool, (claim for claim in objects.each(kinds.NODE_CLAIM) if claim.pool_name == pool.name)
-        ):
-            warn(f"{why.message}; {why.fix}")
-
-
-def class_edits(contents: GivenObjects) -> Iterator[tuple[str, Reason]]:
-    """By name, the EC2NodeClasses that a later file changes in a way that drifts their claims."""
-    for (kind, name), original in contents.originals.items():
-        old, new = original.view, contents.items[kind, name].view
-        if isinstance(old, Ec2NodeClass) and isinstance(new, Ec2NodeClass):
-            with suppress(ValueError):  # an amount that cannot be read, which has a warning of its own
-                if spec_hash(old) != spec_hash(new):
-                    message = f"the spec of {kind.name} {name} has changed"
-                    yield name, Reason("NodeClassDrift", message, f"{kind.name.lower()}/{name}")
-
-
-def spec_hash(node_class: Ec2NodeClass) -> str:
-    return node_class.metadata.annotations.get(SPEC_HASH) or class_hash(node_class.spec, "")
-
-
-def _stamped(claim: NodeClaim, original: str | None) -> NodeClaim:
-    """A claim with no hash of this version would get its pool's, before the pool is edited."""
-    if original is None or not _rests_on_no_hash(claim) or recorded_drift(claim):
-        return claim
-    stamp = {keys.POOL_HASH: original, keys.POOL_HASH_VERSION: HASH_VERSION}
-    return replace(claim, metadata=replace(claim.metadata, annotations=claim.metadata.annotations | stamp))
-
-
-def _rests_on_no_hash(claim: NodeClaim) -> bool:
-    stamp = claim.metadata.annotations
-    return keys.POOL_HASH not in stamp or stamp.get(keys.POOL_HASH_VERSION) != HASH_VERSION
+def marks_of_launch(node: Node, claim: NodeClaim) -> Json:
+    """Returns the patch that makes the node that claim's."""
+    marks = {
+        "labels": claim.metadata.labels | {keys.REGISTERED: "true", keys.INITIALIZED: "true"},
+        "ownerReferences": [owner_reference(kinds.NODE_CLAIM, claim) | {"controller": False}],
+        "finalizers": list(dict.fromkeys((*node.metadata.finalizers, keys.TERMINATION))),
+    }
+    return {"metadata": marks, "spec": {"providerID": claim.status.provider_id}}

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from nodesmith.api import kinds
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Object
-from nodesmith.api.reasons import Reason
+from nodesmith.api.reasons import Reason, some
 from nodesmith.cluster.buffers import source_of
 from nodesmith.cluster.model import Change, Cluster
-from nodesmith.inputs.items import some
 from nodesmith.inputs.objects import ObjectsByKind
-from nodesmith.inputs.shapes import as_scalable
+from nodesmith.inputs.workloads import as_scalable
 from nodesmith.planning.controller_status import policy_posted_on
 from nodesmith.planning.policy import Policy
 

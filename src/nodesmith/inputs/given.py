@@ -1,11 +1,10 @@
 """The objects in force: usable, and each as its last file has it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.aws import ec2
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import SERVICE, Kind
@@ -14,16 +13,18 @@ from nodesmith.api.unstructured import merged
 from nodesmith.files.faults import ManifestError, fault
 from nodesmith.files.manifests import Manifest, manifest_of_pod
 from nodesmith.inputs.assumptions import storage_class_names
-from nodesmith.inputs.items import InputObject, Warn, class_kind_of, select
-from nodesmith.inputs.reading import RawInput
-from nodesmith.inputs.v1beta1 import upgraded
+from nodesmith.inputs.items import InputObject, Warn
+from nodesmith.inputs.loader import Loader
+from nodesmith.providers.offline import OfflineProvider
 
 _IDENTITY = ("uid", "creationTimestamp", "deletionTimestamp", "generation", "ownerReferences", "finalizers")
+_CONTROLLERS_ANNOTATIONS = (keys.POOL_HASH, keys.POOL_HASH_VERSION, keys.TAKEOVER, keys.ROLL, keys.CONTROLLER_STATUS)
 
 
 @dataclass
 class GivenObjects:
     class_kind: Kind[NodeClass]
+    provider: OfflineProvider
     items: dict[tuple[Kind[Object], str], InputObject] = field(default_factory=dict)
     pods: dict[str, Pod] = field(default_factory=dict)
     """Those that are not among the items."""
@@ -37,25 +38,35 @@ class GivenObjects:
             self.items[place] = InputObject(manifest_of_pod(pod, item.manifest.file), kinds.POD, pod)
         if earlier := self.items.get(place):
             self.originals.setdefault(place, earlier)
-            item = item if item.view.metadata.uid else _applied_over(earlier, item)
+            item = item if item.view.metadata.uid else _applied_over(earlier, item, self.provider)
         self.items[place] = item
 
+    def class_edits(self) -> Iterator[tuple[str, NodeClass, NodeClass]]:
+        """Yields the name, first version and last version of each node class that a later file overrides."""
+        for (kind, name), original in self.originals.items():
+            if isinstance(old := original.view, NodeClass) and isinstance(
+                new := self.items[kind, name].view, NodeClass
+            ):
+                yield name, old, new
 
-def contents_of(reading: RawInput, amend: Callable[[Manifest], Manifest], warn: Warn) -> GivenObjects:
-    manifests = [amend(_named(manifest)) for manifest in upgraded(reading.manifests, warn)]
-    contents = GivenObjects(class_kind_of(manifests), pods=dict(reading.pods))
-    for item in select(manifests, contents.class_kind, warn, contents.rejected.append):
+
+def given_objects(
+    loader: Loader, pods: Mapping[str, Pod], amend: Callable[[Manifest], Manifest], warn: Warn
+) -> GivenObjects:
+    """Returns the objects in force. `pods` are those without manifests, and `amend` may edit each manifest first."""
+    given = GivenObjects(loader.class_kind, loader.provider, pods=dict(pods))
+    for item in loader.select([amend(_named(manifest)) for manifest in loader.manifests], given.rejected.append):
         try:
             if item.kind is not SERVICE:
                 _check(item)
-                contents.add(item)
+                given.add(item)
         except ManifestError as error:
-            contents.rejected.append(error)
-    for item in select(list(_running_remains(contents.rejected)), contents.class_kind, warn):
-        if (item.kind, item.key) not in contents.items:
+            given.rejected.append(error)
+    for item in loader.select(list(_unreadable_running_pods(given.rejected))):
+        if (item.kind, item.key) not in given.items:
             warn(f"pod {item.key} cannot be read but is on a node, so it counts as having {keys.DO_NOT_DISRUPT}")
-            contents.add(item)
-    return contents
+            given.add(item)
+    return given
 
 
 def _named(manifest: Manifest) -> Manifest:
@@ -70,14 +81,16 @@ def _check(item: InputObject) -> None:
     list(storage_class_names(item))
 
 
-def _applied_over(earlier: InputObject, later: InputObject) -> InputObject:
+def _applied_over(earlier: InputObject, later: InputObject, provider: OfflineProvider) -> InputObject:
     """As after `kubectl apply`: the object keeps its identity, its status, and what controllers wrote on it."""
     old = earlier.manifest.body
     if not earlier.view.metadata.uid:
         return later
     meta = {name: old["metadata"].get(name) for name in _IDENTITY}
     marks = earlier.view.metadata.annotations
-    meta["annotations"] = {key: marks[key] for key in marks if _is_a_controllers(key)}
+    meta["annotations"] = {
+        key: marks[key] for key in marks if key in _CONTROLLERS_ANNOTATIONS or key in provider.hash_annotations
+    }
     kept = {"metadata": meta, "status": None if earlier.kind is kinds.PDB else old.get("status")}
     if isinstance(earlier.view, Pod):
         kept["spec"] = {"nodeName": earlier.view.spec.node_name}
@@ -90,12 +103,7 @@ def _applied_over(earlier: InputObject, later: InputObject) -> InputObject:
     return replace(applied, class_assumed=later.class_assumed)
 
 
-def _is_a_controllers(annotation: str) -> bool:
-    hashes = keys.POOL_HASH, keys.POOL_HASH_VERSION, ec2.CLASS_HASH, ec2.CLASS_HASH_VERSION
-    return annotation in (*hashes, keys.TAKEOVER, keys.ROLL, keys.CONTROLLER_STATUS)
-
-
-def _running_remains(rejected: Sequence[ManifestError]) -> Iterator[Manifest]:
+def _unreadable_running_pods(rejected: Sequence[ManifestError]) -> Iterator[Manifest]:
     """Without its unreadable pod, a node might pass for empty."""
     for manifest in (error.manifest for error in rejected if error.manifest.kind == kinds.POD.name):
         with suppress(KeyError, TypeError):

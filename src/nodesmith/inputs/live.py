@@ -12,20 +12,22 @@ import msgspec
 import structlog
 
 from nodesmith.api import kinds
+from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import PRIORITY_CLASS, Kind
 from nodesmith.api.meta import Object
 from nodesmith.api.unstructured import over_the_wire
+from nodesmith.api.unsupported import read_object
 from nodesmith.cluster.buffers import Source, source_of
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import Manifest, unfiled
 from nodesmith.inputs.gates import GATED
-from nodesmith.inputs.items import CLASS_KINDS
+from nodesmith.inputs.loader import provider_of
 from nodesmith.inputs.reading import RawInput
-from nodesmith.inputs.shapes import SHAPE_ONLY, as_shape
+from nodesmith.inputs.workloads import SHAPE_ONLY, as_shape
 from nodesmith.kube.client import PAGE_SIZE, HttpApi, collection_of, connect, selection_of
 from nodesmith.kube.clock import SystemClock
-from nodesmith.kube.port import ApiError, Expired, Refused
-from nodesmith.sim.apiserver.storage import view_of
+from nodesmith.kube.port import ApiError, Expired
+from nodesmith.providers.bundled import CLASS_KINDS
 
 _FORBIDDEN, _NOT_SERVED = 403, 404
 _NAME = re.compile(r"[-.a-z0-9]+")  # no object has any other, and a field selector would misread it
@@ -41,17 +43,17 @@ def read_cluster(kubeconfig: Path | None, context: str | None) -> RawInput:
 
 
 async def _read(kubeconfig: Path | None, context: str | None) -> RawInput:
-    reading, listed = RawInput([]), []
+    raw, listed = RawInput([]), []
     forbidden: list[Kind[Object]] = []
 
     def as_notice(_logger: object, _level: str, event: Mapping[str, Any]) -> NoReturn:
-        reading.notices.append(": ".join(str(event[part]) for part in ("object", "event", "error") if part in event))
+        raw.notices.append(": ".join(str(event[part]) for part in ("object", "event", "error") if part in event))
         raise structlog.DropEvent
 
     async with connect(kubeconfig, context, log=structlog.wrap_logger(None, [as_notice])) as api:
-        for kind in _kinds_to_list(reading):
+        for kind in _kinds_to_list(raw):
             try:
-                await _add(reading, api, kind)
+                await _add(raw, api, kind)
             except ApiError as error:
                 if kind in _ESSENTIAL or error.status not in (_FORBIDDEN, _NOT_SERVED):
                     server = api.target.cluster.server
@@ -64,39 +66,42 @@ async def _read(kubeconfig: Path | None, context: str | None) -> RawInput:
                 listed += [kind.name] if kind in _WANTED else []
     # RBAC also forbids the kinds that a cluster does not have. One that is needed is missed later.
     if unseen := dict.fromkeys(kind.plural for kind in forbidden if kind not in (*CLASS_KINDS, *GATED)):
-        reading.notices.append(f"you may not list {', '.join(unseen)}, so the cluster is read without them")
-    reading.taken_at, reading.listed = SystemClock().now().replace(microsecond=0), listed
-    return reading
+        raw.notices.append(f"you may not list {', '.join(unseen)}, so the cluster is read without them")
+    raw.taken_at, raw.listed = SystemClock().now().replace(microsecond=0), listed
+    return raw
 
 
-def _kinds_to_list(reading: RawInput) -> Iterator[Kind[Object]]:
-    """The last are the single objects that the buffers, which have been read by then, refer to."""
+def _kinds_to_list(raw: RawInput) -> Iterator[Kind[Object]]:
+    """Yields the usual kinds, then another provider's class, then the objects that the buffers refer to."""
     yield from _WANTED
-    sources = dict.fromkeys(filter(None, map(_source_of, reading.manifests)))
+    class_kind, _ = provider_of(raw.manifests, raw.notices.append)
+    if class_kind not in CLASS_KINDS and class_kind.type is not NodeClass:
+        yield class_kind
+    sources = dict.fromkeys(filter(None, map(_source_of, raw.manifests)))
     yield from (replace(kind, only=key) for kind, key in sources)
 
 
 def _source_of(manifest: Manifest) -> Source | None:
     if manifest.kind == kinds.CAPACITY_BUFFER.name:
-        with suppress(Refused):  # `select` says what is wrong with it
-            source = source_of(view_of(kinds.CAPACITY_BUFFER, manifest.body))
+        with suppress(msgspec.ValidationError):  # `select` says what is wrong with it
+            source = source_of(read_object(kinds.CAPACITY_BUFFER.type, manifest.body))
             return source if source and _NAME.fullmatch(source[1].partition("/")[2]) else None
     return None
 
 
-async def _add(reading: RawInput, api: HttpApi, kind: Kind[Object]) -> None:
+async def _add(raw: RawInput, api: HttpApi, kind: Kind[Object]) -> None:
     if kind is kinds.POD:
-        reading.pods = {pod.key: pod for pod in (await api.list(kinds.POD)).items}
+        raw.pods = {pod.key: pod for pod in (await api.list(kinds.POD)).items}
         return
     if kind is kinds.JOB:  # there may be thousands, so no more of them is kept than a snapshot has
         bodies = (msgspec.to_builtins(as_shape(job)) for job in (await api.list(kinds.JOB)).items)
         head = {"apiVersion": kind.api_version, "kind": kind.name}
-        reading.manifests += (unfiled(over_the_wire(head | body), "the cluster") for body in bodies)
+        raw.manifests += (unfiled(over_the_wire(head | body), "the cluster") for body in bodies)
         return
     with suppress(Expired):  # etcd was compacted between two pages
-        reading.manifests += await _manifests(api, kind)
+        raw.manifests += await _manifests(api, kind)
         return
-    reading.manifests += await _manifests(api, kind)
+    raw.manifests += await _manifests(api, kind)
 
 
 async def _manifests(api: HttpApi, kind: Kind[Object]) -> list[Manifest]:

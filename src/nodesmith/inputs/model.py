@@ -1,38 +1,40 @@
 """From the objects that were read to the planners' model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from nodesmith.api import kinds
-from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.karpenter import READY, NodeClass, NodeClassRef, NodePool
 from nodesmith.api.kinds import PRIORITY_CLASS, Kind, T
-from nodesmith.api.meta import Object
 from nodesmith.api.unsupported import as_warning
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import ManifestError
 from nodesmith.files.manifests import Manifest, manifest_of_pod, unfiled
-from nodesmith.inputs.account import account_stock
-from nodesmith.inputs.assumptions import assumed_items
-from nodesmith.inputs.catalogue import InputCatalogue, choose_stock
-from nodesmith.inputs.claims import claim_bare_nodes, class_edits, judge_daemons, judge_drift, warn_of_disputes
-from nodesmith.inputs.dumps import completed, dump_time, last_moment
+from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue
+from nodesmith.inputs.claims import claim_bare_nodes
+from nodesmith.inputs.defaults import DEFAULT_START
+from nodesmith.inputs.drift import mark_drift
+from nodesmith.inputs.dumps import dump_time
 from nodesmith.inputs.gaps import warn_of_gaps
 from nodesmith.inputs.gates import GATED
-from nodesmith.inputs.given import GivenObjects, contents_of
+from nodesmith.inputs.given import GivenObjects, given_objects
 from nodesmith.inputs.items import InputObject, Warn, of_kind
+from nodesmith.inputs.loader import Loader
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.reading import RawInput
-from nodesmith.inputs.workloads import WORKLOAD_KINDS, add_ephemeral_claims, add_pending_pods, settle_budgets
+from nodesmith.inputs.workloads import (
+    WORKLOAD_KINDS,
+    add_ephemeral_claims,
+    add_pdb_statuses,
+    add_pending_pods,
+)
 from nodesmith.planning.controller_status import shunned, status_of, taken_back, unavailable
 from nodesmith.planning.nodes.outages import ZoneOutages
-from nodesmith.sim.loop import DEFAULT_START
 
 _ADMITTED_FIRST = (PRIORITY_CLASS, kinds.STORAGE_CLASS)
 _SUBJECTS = (kinds.NODE_POOL, kinds.NODE, kinds.NODE_CLAIM, kinds.POD, *WORKLOAD_KINDS, *GATED)
@@ -47,7 +49,7 @@ class LoadedCluster:
     notices: list[str]
     manifests: list[Manifest]
     """Every object as it was written, but for the pods of a live cluster or of a large dump."""
-    contents: GivenObjects
+    given: GivenObjects
     """The objects that were given. `objects` has those, and all that they imply."""
     objects: ObjectsByKind
     listed: Sequence[str]
@@ -58,12 +60,12 @@ class LoadedCluster:
 
     @property
     def class_kind(self) -> Kind[NodeClass]:
-        return self.contents.class_kind
+        return self.given.class_kind
 
     @property
     def rejected(self) -> list[ManifestError]:
         """Of each object that could not be used, and is not in the model."""
-        return self.contents.rejected
+        return self.given.rejected
 
     @property
     def warnings(self) -> list[str]:
@@ -76,11 +78,6 @@ class LoadedCluster:
     def get(self, kind: Kind[T], key: str) -> T | None:
         return self.objects.get(kind, key)
 
-    def manifest_of(self, kind: Kind[Object], key: str) -> Manifest | None:
-        """The version in force. An object that was assumed has none."""
-        item = self.contents.items.get((kind, key))
-        return item.manifest if item else None
-
     def require_objects(self) -> None:
         """Raises InputError if there is nothing to ask about."""
         if not any(self.objects.tables.get(kind) for kind in _SUBJECTS):
@@ -88,60 +85,55 @@ class LoadedCluster:
 
 
 def build_model(
-    reading: RawInput,
-    catalogue: InputCatalogue | str | Path | None = None,
+    raw: RawInput,
+    catalogue: CatalogueChoice = None,
     amend: Callable[[Manifest], Manifest] = lambda manifest: manifest,
     *,
-    account: bool = False,
+    account: str | None = None,
 ) -> LoadedCluster:
-    """With `account`, the catalogue is asked of AWS. Raises InputError for an unusable catalogue."""
-    notices = list(reading.notices)
+    """Loads the input into a model. `account` names the provider whose account has the catalogue. Raises InputError."""
+    notices = list(raw.notices)
     warn = notices.append
-    contents = contents_of(reading, amend, warn)
-    given = list(contents.items.values())
-    objects = ObjectsByKind(reading.taken_at or _time_of(given, contents.pods))
-    unreadable = [error.manifest.name for error in contents.rejected if error.manifest.kind == kinds.NODE.name]
-    samples = list(_samples(contents))
-    items = completed([*given, *samples], unreadable, warn)
-    assumed = assumed_items(items, contents.class_kind, warn)
-    catalogue = account_stock([*assumed, *items], warn) if account else catalogue or reading.stock
-    stock = choose_stock(items, (), catalogue, warn)
-    pods = objects.tables[kinds.POD] = dict(contents.pods)
-    for sample in samples:  # `completed` has the last word on these
+    loader = Loader(raw, warn)
+    given = given_objects(loader, raw.pods, amend, warn)
+    written, samples = list(given.items.values()), list(_samples(given))
+    objects = ObjectsByKind(raw.taken_at or dump_time(written, given.pods.values()) or DEFAULT_START)
+    unreadable = [error.manifest.name for error in given.rejected if error.manifest.kind == kinds.NODE.name]
+    items, assumed, chosen = loader.complete([*written, *samples], catalogue, account=account, other_nodes=unreadable)
+
+    pods = objects.tables[kinds.POD] = dict(given.pods)
+    for sample in samples:  # the loader has the last word on these
         del pods[sample.key]
-    _admit(objects, [*assumed, *items], contents, warn)
-    _settle_claims(objects, contents, warn)
-    made_up = [item.kind.name for item in assumed] + _rebuilt(objects, contents)
-    warn_of_gaps(contents, reading, made_up, warn)
+    _admit(objects, items, given, warn)
+    originals = {pool.name: pool for _, pool in of_kind(given.originals.values(), kinds.NODE_POOL)}
+    claim_bare_nodes(objects, objects.add_claim, given.class_kind, originals, warn)
+    mark_drift(objects, given, originals, warn)
+    made_up = [item.kind.name for item in assumed] + _rebuilt(objects, given)
+    warn_of_gaps(given, raw, made_up, warn)
     return LoadedCluster(
-        cluster=model_of(objects, contents.class_kind, stock),
+        cluster=model_of(objects, given.class_kind, chosen),
         now=objects.now,
-        catalogue=stock,
+        catalogue=chosen,
         notices=list(dict.fromkeys(notices)),
-        manifests=reading.manifests,
-        contents=contents,
+        manifests=raw.manifests,
+        given=given,
         objects=objects,
-        listed=reading.listed,
-        assumed=sorted({*made_up, *reading.assumed}),
-        has_restart_policies=reading.has_restart_policies,
+        listed=raw.listed,
+        assumed=sorted({*made_up, *raw.assumed}),
+        has_restart_policies=raw.has_restart_policies,
     )
 
 
-def _rebuilt(objects: ObjectsByKind, contents: GivenObjects) -> list[str]:
-    given = {kind for kind, _ in contents.items}
-    return [kind.name for kind in (kinds.NODE, kinds.NODE_CLAIM) if kind not in given and objects.tables.get(kind)]
+def _rebuilt(objects: ObjectsByKind, given: GivenObjects) -> list[str]:
+    present = {kind for kind, _ in given.items}
+    return [kind.name for kind in (kinds.NODE, kinds.NODE_CLAIM) if kind not in present and objects.tables.get(kind)]
 
 
-def _time_of(items: Sequence[InputObject], pods: Mapping[str, Pod]) -> datetime:
-    moments = (dump_time(items), *(last_moment(pod) for pod in pods.values() if pod.metadata.creation_timestamp))
-    return max(filter(None, moments), default=DEFAULT_START)
-
-
-def _samples(contents: GivenObjects) -> Iterator[InputObject]:
+def _samples(given: GivenObjects) -> Iterator[InputObject]:
     """Of the pods that have no manifest, enough to show all that they take for granted."""
-    nodes = {key for kind, key in contents.items if kind is kinds.NODE} | {""}
+    nodes = {key for kind, key in given.items if kind is kinds.NODE} | {""}
     blank, seen = unfiled({"apiVersion": "v1", "kind": kinds.POD.name}, "the cluster"), set()
-    for pod in contents.pods.values():
+    for pod in given.pods.values():
         spec = pod.spec  # equal parts are one object
         sort = id(pod.metadata.owner_references), id(spec.node_selector), spec.priority_class_name
         if spec.node_name not in nodes:
@@ -151,49 +143,41 @@ def _samples(contents: GivenObjects) -> Iterator[InputObject]:
             yield InputObject(blank, kinds.POD, pod)
 
 
-def _admit(objects: ObjectsByKind, items: Sequence[InputObject], contents: GivenObjects, warn: Warn) -> None:
+def _admit(objects: ObjectsByKind, items: Sequence[InputObject], given: GivenObjects, warn: Warn) -> None:
     for item in sorted(items, key=lambda item: item.kind not in _ADMITTED_FIRST):
         objects.admit(item.kind, item.view)
     for item, written in of_kind(items, kinds.POD):
         if not written.metadata.uid and (pod := objects.get(kinds.POD, item.key)):
             add_ephemeral_claims(objects, pod, item.manifest.body.get("spec", {}))
-    contents.rejected += add_pending_pods(objects, items, contents.originals, warn)
+    given.rejected += add_pending_pods(objects, items, given.originals, warn)
     objects.name_namespaces()
     unsettled = (item.key for item, _ in of_kind(items, kinds.PDB) if not item.manifest.body.get("status"))
-    settle_budgets(objects, [pdb for key in unsettled if (pdb := objects.get(kinds.PDB, key))])
+    add_pdb_statuses(objects, [pdb for key in unsettled if (pdb := objects.get(kinds.PDB, key))])
 
 
-def _settle_claims(objects: ObjectsByKind, contents: GivenObjects, warn: Warn) -> None:
-    originals = {pool.name: pool for _, pool in of_kind(contents.originals.values(), kinds.NODE_POOL)}
-    claim_bare_nodes(objects, contents.class_kind, originals, warn)
-    judge_drift(objects, contents.class_kind, originals, dict(class_edits(contents)))
-    judge_daemons(objects, contents.class_kind)
-    warn_of_disputes(objects, contents.class_kind, warn)
-
-
-def model_of(objects: ObjectsByKind, class_kind: Kind[NodeClass], stock: InputCatalogue) -> Cluster:
+def model_of(objects: ObjectsByKind, class_kind: Kind[NodeClass], catalogue: InputCatalogue) -> Cluster:
     cluster = Cluster(class_kind)
     usable = (found for found in objects.all(class_kind) if found.status.is_true(READY) and not found.deleting)
     cluster.catalogues.update(
-        {NodeClassRef(class_kind.group, class_kind.name, c.name): stock.of_class(c.name) for c in usable}
+        {NodeClassRef(class_kind.group, class_kind.name, c.name): catalogue.of_class(c.name) for c in usable}
     )
     changes = (
-        Change(kind, obj.key, _open_to(obj, stock.unsold) if isinstance(obj, NodePool) else obj)
+        Change(kind, obj.key, _open_to(obj, catalogue.missing_labels) if isinstance(obj, NodePool) else obj)
         for kind in (*kinds.WATCHED, class_kind)
         for obj in objects.all(kind)
     )
     cluster.catch_up(changes, objects.now)
-    _heed_bulletins(cluster, stock)
+    _heed_bulletins(cluster, catalogue)
     return cluster
 
 
-def _heed_bulletins(cluster: Cluster, stock: InputCatalogue) -> None:
+def _heed_bulletins(cluster: Cluster, catalogue: InputCatalogue) -> None:
     bulletins, now = {name: status_of(pool) for name, pool in cluster.pools.items()}, cluster.now
     setbacks = [setback for bulletin in bulletins.values() for setback in bulletin.setbacks]
     cluster.catalogues.unavailable = unavailable(setbacks, now)
     setbacks += ZoneOutages(state.node for state in cluster.nodes.values() if state.node).failures()
-    cluster.catalogues.recently_failed = shunned(setbacks, now, stock.types, cluster.claims.values())
-    cluster.catalogues.interrupted = taken_back(setbacks, now, stock.types)
+    cluster.catalogues.recently_failed = shunned(setbacks, now, catalogue.types, cluster.claims.values())
+    cluster.catalogues.interrupted = taken_back(setbacks, now, catalogue.types)
     pauses = ((name, bulletin.launches_paused) for name, bulletin in bulletins.items())
     cluster.launch_pauses = {name: why for name, why in pauses if why and why.until and now < why.until}
 

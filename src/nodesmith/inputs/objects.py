@@ -4,18 +4,20 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, cast
 
+import msgspec
 from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.core.pods import Pod, PodSpec, PodStatus
-from nodesmith.api.core.storage import DEFAULT_CLASS, PersistentVolumeClaim
-from nodesmith.api.karpenter import READY
+from nodesmith.api.core.pods import Pod, PodStatus
+from nodesmith.api.core.storage import PersistentVolumeClaim
+from nodesmith.api.karpenter import READY, NodeClaim, NodePool
 from nodesmith.api.kinds import PRIORITY_CLASS, Kind, T
 from nodesmith.api.meta import Condition, Object, ObjectMeta
+from nodesmith.api.unstructured import merged, without_nulls
+from nodesmith.inputs.claims import claim_of, marks_of_launch
+from nodesmith.inputs.defaults import NAMESPACE_LABEL, default_storage_class, priority_class_for, running_node
 
-_NAMESPACE_NAME = "kubernetes.io/metadata.name"
-_SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 _UNSCHEDULABLE = PodStatus((Condition("PodScheduled", "False", "Unschedulable"),))
 
 
@@ -47,11 +49,18 @@ class ObjectsByKind:
             obj = replace(obj, metadata=replace(meta, namespace=namespace, uid=uid))
         if isinstance(obj, Pod) and not meta.uid:
             obj = self._pod(obj)
-        elif isinstance(obj, Node):
-            obj = self._node(obj)
+        elif isinstance(obj, Node) and not _has_kubelets_fields(obj):
+            obj = msgspec.convert(running_node(msgspec.to_builtins(obj), self.now.isoformat()), Node)
         elif isinstance(obj, PersistentVolumeClaim) and obj.spec.storage_class_name is None:
-            obj = replace(obj, spec=replace(obj.spec, storage_class_name=self._default_storage_class()))
+            default = default_storage_class(self.each(kinds.STORAGE_CLASS))
+            obj = replace(obj, spec=replace(obj.spec, storage_class_name=default))
         self.put(kind, obj)
+
+    def add_claim(self, node: Node, pool: NodePool) -> None:
+        """Leaves things as if the pool had launched the node."""
+        claim = msgspec.convert(without_nulls(claim_of(node, pool, self.now)), NodeClaim)
+        self.admit(kinds.NODE_CLAIM, claim)
+        self.put(kinds.NODE, msgspec.convert(merged(msgspec.to_builtins(node), marks_of_launch(node, claim)), Node))
 
     def name_namespaces(self) -> None:
         """Each namespace exists, and has its name as a label."""
@@ -59,7 +68,7 @@ class ObjectsByKind:
         used = {obj.metadata.namespace for kind in with_pods for obj in self.each(kind)}
         for name in sorted(used | set(self.tables.get(kinds.NAMESPACE, ()))):
             meta = (self.get(kinds.NAMESPACE, name) or Object(ObjectMeta(name))).metadata
-            self.put(kinds.NAMESPACE, Object(replace(meta, labels=meta.labels | {_NAMESPACE_NAME: name})))
+            self.put(kinds.NAMESPACE, Object(replace(meta, labels=meta.labels | {NAMESPACE_LABEL: name})))
 
     def _pod(self, pod: Pod) -> Pod:
         status = pod.status
@@ -67,28 +76,12 @@ class ObjectsByKind:
             status = status if status.conditions or pod.finished else _UNSCHEDULABLE
         elif status == PodStatus() or (status.phase == "Running" and not status.conditions):
             status = replace(status, phase="Running", conditions=(Condition(READY, "True"),))
-        return replace(pod, spec=self._with_priority(pod.spec), status=status)
+        spec = pod.spec
+        if not spec.priority and (found := priority_class_for(spec.priority_class_name, self.each(PRIORITY_CLASS))):
+            spec = replace(spec, priority=found.value, preemption_policy=found.preemption_policy)
+        return replace(pod, spec=spec, status=status)
 
-    def _with_priority(self, spec: PodSpec) -> PodSpec:
-        name = spec.priority_class_name
-        for found in () if spec.priority else self.each(PRIORITY_CLASS):
-            if found.name == name if name else found.global_default:
-                return replace(spec, priority=found.value, preemption_policy=found.preemption_policy)
-        return replace(spec, priority=_SYSTEM_PRIORITIES[name]) if name in _SYSTEM_PRIORITIES else spec
 
-    def _node(self, node: Node) -> Node:
-        meta, status = node.metadata, node.status
-        return replace(
-            node,
-            metadata=replace(meta, labels={keys.HOSTNAME: meta.name} | meta.labels),
-            status=replace(
-                status,
-                conditions=status.conditions or (Condition(READY, "True", last_transition_time=self.now),),
-                capacity=status.capacity or status.allocatable,
-                allocatable=status.allocatable or status.capacity,
-            ),
-        )
-
-    def _default_storage_class(self) -> str | None:
-        defaults = (c for c in self.each(kinds.STORAGE_CLASS) if c.metadata.annotations.get(DEFAULT_CLASS) == "true")
-        return max(defaults, key=lambda found: found.age_order, default=Object()).name or None
+def _has_kubelets_fields(node: Node) -> bool:
+    status = node.status
+    return bool(keys.HOSTNAME in node.metadata.labels and status.conditions and status.capacity and status.allocatable)

@@ -1,15 +1,20 @@
-"""The objects as they were read, before anything is judged or assumed."""
+"""Reading files into raw input, before anything is checked or assumed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
+from sys import intern
+
+from msgspec.structs import force_setattr
 
 from nodesmith.api.core.pods import Pod
+from nodesmith.api.meta import Record
 from nodesmith.files.manifests import Manifest, manifest_of_pod, read_objects
-from nodesmith.inputs.catalogue import InputCatalogue
-from nodesmith.inputs.crowd import Crowd
 from nodesmith.inputs.snapshots import without_header
+from nodesmith.inputs.validation import first_problem
+from nodesmith.kube.sharing import LAST_APPLIED
+from nodesmith.providers.offline import ProviderCatalogue
 
 
 @dataclass
@@ -20,26 +25,84 @@ class RawInput:
     taken_at: datetime | None = None
     listed: Sequence[str] = ()
     """The kinds that are known to be here in full."""
-    stock: InputCatalogue | None = None
+    catalogue: ProviderCatalogue | None = None
     assumed: Sequence[str] = ()
     """The kinds of which a snapshot holds made-up objects."""
     has_restart_policies: bool = True
     notices: list[str] = field(default_factory=list)
 
 
-def read_files(paths: Sequence[str | Path]) -> RawInput:
-    """Raises InputError."""
-    crowd, manifests, written = Crowd(), [], set()
+def read_files(paths: Sequence[str | Path], *, share_pods: bool = True) -> RawInput:
+    """Reads the files. With `share_pods`, the pods of a large dump get no manifests. Raises InputError."""
+    shared, manifests, written = _SharedPods(), [], set()
     for file, found in read_objects(paths):
         if isinstance(found, Manifest):
             manifests.append(found)
             if found.kind == "Pod":
                 written.add(f"{found.namespace or 'default'}/{found.name}")
-        elif found.key in written or not crowd.add(found):
+        elif not share_pods or found.key in written or not shared.add(found):
             manifests.append(manifest_of_pod(found, file))
     header, manifests = without_header(manifests)
     if header is None:
-        return RawInput(manifests, crowd.pods)
-    return RawInput(
-        manifests, crowd.pods, header.taken_at, header.listed, header.stock, header.assumed, header.has_restart_policies
-    )
+        return RawInput(manifests, shared.pods)
+    facts = header.taken_at, header.listed, header.read_catalogue(), header.assumed, header.has_restart_policies
+    return RawInput(manifests, shared.pods, *facts)
+
+
+_META_PARTS = ("namespace", "labels", "annotations", "owner_references")
+_SPEC_PARTS = ("node_selector", "affinity", "tolerations", "topology_spread_constraints")
+_SIZES = ("containers", "init_containers", "resources", "overhead")
+_GRANTED = ("container_statuses", "init_container_statuses", "resources", "allocated_resources")
+_EARLIEST, _LATEST = datetime(2, 1, 2, tzinfo=UTC), datetime(8999, 1, 1, tzinfo=UTC)
+
+
+class _SharedPods:
+    """The pods of a large dump, each sharing its equal parts with the last pod of the same owner.
+
+    Nothing else has these pods yet, so they are edited in place: several times quicker than the watches' sharing.
+    """
+
+    def __init__(self) -> None:
+        self.pods: dict[str, Pod] = {}
+        self._last: dict[str, Pod] = {}
+
+    def add(self, pod: Pod) -> bool:
+        """Adds the pod, unless something is wrong with it. Returns whether it did."""
+        meta, spec, status = pod.metadata, pod.spec, pod.status
+        meta.annotations.pop(LAST_APPLIED, None)
+        family = meta.owner_references[0].uid if meta.owner_references else meta.namespace
+        checked = False
+        if sibling := self._last.get(family):
+            _share(meta, sibling.metadata, _META_PARTS)
+            _share(spec, sibling.spec, _SPEC_PARTS)
+            checked = _share(spec, sibling.spec, _SIZES) & _share(status, sibling.status, _GRANTED)
+        if not (meta.name and meta.namespace) or (not (checked and _plausible_times(pod)) and first_problem(pod)):
+            return False
+        claimed = [v for v in spec.volumes if v.bears_on_scheduling]
+        force_setattr(spec, "volumes", tuple(claimed))
+        force_setattr(spec, "node_name", intern(spec.node_name))
+        self._last[family] = self.pods[pod.key] = pod
+        return True
+
+
+def _share(own: Record, other: Record, parts: tuple[str, ...]) -> bool:
+    """Gives `own` those of the other's parts that equal its own. Returns whether all did."""
+    equal = True
+    for name in parts:
+        mine, theirs = getattr(own, name), getattr(other, name)
+        if mine is not theirs:
+            if mine == theirs:
+                force_setattr(own, name, theirs)
+            else:
+                equal = False
+    return equal
+
+
+def _plausible_times(pod: Pod) -> bool:
+    moments = [condition.last_transition_time for condition in pod.status.conditions]
+    moments += pod.metadata.creation_timestamp, pod.metadata.deletion_timestamp, pod.status.start_time
+    known = [moment for moment in moments if moment]
+    try:
+        return not known or _EARLIEST < min(known) <= max(known) < _LATEST
+    except TypeError:  # one has no time zone
+        return False

@@ -11,12 +11,12 @@ from nodesmith.api.meta import Json, Record
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering
 from nodesmith.files.faults import fault, fault_from
 from nodesmith.files.manifests import Manifest
-from nodesmith.inputs.catalogue import InputCatalogue
 from nodesmith.inputs.validation import check_time
+from nodesmith.providers.offline import ProviderCatalogue
 
 GROUP, KIND, VERSION = "nodesmith.dev", "Snapshot", 1
 SPEC_HASH = "nodesmith.dev/spec-hash"
-"""On an EC2NodeClass in a snapshot, it stands for the whole spec, so that a later edit can be told from a copy."""
+"""On a node class in a snapshot, it stands for the whole spec, so that a later edit can be told from a copy."""
 
 _Dollars = Annotated[float, Meta(ge=0)]
 _Amounts = dict[str, Annotated[int, Meta(ge=0)]]
@@ -50,40 +50,41 @@ class _Type(Record, frozen=True):
     nominal_memory: Annotated[int, Meta(ge=0)] = 0
 
 
-class Catalogue(Record, frozen=True):
+class StoredCatalogue(Record, frozen=True):
     source: str
     types: Annotated[tuple[_Type, ...], Meta(min_length=1)]
     by_class: dict[str, tuple[_Type, ...]] = field(default_factory=dict)
     """For the node classes that size or limit the types in a way of their own."""
 
 
-class Header(Record, frozen=True):
+class SnapshotHeader(Record, frozen=True):
     taken_at: datetime
     listed: tuple[str, ...] = ()
     """The kinds that were read in full, so that none of a kind means that there are none."""
     assumed: tuple[str, ...] = ()
     """The kinds of which some objects were missing, and were made up."""
-    catalogue: Catalogue | None = None
+    catalogue: StoredCatalogue | None = None
     has_restart_policies: bool = False
     """Earlier releases left them out, so that every pod reads as `Always`."""
 
-    @property
-    def stock(self) -> InputCatalogue | None:
+    def read_catalogue(self) -> ProviderCatalogue | None:
         if self.catalogue is None:
             return None
         by_class = {name: _in_memory(types) for name, types in self.catalogue.by_class.items()}
-        return InputCatalogue(_in_memory(self.catalogue.types), self.catalogue.source, by_class)
+        return ProviderCatalogue(_in_memory(self.catalogue.types), self.catalogue.source, by_class)
 
     def as_object(self) -> Json:
         fields: Json = msgspec.to_builtins(self)
         return {"apiVersion": f"{GROUP}/v1", "kind": KIND, "version": VERSION} | fields
 
 
-def catalogue_of(stock: InputCatalogue) -> Catalogue:
-    return Catalogue(stock.source, _stored(stock.types), {name: _stored(t) for name, t in stock.by_class.items()})
+def stored_catalogue(catalogue: ProviderCatalogue) -> StoredCatalogue:
+    return StoredCatalogue(
+        catalogue.source, _stored(catalogue.types), {name: _stored(t) for name, t in catalogue.by_class.items()}
+    )
 
 
-def without_header(manifests: Sequence[Manifest]) -> tuple[Header | None, list[Manifest]]:
+def without_header(manifests: Sequence[Manifest]) -> tuple[SnapshotHeader | None, list[Manifest]]:
     """The last snapshot's header, and all that is not a header. Raises InputError."""
     headers = [_read(manifest) for manifest in manifests if _is_header(manifest)]
     return headers[-1] if headers else None, [manifest for manifest in manifests if not _is_header(manifest)]
@@ -93,13 +94,13 @@ def _is_header(manifest: Manifest) -> bool:
     return manifest.kind == KIND and manifest.body["apiVersion"].partition("/")[0] == GROUP
 
 
-def _read(manifest: Manifest) -> Header:
+def _read(manifest: Manifest) -> SnapshotHeader:
     version = manifest.body.get("version")
     if version != VERSION or manifest.body["apiVersion"] != f"{GROUP}/v1":
         written = f"format version {version} of {manifest.body['apiVersion']}"
         raise fault(manifest, ["version"], f"it has {written}, and this release reads {VERSION}; upgrade nodesmith")
     try:
-        header = msgspec.convert(manifest.body, Header)
+        header = msgspec.convert(manifest.body, SnapshotHeader)
         check_time(header.taken_at)
     except ValueError as error:
         raise fault_from(manifest, str(error)) from None

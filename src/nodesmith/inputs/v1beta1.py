@@ -5,18 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from nodesmith.api import kinds
-from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.meta import Json
+from nodesmith.api.reasons import some
 from nodesmith.api.unstructured import merged
 from nodesmith.files.manifests import Manifest
-from nodesmith.inputs.items import Warn, some
+from nodesmith.inputs.items import Warn
+from nodesmith.providers import bundled
 
-_EC2 = EC2_NODE_CLASS
-_ALIASES = {"AL2", "AL2023", "Bottlerocket", "Windows2019", "Windows2022"}
+_CLASS = bundled.FACTORIES[bundled.DEFAULT].class_kind
 
 
 def is_v1beta1(manifest: Manifest) -> bool:
-    old = ((f"{kind.group}/v1beta1", kind.name) for kind in (kinds.NODE_POOL, kinds.NODE_CLAIM, _EC2))
+    old = ((f"{kind.group}/v1beta1", kind.name) for kind in (kinds.NODE_POOL, kinds.NODE_CLAIM, _CLASS))
     return manifest.body["apiVersion"].endswith("/v1beta1") and (manifest.body["apiVersion"], manifest.kind) in old
 
 
@@ -25,7 +25,9 @@ def converted(manifest: Manifest) -> Manifest:
     if not is_v1beta1(manifest):
         return manifest
     spec = _part(manifest.body, "spec")
-    patch = {"NodePool": _pool, "NodeClaim": _claim, _EC2.name: _node_class}[manifest.kind](spec)
+    patch = {"NodePool": _pool, "NodeClaim": _claim, _CLASS.name: bundled.OFFLINE[bundled.DEFAULT].v1beta1_patch}[
+        manifest.kind
+    ](spec)
     version = manifest.body["apiVersion"].removesuffix("beta1")
     return replace(manifest, body=merged(manifest.body, {"apiVersion": version} | ({"spec": patch} if spec else {})))
 
@@ -36,7 +38,7 @@ def upgraded(manifests: Sequence[Manifest], warn: Warn) -> list[Manifest]:
     if not old:
         return list(manifests)
     warn(f"converted from v1beta1, which a cluster no longer serves: {some(f'{m.kind} {m.name}' for m in old)}")
-    classes = {manifest.name for manifest in manifests if manifest.kind == _EC2.name}
+    classes = {manifest.name for manifest in manifests if manifest.kind == _CLASS.name}
     kubelets: dict[str, Json] = {}
     for pool in old:
         template = _part(pool.body, "spec", "template", "spec")
@@ -47,7 +49,7 @@ def upgraded(manifests: Sequence[Manifest], warn: Warn) -> list[Manifest]:
 
 
 def _with_kubelet(manifest: Manifest, kubelets: dict[str, Json]) -> Manifest:
-    if manifest.kind != _EC2.name or manifest.name not in kubelets or _part(manifest.body, "spec", "kubelet"):
+    if manifest.kind != _CLASS.name or manifest.name not in kubelets or _part(manifest.body, "spec", "kubelet"):
         return manifest
     return replace(manifest, body=merged(manifest.body, {"spec": {"kubelet": kubelets[manifest.name]}}))
 
@@ -71,15 +73,11 @@ def _pool(spec: Json) -> Json:
 def _claim(spec: Json) -> Json:
     if not (ref := _part(spec, "nodeClassRef")):
         return {"kubelet": None}
-    group = ref.get("group") or str(ref.get("apiVersion") or _EC2.group).partition("/")[0]
-    return {"kubelet": None, "nodeClassRef": {"apiVersion": None, "group": group, "kind": ref.get("kind") or _EC2.name}}
-
-
-def _node_class(spec: Json) -> Json:
-    """Without terms, v1beta1 took the family's latest image."""
-    if spec.get("amiSelectorTerms") or (family := str(spec.get("amiFamily"))) not in _ALIASES:
-        return {}
-    return {"amiSelectorTerms": [{"alias": f"{family.lower()}@latest"}]}
+    group = ref.get("group") or str(ref.get("apiVersion") or _CLASS.group).partition("/")[0]
+    return {
+        "kubelet": None,
+        "nodeClassRef": {"apiVersion": None, "group": group, "kind": ref.get("kind") or _CLASS.name},
+    }
 
 
 def _part(value: Any, *path: str) -> Json:

@@ -1,26 +1,29 @@
 """The pods that workloads would make, and the status that PodDisruptionBudgets would get."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count, islice
 
 import msgspec
 from msgspec.structs import replace
 
-from nodesmith.api import kinds
-from nodesmith.api.core.pods import ClaimSource, Pod, Volume
-from nodesmith.api.core.selectors import LabelSelector
+from nodesmith.api import keys, kinds
+from nodesmith.api.buffer import Scalable, ScalableSpec
+from nodesmith.api.core.pods import ClaimSource, Pod, PodTemplate, Volume
 from nodesmith.api.core.storage import PersistentVolumeClaim
-from nodesmith.api.core.workloads import Deployment, Job, PdbStatus, PodDisruptionBudget, ReplicaSet, StatefulSet
+from nodesmith.api.core.workloads import Deployment, Job, PodDisruptionBudget, ReplicaSet, StatefulSet
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
-from nodesmith.api.meta import Json, ObjectMeta, OwnerReference
-from nodesmith.api.unstructured import share_of
+from nodesmith.api.meta import Json, Object, ObjectMeta, OwnerReference
+from nodesmith.api.reasons import some
 from nodesmith.files.faults import ManifestError, fault
-from nodesmith.inputs.items import InputObject, Warn, some
-from nodesmith.inputs.jobs import pods_reported
+from nodesmith.inputs.defaults import pdb_status
+from nodesmith.inputs.items import InputObject, Warn
 from nodesmith.inputs.objects import ObjectsByKind
-from nodesmith.inputs.shapes import is_shape_only
-from nodesmith.sim.size_limits import MOST_PODS, count_field
+from nodesmith.kube.sharing import lean_job
 
+MOST_PODS = 200_000  # above the 150,000 that Kubernetes supports, so more is a slip
+SHAPE_ONLY = f"{keys.OWN_PREFIX}shape-only"
+"""On a workload that makes no pods: it gives a CapacityBuffer its shape, or says what losing a Job's pod means."""
 WORKLOAD_KINDS = (DEPLOYMENT, STATEFUL_SET, kinds.JOB, REPLICA_SET)
 
 Workload = Deployment | StatefulSet | Job | ReplicaSet
@@ -68,25 +71,25 @@ def add_ephemeral_claims(objects: ObjectsByKind, pod: Pod, spec: Json) -> None:
             _add_claim(objects, pod, name, volume["ephemeral"].get("volumeClaimTemplate", {}))
 
 
-def settle_budgets(objects: ObjectsByKind, pdbs: Sequence[PodDisruptionBudget]) -> None:
-    """Gives them the status that their controller would. An owner's scale is taken to be its number of pods."""
+def add_pdb_statuses(objects: ObjectsByKind, pdbs: Sequence[PodDisruptionBudget]) -> None:
+    """Gives the budgets the status that their controller would. An owner's replicas are taken to be its active pods."""
     by_namespace: dict[str, list[Pod]] = {pdb.metadata.namespace: [] for pdb in pdbs}
+    active: Counter[tuple[str, OwnerReference | None]] = Counter()
     for pod in objects.each(kinds.POD) if pdbs else ():
-        if pod.metadata.namespace in by_namespace and not (pod.finished or pod.deleting):
-            by_namespace[pod.metadata.namespace].append(pod)
+        if (namespace := pod.metadata.namespace) in by_namespace:
+            by_namespace[namespace].append(pod)
+            active[namespace, pod.controller] += not (pod.finished or pod.deleting)
+
+    def scale_of(owner: OwnerReference, pod: Pod) -> tuple[OwnerReference, int] | None:
+        has_none = owner.kind == kinds.JOB.name or pod.is_daemon or pod.is_static
+        return None if has_none else (owner, active[pod.metadata.namespace, owner])
+
     for pdb in pdbs:
-        pods = _selected(pdb.spec.selector, by_namespace[pdb.metadata.namespace])
-        expected, healthy, spec = len(pods), sum(pod.ready for pod in pods), pdb.spec
-        if spec.max_unavailable is not None:
-            desired = max(0, expected - share_of(spec.max_unavailable, expected, round_up=True))
-        else:
-            desired = share_of(spec.min_available or 0, expected, round_up=True)
-        status = PdbStatus(pdb.metadata.generation, max(0, healthy - desired), healthy, desired, expected)
+        selector, nearby = pdb.spec.selector, by_namespace[pdb.metadata.namespace]
+        pods = [pod for pod in nearby if selector.matches(pod.metadata.labels)] if selector else []
+        healthy = sum(pod.ready and not (pod.deleting or pod.finished) for pod in pods)
+        status = pdb_status(pdb.spec, pdb.metadata.generation, pods, healthy, scale_of)
         objects.put(kinds.PDB, replace(pdb, status=status))
-
-
-def _selected(selector: LabelSelector | None, pods: Sequence[Pod]) -> list[Pod]:
-    return [pod for pod in pods if selector.matches(pod.metadata.labels)] if selector else []
 
 
 def _pods_by_owner(objects: ObjectsByKind) -> Mapping[_Owner, list[Pod]]:
@@ -143,3 +146,30 @@ def _add_claim(objects: ObjectsByKind, pod: Pod, name: str, template: Json) -> N
     if objects.get(kinds.VOLUME_CLAIM, f"{meta.namespace}/{name}") is None:
         claim = msgspec.convert({"spec": template.get("spec", {})}, PersistentVolumeClaim)
         objects.admit(kinds.VOLUME_CLAIM, replace(claim, metadata=meta))
+
+
+def count_field(obj: Object) -> str:
+    return "parallelism" if isinstance(obj, Job) else "replicas"
+
+
+def pods_reported(job: InputObject) -> int | None:
+    """How many active pods the Job's controller has counted. None for a Job that no controller has seen."""
+    status = job.manifest.body.get("status")
+    if not (job.view.metadata.uid and status):
+        return None
+    return active if isinstance(active := status.get("active"), int) else 0
+
+
+def is_shape_only(workload: Object) -> bool:
+    return SHAPE_ONLY in workload.metadata.annotations
+
+
+def as_shape(job: Job) -> Job:
+    lean = lean_job(job)
+    meta = replace(lean.metadata, resource_version="", annotations={SHAPE_ONLY: "true"})
+    return Job(meta, replace(lean.spec, template=PodTemplate()), lean.status)
+
+
+def as_scalable(workload: Object) -> Scalable:
+    assert isinstance(workload, Deployment | StatefulSet | ReplicaSet)
+    return Scalable(workload.metadata, ScalableSpec(workload.spec.replicas, workload.spec.template))

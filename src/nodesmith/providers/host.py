@@ -1,21 +1,26 @@
 """What a provider is handed: its flags, the cluster, and a way to reach the controllers above it."""
 
+from __future__ import annotations
+
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from random import Random
-from typing import Protocol
-
-from prometheus_client import Counter, Gauge, Histogram
-from structlog.typing import FilteringBoundLogger
+from typing import TYPE_CHECKING, Protocol
 
 from nodesmith.api.karpenter import NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind, T
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
-from nodesmith.kube.clock import Clock
-from nodesmith.kube.port import KubeApi
-from nodesmith.kube.store import Store
-from nodesmith.providers.port import Provider
+from nodesmith.providers.offline import OfflineProvider
+
+if TYPE_CHECKING:  # the commands that only read import every factory, and these are slow to import
+    from prometheus_client import Counter, Gauge, Histogram
+    from structlog.typing import FilteringBoundLogger
+
+    from nodesmith.kube.clock import Clock
+    from nodesmith.kube.port import KubeApi
+    from nodesmith.kube.store import Store
+    from nodesmith.providers.port import Provider
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Flags:
 
 
 class EventRecorder(Protocol):
-    """Repeats are held back, and the answer says whether this one was news."""
+    """Records Kubernetes events. Each method returns False for a repeat, which is held back."""
 
     def normal(self, kind: Kind[T], obj: T, reason: str, message: str) -> bool: ...
 
@@ -54,7 +59,7 @@ class EventRecorder(Protocol):
 
 
 class Instruments(Protocol):
-    """Asked again for a name, each gives the same instrument."""
+    """Creates a provider's metrics. Asked again for a name, each method gives the same instrument."""
 
     def counter(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Counter: ...
 
@@ -66,6 +71,8 @@ class Instruments(Protocol):
 
 
 class Queue(Protocol):
+    """A work queue of keys, with retries."""
+
     def add(self, key: str) -> None: ...
 
     def add_after(self, key: str, delay: timedelta) -> None: ...
@@ -74,6 +81,8 @@ class Queue(Protocol):
 
 
 class Controllers(Protocol):
+    """What a provider may ask of the controllers."""
+
     async def interrupt(self, claim: NodeClaim, reason: str, why: str, *, force: bool = False) -> None:
         """Deletes the claim, whatever the budgets say. Its pods get new places while its node drains.
 
@@ -96,6 +105,8 @@ class Controllers(Protocol):
 
 @dataclass(frozen=True)
 class Host:
+    """All that a provider is built from."""
+
     flags: Flags
     class_kind: Kind[NodeClass]
     """The kind to serve: the factory's `canary_kind` for a canary, and else its `class_kind`."""
@@ -122,3 +133,7 @@ class ProviderFactory:
     class_kind: Kind[NodeClass]
     canary_kind: Kind[NodeClass] | None = None
     """The same schema under `nodesmith.dev`, which Karpenter leaves alone."""
+    offline: OfflineProvider | None = None
+    """With it, `plan`, `explain` and `simulate` know the provider's classes and catalogue."""
+    imports: tuple[str, ...] = ()
+    """Modules that only `build` imports, such as the cloud's SDK. `run` says at once if one is missing."""

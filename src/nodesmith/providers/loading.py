@@ -1,7 +1,8 @@
 """Finds providers by their entry points."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.metadata import entry_points
 
 from nodesmith.api.karpenter import NodeClass
@@ -35,13 +36,15 @@ class ProviderChoice:
 
 
 def load_factory(name: str) -> ProviderFactory:
-    """Raises InputError."""
+    """Returns the factory of that name, ready to build. Raises InputError."""
     installed = entry_points(group=GROUP)
     if name not in installed.names:
         raise InputError(f"--provider: {name!r} is not one of {', '.join(sorted(installed.names))}")
     entry = installed[name]
     try:
         factory = entry.load()
+        for module in factory.imports if isinstance(factory, ProviderFactory) else ():
+            import_module(module)
     except ModuleNotFoundError as error:
         has_extra = entry.dist and name in entry.dist.metadata.get_all("Provides-Extra", ())
         # By its path: on an index, the package's name may be somebody else's.
@@ -54,3 +57,15 @@ def load_factory(name: str) -> ProviderFactory:
     if not isinstance(factory, ProviderFactory):
         raise InputError(f"--provider {name}: {entry.value} is not a ProviderFactory")
     return factory
+
+
+def installed_factories(warn: Callable[[str], None]) -> Iterator[ProviderFactory]:
+    """Yields the factory of each installed provider that can be imported, without its `imports`."""
+    for entry in entry_points(group=GROUP):
+        try:
+            factory = entry.load()
+        except Exception as error:  # the input may have nothing to do with this provider
+            warn(f"the provider {entry.name} cannot be loaded, so it is not asked: {error}")
+        else:
+            if isinstance(factory, ProviderFactory):
+                yield factory

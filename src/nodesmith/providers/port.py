@@ -13,7 +13,7 @@ from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 
 
 class ProviderError(Exception):
-    """The call failed and may be tried again. A launch may still have happened."""
+    """A failed call, which may be tried again. A launch may still have happened."""
 
 
 class InsufficientCapacity(ProviderError):
@@ -30,6 +30,8 @@ class Throttled(ProviderError):
 
 @dataclass(frozen=True)
 class Instance:
+    """A machine that a provider has launched."""
+
     provider_id: str
     claim_uid: str
     """The claim that it was launched for, or empty if the provider cannot tell."""
@@ -45,15 +47,17 @@ class Instance:
 
 
 class Provider(Protocol):
+    """A cloud, as the controllers use it."""
+
     @property
     def name(self) -> str: ...
 
     @property
     def class_kind(self) -> Kind[NodeClass]:
-        """Pools and claims that refer to any other kind belong to another controller."""
+        """The kind of node class that it serves. Pools and claims of any other are another controller's."""
 
     async def run(self) -> None:
-        """The provider's own background work, until it is cancelled or there is none."""
+        """Does the provider's own background work, until it is cancelled or there is none."""
 
     def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
         """The catalogue as last read. It is the same object for as long as nothing in it has changed."""

@@ -3,12 +3,12 @@
 import asyncio
 import selectors
 from collections.abc import Coroutine
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any, NoReturn, TypeVar
 
-R = TypeVar("R")
+from nodesmith.inputs.defaults import DEFAULT_START
 
-DEFAULT_START = datetime(2026, 1, 6, 12, tzinfo=UTC)
+R = TypeVar("R")
 
 
 class Deadlock(RuntimeError):

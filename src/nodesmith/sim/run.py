@@ -13,13 +13,12 @@ from nodesmith.controllers.runtime.context import Settings
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.items import of_kind
 from nodesmith.sim.checkers.suite import CheckerSuite
-from nodesmith.sim.flags import gate_warnings, simulated_policy
 from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.outcome import Outcome
 from nodesmith.sim.scenario.steps import ScenarioStepRunner
 from nodesmith.sim.scenario.validation import validate_steps
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
-from nodesmith.sim.setup import SimulationInput, build_cluster, read_setup
+from nodesmith.sim.setup import SimulationInput, build_cluster, gate_warnings, read_setup, simulated_policy
 from nodesmith.sim.simulation import Simulation
 from nodesmith.sim.timeline import TimelineRecorder, summarize_nodes, summarize_run
 

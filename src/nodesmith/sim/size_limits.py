@@ -10,16 +10,13 @@ from nodesmith.api.core.workloads import Deployment, Job, ReplicaSet, StatefulSe
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Object
+from nodesmith.inputs.workloads import MOST_PODS, count_field
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.scenario.reading import Scenario
 from nodesmith.sim.scenario.trace import TracedPod
 
-MOST_PODS, MOST_NODES = 200_000, 10_000
-
-
-def count_field(obj: Object) -> str:
-    return "parallelism" if isinstance(obj, Job) else "replicas"
+MOST_NODES = 10_000  # twice what Kubernetes supports
 
 
 def check_scenario_size(scenario: Scenario) -> None:

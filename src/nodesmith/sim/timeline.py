@@ -11,10 +11,10 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import PODS, Resources, add_resources, readable_resources
+from nodesmith.api.reasons import some
 from nodesmith.cluster.catalogue import Extras
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.cluster.totals import Amounts, ExtraCost
-from nodesmith.inputs.items import some
 from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import CLOUD, ApiChange, EvictionCause, SimObserver, VirtualMachine

@@ -7,6 +7,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.inputs.defaults import DEFAULT_START
 from nodesmith.planning.controller_status import (
     INTERRUPTION,
     OfferingFailure,
@@ -16,7 +17,6 @@ from nodesmith.planning.controller_status import (
     status_of,
 )
 from nodesmith.sim.cluster.cloud import Shortage
-from nodesmith.sim.loop import DEFAULT_START
 from tests.controllers.provisioning.test_launch_failures import spot_claim
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout

@@ -7,9 +7,8 @@ from nodesmith.analysis.explain.pods import launch_in_words
 from nodesmith.analysis.explain.result import BufferItem
 from nodesmith.analysis.plan.result import PlannedLaunch, Round
 from nodesmith.api import kinds
-from nodesmith.api.reasons import Reason, with_fix
+from nodesmith.api.reasons import Reason, some, with_fix
 from nodesmith.cluster.buffers import buffer_of, source_of
-from nodesmith.inputs.items import some
 from nodesmith.planning.state import PlanningState
 
 

@@ -9,11 +9,10 @@ from nodesmith.analysis.explain.result import OverlayItem
 from nodesmith.analysis.overlays import pools_under
 from nodesmith.api.meta import ConditionedStatus
 from nodesmith.api.overlay import NodeOverlay
-from nodesmith.api.reasons import Reason
+from nodesmith.api.reasons import Reason, some
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.overlays import applying_to
 from nodesmith.cluster.state import NodeState
-from nodesmith.inputs.items import some
 
 
 class OverlayInquiry:

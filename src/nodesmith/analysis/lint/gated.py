@@ -12,15 +12,16 @@ from nodesmith.api.buffer import CapacityBuffer
 from nodesmith.api.overlay import NodeOverlay
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
-from nodesmith.inputs.catalogue import InputCatalogue, unsold_labels
+from nodesmith.inputs.catalogue import missing_labels
+from nodesmith.inputs.model import LoadedCluster
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.buffers import plan_buffers
 
 
-def overlay_findings(cluster: Cluster, stock: InputCatalogue, roster: Roster) -> Iterator[Finding]:
-    for name, overlay in cluster.overlays.objects.items():
+def overlay_findings(source: LoadedCluster, roster: Roster) -> Iterator[Finding]:
+    for name, overlay in source.cluster.overlays.objects.items():
         if manifest := roster.get(kinds.NODE_OVERLAY.name, name):
-            yield from (fault.found_in(manifest) for fault in _overlay_faults(cluster, stock, overlay))
+            yield from (fault.found_in(manifest) for fault in _overlay_faults(source, overlay))
 
 
 def buffer_findings(cluster: Cluster, roster: Roster, *, hosting: bool) -> Iterator[Finding]:
@@ -34,7 +35,8 @@ def buffer_findings(cluster: Cluster, roster: Roster, *, hosting: bool) -> Itera
                 yield Problem(fault.code, ("spec", _reference(buffer)), fault.problem, fault.fix).found_in(manifest)
 
 
-def _overlay_faults(cluster: Cluster, stock: InputCatalogue, overlay: NodeOverlay) -> Iterator[Problem]:
+def _overlay_faults(source: LoadedCluster, overlay: NodeOverlay) -> Iterator[Problem]:
+    cluster = source.cluster
     if why := cluster.overlays.faults.get(overlay.name):
         if why.code == "Conflict":  # an invalid one is told by the checks of one object
             yield Problem("OverlayConflict", ("spec", "weight"), why.message, why.fix or "")
@@ -43,7 +45,7 @@ def _overlay_faults(cluster: Cluster, stock: InputCatalogue, overlay: NodeOverla
     if table is None:
         return
     requirements = overlay.spec.requirements
-    if unsold := unsold_labels(stock, requirements):
+    if unsold := missing_labels(source.catalogue, requirements, source.given.provider):
         asked = ((("spec", "requirements", i), r.key) for i, r in enumerate(requirements) if r.key in unsold)
         yield from (unsold_label(path, key, table) for path, key in asked)
     elif not pools_under(cluster, overlay.name):

@@ -18,7 +18,7 @@ def ignored_fields(source: LoadedCluster) -> list[str]:
 
 
 def _warnings(source: LoadedCluster) -> Iterator[str]:
-    for item in source.contents.items.values():
+    for item in source.given.items.values():
         manifest = item.manifest
         if item.kind in (kinds.NODE_POOL, source.class_kind, *GATED) and (definition := definition_of(manifest.body)):
             faults = [stray.fault for stray in stray_fields(manifest.body, definition)]

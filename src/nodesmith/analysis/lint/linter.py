@@ -35,13 +35,13 @@ def lint(
 
     Objects are checked as if their feature gates were on. A gate that is off gives a warning.
     """
-    reading = read_files(paths)
-    source = build_model(reading, catalogue, awakened)
+    raw = read_files(paths)
+    source = build_model(raw, catalogue, awakened)
     findings: list[Finding] = []
     faulted: set[tuple[str, int]] = set()
     for manifest in source.manifests:
         # A snapshot leaves out defaults and whatever planning does not read, even where a schema requires them.
-        abridged = reading.taken_at is not None and is_dumped(manifest)
+        abridged = raw.taken_at is not None and is_dumped(manifest)
         own = [found for found in check_object(manifest) if not (abridged and found.severity == "error")]
         findings += own
         if any(finding.severity == "error" or finding.code == "OverlayInvalid" for finding in own):
@@ -71,7 +71,7 @@ def _rejected(manifest: Manifest, path: tuple[str | int, ...], problem: str) -> 
 
 
 def _unsupported(source: LoadedCluster) -> Iterator[Finding]:
-    for item in source.contents.items.values():
+    for item in source.given.items.values():
         if isinstance(item.view, NodeSource) and refusals([item.view], source.class_kind):
             for field, why in item.view.unsupported.items():
                 path, problem = dissect(item.manifest, f"{field}: {why}, so no node is launched from it")
@@ -85,10 +85,10 @@ def _across_objects(source: LoadedCluster, warn: Warn) -> Iterator[Finding]:
             yield from (fault.found_in(manifest) for fault in _supply_faults(pool, source, roster))
     yield from pdb_findings(source.all(kinds.PDB), source.all(kinds.POD), roster)
     pools = launchable_pools(cluster, {})
-    yield from overlay_findings(cluster, source.catalogue, roster)
+    yield from overlay_findings(source, roster)
     yield from buffer_findings(cluster, roster, hosting=bool(pools.open))
     if pools.open and (table := cluster.catalogues.table(pools.open[0].class_ref)):
-        yield from label_findings(cluster, table, source.catalogue.unsold, roster)
+        yield from label_findings(cluster, table, source.catalogue.missing_labels, roster)
         yield from hosting_findings(cluster, pools, roster)
     elif any(cluster.unbound) or cluster.buffers.requests:
         warn("the input has no usable NodePool, so whether its workloads can be hosted was not checked")

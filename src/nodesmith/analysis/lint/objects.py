@@ -11,7 +11,7 @@ from nodesmith.analysis.lint.cel_rules import broken_rules
 from nodesmith.analysis.lint.findings import Finding, Problem, nearest, within
 from nodesmith.analysis.lint.pools import pool_faults
 from nodesmith.analysis.lint.schemas import Definition, admitted, definition_of, definitions
-from nodesmith.analysis.lint.strays import mapping_at, stray_fields, stray_placement
+from nodesmith.analysis.lint.strays import RENAMED, mapping_at, stray_fields, stray_placement
 from nodesmith.analysis.lint.violations import REQUIRED, violations
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool
@@ -20,10 +20,10 @@ from nodesmith.api.overlay import NodeOverlay, overlay_problems
 from nodesmith.files.faults import dissect
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.v1beta1 import converted, is_v1beta1
+from nodesmith.providers import bundled
 
 LAST_APPLIED = ("metadata", "annotations", "kubectl.kubernetes.io/last-applied-configuration")
-_GROUPS = ("karpenter.sh", "karpenter.k8s.aws", "karpenter.kwok.sh")
-_REPLACED = {"Provisioner": "NodePool", "Machine": "NodeClaim", "AWSNodeTemplate": "EC2NodeClass"}
+_GROUPS = (kinds.NODE_POOL.group, *(factory.class_kind.group for factory in bundled.FACTORIES.values()))
 
 
 def check_object(written: Manifest) -> Iterator[Finding]:
@@ -84,7 +84,7 @@ def _unserved(manifest: Manifest) -> Problem:
     if kind in versions:
         problem = f"{manifest.body['apiVersion']} does not serve this kind"
         return Problem("UnknownKind", ("apiVersion",), problem, f"use {versions[kind]}")
-    fix = f"use {close}" if (close := _REPLACED.get(kind) or nearest(kind, versions)) else None
+    fix = f"use {close}" if (close := RENAMED.get(kind) or nearest(kind, versions)) else None
     return Problem("UnknownKind", ("kind",), "no such kind is served", fix or f"use one of {', '.join(versions)}")
 
 

@@ -14,17 +14,18 @@ from nodesmith.cluster.offerings import OfferingTable
 from nodesmith.inputs.catalogue import InputCatalogue
 from nodesmith.planning.launch.diagnosis import NO_TYPES
 from nodesmith.planning.launch.templates import NodeTemplate, node_templates
-from nodesmith.providers.aws.catalogue.offline import MISSING_LABELS
+from nodesmith.providers import bundled
 
 _VALUES_SHOWN = 8
 _MARKETS = (keys.ON_DEMAND, keys.SPOT, keys.RESERVED)
-_NAMES_OF_TYPES = (keys.INSTANCE_TYPE, "karpenter.k8s.aws/instance-family")
+_NAMES_OF_TYPES = {keys.INSTANCE_TYPE}.union(*(provider.family_labels for provider in bundled.OFFLINE.values()))
+_ACCOUNT_LABELS = [key for provider in bundled.OFFLINE.values() for key in provider.account_labels]
 
 Asked = dict[Path, Requirement]
 
 
-def offering_faults(pool: NodePool, table: OfferingTable, stock: InputCatalogue) -> Iterator[Problem]:
-    template, unsold = pool.spec.template, stock.unsold
+def offering_faults(pool: NodePool, table: OfferingTable, catalogue: InputCatalogue) -> Iterator[Problem]:
+    template, unsold = pool.spec.template, catalogue.missing_labels
     listed = enumerate(canonical(template.spec.requirements))
     asked: Asked = {("spec", "template", "spec", "requirements", i): requirement for i, requirement in listed}
     for key, value in (template.metadata.labels or {}).items():
@@ -35,7 +36,7 @@ def offering_faults(pool: NodePool, table: OfferingTable, stock: InputCatalogue)
         yield _conflict(pool, asked, table)
         return
     for path, requirement in asked.items():
-        yield from _idle_values(path, requirement, (*stock.types, *table.types))
+        yield from _idle_values(path, requirement, (*catalogue.types, *table.types))
     for key, count in node_template.shortfall(np.flatnonzero(node_template.rows)).items():
         least = node_template.min_values[key]
         path = next(path for path, r in asked.items() if (r.key, r.min_values) == (key, least))
@@ -59,7 +60,7 @@ def _idle_values(path: Path, requirement: Requirement, types: Sequence[InstanceT
 
 
 def unsold_label(path: Path, key: str, table: OfferingTable) -> Problem:
-    names = {known.rpartition("/")[2]: known for known in sorted((*table.keys, *MISSING_LABELS))}
+    names = {known.rpartition("/")[2]: known for known in sorted((*table.keys, *_ACCOUNT_LABELS))}
     close = nearest(key.rpartition("/")[2], names, 0.9)
     if close and names[close] != key:
         return Problem("UnknownLabel", path, f"no instance type has the label {key}", f"rename it to {names[close]}")

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 from nodesmith.analysis.lint.findings import Path, Problem, field_name, nearest
 from nodesmith.analysis.lint.schemas import EACH, Definition, definitions, field_schema, is_structured, parts
 from nodesmith.api.meta import Json
+from nodesmith.providers import bundled
 
-_RENAMED = {
+RENAMED = {
     "ttlSecondsAfterEmpty": "spec.disruption.consolidateAfter",
     "ttlSecondsUntilExpired": "spec.template.spec.expireAfter",
     "consolidation": "spec.disruption.consolidationPolicy",
     "providerRef": "spec.template.spec.nodeClassRef",
-    "kubeletConfiguration": "spec.kubelet in the EC2NodeClass",
-    "amiSelector": "spec.amiSelectorTerms",
-    "subnetSelector": "spec.subnetSelectorTerms",
-    "securityGroupSelector": "spec.securityGroupSelectorTerms",
+    "Provisioner": "NodePool",
+    "Machine": "NodeClaim",
+    **{old: new for provider in bundled.OFFLINE.values() for old, new in provider.renamed.items()},
 }
 _POD_SPEC_PATHS: dict[str, Path] = {
     "Pod": ("spec",),
@@ -46,8 +46,8 @@ def _stray(path: Path, parent: Json, definition: Definition) -> Stray:
     name = str(path[-1])
     if path[-2:] == ("nodeClassRef", "apiVersion"):
         return Stray(Problem("UnknownField", path, "unknown field", "write group instead, with no version"), "group")
-    if name in _RENAMED:
-        return Stray(Problem("UnknownField", path, "a field of an older Karpenter", f"use {_RENAMED[name]} instead"))
+    if name in RENAMED:
+        return Stray(Problem("UnknownField", path, "a field of an older Karpenter", f"use {RENAMED[name]} instead"))
     spelling = nearest(name, parent["properties"])
     if (home := _home(name, path, definition)) and not nearest(name, parent["properties"], 0.9):
         return Stray(_misplaced(path, field_name(home[:-1]) or "the top level"), name)

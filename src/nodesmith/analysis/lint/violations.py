@@ -11,6 +11,7 @@ from nodesmith.analysis.lint.findings import Path, Problem, nearest
 from nodesmith.analysis.lint.schemas import Definition, parts
 from nodesmith.api.core.names import key_problem, value_problem
 from nodesmith.api.meta import Json
+from nodesmith.providers import bundled
 
 REQUIRED = "it is required"
 LONGEST_NAME = 253
@@ -46,7 +47,7 @@ FORMS = {
     "duration": "write hours and minutes, such as 8h or 1h30m",
     "price": 'write dollars an hour, such as "0.25"',
     "priceAdjustment": 'write a signed amount or share, such as "+0.1" or "-20%", and take off at most 100%',
-    "volumeSize": "write a size in Gi, G, Ti or T, such as 100Gi",
+    **{name: hint for provider in bundled.OFFLINE.values() for name, hint in provider.value_hints.items()},
 }
 _RENAMED_VALUES = {"WhenUnderutilized": "WhenEmptyOrUnderutilized"}
 

@@ -1,4 +1,4 @@
-"""Edits to an EC2NodeClass's selectors, whose effect only AWS can tell."""
+"""Edits to a node class's selectors, whose effect only the cloud can tell."""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,30 +7,32 @@ import msgspec
 
 from nodesmith.analysis.plan.billing import dollars
 from nodesmith.api import keys
-from nodesmith.api.aws.ec2 import Ec2NodeClass
+from nodesmith.api.karpenter import NodeClass
 from nodesmith.inputs.model import LoadedCluster
 from nodesmith.inputs.snapshots import SPEC_HASH
 from nodesmith.planning.nodes.drift import recorded_drift
+from nodesmith.providers.offline import OfflineProvider
 
 SELECTOR_HASHES = f"{keys.OWN_PREFIX}selector-hashes"
 """In a snapshot, it stands for the selectors that are left out."""
-_FIELDS = ("amiSelectorTerms", "subnetSelectorTerms", "securityGroupSelectorTerms", "capacityReservationSelectorTerms")
 
 
-def selector_hashes(node_class: Ec2NodeClass) -> str:
-    """One for each field, with commas. Empty for a class from a snapshot that has none."""
-    annotations, spec = node_class.metadata.annotations, node_class.spec
-    if SPEC_HASH in annotations:
+def selector_hashes(node_class: NodeClass, provider: OfflineProvider) -> str:
+    """Returns a hash for each selector field, with commas. It is empty for a class from a snapshot that has none."""
+    if SPEC_HASH in (annotations := node_class.metadata.annotations):
         return annotations.get(SELECTOR_HASHES, "")
-    written = msgspec.json.decode(msgspec.json.encode(spec))
-    fields = (sorted(msgspec.json.encode(term, order="sorted") for term in written.get(name, ())) for name in _FIELDS)
+    spec = msgspec.json.decode(msgspec.json.encode(node_class)).get("spec", {})
+    fields = (
+        sorted(msgspec.json.encode(term, order="sorted") for term in spec.get(name, ()))
+        for name in provider.selector_fields
+    )
     return ",".join(hashlib.sha256(b"".join(terms)).hexdigest()[:12] for terms in fields)
 
 
 def selector_notices(source: LoadedCluster) -> Iterator[str]:
-    for (kind, name), original in source.contents.originals.items():
-        old, new = original.view, source.contents.items[kind, name].view
-        if not (isinstance(old, Ec2NodeClass) and isinstance(new, Ec2NodeClass) and (change := _change(old, new))):
+    provider = source.given.provider
+    for name, old, new in source.given.class_edits():
+        if not (provider.selector_fields and (change := _change(old, new, provider))):
             continue
         nodes = [
             node
@@ -40,16 +42,15 @@ def selector_notices(source: LoadedCluster) -> Iterator[str]:
         if nodes:
             cost = dollars(source.cluster.price_of(node) or 0 for node in nodes)
             yield (
-                f"{kind.name} {name}: {change}, which may drift {len(nodes)} of its nodes, at ${cost:,.4f} an hour. "
-                "Only AWS knows what selectors find, so this is not planned; "
-                "to see all of them replaced, add any tag to spec.tags too"
+                f"{source.class_kind.name} {name}: {change}, which may drift {len(nodes)} of its nodes, "
+                f"at ${cost:,.4f} an hour. " + provider.selector_advice
             )
 
 
-def _change(old: Ec2NodeClass, new: Ec2NodeClass) -> str:
-    before, after = selector_hashes(old), selector_hashes(new)
+def _change(old: NodeClass, new: NodeClass, provider: OfflineProvider) -> str:
+    before, after = selector_hashes(old, provider), selector_hashes(new, provider)
     if not (before and after):
         return "" if before == after else "a later file may change its selectors (the snapshot lacks them)"
-    pairs = zip(_FIELDS, before.split(","), after.split(","), strict=False)
+    pairs = zip(provider.selector_fields, before.split(","), after.split(","), strict=False)
     changed = [f"spec.{name}" for name, was, now in pairs if was != now]
     return f"a later file changes {' and '.join(changed)}" if changed else ""

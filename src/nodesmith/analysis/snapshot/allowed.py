@@ -12,22 +12,22 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan.selectors import SELECTOR_HASHES, selector_hashes
 from nodesmith.api import keys, kinds
-from nodesmith.api.aws import ec2
-from nodesmith.api.aws.ec2 import AmiTerm, BlockDevice, Ebs, Ec2NodeClass, Ec2NodeClassSpec, Ec2NodeClassStatus, Kubelet
 from nodesmith.api.buffer import CapacityBuffer, CapacityBufferStatus, Scalable, StoredTemplate
 from nodesmith.api.core.pods import Pod, PodSpec, PodTemplate
 from nodesmith.api.core.storage import DEFAULT_CLASS, PROVISIONED_BY, SELECTED_NODE
 from nodesmith.api.core.workloads import INDEX_FAILURES, DaemonSet, Job, PodDisruptionBudget
-from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim, NodePool
+from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import PRIORITY_CLASS
 from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta
-from nodesmith.inputs.claims import spec_hash
+from nodesmith.inputs.drift import spec_hash
 from nodesmith.inputs.gates import gated_objects
 from nodesmith.inputs.model import LoadedCluster
 from nodesmith.inputs.objects import ObjectsByKind
-from nodesmith.inputs.shapes import SHAPE_ONLY, as_shape
 from nodesmith.inputs.snapshots import SPEC_HASH
+from nodesmith.inputs.workloads import SHAPE_ONLY, as_shape
 from nodesmith.planning.nodes.repair import unhealthy_condition
+from nodesmith.providers import bundled
+from nodesmith.providers.offline import OfflineProvider
 
 STORAGE_CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
 _ANNOTATIONS = {
@@ -39,8 +39,7 @@ _ANNOTATIONS = {
     keys.POD_DELETION_COST,
     keys.SAFE_TO_EVICT,
     INDEX_FAILURES,
-    ec2.CLASS_HASH,
-    ec2.CLASS_HASH_VERSION,
+    *(key for provider in bundled.OFFLINE.values() for key in provider.hash_annotations),
     DEFAULT_CLASS,
     STORAGE_CLASS_ANNOTATION,
     SELECTED_NODE,
@@ -56,7 +55,9 @@ def allowed_objects(source: LoadedCluster) -> ObjectsByKind:
     # A template's annotations are part of its hash, and its claims are compared with them.
     templated = {key for pool in source.all(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
     allowed = ObjectsByKind(source.now)
-    for kind in (source.class_kind, *_KINDS):
+    for node_class in source.all(source.class_kind):
+        allowed.put(source.class_kind, _node_class(node_class, source.given.provider))
+    for kind in _KINDS:
         for obj in source.all(kind):
             allowed.put(kind, _allowed(obj, templated, _ailing(source, obj.name) if kind is kinds.NODE else ""))
     for kind, obj in gated_objects(source.objects):
@@ -94,11 +95,16 @@ def _allowed(obj: Object, templated: Collection[str], ailing: str = "") -> Objec
         parts["status"] = replace(obj.status, conditions=own)
     elif isinstance(obj, CapacityBuffer):
         parts["status"] = CapacityBufferStatus()
-    elif isinstance(obj, Ec2NodeClass):
-        parts["spec"] = _class_spec(obj.spec)
-        with suppress(ValueError):
-            parts["metadata"].annotations.update({SPEC_HASH: spec_hash(obj), SELECTOR_HASHES: selector_hashes(obj)})
     return replace(obj, **parts)
+
+
+def _node_class(whole: NodeClass, provider: OfflineProvider) -> NodeClass:
+    """Returns the part that the provider keeps, with hashes that tell a later edit of the whole from a copy."""
+    meta = _metadata(whole.metadata, provider.hash_annotations)
+    with suppress(ValueError):
+        hashes = {SPEC_HASH: spec_hash(whole, provider), SELECTOR_HASHES: selector_hashes(whole, provider)}
+        meta.annotations.update({key: text for key, text in hashes.items() if text})
+    return provider.for_snapshot(replace(whole, metadata=meta, status=_status(whole.status, whole, "")))
 
 
 def _shape(template: PodTemplate) -> PodTemplate:
@@ -122,42 +128,9 @@ def _status(status: ConditionedStatus, obj: Object, ailing: str) -> ConditionedS
         for condition in status.conditions
         if condition.type in _POD_CONDITIONS or condition.type == ailing or isinstance(obj, NodeClaim | NodePool)
     )
-    if isinstance(status, Ec2NodeClassStatus):
-        amis = tuple(replace(ami, name="") for ami in status.amis)
-        return Ec2NodeClassStatus(conditions, status.subnets, (), amis, status.capacity_reservations)
     return replace(status, conditions=conditions)
 
 
 def _pod_spec(spec: PodSpec) -> PodSpec:
     claimed = (v for v in spec.volumes if v.bears_on_scheduling)
     return replace(spec, volumes=tuple(claimed))
-
-
-def _class_spec(spec: Ec2NodeClassSpec) -> Ec2NodeClassSpec:
-    """What decides the size and the cost of a node, and the types that the class can launch."""
-    if spec == Ec2NodeClassSpec():
-        return spec
-    kubelet, disks = spec.kubelet, spec.block_device_mappings
-    return Ec2NodeClassSpec(
-        ami_family=spec.family,
-        ami_selector_terms=(AmiTerm(alias=spec.alias),) if spec.alias else (),
-        associate_public_ip_address=spec.associate_public_ip_address,
-        ip_prefix_count=spec.ip_prefix_count,
-        kubelet=_kubelet(kubelet) if kubelet else None,
-        block_device_mappings=tuple(map(_disk, disks)) if disks else None,
-        instance_store_policy=spec.instance_store_policy,
-        network_interfaces=spec.network_interfaces,
-        connection_tracking=spec.connection_tracking,
-        cpu_options=spec.cpu_options,
-        unsupported=spec.unsupported,
-    )
-
-
-def _kubelet(kubelet: Kubelet) -> Kubelet:
-    sizing = ("max_pods", "pods_per_core", "system_reserved", "kube_reserved", "eviction_hard", "eviction_soft")
-    return Kubelet(**{name: getattr(kubelet, name) for name in sizing})
-
-
-def _disk(disk: BlockDevice) -> BlockDevice:
-    priced = ("volume_size", "volume_type", "iops", "throughput")
-    return replace(disk, ebs=Ebs(**{name: getattr(disk.ebs, name) for name in priced}) if disk.ebs else None)

@@ -21,11 +21,12 @@ from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.cluster.model import Change, Cluster
-from nodesmith.inputs.catalogue import InputCatalogue
+from nodesmith.inputs.catalogue import InputCatalogue, with_bundled
 from nodesmith.inputs.model import LoadedCluster, model_of
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
 from nodesmith.planning.placement.planned_for import digest
+from nodesmith.providers.offline import ProviderCatalogue
 
 # The values of settings, hashes and times. An annotation with any other may hold a name.
 _NAMELESS = re.compile(r"\s*([-+.:0-9ehmnsuvTZ]+|true|false|Never|Rollback|Force|yes)\s*")
@@ -45,11 +46,12 @@ _KEPT_ANYWAY = (
 
 
 def anonymized(
-    objects: ObjectsByKind, stock: InputCatalogue | None, source: LoadedCluster
+    objects: ObjectsByKind, catalogue: ProviderCatalogue | None, source: LoadedCluster
 ) -> tuple[ObjectsByKind, InputCatalogue | None]:
     listed = source.catalogue.original or source.catalogue
     types = [type_ for types in (listed.types, *listed.by_class.values()) for type_ in types]
-    renamer = Renamer({key for type_ in types for part in _labels_of(type_) for key in part})
+    labels = {key for type_ in types for part in _labels_of(type_) for key in part}
+    renamer = Renamer(labels, source.class_kind.group, with_bundled(source.given.provider))
     templated = {key for pool in objects.each(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
     plain = {kind: [_sifted(obj, templated) for obj in objects.all(kind)] for kind in objects.tables}
 
@@ -77,7 +79,7 @@ def anonymized(
         renamed.put(kinds.NODE_POOL, with_nameless_records(pool, old))
     if any(keys.PLANNED_FOR in claim.metadata.annotations for claim in renamed.each(kinds.NODE_CLAIM)):
         _replan(renamed, objects, source, renamed_stock)
-    return renamed, renamed_stock if stock else None
+    return renamed, renamed_stock if catalogue else None
 
 
 def _labels_of(type_: InstanceType) -> list[Mapping[str, str]]:
@@ -116,7 +118,7 @@ def _edited(obj: Object, annotation: str, edit: Callable[[str], str]) -> Object:
     )
 
 
-def _renamed_stock(stock: InputCatalogue, renamer: Renamer) -> InputCatalogue:
+def _renamed_stock(catalogue: ProviderCatalogue, renamer: Renamer) -> InputCatalogue:
     def renamed(types: Sequence[InstanceType]) -> Sequence[InstanceType]:
         return [
             dataclasses.replace(
@@ -125,8 +127,8 @@ def _renamed_stock(stock: InputCatalogue, renamer: Renamer) -> InputCatalogue:
             for type_ in types
         ]
 
-    by_class = {renamer.names.of(CLASS, name): renamed(types) for name, types in stock.by_class.items()}
-    return InputCatalogue(renamed(stock.types), "the prices in the snapshot", by_class)
+    by_class = {renamer.names.of(CLASS, name): renamed(types) for name, types in catalogue.by_class.items()}
+    return InputCatalogue(renamed(catalogue.types), "the prices in the snapshot", by_class)
 
 
 def _restamp(renamed: ObjectsByKind, originals: ObjectsByKind) -> None:
@@ -150,9 +152,12 @@ def _digests(cluster: Cluster, objects: ObjectsByKind) -> list[str]:
     ]
 
 
-def _replan(renamed: ObjectsByKind, originals: ObjectsByKind, source: LoadedCluster, stock: InputCatalogue) -> None:
+def _replan(renamed: ObjectsByKind, originals: ObjectsByKind, source: LoadedCluster, catalogue: InputCatalogue) -> None:
     """A claim records the pods that it was bought for by a digest of their needs, selectors included."""
-    before, after = _digests(source.cluster, originals), _digests(model_of(renamed, source.class_kind, stock), renamed)
+    before, after = (
+        _digests(source.cluster, originals),
+        _digests(model_of(renamed, source.class_kind, catalogue), renamed),
+    )
     digests = dict(zip(before, after, strict=True))
 
     def rewritten(text: str) -> str:

@@ -1,23 +1,23 @@
 """Renaming all the text in an object. A field that is not known to be public is taken for private."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from nodesmith.analysis.snapshot.pseudonyms import KEY, NAMESPACE, NODE, POOL, Pseudonyms
 from nodesmith.api import keys, kinds
-from nodesmith.api.aws import ec2
-from nodesmith.api.aws.ec2 import Ec2NodeClassSpec
 from nodesmith.api.buffer import ScalableRef
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.selectors import COMPARISONS, Requirement, label_integer
 from nodesmith.api.core.storage import ClaimRef, TopologyLabel
 from nodesmith.api.core.taints import Taint, Toleration
 from nodesmith.api.core.workloads import OnExitCodes, PdbCondition
-from nodesmith.api.karpenter import NodeClassRef
+from nodesmith.api.karpenter import NodeClass, NodeClassRef
 from nodesmith.api.meta import Condition, ObjectMeta, OwnerReference, Record
+from nodesmith.providers import bundled
+from nodesmith.providers.offline import OfflineProvider
 
 CLASS, ID = "class", "id"
 CUSTOM_DAEMON, CUSTOM_AGENT = "CustomDaemonSet", "CustomAgent"
@@ -54,9 +54,8 @@ _PUBLIC_FIELDS = frozenset(
     preemption_policy requests limits overhead capacity allocatable resources allocated_resources finalizers
     expire_after termination_grace_period nodes schedule duration reasons consolidate_after consolidation_policy
     min_available max_unavailable unhealthy_pod_eviction_policy access_modes volume_binding_mode node_registration_delay
-    zone zone_id availability_zone instance_type instance_match_criteria reservation_type state annotations
     price price_adjustment provisioning_strategy action declared_features completion_mode pod_replacement_policy
-    unsupported
+    unsupported annotations
     """.split()  # noqa: SIM905
 )
 _PUBLIC_TEXT = re.compile(
@@ -68,20 +67,10 @@ _SORT_BY_LABEL = {
     "metadata.name": NODE,
     keys.NODE_POOL: POOL,
     "kubernetes.io/metadata.name": NAMESPACE,
-    ec2.RESERVATION_ID: ID,
-    ec2.PLACEMENT_GROUP_ID: ID,
 }
 _PUBLIC_LABELS = {*keys.WELL_KNOWN_LABELS, *keys.LABEL_ALIASES, keys.REGISTERED, keys.INITIALIZED}
-_OF_MACHINES = (
-    "karpenter.k8s.aws/instance-",
-    "karpenter.k8s.aws/capacity-",
-    "topology.k8s.aws/",
-    "topology.ebs.csi.aws.com/",
-)
-_PUBLIC_KEY = re.compile(
-    r"(karpenter\.(sh|k8s\.aws|kwok\.sh)|nodesmith\.dev|node(\.cloudprovider)?\.kubernetes\.io"
-    r"|topology\.(k8s\.aws|ebs\.csi\.aws\.com))/.*"
-)
+_CSI_TOPOLOGY = keys.EBS_ZONE.removesuffix("zone")
+_PUBLIC_DOMAINS = ("karpenter.sh", "node.kubernetes.io", "node.cloudprovider.kubernetes.io")
 _OWNERS_VERSIONS = ("v1", "apps/v1", "batch/v1", "karpenter.sh/v1")
 _READINESS = "readiness.k8s.io/"
 
@@ -89,10 +78,17 @@ _READINESS = "readiness.k8s.io/"
 class Renamer:
     """Annotations and class specs pass unchanged: `allowed` and `anonymous` have sifted them."""
 
-    def __init__(self, sold: Collection[str]) -> None:
-        """`sold` are the catalogue's labels, which say what a machine is and nothing of its owner."""
+    def __init__(
+        self, catalogue_labels: Collection[str], class_group: str, providers: Sequence[OfflineProvider]
+    ) -> None:
+        """The catalogue's labels say what a machine is and nothing of its owner."""
         self.names = Pseudonyms()
-        self._public = _PUBLIC_LABELS.union(sold)
+        self._public = _PUBLIC_LABELS.union(catalogue_labels)
+        self._public_fields = _PUBLIC_FIELDS.union(*(provider.public_status_fields for provider in providers))
+        self._sort_by_label = _SORT_BY_LABEL | {key: ID for provider in providers for key in provider.id_labels}
+        self._of_machines = (_CSI_TOPOLOGY, *(p for provider in providers for p in provider.public_label_prefixes))
+        domains = (*_PUBLIC_DOMAINS, *(kind.group for kind in bundled.CLASS_KINDS), class_group)
+        self._public_keys = (*self._of_machines, *(f"{domain}/" for domain in domains))
         self._compared: set[str] = set()
         self._ephemeral: dict[str, tuple[str, str]] = {}  # by claim key, the names of its pod and volume
         self._done: dict[int, tuple[object, Any]] = {}
@@ -140,14 +136,15 @@ class Renamer:
             return self._owner(record)
         if isinstance(record, Condition):
             return replace(record, message=record.message and record.reason)
-        if isinstance(record, Ec2NodeClassSpec | OnExitCodes | PdbCondition):
+        if isinstance(record, OnExitCodes | PdbCondition):
             return record
-        parts = {name: self._field(name, getattr(record, name), sort) for name in record.__struct_fields__}
+        names = [name for name in record.__struct_fields__ if not (name == "spec" and isinstance(record, NodeClass))]
+        parts = {name: self._field(name, getattr(record, name), sort) for name in names}
         if isinstance(record, ObjectMeta):
             parts["name"] = (
                 self._claim_name(record.namespace, record.name) if sort == "pvc" else self.text(sort, record.name)
             )
-        return type(record)(**parts)
+        return replace(record, **parts)
 
     def _field(self, name: str, value: Any, sort: str) -> Any:
         if isinstance(value, str):
@@ -169,14 +166,14 @@ class Renamer:
             return tuple(map(self.record, value))
         if name == "disrupted_pods":
             return {self.names.of("pod", pod): moment for pod, moment in value.items()}
-        return value if name in _PUBLIC_FIELDS else self.labels(value)
+        return value if name in self._public_fields else self.labels(value)
 
     def _text_in(self, field: str, text: str) -> str:
         if field in ("topology_key", "match_label_keys", "mismatch_label_keys"):
             return self._key(text)
         if field == "volume_id":  # the same volume may be named as a CSI handle
             return self.names.of(ID, text.rpartition("/")[2])
-        return text if field in _PUBLIC_FIELDS else self.text(_SORT_BY_FIELD.get(field, "name"), text)
+        return text if field in self._public_fields else self.text(_SORT_BY_FIELD.get(field, "name"), text)
 
     def _taint(self, record: Taint | Toleration) -> Taint | Toleration:
         if isinstance(record, Toleration) and record.operator in COMPARISONS:
@@ -193,7 +190,7 @@ class Renamer:
         return replace(owner, api_version=version, name=name, uid=self.names.of("uid", owner.uid))
 
     def _is_public(self, key: str) -> bool:
-        return key in self._public or key in _SORT_BY_LABEL or bool(_PUBLIC_KEY.fullmatch(key))
+        return key in self._public or key in self._sort_by_label or key.startswith(self._public_keys)
 
     def _key(self, key: str) -> str:
         if key.startswith(_READINESS):  # such a taint is known to pass
@@ -201,11 +198,11 @@ class Renamer:
         return key if self._is_public(key) else self.names.of(KEY, key)
 
     def _value(self, key: str, value: str) -> str:
-        if key in _SORT_BY_LABEL:
-            return self.names.of(_SORT_BY_LABEL[key], value)
+        if key in self._sort_by_label:
+            return self.names.of(self._sort_by_label[key], value)
         if self._is_public(key) and key.endswith("nodeclass"):
             return self.names.of(CLASS, value)
-        if key in self._public or key.startswith(_OF_MACHINES):
+        if key in self._public or key.startswith(self._of_machines):
             return value
         renamed = self.names.of("value", value)
         return value if key in self._compared and label_integer(value) is not None else renamed

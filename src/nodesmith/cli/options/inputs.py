@@ -68,7 +68,7 @@ def read_source(
         warn("with -f no cluster is read; to try files on a live one: nodesmith snapshot | nodesmith plan -f - -f FILE")
     gc.disable()  # what is read lives until the command ends, so the collector would only walk it again and again
     try:
-        source = load(files or (), kubeconfig=kubeconfig, context=context, catalogue=catalogue, account=bool(provider))
+        source = load(files or (), kubeconfig=kubeconfig, context=context, catalogue=catalogue, account=provider)
     finally:
         gc.freeze()
         gc.enable()

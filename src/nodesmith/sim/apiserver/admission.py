@@ -3,15 +3,18 @@
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from typing import Any
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.quantity import parse_resources
 from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE
 from nodesmith.api.kinds import PRIORITY_CLASS, Kind
 from nodesmith.api.meta import Json, Object
+from nodesmith.inputs.defaults import NAMESPACE_LABEL, default_storage_class, priority_class_for
 from nodesmith.kube.port import Refused
 
-Lookup = Callable[[Kind[Object]], Iterable[Json]]
+Lookup = Callable[[Kind[Object]], Iterable[Any]]
+"""Gives the typed objects of a kind."""
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _LABEL_PART = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
@@ -21,7 +24,6 @@ _CONDITION_FIELDS: dict[Kind[Object], tuple[str, ...]] = {
     kinds.NODE_POOL: ("type", "status", "lastTransitionTime", "reason", "message"),
 }
 _MUTABLE_IN_PODS = ("tolerations", "schedulingGates", "activeDeadlineSeconds")
-_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 _WITHOUT_GENERATION = (kinds.NODE, kinds.NAMESPACE, kinds.EVENT, kinds.VOLUME, kinds.VOLUME_CLAIM)
 _FIRST_STATUS: dict[Kind[Object], Json] = {
     kinds.POD: {"phase": "Pending"},
@@ -55,10 +57,8 @@ def admit(kind: Kind[Object], body: Json, lookup: Lookup) -> Json:
         if body["spec"].get("schedulingGates"):
             gated = {"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"}
             body["status"] = body["status"] | {"conditions": [gated]}
-    elif kind is kinds.VOLUME_CLAIM:
-        for storage_class in lookup(kinds.STORAGE_CLASS):
-            if storage_class["metadata"].get("annotations", {}).get(_DEFAULT_CLASS) == "true":
-                body["spec"] = {"storageClassName": storage_class["metadata"]["name"]} | body.get("spec", {})
+    elif kind is kinds.VOLUME_CLAIM and (default := default_storage_class(lookup(kinds.STORAGE_CLASS))):
+        body["spec"] = {"storageClassName": default} | body.get("spec", {})
     return body
 
 
@@ -66,7 +66,7 @@ def with_defaults(kind: Kind[Object], body: Json) -> Json:
     """The defaults that hold for every version of an object."""
     meta = {name: value for name, value in body["metadata"].items() if value or value == 0}
     if kind is kinds.NAMESPACE:
-        meta["labels"] = meta.get("labels", {}) | {"kubernetes.io/metadata.name": meta["name"]}
+        meta["labels"] = meta.get("labels", {}) | {NAMESPACE_LABEL: meta["name"]}
     body = body | {"metadata": meta}
     if kind is kinds.NODE:
         body["spec"] = {name: value for name, value in body.get("spec", {}).items() if value}
@@ -204,14 +204,9 @@ def _new_container(container: Json, host_network: bool) -> Json:
 
 
 def _priority(body: Json, lookup: Lookup) -> Json:
-    name = body.get("spec", {}).get("priorityClassName")
-    for found in lookup(PRIORITY_CLASS):
-        if found["metadata"]["name"] == name if name else found.get("globalDefault"):
-            return {
-                "priorityClassName": found["metadata"]["name"],
-                "priority": found.get("value", 0),
-                "preemptionPolicy": found.get("preemptionPolicy", "PreemptLowerPriority"),
-            }
+    name = body.get("spec", {}).get("priorityClassName", "")
+    if found := priority_class_for(name, lookup(PRIORITY_CLASS)):
+        return {"priorityClassName": found.name, "priority": found.value, "preemptionPolicy": found.preemption_policy}
     if name:
         raise Refused(f'pod "{body["metadata"]["name"]}" is forbidden: there is no PriorityClass named {name}', 403)
     return {}

@@ -1,14 +1,15 @@
 """Taking in users' manifests and dumps, as `kubectl apply` would."""
 
-from nodesmith.api import keys, kinds
+from nodesmith.api import kinds
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.unstructured import merged, over_the_wire, without_nulls
+from nodesmith.inputs.defaults import running_node
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver import admission
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.apiserver.storage import view_of
-from nodesmith.sim.cluster.kubelets import READY, check_times
+from nodesmith.sim.cluster.kubelets import check_times
 from nodesmith.sim.observer import USER
 
 # Admission looks these up, so they go in before anything else.
@@ -52,11 +53,11 @@ class Applier:
     def _create(self, kind: Kind[Object], body: Json) -> Object:
         body = merged(body, {"metadata": {"managedFields": None}})
         if kind is kinds.NODE:
-            return self._server.restore(kind, _running_node(body, self._server.timestamp()), USER)
+            return self._server.restore(kind, running_node(body, self._server.timestamp()), USER)
         if "uid" in body["metadata"]:
             return self._server.restore(kind, body, USER)
         if body.get("status"):
-            admitted = admission.admit(kind, body, lambda other: self._server.table(other).bodies.values())
+            admitted = admission.admit(kind, body, lambda other: self._server.table(other).views.values())
             return self._server.restore(kind, admitted | {"status": body["status"]}, USER)
         return self._server.create(kind, body, USER)
 
@@ -78,16 +79,6 @@ def check_pod_times(kind: Kind[Object], body: Json) -> None:
             check_times(pod.get("metadata", {}).get("annotations", {}))
         except ValueError as error:
             raise admission.invalid(kind, body, str(error)) from None
-
-
-def _running_node(body: Json, now: str) -> Json:
-    """A Node that was written by hand gets what its kubelet would have added."""
-    meta, status = body["metadata"], body.get("status", {})
-    sizes = {"capacity": status.get("allocatable", {}), "allocatable": status.get("capacity", {})}
-    return body | {
-        "metadata": meta | {"labels": {keys.HOSTNAME: meta.get("name", "")[:63]} | meta.get("labels", {})},
-        "status": sizes | {"conditions": [READY | {"lastTransitionTime": now}]} | status,
-    }
 
 
 def _with_removals(before: Json, now: Json) -> Json:

@@ -13,6 +13,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import KNOWN, PRIORITY_CLASS, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.unstructured import merged, with_conditions
+from nodesmith.inputs.defaults import SYSTEM_PRIORITY_CLASSES
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import AlreadyExists, Conflict, NotFound, Refused
 from nodesmith.kube.store import ObjectIndex
@@ -25,7 +26,6 @@ EVENTS_KEPT = 2000
 BOOKMARK_SECONDS = 60.0
 _NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 _SET_BY_SERVER = ("uid", "creationTimestamp", "generation", "deletionTimestamp", "deletionGracePeriodSeconds")
-_SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 
 
 class ApiServer:
@@ -51,8 +51,8 @@ class ApiServer:
         self.subscribe(kinds.POD, self._pods_by_node.update)
         for name in ("default", "kube-system", "kube-public", "kube-node-lease"):
             self.create(kinds.NAMESPACE, {"metadata": {"name": name}}, SYSTEM)
-        for name, value in _SYSTEM_PRIORITIES.items():
-            self.create(PRIORITY_CLASS, {"metadata": {"name": name}, "value": value}, SYSTEM)
+        for system in SYSTEM_PRIORITY_CLASSES:
+            self.create(PRIORITY_CLASS, {"metadata": {"name": system.name}, "value": system.value}, SYSTEM)
 
     @property
     def kinds(self) -> list[Kind[Object]]:
@@ -105,7 +105,7 @@ class ApiServer:
         view_of(table.kind, body)  # admission relies on the types
         if table.kind is kinds.POD:
             body = self.review_pod(body)
-        body = admission.admit(table.kind, body, lambda other: self.table(other).bodies.values())
+        body = admission.admit(table.kind, body, lambda other: self.table(other).views.values())
         view = self._write(table, key, body, author)
         if table.kind is kinds.EVENT and len(table.bodies) > EVENTS_KEPT:
             self._remove(table, next(iter(table.bodies)), SYSTEM)

@@ -1,13 +1,11 @@
 """The controller that keeps the status of PodDisruptionBudgets."""
 
-from collections.abc import Sequence
-
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json, OwnerReference
-from nodesmith.api.unstructured import share_of
+from nodesmith.inputs.defaults import SYNC_FAILED, pdb_status
 from nodesmith.sim.apiserver.eviction import budgets_over, selects
 from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.cluster.workloads.base import controller_of
@@ -58,41 +56,25 @@ class PdbStatusController:
         if (pdb := self._server.get(kinds.PDB, key)) is None:
             return
         pods = [self._server.all(kinds.POD)[pod_key] for pod_key in self._members[key]]
-        counts = self._expected_and_desired(pdb, pods)
-        status: Json = {"disruptionsAllowed": 0}
-        if counts is not None:
-            expected, desired = counts
-            staying = {pod.name: pod for pod in pods if not pod.deleting}
-            left = {n: DELETION_SECONDS - self._context.seconds_since(t) for n, t in pdb.status.disrupted_pods.items()}
-            awaited = [name for name in left if name in staying and left[name] > 0]
-            healthy = sum(pod.ready and name not in awaited for name, pod in staying.items())
-            status = {
-                "observedGeneration": pdb.metadata.generation,
-                "expectedPods": expected,
-                "desiredHealthy": desired,
-                "currentHealthy": healthy,
-                "disruptionsAllowed": max(0, healthy - desired) if expected else 0,
+        staying = {pod.name: pod for pod in pods if not pod.deleting}
+        left = {n: DELETION_SECONDS - self._context.seconds_since(t) for n, t in pdb.status.disrupted_pods.items()}
+        awaited = [name for name in left if name in staying and left[name] > 0]
+        healthy = sum(pod.ready and name not in awaited for name, pod in staying.items())
+        new = pdb_status(pdb.spec, pdb.metadata.generation, pods, healthy, self._scale)
+        status: Json = {"disruptionsAllowed": new.disruptions_allowed}
+        if new.conditions or SYNC_FAILED in pdb.status.conditions:
+            status["conditions"] = [{"type": c.type, "status": "False", "reason": c.reason} for c in new.conditions]
+        if SYNC_FAILED not in new.conditions:
+            status |= {
+                "observedGeneration": new.observed_generation,
+                "expectedPods": new.expected_pods,
+                "desiredHealthy": new.desired_healthy,
+                "currentHealthy": new.current_healthy,
                 "disruptedPods": {name: None for name in left if name not in awaited} if awaited else None,
             }
             if awaited:
                 self._queue.add_after(min(left[name] for name in awaited), key)
         self._server.patch(kinds.PDB, key, {"status": status}, SYSTEM, status=True)
-
-    def _expected_and_desired(self, pdb: PodDisruptionBudget, pods: Sequence[Pod]) -> tuple[int, int] | None:
-        """None if the budget needs the scale of an owner that has none."""
-        spec = pdb.spec
-        if isinstance(spec.min_available, int):
-            return len(pods), spec.min_available
-        owned = {owner.uid: (owner, pod) for pod in pods if (owner := pod.controller)}
-        scales = [self._scale(owner, pod) for owner, pod in owned.values()]
-        if None in scales:
-            return None
-        expected = sum(dict(filter(None, scales)).values())
-        if spec.max_unavailable is not None:
-            return expected, max(0, expected - share_of(spec.max_unavailable, expected, round_up=True))
-        return (
-            (0, 0) if spec.min_available is None else (expected, share_of(spec.min_available, expected, round_up=True))
-        )
 
     def _scale(self, owner: OwnerReference, pod: Pod) -> tuple[str, int] | None:
         if replica_set := controller_of(self._server, pod, REPLICA_SET):

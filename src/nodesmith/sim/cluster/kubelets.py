@@ -15,13 +15,13 @@ from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint, among
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.unstructured import owner_reference
 from nodesmith.cluster.features import FEATURES
+from nodesmith.inputs.defaults import KUBELET_READY
 from nodesmith.providers.kwok.nodes import reported_sizes
 from nodesmith.sim.cluster.context import REACTION_SECONDS, NodeBoot, SimContext
 from nodesmith.sim.cluster.node_lifecycle import NodeLifecycleController, set_taints
 from nodesmith.sim.cluster.volumes import VolumeController
 from nodesmith.sim.observer import AGENT, KUBELET, SYSTEM, VirtualMachine
 
-READY = {"type": "Ready", "status": "True", "reason": "KubeletReady"}
 _STARTING = {"type": "Ready", "status": "False", "reason": "KubeletNotReady"}
 _SILENT = {"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}
 _UNCLAIMED_SECONDS = 300  # leaves the controller time to remove the node itself
@@ -163,7 +163,7 @@ class SimNodes:
 
     def _mark_ready(self, name: str) -> None:
         if self.has_kubelet(name) and (name, "Ready") not in self._unhealthy:
-            self._server.set_conditions(kinds.NODE, name, [READY], KUBELET)
+            self._server.set_conditions(kinds.NODE, name, [KUBELET_READY], KUBELET)
 
     def _mark_unreachable(self, name: str) -> None:
         if self._server.get(kinds.NODE, name):

@@ -6,11 +6,13 @@ from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool, NodeSource
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Object
+from nodesmith.api.reasons import some
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import suggestion
-from nodesmith.inputs.items import InputObject, apply_items, some
+from nodesmith.inputs.items import InputObject
 from nodesmith.kube.port import Refused
 from nodesmith.sim.apiserver.applying import check_pod_times
+from nodesmith.sim.apply import apply_items
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario import schema

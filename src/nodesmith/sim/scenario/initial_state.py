@@ -25,8 +25,8 @@ from nodesmith.api.unstructured import merged, owner_reference
 from nodesmith.cluster.catalogue import canonical
 from nodesmith.cluster.features import FEATURES
 from nodesmith.cluster.requests import pod_requests
-from nodesmith.inputs.dumps import give_claim
 from nodesmith.kube.port import Refused
+from nodesmith.sim.apply import give_claim
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.context import NodeBoot
 from nodesmith.sim.cluster.workloads.deployments import TEMPLATE_HASH

@@ -17,9 +17,10 @@ from nodesmith.api.core.quantity import format_resources
 from nodesmith.api.core.taints import Taint
 from nodesmith.api.kinds import REPLICA_SET
 from nodesmith.api.meta import Json
+from nodesmith.api.reasons import some
 from nodesmith.api.unstructured import merged
 from nodesmith.files.errors import InputError
-from nodesmith.inputs.items import Warn, some
+from nodesmith.inputs.items import Warn
 from nodesmith.kube.port import NotFound
 from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cloud import Shortage

@@ -10,8 +10,9 @@ from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.names import key_problem, value_problem
 from nodesmith.api.core.quantity import parse_resources
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
-from nodesmith.inputs.items import Warn, complaint
+from nodesmith.inputs.items import Warn
 from nodesmith.kube.port import Refused
+from nodesmith.sim.apply import complaint
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.garbage_collector import COLLECT_SECONDS
 from nodesmith.sim.scenario import schema

@@ -19,14 +19,18 @@ from nodesmith.providers.aws.catalogue.offerings import (
     subnet_zones,
     types_for,
 )
+from nodesmith.providers.aws.catalogue.offline import asks_for_dedicated, list_price_catalogue
 from nodesmith.providers.aws.catalogue.region_reader import RegionReader
 from nodesmith.providers.aws.classes import selection
 from nodesmith.providers.aws.client.calls import AwsClient, connect
+from nodesmith.providers.offline import CatalogueRequest, ProviderCatalogue
 from nodesmith.providers.port import ProviderError
 
 
 @dataclass(frozen=True)
 class AccountCatalogue:
+    """The instance types that each class can launch in an account."""
+
     by_class: dict[str, Sequence[InstanceType]]
     """A class that could not be resolved is absent, and a notice says why."""
     source: str
@@ -34,10 +38,24 @@ class AccountCatalogue:
     notices: list[str]
 
 
+def account_catalogue(request: CatalogueRequest) -> ProviderCatalogue:
+    """Returns the account's types, and the bundled ones for a class that it cannot resolve. Raises InputError."""
+    if not (classes := [found for found in request.classes if isinstance(found, Ec2NodeClass)]):
+        raise InputError("--provider aws: the input has no EC2NodeClass, nor a pool that refers to one")
+    account = read_account(classes, asks_for_dedicated(request), request.claims)
+    for notice in account.notices:
+        request.warn(notice)
+    if len(account.by_class) == len(classes):
+        return ProviderCatalogue(account.by_class[classes[0].name], account.source, account.by_class)
+    bundled = list_price_catalogue(request)
+    source = f"{account.source}; for unresolved classes, {bundled.source}"
+    return ProviderCatalogue(bundled.types, source, bundled.by_class | account.by_class)
+
+
 def read_account(
     classes: Sequence[Ec2NodeClass], dedicated: bool = False, claims: Sequence[NodeClaim] = ()
 ) -> AccountCatalogue:
-    """Uses the usual AWS credentials, and the region of the classes' subnets if they have any. Raises InputError."""
+    """Reads the account with the usual credentials, in the region of the classes' subnets. Raises InputError."""
     zones = (zone for node_class in classes for zone in subnet_zones(node_class))
     aws = connect(next(map(region_of, zones), ""), read_only=True)
     try:

@@ -1,11 +1,15 @@
 """EC2's instance types at list prices, from the bundled tables. It needs no account, and no boto3."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from nodesmith.api import keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.ec2 import Ec2NodeClass, Ec2NodeClassSpec
-from nodesmith.cluster.catalogue import Extras, InstanceType, Offering
+from nodesmith.api.karpenter import NodePool
+from nodesmith.api.reasons import some
+from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, canonical
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads, ResourceCalculator
 from nodesmith.providers.aws.catalogue.bundled import PRICED_REGION, bundled_hardware, list_prices, price_date
@@ -13,27 +17,46 @@ from nodesmith.providers.aws.catalogue.extras import disk_cost
 from nodesmith.providers.aws.catalogue.offerings import (
     CatalogueInputs,
     RegionCatalogue,
+    asks_for_tenancy,
     instance_type,
     subnet_zones,
     types_for,
     zone_labels,
 )
-
-__all__ = ["PRICED_REGION", "class_types", "ec2_types", "price_date"]
+from nodesmith.providers.aws.offline import AwsOffline
+from nodesmith.providers.offline import CatalogueRequest, ProviderCatalogue
 
 LABEL_PREFIX = labels.PREFIX
 DEFAULT_ZONES = tuple(PRICED_REGION + letter for letter in "abc")
 SPOT_DISCOUNT = 0.6
 """An assumption: real spot prices differ by type, zone and hour."""
 
-MISSING_LABELS = labels.OF_RESERVATIONS | labels.OF_PLACEMENT_GROUPS | {labels.ZONE_ID}
-"""Only an account knows these. `class_types` has those of reservations and zones if the class's status does."""
+_ZONE = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9]+)[a-z]")
+
+
+def list_price_catalogue(request: CatalogueRequest) -> ProviderCatalogue:
+    """Returns the bundled types in the input's zones, sized for each class that has settings."""
+    zones, warn = _zones(request), request.warn
+    if not all(zone.startswith(PRICED_REGION) for zone in zones):
+        warn(f"the zones are taken from the input ({some(zones)}), but the prices are those of {PRICED_REGION}")
+    by_class = dict(_sized_for_classes(request, zones))
+    pools = (pool for pool in request.pools if pool.class_ref.name not in by_class)
+    if classes := [pool.class_ref.name for pool in pools if _is_windows_only(pool)]:
+        by_class |= dict.fromkeys(classes, ec2_types(zones, "windows"))
+    if any(type_.labels.get(keys.OS) == "windows" for types in by_class.values() for type_ in types[:1]):
+        warn("Windows nodes are priced as Linux nodes, without the licence")
+    source = f"EC2 list prices in {PRICED_REGION} on {price_date()}, with spot assumed {SPOT_DISCOUNT:.0%} off"
+    return ProviderCatalogue(_linux_types(tuple(zones)), source, by_class)
+
+
+def asks_for_dedicated(request: CatalogueRequest) -> bool:
+    return any(map(asks_for_tenancy, request.pools)) or any(r.key == labels.TENANCY for r in request.requirements)
 
 
 def class_types(
     node_class: Ec2NodeClass, zones: Sequence[str] | None = None, dedicated: bool = False
 ) -> tuple[InstanceType, ...]:
-    """The types as this class would launch them. Raises ValueError, naming the field, for an unreadable amount.
+    """Returns the types as this class would launch them. Raises ValueError, naming the field, for an unreadable amount.
 
     They can be bought in the zones of the class's subnets, or in `zones` if it has no status. Reservations have a
     price but no room, since only the account knows how full they are.
@@ -53,11 +76,11 @@ def class_types(
 
 
 def ec2_types(zones: Sequence[str] = DEFAULT_ZONES, os: str = "linux") -> tuple[InstanceType, ...]:
-    """For a class with no settings. Windows costs the same as Linux, and comes without Arm or devices."""
+    """Returns the types for a class with no settings. Windows costs the same, and has no Arm or devices."""
     places = {zone: zone_labels(zone) for zone in zones}
     spec = Ec2NodeClassSpec(ami_family=ec2.WINDOWS[0] if os == "windows" else ec2.AL2023)
     calculator, extras = ResourceCalculator(spec, NodeOverheads()), Extras(round(disk_cost(spec), 6))
-    own_labels = labels.OPTIONAL - MISSING_LABELS - {keys.WINDOWS_BUILD}
+    own_labels = labels.OPTIONAL - AwsOffline.account_labels - {keys.WINDOWS_BUILD}
     types = []
     for hardware in bundled_hardware():
         if os == "windows" and (hardware.arch != "amd64" or hardware.devices()):
@@ -69,3 +92,35 @@ def ec2_types(zones: Sequence[str] = DEFAULT_ZONES, os: str = "linux") -> tuple[
             instance_type(hardware, calculator, hardware.labels() | {keys.OS: os}, capacity, offerings, own_labels)
         )
     return tuple(types)
+
+
+_linux_types = lru_cache(maxsize=4)(ec2_types)
+
+
+def _sized_for_classes(request: CatalogueRequest, zones: Sequence[str]) -> Iterator[tuple[str, Sequence[InstanceType]]]:
+    dedicated = asks_for_dedicated(request)
+    for node_class in request.classes:
+        if isinstance(node_class, Ec2NodeClass) and (dedicated or node_class.spec != Ec2NodeClassSpec()):
+            try:
+                yield node_class.name, class_types(node_class, zones, dedicated)
+            except ValueError as error:
+                request.warn(f"{request.locate(node_class, str(error))}; its nodes get default disks and kubelets")
+
+
+def _zones(request: CatalogueRequest) -> list[str]:
+    """Returns a dump's zones. Manifests only hint at a region, which is then given three."""
+    of_pools = (r for r in request.pool_requirements() if r.key == keys.ZONE and r.operator == "In")
+    chosen = {*request.zones, *(zone for r in of_pools for zone in r.values)}
+    if existing := request.label_values(keys.ZONE):
+        return sorted(existing | chosen)
+    asked = {z for r in request.requirements if r.key.endswith("/zone") and r.operator == "In" for z in r.values}
+    regions = sorted(found[1] for zone in chosen or asked if (found := _ZONE.fullmatch(zone)))
+    if not regions:
+        return sorted(chosen or DEFAULT_ZONES)
+    nearby = {zone for zone in asked if zone.startswith(regions[0]) and _ZONE.fullmatch(zone)}
+    return sorted(chosen | nearby | {regions[0] + letter for letter in "abc"})
+
+
+def _is_windows_only(pool: NodePool) -> bool:
+    on_os = [r for r in canonical(pool.spec.template.spec.requirements) if r.key == keys.OS]
+    return all(r.admits("windows") for r in on_os) and not all(r.admits("linux") for r in on_os)

@@ -1,0 +1,127 @@
+"""NodeClaims as the controllers would leave them: one for each node of a pool, and drifted if the pool has changed."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from nodesmith.api import keys, kinds
+from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
+from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
+from nodesmith.api.kinds import Kind
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.reasons import Reason
+from nodesmith.api.unsupported import pool_refusal
+from nodesmith.api.validation import pool_problems
+from nodesmith.inputs.given import GivenObjects
+from nodesmith.inputs.items import Warn
+from nodesmith.inputs.objects import ObjectsByKind
+from nodesmith.inputs.snapshots import SPEC_HASH
+from nodesmith.planning.nodes.drift import (
+    DAEMON_SET_DRIFTED,
+    EXPIRED,
+    NODE_POOL_DRIFTED,
+    REQUIREMENTS_DRIFTED,
+    daemon_set_drift,
+    disputed_hash_warning,
+    drift,
+    drift_criteria,
+    recorded_drift,
+    refusing_node,
+    with_drift,
+)
+from nodesmith.providers.offline import OfflineProvider
+
+
+def mark_drift(objects: ObjectsByKind, given: GivenObjects, originals: Mapping[str, NodePool], warn: Warn) -> None:
+    """Sets each claim's Drifted condition as the controller would. `originals` are edited pools as they were."""
+    _judge_drift(objects, given.class_kind, originals, dict(_class_drift(given)))
+    _judge_daemons(objects, given.class_kind)
+    _warn_of_disputes(objects, given.class_kind, warn)
+
+
+def _judge_drift(
+    objects: ObjectsByKind,
+    class_kind: Kind[NodeClass],
+    originals: Mapping[str, NodePool],
+    of_classes: Mapping[str, Reason],
+) -> None:
+    """`of_classes` says, by name, how an edit to a node class drifts its claims."""
+    hashes = {name: pool_hash(pool) for name, pool in originals.items() if not pool_problems(pool)}
+    for pool in objects.all(kinds.NODE_POOL):
+        stamp, edited = pool.metadata.annotations, pool.name in hashes and not pool_problems(pool)
+        if edited and keys.POOL_HASH in stamp and pool_hash(pool) != hashes[pool.name]:  # or it would seem disputed
+            meta = replace(pool.metadata, annotations=stamp | {keys.POOL_HASH: pool_hash(pool)})
+            objects.put(kinds.NODE_POOL, replace(pool, metadata=meta))
+    standards = {pool.name: drift_criteria(pool) for pool in _judged_pools(objects, class_kind)}
+    for claim in objects.all(kinds.NODE_CLAIM):
+        standard, recorded = standards.get(claim.pool_name), recorded_drift(claim)
+        if not (standard and claim.status.provider_id and class_kind.is_named_by(claim.class_ref)) or claim.deleting:
+            continue
+        # Only the cloud could say whether an image is still current or a type still sold, so that verdict stands.
+        clouds = (
+            recorded if recorded and recorded.code not in (NODE_POOL_DRIFTED, REQUIREMENTS_DRIFTED, EXPIRED) else None
+        )
+        stamped = _stamped(claim, hashes.get(claim.pool_name))
+        verdict = drift(stamped, standard, frozenset(), clouds or of_classes.get(claim.class_ref.name), objects.now)
+        if verdict is None and _rests_on_no_hash(stamped):
+            verdict = recorded
+        if verdict != recorded:
+            objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
+
+
+def _judged_pools(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> list[NodePool]:
+    pools = objects.all(kinds.NODE_POOL)
+    return [pool for pool in pools if not pool_refusal(pool, objects.get(class_kind, pool.class_ref.name))]
+
+
+def _judge_daemons(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> None:
+    """For the pools that count a node as drifted once a DaemonSet no longer fits it."""
+    pools = {pool.name: pool for pool in _judged_pools(objects, class_kind)}
+    residents, refused = defaultdict(list), defaultdict(list)
+    for pod in objects.each(kinds.POD) if any(pool_settings(p).drift_on_daemonsets for p in pools.values()) else ():
+        residents[pod.spec.node_name].append(pod)
+        refused[refusing_node(pod)].append(pod)
+    for claim in objects.all(kinds.NODE_CLAIM):
+        pool, node = pools.get(claim.pool_name), objects.get(kinds.NODE, claim.status.node_name)
+        recorded = recorded_drift(claim)
+        if pool and node and (recorded is None or recorded.code == DAEMON_SET_DRIFTED):
+            verdict = daemon_set_drift(claim, pool, node, residents[node.name], refused[node.name], objects.now)
+            if verdict != recorded:
+                objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
+
+
+def _warn_of_disputes(objects: ObjectsByKind, class_kind: Kind[NodeClass], warn: Warn) -> None:
+    for pool in _judged_pools(objects, class_kind):
+        if why := disputed_hash_warning(
+            pool, (claim for claim in objects.each(kinds.NODE_CLAIM) if claim.pool_name == pool.name)
+        ):
+            warn(f"{why.message}; {why.fix}")
+
+
+def _class_drift(given: GivenObjects) -> Iterator[tuple[str, Reason]]:
+    """Yields, by name, the node classes that a later file changes in a way that drifts their claims."""
+    kind = given.class_kind.name
+    for name, old, new in given.class_edits():
+        with suppress(ValueError):  # an amount that cannot be read, which has a warning of its own
+            if (after := spec_hash(new, given.provider)) and after != spec_hash(old, given.provider):
+                yield name, Reason("NodeClassDrift", f"the spec of {kind} {name} has changed", f"{kind.lower()}/{name}")
+
+
+def spec_hash(node_class: NodeClass, provider: OfflineProvider) -> str:
+    """Returns the hash of the class's whole spec, of which a snapshot holds only part. May raise ValueError."""
+    return node_class.metadata.annotations.get(SPEC_HASH) or provider.class_hash(node_class)
+
+
+def _stamped(claim: NodeClaim, original: str | None) -> NodeClaim:
+    """A claim with no hash of this version would get its pool's, before the pool is edited."""
+    if original is None or not _rests_on_no_hash(claim) or recorded_drift(claim):
+        return claim
+    stamp = {keys.POOL_HASH: original, keys.POOL_HASH_VERSION: HASH_VERSION}
+    return replace(claim, metadata=replace(claim.metadata, annotations=claim.metadata.annotations | stamp))
+
+
+def _rests_on_no_hash(claim: NodeClaim) -> bool:
+    stamp = claim.metadata.annotations
+    return keys.POOL_HASH not in stamp or stamp.get(keys.POOL_HASH_VERSION) != HASH_VERSION

@@ -1,0 +1,217 @@
+"""The one pipeline from what was read to the objects of a cluster, for every command.
+
+It converts old versions, finds the provider, picks and checks the objects, completes a partial dump, assumes what is
+missing and chooses a catalogue. `inputs.model` then fills the planners' model, and `sim.setup` a simulated API server.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+import msgspec
+
+from nodesmith.api import kinds
+from nodesmith.api.karpenter import NodeClaim, NodeClass, NodeClassRef, NodePool
+from nodesmith.api.kinds import KNOWN, Kind
+from nodesmith.api.meta import Object
+from nodesmith.api.overlay import NodeOverlay, overlay_problems
+from nodesmith.api.unstructured import without_nulls
+from nodesmith.api.unsupported import read_object
+from nodesmith.api.validation import pool_problems
+from nodesmith.files.errors import InputError
+from nodesmith.files.faults import ManifestError, fault, fault_from
+from nodesmith.files.manifests import Manifest
+from nodesmith.inputs.assumptions import assumed_items
+from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue, catalogue_request, choose_catalogue
+from nodesmith.inputs.dumps import completed
+from nodesmith.inputs.items import InputObject, Warn, ready_class
+from nodesmith.inputs.reading import RawInput
+from nodesmith.inputs.v1beta1 import upgraded
+from nodesmith.inputs.validation import check_amounts
+from nodesmith.providers import bundled
+from nodesmith.providers.host import ProviderFactory
+from nodesmith.providers.offline import OfflineProvider
+
+_MODELLED = {kind.name: kind for kind in KNOWN if kind not in (kinds.EVENT, kinds.KWOK_NODE_CLASS)}
+# Other objects of these groups would make pods or nodes in a real cluster, so leaving them out is worth a word.
+_CONSEQUENTIAL = (
+    "apps",
+    "batch",
+    "autoscaling",
+    "autoscaling.k8s.io",
+    "autoscaling.x-k8s.io",
+    "keda.sh",
+    "karpenter.sh",
+)
+_WITH_OWN_PODS = ("ReplicationController", "Rollout")
+
+
+class CompletedInput(NamedTuple):
+    """The objects that a cluster starts with, and its catalogue."""
+
+    items: list[InputObject]
+    """The assumed objects come first."""
+    assumed: list[InputObject]
+    catalogue: InputCatalogue
+
+
+class Loader:
+    """Takes one input through the pipeline: `select`, and then `complete`."""
+
+    def __init__(self, raw: RawInput, warn: Warn, later: Sequence[Manifest] = ()) -> None:
+        """`later` are the manifests that a scenario will apply."""
+        self._raw, self._warn = raw, warn
+        self.manifests = upgraded(raw.manifests, warn)
+        self.class_kind, self.provider = provider_of([*self.manifests, *later], warn)
+
+    def select(
+        self, manifests: Sequence[Manifest], reject: Callable[[ManifestError], None] | None = None
+    ) -> list[InputObject]:
+        """Returns the objects that bear on nodes. A malformed one is given to `reject`, or else raises InputError."""
+        items, skipped = [], []
+        for manifest in manifests:
+            group = _group(manifest)
+            try:
+                is_class = (group, manifest.kind) == (self.class_kind.group, self.class_kind.name)
+                if kind := (self.class_kind if is_class else _kind_of(manifest)):
+                    item = _item(manifest, kind)
+                    check_amounts(item.manifest, item.view)
+                    _check_pool(item, self._warn, strict=reject is None)
+                    _check_overlay(item)
+                    items.append(_served(item, self.class_kind, self._warn))
+                elif (
+                    group in _CONSEQUENTIAL and manifest.kind != "ControllerRevision"
+                ) or manifest.kind in _WITH_OWN_PODS:
+                    skipped.append(manifest.kind)
+            except ManifestError as error:
+                if reject is None:
+                    raise
+                reject(error)
+        if skipped:
+            self._warn(f"not modelled, so left out: {', '.join(f'{n} {kind}' for kind, n in Counter(skipped).items())}")
+        return items
+
+    def complete(
+        self,
+        items: Sequence[InputObject],
+        catalogue: CatalogueChoice,
+        *,
+        account: str | None = None,
+        later: Sequence[InputObject] = (),
+        other_nodes: Collection[str] = (),
+        zones: Sequence[str] = (),
+    ) -> CompletedInput:
+        """Adds what the objects take for granted, and chooses their catalogue. Raises InputError.
+
+        `account` names the provider whose account has the catalogue. `later` are the objects that a scenario will
+        apply, `other_nodes` the nodes that exist without being among the items, and `zones` a scenario's zones.
+        """
+        items = completed(items, other_nodes, self._warn)
+        everything = [*items, *later]
+        assumed = assumed_items(everything, self.class_kind, self._warn)
+        request = catalogue_request([*assumed, *everything] if account else everything, zones, self._warn)
+        if account:
+            from nodesmith.providers.loading import load_factory
+
+            offline = load_factory(account).offline
+            if (catalogue := offline.account_catalogue(request) if offline else None) is None:
+                raise InputError(f"--provider {account}: this provider cannot read an account's catalogue")
+        chosen = choose_catalogue(everything, request, catalogue or self._raw.catalogue, self.provider)
+        return CompletedInput([*assumed, *items], assumed, chosen)
+
+
+def provider_of(manifests: Sequence[Manifest], warn: Warn) -> tuple[Kind[NodeClass], OfflineProvider]:
+    """Returns the one kind of node class that is served, and the offline part of its provider.
+
+    It is the kind that most claims, or else most pools, refer to. Without an offline part, its spec is not read.
+    """
+    ref = _served_class(manifests)
+    for factory in chain(bundled.FACTORIES.values(), _installed(warn)):
+        for kind in (factory.class_kind, factory.canary_kind):
+            if factory.offline and kind and kind.is_named_by(ref):
+                return kind, factory.offline
+    return Kind(f"{ref.group}/v1", ref.kind, f"{ref.kind.lower()}es", NodeClass), OfflineProvider()
+
+
+def _installed(warn: Warn) -> Iterator[ProviderFactory]:
+    from nodesmith.providers.loading import installed_factories  # slow, and a bundled provider's input needs none
+
+    yield from installed_factories(warn)
+
+
+def _served_class(manifests: Sequence[Manifest]) -> NodeClassRef:
+    for kind in (kinds.NODE_CLAIM, kinds.NODE_POOL):
+        refs = Counter((ref.group, ref.kind) for ref in _class_refs(manifests, kind) if ref.group and ref.kind)
+        for (group, name), _ in refs.most_common(1):
+            return NodeClassRef(group, name)
+    present = {(_group(manifest), manifest.kind) for manifest in manifests}
+    found = next((kind for kind in bundled.CLASS_KINDS if (kind.group, kind.name) in present), kinds.KWOK_NODE_CLASS)
+    return NodeClassRef(found.group, found.name)
+
+
+def _group(manifest: Manifest) -> str:
+    return str(manifest.body["apiVersion"]).rpartition("/")[0]
+
+
+def _kind_of(manifest: Manifest) -> Kind[Object] | None:
+    kind, version = _MODELLED.get(manifest.kind), manifest.body["apiVersion"]
+    if kind and kind.only and kind.only != f"{manifest.namespace}/{manifest.name}":
+        return None
+    if kind is None or version == kind.api_version:
+        return kind
+    if _group(manifest) == kind.group or "." not in _group(manifest):  # any other is a namesake from some CRD
+        raise fault(manifest, ["apiVersion"], f"{version} is not served; use {kind.api_version}")
+    return None
+
+
+def _item(manifest: Manifest, kind: Kind[Object]) -> InputObject:
+    body = without_nulls(manifest.body)
+    try:
+        view = read_object(kind.type, body)
+        if kind is kinds.NODE_POOL and not view.metadata.uid:  # no API server would take a value of the wrong type
+            msgspec.convert(body, kind.type)
+    except msgspec.ValidationError as error:
+        raise fault_from(manifest, str(error)) from None
+    return InputObject(replace(manifest, body=body), kind, view)
+
+
+def _class_refs(manifests: Sequence[Manifest], kind: Kind[NodePool | NodeClaim]) -> Iterator[NodeClassRef]:
+    for manifest in manifests:
+        if manifest.kind == kind.name and _group(manifest) == kind.group:
+            with suppress(msgspec.ValidationError):  # `select` says what is wrong with it
+                yield read_object(kind.type, {"spec": without_nulls(manifest.body.get("spec") or {})}).class_ref
+
+
+def _check_pool(item: InputObject, warn: Warn, *, strict: bool) -> None:
+    if isinstance(item.view, NodePool) and (problems := pool_problems(item.view)):
+        if strict and not item.view.metadata.uid:  # with a UID, a cluster did hold it
+            raise fault_from(item.manifest, problems[0])
+        warn(f"{fault_from(item.manifest, problems[0])}; it launches nothing")
+
+
+def _check_overlay(item: InputObject) -> None:
+    """Refuses an invalid overlay, unless a cluster did hold it: the model then says why it is not applied."""
+    overlay = item.view
+    if isinstance(overlay, NodeOverlay) and not overlay.metadata.uid and (problems := overlay_problems(overlay)):
+        raise fault_from(item.manifest, problems[0])
+
+
+def _served(item: InputObject, class_kind: Kind[NodeClass], warn: Warn) -> InputObject:
+    if item.kind is class_kind:
+        if class_kind.type is NodeClass:
+            warn(f"the spec of each {class_kind.name} is not read: it counts as Ready, with default disks and kubelets")
+        return ready_class(item)
+    if not isinstance(item.view, NodePool) or class_kind.is_named_by(ref := item.view.class_ref):
+        return item
+    if pool_problems(item.view):
+        return item
+    if item.view.metadata.uid:
+        warn(f"NodePool {item.key} refers to a {ref.kind}, so it is another controller's: its nodes stay, unbilled")
+        return item
+    warn(f"NodePool {item.key} refers to a {ref.kind}, and is run as if it referred to a {class_kind.name}")
+    served = {"group": class_kind.group, "kind": class_kind.name}
+    switched = item.edited({"spec": {"template": {"spec": {"nodeClassRef": served}}}})
+    return replace(switched, class_assumed=True)
