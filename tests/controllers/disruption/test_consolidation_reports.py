@@ -53,9 +53,9 @@ async def test_a_large_move_is_approved_on_the_pool_and_tells_only_some_of_its_n
     await world.run(minutes=5)
     assert told(world, "ConsolidationApproved") == [("NodePool", "Normal")]
     assert (len(told(world, "ConsolidationCandidate")), len(told(world, "DisruptionTerminating"))) == (4, 6)
-    surveys = "karpenter_voluntary_disruption_decision_evaluation_duration_seconds_count"
-    assert world.metric(surveys, reason="underutilized", consolidation_type="multi") == 1
-    assert world.metric(surveys) == world.metric(
+    plans = "karpenter_voluntary_disruption_decision_evaluation_duration_seconds_count"
+    assert world.metric(plans, reason="underutilized", consolidation_type="multi") == 1
+    assert world.metric(plans) == world.metric(
         "controller_runtime_reconcile_time_seconds_count", controller="disruption"
     )
 

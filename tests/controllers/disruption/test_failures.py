@@ -132,10 +132,10 @@ class TestTolerantPods:
             return sorted(machine.offering.capacity_type for machine in world.instances)
 
         await world.run(minutes=20)
-        world.apply(m.deployment("guest", 1, "100m", nodeSelector={keys.CAPACITY_TYPE: keys.ON_DEMAND}))
+        world.apply(m.deployment("newcomer", 1, "100m", nodeSelector={keys.CAPACITY_TYPE: keys.ON_DEMAND}))
         assert await self.fewest_up(world, 8) == 1
         assert (markets(), world.launches) == (["on-demand", "spot"], 3)
-        world.scale("guest", 0)
+        world.scale("newcomer", 0)
         assert await self.fewest_up(world, 8) == 1
         await world.settles()
         assert (markets(), world.launches) == (["spot", "spot"], 4)

@@ -40,7 +40,7 @@ def failures(world, job="train"):
     ],
 )
 @virtual
-async def test_work_that_would_be_lost_holds_its_node(workload, settings, stays):
+async def test_work_that_would_be_lost_blocks_its_node(workload, settings, stays):
     world, big = await oversized(frozen_pool(settings=settings), pod=workload)
     await world.settles()
     assert (big in names(world), "WorkWouldBeLost" in world.staying(), world.launches) == (stays, stays, int(not stays))

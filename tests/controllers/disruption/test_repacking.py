@@ -114,7 +114,7 @@ async def test_a_restart_in_mid_repacking_leaves_no_fence_and_no_pod_waiting():
 
 
 @virtual
-async def test_it_waits_for_the_rest_of_a_scale_down_to_be_calm():
+async def test_it_waits_for_the_rest_of_a_scale_down_to_be_consolidatable():
     world = await mismatched()
     for node in world.nodes[3:]:
         await world.place(node.name, m.deployment(f"late-{node.name}", 1, "1m", memory="1Mi"))
@@ -155,16 +155,16 @@ async def thinly_spread(*others):
     """21 pods on seven nodes. Buying the best value first would give a c10 and a c14, for $2.20."""
     sizes = {4: 0.40, 6: 0.57, 10: 0.90, 14: 1.30}
     types = [m.instance_type(f"c{cpu}", cpu, 4 * cpu, price) for cpu, price in sizes.items()]
-    world = Layout(frozen_pool(), frozen_pool("other"), types=[*types, m.instance_type("dear", 1, 1, 100)])
+    world = Layout(frozen_pool(), frozen_pool("other"), types=[*types, m.instance_type("costly", 1, 1, 100)])
     for number, node in enumerate(await world.add_nodes(*["c4"] * 7), start=1):
         await world.place(node, m.deployment("web", 3 * number, "990m", nodeSelector={keys.NODE_POOL: "default"}))
     for node in await world.add_nodes(*others, pool="other"):
-        await world.place(node, m.deployment("fixed", 1, "1", nodeSelector={keys.INSTANCE_TYPE: "dear"}))
+        await world.place(node, m.deployment("fixed", 1, "1", nodeSelector={keys.INSTANCE_TYPE: "costly"}))
     await world.run(minutes=1)
     return world
 
 
-@pytest.mark.parametrize(("others", "fleet"), [((), ["c10", "c6", "c6"]), (("dear",), ["c10", "c14", "dear"])])
+@pytest.mark.parametrize(("others", "fleet"), [((), ["c10", "c6", "c6"]), (("costly",), ["c10", "c14", "costly"])])
 @virtual
 async def test_the_new_nodes_are_chosen_together_if_they_matter_to_the_bill(others, fleet):
     world = await thinly_spread(*others)
@@ -177,7 +177,7 @@ async def test_the_new_nodes_are_chosen_together_if_they_matter_to_the_bill(othe
 async def test_a_cheaper_choice_of_nodes_that_has_no_proof_gives_way_to_one_that_has(monkeypatch):
     prove = consolidation.prove
     monkeypatch.setattr(
-        consolidation, "prove", lambda stage, own: NO_SAFE_ORDER if len(own.launches) > 2 else prove(stage, own)
+        consolidation, "prove", lambda planning, own: NO_SAFE_ORDER if len(own.launches) > 2 else prove(planning, own)
     )
     world = await thinly_spread()
     await world.thaw()

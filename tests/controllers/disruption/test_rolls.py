@@ -57,7 +57,7 @@ async def test_pods_that_leave_outside_a_move_are_evidence_too(way):
 
 
 @virtual
-async def test_consolidation_does_not_spread_an_image_that_is_on_trial():
+async def test_consolidation_does_not_spread_an_image_that_is_unproven():
     world = Layout(frozen_pool())
     await world.add_nodes(*["s4"] * 6)
     world.apply(m.deployment("web", 6, "1", affinity=m.apart_from("web")))
@@ -69,7 +69,7 @@ async def test_consolidation_does_not_spread_an_image_that_is_on_trial():
 
 
 @virtual
-async def test_open_trials_outlive_a_restart_and_end_when_the_image_is_taken_back():
+async def test_open_readiness_checks_outlive_a_restart_and_end_when_the_image_is_taken_back():
     world = await fleet(6)
     publish(world, "bad", broken=True)
     await world.thaw({"nodes": "1"})

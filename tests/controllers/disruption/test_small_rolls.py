@@ -82,7 +82,7 @@ async def test_a_roll_ends_when_its_pods_land_on_a_node_that_was_there():
 
 @pytest.mark.parametrize(("rejected", "halts"), [(1, False), (1000, True)])
 @virtual
-async def test_the_successor_of_a_pod_that_the_kubelet_rejects_takes_over_its_trial(rejected, halts):
+async def test_the_successor_of_a_pod_that_the_kubelet_rejects_takes_over_its_check(rejected, halts):
     world = await fleet(6, annotations={"nodesmith.dev/ready-time": "30s"})
     publish(world, "new")
     await world.thaw({"nodes": "1"})

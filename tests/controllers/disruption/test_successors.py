@@ -1,10 +1,13 @@
 import asyncio
+from datetime import UTC, datetime
 
 import pytest
 
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import NODE, POD
+from nodesmith.api.meta import ObjectMeta, OwnerReference
 from nodesmith.controllers.disruption.owners import OwnerTracker
-from nodesmith.controllers.disruption.successors import SuccessorTracker
+from nodesmith.controllers.disruption.successors import ExpectedSuccessors, SuccessorTracker
 from nodesmith.sim.observer import USER
 from tests.support.cluster.model import owned, with_metadata
 from tests.support.controllers.bench import Bench, virtual
@@ -75,3 +78,26 @@ async def test_no_room_is_kept_if_no_successor_is_still_to_come(kind, how):
     bench, absent = await on_a_deleted_node(kind, **how)
     await bench.settle(1)
     assert absent() == []
+
+
+def member(name, kind, owner="o"):
+    ref = OwnerReference("apps/v1", kind, owner, f"uid-{owner}", controller=True)
+    return Pod(ObjectMeta(name=name, namespace="default", uid=name, owner_references=(ref,)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "owner", "succeeds"),
+    [
+        ("ReplicaSet", "c", "o", "a"),
+        ("ReplicaSet", "a", "other", None),
+        ("StatefulSet", "b", "o", "b"),
+        ("StatefulSet", "c", "o", None),
+        ("StatefulSet", "b", "other", None),
+    ],
+)
+def test_a_pod_succeeds_the_oldest_of_its_owners_or_in_a_stateful_set_its_namesake(kind, name, owner, succeeds):
+    expected = ExpectedSuccessors()
+    for displaced in "ab":
+        expected.add(member(displaced, kind), datetime(2026, 1, 1, tzinfo=UTC))
+    entry = expected.match(member(name, kind, owner))
+    assert (entry and entry.predecessor.name) == succeeds
