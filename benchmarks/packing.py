@@ -19,6 +19,7 @@ import numpy as np
 from nodesmith.api import keys, kinds
 from nodesmith.api.karpenter import NodeClassRef
 from nodesmith.cluster.model import Change, Cluster
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.providers.aws.catalogue.offline import ec2_types
@@ -132,7 +133,7 @@ def measure(types, workload):
     cluster.catalogues.update({NodeClassRef(**CLASS): types})
     cluster.catch_up(news, datetime.now(UTC))
     modelled = time.process_time()
-    plan = plan_provisioning(cluster, Policy())
+    plan = plan_provisioning(cluster, Policy(), ObservedState())
     return plan, modelled - began, time.process_time() - modelled
 
 

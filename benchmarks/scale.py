@@ -30,7 +30,6 @@ from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import Listing, WatchEvent
 from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.plan import plan_disruption
-from nodesmith.planning.policy import Policy
 from nodesmith.sim.cluster.cluster import SimCluster
 
 POOLS = 20
@@ -70,7 +69,7 @@ async def _plan_disruption(nodes, options):
     figures = {"s to model": time.process_time() - began}
 
     async def look(**more):
-        found = await planner.ask(partial(plan_disruption, policy=Policy(), memory=memory, **more))
+        found = await planner.plan(partial(plan_disruption, cache=memory, **more))
         reasons.publish(found)
         return found
 

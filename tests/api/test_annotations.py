@@ -5,6 +5,7 @@ import pytest
 from nodesmith.api import annotations, kinds
 from nodesmith.api.annotations import Annotation
 from nodesmith.planning.disruption.plan import plan_disruption
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
@@ -48,5 +49,5 @@ def test_a_deeply_nested_annotation_stops_no_plan(annotation):
     booting = model.ready_node("b", annotations=deep)[0]
     booting["status"]["conditions"] = model.conditions("Launched")
     cluster = model.build(pool, model.ready_node("a", annotations=deep), booting, model.replicas("web", 3, "3"))
-    assert len(plan_provisioning(cluster, Policy()).launches) == 1
-    assert plan_disruption(cluster, Policy()).budgets
+    assert len(plan_provisioning(cluster, Policy(), ObservedState()).launches) == 1
+    assert plan_disruption(cluster, Policy(), ObservedState()).budgets

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.scheduling.rules import refusal
@@ -37,11 +38,11 @@ def test_a_node_is_launched_for_a_pod_whose_feature_no_node_declares(pod, declar
     for seen in (cluster, cluster.copy()):
         why = refusal(seen, seen.pods.all["default/web-0"], seen.nodes["a"])
         assert (why.code, missing in why.message) == ("NodeFeature", True) if missing else why is None
-        assert len(plan_provisioning(seen, Policy()).launches) == bool(missing)
+        assert len(plan_provisioning(seen, Policy(), ObservedState()).launches) == bool(missing)
 
 
 def test_a_new_node_that_lacks_the_feature_is_not_followed_by_another_at_once():
     cluster = model.build(model.ready_node("a", age=120), restarting())
-    assert plan_provisioning(cluster, Policy()).launches == []
+    assert plan_provisioning(cluster, Policy(), ObservedState()).launches == []
     model.apply(cluster, now=model.NOW + timedelta(minutes=15))
-    assert len(plan_provisioning(cluster, Policy()).launches) == 1
+    assert len(plan_provisioning(cluster, Policy(), ObservedState()).launches) == 1

@@ -11,6 +11,7 @@ from nodesmith.api import keys
 from nodesmith.cluster.model import awaited_name
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.costs import disruption_cost
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
@@ -152,7 +153,7 @@ def test_trials_and_plans_leave_no_trace(seed):
         with cluster.trial():
             meddle()
         assert before != picture(cluster) == between
-    plan_provisioning(cluster, Policy())
+    plan_provisioning(cluster, Policy(), ObservedState())
     assert picture(cluster) == before
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.core.quantity import format_resources
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
@@ -47,7 +48,7 @@ def test_a_booting_node_is_as_small_as_its_type_turns_out_to_be():
     (claim,) = claims_for(plan_for(pods, types=[ESTIMATED]))
     cluster = model.build(launched(claim, ESTIMATED, ESTIMATED.offerings[0]), pods, types=[ESTIMATED])
     model.apply(cluster, real_node(memory=13 * GIB))
-    assert len(plan_provisioning(cluster, Policy()).launches) == 1
+    assert len(plan_provisioning(cluster, Policy(), ObservedState()).launches) == 1
 
 
 @pytest.mark.parametrize("still_running", [False, True])

@@ -5,6 +5,7 @@ import pytest
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.api import keys
 from nodesmith.planning.disruption.plan import plan_disruption
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.open_places import open_places
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
@@ -120,17 +121,17 @@ def being_provisioned(condition):
     ("condition", "going"), [("Unschedulable", ["a"]), (None, ["a"]), ("SchedulerError", ["a", "b"])]
 )
 def test_the_node_chosen_for_a_volume_is_held_until_the_scheduler_gives_up(condition, going):
-    moves = plan_disruption(model.build(being_provisioned(condition)), Policy()).moves
+    moves = plan_disruption(model.build(being_provisioned(condition)), Policy(), ObservedState()).moves
     assert sorted(node.name for move in moves for node in move.sources) == going
 
 
 def test_a_pod_that_waits_for_its_volume_keeps_its_room_and_does_not_back_off():
     cluster = model.build(being_provisioned("Unschedulable"), model.replicas("big", 2, "3500m"))
-    plan = plan_provisioning(cluster, Policy())
+    plan = plan_provisioning(cluster, Policy(), ObservedState())
     assert [state.pod.name for state in plan.held[cluster.nodes["b"]]] == ["db-0"]
     assert len(plan.launches) == 1
     model.remove(cluster, model.replicas("big", 2))
-    assert open_places(cluster, plan_provisioning(cluster, Policy())) == []
+    assert open_places(cluster, plan_provisioning(cluster, Policy(), ObservedState())) == []
 
 
 def premade(name, term, annotations=None, phase="Available", **spec):
@@ -162,7 +163,7 @@ WANTS_PREMADE = (
 def test_a_node_is_bought_for_a_class_without_a_provisioner_only_where_a_volume_can_be_had(volume, zones, refused):
     cluster = model.build(WANTS_PREMADE)
     model.apply(cluster, volume)
-    plan = plan_provisioning(cluster, Policy())
+    plan = plan_provisioning(cluster, Policy(), ObservedState())
     assert ([launch.offering.zone for launch in plan.launches], codes(plan)) == (zones, refused)
 
 
@@ -178,7 +179,7 @@ def test_a_successor_needs_a_free_disk_where_an_agent_publishes_them():
     three = model.replicas("new", 3, volumes=SCRATCH)
     model.remove(cluster, model.ready_node("e"))
     model.apply(cluster, three, [r.volume_claim(f"new-{n}-v", storageClassName="fast") for n in range(3)])
-    assert [len(launch.pods) for launch in plan_provisioning(cluster, Policy()).launches] == [1, 1]
+    assert [len(launch.pods) for launch in plan_provisioning(cluster, Policy(), ObservedState()).launches] == [1, 1]
 
 
 def test_an_inline_ebs_volume_takes_an_attachment():

@@ -1,6 +1,6 @@
 """The planners' model of the cluster. It catches up with the store between calls, never during one."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -52,11 +52,7 @@ class Cluster(Layout):
         self.repair_after = (class_kind.type if class_kind else NodeClass).repair_after
         self.now = datetime.min.replace(tzinfo=UTC)
         self.catalogues = Catalogues()
-        self.doubted: Mapping[str, Reason] = {}
-        """By UID, the pending pods that the scheduler refuses where our rules seat them."""
         self.pause_config_map: PauseConfigMap | None = None
-        self.launch_pauses: Mapping[str, Reason] = {}
-        """By pool, a live controller's back-offs, for those who look on from outside."""
         self.pods = PodIndex(self)
         self.overlays, self.buffers = NodeOverlays(), CapacityBuffers()
         self.pools: dict[str, NodePool] = {}
@@ -118,8 +114,7 @@ class Cluster(Layout):
     def copy(self) -> "Cluster":
         """A model of the same objects, which can catch up with changes that this one never sees."""
         twin, volumes = Cluster(self._class_kind), self.pods.volumes
-        twin.catalogues, twin.doubted = self.catalogues.copy(), self.doubted
-        twin.pause_config_map, twin.launch_pauses = self.pause_config_map, self.launch_pauses
+        twin.catalogues, twin.pause_config_map = self.catalogues.copy(), self.pause_config_map
         held: dict[Kind[Object], Iterable[Object]] = {
             kinds.NODE_POOL: self.pools.values(),
             kinds.NODE_CLAIM: self.claims.values(),

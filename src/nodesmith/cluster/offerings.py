@@ -1,7 +1,7 @@
 """The catalogue as arrays, corrected by what real nodes turned out to be and by what is unavailable."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -204,6 +204,9 @@ class Catalogues:
         self._tables = {ref: kept[ref] if ref in kept else OfferingTable(types) for ref, types in catalogues.items()}
         for ref in catalogues.keys() - kept.keys():
             self.seen_sizes[ref].revise(catalogues[ref])
+
+    def instance_types(self) -> Iterator[InstanceType]:
+        return (type_ for table in self._tables.values() for type_ in table.types)
 
     def table(self, ref: NodeClassRef, pool: str = "") -> OfferingTable | None:
         """The class's catalogue, as the pool sees it."""

@@ -33,8 +33,7 @@ from nodesmith.inputs.workloads import (
     add_pdb_statuses,
     add_pending_pods,
 )
-from nodesmith.planning.controller_status import shunned, status_of, taken_back, unavailable
-from nodesmith.planning.nodes.outages import ZoneOutages
+from nodesmith.planning.observed import read_observed
 
 _ADMITTED_FIRST = (PRIORITY_CLASS, kinds.STORAGE_CLASS)
 _SUBJECTS = (kinds.NODE_POOL, kinds.NODE, kinds.NODE_CLAIM, kinds.POD, *WORKLOAD_KINDS, *GATED)
@@ -167,19 +166,8 @@ def model_of(objects: ObjectsByKind, class_kind: Kind[NodeClass], catalogue: Inp
         for obj in objects.all(kind)
     )
     cluster.catch_up(changes, objects.now)
-    _heed_bulletins(cluster, catalogue)
+    read_observed(cluster).mark_offerings(cluster)
     return cluster
-
-
-def _heed_bulletins(cluster: Cluster, catalogue: InputCatalogue) -> None:
-    bulletins, now = {name: status_of(pool) for name, pool in cluster.pools.items()}, cluster.now
-    setbacks = [setback for bulletin in bulletins.values() for setback in bulletin.setbacks]
-    cluster.catalogues.unavailable = unavailable(setbacks, now)
-    setbacks += ZoneOutages(state.node for state in cluster.nodes.values() if state.node).failures()
-    cluster.catalogues.recently_failed = shunned(setbacks, now, catalogue.types, cluster.claims.values())
-    cluster.catalogues.interrupted = taken_back(setbacks, now, catalogue.types)
-    pauses = ((name, bulletin.launches_paused) for name, bulletin in bulletins.items())
-    cluster.launch_pauses = {name: why for name, why in pauses if why and why.until and now < why.until}
 
 
 def _open_to(pool: NodePool, unsold: Sequence[str]) -> NodePool:

@@ -11,6 +11,8 @@ import msgspec
 
 from nodesmith.api import keys
 from nodesmith.api.annotations import Annotation
+from nodesmith.api.core.duration import format_duration, format_time
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Moment, Record
 from nodesmith.api.reasons import Reason
@@ -24,6 +26,9 @@ FIRST_WAIT, LONGEST_WAIT = timedelta(minutes=15), timedelta(hours=12)
 FORGIVEN_AFTER = timedelta(hours=12)
 ZONE_WAIT = timedelta(hours=1)  # long enough for claims to time out in other zones too
 SHORT_LIFE = timedelta(minutes=30)
+SCHEDULER_REFUSES = "SchedulerRefuses"
+REFUSED_FOR = timedelta(minutes=6)  # kube-scheduler may miss a change, and then tries the pod again after 5.5 minutes
+MOST_FAILURES, MOST_REFUSED_PODS = 300, 500  # about 35 and 70 kB, of the 256 that an object's annotations may have
 
 
 class OfferingFailure(Record, frozen=True):
@@ -58,13 +63,38 @@ class OfferingFailure(Record, frozen=True):
         return Reason("OfferingShunned", message + again, until=self.shunned_until)
 
 
+class RefusedPod(Record, frozen=True):
+    """A pending pod that the scheduler keeps refusing where it seems to fit, and that is no demand for a while."""
+
+    uid: str
+    node: str
+    until: Moment
+
+    def reason(self, pod: Pod) -> Reason:
+        message = (
+            f"the scheduler refused pod {pod.key} for {format_duration(REFUSED_FOR)} while it fitted node {self.node} "
+            f"by every rule that nodesmith knows, so no node is held or launched for it "
+            f"until {format_time(self.until)}. The scheduler said: {scheduler_message(pod)}"
+        )
+        return Reason(
+            SCHEDULER_REFUSES, message, f"pod/{pod.key}", self.until, "mend what the scheduler's message names"
+        )
+
+
+def scheduler_message(pod: Pod) -> str:
+    return scheduled.message if (scheduled := pod.status.condition("PodScheduled")) else ""
+
+
 class ControllerStatus(Record, frozen=True):
+    """The `controller` annotation of one pool."""
+
     version: Literal[1]
     policy: Policy = Policy()
     setbacks: tuple[OfferingFailure, ...] = ()
     launches_paused: Reason | None = None
     losses: tuple[Moment, ...] = ()
     """When short-lived spot nodes were taken back, each launched after the loss before it."""
+    refused_pods: tuple[RefusedPod, ...] = ()
 
 
 CONTROLLER_STATUS = Annotation(keys.CONTROLLER_STATUS, ControllerStatus)
@@ -142,7 +172,7 @@ def taken_back(
 def status_of(pool: NodePool) -> ControllerStatus:
     """A pool has none while there is nothing to say. One that cannot be read is none."""
     bulletin = CONTROLLER_STATUS.read(pool) or ControllerStatus(1)
-    moments = (*bulletin.losses, *(setback.at for setback in bulletin.setbacks))
+    moments = (*bulletin.losses, *(f.at for f in bulletin.setbacks), *(pod.until for pod in bulletin.refused_pods))
     return bulletin if all(MINYEAR < moment.year < MAXYEAR for moment in moments) else ControllerStatus(1)
 
 

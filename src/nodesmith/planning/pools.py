@@ -10,10 +10,13 @@ from nodesmith.api.karpenter import NodePool
 from nodesmith.api.reasons import Reason
 from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
+from nodesmith.planning.policy import Policy
 
 
 @dataclass(frozen=True)
 class LaunchablePools:
+    """The pools that may launch for pods, and the reasons that the others may not."""
+
     open: list[NodePool]
     closed: list[Reason]
     static: dict[str, Reason | None] = field(default_factory=dict)
@@ -24,11 +27,11 @@ class LaunchablePools:
         return any(t.effect == PREFER_NO_SCHEDULE for pool in self.open for t in pool.spec.template.spec.taints or ())
 
 
-def launchable_pools(cluster: Cluster, paused: Mapping[str, Reason]) -> LaunchablePools:
-    paused = {**cluster.launch_pauses, **paused}
+def launchable_pools(cluster: Cluster, backoffs: Mapping[str, Reason]) -> LaunchablePools:
+    """Sorts the pools into those that may launch for pods and those that may not."""
     pools = LaunchablePools([], [])
     for name, pool in sorted(cluster.pools.items()):
-        why = _closure(cluster, pool) or paused.get(name)
+        why = _launch_refusal(cluster, pool) or backoffs.get(name)
         if pool.spec.replicas is not None and cluster.manages(pool):
             pools.static[name] = why
             why = why or Reason(
@@ -41,7 +44,15 @@ def launchable_pools(cluster: Cluster, paused: Mapping[str, Reason]) -> Launchab
     return pools
 
 
-def _closure(cluster: Cluster, pool: NodePool) -> Reason | None:
+def gate_refusal(pool: NodePool, policy: Policy) -> Reason | None:
+    """Returns that the pool has replicas while the feature gate for them is off."""
+    if pool.spec.replicas is None or policy.static_capacity:
+        return None
+    message = f"nodepool {pool.name} has replicas, and is left as it is while the feature gate StaticCapacity is off"
+    return Reason("GateOff", message, f"nodepool/{pool.name}", fix="add --feature-gates StaticCapacity=true")
+
+
+def _launch_refusal(cluster: Cluster, pool: NodePool) -> Reason | None:
     name, ref = f"nodepool/{pool.name}", pool.class_ref
     if not cluster.manages(pool):
         kind = f"{ref.kind}.{ref.group}"

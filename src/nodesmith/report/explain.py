@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
-from nodesmith.analysis.explain.alone import COULD_STRAND
 from nodesmith.analysis.explain.result import (
     Allowance,
     BufferItem,
@@ -14,6 +13,7 @@ from nodesmith.analysis.explain.result import (
     PoolItem,
     Window,
 )
+from nodesmith.analysis.explain.stranding import COULD_STRAND
 from nodesmith.api.core.duration import format_time
 from nodesmith.report import sections
 from nodesmith.report.sections import hourly, left_out, reason_lines

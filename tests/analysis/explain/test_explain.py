@@ -136,7 +136,7 @@ def test_each_nodes_own_refusal_is_kept():
 
 
 def test_nodes_past_the_effort_keep_their_rules_and_are_owned_up_to(monkeypatch):
-    monkeypatch.setattr(nodes, "EFFORT_TO_QUOTE", 1)
+    monkeypatch.setattr(nodes, "EFFORT_TO_PRICE", 1)
     full = [ready_node(name, "s16", pods=replicas(name, 1, "16")) for name in "ab"]
     held = ready_node("c", "s16", pods=replicas("c", 1, "16", **PROTECTED))
     found = make_explanation(build(full, held), Policy())

@@ -8,6 +8,7 @@ from nodesmith.analysis.explain.explainer import make_explanation
 from nodesmith.analysis.plan.upkeep import bring_up_to_date
 from nodesmith.api.reasons import Reason
 from nodesmith.planning.disruption.plan import plan_disruption
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from tests.support.analysis.held import PLACEMENT, described
 
@@ -19,7 +20,7 @@ def survey_of(description, name):
     """The controller's own, with every other node left alone."""
     bring_up_to_date(cluster := description.build())
     others = {other: Reason("Backoff", "not its turn") for other in description.nodes if other != name}
-    return plan_disruption(cluster, Policy(), cooling=others), cluster.nodes[name]
+    return plan_disruption(cluster, Policy(), ObservedState(node_backoffs=others)), cluster.nodes[name]
 
 
 def is_removed(description, name):

@@ -8,6 +8,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.taints import NO_SCHEDULE, Taint
 from nodesmith.api.kinds import NODE
 from nodesmith.planning.disruption.plan import plan_disruption
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
 from tests.support.cluster import model
@@ -141,4 +142,6 @@ def test_an_empty_node_waits_for_a_spread_pod_whose_turn_follows_a_node_that_is_
     cluster = model.build(
         starting, idle, node, model.ready_node("full", zone="zb", pods=[first]), [*map(model.pending, rest)]
     )
-    assert [node.name for move in plan_disruption(cluster, Policy()).moves for node in move.sources] == removed
+    assert [
+        node.name for move in plan_disruption(cluster, Policy(), ObservedState()).moves for node in move.sources
+    ] == removed

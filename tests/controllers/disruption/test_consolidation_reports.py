@@ -1,14 +1,16 @@
 """Karpenter's events and metrics on consolidation and planning."""
 
 import re
+from functools import partial
 
 import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import EVENT, NODE, POD
-from nodesmith.controllers.disruption import reporting
+from nodesmith.controllers.disruption import controller, reporting
 from nodesmith.controllers.runtime.context import Settings
-from nodesmith.planning.disruption.methods import consolidation
+from nodesmith.planning.disruption.effort import SearchLimits
+from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.policy import Policy
 from tests.controllers.hearing import told
 from tests.support import manifests as m
@@ -114,7 +116,7 @@ async def test_a_search_that_is_cut_short_counts_as_a_timeout(monkeypatch):
     timeouts = "karpenter_voluntary_disruption_consolidation_timeouts_total"
     world = await oversized()
     assert world.metric(timeouts) == 0
-    monkeypatch.setattr(consolidation, "ATTEMPTS_PER_PLAN", 0)
+    monkeypatch.setattr(controller, "plan_disruption", partial(plan_disruption, limits=SearchLimits(proofs=0)))
     await world.thaw()
     await world.until(lambda: world.metric(timeouts, consolidation_type="single"), seconds=60)
     monkeypatch.undo()

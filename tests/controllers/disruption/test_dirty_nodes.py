@@ -12,15 +12,15 @@ from tests.support.controllers.world import virtual
 
 @pytest.fixture
 def looks(monkeypatch):
-    """For each survey, the nodes that it was about. None is all of them."""
-    seen, survey = [], controller.survey
+    """For each plan, the nodes that it was about. None is all of them."""
+    seen, plan = [], controller.plan_disruption
 
-    def noted(cluster, **options):
+    def noted(*args, **options):
         seen.append(options.get("only"))
-        return survey(cluster, **options)
+        return plan(*args, **options)
 
     monkeypatch.setattr(dirty_nodes, "FEW_NODES", 5)
-    monkeypatch.setattr(controller, "survey", noted)
+    monkeypatch.setattr(controller, "plan_disruption", noted)
     return seen
 
 
@@ -37,7 +37,7 @@ async def settled(looks):
 
 
 @virtual
-async def test_heartbeats_cause_no_survey(looks):
+async def test_heartbeats_cause_no_plan(looks):
     world = await settled(looks)
     for second in range(120):
         beat = {"status": {"nodeInfo": {"bootID": str(second)}}}
@@ -58,7 +58,7 @@ async def test_a_change_to_a_pod_changes_the_reason_of_its_node_alone(looks):
 
 
 @virtual
-async def test_a_node_that_could_go_calls_for_a_full_survey(looks):
+async def test_a_node_that_could_go_calls_for_a_full_plan(looks):
     world = await settled(looks)
     world.scale("node-3", 0)
     await world.run(seconds=60)

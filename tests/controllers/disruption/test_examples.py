@@ -13,9 +13,10 @@ from nodesmith.planning.moves import pods
 from nodesmith.planning.placement import demand
 from nodesmith.planning.proof import waves
 from nodesmith.planning.proof.counting import CountingProof
-from nodesmith.planning.rules import blockers
-from nodesmith.planning.rules.budget_tracker import BudgetTracker
+from nodesmith.planning.rules import candidates
+from nodesmith.planning.rules.budgets import BudgetTracker
 from nodesmith.planning.rules.drain import tolerates_disruption
+from nodesmith.planning.rules.eviction import EvictionVerdict
 from nodesmith.sim.run import simulate
 
 FAILURES = Path(__file__).parents[3] / "examples" / "failures"
@@ -84,12 +85,12 @@ def without_a_place_for_tolerant_pods(patch):
 
 
 def with_a_place_for_every_pod_on_a_deleted_node(patch):
-    patch.setattr(demand, "pdb_refusal", lambda *_: None)
+    patch.setattr(demand, "verdict_on", lambda _, pod, at: EvictionVerdict(pod, (), at))
 
 
 def without_consolidating_busy_nodes(patch):
-    read = blockers.pool_settings
-    patch.setattr(blockers, "pool_settings", lambda pool: replace(read(pool), consolidate_busy_after=None))
+    read = candidates.pool_settings
+    patch.setattr(candidates, "pool_settings", lambda pool: replace(read(pool), consolidate_busy_after=None))
 
 
 def without_a_drain_deadline(patch):
@@ -97,7 +98,7 @@ def without_a_drain_deadline(patch):
 
 
 def without_looking_at_pdbs_first(patch):
-    patch.setattr(blockers, "pdb_refusal", lambda *_: None)
+    patch.setattr(EvictionVerdict, "pdb_blocker", None)
 
 
 def with_empty_nodes_under_the_drifted_budget(patch):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.cluster.catalogue import Offering, OfferingKey
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
@@ -64,4 +65,6 @@ def test_a_place_is_planned_once_while_some_spot_is_avoided():
     pods = map(model.pending, model.replicas("web", 4, "3"))
     cluster = model.build(only, list(pods), types=[reserving(t) for t in m.small_catalogue()[:2]])
     cluster.catalogues.interrupted = frozenset([OfferingKey("s2", m.ZONES[0], keys.SPOT)])
-    assert [launch.offering.instance_type for launch in plan_provisioning(cluster, Policy()).launches] == ["s4"]
+    assert [
+        launch.offering.instance_type for launch in plan_provisioning(cluster, Policy(), ObservedState()).launches
+    ] == ["s4"]

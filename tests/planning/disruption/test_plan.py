@@ -1,4 +1,4 @@
-"""One survey after another, on a model."""
+"""One plan after another, on a model."""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,14 +8,14 @@ from random import Random
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.planning.disruption import evaluate
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, prove
-from nodesmith.planning.disruption.effort import SearchCache
+from nodesmith.planning.disruption.effort import SearchCache, SearchLimits
 from nodesmith.planning.disruption.lower_bound import CostLowerBound
 from nodesmith.planning.disruption.methods import consolidation, repack
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.moves.partitions import partitions
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.packing.choice import first_fit
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
@@ -24,24 +24,24 @@ from tests.support import manifests as m
 from tests.support.cluster import model
 
 
-def calm_node(name, instance_type, pods, **options):
+def consolidatable_node(name, instance_type, pods, **options):
     claim, *rest = model.ready_node(name, instance_type, pods=pods, **options)
     claim["status"]["conditions"] += model.conditions("Consolidatable")
     return [claim, *rest]
 
 
-def test_a_move_that_began_and_ended_between_two_surveys_is_in_nobodys_way():
+def test_a_move_that_began_and_ended_between_two_plans_is_in_nobodys_way():
     # Replicas that tolerate every taint move one at a time, so all but the first find another move in their way.
     pods = model.replicas("web", 24, "1", tolerations=[{"operator": "Exists"}], affinity=m.apart_from("web"))
-    nodes = [calm_node(f"n{number}", "s4", [pod]) for number, pod in enumerate(pods)]
+    nodes = [consolidatable_node(f"n{number}", "s4", [pod]) for number, pod in enumerate(pods)]
     pool = m.pool(budgets=[{"nodes": "100%"}])
     cluster, memory = model.build(pool, nodes), SearchCache()
-    first = plan_disruption(cluster, Policy(), memory=memory)
+    first = plan_disruption(cluster, Policy(), ObservedState(), cache=memory)
     assert first.moves
     assert memory.congestion.get("default")
 
-    model.apply(cluster, calm_node("late", "s4", model.replicas("late", 1, "3900m")))
-    assert plan_disruption(cluster, Policy(), memory=memory).moves
+    model.apply(cluster, consolidatable_node("late", "s4", model.replicas("late", 1, "3900m")))
+    assert plan_disruption(cluster, Policy(), ObservedState(), cache=memory).moves
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,9 @@ def test_a_move_that_began_and_ended_between_two_surveys_is_in_nobodys_way():
 def test_a_guessed_price_or_a_shifted_zone_holds_a_node(flags, occupied, code):
     types = [replace(t, offerings=tuple(replace(o, **flags) for o in t.offerings)) for t in model.SMALL]
     result = plan_disruption(
-        model.build(calm_node("a", "s4", model.replicas("web", int(occupied))), types=types), Policy()
+        model.build(consolidatable_node("a", "s4", model.replicas("web", int(occupied))), types=types),
+        Policy(),
+        ObservedState(),
     )
     assert [why.code for reasons in result.reasons.values() for why in reasons] == ([code] if code else [])
     assert len(result.moves) == (code is None)
@@ -70,31 +72,31 @@ def teams(count, cpu, *manifests, size=40, selector=True):
         rules = {"nodeSelector": {keys.NODE_POOL: team}} if selector else {}
         manifests.append(m.pool(team, m.among(keys.INSTANCE_TYPE, "s4"), budgets=[{"nodes": "10%"}]))
         for number, pod in enumerate(model.replicas(team, size, cpu, **rules)):
-            manifests.append(calm_node(f"{team}-{number}", "s4", [pod], pool=team))
+            manifests.append(consolidatable_node(f"{team}-{number}", "s4", [pod], pool=team))
     return model.build(manifests)
 
 
 @pytest.mark.parametrize(("selector", "sizes"), [(True, [8, 8]), (False, [16])])
-def test_many_nodes_go_in_one_move_for_each_island_and_up_to_the_budgets(selector, sizes):
-    found = plan_disruption(teams(2, "1", size=80, selector=selector), Policy())
+def test_many_nodes_go_in_one_move_for_each_partition_and_up_to_the_budgets(selector, sizes):
+    found = plan_disruption(teams(2, "1", size=80, selector=selector), Policy(), ObservedState())
     assert [len(move.sources) for move in found.moves] == sizes
     assert Counter(node.pool_name for move in found.moves for node in move.sources) == {"team-0": 8, "team-1": 8}
     assert {reasons[0].code for reasons in found.reasons.values()} == {"BudgetInUse"}
 
 
 def test_many_full_nodes_are_all_judged_at_once():
-    found = plan_disruption(teams(1, "3900m", size=100), Policy())
+    found = plan_disruption(teams(1, "3900m", size=100), Policy(), ObservedState())
     assert Counter(reasons[0].code for reasons in found.reasons.values()) == {"NoCheaperOption": 100}
     assert (found.moves, found.cut_short) == ([], False)
 
 
 @pytest.mark.parametrize(("cpu", "more_to_do"), [("3900m", False), ("1", True)])
 def test_a_look_at_some_nodes_judges_those_alone_and_starts_nothing(cpu, more_to_do):
-    found = plan_disruption(teams(1, cpu), Policy(), only={"team-0-3", "gone"})
+    found = plan_disruption(teams(1, cpu), Policy(), ObservedState(), only={"team-0-3", "gone"})
     assert ([node.name for node in found.reasons], found.moves, found.cut_short) == (["team-0-3"], [], more_to_do)
 
 
-def test_pods_are_on_one_island_if_they_share_a_node_or_count_each_other():
+def test_pods_are_on_one_partition_if_they_share_a_node_or_count_each_other():
     def on(team, **rules):
         return model.replicas(team, 1, nodeSelector={"team": team}, **rules)
 
@@ -106,36 +108,37 @@ def test_pods_are_on_one_island_if_they_share_a_node_or_count_each_other():
     assert named == [("ab", "ab"), ("ce", "c"), ("d", "d")]
 
 
-def test_a_look_that_runs_out_of_steps_calls_for_a_full_survey(monkeypatch):
-    monkeypatch.setattr(evaluate, "PODS_PER_PLAN", 0)
-    assert plan_disruption(teams(1, "1", size=2), Policy(), only={"team-0-0"}).cut_short
+def test_a_look_that_runs_out_of_steps_calls_for_a_full_plan():
+    assert plan_disruption(
+        teams(1, "1", size=2), Policy(), ObservedState(), only={"team-0-0"}, limits=SearchLimits(pods=0)
+    ).cut_short
 
 
-def test_pods_that_keep_arriving_postpone_no_island_for_ever():
+def test_pods_that_keep_arriving_postpone_no_partition_for_ever():
     claim, *_ = model.ready_node("new", "s4", pool="other")
     claim["status"] = {}
     arrival = model.replicas("late", 1, "3900m", nodeSelector={keys.NODE_POOL: "other"})
     cluster, memory = teams(2, "1", m.pool("other"), claim, arrival), SearchCache()
-    assert plan_disruption(cluster, Policy(), memory=memory).moves == []
+    assert plan_disruption(cluster, Policy(), ObservedState(), cache=memory).moves == []
     cluster.now += timedelta(minutes=2)
-    moves = plan_disruption(cluster, Policy(), memory=memory).moves
+    moves = plan_disruption(cluster, Policy(), ObservedState(), cache=memory).moves
     assert {node.pool_name for move in moves for node in move.sources} == {"team-0", "team-1"}
 
 
 @pytest.mark.parametrize(("others", "goes"), [(2, True), (12, False)])
 def test_a_repacked_node_goes_only_for_a_fiftieth_of_the_bill(others, goes):
-    big = [calm_node(f"big{n}", "s16", model.replicas(f"app{n}", 15, "1")) for n in range(others)]
-    small = calm_node("small", "s2", model.replicas("web", 1, "500m"))
+    big = [consolidatable_node(f"big{n}", "s16", model.replicas(f"app{n}", 15, "1")) for n in range(others)]
+    small = consolidatable_node("small", "s2", model.replicas("web", 1, "500m"))
     small[0]["metadata"].setdefault("annotations", {})[keys.REPACKED] = '{"version":1,"pods":1}'
     found = plan_disruption(
-        model.build(m.pool("default", m.among(keys.INSTANCE_TYPE, "s2", "s16")), big, small), Policy()
+        model.build(m.pool("default", m.among(keys.INSTANCE_TYPE, "s2", "s16")), big, small), Policy(), ObservedState()
     )
     codes = [why.code for node, reasons in found.reasons.items() for why in reasons if node.name == "small"]
     assert codes == ([] if goes else ["Repacked"])
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_no_purchase_that_beats_a_price_costs_less_than_its_floor(seed):
+def test_no_purchase_that_beats_a_price_costs_less_than_its_lower_bound(seed):
     random = Random(seed)
     sizes = [(cpu, cpu * gib) for cpu in (1, 2, 4, 8, 16) for gib in (2, 8)]
     types = [m.instance_type(f"t{c}-{g}", c, g, (c + g / 8) * random.uniform(0.7, 1.3)) for c, g in sizes]
@@ -146,35 +149,37 @@ def test_no_purchase_that_beats_a_price_costs_less_than_its_floor(seed):
         for n in range(random.randint(1, 4))
     ]
     cluster = model.build(m.pool(), [model.pending(pod) for pods in apps for pod in pods], types=types)
-    launches = plan_provisioning(cluster, Policy()).launches
+    launches = plan_provisioning(cluster, Policy(), ObservedState()).launches
     cost, groups = sum(launch.price for launch in launches), pending_groups(cluster.unbound)
     lower_bound = CostLowerBound(LaunchOptions(cluster, list(cluster.pools.values()), groups))
     on_one, on_several = lower_bound.of({group.cls: len(group.pods) for group in groups}, cost + 1e-6)
     assert cost / 3 < (on_one if len(launches) == 1 else on_several) <= cost + 1e-9
 
 
-def test_the_merges_of_one_pool_leave_purchases_for_the_single_nodes_of_the_next(monkeypatch):
-    for name, value in {"LARGE_CLUSTER": 10, "PURCHASES_PER_PLAN": 3, "KEPT_FOR_SINGLE_NODES": 1}.items():
-        monkeypatch.setattr(evaluate, name, value)
+def test_the_merges_of_one_pool_leave_purchases_for_the_single_nodes_of_the_next():
+    limits = SearchLimits(large_cluster=10, purchases=3, purchases_for_single_nodes=1)
     halves = model.replicas("half", 70, "2100m", nodeSelector={keys.NODE_POOL: "a"})
     lone = model.replicas("lone", 1, nodeSelector={keys.NODE_POOL: "z"})
-    nodes = [calm_node(f"a-{number}", "s4", [pod], pool="a") for number, pod in enumerate(halves)]
+    nodes = [consolidatable_node(f"a-{number}", "s4", [pod], pool="a") for number, pod in enumerate(halves)]
     pools = [m.pool("a", budgets=[{"nodes": "3"}]), m.pool("z")]
-    cluster = model.build(pools, nodes, calm_node("roomy", "s16", lone, pool="z"))
-    assert "roomy" in [node.name for move in plan_disruption(cluster, Policy()).moves for node in move.sources]
+    cluster = model.build(pools, nodes, consolidatable_node("roomy", "s16", lone, pool="z"))
+    moves = plan_disruption(cluster, Policy(), ObservedState(), limits=limits).moves
+    assert "roomy" in [node.name for move in moves for node in move.sources]
 
 
 @pytest.mark.parametrize(("provable", "sources"), [(True, 1), (False, 6)])
 def test_a_repacking_gives_way_only_to_a_deletion_that_can_be_proved(provable, sources, monkeypatch):
     types = [m.instance_type("c4", 4, 16, 0.4), m.instance_type("dear", 4, 16, 3)]
-    nodes = [calm_node(f"n{n}", "c4", model.replicas(f"app{n}", 3, "1200m"), types=types) for n in range(5)]
-    nodes.append(calm_node("dear", "dear", model.replicas("small", 1, "300m"), types=types))
+    nodes = [consolidatable_node(f"n{n}", "c4", model.replicas(f"app{n}", 3, "1200m"), types=types) for n in range(5)]
+    nodes.append(consolidatable_node("dear", "dear", model.replicas("small", 1, "300m"), types=types))
     monkeypatch.setattr(
         consolidation,
         "prove",
         lambda planning, own: prove(planning, own) if provable or own.launches else NO_SAFE_ORDER,
     )
-    (move,) = plan_disruption(model.build(m.pool(budgets=[{"nodes": "100%"}]), nodes, types=types), Policy()).moves
+    (move,) = plan_disruption(
+        model.build(m.pool(budgets=[{"nodes": "100%"}]), nodes, types=types), Policy(), ObservedState()
+    ).moves
     assert (len(move.sources), move.saving) == (sources, pytest.approx(3))
 
 
@@ -185,20 +190,20 @@ def thinly_spread(pools):
     manifests = [m.pool(pool, budgets=[{"nodes": "100%"}]) for pool in pools]
     for pool in pools:
         pods = model.replicas(pool, 21, "990m", nodeSelector={keys.NODE_POOL: pool})
-        manifests += [calm_node(f"{pool}{n}", "c4", pods[n::7], pool=pool, types=types) for n in range(7)]
+        manifests += [consolidatable_node(f"{pool}{n}", "c4", pods[n::7], pool=pool, types=types) for n in range(7)]
     return model.build(manifests, types=types)
 
 
-def bills_of_repackings(cluster):
-    moves = plan_disruption(cluster, Policy()).moves
+def bills_of_repackings(cluster, limits=None):
+    moves = plan_disruption(cluster, Policy(), ObservedState(), limits=limits).moves
     return [round(sum(launch.price for launch in move.launches), 2) for move in moves if move.steered]
 
 
-def test_one_survey_chooses_thoroughly_for_one_repacking(monkeypatch):
-    monkeypatch.setattr("nodesmith.planning.disruption.plan.TOO_MANY_TO_COMPARE", 0)  # so each pool gets its own
-    assert bills_of_repackings(thinly_spread("ab")) == [2.04, 2.2]
+def test_one_plan_chooses_thoroughly_for_one_repacking():
+    limits = SearchLimits(compare_all_up_to=7)  # so each pool is searched apart
+    assert bills_of_repackings(thinly_spread("ab"), limits) == [2.04, 2.2]
 
 
-def test_a_second_choice_that_is_dearer_is_not_taken(monkeypatch):
+def test_a_second_choice_that_is_costlier_is_not_taken(monkeypatch):
     monkeypatch.setattr(repack, "pack_thoroughly", lambda problem: first_fit(replace(problem, room=problem.room * 0.6)))
     assert bills_of_repackings(thinly_spread("a")) == [2.2]

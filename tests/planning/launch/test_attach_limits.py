@@ -7,6 +7,7 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.cluster.node_sizes import expected_limits
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.providers.aws.catalogue.offline import ec2_types
@@ -78,7 +79,7 @@ def test_a_csi_node_corrects_the_catalogue_even_after_its_node_has_gone():
         [node, with_volumes("a", 4), m.pool("default", m.among(keys.INSTANCE_TYPE, "s2"))], types=TYPES
     )
     model.remove(cluster, node)
-    assert list(map(volumes_on, plan_provisioning(cluster, Policy()).launches)) == [2, 2]
+    assert list(map(volumes_on, plan_provisioning(cluster, Policy(), ObservedState()).launches)) == [2, 2]
 
 
 @pytest.mark.parametrize(

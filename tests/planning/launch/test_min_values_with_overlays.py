@@ -6,6 +6,7 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.cluster.model import Change
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
@@ -21,7 +22,7 @@ def plan_with(overlays, least, cpu):
     )
     changes = (Change(kinds.NODE_OVERLAY, o["metadata"]["name"], m.typed(kinds.NODE_OVERLAY, o)) for o in overlays)
     cluster.catch_up(changes, cluster.now)
-    return plan_provisioning(cluster, Policy())
+    return plan_provisioning(cluster, Policy(), ObservedState())
 
 
 def test_a_zone_that_overlays_make_costlier_and_larger_is_left_out():

@@ -1,8 +1,8 @@
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.api.reasons import Reason
 from nodesmith.planning.disruption.plan import plan_disruption
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.demand import gather_demand
 from nodesmith.planning.policy import Policy
 from tests.support import manifests as m
@@ -15,15 +15,14 @@ CLOSED = {"currentHealthy": 3, "desiredHealthy": 3, "expectedPods": 3}
 OPEN = CLOSED | {"desiredHealthy": 2, "disruptionsAllowed": 1}
 
 
-def demand(cluster, **options):
+def demand(cluster, refused=(), **options):
     with cluster.trial():
-        return [state.pod.name for state in gather_demand(cluster, **options)]
+        return [state.pod.name for state in gather_demand(cluster, refused, **options)]
 
 
-def test_a_doubted_pod_is_no_demand():
+def test_a_pod_that_the_scheduler_keeps_refusing_is_no_demand():
     cluster = model.build(model.replicas("web", 2))
-    cluster.doubted = {"Pod-web-0": Reason("SchedulerRefuses", "")}
-    assert demand(cluster) == demand(cluster, untried_too=True) == ["web-1"]
+    assert demand(cluster, {"Pod-web-0"}) == demand(cluster, {"Pod-web-0"}, untried_too=True) == ["web-1"]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +75,7 @@ def test_an_untried_pod_counts_only_while_kube_scheduler_is_about_to_try_it(sche
     assert len(demand(model.build(refused, untried))) == 1 + 60 * counts
     claim, node = model.ready_node("empty")
     claim["status"]["conditions"] += model.conditions("Consolidatable")
-    assert len(plan_disruption(model.build(claim, node, untried[:2]), Policy()).moves) == (not counts)
+    assert len(plan_disruption(model.build(claim, node, untried[:2]), Policy(), ObservedState()).moves) == (not counts)
 
 
 @pytest.mark.parametrize("effect", ["NoSchedule", "NoExecute"])

@@ -4,6 +4,7 @@ import pytest
 
 from nodesmith.api import keys, kinds
 from nodesmith.cluster.model import Cluster
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
@@ -23,7 +24,7 @@ def plan(*manifests, canary=True):
     cluster = Cluster(kinds.KWOK_NODE_CLASS)
     cluster.catalogues.update({CLASS: SMALL})
     apply(cluster, m.pool("canary"), *manifests, now=NOW)
-    return plan_provisioning(cluster, Policy(canary=canary))
+    return plan_provisioning(cluster, Policy(canary=canary), ObservedState())
 
 
 @pytest.mark.parametrize(

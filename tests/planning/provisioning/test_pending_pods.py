@@ -7,6 +7,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.keys import CAPACITY_TYPE, INSTANCE_TYPE, ZONE
 from nodesmith.api.reasons import Reason
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from tests.support import manifests as m
@@ -341,7 +342,9 @@ def test_a_pod_that_fits_nowhere_is_told_why_and_stops_no_other(pool, options, c
 def test_with_no_pool_or_only_a_paused_one_that_is_the_reason():
     assert codes(plan_for(replicas("a", 1), pool=None)) == {"NoNodePool"}
     paused = {"default": Reason("LaunchBackoff", "it failed")}
-    assert codes(plan_provisioning(model.build(replicas("a", 1)), Policy(), paused)) == {"LaunchBackoff"}
+    assert codes(plan_provisioning(model.build(replicas("a", 1)), Policy(), ObservedState(launch_backoffs=paused))) == {
+        "LaunchBackoff"
+    }
 
 
 def test_an_empty_catalogue_is_a_reason_too():

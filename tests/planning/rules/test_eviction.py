@@ -7,9 +7,8 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM, PDB, POD
 from nodesmith.api.pool_settings import PoolSettings
 from nodesmith.planning.rules.eviction import (
-    bypass_due,
+    EvictionVerdict,
     do_not_disrupt,
-    may_bypass_pdb,
     pdb_refusal,
     termination_deadline,
 )
@@ -118,10 +117,12 @@ def turned(type_, status, minute):
 def test_an_unready_pod_loses_its_pdb(node, status, due):
     subject = m.typed(POD, {"metadata": {"creationTimestamp": at(0)}, "spec": {"nodeName": node}, "status": status})
     settings = PoolSettings(delete_unready_after=timedelta(minutes=5))
-    assert bypass_due(subject, settings) == (due and NOON + timedelta(minutes=due))
-    allowed = (n for n in range(60) if may_bypass_pdb(subject, settings, NOON + timedelta(minutes=n)))
+    assert EvictionVerdict(subject, (), NOON, settings).bypass_at == (due and NOON + timedelta(minutes=due))
+    allowed = (
+        n for n in range(60) if EvictionVerdict(subject, (), NOON + timedelta(minutes=n), settings).may_bypass_pdb
+    )
     assert next(allowed, None) == due
-    assert bypass_due(subject, PoolSettings()) is None
+    assert EvictionVerdict(subject, (), NOON, PoolSettings()).bypass_at is None
 
 
 @pytest.mark.parametrize(

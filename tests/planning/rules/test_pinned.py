@@ -5,7 +5,7 @@ import pytest
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.api import keys
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.rules.pinned import pinned_holds
+from nodesmith.planning.rules.lost_work import pinned_pods
 from tests.api.core.test_pods import BY_HOSTNAME, BY_NAME, named, required
 from tests.support import manifests as m
 from tests.support.cluster import model
@@ -43,7 +43,7 @@ CASES = {
 def test_a_pinned_pod_holds_its_node_unless_it_is_shown_to_be_an_agent(case):
     manifests, held = CASES[case]
     cluster = model.build(manifests)
-    assert [why.object for why in pinned_holds(cluster, cluster.nodes["a"])] == ["pod/default/p-0"] * held
+    assert [why.object for why in pinned_pods(cluster, cluster.nodes["a"])] == ["pod/default/p-0"] * held
     assert any("a" in move.remove for move in make_plan(cluster, Policy()).moves) != held
 
 

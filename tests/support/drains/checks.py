@@ -12,6 +12,7 @@ from nodesmith.cluster.shapes import future_labels
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.moves.move import Move
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.problem import DrainProblem
@@ -82,7 +83,9 @@ def check_plan(seed, counts):
     with _routes_noted() as routes:
         drains = _already_running(cluster, sources[0]) if len(sources) > 1 and seed % 3 else []
         running = [Move(UNDERUTILIZED, (sources[0],), id="running")] * len(drains)
-        drains += [_drain_of(move) for move in plan_disruption(cluster, Policy(), running).moves if move.waves]
+        drains += [
+            _drain_of(move) for move in plan_disruption(cluster, Policy(), ObservedState(running)).moves if move.waves
+        ]
     counts["plans"] += 1
     with tainted(cluster, [source for drain in drains for source in drain.sources]):
         if len(drains) > 1:  # a later move may change an earlier one's waves, which are proved again before they go

@@ -12,6 +12,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.quantity import format_resources, parse_resources
 from nodesmith.api.core.selectors import satisfied
 from nodesmith.controllers.provisioning.claims import claim_manifest
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.scheduling.rules import refusal
@@ -43,7 +44,7 @@ DEDICATED = {"key": "dedicated", "effect": "NoSchedule"}
 
 def plan_for(*manifests, policy=None, **options):
     """Other keywords are those of `model.build`."""
-    return plan_provisioning(model.build(manifests, **options), policy or Policy())
+    return plan_provisioning(model.build(manifests, **options), policy or Policy(), ObservedState())
 
 
 def bought(plan):
@@ -79,7 +80,7 @@ class Scenario:
         return model.build(self.manifests, more, types=TYPES, unavailable=self.unavailable)
 
     def plan(self, *more):
-        return plan_provisioning(self.build(*more), Policy())
+        return plan_provisioning(self.build(*more), Policy(), ObservedState())
 
     def allowed(self, requirements, labels):
         """Cheapest first, and whether or not they are available."""

@@ -18,6 +18,7 @@ from nodesmith.controllers.runtime.queue import until_current
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.informer import keep_current
 from nodesmith.planning.nodes.drift import disputed_hash_warning, recorded_drift, with_drift
+from nodesmith.planning.observed import read_observed
 from nodesmith.planning.policy import Policy
 
 UNCHANGED_SECONDS = 60.0  # time alone opens budgets and ends protections
@@ -87,4 +88,5 @@ def _plan_with(verdicts: Mapping[str, Reason | None], policy: Policy, cluster: C
         if (claim := cluster.claims.get(name)) and recorded_drift(claim) != verdict
     ]
     cluster.catch_up(changes, cluster.now)
+    read_observed(cluster).mark_offerings(cluster)
     return make_plan(cluster, policy)

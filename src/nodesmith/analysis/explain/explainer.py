@@ -9,17 +9,20 @@ from nodesmith.analysis.explain.pods import PodInquiry
 from nodesmith.analysis.explain.pools import pool_item
 from nodesmith.analysis.explain.result import BufferItem, Explanation, Item, NodeItem, OverlayItem
 from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, Subject, subject_of
+from nodesmith.analysis.plan.billing import describe
 from nodesmith.analysis.plan.blockers import holdings_of, rank_blockers
 from nodesmith.analysis.plan.forecast import Forecast
-from nodesmith.analysis.plan.holds import Holds
+from nodesmith.analysis.plan.node_reasons import NodeReasons
 from nodesmith.analysis.plan.planner import own_notices, steps_within
 from nodesmith.analysis.plan.result import Blocker
 from nodesmith.analysis.plan.upkeep import bring_up_to_date
 from nodesmith.api import kinds
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
+from nodesmith.planning.observed import read_observed
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning.static_pools import gate_refusal, plan_static_pools
+from nodesmith.planning.pools import gate_refusal
+from nodesmith.planning.provisioning.static_pools import plan_static_pools
 from nodesmith.planning.state import planning_state
 
 POD_STEPS = 3_000  # with more pods than this, one search for moves would take longer than all the rest
@@ -33,37 +36,45 @@ def make_explanation(
     notices: Sequence[str] = (),
     shut_out: Sequence[Reason] = (),
 ) -> Explanation:
-    """Without a subject: every node, every pod that waits, and every pool, buffer and overlay.
+    """Explains the subject, or else every node, every pod that waits, and every pool, buffer and overlay.
 
     `shut_out` tells of the objects that a feature gate keeps out of the model.
 
     It plays the first round of the plan on the model itself, since a copy of a large one takes seconds.
     """
     bring_up_to_date(model)
-    notices, steps = [*notices, *own_notices(model, policy)], steps_within(POD_STEPS, model)
+    observed = read_observed(model)
+    notices, steps = [*notices, *own_notices(model, policy, observed)], steps_within(POD_STEPS, model)
     of_overlays = OverlayInquiry(model)
     gated: list[Item] = [_ignored(why) for why in shut_out if subject in (None, subject_of(why))]
     gated += map(of_overlays.item, _named(subject, OVERLAY, model.overlays.objects))
     if subject and gated:
         return Explanation(model.now, gated, [], notices)
     named = [model.pools[name] for name in _named(subject, POOL, model.pools)]
-    shortfalls = plan_static_pools(model, policy).shortfalls if named else {}
+    shortfalls = plan_static_pools(model, policy, observed).shortfalls if named else {}
     nodes = [node for name, node in sorted(model.nodes.items()) if _bears_on(subject, name, node.pool_name)]
-    of_pods = PodInquiry(model, _pods(model, subject), in_depth=subject is not None)
-    with planning_state(model, ()) as planning:
+    of_pods = PodInquiry(model, observed, _pods(model, subject), in_depth=subject is not None)
+    draining = {node.name: describe(model, node) for move in observed.moves for node in move.sources}
+    with planning_state(model, policy, observed) as planning:
         planning.hold_places()
-        holds = Holds(planning, policy)
+        node_reasons = NodeReasons(planning)
         pools = [
-            pool_item(model, holds, p, shortfalls.get(p.name) or gate_refusal(p, policy), of_overlays.in_force(p.name))
+            pool_item(
+                planning,
+                node_reasons.budgets,
+                p,
+                shortfalls.get(p.name) or gate_refusal(p, policy),
+                of_overlays.in_force(p.name),
+            )
             for p in named
         ]
         of_buffers = BufferInquiry(planning, _named(subject, BUFFER, model.buffers.objects[kinds.CAPACITY_BUFFER]))
-        of_nodes = NodeInquiry(planning, holds, policy, nodes)
+        of_nodes = NodeInquiry(planning, node_reasons, nodes, draining)
         holdings = list(holdings_of(model, of_nodes.reasons))
     if subject and subject.kind == POOL:
         return Explanation(model.now, [*pools], rank_blockers(holdings), notices)
     notices += _shortcuts(of_nodes.unfinished, searched=steps > 0)
-    rehearsal = Forecast(model, policy, max(steps, 1))
+    rehearsal = Forecast(model, policy, observed, max(steps, 1))
     now = rehearsal.play_round(but_not=[] if steps else [name for name, node in model.nodes.items() if node.workloads])
     going = {name for move in now.moves for name in move.remove} | {removal.node for removal in now.removals}
     blockers = rank_blockers(holding for holding in holdings if holding.node not in going)
@@ -92,7 +103,7 @@ def _pods(cluster: Cluster, subject: Subject | None) -> list[str]:
 
 
 def _by_money_held(items: Sequence[NodeItem], blockers: Sequence[Blocker]) -> list[NodeItem]:
-    """The nodes of the dearest blocker first."""
+    """Sorts the nodes, with those of the costliest blocker first."""
     rank = {name: place for place, blocker in reversed(list(enumerate(blockers))) for name in blocker.nodes}
     return sorted(items, key=lambda item: (rank.get(item.name, len(blockers)), -(item.price or 0)))
 

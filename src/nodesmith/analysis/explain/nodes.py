@@ -1,15 +1,15 @@
 """Why each node is there."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from nodesmith.analysis.explain.alone import STEPS_TO_SEAT, Alone, Verdict
 from nodesmith.analysis.explain.result import NodeItem
+from nodesmith.analysis.explain.what_if import STEPS_TO_PLACE, NodeWhatIf, WhatIfResult
 from nodesmith.analysis.plan.billing import describe
-from nodesmith.analysis.plan.holds import Holds, is_occupied, tidied, way_out
+from nodesmith.analysis.plan.node_reasons import NodeReasons, tidied
 from nodesmith.analysis.plan.result import PlannedMove, PlannedNode, Removal, Round
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.karpenter import DRIFTED, EMPTY
@@ -17,14 +17,13 @@ from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.costs import hourly_cost, idle_share
 from nodesmith.planning.nodes.drift import recorded_drift
-from nodesmith.planning.policy import Policy
-from nodesmith.planning.rules.blockers import Candidate
+from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
 from nodesmith.planning.rules.not_ready import GOES_AFTER, is_not_ready
 from nodesmith.planning.state import PlanningState
 
-EFFORT_TO_QUOTE, EFFORT_FOR_RISKS, EFFORT_TO_PROVE = 350_000, 100_000, 100_000  # steps
+EFFORT_TO_PRICE, EFFORT_FOR_RISKS, EFFORT_TO_PROVE = 350_000, 100_000, 100_000  # steps
 _GRACE = "TakeoverGrace"
-_NO_HOLD_ON_KARPENTER = (_GRACE, "BarePod", "WorkWouldBeLost", "Backoff", "ConsolidateAfter", "BudgetInUse")
+_IGNORED_BY_KARPENTER = (_GRACE, "BarePod", "WorkWouldBeLost", "Backoff", "ConsolidateAfter", "BudgetInUse")
 
 
 @dataclass
@@ -33,41 +32,49 @@ class _Case:
     facts: PlannedNode
     rules: list[Reason]
     candidate: Candidate | None = None
-    way_out: str = ""
+    budget_reason: str = ""
     occupied: bool = False
-    verdict: Verdict = field(default_factory=Verdict)
+    verdict: WhatIfResult = field(default_factory=WhatIfResult)
     risk: Reason | None = None
     remarks: list[Reason] = field(default_factory=list)
 
 
 class NodeInquiry:
-    def __init__(self, planning: PlanningState, holds: Holds, policy: Policy, nodes: Sequence[NodeState]) -> None:
-        """Judges the nodes as they are. Call `items` once it is known which moves start now."""
-        self._holds, self._cluster = holds, planning.cluster
+    """Explains nodes. It judges them as they are, and `items` is called once it is known which moves start now."""
+
+    def __init__(
+        self,
+        planning: PlanningState,
+        node_reasons: NodeReasons,
+        nodes: Sequence[NodeState],
+        draining: Mapping[str, PlannedNode],
+    ) -> None:
+        """`draining` describes the sources of running moves as they were before their pods were lifted."""
+        self._node_reasons, self._cluster, self._draining = node_reasons, planning.cluster, draining
         self._cases = [self._open(planning, node) for node in nodes]
         self._able = list(filter(_can_be_priced, self._cases))
         self._states = dict(planning.cluster.nodes)
         self._first_to_go: dict[str, str] = {}  # by pool
-        self._price(planning, policy)
+        self._price(planning)
 
     @property
     def reasons(self) -> dict[str, list[Reason]]:
         return {
-            case.node.name: tidied(case.node, [*case.rules, case.verdict.obstacle, *case.remarks])
+            case.node.name: tidied(case.node, [*case.rules, case.verdict.refusal, *case.remarks])
             for case in self._cases
         }
 
     @property
     def unfinished(self) -> int:
         """The nodes that the effort did not suffice to price, or to prove a drain for."""
-        return sum(bool(case.verdict.saving is None or case.verdict.on_paper) for case in self._able)
+        return sum(bool(case.verdict.saving is None or case.verdict.unproved) for case in self._able)
 
     def items(self, now: Round) -> list[NodeItem]:
         moves, removal_of = now.moves, {removal.node: removal for removal in now.removals}
         deleted = (self._states[name] for name in removal_of)
-        self._holds.budgets.spend((n for n in deleted if n.node and n.node.initialized), DRIFTED)
+        self._node_reasons.budgets.spend((n for n in deleted if n.node and n.node.initialized), DRIFTED)
         for move in moves:
-            self._holds.budgets.spend(map(self._states.__getitem__, move.remove), move.reason)
+            self._node_reasons.budgets.spend(map(self._states.__getitem__, move.remove), move.reason)
         move_of = {name: move for move in moves for name in move.remove}
         self._first_to_go = {self._states[name].pool_name: name for name in reversed(move_of)}
         evicting = any(move.waves or move.launches for move in moves)
@@ -77,36 +84,35 @@ class NodeInquiry:
         ]
 
     def _open(self, planning: PlanningState, node: NodeState) -> _Case:
-        found, facts, remarks = self._holds.candidate(node), describe(self._cluster, node), self._holds.remarks(node)
-        if isinstance(found, list):
-            return _Case(node, facts, found, remarks=remarks)
-        occupied, rules = is_occupied(found, planning), self._holds.rules(found)
-        verdict = Verdict() if occupied else Verdict(saving=facts.price)
-        return _Case(node, facts, rules, found, way_out(found, planning), occupied, verdict, remarks=remarks)
+        found, facts = planning.candidate(node), self._draining.get(node.name) or describe(self._cluster, node)
+        rules, remarks = self._node_reasons.of(node, found), self._node_reasons.remarks(node)
+        if found is None:
+            return _Case(node, facts, rules, remarks=remarks)
+        occupied = (method := found.first_method) not in (DisruptionMethod.EMPTY, DisruptionMethod.NOT_READY)
+        verdict = WhatIfResult() if occupied else WhatIfResult(saving=facts.price)
+        return _Case(node, facts, rules, found, method.reason, occupied, verdict, remarks=remarks)
 
-    def _price(self, planning: PlanningState, policy: Policy) -> None:
-        """As many as the effort allows, those with the most money idle first."""
+    def _price(self, planning: PlanningState) -> None:
+        """Prices as many as the effort allows, those with the most money idle first."""
         cluster = self._cluster
         able = [(case, case.candidate) for case in self._able if case.candidate]
         able.sort(key=lambda pair: (-hourly_cost(cluster, pair[0].node) * idle_share(pair[0].node), pair[0].node.name))
-        del able[EFFORT_TO_QUOTE // STEPS_TO_SEAT + 1 :]
-        found_empty = (self._holds.candidate(node) for node in cluster.nodes.values() if not node.workloads)
-        empty = [found for found in found_empty if isinstance(found, Candidate) and not is_occupied(found, planning)]
-        alone = Alone(planning, policy, [case.node for case, _ in able], empty)
+        del able[EFFORT_TO_PRICE // STEPS_TO_PLACE + 1 :]
+        what_if = NodeWhatIf(planning, [case.node for case, _ in able])
 
         def within(effort: int) -> Iterator[tuple[_Case, Candidate]]:
-            limit = alone.effort + effort
-            return itertools.takewhile(lambda _: alone.effort < limit, able)
+            limit = what_if.steps + effort
+            return itertools.takewhile(lambda _: what_if.steps < limit, able)
 
-        for case, candidate in within(EFFORT_TO_QUOTE):
-            case.verdict = alone.quote(candidate)
+        for case, candidate in within(EFFORT_TO_PRICE):
+            case.verdict = what_if.evaluate(candidate)
         for case, candidate in within(EFFORT_FOR_RISKS):
-            if case.verdict.on_paper and all(why.code in _NO_HOLD_ON_KARPENTER for why in case.rules):
-                case.risk = alone.risk(candidate, case.verdict.on_paper)
+            if case.verdict.unproved and all(why.code in _IGNORED_BY_KARPENTER for why in case.rules):
+                case.risk = what_if.risk(candidate, case.verdict.unproved)
         able.sort(key=lambda pair: pair[0].risk is None)
         for case, candidate in within(EFFORT_TO_PROVE):
-            if case.verdict.on_paper:
-                case.verdict = alone.prove(candidate)
+            if case.verdict.unproved:
+                case.verdict = what_if.prove(candidate)
 
     def _item(self, case: _Case, move: PlannedMove | None, removal: Removal | None, others_go: bool) -> NodeItem:
         facts = case.facts
@@ -135,23 +141,25 @@ class NodeInquiry:
         )
 
     def _staying(self, case: _Case, others_go: bool) -> list[Reason | None]:
-        """The takeover grace comes last, since a plan looks past it."""
+        """Returns why it stays. The takeover grace comes last, since a plan looks past it."""
         grace = [why for why in case.rules if why.code == _GRACE]
-        found = [why for why in (*case.rules, case.verdict.obstacle) if why and why.code != _GRACE]
+        found = [why for why in (*case.rules, case.verdict.refusal) if why and why.code != _GRACE]
         if found or case.candidate is None:
             return [*found, *grace]
-        if crowded_out := self._holds.budgets.refusal(case.candidate.pool.name, case.way_out):
+        if is_not_ready(case.node) and (other := self._node_reasons.budgets.not_ready_refusal(case.facts.node_pool)):
+            return [other]
+        if crowded_out := self._node_reasons.budgets.refusal(case.candidate.pool.name, case.budget_reason):
             return [self._after_the_first(case, crowded_out), *grace]
         if case.verdict.saving is None:
             return [_in_use(case.facts), *grace]
-        if case.verdict.on_paper:
+        if case.verdict.unproved:
             return [Reason("Removable", "no rule holds it, and on paper its pods have a cheaper place"), *grace]
         if others_go:
             return [Reason("OtherMoves", "it could go by itself, but other moves come first"), *grace]
         return [Reason("Removable", "no rule holds it, and its pods have another place"), *grace]
 
     def _after_the_first(self, case: _Case, why: Reason) -> Reason:
-        """The nodes that use the budget up are going only in the plan, so the user would look for them in vain."""
+        """Adds to a budget's refusal that the nodes which use it up are going only in the plan."""
         if why.code != "BudgetInUse" or not (first := self._first_to_go.get(case.facts.node_pool)):
             return why
         fix = "wait for the plan's first moves, or raise the budget's nodes"

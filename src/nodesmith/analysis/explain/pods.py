@@ -13,10 +13,11 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
 from nodesmith.planning.launch.diagnosis import pool_refusals
 from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.demand import not_refused
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.pools import launchable_pools
-from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal
+from nodesmith.planning.rules.eviction import verdict_on
 from nodesmith.scheduling.rules import refusal, refusal_everywhere
 
 GROUPS_OF_NODES = 12
@@ -24,13 +25,15 @@ _TAKEN = Reason("RoomTaken", "the pod would fit, but other waiting pods come fir
 
 
 class PodInquiry:
-    def __init__(self, cluster: Cluster, keys: Sequence[str], *, in_depth: bool) -> None:
-        """In depth, it asks every pool and node. Call `items` once the round has been played on the model."""
+    """Explains pods. In depth, it asks every pool and node. Call `items` once the round has been played."""
+
+    def __init__(self, cluster: Cluster, observed: ObservedState, keys: Sequence[str], *, in_depth: bool) -> None:
         states = [cluster.pods.all[key] for key in keys]
         self._cluster, self._pods = cluster, [state.pod for state in states]
         asking = [s for s in states if in_depth and not s.pod.spec.node_name and not refusal_everywhere(cluster, s)]
-        self._of_pools = {state.pod.key: list(_unsuitable_pools(cluster, state)) for state in asking}
+        self._of_pools = {state.pod.key: list(_unsuitable_pools(cluster, observed, state)) for state in asking}
         self._of_nodes = {state.pod.key: _node_refusals(cluster, state) for state in asking}
+        self._successors = {uid: move.id for move in observed.moves for uid in move.successors}
         self._refused: dict[str, list[Reason]] = {}
         self._launches: dict[str, PlannedLaunch] = {}
         self._moves: dict[str, PlannedMove] = {}
@@ -61,6 +64,8 @@ class PodInquiry:
             return "waits, and has a place", [self._place(destination)]
         if pod.key in self._refused:
             return "cannot run", list(self._refused[pod.key])
+        if move := self._successors.get(pod.metadata.uid):
+            return "waits, and has a place", [Reason("HeldForMove", f"move {move} holds a place for it", name)]
         if pod.deleting:
             return "is being deleted", [Reason("Deleting", "it needs no node", name)]
         if gates := ", ".join(gate.name for gate in pod.spec.scheduling_gates):
@@ -73,8 +78,7 @@ class PodInquiry:
     def _running(self, pod: Pod, destination: str | None) -> tuple[str, list[Reason]]:
         cluster, here = self._cluster, pod.spec.node_name
         reasons = [Reason("Bound", f"it is bound to node {here}", f"node/{here}")]
-        holds = (do_not_disrupt(pod, cluster.now), pdb_refusal(pod, cluster.pdbs_in(pod.metadata.namespace)))
-        reasons += filter(None, holds)
+        reasons += verdict_on(cluster, pod).blockers
         if move := self._moves.get(here):
             reasons.append(Reason(move.reason, f"node {here} is to go as {move.reason}", f"node/{here}"))
         if why := self._removals.get(here):
@@ -103,8 +107,8 @@ def _launch_reason(launch: PlannedLaunch) -> Reason:
     return Reason("Launch", message, f"nodepool/{launch.node_pool}")
 
 
-def _unsuitable_pools(cluster: Cluster, state: PodState) -> Iterator[Reason]:
-    pools, (group,) = launchable_pools(cluster, {}), pending_groups([state])
+def _unsuitable_pools(cluster: Cluster, observed: ObservedState, state: PodState) -> Iterator[Reason]:
+    pools, (group,) = launchable_pools(cluster, observed.launch_backoffs), pending_groups([state])
     while group.relax():
         pass
     options = LaunchOptions(cluster, pools.open, [group])
@@ -119,13 +123,13 @@ def _unsuitable_pools(cluster: Cluster, state: PodState) -> Iterator[Reason]:
 
 
 def _node_refusals(cluster: Cluster, state: PodState) -> dict[str, Reason]:
-    """The roomiest node first."""
+    """Returns each node's refusal, the roomiest node first."""
     nodes = sorted(cluster.nodes.values(), key=lambda node: (-node.free(CPU), node.name))
     return {node.name: refusal(cluster, state, node) or _TAKEN for node in nodes}
 
 
 def _grouped(refusals: Mapping[str, Reason]) -> Iterator[Reason]:
-    """One for each rule, with the first node that it closes as the example."""
+    """Yields one refusal for each rule, with the first node that it closes as the example."""
     groups: dict[tuple[str, str], list[str]] = {}
     for name, why in refusals.items():
         rule = why.message.partition(", and ")[0]  # what follows is the node's own figure

@@ -1,48 +1,39 @@
 """What a pool's budgets allow now, when that changes, and what keeps it from launching."""
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 
 from nodesmith.analysis.explain.result import Allowance, PoolItem, Window
 from nodesmith.analysis.plan.billing import dollars
-from nodesmith.analysis.plan.budgets import Budgets, with_only
-from nodesmith.analysis.plan.holds import Holds
 from nodesmith.api.core.conditions import FALSE, TRUE
 from nodesmith.api.karpenter import DRIFTED, EMPTY, NODE_REGISTRATION_HEALTHY, NodePool
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason, with_fix
 from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
+from nodesmith.planning.disruption.methods.drift import static_pool_blocker
 from nodesmith.planning.launch.limits import RemainingLimits, limit_in_words, places_left, reservations_of
 from nodesmith.planning.launch.templates import node_templates
-from nodesmith.planning.pools import launchable_pools
-from nodesmith.planning.rules.budget_tracker import DISRUPTION_REASONS
-from nodesmith.planning.rules.budgets import BudgetAllowance as Allowed
-from nodesmith.planning.rules.budgets import allowance, budget_warnings
+from nodesmith.planning.rules.budgets import DISRUPTION_REASONS, BudgetTracker, allowance, budget_warnings
 from nodesmith.planning.rules.rolls import halt_of
-
-
-class _ForAFirstNode(Budgets):
-    """A percentage of no nodes is 0, but it is rounded up as soon as there is one."""
-
-    def allowance_at(self, pool: NodePool, reason: str, moment: datetime) -> Allowed:
-        return allowance(pool, reason, 1, moment)
+from nodesmith.planning.state import PlanningState
 
 
 def pool_item(
-    cluster: Cluster, holds: Holds, pool: NodePool, hindrance: Reason | None, overlays: Sequence[str]
+    planning: PlanningState, budgets: BudgetTracker, pool: NodePool, shortfall: Reason | None, overlays: Sequence[str]
 ) -> PoolItem:
-    """`hindrance` is why a static pool is not at its replicas."""
-    budgets, replicas = holds.budgets, pool.spec.replicas
+    """Explains a pool. `shortfall` is why a static one is not at its replicas."""
+    cluster, replicas = planning.cluster, pool.spec.replicas
     members = [node for node in cluster.nodes.values() if node.claim and node.pool_name == pool.name]
     drifted = any(node.claim and node.claim.status.is_true(DRIFTED) and not node.shape.leaving for node in members)
-    stuck = holds.static_hold(pool.name) if drifted and replicas is not None and cluster.manages(pool) else None
-    troubles = (*_troubles(cluster, pool), *filter(None, (hindrance, stuck)), *_full_reservations(cluster, pool))
+    stuck = (
+        static_pool_blocker(planning, pool.name) if drifted and replicas is not None and cluster.manages(pool) else None
+    )
+    troubles = (*_troubles(planning, pool), *filter(None, (shortfall, stuck)), *_full_reservations(cluster, pool))
     health = pool.status.condition(NODE_REGISTRATION_HEALTHY)
     allowances = [_allowance(budgets, pool, reason) for reason in DISRUPTION_REASONS]
     empty = not any(node.node and node.node.initialized for node in members)
-    judge = _ForAFirstNode(cluster) if empty else budgets
-    verdicts = (why for a in allowances for why in judge.refusals(pool.name, a.reason) or [_open(pool, a, empty)])
+    # A percentage of no nodes is 0, but it is rounded up as soon as there is one.
+    verdicts = (why for a in allowances for why in budgets.each_refusal(pool, a.reason, 1) or [_open(pool, a, empty)])
     cost = dollars(cluster.price_of(node) or 0 for node in members)
     return PoolItem(
         name=pool.name,
@@ -57,9 +48,9 @@ def pool_item(
     )
 
 
-def _allowance(budgets: Budgets, pool: NodePool, reason: str) -> Allowance:
+def _allowance(budgets: BudgetTracker, pool: NodePool, reason: str) -> Allowance:
     now = budgets.allowance(pool.name, reason)
-    then = budgets.allowance_at(pool, reason, now.changes_at) if now.changes_at else now
+    then = allowance(pool, reason, budgets.initialized(pool.name), now.changes_at) if now.changes_at else now
     return Allowance(reason, now.nodes, budgets.going(pool.name, reason), now.changes_at, then.nodes)
 
 
@@ -73,14 +64,14 @@ def _open(pool: NodePool, found: Allowance, empty: bool) -> Reason:
 
 def _window(cluster: Cluster, pool: NodePool, position: int) -> Window:
     budget = pool.spec.disruption.budgets[position]
-    found = allowance(with_only(pool, position), next(iter(budget.reasons or ()), EMPTY), 0, cluster.now)
+    found = allowance(pool, next(iter(budget.reasons or ()), EMPTY), 0, cluster.now, only=position)
     reasons = None if budget.reasons is None else list(budget.reasons)
     return Window(budget.nodes, reasons, budget.schedule, budget.duration, found.nodes is not None, found.changes_at)
 
 
-def _troubles(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
-    name = f"nodepool/{pool.name}"
-    closed = [why for why in launchable_pools(cluster, {}).closed if why.object == name]
+def _troubles(planning: PlanningState, pool: NodePool) -> Iterator[Reason]:
+    cluster, name = planning.cluster, f"nodepool/{pool.name}"
+    closed = [why for why in planning.pools.closed if why.object == name]
     yield from closed
     yield from filter(None, (cluster.pause_of(pool.name), halt_of(pool)))
     yield from (Reason("InvalidSetting", problem, name) for problem in pool_settings(pool).problems)
@@ -96,7 +87,7 @@ def _troubles(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
 
 
 def _full_reservations(cluster: Cluster, pool: NodePool) -> Iterator[Reason]:
-    """Of those that the pool's requirements allow."""
+    """Yields the reservations that are full, of those that the pool's requirements allow."""
     sizes, table = reservations_of(cluster, [pool]), cluster.catalogues.table(pool.class_ref, pool.name)
     if not sizes or table is None or pool_problems(pool):
         return

@@ -14,6 +14,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
 from nodesmith.inputs.catalogue import missing_labels
 from nodesmith.inputs.model import LoadedCluster
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.buffers import plan_buffers
 
@@ -26,7 +27,7 @@ def overlay_findings(source: LoadedCluster, roster: Roster) -> Iterator[Finding]
 
 def buffer_findings(cluster: Cluster, roster: Roster, *, hosting: bool) -> Iterator[Finding]:
     """With `hosting`, there is a pool to ask."""
-    refusals = plan_buffers(cluster, Policy(respect_preferences=False)).refusals if hosting else {}
+    refusals = plan_buffers(cluster, Policy(respect_preferences=False), ObservedState()).refusals if hosting else {}
     for key, buffer in cluster.buffers.objects[kinds.CAPACITY_BUFFER].items():
         if manifest := roster.get(kinds.CAPACITY_BUFFER.name, buffer.name, buffer.metadata.namespace):
             yield from (fault.found_in(manifest) for fault in _buffer_faults(cluster, buffer))

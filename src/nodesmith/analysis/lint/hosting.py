@@ -14,6 +14,7 @@ from nodesmith.cluster.state import PodState
 from nodesmith.files.manifests import Manifest
 from nodesmith.planning.launch.diagnosis import pool_refusals
 from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import LaunchablePools
@@ -35,7 +36,7 @@ def hosting_findings(cluster: Cluster, pools: LaunchablePools, roster: Roster) -
     waiting = {state.pod.key: state for state in cluster.unbound}
     refusals: list[Refusal] = [
         (waiting[refused.pod.key], refused.reasons)
-        for refused in plan_provisioning(cluster, Policy(respect_preferences=False)).unschedulable
+        for refused in plan_provisioning(cluster, Policy(respect_preferences=False), ObservedState()).unschedulable
         if refused.pod.key in waiting
     ]
     by_owner: dict[object, list[Refusal]] = {}

@@ -11,6 +11,7 @@ from functools import cache
 
 import numpy as np
 
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import Floats, Ints
@@ -36,12 +37,12 @@ class _Group:
         return fixed_refusal(self.sample.needs, self.sample.needs.required, shape) is None
 
 
-def lower_bound(cluster: Cluster, pods: Sequence[PodState], policy: Policy) -> float:
-    """Dollars an hour for these pods, with every other pod left where it is or nowhere."""
+def lower_bound(cluster: Cluster, pods: Sequence[PodState], policy: Policy, backoffs: Mapping[str, Reason]) -> float:
+    """Returns the least that these pods could cost an hour, with every other pod left where it is or nowhere."""
     groups = pending_groups(pods)
     if not groups:
         return 0.0
-    pools = launchable_pools(cluster, {})
+    pools = launchable_pools(cluster, backoffs)
     static = (cluster.pools[name] for name, closure in pools.static.items() if policy.static_capacity and not closure)
     selling = [*pools.open, *static]
     reservations = reservations_of(cluster, selling)
@@ -82,7 +83,7 @@ def _set_rates(groups: Sequence[_Group], offering_groups: Sequence[OfferingGroup
 def _highest_rates(
     offering_groups: Sequence[OfferingGroup], choices: Sequence[Sequence[int]], demands: Floats
 ) -> Floats:
-    """[choices, resources] The program has a rate for each site too, which no choice that includes it may exceed."""
+    """Returns rates [choices, resources]. Each offering group has one too, which no choice with it may exceed."""
     import highspy  # slow to import
 
     scale = np.max([offerings.room[offerings.frontier].max(axis=0) for offerings in offering_groups], axis=0).clip(1)
@@ -112,7 +113,7 @@ def _highest_rates(
 def _reserved_bargains(
     options: LaunchOptions, groups: Sequence[_Group], reservations: Iterable[OfferingKey]
 ) -> dict[OfferingKey, float]:
-    """By reservation, the most by which the pods on one new node could be worth more than its price."""
+    """Returns by reservation the most by which the pods on one new node could be worth more than its price."""
     best = dict.fromkeys(reservations, 0.0)
     for offerings in options.offering_groups if best else ():
         shape = offerings.stand_in().shape
@@ -129,7 +130,7 @@ def _bargains(
     group_of: dict[PodClass, _Group],
     of_a_place: Mapping[OfferingKey, float],
 ) -> float:
-    """Over the nodes that exist, by how much the pods that each could hold are worth more than its price.
+    """Sums, over the nodes that exist, by how much the pods that each could hold are worth more than its price.
 
     That of a reserved node's place has been counted already.
     """

@@ -1,5 +1,6 @@
 """Plays the controllers' decisions forward on a model, round by round, with every pod landing where it was planned."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,6 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan import edits
 from nodesmith.analysis.plan.billing import dollars
-from nodesmith.analysis.plan.budgets import Budgets
 from nodesmith.analysis.plan.repairs import prognoses
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
 from nodesmith.api.karpenter import CONSOLIDATABLE, DRIFTED, EMPTY
@@ -26,11 +26,14 @@ from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.nodes.drift import recorded_drift
 from nodesmith.planning.nodes.takeover import grace_ends
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.buffers import plan_buffers
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.planning.provisioning.static_pools import LAUNCHES_PER_PLAN, plan_static_pools
-from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal, termination_deadline
+from nodesmith.planning.rules.budgets import BudgetTracker, with_fixed_budgets
+from nodesmith.planning.rules.eviction import termination_deadline, verdict_on
+from nodesmith.planning.rules.not_ready import NotReadyNodes
 from nodesmith.planning.rules.rolls import RollHealth
 
 MOST_STATIC_LAUNCHES = 5000
@@ -38,16 +41,19 @@ _TAKING_PODS = Reason("HeldForPod", "it holds places for pods that are on their 
 
 
 class Forecast:
-    def __init__(self, model: Cluster, policy: Policy, steps: int) -> None:
-        """It changes the model. A step is one survey."""
-        self.model, self._policy, self.steps_left = model, policy, steps
+    """What the controllers would do from now on, played round by round on a model, which it changes."""
+
+    def __init__(self, model: Cluster, policy: Policy, observed: ObservedState, steps: int) -> None:
+        """A step is one disruption plan."""
+        self.model, self._policy, self.observed, self.steps_left = model, policy, observed, steps
+        self._needed: set[str] = set()  # the running moves that a pending pod would have rolled back
         self.unschedulable: list[Unschedulable] = []
         self.shortfalls: dict[str, Reason] = {}
         """By static pool, why it is not at its replicas."""
         self.unfilled: Mapping[str, Sequence[Reason]] = {}
         """By buffer, why some of its room cannot be bought. All three are as of the last round."""
         self.last_word: DisruptionPlan | None = None
-        """The last survey, if nothing has changed since."""
+        """The last disruption plan, if nothing has changed since."""
         self.settled = False
         self._memory, self._remembers_too_much = SearchCache(), False
         self._numbers, self._static_launches = itertools.count(1), 0
@@ -58,7 +64,7 @@ class Forecast:
         self._apply(edits.without_grace(model.pools[name]) for name in self._graces)
 
     def play_round(self, but_not: Iterable[str] = ()) -> Round:
-        """All that can start before anything has to finish. Its nodes count against the budgets until its end.
+        """Plays all that can start before anything has to finish. Its nodes count against the budgets until its end.
 
         `but_not` names nodes to leave out of the search.
         """
@@ -75,9 +81,11 @@ class Forecast:
 
     @contextmanager
     def _budgets_pinned(self) -> Iterator[None]:
-        """A round's new nodes are in the model at once, but would not widen a percentage until they are ready."""
-        pools, budgets = dict(self.model.pools), Budgets(self.model)
-        self._apply(Change(NODE_POOL, name, budgets.pinned(pool)) for name, pool in pools.items())
+        """Fixes the percentages for a round, whose new nodes would not widen them until they are ready."""
+        pools, budgets = dict(self.model.pools), BudgetTracker(self.model, NotReadyNodes(self.model))
+        self._apply(
+            Change(NODE_POOL, name, with_fixed_budgets(pool, budgets.initialized(name))) for name, pool in pools.items()
+        )
         yield
         self._apply(Change(NODE_POOL, name, pool) for name, pool in pools.items())
 
@@ -85,18 +93,27 @@ class Forecast:
         moves = []
         while self.steps_left > 0:
             self.steps_left -= 1
-            found = plan_disruption(
-                self.model,
-                self._policy,
-                memory=self._memory,
-                cooling=left_out | self._taking_pods,
-                trials=self._trials(),
+            observed = dataclasses.replace(
+                self.observed, node_backoffs=left_out | self._taking_pods, rolls=self._trials()
             )
+            found = plan_disruption(self.model, self._policy, observed, self._memory)
             moves += self._carry_out(found.moves)
             self.last_word = None if found.moves else found
             if not found.cut_short:
                 break
         return moves
+
+    def finish_running_moves(self) -> None:
+        """Deletes the sources of the moves that were already running, unless something blocks their drains."""
+        model, running = self.model, list[Move]()
+        for move in self.observed.moves:
+            sources = [model.nodes[name] for name in move.source_names if name in model.nodes]
+            blocked = any(verdict_on(model, state.pod).blockers for node in sources for state in node.workloads)
+            if move.id in self._needed or (blocked and not move.forced):
+                running.append(move)
+            else:
+                self._apply(edits.deleted(node.claim, model.now) for node in sources if node.claim)
+        self.observed = dataclasses.replace(self.observed, moves=running)
 
     def wait_for_calm(self) -> None:
         """Lets every `consolidateAfter` run out. The clock stands still, so every other rule holds as it did."""
@@ -104,11 +121,11 @@ class Forecast:
         self._apply(edits.calmed(claim) for claim in claims if not claim.status.is_true(CONSOLIDATABLE))
 
     def _trials(self) -> dict[str, RollHealth]:
-        """Every new node is taken to pass, at the end of its round."""
+        """Returns the rolls' health, with every new node taken to pass at the end of its round."""
         return {pool: RollHealth(self._rolled[pool], self._rolling[pool]) for pool in self._rolled + self._rolling}
 
     def _take_stock(self, *, changed: bool) -> None:
-        """A search keeps its refusals for a while, so it has settled only once it finds nothing with a clear mind."""
+        """Notes whether it has settled. The cache keeps refusals, so that takes a search with an empty one."""
         self.settled = False
         if changed:
             self.last_word, self._remembers_too_much = None, True
@@ -128,7 +145,7 @@ class Forecast:
         """Adds the surplus nodes to `removals`. The controller launches a batch at a time, without waiting."""
         model, launches, again = self.model, list[PlannedLaunch](), True
         while again and any(pool.spec.replicas is not None for pool in model.pools.values()):
-            plan, changes = plan_static_pools(model, self._policy), list[Change]()
+            plan, changes = plan_static_pools(model, self._policy, self.observed), list[Change]()
             wanted = Counter(launch.pool.name for launch in plan.launches)
             self.shortfalls, again = plan.shortfalls, LAUNCHES_PER_PLAN in wanted.values()
             if self._static_launches >= MOST_STATIC_LAUNCHES:
@@ -145,7 +162,7 @@ class Forecast:
         return Removal(node.name, why, self.model.price_of(node) or 0, list(self._drain_holds(node)), lost)
 
     def _refill(self) -> list[PlannedLaunch]:
-        plan, changes = plan_buffers(self.model, self._policy), list[Change]()
+        plan, changes = plan_buffers(self.model, self._policy, self.observed), list[Change]()
         self.unfilled = plan.refusals
         if launches := self._settle(plan.launches, {}, changes):
             self._apply(changes)
@@ -153,7 +170,8 @@ class Forecast:
 
     def _provision(self, static: Sequence[PlannedLaunch]) -> list[PlannedLaunch]:
         """Returns the static pools' launches too, with the pods that land on them."""
-        plan, changes = plan_provisioning(self.model, self._policy), list[Change]()
+        plan, changes = plan_provisioning(self.model, self._policy, self.observed), list[Change]()
+        self._needed.update(plan.roll_back)
         self.unschedulable = sorted(
             (Unschedulable(item.pod.key, list(item.reasons)) for item in plan.unschedulable), key=lambda item: item.pod
         )
@@ -248,8 +266,7 @@ class Forecast:
     def _drain_holds(self, node: NodeState) -> Iterator[Reason]:
         model, deadline = self.model, termination_deadline(node.claim) if node.claim else None
         for pod in () if deadline and deadline <= model.now else (state.pod for state in node.workloads):
-            if why := do_not_disrupt(pod, model.now) or pdb_refusal(pod, model.pdbs_in(pod.metadata.namespace)):
-                yield why
+            yield from verdict_on(model, pod).refusals[:1]
 
     def _apply(self, changes: Iterable[Change]) -> None:
         self.model.catch_up(list(changes), self.model.now)

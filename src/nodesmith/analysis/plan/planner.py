@@ -6,7 +6,7 @@ from nodesmith.analysis.plan import billing
 from nodesmith.analysis.plan.blockers import holdings_of, rank_blockers
 from nodesmith.analysis.plan.bound import lower_bound
 from nodesmith.analysis.plan.forecast import Forecast
-from nodesmith.analysis.plan.holds import Holds, tidied
+from nodesmith.analysis.plan.node_reasons import NodeReasons, tidied
 from nodesmith.analysis.plan.result import Cost, Drift, Plan, Round
 from nodesmith.analysis.plan.upkeep import bring_up_to_date
 from nodesmith.api.pool_settings import pool_settings
@@ -16,10 +16,10 @@ from nodesmith.cluster.state import PodState
 from nodesmith.planning.disruption.admit import OTHER_MOVES
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED
 from nodesmith.planning.nodes.drift import recorded_drift
+from nodesmith.planning.observed import ObservedState, read_observed, unobserved
 from nodesmith.planning.placement.demand import not_refused
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import launchable_pools
-from nodesmith.planning.provisioning.static_pools import gate_refusal
+from nodesmith.planning.pools import gate_refusal, launchable_pools
 from nodesmith.planning.state import planning_state
 
 MOST_STEPS = 100
@@ -28,7 +28,7 @@ _NO_VERDICTS = (NOT_YET_JUDGED.code, OTHER_MOVES.code, "ConsolidateAfter")  # th
 
 
 def steps_within(pod_steps: int, cluster: Cluster) -> int:
-    """A survey takes longer the more pods there are."""
+    """Returns how many disruption plans can be afforded. Each takes longer the more pods there are."""
     return min(pod_steps // max(len(cluster.pods.all), 1), MOST_STEPS)
 
 
@@ -41,18 +41,19 @@ def make_plan(
     steps: int | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
 ) -> Plan:
-    """`steps` is the most surveys to make. The model is left as it was."""
+    """Forecasts the cluster's bill with at most `steps` disruption plans. The model is left as it was."""
     steps = steps or max(steps_within(POD_STEPS, cluster), 1)
     model, before = cluster.copy(), billing.describe_nodes(cluster)
     bring_up_to_date(model)
-    rehearsal = Forecast(model, policy, steps)
+    observed = read_observed(model)
+    rehearsal = Forecast(model, policy, observed, steps)
     first = rehearsal.play_round()
     after, unschedulable, placed = billing.describe_nodes(model), rehearsal.unschedulable, _placed(model)
     later = list(_later_rounds(rehearsal, lambda: on_progress(1 - rehearsal.steps_left / steps)))
     reasons = _reasons(rehearsal, policy)
     nodes = billing.side_by_side(before, after, billing.describe_nodes(model), reasons)
     total = billing.totals(nodes)
-    bound = lower_bound(cluster, _demand(cluster, placed & _placed(model)), policy)
+    bound = lower_bound(cluster, _demand(cluster, placed & _placed(model)), policy, observed.launch_backoffs)
     return Plan(
         unsupported=cluster.refusals(),
         time=cluster.now,
@@ -68,14 +69,15 @@ def make_plan(
         pools=billing.by_pool(nodes, (name for name, pool in cluster.pools.items() if cluster.manages(pool))),
         types=billing.by_type(nodes),
         nodes=nodes,
-        notices=[*notices, *own_notices(cluster, policy), *_shortfalls(rehearsal)],
+        notices=[*notices, *own_notices(cluster, policy, observed), *_shortfalls(rehearsal)],
         drift=_drift(cluster),
         removals=first.removals,
     )
 
 
-def own_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
-    """What a reader of the figures should know, beyond what the input's reader has said."""
+def own_notices(cluster: Cluster, policy: Policy, observed: ObservedState) -> Iterator[str]:
+    """Yields what a reader of the figures should know, beyond what the input's reader has said."""
+    yield from unobserved(cluster, observed)
     closed = launchable_pools(cluster, {}).closed
     yield from (why.message for why in closed if why.code in ("NodePoolDeleting", "NodeClassNotReady"))
     yield from static_notices(cluster, policy)
@@ -122,6 +124,7 @@ def _later_rounds(rehearsal: Forecast, before_each: Callable[[], None]) -> Itera
     rehearsal.settled = False
     while rehearsal.steps_left and not rehearsal.settled:
         before_each()
+        rehearsal.finish_running_moves()
         rehearsal.wait_for_calm()
         played = rehearsal.play_round()
         if played.launches or played.moves or played.removals:
@@ -133,7 +136,7 @@ def _placed(model: Cluster) -> set[str]:
 
 
 def _demand(cluster: Cluster, placed: set[str]) -> list[PodState]:
-    """The pods that the plan runs, but for those that stay on nodes which are in no bill."""
+    """Returns the pods that the plan runs, but for those that stay on nodes which are in no bill."""
     unbilled = {
         name for name, node in cluster.nodes.items() if cluster.price_of(node) is None and not node.shape.leaving
     }
@@ -145,12 +148,11 @@ def _reasons(rehearsal: Forecast, policy: Policy) -> dict[str, list[Reason]]:
     model, reasons = rehearsal.model, {}
     verdicts = rehearsal.last_word.reasons if rehearsal.last_word else {}
     rehearsal.wait_for_calm()
-    with planning_state(model, ()) as planning:
+    with planning_state(model, policy, rehearsal.observed) as planning:
         planning.hold_places()
-        holds = Holds(planning, policy)
+        node_reasons = NodeReasons(planning)
         for node in model.nodes.values():
-            found = holds.candidate(node)
-            judged = (why for why in verdicts.get(node, ()) if why.code not in _NO_VERDICTS)
-            own = found if isinstance(found, list) else [*holds.rules(found), *judged]
-            reasons[node.name] = tidied(node, [*own, *holds.remarks(node)])
+            candidate = planning.candidate(node)
+            judged = (why for why in verdicts.get(node, ()) if candidate and why.code not in _NO_VERDICTS)
+            reasons[node.name] = tidied(node, [*node_reasons.of(node, candidate), *judged, *node_reasons.remarks(node)])
     return reasons

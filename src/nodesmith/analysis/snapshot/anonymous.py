@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan.selectors import SELECTOR_HASHES
 from nodesmith.analysis.snapshot.allowed import STORAGE_CLASS_ANNOTATION
-from nodesmith.analysis.snapshot.controls import nameless_switch, with_nameless_records
+from nodesmith.analysis.snapshot.controls import nameless_switch, with_nameless_move, with_nameless_records
 from nodesmith.analysis.snapshot.renaming import CLASS, CUSTOM_AGENT, CUSTOM_DAEMON, SORT_BY_KIND, Renamer
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import BACKOFF, PlannedFor, decode, encode
@@ -75,8 +75,13 @@ def anonymized(
     renamer.settle()
     renamed, renamed_stock = rename_all()
     _restamp(renamed, objects)
+    pods = zip(objects.all(kinds.POD), renamed.all(kinds.POD), strict=True)
+    claims = list(zip(objects.all(kinds.NODE_CLAIM), renamed.all(kinds.NODE_CLAIM), strict=True))
+    pod_uids, claim_names = {a.metadata.uid: b.metadata.uid for a, b in pods}, {a.name: b.name for a, b in claims}
+    for was, claim in claims:
+        renamed.put(kinds.NODE_CLAIM, with_nameless_move(claim, was, claim_names))
     for old, pool in zip(objects.all(kinds.NODE_POOL), renamed.all(kinds.NODE_POOL), strict=True):
-        renamed.put(kinds.NODE_POOL, with_nameless_records(pool, old))
+        renamed.put(kinds.NODE_POOL, with_nameless_records(pool, old, pod_uids))
     if any(keys.PLANNED_FOR in claim.metadata.annotations for claim in renamed.each(kinds.NODE_CLAIM)):
         _replan(renamed, objects, source, renamed_stock)
     return renamed, renamed_stock if catalogue else None

@@ -1,7 +1,7 @@
 """Plans disruption whenever the answer may have changed, and starts the moves of each plan."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -27,6 +27,8 @@ from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.objective import with_scores
 from nodesmith.planning.disruption.plan import DisruptionPlan, plan_disruption
 from nodesmith.planning.moves.move import Move
+from nodesmith.planning.observed import ObservedState
+from nodesmith.planning.policy import Policy
 from nodesmith.planning.rules.records import is_marked
 
 SETTLE = timedelta(seconds=1)
@@ -44,10 +46,11 @@ class DisruptionController:
         self._ctx, self._model, self._registry = ctx, model, registry
         self.fences = FenceController(ctx, registry)
         self._changes = BatchWindow(SETTLE, SETTLE_AT_MOST)
-        self._cache, self.reasons = SearchCache(watching_since=ctx.clock.now()), ReasonPublisher(ctx)
+        self._cache, self.reasons = SearchCache(), ReasonPublisher(ctx)
         self._dirty = DirtyNodes(ctx, self._changes.trigger)
         registry.successors.on_timeout = self._dirty.for_all
         self._rolls = RollHealthTracker(ctx, registry.successors, self._dirty.for_all)
+        model.observe_disruption(registry, self._rolls)
         self._unfinished_searches = 0
         self._sweep = WorkQueue(ctx, "disruption.sweep", self._return_to_service)
         self._metrics = ReconcileMetrics(ctx.metrics, "disruption")
@@ -92,7 +95,7 @@ class DisruptionController:
         while True:
             if not (was_current or ctx.store.current):
                 await until_current(ctx)
-                self._cache.watching_since = ctx.clock.now()
+                self._model.watching_since = ctx.clock.now()
             was_current = ctx.store.current
             await asyncio.sleep(OUTAGE_SECONDS)
 
@@ -100,15 +103,9 @@ class DisruptionController:
         """Makes one plan and starts its moves. Returns how many seconds the plan holds if nothing changes."""
         ctx, loop = self._ctx, asyncio.get_running_loop()
         async with self._model.turn:
-            began, moves, paused = loop.time(), self._registry.snapshot(), ctx.launch_failures.launch_backoffs()
-            covered = {pod.key for move in moves for pod in move.awaiting_successor}
-            if absent := tuple(pod for pod in self._registry.successors.absent_pods() if pod.key not in covered):
-                moves.append(Move(UNDERUTILIZED, id="(absent pods)", evicting=True, awaiting_successor=absent))
-            self._cache.successor_sizes = dict(self._registry.successors.sizes)
-            ask = partial(plan_disruption, policy=ctx.settings.policy, moves=moves, memory=self._cache, paused=paused)
-            ask = partial(ask, cooling=self._registry.backoffs(), trials=self._rolls.by_pool())
+            began = loop.time()
             with self._metrics.working_on():
-                result = await self._plan(ask)
+                result = await self._plan()
             self._measure(result, loop.time() - began)
             events_held_back = self.reasons.publish(result)
             await self._start(result.moves if self._still_holds(result) else (), tasks)
@@ -134,20 +131,20 @@ class DisruptionController:
         if result.cut_short and (candidates := result.eligible[UNDERUTILIZED]):
             self._timeouts.labels("multi" if candidates > 1 else "single").inc()
 
-    async def _plan(self, ask: Callable[..., DisruptionPlan]) -> DisruptionPlan:
+    async def _plan(self) -> DisruptionPlan:
         """Plans for the nodes that have changed, and for all of them if there is anything to be done about those."""
         if (changed := self._dirty.take(self.reasons.latest)) is not None and not self._registry.running:
-            result = await self._model.ask(partial(ask, only=changed))
+            result = await self._model.plan(partial(plan_disruption, cache=self._cache, only=changed))
             if not (result.moves or result.cut_short):
                 moments = (why.until for reasons in self.reasons.latest.values() for why in reasons)
                 later = (when for when in (result.look_again, *moments) if when and when > self._ctx.clock.now())
                 return replace(result, look_again=min(later, default=None))
 
-        def in_full(cluster: Cluster) -> DisruptionPlan:
-            found = ask(cluster)
+        def in_full(cluster: Cluster, policy: Policy, observed: ObservedState) -> DisruptionPlan:
+            found = plan_disruption(cluster, policy, observed, self._cache)
             return replace(found, moves=with_scores(cluster, found.moves))
 
-        result = await self._model.ask(in_full)
+        result = await self._model.plan(in_full)
         self._dirty.surveyed_all(result)
         return result
 

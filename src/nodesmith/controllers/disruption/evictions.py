@@ -14,15 +14,15 @@ from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pool_settings import FORCE, PoolSettings, pool_settings
 from nodesmith.controllers.disruption import marks
 from nodesmith.controllers.disruption.marks import with_retries
-from nodesmith.controllers.disruption.objections import stop_order
 from nodesmith.controllers.disruption.owners import owner_of
-from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunnerState
+from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunnerState, source_node
 from nodesmith.controllers.nodeclaim.draining import Drainer
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import all_of
+from nodesmith.planning.disruption.cancellation import stop_order
 from nodesmith.planning.disruption.next_wave import NOT_YET
 from nodesmith.planning.rules.drain import OVERDUE_AFTER, is_critical, tolerates_disruption, with_last_call
-from nodesmith.planning.rules.eviction import covering, may_bypass_pdb, moved_by_operator, pdb_refusal
+from nodesmith.planning.rules.eviction import EvictionVerdict, covering
 
 
 class MoveEvictor:
@@ -56,7 +56,7 @@ class MoveEvictor:
     def blocker(self) -> str:
         """Why the pods that are left are not going."""
         pods, refusals = self.remaining(self._state.sources), self._drainer.refusals
-        held = (why.message for pod in pods if (why := pdb_refusal(pod, self._ctx.store.all(kinds.PDB))))
+        held = (why.message for pod in pods if (why := self._verdict(pod).pdb_refusal))
         refused = (
             f"pod {pod.key}: {refusals[pod.metadata.uid].message}" for pod in pods if pod.metadata.uid in refusals
         )
@@ -89,7 +89,11 @@ class MoveEvictor:
 
     async def _remove(self, pod: Pod, *, past_pdbs: bool) -> None:
         async with self._registry.eviction_slots:
-            if (claim := self._state.sources.get(pod.spec.node_name)) and stop_order(self._ctx, self._state, claim):
+            claim, node = (
+                self._state.sources.get(pod.spec.node_name),
+                self._ctx.store.get(kinds.NODE, pod.spec.node_name),
+            )
+            if claim and node and stop_order(self._state.plan, source_node(self._ctx, claim, node)):
                 return  # the runner's next check rolls the move back
             if past_pdbs:
                 await self._drainer.delete([pod], "its pool's settings let the drain go on")
@@ -157,7 +161,7 @@ class MoveEvictor:
             return True
         refusal = self._drainer.refusals.get(pod.metadata.uid)
         asks_anyway = self._settings(pod.spec.node_name).max_eviction_attempts or self._has_an_operator(pod)
-        if not asks_anyway and pdb_refusal(pod, self._ctx.store.all(kinds.PDB)):
+        if not asks_anyway and self._verdict(pod).pdb_refusal:
             if refusal:  # the PDB explains it, and will say when to ask again
                 for pdb in covering(pod, self._ctx.store.all(kinds.PDB)):
                     self._drainer.reconsider(pdb, None)
@@ -166,15 +170,19 @@ class MoveEvictor:
 
     def _is_blocked(self, pod: Pod) -> bool:
         refusal = self._drainer.refusals.get(pod.metadata.uid)
-        return bool((refusal and refusal.attempts) or pdb_refusal(pod, self._ctx.store.all(kinds.PDB)))
+        return bool((refusal and refusal.attempts) or self._verdict(pod).pdb_refusal)
 
     def _may_bypass(self, pod: Pod) -> bool:
         name = pod.spec.node_name
-        allowed = name in self._forced_on or may_bypass_pdb(pod, self._settings(name), self._ctx.clock.now())
+        allowed = name in self._forced_on or self._verdict(pod).may_bypass_pdb
         return allowed and not self._has_an_operator(pod)
 
     def _has_an_operator(self, pod: Pod) -> bool:
-        return moved_by_operator(pod, self._ctx.store.all(kinds.PDB))
+        return self._verdict(pod).moved_by_operator
+
+    def _verdict(self, pod: Pod) -> EvictionVerdict:
+        ctx = self._ctx
+        return EvictionVerdict(pod, ctx.store.all(kinds.PDB), ctx.clock.now(), self._settings(pod.spec.node_name))
 
     def _settings(self, node_name: str) -> PoolSettings:
         claim = self._state.sources.get(node_name)

@@ -22,9 +22,9 @@ from nodesmith.controllers.disruption.registry import Rollback
 from nodesmith.controllers.disruption.returned_pods import deletable_sources
 from nodesmith.controllers.disruption.successors import ExpectedSuccessor
 from nodesmith.controllers.nodeclaim.removal import remove_claim
-from nodesmith.controllers.provisioning.unschedulable import PATIENCE
 from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.kube.port import ApiError
+from nodesmith.planning.controller_status import REFUSED_FOR
 from nodesmith.planning.disruption.next_wave import (
     NOT_YET,
     AddRoom,
@@ -173,7 +173,7 @@ async def _await_successors(runner: MoveRunner) -> Outcome:
     await registry.successors.drop_unwanted(state.expected)
     if refused := [entry for entry in state.expected if entry.pod and _is_refused(runner, entry.pod)]:
         async with runner.model.turn:
-            pod = await runner.model.ask(partial(stranded_successor, moves=registry.snapshot(), move_id=state.plan.id))
+            pod = await runner.model.plan(partial(stranded_successor, move_id=state.plan.id))
         buys = pod is not None and not state.plan.consolidates
         if buys and isinstance(step := await _ask(runner, room_for_successors), AddRoom | Wait | Rollback):
             return await _carry_out(runner, step)
@@ -257,14 +257,11 @@ async def _ask(
     runner: MoveRunner, planner: Callable[..., Step | None], evictable: Set[str] = frozenset()
 ) -> Step | Rollback | None:
     """Asks a planner for the next step, and does within the same turn what the next plan must see of it."""
-    ctx, state, registry = runner.ctx, runner.state, runner.registry
-    committed, sizes = bool(runner.evictor.count or state.launched), dict(registry.successors.sizes)
-    progress = DrainProgress(state.plan.id, evictable, set(state.returned), committed, sizes)
+    ctx, state = runner.ctx, runner.state
+    committed = bool(runner.evictor.count or state.launched)
+    progress = DrainProgress(state.plan.id, evictable, set(state.returned), committed)
     async with runner.model.turn:
-        moves, paused = registry.snapshot(), ctx.launch_failures.launch_backoffs()
-        step = await runner.model.ask(
-            partial(planner, policy=ctx.settings.policy, moves=moves, progress=progress, paused=paused)
-        )
+        step = await runner.model.plan(partial(planner, progress=progress))
         if why := runner.check():
             return why
         if isinstance(step, AddRoom):
@@ -361,7 +358,7 @@ def _is_refused_for_good(runner: MoveRunner, entry: ExpectedSuccessor) -> bool:
     """Whether the scheduler has had long enough to use the room that our rules see."""
     created = entry.pod.metadata.creation_timestamp if entry.pod else None
     since = max(filter(None, (runner.launcher.usable_at, entry.gone_at, created)))
-    return entry.gone_at is not None and since < runner.ctx.clock.now() - PATIENCE
+    return entry.gone_at is not None and since < runner.ctx.clock.now() - REFUSED_FOR
 
 
 def _ready_timeout(runner: MoveRunner, why: str) -> Rollback | None:

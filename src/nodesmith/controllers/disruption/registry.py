@@ -9,11 +9,13 @@ from nodesmith.api import kinds
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.pause import pause_of
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.disruption.owners import OwnerTracker
 from nodesmith.controllers.disruption.successors import ExpectedSuccessors, SuccessorTracker
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.moves.move import Move
+from nodesmith.planning.rules.candidates import SourceNode
 from nodesmith.planning.rules.drain import tolerates_disruption
 from nodesmith.planning.rules.eviction import moved_by_operator
 
@@ -62,8 +64,6 @@ class RunnerState:
 
     def __post_init__(self) -> None:
         self.sources = {node.name: node.claim for node in self.plan.sources if node.claim}
-        self.were_ready = {node.name: node.node.ready for node in self.plan.sources if node.node}
-        self.planned_pods = {pod.metadata.uid for wave in self.plan.waves for pod in wave}
 
     @property
     def replacements(self) -> tuple[str, ...]:
@@ -166,6 +166,13 @@ class MoveRegistry:
         if self.running and (claim := new or old):
             host = self._by_source.get(claim.status.node_name)
             _wake([host] if host else (state for state in self.running.values() if claim.name in state.replacements))
+
+
+def source_node(ctx: Context, claim: NodeClaim, node: Node) -> SourceNode:
+    """Returns a move's source as the watch cache has it now, for the blockers to read."""
+    store, pool, now = ctx.store, claim.pool_name, ctx.clock.now()
+    pause = pause_of(store.get(kinds.PAUSE_CONFIG_MAP, kinds.PAUSE_CONFIG_MAP.only), pool, now) or ctx.refusal_of(pool)
+    return SourceNode(node, claim, store.get(kinds.NODE_POOL, pool), pause, now, store.pods_on(node.name))
 
 
 def _wake(states: Iterable[RunnerState]) -> None:

@@ -23,7 +23,7 @@ from nodesmith.controllers.provisioning.claims import create_claim, name_claims,
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.kube.port import ApiError
-from nodesmith.planning.disruption.surges import surge_record
+from nodesmith.planning.disruption.pool_limits import surge_record
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.rules.records import repacked_with
 

@@ -10,7 +10,7 @@ from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, Ru
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.placement.demand import LEAD_TIME
 from nodesmith.planning.rules.drain import tolerates_disruption
-from nodesmith.planning.rules.eviction import do_not_disrupt, pdb_refusal, termination_deadline
+from nodesmith.planning.rules.eviction import EvictionVerdict, do_not_disrupt, termination_deadline
 
 
 def deletable_sources(
@@ -30,7 +30,8 @@ def deletable_sources(
         if twin := next((pod for pod in pods if owners[owner_of(pod)] > 1), None):
             message = f"pod {twin.key} and its twin both came back, and would go down together"
             return Rollback("CameBack", message, node=name)
-        if going_down.isdisjoint(owners) and not any(pdb_refusal(pod, ctx.store.all(kinds.PDB)) for pod in pods):
+        verdicts = (EvictionVerdict(pod, ctx.store.all(kinds.PDB), ctx.clock.now()) for pod in pods)
+        if going_down.isdisjoint(owners) and not any(verdict.pdb_refusal for verdict in verdicts):
             going_down.update(owners)
             free.append(name)
     return free

@@ -1,14 +1,14 @@
 """The loop that takes one move through the table of phases."""
 
 import asyncio
+from functools import partial
 
 from nodesmith.api import kinds
 from nodesmith.controllers.disruption.evictions import MoveEvictor
 from nodesmith.controllers.disruption.fences import FenceController
 from nodesmith.controllers.disruption.marks import live_claim
-from nodesmith.controllers.disruption.objections import objection, stop_order, work_at_risk
 from nodesmith.controllers.disruption.phases import PHASES, Outcome, Phase, Requeue, next_phase
-from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback
+from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, source_node
 from nodesmith.controllers.disruption.replacements import ReplacementLauncher
 from nodesmith.controllers.disruption.reporting import MoveReporter
 from nodesmith.controllers.runtime.batch import wait_for
@@ -16,6 +16,7 @@ from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import until_current
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError
+from nodesmith.planning.disruption.cancellation import cancellation
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.rules.drain import tolerates_disruption
 
@@ -75,17 +76,16 @@ class MoveRunner:
         ctx, state = self.ctx, self.state
         if state.rollback:
             return state.rollback
+        sources = []
         for name, planned in list(state.sources.items()):
             claim, node = live_claim(ctx, planned), ctx.store.get(kinds.NODE, name)
             if claim is None or node is None:
                 del state.sources[name]
                 self.reporter.lost(planned)
-            elif stop := stop_order(ctx, state, claim):
-                return Rollback(stop.code, stop.message, backs_off=False)
-            elif why := objection(ctx, state, claim, node):
-                return Rollback("Objection", why, backs_off=state.evicting)  # it may be our own doing
-        if lost := work_at_risk(ctx, state):
-            return Rollback("Objection", lost.message, backs_off=state.evicting)
+            else:
+                sources.append(source_node(ctx, claim, node))
+        if why := cancellation(state.snapshot(), sources, partial(ctx.store.get, kinds.JOB)):
+            return Rollback(*why)
         for pod in state.returned.values():
             if not tolerates_disruption(pod):
                 return Rollback("CameBack", f"pod {pod.key} was bound to it again", node=pod.spec.node_name)

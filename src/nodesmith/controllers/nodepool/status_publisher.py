@@ -1,4 +1,4 @@
-"""Posts the controller's settings and setbacks on its pools."""
+"""Posts the controller's status on its pools."""
 
 from datetime import timedelta
 
@@ -6,17 +6,20 @@ from nodesmith.api import keys
 from nodesmith.api.annotations import encode
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.kinds import NODE_POOL
+from nodesmith.controllers.provisioning.unschedulable import UnschedulableBackoff
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
-from nodesmith.planning.controller_status import ControllerStatus, status_of
+from nodesmith.planning.controller_status import MOST_FAILURES, MOST_REFUSED_PODS, ControllerStatus, status_of
 
-GATHER_FOR = timedelta(seconds=5)
-MOST_SETBACKS = 300  # about 35 kB
+GATHER_FOR = timedelta(seconds=5)  # failures come in bursts
 
 
 class StatusPublisher:
-    def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
+    """Keeps each pool's `controller` annotation current, and reads back what the last controller left there."""
+
+    def __init__(self, ctx: Context, refused_pods: UnschedulableBackoff) -> None:
+        self._ctx, self._refused_pods = ctx, refused_pods
+        refused_pods.on_change = self._on_setback
         self._queue = WorkQueue(ctx, "nodepool.bulletin", self._post, workers=1)
         ctx.store.subscribe(NODE_POOL, self._on_pool)
         ctx.launch_failures.listeners.append(self._on_setback)
@@ -41,13 +44,10 @@ class StatusPublisher:
         ctx = self._ctx
         if (pool := ctx.store.get(NODE_POOL, name)) is None or not ctx.manages(pool):
             return
-        setbacks = sorted(
-            ctx.launch_failures.of_offerings(), key=lambda setback: (setback.shunned_until, setback.offering)
-        )
-        paused = ctx.launch_failures.launch_backoffs().get(name)
-        bulletin = ControllerStatus(
-            1, ctx.settings.policy, tuple(setbacks[-MOST_SETBACKS:]), paused, ctx.launch_failures.losses()
-        )
+        failures, refused = ctx.launch_failures, tuple(self._refused_pods.listed()[:MOST_REFUSED_PODS])
+        latest = sorted(failures.of_offerings(), key=lambda one: (one.shunned_until, one.offering))[-MOST_FAILURES:]
+        backoff = failures.launch_backoffs().get(name)
+        bulletin = ControllerStatus(1, ctx.settings.policy, tuple(latest), backoff, failures.losses(), refused)
         text = None if bulletin == ControllerStatus(1) else encode(bulletin)
         if text != pool.metadata.annotations.get(keys.CONTROLLER_STATUS):
             await ctx.api.patch(NODE_POOL, name, {"metadata": {"annotations": {keys.CONTROLLER_STATUS: text}}})

@@ -1,7 +1,7 @@
 """Launches nodes for the CapacityBuffers, and says in their status how they stand."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -18,10 +18,12 @@ from nodesmith.controllers.provisioning.claims import launch_claims
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError, Conflict, NotFound
-from nodesmith.planning.moves.move import Move
+from nodesmith.planning.observed import ObservedState
+from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.buffers import BufferPlan, plan_buffers
 
 LONGEST_MESSAGE = 8000
+_Resolved = tuple[CapacityBuffer, BufferRequest | Reason]
 
 
 class BufferController:
@@ -37,20 +39,18 @@ class BufferController:
         for kind in kinds.FOR_BUFFERS if self._ctx.settings.policy.capacity_buffer else ():
             self._ctx.store.subscribe(kind, partial(self._on_change, kind))
 
-    async def refill(self, moves: Sequence[Move]) -> None:
+    async def refill(self) -> None:
         """Call it while holding the planner's turn, once the claims for real pods are written."""
         if not self.exist:
             return
-        ctx, paused = self._ctx, self._ctx.launch_failures.launch_backoffs()
+        ctx = self._ctx
 
-        def planner(cluster: Cluster) -> tuple[BufferPlan, list[tuple[CapacityBuffer, BufferRequest | Reason]]]:
-            buffers = cluster.buffers
-            judged = [
-                (buffers.objects[CAPACITY_BUFFER][key], own) for key, own in (buffers.requests | buffers.faults).items()
-            ]
-            return plan_buffers(cluster, ctx.settings.policy, paused, moves), judged
+        def planner(cluster: Cluster, policy: Policy, observed: ObservedState) -> tuple[BufferPlan, list[_Resolved]]:
+            buffers, objects = cluster.buffers, cluster.buffers.objects[CAPACITY_BUFFER]
+            judged = [(objects[key], own) for key, own in (buffers.requests | buffers.faults).items()]
+            return plan_buffers(cluster, policy, observed), judged
 
-        plan, judged = await self._planner.ask(planner)
+        plan, judged = await self._planner.plan(planner)
         await launch_claims(ctx, plan.launches)
         if not ctx.settings.policy.canary:  # the status is Karpenter's to write
             await asyncio.gather(*(self._report(buffer, wish, plan) for buffer, wish in judged))

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from datetime import timedelta
 
 from nodesmith.api import kinds
@@ -20,13 +19,14 @@ from nodesmith.controllers.metrics.scheduler import CONTROLLER, SchedulerMetrics
 from nodesmith.controllers.provisioning.buffers import BufferController
 from nodesmith.controllers.provisioning.claims import launch_claim, name_claims, pool_is_unchanged
 from nodesmith.controllers.provisioning.static_pools import StaticPoolController
-from nodesmith.controllers.provisioning.unschedulable import SCHEDULER_REFUSES
 from nodesmith.controllers.runtime.batch import BatchWindow
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
+from nodesmith.planning.controller_status import SCHEDULER_REFUSES
 from nodesmith.planning.launch.diagnosis import NO_TYPES
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.moves.move import Move
+from nodesmith.planning.observed import ObservedState
+from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.canary import LEFT_TO_KARPENTER
 from nodesmith.planning.provisioning.open_places import OpenPlace, open_places
 from nodesmith.planning.provisioning.pending_pods import ProvisioningPlan, plan_provisioning
@@ -117,7 +117,7 @@ class Provisioner:
     async def _provision(self) -> None:
         ctx = self._ctx
         async with self._planner.turn:
-            await self._static.resize(self._moves())  # first, since waiting pods can use those nodes
+            await self._static.resize()  # first, since waiting pods can use those nodes
             with self._metrics.planning():
                 plan = await self._plan()
             for move_id, state in plan.roll_back.items():
@@ -127,7 +127,7 @@ class Provisioner:
             named = name_claims(ctx, () if early else plan.launches)
             made = await asyncio.gather(*map(self._launch, named, named.values()))
             if not early:
-                await self._buffers.refill(self._moves())
+                await self._buffers.refill()
         places = [(f"nodeclaim/{name}", named[name].pods) for name in itertools.compress(named, made)]
         places += (
             (f"nodeclaim/{node.claim.name}" if node.claim else f"node/{node.name}", tuple(pods))
@@ -150,19 +150,14 @@ class Provisioner:
         self._waits_until = self._waits_until or now + LONGEST_WAIT_SECONDS
         return now < self._waits_until
 
-    def _moves(self) -> list[Move]:
-        """The pods of a move that is rolling back stay where they are, and count there for the spreads of others."""
-        return [replace(move, sources=()) if move.rolling_back else move for move in self._book.snapshot()]
-
     async def _plan(self) -> ProvisioningPlan:
-        ctx = self._ctx
-        paused, moves = ctx.launch_failures.launch_backoffs(), self._moves()
-
-        def planner(cluster: Cluster) -> tuple[ProvisioningPlan, list[OpenPlace]]:
-            plan = plan_provisioning(cluster, ctx.settings.policy, paused, moves)
+        def planner(
+            cluster: Cluster, policy: Policy, observed: ObservedState
+        ) -> tuple[ProvisioningPlan, list[OpenPlace]]:
+            plan = plan_provisioning(cluster, policy, observed)
             return plan, open_places(cluster, plan)
 
-        plan, places = await self._planner.ask(planner)
+        plan, places = await self._planner.plan(planner)
         self._planner.refused_pods.observe(places)
         return plan
 

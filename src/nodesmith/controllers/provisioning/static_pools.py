@@ -1,7 +1,6 @@
 """Launches and deletes claims until each static pool has its replicas."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
@@ -10,7 +9,6 @@ from nodesmith.controllers.provisioning.claims import launch_claims
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError
-from nodesmith.planning.moves.move import Move
 from nodesmith.planning.provisioning.static_pools import plan_static_pools
 
 
@@ -33,16 +31,13 @@ class StaticPoolController:
         self._ctx.store.subscribe(NODE_POOL, self._on_pool)
         self._ctx.store.subscribe(NODE_CLAIM, self._on_claim)
 
-    async def resize(self, moves: Sequence[Move]) -> None:
+    async def resize(self) -> None:
         """Call it while holding the planner's turn."""
         if not self.unsettled:
             return
         ctx = self._ctx
         planned = {pool.name: pool.spec for pool in ctx.store.all(NODE_POOL)}
-        ask = partial(
-            plan_static_pools, policy=ctx.settings.policy, paused=ctx.launch_failures.launch_backoffs(), moves=moves
-        )
-        plan = await self._planner.ask(ask)
+        plan = await self._planner.plan(plan_static_pools)
         await launch_claims(ctx, plan.launches)
         for claim in (node.claim for node in plan.surplus if node.claim):
             pool = ctx.store.get(NODE_POOL, claim.pool_name)

@@ -5,16 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from nodesmith.api.core.duration import format_duration, format_time
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.kinds import NODE, POD
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.planning.controller_status import REFUSED_FOR, RefusedPod, scheduler_message
 from nodesmith.planning.provisioning.open_places import OpenPlace
 
-SCHEDULER_REFUSES = "SchedulerRefuses"
-PATIENCE = timedelta(minutes=6)  # kube-scheduler may miss a change, and then tries the pod again after 5.5 minutes
 FIRST_BACKOFF, LONGEST_BACKOFF, GROWTH = timedelta(minutes=5), timedelta(hours=6), 4
 MOST_EARLY_ENDS = 3
 
@@ -31,19 +29,23 @@ class _Record:
 
 
 class UnschedulableBackoff:
+    """Stops launching for a pod that the scheduler keeps refusing where it seems to fit, for longer each time."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._records: dict[str, _Record] = {}  # by pod UID
         self._reasons: dict[str, Reason] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when `listed` changes other than with time."""
         self._listeners: list[Callable[[], None]] = []
         ctx.store.subscribe(POD, self._on_pod)
 
     def subscribe(self, listener: Callable[[], None]) -> None:
-        """Calls the listener whenever a place is disproved, which no change in the store tells of."""
+        """Calls the listener whenever a place is disproved, which no watch tells of."""
         self._listeners.append(listener)
 
     def current(self) -> dict[str, Reason]:
-        """By UID, the pods that are no demand for now."""
+        """Returns by UID the pods that are no demand for now."""
         now = self._ctx.clock.now()
         for uid, reason in list(self._reasons.items()):
             record = self._records[uid]
@@ -51,8 +53,17 @@ class UnschedulableBackoff:
                 del self._reasons[uid]
             elif record.early_ends < MOST_EARLY_ENDS and self._has_another_cause(record.place):
                 record.early_ends += 1
-                del self._reasons[uid]
+                self._end_early(uid)
         return dict(self._reasons)
+
+    def listed(self) -> list[RefusedPod]:
+        """Returns the same pods as the controller's status lists them."""
+        nodes = {uid: self._records[uid].place.node_name for uid in sorted(self._reasons)}
+        return [RefusedPod(uid, node, until) for uid, node in nodes.items() if (until := self._reasons[uid].until)]
+
+    def _end_early(self, uid: str) -> None:
+        if self._reasons.pop(uid, None):
+            self.on_change()
 
     def observe(self, places: Iterable[OpenPlace]) -> None:
         """Takes in all the open places of one plan."""
@@ -67,18 +78,18 @@ class UnschedulableBackoff:
             if record.seen_at and record.place.node_name == place.node_name:
                 record.refused_for += now - record.seen_at
             record.place, record.seen_at = place, now
-            if record.refused_for >= PATIENCE:
+            if record.refused_for >= REFUSED_FOR:
                 record.backoff = min(GROWTH * record.backoff or FIRST_BACKOFF, LONGEST_BACKOFF)
                 record.refused_for, record.seen_at = timedelta(0), None
-                self._reasons[uid] = _reason(place, now + record.backoff)
+                self._reasons[uid] = RefusedPod(uid, place.node_name, now + record.backoff).reason(place.pod)
         if len(self._reasons) > known:
-            for listener in self._listeners:
+            for listener in (*self._listeners, self.on_change):
                 listener()
 
     def _on_pod(self, old: Pod | None, _: Pod | None) -> None:
         if old and old.metadata.uid in self._records and not self._still_waits(old):
             del self._records[old.metadata.uid]
-            self._reasons.pop(old.metadata.uid, None)
+            self._end_early(old.metadata.uid)
 
     def _still_waits(self, pod: Pod) -> bool:
         current = self._ctx.store.get(POD, pod.key)
@@ -89,25 +100,12 @@ class UnschedulableBackoff:
         pod, node = self._ctx.store.get(POD, place.pod.key), self._ctx.store.get(NODE, place.node_name)
         if pod is None or node is None or node.deleting or among(DISRUPTED_TAINT, node.spec.taints):
             return False
-        return pod is not place.pod and not complaints(_verdict(place.pod)) <= complaints(_verdict(pod))
+        return pod is not place.pod and not complaints(scheduler_message(place.pod)) <= complaints(
+            scheduler_message(pod)
+        )
 
 
 def complaints(message: str) -> set[str]:
-    """The kinds of refusal in a scheduler's message, without their counts or the outcome of preemption."""
+    """Returns the kinds of refusal in a scheduler's message, without their counts or the outcome of preemption."""
     causes = message.partition("preemption:")[0].rpartition("nodes are available:")[2]
     return {re.sub(r"\d+", "", cause).strip(" .") for cause in re.split(r"[,.] ", causes)} - {""}
-
-
-def _verdict(pod: Pod) -> str:
-    scheduled = pod.status.condition("PodScheduled")
-    return scheduled.message if scheduled else ""
-
-
-def _reason(place: OpenPlace, until: datetime) -> Reason:
-    pod = place.pod
-    message = (
-        f"the scheduler refused pod {pod.key} for {format_duration(PATIENCE)} while it fitted node {place.node_name} "
-        f"by every rule that nodesmith knows, so no node is held or launched for it until {format_time(until)}. "
-        f"The scheduler said: {_verdict(pod)}"
-    )
-    return Reason(SCHEDULER_REFUSES, message, f"pod/{pod.key}", until, "mend what the scheduler's message names")

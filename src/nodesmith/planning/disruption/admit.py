@@ -1,21 +1,18 @@
 """Proves a planned move beside the running ones, and then counts it as one of them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import filterfalse
 
 import numpy as np
 
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.shapes import future_labels
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.buffer_room import room_at_risk
-from nodesmith.planning.disruption.pool_limits import limit_passed
-from nodesmith.planning.disruption.rivals import taken_by_pending_pods
+from nodesmith.planning.disruption.pool_limits import limit_passed, taken_by_pending_pods
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.proof.counting import CountingProof
@@ -34,7 +31,8 @@ OTHER_MOVES = Reason("OtherMoves", "its pods would compete for room with pods th
 def prove(planning: PlanningState, proposal: Move) -> list[Wave] | Reason:
     if why := limit_passed(planning, proposal.launches):
         return OTHER_MOVES if planning.replacements else why
-    with _on_trial(planning, proposal) as (party, bought):
+    with planning.trial():
+        party, bought = _enter(planning, proposal)
         places = {node: launch.pods for node, launch in bought.items()}
         if why := taken_by_pending_pods(planning, bought) or room_at_risk(
             planning, {**proposal.placement.on_existing, **places}
@@ -52,37 +50,15 @@ def loses_its_replacements(planning: PlanningState, proposal: Move) -> Reason | 
     """The one part of `prove` that a drift needs beforehand, since at a limit it could buy no more."""
     if not planning.unplaced_groups:
         return None
-    with _on_trial(planning, proposal) as (_, bought):
+    with planning.trial():
+        _, bought = _enter(planning, proposal)
         return taken_by_pending_pods(planning, bought, trades=True)
-
-
-@contextmanager
-def _on_trial(planning: PlanningState, proposal: Move) -> Iterator[tuple[Move, dict[NodeState, Launch]]]:
-    reserved = dict(planning.replacements)
-    try:
-        with planning.cluster.trial():
-            yield _enter(planning, proposal)
-    finally:
-        planning.replacements = reserved
 
 
 def accept(planning: PlanningState, proposal: Move, waves: Sequence[Wave]) -> Move:
     """Later moves of the same plan see this one as running."""
     party, bought = _enter(planning, proposal)
-    planning.moves.append(party)
-    planning.work_at_risk.forget()
-    places = proposal.placement.on_existing | {node: list(launch.pods) for node, launch in bought.items()}
-    for node in proposal.sources:
-        planning.buffer_room.placed.pop(node, None)
-    for node, pods in places.items():
-        if node in bought:
-            planning.placer.assumed_pods.setdefault(node, [])
-        for state in pods:
-            if buffer_of(state.pod):
-                planning.buffer_room.placed.setdefault(node, []).append(state)
-            else:
-                planning.placer.assumed_pods.setdefault(node, []).append(state)
-                planning.cluster.put(state, node)
+    planning.add_move(party, {node: launch.pods for node, launch in bought.items()})
     evicted = [tuple(trip.pod.pod for trip in wave.evictions) for wave in waves]
     listed = {pod.key for wave in evicted for pod in wave}
     rest = (state.pod for node in proposal.sources for state in node.workloads)
@@ -92,6 +68,7 @@ def accept(planning: PlanningState, proposal: Move, waves: Sequence[Wave]) -> Mo
     return replace(
         proposal,
         waves=tuple(filter(None, evicted)),
+        unready_sources=frozenset(node.name for node in proposal.sources if node.node and not node.node.ready),
         fenced=any(wave.fences for wave in waves),
         replacements=tuple(node.claim.name for node in _starting_hosts(proposal) if node.claim),
     )
@@ -105,7 +82,7 @@ def _enter(planning: PlanningState, proposal: Move) -> tuple[Move, dict[NodeStat
     to_evict = planning.vacate(proposal.sources, forced=proposal.forced)
     move = replace(proposal, id=f"(move of {proposal.sources[0].name})", to_evict=to_evict)
     bought = {add_launch(planning.cluster, launch): launch for launch in move.launches}
-    planning.replacements |= dict.fromkeys(bought, move.id)
+    planning.add_replacements(bought, move)
     return move, bought
 
 

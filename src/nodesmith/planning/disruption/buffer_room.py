@@ -17,7 +17,7 @@ from nodesmith.planning.state import PlanningState
 
 
 def room_at_risk(planning: PlanningState, places: Mapping[NodeState, Sequence[PodState]]) -> Reason | None:
-    """`places` are the move's on paper. Call it with its sources vacated and its launches added."""
+    """Returns that the planned places could cost a buffer room. Call it with sources vacated and launches added."""
     if not planning.buffer_room.placed:
         return None
     planned = [(state, node) for node, own in places.items() for state in own if not buffer_of(state.pod)]
@@ -28,14 +28,14 @@ def room_at_risk(planning: PlanningState, places: Mapping[NodeState, Sequence[Po
     # Only a fence keeps a pod off those nodes, and their free room is just what the scheduler looks for.
     strays = [state for state, _ in planned if not can_be_steered(state)]
     crowded_out = (_crowded_out(planning.cluster, strays, node, own) for node, own in kept.items() if strays)
-    if key := next(filter(None, crowded_out), "") or _lost_on_paper(planning, planned):
+    if key := next(filter(None, crowded_out), "") or _lost_in_the_plan(planning, planned):
         message = f"moving its pods could take the room of capacitybuffer {key}"
         return Reason("HeldForBuffer", message, f"capacitybuffer/{key}", fix="shrink or delete the buffer")
     return None
 
 
 def _crowded_out(cluster: Cluster, pods: Sequence[PodState], host: NodeState, placeholders: Sequence[PodState]) -> str:
-    """The key of a buffer that would lose room on the node if the pods landed there."""
+    """Returns the key of a buffer that would lose room on the node if the pods landed there."""
     with cluster.trial():
         placer = Placer(cluster)
         placer.place_on(pending_groups(pods), [host], required_rules)
@@ -45,14 +45,14 @@ def _crowded_out(cluster: Cluster, pods: Sequence[PodState], host: NodeState, pl
 
 
 def _on_one_host(group: PendingGroup) -> tuple[Constraints, None]:
-    """A spread cannot be judged without the placeholders on the other nodes."""
+    """Returns the rules but for spreads, which cannot be judged without the placeholders on the other nodes."""
     return replace(group.cls.needs.required, spreads=()), None
 
 
-def _lost_on_paper(planning: PlanningState, planned: Sequence[tuple[PodState, NodeState]]) -> str:
-    """It asks what the provisioner will ask, since room that it does not find again is as good as lost."""
+def _lost_in_the_plan(planning: PlanningState, planned: Sequence[tuple[PodState, NodeState]]) -> str:
+    """Returns the key of a buffer whose room the provisioner would not find again after the move."""
     with planning.cluster.trial():
         for state, node in planned:
             planning.cluster.put(state, node)
-        after = place_buffers(planning.cluster, {*planning.placer.assumed_pods, *(node for _, node in planned)})
+        after = place_buffers(planning.cluster, {*planning.assumed_pods, *(node for _, node in planned)})
     return after.shorter_than(planning.buffer_room)

@@ -15,6 +15,8 @@ _MIB_PER_MILLICORE = np.geomspace(0.5, 64, 15)
 
 
 class CostLowerBound:
+    """A quick lower bound on the price of new nodes for some pods, which rules most replacements out."""
+
     def __init__(self, options: LaunchOptions) -> None:
         self._options = options
         self._offering_groups: dict[PodClass, tuple[OfferingGroup, ...]] = {}
@@ -23,7 +25,7 @@ class CostLowerBound:
         self._offers: dict[frozenset[OfferingGroup], tuple[Floats, Floats, Floats]] = {}
 
     def of(self, pods: Mapping[PodClass, int], to_beat: float) -> tuple[float, float]:
-        """On one node, and on several that each cost less than `to_beat`. Both are 0 if nothing is sold for any pod."""
+        """Returns the bound for one node, and for several that each cost under `to_beat`; 0 if no offering suits."""
         offering_groups = frozenset().union(*{id(own): own for own in map(self._offerings_for, pods)}.values())
         if not offering_groups:
             return 0.0, 0.0
@@ -51,7 +53,7 @@ class CostLowerBound:
 
 
 def _offers(offering_groups: list[OfferingGroup]) -> tuple[Floats, Floats, Floats]:
-    """The room [resources, offers] and prices, cheapest first, and for each offer some rates for the resources.
+    """Returns the room [resources, offers], the prices, cheapest first, and each offer's rates for the resources.
 
     At those rates, for each resource alone and for mixes, neither it nor any cheaper offer is a bargain.
     """

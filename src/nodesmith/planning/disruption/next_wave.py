@@ -1,7 +1,7 @@
 """The next step of a running move, proved again from where its pods really went."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, compress, filterfalse, islice
 
@@ -9,24 +9,21 @@ import numpy as np
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU
-from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.admit import leaves_proved
 from nodesmith.planning.disruption.fencing import MOST_FENCED, affordable_fences
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation
-from nodesmith.planning.disruption.pool_limits import limit_passed
-from nodesmith.planning.disruption.rivals import traded_for
+from nodesmith.planning.disruption.pool_limits import limit_passed, traded_for
 from nodesmith.planning.launch.launches import FallbackLimits, Launch
 from nodesmith.planning.moves.move import Move
-from nodesmith.planning.moves.successors import Sizes
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.placement.pending import pending_groups, waiting
 from nodesmith.planning.placement.placer import Placer, required_rules
 from nodesmith.planning.placement.planned_for import place_as_recorded
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import launchable_pools
 from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.problem import DrainProblem
 from nodesmith.planning.proof.search import Eviction, OrderSearch, Wave, eviction_order
@@ -86,14 +83,11 @@ class DrainProgress:
     """UIDs of successors that came back to a source. They need a place, but are not evicted again."""
     committed: bool
     """Whether anything has been launched or evicted."""
-    sizes: Sizes = field(default_factory=dict)
 
 
-def next_drain_step(
-    cluster: Cluster, policy: Policy, moves: Sequence[Move], progress: DrainProgress, paused: Mapping[str, Reason]
-) -> Step:
+def next_drain_step(cluster: Cluster, policy: Policy, observed: ObservedState, progress: DrainProgress) -> Step:
     """Returns the next step of a move that awaits no successor. The model is left as it was."""
-    with planning_state(cluster, moves, progress.sizes) as planning:
+    with planning_state(cluster, policy, observed) as planning:
         move = next(move for move in planning.moves if move.id == progress.move_id)
         _take_taints_as_they_are(cluster)
         with cluster.trial():
@@ -101,7 +95,7 @@ def next_drain_step(
             step = _Drain(planning, move, progress).next_wave()
         if isinstance(step, Evict) or move.consolidates:
             return step
-        step = _more_room(planning, move, policy, paused) or step
+        step = _more_room(planning, move) or step
         if isinstance(step, GiveUp) and (replicas := traded_for(planning, move, chain(*move.waves))):
             # Their successors would be pending in place of these, so no eviction could be proved.
             unready = next((pod for pod in replicas if not pod.ready), None)
@@ -110,16 +104,16 @@ def next_drain_step(
 
 
 def room_for_successors(
-    cluster: Cluster, policy: Policy, moves: Sequence[Move], progress: DrainProgress, paused: Mapping[str, Reason]
+    cluster: Cluster, policy: Policy, observed: ObservedState, progress: DrainProgress
 ) -> Step | None:
     """What a drift does about a stranded successor. The model is left as it was."""
-    with planning_state(cluster, moves, progress.sizes) as planning:
-        return _more_room(planning, next(p for p in planning.moves if p.id == progress.move_id), policy, paused)
+    with planning_state(cluster, policy, observed) as planning:
+        return _more_room(planning, next(p for p in planning.moves if p.id == progress.move_id))
 
 
-def stranded_successor(cluster: Cluster, moves: Sequence[Move], move_id: str) -> Pod | None:
+def stranded_successor(cluster: Cluster, _: Policy, observed: ObservedState, move_id: str) -> Pod | None:
     """A successor that the scheduler has refused, and that would fit nowhere even once terminating pods have left."""
-    move = next(move for move in moves if move.id == move_id)
+    move = next(move for move in observed.moves if move.id == move_id)
     with cluster.trial():
         for state in cluster.pods.terminating.values():
             if node := cluster.nodes.get(state.pod.spec.node_name):
@@ -307,11 +301,11 @@ def _fits(planning: PlanningState, move: Move) -> bool:
     return not waiting(groups)
 
 
-def _more_room(planning: PlanningState, move: Move, policy: Policy, paused: Mapping[str, Reason]) -> Step | None:
+def _more_room(planning: PlanningState, move: Move) -> Step | None:
     """Returns what a drift that is short of room must buy, or why it cannot."""
     cluster = planning.cluster
     planning.hold_places(but_not_for=move)
-    options = LaunchOptionsCache(cluster, launchable_pools(cluster, paused), policy, (), pods=move.pods)
+    options = LaunchOptionsCache(cluster, planning.pools, planning.policy, (), pods=move.pods)
     nodes = [node for node in planning.destinations() if planning.may_use(move, node)]
     with cluster.trial():
         simulation = PlacementSimulation(options, move.to_evict, nodes, also=move.awaiting_bind)

@@ -1,16 +1,19 @@
-"""What a node costs to keep, and what it costs its pods to remove it."""
+"""How consolidations are scored, and in which order they are tried."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from nodesmith.api import keys
 from nodesmith.api.karpenter import UNDERUTILIZED
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.costs import disruption_cost, hourly_cost
+from nodesmith.planning.costs import disruption_cost, hourly_cost, idle_share
 from nodesmith.planning.moves.move import Move
 
-BALANCED_SCORE = 0.5
-LEAST_SAVING = 1e-6
+BALANCED_SCORE = 0.5  # as in Karpenter
+LEAST_SAVING = 1e-6  # less is a rounding error
 
 
 class BalancedScorer:
@@ -21,12 +24,12 @@ class BalancedScorer:
         self._totals: dict[str, tuple[float, float]] = {}
 
     def score(self, pool: str, sources: Sequence[NodeState], saving: float) -> float:
-        """The share of its bill that the pool would save, over the share of its pods that would be disturbed."""
+        """Returns the share of its bill that the pool would save, over the share of its pods that would be moved."""
         disturbed = sum(disruption_cost(node) for node in sources if node.pool_name == pool)
         return self.share_saved(pool, sources, saving) / (disturbed / self._totals_of(pool)[1])
 
     def share_saved(self, pool: str, sources: Sequence[NodeState], saving: float) -> float:
-        """A move across pools shares its saving among them by the price of their nodes."""
+        """Returns the share of its bill that the pool would save. Pools share a saving by their sources' price."""
         own = self._bill(node for node in sources if node.pool_name == pool)
         return saving * own / self._bill(sources) / self._totals_of(pool)[0]
 
@@ -51,3 +54,30 @@ def with_scores(cluster: Cluster, moves: Sequence[Move]) -> list[Move]:
         return {name: scorer.score(name, move.sources, move.saving) for name in balanced}
 
     return [replace(move, scores=scores(move)) if move.reason == UNDERUTILIZED else move for move in moves]
+
+
+def most_wasteful_first(cluster: Cluster, nodes: Sequence[NodeState]) -> list[NodeState]:
+    return sorted(nodes, key=lambda n: (-hourly_cost(cluster, n) * idle_share(n) / disruption_cost(n), n.name))
+
+
+def families(ranked: Sequence[NodeState]) -> list[tuple[NodeState, ...]]:
+    """Returns the sets of nodes whose pods could likely share a node: all of them, a pool's, a zone's, and both."""
+    found: dict[tuple[str, ...], list[NodeState]] = defaultdict(list)
+    for node in ranked:
+        pool, zone = node.pool_name, node.shape.labels.get(keys.ZONE, "")
+        for family in ((), (pool,), ("", zone), (pool, zone)):
+            found[family].append(node)
+    return [family for family in dict.fromkeys(map(tuple, found.values())) if len(family) > 1]
+
+
+def best_first(estimates: Sequence[Move]) -> Iterator[Move]:
+    """Yields the moves by saving for each eviction, each after any larger saving that would move its pods again."""
+    offered: set[tuple[NodeState, ...]] = set()
+    by_saving = sorted(estimates, key=lambda estimate: (-round(estimate.saving, 9), estimate.evictions))
+    for estimate in sorted(estimates, key=lambda estimate: -estimate.saving / max(estimate.evictions, 1)):
+        touched = {*estimate.sources, *estimate.hosts}
+        greater = itertools.takewhile(lambda other: other.saving > estimate.saving + LEAST_SAVING, by_saving)  # noqa: B023
+        for choice in (*(other for other in greater if not touched.isdisjoint(other.sources)), estimate):
+            if choice.sources not in offered:
+                offered.add(choice.sources)
+                yield choice

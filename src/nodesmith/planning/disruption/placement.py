@@ -1,4 +1,4 @@
-"""Where some nodes' pods would fit on paper, and what would have to be bought for the rest."""
+"""Where some nodes' pods would fit, and what would have to be bought for the rest."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -23,11 +23,12 @@ from nodesmith.planning.placement.placer import NodeQuota, Placer
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import LaunchablePools
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER, Eviction, OrderSearch
+from nodesmith.planning.rules.candidates import staying_pods
 from nodesmith.scheduling.rules import ReachableDomains
 
 
 class LaunchOptionsCache:
-    """Prices many moves in one plan, so it sets out the storefront once."""
+    """The launch options for all the moves of one plan, built once and only when they are needed."""
 
     def __init__(
         self,
@@ -38,10 +39,10 @@ class LaunchOptionsCache:
         avoid: frozenset[OfferingKey] = frozenset(),
         pods: Sequence[PodState] = (),
     ) -> None:
-        """It sells for the pods of the `sources`, and for these `pods`."""
+        """The options are for the pods of the `sources`, and for these `pods`."""
         self._pods = pods
         self.cluster, self.pools, self.policy, self._sources = cluster, pools, policy, list(sources)
-        self._stores: dict[float, LaunchOptions] = {}
+        self._by_headroom: dict[float, LaunchOptions] = {}
         self._avoid = avoid
 
     @cached_property
@@ -54,9 +55,11 @@ class LaunchOptionsCache:
         )
 
     def options(self, headroom: float = 0.0) -> LaunchOptions:
-        if headroom not in self._stores:
-            self._stores[headroom] = LaunchOptions(self.cluster, self.pools.open, self._samples, headroom, self._avoid)
-        return self._stores[headroom]
+        if headroom not in self._by_headroom:
+            self._by_headroom[headroom] = LaunchOptions(
+                self.cluster, self.pools.open, self._samples, headroom, self._avoid
+            )
+        return self._by_headroom[headroom]
 
     @cached_property
     def lower_bound(self) -> CostLowerBound:
@@ -76,25 +79,25 @@ class LaunchOptionsCache:
 
 
 class PlacementSimulation:
-    """One attempt to place the pods of some trips. Use it within a trial in which they are lifted."""
+    """One attempt to place the pods of some evictions. Use it within a trial in which they are lifted."""
 
     def __init__(
         self,
-        shop: LaunchOptionsCache,
-        trips: Sequence[Eviction],
+        launch_options: LaunchOptionsCache,
+        evictions: Sequence[Eviction],
         nodes: Sequence[NodeState] | FreeCapacityIndex,
         packer: Packer = pack,
         also: Sequence[PodState] = (),
     ) -> None:
         """`also` are pods that need a place beside them, and have no source."""
-        self._shop, self._trips, self._packer, self._also = shop, trips, packer, also
+        self._options, self._evictions, self._packer, self._also = launch_options, evictions, packer, also
         self._free_capacity = nodes if isinstance(nodes, FreeCapacityIndex) else FreeCapacityIndex.fullest_first(nodes)
-        self.placer = Placer(shop.cluster)
+        self.placer = Placer(launch_options.cluster)
         self._reach: dict[PendingGroup, ReachableDomains | None] = {}
 
     @cached_property
     def _groups(self) -> list[PendingGroup]:
-        return self._shop.groups((*self._also, *(trip.pod for trip in self._trips)))
+        return self._options.groups((*self._also, *(eviction.pod for eviction in self._evictions)))
 
     @property
     def left_over(self) -> list[PendingGroup]:
@@ -106,63 +109,63 @@ class PlacementSimulation:
         return any(len(b.relaxations) > 1 or b.constraints.spreads or b.constraints.affinity for b in self.left_over)
 
     def least_cost(self, to_beat: float) -> tuple[float, float]:
-        """What one new node for the pods that are left over would cost at the very least, and what several would."""
+        """Returns what one new node for the pods left over would cost at the very least, and what several would."""
         plain = (
             b
             for b in self.left_over
             if len(b.relaxations) == 1 and not (b.constraints.spreads or b.constraints.affinity)
         )
-        return self._shop.lower_bound.of({group.cls: len(group.pods) for group in plain}, to_beat)
+        return self._options.lower_bound.of({group.cls: len(group.pods) for group in plain}, to_beat)
 
     def place(self) -> bool:
-        """On the given nodes alone, with all that the pods prefer. Returns whether every pod has a place."""
-        self.placer.place_among(self._groups, self._free_capacity, self._standard)
+        """Places the pods on the given nodes, with all that they prefer, and returns whether each has a place."""
+        self.placer.place_among(self._groups, self._free_capacity, self._rules_for)
         return not self.left_over
 
     def place_by_search(self) -> bool:
-        """In place of `seat`, for the small and tight layouts that first fit gets wrong."""
-        classes = [trip.pod.cls for trip in self._trips]
+        """Does as `place` by exhaustive search, for the small and tight layouts that first fit gets wrong."""
+        classes = [eviction.pod.cls for eviction in self._evictions]
         if len(classes) > MOST_PODS_TO_STEER or not self._free_capacity.could_hold(classes):
             return False
         nodes = self._free_capacity.for_any_of(classes)
         quotas: dict[PendingGroup, list[NodeQuota]] = {group: [] for group in self._groups}
         group_of = {state: group for group in self._groups for state in group.pods}
-        for trip, node in OrderSearch(self._shop.cluster, self._trips, nodes, set(nodes)).placements() or ():
-            quotas[group_of[trip.pod]].append(NodeQuota(node, 1))
-        self.placer.fill_quotas(dict(quotas), self._standard)
+        for eviction, node in OrderSearch(self._options.cluster, self._evictions, nodes, set(nodes)).placements() or ():
+            quotas[group_of[eviction.pod]].append(NodeQuota(node, 1))
+        self.placer.fill_quotas(dict(quotas), self._rules_for)
         return not self.left_over
 
     def buy(self, fallbacks: FallbackLimits, headroom: float = 0.0) -> PodPlacement:
         """Buys for the pods that are left over."""
-        paper, shop = PodPlacement(), self._shop
+        placement, launch_options = PodPlacement(), self._options
         if self.left_over:
-            options = shop.options(headroom)
+            options = launch_options.options(headroom)
             options.limits.recount(for_a_move=True)
-            buyer = LaunchPlanner(self.placer, options, self.left_over, shop.policy, self._packer)
-            spare = self._free_capacity.for_any_of([b.cls for b in self.left_over]) if self._may_yet_fit else ()
-            paper.launches = list(buyer.buy(spare, fallbacks).values())
+            planner = LaunchPlanner(self.placer, options, self.left_over, launch_options.policy, self._packer)
+            existing = self._free_capacity.for_any_of([b.cls for b in self.left_over]) if self._may_yet_fit else ()
+            placement.launches = list(planner.buy(existing, fallbacks).values())
             for group in self.left_over:
                 refusals = [why for pool in options.pools for why in pool_refusals(options, pool, group)]
                 for state in group.pods:
-                    why = _no_place(state, [*refusals, *shop.pools.closed])
-                    paper.unplaced.setdefault(state.pod.spec.node_name, why)
-        paper.on_existing = {
+                    why = _no_place(state, [*refusals, *launch_options.pools.closed])
+                    placement.unplaced.setdefault(state.pod.spec.node_name, why)
+        placement.on_existing = {
             node: pods for node, pods in self.placer.assumed_pods.items() if node in self._free_capacity
         }
-        return paper
+        return placement
 
-    def _standard(self, group: PendingGroup) -> tuple[Constraints, ReachableDomains | None]:
+    def _rules_for(self, group: PendingGroup) -> tuple[Constraints, ReachableDomains | None]:
         if group not in self._reach:
             spreads = group.constraints.spreads
             wide = any(not spread.query.per_host for spread in spreads)
-            self._reach[group] = self._shop.options().reach(group, limited=False) if wide else {}
+            self._reach[group] = self._options.options().reach(group, limited=False) if wide else {}
         return group.constraints, self._reach[group]
 
 
 @until_pods_change
 def samples_of(node: NodeState) -> dict[PodClass, PodState]:
-    """One pod of each class of workload that is staying."""
-    return {state.cls: state for state in node.workloads if not state.cls.identity.terminating}
+    """Returns one pod of each class of workload that is staying."""
+    return {state.cls: state for state in staying_pods(node)}
 
 
 def _no_place(state: PodState, refusals: Sequence[Reason]) -> Reason:

@@ -1,34 +1,43 @@
 """What the pools' limits and weights ask of a move, beyond room under the limits for the nodes that stay."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import islice
 
 from nodesmith.api import keys
-from nodesmith.api.core.quantity import Resources
+from nodesmith.api.annotations import SURGE, Surge
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import PODS, Resources
+from nodesmith.api.karpenter import NodePool
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.surges import unfinished_surges
+from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.launch.limits import limit_in_words, room_under_limits
-from nodesmith.planning.moves.move import PodPlacement
+from nodesmith.planning.launch.limits import limit_in_words, limits_of, room_under_limits
+from nodesmith.planning.moves.move import Move, PodPlacement
+from nodesmith.planning.placement.pending import pending_groups, waiting
+from nodesmith.planning.placement.placer import Placer, required_rules
+from nodesmith.planning.rules.drain import keeps_its_name
 from nodesmith.planning.state import PlanningState
 
 
 def exceeded_resource(room: Resources) -> str:
-    """A resource whose limit is passed, if there is one."""
+    """Returns a resource whose limit is passed, if there is one."""
     return next((resource for resource, left in room.items() if left < 0), "")
 
 
 def limit_passed(planning: PlanningState, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
-    """Why the launches must wait: a pool passes its limit by the replacements of one move at most."""
-    running = {party.id for party in planning.moves}
+    """Returns why the launches must wait: a pool passes its limit by the replacements of one move at most."""
+    running = {move.id for move in planning.moves}
     # A move may count on the replacements of another, or take over those that a rollback has left.
-    buyers = {node: node.claim.metadata.annotations.get(keys.REPLACES) for node in planning.replacements if node.claim}
+    launchers = {
+        node: node.claim.metadata.annotations.get(keys.REPLACES) for node in planning.replacements if node.claim
+    }
     own = {
         node
-        for node, buyer in buyers.items()
-        if (buyer if buyer in running else planning.replacements[node]) == move_id
+        for node, planner in launchers.items()
+        if (planner if planner in running else planning.replacements[node]) == move_id
     }
     for pool in {launch.pool.name: launch.pool for launch in launches}.values():
         resource = exceeded_resource(room_under_limits(planning.cluster, pool, own))
@@ -53,24 +62,26 @@ class PoolWeights:
         self._lightest = min(self._weights.values(), default=0)
         self.room = cache(lambda pool: room_under_limits(cluster, cluster.pools[pool]))
 
-    def closed_to(self, sources: Sequence[NodeState], paper: PodPlacement) -> tuple[NodeState | None, list[str]]:
-        """A source in a limited pool whose pods would go to a lighter pool's nodes, and the names of all such nodes."""
+    def closed_to(self, sources: Sequence[NodeState], placement: PodPlacement) -> tuple[NodeState | None, list[str]]:
+        """Returns a source in a limited pool whose pods would go to a lighter pool, and all lighter nodes' names."""
         heavy = self._heavy(sources)
-        for host, pods in paper.on_existing.items() if heavy else ():
+        for host, pods in placement.on_existing.items() if heavy else ():
             for source in filter(None, (heavy.get(state.pod.spec.node_name) for state in pods)):
                 if self._is_lighter(host.pool_name, source) and self.room(source.pool_name):
                     nodes = self._cluster.nodes.values()
                     return source, [node.name for node in nodes if self._is_lighter(node.pool_name, source)]
         return None, []
 
-    def launches_lighter_than(self, sources: Sequence[NodeState], paper: PodPlacement) -> NodeState | None:
-        """A source with a pod for which a lighter pool would launch a node."""
+    def launches_lighter_than(self, sources: Sequence[NodeState], placement: PodPlacement) -> NodeState | None:
+        """Returns a source with a pod for which a lighter pool would launch a node."""
         heavy = self._heavy(sources)
-        moved = ((launch, heavy.get(s.pod.spec.node_name)) for launch in paper.launches if heavy for s in launch.pods)
+        moved = (
+            (launch, heavy.get(s.pod.spec.node_name)) for launch in placement.launches if heavy for s in launch.pods
+        )
         return next((source for launch, source in moved if source and self._is_lighter(launch.pool.name, source)), None)
 
     def _heavy(self, sources: Sequence[NodeState]) -> dict[str, NodeState]:
-        """By name. A pool that is above its limit is meant to shrink."""
+        """Returns by name the sources that outweigh some pool, unless theirs is above its limit and must shrink."""
         heavier = (node for node in sources if self._weights[node.pool_name] > self._lightest)
         return {node.name: node for node in heavier if not exceeded_resource(self.room(node.pool_name))}
 
@@ -82,3 +93,86 @@ def kept_by_weight(source: NodeState) -> Reason:
     pool = source.pool_name
     message = f"the cheaper room for its pods is in a nodepool of less weight than nodepool {pool}"
     return Reason("PoolWeight", message, f"nodepool/{pool}", fix="lower its spec.weight or its spec.limits")
+
+
+def surge_record(pool: NodePool, sources: Iterable[str]) -> dict[str, str]:
+    """Returns the annotation that lets a replacement take its pool above its limits, if it has any."""
+    limits = limits_of(pool)
+    return SURGE.entry(Surge(1, tuple(sources), limits)) if limits else {}
+
+
+def unfinished_surges(cluster: Cluster, pool: NodePool) -> dict[NodeState, list[NodeState]]:
+    """Returns the pool's replacements with their undeleted sources, unless a limit has been lowered since."""
+    found, limits = {}, limits_of(pool)
+    for node in cluster.nodes.values():
+        if node.pool_name == pool.name and (surge := _surge_of(node)) and _are_no_lower(limits, surge.limits):
+            sources = filter(None, map(cluster.nodes.get, surge.sources))
+            if kept := [n for n in sources if n.pool_name == pool.name and n.claim and not n.claim.deleting]:
+                found[node] = kept
+    return found
+
+
+def _are_no_lower(limits: Resources, before: Resources) -> bool:
+    return all(resource in before and limit >= before[resource] for resource, limit in limits.items())
+
+
+def _surge_of(node: NodeState) -> Surge | None:
+    return SURGE.read(node.claim) if node.claim and not node.claim.deleting else None
+
+
+def taken_by_pending_pods(
+    planning: PlanningState, bought: Mapping[NodeState, Launch], *, trades: bool = False
+) -> Reason | None:
+    """Returns that pods which a limit keeps pending would take the replacements as soon as those joined.
+
+    Call it within a trial that has their nodes.
+    With `trades`, one workload's pods may lose their places to its own pending replicas.
+    """
+    cluster = planning.cluster
+    pools = {launch.pool.name: launch.pool for launch in bought.values() if planning.unplaced_groups}
+    passed = {name: exceeded_resource(room_under_limits(cluster, pool)) for name, pool in pools.items()}
+    if not (above := [node for node, launch in bought.items() if passed.get(launch.pool.name)]):
+        return None
+    own = pending_groups(state for node in above for state in bought[node].pods)
+    with cluster.trial():
+        rivals = _place_rivals(planning, above)
+        Placer(cluster).place_on(own, above, required_rules)
+    losers = {_workload(state.pod) for group in waiting(own) for state in group.pods}
+    if trades and len(losers) == 1:
+        with cluster.trial():
+            rivals = _place_rivals(planning, above, but_not=min(losers))
+    if not (losers and rivals):
+        return None
+    node, (rival, *_) = next(iter(rivals.items()))
+    pool, key = bought[node].pool, rival.pod.key
+    limit, fix = limit_in_words(pool, passed[pool.name])
+    message = f"nodepool {pool.name} is at its limit of {limit}, and pending pod {key} would take the replacement"
+    return Reason("LimitReached", message, f"pod/{key}", fix=fix)
+
+
+def traded_for(planning: PlanningState, move: Move, planned: Iterable[Pod]) -> list[Pod]:
+    """Returns the replicas with places on the move's replacements, if they make up for every pod that it has left.
+
+    `planned` are the pods that it began with.
+    """
+    left = {_workload(eviction.pod.pod) for eviction in move.to_evict}
+    replacements = (node for node, id_ in planning.replacements.items() if id_ == move.id and not node.shape.leaving)
+    placed = ((node, s.pod) for node in replacements for s in (*node.workloads, *planning.assumed_pods.get(node, ())))
+    pods = (pod for node, pod in placed if pod.spec.node_name in ("", node.name))
+    replicas = [pod for pod in pods if not pod.deleting and _workload(pod) in left]
+    had, has = Counter(map(_workload, planned)), Counter(map(_workload, replicas))
+    return replicas if all(has[workload] >= had[workload] > 0 for workload in left) else []
+
+
+def _place_rivals(
+    planning: PlanningState, nodes: Sequence[NodeState], but_not: str = ""
+) -> dict[NodeState, list[PodState]]:
+    most, placer = sum(node.free(PODS) for node in nodes), Placer(planning.cluster)
+    others = ((s for s in group.pods if _workload(s.pod) != but_not) for group in planning.unplaced_groups)
+    placer.place_on(pending_groups(s for pods in others for s in islice(pods, most)), nodes, required_rules)
+    return placer.assumed_pods
+
+
+def _workload(pod: Pod) -> str:
+    """Returns a key that is the same for pods that can stand in for each other."""
+    return pod.controller.uid if pod.controller and not keeps_its_name(pod) else f"pod/{pod.key}"

@@ -55,6 +55,8 @@ class Move:
     """Whether its waves rely on fences, and so are likely rather than proved."""
     replacements: tuple[str, ...] = ()
     """The names of the claims that it waits for: those already on their way, and its own once it has made them."""
+    unready_sources: frozenset[str] = frozenset()
+    """The names of the sources that were not Ready."""
     scores: Mapping[str, float] = field(default_factory=dict)
     """Its score in each `Balanced` pool."""
 
@@ -83,6 +85,11 @@ class Move:
     @cached_property
     def source_names(self) -> tuple[str, ...]:
         return tuple(node.name for node in self.sources)
+
+    @cached_property
+    def planned_pods(self) -> set[str]:
+        """The UIDs of the pods in its waves."""
+        return {pod.metadata.uid for wave in self.waves for pod in wave}
 
     @property
     def launches(self) -> list[Launch]:

@@ -13,7 +13,7 @@ from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.successors import Successors
 from nodesmith.planning.placement.demand import LEAD_TIME, stopping_soon
 from nodesmith.planning.proof.search import Eviction
-from nodesmith.planning.rules.eviction import do_not_disrupt, moved_by_operator, pdb_refusal
+from nodesmith.planning.rules.eviction import EvictionVerdict
 
 
 def vacate(cluster: Cluster, sources: Iterable[NodeState], *, forced: bool = False) -> list[Eviction]:
@@ -72,9 +72,7 @@ def _stays_until_deadline(cluster: Cluster, node: NodeState, pod: Pod) -> bool:
     period = parse_time_limit(node.claim.spec.termination_grace_period) if node.claim else None
     if period is not None and (period - LEAD_TIME).total_seconds() <= pod.spec.termination_grace_period_seconds:
         return False
-    pdbs = cluster.pdbs_in(pod.metadata.namespace)
-    refusal = None if moved_by_operator(pod, pdbs) else pdb_refusal(pod, pdbs)
-    return bool(do_not_disrupt(pod, cluster.now + LEAD_TIME) or (refusal and refusal.code != "PdbExhausted"))
+    return EvictionVerdict(pod, cluster.pdbs_in(pod.metadata.namespace), cluster.now + LEAD_TIME).is_lasting
 
 
 def _nominated(cluster: Cluster, state: PodState) -> bool:

@@ -15,7 +15,7 @@ from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.cluster.volumes import VOLUME
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.proof.search import Eviction
-from nodesmith.planning.rules.blockers import with_affinity
+from nodesmith.planning.rules.candidates import with_affinity
 
 Sizes = Mapping[str, Resources]
 """By the UID of an owner, what its latest successor requested, if admission has made one larger than the old pod."""

@@ -1,6 +1,6 @@
 """The pods that need a place, and the places that they have on the nodes that exist or are on their way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 from itertools import chain
@@ -16,12 +16,10 @@ from nodesmith.planning.placement.placer import NodeQuota, Placer, required_rule
 from nodesmith.planning.placement.planned_for import place_as_recorded, planned_quotas
 from nodesmith.planning.rules.drain import keeps_its_name, last_call_of, queued_behind
 from nodesmith.planning.rules.eviction import (
+    PDB_EXHAUSTED,
     covering,
-    do_not_disrupt,
-    may_bypass_pdb,
-    moved_by_operator,
-    pdb_refusal,
     termination_deadline,
+    verdict_on,
 )
 from nodesmith.planning.rules.not_ready import is_not_ready
 
@@ -33,9 +31,10 @@ FAR_BEHIND = 50
 TRIED_WITHIN = timedelta(minutes=5)
 
 
-def gather_demand(cluster: Cluster, *, untried_too: bool = False) -> list[PodState]:
-    """Call it within a trial: it takes off their nodes the pods that are about to leave them.
+def gather_demand(cluster: Cluster, refused: Container[str], *, untried_too: bool = False) -> list[PodState]:
+    """Returns the pods that need a place. Call it within a trial: it lifts those that are about to leave their nodes.
 
+    `refused` holds the UIDs of those that the scheduler keeps refusing, which are left out.
     `untried_too` adds pods that kube-scheduler is about to look at. They count too when it has fallen behind.
     """
     demand, untried_too = [], untried_too or _scheduler_is_behind(cluster)
@@ -45,7 +44,7 @@ def gather_demand(cluster: Cluster, *, untried_too: bool = False) -> list[PodSta
             continue
         if nominated := cluster.nodes.get(pod.status.nominated_node_name):
             cluster.put(state, nominated)  # the scheduler is making room for it there
-        elif pod.metadata.uid in cluster.doubted and not state.volumes.selected_node:
+        elif pod.metadata.uid in refused and not state.volumes.selected_node:
             continue
         elif pod.unschedulable or _awaits_its_volume(state) or (untried_too and _about_to_be_tried(pod, cluster.now)):
             demand.append(state)
@@ -175,21 +174,21 @@ def _will_leave(cluster: Cluster, node: NodeState, pod: Pod, stalled: _StalledPd
     soon = cluster.now + LEAD_TIME
     if _is_forced_soon(cluster, node, pod) or (node.claim and node.claim.status.is_true(INSTANCE_TERMINATING)):
         return True
-    if do_not_disrupt(pod, soon):
+    verdict, settings = (
+        verdict_on(cluster, pod, soon),
+        pool_settings(cluster.pools.get(node.claim.pool_name) if node.claim else None),
+    )
+    if verdict.annotation:
         return False
-    refusal = pdb_refusal(pod, cluster.pdbs_in(pod.metadata.namespace))
-    settings = pool_settings(cluster.pools.get(node.claim.pool_name) if node.claim else None)
-    if refusal is None:
+    if (refusal := verdict.pdb_refusal) is None or verdict.may_bypass_pdb:
         return True
     deletions = (obj.metadata.deletion_timestamp for obj in (node.claim, node.node) if obj)
     timeout = min(filter(None, deletions), default=cluster.now) + settings.drain_timeout
-    if moved_by_operator(pod, cluster.pdbs_in(pod.metadata.namespace)):
+    if verdict.moved_by_operator:
         return cluster.now < timeout
-    if may_bypass_pdb(pod, settings, soon):
-        return True
     if settings.on_drain_timeout == FORCE and (timeout <= soon or settings.max_eviction_attempts):
         return True
-    return refusal.code == "PdbExhausted" and cluster.now < timeout and not stalled.hold(pod)
+    return refusal.code == PDB_EXHAUSTED and cluster.now < timeout and not stalled.hold(pod)
 
 
 def _nearly_gone(cluster: Cluster, state: PodState) -> bool:

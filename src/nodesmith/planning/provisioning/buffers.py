@@ -1,18 +1,16 @@
 """What to launch so that every CapacityBuffer has its room. Real pods have been provided for first."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Cluster
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.moves.move import Move
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.buffers import place_buffers
 from nodesmith.planning.placement.pending import pending_groups, waiting
 from nodesmith.planning.placement.placer import Placer
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import launchable_pools
 from nodesmith.planning.provisioning.canary import left_to_karpenter
 from nodesmith.planning.provisioning.pending_pods import ProvisioningPlan, UnschedulablePod, beyond_help, buy_for
 from nodesmith.planning.provisioning.reclaim import reclaim_sources
@@ -28,15 +26,14 @@ class BufferPlan:
     """By key, why some of a buffer's room cannot be bought."""
 
 
-def plan_buffers(
-    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Move] = ()
-) -> BufferPlan:
-    """The model is left as it was."""
+def plan_buffers(cluster: Cluster, policy: Policy, observed: ObservedState) -> BufferPlan:
+    """Plans the launches that give each buffer its room. The model is left as it was."""
     if not cluster.buffers.requests:
         return BufferPlan()
+    moves = (observed := observed.for_provisioning()).moves
     # Where a consolidation's pods will land is a guess, and room that is lost only by that guess is not bought again.
     as_it_stands = place_buffers(cluster, ()) if any(move.consolidates for move in moves) else None
-    with planning_state(cluster, moves) as planning:
+    with planning_state(cluster, policy, observed) as planning:
         planning.hold_places()
         spare, plan, demand = planning.buffer_room, ProvisioningPlan(), []
         spare.occupy(cluster)
@@ -46,7 +43,7 @@ def plan_buffers(
                 plan.unschedulable.append(UnschedulablePod(state.pod, (why,)))
             else:
                 demand.append(state)
-        pools, placer = launchable_pools(cluster, paused or {}), Placer(cluster)
+        pools, placer = planning.pools, Placer(cluster)
         groups = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
         # A consolidation's source is as good as spare room, since a pod that needed it would get it back.
         reclaim_sources(placer, groups, moves)

@@ -1,6 +1,5 @@
 """What to launch for the pods that need a place."""
 
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -14,8 +13,8 @@ from nodesmith.planning.launch.diagnosis import pool_refusals
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.launch.planner import LaunchPlanner
-from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.pods import lift_moves, without_successors
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.packing.choice import pack_for_the_scheduler
 from nodesmith.planning.placement.demand import gather_demand, place_on_existing
 from nodesmith.planning.placement.host_groups import find_host_groups, full_host
@@ -25,6 +24,7 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import LaunchablePools, launchable_pools
 from nodesmith.planning.provisioning.canary import left_to_karpenter
 from nodesmith.planning.provisioning.reclaim import reclaim_sources
+from nodesmith.planning.rules.blockers import immovable
 from nodesmith.planning.state import place_moving_pods
 from nodesmith.scheduling.rules import refusal_everywhere
 
@@ -48,16 +48,15 @@ class ProvisioningPlan:
     """By move, a pod that has no place but on one of its sources."""
 
 
-def plan_provisioning(
-    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Move] = ()
-) -> ProvisioningPlan:
-    """`paused` are the pools that are backing off. The model is left as it was."""
-    doubted = ((state.pod, cluster.doubted.get(state.pod.metadata.uid)) for state in cluster.unbound)
-    plan = ProvisioningPlan(unschedulable=[UnschedulablePod(pod, (why,)) for pod, why in doubted if why])
+def plan_provisioning(cluster: Cluster, policy: Policy, observed: ObservedState) -> ProvisioningPlan:
+    """Plans the launches for the pods that have no place. The model is left as it was."""
+    refused = ((state.pod, observed.refused_pods.get(state.pod.metadata.uid)) for state in cluster.unbound)
+    plan = ProvisioningPlan(unschedulable=[UnschedulablePod(pod, (why,)) for pod, why in refused if why])
+    moves = observed.for_provisioning().moves
     with ExitStack() as stand_ins, cluster.trial():
         demand = []
         takers: dict[str, PodState] = {}
-        wanted = sorted(without_successors(gather_demand(cluster), moves), key=_turn_for_volumes)
+        wanted = sorted(without_successors(gather_demand(cluster, observed.refused_pods), moves), key=_turn_for_volumes)
         left = left_to_karpenter(cluster, wanted) if policy.canary else {}
         for state in wanted:
             if why := left.get(state.cls) or beyond_help(cluster, state, policy) or _take_volumes(state, takers):
@@ -66,7 +65,7 @@ def plan_provisioning(
                 demand.append(state)
         if not demand:
             return plan
-        pools = launchable_pools(cluster, paused or {})
+        pools = launchable_pools(cluster, observed.launch_backoffs)
         groups = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
         placer = Placer(cluster)
         parties = lift_moves(cluster, moves, stand_ins)
@@ -83,14 +82,6 @@ def plan_provisioning(
 def beyond_help(cluster: Cluster, state: PodState, policy: Policy) -> Reason | None:
     """Why no purchase could be relied on to give the pod a place."""
     return immovable(cluster, state) if policy.ignore_dra_requests else refusal_everywhere(cluster, state)
-
-
-def immovable(cluster: Cluster, state: PodState) -> Reason | None:
-    """Whatever the policy: a guess about devices may cost a node, but must not cost a running pod its place."""
-    if (pod := state.pod).spec.resource_claims:
-        message = f"pod {pod.key} claims devices through Dynamic Resource Allocation, which nodesmith does not plan for"
-        return Reason("DynamicResources", message, f"pod/{pod.key}")
-    return refusal_everywhere(cluster, state)
 
 
 def _turn_for_volumes(state: PodState) -> tuple[float, str]:

@@ -26,8 +26,10 @@ from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.nodes.drift import expires_at
+from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.pools import launchable_pools
+from nodesmith.planning.pools import gate_refusal, launchable_pools
+from nodesmith.planning.rules.blockers import is_annotated
 from nodesmith.planning.rules.eviction import do_not_disrupt
 from nodesmith.planning.rules.records import is_marked
 from nodesmith.planning.rules.rolls import halt_of
@@ -44,15 +46,14 @@ class StaticPoolPlan:
     """By pool, why it will not have its replicas even then."""
 
 
-def plan_static_pools(
-    cluster: Cluster, policy: Policy, paused: Mapping[str, Reason] | None = None, moves: Sequence[Move] = ()
-) -> StaticPoolPlan:
-    """The model is left as it was."""
+def plan_static_pools(cluster: Cluster, policy: Policy, observed: ObservedState) -> StaticPoolPlan:
+    """Plans the launches and deletions that bring static pools to their replicas. The model is left as it was."""
+    moves = observed.for_provisioning().moves
     plan, sources = StaticPoolPlan(), {name for move in moves for name in move.source_names}
     # A replacement is its source's stand-in, and counts only once that has gone.
     pending = {move.id for move in moves if _is_pending(cluster, move)}
     with cluster.trial():
-        for name, closure in launchable_pools(cluster, paused or {}).static.items():
+        for name, closure in launchable_pools(cluster, observed.launch_backoffs).static.items():
             pool = cluster.pools[name]
             members = [
                 n
@@ -65,7 +66,7 @@ def plan_static_pools(
                 launches, why = launches_for(cluster, pool, policy, min(wanted, LAUNCHES_PER_PLAN))
                 plan.launches += launches
             elif wanted < 0 and not why:
-                free = [node for node in members if not _is_protected(node)]
+                free = [node for node in members if not is_annotated(node.node)]
                 stopped = _roll_has_stopped(cluster, pool, members, sources)
                 going = sorted(free, key=partial(_reluctance, cluster, stopped))[:-wanted]
                 plan.surplus += (node for node in going if node.name not in sources)
@@ -73,13 +74,6 @@ def plan_static_pools(
             if wanted and why:
                 plan.shortfalls[name] = why
     return plan
-
-
-def gate_refusal(pool: NodePool, policy: Policy) -> Reason | None:
-    if pool.spec.replicas is None or policy.static_capacity:
-        return None
-    message = f"nodepool {pool.name} has replicas, and is left as it is while the feature gate StaticCapacity is off"
-    return Reason("GateOff", message, f"nodepool/{pool.name}", fix="add --feature-gates StaticCapacity=true")
 
 
 def headroom_refusal(cluster: Cluster, pool: NodePool) -> Reason | None:
@@ -139,10 +133,6 @@ def _headroom(cluster: Cluster, pool: NodePool) -> float:
 
 def _is_pending(cluster: Cluster, move: Move) -> bool:
     return any(name in cluster.nodes and not cluster.nodes[name].shape.leaving for name in move.source_names)
-
-
-def _is_protected(node: NodeState) -> bool:
-    return node.node is not None and node.node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"
 
 
 def _roll_has_stopped(cluster: Cluster, pool: NodePool, members: Sequence[NodeState], sources: Container[str]) -> bool:

@@ -1,285 +1,354 @@
-"""What holds a node, before any question of where its pods would go."""
+"""The one table of blockers: the rules that keep a node, wherever its pods might go.
+
+The planner, the running move, `plan` and `explain` all read it. To add a blocker, write a function that yields its
+reasons, give it a row in `BLOCKERS`, and add its code to `api/reasons.py`. Budgets and a roll's pace are no rows: they
+limit how many nodes go, and not which.
+"""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
 from nodesmith.api import keys
 from nodesmith.api.core.duration import NEVER, format_duration, parse_time_limit
+from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.core.workloads import PodDisruptionBudget
-from nodesmith.api.karpenter import CONSOLIDATABLE, DRIFTED, NodeClaim, NodePool
-from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.karpenter import DRIFTED, NodePool
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import PodQuery
-from nodesmith.cluster.state import NodeState, PodState, until_pods_change
+from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.nodes.takeover import grace_ends
+from nodesmith.planning.pools import gate_refusal
 from nodesmith.planning.rules.budgets import allowance
-from nodesmith.planning.rules.consolidatable import consolidatable_at
-from nodesmith.planning.rules.drain import OVERDUE_AFTER, keeps_its_name, tolerates_disruption
-from nodesmith.planning.rules.eviction import (
-    allows_one,
-    bypass_due,
-    covering,
-    do_not_disrupt,
-    may_bypass_pdb,
-    moved_by_operator,
-    pdb_refusal,
+from nodesmith.planning.rules.candidates import (
+    Candidate,
+    DisruptionMethod,
+    PlanFacts,
+    SourceNode,
+    stopping_or_annotated,
+    with_affinity,
+    with_claims,
 )
-from nodesmith.planning.rules.pinned import pinned_holds
+from nodesmith.planning.rules.drain import OVERDUE_AFTER, keeps_its_name
+from nodesmith.planning.rules.eviction import EvictionVerdict, do_not_disrupt
+from nodesmith.planning.rules.lost_work import drift_waits_until
 from nodesmith.planning.rules.records import running_backoff
 from nodesmith.planning.rules.rolls import halt_of
+from nodesmith.scheduling.rules import refusal_everywhere
 
-NEARLY_CALM = timedelta(seconds=30)
-
-
-class Coverage:
-    """The PDBs that cover a pod, if they might refuse its eviction. Replicas share the answer."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._keys: dict[tuple[object, ...], tuple[str, ...]] = {}
-        self._strict: dict[tuple[str, ...], list[PodDisruptionBudget]] = {}
-
-    def of(self, pod: Pod) -> list[PodDisruptionBudget]:
-        pdbs = self._if_strict(self._keys_of(pod))
-        return [] if moved_by_operator(pod, pdbs) else pdbs
-
-    def held_on(self, node: NodeState) -> list[PodState]:
-        """The node's pods that have such PDBs."""
-        revision, groups = node.notes.get(Coverage, (None, {}))
-        if revision != self._cluster.pdb_selectors_revision:
-            groups = defaultdict(list)
-            for state in node.pods.values():
-                if self._cluster.pdbs_in(state.cls.identity.namespace):
-                    groups[self._keys_of(state.pod)].append(state)
-            node.notes[Coverage] = self._cluster.pdb_selectors_revision, groups
-        return [state for pdb_keys, pods in groups.items() if self._if_strict(pdb_keys) for state in pods]
-
-    def _keys_of(self, pod: Pod) -> tuple[str, ...]:
-        alike = (pod.metadata.namespace, *pod.metadata.labels.items())
-        if alike not in self._keys:
-            self._keys[alike] = tuple(pdb.key for pdb in covering(pod, self._cluster.pdbs_in(pod.metadata.namespace)))
-        return self._keys[alike]
-
-    def _if_strict(self, pdb_keys: tuple[str, ...]) -> list[PodDisruptionBudget]:
-        if pdb_keys not in self._strict:
-            pdbs = [self._cluster.pdb(key) for key in pdb_keys]
-            self._strict[pdb_keys] = [] if len(pdbs) == 1 and allows_one(pdbs[0]) else pdbs
-        return self._strict[pdb_keys]
+Reasons = Iterable[Reason | None]
+Subject = TypeVar("Subject", bound=SourceNode)
 
 
-@until_pods_change
-def _staying(node: NodeState) -> list[PodState]:
-    return [state for state in node.workloads if not state.cls.identity.terminating]
+class Cancels(Enum):
+    """When a blocker that appears later rolls a running move back."""
+
+    AS_A_STOP_ORDER = auto()
+    """Before the very next eviction. The move is not at fault, so its nodes get no back-off."""
+    AT_ANY_TIME = auto()
+    BEFORE_EVICTING = auto()
 
 
-@until_pods_change
-def _stopping_or_annotated(node: NodeState) -> list[PodState]:
-    return [
-        s for s in node.pods.values() if s.cls.identity.terminating or keys.DO_NOT_DISRUPT in s.pod.metadata.annotations
-    ]
+@dataclass(frozen=True)
+class BlockerRule(Generic[Subject]):
+    """A row of the table: one rule that keeps nodes."""
+
+    find: Callable[[Subject], Reasons]
+    methods: DisruptionMethod
+    force_lifts: bool = False
+    """Whether a drifted node's `terminationGracePeriod` overrides it."""
+    in_depth: bool = False
+    """Whether only `plan` and `explain` ask it, since it never keeps a node by itself."""
 
 
-@until_pods_change
-def with_claims(node: NodeState) -> list[PodState]:
-    """The pods that volumes or devices might keep from having a place anywhere else."""
-    return [
-        state
-        for state in _staying(node)
-        if (state.pod.spec.volumes and state.pod.claim_keys) or state.pod.spec.resource_claims
-    ]
+@dataclass(frozen=True)
+class CancellingRule(BlockerRule[SourceNode]):
+    """A row that also cancels a running move, and so reads only what a running move knows."""
+
+    cancels: Cancels = Cancels.AT_ANY_TIME
+    rollback_message: str = "{message}"
 
 
-def zonal_shift(cluster: Cluster, node: NodeState) -> Reason | None:
-    if (offering := cluster.offering_of(node)) is None or not offering.shifted:
-        return None
-    message = f"the cluster is shifted away from {offering.zone}, where nothing is terminated until that ends"
-    return Reason("ZonalShift", message, f"node/{node.name}")
+def _node_annotation(source: SourceNode) -> Reasons:
+    if is_annotated(node := source.node_object):
+        message = f"node {node.name} has the annotation {keys.DO_NOT_DISRUPT}: true"
+        yield Reason("DoNotDisrupt", message, f"node/{node.name}", fix="remove the annotation")
 
 
-def is_kept(cluster: Cluster, node: NodeState, coverage: Coverage | None = None) -> bool:
-    """Whether a rule of the user's keeps a drifted node for the foreseeable future."""
-    pool, now, coverage = cluster.pools.get(node.pool_name), cluster.now, coverage or Coverage(cluster)
-    if pool is None or node.claim is None or allowance(pool, DRIFTED, 1, now).nodes == 0:
-        return True
-    if cluster.pause_of(pool.name) or halt_of(pool) or zonal_shift(cluster, node):
-        return True
-    if node.node is not None and node.node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true":
-        return True
-    if node.claim.spec.termination_grace_period is not None:
-        return False
-    if any(state.pod.is_workload and do_not_disrupt(state.pod, now) for state in _stopping_or_annotated(node)):
-        return True
-    refusals = (pdb_refusal(s.pod, coverage.of(s.pod)) for s in coverage.held_on(node) if s.pod.is_workload)
-    return any(why and why.code != "PdbExhausted" for why in refusals)
+def _pause(source: SourceNode) -> Reasons:
+    yield source.pause
 
 
-class Candidate:
-    """An initialized node of a pool that is not already going."""
+def _zonal_shift(candidate: Candidate) -> Reasons:
+    if (offering := candidate.cluster.offering_of(candidate.node)) and offering.shifted:
+        message = f"the cluster is shifted away from {offering.zone}, where nothing is terminated until that ends"
+        yield Reason("ZonalShift", message, f"node/{candidate.node.name}")
 
-    def __init__(self, cluster: Cluster, node: NodeState, claim: NodeClaim, pool: NodePool, coverage: Coverage) -> None:
-        self.node, self.claim, self.pool, self.settings = node, claim, pool, pool_settings(pool)
-        self._cluster, self._coverage = cluster, coverage
-        self.pods = _staying(node)
-        self.drifted = claim.status.is_true(DRIFTED)
-        self.calm = claim.status.is_true(CONSOLIDATABLE)
 
-    @property
-    def forced(self) -> bool:
-        return self.drifted and self.claim.spec.termination_grace_period is not None
+def _pod_annotations(source: SourceNode) -> Reasons:
+    for pod in source.resident_pods:
+        yield do_not_disrupt(pod, source.now)
 
-    @property
-    def drifted_since(self) -> datetime:
-        condition = self.claim.status.condition(DRIFTED)
-        return (condition and condition.last_transition_time) or self._cluster.now
 
-    @property
-    def nearly_calm(self) -> bool:
-        last = self.claim.status.last_pod_event_time
-        due = last and consolidatable_at(self.pool, last)
-        return due is not None and due <= self._cluster.now + NEARLY_CALM
+def _stopping_pods(candidate: Candidate) -> Reasons:
+    now = candidate.now
+    for pod in candidate.resident_pods:
+        due = pod.metadata.deletion_timestamp
+        if due and now < due + OVERDUE_AFTER and keeps_its_name(pod) and not do_not_disrupt(pod, now):
+            message = f"pod {pod.key} is stopping, and its successor may need its place"
+            yield Reason("PodStopping", message, f"pod/{pod.key}", due if due > now else due + OVERDUE_AFTER)
 
-    @property
-    def static(self) -> bool:
-        return self.pool.spec.replicas is not None
 
-    @property
-    def consolidation_off(self) -> bool:
-        return self.static or self.pool.spec.disruption.consolidate_after == NEVER
+def _pdbs(candidate: Candidate) -> Reasons:
+    return (why for verdict, why in candidate.pdb_verdicts if not verdict.annotation)
 
-    @property
-    def will_go_empty(self) -> bool:
-        """Whether, with no pods on it, it goes in its own time."""
-        return not (self.consolidation_off or self.node_holds or self.pod_holds)
 
-    @cached_property
-    def node_holds(self) -> list[Reason]:
-        """These hold against every kind of removal."""
-        holds, name = [], self.node.name
-        if self.node.node and self.node.node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true":
-            message = f"node {name} has the annotation {keys.DO_NOT_DISRUPT}: true"
-            holds.append(Reason("DoNotDisrupt", message, f"node/{name}", fix="remove the annotation"))
-        if paused := self._cluster.pause_of(self.pool.name):
-            holds.append(paused)
-        if shifted := zonal_shift(self._cluster, self.node):
-            holds.append(shifted)
-        return holds
+def _hidden_pdbs(candidate: Candidate) -> Reasons:
+    """Yields the PDBs that a pod's annotation hides, and what each of several PDBs would say alone."""
+    for verdict, why in candidate.pdb_verdicts:
+        yield why
+        for pdb in verdict.pdbs if len(verdict.pdbs) > 1 else ():
+            yield EvictionVerdict(verdict.pod, [pdb], verdict.now, verdict.settings).pdb_blocker
 
-    @cached_property
-    def pod_holds(self) -> list[Reason]:
-        """These hold unless the user chose force."""
-        suspects = dict.fromkeys((*_stopping_or_annotated(self.node), *self._coverage.held_on(self.node)))
-        protections = (self._protection(state.pod) for state in suspects)
-        return [*filter(None, protections), *(() if self.drifted else self.pinned)]
 
-    @cached_property
-    def pinned(self) -> list[Reason]:
-        """These hold against all but drift."""
-        return list(pinned_holds(self._cluster, self.node))
+def _pinned_pods(candidate: Candidate) -> Reasons:
+    return candidate.pinned
 
-    @cached_property
-    def drain_holds(self) -> list[Reason]:
-        """These hold against any move that would evict a pod."""
-        return list(filter(None, (halt_of(self.pool), self._backoff())))
 
-    def _backoff(self) -> Reason | None:
-        if (backoff := running_backoff(self.claim, self._cluster.now)) is None:
-            return None
+def _pinned_pods_unless_drifted(candidate: Candidate) -> Reasons:
+    return () if candidate.drifted else candidate.pinned
+
+
+def _missing_successor(candidate: Candidate) -> Reasons:
+    yield candidate.plan.missing_successors.hold(candidate.node)
+
+
+def held_for_pod(candidate: Candidate) -> Reasons:
+    """Yields that the node holds a place for a pod, which each move that a plan accepts may bring about."""
+    if (pod := candidate.plan.pod_awaited_on(candidate.node)) is None:
+        return
+    if (owner := pod.controller) is None or pod.key in candidate.cluster.pods.all:
+        yield Reason("HeldForPod", f"it holds a place for pod {pod.key}", f"pod/{pod.key}")
+    else:
+        key = f"{pod.metadata.namespace}/{owner.name}"
+        message = f"it holds a place for a pod that {owner.kind} {key} has yet to create"
+        yield Reason("HeldForPod", message, f"{owner.kind.lower()}/{key}")
+
+
+def _observed_backoff(candidate: Candidate) -> Reasons:
+    yield candidate.plan.node_backoffs.get(candidate.node.name)
+
+
+def _static_gate(candidate: Candidate) -> Reasons:
+    yield gate_refusal(candidate.pool, candidate.plan.policy)
+
+
+def _may_recover(candidate: Candidate) -> Reasons:
+    return candidate.plan.not_ready.blockers(candidate.node)
+
+
+def _halted_roll(source: SourceNode) -> Reasons:
+    yield halt_of(source.pool) if source.pool else None
+
+
+def _recorded_backoff(candidate: Candidate) -> Reasons:
+    if backoff := running_backoff(candidate.claim, candidate.now):
         message = f"a move was rolled back, because {backoff.cause}"
         fix = f"remove the claim's annotation {keys.BACKOFF} to try again now"
-        return Reason("Backoff", message, f"nodeclaim/{self.claim.name}", backoff.until, fix)
+        yield Reason("Backoff", message, f"nodeclaim/{candidate.claim.name}", backoff.until, fix)
 
-    def inseparable(self) -> Reason | None:
-        """Pods that require each other's company on a host, and have none elsewhere, cannot leave one at a time."""
-        for pod, query, counts in self._seeking_their_own():
-            if query.per_host and len(counts) == 1 and sum(counts.values()) > 1:
-                message = f"pod {pod.key} requires {query} on its host, so none of them can go first"
-                return Reason("NoSafeOrder", message, f"pod/{pod.key}", fix="set a terminationGracePeriod")
-        return None
 
-    def _seeking_their_own(self) -> Iterator[tuple[Pod, PodQuery, dict[str, int]]]:
-        """Pods that their own affinity selects, each with where such pods are."""
-        for state in with_affinity(self.node):
-            for query in itertools.chain(*state.cls.needs.required.affinity):
-                if tally := state.cls.counted_by.get(query):
-                    yield state.pod, query, tally.counts
+def _immovable_pods(candidate: Candidate) -> Reasons:
+    for state in with_claims(candidate.node):
+        yield immovable(candidate.cluster, state)
 
-    def _would_preempt(self) -> Iterator[Reason]:
-        """The only pod of such a group may start anywhere, but not while the pod that it replaces is stopping."""
-        cluster, labels = self._cluster, self.node.shape.labels
-        for pod, query, counts in self._seeking_their_own():
-            if sum(counts.values()) == 1 and query.key in labels and cluster.pods.may_preempt(pod):
-                key = query.key
-                near = (
-                    n for n in cluster.nodes.values() if n is not self.node and n.shape.labels.get(key) == labels[key]
-                )
-                if any(other.pod.spec.priority < pod.spec.priority for node in near for other in node.workloads):
-                    message = f"pod {pod.key} would tie its successor to {key}={labels[key]}, where it may preempt"
-                    fix = "add a replica, or give it a priority class with preemptionPolicy: Never"
-                    yield Reason("NoSafeOrder", message, f"pod/{pod.key}", fix=fix)
 
-    def consolidation_holds(self) -> Iterator[Reason]:
-        """These hold an occupied node against consolidation, but not against drift."""
-        if (offering := self._cluster.offering_of(self.node)) is None:
-            yield Reason(
-                "PriceUnknown", "its type, zone and capacity type are not in the catalogue", f"node/{self.node.name}"
-            )
-        elif offering.guessed:
-            message = f"{offering.capacity_type} prices could not be read, so no saving is certain"
-            fix = "see the controller's log for why"
-            yield Reason("PriceUnknown", message, f"node/{self.node.name}", fix=fix)
-        if until := grace_ends(self.pool, self._cluster.now):
-            yield replace(
-                self._of_pool("TakeoverGrace", "was taken over from Karpenter a short while ago"), until=until
-            )
-        yield from (*self.pinned, *self._would_preempt())
+def _unknown_price(candidate: Candidate) -> Reasons:
+    if (offering := candidate.cluster.offering_of(candidate.node)) is None:
+        message = "its type, zone and capacity type are not in the catalogue"
+        yield Reason("PriceUnknown", message, f"node/{candidate.node.name}")
+    elif offering.guessed:
+        message = f"{offering.capacity_type} prices could not be read, so no saving is certain"
+        yield Reason("PriceUnknown", message, f"node/{candidate.node.name}", fix="see the controller's log for why")
 
-    def switched_off(self) -> Reason:
-        if self.static:
-            return self._of_pool("NodePoolStatic", "has replicas, and keeps its nodes")
-        if self.consolidation_off:
-            return self._of_pool("ConsolidationOff", "has consolidateAfter: Never")
-        return self.only_when_empty()
 
-    def only_when_empty(self) -> Reason:
-        load = "has pods" if self.pods else "keeps a buffer's room"
-        return self._of_pool("OnlyWhenEmpty", f"has consolidationPolicy: WhenEmpty, and the node {load}")
+def _takeover_grace(candidate: Candidate) -> Reasons:
+    if until := grace_ends(candidate.pool, candidate.now):
+        why = _of_pool(candidate.pool, "TakeoverGrace", "was taken over from Karpenter a short while ago")
+        yield replace(why, until=until)
 
-    def not_calm(self) -> Reason:
-        after = parse_time_limit(self.pool.spec.disruption.consolidate_after)
-        wait = format_duration(after) if after is not None else self.pool.spec.disruption.consolidate_after
-        return self._of_pool("ConsolidateAfter", f"waits until no pod has come to the node or left it for {wait}")
 
-    def _of_pool(self, code: str, what: str) -> Reason:
-        return Reason(code, f"nodepool {self.pool.name} {what}", f"nodepool/{self.pool.name}")
+def _would_preempt(candidate: Candidate) -> Reasons:
+    """Yields the lone pods of self-affine groups. Such a pod may start anywhere, but not while the old one stops."""
+    cluster, own, labels = candidate.cluster, candidate.node, candidate.node.shape.labels
+    for pod, query, counts in _self_affine_pods(own):
+        if sum(counts.values()) == 1 and (key := query.key) in labels and cluster.pods.may_preempt(pod):
+            near = (n for n in cluster.nodes.values() if n is not own and n.shape.labels.get(key) == labels[key])
+            if any(other.pod.spec.priority < pod.spec.priority for node in near for other in node.workloads):
+                message = f"pod {pod.key} would tie its successor to {key}={labels[key]}, where it may preempt"
+                fix = "add a replica, or give it a priority class with preemptionPolicy: Never"
+                yield Reason("NoSafeOrder", message, f"pod/{pod.key}", fix=fix)
 
-    def _protection(self, pod: Pod) -> Reason | None:
-        now = self._cluster.now
-        if why := do_not_disrupt(pod, now):
-            return why
-        if (due := pod.metadata.deletion_timestamp) and now < due + OVERDUE_AFTER and keeps_its_name(pod):
-            message = f"pod {pod.key} is stopping, and its successor may need its place"
-            return Reason("PodStopping", message, f"pod/{pod.key}", due if due > now else due + OVERDUE_AFTER)
-        return self.pdb_hold(pod, self._coverage.of(pod))
 
-    def pdb_hold(self, pod: Pod, pdbs: Sequence[PodDisruptionBudget]) -> Reason | None:
-        if not pdbs or pod.is_static or (pod.is_daemon and tolerates_disruption(pod)):
-            return None  # the last two are never evicted
-        why = pdb_refusal(pod, pdbs)
-        return (
-            None
-            if why is None or may_bypass_pdb(pod, self.settings, self._cluster.now)
-            else replace(why, until=bypass_due(pod, self.settings))
+def _lost_work(source: SourceNode) -> Reasons:
+    return (why for _, why in source.lost_work())
+
+
+def _unfinished_work(source: SourceNode) -> Reasons:
+    for pod, why in source.lost_work():
+        if until := drift_waits_until(source.claim, pod, source.now):
+            yield replace(why, until=until)
+
+
+def _inseparable_pods(candidate: Candidate) -> Reasons:
+    """Yields one of the pods that require each other on a host and have no company elsewhere, so none can go first."""
+    for pod, query, counts in _self_affine_pods(candidate.node):
+        if query.per_host and len(counts) == 1 and sum(counts.values()) > 1:
+            message = f"pod {pod.key} requires {query} on its host, so none of them can go first"
+            return [Reason("NoSafeOrder", message, f"pod/{pod.key}", fix="set a terminationGracePeriod")]
+    return ()
+
+
+def _consolidation_off(source: SourceNode) -> Reasons:
+    if (pool := source.pool) and pool.spec.replicas is not None:
+        yield _of_pool(pool, "NodePoolStatic", "has replicas, and keeps its nodes")
+    elif pool and pool.spec.disruption.consolidate_after == NEVER:
+        yield _of_pool(pool, "ConsolidationOff", "has consolidateAfter: Never")
+
+
+def _consolidation_policy(source: SourceNode) -> Reasons:
+    yield from _consolidation_off(source)
+    if (pool := source.pool) and pool.spec.disruption.consolidation_policy == "WhenEmpty":
+        load = "has pods" if source.has_workloads else "keeps a buffer's room"
+        yield _of_pool(pool, "OnlyWhenEmpty", f"has consolidationPolicy: WhenEmpty, and the node {load}")
+
+
+def _consolidate_after(candidate: Candidate) -> Reasons:
+    if not (candidate.consolidatable or candidate.consolidation_off):
+        written = candidate.pool.spec.disruption.consolidate_after
+        wait = written if (after := parse_time_limit(written)) is None else format_duration(after)
+        yield _of_pool(
+            candidate.pool, CONSOLIDATE_AFTER, f"waits until no pod has come to the node or left it for {wait}"
         )
 
 
-@until_pods_change
-def with_affinity(node: NodeState) -> list[PodState]:
-    """The node's pods that have a required pod affinity, and are not stopping."""
-    return [s for s in node.workloads if s.cls.needs.required.affinity and not s.cls.identity.terminating]
+def _emptiness_settings(candidate: Candidate) -> Reasons:
+    return () if candidate.drifted else (*_consolidation_off(candidate), *_consolidate_after(candidate))
+
+
+CONSOLIDATE_AFTER = "ConsolidateAfter"
+_EMPTY, _NOT_READY, _DRIFTED = DisruptionMethod.EMPTY, DisruptionMethod.NOT_READY, DisruptionMethod.DRIFTED
+_CONSOLIDATION = DisruptionMethod.UNDERUTILIZED | DisruptionMethod.NEARLY_EMPTY
+_DRAINS = _DRIFTED | _CONSOLIDATION | DisruptionMethod.EXCESS_REPLACEMENT
+_MOVES = ~DisruptionMethod.SCALE_DOWN
+_ALL = _MOVES | DisruptionMethod.SCALE_DOWN
+_FORCEABLE = _EMPTY | _NOT_READY | _DRIFTED
+_NOW_ANNOTATED = f"node {{node}} now has the annotation {keys.DO_NOT_DISRUPT}"
+_NOW_OFF = "nodepool {pool} no longer lets Underutilized nodes go"
+
+BLOCKERS: tuple[BlockerRule[Any], ...] = (
+    BlockerRule(_consolidation_off, DisruptionMethod.SCALE_DOWN),
+    CancellingRule(_node_annotation, _ALL, rollback_message=_NOW_ANNOTATED),
+    CancellingRule(_pause, _MOVES, cancels=Cancels.AS_A_STOP_ORDER),
+    BlockerRule(_zonal_shift, _MOVES),
+    CancellingRule(_pod_annotations, _ALL, force_lifts=True),
+    BlockerRule(_stopping_pods, _MOVES, force_lifts=True),
+    BlockerRule(_pdbs, _ALL, force_lifts=True),
+    BlockerRule(_pinned_pods_unless_drifted, _MOVES),
+    BlockerRule(_missing_successor, _MOVES, force_lifts=True),
+    BlockerRule(_hidden_pdbs, _ALL, force_lifts=True, in_depth=True),
+    BlockerRule(held_for_pod, _MOVES),
+    BlockerRule(_observed_backoff, _MOVES),
+    BlockerRule(_static_gate, _NOT_READY),
+    BlockerRule(_may_recover, _NOT_READY),
+    CancellingRule(_halted_roll, _DRAINS, cancels=Cancels.AS_A_STOP_ORDER),
+    BlockerRule(_recorded_backoff, _DRAINS),
+    BlockerRule(_immovable_pods, _DRAINS),
+    BlockerRule(_unknown_price, _CONSOLIDATION),
+    BlockerRule(_takeover_grace, _CONSOLIDATION),
+    BlockerRule(_pinned_pods, _CONSOLIDATION),
+    BlockerRule(_would_preempt, _CONSOLIDATION),
+    CancellingRule(_lost_work, _CONSOLIDATION | _NOT_READY | DisruptionMethod.EXCESS_REPLACEMENT),
+    CancellingRule(_unfinished_work, _DRIFTED),
+    BlockerRule(_inseparable_pods, _DRIFTED, force_lifts=True),
+    BlockerRule(_emptiness_settings, _EMPTY),
+    BlockerRule(_consolidation_off, DisruptionMethod.NEARLY_EMPTY),
+    CancellingRule(
+        _consolidation_policy,
+        DisruptionMethod.UNDERUTILIZED,
+        cancels=Cancels.BEFORE_EVICTING,
+        rollback_message=_NOW_OFF,
+    ),
+    BlockerRule(_consolidate_after, _CONSOLIDATION),
+)
+"""A node's reasons are given in this order."""
+
+
+@cache
+def rows_for(method: DisruptionMethod, forced: bool, in_depth: bool = False) -> tuple[BlockerRule[Any], ...]:
+    rows = (row for row in BLOCKERS if method in row.methods and (in_depth or not row.in_depth))
+    return tuple(row for row in rows if not (forced and row.force_lifts))
+
+
+def blockers_of(candidate: Candidate, method: DisruptionMethod, *, in_depth: bool = False) -> list[Reason]:
+    """Returns every reason that keeps the method from taking the node."""
+    rows = rows_for(method, candidate.forced and method in _FORCEABLE, in_depth)
+    return [why for row in rows for why in row.find(candidate) if why]
+
+
+def consolidation_switched_off(candidate: Candidate, method: DisruptionMethod) -> Reason | None:
+    """Returns the pool's setting that rules the method out. The planner then spares itself the other rows."""
+    find = _consolidation_policy if method is DisruptionMethod.UNDERUTILIZED else _consolidation_off
+    return next(iter(find(candidate)), None)
+
+
+def is_blocked_while_empty(candidate: Candidate) -> bool:
+    """Whether an empty node has a blocker that is more than a wait for some pod or move."""
+    reasons = blockers_of(candidate, DisruptionMethod.UNUSED_REPLACEMENT)
+    return any(why.code not in ("HeldForPod", "SuccessorMissing", "Backoff") for why in reasons)
+
+
+def outlasts_its_drift(plan: PlanFacts, node: NodeState) -> bool:
+    """Whether a rule of the user's keeps a drifted node for the foreseeable future, so that pods may be sent to it."""
+    cluster, coverage = plan.cluster, plan.pdb_coverage
+    pool, now, offering = cluster.pools.get(node.pool_name), cluster.now, cluster.offering_of(node)
+    if pool is None or node.claim is None or allowance(pool, DRIFTED, 1, now).nodes == 0:
+        return True
+    if cluster.pause_of(pool.name) or halt_of(pool) or (offering and offering.shifted) or is_annotated(node.node):
+        return True
+    if node.claim.spec.termination_grace_period is None:
+        pods = (*stopping_or_annotated(node), *(state.pod for state in coverage.covered_on(node)))
+        if any(pod.is_workload and EvictionVerdict(pod, coverage.of(pod), now).is_lasting for pod in pods):
+            return True
+    return bool(plan.work_at_risk.awaited_by_drift([node], alone=True))
+
+
+def is_annotated(node: Node | None) -> bool:
+    """Whether the node has the do-not-disrupt annotation."""
+    return node is not None and node.metadata.annotations.get(keys.DO_NOT_DISRUPT) == "true"
+
+
+def immovable(cluster: Cluster, state: PodState) -> Reason | None:
+    """Returns why no other node can be relied on to run the pod. A guess about devices must not cost it its place."""
+    if (pod := state.pod).spec.resource_claims:
+        message = f"pod {pod.key} claims devices through Dynamic Resource Allocation, which nodesmith does not plan for"
+        return Reason("DynamicResources", message, f"pod/{pod.key}")
+    return refusal_everywhere(cluster, state)
+
+
+def _self_affine_pods(node: NodeState) -> Iterator[tuple[Pod, PodQuery, dict[str, int]]]:
+    """Yields the pods that their own affinity selects, each with how many such pods each domain has."""
+    for state in with_affinity(node):
+        for query in itertools.chain(*state.cls.needs.required.affinity):
+            if tally := state.cls.counted_by.get(query):
+                yield state.pod, query, tally.counts
+
+
+def _of_pool(pool: NodePool, code: str, what: str) -> Reason:
+    return Reason(code, f"nodepool {pool.name} {what}", f"nodepool/{pool.name}")

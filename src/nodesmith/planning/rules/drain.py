@@ -13,7 +13,10 @@ from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pool_settings import FORCE, PoolSettings
 from nodesmith.api.reasons import Reason
-from nodesmith.planning.rules.eviction import bypass_due, do_not_disrupt, may_bypass_pdb, moved_by_operator, pdb_refusal
+from nodesmith.planning.rules.eviction import (
+    EvictionVerdict,
+    moved_by_operator,
+)
 
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 OVERDUE_AFTER = timedelta(minutes=1)  # past its grace period, a pod's kubelet is taken to be dead
@@ -200,7 +203,7 @@ def _why_bypass(
 ) -> str:
     if moved_by_operator(pod, pdbs):
         return ""
-    if may_bypass_pdb(pod, settings, now):
+    if EvictionVerdict(pod, pdbs, now, settings).may_bypass_pdb:
         return "it has been unready for its nodepool's delete-unready-after"
     if step.timed_out and settings.on_drain_timeout == FORCE:
         return f"its nodepool's on-drain-timeout is {FORCE}, and the drain has timed out: {step.timed_out}"
@@ -236,24 +239,25 @@ def _forced_at(pod: Pod, drain: DrainState) -> datetime | None:
 
 
 def _protection(pod: Pod, pdbs: Collection[PodDisruptionBudget], now: datetime) -> Reason | None:
-    return do_not_disrupt(pod, now) or pdb_refusal(pod, pdbs)
+    return next(iter(EvictionVerdict(pod, pdbs, now).refusals), None)
 
 
 def _evict_or_wait(
     step: DrainStep, pod: Pod, drain: DrainState, pdbs: Collection[PodDisruptionBudget], now: datetime
 ) -> None:
     refusal = drain.refusals.get(pod.metadata.uid)
-    if protected := do_not_disrupt(pod, now):
+    verdict = EvictionVerdict(pod, pdbs, now, drain.settings)
+    if protected := verdict.annotation:
         _add_blocker(step, protected)
     elif refusal and refusal.attempts and (why := _why_bypass(step, pod, drain.settings, pdbs, now)):
         step.bypass.setdefault(why, []).append(pod)
     elif refusal and now < refusal.retry_at:
-        if refusal.attempts and not moved_by_operator(pod, pdbs):
-            step.look_by(bypass_due(pod, drain.settings))
+        if refusal.attempts and not verdict.moved_by_operator:
+            step.look_by(verdict.bypass_at)
         # The Eviction API decides. Our own reading of the PDBs only puts its answer into words.
         message = f"the eviction of pod {pod.key} was refused: {refusal.message}"
         _add_blocker(
-            step, pdb_refusal(pod, pdbs) or Reason("EvictionRefused", message, f"pod/{pod.key}"), refusal.retry_at
+            step, verdict.pdb_refusal or Reason("EvictionRefused", message, f"pod/{pod.key}"), refusal.retry_at
         )
     else:
         step.evict.append(pod)

@@ -1,15 +1,90 @@
-"""Whether a pod may be evicted, judged as the Eviction API and the do-not-disrupt annotation do."""
+"""The one verdict on evicting a pod: what do-not-disrupt and the Eviction API say, and the exceptions to that."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from datetime import datetime, timedelta
+
+from msgspec.structs import replace
 
 from nodesmith.api import keys
 from nodesmith.api.core.duration import parse_duration, parse_time_limit
 from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.taints import DISRUPTED_TAINT, tolerated
 from nodesmith.api.core.workloads import PdbCondition, PodDisruptionBudget
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.api.pool_settings import PoolSettings
+from nodesmith.api.pool_settings import PoolSettings, pool_settings
 from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+
+PDB_EXHAUSTED = "PdbExhausted"
+
+
+@dataclass(slots=True)
+class EvictionVerdict:
+    """What stands in the way of evicting one pod at one moment. Each part is worked out only when it is read."""
+
+    pod: Pod
+    pdbs: Collection[PodDisruptionBudget]
+    """At least those that cover the pod."""
+    now: datetime
+    settings: PoolSettings | None = None
+    """Those of its node's pool, which may let a drain pass a PDB."""
+
+    @property
+    def annotation(self) -> Reason | None:
+        """Its do-not-disrupt annotation, if that protects it."""
+        return do_not_disrupt(self.pod, self.now)
+
+    @property
+    def pdb_refusal(self) -> Reason | None:
+        """Why the Eviction API would refuse."""
+        return pdb_refusal(self.pod, self.pdbs)
+
+    @property
+    def refusals(self) -> list[Reason]:
+        """Why an eviction would not happen at this moment, which is what a drain in progress waits for."""
+        return list(filter(None, (self.annotation, self.pdb_refusal)))
+
+    @property
+    def moved_by_operator(self) -> bool:
+        return moved_by_operator(self.pod, self.pdbs)
+
+    @property
+    def bypass_at(self) -> datetime | None:
+        """When `delete-unready-after` lifts its PDB, if it stays unready. That never lifts do-not-disrupt."""
+        pod, after = self.pod, self.settings.delete_unready_after if self.settings else None
+        if after is None or pod.ready or pod.finished or pod.deleting or not pod.spec.node_name:
+            return None
+        return since + after if (since := _unready_since(pod)) else None
+
+    @property
+    def may_bypass_pdb(self) -> bool:
+        return (due := self.bypass_at) is not None and due <= self.now and not self.moved_by_operator
+
+    @property
+    def pdb_blocker(self) -> Reason | None:
+        """The PDB's refusal, unless a drain would get past it or would never ask."""
+        pod, why = self.pod, self.pdb_refusal
+        if why is None or pod.is_static or (pod.is_daemon and tolerated(DISRUPTED_TAINT, pod.spec.tolerations)):
+            return None
+        return None if self.moved_by_operator or self.may_bypass_pdb else replace(why, until=self.bypass_at)
+
+    @property
+    def blockers(self) -> list[Reason]:
+        """Why no move may set out to evict the pod."""
+        return list(filter(None, (self.annotation, self.pdb_blocker)))
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it is blocked by more than a PDB that only waits for other pods to become Ready."""
+        return any(why.code != PDB_EXHAUSTED for why in self.blockers)
+
+
+def verdict_on(cluster: Cluster, pod: Pod, at: datetime | None = None) -> EvictionVerdict:
+    """Returns the verdict on a pod of the model, now or at a later moment."""
+    node = cluster.nodes.get(pod.spec.node_name)
+    settings = pool_settings(cluster.pools.get(node.pool_name) if node and node.claim else None)
+    return EvictionVerdict(pod, cluster.pdbs_in(pod.metadata.namespace), at or cluster.now, settings)
 
 
 def protection_period(text: str) -> timedelta | None:
@@ -39,6 +114,7 @@ def do_not_disrupt(pod: Pod, now: datetime) -> Reason | None:
 
 
 def covering(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> list[PodDisruptionBudget]:
+    """Returns the PDBs that select the pod."""
     return [
         pdb
         for pdb in pdbs
@@ -88,24 +164,11 @@ def pdb_refusal(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> Reason | None:
     health = (
         f"{status.current_healthy} of {status.expected_pods} pods are healthy, and it wants {status.desired_healthy}"
     )
-    return Reason("PdbExhausted", f"PodDisruptionBudget {pdb.key} holds pod {pod.key}: {health}", f"pdb/{pdb.key}")
-
-
-def bypass_due(pod: Pod, settings: PoolSettings) -> datetime | None:
-    """When `delete-unready-after` lifts the PDB from this pod, if it stays unready. It never lifts do-not-disrupt."""
-    if settings.delete_unready_after is None or pod.ready or pod.finished or pod.deleting or not pod.spec.node_name:
-        return None
-    since = _unready_since(pod)
-    return since + settings.delete_unready_after if since else None
-
-
-def may_bypass_pdb(pod: Pod, settings: PoolSettings, now: datetime) -> bool:
-    due = bypass_due(pod, settings)
-    return due is not None and due <= now
+    return Reason(PDB_EXHAUSTED, f"PodDisruptionBudget {pdb.key} holds pod {pod.key}: {health}", f"pdb/{pdb.key}")
 
 
 def _unready_since(pod: Pod) -> datetime | None:
-    """For a pod that never started, when it was bound: its wait for a node says nothing of its health."""
+    """Returns since when the pod has not been Ready. Its wait for a node says nothing of its health."""
     conditions = filter(None, map(pod.status.condition, ("Ready", "PodScheduled")))
     moments = (pod.metadata.creation_timestamp, pod.status.start_time, *(c.last_transition_time for c in conditions))
     return max(filter(None, moments), default=None)

@@ -1,8 +1,10 @@
 """Work that an eviction would lose: pods that nothing would bring back, and Jobs that cannot afford the failure."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
+
+from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import parse_time_limit
@@ -10,7 +12,11 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.core.workloads import INDEX_FAILURES, Job, PodFailureRule
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
+from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.pod_index import presumed_agents_key
+from nodesmith.cluster.state import NodeState, until_pods_change
 from nodesmith.planning.rules.eviction import do_not_disrupt
 
 BARE_POD, WORK_WOULD_BE_LOST = "BarePod", "WorkWouldBeLost"
@@ -98,7 +104,7 @@ def _unaffordable(job: Job, pod: Pod, failures: int) -> str:
 
 
 def _action_on_eviction(rules: Iterable[PodFailureRule]) -> str:
-    """The first rule that matches decides. An exit code is only likely, so no rule on one can spare the pod."""
+    """Returns the first matching rule's action. An exit code is only likely, so no rule on one can spare the pod."""
     for rule in rules:
         if codes := rule.on_exit_codes:
             if rule.action != "Ignore" and any(
@@ -108,3 +114,73 @@ def _action_on_eviction(rules: Iterable[PodFailureRule]) -> str:
         elif any((wanted.type, wanted.status) == ("DisruptionTarget", "True") for wanted in rule.on_pod_conditions):
             return rule.action
     return "Count"
+
+
+class WorkAtRisk:
+    """The pods that a move could lose. A Job's retries are shared by all moves, and the first to start has them."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._going: Counter[str] | None = None
+
+    def forget(self) -> None:
+        """Forgets which pods are going, which changes when a plan accepts a move."""
+        self._going = None
+
+    def lost_with(self, sources: Sequence[NodeState]) -> list[Reason]:
+        """Returns why consolidating these nodes together would lose work."""
+        return [why for _, why in self.losses(sources)]
+
+    def awaited_by_drift(self, sources: Sequence[NodeState], *, alone: bool = False) -> list[Reason]:
+        """Returns the work that drift still waits for before it takes these nodes together."""
+        nodes, now = self._cluster.nodes, self._cluster.now
+        claims = ((nodes[pod.spec.node_name].claim, pod, why) for pod, why in self.losses(sources, alone=alone))
+        return [
+            replace(why, until=end)
+            for claim, pod, why in claims
+            if claim and (end := drift_waits_until(claim, pod, now))
+        ]
+
+    def losses(self, sources: Sequence[NodeState], *, alone: bool = False) -> Iterator[tuple[Pod, Reason]]:
+        """Yields the pods that would be lost with these nodes. `alone` leaves other moves out of account."""
+        cluster = self._cluster
+        if pods := [pod for node in sources for pod in at_risk_on(node)]:
+            going = self._going_by_job() if not alone and any(map(job_key, pods)) else None
+            for pod, why in losses(pods, cluster.jobs.get, going):
+                if not pool_settings(
+                    cluster.pools.get(cluster.nodes[pod.spec.node_name].pool_name)
+                ).consolidate_bare_pods:
+                    yield pod, why
+
+    def _going_by_job(self) -> Counter[str]:
+        """Counts each Job's pods that are going. One that is stopping may be in its status already, or not yet."""
+        if self._going is None:
+            cluster = self._cluster
+            pods: Iterable[Pod] = (pod for n in cluster.nodes.values() if n.shape.leaving for pod in at_risk_on(n))
+            self._going = Counter(map(job_key, (*pods, *(state.pod for state in cluster.pods.terminating.values()))))
+        return self._going
+
+
+@until_pods_change
+def at_risk_on(node: NodeState) -> list[Pod]:
+    """The node's pods that have no controller or run to completion, and are not stopping."""
+    return [state.pod for state in node.workloads if may_be_lost(state.pod) and not state.cls.identity.terminating]
+
+
+def pinned_pods(cluster: Cluster, node: NodeState) -> Iterator[Reason]:
+    """Yields the pods that are tied to the node by name, unless siblings elsewhere show them to be per-node agents."""
+    pods = _presumed_agents(node)
+    if not pods or pool_settings(cluster.pools.get(node.pool_name)).consolidate_bare_pods:
+        return
+    for pod in pods:
+        siblings = cluster.pods.presumed_agents[presumed_agents_key(pod)].values()
+        if all(state.pod.spec.node_name in ("", node.name) for state in siblings):
+            message = f"pod {pod.key} is tied to node {node.name} by name, and could not come back on another"
+            fix = f"if it is a per-node agent, annotate it {keys.SAFE_TO_EVICT}: true"
+            yield Reason(WORK_WOULD_BE_LOST, message, f"pod/{pod.key}", fix=fix)
+
+
+@until_pods_change
+def _presumed_agents(node: NodeState) -> list[Pod]:
+    pods = (state.pod for state in node.pods.values() if state.pod.is_presumed_agent and not state.pod.deleting)
+    return [pod for pod in pods if pod.metadata.annotations.get(keys.SAFE_TO_EVICT) != "true"]

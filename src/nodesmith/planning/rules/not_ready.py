@@ -41,7 +41,7 @@ class NotReadyNodes:
             for pod in pods
         )
 
-    def holds(self, node: NodeState) -> Iterator[Reason]:
+    def blockers(self, node: NodeState) -> Iterator[Reason]:
         """Why it does not go yet. It may only be cut off, and come back with its pods and its disks."""
         if self._cluster.now < (due := self._since(node) + GOES_AFTER):
             wait = format_duration(GOES_AFTER)

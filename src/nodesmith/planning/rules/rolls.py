@@ -34,15 +34,21 @@ class RollHealth:
     """Those of them that got their pods after the last node passed."""
 
 
-class Pace(NamedTuple):
+class RollPace(NamedTuple):
+    """How fast a pool's roll may go on."""
+
     nodes: float
     """How many more drifted nodes may start to drain."""
     why: Reason | None = None
     """Why no more than that."""
 
+    @property
+    def refusal(self) -> Reason | None:
+        return None if self.nodes else self.why
+
 
 def template_of(pool: NodePool) -> str:
-    """Unlike the drift hash, it covers the requirements."""
+    """Returns a digest of the pool's template. Unlike the drift hash, it covers the requirements."""
     try:
         facts = pool_hash(pool), [str(requirement) for requirement in pool.spec.template.spec.requirements]
     except ValueError:  # an invalid pool rolls nothing
@@ -66,23 +72,23 @@ def halt_of(pool: NodePool) -> Reason | None:
     return Reason(HALTED, message, f"nodepool/{pool.name}", fix=fix)
 
 
-def pace_of(pool: NodePool, trials: RollHealth, draining: int, cluster: Cluster) -> Pace:
-    """`draining` counts the pool's drifted nodes that are in running moves."""
+def pace_of(pool: NodePool, health: RollHealth, draining: int, cluster: Cluster) -> RollPace:
+    """Returns the strictest limit on the roll. `draining` counts the pool's drifted nodes in running moves."""
     ref, record = f"nodepool/{pool.name}", roll_of(pool)
-    failed, paces = len(record.failures) if record else 0, [Pace(math.inf)]
-    unproven = max(trials.since_last_pass, len(record.unready) if record else 0)
+    failed, paces = len(record.failures) if record else 0, [RollPace(math.inf)]
+    unproven = max(health.since_last_pass, len(record.unready) if record else 0)
     if failed or unproven >= FAILURES_TO_HALT:
         message = f"nodepool {pool.name} waits to see pods become Ready on its newest nodes"
         left = FAILURES_TO_HALT - failed - unproven - draining
-        paces.append(Pace(max(left, 0), Reason(UNPROVEN, message, ref)))
+        paces.append(RollPace(max(left, 0), Reason(UNPROVEN, message, ref)))
     if pool_settings(pool).roll_ramp:
         message = f"nodepool {pool.name} rolls one node more at once for each new node whose pods became Ready"
         fix = f"remove the pool's annotation {keys.OWN_PREFIX}roll-ramp"
         paces.append(
-            Pace(max(1 + trials.passed - trials.open - draining, 0), Reason("RollRamping", message, ref, fix=fix))
+            RollPace(max(1 + health.passed - health.open - draining, 0), Reason("RollRamping", message, ref, fix=fix))
         )
-    if not trials.passed:
-        paces.append(_all_but_the_last(cluster, pool, on_trial=unproven > 0))
+    if not health.passed:
+        paces.append(_all_but_the_last(cluster, pool, awaits_a_verdict=unproven > 0))
     return min(paces, key=lambda pace: pace.nodes)
 
 
@@ -90,22 +96,22 @@ def serves(node: NodeState) -> bool:
     return any(pod.ready for pod in _running(node))
 
 
-def _all_but_the_last(cluster: Cluster, pool: NodePool, *, on_trial: bool) -> Pace:
-    """Until a new node works, one old node that serves stays for as long as another's pods may yet show a fault."""
+def _all_but_the_last(cluster: Cluster, pool: NodePool, *, awaits_a_verdict: bool) -> RollPace:
+    """Keeps one old node that serves, until a new node works or no other's pods may yet show a fault."""
     members = [node for node in cluster.nodes.values() if node.claim and node.pool_name == pool.name]
-    old = [node for node in members if _is_drifted(node)]
-    new = [node for node in members if not (_is_drifted(node) or node.shape.leaving)]
+    old = [node for node in members if is_drifted(node)]
+    new = [node for node in members if not (is_drifted(node) or node.shape.leaving)]
     kept = [node for node in old if not node.shape.leaving and serves(node)]
     if not kept or any(serves(node) and all(pod.ready for pod in _running(node)) for node in new):
-        return Pace(math.inf)
+        return RollPace(math.inf)
     if len(kept) > 1:
-        return Pace(len(kept) - 1)
-    # Pods that moved while no controller ran are in no trial, so the nodes and pods are asked too.
-    doubts = chain(
+        return RollPace(len(kept) - 1)
+    # Pods that moved while no controller ran were not watched, so the nodes and pods are asked too.
+    reasons = chain(
         _yet_to_move(cluster, pool, old), _yet_to_start(cluster, pool, new), _worse_off(cluster, pool, kept[0])
     )
-    why = next(doubts, Reason(UNPROVEN, _keeps(pool), f"nodepool/{pool.name}") if on_trial else None)
-    return Pace(0, why) if why else Pace(1)
+    why = next(reasons, Reason(UNPROVEN, _keeps(pool), f"nodepool/{pool.name}") if awaits_a_verdict else None)
+    return RollPace(0, why) if why else RollPace(1)
 
 
 def _yet_to_move(cluster: Cluster, pool: NodePool, old: Sequence[NodeState]) -> Iterator[Reason]:
@@ -122,7 +128,7 @@ def _yet_to_start(cluster: Cluster, pool: NodePool, new: Sequence[NodeState]) ->
     failed = {failure.claim for failure in record.failures} if (record := roll_of(pool)) else set()
     for node in new:
         if node.claim and (pod := next((pod for pod in _running(node) if not pod.ready), None)):
-            joined = (stage := node.claim.status.condition(INITIALIZED)) and stage.last_transition_time
+            joined = (initialized := node.claim.status.condition(INITIALIZED)) and initialized.last_transition_time
             if node.claim.name in failed:
                 yield _unready(pool, pod)
             elif joined and cluster.now < (until := joined + pool_settings(pool).roll_ready_timeout):
@@ -130,11 +136,11 @@ def _yet_to_start(cluster: Cluster, pool: NodePool, new: Sequence[NodeState]) ->
 
 
 def _worse_off(cluster: Cluster, pool: NodePool, last: NodeState) -> Iterator[Reason]:
-    """Workloads that are Ready on the last old node, and on none of the new nodes that they have tried, in any pool."""
+    """Yields the workloads that are Ready on the last old node, and on none of the new nodes that they have tried."""
     owners = {pod.controller.uid for pod in _running(last) if pod.ready and pod.controller}
     replicas: dict[str, list[Pod]] = {}
     for node in cluster.nodes.values():
-        for pod in _running(node) if node.claim and not _is_drifted(node) else ():
+        for pod in _running(node) if node.claim and not is_drifted(node) else ():
             if pod.controller and pod.controller.uid in owners:
                 replicas.setdefault(pod.controller.uid, []).append(pod)
     yield from (_unready(pool, pods[0]) for pods in replicas.values() if not any(pod.ready for pod in pods))
@@ -154,5 +160,5 @@ def _running(node: NodeState) -> Iterator[Pod]:
     return (state.pod for state in node.workloads if not state.pod.deleting)
 
 
-def _is_drifted(node: NodeState) -> bool:
+def is_drifted(node: NodeState) -> bool:
     return node.claim is not None and node.claim.status.is_true(DRIFTED)

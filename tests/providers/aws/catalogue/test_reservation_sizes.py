@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL, POD
 from nodesmith.controllers.runtime.shared_model import SharedModel
-from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
@@ -24,7 +22,7 @@ async def reserved_launches(rig):
     async def inline(planner):
         return planner()
 
-    plan = await SharedModel(replace(rig.ctx, offload=inline)).ask(partial(plan_provisioning, policy=Policy()))
+    plan = await SharedModel(replace(rig.ctx, offload=inline)).plan(plan_provisioning)
     assert not plan.unschedulable
     return sum(launch.offering.capacity_type == keys.RESERVED for launch in plan.launches)
 

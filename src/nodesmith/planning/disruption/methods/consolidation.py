@@ -13,141 +13,130 @@ from nodesmith.planning.costs import hourly_cost
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES, accept, prove
 from nodesmith.planning.disruption.effort import SearchCache, cache_key
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
-from nodesmith.planning.disruption.methods.candidates import (
-    best_first,
-    families,
-    most_wasteful_first,
-)
-from nodesmith.planning.disruption.methods.repack import Repacking
-from nodesmith.planning.disruption.objective import LEAST_SAVING
-from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation
+from nodesmith.planning.disruption.methods.repack import RepackingPlanner
+from nodesmith.planning.disruption.objective import LEAST_SAVING, best_first, families, most_wasteful_first
+from nodesmith.planning.disruption.placement import PlacementSimulation
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.proof.search import Eviction
-from nodesmith.planning.rules.budget_tracker import BudgetTracker
+from nodesmith.planning.rules.budgets import BudgetTracker
 from nodesmith.planning.rules.drain import tolerates_disruption
 from nodesmith.planning.rules.records import is_as_repacked
-from nodesmith.planning.state import PlanningState
 
 MERGE_SIZES = (2, 3, 4, 6, 10, 16, 32)
-EVERY_PAIR_UP_TO = 8
-QUICK_TO_JUDGE = 20  # with more nodes than this, the search cuts corners
-TOO_MANY_TO_COMPARE = 60  # with more than this, it takes the first good moves that it finds
-LEADS_TO_COMPARE = 24
-MOST_PODS_IN_BULK = 1500
-HEADROOMS = (0.0, 0.1, 0.25)
-ATTEMPTS_PER_PLAN = 12
-TRIMS = 3
-LONGEST_POSTPONEMENT = timedelta(minutes=2)
-_DEAR = ("NoPlaceForPod", "NotBalanced", "Repacked", NO_SAFE_ORDER.code)
+HEADROOMS = (0.0, 0.1, 0.25)  # a move with no proof buys this much more room, if that still saves money
+TRIMS = 3  # how many sources of a merge are tried without, of those whose type it would buy again
+LONGEST_POSTPONEMENT = timedelta(minutes=2)  # about as long as pending pods wait for a new node
+_EXPENSIVE_REFUSALS = ("NoPlaceForPod", "NotBalanced", "Repacked", NO_SAFE_ORDER.code)
 
 
-class Consolidation:
-    """One search, among nodes that nothing holds."""
+class ConsolidationSearch:
+    """One plan's search for deletions, replacements, merges and repackings, among nodes without blockers."""
 
-    def __init__(
-        self,
-        planning: PlanningState,
-        shop: LaunchOptionsCache,
-        quotes: MoveEvaluator,
-        ledger: BudgetTracker,
-        memory: SearchCache,
-        reason: str,
-    ) -> None:
-        self._planning, self._shop, self._quotes, self._ledger, self._reason = planning, shop, quotes, ledger, reason
-        self._cluster, self._answers, self._congestion = planning.cluster, memory.removals, memory.congestion
-        self._memory, self._many = memory, False
+    def __init__(self, evaluator: MoveEvaluator, budgets: BudgetTracker, cache: SearchCache, reason: str) -> None:
+        self._evaluator, self._budgets, self._cache, self._reason = evaluator, budgets, cache, reason
+        self._planning, self._effort, self._limits = evaluator.planning, evaluator.effort, evaluator.effort.limits
+        self._cluster, self._answers, self._congestion = self._planning.cluster, cache.removals, cache.congestion
+        self._many = False
         self.verdicts: dict[NodeState, Reason] = {}
         """For each node that stays."""
 
-    def search(self, candidates: Sequence[NodeState], repacking: Repacking | None = None) -> list[Move]:
-        self._many = len(candidates) > QUICK_TO_JUDGE
+    def search(self, candidates: Sequence[NodeState], repacking: RepackingPlanner | None = None) -> list[Move]:
+        """Returns the moves that start now, which the planning state then counts as running."""
+        self._many = len(candidates) > self._limits.thorough_up_to
         if self._many and self._arrivals_come_first:
             self.verdicts |= dict.fromkeys(candidates, OTHER_MOVES)
             return []
         ranked = most_wasteful_first(self._cluster, candidates)
-        if len(ranked) <= TOO_MANY_TO_COMPARE:
-            moves = self._compare(ranked, [found for node in ranked if (found := self._lead([node]))], repacking)
+        if len(ranked) <= self._limits.compare_all_up_to:
+            moves = self._compare(ranked, [found for node in ranked if (found := self._estimate([node]))], repacking)
         else:
-            moves = self._in_bulk(ranked, repacking) or self._compare(ranked, self._first_leads(ranked), None)
+            moves = self._in_bulk(ranked, repacking) or self._compare(ranked, self._first_estimates(ranked), None)
         for node in ranked:
             self.verdicts[node] = self._refusal([node]) or (OTHER_MOVES if moves else NOT_YET_JUDGED)
         return moves
 
-    def glance(self, candidates: Sequence[NodeState]) -> None:
+    def recheck(self, candidates: Sequence[NodeState]) -> None:
         """Judges each node alone, and starts nothing. If one could go, the search counts as cut short."""
         self._many = True
-        if self._first_leads(candidates):
-            self._quotes.cut_short = True
+        if self._first_estimates(candidates):
+            self._effort.leave_untried()
         self.verdicts |= {node: self._refusal([node]) or NOT_YET_JUDGED for node in candidates}
 
-    def _in_bulk(self, ranked: Sequence[NodeState], repacking: Repacking | None) -> list[Move]:
-        """One deletion of as many nodes as the budgets allow, or a repacking, with no quote for each node first."""
+    def _in_bulk(self, ranked: Sequence[NodeState], repacking: RepackingPlanner | None) -> list[Move]:
+        """Starts one deletion of as many nodes as the budgets allow, or a repacking, without pricing each node."""
         plain = (node for node in ranked if node not in self._planning.buffer_room.placed)
-        open_ = [n for n in plain if not (self._refusal([n]) or self._quotes.without_room(self._reason, n))]
-        affordable = self._ledger.within_budget(open_, self._reason)
+        open_ = [n for n in plain if not (self._refusal([n]) or self._evaluator.without_room(self._reason, n))]
+        affordable = self._budgets.within_budget(open_, self._reason)
         pods = itertools.accumulate(len(node.workloads) for node in affordable)
-        doomed = affordable[: max(1, sum(total <= MOST_PODS_IN_BULK for total in pods))]
+        removable = affordable[: max(1, sum(total <= self._limits.pods_in_a_deletion for total in pods))]
         # With many nodes to spare, the budgets may be all that limits it.
-        if not (deletion := self._deletion_of(doomed) if len(doomed) < len(open_) else None):
-            others = itertools.islice((node for node in open_ if node not in doomed), LEADS_TO_COMPARE)
-            doomed = self._doomed([*doomed, *others])
-        deletion = deletion or self._deletion_of(doomed)
+        if not (deletion := self._deletion_of(removable) if len(removable) < len(open_) else None):
+            others = itertools.islice((node for node in open_ if node not in removable), self._limits.moves_to_compare)
+            removable = self._jointly_removable([*removable, *others])
+        deletion = deletion or self._deletion_of(removable)
         if (moves := self._repack(ranked, repacking, [deletion] if deletion else [])) or not deletion:
             return moves
-        with self._quotes.unmetered():
+        with self._effort.unmetered():
             untried = self._is_open(deletion.sources) and not self._refusal(deletion.sources)
-            move = self._start(deletion, doomed) if untried else None
+            move = self._start(deletion, removable) if untried else None
         return [move] if move else []
 
-    def _deletion_of(self, doomed: Sequence[NodeState]) -> Move | None:
-        """Of as many as the budgets allow."""
-        if not (together := self._ledger.within_budget(doomed, self._reason)) or self._refusal(together):
+    def _deletion_of(self, removable: Sequence[NodeState]) -> Move | None:
+        """Returns the deletion of as many of the nodes as the budgets allow."""
+        if not (together := self._budgets.within_budget(removable, self._reason)) or self._refusal(together):
             return None
-        found = self._quotes.quote(self._reason, together, doomed=doomed, may_launch=False)
+        found = self._evaluator.evaluate(self._reason, together, removable=removable, may_launch=False)
         return found if isinstance(found, Move) else None
 
-    def _first_leads(self, ranked: Sequence[NodeState]) -> list[Move]:
-        quotes, leads = self._quotes, list[Move]()
+    def _first_estimates(self, ranked: Sequence[NodeState]) -> list[Move]:
+        evaluator, estimates = self._evaluator, list[Move]()
         for node in (node for node in ranked if not self._refusal([node])):
-            if why := quotes.screen(self._reason, node):
+            if why := evaluator.screen(self._reason, node):
                 self._keep([node], why)
-            elif len(leads) >= LEADS_TO_COMPARE or quotes.pods_left <= 0:
-                quotes.cut_short = True
+            elif len(estimates) >= self._limits.moves_to_compare or not self._effort.has_pods_left:
+                self._effort.leave_untried()
             else:
-                quotes.pods_left -= len(node.workloads)
-                leads += filter(None, [self._lead([node])])
-        return leads
+                self._effort.spend_pods(len(node.workloads))
+                estimates += filter(None, [self._estimate([node])])
+        return estimates
 
-    def _compare(self, ranked: Sequence[NodeState], leads: list[Move], repacking: Repacking | None) -> list[Move]:
-        """`leads` are for single nodes."""
-        deletable = [lead.sources[0] for lead in leads if not lead.bought]
-        doomed = self._doomed(deletable)
-        pairs = list(self._better_pairs(deletable, doomed))
+    def _compare(
+        self, ranked: Sequence[NodeState], estimates: list[Move], repacking: RepackingPlanner | None
+    ) -> list[Move]:
+        """Starts the best of these moves of single nodes, and of the larger moves that it adds to them."""
+        deletable = [estimate.sources[0] for estimate in estimates if not estimate.bought]
+        removable = self._jointly_removable(deletable)
+        pairs = list(self._better_pairs(deletable, removable))
         for pair in pairs:
-            doomed = [*pair.sources, *(node for node in doomed if node.pool_name != pair.sources[0].pool_name)]
-        if len(self._ledger.within_budget(doomed, self._reason)) > 1 and (deletion := self._deletion_of(doomed)):
-            leads.append(deletion)
-        deletions = [lead for lead in leads if not (lead.bought or self._refusal(lead.sources))]
-        repacked = self._repack(ranked, repacking, deletions, partial(self._has_no_safe_order, doomed))
+            removable = [*pair.sources, *(node for node in removable if node.pool_name != pair.sources[0].pool_name)]
+        if len(self._budgets.within_budget(removable, self._reason)) > 1 and (deletion := self._deletion_of(removable)):
+            estimates.append(deletion)
+        deletions = [estimate for estimate in estimates if not (estimate.bought or self._refusal(estimate.sources))]
+        repacked = self._repack(ranked, repacking, deletions, partial(self._has_no_safe_order, removable))
         free = (node for node in ranked if not (node.shape.leaving or self._congestion.get(node.pool_name)))
-        leads += self._merges([node for node in free if not is_as_repacked(node)])
-        queue = itertools.chain((pair for pair in pairs if not _is_outdone(pair, leads)), best_first([*leads, *pairs]))
-        untried = (lead for lead in queue if self._is_open(lead.sources) and not self._refusal(lead.sources))
-        with self._quotes.unmetered():
-            started = (self._start(lead, doomed) for lead in itertools.islice(untried, ATTEMPTS_PER_PLAN))
+        estimates += self._merges([node for node in free if not is_as_repacked(node)])
+        queue = itertools.chain(
+            (pair for pair in pairs if not _is_outdone(pair, estimates)), best_first([*estimates, *pairs])
+        )
+        untried = (
+            estimate for estimate in queue if self._is_open(estimate.sources) and not self._refusal(estimate.sources)
+        )
+        with self._effort.unmetered():
+            started = (self._start(estimate, removable) for estimate in itertools.islice(untried, self._limits.proofs))
             moves = [*repacked, *filter(None, started)]
-        self._quotes.cut_short |= next(untried, None) is not None
+        if next(untried, None):
+            self._effort.leave_untried()
         return moves
 
     def _repack(
         self,
         ranked: Sequence[NodeState],
-        repacking: Repacking | None,
+        repacking: RepackingPlanner | None,
         deletions: Sequence[Move],
-        is_futile: Callable[[Move], bool] = lambda lead: False,
+        is_futile: Callable[[Move], bool] = lambda estimate: False,
     ) -> list[Move]:
-        """One at most, since the pods of two could take each other's places."""
+        """Starts one repacking at most, since the pods of two could take each other's places."""
         if repacking is None:
             return []
         planning = self._planning
@@ -160,44 +149,42 @@ class Consolidation:
                 cheaper = repacking.cheaper_than(proposal)
                 if cheaper and not isinstance(waves := prove(planning, cheaper), Reason):
                     proposal, outcome = cheaper, waves
-                self._ledger.spend(proposal.sources, self._reason)
+                self._budgets.spend(proposal.sources, self._reason)
                 return [accept(planning, proposal, outcome)]
             if outcome is not OTHER_MOVES:
                 self._keep(proposal.sources, outcome)
-            elif not planning.pending_pods and all(party.consolidates for party in planning.moves):
+            elif not planning.pending_pods and all(move.consolidates for move in planning.moves):
                 for name in dict.fromkeys(node.pool_name for node in ranked):
                     self._congest(name)  # or smaller moves would keep it waiting, and move its pods first
         return []
 
-    def _has_no_safe_order(self, doomed: Sequence[NodeState], deletion: Move) -> bool:
-        quotes = (
-            self._quotes.quote(self._reason, deletion.sources, doomed=own, may_launch=False) for own in (doomed, ())
+    def _has_no_safe_order(self, removable: Sequence[NodeState], deletion: Move) -> bool:
+        evaluator = (
+            self._evaluator.evaluate(self._reason, deletion.sources, removable=own, may_launch=False)
+            for own in (removable, ())
         )
-        return all(isinstance(found, Reason) or prove(self._planning, found) is NO_SAFE_ORDER for found in quotes)
+        return all(isinstance(found, Reason) or prove(self._planning, found) is NO_SAFE_ORDER for found in evaluator)
 
     def _congest(self, pool: str) -> None:
-        self._congestion.refresh(
-            self._planning.moving_pods_key(), self._cluster.now
-        )  # with the moves of this very plan
+        version = self._planning.moving_pods_key()  # with the moves of this very plan
+        self._congestion.refresh(version, self._cluster.now)
         self._congestion.keep(pool, OTHER_MOVES)
 
-    @cached_property  # or the first island would end the wait, and the second begin it again
+    @cached_property  # or the first partition would end the wait, and the second begin it again
     def _arrivals_come_first(self) -> bool:
-        """Pods that wait for new nodes are about to rearrange the free room. But there may always be such pods."""
-        memory, now = self._memory, self._cluster.now
-        arriving = any(
-            n.shape.starting and n not in self._planning.replacements for n in self._planning.placer.assumed_pods
-        )
-        since = memory.postponed_since or now
-        memory.postponed_since = since if arriving and now - since < LONGEST_POSTPONEMENT else None
-        return memory.postponed_since is not None
+        """Whether to wait for pods that are about to get new nodes and rearrange the free room. It ends in time."""
+        cache, now = self._cache, self._cluster.now
+        arriving = any(n.shape.starting and n not in self._planning.replacements for n in self._planning.assumed_pods)
+        since = cache.postponed_since or now
+        cache.postponed_since = since if arriving and now - since < LONGEST_POSTPONEMENT else None
+        return cache.postponed_since is not None
 
-    def _lead(self, sources: Sequence[NodeState]) -> Move | None:
+    def _estimate(self, sources: Sequence[NodeState]) -> Move | None:
         if self._refusal(sources):
             return None
         if isinstance(known := self._answers.get(cache_key(sources)), Move) and known.sources == tuple(sources):
             return known
-        answer = self._quotes.quote(self._reason, sources)
+        answer = self._evaluator.evaluate(self._reason, sources)
         if answer is not NOT_YET_JUDGED:
             self._keep(sources, answer)
         return answer if isinstance(answer, Move) else None
@@ -208,113 +195,121 @@ class Consolidation:
         return next(filter(None, (self._congestion.get(node.pool_name) for node in sources)), None)
 
     def _keep(self, sources: Sequence[NodeState], answer: Move | Reason) -> None:
-        dear = self._many or (isinstance(answer, Reason) and answer.code in _DEAR)
-        self._answers.keep(cache_key(sources), answer, dear=dear and answer is not OTHER_MOVES)
+        expensive = self._many or (isinstance(answer, Reason) and answer.code in _EXPENSIVE_REFUSALS)
+        self._answers.keep(cache_key(sources), answer, expensive=expensive and answer is not OTHER_MOVES)
 
-    def _doomed(self, nodes: Sequence[NodeState]) -> list[NodeState]:
-        """Of the nodes that could each be deleted, those that can all be. Settling that first spares pods two moves."""
-        cluster, doomed = self._cluster, []
+    def _jointly_removable(self, nodes: Sequence[NodeState]) -> list[NodeState]:
+        """Greedily picks nodes whose pods all fit on the remaining nodes, so that no pod is sent to the next to go."""
+        cluster, removable = self._cluster, []
         if len(nodes) < 2:
             return list(nodes)
-        guests: dict[NodeState, list[Eviction]] = defaultdict(list)
+        assumed: dict[NodeState, list[Eviction]] = defaultdict(list)
         with cluster.trial():
-            destinations = self._quotes.destinations(self._reason, self._quotes.shunned_by(nodes[:1]))
+            destinations = self._evaluator.destinations(self._reason, self._evaluator.avoided_by(nodes[:1]))
             free_capacity = FreeCapacityIndex.fullest_first(destinations)
             for node in nodes:
                 with cluster.trial() as attempt:
-                    for trip in guests[node]:
-                        cluster.lift(trip.pod, node)
-                    trips = [*guests[node], *self._planning.vacate([node])]
-                    fitting = PlacementSimulation(self._shop, trips, rest := free_capacity.without([node.name]))
-                    if fitting.place():
+                    for eviction in assumed[node]:
+                        cluster.lift(eviction.pod, node)
+                    evictions = [*assumed[node], *self._planning.vacate([node])]
+                    simulation = PlacementSimulation(
+                        self._evaluator.options, evictions, rest := free_capacity.without([node.name])
+                    )
+                    if simulation.place():
                         attempt.keep()
                         free_capacity = rest
-                        free_capacity.measure_again(fitting.placer.assumed_pods)
-                        doomed.append(node)
-                        for host, pods in fitting.placer.assumed_pods.items():
-                            guests[host] += (Eviction(pod, node) for pod in pods)
-        return doomed
+                        free_capacity.measure_again(simulation.placer.assumed_pods)
+                        removable.append(node)
+                        for host, pods in simulation.placer.assumed_pods.items():
+                            assumed[host] += (Eviction(pod, node) for pod in pods)
+        return removable
 
-    def _better_pairs(self, deletable: Sequence[NodeState], doomed: Sequence[NodeState]) -> Iterator[Move]:
-        """The most wasteful node of a pool may take the room that would have let two others go."""
+    def _better_pairs(self, deletable: Sequence[NodeState], removable: Sequence[NodeState]) -> Iterator[Move]:
+        """Yields for each pool two nodes that save more than the greedy choice, which took the room they need."""
         for pool in dict.fromkeys(node.pool_name for node in deletable):
             nodes = [node for node in deletable if node.pool_name == pool]
-            to_beat = self._price([node for node in doomed if node.pool_name == pool]) + LEAST_SAVING
-            pairs = sorted(itertools.combinations(nodes[:EVERY_PAIR_UP_TO], 2), key=self._price, reverse=True)
-            dearer = (pair for pair in pairs if self._price(pair) > to_beat and not self._refusal(pair))
-            quoted = (self._quotes.quote(self._reason, pair, may_launch=False) for pair in dearer)
-            yield from itertools.islice((found for found in quoted if isinstance(found, Move)), 1)
+            to_beat = self._price([node for node in removable if node.pool_name == pool]) + LEAST_SAVING
+            pairs = sorted(
+                itertools.combinations(nodes[: self._limits.every_pair_up_to], 2), key=self._price, reverse=True
+            )
+            costlier = (pair for pair in pairs if self._price(pair) > to_beat and not self._refusal(pair))
+            evaluated = (self._evaluator.evaluate(self._reason, pair, may_launch=False) for pair in costlier)
+            yield from itertools.islice((found for found in evaluated if isinstance(found, Move)), 1)
 
     def _price(self, nodes: Sequence[NodeState]) -> float:
         return sum(hourly_cost(self._cluster, node) for node in nodes)
 
     def _merges(self, ranked: Sequence[NodeState]) -> Iterator[Move]:
-        """The most wasteful nodes of each family, in sets of growing size."""
+        """Yields merges of the most wasteful nodes of each family, in sets of growing size."""
         for family in families(ranked):
-            affordable, best, setbacks = self._ledger.within_budget(family, self._reason), 0.0, 0
+            affordable, best, misses = self._budgets.within_budget(family, self._reason), 0.0, 0
             for size in dict.fromkeys(min(size, len(affordable)) for size in MERGE_SIZES):
-                lead = self._lead(affordable[:size]) if size > 1 else None
-                if lead is not None and lead.saving > best + LEAST_SAVING:
-                    best, setbacks = lead.saving, 0
-                    yield lead
-                elif self._many and (setbacks := setbacks + 1) == 2:
+                estimate = self._estimate(affordable[:size]) if size > 1 else None
+                if estimate is not None and estimate.saving > best + LEAST_SAVING:
+                    best, misses = estimate.saving, 0
+                    yield estimate
+                elif self._many and (misses := misses + 1) == 2:
                     break
-        if len(ranked) <= EVERY_PAIR_UP_TO:
-            yield from filter(None, map(self._lead, filter(self._is_open, itertools.combinations(ranked, 2))))
+        if len(ranked) <= self._limits.every_pair_up_to:
+            yield from filter(None, map(self._estimate, filter(self._is_open, itertools.combinations(ranked, 2))))
 
     def _is_open(self, sources: Sequence[NodeState]) -> bool:
-        held = self._planning.placer.assumed_pods
+        held = self._planning.assumed_pods
         if any(node.shape.leaving or node in held for node in sources):
             return False
-        return len(self._ledger.within_budget(sources, self._reason)) == len(sources)
+        return len(self._budgets.within_budget(sources, self._reason)) == len(sources)
 
-    def _start(self, lead: Move, doomed: Sequence[NodeState]) -> Move | None:
+    def _start(self, estimate: Move, removable: Sequence[NodeState]) -> Move | None:
         """Tries the move, then the move with more room, or else less of it."""
         failures: list[Reason] = []
         refusals: list[Reason] = []
-        for attempt in self._replacements(lead) if lead.bought else self._deletions(lead.sources, doomed):
+        for attempt in (
+            self._replacements(estimate) if estimate.bought else self._deletions(estimate.sources, removable)
+        ):
             if isinstance(attempt, Reason):
                 refusals.append(attempt)
                 continue
             outcome = OTHER_MOVES if self._risks_harm(attempt.sources) else prove(self._planning, attempt)
             if not isinstance(outcome, Reason):
-                self._ledger.spend(attempt.sources, self._reason)
+                self._budgets.spend(attempt.sources, self._reason)
                 return accept(self._planning, attempt, outcome)
             failures.append(outcome)
             if outcome is OTHER_MOVES and not attempt.placement.on_existing:
                 break  # it needed no room but its own, so no variation will do better
         why = (failures or refusals)[0]
-        self._keep(lead.sources, why)
-        if why is OTHER_MOVES and self._many and self._planning.placer.assumed_pods:
-            for node in lead.sources:
+        self._keep(estimate.sources, why)
+        if why is OTHER_MOVES and self._many and self._planning.assumed_pods:
+            for node in estimate.sources:
                 self._congest(node.pool_name)
         return None
 
-    def _replacements(self, lead: Move) -> Iterator[Move | Reason]:
-        first = self._trimmed(lead)
+    def _replacements(self, estimate: Move) -> Iterator[Move | Reason]:
+        first = self._trimmed(estimate)
         yield first
         if isinstance(first, Move):
             price = self._price(first.sources)
-            for headroom, holes in itertools.product(
+            for headroom, existing in itertools.product(
                 HEADROOMS, (True, False) if first.placement.on_existing else (True,)
             ):
-                if (headroom, holes) != (0, True) and first.placement.cost * (1 + headroom) < price:
-                    yield self._quotes.quote(self._reason, first.sources, use_holes=holes, headroom=headroom)
+                if (headroom, existing) != (0, True) and first.placement.cost * (1 + headroom) < price:
+                    yield self._evaluator.evaluate(
+                        self._reason, first.sources, use_existing=existing, headroom=headroom
+                    )
 
-    def _deletions(self, sources: Sequence[NodeState], doomed: Sequence[NodeState]) -> Iterator[Move | Reason]:
-        """First with the pods kept off the other doomed nodes, and then with those nodes' room too."""
+    def _deletions(self, sources: Sequence[NodeState], removable: Sequence[NodeState]) -> Iterator[Move | Reason]:
+        """Yields ever smaller deletions: first with the pods kept off the other removable nodes, and then not."""
         halves = [sources[: len(sources) >> n] for n in range(len(sources).bit_length())]
-        for part in halves if set(sources) <= set(doomed) else ():
-            yield self._quotes.quote(self._reason, part, doomed=doomed, may_launch=False)
+        for part in halves if set(sources) <= set(removable) else ():
+            yield self._evaluator.evaluate(self._reason, part, removable=removable, may_launch=False)
         for part in halves:
-            if set(part) != set(doomed):
-                yield self._quotes.quote(self._reason, part)
+            if set(part) != set(removable):
+                yield self._evaluator.evaluate(self._reason, part)
         if len(sources) == 1:
-            yield self._quotes.quote(self._reason, sources, use_holes=False)
+            yield self._evaluator.evaluate(self._reason, sources, use_existing=False)
 
-    def _trimmed(self, lead: Move) -> Move | Reason:
+    def _trimmed(self, estimate: Move) -> Move | Reason:
         """Leaves out the sources that would only be bought again."""
-        best = self._quotes.quote(self._reason, lead.sources)
+        best = self._evaluator.evaluate(self._reason, estimate.sources)
         if isinstance(best, Reason):
             return best
         spent: dict[str, float] = defaultdict(float)
@@ -323,15 +318,15 @@ class Consolidation:
         by_pool = {pool: [node for node in best.sources if node.pool_name == pool] for pool in spent}
         gainless = (nodes for pool, nodes in by_pool.items() if spent[pool] > self._price(nodes) - LEAST_SAVING)
         best = self._without(best, [node for nodes in gainless for node in nodes])
-        suspects = [node for node in best.sources if node.shape.labels.get(keys.INSTANCE_TYPE) in lead.bought]
+        suspects = [node for node in best.sources if node.shape.labels.get(keys.INSTANCE_TYPE) in estimate.bought]
         for node in reversed(suspects[-TRIMS:]):
             best = self._without(best, [node])
         return best
 
     def _without(self, proposal: Move, spared: Sequence[NodeState]) -> Move:
-        """The smaller move, if it saves as much."""
+        """Returns the move without the spared nodes, if it saves as much."""
         rest = [node for node in proposal.sources if node not in spared]
-        found = self._quotes.quote(self._reason, rest) if spared and rest else proposal
+        found = self._evaluator.evaluate(self._reason, rest) if spared and rest else proposal
         return found if isinstance(found, Move) and found.saving >= proposal.saving - LEAST_SAVING else proposal
 
     def _risks_harm(self, sources: Sequence[NodeState]) -> bool:
@@ -341,7 +336,7 @@ class Consolidation:
         )
 
     def _risks_an_outage(self, sources: Sequence[NodeState]) -> bool:
-        """Pods that tolerate the taint may return to their sources, and then go down with them. Never two at once."""
+        """Whether two replicas that tolerate the taint could return to nodes that are going, and go down together."""
         if not any(map(_tolerant_owners, sources)):
             return False
         going = [*sources, *(node for node in self._cluster.nodes.values() if node.shape.leaving)]
@@ -349,10 +344,10 @@ class Consolidation:
         return any(own & other for i, own in enumerate(owners[: len(sources)]) if own for other in owners[i + 1 :])
 
 
-def _is_outdone(lead: Move, others: Sequence[Move]) -> bool:
+def _is_outdone(estimate: Move, others: Sequence[Move]) -> bool:
     """Whether some move within the same pools would save more."""
-    pools = {node.pool_name for node in lead.sources}
-    greater = (other for other in others if other.saving > lead.saving + LEAST_SAVING)
+    pools = {node.pool_name for node in estimate.sources}
+    greater = (other for other in others if other.saving > estimate.saving + LEAST_SAVING)
     return any(all(node.pool_name in pools for node in other.sources) for other in greater)
 
 

@@ -19,7 +19,6 @@ from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.evaluate import LEAST_SHARE_OF_A_REPACKING, MoveEvaluator
 from nodesmith.planning.disruption.fencing import MOST_FENCED
 from nodesmith.planning.disruption.objective import LEAST_SAVING
-from nodesmith.planning.disruption.placement import LaunchOptionsCache
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.packing.fleet import MOST_NODES, pack_thoroughly
 from nodesmith.planning.packing.greedy import pack
@@ -27,57 +26,62 @@ from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.packing.values import shadow_prices
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER
 from nodesmith.planning.proof.steering import can_be_steered
-from nodesmith.planning.rules.budget_tracker import BudgetTracker
+from nodesmith.planning.rules.budgets import BudgetTracker
 from nodesmith.planning.rules.records import is_as_repacked
 
 WASTED_SHARES = (0.03, 0.1, 0.25)
 """Nodes that waste this much of their price go together. If that saves too little, the next share is tried."""
-LEAST_SHARE_OF_THE_BILL = 0.01
-BETTER_THAN_DELETING = 0.03
-DELETIONS_TO_PROVE = 3
-MOST_PODS = 3000
-LONGEST_WAIT_FOR_CALM = timedelta(minutes=2)
-SAME_WASTE = 1.1
-WORTH_THOROUGHNESS = 0.05  # of the cluster's bill
+# A repacking moves nearly every pod, so it must save a share of the bill, and clearly more than a proved deletion.
+LEAST_SHARE_OF_THE_BILL, BETTER_THAN_DELETING, DELETIONS_TO_PROVE = 0.01, 0.03, 3
+LONGEST_WAIT_FOR_MORE_NODES = timedelta(minutes=2)  # so that one scale-down makes one move
+SAME_WASTE = 1.1  # amounts within this factor count as the same question
+WORTH_THOROUGHNESS = 0.05  # of the cluster's bill, since pending pods wait while the integer program runs
 
 Waste = dict[NodeState, float]
 """Dollars an hour that a node costs beyond what its pods would, at the best rates for CPU, memory and so on."""
 
 
-class Repacking:
+class RepackingPlanner:
+    """Proposes, for one plan, to replace a pool's most wasteful nodes all together."""
+
     def __init__(
         self,
-        shop: LaunchOptionsCache,
-        quotes: MoveEvaluator,
-        ledger: BudgetTracker,
-        memory: SearchCache,
-        nearly_calm: Sequence[NodeState],
+        evaluator: MoveEvaluator,
+        budgets: BudgetTracker,
+        search_cache: SearchCache,
+        nearly_consolidatable: Sequence[NodeState],
     ) -> None:
-        """The `nearly_calm` nodes are about to be candidates too."""
-        self._shop, self._quotes, self._ledger, self._memory = shop.without_recently_failed, quotes, ledger, memory
-        self._cluster, self._nearly_calm = shop.cluster, dict.fromkeys(nearly_calm)
-        self._cost_of = cache(partial(hourly_cost, shop.cluster))
+        self._options, self._evaluator, self._budgets, self._cache = evaluator.options, evaluator, budgets, search_cache
+        self._cluster, self._nearly_consolidatable = evaluator.planning.cluster, dict.fromkeys(nearly_consolidatable)
+        self._cost_of = cache(partial(hourly_cost, self._cluster))
         self._candidates: dict[str, list[NodeState]] = {}
         self._has_been_thorough = False
         self.waiting: dict[str, Reason] = {}
         """Pools to leave alone for now."""
 
     def assess(self, candidates: Sequence[NodeState]) -> None:
+        """Notes each pool's candidates, or that the pool waits for more of them."""
         by_pool: dict[str, list[NodeState]] = defaultdict(list)
-        for node in (*candidates, *self._nearly_calm) if candidates and not self._shop.pools.have_soft_taints else ():
+        for node in (
+            (*candidates, *self._nearly_consolidatable)
+            if candidates and not self._options.pools.have_soft_taints
+            else ()
+        ):
             spot = node.shape.labels.get(keys.CAPACITY_TYPE) == keys.SPOT
-            if (self._shop.policy.spot_to_spot or not spot) and not is_as_repacked(node):
+            if (self._options.policy.spot_to_spot or not spot) and not is_as_repacked(node):
                 by_pool[node.pool_name].append(node)
         for pool, nodes in by_pool.items():
-            # To wait for calm would forfeit a turn at the budget that was long in coming.
-            restless = not self._ledger.starved(pool) and any(node in self._nearly_calm for node in nodes)
-            if not self._waits_for_calm(pool, self._waste(pool, nodes) if restless else {}):
-                self._candidates[pool] = [node for node in nodes if node not in self._nearly_calm]
+            # To wait would forfeit a turn at the budget that was long in coming.
+            unsettled = not self._budgets.starved(pool) and any(node in self._nearly_consolidatable for node in nodes)
+            if not self._waits_for_more_nodes(pool, self._waste(pool, nodes) if unsettled else {}):
+                self._candidates[pool] = [node for node in nodes if node not in self._nearly_consolidatable]
 
     def proposal(self, pool: str, deletions: Sequence[Move], is_futile: Callable[[Move], bool]) -> Move | None:
-        """It moves every pod of its sources and keeps other moves waiting, so it must clearly beat any deletion."""
-        nodes, budget = self._candidates.pop(pool, []), self._ledger.remaining(pool, UNDERUTILIZED)
-        if not nodes or any(sum(node.pool_name == pool for node in lead.sources) >= budget for lead in deletions):
+        """Returns the pool's repacking if it clearly beats any deletion, since it keeps other moves waiting."""
+        nodes, budget = self._candidates.pop(pool, []), self._budgets.remaining(pool, UNDERUTILIZED)
+        if not nodes or any(
+            sum(node.pool_name == pool for node in estimate.sources) >= budget for estimate in deletions
+        ):
             return None
         waste, least = self._waste(pool, nodes), self._least_saving(nodes)
         if not (sets := list(self._sets(waste, budget))):
@@ -88,28 +92,28 @@ class Repacking:
             to_beat = max(least, rival + BETTER_THAN_DELETING * max(price - rival, 0))
             # In a cluster that never holds still, it is the same question for as long as the waste is much the same.
             question = pool, *(round(math.log(amount, SAME_WASTE)) for amount in (wasted, price, to_beat))
-            if wasted < to_beat or self._memory.repackings.get(question):
+            if wasted < to_beat or self._cache.repackings.get(question):
                 continue
-            if isinstance(found := self._quote(sources), Move) and found.saving >= to_beat:
+            if isinstance(found := self._evaluate(sources), Move) and found.saving >= to_beat:
                 return found
-            self._memory.repackings.keep(question, True)
+            self._cache.repackings.keep(question, True)
         return None
 
     def cheaper_than(self, known: Move) -> Move | None:
-        """The same move with a better choice of new nodes. That takes seconds, so a survey asks it once at most."""
+        """Returns the same move with a better choice of new nodes. That takes seconds, so a plan asks it once."""
         if self._has_been_thorough or not 0 < len(known.launches) <= MOST_NODES:
             return None
         if self._price(known.sources) < WORTH_THOROUGHNESS * self._price(list(self._cluster.nodes.values())):
             return None
         self._has_been_thorough = True
-        found = self._quote(known.sources, pack_thoroughly)
+        found = self._evaluate(known.sources, pack_thoroughly)
         return found if isinstance(found, Move) and found.saving > known.saving + LEAST_SAVING else None
 
     def _waste(self, pool: str, nodes: Sequence[NodeState]) -> Waste:
-        """Of those nodes that waste enough to be worth a look."""
+        """Returns the waste of those nodes that waste enough to be worth a look."""
         if _pods_on(nodes) <= MOST_PODS_TO_STEER:
             return {}
-        options = self._shop.options()
+        options = self._options.options()
         offering_groups = [
             offerings
             for offerings in options.offering_groups
@@ -126,46 +130,47 @@ class Repacking:
         waste = {node: self._price([node]) - float(own) for node, own in zip(nodes, worth, strict=True)}
         return {node: own for node, own in waste.items() if own > WASTED_SHARES[0] * self._price([node])}
 
-    def _waits_for_calm(self, pool: str, waste: Waste) -> bool:
-        """A scale-down reaches one node after another. Starting with the first would move pods onto the last."""
-        began, now = self._memory.awaiting_calm, self._cluster.now
-        if self._nearly_calm.keys().isdisjoint(waste) or not self._is_promising(list(waste), waste):
+    def _waits_for_more_nodes(self, pool: str, waste: Waste) -> bool:
+        """Whether a scale-down is still reaching nodes. Starting with the first would move pods onto the last."""
+        began, now = self._cache.repacking_waits, self._cluster.now
+        if self._nearly_consolidatable.keys().isdisjoint(waste) or not self._is_promising(list(waste), waste):
             began.pop(pool, None)
-        elif now < (until := began.setdefault(pool, now) + LONGEST_WAIT_FOR_CALM):
+        elif now < (until := began.setdefault(pool, now) + LONGEST_WAIT_FOR_MORE_NODES):
             message = f"more nodes of nodepool {pool} are about to pass consolidateAfter, and may be repacked with it"
             self.waiting[pool] = Reason("ConsolidateAfter", message, f"nodepool/{pool}", until)
         return pool in self.waiting
 
     def _sets(self, waste: Waste, budget: float) -> Iterator[tuple[NodeState, ...]]:
         ranked, offered = sorted(waste, key=lambda node: (-waste[node], node.name)), set()
+        most_pods = self._evaluator.effort.limits.pods_in_a_repacking
         for share in WASTED_SHARES:
             members = (node for node in ranked if waste[node] > share * self._price([node]))
             steerable = (
                 node for node in members if not node.shape.leaving and all(map(can_be_steered, _samples(node)))
             )
-            chosen = self._ledger.within_budget(islice(steerable, int(min(budget, MOST_PODS))), UNDERUTILIZED)
+            chosen = self._budgets.within_budget(islice(steerable, int(min(budget, most_pods))), UNDERUTILIZED)
             pods = accumulate(len(node.workloads) for node in chosen)
-            sources = tuple(node for node, total in zip(chosen, pods, strict=True) if total <= MOST_PODS)
+            sources = tuple(node for node, total in zip(chosen, pods, strict=True) if total <= most_pods)
             if self._is_promising(sources, waste) and sources not in offered:
                 offered.add(sources)
                 yield sources
 
-    def _quote(self, sources: Sequence[NodeState], packer: Packer = pack) -> Move | Reason:
-        with self._quotes.unmetered():
-            found = self._quotes.quote(UNDERUTILIZED, sources, use_holes=False, packer=packer)
+    def _evaluate(self, sources: Sequence[NodeState], packer: Packer = pack) -> Move | Reason:
+        with self._evaluator.effort.unmetered():
+            found = self._evaluator.evaluate(UNDERUTILIZED, sources, use_existing=False, packer=packer)
         if isinstance(found, Reason):
             return found
         if (launches := len(found.launches)) > MOST_FENCED and len(sources) > 1:
-            return self._quote(sources[: len(sources) // math.ceil(launches / MOST_FENCED)] or sources[:1])
+            return self._evaluate(sources[: len(sources) // math.ceil(launches / MOST_FENCED)] or sources[:1])
         return replace(found, steered=1 < launches <= MOST_FENCED)
 
     def _is_promising(self, nodes: Sequence[NodeState], waste: Waste) -> bool:
-        """Fewer pods than this are left to the exhaustive search."""
+        """Whether the nodes waste enough, and have too many pods for the exhaustive search."""
         enough = LEAST_SHARE_OF_A_REPACKING * self._price(nodes)
         return _pods_on(nodes) > MOST_PODS_TO_STEER and sum(map(waste.__getitem__, nodes)) > enough
 
     def _least_saving(self, nodes: Sequence[NodeState]) -> float:
-        """A share of the bill or, in a large pool, the price of an average node."""
+        """Returns a share of the bill or, in a large pool, the price of an average node."""
         return self._price(nodes) * min(LEAST_SHARE_OF_THE_BILL, 1 / len(nodes))
 
     def _price(self, nodes: Sequence[NodeState]) -> float:
@@ -173,9 +178,11 @@ class Repacking:
 
 
 def _best_saving(deletions: Sequence[Move], is_futile: Callable[[Move], bool]) -> float:
-    """Giving way to a deletion that cannot be proved would let lesser moves start, and move the same pods first."""
-    ranked = enumerate(sorted(deletions, key=lambda lead: -lead.saving))
-    return next((lead.saving for rank, lead in ranked if rank >= DELETIONS_TO_PROVE or not is_futile(lead)), 0)
+    """Returns the best saving of a deletion that can be proved. Giving way to another would let lesser moves start."""
+    ranked = enumerate(sorted(deletions, key=lambda estimate: -estimate.saving))
+    return next(
+        (estimate.saving for rank, estimate in ranked if rank >= DELETIONS_TO_PROVE or not is_futile(estimate)), 0
+    )
 
 
 def _pods_on(nodes: Sequence[NodeState]) -> int:

@@ -6,16 +6,15 @@ from functools import cache
 from nodesmith.api import keys
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.pool_limits import exceeded_resource
-from nodesmith.planning.disruption.surges import unfinished_surges
+from nodesmith.planning.disruption.pool_limits import exceeded_resource, unfinished_surges
 from nodesmith.planning.launch.limits import room_under_limits
-from nodesmith.planning.rules.blockers import Candidate
+from nodesmith.planning.rules.candidates import Candidate
 from nodesmith.planning.rules.records import is_marked, running_backoff
 from nodesmith.planning.state import PlanningState
 
 
-def unused(cluster: Cluster, empty: Sequence[Candidate]) -> Iterator[Candidate]:
-    """Those of the empty replacements that keep a pool above its limit, or would stay for ever.
+def unused_replacements(cluster: Cluster, empty: Sequence[Candidate]) -> Iterator[Candidate]:
+    """Yields those of the empty replacements that keep a pool above its limit, or would stay for ever.
 
     Remove each before asking for the next.
     """
@@ -32,8 +31,8 @@ def unused(cluster: Cluster, empty: Sequence[Candidate]) -> Iterator[Candidate]:
                 is_over.cache_clear()
 
 
-def excess(planning: PlanningState, occupied: Iterable[Candidate]) -> Iterator[list[Candidate]]:
-    """For each pool that no move can get under its limit, the replacements that keep it above."""
+def excess_replacements(planning: PlanningState, occupied: Iterable[Candidate]) -> Iterator[list[Candidate]]:
+    """Yields, for each pool that no move can get under its limit, the replacements that keep it above."""
     cluster = planning.cluster
     replacements = {c.node: c for c in occupied if keys.SURGE in c.claim.metadata.annotations}
     for pool in {c.pool.name: c.pool for c in replacements.values()}.values():
@@ -54,5 +53,5 @@ def _is_in_a_move(planning: PlanningState, node: NodeState) -> bool:
 
 
 def _is_still_marked(node: NodeState) -> bool:
-    """The marks of a move that a restart has ended stand for a moment, and the next move may want its nodes."""
+    """Whether it has a move's marks, which stand for a moment after a restart. The next move may want its nodes."""
     return node.claim is not None and is_marked(node.claim, ())

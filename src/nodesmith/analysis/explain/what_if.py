@@ -1,0 +1,102 @@
+"""What the planners would make of one node, if it had no blockers and its pool no budgets."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from nodesmith.analysis.explain.stranding import StrandingSearch
+from nodesmith.analysis.plan.billing import dollars
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.disruption.admit import add_launch
+from nodesmith.planning.disruption.effort import SearchCache, SearchEffort, SearchLimits, TtlCache
+from nodesmith.planning.disruption.evaluate import MoveEvaluator
+from nodesmith.planning.disruption.methods.consolidation import ConsolidationSearch
+from nodesmith.planning.disruption.methods.drift import DriftPlanner
+from nodesmith.planning.disruption.placement import LaunchOptionsCache
+from nodesmith.planning.disruption.plan import idle_nodes
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.moves.pods import vacate
+from nodesmith.planning.rules.budgets import BudgetTracker
+from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
+from nodesmith.planning.state import PlanningState
+
+STEPS_TO_PLACE, STEPS_TO_BUY = 30, 600  # one step is about as long as a verdict of the scheduling rules
+
+
+class WhatIfResult(NamedTuple):
+    """What removing one node would save in dollars an hour, or why it could not go."""
+
+    refusal: Reason | None = None
+    saving: float | None = None
+    unproved: Move | None = None
+    """The move, for as long as it is not known whether its drain can be proved."""
+
+
+class _NoBudgets(BudgetTracker):
+    def within_budget(self, nodes: Iterable[NodeState], reason: str) -> list[NodeState]:
+        return list(nodes)
+
+
+class NodeWhatIf:
+    """Tries the removal of one node at a time in a trial of the planning state, and counts the steps taken."""
+
+    def __init__(self, planning: PlanningState, nodes: Sequence[NodeState]) -> None:
+        """`nodes` are those that may be asked about."""
+        self._planning, self._cluster, self.steps = planning, planning.cluster, 0
+        self._options = LaunchOptionsCache(planning.cluster, planning.pools, planning.policy, nodes)
+        self._budgets, self._effort = _NoBudgets(planning.cluster, planning.not_ready), SearchEffort(SearchLimits())
+        empty = (planning.candidate(node) for node in planning.cluster.nodes.values() if not node.workloads)
+        self._empty = [found for found in empty if found and found.first_method is DisruptionMethod.EMPTY]
+        self._evaluators: dict[str, MoveEvaluator] = {}
+
+    def evaluate(self, candidate: Candidate) -> WhatIfResult:
+        """Places and prices its pods, which for drift is all that it takes."""
+        node, method = candidate.node, candidate.first_method
+        self.steps += STEPS_TO_PLACE * len(candidate.pods)
+        with self._trial(candidate) as evaluator:
+            if method is DisruptionMethod.DRIFTED:
+                self.steps += STEPS_TO_BUY + len(self._cluster.nodes)
+                drift = DriftPlanner(self._planning, self._options, self._budgets, self._effort, TtlCache())
+                return self._result(node, drift.roll([node], forced=candidate.forced), drift.verdicts)
+            found = evaluator.evaluate(method.reason, [node])
+        self.steps += STEPS_TO_BUY * (isinstance(found, Reason) or bool(found.launches))
+        return WhatIfResult(found, 0.0) if isinstance(found, Reason) else WhatIfResult(None, self._saving(found), found)
+
+    def prove(self, candidate: Candidate) -> WhatIfResult:
+        node = candidate.node
+        self.steps += STEPS_TO_BUY + len(node.classes) * (2 * STEPS_TO_PLACE + len(self._cluster.nodes))
+        with self._trial(candidate) as evaluator:
+            search = ConsolidationSearch(evaluator, self._budgets, SearchCache(), candidate.first_method.reason)
+            return self._result(node, search.search([node]), search.verdicts)
+
+    def risk(self, candidate: Candidate, move: Move) -> Reason | None:
+        """Returns how Karpenter could strand a pod. It evicts all at once if they fit, with one new node at most."""
+        cluster = self._cluster
+        if len(move.launches) > 1 or not candidate.pods:
+            return None
+        with self._trial(candidate):
+            pods = [eviction.pod for eviction in vacate(cluster, [candidate.node])]
+            hosts = self._planning.destinations()
+            search = StrandingSearch(cluster, [*hosts, *(add_launch(cluster, launch) for launch in move.launches)])
+            found = search.find(pods)
+        self.steps += search.steps + len(hosts) // STEPS_TO_PLACE
+        return found and found.reason
+
+    @contextmanager
+    def _trial(self, candidate: Candidate) -> Iterator[MoveEvaluator]:
+        # Turning a pool's consolidation on would free its empty nodes too, so their room is not counted on.
+        planning, enabled = self._planning, candidate.pool.name if candidate.consolidation_off else ""
+        if enabled not in self._evaluators:
+            idle = idle_nodes(planning, self._empty, enabled)
+            self._evaluators[enabled] = MoveEvaluator(planning, self._options, self._effort, TtlCache(), idle)
+        with planning.trial(), self._effort.unmetered():
+            planning.forget_pods_awaited_on(candidate.node)
+            self.steps += len(planning.pending_pods) // STEPS_TO_PLACE
+            yield self._evaluators[enabled]
+
+    def _result(self, node: NodeState, moves: Sequence[Move], refusals: Mapping[NodeState, Reason]) -> WhatIfResult:
+        return WhatIfResult(saving=self._saving(moves[0])) if moves else WhatIfResult(refusals[node], 0.0)
+
+    def _saving(self, move: Move) -> float:
+        return dollars([self._cluster.price_of(move.sources[0]) or 0, *(-launch.price for launch in move.launches)])

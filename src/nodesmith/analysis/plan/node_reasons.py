@@ -1,0 +1,108 @@
+"""Every reason that a node stays, as `plan` and `explain` give them: the blockers, the budgets and the node's state."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+from msgspec.structs import replace
+
+from nodesmith.analysis.plan.repairs import prognoses
+from nodesmith.analysis.plan.upkeep import calms_at, has_expired
+from nodesmith.api.karpenter import DISRUPTION_REASON, DRIFTED, INITIALIZED, LAUNCHED, REGISTERED, NodeClaim
+from nodesmith.api.reasons import Reason, with_fix
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.disruption.methods.drift import static_pool_blocker
+from nodesmith.planning.disruption.plan import roll_pace
+from nodesmith.planning.rules.blockers import CONSOLIDATE_AFTER, blockers_of
+from nodesmith.planning.rules.budgets import BudgetTracker
+from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
+from nodesmith.planning.rules.eviction import termination_deadline, verdict_on
+from nodesmith.planning.state import PlanningState
+
+
+class NodeReasons:
+    """The reasons that keep each node, short of a search. Use it while the planning state holds its places."""
+
+    def __init__(self, planning: PlanningState) -> None:
+        cluster, self._planning = planning.cluster, planning
+        self.budgets = BudgetTracker(cluster, planning.not_ready)
+        self._budget_refusals = cache(lambda pool, reason: self.budgets.each_refusal(cluster.pools[pool], reason))
+        self._pace = cache(lambda pool: roll_pace(planning, cluster.pools[pool]))
+        self._static_blocker = cache(lambda pool: static_pool_blocker(planning, pool))
+        self._repairs = {found.node: found.reasons for found in prognoses(cluster, planning.policy)}
+        self._sources = {name for move in planning.moves for name in move.source_names}
+
+    def of(self, node: NodeState, candidate: Candidate | None) -> list[Reason]:
+        """Returns the reasons that would all have to be lifted for the node to go."""
+        return tidied(node, self._of_candidate(candidate) if candidate else self._why_no_candidate(node))
+
+    def remarks(self, node: NodeState) -> list[Reason]:
+        """Returns what else bears on a node that stays."""
+        return [*self._planning.buffer_room.reasons(node), *self._repairs.get(node, ())]
+
+    def _of_candidate(self, candidate: Candidate) -> Iterator[Reason | None]:
+        method, pool = candidate.first_method, candidate.pool.name
+        for why in blockers_of(candidate, method, in_depth=True):
+            waits = why.code == CONSOLIDATE_AFTER
+            yield replace(why, until=calms_at(candidate.cluster, candidate.node, candidate.claim)) if waits else why
+        if method is DisruptionMethod.DRIFTED:
+            yield from (self._static_blocker(pool) if candidate.static else None, self._pace(pool).refusal)
+        # An empty node that has drifted may go under either budget.
+        as_drifted = candidate.drifted and method is DisruptionMethod.EMPTY and not self._budget_refusals(pool, DRIFTED)
+        if not (as_drifted or method is DisruptionMethod.SCALE_DOWN):
+            yield from self._budget_refusals(pool, method.reason)
+
+    def _why_no_candidate(self, node: NodeState) -> Iterable[Reason]:
+        cluster, claim = self._planning.cluster, node.claim
+        if claim is None:
+            return [Reason("NotManaged", "no NodeClaim owns it, so it is not nodesmith's to remove")]
+        if (pool := cluster.pools.get(node.pool_name)) and not cluster.manages(pool):
+            message = f"nodepool {pool.name} refers to a {pool.class_ref.kind}, which is not this provider's"
+            return [Reason("NodePoolUnmanaged", message, f"nodepool/{pool.name}")]
+        if node.shape.leaving and node.name not in self._sources:
+            return _deletion(cluster, node, claim)
+        if node.node is None or not node.node.initialized:
+            return [_starting(claim)]
+        if pool is None:
+            which = f"nodepool {node.pool_name}, which does not exist" if node.pool_name else "no NodePool"
+            message = f"its NodeClaim belongs to {which}, so no move takes it"
+            return [Reason("NoNodePool", message, f"nodeclaim/{claim.name}", fix="delete the NodeClaim to remove it")]
+        cause = claim.status.condition(DISRUPTION_REASON)
+        message = "a move that is under way has marked it for removal" + (f" as {cause.reason}" if cause else "")
+        return [self._planning.held_for_move(node) or Reason("Draining", message, f"nodeclaim/{claim.name}")]
+
+
+def tidied(node: NodeState, reasons: Iterable[Reason | None]) -> list[Reason]:
+    """Returns the reasons with their objects and fixes. A PDB is named once, for the pod that it blocks longest."""
+    kept: dict[tuple[str, str], Reason] = {}
+    for why in filter(None, reasons):
+        key = why.code, why.object if why.object and why.object.startswith("pdb/") else why.message
+        if key not in kept or _outlasts(why, kept[key]):
+            kept[key] = why
+    return [with_fix(why if why.object else replace(why, object=_ref(node))) for why in kept.values()]
+
+
+def _outlasts(why: Reason, other: Reason) -> bool:
+    return other.until is not None and (why.until is None or why.until > other.until)
+
+
+def _ref(node: NodeState) -> str:
+    return f"node/{node.name}" if node.node or not node.claim else f"nodeclaim/{node.claim.name}"
+
+
+def _deletion(cluster: Cluster, node: NodeState, claim: NodeClaim) -> Iterator[Reason]:
+    deadline, name = termination_deadline(claim), f"nodeclaim/{claim.name}"
+    if has_expired(claim, cluster.now):
+        yield Reason("Expired", f"it is older than its expireAfter, {claim.spec.expire_after}", name, deadline)
+    else:
+        yield Reason("Deleting", "it is being deleted, and goes once it is drained", name, deadline)
+    for pod in (state.pod for state in node.workloads):
+        for why in verdict_on(cluster, pod).refusals:
+            yield replace(why, until=min(filter(None, (why.until, deadline)), default=None))
+
+
+def _starting(claim: NodeClaim) -> Reason:
+    step = next((type_ for type_ in (LAUNCHED, REGISTERED) if not claim.status.is_true(type_)), INITIALIZED)
+    condition = claim.status.condition(step)
+    detail = f": {condition.message}" if condition and condition.message else ""
+    return Reason("Starting", f"it is not yet {step.lower()}{detail}", f"nodeclaim/{claim.name}")

@@ -1,0 +1,136 @@
+"""What the controller knows beyond the cluster's objects, and how much of it their annotations give back."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from nodesmith.api import keys
+from nodesmith.api.annotations import MOVE, MoveRecord
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED, NodeClaim
+from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.controller_status import (
+    MOST_REFUSED_PODS,
+    OfferingFailure,
+    shunned,
+    status_of,
+    taken_back,
+    unavailable,
+)
+from nodesmith.planning.moves.move import Move
+from nodesmith.planning.moves.successors import Sizes
+from nodesmith.planning.nodes.outages import ZoneOutages
+from nodesmith.planning.rules.missing_successors import owners_on
+from nodesmith.planning.rules.rolls import RollHealth, is_drifted
+
+
+@dataclass(frozen=True)
+class ObservedState:
+    """What every planner must be told beside the model.
+
+    The controllers get it from `SharedModel`, and the other commands from `read_observed`.
+    """
+
+    moves: Sequence[Move] = ()
+    """The running moves."""
+    absent_pods: Sequence[Pod] = ()
+    """Pods that went outside any move, and whose successors are still to come."""
+    successor_sizes: Sizes = field(default_factory=dict)
+    launch_backoffs: Mapping[str, Reason] = field(default_factory=dict)
+    """By pool, why it may not launch for now."""
+    node_backoffs: Mapping[str, Reason] = field(default_factory=dict)
+    """By node, why no move may take it for now, where that is not written on its claim."""
+    rolls: Mapping[str, RollHealth] = field(default_factory=dict)
+    """By pool."""
+    refused_pods: Mapping[str, Reason] = field(default_factory=dict)
+    """By UID, the pending pods that the scheduler keeps refusing where they seem to fit."""
+    offering_failures: Sequence[OfferingFailure] = ()
+    zone_outages: Sequence[OfferingFailure] = ()
+    watching_since: datetime | None = None
+    """The end of the API server's last outage, or else the controller's start."""
+
+    def mark_offerings(self, cluster: Cluster) -> None:
+        """Marks the offerings that have failed in the model's catalogues, where the launch planner looks for them."""
+        catalogues, now, failures = cluster.catalogues, cluster.now, (*self.offering_failures, *self.zone_outages)
+        catalogues.unavailable = unavailable(self.offering_failures, now)
+        catalogues.recently_failed = shunned(failures, now, catalogues.instance_types(), cluster.claims.values())
+        catalogues.interrupted = taken_back(failures, now, catalogues.instance_types())
+
+    def for_provisioning(self) -> "ObservedState":
+        """Returns it as launches must see it: pods at their present sizes, and staying where a move rolls back."""
+        moves = [replace(move, sources=()) if move.rolling_back else move for move in self.moves]
+        return replace(self, moves=moves, successor_sizes={})
+
+    def for_disruption(self) -> "ObservedState":
+        """Returns it with one more move, which awaits the absent pods. Nothing is bought for them, but room is kept."""
+        covered = {pod.key for move in self.moves for pod in move.awaiting_successor}
+        pods = tuple(pod for pod in self.absent_pods if pod.key not in covered)
+        absent = Move(UNDERUTILIZED, id="(absent pods)", evicting=True, awaiting_successor=pods)
+        return replace(self, moves=[*self.moves, absent]) if pods else self
+
+
+def read_observed(cluster: Cluster) -> ObservedState:
+    """Rebuilds the controller's state from the annotations. `unobserved` says what may be lacking."""
+    statuses, now = {name: status_of(pool) for name, pool in cluster.pools.items()}, cluster.now
+    backoffs = ((name, status.launches_paused) for name, status in statuses.items())
+    refused = {pod.uid: pod for status in statuses.values() for pod in status.refused_pods if now < pod.until}
+    pods = (state.pod for state in cluster.unbound if refused)
+    return ObservedState(
+        moves=list(_recorded_moves(cluster)),
+        launch_backoffs={name: why for name, why in backoffs if why and why.until and now < why.until},
+        refused_pods={uid: refused[uid].reason(pod) for pod in pods if (uid := pod.metadata.uid) in refused},
+        offering_failures=[failure for status in statuses.values() for failure in status.setbacks],
+        zone_outages=ZoneOutages(state.node for state in cluster.nodes.values() if state.node).failures(),
+    )
+
+
+def unobserved(cluster: Cluster, observed: ObservedState) -> Iterator[str]:
+    """Yields a notice for each thing that only the running controller knows, where it bears on this cluster."""
+    if observed.moves:
+        yield (
+            f"moves are under way for {sum(len(move.sources) for move in observed.moves)} of the nodes. Only the "
+            "controller knows what they wait for and which evicted pods have yet to be replaced"
+        )
+    for name in sorted({node.pool_name for node in cluster.nodes.values() if is_drifted(node)}):
+        if pool_settings(cluster.pools.get(name)).roll_ramp:
+            yield f"only the controller knows how far the roll of nodepool {name} has ramped up"
+    if any(len(status_of(pool).refused_pods) >= MOST_REFUSED_PODS for pool in cluster.pools.values()):
+        yield f"the controller lists only {MOST_REFUSED_PODS} of the pods that the scheduler keeps refusing"
+
+
+def _recorded_moves(cluster: Cluster) -> Iterator[Move]:
+    sources: dict[MoveRecord, list[NodeState]] = defaultdict(list)
+    for node in cluster.nodes.values():
+        if node.claim and not node.shape.leaving and (record := MOVE.read(node.claim)) and cluster.manages(node.claim):
+            sources[record].append(node)
+    taken: set[str] = set()
+    for record, nodes in sorted(sources.items(), key=lambda item: (item[0].began, item[0].id)):
+        claims = [node.claim for node in nodes if node.claim]
+        added = (c.name for c in cluster.claims.values() if c.metadata.annotations.get(keys.REPLACES) == record.id)
+        # A move takes its source out of the load balancers just before its first eviction.
+        evicting = any(
+            n.node and n.node.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS) == "karpenter" for n in nodes
+        )
+        successors = frozenset(_successors(cluster, claims, record.began) if evicting else ()) - taken
+        taken |= successors
+        yield Move(
+            record.reason,
+            tuple(nodes),
+            id=record.id,
+            forced=record.reason == DRIFTED and all(c.spec.termination_grace_period is not None for c in claims),
+            replacements=tuple(dict.fromkeys((*record.replacements, *added))),
+            evicting=evicting,
+            successors=successors,
+        )
+
+
+def _successors(cluster: Cluster, sources: Sequence[NodeClaim], began: datetime) -> Iterator[str]:
+    """Yields the UIDs of the unbound pods that the owners of the sources' pods have made since the move began."""
+    owners = {owner.uid for claim in sources for owner in owners_on(claim)}
+    for pod in (state.pod for state in cluster.unbound):
+        if pod.controller and pod.controller.uid in owners and (pod.metadata.creation_timestamp or began) >= began:
+            yield pod.metadata.uid
