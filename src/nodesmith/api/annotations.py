@@ -20,7 +20,7 @@ def encode(record: msgspec.Struct) -> str:
 
 
 def decode(text: str, type_: type[R]) -> R | None:
-    """A record that cannot be read, or is of another version, is none. Anybody may have edited it."""
+    """Returns the record, or None if it cannot be read or is of another version. Anybody may have edited it."""
     try:
         return msgspec.json.decode(text, type=type_) if text else None
     except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -156,7 +156,7 @@ class RollRecord(Record, frozen=True):
         return len(self.failures) >= FAILURES_TO_HALT
 
 
-FAILURES_TO_HALT = 3
+FAILURES_TO_HALT = 3  # one or two nodes may fail by chance
 
 # On NodeClaims
 MOVE = Annotation(keys.MOVE, MoveRecord)

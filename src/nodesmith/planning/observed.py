@@ -22,7 +22,7 @@ from nodesmith.planning.controller_status import (
     unavailable,
 )
 from nodesmith.planning.moves.move import Move
-from nodesmith.planning.moves.successors import Sizes
+from nodesmith.planning.moves.stand_ins import SuccessorSizes
 from nodesmith.planning.nodes.outages import ZoneOutages
 from nodesmith.planning.rules.missing_successors import owners_on
 from nodesmith.planning.rules.rolls import RollHealth, is_drifted
@@ -39,7 +39,7 @@ class ObservedState:
     """The running moves."""
     absent_pods: Sequence[Pod] = ()
     """Pods that went outside any move, and whose successors are still to come."""
-    successor_sizes: Sizes = field(default_factory=dict)
+    successor_sizes: SuccessorSizes = field(default_factory=dict)
     launch_backoffs: Mapping[str, Reason] = field(default_factory=dict)
     """By pool, why it may not launch for now."""
     node_backoffs: Mapping[str, Reason] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.partitions import partitions
 from nodesmith.planning.moves.pods import lift_moves, vacate, without_successors
-from nodesmith.planning.moves.successors import Successors
+from nodesmith.planning.moves.stand_ins import SuccessorStandIns
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.buffers import BufferPlacement, place_buffers
 from nodesmith.planning.placement.demand import gather_demand, place_on_existing, stopping_soon
@@ -56,7 +56,7 @@ class PlanningState:
         """The pods that need a place and belong to no move."""
         self.unplaced_groups: Sequence[PendingGroup] = ()
         """Those of them that have none."""
-        self.successors = Successors(cluster, observed.successor_sizes, stand_ins)
+        self.successors = SuccessorStandIns(cluster, observed.successor_sizes, stand_ins)
         self._moves = lift_moves(cluster, observed.moves, stand_ins, self.successors)
         self.buffer_room = BufferPlacement()
         """The room that buffers keep. Their placeholders are not on the nodes."""

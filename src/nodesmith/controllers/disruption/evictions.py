@@ -56,20 +56,17 @@ class MoveEvictor:
     def blocker(self) -> str:
         """Why the pods that are left are not going."""
         pods, refusals = self.remaining(self._state.sources), self._drainer.refusals
-        held = (why.message for pod in pods if (why := self._verdict(pod).pdb_refusal))
-        refused = (
-            f"pod {pod.key}: {refusals[pod.metadata.uid].message}" for pod in pods if pod.metadata.uid in refusals
+        order = ((pod, self._ahead_of(pod)) for pod in pods)
+        messages = chain(
+            (f"pod {pod.key} waits for its operator to move it" for pod in pods if self._has_an_operator(pod)),
+            (why.message for pod in pods if (why := self._verdict(pod).pdb_refusal)),
+            (f"pod {pod.key}: {refusal.message}" for pod in pods if (refusal := refusals.get(pod.metadata.uid))),
+            (f"pod {pod.key} is critical, and goes once pod {other.key} has stopped" for pod, other in order if other),
         )
-        asked = (f"pod {pod.key} waits for its operator to move it" for pod in pods if self._has_an_operator(pod))
-        queued = (
-            f"pod {pod.key} is critical, and goes once pod {other.key} has stopped"
-            for pod in pods
-            if (other := self._ahead_of(pod))
-        )
-        return next(chain(asked, held, refused, queued), NOT_YET.why)
+        return next(messages, NOT_YET.why)
 
     async def evict(self, pods: Sequence[Pod], check: Callable[[], Rollback | None]) -> Rollback | None:
-        """Evicts a wave whose successors are already expected, unless `check` objects at the last moment."""
+        """Evicts a wave whose successors are already expected, unless `check` gives a rollback at the last moment."""
         ctx, state = self._ctx, self._state
         hosts = [name for name in dict.fromkeys(pod.spec.node_name for pod in pods) if name in state.sources]
         await asyncio.gather(*(with_retries(partial(marks.exclude_from_load_balancers, ctx, name)) for name in hosts))
@@ -89,10 +86,8 @@ class MoveEvictor:
 
     async def _remove(self, pod: Pod, *, past_pdbs: bool) -> None:
         async with self._registry.eviction_slots:
-            claim, node = (
-                self._state.sources.get(pod.spec.node_name),
-                self._ctx.store.get(kinds.NODE, pod.spec.node_name),
-            )
+            name = pod.spec.node_name
+            claim, node = self._state.sources.get(name), self._ctx.store.get(kinds.NODE, name)
             if claim and node and stop_order(self._state.plan, source_node(self._ctx, claim, node)):
                 return  # the runner's next check rolls the move back
             if past_pdbs:
@@ -113,11 +108,8 @@ class MoveEvictor:
                 self._forced_on.add(name)
                 self._state.changed.set()
                 continue
-            stall = (
-                f"made no progress for {format_duration(settings.drain_timeout)}"
-                if timed_out
-                else "was refused too often"
-            )
+            timeout = format_duration(settings.drain_timeout)
+            stall = f"made no progress for {timeout}" if timed_out else "was refused too often"
             likewise = self._under_silent_operators()
             return Rollback("DrainTimeout", f"its drain {stall}: {waiting_for}", likewise=likewise)
         return None
@@ -173,8 +165,7 @@ class MoveEvictor:
         return bool((refusal and refusal.attempts) or self._verdict(pod).pdb_refusal)
 
     def _may_bypass(self, pod: Pod) -> bool:
-        name = pod.spec.node_name
-        allowed = name in self._forced_on or self._verdict(pod).may_bypass_pdb
+        allowed = pod.spec.node_name in self._forced_on or self._verdict(pod).may_bypass_pdb
         return allowed and not self._has_an_operator(pod)
 
     def _has_an_operator(self, pod: Pod) -> bool:

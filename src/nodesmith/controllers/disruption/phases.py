@@ -160,9 +160,7 @@ async def _evict(runner: MoveRunner) -> Outcome:
     evictable, left = evictor.evictable(), evictor.remaining(state.sources)
     if not (evictable or state.plan.forced) and any(pod.metadata.uid not in state.returned for pod in left):
         return await _wait(runner, evictor.blocker())
-    step = await _ask(runner, next_drain_step, evictable)
-    assert step is not None
-    return await _carry_out(runner, step)
+    return await _carry_out(runner, await _ask(runner, next_drain_step, evictable))
 
 
 async def _await_successors(runner: MoveRunner) -> Outcome:
@@ -190,7 +188,7 @@ async def _delete(runner: MoveRunner) -> Outcome:
     """Deletes the sources that are drained."""
     drained = runner.evictor.drained()
     await _set_fences(runner)
-    return await _after_deleting(runner, await _delete_sources(runner, drained))
+    return await _carry_out(runner, await _delete_sources(runner, drained))
 
 
 async def _delete_undrained(runner: MoveRunner) -> Outcome:
@@ -198,7 +196,7 @@ async def _delete_undrained(runner: MoveRunner) -> Outcome:
     state = runner.state
     if not isinstance(result := await _delete_sources(runner, list(state.sources)), Rollback):
         await asyncio.sleep(FORCED_WAVE_SECONDS if state.fences and state.plan.forced else 0)
-    return await _after_deleting(runner, result)
+    return await _carry_out(runner, result)
 
 
 async def _finish(runner: MoveRunner) -> Outcome:
@@ -218,9 +216,8 @@ async def _roll_back(runner: MoveRunner) -> Outcome:
 
     async def back_off(planned: NodeClaim, cause: str) -> None:
         if claim := marks.live_claim(ctx, planned):
-            await with_retries(
-                partial(marks.annotate, ctx, claim, BACKOFF.entry(next_backoff(claim, cause, ctx.clock.now())))
-            )
+            record = BACKOFF.entry(next_backoff(claim, cause, ctx.clock.now()))
+            await with_retries(partial(marks.annotate, ctx, claim, record))
 
     async def restore(name: str, planned: NodeClaim) -> None:
         if why.backs_off and why.node in ("", name):
@@ -273,9 +270,12 @@ async def _ask(
     return step
 
 
-async def _carry_out(runner: MoveRunner, step: Step | Rollback) -> Outcome:
+async def _carry_out(runner: MoveRunner, step: Step | Rollback | None) -> Outcome:
+    """Takes one step of the drain. None stands for a step that is already over."""
     state, evictor = runner.state, runner.evictor
     match step:
+        case None:
+            return _go_on(runner)
         case Rollback():
             return step
         case GiveUp(why, node):
@@ -323,10 +323,6 @@ async def _delete_sources(runner: MoveRunner, names: list[str]) -> Wait | Rollba
         runner.reporter.removed(claim)
     evictor.made_progress()
     return None
-
-
-async def _after_deleting(runner: MoveRunner, result: Wait | Rollback | None) -> Outcome:
-    return await _carry_out(runner, result) if result else _go_on(runner)
 
 
 async def _set_fences(runner: MoveRunner, names: Iterable[str] = ()) -> None:

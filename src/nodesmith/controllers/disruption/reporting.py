@@ -14,7 +14,7 @@ from nodesmith.planning.moves.move import Move
 
 MOST_CANDIDATE_EVENTS = 20  # of one move's sources. All of them get DisruptionTerminating
 SCORE_BUCKETS = (0.1, 0.25, 0.33, 0.5, 1, 2, 5, 10)
-_FAILURES = ("LaunchFailed", "ApiError", "Crash")  # other causes of a rollback are second thoughts
+_FAILURES = ("LaunchFailed", "ApiError", "Crash")  # other causes of a rollback are changes in the cluster
 
 
 def method_of(plan: Move) -> tuple[str, str]:
@@ -30,11 +30,8 @@ class MoveReporter:
         self._ctx, self._state, plan = ctx, state, state.plan
         self._log = ctx.log.bind(move=state.plan.id, reason=plan.reason)
         self._reason, kind = method_of(plan)
-        self._labels = {
-            "decision": "replace" if plan.launches else "delete",
-            "reason": self._reason,
-            "consolidation_type": kind,
-        }
+        decision = "replace" if plan.launches else "delete"
+        self._labels = {"decision": decision, "reason": self._reason, "consolidation_type": kind}
         self._removed_cost = 0.0
         self._began = False
 

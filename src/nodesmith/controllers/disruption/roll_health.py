@@ -137,7 +137,7 @@ class RollHealthTracker:
             self._await(new, claim, self._ctx.clock.now())
 
     def _hand_on_to(self, pod: Pod) -> bool:
-        """Whether it succeeds a failed pod. Wherever it lands, it keeps that one's check and deadline."""
+        """Whether the pod succeeds a failed one. Wherever it is bound, it keeps that one's check and deadline."""
         if not (predecessors := self._failed.get(lineage_of(pod))):
             return False
         uid, failed = predecessors.popitem()

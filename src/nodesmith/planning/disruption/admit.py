@@ -29,37 +29,36 @@ OTHER_MOVES = Reason("OtherMoves", "its pods would compete for room with pods th
 
 
 def prove(planning: PlanningState, proposal: Move) -> list[Wave] | Reason:
+    """Returns waves that strand no pod, or why the move may not start. The state is left as it was."""
     if why := limit_passed(planning, proposal.launches):
         return OTHER_MOVES if planning.replacements else why
     with planning.trial():
-        party, bought = _enter(planning, proposal)
+        move, bought = _assume(planning, proposal)
         places = {node: launch.pods for node, launch in bought.items()}
-        if why := taken_by_pending_pods(planning, bought) or room_at_risk(
-            planning, {**proposal.placement.on_existing, **places}
-        ):
+        rooms = {**proposal.placement.on_existing, **places}
+        if why := taken_by_pending_pods(planning, bought) or room_at_risk(planning, rooms):
             return why
-        others = planning.related_moves(party)
+        others = planning.related_moves(move)
         planning.release_places(others)
-        for state, tie, _ in planning.successors.astray(party.to_evict, planning.destinations):
+        for state, tie, _ in planning.successors.astray(move.to_evict, planning.destinations):
             message = f"pod {state.pod.key}'s {tie.source} requires {tie}, and the scheduler could put it elsewhere"
             return Reason(NO_SAFE_ORDER.code, message, f"pod/{state.pod.key}", fix="give it a nodeSelector for that")
-        return _prove(planning, party, others, _starting_hosts(proposal), places)
+        return _prove(planning, move, others, _starting_hosts(proposal), places)
 
 
 def loses_its_replacements(planning: PlanningState, proposal: Move) -> Reason | None:
-    """The one part of `prove` that a drift needs beforehand, since at a limit it could buy no more."""
+    """Returns why pending pods would take a drift's replacements, when at a limit it could buy no more."""
     if not planning.unplaced_groups:
         return None
     with planning.trial():
-        _, bought = _enter(planning, proposal)
-        return taken_by_pending_pods(planning, bought, trades=True)
+        return taken_by_pending_pods(planning, _assume(planning, proposal)[1], trades=True)
 
 
 def accept(planning: PlanningState, proposal: Move, waves: Sequence[Wave]) -> Move:
-    """Later moves of the same plan see this one as running."""
-    party, bought = _enter(planning, proposal)
-    planning.add_move(party, {node: launch.pods for node, launch in bought.items()})
-    evicted = [tuple(trip.pod.pod for trip in wave.evictions) for wave in waves]
+    """Returns the move with its waves, and has later moves of the same plan see it as running."""
+    move, bought = _assume(planning, proposal)
+    planning.add_move(move, {node: launch.pods for node, launch in bought.items()})
+    evicted = [tuple(eviction.pod.pod for eviction in wave.evictions) for wave in waves]
     listed = {pod.key for wave in evicted for pod in wave}
     rest = (state.pod for node in proposal.sources for state in node.workloads)
     evicted.append(tuple(pod for pod in rest if pod.key not in listed and not pod.deleting))
@@ -78,7 +77,7 @@ def _starting_hosts(move: Move) -> list[NodeState]:
     return [node for node in move.hosts if node.shape.starting]
 
 
-def _enter(planning: PlanningState, proposal: Move) -> tuple[Move, dict[NodeState, Launch]]:
+def _assume(planning: PlanningState, proposal: Move) -> tuple[Move, dict[NodeState, Launch]]:
     to_evict = planning.vacate(proposal.sources, forced=proposal.forced)
     move = replace(proposal, id=f"(move of {proposal.sources[0].name})", to_evict=to_evict)
     bought = {add_launch(planning.cluster, launch): launch for launch in move.launches}
@@ -97,43 +96,41 @@ def add_launch(cluster: Cluster, launch: Launch) -> NodeState:
 
 
 def _prove(
-    planning: PlanningState, party: Move, others: Sequence[Move], awaited: Sequence[NodeState], places: Places
+    planning: PlanningState, move: Move, others: Sequence[Move], awaited: Sequence[NodeState], places: Places
 ) -> list[Wave] | Reason:
-    if not party.to_evict:
+    if not move.to_evict:
         return []
-    board, own_id = planning.drain_problem([*others, party], awaited), party.id
-    counting, own = CountingProof(board), board.count(own_id, party.pods)
-    rivals = board.totals - own
-    if not party.steered:
-        waves = find_waves(counting, own_id, party.to_evict, rivals)
-    elif board.are_entangled(own, rivals - board.count(NO_MOVE, planning.pending_pods)):
+    problem, own_id = planning.drain_problem([*others, move], awaited), move.id
+    proof, own = CountingProof(problem), problem.count(own_id, move.pods)
+    competing = problem.totals - own
+    if not move.steered:
+        waves = find_waves(proof, own_id, move.to_evict, competing)
+    elif problem.are_entangled(own, competing - problem.count(NO_MOVE, planning.pending_pods)):
         return OTHER_MOVES
     else:
-        waves = FencedWavePlanner(planning.cluster, party.to_evict, places).route()
+        waves = FencedWavePlanner(planning.cluster, move.to_evict, places).route()
     if waves is None:
-        return OTHER_MOVES if board.are_entangled(own, rivals) else NO_SAFE_ORDER
-    if not leaves_proved(counting, own, others):
+        return OTHER_MOVES if problem.are_entangled(own, competing) else NO_SAFE_ORDER
+    if not leaves_proved(proof, own, others):
         return OTHER_MOVES
-    loose = np.flatnonzero(board.count(NO_MOVE, planning.pending_pods)).tolist()
-    if any(not counting.is_safe(k, board.totals) and counting.is_safe(k, rivals) for k in loose):
+    pending = np.flatnonzero(problem.count(NO_MOVE, planning.pending_pods)).tolist()
+    if any(not proof.is_safe(k, problem.totals) and proof.is_safe(k, competing) for k in pending):
         return OTHER_MOVES
     return waves
 
 
-def leaves_proved(counting: CountingProof, own: Floats, others: Sequence[Move]) -> bool:
+def leaves_proved(proof: CountingProof, own: Floats, others: Sequence[Move]) -> bool:
     """Whether the other consolidations keep their proofs beside these pods."""
-    board = counting.problem
-    counted = ((party, board.count(party.id, party.pods)) for party in others if party.consolidates)
-    return all(
-        not board.are_entangled(own, theirs) or _still_proved(counting, party, theirs) for party, theirs in counted
-    )
+    problem = proof.problem
+    counted = ((move, problem.count(move.id, move.pods)) for move in others if move.consolidates)
+    return all(_still_proved(proof, move, theirs) for move, theirs in counted if problem.are_entangled(own, theirs))
 
 
-def _still_proved(counting: CountingProof, party: Move, theirs: Floats) -> bool:
-    board, id_ = counting.problem, party.id
-    airborne, rivals = board.count(id_, party.awaiting_bind), board.totals - theirs
+def _still_proved(proof: CountingProof, move: Move, theirs: Floats) -> bool:
+    problem, id_ = proof.problem, move.id
+    unbound, competing = problem.count(id_, move.awaiting_bind), problem.totals - theirs
     return (
-        not party.steered  # it has no room to share
-        and counting.all_safe(airborne, rivals + airborne)
-        and waves_by_counting(counting, id_, party.to_evict, rivals + airborne) is not None
+        not move.steered  # it has no room to share
+        and proof.all_safe(unbound, competing + unbound)
+        and waves_by_counting(proof, id_, move.to_evict, competing + unbound) is not None
     )

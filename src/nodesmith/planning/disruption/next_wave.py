@@ -143,7 +143,7 @@ class _Drain:
         if move.forced:
             return Evict((), self._evict(self._planning.drain_problem([move]), Wave(tuple(move.to_evict)), ()).fences)
         sources = dict.fromkeys(eviction.source for eviction in move.to_evict)
-        if why := next(filter(None, map(self._planning.missing_successors.hold, sources)), None):
+        if why := next(filter(None, map(self._planning.missing_successors.blocker, sources)), None):
             return Wait(why.message)
         evictions = [eviction for eviction in move.to_evict if eviction.pod.pod.metadata.uid not in returned]
         if evictions and not move.consolidates:

@@ -10,7 +10,7 @@ from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.moves.move import Move
-from nodesmith.planning.moves.successors import Successors
+from nodesmith.planning.moves.stand_ins import SuccessorStandIns
 from nodesmith.planning.placement.demand import LEAD_TIME, stopping_soon
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.rules.eviction import EvictionVerdict
@@ -32,7 +32,7 @@ def vacate(cluster: Cluster, sources: Iterable[NodeState], *, forced: bool = Fal
 
 
 def lift_moves(
-    cluster: Cluster, moves: Sequence[Move], stand_ins: ExitStack, successors: Successors | None = None
+    cluster: Cluster, moves: Sequence[Move], stand_ins: ExitStack, successors: SuccessorStandIns | None = None
 ) -> list[Move]:
     """Returns the moves with their pods lifted, within a trial and after `gather_demand`.
 
@@ -49,21 +49,17 @@ def lift_moves(
         to_evict = vacate(cluster, [node for node in nodes if node and not node.shape.leaving], forced=move.forced)
         going = {pod.metadata.uid for pod in move.awaiting_successor}  # expected from just before the eviction
         to_evict = [eviction for eviction in to_evict if eviction.pod.pod.metadata.uid not in going]
-        arriving = [
-            state for uid, state in unbound.items() if uid in move.successors and not _nominated(cluster, state)
-        ]
+        arriving = [s for uid, s in unbound.items() if uid in move.successors and not _nominated(cluster, s)]
         arriving += (stand_ins.enter_context(cluster.pods.successor_of(pod)) for pod in move.awaiting_successor)
-        lifted.append(
-            replace(move, to_evict=successors.of(to_evict) if successors else to_evict, awaiting_bind=arriving)
-        )
+        to_evict = successors.of(to_evict) if successors else to_evict
+        lifted.append(replace(move, to_evict=to_evict, awaiting_bind=arriving))
     return lifted
 
 
 def without_successors(demand: Iterable[PodState], moves: Sequence[Move]) -> list[PodState]:
     """The rest of the demand. A move answers for the successors of the pods that it evicted."""
-    theirs = {
-        uid for move in moves for uid in (*move.successors, *(pod.metadata.uid for pod in move.awaiting_successor))
-    }
+    theirs = {uid for move in moves for uid in move.successors}
+    theirs |= {pod.metadata.uid for move in moves for pod in move.awaiting_successor}
     return [state for state in demand if state.pod.metadata.uid not in theirs]
 
 

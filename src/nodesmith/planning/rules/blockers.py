@@ -126,7 +126,7 @@ def _pinned_pods_unless_drifted(candidate: Candidate) -> Reasons:
 
 
 def _missing_successor(candidate: Candidate) -> Reasons:
-    yield candidate.plan.missing_successors.hold(candidate.node)
+    yield candidate.plan.missing_successors.blocker(candidate.node)
 
 
 def held_for_pod(candidate: Candidate) -> Reasons:

@@ -20,11 +20,11 @@ def owners_text(owners: Iterable[Owner]) -> str | None:
 
 
 def owners_on(claim: NodeClaim) -> tuple[Owner, ...]:
-    return record.owners if (record := OWNERS.read(claim)) else ()
+    return record.owners if keys.OWNERS in claim.metadata.annotations and (record := OWNERS.read(claim)) else ()
 
 
 class MissingSuccessors:
-    """A source keeps the room of such a pod, and no move evicts another pod of an owner that cannot replace it."""
+    """The owners that have yet to replace an evicted pod. Its source keeps its room, and its siblings stay."""
 
     def __init__(self, cluster: Cluster, sources: Container[str]) -> None:
         """`sources` names the nodes of running moves, which wait for their own successors."""
@@ -33,7 +33,7 @@ class MissingSuccessors:
     def keeps_room(self, node: NodeState) -> bool:
         return node in self._by_node
 
-    def hold(self, node: NodeState) -> Reason | None:
+    def blocker(self, node: NodeState) -> Reason | None:
         if not self._by_node or is_not_ready(node):
             return None
         # A pod that is not Ready has nothing to lose, and a StatefulSet may be waiting for just that one.
@@ -46,15 +46,11 @@ class MissingSuccessors:
 
     @cached_property
     def _by_node(self) -> dict[NodeState, list[Owner]]:
-        nodes = (n for n in self._cluster.nodes.values() if n.claim and keys.OWNERS in n.claim.metadata.annotations)
-        recorded = {
-            n: owners_on(n.claim) for n in nodes if n.claim and not n.claim.deleting and n.name not in self._sources
-        }
+        claims = ((node, node.claim) for node in self._cluster.nodes.values() if node.name not in self._sources)
+        recorded = {node: owners for node, c in claims if c and not c.deleting and (owners := owners_on(c))}
         pods = (state.pod for state in self._cluster.pods.all.values()) if recorded else ()
         active = Counter(ref.uid for pod in pods if not pod.deleting and (ref := pod.controller))
-        short = {
-            node: [owner for owner in owners if active[owner.uid] < owner.pods] for node, owners in recorded.items()
-        }
+        short = {node: [o for o in owners if active[o.uid] < o.pods] for node, owners in recorded.items()}
         return {node: owners for node, owners in short.items() if owners}
 
     @cached_property

@@ -17,31 +17,34 @@ from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.rules.candidates import with_affinity
 
-Sizes = Mapping[str, Resources]
+SuccessorSizes = Mapping[str, Resources]
 """By the UID of an owner, what its latest successor requested, if admission has made one larger than the old pod."""
 
 
-class Successors:
-    """A successor may be larger, or have to stay in the zone of a pod that requires its company and cannot follow."""
+class SuccessorStandIns:
+    """Makes stand-ins for successors that need more than the evicted pod does.
 
-    def __init__(self, cluster: Cluster, sizes: Sizes, stand_ins: ExitStack) -> None:
+    One may be larger, or be tied to the zone of a pod that requires its company and cannot follow.
+    """
+
+    def __init__(self, cluster: Cluster, sizes: SuccessorSizes, stand_ins: ExitStack) -> None:
         """Close `stand_ins` after the trial in which this is used."""
         self._cluster, self._sizes, self._stand_ins = cluster, sizes, stand_ins
         self._made: dict[tuple[PodState, PodNeeds], PodState] = {}
         self._tied: dict[PodState, tuple[PodState, NodeFilter]] = {}  # by stand-in, the old pod and its tie
 
-    def of(self, trips: list[Eviction]) -> list[Eviction]:
-        """Call it once their sources are vacated."""
-        ties = dict(self._ties(trips))
+    def of(self, evictions: list[Eviction]) -> list[Eviction]:
+        """Returns the evictions with stand-ins where those are needed. Their sources must be vacated."""
+        ties = dict(self._ties(evictions))
         if not (ties or self._sizes):
-            return trips
-        return [Eviction(self._stand_in(trip.pod, ties.get(trip)), trip.source) for trip in trips]
+            return evictions
+        return [Eviction(self._stand_in(eviction.pod, ties.get(eviction)), eviction.source) for eviction in evictions]
 
     def astray(
-        self, trips: Sequence[Eviction], nodes: Callable[[], Sequence[NodeState]]
+        self, evictions: Sequence[Eviction], nodes: Callable[[], Sequence[NodeState]]
     ) -> Iterator[tuple[PodState, NodeFilter, NodeState]]:
         """The nodes that the scheduler, which knows of no tie, could choose for a tied pod outside its domain."""
-        for old, tie in filter(None, (self._tied.get(trip.pod) for trip in trips) if self._tied else ()):
+        for old, tie in filter(None, (self._tied.get(eviction.pod) for eviction in evictions) if self._tied else ()):
             roomy = FreeCapacityIndex(nodes()).suiting(old.cls, old.cls.needs.required)
             yield from ((old, tie, node) for node in roomy if not tie.passes(node.shape.labels))
 
@@ -63,17 +66,17 @@ class Successors:
             self._tied |= {made: (old, tie)} if tie else {}
         return self._made[old, needs]
 
-    def _ties(self, trips: Sequence[Eviction]) -> Iterator[tuple[Eviction, NodeFilter]]:
-        """Where the last pods that a partner requires would leave its domain, one of them stays."""
+    def _ties(self, evictions: Sequence[Eviction]) -> Iterator[tuple[Eviction, NodeFilter]]:
+        """Ties one pod to each domain that the last pods which a partner requires would leave."""
         last: dict[tuple[PodQuery, str], list[Eviction]] = {}
-        for trip in trips if self._partners else ():
-            for query in trip.pod.cls.counted_by:
-                if (place := (query, trip.source.shape.labels.get(query.key, ""))) in self._partners:
-                    last.setdefault(place, []).append(trip)
+        for eviction in evictions if self._partners else ():
+            for query in eviction.pod.cls.counted_by:
+                if (place := (query, eviction.source.shape.labels.get(query.key, ""))) in self._partners:
+                    last.setdefault(place, []).append(eviction)
         for (query, domain), company in last.items():
-            if not (any(_is_confined(trip.pod, query.key) for trip in company) or self._stays(query, domain)):
+            if not (any(_is_confined(eviction.pod, query.key) for eviction in company) or self._stays(query, domain)):
                 tie = NodeFilter(f"partner {self._partners[query, domain].pod.key}", ((one_of(query.key, domain),),))
-                yield min(company, key=lambda trip: trip.pod.pod.key), tie
+                yield min(company, key=lambda eviction: eviction.pod.pod.key), tie
 
     def _stays(self, query: PodQuery, domain: str) -> bool:
         """Whether a matching pod is really bound in the domain, and is staying."""
