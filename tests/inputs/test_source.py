@@ -209,7 +209,7 @@ def test_a_dump_read_in_pieces_gives_the_same_model(tmp_path, monkeypatch):
     monkeypatch.setattr(manifests, "LARGE_BYTES", 1000)
     monkeypatch.setattr(json_stream, "PIECE_BYTES", 100_000)
     pieces = load(paths, catalogue=write_small_catalogue(tmp_path))
-    assert len(pieces.contents.pods) > 80
+    assert len(pieces.given.pods) > 80
     assert (pieces.now, pieces.notices, plan_of(pieces)) == (whole.now, whole.notices, plan_of(whole))
     assert [error.path for error in pieces.rejected] == [("spec", "overhead", "cpu")]
     assert [pod.metadata for pod in pieces.all(kinds.POD)] == [pod.metadata for pod in whole.all(kinds.POD)]
