@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodesmith.files.documents import Unreadable
+from nodesmith.files.documents import ParseError
 from nodesmith.files.json_reader import read_json
 from nodesmith.files.yaml_reader import read_yaml
 from nodesmith.files.yaml_writer import dump_documents
@@ -92,5 +92,5 @@ def test_what_is_written_is_read_back(values):
 def test_any_input_gives_lines_within_it_or_is_refused(pieces):
     data = "".join(pieces).encode("latin-1")
     for reader in (read_yaml, read_json):
-        with contextlib.suppress(Unreadable):
+        with contextlib.suppress(ParseError):
             assert all(1 <= document.locate(["a", 0]) <= data.count(b"\n") + 2 for document in reader(data) or ())

@@ -13,7 +13,7 @@ from nodesmith.api.meta import Moment, Record
 from nodesmith.api.reasons import Reason
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import suggestion
-from nodesmith.files.streams import Stream, opened
+from nodesmith.files.streams import InputStream, opened
 
 _CHUNK = 2**20  # longer than any line of ours
 _JOINED = "registered nodeclaim"
@@ -76,7 +76,7 @@ def read_logs(files: Sequence[str]) -> ParsedLog:
     return log
 
 
-def _lines(stream: Stream) -> Iterator[str]:
+def _lines(stream: InputStream) -> Iterator[str]:
     data, rest = stream.read(_CHUNK), ""
     # A log that was truncated under its writer starts with zeros, which are no sign of UTF-32.
     decoder = codecs.getincrementaldecoder("utf-8" if data[:1] == b"\0" else json.detect_encoding(data))("replace")

@@ -14,12 +14,16 @@ PROVISIONING = "Provisioning"
 
 
 class ScalableRef(Record, frozen=True):
+    """A reference to the workload whose pods a buffer keeps room for."""
+
     api_group: str = ""
     kind: str = ""
     name: str = ""
 
 
 class CapacityBufferSpec(Record, frozen=True):
+    """The shape and size of a CapacityBuffer."""
+
     provisioning_strategy: str = ACTIVE_CAPACITY
     pod_template_ref: Named | None = None
     scalable_ref: ScalableRef | None = None
@@ -29,6 +33,8 @@ class CapacityBufferSpec(Record, frozen=True):
 
 
 class CapacityBufferStatus(ConditionedStatus, frozen=True):
+    """The status of a CapacityBuffer."""
+
     replicas: int | None = None
     pod_template_ref: Named | None = None
     pod_template_generation: int | None = None
@@ -36,6 +42,8 @@ class CapacityBufferStatus(ConditionedStatus, frozen=True):
 
 
 class CapacityBuffer(Object, frozen=True):
+    """A request for spare room for pods that do not exist yet."""
+
     spec: CapacityBufferSpec = CapacityBufferSpec()
     status: CapacityBufferStatus = CapacityBufferStatus()
 
@@ -47,6 +55,8 @@ class StoredTemplate(Object, frozen=True):
 
 
 class ScalableSpec(Record, frozen=True):
+    """The replicas and pod template of a workload."""
+
     replicas: int = 1
     template: PodTemplate = PodTemplate()
 

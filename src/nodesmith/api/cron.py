@@ -38,7 +38,9 @@ _FIELDS = (
 
 
 @dataclass(frozen=True)
-class Schedule:
+class CronSchedule:
+    """A parsed cron schedule."""
+
     times: tuple[time, ...]
     days: frozenset[int]
     months: frozenset[int]
@@ -47,15 +49,15 @@ class Schedule:
     """When both day fields are restricted, a date needs to match only one of them."""
 
     def next_after(self, moment: datetime, zone: tzinfo = UTC) -> datetime | None:
-        """The first firing later than the moment. None for a date that never comes, such as 30 February."""
+        """Returns the first firing later than the moment. None for a date that never comes, such as 30 February."""
         return next((firing for firing in self._firings(moment, 1, zone) if firing > moment), None)
 
     def last_by(self, moment: datetime, zone: tzinfo = UTC) -> datetime | None:
-        """The latest firing that is not later than the moment."""
+        """Returns the latest firing that is not later than the moment."""
         return next((firing for firing in self._firings(moment, -1, zone) if firing <= moment), None)
 
     def _firings(self, moment: datetime, direction: int, zone: tzinfo) -> Iterator[datetime]:
-        """A time that the clocks skip comes as much later as they jump, and one that they repeat comes once."""
+        """Yields the firings. A time that the clocks skip comes as much later, and one that they repeat comes once."""
         start = moment.astimezone(zone).date()
         for offset in range(_LONGEST_GAP_DAYS):
             if self._fires_on(day := start + timedelta(days=offset * direction)):
@@ -67,8 +69,8 @@ class Schedule:
 
 
 @lru_cache(maxsize=256)
-def parse_schedule(text: str) -> Schedule:
-    """Raises ValueError."""
+def parse_schedule(text: str) -> CronSchedule:
+    """Parses a cron schedule. Raises ValueError."""
     parts = _MACROS.get(text.strip(), text).split()
     if parts and parts[0].startswith(("TZ=", "CRON_TZ=")):
         raise ValueError(f"{text!r} names a time zone. Schedules are in UTC, or in the pool's nodesmith.dev/time-zone")
@@ -80,11 +82,11 @@ def parse_schedule(text: str) -> Schedule:
         raise ValueError(f"in {text!r}, {error}") from None
     (minutes, _), (hours, _), (days, any_day), (months, _), (weekdays, any_weekday) = fields
     times = tuple(time(hour, minute) for hour in sorted(hours) for minute in sorted(minutes))
-    return Schedule(times, days, months, weekdays, either_day=not (any_day or any_weekday))
+    return CronSchedule(times, days, months, weekdays, either_day=not (any_day or any_weekday))
 
 
 def _parse_field(text: str, field: _Field) -> tuple[frozenset[int], bool]:
-    """The values, and whether a wildcard leaves the field unrestricted."""
+    """Returns the values, and whether a wildcard leaves the field unrestricted."""
     values: set[int] = set()
     unrestricted = False
     for term in filter(None, text.split(",")):

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def record(name: str, /, **fields: int | None) -> int:
-    """The names are Go's, and the order of the fields matters."""
+    """Hashes a struct. The names are Go's, and the order of the fields matters."""
     state = text(name)
     for field, value in fields.items():
         if value is not None:
@@ -41,7 +41,7 @@ def span(duration: timedelta) -> int:
 
 
 def number(value: int, width: int) -> int:
-    """The width is in bytes. A boolean has one."""
+    """Hashes a number whose width is given in bytes. A boolean has one."""
     return fnv1((value % 256**width).to_bytes(width, "little"))
 
 

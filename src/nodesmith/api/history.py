@@ -9,6 +9,8 @@ LAUNCH, EVICTION, REMOVAL, ROLLBACK, FINISH = "launch", "eviction", "removal", "
 
 
 class HistoryRecord(Record, frozen=True):
+    """One entry of the history that the controller writes to its log."""
+
     history_version: Literal[1]
     record: str
     cause: str

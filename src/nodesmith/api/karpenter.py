@@ -44,7 +44,7 @@ class SourceSpec(Record, frozen=True, kw_only=True):
     """By path, what was left out in reading it, and why. It is written to snapshots, and never to a cluster."""
 
     def unapplied(self) -> dict[str, str]:
-        """The same for what can be read, but would not reach the node."""
+        """Returns, by path, the fields that can be read but would not reach the node, and why."""
         return {}
 
 
@@ -58,12 +58,16 @@ class NodeSource(Object, frozen=True):
 
 
 class NodeClassRef(Record, frozen=True):
+    """A reference to a node class."""
+
     group: str = ""
     kind: str = ""
     name: str = ""
 
 
 class ClaimTemplateSpec(Record, frozen=True):
+    """The part of a NodeClaim's spec that its pool gives it."""
+
     node_class_ref: NodeClassRef = NodeClassRef()
     requirements: tuple[Requirement, ...] = ()
     taints: tuple[Taint, ...] | None = None
@@ -77,16 +81,22 @@ class ClaimTemplateSpec(Record, frozen=True):
 
 
 class ClaimTemplateMeta(Record, frozen=True):
+    """The labels and annotations that a pool gives its claims."""
+
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
 
 
 class ClaimTemplate(Record, frozen=True):
+    """The template from which a pool makes NodeClaims."""
+
     metadata: ClaimTemplateMeta = ClaimTemplateMeta()
     spec: ClaimTemplateSpec = ClaimTemplateSpec()
 
 
 class Budget(Record, frozen=True):
+    """A limit on how many of a pool's nodes may be disrupted at once."""
+
     nodes: str = "10%"
     schedule: str | None = None
     duration: str | None = None
@@ -94,12 +104,16 @@ class Budget(Record, frozen=True):
 
 
 class Disruption(Record, frozen=True):
+    """A pool's consolidation policy and disruption budgets."""
+
     consolidate_after: str = "0s"
     consolidation_policy: str = "WhenEmptyOrUnderutilized"
     budgets: tuple[Budget, ...] = (Budget(),)
 
 
 class NodePoolSpec(SourceSpec, frozen=True):
+    """The spec of a NodePool."""
+
     template: ClaimTemplate = ClaimTemplate()
     disruption: Disruption = Disruption()
     limits: dict[str, Quantity] = field(default_factory=dict)
@@ -108,12 +122,16 @@ class NodePoolSpec(SourceSpec, frozen=True):
 
 
 class NodePoolStatus(ConditionedStatus, frozen=True):
+    """The status of a NodePool."""
+
     resources: dict[str, Quantity] = field(default_factory=dict)
     nodes: int = 0
     node_class_observed_generation: int = 0
 
 
 class NodePool(NodeSource, frozen=True):
+    """Karpenter's NodePool: which nodes may be launched, and when they may go."""
+
     spec: NodePoolSpec = NodePoolSpec()
     status: NodePoolStatus = NodePoolStatus()
 
@@ -123,14 +141,20 @@ class NodePool(NodeSource, frozen=True):
 
 
 class ClaimResources(Record, frozen=True):
+    """The resources that a claim's node must have room for."""
+
     requests: dict[str, Quantity] = field(default_factory=dict)
 
 
 class NodeClaimSpec(ClaimTemplateSpec, frozen=True):
+    """The spec of a NodeClaim."""
+
     resources: ClaimResources = ClaimResources()
 
 
 class NodeClaimStatus(ConditionedStatus, frozen=True):
+    """The status of a NodeClaim."""
+
     node_name: str = ""
     provider_id: str = field(default="", name="providerID")
     image_id: str = field(default="", name="imageID")
@@ -140,6 +164,8 @@ class NodeClaimStatus(ConditionedStatus, frozen=True):
 
 
 class NodeClaim(Object, frozen=True):
+    """Karpenter's NodeClaim: the request for one node, and the record of its instance."""
+
     spec: NodeClaimSpec = NodeClaimSpec()
     status: NodeClaimStatus = NodeClaimStatus()
 
@@ -149,7 +175,7 @@ class NodeClaim(Object, frozen=True):
 
     @property
     def pool_name(self) -> str:
-        """Empty for a claim that was made without a pool."""
+        """The name of its pool, or empty for a claim that was made without one."""
         return self.metadata.labels.get(keys.NODE_POOL, "")
 
 
@@ -165,9 +191,13 @@ class NodeClass(NodeSource, frozen=True):
 
 
 class KwokNodeClassSpec(SourceSpec, frozen=True):
+    """The spec of a KWOKNodeClass."""
+
     node_registration_delay: str = "0s"
 
 
 class KwokNodeClass(NodeClass, frozen=True):
+    """The node class of the kwok provider."""
+
     spec: KwokNodeClassSpec = KwokNodeClassSpec()
     repair_after: ClassVar[RepairAfter] = dict.fromkeys(NodeClass.repair_after, timedelta(minutes=10))

@@ -83,10 +83,10 @@ TERMINATION = "karpenter.sh/termination"
 
 
 def class_label(group: str, kind: str) -> str:
-    """The label that names a claim's or node's NodeClass."""
+    """Returns the label that names a claim's or node's NodeClass."""
     return f"{group}/{kind.lower()}"
 
 
 def with_aliases(labels: Mapping[str, str]) -> dict[str, str]:
-    """With the deprecated labels that a kubelet and a cloud set beside the stable ones."""
+    """Adds the deprecated labels that a kubelet and a cloud set beside the stable ones."""
     return {**{old: labels[new] for old, new in LABEL_ALIASES.items() if new in labels}, **labels}

@@ -29,6 +29,8 @@ T_co = TypeVar("T_co", bound=Object, covariant=True)
 
 @dataclass(frozen=True, eq=False)
 class Kind(Generic[T_co]):
+    """A kind of object: where the API serves it, and the type that it is read into."""
+
     api_version: str
     name: str
     plural: str

@@ -20,6 +20,8 @@ class Record(Struct, frozen=True, gc=False, rename="camel", omit_defaults=True):
 
 
 class OwnerReference(Record, frozen=True):
+    """A reference from an object to its owner."""
+
     api_version: str = ""
     kind: str = ""
     name: str = ""
@@ -29,6 +31,8 @@ class OwnerReference(Record, frozen=True):
 
 
 class ObjectMeta(Record, frozen=True):
+    """The metadata of an object."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -44,6 +48,8 @@ class ObjectMeta(Record, frozen=True):
 
 
 class Object(Record, frozen=True):
+    """Any Kubernetes object."""
+
     metadata: ObjectMeta = ObjectMeta()
 
     @property
@@ -52,7 +58,7 @@ class Object(Record, frozen=True):
 
     @property
     def key(self) -> str:
-        """`namespace/name`, or the name alone for an object outside namespaces."""
+        """Its `namespace/name`, or the name alone for an object outside namespaces."""
         meta = self.metadata
         return f"{meta.namespace}/{meta.name}" if meta.namespace else meta.name
 
@@ -75,13 +81,18 @@ class Object(Record, frozen=True):
 
 
 def differs(old: Object | None, new: Object | None) -> bool:
-    """In more than its version. Most changes, such as a kubelet's heartbeat, are to fields that are not even read."""
+    """Returns whether more than the version differs.
+
+    Most changes, such as heartbeats, are to fields that are not read.
+    """
     if old is None or new is None:
         return True
     return replace(old, metadata=replace(old.metadata, resource_version=new.metadata.resource_version)) != new
 
 
 class Condition(Record, frozen=True):
+    """A condition in an object's status."""
+
     type: str = ""
     status: str = ""
     reason: str = ""
@@ -91,6 +102,8 @@ class Condition(Record, frozen=True):
 
 
 class ConditionedStatus(Record, frozen=True):
+    """A status that has conditions."""
+
     conditions: tuple[Condition, ...] = ()
 
     def condition(self, type_: str) -> Condition | None:

@@ -17,6 +17,8 @@ _OWN_RESOURCES = (CPU, MEMORY, EPHEMERAL_STORAGE, PODS)
 
 
 class NodeOverlaySpec(Record, frozen=True):
+    """The offerings that an overlay matches, and what it changes in them."""
+
     requirements: tuple[Requirement, ...] = ()
     price: str | None = None
     price_adjustment: str | None = None
@@ -35,12 +37,14 @@ class NodeOverlaySpec(Record, frozen=True):
 
 
 class NodeOverlay(Object, frozen=True):
+    """Karpenter's NodeOverlay: a correction to the price or capacity of instance types."""
+
     spec: NodeOverlaySpec = NodeOverlaySpec()
     status: ConditionedStatus = ConditionedStatus()
 
 
 def overlay_problems(overlay: NodeOverlay) -> list[str]:
-    """One message for each fault, starting with the field's path."""
+    """Returns one message for each fault, starting with the field's path."""
     return list(_problems(overlay.spec))
 
 

@@ -1,4 +1,4 @@
-"""The stop switch: a ConfigMap with one entry for the whole cluster, and one for each pool that is paused alone."""
+"""The pause ConfigMap, with one entry for the whole cluster and one for each pool that is paused alone."""
 
 from datetime import datetime
 from typing import Literal
@@ -19,10 +19,14 @@ _DENIED = "(denied)"  # no ConfigMap can have this key
 
 
 class PauseConfigMap(Object, frozen=True):
+    """The ConfigMap that pauses voluntary disruption."""
+
     data: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 class Pause(Record, frozen=True):
+    """One entry of the pause ConfigMap: who paused, why, and until when."""
+
     version: Literal[1]
     by: str
     since: Moment
@@ -31,18 +35,18 @@ class Pause(Record, frozen=True):
 
 
 def scope_of(pool: str) -> str:
-    """The entry's key. No pool means all of them."""
+    """Returns the entry's key. No pool means all of them."""
     return ONE_POOL + pool if pool else WHOLE_CLUSTER
 
 
 def with_entry(pool: str, pause: Pause | None) -> Json:
-    """A merge patch that sets or removes one entry. With a pause, it is also a whole manifest."""
+    """Returns a merge patch that sets or removes one entry. With a pause, it is also a whole manifest."""
     entry = pause and encode(pause)
     return {"metadata": {"namespace": NAMESPACE, "name": NAME}, "data": {scope_of(pool): entry}}
 
 
 def denied(error: str) -> PauseConfigMap:
-    """Stands in for a switch that may not be read."""
+    """Returns a stand-in for a pause ConfigMap that may not be read."""
     return PauseConfigMap(ObjectMeta(name=NAME, namespace=NAMESPACE, resource_version="0"), {_DENIED: error})
 
 
@@ -56,22 +60,22 @@ def read_entry(text: str) -> Pause | None:
     return pause
 
 
-def pause_of(switch: PauseConfigMap | None, pool: str, now: datetime) -> Reason | None:
-    """The pause that holds the pool longest. An entry that cannot be read is one without end."""
-    if switch is None:
+def pause_of(pauses: PauseConfigMap | None, pool: str, now: datetime) -> Reason | None:
+    """Returns the pause that holds the pool longest. An entry that cannot be read is one without end."""
+    if pauses is None:
         return None
-    bearing = (key for key in switch.data if key == scope_of(pool) or not key.startswith(ONE_POOL))
-    holding = (why for key in bearing if (why := entry_reason(key, switch.data[key], now)))
+    bearing = (key for key in pauses.data if key == scope_of(pool) or not key.startswith(ONE_POOL))
+    holding = (why for key in bearing if (why := entry_reason(key, pauses.data[key], now)))
     return max(holding, key=lambda why: (why.until is None, why.until or now), default=None)
 
 
 def in_words(why: Reason) -> str:
-    """Who, why and until when, as a pool's condition has it."""
+    """Says who paused, why and until when, as a pool's condition has it."""
     return f"{why.message[:_LONGEST_MESSAGE]}{f' (until {format_time(why.until)})' if why.until else ''}"
 
 
 def entry_reason(key: str, text: str, now: datetime) -> Reason | None:
-    """None once the entry has run out."""
+    """Returns the reason that an entry gives, or None once it has run out."""
     ref, pool = f"configmap/{KEY}", key.removeprefix(ONE_POOL) if key.startswith(ONE_POOL) else ""
     resume = f"nodesmith resume --pool {pool}" if pool else "nodesmith resume"
     if key == _DENIED:

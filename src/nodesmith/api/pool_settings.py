@@ -19,6 +19,8 @@ SHORTEST_BUSY_DEFAULT = timedelta(minutes=5)
 
 @dataclass(frozen=True)
 class PoolSettings:
+    """A pool's settings beyond Karpenter's, as read from its annotations."""
+
     initialize_timeout: timedelta = timedelta(minutes=15)
     drain_timeout: timedelta = timedelta(minutes=10)
     max_eviction_attempts: int | None = None
@@ -110,7 +112,7 @@ _KEYS = frozenset(keys.OWN_PREFIX + name for name in _PARSERS)
 
 
 def pool_settings(pool: NodePool | None) -> PoolSettings:
-    """The pool's settings, or the defaults for a claim that has no pool."""
+    """Returns the pool's settings, or the defaults for a claim that has no pool."""
     if pool is None:
         return PoolSettings()
     own = tuple(item for item in pool.metadata.annotations.items() if item[0] in _KEYS)

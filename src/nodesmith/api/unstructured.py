@@ -10,7 +10,7 @@ from nodesmith.api.meta import Json, Object
 
 
 def merged(target: Any, patch: Json) -> Json:
-    """A JSON merge patch (RFC 7386)."""
+    """Applies a JSON merge patch (RFC 7386)."""
     result = dict(target) if isinstance(target, dict) else {}
     for name, value in patch.items():
         if value is None:
@@ -21,19 +21,19 @@ def merged(target: Any, patch: Json) -> Json:
 
 
 def over_the_wire(body: Json) -> Json:
-    """A private copy that holds nothing but JSON's own types."""
+    """Returns a private copy that holds nothing but JSON's own types."""
     return msgspec.json.decode(msgspec.json.encode(body), type=Json)
 
 
 def without_nulls(value: Any) -> Any:
-    """The API server reads a null field as an absent one."""
+    """Drops null fields, which the API server reads as absent."""
     if isinstance(value, dict):
         return {name: without_nulls(part) for name, part in value.items() if part is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def with_conditions(body: Json, changes: Iterable[Json], now: str) -> list[Json]:
-    """The object's conditions, with these in place of those of the same types."""
+    """Returns the object's conditions, with these in place of those of the same types."""
     conditions = {condition["type"]: condition for condition in body.get("status", {}).get("conditions", ())}
     for change in changes:
         old = conditions.get(change["type"], {})
@@ -48,7 +48,7 @@ def owner_reference(kind: Kind[Object], owner: Object) -> Json:
 
 
 def share_of(limit: int | str, total: int, *, round_up: bool) -> int:
-    """A field that holds a number or a percentage."""
+    """Resolves a field that holds a number or a percentage of the total."""
     if isinstance(limit, int):
         return limit
     return (int(limit.removesuffix("%")) * total + (99 if round_up else 0)) // 100

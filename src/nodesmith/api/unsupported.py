@@ -25,7 +25,7 @@ LONGEST_PATH = 150
 
 
 def read_object(type_: type[T], body: Json) -> T:
-    """Raises msgspec.ValidationError, though not for what the spec of a pool or class holds."""
+    """Converts JSON to its type. Raises msgspec.ValidationError, though not for the spec of a pool or class."""
     if not (issubclass(type_, NodeSource) and "spec" in _fields(type_) and isinstance(body.get("spec"), dict)):
         return msgspec.convert(body, type_)
     found: dict[str, str] = {}
@@ -40,7 +40,7 @@ def read_object(type_: type[T], body: Json) -> T:
 
 
 def refusal(obj: NodeSource | None, kind_name: str = "NodePool") -> Reason | None:
-    """Why nothing is launched from the object, if it has such fields."""
+    """Returns why nothing is launched from the object, if it has such fields."""
     if obj is None or not obj.unsupported:
         return None
     named = [f"{path[:LONGEST_PATH]} ({why})" for path, why in sorted(obj.unsupported.items())]
@@ -50,12 +50,12 @@ def refusal(obj: NodeSource | None, kind_name: str = "NodePool") -> Reason | Non
 
 
 def pool_refusal(pool: NodePool, node_class: NodeClass | None) -> Reason | None:
-    """For the pool's own fields, or else for its class's."""
+    """Returns the refusal for the pool's own fields, or else for its class's."""
     return refusal(pool) or refusal(node_class, pool.class_ref.kind)
 
 
 def refusals(objects: Iterable[Object], class_kind: Kind[Object]) -> list[Reason]:
-    """Of the classes among them, and of the pools that are this provider's."""
+    """Returns the refusals of the classes among the objects, and of the pools that are this provider's."""
     found = (
         refusal(obj, class_kind.name) if isinstance(obj, NodeClass) else refusal(obj)
         for obj in objects
@@ -69,7 +69,7 @@ def as_warning(why: Reason) -> str:
 
 
 def _readable(value: Any, type_: Any, path: str, found: dict[str, str]) -> Any:
-    """The value in its type, without the parts that the type does not take. None if nothing is left."""
+    """Returns the value in its type, without the parts that the type does not take. None if nothing is left."""
     shape = _required(type_)
     if isinstance(value, dict) and isinstance(shape, type) and issubclass(shape, Record):
         fields, given = _fields(shape), {name: part for name, part in value.items() if part is not None}
@@ -87,7 +87,7 @@ def _readable(value: Any, type_: Any, path: str, found: dict[str, str]) -> Any:
 
 
 def _required(type_: Any) -> Any:
-    """X, for `X | None`."""
+    """Returns X for `X | None`."""
     optional = get_origin(type_) in (Union, UnionType) and NoneType in get_args(type_)
     return get_args(type_)[0] if optional else type_
 

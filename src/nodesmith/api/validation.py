@@ -26,7 +26,7 @@ _Checks = Iterator[tuple[str, str]]
 
 
 def pool_problems(pool: NodePool) -> list[str]:
-    """One message for each fault, starting with the field's path."""
+    """Returns one message for each fault, starting with the field's path."""
     return [f"{path}: {problem}" for path, problem in _check_pool(pool) if problem]
 
 
@@ -74,7 +74,7 @@ def _check_template(spec: ClaimTemplateSpec) -> _Checks:
 
 
 def check_requirement(requirement: Requirement, also_allowed: str | None = None) -> _Checks:
-    """`also_allowed` is a reserved key that may be used."""
+    """Checks one requirement. `also_allowed` is a reserved key that may be used."""
     operator, values, least = requirement.operator, requirement.values, requirement.min_values
     yield "key", "" if requirement.key == also_allowed else _label_key_problem(requirement.key)
     yield "operator", _one_of(operator, OPERATORS)

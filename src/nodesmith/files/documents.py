@@ -13,12 +13,16 @@ Step = str | int
 
 @dataclass(frozen=True)
 class Document:
+    """One parsed YAML or JSON document, which can find the line of any of its values."""
+
     value: Any
     locate: Callable[[Sequence[Step]], int]
     """The line of the value at a path, or of the nearest one above it that exists."""
 
 
-class Unreadable(Exception):
+class ParseError(Exception):
+    """A syntax error, with its line."""
+
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(cause)
         self.line = line

@@ -2,4 +2,4 @@
 
 
 class InputError(Exception):
-    """Its message is one clear line for the user. Commands print it and exit with status 2."""
+    """Input that cannot be used. Commands print its message, one clear line, and exit with status 2."""

@@ -41,7 +41,7 @@ def fault_from(manifest: Manifest, complaint: str) -> ManifestError:
 
 
 def dissect(manifest: Manifest, complaint: str) -> tuple[tuple[Step, ...], str]:
-    """The path and the problem in a message of msgspec's, or in one that starts with a field."""
+    """Returns the path and the problem in a message of msgspec's, or in one that starts with a field."""
     parts = _FROM_MSGSPEC.fullmatch(complaint) or _FIELD_FIRST.fullmatch(complaint)
     if parts is None:
         return (), complaint

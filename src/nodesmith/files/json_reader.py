@@ -11,43 +11,40 @@ from typing import Any
 
 import msgspec
 
-from nodesmith.files.documents import MAX_DEPTH, TOO_DEEP, Document, Step, Unreadable
+from nodesmith.files.documents import MAX_DEPTH, TOO_DEEP, Document, ParseError, Step
 from nodesmith.files.scalars import whole_if_possible
 
 _VALUE = re.compile(r"[^ \t\r\n,:]|\Z")
 
 
 def read_json(data: bytes) -> list[Document] | None:
-    """None if the data does not begin as a JSON object. Raises Unreadable."""
+    """Parses JSON documents, or returns None if the data does not begin as an object. Raises ParseError."""
     try:
         documents: list[Document] | None = json.loads(data, cls=_Stream)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Unreadable(line, f"not {error.encoding.upper()} text: {error.reason}") from error
+        raise ParseError(line, f"not {error.encoding.upper()} text: {error.reason}") from error
     return documents
 
 
 def read_piece(text: bytes, line: int) -> Document:
-    """One value of a large dump, which starts on that line. Raises Unreadable.
-
-    What a cluster made loses its bulkiest fields and the lines within it, unless it is Karpenter's configuration.
-    """
+    """Parses one value of a large dump, which starts on that line. Raises ParseError."""
     try:
         value = msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
-        raise Unreadable(line, f"in the JSON that starts here, {error}") from error
+        raise ParseError(line, f"in the JSON that starts here, {error}") from error
     match value:
         case {"metadata": {"uid": _} as meta} if not str(value.get("kind")).endswith(("NodePool", "NodeClass")):
             for part, name in ((meta, "managedFields"), (value.get("status"), "images")):
                 if isinstance(part, dict):
                     part.pop(name, None)
             if text.count(b"{") + text.count(b"[") > MAX_DEPTH and _too_deep(value):
-                raise Unreadable(line, TOO_DEEP)
+                raise ParseError(line, TOO_DEEP)
             return Document(value, lambda path: line)
     try:
         [exact] = read_json(text) or [Document(value, lambda path: 1)]
-    except Unreadable as error:
-        raise Unreadable(line - 1 + error.line, str(error)) from error
+    except ParseError as error:
+        raise ParseError(line - 1 + error.line, str(error)) from error
     return Document(exact.value, lambda path: line - 1 + exact.locate(path))
 
 
@@ -77,15 +74,15 @@ class _Stream(json.JSONDecoder):
             msgspec.json.encode(value)  # json lets through text that could never be printed
         except json.JSONDecodeError as error:
             problem = error.msg.removesuffix(" at").removesuffix(" starting")
-            raise Unreadable(error.lineno, f"not valid JSON: {problem} (column {error.colno})") from error
+            raise ParseError(error.lineno, f"not valid JSON: {problem} (column {error.colno})") from error
         except UnicodeEncodeError as error:
-            raise Unreadable(self._line_at(start), "the JSON that starts here has half of a character") from error
+            raise ParseError(self._line_at(start), "the JSON that starts here has half of a character") from error
         except RecursionError as error:
-            raise Unreadable(self._line_at(start), TOO_DEEP) from error
+            raise ParseError(self._line_at(start), TOO_DEEP) from error
         except ValueError as error:
-            raise Unreadable(self._line_at(start), f"in the JSON that starts here, {error}") from error
+            raise ParseError(self._line_at(start), f"in the JSON that starts here, {error}") from error
         if _too_deep(value):
-            raise Unreadable(self._line_at(start), TOO_DEEP)
+            raise ParseError(self._line_at(start), TOO_DEEP)
         return value, end
 
     def _locate(self, position: int, path: Sequence[Step]) -> int:
@@ -98,7 +95,7 @@ class _Stream(json.JSONDecoder):
         return self._line_at(position)
 
     def _parts_at(self, start: int) -> dict[Step, int]:
-        """Where each value of the object or array at `start` begins."""
+        """Returns where each value of the object or array at `start` begins."""
         parts: dict[Step, int] = {}
         opener, position = self._text[start], self._next_value(start + 1)
         while opener in "{[" and self._text[position] not in "}]":

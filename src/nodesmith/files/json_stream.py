@@ -9,8 +9,8 @@ import numpy as np
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.meta import Json
-from nodesmith.files.documents import TOO_DEEP, Unreadable
-from nodesmith.files.streams import Stream
+from nodesmith.files.documents import TOO_DEEP, ParseError
+from nodesmith.files.streams import InputStream
 
 PIECE_BYTES = 2**19  # small enough to stay in the processor's cache
 MAX_OBJECT_BYTES = 64 * 2**20
@@ -31,8 +31,8 @@ _one_pod, _pod_array = msgspec.json.Decoder(_MaybePod), msgspec.json.Decoder(lis
 _raw = msgspec.json.Decoder(msgspec.Raw)
 
 
-class Piece(NamedTuple):
-    """Any object but a pod that a cluster made."""
+class UnparsedObject(NamedTuple):
+    """The text of any object of a large dump but a pod that a cluster made."""
 
     text: bytes
     line: int
@@ -41,36 +41,38 @@ class Piece(NamedTuple):
 
 
 class JsonStream:
-    def __init__(self, head: bytes, rest: Stream) -> None:
+    """A reader that takes a large JSON dump an object at a time."""
+
+    def __init__(self, head: bytes, rest: InputStream) -> None:
         self._data, self._at, self._rest, self._line = head, 0, rest, 1
 
-    def __iter__(self) -> Iterator[Pod | Piece]:
-        """Raises Unreadable."""
+    def __iter__(self) -> Iterator[Pod | UnparsedObject]:
+        """Yields the objects. Raises ParseError."""
         while self._gap() is not None:
             if head := _LIST_HEAD.match(self._data, self._at):
                 yield from self._list(head[0])
             else:
                 yield from self._objects({})
 
-    def _list(self, head: bytes) -> Iterator[Pod | Piece]:
+    def _list(self, head: bytes) -> Iterator[Pod | UnparsedObject]:
         try:
             holder = msgspec.json.decode(head + b"]}")
         except ValueError as error:
-            raise Unreadable(self._line, f"not valid JSON: {error}") from None
+            raise ParseError(self._line, f"not valid JSON: {error}") from None
         self._take(len(head))
         while self._gap() is not None and not self._data.startswith(b"]", self._at):
             yield from self._objects(holder)
         self._data, self._at = b'{"items":[' + self._data[self._at :], 0
         self._take(self._length())
 
-    def _objects(self, holder: Json) -> Iterator[Pod | Piece]:
-        """The next object and, if it is a pod, the run that follows it.
+    def _objects(self, holder: Json) -> Iterator[Pod | UnparsedObject]:
+        """Yields the next object and, if it is a pod, the run that follows it.
 
         To look for each object's end would double the time. So a run is cut where an object seems to start as its
         first one does. Only a cut between objects can give valid JSON, so decoding proves the guess.
         """
         yield (first := self._object(holder))
-        if isinstance(first, Piece):
+        if isinstance(first, UnparsedObject):
             return
         gap = self._gap()
         if gap is None or not (head := _OBJECT_HEAD.match(self._data, self._at)) or head[0][:1] != b"{":
@@ -93,38 +95,38 @@ class JsonStream:
     def _may_be_an_item(self, holder: Json) -> bool:
         return self._data.startswith(b"{", self._at) and bool(holder or not _LIST_HEAD.match(self._data, self._at))
 
-    def _object(self, holder: Json, length: int = 0) -> Pod | Piece:
+    def _object(self, holder: Json, length: int = 0) -> Pod | UnparsedObject:
         length = length or self._length()
         line, text = self._line, self._take(length)
-        return next(iter(_pods(text, holder)), None) or Piece(text, line, holder)
+        return next(iter(_pods(text, holder)), None) or UnparsedObject(text, line, holder)
 
     def _length(self) -> int:
-        """Of the value that starts here."""
+        """Returns the length of the value that starts here."""
         if (length := self._measure()) > MAX_OBJECT_BYTES:
             start = self._data[self._at : self._at + 2000]
             named = (found[1].decode() for pattern in _KIND_AND_NAME if (found := pattern.search(start)))
             what = " ".join(named) or "this object"
-            raise Unreadable(self._line, f"{what} is larger than the limit of {MAX_OBJECT_BYTES:,} bytes")
+            raise ParseError(self._line, f"{what} is larger than the limit of {MAX_OBJECT_BYTES:,} bytes")
         return length
 
     def _measure(self) -> int:
-        """It stops reading past the limit. msgspec tells where a value ends only by complaining of what follows."""
+        """Finds a value's length, up to the limit. msgspec tells where one ends only by complaining of what follows."""
         while True:
             try:
                 return len(_raw.decode(memoryview(self._data)[self._at :]))
             except RecursionError:
-                raise Unreadable(self._line, TOO_DEEP) from None
+                raise ParseError(self._line, TOO_DEEP) from None
             except msgspec.DecodeError as error:
                 if found := _POSITION.fullmatch(str(error)):
                     if found["cause"] == "trailing characters":
                         return len(self._data[self._at : self._at + int(found["byte"]) - 1].rstrip())
                     self._take(int(found["byte"]))
-                    raise Unreadable(self._line, f"not valid JSON: {found['cause']}") from None
+                    raise ParseError(self._line, f"not valid JSON: {found['cause']}") from None
             if (held := len(self._data) - self._at) > MAX_OBJECT_BYTES:
                 return held
             if not self._read(min(max(held, PIECE_BYTES), MAX_OBJECT_BYTES + 1 - held)):
                 self._take(held)
-                raise Unreadable(self._line, "not valid JSON: the file ends in the middle of an object")
+                raise ParseError(self._line, "not valid JSON: the file ends in the middle of an object")
 
     def _gap(self) -> bytes | None:
         """Passes what stands between objects. None at the end of the file."""
@@ -150,7 +152,7 @@ class JsonStream:
 
 
 def _pods(run: bytes | memoryview, holder: Json) -> list[Pod]:
-    """Empty unless the run is whole objects, and all are pods that a cluster made."""
+    """Decodes a run of pods. It gives none unless the run is whole objects, and all are pods that a cluster made."""
     try:
         return _proven(_pod_array.decode(b"".join((b"[", run, b"]"))) if holder else _one_pod.decode_lines(run), holder)
     except (ValueError, RecursionError):

@@ -11,10 +11,10 @@ import msgspec
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.meta import Json
-from nodesmith.files.documents import Document, Step, Unreadable
+from nodesmith.files.documents import Document, ParseError, Step
 from nodesmith.files.errors import InputError
 from nodesmith.files.json_reader import read_json, read_piece
-from nodesmith.files.streams import STDIN, Stream, files_of, opened
+from nodesmith.files.streams import STDIN, InputStream, files_of, opened
 from nodesmith.files.yaml_reader import read_yaml
 
 LARGE_BYTES = 16 * 2**20
@@ -42,6 +42,8 @@ _HINTS = {
 
 @dataclass(frozen=True)
 class Manifest:
+    """One Kubernetes object as it was written, with its place in a file."""
+
     body: Json
     """Has an `apiVersion` and a `kind`, and its `metadata`, if any, is a mapping whose names are text."""
     file: str
@@ -53,7 +55,7 @@ class Manifest:
         return self.line_of()
 
     def line_of(self, *path: Step) -> int:
-        """The line of a field or list item, such as `line_of("spec", "steps", 2)`, or else of its nearest parent."""
+        """Returns the line at a path, such as `line_of("spec", "steps", 2)`, or else that of its nearest parent."""
         return self._document.locate((*self._path, *path))
 
     @property
@@ -66,33 +68,33 @@ class Manifest:
 
     @property
     def namespace(self) -> str:
-        """Empty if the manifest names none."""
+        """Its namespace, or empty if the manifest names none."""
         return (self.body.get("metadata") or {}).get("namespace") or ""
 
     def describe(self, *path: Step) -> str:
-        """The start of a message about the object or a field of it: `shop.yaml:12: Deployment web`."""
+        """Returns the start of a message about the object or a field of it: `shop.yaml:12: Deployment web`."""
         place = f"{self.file}:{line}" if (line := self.line_of(*path)) else self.file
         return f"{place}: {self.kind} {self.name}".rstrip()
 
     def nested(self, value: Any, *path: Step) -> list["Manifest"]:
-        """The objects in `value`, which this manifest holds at that path. Raises InputError."""
+        """Returns the objects in `value`, which this manifest holds at that path. Raises InputError."""
         return list(_objects(value, self.file, self._document, (*self._path, *path)))
 
 
-def unfiled(body: Json, origin: str) -> Manifest:
-    """An object that no file holds. Its line is 0."""
+def manifest_without_file(body: Json, origin: str) -> Manifest:
+    """Returns the manifest of an object that no file holds. Its line is 0."""
     return Manifest(body, origin, Document(body, lambda path: 0), ())
 
 
 def read_manifests(paths: Sequence[str | Path]) -> list[Manifest]:
-    """The objects in order, with Lists opened. Subfolders are left out, as by kubectl. Raises InputError."""
+    """Returns the objects in order, with Lists opened. Subfolders are left out, as by kubectl. Raises InputError."""
     return [
         found if isinstance(found, Manifest) else manifest_of_pod(found, file) for file, found in read_objects(paths)
     ]
 
 
 def read_objects(paths: Sequence[str | Path]) -> Iterator[tuple[str, Manifest | Pod]]:
-    """As `read_manifests`, each with its file's name, but a large JSON dump gives its pods in their typed form."""
+    """Yields each object with its file's name. A large JSON dump gives its pods in their typed form."""
     empty = True
     for file in files_of(paths):
         with opened(file) as stream:
@@ -112,10 +114,12 @@ def read_objects(paths: Sequence[str | Path]) -> Iterator[tuple[str, Manifest | 
 
 
 def manifest_of_pod(pod: Pod, origin: str) -> Manifest:
-    return unfiled({"apiVersion": "v1", "kind": "Pod"} | msgspec.json.decode(msgspec.json.encode(pod)), origin)
+    return manifest_without_file(
+        {"apiVersion": "v1", "kind": "Pod"} | msgspec.json.decode(msgspec.json.encode(pod)), origin
+    )
 
 
-def _streamed(head: bytes, stream: Stream) -> Iterator[Manifest | Pod]:
+def _streamed(head: bytes, stream: InputStream) -> Iterator[Manifest | Pod]:
     from nodesmith.files.json_stream import JsonStream  # it needs numpy, which is slow to import
 
     try:
@@ -125,14 +129,14 @@ def _streamed(head: bytes, stream: Stream) -> Iterator[Manifest | Pod]:
             else:
                 document = read_piece(found.text, found.line)
                 yield from _objects(_with_implied(document.value, found.holder), stream.name, document, ())
-    except Unreadable as error:
+    except ParseError as error:
         raise InputError(f"{stream.name}:{error.line}: {error}") from error
 
 
 def _documents(file: str, data: bytes) -> list[Document]:
     try:
         return _json_or_yaml(file, data)
-    except Unreadable as error:
+    except ParseError as error:
         # The signs are ASCII, which UTF-16 only pads.
         nearby = b"".join(data.split(b"\n", error.line)[: error.line][-2:]).replace(b"\0", b"")
         for opening, cause in _OPENINGS.items():
@@ -145,10 +149,10 @@ def _documents(file: str, data: bytes) -> list[Document]:
 def _json_or_yaml(file: str, data: bytes) -> list[Document]:
     try:
         documents = read_json(data)
-    except Unreadable as not_json:
+    except ParseError as not_json:
         try:
             return read_yaml(data)  # YAML too may begin with a brace
-        except Unreadable as not_yaml:
+        except ParseError as not_yaml:
             meant_as_yaml = not file.endswith(".json") and not_yaml.line > not_json.line
             raise (not_yaml if meant_as_yaml else not_json) from None
     return read_yaml(data) if documents is None else documents
@@ -166,7 +170,7 @@ def _objects(value: Any, file: str, document: Document, path: tuple[Step, ...]) 
 
 
 def _with_implied(item: Any, holder: Json) -> Any:
-    """The API server leaves the kind out of the items of a PodList."""
+    """Gives an item its list's kind, which the API server leaves out of the items of a PodList."""
     kind = str(holder.get("kind", ""))
     if not isinstance(item, dict) or kind.removesuffix("List") in ("", kind):
         return item

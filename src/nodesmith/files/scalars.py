@@ -42,5 +42,5 @@ def read_plain(text: str) -> Scalar:
 
 
 def whole_if_possible(number: float) -> int | float:
-    """kubectl sends 1e3 and 2.0 to the server as whole numbers."""
+    """Makes a number whole if it can be, as kubectl sends 1e3 and 2.0 to the server."""
     return int(number) if number.is_integer() and abs(number) < 2**63 else number

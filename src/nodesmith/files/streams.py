@@ -18,7 +18,7 @@ _SUFFIXES = (".json", ".yaml", ".yml", ".jsonl")
 _GZIP_MARK = b"\x1f\x8b"
 
 
-class Stream:
+class InputStream:
     """A file's bytes, unpacked."""
 
     def __init__(self, name: str, source: io.BufferedIOBase, size: int) -> None:
@@ -26,7 +26,7 @@ class Stream:
         self.limit(MAX_FILE_BYTES)
 
     def limit(self, most: int, advice: str = "") -> None:
-        """Raises InputError as soon as the file is known to be larger."""
+        """Sets the largest size. InputError is raised as soon as the file is known to be larger."""
         self._most, self._advice = most, advice
         self._check()
 
@@ -42,7 +42,7 @@ class Stream:
 
 
 def files_of(paths: Sequence[str | Path], *, recursive: bool = False) -> Iterator[str]:
-    """As in kubectl, commas may join paths. Raises InputError."""
+    """Yields the files that the paths name. As in kubectl, commas may join paths. Raises InputError."""
     for given in map(str, paths):
         if re.match("https?://", given):
             raise InputError(f"{given}: URLs are not read; download it, or pipe it to -f -")
@@ -53,8 +53,8 @@ def files_of(paths: Sequence[str | Path], *, recursive: bool = False) -> Iterato
 
 
 @contextmanager
-def opened(file: str) -> Iterator[Stream]:
-    """Raises InputError, also for what goes wrong while it is read."""
+def opened(file: str) -> Iterator[InputStream]:
+    """Opens a file. Raises InputError, also for what goes wrong while it is read."""
     name = STDIN if file == "-" else file
     with _explained(name), ExitStack() as stack:
         if file == "-":
@@ -63,7 +63,7 @@ def opened(file: str) -> Iterator[Stream]:
         else:
             source, size = io.BufferedReader(stack.enter_context(io.FileIO(file))), Path(file).stat().st_size
         packed = source.peek(len(_GZIP_MARK)).startswith(_GZIP_MARK)
-        yield Stream(name, stack.enter_context(gzip.GzipFile(fileobj=source)) if packed else source, size)
+        yield InputStream(name, stack.enter_context(gzip.GzipFile(fileobj=source)) if packed else source, size)
 
 
 @contextmanager

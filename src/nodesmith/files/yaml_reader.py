@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import yaml
 
-from nodesmith.files.documents import MAX_DEPTH, TOO_DEEP, Document, Step, Unreadable
+from nodesmith.files.documents import MAX_DEPTH, TOO_DEEP, Document, ParseError, Step
 from nodesmith.files.scalars import Scalar, read_plain
 
 MAX_ALIASED_VALUES = 1_000_000
@@ -27,15 +27,15 @@ class _Node(NamedTuple):
 
 
 def read_yaml(data: bytes) -> list[Document]:
-    """Raises Unreadable."""
+    """Parses YAML documents. Raises ParseError."""
     try:
         return _Builder(data).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        raise Unreadable(line, f"not valid YAML: {error.problem}{context}") from error
+        raise ParseError(line, f"not valid YAML: {error.problem}{context}") from error
     except yaml.reader.ReaderError as error:
-        raise Unreadable(data.count(b"\n", 0, error.position) + 1, f"not valid YAML: {error.reason}") from error
+        raise ParseError(data.count(b"\n", 0, error.position) + 1, f"not valid YAML: {error.reason}") from error
 
 
 class _Builder:
@@ -62,7 +62,7 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             node = _Node(_scalar(event, line), line)
         elif depth >= MAX_DEPTH:
-            raise Unreadable(line, TOO_DEEP)
+            raise ParseError(line, TOO_DEEP)
         elif isinstance(event, yaml.MappingStartEvent):
             parts = self._entries(depth + 1)
             node = _collection({key: part.value for key, part in parts.items()}, line, parts)
@@ -75,12 +75,12 @@ class _Builder:
 
     def _alias(self, anchor: str, line: int, depth: int) -> _Node:
         if (node := self._anchors.get(anchor)) is None:
-            raise Unreadable(line, f"*{anchor} names no anchor that is complete above it in this document")
+            raise ParseError(line, f"*{anchor} names no anchor that is complete above it in this document")
         self._aliased_values += node.size
         if self._aliased_values > MAX_ALIASED_VALUES:
-            raise Unreadable(line, f"aliases expand to more than {MAX_ALIASED_VALUES:,} values")
+            raise ParseError(line, f"aliases expand to more than {MAX_ALIASED_VALUES:,} values")
         if depth + node.height > MAX_DEPTH:
-            raise Unreadable(line, TOO_DEEP)
+            raise ParseError(line, TOO_DEEP)
         return node._replace(line=line)
 
     def _items(self, depth: int) -> dict[Step, _Node]:
@@ -101,7 +101,7 @@ class _Builder:
                 continue
             if name in written:
                 hint = " (is a --- missing between two objects?)" if depth == 1 else ""
-                raise Unreadable(key.line, f"the key {name!r} is already on line {written[name]}{hint}")
+                raise ParseError(key.line, f"the key {name!r} is already on line {written[name]}{hint}")
             written[name] = key.line
             entries[name] = value if value.line == key.line else value._replace(line=key.line)
         return entries
@@ -118,27 +118,27 @@ def _scalar(event: yaml.ScalarEvent, line: int) -> Scalar:
         try:
             return base64.b64decode(event.value).decode(errors="replace")
         except ValueError as error:
-            raise Unreadable(line, "the !!binary value is not base64") from error
+            raise ParseError(line, "the !!binary value is not base64") from error
     if tag not in _TAGGED_TYPES and (tag or event.style):
         return event.value
     value = read_plain(event.value)
     if tag and type(value) not in _TAGGED_TYPES[tag]:
-        raise Unreadable(line, f"{event.value!r} is not a !!{tag}")
+        raise ParseError(line, f"{event.value!r} is not a !!{tag}")
     if isinstance(value, float) and not math.isfinite(value):
-        raise Unreadable(line, f"Kubernetes has no number {event.value}; put it in quotes if it is text")
+        raise ParseError(line, f"Kubernetes has no number {event.value}; put it in quotes if it is text")
     return value
 
 
 def _key_text(key: _Node) -> str:
     if key.value is None or key.parts is not None:
-        raise Unreadable(key.line, "a key must be text, a number or a boolean")
+        raise ParseError(key.line, "a key must be text, a number or a boolean")
     return key.value if isinstance(key.value, str) else json.dumps(key.value)
 
 
 def _merged(node: _Node) -> dict[Step, _Node]:
     sources = list((node.parts or {}).values()) if isinstance(node.value, list) else [node]
     if not all(isinstance(source.value, dict) for source in sources):
-        raise Unreadable(node.line, "<< needs a mapping, or a list of mappings")
+        raise ParseError(node.line, "<< needs a mapping, or a list of mappings")
     return {key: part for source in reversed(sources) for key, part in (source.parts or {}).items()}
 
 

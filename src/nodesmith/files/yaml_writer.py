@@ -23,5 +23,5 @@ _Dumper.add_representer(str, _represent_text)
 
 
 def dump_documents(docs: Iterable[object]) -> str:
-    """One YAML document for each, with keys in their given order."""
+    """Returns one YAML document for each, with keys in their given order."""
     return yaml.dump_all(docs, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)

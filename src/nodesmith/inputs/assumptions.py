@@ -16,8 +16,8 @@ _ASSUMED_STORAGE = "assumed-default"
 _SHARED = {"ReadWriteMany", "ReadOnlyMany"}
 
 
-def assumed_items(items: Sequence[InputObject], class_kind: Kind[NodeClass], warn: Warn) -> list[InputObject]:
-    """`items` are all that the run will ever be given, so nothing that arrives later is assumed."""
+def assumed_objects(items: Sequence[InputObject], class_kind: Kind[NodeClass], warn: Warn) -> list[InputObject]:
+    """Returns the objects that are referred to and missing. `items` include those that a scenario will apply."""
     assumed: list[InputObject] = []
     for found, how in (
         (_node_classes(items, class_kind, warn), "Ready"),
@@ -35,7 +35,7 @@ def assumed_items(items: Sequence[InputObject], class_kind: Kind[NodeClass], war
 
 
 def pod_specs(items: Sequence[InputObject]) -> Iterator[tuple[InputObject, PodSpec]]:
-    """Of pods and of workloads' templates."""
+    """Yields the specs of pods and of workloads' templates."""
     for item in items:
         spec = getattr(item.view, "spec", None)
         spec = getattr(getattr(spec, "template", None), "spec", spec)
@@ -86,7 +86,7 @@ def _storage_classes(items: Sequence[InputObject]) -> Iterator[InputObject]:
 
 
 def storage_class_names(item: InputObject) -> Iterator[str | None]:
-    """One for each volume that the object will ask for. None stands for the default class. Raises Fault."""
+    """Yields the class of each volume that the object will ask for, or None for the default. Raises ManifestError."""
     spec = item.manifest.body.get("spec", {})
     claims: list[Json] = []
     if item.kind is kinds.VOLUME_CLAIM:

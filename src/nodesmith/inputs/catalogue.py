@@ -1,20 +1,22 @@
-"""Choosing the catalogue that suits an input."""
+"""Choosing the catalogue that suits an input, and adding the types that its nodes run on."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.quantity import CPU, MEMORY, Resources, parse_resources
 from nodesmith.api.core.selectors import Requirement
-from nodesmith.api.karpenter import NodeClass
+from nodesmith.api.karpenter import NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.reasons import some
-from nodesmith.cluster.catalogue import canonical
+from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey, canonical
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import fault_from
 from nodesmith.inputs.assumptions import pod_specs
 from nodesmith.inputs.items import InputObject, Warn, of_kind
-from nodesmith.inputs.unlisted import with_unlisted
 from nodesmith.providers import bundled
 from nodesmith.providers.kwok.catalogue import read_catalogue
 from nodesmith.providers.offline import CatalogueRequest, OfflineProvider, ProviderCatalogue
@@ -114,3 +116,63 @@ def _requirements(items: Sequence[InputObject]) -> Iterator[Requirement]:
         selectors.append(spec.affinity.node_affinity.required)
     for selector in filter(None, selectors):
         yield from canonical(r for term in selector.node_selector_terms for r in term.match_expressions)
+
+
+_SIZES_PER_E = 4  # sizes within about an eighth of each other count as alike
+
+
+def with_unlisted(types: Sequence[InstanceType], items: Sequence[InputObject], warn: Warn) -> Sequence[InstanceType]:
+    """Adds the offerings that nodes run on and the types lack, at an estimated price and not for sale.
+
+    Left out, such a node would be free and would count as drifted.
+    """
+    listed = {type_.key(offering) for type_ in types for offering in type_.offerings}
+    known_labels = {key for type_ in types for key in type_.labels}
+    by_name = {type_.name: type_ for type_ in types}
+    prices: dict[tuple[str, str], float] = {}
+    for machine in _machines(items):
+        labels = machine.metadata.labels
+        key = OfferingKey(*(labels.get(label, "") for label in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)))
+        if key in listed:
+            continue
+        listed.add(key)
+        capacity = parse_resources(machine.status.capacity or machine.status.allocatable)
+        if (sort := (key.instance_type, key.capacity_type)) not in prices:
+            prices[sort], model = _estimate(key, capacity, types)
+            warn(
+                f"{machine.name} ({', '.join(filter(None, key)) or 'unlabelled'}) is not in the catalogue,"
+                f" so it is priced like {model}, at ${prices[sort]:.4f} an hour"
+            )
+        facts = {name: value for name, value in labels.items() if name in known_labels}
+        allocatable = parse_resources(machine.status.allocatable) or capacity
+        type_ = by_name.get(key.instance_type) or InstanceType(key.instance_type, facts, capacity, allocatable, ())
+        extras = next((offering.extras for other in types for offering in other.offerings), Extras())
+        offering = Offering(key.zone, key.capacity_type, prices[sort], available=False, extras=extras)
+        by_name[type_.name] = replace(type_, offerings=(*type_.offerings, offering))
+    return tuple(by_name.values())
+
+
+def _machines(items: Sequence[InputObject]) -> Iterator[Node | NodeClaim]:
+    yield from (node for _, node in of_kind(items, kinds.NODE) if keys.NODE_POOL in node.metadata.labels)
+    yield from (claim for _, claim in of_kind(items, kinds.NODE_CLAIM) if claim.status.provider_id)
+
+
+def _estimate(key: OfferingKey, size: Resources, types: Sequence[InstanceType]) -> tuple[float, str]:
+    """Returns the price and name of the same type elsewhere, or else of the middle one of those nearest in size."""
+
+    def distance(type_: InstanceType) -> tuple[bool, bool, int]:
+        ratios = (max(size.get(name, 0), 1) / type_.capacity[name] for name in (CPU, MEMORY))
+        apart = round(_SIZES_PER_E * sum(abs(math.log(ratio)) for ratio in ratios))
+        return type_.name != key.instance_type, _devices(type_.capacity) != _devices(size), apart
+
+    def price(type_: InstanceType) -> float:
+        alike = [offering.price for offering in type_.offerings if offering.capacity_type == key.capacity_type]
+        return min(alike, default=max(offering.price for offering in type_.offerings))
+
+    least = min(map(distance, types))
+    nearest = sorted((price(type_), type_.name) for type_ in types if distance(type_) == least)
+    return nearest[len(nearest) // 2]
+
+
+def _devices(size: Resources) -> Resources:
+    return {name: amount for name, amount in size.items() if amount and name.endswith(("/gpu", "/gaudi", "/neuron"))}

@@ -1,4 +1,4 @@
-"""NodeClaims as the controllers would leave them: one for each node of a pool, and drifted if the pool has changed."""
+"""The drift of a loaded cluster's NodeClaims, as the controllers would judge it after the input's edits."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -47,24 +47,24 @@ def _judge_drift(
     originals: Mapping[str, NodePool],
     of_classes: Mapping[str, Reason],
 ) -> None:
-    """`of_classes` says, by name, how an edit to a node class drifts its claims."""
+    """Judges drift from pools and classes. `of_classes` says, by name, how an edit to a class drifts its claims."""
     hashes = {name: pool_hash(pool) for name, pool in originals.items() if not pool_problems(pool)}
     for pool in objects.all(kinds.NODE_POOL):
         stamp, edited = pool.metadata.annotations, pool.name in hashes and not pool_problems(pool)
         if edited and keys.POOL_HASH in stamp and pool_hash(pool) != hashes[pool.name]:  # or it would seem disputed
             meta = replace(pool.metadata, annotations=stamp | {keys.POOL_HASH: pool_hash(pool)})
             objects.put(kinds.NODE_POOL, replace(pool, metadata=meta))
-    standards = {pool.name: drift_criteria(pool) for pool in _judged_pools(objects, class_kind)}
+    criteria = {pool.name: drift_criteria(pool) for pool in _judged_pools(objects, class_kind)}
     for claim in objects.all(kinds.NODE_CLAIM):
-        standard, recorded = standards.get(claim.pool_name), recorded_drift(claim)
-        if not (standard and claim.status.provider_id and class_kind.is_named_by(claim.class_ref)) or claim.deleting:
+        of_pool, recorded = criteria.get(claim.pool_name), recorded_drift(claim)
+        if not (of_pool and claim.status.provider_id and class_kind.is_named_by(claim.class_ref)) or claim.deleting:
             continue
         # Only the cloud could say whether an image is still current or a type still sold, so that verdict stands.
-        clouds = (
+        from_cloud = (
             recorded if recorded and recorded.code not in (NODE_POOL_DRIFTED, REQUIREMENTS_DRIFTED, EXPIRED) else None
         )
         stamped = _stamped(claim, hashes.get(claim.pool_name))
-        verdict = drift(stamped, standard, frozenset(), clouds or of_classes.get(claim.class_ref.name), objects.now)
+        verdict = drift(stamped, of_pool, frozenset(), from_cloud or of_classes.get(claim.class_ref.name), objects.now)
         if verdict is None and _rests_on_no_hash(stamped):
             verdict = recorded
         if verdict != recorded:
@@ -77,17 +77,17 @@ def _judged_pools(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> list[N
 
 
 def _judge_daemons(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> None:
-    """For the pools that count a node as drifted once a DaemonSet no longer fits it."""
+    """Judges drift in the pools that count a node as drifted once a DaemonSet no longer fits it."""
     pools = {pool.name: pool for pool in _judged_pools(objects, class_kind)}
-    residents, refused = defaultdict(list), defaultdict(list)
+    bound, refused = defaultdict(list), defaultdict(list)
     for pod in objects.each(kinds.POD) if any(pool_settings(p).drift_on_daemonsets for p in pools.values()) else ():
-        residents[pod.spec.node_name].append(pod)
+        bound[pod.spec.node_name].append(pod)
         refused[refusing_node(pod)].append(pod)
     for claim in objects.all(kinds.NODE_CLAIM):
         pool, node = pools.get(claim.pool_name), objects.get(kinds.NODE, claim.status.node_name)
         recorded = recorded_drift(claim)
         if pool and node and (recorded is None or recorded.code == DAEMON_SET_DRIFTED):
-            verdict = daemon_set_drift(claim, pool, node, residents[node.name], refused[node.name], objects.now)
+            verdict = daemon_set_drift(claim, pool, node, bound[node.name], refused[node.name], objects.now)
             if verdict != recorded:
                 objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
 
@@ -115,7 +115,7 @@ def spec_hash(node_class: NodeClass, provider: OfflineProvider) -> str:
 
 
 def _stamped(claim: NodeClaim, original: str | None) -> NodeClaim:
-    """A claim with no hash of this version would get its pool's, before the pool is edited."""
+    """Gives a claim with no hash of this version the one that its pool had before the edit."""
     if original is None or not _rests_on_no_hash(claim) or recorded_drift(claim):
         return claim
     stamp = {keys.POOL_HASH: original, keys.POOL_HASH_VERSION: HASH_VERSION}

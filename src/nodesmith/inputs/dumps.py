@@ -11,25 +11,24 @@ from nodesmith.api import keys, kinds, pause
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.meta import ConditionedStatus, Object
 from nodesmith.api.reasons import some
-from nodesmith.inputs.items import InputObject, Warn, of_kind
-from nodesmith.inputs.validation import check_time
+from nodesmith.inputs.items import InputObject, Warn, check_time, of_kind
 
 
 def dump_time(items: Sequence[InputObject], pods: Iterable[Pod] = ()) -> datetime | None:
-    """The last moment that the objects tell of."""
+    """Returns the last moment that the objects tell of."""
     of_pods = (_last_moment(pod) for pod in pods if pod.metadata.creation_timestamp)
     return max(chain(of_pods, *map(_moments, items)), default=None)
 
 
 def read_time(value: object) -> datetime:
-    """Raises ValueError unless a clock could run on from it."""
+    """Parses a time. Raises ValueError unless a clock could run on from it."""
     moment = msgspec.convert(value, datetime)
     check_time(moment)
     return moment.astimezone(UTC)
 
 
 def _moments(item: InputObject) -> Iterator[datetime]:
-    """Those of a hand-written object do not count. A heartbeat is the nearest to the dump's own time."""
+    """Yields the times in a dumped object. A heartbeat is the nearest to the dump's own time."""
     if item.view.metadata.creation_timestamp:
         yield _last_moment(item.view)
         conditions = item.manifest.body.get("status", {}).get("conditions", ()) if item.kind is kinds.NODE else ()
@@ -39,7 +38,7 @@ def _moments(item: InputObject) -> Iterator[datetime]:
 
 
 def _last_moment(obj: Object) -> datetime:
-    """Of an object that has a creation time."""
+    """Returns the latest time in an object that has a creation time."""
     latest, status = obj.metadata.creation_timestamp, getattr(obj, "status", None)
     assert latest is not None
     for condition in status.conditions if isinstance(status, ConditionedStatus) else ():
@@ -48,8 +47,8 @@ def _last_moment(obj: Object) -> datetime:
     return latest.astimezone(UTC)
 
 
-def completed(items: Sequence[InputObject], other_nodes: Collection[str], warn: Warn) -> list[InputObject]:
-    """`other_nodes` are the names of the nodes that a scenario adds."""
+def complete_dump(items: Sequence[InputObject], other_nodes: Collection[str], warn: Warn) -> list[InputObject]:
+    """Rebuilds missing Nodes from claims, and unbinds pods whose nodes are neither given nor among `other_nodes`."""
     nodes = {node.name for _, node in of_kind(items, kinds.NODE)}
     rebuilt = [] if nodes else list(_nodes_of_claims(items))
     if rebuilt:

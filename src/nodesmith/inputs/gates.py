@@ -15,7 +15,7 @@ from nodesmith.planning.policy import Policy
 
 GATED = (kinds.NODE_OVERLAY, kinds.CAPACITY_BUFFER)
 """Each has a gate of its own name."""
-EVERY_KIND = Policy(node_overlay=True, capacity_buffer=True)
+ALL_GATES_ON = Policy(node_overlay=True, capacity_buffer=True)
 
 _AS_READ: dict[Kind[Object], Kind[Object]] = {
     kinds.SCALABLE[kind.name]: kind for kind in (DEPLOYMENT, STATEFUL_SET, REPLICA_SET)
@@ -23,7 +23,7 @@ _AS_READ: dict[Kind[Object], Kind[Object]] = {
 
 
 def posted_policy(cluster: Cluster) -> Policy:
-    """As the cluster's own controller has posted it on its pools."""
+    """Returns the policy that the cluster's own controller has posted on its pools."""
     return policy_posted_on(filter(cluster.manages, cluster.pools.values()))
 
 
@@ -32,29 +32,29 @@ def add_gated_objects(cluster: Cluster, objects: ObjectsByKind, policy: Policy) 
     let_in = policy.gated_kinds
     if changes := [Change(kind, obj.key, obj) for kind, obj in gated_objects(objects) if kind in let_in]:
         cluster.catch_up(changes, cluster.now)
-    return kept_out(objects, policy)
+    return gate_off_reasons(objects, policy)
 
 
-def kept_out(objects: ObjectsByKind, policy: Policy) -> list[Reason]:
-    return [_shut_out(kind, obj) for kind in GATED if kind not in policy.gated_kinds for obj in objects.all(kind)]
+def gate_off_reasons(objects: ObjectsByKind, policy: Policy) -> list[Reason]:
+    return [_gate_off(kind, obj) for kind in GATED if kind not in policy.gated_kinds for obj in objects.all(kind)]
 
 
 def gated_objects(objects: ObjectsByKind) -> Iterator[tuple[Kind[Object], Object]]:
-    """Overlays, buffers, and what the buffers refer to."""
+    """Yields overlays, buffers, and what the buffers refer to."""
     yield from ((kind, obj) for kind in GATED for obj in objects.all(kind))
     for kind, key in dict.fromkeys(filter(None, map(source_of, objects.all(kinds.CAPACITY_BUFFER)))):
         if found := objects.get(_AS_READ.get(kind, kind), key):
             yield kind, as_scalable(found) if kind in _AS_READ else found
 
 
-def gate_notices(shut_out: Sequence[Reason]) -> Iterator[str]:
+def gate_notices(reasons: Sequence[Reason]) -> Iterator[str]:
     for kind in GATED:
-        names = ((why.object or "").partition("/") for why in shut_out)
+        names = ((why.object or "").partition("/") for why in reasons)
         if own := some(name for word, _, name in names if word == kind.name.lower()):
             yield f"the feature gate {kind.name} is off, so these have no effect: {own}; {_fix(kind)}"
 
 
-def _shut_out(kind: Kind[Object], obj: Object) -> Reason:
+def _gate_off(kind: Kind[Object], obj: Object) -> Reason:
     word = kind.name.lower()
     message = f"{word} {obj.key} is ignored while the feature gate {kind.name} is off"
     return Reason("GateOff", message, f"{word}/{obj.key}", fix=_fix(kind))

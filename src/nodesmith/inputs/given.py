@@ -1,6 +1,6 @@
-"""The objects in force: usable, and each as its last file has it."""
+"""The objects in force, each as its last file has it, and the kinds that a dump leaves out."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -13,8 +13,12 @@ from nodesmith.api.unstructured import merged
 from nodesmith.files.faults import ManifestError, fault
 from nodesmith.files.manifests import Manifest, manifest_of_pod
 from nodesmith.inputs.assumptions import storage_class_names
-from nodesmith.inputs.items import InputObject, Warn
+from nodesmith.inputs.gates import GATED
+from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.loader import Loader
+from nodesmith.inputs.reading import RawInput
+from nodesmith.planning.controller_status import status_of
+from nodesmith.planning.rules.lost_work import job_key
 from nodesmith.providers.offline import OfflineProvider
 
 _IDENTITY = ("uid", "creationTimestamp", "deletionTimestamp", "generation", "ownerReferences", "finalizers")
@@ -23,6 +27,8 @@ _CONTROLLERS_ANNOTATIONS = (keys.POOL_HASH, keys.POOL_HASH_VERSION, keys.TAKEOVE
 
 @dataclass
 class GivenObjects:
+    """The usable objects of an input, each as its last file has it."""
+
     class_kind: Kind[NodeClass]
     provider: OfflineProvider
     items: dict[tuple[Kind[Object], str], InputObject] = field(default_factory=dict)
@@ -82,7 +88,7 @@ def _check(item: InputObject) -> None:
 
 
 def _applied_over(earlier: InputObject, later: InputObject, provider: OfflineProvider) -> InputObject:
-    """As after `kubectl apply`: the object keeps its identity, its status, and what controllers wrote on it."""
+    """Merges as `kubectl apply` does: the object keeps its identity, its status, and what controllers wrote on it."""
     old = earlier.manifest.body
     if not earlier.view.metadata.uid:
         return later
@@ -104,10 +110,66 @@ def _applied_over(earlier: InputObject, later: InputObject, provider: OfflinePro
 
 
 def _unreadable_running_pods(rejected: Sequence[ManifestError]) -> Iterator[Manifest]:
-    """Without its unreadable pod, a node might pass for empty."""
+    """Yields a protected stand-in for each unreadable pod on a node, which might otherwise pass for empty."""
     for manifest in (error.manifest for error in rejected if error.manifest.kind == kinds.POD.name):
         with suppress(KeyError, TypeError):
             if isinstance(node := manifest.body["spec"]["nodeName"], str) and node and manifest.name:
                 meta = {"name": manifest.name, "namespace": manifest.namespace}
                 body = {"metadata": meta | {"annotations": {keys.DO_NOT_DISRUPT: "true"}}, "spec": {"nodeName": node}}
                 yield replace(manifest, body=body | {"apiVersion": "v1", "kind": kinds.POD.name})
+
+
+_PLURALS = "nodeclaims,nodes,csinodes,namespaces,priorityclasses,storageclasses,pv,pvc,pdb,daemonsets,jobs,pods"
+_WITHOUT: dict[Kind[Object], str] = {
+    kinds.POD: "no Pods, so every node counts as empty",
+    kinds.PDB: "no PodDisruptionBudgets, so it is assumed that none holds a pod",
+    kinds.JOB: "no Jobs, so every pod of a Job holds its node against consolidation",
+    **{kind: f"no {kind.name}s, although the controller has their feature gate on" for kind in GATED},
+}
+
+
+def warn_of_gaps(given: GivenObjects, raw: RawInput, assumed: Collection[str], warn: Warn) -> None:
+    """Warns of the kinds that a dump lacks. `assumed` are those of which objects had to be made up."""
+    listed = raw.listed
+    if raw.assumed:
+        warn(f"the snapshot was made from input that lacked some objects, so it assumes: {', '.join(raw.assumed)}")
+    if not raw.has_restart_policies and any(p.has_custom_controller and p.is_workload for p in _pods(given)):
+        warn(
+            "the snapshot is from a release that left out restartPolicy, so a pod that runs once, such as a "
+            "workflow's step, may be shown as evicted although it would hold its node; take a new snapshot"
+        )
+    present = {kind for kind, _ in given.items} | ({kinds.POD} if given.pods else set())
+    from_a_cluster = any(kind is kinds.POD and item.view.metadata.uid for (kind, _), item in given.items.items())
+    has_nodes = bool(present & {kinds.NODE, kinds.NODE_CLAIM})
+    if not (has_nodes or from_a_cluster or given.pods):
+        return
+    served = _served(given)
+    expected = (kinds.POD, kinds.PDB, *(kind for kind in GATED if kind in served))
+    absent: list[Kind[Object]] = [
+        kind for kind in (*expected, kinds.NODE, kinds.NODE_CLAIM, kinds.NODE_POOL) if kind not in present
+    ]
+    if kinds.DAEMON_SET not in present and any(pod.is_daemon for pod in _pods(given)):
+        absent.append(kinds.DAEMON_SET)
+    if kinds.JOB not in present and any(job_key(pod) and not pod.finished for pod in _pods(given)):
+        absent.append(kinds.JOB)
+    lacking = [kind for kind in absent if kind.name not in listed]
+    for kind in lacking:
+        if kind in _WITHOUT and has_nodes:
+            warn(f"the input has {_WITHOUT[kind]}")
+    if lacking or any(name not in listed for name in assumed):
+        plurals = ",".join((given.class_kind.plural, _PLURALS, *(kind.plural for kind in served)))
+        warn(f"for a full dump: kubectl get -A -o json nodepools,{plurals} > dump.json")
+
+
+def _served(given: GivenObjects) -> list[Kind[Object]]:
+    """Returns the gated kinds that the cluster is known to have. kubectl fails on one whose CRD is missing."""
+    pools = (pool for _, pool in of_kind(given.items.values(), kinds.NODE_POOL))
+    known = {kind for pool in pools for kind in status_of(pool).policy.gated_kinds}
+    known |= {kind for (kind, _), item in given.items.items() if kind in GATED and item.view.metadata.uid}
+    overlays = [kinds.NODE_OVERLAY] if kinds.NODE_OVERLAY in known else []
+    return [*overlays, *(kinds.FOR_BUFFERS if kinds.CAPACITY_BUFFER in known else ())]
+
+
+def _pods(given: GivenObjects) -> Iterator[Pod]:
+    yield from given.pods.values()
+    yield from (pod for _, pod in of_kind(given.items.values(), kinds.POD))

@@ -1,16 +1,25 @@
-"""Picking the objects that bear on a simulation, checking them, and applying them."""
+"""An object of the input, in its written and its typed form, and the checks that its type leaves out."""
 
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import cast
+from datetime import datetime
+from typing import Any, cast
 
 import msgspec
 
-from nodesmith.api.karpenter import READY, NodeClass
+from nodesmith.api.buffer import CapacityBuffer, StoredTemplate
+from nodesmith.api.core.duration import parse_duration
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Pod, PodSpec, PodStatus, PodTemplate, ResourceRequirements
+from nodesmith.api.core.quantity import Quantity, parse_quantity
+from nodesmith.api.core.workloads import PodDisruptionBudget
+from nodesmith.api.karpenter import READY, KwokNodeClass, NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind, T
-from nodesmith.api.meta import Json, Object
+from nodesmith.api.meta import ConditionedStatus, Json, Object
 from nodesmith.api.unstructured import merged, without_nulls
 from nodesmith.api.unsupported import read_object
+from nodesmith.files.documents import Step
 from nodesmith.files.faults import fault
 from nodesmith.files.manifests import Manifest
 
@@ -21,6 +30,8 @@ _READY_CLASS = {"conditions": [{"type": READY, "status": "True", "reason": READY
 
 @dataclass(frozen=True)
 class InputObject:
+    """An object of the input: its manifest, its kind, and its typed form."""
+
     manifest: Manifest
     kind: Kind[Object]
     view: Object
@@ -36,7 +47,7 @@ class InputObject:
         return self.derived(self.kind, merged(self.manifest.body, patch))
 
     def derived(self, kind: Kind[Object], body: Json) -> "InputObject":
-        """An object that the input implies. Its faults are blamed on this one's place in the files."""
+        """Returns an object that this one implies. Its errors are reported at this one's place in the files."""
         if not isinstance(body, dict):
             raise fault(self.manifest, (), f"its {kind.name}: expected a mapping")
         body = without_nulls(body) | {"apiVersion": kind.api_version, "kind": kind.name}
@@ -53,3 +64,111 @@ def of_kind(items: Iterable[InputObject], kind: Kind[T]) -> Iterator[tuple[Input
 def ready_class(item: InputObject) -> InputObject:
     assert isinstance(item.view, NodeClass)
     return item if item.view.status.condition(READY) else item.edited({"status": _READY_CLASS})
+
+
+Check = tuple[tuple[Step, ...], Callable[[Any], object], object]
+"""A field's path, a function that raises ValueError for a bad value, and the value."""
+
+
+def check_amounts(manifest: Manifest, view: Object) -> None:
+    """Raises ManifestError if the object has a bad quantity, count or time."""
+    if found := first_problem(view):
+        raise fault(manifest, *found)
+
+
+def first_problem(view: Object) -> tuple[tuple[Step, ...], str] | None:
+    for path, check, value in (*_times(view), *_amounts(view)):
+        try:
+            check(value)
+        except ValueError as error:
+            return path, str(error)
+    return None
+
+
+def check_time(moment: datetime | None) -> None:
+    if moment and (moment.tzinfo is None or not 1 < moment.year < 9000):
+        raise ValueError(f"{moment.isoformat()} needs a time zone, such as Z, and a year before 9000")
+
+
+def _amounts(view: Object) -> Iterator[Check]:
+    if isinstance(view, Pod):
+        yield from _of_pod_spec(view.spec, "spec")
+        yield from _of_pod_status(view.status)
+    elif isinstance(view, Node | NodeClaim):
+        yield from _quantities(view.status.capacity, "status", "capacity")
+        yield from _quantities(view.status.allocatable, "status", "allocatable")
+    elif isinstance(view, KwokNodeClass):
+        yield ("spec", "nodeRegistrationDelay"), parse_duration, view.spec.node_registration_delay
+    elif isinstance(view, PodDisruptionBudget):
+        yield ("spec", "minAvailable"), _count_or_share, view.spec.min_available
+        yield ("spec", "maxUnavailable"), _count_or_share, view.spec.max_unavailable
+    elif isinstance(view, CapacityBuffer):
+        yield ("spec", "replicas"), _not_negative, view.spec.replicas or 0
+        yield ("spec", "percentage"), _not_negative, view.spec.percentage or 0
+        yield from _quantities(view.spec.limits, "spec", "limits")
+    elif isinstance(view, StoredTemplate):
+        yield ("template",), _has_containers, view.template.spec
+        yield from _of_pod_spec(view.template.spec, "template", "spec")
+    elif (spec := getattr(view, "spec", None)) and isinstance(getattr(spec, "template", None), PodTemplate):
+        yield from _of_pod_spec(spec.template.spec, "spec", "template", "spec")
+        for name in ("replicas", "parallelism", "completions"):
+            yield ("spec", name), _not_negative, getattr(spec, name, None) or 0
+
+
+def _times(view: Object) -> Iterator[Check]:
+    meta, status = view.metadata, getattr(view, "status", None)
+    yield ("metadata", "creationTimestamp"), check_time, meta.creation_timestamp
+    yield ("metadata", "deletionTimestamp"), check_time, meta.deletion_timestamp
+    yield ("status", "startTime"), check_time, getattr(status, "start_time", None)
+    yield ("status", "lastPodEventTime"), check_time, getattr(status, "last_pod_event_time", None)
+    for index, condition in enumerate(status.conditions if isinstance(status, ConditionedStatus) else ()):
+        yield ("status", "conditions", index, "lastTransitionTime"), check_time, condition.last_transition_time
+
+
+def _of_pod_spec(spec: PodSpec, *path: Step) -> Iterator[Check]:
+    for name, containers in (("containers", spec.containers), ("initContainers", spec.init_containers)):
+        for index, container in enumerate(containers):
+            yield from _sizes(container.resources, *path, name, index)
+    yield from _sizes(spec.resources, *path)
+    yield from _quantities(spec.overhead, *path, "overhead")
+
+
+def _of_pod_status(status: PodStatus) -> Iterator[Check]:
+    yield from _sizes(status.resources, "status")
+    yield from _quantities(status.allocated_resources, "status", "allocatedResources")
+    both = ("containerStatuses", status.container_statuses), ("initContainerStatuses", status.init_container_statuses)
+    for name, containers in both:
+        for index, container in enumerate(containers):
+            yield from _sizes(container.resources, "status", name, index)
+            yield from _quantities(container.allocated_resources, "status", name, index, "allocatedResources")
+
+
+def _sizes(sizes: ResourceRequirements | None, *path: Step) -> Iterator[Check]:
+    if sizes:
+        yield from _quantities(sizes.requests, *path, "resources", "requests")
+        yield from _quantities(sizes.limits, *path, "resources", "limits")
+
+
+def _quantities(amounts: Mapping[str, Quantity] | None, *path: Step) -> Iterator[Check]:
+    return (((*path, resource), _quantity, amount) for resource, amount in (amounts or {}).items())
+
+
+def _quantity(amount: Quantity) -> None:
+    _not_negative(parse_quantity(str(amount), "cpu"))  # in thousandths, or -500m would round up to 0
+
+
+def _has_containers(spec: PodSpec) -> None:
+    if not spec.containers:
+        raise ValueError("it has no spec.containers; write the pod under template, at the top level of the object")
+
+
+def _not_negative(count: int) -> None:
+    if count < 0:
+        raise ValueError("it must not be negative")
+
+
+def _count_or_share(limit: int | str | None) -> None:
+    if isinstance(limit, int):
+        _not_negative(limit)
+    elif limit is not None and not re.fullmatch(r"(100|[0-9][0-9]?)%", limit):
+        raise ValueError(f"{limit!r} is neither a whole number without quotes nor a percentage such as 25%")

@@ -19,7 +19,7 @@ from nodesmith.api.unstructured import over_the_wire
 from nodesmith.api.unsupported import read_object
 from nodesmith.cluster.buffers import Source, source_of
 from nodesmith.files.errors import InputError
-from nodesmith.files.manifests import Manifest, unfiled
+from nodesmith.files.manifests import Manifest, manifest_without_file
 from nodesmith.inputs.gates import GATED
 from nodesmith.inputs.loader import provider_of
 from nodesmith.inputs.reading import RawInput
@@ -38,7 +38,7 @@ _WANTED = (kinds.POD, *CLASS_KINDS, PRIORITY_CLASS, *_LATER, *GATED)
 
 
 def read_cluster(kubeconfig: Path | None, context: str | None) -> RawInput:
-    """Raises InputError or KubeconfigError."""
+    """Lists the objects of a live cluster. Raises InputError or KubeconfigError."""
     return asyncio.run(_read(kubeconfig, context))
 
 
@@ -96,7 +96,7 @@ async def _add(raw: RawInput, api: HttpApi, kind: Kind[Object]) -> None:
     if kind is kinds.JOB:  # there may be thousands, so no more of them is kept than a snapshot has
         bodies = (msgspec.to_builtins(as_shape(job)) for job in (await api.list(kinds.JOB)).items)
         head = {"apiVersion": kind.api_version, "kind": kind.name}
-        raw.manifests += (unfiled(over_the_wire(head | body), "the cluster") for body in bodies)
+        raw.manifests += (manifest_without_file(over_the_wire(head | body), "the cluster") for body in bodies)
         return
     with suppress(Expired):  # etcd was compacted between two pages
         raw.manifests += await _manifests(api, kind)
@@ -112,7 +112,9 @@ async def _manifests(api: HttpApi, kind: Kind[Object]) -> list[Manifest]:
             item.get("metadata", {}).pop("managedFields", None)
             if kind.name in kinds.SCALABLE:  # the cluster's own controllers make its pods
                 item["metadata"]["annotations"] = {SHAPE_ONLY: "true"}
-            found.append(unfiled(item | {"apiVersion": kind.api_version, "kind": kind.name}, "the cluster"))
+            found.append(
+                manifest_without_file(item | {"apiVersion": kind.api_version, "kind": kind.name}, "the cluster")
+            )
         if not (token := page.get("metadata", {}).get("continue")):
             return found
         query["continue"] = token

@@ -24,13 +24,12 @@ from nodesmith.api.validation import pool_problems
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import ManifestError, fault, fault_from
 from nodesmith.files.manifests import Manifest
-from nodesmith.inputs.assumptions import assumed_items
+from nodesmith.inputs.assumptions import assumed_objects
 from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue, catalogue_request, choose_catalogue
-from nodesmith.inputs.dumps import completed
-from nodesmith.inputs.items import InputObject, Warn, ready_class
+from nodesmith.inputs.dumps import complete_dump
+from nodesmith.inputs.items import InputObject, Warn, check_amounts, ready_class
 from nodesmith.inputs.reading import RawInput
 from nodesmith.inputs.v1beta1 import upgraded
-from nodesmith.inputs.validation import check_amounts
 from nodesmith.providers import bundled
 from nodesmith.providers.host import ProviderFactory
 from nodesmith.providers.offline import OfflineProvider
@@ -109,9 +108,9 @@ class Loader:
         `account` names the provider whose account has the catalogue. `later` are the objects that a scenario will
         apply, `other_nodes` the nodes that exist without being among the items, and `zones` a scenario's zones.
         """
-        items = completed(items, other_nodes, self._warn)
+        items = complete_dump(items, other_nodes, self._warn)
         everything = [*items, *later]
-        assumed = assumed_items(everything, self.class_kind, self._warn)
+        assumed = assumed_objects(everything, self.class_kind, self._warn)
         request = catalogue_request([*assumed, *everything] if account else everything, zones, self._warn)
         if account:
             from nodesmith.providers.loading import load_factory

@@ -1,4 +1,4 @@
-"""From the objects that were read to the planners' model."""
+"""Fills the planners' model from the loader's objects, for `plan`, `explain`, `lint` and `snapshot`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,15 +14,14 @@ from nodesmith.api.unsupported import as_warning
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import ManifestError
-from nodesmith.files.manifests import Manifest, manifest_of_pod, unfiled
+from nodesmith.files.manifests import Manifest, manifest_of_pod, manifest_without_file
 from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue
 from nodesmith.inputs.claims import claim_bare_nodes
 from nodesmith.inputs.defaults import DEFAULT_START
 from nodesmith.inputs.drift import mark_drift
 from nodesmith.inputs.dumps import dump_time
-from nodesmith.inputs.gaps import warn_of_gaps
 from nodesmith.inputs.gates import GATED
-from nodesmith.inputs.given import GivenObjects, given_objects
+from nodesmith.inputs.given import GivenObjects, given_objects, warn_of_gaps
 from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.loader import Loader
 from nodesmith.inputs.objects import ObjectsByKind
@@ -41,8 +40,10 @@ _SUBJECTS = (kinds.NODE_POOL, kinds.NODE, kinds.NODE_CLAIM, kinds.POD, *WORKLOAD
 
 @dataclass(frozen=True)
 class LoadedCluster:
+    """A cluster's model, with the objects and the catalogue that it was built from."""
+
     cluster: Cluster
-    """Stocked, and caught up to `now`. It has no overlay or buffer until `open_gates` is called."""
+    """The model at `now`. It has no overlay or buffer until `add_gated_objects` is called."""
     now: datetime
     catalogue: InputCatalogue
     notices: list[str]
@@ -129,9 +130,9 @@ def _rebuilt(objects: ObjectsByKind, given: GivenObjects) -> list[str]:
 
 
 def _samples(given: GivenObjects) -> Iterator[InputObject]:
-    """Of the pods that have no manifest, enough to show all that they take for granted."""
+    """Yields enough of the pods that have no manifest to show all that they take for granted."""
     nodes = {key for kind, key in given.items if kind is kinds.NODE} | {""}
-    blank, seen = unfiled({"apiVersion": "v1", "kind": kinds.POD.name}, "the cluster"), set()
+    blank, seen = manifest_without_file({"apiVersion": "v1", "kind": kinds.POD.name}, "the cluster"), set()
     for pod in given.pods.values():
         spec = pod.spec  # equal parts are one object
         sort = id(pod.metadata.owner_references), id(spec.node_selector), spec.priority_class_name
@@ -171,7 +172,7 @@ def model_of(objects: ObjectsByKind, class_kind: Kind[NodeClass], catalogue: Inp
 
 
 def _open_to(pool: NodePool, unsold: Sequence[str]) -> NodePool:
-    """The real provider would set these labels, so a pod that asks for one must not be refused for its absence."""
+    """Lets the pool offer labels that the real provider would set, so that no pod is refused for their absence."""
     template = pool.spec.template
     named = {requirement.key for requirement in template.spec.requirements}
     if not (added := [Requirement(key, "NotIn", ("unknown",)) for key in unsold if key not in named]):

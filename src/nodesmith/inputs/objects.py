@@ -22,12 +22,14 @@ _UNSCHEDULABLE = PodStatus((Condition("PodScheduled", "False", "Unschedulable"),
 
 
 class ObjectsByKind:
+    """Typed objects by kind and key, which are given the API server's defaults as they are admitted."""
+
     def __init__(self, now: datetime) -> None:
         self.now = now
         self.tables: dict[Kind[Object], dict[str, Any]] = {}
 
     def all(self, kind: Kind[T]) -> list[T]:
-        """In the order of their keys, so that the order of the files does not matter."""
+        """Returns the objects in the order of their keys, so that the order of the files does not matter."""
         table = self.tables.get(kind, {})
         return [table[key] for key in sorted(table)]
 
@@ -63,7 +65,7 @@ class ObjectsByKind:
         self.put(kinds.NODE, msgspec.convert(merged(msgspec.to_builtins(node), marks_of_launch(node, claim)), Node))
 
     def name_namespaces(self) -> None:
-        """Each namespace exists, and has its name as a label."""
+        """Makes each namespace exist, with its name as a label."""
         with_pods = kinds.POD, kinds.DAEMON_SET, kinds.CAPACITY_BUFFER
         used = {obj.metadata.namespace for kind in with_pods for obj in self.each(kind)}
         for name in sorted(used | set(self.tables.get(kinds.NAMESPACE, ()))):

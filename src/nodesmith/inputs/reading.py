@@ -11,14 +11,16 @@ from msgspec.structs import force_setattr
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.meta import Record
 from nodesmith.files.manifests import Manifest, manifest_of_pod, read_objects
+from nodesmith.inputs.items import first_problem
 from nodesmith.inputs.snapshots import without_header
-from nodesmith.inputs.validation import first_problem
 from nodesmith.kube.sharing import LAST_APPLIED
 from nodesmith.providers.offline import ProviderCatalogue
 
 
 @dataclass
 class RawInput:
+    """The objects as they were read, and what a snapshot or a live cluster says of them."""
+
     manifests: list[Manifest]
     pods: dict[str, Pod] = field(default_factory=dict)
     """By key, a cluster's pods where they are too many to keep as manifests. A manifest overrides one."""

@@ -11,7 +11,7 @@ from nodesmith.api.meta import Json, Record
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering
 from nodesmith.files.faults import fault, fault_from
 from nodesmith.files.manifests import Manifest
-from nodesmith.inputs.validation import check_time
+from nodesmith.inputs.items import check_time
 from nodesmith.providers.offline import ProviderCatalogue
 
 GROUP, KIND, VERSION = "nodesmith.dev", "Snapshot", 1
@@ -36,7 +36,7 @@ class _Offering(Record, frozen=True):
 
 
 class _Type(Record, frozen=True):
-    """CPU is in thousandths, and all else in whole units."""
+    """An instance type as it is stored. CPU is in thousandths, and all else in whole units."""
 
     name: str
     labels: dict[str, str]
@@ -51,6 +51,8 @@ class _Type(Record, frozen=True):
 
 
 class StoredCatalogue(Record, frozen=True):
+    """A catalogue as a snapshot stores it."""
+
     source: str
     types: Annotated[tuple[_Type, ...], Meta(min_length=1)]
     by_class: dict[str, tuple[_Type, ...]] = field(default_factory=dict)
@@ -58,6 +60,8 @@ class StoredCatalogue(Record, frozen=True):
 
 
 class SnapshotHeader(Record, frozen=True):
+    """What a snapshot says of itself."""
+
     taken_at: datetime
     listed: tuple[str, ...] = ()
     """The kinds that were read in full, so that none of a kind means that there are none."""
@@ -85,7 +89,7 @@ def stored_catalogue(catalogue: ProviderCatalogue) -> StoredCatalogue:
 
 
 def without_header(manifests: Sequence[Manifest]) -> tuple[SnapshotHeader | None, list[Manifest]]:
-    """The last snapshot's header, and all that is not a header. Raises InputError."""
+    """Returns the last snapshot's header, and all that is not a header. Raises InputError."""
     headers = [_read(manifest) for manifest in manifests if _is_header(manifest)]
     return headers[-1] if headers else None, [manifest for manifest in manifests if not _is_header(manifest)]
 

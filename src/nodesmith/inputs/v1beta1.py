@@ -21,7 +21,7 @@ def is_v1beta1(manifest: Manifest) -> bool:
 
 
 def converted(manifest: Manifest) -> Manifest:
-    """Any other manifest comes back as it is. Lines are those of the original."""
+    """Returns a v1beta1 manifest in its v1 form, with the original's lines, and any other as it is."""
     if not is_v1beta1(manifest):
         return manifest
     spec = _part(manifest.body, "spec")
@@ -33,7 +33,7 @@ def converted(manifest: Manifest) -> Manifest:
 
 
 def upgraded(manifests: Sequence[Manifest], warn: Warn) -> list[Manifest]:
-    """All of them in v1, with the kubelet settings of pools moved to their classes."""
+    """Returns all the manifests in v1, with the kubelet settings of pools moved to their classes."""
     old = list(filter(is_v1beta1, manifests))
     if not old:
         return list(manifests)

@@ -34,9 +34,9 @@ _Owner = tuple[str, str, str]
 def add_pending_pods(
     objects: ObjectsByKind, items: Sequence[InputObject], edited: Collection[object], warn: Warn
 ) -> list[ManifestError]:
-    """For each workload with no pods, and for the replicas that a manifest adds. Returns those that ask too many.
+    """Adds the pods of each workload that has none, and the replicas that a manifest adds.
 
-    `edited` holds the kind and key of each object that a later file overrides.
+    Returns an error for each that asks too many. `edited` holds the kind and key of each overridden object.
     """
     workloads = [item for item in items if item.kind in WORKLOAD_KINDS and not is_shape_only(item.view)]
     owned = _pods_by_owner(objects) if workloads else {}
@@ -64,7 +64,7 @@ def add_pending_pods(
 
 
 def add_ephemeral_claims(objects: ObjectsByKind, pod: Pod, spec: Json) -> None:
-    """`spec` is the pod's as it was written."""
+    """Adds the claims of the pod's ephemeral volumes. `spec` is the pod's as it was written."""
     for volume in spec.get("volumes", ()):
         if "ephemeral" in volume:
             name = f"{pod.name}-{volume.get('name', '')}"
@@ -153,7 +153,7 @@ def count_field(obj: Object) -> str:
 
 
 def pods_reported(job: InputObject) -> int | None:
-    """How many active pods the Job's controller has counted. None for a Job that no controller has seen."""
+    """Returns how many active pods the Job's controller has counted. None for a Job that no controller has seen."""
     status = job.manifest.body.get("status")
     if not (job.view.metadata.uid and status):
         return None

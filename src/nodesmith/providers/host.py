@@ -97,7 +97,7 @@ class Controllers(Protocol):
         """Says that `instance_types` or `drift` would now answer differently."""
 
     def queue(self, name: str, reconcile: Callable[[str], Awaitable[timedelta | None]], workers: int = 16) -> Queue:
-        """A work queue, for the provider to run. `reconcile` takes a key, and returns when to look again.
+        """Returns a work queue, for the provider to run. `reconcile` takes a key, and returns when to look again.
 
         It is called only while the store is current, never twice at once for a key, and again after an exception.
         """

@@ -60,10 +60,10 @@ class Provider(Protocol):
         """Does the provider's own background work, until it is cancelled or there is none."""
 
     def instance_types(self, node_class: NodeClass) -> Sequence[InstanceType]:
-        """The catalogue as last read. It is the same object for as long as nothing in it has changed."""
+        """Returns the catalogue as last read. It is the same object for as long as nothing in it has changed."""
 
     def drift(self, claim: NodeClaim, node_class: NodeClass) -> Reason | None:
-        """Why the claim's instance is not what its class would launch now, such as an old image.
+        """Returns why the claim's instance is not what its class would launch now, such as an old image.
 
         It is asked often, so it answers from what was last read. Not knowing is no drift. The code is CamelCase.
         """
@@ -78,4 +78,4 @@ class Provider(Protocol):
         """Starts to terminate the instance. Returns True once it is gone."""
 
     async def instances(self) -> Sequence[Instance]:
-        """Every instance of this cluster's that is not gone. A partial answer is a ProviderError."""
+        """Returns every instance of this cluster's that is not gone. A partial answer is a ProviderError."""

@@ -15,8 +15,8 @@ from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.workloads import as_scalable, is_shape_only, pods_reported
 
 
-def with_jobs_as_they_stand(items: Sequence[InputObject], warn: Warn) -> Iterator[InputObject]:
-    """A snapshot's Job has no template, so it takes one of its pods for that. With no pod it is left out."""
+def with_jobs_frozen(items: Sequence[InputObject], warn: Warn) -> Iterator[InputObject]:
+    """Keeps each dumped Job to the pods that it has. A snapshot's Job takes one as its template, or is left out."""
     active: defaultdict[str, list[InputObject]] = defaultdict(list)
     for item, pod in of_kind(items, kinds.POD):
         if pod.controller and not (pod.finished or pod.deleting):
@@ -43,7 +43,7 @@ def with_jobs_as_they_stand(items: Sequence[InputObject], warn: Warn) -> Iterato
 
 
 def with_shapes_as_templates(items: Sequence[InputObject]) -> Iterator[InputObject]:
-    """A simulated controller would roll such a workload out, so its buffers get a PodTemplate and a fixed size."""
+    """Replaces each shape-only workload, which would be rolled out, with a PodTemplate and a size for its buffers."""
     latest = {(kind, item.key): item.view for item in items if (kind := kinds.SCALABLE.get(item.kind.name))}
     shapes = {place: as_scalable(workload) for place, workload in latest.items() if is_shape_only(workload)}
     rewritten = {}

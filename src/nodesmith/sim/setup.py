@@ -27,7 +27,7 @@ from nodesmith.planning.policy import Policy
 from nodesmith.providers.bundled import CLASS_KINDS
 from nodesmith.sim.apply import apply_items, give_claim
 from nodesmith.sim.cluster.cluster import SimCluster
-from nodesmith.sim.dumped_workloads import with_jobs_as_they_stand, with_shapes_as_templates
+from nodesmith.sim.dumped_workloads import with_jobs_frozen, with_shapes_as_templates
 from nodesmith.sim.loop import VirtualClock
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied
@@ -39,6 +39,8 @@ from nodesmith.sim.size_limits import check_scenario_size, limit_counts
 
 @dataclass(frozen=True)
 class SimulationInput:
+    """All that a simulation is given."""
+
     items: Sequence[InputObject]
     """The objects that there are at the start."""
     scenario: Scenario | None
@@ -50,7 +52,7 @@ class SimulationInput:
 
 
 def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: Warn) -> SimulationInput:
-    """Raises InputError."""
+    """Loads the files, and the scenario among them. Raises InputError."""
     raw = read_files(paths, share_pods=False)
     class_names = {kind.name for kind in CLASS_KINDS}  # a canary's classes are in the scenario's group
     scripts = [found for found in raw.manifests if is_scenario(found) and found.kind not in class_names]
@@ -60,7 +62,7 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
     nodes = list(named_nodes(scenario)) if scenario else []
     raw.manifests = [manifest for manifest in raw.manifests if manifest not in scripts]
     loader = Loader(raw, warn, [manifest for entry in entries for manifest in entry.manifests])
-    items = list(with_jobs_as_they_stand(list(with_shapes_as_templates(loader.select(loader.manifests))), warn))
+    items = list(with_jobs_frozen(list(with_shapes_as_templates(loader.select(loader.manifests))), warn))
     start = _start(scenario, raw.taken_at or dump_time(items))
     applied = {entry: loader.select(upgraded(entry.manifests, warn)) for entry in entries}
     later = [item for more in applied.values() for item in more]
@@ -74,7 +76,7 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
 
 
 def build_cluster(setup: SimulationInput, seed: int, scheduler: SchedulerMode, warn: Warn) -> SimCluster:
-    """Call it within `run_virtual`, at time 0. Raises InputError."""
+    """Returns the cluster at the start. Call it within `run_virtual`, at time 0. Raises InputError."""
     clock, catalogue = VirtualClock(setup.start), setup.catalogue
     cluster = SimCluster(
         clock, Random(f"cluster {seed}"), catalogue.types, class_kind=setup.class_kind, scheduler=scheduler
@@ -117,7 +119,7 @@ def simulated_policy(
     min_values: str | None,
     ignore_dra: bool | None,
 ) -> Policy:
-    """What no flag sets is as the pools' own controller has posted it. Raises InputError."""
+    """Returns the policy that the flags give, over the one that the pools' controller posted. Raises InputError."""
     _check("--preference-policy", preferences, "Respect", "Ignore")
     _check("--min-values-policy", min_values, "Strict", "BestEffort")
     policy = policy_posted_on(pools).with_gates(gates).with_flags(preferences, min_values, ignore_dra)

@@ -20,7 +20,7 @@ MOST_NODES = 10_000  # twice what Kubernetes supports
 
 
 def check_scenario_size(scenario: Scenario) -> None:
-    """Raises InputError."""
+    """Raises InputError for a scenario with too many nodes or traced pods."""
     for index, total in enumerate(accumulate(laid.count for laid in scenario.spec.nodes)):
         if total > MOST_NODES:
             raise scenario.location.at("nodes", index, "count").fault(_too_many(total, MOST_NODES, "nodes"))
@@ -30,9 +30,9 @@ def check_scenario_size(scenario: Scenario) -> None:
 
 
 def limit_counts(server: ApiServer) -> None:
-    """From now on a write that passes a limit raises Refused, and the server is of no further use.
+    """Makes a write that passes a limit raise Refused, after which the server is of no further use.
 
-    So one rule covers manifests and every kind of step, since a rehearsal plays those before anything runs.
+    That covers manifests and every kind of step, since the steps are tried out before anything runs.
     """
     pods, nodes = _Tally(MOST_PODS, "pods"), _Tally(MOST_NODES, "nodes")
     workloads: tuple[Kind[Object], ...] = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.JOB)
@@ -52,7 +52,7 @@ class _Tally:
 
 
 def _own_count(obj: Object | None) -> int:
-    """A Deployment has counted the pods of its ReplicaSets."""
+    """Counts an object's pods or nodes, but not those of a ReplicaSet that its Deployment has counted."""
     return 0 if isinstance(obj, ReplicaSet) and obj.controller else _count(obj)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from nodesmith.analysis.lint.objects import check_object
 from nodesmith.api import keys
-from nodesmith.files.manifests import unfiled
+from nodesmith.files.manifests import manifest_without_file
 from tests.api import test_crds
 from tests.api.aws import test_crd
 from tests.support import manifests as m
@@ -91,7 +91,9 @@ def test_verdicts_agree(control_plane, table):
     assert 0 < len(accepted) < len(bodies)
     disagreements = []
     for body in bodies:
-        errors = [found.message for found in check_object(unfiled(body, "row")) if found.severity == "error"]
+        errors = [
+            found.message for found in check_object(manifest_without_file(body, "row")) if found.severity == "error"
+        ]
         if bool(errors) == (body["metadata"]["name"] in accepted):
             disagreements.append(errors or body)
     assert disagreements == []

@@ -10,10 +10,10 @@ from random import Random
 from nodesmith.api.core.duration import format_duration, parse_duration
 from nodesmith.api.core.quantity import LARGEST, format_quantity, parse_quantity
 from nodesmith.api.cron import parse_schedule
-from nodesmith.files.documents import Unreadable
+from nodesmith.files.documents import ParseError
 from nodesmith.files.json_reader import read_json, read_piece
-from nodesmith.files.json_stream import JsonStream, Piece
-from nodesmith.files.streams import Stream
+from nodesmith.files.json_stream import JsonStream, UnparsedObject
+from nodesmith.files.streams import InputStream
 from nodesmith.files.yaml_reader import read_yaml
 from nodesmith.files.yaml_writer import dump_documents
 
@@ -91,23 +91,23 @@ def _is_ours(error: ValueError, words: str) -> None:
 
 
 def _yaml(text: str) -> None:
-    with suppress(Unreadable):
+    with suppress(ParseError):
         values = [document.value for document in read_yaml(text.encode())]
         written = dump_documents(values)
         assert [document.value for document in read_yaml(written.encode())] == values
 
 
 def _json(text: str) -> None:
-    with suppress(Unreadable):
+    with suppress(ParseError):
         for document in read_json(text.encode()) or ():
             json.dumps(document.value, ensure_ascii=False).encode()
             assert document.locate(("items", 1, "metadata", "name")) >= 1
 
 
 def _json_in_pieces(text: str) -> None:
-    with suppress(Unreadable):
-        for found in JsonStream(b"", Stream("fuzz", io.BytesIO(text.encode()), 0)):
-            if isinstance(found, Piece):
+    with suppress(ParseError):
+        for found in JsonStream(b"", InputStream("fuzz", io.BytesIO(text.encode()), 0)):
+            if isinstance(found, UnparsedObject):
                 assert read_piece(found.text, found.line).locate(("kind",)) >= found.line
 
 

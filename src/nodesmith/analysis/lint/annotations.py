@@ -6,7 +6,7 @@ from dataclasses import fields
 from msgspec.structs import replace
 
 from nodesmith.analysis.lint.findings import Problem, field_name, nearest
-from nodesmith.analysis.lint.strays import mapping_at, pod_spec_path
+from nodesmith.analysis.lint.unknown_fields import mapping_at, pod_spec_path
 from nodesmith.api import keys
 from nodesmith.api.karpenter import Disruption, NodePool
 from nodesmith.api.meta import Json
@@ -19,7 +19,7 @@ _SETTINGS = [keys.OWN_PREFIX + f.name.replace("_", "-") for f in fields(PoolSett
 _STATE = [key for key in vars(keys).values() if isinstance(key, str) and key.startswith(keys.OWN_PREFIX)]
 
 
-def setting_faults(pool: NodePool) -> Iterator[Problem]:
+def setting_problems(pool: NodePool) -> Iterator[Problem]:
     # One default is worked out from consolidateAfter, which may be at fault itself.
     for complaint in pool_settings(replace(pool, spec=replace(pool.spec, disruption=Disruption()))).problems:
         key, _, problem = complaint.removeprefix("annotation ").partition(": ")
@@ -40,8 +40,8 @@ def setting_faults(pool: NodePool) -> Iterator[Problem]:
             yield Problem("MisplacedAnnotation", (*path, key), "the setting has no effect here", fix)
 
 
-def protection_faults(body: Json) -> Iterator[Problem]:
-    """A pod that is believed to be protected, and is not."""
+def protection_problems(body: Json) -> Iterator[Problem]:
+    """Reports a pod that is believed to be protected, and is not."""
     if (spec := pod_spec_path(body)) is None:
         return
     key, home = keys.DO_NOT_DISRUPT, (*spec[:-1], *_OWN)

@@ -15,7 +15,7 @@ from nodesmith.api.meta import Json
 
 
 def broken_rules(body: Json, schema: Json, malformed: Sequence[Path]) -> Iterator[Problem]:
-    """`body` has been `admitted`. A rule counts on the types of what it reads, so it is not put to malformed parts."""
+    """Yields the rules that an admitted body breaks. A rule counts on types, so malformed parts are skipped."""
     for path, value, part in parts(body, schema):
         if any(within(fault, path) for fault in malformed):
             continue
@@ -27,7 +27,7 @@ def broken_rules(body: Json, schema: Json, malformed: Sequence[Path]) -> Iterato
 
 
 def _culprits(rule: str, path: Path, value: Any) -> list[Path]:
-    """The items that break a rule about every item, each on its own. Otherwise the whole."""
+    """Returns the items that break a rule about every item, each on its own. Otherwise the whole."""
     alone: dict[Any, Any] = {}
     if rule.startswith("self.all(") and isinstance(value, list):
         alone = {position: [item] for position, item in enumerate(value)}

@@ -47,6 +47,8 @@ SEVERITIES: dict[str, Severity] = {
 
 
 class Finding(Struct, frozen=True):
+    """One mistake, with its place in a file and its fix."""
+
     severity: Severity
     code: str
     message: str
@@ -67,7 +69,7 @@ class Problem(Struct, frozen=True):
     fix: str
 
     def found_in(self, manifest: Manifest, shown_at: Path | None = None) -> Finding:
-        """`shown_at` is the field whose line is given, if that is not the one at fault."""
+        """Places it in a file. `shown_at` is the field whose line is given, if that is not the one at fault."""
         key, field = "/".join(filter(None, (manifest.namespace, manifest.name))), field_name(self.path)
         message = ": ".join(filter(None, (f"{manifest.kind} {key}".rstrip(), field, self.problem)))
         line = manifest.line_of(*(shown_at or self.path))

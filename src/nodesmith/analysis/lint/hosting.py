@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from nodesmith.analysis.lint.findings import Finding, Path, Problem
-from nodesmith.analysis.lint.offerings import unsold_label
-from nodesmith.analysis.lint.strays import mapping_at, pod_spec_path
-from nodesmith.analysis.lint.workloads import Roster
+from nodesmith.analysis.lint.offerings import missing_label
+from nodesmith.analysis.lint.unknown_fields import mapping_at, pod_spec_path
+from nodesmith.analysis.lint.workloads import ManifestIndex
 from nodesmith.api import kinds
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
@@ -22,7 +22,7 @@ from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 
 REASONS_SHOWN = 4
 # By the code of a reason: the fields of the pod's spec that may be behind it, and the fix.
-_REMEDIES = {
+_FIXES = {
     "NodeAffinity": (("nodeSelector", "affinity"), "select labels that a pool offers, or add them to a pool"),
     "UntoleratedTaint": (("tolerations",), "tolerate the taint, or add a pool without it"),
     "InsufficientResources": (("containers",), "request less, or let a pool launch types that have enough"),
@@ -32,7 +32,7 @@ _OTHERWISE = (("topologySpreadConstraints", "affinity"), "relax the pod's constr
 Refusal = tuple[PodState, Sequence[Reason]]
 
 
-def hosting_findings(cluster: Cluster, pools: LaunchablePools, roster: Roster) -> Iterator[Finding]:
+def hosting_findings(cluster: Cluster, pools: LaunchablePools, manifests: ManifestIndex) -> Iterator[Finding]:
     waiting = {state.pod.key: state for state in cluster.unbound}
     refusals: list[Refusal] = [
         (waiting[refused.pod.key], refused.reasons)
@@ -41,19 +41,19 @@ def hosting_findings(cluster: Cluster, pools: LaunchablePools, roster: Roster) -
     ]
     by_owner: dict[object, list[Refusal]] = {}
     for state, reasons in (*refusals, *_irreplaceable(cluster, pools)):
-        pod, owner = state.pod, roster.owner_of(state.pod)
+        pod, owner = state.pod, manifests.owner_of(state.pod)
         by_owner.setdefault(id(owner) if owner else pod.controller or pod.key, []).append((state, reasons))
     for refused in by_owner.values():
         pod = refused[0][0].pod
-        if owner := roster.owner_of(pod):
+        if owner := manifests.owner_of(pod):
             yield unhosted(refused, _whom(owner, len(refused)), owner).found_in(owner)
-        elif pool := roster.get(kinds.NODE_POOL.name, pools.open[0].name):  # a large dump's pods have no lines
+        elif pool := manifests.get(kinds.NODE_POOL.name, pools.open[0].name):  # a large dump's pods have no lines
             others = f" and {len(refused) - 1} like it" if len(refused) > 1 else ""
             yield unhosted(refused, f"pod {pod.key}{others}").found_in(pool)
 
 
 def _irreplaceable(cluster: Cluster, pools: LaunchablePools) -> Iterator[Refusal]:
-    """Pods that run on a pool's node, although no pool could launch one for them now."""
+    """Yields the pods that run on a pool's node, although no pool could launch one for them now."""
     running = (state for node in cluster.nodes.values() if node.claim for state in node.workloads)
     groups = pending_groups(running)
     options = LaunchOptions(cluster, pools.open, groups)
@@ -64,14 +64,16 @@ def _irreplaceable(cluster: Cluster, pools: LaunchablePools) -> Iterator[Refusal
             yield from ((state, reasons) for state in group.pods)
 
 
-def label_findings(cluster: Cluster, table: OfferingTable, unsold: Sequence[str], roster: Roster) -> Iterator[Finding]:
-    """The model takes any pool to offer the labels in `unsold`, so a workload that selects one is told so."""
+def label_findings(
+    cluster: Cluster, table: OfferingTable, missing_labels: Sequence[str], manifests: ManifestIndex
+) -> Iterator[Finding]:
+    """Reports workloads that select a label that the catalogue lacks, which the model takes any pool to offer."""
     one_of_each = {(state.cls, state.pod.controller): state for state in cluster.unbound}
     for state in one_of_each.values():
         asked = {r.key for node_filter in state.cls.needs.required.filters for term in node_filter.terms for r in term}
-        if asked.intersection(unsold) and (owner := roster.owner_of(state.pod)):
-            path = _field(owner, _REMEDIES["NodeAffinity"][0])
-            yield from (unsold_label(path, key, table).found_in(owner) for key in unsold if key in asked)
+        if asked.intersection(missing_labels) and (owner := manifests.owner_of(state.pod)):
+            path = _field(owner, _FIXES["NodeAffinity"][0])
+            yield from (missing_label(path, key, table).found_in(owner) for key in missing_labels if key in asked)
 
 
 def _whom(owner: Manifest, refused: int) -> str:
@@ -87,7 +89,7 @@ def unhosted(refused: Sequence[Refusal], whom: str, owner: Manifest | None = Non
     said = [why.message for why in reasons[:REASONS_SHOWN]]
     said += [f"and {len(reasons) - REASONS_SHOWN} more"] if len(reasons) > REASONS_SHOWN else []
     where = " on a new node" if state.pod.spec.node_name else ""
-    fields, fix = _REMEDIES.get(reasons[0].code, _OTHERWISE)
+    fields, fix = _FIXES.get(reasons[0].code, _OTHERWISE)
     problem = f"no pool can host {whom}{where}: {'; '.join(said)}"
     return Problem("NoPoolCanHost", _field(owner, fields) if owner else (), problem, reasons[0].fix or fix)
 

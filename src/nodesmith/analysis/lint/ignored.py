@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nodesmith.analysis.lint.schemas import definition_of
-from nodesmith.analysis.lint.strays import stray_fields, stray_placement
+from nodesmith.analysis.lint.unknown_fields import misplaced_scheduling_fields, unknown_fields
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import UNSUPPORTED_KEY, NodeSource
 from nodesmith.inputs.gates import GATED
@@ -21,9 +21,9 @@ def _warnings(source: LoadedCluster) -> Iterator[str]:
     for item in source.given.items.values():
         manifest = item.manifest
         if item.kind in (kinds.NODE_POOL, source.class_kind, *GATED) and (definition := definition_of(manifest.body)):
-            faults = [stray.fault for stray in stray_fields(manifest.body, definition)]
+            faults = [unknown_field.fault for unknown_field in unknown_fields(manifest.body, definition)]
         else:
-            faults = [] if item.view.metadata.owner_references else list(stray_placement(manifest.body))
+            faults = [] if item.view.metadata.owner_references else list(misplaced_scheduling_fields(manifest.body))
         refused = item.view.unsupported if isinstance(item.view, NodeSource) else {}
         for found in (fault.found_in(manifest) for fault in faults):
             if found.field not in refused and not found.field.endswith(f"[{UNSUPPORTED_KEY}]"):

@@ -7,10 +7,10 @@ from nodesmith.analysis.lint.findings import Finding, Problem
 from nodesmith.analysis.lint.gated import buffer_findings, overlay_findings
 from nodesmith.analysis.lint.hosting import hosting_findings, label_findings
 from nodesmith.analysis.lint.objects import check_object, is_dumped
-from nodesmith.analysis.lint.offerings import offering_faults
+from nodesmith.analysis.lint.offerings import offering_problems
 from nodesmith.analysis.lint.pdbs import pdb_findings
 from nodesmith.analysis.lint.pools import CLASS_REF
-from nodesmith.analysis.lint.workloads import Roster, awakened, open_static_pools
+from nodesmith.analysis.lint.workloads import ManifestIndex, open_static_pools, with_one_pod
 from nodesmith.analysis.plan.planner import static_notices
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool, NodeSource
@@ -18,7 +18,7 @@ from nodesmith.api.unsupported import FIX, UNSUPPORTED_FIELD, refusals
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import dissect
 from nodesmith.files.manifests import Manifest
-from nodesmith.inputs.gates import EVERY_KIND, add_gated_objects, gate_notices, kept_out, posted_policy
+from nodesmith.inputs.gates import ALL_GATES_ON, add_gated_objects, gate_notices, gate_off_reasons, posted_policy
 from nodesmith.inputs.items import Warn
 from nodesmith.inputs.model import LoadedCluster, build_model
 from nodesmith.inputs.reading import read_files
@@ -31,12 +31,12 @@ def lint(
     warn: Warn = lambda warning: None,
     gates: Mapping[str, bool] | None = None,
 ) -> list[Finding]:
-    """By file, in the order given, and then by line. Raises InputError if a file cannot be read.
+    """Returns the findings by file, in the order given, and then by line. Raises InputError for an unreadable file.
 
     Objects are checked as if their feature gates were on. A gate that is off gives a warning.
     """
     raw = read_files(paths)
-    source = build_model(raw, catalogue, awakened)
+    source = build_model(raw, catalogue, with_one_pod)
     findings: list[Finding] = []
     faulted: set[tuple[str, int]] = set()
     for manifest in source.manifests:
@@ -52,9 +52,9 @@ def lint(
     told = {(finding.object, finding.field) for finding in findings}
     findings += (found for found in _unsupported(source) if (found.object, found.field) not in told)
     policy = posted_policy(source.cluster).with_gates(gates or {})
-    for notice in (*static_notices(source.cluster, policy), *gate_notices(kept_out(source.objects, policy))):
+    for notice in (*static_notices(source.cluster, policy), *gate_notices(gate_off_reasons(source.objects, policy))):
         warn(notice)
-    add_gated_objects(source.cluster, source.objects, EVERY_KIND)
+    add_gated_objects(source.cluster, source.objects, ALL_GATES_ON)
     open_static_pools(source.cluster)
     errors = {(finding.file, finding.object) for finding in findings if finding.severity == "error"}
     across = _across_objects(source, warn)
@@ -79,27 +79,27 @@ def _unsupported(source: LoadedCluster) -> Iterator[Finding]:
 
 
 def _across_objects(source: LoadedCluster, warn: Warn) -> Iterator[Finding]:
-    cluster, roster = source.cluster, Roster(source.manifests)
+    cluster, manifests = source.cluster, ManifestIndex(source.manifests)
     for pool in source.all(kinds.NODE_POOL):
-        if manifest := roster.get(kinds.NODE_POOL.name, pool.name):
-            yield from (fault.found_in(manifest) for fault in _supply_faults(pool, source, roster))
-    yield from pdb_findings(source.all(kinds.PDB), source.all(kinds.POD), roster)
+        if manifest := manifests.get(kinds.NODE_POOL.name, pool.name):
+            yield from (fault.found_in(manifest) for fault in _catalogue_problems(pool, source, manifests))
+    yield from pdb_findings(source.all(kinds.PDB), source.all(kinds.POD), manifests)
     pools = launchable_pools(cluster, {})
-    yield from overlay_findings(source, roster)
-    yield from buffer_findings(cluster, roster, hosting=bool(pools.open))
+    yield from overlay_findings(source, manifests)
+    yield from buffer_findings(cluster, manifests, hosting=bool(pools.open))
     if pools.open and (table := cluster.catalogues.table(pools.open[0].class_ref)):
-        yield from label_findings(cluster, table, source.catalogue.missing_labels, roster)
-        yield from hosting_findings(cluster, pools, roster)
+        yield from label_findings(cluster, table, source.catalogue.missing_labels, manifests)
+        yield from hosting_findings(cluster, pools, manifests)
     elif any(cluster.unbound) or cluster.buffers.requests:
         warn("the input has no usable NodePool, so whether its workloads can be hosted was not checked")
 
 
-def _supply_faults(pool: NodePool, source: LoadedCluster, roster: Roster) -> Iterator[Problem]:
+def _catalogue_problems(pool: NodePool, source: LoadedCluster, manifests: ManifestIndex) -> Iterator[Problem]:
     ref = pool.class_ref
     if pool_problems(pool) or not source.cluster.manages(pool):
         return
     if table := source.cluster.catalogues.table(ref):
-        yield from offering_faults(pool, table, source.catalogue)
-    elif roster.get(ref.kind, ref.name) is None:
+        yield from offering_problems(pool, table, source.catalogue)
+    elif manifests.get(ref.kind, ref.name) is None:
         problem = f"the input has other node classes, but no {ref.kind} {ref.name}"
         yield Problem("NodeClassMissing", (*CLASS_REF, "name"), problem, "name one of them, or add the class")

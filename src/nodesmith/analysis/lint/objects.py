@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import msgspec
 
-from nodesmith.analysis.lint.annotations import protection_faults
+from nodesmith.analysis.lint.annotations import protection_problems
 from nodesmith.analysis.lint.cel_rules import broken_rules
 from nodesmith.analysis.lint.findings import Finding, Problem, nearest, within
 from nodesmith.analysis.lint.pools import pool_faults
-from nodesmith.analysis.lint.schemas import Definition, admitted, definition_of, definitions
-from nodesmith.analysis.lint.strays import RENAMED, mapping_at, stray_fields, stray_placement
+from nodesmith.analysis.lint.schemas import CrdSchema, admitted, definition_of, definitions
+from nodesmith.analysis.lint.unknown_fields import RENAMED, mapping_at, misplaced_scheduling_fields, unknown_fields
 from nodesmith.analysis.lint.violations import REQUIRED, violations
 from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool
@@ -34,7 +34,7 @@ def check_object(written: Manifest) -> Iterator[Finding]:
         problem = f"{written.body['apiVersion']} is no longer served, so its {version} form is checked"
         yield Problem("OldVersion", ("apiVersion",), problem, f"migrate it to {version}").found_in(written)
     definition = definition_of(manifest.body)
-    faults = list(_own_faults(manifest, definition) if definition else _other_faults(manifest))
+    faults = list(_own_problems(manifest, definition) if definition else _other_problems(manifest))
     yield from (fault.found_in(manifest) for fault in faults)
     for fault in _only_in_last_applied(manifest):
         if fault not in faults:
@@ -47,12 +47,12 @@ def is_dumped(manifest: Manifest) -> bool:
     return bool(mapping_at(manifest.body, ("metadata",)).get("uid"))
 
 
-def _own_faults(manifest: Manifest, definition: Definition) -> Iterator[Problem]:
-    strays, body = list(stray_fields(manifest.body, definition)), admitted(manifest.body, definition.schema)
+def _own_problems(manifest: Manifest, definition: CrdSchema) -> Iterator[Problem]:
+    unknown, body = list(unknown_fields(manifest.body, definition)), admitted(manifest.body, definition.schema)
     refused = list(violations(body, definition))
     refused += broken_rules(body, definition.schema, [fault.path for fault in refused])
-    yield from (stray.fault for stray in strays)
-    meant = {stray.meant for stray in strays}
+    yield from (unknown_field.fault for unknown_field in unknown)
+    meant = {unknown_field.meant for unknown_field in unknown}
     yield from (fault for fault in refused if not (fault.problem == REQUIRED and fault.path[-1] in meant))
     for fault in _unusable(manifest, body | {"status": {}}):
         if not any(within(fault.path, told.path) or within(told.path, fault.path) for told in refused):
@@ -60,7 +60,7 @@ def _own_faults(manifest: Manifest, definition: Definition) -> Iterator[Problem]
 
 
 def _unusable(manifest: Manifest, body: Json) -> Iterator[Problem]:
-    """What the controller makes of it."""
+    """Yields what the controller makes of it."""
     with suppress(msgspec.ValidationError):  # a value of the wrong type, which has been reported
         if manifest.kind == kinds.NODE_POOL.name:
             yield from pool_faults(manifest, msgspec.convert(body, NodePool))
@@ -70,13 +70,13 @@ def _unusable(manifest: Manifest, body: Json) -> Iterator[Problem]:
                 yield Problem("OverlayInvalid", path, f"{problem}; the overlay is not applied", "correct it")
 
 
-def _other_faults(manifest: Manifest) -> Iterator[Problem]:
+def _other_problems(manifest: Manifest) -> Iterator[Problem]:
     group = str(manifest.body["apiVersion"]).rpartition("/")[0]
     if group in _GROUPS or (group, manifest.kind) == (kinds.CAPACITY_BUFFER.group, kinds.CAPACITY_BUFFER.name):
         yield _unserved(manifest)
     elif not mapping_at(manifest.body, ("metadata",)).get("ownerReferences"):  # its owner answers for it
-        yield from stray_placement(manifest.body)
-        yield from protection_faults(manifest.body)
+        yield from misplaced_scheduling_fields(manifest.body)
+        yield from protection_problems(manifest.body)
 
 
 def _unserved(manifest: Manifest) -> Problem:
@@ -89,7 +89,7 @@ def _unserved(manifest: Manifest) -> Problem:
 
 
 def _only_in_last_applied(manifest: Manifest) -> Iterator[Problem]:
-    """Without strict validation the server drops an unknown field in silence, and this is its only trace."""
+    """Reports unknown fields that the server dropped in silence, whose only trace is the last-applied annotation."""
     text = mapping_at(manifest.body, LAST_APPLIED[:-1]).get(LAST_APPLIED[-1])
     try:
         applied = json.loads(text) if isinstance(text, str) else None
@@ -97,4 +97,8 @@ def _only_in_last_applied(manifest: Manifest) -> Iterator[Problem]:
         return  # anyone may write anything in an annotation
     if isinstance(applied, dict) and not manifest.body["metadata"].get("ownerReferences"):
         definition = definition_of(applied)
-        yield from (s.fault for s in stray_fields(applied, definition)) if definition else stray_placement(applied)
+        yield from (
+            (s.fault for s in unknown_fields(applied, definition))
+            if definition
+            else misplaced_scheduling_fields(applied)
+        )

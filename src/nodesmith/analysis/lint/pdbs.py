@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from nodesmith.analysis.lint.findings import Finding, Problem
-from nodesmith.analysis.lint.workloads import Roster, is_idle
+from nodesmith.analysis.lint.workloads import ManifestIndex, is_idle
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PdbSpec, PodDisruptionBudget
 from nodesmith.api.unstructured import share_of
@@ -15,7 +15,9 @@ _HOLDS = "so it never allows an eviction, and holds its pods' nodes"
 _ALLOW_ONE = "set maxUnavailable: 1"
 
 
-def pdb_findings(pdbs: Iterable[PodDisruptionBudget], pods: Iterable[Pod], roster: Roster) -> Iterator[Finding]:
+def pdb_findings(
+    pdbs: Iterable[PodDisruptionBudget], pods: Iterable[Pod], manifests: ManifestIndex
+) -> Iterator[Finding]:
     by_namespace: dict[str, list[PodDisruptionBudget]] = {}
     for pdb in pdbs:
         by_namespace.setdefault(pdb.metadata.namespace, []).append(pdb)
@@ -23,22 +25,22 @@ def pdb_findings(pdbs: Iterable[PodDisruptionBudget], pods: Iterable[Pod], roste
     by_design = {pdb.key for some in by_namespace.values() for pdb in some if opts_for_operator(pdb)}
     overlaps: dict[tuple[str, ...], tuple[PodDisruptionBudget, Pod]] = {}
     for pod, count in _alike(pod for pod in pods if pod.metadata.namespace in by_namespace):
-        found, owner = covering(pod, by_namespace[pod.metadata.namespace]), roster.owner_of(pod)
+        found, owner = covering(pod, by_namespace[pod.metadata.namespace]), manifests.owner_of(pod)
         by_design.update(pdb.key for pdb in found if opts_for_operator(pod))
         for pdb in found:
-            covered[pdb.key] += max(0 if is_idle(owner) else count, roster.least_replicas(owner)) if owner else count
+            covered[pdb.key] += max(0 if is_idle(owner) else count, manifests.least_replicas(owner)) if owner else count
         if len(found) > 1:
             overlaps.setdefault(tuple(pdb.key for pdb in found), (found[-1], pod))
     suspects = (pdb for some in by_namespace.values() for pdb in some if pdb.key not in by_design)
     faults = [(pdb, _never_allows(pdb.spec, covered[pdb.key])) for pdb in suspects]
-    faults += [(pdb, _overlap(names, pod, roster.owner_of(pod))) for names, (pdb, pod) in overlaps.items()]
+    faults += [(pdb, _overlap(names, pod, manifests.owner_of(pod))) for names, (pdb, pod) in overlaps.items()]
     for pdb, fault in faults:
-        if fault and (manifest := roster.get("PodDisruptionBudget", pdb.name, pdb.metadata.namespace)):
+        if fault and (manifest := manifests.get("PodDisruptionBudget", pdb.name, pdb.metadata.namespace)):
             yield fault.found_in(manifest)
 
 
 def _alike(pods: Iterable[Pod]) -> Iterable[tuple[Pod, int]]:
-    """One of each set of pods that have the same owner and labels, and their number."""
+    """Returns one of each set of pods that have the same owner and labels, and their number."""
     groups: dict[object, tuple[Pod, int]] = {}
     for pod in pods:
         if pod.is_workload and not pod.deleting:
@@ -53,10 +55,10 @@ def _never_allows(spec: PdbSpec, pods: int) -> Problem | None:
     if spec.selector is None:
         return None
     if most is not None:
-        shut = share_of(most, 1, round_up=True) == 0
+        closed = share_of(most, 1, round_up=True) == 0
         return (
             Problem("PdbNeverAllows", ("spec", "maxUnavailable"), f"it is {most}, {_HOLDS}", _ALLOW_ONE)
-            if shut
+            if closed
             else None
         )
     if least is None:

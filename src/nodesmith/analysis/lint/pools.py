@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
-from nodesmith.analysis.lint.annotations import setting_faults
+from nodesmith.analysis.lint.annotations import setting_problems
 from nodesmith.analysis.lint.findings import Path, Problem, nearest
 from nodesmith.analysis.lint.schemas import definitions
 from nodesmith.analysis.lint.violations import FORMS, LABEL_KEY, LABEL_TEXT
@@ -38,17 +38,17 @@ def pool_faults(manifest: Manifest, pool: NodePool) -> Iterator[Problem]:
         fix = next((_FIXES[step] for step in map(str, reversed(path)) if step in _FIXES), "correct it")
         yield Problem("NodePoolInvalid", path, f"{problem}; the pool launches nothing", fix)
     yield from _misnamed_class(pool.class_ref)
-    yield from setting_faults(pool)
+    yield from setting_problems(pool)
     yield from _without_headroom(pool)
     for complaint in budget_warnings(pool):
         path, problem = dissect(manifest, complaint)
         yield Problem("BudgetInvalid", path, problem, FORMS.get(str(path[-1]), "correct it"))
     if not allowance(pool, EMPTY, 1, _LEAP_YEAR).problem:
-        yield from _shut_budgets(pool)
+        yield from _closed_budgets(pool)
 
 
 def _misnamed_class(ref: NodeClassRef) -> Iterator[Problem]:
-    """Any other provider may have a class, so only a near miss of ours is a mistake."""
+    """Reports a near miss of a bundled class kind. Any other kind may be another provider's."""
     ours = [(d.api_version.partition("/")[0], d.kind) for d in definitions() if d.kind.endswith("NodeClass")]
     kind = nearest(ref.kind, (kind for _, kind in ours), 0.9)
     if kind and (ref.group, ref.kind) not in ours:
@@ -67,17 +67,17 @@ def _without_headroom(pool: NodePool) -> Iterator[Problem]:
         )
 
 
-def _shut_budgets(pool: NodePool) -> Iterator[Problem]:
+def _closed_budgets(pool: NodePool) -> Iterator[Problem]:
     budgets = pool.spec.disruption.budgets
     for position, budget in enumerate(budgets):
         if budget.duration is not None and not parse_duration(budget.duration):
             path: Path = (*_BUDGETS, position, "duration")
             yield Problem("BudgetInvalid", path, "it lasts no time, so the budget never applies", FORMS["duration"])
-    shut: dict[int, list[str]] = {}
+    closed: dict[int, list[str]] = {}
     for reason in (EMPTY, UNDERUTILIZED, DRIFTED):
-        if (culprit := _always_shut(pool, reason)) is not None:
-            shut.setdefault(culprit, []).append(reason)
-    for position, reasons in shut.items():
+        if (culprit := _always_closed(pool, reason)) is not None:
+            closed.setdefault(culprit, []).append(reason)
+    for position, reasons in closed.items():
         problem = f"it never lets a node go as {' or '.join(reasons)}"
         fix = "allow 1 node or more, or give it a schedule and a duration: the strictest active budget always wins"
         if budgets[position].schedule is not None:
@@ -86,8 +86,8 @@ def _shut_budgets(pool: NodePool) -> Iterator[Problem]:
         yield Problem("BudgetNeverOpens", (*_BUDGETS, position), problem, fix)
 
 
-def _always_shut(pool: NodePool, reason: str) -> int | None:
-    """The budget to blame, if the allowance is 0 through a whole turn of the schedules."""
+def _always_closed(pool: NodePool, reason: str) -> int | None:
+    """Returns the budget to blame, if the allowance is 0 through a whole turn of the schedules."""
     moment, end = _LEAP_YEAR, _LEAP_YEAR + _turn(pool)
     for _ in range(_MOST_WINDOWS):
         allowed = allowance(pool, reason, 1, moment)

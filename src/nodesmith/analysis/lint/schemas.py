@@ -29,7 +29,9 @@ _METADATA = {
 
 
 @dataclass(frozen=True)
-class Definition:
+class CrdSchema:
+    """The schema of one version of a CRD."""
+
     kind: str
     api_version: str
     schema: Json
@@ -44,24 +46,24 @@ class Definition:
 
 
 @cache
-def definitions() -> tuple[Definition, ...]:
+def definitions() -> tuple[CrdSchema, ...]:
     found = []
     for crd in (*crds.manifests(), *crds.manifests(canary=True)):
         [version] = crd["spec"]["versions"]
         kind, schema = crd["spec"]["names"]["kind"], version["schema"]["openAPIV3Schema"]
         # The server drops the status of an object that is applied.
         schema = schema | {"properties": schema["properties"] | {"metadata": _METADATA, "status": {}}}
-        found.append(Definition(kind, f"{crd['spec']['group']}/{version['name']}", schema))
+        found.append(CrdSchema(kind, f"{crd['spec']['group']}/{version['name']}", schema))
     return tuple(found)
 
 
-def definition_of(body: Json) -> Definition | None:
+def definition_of(body: Json) -> CrdSchema | None:
     named = body.get("apiVersion"), body.get("kind")
     return next((found for found in definitions() if (found.api_version, found.kind) == named), None)
 
 
 def admitted(value: Any, schema: Json) -> Any:
-    """Without unknown fields and nulls, and with defaults."""
+    """Returns the value without unknown fields and nulls, and with defaults."""
     if isinstance(value, list) and "items" in schema:
         return [admitted(item, schema["items"]) for item in value]
     if not isinstance(value, dict) or not is_structured(schema):
@@ -76,7 +78,7 @@ def admitted(value: Any, schema: Json) -> Any:
 
 
 def parts(value: Any, schema: Json, path: Path = ()) -> Iterator[tuple[Path, Any, Json]]:
-    """The value and everything in it that the schema describes, each with its own schema."""
+    """Yields the value and everything in it that the schema describes, each with its own schema."""
     yield path, value, schema
     if isinstance(value, list) and "items" in schema:
         for position, item in enumerate(value):

@@ -8,7 +8,7 @@ from typing import Any
 from jsonschema_rs import ValidationError
 
 from nodesmith.analysis.lint.findings import Path, Problem, nearest
-from nodesmith.analysis.lint.schemas import Definition, parts
+from nodesmith.analysis.lint.schemas import CrdSchema, parts
 from nodesmith.api.core.names import key_problem, value_problem
 from nodesmith.api.meta import Json
 from nodesmith.providers import bundled
@@ -52,8 +52,8 @@ FORMS = {
 _RENAMED_VALUES = {"WhenUnderutilized": "WhenEmptyOrUnderutilized"}
 
 
-def violations(body: Json, definition: Definition) -> Iterator[Problem]:
-    """`body` has been `admitted`."""
+def violations(body: Json, definition: CrdSchema) -> Iterator[Problem]:
+    """Yields what the schema refuses in a body that has been `admitted`."""
     described = list(parts(body, definition.schema))
     # The validator gives a map's key as a number if it looks like one.
     by_path = {tuple(map(str, path)): (path, value, schema) for path, value, schema in described}

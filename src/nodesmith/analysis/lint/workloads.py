@@ -6,15 +6,15 @@ from dataclasses import replace
 from msgspec.structs import replace as edited
 
 from nodesmith.analysis.lint.objects import is_dumped
-from nodesmith.analysis.lint.strays import mapping_at, pod_spec_path
+from nodesmith.analysis.lint.unknown_fields import mapping_at, pod_spec_path
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.manifests import Manifest
 
 
-def awakened(manifest: Manifest) -> Manifest:
-    """So that the planners can be asked: an idle workload gets one pod."""
+def with_one_pod(manifest: Manifest) -> Manifest:
+    """Gives an idle workload one pod, so that the planners can be asked about it."""
     body, spec = manifest.body, mapping_at(manifest.body, ("spec",))
     if not is_idle(manifest):
         return manifest
@@ -25,7 +25,7 @@ def awakened(manifest: Manifest) -> Manifest:
 
 
 def is_idle(manifest: Manifest) -> bool:
-    """Whether it is a workload, written by hand, that wants no pod until it is scaled up or its time comes."""
+    """Returns whether it is a workload, written by hand, that wants no pod until it is scaled up or its time comes."""
     if pod_spec_path(manifest.body) is None or is_dumped(manifest):
         return False
     return manifest.kind == "CronJob" or mapping_at(manifest.body, ("spec",)).get("replicas") == 0
@@ -38,8 +38,8 @@ def open_static_pools(cluster: Cluster) -> None:
     cluster.catch_up([Change(kinds.NODE_POOL, pool.name, pool) for pool in opened], cluster.now)
 
 
-class Roster:
-    """The manifests in force."""
+class ManifestIndex:
+    """The manifests in force, by kind, namespace and name."""
 
     def __init__(self, manifests: Iterable[Manifest]) -> None:
         self._manifests = {(m.kind, m.namespace or "default", m.name): m for m in manifests}
@@ -55,7 +55,7 @@ class Roster:
         return self._manifests.get((kind, namespace or "default", name))
 
     def owner_of(self, pod: Pod) -> Manifest | None:
-        """The Deployment of its ReplicaSet, or else whichever of its controller and itself the input has."""
+        """Returns the Deployment of its ReplicaSet, or else whichever of its controller and itself the input has."""
         namespace, owner = pod.metadata.namespace, pod.controller
         candidates = [(owner.kind, owner.name)] if owner else []
         if owner and owner.kind == "Job":
@@ -67,5 +67,5 @@ class Roster:
         return next(filter(None, found), None)
 
     def least_replicas(self, workload: Manifest) -> int:
-        """What a HorizontalPodAutoscaler keeps it at, or 0."""
+        """Returns what a HorizontalPodAutoscaler keeps it at, or 0."""
         return self._least_replicas.get((workload.kind, workload.namespace or "default", workload.name), 0)

@@ -11,7 +11,7 @@ from nodesmith.inputs.snapshots import SnapshotHeader, stored_catalogue
 
 
 def snapshot_lines(source: LoadedCluster, *, with_catalogue: bool = False, anonymize: bool = False) -> Iterator[bytes]:
-    """One JSON List, with an object on each line. Any catalogue but a built-in one is always included."""
+    """Yields one JSON List, with an object on each line. Any catalogue but a built-in one is always included."""
     objects = allowed_objects(source)
     catalogue = source.catalogue.original if with_catalogue or not source.catalogue.built_in else None
     if anonymize:

@@ -51,7 +51,7 @@ _KINDS = (PRIORITY_CLASS, *(kind for kind in kinds.WATCHED if kind is not kinds.
 
 
 def allowed_objects(source: LoadedCluster) -> ObjectsByKind:
-    """Workloads are left out, since their pods are there. Jobs, and what a buffer refers to, are kept as shapes."""
+    """Returns what a snapshot holds. Of workloads, only Jobs and those that a buffer refers to are kept, as shapes."""
     # A template's annotations are part of its hash, and its claims are compared with them.
     templated = {key for pool in source.all(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
     allowed = ObjectsByKind(source.now)
@@ -59,27 +59,27 @@ def allowed_objects(source: LoadedCluster) -> ObjectsByKind:
         allowed.put(source.class_kind, _node_class(node_class, source.given.provider))
     for kind in _KINDS:
         for obj in source.all(kind):
-            allowed.put(kind, _allowed(obj, templated, _ailing(source, obj.name) if kind is kinds.NODE else ""))
+            allowed.put(kind, _allowed(obj, templated, _unhealthy_type(source, obj.name) if kind is kinds.NODE else ""))
     for kind, obj in gated_objects(source.objects):
         allowed.put(kind, _allowed(obj, ()))
     return allowed
 
 
-def _ailing(source: LoadedCluster, name: str) -> str:
-    """The type of the condition for which the node would be repaired."""
+def _unhealthy_type(source: LoadedCluster, name: str) -> str:
+    """Returns the type of the condition for which the node would be repaired."""
     state = source.cluster.nodes[name]
-    ailment = (
+    unhealthy = (
         unhealthy_condition(source.cluster.repair_after, state.node, source.now) if state.claim and state.node else None
     )
-    return ailment.type if ailment else ""
+    return unhealthy.type if unhealthy else ""
 
 
-def _allowed(obj: Object, templated: Collection[str], ailing: str = "") -> Object:
+def _allowed(obj: Object, templated: Collection[str], unhealthy: str = "") -> Object:
     if isinstance(obj, Job):
         return as_shape(obj)
     parts: dict[str, Any] = {"metadata": _metadata(obj.metadata, templated if isinstance(obj, NodeClaim) else ())}
     if isinstance(status := getattr(obj, "status", None), ConditionedStatus):
-        parts["status"] = _status(status, obj, ailing)
+        parts["status"] = _status(status, obj, unhealthy)
     if isinstance(obj, Pod):
         parts["spec"] = _pod_spec(obj.spec)
     elif isinstance(obj, DaemonSet):
@@ -108,7 +108,7 @@ def _node_class(whole: NodeClass, provider: OfflineProvider) -> NodeClass:
 
 
 def _shape(template: PodTemplate) -> PodTemplate:
-    """A buffer's placeholders get no annotations and no volumes."""
+    """Strips a template of annotations and volumes, which a buffer's placeholders do not get."""
     return PodTemplate(ObjectMeta(labels=template.metadata.labels), replace(template.spec, volumes=()))
 
 
@@ -122,11 +122,11 @@ def _metadata(meta: ObjectMeta, also: Collection[str] = ()) -> ObjectMeta:
     return replace(meta, resource_version="", annotations=annotations, finalizers=finalizers)
 
 
-def _status(status: ConditionedStatus, obj: Object, ailing: str) -> ConditionedStatus:
+def _status(status: ConditionedStatus, obj: Object, unhealthy: str) -> ConditionedStatus:
     conditions = tuple(
         condition if condition.type == DRIFTED else replace(condition, message="")
         for condition in status.conditions
-        if condition.type in _POD_CONDITIONS or condition.type == ailing or isinstance(obj, NodeClaim | NodePool)
+        if condition.type in _POD_CONDITIONS or condition.type == unhealthy or isinstance(obj, NodeClaim | NodePool)
     )
     return replace(status, conditions=conditions)
 

@@ -1,6 +1,7 @@
 """The same cluster under other names, with the hashes and records that depend on names worked out again."""
 
 import dataclasses
+import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,22 +11,26 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan.selectors import SELECTOR_HASHES
 from nodesmith.analysis.snapshot.allowed import STORAGE_CLASS_ANNOTATION
-from nodesmith.analysis.snapshot.controls import nameless_switch, with_nameless_move, with_nameless_records
-from nodesmith.analysis.snapshot.renaming import CLASS, CUSTOM_AGENT, CUSTOM_DAEMON, SORT_BY_KIND, Renamer
+from nodesmith.analysis.snapshot.renaming import CLASS, CUSTOM_AGENT, CUSTOM_DAEMON, POOL, SORT_BY_KIND, Anonymizer
 from nodesmith.api import keys, kinds
-from nodesmith.api.annotations import BACKOFF, PlannedFor, decode, encode
+from nodesmith.api.annotations import BACKOFF, MOVE, FailedNode, PlannedFor, decode, encode
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import PROVISIONED_BY, SELECTED_NODE
 from nodesmith.api.drift_hash import pool_hash
 from nodesmith.api.karpenter import NodeClaim, NodePool
-from nodesmith.api.meta import Object
+from nodesmith.api.meta import Object, ObjectMeta
+from nodesmith.api.pause import NAME, NAMESPACE, ONE_POOL, WHOLE_CLUSTER, PauseConfigMap, read_entry, scope_of
+from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.inputs.catalogue import InputCatalogue, with_bundled
 from nodesmith.inputs.model import LoadedCluster, model_of
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
+from nodesmith.planning.controller_status import status_of
 from nodesmith.planning.placement.planned_for import digest
+from nodesmith.planning.rules.budgets import DISRUPTION_REASONS
+from nodesmith.planning.rules.rolls import roll_of, template_of
 from nodesmith.providers.offline import ProviderCatalogue
 
 # The values of settings, hashes and times. An annotation with any other may hold a name.
@@ -51,48 +56,48 @@ def anonymized(
     listed = source.catalogue.original or source.catalogue
     types = [type_ for types in (listed.types, *listed.by_class.values()) for type_ in types]
     labels = {key for type_ in types for part in _labels_of(type_) for key in part}
-    renamer = Renamer(labels, source.class_kind.group, with_bundled(source.given.provider))
+    anonymizer = Anonymizer(labels, source.class_kind.group, with_bundled(source.given.provider))
     templated = {key for pool in objects.each(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
-    plain = {kind: [_sifted(obj, templated) for obj in objects.all(kind)] for kind in objects.tables}
+    plain = {kind: [_without_named_annotations(obj, templated) for obj in objects.all(kind)] for kind in objects.tables}
 
     for pod in objects.each(kinds.POD):
-        renamer.note_ephemeral_claims(pod)
+        anonymizer.note_ephemeral_claims(pod)
 
     def rename_all() -> tuple[ObjectsByKind, InputCatalogue]:
         renamed = ObjectsByKind(objects.now)
         for kind, originals in plain.items():
             if kind is kinds.PAUSE_CONFIG_MAP:
                 renamed.tables[kind] = {
-                    obj.key: nameless_switch(obj, renamer) for obj in objects.each(kinds.PAUSE_CONFIG_MAP)
+                    obj.key: anonymous_pauses(obj, anonymizer) for obj in objects.each(kinds.PAUSE_CONFIG_MAP)
                 }
                 continue
             sort = CLASS if kind is source.class_kind else SORT_BY_KIND[kind.name]
             for obj in originals:
-                renamed.put(kind, _with_annotation(renamer.record(obj, sort), renamer))
-        return renamed, _renamed_stock(listed, renamer)
+                renamed.put(kind, _with_annotation(anonymizer.record(obj, sort), anonymizer))
+        return renamed, _renamed_catalogue(listed, anonymizer)
 
     rename_all()
-    renamer.settle()
-    renamed, renamed_stock = rename_all()
-    _restamp(renamed, objects)
+    anonymizer.settle()
+    renamed, renamed_catalogue = rename_all()
+    _rewrite_hashes(renamed, objects)
     pods = zip(objects.all(kinds.POD), renamed.all(kinds.POD), strict=True)
     claims = list(zip(objects.all(kinds.NODE_CLAIM), renamed.all(kinds.NODE_CLAIM), strict=True))
     pod_uids, claim_names = {a.metadata.uid: b.metadata.uid for a, b in pods}, {a.name: b.name for a, b in claims}
     for was, claim in claims:
         renamed.put(kinds.NODE_CLAIM, with_nameless_move(claim, was, claim_names))
     for old, pool in zip(objects.all(kinds.NODE_POOL), renamed.all(kinds.NODE_POOL), strict=True):
-        renamed.put(kinds.NODE_POOL, with_nameless_records(pool, old, pod_uids))
+        renamed.put(kinds.NODE_POOL, with_anonymous_records(pool, old, pod_uids))
     if any(keys.PLANNED_FOR in claim.metadata.annotations for claim in renamed.each(kinds.NODE_CLAIM)):
-        _replan(renamed, objects, source, renamed_stock)
-    return renamed, renamed_stock if catalogue else None
+        _rewrite_planned_for(renamed, objects, source, renamed_catalogue)
+    return renamed, renamed_catalogue if catalogue else None
 
 
 def _labels_of(type_: InstanceType) -> list[Mapping[str, str]]:
     return [type_.labels, *(offering.labels for offering in type_.offerings)]
 
 
-def _sifted(obj: Object, templated: set[str]) -> Object:
-    """Without the annotations that can hold names."""
+def _without_named_annotations(obj: Object, templated: set[str]) -> Object:
+    """Returns the object without the annotations that can hold names."""
     unwanted = (templated | {SPEC_HASH, SELECTOR_HASHES}) - {keys.DO_NOT_DISRUPT}
     kept = {key: text for key, text in obj.metadata.annotations.items() if key not in unwanted}
     kept = {key: text for key, text in kept.items() if key in _KEPT_ANYWAY or _NAMELESS.fullmatch(text)}
@@ -108,10 +113,10 @@ def _sifted(obj: Object, templated: set[str]) -> Object:
     return replace(obj, metadata=replace(obj.metadata, annotations=kept))
 
 
-def _with_annotation(obj: Object, renamer: Renamer) -> Object:
+def _with_annotation(obj: Object, anonymizer: Anonymizer) -> Object:
     for annotation, sort in _NAMING.items():
-        obj = _edited(obj, annotation, partial(renamer.text, sort))
-    return _edited(obj, keys.EXPECTED_TAINTS, renamer.taint_keys)
+        obj = _edited(obj, annotation, partial(anonymizer.text, sort))
+    return _edited(obj, keys.EXPECTED_TAINTS, anonymizer.taint_keys)
 
 
 def _edited(obj: Object, annotation: str, edit: Callable[[str], str]) -> Object:
@@ -123,21 +128,22 @@ def _edited(obj: Object, annotation: str, edit: Callable[[str], str]) -> Object:
     )
 
 
-def _renamed_stock(catalogue: ProviderCatalogue, renamer: Renamer) -> InputCatalogue:
+def _renamed_catalogue(catalogue: ProviderCatalogue, anonymizer: Anonymizer) -> InputCatalogue:
     def renamed(types: Sequence[InstanceType]) -> Sequence[InstanceType]:
         return [
             dataclasses.replace(
-                type_, offerings=tuple(dataclasses.replace(o, labels=renamer.labels(o.labels)) for o in type_.offerings)
+                type_,
+                offerings=tuple(dataclasses.replace(o, labels=anonymizer.labels(o.labels)) for o in type_.offerings),
             )
             for type_ in types
         ]
 
-    by_class = {renamer.names.of(CLASS, name): renamed(types) for name, types in catalogue.by_class.items()}
+    by_class = {anonymizer.names.of(CLASS, name): renamed(types) for name, types in catalogue.by_class.items()}
     return InputCatalogue(renamed(catalogue.types), "the prices in the snapshot", by_class)
 
 
-def _restamp(renamed: ObjectsByKind, originals: ObjectsByKind) -> None:
-    """What had a pool's hash gets its new one. Any other hash stays different, and so still means drift."""
+def _rewrite_hashes(renamed: ObjectsByKind, originals: ObjectsByKind) -> None:
+    """Gives what had a pool's hash its new one. Any other hash stays different, and so still means drift."""
     hashes = {}
     for old, new in zip(originals.all(kinds.NODE_POOL), renamed.all(kinds.NODE_POOL), strict=True):
         with suppress(ValueError):  # an invalid pool drifts nothing
@@ -148,7 +154,7 @@ def _restamp(renamed: ObjectsByKind, originals: ObjectsByKind) -> None:
 
 
 def _digests(cluster: Cluster, objects: ObjectsByKind) -> list[str]:
-    """Of the pods and then of the buffers' placeholders, each in the order of their keys."""
+    """Returns the digests of the pods and then of the buffers' placeholders, each in the order of their keys."""
     if changes := [Change(kind, obj.key, obj) for kind in kinds.FOR_BUFFERS for obj in objects.all(kind)]:
         cluster = cluster.copy()
         cluster.catch_up(changes, cluster.now)
@@ -157,8 +163,10 @@ def _digests(cluster: Cluster, objects: ObjectsByKind) -> list[str]:
     ]
 
 
-def _replan(renamed: ObjectsByKind, originals: ObjectsByKind, source: LoadedCluster, catalogue: InputCatalogue) -> None:
-    """A claim records the pods that it was bought for by a digest of their needs, selectors included."""
+def _rewrite_planned_for(
+    renamed: ObjectsByKind, originals: ObjectsByKind, source: LoadedCluster, catalogue: InputCatalogue
+) -> None:
+    """Rewrites each claim's record of the pods that it was bought for, whose digests depend on their selectors."""
     before, after = (
         _digests(source.cluster, originals),
         _digests(model_of(renamed, source.class_kind, catalogue), renamed),
@@ -172,3 +180,39 @@ def _replan(renamed: ObjectsByKind, originals: ObjectsByKind, source: LoadedClus
 
     for claim in renamed.all(kinds.NODE_CLAIM):
         renamed.put(kinds.NODE_CLAIM, _edited(claim, keys.PLANNED_FOR, rewritten))
+
+
+_LEFT_OUT = "something happened that the snapshot leaves out"
+
+
+def anonymous_pauses(pauses: PauseConfigMap, anonymizer: Anonymizer) -> PauseConfigMap:
+    data = {}
+    for key, text in pauses.data.items():
+        pool, pause = key.removeprefix(ONE_POOL) if key.startswith(ONE_POOL) else "", read_entry(text)
+        scope = scope_of(anonymizer.text(POOL, pool)) if pool else key if key == WHOLE_CLUSTER else "unknown"
+        data[scope] = encode(replace(pause, by="someone", note="")) if pause else ""
+    return PauseConfigMap(ObjectMeta(name=NAME, namespace=NAMESPACE), data)
+
+
+def with_anonymous_records(pool: NodePool, original: NodePool, pod_uids: Mapping[str, str]) -> NodePool:
+    records = {}
+    if roll := roll_of(original):
+        failures = (FailedNode("", "", _LEFT_OUT),) * len(roll.failures)
+        unready = tuple(replace(pod, uid="") for pod in roll.unready)
+        records[keys.ROLL] = encode(replace(roll, template=template_of(pool), failures=failures, unready=unready))
+    if keys.CONTROLLER_STATUS in original.metadata.annotations:
+        status = status_of(original)
+        paused = (why := status.launches_paused) and Reason(why.code, _LEFT_OUT, f"nodepool/{pool.name}", why.until)
+        listed = (pod for pod in status.refused_pods if pod.uid in pod_uids)
+        refused = tuple(replace(pod, uid=pod_uids[pod.uid], node="(left out)") for pod in listed)
+        records[keys.CONTROLLER_STATUS] = encode(replace(status, launches_paused=paused, refused_pods=refused))
+    return replace(pool, metadata=replace(pool.metadata, annotations=pool.metadata.annotations | records))
+
+
+def with_nameless_move(claim: NodeClaim, original: NodeClaim, claim_names: Mapping[str, str]) -> NodeClaim:
+    """Returns the renamed claim with the record of the move that is removing it, if one is."""
+    if (move := MOVE.read(original)) is None or move.reason not in DISRUPTION_REASONS:
+        return claim
+    replacements = tuple(claim_names[name] for name in move.replacements if name in claim_names)
+    move = replace(move, id=hashlib.blake2s(move.id.encode(), digest_size=5).hexdigest(), replacements=replacements)
+    return replace(claim, metadata=replace(claim.metadata, annotations=claim.metadata.annotations | MOVE.entry(move)))

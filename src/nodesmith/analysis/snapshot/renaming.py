@@ -1,12 +1,12 @@
 """Renaming all the text in an object. A field that is not known to be public is taken for private."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from nodesmith.analysis.snapshot.pseudonyms import KEY, NAMESPACE, NODE, POOL, Pseudonyms
 from nodesmith.api import keys, kinds
 from nodesmith.api.buffer import ScalableRef
 from nodesmith.api.core.pods import Pod
@@ -19,6 +19,7 @@ from nodesmith.api.meta import Condition, ObjectMeta, OwnerReference, Record
 from nodesmith.providers import bundled
 from nodesmith.providers.offline import OfflineProvider
 
+NODE, POOL, NAMESPACE, KEY = "node", "pool", "namespace", "key"
 CLASS, ID = "class", "id"
 CUSTOM_DAEMON, CUSTOM_AGENT = "CustomDaemonSet", "CustomAgent"
 SORT_BY_KIND = {
@@ -75,8 +76,8 @@ _OWNERS_VERSIONS = ("v1", "apps/v1", "batch/v1", "karpenter.sh/v1")
 _READINESS = "readiness.k8s.io/"
 
 
-class Renamer:
-    """Annotations and class specs pass unchanged: `allowed` and `anonymous` have sifted them."""
+class Anonymizer:
+    """Replaces the private text in objects. Annotations and class specs, which are filtered earlier, pass unchanged."""
 
     def __init__(
         self, catalogue_labels: Collection[str], class_group: str, providers: Sequence[OfflineProvider]
@@ -98,7 +99,7 @@ class Renamer:
         self._done.clear()
 
     def note_ephemeral_claims(self, pod: Pod) -> None:
-        """Their new names must be made of those of their pods and volumes."""
+        """Notes the pod's ephemeral claims, whose new names must be made of those of the pod and its volumes."""
         self._ephemeral |= {key: (pod.name, key.removeprefix(f"{pod.key}-")) for key in pod.ephemeral_claims}
 
     def _claim_name(self, namespace: str, name: str) -> str:
@@ -116,7 +117,7 @@ class Renamer:
         return text if _PUBLIC_TEXT.fullmatch(text) else self.names.of(sort, text)
 
     def record(self, record: Any, sort: str = "name") -> Any:
-        """`sort` is that of the name in its metadata."""
+        """Returns the record renamed. `sort` is that of the name in its metadata."""
         if isinstance(record, Requirement | TopologyLabel):
             if isinstance(record, Requirement) and record.operator in COMPARISONS:
                 self._compared.add(record.key)
@@ -206,3 +207,32 @@ class Renamer:
             return value
         renamed = self.names.of("value", value)
         return value if key in self._compared and label_integer(value) is not None else renamed
+
+
+class Pseudonyms:
+    """A table of new names that sort as the old ones do, because planners break ties by name.
+
+    `of` only notes each name until `settle` is called, and then gives the new one.
+    """
+
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, str]] = {}
+
+    def of(self, sort: str, name: str) -> str:
+        return self._names.setdefault(sort, {}).setdefault(name, name) if name else name
+
+    def settle(self) -> None:
+        pools, nodes = self._names.pop(POOL, {}), self._names.pop(NODE, {})
+        self._names = {sort: _numbered(sort, names) for sort, names in self._names.items()}
+        # A node that a plan adds is named after its pool, so those names must keep their place among the nodes' too.
+        added, width = sorted(f"{pool}-new-" for pool in pools), len(str(len(pools)))
+        self._names[POOL] = {pool: f"g{rank:0{width}}-pool" for rank, pool in enumerate(sorted(pools), 1)}
+        self._names[NODE] = {
+            old: f"g{bisect_left(added, old):0{width}}-{new}" for old, new in _numbered("server", nodes).items()
+        }
+
+
+def _numbered(sort: str, names: Mapping[str, str]) -> dict[str, str]:
+    stem, width = f"example.com/{KEY}" if sort == KEY else sort, len(str(len(names)))
+    ordered = sorted(names, key=lambda name: f"{name}/" if sort == NAMESPACE else name)  # as in `namespace/name`
+    return {name: f"{stem}-{rank:0{width}}" for rank, name in enumerate(ordered, 1)}

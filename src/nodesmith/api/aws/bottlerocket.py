@@ -50,7 +50,7 @@ OF_NEWER_KARPENTERS = ("settings.kubernetes.memory-manager-reserved-memory",)
 
 
 def dropped_settings(user_data: str) -> list[str]:
-    """Their full names. There are none if the text is no TOML of the right shape, which validation reports."""
+    """Returns the full names of the settings that would be dropped. Malformed TOML has none: validation reports it."""
     try:
         names = tomllib.loads(user_data)["settings"]["kubernetes"].keys()
     except (tomllib.TOMLDecodeError, RecursionError, LookupError, TypeError, AttributeError):

@@ -97,7 +97,7 @@ def _volume(ebs: ec2.Ebs) -> int:
 
 @_optional
 def _size(written: str) -> int:
-    """In the largest unit of its own sort that keeps it whole, so 1024Gi is 1Ti and 2000G is 2T."""
+    """Hashes a size in the largest unit of its own sort that keeps it whole, so 1024Gi is 1Ti and 2000G is 2T."""
     amount = parse_quantity(written)
     if written.endswith("i"):
         return text(format_quantity(amount, MEMORY))

@@ -65,26 +65,36 @@ _Amount = Annotated[str, Meta(pattern=r"^[+-]?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE]
 
 
 class SubnetTerm(Record, frozen=True):
+    """A term that selects subnets."""
+
     id: str = ""
     tags: dict[str, str] = field(default_factory=dict)
 
 
 class SecurityGroupTerm(SubnetTerm, frozen=True):
+    """A term that selects security groups."""
+
     name: str = ""
 
 
 class AmiTerm(SecurityGroupTerm, frozen=True):
+    """A term that selects AMIs."""
+
     alias: _Alias = ""
     owner: str = ""
     ssm_parameter: str = ""
 
 
 class ReservationTerm(SubnetTerm, frozen=True):
+    """A term that selects capacity reservations."""
+
     owner_id: str = field(default="", name="ownerID")
     instance_match_criteria: str = ""
 
 
 class PlacementGroupSelector(Record, frozen=True):
+    """The name or ID of a placement group."""
+
     name: str | None = None
     id: str | None = None
 
@@ -107,6 +117,8 @@ class Kubelet(Record, frozen=True):
 
 
 class Ebs(Record, frozen=True):
+    """The settings of an EBS volume."""
+
     delete_on_termination: bool | None = None
     encrypted: bool | None = None
     iops: int | None = None
@@ -119,18 +131,24 @@ class Ebs(Record, frozen=True):
 
 
 class BlockDevice(Record, frozen=True):
+    """A disk that each instance gets."""
+
     device_name: str | None = None
     ebs: Ebs | None = None
     root_volume: bool = False
 
 
 class NetworkInterface(Record, frozen=True):
+    """A network interface that each instance gets."""
+
     network_card_index: int
     device_index: int
     interface_type: str
 
 
 class MetadataOptions(Record, frozen=True):
+    """The settings of the instance metadata service."""
+
     http_endpoint: str = "enabled"
     http_protocol_ipv6: str = field(default="disabled", name="httpProtocolIPv6")
     http_put_response_hop_limit: int = 1
@@ -138,16 +156,22 @@ class MetadataOptions(Record, frozen=True):
 
 
 class ConnectionTracking(Record, frozen=True):
+    """The idle timeouts of an interface's tracked connections."""
+
     tcp_established_timeout: int | None = None
     udp_stream_timeout: int | None = None
     udp_timeout: int | None = None
 
 
 class CpuOptions(Record, frozen=True):
+    """The processor settings of an instance."""
+
     nested_virtualization: str | None = None
 
 
 class Ec2NodeClassSpec(SourceSpec, frozen=True):
+    """The spec of an EC2NodeClass."""
+
     subnet_selector_terms: tuple[SubnetTerm, ...] = ()
     security_group_selector_terms: tuple[SecurityGroupTerm, ...] = ()
     ami_selector_terms: tuple[AmiTerm, ...] = ()
@@ -172,7 +196,7 @@ class Ec2NodeClassSpec(SourceSpec, frozen=True):
 
     @property
     def alias(self) -> str:
-        """Such as `al2023@latest`, or empty."""
+        """The AMI alias, such as `al2023@latest`, or empty."""
         return next((term.alias for term in self.ami_selector_terms if term.alias), "")
 
     @property
@@ -204,22 +228,28 @@ _DEFAULT_DISKS = {
 
 
 def default_pod_disk(family: str) -> BlockDevice | None:
-    """The disk on which this family keeps pods' files. A custom image's is not known."""
+    """Returns the disk on which this family keeps pods' files. A custom image's is not known."""
     return _DEFAULT_DISKS[family][-1] if family in _DEFAULT_DISKS else None
 
 
 class Subnet(Record, frozen=True):
+    """A subnet that a class has resolved."""
+
     id: str
     zone: str
     zone_id: str = field(default="", name="zoneID")
 
 
 class SecurityGroup(Record, frozen=True):
+    """A security group that a class has resolved."""
+
     id: str
     name: str = ""
 
 
 class Ami(Record, frozen=True):
+    """An AMI that a class has resolved."""
+
     id: str
     requirements: tuple[Requirement, ...]
     name: str = ""
@@ -227,6 +257,8 @@ class Ami(Record, frozen=True):
 
 
 class Reservation(Record, frozen=True):
+    """A capacity reservation that a class has resolved."""
+
     id: str
     availability_zone: str
     instance_type: str
@@ -239,6 +271,8 @@ class Reservation(Record, frozen=True):
 
 
 class Ec2NodeClassStatus(ConditionedStatus, frozen=True):
+    """What the selectors of an EC2NodeClass have found."""
+
     subnets: tuple[Subnet, ...] = ()
     security_groups: tuple[SecurityGroup, ...] = ()
     amis: tuple[Ami, ...] = ()
@@ -250,6 +284,8 @@ _OF_THE_EKS_AGENT = ("StorageReady", "NetworkingReady", "KernelReady", "Containe
 
 
 class Ec2NodeClass(NodeClass, frozen=True):
+    """Karpenter's EC2NodeClass: how nodes are launched on EC2."""
+
     spec: Ec2NodeClassSpec = Ec2NodeClassSpec()
     status: Ec2NodeClassStatus = Ec2NodeClassStatus()
     repair_after: ClassVar[RepairAfter] = {

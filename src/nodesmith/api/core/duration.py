@@ -15,7 +15,7 @@ _WHOLE = re.compile(rf"[+-]?(?:0|(?:{_PART.pattern})+)")
 
 @lru_cache(maxsize=1024)
 def parse_duration(text: str) -> timedelta:
-    """A duration in Go's syntax, such as `1h30m`. Raises ValueError."""
+    """Parses a duration in Go's syntax, such as `1h30m`. Raises ValueError."""
     if not _WHOLE.fullmatch(text):
         raise ValueError(f"{text!r} is not a duration, such as 30s, 10m or 1h30m")
     nanoseconds = sum(int(Fraction(number) * _NANOSECONDS[unit]) for number, unit in _PART.findall(text))
@@ -26,12 +26,12 @@ def parse_duration(text: str) -> timedelta:
 
 
 def parse_optional_duration(text: str | None) -> timedelta | None:
-    """As `parse_duration`, but `Never` and an absent value give None."""
+    """Parses a duration, and gives None for `Never` or an absent value."""
     return None if text is None or text == NEVER else parse_duration(text)
 
 
 def parse_time_limit(text: str | None) -> timedelta | None:
-    """As `parse_optional_duration`, for values that a CRD has let through: one too long to count is no limit."""
+    """Parses an optional duration that a CRD has let through. One too long to count is no limit."""
     try:
         return parse_optional_duration(text)
     except ValueError:
@@ -39,7 +39,7 @@ def parse_time_limit(text: str | None) -> timedelta | None:
 
 
 def format_duration(duration: timedelta) -> str:
-    """To the nearest second, such as `1h30m`."""
+    """Formats a duration to the nearest second, such as `1h30m`."""
     total = round(duration.total_seconds())
     minutes, seconds = divmod(abs(total), 60)
     hours, minutes = divmod(minutes, 60)
@@ -49,5 +49,5 @@ def format_duration(duration: timedelta) -> str:
 
 @lru_cache(maxsize=64)
 def format_time(moment: datetime) -> str:
-    """RFC 3339 in whole seconds, which is all that the API server keeps."""
+    """Formats a time as RFC 3339 in whole seconds, which is all that the API server keeps."""
     return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

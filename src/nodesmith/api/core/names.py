@@ -13,7 +13,7 @@ _RULE = f"at most {LONGEST_VALUE} letters, digits, '-', '_' or '.', with a lette
 
 
 def key_problem(key: str) -> str:
-    """Empty for a key that Kubernetes accepts."""
+    """Returns why Kubernetes refuses a label key, or an empty string."""
     prefix, _, name = key.rpartition("/")
     if len(prefix) <= LONGEST_PREFIX and len(name) <= LONGEST_VALUE and re.fullmatch(KEY_PATTERN, key):
         return ""
@@ -21,7 +21,7 @@ def key_problem(key: str) -> str:
 
 
 def value_problem(value: str) -> str:
-    """Empty for a value that Kubernetes accepts."""
+    """Returns why Kubernetes refuses a label value, or an empty string."""
     if len(value) <= LONGEST_VALUE and re.fullmatch(VALUE_PATTERN, value):
         return ""
     return f"{value!r} is not a valid label value, which takes {_RULE}"

@@ -9,12 +9,16 @@ from nodesmith.api.meta import ConditionedStatus, Object, Record
 
 
 class NodeSpec(Record, frozen=True):
+    """The spec of a Node."""
+
     provider_id: str = field(default="", name="providerID")
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
 
 
 class NodeStatus(ConditionedStatus, frozen=True):
+    """The status of a Node."""
+
     capacity: dict[str, Quantity] = field(default_factory=dict)
     allocatable: dict[str, Quantity] = field(default_factory=dict)
     phase: str = ""
@@ -22,6 +26,8 @@ class NodeStatus(ConditionedStatus, frozen=True):
 
 
 class Node(Object, frozen=True):
+    """A Kubernetes Node."""
+
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
 

@@ -16,6 +16,8 @@ _WORKLOAD_KINDS = frozenset(("ReplicaSet", "StatefulSet", "Job", "ReplicationCon
 
 
 class NodeSelectorTerm(Record, frozen=True):
+    """Requirements that a node must all meet."""
+
     match_expressions: tuple[Requirement, ...] = ()
     match_fields: tuple[Requirement, ...] = ()
 
@@ -25,25 +27,33 @@ class NodeSelectorTerm(Record, frozen=True):
 
 
 class NodeSelector(Record, frozen=True):
+    """Terms of which a node must meet one."""
+
     node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
 
     def only_value(self, key: str) -> str:
-        """The one value that every term demands of this label or field, if there is one."""
+        """Returns the one value that every term demands of this label or field, if there is one."""
         values = {term.only_value(key) for term in self.node_selector_terms}
         return values.pop() if len(values) == 1 else ""
 
 
 class PreferredNodeTerm(Record, frozen=True):
+    """A weighted preference for nodes."""
+
     weight: int = 0
     preference: NodeSelectorTerm = NodeSelectorTerm()
 
 
 class NodeAffinity(Record, frozen=True):
+    """The nodes that a pod requires and prefers."""
+
     required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
     preferred: tuple[PreferredNodeTerm, ...] = field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
 
 
 class PodAffinityTerm(Record, frozen=True):
+    """A set of pods, and the topology in which to be near them or apart."""
+
     topology_key: str = ""
     label_selector: LabelSelector | None = None
     namespaces: tuple[str, ...] = ()
@@ -53,22 +63,30 @@ class PodAffinityTerm(Record, frozen=True):
 
 
 class PreferredPodTerm(Record, frozen=True):
+    """A weighted PodAffinityTerm."""
+
     weight: int = 0
     pod_affinity_term: PodAffinityTerm = PodAffinityTerm()
 
 
 class PodAffinity(Record, frozen=True):
+    """The required and preferred terms of pod affinity or anti-affinity."""
+
     required: tuple[PodAffinityTerm, ...] = field(default=(), name="requiredDuringSchedulingIgnoredDuringExecution")
     preferred: tuple[PreferredPodTerm, ...] = field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
 
 
 class Affinity(Record, frozen=True):
+    """A pod's node affinity, pod affinity and pod anti-affinity."""
+
     node_affinity: NodeAffinity = NodeAffinity()
     pod_affinity: PodAffinity = PodAffinity()
     pod_anti_affinity: PodAffinity = PodAffinity()
 
 
 class TopologySpreadConstraint(Record, frozen=True):
+    """A limit on how unevenly pods spread over a topology's domains."""
+
     topology_key: str = ""
     max_skew: int = 1
     when_unsatisfiable: str = "DoNotSchedule"
@@ -80,11 +98,15 @@ class TopologySpreadConstraint(Record, frozen=True):
 
 
 class ResourceRequirements(Record, frozen=True):
+    """The requests and limits of a container or pod."""
+
     requests: dict[str, Quantity] = field(default_factory=dict)
     limits: dict[str, Quantity] = field(default_factory=dict)
 
 
 class ContainerPort(Record, frozen=True):
+    """A container's port, which may take a port of the node."""
+
     container_port: int = 0
     host_port: int = 0
     host_ip: str = field(default="", name="hostIP")
@@ -92,10 +114,14 @@ class ContainerPort(Record, frozen=True):
 
 
 class RestartRule(Record, frozen=True):
+    """One of a container's `restartPolicyRules`."""
+
     action: str = ""
 
 
 class Container(Record, frozen=True):
+    """A container, as far as it bears on scheduling."""
+
     name: str = ""
     resources: ResourceRequirements = ResourceRequirements()
     ports: tuple[ContainerPort, ...] = ()
@@ -104,10 +130,14 @@ class Container(Record, frozen=True):
 
 
 class ClaimSource(Record, frozen=True):
+    """A volume's reference to a PersistentVolumeClaim."""
+
     claim_name: str = ""
 
 
 class VolumeClaimSpec(Record, frozen=True):
+    """The spec of a PersistentVolumeClaim."""
+
     volume_name: str = ""
     storage_class_name: str | None = None
     access_modes: tuple[str, ...] = ()
@@ -116,20 +146,26 @@ class VolumeClaimSpec(Record, frozen=True):
 
 
 class VolumeClaimTemplate(Record, frozen=True):
+    """The template of an ephemeral volume's claim."""
+
     spec: VolumeClaimSpec = VolumeClaimSpec()
 
 
 class EphemeralSource(Record, frozen=True):
-    """Its claim is named `<pod>-<volume>`."""
+    """A generic ephemeral volume, whose claim is named `<pod>-<volume>`."""
 
     volume_claim_template: VolumeClaimTemplate = VolumeClaimTemplate()
 
 
 class EbsSource(Record, frozen=True):
+    """Kubernetes' in-tree `awsElasticBlockStore` volume source."""
+
     volume_id: str = field(default="", name="volumeID")
 
 
 class Volume(Record, frozen=True):
+    """A volume of a pod."""
+
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: EphemeralSource | None = None
@@ -141,10 +177,14 @@ class Volume(Record, frozen=True):
 
 
 class Named(Record, frozen=True):
+    """A list item of which only the name is read."""
+
     name: str = ""
 
 
 class PodSpec(Record, frozen=True):
+    """The spec of a Pod."""
+
     node_name: str = ""
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
@@ -168,12 +208,16 @@ class PodSpec(Record, frozen=True):
 
 
 class ContainerStatus(Record, frozen=True):
+    """The status of one container."""
+
     name: str = ""
     resources: ResourceRequirements | None = None
     allocated_resources: dict[str, Quantity] | None = None
 
 
 class PodStatus(ConditionedStatus, frozen=True):
+    """The status of a Pod."""
+
     phase: str = "Pending"
     start_time: datetime | None = None
     nominated_node_name: str = ""
@@ -184,11 +228,15 @@ class PodStatus(ConditionedStatus, frozen=True):
 
 
 class PodTemplate(Record, frozen=True):
+    """The template from which a workload makes pods."""
+
     metadata: ObjectMeta = ObjectMeta()
     spec: PodSpec = PodSpec()
 
 
 class Pod(Object, frozen=True):
+    """A Kubernetes Pod."""
+
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 
@@ -254,7 +302,7 @@ class Pod(Object, frozen=True):
 
     @property
     def ephemeral_claims(self) -> dict[str, EphemeralSource]:
-        """By key, the PersistentVolumeClaims that are made for this pod and deleted with it."""
+        """The PersistentVolumeClaims that are made for this pod and deleted with it, by key."""
         return {f"{self.key}-{v.name}": v.ephemeral for v in self.spec.volumes if v.ephemeral is not None}
 
     def _is_daemon_of(self, owner: OwnerReference) -> bool:

@@ -26,7 +26,7 @@ _FARTHEST_POWER = 40  # beyond this many powers of ten, every amount comes to th
 
 @lru_cache(maxsize=4096)
 def parse_quantity(quantity: Quantity, resource: str = "") -> int:
-    """The amount in the resource's unit, rounded up as kube-scheduler does. Raises ValueError."""
+    """Returns the amount in the resource's unit, rounded up as kube-scheduler does. Raises ValueError."""
     form = _FORM.fullmatch(str(quantity).strip())
     if form is None:
         raise ValueError(f"{quantity!r} is not a quantity, such as 500m, 2 or 4Gi")
@@ -37,7 +37,7 @@ def parse_quantity(quantity: Quantity, resource: str = "") -> int:
 
 
 def _power(number: Decimal, suffix: str) -> int:
-    """The API server accepts exponents far too large to work out."""
+    """Returns a bounded power, since the API server accepts exponents far too large to work out."""
     power = _DECIMAL[suffix] if suffix in _DECIMAL else Decimal(suffix[1:])
     return int(max(-_FARTHEST_POWER - number.adjusted(), min(power, _FARTHEST_POWER - number.adjusted())))
 
@@ -47,7 +47,7 @@ def parse_resources(quantities: Mapping[str, Quantity]) -> Resources:
 
 
 def readable_resources(quantities: Mapping[str, Quantity]) -> Resources:
-    """For a custom resource, whose CRD lets through some text that is no quantity. Such an entry counts as absent."""
+    """Parses resources, without the entries that are no quantity, which a CRD may let through."""
     resources = {}
     for name, quantity in quantities.items():
         with suppress(ValueError):

@@ -21,7 +21,7 @@ class Requirement(Record, frozen=True):
     min_values: int | None = None
 
     def admits(self, value: str | None) -> bool:
-        """Whether a label with this value passes. None stands for a label that is absent."""
+        """Returns whether a label with this value passes. None stands for a label that is absent."""
         match self.operator:
             case "In":
                 return value in self.values
@@ -42,6 +42,8 @@ class Requirement(Record, frozen=True):
 
 
 class LabelSelector(Record, frozen=True):
+    """A selector of objects by their labels."""
+
     match_labels: dict[str, str] = field(default_factory=dict)
     match_expressions: tuple[Requirement, ...] = ()
 
@@ -66,7 +68,7 @@ def satisfied(requirements: Iterable[Requirement], labels: Mapping[str, str]) ->
 
 
 def label_integer(text: str | None) -> int | None:
-    """The value as Kubernetes reads it for a comparison: a signed 64-bit decimal, or nothing."""
+    """Returns the value as Kubernetes reads it for a comparison: a signed 64-bit decimal, or nothing."""
     if text is None or len(text) > 63 or not _INTEGER.fullmatch(text):
         return None
     number = int(text)

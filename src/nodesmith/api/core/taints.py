@@ -15,13 +15,15 @@ _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]*")  # unlike a label's, it has no p
 
 
 class Taint(Record, frozen=True):
+    """A taint on a node."""
+
     key: str = ""
     value: str = ""
     effect: str = ""
     time_added: datetime | None = None
 
     def same_as(self, other: "Taint") -> bool:
-        """A node holds one taint for each key and effect, whatever its value."""
+        """Returns whether both have one key and effect, of which a node holds one taint whatever its value."""
         return self.key == other.key and self.effect == other.effect
 
     def __str__(self) -> str:
@@ -29,6 +31,8 @@ class Taint(Record, frozen=True):
 
 
 class Toleration(Record, frozen=True):
+    """A pod's toleration of taints."""
+
     key: str = ""
     operator: str = ""
     value: str = ""
@@ -68,12 +72,12 @@ def among(taint: Taint, taints: Iterable[Taint]) -> bool:
 
 
 def is_ephemeral(taint: Taint) -> bool:
-    """Whether every node may carry this taint while it boots."""
+    """Returns whether every node may carry this taint while it boots."""
     return among(taint, _EPHEMERAL) or taint.key.startswith("readiness.k8s.io/")
 
 
 def undeclared_taints(taints: Iterable[Taint], declared: Iterable[Taint]) -> list[Taint]:
-    """The taints that keep pods off a node and come from neither its claim, Kubernetes nor a disruption."""
+    """Returns the taints that keep pods off a node and come from neither its claim, Kubernetes nor a disruption."""
     known = (*declared, DISRUPTED_TAINT)
     return [
         taint

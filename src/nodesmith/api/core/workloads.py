@@ -10,14 +10,20 @@ from nodesmith.api.meta import ConditionedStatus, Json, Object, Record
 
 
 class DaemonSetSpec(Record, frozen=True):
+    """The spec of a DaemonSet."""
+
     template: PodTemplate = PodTemplate()
 
 
 class DaemonSet(Object, frozen=True):
+    """A Kubernetes DaemonSet."""
+
     spec: DaemonSetSpec = DaemonSetSpec()
 
 
 class PdbSpec(Record, frozen=True):
+    """The spec of a PodDisruptionBudget."""
+
     selector: LabelSelector | None = None
     min_available: int | str | None = None
     max_unavailable: int | str | None = None
@@ -25,11 +31,15 @@ class PdbSpec(Record, frozen=True):
 
 
 class PdbCondition(Record, frozen=True):
+    """A condition of a PodDisruptionBudget."""
+
     type: str = ""
     reason: str = ""
 
 
 class PdbStatus(Record, frozen=True):
+    """The status of a PodDisruptionBudget."""
+
     observed_generation: int = 0
     disruptions_allowed: int = 0
     current_healthy: int = 0
@@ -40,15 +50,21 @@ class PdbStatus(Record, frozen=True):
 
 
 class PodDisruptionBudget(Object, frozen=True):
+    """A Kubernetes PodDisruptionBudget."""
+
     spec: PdbSpec = PdbSpec()
     status: PdbStatus = PdbStatus()
 
 
 class Ordinals(Record, frozen=True):
+    """The numbering of a StatefulSet's pods."""
+
     start: int = 0
 
 
 class ReplicatedSpec(Record, frozen=True):
+    """The number and numbering of a workload's pods."""
+
     replicas: int = 1
     ordinals: Ordinals = Ordinals()
 
@@ -64,26 +80,36 @@ INDEX_FAILURES = "batch.kubernetes.io/job-index-failure-count"
 
 
 class OnPodCondition(Record, frozen=True):
+    """A pod condition that a PodFailureRule matches."""
+
     type: str = ""
     status: str = "True"
 
 
 class OnExitCodes(Record, frozen=True):
+    """The exit codes that a PodFailureRule matches."""
+
     operator: str = ""
     values: tuple[int, ...] = ()
 
 
 class PodFailureRule(Record, frozen=True):
+    """A rule that says what a Job makes of a failed pod."""
+
     action: str = ""
     on_pod_conditions: tuple[OnPodCondition, ...] = ()
     on_exit_codes: OnExitCodes | None = None
 
 
 class PodFailurePolicy(Record, frozen=True):
+    """A Job's `podFailurePolicy`."""
+
     rules: tuple[PodFailureRule, ...] = ()
 
 
 class JobSpec(Record, frozen=True):
+    """The spec of a Job."""
+
     template: PodTemplate = PodTemplate()
     parallelism: int = 1
     completions: int | None = None
@@ -97,23 +123,29 @@ class JobSpec(Record, frozen=True):
 
     @property
     def most_failures(self) -> int:
-        """`backoffLimit`, or the API server's default for it."""
+        """The `backoffLimit`, or the API server's default for it."""
         if self.backoff_limit is not None:
             return self.backoff_limit
         return 6 if self.backoff_limit_per_index is None else 2**31 - 1
 
 
 class UncountedPods(Record, frozen=True):
+    """The finished pods that a Job's status does not count yet."""
+
     failed: tuple[str, ...] = ()
 
 
 class JobStatus(ConditionedStatus, frozen=True):
+    """The status of a Job."""
+
     succeeded: int = 0
     failed: int = 0
     uncounted_terminated_pods: UncountedPods | None = None
 
 
 class Job(Object, frozen=True):
+    """A Kubernetes Job."""
+
     spec: JobSpec = JobSpec()
     status: JobStatus = JobStatus()
 
@@ -135,17 +167,23 @@ class Job(Object, frozen=True):
 
 
 class RollingUpdate(Record, frozen=True):
+    """The limits of a rolling update."""
+
     max_surge: int | str = "25%"
     max_unavailable: int | str = "25%"
     partition: int = 0
 
 
 class Strategy(Record, frozen=True):
+    """The update strategy of a Deployment or StatefulSet."""
+
     type: str = "RollingUpdate"
     rolling_update: RollingUpdate = RollingUpdate()
 
 
 class ReplicaSetSpec(Record, frozen=True):
+    """The spec of a ReplicaSet, which those of Deployments and StatefulSets extend."""
+
     replicas: int = 1
     selector: LabelSelector = LabelSelector()
     template: PodTemplate = PodTemplate()
@@ -153,43 +191,61 @@ class ReplicaSetSpec(Record, frozen=True):
 
 
 class ReplicaSetStatus(Record, frozen=True):
+    """The status of a ReplicaSet."""
+
     replicas: int = 0
     available_replicas: int = 0
 
 
 class ReplicaSet(Object, frozen=True):
+    """A Kubernetes ReplicaSet."""
+
     spec: ReplicaSetSpec = ReplicaSetSpec()
     status: ReplicaSetStatus = ReplicaSetStatus()
 
 
 class DeploymentSpec(ReplicaSetSpec, frozen=True):
+    """The spec of a Deployment."""
+
     strategy: Strategy = Strategy()
     paused: bool = False
 
 
 class Deployment(Object, frozen=True):
+    """A Kubernetes Deployment."""
+
     spec: DeploymentSpec = DeploymentSpec()
 
 
 class StatefulSetSpec(ReplicaSetSpec, frozen=True):
+    """The spec of a StatefulSet."""
+
     pod_management_policy: str = "OrderedReady"
     update_strategy: Strategy = Strategy()
     volume_claim_templates: tuple[Json, ...] = ()
 
 
 class StatefulSet(Object, frozen=True):
+    """A Kubernetes StatefulSet."""
+
     spec: StatefulSetSpec = StatefulSetSpec()
 
 
 class PriorityClass(Object, frozen=True):
+    """A Kubernetes PriorityClass."""
+
     value: int = 0
     global_default: bool = False
     preemption_policy: str = "PreemptLowerPriority"
 
 
 class ServiceSpec(Record, frozen=True):
+    """The selector of a Service."""
+
     selector: dict[str, str] = field(default_factory=dict)
 
 
 class Service(Object, frozen=True):
+    """A Kubernetes Service, whose pods the scheduler spreads by default."""
+
     spec: ServiceSpec = ServiceSpec()

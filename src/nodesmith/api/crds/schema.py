@@ -48,7 +48,7 @@ def record(description: str, properties: Json, required: Sequence[str] = (), **k
 
 
 def array(description: str, items: Json, list_type: str = "atomic", **keywords: Any) -> Json:
-    """`list_type` tells server-side apply how to merge it."""
+    """Returns the schema of a list. `list_type` tells server-side apply how to merge it."""
     return {"type": "array", "description": description, "items": items, "x-kubernetes-list-type": list_type} | keywords
 
 
@@ -105,7 +105,7 @@ def definition(
     category: str = "karpenter",
     **subresources: Json,
 ) -> Json:
-    """The CRD of a kind with one version and a status subresource."""
+    """Returns the CRD of a kind with one version and a status subresource."""
     envelope = {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
     names = {
         "kind": kind.name,

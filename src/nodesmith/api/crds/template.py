@@ -12,7 +12,7 @@ CLAIM_MAY_USE = (keys.CAPACITY_TYPE, keys.NODE_POOL)
 
 
 def claim_spec(description: str, own_keys: tuple[str, ...], **more_fields: Json) -> Json:
-    """`own_keys` are the keys under karpenter.sh that its requirements may name."""
+    """Returns the schema of a claim's spec. `own_keys` are the keys under karpenter.sh that it may require."""
     fields = {
         "nodeClassRef": _class_ref(),
         "requirements": _node_requirements(own_keys),
@@ -28,7 +28,7 @@ def claim_spec(description: str, own_keys: tuple[str, ...], **more_fields: Json)
 
 
 def reserved_key_rules(variable: str, own_keys: tuple[str, ...]) -> dict[str, str]:
-    """CEL rules that keep the label key in this variable out of the controller's own labels."""
+    """Returns CEL rules that keep the label key in this variable out of the controller's own labels."""
     return {
         f"the karpenter.sh domain is reserved, apart from {' and '.join(own_keys)}": (
             f"{variable} in {list(own_keys)} || !{variable}.matches('^[^/]*karpenter[.]sh(/|$)')"

@@ -57,7 +57,7 @@ def read_source(
     catalogue: Path | None,
     provider: str | None = None,
 ) -> "LoadedCluster":
-    """Prints the warnings. Raises InputError or KubeconfigError."""
+    """Loads the cluster that the options name, and prints the warnings. Raises InputError or KubeconfigError."""
     from nodesmith.analysis.lint.ignored import ignored_fields
     from nodesmith.analysis.plan.selectors import selector_notices
     from nodesmith.inputs import load

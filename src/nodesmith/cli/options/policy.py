@@ -32,7 +32,7 @@ def policy_of(
     feature_gates: FeatureGates,
     cluster: "Cluster",
 ) -> "Policy":
-    """What no flag sets is as the cluster's own controller has posted it."""
+    """Returns the policy that the flags give. What no flag sets is as the cluster's own controller has posted it."""
     from nodesmith.inputs.gates import posted_policy
 
     warn_of_gates(feature_gates)
@@ -49,5 +49,5 @@ def warn_of_gates(feature_gates: FeatureGates) -> None:
 
 
 def show(report: str | bytes) -> None:
-    """Styles are kept for a terminal, unless NO_COLOR is set."""
+    """Prints a report. Styles are kept for a terminal, unless NO_COLOR is set."""
     typer.echo(report, nl=False, color=False if os.environ.get("NO_COLOR") else None)

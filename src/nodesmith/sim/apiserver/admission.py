@@ -46,7 +46,7 @@ def is_custom(kind: Kind[Object]) -> bool:
 
 
 def admit(kind: Kind[Object], body: Json, lookup: Lookup) -> Json:
-    """What the server makes of a new object. Only a Node may bring its own status."""
+    """Returns what the server makes of a new object. Only a Node may bring its own status."""
     if kind is kinds.NODE:
         return _new_node(body)
     body = {name: part for name, part in body.items() if name != "status"}
@@ -63,7 +63,7 @@ def admit(kind: Kind[Object], body: Json, lookup: Lookup) -> Json:
 
 
 def with_defaults(kind: Kind[Object], body: Json) -> Json:
-    """The defaults that hold for every version of an object."""
+    """Returns the defaults that hold for every version of an object."""
     meta = {name: value for name, value in body["metadata"].items() if value or value == 0}
     if kind is kinds.NAMESPACE:
         meta["labels"] = meta.get("labels", {}) | {NAMESPACE_LABEL: meta["name"]}
@@ -79,7 +79,7 @@ def with_defaults(kind: Kind[Object], body: Json) -> Json:
 
 
 def check(kind: Kind[Object], old: Json | None, new: Json) -> None:
-    """Raises Refused. The body is already known to have the right types."""
+    """Raises Refused for an invalid object or change. The body is already known to have the right types."""
     try:
         _check_metadata(kind, old["metadata"] if old else {}, new["metadata"])
         if old is None or old.get("spec") is not new.get("spec"):
@@ -91,7 +91,7 @@ def check(kind: Kind[Object], old: Json | None, new: Json) -> None:
 
 
 def check_status(kind: Kind[Object], body: Json) -> None:
-    """The CRDs' rules for conditions. Raises Refused."""
+    """Raises Refused for conditions that break the CRDs' rules."""
     if kind not in _CONDITION_FIELDS:
         return
     for condition in body.get("status", {}).get("conditions", ()):

@@ -22,6 +22,8 @@ def in_order(manifests: tuple[Json, ...]) -> list[Json]:
 
 
 class Applier:
+    """Applies manifests to the simulated API server, and remembers what each one set."""
+
     def __init__(self, server: ApiServer) -> None:
         self._server = server
         self._applied: dict[tuple[Kind[Object], str], Json] = {}
@@ -72,7 +74,7 @@ class Applier:
 
 
 def check_pod_times(kind: Kind[Object], body: Json) -> None:
-    """Of a pod or a workload's template. Raises Refused."""
+    """Raises Refused for a bad simulated time on a pod or on a workload's template."""
     if kind is kinds.POD or kind.api_version in ("apps/v1", "batch/v1"):
         pod = body.get("spec", {}).get("template", body)
         try:
@@ -82,7 +84,7 @@ def check_pod_times(kind: Kind[Object], body: Json) -> None:
 
 
 def _with_removals(before: Json, now: Json) -> Json:
-    """A merge patch that also removes what the last manifest set and this one does not."""
+    """Returns a merge patch that also removes what the last manifest set and this one does not."""
     patch = dict(now)
     for name, value in before.items():
         if isinstance(value, dict) and value and name in ("labels", "annotations") and name not in now:

@@ -14,6 +14,8 @@ from nodesmith.sim.apiserver.admission import invalid
 
 
 class WatchEntry(NamedTuple):
+    """One event in the history that watches replay."""
+
     version: int
     type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK"]
     body: Json
@@ -28,6 +30,8 @@ def view_of(kind: Kind[T], body: Json) -> T:
 
 
 class ObjectTable(Generic[T]):
+    """The stored objects of one kind."""
+
     def __init__(self, kind: Kind[T], history: int) -> None:
         self.kind = kind
         self.bodies: dict[str, Json] = {}
@@ -39,7 +43,7 @@ class ObjectTable(Generic[T]):
         self._parts = [name for name in ("spec", "status") if name in kind.type.__struct_fields__]
 
     def view(self, key: str, body: Json) -> T:
-        """The typed form of an object's next version, which shares what has not changed with the current one."""
+        """Returns the typed form of an object's next version, sharing the unchanged parts with the current one."""
         old = self.bodies.get(key)
         if old is not None:
             same: dict[str, Any] = {n: getattr(self.views[key], n) for n in self._parts if body.get(n) is old.get(n)}

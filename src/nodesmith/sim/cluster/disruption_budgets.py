@@ -16,6 +16,8 @@ DELETION_SECONDS = 120  # how long an evicted pod counts as unhealthy without be
 
 
 class PdbStatusController:
+    """Kubernetes' disruption controller, which keeps the status of PodDisruptionBudgets."""
+
     def __init__(self, context: SimContext, stand_ins: MissingOwnerController) -> None:
         self._context, self._server, self._stand_ins = context, context.server, stand_ins
         self._members: dict[str, dict[str, None]] = {}  # pods by budget

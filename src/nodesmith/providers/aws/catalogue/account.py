@@ -84,7 +84,7 @@ async def _read(
 async def _types(
     aws: AwsClient, node_class: Ec2NodeClass, regional: RegionCatalogue, dedicated: bool, claims: Sequence[NodeClaim]
 ) -> Sequence[InstanceType]:
-    """The selectors are resolved afresh, since the spec may be an edit that the status has not seen."""
+    """Returns a class's types. Its selectors are resolved afresh, since the status may not have seen an edit."""
     spec, selector = node_class.spec, node_class.spec.placement_group_selector
     terms = spec.subnet_selector_terms
     subnets, public = await selection.subnets(aws, terms) if terms else ({}, frozenset[str]())

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from nodesmith.analysis.lint.findings import Path, Problem, field_name, nearest
-from nodesmith.analysis.lint.schemas import EACH, Definition, definitions, field_schema, is_structured, parts
+from nodesmith.analysis.lint.schemas import EACH, CrdSchema, definitions, field_schema, is_structured, parts
 from nodesmith.api.meta import Json
 from nodesmith.providers import bundled
 
@@ -28,45 +28,53 @@ _PLACEMENT = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstrai
 _AFFINITIES = ("nodeAffinity", "podAffinity", "podAntiAffinity")
 
 
-class Stray(NamedTuple):
+class UnknownField(NamedTuple):
+    """A field that the schema does not have where it was written."""
+
     fault: Problem
     meant: str = ""
     """The name of the field that was meant, if that is clear."""
 
 
-def stray_fields(body: Json, definition: Definition) -> Iterator[Stray]:
+def unknown_fields(body: Json, definition: CrdSchema) -> Iterator[UnknownField]:
     for path, value, schema in parts(body, definition.schema):
         if isinstance(value, dict) and is_structured(schema):
             for name in value:
                 if field_schema(schema, name) is None:
-                    yield _stray((*path, name), schema, definition)
+                    yield _unknown_field((*path, name), schema, definition)
 
 
-def _stray(path: Path, parent: Json, definition: Definition) -> Stray:
+def _unknown_field(path: Path, parent: Json, definition: CrdSchema) -> UnknownField:
     name = str(path[-1])
     if path[-2:] == ("nodeClassRef", "apiVersion"):
-        return Stray(Problem("UnknownField", path, "unknown field", "write group instead, with no version"), "group")
+        return UnknownField(
+            Problem("UnknownField", path, "unknown field", "write group instead, with no version"), "group"
+        )
     if name in RENAMED:
-        return Stray(Problem("UnknownField", path, "a field of an older Karpenter", f"use {RENAMED[name]} instead"))
+        return UnknownField(
+            Problem("UnknownField", path, "a field of an older Karpenter", f"use {RENAMED[name]} instead")
+        )
     spelling = nearest(name, parent["properties"])
     if (home := _home(name, path, definition)) and not nearest(name, parent["properties"], 0.9):
-        return Stray(_misplaced(path, field_name(home[:-1]) or "the top level"), name)
+        return UnknownField(_misplaced(path, field_name(home[:-1]) or "the top level"), name)
     if spelling:
-        return Stray(_misspelled(path, spelling), spelling)
+        return UnknownField(_misspelled(path, spelling), spelling)
     for other in definitions():
         if ("spec", name) in other.fields and other.kind.endswith("NodeClass") != definition.kind.endswith("NodeClass"):
-            return Stray(_misplaced(path, f"spec in the {other.kind}"))
+            return UnknownField(_misplaced(path, f"spec in the {other.kind}"))
     spelling = nearest(name, (str(field[-1]) for field in definition.fields), 0.85)
     if spelling and (home := _home(spelling, path, definition)):
         problem = f"unknown field; did you mean {field_name(home)}?"
-        return Stray(Problem("UnknownField", path, problem, f"rename it and move it to {field_name(home)}"), spelling)
-    return Stray(
+        return UnknownField(
+            Problem("UnknownField", path, problem, f"rename it and move it to {field_name(home)}"), spelling
+        )
+    return UnknownField(
         Problem("UnknownField", path, "unknown field", f"remove it; here go {', '.join(parent['properties'])}")
     )
 
 
-def _home(name: str, path: Path, definition: Definition) -> Path | None:
-    """Of the places for a field of this name, the one that shares the most with where it was put."""
+def _home(name: str, path: Path, definition: CrdSchema) -> Path | None:
+    """Returns the place for a field of this name that shares the most with where it was put."""
     shape = [EACH if isinstance(step, int) else step for step in path]
 
     def closeness(home: Path) -> tuple[int, int]:
@@ -84,13 +92,13 @@ def _misspelled(path: Path, spelling: str) -> Problem:
 
 
 def pod_spec_path(body: Json) -> Path | None:
-    """None for anything but one of Kubernetes' own workloads."""
+    """Returns the path of the pod spec in one of Kubernetes' own workloads, and None for anything else."""
     built_in = body.get("apiVersion") in ("v1", "apps/v1", "batch/v1")
     return _POD_SPEC_PATHS.get(str(body.get("kind"))) if built_in else None
 
 
-def stray_placement(body: Json) -> Iterator[Problem]:
-    """Without Kubernetes' own schemas, only the fields that choose a pod's node are known well enough to judge."""
+def misplaced_scheduling_fields(body: Json) -> Iterator[Problem]:
+    """Reports misplaced fields that choose a pod's node. Without Kubernetes' own schemas, no others can be judged."""
     if (home := pod_spec_path(body)) is None:
         return
     spec = mapping_at(body, home)
@@ -112,7 +120,7 @@ def _placement_like(name: str) -> str | None:
 
 
 def mapping_at(body: Json, path: Path) -> Json:
-    """Empty if there is none."""
+    """Returns the mapping at the path, or an empty one."""
     value: Any = body
     for step in path:
         value = value[step] if isinstance(step, int) else value.get(step) if isinstance(value, dict) else None
