@@ -1,10 +1,12 @@
-"""The manual's links lead somewhere, and its reference lists the reason codes."""
+"""The manual's links lead somewhere, and its reference lists the reason codes and settings."""
 
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
+from nodesmith.api.pool_settings import PoolSettings
 from nodesmith.api.reasons import CODES
 
 ROOT = Path(__file__).parents[1]
@@ -45,3 +47,8 @@ def test_the_reference_lists_every_reason_code_and_no_other():
     of_karpenter = {"Empty", "Drifted", "Underutilized"}
     of_aws = {f"{part}Drift" for part in AWS_DRIFTS}
     assert listed == set(CODES) | of_karpenter | of_aws
+
+
+def test_the_reference_lists_every_setting_and_no_other():
+    listed = re.findall(r"^\| `([a-z-]+)` \|", prose(ROOT / "docs/reference/settings.md"), re.MULTILINE)
+    assert {name.replace("-", "_") for name in listed} == {field.name for field in fields(PoolSettings)} - {"problems"}
