@@ -1,6 +1,5 @@
 """Providers are found by their entry points, and reach the controllers through their host."""
 
-import sys
 from random import Random
 
 import pytest
@@ -16,20 +15,6 @@ from nodesmith.providers.host import Flags, ProviderFactory
 from nodesmith.providers.loading import ProviderChoice, load_factory
 from tests.support import manifests as m
 from tests.support.controllers.world import World, claim, virtual
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    def write(source, extra=""):
-        info = tmp_path / "acme_nodes-1.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Name: acme-nodes\nVersion: 1\n{extra}")
-        (info / "entry_points.txt").write_text("[nodesmith.providers]\nacme = acme_nodes:FACTORY\n")
-        (tmp_path / "acme_nodes.py").write_text(source)
-        monkeypatch.syspath_prepend(tmp_path)
-
-    yield write
-    sys.modules.pop("acme_nodes", None)
 
 
 def test_another_package_can_add_a_provider(install):

@@ -26,7 +26,7 @@ def unhealthy_condition(repair_after: RepairAfter, node: Node, now: datetime) ->
     found = (
         UnhealthyCondition((c.last_transition_time or node.metadata.creation_timestamp or now) + wait, c.type, c.status)
         for c in node.status.conditions
-        if (wait := repair_after.get((c.type, c.status)))
+        if (wait := repair_after.get((c.type, c.status))) is not None
     )
     return min(found, default=None)
 
