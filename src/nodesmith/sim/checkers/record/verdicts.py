@@ -74,7 +74,7 @@ def fifth_of(nodes: int) -> int:
 def _bad_conditions(claim: TrackedClaim) -> Iterator[tuple[datetime, timedelta]]:
     """Yields when each bad condition of the node began, and for how long it is tolerated."""
     for condition in claim.node.status.conditions if claim.node else ():
-        if period := claim.repair_after.get((condition.type, condition.status)):
+        if (period := claim.repair_after.get((condition.type, condition.status))) is not None:
             yield condition.last_transition_time or claim.seen_at, period
 
 
