@@ -46,7 +46,8 @@ def test_a_hand_written_pdb_allows_what_the_disruption_controller_would(tmp_path
     catalogue = write_small_catalogue(tmp_path)
     source, outcome = load([path], catalogue=catalogue), simulate([path], catalogue=catalogue)
     assert [pdb.status.disruptions_allowed for pdb in source.all(kinds.PDB)] == [allowed]
-    assert (bool(plan_of(source)["moves"]), outcome.evictions > 0) == (bool(allowed), bool(allowed))
+    cost = plan_of(source)["cost"]
+    assert (cost["settled"] < cost["before"], outcome.evictions > 0) == (bool(allowed), bool(allowed))
     if owner == "Job" and not allowed:
         assert "SyncFailed" in str(plan_of(source))
         assert "SyncFailed" in str(outcome.staying)
@@ -60,3 +61,17 @@ def test_an_edit_to_a_pool_drifts_the_nodes_that_were_written_without_claims(tmp
     [claim] = load(paths, catalogue=catalogue).all(kinds.NODE_CLAIM)
     assert claim.status.is_true(DRIFTED) == edited
     assert ("big" not in {node.name for node in simulate(paths, catalogue=catalogue).nodes}) == edited
+
+
+def test_a_claim_that_was_written_without_the_times_of_its_conditions_can_be_consolidated(tmp_path):
+    claim = {
+        "apiVersion": "karpenter.sh/v1",
+        "kind": "NodeClaim",
+        "metadata": {"name": "big", "labels": LABELS, "finalizers": [keys.TERMINATION]},
+        "spec": m.pool()["spec"]["template"]["spec"],
+        "status": NODE["status"] | {"nodeName": "big", "providerID": "sim://big"},
+    }
+    claim["status"]["conditions"] = [{"type": t, "status": "True"} for t in ("Launched", "Registered", "Initialized")]
+    path = saved(tmp_path, m.pool(), claim, pod_of("ReplicaSet", "a"))
+    outcome = simulate([path], catalogue=write_small_catalogue(tmp_path))
+    assert ([node.instance_type for node in outcome.nodes], outcome.rollbacks) == (["s2"], 0)

@@ -56,7 +56,7 @@ def claim_of(node: Node, pool: NodePool, now: datetime) -> Json:
     name = next((owner.name for owner in meta.owner_references if owner.kind == kinds.NODE_CLAIM.name), node.name)
     labels = meta.labels | {keys.class_label(ref.group, ref.kind): ref.name}
     stamp = {keys.POOL_HASH: pool_hash(pool), keys.POOL_HASH_VERSION: HASH_VERSION}
-    stages = (LAUNCHED, REGISTERED, INITIALIZED, READY)
+    types = (LAUNCHED, REGISTERED, INITIALIZED, READY)
     return {
         "apiVersion": kinds.NODE_CLAIM.api_version,
         "kind": kinds.NODE_CLAIM.name,
@@ -74,7 +74,7 @@ def claim_of(node: Node, pool: NodePool, now: datetime) -> Json:
             "providerID": node.spec.provider_id or f"sim://{node.name}",
             "capacity": node.status.capacity,
             "allocatable": node.status.allocatable,
-            "conditions": [{"type": t, "status": "True", "reason": t, "lastTransitionTime": born} for t in stages],
+            "conditions": [{"type": t, "status": "True", "reason": t, "lastTransitionTime": born} for t in types],
         },
     }
 

@@ -54,6 +54,10 @@ class Applier:
 
     def _create(self, kind: Kind[Object], body: Json) -> Object:
         body = merged(body, {"metadata": {"managedFields": None}})
+        if kind is kinds.NODE_CLAIM and (conditions := body.get("status", {}).get("conditions")):
+            # The CRD requires a time. A claim that was written without one could never have its status changed.
+            since = {"lastTransitionTime": body["metadata"].get("creationTimestamp") or self._server.timestamp()}
+            body = merged(body, {"status": {"conditions": [since | condition for condition in conditions]}})
         if kind is kinds.NODE:
             return self._server.restore(kind, running_node(body, self._server.timestamp()), USER)
         if "uid" in body["metadata"]:
