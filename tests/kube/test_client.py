@@ -10,7 +10,7 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_POOL, POD
 from nodesmith.kube import client, port, transport
 from nodesmith.kube.client import connect
-from nodesmith.kube.transport import TokenBucket
+from nodesmith.kube.rate_limit import TokenBucket
 from nodesmith.sim.loop import run_virtual
 from tests.support.kube.mock_api import failure, item, page
 from tests.support.manifests import typed

@@ -23,7 +23,8 @@ from nodesmith.kube.credentials import Credentials
 from nodesmith.kube.decoding import ObjectDecoder, UnreadableObject, decode_envelope
 from nodesmith.kube.kubeconfig import ConnectionConfig
 from nodesmith.kube.port import Expired, Listing, NotFound, WatchEvent
-from nodesmith.kube.transport import ApiRequest, FailureStatus, Observer, TokenBucket, Transport
+from nodesmith.kube.rate_limit import TokenBucket
+from nodesmith.kube.transport import ApiRequest, FailureStatus, Observer, Transport
 
 MERGE_PATCH = "application/merge-patch+json"
 

@@ -1,7 +1,6 @@
-"""HTTP requests to the API server: signed, rate-limited, retried where that is safe, and failing as the port says."""
+"""HTTP requests to the API server: signed, paced, retried where that is safe, and failing as the port says."""
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -14,6 +13,7 @@ from nodesmith.api.meta import Record
 from nodesmith.kube.credentials import ClientIdentity, Credentials
 from nodesmith.kube.errors import KubeconfigError
 from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, EvictionBlocked, Expired, NotFound, Refused
+from nodesmith.kube.rate_limit import TokenBucket
 
 ATTEMPTS = 4
 FIRST_RETRY_SECONDS = 0.2
@@ -24,20 +24,6 @@ REPLY_SECONDS = 70.0
 MOST_IN_FLIGHT = 48  # each takes a connection, which costs a TLS handshake and about 0.3 MB
 _BROKEN = (aiohttp.ClientError, OSError)
 _NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-
-
-class TokenBucket:
-    """A rate limiter that lets `burst` callers through at once and then `rate` a second, in their order."""
-
-    def __init__(self, rate: float, burst: int) -> None:
-        self._interval, self._burst = 1 / rate, burst
-        self._empty_at = -math.inf
-
-    async def take(self) -> None:
-        now = asyncio.get_running_loop().time()
-        self._empty_at = max(self._empty_at, now - self._burst * self._interval) + self._interval
-        if self._empty_at > now:
-            await asyncio.sleep(self._empty_at - now)
 
 
 @dataclass(frozen=True)

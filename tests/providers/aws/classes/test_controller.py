@@ -9,6 +9,7 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.drift_hash import class_hash
 from nodesmith.api.karpenter import NodeClaim
+from nodesmith.providers.aws.classes.drift import class_drift
 from nodesmith.providers.aws.classes.profiles import InstanceProfiles
 from nodesmith.providers.aws.classes.resolution import SERVICE
 from nodesmith.providers.aws.classes.template import TemplateVariant, tag_list
@@ -220,8 +221,8 @@ async def test_a_takeover_keeps_karpenters_profile_and_restamps_an_older_hash(be
     current, drifted = (await bench.api.list(kinds.NODE_CLAIM)).items
     assert [ready.status.instance_profile] == list(profiles(account)) == ["shop_123"]
     assert current.metadata.annotations == stamp(class_hash(ready.spec, CA_BUNDLE))
-    assert bench.classes.drift(current, ready, None, None) is None
-    assert bench.classes.drift(drifted, ready, None, None).code == "NodeClassDrift"
+    assert class_drift(current, ready, None, None, bench.classes.discovered(ready)) is None
+    assert class_drift(drifted, ready, None, None, bench.classes.discovered(ready)).code == "NodeClassDrift"
 
 
 async def test_a_hash_that_we_cannot_reproduce_rolls_nothing_until_an_edit(bench):
@@ -229,7 +230,7 @@ async def test_a_hash_that_we_cannot_reproduce_rolls_nothing_until_an_edit(bench
     claim = await bench.add_claim("old", stamp("7"))
     bench.start(disable_dry_run=True)
     ready = await bench.settled()
-    assert bench.classes.drift(claim, ready, None, None) is None
+    assert class_drift(claim, ready, None, None, bench.classes.discovered(ready)) is None
     assert bench.classes.claim_annotations(ready)[ec2.CLASS_HASH] == "7"
     await bench.edit(detailedMonitoring=True)
     assert bench.classes.drift(claim, await bench.settled(), None, None).code == "NodeClassDrift"
