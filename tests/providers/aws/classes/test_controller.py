@@ -233,7 +233,8 @@ async def test_a_hash_that_we_cannot_reproduce_rolls_nothing_until_an_edit(bench
     assert class_drift(claim, ready, None, None, bench.classes.discovered(ready)) is None
     assert bench.classes.claim_annotations(ready)[ec2.CLASS_HASH] == "7"
     await bench.edit(detailedMonitoring=True)
-    assert bench.classes.drift(claim, await bench.settled(), None, None).code == "NodeClassDrift"
+    edited = await bench.settled()
+    assert class_drift(claim, edited, None, None, bench.classes.discovered(edited)).code == "NodeClassDrift"
     await bench.until(lambda: "to 7" in bench.events().get("HashDisputed", ""))
 
 
