@@ -121,8 +121,8 @@ def pool_settings(pool: NodePool | None) -> PoolSettings:
 
 @lru_cache(maxsize=1024)
 def _read(own: tuple[tuple[str, str], ...], consolidate_after: str) -> PoolSettings:
-    annotations, calm = dict(own), parse_time_limit(consolidate_after) or timedelta(0)
-    values: dict[str, Any] = {"consolidate_busy_after": max(SHORTEST_BUSY_DEFAULT, 3 * calm)}
+    annotations, quiet_period = dict(own), parse_time_limit(consolidate_after) or timedelta(0)
+    values: dict[str, Any] = {"consolidate_busy_after": max(SHORTEST_BUSY_DEFAULT, 3 * quiet_period)}
     problems = []
     for name, parse in _PARSERS.items():
         if (text := annotations.get(keys.OWN_PREFIX + name)) is not None:

@@ -12,7 +12,7 @@ from nodesmith.api.core.quantity import MEMORY, parse_resources
 from nodesmith.api.core.storage import AttachLimit, CsiNode, CsiNodeDriver, CsiNodeSpec
 from nodesmith.api.core.taints import undeclared_taints
 from nodesmith.api.core.workloads import Job, PodDisruptionBudget
-from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
+from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool, RepairAfter
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.api.pause import PauseConfigMap, pause_of
@@ -49,7 +49,6 @@ class Cluster(Layout):
         """Pools of any other kind of node class are another controller's. Without a kind, all are ours."""
         super().__init__()
         self._class_kind = class_kind
-        self.repair_after = (class_kind.type if class_kind else NodeClass).repair_after
         self.now = datetime.min.replace(tzinfo=UTC)
         self.catalogues = Catalogues()
         self.pause_config_map: PauseConfigMap | None = None
@@ -79,6 +78,10 @@ class Cluster(Layout):
     @property
     def unbound(self) -> Iterable[PodState]:
         return self.pods.by_node.get("", {}).values()
+
+    @property
+    def repair_after(self) -> RepairAfter:
+        return (self._class_kind.type if self._class_kind else NodeClass).repair_after
 
     def manages(self, pool: NodePool | NodeClaim) -> bool:
         return self._class_kind is None or self._class_kind.is_named_by(pool.class_ref)

@@ -171,11 +171,11 @@ def model_of(objects: ObjectsByKind, class_kind: Kind[NodeClass], catalogue: Inp
     return cluster
 
 
-def _open_to(pool: NodePool, unsold: Sequence[str]) -> NodePool:
+def _open_to(pool: NodePool, missing_labels: Sequence[str]) -> NodePool:
     """Lets the pool offer labels that the real provider would set, so that no pod is refused for their absence."""
     template = pool.spec.template
     named = {requirement.key for requirement in template.spec.requirements}
-    if not (added := [Requirement(key, "NotIn", ("unknown",)) for key in unsold if key not in named]):
+    if not (added := [Requirement(key, "NotIn", ("unknown",)) for key in missing_labels if key not in named]):
         return pool
     spec = replace(template.spec, requirements=(*template.spec.requirements, *added))
     return replace(pool, spec=replace(pool.spec, template=replace(template, spec=spec)))

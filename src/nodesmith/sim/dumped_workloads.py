@@ -51,13 +51,13 @@ def with_shapes_as_templates(items: Sequence[InputObject]) -> Iterator[InputObje
         placed = replace(buffer, metadata=replace(buffer.metadata, namespace=item.key.partition("/")[0]))
         source = source_of(placed)
         if source in shapes and isinstance(
-            wish := buffer_request(placed, lambda *place: shapes.get(place)), BufferRequest
+            request := buffer_request(placed, lambda *place: shapes.get(place)), BufferRequest
         ):
             meta = {"name": f"{buffer.name}-shape", "namespace": placed.metadata.namespace}
             template = msgspec.to_builtins(shapes[source].spec.template)
             yield item.derived(kinds.POD_TEMPLATE, {"metadata": meta, "template": template})
             spec = {"scalableRef": None, "percentage": None, "podTemplateRef": {"name": meta["name"]}}
-            rewritten[id(item)] = item.edited({"spec": spec | {"replicas": wish.places}})
+            rewritten[id(item)] = item.edited({"spec": spec | {"replicas": request.places}})
     for item in items:
         if not (item.kind.name in kinds.SCALABLE and is_shape_only(item.view)):
             yield rewritten.get(id(item), item)

@@ -72,10 +72,10 @@ def explain(
 
     source = read_source(files, kubeconfig, context, catalogue, provider)
     policy = policy_of(preference_policy, min_values_policy, ignore_dra_requests, feature_gates, source.cluster)
-    shut_out = add_gated_objects(source.cluster, source.objects, policy)
-    subject = None if name is None else find_subject(source.cluster, name, shut_out)
-    notices = [*source.warnings, *gate_notices(shut_out)]
-    result = make_explanation(source.cluster, policy, subject, notices=notices, shut_out=shut_out)
+    gated_off = add_gated_objects(source.cluster, source.objects, policy)
+    subject = None if name is None else find_subject(source.cluster, name, gated_off)
+    notices = [*source.warnings, *gate_notices(gated_off)]
+    result = make_explanation(source.cluster, policy, subject, notices=notices, shut_out=gated_off)
     for notice in result.notices[len(source.warnings) :]:
         warn(notice)
     show(as_json(result) if output == "json" else in_depth(result) if subject else overview(result))

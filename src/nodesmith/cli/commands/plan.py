@@ -55,13 +55,13 @@ def plan(
 
     source = read_source(files, kubeconfig, context, catalogue, provider)
     policy = policy_of(preference_policy, min_values_policy, ignore_dra_requests, feature_gates, source.cluster)
-    shut_out = add_gated_objects(source.cluster, source.objects, policy)
+    gated_off = add_gated_objects(source.cluster, source.objects, policy)
     with progress_bar("Planning") as advance:
         result = make_plan(
             source.cluster,
             policy,
             prices=source.catalogue.source,
-            notices=[*source.warnings, *gate_notices(shut_out)],
+            notices=[*source.warnings, *gate_notices(gated_off)],
             steps=steps,
             on_progress=advance,
         )
