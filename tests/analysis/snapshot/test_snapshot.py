@@ -107,7 +107,7 @@ def test_a_rolls_record_keeps_its_count_and_loses_its_pods():
     pool = m.typed(kinds.NODE_POOL, m.pool())
     record = RollRecord(1, template_of(pool), 1, (), (UnreadyPod("acme-uid", NOW),) * 2)
     rolling = m.typed(kinds.NODE_POOL, with_record(m.pool(), keys.ROLL, record))
-    assert [pod.uid for pod in roll_of(with_anonymous_records(pool, rolling)).unready] == ["", ""]
+    assert [pod.uid for pod in roll_of(with_anonymous_records(pool, rolling, {})).unready] == ["", ""]
 
 
 def test_what_was_assumed_is_still_said(tmp_path):
