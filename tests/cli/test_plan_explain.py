@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from nodesmith.analysis.explain.explainer import make_explanation
-from nodesmith.analysis.explain.subjects import Subject
+from nodesmith.analysis.explain.subjects import ExplainSubject
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.analysis.plan.selectors import selector_notices
 from nodesmith.analysis.snapshot import snapshot_lines
@@ -198,7 +198,7 @@ def test_the_text_of_users_stays_text():
         overview(make_explanation(cluster.copy(), Policy())),
     ]
     for subject in (("node", f"a{HOSTILE}"), ("pod", f"default/c{HOSTILE}-0"), ("nodepool", HOSTILE)):
-        texts.append(in_depth(make_explanation(cluster.copy(), Policy(), Subject(*subject))))
+        texts.append(in_depth(make_explanation(cluster.copy(), Policy(), ExplainSubject(*subject))))
     for text in texts:
         assert "[red]x[/red]\\x1b]0;title\\x07\\x9b2J forged\\u202e" in text
         assert all(line.isprintable() for line in BOLD.sub("", text).split("\n"))

@@ -94,7 +94,7 @@ def meaning_of(why: Reason) -> CodeMeaning:
 
 
 def is_users_rule(why: Reason) -> bool:
-    """A budget that other moves are using only sets the pace. One that a stuck node is using does not."""
+    """Whether the user could lift it. A budget in use counts only if a stuck node is using it."""
     stuck = why.code == "BudgetInUse" and not (why.object or "").startswith("nodepool/")
     return stuck or meaning_of(why).users_rule
 

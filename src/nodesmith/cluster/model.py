@@ -1,8 +1,8 @@
 """The planners' model of the cluster. It catches up with the store between calls, never during one."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from nodesmith.api import keys, kinds
@@ -33,6 +33,8 @@ from nodesmith.cluster.volumes import volumes_on
 
 
 class Change(NamedTuple):
+    """An object that was added, changed or deleted."""
+
     kind: Kind[Object]
     key: str
     object: Any
@@ -40,11 +42,13 @@ class Change(NamedTuple):
 
 
 def awaited_name(claim_name: str) -> str:
-    """The model's name for a node that has not joined. No Node can have it."""
+    """Returns the model's name for a node that has not joined. No Node can have it."""
     return f"nodeclaim/{claim_name}"
 
 
 class Cluster(Layout):
+    """The cluster's objects, indexed for the planners and kept up to date change by change."""
+
     def __init__(self, class_kind: Kind[NodeClass] | None = None) -> None:
         """Pools of any other kind of node class are another controller's. Without a kind, all are ours."""
         super().__init__()
@@ -76,6 +80,10 @@ class Cluster(Layout):
         return {kinds.JOB: self.jobs, kinds.NODE_OVERLAY: self.overlays.objects, **self.buffers.objects, **classes}
 
     @property
+    def repair_after(self) -> Mapping[tuple[str, str], timedelta]:
+        return (self._class_kind.type if self._class_kind else NodeClass).repair_after
+
+    @property
     def unbound(self) -> Iterable[PodState]:
         return self.pods.by_node.get("", {}).values()
 
@@ -87,16 +95,16 @@ class Cluster(Layout):
         return self._class_kind is None or self._class_kind.is_named_by(pool.class_ref)
 
     def pause_of(self, pool: str) -> Reason | None:
-        """Why no move may take its nodes. A pool that is refused could not get them back."""
+        """Returns why no move may take the pool's nodes. A pool that is refused could not get them back."""
         return pause_of(self.pause_config_map, pool, self.now) or self.refusal_of(pool)
 
     def refusal_of(self, name: str) -> Reason | None:
-        """That the pool, or its class, has fields that cannot be applied."""
+        """Returns that the pool, or its class, has fields that cannot be applied."""
         pool = self.pools.get(name)
         return pool_refusal(pool, self.classes.get(pool.class_ref.name)) if pool and self.manages(pool) else None
 
     def refusals(self) -> list[Reason]:
-        """One for each such pool or class."""
+        """Returns a refusal for each pool or class with fields that cannot be applied."""
         return refusals((*self.pools.values(), *self.classes.values()), self._class_kind) if self._class_kind else []
 
     def pdbs_in(self, namespace: str) -> Collection[PodDisruptionBudget]:
@@ -115,7 +123,7 @@ class Cluster(Layout):
         return row[1] if row else None
 
     def copy(self) -> "Cluster":
-        """A model of the same objects, which can catch up with changes that this one never sees."""
+        """Returns a model of the same objects, which can catch up with changes that this one never sees."""
         twin, volumes = Cluster(self._class_kind), self.pods.volumes
         twin.catalogues, twin.pause_config_map = self.catalogues.copy(), self.pause_config_map
         held: dict[Kind[Object], Iterable[Object]] = {
@@ -211,7 +219,7 @@ class Cluster(Layout):
         return []
 
     def _catch_up_with_classes(self) -> None:
-        """Pre-made volumes bear on every claim of their class, and on the nodes that they are tied to."""
+        """Marks as stale the claims and nodes that a change in pre-made volumes bears on."""
         volumes = self.pods.volumes
         before = volumes.premade
         if changed := volumes.refresh_premade():
@@ -222,7 +230,7 @@ class Cluster(Layout):
                     self._stale_nodes[name] = None
 
     def _csi_node_of(self, name: str) -> CsiNode | None:
-        """With the host's pre-made volumes as further limits, which are then expected of its type's next node too."""
+        """Returns the CSINode with the host's pre-made volumes as limits, then expected of its type's next node too."""
         csi_node, node = self._csi_nodes.get(name), self._node_objects.get(name)
         disks = volumes_on(node, self.pods.volumes.premade) if node else {}
         if more := [CsiNodeDriver(driver, AttachLimit(count)) for driver, count in disks.items() if count]:
@@ -295,7 +303,7 @@ class Cluster(Layout):
         young = deadline is not None and self.now < deadline
         lacks = lacking(node) if self.pods.features_needed else {}
         disks = volumes_on(node, self.pods.volumes.premade)
-        # What a young node lacks, the next would lack too. The pod keeps its place until it is doubted, and backs off.
+        # What a young node lacks, the next would lack too. The pod keeps its place until it backs off.
         if (lacks or disks) and not young:
             seen = replace(seen, labels={**seen.labels, **lacks}, attach_limits={**seen.attach_limits, **disks})
         if claim is None:

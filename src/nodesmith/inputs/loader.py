@@ -125,7 +125,7 @@ class Loader:
 def provider_of(manifests: Sequence[Manifest], warn: Warn) -> tuple[Kind[NodeClass], OfflineProvider]:
     """Returns the one kind of node class that is served, and the offline part of its provider.
 
-    It is the kind that most claims, or else most pools, refer to. Without an offline part, its spec is not read.
+    Of the pools' kinds, it is the one with the most claims. Without an offline part, its spec is not read.
     """
     ref = _served_class(manifests)
     for factory in chain(bundled.FACTORIES.values(), _installed(warn)):
@@ -142,10 +142,12 @@ def _installed(warn: Warn) -> Iterator[ProviderFactory]:
 
 
 def _served_class(manifests: Sequence[Manifest]) -> NodeClassRef:
-    for kind in (kinds.NODE_CLAIM, kinds.NODE_POOL):
-        refs = Counter((ref.group, ref.kind) for ref in _class_refs(manifests, kind) if ref.group and ref.kind)
-        for (group, name), _ in refs.most_common(1):
-            return NodeClassRef(group, name)
+    claims, pools = (
+        Counter((ref.group, ref.kind) for ref in _class_refs(manifests, kind) if ref.group and ref.kind)
+        for kind in (kinds.NODE_CLAIM, kinds.NODE_POOL)
+    )
+    if pools or claims:  # a stray claim of another provider's does not outvote the pools
+        return NodeClassRef(*max(pools or claims, key=lambda ref: (claims[ref], pools[ref])))
     present = {(_group(manifest), manifest.kind) for manifest in manifests}
     found = next((kind for kind in bundled.CLASS_KINDS if (kind.group, kind.name) in present), kinds.KWOK_NODE_CLASS)
     return NodeClassRef(found.group, found.name)

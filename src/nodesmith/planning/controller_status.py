@@ -20,10 +20,10 @@ from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.planning.policy import Policy
 
 INTERRUPTION, SHORTAGE = "an interruption", "a shortage"
-EVERY_TYPE = EVERY_MARKET = ""
+EVERY_TYPE = EVERY_CAPACITY_TYPE = ""
 UNAVAILABLE_FOR = timedelta(minutes=3)
 FIRST_WAIT, LONGEST_WAIT = timedelta(minutes=15), timedelta(hours=12)
-FORGIVEN_AFTER = timedelta(hours=12)
+FORGOTTEN_AFTER = timedelta(hours=12)
 ZONE_WAIT = timedelta(hours=1)  # long enough for claims to time out in other zones too
 SHORT_LIFE = timedelta(minutes=30)
 SCHEDULER_REFUSES = "SchedulerRefuses"
@@ -44,23 +44,23 @@ class OfferingFailure(Record, frozen=True):
         return self.at + UNAVAILABLE_FOR
 
     @property
-    def shunned_until(self) -> datetime:
-        if self.offering.capacity_type == EVERY_MARKET:
+    def avoided_until(self) -> datetime:
+        if self.offering.capacity_type == EVERY_CAPACITY_TYPE:
             return self.at + ZONE_WAIT
         wait: timedelta = FIRST_WAIT * 2 ** min(self.strikes - 1, 16)
         return self.at + min(wait, LONGEST_WAIT)
 
     @property
-    def forgiven_at(self) -> datetime:
-        return self.shunned_until + FORGIVEN_AFTER
+    def forgotten_at(self) -> datetime:
+        return self.avoided_until + FORGOTTEN_AFTER
 
     @property
     def reason(self) -> Reason:
-        type_, zone, market = self.offering
-        what = (market or "a node") if type_ == EVERY_TYPE else f"{type_} as {market}"
+        type_, zone, capacity_type = self.offering
+        what = (capacity_type or "a node") if type_ == EVERY_TYPE else f"{type_} as {capacity_type}"
         message = f"{what} in {zone} would be cheaper, but consolidation waits after {self.cause} there"
         again = f", for the {_ordinal(self.strikes)} time" if self.strikes > 1 else ""
-        return Reason("OfferingShunned", message + again, until=self.shunned_until)
+        return Reason("OfferingShunned", message + again, until=self.avoided_until)
 
 
 class RefusedPod(Record, frozen=True):
@@ -69,20 +69,18 @@ class RefusedPod(Record, frozen=True):
     uid: str
     node: str
     until: Moment
+    said: str = ""
+    """The scheduler's message at the time."""
 
     def reason(self, pod: Pod) -> Reason:
         message = (
             f"the scheduler refused pod {pod.key} for {format_duration(REFUSED_FOR)} while it fitted node {self.node} "
             f"by every rule that nodesmith knows, so no node is held or launched for it "
-            f"until {format_time(self.until)}. The scheduler said: {scheduler_message(pod)}"
-        )
+            f"until {format_time(self.until)}"
+        ) + (f". The scheduler said: {self.said}" if self.said else "")
         return Reason(
             SCHEDULER_REFUSES, message, f"pod/{pod.key}", self.until, "mend what the scheduler's message names"
         )
-
-
-def scheduler_message(pod: Pod) -> str:
-    return scheduled.message if (scheduled := pod.status.condition("PodScheduled")) else ""
 
 
 class ControllerStatus(Record, frozen=True):
@@ -101,7 +99,7 @@ CONTROLLER_STATUS = Annotation(keys.CONTROLLER_STATUS, ControllerStatus)
 
 
 def whole_zone(zone: str) -> OfferingKey:
-    return OfferingKey(EVERY_TYPE, zone, EVERY_MARKET)
+    return OfferingKey(EVERY_TYPE, zone, EVERY_CAPACITY_TYPE)
 
 
 def spot_of(zone: str) -> OfferingKey:
@@ -109,49 +107,49 @@ def spot_of(zone: str) -> OfferingKey:
 
 
 def next_failure(last: OfferingFailure | None, offering: OfferingKey, cause: str, now: datetime) -> OfferingFailure:
-    """Whatever happens during a wait is the same trouble, and only starts that wait again."""
-    strikes = 1 if last is None or now >= last.forgiven_at else last.strikes + (now >= last.shunned_until)
-    if last and cause == SHORTAGE and now < last.shunned_until:
+    """Returns the offering's record after one more failure. One during a wait only starts that wait again."""
+    strikes = 1 if last is None or now >= last.forgotten_at else last.strikes + (now >= last.avoided_until)
+    if last and cause == SHORTAGE and now < last.avoided_until:
         cause = last.cause  # a shortage must not hide an interruption
     return OfferingFailure(offering, cause, now, strikes)
 
 
-def unavailable(setbacks: Iterable[OfferingFailure], now: datetime) -> frozenset[OfferingKey]:
-    return frozenset(setback.offering for setback in setbacks if now < setback.unavailable_until)
+def unavailable(failures: Iterable[OfferingFailure], now: datetime) -> frozenset[OfferingKey]:
+    return frozenset(failure.offering for failure in failures if now < failure.unavailable_until)
 
 
-def shunned(
-    setbacks: Iterable[OfferingFailure], now: datetime, types: Iterable[InstanceType], claims: Iterable[NodeClaim] = ()
+def recently_failed(
+    failures: Iterable[OfferingFailure], now: datetime, types: Iterable[InstanceType], claims: Iterable[NodeClaim] = ()
 ) -> dict[OfferingKey, Reason]:
-    """`types` are what `EVERY_TYPE` stands for. Of two reasons, an offering gets the one that lasts longer.
+    """Returns the offerings that consolidation avoids, each with its longest reason. `EVERY_TYPE` stands for `types`.
 
     With `claims`, it includes spot that is on trial.
     """
-    setbacks = list(setbacks)
-    current = [(setback.offering, setback.reason) for setback in setbacks if now < setback.shunned_until]
-    current += _on_trial(setbacks, now, claims)
+    failures = list(failures)
+    current = [(failure.offering, failure.reason) for failure in failures if now < failure.avoided_until]
+    current += _on_probation(failures, now, claims)
     by_zone: dict[str, list[OfferingKey]] = {}
     for type_ in types if any(key.instance_type == EVERY_TYPE for key, _ in current) else ():
         for offering in (offering for offering in type_.offerings if offering.available):
             by_zone.setdefault(offering.zone, []).append(type_.key(offering))
     if set(map(whole_zone, by_zone)) <= {key for key, _ in current}:  # then the fault is no zone's
-        current = [(key, why) for key, why in current if key.capacity_type != EVERY_MARKET]
+        current = [(key, why) for key, why in current if key.capacity_type != EVERY_CAPACITY_TYPE]
     found: dict[OfferingKey, Reason] = {}
     for key, why in sorted(current, key=lambda pair: pair[1].until or now):
         meant = by_zone.get(key.zone, ()) if key.instance_type == EVERY_TYPE else [key]
-        found |= {one: why for one in meant if key.capacity_type in (EVERY_MARKET, one.capacity_type)}
+        found |= {one: why for one in meant if key.capacity_type in (EVERY_CAPACITY_TYPE, one.capacity_type)}
     return found
 
 
-def _on_trial(
-    setbacks: Iterable[OfferingFailure], now: datetime, claims: Iterable[NodeClaim]
+def _on_probation(
+    failures: Iterable[OfferingFailure], now: datetime, claims: Iterable[NodeClaim]
 ) -> Iterator[tuple[OfferingKey, Reason]]:
-    """After all spot in some zones was left, the first node that goes back has to last before others follow."""
-    left = {s.offering.zone: s.at for s in setbacks if s.offering == spot_of(s.offering.zone) and now < s.forgiven_at}
+    """Yields the zones whose spot was left, and whose first node since has yet to last."""
+    left = {s.offering.zone: s.at for s in failures if s.offering == spot_of(s.offering.zone) and now < s.forgotten_at}
     ends: dict[str, tuple[datetime, str]] = {}
     for claim in claims if left else ():
-        (_, zone, market), launched = OfferingKey.of(claim.metadata.labels), claim.metadata.creation_timestamp
-        if market == keys.SPOT and zone in left and launched and launched >= left[zone] and not claim.deleting:
+        (_, zone, capacity_type), launched = OfferingKey.of(claim.metadata.labels), claim.metadata.creation_timestamp
+        if capacity_type == keys.SPOT and zone in left and launched and launched >= left[zone] and not claim.deleting:
             end = launched + SHORT_LIFE, claim.name
             ends[zone] = min(end, ends.get(zone, end))
     if running := [end for end in ends.values() if now < end[0]]:
@@ -162,18 +160,18 @@ def _on_trial(
                 yield spot_of(zone), Reason("OfferingShunned", message, f"nodeclaim/{name}", until)
 
 
-def taken_back(
-    setbacks: Iterable[OfferingFailure], now: datetime, types: Iterable[InstanceType]
+def recently_interrupted(
+    failures: Iterable[OfferingFailure], now: datetime, types: Iterable[InstanceType]
 ) -> frozenset[OfferingKey]:
-    """What pending pods avoid of the shunned. To try again after a shortage costs them only seconds."""
-    return frozenset(shunned((setback for setback in setbacks if setback.cause != SHORTAGE), now, types))
+    """Returns the offerings that pending pods avoid. To try again after a shortage costs them only seconds."""
+    return frozenset(recently_failed((failure for failure in failures if failure.cause != SHORTAGE), now, types))
 
 
 def status_of(pool: NodePool) -> ControllerStatus:
-    """A pool has none while there is nothing to say. One that cannot be read is none."""
-    bulletin = CONTROLLER_STATUS.read(pool) or ControllerStatus(1)
-    moments = (*bulletin.losses, *(f.at for f in bulletin.setbacks), *(pod.until for pod in bulletin.refused_pods))
-    return bulletin if all(MINYEAR < moment.year < MAXYEAR for moment in moments) else ControllerStatus(1)
+    """Returns the status on the pool, or an empty one if there is none that can be read."""
+    status = CONTROLLER_STATUS.read(pool) or ControllerStatus(1)
+    moments = (*status.losses, *(f.at for f in status.setbacks), *(pod.until for pod in status.refused_pods))
+    return status if all(MINYEAR < moment.year < MAXYEAR for moment in moments) else ControllerStatus(1)
 
 
 def policy_posted_on(pools: Iterable[NodePool]) -> Policy:

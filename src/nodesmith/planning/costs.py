@@ -15,7 +15,7 @@ def hourly_cost(cluster: Cluster, node: NodeState) -> float:
 
 
 def pod_cost(pod: Pod) -> float:
-    """1 for an ordinary pod. Priority and the pod-deletion-cost annotation move it between 0 and 10."""
+    """Returns what evicting the pod costs: 1, which priority and pod-deletion-cost move between 0 and 10."""
     if not pod.spec.priority and keys.POD_DELETION_COST not in pod.metadata.annotations:
         return 1
     stated = label_integer(pod.metadata.annotations.get(keys.POD_DELETION_COST)) or 0
@@ -29,7 +29,7 @@ def disruption_cost(node: NodeState) -> float:
 
 
 def idle_share(node: NodeState) -> float:
-    """How much of its CPU and memory no workload has asked for."""
+    """Returns how much of its CPU and memory no workload has asked for."""
     used = (workload_requests(node).get(r, 0) / max(node.shape.allocatable.get(r, 0), 1) for r in (CPU, MEMORY))
     return max(0.0, 1 - sum(used) / 2)
 

@@ -1,6 +1,6 @@
 """What the controller knows beyond the cluster's objects, and how much of it their annotations give back."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -16,14 +16,15 @@ from nodesmith.cluster.state import NodeState
 from nodesmith.planning.controller_status import (
     MOST_REFUSED_PODS,
     OfferingFailure,
-    shunned,
+    recently_failed,
+    recently_interrupted,
     status_of,
-    taken_back,
     unavailable,
 )
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.stand_ins import SuccessorSizes
 from nodesmith.planning.nodes.outages import ZoneOutages
+from nodesmith.planning.rules.lost_work import job_key
 from nodesmith.planning.rules.missing_successors import owners_on
 from nodesmith.planning.rules.rolls import RollHealth, is_drifted
 
@@ -57,8 +58,10 @@ class ObservedState:
         """Marks the offerings that have failed in the model's catalogues, where the launch planner looks for them."""
         catalogues, now, failures = cluster.catalogues, cluster.now, (*self.offering_failures, *self.zone_outages)
         catalogues.unavailable = unavailable(self.offering_failures, now)
-        catalogues.recently_failed = shunned(failures, now, catalogues.instance_types(), cluster.claims.values())
-        catalogues.interrupted = taken_back(failures, now, catalogues.instance_types())
+        catalogues.recently_failed = recently_failed(
+            failures, now, catalogues.instance_types(), cluster.claims.values()
+        )
+        catalogues.interrupted = recently_interrupted(failures, now, catalogues.instance_types())
 
     def for_provisioning(self) -> "ObservedState":
         """Returns it as launches must see it: pods at their present sizes, and staying where a move rolls back."""
@@ -98,6 +101,10 @@ def unobserved(cluster: Cluster, observed: ObservedState) -> Iterator[str]:
     for name in sorted({node.pool_name for node in cluster.nodes.values() if is_drifted(node)}):
         if pool_settings(cluster.pools.get(name)).roll_ramp:
             yield f"only the controller knows how far the roll of nodepool {name} has ramped up"
+    if failed := [job for job in cluster.jobs.values() if job.failures and job.pods_wanted]:
+        active = Counter(job_key(state.pod) for state in cluster.pods.all.values() if not state.pod.deleting)
+        if short := min((job.key for job in failed if active[job.key] < job.pods_wanted), default=""):
+            yield f"only the controller knows whether it keeps room for the pods that Job {short} has yet to retry"
     if any(len(status_of(pool).refused_pods) >= MOST_REFUSED_PODS for pool in cluster.pools.values()):
         yield f"the controller lists only {MOST_REFUSED_PODS} of the pods that the scheduler keeps refusing"
 

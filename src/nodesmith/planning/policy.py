@@ -25,6 +25,8 @@ def unknown_gates(names: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Policy:
+    """The controller's flags and feature gates, as far as they bear on plans."""
+
     respect_preferences: bool = True
     strict_min_values: bool = True
     ignore_dra_requests: bool = True
@@ -43,7 +45,7 @@ class Policy:
     def with_flags(
         self, preference_policy: str | None, min_values_policy: str | None, ignore_dra_requests: int | None
     ) -> "Policy":
-        """None is a flag that was not given."""
+        """Returns the policy with these flags applied. None is a flag that was not given."""
         return replace(
             self,
             respect_preferences=preference_policy == "Respect" if preference_policy else self.respect_preferences,

@@ -13,7 +13,7 @@ from nodesmith.analysis.explain.result import (
     PoolItem,
     Window,
 )
-from nodesmith.analysis.explain.stranding import COULD_STRAND
+from nodesmith.analysis.explain.what_if import COULD_STRAND
 from nodesmith.api.core.duration import format_time
 from nodesmith.report import sections
 from nodesmith.report.sections import hourly, left_out, reason_lines

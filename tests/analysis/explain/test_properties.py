@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from nodesmith.analysis.explain.explainer import make_explanation
-from nodesmith.analysis.plan.upkeep import bring_up_to_date
+from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.api.reasons import Reason
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.observed import ObservedState

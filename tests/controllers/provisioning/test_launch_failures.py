@@ -95,6 +95,6 @@ def test_pending_pods_avoid_what_was_interrupted_but_not_what_was_only_short():
     setbacks.interrupted(spot_claim("a", clock.now()), [])
     setbacks.refused([lost, short])
     clock.moment += 899 * SECOND
-    assert (set(setbacks.shunned([])), setbacks.taken_back([])) == ({lost, short}, {lost})
+    assert (set(setbacks.recently_failed([])), setbacks.recently_interrupted([])) == ({lost, short}, {lost})
     clock.moment += SECOND
-    assert not setbacks.taken_back([])
+    assert not setbacks.recently_interrupted([])

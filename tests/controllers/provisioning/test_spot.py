@@ -12,7 +12,7 @@ from nodesmith.planning.controller_status import (
     INTERRUPTION,
     OfferingFailure,
     next_failure,
-    shunned,
+    recently_failed,
     spot_of,
     status_of,
 )
@@ -37,7 +37,7 @@ def test_the_wait_doubles_and_is_forgiven():
     for gap in (0, 1, 16, 31, 61, 24 * 60):
         now += timedelta(minutes=gap)
         setback = next_failure(setback, SPOT_S2, INTERRUPTION, now)
-        waits.append((setback.shunned_until - now) / timedelta(minutes=1))
+        waits.append((setback.avoided_until - now) / timedelta(minutes=1))
     assert waits == [15, 15, 30, 60, 120, 15]
 
 
@@ -128,5 +128,5 @@ def test_spot_that_was_left_is_on_trial_until_its_first_new_node_has_lasted(laun
     minute = timedelta(minutes=1)
     left = [OfferingFailure(spot_of(zone), INTERRUPTION, DEFAULT_START, 1) for zone in ("za", "zb")]
     claims = [spot_claim(zone, DEFAULT_START + at * minute) for zone, at in launches]
-    found = shunned(left, DEFAULT_START + 60 * minute, [m.instance_type("s2", 2, 8, 0.1, spot=0.04)], claims)
+    found = recently_failed(left, DEFAULT_START + 60 * minute, [m.instance_type("s2", 2, 8, 0.1, spot=0.04)], claims)
     assert set(found) == {OfferingKey("s2", zone, keys.SPOT) for zone in zones}

@@ -85,6 +85,6 @@ def test_a_zone_is_avoided_only_if_it_may_be_why_a_node_never_joined(lost, joine
     for zone in lost:
         setbacks.never_joined(claim(zone, 900), joined)
     clock.moment += timedelta(minutes=59)
-    assert {offering.zone for offering in setbacks.taken_back(model.SMALL)} == avoided
+    assert {offering.zone for offering in setbacks.recently_interrupted(model.SMALL)} == avoided
     setbacks.joined_in("za")
-    assert "za" not in {offering.zone for offering in setbacks.taken_back(model.SMALL)}
+    assert "za" not in {offering.zone for offering in setbacks.recently_interrupted(model.SMALL)}

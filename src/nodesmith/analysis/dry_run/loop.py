@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from nodesmith.analysis.dry_run.cost_counters import CostCounters
-from nodesmith.analysis.dry_run.journal import PlanLog, PlanLogEntry, entries_of, refusal_entries
+from nodesmith.analysis.dry_run.reporting import CostCounters, PlanLog, PlanLogEntry, entries_of, refusal_entries
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.analysis.plan.result import Plan
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
@@ -23,17 +22,19 @@ from nodesmith.planning.policy import Policy
 
 UNCHANGED_SECONDS = 60.0  # time alone opens budgets and ends protections
 LEAST_REST_SECONDS = 5.0
-REST_PER_SECOND_OF_WORK = 9
+REST_PER_SECOND_OF_WORK = 9  # so it takes a tenth of a core at most
 
 
 class DryRun:
+    """The controller's watches and plans, with no writes."""
+
     def __init__(self, ctx: Context) -> None:
         """Give it an API that refuses writes. Events are never sent, since nothing here runs their writer."""
         self._ctx, self.store = ctx, ctx.store
-        self._planner, self._detector = SharedModel(ctx), DriftDetector(ctx)
-        self._journal, self._ledger = PlanLog(ctx.log), CostCounters()
+        self._model, self._detector = SharedModel(ctx), DriftDetector(ctx)
+        self._plan_log, self._counters = PlanLog(ctx.log), CostCounters()
         self._changes = BatchWindow(ctx.settings.batch_idle, ctx.settings.batch_max)
-        ctx.metrics.sources.append(self._ledger.families)
+        ctx.metrics.sources.append(self._counters.families)
 
     async def run(self) -> None:
         ctx = self._ctx
@@ -61,12 +62,12 @@ class DryRun:
         self._detector.prune()
         verdicts = {claim.name: self._detector.verdict(claim) for claim in self._detector.launched_claims()}
         disagreements = list(self._disagreements(verdicts))
-        plan = await self._planner.ask(partial(_plan_with, verdicts, self._ctx.settings.policy))
-        self._ledger.note(plan.pools)
-        self._journal.note([*refusal_entries(plan), *disagreements, *entries_of(plan)])
+        plan = await self._model.ask(partial(_plan_with, verdicts, self._ctx.settings.policy))
+        self._counters.note(plan.pools)
+        self._plan_log.note([*refusal_entries(plan), *disagreements, *entries_of(plan)])
 
     def _disagreements(self, verdicts: Mapping[str, Reason | None]) -> Iterator[PlanLogEntry]:
-        """Where a takeover would change which nodes are drifted."""
+        """Yields where a takeover would change which nodes are drifted."""
         for claim in self._detector.launched_claims():
             ours, theirs, fields = verdicts[claim.name], recorded_drift(claim), {"NodeClaim": {"name": claim.name}}
             if ours and not theirs:
@@ -81,7 +82,7 @@ class DryRun:
 
 
 def _plan_with(verdicts: Mapping[str, Reason | None], policy: Policy, cluster: Cluster) -> Plan:
-    """The conditions in the cluster are the other controller's verdicts, and the plan is to follow from ours."""
+    """Plans with our verdicts on drift in place of the other controller's conditions."""
     changes = [
         Change(NODE_CLAIM, name, with_drift(claim, verdict, cluster.now))
         for name, verdict in verdicts.items()

@@ -12,40 +12,42 @@ from nodesmith.cluster.buffers import buffer_of, source_of
 from nodesmith.planning.state import PlanningState
 
 
-class BufferInquiry:
+class BufferExplainer:
+    """Explains CapacityBuffers."""
+
     def __init__(self, planning: PlanningState, keys: Sequence[str]) -> None:
-        """Make it while the stage has its places held. Call `items` once the round has been played."""
+        """Make it while the planning state holds its places. Call `items` once the round has been played."""
         self._buffers, self._keys = planning.cluster.buffers, keys
-        self._seats: dict[str, Counter[str]] = {key: Counter() for key in self._buffers.requests}
+        self._places: dict[str, Counter[str]] = {key: Counter() for key in self._buffers.requests}
         for node, placeholders in planning.buffer_room.placed.items():
             for state in placeholders:
-                self._seats[buffer_of(state.pod)][node.name] += 1
+                self._places[buffer_of(state.pod)][node.name] += 1
 
     def items(self, now: Round, refusals: Mapping[str, Sequence[Reason]]) -> list[BufferItem]:
         return [self._item(key, now.launches, refusals.get(key, ())) for key in self._keys]
 
     def _item(self, key: str, launches: Sequence[PlannedLaunch], refusals: Sequence[Reason]) -> BufferItem:
-        if (wish := self._buffers.requests.get(key)) is None:
+        if (request := self._buffers.requests.get(key)) is None:
             why = self._buffers.faults.get(key) or Reason("Deleting", "it is being deleted", f"capacitybuffer/{key}")
             return BufferItem(key, "keeps no room", [with_fix(why)])
-        seats = dict(sorted(self._seats[key].items()))
-        kept = sum(seats.values())
-        reasons = [*self._wish(key, wish.places), *_kept(key, seats), *_bought(key, launches), *refusals]
-        if kept < wish.places and not (refusals or any(key in launch.buffers for launch in launches)):
+        places = dict(sorted(self._places[key].items()))
+        kept = sum(places.values())
+        reasons = [*self._request(key, request.places), *_kept(key, places), *_bought(key, launches), *refusals]
+        if kept < request.places and not (refusals or any(key in launch.buffers for launch in launches)):
             reasons.append(Reason("RoomOnItsWay", "the rest of its room is on nodes that are launched for others"))
-        summary = f"has room for {kept:,} of its {wish.places:,} pods" if wish.places else "asks for no room"
-        return BufferItem(key, summary, reasons, wish.places, seats)
+        summary = f"has room for {kept:,} of its {request.places:,} pods" if request.places else "asks for no room"
+        return BufferItem(key, summary, reasons, request.places, places)
 
-    def _wish(self, key: str, places: int) -> Iterator[Reason]:
+    def _request(self, key: str, places: int) -> Iterator[Reason]:
         if source := source_of(self._buffers.objects[kinds.CAPACITY_BUFFER][key]):
             kind, name = source
             message = f"it asks for {places:,} of the pods of {kind.name} {name}"
             yield Reason("Resolved", message, f"{kind.name.lower()}/{name}")
 
 
-def _kept(key: str, seats: Mapping[str, int]) -> Iterator[Reason]:
-    if seats:
-        where = some(f"{count:,} on {node}" for node, count in seats.items())
+def _kept(key: str, places: Mapping[str, int]) -> Iterator[Reason]:
+    if places:
+        where = some(f"{count:,} on {node}" for node, count in places.items())
         yield Reason("RoomKept", f"it has room for {where}", f"capacitybuffer/{key}")
 
 

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from nodesmith.analysis.explain.buffers import BufferInquiry
-from nodesmith.analysis.explain.nodes import NodeInquiry
-from nodesmith.analysis.explain.overlays import OverlayInquiry
-from nodesmith.analysis.explain.pods import PodInquiry
+from nodesmith.analysis.explain.buffers import BufferExplainer
+from nodesmith.analysis.explain.nodes import NodeExplainer
+from nodesmith.analysis.explain.overlays import OverlayExplainer
+from nodesmith.analysis.explain.pods import PodExplainer
 from nodesmith.analysis.explain.pools import pool_item
 from nodesmith.analysis.explain.result import BufferItem, Explanation, Item, NodeItem, OverlayItem
-from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, Subject, subject_of
+from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, ExplainSubject, subject_of
 from nodesmith.analysis.plan.billing import describe
-from nodesmith.analysis.plan.blockers import holdings_of, rank_blockers
+from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
-from nodesmith.analysis.plan.node_reasons import NodeReasons
+from nodesmith.analysis.plan.node_reasons import NodeReasons, blocked_nodes, rank_blockers
 from nodesmith.analysis.plan.planner import own_notices, steps_within
 from nodesmith.analysis.plan.result import Blocker
-from nodesmith.analysis.plan.upkeep import bring_up_to_date
 from nodesmith.api import kinds
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
@@ -31,7 +30,7 @@ POD_STEPS = 3_000  # with more pods than this, one search for moves would take l
 def make_explanation(
     model: Cluster,
     policy: Policy,
-    subject: Subject | None = None,
+    subject: ExplainSubject | None = None,
     *,
     notices: Sequence[str] = (),
     shut_out: Sequence[Reason] = (),
@@ -45,7 +44,7 @@ def make_explanation(
     bring_up_to_date(model)
     observed = read_observed(model)
     notices, steps = [*notices, *own_notices(model, policy, observed)], steps_within(POD_STEPS, model)
-    of_overlays = OverlayInquiry(model)
+    of_overlays = OverlayExplainer(model)
     gated: list[Item] = [_ignored(why) for why in shut_out if subject in (None, subject_of(why))]
     gated += map(of_overlays.item, _named(subject, OVERLAY, model.overlays.objects))
     if subject and gated:
@@ -53,7 +52,7 @@ def make_explanation(
     named = [model.pools[name] for name in _named(subject, POOL, model.pools)]
     shortfalls = plan_static_pools(model, policy, observed).shortfalls if named else {}
     nodes = [node for name, node in sorted(model.nodes.items()) if _bears_on(subject, name, node.pool_name)]
-    of_pods = PodInquiry(model, observed, _pods(model, subject), in_depth=subject is not None)
+    of_pods = PodExplainer(model, observed, _pods(model, subject), in_depth=subject is not None)
     draining = {node.name: describe(model, node) for move in observed.moves for node in move.sources}
     with planning_state(model, policy, observed) as planning:
         planning.hold_places()
@@ -68,22 +67,22 @@ def make_explanation(
             )
             for p in named
         ]
-        of_buffers = BufferInquiry(planning, _named(subject, BUFFER, model.buffers.objects[kinds.CAPACITY_BUFFER]))
-        of_nodes = NodeInquiry(planning, node_reasons, nodes, draining)
-        holdings = list(holdings_of(model, of_nodes.reasons))
+        of_buffers = BufferExplainer(planning, _named(subject, BUFFER, model.buffers.objects[kinds.CAPACITY_BUFFER]))
+        of_nodes = NodeExplainer(planning, node_reasons, nodes, draining)
+        blocked_by = list(blocked_nodes(model, of_nodes.reasons))
     if subject and subject.kind == POOL:
-        return Explanation(model.now, [*pools], rank_blockers(holdings), notices)
+        return Explanation(model.now, [*pools], rank_blockers(blocked_by), notices)
     notices += _shortcuts(of_nodes.unfinished, searched=steps > 0)
-    rehearsal = Forecast(model, policy, observed, max(steps, 1))
-    now = rehearsal.play_round(but_not=[] if steps else [name for name, node in model.nodes.items() if node.workloads])
+    forecast = Forecast(model, policy, observed, max(steps, 1))
+    now = forecast.play_round(but_not=[] if steps else [name for name, node in model.nodes.items() if node.workloads])
     going = {name for move in now.moves for name in move.remove} | {removal.node for removal in now.removals}
-    blockers = rank_blockers(holding for holding in holdings if holding.node not in going)
-    items: list[Item] = [*_by_money_held(of_nodes.items(now), blockers)]
-    items += (*of_pods.items(now, rehearsal.unschedulable), *pools, *of_buffers.items(now, rehearsal.unfilled), *gated)
+    blockers = rank_blockers(blocked for blocked in blocked_by if blocked.node not in going)
+    items: list[Item] = [*_by_blocked_cost(of_nodes.items(now), blockers)]
+    items += (*of_pods.items(now, forecast.unschedulable), *pools, *of_buffers.items(now, forecast.unfilled), *gated)
     return Explanation(model.now, items, blockers, notices)
 
 
-def _named(subject: Subject | None, kind: str, names: Iterable[str]) -> list[str]:
+def _named(subject: ExplainSubject | None, kind: str, names: Iterable[str]) -> list[str]:
     return [name for name in sorted(names) if subject in (None, (kind, name))]
 
 
@@ -92,17 +91,17 @@ def _ignored(why: Reason) -> Item:
     return (BufferItem if kind == BUFFER else OverlayItem)(name, "is ignored", [why])
 
 
-def _bears_on(subject: Subject | None, node: str, pool: str) -> bool:
+def _bears_on(subject: ExplainSubject | None, node: str, pool: str) -> bool:
     return subject in (None, (NODE, node), (POOL, pool))
 
 
-def _pods(cluster: Cluster, subject: Subject | None) -> list[str]:
+def _pods(cluster: Cluster, subject: ExplainSubject | None) -> list[str]:
     if subject is None:
         return sorted(state.pod.key for state in cluster.unbound)
     return [subject.name] if subject.kind == POD else []
 
 
-def _by_money_held(items: Sequence[NodeItem], blockers: Sequence[Blocker]) -> list[NodeItem]:
+def _by_blocked_cost(items: Sequence[NodeItem], blockers: Sequence[Blocker]) -> list[NodeItem]:
     """Sorts the nodes, with those of the costliest blocker first."""
     rank = {name: place for place, blocker in reversed(list(enumerate(blockers))) for name in blocker.nodes}
     return sorted(items, key=lambda item: (rank.get(item.name, len(blockers)), -(item.price or 0)))

@@ -27,7 +27,7 @@ _IGNORED_BY_KARPENTER = (_GRACE, "BarePod", "WorkWouldBeLost", "Backoff", "Conso
 
 
 @dataclass
-class _Case:
+class _NodeFindings:
     node: NodeState
     facts: PlannedNode
     rules: list[Reason]
@@ -39,7 +39,7 @@ class _Case:
     remarks: list[Reason] = field(default_factory=list)
 
 
-class NodeInquiry:
+class NodeExplainer:
     """Explains nodes. It judges them as they are, and `items` is called once it is known which moves start now."""
 
     def __init__(
@@ -83,14 +83,14 @@ class NodeInquiry:
             for case in self._cases
         ]
 
-    def _open(self, planning: PlanningState, node: NodeState) -> _Case:
+    def _open(self, planning: PlanningState, node: NodeState) -> _NodeFindings:
         found, facts = planning.candidate(node), self._draining.get(node.name) or describe(self._cluster, node)
         rules, remarks = self._node_reasons.of(node, found), self._node_reasons.remarks(node)
         if found is None:
-            return _Case(node, facts, rules, remarks=remarks)
+            return _NodeFindings(node, facts, rules, remarks=remarks)
         occupied = (method := found.first_method) not in (DisruptionMethod.EMPTY, DisruptionMethod.NOT_READY)
         verdict = WhatIfResult() if occupied else WhatIfResult(saving=facts.price)
-        return _Case(node, facts, rules, found, method.reason, occupied, verdict, remarks=remarks)
+        return _NodeFindings(node, facts, rules, found, method.reason, occupied, verdict, remarks=remarks)
 
     def _price(self, planning: PlanningState) -> None:
         """Prices as many as the effort allows, those with the most money idle first."""
@@ -100,7 +100,7 @@ class NodeInquiry:
         del able[EFFORT_TO_PRICE // STEPS_TO_PLACE + 1 :]
         what_if = NodeWhatIf(planning, [case.node for case, _ in able])
 
-        def within(effort: int) -> Iterator[tuple[_Case, Candidate]]:
+        def within(effort: int) -> Iterator[tuple[_NodeFindings, Candidate]]:
             limit = what_if.steps + effort
             return itertools.takewhile(lambda _: what_if.steps < limit, able)
 
@@ -114,7 +114,9 @@ class NodeInquiry:
             if case.verdict.unproved:
                 case.verdict = what_if.prove(candidate)
 
-    def _item(self, case: _Case, move: PlannedMove | None, removal: Removal | None, others_go: bool) -> NodeItem:
+    def _item(
+        self, case: _NodeFindings, move: PlannedMove | None, removal: Removal | None, others_go: bool
+    ) -> NodeItem:
         facts = case.facts
         if removal:
             found = tidied(case.node, [removal.reason, *removal.waits_for])
@@ -140,7 +142,7 @@ class NodeInquiry:
             extras=facts.extras,
         )
 
-    def _staying(self, case: _Case, others_go: bool) -> list[Reason | None]:
+    def _staying(self, case: _NodeFindings, others_go: bool) -> list[Reason | None]:
         """Returns why it stays. The takeover grace comes last, since a plan looks past it."""
         grace = [why for why in case.rules if why.code == _GRACE]
         found = [why for why in (*case.rules, case.verdict.refusal) if why and why.code != _GRACE]
@@ -158,7 +160,7 @@ class NodeInquiry:
             return [Reason("OtherMoves", "it could go by itself, but other moves come first"), *grace]
         return [Reason("Removable", "no rule holds it, and its pods have another place"), *grace]
 
-    def _after_the_first(self, case: _Case, why: Reason) -> Reason:
+    def _after_the_first(self, case: _NodeFindings, why: Reason) -> Reason:
         """Adds to a budget's refusal that the nodes which use it up are going only in the plan."""
         if why.code != "BudgetInUse" or not (first := self._first_to_go.get(case.facts.node_pool)):
             return why
@@ -167,7 +169,7 @@ class NodeInquiry:
         return replace(why, message=message, fix=fix)
 
 
-def _can_be_priced(case: _Case) -> bool:
+def _can_be_priced(case: _NodeFindings) -> bool:
     found = case.candidate
     return bool(found and case.occupied and (found.drifted or (not found.static and case.facts.price is not None)))
 
@@ -181,7 +183,7 @@ def _in_use(facts: PlannedNode) -> Reason:
     )
 
 
-def _going(case: _Case, move: PlannedMove) -> Reason:
+def _going(case: _NodeFindings, move: PlannedMove) -> Reason:
     assert case.candidate is not None
     others = f", with {len(move.remove) - 1} more," if len(move.remove) > 1 else ""
     bought = ", ".join(launch.instance_type for launch in move.launches)
@@ -198,7 +200,7 @@ def _going(case: _Case, move: PlannedMove) -> Reason:
     return Reason(move.reason, message)
 
 
-def _summary(case: _Case, move: PlannedMove | None, reasons: Sequence[Reason]) -> str:
+def _summary(case: _NodeFindings, move: PlannedMove | None, reasons: Sequence[Reason]) -> str:
     if move:
         return "goes once the takeover grace is over" if move.waits_for else "goes now"
     if case.candidate is None:

@@ -15,7 +15,9 @@ from nodesmith.cluster.overlays import applying_to
 from nodesmith.cluster.state import NodeState
 
 
-class OverlayInquiry:
+class OverlayExplainer:
+    """Explains NodeOverlays."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, overlays = cluster, cluster.overlays
         # The model's verdicts count, and not those that a controller recorded before an edit.
@@ -26,7 +28,7 @@ class OverlayInquiry:
         }
 
     def in_force(self, pool: str) -> list[str]:
-        """The heaviest first."""
+        """Returns the overlays that apply to the pool, the heaviest first."""
         names = (name for name, pools in self._pools.items() if pool in pools)
         return sorted(names, key=lambda name: -self._applied[name].spec.weight)
 

@@ -24,7 +24,7 @@ GROUPS_OF_NODES = 12
 _TAKEN = Reason("RoomTaken", "the pod would fit, but other waiting pods come first")
 
 
-class PodInquiry:
+class PodExplainer:
     """Explains pods. In depth, it asks every pool and node. Call `items` once the round has been played."""
 
     def __init__(self, cluster: Cluster, observed: ObservedState, keys: Sequence[str], *, in_depth: bool) -> None:

@@ -16,6 +16,8 @@ class _Item(Struct, frozen=True, rename="camel", tag_field="kind"):
 
 
 class NodeItem(_Item, frozen=True, tag="node"):
+    """A node's explanation."""
+
     node_pool: str
     instance_type: str
     zone: str
@@ -33,6 +35,8 @@ class NodeItem(_Item, frozen=True, tag="node"):
 
 
 class PodItem(_Item, frozen=True, tag="pod"):
+    """A pod's explanation."""
+
     node: str | None
     """Where it runs."""
     destination: str | None
@@ -42,6 +46,8 @@ class PodItem(_Item, frozen=True, tag="pod"):
 
 
 class Allowance(Part, frozen=True):
+    """What a pool's budgets allow for one reason."""
+
     reason: str
     allowed: int | None
     """How many nodes may be going at once. None is no limit."""
@@ -62,6 +68,8 @@ class Window(Part, frozen=True):
 
 
 class PoolItem(_Item, frozen=True, tag="nodepool"):
+    """A pool's explanation."""
+
     allowances: list[Allowance]
     budgets: list[Window]
     time_zone: str = "UTC"
@@ -74,6 +82,8 @@ class PoolItem(_Item, frozen=True, tag="nodepool"):
 
 
 class BufferItem(_Item, frozen=True, tag="capacitybuffer"):
+    """A CapacityBuffer's explanation."""
+
     places: int = 0
     """For how many pods it asks."""
     nodes: dict[str, int] = field(default_factory=dict)
@@ -81,6 +91,8 @@ class BufferItem(_Item, frozen=True, tag="capacitybuffer"):
 
 
 class OverlayItem(_Item, frozen=True, tag="nodeoverlay"):
+    """A NodeOverlay's explanation."""
+
     node_pools: list[str] = field(default_factory=list)
     """Those that could launch an offering which it matches."""
     nodes: list[str] = field(default_factory=list)
@@ -90,8 +102,10 @@ Item = NodeItem | PodItem | PoolItem | BufferItem | OverlayItem
 
 
 class Explanation(Part, frozen=True):
+    """The result of `nodesmith explain`."""
+
     time: datetime
     items: list[Item]
     blockers: list[Blocker]
-    """The dearest first."""
+    """The costliest first."""
     notices: list[str]

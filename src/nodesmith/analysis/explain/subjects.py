@@ -20,13 +20,15 @@ _FORMS = "node/NAME, pod/NAMESPACE/NAME, nodepool/NAME, capacitybuffer/NAMESPACE
 _NEIGHBOURS = 500  # comparing a name with every pod's would take seconds
 
 
-class Subject(NamedTuple):
+class ExplainSubject(NamedTuple):
+    """The object that the user asked about."""
+
     kind: str
     name: str
 
 
 def in_one_word(first: str | None, second: str | None, namespace: str | None) -> str | None:
-    """kubectl's `pod web-0 -n shop` is `pod/shop/web-0`."""
+    """Joins kubectl's `pod web-0 -n shop` into `pod/shop/web-0`."""
     text = "/".join(filter(None, (first, second)))
     word, _, name = text.partition("/")
     if namespace and _kind_of(word) not in _NAMESPACED:
@@ -34,7 +36,7 @@ def in_one_word(first: str | None, second: str | None, namespace: str | None) ->
     return f"{word}/{namespace}/{name}" if namespace and name and "/" not in name else text or None
 
 
-def find_subject(cluster: Cluster, text: str, shut_out: Collection[Reason] = ()) -> Subject:
+def find_subject(cluster: Cluster, text: str, shut_out: Collection[Reason] = ()) -> ExplainSubject:
     """Takes kubectl's spellings of a kind. A namespace may be left out where that is unambiguous.
 
     `shut_out` tells of the objects that a feature gate keeps out of the model.
@@ -56,12 +58,12 @@ def find_subject(cluster: Cluster, text: str, shut_out: Collection[Reason] = ())
     noun, kind = ("running or waiting pod" if kind == POD else kind), (NODE if kind == _CLAIM else kind)
     if name not in known[kind]:
         raise InputError(f"there is no {noun} {name!r}{_hint([f'{kind}/{n}' for n in _near(name, known[kind])])}")
-    return Subject(kind, name)
+    return ExplainSubject(kind, name)
 
 
-def subject_of(why: Reason) -> Subject:
+def subject_of(why: Reason) -> ExplainSubject:
     kind, _, name = (why.object or "").partition("/")
-    return Subject(kind, name)
+    return ExplainSubject(kind, name)
 
 
 def _kind_of(word: str) -> str | None:

@@ -21,6 +21,8 @@ NodesByName = dict[str, PlannedNode]
 
 
 class BillTotals(NamedTuple):
+    """The bill and the number of nodes at a plan's three moments."""
+
     before: float
     after: float
     settled: float
@@ -28,7 +30,7 @@ class BillTotals(NamedTuple):
 
 
 def dollars(amounts: Iterable[float]) -> float:
-    """Their sum, whatever their order."""
+    """Returns their sum, whatever their order."""
     return round(math.fsum(amounts), 8) + 0.0  # never -0.0
 
 
@@ -57,8 +59,8 @@ def describe_nodes(cluster: Cluster) -> NodesByName:
 def side_by_side(
     before: NodesByName, after: NodesByName, settled: NodesByName, reasons: Mapping[str, list[Reason]]
 ) -> list[PlannedNode]:
-    def load(census: NodesByName, name: str) -> Load | None:
-        return census[name].before if name in census else None
+    def load(nodes: NodesByName, name: str) -> Load | None:
+        return nodes[name].before if name in nodes else None
 
     return [
         replace(

@@ -19,6 +19,7 @@ from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState
 from nodesmith.planning.launch.limits import reservations_of
 from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.packing.values import new_solver
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import launchable_pools
@@ -44,9 +45,9 @@ def lower_bound(cluster: Cluster, pods: Sequence[PodState], policy: Policy, back
         return 0.0
     pools = launchable_pools(cluster, backoffs)
     static = (cluster.pools[name] for name, closure in pools.static.items() if policy.static_capacity and not closure)
-    selling = [*pools.open, *static]
-    reservations = reservations_of(cluster, selling)
-    options = LaunchOptions(cluster, selling, groups, avoid=frozenset(reservations))
+    launching = [*pools.open, *static]
+    reservations = reservations_of(cluster, launching)
+    options = LaunchOptions(cluster, launching, groups, avoid=frozenset(reservations))
     alike: dict[object, _Group] = {}
     group_of: dict[PodClass, _Group] = {}
     for pending in groups:
@@ -84,20 +85,16 @@ def _highest_rates(
     offering_groups: Sequence[OfferingGroup], choices: Sequence[Sequence[int]], demands: Floats
 ) -> Floats:
     """Returns rates [choices, resources]. Each offering group has one too, which no choice with it may exceed."""
-    import highspy  # slow to import
-
     scale = np.max([offerings.room[offerings.frontier].max(axis=0) for offerings in offering_groups], axis=0).clip(1)
     worth = np.vstack([np.zeros((len(offering_groups), len(scale))), demands / scale])
     columns = np.arange(worth.size).reshape(worth.shape)
-    solver = highspy.Highs()  # type: ignore[no-untyped-call]
-    for option, setting in (("output_flag", False), ("threads", 1)):
-        solver.setOptionValue(option, setting)
-    solver.addVars(worth.size, np.zeros(worth.size), np.full(worth.size, highspy.kHighsInf))
+    solver = new_solver()
+    solver.addVars(worth.size, np.zeros(worth.size), np.full(worth.size, np.inf))
     solver.changeColsCost(worth.size, columns.ravel(), -worth.ravel() / worth.max())
 
     def at_most(limits: Floats, indices: Ints, factors: Floats) -> None:
         rows, width = factors.shape
-        lowest, starts = np.full(rows, -highspy.kHighsInf), np.arange(rows) * width
+        lowest, starts = np.full(rows, -np.inf), np.arange(rows) * width
         solver.addRows(rows, lowest, limits, factors.size, starts, indices.ravel(), factors.ravel())
 
     for offerings, own in zip(offering_groups, columns, strict=False):

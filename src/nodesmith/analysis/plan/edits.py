@@ -1,4 +1,4 @@
-"""The changes that the cluster would go through, as the model takes them."""
+"""The changes that the scheduler and the controllers would make, as the model takes them."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -13,18 +13,29 @@ from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node, NodeSpec, NodeStatus
 from nodesmith.api.core.pods import Pod, PodStatus
 from nodesmith.api.core.quantity import Quantity, format_resources
-from nodesmith.api.karpenter import CONSOLIDATABLE, READY, NodeClaim, NodeClaimSpec, NodeClaimStatus, NodePool
+from nodesmith.api.karpenter import (
+    CONSOLIDATABLE,
+    INITIALIZED,
+    READY,
+    NodeClaim,
+    NodeClaimSpec,
+    NodeClaimStatus,
+    NodePool,
+)
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Condition, Object, ObjectMeta
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.features import FEATURES
-from nodesmith.cluster.model import Change
+from nodesmith.cluster.model import Change, Cluster
 from nodesmith.cluster.needs import NODE_NAME
 from nodesmith.cluster.offerings import Catalogues
 from nodesmith.cluster.state import NodeState
 from nodesmith.cluster.volumes import VolumeIndex
 from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.nodes.drift import deleted_for_age_at, expires_at
+from nodesmith.planning.placement.demand import not_refused
 from nodesmith.planning.placement.planned_for import write_record
+from nodesmith.planning.rules.consolidatable import consolidatable_at, last_arrival
 from nodesmith.planning.rules.drain import keeps_its_name
 from nodesmith.planning.rules.records import repacked_with
 
@@ -33,7 +44,7 @@ _REFUSED = PodStatus(conditions=(Condition("PodScheduled", FALSE, "Unschedulable
 
 
 def bound(pod: Pod, node_name: str) -> Change:
-    """A successor goes by the name of the pod that it replaces."""
+    """Binds the pod. A successor goes by the name of the pod that it replaces."""
     spec, status = replace(pod.spec, node_name=node_name), replace(pod.status, nominated_node_name="")
     return _put(kinds.POD, replace(_with_meta(pod, deletion_timestamp=None), spec=spec, status=status))
 
@@ -47,15 +58,15 @@ def deleted(claim: NodeClaim, now: datetime) -> Change:
     return _put(kinds.NODE_CLAIM, _with_meta(claim, deletion_timestamp=now))
 
 
-def given_up(claim: NodeClaim, now: datetime) -> Change:
-    """Deleted, with no time for its drain."""
+def force_deleted(claim: NodeClaim, now: datetime) -> Change:
+    """Deletes the claim, with no time for its drain."""
     annotations = claim.metadata.annotations | {keys.TERMINATION_TIMESTAMP: format_time(now)}
     return deleted(_with_meta(claim, annotations=annotations), claim.metadata.deletion_timestamp or now)
 
 
-def calmed(claim: NodeClaim, calm: bool = True) -> Change:
+def marked_consolidatable(claim: NodeClaim, consolidatable: bool = True) -> Change:
     others = (condition for condition in claim.status.conditions if condition.type != CONSOLIDATABLE)
-    conditions = (*others, Condition(CONSOLIDATABLE, TRUE if calm else FALSE))
+    conditions = (*others, Condition(CONSOLIDATABLE, TRUE if consolidatable else FALSE))
     return _put(kinds.NODE_CLAIM, replace(claim, status=replace(claim.status, conditions=conditions)))
 
 
@@ -65,7 +76,7 @@ def without_grace(pool: NodePool) -> Change:
 
 
 def joined(launch: Launch, name: str, catalogues: Catalogues, *, repacked: bool = False) -> Iterator[Change]:
-    """The launch's claim and node, once they are ready. The model holds room for their DaemonSet pods by itself."""
+    """Yields the launch's claim and node, ready. The model holds room for their DaemonSet pods by itself."""
     template, table = launch.pool.spec.template.spec, catalogues.table(launch.pool.class_ref, launch.pool.name)
     assert table is not None
     namesakes = (type_ for type_ in table.types if type_.name == launch.offering.instance_type)
@@ -84,7 +95,7 @@ def joined(launch: Launch, name: str, catalogues: Catalogues, *, repacked: bool 
 
 
 def gone(node: NodeState, volumes: VolumeIndex) -> Iterator[Change]:
-    """Of the pods that are still on it, those that a controller would replace are left waiting."""
+    """Removes the node, and leaves waiting those of its pods that a controller would replace."""
     for pod in (state.pod for state in node.pods.values()):
         replaced = pod.is_workload and pod.controller and (not pod.deleting or keeps_its_name(pod))
         yield waiting(_with_meta(pod, deletion_timestamp=None)) if replaced else Change(kinds.POD, pod.key, None)
@@ -101,3 +112,44 @@ def _put(kind: Kind[Object], obj: Object) -> Change:
 
 def _with_meta(obj: _Object, **fields: Any) -> _Object:
     return replace(obj, metadata=replace(obj.metadata, **fields))
+
+
+def bring_up_to_date(model: Cluster) -> None:
+    """Refuses the pods that are about to be tried, deletes expired claims, and marks the consolidatable ones."""
+    model.catch_up([*_tries(model), *_claim_changes(model)], model.now)
+
+
+def consolidatable_from(cluster: Cluster, node: NodeState, claim: NodeClaim) -> datetime | None:
+    """Returns when the pool's `consolidateAfter` is over for the node, if ever."""
+    events = (claim.status.last_pod_event_time, last_arrival(state.pod for state in node.pods.values()))
+    initialized, recorded = claim.status.condition(INITIALIZED), claim.status.condition(CONSOLIDATABLE)
+    since = max(filter(None, events), default=None) or (initialized and initialized.last_transition_time) or cluster.now
+    due = consolidatable_at(cluster.pools.get(claim.pool_name), since)
+    # An input written by hand has no times to speak of, so there the condition is taken at its word.
+    undated = recorded is not None and recorded.last_transition_time in (None, since)
+    return since if due and undated and claim.status.is_true(CONSOLIDATABLE) else due
+
+
+def has_expired(claim: NodeClaim, now: datetime) -> bool:
+    return (due := expires_at(claim)) is not None and due <= now
+
+
+def _tries(model: Cluster) -> Iterator[Change]:
+    for state in model.unbound:
+        pod = state.pod
+        if not (pod.unschedulable or pod.spec.scheduling_gates or pod.deleting or not_refused(state, model.now)):
+            yield waiting(pod)
+
+
+def _claim_changes(model: Cluster) -> Iterator[Change]:
+    for node in model.nodes.values():
+        claim = node.claim
+        if claim is None or claim.deleting or model.catalogues.table(claim.class_ref) is None:
+            continue
+        end = deleted_for_age_at(claim, model.pools.get(claim.pool_name), model.pause_config_map, model.now)
+        if end is not None and end <= model.now:
+            yield deleted(claim, model.now)
+        elif node.node and node.node.initialized:
+            due = consolidatable_from(model, node, claim)
+            if (consolidatable := due is not None and due <= model.now) != claim.status.is_true(CONSOLIDATABLE):
+                yield marked_consolidatable(claim, consolidatable)

@@ -1,4 +1,4 @@
-"""Plays the controllers' decisions forward on a model, round by round, with every pod landing where it was planned."""
+"""Plays the controllers' decisions forward on a model, round by round, with every pod going where it was planned."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan import edits
 from nodesmith.analysis.plan.billing import dollars
-from nodesmith.analysis.plan.repairs import prognoses
+from nodesmith.analysis.plan.repairs import repair_forecasts
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
 from nodesmith.api.karpenter import CONSOLIDATABLE, DRIFTED, EMPTY
 from nodesmith.api.kinds import NODE_POOL
@@ -52,10 +52,10 @@ class Forecast:
         """By static pool, why it is not at its replicas."""
         self.unfilled: Mapping[str, Sequence[Reason]] = {}
         """By buffer, why some of its room cannot be bought. All three are as of the last round."""
-        self.last_word: DisruptionPlan | None = None
+        self.last_plan: DisruptionPlan | None = None
         """The last disruption plan, if nothing has changed since."""
         self.settled = False
-        self._memory, self._remembers_too_much = SearchCache(), False
+        self._cache, self._cache_is_stale = SearchCache(), False
         self._numbers, self._static_launches = itertools.count(1), 0
         self._taking_pods: dict[str, Reason] = {}
         self._going: dict[str, None] = {}
@@ -70,12 +70,14 @@ class Forecast:
         """
         self._taking_pods, self._going = {}, {}
         self._rolling, self._rolled = Counter(), self._rolled + self._rolling
+        late: list[Change] = []
         with self._budgets_pinned():
             removals = self._repair()
             static = self._resize(removals)
-            launches = [*self._provision(static), *self._refill()]
+            launches = [*self._provision(static, late), *self._refill()]
             moves = self._search(dict.fromkeys(but_not, NOT_YET_JUDGED))
-        self._take_stock(changed=self._finish_deletions() or bool(self._taking_pods or removals))
+        self._apply(late)
+        self._note_whether_settled(changed=self._finish_deletions() or bool(self._taking_pods or removals))
         cost = dollars(self.model.price_of(node) or 0 for node in self.model.nodes.values())
         return Round(launches, moves, cost, removals)
 
@@ -94,11 +96,11 @@ class Forecast:
         while self.steps_left > 0:
             self.steps_left -= 1
             observed = dataclasses.replace(
-                self.observed, node_backoffs=left_out | self._taking_pods, rolls=self._trials()
+                self.observed, node_backoffs=left_out | self._taking_pods, rolls=self._roll_health()
             )
-            found = plan_disruption(self.model, self._policy, observed, self._memory)
+            found = plan_disruption(self.model, self._policy, observed, self._cache)
             moves += self._carry_out(found.moves)
-            self.last_word = None if found.moves else found
+            self.last_plan = None if found.moves else found
             if not found.cut_short:
                 break
         return moves
@@ -115,30 +117,32 @@ class Forecast:
                 self._apply(edits.deleted(node.claim, model.now) for node in sources if node.claim)
         self.observed = dataclasses.replace(self.observed, moves=running)
 
-    def wait_for_calm(self) -> None:
+    def pass_consolidate_after(self) -> None:
         """Lets every `consolidateAfter` run out. The clock stands still, so every other rule holds as it did."""
         claims = self.model.claims.values()
-        self._apply(edits.calmed(claim) for claim in claims if not claim.status.is_true(CONSOLIDATABLE))
+        self._apply(edits.marked_consolidatable(claim) for claim in claims if not claim.status.is_true(CONSOLIDATABLE))
 
-    def _trials(self) -> dict[str, RollHealth]:
+    def _roll_health(self) -> dict[str, RollHealth]:
         """Returns the rolls' health, with every new node taken to pass at the end of its round."""
         return {pool: RollHealth(self._rolled[pool], self._rolling[pool]) for pool in self._rolled + self._rolling}
 
-    def _take_stock(self, *, changed: bool) -> None:
+    def _note_whether_settled(self, *, changed: bool) -> None:
         """Notes whether it has settled. The cache keeps refusals, so that takes a search with an empty one."""
         self.settled = False
         if changed:
-            self.last_word, self._remembers_too_much = None, True
-        elif self._remembers_too_much:
-            self._memory, self._remembers_too_much = SearchCache(purchases=self._memory.purchases), False
+            self.last_plan, self._cache_is_stale = None, True
+        elif self._cache_is_stale:
+            self._cache, self._cache_is_stale = SearchCache(purchases=self._cache.purchases), False
         else:
-            self.settled = self.last_word is not None and not self.last_word.cut_short
+            self.settled = self.last_plan is not None and not self.last_plan.cut_short
 
     def _repair(self) -> list[Removal]:
         model = self.model
-        due = [found for found in prognoses(model, self._policy) if found.due] if self._policy.node_repair else []
+        due = (
+            [found for found in repair_forecasts(model, self._policy) if found.due] if self._policy.node_repair else []
+        )
         if due:
-            self._apply(edits.given_up(found.node.claim, model.now) for found in due if found.node.claim)
+            self._apply(edits.force_deleted(found.node.claim, model.now) for found in due if found.node.claim)
         return [self._removal(found.node, found.reasons[0]) for found in due]
 
     def _resize(self, removals: list[Removal]) -> list[PlannedLaunch]:
@@ -159,7 +163,7 @@ class Forecast:
 
     def _removal(self, node: NodeState, why: Reason) -> Removal:
         lost = sorted(state.pod.key for state in node.workloads if state.pod.controller is None)
-        return Removal(node.name, why, self.model.price_of(node) or 0, list(self._drain_holds(node)), lost)
+        return Removal(node.name, why, self.model.price_of(node) or 0, list(self._drain_refusals(node)), lost)
 
     def _refill(self) -> list[PlannedLaunch]:
         plan, changes = plan_buffers(self.model, self._policy, self.observed), list[Change]()
@@ -168,8 +172,8 @@ class Forecast:
             self._apply(changes)
         return launches
 
-    def _provision(self, static: Sequence[PlannedLaunch]) -> list[PlannedLaunch]:
-        """Returns the static pools' launches too, with the pods that land on them."""
+    def _provision(self, static: Sequence[PlannedLaunch], late: list[Change]) -> list[PlannedLaunch]:
+        """Returns the static pools' launches too, with the pods that land on them. Adds to `late` what waits."""
         plan, changes = plan_provisioning(self.model, self._policy, self.observed), list[Change]()
         self._needed.update(plan.roll_back)
         self.unschedulable = sorted(
@@ -177,8 +181,10 @@ class Forecast:
         )
         for state in self.model.unbound:
             if (name := state.pod.status.nominated_node_name) in self.model.nodes:
-                changes += self._landings(name, [state])
-        launches = self._settle(plan.launches, plan.held, changes)
+                changes += self._bindings(name, [state])
+        launches = self._settle(plan.launches, {n: p for n, p in plan.held.items() if not n.shape.starting}, changes)
+        # Those that wait for a node to start stay pending during the round, as they do for the controller.
+        self._settle((), {node: pods for node, pods in plan.held.items() if node.shape.starting}, late)
         self._apply(changes)
         landed = {node.name: sorted(state.pod.key for state in pods) for node, pods in plan.held.items()}
         return [*(replace(launch, pods=landed.get(launch.name, [])) for launch in static), *launches]
@@ -196,13 +202,13 @@ class Forecast:
         self._rolling.update(node.pool_name for move in moves if move.reason == DRIFTED for node in move.sources)
         if moves:
             self._apply(changes)
-            self._memory.congestion = SearchCache().congestion  # the pods that were in the way have arrived
+            self._cache.congestion = SearchCache().congestion  # the pods that were in the way have arrived
         return planned
 
     def _settle(
         self,
         launches: Iterable[Launch],
-        seats: Mapping[NodeState, Sequence[PodState]],
+        places: Mapping[NodeState, Sequence[PodState]],
         changes: list[Change],
         repacked: bool = False,
     ) -> list[PlannedLaunch]:
@@ -212,7 +218,7 @@ class Forecast:
             name = self._new_name(launch)
             changes += (
                 *edits.joined(launch, name, self.model.catalogues, repacked=repacked),
-                *self._landings(name, launch.pods),
+                *self._bindings(name, launch.pods),
             )
             pods = sorted(state.pod.key for state in launch.pods if not buffer_of(state.pod))
             buffers = dict(Counter(sorted(filter(None, (buffer_of(state.pod) for state in launch.pods)))))
@@ -221,11 +227,11 @@ class Forecast:
             planned.append(
                 PlannedLaunch(name, launch.pool.name, *launch.offering, price, pods, static, buffers, extras)
             )
-        for node, guests in seats.items():
-            changes += self._landings(node.name, guests)
+        for node, placed in places.items():
+            changes += self._bindings(node.name, placed)
         return planned
 
-    def _landings(self, node_name: str, pods: Iterable[PodState]) -> list[Change]:
+    def _bindings(self, node_name: str, pods: Iterable[PodState]) -> list[Change]:
         self._taking_pods[node_name] = _TAKING_PODS
         return [edits.bound(state.pod, node_name) for state in pods if not buffer_of(state.pod)]
 
@@ -259,11 +265,11 @@ class Forecast:
 
     def _finish_deletions(self) -> bool:
         leaving = (node for node in self.model.nodes.values() if node.shape.leaving)
-        going = [node for node in leaving if node.name in self._going or not any(self._drain_holds(node))]
+        going = [node for node in leaving if node.name in self._going or not any(self._drain_refusals(node))]
         self._apply([change for node in going for change in edits.gone(node, self.model.pods.volumes)])
         return bool(going)
 
-    def _drain_holds(self, node: NodeState) -> Iterator[Reason]:
+    def _drain_refusals(self, node: NodeState) -> Iterator[Reason]:
         model, deadline = self.model, termination_deadline(node.claim) if node.claim else None
         for pod in () if deadline and deadline <= model.now else (state.pod for state in node.workloads):
             yield from verdict_on(model, pod).refusals[:1]

@@ -1,16 +1,21 @@
-"""Every reason that a node stays, as `plan` and `explain` give them: the blockers, the budgets and the node's state."""
+"""Every reason that a node stays, as `plan` and `explain` give them, and the user's rules ranked by cost."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from nodesmith.analysis.plan.repairs import prognoses
-from nodesmith.analysis.plan.upkeep import calms_at, has_expired
+from nodesmith.analysis.plan.billing import dollars
+from nodesmith.analysis.plan.edits import consolidatable_from, has_expired
+from nodesmith.analysis.plan.repairs import repair_forecasts
+from nodesmith.analysis.plan.result import Blocker
+from nodesmith.api import pause
 from nodesmith.api.karpenter import DISRUPTION_REASON, DRIFTED, INITIALIZED, LAUNCHED, REGISTERED, NodeClaim
-from nodesmith.api.reasons import Reason, with_fix
+from nodesmith.api.reasons import Reason, is_users_rule, with_fix
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
+from nodesmith.planning.costs import idle_share
 from nodesmith.planning.disruption.methods.drift import static_pool_blocker
 from nodesmith.planning.disruption.plan import roll_pace
 from nodesmith.planning.rules.blockers import CONSOLIDATE_AFTER, blockers_of
@@ -29,7 +34,7 @@ class NodeReasons:
         self._budget_refusals = cache(lambda pool, reason: self.budgets.each_refusal(cluster.pools[pool], reason))
         self._pace = cache(lambda pool: roll_pace(planning, cluster.pools[pool]))
         self._static_blocker = cache(lambda pool: static_pool_blocker(planning, pool))
-        self._repairs = {found.node: found.reasons for found in prognoses(cluster, planning.policy)}
+        self._repairs = {found.node: found.reasons for found in repair_forecasts(cluster, planning.policy)}
         self._sources = {name for move in planning.moves for name in move.source_names}
 
     def of(self, node: NodeState, candidate: Candidate | None) -> list[Reason]:
@@ -44,7 +49,11 @@ class NodeReasons:
         method, pool = candidate.first_method, candidate.pool.name
         for why in blockers_of(candidate, method, in_depth=True):
             waits = why.code == CONSOLIDATE_AFTER
-            yield replace(why, until=calms_at(candidate.cluster, candidate.node, candidate.claim)) if waits else why
+            yield (
+                replace(why, until=consolidatable_from(candidate.cluster, candidate.node, candidate.claim))
+                if waits
+                else why
+            )
         if method is DisruptionMethod.DRIFTED:
             yield from (self._static_blocker(pool) if candidate.static else None, self._pace(pool).refusal)
         # An empty node that has drifted may go under either budget.
@@ -106,3 +115,52 @@ def _starting(claim: NodeClaim) -> Reason:
     condition = claim.status.condition(step)
     detail = f": {condition.message}" if condition and condition.message else ""
     return Reason("Starting", f"it is not yet {step.lower()}{detail}", f"nodeclaim/{claim.name}")
+
+
+class BlockedNode(NamedTuple):
+    """A node with one of the rules that block it."""
+
+    node: str
+    why: Reason
+    culprit: str
+    """The pods of one workload count as one."""
+    price: float
+    idle: float
+
+
+def blocked_nodes(cluster: Cluster, reasons: Mapping[str, Iterable[Reason]]) -> Iterator[BlockedNode]:
+    """Yields each of the user's rules on each node. `reasons` are by the name of the node."""
+    for name in sorted(reasons):
+        if rules := list(filter(is_users_rule, reasons[name])):
+            price = cluster.price_of(cluster.nodes[name]) or 0
+            idle = price * idle_share(cluster.nodes[name])
+            yield from (BlockedNode(name, why, _culprit(cluster, why), price, idle) for why in rules)
+
+
+def rank_blockers(blocked_by: Iterable[BlockedNode]) -> list[Blocker]:
+    groups: dict[tuple[str, str], list[BlockedNode]] = {}
+    for blocked in blocked_by:
+        groups.setdefault((blocked.why.code, blocked.culprit), []).append(blocked)
+    return sorted(map(_blocker, groups.values()), key=lambda blocker: (-blocker.cost, -blocker.idle))
+
+
+def _blocker(group: Sequence[BlockedNode]) -> Blocker:
+    """Sums one rule over its nodes. It lasts until it lets the last of them go."""
+    first, ends = group[0], [blocked.why.until for blocked in group]
+    why = replace(first.why, until=max(filter(None, ends)) if all(ends) else None)
+    if first.culprit and (others := len({blocked.why.object for blocked in group}) - 1):
+        why = replace(why, message=f"{why.message} (and {others} more of {first.culprit})")
+    nodes = {blocked.node: blocked for blocked in group}.values()
+    return Blocker(why, [h.node for h in nodes], dollars(h.price for h in nodes), dollars(h.idle for h in nodes))
+
+
+def _culprit(cluster: Cluster, why: Reason) -> str:
+    if why.code == "SpotToSpotOff":
+        return ""  # one gate for all nodes
+    if why.code in (pause.PAUSED, pause.UNREADABLE):
+        return why.fix or ""  # one switch holds every pause, and each is ended on its own
+    kind, _, key = (why.object or "").partition("/")
+    state = cluster.pods.all.get(key) if kind == "pod" else None
+    if state and (owner := state.pod.controller):
+        return f"{owner.kind} {state.pod.metadata.namespace}/{owner.name}"
+    return why.object or ""

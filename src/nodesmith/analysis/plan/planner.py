@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from nodesmith.analysis.plan import billing
-from nodesmith.analysis.plan.blockers import holdings_of, rank_blockers
 from nodesmith.analysis.plan.bound import lower_bound
+from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
-from nodesmith.analysis.plan.node_reasons import NodeReasons, tidied
+from nodesmith.analysis.plan.node_reasons import NodeReasons, blocked_nodes, rank_blockers, tidied
 from nodesmith.analysis.plan.result import Cost, Drift, Plan, Round
-from nodesmith.analysis.plan.upkeep import bring_up_to_date
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason, with_fix
 from nodesmith.cluster.model import Cluster
@@ -46,11 +45,11 @@ def make_plan(
     model, before = cluster.copy(), billing.describe_nodes(cluster)
     bring_up_to_date(model)
     observed = read_observed(model)
-    rehearsal = Forecast(model, policy, observed, steps)
-    first = rehearsal.play_round()
-    after, unschedulable, placed = billing.describe_nodes(model), rehearsal.unschedulable, _placed(model)
-    later = list(_later_rounds(rehearsal, lambda: on_progress(1 - rehearsal.steps_left / steps)))
-    reasons = _reasons(rehearsal, policy)
+    forecast = Forecast(model, policy, observed, steps)
+    first = forecast.play_round()
+    after, unschedulable, placed = billing.describe_nodes(model), forecast.unschedulable, _placed(model)
+    later = list(_later_rounds(forecast, lambda: on_progress(1 - forecast.steps_left / steps)))
+    reasons = _reasons(forecast, policy)
     nodes = billing.side_by_side(before, after, billing.describe_nodes(model), reasons)
     total = billing.totals(nodes)
     bound = lower_bound(cluster, _demand(cluster, placed & _placed(model)), policy, observed.launch_backoffs)
@@ -63,13 +62,13 @@ def make_plan(
         launches=first.launches,
         moves=first.moves,
         later=later,
-        complete=rehearsal.settled,
+        complete=forecast.settled,
         unschedulable=unschedulable,
-        blockers=rank_blockers(holdings_of(cluster, {name: reasons[name] for name in before if name in reasons})),
+        blockers=rank_blockers(blocked_nodes(cluster, {name: reasons[name] for name in before if name in reasons})),
         pools=billing.by_pool(nodes, (name for name, pool in cluster.pools.items() if cluster.manages(pool))),
         types=billing.by_type(nodes),
         nodes=nodes,
-        notices=[*notices, *own_notices(cluster, policy, observed), *_shortfalls(rehearsal)],
+        notices=[*notices, *own_notices(cluster, policy, observed), *_shortfalls(forecast)],
         drift=_drift(cluster),
         removals=first.removals,
     )
@@ -99,11 +98,11 @@ def static_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
     return (_with_its_fix(why) for pool in pools if (why := gate_refusal(pool, policy)))
 
 
-def _shortfalls(rehearsal: Forecast) -> Iterator[str]:
-    for why in rehearsal.shortfalls.values():
+def _shortfalls(forecast: Forecast) -> Iterator[str]:
+    for why in forecast.shortfalls.values():
         if why.code != "GateOff":
             yield f"a static pool is not at its replicas: {_with_its_fix(why)}"
-    for key, reasons in sorted(rehearsal.unfilled.items()):
+    for key, reasons in sorted(forecast.unfilled.items()):
         told = (why.message if why.code == "NodePoolStatic" else _with_its_fix(why) for why in reasons)
         yield f"capacitybuffer {key} lacks some of its room: {'; '.join(told)}"
 
@@ -120,13 +119,13 @@ def _drift(cluster: Cluster) -> list[Drift]:
     return sorted((Drift(*item) for item in causes.items()), key=lambda drift: -len(drift.nodes))
 
 
-def _later_rounds(rehearsal: Forecast, before_each: Callable[[], None]) -> Iterator[Round]:
-    rehearsal.settled = False
-    while rehearsal.steps_left and not rehearsal.settled:
+def _later_rounds(forecast: Forecast, before_each: Callable[[], None]) -> Iterator[Round]:
+    forecast.settled = False
+    while forecast.steps_left and not forecast.settled:
         before_each()
-        rehearsal.finish_running_moves()
-        rehearsal.wait_for_calm()
-        played = rehearsal.play_round()
+        forecast.finish_running_moves()
+        forecast.pass_consolidate_after()
+        played = forecast.play_round()
         if played.launches or played.moves or played.removals:
             yield played
 
@@ -144,11 +143,11 @@ def _demand(cluster: Cluster, placed: set[str]) -> list[PodState]:
     return [s for s in states if s.pod.is_workload and not s.pod.deleting and s.pod.spec.node_name not in unbilled]
 
 
-def _reasons(rehearsal: Forecast, policy: Policy) -> dict[str, list[Reason]]:
-    model, reasons = rehearsal.model, {}
-    verdicts = rehearsal.last_word.reasons if rehearsal.last_word else {}
-    rehearsal.wait_for_calm()
-    with planning_state(model, policy, rehearsal.observed) as planning:
+def _reasons(forecast: Forecast, policy: Policy) -> dict[str, list[Reason]]:
+    model, reasons = forecast.model, {}
+    verdicts = forecast.last_plan.reasons if forecast.last_plan else {}
+    forecast.pass_consolidate_after()
+    with planning_state(model, policy, forecast.observed) as planning:
         planning.hold_places()
         node_reasons = NodeReasons(planning)
         for node in model.nodes.values():

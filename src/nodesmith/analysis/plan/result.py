@@ -15,7 +15,7 @@ Proof = Literal["proved", "fenced", "stepwise", "forced"]
 
 
 class Part(Struct, frozen=True, rename="camel"):
-    pass
+    """A part of a JSON result."""
 
 
 class CostExtras(Part, frozen=True):
@@ -27,6 +27,8 @@ class CostExtras(Part, frozen=True):
 
 
 class Cost(Part, frozen=True):
+    """The bill at a plan's three moments."""
+
     before: float
     after: float
     """Once the launches and moves that start now are done."""
@@ -38,12 +40,16 @@ class Cost(Part, frozen=True):
 
 
 class Count(Part, frozen=True):
+    """The number of nodes at a plan's three moments."""
+
     before: int
     after: int
     settled: int
 
 
 class PoolCost(Part, frozen=True):
+    """One pool's bill and nodes."""
+
     name: str
     before: float
     after: float
@@ -52,12 +58,16 @@ class PoolCost(Part, frozen=True):
 
 
 class TypeCount(Part, frozen=True):
+    """The nodes of one instance type and capacity type."""
+
     instance_type: str
     capacity_type: str
     nodes: Count
 
 
 class PlannedLaunch(Part, frozen=True, omit_defaults=True):
+    """A node that would be launched."""
+
     name: str
     """Made up, since a real node gets its name at launch."""
     node_pool: str
@@ -87,6 +97,8 @@ class Removal(Part, frozen=True):
 
 
 class PlannedMove(Part, frozen=True):
+    """A move that would start."""
+
     reason: str
     """Empty, Underutilized or Drifted."""
     remove: list[str]
@@ -105,6 +117,8 @@ class PlannedMove(Part, frozen=True):
 
 
 class Round(Part, frozen=True):
+    """The launches, moves and removals that can start together."""
+
     launches: list[PlannedLaunch]
     moves: list[PlannedMove]
     cost: float
@@ -113,11 +127,15 @@ class Round(Part, frozen=True):
 
 
 class Unschedulable(Part, frozen=True):
+    """A pod for which nothing would be launched."""
+
     pod: str
     reasons: list[Reason]
 
 
 class Load(Part, frozen=True):
+    """What a node runs."""
+
     pods: int
     """Without DaemonSets' and static pods."""
     requested: Amounts
@@ -125,6 +143,8 @@ class Load(Part, frozen=True):
 
 
 class PlannedNode(Part, frozen=True):
+    """A node at a plan's three moments."""
+
     name: str
     node_pool: str
     instance_type: str
@@ -156,11 +176,15 @@ class Blocker(Part, frozen=True):
 
 
 class Drift(Part, frozen=True):
+    """The nodes that have drifted for one cause."""
+
     cause: Reason
     nodes: list[str]
 
 
 class Plan(Part, frozen=True, kw_only=True):
+    """The result of `nodesmith plan`."""
+
     unsupported: list[Reason] = field(default_factory=list)
     """The pools and classes with fields that cannot be applied. They launch nothing, and no move takes their nodes."""
     time: datetime
@@ -178,7 +202,7 @@ class Plan(Part, frozen=True, kw_only=True):
     """Whether the search ended because nothing was left to do, and not for want of steps."""
     unschedulable: list[Unschedulable]
     blockers: list[Blocker]
-    """The dearest first."""
+    """The costliest first."""
     pools: list[PoolCost]
     types: list[TypeCount]
     nodes: list[PlannedNode]

@@ -204,7 +204,7 @@ def with_anonymous_records(pool: NodePool, original: NodePool, pod_uids: Mapping
         status = status_of(original)
         paused = (why := status.launches_paused) and Reason(why.code, _LEFT_OUT, f"nodepool/{pool.name}", why.until)
         listed = (pod for pod in status.refused_pods if pod.uid in pod_uids)
-        refused = tuple(replace(pod, uid=pod_uids[pod.uid], node="(left out)") for pod in listed)
+        refused = tuple(replace(pod, uid=pod_uids[pod.uid], node="(left out)", said="") for pod in listed)
         records[keys.CONTROLLER_STATUS] = encode(replace(status, launches_paused=paused, refused_pods=refused))
     return replace(pool, metadata=replace(pool.metadata, annotations=pool.metadata.annotations | records))
 

@@ -145,7 +145,7 @@ class DisruptionController:
             return replace(found, moves=with_scores(cluster, found.moves))
 
         result = await self._model.plan(in_full)
-        self._dirty.surveyed_all(result)
+        self._dirty.planned_in_full(result)
         return result
 
     def _still_holds(self, result: DisruptionPlan) -> bool:

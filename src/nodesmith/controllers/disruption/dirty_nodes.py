@@ -1,4 +1,4 @@
-"""Which nodes need another look, so that a small change in a large cluster costs no survey of them all."""
+"""Which nodes need another look, so that a small change in a large cluster costs no plan of them all."""
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -15,13 +15,15 @@ from nodesmith.cluster.buffers import source_of
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.disruption.plan import DisruptionPlan
 
-FEW_NODES = 100  # so few are quickly surveyed in full
-MOST_CHANGED = 0.1
-IN_FULL_EVERY = timedelta(minutes=5)
+FEW_NODES = 100  # so few are quickly planned in full
+MOST_CHANGED = 0.1  # with a larger share of them changed, a full plan costs little more
+IN_FULL_EVERY = timedelta(minutes=5)  # the room that changed nodes have gained may be of use to others
 _HELD_FOR_OTHERS = ("HeldForPod", "HeldForBuffer")
 
 
 class DirtyNodes:
+    """The nodes that have changed since the last disruption plan."""
+
     def __init__(self, ctx: Context, trigger: Callable[[], None]) -> None:
         self._ctx, self._trigger = ctx, trigger
         self._nodes: set[str] = set()
@@ -38,17 +40,17 @@ class DirtyNodes:
         self._trigger()
 
     def take(self, reasons: Mapping[str, Sequence[Reason]]) -> set[str] | None:
-        """The names of the nodes to look at, given why each stays. None means all of them."""
+        """Returns the names of the nodes to look at, given why each stays. None means all of them."""
         now, nodes, objects, for_all = self._ctx.clock.now(), self._nodes, self._objects, self._for_all
         self._nodes, self._objects, self._for_all = set(), set(), False
         size = len(self._ctx.store.all(kinds.NODE))
         if for_all or size <= FEW_NODES or now >= self.due_in_full:
             return None
-        nodes.update(name for name, own in reasons.items() for why in own if _is_in_doubt(why, objects, now))
+        nodes.update(name for name, own in reasons.items() for why in own if _may_have_changed(why, objects, now))
         return nodes - {""} if len(nodes) <= MOST_CHANGED * size else None
 
-    def surveyed_all(self, result: DisruptionPlan) -> None:
-        """While nodes are going or waiting their turn, what happens to one bears on the others."""
+    def planned_in_full(self, result: DisruptionPlan) -> None:
+        """Notes a full plan. While nodes are going or waiting their turn, the next must be full too."""
         self.due_in_full = self._ctx.clock.now() + IN_FULL_EVERY
         going = bool(result.moves) or any(going for _, going in result.budgets.values())
         self._for_all |= going or result.cut_short or result.postponed
@@ -76,5 +78,5 @@ class DirtyNodes:
         self._trigger()
 
 
-def _is_in_doubt(why: Reason, changed: set[str], now: datetime) -> bool:
+def _may_have_changed(why: Reason, changed: set[str], now: datetime) -> bool:
     return why.object in changed or why.code in _HELD_FOR_OTHERS or (why.until is not None and why.until <= now)

@@ -18,6 +18,8 @@ _CLOSED_BUDGETS = ("BudgetZero", "BudgetInvalid")
 
 
 class ReasonPublisher:
+    """Publishes each disruption plan's reasons as events and metrics."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._said: dict[str, tuple[str, str, datetime]] = {}  # of which claim, what, and when to say it again
@@ -27,14 +29,14 @@ class ReasonPublisher:
         self.latest: dict[str, list[Reason]] = {}
         """By node name."""
 
-    def publish(self, survey: DisruptionPlan) -> bool:
+    def publish(self, plan: DisruptionPlan) -> bool:
         """Returns whether some event was held back, and so is still to be said."""
         ctx, now = self._ctx, self._ctx.clock.now()
-        self._tell_of_pools(survey, now)
-        for name in list(self.latest) if survey.only is None else survey.only:
+        self._tell_of_pools(plan, now)
+        for name in list(self.latest) if plan.only is None else plan.only:
             self._codes.subtract(self._counted.pop(name, ()))
             self.latest.pop(name, None)
-        for node, reasons in survey.reasons.items():
+        for node, reasons in plan.reasons.items():
             self.latest[node.name] = reasons
             self._counted[node.name] = [(node.pool_name, code) for code in dict.fromkeys(why.code for why in reasons)]
             self._codes.update(self._counted[node.name])
@@ -50,13 +52,13 @@ class ReasonPublisher:
                     self._said[node.name] = node.claim.metadata.uid, message, now + REPEAT_AFTER
         for name in self._said.keys() - self.latest.keys():
             del self._said[name]
-        self._measure(survey)
+        self._measure(plan)
         return len(self._said) < len(self.latest)
 
-    def _tell_of_pools(self, survey: DisruptionPlan, now: datetime) -> None:
-        """Call it while `latest` is still the survey before."""
+    def _tell_of_pools(self, plan: DisruptionPlan, now: datetime) -> None:
+        """Reports closed budgets and new Balanced refusals. Call it while `latest` is still that of the plan before."""
         ctx, closed = self._ctx, dict[tuple[str, str], None]()
-        for node, reasons in survey.reasons.items():
+        for node, reasons in plan.reasons.items():
             for why in reasons:
                 if why.code in _CLOSED_BUDGETS:
                     closed[node.pool_name, why.message] = None
@@ -70,17 +72,17 @@ class ReasonPublisher:
             if ctx.events.normal(NODE_POOL, pool, "DisruptionBlocked", message):
                 said[pool.metadata.uid, message] = now + REPEAT_AFTER
 
-    def _measure(self, survey: DisruptionPlan) -> None:
+    def _measure(self, plan: DisruptionPlan) -> None:
         self._codes = +self._codes
         meaning = "Nodes that stay, by each reason that holds them."
         self._set("nodesmith_nodes_staying", meaning, ("nodepool", "code"), self._codes)
         by_budget = ("nodepool", "reason")
-        allowed = {account: min(left, 2**31 - 1) for account, (left, _) in survey.budgets.items()}
+        allowed = {account: min(left, 2**31 - 1) for account, (left, _) in plan.budgets.items()}
         self._set("karpenter_nodepools_allowed_disruptions", "Nodes that may still go now.", by_budget, allowed)
-        going = {account: count for account, (_, count) in survey.budgets.items()}
+        going = {account: count for account, (_, count) in plan.budgets.items()}
         self._set("karpenter_nodepools_nodes_consuming_budgets", "Nodes that count against a budget.", by_budget, going)
-        if survey.only is None:
-            eligible = {(reason.lower(),): count for reason, count in survey.eligible.items()}
+        if plan.only is None:
+            eligible = {(reason.lower(),): count for reason, count in plan.eligible.items()}
             self._set(
                 "karpenter_voluntary_disruption_eligible_nodes", "Nodes that nothing holds.", ("reason",), eligible
             )

@@ -111,8 +111,8 @@ class ClaimLauncher:
         launch_failures, types = self._ctx.launch_failures, self._ctx.provider.instance_types(node_class)
         unavailable = launch_failures.unavailable()
         if keys.CONSOLIDATES in claim.metadata.annotations:
-            return unavailable.union(launch_failures.shunned(types))
-        if risky := launch_failures.taken_back(types) - unavailable:
+            return unavailable.union(launch_failures.recently_failed(types))
+        if risky := launch_failures.recently_interrupted(types) - unavailable:
             with suppress(ValueError):  # the launch will fail and say so
                 allowed = (t.refusal_keys(o) for t, o in offerings_for(claim, types) if o.available)
                 if any(map((unavailable | risky).isdisjoint, allowed)):

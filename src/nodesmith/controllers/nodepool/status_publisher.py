@@ -19,10 +19,10 @@ class StatusPublisher:
 
     def __init__(self, ctx: Context, refused_pods: UnschedulableBackoff) -> None:
         self._ctx, self._refused_pods = ctx, refused_pods
-        refused_pods.on_change = self._on_setback
+        refused_pods.on_change = self._on_change
         self._queue = WorkQueue(ctx, "nodepool.bulletin", self._post, workers=1)
         ctx.store.subscribe(NODE_POOL, self._on_pool)
-        ctx.launch_failures.listeners.append(self._on_setback)
+        ctx.launch_failures.listeners.append(self._on_change)
 
     async def run(self) -> None:
         await self._queue.run()
@@ -36,7 +36,7 @@ class StatusPublisher:
         if old is None or keys.CONTROLLER_STATUS in old.metadata.annotations.keys() - new.metadata.annotations.keys():
             self._queue.add(new.name)
 
-    def _on_setback(self) -> None:
+    def _on_change(self) -> None:
         for pool in self._ctx.store.all(NODE_POOL):
             self._queue.add_after(pool.name, GATHER_FOR)
 
@@ -45,9 +45,9 @@ class StatusPublisher:
         if (pool := ctx.store.get(NODE_POOL, name)) is None or not ctx.manages(pool):
             return
         failures, refused = ctx.launch_failures, tuple(self._refused_pods.listed()[:MOST_REFUSED_PODS])
-        latest = sorted(failures.of_offerings(), key=lambda one: (one.shunned_until, one.offering))[-MOST_FAILURES:]
+        latest = sorted(failures.of_offerings(), key=lambda one: (one.avoided_until, one.offering))[-MOST_FAILURES:]
         backoff = failures.launch_backoffs().get(name)
-        bulletin = ControllerStatus(1, ctx.settings.policy, tuple(latest), backoff, failures.losses(), refused)
-        text = None if bulletin == ControllerStatus(1) else encode(bulletin)
+        status = ControllerStatus(1, ctx.settings.policy, tuple(latest), backoff, failures.losses(), refused)
+        text = None if status == ControllerStatus(1) else encode(status)
         if text != pool.metadata.annotations.get(keys.CONTROLLER_STATUS):
             await ctx.api.patch(NODE_POOL, name, {"metadata": {"annotations": {keys.CONTROLLER_STATUS: text}}})

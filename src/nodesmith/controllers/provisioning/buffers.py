@@ -27,9 +27,11 @@ _Resolved = tuple[CapacityBuffer, BufferRequest | Reason]
 
 
 class BufferController:
-    def __init__(self, ctx: Context, planner: SharedModel, trigger: Callable[[], None]) -> None:
+    """Launches nodes for the CapacityBuffers' room, and writes their status."""
+
+    def __init__(self, ctx: Context, model: SharedModel, trigger: Callable[[], None]) -> None:
         """`trigger` asks for a call of `refill`."""
-        self._ctx, self._planner, self._trigger = ctx, planner, trigger
+        self._ctx, self._model, self._trigger = ctx, model, trigger
 
     @property
     def exist(self) -> bool:
@@ -40,7 +42,7 @@ class BufferController:
             self._ctx.store.subscribe(kind, partial(self._on_change, kind))
 
     async def refill(self) -> None:
-        """Call it while holding the planner's turn, once the claims for real pods are written."""
+        """Launches for the buffers. Call it while holding the model's turn, after the real pods' claims."""
         if not self.exist:
             return
         ctx = self._ctx
@@ -50,10 +52,10 @@ class BufferController:
             judged = [(objects[key], own) for key, own in (buffers.requests | buffers.faults).items()]
             return plan_buffers(cluster, policy, observed), judged
 
-        plan, judged = await self._planner.plan(planner)
+        plan, judged = await self._model.plan(planner)
         await launch_claims(ctx, plan.launches)
         if not ctx.settings.policy.canary:  # the status is Karpenter's to write
-            await asyncio.gather(*(self._report(buffer, wish, plan) for buffer, wish in judged))
+            await asyncio.gather(*(self._report(buffer, request, plan) for buffer, request in judged))
 
     def _on_change(self, kind: Kind[Object], old: Object | None, new: Object | None) -> None:
         before, after = (obj and (obj.metadata.uid, obj.metadata.generation) for obj in (old, new))
@@ -61,15 +63,15 @@ class BufferController:
         if before != after and (obj := new or old) and (kind is CAPACITY_BUFFER or (kind, obj.key) in named):
             self._trigger()
 
-    async def _report(self, buffer: CapacityBuffer, wish: BufferRequest | Reason, plan: BufferPlan) -> None:
+    async def _report(self, buffer: CapacityBuffer, request: BufferRequest | Reason, plan: BufferPlan) -> None:
         ctx = self._ctx
         conditions = Conditions(buffer, buffer.status.conditions, (), ctx.clock.now())
-        if isinstance(wish, Reason):
-            conditions.set(READY_FOR_PROVISIONING, FALSE, wish.code, wish.message[:LONGEST_MESSAGE])
+        if isinstance(request, Reason):
+            conditions.set(READY_FOR_PROVISIONING, FALSE, request.code, request.message[:LONGEST_MESSAGE])
         else:
             conditions.set(READY_FOR_PROVISIONING, TRUE, "Resolved")
-        conditions.set(PROVISIONING, *_standing(buffer, wish, plan))
-        fields, written = self._fields(buffer, wish), msgspec.to_builtins(buffer.status)
+        conditions.set(PROVISIONING, *_provisioning_condition(buffer, request, plan))
+        fields, written = self._fields(buffer, request), msgspec.to_builtins(buffer.status)
         if conditions.changed or any(written.get(name) != value for name, value in fields.items()):
             meta = {"resourceVersion": buffer.metadata.resource_version}
             patch = {"metadata": meta, "status": fields | {"conditions": conditions.to_json()}}
@@ -82,22 +84,24 @@ class BufferController:
                     "could not write a buffer's status", CapacityBuffer={"name": buffer.key}, error=str(error)
                 )
 
-    def _fields(self, buffer: CapacityBuffer, wish: BufferRequest | Reason) -> Json:
+    def _fields(self, buffer: CapacityBuffer, request: BufferRequest | Reason) -> Json:
         ref, namespace = buffer.spec.pod_template_ref, buffer.metadata.namespace
         template = self._ctx.store.get(kinds.POD_TEMPLATE, f"{namespace}/{ref.name}") if ref else None
         return {
-            "replicas": wish.places if isinstance(wish, BufferRequest) else None,
+            "replicas": request.places if isinstance(request, BufferRequest) else None,
             "provisioningStrategy": buffer.spec.provisioning_strategy,
             "podTemplateRef": template and {"name": template.name},
             "podTemplateGeneration": template and template.metadata.generation,
         }
 
 
-def _standing(buffer: CapacityBuffer, wish: BufferRequest | Reason, plan: BufferPlan) -> tuple[str, str, str]:
-    """A status, a reason and a message."""
-    if isinstance(wish, Reason):
+def _provisioning_condition(
+    buffer: CapacityBuffer, request: BufferRequest | Reason, plan: BufferPlan
+) -> tuple[str, str, str]:
+    """Returns the status, reason and message of the buffer's Provisioning condition."""
+    if isinstance(request, Reason):
         return FALSE, "NotReadyForProvisioning", "the shape of its pods is not known"
-    if not wish.places:
+    if not request.places:
         return FALSE, "BufferEmpty", "it asks for no pods"
     if buffer.key not in plan.awaited:
         return TRUE, "FitsExistingCapacity", "all of its room is on nodes that are ready"

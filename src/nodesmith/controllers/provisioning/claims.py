@@ -27,7 +27,7 @@ _NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 
 
 def name_claims(ctx: Context, launches: Iterable[Launch]) -> dict[str, Launch]:
-    """Named here and not by the server, so that a lost reply can be looked up. So no name may be another claim's."""
+    """Gives each launch an unused name. The server does not name it, so that a lost reply can be looked up."""
     named: dict[str, Launch] = {}
     for launch in launches:
         prefix = launch.pool.name[:57].rstrip(".")
@@ -71,7 +71,7 @@ async def create_claim(
     annotations: Mapping[str, str] | None = None,
     saving: float | None = None,
 ) -> NodeClaim:
-    """`reason` is the metric's label, such as `provisioned`. `saving` is that of the move that it is for."""
+    """Creates and reports a claim. `reason` is the metric's label, and `saving` that of the move that it is for."""
     claim = await ctx.api.create(kinds.NODE_CLAIM, claim_manifest(launch, name, annotations or {}))
     ctx.log.info(
         "created nodeclaim",

@@ -15,9 +15,9 @@ from nodesmith.planning.controller_status import (
     ControllerStatus,
     OfferingFailure,
     next_failure,
-    shunned,
+    recently_failed,
+    recently_interrupted,
     spot_of,
-    taken_back,
     unavailable,
     whole_zone,
 )
@@ -30,6 +30,8 @@ ONE_BATCH = timedelta(minutes=1)  # nodes that were launched this close together
 
 
 class LaunchFailures:
+    """The offerings that have lately failed, and the pools that back off from launching."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.listeners: list[Callable[[], None]] = []
@@ -48,7 +50,7 @@ class LaunchFailures:
             self._announce()
 
     def interrupted(self, claim: NodeClaim, others: Iterable[NodeClaim]) -> None:
-        """A spot node was interrupted. If one new node after another is, their zones' spot as a whole has a setback.
+        """Notes a spot node's interruption. If one new node after another is hit, all spot in their zones has failed.
 
         Otherwise pods would try each of hundreds of offerings in turn.
         """
@@ -69,7 +71,7 @@ class LaunchFailures:
             self.refused(map(spot_of, sorted({*self._zones_of_losses, *left})), "interruptions of new nodes")
 
     def never_joined(self, claim: NodeClaim, others: Iterable[NodeClaim]) -> None:
-        """Its zone has a setback, unless a node of its class that was launched there no earlier has joined."""
+        """Counts the claim's zone as failed, unless a node of its class launched there no earlier has joined."""
         zone, launched = claim.metadata.labels.get(keys.ZONE), claim.metadata.creation_timestamp or self._clock.now()
         joined = (c for c in others if c.class_ref == claim.class_ref and c.status.is_true(REGISTERED))
         since = (c for c in joined if (created := c.metadata.creation_timestamp) and created >= launched)
@@ -80,30 +82,32 @@ class LaunchFailures:
         if self._offerings.pop(whole_zone(zone), None):
             self._announce()
 
-    def recall(self, bulletin: ControllerStatus) -> None:
+    def recall(self, status: ControllerStatus) -> None:
         """Takes in what an earlier controller has posted."""
-        self._offerings = {setback.offering: setback for setback in bulletin.setbacks} | self._offerings
-        if bulletin.losses and not self._losses:
-            self._losses = list(bulletin.losses)
-            since = (setback for setback in bulletin.setbacks if setback.at >= self._losses[0])
-            self._zones_of_losses = {setback.offering.zone for setback in since if setback.cause == INTERRUPTION}
+        self._offerings = {failure.offering: failure for failure in status.setbacks} | self._offerings
+        if status.losses and not self._losses:
+            self._losses = list(status.losses)
+            since = (failure for failure in status.setbacks if failure.at >= self._losses[0])
+            self._zones_of_losses = {failure.offering.zone for failure in since if failure.cause == INTERRUPTION}
 
     def losses(self) -> tuple[datetime, ...]:
         return tuple(self._losses) if self.of_offerings() else ()
 
     def of_offerings(self) -> list[OfferingFailure]:
         now = self._clock.now()
-        self._offerings = {key: setback for key, setback in self._offerings.items() if now < setback.forgiven_at}
+        self._offerings = {key: failure for key, failure in self._offerings.items() if now < failure.forgotten_at}
         return list(self._offerings.values())
 
     def unavailable(self) -> frozenset[OfferingKey]:
         return unavailable(self._offerings.values(), self._clock.now())
 
-    def shunned(self, types: Iterable[InstanceType], claims: Iterable[NodeClaim] = ()) -> dict[OfferingKey, Reason]:
-        return shunned((*self.of_offerings(), *self.outages.failures()), self._clock.now(), types, claims)
+    def recently_failed(
+        self, types: Iterable[InstanceType], claims: Iterable[NodeClaim] = ()
+    ) -> dict[OfferingKey, Reason]:
+        return recently_failed((*self.of_offerings(), *self.outages.failures()), self._clock.now(), types, claims)
 
-    def taken_back(self, types: Iterable[InstanceType]) -> frozenset[OfferingKey]:
-        return taken_back((*self._offerings.values(), *self.outages.failures()), self._clock.now(), types)
+    def recently_interrupted(self, types: Iterable[InstanceType]) -> frozenset[OfferingKey]:
+        return recently_interrupted((*self._offerings.values(), *self.outages.failures()), self._clock.now(), types)
 
     def pool_failed(self, pool: str, cause: str, first_pause: timedelta) -> None:
         """Pauses the pool's launches, twice as long each time. Failures during a pause count as the same one."""
@@ -116,7 +120,7 @@ class LaunchFailures:
         self._announce()
 
     def node_failed(self, pool: str, created: datetime, cause: str) -> None:
-        """A node never became usable. That pauses the pool only if the node was itself bought after such a failure."""
+        """Notes a node that never became usable. The pool backs off if it was itself bought after such a failure."""
         last = self._last_bad_node.get(pool)
         if last is not None and created < last:
             return
@@ -125,7 +129,7 @@ class LaunchFailures:
             self.pool_failed(pool, cause, FIRST_PAUSE_AFTER_BAD_NODES)
 
     def pool_recovered(self, pool: str) -> None:
-        """One of the pool's nodes works, or the pool was edited."""
+        """Ends the pool's back-off, because one of its nodes works or it was edited."""
         if self._pauses.pop(pool, None):
             self._announce()
         self._next_pause.pop(pool, None)
@@ -143,6 +147,8 @@ class LaunchFailures:
 
 def _has_lasted(claim: NodeClaim, zones: set[str], since: datetime, before: datetime) -> bool:
     """Whether it is a spot node in one of the zones that was launched in that span and still runs."""
-    _, zone, market = OfferingKey.of(claim.metadata.labels)
+    _, zone, capacity_type = OfferingKey.of(claim.metadata.labels)
     launched = claim.metadata.creation_timestamp or before
-    return market == keys.SPOT and zone in zones and not claim.deleting and since <= launched < before - ONE_BATCH
+    return (
+        capacity_type == keys.SPOT and zone in zones and not claim.deleting and since <= launched < before - ONE_BATCH
+    )

@@ -34,16 +34,18 @@ from nodesmith.planning.provisioning.pending_pods import ProvisioningPlan, plan_
 RECHECK_SECONDS = 10.0
 RECHECK_UNCHANGED = timedelta(seconds=30)  # time alone ends shortages, back-offs and protections
 APPLIED_TOGETHER_SECONDS = 0.3  # the pods have had their batch, and only the rest of a file of pools is waited for
-SCHEDULER_BUSY_SECONDS = 3.0
-LONGEST_WAIT_SECONDS = 30.0
+# Pods that lost their places wait until the scheduler pauses in filling nodes, but not for ever.
+SCHEDULER_BUSY_SECONDS, LONGEST_WAIT_SECONDS = 3.0, 30.0
 
 
 class Provisioner:
-    def __init__(self, ctx: Context, planner: SharedModel, book: MoveRegistry) -> None:
-        self._ctx, self._planner, self._book = ctx, planner, book
+    """The controller that launches nodes: for static pools, then for pending pods, then for buffers."""
+
+    def __init__(self, ctx: Context, model: SharedModel, registry: MoveRegistry) -> None:
+        self._ctx, self._model, self._registry = ctx, model, registry
         self._batch = BatchWindow(ctx.settings.batch_idle, ctx.settings.batch_max)
-        self._static = StaticPoolController(ctx, planner, self._batch.trigger)
-        self._buffers = BufferController(ctx, planner, self._batch.trigger)
+        self._static = StaticPoolController(ctx, model, self._batch.trigger)
+        self._buffers = BufferController(ctx, model, self._batch.trigger)
         self._waiting: set[str] = set()  # UIDs of unschedulable pods
         self._leaving: set[str] = set()  # UIDs of nodes and claims that are being deleted
         self._nominated: dict[str, str] = {}
@@ -66,15 +68,15 @@ class Provisioner:
         for kind in (kinds.NODE_POOL, ctx.provider.class_kind, *overlays):
             ctx.store.subscribe(kind, self._on_offer)
         ctx.on_refresh.append(self._trigger_if_waiting)
-        self._planner.refused_pods.subscribe(self._batch.trigger)
+        self._model.refused_pods.subscribe(self._batch.trigger)
         self._static.subscribe()
         self._buffers.subscribe()
         planned_at, revision, outstanding = ctx.clock.now(), -1, False
         while True:
             unsettled = self._has_demand or outstanding or self._static.unsettled or self._buffers.exist
             triggered = await self._batch.closed(RECHECK_SECONDS if unsettled else None)
-            if triggered or revision != self._planner.revision or ctx.clock.now() - planned_at >= RECHECK_UNCHANGED:
-                planned_at, revision, outstanding = ctx.clock.now(), self._planner.revision, self._has_demand
+            if triggered or revision != self._model.revision or ctx.clock.now() - planned_at >= RECHECK_UNCHANGED:
+                planned_at, revision, outstanding = ctx.clock.now(), self._model.revision, self._has_demand
                 try:
                     with self._rounds.working_on():
                         await self._provision()
@@ -116,13 +118,13 @@ class Provisioner:
 
     async def _provision(self) -> None:
         ctx = self._ctx
-        async with self._planner.turn:
+        async with self._model.turn:
             await self._static.resize()  # first, since waiting pods can use those nodes
             with self._metrics.planning():
                 plan = await self._plan()
             for move_id, state in plan.roll_back.items():
                 why = f"pod {state.pod.key} has no other place"
-                self._book.cancel(move_id, Rollback("Needed", why, backs_off=False))
+                self._registry.cancel(move_id, Rollback("Needed", why, backs_off=False))
             early = self._too_early(plan)
             named = name_claims(ctx, () if early else plan.launches)
             made = await asyncio.gather(*map(self._launch, named, named.values()))
@@ -140,7 +142,7 @@ class Provisioner:
         self._report_refusals(plan)
 
     def _too_early(self, plan: ProvisioningPlan) -> bool:
-        """While the scheduler is filling new nodes in its own way, which pods will be left over is not yet known."""
+        """Whether the scheduler is still filling new nodes, so that the pods left over are not yet known."""
         now = asyncio.get_running_loop().time()
         filling = now - self._bound_at < SCHEDULER_BUSY_SECONDS and any(not n.shape.starting for n in plan.held)
         pods = [state.pod for launch in plan.launches for state in launch.pods]
@@ -157,8 +159,8 @@ class Provisioner:
             plan = plan_provisioning(cluster, policy, observed)
             return plan, open_places(cluster, plan)
 
-        plan, places = await self._planner.plan(planner)
-        self._planner.refused_pods.observe(places)
+        plan, places = await self._model.plan(planner)
+        self._model.refused_pods.observe(places)
         return plan
 
     async def _launch(self, name: str, launch: Launch) -> bool:
@@ -169,7 +171,7 @@ class Provisioner:
             return False
         if not await launch_claim(ctx, name, launch):
             return False
-        self._rebuys.inc(any(self._book.successors.was_left_stranded(state.pod) for state in launch.pods))
+        self._rebuys.inc(any(self._registry.successors.was_left_stranded(state.pod) for state in launch.pods))
         return True
 
     def _still_wants(self, state: PodState) -> bool:

@@ -13,9 +13,11 @@ from nodesmith.planning.provisioning.static_pools import plan_static_pools
 
 
 class StaticPoolController:
-    def __init__(self, ctx: Context, planner: SharedModel, trigger: Callable[[], None]) -> None:
+    """Keeps each static pool at its replicas."""
+
+    def __init__(self, ctx: Context, model: SharedModel, trigger: Callable[[], None]) -> None:
         """`trigger` asks for a call of `resize`."""
-        self._ctx, self._planner, self._trigger = ctx, planner, trigger
+        self._ctx, self._model, self._trigger = ctx, model, trigger
 
     @property
     def unsettled(self) -> bool:
@@ -32,12 +34,12 @@ class StaticPoolController:
         self._ctx.store.subscribe(NODE_CLAIM, self._on_claim)
 
     async def resize(self) -> None:
-        """Call it while holding the planner's turn."""
+        """Launches and deletes claims. Call it while holding the model's turn."""
         if not self.unsettled:
             return
         ctx = self._ctx
         planned = {pool.name: pool.spec for pool in ctx.store.all(NODE_POOL)}
-        plan = await self._planner.plan(plan_static_pools)
+        plan = await self._model.plan(plan_static_pools)
         await launch_claims(ctx, plan.launches)
         for claim in (node.claim for node in plan.surplus if node.claim):
             pool = ctx.store.get(NODE_POOL, claim.pool_name)

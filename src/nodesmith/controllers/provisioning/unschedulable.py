@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.kinds import NODE, POD
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.planning.controller_status import REFUSED_FOR, RefusedPod, scheduler_message
+from nodesmith.planning.controller_status import REFUSED_FOR, RefusedPod
 from nodesmith.planning.provisioning.open_places import OpenPlace
 
 FIRST_BACKOFF, LONGEST_BACKOFF, GROWTH = timedelta(minutes=5), timedelta(hours=6), 4
-MOST_EARLY_ENDS = 3
+MOST_EARLY_ENDS = 3  # or a scheduler whose message keeps changing would end every back-off
+MOST_MESSAGES, LONGEST_MESSAGE = 20, 500  # in the controller's status, which must stay small
 
 
 @dataclass
@@ -34,7 +37,7 @@ class UnschedulableBackoff:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._records: dict[str, _Record] = {}  # by pod UID
-        self._reasons: dict[str, Reason] = {}
+        self._refused: dict[str, RefusedPod] = {}
         self.on_change: Callable[[], None] = lambda: None
         """Called when `listed` changes other than with time."""
         self._listeners: list[Callable[[], None]] = []
@@ -47,27 +50,27 @@ class UnschedulableBackoff:
     def current(self) -> dict[str, Reason]:
         """Returns by UID the pods that are no demand for now."""
         now = self._ctx.clock.now()
-        for uid, reason in list(self._reasons.items()):
+        for uid, refused in list(self._refused.items()):
             record = self._records[uid]
-            if reason.until and reason.until <= now:
-                del self._reasons[uid]
+            if refused.until <= now:
+                del self._refused[uid]
             elif record.early_ends < MOST_EARLY_ENDS and self._has_another_cause(record.place):
                 record.early_ends += 1
                 self._end_early(uid)
-        return dict(self._reasons)
+        return {uid: refused.reason(self._records[uid].place.pod) for uid, refused in self._refused.items()}
 
     def listed(self) -> list[RefusedPod]:
         """Returns the same pods as the controller's status lists them."""
-        nodes = {uid: self._records[uid].place.node_name for uid in sorted(self._reasons)}
-        return [RefusedPod(uid, node, until) for uid, node in nodes.items() if (until := self._reasons[uid].until)]
+        pods = enumerate(self._refused.values())
+        return [replace(pod, said=pod.said[:LONGEST_MESSAGE] if n < MOST_MESSAGES else "") for n, pod in pods]
 
     def _end_early(self, uid: str) -> None:
-        if self._reasons.pop(uid, None):
+        if self._refused.pop(uid, None):
             self.on_change()
 
     def observe(self, places: Iterable[OpenPlace]) -> None:
         """Takes in all the open places of one plan."""
-        now, known = self._ctx.clock.now(), len(self._reasons)
+        now, known = self._ctx.clock.now(), len(self._refused)
         open_now = {place.pod.metadata.uid: place for place in places if self._still_waits(place.pod)}
         for uid, record in self._records.items():
             if uid not in open_now:
@@ -81,8 +84,10 @@ class UnschedulableBackoff:
             if record.refused_for >= REFUSED_FOR:
                 record.backoff = min(GROWTH * record.backoff or FIRST_BACKOFF, LONGEST_BACKOFF)
                 record.refused_for, record.seen_at = timedelta(0), None
-                self._reasons[uid] = RefusedPod(uid, place.node_name, now + record.backoff).reason(place.pod)
-        if len(self._reasons) > known:
+                self._refused[uid] = RefusedPod(
+                    uid, place.node_name, now + record.backoff, _scheduler_message(place.pod)
+                )
+        if len(self._refused) > known:
             for listener in (*self._listeners, self.on_change):
                 listener()
 
@@ -100,8 +105,8 @@ class UnschedulableBackoff:
         pod, node = self._ctx.store.get(POD, place.pod.key), self._ctx.store.get(NODE, place.node_name)
         if pod is None or node is None or node.deleting or among(DISRUPTED_TAINT, node.spec.taints):
             return False
-        return pod is not place.pod and not complaints(scheduler_message(place.pod)) <= complaints(
-            scheduler_message(pod)
+        return pod is not place.pod and not complaints(_scheduler_message(place.pod)) <= complaints(
+            _scheduler_message(pod)
         )
 
 
@@ -109,3 +114,7 @@ def complaints(message: str) -> set[str]:
     """Returns the kinds of refusal in a scheduler's message, without their counts or the outcome of preemption."""
     causes = message.partition("preemption:")[0].rpartition("nodes are available:")[2]
     return {re.sub(r"\d+", "", cause).strip(" .") for cause in re.split(r"[,.] ", causes)} - {""}
+
+
+def _scheduler_message(pod: Pod) -> str:
+    return scheduled.message if (scheduled := pod.status.condition("PodScheduled")) else ""

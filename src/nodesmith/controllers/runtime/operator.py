@@ -46,7 +46,8 @@ class Operator:
         self.context = assemble(api, provider, clock, random, settings, log, metrics, offload)
         self.store = self.context.store
         register_state_metrics(self.context)
-        model, moves = SharedModel(self.context), MoveRegistry(self.context)
+        model = self.model = SharedModel(self.context)
+        moves = MoveRegistry(self.context)
         self._status_publisher = StatusPublisher(self.context, model.refused_pods)
         self._provisioner = Provisioner(self.context, model, moves)
         self.disruption = DisruptionController(self.context, model, moves)

@@ -16,6 +16,8 @@ Group = TypeVar("Group")
 
 @dataclass(frozen=True)
 class Partition(Generic[Group]):
+    """Groups of pods that may bear on each other, and on no others."""
+
     groups: list[Group]
     nodes: list[NodeState]
     """Those whose labels and taints some of its pods accept."""
@@ -44,7 +46,7 @@ def partitions(
     nodes: Sequence[NodeState],
     filter_index: NodeFilterIndex | None = None,
 ) -> list[Partition[Group]]:
-    """Two groups are on one island if some node accepts pods of both, or a rule of one counts pods of the other."""
+    """Joins any two groups if some node accepts pods of both, or a rule of one counts pods of the other."""
     filter_index, found = filter_index or NodeFilterIndex([node.shape for node in nodes]), list[_Reach[Group]]()
     for group, classes in groups.items():
         asks = {query for cls in classes for query in cls.needs.required.queries()}

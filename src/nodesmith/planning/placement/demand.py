@@ -15,19 +15,14 @@ from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.planning.placement.placer import NodeQuota, Placer, required_rules
 from nodesmith.planning.placement.planned_for import place_as_recorded, planned_quotas
 from nodesmith.planning.rules.drain import keeps_its_name, last_call_of, queued_behind
-from nodesmith.planning.rules.eviction import (
-    PDB_EXHAUSTED,
-    covering,
-    termination_deadline,
-    verdict_on,
-)
+from nodesmith.planning.rules.eviction import PDB_EXHAUSTED, covering, termination_deadline, verdict_on
 from nodesmith.planning.rules.not_ready import is_not_ready
 
 LEAD_TIME = timedelta(minutes=3)  # about how long a node takes to arrive
 WORTH_WAITING = timedelta(seconds=45)
 OVERDUE = timedelta(seconds=15)
 SLOWEST_START = timedelta(minutes=10)
-FAR_BEHIND = 50
+FAR_BEHIND = 50  # untried pods, which is about a second of the scheduler's work
 TRIED_WITHIN = timedelta(minutes=5)
 
 
@@ -58,7 +53,7 @@ def gather_demand(cluster: Cluster, refused: Container[str], *, untried_too: boo
 
 
 def not_refused(state: PodState, now: datetime) -> Reason | None:
-    """Why an unbound pod that its scheduler has not refused is no demand."""
+    """Returns why an unbound pod that its scheduler has not refused is no demand."""
     pod, scheduler = state.pod, state.pod.spec.scheduler_name
     if pod.unschedulable or pod.status.nominated_node_name or _awaits_its_volume(state) or _about_to_be_tried(pod, now):
         return None
@@ -68,19 +63,19 @@ def not_refused(state: PodState, now: datetime) -> Reason | None:
 
 
 def _about_to_be_tried(pod: Pod, now: datetime) -> bool:
-    """Other schedulers leave a pod unmarked on purpose, as when its queue is over its quota."""
+    """Whether it is a young pod of kube-scheduler's. Other schedulers leave a pod unmarked on purpose."""
     created = pod.metadata.creation_timestamp
     return pod.spec.scheduler_name == DEFAULT_SCHEDULER and (created is None or now - created < TRIED_WITHIN)
 
 
 def _awaits_its_volume(state: PodState) -> bool:
-    """Until the scheduler's own wait for the volume runs out, which it reports as an error."""
+    """Whether the scheduler is waiting for the pod's volume. It reports the end of that wait as an error."""
     scheduled = state.pod.status.condition("PodScheduled") if state.volumes.selected_node else None
     return bool(state.volumes.selected_node) and (scheduled is None or scheduled.reason != "SchedulerError")
 
 
 def _scheduler_is_behind(cluster: Cluster) -> bool:
-    """kube-scheduler refuses about 50 pods a second. To buy for each second's pods would make many poor plans."""
+    """Whether a rush is on, which is better planned whole. kube-scheduler refuses only about 50 pods a second."""
     refusing, untried = False, 0
     for pod in (state.pod for state in cluster.unbound):
         if pod.unschedulable:
@@ -91,7 +86,7 @@ def _scheduler_is_behind(cluster: Cluster) -> bool:
 
 
 def stopping_soon(cluster: Cluster) -> Iterator[tuple[PodState, NodeState]]:
-    """Terminating pods on nodes that stay, whose room is better waited for than bought.
+    """Yields the terminating pods on nodes that stay, whose room is better waited for than bought.
 
     Only its kubelet ends a pod, so one on a node that is not Ready may stay for as long as the node does.
     """
@@ -104,7 +99,7 @@ def stopping_soon(cluster: Cluster) -> Iterator[tuple[PodState, NodeState]]:
 
 
 def place_on_existing(placer: Placer, groups: Sequence[PendingGroup]) -> None:
-    """The places that claims were bought for, and then whatever the scheduler can use right now."""
+    """Places pods on the claims that were bought for them, and then wherever the scheduler could right now."""
     nodes = [node for node in placer.cluster.nodes.values() if not node.shape.leaving]
     # The scheduler has set aside the room of a pod whose volume is being provisioned.
     chosen = [group for group in waiting(groups) if group.pods[0].volumes.selected_node]
@@ -130,7 +125,7 @@ class _StalledPdbs:
         self._cluster = cluster
         self._verdicts: dict[str, bool] = {}
 
-    def hold(self, pod: Pod) -> bool:
+    def blocks(self, pod: Pod) -> bool:
         (pdb,) = covering(pod, self._cluster.pdbs_in(pod.metadata.namespace))
         if pdb.key not in self._verdicts:
             lost = sum(bool(covering(other, [pdb])) for other in self._long_unready)
@@ -170,7 +165,7 @@ def _is_forced_soon(cluster: Cluster, node: NodeState, pod: Pod) -> bool:
 
 
 def _will_leave(cluster: Cluster, node: NodeState, pod: Pod, stalled: _StalledPdbs) -> bool:
-    """A pod that the user's own rules keep where it is holds no other place, until those rules are about to lapse."""
+    """Whether the pod is about to leave a deleted node, and is not kept there by a rule of the user's."""
     soon = cluster.now + LEAD_TIME
     if _is_forced_soon(cluster, node, pod) or (node.claim and node.claim.status.is_true(INSTANCE_TERMINATING)):
         return True
@@ -188,7 +183,7 @@ def _will_leave(cluster: Cluster, node: NodeState, pod: Pod, stalled: _StalledPd
         return cluster.now < timeout
     if settings.on_drain_timeout == FORCE and (timeout <= soon or settings.max_eviction_attempts):
         return True
-    return refusal.code == PDB_EXHAUSTED and cluster.now < timeout and not stalled.hold(pod)
+    return refusal.code == PDB_EXHAUSTED and cluster.now < timeout and not stalled.blocks(pod)
 
 
 def _nearly_gone(cluster: Cluster, state: PodState) -> bool:

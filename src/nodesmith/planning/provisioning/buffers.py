@@ -12,13 +12,15 @@ from nodesmith.planning.placement.pending import pending_groups, waiting
 from nodesmith.planning.placement.placer import Placer
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.canary import left_to_karpenter
-from nodesmith.planning.provisioning.pending_pods import ProvisioningPlan, UnschedulablePod, beyond_help, buy_for
+from nodesmith.planning.provisioning.pending_pods import ProvisioningPlan, UnschedulablePod, buy_for, unplannable
 from nodesmith.planning.provisioning.reclaim import reclaim_sources
 from nodesmith.planning.state import planning_state
 
 
 @dataclass
 class BufferPlan:
+    """The launches for the buffers, and which buffers lack room."""
+
     launches: list[Launch] = field(default_factory=list)
     awaited: set[str] = field(default_factory=set)
     """The keys of the buffers whose room is not all on nodes that are ready."""
@@ -39,7 +41,7 @@ def plan_buffers(cluster: Cluster, policy: Policy, observed: ObservedState) -> B
         spare.occupy(cluster)
         left = left_to_karpenter(cluster, spare.unplaced) if policy.canary else {}
         for state in spare.also_unplaced_in(as_it_stands or spare):
-            if why := left.get(state.cls) or beyond_help(cluster, state, policy):
+            if why := left.get(state.cls) or unplannable(cluster, state, policy):
                 plan.unschedulable.append(UnschedulablePod(state.pod, (why,)))
             else:
                 demand.append(state)

@@ -39,7 +39,7 @@ def left_to_karpenter(cluster: Cluster, demand: Sequence[PodState]) -> dict[PodC
 
 
 def _karpenters_pools(cluster: Cluster) -> Iterator[NodePool]:
-    """Each as if it had a class of the canary's, since only those have catalogues here."""
+    """Yields Karpenter's pools, each as if it had a class of the canary's, since only those have catalogues here."""
     own_classes = dict.fromkeys(pool.class_ref for pool in cluster.pools.values() if cluster.manages(pool))
     for _, pool in sorted(cluster.pools.items()):
         grows = pool.status.is_true(READY) and not pool.deleting and pool.spec.replicas is None

@@ -34,12 +34,16 @@ _FOR_OTHERS = ("NodeAffinity", "UntoleratedTaint", "NodePoolStatic", "NodePoolUn
 
 @dataclass(frozen=True)
 class UnschedulablePod:
+    """A pod for which no node is launched, and why."""
+
     pod: Pod
     reasons: tuple[Reason, ...]
 
 
 @dataclass
 class ProvisioningPlan:
+    """The launches for pending pods, and what becomes of the pods that they are not for."""
+
     launches: list[Launch] = field(default_factory=list)
     held: dict[NodeState, list[PodState]] = field(default_factory=dict)
     """The pods that have a place on a node that exists or is on its way."""
@@ -59,7 +63,7 @@ def plan_provisioning(cluster: Cluster, policy: Policy, observed: ObservedState)
         wanted = sorted(without_successors(gather_demand(cluster, observed.refused_pods), moves), key=_turn_for_volumes)
         left = left_to_karpenter(cluster, wanted) if policy.canary else {}
         for state in wanted:
-            if why := left.get(state.cls) or beyond_help(cluster, state, policy) or _take_volumes(state, takers):
+            if why := left.get(state.cls) or unplannable(cluster, state, policy) or _take_volumes(state, takers):
                 plan.unschedulable.append(UnschedulablePod(state.pod, (why,)))
             else:
                 demand.append(state)
@@ -68,10 +72,10 @@ def plan_provisioning(cluster: Cluster, policy: Policy, observed: ObservedState)
         pools = launchable_pools(cluster, observed.launch_backoffs)
         groups = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
         placer = Placer(cluster)
-        parties = lift_moves(cluster, moves, stand_ins)
+        lifted = lift_moves(cluster, moves, stand_ins)
         place_on_existing(placer, groups)
         if waiting(groups):
-            place_moving_pods(Placer(cluster), parties)
+            place_moving_pods(Placer(cluster), lifted)
             plan.roll_back = reclaim_sources(placer, groups, moves)
         if groups := waiting(groups):
             buy_for(plan, placer, pools, groups, policy)
@@ -79,8 +83,8 @@ def plan_provisioning(cluster: Cluster, policy: Policy, observed: ObservedState)
     return plan
 
 
-def beyond_help(cluster: Cluster, state: PodState, policy: Policy) -> Reason | None:
-    """Why no purchase could be relied on to give the pod a place."""
+def unplannable(cluster: Cluster, state: PodState, policy: Policy) -> Reason | None:
+    """Returns why no purchase could be relied on to give the pod a place."""
     return immovable(cluster, state) if policy.ignore_dra_requests else refusal_everywhere(cluster, state)
 
 
@@ -89,7 +93,7 @@ def _turn_for_volumes(state: PodState) -> tuple[float, str]:
 
 
 def _take_volumes(state: PodState, takers: dict[str, PodState]) -> Reason | None:
-    """Of the pods that wait for one ReadWriteOncePod claim, only one can ever run."""
+    """Gives the pod its ReadWriteOncePod claims, or returns that an older pod waits for one of them."""
     for claim in state.volumes.exclusive_claims:
         if (first := takers.setdefault(claim, state)) is not state:
             message = f"PersistentVolumeClaim {claim} is ReadWriteOncePod, and pod {first.pod.key} waits for it too"
@@ -100,7 +104,7 @@ def _take_volumes(state: PodState, takers: dict[str, PodState]) -> Reason | None
 def buy_for(
     plan: ProvisioningPlan, placer: Placer, pools: LaunchablePools, groups: list[PendingGroup], policy: Policy
 ) -> None:
-    """Spot that was lately taken back is bought only for the pods that nothing else will serve."""
+    """Adds the groups' launches to the plan. Lately interrupted spot is only for pods that nothing else suits."""
     cluster, nodes = placer.cluster, placer.cluster.nodes.values()
     # A node that is there has refused them all, but may relent once a new one has taken some.
     ready_too = any(group.minds_domains for group in groups) or bool(find_host_groups(placer.cluster, groups))
@@ -108,11 +112,11 @@ def buy_for(
     spare.sort(key=lambda node: (not node.shape.starting, not node.workloads, node.name))
 
     def attempt(*first_without: frozenset[OfferingKey]) -> ProvisioningPlan:
-        seats, left = Placer(cluster), {group: group.pods.copy() for group in groups}
-        found = ProvisioningPlan(held=seats.assumed_pods)
+        places, left = Placer(cluster), {group: group.pods.copy() for group in groups}
+        found = ProvisioningPlan(held=places.assumed_pods)
         with cluster.trial():
             for avoid in (*first_without, frozenset()):
-                # A buyer gives up preferences as it goes, so each starts from the backlogs as they were.
+                # A launch planner gives up preferences as it goes, so each starts from the groups as they were.
                 wanted = [
                     replace(group, pods=pods, relaxations=group.relaxations[:]) for group, pods in left.items() if pods
                 ]
@@ -120,11 +124,11 @@ def buy_for(
                     return found
                 options = LaunchOptions(cluster, pools.open, wanted, avoid=avoid)
                 bought = LaunchPlanner(
-                    seats, options, wanted, policy, pack_for_the_scheduler, replays_scheduler=True
+                    places, options, wanted, policy, pack_for_the_scheduler, replays_scheduler=True
                 ).buy(spare)
                 found.launches += bought.values()
                 for node, launch in bought.items() if avoid else ():
-                    # The next buyer counts it against limits by its capacity, and reservations by its labels.
+                    # The next planner counts it against limits by its capacity, and reservations by its labels.
                     labels = {**launch.shape.labels, keys.HOSTNAME: node.name}
                     cluster.reshape(node, replace(node.shape, labels=labels, capacity=launch.shape.capacity))
             for group in waiting(wanted):
@@ -140,7 +144,7 @@ def buy_for(
 
     risky = cluster.catalogues.interrupted
     best = attempt(risky) if risky else attempt()
-    if risky and best.unschedulable:  # the first buyer may have used up a limit, or split a group
+    if risky and best.unschedulable:  # the first planner may have used up a limit, or split a group
         best = min(best, attempt(), key=lambda found: len(found.unschedulable))
     plan.launches = best.launches
     plan.unschedulable += best.unschedulable

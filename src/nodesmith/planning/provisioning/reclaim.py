@@ -12,7 +12,7 @@ from nodesmith.planning.placement.placer import Placer, required_rules
 
 
 def reclaim_sources(placer: Placer, groups: Sequence[PendingGroup], moves: Sequence[Move]) -> dict[str, PodState]:
-    """Seats pods on the sources of consolidations, and on nodes that a move which no longer runs has left tainted.
+    """Places pods on the sources of consolidations, and on nodes that a move which no longer runs has left tainted.
 
     Call it once the moves' pods have been lifted. Returns, by move, a pod that needs it rolled back.
     """

@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 from nodesmith.api import keys
-from nodesmith.api.annotations import BACKOFF
 from nodesmith.api.core.quantity import NODES
 from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
 from nodesmith.api.reasons import Reason
@@ -31,7 +30,7 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import gate_refusal, launchable_pools
 from nodesmith.planning.rules.blockers import is_annotated
 from nodesmith.planning.rules.eviction import do_not_disrupt
-from nodesmith.planning.rules.records import is_marked
+from nodesmith.planning.rules.records import is_marked, running_backoff
 from nodesmith.planning.rules.rolls import halt_of
 
 LAUNCHES_PER_PLAN = 100
@@ -39,6 +38,8 @@ LAUNCHES_PER_PLAN = 100
 
 @dataclass
 class StaticPoolPlan:
+    """The launches and deletions that bring static pools to their replicas."""
+
     launches: list[Launch] = field(default_factory=list)
     surplus: list[NodeState] = field(default_factory=list)
     """To be deleted, whatever the budgets say."""
@@ -77,7 +78,7 @@ def plan_static_pools(cluster: Cluster, policy: Policy, observed: ObservedState)
 
 
 def headroom_refusal(cluster: Cluster, pool: NodePool) -> Reason | None:
-    """Unlike another pool's limit, this one counts the nodes that are being deleted."""
+    """Returns that a static pool has no room for a replacement. Its limit counts nodes that are being deleted too."""
     if _headroom(cluster, pool) > 0:
         return None
     limit, fix = limit_in_words(pool, NODES)
@@ -86,7 +87,7 @@ def headroom_refusal(cluster: Cluster, pool: NodePool) -> Reason | None:
 
 
 def launches_for(cluster: Cluster, pool: NodePool, policy: Policy, count: int) -> tuple[list[Launch], Reason | None]:
-    """Of the cheapest offerings that the template allows, and why there are fewer. Call it within a trial."""
+    """Returns the cheapest launches that the template allows, and why there are fewer. Call it within a trial."""
     launches: list[Launch] = []
     options, headroom = LaunchOptions(cluster, [pool], ()), _headroom(cluster, pool)
     drafts, nothing = NodeDrafts(options), np.zeros(len(options.resources))
@@ -105,10 +106,10 @@ def launches_for(cluster: Cluster, pool: NodePool, policy: Policy, count: int) -
         if launch.min_values_relaxed and policy.strict_min_values:
             return launches, _of_pool(pool, "MinValues", "too few types can be had for its minValues")
         launches.append(launch)
-    limit, fix = limit_in_words(pool, NODES) if headroom < count else ("", "")
-    return launches, _of_pool(
-        pool, "LimitReached", f"another node would exceed its limit of {limit}", fix
-    ) if limit else None
+    if headroom >= count:
+        return launches, None
+    limit, fix = limit_in_words(pool, NODES)
+    return launches, _of_pool(pool, "LimitReached", f"another node would exceed its limit of {limit}", fix)
 
 
 def _nothing_to_buy(options: LaunchOptions, pool: NodePool, offering_groups: Mapping[OfferingGroup, Mask]) -> Reason:
@@ -122,7 +123,7 @@ def _nothing_to_buy(options: LaunchOptions, pool: NodePool, offering_groups: Map
 
 
 def _nodes_of(cluster: Cluster, pool: NodePool) -> list[NodeState]:
-    """With those that a plan is only thinking of."""
+    """Returns the pool's nodes, with those that exist only in the plan."""
     return [node for node in cluster.nodes.values() if node.pool_name == pool.name and (node.claim or not node.node)]
 
 
@@ -136,12 +137,9 @@ def _is_pending(cluster: Cluster, move: Move) -> bool:
 
 
 def _roll_has_stopped(cluster: Cluster, pool: NodePool, members: Sequence[NodeState], sources: Container[str]) -> bool:
-    def was_rolled_back(claim: NodeClaim) -> bool:
-        backoff = BACKOFF.read(claim)
-        return bool(backoff and backoff.until > cluster.now) or is_marked(claim, ())
-
     old = [n.claim for n in members if n.claim and n.claim.status.is_true(DRIFTED) and n.name not in sources]
-    return bool(old and (cluster.pause_of(pool.name) or halt_of(pool) or any(map(was_rolled_back, old))))
+    rolled_back = any(running_backoff(claim, cluster.now) or is_marked(claim, ()) for claim in old)
+    return bool(old and (cluster.pause_of(pool.name) or halt_of(pool) or rolled_back))
 
 
 def _reluctance(cluster: Cluster, roll_stopped: bool, node: NodeState) -> tuple[float | str, ...]:

@@ -42,7 +42,7 @@ class BudgetAllowance:
     """Why that budget is unusable, and so allows nothing."""
 
     def remaining(self, going: int) -> float:
-        """How many more nodes may go: a whole number, or infinity."""
+        """Returns how many more nodes may go: a whole number, or infinity."""
         return math.inf if self.nodes is None else max(0, self.nodes - going)
 
 
@@ -86,7 +86,7 @@ def with_fixed_budgets(pool: NodePool, initialized_nodes: int) -> NodePool:
 
 
 def budget_warnings(pool: NodePool) -> list[str]:
-    """One message for each budget that cannot be doing what its author meant."""
+    """Returns a message for each budget that cannot be doing what its author meant."""
     warnings = []
     for position, budget in enumerate(pool.spec.disruption.budgets):
         if problem := _problem(position, budget):
@@ -236,7 +236,7 @@ class BudgetTracker:
         return self.allowance(pool, reason).remaining(self.going(pool, reason))
 
     def within_budget(self, nodes: Iterable[NodeState], reason: str) -> list[NodeState]:
-        """The first of the nodes that may go together."""
+        """Returns the first of the nodes that may go together."""
         left: dict[str, float] = {}
         chosen = []
         for node in nodes:
@@ -291,7 +291,7 @@ class BudgetTracker:
         return Reason("BudgetInUse", message, f"node/{blamed.name}" if blamed else name, allowed.changes_at)
 
     def starved(self, pool: str) -> str:
-        """The reason, if any, that has been kept out for so long that it has the budget to itself for a while."""
+        """Returns the reason, if any, that has waited so long that it has the budget to itself for a while."""
         for other in DISRUPTION_REASONS:
             if since := self._waits_before.get((pool, other)):
                 waited = self._cluster.now - since

@@ -9,12 +9,12 @@ from nodesmith.api.karpenter import NodePool
 
 
 def last_arrival(pods: Iterable[Pod]) -> datetime | None:
-    """When the last of these pods was bound, leaving out those that come with a node."""
+    """Returns when the last of these pods was bound, leaving out those that come with a node."""
     return max(filter(None, (_bound_at(pod) for pod in pods if pod.is_workload or _was_workload(pod))), default=None)
 
 
 def consolidatable_at(pool: NodePool | None, since: datetime) -> datetime | None:
-    """`since` is when a pod last came or left. None means never."""
+    """Returns when `consolidateAfter` ends, if ever, for a node whose last pod came or left at `since`."""
     if pool is None or pool.spec.replicas is not None:
         return None
     after = parse_time_limit(pool.spec.disruption.consolidate_after)

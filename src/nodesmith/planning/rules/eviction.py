@@ -88,7 +88,7 @@ def verdict_on(cluster: Cluster, pod: Pod, at: datetime | None = None) -> Evicti
 
 
 def protection_period(text: str) -> timedelta | None:
-    """The duration form of do-not-disrupt, if the text is one."""
+    """Returns the duration form of do-not-disrupt, if the text is one."""
     try:
         period = parse_duration(text)
     except ValueError:
@@ -97,7 +97,7 @@ def protection_period(text: str) -> timedelta | None:
 
 
 def do_not_disrupt(pod: Pod, now: datetime) -> Reason | None:
-    """The pod's annotation, if it protects the pod now. One that is stopping is protected for its grace period."""
+    """Returns the pod's annotation if it protects the pod now, as it does a stopping one for its grace period."""
     text = pod.metadata.annotations.get(keys.DO_NOT_DISRUPT)
     if text is None or pod.finished:
         return None
@@ -139,7 +139,7 @@ def allows_one(pdb: PodDisruptionBudget) -> bool:
 
 
 def pdb_refusal(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> Reason | None:
-    """Why the Eviction API would refuse now. The code `PdbExhausted` is the only one that passes by itself."""
+    """Returns why the Eviction API would refuse now. Only `PdbExhausted` passes by itself."""
     if pod.finished or pod.deleting or pod.status.phase == "Pending":
         return None
     found = covering(pod, pdbs)
@@ -175,7 +175,7 @@ def _unready_since(pod: Pod) -> datetime | None:
 
 
 def termination_deadline(claim: NodeClaim) -> datetime | None:
-    """When a deleted claim's pods must be gone, whatever protects them."""
+    """Returns when a deleted claim's pods must be gone, whatever protects them."""
     try:
         stamped = datetime.fromisoformat(claim.metadata.annotations.get(keys.TERMINATION_TIMESTAMP, ""))
         if stamped.tzinfo:

@@ -28,7 +28,7 @@ JobLookup = Callable[[str], Job | None]
 
 
 def job_key(pod: Pod) -> str:
-    """The key of the Job that controls the pod, if one does."""
+    """Returns the key of the Job that controls the pod, if one does."""
     owner = pod.controller
     is_job = owner is not None and (owner.api_version, owner.kind) == (kinds.JOB.api_version, kinds.JOB.name)
     return f"{pod.metadata.namespace}/{owner.name}" if owner and is_job else ""
@@ -46,7 +46,7 @@ def may_be_lost(pod: Pod) -> bool:
 def losses(
     pods: Iterable[Pod], job_of: JobLookup, going: Mapping[str, int] | None = None
 ) -> Iterator[tuple[Pod, Reason]]:
-    """Those of the pods that must not be evicted if all are. `going` counts each Job's other losses."""
+    """Yields the pods that would be lost if all were evicted. `going` counts each Job's other losses."""
     pods = list(pods)
     evicted = Counter(map(job_key, pods))
     for pod in pods:
@@ -72,7 +72,7 @@ def losses(
 
 
 def drift_waits_until(claim: NodeClaim, pod: Pod, now: datetime) -> datetime | None:
-    """Until when a drifted claim is left to a pod whose work would be lost, if it still is."""
+    """Returns until when a drifted claim is left to a pod whose work would be lost, if it still is."""
     period, drifted = parse_time_limit(claim.spec.termination_grace_period), claim.status.condition(DRIFTED)
     # Under force, do-not-disrupt gives a pod the whole period after the deletion.
     if not runs_to_completion(pod) or (period is not None and do_not_disrupt(pod, now)):
@@ -83,7 +83,7 @@ def drift_waits_until(claim: NodeClaim, pod: Pod, now: datetime) -> datetime | N
 
 
 def _unaffordable(job: Job, pod: Pod, failures: int) -> str:
-    """Why the Job cannot lose this pod, as one of so many."""
+    """Returns why the Job cannot lose this pod, as one of so many."""
     spec, status = job.spec, job.status
     if spec.completions is None and status.succeeded:
         return "which replaces no pod now that one has succeeded"

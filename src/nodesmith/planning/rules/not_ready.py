@@ -30,7 +30,7 @@ class NotReadyNodes:
         self._too_many: dict[str, Reason | None] = {}
 
     def counts_until(self, node: NodeState) -> datetime:
-        """Until then it counts against every budget."""
+        """Returns until when the node counts against every budget."""
         return self._since(node) + pool_settings(self._cluster.pools.get(node.pool_name)).drain_timeout
 
     def has_pods_down(self, node: NodeState) -> bool:
@@ -42,7 +42,7 @@ class NotReadyNodes:
         )
 
     def blockers(self, node: NodeState) -> Iterator[Reason]:
-        """Why it does not go yet. It may only be cut off, and come back with its pods and its disks."""
+        """Yields why the node does not go yet. It may only be cut off, and come back with its pods and its disks."""
         if self._cluster.now < (due := self._since(node) + GOES_AFTER):
             wait = format_duration(GOES_AFTER)
             message = f"it is not Ready, and is given {wait} from {format_time(self._since(node))} to recover"

@@ -1,12 +1,15 @@
-"""Logs each thing that the plans would do when it first appears, and not again for as long as it stands."""
+"""What a dry run reports: each thing that its plans would do, and what the pools cost and would have cost."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.analysis.plan.result import Plan, PlannedLaunch, PlannedMove
+from nodesmith.analysis.plan.result import Plan, PlannedLaunch, PlannedMove, PoolCost
 from nodesmith.api.meta import Json
 from nodesmith.api.reasons import Reason
 
@@ -14,6 +17,8 @@ PODS_NAMED = 10
 
 
 class PlanLogEntry(NamedTuple):
+    """One thing that a plan would do, as a log line."""
+
     message: str
     gist: Hashable
     """What must change for it to be news. Planned nodes have made-up names, which are no part of it."""
@@ -22,6 +27,8 @@ class PlanLogEntry(NamedTuple):
 
 
 class PlanLog:
+    """The dry run's log, which says each thing once for as long as it stands."""
+
     def __init__(self, log: FilteringBoundLogger) -> None:
         self._log = log
         self._standing: set[Hashable] = set()
@@ -96,3 +103,41 @@ def _launch(launch: PlannedLaunch) -> Json:
 
 def _as_text(reasons: Sequence[Reason]) -> str:
     return "; ".join(why.message for why in reasons)
+
+
+class _Meter:
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name, self._meaning = name, meaning
+        self._dollars: dict[str, float] = {}
+        self._hourly: dict[str, float] = {}
+        self._since = 0.0
+
+    def set_rates(self, hourly: dict[str, float]) -> None:
+        now = asyncio.get_running_loop().time()
+        self._dollars, self._hourly, self._since = dict.fromkeys(hourly, 0.0) | self._at(now), hourly, now
+
+    def family(self) -> Metric:
+        family = CounterMetricFamily(self._name, self._meaning, labels=["nodepool"])
+        for pool, dollars in self._at(asyncio.get_running_loop().time()).items():
+            family.add_metric([pool], dollars)
+        return family
+
+    def _at(self, now: float) -> dict[str, float]:
+        hours = (now - self._since) / 3600
+        return {pool: dollars + self._hourly.get(pool, 0.0) * hours for pool, dollars in self._dollars.items()}
+
+
+class CostCounters:
+    """The counters of dollars spent and planned. A plan's prices hold until the next plan."""
+
+    def __init__(self) -> None:
+        self._spent = _Meter("nodesmith_dry_run_spent_dollars_total", "What the pool's nodes have cost.")
+        self._planned = _Meter("nodesmith_dry_run_planned_dollars_total", "What the planned nodes would have cost.")
+
+    def note(self, pools: Iterable[PoolCost]) -> None:
+        pools = list(pools)
+        self._spent.set_rates({pool.name: pool.before for pool in pools})
+        self._planned.set_rates({pool.name: pool.settled for pool in pools})
+
+    def families(self) -> list[Metric]:
+        return [self._spent.family(), self._planned.family()]
