@@ -128,8 +128,8 @@ class Cluster(Layout):
         twin.catalogues, twin.pause_config_map = self.catalogues.copy(), self.pause_config_map
         held: dict[Kind[Object], Iterable[Object]] = {
             kinds.NODE_POOL: self.pools.values(),
-            kinds.NODE_CLAIM: self.claims.values(),
             kinds.NODE: self._node_objects.values(),
+            kinds.NODE_CLAIM: self.claims.values(),
             kinds.CSI_NODE: self._csi_nodes.values(),
             kinds.PDB: (pdb for pdbs in self._pdbs.values() for pdb in pdbs.values()),
             kinds.STORAGE_CLASS: volumes.classes.values(),

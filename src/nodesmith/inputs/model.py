@@ -161,10 +161,12 @@ def model_of(objects: ObjectsByKind, class_kind: Kind[NodeClass], catalogue: Inp
     cluster.catalogues.update(
         {NodeClassRef(class_kind.group, class_kind.name, c.name): catalogue.of_class(c.name) for c in usable}
     )
+    # Ties go to the first node. A running controller has them as they joined, and then those that have yet to.
+    nodes = sorted(objects.all(kinds.NODE), key=lambda node: node.age_order[0])
     changes = (
         Change(kind, obj.key, _open_to(obj, catalogue.missing_labels) if isinstance(obj, NodePool) else obj)
-        for kind in (*kinds.WATCHED, class_kind)
-        for obj in objects.all(kind)
+        for kind in dict.fromkeys((kinds.NODE, *kinds.WATCHED, class_kind))
+        for obj in (nodes if kind is kinds.NODE else objects.all(kind))
     )
     cluster.catch_up(changes, objects.now)
     read_observed(cluster).mark_offerings(cluster)
