@@ -1,8 +1,8 @@
 """The planners' model of the cluster. It catches up with the store between calls, never during one."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from nodesmith.api import keys, kinds
@@ -78,10 +78,6 @@ class Cluster(Layout):
     def _kept_as_they_are(self) -> dict[Kind[Object], dict[str, Any]]:
         classes: dict[Kind[Object], dict[str, Any]] = {self._class_kind: self.classes} if self._class_kind else {}
         return {kinds.JOB: self.jobs, kinds.NODE_OVERLAY: self.overlays.objects, **self.buffers.objects, **classes}
-
-    @property
-    def repair_after(self) -> Mapping[tuple[str, str], timedelta]:
-        return (self._class_kind.type if self._class_kind else NodeClass).repair_after
 
     @property
     def unbound(self) -> Iterable[PodState]:
