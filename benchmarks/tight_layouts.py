@@ -11,7 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from nodesmith.providers import crds
+from nodesmith.providers import bundled
 from nodesmith.sandbox.control_plane import ControlPlane
 from tests.support.drains.tight import Tight, tight_layout
 from tests.support.drains.tight_runs import Result, run_real, run_simulated
@@ -22,7 +22,7 @@ LEAST_SHARE = 0.95
 def run_on_a_new_control_plane(layouts: list[Tight]) -> list[Result]:
     folder = Path(tempfile.mkdtemp(prefix="tight-layouts-"))
     print(f"{layouts[0].name} to {layouts[-1].name}: the controller's log is in {folder}", flush=True)
-    with ControlPlane(crds.manifests(), controllers=["replicaset"]) as plane:
+    with ControlPlane(bundled.manifests(), controllers=["replicaset"]) as plane:
         return run_real(plane, layouts, folder)
 
 

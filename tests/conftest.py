@@ -9,7 +9,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from nodesmith.providers import crds
+from nodesmith.providers import bundled
 from nodesmith.sandbox.control_plane import ControlPlane
 from nodesmith.sandbox.processes import UnsupportedPlatform
 from nodesmith.sandbox.programs import find_programs
@@ -66,4 +66,4 @@ def fresh_control_plane(request, kubernetes_programs):
 
 def _control_plane_for(node):
     options = next((marker.kwargs for marker in node.iter_markers("control_plane") if marker.kwargs), {})
-    return ControlPlane(**{"crds": crds.manifests()} | options)
+    return ControlPlane(**{"crds": bundled.manifests()} | options)

@@ -14,7 +14,7 @@ from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.unstructured import merged
 from nodesmith.api.unsupported import read_object, refusal
 from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
-from nodesmith.providers.aws.userdata.bootstrap import ClusterDetails
+from nodesmith.providers.aws.classes.user_data import ClusterDetails
 from tests.support import manifests as m
 from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 

@@ -15,7 +15,7 @@ from nodesmith.cli.main import app
 from nodesmith.cli.service import process as service
 from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.planning.policy import Policy
-from nodesmith.providers import crds
+from nodesmith.providers import bundled
 from nodesmith.providers.host import Flags
 from tests.support.aws.account import account  # noqa: F401
 from tests.support.aws.ec2_classes import ec2_class
@@ -30,7 +30,7 @@ from tests.support.processes.chart import (
     rendered,
 )
 
-pytestmark = pytest.mark.control_plane(controllers=[], crds=[*crds.manifests(), *crds.manifests(canary=True)])
+pytestmark = pytest.mark.control_plane(controllers=[], crds=[*bundled.manifests(), *bundled.manifests(canary=True)])
 
 NAMED = {"settings": {"clusterName": "shop"}}
 READING = {"get", "list", "watch"}
@@ -62,7 +62,7 @@ def options_of(monkeypatch):
 def test_the_chart_is_of_this_release():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("nodesmith")
     stale = "run: nodesmith crds > charts/nodesmith/files/crds.yaml"
-    assert (CHART / "files" / "crds.yaml").read_text() == dump_documents(crds.manifests()), stale
+    assert (CHART / "files" / "crds.yaml").read_text() == dump_documents(bundled.manifests()), stale
 
 
 def test_the_defaults_are_those_of_run(render, options_of):
@@ -184,7 +184,7 @@ def test_monitoring_finds_the_pods(render):
 def test_the_definitions_are_those_that_the_command_prints(render, provider, canary):
     manifests = render(provider=provider, canary=canary, crds="always", settings=gated("capacityBuffer"))
     found = [m["spec"] for m in manifests if "versions" in m.get("spec", ())]
-    assert found == [crd["spec"] for crd in crds.manifests(provider, canary=canary)]
+    assert found == [crd["spec"] for crd in bundled.manifests(provider, canary=canary)]
 
 
 def test_the_buffer_s_definition_is_left_to_others_while_its_gate_is_off(render):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.providers import crds
+from nodesmith.providers import bundled
 from tests.support import manifests
 from tests.support.processes.controller_process import acting_as, eventually
 
@@ -22,7 +22,7 @@ def items(control_plane, kind):
     return json.loads(control_plane.kubectl("get", kind, "-o=json"))["items"]
 
 
-@pytest.mark.control_plane(crds=[*crds.manifests(), *crds.manifests(canary=True)], controllers=[], audit=True)
+@pytest.mark.control_plane(crds=[*bundled.manifests(), *bundled.manifests(canary=True)], controllers=[], audit=True)
 def test_a_dry_run_and_a_canary_beside_another_controller_and_then_a_hand_back(start, fresh_control_plane, tmp_path):
     plane = fresh_control_plane
     # It may do anything, so that only its own restraint keeps writes out of the audit log.

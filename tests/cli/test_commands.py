@@ -13,7 +13,7 @@ import yaml
 from nodesmith.cli.main import app, main
 from nodesmith.cli.service import process
 from nodesmith.planning.policy import Policy
-from nodesmith.providers.crds import manifests
+from nodesmith.providers.bundled import manifests
 from nodesmith.providers.host import Flags
 from tests.support.kube.mock_api import write_kubeconfig
 

@@ -12,13 +12,13 @@ import pytest
 from nodesmith.kube.client import connect
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.lease import KARPENTER_LEASE
-from nodesmith.providers import crds
+from nodesmith.providers import bundled
 from tests.cli.test_run import MANUAL
 from tests.support import manifests as m
 from tests.support.kube.elections import ClientGo
 from tests.support.processes.controller_process import acting_as, eventually
 
-pytestmark = pytest.mark.control_plane(crds=crds.manifests(), controllers=[])
+pytestmark = pytest.mark.control_plane(crds=bundled.manifests(), controllers=[])
 PAUSE = '-o=jsonpath={.status.conditions[?(@.type=="Paused")].message}'
 
 

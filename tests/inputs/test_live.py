@@ -10,12 +10,12 @@ from nodesmith.api.unstructured import merged
 from nodesmith.files.errors import InputError
 from nodesmith.inputs import load
 from nodesmith.inputs.gates import add_gated_objects
-from nodesmith.providers import crds
+from nodesmith.providers import bundled
 from tests.support import manifests as m
 from tests.support.controllers.gates import ALL_GATES
 from tests.support.inputs.sources import plan_of, told
 
-pytestmark = pytest.mark.control_plane(crds=crds.manifests(provider="kwok"))
+pytestmark = pytest.mark.control_plane(crds=bundled.manifests(provider="kwok"))
 
 
 @pytest.fixture(scope="module")

@@ -71,7 +71,7 @@ def crds(
       nodesmith crds | kubectl apply --server-side -f -
     """
     from nodesmith.files.yaml_writer import dump_documents
-    from nodesmith.providers.crds import manifests
+    from nodesmith.providers.bundled import manifests
 
     typer.echo(dump_documents(manifests(provider, canary=canary)), nl=False)
 

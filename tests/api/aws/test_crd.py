@@ -9,11 +9,13 @@ from nodesmith.api.aws.ec2 import CANARY_EC2_NODE_CLASS, EC2_NODE_CLASS
 from nodesmith.api.kinds import CANARY_KWOK_NODE_CLASS
 from nodesmith.kube.client import connect
 from nodesmith.kube.port import Refused
-from nodesmith.providers import crds
+from nodesmith.providers import bundled
 from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import node_class, typed
 
-pytestmark = pytest.mark.control_plane(controllers=[], crds=[*crds.manifests("aws"), *crds.manifests(canary=True)])
+pytestmark = pytest.mark.control_plane(
+    controllers=[], crds=[*bundled.manifests("aws"), *bundled.manifests(canary=True)]
+)
 
 TAGS = {"a": "b"}
 
@@ -147,4 +149,6 @@ async def test_the_canary_group_serves_the_same_schemas(create):
 
 
 def test_a_canary_gets_none_of_karpenters_definitions():
-    assert [crd["metadata"]["name"] for crd in crds.manifests("aws", canary=True)] == ["ec2nodeclasses.nodesmith.dev"]
+    assert [crd["metadata"]["name"] for crd in bundled.manifests("aws", canary=True)] == [
+        "ec2nodeclasses.nodesmith.dev"
+    ]

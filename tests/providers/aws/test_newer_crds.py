@@ -13,7 +13,7 @@ from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.api.unstructured import merged
 from nodesmith.inputs import load
-from nodesmith.providers import crds
+from nodesmith.providers import bundled
 from nodesmith.sim.observer import USER
 from tests.providers.aws.test_end_to_end import CLASS_REF, running
 from tests.support.aws.ec2_classes import ec2_class
@@ -36,7 +36,7 @@ def widened(crd):
     return crd
 
 
-@pytest.mark.control_plane(crds=list(map(widened, crds.manifests())))
+@pytest.mark.control_plane(crds=list(map(widened, bundled.manifests())))
 async def test_only_the_objects_with_such_fields_are_refused(fresh_control_plane, account, tmp_path):
     def pool_of(name, class_name, weight, **template):
         made = pool(name, weight=weight, template={"nodeClassRef": CLASS_REF | {"name": class_name}} | template)

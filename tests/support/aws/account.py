@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import pytest
 from botocore import xform_name
 
-from nodesmith.providers.aws.client.calls import AwsClient
+from nodesmith.providers.aws.client import AwsClient
 from tests.support.aws import policy, server
 from tests.support.aws.filters import tag_list, tags_of
 from tests.support.aws.fleets import Fleets

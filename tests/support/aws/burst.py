@@ -11,7 +11,7 @@ from nodesmith.api.karpenter import INITIALIZED
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.controllers.nodeclaim.controller import NodeClaimController
 from nodesmith.providers.aws.factory import FACTORY
-from nodesmith.providers.aws.instances.ownership import CLAIM_UID_TAG
+from nodesmith.providers.aws.instances import CLAIM_UID_TAG
 from nodesmith.sim.observer import USER
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.filters import tags_of

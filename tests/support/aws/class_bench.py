@@ -18,8 +18,7 @@ from nodesmith.kube.informer import keep_current
 from nodesmith.providers.aws.catalogue.offline import class_types
 from nodesmith.providers.aws.classes.controller import NodeClassController
 from nodesmith.providers.aws.classes.resolution import SERVICE
-from nodesmith.providers.aws.classes.template import tag_specifications
-from nodesmith.providers.aws.client.errors import AwsAlreadyExists
+from nodesmith.providers.aws.client import AwsAlreadyExists, tag_specifications
 from nodesmith.providers.host import Flags, ProviderFactory
 from nodesmith.providers.loading import ProviderChoice
 from nodesmith.sim.apiserver.client import SimClient, SimNetwork

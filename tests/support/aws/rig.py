@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 from nodesmith.api import keys
 from nodesmith.providers.aws.factory import FACTORY
-from nodesmith.providers.aws.instances.instance import instance_id
+from nodesmith.providers.aws.instances import instance_id
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.filters import tags_of
 from tests.support.manifests import among

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from botocore.httpsession import URLLib3Session
 
-from nodesmith.providers.aws.client import calls
+from nodesmith.providers.aws import client
 from nodesmith.sim.loop import VirtualClock
 from tests.support.aws import server
 from tests.support.aws.account import Account
@@ -128,7 +128,7 @@ def virtual_account():
             patch("botocore.session.create_loader", lambda _: server.MODELS),
             patch("botocore.endpoint.time", SimpleNamespace(sleep=_sleep)),
             patch.object(URLLib3Session, "send", send_slowly),
-            patch.object(calls, "threading", SimpleNamespace(**vars(threading) | {"Thread": SteppedThread})),
+            patch.object(client, "threading", SimpleNamespace(**vars(threading) | {"Thread": SteppedThread})),
         ):
             stack.enter_context(change)
         stack.callback(account.front.close)

@@ -9,7 +9,7 @@ from jsonschema_rs import Draft4Validator
 
 from nodesmith.analysis.lint.findings import Path
 from nodesmith.api.meta import Json
-from nodesmith.providers import crds
+from nodesmith.providers import bundled
 
 EACH = "*"
 """In a path through a schema, any item of a list or entry of a map."""
@@ -48,7 +48,7 @@ class CrdSchema:
 @cache
 def definitions() -> tuple[CrdSchema, ...]:
     found = []
-    for crd in (*crds.manifests(), *crds.manifests(canary=True)):
+    for crd in (*bundled.manifests(), *bundled.manifests(canary=True)):
         [version] = crd["spec"]["versions"]
         kind, schema = crd["spec"]["names"]["kind"], version["schema"]["openAPIV3Schema"]
         # The server drops the status of an object that is applied.

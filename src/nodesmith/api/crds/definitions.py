@@ -1,7 +1,13 @@
-"""Pools, claims and kwok's class. A changed default would change the drift hash of every pool that relies on it."""
+"""The definitions of pools, claims, overlays, capacity buffers and kwok's class.
+
+A changed default would change the drift hash of every pool that relies on it.
+"""
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.core.names import LONGEST_VALUE, VALUE_PATTERN
+from nodesmith.api.buffer import ACTIVE_CAPACITY
+from nodesmith.api.core.names import KEY_PATTERN, LONGEST_VALUE, VALUE_PATTERN
+from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS
+from nodesmith.api.core.selectors import COMPARISONS
 from nodesmith.api.crds.schema import (
     array,
     choice,
@@ -11,6 +17,7 @@ from nodesmith.api.crds.schema import (
     definition,
     duration,
     integer,
+    label_key,
     mapping,
     record,
     resources,
@@ -18,10 +25,15 @@ from nodesmith.api.crds.schema import (
     text,
     timestamp,
 )
-from nodesmith.api.crds.template import CLAIM_MAY_USE, POOL_MAY_USE, claim_spec, reserved_key_rules
 from nodesmith.api.karpenter import DRIFTED, EMPTY, READY, UNDERUTILIZED, KwokNodeClass
 from nodesmith.api.meta import Json
-from nodesmith.api.validation import CONSOLIDATION_POLICIES
+from nodesmith.api.validation import CONSOLIDATION_POLICIES, EFFECTS, MOST_MIN_VALUES, OPERATORS
+
+_FRACTION = r"(\.[0-9]+)?"
+_AMOUNT = r"[0-9]*\.?[0-9]+"
+
+POOL_MAY_USE = (keys.CAPACITY_TYPE,)
+CLAIM_MAY_USE = (keys.CAPACITY_TYPE, keys.NODE_POOL)
 
 
 def node_pool() -> Json:
@@ -162,3 +174,164 @@ def _budget() -> Json:
 
 def _label_path(key: str) -> str:
     return ".metadata.labels." + key.replace(".", r"\.")
+
+
+def node_overlay() -> Json:
+    status = {"conditions": conditions("Whether the overlay is in force, and if not, why.")}
+    fields = {"spec": _overlay_spec(), "status": record("What the controller has observed.", status)}
+    columns = [
+        column("Ready", condition_path(READY)),
+        column("Age", ".metadata.creationTimestamp", "date"),
+        column("Weight", ".spec.weight", "integer", wide=True),
+    ]
+    root = record("A correction to the price or the resources of some instance types.", fields, ["spec"])
+    return definition(kinds.NODE_OVERLAY, root, columns, short_names=["overlays"])
+
+
+def capacity_buffer() -> Json:
+    status = {
+        "conditions": conditions("Whether the buffer is usable, and whether its room is there."),
+        "replicas": integer("How many places the spec comes to.", format="int32"),
+        "podTemplateRef": _template_ref("The PodTemplate that was read."),
+        "podTemplateGeneration": integer("Its generation when last read.", format="int64"),
+        "provisioningStrategy": text("The strategy that was read."),
+    }
+    fields = {"spec": _buffer_spec(), "status": record("What the controller has observed.", status)}
+    columns = [
+        column("Strategy", ".spec.provisioningStrategy"),
+        column("PodTemplate", ".status.podTemplateRef.name"),
+        column("Replicas", ".status.replicas", "integer"),
+        *(
+            column(f"Conditions{part.title()}", f".status.conditions[*].{part}")
+            for part in ("type", "status", "reason")
+        ),
+        column("Age", ".metadata.creationTimestamp", "date"),
+    ]
+    root = record("Room that is kept free for pods that do not exist yet.", fields, ["spec"])
+    return definition(kinds.CAPACITY_BUFFER, root, columns, short_names=["cb"], category="autoscaling")
+
+
+def _overlay_spec() -> Json:
+    tests = requirements("Tests that an offering, with its pool's labels, must all pass.", CLAIM_MAY_USE)
+    listed = "self.all(r, r.operator != 'NotIn' || (has(r.values) && size(r.values) > 0))"
+    built_in = [CPU, MEMORY, EPHEMERAL_STORAGE, PODS]
+    fields = {
+        "requirements": ruled(tests, {"NotIn needs at least one value": listed}),
+        "price": text("Dollars an hour, in place of the catalogue's price.", pattern=f"^[0-9]+{_FRACTION}$"),
+        "priceAdjustment": text(
+            "A signed amount or percentage that is added to the catalogue's price, such as +0.1 or -20%.",
+            pattern=rf"^([+-]{_AMOUNT}|\+{_AMOUNT}%|-([0-9]{{1,2}}{_FRACTION}|100)%)$",
+        ),
+        "capacity": ruled(
+            resources("Extended resources that the nodes will have."),
+            {"only extended resources can be added": f"!self.exists(k, k in {built_in})"},
+        ),
+        "weight": integer("Where overlays disagree, the heavier wins.", format="int32", minimum=1, maximum=10000),
+    }
+    rules = {"price and priceAdjustment cannot both be set": "!(has(self.price) && has(self.priceAdjustment))"}
+    return ruled(record("What is corrected, and where.", fields, ["requirements"]), rules)
+
+
+def _buffer_spec() -> Json:
+    workload = {
+        "apiGroup": text("Its API group, such as apps."),
+        "kind": text("Its kind.", minLength=1),
+        "name": text("Its name.", minLength=1),
+    }
+    fields = {
+        "provisioningStrategy": text("How the room is kept.", default=ACTIVE_CAPACITY),
+        "podTemplateRef": _template_ref("A PodTemplate in this namespace. One place holds one such pod."),
+        "scalableRef": record(
+            "A workload in this namespace. One place holds one of its pods.", workload, ["kind", "name"]
+        ),
+        "replicas": integer("How many places to keep.", format="int32", minimum=0),
+        "percentage": integer("The places as a share of the workload's replicas.", format="int32", minimum=0),
+        "limits": resources("The most that all the places may request together."),
+    }
+    rules = {
+        "podTemplateRef and scalableRef cannot both be set": "!has(self.podTemplateRef) || !has(self.scalableRef)",
+        "podTemplateRef needs replicas or limits": (
+            "has(self.replicas) || has(self.limits) || !has(self.podTemplateRef)"
+        ),
+    }
+    return ruled(record("The shape of one place, and their number.", fields), rules)
+
+
+def _template_ref(description: str) -> Json:
+    return record(description, {"name": text("Its name.", minLength=1)}, ["name"])
+
+
+def claim_spec(description: str, own_keys: tuple[str, ...], **more_fields: Json) -> Json:
+    """Returns the schema of a claim's spec. `own_keys` are the keys under karpenter.sh that it may require."""
+    fields = {
+        "nodeClassRef": _class_ref(),
+        "requirements": _node_requirements(own_keys),
+        "taints": _taints("Taints that the node keeps."),
+        "startupTaints": _taints("Taints that an agent on the node removes. Pods need not tolerate them."),
+        "expireAfter": duration("The age at which the node is removed, or Never.", never=True, default="720h"),
+        "terminationGracePeriod": duration(
+            "The longest that a drain may last. Pods are then deleted despite PodDisruptionBudgets and "
+            "do-not-disrupt. Unset, there is no limit."
+        ),
+    }
+    return record(description, fields | more_fields, ["nodeClassRef", "requirements"])
+
+
+def reserved_key_rules(variable: str, own_keys: tuple[str, ...]) -> dict[str, str]:
+    """Returns CEL rules that keep the label key in this variable out of the controller's own labels."""
+    return {
+        f"the karpenter.sh domain is reserved, apart from {' and '.join(own_keys)}": (
+            f"{variable} in {list(own_keys)} || !{variable}.matches('^[^/]*karpenter[.]sh(/|$)')"
+        ),
+        f"{keys.HOSTNAME} is reserved": f"{variable} != '{keys.HOSTNAME}'",
+    }
+
+
+def _class_ref() -> Json:
+    fields = {
+        "group": text("Its API group, with no version.", minLength=1, pattern="^[^/]*$"),
+        "kind": text("Its kind.", minLength=1),
+        "name": text("Its name.", minLength=1),
+    }
+    return record("The node class, which holds the provider's settings.", fields, list(fields))
+
+
+def requirements(description: str, own_keys: tuple[str, ...], **more_fields: Json) -> Json:
+    fields = {
+        "key": ruled(label_key("The label to test."), reserved_key_rules("self", own_keys)),
+        "operator": choice("How the label is compared with the values.", OPERATORS),
+        "values": array("A list for In and NotIn, or one whole number for a comparison.", {"type": "string"}),
+    }
+    requirement = record("One test of one label.", fields | more_fields, ["key", "operator"])
+    rules = {
+        "In needs at least one value": "self.all(r, r.operator != 'In' || (has(r.values) && size(r.values) > 0))",
+        "Gt, Lt, Gte and Lte take exactly one whole number, 0 or more": (
+            f"self.all(r, !(r.operator in {list(COMPARISONS)})"
+            " || (has(r.values) && size(r.values) == 1 && int(r.values[0]) >= 0))"
+        ),
+    }
+    return ruled(array(description, requirement, maxItems=100), rules)
+
+
+def _node_requirements(own_keys: tuple[str, ...]) -> Json:
+    min_values = integer(
+        "How many different values of the label a launch must be able to choose from.",
+        minimum=1,
+        maximum=MOST_MIN_VALUES,
+    )
+    rules = {
+        "In must list at least as many values as its minValues": (
+            "self.all(r, r.operator != 'In' || !has(r.minValues) || (has(r.values) && r.minValues <= size(r.values)))"
+        ),
+    }
+    return ruled(requirements("Tests that the node's labels must all pass.", own_keys, minValues=min_values), rules)
+
+
+def _taints(description: str) -> Json:
+    fields = {
+        "key": text("The taint's key.", minLength=1, pattern=KEY_PATTERN),
+        "value": text("The taint's value.", pattern=KEY_PATTERN),
+        "effect": choice("What happens to pods that do not tolerate it.", EFFECTS),
+        "timeAdded": timestamp("When it was put on the node."),
+    }
+    return array(description, record("One taint.", fields, ["key", "effect"]))

@@ -14,7 +14,7 @@ from rich.console import Console
 from nodesmith.api.core.duration import parse_duration
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import Manifest, read_manifests
-from nodesmith.providers import crds
+from nodesmith.providers import bundled
 from nodesmith.providers.kwok.catalogue import read_catalogue
 from nodesmith.report.live_view import live_view, waiting_line
 from nodesmith.report.text import printable
@@ -47,7 +47,7 @@ def run_sandbox(
     try:
         # An install is cut off at once: py-rattler's threads panic if Python shuts down under them.
         _on_stop_signal(signal.SIG_DFL)
-        plane = ControlPlane(crds.manifests(), version=kubernetes_version)
+        plane = ControlPlane(bundled.manifests(), version=kubernetes_version)
         _on_stop_signal(lambda number, _: sys.exit(128 + number))
         _say("Starting etcd, kube-apiserver, kube-scheduler and kube-controller-manager")
         with plane:

@@ -15,10 +15,8 @@ _OF_SOME_TYPES = ("local-nvme", "ebs-bandwidth", "network-bandwidth", "category"
 _OF_DEVICES = (f"{kind}-{fact}" for kind in ("gpu", "accelerator") for fact in ("name", "manufacturer", "count"))
 OF_RESERVATIONS = frozenset({ec2.RESERVATION_ID, RESERVATION_TYPE, RESERVATION_INTERRUPTIBLE})
 OF_PLACEMENT_GROUPS = frozenset({ec2.PLACEMENT_GROUP_ID, PARTITION})
-OPTIONAL = frozenset(
-    {*(PREFIX + fact for fact in (*_OF_SOME_TYPES, *_OF_DEVICES)), *OF_RESERVATIONS, *OF_PLACEMENT_GROUPS}
-    | {ZONE_ID, keys.WINDOWS_BUILD}
-)
+OF_ACCOUNTS = OF_RESERVATIONS | OF_PLACEMENT_GROUPS | {ZONE_ID}
+OPTIONAL = OF_ACCOUNTS | {keys.WINDOWS_BUILD, *(PREFIX + fact for fact in (*_OF_SOME_TYPES, *_OF_DEVICES))}
 """The provider's labels that a node may lack."""
 
 ARCHITECTURES = {"x86_64": "amd64", "arm64": "arm64"}  # by EC2's names

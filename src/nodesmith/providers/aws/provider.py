@@ -20,19 +20,21 @@ from nodesmith.providers.aws.catalogue.gauges import CatalogueGauges
 from nodesmith.providers.aws.catalogue.region_reader import RegionReader
 from nodesmith.providers.aws.classes.controller import NodeClassController
 from nodesmith.providers.aws.classes.drift import class_drift
-from nodesmith.providers.aws.client.calls import MAX_CONCURRENT_CALLS, AwsClient
-from nodesmith.providers.aws.instances.instance import Ec2Instance, instance_id
-from nodesmith.providers.aws.instances.inventory import InstanceInventory
-from nodesmith.providers.aws.instances.ownership import CLASS_HASH_TAG, OwnershipTags
-from nodesmith.providers.aws.instances.tagging import NameTagger
-from nodesmith.providers.aws.interruptions.health import StatusCheckPoller
-from nodesmith.providers.aws.interruptions.queue import InterruptionQueue
-from nodesmith.providers.aws.interruptions.reservations import follow_reservations
-from nodesmith.providers.aws.interruptions.zonal_shift import ZonalShiftWatcher
+from nodesmith.providers.aws.client import MAX_CONCURRENT_CALLS, AwsClient
+from nodesmith.providers.aws.instances import (
+    CLASS_HASH_TAG,
+    Ec2Instance,
+    InstanceInventory,
+    NameTagger,
+    OwnershipTags,
+    instance_id,
+)
+from nodesmith.providers.aws.interruptions import InterruptionQueue, StatusCheckPoller, follow_reservations
 from nodesmith.providers.aws.launch.fleet import FleetRequestBuilder, gets_efa
 from nodesmith.providers.aws.launch.free_counts import SubnetChooser
 from nodesmith.providers.aws.launch.launcher import InstanceLauncher
 from nodesmith.providers.aws.launch.templates import LaunchTemplates
+from nodesmith.providers.aws.zonal_shift import ZonalShiftWatcher
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import Instance, ProviderError, Throttled
 

@@ -13,7 +13,7 @@ from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware, list_prices
 from nodesmith.providers.aws.catalogue.offerings import CatalogueInputs, RegionCatalogue, types_for
 from nodesmith.providers.aws.catalogue.offline import class_types
-from nodesmith.providers.aws.launch.choice import choose
+from nodesmith.providers.aws.launch.fleet import choose
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.manifests import among, typed
 

@@ -5,7 +5,7 @@ import pytest
 from nodesmith.api.aws.ec2 import Ec2NodeClassSpec
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads, ResourceCalculator
-from nodesmith.providers.aws.catalogue.describe import hardware_of
+from nodesmith.providers.aws.catalogue.region_reader import hardware_of
 from tests.support.aws.region import described
 
 

@@ -12,8 +12,7 @@ from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue import region_reader
 from nodesmith.providers.aws.catalogue.account import read_account
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware
-from nodesmith.providers.aws.catalogue.describe import hardware_of
-from nodesmith.providers.aws.catalogue.region_reader import RegionReader
+from nodesmith.providers.aws.catalogue.region_reader import RegionReader, hardware_of
 from nodesmith.providers.port import ProviderError
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.region import TYPES, ZONES, described

@@ -12,7 +12,8 @@ from nodesmith.api.karpenter import NodeClaim
 from nodesmith.providers.aws.classes.drift import class_drift
 from nodesmith.providers.aws.classes.profiles import InstanceProfiles
 from nodesmith.providers.aws.classes.resolution import SERVICE
-from nodesmith.providers.aws.classes.template import TemplateVariant, tag_list
+from nodesmith.providers.aws.classes.template import TemplateVariant
+from nodesmith.providers.aws.client import tag_list
 from nodesmith.providers.port import ProviderError
 from tests.support.aws.class_bench import CA_BUNDLE, Bench
 from tests.support.aws.wire import Failure

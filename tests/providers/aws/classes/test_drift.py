@@ -11,7 +11,7 @@ from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.providers.aws.classes.discovered import DiscoveredResources, PlacementGroup
 from nodesmith.providers.aws.classes.drift import class_drift, hash_record
-from nodesmith.providers.aws.instances.instance import Ec2Instance
+from nodesmith.providers.aws.instances import Ec2Instance
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.manifests import among, typed
 

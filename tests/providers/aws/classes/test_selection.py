@@ -10,7 +10,7 @@ from nodesmith.api.aws.ec2 import AmiTerm, ReservationTerm, SecurityGroupTerm, S
 from nodesmith.providers.aws.classes import selection
 from nodesmith.providers.aws.classes.discovered import UnusableClass
 from nodesmith.providers.aws.classes.images import alias_parameters, image_for
-from nodesmith.providers.aws.client.errors import AwsThrottled
+from nodesmith.providers.aws.client import AwsThrottled
 
 NOW = datetime(2026, 6, 1, tzinfo=UTC)
 DISCOVERY = "karpenter.sh/discovery"

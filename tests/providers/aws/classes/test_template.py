@@ -10,7 +10,7 @@ from nodesmith.api.aws.ec2 import EC2_NODE_CLASS, Reservation
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.providers.aws.classes.discovered import PlacementGroup
 from nodesmith.providers.aws.classes.template import ENCLAVE_SLOTS, TemplateEnvironment, TemplateVariant, template_data
-from nodesmith.providers.aws.userdata.bootstrap import ClusterDetails
+from nodesmith.providers.aws.classes.user_data import ClusterDetails
 from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import typed
 

@@ -19,7 +19,7 @@ from nodesmith.providers.aws.classes.template import (
     TemplateVariant,
     template_data,
 )
-from nodesmith.providers.aws.userdata.bootstrap import ClusterDetails
+from nodesmith.providers.aws.classes.user_data import ClusterDetails
 from tests.support.aws.ec2_classes import EVERY_FIELD, ec2_class
 from tests.support.manifests import typed
 

@@ -2,7 +2,7 @@ import asyncio
 from random import Random
 
 from nodesmith.controllers.metrics.registry import Metrics
-from nodesmith.providers.aws.client.batcher import MAX_BATCH_SIZE, RequestBatcher
+from nodesmith.providers.aws.client import MAX_BATCH_SIZE, RequestBatcher
 from tests.support.controllers.world import virtual
 
 

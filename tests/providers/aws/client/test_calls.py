@@ -4,8 +4,8 @@ import pytest
 
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.files.errors import InputError
-from nodesmith.providers.aws.client import errors
-from nodesmith.providers.aws.client.calls import connect
+from nodesmith.providers.aws import client
+from nodesmith.providers.aws.client import connect
 from tests.support.aws.filters import tag_list
 from tests.support.aws.region import TYPES
 
@@ -15,24 +15,24 @@ async def test_a_listing_is_whole_or_fails(account):
     types = await aws.items("ec2", "describe_instance_types", "InstanceTypes")
     assert sorted(type_["InstanceType"] for type_ in types) == sorted(TYPES)
     account.fail("DescribeInstanceTypes", "InternalError", skip=1)
-    with pytest.raises(errors.AwsUnanswered):
+    with pytest.raises(client.AwsUnanswered):
         await aws.items("ec2", "describe_instance_types", "InstanceTypes")
 
 
 async def test_failures_have_types_and_name_the_action(account):
     for code, sort in [
-        ("UnauthorizedOperation", errors.AwsDenied),
-        ("InvalidAMIID.NotFound", errors.AwsNotFound),
-        ("InvalidLaunchTemplateName.AlreadyExistsException", errors.AwsAlreadyExists),
-        ("InvalidParameterValue", errors.AwsError),
-        ("RequestLimitExceeded", errors.AwsThrottled),
+        ("UnauthorizedOperation", client.AwsDenied),
+        ("InvalidAMIID.NotFound", client.AwsNotFound),
+        ("InvalidLaunchTemplateName.AlreadyExistsException", client.AwsAlreadyExists),
+        ("InvalidParameterValue", client.AwsError),
+        ("RequestLimitExceeded", client.AwsThrottled),
     ]:
         account.fail("DescribeImages", code, times=1)
-        with pytest.raises(errors.AwsError, match=f"ec2:DescribeImages failed: {code}") as raised:
+        with pytest.raises(client.AwsError, match=f"ec2:DescribeImages failed: {code}") as raised:
             await account.aws().call("ec2", "describe_images")
         assert type(raised.value) is sort
     account.lose_reply("DescribeImages")
-    with pytest.raises(errors.AwsUnanswered):
+    with pytest.raises(client.AwsUnanswered):
         await account.aws().call("ec2", "describe_images")
 
 
@@ -63,7 +63,7 @@ async def test_a_cancelled_call_is_not_retried(account, monkeypatch):
 async def test_a_read_only_connection_sends_no_write(account):
     aws = account.aws(read_only=True)
     for service, operation in [("ec2", "terminate_instances"), ("ec2", "create_fleet"), ("sqs", "receive_message")]:
-        with pytest.raises(errors.AwsReadOnly):
+        with pytest.raises(client.AwsReadOnly):
             await aws.call(service, operation)
     assert not account.calls
 
@@ -88,7 +88,7 @@ async def test_the_layer_refuses_what_the_stock_policy_does(account):
         ("create_launch_template", {"LaunchTemplateName": "untagged", "LaunchTemplateData": {"ImageId": "ami-0"}}),
     ]
     for operation, params in refused:
-        with pytest.raises(errors.AwsDenied):
+        with pytest.raises(client.AwsDenied):
             await aws.call("ec2", operation, **params)
     assert len(account.violations) == len(refused)
     account.violations.clear()
@@ -111,5 +111,5 @@ async def test_the_layer_serves_each_protocol(account):
         ("eks", "describe_cluster", {"name": "other"}),
         ("sqs", "get_queue_url", {"QueueName": "other"}),
     ]:
-        with pytest.raises(errors.AwsNotFound):
+        with pytest.raises(client.AwsNotFound):
             await aws.call(service, operation, **params)

@@ -6,8 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from nodesmith.providers.aws.client.calls import connect
-from nodesmith.providers.aws.client.errors import AwsDenied, AwsError
+from nodesmith.providers.aws.client import AwsDenied, AwsError, connect
 from tests.support.aws.server import LOOPBACK, OWNER
 
 FOR_EVER = "2999-01-01T00:00:00Z"

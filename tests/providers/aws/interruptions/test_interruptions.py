@@ -7,7 +7,7 @@ from structlog.testing import capture_logs
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.cluster.catalogue import OfferingKey
-from nodesmith.providers.aws.interruptions.queue import read_message
+from nodesmith.providers.aws.interruptions import read_message
 from nodesmith.providers.port import ProviderError
 from nodesmith.sim.observer import USER
 from tests.support.aws.rig import ONE_OFFERING, SPOT, ZONE_A, aws_rig, ec2_event, id_of, of_types

@@ -18,11 +18,16 @@ from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.planning.nodes.drift import drift, drift_criteria
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware, list_prices
-from nodesmith.providers.aws.catalogue.extras import address_cost, disk_cost
-from nodesmith.providers.aws.catalogue.offerings import CatalogueInputs, RegionCatalogue, types_for
+from nodesmith.providers.aws.catalogue.offerings import (
+    CatalogueInputs,
+    RegionCatalogue,
+    address_cost,
+    disk_cost,
+    types_for,
+)
 from nodesmith.providers.aws.catalogue.offline import class_types
 from nodesmith.providers.aws.classes.discovered import PlacementGroup
-from nodesmith.providers.aws.launch.choice import choose
+from nodesmith.providers.aws.launch.fleet import choose
 from nodesmith.providers.port import InsufficientCapacity
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m

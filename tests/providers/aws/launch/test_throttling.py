@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from nodesmith.api.karpenter import INITIALIZED
-from nodesmith.providers.aws.instances.tagging import TAGGED
+from nodesmith.providers.aws.instances import TAGGED
 from nodesmith.sim.observer import USER
 from tests.support.aws.burst import burst_rig
 from tests.support.aws.limits import THROTTLED

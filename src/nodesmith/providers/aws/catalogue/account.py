@@ -22,7 +22,7 @@ from nodesmith.providers.aws.catalogue.offerings import (
 from nodesmith.providers.aws.catalogue.offline import asks_for_dedicated, list_price_catalogue
 from nodesmith.providers.aws.catalogue.region_reader import RegionReader
 from nodesmith.providers.aws.classes import selection
-from nodesmith.providers.aws.client.calls import AwsClient, connect
+from nodesmith.providers.aws.client import AwsClient, connect
 from nodesmith.providers.offline import CatalogueRequest, ProviderCatalogue
 from nodesmith.providers.port import ProviderError
 

@@ -1,5 +1,6 @@
-"""Builds an EC2NodeClass's catalogue from its region's."""
+"""Builds an EC2NodeClass's catalogue from its region's, with the disks and address that EC2 bills beside each node."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -10,16 +11,15 @@ from typing import NamedTuple
 from nodesmith.api import keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.drift_hash import class_hash
-from nodesmith.api.aws.ec2 import Ec2NodeClass, Ec2NodeClassSpec, Reservation
+from nodesmith.api.aws.ec2 import Ebs, Ec2NodeClass, Ec2NodeClassSpec, Reservation
 from nodesmith.api.core.pods import PodSpec
-from nodesmith.api.core.quantity import Resources
+from nodesmith.api.core.quantity import Resources, parse_quantity
 from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.allocatable import MIB, NodeOverheads, ResourceCalculator
 from nodesmith.providers.aws.catalogue.bundled import PRICED_REGION, list_prices, price_ratio
-from nodesmith.providers.aws.catalogue.extras import address_cost, disk_cost
 from nodesmith.providers.aws.catalogue.hardware import InstanceHardware
 from nodesmith.providers.aws.classes.discovered import PlacementGroup
 from nodesmith.providers.aws.classes.images import image_for
@@ -27,6 +27,19 @@ from nodesmith.providers.aws.classes.images import image_for
 _RESERVED_SHARE = 1e-7  # a reservation is paid for already, yet the smaller of two should still win
 _DEDICATED_MARKUP = 1.1  # an estimate, which keeps dedicated instances for those who ask for them
 _USUAL_VCPU_PRICE, _USUAL_GIB_PRICE = 0.03, 0.004
+
+HOURS_A_MONTH = 730
+PUBLIC_ADDRESS = 0.005  # dollars an hour, in every region
+
+# Dollars a month in us-east-1.
+_A_GIB = {"gp3": 0.08, "gp2": 0.10, "io1": 0.125, "io2": 0.125, "st1": 0.045, "sc1": 0.015, "standard": 0.05}
+_AN_IOPS = {  # each from one number of IOPS to another
+    "gp3": ((3000, math.inf, 0.005),),
+    "io1": ((0, math.inf, 0.065),),
+    "io2": ((0, 32_000, 0.065), (32_000, 64_000, 0.0455), (64_000, math.inf, 0.03185)),
+}
+_GP3_FREE_MIBPS, _A_MIBPS = 125, 0.04
+_IMAGES_OWN = Ebs(volume_size="20Gi", volume_type="gp3")  # a guess: only the image knows
 
 
 @dataclass(frozen=True)
@@ -283,3 +296,29 @@ class _OfferingBuilder:
                 _Location(facts | ({labels.PARTITION: str(partition)} if partition else {}), scopes, extras)
             )
         return locations
+
+
+def disk_cost(spec: Ec2NodeClassSpec) -> float:
+    """The disks' hourly cost in us-east-1. A mapping replaces the image's own disk on that device alone."""
+    images = {disk.device_name: disk.ebs or _IMAGES_OWN for disk in Ec2NodeClassSpec(ami_family=spec.family).disks}
+    mapped = [(disk.ebs or Ebs(), images.pop(disk.device_name, _IMAGES_OWN)) for disk in spec.disks]
+    disks = [*mapped, *((own, own) for own in images.values())] or [(_IMAGES_OWN, _IMAGES_OWN)]
+    return sum(_a_month(*pair) for pair in disks) / HOURS_A_MONTH
+
+
+def address_cost(spec: Ec2NodeClassSpec, subnet_gives_one: bool) -> float:
+    wanted = subnet_gives_one if spec.associate_public_ip_address is None else spec.associate_public_ip_address
+    # EC2 gives none to an instance that starts with several interfaces that have addresses.
+    several = sum(nic.interface_type != ec2.EFA_ONLY for nic in spec.network_interfaces or ()) > 1
+    return PUBLIC_ADDRESS if wanted and not several else 0.0
+
+
+def _a_month(ebs: Ebs, default: Ebs) -> float:
+    volume_type = ebs.volume_type or default.volume_type or ""
+    try:
+        gib = math.ceil(parse_quantity(ebs.volume_size or default.volume_size or "0") / 2**30)
+    except ValueError as error:
+        raise ValueError(f"spec.blockDeviceMappings: {error}") from error
+    iops = sum(rate * max(0, min(ebs.iops or 0, end) - first) for first, end, rate in _AN_IOPS.get(volume_type, ()))
+    throughput = _A_MIBPS * max(0, (ebs.throughput or 0) - _GP3_FREE_MIBPS) if volume_type == "gp3" else 0
+    return gib * _A_GIB.get(volume_type, _A_GIB["gp3"]) + iops + throughput

@@ -13,17 +13,16 @@ from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, canonica
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads, ResourceCalculator
 from nodesmith.providers.aws.catalogue.bundled import PRICED_REGION, bundled_hardware, list_prices, price_date
-from nodesmith.providers.aws.catalogue.extras import disk_cost
 from nodesmith.providers.aws.catalogue.offerings import (
     CatalogueInputs,
     RegionCatalogue,
     asks_for_tenancy,
+    disk_cost,
     instance_type,
     subnet_zones,
     types_for,
     zone_labels,
 )
-from nodesmith.providers.aws.offline import AwsOffline
 from nodesmith.providers.offline import CatalogueRequest, ProviderCatalogue
 
 LABEL_PREFIX = labels.PREFIX
@@ -80,7 +79,7 @@ def ec2_types(zones: Sequence[str] = DEFAULT_ZONES, os: str = "linux") -> tuple[
     places = {zone: zone_labels(zone) for zone in zones}
     spec = Ec2NodeClassSpec(ami_family=ec2.WINDOWS[0] if os == "windows" else ec2.AL2023)
     calculator, extras = ResourceCalculator(spec, NodeOverheads()), Extras(round(disk_cost(spec), 6))
-    own_labels = labels.OPTIONAL - AwsOffline.account_labels - {keys.WINDOWS_BUILD}
+    own_labels = labels.OPTIONAL - labels.OF_ACCOUNTS - {keys.WINDOWS_BUILD}
     types = []
     for hardware in bundled_hardware():
         if os == "windows" and (hardware.arch != "amd64" or hardware.devices()):

@@ -23,7 +23,7 @@ from nodesmith.providers.aws.classes.profiles import InstanceProfiles
 from nodesmith.providers.aws.classes.resolution import ClassResolver, user_data_bytes
 from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
 from nodesmith.providers.aws.classes.validation import LaunchSupport
-from nodesmith.providers.aws.client.calls import AwsClient
+from nodesmith.providers.aws.client import AwsClient
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import ProviderError
 

@@ -15,7 +15,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.planning.nodes.drift import recorded_drift
 from nodesmith.providers.aws.classes.discovered import DiscoveredResources, PlacementGroup
 from nodesmith.providers.aws.classes.images import image_for
-from nodesmith.providers.aws.instances.instance import Ec2Instance
+from nodesmith.providers.aws.instances import Ec2Instance
 
 CLASS_DRIFT = "NodeClassDrift"
 _UNREAD = object()

@@ -12,10 +12,7 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
 from nodesmith.providers.aws.classes.discovered import UnusableClass
-from nodesmith.providers.aws.classes.template import tag_list
-from nodesmith.providers.aws.client.calls import AwsClient
-from nodesmith.providers.aws.client.errors import AwsAlreadyExists, AwsDenied, AwsNotFound
-from nodesmith.providers.aws.instances.ownership import tags_of
+from nodesmith.providers.aws.client import AwsAlreadyExists, AwsClient, AwsDenied, AwsNotFound, tag_list, tags_of
 from nodesmith.providers.host import Host
 
 UNUSED_FOR = timedelta(hours=1)

@@ -22,10 +22,9 @@ from nodesmith.providers.aws.classes import selection
 from nodesmith.providers.aws.classes.discovered import DiscoveredResources, UnusableClass
 from nodesmith.providers.aws.classes.profiles import InstanceProfiles
 from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
+from nodesmith.providers.aws.classes.user_data import ClusterDetails
 from nodesmith.providers.aws.classes.validation import CheckPending, LaunchSupport, dry_run_launch
-from nodesmith.providers.aws.client.calls import AwsClient
-from nodesmith.providers.aws.client.errors import AwsDenied, AwsError, AwsNotFound, AwsThrottled, AwsUnanswered
-from nodesmith.providers.aws.userdata.bootstrap import ClusterDetails
+from nodesmith.providers.aws.client import AwsClient, AwsDenied, AwsError, AwsNotFound, AwsThrottled, AwsUnanswered
 from nodesmith.providers.host import Host
 
 MINUTE = timedelta(minutes=1)

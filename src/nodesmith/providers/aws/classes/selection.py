@@ -12,8 +12,7 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.meta import Json
 from nodesmith.providers.aws.classes.discovered import PlacementGroup, UnusableClass
 from nodesmith.providers.aws.classes.images import ANY, Variant, alias_parameters, best_images
-from nodesmith.providers.aws.client.calls import AwsClient
-from nodesmith.providers.aws.client.errors import AwsNotFound
+from nodesmith.providers.aws.client import AwsClient, AwsNotFound
 
 # EC2 starts to terminate a block's instances 30 minutes before its end, and they need time to drain.
 BLOCK_EXPIRES_BEFORE_END = timedelta(minutes=40)

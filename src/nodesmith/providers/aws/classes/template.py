@@ -14,14 +14,15 @@ from nodesmith.api.core.quantity import parse_quantity
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
 from nodesmith.providers.aws.classes.discovered import PlacementGroup, UnusableClass
-from nodesmith.providers.aws.userdata import user_data
-from nodesmith.providers.aws.userdata.bootstrap import (
+from nodesmith.providers.aws.classes.user_data import (
     BootstrapConfig,
     ClusterDetails,
     UserDataError,
     boot_labels,
     boot_taints,
+    user_data,
 )
+from nodesmith.providers.aws.client import tag_specifications
 
 LARGEST_USER_DATA = 16384
 ENCLAVE_SLOTS = "eks.amazonaws.com/nip-slots"
@@ -80,14 +81,6 @@ def template_data(
         TagSpecifications=tag_specifications(variant.tags, *tagged),
         **(_reservation(variant.reservation) if environment.reserved_capacity else {}),
     )
-
-
-def tag_list(tags: Mapping[str, str]) -> list[Json]:
-    return [{"Key": key, "Value": value} for key, value in sorted(tags.items())]
-
-
-def tag_specifications(tags: Mapping[str, str], *resource_types: str) -> list[Json]:
-    return [{"ResourceType": resource_type, "Tags": tag_list(tags)} for resource_type in resource_types]
 
 
 def _set(**fields: object) -> Json:

@@ -13,14 +13,8 @@ from nodesmith.api.meta import Json
 from nodesmith.cluster.catalogue import InstanceType, canonical
 from nodesmith.providers.aws.classes.discovered import UnusableClass
 from nodesmith.providers.aws.classes.images import STANDARD, image_for
-from nodesmith.providers.aws.classes.template import (
-    TemplateEnvironment,
-    TemplateVariant,
-    tag_specifications,
-    template_data,
-)
-from nodesmith.providers.aws.client.calls import AwsClient
-from nodesmith.providers.aws.client.errors import AwsDenied, AwsError
+from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
+from nodesmith.providers.aws.client import AwsClient, AwsDenied, AwsError, tag_specifications
 from nodesmith.providers.aws.labels import DEDICATED, SHARED, TENANCY
 
 

@@ -18,13 +18,17 @@ from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.client.calls import AwsClient
-from nodesmith.providers.aws.client.errors import RATE_LIMITED, AwsError, AwsThrottled, AwsUnanswered
-from nodesmith.providers.aws.instances.instance import Ec2Instance
-from nodesmith.providers.aws.instances.inventory import VISIBLE_WITHIN, InstanceInventory
+from nodesmith.providers.aws.client import RATE_LIMITED, AwsClient, AwsError, AwsThrottled, AwsUnanswered
+from nodesmith.providers.aws.instances import VISIBLE_WITHIN, Ec2Instance, InstanceInventory
 from nodesmith.providers.aws.launch import fleet
-from nodesmith.providers.aws.launch.choice import TypeOffering, choose
-from nodesmith.providers.aws.launch.fleet import FleetError, FleetOverride, FleetRequest, FleetRequestBuilder
+from nodesmith.providers.aws.launch.fleet import (
+    FleetError,
+    FleetOverride,
+    FleetRequest,
+    FleetRequestBuilder,
+    TypeOffering,
+    choose,
+)
 from nodesmith.providers.aws.launch.free_counts import FreeCounts, SubnetChooser
 from nodesmith.providers.aws.launch.templates import LaunchTemplates
 from nodesmith.providers.host import Host

@@ -9,10 +9,15 @@ from datetime import datetime, timedelta
 
 from nodesmith.api.meta import Json
 from nodesmith.kube.clock import Clock
-from nodesmith.providers.aws.classes.template import tag_specifications
-from nodesmith.providers.aws.client.calls import AwsClient
-from nodesmith.providers.aws.client.errors import AwsAlreadyExists, AwsError, AwsNotFound
-from nodesmith.providers.aws.instances.ownership import OwnershipTags, tags_of
+from nodesmith.providers.aws.client import (
+    AwsAlreadyExists,
+    AwsClient,
+    AwsError,
+    AwsNotFound,
+    tag_specifications,
+    tags_of,
+)
+from nodesmith.providers.aws.instances import OwnershipTags
 
 IDLE_FOR = timedelta(minutes=3)  # longer than a call may take
 _LIST_EVERY = timedelta(hours=1)

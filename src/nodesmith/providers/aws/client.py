@@ -1,13 +1,14 @@
-"""Calls to AWS from the event loop. boto3 blocks, so each one runs on a thread."""
+"""Calls to AWS from the event loop, and how they fail. boto3 blocks, so each one runs on a thread."""
 
 import asyncio
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import boto3
 from botocore.config import Config
@@ -16,16 +17,8 @@ from botocore.parsers import ResponseParserError
 
 from nodesmith.api.meta import Json
 from nodesmith.files.errors import InputError
-from nodesmith.providers.aws.client.errors import (
-    RATE_LIMITED,
-    AwsDenied,
-    AwsError,
-    AwsReadOnly,
-    AwsThrottled,
-    AwsUnanswered,
-    error_for,
-)
 from nodesmith.providers.host import Instruments
+from nodesmith.providers.port import ProviderError, Throttled
 
 Result = TypeVar("Result")
 
@@ -42,6 +35,64 @@ _NO_REGION = (
     "starts after IRSA or Pod Identity has bound a role to its service account"
 )
 _this_thread = threading.local()
+
+Answer = TypeVar("Answer")
+
+QUIET_SECONDS, MOST_WAITS = 0.1, 10
+"""A batch is sent once a wait has brought no more requests."""
+MAX_BATCH_SIZE = 200  # the values that one of EC2's filters may have
+
+
+class AwsError(ProviderError):
+    """A failed call to AWS. Unless it is AwsUnanswered, the last attempt changed nothing."""
+
+    def __init__(self, action: str, code: str, message: str) -> None:
+        super().__init__(f"{action} failed: {code}: {message}")
+        self.action = action  # as IAM names it, such as `ec2:CreateFleet`
+        self.code = code
+
+
+class AwsDenied(AwsError):
+    """A permission is missing, or the credentials are."""
+
+
+class AwsNotFound(AwsError):
+    """The resource was not found. Of something just made, this proves nothing: AWS's answers lag."""
+
+
+class AwsAlreadyExists(AwsError):
+    """A resource of that name exists already."""
+
+
+class AwsThrottled(AwsError, Throttled):
+    """The account's rate limit for the action was reached."""
+
+
+class AwsUnanswered(AwsError):
+    """No usable reply came, or the server failed. A write may have happened."""
+
+
+class AwsReadOnly(AwsError):
+    """A write was asked of a connection that only reads. It was never sent."""
+
+
+RATE_LIMITED = "RequestLimitExceeded"
+_DENIED = ("Unauthorized", "AccessDenied", "AuthFailure", "ExpiredToken", "InvalidClientTokenId", "UnrecognizedClient")
+_SIGNS: tuple[tuple[type[AwsError], tuple[str, ...]], ...] = (
+    (AwsThrottled, (RATE_LIMITED, "Throttl", "TooManyRequests")),
+    (AwsDenied, _DENIED),
+    (
+        AwsNotFound,
+        ("NotFound", "NoSuchEntity", "NonExistentQueue", "QueueDoesNotExist", "InvalidPlacementGroup.Unknown"),
+    ),
+    (AwsAlreadyExists, ("AlreadyExists",)),
+)
+
+
+def error_for(action: str, code: str, message: str, status: int) -> AwsError:
+    otherwise = AwsUnanswered if status >= 500 else AwsError
+    error_type = next((error_type for error_type, signs in _SIGNS if any(sign in code for sign in signs)), otherwise)
+    return error_type(action, code, message)
 
 
 class AwsClient:
@@ -157,6 +208,18 @@ def filters(wanted: Mapping[str, Iterable[str]]) -> list[Json]:
     return [{"Name": name, "Values": list(values)} for name, values in wanted.items()]
 
 
+def tag_list(tags: Mapping[str, str]) -> list[Json]:
+    return [{"Key": key, "Value": value} for key, value in sorted(tags.items())]
+
+
+def tag_specifications(tags: Mapping[str, str], *resource_types: str) -> list[Json]:
+    return [{"ResourceType": resource_type, "Tags": tag_list(tags)} for resource_type in resource_types]
+
+
+def tags_of(described: Json) -> dict[str, str]:
+    return {tag["Key"]: tag.get("Value", "") for tag in described.get("Tags", ())}
+
+
 def _config() -> Config:
     """A boto3 configuration, new each time because a client writes into it."""
     return Config(
@@ -206,3 +269,61 @@ async def _on_thread(work: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(outcome)
     finally:
         abandoned.set()
+
+
+@dataclass
+class _Batch(Generic[Answer]):
+    outcome: asyncio.Future[Mapping[str, Answer] | ProviderError]
+    keys: list[str] = field(default_factory=list)
+
+
+class RequestBatcher(Generic[Answer]):
+    """Turns concurrent requests for single keys into one call, since EC2 throttles by the call."""
+
+    def __init__(
+        self, name: str, send: Callable[[Sequence[str]], Awaitable[Mapping[str, Answer]]], metrics: Instruments
+    ) -> None:
+        self._send = send
+        self._open: _Batch[Answer] | None = None
+        self._sizes = metrics.histogram(
+            "karpenter_cloudprovider_batcher_batch_size", "Requests in a batch.", ["batcher"], (1, 2, 5, 10, 50, 200)
+        ).labels(name)
+        self._waits = metrics.histogram(
+            "karpenter_cloudprovider_batcher_batch_time_seconds", "How long a batch gathered.", ["batcher"]
+        ).labels(name)
+
+    async def ask(self, key: str) -> Answer | None:
+        """The answer for one key. The first to ask makes the call, so no task outlives those who wait for it."""
+        joining = self._open is not None and len(self._open.keys) < MAX_BATCH_SIZE
+        batch = self._open if self._open and joining else _Batch[Answer](asyncio.get_running_loop().create_future())
+        batch.keys.append(key)
+        if not joining:
+            await self._lead(batch)
+        outcome = await asyncio.shield(batch.outcome)
+        if isinstance(outcome, ProviderError):
+            raise outcome
+        return outcome.get(key)
+
+    async def _lead(self, batch: _Batch[Answer]) -> None:
+        outcome: Mapping[str, Answer] | ProviderError = ProviderError("the call was abandoned")
+        try:
+            await self._gather(batch)
+            outcome = await self._send(sorted(set(batch.keys)))
+        except ProviderError as error:
+            outcome = error
+        finally:
+            batch.outcome.set_result(outcome)
+
+    async def _gather(self, batch: _Batch[Answer]) -> None:
+        self._open = batch
+        try:
+            with self._waits.time():
+                for _ in range(MOST_WAITS):
+                    before = len(batch.keys)
+                    await asyncio.sleep(QUIET_SECONDS)
+                    if len(batch.keys) in (before, MAX_BATCH_SIZE):
+                        break
+        finally:
+            if self._open is batch:
+                self._open = None
+        self._sizes.observe(len(batch.keys))

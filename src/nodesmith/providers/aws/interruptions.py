@@ -1,7 +1,12 @@
-"""Reads EventBridge's events from the interruption queue, and deletes the claims whose instances AWS will take."""
+"""Deletes the claims whose instances AWS will take away or has found unhealthy.
+
+The news comes from EventBridge's events in the interruption queue, from EC2's status checks and scheduled events, which
+need no queue, and from the state of capacity reservations.
+"""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -14,10 +19,11 @@ from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.api.meta import Json
 from nodesmith.cluster.catalogue import OfferingKey
-from nodesmith.kube.port import ApiError
-from nodesmith.providers.aws.client.calls import AwsClient
-from nodesmith.providers.aws.client.errors import AwsError
-from nodesmith.providers.aws.instances.inventory import InstanceInventory
+from nodesmith.kube.port import ApiError, NotFound
+from nodesmith.providers.aws import labels
+from nodesmith.providers.aws.classes import selection
+from nodesmith.providers.aws.client import AwsClient, AwsDenied, AwsError, filters
+from nodesmith.providers.aws.instances import InstanceInventory
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import ProviderError
 
@@ -180,3 +186,121 @@ class InterruptionQueue:
         announce(host, claim, interruption)
         if interruption is not REBALANCE:
             await host.controllers.interrupt(claim, interruption.kind, interruption.meaning)
+
+
+CHECK_EVERY = timedelta(minutes=1)
+ASK_AGAIN_AFTER = timedelta(minutes=15)
+FAILING_FOR = timedelta(minutes=2)
+_EVENT = "EventStatus"
+_INTERRUPTIONS = {
+    "InstanceStatus": InterruptionType("instance_status", "InstanceUnhealthy", "the instance fails its status check"),
+    "SystemStatus": InterruptionType(
+        "system_status", "InstanceUnhealthy", "the instance's host fails its status check"
+    ),
+    _EVENT: SCHEDULED_CHANGE._replace(kind="event_status"),
+}
+# Filters are ANDed, so each takes a call.
+_FILTERS = {
+    "instance-status.status": ["impaired"],
+    "system-status.status": ["impaired"],
+    "event.code": ["instance-reboot", "system-reboot", "system-maintenance", "instance-retirement", "instance-stop"],
+}
+_PAST = ("[Completed]", "[Canceled]")  # such events stay listed for up to a week
+
+
+class StatusCheckPoller:
+    """Polls EC2's status checks, and deletes the claims of unhealthy instances."""
+
+    def __init__(self, aws: AwsClient, host: Host, inventory: InstanceInventory) -> None:
+        self._aws, self._host, self._inventory = aws, host, inventory
+        self._counted: set[tuple[str, str]] = set()
+        self._denied = False
+        self._unhealthy = host.metrics.counter(
+            "karpenter_interruption_instance_status_unhealthy_total", "Instances found unhealthy.", ["category"]
+        )
+
+    async def check(self) -> timedelta:
+        try:
+            found = await self._read()
+        except AwsDenied as error:
+            if error.code != "UnauthorizedOperation":  # the credentials are at fault, rather than the policy
+                raise
+            if not self._denied:
+                self._host.log.warning(f"status checks are off until the role allows {error.action}", error=str(error))
+            self._denied = True
+            return ASK_AGAIN_AFTER
+        self._denied = False
+        self._counted &= found
+        for id_, category in sorted(found):
+            try:
+                await self._act(id_, category)
+            except ApiError as error:
+                self._host.log.error("failed replacing an unhealthy instance", id=id_, error=str(error))
+        return CHECK_EVERY
+
+    async def _read(self) -> set[tuple[str, str]]:
+        """The current faults, each as an instance's ID and a category."""
+        found: set[tuple[str, str]] = set()
+        for name, values in _FILTERS.items():
+            wanted = filters({name: values})
+            for status in await self._aws.items("ec2", "describe_instance_status", "InstanceStatuses", Filters=wanted):
+                found.update((status["InstanceId"], category) for category in _faults(status, self._host.clock.now()))
+        return found
+
+    async def _act(self, id_: str, category: str) -> None:
+        claim, interruption = self._inventory.claim_of(id_), _INTERRUPTIONS[category]
+        if claim is None or self._inventory.in_shifted_zone(claim):
+            return
+        if (id_, category) not in self._counted:
+            self._counted.add((id_, category))
+            self._unhealthy.labels(category).inc()
+            announce(self._host, claim, interruption)
+        # The kubelet of an unreachable instance would never finish a drain.
+        await self._host.controllers.interrupt(claim, interruption.kind, interruption.meaning, force=category != _EVENT)
+
+
+def _faults(status: Json, now: datetime) -> Iterator[str]:
+    for category in ("InstanceStatus", "SystemStatus"):
+        failed = (check for check in status.get(category, {}).get("Details", ()) if check["Status"] == "failed")
+        if any(now - check.get("ImpairedSince", now) >= FAILING_FOR for check in failed):
+            yield category
+    if any(not event.get("Description", "").startswith(_PAST) for event in status.get("Events", ())):
+        yield _EVENT
+
+
+_AS_ON_DEMAND = {keys.CAPACITY_TYPE: keys.ON_DEMAND, **dict.fromkeys(sorted(labels.OF_RESERVATIONS))}
+
+
+async def follow_reservations(aws: AwsClient, host: Host, inventory: InstanceInventory) -> None:
+    """Drains nodes whose capacity block is ending, and relabels as on-demand those whose reservation has ended."""
+    claims = {
+        id_: claim
+        for id_, claim in inventory.claims().items()
+        if claim.metadata.labels.get(keys.CAPACITY_TYPE) == keys.RESERVED and not claim.deleting
+    }
+    expiring = await _expiring_blocks(aws, claims.values(), host.clock.now())
+    for claim in claims.values():
+        if (reservation := claim.metadata.labels.get(ec2.RESERVATION_ID)) in expiring:
+            why = f"capacity block {reservation} is about to end"
+            await host.controllers.interrupt(claim, "capacity_block_expired", why)
+    for id_, instance in (await inventory.describe(list(claims))).items():
+        if instance.state == "running" and not instance.reservation_id:
+            inventory.known[id_] = instance
+            await _relabel(host, claims[id_])
+
+
+async def _expiring_blocks(aws: AwsClient, claims: Iterable[NodeClaim], now: datetime) -> set[str]:
+    """The IDs of the blocks that are about to end. EC2 is asked, since a class may no longer select one."""
+    held = (claim.metadata.labels for claim in claims)
+    ids = {each.get(ec2.RESERVATION_ID, "") for each in held if each.get(labels.RESERVATION_TYPE) != "default"}
+    found = await selection.reservations(aws, [ec2.ReservationTerm(id=id_) for id_ in sorted(ids - {""})], now)
+    return {reservation.id for reservation in found if reservation.state == "expiring"}
+
+
+async def _relabel(host: Host, claim: NodeClaim) -> None:
+    with suppress(NotFound):
+        # The node first: the claim's label is what brings us back after a crash.
+        for node in host.store.nodes_of(claim):
+            await host.api.patch(NODE, node.name, {"metadata": {"uid": node.metadata.uid, "labels": _AS_ON_DEMAND}})
+        await host.api.patch(NODE_CLAIM, claim.name, {"metadata": {"uid": claim.metadata.uid, "labels": _AS_ON_DEMAND}})
+        host.log.info("a reserved node is now on-demand", NodeClaim={"name": claim.name})

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from nodesmith.api.aws.ec2 import Ec2NodeClass
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.providers.aws.catalogue.offerings import subnet_zones
-from nodesmith.providers.aws.client.calls import AwsClient
+from nodesmith.providers.aws.client import AwsClient
 from nodesmith.providers.host import Host
 
 CHECK_EVERY = timedelta(seconds=30)

@@ -1,1 +1,0 @@
-"""Calls to AWS, and how they fail."""

@@ -1,1 +1,0 @@
-"""Finding, tagging and terminating the cluster's instances."""
