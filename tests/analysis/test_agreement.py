@@ -183,7 +183,10 @@ async def compare(world, folder, seen):
     if ramping or any(move.awaiting_successor for move in observed.moves):
         assert any("nly the controller knows" in notice for notice in plan.notices)
         return
-    if observed.absent_pods:
+    # Of several empty nodes that could hold a moving pod's place, the first to have joined does. A dump's times are
+    # whole seconds, and may not tell which that was.
+    empty = [codes(reasons) for node, reasons in disruption.reasons.items() if not node.workloads]
+    if observed.absent_pods or (draining and len(empty) > 1 and any("HeldForPod" in own for own in empty)):
         return
     going = {node.name for move in disruption.moves for node in move.sources}
     assert {name for move in plan.moves for name in move.remove} == going

@@ -58,7 +58,7 @@ async def test_a_new_row_rolls_a_move_back_and_keeps_the_next_from_starting(add_
 async def test_a_halted_roll_does_not_cancel_a_removal_that_it_does_not_block():
     world = Layout()
     (node,) = await world.add_nodes("s4")
-    await world.place(node, m.deployment("web", 1, "3"))
+    await world.place(node, m.deployment("web", 1, "3", tolerations=[{"operator": "Exists", "effect": "NoExecute"}]))
     halt = RollRecord(1, template_of(world.cluster.get(NODE_POOL, "default")), 1, (FailedNode("", "", ""),) * 3)
     world.patch(NODE_POOL, "default", {"metadata": {"annotations": ROLL.entry(halt)}})
     await world.thaw()
