@@ -8,7 +8,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
 from nodesmith.analysis.plan.result import Cost, Count
-from nodesmith.report.html.charts import step_chart
+from nodesmith.report.html.figures import step_chart
 from nodesmith.report.html.pages import plan_page, simulation_page
 from nodesmith.sim.outcome import TimelineEntry, Violation, WaitingObject
 from tests.support import manifests as m

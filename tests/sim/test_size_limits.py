@@ -3,7 +3,7 @@
 import pytest
 
 from nodesmith.files.errors import InputError
-from nodesmith.sim import size_limits
+from nodesmith.sim import setup
 from tests.support import manifests as m
 from tests.support.sim.simulating import run, scenario
 
@@ -26,8 +26,8 @@ def patch(target, **spec):
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    monkeypatch.setattr(size_limits, "MOST_PODS", 20)
-    monkeypatch.setattr(size_limits, "MOST_NODES", 5)
+    monkeypatch.setattr(setup, "MOST_PODS", 20)
+    monkeypatch.setattr(setup, "MOST_NODES", 5)
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,8 @@ from nodesmith.api.validation import pool_problems
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import ManifestError, fault, fault_from
 from nodesmith.files.manifests import Manifest
-from nodesmith.inputs.assumptions import assumed_objects
+from nodesmith.inputs.assumptions import assumed_objects, complete_dump
 from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue, catalogue_request, choose_catalogue
-from nodesmith.inputs.dumps import complete_dump
 from nodesmith.inputs.items import InputObject, Warn, check_amounts, ready_class
 from nodesmith.inputs.reading import RawInput
 from nodesmith.inputs.v1beta1 import upgraded

@@ -15,16 +15,15 @@ from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import ManifestError
 from nodesmith.files.manifests import Manifest, manifest_of_pod, manifest_without_file
+from nodesmith.inputs.assumptions import dump_time
 from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue
-from nodesmith.inputs.claims import claim_bare_nodes
 from nodesmith.inputs.defaults import DEFAULT_START
 from nodesmith.inputs.drift import mark_drift
-from nodesmith.inputs.dumps import dump_time
 from nodesmith.inputs.gates import GATED
 from nodesmith.inputs.given import GivenObjects, given_objects, warn_of_gaps
 from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.loader import Loader
-from nodesmith.inputs.objects import ObjectsByKind
+from nodesmith.inputs.objects import ObjectsByKind, claim_bare_nodes
 from nodesmith.inputs.reading import RawInput
 from nodesmith.inputs.workloads import (
     WORKLOAD_KINDS,

@@ -15,8 +15,7 @@ from nodesmith.inputs.items import of_kind
 from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.outcome import Outcome
-from nodesmith.sim.scenario.steps import ScenarioStepRunner
-from nodesmith.sim.scenario.validation import validate_steps
+from nodesmith.sim.scenario.steps import ScenarioStepRunner, validate_steps
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
 from nodesmith.sim.setup import SimulationInput, build_cluster, gate_warnings, read_setup, simulated_policy
 from nodesmith.sim.simulation import Simulation

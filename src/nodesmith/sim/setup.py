@@ -1,40 +1,50 @@
-"""The input of a simulation, the controller's policy in it, and the cluster that it starts from."""
+"""The input of a simulation, checked for size and fitted to the simulated controllers, and the cluster at its start."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from random import Random
 
+import msgspec
+
 from nodesmith.api import kinds
 from nodesmith.api.core.duration import format_time
+from nodesmith.api.core.quantity import NODES, parse_resources
+from nodesmith.api.core.workloads import Deployment, Job, ReplicaSet, StatefulSet
 from nodesmith.api.karpenter import NodeClass, NodePool
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
+from nodesmith.api.meta import Json, Object
 from nodesmith.api.reasons import some
+from nodesmith.api.unstructured import merged
 from nodesmith.api.unsupported import as_warning, refusals
+from nodesmith.cluster.buffers import BufferRequest, buffer_request, source_of
 from nodesmith.files.errors import InputError
+from nodesmith.inputs.assumptions import dump_time, read_time
 from nodesmith.inputs.catalogue import InputCatalogue
-from nodesmith.inputs.claims import claim_bare_nodes
 from nodesmith.inputs.defaults import DEFAULT_START
-from nodesmith.inputs.dumps import dump_time, read_time
 from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.loader import Loader
+from nodesmith.inputs.objects import claim_bare_nodes
 from nodesmith.inputs.reading import read_files
 from nodesmith.inputs.v1beta1 import upgraded
+from nodesmith.inputs.workloads import MOST_PODS, as_scalable, count_field, is_shape_only, pods_reported
+from nodesmith.kube.port import Refused
 from nodesmith.planning.controller_status import policy_posted_on
 from nodesmith.planning.policy import Policy
 from nodesmith.providers.bundled import CLASS_KINDS
-from nodesmith.sim.apply import apply_items, give_claim
-from nodesmith.sim.cluster.cluster import SimCluster
-from nodesmith.sim.dumped_workloads import with_jobs_frozen, with_shapes_as_templates
+from nodesmith.sim.apiserver.server import ApiServer
+from nodesmith.sim.cluster.cluster import SimCluster, apply_items, give_claim
 from nodesmith.sim.loop import VirtualClock
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied
 from nodesmith.sim.scenario.initial_state import add_initial_nodes, apply_world, named_nodes
-from nodesmith.sim.scenario.reading import Scenario, is_scenario, read_scenario
+from nodesmith.sim.scenario.reading import Scenario, TracedPod, is_scenario, read_scenario
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
-from nodesmith.sim.size_limits import check_scenario_size, limit_counts
 
 
 @dataclass(frozen=True)
@@ -142,3 +152,111 @@ def gate_warnings(items: Sequence[InputObject], policy: Policy) -> Iterator[str]
 def _check(flag: str, value: str | None, first: str, second: str) -> None:
     if value not in (None, first, second):
         raise InputError(f"{flag}: {value!r} is neither {first} nor {second}")
+
+
+def with_jobs_frozen(items: Sequence[InputObject], warn: Warn) -> Iterator[InputObject]:
+    """Keeps each dumped Job to the pods that it has. A snapshot's Job takes one as its template, or is left out."""
+    active: defaultdict[str, list[InputObject]] = defaultdict(list)
+    for item, pod in of_kind(items, kinds.POD):
+        if pod.controller and not (pod.finished or pod.deleting):
+            active[pod.controller.uid].append(item)
+    settled: dict[int, InputObject | None] = {}
+    short = []
+    for item, job in of_kind(items, kinds.JOB):
+        pods, shape, patch = active[job.metadata.uid], is_shape_only(job), Json()
+        if (reported := 0 if shape else pods_reported(item)) is None:
+            continue
+        if (has := max(len(pods), reported)) < job.pods_wanted:
+            short.append(item.key)
+            patch["parallelism"] = has
+        elif job.status.is_true("FailureTarget") or job.status.is_true("SuccessCriteriaMet"):
+            patch["parallelism"] = 0  # it only waits for its pods to stop
+        if shape and pods:
+            body, marks = pods[0].manifest.body, pods[0].view.metadata
+            meta = {"labels": marks.labels, "annotations": marks.annotations}
+            patch["template"] = {"metadata": meta, "spec": merged(body.get("spec"), {"nodeName": None})}
+        settled[id(item)] = None if shape and not pods else item.edited({"spec": patch}) if patch else item
+    if short:
+        warn(f"these Jobs have fewer pods than they want, as in a back-off, and get no more: {some(short)}")
+    return filter(None, (settled.get(id(item), item) for item in items))
+
+
+def with_shapes_as_templates(items: Sequence[InputObject]) -> Iterator[InputObject]:
+    """Replaces each shape-only workload, which would be rolled out, with a PodTemplate and a size for its buffers."""
+    latest = {(kind, item.key): item.view for item in items if (kind := kinds.SCALABLE.get(item.kind.name))}
+    shapes = {place: as_scalable(workload) for place, workload in latest.items() if is_shape_only(workload)}
+    rewritten = {}
+    for item, buffer in of_kind(items, kinds.CAPACITY_BUFFER):
+        in_namespace = msgspec.structs.replace(buffer.metadata, namespace=item.key.partition("/")[0])
+        placed = msgspec.structs.replace(buffer, metadata=in_namespace)
+        source = source_of(placed)
+        if source in shapes and isinstance(
+            request := buffer_request(placed, lambda *place: shapes.get(place)), BufferRequest
+        ):
+            meta = {"name": f"{buffer.name}-shape", "namespace": placed.metadata.namespace}
+            template = msgspec.to_builtins(shapes[source].spec.template)
+            yield item.derived(kinds.POD_TEMPLATE, {"metadata": meta, "template": template})
+            spec = {"scalableRef": None, "percentage": None, "podTemplateRef": {"name": meta["name"]}}
+            rewritten[id(item)] = item.edited({"spec": spec | {"replicas": request.places}})
+    for item in items:
+        if not (item.kind.name in kinds.SCALABLE and is_shape_only(item.view)):
+            yield rewritten.get(id(item), item)
+
+
+MOST_NODES = 10_000  # twice what Kubernetes supports
+
+
+def check_scenario_size(scenario: Scenario) -> None:
+    """Raises InputError for a scenario with too many nodes or traced pods."""
+    for index, total in enumerate(accumulate(laid.count for laid in scenario.spec.nodes)):
+        if total > MOST_NODES:
+            raise scenario.location.at("nodes", index, "count").fault(_too_many(total, MOST_NODES, "nodes"))
+    for entry in scenario.entries:
+        if (peak := _most_at_once(entry.trace)) > MOST_PODS:
+            raise entry.location.at("file").fault(_too_many(peak, MOST_PODS, "pods"))
+
+
+def limit_counts(server: ApiServer) -> None:
+    """Makes a write that passes a limit raise Refused, after which the server is of no further use.
+
+    That covers manifests and every kind of step, since the steps are tried out before anything runs.
+    """
+    pods, nodes = _Tally(MOST_PODS, "pods"), _Tally(MOST_NODES, "nodes")
+    workloads: tuple[Kind[Object], ...] = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.JOB)
+    for kind in workloads:
+        server.subscribe(kind, pods.update)
+    server.subscribe(kinds.NODE_POOL, nodes.update)
+
+
+class _Tally:
+    def __init__(self, most: int, unit: str) -> None:
+        self._most, self._unit, self._total = most, unit, 0
+
+    def update(self, old: Object | None, new: Object | None) -> None:
+        self._total += _own_count(new) - _own_count(old)
+        if new and _count(new) > _count(old) and (total := max(self._total, _count(new))) > self._most:
+            raise Refused(f"spec.{count_field(new)}: {_too_many(total, self._most, self._unit)}", 422)
+
+
+def _own_count(obj: Object | None) -> int:
+    """Counts an object's pods or nodes, but not those of a ReplicaSet that its Deployment has counted."""
+    return 0 if isinstance(obj, ReplicaSet) and obj.controller else _count(obj)
+
+
+def _count(obj: Object | None) -> int:
+    if isinstance(obj, NodePool):
+        with suppress(ValueError, KeyError):
+            return min(obj.spec.replicas or 0, parse_resources(obj.spec.limits)[NODES])
+        return obj.spec.replicas or 0
+    if isinstance(obj, Job):
+        return max(obj.pods_wanted, 0)
+    return obj.spec.replicas if isinstance(obj, Deployment | StatefulSet | ReplicaSet) else 0
+
+
+def _most_at_once(trace: Sequence[TracedPod]) -> int:
+    changes = sorted(change for pod in trace for change in ((pod.start, 1), (pod.end, -1)))
+    return max(accumulate(step for _, step in changes), default=0)
+
+
+def _too_many(total: int, most: int, unit: str) -> str:
+    return f"that makes {total:,} {unit} in all, and a simulation takes at most {most:,}"

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from nodesmith.files.errors import InputError
+from nodesmith.sim.scenario.reading import TracedPod, read_trace
 from nodesmith.sim.scenario.schema import Replay, Seconds, TraceColumns, TraceUnits
-from nodesmith.sim.scenario.trace import TracedPod, read_trace
 
 HEADER = "name,start,end,cpu,memory,gpu\n"
 PODS = [

@@ -14,8 +14,7 @@ from nodesmith.api.meta import Json, Object
 from nodesmith.api.unstructured import over_the_wire, without_nulls
 from nodesmith.kube.port import Listing, WatchEvent
 from nodesmith.sim.apiserver.eviction import evict
-from nodesmith.sim.apiserver.server import ApiServer, bookmark
-from nodesmith.sim.apiserver.storage import WatchEntry, view_of
+from nodesmith.sim.apiserver.server import ApiServer, WatchEntry, bookmark, view_of
 from nodesmith.sim.observer import CONTROLLER
 
 R = TypeVar("R")

@@ -11,9 +11,7 @@ from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import suggestion
 from nodesmith.inputs.items import InputObject
 from nodesmith.kube.port import Refused
-from nodesmith.sim.apiserver.applying import check_pod_times
-from nodesmith.sim.apply import apply_items
-from nodesmith.sim.cluster.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster, apply_items, check_pod_times
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.reading import LoadedStep, ScenarioLocation, StepOccurrence

@@ -26,12 +26,10 @@ from nodesmith.cluster.catalogue import canonical
 from nodesmith.cluster.features import FEATURES
 from nodesmith.cluster.requests import pod_requests
 from nodesmith.kube.port import Refused
-from nodesmith.sim.apply import give_claim
-from nodesmith.sim.cluster.cluster import SimCluster
+from nodesmith.sim.cluster.cluster import SimCluster, give_claim
 from nodesmith.sim.cluster.context import NodeBoot
-from nodesmith.sim.cluster.workloads.deployments import TEMPLATE_HASH
 from nodesmith.sim.cluster.workloads.jobs import INDEX
-from nodesmith.sim.cluster.workloads.stateful_sets import claim_volumes
+from nodesmith.sim.cluster.workloads.replicated import TEMPLATE_HASH, claim_volumes
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario.edits import find_target, require
 from nodesmith.sim.scenario.reading import Scenario, ScenarioLocation

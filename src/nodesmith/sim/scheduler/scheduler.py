@@ -14,9 +14,8 @@ from nodesmith.sim.apiserver.eviction import budgets_over, disrupt
 from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.volumes import VolumeController
 from nodesmith.sim.observer import SCHEDULER
-from nodesmith.sim.scheduler.cache import SchedulerCache, assumed_requests
-from nodesmith.sim.scheduler.queue import SchedulingQueue
 from nodesmith.sim.scheduler.scoring import relative_scores, resource_score, soft_taints
+from nodesmith.sim.scheduler.state import SchedulerCache, SchedulingQueue, assumed_requests
 
 SchedulerMode = Literal["default", "most-allocated", "adversary", "heedless"]
 """An adversary takes pods in any order to any legal node. Unless it is heedless, it avoids PreferNoSchedule taints."""

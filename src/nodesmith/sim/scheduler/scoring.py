@@ -12,7 +12,7 @@ from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
 from nodesmith.api.kinds import SERVICE
 from nodesmith.cluster.needs import PodNeeds
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.sim.scheduler.cache import SchedulerCache, preferred_affinities, spread_owner_of
+from nodesmith.sim.scheduler.state import SchedulerCache, preferred_affinities, spread_owner_of
 
 TAINT_WEIGHT, NODE_AFFINITY_WEIGHT, SPREAD_WEIGHT, POD_AFFINITY_WEIGHT = 3, 2, 2, 2
 DEFAULT_HOST_SKEW, DEFAULT_ZONE_SKEW = 3, 5
