@@ -12,7 +12,7 @@ from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys, kinds, pause
 from nodesmith.api.annotations import FailedNode, RollRecord, UnreadyPod
-from nodesmith.cli.options.policy import policy_of
+from nodesmith.cli.options import policy_of
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.files.yaml_writer import dump_documents
 from nodesmith.inputs import load

@@ -17,9 +17,9 @@ from nodesmith.analysis.plan.selectors import selector_notices
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys
 from nodesmith.api.unstructured import merged
-from nodesmith.cli.commands import explain, plan
+from nodesmith.cli.commands import analysis
 from nodesmith.cli.main import main
-from nodesmith.cli.options.policy import policy_of
+from nodesmith.cli.options import policy_of
 from nodesmith.inputs import load
 from nodesmith.planning.controller_status import ControllerStatus
 from nodesmith.planning.policy import Policy
@@ -115,9 +115,9 @@ def test_the_warning_about_selectors_reaches_the_user(nodesmith, tmp_path):
 
 
 def test_waiting_pods_do_not_hide_the_saving():
-    plan = make_plan(build(ready_node("a", "s2"), replicas("web", 1, "8")), Policy())
-    assert "add $263 a month, and the rest saves $73." in as_text(plan)
-    assert "add $263 a month, and the rest saves $73." in plan_page(plan)
+    analysis = make_plan(build(ready_node("a", "s2"), replicas("web", 1, "8")), Policy())
+    assert "add $263 a month, and the rest saves $73." in as_text(analysis)
+    assert "add $263 a month, and the rest saves $73." in plan_page(analysis)
 
 
 def test_an_unknown_name_exits_2_with_near_ones(nodesmith):
@@ -167,7 +167,7 @@ def test_the_flags_of_run_change_the_answer(nodesmith):
 
 
 @pytest.mark.parametrize(
-    "example", re.findall(r"nodesmith (.*examples/.*)", f"{plan.plan.__doc__}\n{explain.explain.__doc__}")
+    "example", re.findall(r"nodesmith (.*examples/.*)", f"{analysis.plan.__doc__}\n{analysis.explain.__doc__}")
 )
 def test_the_examples_in_the_help_work(nodesmith, monkeypatch, example):
     monkeypatch.chdir(ROOT)

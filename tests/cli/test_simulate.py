@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.cli.commands import simulate as command
+from nodesmith.cli.commands import analysis as command
 from nodesmith.cli.main import main
 from nodesmith.controllers.provisioning.pending_pods import Provisioner
 from nodesmith.files.yaml_writer import dump_documents

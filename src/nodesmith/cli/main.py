@@ -9,15 +9,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from nodesmith.cli.commands.admin import handback, pause, resume
-from nodesmith.cli.commands.explain import explain
-from nodesmith.cli.commands.lint import lint
-from nodesmith.cli.commands.plan import plan
-from nodesmith.cli.commands.run import run
-from nodesmith.cli.commands.sandbox import sandbox
-from nodesmith.cli.commands.simulate import simulate
-from nodesmith.cli.commands.snapshot import snapshot
-from nodesmith.cli.options.go_style import GoStyleCommand, one_of
-from nodesmith.cli.options.kubectl_style import KubectlStyleCommand
+from nodesmith.cli.commands.analysis import explain, lint, plan, simulate, snapshot
+from nodesmith.cli.commands.run import run, sandbox
+from nodesmith.cli.flags import GoStyleCommand, KubectlStyleCommand, one_of
 from nodesmith.files.errors import InputError
 from nodesmith.kube.errors import KubeconfigError
 from nodesmith.report.text import printable
@@ -79,25 +73,20 @@ def crds(
 for _reader in (plan, explain, lint, snapshot, simulate, sandbox):
     app.command(cls=KubectlStyleCommand)(_reader)
 app.command(cls=GoStyleCommand)(run)
-app.command()(pause)
-app.command()(resume)
-app.command()(handback)
-app.command()(crds)
+for _command in (pause, resume, handback, crds):
+    app.command()(_command)
 
 
 def main() -> NoReturn:
     if os.getpid() == 1:  # a container's first process gets only the signals that it handles
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    invoked_as = KUBECTL_PLUGIN if Path(sys.argv[0]).stem == KUBECTL_PLUGIN else "nodesmith"
     try:
-        sys.exit(app(prog_name=_invoked_as(), standalone_mode=False) or 0)
+        sys.exit(app(prog_name=invoked_as, standalone_mode=False) or 0)
     except typer.TyperException as error:
         _fail(error.format_message())
     except (InputError, KubeconfigError) as error:
         _fail(str(error))
-
-
-def _invoked_as() -> str:
-    return KUBECTL_PLUGIN if Path(sys.argv[0]).stem == KUBECTL_PLUGIN else "nodesmith"
 
 
 def _fail(message: str) -> NoReturn:

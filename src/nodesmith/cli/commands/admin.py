@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nodesmith.admin import Output
-from nodesmith.cli.commands.run import ContextOption, KubeconfigOption
-from nodesmith.cli.options.go_style import duration
+from nodesmith.cli import options
+from nodesmith.cli.flags import duration
 from nodesmith.report.text import counted, printable
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ def pause(
     ] = None,
     pool: PoolOption = None,
     note: Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever finds the pause.")] = "",
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
 ) -> None:
     """Stop consolidation, drift and expiry, and roll back the moves under way.
 
@@ -49,7 +49,7 @@ def pause(
     _on_cluster(kubeconfig, context, partial(pause, pool=pool, span=span, note=note))
 
 
-def resume(pool: PoolOption = None, kubeconfig: KubeconfigOption = None, context: ContextOption = None) -> None:
+def resume(pool: PoolOption = None, kubeconfig: options.Kubeconfig = None, context: options.Context = None) -> None:
     """End pauses, and restart rolls that halted themselves.
 
     \b
@@ -63,8 +63,8 @@ def resume(pool: PoolOption = None, kubeconfig: KubeconfigOption = None, context
 
 
 def handback(
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the marks, and remove none.")] = False,
 ) -> None:
     """Remove nodesmith's marks, and release its Lease for Karpenter.

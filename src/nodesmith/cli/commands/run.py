@@ -1,24 +1,14 @@
-"""`nodesmith run`: its flags. They are Karpenter's, so that a Deployment's values carry over."""
+"""The commands that run the controller. `run` has Karpenter's flags, so that a Deployment's values carry over."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from datetime import timedelta
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from nodesmith.cli.options.go_style import FeatureGates, duration, flag, gates, interval, one_of, share, switch
-
-KubeconfigOption = Annotated[
-    Path | None,
-    typer.Option("--kubeconfig", metavar="PATH", help="Else KUBECONFIG, ~/.kube/config or the pod's service account."),
-]
-ContextOption = Annotated[
-    str | None, typer.Option("--context", metavar="NAME", help="The kubeconfig's context, if not its current one.")
-]
-CatalogueOption = Annotated[
-    Path | None, flag("instance-types-file-path", "A catalogue in kwok's format, instead of the built-in one.", "PATH")
-]
+from nodesmith.cli import options
+from nodesmith.cli.flags import FeatureGates, duration, flag, interval, one_of, share, switch
 
 # Accepted, with nothing behind them: the value that asks for nothing, and what happens instead.
 _WITHOUT_EFFECT: dict[str, tuple[object, str]] = {
@@ -26,15 +16,11 @@ _WITHOUT_EFFECT: dict[str, tuple[object, str]] = {
     "cpu_requests": (1000, "planning uses one thread"),
     "scheduler_config": ("", "Karpenter 1.14 has no such flag, and default spread constraints are not applied"),
 }
-_SPOT_TO_SPOT = "SpotToSpotConsolidation"
+_MANIFESTS = "Manifests to apply: a file, a folder or -. Repeatable."
 
 
 def _port(name: str, meaning: str) -> Any:
     return flag(name, meaning, "PORT", min=0, max=65535)
-
-
-def _policy(name: str, meaning: str, *choices: str) -> Any:
-    return flag(name, meaning, "|".join(choices), one_of(*choices))
 
 
 def _log_level(text: str) -> str:
@@ -44,27 +30,23 @@ def _log_level(text: str) -> str:
 def run(
     invocation: typer.Context,
     provider: Annotated[str, typer.Option(metavar="aws|kwok", help="Where nodes come from.")],
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
     dry_run: Annotated[int, switch("dry-run", "Change nothing: log what would be done, and export its cost.")] = False,
     canary: Annotated[
         int, switch("canary", "Beside Karpenter, serve only pools whose class is in the group nodesmith.dev.")
     ] = False,
-    catalogue: CatalogueOption = None,
+    catalogue: options.Catalogue = None,
     batch_idle: Annotated[
         timedelta, flag("batch-idle-duration", "Plan once no pod has arrived for this long.", "DURATION", duration)
     ] = "1s",  # type: ignore[assignment]  # defaults go through the parser
     batch_max: Annotated[
         timedelta, flag("batch-max-duration", "Plan after this long at the latest.", "DURATION", duration)
     ] = "10s",  # type: ignore[assignment]
-    preference_policy: Annotated[
-        str, _policy("preference-policy", "Whether pods' preferences shape new nodes.", "Respect", "Ignore")
-    ] = "Respect",
-    min_values_policy: Annotated[
-        str, _policy("min-values-policy", "Whether a pool's minValues must be met.", "Strict", "BestEffort")
-    ] = "Strict",
-    ignore_dra_requests: Annotated[int, switch("ignore-dra-requests", "Buy nothing for pods with DRA claims.")] = True,
-    feature_gates: Annotated[FeatureGates, flag("feature-gates", f"Such as {_SPOT_TO_SPOT}=true.", "LIST", gates)] = "",  # type: ignore[assignment]
+    preference_policy: options.PreferencePolicy = "Respect",
+    min_values_policy: options.MinValuesPolicy = "Strict",
+    ignore_dra_requests: options.IgnoreDra = True,
+    feature_gates: options.Gates = "",  # type: ignore[assignment]
     disable_leader_election: Annotated[int, switch("disable-leader-election", "Act without the Lease.")] = False,
     lease_name: Annotated[
         str | None, flag("leader-election-name", "The Lease. Else Karpenter's, or a canary's own.", "NAME")
@@ -131,8 +113,7 @@ def run(
       LOG_LEVEL=debug nodesmith run --provider kwok --disable-leader-election=true
     """
     from nodesmith.cli.logs import json_logger
-    from nodesmith.cli.service import process
-    from nodesmith.cli.service.election import lease_choice
+    from nodesmith.cli.service.process import ServiceOptions, lease_choice, serve
     from nodesmith.controllers.runtime.context import Settings
     from nodesmith.planning.policy import RESERVED_CAPACITY, Policy
     from nodesmith.providers.host import Flags
@@ -140,25 +121,12 @@ def run(
     from nodesmith.providers.loading import ProviderChoice, load_factory
 
     flags = Flags(
-        canary=bool(canary),
-        dry_run=bool(dry_run),
+        **{field.name: invocation.params[field.name] for field in fields(Flags) if field.name in invocation.params},
         instance_types=read_catalogue(catalogue) if catalogue else None,
-        cluster_name=cluster_name,
-        cluster_endpoint=cluster_endpoint,
-        cluster_ca_bundle=cluster_ca_bundle,
-        interruption_queue=interruption_queue,
-        vm_memory_overhead_percent=vm_memory_overhead_percent,
-        reserved_enis=reserved_enis,
-        ami_refresh_interval=ami_refresh_interval,
-        subnet_refresh_interval=subnet_refresh_interval,
-        isolated_vpc=bool(isolated_vpc),
-        eks_control_plane=bool(eks_control_plane),
-        disable_dry_run=bool(disable_dry_run),
-        enable_zonal_shift=bool(enable_zonal_shift),
         reserved_capacity=feature_gates.get(RESERVED_CAPACITY, True),
     )
     policy = Policy(canary=flags.canary).with_flags(preference_policy, min_values_policy, ignore_dra_requests)
-    options = process.ServiceOptions(
+    service = ServiceOptions(
         kubeconfig=kubeconfig,
         context=context,
         qps=qps,
@@ -179,7 +147,7 @@ def run(
         profiling=bool(enable_profiling),
     )
     with json_logger(log_level, log_paths, log_error_paths) as log:
-        raise typer.Exit(process.serve(options, log))
+        raise typer.Exit(serve(service, log))
 
 
 def _without_effect(values: Mapping[str, object], feature_gates: FeatureGates) -> Iterator[tuple[str, str]]:
@@ -190,3 +158,33 @@ def _without_effect(values: Mapping[str, object], feature_gates: FeatureGates) -
             yield f"--{name.replace('_', '-')}", instead
     for gate in unknown_gates(feature_gates):
         yield f"--feature-gates {gate}={str(feature_gates[gate]).lower()}", "there is no such gate"
+
+
+def sandbox(
+    files: Annotated[list[str] | None, options.files_option(_MANIFESTS)] = None,
+    catalogue: options.Catalogue = None,
+    until_running: Annotated[
+        bool, typer.Option("--until-running", help="End once every pod runs, or with status 1 and the reasons.")
+    ] = False,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="How long --until-running waits.", show_default="5m")
+    ] = None,
+    keep_startup_taints: Annotated[
+        bool, typer.Option("--keep-startup-taints", help="Do not lift the pools' startup taints: you play their agent.")
+    ] = False,
+    kubernetes_version: Annotated[
+        str | None,
+        typer.Option(metavar="VERSION", help="Such as 1.32.", show_default="the programs on PATH, or else 1.34"),
+    ] = None,
+) -> None:
+    """Try pools and workloads on a real Kubernetes control plane on this machine. Nothing is bought.
+
+    \b
+    Examples:
+      nodesmith sandbox -f examples/shop
+      helm template ./chart | nodesmith sandbox -f pools.yaml -f - --until-running
+    """
+    from nodesmith.cli.commands.sandbox_session import run_sandbox
+
+    status = run_sandbox(files or [], catalogue, until_running, timeout, keep_startup_taints, kubernetes_version)
+    raise typer.Exit(status)

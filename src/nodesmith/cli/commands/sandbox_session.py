@@ -34,8 +34,8 @@ def run_sandbox(
     catalogue: Path | None,
     until_running: bool,
     timeout: str | None,
-    keep_startup_taints: bool = False,
-    kubernetes_version: str | None = None,
+    keep_startup_taints: bool,
+    kubernetes_version: str | None,
 ) -> int:
     """Runs the sandbox, and returns the exit status. Raises InputError."""
     if timeout is not None and not until_running:
@@ -93,35 +93,29 @@ def _run(plane: ControlPlane, catalogue: Path | None, seconds: float | None, kee
     kubectl = [str(plane.programs["kubectl"]), "--kubeconfig", str(plane.kubeconfig), "get", "nodeclaims,pods", "-A"]
     _say(f"Kubeconfig: {plane.kubeconfig}", f"Controller log: {log_file}", f"Try: {shlex.join(kubectl)}")
     _say("Ctrl-C stops the sandbox and discards the cluster")
+    unmet: list[str] = []
+    settled = 0
+
+    def finished(status: SandboxStatus) -> bool:
+        nonlocal unmet, settled
+        show(status)
+        if deadline is None:
+            return False
+        unmet = [waiting_line(group) for group in status.waiting]
+        settled = 0 if unmet else settled + 1
+        return time.monotonic() > deadline if unmet else settled >= SETTLED_REPORTS
+
     with live_view(Console()) as show:
-        goal = _UntilRunning(show, seconds)
-        work = run_stand_ins(plane, log_file, goal.finished, keep_startup_taints=keep_startup_taints)
+        deadline = None if seconds is None else time.monotonic() + seconds
+        work = run_stand_ins(plane, log_file, finished, keep_startup_taints=keep_startup_taints)
         stopped_by = asyncio.run(_until_signal(work))
     if stopped_by:
         return 128 + stopped_by
-    if goal.unmet:
-        _say(f"nodesmith: not every pod runs after {seconds:g} s", *goal.unmet)
+    if unmet:
+        _say(f"nodesmith: not every pod runs after {seconds:g} s", *unmet)
         return 1
     _say("Every pod runs")
     return 0
-
-
-class _UntilRunning:
-    """Shows each status, and with a time limit says when to stop."""
-
-    def __init__(self, show: Callable[[SandboxStatus], None], seconds: float | None) -> None:
-        self._show = show
-        self._deadline = None if seconds is None else time.monotonic() + seconds
-        self._settled = 0
-        self.unmet: list[str] = []
-
-    def finished(self, status: SandboxStatus) -> bool:
-        self._show(status)
-        if self._deadline is None:
-            return False
-        self.unmet = [waiting_line(group) for group in status.waiting]
-        self._settled = 0 if self.unmet else self._settled + 1
-        return time.monotonic() > self._deadline if self.unmet else self._settled >= SETTLED_REPORTS
 
 
 async def _until_signal(work: Coroutine[None, None, None]) -> int:

@@ -3,7 +3,10 @@
 import asyncio
 import base64
 import gc
+import re
 import signal
+import socket
+import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
@@ -12,12 +15,12 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from random import Random
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from structlog.typing import FilteringBoundLogger
 
-from nodesmith.cli.service.election import LeaseChoice, election_for
+from nodesmith.admin.handback import MarkRemover
 from nodesmith.cli.service.endpoints import listening, metrics_app, probes_app
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.metrics.requests import RequestMetrics
@@ -31,20 +34,50 @@ from nodesmith.kube.credentials import authority_of
 from nodesmith.kube.errors import KubeconfigError
 from nodesmith.kube.guard import WriteGuard
 from nodesmith.kube.informer import WarmStandby
-from nodesmith.kube.kubeconfig import in_pod
-from nodesmith.kube.lease import LeaderElection, LeadershipLost
-from nodesmith.kube.rivals import RivalDetector
-from nodesmith.kube.store import Store
+from nodesmith.kube.kubeconfig import in_pod, own_namespace
+from nodesmith.kube.lease import (
+    CANARY_LEASE,
+    CANARY_SIGNATURE,
+    KARPENTER_LEASE,
+    LEASE,
+    SIGNATURE,
+    LeaderElection,
+    LeadershipLost,
+)
+from nodesmith.kube.port import KubeApi
+from nodesmith.kube.rivals import RivalDetector, running_karpenters
 from nodesmith.providers.loading import ProviderChoice
+
+if TYPE_CHECKING:
+    from nodesmith.analysis.dry_run.loop import DryRun
 
 TIDY_UP_SECONDS = 5.0
 _Result = TypeVar("_Result")
 
 
-class _Service(Protocol):
-    store: Store
+@dataclass(frozen=True)
+class LeaseChoice:
+    """The namespace and name of the Lease that the flags ask for."""
 
-    async def run(self) -> None: ...
+    namespace: str  # empty for the default
+    name: str
+    usual_name: str = KARPENTER_LEASE
+    """The one that a controller of the same pools has unless it is told otherwise."""
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys((self.name, self.usual_name)))
+
+
+def lease_choice(namespace: str, name: str | None, canary: bool) -> LeaseChoice:
+    usual = CANARY_LEASE if canary else KARPENTER_LEASE
+    name = usual if name is None else name
+    for flag, value in (("namespace", namespace or "default"), ("name", name)):
+        if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", value):
+            raise InputError(f"--leader-election-{flag}: {value!r} is not a Kubernetes name")
+    if canary and name == KARPENTER_LEASE:
+        raise InputError(f"--leader-election-name: a canary runs beside Karpenter, so it cannot hold {KARPENTER_LEASE}")
+    return LeaseChoice(namespace, name, usual)
 
 
 @dataclass(frozen=True)
@@ -111,16 +144,15 @@ async def _run(options: ServiceOptions, log: FilteringBoundLogger, signalled: as
         connection = connect(options.kubeconfig, options.context, options.qps, options.burst, log=log, observer=note)
         api = await stack.enter_async_context(connection)
         worker = stack.enter_context(ThreadPoolExecutor(1, "planner"))
-        election, rivals, lease = election_for(api, options.lease, log) if options.lease else (None, None, {})
+        election, rivals, lease = _election_for(api, options.lease, log) if options.lease else (None, None, {})
         operator = _operator(api, election, options, metrics, worker, log)
 
         def ready() -> bool:
             return operator.store.listed or (election is not None and election.standing_by)
 
         address = options.bind_address or (None if in_pod() else "127.0.0.1")
-        scrapes = listening(
-            metrics_app(metrics, profiling=options.profiling), address, options.metrics_port, "--metrics-port"
-        )
+        app = metrics_app(metrics, profiling=options.profiling)
+        scrapes = listening(app, address, options.metrics_port, "--metrics-port")
         probes = listening(probes_app(ready), address, options.health_probe_port, "--health-probe-port")
         log.info(
             "starting",
@@ -154,7 +186,7 @@ def _leadership(election: LeaderElection, rivals: RivalDetector, name: str) -> l
     ]
 
 
-async def _work(operator: _Service, standby: WarmStandby | None, signalled: asyncio.Event) -> None:
+async def _work(operator: "Operator | DryRun", standby: WarmStandby | None, signalled: asyncio.Event) -> None:
     try:
         await (operator.run(await standby.stop()) if standby and isinstance(operator, Operator) else operator.run())
     finally:
@@ -177,12 +209,15 @@ def _operator(
     metrics: Metrics,
     worker: ThreadPoolExecutor,
     log: FilteringBoundLogger,
-) -> _Service:
+) -> "Operator | DryRun":
     async def offload(plan: Callable[[], _Result]) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(worker, plan)
 
-    provider, clock, settings = _connected(options.provider, api), SystemClock(), options.settings
-    if provider.flags.dry_run:
+    flags, clock, settings = options.provider.flags, SystemClock(), options.settings
+    bundle = flags.cluster_ca_bundle or base64.b64encode(authority_of(api.target.cluster)).decode()
+    flags = replace(flags, cluster_ca_bundle=bundle)
+    provider = replace(options.provider, flags=flags, kubernetes_version=api.minor_version)
+    if flags.dry_run:
         from nodesmith.analysis.dry_run.loop import DryRun  # a controller has no use for all that it imports
 
         reader = WriteGuard(api, lambda: "this is a dry run")
@@ -191,6 +226,28 @@ def _operator(
     return Operator(writer, provider, clock, Random(), settings, log, metrics, offload)
 
 
-def _connected(choice: ProviderChoice, api: HttpApi) -> ProviderChoice:
-    bundle = choice.flags.cluster_ca_bundle or base64.b64encode(authority_of(api.target.cluster)).decode()
-    return replace(choice, flags=replace(choice.flags, cluster_ca_bundle=bundle), kubernetes_version=api.minor_version)
+async def _make_way(api: KubeApi, log: FilteringBoundLogger) -> None:
+    async for cleaned in MarkRemover(api, karpenter_is_live=True).make_way():
+        log.warning("removed marks that Karpenter would leave", object=cleaned.object, marks=cleaned.marks)
+
+
+def _election_for(
+    api: HttpApi, lease: LeaseChoice, log: FilteringBoundLogger
+) -> tuple[LeaderElection, RivalDetector, dict[str, str]]:
+    """Sets up the election and its rival detector, and gives the log's fields on which Lease was chosen."""
+    choices = {
+        "--leader-election-namespace": lease.namespace,
+        "the pod": own_namespace(),
+        "the kubeconfig's context": api.target.namespace,
+        "the default": "kube-system",
+    }
+    origin, namespace = next(choice for choice in choices.items() if choice[1])
+    key = f"{namespace}/{lease.name}"
+    canary, clock = lease.usual_name == CANARY_LEASE, SystemClock()
+    identity = f"{socket.gethostname()}{CANARY_SIGNATURE if canary else SIGNATURE}{uuid.uuid4()}"
+    make_way = None if canary else partial(_make_way, api, log)
+    api = api.with_own_limit(5, 10)  # a renewal must not queue behind a burst of launches
+    karpenters = None if canary else partial(running_karpenters, api, clock)
+    rivals = RivalDetector(api, clock, log, key, lease.names, partial(api.namesakes, LEASE), karpenters)
+    election = LeaderElection(api, clock, log, key, identity, rivals, make_way)
+    return election, rivals, {"lease": key, "namespaceFrom": origin}
