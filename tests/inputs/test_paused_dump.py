@@ -3,7 +3,7 @@
 import pytest
 
 from nodesmith.api.pause import Pause, with_entry
-from nodesmith.inputs.defaults import DEFAULT_START as NOW
+from nodesmith.inputs.objects import DEFAULT_START as NOW
 from nodesmith.sim.setup import read_setup
 from tests.support import manifests as m
 from tests.support.inputs.sources import loaded, saved, told

@@ -8,7 +8,7 @@ import structlog
 from structlog.testing import capture_logs
 
 from nodesmith.admin.handback import release_lease
-from nodesmith.inputs.defaults import DEFAULT_START as NOW
+from nodesmith.inputs.objects import DEFAULT_START as NOW
 from nodesmith.kube.lease import ATTEMPT_SECONDS, LEASE, RESERVED_SECONDS, LeadershipLost, RivalController
 from nodesmith.kube.port import ApiError, Conflict, Refused
 from nodesmith.kube.rivals import RivalDetector, karpenters_in

@@ -14,8 +14,8 @@ from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import PRIORITY_CLASS, STATEFUL_SET, Kind
 from nodesmith.api.meta import ConditionedStatus, Json, Object
 from nodesmith.api.reasons import some
-from nodesmith.inputs.defaults import SYSTEM_PRIORITY_CLASSES, default_storage_class
 from nodesmith.inputs.items import InputObject, Warn, check_time, of_kind, ready_class
+from nodesmith.inputs.objects import SYSTEM_PRIORITY_CLASSES, default_storage_class
 
 _ASSUMED_STORAGE = "assumed-default"
 _SHARED = {"ReadWriteMany", "ReadOnlyMany"}
@@ -196,7 +196,11 @@ def complete_dump(items: Sequence[InputObject], other_nodes: Collection[str], wa
             unbound.append(item.edited({"spec": {"nodeName": None}, "status": None}))
     if unbound:
         warn(f"these pods start as pending, as their nodes are not in the input: {some(i.key for i in unbound)}")
-    _warn_of_daemon_sets(items, warn)
+    daemons = ((item, pod.controller) for item, pod in of_kind(items, kinds.POD) if pod.is_daemon)
+    owners = (f"{item.key.partition('/')[0]}/{owner.name}" for item, owner in daemons if owner)
+    defined = _keys(items, kinds.DAEMON_SET)
+    if missing := some(key for key in owners if key not in defined):
+        warn(f"new nodes will lack the pods of these DaemonSets, which are not in the input: {missing}")
     paused = [pool.name for _, pool in of_kind(items, kinds.NODE_POOL) if pool.status.is_true(pause.PAUSED)]
     if paused and not any(of_kind(items, kinds.PAUSE_CONFIG_MAP)):
         warn(f"the input lacks the ConfigMap {pause.KEY}, so the pause on these pools is ignored: {some(paused)}")
@@ -216,14 +220,3 @@ def _nodes_of_claims(items: Sequence[InputObject]) -> Iterator[InputObject]:
             spec = {"providerID": claim.status.provider_id, "taints": body.get("spec", {}).get("taints")}
             status = {"capacity": claim.status.capacity, "allocatable": claim.status.allocatable}
             yield item.derived(kinds.NODE, {"metadata": meta, "spec": spec, "status": status})
-
-
-def _warn_of_daemon_sets(items: Sequence[InputObject], warn: Warn) -> None:
-    defined = {item.key for item, _ in of_kind(items, kinds.DAEMON_SET)}
-    owners = (
-        f"{item.key.partition('/')[0]}/{pod.controller.name}"
-        for item, pod in of_kind(items, kinds.POD)
-        if pod.is_daemon and pod.controller
-    )
-    if missing := some(key for key in owners if key not in defined):
-        warn(f"new nodes will lack the pods of these DaemonSets, which are not in the input: {missing}")

@@ -130,7 +130,10 @@ def with_unlisted(types: Sequence[InstanceType], items: Sequence[InputObject], w
     known_labels = {key for type_ in types for key in type_.labels}
     by_name = {type_.name: type_ for type_ in types}
     prices: dict[tuple[str, str], float] = {}
-    for machine in _machines(items):
+    nodes = [node for _, node in of_kind(items, kinds.NODE) if keys.NODE_POOL in node.metadata.labels]
+    launched = [claim for _, claim in of_kind(items, kinds.NODE_CLAIM) if claim.status.provider_id]
+    machines: list[Node | NodeClaim] = [*nodes, *launched]
+    for machine in machines:
         labels = machine.metadata.labels
         key = OfferingKey(*(labels.get(label, "") for label in (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)))
         if key in listed:
@@ -150,11 +153,6 @@ def with_unlisted(types: Sequence[InstanceType], items: Sequence[InputObject], w
         offering = Offering(key.zone, key.capacity_type, prices[sort], available=False, extras=extras)
         by_name[type_.name] = replace(type_, offerings=(*type_.offerings, offering))
     return tuple(by_name.values())
-
-
-def _machines(items: Sequence[InputObject]) -> Iterator[Node | NodeClaim]:
-    yield from (node for _, node in of_kind(items, kinds.NODE) if keys.NODE_POOL in node.metadata.labels)
-    yield from (claim for _, claim in of_kind(items, kinds.NODE_CLAIM) if claim.status.provider_id)
 
 
 def _estimate(key: OfferingKey, size: Resources, types: Sequence[InstanceType]) -> tuple[float, str]:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from nodesmith.api import keys, kinds
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
 from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
-from nodesmith.api.kinds import Kind
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.api.unsupported import pool_refusal
@@ -18,67 +17,53 @@ from nodesmith.inputs.given import GivenObjects
 from nodesmith.inputs.items import Warn
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
-from nodesmith.planning.nodes.drift import (
-    DAEMON_SET_DRIFTED,
-    EXPIRED,
-    NODE_POOL_DRIFTED,
-    REQUIREMENTS_DRIFTED,
-    daemon_set_drift,
-    disputed_hash_warning,
-    drift,
-    drift_criteria,
-    recorded_drift,
-    refusing_node,
-    with_drift,
-)
+from nodesmith.planning.nodes import drift
+from nodesmith.planning.nodes.drift import drift_criteria, recorded_drift, refusing_node, with_drift
 from nodesmith.providers.offline import OfflineProvider
 
+_Pools = Mapping[str, NodePool]
+_JUDGED_HERE = (drift.NODE_POOL_DRIFTED, drift.REQUIREMENTS_DRIFTED, drift.EXPIRED)
 
-def mark_drift(objects: ObjectsByKind, given: GivenObjects, originals: Mapping[str, NodePool], warn: Warn) -> None:
+
+def mark_drift(objects: ObjectsByKind, given: GivenObjects, originals: _Pools, warn: Warn) -> None:
     """Sets each claim's Drifted condition as the controller would. `originals` are edited pools as they were."""
-    _judge_drift(objects, given.class_kind, originals, dict(_class_drift(given)))
-    _judge_daemons(objects, given.class_kind)
-    _warn_of_disputes(objects, given.class_kind, warn)
-
-
-def _judge_drift(
-    objects: ObjectsByKind,
-    class_kind: Kind[NodeClass],
-    originals: Mapping[str, NodePool],
-    of_classes: Mapping[str, Reason],
-) -> None:
-    """Judges drift from pools and classes. `of_classes` says, by name, how an edit to a class drifts its claims."""
     hashes = {name: pool_hash(pool) for name, pool in originals.items() if not pool_problems(pool)}
     for pool in objects.all(kinds.NODE_POOL):
         stamp, edited = pool.metadata.annotations, pool.name in hashes and not pool_problems(pool)
         if edited and keys.POOL_HASH in stamp and pool_hash(pool) != hashes[pool.name]:  # or it would seem disputed
             meta = replace(pool.metadata, annotations=stamp | {keys.POOL_HASH: pool_hash(pool)})
             objects.put(kinds.NODE_POOL, replace(pool, metadata=meta))
-    criteria = {pool.name: drift_criteria(pool) for pool in _judged_pools(objects, class_kind)}
+    pools = objects.all(kinds.NODE_POOL)
+    judged = {p.name: p for p in pools if not pool_refusal(p, objects.get(given.class_kind, p.class_ref.name))}
+    _judge_drift(objects, given, judged, hashes)
+    _judge_daemons(objects, judged)
+    for pool in judged.values():
+        claims = (claim for claim in objects.each(kinds.NODE_CLAIM) if claim.pool_name == pool.name)
+        if why := drift.disputed_hash_warning(pool, claims):
+            warn(f"{why.message}; {why.fix}")
+
+
+def _judge_drift(objects: ObjectsByKind, given: GivenObjects, pools: _Pools, hashes: Mapping[str, str]) -> None:
+    """Judges drift from pools and classes. `hashes` are those that the edited pools had before."""
+    criteria = {name: drift_criteria(pool) for name, pool in pools.items()}
+    class_kind, of_classes = given.class_kind, dict(_class_drift(given))
     for claim in objects.all(kinds.NODE_CLAIM):
         of_pool, recorded = criteria.get(claim.pool_name), recorded_drift(claim)
         if not (of_pool and claim.status.provider_id and class_kind.is_named_by(claim.class_ref)) or claim.deleting:
             continue
         # Only the cloud could say whether an image is still current or a type still sold, so that verdict stands.
-        from_cloud = (
-            recorded if recorded and recorded.code not in (NODE_POOL_DRIFTED, REQUIREMENTS_DRIFTED, EXPIRED) else None
-        )
+        from_cloud = recorded if recorded and recorded.code not in _JUDGED_HERE else None
         stamped = _stamped(claim, hashes.get(claim.pool_name))
-        verdict = drift(stamped, of_pool, frozenset(), from_cloud or of_classes.get(claim.class_ref.name), objects.now)
+        of_class = from_cloud or of_classes.get(claim.class_ref.name)
+        verdict = drift.drift(stamped, of_pool, frozenset(), of_class, objects.now)
         if verdict is None and _rests_on_no_hash(stamped):
             verdict = recorded
         if verdict != recorded:
             objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
 
 
-def _judged_pools(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> list[NodePool]:
-    pools = objects.all(kinds.NODE_POOL)
-    return [pool for pool in pools if not pool_refusal(pool, objects.get(class_kind, pool.class_ref.name))]
-
-
-def _judge_daemons(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> None:
+def _judge_daemons(objects: ObjectsByKind, pools: _Pools) -> None:
     """Judges drift in the pools that count a node as drifted once a DaemonSet no longer fits it."""
-    pools = {pool.name: pool for pool in _judged_pools(objects, class_kind)}
     bound, refused = defaultdict(list), defaultdict(list)
     for pod in objects.each(kinds.POD) if any(pool_settings(p).drift_on_daemonsets for p in pools.values()) else ():
         bound[pod.spec.node_name].append(pod)
@@ -86,18 +71,10 @@ def _judge_daemons(objects: ObjectsByKind, class_kind: Kind[NodeClass]) -> None:
     for claim in objects.all(kinds.NODE_CLAIM):
         pool, node = pools.get(claim.pool_name), objects.get(kinds.NODE, claim.status.node_name)
         recorded = recorded_drift(claim)
-        if pool and node and (recorded is None or recorded.code == DAEMON_SET_DRIFTED):
-            verdict = daemon_set_drift(claim, pool, node, bound[node.name], refused[node.name], objects.now)
+        if pool and node and (recorded is None or recorded.code == drift.DAEMON_SET_DRIFTED):
+            verdict = drift.daemon_set_drift(claim, pool, node, bound[node.name], refused[node.name], objects.now)
             if verdict != recorded:
                 objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
-
-
-def _warn_of_disputes(objects: ObjectsByKind, class_kind: Kind[NodeClass], warn: Warn) -> None:
-    for pool in _judged_pools(objects, class_kind):
-        if why := disputed_hash_warning(
-            pool, (claim for claim in objects.each(kinds.NODE_CLAIM) if claim.pool_name == pool.name)
-        ):
-            warn(f"{why.message}; {why.fix}")
 
 
 def _class_drift(given: GivenObjects) -> Iterator[tuple[str, Reason]]:

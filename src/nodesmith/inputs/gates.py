@@ -36,7 +36,12 @@ def add_gated_objects(cluster: Cluster, objects: ObjectsByKind, policy: Policy) 
 
 
 def gate_off_reasons(objects: ObjectsByKind, policy: Policy) -> list[Reason]:
-    return [_gate_off(kind, obj) for kind in GATED if kind not in policy.gated_kinds for obj in objects.all(kind)]
+    reasons = []
+    for kind in GATED:
+        for obj in objects.all(kind) if kind not in policy.gated_kinds else ():
+            message = f"{kind.name.lower()} {obj.key} is ignored while the feature gate {kind.name} is off"
+            reasons.append(Reason("GateOff", message, f"{kind.name.lower()}/{obj.key}", fix=_fix(kind)))
+    return reasons
 
 
 def gated_objects(objects: ObjectsByKind) -> Iterator[tuple[Kind[Object], Object]]:
@@ -52,12 +57,6 @@ def gate_notices(reasons: Sequence[Reason]) -> Iterator[str]:
         names = ((why.object or "").partition("/") for why in reasons)
         if own := some(name for word, _, name in names if word == kind.name.lower()):
             yield f"the feature gate {kind.name} is off, so these have no effect: {own}; {_fix(kind)}"
-
-
-def _gate_off(kind: Kind[Object], obj: Object) -> Reason:
-    word = kind.name.lower()
-    message = f"{word} {obj.key} is ignored while the feature gate {kind.name} is off"
-    return Reason("GateOff", message, f"{word}/{obj.key}", fix=_fix(kind))
 
 
 def _fix(kind: Kind[Object]) -> str:

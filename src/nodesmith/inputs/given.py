@@ -50,9 +50,8 @@ class GivenObjects:
     def class_edits(self) -> Iterator[tuple[str, NodeClass, NodeClass]]:
         """Yields the name, first version and last version of each node class that a later file overrides."""
         for (kind, name), original in self.originals.items():
-            if isinstance(old := original.view, NodeClass) and isinstance(
-                new := self.items[kind, name].view, NodeClass
-            ):
+            old, new = original.view, self.items[kind, name].view
+            if isinstance(old, NodeClass) and isinstance(new, NodeClass):
                 yield name, old, new
 
 
@@ -64,7 +63,9 @@ def given_objects(
     for item in loader.select([amend(_named(manifest)) for manifest in loader.manifests], given.rejected.append):
         try:
             if item.kind is not SERVICE:
-                _check(item)
+                if not item.view.name:
+                    raise fault(item.manifest, ("metadata", "name"), "it is required")
+                list(storage_class_names(item))  # raises for a malformed volume claim
                 given.add(item)
         except ManifestError as error:
             given.rejected.append(error)
@@ -79,12 +80,6 @@ def _named(manifest: Manifest) -> Manifest:
     if manifest.name or not isinstance(prefix := (manifest.body.get("metadata") or {}).get("generateName"), str):
         return manifest
     return replace(manifest, body=merged(manifest.body, {"metadata": {"name": prefix.rstrip("-")}}))
-
-
-def _check(item: InputObject) -> None:
-    if not item.view.name:
-        raise fault(item.manifest, ("metadata", "name"), "it is required")
-    list(storage_class_names(item))
 
 
 def _applied_over(earlier: InputObject, later: InputObject, provider: OfflineProvider) -> InputObject:
@@ -144,15 +139,13 @@ def warn_of_gaps(given: GivenObjects, raw: RawInput, assumed: Collection[str], w
     if not (has_nodes or from_a_cluster or given.pods):
         return
     served = _served(given)
-    expected = (kinds.POD, kinds.PDB, *(kind for kind in GATED if kind in served))
-    absent: list[Kind[Object]] = [
-        kind for kind in (*expected, kinds.NODE, kinds.NODE_CLAIM, kinds.NODE_POOL) if kind not in present
-    ]
+    expected: list[Kind[Object]] = [kinds.POD, kinds.PDB, kinds.NODE, kinds.NODE_CLAIM, kinds.NODE_POOL]
+    expected += (kind for kind in GATED if kind in served)
     if kinds.DAEMON_SET not in present and any(pod.is_daemon for pod in _pods(given)):
-        absent.append(kinds.DAEMON_SET)
+        expected.append(kinds.DAEMON_SET)
     if kinds.JOB not in present and any(job_key(pod) and not pod.finished for pod in _pods(given)):
-        absent.append(kinds.JOB)
-    lacking = [kind for kind in absent if kind.name not in listed]
+        expected.append(kinds.JOB)
+    lacking = [kind for kind in expected if kind not in present and kind.name not in listed]
     for kind in lacking:
         if kind in _WITHOUT and has_nodes:
             warn(f"the input has {_WITHOUT[kind]}")

@@ -70,13 +70,8 @@ Check = tuple[tuple[Step, ...], Callable[[Any], object], object]
 """A field's path, a function that raises ValueError for a bad value, and the value."""
 
 
-def check_amounts(manifest: Manifest, view: Object) -> None:
-    """Raises ManifestError if the object has a bad quantity, count or time."""
-    if found := first_problem(view):
-        raise fault(manifest, *found)
-
-
 def first_problem(view: Object) -> tuple[tuple[Step, ...], str] | None:
+    """Returns the path of the first bad quantity, count or time, and what is wrong with it."""
     for path, check, value in (*_times(view), *_amounts(view)):
         try:
             check(value)

@@ -56,10 +56,8 @@ async def _read(kubeconfig: Path | None, context: str | None) -> RawInput:
                 await _add(raw, api, kind)
             except ApiError as error:
                 if kind in _ESSENTIAL or error.status not in (_FORBIDDEN, _NOT_SERVED):
-                    server = api.target.cluster.server
-                    raise InputError(
-                        f"cannot list {kind.plural} at {server}: {error}; -f reads files instead"
-                    ) from None
+                    problem = f"cannot list {kind.plural} at {api.target.cluster.server}: {error}"
+                    raise InputError(f"{problem}; -f reads files instead") from None
                 forbidden += [kind] if error.status == _FORBIDDEN else []
                 listed += [kind.name] if kind in GATED and error.status == _NOT_SERVED else []
             else:
@@ -112,9 +110,8 @@ async def _manifests(api: HttpApi, kind: Kind[Object]) -> list[Manifest]:
             item.get("metadata", {}).pop("managedFields", None)
             if kind.name in kinds.SCALABLE:  # the cluster's own controllers make its pods
                 item["metadata"]["annotations"] = {SHAPE_ONLY: "true"}
-            found.append(
-                manifest_without_file(item | {"apiVersion": kind.api_version, "kind": kind.name}, "the cluster")
-            )
+            body = item | {"apiVersion": kind.api_version, "kind": kind.name}
+            found.append(manifest_without_file(body, "the cluster"))
         if not (token := page.get("metadata", {}).get("continue")):
             return found
         query["continue"] = token

@@ -26,7 +26,7 @@ from nodesmith.files.faults import ManifestError, fault, fault_from
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.assumptions import assumed_objects, complete_dump
 from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue, catalogue_request, choose_catalogue
-from nodesmith.inputs.items import InputObject, Warn, check_amounts, ready_class
+from nodesmith.inputs.items import InputObject, Warn, first_problem, ready_class
 from nodesmith.inputs.reading import RawInput
 from nodesmith.inputs.v1beta1 import upgraded
 from nodesmith.providers import bundled
@@ -35,15 +35,7 @@ from nodesmith.providers.offline import OfflineProvider
 
 _MODELLED = {kind.name: kind for kind in KNOWN if kind not in (kinds.EVENT, kinds.KWOK_NODE_CLASS)}
 # Other objects of these groups would make pods or nodes in a real cluster, so leaving them out is worth a word.
-_CONSEQUENTIAL = (
-    "apps",
-    "batch",
-    "autoscaling",
-    "autoscaling.k8s.io",
-    "autoscaling.x-k8s.io",
-    "keda.sh",
-    "karpenter.sh",
-)
+_POD_GROUPS = ("apps", "batch", "autoscaling", "autoscaling.k8s.io", "autoscaling.x-k8s.io", "keda.sh", "karpenter.sh")
 _WITH_OWN_PODS = ("ReplicationController", "Rollout")
 
 
@@ -76,12 +68,10 @@ class Loader:
                 is_class = (group, manifest.kind) == (self.class_kind.group, self.class_kind.name)
                 if kind := (self.class_kind if is_class else _kind_of(manifest)):
                     item = _item(manifest, kind)
-                    check_amounts(item.manifest, item.view)
-                    _check_pool(item, self._warn, strict=reject is None)
-                    _check_overlay(item)
+                    _check(item, self._warn, strict=reject is None)
                     items.append(_served(item, self.class_kind, self._warn))
                 elif (
-                    group in _CONSEQUENTIAL and manifest.kind != "ControllerRevision"
+                    group in _POD_GROUPS and manifest.kind != "ControllerRevision"
                 ) or manifest.kind in _WITH_OWN_PODS:
                     skipped.append(manifest.kind)
             except ManifestError as error:
@@ -185,17 +175,16 @@ def _class_refs(manifests: Sequence[Manifest], kind: Kind[NodePool | NodeClaim])
                 yield read_object(kind.type, {"spec": without_nulls(manifest.body.get("spec") or {})}).class_ref
 
 
-def _check_pool(item: InputObject, warn: Warn, *, strict: bool) -> None:
-    if isinstance(item.view, NodePool) and (problems := pool_problems(item.view)):
-        if strict and not item.view.metadata.uid:  # with a UID, a cluster did hold it
+def _check(item: InputObject, warn: Warn, *, strict: bool) -> None:
+    """Raises ManifestError for an invalid object. A pool or overlay with a UID passes, since a cluster did hold it."""
+    view = item.view
+    if found := first_problem(view):
+        raise fault(item.manifest, *found)
+    if isinstance(view, NodePool) and (problems := pool_problems(view)):
+        if strict and not view.metadata.uid:
             raise fault_from(item.manifest, problems[0])
         warn(f"{fault_from(item.manifest, problems[0])}; it launches nothing")
-
-
-def _check_overlay(item: InputObject) -> None:
-    """Refuses an invalid overlay, unless a cluster did hold it: the model then says why it is not applied."""
-    overlay = item.view
-    if isinstance(overlay, NodeOverlay) and not overlay.metadata.uid and (problems := overlay_problems(overlay)):
+    if isinstance(view, NodeOverlay) and not view.metadata.uid and (problems := overlay_problems(view)):
         raise fault_from(item.manifest, problems[0])
 
 

@@ -17,20 +17,14 @@ from nodesmith.files.faults import ManifestError
 from nodesmith.files.manifests import Manifest, manifest_of_pod, manifest_without_file
 from nodesmith.inputs.assumptions import dump_time
 from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue
-from nodesmith.inputs.defaults import DEFAULT_START
 from nodesmith.inputs.drift import mark_drift
 from nodesmith.inputs.gates import GATED
 from nodesmith.inputs.given import GivenObjects, given_objects, warn_of_gaps
 from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.loader import Loader
-from nodesmith.inputs.objects import ObjectsByKind, claim_bare_nodes
+from nodesmith.inputs.objects import DEFAULT_START, ObjectsByKind, claim_bare_nodes
 from nodesmith.inputs.reading import RawInput
-from nodesmith.inputs.workloads import (
-    WORKLOAD_KINDS,
-    add_ephemeral_claims,
-    add_pdb_statuses,
-    add_pending_pods,
-)
+from nodesmith.inputs.workloads import WORKLOAD_KINDS, add_ephemeral_claims, add_pdb_statuses, add_pending_pods
 from nodesmith.planning.observed import read_observed
 
 _ADMITTED_FIRST = (PRIORITY_CLASS, kinds.STORAGE_CLASS)
@@ -107,7 +101,9 @@ def build_model(
     originals = {pool.name: pool for _, pool in of_kind(given.originals.values(), kinds.NODE_POOL)}
     claim_bare_nodes(objects, objects.add_claim, given.class_kind, originals, warn)
     mark_drift(objects, given, originals, warn)
-    made_up = [item.kind.name for item in assumed] + _rebuilt(objects, given)
+    present = {kind for kind, _ in given.items}
+    made_up = [item.kind.name for item in assumed]
+    made_up += (kind.name for kind in (kinds.NODE, kinds.NODE_CLAIM) if kind not in present and objects.all(kind))
     warn_of_gaps(given, raw, made_up, warn)
     return LoadedCluster(
         cluster=model_of(objects, given.class_kind, chosen),
@@ -121,11 +117,6 @@ def build_model(
         assumed=sorted({*made_up, *raw.assumed}),
         has_restart_policies=raw.has_restart_policies,
     )
-
-
-def _rebuilt(objects: ObjectsByKind, given: GivenObjects) -> list[str]:
-    present = {kind for kind, _ in given.items}
-    return [kind.name for kind in (kinds.NODE, kinds.NODE_CLAIM) if kind not in present and objects.tables.get(kind)]
 
 
 def _samples(given: GivenObjects) -> Iterator[InputObject]:

@@ -1,7 +1,7 @@
-"""Typed objects by kind and key, as a cluster would hold them, with the NodeClaims that their nodes would have."""
+"""Objects as a cluster would hold them, with what its API server, kubelets and controllers add to them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any, Protocol, cast
 
 import msgspec
@@ -11,15 +11,15 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod, PodStatus
-from nodesmith.api.core.storage import PersistentVolumeClaim
+from nodesmith.api.core.storage import DEFAULT_CLASS, PersistentVolumeClaim, StorageClass
+from nodesmith.api.core.workloads import PdbCondition, PdbSpec, PdbStatus, PriorityClass
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
 from nodesmith.api.karpenter import INITIALIZED, LAUNCHED, READY, REGISTERED, NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import PRIORITY_CLASS, Kind, T
-from nodesmith.api.meta import Condition, Json, Object, ObjectMeta
+from nodesmith.api.meta import Condition, Json, Object, ObjectMeta, OwnerReference
 from nodesmith.api.reasons import some
-from nodesmith.api.unstructured import merged, owner_reference, without_nulls
+from nodesmith.api.unstructured import merged, owner_reference, share_of, without_nulls
 from nodesmith.api.validation import pool_problems
-from nodesmith.inputs.defaults import NAMESPACE_LABEL, default_storage_class, priority_class_for, running_node
 from nodesmith.inputs.items import Warn
 
 _UNSCHEDULABLE = PodStatus((Condition("PodScheduled", "False", "Unschedulable"),))
@@ -55,8 +55,10 @@ class ObjectsByKind:
             obj = replace(obj, metadata=replace(meta, namespace=namespace, uid=uid))
         if isinstance(obj, Pod) and not meta.uid:
             obj = self._pod(obj)
-        elif isinstance(obj, Node) and not _has_kubelets_fields(obj):
-            obj = msgspec.convert(running_node(msgspec.to_builtins(obj), self.now.isoformat()), Node)
+        elif isinstance(obj, Node):
+            status = obj.status
+            if not (keys.HOSTNAME in meta.labels and status.conditions and status.capacity and status.allocatable):
+                obj = msgspec.convert(running_node(msgspec.to_builtins(obj), self.now.isoformat()), Node)
         elif isinstance(obj, PersistentVolumeClaim) and obj.spec.storage_class_name is None:
             default = default_storage_class(self.each(kinds.STORAGE_CLASS))
             obj = replace(obj, spec=replace(obj.spec, storage_class_name=default))
@@ -86,11 +88,6 @@ class ObjectsByKind:
         if not spec.priority and (found := priority_class_for(spec.priority_class_name, self.each(PRIORITY_CLASS))):
             spec = replace(spec, priority=found.value, preemption_policy=found.preemption_policy)
         return replace(pod, spec=spec, status=status)
-
-
-def _has_kubelets_fields(node: Node) -> bool:
-    status = node.status
-    return bool(keys.HOSTNAME in node.metadata.labels and status.conditions and status.capacity and status.allocatable)
 
 
 _OF_THE_NODE_ALONE = (keys.HOSTNAME, keys.REGISTERED, keys.INITIALIZED)
@@ -161,3 +158,62 @@ def marks_of_launch(node: Node, claim: NodeClaim) -> Json:
         "finalizers": list(dict.fromkeys((*node.metadata.finalizers, keys.TERMINATION))),
     }
     return {"metadata": marks, "spec": {"providerID": claim.status.provider_id}}
+
+
+DEFAULT_START = datetime(2026, 1, 6, 12, tzinfo=UTC)
+"""The time in a cluster whose input tells of none."""
+NAMESPACE_LABEL = "kubernetes.io/metadata.name"
+KUBELET_READY = {"type": "Ready", "status": "True", "reason": "KubeletReady"}
+SYSTEM_PRIORITY_CLASSES = (
+    PriorityClass(ObjectMeta("system-cluster-critical"), 2_000_000_000),
+    PriorityClass(ObjectMeta("system-node-critical"), 2_000_001_000),
+)
+SYNC_FAILED = PdbCondition("DisruptionAllowed", "SyncFailed")
+
+ScaleOf = Callable[[OwnerReference, Pod], tuple[Hashable, int] | None]
+"""Gives the identity and the replicas of the workload that owns a pod, or None if that has no scale subresource."""
+
+
+def priority_class_for(name: str, classes: Iterable[PriorityClass]) -> PriorityClass | None:
+    """Returns the class that a pod names, or the global default if it names none."""
+    known = (*classes, *SYSTEM_PRIORITY_CLASSES)
+    return next((found for found in known if (found.name == name if name else found.global_default)), None)
+
+
+def default_storage_class(classes: Iterable[StorageClass]) -> str | None:
+    """Returns the name of the newest class that is marked as the default."""
+    defaults = (found for found in classes if found.metadata.annotations.get(DEFAULT_CLASS) == "true")
+    return max(defaults, key=lambda found: found.age_order, default=Object()).name or None
+
+
+def running_node(body: Json, now: str) -> Json:
+    """Returns a hand-written Node with what its kubelet would have added."""
+    meta, status = body["metadata"], body.get("status", {})
+    sizes = {"capacity": status.get("allocatable", {}), "allocatable": status.get("capacity", {})}
+    return body | {
+        "metadata": meta | {"labels": {keys.HOSTNAME: meta.get("name", "")[:63]} | meta.get("labels", {})},
+        "status": sizes | {"conditions": [KUBELET_READY | {"lastTransitionTime": now}]} | status,
+    }
+
+
+def pdb_status(spec: PdbSpec, generation: int, pods: Sequence[Pod], healthy: int, scale_of: ScaleOf) -> PdbStatus:
+    """Returns the status of a budget that selects these pods.
+
+    Only a whole `minAvailable` counts the pods themselves. Any other limit is taken from their owners' replicas, so a
+    pod without an owner adds nothing, and an owner without a scale, such as a Job, makes the budget allow nothing.
+    """
+    if isinstance(spec.min_available, int):
+        expected, desired = len(pods), spec.min_available
+    elif spec.min_available is None and spec.max_unavailable is None:
+        expected = desired = 0
+    else:
+        owned = {owner: pod for pod in pods if (owner := pod.controller)}
+        scales = [scale_of(owner, pod) for owner, pod in owned.items()]
+        if None in scales:
+            return PdbStatus(conditions=(SYNC_FAILED,))
+        expected = sum(dict(filter(None, scales)).values())
+        if spec.max_unavailable is not None:
+            desired = max(0, expected - share_of(spec.max_unavailable, expected, round_up=True))
+        else:
+            desired = share_of(spec.min_available or 0, expected, round_up=True)
+    return PdbStatus(generation, max(0, healthy - desired) if expected else 0, healthy, desired, expected)

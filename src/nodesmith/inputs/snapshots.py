@@ -83,9 +83,8 @@ class SnapshotHeader(Record, frozen=True):
 
 
 def stored_catalogue(catalogue: ProviderCatalogue) -> StoredCatalogue:
-    return StoredCatalogue(
-        catalogue.source, _stored(catalogue.types), {name: _stored(t) for name, t in catalogue.by_class.items()}
-    )
+    by_class = {name: _stored(types) for name, types in catalogue.by_class.items()}
+    return StoredCatalogue(catalogue.source, _stored(catalogue.types), by_class)
 
 
 def without_header(manifests: Sequence[Manifest]) -> tuple[SnapshotHeader | None, list[Manifest]]:

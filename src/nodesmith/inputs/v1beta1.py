@@ -25,9 +25,8 @@ def converted(manifest: Manifest) -> Manifest:
     if not is_v1beta1(manifest):
         return manifest
     spec = _part(manifest.body, "spec")
-    patch = {"NodePool": _pool, "NodeClaim": _claim, _CLASS.name: bundled.OFFLINE[bundled.DEFAULT].v1beta1_patch}[
-        manifest.kind
-    ](spec)
+    patches = {"NodePool": _pool, "NodeClaim": _claim, _CLASS.name: bundled.OFFLINE[bundled.DEFAULT].v1beta1_patch}
+    patch = patches[manifest.kind](spec)
     version = manifest.body["apiVersion"].removesuffix("beta1")
     return replace(manifest, body=merged(manifest.body, {"apiVersion": version} | ({"spec": patch} if spec else {})))
 
@@ -74,10 +73,8 @@ def _claim(spec: Json) -> Json:
     if not (ref := _part(spec, "nodeClassRef")):
         return {"kubelet": None}
     group = ref.get("group") or str(ref.get("apiVersion") or _CLASS.group).partition("/")[0]
-    return {
-        "kubelet": None,
-        "nodeClassRef": {"apiVersion": None, "group": group, "kind": ref.get("kind") or _CLASS.name},
-    }
+    kind = ref.get("kind") or _CLASS.name
+    return {"kubelet": None, "nodeClassRef": {"apiVersion": None, "group": group, "kind": kind}}
 
 
 def _part(value: Any, *path: str) -> Json:

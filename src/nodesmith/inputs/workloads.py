@@ -1,7 +1,7 @@
 """The pods that workloads would make, and the status that PodDisruptionBudgets would get."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import count, islice
 
 import msgspec
@@ -16,9 +16,8 @@ from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json, Object, ObjectMeta, OwnerReference
 from nodesmith.api.reasons import some
 from nodesmith.files.faults import ManifestError, fault
-from nodesmith.inputs.defaults import pdb_status
 from nodesmith.inputs.items import InputObject, Warn
-from nodesmith.inputs.objects import ObjectsByKind
+from nodesmith.inputs.objects import ObjectsByKind, pdb_status
 from nodesmith.kube.sharing import lean_job
 
 MOST_PODS = 200_000  # above the 150,000 that Kubernetes supports, so more is a slip
@@ -56,7 +55,8 @@ def add_pending_pods(
             rejected.append(fault(item.manifest, ["spec", count_field(workload)], problem))
             continue
         room -= missing
-        for number in islice(_free_numbers(objects, workload), missing):
+        free = (number for number in count() if objects.get(kinds.POD, f"{workload.key}-{number}") is None)
+        for number in islice(free, missing):
             _add_pod(objects, item, workload, number)
     if resized:
         warn(f"these workloads keep the pods that they have, and only added replicas are planned: {some(resized)}")
@@ -115,10 +115,6 @@ def _wanted(item: InputObject, workload: Workload, *, hand_written: bool) -> int
         return workload.spec.replicas
     reported = None if hand_written else pods_reported(item)
     return workload.pods_wanted if reported is None else min(workload.pods_wanted, reported)
-
-
-def _free_numbers(objects: ObjectsByKind, workload: Workload) -> Iterator[int]:
-    return (number for number in count() if objects.get(kinds.POD, f"{workload.key}-{number}") is None)
 
 
 def _add_pod(objects: ObjectsByKind, item: InputObject, workload: Workload, number: int) -> None:

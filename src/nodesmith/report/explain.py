@@ -16,7 +16,7 @@ from nodesmith.analysis.explain.result import (
 from nodesmith.analysis.explain.what_if import COULD_STRAND
 from nodesmith.api.core.duration import format_time
 from nodesmith.report import sections
-from nodesmith.report.sections import hourly, left_out, reason_lines
+from nodesmith.report.sections import hourly, left_out, named, reason_lines
 from nodesmith.report.text import counted, grouped, printable, table
 
 Section = tuple[str, Iterable[str] | None]
@@ -33,20 +33,15 @@ def overview(found: Explanation) -> str:
     unplaced = [(pod.name, pod.reasons) for pod in pods if not pod.destination]
     placed = [pod.name for pod in pods if pod.destination]
     return sections.document(
-        [
-            (_headline(found, nodes), None),
-            sections.blocker_section(found.blockers, found.time),
-            (_RISKS, _risks(nodes)),
-            (f"{counted(len(unplaced), 'pod')} with no place", sections.refused_pods(unplaced, found.time)),
-            (
-                f"{counted(len(placed), 'waiting pod')} with a place in the plan",
-                [sections.named(placed)] if placed else [],
-            ),
-            ("Nodes", _node_table(nodes)),
-            ("Pools, and how many more nodes their budgets let go", _pool_table(pools)),
-            ("Buffers", _summaries([item for item in found.items if isinstance(item, BufferItem)])),
-            ("Overlays", _summaries([item for item in found.items if isinstance(item, OverlayItem)])),
-        ]
+        (_headline(found, nodes), None),
+        sections.blocker_section(found.blockers, found.time),
+        (_RISKS, _risks(nodes)),
+        (f"{counted(len(unplaced), 'pod')} with no place", sections.refused_pods(unplaced, found.time)),
+        (f"{counted(len(placed), 'waiting pod')} with a place in the plan", [named(placed)] if placed else []),
+        ("Nodes", _node_table(nodes)),
+        ("Pools, and how many more nodes their budgets let go", _pool_table(pools)),
+        ("Buffers", _summaries([item for item in found.items if isinstance(item, BufferItem)])),
+        ("Overlays", _summaries([item for item in found.items if isinstance(item, OverlayItem)])),
     )
 
 
@@ -54,11 +49,11 @@ def in_depth(found: Explanation) -> str:
     """The report on one object."""
     (item,), now = found.items, found.time
     if isinstance(item, NodeItem):
-        return sections.document(_node(item, now))
+        return sections.document(*_node(item, now))
     if isinstance(item, PoolItem):
-        return sections.document([*_pool(item, now), sections.blocker_section(found.blockers, now)])
+        return sections.document(*_pool(item, now), sections.blocker_section(found.blockers, now))
     kind = item.__struct_config__.tag
-    return sections.document([(f"{kind}/{item.name} {item.summary}", reason_lines(item.reasons, now))])
+    return sections.document((f"{kind}/{item.name} {item.summary}", reason_lines(item.reasons, now)))
 
 
 def _headline(found: Explanation, nodes: Sequence[NodeItem]) -> str:
@@ -95,11 +90,8 @@ def _node_table(nodes: Sequence[NodeItem]) -> list[str]:
         alike = grouped(nodes, _why)
         costs = {why: sum(node.price or 0 for node in members) for why, members in alike.items()}
         costliest = sorted(costs, key=lambda why: -costs[why])[:NODES_LISTED]
-        groups = [
-            ("NODES", "AN HOUR", "WHY"),
-            *((f"{len(alike[why]):,}", hourly(costs[why]), why) for why in costliest),
-        ]
-        return [*table(groups, right=(0, 1)), *left_out(len(costs), NODES_LISTED), hint]
+        groups = [(f"{len(alike[why]):,}", hourly(costs[why]), why) for why in costliest]
+        return [*table([("NODES", "AN HOUR", "WHY"), *groups], right=(0, 1)), *left_out(len(costs), NODES_LISTED), hint]
     rows: list[Sequence[str]] = [("NAME", "TYPE", "AN HOUR", "PODS", "CPU", "MEMORY", "WHY")]
     for node in nodes:
         price = "-" if node.price is None else hourly(node.price)
@@ -145,13 +137,10 @@ def _saving_text(saving: float) -> str:
 
 def _pool(pool: PoolItem, now: datetime) -> Iterator[Section]:
     problems = [why for why in pool.reasons if why.code != "BudgetOpen"]
-    rows = [
-        (
-            *(found.reason, _limit(found.allowed), str(found.going), _left(found)),
-            f"{_limit(found.allowed_then)} from {sections.when(found.changes_at, now)}" if found.changes_at else "-",
-        )
-        for found in pool.allowances
-    ]
+    rows = []
+    for found in pool.allowances:
+        then = f"{_limit(found.allowed_then)} from {sections.when(found.changes_at, now)}" if found.changes_at else "-"
+        rows.append((found.reason, _limit(found.allowed), str(found.going), _left(found), then))
     budgets = [(str(i), b.nodes, ", ".join(b.reasons or ["all"]), *_window(b, now)) for i, b in enumerate(pool.budgets)]
     health = {None: "", True: "its launches become nodes", False: "its launches are failing"}[pool.registration_healthy]
     replicas = "" if pool.replicas is None else f"{pool.replicas:,}"

@@ -37,30 +37,27 @@ def waiting_line(group: WaitingWorkload) -> str:
 def live_view(console: Console) -> Iterator[Callable[[SandboxStatus], None]]:
     """Yields the function that shows the sandbox's status."""
     if not console.is_terminal or console.is_dumb_terminal:
-        yield _Lines(console).show
+        yield _line_printer(console)
         return
     with Live(console=console, auto_refresh=False) as live:
         yield lambda status: live.update(_screen(status, console.width, console.height), refresh=True)
 
 
-class _Lines:
-    def __init__(self, console: Console) -> None:
-        self._console = console
-        self._nodes: set[str] = set()
-        self._shown: set[str] = set()
+def _line_printer(console: Console) -> Callable[[SandboxStatus], None]:
+    nodes: set[str] = set()
+    shown: set[str] = set()
 
-    def show(self, status: SandboxStatus) -> None:
-        nodes = {node.name for node in status.nodes}
-        lines = [
-            *(f"node/{name} gone" for name in sorted(self._nodes - nodes)),
-            *map(_node_line, status.nodes),
-            *map(waiting_line, status.waiting),
-            summary(status),
-        ]
+    def show(status: SandboxStatus) -> None:
+        nonlocal nodes, shown
+        present = {node.name for node in status.nodes}
+        gone = (f"node/{name} gone" for name in sorted(nodes - present))
+        lines = [*gone, *map(_node_line, status.nodes), *map(waiting_line, status.waiting), summary(status)]
         for line in lines:
-            if line not in self._shown:
-                self._console.out(line, highlight=False)
-        self._nodes, self._shown = nodes, set(lines)
+            if line not in shown:
+                console.out(line, highlight=False)
+        nodes, shown = present, set(lines)
+
+    return show
 
 
 def _node_line(node: SandboxNode) -> str:

@@ -23,20 +23,18 @@ _PROOFS = {
 def as_text(plan: Plan) -> str:
     refused = ((item.pod, item.reasons) for item in plan.unschedulable)
     return sections.document(
-        [
-            (REFUSED, sections.reason_lines(plan.unsupported, plan.time)),
-            (_headline(plan), _added_and_saved(plan)),
-            ("Drifted", _drift(plan)),
-            ("Launch now", _launches(plan.launches)),
-            ("Delete now, whatever the budgets say", _removals(plan)),
-            ("Already being deleted", _deleted(plan)),
-            ("Move now", _moves(plan)),
-            ("Then, if the workload holds still", _later(plan)),
-            (f"{counted(len(plan.unschedulable), 'pod')} cannot run", sections.refused_pods(refused, plan.time)),
-            sections.blocker_section(plan.blockers, plan.time),
-            ("Nodes", _node_mix(plan)),
-            ("Bill", _bill(plan)),
-        ]
+        (REFUSED, sections.reason_lines(plan.unsupported, plan.time)),
+        (_headline(plan), _added_and_saved(plan)),
+        ("Drifted", _drift(plan)),
+        ("Launch now", _launches(plan.launches)),
+        ("Delete now, whatever the budgets say", _removals(plan)),
+        ("Already being deleted", _deleted(plan)),
+        ("Move now", _moves(plan)),
+        ("Then, if the workload holds still", _later(plan)),
+        (f"{counted(len(plan.unschedulable), 'pod')} cannot run", sections.refused_pods(refused, plan.time)),
+        sections.blocker_section(plan.blockers, plan.time),
+        ("Nodes", _node_mix(plan)),
+        ("Bill", _bill(plan)),
     )
 
 

@@ -12,10 +12,10 @@ from nodesmith.cluster.totals import ExtraCost
 from nodesmith.report.text import HOURS_A_MONTH, counted, grouped, printable, table
 
 NAMED = 3
-BLOCKERS_SHOWN = 10
+BLOCKERS_SHOWN = GROUPS_SHOWN = 10
 
 
-def document(sections: Iterable[tuple[str, Iterable[str] | None]]) -> str:
+def document(*sections: tuple[str, Iterable[str] | None]) -> str:
     """Puts bold titles over indented lines. A section with no lines is left out; one with None is a title alone."""
     parts = []
     for title, lines in sections:
@@ -89,13 +89,13 @@ def blocker_section(blockers: Sequence[Blocker], now: datetime) -> tuple[str, li
     return "Blockers, by the price of the nodes that they hold", [*lines, *left_out(len(blockers), len(shown))]
 
 
-def refused_pods(pods: Iterable[tuple[str, Sequence[Reason]]], now: datetime, most: int = 10) -> list[str]:
+def refused_pods(pods: Iterable[tuple[str, Sequence[Reason]]], now: datetime) -> list[str]:
     """Lists pods with the same reasons together, the most numerous first."""
     groups = grouped(pods, lambda one: tuple(why.message.replace(one[0], "") for why in one[1]))
     lines = []
-    for alike in sorted(groups.values(), key=lambda group: -len(group))[:most]:
+    for alike in sorted(groups.values(), key=lambda group: -len(group))[:GROUPS_SHOWN]:
         lines.append(named([pod for pod, _ in alike]))
         for why in alike[0][1]:
             message, *rest = details(why, now)
             lines += indented((message, *indented(rest)))
-    return [*lines, *left_out(len(groups), most)]
+    return [*lines, *left_out(len(groups), GROUPS_SHOWN)]

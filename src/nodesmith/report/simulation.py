@@ -17,11 +17,12 @@ LISTED = 10
 
 def as_text(outcome: Outcome) -> str:
     summary = f"Summary of {_span(outcome.seconds)} from {format_time(outcome.start)}, seed {outcome.seed}"
+    timed = ((found, _span((found.time - outcome.start).total_seconds())) for found in outcome.violations)
     parts = {
         "Timeline": _timeline(outcome.timeline),
         "Nodes at the end": _nodes(outcome.nodes),
         "Still waiting": _waiting(outcome),
-        "Broken promises": _violations(outcome),
+        "Broken promises": _first([f"{found.promise}, after {time}: {found.message}" for found, time in timed]),
         summary: _summary(outcome),
     }
     return "\n".join(f"{title}\n" + "".join(f"  {line}\n" for line in lines) for title, lines in parts.items() if lines)
@@ -39,34 +40,25 @@ def _timeline(moments: Sequence[TimelineEntry]) -> list[str]:
 
 def timeline_rows(moments: Sequence[TimelineEntry]) -> list[tuple[str, str, str]]:
     """The time, the hourly cost if it changed, and what happened."""
-    return [row for burst in _bursts(moments) for row in _burst_rows(burst)]
+    rows = []
+    for burst in _bursts(moments):
+        for event, alike in grouped(burst, lambda moment: moment.event).items():
+            minutes, seconds = divmod(int(alike[0].second), 60)
+            cost = f"{alike[-1].cost:.4f}" if event in ("launch", "terminate") else ""
+            rows.append((f"{minutes // 60}:{minutes % 60:02}:{seconds:02}", cost, _describe(event, alike)))
+    return rows
 
 
 def _bursts(moments: Sequence[TimelineEntry]) -> Iterator[list[TimelineEntry]]:
     """Each step alone, and what the cluster did in between by rounds of at most a minute."""
-    burst: list[TimelineEntry] = []
-    for moment in moments:
-        if burst and _starts_anew(moment, burst):
+    burst = list(moments[:1])
+    for moment in moments[1:]:
+        next_round = moment.event in ("move", "launch") and burst[-1].event not in ("move", "launch")
+        if next_round or "step" in (moment.event, burst[0].event) or moment.second - burst[0].second > BURST_SECONDS:
             yield burst
             burst = []
         burst.append(moment)
     yield burst
-
-
-def _starts_anew(moment: TimelineEntry, burst: Sequence[TimelineEntry]) -> bool:
-    next_round = moment.event in ("move", "launch") and burst[-1].event not in ("move", "launch")
-    return next_round or "step" in (moment.event, burst[0].event) or moment.second - burst[0].second > BURST_SECONDS
-
-
-def _burst_rows(burst: Sequence[TimelineEntry]) -> Iterator[tuple[str, str, str]]:
-    for event, moments in grouped(burst, lambda moment: moment.event).items():
-        cost = f"{moments[-1].cost:.4f}" if event in ("launch", "terminate") else ""
-        yield clock_time(moments[0].second), cost, _describe(event, moments)
-
-
-def clock_time(second: float) -> str:
-    minutes, seconds = divmod(int(second), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 def _describe(event: Event, moments: Sequence[TimelineEntry]) -> str:
@@ -110,11 +102,6 @@ def waiting_alike(outcome: Outcome) -> list[list[WaitingObject]]:
 def _waiting(outcome: Outcome) -> list[str]:
     groups = ((one, f" and {len(rest)} like it" if rest else "") for one, *rest in waiting_alike(outcome))
     return _first([f"{one.object}{others}: {one.message}" for one, others in groups])
-
-
-def _violations(outcome: Outcome) -> list[str]:
-    timed = ((found, _span((found.time - outcome.start).total_seconds())) for found in outcome.violations)
-    return _first([f"{found.promise}, after {time}: {found.message}" for found, time in timed])
 
 
 def _summary(outcome: Outcome) -> list[str]:

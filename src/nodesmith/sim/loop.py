@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from datetime import datetime, timedelta
 from typing import Any, NoReturn, TypeVar
 
-from nodesmith.inputs.defaults import DEFAULT_START
+from nodesmith.inputs.objects import DEFAULT_START
 
 R = TypeVar("R")
 

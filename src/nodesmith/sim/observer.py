@@ -54,8 +54,7 @@ class VirtualMachine:
     gone_at: datetime | None = None
     list_price: float = 0.0  # zero if the catalogue does not have it
     extras: Extras = Extras()  # noqa: RUF009
-    memory: ReportedMemory | None = None
-    """What its node reports, where the catalogue has only an estimate."""
+    memory: ReportedMemory | None = None  # what its node reports, where the catalogue has only an estimate
 
 
 class SimObserver:

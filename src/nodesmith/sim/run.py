@@ -2,24 +2,26 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from random import Random
-
-from msgspec.structs import replace
 
 from nodesmith.api import kinds
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.items import of_kind
+from nodesmith.planning.controller_status import policy_posted_on
+from nodesmith.sim.checkers.record.cluster import ControllerGates
 from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.outcome import Outcome
+from nodesmith.sim.scenario.reading import Scenario
 from nodesmith.sim.scenario.steps import ScenarioStepRunner, validate_steps
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
-from nodesmith.sim.setup import SimulationInput, build_cluster, gate_warnings, read_setup, simulated_policy
+from nodesmith.sim.setup import SimulationInput, build_cluster, gate_warnings, read_setup
 from nodesmith.sim.simulation import Simulation
-from nodesmith.sim.timeline import TimelineRecorder, summarize_nodes, summarize_run
+from nodesmith.sim.timeline import TimelineRecorder, summarize_run
 
 DEFAULT_SECONDS = 3600.0
 LONGEST = timedelta(days=366)
@@ -48,14 +50,14 @@ def simulate(
             warnings.append(warning)
             on_warning(warning)
 
-    async def validate() -> None:
-        if (scenario := setup.scenario) and scenario.entries:
-            await validate_steps(build_cluster(setup, seed, scheduler, warn), scenario, seconds, setup.applied, warn)
+    async def validate(scenario: Scenario) -> None:
+        await validate_steps(build_cluster(setup, seed, scheduler, warn), scenario, seconds, setup.applied, warn)
 
     async def run() -> Outcome:
         cluster = build_cluster(setup, seed, scheduler, warn)
         simulation = Simulation(cluster, seed, settings=Settings(policy=policy))
-        before, checkers, timeline = summarize_nodes(cluster), CheckerSuite(cluster, policy), TimelineRecorder(cluster)
+        gates = ControllerGates(policy.static_capacity, policy.capacity_buffer, policy.node_repair)
+        checkers, timeline = CheckerSuite(cluster, gates), TimelineRecorder(cluster)
         simulation.on_log = timeline.note_log
         steps = ScenarioStepRunner(simulation, checkers, setup.applied, Random(f"steps {seed}"), timeline, warn)
         async with simulation, asyncio.TaskGroup() as tasks:
@@ -63,18 +65,31 @@ def simulate(
             await _pass_time(seconds, on_progress)
             stepping.cancel()
             checkers.finish()
-            _warn_of_errors(simulation, warn)
+            for line in simulation.errors:
+                if "exception" in line:
+                    warn(f"a fault in nodesmith itself: {line['event']}: {line['exception'].splitlines()[-1]}")
             outcome = summarize_run(setup, seconds, simulation, timeline, checkers)
-            return replace(outcome, nodes_before=before, warnings=warnings)
+            outcome.warnings.extend(warnings)
+            return outcome
 
     setup = read_setup(paths, catalogue, warn)
     seconds = _seconds(setup, duration)
     pools = (pool for _, pool in of_kind(setup.items, kinds.NODE_POOL) if setup.class_kind.is_named_by(pool.class_ref))
-    policy = simulated_policy(pools, feature_gates or {}, preference_policy, min_values_policy, ignore_dra_requests)
-    for warning in gate_warnings([*setup.items, *(item for more in setup.applied.values() for item in more)], policy):
+    _check_flag("--preference-policy", preference_policy, "Respect", "Ignore")
+    _check_flag("--min-values-policy", min_values_policy, "Strict", "BestEffort")
+    policy = policy_posted_on(pools).with_gates(feature_gates or {})
+    policy = policy.with_flags(preference_policy, min_values_policy, ignore_dra_requests)
+    policy = replace(policy, canary=False)  # no Karpenter runs beside it here
+    for warning in gate_warnings(setup.all_items, policy):
         warn(warning)
-    run_virtual(validate())
+    if setup.scenario and setup.scenario.entries:
+        run_virtual(validate(setup.scenario))
     return run_virtual(run())
+
+
+def _check_flag(flag: str, value: str | None, first: str, second: str) -> None:
+    if value not in (None, first, second):
+        raise InputError(f"{flag}: {value!r} is neither {first} nor {second}")
 
 
 def _seconds(setup: SimulationInput, duration: timedelta | None) -> float:
@@ -95,9 +110,3 @@ async def _pass_time(seconds: float, on_progress: Callable[[float], None]) -> No
     for report in range(1, _PROGRESS_REPORTS + 1):
         await asyncio.sleep(seconds * report / _PROGRESS_REPORTS - loop.time())
         on_progress(report / _PROGRESS_REPORTS)
-
-
-def _warn_of_errors(simulation: Simulation, warn: Callable[[str], None]) -> None:
-    for line in simulation.errors:
-        if "exception" in line:
-            warn(f"a fault in nodesmith itself: {line['event']}: {line['exception'].splitlines()[-1]}")

@@ -1,9 +1,9 @@
 """The input of a simulation, checked for size and fitted to the simulated controllers, and the cluster at its start."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from itertools import accumulate
@@ -26,15 +26,13 @@ from nodesmith.cluster.buffers import BufferRequest, buffer_request, source_of
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.assumptions import dump_time, read_time
 from nodesmith.inputs.catalogue import InputCatalogue
-from nodesmith.inputs.defaults import DEFAULT_START
 from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.loader import Loader
-from nodesmith.inputs.objects import claim_bare_nodes
+from nodesmith.inputs.objects import DEFAULT_START, claim_bare_nodes
 from nodesmith.inputs.reading import read_files
 from nodesmith.inputs.v1beta1 import upgraded
 from nodesmith.inputs.workloads import MOST_PODS, as_scalable, count_field, is_shape_only, pods_reported
 from nodesmith.kube.port import Refused
-from nodesmith.planning.controller_status import policy_posted_on
 from nodesmith.planning.policy import Policy
 from nodesmith.providers.bundled import CLASS_KINDS
 from nodesmith.sim.apiserver.server import ApiServer
@@ -59,6 +57,7 @@ class SimulationInput:
     class_kind: Kind[NodeClass]
     catalogue: InputCatalogue
     start: datetime
+    all_items: Sequence[InputObject]  # with those that steps bring
 
 
 def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: Warn) -> SimulationInput:
@@ -82,18 +81,18 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
         warn(as_warning(why))
     names, zones = [name for name, _, _ in nodes], [node.zone for _, node, _ in nodes if node.zone]
     items, _, chosen = loader.complete(items, catalogue, later=later, other_nodes=names, zones=zones)
-    return SimulationInput(items, scenario, applied, loader.class_kind, chosen, start)
+    return SimulationInput(items, scenario, applied, loader.class_kind, chosen, start, [*items, *later])
 
 
 def build_cluster(setup: SimulationInput, seed: int, scheduler: SchedulerMode, warn: Warn) -> SimCluster:
     """Returns the cluster at the start. Call it within `run_virtual`, at time 0. Raises InputError."""
-    clock, catalogue = VirtualClock(setup.start), setup.catalogue
-    cluster = SimCluster(
-        clock, Random(f"cluster {seed}"), catalogue.types, class_kind=setup.class_kind, scheduler=scheduler
-    )
+    clock, random, catalogue = VirtualClock(setup.start), Random(f"cluster {seed}"), setup.catalogue
+    cluster = SimCluster(clock, random, catalogue.types, class_kind=setup.class_kind, scheduler=scheduler)
     cluster.provider.types_by_class = catalogue.by_class
     if setup.scenario:
-        apply_world(cluster, setup.scenario, _startup_keys(setup))
+        specs = [pool.spec.template.spec for _, pool in of_kind(setup.all_items, kinds.NODE_POOL)]
+        specs += [claim.spec for _, claim in of_kind(setup.all_items, kinds.NODE_CLAIM)]
+        apply_world(cluster, setup.scenario, [taint.key for spec in specs for taint in spec.startup_taints or ()])
     limit_counts(cluster.server)
     apply_items(cluster, setup.items)
     first_versions = {pool.name: pool for _, pool in of_kind(reversed(setup.items), kinds.NODE_POOL)}
@@ -106,34 +105,11 @@ def build_cluster(setup: SimulationInput, seed: int, scheduler: SchedulerMode, w
 def _start(scenario: Scenario | None, dumped: datetime | None) -> datetime:
     if scenario is None or scenario.spec.start is None:
         return dumped or DEFAULT_START
-    try:
+    with scenario.location.at("start").blamed_for(ValueError):
         start = read_time(scenario.spec.start)
-    except ValueError as error:
-        raise scenario.location.at("start").fault(str(error)) from None
     if dumped and start < dumped:
         raise scenario.location.at("start").fault(f"it is before the dump's own time, {format_time(dumped)}")
     return start
-
-
-def _startup_keys(setup: SimulationInput) -> list[str]:
-    items = [*setup.items, *(item for more in setup.applied.values() for item in more)]
-    specs = [pool.spec.template.spec for _, pool in of_kind(items, kinds.NODE_POOL)]
-    specs += [claim.spec for _, claim in of_kind(items, kinds.NODE_CLAIM)]
-    return [taint.key for spec in specs for taint in spec.startup_taints or ()]
-
-
-def simulated_policy(
-    pools: Iterable[NodePool],
-    gates: Mapping[str, bool],
-    preferences: str | None,
-    min_values: str | None,
-    ignore_dra: bool | None,
-) -> Policy:
-    """Returns the policy that the flags give, over the one that the pools' controller posted. Raises InputError."""
-    _check("--preference-policy", preferences, "Respect", "Ignore")
-    _check("--min-values-policy", min_values, "Strict", "BestEffort")
-    policy = policy_posted_on(pools).with_gates(gates).with_flags(preferences, min_values, ignore_dra)
-    return replace(policy, canary=False)  # no Karpenter runs beside it here
 
 
 def gate_warnings(items: Sequence[InputObject], policy: Policy) -> Iterator[str]:
@@ -147,11 +123,6 @@ def gate_warnings(items: Sequence[InputObject], policy: Policy) -> Iterator[str]
         if found and not on:
             names = some(f"{item.kind.name.lower()}/{item.key}" for item in found)
             yield f"{effect} {names} without --feature-gates {gate}=true"
-
-
-def _check(flag: str, value: str | None, first: str, second: str) -> None:
-    if value not in (None, first, second):
-        raise InputError(f"{flag}: {value!r} is neither {first} nor {second}")
 
 
 def with_jobs_frozen(items: Sequence[InputObject], warn: Warn) -> Iterator[InputObject]:
@@ -190,9 +161,8 @@ def with_shapes_as_templates(items: Sequence[InputObject]) -> Iterator[InputObje
         in_namespace = msgspec.structs.replace(buffer.metadata, namespace=item.key.partition("/")[0])
         placed = msgspec.structs.replace(buffer, metadata=in_namespace)
         source = source_of(placed)
-        if source in shapes and isinstance(
-            request := buffer_request(placed, lambda *place: shapes.get(place)), BufferRequest
-        ):
+        request = buffer_request(placed, lambda *place: shapes.get(place)) if source in shapes else None
+        if source in shapes and isinstance(request, BufferRequest):
             meta = {"name": f"{buffer.name}-shape", "namespace": placed.metadata.namespace}
             template = msgspec.to_builtins(shapes[source].spec.template)
             yield item.derived(kinds.POD_TEMPLATE, {"metadata": meta, "template": template})
@@ -208,7 +178,7 @@ MOST_NODES = 10_000  # twice what Kubernetes supports
 
 def check_scenario_size(scenario: Scenario) -> None:
     """Raises InputError for a scenario with too many nodes or traced pods."""
-    for index, total in enumerate(accumulate(laid.count for laid in scenario.spec.nodes)):
+    for index, total in enumerate(accumulate(given.count for given in scenario.spec.nodes)):
         if total > MOST_NODES:
             raise scenario.location.at("nodes", index, "count").fault(_too_many(total, MOST_NODES, "nodes"))
     for entry in scenario.entries:

@@ -73,11 +73,6 @@ class Simulation:
             self.operator = None
             self._running.pop("operator").cancel()
 
-    async def restart(self, down_seconds: float = 0) -> None:
-        self.kill()
-        await asyncio.sleep(max(down_seconds, 0.001))  # cancellation takes a few turns of the loop to reach every task
-        self.start()
-
     def _logger(self) -> FilteringBoundLogger:
         def keep(_: object, level: str, event: EventDict) -> EventDict:
             if level not in ("info", "warning"):

@@ -40,6 +40,7 @@ class TimelineRecorder(SimObserver):
         self.counts: Counter[Event] = Counter()
         self.first_cost = self.peak_cost = self._cost = dollars(cluster.provider.hourly_cost)
         self.refusals: dict[str, str] = {}  # by pod, the controller's last message on why it can launch nothing for it
+        self.nodes_before = summarize_nodes(cluster)
         self._cluster, self._cloud, self._now = cluster, cluster.provider, asyncio.get_running_loop().time
         self._interrupted: set[VirtualMachine] = set()
         self._pending_since = {pod.key: 0.0 for pod in cluster.all(kinds.POD) if _pending(pod)}
@@ -172,8 +173,8 @@ def summarize_run(
         deletions=counts["terminate"],
         evictions=counts["evict"],
         preemptions=counts["preempt"],
-        rebuys=checkers.rebuys,
-        rollbacks=checkers.rollbacks,
+        rebuys=checkers.record.rebuys,
+        rollbacks=checkers.record.rollbacks,
         cost=SimulationCost(*hourly, dollars(cloud.bill()), extras),
         time_pending=timeline.time_pending(),
         nodes=nodes,
@@ -182,6 +183,7 @@ def summarize_run(
         violations=list(checkers.violations),
         warnings=[],
         timeline=list(timeline.moments),
+        nodes_before=timeline.nodes_before,
         staying=[StayingNode(node.name, reasons[node.name]) for node in nodes if node.name in reasons],
     )
 

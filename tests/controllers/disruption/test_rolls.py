@@ -102,7 +102,8 @@ async def test_a_halt_outlives_a_restart_and_ends_with_its_cure(cure):
     if cure == "template":
         world.drift()
     elif cure == "resume":
-        world.cluster.kubelets.fix_nodes()
+        world.cluster.kubelets.broken_nodes.clear()
+        world.cluster.kubelets.fix_image("")  # starts the pods that have stalled
         world.cluster.resume("default")
     await world.settles()
     assert (halt(world), len(world.running("web")), len(set(images(world)))) == (None, 6, 1)

@@ -8,7 +8,7 @@ from nodesmith.admin.pause import clear_pauses, read_pauses, set_pause
 from nodesmith.api import keys, pause
 from nodesmith.api.kinds import PAUSE_CONFIG_MAP
 from nodesmith.controllers.disruption.registry import EVICTIONS_AT_ONCE
-from nodesmith.inputs.defaults import DEFAULT_START as NOW
+from nodesmith.inputs.objects import DEFAULT_START as NOW
 from nodesmith.kube.port import Refused
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool

@@ -7,7 +7,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.cluster.catalogue import OfferingKey
-from nodesmith.inputs.defaults import DEFAULT_START
+from nodesmith.inputs.objects import DEFAULT_START
 from nodesmith.planning.controller_status import (
     INTERRUPTION,
     OfferingFailure,

@@ -296,7 +296,7 @@ async def rolls_back_by_half(checked):
     checked.mark(checked.claims[0])
     checked.unmark(checked.claims[0], untaint=False)
     await asyncio.sleep(400)
-    assert checked.checkers.rollbacks == 1
+    assert checked.checkers.record.rollbacks == 1
 
 
 @trips(f"Crash-only: node .* keeps the taint {keys.FENCE}")

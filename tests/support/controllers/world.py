@@ -23,7 +23,7 @@ from nodesmith.api.kinds import EVENT, NODE, NODE_CLAIM, POD
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.controllers.runtime.operator import Operator
-from nodesmith.inputs.defaults import DEFAULT_START
+from nodesmith.inputs.objects import DEFAULT_START
 from nodesmith.sim.apiserver.client import SimNetwork
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual

@@ -22,6 +22,7 @@ from tests.support.faults.injector import FaultInjector
 from tests.support.faults.layout import FOREIGN, RandomClusterLayout, is_full
 from tests.support.faults.trace import RunTrace
 from tests.support.faults.users import RandomUserActions
+from tests.support.sim.checked import gates_of
 
 SCHEDULERS = ("default", "most-allocated", "adversary", "heedless")
 QUIET_SECONDS = 30 * 60  # longer than any wait that the checkers allow here, so none goes unjudged
@@ -85,7 +86,7 @@ class _Run:
         self.layout = RandomClusterLayout(self._random("layout"), steady=self.trial.steady)
         catalogue = as_on_ec2(self.layout.with_attach_limits(features.catalogue), self._random("hardware"))
         self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), catalogue, **options)
-        self.checkers, self.trace = CheckerSuite(cluster, features.policy), RunTrace(cluster, write)
+        self.checkers, self.trace = CheckerSuite(cluster, gates_of(features.policy)), RunTrace(cluster, write)
         features.add_to(cluster, self.layout, self.trace)
         self.users = RandomUserActions(cluster, self.layout, self._random("users"), self.trace)
         self.injector = FaultInjector(cluster, self._random("mishaps"), self.trace)
@@ -110,7 +111,7 @@ class _Run:
                 await asyncio.sleep(NOT_READY_SECONDS)
             quiet = await self._await_quiet()
             violations = list(self.checkers.finish())
-            counts = {"rebuys": self.checkers.rebuys, "rollbacks": self.checkers.rollbacks}
+            counts = {"rebuys": self.checkers.record.rebuys, "rollbacks": self.checkers.record.rollbacks}
             leftovers = [f"not quiet after {QUIET_WITHIN_SECONDS // 3600} h"]
             if quiet and not violations:
                 leftovers = [*self._leftovers(), *await self.features.leftovers(simulation)]

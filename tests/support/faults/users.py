@@ -171,7 +171,8 @@ class RandomUserActions:
         for end in list(self._webhooks):
             self._end_webhook(end)
         self.cluster.provider.image_is_broken = False
-        self.cluster.kubelets.fix_nodes()
+        self.cluster.kubelets.broken_nodes.clear()
+        self.cluster.kubelets.fix_image("")  # starts the pods that have stalled
         self.cluster.resume()
 
     def end_expiry(self):

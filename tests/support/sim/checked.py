@@ -7,6 +7,7 @@ from random import Random
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import DISRUPTED_TAINT
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
+from nodesmith.sim.checkers.record.cluster import ControllerGates
 from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.loop import VirtualClock, run_virtual
@@ -23,10 +24,14 @@ def violations(manifests, story, **options):
         async with checked.simulation:
             await story(checked)
             found = checked.checkers.finish()
-        assert checked.checkers.rebuys == sum("rebuy" in violation.message for violation in found)
+        assert checked.checkers.record.rebuys == sum("rebuy" in violation.message for violation in found)
         return [f"{violation.promise}: {violation.message}" for violation in found]
 
     return run_virtual(main())
+
+
+def gates_of(policy):
+    return ControllerGates(policy.static_capacity, policy.capacity_buffer, policy.node_repair)
 
 
 class CheckedCluster:
@@ -34,7 +39,10 @@ class CheckedCluster:
 
     def __init__(self, manifests, settings=None, types=None):
         self.cluster = SimCluster(VirtualClock(), Random(0), types or m.small_catalogue())
-        self.checkers, self.server = CheckerSuite(self.cluster, settings and settings.policy), self.cluster.server
+        self.checkers, self.server = (
+            CheckerSuite(self.cluster, settings and gates_of(settings.policy)),
+            self.cluster.server,
+        )
         self.cluster.apply(m.node_class(), *manifests)
         self.simulation, self.api = Simulation(self.cluster, settings=settings), self.cluster.client()
         self._bought = 0

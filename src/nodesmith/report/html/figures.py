@@ -95,9 +95,6 @@ class NodeTableRow:
     def fate(self) -> str:
         return "launched" if self.before is None else "removed" if self.after is None else "kept"
 
-    def fill(self, side: Side) -> NodeUtilization | None:
-        return self.before if side == "before" else self.after
-
 
 class CostBar(NamedTuple):
     """A bar for one node or many alike, as wide as their price. `left`, `width` and `full` are percentages."""
@@ -124,11 +121,10 @@ class FleetComparison:
 
     def __init__(self, nodes: Sequence[NodeTableRow]) -> None:
         self.nodes = sorted(nodes, key=lambda node: (-(node.price or 0), node.name))
+        priced = [(node, node.price) for node in self.nodes if node.price is not None]
         self._billed = {
-            side: [
-                (node, node.price, fill) for node in self.nodes if node.price is not None and (fill := node.fill(side))
-            ]
-            for side in SIDES
+            "before": [(node, price, node.before) for node, price in priced if node.before],
+            "after": [(node, price, node.after) for node, price in priced if node.after],
         }
         self.separate = max(map(self.count, SIDES)) <= MOST_SEPARATE_BARS
 
@@ -140,7 +136,8 @@ class FleetComparison:
 
     def total(self, side: Side) -> NodeUtilization:
         fills = [fill for _, _, fill in self._billed[side]]
-        requested, allocatable = _sum([f.requested for f in fills]), _sum([f.allocatable for f in fills])
+        requested = Amounts(sum(f.requested.cpu for f in fills), sum(f.requested.memory for f in fills))
+        allocatable = Amounts(sum(f.allocatable.cpu for f in fills), sum(f.allocatable.memory for f in fills))
         return NodeUtilization(sum(fill.pods for fill in fills), requested, allocatable)
 
     def bars(self, side: Side) -> Iterator[CostBar]:
@@ -172,10 +169,6 @@ class FleetComparison:
             old, new = ([price for _, price, _ in side.get(name, ())] for side in (before, after))
             groups.append(CostGroup(name, len(old), len(new), sum(old, 0.0), sum(new, 0.0)))
         return sorted(groups, key=lambda group: (-max(group.cost_before, group.cost_after), group.name))
-
-
-def _sum(amounts: Sequence[Amounts]) -> Amounts:
-    return Amounts(sum(amount.cpu for amount in amounts), sum(amount.memory for amount in amounts))
 
 
 def _percent(part: float, whole: float) -> int:

@@ -1,7 +1,8 @@
 """The pages for a plan and a simulation. Everything in them is escaped, and they may load and run nothing else."""
 
 from base64 import b64encode
-from datetime import UTC, datetime, timedelta
+from collections.abc import Sequence
+from datetime import UTC, timedelta
 from hashlib import sha256
 from importlib.resources import files
 from itertools import accumulate
@@ -16,6 +17,8 @@ from nodesmith.report.simulation import timeline_rows, waiting_alike
 from nodesmith.report.text import HOURS_A_MONTH, grouped
 from nodesmith.sim.outcome import NodeSummary, Outcome
 
+_Load = Load | NodeSummary | None
+
 
 def render(template: str, **facts: object) -> str:
     """Fills a template. The result is ASCII, so it survives whatever encoding a shell gives to redirected output."""
@@ -26,7 +29,13 @@ def render(template: str, **facts: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(dollars=_dollars, monthly=_monthly, hourly=_hourly, counted=_counted, time=_time)
+    environment.filters.update(
+        dollars=_dollars,
+        monthly=lambda price: _dollars(price * HOURS_A_MONTH),
+        hourly=lambda price: f"${price:,.{4 if 0 < abs(price) < 1 else 2}f}",
+        counted=lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
+        time=lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC",
+    )
     script = (files(__package__) / "templates" / "lists.js").read_text()
     digest = b64encode(sha256(script.encode()).digest()).decode()
     page = environment.get_template(template).render(facts, script=script, script_digest=digest)
@@ -37,25 +46,10 @@ def _dollars(amount: float) -> str:
     return f"${amount:,.{2 if 0 < abs(amount) < 10 else 0}f}"
 
 
-def _monthly(price: float) -> str:
-    return _dollars(price * HOURS_A_MONTH)
-
-
-def _hourly(price: float) -> str:
-    return f"${price:,.{4 if 0 < abs(price) < 1 else 2}f}"
-
-
-def _time(moment: datetime) -> str:
-    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def plan_page(plan: Plan) -> str:
     """The page for a plan, whose "after" is the settled cluster. A node of a passing round is only in the moves."""
-    fleet = FleetComparison([_row(node) for node in plan.nodes if node.before or node.settled])
+    lasting = (node for node in plan.nodes if node.before or node.settled)
+    fleet = FleetComparison([_row(node, node.before, node.settled, node.reasons) for node in lasting])
     rounds = [Round(plan.launches, plan.moves, plan.cost.after, plan.removals), *plan.later]
     alike = grouped(plan.unschedulable, lambda one: tuple(why.message.replace(one.pod, "") for why in one.reasons))
     return render(
@@ -72,16 +66,11 @@ def plan_page(plan: Plan) -> str:
     )
 
 
-def _row(node: PlannedNode) -> NodeTableRow:
-    def fill(load: Load | None) -> NodeUtilization | None:
-        return NodeUtilization(load.pods, load.requested, node.allocatable) if load else None
-
-    facts = node.name, node.node_pool, node.instance_type, node.zone, node.capacity_type
-    return NodeTableRow(*facts, node.price, fill(node.before), fill(node.settled), node.reasons)
-
-
 def simulation_page(outcome: Outcome) -> str:
-    fleet = FleetComparison(_rows(outcome))
+    before, after = ({node.name: node for node in nodes} for nodes in (outcome.nodes_before, outcome.nodes))
+    reasons = {staying.node: staying.reasons for staying in outcome.staying}
+    nodes = (before | after).items()
+    fleet = FleetComparison([_row(n, before.get(name), after.get(name), reasons.get(name, ())) for name, n in nodes])
     changes = [moment for moment in outcome.timeline if moment.event in ("launch", "terminate")]
     seconds = [0, *(moment.second for moment in changes)]
     costs = [outcome.cost.before, *(moment.cost for moment in changes)]
@@ -102,20 +91,13 @@ def simulation_page(outcome: Outcome) -> str:
     )
 
 
-def _rows(outcome: Outcome) -> list[NodeTableRow]:
-    before, after = ({node.name: node for node in nodes} for nodes in (outcome.nodes_before, outcome.nodes))
-    reasons = {staying.node: staying.reasons for staying in outcome.staying}
-    return [
-        NodeTableRow(
-            *(name, node.node_pool, node.instance_type, node.zone, node.capacity_type, node.price),
-            *(_fill(before.get(name)), _fill(after.get(name)), reasons.get(name, ())),
-        )
-        for name, node in (before | after).items()
-    ]
+def _row(node: PlannedNode | NodeSummary, before: _Load, after: _Load, reasons: Sequence[Reason]) -> NodeTableRow:
+    def fill(load: _Load) -> NodeUtilization | None:
+        allocatable = load.allocatable if isinstance(load, NodeSummary) else node.allocatable
+        return NodeUtilization(load.pods, load.requested, allocatable) if load else None
 
-
-def _fill(node: NodeSummary | None) -> NodeUtilization | None:
-    return NodeUtilization(node.pods, node.requested, node.allocatable) if node else None
+    facts = node.name, node.node_pool, node.instance_type, node.zone, node.capacity_type
+    return NodeTableRow(*facts, node.price, fill(before), fill(after), reasons)
 
 
 def _blockers(fleet: FleetComparison) -> list[tuple[Reason, list[str], float, None]]:

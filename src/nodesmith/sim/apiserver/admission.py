@@ -1,16 +1,18 @@
-"""The API server's defaults and checks, as far as they bear on nodes. No function changes its arguments."""
+"""The API server's defaults, checks and webhooks, as far as they bear on nodes. No function changes its arguments."""
 
 import re
-from collections.abc import Callable, Iterable
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.core.quantity import parse_resources
+from nodesmith.api.core.quantity import Quantity, parse_resources
 from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE
-from nodesmith.api.kinds import PRIORITY_CLASS, Kind
+from nodesmith.api.core.workloads import ReplicaSet
+from nodesmith.api.kinds import DEPLOYMENT, PRIORITY_CLASS, REPLICA_SET, Kind
 from nodesmith.api.meta import Json, Object
-from nodesmith.inputs.defaults import NAMESPACE_LABEL, default_storage_class, priority_class_for
+from nodesmith.inputs.objects import NAMESPACE_LABEL, default_storage_class, priority_class_for
 from nodesmith.kube.port import Refused
 
 Lookup = Callable[[Kind[Object]], Iterable[Any]]
@@ -97,9 +99,8 @@ def check_status(kind: Kind[Object], body: Json) -> None:
     for condition in body.get("status", {}).get("conditions", ()):
         if missing := [name for name in _CONDITION_FIELDS[kind] if name not in condition]:
             raise invalid(kind, body, f"status.conditions: {missing[0]} is required")
-        if condition["status"] not in ("True", "False", "Unknown") or not _REASON.fullmatch(
-            condition.get("reason", "")
-        ):
+        reason = condition.get("reason", "")
+        if condition["status"] not in ("True", "False", "Unknown") or not _REASON.fullmatch(reason):
             raise invalid(kind, body, f"status.conditions: {condition['type']} has a malformed status or reason")
 
 
@@ -210,3 +211,64 @@ def _priority(body: Json, lookup: Lookup) -> Json:
     if name:
         raise Refused(f'pod "{body["metadata"]["name"]}" is forbidden: there is no PriorityClass named {name}', 403)
     return {}
+
+
+Target = tuple[Kind[Object], str]
+"""The kind and key of a workload or a namespace."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Rule:
+    target: Target | None
+    requests: Mapping[str, Quantity] | None  # None refuses the pod
+
+
+class AdmissionWebhooks:
+    """The webhooks that review new pods. Each method adds one, and returns a function that ends it."""
+
+    def __init__(self, replica_sets: Mapping[str, ReplicaSet]) -> None:
+        self._replica_sets = replica_sets
+        self._rules: list[_Rule] = []
+
+    def refuse(self, target: Target | None = None) -> Callable[[], None]:
+        return self._add(_Rule(target, None))
+
+    def enlarge(self, requests: Mapping[str, Quantity], target: Target | None = None) -> Callable[[], None]:
+        """Sets these requests on the first container. A DaemonSet's pods get them only if it is the target."""
+        return self._add(_Rule(target, requests))
+
+    def _add(self, rule: _Rule) -> Callable[[], None]:
+        self._rules.append(rule)
+        return partial(self._rules.remove, rule)
+
+    def review(self, body: Json) -> Json:
+        for rule in self._rules:
+            owners = self._owners(body["metadata"])
+            named = rule.target is not None and (rule.target[0].name, rule.target[1]) in owners
+            if not named and rule.target not in (None, (kinds.NAMESPACE, body["metadata"]["namespace"])):
+                continue
+            if rule.requests is None:
+                raise Refused("admission denied the request to create a pod", 403)
+            if named or all(kind != kinds.DAEMON_SET.name for kind, _ in owners):
+                body = _with_requests(body, rule.requests)
+        return body
+
+    def _owners(self, meta: Json) -> list[tuple[str, str]]:
+        namespace = meta["namespace"]
+        owners = [(owner["kind"], f"{namespace}/{owner['name']}") for owner in meta.get("ownerReferences", ())]
+        for kind, key in list(owners):
+            between = self._replica_sets.get(key) if kind == REPLICA_SET.name else None
+            if between and (top := between.controller):
+                owners.append((DEPLOYMENT.name, f"{namespace}/{top.name}"))
+        return owners
+
+
+def _with_requests(body: Json, requests: Mapping[str, Quantity]) -> Json:
+    if not (containers := body.get("spec", {}).get("containers")):
+        return body  # the API server's own checks refuse it
+    first, *others = containers
+    resources = first.get("resources", {})
+    resources = resources | {"requests": resources.get("requests", {}) | dict(requests)}
+    if limits := resources.get("limits"):  # a limit may not be below its request
+        resources["limits"] = {name: requests.get(name, limit) for name, limit in limits.items()}
+    return body | {"spec": body["spec"] | {"containers": [first | {"resources": resources}, *others]}}

@@ -17,7 +17,7 @@ from nodesmith.api.kinds import KNOWN, PRIORITY_CLASS, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.unstructured import merged, with_conditions
 from nodesmith.api.unsupported import read_object
-from nodesmith.inputs.defaults import SYSTEM_PRIORITY_CLASSES
+from nodesmith.inputs.objects import SYSTEM_PRIORITY_CLASSES
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import AlreadyExists, Conflict, Expired, NotFound, Refused
 from nodesmith.kube.store import ObjectIndex

@@ -24,13 +24,7 @@ from nodesmith.sim.checkers.promises import (
     safe,
     settles,
 )
-from nodesmith.sim.checkers.record.cluster import (
-    AllGatesOff,
-    ClusterRecord,
-    ControllerGates,
-    ExplanationEvent,
-    TrackedClaim,
-)
+from nodesmith.sim.checkers.record.cluster import ClusterRecord, ControllerGates, ExplanationEvent, TrackedClaim
 from nodesmith.sim.checkers.record.demand import DemandTracker
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import AGENT, CONTROLLER, USER, ApiChange, EvictionCause, SimObserver, VirtualMachine
@@ -65,7 +59,7 @@ class CheckerSuite(SimObserver):
     def __init__(self, cluster: SimCluster, gates: ControllerGates | None = None) -> None:
         self.violations: list[Violation] = []
         self._cluster = cluster
-        self._record = record = ClusterRecord(cluster.clock.now(), gates or AllGatesOff(), cluster.provider)
+        self.record = record = ClusterRecord(cluster.clock.now(), gates or ControllerGates(), cluster.provider)
         self._demand = DemandTracker(record)
         self._checkers = [checker(record, self._demand, self.violations.append) for checker in _CHECKERS]
         self._waiting_since: dict[Hashable, datetime | None] = {}  # None once it is reported
@@ -77,23 +71,15 @@ class CheckerSuite(SimObserver):
                 self.changed(ApiChange(kind, None, obj, USER))
         cluster.observe(self)
 
-    @property
-    def rebuys(self) -> int:
-        return self._record.outcomes["rebuys"]
-
-    @property
-    def rollbacks(self) -> int:
-        return self._record.outcomes["rollbacks"]
-
     def suspend_deadlines(self) -> None:
         """Stops timing waits while the controller is down or cut off. Everything else is still checked."""
         self._advance()
-        self._record.deadlines_apply, self._waiting_since = False, {}
+        self.record.deadlines_apply, self._waiting_since = False, {}
 
     def resume_deadlines(self, *, restarted: bool = False) -> None:
         """Times every wait from now. So it does a NotReady node's hour, if the controller has `restarted`."""
         self._advance()
-        record = self._record
+        record = self.record
         record.deadlines_apply, record.resumed_at = True, record.now
         record.note_input(affects_room=False)
         if restarted:
@@ -109,17 +95,17 @@ class CheckerSuite(SimObserver):
     def changed(self, change: ApiChange) -> None:
         self._advance()
         if change.author == USER:
-            self._record.note_input(beyond_pools=change.kind is not kinds.NODE_POOL)
+            self.record.note_input(beyond_pools=change.kind is not kinds.NODE_POOL)
         if change.kind is kinds.NODE_OVERLAY:
-            self._record.overlays_changed_at = self._record.now
-        if change.kind in _FOR_BUFFERS and self._record.gates.capacity_buffer:
+            self.record.overlays_changed_at = self.record.now
+        if change.kind in _FOR_BUFFERS and self.record.gates.capacity_buffer:
             self._note_for_buffers(change)
         if isinstance(change.new, DaemonSet) and not _needs_the_same(change.old, change.new):
-            self._record.daemons_changed_at = self._record.now
+            self.record.daemons_changed_at = self.record.now
         if change.kind in _OWNERS:
             self._on_owner(change)
         elif change.kind in _STORAGE:
-            _mirror(self._record.volumes if change.kind is kinds.VOLUME else self._record.volume_claims, change)
+            _mirror(self.record.volumes if change.kind is kinds.VOLUME else self.record.volume_claims, change)
         elif change.kind in _KINDS:
             self._on_object(change)
             for checker in self._checkers:
@@ -135,21 +121,21 @@ class CheckerSuite(SimObserver):
 
     def launched(self, machine: VirtualMachine) -> None:
         self._advance()
-        self._record.note_machine(machine)
+        self.record.note_machine(machine)
         for checker in self._checkers:
             checker.launched(machine)
 
     def terminating(self, machine: VirtualMachine, author: str) -> None:
         self._advance()
-        self._record.stopped[machine] = author
+        self.record.stopped[machine] = author
         if author != CONTROLLER:
-            self._record.note_input()
+            self.record.note_input()
             return
         for checker in self._checkers:
             checker.terminating(machine)
 
     def _note_for_buffers(self, change: ApiChange) -> None:
-        record = self._record
+        record = self.record
         if old := change.old:
             record.templates.pop((change.kind.name, old.key), None)
         match new := change.new:
@@ -166,7 +152,7 @@ class CheckerSuite(SimObserver):
 
     def _on_owner(self, change: ApiChange) -> None:
         old, new = change.old, change.new
-        self._record.owners.note_owner(old, new, self._record.now)
+        self.record.owners.note_owner(old, new, self.record.now)
         if not isinstance(new, Job):
             return
         indexes = self._cluster.server.body(kinds.JOB, new.key).get("status", {}).get("failedIndexes", "")
@@ -178,7 +164,7 @@ class CheckerSuite(SimObserver):
             checker.job_failed(new, reason)
 
     def _on_object(self, change: ApiChange) -> None:
-        record, old, new = self._record, change.old, change.new
+        record, old, new = self.record, change.old, change.new
         if old and new and len({obj.metadata.annotations.get(keys.DO_NOT_DISRUPT) for obj in (old, new)}) > 1:
             record.annotated_at[new.metadata.uid] = record.now
         match new or old:
@@ -192,7 +178,7 @@ class CheckerSuite(SimObserver):
             case NodeClaim() as latest if self._cluster.provider.class_kind.is_named_by(latest.class_ref):
                 self._on_claim(latest, change)
             case NodePool() as pool:
-                record.note_pool(record.pools.get(pool.name), pool if new else None)
+                record.note_pool(pool, gone=new is None)
             case PauseConfigMap():
                 record.note_pauses(new.data if isinstance(new, PauseConfigMap) else {})
             case PodDisruptionBudget():
@@ -200,7 +186,7 @@ class CheckerSuite(SimObserver):
 
     def _on_pod(self, old: Pod | None, new: Pod | None, author: str) -> None:
         replica = self._demand.wanting.get(old.metadata.uid) if old else None
-        self._record.note_pod(old, new)
+        self.record.note_pod(old, new)
         self._demand.note_pod(old, new, author)
         if old and new and new.spec.node_name != old.spec.node_name and author != USER:
             for checker in self._checkers:
@@ -210,7 +196,7 @@ class CheckerSuite(SimObserver):
                 checker.removed_pod(old, evicted=self._evicting == old.metadata.uid)
 
     def _on_claim(self, latest: NodeClaim, change: ApiChange) -> None:
-        record = self._record
+        record = self.record
         known = record.by_uid.get(latest.metadata.uid)
         move, deleted_at = (known.move, known.deleted_at) if known else (None, None)
         claim = record.note_claim(latest, change.author, gone=change.new is None)
@@ -240,16 +226,16 @@ class CheckerSuite(SimObserver):
             return
         uid = body["involvedObject"].get("uid", "")
         event = ExplanationEvent(body["reason"], body["message"], datetime.fromisoformat(body["lastTimestamp"]))
-        if (place := self._record.place_named_by(event)) and event.said_at - place.seen_at < _AT_ONCE:
+        if (place := self.record.place_named_by(event)) and event.said_at - place.seen_at < _AT_ONCE:
             place.nominated = True
-        if (last := self._record.events.get(uid)) and last.said_at > event.said_at:
+        if (last := self.record.events.get(uid)) and last.said_at > event.said_at:
             return
-        self._record.events[uid] = event
+        self.record.events[uid] = event
         self._demand.note_event(uid, event)
 
     def _advance(self) -> None:
         """Brings the record's clock up to now. Nothing has changed since the last call."""
-        record, now = self._record, self._cluster.clock.now()
+        record, now = self.record, self._cluster.clock.now()
         while self._adopted and (machine := self._cluster.provider.machines.get(self._adopted[-1])):
             record.note_machine(machine)
             self._adopted.pop()
@@ -259,12 +245,12 @@ class CheckerSuite(SimObserver):
         record.now = now
 
     def _look(self) -> None:
-        now, before = self._record.now, self._waiting_since
+        now, before = self.record.now, self._waiting_since
         self._looked_at, self._waiting_since = now, {}
         self._demand.forget_unwanted()
         for checker in self._checkers:
             checker.review()
-            for wait in checker.waits() if self._record.deadlines_apply else ():
+            for wait in checker.waits() if self.record.deadlines_apply else ():
                 key = checker, wait.key
                 since = self._waiting_since[key] = before.get(key, now)
                 if since and now - since > wait.limit:

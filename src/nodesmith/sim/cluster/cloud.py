@@ -37,8 +37,7 @@ class Shortage:
     zone: str = ""
     capacity_type: str = ""
     pool: str = ""
-    named: bool = True
-    """Whether the cloud says which offerings it refused."""
+    named: bool = True  # whether the cloud says which offerings it refused
 
     def covers(self, offering: OfferingKey, pool: str) -> bool:
         wanted = (self.instance_type, self.zone, self.capacity_type, self.pool)
@@ -51,14 +50,9 @@ class SimCloud:
     name = "sim"
 
     def __init__(
-        self,
-        context: SimContext,
-        nodes: SimNodes,
-        types: Sequence[InstanceType],
-        class_kind: Kind[NodeClass],
-        boot: NodeBoot,
+        self, context: SimContext, nodes: SimNodes, types: Sequence[InstanceType], class_kind: Kind[NodeClass]
     ) -> None:
-        self.class_kind, self.types, self.boot = class_kind, types, boot
+        self.class_kind, self.types, self.boot = class_kind, types, NodeBoot()
         self.types_by_class: dict[str, Sequence[InstanceType]] = {}
         """By name, the node classes that launch something other than `types`."""
         self.boot_for: Callable[[VirtualMachine], NodeBoot | None] = lambda machine: None
@@ -67,13 +61,11 @@ class SimCloud:
         self.shortages: list[Shortage] = []
         self.image = ""
         """What new instances run. Once it is set, those that run anything else are drifted."""
-        self.image_is_broken = False
-        """Whether new instances join, and then start no pod."""
+        self.image_is_broken = False  # whether new instances join, and then start no pod
         self.on_broken_node: Callable[[str], None] = lambda name: None
         self.on_launch: list[Callable[[VirtualMachine], object]] = []
         self.drifted: dict[str, Reason] = {}  # by provider ID, instances that are drifted for any other reason
-        self.machines: dict[str, VirtualMachine] = {}
-        """Every instance there has been, by provider ID, oldest first."""
+        self.machines: dict[str, VirtualMachine] = {}  # every instance there has been, by provider ID, oldest first
         self._context, self._nodes = context, nodes
         self._live: dict[str, VirtualMachine] = {}
         self._by_claim: dict[str, VirtualMachine] = {}

@@ -7,22 +7,21 @@ from random import Random
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
-from nodesmith.api.kinds import DEPLOYMENT, Kind, T
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.pause import Pause, scope_of, with_entry
 from nodesmith.api.unstructured import merged, over_the_wire, without_nulls
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.files.faults import fault_from
-from nodesmith.inputs.defaults import running_node
 from nodesmith.inputs.items import InputObject
-from nodesmith.inputs.objects import claim_of, marks_of_launch
+from nodesmith.inputs.objects import claim_of, marks_of_launch, running_node
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import Refused
 from nodesmith.planning.rules.rolls import halt_of
 from nodesmith.sim.apiserver import admission
+from nodesmith.sim.apiserver.admission import AdmissionWebhooks
 from nodesmith.sim.apiserver.client import SimClient, SimNetwork
 from nodesmith.sim.apiserver.server import ApiServer, view_of
-from nodesmith.sim.apiserver.webhooks import AdmissionWebhooks
 from nodesmith.sim.cluster.cloud import SimCloud
 from nodesmith.sim.cluster.context import NodeBoot, SimContext, Timings
 from nodesmith.sim.cluster.disruption_budgets import PdbStatusController
@@ -54,10 +53,13 @@ class SimCluster:
         self.clock, self.timings = clock, timings or Timings()
         self.server = ApiServer(clock, random, more_kinds=[class_kind])
         self._context = context = SimContext(self.server, random, self.timings)
+        self.refusals = context.timers.refusals  # by object, what the cluster's own controllers are refused
         self._applier = Applier(self.server)
-        self.webhooks = AdmissionWebhooks(self.server)
+        self.webhooks = AdmissionWebhooks(self.server.all(REPLICA_SET))
+        self.server.review_pod = self.webhooks.review
         self.nodes = SimNodes(context)
-        self.provider = cloud = SimCloud(context, self.nodes, types, class_kind, boot or NodeBoot())
+        self.provider = cloud = SimCloud(context, self.nodes, types, class_kind)
+        cloud.boot = boot or cloud.boot
         self.volumes = VolumeController(context, lambda: sorted({o.zone for t in cloud.types for o in t.offerings}))
         self.kubelets = SimKubelets(context, self.nodes, self.volumes)
         self.scheduler = SimScheduler(context, self.volumes, scheduler)
@@ -65,12 +67,7 @@ class SimCluster:
         workloads = DeploymentController, ReplicaSetController, StatefulSetController, DaemonSetController
         for controller in (*workloads, JobController, PodGCController, TaintEvictionController, SimDatabaseOperator):
             controller(context)
-        self.provider.on_broken_node = self.kubelets.broken_nodes.add
-
-    @property
-    def refusals(self) -> dict[str, str]:
-        """By object, what the API server keeps refusing the cluster's own controllers."""
-        return self._context.timers.refusals
+        cloud.on_broken_node = self.kubelets.broken_nodes.add
 
     async def run(self) -> None:
         """Lets the cluster's controllers act, until it is cancelled."""
@@ -90,7 +87,7 @@ class SimCluster:
 
     def apply(self, *manifests: Json) -> None:
         """Creates or updates objects. One with a UID or a status comes from a dump, and keeps them."""
-        for manifest in in_order(manifests):
+        for manifest in sorted(manifests, key=_applied_later):
             obj = self._applier.apply(manifest)
             if isinstance(obj, NodeClaim) and self.provider.class_kind.is_named_by(obj.class_ref):
                 self.provider.adopt(obj)
@@ -130,13 +127,12 @@ def _qualified(kind: Kind[Object], key: str) -> str:
     return f"default/{key}" if kind.namespaced and "/" not in key else key
 
 
-# Admission looks these up, so they go in before anything else.
-_FIRST = ("Namespace", "PriorityClass", "StorageClass")
 _OF_ONE_VERSION = ("uid", "resourceVersion", "managedFields")
 
 
-def in_order(manifests: tuple[Json, ...]) -> list[Json]:
-    return sorted(manifests, key=lambda manifest: manifest.get("kind") not in _FIRST)
+def _applied_later(manifest: Json) -> bool:
+    """The sort key that puts first the kinds that admission looks up."""
+    return manifest.get("kind") not in ("Namespace", "PriorityClass", "StorageClass")
 
 
 class Applier:
@@ -220,12 +216,11 @@ def _with_removals(before: Json, now: Json) -> Json:
 
 def apply_items(cluster: SimCluster, items: Sequence[InputObject]) -> None:
     """Applies the objects. Raises InputError for one that the API server refuses."""
-    manifests = {id(item.manifest.body): item.manifest for item in items}
-    for body in in_order(tuple(item.manifest.body for item in items)):
+    for manifest in sorted((item.manifest for item in items), key=lambda manifest: _applied_later(manifest.body)):
         try:
-            cluster.apply(body)
+            cluster.apply(manifest.body)
         except Refused as error:
-            raise fault_from(manifests[id(body)], complaint(error)) from None
+            raise fault_from(manifest, complaint(error)) from None
 
 
 def complaint(error: Refused) -> str:

@@ -5,7 +5,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json, OwnerReference
-from nodesmith.inputs.defaults import SYNC_FAILED, pdb_status
+from nodesmith.inputs.objects import SYNC_FAILED, pdb_status
 from nodesmith.sim.apiserver.eviction import budgets_over, selects
 from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.cluster.workloads.base import controller_of

@@ -15,7 +15,7 @@ from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint, among
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.unstructured import owner_reference
 from nodesmith.cluster.features import FEATURES
-from nodesmith.inputs.defaults import KUBELET_READY
+from nodesmith.inputs.objects import KUBELET_READY
 from nodesmith.providers.kwok.nodes import reported_sizes
 from nodesmith.sim.cluster.context import REACTION_SECONDS, NodeBoot, SimContext
 from nodesmith.sim.cluster.node_lifecycle import NodeLifecycleController, set_taints
@@ -218,10 +218,6 @@ class SimKubelets:
         self._broken_images.discard(image)
         for node_name in list(self._stalled):
             self._try_again(node_name)
-
-    def fix_nodes(self) -> None:
-        self.broken_nodes.clear()
-        self.fix_image("")
 
     def set_ready(self, key: str, ready: bool) -> None:
         """Makes a running pod's readiness probe pass or fail."""

@@ -68,10 +68,8 @@ class NodeLifecycleController:
     def _taint_next(self, zone: str) -> None:
         queue = self._queues[zone]
         while queue and (apart := self._seconds_apart(zone)) is not None and zone not in self._timers:
-            if (
-                zone in self._tainted_at
-                and (left := apart - self._context.seconds_since(self._tainted_at[zone])) > 1e-3
-            ):
+            last = self._tainted_at.get(zone)
+            if last and (left := apart - self._context.seconds_since(last)) > 1e-3:
                 self._timers.add(zone)
                 self._context.timers.after(left, self._wake, zone)
                 return

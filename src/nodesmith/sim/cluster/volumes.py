@@ -3,17 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core import storage
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.core.storage import (
-    NO_PROVISIONER,
-    PROVISIONED_BY,
-    SELECTED_NODE,
-    PersistentVolume,
-    PersistentVolumeClaim,
-    StorageClass,
-    VolumeAttachment,
-)
+from nodesmith.api.core.storage import PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment
 from nodesmith.api.meta import Json
 from nodesmith.api.unstructured import owner_reference
 from nodesmith.cluster.volumes import PremadeVolumes, place_of
@@ -49,7 +42,7 @@ class VolumeController:
         """Makes the volumes that were waiting for a first consumer, in the node's zone."""
         for claim in self._claims_of(pod):
             if not claim.spec.volume_name and (storage_class := self._class_of(claim)):
-                if storage_class.provisioner != NO_PROVISIONER:
+                if storage_class.provisioner != storage.NO_PROVISIONER:
                     self._provision(claim, storage_class, node.metadata.labels.get(keys.ZONE))
                 elif volume := self._local.take(claim, node):
                     self._bind(claim, volume)
@@ -124,8 +117,10 @@ class VolumeController:
         if self._server.get(kinds.VOLUME, volume := claim.spec.volume_name):
             self._bind(claim, volume)
             self._attach(claim)
-        elif (node := claim.metadata.annotations.get(SELECTED_NODE)) and not self._server.get(kinds.NODE, node):
-            self._server.patch(kinds.VOLUME_CLAIM, key, {"metadata": {"annotations": {SELECTED_NODE: None}}}, SYSTEM)
+        elif (node := claim.metadata.annotations.get(storage.SELECTED_NODE)) and not self._server.get(kinds.NODE, node):
+            self._server.patch(
+                kinds.VOLUME_CLAIM, key, {"metadata": {"annotations": {storage.SELECTED_NODE: None}}}, SYSTEM
+            )
         elif not volume and (found := self._class_of(claim)) and found.volume_binding_mode == "Immediate":
             labels = [label for term in found.allowed_topologies for label in term.match_label_expressions]
             zones = [z for label in labels if label.key.endswith("/zone") for z in label.values] or self._zones()
@@ -214,7 +209,9 @@ class LocalVolumeProvisioner:
         self._server.patch(kinds.VOLUME, name, {"status": {"phase": phase}}, SYSTEM, status=True)
 
     def _classes(self) -> list[str]:
-        return [c.name for c in self._server.all(kinds.STORAGE_CLASS).values() if c.provisioner == NO_PROVISIONER]
+        return [
+            c.name for c in self._server.all(kinds.STORAGE_CLASS).values() if c.provisioner == storage.NO_PROVISIONER
+        ]
 
     def _volumes(self, name: str) -> list[PersistentVolume]:
         return [v for v in self._server.all(kinds.VOLUME).values() if v.spec.storage_class_name == name]
@@ -229,10 +226,13 @@ class LocalVolumeProvisioner:
         host, is_new = node.metadata.labels.get(keys.HOSTNAME, ""), node.age_order[0] > self._began.timestamp()
         for name in self._classes():
             premade = self._premade(name)
-            given = any(v.metadata.annotations.get(PROVISIONED_BY) != _AGENT for v in self._volumes(name))
+            given = any(v.metadata.annotations.get(storage.PROVISIONED_BY) != _AGENT for v in self._volumes(name))
             if not premade.come_with_nodes or host in premade.by_host or (given and not is_new):
                 continue
             spec = {"storageClassName": name, **_tied_to(keys.HOSTNAME, host)}
-            meta = {"annotations": {PROVISIONED_BY: _AGENT}, "ownerReferences": [owner_reference(kinds.NODE, node)]}
+            meta = {
+                "annotations": {storage.PROVISIONED_BY: _AGENT},
+                "ownerReferences": [owner_reference(kinds.NODE, node)],
+            }
             for _ in range(max(premade.by_host.values(), default=1)):
                 self._server.create(kinds.VOLUME, {"metadata": meta | {"generateName": "disk-"}, "spec": spec}, SYSTEM)

@@ -23,7 +23,7 @@ Applied = Mapping[LoadedStep, Sequence[InputObject]]
 def edit(cluster: SimCluster, occurrence: StepOccurrence, applied: Applied) -> str:
     """Does an `apply` or a step with a target, and says what it did. Raises InputError."""
     action, location = occurrence.entry.action, occurrence.entry.location
-    try:
+    with location.blamed_for(Refused):
         match action:
             case schema.Patch():
                 return _patch(cluster, action, location)
@@ -35,8 +35,6 @@ def edit(cluster: SimCluster, occurrence: StepOccurrence, applied: Applied) -> s
                 kind, found = find_target(cluster, action.target, location.at("target"))
                 cluster.delete(kind, found.key)
                 return f"delete {action.target}"
-    except Refused as error:
-        raise location.fault(str(error)) from None
     items = applied[occurrence.entry]
     apply_items(cluster, items)
     return f"apply {some(f'{item.kind.name.lower()}/{item.key}' for item in items) or 'nothing'}"

@@ -9,16 +9,8 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.core.quantity import (
-    MEMORY,
-    Resources,
-    add_resources,
-    format_quantity,
-    format_resources,
-    parse_resources,
-)
+from nodesmith.api.core.quantity import MEMORY, add_resources, format_quantity, format_resources, parse_resources
 from nodesmith.api.core.workloads import Job, StatefulSet
-from nodesmith.api.karpenter import NodePool
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.unstructured import merged, owner_reference
@@ -53,9 +45,9 @@ def add_initial_nodes(cluster: SimCluster, scenario: Scenario) -> None:
     """Adds the nodes and their pods, which need room but need not meet their rules. Raises InputError."""
     placed: Counter[str] = Counter()
     for name, given, location in named_nodes(scenario):
-        try:
+        with location.blamed_for(Refused):
             node = _add_node(cluster, name, given, location)
-            load: Resources = {}
+            load: dict[str, int] = {}
             for target, count in given.pods.items():
                 spot = location.at("pods", target)
                 kind, owner = find_target(cluster, target, spot, _PLACEABLE)
@@ -64,8 +56,6 @@ def add_initial_nodes(cluster: SimCluster, scenario: Scenario) -> None:
                     placed[owner.metadata.uid] += 1
                     add_resources(load, pod_requests(pod.spec))
                     _check_room(node, load, spot)
-        except Refused as error:
-            raise location.fault(str(error)) from None
 
 
 def _add_node(cluster: SimCluster, name: str, given: InitialNode, location: ScenarioLocation) -> Node:
@@ -77,18 +67,19 @@ def _add_node(cluster: SimCluster, name: str, given: InitialNode, location: Scen
     require(given.instance_type, types, "instance type", location.at("instanceType"))
     type_ = types[given.instance_type]
     require(given.zone, {offering.zone for offering in type_.offerings}, "zone", location.at("zone"))
-    on_zone = [r for r in canonical(pool.spec.template.spec.requirements) if r.key == keys.ZONE]
+    requirements = list(canonical(pool.spec.template.spec.requirements))
+    on_zone = [r for r in requirements if r.key == keys.ZONE]
     offerings = sorted(type_.offerings, key=lambda offering: not all(r.admits(offering.zone) for r in on_zone))
     by_capacity_type = {o.capacity_type: o for o in reversed(offerings) if given.zone in ("", o.zone)}
     require(given.capacity_type or "''", by_capacity_type, "capacity type", location.at("capacityType"))
     template = cluster.server.body(kinds.NODE_POOL, pool.name)["spec"]["template"]
     from_catalogue = keys.WELL_KNOWN_LABELS.union(*(other.labels for other in types.values()))
+    own = {r.key: r.values[0] for r in requirements if r.operator == "In" and r.key not in from_catalogue}
+    own |= (pool.spec.template.metadata.labels or {}) | {keys.NODE_POOL: pool.name}
     meta = {
         "name": name,
         "creationTimestamp": format_time(cluster.clock.now() - timedelta(seconds=given.age)),
-        "labels": _pools_labels(pool, from_catalogue)
-        | type_.node_labels(by_capacity_type[given.capacity_type])
-        | given.labels,
+        "labels": own | type_.node_labels(by_capacity_type[given.capacity_type]) | given.labels,
         "annotations": (pool.spec.template.metadata.annotations or {}) | given.annotations,
     }
     capacity, allocatable = dict(type_.capacity), dict(type_.allocatable)
@@ -101,12 +92,6 @@ def _add_node(cluster: SimCluster, name: str, given: InitialNode, location: Scen
     cluster.apply({"apiVersion": "v1", "kind": "Node", "metadata": meta, "spec": spec, "status": status | declared})
     give_claim(cluster, cluster.server.all(kinds.NODE)[name], pool)
     return cluster.server.all(kinds.NODE)[name]
-
-
-def _pools_labels(pool: NodePool, from_catalogue: frozenset[str]) -> dict[str, str]:
-    requirements = canonical(pool.spec.template.spec.requirements)
-    own = (r for r in requirements if r.operator == "In" and r.key not in from_catalogue)
-    return {r.key: r.values[0] for r in own} | (pool.spec.template.metadata.labels or {}) | {keys.NODE_POOL: pool.name}
 
 
 def _add_pod(
@@ -151,7 +136,7 @@ def _identity(cluster: SimCluster, kind: Kind[Object], owner: Object, ordinal: i
     return {"metadata": meta | {"ownerReferences": [reference]}, "spec": spec}
 
 
-def _check_room(node: Node, load: Resources, location: ScenarioLocation) -> None:
+def _check_room(node: Node, load: dict[str, int], location: ScenarioLocation) -> None:
     room = parse_resources(node.status.allocatable)
     for resource, amount in load.items():
         if amount > room.get(resource, 0):
@@ -176,10 +161,8 @@ def apply_world(cluster: SimCluster, scenario: Scenario, startup_keys: Iterable[
     sizes = {}
     for name, amounts in world.allocatable.items():
         require(name, [t.name for t in cluster.provider.types], "instance type", location.at("allocatable", name))
-        try:
+        with location.at("allocatable", name).blamed_for(ValueError):
             sizes[name] = parse_resources(amounts)
-        except ValueError as error:
-            raise location.at("allocatable", name).fault(str(error)) from None
     by_key = {key: finite(wait) for key, wait in (waits | world.startup_taints_by_key).items()}
     agents = by_key if world.startup_taints_by_key else finite(world.startup_taints)
     cluster.provider.boot = NodeBoot(world.node_boot, startup_taint_seconds=agents, allocatable=sizes)

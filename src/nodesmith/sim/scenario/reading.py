@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -40,6 +41,14 @@ class ScenarioLocation:
 
     def fault(self, problem: str) -> InputError:
         return fault(self.manifest, self.path, problem)
+
+    @contextmanager
+    def blamed_for(self, errors: type[Exception]) -> Iterator[None]:
+        """Turns such errors into an InputError that points at this field."""
+        try:
+            yield
+        except errors as error:
+            raise self.fault(str(error)) from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +93,16 @@ class Scenario:
 
     def occurrences(self, seconds: float) -> list[StepOccurrence]:
         """The steps' occurrences before the end of the run, by time and then as written."""
-        return sorted((found for entry in self.entries for found in _repeats(entry, seconds)), key=lambda o: o.second)
+        found = []
+        for entry in self.entries:
+            step = entry.step
+            for number in range(step.times or MOST_OCCURRENCES + 1 if step.every else 1):
+                if (second := step.at + number * step.every) >= seconds:
+                    break
+                if number == MOST_OCCURRENCES:
+                    raise entry.location.fault(f"it would happen more than the limit of {MOST_OCCURRENCES:,} times")
+                found.append(StepOccurrence(second, entry, number))
+        return sorted(found, key=lambda occurrence: occurrence.second)
 
 
 def is_scenario(manifest: Manifest) -> bool:
@@ -184,16 +202,6 @@ def _beside(location: ScenarioLocation, name: str) -> Path:
     if not path.exists():
         raise location.at("file").fault(f"there is no {path}; a relative path starts at the scenario's folder")
     return path.absolute() if str(path) == "-" else path
-
-
-def _repeats(entry: LoadedStep, seconds: float) -> Iterator[StepOccurrence]:
-    step = entry.step
-    for number in range(step.times or MOST_OCCURRENCES + 1 if step.every else 1):
-        if (second := step.at + number * step.every) >= seconds:
-            return
-        if number == MOST_OCCURRENCES:
-            raise entry.location.fault(f"it would happen more than the limit of {MOST_OCCURRENCES:,} times")
-        yield StepOccurrence(second, entry, number)
 
 
 GPU = "nvidia.com/gpu"
@@ -300,14 +308,12 @@ def _is_timestamp(text: str) -> bool:
 
 
 def _moment(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if _is_timestamp(text):
             moment = datetime.fromisoformat(text)
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         if (seconds := float(text) if _NUMBER.fullmatch(text) else parse_duration(text).total_seconds()) >= 0:
             return seconds
-    except ValueError:
-        pass
     raise ValueError(f"{text!r} is not a time, such as 90, 1m30s or 2026-01-06T12:00:00Z")
 
 

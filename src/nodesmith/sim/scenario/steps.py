@@ -34,9 +34,10 @@ from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied, Targeted, edit, find_target, parse_target, require
 from nodesmith.sim.scenario.initial_state import finite
 from nodesmith.sim.scenario.reading import GPU, LoadedStep, Scenario, ScenarioLocation, StepOccurrence, TracedPod
-from nodesmith.sim.scenario.schema import Replay
 from nodesmith.sim.simulation import Simulation
 from nodesmith.sim.timeline import TimelineRecorder
+
+_Webhook = schema.RefusePods | schema.EnlargePods
 
 
 class ScenarioStepRunner:
@@ -86,7 +87,7 @@ class ScenarioStepRunner:
             case schema.RestartController():
                 return self._restart(action)
             case schema.Replay():
-                self._tasks.create_task(play_trace(self._cluster, action, occurrence.entry.trace))
+                self._tasks.create_task(_play_trace(self._cluster, action, occurrence.entry.trace))
                 return f"replay {action.file}"
             case schema.Pause() | schema.Resume():
                 return self._pause_or_resume(action)
@@ -144,13 +145,11 @@ class ScenarioStepRunner:
         return what + (self._undo_after(action.lasts) if names else "")
 
     def _is_within(self, machine: VirtualMachine, scope: schema.Interrupt | schema.Unhealthy) -> bool:
-        facts = machine.node_name, self._pool_of(machine), machine.offering.instance_type, machine.offering.zone
+        node = self._cluster.get(kinds.NODE, machine.node_name)
+        pool = node.metadata.labels.get(keys.NODE_POOL, "") if node else ""
+        facts = machine.node_name, pool, machine.offering.instance_type, machine.offering.zone
         wanted = scope.node, scope.node_pool, scope.instance_type, scope.zone
         return all(want in ("", fact) for want, fact in zip(wanted, facts, strict=True))
-
-    def _pool_of(self, machine: VirtualMachine) -> str:
-        node = self._cluster.get(kinds.NODE, machine.node_name)
-        return node.metadata.labels.get(keys.NODE_POOL, "") if node else ""
 
     def _start_shortage(self, action: schema.Shortage) -> str:
         scope = action.instance_type, action.zone, action.capacity_type, action.node_pool
@@ -179,7 +178,7 @@ class ScenarioStepRunner:
         cloud.boot = replace(cloud.boot, taints=(*cloud.boot.taints, late))
         return f"new nodes get the taint {late.taint}{self._undo_after(action.lasts, stop)}"
 
-    def _add_webhook(self, action: schema.RefusePods | schema.EnlargePods, location: ScenarioLocation) -> str:
+    def _add_webhook(self, action: _Webhook, location: ScenarioLocation) -> str:
         target = parse_target(self._cluster, action.target, location.at("target")) if action.target else None
         pods = f"new pods of {action.target}" if target else "new pods"
         if isinstance(action, schema.RefusePods):
@@ -201,7 +200,7 @@ class ScenarioStepRunner:
         return f"the controller is down{self._undo_after(max(action.down, 1), start)}"
 
 
-def replica_set(replay: Replay, pod: TracedPod, name: str) -> Json:
+def _replica_set(replay: schema.Replay, pod: TracedPod, name: str) -> Json:
     requests = format_resources(pod.requests)
     resources = {"requests": requests, "limits": {GPU: requests[GPU]} if GPU in requests else None}
     labels = {"nodesmith.dev/replayed": "true"}
@@ -214,7 +213,7 @@ def replica_set(replay: Replay, pod: TracedPod, name: str) -> Json:
     }
 
 
-async def play_trace(cluster: SimCluster, replay: Replay, trace: Sequence[TracedPod]) -> None:
+async def _play_trace(cluster: SimCluster, replay: schema.Replay, trace: Sequence[TracedPod]) -> None:
     """Replays a trace. Each row is a ReplicaSet of one, so an evicted pod comes back until its row ends."""
     loop = asyncio.get_running_loop()
     began = loop.time()
@@ -222,7 +221,7 @@ async def play_trace(cluster: SimCluster, replay: Replay, trace: Sequence[Traced
         if (wait := began + pod.start - loop.time()) > 0:
             await asyncio.sleep(wait)
         name = _free_name(cluster, replay.namespace, pod.name)
-        cluster.apply(replica_set(replay, pod, name))
+        cluster.apply(_replica_set(replay, pod, name))
         if pod.end < math.inf:
             loop.call_at(began + pod.end, _end, cluster, f"{replay.namespace}/{name}")
 
@@ -254,7 +253,7 @@ async def validate_steps(cluster: SimCluster, scenario: Scenario, seconds: float
             elif occurrence.number == 0 and not isinstance(action, schema.Scale):
                 images.update(_images(cluster))
                 pools.update(cluster.server.all(kinds.NODE_POOL))
-        elif isinstance(action, schema.RefusePods | schema.EnlargePods) and occurrence.number == 0:
+        elif isinstance(action, _Webhook) and occurrence.number == 0:
             _check_admission(cluster, action, occurrence.entry.location)
     for entry in scenario.entries:
         if isinstance(entry.action, schema.Replay):
@@ -264,11 +263,10 @@ async def validate_steps(cluster: SimCluster, scenario: Scenario, seconds: float
 
 
 def _check_names(cluster: SimCluster, entry: LoadedStep, pools: set[str], images: set[str]) -> None:
+    require(getattr(entry.action, "node_pool", ""), pools, "NodePool", entry.location.at("nodePool"))
     match entry.action:
         case schema.Interrupt() | schema.Shortage() | schema.Unhealthy():
-            _check_scope(cluster, entry.action, pools, entry.location)
-        case schema.Pause(node_pool=pool) | schema.Resume(node_pool=pool):
-            require(pool, pools, "NodePool", entry.location.at("nodePool"))
+            _check_scope(cluster, entry.action, entry.location)
         case schema.BreakImage(image=image):
             require(image, images, "workload with the image", entry.location.at("image"))
         case schema.LateTaint(key=key, value=value) if problem := key_problem(key) or value_problem(value):
@@ -284,14 +282,10 @@ def _images(cluster: SimCluster) -> Iterator[str]:
 
 
 def _check_scope(
-    cluster: SimCluster,
-    action: schema.Interrupt | schema.Shortage | schema.Unhealthy,
-    pools: set[str],
-    location: ScenarioLocation,
+    cluster: SimCluster, action: schema.Interrupt | schema.Shortage | schema.Unhealthy, location: ScenarioLocation
 ) -> None:
     types = cluster.provider.types
     offerings = [offering for type_ in types for offering in type_.offerings]
-    require(action.node_pool, pools, "NodePool", location.at("nodePool"))
     require(action.instance_type, [type_.name for type_ in types], "instance type", location.at("instanceType"))
     require(action.zone, {offering.zone for offering in offerings}, "zone", location.at("zone"))
     if isinstance(action, schema.Unhealthy) and (action.condition, str(action.status)) == ("Ready", "True"):
@@ -304,24 +298,20 @@ def _check_scope(
         require(action.node, names, "node at the start named", location.at("node"))
 
 
-def _check_admission(
-    cluster: SimCluster, action: schema.RefusePods | schema.EnlargePods, location: ScenarioLocation
-) -> None:
+def _check_admission(cluster: SimCluster, action: _Webhook, location: ScenarioLocation) -> None:
     if action.target:
         allowed = (DEPLOYMENT, STATEFUL_SET, REPLICA_SET, kinds.DAEMON_SET, kinds.JOB, kinds.NAMESPACE)
         find_target(cluster, action.target, location.at("target"), allowed)
     if isinstance(action, schema.EnlargePods):
-        try:
+        with location.at("requests").blamed_for(ValueError):
             parse_resources(action.requests)
-        except ValueError as error:
-            raise location.at("requests").fault(str(error)) from None
 
 
 def _check_replay(cluster: SimCluster, entry: LoadedStep, action: schema.Replay, seconds: float, warn: Warn) -> None:
     if not entry.trace:
         raise entry.location.at("skip").fault(f"no pod in {action.file} is left to replay")
     try:
-        cluster.apply(replica_set(action, entry.trace[0], "rehearsal"))
+        cluster.apply(_replica_set(action, entry.trace[0], "rehearsal"))
     except Refused as error:
         raise entry.location.fault(complaint(error).removeprefix("spec.")) from None
     if entry.step.at < seconds <= entry.step.at + (first := entry.trace[0].start):

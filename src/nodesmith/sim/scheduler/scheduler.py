@@ -1,7 +1,7 @@
 """The simulated scheduler, with its choice of pods to preempt."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -26,6 +26,14 @@ REFUSED_FOR = keys.OWN_PREFIX + "refused-for"
 _ADVERSARIES = ("adversary", "heedless")
 _ALWAYS_SCORED = 100  # kube-scheduler looks for at least this many feasible nodes
 _NOMINATED_FIRST = "HeldForNominatedPod"
+
+
+class PreemptionCandidate(NamedTuple):
+    """A node on which a pod would fit once the victims are gone, and how many PDBs that violates."""
+
+    node: NodeState
+    victims: list[Pod]
+    violations: int
 
 
 class SimScheduler:
@@ -174,12 +182,12 @@ class SimScheduler:
         said = pod.status.condition("PodScheduled")
         if said is None or (said.message, pod.status.nominated_node_name) != (message, nomination):
             condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
-            self._server.set_conditions(
-                kinds.POD, pod.key, [condition], SCHEDULER, nominatedNodeName=nomination or None
-            )
+            nominated = nomination or None
+            self._server.set_conditions(kinds.POD, pod.key, [condition], SCHEDULER, nominatedNodeName=nominated)
         if pod.status.nominated_node_name not in ("", nomination):
             self.queue.retry_all()
-        self.queue.refuse(pod.key, has_pod_rules=_has_pod_rules(state))
+        required = state.cls.needs.required
+        self.queue.refuse(pod.key, has_pod_rules=bool(required.spreads or required.affinity or required.anti_affinity))
 
     def _preempt(self, pod: Pod, state: PodState, nominee: NodeState | None) -> str:
         """Preempts for the pod, and returns the node that it is nominated for, if any."""
@@ -190,12 +198,15 @@ class SimScheduler:
         if nominee and nominee in nodes and self._awaits_victims(pod, nominee):
             return nominee.name
         self._context.random.shuffle(nodes)
-        found = best_candidate(self._cache, pod, nodes, lambda node: self._fits(state, node))
+        candidates = (self._candidate(pod, state, node) for node in nodes)
+        found = min(filter(None, candidates), key=self._preemption_rank, default=None)
         if found is None:
             return ""
         for victim in found.victims:
             disrupt(self._server, self._server.all(kinds.POD)[victim.key], "preemption", SCHEDULER, pod)
-        self._withdraw([other.pod for other in self._nominated_to(found.node) if other.pod.spec.priority < priority])
+        for key in [other.pod.key for other in self._nominated_to(found.node) if other.pod.spec.priority < priority]:
+            self._server.patch(kinds.POD, key, {"status": {"nominatedNodeName": None}}, SCHEDULER, status=True)
+            self.queue.retry_all()
         return found.node.name
 
     def _awaits_victims(self, pod: Pod, node: NodeState) -> bool:
@@ -203,76 +214,49 @@ class SimScheduler:
         causes = (other.status.condition("DisruptionTarget") for other in leaving)
         return any(cause and cause.reason == "PreemptionByScheduler" for cause in causes)
 
-    def _withdraw(self, pods: Sequence[Pod]) -> None:
-        for pod in pods:
-            self._server.patch(kinds.POD, pod.key, {"status": {"nominatedNodeName": None}}, SCHEDULER, status=True)
-            self.queue.retry_all()
-
-
-def _has_pod_rules(state: PodState) -> bool:
-    required = state.cls.needs.required
-    return bool(required.spreads or required.affinity or required.anti_affinity)
-
-
-class PreemptionCandidate(NamedTuple):
-    """A node on which a pod would fit once the victims are gone, and how many PDBs that violates."""
-
-    node: NodeState
-    victims: list[Pod]
-    violations: int
-
-
-def best_candidate(
-    cache: SchedulerCache, pod: Pod, nodes: Iterable[NodeState], fits: Callable[[NodeState], bool]
-) -> PreemptionCandidate | None:
-    candidates = filter(None, (_candidate(cache, pod, node, fits) for node in nodes))
-    return min(candidates, key=lambda candidate: _preemption_rank(cache, candidate), default=None)
-
-
-def _candidate(
-    cache: SchedulerCache, pod: Pod, node: NodeState, fits: Callable[[NodeState], bool]
-) -> PreemptionCandidate | None:
-    """Removes every lesser pod, then spares as many as it can: first those that a budget protects, then by rank."""
-    lesser = [state for state in node.pods.values() if state.pod.spec.priority < pod.spec.priority]
-    if not lesser:
-        return None
-    model, victims = cache.model, []
-    with model.trial():
-        for state in lesser:
-            model.lift(state, node)
-        if not fits(node):
+    def _candidate(self, pod: Pod, preemptor: PodState, node: NodeState) -> PreemptionCandidate | None:
+        """Removes every lesser pod, then spares as many as it can: first those that a budget protects, then by rank."""
+        lesser = [state for state in node.pods.values() if state.pod.spec.priority < pod.spec.priority]
+        if not lesser:
             return None
-        lesser.sort(key=lambda state: (-state.pod.spec.priority, _started(cache, state.pod)))
-        protected = _protected(cache, lesser)
-        for state in sorted(lesser, key=lambda state: state not in protected):
-            model.put(state, node)
-            if not fits(node):
+        model, victims = self._model, []
+        with model.trial():
+            for state in lesser:
                 model.lift(state, node)
-                victims.append(state)
-    violations = sum(state in protected for state in victims)
-    return PreemptionCandidate(node, [state.pod for state in victims], violations) if victims else None
+            if not self._fits(preemptor, node):
+                return None
+            lesser.sort(key=lambda state: (-state.pod.spec.priority, self._started(state.pod)))
+            protected = self._protected(lesser)
+            for state in sorted(lesser, key=lambda state: state not in protected):
+                model.put(state, node)
+                if not self._fits(preemptor, node):
+                    model.lift(state, node)
+                    victims.append(state)
+        violations = sum(state in protected for state in victims)
+        return PreemptionCandidate(node, [state.pod for state in victims], violations) if victims else None
 
+    def _protected(self, pods: Sequence[PodState]) -> set[PodState]:
+        """Those whose deletion, in this order, would overdraw a budget."""
+        spent: Counter[str] = Counter()
+        protected = set()
+        for state in pods:
+            for pdb in budgets_over(self._server, state.pod):
+                if (
+                    pdb.spec.selector
+                    and pdb.spec.selector.requirements
+                    and state.pod.name not in pdb.status.disrupted_pods
+                ):
+                    spent[pdb.key] += 1
+                    if spent[pdb.key] > pdb.status.disruptions_allowed:
+                        protected.add(state)
+        return protected
 
-def _protected(cache: SchedulerCache, pods: Sequence[PodState]) -> set[PodState]:
-    """Those whose deletion, in this order, would overdraw a budget."""
-    spent: Counter[str] = Counter()
-    protected = set()
-    for state in pods:
-        for pdb in budgets_over(cache.server, state.pod):
-            if pdb.spec.selector and pdb.spec.selector.requirements and state.pod.name not in pdb.status.disrupted_pods:
-                spent[pdb.key] += 1
-                if spent[pdb.key] > pdb.status.disruptions_allowed:
-                    protected.add(state)
-    return protected
+    def _preemption_rank(self, candidate: PreemptionCandidate) -> tuple[float, ...]:
+        priorities = [victim.spec.priority for victim in candidate.victims]
+        highest = max(priorities)
+        oldest = min(self._started(victim) for victim in candidate.victims if victim.spec.priority == highest)
+        # The offset makes every victim add to the sum, whatever its sign.
+        return candidate.violations, highest, sum(p + 2**31 for p in priorities), len(priorities), -oldest
 
-
-def _preemption_rank(cache: SchedulerCache, candidate: PreemptionCandidate) -> tuple[float, ...]:
-    priorities = [victim.spec.priority for victim in candidate.victims]
-    highest = max(priorities)
-    oldest = min(_started(cache, victim) for victim in candidate.victims if victim.spec.priority == highest)
-    # The offset makes every victim add to the sum, whatever its sign.
-    return candidate.violations, highest, sum(p + 2**31 for p in priorities), len(priorities), -oldest
-
-
-def _started(cache: SchedulerCache, pod: Pod) -> float:
-    return (cache.server.all(kinds.POD)[pod.key].status.start_time or cache.server.clock.now()).timestamp()
+    def _started(self, pod: Pod) -> float:
+        return (self._server.all(kinds.POD)[pod.key].status.start_time or self._server.clock.now()).timestamp()

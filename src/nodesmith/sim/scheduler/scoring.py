@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from nodesmith.api import keys
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import NodeSelectorTerm, Pod
 from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
@@ -48,18 +48,7 @@ def relative_scores(cache: SchedulerCache, state: PodState, nodes: Sequence[Node
     if any(taints):
         yield TAINT_WEIGHT, [100 - score for score in _scaled(taints)]
     if terms := pod.spec.affinity.node_affinity.preferred:
-        preferred = [
-            (t.weight, t.preference) for t in terms if t.preference.match_expressions or t.preference.match_fields
-        ]
-        weights = [
-            sum(
-                weight
-                for weight, term in preferred
-                if satisfied(term.match_expressions, node.shape.labels)
-                and all(field.admits(node.name) for field in term.match_fields)
-            )
-            for node in nodes
-        ]
+        weights = [sum(term.weight for term in terms if _selects(term.preference, node)) for node in nodes]
         yield NODE_AFFINITY_WEIGHT, _scaled(weights)
     spread = _own_spread if pod.spec.topology_spread_constraints else _default_spread
     if crowding := spread(cache, state, nodes):
@@ -67,6 +56,12 @@ def relative_scores(cache: SchedulerCache, state: PodState, nodes: Sequence[Node
     if inter_pod := _pod_affinity_scores(cache, state, nodes):
         low, high = min(inter_pod), max(inter_pod)
         yield POD_AFFINITY_WEIGHT, [100 * (total - low) // (high - low or 1) for total in inter_pod]
+
+
+def _selects(term: NodeSelectorTerm, node: NodeState) -> bool:
+    if not (term.match_expressions or term.match_fields):
+        return False
+    return satisfied(term.match_expressions, node.shape.labels) and all(f.admits(node.name) for f in term.match_fields)
 
 
 def _scaled(values: Scores) -> Scores:
@@ -120,9 +115,8 @@ def _peers(cache: SchedulerCache, pod: Pod) -> Mapping[str, int] | None:
     if owner := spread_owner_of(pod):
         return cache.pods_by_owner.get(owner, {})
     namespace, labels = pod.metadata.namespace, pod.metadata.labels.items()
-    selectors = (
-        s.spec.selector.items() for s in cache.server.all(SERVICE).values() if s.metadata.namespace == namespace
-    )
+    services = cache.server.all(SERVICE).values()
+    selectors = (service.spec.selector.items() for service in services if service.metadata.namespace == namespace)
     if not (selected := {label for selector in selectors if selector <= labels for label in selector}):
         return None
     others = (state.pod for state in cache.model.pods.all.values() if state.cls.identity.namespace == namespace)

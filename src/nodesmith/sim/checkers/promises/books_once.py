@@ -48,7 +48,9 @@ class DoubleLaunchChecker(Checker, promise="Books once"):
         for replica in self.demand.wanting.values():
             if (first := replica.caused) is None or first.seen_at < last_change or self.record.is_static(first):
                 return
-            if 0 < _places_held(first) < causers[first]:  # pods that are alike have taken turns at one place
+            planned = first.latest.metadata.annotations.get(keys.PLANNED_FOR)
+            places = sum(json.loads(planned)["pods"].values()) if planned else 0
+            if 0 < places < causers[first]:  # pods that are alike have taken turns at one place
                 return
             if self._on_its_way(first):
                 problem = f"{first} was still on its way for pod {replica.pod.key}"
@@ -92,8 +94,3 @@ class StaticLaunchChecker(Checker, promise="Books once"):
             self.report(f"{claim} was bought for a static pool, though the gate StaticCapacity is off")
         elif (count := len(static_members(record, name))) > max(wanted) and not claim.replaces:
             self.report(f"with {claim}, nodepool {name} has {count} nodes for {max(wanted)} replicas")
-
-
-def _places_held(claim: TrackedClaim) -> int:
-    annotation = claim.latest.metadata.annotations.get(keys.PLANNED_FOR)
-    return sum(json.loads(annotation)["pods"].values()) if annotation else 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from nodesmith.api import keys
-from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING, CapacityBuffer
+from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import PodTemplate
 from nodesmith.api.core.quantity import readable_resources
@@ -76,16 +76,13 @@ class BufferStatusChecker(Checker, promise="Explains"):
     def waits(self) -> Iterator[BoundedWait]:
         record = self.record
         for buffer in record.buffers.values():
-            template, places = record.template_of(buffer), _least_places(buffer)
+            template = record.template_of(buffer)
+            places = max(buffer.status.replicas or 0, 0 if buffer.spec.limits else buffer.spec.replicas or 0)
             if template and buffer.status.is_true(PROVISIONING) and (room := _most_room(record, template)) < places:
                 message = f"capacitybuffer {buffer.key} is said to have its {places} places, and has at most {room}"
                 yield BoundedWait((buffer.metadata.uid, record.input_at), SLACK, message)
             elif template is None and buffer.status.is_true(READY_FOR_PROVISIONING):
                 yield BoundedWait(buffer.metadata.uid, SLACK, f"capacitybuffer {buffer.key} is said to have a template")
-
-
-def _least_places(buffer: CapacityBuffer) -> int:
-    return max(buffer.status.replicas or 0, 0 if buffer.spec.limits else buffer.spec.replicas or 0)
 
 
 def _most_room(record: ClusterRecord, template: PodTemplate) -> int:

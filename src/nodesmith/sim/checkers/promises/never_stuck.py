@@ -10,32 +10,8 @@ from nodesmith.api.core.duration import parse_time_limit
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, EMPTY, INITIALIZED, LAUNCHED, REGISTERED, NodePool
 from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
+from nodesmith.sim.checkers.record import rules, verdicts
 from nodesmith.sim.checkers.record.cluster import ClusterRecord, TrackedClaim, TrackedMove
-from nodesmith.sim.checkers.record.rules import (
-    SAFE_TO_EVICT,
-    allowed_disruptions,
-    asks_not_to_be_disrupted,
-    forced_end,
-    grace,
-    node_is_protected,
-    node_limit,
-    overdue,
-    setting,
-    timeout,
-    undisruptable,
-)
-from nodesmith.sim.checkers.record.verdicts import (
-    NOT_READY_FOR,
-    budgets_at,
-    fifth_of,
-    is_over_limit,
-    is_unhealthy,
-    limits_of,
-    local_volume_on,
-    repair_blocker,
-    same_type_would_do,
-    static_members,
-)
 
 # The deadlines that the docs promise, repeated so that a change to the controller's own is caught.
 TO_LAUNCH = timedelta(minutes=5)
@@ -61,7 +37,8 @@ class DeadlineChecker(Checker, promise="Never stuck"):
                 moves.setdefault(claim.move, []).append(claim)
             elif not claim.latest.status.is_true(INITIALIZED):
                 yield from self._starting(claim)
-            if overdue(claim.latest, record.pool_of(claim), record.now) and not record.paused_since(claim.pool_name):
+            overdue = rules.overdue(claim.latest, record.pool_of(claim), record.now)
+            if overdue and not record.paused_since(claim.pool_name):
                 yield BoundedWait(("expiry", claim), SLACK, f"{claim} has expired and is not deleted")
         for move, sources in moves.items():
             limit = FOR_REPLACEMENTS + max(map(self._time_to_drain, sources))
@@ -71,7 +48,7 @@ class DeadlineChecker(Checker, promise="Never stuck"):
             if replica.pod.unschedulable and replica.event and (place := replica.event.place):
                 nominated = record.place_named_by(replica.event)
                 pool = record.pool_of(nominated) if nominated else None
-                limit = TO_REGISTER + timeout(pool, "initialize-timeout") + SLACK
+                limit = TO_REGISTER + rules.timeout(pool, "initialize-timeout") + SLACK
                 message = f"pod {replica.pod.key} holds {place} and is not bound there"
                 yield BoundedWait((replica, place), limit, message)
 
@@ -81,8 +58,8 @@ class DeadlineChecker(Checker, promise="Never stuck"):
             yield BoundedWait(("launch", claim), TO_LAUNCH + SLACK, f"{claim} is neither launched nor deleted")
         elif not status.is_true(REGISTERED):
             yield BoundedWait(("join", claim), TO_REGISTER + SLACK, f"{claim} is neither registered nor deleted")
-        elif node and not (claim.used or node.spec.unschedulable or node_is_protected(node)):
-            limit = timeout(self.record.pool_of(claim), "initialize-timeout") + SLACK
+        elif node and not (claim.used or node.spec.unschedulable or rules.node_is_protected(node)):
+            limit = rules.timeout(self.record.pool_of(claim), "initialize-timeout") + SLACK
             yield BoundedWait(("initialize", claim), limit, f"{claim} is neither initialized nor deleted")
 
     def _ending(self, claim: TrackedClaim) -> Iterator[BoundedWait]:
@@ -90,7 +67,7 @@ class DeadlineChecker(Checker, promise="Never stuck"):
         finalizers = {*claim.latest.metadata.finalizers, *(claim.node.metadata.finalizers if claim.node else ())}
         if finalizers - {keys.TERMINATION}:
             return
-        end = forced_end(claim.latest)
+        end = rules.forced_end(claim.latest)
         if end and end < record.now:
             yield BoundedWait(("force", claim), 2 * SLACK, f"{claim} has outlived its terminationGracePeriod")
         elif not (record.runs(claim) and any(map(self._blocks_drain, pods))):
@@ -98,15 +75,15 @@ class DeadlineChecker(Checker, promise="Never stuck"):
             yield BoundedWait(key, self._time_to_drain(claim), f"{claim} is deleted and stays, though no rule holds it")
 
     def _time_to_drain(self, claim: TrackedClaim) -> timedelta:
-        longest = max(map(grace, self.record.pods_on(claim.node)), default=timedelta())
-        return timeout(self.record.pool_of(claim), "drain-timeout") + longest + SLACK
+        longest = max(map(rules.grace, self.record.pods_on(claim.node)), default=timedelta())
+        return rules.timeout(self.record.pool_of(claim), "drain-timeout") + longest + SLACK
 
     def _blocks_drain(self, pod: Pod) -> bool:
         if pod.finished or pod.deleting:
             return False
         pdbs = self.record.pdbs_over(pod)
         blocked = len(pdbs) > 1 or any(pdb.status.disruptions_allowed <= 0 for pdb in pdbs)
-        return undisruptable(pod, self.record.now) or (blocked and pod.status.phase != "Pending")
+        return rules.undisruptable(pod, self.record.now) or (blocked and pod.status.phase != "Pending")
 
 
 class FullPoolChecker(Checker, promise="Never stuck"):
@@ -115,17 +92,17 @@ class FullPoolChecker(Checker, promise="Never stuck"):
     def waits(self) -> Iterator[BoundedWait]:
         record = self.record
         for name, pool in record.pools.items():
-            if not limits_of(pool) or pool.spec.replicas is not None or record.is_blocked(pool):
+            if not verdicts.limits_of(pool) or pool.spec.replicas is not None or record.is_blocked(pool):
                 continue
             members = record.claims_in(name)
             if not any(claim.leaving for claim in members):
-                yield from (self._excess if is_over_limit(record, pool) else self._drifted)(pool, members)
+                yield from (self._excess if verdicts.is_over_limit(record, pool) else self._drifted)(pool, members)
 
     def _drifted(self, pool: NodePool, members: list[TrackedClaim]) -> Iterator[BoundedWait]:
         for claim in members:
             event = self.record.events.get(claim.uid) if claim.latest.status.is_true(DRIFTED) else None
             blamed = event and _BLAMES_A_LIMIT.search(event.message) and f"nodepool {pool.name}" in event.message
-            if blamed and not self.demand.wanting and same_type_would_do(self.record, pool, claim):
+            if blamed and not self.demand.wanting and verdicts.same_type_would_do(self.record, pool, claim):
                 message = f"{claim} has drifted, and stays for its own pool's limit"
                 yield BoundedWait(("drift", claim), 2 * SLACK, message)
 
@@ -133,7 +110,7 @@ class FullPoolChecker(Checker, promise="Never stuck"):
         record = self.record
         if record.buffers or self.demand.wanting or any(claim.unready_since for claim in members):
             return
-        for claim in members if allowed_disruptions(pool, EMPTY, len(members), record.now) else ():
+        for claim in members if rules.allowed_disruptions(pool, EMPTY, len(members), record.now) else ():
             if (move := record.moves.get(claim.replaces)) and move.rolled_back and is_idle(record, claim):
                 message = f"{claim} is left empty by a rollback, and keeps nodepool {pool.name} over its limit"
                 yield BoundedWait(("excess", claim), 2 * SLACK, message)
@@ -146,7 +123,7 @@ class StaticSizeChecker(Checker, promise="Never stuck"):
         record = self.record
         for pool in record.pools.values() if record.gates.static_capacity else ():
             if pool.spec.replicas is not None and not pool.deleting and record.serves(pool.class_ref):
-                members = static_members(record, pool.name)
+                members = verdicts.static_members(record, pool.name)
                 if len(members) != pool.spec.replicas and not self._is_excused(pool, members):
                     message = f"nodepool {pool.name} has {len(members)} nodes for {pool.spec.replicas} replicas"
                     yield BoundedWait((pool.name, pool.spec.replicas, frozenset(members)), 2 * SLACK, message)
@@ -156,10 +133,10 @@ class StaticSizeChecker(Checker, promise="Never stuck"):
         if any(claim.move for claim in members):
             return True  # a move has its own deadline
         if len(members) > (pool.spec.replicas or 0):
-            return all(node_is_protected(claim.node) for claim in members)
+            return all(rules.node_is_protected(claim.node) for claim in members)
         event = record.events.get(pool.metadata.uid)
         explained = event is not None and record.now - event.said_at < REASON_LASTS
-        return explained or len(record.claims_in(pool.name)) >= node_limit(pool)
+        return explained or len(record.claims_in(pool.name)) >= rules.node_limit(pool)
 
 
 class BufferRoomChecker(Checker, promise="Never stuck"):
@@ -182,11 +159,12 @@ class RepairChecker(Checker, promise="Never stuck"):
 
     def waits(self) -> Iterator[BoundedWait]:
         record = self.record
-        for claim in filter(is_unhealthy, record.claims.values()) if record.gates.node_repair else ():
+        for claim in filter(verdicts.is_unhealthy, record.claims.values()) if record.gates.node_repair else ():
             pool = claim.pool_name
             peers = [other for other in record.claims.values() if other.node and pool in ("", other.pool_name)]
-            blocked = record.paused_since(pool) or sum(map(is_unhealthy, peers)) > fifth_of(len(peers))
-            if not (blocked or claim.deleted_at or repair_blocker(record, claim)):
+            too_many = sum(map(verdicts.is_unhealthy, peers)) > verdicts.fifth_of(len(peers))
+            excused = too_many or record.paused_since(pool) or claim.deleted_at
+            if not (excused or verdicts.repair_blocker(record, claim)):
                 yield BoundedWait(claim, SLACK, f"{claim} is due for repair and is not deleted")
 
 
@@ -204,22 +182,23 @@ class NotReadyNodeChecker(Checker, promise="Never stuck"):
 
     def _overdue(self, pool: NodePool, members: list[TrackedClaim]) -> Iterator[BoundedWait]:
         record, nodes = self.record, [claim for claim in members if claim.node and claim.node.initialized]
-        unhealthy = [claim for claim in members if is_unhealthy(claim)]
-        if any(claim.leaving for claim in unhealthy) or len(unhealthy) > fifth_of(len(nodes)):
+        unhealthy = [claim for claim in members if verdicts.is_unhealthy(claim)]
+        if any(claim.leaving for claim in unhealthy) or len(unhealthy) > verdicts.fifth_of(len(nodes)):
             return
-        for claim in unhealthy if all(budgets_at(record, pool, record.now)) else ():
+        for claim in unhealthy if all(verdicts.budgets_at(record, pool, record.now)) else ():
             if claim.unready_since and claim.node and not _is_kept(record, claim):
                 key = "hour", claim, claim.node.status.condition("Ready"), len(unhealthy)
-                yield BoundedWait(key, NOT_READY_FOR + SLACK, f"{claim} stays NotReady and is not deleted")
+                yield BoundedWait(key, verdicts.NOT_READY_FOR + SLACK, f"{claim} stays NotReady and is not deleted")
 
     def _empty_but_kept(self, pool: NodePool, members: list[TrackedClaim]) -> Iterator[BoundedWait]:
         record, quiet_for = self.record, parse_time_limit(pool.spec.disruption.consolidate_after)
-        if quiet_for is None or any(claim.leaving for claim in members) or not budgets_at(record, pool, record.now)[0]:
+        leaving = any(claim.leaving for claim in members)
+        if quiet_for is None or leaving or not verdicts.budgets_at(record, pool, record.now)[0]:
             return
         unhealthy = tuple(claim for claim in members if claim.unready_since)
         for claim in members if not (record.buffers or self.demand.wanting) else ():
             if is_idle(record, claim):
-                limit = quiet_for + timeout(pool, "drain-timeout") + SLACK
+                limit = quiet_for + rules.timeout(pool, "drain-timeout") + SLACK
                 message = f"{claim} is empty, and stays while {unhealthy[0]} is NotReady"
                 yield BoundedWait(("empty", claim, unhealthy), limit, message)
 
@@ -235,19 +214,19 @@ def is_idle(record: ClusterRecord, claim: TrackedClaim) -> bool:
 
 def _is_protected(record: ClusterRecord, claim: TrackedClaim) -> bool:
     pods = record.pods_on(claim.node)
-    return node_is_protected(claim.node) or any(asks_not_to_be_disrupted(pod, record.now) for pod in pods)
+    return rules.node_is_protected(claim.node) or any(rules.asks_not_to_be_disrupted(pod, record.now) for pod in pods)
 
 
 def _is_kept(record: ClusterRecord, claim: TrackedClaim) -> bool:
     """Whether something on a NotReady node keeps it beyond its hour."""
-    if _is_protected(record, claim) or local_volume_on(record, claim):
+    if _is_protected(record, claim) or verdicts.local_volume_on(record, claim):
         return True
     pods = [pod for pod in record.pods_on(claim.node) if pod.is_workload and not (pod.deleting or pod.finished)]
     if any(_pdb_refuses(record, pod) for pod in pods):
         return True
-    if setting(record.pool_of(claim), "consolidate-bare-pods") == "true":
+    if rules.setting(record.pool_of(claim), "consolidate-bare-pods") == "true":
         return False
-    at_risk = (pod for pod in pods if pod.metadata.annotations.get(SAFE_TO_EVICT) != "true")
+    at_risk = (pod for pod in pods if pod.metadata.annotations.get(rules.SAFE_TO_EVICT) != "true")
     return any(record.owners.would_lose_work(pod, pods) for pod in at_risk)
 
 

@@ -14,23 +14,11 @@ from nodesmith.api.core.taints import DISRUPTED_TAINT, FENCE_TAINT, PREFER_NO_SC
 from nodesmith.api.core.workloads import Job, ReplicaSet, StatefulSet
 from nodesmith.api.karpenter import DRIFTED
 from nodesmith.sim.checkers.base import Checker
+from nodesmith.sim.checkers.record import rules
 from nodesmith.sim.checkers.record.cluster import LONG_AGO, STALE, TrackedClaim, TrackedMove
 from nodesmith.sim.checkers.record.demand import TrackedReplica
-from nodesmith.sim.checkers.record.rules import (
-    ROUNDING,
-    SAFE_TO_EVICT,
-    asks_not_to_be_disrupted,
-    comes_back,
-    forced_end,
-    grace,
-    is_active,
-    is_plain,
-    requests_of,
-    selects_node,
-    setting,
-    tolerates_node,
-)
 from nodesmith.sim.cluster.kubelets import RUN_TIME, seconds_of
+from nodesmith.sim.cluster.workloads.base import is_active
 from nodesmith.sim.observer import CONTROLLER, WORKLOADS, ApiChange
 
 DRIFT_WAITS = timedelta(hours=24)  # the longest that the docs let drift wait for work to complete
@@ -67,7 +55,7 @@ class LostWorkChecker(Checker, promise="Does no harm"):
         blamed = self._move_to_blame(pod)
         if isinstance(job := self.record.owners.of(pod), Job):
             self._last_loss[job.metadata.uid] = _Loss(pod, self.record.now, blamed)
-        elif blamed and not comes_back(pod):
+        elif blamed and not rules.comes_back(pod):
             why = "has no controller" if pod.controller is None else "is not made again by its owner"
             self.report(f"pod {pod.key} {why}, and was lost to {blamed}")
 
@@ -85,22 +73,21 @@ class LostWorkChecker(Checker, promise="Does no harm"):
             return
         for pod in record.pods_on(claim.node):
             stopping = pod.metadata.deletion_timestamp is not None and now < pod.metadata.deletion_timestamp
-            if stopping and asks_not_to_be_disrupted(pod, now) and record.knows(pod) and self._was_there(pod, now):
+            protected = rules.asks_not_to_be_disrupted(pod, now) and record.knows(pod)
+            if stopping and protected and self._was_there(pod, now):
                 self.report(f"{claim} was consolidated under pod {pod.key}, which has do-not-disrupt and is stopping")
 
     def _move_to_blame(self, pod: Pod) -> str:
         """Describes the move that takes the pod, or returns "" if it may lose the pod's work."""
         record = self.record
         claim = record.claim_on(pod.spec.node_name)
-        if claim is None or (move := claim.move) is None or move.inherited or not record.runs(claim):
-            return ""
-        if claim.removed_unready:
+        if claim is None or (move := claim.displacing) is None or move.inherited or not record.runs(claim):
             return ""
         if claim.deleted_at and not (claim.chosen and claim.removed and self._was_there(pod, claim.deleted_at)):
             return ""
         pools = record.pool_versions(claim.pool_name, move.began - STALE)
-        lifted = any(setting(pool, "consolidate-bare-pods") == "true" for pool in pools)
-        if lifted or pod.metadata.annotations.get(SAFE_TO_EVICT) == "true":
+        lifted = any(rules.setting(pool, "consolidate-bare-pods") == "true" for pool in pools)
+        if lifted or pod.metadata.annotations.get(rules.SAFE_TO_EVICT) == "true":
             return ""
         if move.consolidates:
             return f"the consolidation {move.id}"
@@ -109,7 +96,7 @@ class LostWorkChecker(Checker, promise="Does no harm"):
             return ""
         period = parse_time_limit(claim.latest.spec.termination_grace_period)
         due = drifted.last_transition_time + (DRIFT_WAITS if period is None else min(period, DRIFT_WAITS))
-        early = record.now + ROUNDING + grace(pod) < due
+        early = record.now + rules.ROUNDING + rules.grace(pod) < due
         return f"the drift move {move.id}, which should have waited until {due:%Y-%m-%dT%H:%M:%SZ}" if early else ""
 
     def _was_there(self, pod: Pod, moment: datetime) -> bool:
@@ -176,8 +163,9 @@ class DrainOrderChecker(Checker, promise="Does no harm"):
         claim = record.claim_on(pod.spec.node_name)
         if claim is None or not pod.is_workload or not record.runs(claim):
             return
-        end = forced_end(claim.latest)
-        if pod.spec.priority_class_name in _CRITICAL and not (end and record.now >= end - grace(pod) - ROUNDING):
+        end = rules.forced_end(claim.latest)
+        forced = end and record.now >= end - rules.grace(pod) - rules.ROUNDING
+        if pod.spec.priority_class_name in _CRITICAL and not forced:
             self._check_tier(pod, claim)
         if claim.move and claim.deleted_at is None:
             self._check_wave(pod, claim, claim.move)
@@ -197,7 +185,7 @@ class DrainOrderChecker(Checker, promise="Does no harm"):
     def _check_wave(self, pod: Pod, claim: TrackedClaim, move: TrackedMove) -> None:
         record, earlier = self.record, self._evicted[move]
         forced = not move.consolidates and claim.has_grace_period
-        if forced or setting(record.pool_of(claim), "on-drain-timeout") == "Force":
+        if forced or rules.setting(record.pool_of(claim), "on-drain-timeout") == "Force":
             return
         earlier.append((record.now, pod))
         while earlier and earlier[0][0] < record.now - ONE_WAVE:
@@ -242,7 +230,7 @@ class TaintChecker(Checker, promise="Does no harm"):
         if len(self.demand.displaced) == 1 and self.demand.wanting.get(pod.metadata.uid) in self.demand.displaced:
             self._report_idle(self._fenced_at)  # they have stood idle until this eviction
         claim = self.record.claim_on(pod.spec.node_name)
-        if claim and claim.move and pod.is_workload and pod.controller and not comes_back(pod):
+        if claim and claim.move and pod.is_workload and pod.controller and not rules.comes_back(pod):
             self.review()
             if pod.key in self.record.pods:
                 self._uncertain.add(pod.metadata.uid)
@@ -292,7 +280,8 @@ class ReplicaSpreadChecker(Checker, promise="Does no harm"):
         if not self._fenced or pod.spec.node_name in self._fenced or (replica and replica.move):
             return
         owner, host = pod.controller, record.nodes.get(pod.spec.node_name)
-        if not (owner and host and pod.is_workload and is_plain(pod)) or tolerated(FENCE_TAINT, pod.spec.tolerations):
+        steered = pod.is_workload and rules.is_plain(pod) and not tolerated(FENCE_TAINT, pod.spec.tolerations)
+        if not (owner and host and steered):
             return
         for key, what in ((keys.HOSTNAME, "node"), (keys.ZONE, "zone")):
             domain = host.metadata.labels.get(key, "")
@@ -311,13 +300,13 @@ class ReplicaSpreadChecker(Checker, promise="Does no harm"):
         return any(pod.controller and pod.controller.uid == owner_uid for pod in self.record.pods_on(node))
 
     def _fits(self, pod: Pod, node: Node) -> bool:
-        if not selects_node(pod, node) or not tolerates_node(pod.spec, node):
+        if not rules.selects_node(pod, node) or not rules.tolerates_node(pod.spec, node):
             return False
-        load = Counter(asked := requests_of(pod.spec))
+        load = Counter(asked := rules.requests_of(pod.spec))
         for other in self.record.pods_on(node):
             if any(_matches(term, other, pod) for term in other.spec.affinity.pod_anti_affinity.required):
                 return False
-            load.update({} if other.finished else requests_of(other.spec))
+            load.update({} if other.finished else rules.requests_of(other.spec))
         room = readable_resources(node.status.allocatable)
         return all(load[resource] <= room.get(resource, 0) for resource in asked)
 

@@ -12,30 +12,8 @@ from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among, tolerated, undeclared_taints
 from nodesmith.api.karpenter import DRIFTED, EMPTY, INITIALIZED, NodeClaim
 from nodesmith.sim.checkers.base import Checker
+from nodesmith.sim.checkers.record import rules, verdicts
 from nodesmith.sim.checkers.record.cluster import STALE, ClusterRecord, TrackedClaim, TrackedMove
-from nodesmith.sim.checkers.record.rules import (
-    ROUNDING,
-    allowed_disruptions,
-    comes_back,
-    forced_end,
-    grace,
-    has_an_operator,
-    node_limit,
-    overdue,
-    setting,
-    timeout,
-)
-from nodesmith.sim.checkers.record.verdicts import (
-    MICRODOLLARS,
-    is_unhealthy,
-    limits_of,
-    recent_replicas,
-    removal_blocker,
-    repair_blocker,
-    running_claims,
-    same_type_would_do,
-    usage_of,
-)
 from nodesmith.sim.observer import CONTROLLER, WORKLOADS, ApiChange, VirtualMachine
 
 _KEYS = (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)
@@ -70,11 +48,12 @@ class PoolBudgetChecker(Checker, promise="Safe"):
         if not versions:
             self.report(f"{claim} was chosen for disruption, but has no pool")
             return
-        allowed = max(allowed_disruptions(p, move.reason, nodes, at) for p in versions for at in (lately, record.now))
+        moments = lately, record.now
+        allowed = max(rules.allowed_disruptions(p, move.reason, nodes, at) for p in versions for at in moments)
         unavailable = self._unavailable_since[name]
         if len(unavailable) < allowed:
             return
-        timed_out_by = record.now - min(timeout(pool, "drain-timeout") for pool in versions) + STALE
+        timed_out_by = record.now - min(rules.timeout(pool, "drain-timeout") for pool in versions) + STALE
         going = 1 + sum(
             (other.move is not None or since < lately)
             and not (move.reason == EMPTY and other.deleted_at is not None and other.deleted_at < timed_out_by)
@@ -90,7 +69,7 @@ class PoolBudgetChecker(Checker, promise="Safe"):
         if claim.unready_since is None or claim.unready_since >= timed_out_by:
             return False
         pods = (pod for pod in self.record.pods_on(claim.node) if pod.is_workload and not pod.deleting)
-        return move.reason == EMPTY or not any(map(comes_back, pods))
+        return move.reason == EMPTY or not any(map(rules.comes_back, pods))
 
     def _follow(self, claim: TrackedClaim, pool: str) -> None:
         members, node = self._members[pool], claim.node
@@ -114,10 +93,10 @@ class PoolLimitChecker(Checker, promise="Safe"):
         if claim is None or not claim.bought or claim.leaving:
             return
         name, planned = claim.pool_name, claim.seen_at - STALE
-        limits = [limits_of(pool) for pool in record.pool_versions(name, planned)]
+        limits = [verdicts.limits_of(pool) for pool in record.pool_versions(name, planned)]
         if not limits or not all(limits):
             return
-        members = [other for other in running_claims(record, name) if other.bought or other.seen_at <= claim.seen_at]
+        members = [o for o in verdicts.running_claims(record, name) if o.bought or o.seen_at <= claim.seen_at]
         # A node that is on its way out has left its share to its replacement.
         staying = [other for other in members if not other.move and other.rolled_back_at < planned]
         if excess := self._excess(claim, staying, limits):
@@ -150,16 +129,16 @@ class PoolLimitChecker(Checker, promise="Safe"):
 
     def _lowered_since(self, name: str, move: TrackedMove) -> bool:
         """Whether the user has lowered the pool's limit since, so that a replacement may be the way back."""
-        now = limits_of(self.record.pools[name]) if name in self.record.pools else {}
-        former = map(limits_of, self.record.pool_versions(name, move.began - STALE))
+        now = verdicts.limits_of(self.record.pools[name]) if name in self.record.pools else {}
+        former = map(verdicts.limits_of, self.record.pool_versions(name, move.began - STALE))
         return any(resource not in then or most < then[resource] for then in former for resource, most in now.items())
 
     def _excess(self, claim: TrackedClaim, counted: list[TrackedClaim], limits: list[dict[str, int]]) -> str:
         """Describes the excess, if the claims pass every recent version of the limits in something this one has."""
         record = self.record
-        usage, added = usage_of(record, counted), usage_of(record, [claim])
+        usage, added = verdicts.usage_of(record, counted), verdicts.usage_of(record, [claim])
         if record.overlays_changed_at >= claim.seen_at - STALE:
-            del added[MICRODOLLARS]
+            del added[verdicts.MICRODOLLARS]
         over = [[r for r, most in limit.items() if added[r] and usage[r] > most] for limit in limits]
         if not all(over):
             return ""
@@ -173,8 +152,8 @@ class StaticLimitChecker(Checker, promise="Safe"):
 
     def bought(self, claim: TrackedClaim) -> None:
         record, name = self.record, claim.pool_name
-        if recent_replicas(record, claim):
-            most = max(map(node_limit, record.recent_pools(name)))
+        if verdicts.recent_replicas(record, claim):
+            most = max(map(rules.node_limit, record.recent_pools(name)))
             if (count := len(record.claims_in(name))) > most:
                 self.report(f"with {claim}, static nodepool {name} has {count} nodes; its limit is {most:g}")
 
@@ -192,7 +171,7 @@ class PoolWeightChecker(Checker, promise="Safe"):
             pools = list(record.pool_versions(source.latest.pool_name, move.began - STALE))
             if len(pools) != 1 or (pools[0].spec.weight or 0) <= (target.spec.weight or 0):
                 return
-            if source.latest.status.is_true(DRIFTED) or not same_type_would_do(record, pools[0], source):
+            if source.latest.status.is_true(DRIFTED) or not verdicts.same_type_would_do(record, pools[0], source):
                 return
         heavy = sources[0].pool_name
         self.report(f"move {move.id} buys {claim} in nodepool {target.name} for pods that the heavier {heavy} can keep")
@@ -247,7 +226,7 @@ class ProtectionChecker(Checker, promise="Safe"):
         if self.record.node_known_protected(claim.node):
             self.report(f"{claim} was chosen for disruption despite its do-not-disrupt")
         if claim.removed_unready:
-            if self.record.runs(claim) and (blocker := removal_blocker(self.record, claim)):
+            if self.record.runs(claim) and (blocker := verdicts.removal_blocker(self.record, claim)):
                 self.report(f"{claim} is NotReady and was chosen for disruption, though {blocker}")
             return
         if move.consolidates and self.record.is_static(claim):
@@ -264,25 +243,25 @@ class ProtectionChecker(Checker, promise="Safe"):
 
     def deleted(self, claim: TrackedClaim) -> None:
         record, node = self.record, claim.node
-        wanted = claim.used or record.is_static(claim) or is_unhealthy(claim) or record.buffers
+        wanted = claim.used or record.is_static(claim) or verdicts.is_unhealthy(claim) or record.buffers
         works = node and wanted and claim.latest.status.is_true(INITIALIZED) and record.runs(claim)
         if node and undeclared_taints(node.spec.taints, claim.latest.spec.all_taints):
             started = (pod for pod in record.pods_on(node) if node.ready or pod.status.phase != "Pending")
             works = works and any(pod.is_workload for pod in started)
         if not works or claim.move or self._may_expire(claim) or is_surplus(record, claim):
             return
-        if not is_unhealthy(claim):
+        if not verdicts.is_unhealthy(claim):
             self.report(f"{claim} was deleted in working order, in no move and so under no budget")
-        elif not (blocker := repair_blocker(record, claim)):
+        elif not (blocker := verdicts.repair_blocker(record, claim)):
             self._repaired.add(claim)
-        elif not (other_blocker := removal_blocker(record, claim)):
+        elif not (other_blocker := verdicts.removal_blocker(record, claim)):
             claim.removed_unready = True
         else:
             self.report(f"{claim} was deleted as unhealthy, though {blocker}, and {other_blocker}")
 
     def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
         claim = self.record.claim_on(pod.spec.node_name)
-        if claim is None or not self.record.runs(claim) or pod.finished or self._forced(claim, grace(pod)):
+        if claim is None or not self.record.runs(claim) or pod.finished or self._forced(claim, rules.grace(pod)):
             return
         verb = "evicted" if evicted else "deleted"
         if self.record.pod_known_protected(pod):
@@ -291,7 +270,7 @@ class ProtectionChecker(Checker, promise="Safe"):
             self.report(f"pod {pod.key} was deleted despite PodDisruptionBudget {pdb}")
         elif claim.move and claim.deleted_at is None and self.record.known_paused(claim.pool_name):
             self.report(f"pod {pod.key} was {verb} by a move during a pause")
-        elif not claim.leaving and claim.rolled_back_at < self.record.now - ROUNDING:
+        elif not claim.leaving and claim.rolled_back_at < self.record.now - rules.ROUNDING:
             self.report(f"pod {pod.key} was {verb} from {claim}, which is not leaving")
 
     def terminating(self, machine: VirtualMachine) -> None:
@@ -308,16 +287,17 @@ class ProtectionChecker(Checker, promise="Safe"):
 
     def _check_deadline(self, old: NodeClaim, new: NodeClaim) -> None:
         """Reports a drain's deadline being brought forward for anything but a repair, since it allows force."""
-        before, after, claim = forced_end(old), forced_end(new), self.record.by_uid.get(new.metadata.uid)
-        if not (after and claim and old.deleting == new.deleting) or (before and before <= after + ROUNDING):
+        before, after, claim = rules.forced_end(old), rules.forced_end(new), self.record.by_uid.get(new.metadata.uid)
+        if not (after and claim and old.deleting == new.deleting) or (before and before <= after + rules.ROUNDING):
             return
         works = self.record.runs(claim) and claim.node and claim not in self._repaired
-        if works and (blocker := repair_blocker(self.record, claim)):
+        if works and (blocker := verdicts.repair_blocker(self.record, claim)):
             self.report(f"{claim} lost its grace period, though {blocker}")
 
     def _may_expire(self, claim: TrackedClaim) -> bool:
         record, pools = self.record, self.record.recent_pools(claim.pool_name) or (None,)
-        return any(overdue(claim.latest, p, record.now) for p in pools) and not record.known_paused(claim.pool_name)
+        overdue = any(rules.overdue(claim.latest, pool, record.now) for pool in pools)
+        return overdue and not record.known_paused(claim.pool_name)
 
     def _deserved_eviction(self, pod: Pod) -> bool:
         """Whether the pod had to go first. One that can return to a tainted node need not, unless protected."""
@@ -326,15 +306,16 @@ class ProtectionChecker(Checker, promise="Safe"):
         return True
 
     def _forced(self, claim: TrackedClaim, notice: timedelta) -> bool:
-        end = forced_end(claim.latest)
-        return end is not None and self.record.now >= end - notice - ROUNDING
+        end = rules.forced_end(claim.latest)
+        return end is not None and self.record.now >= end - notice - rules.ROUNDING
 
     def _may_override_pdbs(self, claim: TrackedClaim, pod: Pod) -> bool:
-        if has_an_operator((pod, *self.record.pdbs_over(pod))):
+        objects = pod, *self.record.pdbs_over(pod)
+        if any(obj.metadata.annotations.get(keys.MOVED_BY_OPERATOR) == "true" for obj in objects):
             return False
         for pool in self.record.recent_pools(claim.pool_name):
-            unready_goes = not pod.ready and parse_time_limit(setting(pool, "delete-unready-after")) is not None
-            if unready_goes or setting(pool, "on-drain-timeout") == "Force":
+            unready_goes = not pod.ready and parse_time_limit(rules.setting(pool, "delete-unready-after")) is not None
+            if unready_goes or rules.setting(pool, "on-drain-timeout") == "Force":
                 return True
         return False
 
@@ -369,7 +350,7 @@ class ForeignNodeChecker(Checker, promise="Safe"):
 
 def is_surplus(record: ClusterRecord, claim: TrackedClaim) -> bool:
     """Whether a static pool's scale-down calls for this claim's deletion, which has just begun."""
-    wanted = recent_replicas(record, claim)
+    wanted = verdicts.recent_replicas(record, claim)
     if not (wanted and record.gates.static_capacity) or record.node_known_protected(claim.node):
         return False
     lately = record.known_until

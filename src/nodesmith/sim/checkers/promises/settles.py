@@ -73,7 +73,7 @@ class ChurnChecker(Checker, promise="Settles"):
             elsewhere = all(other.event and claim not in other.nominations for other in others)
             alone = displaced is not None and claim in displaced.nominations
             if elsewhere and (alone or refused) and (claim.nominated or not unsure):
-                self.record.outcomes["rebuys"] += 1
+                self.record.rebuys += 1
                 self.report(f"{claim} is a rebuy for {what}, which move {move.id} displaced", claim.seen_at)
 
     def deleted(self, claim: TrackedClaim) -> None:
@@ -98,13 +98,10 @@ class ChurnChecker(Checker, promise="Settles"):
         record = self.record
         if not move.consolidates or move.inherited:
             return False
-        if self._nothing_since(move):
+        if max(record.room_input_at, record.newcomer_at) < move.began:
             return True
         sources = (record.by_uid[uid] for uid in move.sources)
         return not move.rolled_back and all(claim.deleted_at is None and record.runs(claim) for claim in sources)
-
-    def _nothing_since(self, move: TrackedMove) -> bool:
-        return max(self.record.room_input_at, self.record.newcomer_at) < move.began
 
     def _count_round(self, claim: TrackedClaim) -> None:
         """Counts rounds of churn. A round is a launch that follows the removal of a node of the round before."""

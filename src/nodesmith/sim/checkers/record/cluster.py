@@ -2,9 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgspec
 
@@ -26,21 +27,12 @@ LONG_AGO = datetime(1, 2, 1, tzinfo=UTC)
 _MOST_PLACES = 10_000  # taken for a buffer whose size only its limits give
 
 
-class ControllerGates(Protocol):
+class ControllerGates(NamedTuple):
     """The feature gates that the controller runs with, as far as the checkers need them."""
 
-    @property
-    def static_capacity(self) -> bool: ...
-    @property
-    def capacity_buffer(self) -> bool: ...
-    @property
-    def node_repair(self) -> bool: ...
-
-
-class AllGatesOff:
-    """The feature gates of a controller that was given none."""
-
-    static_capacity = capacity_buffer = node_repair = False
+    static_capacity: bool = False
+    capacity_buffer: bool = False
+    node_repair: bool = False
 
 
 class MoveMark(msgspec.Struct, frozen=True):
@@ -59,12 +51,9 @@ class TrackedMove:
     reason: str
     began: datetime
     inherited: bool  # it was under way in the dump that the run started from
-    planned: tuple[str, ...] | None = None
-    """The names of the replacements that it began with, if its marks say."""
-    sources: list[str] = field(default_factory=list)
-    """The UIDs of their claims."""
-    undecided: int = 0
-    """How many sources are still marked and not deleted."""
+    planned: tuple[str, ...] | None = None  # the names of the replacements that it began with, if its marks say
+    sources: list[str] = field(default_factory=list)  # the UIDs of their claims
+    undecided: int = 0  # how many sources are still marked and not deleted
     rolled_back: bool = False
     progress: int = 0  # rises whenever a pod leaves a source
 
@@ -76,10 +65,8 @@ class TrackedMove:
 def mark_on(claim: NodeClaim) -> MoveMark | None:
     """Reads a claim's mark. The annotation or the condition is enough, since a kill can come between them."""
     if text := claim.metadata.annotations.get(keys.MOVE):
-        try:
+        with suppress(msgspec.DecodeError):
             return msgspec.json.decode(text, type=MoveMark)
-        except msgspec.DecodeError:
-            pass
     condition = claim.status.condition(DISRUPTION_REASON)
     if condition and condition.status == "True":
         return MoveMark(f"{claim.name}@{claim.metadata.resource_version}", condition.reason)
@@ -93,23 +80,20 @@ class TrackedClaim:
     latest: NodeClaim
     repair_after: RepairAfter
     seen_at: datetime
-    bought: bool
-    """The controller created the claim during this run."""
+    bought: bool  # the controller created the claim during this run
     node: Node | None = None
     move: TrackedMove | None = None
     used: bool = False  # a workload has been bound to it
     deleted_at: datetime | None = None
     chosen: bool = False  # it was deleted to finish a move
-    rolled_back_at: datetime = LONG_AGO
-    """When it was last rolled back."""
+    rolled_back_at: datetime = LONG_AGO  # when it was last rolled back
     removed: bool = False  # it was the controller that deleted it
     nominated: bool = False
     """A pod was told to wait for it as soon as it was bought. Later ones may just use a buffer's room."""
     node_gone_at: datetime = LONG_AGO
     was_ready: bool = False
     unready_since: datetime | None = None  # set only for an initialized node
-    removed_unready: bool = False
-    """The controller has chosen or deleted it for having stayed NotReady."""
+    removed_unready: bool = False  # the controller has chosen or deleted it for having stayed NotReady
 
     @property
     def uid(self) -> str:
@@ -227,8 +211,7 @@ class ClusterRecord:
         self.overlays_changed_at = LONG_AGO
         self.launch_failed_at = LONG_AGO
         """When the cloud last refused or took back an instance, or a claim was given up before it had a node."""
-        self.non_pool_input_at = now
-        """The same as `input_at`, but not for edits of pools."""
+        self.non_pool_input_at = now  # the same as `input_at`, but not for edits of pools
         self.buffers: dict[str, CapacityBuffer] = {}
         self.templates: dict[tuple[str, str], PodTemplate] = {}  # by the kind and key of what a buffer may refer to
         self.replicas: dict[tuple[str, str], int] = {}  # likewise
@@ -237,10 +220,8 @@ class ClusterRecord:
         self.annotated_at: dict[str, datetime] = {}  # by UID, where do-not-disrupt was edited during the run
         self.input_at = self.daemons_changed_at = now
         """When the user, the cloud or the passing of time last gave the controller something new to deal with."""
-        self.room_input_at = now
-        """The same as `input_at`, but only for what may take a pod's room or change its needs."""
-        self.newcomer_at = now
-        """When a pod that no move had displaced last took a place."""
+        self.room_input_at = now  # the same as `input_at`, but only for what may take a pod's room or change its needs
+        self.newcomer_at = now  # when a pod that no move had displaced last took a place
         self.claims: dict[str, TrackedClaim] = {}  # by claim name, for as long as the claim exists
         self.by_uid: dict[str, TrackedClaim] = {}
         self.by_provider_id: dict[str, TrackedClaim] = {}
@@ -257,7 +238,7 @@ class ClusterRecord:
         self.events: dict[str, ExplanationEvent] = {}  # by the object's UID
         self.pauses: dict[str, tuple[datetime, datetime]] = {}
         """By the entry's key, when it was first seen and when it ends."""
-        self.outcomes: Counter[str] = Counter()
+        self.rebuys = self.rollbacks = 0
         self._pods_by_node: dict[str, dict[str, Pod]] = defaultdict(dict)
         self._bound_at: dict[str, datetime] = {}  # by UID
         self._former_pools: dict[str, list[tuple[datetime, NodePool]]] = defaultdict(list)
@@ -386,13 +367,13 @@ class ClusterRecord:
         if beyond_pools:
             self.non_pool_input_at = self.now
 
-    def note_pool(self, old: NodePool | None, new: NodePool | None) -> None:
-        if old and (new is None or (old.spec, old.metadata.annotations) != (new.spec, new.metadata.annotations)):
+    def note_pool(self, pool: NodePool, *, gone: bool) -> None:
+        old = self.pools.get(pool.name)
+        if old and (gone or (old.spec, old.metadata.annotations) != (pool.spec, pool.metadata.annotations)):
             self._former_pools[old.name].append((self.now, old))
-        if new:
-            self.pools[new.name] = new
-        elif old:
-            del self.pools[old.name]
+        self.pools[pool.name] = pool
+        if gone:
+            del self.pools[pool.name]
 
     def note_pod(self, old: Pod | None, new: Pod | None) -> None:
         self.owners.note_pod(old, new)
@@ -472,7 +453,7 @@ class ClusterRecord:
             claim.removed_unready = False
             if mark is None and not move.rolled_back:
                 move.rolled_back = True
-                self.outcomes["rollbacks"] += not move.inherited
+                self.rollbacks += not move.inherited
         if mark and claim.move is None:
             move = TrackedMove(str(mark.id), mark.reason, self.now, author != CONTROLLER, mark.replacements)
             move = claim.move = self.moves.setdefault(move.id, move)

@@ -7,7 +7,8 @@ from datetime import datetime, timedelta
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.sim.checkers.record.cluster import STALE, ClusterRecord, ExplanationEvent, TrackedClaim, TrackedMove
-from nodesmith.sim.checkers.record.rules import comes_back, is_active, requests_of
+from nodesmith.sim.checkers.record.rules import comes_back, requests_of
+from nodesmith.sim.cluster.workloads.base import is_active
 from nodesmith.sim.observer import GARBAGE_COLLECTOR, USER, WORKLOADS
 
 _NO_SUCCESSOR_EXPECTED = (USER, WORKLOADS, GARBAGE_COLLECTOR)  # when these delete a pod
@@ -19,18 +20,12 @@ class TrackedReplica:
     """A pod that wants a place and, if it is displaced, its successors until one of them has one."""
 
     pod: Pod
-    since: datetime
-    move: TrackedMove | None = None
-    """The move that displaced it, or whose successor preempted it."""
+    move: TrackedMove | None = None  # the move that displaced it, or whose successor preempted it
     event: ExplanationEvent | None = None
-    caused: TrackedClaim | None = None
-    """The claim that it is nominated for, if that was bought for it."""
-    nominations: set[TrackedClaim] = field(default_factory=set)
-    """Every claim that it has been told to wait for."""
-    gone_at: datetime | None = None
-    """When its pod went, while no successor has appeared."""
-    left: Node | None = None
-    """The node that it was last taken from."""
+    caused: TrackedClaim | None = None  # the claim that it is nominated for, if that was bought for it
+    nominations: set[TrackedClaim] = field(default_factory=set)  # every claim that it has been told to wait for
+    gone_at: datetime | None = None  # when its pod went, while no successor has appeared
+    left: Node | None = None  # the node that it was last taken from
 
 
 class DemandTracker:
@@ -40,8 +35,7 @@ class DemandTracker:
         self._record = record
         self.wanting: dict[str, TrackedReplica] = {}
         """By the UID of the newest pod: unschedulable, on a node that is leaving, or awaiting a successor."""
-        self.displaced: set[TrackedReplica] = set()
-        """Those that a move has evicted, and whose successors are not bound."""
+        self.displaced: set[TrackedReplica] = set()  # those that a move has evicted, and whose successors are not bound
         self.changed_at = self.all_bound_at = record.now
         self._awaiting_successor: dict[str, deque[TrackedReplica]] = defaultdict(deque)  # by owner
         self._met: deque[tuple[datetime, TrackedReplica]] = deque(maxlen=50_000)
@@ -60,21 +54,17 @@ class DemandTracker:
         pod = new or old
         if pod is None or pod.is_daemon or pod.is_static:
             return
+        uid = pod.metadata.uid
         if old is None:
             self._follow_successor(pod)
-        elif (
-            old.spec.node_name
-            and is_active(old)
-            and not (new and is_active(new))
-            and old.metadata.uid not in self.wanting
-        ):
+        elif old.spec.node_name and is_active(old) and not (new and is_active(new)) and uid not in self.wanting:
             self._lately_ended().append((self._record.now, old))
-        if replica := self.wanting.get(pod.metadata.uid):
+        if replica := self.wanting.get(uid):
             replica.pod = pod
         if old and not old.deleting and (new is None or new.deleting):
             self._leaves(old, author)
         if new is None:
-            if replica := self.wanting.get(pod.metadata.uid):
+            if replica := self.wanting.get(uid):
                 replica.gone_at = self._record.now
         elif new.finished:
             self._record.note_input(affects_room=False)
@@ -95,7 +85,7 @@ class DemandTracker:
         for _, pod in self._lately_ended() if claim.leaving else ():
             # A watch that is behind still shows it running there.
             if claim.node and pod.spec.node_name == claim.node.name and pod.metadata.uid not in self.wanting:
-                self._met.append((now, TrackedReplica(pod, now)))
+                self._met.append((now, TrackedReplica(pod)))
 
     def note_preemption(self, victim: Pod, preemptor: Pod) -> None:
         if victim.is_workload and (blamed := self.wanting.get(preemptor.metadata.uid)):
@@ -125,7 +115,7 @@ class DemandTracker:
 
     def _want(self, pod: Pod) -> TrackedReplica:
         if pod.metadata.uid not in self.wanting:
-            self.wanting[pod.metadata.uid] = TrackedReplica(pod, self._record.now)
+            self.wanting[pod.metadata.uid] = TrackedReplica(pod)
             self.changed_at = self._record.now
         return self.wanting[pod.metadata.uid]
 

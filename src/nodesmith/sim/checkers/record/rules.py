@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from math import inf
 from zoneinfo import ZoneInfo
@@ -16,7 +16,6 @@ from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.core.taints import PREFER_NO_SCHEDULE, tolerated
 from nodesmith.api.cron import parse_schedule
 from nodesmith.api.karpenter import INITIALIZED, Budget, NodeClaim, NodePool
-from nodesmith.api.meta import Object
 
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 ROUNDING = timedelta(seconds=2)  # the API keeps times in whole seconds
@@ -54,10 +53,6 @@ def requests_of(spec: PodSpec) -> Counter[str]:
 
 def tolerates_node(spec: PodSpec, node: Node) -> bool:
     return all(taint.effect == PREFER_NO_SCHEDULE or tolerated(taint, spec.tolerations) for taint in node.spec.taints)
-
-
-def is_active(pod: Pod) -> bool:
-    return not (pod.deleting or pod.finished)
 
 
 def selects_node(pod: Pod, node: Node) -> bool:
@@ -103,11 +98,6 @@ def dollars(pool: NodePool | None, name: str) -> float | None:
         return None
 
 
-def has_an_operator(objects: Iterable[Object]) -> bool:
-    """Whether a pod or one of its PDBs says that an operator moves the pod."""
-    return any(obj.metadata.annotations.get(keys.MOVED_BY_OPERATOR) == "true" for obj in objects)
-
-
 def overdue(claim: NodeClaim, pool: NodePool | None, now: datetime) -> bool:
     """Whether the claim has expired, and is past any grace."""
     grace = parse_time_limit(setting(pool, "expiry-grace")) if claim.status.is_true(INITIALIZED) else None
@@ -123,10 +113,8 @@ def forced_end(claim: NodeClaim) -> datetime | None:
     """When a deleted claim's pods must be gone, whatever protects them."""
     period, deleted = parse_time_limit(claim.spec.termination_grace_period), claim.metadata.deletion_timestamp
     if stamp := claim.metadata.annotations.get(keys.TERMINATION_TIMESTAMP):
-        try:
+        with suppress(ValueError):
             return datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S%z")
-        except ValueError:
-            pass
     return deleted + period if deleted and period is not None else None
 
 

@@ -31,7 +31,7 @@ class WorkloadController(ABC, Generic[T]):
     def __init__(self, context: SimContext, kind: Kind[T]) -> None:
         self.context, self.server, self.kind = context, context.server, kind
         self.queue = ReconcileQueue(context.timers, kind.name.lower(), self._reconcile_key)
-        self._outdated: set[str] = set()
+        self.outdated: set[str] = set()  # by the pod's UID
         self._templates: dict[str, Json] = {}
         context.server.subscribe(kind, self._owner_changed)
         context.server.subscribe(kinds.POD, self._pod_changed)
@@ -46,13 +46,9 @@ class WorkloadController(ABC, Generic[T]):
         template: Json = self.server.body(self.kind, owner.key)["spec"]["template"]
         return template
 
-    @property
-    def any_outdated(self) -> bool:
-        return bool(self._outdated)
-
     def is_outdated(self, pod: Pod) -> bool:
         """Whether its owner's template has changed since the pod was made."""
-        return pod.metadata.uid in self._outdated
+        return pod.metadata.uid in self.outdated
 
     def create_pod(self, owner: T, changes: Json | None = None) -> Pod:
         template = self.template_of(owner)
@@ -79,7 +75,7 @@ class WorkloadController(ABC, Generic[T]):
             template = self.template_of(new)
             if self._templates.setdefault(new.metadata.uid, template) != template:
                 self._templates[new.metadata.uid] = template
-                self._outdated.update(pod.metadata.uid for pod in self.pods_of(new))
+                self.outdated.update(pod.metadata.uid for pod in self.pods_of(new))
             self.queue.add(new.key)
         elif old and new is None:
             del self._templates[old.metadata.uid]
@@ -89,7 +85,7 @@ class WorkloadController(ABC, Generic[T]):
         if pod is None or not any(owner.kind == self.kind.name for owner in pod.metadata.owner_references):
             return
         if new is None:
-            self._outdated.discard(pod.metadata.uid)
+            self.outdated.discard(pod.metadata.uid)
         if (owner := pod.controller) and not (old and new and _health(old) == _health(new)):
             self.queue.add(f"{pod.metadata.namespace}/{owner.name}")
 

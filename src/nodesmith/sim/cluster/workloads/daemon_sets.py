@@ -60,7 +60,7 @@ class DaemonSetController(WorkloadController[DaemonSet]):
         for name in lacking:
             self.create_pod(owner, _pinned(needs, name))
         del self._stale[owner.key]
-        if self.any_outdated:
+        if self.outdated:
             self._roll(owner, needs)
 
     def _reconcile_node(self, owner: DaemonSet, needs: PodNeeds, name: str) -> bool:

@@ -27,15 +27,13 @@ class _JobState:
 
     succeeded: int = 0  # since the status was last written, as is `failed`
     failed: int = 0
-    fatal: bool = False
-    """Whether a pod has matched a FailJob rule."""
+    fatal: bool = False  # whether a pod has matched a FailJob rule
     streaks: dict[int | None, tuple[int, datetime]] = field(default_factory=dict)
     """Failures in a row, and the time of the last: by index under `backoffLimitPerIndex`, or else under None."""
     index_failures: dict[int, int] = field(default_factory=dict)
     completed_indexes: set[int] = field(default_factory=set)
     failed_indexes: set[int] = field(default_factory=set)
-    deadline: float | None = None
-    """The `activeDeadlineSeconds` for which a timer is set."""
+    deadline: float | None = None  # the `activeDeadlineSeconds` for which a timer is set
 
 
 class JobController(WorkloadController[Job]):
@@ -53,12 +51,7 @@ class JobController(WorkloadController[Job]):
         if new and TRACKING in new.metadata.finalizers and not is_active(new):  # only pods from a dump have it
             self.context.timers.after(0, self._release, new)
         job = controller_of(self.server, old, kinds.JOB) if old and not (new and is_active(new)) else None
-        if (
-            old is None
-            or job is None
-            or not _counts_as_active(old, job.spec)
-            or (new and _counts_as_active(new, job.spec))
-        ):
+        if not (old and job and _counts_as_active(old, job.spec)) or (new and _counts_as_active(new, job.spec)):
             return
         record, index = self._records[job.metadata.uid], _index_of(old, job.spec)
         if old.metadata.uid in self._deleted_by_job:

@@ -45,7 +45,8 @@ class MissingOwnerController:
         if old is None or (new and is_active(new)) or (owner := old.controller) is None:
             return
         body = self._bodies.pop(old.key, None)
-        if body and not (new and new.status.phase == "Succeeded") and self.serves(old) and _comes_back(old):
+        comes_back = old.spec.restart_policy != "Never" or (owner.api_version, owner.kind) == _JOB
+        if body and not (new and new.status.phase == "Succeeded") and self.serves(old) and comes_back:
             self._missing[owner.uid] += 1
             if owner.kind == STATEFUL_SET.name:
                 self._awaited[old.key] = body
@@ -72,11 +73,6 @@ class MissingOwnerController:
             self._missing[owner.uid] += 1
             wait = min(2 * waited, LAST_RETRY_SECONDS)
             timers.after(wait, self._replace, lost, body, name, wait)
-
-
-def _comes_back(pod: Pod) -> bool:
-    owner = pod.controller
-    return pod.spec.restart_policy != "Never" or (owner is not None and (owner.api_version, owner.kind) == _JOB)
 
 
 DEFAULT_OPERATOR_SECONDS = 30

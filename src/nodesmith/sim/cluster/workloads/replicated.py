@@ -51,7 +51,9 @@ class DeploymentController(WorkloadController[Deployment]):
             if len(active := [s for s in sets if s.spec.replicas] or sets[-1:]) == 1:
                 self._scale(active[0], owner.spec.replicas)
             return
-        new = new or self.server.create(REPLICA_SET, self._replica_set(owner, _hash(template)), WORKLOADS)
+        if new is None:
+            suffix = hashlib.sha256(msgspec.json.encode(template, order="sorted")).hexdigest()[:10]
+            new = self.server.create(REPLICA_SET, self._replica_set(owner, suffix), WORKLOADS)
         old = [found for found in sets if found is not new]
         if owner.spec.strategy.type == "Recreate":
             self._recreate(owner, new, old)
@@ -120,14 +122,11 @@ class DeploymentController(WorkloadController[Deployment]):
             if (parent := pod.controller) and parent.name == f"{owner.name}-{suffix}" and is_active(pod)
             if self.server.ownership.exists(parent)
         )
-        return [
-            self.server.restore(
-                REPLICA_SET,
-                merged(self._replica_set(owner, suffix), {"metadata": {"uid": uid}, "spec": {"replicas": size}}),
-                WORKLOADS,
-            )
+        bodies = (
+            merged(self._replica_set(owner, suffix), {"metadata": {"uid": uid}, "spec": {"replicas": size}})
             for (suffix, uid), size in sizes.most_common()
-        ]
+        )
+        return [self.server.restore(REPLICA_SET, body, WORKLOADS) for body in bodies]
 
 
 def _available(replica_set: ReplicaSet) -> int:
@@ -136,10 +135,6 @@ def _available(replica_set: ReplicaSet) -> int:
 
 def _unhashed(template: Json) -> Json:
     return merged(template, {"metadata": {"labels": {TEMPLATE_HASH: None}}})
-
-
-def _hash(template: Json) -> str:
-    return hashlib.sha256(msgspec.json.encode(template, order="sorted")).hexdigest()[:10]
 
 
 _PHASES = {"Unknown": 1, "Running": 2}
@@ -185,18 +180,16 @@ class ReplicaSetController(WorkloadController[ReplicaSet]):
 
     def _deletion_rank(self, pod: Pod, crowding: Mapping[str, int]) -> tuple[int | str, ...]:
         """Ranks a pod for scale-down, lowest first. Ages count by order of magnitude, so ties fall to the UID."""
+        age = self.context.seconds_since(_ready_since(pod) if pod.ready else pod.metadata.creation_timestamp)
         return (
             bool(pod.spec.node_name),
             _PHASES.get(pod.status.phase, 0),
             pod.ready,
             label_integer(pod.metadata.annotations.get(keys.POD_DELETION_COST)) or 0,
             -crowding[pod.spec.node_name],
-            self._magnitude(_ready_since(pod) if pod.ready else pod.metadata.creation_timestamp),
+            int(age * 1e9).bit_length(),
             pod.metadata.uid,
         )
-
-    def _magnitude(self, since: datetime | None) -> int:
-        return int(self.context.seconds_since(since) * 1e9).bit_length()
 
 
 def _ready_since(pod: Pod) -> datetime | None:
