@@ -99,7 +99,7 @@ def test_a_roll_that_waits_for_its_newest_nodes_is_explained(source):
     assert "RollUnproven" in {why.code for why in big.reasons}
 
 
-def test_a_bulletin_from_the_end_of_time_is_none():
+def test_a_status_from_the_end_of_time_is_none():
     setback = OfferingFailure(OfferingKey("s2", "za", keys.SPOT), INTERRUPTION, NOW.replace(9999, 12, 31), 1)
     pool = with_record(m.pool(), keys.CONTROLLER_STATUS, ControllerStatus(1, setbacks=(setback,)))
     assert status_of(m.typed(kinds.NODE_POOL, pool)) == ControllerStatus(1)

@@ -77,7 +77,7 @@ async def test_room_that_one_node_gains_is_found_for_the_others_within_minutes(l
 
 
 @virtual
-async def test_nodes_that_waited_for_another_to_be_calm_are_judged_again_once_it_is(looks):
+async def test_nodes_that_waited_for_another_to_be_consolidatable_are_judged_again_once_it_is(looks):
     world = await settled(looks)
     world.apply(m.deployment("late", 1, "3"))
     await world.until(lambda: world.running("late"))

@@ -100,7 +100,7 @@ async def test_real_pods_get_the_limit_first():
 
 
 @virtual
-async def test_it_follows_a_deployment_that_comes_later_and_shuns_its_pods():
+async def test_it_follows_a_deployment_that_comes_later_and_avoids_its_pods():
     world = await started(m.buffer("spare", deployment="web", percentage=50))
     assert standing(world) == (None, "ScalableRefNotFound", "NotReadyForProvisioning")
     world.apply(m.deployment("web", 2, affinity=m.apart_from("web")))

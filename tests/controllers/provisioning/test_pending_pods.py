@@ -78,7 +78,7 @@ async def test_a_pod_that_is_gone_before_its_batch_closes_gets_no_node():
     ],
 )
 @virtual
-async def test_one_claim_falls_back_on_another_type_zone_or_market(shortage, expected):
+async def test_one_claim_falls_back_on_another_type_zone_or_capacity_type(shortage, expected):
     world = World(m.deployment("web", 1), types=TYPES)
     world.cloud.shortages.append(shortage)
     await world.run(minutes=1)

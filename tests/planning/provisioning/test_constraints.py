@@ -86,7 +86,7 @@ def test_a_limit_is_shared_out_between_the_zones_of_a_spread():
 # Affinity
 
 
-def test_pods_that_shun_each_other_share_their_nodes_with_others():
+def test_pods_that_avoid_each_other_share_their_nodes_with_others():
     pods = replicas("a", 2, affinity=m.apart_from("a")), replicas("b", 2, host_port=80)
     assert loads(plan_for(pods)) == [["a", "b"]] * 2
 
@@ -188,13 +188,13 @@ def test_a_daemon_is_a_neighbour_like_any_other(pod, types):
     assert not plan_for(pods, daemon, claims_for(plan)).launches
 
 
-def test_no_fallback_type_brings_a_daemon_that_the_pod_shuns_across_its_zone():
+def test_no_fallback_type_brings_a_daemon_that_the_pod_avoids_across_its_zone():
     daemon = m.daemon_set("agent", nodeSelector={INSTANCE_TYPE: "s4"})
     [launch] = plan_for(replicas("a", 1, affinity=m.apart_from("agent", ZONE)), daemon).launches
     assert allowed_values(launch, INSTANCE_TYPE) == ["s16", "s2", "s8"]
 
 
-def test_a_daemon_that_the_pod_shuns_is_named_as_the_cause():
+def test_a_daemon_that_the_pod_avoids_is_named_as_the_cause():
     assert codes(plan_for(replicas("a", 1, host_port=80), m.daemon_set("agent", host_port=80))) == {"HostPortTaken"}
 
 
@@ -275,7 +275,7 @@ def test_a_spread_whose_claim_was_lost_buys_that_one_alone(lost):
 
 
 @pytest.mark.parametrize("alike", range(2, 7))
-def test_a_pod_that_is_shunned_keeps_out_of_the_place_of_one_that_is_not(alike):
+def test_a_pod_that_is_avoided_keeps_out_of_the_place_of_one_that_is_not(alike):
     pool = m.pool("default", m.among(INSTANCE_TYPE, "s4", "s8"))
     shunning = replicas("c", 1, "700m", affinity=m.apart_from("a"))
     manifests = [pool, replicas("a", 1, "1500m"), replicas("b", alike, "1500m"), shunning]

@@ -8,6 +8,7 @@ limit how many nodes go, and not which.
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from enum import Enum, auto
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -96,21 +97,24 @@ def _pod_annotations(source: SourceNode) -> Reasons:
         yield do_not_disrupt(pod, source.now)
 
 
-def _stopping_pods(candidate: Candidate) -> Reasons:
-    now = candidate.now
+def _protected_pods(candidate: Candidate) -> Reasons:
+    """Yields for each pod the first that applies: its annotation, that it is still stopping, and its PDB."""
+    pdbs, now = {verdict.pod.key: why for verdict, why in candidate.pdb_verdicts}, candidate.now
     for pod in candidate.resident_pods:
-        due = pod.metadata.deletion_timestamp
-        if due and now < due + OVERDUE_AFTER and keeps_its_name(pod) and not do_not_disrupt(pod, now):
-            message = f"pod {pod.key} is stopping, and its successor may need its place"
-            yield Reason("PodStopping", message, f"pod/{pod.key}", due if due > now else due + OVERDUE_AFTER)
+        pdb = pdbs.pop(pod.key, None)
+        yield do_not_disrupt(pod, now) or _still_stopping(pod, now) or pdb
+    yield from pdbs.values()
 
 
-def _pdbs(candidate: Candidate) -> Reasons:
-    return (why for verdict, why in candidate.pdb_verdicts if not verdict.annotation)
+def _still_stopping(pod: Pod, now: datetime) -> Reason | None:
+    if (due := pod.metadata.deletion_timestamp) and now < due + OVERDUE_AFTER and keeps_its_name(pod):
+        message = f"pod {pod.key} is stopping, and its successor may need its place"
+        return Reason("PodStopping", message, f"pod/{pod.key}", due if due > now else due + OVERDUE_AFTER)
+    return None
 
 
 def _hidden_pdbs(candidate: Candidate) -> Reasons:
-    """Yields the PDBs that a pod's annotation hides, and what each of several PDBs would say alone."""
+    """Yields each pod's PDB, even behind its annotation, and what each of several PDBs would say alone."""
     for verdict, why in candidate.pdb_verdicts:
         yield why
         for pdb in verdict.pdbs if len(verdict.pdbs) > 1 else ():
@@ -257,9 +261,8 @@ BLOCKERS: tuple[BlockerRule[Any], ...] = (
     CancellingRule(_node_annotation, _ALL, rollback_message=_NOW_ANNOTATED),
     CancellingRule(_pause, _MOVES, cancels=Cancels.AS_A_STOP_ORDER),
     BlockerRule(_zonal_shift, _MOVES),
-    CancellingRule(_pod_annotations, _ALL, force_lifts=True),
-    BlockerRule(_stopping_pods, _MOVES, force_lifts=True),
-    BlockerRule(_pdbs, _ALL, force_lifts=True),
+    BlockerRule(_protected_pods, _MOVES, force_lifts=True),
+    CancellingRule(_pod_annotations, _ALL, force_lifts=True),  # a running move waits for the other two
     BlockerRule(_pinned_pods_unless_drifted, _MOVES),
     BlockerRule(_missing_successor, _MOVES, force_lifts=True),
     BlockerRule(_hidden_pdbs, _ALL, force_lifts=True, in_depth=True),
@@ -287,7 +290,7 @@ BLOCKERS: tuple[BlockerRule[Any], ...] = (
     ),
     BlockerRule(_consolidate_after, _CONSOLIDATION),
 )
-"""A node's reasons are given in this order."""
+"""A node's reasons are given in this order, and each only once."""
 
 
 @cache
