@@ -4,7 +4,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.sim.run import simulate
 
 

@@ -14,7 +14,7 @@ from nodesmith.api import keys, kinds, pause
 from nodesmith.api.annotations import FailedNode, RollRecord, UnreadyPod
 from nodesmith.cli.options import policy_of
 from nodesmith.cluster.catalogue import OfferingKey
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.inputs import load
 from nodesmith.planning.controller_status import INTERRUPTION, ControllerStatus, OfferingFailure, status_of
 from nodesmith.planning.policy import Policy

@@ -13,7 +13,7 @@ import yaml
 
 from nodesmith.cli.main import app
 from nodesmith.cli.service import process as service
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.planning.policy import Policy
 from nodesmith.providers import bundled
 from nodesmith.providers.host import Flags

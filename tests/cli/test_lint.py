@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from nodesmith.cli.main import main
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents
 from tests.support import manifests as m
 from tests.support.sim.simulating import write_small_catalogue
 

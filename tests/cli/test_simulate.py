@@ -12,7 +12,7 @@ from nodesmith.api import keys
 from nodesmith.cli.commands import analysis as command
 from nodesmith.cli.main import main
 from nodesmith.controllers.provisioning.pending_pods import Provisioner
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
 from tests.support import manifests as m
 from tests.support.sim.simulating import keeping_pool, scenario, write_small_catalogue

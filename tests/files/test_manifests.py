@@ -8,7 +8,7 @@ import pytest
 from nodesmith.files import manifests
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import read_manifests
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents
 from tests.support.manifests import deployment, pod, pool
 
 OBJECTS = [pool(), deployment("web", 3, annotations={"note": "café ${HOME} 🙂"})]

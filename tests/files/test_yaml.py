@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from nodesmith.files.documents import ParseError
 from nodesmith.files.json_reader import read_json
-from nodesmith.files.yaml_reader import read_yaml
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents, read_yaml
 
 HEAD = "apiVersion: v1\nkind: Thing\nmetadata: {name: a}\n"
 READINGS = {

@@ -4,10 +4,10 @@ import pytest
 import structlog
 from structlog.testing import capture_logs
 
-from nodesmith.kube.guard import WriteGuard
 from nodesmith.kube.lease import LEASE, SIGNATURE, LeadershipLost
 from nodesmith.kube.port import ApiError, Refused
 from nodesmith.kube.rivals import being_renewed
+from nodesmith.kube.wrappers import WriteGuard
 from tests.kube.faults import client_of, new_server, virtual
 from tests.support.kube.elections import ClientGo, election_of
 

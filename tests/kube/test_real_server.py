@@ -11,7 +11,7 @@ from nodesmith.kube import client, port
 from nodesmith.kube.client import connect, path_of
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.store import Store
-from nodesmith.kube.write_through import WriteThroughApi
+from nodesmith.kube.wrappers import WriteThroughApi
 from tests.support import manifests
 from tests.support.processes.sandbox import eventually
 

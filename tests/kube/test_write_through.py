@@ -9,7 +9,7 @@ from nodesmith.api.kinds import EVENT, KWOK_NODE_CLASS, NODE, POD
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.port import AlreadyExists, ApiError, Conflict, NotFound, Refused
 from nodesmith.kube.store import Store
-from nodesmith.kube.write_through import WriteThroughApi
+from nodesmith.kube.wrappers import WriteThroughApi
 from tests.kube.faults import client_of, new_server, virtual
 from tests.support.manifests import pod
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nodesmith.sandbox import install
+from nodesmith.sandbox import programs as install
 from nodesmith.sandbox.control_plane import ControlPlane
 from nodesmith.sandbox.processes import SandboxError, UnsupportedPlatform
 from nodesmith.sandbox.programs import NAMES, VERSION_VARIABLE, find_programs

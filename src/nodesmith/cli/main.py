@@ -64,7 +64,7 @@ def crds(
     Example:
       nodesmith crds | kubectl apply --server-side -f -
     """
-    from nodesmith.files.yaml_writer import dump_documents
+    from nodesmith.files.yaml_documents import dump_documents
     from nodesmith.providers.bundled import manifests
 
     typer.echo(dump_documents(manifests(provider, canary=canary)), nl=False)

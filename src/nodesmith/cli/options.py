@@ -65,7 +65,7 @@ def read_source(
     provider: str | None = None,
 ) -> "LoadedCluster":
     """Loads the cluster that the options name, and prints the warnings. Raises InputError or KubeconfigError."""
-    from nodesmith.analysis.lint.ignored import ignored_fields
+    from nodesmith.analysis.lint.unknown_fields import ignored_fields
     from nodesmith.analysis.plan.selectors import selector_notices
     from nodesmith.inputs import load
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import msgspec
 
-from nodesmith.files.documents import MAX_DEPTH, TOO_DEEP, Document, ParseError, Step
-from nodesmith.files.scalars import whole_if_possible
+from nodesmith.files.documents import MAX_DEPTH, TOO_DEEP, Document, ParseError, Step, whole_if_possible
 
 _VALUE = re.compile(r"[^ \t\r\n,:]|\Z")
 

@@ -15,7 +15,7 @@ from nodesmith.files.documents import Document, ParseError, Step
 from nodesmith.files.errors import InputError
 from nodesmith.files.json_reader import read_json, read_piece
 from nodesmith.files.streams import STDIN, InputStream, files_of, opened
-from nodesmith.files.yaml_reader import read_yaml
+from nodesmith.files.yaml_documents import read_yaml
 
 LARGE_BYTES = 16 * 2**20
 """From this size on, JSON is read a piece at a time."""

@@ -1,10 +1,10 @@
 """The Kubernetes API over HTTP."""
 
+import asyncio
 import builtins
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
@@ -18,7 +18,6 @@ from structlog.typing import FilteringBoundLogger
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import POD, Kind, T
 from nodesmith.api.meta import Json, Object, ObjectMeta, Record
-from nodesmith.kube.bound_pods import BoundPodReader
 from nodesmith.kube.credentials import Credentials
 from nodesmith.kube.decoding import ObjectDecoder, UnreadableObject, decode_envelope
 from nodesmith.kube.kubeconfig import ConnectionConfig
@@ -82,7 +81,7 @@ class HttpApi:
 
     def __init__(self, transport: Transport, decoder: ObjectDecoder) -> None:
         self._transport, self._decoder = transport, decoder
-        self._bound_pods = BoundPodReader(partial(self._list, POD), self._first_page_of_pods)
+        self._bound_pods = _BoundPodReader(self)
 
     @property
     def target(self) -> ConnectionConfig:
@@ -193,9 +192,6 @@ class HttpApi:
                 items.append(self._decoder.decode(kind, item))
         return Listing(items, page.metadata.resource_version), page.metadata.next_page
 
-    async def _first_page_of_pods(self, query: Mapping[str, str]) -> Listing[Pod]:
-        return (await self._read_page(POD, query))[0]
-
     def _event(self, kind: Kind[T], line: bytes) -> WatchEvent[T]:
         event = decode_envelope(line, _Event)
         if event.type == "ERROR":
@@ -234,3 +230,51 @@ async def connect(
             yield HttpApi(transport, ObjectDecoder(log or structlog.get_logger()))
         finally:
             await credentials.close()
+
+
+class _BoundPodReader:
+    """Consistent reads of the pods on single nodes, in batches that spare etcd.
+
+    Before Kubernetes 1.31, a consistent list of one node's pods makes etcd scan every pod. So all who ask at about the
+    same time share one list of a single pod, for its version. The server's cache, which has an index by node, then
+    answers each as of that version or later.
+    """
+
+    def __init__(self, api: HttpApi) -> None:
+        self._api = api
+        self._turn = asyncio.Lock()
+        self._next: tuple[dict[str, list[Pod]], asyncio.Task[None]] | None = None
+
+    async def on(self, node_name: str) -> Sequence[Pod]:
+        """A node's pods, from a read that begins after this call."""
+        if self._next is None:
+            batch: dict[str, list[Pod]] = {}
+            self._next = batch, asyncio.create_task(self._fill(batch))
+        batch, reading = self._next
+        pods = batch.setdefault(node_name, [])
+        await asyncio.shield(reading)
+        return pods
+
+    async def _fill(self, batch: dict[str, list[Pod]]) -> None:
+        async with self._turn:
+            self._next = None
+            for listing in await self._read(*batch):
+                for pod in listing.items:
+                    if pod.spec.node_name in batch:
+                        batch[pod.spec.node_name].append(pod)
+
+    async def _read(self, first: str, *others: str) -> list[Listing[Pod]]:
+        version = (await self._first_page({"limit": "1"})).version
+        cached = {"resourceVersion": version, "resourceVersionMatch": "NotOlderThan"}  # a limit would send it to etcd
+        with suppress(Expired):
+            listing = await self._first_page(cached | _on_node(first))  # alone, since the server may hold it for 3 s
+            return [listing, *await asyncio.gather(*(self._first_page(cached | _on_node(name)) for name in others))]
+        # While no pod changes, an older server's cache does not reach the version. One scan then serves all.
+        return [await self._api._list(POD, {} if others else _on_node(first))]
+
+    async def _first_page(self, query: Mapping[str, str]) -> Listing[Pod]:
+        return (await self._api._read_page(POD, query))[0]
+
+
+def _on_node(node_name: str) -> dict[str, str]:
+    return {"fieldSelector": f"spec.nodeName={node_name}"}

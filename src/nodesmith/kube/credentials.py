@@ -70,9 +70,8 @@ async def _plugin_output(plugin: ExecConfig, cluster: KubeconfigCluster) -> byte
             raise _plugin_failure(plugin, f"gave no answer in {PLUGIN_SECONDS:g}s") from None
         raise
     if process.returncode:
-        raise _plugin_failure(
-            plugin, f"exited with status {process.returncode}: {complaint.decode(errors='replace')[-500:]}"
-        )
+        said = complaint.decode(errors="replace")[-500:]
+        raise _plugin_failure(plugin, f"exited with status {process.returncode}: {said}")
     return output
 
 
@@ -80,7 +79,7 @@ def _plugin_request(plugin: ExecConfig, cluster: KubeconfigCluster) -> Json:
     spec: Json = {"interactive": False}
     if plugin.provide_cluster_info:
         settings = {extension.name: extension.extension for extension in cluster.extensions}
-        spec["cluster"] = msgspec.to_builtins(msgspec.structs.replace(cluster, extensions=()))
+        spec["cluster"] = msgspec.to_builtins(replace(cluster, extensions=()))
         spec["cluster"]["config"] = settings.get("client.authentication.k8s.io/exec")
     return {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
 
@@ -170,9 +169,8 @@ class Credentials:
         seconds = REREAD_SECONDS
         if user.plugin and not (token or certificate):
             inline = base64.b64encode(authority).decode()
-            issued = await run_plugin(
-                user.plugin, replace(cluster, certificate_authority="", certificate_authority_data=inline)
-            )
+            cluster = replace(cluster, certificate_authority="", certificate_authority_data=inline)
+            issued = await run_plugin(user.plugin, cluster)
             certificate, key = issued.client_certificate_data.encode(), issued.client_key_data.encode()
             token, seconds = issued.token, _seconds_to_keep(issued)
         if token := token.strip():

@@ -52,11 +52,8 @@ class _Informer(Generic[T]):
                 if await self._follow():
                     continue
             except ApiError as error:
-                if self._kind is PAUSE_CONFIG_MAP and error.status == 403:
-                    await self._count_as_paused(error)
-                    continue
-                if self._kind is JOB and error.status == 403:
-                    await self._do_without_jobs(error)
+                if error.status == 403 and self._kind in (PAUSE_CONFIG_MAP, JOB):
+                    await self._do_without(error)
                     continue
                 self._store.lost_watch(self._kind)
                 self._note(error)
@@ -96,21 +93,17 @@ class _Informer(Generic[T]):
                 break
         return listing
 
-    async def _do_without_jobs(self, error: ApiError) -> None:
-        """Goes on without Jobs, which an older role may not watch. Each Job's pod is taken to have no retry left."""
-        if not self._forbidden:
-            self._log.warning(
-                "not allowed to watch Jobs, so every pod of a Job holds its node against consolidation",
-                error=str(error),
-                fix="grant get, list and watch on jobs.batch in a ClusterRole",
-            )
-        self._store.do_without(JOB)
-        self._version, self._complained, self._forbidden = None, True, True
-        await asyncio.sleep(LONGEST_RETRY_SECONDS)
-
-    async def _count_as_paused(self, error: ApiError) -> None:
-        """Treats an unreadable pause ConfigMap as a pause. Unlike with other kinds, launches go on."""
-        self._store.assume(PAUSE_CONFIG_MAP, denied(str(error)))
+    async def _do_without(self, error: ApiError) -> None:
+        """Goes on without the pause ConfigMap or Jobs, which an older role may not watch. Launches go on too."""
+        if self._kind is PAUSE_CONFIG_MAP:  # an unreadable one counts as a pause
+            self._store.assume(PAUSE_CONFIG_MAP, denied(str(error)))
+        else:  # each Job's pod is taken to have no retry left
+            if not self._forbidden:
+                message = "not allowed to watch Jobs, so every pod of a Job holds its node against consolidation"
+                fix = "grant get, list and watch on jobs.batch in a ClusterRole"
+                self._log.warning(message, error=str(error), fix=fix)
+            self._store.do_without(JOB)
+            self._forbidden = True
         self._version, self._complained = None, True
         await asyncio.sleep(LONGEST_RETRY_SECONDS)
 

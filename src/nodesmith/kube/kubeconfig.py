@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 from yarl import URL
 
+from nodesmith.api.unstructured import without_nulls
 from nodesmith.kube.errors import KubeconfigError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -129,14 +130,13 @@ def _service_account() -> ConnectionConfig:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     cluster = KubeconfigCluster(server, certificate_authority=str(SERVICE_ACCOUNT / "ca.crt"))
-    return ConnectionConfig(
-        "the pod's service account", cluster, KubeconfigUser(token_file=str(SERVICE_ACCOUNT / "token"))
-    )
+    user = KubeconfigUser(token_file=str(SERVICE_ACCOUNT / "token"))
+    return ConnectionConfig("the pod's service account", cluster, user)
 
 
 def _read(path: Path) -> _File:
     try:
-        return _convert(_without_nulls(yaml.safe_load(path.read_bytes()) or {}), _File, f"kubeconfig {path}")
+        return _convert(without_nulls(yaml.safe_load(path.read_bytes()) or {}), _File, f"kubeconfig {path}")
     except OSError as error:
         raise KubeconfigError(f"kubeconfig {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
@@ -144,12 +144,6 @@ def _read(path: Path) -> _File:
         raise KubeconfigError(f"kubeconfig {path}{line}: not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise KubeconfigError(f"kubeconfig {path}: not valid YAML") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _convert(value: Any, type_: type[_Part], where: str) -> _Part:

@@ -138,24 +138,18 @@ async def being_renewed(api: KubeApi, leases: Sequence[Lease]) -> list[Lease]:
     return list(filter(None, await asyncio.gather(*(renewal(api, lease) for lease in leases))))
 
 
-class _Variable(Record, frozen=True):
-    """An environment variable. One that refers to another object has no value here."""
-
+class _EnvVar(Record, frozen=True):
     name: str
-    value: str = ""
+    value: str = ""  # one that refers to another object has none here
 
 
 class _Container(Record, frozen=True):
-    """What a container is started with."""
-
     name: str
     args: tuple[str, ...] = ()
-    env: tuple[_Variable, ...] = ()
+    env: tuple[_EnvVar, ...] = ()
 
 
 class _ContainerStatus(Record, frozen=True):
-    """Whether a container runs."""
-
     name: str
     ready: bool = False
     restart_count: int = 0
@@ -163,14 +157,10 @@ class _ContainerStatus(Record, frozen=True):
 
 
 class _Spec(Record, frozen=True):
-    """A pod's containers."""
-
     containers: tuple[_Container, ...] = ()
 
 
 class _Status(Record, frozen=True):
-    """The states of a pod's containers."""
-
     container_statuses: tuple[_ContainerStatus, ...] = ()
 
 

@@ -128,7 +128,8 @@ class Store:
         """Takes in a full list. Objects that we wrote after it was read are kept."""
         table = self._table(kind)
         table.seen = int(listing.version)
-        for key in _missing(table.objects, listing.items):
+        present = {obj.key for obj in listing.items}
+        for key in [key for key in table.objects if key not in present]:
             table.drop(key, table.seen)
         for obj in listing.items:
             table.put(obj)
@@ -184,8 +185,3 @@ class Store:
 
     def _table(self, kind: Kind[T]) -> _Table[T]:
         return self._tables[kind]
-
-
-def _missing(known: Iterable[str], listed: Iterable[Object]) -> list[str]:
-    present = {obj.key for obj in listed}
-    return [key for key in known if key not in present]

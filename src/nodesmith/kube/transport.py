@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -91,10 +90,12 @@ class Transport:
         while True:
             delay, attempt = FIRST_RETRY_SECONDS * 2**attempt, attempt + 1
             try:
-                async with self._turn(), await self._open(request, REPLY_SECONDS) as response:
-                    if response.status < 300:
-                        return await response.read()
-                    error, delay = await _failure(response), _retry_after(response) or delay
+                async with self._in_flight:
+                    await self.bucket.take()
+                    async with await self._open(request, REPLY_SECONDS) as response:
+                        if response.status < 300:
+                            return await response.read()
+                        error, delay = await _failure(response), _retry_after(response) or delay
                 again = error.status == 429 or (error.status >= 500 and request.method == "GET")
             except _BROKEN as cause:
                 error, again = self._no_reply(cause), request.method == "GET" or isinstance(cause, _NEVER_SENT)
@@ -121,12 +122,6 @@ class Transport:
         await asyncio.sleep(_retry_after(response))
         raise error
 
-    @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        async with self._in_flight:
-            await self.bucket.take()
-            yield
-
     async def _open(self, request: ApiRequest, silence_seconds: float) -> aiohttp.ClientResponse:
         identity = self.credentials.current()
         response = await self._open_as(identity, request, silence_seconds)
@@ -139,40 +134,31 @@ class Transport:
             raise Refused(f"Unauthorized, and no new credentials: {error}", 401) from None
         return await self._open_as(identity, request, silence_seconds)
 
-    async def _open_as(
-        self, identity: ClientIdentity, request: ApiRequest, silence_seconds: float
-    ) -> aiohttp.ClientResponse:
-        began, status = time.monotonic(), None
+    async def _open_as(self, identity: ClientIdentity, request: ApiRequest, silence: float) -> aiohttp.ClientResponse:
+        cluster, began, status = self.credentials.target.cluster, time.monotonic(), None
         try:
-            response = await self._request(identity, request, silence_seconds)
+            response = await self.session.request(
+                request.method,
+                cluster.server + request.path,
+                params=request.query,
+                data=request.body,
+                headers=[*identity.headers, ("Content-Type", request.content_type)],
+                ssl=identity.tls,
+                server_hostname=cluster.tls_server_name or None,
+                proxy=cluster.proxy_url or None,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=silence),
+            )
             status = response.status
             return response
         finally:
             if self.observer:
                 self.observer(request, status, time.monotonic() - began)
 
-    async def _request(
-        self, identity: ClientIdentity, request: ApiRequest, silence_seconds: float
-    ) -> aiohttp.ClientResponse:
-        cluster = self.credentials.target.cluster
-        return await self.session.request(
-            request.method,
-            cluster.server + request.path,
-            params=request.query,
-            data=request.body,
-            headers=[*identity.headers, ("Content-Type", request.content_type)],
-            ssl=identity.tls,
-            server_hostname=cluster.tls_server_name or None,
-            proxy=cluster.proxy_url or None,
-            allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=silence_seconds),
-        )
-
     def _no_reply(self, cause: Exception) -> ApiError:
         detail = cause.os_error if isinstance(cause, aiohttp.ClientConnectorError) else cause
-        return ApiError(
-            f"no reply from {self.credentials.target.cluster.server}: {str(detail) or type(cause).__name__}"
-        )
+        server = self.credentials.target.cluster.server
+        return ApiError(f"no reply from {server}: {str(detail) or type(cause).__name__}")
 
 
 async def _failure(response: aiohttp.ClientResponse) -> ApiError:

@@ -1,15 +1,18 @@
-"""Finding the Kubernetes programs: on PATH, or else in the user's cache."""
+"""Finding the Kubernetes programs: on PATH, or else in the user's cache, where they are installed from conda-forge."""
 
+import asyncio
 import os
 import platform
 import re
 import shutil
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import platformdirs
 
 from nodesmith.files.errors import InputError
-from nodesmith.sandbox.processes import UnsupportedPlatform
+from nodesmith.sandbox.processes import SandboxError, UnsupportedPlatform
 
 KUBERNETES_VERSION = "1.34"
 VERSION_VARIABLE = "NODESMITH_KUBERNETES_VERSION"
@@ -36,8 +39,42 @@ def find_programs(version: str | None = None) -> dict[str, Path]:
             f"conda-forge has no build of the Kubernetes {version} control plane for {system} on {machine}; "
             + (f"put these programs on PATH: {missing}" if missing else "ask for no version, to use the one on PATH")
         )
-    from nodesmith.sandbox.install import install_once  # needs fcntl, which not every platform has
 
     prefix = platformdirs.user_cache_path("nodesmith") / f"kubernetes-{version}"
     install_once(prefix, [f"kubernetes-{part} {version}.*" for part in ("server", "client")] + ["etcd 3.*"])
     return {name: prefix / "bin" / name for name in NAMES}
+
+
+def install_once(prefix: Path, specs: Sequence[str]) -> None:
+    """Installs unless an earlier call finished. Concurrent calls take turns, and an interrupted one is redone."""
+    import fcntl  # not every platform has it
+
+    finished = prefix / ".finished"
+    if finished.exists():
+        return
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with (prefix.parent / "install.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not finished.exists():
+                print(f"Installing {', '.join(specs)} from conda-forge into {prefix}", file=sys.stderr)
+                shutil.rmtree(prefix, ignore_errors=True)
+                try:
+                    asyncio.run(_download_and_link(prefix, specs))
+                except Exception:
+                    shutil.rmtree(prefix, ignore_errors=True)
+                    raise
+                finished.touch()
+    except Exception as error:  # py-rattler's exceptions have no common base
+        cause = " ".join(str(error).split())
+        raise SandboxError(f"could not install Kubernetes from conda-forge into {prefix}: {cause}") from error
+
+
+async def _download_and_link(prefix: Path, specs: Sequence[str]) -> None:
+    from rattler import Gateway, VirtualPackage, install, solve
+
+    downloads = prefix / ".downloads"
+    gateway = Gateway(cache_dir=downloads / "index", show_progress=True)
+    records = await solve(["conda-forge"], specs, gateway=gateway, virtual_packages=VirtualPackage.detect())
+    await install(records, prefix, cache_dir=downloads / "packages", show_progress=True)
+    shutil.rmtree(downloads, ignore_errors=True)

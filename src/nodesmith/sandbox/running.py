@@ -1,24 +1,51 @@
-"""What runs on top of the control plane: the controller, the stand-ins and the reports of status."""
+"""What runs on top of the control plane: the controller, and stand-ins for every kubelet and storage driver.
+
+No container runs, and nothing gets an address.
+"""
 
 import asyncio
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import cast
 
+import msgspec
 import structlog
+from msgspec import field
 from structlog.typing import FilteringBoundLogger, Processor
 
+from nodesmith.api import keys, kinds
+from nodesmith.api.core.duration import format_time, parse_duration
+from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import Container, Pod
+from nodesmith.api.core.storage import PersistentVolumeClaim
+from nodesmith.api.core.taints import Taint, among
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.kinds import Kind, T
+from nodesmith.api.meta import Condition, Json, Object
+from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.kube.client import connect
 from nodesmith.kube.informer import keep_current
-from nodesmith.kube.port import ApiError, KubeApi
+from nodesmith.kube.port import AlreadyExists, ApiError, KubeApi, if_unchanged
 from nodesmith.kube.store import Store
 from nodesmith.sandbox.control_plane import ControlPlane
 from nodesmith.sandbox.processes import free_ports
-from nodesmith.sandbox.stand_ins import StandInKubelets, StandInVolumeProvisioner
 from nodesmith.sandbox.status import EVENTS, SandboxStatus, list_shortfalls, read_status
 
 SECONDS_BETWEEN_REPORTS = 0.5
+STARTUP_TAINT_SECONDS = 2.0
+JOB_SECONDS = 5.0
+# Pods that were written for kwok's stages behave as they do there.
+STOP_DELAY = "pod-delete.stage.kwok.x-k8s.io/delay"
+STAGE, UNHEALTHY = "kwok.x-k8s.io/stage", "unhealthy"
+# kube-controller-manager and kube-scheduler set these when a claim is ready for its driver.
+_DRIVER = "volume.kubernetes.io/storage-provisioner"
+_SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
 def start_controller(plane: ControlPlane, log_file: Path, catalogue: Path | None = None) -> None:
@@ -83,3 +110,181 @@ async def _report_until(
         else:
             if finished(read_status(store, shortfalls)):
                 return
+
+
+@dataclass(frozen=True)
+class _QueueContext:
+    log: FilteringBoundLogger
+    metrics: Metrics
+    current: bool = True  # a stand-in acts on one object at a time, so it need not wait for every watch
+
+
+def _queue_of(
+    store: Store, kind: Kind[T], work: Callable[[T], Awaitable[None]], log: FilteringBoundLogger
+) -> WorkQueue:
+    """A queue that calls `work` with the latest state of each object of the kind, whenever that changes."""
+
+    async def reconcile(key: str) -> None:
+        if obj := store.get(kind, key):
+            await work(obj)
+
+    queue = WorkQueue(_QueueContext(log, Metrics()), f"stand-in.{kind.plural}", reconcile)
+    store.subscribe(kind, lambda _, new: queue.add(new.key) if new else None)
+    return queue
+
+
+class StandInKubelets:
+    """Plays every kubelet: it makes nodes Ready, lifts startup taints, and starts and stops pods."""
+
+    WATCHED = (kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
+
+    def __init__(
+        self, api: KubeApi, store: Store, log: FilteringBoundLogger, *, keep_startup_taints: bool = False
+    ) -> None:
+        self._api, self._store, self._log = api, store, log
+        self._keep_startup_taints = keep_startup_taints
+        self._nodes = _queue_of(store, kinds.NODE, self._reconcile_node, log)
+        self._pods = _queue_of(store, kinds.POD, self._reconcile_pod, log)
+        store.subscribe(kinds.NODE, self._node_changed)
+        store.subscribe(kinds.NODE_CLAIM, self._claim_changed)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as loops:
+            loops.create_task(self._nodes.run())
+            loops.create_task(self._pods.run())
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if new and new.ready and not (old and old.ready):
+            for pod in self._store.pods_on(new.name):
+                self._pods.add(pod.key)
+
+    def _claim_changed(self, _: NodeClaim | None, new: NodeClaim | None) -> None:
+        for node in self._store.nodes_of(new) if new else ():
+            self._nodes.add(node.key)
+
+    async def _reconcile_node(self, node: Node) -> None:
+        ready = node.status.condition("Ready")
+        if ready is None:  # a condition that the user has set stays
+            conditions = _conditions(node.status.conditions, "KubeletReady", Ready=True)
+            status = {"phase": "Running", "conditions": conditions}
+            await self._api.patch(kinds.NODE, node.key, if_unchanged(node, status=status), status=True)
+        elif node.ready:
+            lifted = self._startup_taints_due(node, ready)
+            kept = [taint for taint in node.spec.taints if taint.key != keys.NOT_READY and not among(taint, lifted)]
+            if len(kept) < len(node.spec.taints):
+                spec = {"taints": msgspec.to_builtins(kept)}
+                await self._api.patch(kinds.NODE, node.key, if_unchanged(node, spec=spec))
+
+    def _startup_taints_due(self, node: Node, ready: Condition) -> Sequence[Taint]:
+        claim = self._store.claim_of(node)
+        if self._keep_startup_taints or claim is None or not claim.spec.startup_taints or node.initialized:
+            return ()
+        if (left := _seconds_left(ready.last_transition_time, STARTUP_TAINT_SECONDS)) > 0:
+            self._nodes.add_after(node.key, timedelta(seconds=left))
+            return ()
+        return claim.spec.startup_taints
+
+    async def _reconcile_pod(self, pod: Pod) -> None:
+        node = self._store.get(kinds.NODE, pod.spec.node_name)
+        if node is None or not node.ready:
+            return
+        if pod.deleting:
+            await self._stop(pod)
+        elif pod.status.phase == "Pending":
+            await self._report(pod, "Unknown" if pod.metadata.labels.get(STAGE) == UNHEALTHY else "Running")
+        elif pod.status.phase == "Running" and pod.controller and pod.controller.kind == "Job":
+            if (left := _seconds_left(pod.status.start_time, JOB_SECONDS)) > 0:
+                self._pods.add_after(pod.key, timedelta(seconds=left))
+            else:
+                await self._report(pod, "Succeeded")
+
+    async def _stop(self, pod: Pod) -> None:
+        if (left := self._seconds_to_stop(pod)) > 0:
+            self._pods.add_after(pod.key, timedelta(seconds=left))
+        elif pod.metadata.finalizers and not pod.finished:  # a Job may wait for its pod's last phase
+            await self._report(pod, "Failed")
+        elif pod.metadata.deletion_grace_period_seconds:
+            await self._api.delete(kinds.POD, pod.key, uid=pod.metadata.uid, grace_seconds=0)
+
+    def _seconds_to_stop(self, pod: Pod) -> float:
+        """What is left of the pod's stop delay, which the end of its grace period cuts short."""
+        try:
+            delay = parse_duration(pod.metadata.annotations.get(STOP_DELAY, "0")).total_seconds()
+        except ValueError as error:
+            self._log.warning("ignoring an annotation", pod=pod.key, annotation=STOP_DELAY, error=str(error))
+            return 0
+        grace = pod.metadata.deletion_grace_period_seconds or 0
+        return _seconds_left(pod.metadata.deletion_timestamp, min(0, delay - grace))
+
+    async def _report(self, pod: Pod, phase: str) -> None:
+        runs = phase == "Running"
+        exit_code = {"Succeeded": 0, "Failed": 143}.get(phase)
+        status = {
+            "phase": phase,
+            "startTime": format_time(pod.status.start_time or datetime.now(UTC)),
+            "conditions": _conditions(pod.status.conditions, "", Initialized=True, ContainersReady=runs, Ready=runs),
+            "containerStatuses": [_container_status(container, exit_code) for container in pod.spec.containers],
+            "initContainerStatuses": [
+                _container_status(container, exit_code if container.restart_policy == "Always" else 0)
+                for container in pod.spec.init_containers
+            ],
+        }
+        await self._api.patch(kinds.POD, pod.key, if_unchanged(pod, status=status), status=True)
+
+
+def _seconds_left(since: datetime | None, seconds: float) -> float:
+    return seconds - (datetime.now(UTC) - since).total_seconds() if since else 0
+
+
+def _conditions(current: Sequence[Condition], reason: str, **truths: bool) -> list[Json]:
+    now = format_time(datetime.now(UTC))
+    return [msgspec.to_builtins(condition) for condition in current if condition.type not in truths] + [
+        {"type": type_, "status": str(truth), "reason": reason, "lastTransitionTime": now}
+        for type_, truth in truths.items()
+    ]
+
+
+def _container_status(container: Container, exit_code: int | None) -> Json:
+    now, runs = format_time(datetime.now(UTC)), exit_code is None
+    ended = {"exitCode": exit_code, "reason": "Error" if exit_code else "Completed", "finishedAt": now}
+    state = {"running": {"startedAt": now}} if runs else {"terminated": ended}
+    return {"name": container.name, "ready": runs, "started": runs, "restartCount": 0, "state": state}
+
+
+class _WholeClaim(Object, frozen=True):
+    spec: Json = field(default_factory=dict)
+
+
+_WHOLE_CLAIM = replace(cast(kinds.Kind[_WholeClaim], kinds.VOLUME_CLAIM), type=_WholeClaim)
+
+
+class StandInVolumeProvisioner:
+    """Plays every storage driver. Like a cloud disk, each volume is tied to the zone of its first node."""
+
+    WATCHED = (kinds.VOLUME_CLAIM,)
+
+    def __init__(self, api: KubeApi, store: Store, log: FilteringBoundLogger) -> None:
+        self._api = api
+        self.run = _queue_of(store, kinds.VOLUME_CLAIM, self._provision, log).run
+
+    async def _provision(self, claim: PersistentVolumeClaim) -> None:
+        meta = claim.metadata
+        if claim.spec.volume_name or claim.deleting or _DRIVER not in meta.annotations:
+            return
+        name, wanted = f"pvc-{meta.uid}", (await self._api.get(_WHOLE_CLAIM, claim.key)).spec
+        spec = {key: wanted[key] for key in ("accessModes", "storageClassName", "volumeMode") if key in wanted} | {
+            "capacity": wanted["resources"]["requests"],
+            "claimRef": {"namespace": meta.namespace, "name": meta.name, "uid": meta.uid},
+            "csi": {"driver": meta.annotations[_DRIVER].replace("/", "."), "volumeHandle": name},
+        }
+        if zone := await self._zone_of(claim):
+            term = {"matchExpressions": [{"key": keys.ZONE, "operator": "In", "values": [zone]}]}
+            spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [term]}}
+        with suppress(AlreadyExists):
+            await self._api.create(kinds.VOLUME, {"metadata": {"name": name}, "spec": spec})
+
+    async def _zone_of(self, claim: PersistentVolumeClaim) -> str | None:
+        node_name = claim.metadata.annotations.get(_SELECTED_NODE)
+        if node_name is None or "ReadWriteMany" in claim.spec.access_modes:  # shared file systems span zones
+            return None
+        return (await self._api.get(kinds.NODE, node_name)).metadata.labels.get(keys.ZONE)

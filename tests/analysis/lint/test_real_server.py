@@ -6,7 +6,7 @@ from itertools import cycle
 
 import pytest
 
-from nodesmith.analysis.lint.objects import check_object
+from nodesmith.analysis.lint.linter import check_object
 from nodesmith.api import keys
 from nodesmith.files.manifests import manifest_without_file
 from tests.api import test_crds

@@ -3,7 +3,7 @@
 import pytest
 
 from nodesmith.files.errors import InputError
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.sim.run import simulate
 from tests.support import manifests as m
 from tests.support.sim.simulating import write_small_catalogue

@@ -17,8 +17,7 @@ from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE, NODE_CLAIM, NODE_POOL, PO
 from nodesmith.kube.client import connect
 from nodesmith.kube.informer import keep_current
 from nodesmith.kube.store import Store
-from nodesmith.sandbox.running import start_controller
-from nodesmith.sandbox.stand_ins import StandInKubelets
+from nodesmith.sandbox.running import StandInKubelets, start_controller
 from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m

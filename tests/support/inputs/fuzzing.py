@@ -14,8 +14,7 @@ from nodesmith.files.documents import ParseError
 from nodesmith.files.json_reader import read_json, read_piece
 from nodesmith.files.json_stream import JsonStream, UnparsedObject
 from nodesmith.files.streams import InputStream
-from nodesmith.files.yaml_reader import read_yaml
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents, read_yaml
 
 _ODD = (
     "\0",

@@ -12,7 +12,7 @@ from pathlib import Path
 import platformdirs
 import yaml
 
-from nodesmith.sandbox.install import install_once
+from nodesmith.sandbox.programs import install_once
 
 CHART = Path(__file__).parents[3] / "charts" / "nodesmith"
 HELM_VERSION = "4.2"

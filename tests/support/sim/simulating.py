@@ -4,7 +4,7 @@ import json
 
 from nodesmith.api import keys
 from nodesmith.api.core.duration import parse_duration
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.sim.run import simulate
 from tests.support import manifests as m
 

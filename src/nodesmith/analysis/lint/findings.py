@@ -67,6 +67,7 @@ class Problem(Struct, frozen=True):
     path: Path
     problem: str
     fix: str
+    meant: str = ""  # for an unknown field, the name of the one that was meant, if that is clear
 
     def found_in(self, manifest: Manifest, shown_at: Path | None = None) -> Finding:
         """Places it in a file. `shown_at` is the field whose line is given, if that is not the one at fault."""

@@ -1,23 +1,29 @@
-"""Workloads that no pool can host, by the planners' own verdicts."""
+"""Workloads that no pool can host, and overlays and buffers that do nothing, by the planners' own verdicts."""
 
 from collections.abc import Iterator, Sequence
 
 from nodesmith.analysis.lint.findings import Finding, Path, Problem
-from nodesmith.analysis.lint.offerings import missing_label
+from nodesmith.analysis.lint.pools import missing_label
 from nodesmith.analysis.lint.unknown_fields import mapping_at, pod_spec_path
 from nodesmith.analysis.lint.workloads import ManifestIndex
+from nodesmith.analysis.overlays import pools_under
 from nodesmith.api import kinds
+from nodesmith.api.buffer import CapacityBuffer
+from nodesmith.api.overlay import NodeOverlay
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import OfferingTable
 from nodesmith.cluster.state import PodState
 from nodesmith.files.manifests import Manifest
+from nodesmith.inputs.catalogue import missing_labels
+from nodesmith.inputs.model import LoadedCluster
 from nodesmith.planning.launch.diagnosis import pool_refusals
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import LaunchablePools
+from nodesmith.planning.provisioning.buffers import plan_buffers
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 
 REASONS_SHOWN = 4
@@ -46,10 +52,10 @@ def hosting_findings(cluster: Cluster, pools: LaunchablePools, manifests: Manife
     for refused in by_owner.values():
         pod = refused[0][0].pod
         if owner := manifests.owner_of(pod):
-            yield unhosted(refused, _whom(owner, len(refused)), owner).found_in(owner)
+            yield _unhosted(refused, _whom(owner, len(refused)), owner).found_in(owner)
         elif pool := manifests.get(kinds.NODE_POOL.name, pools.open[0].name):  # a large dump's pods have no lines
             others = f" and {len(refused) - 1} like it" if len(refused) > 1 else ""
-            yield unhosted(refused, f"pod {pod.key}{others}").found_in(pool)
+            yield _unhosted(refused, f"pod {pod.key}{others}").found_in(pool)
 
 
 def _irreplaceable(cluster: Cluster, pools: LaunchablePools) -> Iterator[Refusal]:
@@ -83,7 +89,7 @@ def _whom(owner: Manifest, refused: int) -> str:
     return "it" if owner.kind == kinds.POD.name else "its pods"
 
 
-def unhosted(refused: Sequence[Refusal], whom: str, owner: Manifest | None = None) -> Problem:
+def _unhosted(refused: Sequence[Refusal], whom: str, owner: Manifest | None = None) -> Problem:
     state, given = refused[0]
     reasons = sorted(given, key=lambda why: why.code == "UntoleratedTaint")  # such a pool is seldom the one meant
     said = [why.message for why in reasons[:REASONS_SHOWN]]
@@ -97,3 +103,64 @@ def unhosted(refused: Sequence[Refusal], whom: str, owner: Manifest | None = Non
 def _field(owner: Manifest, candidates: Sequence[str]) -> Path:
     spec = pod_spec_path(owner.body) or ("spec",)
     return next(((*spec, name) for name in candidates if name in mapping_at(owner.body, spec)), spec)
+
+
+def overlay_findings(source: LoadedCluster, manifests: ManifestIndex) -> Iterator[Finding]:
+    for name, overlay in source.cluster.overlays.objects.items():
+        if manifest := manifests.get(kinds.NODE_OVERLAY.name, name):
+            yield from (fault.found_in(manifest) for fault in _overlay_problems(source, overlay))
+
+
+def buffer_findings(cluster: Cluster, manifests: ManifestIndex, *, hosting: bool) -> Iterator[Finding]:
+    """Yields the mistakes in buffers. With `hosting`, there is a pool to ask whether their pods fit."""
+    refusals = plan_buffers(cluster, Policy(respect_preferences=False), ObservedState()).refusals if hosting else {}
+    for key, buffer in cluster.buffers.objects[kinds.CAPACITY_BUFFER].items():
+        if manifest := manifests.get(kinds.CAPACITY_BUFFER.name, buffer.name, buffer.metadata.namespace):
+            yield from (fault.found_in(manifest) for fault in _buffer_problems(cluster, buffer))
+            if key in refusals:
+                fault = _unhosted([(cluster.pods.placeholders[key], refusals[key])], "all of its pods")
+                yield Problem(fault.code, ("spec", _reference(buffer)), fault.problem, fault.fix).found_in(manifest)
+
+
+def _overlay_problems(source: LoadedCluster, overlay: NodeOverlay) -> Iterator[Problem]:
+    cluster = source.cluster
+    if why := cluster.overlays.faults.get(overlay.name):
+        if why.code == "Conflict":  # an invalid one is told by the checks of one object
+            yield Problem("OverlayConflict", ("spec", "weight"), why.message, why.fix or "")
+        return
+    table = next(filter(None, (cluster.catalogues.table(pool.class_ref) for pool in cluster.pools.values())), None)
+    if table is None:
+        return
+    requirements = overlay.spec.requirements
+    if missing := missing_labels(source.catalogue, requirements, source.given.provider):
+        asked = ((("spec", "requirements", i), r.key) for i, r in enumerate(requirements) if r.key in missing)
+        yield from (missing_label(path, key, table) for path, key in asked)
+    elif not pools_under(cluster, overlay.name):
+        problem, fix = "they match nothing that the input's pools could launch", "relax them, or correct their spelling"
+        yield Problem("OverlayMatchesNothing", ("spec", "requirements"), problem, fix)
+
+
+def _buffer_problems(cluster: Cluster, buffer: CapacityBuffer) -> Iterator[Problem]:
+    if (why := cluster.buffers.faults.get(buffer.key)) is None:
+        yield from _ignored_sizes(buffer, cluster.pods.placeholders.get(buffer.key))
+        return
+    if why.code.endswith("NotFound"):
+        fix = "correct the name, or add that object to the input, in the buffer's namespace"
+        yield Problem("BufferReferenceMissing", ("spec", _reference(buffer), "name"), why.message, fix)
+    else:
+        yield Problem("BufferInvalid", ("spec",), why.message, "correct it")
+
+
+def _ignored_sizes(buffer: CapacityBuffer, placeholder: PodState | None) -> Iterator[Problem]:
+    spec = buffer.spec
+    for resource in spec.limits:
+        if placeholder and resource not in placeholder.cls.requests:
+            problem = f"its pods request no {resource}, so this limit is ignored"
+            fix = "limit a resource that they request"
+            yield Problem("BufferSizeIgnored", ("spec", "limits", resource), problem, fix)
+    if spec.replicas is None and not spec.limits and (spec.percentage is None or not spec.scalable_ref):
+        yield Problem("BufferSizeIgnored", ("spec",), "nothing gives it a size, so it keeps no room", "set replicas")
+
+
+def _reference(buffer: CapacityBuffer) -> str:
+    return "scalableRef" if buffer.spec.scalable_ref else "podTemplateRef"

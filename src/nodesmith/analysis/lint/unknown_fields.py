@@ -1,12 +1,25 @@
 """Fields that a schema does not have there: where each belongs, or how it is spelled."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from nodesmith.analysis.lint.findings import Path, Problem, field_name, nearest
-from nodesmith.analysis.lint.schemas import EACH, CrdSchema, definitions, field_schema, is_structured, parts
+from nodesmith.analysis.lint.schemas import (
+    EACH,
+    CrdSchema,
+    definition_of,
+    definitions,
+    field_schema,
+    is_structured,
+    parts,
+)
+from nodesmith.api import kinds
+from nodesmith.api.karpenter import UNSUPPORTED_KEY, NodeSource
 from nodesmith.api.meta import Json
+from nodesmith.inputs.gates import GATED
+from nodesmith.inputs.model import LoadedCluster
 from nodesmith.providers import bundled
 
 RENAMED = {
@@ -26,17 +39,10 @@ _POD_SPEC_PATHS: dict[str, Path] = {
 }
 _PLACEMENT = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints", "priorityClassName")
 _AFFINITIES = ("nodeAffinity", "podAffinity", "podAntiAffinity")
+SHOWN = 10
 
 
-class UnknownField(NamedTuple):
-    """A field that the schema does not have where it was written."""
-
-    fault: Problem
-    meant: str = ""
-    """The name of the field that was meant, if that is clear."""
-
-
-def unknown_fields(body: Json, definition: CrdSchema) -> Iterator[UnknownField]:
+def unknown_fields(body: Json, definition: CrdSchema) -> Iterator[Problem]:
     for path, value, schema in parts(body, definition.schema):
         if isinstance(value, dict) and is_structured(schema):
             for name in value:
@@ -44,33 +50,24 @@ def unknown_fields(body: Json, definition: CrdSchema) -> Iterator[UnknownField]:
                     yield _unknown_field((*path, name), schema, definition)
 
 
-def _unknown_field(path: Path, parent: Json, definition: CrdSchema) -> UnknownField:
-    name = str(path[-1])
+def _unknown_field(path: Path, parent: Json, definition: CrdSchema) -> Problem:
+    name, unknown = str(path[-1]), partial(Problem, "UnknownField", path)
     if path[-2:] == ("nodeClassRef", "apiVersion"):
-        return UnknownField(
-            Problem("UnknownField", path, "unknown field", "write group instead, with no version"), "group"
-        )
+        return unknown("unknown field", "write group instead, with no version", meant="group")
     if name in RENAMED:
-        return UnknownField(
-            Problem("UnknownField", path, "a field of an older Karpenter", f"use {RENAMED[name]} instead")
-        )
-    spelling = nearest(name, parent["properties"])
+        return unknown("a field of an older Karpenter", f"use {RENAMED[name]} instead")
     if (home := _home(name, path, definition)) and not nearest(name, parent["properties"], 0.9):
-        return UnknownField(_misplaced(path, field_name(home[:-1]) or "the top level"), name)
-    if spelling:
-        return UnknownField(_misspelled(path, spelling), spelling)
+        return _misplaced(path, field_name(home[:-1]) or "the top level", meant=name)
+    if spelling := nearest(name, parent["properties"]):
+        return _misspelled(path, spelling)
     for other in definitions():
         if ("spec", name) in other.fields and other.kind.endswith("NodeClass") != definition.kind.endswith("NodeClass"):
-            return UnknownField(_misplaced(path, f"spec in the {other.kind}"))
+            return _misplaced(path, f"spec in the {other.kind}")
     spelling = nearest(name, (str(field[-1]) for field in definition.fields), 0.85)
     if spelling and (home := _home(spelling, path, definition)):
-        problem = f"unknown field; did you mean {field_name(home)}?"
-        return UnknownField(
-            Problem("UnknownField", path, problem, f"rename it and move it to {field_name(home)}"), spelling
-        )
-    return UnknownField(
-        Problem("UnknownField", path, "unknown field", f"remove it; here go {', '.join(parent['properties'])}")
-    )
+        place = field_name(home)
+        return unknown(f"unknown field; did you mean {place}?", f"rename it and move it to {place}", meant=spelling)
+    return unknown("unknown field", f"remove it; here go {', '.join(parent['properties'])}")
 
 
 def _home(name: str, path: Path, definition: CrdSchema) -> Path | None:
@@ -83,12 +80,15 @@ def _home(name: str, path: Path, definition: CrdSchema) -> Path | None:
     return max((field for field in definition.fields if field[-1] == name), key=closeness, default=None)
 
 
-def _misplaced(path: Path, home: str) -> Problem:
-    return Problem("MisplacedField", path, f"unknown field here; it belongs under {home}", f"move it under {home}")
+def _misplaced(path: Path, home: str, meant: str = "") -> Problem:
+    problem = f"unknown field here; it belongs under {home}"
+    return Problem("MisplacedField", path, problem, f"move it under {home}", meant)
 
 
 def _misspelled(path: Path, spelling: str) -> Problem:
-    return Problem("UnknownField", path, f"unknown field; did you mean {spelling}?", f"rename it to {spelling}")
+    return Problem(
+        "UnknownField", path, f"unknown field; did you mean {spelling}?", f"rename it to {spelling}", spelling
+    )
 
 
 def pod_spec_path(body: Json) -> Path | None:
@@ -125,3 +125,24 @@ def mapping_at(body: Json, path: Path) -> Json:
     for step in path:
         value = value[step] if isinstance(step, int) else value.get(step) if isinstance(value, dict) else None
     return value if isinstance(value, dict) else {}
+
+
+def ignored_fields(source: LoadedCluster) -> list[str]:
+    """Warns the commands that plan of fields written in vain, by which the answer is not to the question meant."""
+    found = list(_warnings(source))
+    return found if len(found) <= SHOWN else [*found[:SHOWN], f"{len(found) - SHOWN} more fields are ignored; run lint"]
+
+
+def _warnings(source: LoadedCluster) -> Iterator[str]:
+    for item in source.given.items.values():
+        manifest = item.manifest
+        if item.kind in (kinds.NODE_POOL, source.class_kind, *GATED) and (definition := definition_of(manifest.body)):
+            faults = list(unknown_fields(manifest.body, definition))
+        else:
+            faults = [] if item.view.metadata.owner_references else list(misplaced_scheduling_fields(manifest.body))
+        refused = item.view.unsupported if isinstance(item.view, NodeSource) else {}
+        for found in (fault.found_in(manifest) for fault in faults):
+            if found.field not in refused and not found.field.endswith(f"[{UNSUPPORTED_KEY}]"):
+                yield f"{found.file}:{found.line}: {found.message} (it is ignored)"
+            elif not item.view.metadata.uid:  # it may be a slip of the author's, which this places
+                yield f"{found.file}:{found.line}: {found.message}"

@@ -1,13 +1,17 @@
-"""Values that the API server refuses, apart from by CEL rules, in plain words."""
+"""Values that the API server refuses, by a CRD's schema or by its CEL rules, in plain words."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
+import celpy
+from celpy.adapter import json_to_cel
+from celpy.evaluation import CELEvalError
 from jsonschema_rs import ValidationError
 
-from nodesmith.analysis.lint.findings import Path, Problem, nearest
+from nodesmith.analysis.lint.findings import Path, Problem, nearest, within
 from nodesmith.analysis.lint.schemas import CrdSchema, parts
 from nodesmith.api.core.names import key_problem, value_problem
 from nodesmith.api.meta import Json
@@ -49,6 +53,7 @@ FORMS = {
     "priceAdjustment": 'write a signed amount or share, such as "+0.1" or "-20%", and take off at most 100%',
     **{name: hint for provider in bundled.OFFLINE.values() for name, hint in provider.value_hints.items()},
 }
+_environment = cache(celpy.Environment)
 _RENAMED_VALUES = {"WhenUnderutilized": "WhenEmptyOrUnderutilized"}
 
 
@@ -150,3 +155,43 @@ def _shown(value: Any) -> str:
         return _TYPES["array" if isinstance(value, list) else "object"]
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def broken_rules(body: Json, schema: Json, malformed: Sequence[Path]) -> Iterator[Problem]:
+    """Yields the rules that an admitted body breaks. A rule counts on types, so malformed parts are skipped."""
+    for path, value, part in parts(body, schema):
+        if any(within(fault, path) for fault in malformed):
+            continue
+        for rule in part.get("x-kubernetes-validations", ()):
+            # A rule about a change needs the object as the cluster has it.
+            if "oldSelf" not in rule["rule"] and not _holds(rule["rule"], value):
+                for culprit in _culprits(rule["rule"], path, value):
+                    yield Problem("RuleViolation", culprit, rule["message"], "change it so that this rule is met")
+
+
+def _culprits(rule: str, path: Path, value: Any) -> list[Path]:
+    """Returns the items that break a rule about every item, each on its own. Otherwise the whole."""
+    alone: dict[Any, Any] = {}
+    if rule.startswith("self.all(") and isinstance(value, list):
+        alone = {position: [item] for position, item in enumerate(value)}
+    elif rule.startswith("self.all(") and isinstance(value, dict):
+        alone = {key: {key: entry} for key, entry in value.items()}
+    return [(*path, step) for step, one in alone.items() if not _holds(rule, one)] or [path]
+
+
+def _holds(rule: str, value: Any) -> bool:
+    return _verdict(rule, json.dumps(value))
+
+
+@lru_cache(maxsize=4096)  # an evaluation takes milliseconds, and pools have much in common
+def _verdict(rule: str, value: str) -> bool:
+    try:
+        verdict = _program(rule).evaluate({"self": json_to_cel(json.loads(value))})
+    except (CELEvalError, ValueError):  # the server too refuses a value on which a rule fails, as int('many') does
+        return False
+    return not isinstance(verdict, CELEvalError) and bool(verdict)
+
+
+@cache
+def _program(rule: str) -> celpy.Runner:
+    return _environment().program(_environment().compile(rule))

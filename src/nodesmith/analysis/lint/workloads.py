@@ -1,16 +1,26 @@
-"""Which manifest answers for which pods."""
+"""Which manifest answers for which pods, and the mistakes in what protects them: annotations and PDBs."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from msgspec.structs import replace as edited
 
-from nodesmith.analysis.lint.objects import is_dumped
+from nodesmith.analysis.lint.findings import Finding, Problem, field_name
 from nodesmith.analysis.lint.unknown_fields import mapping_at, pod_spec_path
-from nodesmith.api import kinds
+from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.workloads import PdbSpec, PodDisruptionBudget
+from nodesmith.api.meta import Json
+from nodesmith.api.unstructured import share_of
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.manifests import Manifest
+from nodesmith.planning.rules.eviction import covering, opts_for_operator, protection_period
+
+_OWN = ("metadata", "annotations")
+_OLD_PROTECTION = "karpenter.sh/do-not-evict"
+_HOLDS = "so it never allows an eviction, and holds its pods' nodes"
+_ALLOW_ONE = "set maxUnavailable: 1"
 
 
 def with_one_pod(manifest: Manifest) -> Manifest:
@@ -22,6 +32,10 @@ def with_one_pod(manifest: Manifest) -> Manifest:
         job = {"template": mapping_at(spec, ("jobTemplate", "spec", "template"))}
         return replace(manifest, body=body | {"kind": "Job", "spec": job})
     return replace(manifest, body=body | {"spec": spec | {"replicas": 1}})
+
+
+def is_dumped(manifest: Manifest) -> bool:
+    return bool(mapping_at(manifest.body, ("metadata",)).get("uid"))
 
 
 def is_idle(manifest: Manifest) -> bool:
@@ -69,3 +83,82 @@ class ManifestIndex:
     def least_replicas(self, workload: Manifest) -> int:
         """Returns what a HorizontalPodAutoscaler keeps it at, or 0."""
         return self._least_replicas.get((workload.kind, workload.namespace or "default", workload.name), 0)
+
+
+def protection_problems(body: Json) -> Iterator[Problem]:
+    """Reports a pod that is believed to be protected, and is not."""
+    if (spec := pod_spec_path(body)) is None:
+        return
+    key, home = keys.DO_NOT_DISRUPT, (*spec[:-1], *_OWN)
+    text = mapping_at(body, home).get(key)
+    if text is None:
+        if _OLD_PROTECTION in mapping_at(body, home):
+            problem = "it is an older Karpenter's, and protects nothing"
+            yield Problem("BadAnnotation", (*home, _OLD_PROTECTION), problem, f"rename it to {key}")
+        for path in (_OWN, (*home[:-1], "labels")):
+            if key in mapping_at(body, path):
+                fix = f"move it to {field_name(home)}"
+                yield Problem("MisplacedAnnotation", (*path, key), "it protects no pod here", fix)
+    elif isinstance(text, str) and text not in ("true", "false") and protection_period(text) is None:
+        fix = 'write "true", or a duration such as 30m'
+        yield Problem("BadAnnotation", (*home, key), f"{text!r} protects nothing", fix)
+
+
+def pdb_findings(
+    pdbs: Iterable[PodDisruptionBudget], pods: Iterable[Pod], manifests: ManifestIndex
+) -> Iterator[Finding]:
+    by_namespace: dict[str, list[PodDisruptionBudget]] = {}
+    for pdb in pdbs:
+        by_namespace.setdefault(pdb.metadata.namespace, []).append(pdb)
+    covered: Counter[str] = Counter()
+    by_design = {pdb.key for some in by_namespace.values() for pdb in some if opts_for_operator(pdb)}
+    overlaps: dict[tuple[str, ...], tuple[PodDisruptionBudget, Pod]] = {}
+    for pod, count in _alike(pod for pod in pods if pod.metadata.namespace in by_namespace):
+        found, owner = covering(pod, by_namespace[pod.metadata.namespace]), manifests.owner_of(pod)
+        by_design.update(pdb.key for pdb in found if opts_for_operator(pod))
+        for pdb in found:
+            covered[pdb.key] += max(0 if is_idle(owner) else count, manifests.least_replicas(owner)) if owner else count
+        if len(found) > 1:
+            overlaps.setdefault(tuple(pdb.key for pdb in found), (found[-1], pod))
+    suspects = (pdb for some in by_namespace.values() for pdb in some if pdb.key not in by_design)
+    faults = [(pdb, _never_allows(pdb.spec, covered[pdb.key])) for pdb in suspects]
+    faults += [(pdb, _overlap(names, pod, manifests.owner_of(pod))) for names, (pdb, pod) in overlaps.items()]
+    for pdb, fault in faults:
+        if fault and (manifest := manifests.get("PodDisruptionBudget", pdb.name, pdb.metadata.namespace)):
+            yield fault.found_in(manifest)
+
+
+def _alike(pods: Iterable[Pod]) -> Iterable[tuple[Pod, int]]:
+    """Returns one of each set of pods that have the same owner and labels, and their number."""
+    groups: dict[object, tuple[Pod, int]] = {}
+    for pod in pods:
+        if pod.is_workload and not pod.deleting:
+            key = pod.metadata.namespace, pod.controller or pod.name, tuple(pod.metadata.labels.items())
+            first, count = groups.get(key, (pod, 0))
+            groups[key] = first, count + 1
+    return groups.values()
+
+
+def _never_allows(spec: PdbSpec, pods: int) -> Problem | None:
+    least, most = spec.min_available, spec.max_unavailable
+    if spec.selector is None:
+        return None
+    if most is not None:
+        if share_of(most, 1, round_up=True):
+            return None
+        return Problem("PdbNeverAllows", ("spec", "maxUnavailable"), f"it is {most}, {_HOLDS}", _ALLOW_ONE)
+    if least is None:
+        return Problem("PdbNeverAllows", ("spec",), f"it has no minAvailable or maxUnavailable, {_HOLDS}", _ALLOW_ONE)
+    path, fix = ("spec", "minAvailable"), f"{_ALLOW_ONE} in its place"
+    if least == "100%":
+        return Problem("PdbNeverAllows", path, f"it is 100%, {_HOLDS}", fix)
+    if 0 < pods <= (wanted := share_of(least, pods, round_up=True)):
+        problem = f"it wants {wanted} of {pods} {'pod' if pods == 1 else 'pods'} available, {_HOLDS}"
+        return Problem("PdbNeverAllows", path, problem, f"{fix}, or add replicas")
+    return None
+
+
+def _overlap(names: tuple[str, ...], pod: Pod, owner: Manifest | None) -> Problem:
+    whose = f"the pods of {owner.kind} {owner.name}" if owner and owner.kind != "Pod" else f"pod {pod.key}"
+    problem = f"it overlaps with {', '.join(names[:-1])} on {whose}, and the Eviction API refuses a pod under several"
+    return Problem("SeveralPdbs", ("spec", "selector"), problem, "make the selectors disjoint, or keep only one budget")

@@ -18,10 +18,11 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import PROVISIONED_BY, SELECTED_NODE
 from nodesmith.api.drift_hash import pool_hash
 from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.kinds import T
 from nodesmith.api.meta import Object, ObjectMeta
 from nodesmith.api.pause import NAME, NAMESPACE, ONE_POOL, WHOLE_CLUSTER, PauseConfigMap, read_entry, scope_of
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.catalogue import InstanceType
+from nodesmith.cluster.catalogue import InstanceType, Offering
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.inputs.catalogue import InputCatalogue, with_bundled
 from nodesmith.inputs.model import LoadedCluster, model_of
@@ -48,6 +49,7 @@ _KEPT_ANYWAY = (
     *_NAMING,
     keys.OWN_PREFIX + "time-zone",
 )
+_LEFT_OUT = "something happened that the snapshot leaves out"
 
 
 def anonymized(
@@ -120,23 +122,20 @@ def _with_annotation(obj: Object, anonymizer: Anonymizer) -> Object:
 
 
 def _edited(obj: Object, annotation: str, edit: Callable[[str], str]) -> Object:
-    annotations = obj.metadata.annotations
-    if annotation not in annotations:
-        return obj
-    return replace(
-        obj, metadata=replace(obj.metadata, annotations=annotations | {annotation: edit(annotations[annotation])})
-    )
+    text = obj.metadata.annotations.get(annotation)
+    return obj if text is None else _annotated(obj, {annotation: edit(text)})
+
+
+def _annotated(obj: T, entries: dict[str, str]) -> T:
+    return replace(obj, metadata=replace(obj.metadata, annotations=obj.metadata.annotations | entries))
 
 
 def _renamed_catalogue(catalogue: ProviderCatalogue, anonymizer: Anonymizer) -> InputCatalogue:
+    def relabelled(offering: Offering) -> Offering:
+        return dataclasses.replace(offering, labels=anonymizer.labels(offering.labels))
+
     def renamed(types: Sequence[InstanceType]) -> Sequence[InstanceType]:
-        return [
-            dataclasses.replace(
-                type_,
-                offerings=tuple(dataclasses.replace(o, labels=anonymizer.labels(o.labels)) for o in type_.offerings),
-            )
-            for type_ in types
-        ]
+        return [dataclasses.replace(type_, offerings=tuple(map(relabelled, type_.offerings))) for type_ in types]
 
     by_class = {anonymizer.names.of(CLASS, name): renamed(types) for name, types in catalogue.by_class.items()}
     return InputCatalogue(renamed(catalogue.types), "the prices in the snapshot", by_class)
@@ -167,11 +166,8 @@ def _rewrite_planned_for(
     renamed: ObjectsByKind, originals: ObjectsByKind, source: LoadedCluster, catalogue: InputCatalogue
 ) -> None:
     """Rewrites each claim's record of the pods that it was bought for, whose digests depend on their selectors."""
-    before, after = (
-        _digests(source.cluster, originals),
-        _digests(model_of(renamed, source.class_kind, catalogue), renamed),
-    )
-    digests = dict(zip(before, after, strict=True))
+    model = model_of(renamed, source.class_kind, catalogue)
+    digests = dict(zip(_digests(source.cluster, originals), _digests(model, renamed), strict=True))
 
     def rewritten(text: str) -> str:
         if (record := decode(text, PlannedFor)) is None:
@@ -180,9 +176,6 @@ def _rewrite_planned_for(
 
     for claim in renamed.all(kinds.NODE_CLAIM):
         renamed.put(kinds.NODE_CLAIM, _edited(claim, keys.PLANNED_FOR, rewritten))
-
-
-_LEFT_OUT = "something happened that the snapshot leaves out"
 
 
 def anonymous_pauses(pauses: PauseConfigMap, anonymizer: Anonymizer) -> PauseConfigMap:
@@ -206,7 +199,7 @@ def with_anonymous_records(pool: NodePool, original: NodePool, pod_uids: Mapping
         listed = (pod for pod in status.refused_pods if pod.uid in pod_uids)
         refused = tuple(replace(pod, uid=pod_uids[pod.uid], node="(left out)", said="") for pod in listed)
         records[keys.CONTROLLER_STATUS] = encode(replace(status, launches_paused=paused, refused_pods=refused))
-    return replace(pool, metadata=replace(pool.metadata, annotations=pool.metadata.annotations | records))
+    return _annotated(pool, records)
 
 
 def with_nameless_move(claim: NodeClaim, original: NodeClaim, claim_names: Mapping[str, str]) -> NodeClaim:
@@ -215,4 +208,4 @@ def with_nameless_move(claim: NodeClaim, original: NodeClaim, claim_names: Mappi
         return claim
     replacements = tuple(claim_names[name] for name in move.replacements if name in claim_names)
     move = replace(move, id=hashlib.blake2s(move.id.encode(), digest_size=5).hexdigest(), replacements=replacements)
-    return replace(claim, metadata=replace(claim.metadata, annotations=claim.metadata.annotations | MOVE.entry(move)))
+    return _annotated(claim, MOVE.entry(move))

@@ -32,7 +32,6 @@ from nodesmith.kube.client import HttpApi, connect
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.credentials import authority_of
 from nodesmith.kube.errors import KubeconfigError
-from nodesmith.kube.guard import WriteGuard
 from nodesmith.kube.informer import WarmStandby
 from nodesmith.kube.kubeconfig import in_pod, own_namespace
 from nodesmith.kube.lease import (
@@ -46,6 +45,7 @@ from nodesmith.kube.lease import (
 )
 from nodesmith.kube.port import KubeApi
 from nodesmith.kube.rivals import RivalDetector, running_karpenters
+from nodesmith.kube.wrappers import WriteGuard
 from nodesmith.providers.loading import ProviderChoice
 
 if TYPE_CHECKING:

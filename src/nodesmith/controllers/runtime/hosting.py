@@ -19,7 +19,7 @@ from nodesmith.controllers.runtime.queue import Reconcile, WorkQueue
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import KubeApi
 from nodesmith.kube.store import Store
-from nodesmith.kube.write_through import WriteThroughApi
+from nodesmith.kube.wrappers import WriteThroughApi
 from nodesmith.providers.host import Host
 from nodesmith.providers.loading import ProviderChoice
 from nodesmith.providers.port import Instance, Provider, ProviderError, Throttled

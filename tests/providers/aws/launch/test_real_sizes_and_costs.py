@@ -14,7 +14,7 @@ from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.api.core.quantity import format_resources
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.cluster.catalogue import OfferingKey
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.planning.nodes.drift import drift, drift_criteria
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware, list_prices

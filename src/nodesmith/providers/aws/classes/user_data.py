@@ -29,7 +29,7 @@ from nodesmith.api.core.duration import parse_duration
 from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
-from nodesmith.files.yaml_writer import dump_documents
+from nodesmith.files.yaml_documents import dump_documents
 
 # A kubelet that is told to set one of these refuses to start. The controller adds them when the node has joined.
 _RESTRICTED_LABEL = re.compile(r"([^/]*\.)?(kubernetes|k8s)\.io/")

@@ -1,17 +1,16 @@
-"""YAML documents, built from libyaml's events so that scalars are read as kubectl reads them."""
+"""YAML as kubectl has it: read from libyaml's events, and written so that kubectl reads it back unchanged."""
 
 import base64
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import yaml
 
-from nodesmith.files.documents import MAX_DEPTH, TOO_DEEP, Document, ParseError, Step
-from nodesmith.files.scalars import Scalar, read_plain
+from nodesmith.files.documents import MAX_DEPTH, TOO_DEEP, Document, ParseError, Scalar, Step, read_plain
 
 MAX_ALIASED_VALUES = 1_000_000
 _TAG = "tag:yaml.org,2002:"
@@ -148,3 +147,22 @@ def _locate(node: _Node, path: Sequence[Step]) -> int:
             break
         node = node.parts[step]
     return node.line
+
+
+class _Dumper(yaml.CSafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    # PyYAML quotes what it would misread itself, but leaves `y`, `08` and `1e3` bare.
+    style = "|" if "\n" in text else None if isinstance(read_plain(text), str) else '"'
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def dump_documents(docs: Iterable[object]) -> str:
+    """Returns one YAML document for each, with keys in their given order."""
+    return yaml.dump_all(docs, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
