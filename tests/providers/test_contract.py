@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.api.core.names import value_problem
+from nodesmith.api.core.selectors import value_problem
 from nodesmith.cluster.catalogue import OfferingKey, offerings_for
 from nodesmith.providers.kwok.factory import FACTORY as KWOK
 from nodesmith.providers.port import InsufficientCapacity

@@ -5,20 +5,10 @@ from typing import Generic, TypeVar
 
 from nodesmith.api import pause
 from nodesmith.api.buffer import CapacityBuffer, Scalable, StoredTemplate
+from nodesmith.api.core import workloads
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import CsiNode, PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment
-from nodesmith.api.core.workloads import (
-    DaemonSet,
-    Deployment,
-    Job,
-    PodDisruptionBudget,
-    PriorityClass,
-    ReplicaSet,
-    Replicated,
-    Service,
-    StatefulSet,
-)
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClassRef, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.api.overlay import NodeOverlay
@@ -56,9 +46,9 @@ VOLUME_CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", Per
 STORAGE_CLASS = Kind("storage.k8s.io/v1", "StorageClass", "storageclasses", StorageClass)
 CSI_NODE = Kind("storage.k8s.io/v1", "CSINode", "csinodes", CsiNode)
 VOLUME_ATTACHMENT = Kind("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments", VolumeAttachment)
-DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", DaemonSet, namespaced=True)
-JOB = Kind("batch/v1", "Job", "jobs", Job, namespaced=True)
-PDB = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", PodDisruptionBudget, namespaced=True)
+DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", workloads.DaemonSet, namespaced=True)
+JOB = Kind("batch/v1", "Job", "jobs", workloads.Job, namespaced=True)
+PDB = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", workloads.PodDisruptionBudget, namespaced=True)
 NODE_POOL = Kind("karpenter.sh/v1", "NodePool", "nodepools", NodePool)
 NODE_CLAIM = Kind("karpenter.sh/v1", "NodeClaim", "nodeclaims", NodeClaim)
 KWOK_NODE_CLASS = Kind("karpenter.kwok.sh/v1alpha1", "KWOKNodeClass", "kwoknodeclasses", KwokNodeClass)
@@ -67,8 +57,8 @@ CANARY_GROUP = "nodesmith.dev"
 CANARY_KWOK_NODE_CLASS = replace(KWOK_NODE_CLASS, api_version=f"{CANARY_GROUP}/v1alpha1")
 PAUSE_CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps", pause.PauseConfigMap, namespaced=True, only=pause.KEY)
 REPLICATED = (
-    Kind("apps/v1", "ReplicaSet", "replicasets", Replicated, namespaced=True),
-    Kind("apps/v1", "StatefulSet", "statefulsets", Replicated, namespaced=True),
+    Kind("apps/v1", "ReplicaSet", "replicasets", workloads.Replicated, namespaced=True),
+    Kind("apps/v1", "StatefulSet", "statefulsets", workloads.Replicated, namespaced=True),
 )
 
 # These are watched only while their feature gate is on.
@@ -102,11 +92,11 @@ WATCHED: tuple[Kind[Object], ...] = (
 )
 
 # The loader and the simulated cluster read these too.
-DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments", Deployment, namespaced=True)
-REPLICA_SET = Kind("apps/v1", "ReplicaSet", "replicasets", ReplicaSet, namespaced=True)
-STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets", StatefulSet, namespaced=True)
-SERVICE = Kind("v1", "Service", "services", Service, namespaced=True)
-PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", PriorityClass)
+DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments", workloads.Deployment, namespaced=True)
+REPLICA_SET = Kind("apps/v1", "ReplicaSet", "replicasets", workloads.ReplicaSet, namespaced=True)
+STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets", workloads.StatefulSet, namespaced=True)
+SERVICE = Kind("v1", "Service", "services", workloads.Service, namespaced=True)
+PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", workloads.PriorityClass)
 KNOWN: tuple[Kind[Object], ...] = (
     *WATCHED,
     EVENT,

@@ -4,7 +4,6 @@ The types are partial: they hold only the fields that nodesmith reads. So object
 replaced. Quantities and durations stay text until they are used, so that one bad value cannot hide a whole object.
 """
 
-from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -81,10 +80,7 @@ class Object(Record, frozen=True):
 
 
 def differs(old: Object | None, new: Object | None) -> bool:
-    """Returns whether more than the version differs.
-
-    Most changes, such as heartbeats, are to fields that are not read.
-    """
+    """Returns whether more than the version differs. Most changes, such as heartbeats, are to unread fields."""
     if old is None or new is None:
         return True
     return replace(old, metadata=replace(old.metadata, resource_version=new.metadata.resource_version)) != new
@@ -107,15 +103,11 @@ class ConditionedStatus(Record, frozen=True):
     conditions: tuple[Condition, ...] = ()
 
     def condition(self, type_: str) -> Condition | None:
-        return find_condition(self.conditions, type_)
+        for condition in self.conditions:  # called for every pod in every plan, and a generator costs far more
+            if condition.type == type_:
+                return condition
+        return None
 
     def is_true(self, type_: str) -> bool:
         condition = self.condition(type_)
         return condition is not None and condition.status == "True"
-
-
-def find_condition(conditions: Iterable[Condition], type_: str) -> Condition | None:
-    for condition in conditions:  # called for every pod in every plan, and a generator costs several times as much
-        if condition.type == type_:
-            return condition
-    return None

@@ -88,6 +88,5 @@ def entry_reason(key: str, text: str, now: datetime) -> Reason | None:
         return None
     what, note = f"nodepool {pool}" if pool else "the cluster", f": {pause.note}" if pause.note else ""
     lasts = "" if pause.until else ", until it is resumed"
-    return Reason(
-        PAUSED, f"{pause.by} paused {what} at {format_time(pause.since)}{lasts}{note}", ref, pause.until, resume
-    )
+    message = f"{pause.by} paused {what} at {format_time(pause.since)}{lasts}{note}"
+    return Reason(PAUSED, message, ref, pause.until, resume)

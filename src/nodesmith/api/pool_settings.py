@@ -106,8 +106,6 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "least-saving": _dollars,
     "hourly-limit": _dollars,
 }
-
-
 _KEYS = frozenset(keys.OWN_PREFIX + name for name in _PARSERS)
 
 

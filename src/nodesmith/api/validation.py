@@ -3,14 +3,13 @@
 Budgets are left out: a bad one stops disruption, not provisioning.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
 
 from nodesmith.api import keys
 from nodesmith.api.core.duration import NEVER, parse_duration
-from nodesmith.api.core.names import key_problem, value_problem
 from nodesmith.api.core.quantity import Quantity, parse_quantity
-from nodesmith.api.core.selectors import COMPARISONS, Requirement, label_integer
+from nodesmith.api.core.selectors import COMPARISONS, Requirement, key_problem, label_integer, value_problem
 from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE, PREFER_NO_SCHEDULE, Taint, among
 from nodesmith.api.karpenter import ClaimTemplateMeta, ClaimTemplateSpec, NodePool
 
@@ -38,11 +37,14 @@ def _check_pool(pool: NodePool) -> _Checks:
     yield "spec.disruption.consolidateAfter", _duration_problem(spec.disruption.consolidate_after, NEVER)
     yield "spec.disruption.consolidationPolicy", _one_of(spec.disruption.consolidation_policy, CONSOLIDATION_POLICIES)
     for resource, limit in spec.limits.items():
-        yield f"spec.limits[{resource}]", _failure(parse_quantity, str(limit)) or _negative(limit)
+        yield f"spec.limits[{resource}]", _quantity_problem(limit)
 
 
-def _negative(limit: Quantity) -> str:
-    return f"{limit} is negative" if parse_quantity(limit) < 0 else ""
+def _quantity_problem(limit: Quantity) -> str:
+    try:
+        return f"{limit} is negative" if parse_quantity(str(limit)) < 0 else ""
+    except ValueError as error:
+        return str(error)
 
 
 def _check_metadata(meta: ClaimTemplateMeta) -> _Checks:
@@ -91,7 +93,7 @@ def check_requirement(requirement: Requirement, also_allowed: str | None = None)
         on_capacity = requirement.key == keys.CAPACITY_TYPE
         usable = {value for value in values if value in CAPACITY_TYPES or not on_capacity}
         if not usable:
-            yield "values", f"In needs at least one {f'of {_listed(CAPACITY_TYPES)}' if on_capacity else 'value'}"
+            yield "values", "In needs at least one " + (f"of {', '.join(CAPACITY_TYPES)}" if on_capacity else "value")
         elif len(usable) < (least or 0):
             yield "minValues", f"it asks for {least} values, but the list has only {len(usable)} that can be used"
 
@@ -114,23 +116,14 @@ def _label_key_problem(key: str) -> str:
 def _duration_problem(text: str | None, unlimited: str | None) -> str:
     if text is None or text == unlimited:
         return ""
-    return _failure(parse_duration, text) or (f"{text!r} is negative" if parse_duration(text) < timedelta(0) else "")
-
-
-def _failure(parse: Callable[[str], object], text: str) -> str:
     try:
-        parse(text)
+        return f"{text!r} is negative" if parse_duration(text) < timedelta(0) else ""
     except ValueError as error:
         return str(error)
-    return ""
 
 
 def _one_of(value: str, allowed: tuple[str, ...]) -> str:
-    return "" if value in allowed else f"{value!r} is not one of {_listed(allowed)}"
-
-
-def _listed(values: tuple[str, ...]) -> str:
-    return ", ".join(values)
+    return "" if value in allowed else f"{value!r} is not one of {', '.join(allowed)}"
 
 
 def _within(path: str, checks: _Checks) -> _Checks:

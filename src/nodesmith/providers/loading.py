@@ -46,13 +46,10 @@ def load_factory(name: str) -> ProviderFactory:
         for module in factory.imports if isinstance(factory, ProviderFactory) else ():
             import_module(module)
     except ModuleNotFoundError as error:
-        has_extra = entry.dist and name in entry.dist.metadata.get_all("Provides-Extra", ())
-        # By its path: on an index, the package's name may be somebody else's.
-        fix = (
-            f": in the source folder of {entry.dist.name}, run pip install '.[{name}]'"
-            if entry.dist and has_extra
-            else ""
-        )
+        fix = ""
+        if entry.dist and name in entry.dist.metadata.get_all("Provides-Extra", ()):
+            # By its path: on an index, the package's name may be somebody else's.
+            fix = f": in the source folder of {entry.dist.name}, run pip install '.[{name}]'"
         raise InputError(f"--provider {name} needs the module {error.name}, which is not installed{fix}") from None
     if not isinstance(factory, ProviderFactory):
         raise InputError(f"--provider {name}: {entry.value} is not a ProviderFactory")

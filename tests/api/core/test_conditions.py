@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodesmith.api.core.conditions import Conditions
-from nodesmith.api.meta import Condition, Object, ObjectMeta, find_condition
+from nodesmith.api.meta import Condition, ConditionedStatus, Object, ObjectMeta
 
 BORN = datetime(2030, 1, 1, tzinfo=UTC)
 
@@ -14,6 +14,10 @@ BORN = datetime(2030, 1, 1, tzinfo=UTC)
 def editing(current=(), minute=1, generation=1):
     owner = Object(ObjectMeta(generation=generation, creation_timestamp=BORN))
     return Conditions(owner, current, ("A", "B"), BORN + timedelta(minutes=minute, microseconds=5))
+
+
+def find_condition(conditions, type_):
+    return ConditionedStatus(conditions).condition(type_)
 
 
 def saved(conditions):

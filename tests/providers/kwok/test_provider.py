@@ -11,7 +11,6 @@ from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE, NODE_CLAIM
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.kube.port import ApiError
 from nodesmith.providers.kwok.catalogue import builtin_types
-from nodesmith.providers.kwok.nodes import CLASS_LABEL
 from nodesmith.providers.kwok.provider import KwokProvider
 from nodesmith.providers.port import InsufficientCapacity, ProviderError
 from nodesmith.sim.apiserver.client import SimClient, SimNetwork
@@ -230,7 +229,9 @@ async def test_a_registered_node_that_vanished_is_not_made_again():
     assert (cloud.nodes, await cloud.listed()) == ([], [])
 
 
-@pytest.mark.parametrize(("provider_id", "labels"), [("kwok://n", {}), ("aws:///n", {CLASS_LABEL: "default"})])
+@pytest.mark.parametrize(
+    ("provider_id", "labels"), [("kwok://n", {}), ("aws:///n", {"karpenter.kwok.sh/kwoknodeclass": "default"})]
+)
 @virtual
 async def test_other_nodes_are_neither_listed_nor_removed(provider_id, labels):
     cloud = Cloud()
@@ -303,7 +304,7 @@ async def test_a_node_that_karpenter_made_is_known_by_its_owner():
     owner = {"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "name": "c", "uid": uid}
     meta = {
         "name": "n",
-        "labels": {CLASS_LABEL: "default"},
+        "labels": {"karpenter.kwok.sh/kwoknodeclass": "default"},
         "ownerReferences": [owner],
         "finalizers": [keys.TERMINATION],
     }

@@ -13,7 +13,7 @@ from jsonschema_rs import ValidationError
 
 from nodesmith.analysis.lint.findings import Path, Problem, nearest, within
 from nodesmith.analysis.lint.schemas import CrdSchema, parts
-from nodesmith.api.core.names import key_problem, value_problem
+from nodesmith.api.core.selectors import key_problem, value_problem
 from nodesmith.api.meta import Json
 from nodesmith.providers import bundled
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from nodesmith.api.core.names import KEY_PATTERN, VALUE_PATTERN
+from nodesmith.api.core.selectors import KEY_PATTERN, VALUE_PATTERN
 
 _NUMBER = r"[0-9]+(\.[0-9]+)?"
 _AMOUNT = "[+-]?[0-9.]+(e[0-9]*|[EPTGMK]i?|[numk])?"

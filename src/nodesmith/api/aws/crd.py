@@ -9,11 +9,12 @@ from nodesmith.api import keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.crds.schema import (
     QUANTITY,
+    age_column,
     array,
     boolean,
     choice,
     column,
-    condition_path,
+    condition_column,
     conditions,
     definition,
     integer,
@@ -29,14 +30,8 @@ from nodesmith.api.meta import Json
 
 _SWITCH = ("enabled", "disabled")
 _RESERVABLE = ("cpu", "memory", "ephemeral-storage", "pid")
-_SIGNALS = (
-    "memory.available",
-    "nodefs.available",
-    "nodefs.inodesFree",
-    "imagefs.available",
-    "imagefs.inodesFree",
-    "pid.available",
-)
+_DISK_SIGNALS = ("nodefs.available", "nodefs.inodesFree", "imagefs.available", "imagefs.inodesFree")
+_SIGNALS = ("memory.available", *_DISK_SIGNALS, "pid.available")
 _PERCENTAGE = r"([0-9]{1,2}(\.[0-9]{1,2})?|100(\.00?)?)%"
 # Exactly Karpenter's sizes, with its gaps (18Ti, 19Ti, 28Ti and so on), so that a class can always be handed back.
 _SIZES = {
@@ -49,19 +44,29 @@ _SIZES = {
 
 def ec2_node_class(kind: Kind[ec2.Ec2NodeClass]) -> Json:
     root = record("How nodes are launched on EC2.", {"spec": _spec(), "status": _status()})
-    columns = [
-        column("Ready", condition_path(READY)),
-        column("Age", ".metadata.creationTimestamp", "date"),
-        column("Role", ".spec.role", wide=True),
-    ]
+    columns = [condition_column(READY), age_column(), column("Role", ".spec.role", wide=True)]
     return definition(kind, root, columns, short_names=["ec2nc", "ec2ncs"])
 
 
 def _spec() -> Json:
+    nesting = {"nestedVirtualization": choice("Whether the node can run virtual machines.", _SWITCH)}
     families = sorted([*ec2.FAMILY_BY_ALIAS.values(), ec2.CUSTOM])
     fields = {
-        **_selector_fields(),
-        **_machine_fields(),
+        "subnetSelectorTerms": _subnets(),
+        "securityGroupSelectorTerms": _security_groups(),
+        "amiSelectorTerms": _amis(),
+        "capacityReservationSelectorTerms": _reservations(),
+        "placementGroupSelector": _placement_group(),
+        "blockDeviceMappings": _disks(),
+        "instanceStorePolicy": choice("RAID0 gives pods the instance's local disks, as one array.", [ec2.RAID0]),
+        "networkInterfaces": _interfaces(),
+        "associatePublicIPAddress": boolean("Whether nodes get a public address. Unset, the subnet decides."),
+        "ipPrefixCount": _count("How many address prefixes the first network interface starts with."),
+        "connectionTracking": _connection_tracking(),
+        "metadataOptions": _metadata_options(),
+        "detailedMonitoring": boolean("Whether CloudWatch gets the instance's metrics each minute."),
+        "cpuOptions": record("Settings of the processor.", nesting),
+        "kubelet": _kubelet(),
         "amiFamily": choice("Decides the form of the user data and the default disks. An alias implies it.", families),
         "userData": text("Merged with the settings that join the node to the cluster. For Custom, used as it is."),
         "role": text("The nodes' IAM role. The controller keeps an instance profile for it.", minLength=1),
@@ -139,17 +144,6 @@ def _reservation() -> Json:
     return record("One reservation.", fields, [*identity, "availabilityZone", "instanceType"])
 
 
-def _selector_fields() -> Json:
-    # Where a rule says `exists`, one good term is enough: Karpenter is that lenient, and its classes must all pass.
-    return {
-        "subnetSelectorTerms": _subnets(),
-        "securityGroupSelectorTerms": _security_groups(),
-        "amiSelectorTerms": _amis(),
-        "capacityReservationSelectorTerms": _reservations(),
-        "placementGroupSelector": _placement_group(),
-    }
-
-
 def _reservation_identity() -> Json:
     return {
         "id": text("The reservation's ID.", pattern="^cr-[0-9a-z]+$"),
@@ -219,6 +213,7 @@ def _terms(description: str, term: Json, enough: Sequence[str], **keywords: Any)
 
 
 def _alone(macro: str, name: str, others: Sequence[str]) -> dict[str, str]:
+    """With `exists`, one good term is enough: Karpenter is that lenient, and its classes must all be accepted."""
     message = f"a term with {name} cannot also have {' or '.join(others)}"
     return {message: f"self.{macro}(t, !has(t.{name}) || !({_any_of(others)}))"}
 
@@ -230,22 +225,6 @@ def _any_of(names: Sequence[str]) -> str:
 def _term_tags() -> Json:
     tags = mapping("Tags that must all be there. The value * stands for any.", {"type": "string"}, maxProperties=20)
     return ruled(tags, {"a tag's key and value cannot be empty": "!self.exists(k, k == '' || self[k] == '')"})
-
-
-def _machine_fields() -> Json:
-    nesting = {"nestedVirtualization": choice("Whether the node can run virtual machines.", _SWITCH)}
-    return {
-        "blockDeviceMappings": _disks(),
-        "instanceStorePolicy": choice("RAID0 gives pods the instance's local disks, as one array.", [ec2.RAID0]),
-        "networkInterfaces": _interfaces(),
-        "associatePublicIPAddress": boolean("Whether nodes get a public address. Unset, the subnet decides."),
-        "ipPrefixCount": _count("How many address prefixes the first network interface starts with."),
-        "connectionTracking": _connection_tracking(),
-        "metadataOptions": _metadata_options(),
-        "detailedMonitoring": boolean("Whether CloudWatch gets the instance's metrics each minute."),
-        "cpuOptions": record("Settings of the processor.", nesting),
-        "kubelet": _kubelet(),
-    }
 
 
 def _count(description: str, least: int = 0, **keywords: int) -> Json:
@@ -277,9 +256,8 @@ def _disks() -> Json:
         "rootVolume": boolean("Whether the kubelet keeps its files here."),
     }
     disks = array("The disks, in place of the family's default ones.", record("One disk.", disk), maxItems=50)
-    return ruled(
-        disks, {"only one disk can be the rootVolume": "size(self.filter(d, has(d.rootVolume) && d.rootVolume)) < 2"}
-    )
+    rules = {"only one disk can be the rootVolume": "size(self.filter(d, has(d.rootVolume) && d.rootVolume)) < 2"}
+    return ruled(disks, rules)
 
 
 def _interfaces() -> Json:

@@ -275,7 +275,7 @@ class Pod(Object, frozen=True):
 
     @property
     def is_static(self) -> bool:
-        return self._owned_by("Node")
+        return any(owner.kind == "Node" for owner in self.metadata.owner_references)
 
     @property
     def is_workload(self) -> bool:
@@ -316,6 +316,3 @@ class Pod(Object, frozen=True):
         # People pin ordinary workloads by hostname too, so that is enough only if the owner's kind says what it is.
         by_hostname = keys.HOSTNAME in spec.node_selector or (required and required.only_value(keys.HOSTNAME))
         return bool(self.pinned_node or (by_hostname and ("Daemon" in owner.kind or "Agent" in owner.kind)))
-
-    def _owned_by(self, kind: str) -> bool:
-        return any(owner.kind == kind for owner in self.metadata.owner_references)

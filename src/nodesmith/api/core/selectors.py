@@ -1,4 +1,4 @@
-"""Label selectors and node requirements, judged against concrete labels."""
+"""Labels: Kubernetes' syntax for their keys and values, and the selectors and requirements that test them."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,6 +10,15 @@ from nodesmith.api.meta import Record
 
 COMPARISONS = {"Gt": gt, "Lt": lt, "Gte": ge, "Lte": le}
 _INTEGER = re.compile(r"[+-]?[0-9]+")
+
+_SEGMENT = r"([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9]"
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+KEY_PATTERN = rf"^({_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_SEGMENT}$"
+VALUE_PATTERN = rf"^({_SEGMENT})?$"
+LONGEST_VALUE = 63
+LONGEST_PREFIX = 253
+
+_RULE = f"at most {LONGEST_VALUE} letters, digits, '-', '_' or '.', with a letter or digit at each end"
 
 
 class Requirement(Record, frozen=True):
@@ -73,3 +82,18 @@ def label_integer(text: str | None) -> int | None:
         return None
     number = int(text)
     return number if -(2**63) <= number < 2**63 else None
+
+
+def key_problem(key: str) -> str:
+    """Returns why Kubernetes refuses a label key, or an empty string."""
+    prefix, _, name = key.rpartition("/")
+    if len(prefix) <= LONGEST_PREFIX and len(name) <= LONGEST_VALUE and re.fullmatch(KEY_PATTERN, key):
+        return ""
+    return f"{key!r} is not a valid key: after an optional lower-case domain and '/', it takes {_RULE}"
+
+
+def value_problem(value: str) -> str:
+    """Returns why Kubernetes refuses a label value, or an empty string."""
+    if len(value) <= LONGEST_VALUE and re.fullmatch(VALUE_PATTERN, value):
+        return ""
+    return f"{value!r} is not a valid label value, which takes {_RULE}"

@@ -12,8 +12,8 @@ SELECTED_NODE = "volume.kubernetes.io/selected-node"
 PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 
 
-class VolumeClaimStatus(Record, frozen=True):
-    """The status of a PersistentVolumeClaim."""
+class VolumeStatus(Record, frozen=True):
+    """The status of a PersistentVolume or of its claim."""
 
     phase: str = ""
 
@@ -22,7 +22,7 @@ class PersistentVolumeClaim(Object, frozen=True):
     """A Kubernetes PersistentVolumeClaim."""
 
     spec: VolumeClaimSpec = VolumeClaimSpec()
-    status: VolumeClaimStatus = VolumeClaimStatus()
+    status: VolumeStatus = VolumeStatus()
 
     @property
     def class_name(self) -> str | None:
@@ -58,12 +58,6 @@ class VolumeSpec(Record, frozen=True):
     storage_class_name: str = ""
     capacity: dict[str, Quantity] = field(default_factory=dict)
     claim_ref: ClaimRef | None = None
-
-
-class VolumeStatus(Record, frozen=True):
-    """The status of a PersistentVolume."""
-
-    phase: str = ""
 
 
 class PersistentVolume(Object, frozen=True):

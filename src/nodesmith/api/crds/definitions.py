@@ -5,14 +5,14 @@ A changed default would change the drift hash of every pool that relies on it.
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.buffer import ACTIVE_CAPACITY
-from nodesmith.api.core.names import KEY_PATTERN, LONGEST_VALUE, VALUE_PATTERN
 from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS
-from nodesmith.api.core.selectors import COMPARISONS
+from nodesmith.api.core.selectors import COMPARISONS, KEY_PATTERN, LONGEST_VALUE, VALUE_PATTERN
 from nodesmith.api.crds.schema import (
+    age_column,
     array,
     choice,
     column,
-    condition_path,
+    condition_column,
     conditions,
     definition,
     duration,
@@ -47,8 +47,8 @@ def node_pool() -> Json:
     columns = [
         column("NodeClass", ".spec.template.spec.nodeClassRef.name"),
         column("Nodes", ".status.nodes"),
-        column("Ready", condition_path(READY)),
-        column("Age", ".metadata.creationTimestamp", "date"),
+        condition_column(READY),
+        age_column(),
         column("Weight", ".spec.weight", "integer", wide=True),
         column("CPU", ".status.resources.cpu", wide=True),
         column("Memory", ".status.resources.memory", wide=True),
@@ -70,22 +70,20 @@ def node_claim() -> Json:
         "allocatable": resources("The part of that which pods can use."),
         "lastPodEventTime": timestamp("When a pod last came or went."),
     }
-    fields = {
-        "spec": ruled(spec, {"a NodeClaim's spec cannot be changed": "self == oldSelf"}),
-        "status": record("What the controller has observed.", status),
-    }
+    fixed = ruled(spec, {"a NodeClaim's spec cannot be changed": "self == oldSelf"})
+    fields = {"spec": fixed, "status": record("What the controller has observed.", status)}
     columns = [
         column("Type", _label_path(keys.INSTANCE_TYPE)),
         column("Capacity", _label_path(keys.CAPACITY_TYPE)),
         column("Zone", _label_path(keys.ZONE)),
         column("Node", ".status.nodeName"),
-        column("Ready", condition_path(READY)),
-        column("Age", ".metadata.creationTimestamp", "date"),
+        condition_column(READY),
+        age_column(),
         column("ImageID", ".status.imageID", wide=True),
         column("ID", ".status.providerID", wide=True),
         column("NodePool", _label_path(keys.NODE_POOL), wide=True),
         column("NodeClass", ".spec.nodeClassRef.name", wide=True),
-        column("Drifted", condition_path(DRIFTED), wide=True),
+        condition_column(DRIFTED, wide=True),
     ]
     root = record("A request for one node. Deleting it drains and removes the node.", fields, ["spec"])
     return definition(kinds.NODE_CLAIM, root, columns)
@@ -130,9 +128,7 @@ def _template() -> Json:
         "annotations": mapping("Annotations for each claim and node.", {"type": "string"}),
     }
     spec = claim_spec("What every node of the pool must be like.", POOL_MAY_USE)
-    fixed = {
-        f"the node class's {part} cannot be changed": f"oldSelf.{part} == self.{part}" for part in ("group", "kind")
-    }
+    fixed = {f"the node class's {key} cannot be changed": f"oldSelf.{key} == self.{key}" for key in ("group", "kind")}
     spec["properties"]["nodeClassRef"] = ruled(spec["properties"]["nodeClassRef"], fixed)
     fields = {"metadata": record("What the pool's claims and nodes are marked with.", metadata), "spec": spec}
     return record("The pattern for the pool's NodeClaims.", fields, ["spec"])
@@ -179,11 +175,7 @@ def _label_path(key: str) -> str:
 def node_overlay() -> Json:
     status = {"conditions": conditions("Whether the overlay is in force, and if not, why.")}
     fields = {"spec": _overlay_spec(), "status": record("What the controller has observed.", status)}
-    columns = [
-        column("Ready", condition_path(READY)),
-        column("Age", ".metadata.creationTimestamp", "date"),
-        column("Weight", ".spec.weight", "integer", wide=True),
-    ]
+    columns = [condition_column(READY), age_column(), column("Weight", ".spec.weight", "integer", wide=True)]
     root = record("A correction to the price or the resources of some instance types.", fields, ["spec"])
     return definition(kinds.NODE_OVERLAY, root, columns, short_names=["overlays"])
 
@@ -201,11 +193,8 @@ def capacity_buffer() -> Json:
         column("Strategy", ".spec.provisioningStrategy"),
         column("PodTemplate", ".status.podTemplateRef.name"),
         column("Replicas", ".status.replicas", "integer"),
-        *(
-            column(f"Conditions{part.title()}", f".status.conditions[*].{part}")
-            for part in ("type", "status", "reason")
-        ),
-        column("Age", ".metadata.creationTimestamp", "date"),
+        *(column(f"Conditions{key.title()}", f".status.conditions[*].{key}") for key in ("type", "status", "reason")),
+        age_column(),
     ]
     root = record("Room that is kept free for pods that do not exist yet.", fields, ["spec"])
     return definition(kinds.CAPACITY_BUFFER, root, columns, short_names=["cb"], category="autoscaling")
@@ -314,11 +303,8 @@ def requirements(description: str, own_keys: tuple[str, ...], **more_fields: Jso
 
 
 def _node_requirements(own_keys: tuple[str, ...]) -> Json:
-    min_values = integer(
-        "How many different values of the label a launch must be able to choose from.",
-        minimum=1,
-        maximum=MOST_MIN_VALUES,
-    )
+    meaning = "How many different values of the label a launch must be able to choose from."
+    min_values = integer(meaning, minimum=1, maximum=MOST_MIN_VALUES)
     rules = {
         "In must list at least as many values as its minValues": (
             "self.all(r, r.operator != 'In' || !has(r.minValues) || (has(r.values) && r.minValues <= size(r.values)))"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nodesmith.api.core.conditions import FALSE, TRUE, UNKNOWN
-from nodesmith.api.core.names import KEY_PATTERN, LONGEST_PREFIX, LONGEST_VALUE
+from nodesmith.api.core.selectors import KEY_PATTERN, LONGEST_PREFIX, LONGEST_VALUE
 from nodesmith.api.kinds import CANARY_GROUP, Kind
 from nodesmith.api.meta import Json, Object
 
@@ -93,8 +93,12 @@ def column(name: str, path: str, type_: str = "string", *, wide: bool = False) -
     return {"name": name, "jsonPath": path, "type": type_} | ({"priority": 1} if wide else {})
 
 
-def condition_path(type_: str) -> str:
-    return f'.status.conditions[?(@.type=="{type_}")].status'
+def condition_column(type_: str, *, wide: bool = False) -> Json:
+    return column(type_, f'.status.conditions[?(@.type=="{type_}")].status', wide=wide)
+
+
+def age_column() -> Json:
+    return column("Age", ".metadata.creationTimestamp", "date")
 
 
 def definition(

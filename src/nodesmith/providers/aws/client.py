@@ -78,20 +78,18 @@ class AwsReadOnly(AwsError):
 
 RATE_LIMITED = "RequestLimitExceeded"
 _DENIED = ("Unauthorized", "AccessDenied", "AuthFailure", "ExpiredToken", "InvalidClientTokenId", "UnrecognizedClient")
-_SIGNS: tuple[tuple[type[AwsError], tuple[str, ...]], ...] = (
-    (AwsThrottled, (RATE_LIMITED, "Throttl", "TooManyRequests")),
-    (AwsDenied, _DENIED),
-    (
-        AwsNotFound,
-        ("NotFound", "NoSuchEntity", "NonExistentQueue", "QueueDoesNotExist", "InvalidPlacementGroup.Unknown"),
-    ),
-    (AwsAlreadyExists, ("AlreadyExists",)),
-)
+_NOT_FOUND = ("NotFound", "NoSuchEntity", "NonExistentQueue", "QueueDoesNotExist", "InvalidPlacementGroup.Unknown")
+_SIGNS: dict[type[AwsError], tuple[str, ...]] = {
+    AwsThrottled: (RATE_LIMITED, "Throttl", "TooManyRequests"),
+    AwsDenied: _DENIED,
+    AwsNotFound: _NOT_FOUND,
+    AwsAlreadyExists: ("AlreadyExists",),
+}
 
 
 def error_for(action: str, code: str, message: str, status: int) -> AwsError:
     otherwise = AwsUnanswered if status >= 500 else AwsError
-    error_type = next((error_type for error_type, signs in _SIGNS if any(sign in code for sign in signs)), otherwise)
+    error_type = next((type_ for type_, signs in _SIGNS.items() if any(sign in code for sign in signs)), otherwise)
     return error_type(action, code, message)
 
 
@@ -108,9 +106,27 @@ class AwsClient:
         self._turns: dict[str, asyncio.Semaphore] = {}
 
     async def call(self, service: str, operation: str, **params: Any) -> Json:
+        action = f"{service}:{operation.title().replace('_', '')}"
         if self.read_only and not operation.startswith(_READS):
-            raise AwsReadOnly(_action(service, operation), "ReadOnly", "nothing is changed in a dry run")
-        return await self._run(service, operation, lambda client: getattr(client, operation)(**params))
+            raise AwsReadOnly(action, "ReadOnly", "nothing is changed in a dry run")
+        async with self._turns.setdefault(action, asyncio.Semaphore(MAX_CONCURRENT_CALLS)):
+            began, status = time.monotonic(), 0
+            try:
+                async with asyncio.timeout(DEADLINE_SECONDS):
+                    reply: Json = await _on_thread(lambda: getattr(self._client(service), operation)(**params))
+                status = reply["ResponseMetadata"]["HTTPStatusCode"]
+                return reply
+            except ClientError as error:
+                status, said = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response.get("Error", {})
+                raise error_for(action, said.get("Code") or "", said.get("Message") or "", status) from error
+            except NoCredentialsError as error:
+                raise AwsDenied(action, "NoCredentials", _NO_CREDENTIALS) from error
+            except ParamValidationError as error:
+                raise AwsError(action, "InvalidParameter", str(error)) from error
+            except (BotoCoreError, ResponseParserError, OSError) as error:  # also a timeout, or a token file
+                raise AwsUnanswered(action, type(error).__name__, str(error) or "no reply came in time") from error
+            finally:
+                self._measure(service, action, status, time.monotonic() - began)
 
     async def items(self, service: str, operation: str, key: str, **params: Any) -> list[Any]:
         """The list under `key`, from every page."""
@@ -140,27 +156,6 @@ class AwsClient:
             await asyncio.sleep(seconds)
         return await self.call(service, operation, **params)
 
-    async def _run(self, service: str, operation: str, use: Callable[[Any], Json]) -> Json:
-        action = _action(service, operation)
-        async with self._turns.setdefault(action, asyncio.Semaphore(MAX_CONCURRENT_CALLS)):
-            began, status = time.monotonic(), 0
-            try:
-                async with asyncio.timeout(DEADLINE_SECONDS):
-                    reply = await _on_thread(lambda: use(self._client(service)))
-                status = reply["ResponseMetadata"]["HTTPStatusCode"]
-                return reply
-            except ClientError as error:
-                status, said = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response.get("Error", {})
-                raise error_for(action, said.get("Code") or "", said.get("Message") or "", status) from error
-            except NoCredentialsError as error:
-                raise AwsDenied(action, "NoCredentials", _NO_CREDENTIALS) from error
-            except ParamValidationError as error:
-                raise AwsError(action, "InvalidParameter", str(error)) from error
-            except (BotoCoreError, ResponseParserError, OSError) as error:  # also a timeout, or a token file
-                raise AwsUnanswered(action, type(error).__name__, str(error) or "no reply came in time") from error
-            finally:
-                self._measure(service, action, status, time.monotonic() - began)
-
     def _client(self, service: str) -> Any:
         with self._creating:  # clients may be shared between threads, but a session may not
             if service not in self._clients:
@@ -174,7 +169,14 @@ class AwsClient:
         if session.get_credentials() is None:
             raise NoCredentialsError
         pricing = _PRICING_REGIONS.get(self.region.partition("-")[0], "us-east-1")
-        client = session.client(service, region_name=pricing if service == "pricing" else None, config=_config())
+        config = Config(  # a new one each time, because a client writes into it
+            connect_timeout=5,
+            read_timeout=45,  # beyond a queue's long poll
+            retries={"mode": "standard"},  # the adaptive mode slows every action for good once one is throttled
+            max_pool_connections=4 * MAX_CONCURRENT_CALLS,
+            user_agent_extra="nodesmith",
+        )
+        client = session.client(service, region_name=pricing if service == "pricing" else None, config=config)
         client.meta.events.register_last("before-send", _refuse_if_abandoned)
         for name in _QUEUED:
             client.meta.events.register_first(f"needs-retry.ec2.{name}", _fail_if_throttled)
@@ -218,21 +220,6 @@ def tag_specifications(tags: Mapping[str, str], *resource_types: str) -> list[Js
 
 def tags_of(described: Json) -> dict[str, str]:
     return {tag["Key"]: tag.get("Value", "") for tag in described.get("Tags", ())}
-
-
-def _config() -> Config:
-    """A boto3 configuration, new each time because a client writes into it."""
-    return Config(
-        connect_timeout=5,
-        read_timeout=45,  # beyond a queue's long poll
-        retries={"mode": "standard"},  # the adaptive mode slows every action for good once one is throttled
-        max_pool_connections=4 * MAX_CONCURRENT_CALLS,
-        user_agent_extra="nodesmith",
-    )
-
-
-def _action(service: str, operation: str) -> str:
-    return f"{service}:{operation.title().replace('_', '')}"
 
 
 def _fail_if_throttled(response: tuple[Any, Any] | None, operation: Any, **_: Any) -> None:

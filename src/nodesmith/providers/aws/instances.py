@@ -59,9 +59,8 @@ class OwnershipTags:
     class_key: str
 
     def tags(self, node_class: Ec2NodeClass, pool: str) -> dict[str, str]:
-        return (
-            (node_class.spec.tags or {}) | self._cluster_tags | {keys.NODE_POOL: pool, self.class_key: node_class.name}
-        )
+        own = {keys.NODE_POOL: pool, self.class_key: node_class.name}
+        return (node_class.spec.tags or {}) | self._cluster_tags | own
 
     @property
     def filters(self) -> list[Json]:
@@ -119,10 +118,6 @@ def instance_id(provider_id: str) -> str:
     return found[2] if (found := _PROVIDER_ID.fullmatch(provider_id)) else ""
 
 
-def zone_of(provider_id: str) -> str:
-    return found[1] if (found := _PROVIDER_ID.fullmatch(provider_id)) else ""
-
-
 def instance_of(described: Json, seen_at: datetime) -> Ec2Instance:
     """Parses an entry of DescribeInstances."""
     place = described["Placement"]
@@ -168,9 +163,7 @@ class InstanceInventory:
     def __init__(self, aws: AwsClient, host: Host, ownership: OwnershipTags, is_shifted: Callable[[str], bool]) -> None:
         self._aws, self._host, self._ownership, self._is_shifted = aws, host, ownership, is_shifted
         self.known: dict[str, Ec2Instance] = {}  # by instance ID, as last listed or as launched since
-        self._claims = ObjectIndex[NodeClaim](
-            lambda claim: instance_id(claim.status.provider_id) if self._ours(claim) else ""
-        )
+        self._claims = ObjectIndex[NodeClaim](self._instance_id_of)
         host.store.subscribe(NODE_CLAIM, self._claims.update)
         self.look_up = RequestBatcher("describe_instances", self.describe, host.metrics).ask
         """Finds an instance by its ID."""
@@ -186,8 +179,7 @@ class InstanceInventory:
 
     def claims(self) -> dict[str, NodeClaim]:
         """Our claims that have an instance, by its ID."""
-        claims = filter(self._ours, self._host.store.all(NODE_CLAIM))
-        return {id_: claim for claim in claims if (id_ := instance_id(claim.status.provider_id))}
+        return {id_: claim for claim in self._host.store.all(NODE_CLAIM) if (id_ := self._instance_id_of(claim))}
 
     def in_shifted_zone(self, claim: NodeClaim) -> bool:
         return self._is_shifted(claim.metadata.labels.get(labels.ZONE_ID, ""))
@@ -216,7 +208,7 @@ class InstanceInventory:
         return list(living.values())
 
     async def terminate(self, provider_id: str) -> bool:
-        id_, zone = instance_id(provider_id), zone_of(provider_id)
+        zone, id_ = found.groups() if (found := _PROVIDER_ID.fullmatch(provider_id)) else ("", "")
         if not (id_ and region_of(zone) == self._aws.region):
             raise ProviderError(f"{provider_id} is not an EC2 instance in {self._aws.region}")
         instance = await self.look_up(id_)
@@ -225,7 +217,10 @@ class InstanceInventory:
             raise ProviderError(f"instance {id_} is terminated once the zonal shift away from {zone} has ended")
         if instance is None and self._is_new(id_):
             return False
-        if instance is None or instance.state == TERMINATED or self._is_foreign(instance):
+        if instance and instance.state != TERMINATED and not self._ownership.may_own(instance.tags):
+            self._host.log.warning("left an instance running, as its tags are not this controller's", id=instance.id)
+            instance = None
+        if instance is None or instance.state == TERMINATED:
             self.known.pop(id_, None)
             return True
         if not ended and (error := await self._terminations.ask(id_)):
@@ -234,13 +229,8 @@ class InstanceInventory:
             raise error
         return False
 
-    def _is_foreign(self, instance: Ec2Instance) -> bool:
-        if foreign := not self._ownership.may_own(instance.tags):
-            self._host.log.warning("left an instance running, as its tags are not this controller's", id=instance.id)
-        return foreign
-
-    def _ours(self, claim: NodeClaim) -> bool:
-        return self._host.class_kind.is_named_by(claim.class_ref)
+    def _instance_id_of(self, claim: NodeClaim) -> str:
+        return instance_id(claim.status.provider_id) if self._host.class_kind.is_named_by(claim.class_ref) else ""
 
     def _is_new(self, id_: str) -> bool:
         claim, instance = self.claim_of(id_), self.known.get(id_)
@@ -274,7 +264,6 @@ class InstanceInventory:
 
 
 def _drift_inputs(instance: Ec2Instance | None) -> object:
-    """What drift depends on."""
     return instance and (instance.subnet_id, instance.security_groups, instance.labels[keys.CAPACITY_TYPE])
 
 

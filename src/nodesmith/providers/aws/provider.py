@@ -15,8 +15,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.planning.nodes.drift import INSTANCE_TYPE_NOT_FOUND, recorded_drift
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.catalogue.cache import CatalogueCache, ClassCatalogue
-from nodesmith.providers.aws.catalogue.gauges import CatalogueGauges
+from nodesmith.providers.aws.catalogue.cache import CatalogueCache, CatalogueGauges, ClassCatalogue
 from nodesmith.providers.aws.catalogue.region_reader import RegionReader
 from nodesmith.providers.aws.classes.controller import NodeClassController
 from nodesmith.providers.aws.classes.drift import class_drift
@@ -30,7 +29,7 @@ from nodesmith.providers.aws.instances import (
     instance_id,
 )
 from nodesmith.providers.aws.interruptions import InterruptionQueue, StatusCheckPoller, follow_reservations
-from nodesmith.providers.aws.launch.fleet import FleetRequestBuilder, gets_efa
+from nodesmith.providers.aws.launch.fleet import gets_efa
 from nodesmith.providers.aws.launch.free_counts import SubnetChooser
 from nodesmith.providers.aws.launch.launcher import InstanceLauncher
 from nodesmith.providers.aws.launch.templates import LaunchTemplates
@@ -54,21 +53,19 @@ class AwsProvider:
 
     def __init__(self, host: Host, aws: AwsClient) -> None:
         self._aws, self._host, self.class_kind = aws, host, host.class_kind
-        self._ownership = OwnershipTags(
-            host.flags.cluster_name, keys.class_label(host.class_kind.group, host.class_kind.name)
-        )
+        class_key = keys.class_label(host.class_kind.group, host.class_kind.name)
+        ownership = OwnershipTags(host.flags.cluster_name, class_key)
         self._region = RegionReader(aws, isolated=host.flags.isolated_vpc)
         self._subnets, self._gauges = SubnetChooser(host.clock), CatalogueGauges(host.metrics)
-        self._templates = LaunchTemplates(aws, host.clock, self._ownership)
+        self._templates = LaunchTemplates(aws, host.clock, ownership)
         self._classes = NodeClassController(host, aws, self)
         self._catalogues = CatalogueCache(host, self._classes.discovered)
         self._shift = ZonalShiftWatcher(aws, host, self._rebuild_catalogues)
-        self._inventory = inventory = InstanceInventory(aws, host, self._ownership, self._shift.covers)
-        builder = FleetRequestBuilder(self._classes, self._templates, self._ownership)
+        self._inventory = inventory = InstanceInventory(aws, host, ownership, self._shift.covers)
         self._launcher = InstanceLauncher(
-            aws, host, inventory, builder, self._templates, self._subnets, self._catalogues.reservation_slots
+            aws, host, inventory, self._classes, self._templates, self._subnets, self._catalogues.reservation_slots
         )
-        self._tagger = NameTagger(aws, host, inventory, self._ownership)
+        self._tagger = NameTagger(aws, host, inventory, ownership)
         self._health = StatusCheckPoller(aws, host, inventory)
         self._interruptions = InterruptionQueue(aws, host, inventory, self._exhaust)
         self._shown: list[ClassCatalogue] = []
@@ -111,10 +108,9 @@ class AwsProvider:
         if not types and (recorded := recorded_drift(claim)) and recorded.code == INSTANCE_TYPE_NOT_FOUND:
             return recorded  # it stands until there is a catalogue to judge by
         type_ = types.get(claim.metadata.labels.get(keys.INSTANCE_TYPE, ""))
+        type_labels = type_.labels if type_ else None
         seen = self._inventory.known.get(instance_id(claim.status.provider_id))
-        return class_drift(
-            claim, node_class, type_.labels if type_ else None, seen, self._classes.discovered(node_class)
-        )
+        return class_drift(claim, node_class, type_labels, seen, self._classes.discovered(node_class))
 
     async def launch(self, claim: NodeClaim, node_class: NodeClass, avoid: Set[OfferingKey]) -> Instance:
         refused: list[OfferingKey] = []
@@ -146,7 +142,7 @@ class AwsProvider:
         return [Instance(m.provider_id, m.claim_uid, m.launched_at, m.labels, {}, {}, m.image_id) for m in living]
 
     def tags(self, node_class: Ec2NodeClass, pool_name: str) -> dict[str, str]:
-        return self._ownership.tags(node_class, pool_name)
+        return self._templates.ownership.tags(node_class, pool_name)
 
     async def ensure_template(self, data: Json, tags: dict[str, str]) -> str:
         name = await self._templates.ensure(data, tags)

@@ -50,9 +50,8 @@ class ZonalShiftWatcher:
             if not (isinstance(node_class, Ec2NodeClass) and host.class_kind.is_named_by(pool.class_ref)):
                 continue
             for zone, zone_id in subnet_zones(node_class).items():
+                named = f"{zone} ({zone_id})"
                 if zone_id in changed and self.covers(zone_id):
-                    host.events.warning(
-                        NODE_POOL, pool, "ZonalShiftActive", f"nothing is launched in {zone} ({zone_id})"
-                    )
+                    host.events.warning(NODE_POOL, pool, "ZonalShiftActive", f"nothing is launched in {named}")
                 elif zone_id in changed:
-                    host.events.normal(NODE_POOL, pool, "ZonalShiftCleared", f"{zone} ({zone_id}) is in use again")
+                    host.events.normal(NODE_POOL, pool, "ZonalShiftCleared", f"{named} is in use again")

@@ -13,17 +13,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from nodesmith.api import keys
-from nodesmith.api.core.names import key_problem, value_problem
-from nodesmith.api.core.quantity import (
-    CPU,
-    EPHEMERAL_STORAGE,
-    MEMORY,
-    PODS,
-    Quantity,
-    Resources,
-    format_quantity,
-    parse_quantity,
-)
+from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Resources, format_quantity, parse_quantity
+from nodesmith.api.core.selectors import key_problem, value_problem
 from nodesmith.cluster.catalogue import InstanceType, Offering
 from nodesmith.files.errors import InputError
 
@@ -46,15 +37,8 @@ def builtin_types() -> tuple[InstanceType, ...]:
         gib = cpus * _GIB_PER_CPU[family]
         price = 0.025 * cpus + 0.001 * gib * 2**30 / 10**9
         prices = {keys.SPOT: price * _SPOT_SHARE, keys.ON_DEMAND: price}
-        offerings = [
-            Offering(zone, capacity_type, prices[capacity_type]) for zone, capacity_type in product(_ZONES, prices)
-        ]
-        size: dict[str, Quantity] = {
-            CPU: cpus,
-            MEMORY: f"{gib}Gi",
-            PODS: min(16 * cpus, 1024),
-            EPHEMERAL_STORAGE: "20Gi",
-        }
+        offerings = [Offering(zone, capacity_type, usd) for zone in _ZONES for capacity_type, usd in prices.items()]
+        size = {CPU: str(cpus), MEMORY: f"{gib}Gi", PODS: str(min(16 * cpus, 1024)), EPHEMERAL_STORAGE: "20Gi"}
         types.append(_instance_type(f"{family}-{cpus}x-{arch}-{os}", arch, [os], size, offerings))
     return tuple(types)
 
@@ -149,9 +133,8 @@ def _read_offerings(fields: _Fields) -> Iterator[Offering]:
     for values in product(*choices.values()):
         labels = dict(zip(choices, values, strict=True))
         zone, capacity_type = labels.pop(keys.ZONE), labels.pop(keys.CAPACITY_TYPE)
-        yield Offering(
-            zone, capacity_type, price, labels=labels, reservation_size=size if capacity_type == keys.RESERVED else None
-        )
+        reserved = size if capacity_type == keys.RESERVED else None
+        yield Offering(zone, capacity_type, price, labels=labels, reservation_size=reserved)
 
 
 def _offering_choices(fields: _Fields) -> dict[str, list[str]]:
@@ -179,7 +162,7 @@ def _label_value(value: str, path: str) -> str:
 
 
 def _instance_type(
-    name: str, arch: str, systems: Sequence[str], size: Mapping[str, Quantity], offerings: Sequence[Offering]
+    name: str, arch: str, systems: Sequence[str], size: Mapping[str, object], offerings: Sequence[Offering]
 ) -> InstanceType:
     capacity = _capacity(size)
     huge_pages = sum(amount for resource, amount in capacity.items() if resource.startswith("hugepages-"))
@@ -201,7 +184,7 @@ def _instance_type(
     return InstanceType(name, labels, capacity, allocatable, tuple(offerings))
 
 
-def _capacity(size: Mapping[str, Quantity]) -> Resources:
+def _capacity(size: Mapping[str, object]) -> Resources:
     capacity = {PODS: DEFAULT_PODS}
     for resource, quantity in size.items():
         if problem := key_problem(resource):

@@ -9,28 +9,21 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.quantity import Resources, format_resources, parse_resources, readable_resources
 from nodesmith.api.core.taints import NO_EXECUTE
 from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.keys import KWOK_CLAIM_NAME, KWOK_CLAIM_UID, KWOK_TERMINATED
 from nodesmith.api.meta import Json, Object, OwnerReference
 from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, canonical, offerings_for
 from nodesmith.providers.port import Instance, InsufficientCapacity
 
 SCHEME = "kwok://"
-CLASS_LABEL = keys.class_label(kinds.KWOK_NODE_CLASS.group, kinds.KWOK_NODE_CLASS.name)
 PRICE_LABEL = "eks-node-viewer/instance-price"
 FAKE = {"kwok.x-k8s.io/node": "fake"}
 PARTITION = {"kwok-partition": "a"}
-CLAIM_NAME = keys.KWOK_CLAIM_NAME
-CLAIM_UID = keys.KWOK_CLAIM_UID
-TERMINATED = keys.KWOK_TERMINATED
-"""On a Node or claim that outlives its instance, so that a restart does not bring the instance back."""
-
-
-def claim_digest(claim: NodeClaim) -> str:
-    return hashlib.sha256(claim.metadata.uid.encode()).hexdigest()
 
 
 def provider_id_for(claim: NodeClaim) -> str:
+    digest = hashlib.sha256(claim.metadata.uid.encode()).hexdigest()
     # Tools put a node's name into labels, so it is kept within 63 characters.
-    name = f"kwok-{claim.name[:47].rstrip('.-')}-{claim_digest(claim)[:10]}"
+    name = f"kwok-{claim.name[:47].rstrip('.-')}-{digest[:10]}"
     return claim.status.provider_id or SCHEME + name
 
 
@@ -38,19 +31,20 @@ def node_name(provider_id: str) -> str:
     return provider_id.removeprefix(SCHEME)
 
 
-def is_ours(node: Node, class_label: str = CLASS_LABEL) -> bool:
+def is_ours(node: Node, class_label: str) -> bool:
     return node.spec.provider_id == SCHEME + node.name and class_label in node.metadata.labels
 
 
 def is_terminated(obj: Object) -> bool:
-    return TERMINATED in obj.metadata.annotations
+    """Whether a Node or claim has outlived its instance, which a restart must then not bring back."""
+    return KWOK_TERMINATED in obj.metadata.annotations
 
 
 def launched_for(node: Node) -> OwnerReference:
     """The name and UID of a Node's claim, empty if unknown. On a Node that Karpenter made, only the owner says."""
     meta = node.metadata
-    if CLAIM_UID in meta.annotations:
-        return OwnerReference(name=meta.annotations.get(CLAIM_NAME, ""), uid=meta.annotations[CLAIM_UID])
+    if KWOK_CLAIM_UID in meta.annotations:
+        return OwnerReference(name=meta.annotations.get(KWOK_CLAIM_NAME, ""), uid=meta.annotations[KWOK_CLAIM_UID])
     return next((owner for owner in meta.owner_references if owner.kind == kinds.NODE_CLAIM.name), OwnerReference())
 
 
@@ -81,26 +75,22 @@ def reported_sizes(claim: NodeClaim, instance: Instance) -> tuple[Resources, Res
 
 
 def node_manifest(claim: NodeClaim, instance: Instance) -> Json:
-    capacity, allocatable = reported_sizes(claim, instance)
+    capacity, allocatable = map(format_resources, reported_sizes(claim, instance))
+    owner = {KWOK_CLAIM_NAME: claim.name, KWOK_CLAIM_UID: instance.claim_uid}
     return {
         "metadata": {
             "name": node_name(instance.provider_id),
             "labels": keys.with_aliases(instance.labels),
-            "annotations": claim.metadata.annotations | FAKE | {CLAIM_NAME: claim.name, CLAIM_UID: instance.claim_uid},
+            "annotations": claim.metadata.annotations | FAKE | owner,
         },
         "spec": {"providerID": instance.provider_id, "taints": [{"key": keys.UNREGISTERED, "effect": NO_EXECUTE}]},
-        "status": {
-            "phase": "Pending",
-            "capacity": format_resources(capacity),
-            "allocatable": format_resources(allocatable),
-        },
+        "status": {"phase": "Pending", "capacity": capacity, "allocatable": allocatable},
     }
 
 
 def _labels(claim: NodeClaim) -> dict[str, str]:
-    pinned = {
-        r.key: r.values[0] for r in canonical(claim.spec.requirements) if r.operator == "In" and len(r.values) == 1
-    }
+    required = canonical(claim.spec.requirements)
+    pinned = {r.key: r.values[0] for r in required if r.operator == "In" and len(r.values) == 1}
     ref = claim.class_ref
     own = {keys.HOSTNAME: claim.name[:63].rstrip(".-"), keys.class_label(ref.group, ref.kind): ref.name}
     return pinned | claim.metadata.labels | own | FAKE | PARTITION
@@ -117,10 +107,8 @@ def choose_offering(
     ]
     if not allowed:
         raise InsufficientCapacity("no instance type meets the claim's requirements, labels and requests")
-    usable = [
-        (type_, offering) for type_, offering in allowed if offering.available and type_.key(offering) not in avoid
-    ]
-    if not usable:
-        refused = list(dict.fromkeys(type_.key(offering) for type_, offering in allowed))
-        raise InsufficientCapacity("no offering that the claim allows has capacity", refused)
-    return usable[0]
+    for type_, offering in allowed:
+        if offering.available and type_.key(offering) not in avoid:
+            return type_, offering
+    refused = list(dict.fromkeys(type_.key(offering) for type_, offering in allowed))
+    raise InsufficientCapacity("no offering that the claim allows has capacity", refused)

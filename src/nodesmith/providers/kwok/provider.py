@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 
 import structlog
 from structlog.typing import FilteringBoundLogger
@@ -144,7 +144,8 @@ class KwokProvider:
 
     def _start(self, claim: NodeClaim, instance: Instance, node_class: NodeClass | None) -> Instance:
         if instance.provider_id not in self._booting:
-            booting = _Booting(claim.name, instance, instance.launched_at + _delay(node_class))
+            delay = node_class.spec.node_registration_delay if isinstance(node_class, KwokNodeClass) else "0s"
+            booting = _Booting(claim.name, instance, instance.launched_at + parse_duration(delay))
             self._booting[instance.provider_id] = booting
             self._unattended.put_nowait(booting)
         return self._booting[instance.provider_id].instance
@@ -211,13 +212,7 @@ def _awaits_node(claim: NodeClaim) -> bool:
 
 
 def _terminated_mark(obj: Object) -> Json:
-    return {"metadata": {"uid": obj.metadata.uid, "annotations": {nodes.TERMINATED: "true"}}}
-
-
-def _delay(node_class: NodeClass | None) -> timedelta:
-    if isinstance(node_class, KwokNodeClass):
-        return parse_duration(node_class.spec.node_registration_delay)
-    return timedelta(0)
+    return {"metadata": {"uid": obj.metadata.uid, "annotations": {keys.KWOK_TERMINATED: "true"}}}
 
 
 def _pauses() -> Iterator[float]:

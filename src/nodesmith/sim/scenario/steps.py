@@ -14,8 +14,8 @@ from typing import Any
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import format_duration
-from nodesmith.api.core.names import key_problem, value_problem
 from nodesmith.api.core.quantity import format_resources, parse_resources
+from nodesmith.api.core.selectors import key_problem, value_problem
 from nodesmith.api.core.taints import Taint
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json

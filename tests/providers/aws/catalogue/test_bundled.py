@@ -1,8 +1,9 @@
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.api.core.names import value_problem
-from nodesmith.providers.aws.catalogue.offline import LABEL_PREFIX, ec2_types
+from nodesmith.api.core.selectors import value_problem
+from nodesmith.providers.aws.catalogue.offline import ec2_types
+from nodesmith.providers.aws.labels import PREFIX
 
 MIB, GIB = 2**20, 2**30
 
@@ -43,7 +44,7 @@ def test_sizes_and_prices(types, name, cpu, mib, pods, price):
     ],
 )
 def test_labels_and_devices(types, name, facts, devices):
-    assert {fact: types[name].labels.get(LABEL_PREFIX + fact) for fact in facts} == facts
+    assert {fact: types[name].labels.get(PREFIX + fact) for fact in facts} == facts
     assert {resource: n for resource, n in types[name].allocatable.items() if "/" in resource} == devices
 
 

@@ -10,9 +10,10 @@ from nodesmith.api.aws.ec2 import EC2_NODE_CLASS
 from nodesmith.files.errors import InputError
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue import region_reader
-from nodesmith.providers.aws.catalogue.account import read_account
+from nodesmith.providers.aws.catalogue.account import account_catalogue
 from nodesmith.providers.aws.catalogue.bundled import bundled_hardware
 from nodesmith.providers.aws.catalogue.region_reader import RegionReader, hardware_of
+from nodesmith.providers.offline import CatalogueRequest
 from nodesmith.providers.port import ProviderError
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.region import TYPES, ZONES, described
@@ -42,7 +43,9 @@ def test_an_accounts_catalogue(account):
         capacityReservationSelectorTerms=[{"id": reservation}],
     )
     lost = ec2_class("lost", subnetSelectorTerms=[{"tags": {"no": "such"}}])
-    read = read_account([typed(EC2_NODE_CLASS, manifest) for manifest in (two_zones, lost)])
+    classes, notices = [typed(EC2_NODE_CLASS, manifest) for manifest in (two_zones, lost)], []
+    request = CatalogueRequest(classes, (), (), (), (), (), notices.append, lambda _, complaint: complaint)
+    read = account_catalogue(request)
     types = {type_.name: type_ for type_ in read.by_class["default"]}
     assert sorted(types) == sorted(TYPES)
     assert offers("m5.large") == {("a", "on-demand"): 0.1, ("a", "spot"): spot["m5.large", "us-east-1a"]}
@@ -55,10 +58,11 @@ def test_an_accounts_catalogue(account):
     assert 0 < offers("r5.large")["a", "reserved"] < 1e-6
     assert min(offering.price for offering in types["c5.large"].offerings) > 0
     assert types["i3.large"].offerings[0].labels[labels.ZONE_ID] == "use1-az6"
-    assert ("lost" in read.by_class, len(read.notices), account.writes()) == (False, 1, [])
+    assert ("for unresolved classes" in read.source, len(notices), account.writes()) == (True, 1, [])
+    assert notices[0].startswith("EC2NodeClass lost could not be resolved")
     account.deny("ec2:DescribeInstanceTypes")
     with pytest.raises(InputError, match="ec2:DescribeInstanceTypes"):
-        read_account([])
+        account_catalogue(request)
 
 
 async def test_the_bundled_prices_serve_while_the_price_list_is_slow(account, monkeypatch):

@@ -25,7 +25,7 @@ STATUS = {
 }
 RESERVING = {"capacityReservationSelectorTerms": [{"id": "cr-1"}]}
 GROUPED = {"placementGroupSelector": {"name": "rack"}}
-RACK = PlacementGroup("pg-1", "rack", "cluster")
+RACK = PlacementGroup("pg-1", "cluster")
 
 
 def stamp(value, version="v5"):

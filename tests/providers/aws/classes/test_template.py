@@ -47,7 +47,7 @@ def data(
 
 
 def test_every_field_reaches_the_template():
-    group = PlacementGroup("pg-1", "rack", "partition", 3)
+    group = PlacementGroup("pg-1", "partition", 3)
     made = data(
         EVERY_FIELD, capacity_type="spot", group=group, partition=2, tenancy="dedicated", requests={ENCLAVE_SLOTS: 1}
     )

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from prometheus_client import Gauge
 
-from nodesmith.providers.aws.catalogue import cache, gauges
+from nodesmith.providers.aws.catalogue import cache, offerings
 from nodesmith.providers.aws.launch import launcher
 from nodesmith.providers.port import InsufficientCapacity
 from nodesmith.sim.observer import USER
@@ -38,7 +38,7 @@ async def test_launches_catalogues_and_gauges_are_worked_on_a_little_at_a_time(a
         while not all(rig.provider.instance_types(each) for each in rig.ctx.store.all(rig.class_kind)):
             await asyncio.sleep(0.001)
 
-    monkeypatch.setattr(gauges, "AT_A_TIME", 10)
+    monkeypatch.setattr(cache, "AT_A_TIME", 10)
     series = calls_by_turn(Gauge, "set")
     async with aws_rig(account) as rig:
         await rig.provider.periodic_tasks["providers.offering"]()
@@ -55,6 +55,6 @@ async def test_launches_catalogues_and_gauges_are_worked_on_a_little_at_a_time(a
         for name in "ab":
             rig.server.create(rig.class_kind, {"metadata": {"name": name}, "spec": ec2_class()["spec"]}, USER)
         await rig.start(dry_run=True)
-        catalogues = calls_by_turn(cache, "types_for")
+        catalogues = calls_by_turn(offerings, "types_for")
         await plan_eagerly()
         assert list(catalogues.values()) == [1] * 3

@@ -140,7 +140,7 @@ def test_a_pod_that_selects_the_ebs_zone_key_waits_for_karpenters_claim():
 
 def test_a_groups_shortage_stops_that_group_or_partition_alone():
     def spread_over(group, partitions=0):
-        return catalogue("m5.large", placement_group=PlacementGroup(group, group, "partition", partitions))
+        return catalogue("m5.large", placement_group=PlacementGroup(group, "partition", partitions))
 
     def plan(types, unavailable):
         return plan_for(m.pool("default", ON_DEMAND), model.replicas("web", 1), types=types, unavailable=unavailable)

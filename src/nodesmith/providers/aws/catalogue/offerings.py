@@ -4,8 +4,9 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from itertools import product
 from typing import NamedTuple
 
 from nodesmith.api import keys
@@ -190,9 +191,7 @@ def _takes_interfaces(hardware: InstanceHardware, spec: Ec2NodeClassSpec) -> boo
     wanted, cards = spec.network_interfaces or (), hardware.cards
     return (
         (hardware.ena or not wanted)
-        and all(
-            nic.network_card_index < len(cards) and nic.device_index < cards[nic.network_card_index] for nic in wanted
-        )
+        and all(i.network_card_index < len(cards) and i.device_index < cards[i.network_card_index] for i in wanted)
         and sum(nic.interface_type == ec2.EFA_ONLY for nic in wanted) <= hardware.efa_interfaces
         and (spec.ip_prefix_count or 0) < hardware.addresses_each
     )
@@ -204,15 +203,15 @@ class _Location(NamedTuple):
     labels: dict[str, str]
     scopes: tuple[str, ...]
     extras: Extras
+    markup: float
 
 
 class _OfferingBuilder:
     def __init__(self, regional: RegionCatalogue, inputs: CatalogueInputs, node_class: Ec2NodeClass) -> None:
         self._regional, self._inputs, self._class = regional, inputs, node_class
         # An instance runs on in a zone that has stopped selling its type, and must not drift for that.
-        self._zones = list(
-            dict.fromkeys((*(zone for zones in regional.zones.values() for zone in zones), *inputs.zones))
-        )
+        selling = (zone for zones in regional.zones.values() for zone in zones)
+        self._zones = list(dict.fromkeys((*selling, *inputs.zones)))
         self._locations_in = cache(self._locations)
 
     def offerings(self, hardware: InstanceHardware, usable: bool) -> Iterator[Offering]:
@@ -220,31 +219,18 @@ class _OfferingBuilder:
         listed, sold_in = regional.on_demand.get(name), regional.zones.get(name, ())
         # Nothing is bought at a guessed price, but a node that is running must not look free.
         price = listed or hardware.vcpus * _USUAL_VCPU_PRICE + hardware.mib / 1024 * _USUAL_GIB_PRICE
-        tenancies = {False: 1.0} | ({True: _DEDICATED_MARKUP} if self._inputs.dedicated else {})
-        for capacity_type in hardware.capacity_types:
-            guessed = capacity_type == keys.SPOT and regional.spot is None and regional.spot_share == 1
-            for zone in self._zones:
-                known_price = self._spot_price(name, zone) if capacity_type == keys.SPOT else listed
-                sold, shifted = usable and zone in sold_in and self._has_subnet_in(zone), self._is_shifted(zone)
-                # EC2 gives a spot price wherever it sells it.
-                unpriced = sold and not known_price and (capacity_type != keys.SPOT or regional.spot is None)
-                for dedicated, markup in tenancies.items():
-                    for facts, scopes, extras in self._locations_in(zone, dedicated):
-                        usd, available = round((known_price or price) * markup, 6), sold and bool(known_price)
-                        yield Offering(
-                            zone,
-                            capacity_type,
-                            usd,
-                            available,
-                            facts,
-                            guessed,
-                            shifted,
-                            None,
-                            None,
-                            extras,
-                            unpriced,
-                            scopes,
-                        )
+        for capacity_type, zone in product(hardware.capacity_types, self._zones):
+            spot = capacity_type == keys.SPOT
+            guessed = spot and regional.spot is None and regional.spot_share == 1
+            known_price = self._spot_price(name, zone) if spot else listed
+            sold, shifted = usable and zone in sold_in and self._has_subnet_in(zone), self._is_shifted(zone)
+            # EC2 gives a spot price wherever it sells it.
+            unpriced = sold and not known_price and (not spot or regional.spot is None)
+            for facts, scopes, extras, markup in self._locations_in(zone, self._inputs.dedicated):
+                usd, available = round((known_price or price) * markup, 6), sold and bool(known_price)
+                yield Offering(
+                    zone, capacity_type, usd, available, facts, guessed, shifted, None, None, extras, unpriced, scopes
+                )
         for reservation in self._class.status.capacity_reservations:
             if reservation.instance_type == name:
                 yield from self._reserved(reservation, price * _RESERVED_SHARE, usable)
@@ -253,20 +239,11 @@ class _OfferingBuilder:
         zone = reservation.availability_zone
         has_room = reservation.state == "active" and reservation.id in self._inputs.open_reservations
         size = self._inputs.reservation_sizes.get(OfferingKey(reservation.instance_type, zone, keys.RESERVED))
-        for location in self._locations_in(zone, False):
-            available = usable and has_room and self._has_subnet_in(zone)
-            facts = location.labels | reservation_labels(reservation)
-            yield Offering(
-                zone,
-                keys.RESERVED,
-                price,
-                available,
-                facts,
-                shifted=self._is_shifted(zone),
-                reservation_size=size,
-                extras=location.extras,
-                scopes=location.scopes,
-            )
+        available, shifted = usable and has_room and self._has_subnet_in(zone), self._is_shifted(zone)
+        for shared, scopes, extras, _ in self._locations_in(zone, False):
+            facts = shared | reservation_labels(reservation)
+            offering = Offering(zone, keys.RESERVED, price, available, facts, extras=extras, scopes=scopes)
+            yield replace(offering, shifted=shifted, reservation_size=size)
 
     def _spot_price(self, name: str, zone: str) -> float | None:
         if self._regional.spot is None:
@@ -279,22 +256,22 @@ class _OfferingBuilder:
     def _is_shifted(self, zone: str) -> bool:
         return self._inputs.zones.get(zone) in self._inputs.shifted
 
-    def _locations(self, zone: str, dedicated: bool) -> list[_Location]:
+    def _locations(self, zone: str, with_dedicated: bool) -> list[_Location]:
         """A zone's locations. The first scope is the class's subnets, and any second is the hosts."""
         spec, group = self._class.spec, self._inputs.placement_group
-        facts = zone_labels(zone, self._inputs.zones.get(zone, ""))
-        facts |= {labels.TENANCY: labels.DEDICATED} if dedicated else {}
         public = any(s.zone == zone and s.id in self._inputs.public_subnets for s in self._class.status.subnets)
         extras = Extras(round(disk_cost(spec) * self._regional.price_level, 6), address_cost(spec, public))
-        locations = []
+        tenancies = ("", labels.DEDICATED) if with_dedicated else ("",)
         partitions = group.partition_count if group and group.strategy == "partition" else 0
-        for partition in range(1, partitions + 1) or (0,):
-            parts = (dedicated and labels.DEDICATED, group and group.id, partition and f"partition {partition}")
+        locations = []
+        for tenancy, partition in product(tenancies, range(1, partitions + 1) or (0,)):
+            facts = zone_labels(zone, self._inputs.zones.get(zone, ""))
+            facts |= {labels.TENANCY: tenancy} if tenancy else {}
+            facts |= {labels.PARTITION: str(partition)} if partition else {}
+            parts = (tenancy, group and group.id, partition and f"partition {partition}")
             hosts = ", ".join(str(part) for part in parts if part)
             scopes = (f"the subnets of {self._class.name}", *([hosts] if hosts else ()))
-            locations.append(
-                _Location(facts | ({labels.PARTITION: str(partition)} if partition else {}), scopes, extras)
-            )
+            locations.append(_Location(facts, scopes, extras, _DEDICATED_MARKUP if tenancy else 1.0))
         return locations
 
 

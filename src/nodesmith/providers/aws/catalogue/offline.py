@@ -11,21 +11,11 @@ from nodesmith.api.karpenter import NodePool
 from nodesmith.api.reasons import some
 from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, canonical
 from nodesmith.providers.aws import labels
+from nodesmith.providers.aws.catalogue import offerings
 from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads, ResourceCalculator
 from nodesmith.providers.aws.catalogue.bundled import PRICED_REGION, bundled_hardware, list_prices, price_date
-from nodesmith.providers.aws.catalogue.offerings import (
-    CatalogueInputs,
-    RegionCatalogue,
-    asks_for_tenancy,
-    disk_cost,
-    instance_type,
-    subnet_zones,
-    types_for,
-    zone_labels,
-)
 from nodesmith.providers.offline import CatalogueRequest, ProviderCatalogue
 
-LABEL_PREFIX = labels.PREFIX
 DEFAULT_ZONES = tuple(PRICED_REGION + letter for letter in "abc")
 SPOT_DISCOUNT = 0.6
 """An assumption: real spot prices differ by type, zone and hour."""
@@ -49,7 +39,9 @@ def list_price_catalogue(request: CatalogueRequest) -> ProviderCatalogue:
 
 
 def asks_for_dedicated(request: CatalogueRequest) -> bool:
-    return any(map(asks_for_tenancy, request.pools)) or any(r.key == labels.TENANCY for r in request.requirements)
+    return any(map(offerings.asks_for_tenancy, request.pools)) or any(
+        r.key == labels.TENANCY for r in request.requirements
+    )
 
 
 def class_types(
@@ -60,25 +52,25 @@ def class_types(
     They can be bought in the zones of the class's subnets, or in `zones` if it has no status. Reservations have a
     price but no room, since only the account knows how full they are.
     """
-    reached = subnet_zones(node_class) or dict.fromkeys(zones or DEFAULT_ZONES, "")
+    reached = offerings.subnet_zones(node_class) or dict.fromkeys(zones or DEFAULT_ZONES, "")
     everywhere = list(dict.fromkeys((*(zones or ()), *reached)))
-    prices = list_prices()
-    regional = RegionCatalogue(
-        bundled_hardware(), dict.fromkeys(prices, everywhere), prices, spot_share=1 - SPOT_DISCOUNT
-    )
+    sold_in = dict.fromkeys(list_prices(), everywhere)
+    regional = offerings.RegionCatalogue(bundled_hardware(), sold_in, list_prices(), spot_share=1 - SPOT_DISCOUNT)
     spec, unknown = node_class.spec, frozenset({labels.ZONE_ID})
     if spec.capacity_reservation_selector_terms and not node_class.status.subnets:
         unknown |= labels.OF_RESERVATIONS
     if spec.placement_group_selector:
         unknown |= labels.OF_PLACEMENT_GROUPS
-    return types_for(node_class, regional, CatalogueInputs(reached, dedicated=dedicated, unknown_labels=unknown))
+    return offerings.types_for(
+        node_class, regional, offerings.CatalogueInputs(reached, dedicated=dedicated, unknown_labels=unknown)
+    )
 
 
 def ec2_types(zones: Sequence[str] = DEFAULT_ZONES, os: str = "linux") -> tuple[InstanceType, ...]:
     """Returns the types for a class with no settings. Windows costs the same, and has no Arm or devices."""
-    places = {zone: zone_labels(zone) for zone in zones}
+    places = {zone: offerings.zone_labels(zone) for zone in zones}
     spec = Ec2NodeClassSpec(ami_family=ec2.WINDOWS[0] if os == "windows" else ec2.AL2023)
-    calculator, extras = ResourceCalculator(spec, NodeOverheads()), Extras(round(disk_cost(spec), 6))
+    calculator, extras = ResourceCalculator(spec, NodeOverheads()), Extras(round(offerings.disk_cost(spec), 6))
     own_labels = labels.OPTIONAL - labels.OF_ACCOUNTS - {keys.WINDOWS_BUILD}
     types = []
     for hardware in bundled_hardware():
@@ -86,10 +78,9 @@ def ec2_types(zones: Sequence[str] = DEFAULT_ZONES, os: str = "linux") -> tuple[
             continue
         price, capacity = list_prices()[hardware.name], calculator.capacity(hardware)
         prices = {keys.ON_DEMAND: round(price, 6), keys.SPOT: round(price * (1 - SPOT_DISCOUNT), 6)}
-        offerings = (Offering(z, m, prices[m], labels=places[z], extras=extras) for m in prices for z in places)
-        types.append(
-            instance_type(hardware, calculator, hardware.labels() | {keys.OS: os}, capacity, offerings, own_labels)
-        )
+        offered = (Offering(z, m, prices[m], labels=places[z], extras=extras) for m in prices for z in places)
+        facts = hardware.labels() | {keys.OS: os}
+        types.append(offerings.instance_type(hardware, calculator, facts, capacity, offered, own_labels))
     return tuple(types)
 
 

@@ -8,15 +8,7 @@ from datetime import datetime
 
 from nodesmith.api import keys
 from nodesmith.api.meta import Json
-from nodesmith.providers.aws.catalogue.bundled import (
-    ExtraSpecs,
-    bundled_hardware,
-    completed,
-    extra_specs,
-    list_prices,
-    price_date,
-    priced_as,
-)
+from nodesmith.providers.aws.catalogue import bundled
 from nodesmith.providers.aws.catalogue.hardware import AcceleratorDevice, InstanceHardware
 from nodesmith.providers.aws.catalogue.offerings import RegionCatalogue
 from nodesmith.providers.aws.client import AwsClient, filters
@@ -44,8 +36,8 @@ class RegionReader:
     def source(self) -> str:
         """Where the prices come from, in words."""
         region = self._aws.region
-        bundled = f"EC2 list prices in {priced_as(region)} on {price_date(region)}"
-        on_demand = f"today's on-demand prices in {region}" if self._on_demand else bundled
+        listed = f"EC2 list prices in {bundled.priced_as(region)} on {bundled.price_date(region)}"
+        on_demand = f"today's on-demand prices in {region}" if self._on_demand else listed
         spot = "the latest spot prices" if self._spot else "spot taken to cost the same"
         return f"{on_demand}, with {spot}"
 
@@ -74,9 +66,8 @@ class RegionReader:
         return [problem for problem in problems if problem]
 
     def _put_together(self, hardware: Sequence[InstanceHardware], zones: Mapping[str, Sequence[str]]) -> None:
-        regional = RegionCatalogue(
-            hardware, zones, completed(self._on_demand or {}, list_prices(self._aws.region)), self._spot
-        )
+        on_demand = bundled.completed(self._on_demand or {}, bundled.list_prices(self._aws.region))
+        regional = RegionCatalogue(hardware, zones, on_demand, self._spot)
         if regional != self.regional:
             self.regional = regional
 
@@ -112,9 +103,8 @@ async def read_on_demand(aws: AwsClient) -> dict[str, float]:
 
 def _hourly(product: Json) -> dict[str, float]:
     name = product["product"]["attributes"].get("instanceType")
-    rates = (
-        rate for term in product["terms"].get("OnDemand", {}).values() for rate in term["priceDimensions"].values()
-    )
+    terms = product["terms"].get("OnDemand", {}).values()
+    rates = (rate for term in terms for rate in term["priceDimensions"].values())
     amounts = (float(rate["pricePerUnit"].get("USD") or rate["pricePerUnit"].get("CNY") or 0) for rate in rates)
     price = max(amounts, default=0)
     return {name: price} if name and price else {}
@@ -142,38 +132,32 @@ async def read_types(aws: AwsClient) -> tuple[list[InstanceHardware], dict[str, 
         aws.items("ec2", "describe_instance_types", "InstanceTypes", Filters=wanted, MaxResults=100),
         aws.items("ec2", "describe_instance_type_offerings", "InstanceTypeOfferings", LocationType="availability-zone"),
     )
-    hardware, unreadable = _readable(described)
-    if not (hardware and offered):
-        raise ProviderError(f"EC2 lists no instance types in {aws.region}")
-    zones = defaultdict(list)
-    for name, zone in sorted({(offering["InstanceType"], offering["Location"]) for offering in offered}):
-        zones[name].append(zone)
-    return sorted(hardware, key=lambda one: one.name), dict(zones), unreadable
-
-
-def _readable(described: Sequence[Json]) -> tuple[list[InstanceHardware], list[str]]:
-    """Parses the descriptions that are whole. One odd type must not stop all launches, so the tables fill in."""
     hardware, unreadable = [], []
     for entry in described:
         try:
             hardware.append(hardware_of(entry))
         except (LookupError, StopIteration):
             unreadable.append(entry.get("InstanceType", ""))
-    if unreadable:
-        hardware += (one for one in bundled_hardware() if one.name in unreadable)
-    return hardware, sorted(unreadable)
+    if unreadable:  # one odd type must not stop all launches, so the tables fill in
+        hardware += (one for one in bundled.bundled_hardware() if one.name in unreadable)
+    if not (hardware and offered):
+        raise ProviderError(f"EC2 lists no instance types in {aws.region}")
+    zones = defaultdict(list)
+    for name, zone in sorted({(offering["InstanceType"], offering["Location"]) for offering in offered}):
+        zones[name].append(zone)
+    return sorted(hardware, key=lambda one: one.name), dict(zones), sorted(unreadable)
 
 
 def hardware_of(described: Json) -> InstanceHardware:
     """Parses an entry of DescribeInstanceTypes."""
     name, cpu, network = described["InstanceType"], described["ProcessorInfo"], described["NetworkInfo"]
     cards = {card["NetworkCardIndex"]: card for card in network["NetworkCards"]}
-    default_card, tabled = cards[network["DefaultNetworkCardIndex"]], extra_specs().get(name)
+    default_card, tabled = cards[network["DefaultNetworkCardIndex"]], bundled.extra_specs().get(name)
     storage, ebs = described.get("InstanceStorageInfo", {}), described.get("EbsInfo", {})
     storage_gb, is_nvme = storage.get("TotalSizeInGB", 0), storage.get("NvmeSupport") != "unsupported"
     ebs_limits = ebs.get("EbsOptimizedInfo", {}) if ebs.get("EbsOptimizedSupport") == "default" else {}
     # For a type that is newer than the table, EC2's baseline is the nearest figure.
-    tabled = tabled or ExtraSpecs(network_mbps=round(1000 * default_card.get("BaselineBandwidthInGbps", 0)))
+    tabled = tabled or bundled.ExtraSpecs(network_mbps=round(1000 * default_card.get("BaselineBandwidthInGbps", 0)))
     return InstanceHardware(
         name=name,
         arch=next(ARCHITECTURES[arch] for arch in cpu["SupportedArchitectures"] if arch in ARCHITECTURES),
@@ -196,11 +180,7 @@ def hardware_of(described: Json) -> InstanceHardware:
         ena=network.get("EnaSupport") != "unsupported",
         gpu=next(map(_gpu, described.get("GpuInfo", {}).get("Gpus", ())), None),
         accelerator=_accelerator(described),
-        capacity_types=tuple(
-            capacity_type
-            for capacity_type in (keys.ON_DEMAND, keys.SPOT)
-            if capacity_type in described["SupportedUsageClasses"]
-        ),
+        capacity_types=tuple(one for one in (keys.ON_DEMAND, keys.SPOT) if one in described["SupportedUsageClasses"]),
         placement_strategies=tuple(described.get("PlacementGroupInfo", {}).get("SupportedStrategies", ())),
     )
 

@@ -20,10 +20,8 @@ class PlacementGroup:
     """An EC2 placement group."""
 
     id: str
-    name: str
     strategy: str
     partition_count: int = 0
-    spread_level: str = ""
 
 
 @dataclass

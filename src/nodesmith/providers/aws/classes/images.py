@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 
 from nodesmith.api import keys
 from nodesmith.api.aws import ec2
@@ -19,6 +20,7 @@ NEURON = (Requirement(ec2.ACCELERATOR_COUNT, "Exists"),)
 ANY: Variant = ()
 
 _LAST_WITH_AL2, _FIRST_WITH_WINDOWS_2025 = 32, 35
+_unsupported = partial(UnusableClass, "UnsupportedAlias")
 
 
 def image_for(node_class: ec2.Ec2NodeClass, type_labels: Mapping[str, str]) -> ec2.Ami | None:
@@ -30,13 +32,9 @@ def alias_parameters(alias: str, kubernetes: str) -> dict[str, Sequence[Variant]
     name, _, release = alias.partition("@")
     family, minor = ec2.FAMILY_BY_ALIAS[name], int(kubernetes.split(".")[1])
     if family == ec2.AL2 and minor > _LAST_WITH_AL2:
-        raise UnusableClass(
-            "UnsupportedAlias", f"{alias} has no images for Kubernetes {kubernetes}; use al2023 instead"
-        )
+        raise _unsupported(f"{alias} has no images for Kubernetes {kubernetes}; use al2023 instead")
     if family == ec2.WINDOWS[-1] and minor < _FIRST_WITH_WINDOWS_2025:
-        raise UnusableClass(
-            "UnsupportedAlias", f"{alias} needs Kubernetes 1.{_FIRST_WITH_WINDOWS_2025}, not {kubernetes}"
-        )
+        raise _unsupported(f"{alias} needs Kubernetes 1.{_FIRST_WITH_WINDOWS_2025}, not {kubernetes}")
     if family in ec2.WINDOWS:
         folders = _windows(family, kubernetes)
     else:

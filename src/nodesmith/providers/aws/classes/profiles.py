@@ -47,9 +47,8 @@ class InstanceProfiles:
             except AwsNotFound as error:
                 if name in str(error):  # IAM has yet to hear of the profile that it just made
                     raise
-                raise UnusableClass(
-                    "RoleNotFound", f"spec.role {role} cannot be put into a profile: {error}"
-                ) from error
+                message = f"spec.role {role} cannot be put into a profile: {error}"
+                raise UnusableClass("RoleNotFound", message) from error
         return name
 
     async def remove_all(self, node_class: ec2.Ec2NodeClass) -> None:

@@ -170,11 +170,14 @@ class ClassResolver:
 
     async def _images(self) -> None:
         spec, now = self.node_class.spec, self._host.clock.now()
-        if spec.alias:
-            version = await kubernetes_version(self._host, self._aws)
-            self._found(amis=await selection.aliased_images(self._aws, spec.alias, version, now))
-        else:
+        if not spec.alias:
             self._found(amis=await selection.selected_images(self._aws, spec.ami_selector_terms, now))
+            return
+        if self._host.flags.eks_control_plane:
+            version = (await _eks_cluster(self._host, self._aws, "KubernetesVersionUnknown"))["version"]
+        else:
+            version = await self._host.kubernetes_version()
+        self._found(amis=await selection.aliased_images(self._aws, spec.alias, version, now))
 
     async def _reservations(self) -> None:
         if not self._host.flags.reserved_capacity:
@@ -209,9 +212,9 @@ class ClassResolver:
         self._validated = self._basis()
         if lacking := self._lacking():
             waiting = f"it waits for {', '.join(lacking)}"
-            raise (
-                UnusableClass("DependenciesNotReady", waiting) if FALSE in lacking.values() else CheckPending(waiting)
-            )
+            if FALSE in lacking.values():
+                raise UnusableClass("DependenciesNotReady", waiting)
+            raise CheckPending(waiting)
         try:
             class_hash(node_class.spec, "")
         except ValueError as error:
@@ -226,12 +229,10 @@ class ClassResolver:
             await dry_run_launch(self._aws, self._launcher, node_class, pools, environment)
 
     def _check_user_data(self, environment: TemplateEnvironment) -> None:
-        host, node_class = self._host, self.node_class
-        data = template_data(
-            node_class, NodeClaim(), TemplateVariant("", USUAL_MAX_PODS, keys.ON_DEMAND, {}), environment
-        )
+        host, node_class, spec = self._host, self.node_class, self.node_class.spec
+        variant = TemplateVariant("", USUAL_MAX_PODS, keys.ON_DEMAND, {})
+        data = template_data(node_class, NodeClaim(), variant, environment)
         user_data_bytes(host).labels(node_class.name).set(len(base64.b64decode(data.get("UserData", ""))))
-        spec = node_class.spec
         if spec.family == ec2.BOTTLEROCKET and (names := dropped_settings(spec.user_data or "")):
             message = f"these settings in spec.userData are left out, as Karpenter leaves them out: {', '.join(names)}"
             host.events.warning(host.class_kind, node_class, "UnknownSettings", message)
@@ -251,12 +252,6 @@ class _Service(Object, frozen=True):
 
 
 SERVICE = Kind("v1", "Service", "services", _Service, namespaced=True)
-
-
-async def kubernetes_version(host: Host, aws: AwsClient) -> str:
-    if host.flags.eks_control_plane:
-        return str((await _eks_cluster(host, aws, "KubernetesVersionUnknown"))["version"])
-    return await host.kubernetes_version()
 
 
 async def cluster_details(host: Host, aws: AwsClient, family: str) -> ClusterDetails:

@@ -55,9 +55,8 @@ async def aliased_images(aws: AwsClient, alias: str, kubernetes: str, now: datet
     if amis := best_images(((image, v) for image in found for v in variants[image["ImageId"]]), now):
         return amis
     tried = f"{next(iter(parameters))} in {aws.region}"
-    raise UnusableClass(
-        "AMINotFound", f"the alias {alias} has no image for Kubernetes {kubernetes}, for example at {tried}"
-    )
+    message = f"the alias {alias} has no image for Kubernetes {kubernetes}, for example at {tried}"
+    raise UnusableClass("AMINotFound", message)
 
 
 async def selected_images(aws: AwsClient, terms: Sequence[ec2.AmiTerm], now: datetime) -> tuple[ec2.Ami, ...]:
@@ -89,8 +88,7 @@ async def placement_group(aws: AwsClient, selector: ec2.PlacementGroupSelector) 
     with suppress(AwsNotFound):
         available = _narrowed(query, "state", "available")
         for group in await aws.items("ec2", "describe_placement_groups", "PlacementGroups", **available):
-            shape = group["Strategy"], group.get("PartitionCount", 0), group.get("SpreadLevel", "")
-            return PlacementGroup(group["GroupId"], group["GroupName"], *shape)
+            return PlacementGroup(group["GroupId"], group["Strategy"], group.get("PartitionCount", 0))
     raise _no_match("PlacementGroupNotFound", "placementGroupSelector", selector, f"available group in {aws.region}")
 
 
@@ -114,9 +112,8 @@ async def _union(aws: AwsClient, operation: str, key: str, id_field: str, querie
     """Everything that any of the queries finds, in the order of the IDs."""
     found: dict[str, Json] = {}
     for query in queries:
-        found |= {
-            item[id_field]: item for item in await aws.items("ec2", operation, key, MaxResults=PAGE_SIZE, **query)
-        }
+        items = await aws.items("ec2", operation, key, MaxResults=PAGE_SIZE, **query)
+        found |= {item[id_field]: item for item in items}
     return [found[id_] for id_ in sorted(found)]
 
 
@@ -144,11 +141,8 @@ async def _image_id_in(aws: AwsClient, parameter: str) -> str:
 
 def _is_known_type(found: Json) -> bool:
     """Whether the CRD knows a reservation's type. It would refuse the whole status for one that it does not."""
-    reservation_type = found.get("ReservationType", "default")
-    return reservation_type in ("default", ec2.CAPACITY_BLOCK) and found["InstanceMatchCriteria"] in (
-        "open",
-        "targeted",
-    )
+    known = found.get("ReservationType", "default") in ("default", ec2.CAPACITY_BLOCK)
+    return known and found["InstanceMatchCriteria"] in ("open", "targeted")
 
 
 def _reservation(found: Json, now: datetime) -> ec2.Reservation:

@@ -4,7 +4,7 @@ import base64
 import ipaddress
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -13,15 +13,8 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.core.quantity import parse_quantity
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
+from nodesmith.providers.aws.classes import user_data
 from nodesmith.providers.aws.classes.discovered import PlacementGroup, UnusableClass
-from nodesmith.providers.aws.classes.user_data import (
-    BootstrapConfig,
-    ClusterDetails,
-    UserDataError,
-    boot_labels,
-    boot_taints,
-    user_data,
-)
 from nodesmith.providers.aws.client import tag_specifications
 
 LARGEST_USER_DATA = 16384
@@ -36,7 +29,7 @@ class TemplateVariant:
     image_id: str
     max_pods: int
     capacity_type: str
-    tags: Mapping[str, str]
+    tags: Mapping[str, str] = field(hash=False)
     efa_interfaces: int = 0
     tenancy: str = "default"
     reservation: ec2.Reservation | None = None
@@ -47,7 +40,7 @@ class TemplateVariant:
 class TemplateEnvironment:
     """What a launch template takes from outside the class."""
 
-    cluster: ClusterDetails
+    cluster: user_data.ClusterDetails
     placement_group: PlacementGroup | None = None
     reserved_capacity: bool = True
     """The feature gate. Without it, EC2 puts instances into open reservations as it likes."""
@@ -89,21 +82,21 @@ def _set(**fields: object) -> Json:
 
 
 def _user_data(
-    node_class: ec2.Ec2NodeClass, claim: NodeClaim, variant: TemplateVariant, cluster: ClusterDetails
+    node_class: ec2.Ec2NodeClass, claim: NodeClaim, variant: TemplateVariant, cluster: user_data.ClusterDetails
 ) -> bytes:
     spec = node_class.spec
-    bootstrap = BootstrapConfig(
+    bootstrap = user_data.BootstrapConfig(
         cluster,
         _kubelet(spec.kubelet or ec2.Kubelet(), variant, cluster),
-        boot_labels(claim, variant.capacity_type),
-        boot_taints(claim),
+        user_data.boot_labels(claim, variant.capacity_type),
+        user_data.boot_taints(claim),
         own_text=spec.user_data or "",
         raid0=spec.instance_store_policy == ec2.RAID0,
         image_name=next((ami.name for ami in node_class.status.amis if ami.id == variant.image_id), ""),
     )
     try:
-        data = user_data(spec.family, bootstrap)
-    except UserDataError as error:
+        data = user_data.for_family(spec.family, bootstrap)
+    except user_data.UserDataError as error:
         raise UnusableClass("UserDataInvalid", f"spec.userData cannot be used: {error}") from error
     if len(data) > LARGEST_USER_DATA:
         sizes = f"{len(data)} bytes with the node's own settings, and EC2 allows {LARGEST_USER_DATA}"
@@ -111,7 +104,7 @@ def _user_data(
     return data
 
 
-def _kubelet(kubelet: ec2.Kubelet, variant: TemplateVariant, cluster: ClusterDetails) -> ec2.Kubelet:
+def _kubelet(kubelet: ec2.Kubelet, variant: TemplateVariant, cluster: user_data.ClusterDetails) -> ec2.Kubelet:
     for address in kubelet.cluster_dns or ():  # the CRD takes any text, and the images paste it into commands
         try:
             ipaddress.ip_address(address.replace("%", " "))  # a scope after % could hold anything

@@ -24,7 +24,6 @@ import yaml
 from nodesmith.api import keys
 from nodesmith.api.aws import ec2
 from nodesmith.api.aws.bottlerocket import KUBERNETES_SETTINGS
-from nodesmith.api.aws.ec2 import RAID0, Kubelet
 from nodesmith.api.core.duration import parse_duration
 from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint
 from nodesmith.api.karpenter import NodeClaim
@@ -70,7 +69,7 @@ class BootstrapConfig:
     """Everything that goes into a node's user data."""
 
     cluster: ClusterDetails
-    kubelet: Kubelet
+    kubelet: ec2.Kubelet
     labels: Mapping[str, str]
     taints: Sequence[Taint]
     own_text: str = ""
@@ -138,7 +137,7 @@ def al2023(bootstrap: BootstrapConfig) -> bytes:
     config = {name: value for name, value in config.items() if value not in ({}, ())}
     spec: Json = {"cluster": access, "kubelet": {"config": config, "flags": [label_flag(bootstrap)]}}
     if bootstrap.raid0:
-        spec["instance"] = {"localStorage": {"strategy": RAID0}}
+        spec["instance"] = {"localStorage": {"strategy": ec2.RAID0}}
     ours = dump_documents([{"apiVersion": "node.eks.aws/v1alpha1", "kind": "NodeConfig", "spec": spec}])
     return _archive([*_own_parts(bootstrap.own_text), _part(NODE_CONFIG, ours)])
 
@@ -224,31 +223,23 @@ def _flatten(message: Message) -> bytes:
 
 
 def bottlerocket(bootstrap: BootstrapConfig) -> bytes:
-    settings = _own_settings(bootstrap.own_text)
+    try:
+        settings = _table(tomllib.loads(bootstrap.own_text), "settings")
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserDataError(f"Bottlerocket needs TOML: {error}") from error
     own = {key: value for key, value in _table(settings, "kubernetes").items() if key in KUBERNETES_SETTINGS}
     labels = _table(own, "node-labels") | dict(bootstrap.labels)
     settings["kubernetes"] = own | _our_settings(bootstrap) | {"node-labels": labels}
-    _check(settings["kubernetes"])
-    if bootstrap.raid0:
-        mount = {"000-mount-instance-storage": _mount_command(bootstrap.image_name)}
-        settings["bootstrap-commands"] = _table(settings, "bootstrap-commands") | mount
-    return tomli_w.dumps({"settings": settings}, indent=0).encode()
-
-
-def _check(kubernetes: Json) -> None:
-    for name, value in kubernetes.items():
+    for name, value in settings["kubernetes"].items():
         try:
             msgspec.convert(value, KUBERNETES_SETTINGS[name])
         except msgspec.ValidationError as error:
             setting = f"settings.kubernetes.{name}, from it or from spec.kubelet"
             raise UserDataError(f"Bottlerocket would not boot with {setting}: {error}") from error
-
-
-def _own_settings(text: str) -> Json:
-    try:
-        return _table(tomllib.loads(text), "settings")
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UserDataError(f"Bottlerocket needs TOML: {error}") from error
+    if bootstrap.raid0:
+        mount = {"000-mount-instance-storage": _mount_command(bootstrap.image_name)}
+        settings["bootstrap-commands"] = _table(settings, "bootstrap-commands") | mount
+    return tomli_w.dumps({"settings": settings}, indent=0).encode()
 
 
 def _table(parent: Json, name: str) -> Json:
@@ -330,15 +321,7 @@ def _quoted(text: str) -> str:
     return "'" + _SINGLE_QUOTE.sub(r"\g<0>\g<0>", text) + "'"
 
 
-_WRITERS: dict[str, Callable[[BootstrapConfig], bytes]] = {
-    ec2.AL2: al2,
-    ec2.AL2023: al2023,
-    ec2.BOTTLEROCKET: bottlerocket,
-    ec2.CUSTOM: lambda bootstrap: bootstrap.own_text.encode(),
-    **dict.fromkeys(ec2.WINDOWS, windows),
-}
-
-
-def user_data(family: str, bootstrap: BootstrapConfig) -> bytes:
+def for_family(family: str, bootstrap: BootstrapConfig) -> bytes:
     """The user data for an AMI family. Raises UserDataError."""
-    return _WRITERS[family](bootstrap)
+    writers = {ec2.AL2: al2, ec2.AL2023: al2023, ec2.BOTTLEROCKET: bottlerocket} | dict.fromkeys(ec2.WINDOWS, windows)
+    return bootstrap.own_text.encode() if family == ec2.CUSTOM else writers[family](bootstrap)

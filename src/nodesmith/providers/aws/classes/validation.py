@@ -82,9 +82,8 @@ def _likely_type(
     if not suited and any(offering.shifted for type_ in types for offering in type_.offerings):
         raise CheckPending("the cluster is shifted away from the zone of the class's subnets")
     if not suited:
-        raise UnusableClass(
-            "NoInstanceTypeSuits", "no instance type in the subnets' zones suits the class and its images"
-        )
+        message = "no instance type in the subnets' zones suits the class and its images"
+        raise UnusableClass("NoInstanceTypeSuits", message)
 
     def unlikeliness(type_: InstanceType) -> tuple[bool, bool, float]:
         # An image for accelerators may need a larger disk than the class has.
@@ -110,11 +109,10 @@ async def _run_in_any(aws: AwsClient, subnets: Sequence[str], run: Json, interfa
         placed = [interface | {"SubnetId": subnet} for interface in interfaces]
         try:
             await aws.dry_run("ec2", "run_instances", MinCount=1, MaxCount=1, NetworkInterfaces=placed, **run)
+            return
         except AwsError:
             if subnet == subnets[-1]:
                 raise
-        else:
-            return
 
 
 @contextmanager

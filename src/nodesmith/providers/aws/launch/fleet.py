@@ -3,7 +3,6 @@
 All the offerings are within the claim's requirements, which carry the plan's price limit.
 """
 
-import asyncio
 import math
 import zlib
 from collections import defaultdict
@@ -19,12 +18,9 @@ from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
 from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey, canonical, offerings_for
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.classes.controller import NodeClassController
 from nodesmith.providers.aws.classes.images import image_for
 from nodesmith.providers.aws.classes.template import TemplateVariant
 from nodesmith.providers.aws.client import tag_specifications
-from nodesmith.providers.aws.instances import CLAIM_UID_TAG, CLASS_HASH_TAG, OwnershipTags
-from nodesmith.providers.aws.launch.templates import LaunchTemplates
 from nodesmith.providers.port import InsufficientCapacity, ProviderError
 
 MOST_TYPES = 60
@@ -215,70 +211,29 @@ def _target_options(option: TypeOffering) -> tuple[str, Json]:
     if option.label(labels.RESERVATION_TYPE) == ec2.CAPACITY_BLOCK:
         return "capacity-block", {}
     if option.label(labels.RESERVATION_INTERRUPTIBLE) == "true":
-        return "reserved-capacity", {
-            "ReservedCapacityOptions": {"ReservationTypes": ["interruptible-capacity-reservation"]}
-        }
+        options = {"ReservationTypes": ["interruptible-capacity-reservation"]}
+        return "reserved-capacity", {"ReservedCapacityOptions": options}
     # The overrides are in order of cost. `lowest-price` would ignore their order among equal prices.
     return "on-demand", {"OnDemandOptions": {"AllocationStrategy": "prioritized"}}
-
-
-class _TemplateKey(NamedTuple):
-    image_id: str
-    max_pods: int
-    efa_interfaces: int
 
 
 def gets_efa(claim: NodeClaim, node_class: Ec2NodeClass) -> bool:
     return labels.EFA in claim.spec.resources.requests or bool(node_class.spec.network_interfaces)
 
 
-class FleetRequestBuilder:
-    """Builds fleet requests, and creates the launch templates that they name."""
-
-    def __init__(self, classes: NodeClassController, templates: LaunchTemplates, ownership: OwnershipTags) -> None:
-        self._classes, self._templates, self._ownership = classes, templates, ownership
-
-    async def build(
-        self, claim: NodeClaim, node_class: Ec2NodeClass, options: Sequence[TypeOffering], subnets: Mapping[str, str]
-    ) -> FleetRequest:
-        """The request for a claim's chosen offerings. `subnets` are IDs by zone."""
-        tags = self._ownership.tags(node_class, claim.pool_name)
-        template_keys = [_template_key(claim, node_class, option) for option in options]
-        distinct = list(dict.fromkeys(template_keys))[:MOST_TEMPLATES]
-        data = [
-            self._classes.template_data(node_class, claim, _variant(node_class, options[0], s, tags)) for s in distinct
-        ]
-        names = dict(zip(distinct, await asyncio.gather(*(self._templates.ensure(d, tags) for d in data)), strict=True))
-        overrides = [
-            FleetOverride(option, subnets[option.offering.zone], key.image_id, names[key])
-            for option, key in zip(options, template_keys, strict=True)
-            if key in names
-        ]
-        # These are not on the templates, which claims share.
-        own = {ec2.CLAIM_TAG: claim.name, CLAIM_UID_TAG: claim.metadata.uid}
-        if class_hash := self._classes.claim_annotations(node_class).get(ec2.CLASS_HASH):
-            own[CLASS_HASH_TAG] = class_hash
-        return FleetRequest(node_class, overrides, tags | own)
-
-
-def _template_key(claim: NodeClaim, node_class: Ec2NodeClass, option: TypeOffering) -> _TemplateKey:
+def template_variant(
+    claim: NodeClaim, node_class: Ec2NodeClass, option: TypeOffering, tags: Mapping[str, str]
+) -> TemplateVariant:
     if (image := image_for(node_class, option.type.labels)) is None:
         raise ProviderError(f"EC2NodeClass {node_class.name} has no image for {option.type.name}")
-    capacity = option.type.capacity
-    return _TemplateKey(image.id, capacity[PODS], capacity.get(labels.EFA, 0) if gets_efa(claim, node_class) else 0)
-
-
-def _variant(
-    node_class: Ec2NodeClass, option: TypeOffering, key: _TemplateKey, tags: Mapping[str, str]
-) -> TemplateVariant:
-    reservations = {reservation.id: reservation for reservation in node_class.status.capacity_reservations}
+    capacity, reservations = option.type.capacity, node_class.status.capacity_reservations
     return TemplateVariant(
-        image_id=key.image_id,
-        max_pods=key.max_pods,
+        image_id=image.id,
+        max_pods=capacity[PODS],
         capacity_type=option.offering.capacity_type,
         tags=tags,
-        efa_interfaces=key.efa_interfaces,
+        efa_interfaces=capacity.get(labels.EFA, 0) if gets_efa(claim, node_class) else 0,
         tenancy=option.label(labels.TENANCY),
-        reservation=reservations.get(option.reservation_id),
+        reservation=next((found for found in reservations if found.id == option.reservation_id), None),
         partition=int(option.label(labels.PARTITION) or 0),
     )

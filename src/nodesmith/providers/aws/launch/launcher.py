@@ -6,29 +6,30 @@ and refuses the token with any other request. The number rises only once its tok
 by a reply that says so, or by a listing taken after the lag has passed. A restart begins again at 0.
 """
 
-from collections.abc import Sequence, Set
+import asyncio
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import datetime
 
 from nodesmith.api import keys
-from nodesmith.api.aws.ec2 import Ec2NodeClass
+from nodesmith.api.aws.ec2 import CLAIM_TAG, CLASS_HASH, Ec2NodeClass
 from nodesmith.api.core.quantity import PODS
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.api.meta import Json
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.providers.aws import labels
+from nodesmith.providers.aws.classes.controller import NodeClassController
 from nodesmith.providers.aws.client import RATE_LIMITED, AwsClient, AwsError, AwsThrottled, AwsUnanswered
-from nodesmith.providers.aws.instances import VISIBLE_WITHIN, Ec2Instance, InstanceInventory
-from nodesmith.providers.aws.launch import fleet
-from nodesmith.providers.aws.launch.fleet import (
-    FleetError,
-    FleetOverride,
-    FleetRequest,
-    FleetRequestBuilder,
-    TypeOffering,
-    choose,
+from nodesmith.providers.aws.instances import (
+    CLAIM_UID_TAG,
+    CLASS_HASH_TAG,
+    VISIBLE_WITHIN,
+    Ec2Instance,
+    InstanceInventory,
 )
+from nodesmith.providers.aws.launch import fleet
+from nodesmith.providers.aws.launch.fleet import FleetError, FleetOverride, FleetRequest, TypeOffering, choose
 from nodesmith.providers.aws.launch.free_counts import FreeCounts, SubnetChooser
 from nodesmith.providers.aws.launch.templates import LaunchTemplates
 from nodesmith.providers.host import Host
@@ -59,7 +60,7 @@ class InstanceLauncher:
     _aws: AwsClient
     _host: Host
     _inventory: InstanceInventory
-    _builder: FleetRequestBuilder
+    _classes: NodeClassController
     _templates: LaunchTemplates
     _subnets: SubnetChooser
     _reservation_slots: FreeCounts
@@ -106,7 +107,7 @@ class InstanceLauncher:
             self._subnets.addresses.holding(used, pods),
             self._reservation_slots.holding({o.reservation_id for o in options} - {""}, 1),
         ):
-            request = request or await self._builder.build(claim, node_class, options, subnets)
+            request = request or await self._request(claim, node_class, options, subnets)
             reply = await self._send(request, claim, progress)
         errors = list(request.errors(reply))
         refused = self._learn(request, errors, types)
@@ -118,6 +119,26 @@ class InstanceLauncher:
         else:  # perhaps the answer to a repeat, with the instance left out
             progress.uncertain_until = self._host.clock.now() + VISIBLE_WITHIN
         raise self._failure(request, errors, refused)
+
+    async def _request(
+        self, claim: NodeClaim, node_class: Ec2NodeClass, options: Sequence[TypeOffering], subnets: Mapping[str, str]
+    ) -> FleetRequest:
+        """Builds the request, and creates the launch templates that it names. `subnets` are IDs by zone."""
+        tags = self._templates.ownership.tags(node_class, claim.pool_name)
+        variants = [fleet.template_variant(claim, node_class, option, tags) for option in options]
+        distinct = list(dict.fromkeys(variants))[: fleet.MOST_TEMPLATES]
+        data = [self._classes.template_data(node_class, claim, variant) for variant in distinct]
+        names = dict(zip(distinct, await asyncio.gather(*(self._templates.ensure(d, tags) for d in data)), strict=True))
+        overrides = [
+            FleetOverride(option, subnets[option.offering.zone], variant.image_id, names[variant])
+            for option, variant in zip(options, variants, strict=True)
+            if variant in names
+        ]
+        # These are not on the templates, which claims share.
+        own = {CLAIM_TAG: claim.name, CLAIM_UID_TAG: claim.metadata.uid}
+        if class_hash := self._classes.claim_annotations(node_class).get(CLASS_HASH):
+            own[CLASS_HASH_TAG] = class_hash
+        return FleetRequest(node_class, overrides, tags | own)
 
     async def _send(self, request: FleetRequest, claim: NodeClaim, progress: _Progress) -> Json:
         params = request.params(claim, progress.number)
@@ -191,22 +212,12 @@ class InstanceLauncher:
         return _Retryable(message) if mended else ProviderError(message)
 
     def _record(self, request: FleetRequest, id_: str, override: FleetOverride) -> Ec2Instance:
-        now = self._host.clock.now()
-        self._subnets.addresses.spend(override.subnet_id, override.option.type.capacity[PODS])
+        now, (option, subnet_id, image_id, _) = self._host.clock.now(), override
+        self._subnets.addresses.spend(subnet_id, option.type.capacity[PODS])
         if request.reservation_id:
             self._reservation_slots.spend(request.reservation_id, 1)
         groups = frozenset(group.id for group in request.node_class.status.security_groups)
-        instance = Ec2Instance(
-            id_,
-            "pending",
-            now,
-            now,
-            override.image_id,
-            override.subnet_id,
-            groups,
-            request.tags,
-            override.option.labels,
-        )
+        instance = Ec2Instance(id_, "pending", now, now, image_id, subnet_id, groups, request.tags, option.labels)
         self._inventory.known[id_] = instance
         return instance
 

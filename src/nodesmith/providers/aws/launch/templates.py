@@ -9,14 +9,7 @@ from datetime import datetime, timedelta
 
 from nodesmith.api.meta import Json
 from nodesmith.kube.clock import Clock
-from nodesmith.providers.aws.client import (
-    AwsAlreadyExists,
-    AwsClient,
-    AwsError,
-    AwsNotFound,
-    tag_specifications,
-    tags_of,
-)
+from nodesmith.providers.aws import client
 from nodesmith.providers.aws.instances import OwnershipTags
 
 IDLE_FOR = timedelta(minutes=3)  # longer than a call may take
@@ -26,8 +19,8 @@ _LIST_EVERY = timedelta(hours=1)
 class LaunchTemplates:
     """Creates and deletes the cluster's EC2 launch templates."""
 
-    def __init__(self, aws: AwsClient, clock: Clock, ownership: OwnershipTags) -> None:
-        self._aws, self._clock, self._ownership = aws, clock, ownership
+    def __init__(self, aws: client.AwsClient, clock: Clock, ownership: OwnershipTags) -> None:
+        self._aws, self._clock, self.ownership = aws, clock, ownership
         self._prefix = ownership.class_key.partition("/")[0] + "/"
         self._used_at: dict[str, datetime] = {}  # all that may exist
         self._existing: set[str] = set()
@@ -40,8 +33,11 @@ class LaunchTemplates:
         async with self._locks.setdefault(name, asyncio.Lock()):
             self._used_at[name] = self._clock.now()
             if name not in self._existing:
-                request = {"LaunchTemplateData": data, "TagSpecifications": tag_specifications(tags, "launch-template")}
-                with suppress(AwsAlreadyExists):
+                request = {
+                    "LaunchTemplateData": data,
+                    "TagSpecifications": client.tag_specifications(tags, "launch-template"),
+                }
+                with suppress(client.AwsAlreadyExists):
                     await self._aws.call("ec2", "create_launch_template", LaunchTemplateName=name, **request)
                 self._existing.add(name)
         return name
@@ -56,20 +52,18 @@ class LaunchTemplates:
         if self._listed_at is None or now - self._listed_at >= _LIST_EVERY:
             self._used_at = dict.fromkeys(await self._list(), now) | self._used_at
             self._listed_at = now
-        await self._delete(
-            [name for name, used_at in self._used_at.items() if now - used_at >= IDLE_FOR], now - IDLE_FOR
-        )
+        idle = [name for name, used_at in self._used_at.items() if now - used_at >= IDLE_FOR]
+        await self._delete(idle, now - IDLE_FOR)
 
     async def delete_for(self, class_name: str) -> None:
-        await self._delete(
-            [name for name, owner in (await self._list()).items() if owner == class_name], self._clock.now()
-        )
+        own = [name for name, owner in (await self._list()).items() if owner == class_name]
+        await self._delete(own, self._clock.now())
 
     async def _list(self) -> dict[str, str]:
         """The class of each of ours, by the template's name."""
-        ownership = self._ownership
+        ownership = self.ownership
         found = await self._aws.items("ec2", "describe_launch_templates", "LaunchTemplates", Filters=ownership.filters)
-        tagged = {template["LaunchTemplateName"]: tags_of(template) for template in found}
+        tagged = {template["LaunchTemplateName"]: client.tags_of(template) for template in found}
         ours = {name: tags for name, tags in tagged.items() if name.startswith(self._prefix) and ownership.owns(tags)}
         return {name: tags[ownership.class_key] for name, tags in ours.items()}
 
@@ -78,7 +72,7 @@ class LaunchTemplates:
         for name in names:
             try:
                 await self._delete_one(name, unused_since)
-            except AwsError as error:
+            except client.AwsError as error:
                 failure = error
         if failure:
             raise failure
@@ -88,7 +82,7 @@ class LaunchTemplates:
             if self._used_at.get(name, unused_since) > unused_since:
                 return
             self._existing.discard(name)
-            with suppress(AwsNotFound):
+            with suppress(client.AwsNotFound):
                 await self._aws.call("ec2", "delete_launch_template", LaunchTemplateName=name)
             self._used_at.pop(name, None)
             self._locks.pop(name, None)
