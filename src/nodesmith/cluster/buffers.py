@@ -84,12 +84,8 @@ def _places(spec: CapacityBufferSpec, requests: Resources, workload_replicas: in
 
 def _placeholder(buffer: CapacityBuffer, template: PodTemplate) -> Pod:
     owner = OwnerReference(kind=kinds.CAPACITY_BUFFER.name, name=buffer.name, controller=True)
-    meta = ObjectMeta(
-        f"{buffer.name}-placeholder",
-        buffer.metadata.namespace,
-        labels=template.metadata.labels,
-        owner_references=(owner,),
-    )
+    name, namespace = f"{buffer.name}-placeholder", buffer.metadata.namespace
+    meta = ObjectMeta(name, namespace, labels=template.metadata.labels, owner_references=(owner,))
     return Pod(meta, replace(template.spec, node_name="", volumes=()))
 
 
@@ -103,11 +99,7 @@ class CapacityBuffers:
         """Each buffer is in one of these two, by its key."""
 
     def resolve(self) -> None:
-        buffers = sorted(self.objects[kinds.CAPACITY_BUFFER].items())
-        found = {
-            key: buffer_request(b, lambda kind, key: self.objects[kind].get(key))
-            for key, b in buffers
-            if not b.deleting
-        }
+        live = ((key, b) for key, b in sorted(self.objects[kinds.CAPACITY_BUFFER].items()) if not b.deleting)
+        found = {key: buffer_request(buffer, lambda kind, key: self.objects[kind].get(key)) for key, buffer in live}
         self.requests = {key: request for key, request in found.items() if isinstance(request, BufferRequest)}
         self.faults = {key: why for key, why in found.items() if isinstance(why, Reason)}

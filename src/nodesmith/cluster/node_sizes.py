@@ -97,8 +97,7 @@ class SeenSizes:
             self.by_type = {**self.by_type, type_name: size}
 
 
-ByDriver = Mapping[str, int]
-ByType = Mapping[str, ByDriver]
+ByType = Mapping[str, Mapping[str, int]]  # then by driver
 
 
 def reported_limits(csi_node: CsiNode | None) -> dict[str, int]:

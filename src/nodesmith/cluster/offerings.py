@@ -15,15 +15,7 @@ from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.karpenter import NodeClaim, NodeClassRef
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import LEARNED, InstanceType, Offering, OfferingKey, is_sized_by_its_plan
-from nodesmith.cluster.node_sizes import (
-    UNSEEN,
-    ByDriver,
-    ByType,
-    SeenAttachLimits,
-    SeenSize,
-    SeenSizes,
-    expected_limits,
-)
+from nodesmith.cluster.node_sizes import UNSEEN, ByType, SeenAttachLimits, SeenSize, SeenSizes, expected_limits
 from nodesmith.cluster.state import Key, NodeShape
 
 Mask = NDArray[np.bool_]
@@ -74,17 +66,13 @@ class OfferingTable:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def labels(self, row: int) -> dict[str, str]:
-        type_, offering = self.rows[row]
-        return type_.node_labels(offering)
-
     def size(self, type_: InstanceType) -> Resources:
         return self.real_sizes.get(type_.name, UNSEEN).allocatable_of(type_)
 
     def most_capacity(self, type_: InstanceType) -> Resources:
         return self.real_sizes.get(type_.name, UNSEEN).most_capacity_of(type_)
 
-    def attach_limits(self, type_name: str) -> ByDriver:
+    def attach_limits(self, type_name: str) -> Mapping[str, int]:
         if self._attach_limits is None:
             self._attach_limits = expected_limits(self.types, self._seen_limits)
         return self._attach_limits.get(type_name, {})
@@ -188,12 +176,8 @@ class Catalogues:
     def copy(self) -> "Catalogues":
         """A copy that shares the tables, which are corrected whenever they are asked for."""
         twin = Catalogues()
-        twin.unavailable, twin.recently_failed, twin._tables = (
-            self.unavailable,
-            self.recently_failed,
-            dict(self._tables),
-        )
-        twin.interrupted = self.interrupted
+        twin.unavailable, twin.interrupted = self.unavailable, self.interrupted
+        twin.recently_failed, twin._tables = self.recently_failed, dict(self._tables)
         twin.seen_sizes |= {ref: sizes.copy() for ref, sizes in self.seen_sizes.items()}
         twin.seen_limits = self.seen_limits.copy()
         return twin

@@ -19,8 +19,6 @@ from nodesmith.cluster.volumes import VolumeIndex, VolumeNeeds
 
 Groups = dict[str, dict[str, PodState]]
 _ANY_OTHER = "(any other value)"  # for a key whose mere presence is selected on
-
-
 _CONDITIONS = {"not-ready": NO_EXECUTE, "unreachable": NO_EXECUTE} | dict.fromkeys(
     ("disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"), NO_SCHEDULE
 )
@@ -117,11 +115,9 @@ class PodIndex:
             if key not in live and key in self.all:
                 self._drop(key)
         read = {key: (pod, *self._needs_of(pod)) for key, pod in live.items()}
-        templates = (
-            self._template_needs(self._daemon_sets[k]) for k in self._stale_daemon_sets if k in self._daemon_sets
-        )
+        stale = filter(None, map(self._daemon_sets.get, self._stale_daemon_sets))
         buffered = {key: (pod, *self._needs_of(pod)) for key, pod in (placeholders or {}).items()}
-        distinct = {*(needs for _, needs, _ in (*read.values(), *buffered.values())), *templates}
+        distinct = {*(needs for _, needs, _ in (*read.values(), *buffered.values())), *map(self._template_needs, stale)}
         self.features_needed |= any(f.source == FEATURE for needs in distinct for f in needs.required.filters)
         if newly_selected := self._select(distinct):
             self._stale_daemon_sets |= dict.fromkeys(self._daemon_sets)

@@ -8,7 +8,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.quantity import Resources, parse_resources, raise_resources, readable_resources
 from nodesmith.api.core.storage import CsiNode
-from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint, among, is_ephemeral, undeclared_taints
+from nodesmith.api.core.taints import DISRUPTED_TAINT, among, is_ephemeral, undeclared_taints
 from nodesmith.api.karpenter import REGISTERED, NodeClaim, NodePool
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.cluster.catalogue import offerings_for
@@ -63,7 +63,9 @@ def shape_of_joined(seen: NodeShape, node: Node, claim: NodeClaim, young: bool, 
         )
     if not node.registered:
         taints += [taint for taint in claim.spec.taints or () if not among(taint, taints)]
-    return replace(shape, taints=_with_disrupted_taint(tuple(taints), shape.leaving))
+    if shape.leaving and not among(DISRUPTED_TAINT, taints):
+        taints.append(DISRUPTED_TAINT)
+    return replace(shape, taints=tuple(taints))
 
 
 def shape_of_claim(claim: NodeClaim, catalogues: Catalogues) -> NodeShape:
@@ -98,7 +100,3 @@ def _likely_launch(claim: NodeClaim, catalogues: Catalogues) -> tuple[dict[str, 
 
 def _filled(reported: Resources, promised: Resources) -> Resources:
     return promised | {resource: amount for resource, amount in reported.items() if amount}
-
-
-def _with_disrupted_taint(taints: tuple[Taint, ...], leaving: bool) -> tuple[Taint, ...]:
-    return (*taints, DISRUPTED_TAINT) if leaving and not among(DISRUPTED_TAINT, taints) else taints

@@ -73,6 +73,19 @@ class NodeShape:
     attach_limits: Mapping[str, int] = field(default_factory=dict)
 
 
+def until_pods_change(work_out: Callable[["NodeState"], Note]) -> Callable[["NodeState"], Note]:
+    """Remembers a function of a node's pods alone. Callers share its result, and must not change it."""
+
+    @wraps(work_out)
+    def recall(node: "NodeState") -> Note:
+        if work_out not in node.notes:
+            node.notes[work_out] = work_out(node)
+        note: Note = node.notes[work_out]
+        return note
+
+    return recall
+
+
 @dataclass(eq=False, slots=True)
 class NodeState:
     """A Node, a NodeClaim whose node is on its way, or a node that a planner is only thinking of."""
@@ -96,26 +109,9 @@ class NodeState:
         return self.shape.labels.get(keys.NODE_POOL, "")
 
     @property
+    @until_pods_change
     def workloads(self) -> list[PodState]:
-        return _workloads(self)
+        return [state for state in self.pods.values() if state.pod.is_workload]
 
     def free(self, resource: str) -> int:
         return self.shape.allocatable.get(resource, 0) - self.requested.get(resource, 0)
-
-
-def until_pods_change(work_out: Callable[[NodeState], Note]) -> Callable[[NodeState], Note]:
-    """Remembers a function of a node's pods alone. Callers share its result, and must not change it."""
-
-    @wraps(work_out)
-    def recall(node: NodeState) -> Note:
-        if work_out not in node.notes:
-            node.notes[work_out] = work_out(node)
-        note: Note = node.notes[work_out]
-        return note
-
-    return recall
-
-
-@until_pods_change
-def _workloads(node: NodeState) -> list[PodState]:
-    return [state for state in node.pods.values() if state.pod.is_workload]

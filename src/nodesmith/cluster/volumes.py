@@ -1,5 +1,6 @@
 """Where a pod's volumes tie it, and which attachments they take."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, product
@@ -68,10 +69,8 @@ class PremadeVolumes:
         self.driver = f"StorageClass {class_name}"
         """A host's volumes are counted like the attachments of a driver of this name."""
         self.per_host = all(map(_host_of, volumes))
-        self.by_host: dict[str, int] = {}
-        for volume in volumes if self.per_host else ():
-            if not volume.deleting and volume.status.phase not in ("Released", "Failed"):
-                self.by_host[_host_of(volume)] = self.by_host.get(_host_of(volume), 0) + 1
+        usable = (v for v in volumes if not v.deleting and v.status.phase not in ("Released", "Failed"))
+        self.by_host = Counter(map(_host_of, usable if self.per_host else ()))
         # An agent publishes each new node's disks. Before the first such node there is no sign of it.
         by_agent = not volumes or any(PROVISIONED_BY in volume.metadata.annotations for volume in volumes)
         self.come_with_nodes = self.per_host and by_agent
@@ -138,9 +137,7 @@ class VolumeIndex:
         """Replaces `premade` after changes to volumes and classes. Returns the classes concerned."""
         static = {name for name, found in self.classes.items() if found.provisioner == NO_PROVISIONER}
         changed, self._stale_classes = self._stale_classes & {*static, *self.premade}, set()
-        self.premade = {
-            name: self._premade_of(name) if name in changed else self.premade[name] for name in sorted(static)
-        }
+        self.premade = {n: self._premade_of(n) if n in changed else self.premade[n] for n in sorted(static)}
         return changed
 
     def _premade_of(self, name: str) -> PremadeVolumes:

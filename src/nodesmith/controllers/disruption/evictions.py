@@ -129,9 +129,8 @@ class MoveEvictor:
         if len(due) < self._stopping:
             self.made_progress()
         self._stopping = len(due)
-        return max(
-            [self._progress_at, *due, *filter(None, map(self._registry.successors.due_at, self._state.expected))]
-        )
+        successors_due = filter(None, map(self._registry.successors.due_at, self._state.expected))
+        return max([self._progress_at, *due, *successors_due])
 
     def _most_refusals(self, node_name: str) -> int:
         """The most refusals that any one of the node's pods has had since the last progress."""

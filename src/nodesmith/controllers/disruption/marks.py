@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import MOVE, MoveRecord
+from nodesmith.api.core.conditions import TRUE
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint, among
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
-from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, set_condition
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import edit
 from nodesmith.kube.port import ApiError, NotFound
@@ -23,14 +24,13 @@ async def with_retries(write: Callable[[], Awaitable[object]], attempts: int = A
     for attempt in range(attempts):
         try:
             await write()
+            return
         except NotFound:
             return
         except ApiError:
             if attempt == attempts - 1:
                 raise
             await asyncio.sleep(min(0.05 * 3**attempt, 10))
-        else:
-            return
 
 
 def live_claim(ctx: Context, planned: NodeClaim) -> NodeClaim | None:
@@ -57,9 +57,7 @@ async def mark(ctx: Context, planned: NodeClaim, record: MoveRecord, annotations
     """Records the move on the claim, in one write with the other annotations, and taints the node."""
     await annotate(ctx, planned, MOVE.entry(record) | annotations)
     if claim := live_claim(ctx, planned):
-        status = ClaimStatusUpdate(ctx, claim)
-        status.conditions.set(DISRUPTION_REASON, reason=record.reason)
-        await status.save()
+        await set_condition(ctx, claim, DISRUPTION_REASON, TRUE, record.reason, "")
         for node in ctx.store.nodes_of(claim):
             if not among(DISRUPTED_TAINT, node.spec.taints):
                 await edit(ctx, kinds.NODE, node, spec={"taints": [*_other_taints(node), DISRUPTED_TAINT]})

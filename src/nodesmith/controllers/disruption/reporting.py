@@ -8,7 +8,6 @@ from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodeClaim
 from nodesmith.controllers.disruption.registry import Rollback, RunnerState
 from nodesmith.controllers.disruption.replacements import real_cost
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.controllers.runtime.history import record
 from nodesmith.planning.disruption.objective import BALANCED_SCORE
 from nodesmith.planning.moves.move import Move
 
@@ -29,9 +28,9 @@ class MoveReporter:
     def __init__(self, ctx: Context, state: RunnerState) -> None:
         self._ctx, self._state, plan = ctx, state, state.plan
         self._log = ctx.log.bind(move=state.plan.id, reason=plan.reason)
-        self._reason, kind = method_of(plan)
+        self._reason, self._kind = method_of(plan)
         decision = "replace" if plan.launches else "delete"
-        self._labels = {"decision": decision, "reason": self._reason, "consolidation_type": kind}
+        self._labels = {"decision": decision, "reason": self._reason, "consolidation_type": self._kind}
         self._removed_cost = 0.0
         self._began = False
 
@@ -47,10 +46,10 @@ class MoveReporter:
             steered=plan.steered,
             saving=round(plan.saving, 6),
         )
-        self._count("karpenter_voluntary_disruption_decisions_total", "Moves started.", **self._labels)
+        ctx.metrics.count("karpenter_voluntary_disruption_decisions_total", "Moves started.", 1, **self._labels)
         for pool in dict.fromkeys(claim.pool_name for claim in state.sources.values()):
             name = "karpenter_voluntary_disruption_decisions_by_nodepool_total"
-            self._count(name, "Moves started, by the pools of their sources.", **self._labels, nodepool=pool)
+            ctx.metrics.count(name, "Moves started, by the pools of their sources.", 1, **self._labels, nodepool=pool)
         self._add_saving(
             "nodesmith_planned_saving_dollars_per_hour", "What the moves started were to save.", plan.saving
         )
@@ -68,12 +67,9 @@ class MoveReporter:
             count_verdict(ctx, "approved", pool.name, policy)
             if (score := state.plan.scores.get(pool.name)) is None:
                 continue
-            ctx.metrics.histogram(
-                "karpenter_consolidation_score",
-                "The scores of Balanced pools' moves.",
-                ["decision", "nodepool", "policy"],
-                SCORE_BUCKETS,
-            ).labels("approved", pool.name, policy).observe(score)
+            labels = {"decision": "approved", "nodepool": pool.name, "policy": policy}
+            meaning = "The scores of Balanced pools' moves."
+            ctx.metrics.observe("karpenter_consolidation_score", meaning, score, SCORE_BUCKETS, **labels)
             message = f"It scores {score:.2f} and needs {BALANCED_SCORE}: {self._description()}"
             if len(state.plan.sources) == 1:
                 self._emit_on_sources("ConsolidationApproved", message)
@@ -81,11 +77,9 @@ class MoveReporter:
                 ctx.events.normal(kinds.NODE_POOL, pool, "ConsolidationApproved", message)
 
     def _rejected(self, why: Rollback) -> None:
-        self._ctx.metrics.counter(
-            "karpenter_voluntary_disruption_failed_validations_total",
-            "Nodes whose consolidation was called off before it evicted a pod.",
-            ["consolidation_type"],
-        ).labels(self._labels["consolidation_type"]).inc(len(self._state.sources))
+        name = "karpenter_voluntary_disruption_failed_validations_total"
+        meaning = "Nodes whose consolidation was called off before it evicted a pod."
+        self._ctx.metrics.count(name, meaning, len(self._state.sources), consolidation_type=self._kind)
         if self._state.plan.reason == UNDERUTILIZED:
             self._emit_on_sources("ConsolidationRejected", f"Called off {self._description()}, because {why.message}")
 
@@ -127,14 +121,15 @@ class MoveReporter:
         saving = round(self._realise(), 6)
         self._log.info("rolling back move", cause=why.code, why=why.message, saving=saving)
         self._record(ROLLBACK, why.code, "rolled back", saving, why.message)
-        self._count("nodesmith_rollbacks_total", "Moves rolled back.", reason=self._reason, cause=why.code)
-        self._count("karpenter_voluntary_disruption_queue_failures_total", "Moves that failed.", **self._labels)
+        count = self._ctx.metrics.count
+        count("nodesmith_rollbacks_total", "Moves rolled back.", reason=self._reason, cause=why.code)
+        count("karpenter_voluntary_disruption_queue_failures_total", "Moves that failed.", 1, **self._labels)
         for claim in self._state.sources.values():
             emit_on_node(self._ctx, claim, "DisruptionRolledBack", f"Back in service, because {why.message}")
 
     def _record(self, kind: str, cause: str, outcome: str, saving: float, why: str = "") -> None:
         nodes = tuple(node.name for node in self._state.plan.sources)
-        record(self._ctx, kind, cause, outcome, move=self._state.plan.id, nodes=nodes, saving=saving, why=why)
+        self._ctx.record(kind, cause, outcome, move=self._state.plan.id, nodes=nodes, saving=saving, why=why)
 
     def _bought(self) -> float:
         claims = (self._ctx.store.get(kinds.NODE_CLAIM, name) for name in self._state.launched)
@@ -145,20 +140,14 @@ class MoveReporter:
         self._add_saving("nodesmith_realised_saving_dollars_per_hour", "What the moves that ended did save.", saving)
         return saving
 
-    def _count(self, name: str, meaning: str, **labels: str) -> None:
-        self._ctx.metrics.counter(name, meaning, list(labels)).labels(**labels).inc()
-
     def _add_saving(self, name: str, meaning: str, amount: float) -> None:
         # A gauge, because a move can also cost money.
         self._ctx.metrics.gauge(name, meaning, ["reason"]).labels(self._reason).inc(amount)
 
 
 def count_verdict(ctx: Context, decision: str, pool: str, policy: str) -> None:
-    ctx.metrics.counter(
-        "karpenter_consolidation_moves_total",
-        "Consolidations started, and nodes that a Balanced pool has refused.",
-        ["decision", "nodepool", "policy"],
-    ).labels(decision, pool, policy).inc()
+    meaning = "Consolidations started, and nodes that a Balanced pool has refused."
+    ctx.metrics.count("karpenter_consolidation_moves_total", meaning, decision=decision, nodepool=pool, policy=policy)
 
 
 def emit_on_node(ctx: Context, claim: NodeClaim, reason: str, message: str) -> bool:

@@ -12,6 +12,7 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import CAPACITY_BUFFER, NODE, NODE_CLAIM, NODE_POOL, Kind
 from nodesmith.api.meta import Condition
+from nodesmith.controllers.metrics.registry import elapsed
 from nodesmith.controllers.runtime.context import Context
 
 Conditioned = NodePool | NodeClaim | Node | NodeClass | CapacityBuffer
@@ -28,8 +29,8 @@ class MeasuredKind:
         self.kind, self.prefix, self._keys = kind, f"operator_{kind.name.lower()}", label_keys
         self.labels = tuple(key.translate(_AS_METRIC_LABEL) for key in label_keys)
 
-    def values(self, obj: Conditioned) -> tuple[str, ...]:
-        return tuple(obj.metadata.labels.get(key, "") for key in self._keys)
+    def labels_of(self, obj: Conditioned) -> dict[str, str]:
+        return {label: obj.metadata.labels.get(key, "") for label, key in zip(self.labels, self._keys, strict=True)}
 
 
 def measured_kinds(ctx: Context) -> list[MeasuredKind]:
@@ -58,13 +59,13 @@ def condition_gauges(measured: MeasuredKind, objects: Iterable[Conditioned], now
         f"{prefix}_termination_current_time_seconds", "Time since the deletion of an object that stays.", labels=labels
     )
     for obj in objects:
-        own = (obj.name, obj.metadata.namespace, *measured.values(obj))
+        own = (obj.name, obj.metadata.namespace, *measured.labels_of(obj).values())
         for condition in obj.status.conditions:
             values = (*own, condition.type, condition.status, condition.reason)
             counts.add_metric(values, 1)
-            ages.add_metric(values, _seconds(condition.last_transition_time or now, now))
+            ages.add_metric(values, elapsed(condition.last_transition_time, now))
         if deleted := obj.metadata.deletion_timestamp:
-            ending.add_metric(own, _seconds(deleted, now))
+            ending.add_metric(own, elapsed(deleted, now))
     yield from (counts, ages, ending)
 
 
@@ -73,10 +74,8 @@ class TransitionRecorder:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-
-    def subscribe(self) -> None:
-        for measured in measured_kinds(self._ctx):
-            self._ctx.store.subscribe(measured.kind, partial(self._changed, measured))
+        for measured in measured_kinds(ctx):
+            ctx.store.subscribe(measured.kind, partial(self._changed, measured))
 
     def _changed(self, measured: MeasuredKind, old: Conditioned | None, new: Conditioned | None) -> None:
         if old and new and old.metadata.uid != new.metadata.uid:
@@ -96,21 +95,20 @@ class TransitionRecorder:
                     self._say(measured, old, "Finalized", f"Finalized {finalizer}")
         if old and new is None and (deleted := old.metadata.deletion_timestamp):
             name, meaning = f"{measured.prefix}_termination_duration_seconds", "From an object's deletion to its end."
-            ends = self._ctx.metrics.histogram(name, meaning, measured.labels, BUCKETS)
-            seconds = _seconds(deleted, self._ctx.clock.now())
-            (ends.labels(*measured.values(old)) if measured.labels else ends).observe(seconds)
+            self._ctx.metrics.observe(
+                name, meaning, elapsed(deleted, self._ctx.clock.now()), BUCKETS, **measured.labels_of(old)
+            )
 
     def _transition(self, measured: MeasuredKind, obj: Conditioned, before: Condition | None, after: Condition) -> None:
-        metrics, prefix, own = self._ctx.metrics, f"{measured.prefix}_status_condition", measured.values(obj)
-        labels = (*measured.labels, "type", "status")
-        changes = metrics.counter(f"{prefix}_transitions_total", "Changes of status.", (*labels, "reason"))
-        changes.labels(*own, after.type, after.status, after.reason).inc()
+        metrics, prefix, own = self._ctx.metrics, f"{measured.prefix}_status_condition", measured.labels_of(obj)
+        labels = own | {"type": after.type, "status": after.status}
+        metrics.count(f"{prefix}_transitions_total", "Changes of status.", 1, **labels, reason=after.reason)
         if before is None:
             return
         if before.last_transition_time:
-            lasted = _seconds(before.last_transition_time, after.last_transition_time or self._ctx.clock.now())
-            spans = metrics.histogram(f"{prefix}_transition_seconds", "How long a status lasted.", labels, BUCKETS)
-            spans.labels(*own, before.type, before.status).observe(lasted)
+            lasted = elapsed(before.last_transition_time, after.last_transition_time or self._ctx.clock.now())
+            labels["status"] = before.status
+            metrics.observe(f"{prefix}_transition_seconds", "How long a status lasted.", lasted, BUCKETS, **labels)
         if isinstance(obj, Node | CapacityBuffer):  # whoever writes the other kinds' conditions announces them
             detail = f": {after.message}" if after.message else ""
             self._say(measured, obj, after.type, f"{after.type} is now {after.status}{detail}")
@@ -123,7 +121,3 @@ class TransitionRecorder:
 
 def _class_key(ctx: Context) -> str:
     return keys.class_label(ctx.provider.class_kind.group, ctx.provider.class_kind.name)
-
-
-def _seconds(since: datetime, until: datetime) -> float:
-    return max(0.0, (until - since).total_seconds())

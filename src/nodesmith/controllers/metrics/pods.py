@@ -10,6 +10,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import POD
+from nodesmith.controllers.metrics.registry import elapsed
 from nodesmith.controllers.runtime.context import Context
 
 _FROM_NODE = {
@@ -41,23 +42,16 @@ class PodMetrics:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         # Only pods that were seen waiting count, so neither a restart nor a readiness probe that flaps adds a sample.
-        self._starting: dict[str, Pod] = {}
-        self._startups = ctx.metrics.summary(
-            "karpenter_pods_startup_duration_seconds",
-            "Time from a pod's creation until it is first ready.",
-            (),
-            ctx.clock,
-        )
+        self.starting: dict[str, Pod] = {}
+        meaning = "Time from a pod's creation until it is first ready."
+        self._startups = ctx.metrics.summary("karpenter_pods_startup_duration_seconds", meaning, (), ctx.clock)
         self._bindings = ctx.metrics.histogram(
             "karpenter_pods_bound_duration_seconds", "Time from a pod's creation until it is bound to a node."
         )
         ctx.store.subscribe(POD, self._pod_changed)
 
-    def starting(self) -> list[Pod]:
-        return list(self._starting.values())
-
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        waiting = self._starting.pop(old.key, None) if old else None
+        waiting = self.starting.pop(old.key, None) if old else None
         if new is None:
             return
         if waiting and waiting.metadata.uid != new.metadata.uid:
@@ -67,12 +61,12 @@ class PodMetrics:
         if waiting and new.ready:
             self._startups.observe(self._age_at(new, "Ready"))
         elif (waiting or new.status.phase == "Pending") and not (new.finished or new.ready):
-            self._starting[new.key] = new
+            self.starting[new.key] = new
 
     def _age_at(self, pod: Pod, condition_type: str) -> float:
         condition = pod.status.condition(condition_type)
         since = condition.last_transition_time if condition and condition.status == "True" else None
-        return _age(pod, since or self._ctx.clock.now())
+        return elapsed(pod.metadata.creation_timestamp, since or self._ctx.clock.now())
 
 
 def pod_waits(starting: Iterable[Pod], now: datetime) -> Iterator[Metric]:
@@ -84,7 +78,7 @@ def pod_waits(starting: Iterable[Pod], now: datetime) -> Iterator[Metric]:
     )
     for pod in starting:
         for family in (unstarted,) if pod.spec.node_name else (unstarted, unbound):
-            family.add_metric((pod.name, pod.metadata.namespace), _age(pod, now))
+            family.add_metric((pod.name, pod.metadata.namespace), elapsed(pod.metadata.creation_timestamp, now))
     yield from (unstarted, unbound)
 
 
@@ -101,10 +95,6 @@ def pod_states(pods: Iterable[Pod], hosts: Iterable[NodeWithPods]) -> Metric:
 
 def _node_labels(managed: bool, labels: Mapping[str, str]) -> tuple[str, ...]:
     return (flag(managed), *(labels.get(key, "") for key in _FROM_NODE.values()))
-
-
-def _age(pod: Pod, moment: datetime) -> float:
-    return max(0.0, (moment - (pod.metadata.creation_timestamp or moment)).total_seconds())
 
 
 def _owner_path(pod: Pod) -> str:

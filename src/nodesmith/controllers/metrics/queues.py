@@ -18,18 +18,18 @@ class ReconcileMetrics:
         self._outcomes = metrics.counter(
             "controller_runtime_reconcile_total", "Reconciliations by outcome.", [*by, "result"]
         )
-        self._errors = metrics.counter(
-            "controller_runtime_reconcile_errors_total", "Reconciliations that failed.", by
-        ).labels(name)
-        self._crashes = metrics.counter(
+        errors = metrics.counter("controller_runtime_reconcile_errors_total", "Reconciliations that failed.", by)
+        crashes = metrics.counter(
             "controller_runtime_reconcile_panics_total", "Reconciliations that met a fault in nodesmith.", by
-        ).labels(name)
-        self._durations = metrics.histogram(
-            "controller_runtime_reconcile_time_seconds", "How long reconciliations took.", by
-        ).labels(name)
-        metrics.counter(
-            "controller_runtime_terminal_reconcile_errors_total", "Always 0: every failure is retried.", by
-        ).labels(name)
+        )
+        times = metrics.histogram("controller_runtime_reconcile_time_seconds", "How long reconciliations took.", by)
+        self._errors, self._crashes, self._durations = errors.labels(name), crashes.labels(name), times.labels(name)
+        metrics.count(
+            "controller_runtime_terminal_reconcile_errors_total",
+            "Always 0: every failure is retried.",
+            0,
+            controller=name,
+        )
         most = metrics.gauge("controller_runtime_max_concurrent_reconciles", "Reconciliations allowed at once.", by)
         most.labels(name).set(workers)
         active = metrics.gauge("controller_runtime_active_workers", "Reconciliations under way.", by)

@@ -117,8 +117,20 @@ class Metrics:
     ) -> Histogram:
         return self._once(name, lambda: Histogram(name, meaning, labels, registry=self.registry, buckets=buckets))
 
+    def count(self, name: str, meaning: str, amount: int = 1, **labels: str) -> None:
+        self.counter(name, meaning, list(labels)).labels(**labels).inc(amount)
+
+    def observe(self, name: str, meaning: str, amount: float, buckets: Sequence[float], **labels: str) -> None:
+        histogram = self.histogram(name, meaning, list(labels), buckets)
+        (histogram.labels(**labels) if labels else histogram).observe(amount)
+
     def _once(self, name: str, create: Callable[[], Instrument]) -> Instrument:
         if name not in self._instruments:
             self._instruments[name] = create()
         instrument: Instrument = self._instruments[name]
         return instrument
+
+
+def elapsed(since: datetime | None, until: datetime) -> float:
+    """The seconds between two moments. Clocks differ, so it is 0 rather than negative."""
+    return max(0.0, (until - since).total_seconds()) if since else 0.0

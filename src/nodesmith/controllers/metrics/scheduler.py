@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from nodesmith.controllers.metrics.registry import Metrics
+from nodesmith.controllers.metrics.registry import SECONDS_BUCKETS, Metrics
 
 CONTROLLER = "provisioner"
 
@@ -28,9 +28,8 @@ class SchedulerMetrics:
             yield
         finally:
             self._began = None
-        self._metrics.histogram(
-            "karpenter_scheduler_scheduling_duration_seconds", "Time taken to plan a batch.", ["controller"]
-        ).labels(CONTROLLER).observe(self._now() - began)
+        name, meaning = "karpenter_scheduler_scheduling_duration_seconds", "Time taken to plan a batch."
+        self._metrics.observe(name, meaning, self._now() - began, SECONDS_BUCKETS, controller=CONTROLLER)
 
     def refused(self, pods: int) -> None:
         self._metrics.gauge(

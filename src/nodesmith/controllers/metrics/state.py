@@ -56,19 +56,17 @@ class _ClusterGauges:
         launched = (claim for claim in store.all(NODE_CLAIM) if claim.status.provider_id and ctx.manages(claim))
         booting = sum(1 for claim in launched if not store.nodes_of(claim))
         self._unsynced_since = None if store.current else self._unsynced_since or now
-        return [
-            GaugeMetricFamily(
-                "karpenter_cluster_state_node_count",
-                "Nodes, and launched claims that have none yet.",
-                len(store.all(NODE)) + booting,
-            ),
-            GaugeMetricFamily("karpenter_cluster_state_synced", "1 while every watch is up.", store.current),
-            GaugeMetricFamily(
+        nodes, unsynced = len(store.all(NODE)) + booting, (now - (self._unsynced_since or now)).total_seconds()
+        gauges = (
+            ("karpenter_cluster_state_node_count", "Nodes, and launched claims that have none yet.", nodes),
+            ("karpenter_cluster_state_synced", "1 while every watch is up.", store.current),
+            (
                 "karpenter_cluster_state_unsynced_time_seconds",
                 "For how long scrapes have found a watch down.",
-                (now - (self._unsynced_since or now)).total_seconds(),
+                unsynced,
             ),
-        ]
+        )
+        return [GaugeMetricFamily(*gauge) for gauge in gauges]
 
 
 def _object_gauges(ctx: Context, pod_metrics: PodMetrics) -> Iterator[Metric]:
@@ -77,10 +75,8 @@ def _object_gauges(ctx: Context, pod_metrics: PodMetrics) -> Iterator[Metric]:
     pools = [pool for pool in store.all(NODE_POOL) if ctx.manages(pool)]
     claims = [claim for claim in store.all(NODE_CLAIM) if ctx.manages(claim)]
     hosts = [NodeWithPods(node, store.claim_of(node) is not None, store.pods_on(node.name)) for node in store.all(NODE)]
-    pods, starting = list(store.all(POD)), pod_metrics.starting()
-    conditioned = [
-        (kind, [obj for obj in store.all(kind.kind) if is_measured(ctx, obj)]) for kind in measured_kinds(ctx)
-    ]
+    pods, starting = list(store.all(POD)), list(pod_metrics.starting.values())
+    conditioned = [(m, [obj for obj in store.all(m.kind) if is_measured(ctx, obj)]) for m in measured_kinds(ctx)]
     classes = store.all(ctx.provider.class_kind)
     catalogues = {node_class.name: ctx.provider.instance_types(node_class) for node_class in classes}
     overlays = list(store.all(NODE_OVERLAY)) if NODE_OVERLAY in store.kinds else []
@@ -118,10 +114,8 @@ def _nodes(hosts: Iterable[NodeWithPods], label_keys: Mapping[str, str], now: da
 
 def _amounts(node: Node, pods: Iterable[Pod]) -> dict[str, Resources]:
     amounts: dict[str, Resources] = {name: {} for name in _NODE_AMOUNTS}
-    amounts[ALLOCATABLE], amounts[OVERHEAD] = (
-        readable_resources(node.status.allocatable),
-        readable_resources(node.status.capacity),
-    )
+    amounts[ALLOCATABLE] = readable_resources(node.status.allocatable)
+    amounts[OVERHEAD] = readable_resources(node.status.capacity)
     add_resources(amounts[OVERHEAD], amounts[ALLOCATABLE], times=-1)
     for pod in pods:
         if pod.finished:

@@ -49,13 +49,8 @@ class NodeClaimController:
         self._queue = WorkQueue(ctx, "nodeclaim.lifecycle", self._reconcile, WORKERS)
         self._launcher = ClaimLauncher(ctx, self._late_taints, self._queue.add)
         self._drift = DriftController(ctx, self._queue)
-        self._loops = (
-            self._queue,
-            self._drift,
-            orphan_pods.queue,
-            OrphanNodeController(ctx).queue,
-            *GarbageCollector(ctx, listings).queues,
-        )
+        collectors = (orphan_pods.queue, OrphanNodeController(ctx).queue, *GarbageCollector(ctx, listings).queues)
+        self._loops = (self._queue, self._drift, *collectors, self._launcher.queue)
         ctx.store.subscribe(NODE_CLAIM, self._on_claim)
         ctx.store.subscribe(NODE, self._on_node)
         ctx.store.subscribe(NODE, ctx.launch_failures.outages.note)
@@ -67,7 +62,7 @@ class NodeClaimController:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for loop in (*self._loops, self._launcher.queue):
+            for loop in self._loops:
                 tasks.create_task(loop.run())
 
     async def _reconcile(self, name: str) -> timedelta | None:
@@ -104,9 +99,9 @@ class NodeClaimController:
             await remove_claim(ctx, claim, "node_deleted", f"node {deleted[0].name} was deleted")
             return None
         if not claim.status.is_true(REGISTERED):
-            return await (
-                self._advance(claim, nodes[0]) if len(nodes) == 1 else self._registrar.await_node(claim, nodes)
-            )
+            if len(nodes) == 1:
+                return await self._advance(claim, nodes[0])
+            return await self._registrar.await_node(claim, nodes)
         name = claim.status.node_name
         node = next((node for node in nodes if node.name == name), None) or await fetch(ctx, NODE, name)
         if node is None or node.spec.provider_id != claim.status.provider_id:

@@ -13,7 +13,6 @@ from nodesmith.api.history import EVICTION
 from nodesmith.api.kinds import PDB, POD
 from nodesmith.api.pool_settings import PoolSettings
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.controllers.runtime.history import record
 from nodesmith.controllers.runtime.requests import all_of, fetch
 from nodesmith.kube.port import ApiError, Conflict, EvictionBlocked, NotFound, Refused
 from nodesmith.planning.rules.drain import DrainState, DrainStep, EvictionRefusal, next_step, work_left
@@ -91,17 +90,16 @@ class Drainer:
 
     def _back_off(self, pod: Pod, error: ApiError) -> None:
         uid = pod.metadata.uid
-        attempts = (self.refusals[uid].attempts if uid in self.refusals else 0) + _says_no(error)
+        says_no = isinstance(error, EvictionBlocked) or (isinstance(error, Refused) and error.status not in (401, 429))
+        attempts = (self.refusals[uid].attempts if uid in self.refusals else 0) + says_no
         retry_at = self._ctx.clock.now() + min(FIRST_RETRY * 2 ** min(self._failures[uid], 16), LONGEST_RETRY)
         self._failures[uid] += 1
-        if attempts == 1 and _says_no(error):
+        if attempts == 1 and says_no:
             self._record(pod, "refused", str(error))
         self.refusals[uid], self._refused[uid] = EvictionRefusal(str(error), attempts, retry_at), pod
 
     def _record(self, pod: Pod, outcome: str, why: str = "") -> None:
-        owner = f"{pod.controller.kind}/{pod.controller.name}" if pod.controller else ""
-        facts = {"pod": pod.key, "owner": owner, "node": pod.spec.node_name, "move": self._move, "saving": self._saving}
-        record(self._ctx, EVICTION, self._cause, outcome, why=why, **facts)
+        record_eviction(self._ctx, pod, self._cause, outcome, why=why, move=self._move, saving=self._saving)
 
     def _clear(self, pod: Pod) -> None:
         for memory in (self.refusals, self._refused, self._failures):
@@ -122,8 +120,9 @@ class Drainer:
             self._ctx.events.normal(POD, pod, "Disrupted", message)
 
 
-def _says_no(error: ApiError) -> bool:
-    return isinstance(error, EvictionBlocked) or (isinstance(error, Refused) and error.status not in (401, 429))
+def record_eviction(ctx: Context, pod: Pod, cause: str, outcome: str, **facts: object) -> None:
+    owner = f"{pod.controller.kind}/{pod.controller.name}" if pod.controller else ""
+    ctx.record(EVICTION, cause, outcome, pod=pod.key, owner=owner, node=pod.spec.node_name, **facts)
 
 
 async def delete_pod(ctx: Context, pod: Pod, grace_seconds: int | None) -> bool:

@@ -75,9 +75,7 @@ class DriftDetector:
 
     def launched_claims(self) -> list[NodeClaim]:
         claims = self._ctx.store.all(NODE_CLAIM)
-        return [
-            claim for claim in claims if claim.status.provider_id and not claim.deleting and self._ctx.manages(claim)
-        ]
+        return [c for c in claims if c.status.provider_id and not c.deleting and self._ctx.manages(c)]
 
     def verdict(self, claim: NodeClaim) -> Reason | None:
         """Why the claim is drifted, if it is, as the condition would record it."""
@@ -90,9 +88,8 @@ class DriftDetector:
         catalogue, providers_own = frozenset[OfferingKey](), None
         if node_class and node_class.status.is_true(READY) and not node_class.unsupported:
             catalogue, providers_own = self._catalogue(node_class), ctx.provider.drift(claim, node_class)
-        reason = drift(claim, criteria, catalogue, providers_own, ctx.clock.now()) or self._daemon_set_drift(
-            claim, pool
-        )
+        reason = drift(claim, criteria, catalogue, providers_own, ctx.clock.now())
+        reason = reason or self._daemon_set_drift(claim, pool)
         return reason and Reason(reason.code, reason.message[:LONGEST_MESSAGE])
 
     def _daemon_set_drift(self, claim: NodeClaim, pool: NodePool) -> Reason | None:

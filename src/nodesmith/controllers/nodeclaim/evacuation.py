@@ -15,7 +15,7 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US, is_excluded
 from nodesmith.controllers.nodeclaim.draining import Drainer
 from nodesmith.controllers.nodeclaim.garbage import InstanceListing, SharedRead
-from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, earliest, true_since
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, earliest, set_condition, true_since
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import edit
 from nodesmith.planning.rules.drain import DrainStep, awaited_attachments, last_call_of, with_last_call
@@ -58,21 +58,17 @@ class NodeEvacuator:
         await self._cordon(claim, nodes)
         if claim.name not in self._drainers:
             cause = claim.status.condition(DISRUPTION_REASON)
-            self._drainers[claim.name] = Drainer(
-                ctx, cause.reason if cause else "Forceful Termination", move_id_of(claim)
-            )
-        drainer = self._drainers[claim.name]
+            reason = cause.reason if cause else "Forceful Termination"
+            self._drainers[claim.name] = Drainer(ctx, reason, move_id_of(claim))
         unready = not any(node.ready for node in nodes)
         if unready and await self._instance_is_gone(claim):
             return ClaimStatusUpdate(ctx, claim)
-        outcome = await self._drain(claim, nodes, drainer)
-        if isinstance(outcome, ClaimStatusUpdate):
+        if isinstance(outcome := await self._drain(claim, nodes, self._drainers[claim.name]), ClaimStatusUpdate):
             return outcome
         return min(outcome, ctx.clock.now() + (CHECK_INSTANCE_EVERY if unready else REPEAT_EVENTS_EVERY))
 
     async def _drain(self, claim: NodeClaim, nodes: list[Node], drainer: Drainer) -> datetime | ClaimStatusUpdate:
-        ctx, deadline, settled = self._ctx, termination_deadline(claim), drainer.tainted_at + STALE_BINDS_END_AFTER
-        last_call = last_call_of(claim)
+        ctx, deadline, last_call = self._ctx, termination_deadline(claim), last_call_of(claim)
         settings = pool_settings(ctx.store.get(NODE_POOL, claim.pool_name))
         step = drainer.plan(nodes, deadline, last_call, settings)
         if step.leaving:
@@ -83,7 +79,7 @@ class NodeEvacuator:
         if not step.done:
             await self._report(claim, nodes, step)
             return step.look_again or ctx.clock.now() + REPEAT_EVENTS_EVERY
-        if ctx.clock.now() < settled:
+        if ctx.clock.now() < (settled := drainer.tainted_at + STALE_BINDS_END_AFTER):
             return settled
         self._reported.pop(claim.name, None)
         status = ClaimStatusUpdate(ctx, claim)
@@ -137,9 +133,7 @@ class NodeEvacuator:
             message += f"; and {len(reasons) - REASONS_SHOWN} more"
         if step.timed_out and step.held:
             message += f". The drain has timed out ({step.timed_out}), and waits: a deleted claim cannot roll back"
-        status = ClaimStatusUpdate(self._ctx, claim)
-        status.conditions.set(DRAINED, UNKNOWN, "Draining", message)
-        await status.save()
+        await set_condition(self._ctx, claim, DRAINED, UNKNOWN, "Draining", message)
         self._reported[claim.name] = summary, now
         if step.held:
             self._ctx.events.warning(NODE, nodes[0], "FailedDraining", f"Failed to drain node: {message}")
@@ -167,6 +161,5 @@ class NodeEvacuator:
         store = self._ctx.store
         mounted = (key for pod in store.pods_on(node.name) if not pod.finished for key in pod.claim_keys)
         in_use = {found.spec.volume_name for key in mounted if (found := store.get(VOLUME_CLAIM, key))}
-        return [
-            a.spec.source.persistent_volume_name for a in awaited_attachments(store.attachments_on(node.name), in_use)
-        ]
+        awaited = awaited_attachments(store.attachments_on(node.name), in_use)
+        return [attachment.spec.source.persistent_volume_name for attachment in awaited]

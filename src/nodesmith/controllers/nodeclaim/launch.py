@@ -18,7 +18,7 @@ from nodesmith.cluster.catalogue import OfferingKey, offerings_for
 from nodesmith.cluster.shapes import startup_deadline
 from nodesmith.controllers.nodeclaim.launch_queue import LaunchQueue
 from nodesmith.controllers.nodeclaim.removal import log_fields, remove_claim
-from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, created_at, true_since
+from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, created_at, set_condition, true_since
 from nodesmith.controllers.nodepool.overlays import with_overlaid_capacity, without_overlaid_requests
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import edit, fetch
@@ -143,10 +143,8 @@ class ClaimLauncher:
             return
         # Labels first: whoever sees the providerID may rely on them.
         labels = {key: value for key, value in instance.labels.items() if key not in current.metadata.labels}
-        additions = {
-            "labels": labels,
-            "annotations": {**instance.annotations, **self._late_taints.annotations_for(claim)},
-        }
+        annotations = {**instance.annotations, **self._late_taints.annotations_for(claim)}
+        additions = {"labels": labels, "annotations": annotations}
         if metadata := {part: entries for part, entries in additions.items() if entries}:
             current = await edit(ctx, NODE_CLAIM, current, spec=None, **metadata)
         status = ClaimStatusUpdate(ctx, current)
@@ -172,7 +170,8 @@ class ClaimLauncher:
             await self._note_waiting(current)
 
     async def _note_waiting(self, claim: NodeClaim) -> None:
-        await self._not_launched(claim, THROTTLED, "it waits for its turn, as the cloud limits the rate of launches")
+        message = "it waits for its turn, as the cloud limits the rate of launches"
+        await set_condition(self._ctx, claim, LAUNCHED, UNKNOWN, THROTTLED, message)
 
     async def _note_failure(self, claim: NodeClaim, error: ProviderError, deadline: datetime) -> datetime:
         ctx, now = self._ctx, self._ctx.clock.now()
@@ -180,13 +179,8 @@ class ClaimLauncher:
         retry_at = now + max(FIRST_RETRY, min(LAUNCH_TIMEOUT - (deadline - now), LONGEST_RETRY))
         if current := self._current(claim):
             self._retries[claim.metadata.uid] = retry_at, deadline
-            await self._not_launched(current, LAUNCH_FAILED, str(error)[:1000])
+            await set_condition(ctx, current, LAUNCHED, UNKNOWN, LAUNCH_FAILED, str(error)[:1000])
         return retry_at
-
-    async def _not_launched(self, claim: NodeClaim, reason: str, message: str) -> None:
-        status = ClaimStatusUpdate(self._ctx, claim)
-        status.conditions.set(LAUNCHED, UNKNOWN, reason, message)
-        await status.save()
 
     async def _give_up(self, claim: NodeClaim, shortage: InsufficientCapacity) -> None:
         ctx = self._ctx

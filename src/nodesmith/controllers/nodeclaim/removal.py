@@ -10,7 +10,6 @@ from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.controllers.nodeclaim.status import created_at
 from nodesmith.controllers.runtime.context import BaseContext
-from nodesmith.controllers.runtime.history import record
 from nodesmith.kube.port import Conflict, NotFound
 from nodesmith.planning.rules.eviction import termination_deadline
 
@@ -29,17 +28,12 @@ async def remove_claim(ctx: BaseContext, claim: NodeClaim, reason: str, why: str
     except (NotFound, Conflict):
         return
     ctx.log.info("deleting nodeclaim", **log_fields(claim), reason=reason, why=why)
-    record(
-        ctx, REMOVAL, reason, "deleted", why=why, node=claim.status.node_name, claim=claim.name, pool=claim.pool_name
-    )
+    ctx.record(REMOVAL, reason, "deleted", why=why, node=claim.status.node_name, claim=claim.name, pool=claim.pool_name)
     offering = OfferingKey.of(claim.metadata.labels)
     if reason in _TAKEN_AWAY and offering.capacity_type == keys.SPOT and claim.status.is_true(REGISTERED):
         ctx.launch_failures.interrupted(claim, ctx.store.all(NODE_CLAIM))
-    ctx.metrics.counter(
-        "karpenter_nodeclaims_disrupted_total",
-        "NodeClaims that the controller deleted.",
-        ["reason", "nodepool", "capacity_type"],
-    ).labels(reason, claim.pool_name, claim.metadata.labels.get(keys.CAPACITY_TYPE, "")).inc()
+    name, meaning = "karpenter_nodeclaims_disrupted_total", "NodeClaims that the controller deleted."
+    ctx.metrics.count(name, meaning, reason=reason, nodepool=claim.pool_name, capacity_type=offering.capacity_type)
 
 
 async def end_grace(ctx: BaseContext, claim: NodeClaim) -> None:
@@ -60,11 +54,6 @@ async def remove_unusable(ctx: BaseContext, claim: NodeClaim, reason: str, why: 
 
 def log_fields(claim: NodeClaim) -> dict[str, object]:
     """The fields by which Karpenter's log lines name a claim."""
-    fields: dict[str, object] = {"NodeClaim": {"name": claim.name}}
-    if claim.pool_name:
-        fields["NodePool"] = {"name": claim.pool_name}
-    if claim.status.node_name:
-        fields["Node"] = {"name": claim.status.node_name}
-    if claim.status.provider_id:
-        fields["provider-id"] = claim.status.provider_id
-    return fields
+    names = {"NodeClaim": claim.name, "NodePool": claim.pool_name, "Node": claim.status.node_name}
+    fields: dict[str, object] = {kind: {"name": name} for kind, name in names.items() if name}
+    return fields | ({"provider-id": claim.status.provider_id} if claim.status.provider_id else {})

@@ -23,7 +23,7 @@ class RepairController:
     """The controller that deletes the claims of unhealthy nodes."""
 
     def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
+        self._ctx, self._repair_after = ctx, ctx.provider.class_kind.type.repair_after
         self._queue = WorkQueue(ctx, "node.health", self._reconcile, workers=1)
         self._blockers: dict[str, tuple[datetime, Reason]] = {}
 
@@ -40,12 +40,8 @@ class RepairController:
     def _unhealthy_node(self, claim: NodeClaim) -> tuple[Node, UnhealthyCondition] | None:
         ctx = self._ctx
         node = next(iter(ctx.store.nodes_of(claim)), None) if ctx.manages(claim) else None
-        return (
-            (node, unhealthy)
-            if node
-            and (unhealthy := unhealthy_condition(ctx.provider.class_kind.type.repair_after, node, ctx.clock.now()))
-            else None
-        )
+        unhealthy = node and unhealthy_condition(self._repair_after, node, ctx.clock.now())
+        return (node, unhealthy) if node and unhealthy else None
 
     async def _reconcile(self, name: str) -> timedelta | None:
         ctx, store, now = self._ctx, self._ctx.store, self._ctx.clock.now()
@@ -63,9 +59,8 @@ class RepairController:
                 ctx.events.warning(NODE_POOL, pool, "NodeRepairBlocked", blocker.message)
             return TRY_AGAIN_AFTER
         # The node may have recovered while its watch was behind.
-        if (fresh := await fetch(ctx, NODE, node.name)) and unhealthy_condition(
-            ctx.provider.class_kind.type.repair_after, fresh, now
-        ) == unhealthy:
+        fresh = await fetch(ctx, NODE, node.name)
+        if fresh and unhealthy_condition(self._repair_after, fresh, now) == unhealthy:
             await self._replace(claim, unhealthy)
         return TRY_AGAIN_AFTER
 
@@ -77,13 +72,8 @@ class RepairController:
             return self._blockers[pool][1]
         claims = filter(ctx.manages, store.claims_in(pool) if pool else store.all(NODE_CLAIM))
         fleet = ((own, node) for own in claims for node in store.nodes_of(own))
-        if blocker := repair_blocker(
-            ctx.provider.class_kind.type.repair_after,
-            claim,
-            fleet,
-            store.get(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only),
-            now,
-        ):
+        pauses = store.get(PAUSE_CONFIG_MAP, PAUSE_CONFIG_MAP.only)
+        if blocker := repair_blocker(self._repair_after, claim, fleet, pauses, now):
             self._blockers[pool] = now + BLOCKER_CACHED_FOR, blocker
         return blocker
 

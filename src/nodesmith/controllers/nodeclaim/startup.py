@@ -18,6 +18,7 @@ from nodesmith.controllers.nodeclaim.status import (
     CONSISTENT_STATE_FOUND,
     UNDECLARED_TAINTS,
     ClaimStatusUpdate,
+    set_condition,
     true_since,
 )
 from nodesmith.controllers.runtime.context import Context
@@ -57,7 +58,8 @@ class NodeRegistrar:
                 # A webhook that is down makes the server fail rather than refuse.
                 if (error.status in DENIED or error.status == 500) and not claim.status.is_true(REGISTERED):
                     problem = f"the API server refused the update of node {node.name}: {error}"[:1000]
-                    await self._keep_deadline(await self._fail(claim, "RegistrationRefused", problem), problem)
+                    claim = await set_condition(self._ctx, claim, REGISTERED, FALSE, "RegistrationRefused", problem)
+                    await self._keep_deadline(claim, problem)
                 raise
         status.conditions.set(REGISTERED)
         status.fields["nodeName"] = node.name
@@ -68,13 +70,8 @@ class NodeRegistrar:
         problem = f"no node with providerID {claim.status.provider_id} joined"
         if nodes:
             problem = f"nodes {', '.join(sorted(node.name for node in nodes))} have the same providerID"
-            claim = await self._fail(claim, "MultipleNodesFound", problem)
+            claim = await set_condition(self._ctx, claim, REGISTERED, FALSE, "MultipleNodesFound", problem)
         return await self._keep_deadline(claim, problem)
-
-    async def _fail(self, claim: NodeClaim, reason: str, problem: str) -> NodeClaim:
-        status = ClaimStatusUpdate(self._ctx, claim)
-        status.conditions.set(REGISTERED, FALSE, reason, problem)
-        return await status.save()
 
     async def _keep_deadline(self, claim: NodeClaim, problem: str) -> datetime | None:
         """Returns the deadline, or deletes the claim if it has passed."""

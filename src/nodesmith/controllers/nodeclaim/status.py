@@ -12,6 +12,7 @@ from nodesmith.kube.port import if_unchanged
 
 CONSISTENT_STATE_FOUND = "ConsistentStateFound"
 UNDECLARED_TAINTS = "UndeclaredTaints"
+_READY_NEEDS = (LAUNCHED, REGISTERED, INITIALIZED)
 _NOT_WORTH_AN_EVENT = (CONSOLIDATABLE, CONSISTENT_STATE_FOUND)
 
 
@@ -20,9 +21,7 @@ class ClaimStatusUpdate:
 
     def __init__(self, ctx: Context, claim: NodeClaim) -> None:
         self._ctx, self._claim = ctx, claim
-        self.conditions = Conditions(
-            claim, claim.status.conditions, (LAUNCHED, REGISTERED, INITIALIZED), ctx.clock.now()
-        )
+        self.conditions = Conditions(claim, claim.status.conditions, _READY_NEEDS, ctx.clock.now())
         self.fields: Json = {}
 
     async def save(self) -> NodeClaim:
@@ -37,6 +36,14 @@ class ClaimStatusUpdate:
                 detail = f": {condition.message}" if condition.message else ""
                 say(NODE_CLAIM, claim, condition.type, f"{condition.type} is now {condition.status}{detail}")
         return claim
+
+
+async def set_condition(
+    ctx: Context, claim: NodeClaim, type_: str, status: str, reason: str, message: str
+) -> NodeClaim:
+    update = ClaimStatusUpdate(ctx, claim)
+    update.conditions.set(type_, status, reason, message)
+    return await update.save()
 
 
 def true_since(claim: NodeClaim, type_: str) -> datetime | None:

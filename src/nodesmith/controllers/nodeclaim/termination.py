@@ -6,16 +6,15 @@ from datetime import datetime, timedelta
 from nodesmith.api import keys
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.history import EVICTION
 from nodesmith.api.karpenter import DRAINED, INSTANCE_TERMINATING, REGISTERED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM, POD
-from nodesmith.controllers.metrics.registry import SECONDS_BUCKETS
-from nodesmith.controllers.nodeclaim.draining import delete_pod
+from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.controllers.metrics.registry import SECONDS_BUCKETS, elapsed
+from nodesmith.controllers.nodeclaim.draining import delete_pod, record_eviction
 from nodesmith.controllers.nodeclaim.evacuation import NodeEvacuator
 from nodesmith.controllers.nodeclaim.removal import log_fields
 from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, true_since
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.controllers.runtime.history import record
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import fetch, remove_finalizer
 from nodesmith.kube.port import NotFound
@@ -59,9 +58,7 @@ class OrphanPodCollector:
         if node is None or node.spec.provider_id == provider_id:
             for pod in pods:
                 if await delete_pod(self._ctx, pod, grace_seconds=0) and pod.is_workload and not pod.deleting:
-                    owner = f"{pod.controller.kind}/{pod.controller.name}" if pod.controller else ""
-                    facts = {"pod": pod.key, "owner": owner, "node": node_name, "why": "its instance was gone"}
-                    record(self._ctx, EVICTION, "Forceful Termination", "deleted", **facts)
+                    record_eviction(self._ctx, pod, "Forceful Termination", "deleted", why="its instance was gone")
 
     def _pods(self, node_name: str) -> list[Pod]:
         """The pods to delete. Finished ones are their owners' records, and one with no grace awaits finalizers."""
@@ -120,8 +117,7 @@ class ClaimTerminator:
             status.fields["nodeName"] = nodes[0].name  # its pods outlive it, and must be found after a restart
         claim = await status.save()
         if claim.status.is_true(DRAINED):
-            drained = self._ctx.metrics.counter("karpenter_nodes_drained_total", "Nodes drained.", ["nodepool"])
-            drained.labels(claim.pool_name).inc()
+            self._ctx.metrics.count("karpenter_nodes_drained_total", "Nodes drained.", nodepool=claim.pool_name)
         return claim
 
     async def _remove_nodes(self, claim: NodeClaim, newly_gone: bool) -> bool:
@@ -152,39 +148,25 @@ class ClaimTerminator:
             ctx.store.forget(NODE, node)
 
     def _node_ended(self, claim: NodeClaim, node: Node) -> None:
-        metrics, pool, meta = self._ctx.metrics, claim.pool_name, node.metadata
-        self._ctx.log.info("deleted node", **log_fields(claim))
-        terminated = metrics.counter("karpenter_nodes_terminated_total", "Nodes terminated.", ["nodepool", "zone"])
-        terminated.labels(pool, meta.labels.get(keys.ZONE, "")).inc()
-        metrics.summary(
-            "karpenter_nodes_termination_duration_seconds",
-            "From a node's deletion to its end.",
-            ["nodepool"],
-            self._ctx.clock,
-        ).labels(pool).observe(self._seconds_since(meta.deletion_timestamp))
-        metrics.histogram(
-            "karpenter_nodes_lifetime_duration_seconds", "How long nodes lived.", ["nodepool"], LIFETIME_BUCKETS
-        ).labels(pool).observe(self._seconds_since(meta.creation_timestamp))
+        ctx, pool, meta, now = self._ctx, claim.pool_name, node.metadata, self._ctx.clock.now()
+        ctx.log.info("deleted node", **log_fields(claim))
+        zone = meta.labels.get(keys.ZONE, "")
+        ctx.metrics.count("karpenter_nodes_terminated_total", "Nodes terminated.", nodepool=pool, zone=zone)
+        name, meaning = "karpenter_nodes_termination_duration_seconds", "From a node's deletion to its end."
+        endings = ctx.metrics.summary(name, meaning, ["nodepool"], ctx.clock)
+        endings.labels(pool).observe(elapsed(meta.deletion_timestamp, now))
+        name, meaning = "karpenter_nodes_lifetime_duration_seconds", "How long nodes lived."
+        ctx.metrics.observe(name, meaning, elapsed(meta.creation_timestamp, now), LIFETIME_BUCKETS, nodepool=pool)
 
     def _claim_ended(self, claim: NodeClaim) -> None:
-        ctx, pool, labels = self._ctx, claim.pool_name, claim.metadata.labels
+        ctx, pool, meta, now = self._ctx, claim.pool_name, claim.metadata, self._ctx.clock.now()
         ctx.log.info("deleted nodeclaim", **log_fields(claim))
-        ctx.metrics.counter(
-            "karpenter_nodeclaims_terminated_total", "NodeClaims terminated.", ["nodepool", "capacity_type", "zone"]
-        ).labels(pool, labels.get(keys.CAPACITY_TYPE, ""), labels.get(keys.ZONE, "")).inc()
-        ctx.metrics.histogram(
-            "karpenter_nodeclaims_termination_duration_seconds",
-            "From a claim's deletion to its end.",
-            ["nodepool"],
-            ENDING_BUCKETS,
-        ).labels(pool).observe(self._seconds_since(claim.metadata.deletion_timestamp))
+        _, zone, capacity_type = OfferingKey.of(meta.labels)
+        name, meaning = "karpenter_nodeclaims_terminated_total", "NodeClaims terminated."
+        ctx.metrics.count(name, meaning, nodepool=pool, capacity_type=capacity_type, zone=zone)
+        name, meaning = "karpenter_nodeclaims_termination_duration_seconds", "From a claim's deletion to its end."
+        ctx.metrics.observe(name, meaning, elapsed(meta.deletion_timestamp, now), ENDING_BUCKETS, nodepool=pool)
         if asked := true_since(claim, INSTANCE_TERMINATING):
-            ctx.metrics.histogram(
-                "karpenter_nodeclaims_instance_termination_duration_seconds",
-                "How long the provider took to terminate an instance.",
-                ["nodepool"],
-                ENDING_BUCKETS,
-            ).labels(pool).observe(self._seconds_since(asked))
-
-    def _seconds_since(self, moment: datetime | None) -> float:
-        return max(0.0, (self._ctx.clock.now() - moment).total_seconds()) if moment else 0.0
+            name = "karpenter_nodeclaims_instance_termination_duration_seconds"
+            meaning = "How long the provider took to terminate an instance."
+            ctx.metrics.observe(name, meaning, elapsed(asked, now), ENDING_BUCKETS, nodepool=pool)

@@ -34,12 +34,13 @@ from nodesmith.api.karpenter import (
     NodePool,
 )
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL
-from nodesmith.api.meta import Condition, Object
+from nodesmith.api.meta import Object
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.unsupported import refusal
 from nodesmith.api.validation import pool_problems
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
+from nodesmith.controllers.runtime.requests import edit
 from nodesmith.kube.port import NotFound, if_unchanged
 from nodesmith.kube.store import Store
 from nodesmith.planning.nodes.drift import disputed_hash_warning
@@ -91,16 +92,11 @@ class NodePoolController:
         warnings += [("InvalidBudget", problem) for problem in budget_warnings(pool)]
         for reason, message in warnings:
             self._ctx.events.warning(NODE_POOL, pool, reason, message)
-        holds_off = self._say_if_drift_is_held_back(pool)
+        why = None if pool.unsupported else disputed_hash_warning(pool, self._ctx.store.claims_in(name))
+        if why and self._ctx.events.warning(NODE_POOL, pool, why.code, f"{why.message}: {why.fix}"):
+            self._ctx.log.warning("holding off drift", NodePool={"name": name}, why=why.message, fix=why.fix)
         await self._write_conditions(await self._write_hash(pool))
-        return WARN_AGAIN_AFTER if warnings or holds_off else None
-
-    def _say_if_drift_is_held_back(self, pool: NodePool) -> bool:
-        ctx = self._ctx
-        why = None if pool.unsupported else disputed_hash_warning(pool, ctx.store.claims_in(pool.name))
-        if why and ctx.events.warning(NODE_POOL, pool, why.code, f"{why.message}: {why.fix}"):
-            ctx.log.warning("holding off drift", NodePool={"name": pool.name}, why=why.message, fix=why.fix)
-        return why is not None
+        return WARN_AGAIN_AFTER if warnings or why else None
 
     async def _write_hash(self, pool: NodePool) -> NodePool:
         if pool.unsupported:  # our hash would be of a part of the template, and Karpenter's of all of it
@@ -116,9 +112,7 @@ class NodePoolController:
         # The claims go first, so that a kill half-way leaves the pool's old version as a reminder.
         if pool.metadata.annotations.get(keys.POOL_HASH_VERSION) != HASH_VERSION:
             await self._migrate_claims(pool, stamp)
-        return await self._ctx.api.patch(
-            NODE_POOL, pool.name, if_unchanged(pool, metadata={"annotations": annotations})
-        )
+        return await edit(self._ctx, NODE_POOL, pool, annotations=annotations)
 
     async def _migrate_claims(self, pool: NodePool, stamp: dict[str, str]) -> None:
         """Moves claims to our hash version. Each counts as current unless it is known to be drifted."""
@@ -146,14 +140,11 @@ class NodePoolController:
         status = {"conditions": conditions.to_json(), "nodeClassObservedGeneration": generation}
         await ctx.api.patch(NODE_POOL, pool.name, if_unchanged(pool, status=status), status=True)
         for condition in conditions.transitions:
-            self._announce(pool, condition)
-
-    def _announce(self, pool: NodePool, condition: Condition) -> None:
-        message = f"{condition.type} is now {condition.status}"
-        if condition.status == FALSE:
-            self._ctx.events.warning(NODE_POOL, pool, condition.type, f"{message}: {condition.message}")
-        elif condition.status == TRUE or pool.status.condition(condition.type):  # to begin as Unknown is no news
-            self._ctx.events.normal(NODE_POOL, pool, condition.type, message)
+            message = f"{condition.type} is now {condition.status}"
+            if condition.status == FALSE:
+                ctx.events.warning(NODE_POOL, pool, condition.type, f"{message}: {condition.message}")
+            elif condition.status == TRUE or pool.status.condition(condition.type):  # to begin as Unknown is no news
+                ctx.events.normal(NODE_POOL, pool, condition.type, message)
 
 
 def _edited(old: Object | None, new: Object | None) -> bool:

@@ -17,7 +17,6 @@ from nodesmith.api.meta import Json
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.controllers.nodeclaim.removal import log_fields
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.controllers.runtime.history import record
 from nodesmith.kube.port import DENIED, AlreadyExists, ApiError, Refused
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.placement.planned_for import write_record
@@ -82,8 +81,7 @@ async def create_claim(
         price=launch.price,
         pods=len(launch.pods),
     )
-    record(
-        ctx,
+    ctx.record(
         LAUNCH,
         reason,
         "created",

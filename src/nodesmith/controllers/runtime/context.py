@@ -4,10 +4,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from random import Random
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+import msgspec
 from structlog.typing import FilteringBoundLogger
 
+from nodesmith.api.history import MESSAGE, HistoryRecord
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.api.reasons import Reason
@@ -66,6 +68,10 @@ class BaseContext:
     def current(self) -> bool:
         """Whether every watch is up."""
         return self.store.current
+
+    def record(self, kind: str, cause: str, outcome: str, **facts: Any) -> None:
+        """Logs one record of what the controller did. `facts` are fields of `HistoryRecord`."""
+        self.log.info(MESSAGE, **msgspec.to_builtins(HistoryRecord(1, kind, cause, outcome, **facts)))
 
 
 @dataclass(frozen=True)

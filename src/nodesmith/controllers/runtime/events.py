@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from random import Random
@@ -113,18 +114,11 @@ class EventWriter:
 
     def _body(self, kind: Kind[T], obj: T, type_: str, reason: str, message: str) -> Json:
         meta = obj.metadata
+        name = f"{meta.name[:200].rstrip('.-')}.{self._random.getrandbits(64):016x}"
+        identity = {"name": meta.name, "namespace": meta.namespace, "uid": meta.uid}
         return {
-            "metadata": {
-                "name": f"{meta.name[:200].rstrip('.-')}.{self._random.getrandbits(64):016x}",
-                "namespace": meta.namespace or "default",
-            },
-            "involvedObject": {
-                "apiVersion": kind.api_version,
-                "kind": kind.name,
-                "name": meta.name,
-                "namespace": meta.namespace,
-                "uid": meta.uid,
-            },
+            "metadata": {"name": name, "namespace": meta.namespace or "default"},
+            "involvedObject": {"apiVersion": kind.api_version, "kind": kind.name, **identity},
             "type": type_,
             "reason": reason,
             "message": message[:LONGEST_MESSAGE],
@@ -136,11 +130,8 @@ class EventWriter:
     async def _write(self, series: _Series) -> None:
         latest = {"count": series.count, "lastTimestamp": format_time(series.said_at)}
         if series.count > 1:
-            try:
+            with suppress(NotFound):  # the server keeps events for an hour
                 await self._api.patch(EVENT, "{namespace}/{name}".format_map(series.body["metadata"]), latest)
-            except NotFound:
-                pass  # the server keeps events for an hour
-            else:
                 return
         await self._api.create(EVENT, series.body | latest)
 

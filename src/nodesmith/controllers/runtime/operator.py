@@ -56,7 +56,7 @@ class Operator:
     async def run(self, warm_listings: WarmListings | None = None) -> None:
         """Runs until it is cancelled. Nothing is tidied up then, so cancelling is the same as a kill."""
         ctx, warm_listings = self.context, warm_listings or {}
-        TransitionRecorder(ctx).subscribe()
+        TransitionRecorder(ctx)
         async with asyncio.TaskGroup() as tasks:
             for kind in self.store.kinds:
                 tasks.create_task(keep_current(self._api, self.store, kind, ctx.log, warm_listings.pop(kind, None)))

@@ -26,9 +26,7 @@ def pool_refusals(options: LaunchOptions, pool: NodePool, group: PendingGroup) -
         found = [Reason(NO_TYPES, "no instance type meets its requirements")]
     else:
         found = [why for why in judged.values() if why]
-        found += _size_and_capacity_refusals(
-            options, group, [offerings for offerings, why in judged.items() if why is None]
-        )
+        found += _size_and_capacity_refusals(options, group, [own for own, why in judged.items() if why is None])
         # That a pod does not select the other offerings goes without saying, unless it selects none.
         found = [why for why in found if why.code != "NodeAffinity"] or found
     first_of_each = {why.code: why for why in reversed(found)}

@@ -144,9 +144,8 @@ class HostGroupPlanner:
     def place_each(self, host_groups: Sequence[Members]) -> None:
         """Places each host group on an existing draft, or else on the cheapest new node that holds it."""
         for members in host_groups:
-            if not any(
-                self._place_on(members, draft) for draft in self._drafts if not draft.offerings.template.min_values
-            ):
+            drafts = (draft for draft in self._drafts if not draft.offerings.template.min_values)
+            if not any(self._place_on(members, draft) for draft in drafts):
                 self._place_alone(members)
 
     def _place_as_replayed(

@@ -47,11 +47,10 @@ class IncrementalPlacer:
 
         Packed by themselves, the others would leave no room beside them.
         """
+        everywhere = self._options.offering_groups
         for group in waiting(groups):
             if hosts_sought(self._options.cluster, group.constraints):
-                while group.pods and self._place_beside(
-                    group, groups, self._options.offering_groups, LONGEST_AFFINITY_CHAIN
-                ):
+                while group.pods and self._place_beside(group, groups, everywhere, LONGEST_AFFINITY_CHAIN):
                     pass
 
     def _place_beside(
@@ -106,11 +105,9 @@ class IncrementalPlacer:
         if not self._drafts.must_keep_variety(offerings):
             return True
         options, need = self._options, self._options.need(group.cls, group.volumes)
-        alternatives = options.alternatives(
-            offerings, {group.cls: group.constraints} | (draft.asked_for if draft else {})
-        )
+        asked_for = {group.cls: group.constraints} | (draft.asked_for if draft else {})
         load, refund = (draft.load + need, self._drafts.draw(draft)) if draft else (need, 0)
-        return not options.shortfall(alternatives, load, refund)
+        return not options.shortfall(options.alternatives(offerings, asked_for), load, refund)
 
     def _accepts(self, group: PendingGroup, node: NodeState, reach: ReachableDomains | None) -> bool:
         return not inter_pod_refusal(self._options.cluster, group.pods[0], group.constraints, node, reach)

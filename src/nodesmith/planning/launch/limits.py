@@ -38,11 +38,9 @@ def amounts(template: NodeTemplate, resource: str) -> Floats:
     """What one node counts towards the limit on the resource, for each row of the template's table."""
     if resource == NODES:
         return np.ones(len(template.table))
-    return (
-        np.round((template.table.price + template.fee) * 1e6)
-        if resource == DOLLARS
-        else template.table.capacity(resource)
-    )
+    if resource == DOLLARS:
+        return np.round((template.table.price + template.fee) * 1e6)
+    return template.table.capacity(resource)
 
 
 def _highest_cost(cluster: Cluster, node: NodeState) -> Resources:
@@ -107,9 +105,7 @@ class RemainingLimits:
 
     def recount(self, *, for_a_move: bool = False) -> None:
         """Counts what is left. A move counts only the nodes that stay; any other launch counts moves' sources too."""
-        usage = {
-            name: _committed(self._cluster, name, lambda n: for_a_move and n.shape.leaving) for name in self._limits
-        }
+        usage = {p: _committed(self._cluster, p, lambda n: for_a_move and n.shape.leaving) for p in self._limits}
         left = [max(0, self._limits[name][resource] - usage[name].get(resource, 0)) for name, resource in self.accounts]
         self.left: Floats = np.array(left + places_left(self._cluster, self.reservations), dtype=np.float64)
 

@@ -54,8 +54,9 @@ class NodeTemplate:
     def _settled_labels(self) -> dict[str, str]:
         return future_labels(UNNAMED, self.labels)
 
-    def node_labels(self, row: int, name: str = UNNAMED) -> dict[str, str]:
-        return future_labels(name, self.labels | self.table.labels(row))
+    def node_labels(self, row: int) -> dict[str, str]:
+        type_, offering = self.table.rows[row]
+        return future_labels(UNNAMED, self.labels | type_.node_labels(offering))
 
     def satisfying(self, term: Term) -> Mask:
         mask = np.ones(len(self.table), dtype=np.bool_)

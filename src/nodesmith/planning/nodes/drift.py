@@ -11,7 +11,7 @@ from nodesmith.api.core.conditions import TRUE
 from nodesmith.api.core.duration import parse_time_limit
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.core.quantity import Resources, add_resources, readable_resources
+from nodesmith.api.core.quantity import readable_resources
 from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
 from nodesmith.api.karpenter import DISRUPTION_REASON, DRIFTED, INITIALIZED, NodeClaim, NodePool
@@ -218,19 +218,13 @@ def daemon_set_drift(
     since, allocatable = initialized.last_transition_time or now, readable_resources(node.status.allocatable)
     for pod in sorted(waiting, key=lambda pod: pod.key):
         if since + NEW_AFTER <= (pod.metadata.creation_timestamp or now) <= now - PENDING_FOR:
-            wanted, used = pod_requests(pod.spec, pod.status), _requested(residents)
+            wanted = pod_requests(pod.spec, pod.status)
+            used = [pod_requests(own.spec, own.status) for own in residents if not (own.finished or own.deleting)]
+            total = {r: amount + sum(requests.get(r, 0) for requests in used) for r, amount in wanted.items()}
             # A device that the node lacks altogether would be no reason to buy another type.
-            short = [r for r, amount in wanted.items() if 0 < allocatable.get(r, 0) < used.get(r, 0) + amount]
+            short = [r for r in wanted if 0 < allocatable.get(r, 0) < total[r]]
             if short and (owner := pod.controller):
                 name = f"{pod.metadata.namespace}/{owner.name}"
                 message = f"it has too little {short[0]} for DaemonSet {name}"
                 return Reason(DAEMON_SET_DRIFTED, message, f"daemonset/{name}")
     return None
-
-
-def _requested(pods: Iterable[Pod]) -> Resources:
-    total: Resources = {}
-    for pod in pods:
-        if not (pod.finished or pod.deleting):
-            add_resources(total, pod_requests(pod.spec, pod.status))
-    return total

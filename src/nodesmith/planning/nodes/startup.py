@@ -47,7 +47,7 @@ def initialization_blocker(claim: NodeClaim, node: Node) -> Reason | None:
     where = f"node/{node.name}"
     if not node.ready:
         return Reason("NodeNotReady", f"node {node.name} is not Ready", where)
-    if taints := _startup_taints(claim, node):
+    if taints := [taint for taint in node.spec.taints if among(taint, claim.spec.startup_taints or ())]:
         message = f"node {node.name} still has the startup {name_taints(taints)}"
         return Reason("StartupTaintsExist", message, where, fix="check the agent that should remove it")
     if taints := [taint for taint in node.spec.taints if is_ephemeral(taint)]:
@@ -91,10 +91,6 @@ def shortfalls(claim: NodeClaim, node: Node) -> list[str]:
 
 def name_taints(taints: Sequence[Taint]) -> str:
     return f"taint{'s' if len(taints) > 1 else ''} {', '.join(map(str, taints))}"
-
-
-def _startup_taints(claim: NodeClaim, node: Node) -> list[Taint]:
-    return [taint for taint in node.spec.taints if among(taint, claim.spec.startup_taints or ())]
 
 
 def _waiting_for(claim: NodeClaim, node: Node, pods: Iterable[Pod]) -> list[Pod]:

@@ -95,6 +95,5 @@ def _pack_the_rest(problem: PackingProblem, packer: Packer) -> list[PackedNode]:
     welcome = frozenset(column[cls] for cls in problem.welcome_elsewhere if cls in column)
     rest = replace(problem, allowed=problem.allowed[:, live], crowding=crowding, welcome_elsewhere=welcome, **parts)
     nodes = packer(rest) if len(live) else []
-    return [
-        PackedNode(node.offering, np.bincount(live, node.pods, len(problem.count)).astype(np.float64)) for node in nodes
-    ]
+    classes = len(problem.count)
+    return [PackedNode(node.offering, np.bincount(live, node.pods, classes).astype(np.float64)) for node in nodes]

@@ -15,8 +15,6 @@ MOST_NODES, MOST_CLASSES, MOST_NODES_TIMES_CLASSES = 24, 60, 800  # of the greed
 MOST_OFFERINGS = 24  # each adds a variable for every class
 MARGINS = (0.001, 0.005)  # shares of CPU and memory, at the first try and the second
 CPU_AND_MEMORY = slice(2)
-
-
 CLOSE_ENOUGH = 0.002  # a share of the price that is not worth more search
 MOST_BRANCHES = 200  # a limit on time would make plans differ from run to run
 
@@ -73,9 +71,8 @@ def _rows(problem: PackingProblem, offerings: Ints, share: Floats) -> tuple[Floa
             *(np.hstack([-own, (own[:, :, None] * taken).reshape(len(offerings), -1)]) for taken in measures),
         ]
     )
-    return matrix, np.concatenate(
-        [problem.count, np.minimum(problem.budget, 1), np.zeros(len(measures) * len(offerings))]
-    )
+    bounds = [problem.count, np.minimum(problem.budget, 1), np.zeros(len(measures) * len(offerings))]
+    return matrix, np.concatenate(bounds)
 
 
 def pack_thoroughly(problem: PackingProblem) -> list[PackedNode]:
@@ -115,9 +112,8 @@ def _cheapest_fleet(problem: PackingProblem, offerings: Ints, cost: Floats, marg
     room, nothing = problem.room.copy(), np.zeros((len(offerings), len(problem.count)))
     room[:, CPU_AND_MEMORY] *= 1 - margin
     whole = ProgramVariables(np.ones(len(offerings)), nothing)
-    if (
-        found := solve(replace(problem, room=room), offerings, MOST_NODES, ProgramVariables(cost, nothing), whole)
-    ) is None:
+    found = solve(replace(problem, room=room), offerings, MOST_NODES, ProgramVariables(cost, nothing), whole)
+    if found is None:
         return None
     fleet = np.repeat(offerings, found.nodes.astype(np.int64))
     return fleet[problem.price[fleet].argsort(kind="stable")]
