@@ -25,7 +25,7 @@ from nodesmith.cli.service.process import collect_less_often
 from nodesmith.controllers.disruption.reasons import ReasonPublisher
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
-from nodesmith.controllers.runtime.hosting import assemble
+from nodesmith.controllers.runtime.operator import assemble
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import Listing, WatchEvent
 from nodesmith.planning.disruption.effort import SearchCache

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from nodesmith.api import kinds
 from nodesmith.api.meta import Object
-from nodesmith.cluster import needs, pod_needs, requests
+from nodesmith.cluster import needs, pod_needs
+from nodesmith.cluster import pod_needs as requests
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.kube.client import connect
 from nodesmith.scheduling import rules

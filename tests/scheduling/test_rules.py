@@ -4,7 +4,7 @@ import pytest
 
 from nodesmith.api.keys import HOSTNAME, UNSCHEDULABLE, ZONE
 from nodesmith.api.kinds import POD
-from nodesmith.cluster.requests import pod_requests
+from nodesmith.cluster.pod_needs import pod_requests
 from nodesmith.scheduling.rules import refusal
 from tests.support import manifests as m
 from tests.support.cluster import random_cluster as r

@@ -17,7 +17,7 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.pause import PAUSED, PauseConfigMap, pause_of
 from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US
-from nodesmith.controllers.nodeclaim.status import UNDECLARED_TAINTS
+from nodesmith.controllers.nodeclaim.writes import UNDECLARED_TAINTS
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.lease import LEASE, RESERVED, Lease, controller_leases
 from nodesmith.kube.port import Conflict, KubeApi, NotFound, Refused, if_unchanged

@@ -8,7 +8,7 @@ from nodesmith.api.overlay import NodeOverlay, NodeOverlaySpec
 from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.overlays import NodeOverlays
-from nodesmith.planning.launch.templates import node_templates
+from nodesmith.planning.launch.offering_groups import node_templates
 
 
 def pools_under(cluster: Cluster, name: str) -> list[str]:

@@ -12,7 +12,7 @@ from nodesmith.api.core.quantity import Resources, parse_resources
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object, ObjectMeta, OwnerReference
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.requests import pod_requests
+from nodesmith.cluster.pod_needs import pod_requests
 
 MOST_PLACES = 10_000  # every plan places each placeholder
 

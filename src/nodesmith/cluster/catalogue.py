@@ -126,9 +126,8 @@ class InstanceType:
 
 def canonical(requirements: Iterable[Requirement]) -> tuple[Requirement, ...]:
     """The requirements with deprecated label keys replaced by their stable ones."""
-    return tuple(
-        Requirement(keys.LABEL_ALIASES.get(r.key, r.key), r.operator, r.values, r.min_values) for r in requirements
-    )
+    stable = keys.LABEL_ALIASES.get
+    return tuple(Requirement(stable(r.key, r.key), r.operator, r.values, r.min_values) for r in requirements)
 
 
 def offerings_for(claim: NodeClaim, types: Iterable[InstanceType]) -> list[tuple[InstanceType, Offering]]:
@@ -196,7 +195,5 @@ def _compatible(claim: NodeClaim, types: Iterable[InstanceType]) -> Iterator[tup
 
 def full_reservations(types: Iterable[InstanceType], running: Iterable[OfferingKey]) -> set[OfferingKey]:
     used = Counter(running)
-    sizes = (
-        (type_.key(o), o.reservation_size) for type_ in types for o in type_.offerings if o.reservation_size is not None
-    )
+    sizes = ((t.key(o), size) for t in types for o in t.offerings if (size := o.reservation_size) is not None)
     return {key for key, size in sizes if used[key] >= size}

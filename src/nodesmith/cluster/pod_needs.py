@@ -1,11 +1,13 @@
-"""Reads a pod's needs from its spec."""
+"""Reads a pod's needs from its spec, with its requests summed as kube-scheduler sums them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 
 from nodesmith.api.core.pods import (
     Affinity,
+    Container,
+    ContainerStatus,
     NodeSelector,
     NodeSelectorTerm,
     PodAffinityTerm,
@@ -14,6 +16,7 @@ from nodesmith.api.core.pods import (
     PreferredPodTerm,
     TopologySpreadConstraint,
 )
+from nodesmith.api.core.quantity import CPU, MEMORY, PODS, Resources, add_resources, parse_resources, raise_resources
 from nodesmith.api.core.selectors import LabelSelector, Requirement, equalities
 from nodesmith.api.meta import ObjectMeta
 from nodesmith.cluster.features import feature_filters
@@ -29,12 +32,12 @@ from nodesmith.cluster.needs import (
     SpreadScope,
     Term,
 )
-from nodesmith.cluster.requests import is_sidecar, pod_requests
 
 NODE_SELECTOR = "nodeSelector"
 NODE_AFFINITY = "node affinity"
 REMEMBERED = 20_000
 _NO_AFFINITY = Affinity()
+_POD_LEVEL = (CPU, MEMORY, "hugepages-")
 
 
 class NeedsReader:
@@ -177,3 +180,59 @@ def _spreads(strength: str, meta: ObjectMeta, spec: PodSpec, filters: Sequence[N
         return Spread(query, constraint.max_skew, constraint.min_domains)
 
     return tuple(map(spread, constraints))
+
+
+def pod_requests(spec: PodSpec, status: PodStatus | None = None) -> Resources:
+    """The pod's requests, with one of the node's pod slots. A template gets the defaults that its pods would get."""
+    status = status or PodStatus()
+    granted = {s.name: s for s in (*status.container_statuses, *status.init_container_statuses)}
+    resize = status.condition("PodResizePending")
+    resize_refused = resize is not None and resize.reason == "Infeasible"
+
+    def requests_of(container: Container) -> Resources:
+        wanted = parse_resources(container.resources.limits | container.resources.requests)
+        return held_by(wanted, granted.get(container.name))
+
+    def held_by(wanted: Resources, state: ContainerStatus | PodStatus | None) -> Resources:
+        if state is None or state.resources is None:
+            return wanted
+        # During a resize the pod holds the larger of its old and new sizes.
+        held = {} if resize_refused else wanted
+        raise_resources(held, parse_resources(state.resources.requests))
+        raise_resources(held, parse_resources(state.allocated_resources or {}))
+        return held
+
+    total = _peak(spec, requests_of)
+    if spec.resources:
+        wanted = parse_resources(spec.resources.requests)
+        held = held_by(dict(wanted), status) if wanted else {}
+        pod_level = {name: amount for name, amount in held.items() if name.startswith(_POD_LEVEL)}
+        total = parse_resources(spec.resources.limits) | total | wanted | pod_level
+    add_resources(total, parse_resources(spec.overhead or {}))
+    return {name: amount for name, amount in total.items() if amount > 0} | {PODS: 1}
+
+
+def pod_limits(spec: PodSpec) -> Resources:
+    total = _peak(spec, lambda container: parse_resources(container.resources.limits))
+    if spec.resources:
+        total |= parse_resources(spec.resources.limits)
+    add_resources(total, {name: n for name, n in parse_resources(spec.overhead or {}).items() if name in total})
+    return total
+
+
+def is_sidecar(init_container: Container) -> bool:
+    return init_container.restart_policy == "Always"
+
+
+def _peak(spec: PodSpec, size_of: Callable[[Container], Resources]) -> Resources:
+    """The most that the containers need at any one time: each init container runs beside the sidecars before it."""
+    running: Resources = {}
+    peak: Resources = {}
+    for container in spec.init_containers:
+        moment = running if is_sidecar(container) else dict(running)
+        add_resources(moment, size_of(container))
+        raise_resources(peak, moment)
+    for container in spec.containers:
+        add_resources(running, size_of(container))
+    raise_resources(peak, running)
+    return peak

@@ -23,7 +23,7 @@ from nodesmith.planning.controller_status import (
 )
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.stand_ins import SuccessorSizes
-from nodesmith.planning.nodes.outages import ZoneOutages
+from nodesmith.planning.nodes.health import ZoneOutages
 from nodesmith.planning.rules.lost_work import job_key
 from nodesmith.planning.rules.missing_successors import owners_on
 from nodesmith.planning.rules.rolls import RollHealth, is_drifted

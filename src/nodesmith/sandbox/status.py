@@ -12,7 +12,7 @@ from nodesmith.api.core.quantity import CPU, MEMORY, Resources, add_resources, p
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import ConditionedStatus, Object, OwnerReference, Record
-from nodesmith.cluster.requests import pod_requests
+from nodesmith.cluster.pod_needs import pod_requests
 from nodesmith.controllers.runtime.events import COMPONENT
 from nodesmith.kube.port import KubeApi
 from nodesmith.kube.store import Store

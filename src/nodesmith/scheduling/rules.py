@@ -7,10 +7,10 @@ from nodesmith.api.core.quantity import LARGEST, format_quantity
 from nodesmith.api.core.taints import CORDON_TAINT, PREFER_NO_SCHEDULE, Taint, tolerated
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.features import FEATURE_OF
+from nodesmith.cluster.layout import Topology
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints, NodeFilter, PodNeeds, PodQuery, Spread
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState
-from nodesmith.cluster.topology import Topology
 from nodesmith.cluster.volumes import VOLUME, Attachment
 
 

@@ -13,7 +13,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import PODS, Resources, add_resources, readable_resources
 from nodesmith.api.reasons import some
 from nodesmith.cluster.catalogue import Extras
-from nodesmith.cluster.requests import pod_requests
+from nodesmith.cluster.pod_needs import pod_requests
 from nodesmith.cluster.totals import Amounts, ExtraCost
 from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster

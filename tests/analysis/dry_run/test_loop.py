@@ -10,7 +10,7 @@ from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
-from nodesmith.controllers.runtime.hosting import assemble
+from nodesmith.controllers.runtime.operator import assemble
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout
 from tests.support.controllers.world import WatchedNetwork, virtual

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL, POD
-from nodesmith.controllers.metrics.scheduler import SchedulerMetrics
+from nodesmith.controllers.metrics.queues import SchedulerMetrics
 from nodesmith.controllers.metrics.state import register_state_metrics
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.sim.observer import USER

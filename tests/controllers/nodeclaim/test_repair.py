@@ -10,7 +10,7 @@ from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node, NodeStatus
 from nodesmith.api.karpenter import KwokNodeClass, NodeClass
 from nodesmith.api.meta import Condition
-from nodesmith.planning.nodes.repair import unhealthy_condition
+from nodesmith.planning.nodes.health import unhealthy_condition
 from nodesmith.sim.cluster.context import NodeBoot
 from tests.support import manifests as m
 from tests.support.controllers.gates import GATED

@@ -4,7 +4,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
-from nodesmith.planning.nodes.takeover import grace_ends
+from nodesmith.planning.nodes.drift import grace_ends
 from tests.support import manifests as m
 from tests.support.controllers.world import World, virtual
 

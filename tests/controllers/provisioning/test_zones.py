@@ -7,7 +7,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.controllers.provisioning.launch_failures import LaunchFailures
-from nodesmith.planning.nodes.outages import ZoneOutages
+from nodesmith.planning.nodes.health import ZoneOutages
 from tests.controllers.provisioning.test_launch_failures import HandClock
 from tests.support import manifests as m
 from tests.support.cluster import model

@@ -6,13 +6,10 @@ import numpy as np
 import pytest
 
 from nodesmith.planning.packing import fleet
-from nodesmith.planning.packing.choice import first_fit, left_pending, pack_for_the_scheduler
-from nodesmith.planning.packing.coarse import pack_coarsely
+from nodesmith.planning.packing.choice import first_fit, left_pending, pack_coarsely, pack_for_the_scheduler
 from nodesmith.planning.packing.fleet import pack_thoroughly, solve
-from nodesmith.planning.packing.greedy import pack
-from nodesmith.planning.packing.merging import merged
-from nodesmith.planning.packing.problem import PackedNode, PackingProblem, undominated
-from nodesmith.planning.packing.values import shadow_prices
+from nodesmith.planning.packing.greedy import merged, pack
+from nodesmith.planning.packing.problem import PackedNode, PackingProblem, shadow_prices, undominated
 
 ROOM, PRICE = [[2], [4], [8], [16]], [0.10, 0.19, 0.36, 0.70]
 

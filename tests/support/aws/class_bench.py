@@ -13,7 +13,7 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.aws.ec2 import CANARY_EC2_NODE_CLASS, EC2_NODE_CLASS
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
-from nodesmith.controllers.runtime.hosting import assemble
+from nodesmith.controllers.runtime.operator import assemble
 from nodesmith.kube.informer import keep_current
 from nodesmith.providers.aws.catalogue.offline import class_types
 from nodesmith.providers.aws.classes.controller import NodeClassController

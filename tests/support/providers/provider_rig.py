@@ -12,7 +12,7 @@ from nodesmith.api.core.quantity import format_resources
 from nodesmith.api.kinds import EVENT, NODE, NODE_CLAIM
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
-from nodesmith.controllers.runtime.hosting import assemble
+from nodesmith.controllers.runtime.operator import assemble
 from nodesmith.kube.informer import keep_current
 from nodesmith.providers.host import Flags, ProviderFactory
 from nodesmith.providers.loading import ProviderChoice

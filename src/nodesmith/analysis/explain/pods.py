@@ -11,8 +11,7 @@ from nodesmith.api.core.quantity import CPU
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
-from nodesmith.planning.launch.diagnosis import pool_refusals
-from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.launch.options import LaunchOptions, pool_refusals
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.demand import not_refused
 from nodesmith.planning.placement.pending import pending_groups

@@ -12,7 +12,7 @@ from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
 from nodesmith.planning.disruption.methods.drift import static_pool_blocker
 from nodesmith.planning.launch.limits import RemainingLimits, limit_in_words, places_left, reservations_of
-from nodesmith.planning.launch.templates import node_templates
+from nodesmith.planning.launch.offering_groups import node_templates
 from nodesmith.planning.rules.budgets import DISRUPTION_REASONS, BudgetTracker, allowance, budget_warnings
 from nodesmith.planning.rules.rolls import halt_of
 from nodesmith.planning.state import PlanningState

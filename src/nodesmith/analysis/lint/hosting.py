@@ -17,8 +17,7 @@ from nodesmith.cluster.state import PodState
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.catalogue import missing_labels
 from nodesmith.inputs.model import LoadedCluster
-from nodesmith.planning.launch.diagnosis import pool_refusals
-from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.launch.options import LaunchOptions, pool_refusals
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy

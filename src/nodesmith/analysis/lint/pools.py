@@ -23,8 +23,8 @@ from nodesmith.cluster.offerings import OfferingTable
 from nodesmith.files.faults import dissect
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.catalogue import InputCatalogue
-from nodesmith.planning.launch.diagnosis import NO_TYPES
-from nodesmith.planning.launch.templates import NodeTemplate, node_templates
+from nodesmith.planning.launch.offering_groups import NodeTemplate, node_templates
+from nodesmith.planning.launch.options import NO_TYPES
 from nodesmith.planning.rules.budgets import allowance, budget_warnings
 from nodesmith.providers import bundled
 

@@ -19,7 +19,7 @@ from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState
 from nodesmith.planning.launch.limits import reservations_of
 from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
-from nodesmith.planning.packing.values import new_solver
+from nodesmith.planning.packing.problem import new_solver
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import launchable_pools

@@ -24,8 +24,7 @@ from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED
 from nodesmith.planning.disruption.plan import DisruptionPlan, plan_disruption
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.moves.move import Move
-from nodesmith.planning.nodes.drift import recorded_drift
-from nodesmith.planning.nodes.takeover import grace_ends
+from nodesmith.planning.nodes.drift import grace_ends, recorded_drift
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.buffers import plan_buffers

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.nodes.repair import awaiting_repair, repair_blocker, unhealthy_condition
+from nodesmith.planning.nodes.health import awaiting_repair, repair_blocker, unhealthy_condition
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.rules.eviction import termination_deadline
 

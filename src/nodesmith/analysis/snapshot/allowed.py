@@ -25,7 +25,7 @@ from nodesmith.inputs.model import LoadedCluster
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
 from nodesmith.inputs.workloads import SHAPE_ONLY, as_shape
-from nodesmith.planning.nodes.repair import unhealthy_condition
+from nodesmith.planning.nodes.health import unhealthy_condition
 from nodesmith.providers import bundled
 from nodesmith.providers.offline import OfflineProvider
 

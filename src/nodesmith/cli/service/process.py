@@ -25,8 +25,7 @@ from nodesmith.cli.service.endpoints import listening, metrics_app, probes_app
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.metrics.requests import RequestMetrics
 from nodesmith.controllers.runtime.context import Settings
-from nodesmith.controllers.runtime.hosting import assemble
-from nodesmith.controllers.runtime.operator import Operator
+from nodesmith.controllers.runtime.operator import Operator, assemble
 from nodesmith.files.errors import InputError
 from nodesmith.kube.client import HttpApi, connect
 from nodesmith.kube.clock import SystemClock

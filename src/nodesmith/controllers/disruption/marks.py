@@ -9,7 +9,7 @@ from nodesmith.api.core.conditions import TRUE
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint, among
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
-from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, set_condition
+from nodesmith.controllers.nodeclaim.writes import ClaimStatusUpdate, set_condition
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import edit
 from nodesmith.kube.port import ApiError, NotFound

@@ -16,12 +16,12 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import SELECTED_NODE
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.controllers.disruption import marks
+from nodesmith.controllers.disruption.evictions import deletable_sources
 from nodesmith.controllers.disruption.marks import with_retries
 from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.controllers.disruption.registry import Rollback
-from nodesmith.controllers.disruption.returned_pods import deletable_sources
 from nodesmith.controllers.disruption.successors import ExpectedSuccessor
-from nodesmith.controllers.nodeclaim.removal import remove_claim
+from nodesmith.controllers.nodeclaim.writes import remove_claim
 from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.controller_status import REFUSED_FOR

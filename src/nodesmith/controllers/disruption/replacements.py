@@ -14,7 +14,7 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.node_sizes import reported_limits
 from nodesmith.cluster.overlays import price_under
-from nodesmith.cluster.requests import pod_requests
+from nodesmith.cluster.pod_needs import pod_requests
 from nodesmith.controllers.disruption.marks import annotate, with_retries
 from nodesmith.controllers.disruption.registry import Rollback, RunnerState
 from nodesmith.controllers.nodeclaim.launch import is_throttled

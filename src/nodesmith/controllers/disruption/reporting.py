@@ -50,9 +50,8 @@ class MoveReporter:
         for pool in dict.fromkeys(claim.pool_name for claim in state.sources.values()):
             name = "karpenter_voluntary_disruption_decisions_by_nodepool_total"
             ctx.metrics.count(name, "Moves started, by the pools of their sources.", 1, **self._labels, nodepool=pool)
-        self._add_saving(
-            "nodesmith_planned_saving_dollars_per_hour", "What the moves started were to save.", plan.saving
-        )
+        meaning = "What the moves started were to save."
+        self._add_saving("nodesmith_planned_saving_dollars_per_hour", meaning, plan.saving)
         if plan.reason == UNDERUTILIZED:
             self._emit_on_sources("ConsolidationCandidate", f"Chosen for {self._description()}")
             self._approved()

@@ -13,7 +13,7 @@ from nodesmith.api.core.quantity import Resources
 from nodesmith.api.core.workloads import Job
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
 from nodesmith.api.meta import OwnerReference
-from nodesmith.cluster.requests import pod_requests
+from nodesmith.cluster.pod_needs import pod_requests
 from nodesmith.controllers.disruption.marks import managed_claim
 from nodesmith.controllers.disruption.owners import OwnerTracker, owner_of
 from nodesmith.controllers.runtime.context import Context

@@ -1,12 +1,15 @@
-"""Metrics on loops and their queues, under the names that Go's controller-runtime gives them."""
+"""Metrics on the controllers' loops and queues, under the names that Karpenter and controller-runtime give them."""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from nodesmith.controllers.metrics.registry import Metrics
+from prometheus_client.core import GaugeMetricFamily, Metric
 
-QUEUE_BUCKETS = tuple(10.0**power for power in range(-8, 4))
+from nodesmith.controllers.metrics.registry import SECONDS_BUCKETS, Metrics
+
+BUCKETS = tuple(10.0**power for power in range(-8, 4))
+CONTROLLER = "provisioner"
 
 
 class ReconcileMetrics:
@@ -23,7 +26,7 @@ class ReconcileMetrics:
             "controller_runtime_reconcile_panics_total", "Reconciliations that met a fault in nodesmith.", by
         )
         times = metrics.histogram("controller_runtime_reconcile_time_seconds", "How long reconciliations took.", by)
-        self._errors, self._crashes, self._durations = errors.labels(name), crashes.labels(name), times.labels(name)
+        self._errors, self._crashes, self._durations = errors.labels(name), crashes.labels(name), [times.labels(name)]
         metrics.count(
             "controller_runtime_terminal_reconcile_errors_total",
             "Always 0: every failure is retried.",
@@ -42,7 +45,9 @@ class ReconcileMetrics:
         try:
             yield
         finally:
-            self._took(now() - self._began.pop(key))
+            seconds = now() - self._began.pop(key)
+            for histogram in self._durations:
+                histogram.observe(seconds)
 
     def succeeded(self, *, again: bool) -> None:
         self._outcomes.labels(self._name, "requeue_after" if again else "success").inc()
@@ -51,9 +56,6 @@ class ReconcileMetrics:
         self._outcomes.labels(self._name, "error").inc()
         self._errors.inc()
         self._crashes.inc(crashed)
-
-    def _took(self, seconds: float) -> None:
-        self._durations.observe(seconds)
 
 
 class QueueMetrics(ReconcileMetrics):
@@ -65,12 +67,10 @@ class QueueMetrics(ReconcileMetrics):
         self._now: Callable[[], float] = float  # the loop's time, from the first key on
         self.adds = metrics.counter("workqueue_adds_total", "Keys put on the queue.", by).labels(*own)
         self.retries = metrics.counter("workqueue_retries_total", "Keys put off until later.", by).labels(*own)
-        self._waits = metrics.histogram(
-            "workqueue_queue_duration_seconds", "How long keys waited for a worker.", by, QUEUE_BUCKETS
-        ).labels(*own)
-        self._work = metrics.histogram(
-            "workqueue_work_duration_seconds", "How long the work on a key took.", by, QUEUE_BUCKETS
-        ).labels(*own)
+        waits = metrics.histogram("workqueue_queue_duration_seconds", "How long keys waited for a worker.", by, BUCKETS)
+        work = metrics.histogram("workqueue_work_duration_seconds", "How long the work on a key took.", by, BUCKETS)
+        self._waits = waits.labels(*own)
+        self._durations.append(work.labels(*own))
         waiting = metrics.gauge("workqueue_depth", "Keys that wait for a worker.", [*by, "priority"])
         waiting.labels(*own, "").set_function(depth)
         unfinished = metrics.gauge("workqueue_unfinished_work_seconds", "The summed age of the work under way.", by)
@@ -82,9 +82,41 @@ class QueueMetrics(ReconcileMetrics):
         self._now = asyncio.get_running_loop().time
         self._waits.observe(self._now() - since)
 
-    def _took(self, seconds: float) -> None:
-        super()._took(seconds)
-        self._work.observe(seconds)
-
     def _ages(self) -> list[float]:
         return [self._now() - began for began in self._began.copy().values()]
+
+
+class SchedulerMetrics:
+    """The `karpenter_scheduler_*` metrics of the provisioner."""
+
+    def __init__(self, metrics: Metrics, unplaced: Callable[[], int]) -> None:
+        self._metrics, self._unplaced = metrics, unplaced
+        self._began: float | None = None
+        self._now: Callable[[], float] = float  # the loop's time, from the first plan on
+        metrics.sources.append(self._gauges)
+
+    @contextmanager
+    def planning(self) -> Iterator[None]:
+        self._now = asyncio.get_running_loop().time
+        began = self._began = self._now()
+        try:
+            yield
+        finally:
+            self._began = None
+        name, meaning = "karpenter_scheduler_scheduling_duration_seconds", "Time taken to plan a batch."
+        self._metrics.observe(name, meaning, self._now() - began, SECONDS_BUCKETS, controller=CONTROLLER)
+
+    def refused(self, pods: int) -> None:
+        self._metrics.gauge(
+            "karpenter_scheduler_unschedulable_pods_count", "Pods for which no node can be launched.", ["controller"]
+        ).labels(CONTROLLER).set(pods)
+
+    def _gauges(self) -> list[Metric]:
+        labels = ("controller", "scheduling_id")  # an ID for each plan would make a new series for each
+        depth = GaugeMetricFamily("karpenter_scheduler_queue_depth", "Unschedulable pods with no place.", labels=labels)
+        depth.add_metric((CONTROLLER, ""), self._unplaced())
+        age = GaugeMetricFamily(
+            "karpenter_scheduler_unfinished_work_seconds", "The age of the plan that is being made.", labels=labels
+        )
+        age.add_metric((CONTROLLER, ""), 0 if self._began is None else self._now() - self._began)
+        return [depth, age]

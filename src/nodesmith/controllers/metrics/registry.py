@@ -45,8 +45,7 @@ class Summary:
         self._name, self._meaning, self._labels, self._clock = name, meaning, labels, clock
         self._series = {} if labels else {tuple[str, ...](): SummarySeries(clock)}
 
-    def labels(self, *values: str, **named: str) -> SummarySeries:
-        values = values or tuple(named[label] for label in self._labels)
+    def labels(self, *values: str) -> SummarySeries:
         if values not in self._series:
             self._series[values] = SummarySeries(self._clock)
         return self._series[values]

@@ -9,7 +9,7 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
-from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate
+from nodesmith.controllers.nodeclaim.writes import ClaimStatusUpdate
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.kube.store import ObjectIndex

@@ -12,8 +12,7 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import LAUNCHED, REGISTERED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.controllers.nodeclaim.launch import LAUNCH_TIMEOUT
-from nodesmith.controllers.nodeclaim.removal import remove_claim, remove_unusable
-from nodesmith.controllers.nodeclaim.status import true_since
+from nodesmith.controllers.nodeclaim.writes import remove_claim, remove_unusable, true_since
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import fetch, remove_finalizer

@@ -1,5 +1,7 @@
-"""Launches an instance for a claim, with retries and a deadline."""
+"""Launches an instance for a claim, with retries, a deadline and a queue for when the cloud throttles."""
 
+import asyncio
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -16,12 +18,18 @@ from nodesmith.api.reasons import Reason
 from nodesmith.api.unsupported import refusal
 from nodesmith.cluster.catalogue import OfferingKey, offerings_for
 from nodesmith.cluster.shapes import startup_deadline
-from nodesmith.controllers.nodeclaim.launch_queue import LaunchQueue
-from nodesmith.controllers.nodeclaim.removal import log_fields, remove_claim
-from nodesmith.controllers.nodeclaim.status import ClaimStatusUpdate, created_at, set_condition, true_since
+from nodesmith.controllers.nodeclaim.writes import (
+    ClaimStatusUpdate,
+    created_at,
+    log_fields,
+    remove_claim,
+    set_condition,
+    true_since,
+)
 from nodesmith.controllers.nodepool.overlays import with_overlaid_capacity, without_overlaid_requests
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import edit, fetch
+from nodesmith.kube.clock import Clock
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError, Throttled
 
 LAUNCH_TIMEOUT = timedelta(minutes=5)
@@ -29,6 +37,10 @@ FIRST_RETRY = timedelta(seconds=1)
 LONGEST_RETRY = timedelta(minutes=1)
 FIRST_POOL_BACKOFF = timedelta(seconds=10)
 LAUNCH_FAILED, THROTTLED = "LaunchFailed", "Throttled"
+SHORTEST_GAP_SECONDS, LONGEST_GAP_SECONDS = 0.02, 1.0
+SLOWER, FASTER = 1.2, 0.95  # they balance when about one try in five is throttled
+QUEUE_IDLE_AFTER = timedelta(minutes=1)
+TRIES_AT_THE_FRONT = 60  # each call has its own limit, and those behind may not need the throttled one
 
 
 class LateTaintTracker:
@@ -225,3 +237,60 @@ def _fault(node_class: NodeClass | None) -> str | None:
         return "is being deleted"
     ready = node_class.status.condition(READY)
     return f"is not ready: {ready.message or ready.reason}" if ready and ready.status == FALSE else None
+
+
+class LaunchQueue:
+    """The queue of throttled launches. Its pace follows the cloud's answers, since others share the limits."""
+
+    def __init__(self, clock: Clock, wake: Callable[[str], None]) -> None:
+        """Starts empty. `wake` is called with the name of a claim whose turn has come."""
+        self._clock, self._wake = clock, wake
+        self._has_turn: dict[str, bool] = {}  # by the claim's name, in the queue's order
+        self._throttles = Counter[str]()
+        self._joined = asyncio.Event()
+        self._gap = SHORTEST_GAP_SECONDS
+        self._moved_at = self._throttled_at = clock.now()
+
+    async def run(self) -> None:
+        while True:
+            await self._joined.wait()
+            await asyncio.sleep(self._gap)
+            if name := next((name for name, has_turn in self._has_turn.items() if not has_turn), None):
+                self._has_turn[name] = True
+                self._wake(name)
+            else:
+                self._joined.clear()
+
+    def admits(self, claim: NodeClaim) -> bool:
+        """Whether the claim may try now. If not, it is in the queue."""
+        if self._has_turn and claim.name not in self._has_turn:
+            self._wait(claim)
+        return self._has_turn.get(claim.name, True)
+
+    def throttled(self, claim: NodeClaim) -> timedelta:
+        """Requeues a claim, in its old place at first. Returns how long it has waited with no try let through."""
+        now = self._clock.now()
+        if now - self._throttled_at > QUEUE_IDLE_AFTER:  # nothing was tried, as in an outage of the API server
+            self._moved_at = now
+        self._gap, self._throttled_at = min(SLOWER * self._gap, LONGEST_GAP_SECONDS), now
+        self._throttles[claim.name] += 1
+        if self._throttles[claim.name] >= TRIES_AT_THE_FRONT:
+            self.leave(claim)
+        self._wait(claim)
+        return now - max(self._moved_at, created_at(claim))
+
+    def answered(self, claim: NodeClaim, *, failed: bool = False) -> None:
+        """Records a try that was not throttled. After a failure the claim must join at the back."""
+        self._gap = max(FASTER * self._gap, SHORTEST_GAP_SECONDS)
+        if failed:
+            self.leave(claim)
+        else:
+            self._moved_at = self._clock.now()
+
+    def leave(self, claim: NodeClaim) -> None:
+        self._has_turn.pop(claim.name, None)
+        self._throttles.pop(claim.name, None)
+
+    def _wait(self, claim: NodeClaim) -> None:
+        self._has_turn[claim.name] = False
+        self._joined.set()

@@ -8,11 +8,11 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import INITIALIZED, NodeClaim
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP
 from nodesmith.api.reasons import Reason
-from nodesmith.controllers.nodeclaim.removal import end_grace, remove_claim, remove_unusable
+from nodesmith.controllers.nodeclaim.writes import end_grace, remove_claim, remove_unusable
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import fetch
-from nodesmith.planning.nodes.repair import UnhealthyCondition, repair_blocker, unhealthy_condition
+from nodesmith.planning.nodes.health import UnhealthyCondition, repair_blocker, unhealthy_condition
 from nodesmith.planning.rules.eviction import termination_deadline
 
 TRY_AGAIN_AFTER = timedelta(minutes=1)

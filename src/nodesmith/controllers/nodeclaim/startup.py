@@ -13,11 +13,12 @@ from nodesmith.api.meta import OwnerReference
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.nodeclaim.launch import started_at
-from nodesmith.controllers.nodeclaim.removal import log_fields, remove_unusable
-from nodesmith.controllers.nodeclaim.status import (
+from nodesmith.controllers.nodeclaim.writes import (
     CONSISTENT_STATE_FOUND,
     UNDECLARED_TAINTS,
     ClaimStatusUpdate,
+    log_fields,
+    remove_unusable,
     set_condition,
     true_since,
 )
@@ -92,9 +93,8 @@ class NodeRegistrar:
             message = f"node {node.name} joined without {UNREGISTERED_TAINT}, so pods could land on it too early"
             ctx.events.warning(NODE_CLAIM, claim, "UnregisteredTaintMissing", message)
         history = self._histories.get(meta.uid, TaintHistory())
-        owner = OwnerReference(
-            NODE_CLAIM.api_version, NODE_CLAIM.name, claim.name, claim.metadata.uid, block_owner_deletion=True
-        )
+        api_version, kind = NODE_CLAIM.api_version, NODE_CLAIM.name
+        owner = OwnerReference(api_version, kind, claim.name, claim.metadata.uid, block_owner_deletion=True)
         node = await edit(
             ctx,
             NODE,

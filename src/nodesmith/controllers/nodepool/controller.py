@@ -43,8 +43,7 @@ from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import edit
 from nodesmith.kube.port import NotFound, if_unchanged
 from nodesmith.kube.store import Store
-from nodesmith.planning.nodes.drift import disputed_hash_warning
-from nodesmith.planning.nodes.takeover import takeover_annotation
+from nodesmith.planning.nodes.drift import disputed_hash_warning, takeover_annotation
 from nodesmith.planning.rules.budgets import budget_warnings
 
 WARN_AGAIN_AFTER = timedelta(minutes=30)  # the server keeps an event for an hour

@@ -15,7 +15,7 @@ from nodesmith.api.history import LAUNCH
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import Json
 from nodesmith.cluster.buffers import buffer_of
-from nodesmith.controllers.nodeclaim.removal import log_fields
+from nodesmith.controllers.nodeclaim.writes import log_fields
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.kube.port import DENIED, AlreadyExists, ApiError, Refused
 from nodesmith.planning.launch.launches import Launch

@@ -21,7 +21,7 @@ from nodesmith.planning.controller_status import (
     unavailable,
     whole_zone,
 )
-from nodesmith.planning.nodes.outages import ZoneOutages
+from nodesmith.planning.nodes.health import ZoneOutages
 
 LONGEST_PAUSE = timedelta(hours=1)
 FIRST_PAUSE_AFTER_BAD_NODES = timedelta(minutes=1)

@@ -14,8 +14,7 @@ from nodesmith.api.meta import Object
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback
-from nodesmith.controllers.metrics.queues import ReconcileMetrics
-from nodesmith.controllers.metrics.scheduler import CONTROLLER, SchedulerMetrics
+from nodesmith.controllers.metrics.queues import CONTROLLER, ReconcileMetrics, SchedulerMetrics
 from nodesmith.controllers.provisioning.buffers import BufferController
 from nodesmith.controllers.provisioning.claims import launch_claim, name_claims, pool_is_unchanged
 from nodesmith.controllers.provisioning.static_pools import StaticPoolController
@@ -23,8 +22,8 @@ from nodesmith.controllers.runtime.batch import BatchWindow
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.planning.controller_status import SCHEDULER_REFUSES
-from nodesmith.planning.launch.diagnosis import NO_TYPES
 from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.launch.options import NO_TYPES
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.canary import LEFT_TO_KARPENTER

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
-from nodesmith.controllers.nodeclaim.removal import log_fields, remove_claim
+from nodesmith.controllers.nodeclaim.writes import log_fields, remove_claim
 from nodesmith.controllers.provisioning.claims import launch_claims
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.shared_model import SharedModel

@@ -19,7 +19,6 @@ async def edit(ctx: Context, kind: Kind[T], obj: T, *, spec: Json | None = None,
 
 
 async def remove_finalizer(ctx: Context, kind: Kind[T], obj: T) -> None:
-    """Takes our finalizer off."""
     await edit(ctx, kind, obj, finalizers=[name for name in obj.metadata.finalizers if name != keys.TERMINATION])
     if obj.deleting and obj.metadata.finalizers == (keys.TERMINATION,):
         ctx.store.forget(kind, obj)

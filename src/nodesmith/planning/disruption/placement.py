@@ -10,9 +10,8 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.state import NodeState, PodClass, PodState, until_pods_change
 from nodesmith.planning.disruption.lower_bound import CostLowerBound
-from nodesmith.planning.launch.diagnosis import pool_refusals
 from nodesmith.planning.launch.launches import FallbackLimits
-from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.launch.options import LaunchOptions, pool_refusals
 from nodesmith.planning.launch.planner import LaunchPlanner
 from nodesmith.planning.moves.move import PodPlacement
 from nodesmith.planning.packing.greedy import pack

@@ -10,7 +10,7 @@ import numpy as np
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY
 from nodesmith.cluster.offerings import Floats, Ints
-from nodesmith.planning.launch.drafts import NodeDraft, NodeDrafts
+from nodesmith.planning.launch.launches import NodeDraft, NodeDrafts
 from nodesmith.planning.launch.offering_groups import ALWAYS_MEASURED, OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.packing.choice import crowding_penalty

@@ -14,8 +14,7 @@ from nodesmith.cluster.catalogue import OfferingKey, offerings_for
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.launch.offering_groups import OfferingGroup
-from nodesmith.planning.launch.templates import NodeTemplate
+from nodesmith.planning.launch.offering_groups import NodeTemplate, OfferingGroup
 from nodesmith.planning.packing.problem import undominated
 
 DOLLARS = "(millionths of a dollar an hour)"

@@ -8,8 +8,15 @@ import numpy as np
 
 from nodesmith.cluster.offerings import Floats, Ints
 from nodesmith.planning.packing.greedy import FEWER_NODES, badness, pack, packed, price_of
-from nodesmith.planning.packing.problem import PackedNode, PackingProblem, budget_left, cheapest_holding
-from nodesmith.planning.packing.values import TINY, new_solver, shadow_prices
+from nodesmith.planning.packing.problem import (
+    TINY,
+    PackedNode,
+    PackingProblem,
+    budget_left,
+    cheapest_holding,
+    new_solver,
+    shadow_prices,
+)
 
 MOST_NODES, MOST_CLASSES, MOST_NODES_TIMES_CLASSES = 24, 60, 800  # of the greedy packing; pending pods wait meanwhile
 MOST_OFFERINGS = 24  # each adds a variable for every class
@@ -127,16 +134,12 @@ def _filled(problem: PackingProblem, fleet: Ints) -> Iterator[PackedNode]:
         own[0] = 1
         fullness = shares(problem, offerings)[CPU_AND_MEMORY].clip(max=1).sum(axis=0) * own
         found = solve(problem, offerings, 1, ProgramVariables(free, -fullness), ProgramVariables(free, own))
-        if found is None or not _holds(problem, node := PackedNode(offering, found.pods[0])):
+        # The solver's tolerance is many bytes wide, so the node may not really hold its pods.
+        if found is None or cheapest_holding(problem, found.pods[:1], problem.budget)[0, offering] == np.inf:
             return
-        if node.pods.any():
+        if (node := PackedNode(offering, found.pods[0])).pods.any():
             yield node
             problem = _after(problem, [node])
-
-
-def _holds(problem: PackingProblem, node: PackedNode) -> bool:
-    """Whether the node really holds its pods. The solver's tolerance is many bytes wide."""
-    return bool(cheapest_holding(problem, node.pods[None], problem.budget)[0, node.offering] < np.inf)
 
 
 def _after(problem: PackingProblem, nodes: Sequence[PackedNode]) -> PackingProblem:

@@ -9,9 +9,8 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.launch.diagnosis import pool_refusals
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.launch.options import LaunchOptions, pool_refusals
 from nodesmith.planning.launch.planner import LaunchPlanner
 from nodesmith.planning.moves.pods import lift_moves, without_successors
 from nodesmith.planning.observed import ObservedState

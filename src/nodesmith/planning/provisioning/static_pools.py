@@ -17,12 +17,10 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import Mask
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.costs import pod_cost
-from nodesmith.planning.launch.diagnosis import NO_TYPES, over_limit
-from nodesmith.planning.launch.drafts import NodeDrafts
-from nodesmith.planning.launch.launches import ANY_PRICE, Launch, launch_of
+from nodesmith.planning.launch.launches import ANY_PRICE, Launch, NodeDrafts, launch_of
 from nodesmith.planning.launch.limits import limit_in_words, limits_of
 from nodesmith.planning.launch.offering_groups import OfferingGroup
-from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.launch.options import NO_TYPES, LaunchOptions, over_limit
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.nodes.drift import expires_at
 from nodesmith.planning.observed import ObservedState

@@ -24,7 +24,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import PodQuery
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.nodes.takeover import grace_ends
+from nodesmith.planning.nodes.drift import grace_ends
 from nodesmith.planning.pools import gate_refusal
 from nodesmith.planning.rules.budgets import allowance
 from nodesmith.planning.rules.candidates import (

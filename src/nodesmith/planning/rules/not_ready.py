@@ -11,7 +11,7 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.planning.nodes.repair import repair_blocker
+from nodesmith.planning.nodes.health import repair_blocker
 from nodesmith.planning.rules.drain import keeps_its_name
 
 GOES_AFTER = timedelta(hours=1)

@@ -16,7 +16,7 @@ from nodesmith.api.meta import Json, Object
 from nodesmith.api.unstructured import merged, owner_reference
 from nodesmith.cluster.catalogue import canonical
 from nodesmith.cluster.features import FEATURES
-from nodesmith.cluster.requests import pod_requests
+from nodesmith.cluster.pod_needs import pod_requests
 from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster.cluster import SimCluster, give_claim
 from nodesmith.sim.cluster.context import NodeBoot

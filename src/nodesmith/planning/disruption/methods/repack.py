@@ -22,8 +22,7 @@ from nodesmith.planning.disruption.objective import LEAST_SAVING
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.packing.fleet import MOST_NODES, pack_thoroughly
 from nodesmith.planning.packing.greedy import pack
-from nodesmith.planning.packing.problem import Packer
-from nodesmith.planning.packing.values import shadow_prices
+from nodesmith.planning.packing.problem import Packer, shadow_prices
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER
 from nodesmith.planning.proof.steering import can_be_steered
 from nodesmith.planning.rules.budgets import BudgetTracker

@@ -1,16 +1,21 @@
-"""When an unhealthy node is replaced by force, with the feature gate NodeRepair."""
+"""Unhealthy nodes: when the feature gate NodeRepair replaces one by force, and zones in which every node has failed."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
+from nodesmith.api import keys
+from nodesmith.api.core.conditions import UNKNOWN
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import NodeClaim, RepairAfter
 from nodesmith.api.pause import PauseConfigMap, pause_of
 from nodesmith.api.reasons import Reason
+from nodesmith.planning.controller_status import OfferingFailure, whole_zone
 
 MOST_UNHEALTHY = 0.2  # more than this share points to a cause that new nodes would have too
+LEAST_NODES = 2  # one node that fails says nothing about its zone
 
 
 class UnhealthyCondition(NamedTuple):
@@ -55,3 +60,38 @@ def repair_blocker(
 def awaiting_repair(node: Node, condition: UnhealthyCondition) -> Reason:
     message = f"its condition {condition.type} is {condition.status}, and unless that changes it is replaced by force"
     return Reason("Unhealthy", message, f"node/{node.name}", condition.due)
+
+
+class ZoneOutages:
+    """Tracks the zones in which every node has failed. It goes by the nodes alone, so nothing of it is published."""
+
+    def __init__(self, nodes: Iterable[Node] = ()) -> None:
+        self._ready: dict[str, set[str]] = defaultdict(set)
+        self._failed: dict[str, dict[str, datetime]] = defaultdict(dict)
+        for node in nodes:
+            self.note(None, node)
+
+    def note(self, old: Node | None, new: Node | None) -> None:
+        if old and (zone := old.metadata.labels.get(keys.ZONE)):
+            self._ready[zone].discard(old.name)
+            self._failed[zone].pop(old.name, None)
+        if new and (zone := new.metadata.labels.get(keys.ZONE)):
+            if new.ready:
+                self._ready[zone].add(new.name)
+            elif since := _failed_since(new):
+                self._failed[zone][new.name] = since
+
+    def failures(self) -> list[OfferingFailure]:
+        return [
+            OfferingFailure(whole_zone(zone), "the failure of every node", max(failed.values()), 1)
+            for zone, failed in self._failed.items()
+            if len(failed) >= LEAST_NODES and not self._ready[zone]
+        ]
+
+
+def _failed_since(node: Node) -> datetime | None:
+    """When the node stopped being Ready. One that is booting, or being terminated, has not failed."""
+    ready = node.status.condition("Ready")
+    if ready is None or node.deleting or not (node.initialized or ready.status == UNKNOWN):
+        return None
+    return ready.last_transition_time
