@@ -11,8 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from nodesmith.providers import bundled
 from nodesmith.sandbox.control_plane import ControlPlane
-from nodesmith.sandbox.processes import UnsupportedPlatform
-from nodesmith.sandbox.programs import find_programs
+from nodesmith.sandbox.programs import UnsupportedPlatform, find_programs
 
 settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -8,7 +8,7 @@ from nodesmith.api import keys
 from nodesmith.api.buffer import CapacityBufferSpec
 from nodesmith.api.karpenter import NodePoolSpec
 from nodesmith.api.kinds import CAPACITY_BUFFER, NODE_POOL
-from nodesmith.sandbox.processes import KubectlError
+from nodesmith.sandbox.programs import KubectlError
 from tests.support.manifests import CLASS_REF, among, buffer, node_class, overlay, pool, typed
 
 pytestmark = pytest.mark.control_plane(controllers=[])

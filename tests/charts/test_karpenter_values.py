@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 
-from nodesmith.sandbox.processes import KubectlError
+from nodesmith.sandbox.programs import KubectlError
 from tests.support.processes.chart import CHART, apply_chart, container_of, environment_of, helm, only, rendered
 from tests.support.processes.sandbox import eventually
 

@@ -16,7 +16,7 @@ import pytest
 import yaml
 
 from nodesmith.api import keys
-from nodesmith.sandbox.processes import free_ports
+from nodesmith.sandbox.programs import free_ports
 from tests.support.aws.account import account  # noqa: F401
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.aws.eks import ec2_pool, instances_joining

@@ -12,7 +12,7 @@ from nodesmith.kube import credentials, kubeconfig
 from nodesmith.kube.client import connect
 from nodesmith.kube.errors import KubeconfigError
 from nodesmith.kube.port import ApiError, Refused
-from nodesmith.sandbox.certificates import CertificateAuthority
+from nodesmith.sandbox.control_plane import CertificateAuthority
 from tests.support.kube.mock_api import write_kubeconfig
 
 PLUGIN = """#!/bin/sh

@@ -63,8 +63,7 @@ async def test_evictions(api):
     binding = {"metadata": {"name": pod.name}, "target": {"name": "somewhere"}}
     await api.request("POST", path_of(POD, pod.key, "binding"), binding)
     ready = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
-    strategic = "application/strategic-merge-patch+json"
-    await api.request("PATCH", path_of(POD, pod.key, "status"), ready, content_type=strategic)
+    await api.patch(POD, pod.key, ready, status=True)
     budget = manifests.pdb("guarded", maxUnavailable=0)
     for name, message in (("one", "disruption budget"), ("two", "more than one")):
         await api.create(PDB, budget | {"metadata": {"name": name}})

@@ -10,8 +10,7 @@ import pytest
 
 from nodesmith.sandbox import programs as install
 from nodesmith.sandbox.control_plane import ControlPlane
-from nodesmith.sandbox.processes import SandboxError, UnsupportedPlatform
-from nodesmith.sandbox.programs import NAMES, VERSION_VARIABLE, find_programs
+from nodesmith.sandbox.programs import NAMES, VERSION_VARIABLE, SandboxError, UnsupportedPlatform, find_programs
 from tests.support.processes.sandbox import live_processes
 
 

@@ -62,12 +62,12 @@ async def resume(api: HttpApi, out: Output, pool: str | None) -> bool:
     config_map = await read_pauses(api)
     # A pause outlives its pool, and its alert would too.
     pools = await _pools(api, pool, may_be_gone=bool(pool and config_map and scope_of(pool) in config_map.data))
-    scopes = (
-        "the cluster" if key == WHOLE_CLUSTER else key.replace(".", " ", 1)
-        for key in await clear_pauses(api, pool or "", SystemClock().now())
-    )
+    ended = await clear_pauses(api, pool or "", SystemClock().now())
+    scopes = ("the cluster" if key == WHOLE_CLUSTER else key.replace(".", " ", 1) for key in ended)
     done = [f"Ended the pause of {scope}." for scope in scopes]
-    done += [f"Restarted the roll of nodepool {one.name}." for one in pools if await restart_roll(api, one)]
+    for halted in filter(halt_of, pools):
+        await api.patch(NODE_POOL, halted.name, {"metadata": {"annotations": {keys.ROLL: None}}})
+        done.append(f"Restarted the roll of nodepool {halted.name}.")
     if pool and (still := pause_of(await read_pauses(api), pool, SystemClock().now())):
         done.append(f"Nodepool {pool} is still held, since {still.message}. To end that: {still.fix}")
     for line in done or ["Nothing was paused or halted."]:
@@ -126,13 +126,6 @@ async def clear_pauses(api: KubeApi, pool: str, now: datetime) -> list[str]:
     return [key for key in cleared if entry_reason(key, entries[key], now)]
 
 
-async def restart_roll(api: KubeApi, pool: NodePool) -> bool:
-    """Restarts a pool's roll, and returns whether it was halted."""
-    if halted := halt_of(pool) is not None:
-        await api.patch(NODE_POOL, pool.name, {"metadata": {"annotations": {keys.ROLL: None}}})
-    return halted
-
-
 async def why_ignored(api: KubeApi, pool: NodePool | None, pause: Pause) -> str:
     """Why no controller will honour the pause, if so. A canary alone does not cover all pools. Raises ApiError."""
     canary = pool is not None and _is_canary_pool(pool)
@@ -173,9 +166,8 @@ async def _shows(api: KubeApi, pool: NodePool | None, pause: Pause, canary: bool
     with suppress(Refused):
         for _ in range(POOL_POLLS):
             await asyncio.sleep(1)
-            shown = (
-                p.status.condition(PAUSED) for p in (await api.list(NODE_POOL)).items if _is_canary_pool(p) == canary
-            )
+            pools = (await api.list(NODE_POOL)).items
+            shown = (one.status.condition(PAUSED) for one in pools if _is_canary_pool(one) == canary)
             if why and any(condition and condition.message == in_words(why) for condition in shown):
                 return True
     return False

@@ -12,9 +12,9 @@ from nodesmith.cli.commands.admin import handback, pause, resume
 from nodesmith.cli.commands.analysis import explain, lint, plan, simulate, snapshot
 from nodesmith.cli.commands.run import run, sandbox
 from nodesmith.cli.flags import GoStyleCommand, KubectlStyleCommand, one_of
+from nodesmith.cli.options import complain
 from nodesmith.files.errors import InputError
 from nodesmith.kube.errors import KubeconfigError
-from nodesmith.report.text import printable
 
 UNUSABLE_INPUT = 2
 KUBECTL_PLUGIN = "kubectl-nodesmith"
@@ -84,11 +84,7 @@ def main() -> NoReturn:
     try:
         sys.exit(app(prog_name=invoked_as, standalone_mode=False) or 0)
     except typer.TyperException as error:
-        _fail(error.format_message())
+        complain(error.format_message())
     except (InputError, KubeconfigError) as error:
-        _fail(str(error))
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"nodesmith: {printable(message)}", err=True)
+        complain(str(error))
     sys.exit(UNUSABLE_INPUT)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from nodesmith.cli.flags import FeatureGates, choice, flag, gates, one_of, switch
+from nodesmith.cli.flags import FeatureGates, choice, duration, flag, gates, one_of, switch
 from nodesmith.report.text import printable
 
 if TYPE_CHECKING:
@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 def files_option(meaning: str, **more: Any) -> Any:
     return typer.Option("-f", "--filename", metavar="PATH", help=meaning, **more)
+
+
+def span_option(default: str) -> Any:
+    return typer.Option("--for", metavar="DURATION", parser=duration, help="How long.", show_default=default)
 
 
 def _output_option(meaning: str, *formats: str) -> Any:
@@ -53,6 +57,10 @@ IgnoreDra = Annotated[int | None, switch("ignore-dra-requests", "Buy nothing for
 Gates = Annotated[FeatureGates, flag("feature-gates", "Such as SpotToSpotConsolidation=true.", "LIST", gates)]
 
 
+def complain(text: str) -> None:
+    typer.echo(f"nodesmith: {printable(text)}", err=True)
+
+
 def warn(text: str) -> None:
     typer.echo(f"warning: {printable(text)}", err=True)
 
@@ -65,7 +73,7 @@ def read_source(
     provider: str | None = None,
 ) -> "LoadedCluster":
     """Loads the cluster that the options name, and prints the warnings. Raises InputError or KubeconfigError."""
-    from nodesmith.analysis.lint.unknown_fields import ignored_fields
+    from nodesmith.analysis.lint.schemas import ignored_fields
     from nodesmith.analysis.plan.selectors import selector_notices
     from nodesmith.inputs import load
 

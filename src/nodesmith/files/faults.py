@@ -73,9 +73,8 @@ def _steps(value: Any, field: str) -> Iterator[Step]:
 
 def _in_plain_words(problem: str) -> str:
     if bound := re.fullmatch(r"Expected `(\w+)` (of length )?([<>])= (\d+)", problem):
-        return (
-            "it may not be empty" if bound[2] else f"it must be {bound[4]} or {'more' if bound[3] == '>' else 'less'}"
-        )
+        side = "more" if bound[3] == ">" else "less"
+        return "it may not be empty" if bound[2] else f"it must be {bound[4]} or {side}"
     types = re.fullmatch(r"Expected `(.*)`, got `(\w+)`", problem)
     if types is None:
         return problem[:1].lower() + problem[1:] if problem.startswith(("Expected", "Invalid", "Object")) else problem

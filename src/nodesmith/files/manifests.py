@@ -88,9 +88,7 @@ def manifest_without_file(body: Json, origin: str) -> Manifest:
 
 def read_manifests(paths: Sequence[str | Path]) -> list[Manifest]:
     """Returns the objects in order, with Lists opened. Subfolders are left out, as by kubectl. Raises InputError."""
-    return [
-        found if isinstance(found, Manifest) else manifest_of_pod(found, file) for file, found in read_objects(paths)
-    ]
+    return [obj if isinstance(obj, Manifest) else manifest_of_pod(obj, file) for file, obj in read_objects(paths)]
 
 
 def read_objects(paths: Sequence[str | Path]) -> Iterator[tuple[str, Manifest | Pod]]:
@@ -114,9 +112,8 @@ def read_objects(paths: Sequence[str | Path]) -> Iterator[tuple[str, Manifest | 
 
 
 def manifest_of_pod(pod: Pod, origin: str) -> Manifest:
-    return manifest_without_file(
-        {"apiVersion": "v1", "kind": "Pod"} | msgspec.json.decode(msgspec.json.encode(pod)), origin
-    )
+    body = msgspec.json.decode(msgspec.json.encode(pod))
+    return manifest_without_file({"apiVersion": "v1", "kind": "Pod"} | body, origin)
 
 
 def _streamed(head: bytes, stream: InputStream) -> Iterator[Manifest | Pod]:

@@ -25,12 +25,12 @@ from nodesmith.kube.port import Expired, Listing, NotFound, WatchEvent
 from nodesmith.kube.rate_limit import TokenBucket
 from nodesmith.kube.transport import ApiRequest, FailureStatus, Observer, Transport
 
-MERGE_PATCH = "application/merge-patch+json"
-
 PAGE_SIZE = 500
 # The server is asked to end each watch this soon, so a connection that stays silent for longer is dead.
 WATCH_SECONDS = 30
 WATCH_SILENCE_SECONDS = 45.0
+Query = Mapping[str, str]
+_PodsByNode = dict[str, list[Pod]]
 
 
 class _PageMeta(Record, frozen=True):
@@ -81,7 +81,8 @@ class HttpApi:
 
     def __init__(self, transport: Transport, decoder: ObjectDecoder) -> None:
         self._transport, self._decoder = transport, decoder
-        self._bound_pods = _BoundPodReader(self)
+        self._batch_turn = asyncio.Lock()
+        self._next_batch: tuple[_PodsByNode, asyncio.Task[None]] | None = None
 
     @property
     def target(self) -> ConnectionConfig:
@@ -95,7 +96,19 @@ class HttpApi:
         return await self._list(kind, selection_of(kind))
 
     async def pods_on(self, node_name: str) -> Sequence[Pod]:
-        return await self._bound_pods.on(node_name)
+        """A node's pods, from a consistent read that begins after this call.
+
+        Before Kubernetes 1.31, such a list makes etcd scan every pod. So all who ask at about the same time share one
+        list of a single pod, for its version. The server's cache, which has an index by node, then answers each as of
+        that version or later.
+        """
+        if self._next_batch is None:
+            batch: _PodsByNode = {}
+            self._next_batch = batch, asyncio.create_task(self._fill_batch(batch))
+        batch, reading = self._next_batch
+        pods = batch.setdefault(node_name, [])
+        await asyncio.shield(reading)
+        return pods
 
     async def namesakes(self, kind: Kind[T], name: str) -> Sequence[T]:
         """The objects of this name in all namespaces, from the server's cache. A role may grant just that name."""
@@ -119,7 +132,7 @@ class HttpApi:
 
     async def patch(self, kind: Kind[T], key: str, patch: Json, *, status: bool = False) -> T:
         path = _object_path(kind, key, "status" if status else "")
-        return self._decoder.decode(kind, await self._send("PATCH", path, patch, MERGE_PATCH))
+        return self._decoder.decode(kind, await self._send("PATCH", path, patch))
 
     async def update(self, kind: Kind[T], key: str, body: Json) -> T:
         body = {"apiVersion": kind.api_version, "kind": kind.name} | body
@@ -147,35 +160,20 @@ class HttpApi:
         found = decode_envelope(await self._send("GET", "/version"), _Version)
         return f"{found.major}.{found.minor.rstrip('+')}"
 
-    async def request(
-        self,
-        method: str,
-        path: str,
-        body: object = None,
-        *,
-        content_type: str = "application/json",
-        query: Mapping[str, str] | None = None,
-    ) -> Json:
+    async def request(self, method: str, path: str, body: object = None, query: Query | None = None) -> Json:
         """Any JSON request that the port lacks, with the same retries and errors. `path_of` builds paths."""
-        return decode_envelope(await self._send(method, path, body, content_type, query), dict)
+        return decode_envelope(await self._send(method, path, body, query), dict)
 
-    async def _send(
-        self,
-        method: str,
-        path: str,
-        body: object = None,
-        content_type: str = "application/json",
-        query: Mapping[str, str] | None = None,
-    ) -> bytes:
+    async def _send(self, method: str, path: str, body: object = None, query: Query | None = None) -> bytes:
         encoded = None if body is None else msgspec.json.encode(body)
-        return await self._transport.send(ApiRequest(method, path, query or {}, encoded, content_type))
+        return await self._transport.send(ApiRequest(method, path, query or {}, encoded))
 
-    async def _list(self, kind: Kind[T], selection: Mapping[str, str]) -> Listing[T]:
+    async def _list(self, kind: Kind[T], selection: Query) -> Listing[T]:
         with suppress(Expired):  # etcd was compacted between two pages, which won't happen again for minutes
             return await self._read_pages(kind, selection)
         return await self._read_pages(kind, selection)
 
-    async def _read_pages(self, kind: Kind[T], selection: Mapping[str, str]) -> Listing[T]:
+    async def _read_pages(self, kind: Kind[T], selection: Query) -> Listing[T]:
         items: builtins.list[T] = []
         query = {**selection, "limit": str(PAGE_SIZE)}
         while True:
@@ -185,12 +183,32 @@ class HttpApi:
                 return Listing(items, page.version)
             query["continue"] = next_page
 
-    async def _read_page(self, kind: Kind[T], query: Mapping[str, str]) -> tuple[Listing[T], str]:
+    async def _read_page(self, kind: Kind[T], query: Query) -> tuple[Listing[T], str]:
         page, items = decode_envelope(await self._send("GET", collection_of(kind), query=query), _Page), []
         for item in page.items or ():
             with suppress(UnreadableObject):
                 items.append(self._decoder.decode(kind, item))
         return Listing(items, page.metadata.resource_version), page.metadata.next_page
+
+    async def _fill_batch(self, batch: _PodsByNode) -> None:
+        async with self._batch_turn:
+            self._next_batch = None
+            for listing in await self._read_bound_pods(*batch):
+                for pod in listing.items:
+                    if pod.spec.node_name in batch:
+                        batch[pod.spec.node_name].append(pod)
+
+    async def _read_bound_pods(self, first: str, *others: str) -> Sequence[Listing[Pod]]:
+        async def first_page(query: Query) -> Listing[Pod]:
+            return (await self._read_page(POD, query))[0]
+
+        version = (await first_page({"limit": "1"})).version
+        cached = {"resourceVersion": version, "resourceVersionMatch": "NotOlderThan"}  # a limit would send it to etcd
+        with suppress(Expired):
+            listing = await first_page(cached | _on_node(first))  # alone, since the server may hold it for 3 s
+            return [listing, *await asyncio.gather(*(first_page(cached | _on_node(name)) for name in others))]
+        # While no pod changes, an older server's cache does not reach the version. One scan then serves all.
+        return [await self._list(POD, {} if others else _on_node(first))]
 
     def _event(self, kind: Kind[T], line: bytes) -> WatchEvent[T]:
         event = decode_envelope(line, _Event)
@@ -203,6 +221,10 @@ class HttpApi:
         except UnreadableObject as error:
             # It leaves the store, as it would at the next list: an outdated rule is no safer than none.
             return WatchEvent("DELETED", kind.type(error.remains.metadata))
+
+
+def _on_node(node_name: str) -> dict[str, str]:
+    return {"fieldSelector": f"spec.nodeName={node_name}"}
 
 
 def _bookmark(kind: Kind[T], resource_version: str) -> WatchEvent[T]:
@@ -230,51 +252,3 @@ async def connect(
             yield HttpApi(transport, ObjectDecoder(log or structlog.get_logger()))
         finally:
             await credentials.close()
-
-
-class _BoundPodReader:
-    """Consistent reads of the pods on single nodes, in batches that spare etcd.
-
-    Before Kubernetes 1.31, a consistent list of one node's pods makes etcd scan every pod. So all who ask at about the
-    same time share one list of a single pod, for its version. The server's cache, which has an index by node, then
-    answers each as of that version or later.
-    """
-
-    def __init__(self, api: HttpApi) -> None:
-        self._api = api
-        self._turn = asyncio.Lock()
-        self._next: tuple[dict[str, list[Pod]], asyncio.Task[None]] | None = None
-
-    async def on(self, node_name: str) -> Sequence[Pod]:
-        """A node's pods, from a read that begins after this call."""
-        if self._next is None:
-            batch: dict[str, list[Pod]] = {}
-            self._next = batch, asyncio.create_task(self._fill(batch))
-        batch, reading = self._next
-        pods = batch.setdefault(node_name, [])
-        await asyncio.shield(reading)
-        return pods
-
-    async def _fill(self, batch: dict[str, list[Pod]]) -> None:
-        async with self._turn:
-            self._next = None
-            for listing in await self._read(*batch):
-                for pod in listing.items:
-                    if pod.spec.node_name in batch:
-                        batch[pod.spec.node_name].append(pod)
-
-    async def _read(self, first: str, *others: str) -> list[Listing[Pod]]:
-        version = (await self._first_page({"limit": "1"})).version
-        cached = {"resourceVersion": version, "resourceVersionMatch": "NotOlderThan"}  # a limit would send it to etcd
-        with suppress(Expired):
-            listing = await self._first_page(cached | _on_node(first))  # alone, since the server may hold it for 3 s
-            return [listing, *await asyncio.gather(*(self._first_page(cached | _on_node(name)) for name in others))]
-        # While no pod changes, an older server's cache does not reach the version. One scan then serves all.
-        return [await self._api._list(POD, {} if others else _on_node(first))]
-
-    async def _first_page(self, query: Mapping[str, str]) -> Listing[Pod]:
-        return (await self._api._read_page(POD, query))[0]
-
-
-def _on_node(node_name: str) -> dict[str, str]:
-    return {"fieldSelector": f"spec.nodeName={node_name}"}

@@ -314,6 +314,5 @@ def is_canary_lease(lease: Lease) -> bool:
 
 async def controller_leases(api: KubeApi) -> list[Lease]:
     """The Leases of any nodesmith or Karpenter, in any namespace. Raises ApiError."""
-    return [
-        lease for lease in (await api.list(LEASE)).items if lease.spec.is_nodesmiths or lease.name == KARPENTER_LEASE
-    ]
+    leases = (await api.list(LEASE)).items
+    return [lease for lease in leases if lease.spec.is_nodesmiths or lease.name == KARPENTER_LEASE]

@@ -7,6 +7,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 
 import msgspec
@@ -32,41 +33,33 @@ SUCCESSION_SECONDS = int(2 * RETRY_SECONDS) + 1
 """How long a standby may need to take a Lease that has been released or has run out."""
 RESERVE_AGAIN_SECONDS = 30
 POD_LIST_SECONDS = ATTEMPT_SECONDS / 2
-
-ReadLeases = Callable[[str], Awaitable[Sequence[Lease]]]
-"""Reads the Leases of one name in all namespaces."""
-ReadKarpenters = Callable[[], Awaitable[Sequence[RivalController]]]
-"""Reads Karpenter's running pods."""
 _FROM_CACHE = {"labelSelector": "app.kubernetes.io/name=karpenter", "resourceVersion": "0"}
 _FLAG = re.compile(r"--?([a-z-]+)(?:[= ]([^-\s]\S*))?")
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")  # as Go parses a boolean
 
 
+@dataclass
 class RivalDetector:
     """Finds other autoscalers, by the Leases of the given names and by Karpenter's pods."""
 
-    def __init__(
-        self,
-        api: KubeApi,
-        clock: Clock,
-        log: FilteringBoundLogger,
-        own_key: str,
-        names: Sequence[str],
-        namesakes: ReadLeases,
-        karpenters: ReadKarpenters | None = None,
-    ) -> None:
-        self._api, self._clock, self._log, self._own_key = api, clock, log, own_key
-        self._names, self._namesakes, self._karpenters = names, namesakes, karpenters
+    api: KubeApi
+    clock: Clock
+    log: FilteringBoundLogger
+    own_key: str
+    names: Sequence[str]
+    namesakes: Callable[[str], Awaitable[Sequence[Lease]]]  # reads the Leases of one name in all namespaces
+    karpenters: Callable[[], Awaitable[Sequence[RivalController]]] | None = None  # reads Karpenter's running pods
+
+    def __post_init__(self) -> None:
         self._seen: dict[str, tuple[Lease, float]] = {}
         self._reserve_again_at = 0.0
         self._warned: set[str] = set()
         self._forbidden: set[str] = set()
-        self.pods: Sequence[RivalController] = ()
-        """Karpenter's, whether they act or stand by."""
+        self.pods: Sequence[RivalController] = ()  # Karpenter's, whether they act or stand by
 
     async def live(self) -> RivalController | None:
         """The holder of a Lease that has not run out, or a Karpenter whose Lease we do not see. Raises ApiError."""
-        leases = [lease for name in self._names for lease in await self._read(name) if lease.key != self._own_key]
+        leases = [lease for name in self.names for lease in await self._read(name) if lease.key != self.own_key]
         now, before = asyncio.get_running_loop().time(), self._seen
         unchanged = {lease.key for lease in leases if lease.key in before and before[lease.key][0].spec == lease.spec}
         self._seen = {lease.key: (lease, before[lease.key][1] if lease.key in unchanged else now) for lease in leases}
@@ -74,7 +67,7 @@ class RivalDetector:
         for lease, since in self._seen.values():
             if lease.spec.holder and now < since + lease.spec.lasts:
                 return RivalController(lease.spec.holder, lease.key)
-        return next((pod for pod in self.pods if pod.lease not in (self._own_key, *self._seen)), None)
+        return next((pod for pod in self.pods if pod.lease not in (self.own_key, *self._seen)), None)
 
     async def reserve(self) -> None:
         """Reserves the other Leases, once `live` has found nobody. Raises ApiError, as when somebody came since."""
@@ -84,7 +77,7 @@ class RivalDetector:
             if (lease.spec.holder_identity == RESERVED or lease.key in self._forbidden) and not due:
                 continue
             try:
-                await self._api.patch(LEASE, lease.key, if_unchanged(lease, spec=held_by(RESERVED, self._clock)))
+                await self.api.patch(LEASE, lease.key, if_unchanged(lease, spec=held_by(RESERVED, self.clock)))
             except Refused as error:
                 if isinstance(error, Conflict | NotFound) or error.status == 429:
                     raise
@@ -99,14 +92,14 @@ class RivalDetector:
         before = self.pods
         with suppress(ApiError, TimeoutError):
             async with asyncio.timeout(POD_LIST_SECONDS):
-                self.pods = await self._karpenters() if self._karpenters else ()
+                self.pods = await self.karpenters() if self.karpenters else ()
         if self.pods and not before:
             fix = "to keep nodesmith, set Karpenter's replicas to 0, in Git if Argo CD or Flux manages it"
-            self._log.warning("Karpenter is running", pods=[pod.holder for pod in self.pods], fix=fix)
+            self.log.warning("Karpenter is running", pods=[pod.holder for pod in self.pods], fix=fix)
 
     async def _read(self, name: str) -> Sequence[Lease]:
         try:
-            return await self._namesakes(name)
+            return await self.namesakes(name)
         except Refused as error:
             if error.status != 403:
                 raise
@@ -117,7 +110,7 @@ class RivalDetector:
     def _warn_once(self, message: str, error: Refused, fix: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            self._log.warning(message, error=str(error), fix=fix)
+            self.log.warning(message, error=str(error), fix=fix)
 
 
 async def renewal(api: KubeApi, lease: Lease) -> Lease | None:

@@ -33,7 +33,6 @@ class ApiRequest:
     path: str
     query: Mapping[str, str] = field(default_factory=dict)
     body: bytes | None = None
-    content_type: str = "application/json"
 
 
 Observer = Callable[[ApiRequest, int | None, float], None]
@@ -136,13 +135,14 @@ class Transport:
 
     async def _open_as(self, identity: ClientIdentity, request: ApiRequest, silence: float) -> aiohttp.ClientResponse:
         cluster, began, status = self.credentials.target.cluster, time.monotonic(), None
+        content_type = "application/merge-patch+json" if request.method == "PATCH" else "application/json"
         try:
             response = await self.session.request(
                 request.method,
                 cluster.server + request.path,
                 params=request.query,
                 data=request.body,
-                headers=[*identity.headers, ("Content-Type", request.content_type)],
+                headers=[*identity.headers, ("Content-Type", content_type)],
                 ssl=identity.tls,
                 server_hostname=cluster.tls_server_name or None,
                 proxy=cluster.proxy_url or None,

@@ -8,7 +8,7 @@ from typing import Any
 from nodesmith.api.meta import Json
 from nodesmith.files.manifests import Manifest
 from nodesmith.sandbox.control_plane import ControlPlane
-from nodesmith.sandbox.processes import KubectlError
+from nodesmith.sandbox.programs import KubectlError
 
 _CRD = "CustomResourceDefinition"
 _WORKLOADS = ("Pod", "Deployment", "ReplicaSet", "ReplicationController", "StatefulSet", "Job", "CronJob")

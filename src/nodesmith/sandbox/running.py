@@ -34,7 +34,7 @@ from nodesmith.kube.informer import keep_current
 from nodesmith.kube.port import AlreadyExists, ApiError, KubeApi, if_unchanged
 from nodesmith.kube.store import Store
 from nodesmith.sandbox.control_plane import ControlPlane
-from nodesmith.sandbox.processes import free_ports
+from nodesmith.sandbox.programs import free_ports
 from nodesmith.sandbox.status import EVENTS, SandboxStatus, list_shortfalls, read_status
 
 SECONDS_BETWEEN_REPORTS = 0.5
@@ -72,6 +72,19 @@ async def run_stand_ins(
 
     Raises SandboxError if one of the control plane's processes ends.
     """
+
+    async def report() -> None:
+        while True:
+            await asyncio.sleep(SECONDS_BETWEEN_REPORTS)
+            plane.processes.check()
+            try:
+                shortfalls = await list_shortfalls(api)
+            except ApiError as error:
+                log.warning("could not list the workloads", error=str(error))
+            else:
+                if finished(read_status(store, shortfalls)):
+                    return
+
     with log_file.open("a", encoding="utf-8") as stream:
         steps: list[Processor] = [structlog.processors.add_log_level, structlog.processors.JSONRenderer()]
         log = structlog.wrap_logger(structlog.WriteLogger(stream), steps).bind(logger="sandbox")
@@ -82,7 +95,7 @@ async def run_stand_ins(
                 *(keep_current(api, store, kind, log) for kind in watched),
                 StandInKubelets(api, store, log, keep_startup_taints=keep_startup_taints).run(),
                 StandInVolumeProvisioner(api, store, log).run(),
-                _report_until(plane, api, store, log, finished),
+                report(),
             ]
             tasks = [asyncio.create_task(job) for job in jobs]
             try:
@@ -91,25 +104,6 @@ async def run_stand_ins(
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
-
-
-async def _report_until(
-    plane: ControlPlane,
-    api: KubeApi,
-    store: Store,
-    log: FilteringBoundLogger,
-    finished: Callable[[SandboxStatus], bool],
-) -> None:
-    while True:
-        await asyncio.sleep(SECONDS_BETWEEN_REPORTS)
-        plane.processes.check()
-        try:
-            shortfalls = await list_shortfalls(api)
-        except ApiError as error:
-            log.warning("could not list the workloads", error=str(error))
-        else:
-            if finished(read_status(store, shortfalls)):
-                return
 
 
 @dataclass(frozen=True)

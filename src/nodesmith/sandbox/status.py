@@ -69,11 +69,9 @@ async def list_shortfalls(api: KubeApi) -> list[ReplicaShortfall]:
             running, wanted = _progress(kind.name, workload)
             unseen = kind.name != "Job" and workload.status.observed_generation < workload.metadata.generation
             if running < wanted or unseen:
-                failure = workload.status.condition("ReplicaFailure")
+                failure = condition.message if (condition := workload.status.condition("ReplicaFailure")) else ""
                 name = f"{kind.name.lower()}/{workload.key}"
-                shortfalls.append(
-                    ReplicaShortfall(name, workload.metadata.uid, running, wanted, failure.message if failure else "")
-                )
+                shortfalls.append(ReplicaShortfall(name, workload.metadata.uid, running, wanted, failure))
     return shortfalls
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from nodesmith.sandbox.certificates import CertificateAuthority
+from nodesmith.sandbox.control_plane import CertificateAuthority
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from nodesmith.analysis.lint.findings import Finding, Path, Problem
 from nodesmith.analysis.lint.pools import missing_label
-from nodesmith.analysis.lint.unknown_fields import mapping_at, pod_spec_path
+from nodesmith.analysis.lint.schemas import mapping_at, pod_spec_path
 from nodesmith.analysis.lint.workloads import ManifestIndex
 from nodesmith.analysis.overlays import pools_under
 from nodesmith.api import kinds

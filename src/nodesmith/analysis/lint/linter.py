@@ -10,8 +10,16 @@ import msgspec
 from nodesmith.analysis.lint.findings import Finding, Problem, nearest, within
 from nodesmith.analysis.lint.hosting import buffer_findings, hosting_findings, label_findings, overlay_findings
 from nodesmith.analysis.lint.pools import CLASS_REF, offering_problems, pool_faults
-from nodesmith.analysis.lint.schemas import CrdSchema, admitted, definition_of, definitions
-from nodesmith.analysis.lint.unknown_fields import RENAMED, mapping_at, misplaced_scheduling_fields, unknown_fields
+from nodesmith.analysis.lint.schemas import (
+    RENAMED,
+    CrdSchema,
+    admitted,
+    definition_of,
+    definitions,
+    mapping_at,
+    misplaced_scheduling_fields,
+    unknown_fields,
+)
 from nodesmith.analysis.lint.violations import REQUIRED, broken_rules, violations
 from nodesmith.analysis.lint.workloads import (
     ManifestIndex,

@@ -164,7 +164,7 @@ def broken_rules(body: Json, schema: Json, malformed: Sequence[Path]) -> Iterato
             continue
         for rule in part.get("x-kubernetes-validations", ()):
             # A rule about a change needs the object as the cluster has it.
-            if "oldSelf" not in rule["rule"] and not _holds(rule["rule"], value):
+            if "oldSelf" not in rule["rule"] and not _holds(rule["rule"], json.dumps(value)):
                 for culprit in _culprits(rule["rule"], path, value):
                     yield Problem("RuleViolation", culprit, rule["message"], "change it so that this rule is met")
 
@@ -176,15 +176,11 @@ def _culprits(rule: str, path: Path, value: Any) -> list[Path]:
         alone = {position: [item] for position, item in enumerate(value)}
     elif rule.startswith("self.all(") and isinstance(value, dict):
         alone = {key: {key: entry} for key, entry in value.items()}
-    return [(*path, step) for step, one in alone.items() if not _holds(rule, one)] or [path]
-
-
-def _holds(rule: str, value: Any) -> bool:
-    return _verdict(rule, json.dumps(value))
+    return [(*path, step) for step, one in alone.items() if not _holds(rule, json.dumps(one))] or [path]
 
 
 @lru_cache(maxsize=4096)  # an evaluation takes milliseconds, and pools have much in common
-def _verdict(rule: str, value: str) -> bool:
+def _holds(rule: str, value: str) -> bool:
     try:
         verdict = _program(rule).evaluate({"self": json_to_cel(json.loads(value))})
     except (CELEvalError, ValueError):  # the server too refuses a value on which a rule fails, as int('many') does

@@ -7,7 +7,7 @@ from dataclasses import replace
 from msgspec.structs import replace as edited
 
 from nodesmith.analysis.lint.findings import Finding, Problem, field_name
-from nodesmith.analysis.lint.unknown_fields import mapping_at, pod_spec_path
+from nodesmith.analysis.lint.schemas import mapping_at, pod_spec_path
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PdbSpec, PodDisruptionBudget

@@ -68,9 +68,8 @@ def allowed_objects(source: LoadedCluster) -> ObjectsByKind:
 def _unhealthy_type(source: LoadedCluster, name: str) -> str:
     """Returns the type of the condition for which the node would be repaired."""
     state = source.cluster.nodes[name]
-    unhealthy = (
-        unhealthy_condition(source.cluster.repair_after, state.node, source.now) if state.claim and state.node else None
-    )
+    node = state.node if state.claim else None
+    unhealthy = unhealthy_condition(source.cluster.repair_after, node, source.now) if node else None
     return unhealthy.type if unhealthy else ""
 
 
@@ -132,5 +131,4 @@ def _status(status: ConditionedStatus, obj: Object, unhealthy: str) -> Condition
 
 
 def _pod_spec(spec: PodSpec) -> PodSpec:
-    claimed = (v for v in spec.volumes if v.bears_on_scheduling)
-    return replace(spec, volumes=tuple(claimed))
+    return replace(spec, volumes=tuple(volume for volume in spec.volumes if volume.bears_on_scheduling))

@@ -41,14 +41,8 @@ _NAMING = {
     SELECTED_NODE: SORT_BY_KIND["Node"],
     PROVISIONED_BY: "name",
 }
-_KEPT_ANYWAY = (
-    keys.TAKEOVER,
-    keys.PLANNED_FOR,
-    keys.REPACKED,
-    keys.EXPECTED_TAINTS,
-    *_NAMING,
-    keys.OWN_PREFIX + "time-zone",
-)
+_TIME_ZONE = keys.OWN_PREFIX + "time-zone"
+_KEPT_ANYWAY = (keys.TAKEOVER, keys.PLANNED_FOR, keys.REPACKED, keys.EXPECTED_TAINTS, _TIME_ZONE, *_NAMING)
 _LEFT_OUT = "something happened that the snapshot leaves out"
 
 
@@ -57,7 +51,8 @@ def anonymized(
 ) -> tuple[ObjectsByKind, InputCatalogue | None]:
     listed = source.catalogue.original or source.catalogue
     types = [type_ for types in (listed.types, *listed.by_class.values()) for type_ in types]
-    labels = {key for type_ in types for part in _labels_of(type_) for key in part}
+    labels = {key for type_ in types for key in type_.labels}
+    labels |= {key for type_ in types for offering in type_.offerings for key in offering.labels}
     anonymizer = Anonymizer(labels, source.class_kind.group, with_bundled(source.given.provider))
     templated = {key for pool in objects.each(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
     plain = {kind: [_without_named_annotations(obj, templated) for obj in objects.all(kind)] for kind in objects.tables}
@@ -69,9 +64,8 @@ def anonymized(
         renamed = ObjectsByKind(objects.now)
         for kind, originals in plain.items():
             if kind is kinds.PAUSE_CONFIG_MAP:
-                renamed.tables[kind] = {
-                    obj.key: anonymous_pauses(obj, anonymizer) for obj in objects.each(kinds.PAUSE_CONFIG_MAP)
-                }
+                pauses = objects.each(kinds.PAUSE_CONFIG_MAP)
+                renamed.tables[kind] = {obj.key: anonymous_pauses(obj, anonymizer) for obj in pauses}
                 continue
             sort = CLASS if kind is source.class_kind else SORT_BY_KIND[kind.name]
             for obj in originals:
@@ -92,10 +86,6 @@ def anonymized(
     if any(keys.PLANNED_FOR in claim.metadata.annotations for claim in renamed.each(kinds.NODE_CLAIM)):
         _rewrite_planned_for(renamed, objects, source, renamed_catalogue)
     return renamed, renamed_catalogue if catalogue else None
-
-
-def _labels_of(type_: InstanceType) -> list[Mapping[str, str]]:
-    return [type_.labels, *(offering.labels for offering in type_.offerings)]
 
 
 def _without_named_annotations(obj: Object, templated: set[str]) -> Object:

@@ -142,9 +142,8 @@ class Anonymizer:
         names = [name for name in record.__struct_fields__ if not (name == "spec" and isinstance(record, NodeClass))]
         parts = {name: self._field(name, getattr(record, name), sort) for name in names}
         if isinstance(record, ObjectMeta):
-            parts["name"] = (
-                self._claim_name(record.namespace, record.name) if sort == "pvc" else self.text(sort, record.name)
-            )
+            name = record.name
+            parts["name"] = self._claim_name(record.namespace, name) if sort == "pvc" else self.text(sort, name)
         return replace(record, **parts)
 
     def _field(self, name: str, value: Any, sort: str) -> Any:

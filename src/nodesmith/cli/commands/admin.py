@@ -10,7 +10,6 @@ import typer
 
 from nodesmith.admin import Output
 from nodesmith.cli import options
-from nodesmith.cli.flags import duration
 from nodesmith.report.text import counted, printable
 
 if TYPE_CHECKING:
@@ -21,10 +20,7 @@ PoolOption = Annotated[str | None, typer.Option(metavar="NAME", help="One NodePo
 
 
 def pause(
-    span: Annotated[
-        timedelta | None,
-        typer.Option("--for", metavar="DURATION", parser=duration, help="How long.", show_default="until resumed"),
-    ] = None,
+    span: Annotated[timedelta | None, options.span_option("until resumed")] = None,
     pool: PoolOption = None,
     note: Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever finds the pause.")] = "",
     kubeconfig: options.Kubeconfig = None,
@@ -99,9 +95,7 @@ def _on_cluster(
     from nodesmith.kube.client import connect
     from nodesmith.kube.port import ApiError
 
-    out = Output(
-        lambda text: typer.echo(printable(text)), lambda text: typer.echo(f"nodesmith: {printable(text)}", err=True)
-    )
+    out = Output(lambda text: typer.echo(printable(text)), options.complain)
 
     async def connected() -> bool:
         with json_logger("error", "stderr", "stderr") as log:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from nodesmith.cli import options
-from nodesmith.cli.flags import duration, one_of
+from nodesmith.cli.flags import one_of
 from nodesmith.cli.options import files_option, policy_of, read_source, warn, warn_of_gates
 from nodesmith.report.text import as_json, counted, printable
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 FOUND_ERRORS = BROKEN_PROMISE = 1
 SCHEDULER_MODES = ("default", "most-allocated", "adversary", "heedless")
+_MODES = f"How pods are placed: {', '.join(SCHEDULER_MODES)}."
+_OBJECTS = "node/NAME, pod/NAMESPACE/NAME, nodepool/NAME, capacitybuffer/NAMESPACE/NAME or nodeoverlay/NAME."
 
 
 def plan(
@@ -69,13 +71,7 @@ def plan(
 
 
 def explain(
-    name: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="OBJECT",
-            help="node/NAME, pod/NAMESPACE/NAME, nodepool/NAME, capacitybuffer/NAMESPACE/NAME or nodeoverlay/NAME.",
-        ),
-    ] = None,
+    name: Annotated[str | None, typer.Argument(metavar="OBJECT", help=_OBJECTS)] = None,
     second_word: Annotated[str | None, typer.Argument(metavar="NAME", help="As in `node NAME`.")] = None,
     namespace: Annotated[
         str | None, typer.Option("-n", "--namespace", metavar="NAME", help="For a pod or buffer.")
@@ -200,24 +196,10 @@ def snapshot(
 
 def simulate(
     files: Annotated[list[str], files_option("Manifests, a dump or a Scenario: a file, a folder or -. Repeatable.")],
-    span: Annotated[
-        timedelta | None,
-        typer.Option(
-            "--for",
-            metavar="DURATION",
-            parser=duration,
-            help="How long.",
-            show_default="the scenario's duration, or 1h",
-        ),
-    ] = None,
+    span: Annotated[timedelta | None, options.span_option("the scenario's duration, or 1h")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="The same input and seed give the same output.")] = 0,
     output: options.OutputWithHtml = "text",
-    scheduler: Annotated[
-        str,
-        typer.Option(
-            metavar="MODE", parser=one_of(*SCHEDULER_MODES), help=f"How pods are placed: {', '.join(SCHEDULER_MODES)}."
-        ),
-    ] = "default",
+    scheduler: Annotated[str, typer.Option(metavar="MODE", parser=one_of(*SCHEDULER_MODES), help=_MODES)] = "default",
     catalogue: options.Catalogue = None,
     preference_policy: options.PreferencePolicy = None,
     min_values_policy: options.MinValuesPolicy = None,

@@ -20,7 +20,7 @@ from nodesmith.report.live_view import live_view, waiting_line
 from nodesmith.report.text import printable
 from nodesmith.sandbox.applying import apply_manifests, create_assumed
 from nodesmith.sandbox.control_plane import ControlPlane
-from nodesmith.sandbox.processes import SandboxError
+from nodesmith.sandbox.programs import SandboxError
 from nodesmith.sandbox.running import run_stand_ins, start_controller
 from nodesmith.sandbox.status import SandboxStatus
 from nodesmith.sim.scenario.reading import is_scenario
