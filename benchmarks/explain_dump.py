@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 NODESMITH = ("-m", "nodesmith")
-LOAD = "import sys; from nodesmith.cli.options.inputs import read_source; read_source(sys.argv[1:], None, None, None)"
+LOAD = "import sys; from nodesmith.cli.options import read_source; read_source(sys.argv[1:], None, None, None)"
 
 
 def measure(*args: str | Path) -> tuple[float, float]:
