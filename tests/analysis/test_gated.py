@@ -6,7 +6,7 @@ import json
 import msgspec
 import pytest
 
-from nodesmith.analysis.dry_run.reporting import entries_of
+from nodesmith.analysis.dry_run import entries_of
 from nodesmith.analysis.explain.explainer import make_explanation
 from nodesmith.analysis.explain.subjects import find_subject
 from nodesmith.analysis.lint.linter import lint

@@ -5,7 +5,7 @@ import json
 import re
 from types import SimpleNamespace
 
-from nodesmith.analysis.dry_run.reporting import CostCounters
+from nodesmith.analysis.dry_run import CostCounters
 from nodesmith.api import keys
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.providers.aws.factory import FACTORY

@@ -7,8 +7,7 @@ from nodesmith.api import keys
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning.open_places import open_places
-from nodesmith.planning.provisioning.pending_pods import plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import open_places, plan_provisioning
 from nodesmith.scheduling.rules import refusal
 from tests.support import manifests as m
 from tests.support.cluster import model

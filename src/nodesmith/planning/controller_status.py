@@ -59,7 +59,8 @@ class OfferingFailure(Record, frozen=True):
         type_, zone, capacity_type = self.offering
         what = (capacity_type or "a node") if type_ == EVERY_TYPE else f"{type_} as {capacity_type}"
         message = f"{what} in {zone} would be cheaper, but consolidation waits after {self.cause} there"
-        again = f", for the {_ordinal(self.strikes)} time" if self.strikes > 1 else ""
+        ordinal = {2: "second", 3: "third"}.get(self.strikes, f"{self.strikes}th")
+        again = f", for the {ordinal} time" if self.strikes > 1 else ""
         return Reason("OfferingShunned", message + again, until=self.avoided_until)
 
 
@@ -78,9 +79,8 @@ class RefusedPod(Record, frozen=True):
             f"by every rule that nodesmith knows, so no node is held or launched for it "
             f"until {format_time(self.until)}"
         ) + (f". The scheduler said: {self.said}" if self.said else "")
-        return Reason(
-            SCHEDULER_REFUSES, message, f"pod/{pod.key}", self.until, "mend what the scheduler's message names"
-        )
+        fix = "mend what the scheduler's message names"
+        return Reason(SCHEDULER_REFUSES, message, f"pod/{pod.key}", self.until, fix)
 
 
 class ControllerStatus(Record, frozen=True):
@@ -177,7 +177,3 @@ def status_of(pool: NodePool) -> ControllerStatus:
 def policy_posted_on(pools: Iterable[NodePool]) -> Policy:
     policies = (status_of(pool).policy for pool in sorted(pools, key=lambda pool: pool.name))
     return next((policy for policy in policies if policy != Policy()), Policy())
-
-
-def _ordinal(number: int) -> str:
-    return {2: "second", 3: "third"}.get(number, f"{number}th")

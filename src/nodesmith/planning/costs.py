@@ -36,7 +36,7 @@ def idle_share(node: NodeState) -> float:
 
 @until_pods_change
 def workload_requests(node: NodeState) -> Resources:
-    """By its workloads."""
+
     total: Resources = {}
     for state in node.workloads:
         for resource, amount in state.cls.needs.requests:

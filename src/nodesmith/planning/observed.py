@@ -22,10 +22,10 @@ from nodesmith.planning.controller_status import (
     unavailable,
 )
 from nodesmith.planning.moves.move import Move
-from nodesmith.planning.moves.stand_ins import SuccessorSizes
+from nodesmith.planning.moves.pods import SuccessorSizes
 from nodesmith.planning.nodes.health import ZoneOutages
 from nodesmith.planning.rules.lost_work import job_key
-from nodesmith.planning.rules.missing_successors import owners_on
+from nodesmith.planning.rules.records import owners_on
 from nodesmith.planning.rules.rolls import RollHealth, is_drifted
 
 
@@ -58,9 +58,8 @@ class ObservedState:
         """Marks the offerings that have failed in the model's catalogues, where the launch planner looks for them."""
         catalogues, now, failures = cluster.catalogues, cluster.now, (*self.offering_failures, *self.zone_outages)
         catalogues.unavailable = unavailable(self.offering_failures, now)
-        catalogues.recently_failed = recently_failed(
-            failures, now, catalogues.instance_types(), cluster.claims.values()
-        )
+        claims = cluster.claims.values()
+        catalogues.recently_failed = recently_failed(failures, now, catalogues.instance_types(), claims)
         catalogues.interrupted = recently_interrupted(failures, now, catalogues.instance_types())
 
     def for_provisioning(self) -> "ObservedState":
@@ -119,9 +118,8 @@ def _recorded_moves(cluster: Cluster) -> Iterator[Move]:
         claims = [node.claim for node in nodes if node.claim]
         added = (c.name for c in cluster.claims.values() if c.metadata.annotations.get(keys.REPLACES) == record.id)
         # A move takes its source out of the load balancers just before its first eviction.
-        evicting = any(
-            n.node and n.node.metadata.labels.get(keys.EXCLUDE_FROM_LOAD_BALANCERS) == "karpenter" for n in nodes
-        )
+        labels = (node.node.metadata.labels for node in nodes if node.node)
+        evicting = any(own.get(keys.EXCLUDE_FROM_LOAD_BALANCERS) == "karpenter" for own in labels)
         successors = frozenset(_successors(cluster, claims, record.began) if evicting else ()) - taken
         taken |= successors
         yield Move(

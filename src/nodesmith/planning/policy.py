@@ -56,7 +56,5 @@ class Policy:
     @property
     def gated_kinds(self) -> list[Kind[Object]]:
         """What must be read beyond the usual kinds."""
-        return [
-            *([kinds.NODE_OVERLAY] if self.node_overlay else ()),
-            *(kinds.FOR_BUFFERS if self.capacity_buffer else ()),
-        ]
+        overlays: list[Kind[Object]] = [kinds.NODE_OVERLAY] if self.node_overlay else []
+        return [*overlays, *(kinds.FOR_BUFFERS if self.capacity_buffer else ())]

@@ -34,9 +34,8 @@ def launchable_pools(cluster: Cluster, backoffs: Mapping[str, Reason]) -> Launch
         why = _launch_refusal(cluster, pool) or backoffs.get(name)
         if pool.spec.replicas is not None and cluster.manages(pool):
             pools.static[name] = why
-            why = why or Reason(
-                "NodePoolStatic", f"nodepool {name} has replicas, so it does not grow for pods", f"nodepool/{name}"
-            )
+            message = f"nodepool {name} has replicas, so it does not grow for pods"
+            why = why or Reason("NodePoolStatic", message, f"nodepool/{name}")
         if why:
             pools.closed.append(why)
         else:
@@ -64,7 +63,6 @@ def _launch_refusal(cluster: Cluster, pool: NodePool) -> Reason | None:
     if problems := pool_problems(pool):
         return Reason("NodePoolInvalid", f"nodepool {pool.name} is invalid: {problems[0]}", name)
     if cluster.catalogues.table(ref) is None:
-        return Reason(
-            "NodeClassNotReady", f"nodepool {pool.name}: its {ref.kind} {ref.name} is missing or not ready", name
-        )
+        message = f"nodepool {pool.name}: its {ref.kind} {ref.name} is missing or not ready"
+        return Reason("NodeClassNotReady", message, name)
     return None

@@ -12,8 +12,7 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.partitions import partitions
-from nodesmith.planning.moves.pods import lift_moves, vacate, without_successors
-from nodesmith.planning.moves.stand_ins import SuccessorStandIns
+from nodesmith.planning.moves.pods import SuccessorStandIns, lift_moves, vacate, without_successors
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.buffers import BufferPlacement, place_buffers
 from nodesmith.planning.placement.demand import gather_demand, place_on_existing, stopping_soon
@@ -27,9 +26,8 @@ from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.rules.blockers import outlasts_its_drift
 from nodesmith.planning.rules.candidates import Candidate, PdbCoverage
 from nodesmith.planning.rules.lost_work import WorkAtRisk
-from nodesmith.planning.rules.missing_successors import MissingSuccessors
 from nodesmith.planning.rules.not_ready import NotReadyNodes
-from nodesmith.planning.rules.records import is_marked
+from nodesmith.planning.rules.records import MissingSuccessors, is_marked
 from nodesmith.planning.rules.rolls import is_drifted
 from nodesmith.scheduling.filter_index import NodeFilterIndex
 

@@ -15,9 +15,10 @@ from nodesmith.analysis.explain.result import (
 )
 from nodesmith.analysis.explain.what_if import COULD_STRAND
 from nodesmith.api.core.duration import format_time
+from nodesmith.api.grouping import grouped
 from nodesmith.report import sections
 from nodesmith.report.sections import hourly, left_out, named, reason_lines
-from nodesmith.report.text import counted, grouped, printable, table
+from nodesmith.report.text import counted, printable, table
 
 Section = tuple[str, Iterable[str] | None]
 NODES_LISTED = 40

@@ -6,9 +6,10 @@ from datetime import datetime
 
 from nodesmith.analysis.plan.result import Count, Plan, PlannedLaunch, PlannedMove, PlannedNode, Round
 from nodesmith.api.core.duration import format_time
+from nodesmith.api.grouping import grouped
 from nodesmith.report import sections
 from nodesmith.report.sections import hourly, indented, left_out, monthly, named
-from nodesmith.report.text import counted, grouped, printable, table
+from nodesmith.report.text import counted, printable, table
 
 LISTED = 20
 REFUSED = "Do not take over yet: these would launch no node, and none of their nodes would be replaced"

@@ -7,9 +7,10 @@ import typer
 
 from nodesmith.analysis.plan.result import Blocker
 from nodesmith.api.core.duration import format_duration, format_time
+from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.totals import ExtraCost
-from nodesmith.report.text import HOURS_A_MONTH, counted, grouped, printable, table
+from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
 
 NAMED = 3
 BLOCKERS_SHOWN = GROUPS_SHOWN = 10

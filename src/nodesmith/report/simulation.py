@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from nodesmith.api.core.duration import format_duration, format_time
+from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import some
 from nodesmith.report import sections
-from nodesmith.report.text import HOURS_A_MONTH, counted, grouped, printable, table
+from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
 from nodesmith.sim.outcome import Event, NodeSummary, Outcome, TimelineEntry, WaitingObject
 
 BURST_SECONDS = 60

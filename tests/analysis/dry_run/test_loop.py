@@ -5,7 +5,7 @@ from random import Random
 import pytest
 import structlog
 
-from nodesmith.analysis.dry_run.loop import DryRun
+from nodesmith.analysis.dry_run import DryRun
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.controllers.metrics.registry import Metrics

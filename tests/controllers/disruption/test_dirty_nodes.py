@@ -4,7 +4,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, POD
-from nodesmith.controllers.disruption import controller, dirty_nodes
+from nodesmith.controllers.disruption import controller
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool
 from tests.support.controllers.world import virtual
@@ -19,7 +19,7 @@ def looks(monkeypatch):
         seen.append(options.get("only"))
         return plan(*args, **options)
 
-    monkeypatch.setattr(dirty_nodes, "FEW_NODES", 5)
+    monkeypatch.setattr(controller, "FEW_NODES", 5)
     monkeypatch.setattr(controller, "plan_disruption", noted)
     return seen
 

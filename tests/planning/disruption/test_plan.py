@@ -10,8 +10,8 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, prove
 from nodesmith.planning.disruption.effort import SearchCache, SearchLimits
-from nodesmith.planning.disruption.lower_bound import CostLowerBound
 from nodesmith.planning.disruption.methods import consolidation, repack
+from nodesmith.planning.disruption.placement import CostLowerBound
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.moves.partitions import partitions
@@ -20,6 +20,7 @@ from nodesmith.planning.packing.choice import first_fit
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
+from nodesmith.scheduling.filter_index import NodeFilterIndex
 from tests.support import manifests as m
 from tests.support.cluster import model
 
@@ -103,7 +104,9 @@ def test_pods_are_on_one_partition_if_they_share_a_node_or_count_each_other():
     nodes = [model.ready_node(team, labels={"team": team}) for team in "abcd"]
     both = model.replicas("e", 1, affinity=m.on_nodes([m.among("team", "c", "e")]))
     cluster = model.build(nodes, on("a"), on("b", affinity=m.apart_from("a", keys.ZONE)), on("c"), on("d"), both)
-    found = partitions({state.pod.name[0]: [state.cls] for state in cluster.unbound}, list(cluster.nodes.values()))
+    states = list(cluster.nodes.values())
+    index = NodeFilterIndex([state.shape for state in states])
+    found = partitions({state.pod.name[0]: [state.cls] for state in cluster.unbound}, states, index)
     named = sorted(("".join(sorted(own.groups)), "".join(node.name for node in own.nodes)) for own in found)
     assert named == [("ab", "ab"), ("ce", "c"), ("d", "d")]
 

@@ -51,22 +51,16 @@ def make_explanation(
         return Explanation(model.now, gated, [], notices)
     named = [model.pools[name] for name in _named(subject, POOL, model.pools)]
     shortfalls = plan_static_pools(model, policy, observed).shortfalls if named else {}
-    nodes = [node for name, node in sorted(model.nodes.items()) if _bears_on(subject, name, node.pool_name)]
+    nodes = [n for name, n in sorted(model.nodes.items()) if subject in (None, (NODE, name), (POOL, n.pool_name))]
     of_pods = PodExplainer(model, observed, _pods(model, subject), in_depth=subject is not None)
     draining = {node.name: describe(model, node) for move in observed.moves for node in move.sources}
     with planning_state(model, policy, observed) as planning:
         planning.hold_places()
         node_reasons = NodeReasons(planning)
-        pools = [
-            pool_item(
-                planning,
-                node_reasons.budgets,
-                p,
-                shortfalls.get(p.name) or gate_refusal(p, policy),
-                of_overlays.in_force(p.name),
-            )
-            for p in named
-        ]
+        pools = []
+        for pool in named:
+            shortfall = shortfalls.get(pool.name) or gate_refusal(pool, policy)
+            pools.append(pool_item(planning, node_reasons.budgets, pool, shortfall, of_overlays.in_force(pool.name)))
         of_buffers = BufferExplainer(planning, _named(subject, BUFFER, model.buffers.objects[kinds.CAPACITY_BUFFER]))
         of_nodes = NodeExplainer(planning, node_reasons, nodes, draining)
         blocked_by = list(blocked_nodes(model, of_nodes.reasons))
@@ -89,10 +83,6 @@ def _named(subject: ExplainSubject | None, kind: str, names: Iterable[str]) -> l
 def _ignored(why: Reason) -> Item:
     kind, name = subject_of(why)
     return (BufferItem if kind == BUFFER else OverlayItem)(name, "is ignored", [why])
-
-
-def _bears_on(subject: ExplainSubject | None, node: str, pool: str) -> bool:
-    return subject in (None, (NODE, node), (POOL, pool))
 
 
 def _pods(cluster: Cluster, subject: ExplainSubject | None) -> list[str]:

@@ -22,6 +22,8 @@ from nodesmith.planning.rules.not_ready import GOES_AFTER, is_not_ready
 from nodesmith.planning.state import PlanningState
 
 EFFORT_TO_PRICE, EFFORT_FOR_RISKS, EFFORT_TO_PROVE = 350_000, 100_000, 100_000  # steps
+_SUMMARIES = {"Starting": "is starting", "NotManaged": "is not ours"}
+_SUMMARIES |= dict.fromkeys(("Deleting", "Expired", "Draining"), "is on its way out")
 _GRACE = "TakeoverGrace"
 _IGNORED_BY_KARPENTER = (_GRACE, "BarePod", "WorkWouldBeLost", "Backoff", "ConsolidateAfter", "BudgetInUse")
 
@@ -59,10 +61,7 @@ class NodeExplainer:
 
     @property
     def reasons(self) -> dict[str, list[Reason]]:
-        return {
-            case.node.name: tidied(case.node, [*case.rules, case.verdict.refusal, *case.remarks])
-            for case in self._cases
-        }
+        return {c.node.name: tidied(c.node, [*c.rules, c.verdict.refusal, *c.remarks]) for c in self._cases}
 
     @property
     def unfinished(self) -> int:
@@ -78,10 +77,7 @@ class NodeExplainer:
         move_of = {name: move for move in moves for name in move.remove}
         self._first_to_go = {self._states[name].pool_name: name for name in reversed(move_of)}
         evicting = any(move.waves or move.launches for move in moves)
-        return [
-            self._item(case, move_of.get(case.node.name), removal_of.get(case.node.name), evicting)
-            for case in self._cases
-        ]
+        return [self._item(c, move_of.get(c.node.name), removal_of.get(c.node.name), evicting) for c in self._cases]
 
     def _open(self, planning: PlanningState, node: NodeState) -> _NodeFindings:
         found, facts = planning.candidate(node), self._draining.get(node.name) or describe(self._cluster, node)
@@ -178,9 +174,8 @@ def _in_use(facts: PlannedNode) -> Reason:
     assert facts.before is not None
     used, size = facts.before.requested, facts.allocatable
     cpu, memory = used.cpu / (size.cpu or 1), used.memory / (size.memory or 1)
-    return Reason(
-        "InUse", f"no rule holds it, and its pods request {cpu:.0%} of its CPU and {memory:.0%} of its memory"
-    )
+    message = f"no rule holds it, and its pods request {cpu:.0%} of its CPU and {memory:.0%} of its memory"
+    return Reason("InUse", message)
 
 
 def _going(case: _NodeFindings, move: PlannedMove) -> Reason:
@@ -204,9 +199,7 @@ def _summary(case: _NodeFindings, move: PlannedMove | None, reasons: Sequence[Re
     if move:
         return "goes once the takeover grace is over" if move.waits_for else "goes now"
     if case.candidate is None:
-        return {"Starting": "is starting", "NotManaged": "is not ours"}.get(
-            reasons[0].code, "is on its way out" if reasons[0].code in ("Deleting", "Expired", "Draining") else "stays"
-        )
+        return _SUMMARIES.get(reasons[0].code, "stays")
     held = "is held" if any(map(is_users_rule, reasons)) else "stays"
     drift = recorded_drift(case.candidate.claim)
     return f"{held}, although it has drifted: {drift.message or drift.code}" if drift else held

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from functools import cached_property
 
+import numpy as np
 from msgspec.structs import replace
 
 from nodesmith.analysis.explain.result import OverlayItem
-from nodesmith.analysis.overlays import pools_under
 from nodesmith.api.meta import ConditionedStatus
-from nodesmith.api.overlay import NodeOverlay
+from nodesmith.api.overlay import NodeOverlay, NodeOverlaySpec
 from nodesmith.api.reasons import Reason, some
+from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.overlays import applying_to
+from nodesmith.cluster.overlays import NodeOverlays, applying_to
 from nodesmith.cluster.state import NodeState
+from nodesmith.planning.launch.offering_groups import node_templates
 
 
 class OverlayExplainer:
@@ -21,11 +23,8 @@ class OverlayExplainer:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, overlays = cluster, cluster.overlays
         # The model's verdicts count, and not those that a controller recorded before an edit.
-        self._applied = {
-            name: replace(overlay, status=ConditionedStatus())
-            for name, overlay in sorted(overlays.objects.items())
-            if name not in overlays.faults
-        }
+        sound = (item for item in sorted(overlays.objects.items()) if item[0] not in overlays.faults)
+        self._applied = {name: replace(overlay, status=ConditionedStatus()) for name, overlay in sound}
 
     def in_force(self, pool: str) -> list[str]:
         """Returns the overlays that apply to the pool, the heaviest first."""
@@ -37,9 +36,8 @@ class OverlayExplainer:
             return OverlayItem(name, "is not applied", [fault])
         own = f"nodeoverlay/{name}"
         if not (pools := self._pools[name]):
-            why = Reason(
-                "MatchesNothing", "it matches nothing that a pool could launch", own, fix="relax spec.requirements"
-            )
+            message = "it matches nothing that a pool could launch"
+            why = Reason("MatchesNothing", message, own, fix="relax spec.requirements")
             return OverlayItem(name, "changes nothing", [why])
         matched = {node: overlays for node, overlays in self._on_nodes.items() if self._applied[name] in overlays}
         reasons = [Reason("Applied", f"it {_effect(self._applied[name])}, in nodepool {some(pools)}", own)]
@@ -78,3 +76,17 @@ def _effect(overlay: NodeOverlay) -> str:
         *(f"gives each node {amount} {resource}" for resource, amount in spec.capacity.items()),
     )
     return " and ".join(filter(None, parts)) or "sets neither a price nor a capacity"
+
+
+def pools_under(cluster: Cluster, name: str) -> list[str]:
+    """Returns the pools that could launch an offering which the overlay matches."""
+    # An overlay that only reprices, laid over a copy of the catalogues, marks the rows.
+    overlay, pools = cluster.overlays.objects[name], []
+    alone, catalogues = NodeOverlays(), cluster.catalogues.copy()
+    alone.objects[overlay.name] = NodeOverlay(overlay.metadata, NodeOverlaySpec(overlay.spec.requirements, price="0"))
+    alone.lay_over(catalogues, (pool for pool in cluster.pools.values() if not pool_problems(pool)))
+    for (_, pool), table in catalogues.overlaid.items():
+        marked = np.array([offering.list_price is not None for _, offering in table.rows])
+        if any((template.rows & marked).any() for template in node_templates(cluster.pools[pool], table, (), ())):
+            pools.append(pool)
+    return sorted(pools)

@@ -8,6 +8,7 @@ from nodesmith.analysis.explain.result import PodItem
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Round, Unschedulable
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU
+from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import PodState
@@ -111,12 +112,8 @@ def _unsuitable_pools(cluster: Cluster, observed: ObservedState, state: PodState
     while group.relax():
         pass
     options = LaunchOptions(cluster, pools.open, [group])
-    offering_groups = options.suitable(state.cls, group.constraints)
-    able = {
-        offerings.template.pool.name
-        for offerings in offering_groups
-        if options.launchable(offerings, state.cls, group.volumes).any()
-    }
+    suitable = options.suitable(state.cls, group.constraints)
+    able = {own.template.pool.name for own in suitable if options.launchable(own, state.cls, group.volumes).any()}
     yield from (why for pool in options.pools if pool.name not in able for why in pool_refusals(options, pool, group))
     yield from pools.closed
 
@@ -129,10 +126,8 @@ def _node_refusals(cluster: Cluster, state: PodState) -> dict[str, Reason]:
 
 def _grouped(refusals: Mapping[str, Reason]) -> Iterator[Reason]:
     """Yields one refusal for each rule, with the first node that it closes as the example."""
-    groups: dict[tuple[str, str], list[str]] = {}
-    for name, why in refusals.items():
-        rule = why.message.partition(", and ")[0]  # what follows is the node's own figure
-        groups.setdefault((why.code, rule), []).append(name)
+    # What follows ", and " is the node's own figure.
+    groups = grouped(refusals, lambda name: (refusals[name].code, refusals[name].message.partition(", and ")[0]))
     ranked = sorted(groups.values(), key=len, reverse=True)
     for name, *others in ranked[:GROUPS_OF_NODES]:
         why, who = refusals[name], f"node {name}" + (f" and {len(others)} more like it" if others else "")

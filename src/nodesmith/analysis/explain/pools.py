@@ -25,9 +25,8 @@ def pool_item(
     cluster, replicas = planning.cluster, pool.spec.replicas
     members = [node for node in cluster.nodes.values() if node.claim and node.pool_name == pool.name]
     drifted = any(node.claim and node.claim.status.is_true(DRIFTED) and not node.shape.leaving for node in members)
-    stuck = (
-        static_pool_blocker(planning, pool.name) if drifted and replicas is not None and cluster.manages(pool) else None
-    )
+    static = replicas is not None and cluster.manages(pool)
+    stuck = static_pool_blocker(planning, pool.name) if drifted and static else None
     troubles = (*_troubles(planning, pool), *filter(None, (shortfall, stuck)), *_full_reservations(cluster, pool))
     health = pool.status.condition(NODE_REGISTRATION_HEALTHY)
     allowances = [_allowance(budgets, pool, reason) for reason in DISRUPTION_REASONS]

@@ -24,6 +24,10 @@ from nodesmith.planning.state import PlanningState
 from nodesmith.scheduling.rules import refusal
 
 STEPS_TO_PLACE, STEPS_TO_BUY = 30, 600  # one step is about as long as a verdict of the scheduling rules
+COULD_STRAND = "KarpenterCouldStrand"
+STEPS = 20_000  # beyond so many it may miss some choices
+PLACEMENTS_NAMED = 3
+Placement = tuple[PodState, NodeState]
 
 
 class WhatIfResult(NamedTuple):
@@ -102,12 +106,6 @@ class NodeWhatIf:
 
     def _saving(self, move: Move) -> float:
         return dollars([self._cluster.price_of(move.sources[0]) or 0, *(-launch.price for launch in move.launches)])
-
-
-COULD_STRAND = "KarpenterCouldStrand"
-STEPS = 20_000  # beyond so many it may miss some choices
-PLACEMENTS_NAMED = 3
-Placement = tuple[PodState, NodeState]
 
 
 class StrandedPod(NamedTuple):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from nodesmith.analysis.explain.overlays import pools_under
 from nodesmith.analysis.lint.findings import Finding, Path, Problem
 from nodesmith.analysis.lint.pools import missing_label
 from nodesmith.analysis.lint.schemas import mapping_at, pod_spec_path
 from nodesmith.analysis.lint.workloads import ManifestIndex
-from nodesmith.analysis.overlays import pools_under
 from nodesmith.api import kinds
 from nodesmith.api.buffer import CapacityBuffer
 from nodesmith.api.overlay import NodeOverlay
@@ -22,8 +22,7 @@ from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import LaunchablePools
-from nodesmith.planning.provisioning.buffers import plan_buffers
-from nodesmith.planning.provisioning.pending_pods import plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import plan_buffers, plan_provisioning
 
 REASONS_SHOWN = 4
 # By the code of a reason: the fields of the pod's spec that may be behind it, and the fix.

@@ -1,21 +1,20 @@
 """The nodes of a model at one moment, and the same nodes compared across moments."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from nodesmith.analysis.plan.result import CostExtras, Count, Load, PlannedNode, PoolCost, TypeCount
 from nodesmith.api import keys
+from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import Extras
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.cluster.totals import Amounts, ExtraCost
 
-Key = TypeVar("Key", bound=Hashable)
 NodesByName = dict[str, PlannedNode]
 """By name, each with its load at that moment as `before`."""
 
@@ -59,19 +58,11 @@ def describe_nodes(cluster: Cluster) -> NodesByName:
 def side_by_side(
     before: NodesByName, after: NodesByName, settled: NodesByName, reasons: Mapping[str, list[Reason]]
 ) -> list[PlannedNode]:
-    def load(nodes: NodesByName, name: str) -> Load | None:
-        return nodes[name].before if name in nodes else None
-
-    return [
-        replace(
-            node,
-            before=load(before, name),
-            after=load(after, name),
-            settled=load(settled, name),
-            reasons=reasons.get(name, []),
-        )
-        for name, node in sorted((settled | after | before).items())
-    ]
+    compared = []
+    for name, node in sorted((settled | after | before).items()):
+        first, then, last = (nodes[name].before if name in nodes else None for nodes in (before, after, settled))
+        compared.append(replace(node, before=first, after=then, settled=last, reasons=reasons.get(name, [])))
+    return compared
 
 
 def totals(nodes: Iterable[PlannedNode]) -> BillTotals:
@@ -86,18 +77,12 @@ def extras(nodes: Sequence[PlannedNode]) -> CostExtras:
 
 
 def by_pool(nodes: Sequence[PlannedNode], pools: Iterable[str]) -> list[PoolCost]:
-    groups = {name: list[PlannedNode]() for name in pools} | _grouped(nodes, lambda node: node.node_pool)
+    billed = (node for node in nodes if node.price is not None)
+    groups = {name: list[PlannedNode]() for name in pools} | grouped(billed, lambda node: node.node_pool)
     return [PoolCost(name, *totals(groups[name])) for name in sorted(groups)]
 
 
 def by_type(nodes: Sequence[PlannedNode]) -> list[TypeCount]:
-    groups = _grouped(nodes, lambda node: (node.instance_type, node.capacity_type))
+    billed = (node for node in nodes if node.price is not None)
+    groups = grouped(billed, lambda node: (node.instance_type, node.capacity_type))
     return [TypeCount(*names, totals(groups[names]).nodes) for names in sorted(groups)]
-
-
-def _grouped(nodes: Sequence[PlannedNode], key: Callable[[PlannedNode], Key]) -> dict[Key, list[PlannedNode]]:
-    groups: dict[Key, list[PlannedNode]] = defaultdict(list)
-    for node in nodes:
-        if node.price is not None:
-            groups[key(node)].append(node)
-    return dict(groups)

@@ -11,6 +11,7 @@ from functools import cache
 
 import numpy as np
 
+from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.model import Cluster
@@ -63,10 +64,7 @@ def lower_bound(cluster: Cluster, pods: Sequence[PodState], policy: Policy, back
 
 
 def _set_rates(groups: Sequence[_Group], offering_groups: Sequence[OfferingGroup]) -> None:
-    offers = [
-        (offerings.stand_in().shape, offerings.room[offerings.frontier].max(axis=0) > 0)
-        for offerings in offering_groups
-    ]
+    offers = [(own.stand_in().shape, own.room[own.frontier].max(axis=0) > 0) for own in offering_groups]
     by_choice: dict[tuple[int, ...], list[_Group]] = {}
     for group in groups:
         usable = (i for i, (shape, has) in enumerate(offers) if has[group.demand > 0].all() and group.may_use(shape))
@@ -74,9 +72,8 @@ def _set_rates(groups: Sequence[_Group], offering_groups: Sequence[OfferingGroup
             by_choice.setdefault(choice, []).append(group)
     if by_choice:
         demands = np.array([np.sum([group.demand for group in members], axis=0) for members in by_choice.values()])
-        for members, rates in zip(
-            by_choice.values(), _highest_rates(offering_groups, list(by_choice), demands), strict=True
-        ):
+        highest = _highest_rates(offering_groups, list(by_choice), demands)
+        for members, rates in zip(by_choice.values(), highest, strict=True):
             for group in members:
                 group.rates = rates * (group.demand > 0)
 
@@ -136,13 +133,11 @@ def _bargains(
     filters = (f for group in priced for f in group.sample.needs.required.filters)
     selected = sorted({requirement.key for f in filters for term in f.terms for requirement in term})
     need_of = cache(options.need)
-    residents: dict[str, list[PodClass]] = {}
-    for state in pods:
-        residents.setdefault(state.pod.spec.node_name, []).append(state.cls)
+    residents = grouped(pods, lambda state: state.pod.spec.node_name)
     best: dict[object, Floats] = {}
 
     def bargain(node: NodeState) -> float:
-        shape, own = node.shape, residents.get(node.name, [])
+        shape, own = node.shape, [state.cls for state in residents.get(node.name, ())]
         look = (shape.cordoned, shape.taints, *map(shape.labels.get, selected))
         if look not in best:
             best[look] = np.max([none, *(group.rates for group in priced if group.may_use(shape))], axis=0)

@@ -13,15 +13,7 @@ from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node, NodeSpec, NodeStatus
 from nodesmith.api.core.pods import Pod, PodStatus
 from nodesmith.api.core.quantity import Quantity, format_resources
-from nodesmith.api.karpenter import (
-    CONSOLIDATABLE,
-    INITIALIZED,
-    READY,
-    NodeClaim,
-    NodeClaimSpec,
-    NodeClaimStatus,
-    NodePool,
-)
+from nodesmith.api.karpenter import CONSOLIDATABLE, READY, NodeClaim, NodeClaimSpec, NodeClaimStatus, NodePool
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Condition, Object, ObjectMeta
 from nodesmith.cluster.buffers import buffer_of
@@ -35,7 +27,7 @@ from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.nodes.drift import deleted_for_age_at, expires_at
 from nodesmith.planning.placement.demand import not_refused
 from nodesmith.planning.placement.planned_for import write_record
-from nodesmith.planning.rules.consolidatable import consolidatable_at, last_arrival
+from nodesmith.planning.rules.consolidatable import consolidatable_from
 from nodesmith.planning.rules.drain import keeps_its_name
 from nodesmith.planning.rules.records import repacked_with
 
@@ -117,17 +109,6 @@ def _with_meta(obj: _Object, **fields: Any) -> _Object:
 def bring_up_to_date(model: Cluster) -> None:
     """Refuses the pods that are about to be tried, deletes expired claims, and marks the consolidatable ones."""
     model.catch_up([*_tries(model), *_claim_changes(model)], model.now)
-
-
-def consolidatable_from(cluster: Cluster, node: NodeState, claim: NodeClaim) -> datetime | None:
-    """Returns when the pool's `consolidateAfter` is over for the node, if ever."""
-    events = (claim.status.last_pod_event_time, last_arrival(state.pod for state in node.pods.values()))
-    initialized, recorded = claim.status.condition(INITIALIZED), claim.status.condition(CONSOLIDATABLE)
-    since = max(filter(None, events), default=None) or (initialized and initialized.last_transition_time) or cluster.now
-    due = consolidatable_at(cluster.pools.get(claim.pool_name), since)
-    # An input written by hand has no times to speak of, so there the condition is taken at its word.
-    undated = recorded is not None and recorded.last_transition_time in (None, since)
-    return since if due and undated and claim.status.is_true(CONSOLIDATABLE) else due
 
 
 def has_expired(claim: NodeClaim, now: datetime) -> bool:

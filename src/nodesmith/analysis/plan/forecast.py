@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan import edits
 from nodesmith.analysis.plan.billing import dollars
-from nodesmith.analysis.plan.repairs import repair_forecasts
+from nodesmith.analysis.plan.node_reasons import repair_forecasts
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
 from nodesmith.api.karpenter import CONSOLIDATABLE, DRIFTED, EMPTY
 from nodesmith.api.kinds import NODE_POOL
@@ -27,8 +27,7 @@ from nodesmith.planning.moves.move import Move
 from nodesmith.planning.nodes.drift import grace_ends, recorded_drift
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning.buffers import plan_buffers
-from nodesmith.planning.provisioning.pending_pods import plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import plan_buffers, plan_provisioning
 from nodesmith.planning.provisioning.static_pools import LAUNCHES_PER_PLAN, plan_static_pools
 from nodesmith.planning.rules.budgets import BudgetTracker, with_fixed_budgets
 from nodesmith.planning.rules.eviction import termination_deadline, verdict_on
@@ -84,9 +83,8 @@ class Forecast:
     def _budgets_pinned(self) -> Iterator[None]:
         """Fixes the percentages for a round, whose new nodes would not widen them until they are ready."""
         pools, budgets = dict(self.model.pools), BudgetTracker(self.model, NotReadyNodes(self.model))
-        self._apply(
-            Change(NODE_POOL, name, with_fixed_budgets(pool, budgets.initialized(name))) for name, pool in pools.items()
-        )
+        pinned = {name: with_fixed_budgets(pool, budgets.initialized(name)) for name, pool in pools.items()}
+        self._apply(Change(NODE_POOL, name, pool) for name, pool in pinned.items())
         yield
         self._apply(Change(NODE_POOL, name, pool) for name, pool in pools.items())
 
@@ -94,9 +92,8 @@ class Forecast:
         moves = []
         while self.steps_left > 0:
             self.steps_left -= 1
-            observed = dataclasses.replace(
-                self.observed, node_backoffs=left_out | self._taking_pods, rolls=self._roll_health()
-            )
+            backoffs = left_out | self._taking_pods
+            observed = dataclasses.replace(self.observed, node_backoffs=backoffs, rolls=self._roll_health())
             found = plan_disruption(self.model, self._policy, observed, self._cache)
             moves += self._carry_out(found.moves)
             self.last_plan = None if found.moves else found
@@ -136,10 +133,8 @@ class Forecast:
             self.settled = self.last_plan is not None and not self.last_plan.cut_short
 
     def _repair(self) -> list[Removal]:
-        model = self.model
-        due = (
-            [found for found in repair_forecasts(model, self._policy) if found.due] if self._policy.node_repair else []
-        )
+        model, policy = self.model, self._policy
+        due = [found for found in repair_forecasts(model, policy) if found.due] if policy.node_repair else []
         if due:
             self._apply(edits.force_deleted(found.node.claim, model.now) for found in due if found.node.claim)
         return [self._removal(found.node, found.reasons[0]) for found in due]
@@ -175,9 +170,8 @@ class Forecast:
         """Returns the static pools' launches too, with the pods that land on them. Adds to `late` what waits."""
         plan, changes = plan_provisioning(self.model, self._policy, self.observed), list[Change]()
         self._needed.update(plan.roll_back)
-        self.unschedulable = sorted(
-            (Unschedulable(item.pod.key, list(item.reasons)) for item in plan.unschedulable), key=lambda item: item.pod
-        )
+        refused = sorted(plan.unschedulable, key=lambda item: item.pod.key)
+        self.unschedulable = [Unschedulable(item.pod.key, list(item.reasons)) for item in refused]
         for state in self.model.unbound:
             if (name := state.pod.status.nominated_node_name) in self.model.nodes:
                 changes += self._bindings(name, [state])
@@ -215,17 +209,13 @@ class Forecast:
         planned = []
         for launch in launches:
             name = self._new_name(launch)
-            changes += (
-                *edits.joined(launch, name, self.model.catalogues, repacked=repacked),
-                *self._bindings(name, launch.pods),
-            )
+            changes += edits.joined(launch, name, self.model.catalogues, repacked=repacked)
+            changes += self._bindings(name, launch.pods)
             pods = sorted(state.pod.key for state in launch.pods if not buffer_of(state.pod))
             buffers = dict(Counter(sorted(filter(None, (buffer_of(state.pod) for state in launch.pods)))))
-            static = launch.pool.spec.replicas is not None
+            pool, static = launch.pool.name, launch.pool.spec.replicas is not None
             price, extras = dollars([launch.price]), ExtraCost.of([launch.extras])
-            planned.append(
-                PlannedLaunch(name, launch.pool.name, *launch.offering, price, pods, static, buffers, extras)
-            )
+            planned.append(PlannedLaunch(name, pool, *launch.offering, price, pods, static, buffers, extras))
         for node, placed in places.items():
             changes += self._bindings(node.name, placed)
         return planned

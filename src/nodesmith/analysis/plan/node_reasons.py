@@ -1,4 +1,4 @@
-"""Every reason that a node stays, as `plan` and `explain` give them, and the user's rules ranked by cost."""
+"""Every reason that a node stays or is repaired, for `plan` and `explain`, and the user's rules ranked by cost."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
@@ -7,10 +7,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nodesmith.analysis.plan.billing import dollars
-from nodesmith.analysis.plan.edits import consolidatable_from, has_expired
-from nodesmith.analysis.plan.repairs import repair_forecasts
+from nodesmith.analysis.plan.edits import has_expired
 from nodesmith.analysis.plan.result import Blocker
 from nodesmith.api import pause
+from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import DISRUPTION_REASON, DRIFTED, INITIALIZED, LAUNCHED, REGISTERED, NodeClaim
 from nodesmith.api.reasons import Reason, is_users_rule, with_fix
 from nodesmith.cluster.model import Cluster
@@ -18,9 +18,12 @@ from nodesmith.cluster.state import NodeState
 from nodesmith.planning.costs import idle_share
 from nodesmith.planning.disruption.methods.drift import static_pool_blocker
 from nodesmith.planning.disruption.plan import roll_pace
+from nodesmith.planning.nodes.health import awaiting_repair, repair_blocker, unhealthy_condition
+from nodesmith.planning.policy import Policy
 from nodesmith.planning.rules.blockers import CONSOLIDATE_AFTER, blockers_of
 from nodesmith.planning.rules.budgets import BudgetTracker
 from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
+from nodesmith.planning.rules.consolidatable import consolidatable_from
 from nodesmith.planning.rules.eviction import termination_deadline, verdict_on
 from nodesmith.planning.state import PlanningState
 
@@ -48,12 +51,9 @@ class NodeReasons:
     def _of_candidate(self, candidate: Candidate) -> Iterator[Reason | None]:
         method, pool = candidate.first_method, candidate.pool.name
         for why in blockers_of(candidate, method, in_depth=True):
-            waits = why.code == CONSOLIDATE_AFTER
-            yield (
-                replace(why, until=consolidatable_from(candidate.cluster, candidate.node, candidate.claim))
-                if waits
-                else why
-            )
+            if why.code == CONSOLIDATE_AFTER:
+                why = replace(why, until=consolidatable_from(candidate.cluster, candidate.node, candidate.claim))
+            yield why
         if method is DisruptionMethod.DRIFTED:
             yield from (self._static_blocker(pool) if candidate.static else None, self._pace(pool).refusal)
         # An empty node that has drifted may go under either budget.
@@ -138,9 +138,7 @@ def blocked_nodes(cluster: Cluster, reasons: Mapping[str, Iterable[Reason]]) -> 
 
 
 def rank_blockers(blocked_by: Iterable[BlockedNode]) -> list[Blocker]:
-    groups: dict[tuple[str, str], list[BlockedNode]] = {}
-    for blocked in blocked_by:
-        groups.setdefault((blocked.why.code, blocked.culprit), []).append(blocked)
+    groups = grouped(blocked_by, lambda blocked: (blocked.why.code, blocked.culprit))
     return sorted(map(_blocker, groups.values()), key=lambda blocker: (-blocker.cost, -blocker.idle))
 
 
@@ -164,3 +162,43 @@ def _culprit(cluster: Cluster, why: Reason) -> str:
     if state and (owner := state.pod.controller):
         return f"{owner.kind} {state.pod.metadata.namespace}/{owner.name}"
     return why.object or ""
+
+
+class RepairForecast(NamedTuple):
+    """What node repair will do about one unhealthy node."""
+
+    node: NodeState
+    due: bool
+    """Whether it is replaced now."""
+    reasons: list[Reason]
+
+
+def repair_forecasts(cluster: Cluster, policy: Policy) -> Iterator[RepairForecast]:
+    """Yields one for each unhealthy node that is not already going by force."""
+    now, joined = cluster.now, ((n, n.claim, n.node) for n in cluster.nodes.values())
+    ours = [(state, claim, node) for state, claim, node in joined if claim and node and cluster.manages(claim)]
+    fleet = [(claim, node) for _, claim, node in ours]
+    one_of = {claim.pool_name: claim for claim, _ in fleet}
+
+    def blocker_of(claim: NodeClaim) -> Reason | None:
+        return repair_blocker(cluster.repair_after, claim, fleet, cluster.pause_config_map, now)
+
+    blocker_in = cache(lambda pool: blocker_of(one_of[pool]))
+    for state, claim, node in ours:
+        deadline = termination_deadline(claim) if claim.deleting else None
+        condition = unhealthy_condition(cluster.repair_after, node, now)
+        if condition is None or (deadline and deadline <= now):
+            continue
+        sick, facts = awaiting_repair(node, condition), f"its condition {condition.type} is {condition.status}"
+        if not policy.node_repair:
+            message = f"{facts}, and no node is replaced by force while the feature gate NodeRepair is off"
+            why = replace(sick, message=message, until=None, fix="add --feature-gates NodeRepair=true")
+            yield RepairForecast(state, False, [why])
+        elif blocker := blocker_in(claim.pool_name):
+            blocker = blocker if claim.pool_name else blocker_of(claim) or blocker
+            yield RepairForecast(state, False, [replace(sick, message=facts, until=None), blocker])
+        elif now < condition.due:
+            yield RepairForecast(state, False, [sick])
+        else:
+            message = f"{facts}, and has been for so long that it is replaced by force"
+            yield RepairForecast(state, True, [replace(sick, message=message, until=None)])

@@ -84,13 +84,14 @@ def own_notices(cluster: Cluster, policy: Policy, observed: ObservedState) -> It
     for name, pool in sorted(cluster.pools.items()):
         if fee := pool_settings(pool).node_fee:
             yield f"nodepool {name} has a node fee of ${fee:g} an hour, which decisions count and bills leave out"
-    if gated := sorted(state.pod.key for state in cluster.unbound if state.pod.spec.scheduling_gates):
-        more = f" and {len(gated) - 1} more" if len(gated) > 1 else ""
-        yield f"nothing is planned for pods with scheduling gates: {gated[0]}{more}"
+    gated = [state.pod.key for state in cluster.unbound if state.pod.spec.scheduling_gates]
     ungated = (state for state in cluster.unbound if state.pod.is_workload and not state.pod.spec.scheduling_gates)
-    if held := sorted(state.pod.key for state in ungated if not state.pod.deleting and not_refused(state, cluster.now)):
-        more = f" and {len(held) - 1} more" if len(held) > 1 else ""
-        yield f"nothing is planned for pods that their scheduler has not marked Unschedulable: {held[0]}{more}"
+    unmarked = [state.pod.key for state in ungated if not state.pod.deleting and not_refused(state, cluster.now)]
+    left_out = {"with scheduling gates": gated, "that their scheduler has not marked Unschedulable": unmarked}
+    for which, pods in left_out.items():
+        if pods:
+            more = f" and {len(pods) - 1} more" if len(pods) > 1 else ""
+            yield f"nothing is planned for pods {which}: {min(pods)}{more}"
 
 
 def static_notices(cluster: Cluster, policy: Policy) -> Iterator[str]:
@@ -136,9 +137,7 @@ def _placed(model: Cluster) -> set[str]:
 
 def _demand(cluster: Cluster, placed: set[str]) -> list[PodState]:
     """Returns the pods that the plan runs, but for those that stay on nodes which are in no bill."""
-    unbilled = {
-        name for name, node in cluster.nodes.items() if cluster.price_of(node) is None and not node.shape.leaving
-    }
+    unbilled = {n.name for n in cluster.nodes.values() if cluster.price_of(n) is None and not n.shape.leaving}
     states = (state for key, state in cluster.pods.all.items() if key in placed)
     return [s for s in states if s.pod.is_workload and not s.pod.deleting and s.pod.spec.node_name not in unbilled]
 

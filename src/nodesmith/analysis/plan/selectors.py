@@ -34,11 +34,8 @@ def selector_notices(source: LoadedCluster) -> Iterator[str]:
     for name, old, new in source.given.class_edits():
         if not (provider.selector_fields and (change := _change(old, new, provider))):
             continue
-        nodes = [
-            node
-            for node in source.cluster.nodes.values()
-            if node.claim and node.claim.class_ref.name == name and not recorded_drift(node.claim)
-        ]
+        claims = ((node, node.claim) for node in source.cluster.nodes.values() if node.claim)
+        nodes = [node for node, claim in claims if claim.class_ref.name == name and not recorded_drift(claim)]
         if nodes:
             cost = dollars(source.cluster.price_of(node) or 0 for node in nodes)
             yield (

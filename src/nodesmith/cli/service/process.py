@@ -48,7 +48,7 @@ from nodesmith.kube.wrappers import WriteGuard
 from nodesmith.providers.loading import ProviderChoice
 
 if TYPE_CHECKING:
-    from nodesmith.analysis.dry_run.loop import DryRun
+    from nodesmith.analysis.dry_run import DryRun
 
 TIDY_UP_SECONDS = 5.0
 _Result = TypeVar("_Result")
@@ -217,7 +217,7 @@ def _operator(
     flags = replace(flags, cluster_ca_bundle=bundle)
     provider = replace(options.provider, flags=flags, kubernetes_version=api.minor_version)
     if flags.dry_run:
-        from nodesmith.analysis.dry_run.loop import DryRun  # a controller has no use for all that it imports
+        from nodesmith.analysis.dry_run import DryRun  # a controller has no use for all that it imports
 
         reader = WriteGuard(api, lambda: "this is a dry run")
         return DryRun(assemble(reader, provider, clock, Random(), settings, log, metrics, offload))

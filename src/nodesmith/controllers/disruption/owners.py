@@ -15,7 +15,7 @@ from nodesmith.controllers.runtime.requests import edit
 from nodesmith.kube.port import ApiError, NotFound
 from nodesmith.kube.store import ObjectIndex
 from nodesmith.planning.rules.lost_work import job_key
-from nodesmith.planning.rules.missing_successors import owners_on, owners_text
+from nodesmith.planning.rules.records import owners_on, owners_text
 
 FIRST_JOB_BACKOFF, LONGEST_JOB_BACKOFF = timedelta(seconds=10), timedelta(minutes=10)
 REVIEW_EVERY = timedelta(seconds=30)

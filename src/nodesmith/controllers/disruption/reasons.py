@@ -42,11 +42,8 @@ class ReasonPublisher:
             self._codes.update(self._counted[node.name])
             message, last = _as_text(reasons), self._said.get(node.name)
             if node.claim and not (last and last[:2] == (node.claim.metadata.uid, message) and now < last[2]):
-                kind = (
-                    "Unconsolidatable"
-                    if all(meaning_of(why).nothing_better for why in reasons)
-                    else "DisruptionBlocked"
-                )
+                nothing_better = all(meaning_of(why).nothing_better for why in reasons)
+                kind = "Unconsolidatable" if nothing_better else "DisruptionBlocked"
                 self._said.pop(node.name, None)
                 if emit_on_node(ctx, node.claim, kind, message):
                     self._said[node.name] = node.claim.metadata.uid, message, now + REPEAT_AFTER
@@ -83,9 +80,8 @@ class ReasonPublisher:
         self._set("karpenter_nodepools_nodes_consuming_budgets", "Nodes that count against a budget.", by_budget, going)
         if plan.only is None:
             eligible = {(reason.lower(),): count for reason, count in plan.eligible.items()}
-            self._set(
-                "karpenter_voluntary_disruption_eligible_nodes", "Nodes that nothing holds.", ("reason",), eligible
-            )
+            meaning = "Nodes that nothing holds."
+            self._set("karpenter_voluntary_disruption_eligible_nodes", meaning, ("reason",), eligible)
 
     def _set(self, name: str, meaning: str, labels: Sequence[str], values: Mapping[Any, float]) -> None:
         gauge = self._ctx.metrics.gauge(name, meaning, labels)
@@ -95,9 +91,8 @@ class ReasonPublisher:
 
 
 def _as_text(reasons: Sequence[Reason]) -> str:
-    parts = [
-        why.message + (f" (until {format_time(why.until)})" if why.until else "") for why in reasons[:REASONS_SHOWN]
-    ]
+    shown = reasons[:REASONS_SHOWN]
+    parts = [why.message + (f" (until {format_time(why.until)})" if why.until else "") for why in shown]
     if len(reasons) > REASONS_SHOWN:
         parts.append(f"and {len(reasons) - REASONS_SHOWN} more")
     return "The node stays: " + "; ".join(parts)

@@ -20,7 +20,7 @@ from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError, Conflict, NotFound
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
-from nodesmith.planning.provisioning.buffers import BufferPlan, plan_buffers
+from nodesmith.planning.provisioning.pending_pods import BufferPlan, plan_buffers
 
 LONGEST_MESSAGE = 8000
 _Resolved = tuple[CapacityBuffer, BufferRequest | Reason]
@@ -80,9 +80,8 @@ class BufferController:
             except (Conflict, NotFound):
                 self._trigger()
             except ApiError as error:
-                ctx.log.error(
-                    "could not write a buffer's status", CapacityBuffer={"name": buffer.key}, error=str(error)
-                )
+                named = {"name": buffer.key}
+                ctx.log.error("could not write a buffer's status", CapacityBuffer=named, error=str(error))
 
     def _fields(self, buffer: CapacityBuffer, request: BufferRequest | Reason) -> Json:
         ref, namespace = buffer.spec.pod_template_ref, buffer.metadata.namespace

@@ -37,11 +37,7 @@ def name_claims(ctx: Context, launches: Iterable[Launch]) -> dict[str, Launch]:
 
 def pool_is_unchanged(ctx: Context, launch: Launch) -> bool:
     pool, planned = ctx.store.get(kinds.NODE_POOL, launch.pool.name), launch.pool
-    return (
-        pool is not None
-        and not pool.deleting
-        and (pool.metadata.uid, pool.spec) == (planned.metadata.uid, planned.spec)
-    )
+    return bool(pool and not pool.deleting and (pool.metadata.uid, pool.spec) == (planned.metadata.uid, planned.spec))
 
 
 async def launch_claim(ctx: Context, name: str, launch: Launch) -> bool:
@@ -81,6 +77,7 @@ async def create_claim(
         price=launch.price,
         pods=len(launch.pods),
     )
+    buffers = filter(None, dict.fromkeys(buffer_of(state.pod) for state in launch.pods))
     ctx.record(
         LAUNCH,
         reason,
@@ -88,9 +85,7 @@ async def create_claim(
         move=claim.metadata.annotations.get(keys.REPLACES, ""),
         saving=saving,
         pods=tuple(state.pod.key for state in launch.pods if not buffer_of(state.pod)),
-        why=", ".join(
-            f"for capacitybuffer {key}" for key in dict.fromkeys(buffer_of(s.pod) for s in launch.pods) if key
-        ),
+        why=", ".join(f"for capacitybuffer {key}" for key in buffers),
         claim=name,
         pool=launch.pool.name,
         offering="/".join(launch.offering),

@@ -101,10 +101,8 @@ class LaunchFailures:
     def unavailable(self) -> frozenset[OfferingKey]:
         return unavailable(self._offerings.values(), self._clock.now())
 
-    def recently_failed(
-        self, types: Iterable[InstanceType], claims: Iterable[NodeClaim] = ()
-    ) -> dict[OfferingKey, Reason]:
-        return recently_failed((*self.of_offerings(), *self.outages.failures()), self._clock.now(), types, claims)
+    def recently_failed(self, types: Iterable[InstanceType]) -> dict[OfferingKey, Reason]:
+        return recently_failed((*self.of_offerings(), *self.outages.failures()), self._clock.now(), types)
 
     def recently_interrupted(self, types: Iterable[InstanceType]) -> frozenset[OfferingKey]:
         return recently_interrupted((*self._offerings.values(), *self.outages.failures()), self._clock.now(), types)
@@ -149,6 +147,5 @@ def _has_lasted(claim: NodeClaim, zones: set[str], since: datetime, before: date
     """Whether it is a spot node in one of the zones that was launched in that span and still runs."""
     _, zone, capacity_type = OfferingKey.of(claim.metadata.labels)
     launched = claim.metadata.creation_timestamp or before
-    return (
-        capacity_type == keys.SPOT and zone in zones and not claim.deleting and since <= launched < before - ONE_BATCH
-    )
+    in_span = since <= launched < before - ONE_BATCH
+    return capacity_type == keys.SPOT and zone in zones and not claim.deleting and in_span

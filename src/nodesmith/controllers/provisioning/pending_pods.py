@@ -27,8 +27,7 @@ from nodesmith.planning.launch.options import NO_TYPES
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.canary import LEFT_TO_KARPENTER
-from nodesmith.planning.provisioning.open_places import OpenPlace, open_places
-from nodesmith.planning.provisioning.pending_pods import ProvisioningPlan, plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import OpenPlace, ProvisioningPlan, open_places, plan_provisioning
 
 RECHECK_SECONDS = 10.0
 RECHECK_UNCHANGED = timedelta(seconds=30)  # time alone ends shortages, back-offs and protections
@@ -120,7 +119,8 @@ class Provisioner:
         async with self._model.turn:
             await self._static.resize()  # first, since waiting pods can use those nodes
             with self._metrics.planning():
-                plan = await self._plan()
+                plan, open_now = await self._model.plan(_plan_with_open_places)
+                self._model.refused_pods.observe(open_now)
             for move_id, state in plan.roll_back.items():
                 why = f"pod {state.pod.key} has no other place"
                 self._registry.cancel(move_id, Rollback("Needed", why, backs_off=False))
@@ -150,17 +150,6 @@ class Provisioner:
             return False
         self._waits_until = self._waits_until or now + LONGEST_WAIT_SECONDS
         return now < self._waits_until
-
-    async def _plan(self) -> ProvisioningPlan:
-        def planner(
-            cluster: Cluster, policy: Policy, observed: ObservedState
-        ) -> tuple[ProvisioningPlan, list[OpenPlace]]:
-            plan = plan_provisioning(cluster, policy, observed)
-            return plan, open_places(cluster, plan)
-
-        plan, places = await self._model.plan(planner)
-        self._model.refused_pods.observe(places)
-        return plan
 
     async def _launch(self, name: str, launch: Launch) -> bool:
         """Returns whether the claim was made."""
@@ -196,10 +185,8 @@ class Provisioner:
             message = "; ".join(why.message for why in item.reasons)
             gist = "No node is launched" if item.reasons[0].code == SCHEDULER_REFUSES else "No node can be launched"
             if ctx.events.warning(kinds.POD, item.pod, "FailedScheduling", f"{gist}: {message}"):
-                meta = item.pod.metadata
-                ctx.log.info(
-                    "could not schedule pod", Pod={"name": meta.name, "namespace": meta.namespace}, why=message
-                )
+                named = {"name": item.pod.name, "namespace": item.pod.metadata.namespace}
+                ctx.log.info("could not schedule pod", Pod=named, why=message)
         for item in plan.unschedulable:
             if (why := item.reasons[0]).code == LEFT_TO_KARPENTER:
                 ctx.log.debug("left a pod to Karpenter", pod=item.pod.key, why=why.message)
@@ -207,3 +194,10 @@ class Provisioner:
             if pool := ctx.store.get(kinds.NODE_POOL, (why.object or "").removeprefix("nodepool/")):
                 ctx.events.warning(kinds.NODE_POOL, pool, NO_TYPES, why.message)
         self._metrics.refused(len(refused))
+
+
+def _plan_with_open_places(
+    cluster: Cluster, policy: Policy, observed: ObservedState
+) -> tuple[ProvisioningPlan, list[OpenPlace]]:
+    plan = plan_provisioning(cluster, policy, observed)
+    return plan, open_places(cluster, plan)

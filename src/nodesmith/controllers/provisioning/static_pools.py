@@ -23,11 +23,8 @@ class StaticPoolController:
     def unsettled(self) -> bool:
         """Whether some pool has more or fewer claims than replicas."""
         store = self._ctx.store
-        return any(
-            pool.spec.replicas != sum(not claim.deleting for claim in store.claims_in(pool.name))
-            for pool in store.all(NODE_POOL)
-            if self._is_static(pool) and not pool.deleting
-        )
+        pools = (pool for pool in store.all(NODE_POOL) if self._is_static(pool) and not pool.deleting)
+        return any(pool.spec.replicas != sum(not c.deleting for c in store.claims_in(pool.name)) for pool in pools)
 
     def subscribe(self) -> None:
         self._ctx.store.subscribe(NODE_POOL, self._on_pool)
@@ -47,15 +44,13 @@ class StaticPoolController:
                 await self._remove(claim, pool)
         for name, why in plan.shortfalls.items():
             if (pool := ctx.store.get(NODE_POOL, name)) and ctx.events.warning(NODE_POOL, pool, why.code, why.message):
-                ctx.log.warning(
-                    "a static pool is not at its replicas", NodePool={"name": name}, why=why.message, fix=why.fix
-                )
+                message = "a static pool is not at its replicas"
+                ctx.log.warning(message, NodePool={"name": name}, why=why.message, fix=why.fix)
 
     async def _remove(self, claim: NodeClaim, pool: NodePool) -> None:
         try:
-            await remove_claim(
-                self._ctx, claim, "scaled_down", f"nodepool {pool.name} has replicas: {pool.spec.replicas}"
-            )
+            why = f"nodepool {pool.name} has replicas: {pool.spec.replicas}"
+            await remove_claim(self._ctx, claim, "scaled_down", why)
         except ApiError as error:
             self._ctx.log.error("could not delete a nodeclaim", **log_fields(claim), error=str(error))
 
@@ -68,9 +63,6 @@ class StaticPoolController:
 
     def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
         before, after = (claim and claim.deleting for claim in (old, new))
-        if (
-            before != after
-            and (claim := new or old)
-            and self._is_static(self._ctx.store.get(NODE_POOL, claim.pool_name))
-        ):
+        claim = new or old
+        if claim and before != after and self._is_static(self._ctx.store.get(NODE_POOL, claim.pool_name)):
             self._trigger()

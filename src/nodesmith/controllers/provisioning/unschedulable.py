@@ -13,7 +13,7 @@ from nodesmith.api.kinds import NODE, POD
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.controller_status import REFUSED_FOR, RefusedPod
-from nodesmith.planning.provisioning.open_places import OpenPlace
+from nodesmith.planning.provisioning.pending_pods import OpenPlace
 
 FIRST_BACKOFF, LONGEST_BACKOFF, GROWTH = timedelta(minutes=5), timedelta(hours=6), 4
 MOST_EARLY_ENDS = 3  # or a scheduler whose message keeps changing would end every back-off
@@ -84,9 +84,8 @@ class UnschedulableBackoff:
             if record.refused_for >= REFUSED_FOR:
                 record.backoff = min(GROWTH * record.backoff or FIRST_BACKOFF, LONGEST_BACKOFF)
                 record.refused_for, record.seen_at = timedelta(0), None
-                self._refused[uid] = RefusedPod(
-                    uid, place.node_name, now + record.backoff, _scheduler_message(place.pod)
-                )
+                said = _scheduler_message(place.pod)
+                self._refused[uid] = RefusedPod(uid, place.node_name, now + record.backoff, said)
         if len(self._refused) > known:
             for listener in (*self._listeners, self.on_change):
                 listener()
@@ -105,9 +104,8 @@ class UnschedulableBackoff:
         pod, node = self._ctx.store.get(POD, place.pod.key), self._ctx.store.get(NODE, place.node_name)
         if pod is None or node is None or node.deleting or among(DISRUPTED_TAINT, node.spec.taints):
             return False
-        return pod is not place.pod and not complaints(_scheduler_message(place.pod)) <= complaints(
-            _scheduler_message(pod)
-        )
+        before, now = _scheduler_message(place.pod), _scheduler_message(pod)
+        return pod is not place.pod and not complaints(before) <= complaints(now)
 
 
 def complaints(message: str) -> set[str]:

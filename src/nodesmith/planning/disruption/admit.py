@@ -1,23 +1,28 @@
-"""Proves a planned move beside the running ones, and then counts it as one of them."""
+"""Proves a planned move beside the running ones and the buffers' room, and then counts it as running."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import filterfalse
 
 import numpy as np
+from msgspec import structs
 
 from nodesmith.api.reasons import Reason
+from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.shapes import future_labels
-from nodesmith.cluster.state import NodeState
-from nodesmith.planning.disruption.buffer_room import room_at_risk
+from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.disruption.pool_limits import limit_passed, taken_by_pending_pods
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.moves.move import Move
+from nodesmith.planning.placement.buffers import place_buffers
+from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
+from nodesmith.planning.placement.placer import Placer, required_rules
 from nodesmith.planning.proof.counting import CountingProof
 from nodesmith.planning.proof.search import Wave
-from nodesmith.planning.proof.steering import FencedWavePlanner, Places
+from nodesmith.planning.proof.steering import FencedWavePlanner, Places, can_be_steered
 from nodesmith.planning.proof.waves import find_waves, waves_by_counting
 from nodesmith.planning.rules.drain import is_critical
 from nodesmith.planning.state import NO_MOVE, PlanningState
@@ -36,7 +41,7 @@ def prove(planning: PlanningState, proposal: Move) -> list[Wave] | Reason:
         move, bought = _assume(planning, proposal)
         places = {node: launch.pods for node, launch in bought.items()}
         rooms = {**proposal.placement.on_existing, **places}
-        if why := taken_by_pending_pods(planning, bought) or room_at_risk(planning, rooms):
+        if why := taken_by_pending_pods(planning, bought) or _buffer_room_at_risk(planning, rooms):
             return why
         others = planning.related_moves(move)
         planning.release_places(others)
@@ -134,3 +139,45 @@ def _still_proved(proof: CountingProof, move: Move, theirs: Floats) -> bool:
         and proof.all_safe(unbound, competing + unbound)
         and waves_by_counting(proof, id_, move.to_evict, competing + unbound) is not None
     )
+
+
+def _buffer_room_at_risk(planning: PlanningState, places: Mapping[NodeState, Sequence[PodState]]) -> Reason | None:
+    """Returns that the planned places could cost a buffer room. Call it with sources vacated and launches added."""
+    if not planning.buffer_room.placed:
+        return None
+    planned = [(state, node) for node, own in places.items() for state in own if not buffer_of(state.pod)]
+    kept = {node: list(own) for node, own in planning.buffer_room.placed.items() if not node.shape.leaving}
+    for node, own in places.items():
+        if node.node and (arriving := [state for state in own if buffer_of(state.pod)]):
+            kept.setdefault(node, []).extend(arriving)
+    # Only a fence keeps a pod off those nodes, and their free room is just what the scheduler looks for.
+    strays = [state for state, _ in planned if not can_be_steered(state)]
+    crowded_out = (_crowded_out(planning.cluster, strays, node, own) for node, own in kept.items() if strays)
+    if key := next(filter(None, crowded_out), "") or _lost_in_the_plan(planning, planned):
+        message = f"moving its pods could take the room of capacitybuffer {key}"
+        return Reason("HeldForBuffer", message, f"capacitybuffer/{key}", fix="shrink or delete the buffer")
+    return None
+
+
+def _crowded_out(cluster: Cluster, pods: Sequence[PodState], host: NodeState, placeholders: Sequence[PodState]) -> str:
+    """Returns the key of a buffer that would lose room on the node if the pods landed there."""
+    with cluster.trial():
+        placer = Placer(cluster)
+        placer.place_on(pending_groups(pods), [host], required_rules)
+        groups = pending_groups(placeholders if placer.assumed_pods else ())
+        placer.place_on(groups, [host], _on_one_host)
+    return next((buffer_of(group.pods[0].pod) for group in waiting(groups)), "")
+
+
+def _on_one_host(group: PendingGroup) -> tuple[Constraints, None]:
+    """Returns the rules but for spreads, which cannot be judged without the placeholders on the other nodes."""
+    return structs.replace(group.cls.needs.required, spreads=()), None
+
+
+def _lost_in_the_plan(planning: PlanningState, planned: Sequence[tuple[PodState, NodeState]]) -> str:
+    """Returns the key of a buffer whose room the provisioner would not find again after the move."""
+    with planning.cluster.trial():
+        for state, node in planned:
+            planning.cluster.put(state, node)
+        after = place_buffers(planning.cluster, {*planning.assumed_pods, *(node for _, node in planned)})
+    return after.shorter_than(planning.buffer_room)

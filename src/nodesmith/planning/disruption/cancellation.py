@@ -34,12 +34,9 @@ def cancellation(move: Move, sources: Sequence[SourceNode], job_of: JobLookup) -
     for source in sources:
         if stop := stop_order(move, source):
             return Cancellation(stop.code, stop.message, backs_off=False)
-        name = source.node_object.name
+        name, pool = source.node_object.name, source.claim.pool_name
         blockers = _blockers(move, replace(source, lost_work=lost[name].copy), when)
-        worded = (
-            row.rollback_message.format(message=why.message, node=name, pool=source.claim.pool_name)
-            for row, why in blockers
-        )
+        worded = (row.rollback_message.format(message=why.message, node=name, pool=pool) for row, why in blockers)
         if message := next(worded, "") or _outdated(move, source):
             return Cancellation(_OBJECTION, message, backs_off=move.evicting)  # it may be the move's own doing
     return None

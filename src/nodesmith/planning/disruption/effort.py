@@ -54,12 +54,9 @@ class SearchEffort:
     def __init__(self, limits: SearchLimits) -> None:
         self.limits = limits
         self._purchases: float = limits.purchases
-        self._pods, self._cut_short = limits.pods, False
-
-    @property
-    def cut_short(self) -> bool:
+        self._pods = limits.pods
+        self.cut_short = False
         """Whether something was left untried, so that another plan is due."""
-        return self._cut_short
 
     @property
     def has_pods_left(self) -> bool:
@@ -70,7 +67,7 @@ class SearchEffort:
         return self._purchases > 0
 
     def leave_untried(self) -> None:
-        self._cut_short = True
+        self.cut_short = True
 
     def spend_pods(self, count: int) -> None:
         self._pods -= count

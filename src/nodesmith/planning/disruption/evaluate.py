@@ -162,9 +162,9 @@ class MoveEvaluator:
             evictions = self.planning.vacate(sources)
             if self._buffers_affect_other_nodes and not placeholders:
                 self.planning.buffer_room.occupy(cluster)
-            moved, placeholders = (
-                self._move_placeholders(placeholders, sources, removable) if placeholders else ({}, [])
-            )
+            moved: dict[NodeState, list[PodState]] = {}
+            if placeholders:
+                moved, placeholders = self._move_placeholders(placeholders, sources, removable)
             if moved or placeholders:
                 avoided |= {node.name for node in moved}
                 # On one new node with all the real pods, they keep their room wherever the scheduler puts those.
@@ -202,13 +202,11 @@ class MoveEvaluator:
         self.effort.spend_pods(len(self.planning.buffer_room.placed))
         barred = {*self._no_cheaper_than(sources), *(node.name for node in removable)}
         nodes = [node for node in self.planning.destinations() if node.name not in barred and not node.shape.starting]
-        simulation = PlacementSimulation(
-            self.options, placeholders, [node for node in nodes if not self.planning.is_about_to_drift(node)]
-        )
+        staying = [node for node in nodes if not self.planning.is_about_to_drift(node)]
+        simulation = PlacementSimulation(self.options, placeholders, staying)
         simulation.place()
-        return simulation.placer.assumed_pods, [
-            Eviction(state, sources[0]) for group in simulation.left_over for state in group.pods
-        ]
+        left_over = [Eviction(state, sources[0]) for group in simulation.left_over for state in group.pods]
+        return simulation.placer.assumed_pods, left_over
 
     def _blame_failed_offering(
         self, why: Reason, evictions: Sequence[Eviction], nodes: FreeCapacityIndex, source: NodeState
@@ -282,9 +280,8 @@ class MoveEvaluator:
         # With few types to choose from, the provider could not avoid the ones that are about to be interrupted.
         fewest = min((launch.type_count for launch in spot), default=math.inf)
         if spot_for_spot and sources == 1 and fewest < SPOT_TYPES:
-            return Reason(
-                "SpotTooFewTypes", f"replacing a spot node takes {SPOT_TYPES} cheaper types, and there are {fewest}"
-            )
+            message = f"replacing a spot node takes {SPOT_TYPES} cheaper types, and there are {fewest}"
+            return Reason("SpotTooFewTypes", message)
         return None
 
     def _unbalanced(self, reason: str, sources: Sequence[NodeState], saving: float) -> Reason | None:

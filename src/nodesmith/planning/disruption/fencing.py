@@ -1,11 +1,11 @@
 """Which of the nodes that a wave had better avoid are fenced. A fence sways every pod, not only those of the wave."""
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Container, Sequence
 
 from nodesmith.api import keys
 from nodesmith.api.core.quantity import CPU, MEMORY
+from nodesmith.api.grouping import grouped
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.costs import idle_share
 
@@ -23,11 +23,9 @@ def affordable_fences(
 
     `with_room` are the nodes that the wave's pods fit, and `closed` names those that are fenced in any case.
     """
-    by_zone: dict[str, list[NodeState]] = defaultdict(list)
-    for node in with_room:
-        by_zone[node.shape.labels.get(keys.ZONE, "")].append(node)
+
     fenced: list[NodeState] = []
-    for nodes in by_zone.values():
+    for nodes in grouped(with_room, lambda node: node.shape.labels.get(keys.ZONE, "")).values():
         unfenced = [node for node in nodes if node.name not in closed]
         # Those that need no fence stay open first, and then the fullest, which draw the fewest of the wave's pods.
         unfenced.sort(key=lambda node: (node in wished, idle_share(node), node.name))

@@ -208,10 +208,8 @@ class _Drain:
 
     def _with_room(self, nodes: Sequence[NodeState]) -> list[NodeState]:
         """Returns the nodes that have room for a pod, and would so draw it from its replacement."""
-        free_capacity, classes = (
-            FreeCapacityIndex(nodes),
-            dict.fromkeys(eviction.pod.cls for eviction in self._move.to_evict),
-        )
+        free_capacity = FreeCapacityIndex(nodes)
+        classes = dict.fromkeys(eviction.pod.cls for eviction in self._move.to_evict)
         tempting = (islice(free_capacity.suiting(cls, cls.needs.required), MOST_FENCED + 1) for cls in classes)
         return list(dict.fromkeys(chain.from_iterable(tempting)))
 
@@ -231,9 +229,7 @@ class _Drain:
             return NOT_YET
         going = set(ready)
         with cluster.trial():
-            for eviction in (
-                eviction for other in planning.moves for eviction in other.to_evict if eviction not in going
-            ):
+            for eviction in filterfalse(going.__contains__, chain(*(other.to_evict for other in planning.moves))):
                 cluster.put(eviction.pod, eviction.source)
             moves = [*self._in_flight, replace(move, to_evict=ready, awaiting_bind=())]
             problem = planning.drain_problem(moves, fenced=False)

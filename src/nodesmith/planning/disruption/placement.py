@@ -1,21 +1,25 @@
 """Where some nodes' pods would fit, and what would have to be bought for the rest."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+
+import numpy as np
 
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import Constraints
+from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.state import NodeState, PodClass, PodState, until_pods_change
-from nodesmith.planning.disruption.lower_bound import CostLowerBound
 from nodesmith.planning.launch.launches import FallbackLimits
+from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions, pool_refusals
 from nodesmith.planning.launch.planner import LaunchPlanner
 from nodesmith.planning.moves.move import PodPlacement
 from nodesmith.planning.packing.greedy import pack
-from nodesmith.planning.packing.problem import Packer
+from nodesmith.planning.packing.problem import Packer, undominated
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
 from nodesmith.planning.placement.placer import NodeQuota, Placer
@@ -24,6 +28,57 @@ from nodesmith.planning.pools import LaunchablePools
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER, Eviction, OrderSearch
 from nodesmith.planning.rules.candidates import staying_pods
 from nodesmith.scheduling.rules import ReachableDomains
+
+_MIB_PER_MILLICORE = np.geomspace(0.5, 64, 15)
+
+
+class CostLowerBound:
+    """A quick lower bound on the price of new nodes for some pods, which rules most replacements out."""
+
+    def __init__(self, options: LaunchOptions) -> None:
+        self._options = options
+        self._offering_groups: dict[PodClass, tuple[OfferingGroup, ...]] = {}
+        self._shared: dict[tuple[OfferingGroup, ...], tuple[OfferingGroup, ...]] = {}
+        self._needs: dict[PodClass, Floats] = {}
+        self._offers: dict[frozenset[OfferingGroup], tuple[Floats, Floats, Floats]] = {}
+
+    def of(self, pods: Mapping[PodClass, int], to_beat: float) -> tuple[float, float]:
+        """Returns the bound for one node, and for several that each cost under `to_beat`; 0 if no offering suits."""
+        groups = frozenset().union(*{id(own): own for own in map(self._offerings_for, pods)}.values())
+        if not groups:
+            return 0.0, 0.0
+        if groups not in self._offers:
+            self._offers[groups] = _offers([own for own in self._options.offering_groups if own in groups])
+        room, price, rates = self._offers[groups]
+        needs = np.array([self._needs[cls] for cls in pods])
+        load, rate = np.fromiter(pods.values(), np.float64) @ needs, rates[max(int(price.searchsorted(to_beat)) - 1, 0)]
+        short = np.maximum(load[:, None] - room, 0)
+        on_one = price[~short.any(axis=0)].min(initial=math.inf)
+        # Some node must hold the largest pod, and others whatever that one has no room for.
+        holds_largest = (room >= needs[int((needs @ rate.sum(axis=0)).argmax())][:, None]).all(axis=0)
+        on_several = price + np.maximum((rate @ short).max(axis=0), price[0])
+        return float(on_one), float(on_several[holds_largest].min(initial=math.inf))
+
+    def _offerings_for(self, cls: PodClass) -> tuple[OfferingGroup, ...]:
+        if cls not in self._offering_groups:
+            own = tuple(group for group in self._options.suitable(cls, cls.needs.required) if len(group.frontier))
+            self._offering_groups[cls], self._needs[cls] = self._shared.setdefault(own, own), self._options.need(cls)
+        return self._offering_groups[cls]
+
+
+def _offers(offering_groups: list[OfferingGroup]) -> tuple[Floats, Floats, Floats]:
+    """Returns the room [resources, offers], the prices, cheapest first, and each offer's rates for the resources.
+
+    At those rates, for each resource alone and for mixes, neither it nor any cheaper offer is a bargain.
+    """
+    room = np.concatenate([offerings.room[offerings.frontier] for offerings in offering_groups])
+    price = np.concatenate([offerings.price[offerings.frontier] for offerings in offering_groups])
+    room, price = room[order := undominated(price, room)], price[order]
+    mixes = np.zeros((len(_MIB_PER_MILLICORE), room.shape[1]))
+    mixes[:, 0], mixes[:, 1] = 1, 1 / (_MIB_PER_MILLICORE * 2**20)
+    weights = np.vstack([np.eye(room.shape[1]), mixes])
+    best_value = np.maximum.accumulate(room @ weights.T / price.clip(1e-9)[:, None]).clip(1e-9)
+    return np.ascontiguousarray(room.T), price, weights / best_value[:, :, None]
 
 
 class LaunchOptionsCache:
@@ -47,17 +102,14 @@ class LaunchOptionsCache:
     @cached_property
     def without_recently_failed(self) -> "LaunchOptionsCache":
         avoid = frozenset(self.cluster.catalogues.recently_failed)
-        return (
-            self
-            if avoid == self._avoid
-            else LaunchOptionsCache(self.cluster, self.pools, self.policy, self._sources, avoid, self._pods)
-        )
+        if avoid == self._avoid:
+            return self
+        return LaunchOptionsCache(self.cluster, self.pools, self.policy, self._sources, avoid, self._pods)
 
     def options(self, headroom: float = 0.0) -> LaunchOptions:
         if headroom not in self._by_headroom:
-            self._by_headroom[headroom] = LaunchOptions(
-                self.cluster, self.pools.open, self._samples, headroom, self._avoid
-            )
+            options = LaunchOptions(self.cluster, self.pools.open, self._samples, headroom, self._avoid)
+            self._by_headroom[headroom] = options
         return self._by_headroom[headroom]
 
     @cached_property
@@ -72,9 +124,8 @@ class LaunchOptionsCache:
         return self.groups(samples.values())
 
     def groups(self, pods: Iterable[PodState]) -> list[PendingGroup]:
-        return pending_groups(
-            pods, preferences=self.policy.respect_preferences, soft_taints=self.pools.have_soft_taints
-        )
+        preferences = self.policy.respect_preferences
+        return pending_groups(pods, preferences=preferences, soft_taints=self.pools.have_soft_taints)
 
 
 class PlacementSimulation:
@@ -102,18 +153,9 @@ class PlacementSimulation:
     def left_over(self) -> list[PendingGroup]:
         return waiting(self._groups)
 
-    @property
-    def _may_yet_fit(self) -> bool:
-        """Whether giving up a preference, or placing other pods, could let those left over onto the given nodes."""
-        return any(len(b.relaxations) > 1 or b.constraints.spreads or b.constraints.affinity for b in self.left_over)
-
     def least_cost(self, to_beat: float) -> tuple[float, float]:
         """Returns what one new node for the pods left over would cost at the very least, and what several would."""
-        plain = (
-            b
-            for b in self.left_over
-            if len(b.relaxations) == 1 and not (b.constraints.spreads or b.constraints.affinity)
-        )
+        plain = (group for group in self.left_over if not _may_yet_fit(group))
         return self._options.lower_bound.of({group.cls: len(group.pods) for group in plain}, to_beat)
 
     def place(self) -> bool:
@@ -141,16 +183,16 @@ class PlacementSimulation:
             options = launch_options.options(headroom)
             options.limits.recount(for_a_move=True)
             planner = LaunchPlanner(self.placer, options, self.left_over, launch_options.policy, self._packer)
-            existing = self._free_capacity.for_any_of([b.cls for b in self.left_over]) if self._may_yet_fit else ()
+            classes = [group.cls for group in self.left_over]
+            existing = self._free_capacity.for_any_of(classes) if any(map(_may_yet_fit, self.left_over)) else ()
             placement.launches = list(planner.buy(existing, fallbacks).values())
             for group in self.left_over:
                 refusals = [why for pool in options.pools for why in pool_refusals(options, pool, group)]
                 for state in group.pods:
                     why = _no_place(state, [*refusals, *launch_options.pools.closed])
                     placement.unplaced.setdefault(state.pod.spec.node_name, why)
-        placement.on_existing = {
-            node: pods for node, pods in self.placer.assumed_pods.items() if node in self._free_capacity
-        }
+        assumed = self.placer.assumed_pods
+        placement.on_existing = {node: pods for node, pods in assumed.items() if node in self._free_capacity}
         return placement
 
     def _rules_for(self, group: PendingGroup) -> tuple[Constraints, ReachableDomains | None]:
@@ -165,6 +207,11 @@ class PlacementSimulation:
 def samples_of(node: NodeState) -> dict[PodClass, PodState]:
     """Returns one pod of each class of workload that is staying."""
     return {state.cls: state for state in staying_pods(node)}
+
+
+def _may_yet_fit(group: PendingGroup) -> bool:
+    """Whether giving up a preference, or placing other pods, could let these onto a node that refused them."""
+    return bool(len(group.relaxations) > 1 or group.constraints.spreads or group.constraints.affinity)
 
 
 def _no_place(state: PodState, refusals: Sequence[Reason]) -> Reason:

@@ -1,6 +1,6 @@
 """Disruption planning: runs each method in turn over the nodes that its blockers leave free."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from nodesmith.api import keys
 from nodesmith.api.core.duration import format_duration
+from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodePool
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
@@ -215,10 +216,9 @@ class _DisruptionPlanner:
                     break
 
     def _replace_drifted(self) -> None:
-        batches: dict[tuple[str, bool], list[Candidate]] = defaultdict(list)
-        for candidate in self._staying(occupied=True):
-            if candidate.drifted and not self._is_blocked(candidate, DisruptionMethod.DRIFTED):
-                batches[candidate.pool.name, candidate.forced].append(candidate)
+        drifted = (candidate for candidate in self._staying(occupied=True) if candidate.drifted)
+        free = (c for c in drifted if not self._is_blocked(c, DisruptionMethod.DRIFTED))
+        batches = grouped(free, lambda candidate: (candidate.pool.name, candidate.forced))
         planning, cluster, refusals = self._planning, self._cluster, self._cache.replacements
         unplaced = [group.pods[0].pod.key for group in planning.unplaced_groups]
         refusals.refresh((_prices_version(cluster, planning.pools), cluster.revision, *unplaced), cluster.now)
@@ -239,10 +239,8 @@ class _DisruptionPlanner:
         planning, cache, only = self._planning, self._cache, self._result.only
         self._refresh_caches(idle := idle_nodes(planning, self._staying(occupied=False)))
         evaluator = MoveEvaluator(planning, self._options, self._effort, cache.purchases, idle)
-        was_busy, cache.busy = (
-            cache.busy,
-            {n: busy for n, busy in cache.busy.items() if not (only is None or n in only)},
-        )
+        was_busy = cache.busy
+        cache.busy = {name: busy for name, busy in was_busy.items() if not (only is None or name in only)}
         batches: dict[str, list[Candidate]] = {EMPTY: [], UNDERUTILIZED: []}
         nearly: list[NodeState] = []
         rolling = {candidate.pool.name: candidate.pool for candidate in self._ready if candidate.drifted}
@@ -304,9 +302,7 @@ class _DisruptionPlanner:
         if len(nodes) <= self._effort.limits.compare_all_up_to:
             yield from [(nodes, None)] if nodes else ()
             return
-        by_pool: dict[str, list[NodeState]] = defaultdict(list)
-        for node in nodes:
-            by_pool[node.pool_name].append(node)
+        by_pool = grouped(nodes, lambda node: node.pool_name)
         classes = {pool: set[PodClass]().union(*map(samples_of, own)) for pool, own in by_pool.items()}
         for partition in partitions(classes, *self._planning.indexed_destinations()):
             yield [node for pool in partition.groups for node in by_pool[pool]], partition.nodes

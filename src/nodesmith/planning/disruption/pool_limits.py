@@ -31,14 +31,12 @@ def limit_passed(planning: PlanningState, launches: Iterable[Launch], move_id: s
     """Returns why the launches must wait: a pool passes its limit by the replacements of one move at most."""
     running = {move.id for move in planning.moves}
     # A move may count on the replacements of another, or take over those that a rollback has left.
-    launchers = {
-        node: node.claim.metadata.annotations.get(keys.REPLACES) for node in planning.replacements if node.claim
-    }
-    own = {
-        node
-        for node, planner in launchers.items()
-        if (planner if planner in running else planning.replacements[node]) == move_id
-    }
+    own = set()
+    for node, user in planning.replacements.items():
+        if node.claim:
+            launcher = node.claim.metadata.annotations.get(keys.REPLACES)
+            if (launcher if launcher in running else user) == move_id:
+                own.add(node)
     for pool in {launch.pool.name: launch.pool for launch in launches}.values():
         resource = exceeded_resource(room_under_limits(planning.cluster, pool, own))
         # If the user has lowered the limit, a replacement is how the pool gets under it.
@@ -75,9 +73,8 @@ class PoolWeights:
     def launches_lighter_than(self, sources: Sequence[NodeState], placement: PodPlacement) -> NodeState | None:
         """Returns a source with a pod for which a lighter pool would launch a node."""
         heavy = self._heavy(sources)
-        moved = (
-            (launch, heavy.get(s.pod.spec.node_name)) for launch in placement.launches if heavy for s in launch.pods
-        )
+        launches = placement.launches if heavy else ()
+        moved = ((launch, heavy.get(state.pod.spec.node_name)) for launch in launches for state in launch.pods)
         return next((source for launch, source in moved if source and self._is_lighter(launch.pool.name, source)), None)
 
     def _heavy(self, sources: Sequence[NodeState]) -> dict[str, NodeState]:

@@ -14,9 +14,16 @@ from nodesmith.planning.launch.launches import NodeDraft, NodeDrafts
 from nodesmith.planning.launch.offering_groups import ALWAYS_MEASURED, OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.packing.choice import crowding_penalty
-from nodesmith.planning.placement.host_groups import Members, find_host_groups, may_start_anywhere, requests_of
 from nodesmith.planning.placement.pending import PendingGroup, waiting
-from nodesmith.planning.placement.placer import NodeQuota, Placer, RulesFor
+from nodesmith.planning.placement.placer import (
+    Members,
+    NodeQuota,
+    Placer,
+    RulesFor,
+    find_host_groups,
+    may_start_anywhere,
+    requests_of,
+)
 
 Fleet = Sequence[tuple[OfferingGroup, int]]
 """New nodes, each as a position in its offering group."""

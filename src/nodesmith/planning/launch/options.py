@@ -26,8 +26,8 @@ from nodesmith.planning.launch.offering_groups import (
     opening_unusable_domains,
     zone_loads,
 )
-from nodesmith.planning.placement.host_groups import hosts_sought
 from nodesmith.planning.placement.pending import PendingGroup, VolumeCounts
+from nodesmith.planning.placement.placer import hosts_sought
 from nodesmith.scheduling.rules import (
     ReachableDomains,
     fixed_refusal,

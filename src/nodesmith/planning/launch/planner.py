@@ -17,9 +17,8 @@ from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
-from nodesmith.planning.placement.host_groups import Members, hosts_sought, may_start_anywhere
 from nodesmith.planning.placement.pending import PendingGroup, give_back, waiting
-from nodesmith.planning.placement.placer import NodeQuota, Placer
+from nodesmith.planning.placement.placer import Members, NodeQuota, Placer, hosts_sought, may_start_anywhere
 from nodesmith.planning.policy import Policy
 from nodesmith.scheduling.rules import ReachableDomains, inter_pod_refusal
 

@@ -42,12 +42,10 @@ class _Reach(Generic[Group]):
 
 
 def partitions(
-    groups: Mapping[Group, Collection[PodClass]],
-    nodes: Sequence[NodeState],
-    filter_index: NodeFilterIndex | None = None,
+    groups: Mapping[Group, Collection[PodClass]], nodes: Sequence[NodeState], filter_index: NodeFilterIndex
 ) -> list[Partition[Group]]:
     """Joins any two groups if some node accepts pods of both, or a rule of one counts pods of the other."""
-    filter_index, found = filter_index or NodeFilterIndex([node.shape for node in nodes]), list[_Reach[Group]]()
+    found: list[_Reach[Group]] = []
     for group, classes in groups.items():
         asks = {query for cls in classes for query in cls.needs.required.queries()}
         own = _Reach([group], filter_index.admitting_any(classes), asks, {q for cls in classes for q in cls.counted_by})

@@ -5,7 +5,6 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from nodesmith.api.core.quantity import CPU
-from nodesmith.api.karpenter import DRIFTED
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Cluster
@@ -14,6 +13,7 @@ from nodesmith.planning.costs import hourly_cost
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.placement.placer import Placer, required_rules
 from nodesmith.planning.placement.planned_for import place_as_recorded
+from nodesmith.planning.rules.rolls import is_drifted
 
 
 @dataclass
@@ -57,9 +57,6 @@ def place_buffers(cluster: Cluster, busy: Container[NodeState]) -> BufferPlaceme
 
     def is_needed(node: NodeState) -> bool:
         return bool(node.workloads) or node in busy or node.claim is None
-
-    def is_drifted(node: NodeState) -> bool:
-        return node.claim is not None and node.claim.status.is_true(DRIFTED)
 
     def cost(found: BufferPlacement) -> tuple[int, float]:
         return len(found.unplaced), sum(hourly_cost(cluster, node) for node in found.placed if not is_needed(node))

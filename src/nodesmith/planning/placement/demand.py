@@ -92,9 +92,7 @@ def stopping_soon(cluster: Cluster) -> Iterator[tuple[PodState, NodeState]]:
     """
     for state in cluster.pods.terminating.values():
         host = cluster.nodes.get(state.pod.spec.node_name)
-        if host is None or host.shape.leaving or is_not_ready(host):
-            continue
-        if _nearly_gone(cluster, state):
+        if host and not (host.shape.leaving or is_not_ready(host)) and _nearly_gone(cluster, state):
             yield state, host
 
 
@@ -112,9 +110,8 @@ def place_on_existing(placer: Placer, groups: Sequence[PendingGroup]) -> None:
         # A spread fills its domains in step, so places of the one sort open places of the other.
         if spread := [group for group in waiting(groups) if group.minds_domains]:
             recorded = planned_quotas(nodes, spread)
-            plan = {
-                b: chain(recorded[b], map(partial(NodeQuota, count=len(b.pods)), ready)) for b in spread if recorded[b]
-            }
+            own = (group for group in spread if recorded[group])
+            plan = {g: chain(recorded[g], map(partial(NodeQuota, count=len(g.pods)), ready)) for g in own}
             placer.fill_quotas(dict(plan), required_rules)
 
 
@@ -169,10 +166,8 @@ def _will_leave(cluster: Cluster, node: NodeState, pod: Pod, stalled: _StalledPd
     soon = cluster.now + LEAD_TIME
     if _is_forced_soon(cluster, node, pod) or (node.claim and node.claim.status.is_true(INSTANCE_TERMINATING)):
         return True
-    verdict, settings = (
-        verdict_on(cluster, pod, soon),
-        pool_settings(cluster.pools.get(node.claim.pool_name) if node.claim else None),
-    )
+    verdict = verdict_on(cluster, pod, soon)
+    settings = pool_settings(cluster.pools.get(node.claim.pool_name) if node.claim else None)
     if verdict.annotation:
         return False
     if (refusal := verdict.pdb_refusal) is None or verdict.may_bypass_pdb:
@@ -191,6 +186,5 @@ def _nearly_gone(cluster: Cluster, state: PodState) -> bool:
     cause = state.pod.status.condition("DisruptionTarget")
     evicted = cause is not None and cause.reason == "EvictionByEvictionAPI"
     due = state.pod.metadata.deletion_timestamp
-    return due is not None and cluster.now - OVERDUE < due <= cluster.now + (
-        SLOWEST_START if evicted else WORTH_WAITING
-    )
+    patience = SLOWEST_START if evicted else WORTH_WAITING
+    return due is not None and cluster.now - OVERDUE < due <= cluster.now + patience

@@ -26,12 +26,8 @@ def left_to_karpenter(cluster: Cluster, demand: Sequence[PodState]) -> dict[PodC
     groups, left = pending_groups(demand), {}
     options = LaunchOptions(cluster, list(_karpenters_pools(cluster)), groups)
     for cls in (group.cls for group in groups):
-        offering_groups = (
-            offerings
-            for offerings in options.suitable(cls, cls.needs.required)
-            if offerings.holding(options.need(cls)).any()
-        )
-        if offerings := next(offering_groups, None):
+        suitable = options.suitable(cls, cls.needs.required)
+        if offerings := next((own for own in suitable if own.holding(options.need(cls)).any()), None):
             name = offerings.template.pool.name
             message = f"nodepool {name} is Karpenter's and can host the pod, so the canary leaves it to Karpenter"
             left[cls] = Reason(LEFT_TO_KARPENTER, message, f"nodepool/{name}", fix="make it select the canary's pool")

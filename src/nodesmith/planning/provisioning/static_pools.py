@@ -54,11 +54,8 @@ def plan_static_pools(cluster: Cluster, policy: Policy, observed: ObservedState)
     with cluster.trial():
         for name, closure in launchable_pools(cluster, observed.launch_backoffs).static.items():
             pool = cluster.pools[name]
-            members = [
-                n
-                for n in _nodes_of(cluster, pool)
-                if n.claim and not n.shape.leaving and n.claim.metadata.annotations.get(keys.REPLACES) not in pending
-            ]
+            staying = ((n, n.claim) for n in _nodes_of(cluster, pool) if n.claim and not n.shape.leaving)
+            members = [node for node, claim in staying if claim.metadata.annotations.get(keys.REPLACES) not in pending]
             wanted = (pool.spec.replicas or 0) - len(members)
             why = gate_refusal(pool, policy)
             if wanted > 0 and not (why := why or closure):
@@ -89,16 +86,11 @@ def launches_for(cluster: Cluster, pool: NodePool, policy: Policy, count: int) -
     launches: list[Launch] = []
     options, headroom = LaunchOptions(cluster, [pool], ()), _headroom(cluster, pool)
     drafts, nothing = NodeDrafts(options), np.zeros(len(options.resources))
-    offering_groups = {
-        offerings: rows for offerings in options.offering_groups if (rows := offerings.holding(nothing)).any()
-    }
+    groups = {own: rows for own in options.offering_groups if (rows := own.holding(nothing)).any()}
     while len(launches) < min(count, headroom):
-        open_ = (
-            (offerings, rows & offerings.available & options.limits.affordable(offerings))
-            for offerings, rows in offering_groups.items()
-        )
+        open_ = ((own, rows & own.available & options.limits.affordable(own)) for own, rows in groups.items())
         if not (offers := [(offerings, int(rows.argmax())) for offerings, rows in open_ if rows.any()]):
-            return launches, _nothing_to_buy(options, pool, offering_groups)
+            return launches, _nothing_to_buy(options, pool, groups)
         draft = drafts.open(*min(offers, key=lambda offer: (offer[0].last_resort, offer[0].price[offer[1]])))
         launch = launch_of(options, drafts, draft, (), ANY_PRICE)
         if launch.min_values_relaxed and policy.strict_min_values:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
@@ -237,9 +237,8 @@ def _consolidate_after(candidate: Candidate) -> Reasons:
     if not (candidate.consolidatable or candidate.consolidation_off):
         written = candidate.pool.spec.disruption.consolidate_after
         wait = written if (after := parse_time_limit(written)) is None else format_duration(after)
-        yield _of_pool(
-            candidate.pool, CONSOLIDATE_AFTER, f"waits until no pod has come to the node or left it for {wait}"
-        )
+        what = f"waits until no pod has come to the node or left it for {wait}"
+        yield _of_pool(candidate.pool, CONSOLIDATE_AFTER, what)
 
 
 def _emptiness_settings(candidate: Candidate) -> Reasons:
@@ -319,17 +318,19 @@ def is_blocked_while_empty(candidate: Candidate) -> bool:
 
 def outlasts_its_drift(plan: PlanFacts, node: NodeState) -> bool:
     """Whether a rule of the user's keeps a drifted node for the foreseeable future, so that pods may be sent to it."""
-    cluster, coverage = plan.cluster, plan.pdb_coverage
-    pool, now, offering = cluster.pools.get(node.pool_name), cluster.now, cluster.offering_of(node)
-    if pool is None or node.claim is None or allowance(pool, DRIFTED, 1, now).nodes == 0:
+    cluster, coverage, claim, now = plan.cluster, plan.pdb_coverage, node.claim, plan.cluster.now
+    pool, offering = cluster.pools.get(node.pool_name), cluster.offering_of(node)
+    if pool is None or claim is None or allowance(pool, DRIFTED, 1, now).nodes == 0 or (offering and offering.shifted):
         return True
-    if cluster.pause_of(pool.name) or halt_of(pool) or (offering and offering.shifted) or is_annotated(node.node):
+    forced = claim.spec.termination_grace_period is not None
+    covered = () if forced else (state.pod for state in coverage.covered_on(node) if state.pod.is_workload)
+    if any(EvictionVerdict(pod, coverage.of(pod), now).is_lasting for pod in covered):
         return True
-    if node.claim.spec.termination_grace_period is None:
-        pods = (*stopping_or_annotated(node), *(state.pod for state in coverage.covered_on(node)))
-        if any(pod.is_workload and EvictionVerdict(pod, coverage.of(pod), now).is_lasting for pod in pods):
-            return True
-    return bool(plan.work_at_risk.awaited_by_drift([node], alone=True))
+    # The rest is whatever would cancel its drift, were that the only move. Its Node may have yet to join.
+    pods = [pod for pod in stopping_or_annotated(node) if pod.is_workload]
+    lost_work = partial(plan.work_at_risk.losses, [node], alone=True)
+    source = SourceNode(node.node or Node(), claim, pool, cluster.pause_of(pool.name), now, pods, lost_work=lost_work)
+    return any(why for row in rows_for(_DRIFTED, forced) if isinstance(row, CancellingRule) for why in row.find(source))
 
 
 def is_annotated(node: Node | None) -> bool:

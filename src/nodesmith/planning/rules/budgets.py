@@ -92,10 +92,8 @@ def budget_warnings(pool: NodePool) -> list[str]:
         if problem := _problem(position, budget):
             warnings.append(f"{problem}; no node is disrupted until that is fixed")
         elif budget.schedule is not None and _never_fires(budget.schedule):
-            warnings.append(
-                f"spec.disruption.budgets[{position}].schedule: {budget.schedule!r} names a date that never comes, "
-                "so the budget always applies"
-            )
+            path = f"spec.disruption.budgets[{position}].schedule"
+            warnings.append(f"{path}: {budget.schedule!r} names a date that never comes, so the budget always applies")
     return warnings
 
 
@@ -106,12 +104,9 @@ def _problem(position: int, budget: Budget) -> str:
         return f"{path}.nodes: {budget.nodes!r} is not a count, or a percentage up to 100%"
     if (budget.schedule is None) != (budget.duration is None):
         return f"{path}: a schedule and a duration go together"
-    for key, text, parse in (
-        ("schedule", budget.schedule, parse_schedule),
-        ("duration", budget.duration, parse_duration),
-    ):
+    for key, parse in (("schedule", parse_schedule), ("duration", parse_duration)):
         try:
-            if text is not None:
+            if (text := getattr(budget, key)) is not None:
                 parse(text)
         except ValueError as error:
             return f"{path}.{key}: {error}"
@@ -299,8 +294,8 @@ class BudgetTracker:
                     return other
         return ""
 
-    def _yields_to(self, pool: str, reason: str) -> str:
-        return "" if (starved := self.starved(pool)) == reason else starved
+    def _yields_to(self, pool: str, reason: str) -> bool:
+        return self.starved(pool) not in ("", reason)
 
 
 def _long_held(cluster: Cluster, node: NodeState) -> bool:

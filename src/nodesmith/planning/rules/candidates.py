@@ -22,8 +22,8 @@ from nodesmith.planning.costs import disruption_cost
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.rules.eviction import EvictionVerdict, allows_one, covering
 from nodesmith.planning.rules.lost_work import WorkAtRisk, pinned_pods
-from nodesmith.planning.rules.missing_successors import MissingSuccessors
 from nodesmith.planning.rules.not_ready import NotReadyNodes, is_not_ready
+from nodesmith.planning.rules.records import MissingSuccessors
 
 
 class DisruptionMethod(Flag):

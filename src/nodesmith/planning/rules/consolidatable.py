@@ -5,7 +5,9 @@ from datetime import datetime
 
 from nodesmith.api.core.duration import parse_time_limit
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.karpenter import NodePool
+from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, NodeClaim, NodePool
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import NodeState
 
 
 def last_arrival(pods: Iterable[Pod]) -> datetime | None:
@@ -19,6 +21,17 @@ def consolidatable_at(pool: NodePool | None, since: datetime) -> datetime | None
         return None
     after = parse_time_limit(pool.spec.disruption.consolidate_after)
     return None if after is None else since + after
+
+
+def consolidatable_from(cluster: Cluster, node: NodeState, claim: NodeClaim) -> datetime | None:
+    """Returns when the pool's `consolidateAfter` is over for the node, if ever."""
+    events = (claim.status.last_pod_event_time, last_arrival(state.pod for state in node.pods.values()))
+    initialized, recorded = claim.status.condition(INITIALIZED), claim.status.condition(CONSOLIDATABLE)
+    since = max(filter(None, events), default=None) or (initialized and initialized.last_transition_time) or cluster.now
+    due = consolidatable_at(cluster.pools.get(claim.pool_name), since)
+    # An input written by hand has no times to speak of, so there the condition is taken at its word.
+    undated = recorded is not None and recorded.last_transition_time in (None, since)
+    return since if due and undated and claim.status.is_true(CONSOLIDATABLE) else due
 
 
 def _was_workload(pod: Pod) -> bool:

@@ -13,10 +13,7 @@ from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pool_settings import FORCE, PoolSettings
 from nodesmith.api.reasons import Reason
-from nodesmith.planning.rules.eviction import (
-    EvictionVerdict,
-    moved_by_operator,
-)
+from nodesmith.planning.rules.eviction import EvictionVerdict, moved_by_operator
 
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 OVERDUE_AFTER = timedelta(minutes=1)  # past its grace period, a pod's kubelet is taken to be dead
@@ -256,9 +253,8 @@ def _evict_or_wait(
             step.look_by(verdict.bypass_at)
         # The Eviction API decides. Our own reading of the PDBs only puts its answer into words.
         message = f"the eviction of pod {pod.key} was refused: {refusal.message}"
-        _add_blocker(
-            step, verdict.pdb_refusal or Reason("EvictionRefused", message, f"pod/{pod.key}"), refusal.retry_at
-        )
+        refused = verdict.pdb_refusal or Reason("EvictionRefused", message, f"pod/{pod.key}")
+        _add_blocker(step, refused, refusal.retry_at)
     else:
         step.evict.append(pod)
 

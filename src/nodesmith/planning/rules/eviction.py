@@ -115,13 +115,8 @@ def do_not_disrupt(pod: Pod, now: datetime) -> Reason | None:
 
 def covering(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> list[PodDisruptionBudget]:
     """Returns the PDBs that select the pod."""
-    return [
-        pdb
-        for pdb in pdbs
-        if pdb.metadata.namespace == pod.metadata.namespace
-        and pdb.spec.selector is not None
-        and pdb.spec.selector.matches(pod.metadata.labels)
-    ]
+    nearby = (pdb for pdb in pdbs if pdb.metadata.namespace == pod.metadata.namespace)
+    return [pdb for pdb in nearby if pdb.spec.selector is not None and pdb.spec.selector.matches(pod.metadata.labels)]
 
 
 def moved_by_operator(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> bool:
@@ -142,8 +137,7 @@ def pdb_refusal(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> Reason | None:
     """Returns why the Eviction API would refuse now. Only `PdbExhausted` passes by itself."""
     if pod.finished or pod.deleting or pod.status.phase == "Pending":
         return None
-    found = covering(pod, pdbs)
-    if not found:
+    if not (found := covering(pod, pdbs)):
         return None
     pdb, status = found[0], found[0].status
     if len(found) > 1:
@@ -161,10 +155,9 @@ def pdb_refusal(pod: Pod, pdbs: Iterable[PodDisruptionBudget]) -> Reason | None:
     if status.observed_generation >= pdb.metadata.generation and status.desired_healthy >= status.expected_pods:
         message = f"PodDisruptionBudget {pdb.key} never lets pod {pod.key} go: it wants every pod healthy"
         return Reason("PdbNeverAllows", message, f"pdb/{pdb.key}", fix="allow one unavailable pod, or add a replica")
-    health = (
-        f"{status.current_healthy} of {status.expected_pods} pods are healthy, and it wants {status.desired_healthy}"
-    )
-    return Reason(PDB_EXHAUSTED, f"PodDisruptionBudget {pdb.key} holds pod {pod.key}: {health}", f"pdb/{pdb.key}")
+    health = f"{status.current_healthy} of {status.expected_pods} pods are healthy"
+    message = f"PodDisruptionBudget {pdb.key} holds pod {pod.key}: {health}, and it wants {status.desired_healthy}"
+    return Reason(PDB_EXHAUSTED, message, f"pdb/{pdb.key}")
 
 
 def _unready_since(pod: Pod) -> datetime | None:

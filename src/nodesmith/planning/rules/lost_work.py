@@ -58,10 +58,8 @@ def losses(
             yield pod, Reason(BARE_POD, message, ref, fix=f"give it a controller, {_LET_GO}")
         elif key and (job := job_of(key)) is None:
             message = f"pod {pod.key} belongs to Job {key}, which cannot be read and so may have no retry left"
-            yield (
-                pod,
-                Reason(WORK_WOULD_BE_LOST, message, ref, fix="allow jobs to be listed and watched, or add it with -f"),
-            )
+            fix = "allow jobs to be listed and watched, or add it with -f"
+            yield pod, Reason(WORK_WOULD_BE_LOST, message, ref, fix=fix)
         elif key and job:
             if why := _unaffordable(job, pod, evicted[key] + (going.get(key, 0) if going else 0)):
                 fix = f"let it finish, give its Job a podFailurePolicy that ignores DisruptionTarget, {_LET_GO}"
@@ -107,9 +105,8 @@ def _action_on_eviction(rules: Iterable[PodFailureRule]) -> str:
     """Returns the first matching rule's action. An exit code is only likely, so no rule on one can spare the pod."""
     for rule in rules:
         if codes := rule.on_exit_codes:
-            if rule.action != "Ignore" and any(
-                (code in codes.values) == (codes.operator == "In") for code in _SIGNALLED
-            ):
+            signalled = any((code in codes.values) == (codes.operator == "In") for code in _SIGNALLED)
+            if signalled and rule.action != "Ignore":
                 return rule.action
         elif any((wanted.type, wanted.status) == ("DisruptionTarget", "True") for wanted in rule.on_pod_conditions):
             return rule.action
@@ -131,15 +128,12 @@ class WorkAtRisk:
         """Returns why consolidating these nodes together would lose work."""
         return [why for _, why in self.losses(sources)]
 
-    def awaited_by_drift(self, sources: Sequence[NodeState], *, alone: bool = False) -> list[Reason]:
+    def awaited_by_drift(self, sources: Sequence[NodeState]) -> list[Reason]:
         """Returns the work that drift still waits for before it takes these nodes together."""
         nodes, now = self._cluster.nodes, self._cluster.now
-        claims = ((nodes[pod.spec.node_name].claim, pod, why) for pod, why in self.losses(sources, alone=alone))
-        return [
-            replace(why, until=end)
-            for claim, pod, why in claims
-            if claim and (end := drift_waits_until(claim, pod, now))
-        ]
+        claims = ((nodes[pod.spec.node_name].claim, pod, why) for pod, why in self.losses(sources))
+        ends = ((why, drift_waits_until(claim, pod, now)) for claim, pod, why in claims if claim)
+        return [replace(why, until=end) for why, end in ends if end]
 
     def losses(self, sources: Sequence[NodeState], *, alone: bool = False) -> Iterator[tuple[Pod, Reason]]:
         """Yields the pods that would be lost with these nodes. `alone` leaves other moves out of account."""
@@ -147,9 +141,8 @@ class WorkAtRisk:
         if pods := [pod for node in sources for pod in at_risk_on(node)]:
             going = self._going_by_job() if not alone and any(map(job_key, pods)) else None
             for pod, why in losses(pods, cluster.jobs.get, going):
-                if not pool_settings(
-                    cluster.pools.get(cluster.nodes[pod.spec.node_name].pool_name)
-                ).consolidate_bare_pods:
+                pool = cluster.pools.get(cluster.nodes[pod.spec.node_name].pool_name)
+                if not pool_settings(pool).consolidate_bare_pods:
                     yield pod, why
 
     def _going_by_job(self) -> Counter[str]:

@@ -63,9 +63,8 @@ class NotReadyNodes:
     def _too_many_like(self, node: NodeState) -> Reason | None:
         if node.claim and node.pool_name not in self._too_many:
             fleet = ((own.claim, own.node) for own in self._cluster.nodes.values() if own.claim and own.node)
-            self._too_many[node.pool_name] = repair_blocker(
-                self._cluster.repair_after, node.claim, fleet, None, self._cluster.now
-            )
+            cluster = self._cluster
+            self._too_many[node.pool_name] = repair_blocker(cluster.repair_after, node.claim, fleet, None, cluster.now)
         return self._too_many.get(node.pool_name)
 
     @cached_property

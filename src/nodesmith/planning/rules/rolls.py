@@ -84,9 +84,8 @@ def pace_of(pool: NodePool, health: RollHealth, draining: int, cluster: Cluster)
     if pool_settings(pool).roll_ramp:
         message = f"nodepool {pool.name} rolls one node more at once for each new node whose pods became Ready"
         fix = f"remove the pool's annotation {keys.OWN_PREFIX}roll-ramp"
-        paces.append(
-            RollPace(max(1 + health.passed - health.open - draining, 0), Reason("RollRamping", message, ref, fix=fix))
-        )
+        left = 1 + health.passed - health.open - draining
+        paces.append(RollPace(max(left, 0), Reason("RollRamping", message, ref, fix=fix)))
     if not health.passed:
         paces.append(_all_but_the_last(cluster, pool, awaits_a_verdict=unproven > 0))
     return min(paces, key=lambda pace: pace.nodes)

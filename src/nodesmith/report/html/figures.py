@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.totals import Amounts
-from nodesmith.report.text import grouped
 
 WIDTH, HEIGHT = 1000, 100
 _TIME_STEPS = (1, 5, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)

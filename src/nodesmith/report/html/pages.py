@@ -11,10 +11,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nodesmith.analysis.plan.result import Load, Plan, PlannedNode, Round
 from nodesmith.api.core.duration import format_duration
+from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.report.html.figures import FleetComparison, NodeTableRow, NodeUtilization, step_chart
 from nodesmith.report.simulation import timeline_rows, waiting_alike
-from nodesmith.report.text import HOURS_A_MONTH, grouped
+from nodesmith.report.text import HOURS_A_MONTH
 from nodesmith.sim.outcome import NodeSummary, Outcome
 
 _Load = Load | NodeSummary | None

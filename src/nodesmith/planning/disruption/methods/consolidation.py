@@ -116,12 +116,9 @@ class ConsolidationSearch:
         repacked = self._repack(ranked, repacking, deletions, partial(self._has_no_safe_order, removable))
         free = (node for node in ranked if not (node.shape.leaving or self._congestion.get(node.pool_name)))
         estimates += self._merges([node for node in free if not is_as_repacked(node)])
-        queue = itertools.chain(
-            (pair for pair in pairs if not _is_outdone(pair, estimates)), best_first([*estimates, *pairs])
-        )
-        untried = (
-            estimate for estimate in queue if self._is_open(estimate.sources) and not self._refusal(estimate.sources)
-        )
+        first = (pair for pair in pairs if not _is_outdone(pair, estimates))
+        queue = itertools.chain(first, best_first([*estimates, *pairs]))
+        untried = (move for move in queue if self._is_open(move.sources) and not self._refusal(move.sources))
         with self._effort.unmetered():
             started = (self._start(estimate, removable) for estimate in itertools.islice(untried, self._limits.proofs))
             moves = [*repacked, *filter(None, started)]
@@ -159,11 +156,9 @@ class ConsolidationSearch:
         return []
 
     def _has_no_safe_order(self, removable: Sequence[NodeState], deletion: Move) -> bool:
-        evaluator = (
-            self._evaluator.evaluate(self._reason, deletion.sources, removable=own, may_launch=False)
-            for own in (removable, ())
-        )
-        return all(isinstance(found, Reason) or prove(self._planning, found) is NO_SAFE_ORDER for found in evaluator)
+        evaluate = partial(self._evaluator.evaluate, self._reason, deletion.sources, may_launch=False)
+        answers = (evaluate(removable=own) for own in (removable, ()))
+        return all(isinstance(found, Reason) or prove(self._planning, found) is NO_SAFE_ORDER for found in answers)
 
     def _congest(self, pool: str) -> None:
         version = self._planning.moving_pods_key()  # with the moves of this very plan
@@ -212,9 +207,8 @@ class ConsolidationSearch:
                     for eviction in assumed[node]:
                         cluster.lift(eviction.pod, node)
                     evictions = [*assumed[node], *self._planning.vacate([node])]
-                    simulation = PlacementSimulation(
-                        self._evaluator.options, evictions, rest := free_capacity.without([node.name])
-                    )
+                    rest = free_capacity.without([node.name])
+                    simulation = PlacementSimulation(self._evaluator.options, evictions, rest)
                     if simulation.place():
                         attempt.keep()
                         free_capacity = rest
@@ -229,9 +223,8 @@ class ConsolidationSearch:
         for pool in dict.fromkeys(node.pool_name for node in deletable):
             nodes = [node for node in deletable if node.pool_name == pool]
             to_beat = self._price([node for node in removable if node.pool_name == pool]) + LEAST_SAVING
-            pairs = sorted(
-                itertools.combinations(nodes[: self._limits.every_pair_up_to], 2), key=self._price, reverse=True
-            )
+            first = nodes[: self._limits.every_pair_up_to]
+            pairs = sorted(itertools.combinations(first, 2), key=self._price, reverse=True)
             costlier = (pair for pair in pairs if self._price(pair) > to_beat and not self._refusal(pair))
             evaluated = (self._evaluator.evaluate(self._reason, pair, may_launch=False) for pair in costlier)
             yield from itertools.islice((found for found in evaluated if isinstance(found, Move)), 1)
@@ -263,9 +256,8 @@ class ConsolidationSearch:
         """Tries the move, then the move with more room, or else less of it."""
         failures: list[Reason] = []
         refusals: list[Reason] = []
-        for attempt in (
-            self._replacements(estimate) if estimate.bought else self._deletions(estimate.sources, removable)
-        ):
+        attempts = self._replacements(estimate) if estimate.bought else self._deletions(estimate.sources, removable)
+        for attempt in attempts:
             if isinstance(attempt, Reason):
                 refusals.append(attempt)
                 continue
@@ -287,14 +279,11 @@ class ConsolidationSearch:
         first = self._trimmed(estimate)
         yield first
         if isinstance(first, Move):
-            price = self._price(first.sources)
-            for headroom, existing in itertools.product(
-                HEADROOMS, (True, False) if first.placement.on_existing else (True,)
-            ):
+            sources, choices = first.sources, (True, False) if first.placement.on_existing else (True,)
+            price = self._price(sources)
+            for headroom, existing in itertools.product(HEADROOMS, choices):
                 if (headroom, existing) != (0, True) and first.placement.cost * (1 + headroom) < price:
-                    yield self._evaluator.evaluate(
-                        self._reason, first.sources, use_existing=existing, headroom=headroom
-                    )
+                    yield self._evaluator.evaluate(self._reason, sources, use_existing=existing, headroom=headroom)
 
     def _deletions(self, sources: Sequence[NodeState], removable: Sequence[NodeState]) -> Iterator[Move | Reason]:
         """Yields ever smaller deletions: first with the pods kept off the other removable nodes, and then not."""
@@ -331,9 +320,8 @@ class ConsolidationSearch:
 
     def _risks_harm(self, sources: Sequence[NodeState]) -> bool:
         """Whether the nodes could each go alone, but not beside the moves that have started."""
-        return self._risks_an_outage(sources) or bool(
-            self._planning.moves and self._planning.work_at_risk.lost_with(sources)
-        )
+        planning = self._planning
+        return self._risks_an_outage(sources) or bool(planning.moves and planning.work_at_risk.lost_with(sources))
 
     def _risks_an_outage(self, sources: Sequence[NodeState]) -> bool:
         """Whether two replicas that tolerate the taint could return to nodes that are going, and go down together."""

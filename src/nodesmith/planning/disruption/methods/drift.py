@@ -77,19 +77,15 @@ class DriftPlanner:
 
     def _plan(self, sources: Sequence[NodeState], forced: bool, static: bool) -> PodPlacement:
         # A Job may afford the pods of each node, but not those of all the nodes that go together.
-        if (len(sources) > 1 or self._planning.moves) and (
-            awaited := self._planning.work_at_risk.awaited_by_drift(sources)
-        ):
+        together = len(sources) > 1 or self._planning.moves
+        if together and (awaited := self._planning.work_at_risk.awaited_by_drift(sources)):
             return PodPlacement(unplaced={sources[0].name: awaited[0]})
         if static:
             return self._one_for_one(sources[0], forced)
         heavy, lighter = self._weights.closed_to(sources, placement := self._place(sources, forced))
         within_weight = self._place(sources, forced, closed=set(lighter)) if heavy else placement
-        return (
-            placement
-            if within_weight.unplaced or self._weights.launches_lighter_than(sources, within_weight)
-            else within_weight
-        )
+        failed = within_weight.unplaced or self._weights.launches_lighter_than(sources, within_weight)
+        return placement if failed else within_weight
 
     def _one_for_one(self, source: NodeState, forced: bool) -> PodPlacement:
         """Plans a static node's replacement, even if no pod needs it: one that holds its pods, if there is one."""
@@ -122,12 +118,9 @@ class DriftPlanner:
         with planning.cluster.trial():
             evictions = self._lift(sources, forced)
             # A node that this plan has only just thought of has no name to wait for.
-            nodes = [
-                node for node in planning.destinations() if (node.node or node.claim) and planning.may_use(move, node)
-            ]
-            simulation = PlacementSimulation(
-                self._options, evictions, [*also, *(node for node in nodes if node.name not in closed)]
-            )
+            named = (node for node in planning.destinations() if node.node or node.claim)
+            nodes = [node for node in named if planning.may_use(move, node) and node.name not in closed]
+            simulation = PlacementSimulation(self._options, evictions, [*also, *nodes])
             simulation.place()
             return simulation.buy(FallbackLimits())
 

@@ -39,11 +39,7 @@ def excess_replacements(planning: PlanningState, occupied: Iterable[Candidate]) 
         left = unfinished_surges(cluster, pool) if exceeded_resource(room_under_limits(cluster, pool)) else {}
         members = (node for node in cluster.nodes.values() if node.pool_name == pool.name)
         if left and not any(_is_in_a_move(planning, node) for node in members):
-            due = (
-                node
-                for node, sources in left.items()
-                if not any(running_backoff(n.claim, cluster.now) for n in sources)
-            )
+            due = (new for new, old in left.items() if not any(running_backoff(n.claim, cluster.now) for n in old))
             yield [replacements[node] for node in due if node in replacements]
 
 

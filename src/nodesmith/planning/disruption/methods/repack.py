@@ -60,12 +60,10 @@ class RepackingPlanner:
 
     def assess(self, candidates: Sequence[NodeState]) -> None:
         """Notes each pool's candidates, or that the pool waits for more of them."""
+        if not candidates or self._options.pools.have_soft_taints:
+            return
         by_pool: dict[str, list[NodeState]] = defaultdict(list)
-        for node in (
-            (*candidates, *self._nearly_consolidatable)
-            if candidates and not self._options.pools.have_soft_taints
-            else ()
-        ):
+        for node in (*candidates, *self._nearly_consolidatable):
             spot = node.shape.labels.get(keys.CAPACITY_TYPE) == keys.SPOT
             if (self._options.policy.spot_to_spot or not spot) and not is_as_repacked(node):
                 by_pool[node.pool_name].append(node)
@@ -78,9 +76,7 @@ class RepackingPlanner:
     def proposal(self, pool: str, deletions: Sequence[Move], is_futile: Callable[[Move], bool]) -> Move | None:
         """Returns the pool's repacking if it clearly beats any deletion, since it keeps other moves waiting."""
         nodes, budget = self._candidates.pop(pool, []), self._budgets.remaining(pool, UNDERUTILIZED)
-        if not nodes or any(
-            sum(node.pool_name == pool for node in estimate.sources) >= budget for estimate in deletions
-        ):
+        if not nodes or any(sum(node.pool_name == pool for node in move.sources) >= budget for move in deletions):
             return None
         waste, least = self._waste(pool, nodes), self._least_saving(nodes)
         if not (sets := list(self._sets(waste, budget))):
@@ -113,18 +109,12 @@ class RepackingPlanner:
         if _pods_on(nodes) <= MOST_PODS_TO_STEER:
             return {}
         options = self._options.options()
-        offering_groups = [
-            offerings
-            for offerings in options.offering_groups
-            if offerings.template.pool.name == pool and len(offerings.frontier)
-        ]
-        if not offering_groups:
+        groups = [own for own in options.offering_groups if own.template.pool.name == pool and len(own.frontier)]
+        if not groups:
             return {}
-        room = np.concatenate([offerings.room[offerings.frontier] for offerings in offering_groups])
-        price = np.concatenate([offerings.price[offerings.frontier] for offerings in offering_groups])
-        loads = np.array(
-            [[workload_requests(node).get(resource, 0) for resource in options.resources] for node in nodes]
-        )
+        room = np.concatenate([own.room[own.frontier] for own in groups])
+        price = np.concatenate([own.price[own.frontier] for own in groups])
+        loads = np.array([[workload_requests(node).get(name, 0) for name in options.resources] for node in nodes])
         worth = loads @ shadow_prices(room, price, loads.sum(axis=0).astype(np.float64))[0]
         waste = {node: self._price([node]) - float(own) for node, own in zip(nodes, worth, strict=True)}
         return {node: own for node, own in waste.items() if own > WASTED_SHARES[0] * self._price([node])}
@@ -144,9 +134,7 @@ class RepackingPlanner:
         most_pods = self._evaluator.effort.limits.pods_in_a_repacking
         for share in WASTED_SHARES:
             members = (node for node in ranked if waste[node] > share * self._price([node]))
-            steerable = (
-                node for node in members if not node.shape.leaving and all(map(can_be_steered, _samples(node)))
-            )
+            steerable = (n for n in members if not n.shape.leaving and all(map(can_be_steered, _samples(n))))
             chosen = self._budgets.within_budget(islice(steerable, int(min(budget, most_pods))), UNDERUTILIZED)
             pods = accumulate(len(node.workloads) for node in chosen)
             sources = tuple(node for node, total in zip(chosen, pods, strict=True) if total <= most_pods)
@@ -179,9 +167,7 @@ class RepackingPlanner:
 def _best_saving(deletions: Sequence[Move], is_futile: Callable[[Move], bool]) -> float:
     """Returns the best saving of a deletion that can be proved. Giving way to another would let lesser moves start."""
     ranked = enumerate(sorted(deletions, key=lambda estimate: -estimate.saving))
-    return next(
-        (estimate.saving for rank, estimate in ranked if rank >= DELETIONS_TO_PROVE or not is_futile(estimate)), 0
-    )
+    return next((move.saving for rank, move in ranked if rank >= DELETIONS_TO_PROVE or not is_futile(move)), 0)
 
 
 def _pods_on(nodes: Sequence[NodeState]) -> int:

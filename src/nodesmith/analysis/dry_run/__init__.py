@@ -1,1 +1,0 @@
-"""`run --dry-run`: the controller's plans, logged and priced, and never carried out."""
