@@ -112,6 +112,28 @@ async def test_a_pool_that_stops_consolidating_while_a_replacement_boots_loses_n
     assert (world.evictions, world.running("web")[0].spec.node_name) == ([], big)
 
 
+@pytest.mark.parametrize("change", ["policy", "annotation", "lost replacement"])
+@virtual
+async def test_a_plan_rolls_back_the_recorded_move_that_the_next_controller_would(folder, change):
+    world, big = await replacing()
+    await world.kill()
+    if change == "policy":
+        world.edit_pool("default", {"disruption": {"consolidationPolicy": "WhenEmpty"}})
+    elif change == "annotation":
+        world.patch(kinds.NODE, big, {"metadata": {"annotations": {keys.DO_NOT_DISRUPT: "true"}}})
+    else:
+        replacement = next(claim for claim in world.claims if claim.status.node_name != big)
+        world.patch(kinds.NODE_CLAIM, replacement.name, {"metadata": {"finalizers": None}})
+        world.delete(kinds.NODE_CLAIM, replacement.name)
+    await world.run(minutes=5)
+    plan, items = make_plan(dumped(world, folder), Policy()), make_explanation(dumped(world, folder), Policy()).items
+    world.start()
+    await world.run(minutes=15)
+    stays = any(node.settled for node in plan.nodes if node.name == big)
+    assert (plan.launches, stays) == ([], "s16" in world.fleet) == ([], change != "lost replacement")
+    assert "Draining" not in {code for item in items for code in codes(item.reasons)}
+
+
 @pytest.mark.parametrize("by_operator", [True, False])
 @virtual
 async def test_a_pod_is_either_to_be_evicted_or_blocked_by_its_pdb(folder, by_operator):

@@ -40,6 +40,9 @@ def test_version_1_is_read_whole_and_anything_else_is_absent(annotation):
     assert annotation.entry(annotation.read(annotated(annotation.key, text))) == {annotation.key: text}
     for other in ("", "{", "[]", "\ud800", text.replace('"version":1', '"version":2'), DEEP):
         assert annotation.read(annotated(annotation.key, other)) is None
+    for usual, extreme in (("2026", "9999"), (":500", f":{10**400}"), (":2,", f":{10**400},")):
+        if usual in text:
+            assert annotation.read(annotated(annotation.key, text.replace(usual, extreme))) is None
 
 
 @pytest.mark.parametrize("annotation", VERSION_1, ids=lambda annotation: annotation.key)

@@ -75,3 +75,17 @@ def test_a_claim_that_was_written_without_the_times_of_its_conditions_can_be_con
     path = saved(tmp_path, m.pool(), claim, pod_of("ReplicaSet", "a"))
     outcome = simulate([path], catalogue=write_small_catalogue(tmp_path))
     assert ([node.instance_type for node in outcome.nodes], outcome.rollbacks) == (["s2"], 0)
+
+
+ZEROS = dict.fromkeys(("currentHealthy", "desiredHealthy", "disruptionsAllowed", "expectedPods"), 0)
+
+
+@pytest.mark.parametrize(("earlier", "status"), [(0, ZEROS | {"expectedPods": 2}), (None, ZEROS)])
+def test_a_status_that_cannot_be_the_pdbs_own_is_worked_out_again(tmp_path, earlier, status):
+    def with_status(most):
+        return m.pdb("work", maxUnavailable=most) | {"status": status}
+
+    dumped = [] if earlier is None else [with_status(earlier)]
+    first = saved(tmp_path, m.pool(), NODE, pod_of("ReplicaSet", "a"), pod_of("ReplicaSet", "b"), *dumped)
+    source = load([first, saved(tmp_path, with_status(1))], catalogue=write_small_catalogue(tmp_path))
+    assert [pdb.status.disruptions_allowed for pdb in source.all(kinds.PDB)] == [1]

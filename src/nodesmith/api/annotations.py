@@ -4,6 +4,7 @@ Users' clusters hold these, so a field may be added, with a default, but none ma
 """
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
@@ -27,6 +28,20 @@ def decode(text: str, type_: type[R]) -> R | None:
         return None
 
 
+def _is_in_range(value: object) -> bool:
+    """Whether its times and numbers are far enough from their types' ends to calculate with."""
+    match value:
+        case datetime():
+            return 1000 < value.year < 9000
+        case int():
+            return abs(value) < 2**63
+        case msgspec.Struct():
+            return all(map(_is_in_range, msgspec.structs.astuple(value)))
+        case tuple() | dict():
+            return all(map(_is_in_range, value.values() if isinstance(value, dict) else value))
+    return True
+
+
 @dataclass(frozen=True)
 class Annotation(Generic[R]):
     """An annotation whose value is a record in JSON."""
@@ -35,7 +50,8 @@ class Annotation(Generic[R]):
     type: type[R]
 
     def read(self, obj: Object | None) -> R | None:
-        return decode(obj.metadata.annotations.get(self.key, ""), self.type) if obj else None
+        record = decode(obj.metadata.annotations.get(self.key, ""), self.type) if obj else None
+        return record if record and _is_in_range(record) else None
 
     def entry(self, record: R) -> dict[str, str]:
         return {self.key: encode(record)}

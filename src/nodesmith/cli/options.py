@@ -29,12 +29,12 @@ def _output_option(meaning: str, *formats: str) -> Any:
 
 
 _FILES = "Manifests, a dump or a snapshot: a file, a folder or -. Repeatable; later objects override earlier ones."
-_ACCOUNT = "Read instance types and prices from your AWS account. Nothing there is changed."
+_ACCOUNT = "Read instance types and prices from your account with that provider, such as aws. Nothing there is changed."
 
 Files = Annotated[list[str] | None, files_option(_FILES, show_default="the live cluster")]
 Output = Annotated[str, _output_option("text or json.", "text", "json")]
 OutputWithHtml = Annotated[str, _output_option("text, json or html.", "text", "json", "html")]
-Provider = Annotated[str | None, typer.Option("--provider", metavar="aws", parser=one_of("aws"), help=_ACCOUNT)]
+Provider = Annotated[str | None, typer.Option("--provider", metavar="NAME", help=_ACCOUNT)]
 Kubeconfig = Annotated[
     Path | None,
     typer.Option("--kubeconfig", metavar="PATH", help="Else KUBECONFIG, ~/.kube/config or the pod's service account."),

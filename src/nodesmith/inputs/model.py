@@ -141,8 +141,16 @@ def _admit(objects: ObjectsByKind, items: Sequence[InputObject], given: GivenObj
             add_ephemeral_claims(objects, pod, item.manifest.body.get("spec", {}))
     given.rejected += add_pending_pods(objects, items, given.originals, warn)
     objects.name_namespaces()
-    unsettled = (item.key for item, _ in of_kind(items, kinds.PDB) if not item.manifest.body.get("status"))
+    unsettled = (item.key for item, _ in of_kind(items, kinds.PDB) if _needs_status(item, given))
     add_pdb_statuses(objects, [pdb for key in unsettled if (pdb := objects.get(kinds.PDB, key))])
+
+
+def _needs_status(pdb: InputObject, given: GivenObjects) -> bool:
+    """Whether the PDB has none, or one from before its edit, or the zeros that `kubectl create` prints."""
+    status = pdb.manifest.body.get("status")
+    blank = not status or (status.get("expectedPods") == 0 and not status.get("conditions"))
+    original = given.originals.get((kinds.PDB, pdb.key))
+    return blank or (original is not None and original.manifest.body.get("spec") != pdb.manifest.body.get("spec"))
 
 
 def model_of(objects: ObjectsByKind, class_kind: Kind[NodeClass], catalogue: InputCatalogue) -> Cluster:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterable, Iterator
-from datetime import MAXYEAR, MINYEAR, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Annotated, Literal
 
 import msgspec
@@ -169,9 +169,7 @@ def recently_interrupted(
 
 def status_of(pool: NodePool) -> ControllerStatus:
     """Returns the status on the pool, or an empty one if there is none that can be read."""
-    status = CONTROLLER_STATUS.read(pool) or ControllerStatus(1)
-    moments = (*status.losses, *(f.at for f in status.setbacks), *(pod.until for pod in status.refused_pods))
-    return status if all(MINYEAR < moment.year < MAXYEAR for moment in moments) else ControllerStatus(1)
+    return CONTROLLER_STATUS.read(pool) or ControllerStatus(1)
 
 
 def policy_posted_on(pools: Iterable[NodePool]) -> Policy:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from nodesmith.analysis.plan.rollbacks import rollbacks
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import encode
 from nodesmith.api.core.conditions import FALSE, TRUE
@@ -107,7 +108,11 @@ def _with_meta(obj: _Object, **fields: Any) -> _Object:
 
 
 def bring_up_to_date(model: Cluster) -> None:
-    """Refuses the pods that are about to be tried, deletes expired claims, and marks the consolidatable ones."""
+    """Refuses the pods that are about to be tried, deletes expired claims, and marks the consolidatable ones.
+
+    Moves that may no longer go on are rolled back first.
+    """
+    model.catch_up(list(rollbacks(model)), model.now)
     model.catch_up([*_tries(model), *_claim_changes(model)], model.now)
 
 
