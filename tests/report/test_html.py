@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
-from nodesmith.analysis.plan.result import Cost, Count
+from nodesmith.analysis.plan.result import Cost, NodeCounts
 from nodesmith.report.html.figures import step_chart
 from nodesmith.report.html.pages import plan_page, simulation_page
 from nodesmith.sim.outcome import TimelineEntry, Violation, WaitingObject
@@ -149,7 +149,7 @@ def test_all_text_has_enough_contrast(show, outcome, scheme):
 
 def test_an_empty_cluster(show):
     nothing = dict.fromkeys(("launches", "moves", "unschedulable", "blockers", "nodes"), ())
-    plan = replace(made_up_plan(1), cost=Cost(0, 0, 0, 0), node_count=Count(0, 0, 0), **nothing)
+    plan = replace(made_up_plan(1), cost=Cost(0, 0, 0, 0), node_count=NodeCounts(0, 0, 0), **nothing)
     assert texts(show(plan_page(plan)), "h1") == ["This cluster's bill would stay at $0 a month"]
 
 

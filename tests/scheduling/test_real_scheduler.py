@@ -190,13 +190,13 @@ def its_faults(control_plane, monkeypatch):
     if tuple(map(int, control_plane.minor_version.split("."))) < (1, 34):
         ports = pod_needs._host_ports  # it overlooks those of sidecars
         monkeypatch.setattr(pod_needs, "_host_ports", lambda spec, name: ports(replace(spec, init_containers=()), name))
-        monkeypatch.setattr(needs.PodMatch, "finds", lambda match, pod: match.matches(pod))
+        monkeypatch.setattr(needs.PodSelector, "finds", lambda match, pod: match.matches(pod))
     else:
 
         def finds(match, pod):  # it also tries a namespace selector on no labels
             return match.matches(pod) or match.matches(replace(pod, namespace_labels=()))
 
-        monkeypatch.setattr(needs.PodMatch, "finds", finds)
+        monkeypatch.setattr(needs.PodSelector, "finds", finds)
 
 
 def test_we_never_count_on_a_node_that_it_refuses(cases):
@@ -219,7 +219,7 @@ def test_the_cases_have_both_verdicts_and_every_reason(cases):
     [
         (rules, "spread_floor", lambda *_: 1),
         (needs.HostPort, "clashes_with", lambda port, other: port.port == other.port),
-        (needs.PodMatch, "matches", lambda match, pod: needs.satisfied(match.labels or (), dict(pod.labels))),
+        (needs.PodSelector, "matches", lambda match, pod: needs.satisfied(match.labels or (), dict(pod.labels))),
         (requests, "is_sidecar", lambda _: True),
         (rules, "attach_refusal", lambda *_: None),
     ],

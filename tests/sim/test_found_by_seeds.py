@@ -10,7 +10,7 @@ from nodesmith.controllers.runtime.context import Settings
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.placement.planned_for import digest
 from nodesmith.planning.policy import Policy
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool
 from tests.support.controllers.world import virtual
@@ -28,7 +28,7 @@ def test_a_pod_behind_a_pdb_that_cannot_recover_holds_no_place():
     assert violations([m.pool(), one_too_many, m.pdb("web", maxUnavailable=1)], story) == []
 
 
-@pytest.mark.parametrize("boot", [NodeBoot(becomes_ready=False), NodeBoot(startup_taint_seconds=None)])
+@pytest.mark.parametrize("boot", [NodeBootSettings(becomes_ready=False), NodeBootSettings(startup_taint_seconds=None)])
 def test_a_pod_that_tolerates_everything_keeps_nobody_waiting_for_a_node_that_never_initializes(boot):
     async def story(checked):
         checked.cluster.provider.boot_for = lambda machine: boot if machine.node_name == "node-1" else None
@@ -202,7 +202,9 @@ async def test_a_node_bought_to_be_near_a_pod_that_has_yet_to_move_is_not_remove
     (source,) = await world.add_nodes("s4", zone="zb")
     await world.place(source, m.deployment("leader", 1, "3500m"))
     slow = ("node-2", "node-3")  # the follower's first node, and the leader's replacement
-    world.cluster.provider.boot_for = lambda machine: NodeBoot(seconds=600) if machine.node_name in slow else None
+    world.cluster.provider.boot_for = lambda machine: (
+        NodeBootSettings(seconds=600) if machine.node_name in slow else None
+    )
     world.apply(m.deployment("follower", 1, "3500m", affinity=m.near("leader", keys.ZONE)))
     await world.run(seconds=30)
     world.edit_pool("default", {"template": {"spec": {"requirements": [m.among(keys.ZONE, "za")]}}})
@@ -247,7 +249,7 @@ async def test_the_room_of_a_jobs_pod_that_went_with_its_node_is_kept_through_th
 
 def test_a_tolerant_pod_that_cannot_be_bound_keeps_no_node_that_never_initializes():
     async def story(checked):
-        checked.cluster.provider.boot_for = lambda machine: NodeBoot(startup_taint_seconds=None)
+        checked.cluster.provider.boot_for = lambda machine: NodeBootSettings(startup_taint_seconds=None)
         await asyncio.sleep(120)
         assert len(checked.claims) == 1
         checked.cluster.scale("web", 0)

@@ -37,7 +37,7 @@ class _Joined(Record, frozen=True, rename="pascal"):
 
 
 @dataclass
-class ParsedLog:
+class LoggedHistory:
     """The history records found in saved logs."""
 
     entries: dict[HistoryRecord, None] = field(default_factory=dict)  # without repeats, since saved logs overlap
@@ -62,9 +62,9 @@ class HistoryResult(msgspec.Struct, frozen=True, rename="camel"):
     skipped_lines: int
 
 
-def read_logs(files: Sequence[str]) -> ParsedLog:
+def read_logs(files: Sequence[str]) -> LoggedHistory:
     """Collects the history records from log files. Raises InputError."""
-    log = ParsedLog()
+    log = LoggedHistory()
     for file in files:
         with opened(file) as stream:
             for line in filter(str.strip, _lines(stream)):
@@ -87,7 +87,7 @@ def _lines(stream: InputStream) -> Iterator[str]:
     yield rest
 
 
-def _take(log: ParsedLog, text: str) -> None:
+def _take(log: LoggedHistory, text: str) -> None:
     message = msgspec.json.decode(text, type=_Line).message
     if message == MESSAGE:
         log.entries[msgspec.json.decode(text, type=HistoryRecord)] = None
@@ -96,7 +96,7 @@ def _take(log: ParsedLog, text: str) -> None:
         log.node_of[joined.node_claim.name] = joined.node.name
 
 
-def history_of(log: ParsedLog, subject: str) -> HistoryResult:
+def history_of(log: LoggedHistory, subject: str) -> HistoryResult:
     """Tells the subject's history. Raises InputError if it is not a pod or node, or is not in the log."""
     kind, _, name = subject.partition("/")
     if not ((kind == "pod" and "/" in name) or (kind == "node" and name)):

@@ -76,7 +76,7 @@ class Backoff(Record, frozen=True):
     cause: str
 
 
-class Repacked(Record, frozen=True):
+class RepackRecord(Record, frozen=True):
     """The workloads that a repacking left on a node, and their requests in millicores and bytes."""
 
     version: Literal[1]
@@ -85,7 +85,7 @@ class Repacked(Record, frozen=True):
     memory: int = 0
 
 
-class Surge(Record, frozen=True):
+class SurgeRecord(Record, frozen=True):
     """The names of a replacement's sources, and its pool's limits when it was launched."""
 
     version: Literal[1]
@@ -117,7 +117,7 @@ class DrainRecord(Record, frozen=True):
     last_call: Moment
 
 
-class PlannedFor(Record, frozen=True):
+class PlannedPodsRecord(Record, frozen=True):
     """How many pods of each kind a claim was bought for, by a digest of their needs."""
 
     version: Literal[1]
@@ -177,11 +177,11 @@ FAILURES_TO_HALT = 3  # one or two nodes may fail by chance
 # On NodeClaims
 MOVE = Annotation(keys.MOVE, MoveRecord)
 BACKOFF = Annotation(keys.BACKOFF, Backoff)
-REPACKED = Annotation(keys.REPACKED, Repacked)
-SURGE = Annotation(keys.SURGE, Surge)
+REPACKED = Annotation(keys.REPACKED, RepackRecord)
+SURGE = Annotation(keys.SURGE, SurgeRecord)
 OWNERS = Annotation(keys.OWNERS, OwnersRecord)
 DRAIN = Annotation(keys.DRAIN, DrainRecord)
-PLANNED_FOR = Annotation(keys.PLANNED_FOR, PlannedFor)
+PLANNED_FOR = Annotation(keys.PLANNED_FOR, PlannedPodsRecord)
 # On NodePools. The controller's status holds the planners' own types, and is declared beside them.
 TAKEOVER = Annotation(keys.TAKEOVER, Takeover)
 ROLL = Annotation(keys.ROLL, RollRecord)

@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from nodesmith.api.core.pods import Named, PodTemplate
+from nodesmith.api.core.pods import NameOnlyEntry, PodTemplate
 from nodesmith.api.core.quantity import Quantity
 from nodesmith.api.meta import ConditionedStatus, Object, Record
 
@@ -25,7 +25,7 @@ class CapacityBufferSpec(Record, frozen=True):
     """The shape and size of a CapacityBuffer."""
 
     provisioning_strategy: str = ACTIVE_CAPACITY
-    pod_template_ref: Named | None = None
+    pod_template_ref: NameOnlyEntry | None = None
     scalable_ref: ScalableRef | None = None
     replicas: int | None = None
     percentage: int | None = None
@@ -36,7 +36,7 @@ class CapacityBufferStatus(ConditionedStatus, frozen=True):
     """The status of a CapacityBuffer."""
 
     replicas: int | None = None
-    pod_template_ref: Named | None = None
+    pod_template_ref: NameOnlyEntry | None = None
     pod_template_generation: int | None = None
     provisioning_strategy: str | None = None
 
@@ -48,7 +48,7 @@ class CapacityBuffer(Object, frozen=True):
     status: CapacityBufferStatus = CapacityBufferStatus()
 
 
-class StoredTemplate(Object, frozen=True):
+class PodTemplateObject(Object, frozen=True):
     """An object of the kind PodTemplate."""
 
     template: PodTemplate = PodTemplate()

@@ -37,7 +37,7 @@ DRIFTED = "Drifted"
 UNSUPPORTED_KEY = f"{keys.OWN_PREFIX}unsupported"
 
 
-class SourceSpec(Record, frozen=True, kw_only=True):
+class PoolOrClassSpec(Record, frozen=True, kw_only=True):
     """What the specs of pools and classes share."""
 
     unsupported: dict[str, str] = field(default_factory=dict, name=UNSUPPORTED_KEY)
@@ -48,13 +48,13 @@ class SourceSpec(Record, frozen=True, kw_only=True):
         return {}
 
 
-class NodeSource(Object, frozen=True):
+class PoolOrClass(Object, frozen=True):
     """A pool or a class: an object whose spec says what a node is to be."""
 
     @property
     def unsupported(self) -> dict[str, str]:
         spec = getattr(self, "spec", None)
-        return spec.unsupported if isinstance(spec, SourceSpec) else {}
+        return spec.unsupported if isinstance(spec, PoolOrClassSpec) else {}
 
 
 class NodeClassRef(Record, frozen=True):
@@ -111,7 +111,7 @@ class Disruption(Record, frozen=True):
     budgets: tuple[Budget, ...] = (Budget(),)
 
 
-class NodePoolSpec(SourceSpec, frozen=True):
+class NodePoolSpec(PoolOrClassSpec, frozen=True):
     """The spec of a NodePool."""
 
     template: ClaimTemplate = ClaimTemplate()
@@ -129,7 +129,7 @@ class NodePoolStatus(ConditionedStatus, frozen=True):
     node_class_observed_generation: int = 0
 
 
-class NodePool(NodeSource, frozen=True):
+class NodePool(PoolOrClass, frozen=True):
     """Karpenter's NodePool: which nodes may be launched, and when they may go."""
 
     spec: NodePoolSpec = NodePoolSpec()
@@ -183,14 +183,14 @@ RepairAfter = Mapping[tuple[str, str], timedelta]
 """By a node condition's type and status, how long it may last before the node is repaired."""
 
 
-class NodeClass(NodeSource, frozen=True):
+class NodeClass(PoolOrClass, frozen=True):
     """What every provider's node class has. Each provider adds its own spec."""
 
     status: ConditionedStatus = ConditionedStatus()
     repair_after: ClassVar[RepairAfter] = dict.fromkeys(((READY, "False"), (READY, "Unknown")), timedelta(minutes=30))
 
 
-class KwokNodeClassSpec(SourceSpec, frozen=True):
+class KwokNodeClassSpec(PoolOrClassSpec, frozen=True):
     """The spec of a KWOKNodeClass."""
 
     node_registration_delay: str = "0s"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from nodesmith.api import pause
-from nodesmith.api.buffer import CapacityBuffer, Scalable, StoredTemplate
+from nodesmith.api.buffer import CapacityBuffer, PodTemplateObject, Scalable
 from nodesmith.api.core import workloads
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
@@ -66,7 +66,7 @@ NODE_OVERLAY = Kind("karpenter.sh/v1alpha1", "NodeOverlay", "nodeoverlays", Node
 CAPACITY_BUFFER = Kind(
     "autoscaling.x-k8s.io/v1beta1", "CapacityBuffer", "capacitybuffers", CapacityBuffer, namespaced=True
 )
-POD_TEMPLATE = Kind("v1", "PodTemplate", "podtemplates", StoredTemplate, namespaced=True)
+POD_TEMPLATE = Kind("v1", "PodTemplate", "podtemplates", PodTemplateObject, namespaced=True)
 SCALABLE = {
     name: Kind("apps/v1", name, f"{name.lower()}s", Scalable, namespaced=True)
     for name in ("Deployment", "StatefulSet", "ReplicaSet")

@@ -12,7 +12,7 @@ from typing import Any, Union, get_args, get_origin
 import msgspec
 from msgspec.structs import replace
 
-from nodesmith.api.karpenter import NodeClass, NodePool, NodeSource, SourceSpec
+from nodesmith.api.karpenter import NodeClass, NodePool, PoolOrClass, PoolOrClassSpec
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object, Record
 from nodesmith.api.reasons import Reason
@@ -26,20 +26,20 @@ LONGEST_PATH = 150
 
 def read_object(type_: type[T], body: Json) -> T:
     """Converts JSON to its type. Raises msgspec.ValidationError, though not for the spec of a pool or class."""
-    if not (issubclass(type_, NodeSource) and "spec" in _fields(type_) and isinstance(body.get("spec"), dict)):
+    if not (issubclass(type_, PoolOrClass) and "spec" in _fields(type_) and isinstance(body.get("spec"), dict)):
         return msgspec.convert(body, type_)
     found: dict[str, str] = {}
     # The rest of a pool's spec says how many nodes it has and when they go, and a new setting there changes none.
     shaping = "spec.template." if type_ is NodePool else "spec."
     spec = _readable(body["spec"], _fields(type_)["spec"], "spec", found)
     found = {path: why for path, why in found.items() if why != UNKNOWN_FIELD or path.startswith(shaping)}
-    if not isinstance(spec, SourceSpec):  # a provider's spec that has no place to note them
+    if not isinstance(spec, PoolOrClassSpec):  # a provider's spec that has no place to note them
         return msgspec.convert(body, type_)
     spec = replace(spec, unsupported=spec.unsupported | found | spec.unapplied())
     return msgspec.convert(body | {"spec": spec}, type_)
 
 
-def refusal(obj: NodeSource | None, kind_name: str = "NodePool") -> Reason | None:
+def refusal(obj: PoolOrClass | None, kind_name: str = "NodePool") -> Reason | None:
     """Returns why nothing is launched from the object, if it has such fields."""
     if obj is None or not obj.unsupported:
         return None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from nodesmith.api import kinds
-from nodesmith.api.buffer import ACTIVE_CAPACITY, CapacityBuffer, CapacityBufferSpec, Scalable, StoredTemplate
+from nodesmith.api.buffer import ACTIVE_CAPACITY, CapacityBuffer, CapacityBufferSpec, PodTemplateObject, Scalable
 from nodesmith.api.core.pods import Pod, PodTemplate
 from nodesmith.api.core.quantity import Resources, parse_resources
 from nodesmith.api.kinds import Kind
@@ -50,7 +50,7 @@ def buffer_request(
     if (source := source_of(buffer)) is None:
         return fault("it needs either a podTemplateRef, or a scalableRef to a Deployment, StatefulSet or ReplicaSet")
     match find(*source):
-        case StoredTemplate(template=template):
+        case PodTemplateObject(template=template):
             replicas = 0
         case Scalable(spec=spec):
             template, replicas = spec.template, spec.replicas

@@ -33,7 +33,7 @@ class OfferingKey(NamedTuple):
         return self._replace(zone=f"{self.zone} ({scope})")
 
 
-class Extras(NamedTuple):
+class InstanceSurcharges(NamedTuple):
     """Dollars an hour for what the cloud bills with each instance."""
 
     disks: float = 0.0
@@ -59,7 +59,7 @@ class Offering:
     """The most nodes that the cluster can have of this type, zone and capacity type, counting those that it has."""
     list_price: float | None = None
     """The provider's own price, if a NodeOverlay has replaced it."""
-    extras: Extras = Extras()  # noqa: RUF009
+    extras: InstanceSurcharges = InstanceSurcharges()  # noqa: RUF009
     unpriced: bool = False
     """It is unavailable only for want of a price, which a NodeOverlay may give."""
     scopes: tuple[str, ...] = ()

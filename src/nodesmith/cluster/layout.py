@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from nodesmith.cluster.needs import PodIdentity, PodNeeds, PodQuery, SpreadScope, tolerates_all
+from nodesmith.cluster.needs import DomainCountQuery, PodIdentity, PodNeeds, SpreadScope, tolerates_all
 from nodesmith.cluster.state import DomainCounts, Key, NodeShape, NodeState, PodClass, PodState, bump
 from nodesmith.cluster.volumes import Attachment
 
@@ -44,7 +44,7 @@ class Topology:
     """The pod classes, and the counts by domain that their affinities and spreads ask for."""
 
     def __init__(self) -> None:
-        self.tallies: dict[PodQuery, DomainCounts] = {}
+        self.tallies: dict[DomainCountQuery, DomainCounts] = {}
         self.domains: dict[SpreadScope, SpreadDomains] = {}
         self._classes: dict[tuple[PodNeeds, PodIdentity], PodClass] = {}
         self._nodes: dict[NodeState, bool] = {}
@@ -112,7 +112,7 @@ class Topology:
         if domain is not None and (query.scope is None or node in self.domains[query.scope].nodes):
             bump(tally.counts, domain, by)
 
-    def _open(self, query: PodQuery) -> DomainCounts:
+    def _open(self, query: DomainCountQuery) -> DomainCounts:
         if query.scope is not None:
             if query.scope not in self.domains:
                 domains = self.domains[query.scope] = SpreadDomains(query.scope)
@@ -147,7 +147,7 @@ def _link(tally: DomainCounts, cls: PodClass) -> None:
         cls.counted_by[tally.query] = tally
 
 
-def _anchors(query: PodQuery) -> Iterator[Label]:
+def _anchors(query: DomainCountQuery) -> Iterator[Label]:
     """Labels of which every matching pod has exactly one."""
     equality = next((r for r in query.matches[0].labels or () if r.operator == "In"), None)
     return iter([_ANY] if equality is None else dict.fromkeys((equality.key, value) for value in equality.values))
@@ -160,7 +160,7 @@ def _unindex(index: dict[Label, dict[Key, None]], labels: Iterable[Label], entry
             del index[label]
 
 
-class Trial(NamedTuple):
+class LayoutTrial(NamedTuple):
     """Changes to the layout that will be undone."""
 
     undo: list[Callable[[], None]]
@@ -173,7 +173,7 @@ class Trial(NamedTuple):
         self.undo.clear()
 
 
-class Layout:
+class PodLayout:
     """Which pods are on which nodes, and the topology counts that follow. Changes can be tried and undone."""
 
     def __init__(self) -> None:
@@ -184,13 +184,13 @@ class Layout:
         self._undo: list[Callable[[], None]] | None = None
 
     @contextmanager
-    def trial(self) -> Iterator[Trial]:
+    def trial(self) -> Iterator[LayoutTrial]:
         """Starts a trial: every change made inside is undone on the way out. Trials nest."""
         revision = self.revision
         outer, undo = self._undo, list[Callable[[], None]]()
         self._undo = undo
         try:
-            yield Trial(undo, outer)
+            yield LayoutTrial(undo, outer)
         finally:
             self._undo = None
             for step in reversed(undo):

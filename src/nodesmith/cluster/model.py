@@ -22,7 +22,7 @@ from nodesmith.api.unsupported import pool_refusal, refusals
 from nodesmith.cluster.buffers import CapacityBuffers
 from nodesmith.cluster.catalogue import Offering, OfferingKey
 from nodesmith.cluster.features import lacking
-from nodesmith.cluster.layout import Layout
+from nodesmith.cluster.layout import PodLayout
 from nodesmith.cluster.node_sizes import is_typical
 from nodesmith.cluster.offerings import Catalogues
 from nodesmith.cluster.overlays import NodeOverlays
@@ -46,7 +46,7 @@ def awaited_name(claim_name: str) -> str:
     return f"nodeclaim/{claim_name}"
 
 
-class Cluster(Layout):
+class Cluster(PodLayout):
     """The cluster's objects, indexed for the planners and kept up to date change by change."""
 
     def __init__(self, class_kind: Kind[NodeClass] | None = None) -> None:

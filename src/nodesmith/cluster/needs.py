@@ -55,7 +55,7 @@ class PodIdentity(HashedValue, frozen=True):
     terminating: bool
 
 
-class PodMatch(HashedValue, frozen=True):
+class PodSelector(HashedValue, frozen=True):
     """A selector of pods, by their labels and namespaces."""
 
     labels: Term | None
@@ -93,11 +93,11 @@ class SpreadScope(HashedValue, frozen=True):
     """None where taints do not matter."""
 
 
-class PodQuery(HashedValue, frozen=True):
+class DomainCountQuery(HashedValue, frozen=True):
     """A question that affinity and spread ask: how many pods that match all of `matches` each domain of `key` has."""
 
     key: str
-    matches: tuple[PodMatch, ...]
+    matches: tuple[PodSelector, ...]
     scope: SpreadScope | None = None
     """Only a spread has one."""
 
@@ -121,7 +121,7 @@ class PodQuery(HashedValue, frozen=True):
 class Spread(HashedValue, frozen=True):
     """A topology spread constraint."""
 
-    query: PodQuery
+    query: DomainCountQuery
     max_skew: int
     min_domains: int
 
@@ -130,9 +130,9 @@ class Constraints(HashedValue, frozen=True):
     """A set of scheduling rules: node filters, pod affinity, pod anti-affinity and topology spread."""
 
     filters: tuple[NodeFilter, ...] = ()
-    affinity: tuple[tuple[PodQuery, ...], ...] = ()
+    affinity: tuple[tuple[DomainCountQuery, ...], ...] = ()
     """The queries of one group are met by the same pods."""
-    anti_affinity: tuple[PodQuery, ...] = ()
+    anti_affinity: tuple[DomainCountQuery, ...] = ()
     spreads: tuple[Spread, ...] = ()
     heeds_soft_taints: bool = False
 
@@ -145,7 +145,7 @@ class Constraints(HashedValue, frozen=True):
             self.heeds_soft_taints or other.heeds_soft_taints,
         )
 
-    def queries(self) -> Iterator[PodQuery]:
+    def queries(self) -> Iterator[DomainCountQuery]:
         for group in self.affinity:
             yield from group
         yield from self.anti_affinity
@@ -168,7 +168,7 @@ class PodNeeds(HashedValue, frozen=True):
     preferences: tuple[Constraints, ...] = ()
     """In the order in which they are given up. Of those for nodes, only the first that is left applies."""
 
-    def queries(self) -> Iterator[PodQuery]:
+    def queries(self) -> Iterator[DomainCountQuery]:
         for constraints in (self.required, *self.preferences):
             yield from constraints.queries()
 

@@ -11,8 +11,8 @@ from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE, Taint, Toleration
 from nodesmith.api.core.workloads import DaemonSet
 from nodesmith.api.meta import ObjectMeta
 from nodesmith.cluster.features import FEATURE
-from nodesmith.cluster.layout import Layout
-from nodesmith.cluster.needs import PodIdentity, PodNeeds, PodQuery, tolerates_all
+from nodesmith.cluster.layout import PodLayout
+from nodesmith.cluster.needs import DomainCountQuery, PodIdentity, PodNeeds, tolerates_all
 from nodesmith.cluster.pod_needs import NeedsReader
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState, bump
 from nodesmith.cluster.volumes import VolumeIndex, VolumeNeeds
@@ -50,7 +50,7 @@ def daemon_pod(daemon_set: DaemonSet) -> tuple[ObjectMeta, PodSpec]:
 class PodIndex:
     """The model's pods, each in its class, and indexed by node, volume claim and owner."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: PodLayout) -> None:
         self.all: dict[str, PodState] = {}
         self.by_node: Groups = {}
         """Unbound pods are under the empty name."""
@@ -250,7 +250,7 @@ class PodIndex:
         return node
 
 
-def _selected_by(queries: Iterable[PodQuery]) -> set[tuple[str, str]]:
+def _selected_by(queries: Iterable[DomainCountQuery]) -> set[tuple[str, str]]:
     requirements = (r for query in queries for match in query.matches for r in match.labels or ())
     return {(r.key, value) for r in requirements for value in r.values or (_ANY_OTHER,)}
 

@@ -23,11 +23,11 @@ from nodesmith.cluster.features import feature_filters
 from nodesmith.cluster.needs import (
     NODE_NAME,
     Constraints,
+    DomainCountQuery,
     HostPort,
     NodeFilter,
-    PodMatch,
     PodNeeds,
-    PodQuery,
+    PodSelector,
     Spread,
     SpreadScope,
     Term,
@@ -89,7 +89,7 @@ def _read(
         filters.append(selector_filter(NODE_AFFINITY, affinity.node_affinity.required))
         first_choices = [NodeFilter(NODE_AFFINITY, (term,)) for term in filters[-1].terms[:-1]]
     matches = tuple(_pod_match(term, meta) for term in affinity.pod_affinity.required)
-    together = tuple(PodQuery(term.topology_key, matches) for term in affinity.pod_affinity.required)
+    together = tuple(DomainCountQuery(term.topology_key, matches) for term in affinity.pod_affinity.required)
     required = Constraints(
         filters=(*filters, *volumes, *feature_filters(spec)),
         affinity=(together,) if together else (),
@@ -107,7 +107,7 @@ def _read(
 
 
 def _preferences(meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> Iterator[Constraints]:
-    def heaviest_first(terms: Iterable[PreferredPodTerm], repels: bool = False) -> list[PodQuery]:
+    def heaviest_first(terms: Iterable[PreferredPodTerm], repels: bool = False) -> list[DomainCountQuery]:
         return [_query(term.pod_affinity_term, meta, repels) for term in sorted(terms, key=lambda term: -term.weight)]
 
     for query in heaviest_first(spec.affinity.pod_affinity.preferred):
@@ -154,15 +154,15 @@ def _label_term(
     return tuple(dict.fromkeys((*selector.requirements, *merged)))
 
 
-def _pod_match(term: PodAffinityTerm, meta: ObjectMeta, repels: bool = False) -> PodMatch:
+def _pod_match(term: PodAffinityTerm, meta: ObjectMeta, repels: bool = False) -> PodSelector:
     labels = _label_term(term.label_selector, meta.labels, term.match_label_keys, term.mismatch_label_keys)
     if term.namespace_selector is None:
-        return PodMatch(labels, term.namespaces or (meta.namespace,))
-    return PodMatch(labels, term.namespaces, term.namespace_selector.requirements, repels)
+        return PodSelector(labels, term.namespaces or (meta.namespace,))
+    return PodSelector(labels, term.namespaces, term.namespace_selector.requirements, repels)
 
 
-def _query(term: PodAffinityTerm, meta: ObjectMeta, repels: bool) -> PodQuery:
-    return PodQuery(term.topology_key, (_pod_match(term, meta, repels),))
+def _query(term: PodAffinityTerm, meta: ObjectMeta, repels: bool) -> DomainCountQuery:
+    return DomainCountQuery(term.topology_key, (_pod_match(term, meta, repels),))
 
 
 def _spreads(strength: str, meta: ObjectMeta, spec: PodSpec, filters: Sequence[NodeFilter]) -> tuple[Spread, ...]:
@@ -176,7 +176,7 @@ def _spreads(strength: str, meta: ObjectMeta, spec: PodSpec, filters: Sequence[N
             spec.tolerations if constraint.node_taints_policy == "Honor" else None,
         )
         labels = _label_term(constraint.label_selector, meta.labels, constraint.match_label_keys)
-        query = PodQuery(constraint.topology_key, (PodMatch(labels, (meta.namespace,)),), scope)
+        query = DomainCountQuery(constraint.topology_key, (PodSelector(labels, (meta.namespace,)),), scope)
         return Spread(query, constraint.max_skew, constraint.min_domains)
 
     return tuple(map(spread, constraints))

@@ -11,7 +11,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import Resources
 from nodesmith.api.core.taints import Taint
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.cluster.needs import HostPort, PodIdentity, PodNeeds, PodQuery
+from nodesmith.cluster.needs import DomainCountQuery, HostPort, PodIdentity, PodNeeds
 from nodesmith.cluster.volumes import Attachment, VolumeNeeds
 
 Key = TypeVar("Key")
@@ -30,7 +30,7 @@ def bump(counts: dict[Key, int], key: Key, by: int) -> None:
 class DomainCounts:
     """How many pods a query matches in each domain, kept up to date."""
 
-    query: PodQuery
+    query: DomainCountQuery
     counts: dict[str, int] = field(default_factory=dict)
     repellers: dict[str, int] = field(default_factory=dict)
     """By domain, the pods that have this query as a required anti-affinity."""
@@ -45,7 +45,7 @@ class PodClass:
     needs: PodNeeds
     identity: PodIdentity
     requests: Resources
-    counted_by: dict[PodQuery, DomainCounts] = field(default_factory=dict)
+    counted_by: dict[DomainCountQuery, DomainCounts] = field(default_factory=dict)
     nodes: dict["NodeState", int] = field(default_factory=dict)
     users: int = 0
 

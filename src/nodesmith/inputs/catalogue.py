@@ -12,7 +12,7 @@ from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.karpenter import NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.reasons import some
-from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey, canonical
+from nodesmith.cluster.catalogue import InstanceSurcharges, InstanceType, Offering, OfferingKey, canonical
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import fault_from
 from nodesmith.inputs.assumptions import pod_specs
@@ -149,7 +149,7 @@ def with_unlisted(types: Sequence[InstanceType], items: Sequence[InputObject], w
         facts = {name: value for name, value in labels.items() if name in known_labels}
         allocatable = parse_resources(machine.status.allocatable) or capacity
         type_ = by_name.get(key.instance_type) or InstanceType(key.instance_type, facts, capacity, allocatable, ())
-        extras = next((offering.extras for other in types for offering in other.offerings), Extras())
+        extras = next((offering.extras for other in types for offering in other.offerings), InstanceSurcharges())
         offering = Offering(key.zone, key.capacity_type, prices[sort], available=False, extras=extras)
         by_name[type_.name] = replace(type_, offerings=(*type_.offerings, offering))
     return tuple(by_name.values())

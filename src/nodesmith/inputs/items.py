@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import msgspec
 
-from nodesmith.api.buffer import CapacityBuffer, StoredTemplate
+from nodesmith.api.buffer import CapacityBuffer, PodTemplateObject
 from nodesmith.api.core.duration import parse_duration
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod, PodSpec, PodStatus, PodTemplate, ResourceRequirements
@@ -101,7 +101,7 @@ def _amounts(view: Object) -> Iterator[Check]:
         yield ("spec", "replicas"), _not_negative, view.spec.replicas or 0
         yield ("spec", "percentage"), _not_negative, view.spec.percentage or 0
         yield from _quantities(view.spec.limits, "spec", "limits")
-    elif isinstance(view, StoredTemplate):
+    elif isinstance(view, PodTemplateObject):
         yield ("template",), _has_containers, view.template.spec
         yield from _of_pod_spec(view.template.spec, "template", "spec")
     elif (spec := getattr(view, "spec", None)) and isinstance(getattr(spec, "template", None), PodTemplate):

@@ -39,7 +39,7 @@ _POD_GROUPS = ("apps", "batch", "autoscaling", "autoscaling.k8s.io", "autoscalin
 _WITH_OWN_PODS = ("ReplicationController", "Rollout")
 
 
-class CompletedInput(NamedTuple):
+class InitialObjects(NamedTuple):
     """The objects that a cluster starts with, and its catalogue."""
 
     items: list[InputObject]
@@ -91,7 +91,7 @@ class Loader:
         later: Sequence[InputObject] = (),
         other_nodes: Collection[str] = (),
         zones: Sequence[str] = (),
-    ) -> CompletedInput:
+    ) -> InitialObjects:
         """Adds what the objects take for granted, and chooses their catalogue. Raises InputError.
 
         `account` names the provider whose account has the catalogue. `later` are the objects that a scenario will
@@ -108,7 +108,7 @@ class Loader:
             if (catalogue := offline.account_catalogue(request) if offline else None) is None:
                 raise InputError(f"--provider {account}: this provider cannot read an account's catalogue")
         chosen = choose_catalogue(everything, request, catalogue or self._raw.catalogue, self.provider)
-        return CompletedInput([*assumed, *items], assumed, chosen)
+        return InitialObjects([*assumed, *items], assumed, chosen)
 
 
 def provider_of(manifests: Sequence[Manifest], warn: Warn) -> tuple[Kind[NodeClass], OfflineProvider]:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, field
 
 from nodesmith.api.meta import Json, Record
-from nodesmith.cluster.catalogue import Extras, InstanceType, Offering
+from nodesmith.cluster.catalogue import InstanceSurcharges, InstanceType, Offering
 from nodesmith.files.faults import fault, fault_from
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.items import check_time
@@ -123,7 +123,7 @@ def _stored(types: Sequence[InstanceType]) -> tuple[_Type, ...]:
 
 def _in_memory(types: Sequence[_Type]) -> Sequence[InstanceType]:
     def offering(o: _Offering) -> Offering:
-        return Offering(**_fields(o, _Offering, extras=Extras(*o.extras)))
+        return Offering(**_fields(o, _Offering, extras=InstanceSurcharges(*o.extras)))
 
     def type_(t: _Type) -> InstanceType:
         offerings = tuple(map(offering, t.offerings))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.buffer import Scalable, ScalableSpec
-from nodesmith.api.core.pods import ClaimSource, Pod, PodTemplate, Volume
+from nodesmith.api.core.pods import Pod, PodTemplate, PvcVolumeSource, Volume
 from nodesmith.api.core.storage import PersistentVolumeClaim
 from nodesmith.api.core.workloads import Deployment, Job, PodDisruptionBudget, ReplicaSet, StatefulSet
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
@@ -124,7 +124,7 @@ def _add_pod(objects: ObjectsByKind, item: InputObject, workload: Workload, numb
     if isinstance(workload, StatefulSet):
         labels = labels | {"statefulset.kubernetes.io/pod-name": name, "apps.kubernetes.io/pod-index": str(number)}
         claims = {claim.get("metadata", {}).get("name", ""): claim for claim in workload.spec.volume_claim_templates}
-        mounted = (Volume(volume, ClaimSource(f"{volume}-{name}")) for volume in claims)
+        mounted = (Volume(volume, PvcVolumeSource(f"{volume}-{name}")) for volume in claims)
         spec = replace(spec, volumes=(*mounted, *(volume for volume in spec.volumes if volume.name not in claims)))
     elif isinstance(workload, Job):
         labels = dict.fromkeys(("job-name", "batch.kubernetes.io/job-name"), workload.name) | labels

@@ -12,7 +12,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import Job
-from nodesmith.api.karpenter import NodeClaim, NodeSource
+from nodesmith.api.karpenter import NodeClaim, PoolOrClass
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.unsupported import read_object
@@ -51,7 +51,7 @@ class ObjectDecoder:
     def decode(self, kind: Kind[T], data: bytes | msgspec.Raw) -> T:
         """Decodes one object. Raises UnreadableObject, or ApiError if this is no object at all."""
         try:
-            if issubclass(kind.type, NodeSource):
+            if issubclass(kind.type, PoolOrClass):
                 return cast(T, read_object(kind.type, _decoder(dict).decode(data)))
             obj = _decoder(kind.type).decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:

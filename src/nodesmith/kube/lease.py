@@ -89,7 +89,7 @@ class RivalController:
     """Its key. Empty without leader election."""
 
 
-class RivalSource(Protocol):
+class OtherLeaderFinder(Protocol):
     """What leader election needs in order to find, and keep out, controllers under other Leases."""
 
     async def live(self) -> RivalController | None: ...
@@ -112,7 +112,7 @@ class LeaderElection:
         log: FilteringBoundLogger,
         key: str,
         identity: str,
-        rivals: RivalSource,
+        rivals: OtherLeaderFinder,
         make_way: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Takes an `identity` with the SIGNATURE. `make_way` is called whenever Karpenter has taken control."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.selectors import Requirement
-from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool, SourceSpec
+from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool, PoolOrClassSpec
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import ConditionedStatus, Json
 from nodesmith.cluster.catalogue import InstanceType, canonical
@@ -91,7 +91,7 @@ class OfflineProvider:
 
     def for_snapshot(self, node_class: NodeClass) -> NodeClass:
         """Returns what a snapshot keeps of a class. Its spec must hold no secret and no name."""
-        refused = {"spec": SourceSpec(unsupported=node_class.unsupported)} if node_class.unsupported else {}
+        refused = {"spec": PoolOrClassSpec(unsupported=node_class.unsupported)} if node_class.unsupported else {}
         status = ConditionedStatus(node_class.status.conditions)
         return replace(type(node_class)(node_class.metadata), status=status, **refused)
 

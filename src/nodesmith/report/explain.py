@@ -5,13 +5,13 @@ from datetime import datetime
 
 from nodesmith.analysis.explain.result import (
     Allowance,
-    BufferItem,
+    BudgetWindow,
+    BufferExplanation,
     Explanation,
-    NodeItem,
-    OverlayItem,
-    PodItem,
-    PoolItem,
-    Window,
+    NodeExplanation,
+    OverlayExplanation,
+    PodExplanation,
+    PoolExplanation,
 )
 from nodesmith.analysis.explain.what_if import COULD_STRAND
 from nodesmith.api.core.duration import format_time
@@ -28,9 +28,9 @@ _RISKS = "Drains that Karpenter would start, and that can strand a pod"
 
 def overview(found: Explanation) -> str:
     """The report on a whole cluster."""
-    nodes = [item for item in found.items if isinstance(item, NodeItem)]
-    pods = [item for item in found.items if isinstance(item, PodItem)]
-    pools = [item for item in found.items if isinstance(item, PoolItem)]
+    nodes = [item for item in found.items if isinstance(item, NodeExplanation)]
+    pods = [item for item in found.items if isinstance(item, PodExplanation)]
+    pools = [item for item in found.items if isinstance(item, PoolExplanation)]
     unplaced = [(pod.name, pod.reasons) for pod in pods if not pod.destination]
     placed = [pod.name for pod in pods if pod.destination]
     return sections.document(
@@ -41,23 +41,23 @@ def overview(found: Explanation) -> str:
         (f"{counted(len(placed), 'waiting pod')} with a place in the plan", [named(placed)] if placed else []),
         ("Nodes", _node_table(nodes)),
         ("Pools, and how many more nodes their budgets let go", _pool_table(pools)),
-        ("Buffers", _summaries([item for item in found.items if isinstance(item, BufferItem)])),
-        ("Overlays", _summaries([item for item in found.items if isinstance(item, OverlayItem)])),
+        ("Buffers", _summaries([item for item in found.items if isinstance(item, BufferExplanation)])),
+        ("Overlays", _summaries([item for item in found.items if isinstance(item, OverlayExplanation)])),
     )
 
 
 def in_depth(found: Explanation) -> str:
     """The report on one object."""
     (item,), now = found.items, found.time
-    if isinstance(item, NodeItem):
+    if isinstance(item, NodeExplanation):
         return sections.document(*_node(item, now))
-    if isinstance(item, PoolItem):
+    if isinstance(item, PoolExplanation):
         return sections.document(*_pool(item, now), sections.blocker_section(found.blockers, now))
     kind = item.__struct_config__.tag
     return sections.document((f"{kind}/{item.name} {item.summary}", reason_lines(item.reasons, now)))
 
 
-def _headline(found: Explanation, nodes: Sequence[NodeItem]) -> str:
+def _headline(found: Explanation, nodes: Sequence[NodeExplanation]) -> str:
     prices = {node.name: node.price for node in nodes if node.price is not None}
     blocked = {name: prices.get(name, 0) for blocker in found.blockers for name in blocker.nodes}
     rules = f"Your rules hold {len(blocked):,}, at {hourly(sum(blocked.values()))}" if blocked else "No rule holds any"
@@ -65,26 +65,26 @@ def _headline(found: Explanation, nodes: Sequence[NodeItem]) -> str:
     return f"{bill}, as of {format_time(found.time)}." + (f" {rules}." if prices else "")
 
 
-def _risks(nodes: Sequence[NodeItem]) -> list[str]:
+def _risks(nodes: Sequence[NodeExplanation]) -> list[str]:
     risks = [(node.name, why.message) for node in nodes for why in node.reasons if why.code == COULD_STRAND]
     return [*(printable(f"{name}: {text}") for name, text in risks[:RISKS_LISTED]), *left_out(len(risks), RISKS_LISTED)]
 
 
-def _summaries(items: Sequence[BufferItem | OverlayItem]) -> list[str]:
+def _summaries(items: Sequence[BufferExplanation | OverlayExplanation]) -> list[str]:
     return [*table((item.name, item.summary) for item in items[:NODES_LISTED]), *left_out(len(items), NODES_LISTED)]
 
 
-def _why(node: NodeItem) -> str:
+def _why(node: NodeExplanation) -> str:
     codes = dict.fromkeys(why.code for why in node.reasons if why.code != COULD_STRAND)
     return "going: " * node.going + ", ".join(codes)
 
 
-def _shares(node: NodeItem) -> tuple[str, str]:
+def _shares(node: NodeExplanation) -> tuple[str, str]:
     used, size = node.load.requested, node.allocatable
     return f"{used.cpu / (size.cpu or 1):.0%}", f"{used.memory / (size.memory or 1):.0%}"
 
 
-def _node_table(nodes: Sequence[NodeItem]) -> list[str]:
+def _node_table(nodes: Sequence[NodeExplanation]) -> list[str]:
     """Lists the nodes or, in a large cluster, counts them by their reasons."""
     hint = "nodesmith explain node/NAME gives a node's reasons in full."
     if len(nodes) > NODES_LISTED:
@@ -100,7 +100,7 @@ def _node_table(nodes: Sequence[NodeItem]) -> list[str]:
     return [*table(rows, (2, 3, 4, 5)), hint] if nodes else []
 
 
-def _pool_table(pools: Sequence[PoolItem]) -> list[str]:
+def _pool_table(pools: Sequence[PoolExplanation]) -> list[str]:
     rows = []
     for pool in pools:
         problems = dict.fromkeys(why.code for why in pool.reasons if not why.code.startswith("Budget"))
@@ -117,7 +117,7 @@ def _limit(nodes: int | None) -> str:
     return "any" if nodes is None else str(nodes)
 
 
-def _node(node: NodeItem, now: datetime) -> Iterator[Section]:
+def _node(node: NodeExplanation, now: datetime) -> Iterator[Section]:
     cpu, memory = _shares(node)
     type_ = ", ".join(filter(None, (node.instance_type, node.capacity_type, node.zone)))
     facts = [("Pool", node.node_pool), ("Type", type_), ("Price", node.price and sections.price(node.price))]
@@ -136,7 +136,7 @@ def _saving_text(saving: float) -> str:
     return f"removing it would save {sections.price(saving)}" if saving else "nothing is saved by removing it alone"
 
 
-def _pool(pool: PoolItem, now: datetime) -> Iterator[Section]:
+def _pool(pool: PoolExplanation, now: datetime) -> Iterator[Section]:
     problems = [why for why in pool.reasons if why.code != "BudgetOpen"]
     rows = []
     for found in pool.allowances:
@@ -154,7 +154,7 @@ def _pool(pool: PoolItem, now: datetime) -> Iterator[Section]:
     yield "In the way", reason_lines(problems, now)
 
 
-def _window(budget: Window, now: datetime) -> tuple[str, str]:
+def _window(budget: BudgetWindow, now: datetime) -> tuple[str, str]:
     schedule = f"{budget.schedule} for {budget.duration}" if budget.schedule else "always"
     until = f" until {sections.when(budget.changes_at, now)}" if budget.changes_at else ""
     return schedule, ("active" if budget.active else "inactive") + until

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from nodesmith.analysis.plan.result import Count, Plan, PlannedLaunch, PlannedMove, PlannedNode, Round
+from nodesmith.analysis.plan.result import NodeCounts, Plan, PlannedLaunch, PlannedMove, PlannedNode, Round
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.grouping import grouped
 from nodesmith.report import sections
@@ -184,7 +184,7 @@ def _last_moment(plan: Plan) -> str:
     return "Settled" if plan.complete else "Later"
 
 
-def _moments(plan: Plan, count: Count) -> list[str]:
+def _moments(plan: Plan, count: NodeCounts) -> list[str]:
     return [f"{n:,}" for n in (count.before, count.after, count.settled)[: 3 if plan.later else 2]]
 
 

@@ -9,7 +9,7 @@ from nodesmith.analysis.plan.result import Blocker
 from nodesmith.api.core.duration import format_duration, format_time
 from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.totals import ExtraCost
+from nodesmith.cluster.totals import DiskAndAddressCost
 from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
 
 NAMED = 3
@@ -42,7 +42,7 @@ def price(dollars: float) -> str:
     return f"{hourly(dollars)} an hour ({monthly(dollars)} a month)"
 
 
-def extras(cost: ExtraCost, show: Callable[[float], str]) -> str:
+def extras(cost: DiskAndAddressCost, show: Callable[[float], str]) -> str:
     """Words for the cost of disks and addresses, or "" if there is none."""
     parts = {"disks": cost.disks, "public addresses": cost.addresses}
     return " and ".join(f"{show(dollars)} for {what}" for what, dollars in parts.items() if dollars)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from nodesmith.cluster.needs import Constraints, PodQuery
+from nodesmith.cluster.needs import Constraints, DomainCountQuery
 from nodesmith.cluster.state import PodClass
 
 
@@ -24,7 +24,7 @@ def conflict_on_host(one: PodClass, other: PodClass) -> bool:
     return any(query.per_host for query in repelling(one, other)) or any(ports)
 
 
-def repelling(one: PodClass, other: PodClass) -> Iterator[PodQuery]:
+def repelling(one: PodClass, other: PodClass) -> Iterator[DomainCountQuery]:
     """The required anti-affinities that keep the two apart, whichever of them states each."""
     for holder, target in ((one, other), (other, one)):
         yield from (query for query in holder.needs.required.anti_affinity if query in target.counted_by)

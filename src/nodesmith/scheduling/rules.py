@@ -9,7 +9,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.features import FEATURE_OF
 from nodesmith.cluster.layout import Topology
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import Constraints, NodeFilter, PodNeeds, PodQuery, Spread
+from nodesmith.cluster.needs import Constraints, DomainCountQuery, NodeFilter, PodNeeds, Spread
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState
 from nodesmith.cluster.volumes import VOLUME, Attachment
 
@@ -144,7 +144,7 @@ def _spread_refusal(
 
 
 def _affinity_refusal(
-    topology: Topology, cls: PodClass, group: Sequence[PodQuery], labels: Mapping[str, str]
+    topology: Topology, cls: PodClass, group: Sequence[DomainCountQuery], labels: Mapping[str, str]
 ) -> Reason | None:
     for query in group:
         if query.key not in labels:
@@ -157,7 +157,7 @@ def _affinity_refusal(
     return Reason("PodAffinity", f"the pod's affinity needs {unmet} in {_place(unmet, labels)}")
 
 
-def _place(query: PodQuery, labels: Mapping[str, str]) -> str:
+def _place(query: DomainCountQuery, labels: Mapping[str, str]) -> str:
     return "that node" if query.per_host else f"{query.key}={labels[query.key]}"
 
 

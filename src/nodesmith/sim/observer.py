@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
-from nodesmith.cluster.catalogue import Extras, OfferingKey
+from nodesmith.cluster.catalogue import InstanceSurcharges, OfferingKey
 from nodesmith.providers.port import Instance
 
 # Authors of changes
@@ -53,7 +53,7 @@ class VirtualMachine:
     stopping: bool = False
     gone_at: datetime | None = None
     list_price: float = 0.0  # zero if the catalogue does not have it
-    extras: Extras = Extras()  # noqa: RUF009
+    extras: InstanceSurcharges = InstanceSurcharges()  # noqa: RUF009
     memory: ReportedMemory | None = None  # what its node reports, where the catalogue has only an estimate
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.totals import Amounts, ExtraCost
+from nodesmith.cluster.totals import CpuAndMemory, DiskAndAddressCost
 
 Event = Literal["step", "move", "rollback", "launch", "evict", "preempt", "remove", "terminate"]
 
@@ -22,7 +22,7 @@ class SimulationCost(_Part, frozen=True):
     after: float
     peak: float
     total: float
-    extras: ExtraCost = ExtraCost()  # of the total
+    extras: DiskAndAddressCost = DiskAndAddressCost()  # of the total
 
 
 class NodeSummary(_Part, frozen=True):
@@ -35,9 +35,9 @@ class NodeSummary(_Part, frozen=True):
     capacity_type: str
     price: float | None  # None for a node that is not in the bill
     pods: int
-    requested: Amounts = Amounts()
-    allocatable: Amounts = Amounts()  # zero for an instance whose node has not joined
-    extras: ExtraCost = ExtraCost()  # of its price
+    requested: CpuAndMemory = CpuAndMemory()
+    allocatable: CpuAndMemory = CpuAndMemory()  # zero for an instance whose node has not joined
+    extras: DiskAndAddressCost = DiskAndAddressCost()  # of its price
 
 
 class StayingNode(_Part, frozen=True):

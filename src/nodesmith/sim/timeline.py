@@ -12,9 +12,9 @@ from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import PODS, Resources, add_resources, readable_resources
 from nodesmith.api.reasons import some
-from nodesmith.cluster.catalogue import Extras
+from nodesmith.cluster.catalogue import InstanceSurcharges
 from nodesmith.cluster.pod_needs import pod_requests
-from nodesmith.cluster.totals import Amounts, ExtraCost
+from nodesmith.cluster.totals import CpuAndMemory, DiskAndAddressCost
 from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import CLOUD, ApiChange, EvictionCause, SimObserver, VirtualMachine
@@ -144,10 +144,10 @@ def summarize_nodes(cluster: SimCluster) -> list[NodeSummary]:
     pools = {claim.status.provider_id: claim.pool_name for claim in cluster.all(kinds.NODE_CLAIM)}
     machines = cluster.provider.machines
 
-    def summary(name: str, facts: list[str], price: float | None, *extras: Extras) -> NodeSummary:
+    def summary(name: str, facts: list[str], price: float | None, *extras: InstanceSurcharges) -> NodeSummary:
         pool, type_, zone, capacity_type = facts
-        load = requested[name].get(PODS, 0), Amounts.of(requested[name]), Amounts.of(room.get(name, {}))
-        return NodeSummary(name, pool, type_, zone, capacity_type, price, *load, ExtraCost.of(extras))
+        load = requested[name].get(PODS, 0), CpuAndMemory.of(requested[name]), CpuAndMemory.of(room.get(name, {}))
+        return NodeSummary(name, pool, type_, zone, capacity_type, price, *load, DiskAndAddressCost.of(extras))
 
     foreign = (node for node in cluster.all(kinds.NODE) if node.spec.provider_id not in machines)
     unbilled = [summary(node.name, [node.metadata.labels.get(key, "") for key in _FACTS], None) for node in foreign]
@@ -162,7 +162,7 @@ def summarize_run(
     cluster, cloud, counts = simulation.cluster, simulation.cluster.provider, timeline.counts
     reasons = simulation.operator.disruption.reasons.latest if simulation.operator else {}
     nodes, hourly = summarize_nodes(cluster), (timeline.first_cost, dollars(cloud.hourly_cost), timeline.peak_cost)
-    extras = ExtraCost.of([cloud.extras_billed()])
+    extras = DiskAndAddressCost.of([cloud.extras_billed()])
     unbound = (pod for pod in cluster.all(kinds.POD) if not (pod.spec.node_name or pod.finished or pod.deleting))
     return Outcome(
         start=setup.start,

@@ -5,7 +5,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.core.taints import Taint
 from nodesmith.api.kinds import NODE, NODE_CLAIM
-from nodesmith.sim.cluster.context import NodeBoot, UndeclaredTaint
+from nodesmith.sim.cluster.context import NodeBootSettings, UndeclaredTaint
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool
 from tests.support.controllers.world import virtual
@@ -104,7 +104,7 @@ class TestTolerantPods:
 
     @virtual
     async def test_an_undeclared_startup_taint_costs_no_second_node(self):
-        boot = NodeBoot(taints=(UndeclaredTaint(Taint("cni.test/not-ready", effect="NoSchedule"), lasts=200),))
+        boot = NodeBootSettings(taints=(UndeclaredTaint(Taint("cni.test/not-ready", effect="NoSchedule"), lasts=200),))
         world = Layout(m.pool(after="0s"), m.deployment("sleeper", 1, "500m"), boot=boot)
         await world.settles()
         assert world.launches == 1
@@ -125,7 +125,7 @@ class TestTolerantPods:
     @virtual
     async def test_a_node_goes_from_on_demand_back_to_spot_with_no_wasted_launch(self):
         types = [m.instance_type("s2", 2, 8, 0.10, spot=0.03)]
-        boot = NodeBoot(taints=(UndeclaredTaint(Taint("cni.test/not-ready", effect="NoSchedule"), lasts=35),))
+        boot = NodeBootSettings(taints=(UndeclaredTaint(Taint("cni.test/not-ready", effect="NoSchedule"), lasts=35),))
         world = Layout(m.pool(), self.operator(), types=types, boot=boot)
 
         def markets():

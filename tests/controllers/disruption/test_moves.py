@@ -8,7 +8,7 @@ from nodesmith.api.kinds import NODE, POD, STATEFUL_SET
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.kube.port import ApiError, Refused
 from nodesmith.planning.policy import Policy
-from nodesmith.sim.cluster.context import NodeBoot, Timings
+from nodesmith.sim.cluster.context import NodeBootSettings, Timings
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool
 from tests.support.controllers.moves import ONLY_S4, PROTECTED, names, oversized
@@ -205,7 +205,7 @@ class TestInterruptions:
     @virtual
     async def test_the_back_off_doubles_and_survives_a_restart(self):
         world, _ = await oversized()
-        world.cloud.boot_for = lambda *_: NodeBoot(becomes_ready=False)
+        world.cloud.boot_for = lambda *_: NodeBootSettings(becomes_ready=False)
         pauses = []
         for failures in (1, 2, 3):
             await world.until(lambda: (b := BACKOFF.read(world.claims[0])) and b.failures == failures, seconds=7200)  # noqa: B023

@@ -5,7 +5,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.planning.rules.rolls import halt_of
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool
 from tests.support.controllers.world import virtual
@@ -113,7 +113,7 @@ async def test_a_halt_outlives_a_restart_and_ends_with_its_cure(cure):
 @virtual
 async def test_nodes_that_never_join_halt_it_too():
     world = await fleet(6)
-    world.cluster.provider.boot = NodeBoot(joins=False)
+    world.cluster.provider.boot = NodeBootSettings(joins=False)
     publish(world, "bad")
     await world.thaw({"nodes": "1"})
     await world.run(minutes=120)

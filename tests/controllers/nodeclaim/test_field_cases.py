@@ -5,7 +5,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint
 from nodesmith.api.kinds import NODE, NODE_CLAIM, POD
-from nodesmith.sim.cluster.context import NodeBoot, Timings
+from nodesmith.sim.cluster.context import NodeBootSettings, Timings
 from nodesmith.sim.cluster.kubelets import RUN_TIME, STOP_TIME
 from tests.support import manifests as m
 from tests.support.controllers.world import World, claim, virtual
@@ -28,7 +28,7 @@ def second_gone(world, kind, name):
 @virtual
 async def test_a_type_that_is_smaller_than_advertised_is_bought_only_once():
     """https://github.com/aws/karpenter-provider-aws/issues/7060"""
-    boot = NodeBoot(allocatable={"s2": {"memory": 7600 * MIB}})
+    boot = NodeBootSettings(allocatable={"s2": {"memory": 7600 * MIB}})
     world = World(m.deployment("hoard", 1, "500m", memory="7900Mi"), boot=boot)
     await world.run(minutes=30)
     assert [machine.offering.instance_type for machine in world.launched] == ["s2", "s4"]
@@ -40,7 +40,7 @@ async def test_a_type_that_is_smaller_than_advertised_is_bought_only_once():
 async def test_a_node_whose_startup_taint_never_clears_is_replaced():
     """https://github.com/aws/karpenter-provider-aws/issues/7595"""
     world = World(startup_taints("disk.test/warming"), m.deployment("scribe", 1, "1"))
-    world.cloud.boot_for = lambda _: NodeBoot(startup_taint_seconds=None) if len(world.launched) == 1 else None
+    world.cloud.boot_for = lambda _: NodeBootSettings(startup_taint_seconds=None) if len(world.launched) == 1 else None
     await world.run(minutes=20)
     assert len(world.running("scribe")) == 1
     await world.run(minutes=10)
@@ -53,7 +53,7 @@ async def test_a_node_whose_startup_taint_never_clears_is_replaced():
 async def test_a_startup_taint_that_an_agent_cleared_is_not_put_back():
     """https://github.com/kubernetes-sigs/karpenter/issues/1772"""
     names = ("net.test/wait", "disk.test/wait")
-    boot = NodeBoot(startup_taint_seconds={names[1]: 10})
+    boot = NodeBootSettings(startup_taint_seconds={names[1]: 10})
     world, raced = World(startup_taints(*names), m.deployment("early", 1, "1"), boot=boot), []
 
     def clear_the_first_just_before_our_write(request):

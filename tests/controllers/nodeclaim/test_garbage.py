@@ -5,14 +5,14 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import NODE, NODE_CLAIM
 from nodesmith.providers.port import ProviderError
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from tests.support.controllers.world import World, claim, virtual
 
 
 @pytest.mark.parametrize("joins", [True, False])
 @virtual
 async def test_a_claim_whose_instance_is_gone_is_collected(joins):
-    world = World(claim("a"), pool=None, boot=NodeBoot(joins=joins))
+    world = World(claim("a"), pool=None, boot=NodeBootSettings(joins=joins))
     await world.run(minutes=1)
     world.cloud.interrupt(world.claims[0].status.provider_id)
     await world.until(lambda: not world.claims and not world.nodes, seconds=180)
@@ -47,7 +47,7 @@ async def test_a_failed_listing_removes_nothing():
 
 @virtual
 async def test_a_launch_during_a_slow_listing_is_not_taken_for_lost():
-    world = World(pool=None, boot=NodeBoot(seconds=600))
+    world = World(pool=None, boot=NodeBootSettings(seconds=600))
     listing = world.cloud.instances
 
     async def slow():

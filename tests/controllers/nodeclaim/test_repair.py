@@ -11,7 +11,7 @@ from nodesmith.api.core.nodes import Node, NodeStatus
 from nodesmith.api.karpenter import KwokNodeClass, NodeClass
 from nodesmith.api.meta import Condition
 from nodesmith.planning.nodes.health import unhealthy_condition
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from tests.support import manifests as m
 from tests.support.controllers.gates import GATED
 from tests.support.controllers.world import World, virtual
@@ -106,7 +106,7 @@ async def test_the_pools_condition_follows_its_launches():
     world.apply(m.deployment("web", 1, affinity=m.apart_from("web")))
     await world.run(minutes=2)
     await world.restart()
-    world.cloud.boot = NodeBoot(joins=False)
+    world.cloud.boot = NodeBootSettings(joins=False)
     world.scale("web", 2)
     await world.run(minutes=20)
     assert health()[0] == "True"

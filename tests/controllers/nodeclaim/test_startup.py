@@ -4,7 +4,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.taints import Taint
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL
 from nodesmith.kube.port import ApiError, Refused
-from nodesmith.sim.cluster.context import NodeBoot, UndeclaredTaint
+from nodesmith.sim.cluster.context import NodeBootSettings, UndeclaredTaint
 from tests.support import manifests as m
 from tests.support.controllers.world import World, claim, idle_pool, virtual
 
@@ -28,7 +28,7 @@ def taint_keys(node):
 @pytest.mark.parametrize("watching", [True, False])
 @virtual
 async def test_a_node_that_joins_bare_gets_all_its_taints(watching):
-    world = World(claim("a", taints=[NET], startupTaints=[DISK]), pool=None, boot=NodeBoot(joins=False))
+    world = World(claim("a", taints=[NET], startupTaints=[DISK]), pool=None, boot=NodeBootSettings(joins=False))
     await world.run(seconds=5)
     if not watching:
         await world.kill()
@@ -41,7 +41,7 @@ async def test_a_node_that_joins_bare_gets_all_its_taints(watching):
 
 @virtual
 async def test_taints_that_were_all_cleared_before_our_write_stay_cleared():
-    world = World(claim("a", startupTaints=[NET, DISK]), pool=None, boot=NodeBoot(startup_taint_seconds=0.5))
+    world = World(claim("a", startupTaints=[NET, DISK]), pool=None, boot=NodeBootSettings(startup_taint_seconds=0.5))
     world.network.lags[NODE] = 2
     await world.run(minutes=1)
     assert (taint_keys(world.nodes[0]), world.nodes[0].initialized) == (set(), True)
@@ -49,7 +49,7 @@ async def test_taints_that_were_all_cleared_before_our_write_stay_cleared():
 
 @virtual
 async def test_a_taint_that_was_cleared_while_we_were_down_stays_cleared():
-    boot = NodeBoot(startup_taint_seconds={NET["key"]: 1})
+    boot = NodeBootSettings(startup_taint_seconds={NET["key"]: 1})
     world = World(claim("a", startupTaints=[NET, DISK]), pool=None, boot=boot)
     await world.run(seconds=5)
     await world.restart(down_seconds=60)
@@ -60,7 +60,7 @@ async def test_a_taint_that_was_cleared_while_we_were_down_stays_cleared():
 
 @virtual
 async def test_time_with_no_controller_is_not_held_against_a_node():
-    world = World(claim("a", startupTaints=[NET]), pool=None, boot=NodeBoot(startup_taint_seconds=1260))
+    world = World(claim("a", startupTaints=[NET]), pool=None, boot=NodeBootSettings(startup_taint_seconds=1260))
     await world.run(seconds=5)
     await world.restart(down_seconds=1200)
     await world.run(minutes=5)
@@ -91,7 +91,7 @@ async def test_a_node_that_may_not_be_registered_says_why_and_keeps_its_deadline
 @pytest.mark.parametrize(("twins", "reason"), [(0, "NodeNotFound"), (2, "MultipleNodesFound")])
 @virtual
 async def test_a_claim_that_cannot_register_goes_after_fifteen_minutes(twins, reason):
-    world = World(claim("a"), pool=None, boot=NodeBoot(joins=False))
+    world = World(claim("a"), pool=None, boot=NodeBootSettings(joins=False))
     await world.run(seconds=5)
     await world.kill()
     for number in range(twins):
@@ -114,7 +114,7 @@ async def test_a_timeout_counts_once_against_its_pool_however_often_the_deletion
         if request.verb == "delete" and request.kind is NODE_CLAIM and failures:
             raise failures.pop()
 
-    world = World(idle_pool(), *(claim(name, pool="default") for name in names), boot=NodeBoot(joins=False))
+    world = World(idle_pool(), *(claim(name, pool="default") for name in names), boot=NodeBootSettings(joins=False))
     world.cloud.launch_fault = lambda _: launch_fault
     world.network.before.append(fail)
     await world.run(minutes=17)
@@ -125,10 +125,10 @@ async def test_a_timeout_counts_once_against_its_pool_however_often_the_deletion
 @pytest.mark.parametrize(
     ("boot", "named"),
     [
-        (NodeBoot(startup_taint_seconds=None), "net.test/wait"),
-        (NodeBoot(taints=(UndeclaredTaint(STRANGE),)), STRANGE.key),
-        (NodeBoot(taints=(UndeclaredTaint(STRANGE, appears=60),)), STRANGE.key),
-        (NodeBoot(becomes_ready=False), "not Ready"),
+        (NodeBootSettings(startup_taint_seconds=None), "net.test/wait"),
+        (NodeBootSettings(taints=(UndeclaredTaint(STRANGE),)), STRANGE.key),
+        (NodeBootSettings(taints=(UndeclaredTaint(STRANGE, appears=60),)), STRANGE.key),
+        (NodeBootSettings(becomes_ready=False), "not Ready"),
     ],
 )
 @virtual
@@ -151,12 +151,14 @@ async def test_an_unusable_node_is_given_up_at_the_pools_timeout_even_across_a_r
 
 @virtual
 async def test_repeated_failures_pause_the_pool_until_a_node_proves_usable():
-    world = World(idle_pool(settings={"initialize-timeout": "2m"}), boot=NodeBoot(taints=(UndeclaredTaint(STRANGE),)))
+    world = World(
+        idle_pool(settings={"initialize-timeout": "2m"}), boot=NodeBootSettings(taints=(UndeclaredTaint(STRANGE),))
+    )
     for name in ("first", "second"):
         world.apply(claim(name, pool="default"))
         await world.run(seconds=121)
     assert STRANGE.key in world.context.launch_failures.launch_backoffs()["default"].message
-    world.cloud.boot = NodeBoot()
+    world.cloud.boot = NodeBootSettings()
     world.apply(claim("third", pool="default"), m.deployment("web", 1))
     await world.run(seconds=40)
     assert world.context.launch_failures.launch_backoffs() == {}
@@ -187,7 +189,7 @@ async def test_repeated_failures_pause_the_pool_until_a_node_proves_usable():
 )
 @virtual
 async def test_an_undeclared_taint_alone_neither_delays_nor_ends_a_node(taint, more, annotations):
-    world = World(claim("a", annotations=annotations), *more, pool=None, boot=NodeBoot(taints=(taint,)))
+    world = World(claim("a", annotations=annotations), *more, pool=None, boot=NodeBootSettings(taints=(taint,)))
     await world.run(seconds=32)
     assert world.nodes[0].initialized
     await world.run(minutes=60)

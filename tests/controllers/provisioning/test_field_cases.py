@@ -1,7 +1,7 @@
 """Faults in provisioning that users of other autoscalers have reported, from pending pod to quiet cluster."""
 
 from nodesmith.api.keys import INSTANCE_TYPE, ZONE
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from tests.support import manifests as m
 from tests.support.cluster import random_cluster as r
 from tests.support.controllers.world import World, virtual
@@ -34,7 +34,7 @@ async def test_the_zone_of_a_volume_does_not_narrow_a_spread():
 async def test_pods_with_affinity_to_each_other_wait_for_their_booting_nodes():
     """https://github.com/aws/karpenter-provider-aws/issues/1975"""
     choir = m.deployment("choir", 2, "1500m", affinity=m.near("choir", ZONE))
-    world = World(m.pool("default", ONLY_S2), choir, boot=NodeBoot(seconds=120))
+    world = World(m.pool("default", ONLY_S2), choir, boot=NodeBootSettings(seconds=120))
     await world.run(minutes=30)
     assert (len(world.claims_ever), len(world.running("choir"))) == (2, 2)
     assert len({machine.offering.zone for machine in world.launched}) == 1

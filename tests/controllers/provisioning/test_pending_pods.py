@@ -9,7 +9,7 @@ from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD
 from nodesmith.controllers.provisioning import claims
 from nodesmith.kube.port import ApiError, Refused
 from nodesmith.sim.cluster.cloud import Shortage
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from tests.support import manifests as m
 from tests.support.cluster import model
 from tests.support.controllers.world import World, virtual
@@ -161,7 +161,7 @@ async def test_a_lost_message_causes_no_second_launch(lost):
 
 @virtual
 async def test_a_slow_boot_causes_no_second_launch():
-    await assert_bought_once(busy_world(boot=NodeBoot(seconds=500, unready_seconds=200)))
+    await assert_bought_once(busy_world(boot=NodeBootSettings(seconds=500, unready_seconds=200)))
 
 
 @virtual
@@ -179,7 +179,7 @@ async def test_a_pool_whose_claims_the_api_server_refuses_gives_way():
 
 @virtual
 async def test_a_pod_is_told_once_where_it_should_go():
-    world = World(m.deployment("web", 1), boot=NodeBoot(seconds=120))
+    world = World(m.deployment("web", 1), boot=NodeBootSettings(seconds=120))
     await world.run(minutes=5)
     assert world.events("Nominated") == [f"Pod should schedule on: nodeclaim/{world.claims[0].name}"]
 

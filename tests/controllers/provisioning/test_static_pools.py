@@ -3,7 +3,7 @@
 import pytest
 
 from nodesmith.api import keys, kinds
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from tests.support import manifests as m
 from tests.support.controllers.gates import GATED, most_claims_at_once
 from tests.support.controllers.world import World, virtual
@@ -140,7 +140,7 @@ async def test_a_replacement_is_large_enough_for_the_pods():
 async def test_a_replacement_that_never_joins_takes_no_old_node_with_it():
     world = await started(2, budgets=[{"nodes": "1"}])
     old = {claim.name for claim in world.claims}
-    world.cloud.boot = NodeBoot(joins=False)
+    world.cloud.boot = NodeBootSettings(joins=False)
     drift(world)
     await world.run(minutes=40)
     assert old <= {claim.name for claim in world.claims}

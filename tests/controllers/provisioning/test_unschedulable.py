@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from nodesmith.controllers.provisioning.unschedulable import complaints
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from nodesmith.sim.cluster.kubelets import STOP_TIME
 from nodesmith.sim.scheduler.scheduler import REFUSED_FOR
 from tests.support import manifests as m
@@ -73,7 +73,7 @@ async def test_a_pod_that_the_scheduler_tries_again_only_after_five_minutes_keep
 
 @virtual
 async def test_a_slow_node_is_not_held_against_the_pod():
-    world = World(m.pod("web"), boot=NodeBoot(seconds=600, unready_seconds=400))
+    world = World(m.pod("web"), boot=NodeBootSettings(seconds=600, unready_seconds=400))
     await world.run(minutes=12)
     assert (len(world.running("web")), len(world.launched), world.events("FailedScheduling")) == (1, 1, [])
 
@@ -92,6 +92,6 @@ async def test_nor_is_a_wait_for_a_stopping_pods_room():
 @virtual
 async def test_nor_is_a_wait_for_the_last_node_of_its_gang():
     world = World(m.deployment("gang", 2, "10", annotations=VETO))
-    world.cloud.boot_for = lambda machine: NodeBoot(seconds=600) if machine.node_name == "node-2" else None
+    world.cloud.boot_for = lambda machine: NodeBootSettings(seconds=600) if machine.node_name == "node-2" else None
     await world.run(minutes=11)
     assert (len(world.nodes), world.events("FailedScheduling")) == (2, [])

@@ -11,7 +11,7 @@ from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.providers.aws.catalogue.offline import ec2_types
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from tests.support import manifests as m
 from tests.support.cluster import model
 from tests.support.cluster import random_cluster as r
@@ -120,7 +120,7 @@ async def test_a_first_launch_buys_enough_nodes_for_the_volumes():
 
 @virtual
 async def test_a_consolidation_keeps_to_limits_that_only_csi_nodes_give():
-    world = Layout(boot=NodeBoot(volume_limits={DRIVER: 3}))
+    world = Layout(boot=NodeBootSettings(volume_limits={DRIVER: 3}))
     await world.add_nodes("s4", "s4")
     world.apply(*shards(6))
     await world.thaw()
@@ -149,7 +149,7 @@ async def test_no_pod_with_a_volume_is_evicted_until_its_driver_has_registered()
 @virtual
 async def test_a_move_is_rolled_back_if_the_driver_that_its_pod_needs_never_comes():
     world = await drifted_with_a_volume()
-    world.cloud.boot = NodeBoot(volume_limits={"another.test": 9})
+    world.cloud.boot = NodeBootSettings(volume_limits={"another.test": 9})
     world.drift()
     await world.thaw()
     await world.run(minutes=12)
@@ -163,7 +163,7 @@ async def test_a_node_that_was_bought_for_other_pods_need_not_run_the_driver():
     world.apply(frozen_pool("kept", after="Never"))
     (kept,) = await world.add_nodes("s2", pool="kept")
     await world.place(kept, m.deployment("other", 1, "1"))
-    world.cloud.boot = NodeBoot(volume_limits={"another.test": 9})
+    world.cloud.boot = NodeBootSettings(volume_limits={"another.test": 9})
     world.drift()
     await world.thaw()
     await world.run(minutes=5)
@@ -172,7 +172,7 @@ async def test_a_node_that_was_bought_for_other_pods_need_not_run_the_driver():
 
 @virtual
 async def test_a_replacement_that_attaches_less_than_expected_strands_no_pod():
-    world = Layout(types=attaching(s2=12, s4=4), boot=NodeBoot(volume_limits={DRIVER: 3}))
+    world = Layout(types=attaching(s2=12, s4=4), boot=NodeBootSettings(volume_limits={DRIVER: 3}))
     await world.add_nodes("s4", "s4")
     world.apply(*shards(6))
     await world.thaw()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from nodesmith.api import keys, kinds
-from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, offerings_for
+from nodesmith.cluster.catalogue import InstanceSurcharges, InstanceType, Offering, offerings_for
 from nodesmith.planning.launch.launches import FallbackLimits
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.launch.planner import LaunchPlanner
@@ -77,8 +77,8 @@ def test_extras_make_fewer_nodes_worth_a_costlier_type():
         return [replace(t, offerings=tuple(replace(o, extras=extras) for o in t.offerings)) for t in plain]
 
     pods = model.replicas("web", 2, "2")
-    assert bought(plan_for(pods, types=types(Extras()))) == ["small", "small"]
-    (launch,) = plan_for(pods, types=types(Extras(0.01, 0.005))).launches
+    assert bought(plan_for(pods, types=types(InstanceSurcharges()))) == ["small", "small"]
+    (launch,) = plan_for(pods, types=types(InstanceSurcharges(0.01, 0.005))).launches
     assert (launch.offering.instance_type, launch.price) == ("large", pytest.approx(0.22))
 
 

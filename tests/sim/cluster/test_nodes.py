@@ -9,7 +9,7 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint
 from nodesmith.providers.port import InsufficientCapacity, ProviderError
 from nodesmith.sim.cluster.cloud import Shortage
-from nodesmith.sim.cluster.context import NodeBoot, Timings, UndeclaredTaint
+from nodesmith.sim.cluster.context import NodeBootSettings, Timings, UndeclaredTaint
 from tests.sim.world import World, node, times
 from tests.support.controllers.world import virtual
 from tests.support.manifests import CLASS_REF, among, deployment, node_class, pod, stateful_set, typed
@@ -39,7 +39,9 @@ async def test_an_instance_joins_unready_and_sheds_its_taints_in_turn():
         UndeclaredTaint(Taint("late", effect="NoSchedule"), appears=60),
     )
     world = World(
-        boot=NodeBoot(startup_taint_seconds={"brief": 10}, taints=passing, allocatable={"s2": {"memory": 2**30}})
+        boot=NodeBootSettings(
+            startup_taint_seconds={"brief": 10}, taints=passing, allocatable={"s2": {"memory": 2**30}}
+        )
     )
     instance = await launch(world, startupTaints=[{"key": key, "effect": "NoSchedule"} for key in ("brief", "stuck")])
     await sleep(24)
@@ -59,7 +61,7 @@ async def test_an_instance_joins_unready_and_sheds_its_taints_in_turn():
 @virtual
 async def test_single_instances_can_boot_badly_and_a_class_can_set_the_time():
     world = World()
-    boots = iter([NodeBoot(joins=False), NodeBoot(becomes_ready=False), None])
+    boots = iter([NodeBootSettings(joins=False), NodeBootSettings(becomes_ready=False), None])
     world.provider.boot_for = lambda machine: next(boots)
     for uid in "abc":
         await launch(world, uid, node_class=typed(kinds.KWOK_NODE_CLASS, node_class(delay="2m")))
@@ -191,7 +193,7 @@ async def test_a_volume_ties_its_pod_to_a_zone_and_must_detach_before_it_moves()
 
 @virtual
 async def test_a_node_attaches_no_more_than_its_limit():
-    world = World(boot=NodeBoot(volume_limits={"csi.test": 2}))
+    world = World(boot=NodeBootSettings(volume_limits={"csi.test": 2}))
     await launch(world)
     with_disks(world, 3)
     await sleep(31)

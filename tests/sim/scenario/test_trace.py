@@ -4,7 +4,7 @@ import pytest
 
 from nodesmith.files.errors import InputError
 from nodesmith.sim.scenario.reading import TracedPod, read_trace
-from nodesmith.sim.scenario.schema import Replay, Seconds, TraceColumns, TraceUnits
+from nodesmith.sim.scenario.schema import ReplayTraceStep, Seconds, TraceColumns, TraceUnits
 
 HEADER = "name,start,end,cpu,memory,gpu\n"
 PODS = [
@@ -17,7 +17,7 @@ PODS = [
 def read(tmp_path):
     def read(text, **options):
         (tmp_path / "t.csv").write_bytes(text.encode() if isinstance(text, str) else text)
-        return read_trace(tmp_path / "t.csv", Replay("t.csv", **options))
+        return read_trace(tmp_path / "t.csv", ReplayTraceStep("t.csv", **options))
 
     return read
 

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from nodesmith.cluster.catalogue import Extras
+from nodesmith.cluster.catalogue import InstanceSurcharges
 
 
 def as_on_ec2(types, random):
     """Half of the seeds keep the catalogue as it is."""
     if random.random() < 0.5:
         return types
-    extras = Extras(random.choice([0.002, 0.02]), random.choice([0, 0.005]))
+    extras = InstanceSurcharges(random.choice([0.002, 0.02]), random.choice([0, 0.005]))
     specialised = random.choice([None, *(type_.name for type_ in types)])
     return tuple(
         replace(

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from nodesmith.api import keys, kinds
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
 
@@ -115,7 +115,7 @@ class ScriptedIncidents:
         """For long enough that two claims in a row time out, which makes their pool unhealthy."""
         self.trace.count("drill: no_node_joins")
         cloud = self.cluster.provider
-        usual, cloud.boot = cloud.boot, NodeBoot(joins=False)
+        usual, cloud.boot = cloud.boot, NodeBootSettings(joins=False)
         self.cluster.apply(self.layout.plain_app(2, "3", host_port=9001))
         await asyncio.sleep(33 * 60)
         cloud.boot = usual

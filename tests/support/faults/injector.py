@@ -7,18 +7,18 @@ from nodesmith.api.core.taints import NO_SCHEDULE, Taint
 from nodesmith.kube.port import ApiError, Expired, Refused
 from nodesmith.sim.apiserver.client import SimNetwork
 from nodesmith.sim.cluster.cloud import Shortage
-from nodesmith.sim.cluster.context import NodeBoot, UndeclaredTaint
+from nodesmith.sim.cluster.context import NodeBootSettings, UndeclaredTaint
 from nodesmith.sim.observer import CONTROLLER, SYSTEM, SimObserver
 from tests.support.manifests import PRICES, ZONES
 
 _BUSY_KINDS = (kinds.POD, kinds.NODE, kinds.NODE_CLAIM, kinds.NODE_POOL, kinds.PDB)
 _UNDECLARED = Taint("example.com/undeclared", effect=NO_SCHEDULE)
 _BOOTS = {
-    "never joins": NodeBoot(joins=False),
-    "never ready": NodeBoot(becomes_ready=False),
-    "slow": NodeBoot(seconds=200),
-    "passing taint": NodeBoot(taints=(UndeclaredTaint(_UNDECLARED, lasts=90),)),
-    "lasting taint": NodeBoot(taints=(UndeclaredTaint(_UNDECLARED),)),
+    "never joins": NodeBootSettings(joins=False),
+    "never ready": NodeBootSettings(becomes_ready=False),
+    "slow": NodeBootSettings(seconds=200),
+    "passing taint": NodeBootSettings(taints=(UndeclaredTaint(_UNDECLARED, lasts=90),)),
+    "lasting taint": NodeBootSettings(taints=(UndeclaredTaint(_UNDECLARED),)),
 }
 
 

@@ -11,7 +11,7 @@ from selenium import webdriver
 
 from nodesmith.analysis.plan import result
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.totals import Amounts
+from nodesmith.cluster.totals import CpuAndMemory
 
 _QUIET = (
     "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
@@ -39,7 +39,7 @@ def made_up_plan(size, mark=""):
         name, cores = f"ip-10-0-{number // 250}-{number % 250}.ec2.internal{mark}", random.choice((2, 4, 8, 16))
         facts = f"pool-{number % 4}{mark}", f"m7i.{cores}x{mark}", f"us-east-1a{mark}", f"on-demand{mark}"
         price, share = cores * 0.05, random.uniform(0.05, 0.9)
-        before, after = (result.Load(30, _amounts(cores * part)) for part in (share, max(share, 0.8)))
+        before, after = (result.NodeLoad(30, _amounts(cores * part)) for part in (share, max(share, 0.8)))
         pods = [f"shop/web-{number}-5d8f7c9b6-{replica:05}{mark}" for replica in range(30)]
         why = Reason("NoCheaperOption", f"no cheaper node has room for the 30 pods of node {name}")
         if number % 3 == 0:
@@ -50,7 +50,7 @@ def made_up_plan(size, mark=""):
                 )
             )
             nodes.append(result.PlannedNode(name, *facts, price, _amounts(cores), before, None, None, []))
-            load = result.Load(30, _amounts(cores * 0.45))
+            load = result.NodeLoad(30, _amounts(cores * 0.45))
             nodes.append(result.PlannedNode(launch.name, *facts, price / 2, _amounts(cores / 2), None, load, load, []))
             continue
         if number % 10 == 1:
@@ -63,7 +63,7 @@ def made_up_plan(size, mark=""):
         time=datetime(2026, 1, 6, tzinfo=UTC),
         prices=f"made-up prices{mark}",
         cost=result.Cost(bill, settled, settled, settled * 0.8),
-        node_count=result.Count(size, size, size),
+        node_count=result.NodeCounts(size, size, size),
         launches=[move.launches[0] for move in moves[:1]],
         moves=moves,
         later=[],
@@ -78,4 +78,4 @@ def made_up_plan(size, mark=""):
 
 
 def _amounts(cores):
-    return Amounts(cores, int(cores * 4 * 2**30))
+    return CpuAndMemory(cores, int(cores * 4 * 2**30))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from nodesmith.analysis.explain.pods import launch_in_words
-from nodesmith.analysis.explain.result import BufferItem
+from nodesmith.analysis.explain.result import BufferExplanation
 from nodesmith.analysis.plan.result import PlannedLaunch, Round
 from nodesmith.api import kinds
 from nodesmith.api.reasons import Reason, some, with_fix
@@ -23,20 +23,20 @@ class BufferExplainer:
             for state in placeholders:
                 self._places[buffer_of(state.pod)][node.name] += 1
 
-    def items(self, now: Round, refusals: Mapping[str, Sequence[Reason]]) -> list[BufferItem]:
+    def items(self, now: Round, refusals: Mapping[str, Sequence[Reason]]) -> list[BufferExplanation]:
         return [self._item(key, now.launches, refusals.get(key, ())) for key in self._keys]
 
-    def _item(self, key: str, launches: Sequence[PlannedLaunch], refusals: Sequence[Reason]) -> BufferItem:
+    def _item(self, key: str, launches: Sequence[PlannedLaunch], refusals: Sequence[Reason]) -> BufferExplanation:
         if (request := self._buffers.requests.get(key)) is None:
             why = self._buffers.faults.get(key) or Reason("Deleting", "it is being deleted", f"capacitybuffer/{key}")
-            return BufferItem(key, "keeps no room", [with_fix(why)])
+            return BufferExplanation(key, "keeps no room", [with_fix(why)])
         places = dict(sorted(self._places[key].items()))
         kept = sum(places.values())
         reasons = [*self._request(key, request.places), *_kept(key, places), *_bought(key, launches), *refusals]
         if kept < request.places and not (refusals or any(key in launch.buffers for launch in launches)):
             reasons.append(Reason("RoomOnItsWay", "the rest of its room is on nodes that are launched for others"))
         summary = f"has room for {kept:,} of its {request.places:,} pods" if request.places else "asks for no room"
-        return BufferItem(key, summary, reasons, request.places, places)
+        return BufferExplanation(key, summary, reasons, request.places, places)
 
     def _request(self, key: str, places: int) -> Iterator[Reason]:
         if source := source_of(self._buffers.objects[kinds.CAPACITY_BUFFER][key]):

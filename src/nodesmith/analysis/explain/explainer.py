@@ -7,7 +7,7 @@ from nodesmith.analysis.explain.nodes import NodeExplainer
 from nodesmith.analysis.explain.overlays import OverlayExplainer
 from nodesmith.analysis.explain.pods import PodExplainer
 from nodesmith.analysis.explain.pools import pool_item
-from nodesmith.analysis.explain.result import BufferItem, Explanation, Item, NodeItem, OverlayItem
+from nodesmith.analysis.explain.result import BufferExplanation, Explanation, Item, NodeExplanation, OverlayExplanation
 from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, ExplainSubject, subject_of
 from nodesmith.analysis.plan.billing import describe
 from nodesmith.analysis.plan.edits import bring_up_to_date
@@ -82,7 +82,7 @@ def _named(subject: ExplainSubject | None, kind: str, names: Iterable[str]) -> l
 
 def _ignored(why: Reason) -> Item:
     kind, name = subject_of(why)
-    return (BufferItem if kind == BUFFER else OverlayItem)(name, "is ignored", [why])
+    return (BufferExplanation if kind == BUFFER else OverlayExplanation)(name, "is ignored", [why])
 
 
 def _pods(cluster: Cluster, subject: ExplainSubject | None) -> list[str]:
@@ -91,7 +91,7 @@ def _pods(cluster: Cluster, subject: ExplainSubject | None) -> list[str]:
     return [subject.name] if subject.kind == POD else []
 
 
-def _by_blocked_cost(items: Sequence[NodeItem], blockers: Sequence[Blocker]) -> list[NodeItem]:
+def _by_blocked_cost(items: Sequence[NodeExplanation], blockers: Sequence[Blocker]) -> list[NodeExplanation]:
     """Sorts the nodes, with those of the costliest blocker first."""
     rank = {name: place for place, blocker in reversed(list(enumerate(blockers))) for name in blocker.nodes}
     return sorted(items, key=lambda item: (rank.get(item.name, len(blockers)), -(item.price or 0)))

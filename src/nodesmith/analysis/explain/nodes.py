@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from nodesmith.analysis.explain.result import NodeItem
+from nodesmith.analysis.explain.result import NodeExplanation
 from nodesmith.analysis.explain.what_if import STEPS_TO_PLACE, NodeWhatIf, WhatIfResult
 from nodesmith.analysis.plan.billing import describe
 from nodesmith.analysis.plan.node_reasons import NodeReasons, tidied
@@ -68,7 +68,7 @@ class NodeExplainer:
         """The nodes that the effort did not suffice to price, or to prove a drain for."""
         return sum(bool(case.verdict.saving is None or case.verdict.unproved) for case in self._able)
 
-    def items(self, now: Round) -> list[NodeItem]:
+    def items(self, now: Round) -> list[NodeExplanation]:
         moves, removal_of = now.moves, {removal.node: removal for removal in now.removals}
         deleted = (self._states[name] for name in removal_of)
         self._node_reasons.budgets.spend((n for n in deleted if n.node and n.node.initialized), DRIFTED)
@@ -112,7 +112,7 @@ class NodeExplainer:
 
     def _item(
         self, case: _NodeFindings, move: PlannedMove | None, removal: Removal | None, others_go: bool
-    ) -> NodeItem:
+    ) -> NodeExplanation:
         facts = case.facts
         if removal:
             found = tidied(case.node, [removal.reason, *removal.waits_for])
@@ -122,7 +122,7 @@ class NodeExplainer:
             found = tidied(case.node, [*reasons, case.risk])
             summary = _summary(case, move, found)
         assert facts.before is not None
-        return NodeItem(
+        return NodeExplanation(
             name=facts.name,
             summary=summary,
             reasons=found,

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
-from nodesmith.analysis.explain.result import OverlayItem
+from nodesmith.analysis.explain.result import OverlayExplanation
 from nodesmith.api.meta import ConditionedStatus
 from nodesmith.api.overlay import NodeOverlay, NodeOverlaySpec
 from nodesmith.api.reasons import Reason, some
@@ -31,19 +31,19 @@ class OverlayExplainer:
         names = (name for name, pools in self._pools.items() if pool in pools)
         return sorted(names, key=lambda name: -self._applied[name].spec.weight)
 
-    def item(self, name: str) -> OverlayItem:
+    def item(self, name: str) -> OverlayExplanation:
         if fault := self._cluster.overlays.faults.get(name):
-            return OverlayItem(name, "is not applied", [fault])
+            return OverlayExplanation(name, "is not applied", [fault])
         own = f"nodeoverlay/{name}"
         if not (pools := self._pools[name]):
             message = "it matches nothing that a pool could launch"
             why = Reason("MatchesNothing", message, own, fix="relax spec.requirements")
-            return OverlayItem(name, "changes nothing", [why])
+            return OverlayExplanation(name, "changes nothing", [why])
         matched = {node: overlays for node, overlays in self._on_nodes.items() if self._applied[name] in overlays}
         reasons = [Reason("Applied", f"it {_effect(self._applied[name])}, in nodepool {some(pools)}", own)]
         reasons += self._outweighed(name, matched)
         summary = f"is applied, and matches {len(matched):,} of the nodes"
-        return OverlayItem(name, summary, reasons, pools, list(matched))
+        return OverlayExplanation(name, summary, reasons, pools, list(matched))
 
     @cached_property
     def _pools(self) -> dict[str, list[str]]:

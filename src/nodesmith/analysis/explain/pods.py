@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from nodesmith.analysis.explain.result import PodItem
+from nodesmith.analysis.explain.result import PodExplanation
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Round, Unschedulable
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU
@@ -39,7 +39,7 @@ class PodExplainer:
         self._moves: dict[str, PlannedMove] = {}
         self._removals: dict[str, Reason] = {}
 
-    def items(self, now: Round, unschedulable: Sequence[Unschedulable]) -> list[PodItem]:
+    def items(self, now: Round, unschedulable: Sequence[Unschedulable]) -> list[PodExplanation]:
         self._refused = {item.pod: item.reasons for item in unschedulable}
         launches = (*now.launches, *(launch for move in now.moves for launch in move.launches))
         self._launches = {launch.name: launch for launch in launches}
@@ -47,7 +47,7 @@ class PodExplainer:
         self._removals = {removal.node: removal.reason for removal in now.removals}
         return list(map(self._item, self._pods))
 
-    def _item(self, pod: Pod) -> PodItem:
+    def _item(self, pod: Pod) -> PodExplanation:
         later = self._cluster.pods.all.get(pod.key)
         here, there = pod.spec.node_name, later.pod.spec.node_name if later else ""
         destination = there if there and there != here else None
@@ -56,7 +56,7 @@ class PodExplainer:
             reasons += self._of_pools.get(pod.key, ())
         crowded_out = destination in self._launches or pod.key in self._refused
         refusals = {name: why for name, why in self._of_nodes.get(pod.key, {}).items() if crowded_out or why != _TAKEN}
-        return PodItem(pod.key, summary, [*reasons, *_grouped(refusals)], here or None, destination, refusals)
+        return PodExplanation(pod.key, summary, [*reasons, *_grouped(refusals)], here or None, destination, refusals)
 
     def _waiting(self, pod: Pod, destination: str | None) -> tuple[str, list[Reason]]:
         name = f"pod/{pod.key}"

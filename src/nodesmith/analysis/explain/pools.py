@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from nodesmith.analysis.explain.result import Allowance, PoolItem, Window
+from nodesmith.analysis.explain.result import Allowance, BudgetWindow, PoolExplanation
 from nodesmith.analysis.plan.billing import dollars
 from nodesmith.api.core.conditions import FALSE, TRUE
 from nodesmith.api.karpenter import DRIFTED, EMPTY, NODE_REGISTRATION_HEALTHY, NodePool
@@ -20,7 +20,7 @@ from nodesmith.planning.state import PlanningState
 
 def pool_item(
     planning: PlanningState, budgets: BudgetTracker, pool: NodePool, shortfall: Reason | None, overlays: Sequence[str]
-) -> PoolItem:
+) -> PoolExplanation:
     """Explains a pool. `shortfall` is why a static one is not at its replicas."""
     cluster, replicas = planning.cluster, pool.spec.replicas
     members = [node for node in cluster.nodes.values() if node.claim and node.pool_name == pool.name]
@@ -34,7 +34,7 @@ def pool_item(
     # A percentage of no nodes is 0, but it is rounded up as soon as there is one.
     verdicts = (why for a in allowances for why in budgets.each_refusal(pool, a.reason, 1) or [_open(pool, a, empty)])
     cost = dollars(cluster.price_of(node) or 0 for node in members)
-    return PoolItem(
+    return PoolExplanation(
         name=pool.name,
         summary=f"has {len(members)} node{'' if len(members) == 1 else 's'}, at ${cost:,.4f} an hour",
         reasons=list(dict.fromkeys((*troubles, *map(with_fix, verdicts)))),
@@ -61,11 +61,13 @@ def _open(pool: NodePool, found: Allowance, empty: bool) -> Reason:
     return Reason("BudgetOpen", message, f"nodepool/{pool.name}", found.changes_at)
 
 
-def _window(cluster: Cluster, pool: NodePool, position: int) -> Window:
+def _window(cluster: Cluster, pool: NodePool, position: int) -> BudgetWindow:
     budget = pool.spec.disruption.budgets[position]
     found = allowance(pool, next(iter(budget.reasons or ()), EMPTY), 0, cluster.now, only=position)
     reasons = None if budget.reasons is None else list(budget.reasons)
-    return Window(budget.nodes, reasons, budget.schedule, budget.duration, found.nodes is not None, found.changes_at)
+    return BudgetWindow(
+        budget.nodes, reasons, budget.schedule, budget.duration, found.nodes is not None, found.changes_at
+    )
 
 
 def _troubles(planning: PlanningState, pool: NodePool) -> Iterator[Reason]:

@@ -4,9 +4,9 @@ from datetime import datetime
 
 from msgspec import Struct, field
 
-from nodesmith.analysis.plan.result import Blocker, Load, Part
+from nodesmith.analysis.plan.result import Blocker, NodeLoad, PlanResultBase
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.totals import Amounts, ExtraCost
+from nodesmith.cluster.totals import CpuAndMemory, DiskAndAddressCost
 
 
 class _Item(Struct, frozen=True, rename="camel", tag_field="kind"):
@@ -15,7 +15,7 @@ class _Item(Struct, frozen=True, rename="camel", tag_field="kind"):
     reasons: list[Reason]
 
 
-class NodeItem(_Item, frozen=True, tag="node"):
+class NodeExplanation(_Item, frozen=True, tag="node"):
     """A node's explanation."""
 
     node_pool: str
@@ -24,17 +24,17 @@ class NodeItem(_Item, frozen=True, tag="node"):
     capacity_type: str
     price: float | None
     """Dollars an hour, or None for a node that is not ours."""
-    allocatable: Amounts
-    load: Load
+    allocatable: CpuAndMemory
+    load: NodeLoad
     going: bool
     """Whether a move, a scale-down or a repair that starts now removes it."""
     saving: float | None
     """Dollars an hour, if nothing held it and it alone were removed. None if that was not worked out."""
-    extras: ExtraCost = ExtraCost()
+    extras: DiskAndAddressCost = DiskAndAddressCost()
     """Of its price."""
 
 
-class PodItem(_Item, frozen=True, tag="pod"):
+class PodExplanation(_Item, frozen=True, tag="pod"):
     """A pod's explanation."""
 
     node: str | None
@@ -45,7 +45,7 @@ class PodItem(_Item, frozen=True, tag="pod"):
     """By name, why each node refuses it. Only for a waiting pod that was asked about."""
 
 
-class Allowance(Part, frozen=True):
+class Allowance(PlanResultBase, frozen=True):
     """What a pool's budgets allow for one reason."""
 
     reason: str
@@ -56,7 +56,7 @@ class Allowance(Part, frozen=True):
     allowed_then: int | None
 
 
-class Window(Part, frozen=True):
+class BudgetWindow(PlanResultBase, frozen=True):
     """One entry of `spec.disruption.budgets`."""
 
     nodes: str
@@ -67,11 +67,11 @@ class Window(Part, frozen=True):
     changes_at: datetime | None
 
 
-class PoolItem(_Item, frozen=True, tag="nodepool"):
+class PoolExplanation(_Item, frozen=True, tag="nodepool"):
     """A pool's explanation."""
 
     allowances: list[Allowance]
-    budgets: list[Window]
+    budgets: list[BudgetWindow]
     time_zone: str = "UTC"
     """Of the budgets' schedules."""
     replicas: int | None = None
@@ -81,7 +81,7 @@ class PoolItem(_Item, frozen=True, tag="nodepool"):
     """Its condition NodeRegistrationHealthy, if that is known."""
 
 
-class BufferItem(_Item, frozen=True, tag="capacitybuffer"):
+class BufferExplanation(_Item, frozen=True, tag="capacitybuffer"):
     """A CapacityBuffer's explanation."""
 
     places: int = 0
@@ -90,7 +90,7 @@ class BufferItem(_Item, frozen=True, tag="capacitybuffer"):
     """By node, how many of those have room now."""
 
 
-class OverlayItem(_Item, frozen=True, tag="nodeoverlay"):
+class OverlayExplanation(_Item, frozen=True, tag="nodeoverlay"):
     """A NodeOverlay's explanation."""
 
     node_pools: list[str] = field(default_factory=list)
@@ -98,10 +98,10 @@ class OverlayItem(_Item, frozen=True, tag="nodeoverlay"):
     nodes: list[str] = field(default_factory=list)
 
 
-Item = NodeItem | PodItem | PoolItem | BufferItem | OverlayItem
+Item = NodeExplanation | PodExplanation | PoolExplanation | BufferExplanation | OverlayExplanation
 
 
-class Explanation(Part, frozen=True):
+class Explanation(PlanResultBase, frozen=True):
     """The result of `nodesmith explain`."""
 
     time: datetime

@@ -31,7 +31,7 @@ from nodesmith.analysis.lint.workloads import (
 )
 from nodesmith.analysis.plan.planner import static_notices
 from nodesmith.api import kinds
-from nodesmith.api.karpenter import NodePool, NodeSource
+from nodesmith.api.karpenter import NodePool, PoolOrClass
 from nodesmith.api.meta import Json
 from nodesmith.api.overlay import NodeOverlay, overlay_problems
 from nodesmith.api.unsupported import FIX, UNSUPPORTED_FIELD, refusals
@@ -97,7 +97,7 @@ def _rejected(manifest: Manifest, path: tuple[str | int, ...], problem: str) -> 
 
 def _unsupported(source: LoadedCluster) -> Iterator[Finding]:
     for item in source.given.items.values():
-        if isinstance(item.view, NodeSource) and refusals([item.view], source.class_kind):
+        if isinstance(item.view, PoolOrClass) and refusals([item.view], source.class_kind):
             for field, why in item.view.unsupported.items():
                 path, problem = dissect(item.manifest, f"{field}: {why}, so no node is launched from it")
                 yield Problem(UNSUPPORTED_FIELD, path, problem, FIX).found_in(item.manifest)

@@ -10,7 +10,7 @@ from jsonschema_rs import Draft4Validator
 
 from nodesmith.analysis.lint.findings import Path, Problem, field_name, nearest
 from nodesmith.api import kinds
-from nodesmith.api.karpenter import UNSUPPORTED_KEY, NodeSource
+from nodesmith.api.karpenter import UNSUPPORTED_KEY, PoolOrClass
 from nodesmith.api.meta import Json
 from nodesmith.inputs.gates import GATED
 from nodesmith.inputs.model import LoadedCluster
@@ -226,7 +226,7 @@ def _warnings(source: LoadedCluster) -> Iterator[str]:
             faults = list(unknown_fields(manifest.body, definition))
         else:
             faults = [] if item.view.metadata.owner_references else list(misplaced_scheduling_fields(manifest.body))
-        refused = item.view.unsupported if isinstance(item.view, NodeSource) else {}
+        refused = item.view.unsupported if isinstance(item.view, PoolOrClass) else {}
         for found in (fault.found_in(manifest) for fault in faults):
             if found.field not in refused and not found.field.endswith(f"[{UNSUPPORTED_KEY}]"):
                 yield f"{found.file}:{found.line}: {found.message} (it is ignored)"

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from nodesmith.analysis.plan.result import CostExtras, Count, Load, PlannedNode, PoolCost, TypeCount
+from nodesmith.analysis.plan.result import DiskAndAddressTotals, NodeCounts, NodeLoad, PlannedNode, PoolCost, TypeCount
 from nodesmith.api import keys
 from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.catalogue import Extras
+from nodesmith.cluster.catalogue import InstanceSurcharges
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.cluster.totals import Amounts, ExtraCost
+from nodesmith.cluster.totals import CpuAndMemory, DiskAndAddressCost
 
 NodesByName = dict[str, PlannedNode]
 """By name, each with its load at that moment as `before`."""
@@ -25,7 +25,7 @@ class BillTotals(NamedTuple):
     before: float
     after: float
     settled: float
-    nodes: Count
+    nodes: NodeCounts
 
 
 def dollars(amounts: Iterable[float]) -> float:
@@ -42,12 +42,12 @@ def describe(cluster: Cluster, node: NodeState) -> PlannedNode:
         zone=labels.get(keys.ZONE, ""),
         capacity_type=labels.get(keys.CAPACITY_TYPE, ""),
         price=cluster.price_of(node),
-        allocatable=Amounts.of(node.shape.allocatable),
-        before=Load(len(node.workloads), Amounts.of(node.requested)),
+        allocatable=CpuAndMemory.of(node.shape.allocatable),
+        before=NodeLoad(len(node.workloads), CpuAndMemory.of(node.requested)),
         after=None,
         settled=None,
         reasons=[],
-        extras=ExtraCost.of([offering.extras] if (offering := cluster.offering_of(node)) else []),
+        extras=DiskAndAddressCost.of([offering.extras] if (offering := cluster.offering_of(node)) else []),
     )
 
 
@@ -68,12 +68,16 @@ def side_by_side(
 def totals(nodes: Iterable[PlannedNode]) -> BillTotals:
     billed = [(node.price, (node.before, node.after, node.settled)) for node in nodes if node.price is not None]
     before, after, settled = ([price for price, loads in billed if loads[moment]] for moment in range(3))
-    return BillTotals(dollars(before), dollars(after), dollars(settled), Count(len(before), len(after), len(settled)))
+    return BillTotals(
+        dollars(before), dollars(after), dollars(settled), NodeCounts(len(before), len(after), len(settled))
+    )
 
 
-def extras(nodes: Sequence[PlannedNode]) -> CostExtras:
-    each = [(Extras(n.extras.disks, n.extras.addresses), (n.before, n.after, n.settled)) for n in nodes]
-    return CostExtras(*(ExtraCost.of(own for own, loads in each if loads[moment]) for moment in range(3)))
+def extras(nodes: Sequence[PlannedNode]) -> DiskAndAddressTotals:
+    each = [(InstanceSurcharges(n.extras.disks, n.extras.addresses), (n.before, n.after, n.settled)) for n in nodes]
+    return DiskAndAddressTotals(
+        *(DiskAndAddressCost.of(own for own, loads in each if loads[moment]) for moment in range(3))
+    )
 
 
 def by_pool(nodes: Sequence[PlannedNode], pools: Iterable[str]) -> list[PoolCost]:

@@ -18,7 +18,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.cluster.state import NodeState, PodState
-from nodesmith.cluster.totals import ExtraCost
+from nodesmith.cluster.totals import DiskAndAddressCost
 from nodesmith.planning.disruption.effort import SearchCache
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED
 from nodesmith.planning.disruption.plan import DisruptionPlan, plan_disruption
@@ -214,7 +214,7 @@ class Forecast:
             pods = sorted(state.pod.key for state in launch.pods if not buffer_of(state.pod))
             buffers = dict(Counter(sorted(filter(None, (buffer_of(state.pod) for state in launch.pods)))))
             pool, static = launch.pool.name, launch.pool.spec.replicas is not None
-            price, extras = dollars([launch.price]), ExtraCost.of([launch.extras])
+            price, extras = dollars([launch.price]), DiskAndAddressCost.of([launch.extras])
             planned.append(PlannedLaunch(name, pool, *launch.offering, price, pods, static, buffers, extras))
         for node, placed in places.items():
             changes += self._bindings(node.name, placed)

@@ -7,7 +7,7 @@ from nodesmith.analysis.plan.bound import lower_bound
 from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
 from nodesmith.analysis.plan.node_reasons import NodeReasons, blocked_nodes, rank_blockers, tidied
-from nodesmith.analysis.plan.result import Cost, Drift, Plan, Round
+from nodesmith.analysis.plan.result import Cost, DriftedNodes, Plan, Round
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason, with_fix
 from nodesmith.cluster.model import Cluster
@@ -112,12 +112,12 @@ def _with_its_fix(why: Reason) -> str:
     return "; ".join(filter(None, (why.message, with_fix(why).fix)))
 
 
-def _drift(cluster: Cluster) -> list[Drift]:
+def _drift(cluster: Cluster) -> list[DriftedNodes]:
     causes: dict[Reason, list[str]] = {}
     for name, node in sorted(cluster.nodes.items()):
         if node.claim and not node.shape.leaving and (cause := recorded_drift(node.claim)):
             causes.setdefault(cause, []).append(name)
-    return sorted((Drift(*item) for item in causes.items()), key=lambda drift: -len(drift.nodes))
+    return sorted((DriftedNodes(*item) for item in causes.items()), key=lambda drift: -len(drift.nodes))
 
 
 def _later_rounds(forecast: Forecast, before_each: Callable[[], None]) -> Iterator[Round]:

@@ -9,24 +9,24 @@ from typing import Literal
 from msgspec import Struct, field
 
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.totals import Amounts, ExtraCost
+from nodesmith.cluster.totals import CpuAndMemory, DiskAndAddressCost
 
 Proof = Literal["proved", "fenced", "stepwise", "forced"]
 
 
-class Part(Struct, frozen=True, rename="camel"):
+class PlanResultBase(Struct, frozen=True, rename="camel"):
     """A part of a JSON result."""
 
 
-class CostExtras(Part, frozen=True):
+class DiskAndAddressTotals(PlanResultBase, frozen=True):
     """What disks and addresses make up of each figure of a cost."""
 
-    before: ExtraCost = ExtraCost()
-    after: ExtraCost = ExtraCost()
-    settled: ExtraCost = ExtraCost()
+    before: DiskAndAddressCost = DiskAndAddressCost()
+    after: DiskAndAddressCost = DiskAndAddressCost()
+    settled: DiskAndAddressCost = DiskAndAddressCost()
 
 
-class Cost(Part, frozen=True):
+class Cost(PlanResultBase, frozen=True):
     """The bill at a plan's three moments."""
 
     before: float
@@ -36,10 +36,10 @@ class Cost(Part, frozen=True):
     """Once the later rounds are done too."""
     lower_bound: float
     """No fleet that the pools allow runs the same pods for less."""
-    extras: CostExtras = CostExtras()
+    extras: DiskAndAddressTotals = DiskAndAddressTotals()
 
 
-class Count(Part, frozen=True):
+class NodeCounts(PlanResultBase, frozen=True):
     """The number of nodes at a plan's three moments."""
 
     before: int
@@ -47,25 +47,25 @@ class Count(Part, frozen=True):
     settled: int
 
 
-class PoolCost(Part, frozen=True):
+class PoolCost(PlanResultBase, frozen=True):
     """One pool's bill and nodes."""
 
     name: str
     before: float
     after: float
     settled: float
-    nodes: Count
+    nodes: NodeCounts
 
 
-class TypeCount(Part, frozen=True):
+class TypeCount(PlanResultBase, frozen=True):
     """The nodes of one instance type and capacity type."""
 
     instance_type: str
     capacity_type: str
-    nodes: Count
+    nodes: NodeCounts
 
 
-class PlannedLaunch(Part, frozen=True, omit_defaults=True):
+class PlannedLaunch(PlanResultBase, frozen=True, omit_defaults=True):
     """A node that would be launched."""
 
     name: str
@@ -80,11 +80,11 @@ class PlannedLaunch(Part, frozen=True, omit_defaults=True):
     """Whether it is for its pool's replicas, and would be launched without any pod."""
     buffers: dict[str, int] = field(default_factory=dict)
     """By CapacityBuffer, how many places it keeps."""
-    extras: ExtraCost = ExtraCost()
+    extras: DiskAndAddressCost = DiskAndAddressCost()
     """Of its price."""
 
 
-class Removal(Part, frozen=True):
+class Removal(PlanResultBase, frozen=True):
     """A node that is deleted outside any move, whatever the budgets say."""
 
     node: str
@@ -96,7 +96,7 @@ class Removal(Part, frozen=True):
     lost: list[str]
 
 
-class PlannedMove(Part, frozen=True):
+class PlannedMove(PlanResultBase, frozen=True):
     """A move that would start."""
 
     reason: str
@@ -116,7 +116,7 @@ class PlannedMove(Part, frozen=True):
     """Its pods that have no controller to start them again."""
 
 
-class Round(Part, frozen=True):
+class Round(PlanResultBase, frozen=True):
     """The launches, moves and removals that can start together."""
 
     launches: list[PlannedLaunch]
@@ -126,23 +126,23 @@ class Round(Part, frozen=True):
     removals: list[Removal] = field(default_factory=list)
 
 
-class Unschedulable(Part, frozen=True):
+class Unschedulable(PlanResultBase, frozen=True):
     """A pod for which nothing would be launched."""
 
     pod: str
     reasons: list[Reason]
 
 
-class Load(Part, frozen=True):
+class NodeLoad(PlanResultBase, frozen=True):
     """What a node runs."""
 
     pods: int
     """Without DaemonSets' and static pods."""
-    requested: Amounts
+    requested: CpuAndMemory
     """With them."""
 
 
-class PlannedNode(Part, frozen=True):
+class PlannedNode(PlanResultBase, frozen=True):
     """A node at a plan's three moments."""
 
     name: str
@@ -152,19 +152,19 @@ class PlannedNode(Part, frozen=True):
     capacity_type: str
     price: float | None
     """None for a node that is not ours, which is in no bill or count."""
-    allocatable: Amounts
-    before: Load | None
+    allocatable: CpuAndMemory
+    before: NodeLoad | None
     """None if it is yet to be launched."""
-    after: Load | None
-    settled: Load | None
+    after: NodeLoad | None
+    settled: NodeLoad | None
     """These two are None if the node is not there by then."""
     reasons: list[Reason]
     """Why it is still there at the end. Empty if it is not, or if the search stopped before it came to the node."""
-    extras: ExtraCost = ExtraCost()
+    extras: DiskAndAddressCost = DiskAndAddressCost()
     """Of its price."""
 
 
-class Blocker(Part, frozen=True):
+class Blocker(PlanResultBase, frozen=True):
     """One rule that keeps nodes, and that the user could lift."""
 
     reason: Reason
@@ -175,14 +175,14 @@ class Blocker(Part, frozen=True):
     """The part of that price which pays for CPU and memory that no workload requests."""
 
 
-class Drift(Part, frozen=True):
+class DriftedNodes(PlanResultBase, frozen=True):
     """The nodes that have drifted for one cause."""
 
     cause: Reason
     nodes: list[str]
 
 
-class Plan(Part, frozen=True, kw_only=True):
+class Plan(PlanResultBase, frozen=True, kw_only=True):
     """The result of `nodesmith plan`."""
 
     unsupported: list[Reason] = field(default_factory=list)
@@ -191,7 +191,7 @@ class Plan(Part, frozen=True, kw_only=True):
     prices: str
     """Where they come from, in words."""
     cost: Cost
-    node_count: Count
+    node_count: NodeCounts
     launches: list[PlannedLaunch]
     """For static pools, for pods that wait or whose nodes are being deleted, and for buffers."""
     moves: list[PlannedMove]
@@ -207,7 +207,7 @@ class Plan(Part, frozen=True, kw_only=True):
     types: list[TypeCount]
     nodes: list[PlannedNode]
     notices: list[str]
-    drift: list[Drift] = field(default_factory=list)
+    drift: list[DriftedNodes] = field(default_factory=list)
     """Every drifted node, whether or not it can go."""
     removals: list[Removal] = field(default_factory=list)
     """Scale-downs and repairs that start now."""

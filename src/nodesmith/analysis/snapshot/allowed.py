@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan.selectors import SELECTOR_HASHES, selector_hashes
 from nodesmith.api import keys, kinds
-from nodesmith.api.buffer import CapacityBuffer, CapacityBufferStatus, Scalable, StoredTemplate
+from nodesmith.api.buffer import CapacityBuffer, CapacityBufferStatus, PodTemplateObject, Scalable
 from nodesmith.api.core.pods import Pod, PodSpec, PodTemplate
 from nodesmith.api.core.storage import DEFAULT_CLASS, PROVISIONED_BY, SELECTED_NODE
 from nodesmith.api.core.workloads import INDEX_FAILURES, DaemonSet, Job, PodDisruptionBudget
@@ -87,7 +87,7 @@ def _allowed(obj: Object, templated: Collection[str], unhealthy: str = "") -> Ob
     elif isinstance(obj, Scalable):
         parts["spec"] = replace(obj.spec, template=_shape(obj.spec.template))
         parts["metadata"].annotations[SHAPE_ONLY] = "true"
-    elif isinstance(obj, StoredTemplate):
+    elif isinstance(obj, PodTemplateObject):
         parts["template"] = _shape(obj.template)
     elif isinstance(obj, PodDisruptionBudget):
         own = tuple(condition for condition in obj.status.conditions if condition.type == "DisruptionAllowed")

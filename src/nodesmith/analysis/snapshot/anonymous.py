@@ -13,7 +13,7 @@ from nodesmith.analysis.plan.selectors import SELECTOR_HASHES
 from nodesmith.analysis.snapshot.allowed import STORAGE_CLASS_ANNOTATION
 from nodesmith.analysis.snapshot.renaming import CLASS, CUSTOM_AGENT, CUSTOM_DAEMON, POOL, SORT_BY_KIND, Anonymizer
 from nodesmith.api import keys, kinds
-from nodesmith.api.annotations import BACKOFF, MOVE, FailedNode, PlannedFor, decode, encode
+from nodesmith.api.annotations import BACKOFF, MOVE, FailedNode, PlannedPodsRecord, decode, encode
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import PROVISIONED_BY, SELECTED_NODE
 from nodesmith.api.drift_hash import pool_hash
@@ -160,9 +160,11 @@ def _rewrite_planned_for(
     digests = dict(zip(_digests(source.cluster, originals), _digests(model, renamed), strict=True))
 
     def rewritten(text: str) -> str:
-        if (record := decode(text, PlannedFor)) is None:
+        if (record := decode(text, PlannedPodsRecord)) is None:
             return ""
-        return encode(PlannedFor(1, {digests[kind]: count for kind, count in record.pods.items() if kind in digests}))
+        return encode(
+            PlannedPodsRecord(1, {digests[kind]: count for kind, count in record.pods.items() if kind in digests})
+        )
 
     for claim in renamed.all(kinds.NODE_CLAIM):
         renamed.put(kinds.NODE_CLAIM, _edited(claim, keys.PLANNED_FOR, rewritten))

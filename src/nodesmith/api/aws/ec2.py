@@ -12,7 +12,7 @@ from msgspec import Meta, field
 
 from nodesmith.api.aws.bottlerocket import OF_NEWER_KARPENTERS, dropped_settings
 from nodesmith.api.core.selectors import Requirement
-from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClass, RepairAfter, SourceSpec
+from nodesmith.api.karpenter import VALIDATION_SUCCEEDED, NodeClass, PoolOrClassSpec, RepairAfter
 from nodesmith.api.kinds import CANARY_GROUP, Kind
 from nodesmith.api.meta import ConditionedStatus, Record
 
@@ -169,7 +169,7 @@ class CpuOptions(Record, frozen=True):
     nested_virtualization: str | None = None
 
 
-class Ec2NodeClassSpec(SourceSpec, frozen=True):
+class Ec2NodeClassSpec(PoolOrClassSpec, frozen=True):
     """The spec of an EC2NodeClass."""
 
     subnet_selector_terms: tuple[SubnetTerm, ...] = ()

@@ -129,7 +129,7 @@ class Container(Record, frozen=True):
     restart_policy_rules: tuple[RestartRule, ...] = ()
 
 
-class ClaimSource(Record, frozen=True):
+class PvcVolumeSource(Record, frozen=True):
     """A volume's reference to a PersistentVolumeClaim."""
 
     claim_name: str = ""
@@ -167,7 +167,7 @@ class Volume(Record, frozen=True):
     """A volume of a pod."""
 
     name: str = ""
-    persistent_volume_claim: ClaimSource | None = None
+    persistent_volume_claim: PvcVolumeSource | None = None
     ephemeral: EphemeralSource | None = None
     aws_elastic_block_store: EbsSource | None = None
 
@@ -176,7 +176,7 @@ class Volume(Record, frozen=True):
         return bool(self.persistent_volume_claim or self.ephemeral or self.aws_elastic_block_store)
 
 
-class Named(Record, frozen=True):
+class NameOnlyEntry(Record, frozen=True):
     """A list item of which only the name is read."""
 
     name: str = ""
@@ -195,8 +195,8 @@ class PodSpec(Record, frozen=True):
     tolerations: tuple[Toleration, ...] = ()
     topology_spread_constraints: tuple[TopologySpreadConstraint, ...] = ()
     volumes: tuple[Volume, ...] = ()
-    resource_claims: tuple[Named, ...] = ()
-    scheduling_gates: tuple[Named, ...] = ()
+    resource_claims: tuple[NameOnlyEntry, ...] = ()
+    scheduling_gates: tuple[NameOnlyEntry, ...] = ()
     host_network: bool = False
     host_users: bool = True
     restart_policy: str = "Always"

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from nodesmith.api import kinds
-from nodesmith.api.buffer import Scalable, StoredTemplate
+from nodesmith.api.buffer import PodTemplateObject, Scalable
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PodDisruptionBudget
@@ -252,7 +252,7 @@ class DirtyNodes:
                 self._nodes.add(claim.status.node_name)
             case PodDisruptionBudget() as earlier, PodDisruptionBudget() as pdb if earlier.spec == pdb.spec:
                 self._objects.add(f"pdb/{pdb.key}")
-            case (Scalable() | StoredTemplate() as source, None) | (_, Scalable() | StoredTemplate() as source):
+            case (Scalable() | PodTemplateObject() as source, None) | (_, Scalable() | PodTemplateObject() as source):
                 named = filter(None, map(source_of, self._ctx.store.all(kinds.CAPACITY_BUFFER)))
                 if all(key != source.key for _, key in named):
                     return

@@ -39,7 +39,7 @@ class Settings:
 Result = TypeVar("Result")
 
 
-class Offload(Protocol):
+class PlannerExecutor(Protocol):
     """A function that runs a planner, and gives its result."""
 
     def __call__(self, planner: Callable[[], Result], /) -> Awaitable[Result]: ...
@@ -58,7 +58,7 @@ class BaseContext:
     metrics: Metrics
     launch_failures: LaunchFailures
     log: FilteringBoundLogger
-    offload: Offload
+    offload: PlannerExecutor
     """Calls a planner: on a worker thread in production, inline in a simulation."""
     on_refresh: list[Callable[[], None]]
     """Each is called when the provider's catalogue, or what it counts as drift, has changed."""

@@ -25,7 +25,7 @@ from nodesmith.controllers.nodepool.pauses import PauseReporter
 from nodesmith.controllers.nodepool.status_publisher import StatusPublisher
 from nodesmith.controllers.provisioning.launch_failures import LaunchFailures
 from nodesmith.controllers.provisioning.pending_pods import Provisioner
-from nodesmith.controllers.runtime.context import BaseContext, Context, Offload, Settings
+from nodesmith.controllers.runtime.context import BaseContext, Context, PlannerExecutor, Settings
 from nodesmith.controllers.runtime.events import EventWriter
 from nodesmith.controllers.runtime.queue import Reconcile, WorkQueue
 from nodesmith.controllers.runtime.shared_model import SharedModel
@@ -55,7 +55,7 @@ class Operator:
         settings: Settings,
         log: FilteringBoundLogger,
         metrics: Metrics,
-        offload: Offload,
+        offload: PlannerExecutor,
     ) -> None:
         self._api = api
         self.context = assemble(api, provider, clock, random, settings, log, metrics, offload)
@@ -102,7 +102,7 @@ def assemble(
     settings: Settings,
     log: FilteringBoundLogger,
     metrics: Metrics,
-    offload: Offload,
+    offload: PlannerExecutor,
 ) -> Context:
     store = Store(provider.class_kind, settings.policy.gated_kinds)
     base = BaseContext(

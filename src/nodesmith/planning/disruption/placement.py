@@ -22,7 +22,7 @@ from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer, undominated
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.placement.pending import PendingGroup, pending_groups, waiting
-from nodesmith.planning.placement.placer import NodeQuota, Placer
+from nodesmith.planning.placement.placer import Placer, PodsDueOnNode
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import LaunchablePools
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER, Eviction, OrderSearch
@@ -169,10 +169,10 @@ class PlacementSimulation:
         if len(classes) > MOST_PODS_TO_STEER or not self._free_capacity.could_hold(classes):
             return False
         nodes = self._free_capacity.for_any_of(classes)
-        quotas: dict[PendingGroup, list[NodeQuota]] = {group: [] for group in self._groups}
+        quotas: dict[PendingGroup, list[PodsDueOnNode]] = {group: [] for group in self._groups}
         group_of = {state: group for group in self._groups for state in group.pods}
         for eviction, node in OrderSearch(self._options.cluster, self._evictions, nodes, set(nodes)).placements() or ():
-            quotas[group_of[eviction.pod]].append(NodeQuota(node, 1))
+            quotas[group_of[eviction.pod]].append(PodsDueOnNode(node, 1))
         self.placer.fill_quotas(dict(quotas), self._rules_for)
         return not self.left_over
 

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import islice
 
 from nodesmith.api import keys
-from nodesmith.api.annotations import SURGE, Surge
+from nodesmith.api.annotations import SURGE, SurgeRecord
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import PODS, Resources
 from nodesmith.api.karpenter import NodePool
@@ -95,7 +95,7 @@ def kept_by_weight(source: NodeState) -> Reason:
 def surge_record(pool: NodePool, sources: Iterable[str]) -> dict[str, str]:
     """Returns the annotation that lets a replacement take its pool above its limits, if it has any."""
     limits = limits_of(pool)
-    return SURGE.entry(Surge(1, tuple(sources), limits)) if limits else {}
+    return SURGE.entry(SurgeRecord(1, tuple(sources), limits)) if limits else {}
 
 
 def unfinished_surges(cluster: Cluster, pool: NodePool) -> dict[NodeState, list[NodeState]]:
@@ -113,7 +113,7 @@ def _are_no_lower(limits: Resources, before: Resources) -> bool:
     return all(resource in before and limit >= before[resource] for resource, limit in limits.items())
 
 
-def _surge_of(node: NodeState) -> Surge | None:
+def _surge_of(node: NodeState) -> SurgeRecord | None:
     return SURGE.read(node.claim) if node.claim and not node.claim.deleting else None
 
 

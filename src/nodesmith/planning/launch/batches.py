@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import PodQuery
+from nodesmith.cluster.needs import DomainCountQuery
 from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.launch.offering_groups import OfferingGroup
@@ -20,11 +20,11 @@ from nodesmith.planning.launch.options import LaunchOptions, wide_keys
 from nodesmith.planning.packing.problem import Packer, PackingProblem
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.placement.pending import PendingGroup
-from nodesmith.planning.placement.placer import NodeQuota
+from nodesmith.planning.placement.placer import PodsDueOnNode
 from nodesmith.scheduling.host_limits import most_per_host
 from nodesmith.scheduling.rules import ReachableDomains, copies_with_room, inter_pod_refusal, neighbour_refusal
 
-Followers = dict[PodQuery, list[set[str]]]
+Followers = dict[DomainCountQuery, list[set[str]]]
 """For each group that has an affinity to these pods, the domains in which it could get a node."""
 AMPLE = 2  # times the nodes that the pods would fill if they could be divided freely
 Crowding = dict[PendingGroup, dict[PendingGroup, float]]
@@ -67,8 +67,8 @@ class SpreadBlockedCapacity:
     def taken(self, group: PendingGroup) -> int:
         return self._taken[group].total()
 
-    def quotas(self, group: PendingGroup) -> list[NodeQuota]:
-        return [NodeQuota(node, count) for node, count in self._taken[group].items()]
+    def quotas(self, group: PendingGroup) -> list[PodsDueOnNode]:
+        return [PodsDueOnNode(node, count) for node, count in self._taken[group].items()]
 
 
 @dataclass(eq=False)
@@ -110,7 +110,7 @@ def assign_domains(
     return [batch for batch in batches if batch.count]
 
 
-def _relevant_keys(group: PendingGroup, asked: set[PodQuery]) -> list[str]:
+def _relevant_keys(group: PendingGroup, asked: set[DomainCountQuery]) -> list[str]:
     own = (query for query in group.constraints.queries() if not query.per_host)
     watching = (q for q, tally in group.cls.counted_by.items() if q in asked or (tally.repellers and not q.per_host))
     return list(dict.fromkeys(query.key for query in (*own, *watching)))
@@ -312,7 +312,7 @@ def _crowding(groups: Sequence[PendingGroup]) -> Crowding:
 
 
 def _host_conflicts(groups: Sequence[PendingGroup]) -> Iterator[tuple[PendingGroup, PendingGroup, float]]:
-    members: dict[PodQuery, list[PendingGroup]] = defaultdict(list)
+    members: dict[DomainCountQuery, list[PendingGroup]] = defaultdict(list)
     for group in groups:
         for query in group.cls.counted_by:
             if query.per_host:

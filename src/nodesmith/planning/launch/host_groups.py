@@ -17,8 +17,8 @@ from nodesmith.planning.packing.choice import crowding_penalty
 from nodesmith.planning.placement.pending import PendingGroup, waiting
 from nodesmith.planning.placement.placer import (
     Members,
-    NodeQuota,
     Placer,
+    PodsDueOnNode,
     RulesFor,
     find_host_groups,
     may_start_anywhere,
@@ -170,7 +170,7 @@ class HostGroupPlanner:
             if not any(self._place_on(members, draft) for draft in (*likely, *drafts)):
                 left.append(members)
         plain = [g for g in waiting(others) if not any(g in members for members in host_groups)]
-        quotas = {g: [NodeQuota(draft.node, pods[g]) for draft, pods in outcome if g in pods] for g in plain}
+        quotas = {g: [PodsDueOnNode(draft.node, pods[g]) for draft, pods in outcome if g in pods] for g in plain}
         self._placer.fill_quotas(quotas, self._rules_for)
         for draft in drafts:
             draft.note({group.cls: group.constraints for group in others})

@@ -13,7 +13,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.quantity import CPU, Resources, add_resources
 from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.karpenter import NodePool
-from nodesmith.cluster.catalogue import Extras, OfferingKey, canonical
+from nodesmith.cluster.catalogue import InstanceSurcharges, OfferingKey, canonical
 from nodesmith.cluster.needs import Constraints
 from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState
@@ -175,7 +175,7 @@ class Launch:
     daemons: tuple[PodClass, ...]
     overlaid: tuple[str, ...] = ()
     """The annotations which say that overlays have changed one of its types."""
-    extras: Extras = Extras()  # noqa: RUF009
+    extras: InstanceSurcharges = InstanceSurcharges()  # noqa: RUF009
     zone_order: tuple[str, ...] = ()
     """The zones that it allows, to be tried in this order where they cost the same."""
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodesmith.cluster.needs import Constraints, PodQuery
+from nodesmith.cluster.needs import Constraints, DomainCountQuery
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.launch.batches import SpreadBlockedCapacity, assign_domains, pack_batches
 from nodesmith.planning.launch.host_groups import HostGroupPlanner, SchedulerReplay
@@ -18,7 +18,7 @@ from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.placement.pending import PendingGroup, give_back, waiting
-from nodesmith.planning.placement.placer import Members, NodeQuota, Placer, hosts_sought, may_start_anywhere
+from nodesmith.planning.placement.placer import Members, Placer, PodsDueOnNode, hosts_sought, may_start_anywhere
 from nodesmith.planning.policy import Policy
 from nodesmith.scheduling.rules import ReachableDomains, inter_pod_refusal
 
@@ -164,7 +164,7 @@ class LaunchPlanner:
             for offerings, position, load in pack_batches(options, list(tier), strict, self._packer):
                 opened.append(self.drafts.open(offerings, position))
                 for group, count in load.items():
-                    quotas[group].append(NodeQuota(opened[-1].node, count))
+                    quotas[group].append(PodsDueOnNode(opened[-1].node, count))
         self._placer.fill_quotas(quotas, self._rules_for)
         for draft in opened:
             if draft.node in self._placer.assumed_pods:
@@ -187,7 +187,7 @@ def _priorities(groups: Sequence[PendingGroup]) -> dict[PendingGroup, int]:
     """Each group's priority, raised to that of any group that has a required affinity to it."""
     priorities = {group: group.priority for group in groups}
     while True:
-        needed: dict[PodQuery, int] = {}
+        needed: dict[DomainCountQuery, int] = {}
         for group, priority in priorities.items():
             for query in (query for terms in group.cls.needs.required.affinity for query in terms):
                 needed[query] = max(priority, needed.get(query, priority))

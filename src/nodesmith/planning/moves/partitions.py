@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from nodesmith.cluster.needs import PodQuery
+from nodesmith.cluster.needs import DomainCountQuery
 from nodesmith.cluster.offerings import Mask
 from nodesmith.cluster.state import NodeState, PodClass
 from nodesmith.scheduling.filter_index import NodeFilterIndex
@@ -27,8 +27,8 @@ class Partition(Generic[Group]):
 class _Reach(Generic[Group]):
     groups: list[Group]
     nodes: Mask
-    asks: set[PodQuery]
-    counted_by: set[PodQuery]
+    asks: set[DomainCountQuery]
+    counted_by: set[DomainCountQuery]
 
     def meets(self, other: "_Reach[Group]") -> bool:
         apart = self.asks.isdisjoint(other.counted_by) and other.asks.isdisjoint(self.counted_by)

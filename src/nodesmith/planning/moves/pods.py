@@ -14,7 +14,7 @@ from nodesmith.api.core.quantity import CPU, MEMORY, Resources
 from nodesmith.api.core.selectors import one_of
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import Constraints, NodeFilter, PodNeeds, PodQuery
+from nodesmith.cluster.needs import Constraints, DomainCountQuery, NodeFilter, PodNeeds
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.cluster.volumes import VOLUME
 from nodesmith.planning.moves.move import Move
@@ -74,7 +74,7 @@ class SuccessorStandIns:
 
     def _ties(self, evictions: Sequence[Eviction]) -> Iterator[tuple[Eviction, NodeFilter]]:
         """Ties one pod to each domain that the last pods which a partner requires would leave."""
-        last: dict[tuple[PodQuery, str], list[Eviction]] = {}
+        last: dict[tuple[DomainCountQuery, str], list[Eviction]] = {}
         for eviction in evictions if self._partners else ():
             for query in eviction.pod.cls.counted_by:
                 if (place := (query, eviction.source.shape.labels.get(query.key, ""))) in self._partners:
@@ -84,14 +84,14 @@ class SuccessorStandIns:
                 tie = NodeFilter(f"partner {self._partners[query, domain].pod.key}", ((one_of(query.key, domain),),))
                 yield min(company, key=lambda eviction: eviction.pod.pod.key), tie
 
-    def _stays(self, query: PodQuery, domain: str) -> bool:
+    def _stays(self, query: DomainCountQuery, domain: str) -> bool:
         """Whether a matching pod is really bound in the domain, and is staying."""
         members = (cls for cls in self._cluster.topology.tallies[query].members if not cls.identity.terminating)
         hosts = ((cls, n) for cls in members for n in cls.nodes if n.shape.labels.get(query.key) == domain)
         return any(state.cls is cls for cls, node in hosts if not node.shape.leaving for state in node.pods.values())
 
     @cached_property
-    def _partners(self) -> dict[tuple[PodQuery, str], PodState]:
+    def _partners(self) -> dict[tuple[DomainCountQuery, str], PodState]:
         """By affinity and domain, a bound pod that has the one and could not leave the other."""
         return {
             (query, node.shape.labels[query.key]): state

@@ -12,7 +12,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.placement.pending import PendingGroup, waiting
-from nodesmith.planning.placement.placer import NodeQuota, Placer, required_rules
+from nodesmith.planning.placement.placer import Placer, PodsDueOnNode, required_rules
 from nodesmith.planning.placement.planned_for import place_as_recorded, planned_quotas
 from nodesmith.planning.rules.drain import keeps_its_name, last_call_of, queued_behind
 from nodesmith.planning.rules.eviction import PDB_EXHAUSTED, covering, termination_deadline, verdict_on
@@ -111,7 +111,7 @@ def place_on_existing(placer: Placer, groups: Sequence[PendingGroup]) -> None:
         if spread := [group for group in waiting(groups) if group.minds_domains]:
             recorded = planned_quotas(nodes, spread)
             own = (group for group in spread if recorded[group])
-            plan = {g: chain(recorded[g], map(partial(NodeQuota, count=len(g.pods)), ready)) for g in own}
+            plan = {g: chain(recorded[g], map(partial(PodsDueOnNode, count=len(g.pods)), ready)) for g in own}
             placer.fill_quotas(dict(plan), required_rules)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nodesmith.api.core.quantity import Resources
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import Constraints, PodQuery
+from nodesmith.cluster.needs import Constraints, DomainCountQuery
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.placement.pending import PendingGroup, waiting
@@ -52,7 +52,7 @@ def find_host_groups(cluster: Cluster, pending: Sequence[PendingGroup]) -> list[
     sought = {g: queries for g in with_affinity if (queries := hosts_sought(cluster, g.cls.needs.required))}
     if not sought:
         return []
-    counted: dict[PodQuery, list[PendingGroup]] = defaultdict(list)
+    counted: dict[DomainCountQuery, list[PendingGroup]] = defaultdict(list)
     for group in waiting(pending):
         for query in group.cls.counted_by:
             counted[query].append(group)
@@ -102,7 +102,7 @@ def requests_of(members: Members) -> Resources:
     return total
 
 
-def hosts_sought(cluster: Cluster, constraints: Constraints) -> list[PodQuery]:
+def hosts_sought(cluster: Cluster, constraints: Constraints) -> list[DomainCountQuery]:
     """The pods with which these must share a host. DaemonSet pods are left out, since every node has them."""
     own = (query for terms in constraints.affinity for query in terms if query.per_host)
     return [q for q in own if not any(q in daemon.cls.counted_by for daemon in cluster.pods.daemons.values())]
@@ -113,7 +113,7 @@ def required_rules(group: PendingGroup) -> tuple[Constraints, None]:
 
 
 @dataclass(slots=True)
-class NodeQuota:
+class PodsDueOnNode:
     """How many more pods a node is meant to get."""
 
     node: NodeState
@@ -162,7 +162,7 @@ class Placer:
         """Places all the members on the node, or none, and returns which."""
         if any(amount > node.free(resource) for resource, amount in requests_of(members).items()):
             return False
-        quotas, apart = {group: NodeQuota(node, count) for group, count in members.items()}, Placer(self.cluster)
+        quotas, apart = {group: PodsDueOnNode(node, count) for group, count in members.items()}, Placer(self.cluster)
         with apart.attempt(members) as attempt:
             apart.fill_quotas({group: [quota] for group, quota in quotas.items()}, rules_for)
             attempt.kept = not any(quota.count for quota in quotas.values())
@@ -208,25 +208,25 @@ class Placer:
                 pass
 
     def _first_fit(self, groups: Sequence[PendingGroup], index: FreeCapacityIndex, rules_for: RulesFor) -> None:
-        def quotas(group: PendingGroup) -> Iterable[NodeQuota]:
-            return (NodeQuota(node, len(group.pods)) for node in index.suiting(group.cls, rules_for(group)[0]))
+        def quotas(group: PendingGroup) -> Iterable[PodsDueOnNode]:
+            return (PodsDueOnNode(node, len(group.pods)) for node in index.suiting(group.cls, rules_for(group)[0]))
 
         self._fill({group: quotas(group) for group in waiting(groups)}, rules_for)
 
-    def fill_quotas(self, plan: Mapping[PendingGroup, Iterable[NodeQuota]], rules_for: RulesFor) -> None:
+    def fill_quotas(self, plan: Mapping[PendingGroup, Iterable[PodsDueOnNode]], rules_for: RulesFor) -> None:
         """Fills the quotas as far as the rules allow."""
 
-        def suitable(group: PendingGroup) -> Iterable[NodeQuota]:
+        def suitable(group: PendingGroup) -> Iterable[PodsDueOnNode]:
             needs, (constraints, _) = group.cls.needs, rules_for(group)
             return (quota for quota in plan[group] if not fixed_refusal(needs, constraints, quota.node.shape))
 
         self._fill({group: suitable(group) for group in plan}, rules_for)
 
-    def _fill(self, open_quotas: dict[PendingGroup, Iterable[NodeQuota]], rules_for: RulesFor) -> None:
+    def _fill(self, open_quotas: dict[PendingGroup, Iterable[PodsDueOnNode]], rules_for: RulesFor) -> None:
         """Fills the quotas in rounds, since one pod may open the way for another."""
         to_try = list(open_quotas)
         while to_try:
-            changed: set[PodQuery] = set()
+            changed: set[DomainCountQuery] = set()
             for group in to_try:
                 before = len(group.pods)
                 open_quotas[group] = self._fill_group(group, open_quotas[group], rules_for)
@@ -234,7 +234,9 @@ class Placer:
                     changed.update(group.cls.counted_by)
             to_try = [g for g in waiting(open_quotas) if not changed.isdisjoint(rules_for(g)[0].queries())]
 
-    def _fill_group(self, group: PendingGroup, quotas: Iterable[NodeQuota], rules_for: RulesFor) -> list[NodeQuota]:
+    def _fill_group(
+        self, group: PendingGroup, quotas: Iterable[PodsDueOnNode], rules_for: RulesFor
+    ) -> list[PodsDueOnNode]:
         """Places one group, repeatedly if a spread or an affinity can open a node that was closed a moment ago."""
         constraints, _ = rules_for(group)
         while True:
@@ -243,7 +245,9 @@ class Placer:
             if len(group.pods) in (0, before) or not (constraints.spreads or constraints.affinity):
                 return quotas
 
-    def _fill_once(self, group: PendingGroup, quotas: Iterable[NodeQuota], rules_for: RulesFor) -> list[NodeQuota]:
+    def _fill_once(
+        self, group: PendingGroup, quotas: Iterable[PodsDueOnNode], rules_for: RulesFor
+    ) -> list[PodsDueOnNode]:
         """Tries each quota once, and returns those that are worth another try."""
         needs, (constraints, reach) = group.cls.needs, rules_for(group)
         # Pods that mind neither ports nor neighbours cannot get in each other's way.

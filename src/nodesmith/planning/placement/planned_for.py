@@ -12,11 +12,11 @@ from functools import cache, lru_cache
 import msgspec
 
 from nodesmith.api import keys
-from nodesmith.api.annotations import PlannedFor, decode
+from nodesmith.api.annotations import PlannedPodsRecord, decode
 from nodesmith.cluster.needs import PodNeeds
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.placement.pending import PendingGroup, waiting
-from nodesmith.planning.placement.placer import NodeQuota, Placer, required_rules
+from nodesmith.planning.placement.placer import Placer, PodsDueOnNode, required_rules
 
 
 @lru_cache(maxsize=20_000)
@@ -52,7 +52,7 @@ def _hashed(facts: object) -> str:
 def write_record(pods: Iterable[PodState]) -> str:
     classes = [state.cls for state in pods]
     unusual = dict(Counter(filter(None, map(_finer_digest, classes))))
-    record = PlannedFor(1, Counter(digest(cls.needs) for cls in classes), unusual)
+    record = PlannedPodsRecord(1, Counter(digest(cls.needs) for cls in classes), unusual)
     return msgspec.json.encode(record, order="deterministic").decode()
 
 
@@ -69,15 +69,15 @@ def place_as_recorded(placer: Placer, groups: Sequence[PendingGroup], nodes: Seq
 
 def planned_quotas(
     nodes: Iterable[NodeState], groups: Sequence[PendingGroup]
-) -> dict[PendingGroup, Iterable[NodeQuota]]:
+) -> dict[PendingGroup, Iterable[PodsDueOnNode]]:
     """The places that claims hold for each group's needs, and that no such pod has taken yet."""
     return _quotas(nodes, groups, lambda cls: digest(cls.needs))
 
 
 def _quotas(
     nodes: Iterable[NodeState], groups: Sequence[PendingGroup], digest_of: Callable[[PodClass], str]
-) -> dict[PendingGroup, Iterable[NodeQuota]]:
-    quotas: dict[str, list[NodeQuota]] = {digest_of(group.cls): [] for group in groups}
+) -> dict[PendingGroup, Iterable[PodsDueOnNode]]:
+    quotas: dict[str, list[PodsDueOnNode]] = {digest_of(group.cls): [] for group in groups}
     digest_of = cache(digest_of)
     for node in nodes:
         planned = _read_record(node.claim.metadata.annotations.get(keys.PLANNED_FOR, "")) if node.claim else {}
@@ -87,10 +87,10 @@ def _quotas(
                     free[key] -= count
             for key, count in free.items():
                 if count > 0:
-                    quotas[key].append(NodeQuota(node, count))
+                    quotas[key].append(PodsDueOnNode(node, count))
     return {group: quotas[digest_of(group.cls)] for group in groups}
 
 
 @lru_cache(maxsize=10_000)
 def _read_record(text: str) -> dict[str, int]:
-    return (record.pods | record.unusual) if (record := decode(text, PlannedFor)) else {}
+    return (record.pods | record.unusual) if (record := decode(text, PlannedPodsRecord)) else {}

@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from nodesmith.cluster.needs import Constraints, PodQuery, Spread
+from nodesmith.cluster.needs import Constraints, DomainCountQuery, Spread
 from nodesmith.cluster.offerings import Floats, Mask
 from nodesmith.planning.proof.blocking import has_plenty, stays_open
 from nodesmith.planning.proof.problem import DrainProblem
@@ -89,7 +89,7 @@ class _ClassProof:
     def _labels(self) -> list[Mapping[str, str]]:
         return [self._problem.nodes[n].shape.labels for n in self._room.nodes]
 
-    def _meeting_affinity(self, group: Sequence[PodQuery]) -> Mask:
+    def _meeting_affinity(self, group: Sequence[DomainCountQuery]) -> Mask:
         """The nodes where pods that stay meet the affinity, or any node if the pod is the only one that it selects."""
         counts = [self._problem.matching_domains(query) for query in group]
         alone = not any(counts) and not self._problem.counted_by(group[0]) @ self._others
@@ -152,12 +152,12 @@ class _ClassProof:
             good = still_good
         return False
 
-    def _open_at(self, query: PodQuery, sure: Mask, others: Floats, domain: str, arrivals: int) -> bool:
+    def _open_at(self, query: DomainCountQuery, sure: Mask, others: Floats, domain: str, arrivals: int) -> bool:
         """Whether the domain has room while it is the emptiest, when at most `arrivals` counted pods have come."""
         limited = np.where(self._problem.counted_by(query) > 0, np.minimum(others, arrivals), others)
         return self._open(sure & self._in(query.key, (domain,)), limited)
 
-    def _domains_of(self, query: PodQuery) -> Collection[str]:
+    def _domains_of(self, query: DomainCountQuery) -> Collection[str]:
         return self._topology.domains[query.scope].sizes[query.key] if query.scope else ()
 
 

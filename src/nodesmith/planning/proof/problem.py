@@ -17,7 +17,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.quantity import PODS
 from nodesmith.api.core.taints import FENCE_TAINT, tolerated
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import PodNeeds, PodQuery
+from nodesmith.cluster.needs import DomainCountQuery, PodNeeds
 from nodesmith.cluster.offerings import Floats, Ints, Mask
 from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.placement.free_capacity import free_room
@@ -26,7 +26,7 @@ from nodesmith.scheduling.host_limits import conflict_on_host, one_per_host
 from nodesmith.scheduling.rules import port_refusal
 
 
-class MovingClass(NamedTuple):
+class MovingPodClass(NamedTuple):
     """Pods of one move that a drain proof cannot tell apart."""
 
     move_id: str
@@ -62,7 +62,7 @@ class DrainProblem:
         `nodes` are all that the pods might accept, if that is known.
         """
         self.cluster, self._dependable, self._reserved = cluster, dependable, reserved or {}
-        self._classes: dict[tuple[str, PodState], MovingClass] = {}
+        self._classes: dict[tuple[str, PodState], MovingPodClass] = {}
         totals = Counter(self._class_of(move_id, pod) for move_id, pods in moves.items() for pod in pods)
         self.classes = list(totals)
         self.totals: Floats = np.array(list(totals.values()), dtype=np.float64)
@@ -77,7 +77,7 @@ class DrainProblem:
         self.nodes = [nodes[n] for n in roomy.tolist()]
         self._free, self._loose = np.maximum(free[roomy], 0), np.maximum(loose[roomy], 0)
         self.filter_index = NodeFilterIndex([node.shape for node in self.nodes])
-        self._members: dict[PodQuery, Floats] = {}
+        self._members: dict[DomainCountQuery, Floats] = {}
         self._open: dict[str, Mask] = {}
         self._rooms: dict[int, GuaranteedRoom] = {}
 
@@ -90,19 +90,19 @@ class DrainProblem:
     def may_count_on(self, move_id: str, node: NodeState) -> bool:
         return self._reserved.get(node, move_id) == move_id and self._dependable(move_id, node)
 
-    def counted_by(self, query: PodQuery) -> Floats:
+    def counted_by(self, query: DomainCountQuery) -> Floats:
         if query not in self._members:
             self._members[query] = np.array([query in own.cls.counted_by for own in self.classes], dtype=np.float64)
         return self._members[query]
 
-    def repelled_by(self, cls: PodClass) -> Iterator[tuple[PodQuery, Mask]]:
+    def repelled_by(self, cls: PodClass) -> Iterator[tuple[DomainCountQuery, Mask]]:
         """The required anti-affinities between this class and the moving ones, each with those that it concerns."""
         yield from ((query, self.counted_by(query) > 0) for query in cls.needs.required.anti_affinity)
         yield from ((query, self._repellers[query]) for query in cls.counted_by if query in self._repellers)
 
     @cached_property
-    def _repellers(self) -> dict[PodQuery, Mask]:
-        holders: dict[PodQuery, Mask] = defaultdict(lambda: np.zeros(len(self.classes), dtype=np.bool_))
+    def _repellers(self) -> dict[DomainCountQuery, Mask]:
+        holders: dict[DomainCountQuery, Mask] = defaultdict(lambda: np.zeros(len(self.classes), dtype=np.bool_))
         for k, moving in enumerate(self.classes):
             for query in moving.cls.needs.required.anti_affinity:
                 holders[query][k] = True
@@ -123,7 +123,7 @@ class DrainProblem:
                 capacity[k, (owners != "") & (owners != move_id)] = 0
         return capacity
 
-    def matching_domains(self, query: PodQuery, *, settled_only: bool = False) -> set[str]:
+    def matching_domains(self, query: DomainCountQuery, *, settled_only: bool = False) -> set[str]:
         """The domains with a matching pod that is not terminating. `settled_only` skips nodes that come or go."""
         members = (cls for cls in self.cluster.topology.tallies[query].members if not cls.identity.terminating)
         shapes = (node.shape for cls in members for node in cls.nodes if query.key in node.shape.labels)
@@ -152,11 +152,11 @@ class DrainProblem:
             self._rooms[k] = self._find_room(k)
         return self._rooms[k]
 
-    def _class_of(self, move_id: str, pod: PodState) -> MovingClass:
+    def _class_of(self, move_id: str, pod: PodState) -> MovingPodClass:
         if (moving := self._classes.get((move_id, pod))) is None:
             drivers = tuple(sorted(attachment.driver for attachment in pod.volumes.attachments))
             may_preempt = self.cluster.pods.may_preempt(pod.pod)
-            moving = self._classes[move_id, pod] = MovingClass(move_id, pod.cls, drivers, may_preempt)
+            moving = self._classes[move_id, pod] = MovingPodClass(move_id, pod.cls, drivers, may_preempt)
         return moving
 
     def _find_room(self, k: int) -> GuaranteedRoom:
@@ -205,7 +205,7 @@ class DrainProblem:
             column = np.array([other.drivers.count(driver) for other in self.classes], dtype=np.float64)
             yield _attach_slack(driver, volumes), column
 
-    def _spread_slack(self, query: PodQuery, allowed: int) -> Callable[[NodeState], float]:
+    def _spread_slack(self, query: DomainCountQuery, allowed: int) -> Callable[[NodeState], float]:
         counts = self.cluster.topology.tallies[query].counts
         return lambda node: allowed - counts.get(node.shape.labels[query.key], 0)
 

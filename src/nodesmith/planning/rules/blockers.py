@@ -22,7 +22,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, NodePool
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import PodQuery
+from nodesmith.cluster.needs import DomainCountQuery
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.nodes.drift import grace_ends
 from nodesmith.planning.pools import gate_refusal
@@ -346,7 +346,7 @@ def immovable(cluster: Cluster, state: PodState) -> Reason | None:
     return refusal_everywhere(cluster, state)
 
 
-def _self_affine_pods(node: NodeState) -> Iterator[tuple[Pod, PodQuery, dict[str, int]]]:
+def _self_affine_pods(node: NodeState) -> Iterator[tuple[Pod, DomainCountQuery, dict[str, int]]]:
     """Yields the pods that their own affinity selects, each with how many such pods each domain has."""
     for state in with_affinity(node):
         for query in itertools.chain(*state.cls.needs.required.affinity):

@@ -6,7 +6,17 @@ from datetime import datetime, timedelta
 from functools import cached_property
 
 from nodesmith.api import keys
-from nodesmith.api.annotations import BACKOFF, MOVE, OWNERS, REPACKED, Backoff, Owner, OwnersRecord, Repacked, encode
+from nodesmith.api.annotations import (
+    BACKOFF,
+    MOVE,
+    OWNERS,
+    REPACKED,
+    Backoff,
+    Owner,
+    OwnersRecord,
+    RepackRecord,
+    encode,
+)
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.quantity import CPU, MEMORY, Resources
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
@@ -22,8 +32,10 @@ LONGEST_BACKOFF = timedelta(hours=6)
 STILL_AS_FULL = 0.9  # or a repacked node's pods would move again for a few cents
 
 
-def repacked_with(requests: Sequence[Resources]) -> Repacked:
-    return Repacked(1, len(requests), *(sum(own.get(resource, 0) for own in requests) for resource in (CPU, MEMORY)))
+def repacked_with(requests: Sequence[Resources]) -> RepackRecord:
+    return RepackRecord(
+        1, len(requests), *(sum(own.get(resource, 0) for own in requests) for resource in (CPU, MEMORY))
+    )
 
 
 def is_marked(claim: NodeClaim, nodes: Iterable[Node]) -> bool:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.totals import Amounts
+from nodesmith.cluster.totals import CpuAndMemory
 
 WIDTH, HEIGHT = 1000, 100
 _TIME_STEPS = (1, 5, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
@@ -61,8 +61,8 @@ class NodeUtilization(NamedTuple):
     """A node's pods, and how much of it they request."""
 
     pods: int
-    requested: Amounts
-    allocatable: Amounts
+    requested: CpuAndMemory
+    allocatable: CpuAndMemory
 
     @property
     def cpu(self) -> int:
@@ -136,8 +136,8 @@ class FleetComparison:
 
     def total(self, side: Side) -> NodeUtilization:
         fills = [fill for _, _, fill in self._billed[side]]
-        requested = Amounts(sum(f.requested.cpu for f in fills), sum(f.requested.memory for f in fills))
-        allocatable = Amounts(sum(f.allocatable.cpu for f in fills), sum(f.allocatable.memory for f in fills))
+        requested = CpuAndMemory(sum(f.requested.cpu for f in fills), sum(f.requested.memory for f in fills))
+        allocatable = CpuAndMemory(sum(f.allocatable.cpu for f in fills), sum(f.allocatable.memory for f in fills))
         return NodeUtilization(sum(fill.pods for fill in fills), requested, allocatable)
 
     def bars(self, side: Side) -> Iterator[CostBar]:

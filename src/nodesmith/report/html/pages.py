@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from nodesmith.analysis.plan.result import Load, Plan, PlannedNode, Round
+from nodesmith.analysis.plan.result import NodeLoad, Plan, PlannedNode, Round
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason, is_users_rule
@@ -18,7 +18,7 @@ from nodesmith.report.simulation import timeline_rows, waiting_alike
 from nodesmith.report.text import HOURS_A_MONTH
 from nodesmith.sim.outcome import NodeSummary, Outcome
 
-_Load = Load | NodeSummary | None
+_Load = NodeLoad | NodeSummary | None
 
 
 def render(template: str, **facts: object) -> str:

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import Job
-from nodesmith.sim.checkers.record.cluster import ClusterRecord, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.cluster import ClusterHistory, TrackedClaim, TrackedMove
 from nodesmith.sim.checkers.record.demand import DemandTracker, TrackedReplica
 from nodesmith.sim.observer import ApiChange, VirtualMachine
 from nodesmith.sim.outcome import Violation
@@ -31,7 +31,9 @@ class Checker:
     def __init_subclass__(cls, promise: str) -> None:
         cls.promise = promise
 
-    def __init__(self, record: ClusterRecord, demand: DemandTracker, on_violation: Callable[[Violation], None]) -> None:
+    def __init__(
+        self, record: ClusterHistory, demand: DemandTracker, on_violation: Callable[[Violation], None]
+    ) -> None:
         self.record, self.demand, self._on_violation = record, demand, on_violation
         self.start()
 

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any, cast
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.buffer import CapacityBuffer, StoredTemplate
+from nodesmith.api.buffer import CapacityBuffer, PodTemplateObject
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
@@ -24,7 +24,7 @@ from nodesmith.sim.checkers.promises import (
     safe,
     settles,
 )
-from nodesmith.sim.checkers.record.cluster import ClusterRecord, ControllerGates, ExplanationEvent, TrackedClaim
+from nodesmith.sim.checkers.record.cluster import ClusterHistory, ControllerGates, ExplanationEvent, TrackedClaim
 from nodesmith.sim.checkers.record.demand import DemandTracker
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import AGENT, CONTROLLER, USER, ApiChange, EvictionCause, SimObserver, VirtualMachine
@@ -59,7 +59,7 @@ class CheckerSuite(SimObserver):
     def __init__(self, cluster: SimCluster, gates: ControllerGates | None = None) -> None:
         self.violations: list[Violation] = []
         self._cluster = cluster
-        self.record = record = ClusterRecord(cluster.clock.now(), gates or ControllerGates(), cluster.provider)
+        self.record = record = ClusterHistory(cluster.clock.now(), gates or ControllerGates(), cluster.provider)
         self._demand = DemandTracker(record)
         self._checkers = [checker(record, self._demand, self.violations.append) for checker in _CHECKERS]
         self._waiting_since: dict[Hashable, datetime | None] = {}  # None once it is reported
@@ -141,7 +141,7 @@ class CheckerSuite(SimObserver):
         match new := change.new:
             case CapacityBuffer() if not new.deleting:
                 record.buffers[new.key] = new
-            case StoredTemplate():
+            case PodTemplateObject():
                 record.templates[change.kind.name, new.key] = new.template
             case Deployment() | StatefulSet() | ReplicaSet():
                 record.templates[change.kind.name, new.key] = new.spec.template

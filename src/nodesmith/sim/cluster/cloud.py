@@ -15,11 +15,18 @@ from nodesmith.api.core.quantity import MEMORY, parse_resources, readable_resour
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClaimStatus, NodeClass
 from nodesmith.api.kinds import Kind
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey, full_reservations, offerings_for
+from nodesmith.cluster.catalogue import (
+    InstanceSurcharges,
+    InstanceType,
+    Offering,
+    OfferingKey,
+    full_reservations,
+    offerings_for,
+)
 from nodesmith.cluster.node_sizes import ByType, SeenAttachLimits, expected_limits
 from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError, Throttled
-from nodesmith.sim.cluster.context import NodeBoot, SimContext
+from nodesmith.sim.cluster.context import NodeBootSettings, SimContext
 from nodesmith.sim.cluster.kubelets import SimNodes
 from nodesmith.sim.observer import CLOUD, CONTROLLER, ReportedMemory, VirtualMachine
 
@@ -52,10 +59,10 @@ class SimCloud:
     def __init__(
         self, context: SimContext, nodes: SimNodes, types: Sequence[InstanceType], class_kind: Kind[NodeClass]
     ) -> None:
-        self.class_kind, self.types, self.boot = class_kind, types, NodeBoot()
+        self.class_kind, self.types, self.boot = class_kind, types, NodeBootSettings()
         self.types_by_class: dict[str, Sequence[InstanceType]] = {}
         """By name, the node classes that launch something other than `types`."""
-        self.boot_for: Callable[[VirtualMachine], NodeBoot | None] = lambda machine: None
+        self.boot_for: Callable[[VirtualMachine], NodeBootSettings | None] = lambda machine: None
         """Lets single instances boot otherwise than `boot` says."""
         self.launch_fault: Callable[[NodeClaim], LaunchFault | None] = lambda claim: None
         self.shortages: list[Shortage] = []
@@ -88,11 +95,11 @@ class SimCloud:
         now, since = self._context.server.clock.now(), self._spent_by
         return self._spent + math.fsum(m.price * _hours(m, since, now) for m in self.machines.values())
 
-    def extras_billed(self) -> Extras:
+    def extras_billed(self) -> InstanceSurcharges:
         """The part of the bill that paid for disks, and for addresses."""
         now, machines = self._context.server.clock.now(), self.machines.values()
         hours = [(m.extras, _hours(m, self._started, now)) for m in machines]
-        return Extras(*(math.fsum(extras[part] * span for extras, span in hours) for part in range(2)))
+        return InstanceSurcharges(*(math.fsum(extras[part] * span for extras, span in hours) for part in range(2)))
 
     def real_memory(self, class_name: str, type_: InstanceType) -> ReportedMemory | None:
         """What a node of the type reports: as the dump's own nodes do, or a little more than the estimate."""
@@ -205,7 +212,7 @@ class SimCloud:
                 found = real.capacity, (real.capacity - real.allocatable) - (expected.capacity - expected.allocatable)
                 self._dumped[key] = min(found, self._dumped.get(key, found))
 
-    def _with_drivers(self, boot: NodeBoot, machine: VirtualMachine, claim: NodeClaim) -> NodeBoot:
+    def _with_drivers(self, boot: NodeBootSettings, machine: VirtualMachine, claim: NodeClaim) -> NodeBootSettings:
         """Adds attach limits to a boot that has none: those of the cluster's first nodes, or the catalogue's."""
         if boot.volume_limits:
             return boot

@@ -23,7 +23,7 @@ from nodesmith.sim.apiserver.admission import AdmissionWebhooks
 from nodesmith.sim.apiserver.client import SimClient, SimNetwork
 from nodesmith.sim.apiserver.server import ApiServer, view_of
 from nodesmith.sim.cluster.cloud import SimCloud
-from nodesmith.sim.cluster.context import NodeBoot, SimContext, Timings
+from nodesmith.sim.cluster.context import NodeBootSettings, SimContext, Timings
 from nodesmith.sim.cluster.disruption_budgets import PdbStatusController
 from nodesmith.sim.cluster.kubelets import SimKubelets, SimNodes, check_times
 from nodesmith.sim.cluster.node_lifecycle import PodGCController, TaintEvictionController
@@ -47,7 +47,7 @@ class SimCluster:
         *,
         class_kind: Kind[NodeClass] = kinds.KWOK_NODE_CLASS,
         scheduler: SchedulerMode = "default",
-        boot: NodeBoot | None = None,
+        boot: NodeBootSettings | None = None,
         timings: Timings | None = None,
     ) -> None:
         self.clock, self.timings = clock, timings or Timings()

@@ -37,7 +37,7 @@ class UndeclaredTaint:
 
 
 @dataclass(frozen=True)
-class NodeBoot:
+class NodeBootSettings:
     """How an instance becomes a node."""
 
     seconds: float = 30

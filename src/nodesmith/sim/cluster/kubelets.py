@@ -17,7 +17,7 @@ from nodesmith.api.unstructured import owner_reference
 from nodesmith.cluster.features import FEATURES
 from nodesmith.inputs.objects import KUBELET_READY
 from nodesmith.providers.kwok.nodes import reported_sizes
-from nodesmith.sim.cluster.context import REACTION_SECONDS, NodeBoot, SimContext
+from nodesmith.sim.cluster.context import REACTION_SECONDS, NodeBootSettings, SimContext
 from nodesmith.sim.cluster.node_lifecycle import NodeLifecycleController, set_taints
 from nodesmith.sim.cluster.volumes import VolumeController
 from nodesmith.sim.observer import AGENT, KUBELET, SYSTEM, VirtualMachine
@@ -70,7 +70,7 @@ class SimNodes:
         ready = node.status.condition("Ready") if node and name not in self._silent else None
         return ready is not None and ready.status != "Unknown"
 
-    def boot(self, machine: VirtualMachine, claim: NodeClaim, boot: NodeBoot, seconds: float) -> None:
+    def boot(self, machine: VirtualMachine, claim: NodeClaim, boot: NodeBootSettings, seconds: float) -> None:
         if boot.joins:
             unready = max(0, min(boot.unready_seconds, seconds))
             self._context.timers.after(seconds - unready, self._join, machine, claim, boot, unready)
@@ -111,7 +111,7 @@ class SimNodes:
         if node := self._server.get(kinds.NODE, name):
             set_taints(self._server, node, [other for other in node.spec.taints if not other.same_as(taint)], author)
 
-    def _join(self, machine: VirtualMachine, claim: NodeClaim, boot: NodeBoot, unready_seconds: float) -> None:
+    def _join(self, machine: VirtualMachine, claim: NodeClaim, boot: NodeBootSettings, unready_seconds: float) -> None:
         name, instance, after = machine.node_name, machine.instance, self._context.timers.after
         if machine.stopping or instance.provider_id in self._names:
             return

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from nodesmith.api import kinds
-from nodesmith.api.karpenter import NodePool, NodeSource
+from nodesmith.api.karpenter import NodePool, PoolOrClass
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Object
 from nodesmith.api.reasons import some
@@ -49,8 +49,8 @@ def _patch(cluster: SimCluster, action: schema.Patch, location: ScenarioLocation
         check_pod_times(kind, cluster.server.body(kind, found.key))
     if "status" in action.merge:
         cluster.server.patch(kind, found.key, {"status": action.merge["status"]}, USER, status=True)
-    had = found.unsupported if isinstance(found, NodeSource) else {}
-    for path, why in patched.unsupported.items() if isinstance(patched, NodeSource) else ():
+    had = found.unsupported if isinstance(found, PoolOrClass) else {}
+    for path, why in patched.unsupported.items() if isinstance(patched, PoolOrClass) else ():
         if path not in had:
             raise location.at("merge").fault(f"{path}: {why}")
     if isinstance(patched, NodePool) and (problems := pool_problems(patched)):

@@ -19,7 +19,7 @@ from nodesmith.cluster.features import FEATURES
 from nodesmith.cluster.pod_needs import pod_requests
 from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster.cluster import SimCluster, give_claim
-from nodesmith.sim.cluster.context import NodeBoot
+from nodesmith.sim.cluster.context import NodeBootSettings
 from nodesmith.sim.cluster.workloads.jobs import INDEX
 from nodesmith.sim.cluster.workloads.replicated import TEMPLATE_HASH, claim_volumes
 from nodesmith.sim.observer import USER
@@ -165,4 +165,4 @@ def apply_world(cluster: SimCluster, scenario: Scenario, startup_keys: Iterable[
             sizes[name] = parse_resources(amounts)
     by_key = {key: finite(wait) for key, wait in (waits | world.startup_taints_by_key).items()}
     agents = by_key if world.startup_taints_by_key else finite(world.startup_taints)
-    cluster.provider.boot = NodeBoot(world.node_boot, startup_taint_seconds=agents, allocatable=sizes)
+    cluster.provider.boot = NodeBootSettings(world.node_boot, startup_taint_seconds=agents, allocatable=sizes)

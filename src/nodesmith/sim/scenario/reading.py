@@ -23,7 +23,7 @@ from nodesmith.files.errors import InputError
 from nodesmith.files.faults import dissect, fault, suggestion
 from nodesmith.files.manifests import Manifest, read_manifests
 from nodesmith.sim.scenario import schema
-from nodesmith.sim.scenario.schema import Replay, TraceColumns
+from nodesmith.sim.scenario.schema import ReplayTraceStep, TraceColumns
 
 MOST_OCCURRENCES = 100_000
 _TIMING = ("at", "every", "times")
@@ -168,7 +168,7 @@ def _entry(step: schema.Step, location: ScenarioLocation) -> LoadedStep:
     entry = LoadedStep(step, action, location.at(name))
     if isinstance(action, schema.Apply):
         return replace(entry, manifests=_applied(action, entry.location))
-    if isinstance(action, schema.Replay):
+    if isinstance(action, schema.ReplayTraceStep):
         _check_template(action.template, entry.location.at("template"))
         return replace(entry, trace=read_trace(_beside(entry.location, action.file), action))
     if isinstance(action, schema.Scale) and isinstance(action.replicas, tuple) and not step.every:
@@ -212,7 +212,7 @@ _GROUPED = re.compile(r"[0-9]+([,.' \N{NO-BREAK SPACE}][0-9]+)+")
 _MOST_CORES, _LEAST_BYTES = 1000, 2**20
 
 
-def read_trace(path: Path, replay: Replay) -> list[TracedPod]:
+def read_trace(path: Path, replay: ReplayTraceStep) -> list[TracedPod]:
     """The pods that live beyond the skipped part, in the order of their starts. Raises InputError."""
     pods, dated = [], None
     for line, cells in _records(path, replay.columns):
@@ -273,7 +273,7 @@ def _find_header(path: Path, lines: Sequence[str], columns: TraceColumns) -> tup
     return number, delimiter, {name: headers.index(header) for name, header in wanted.items() if header in headers}
 
 
-def _pod(cells: Mapping[str, str], replay: Replay) -> tuple[TracedPod, bool]:
+def _pod(cells: Mapping[str, str], replay: ReplayTraceStep) -> tuple[TracedPod, bool]:
     """Reads a row, and says whether its times are timestamps."""
 
     def cell(name: str, parse: Callable[[str], float], default: float | None = None) -> float:

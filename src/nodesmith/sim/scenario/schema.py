@@ -130,14 +130,14 @@ class Resume(Action, frozen=True):
     node_pool: str = ""
 
 
-class NodeImage(Action, frozen=True):
+class PublishImageStep(Action, frozen=True):
     """A step that publishes a new node image, so that the nodes drift."""
 
     name: Name
     broken: bool = False
 
 
-class Shortage(_Lasting, frozen=True):
+class ShortageStep(_Lasting, frozen=True):
     """A step in which the cloud runs out of some capacity."""
 
     node_pool: str = ""
@@ -162,7 +162,7 @@ class LateTaint(_Lasting, frozen=True):
     stays: SecondsOrNever = SecondsOrNever("inf")
 
 
-class Unhealthy(_Lasting, frozen=True):
+class MakeUnhealthyStep(_Lasting, frozen=True):
     """A step that sets a bad condition on nodes."""
 
     node: str = ""
@@ -187,7 +187,7 @@ class EnlargePods(_Lasting, frozen=True):
     target: str = ""
 
 
-class RestartController(Action, frozen=True):
+class RestartControllerStep(Action, frozen=True):
     """A step that kills the controller, and starts it again."""
 
     down: Seconds = Seconds(0)
@@ -211,7 +211,7 @@ class TraceUnits(_Part, frozen=True):
     memory: Literal["", "Ki", "Mi", "Gi", "k", "M", "G"] = ""
 
 
-class Replay(Action, frozen=True):
+class ReplayTraceStep(Action, frozen=True):
     """A step that replays a CSV trace of pods."""
 
     file: Name
@@ -234,15 +234,15 @@ class Step(_Part, frozen=True):
     rollout: Rollout | None = None
     delete: Delete | None = None
     interrupt: Interrupt | None = None
-    shortage: Shortage | None = None
+    shortage: ShortageStep | None = None
     break_image: BreakImage | None = None
     late_taint: LateTaint | None = None
-    restart_controller: RestartController | None = None
-    replay: Replay | None = None
+    restart_controller: RestartControllerStep | None = None
+    replay: ReplayTraceStep | None = None
     pause: Pause | None = None
     resume: Resume | None = None
-    node_image: NodeImage | None = None
-    unhealthy: Unhealthy | None = None
+    node_image: PublishImageStep | None = None
+    unhealthy: MakeUnhealthyStep | None = None
     refuse_pods: RefusePods | None = None
     enlarge_pods: EnlargePods | None = None
 

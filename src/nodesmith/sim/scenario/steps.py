@@ -74,9 +74,9 @@ class ScenarioStepRunner:
         match action := occurrence.entry.action:
             case schema.Interrupt():
                 return self._interrupt(action)
-            case schema.Unhealthy():
+            case schema.MakeUnhealthyStep():
                 return self._set_unhealthy(action)
-            case schema.Shortage():
+            case schema.ShortageStep():
                 return self._start_shortage(action)
             case schema.BreakImage():
                 return self._break_image(action)
@@ -84,14 +84,14 @@ class ScenarioStepRunner:
                 return self._taint_late(action)
             case schema.RefusePods() | schema.EnlargePods():
                 return self._add_webhook(action, occurrence.entry.location)
-            case schema.RestartController():
+            case schema.RestartControllerStep():
                 return self._restart(action)
-            case schema.Replay():
+            case schema.ReplayTraceStep():
                 self._tasks.create_task(_play_trace(self._cluster, action, occurrence.entry.trace))
                 return f"replay {action.file}"
             case schema.Pause() | schema.Resume():
                 return self._pause_or_resume(action)
-            case schema.NodeImage():
+            case schema.PublishImageStep():
                 self._cloud.image, self._cloud.image_is_broken = action.name, action.broken
                 return f"new nodes get the image {action.name}" + ", on which no pod starts" * action.broken
         return edit(self._cluster, occurrence, self._applied)
@@ -130,7 +130,7 @@ class ScenarioStepRunner:
             self._cloud.interrupt(machine.instance.provider_id)
         return f"interrupt {some(machine.node_name for machine in victims) or 'nothing: no spot node matches'}"
 
-    def _set_unhealthy(self, action: schema.Unhealthy) -> str:
+    def _set_unhealthy(self, action: schema.MakeUnhealthyStep) -> str:
         nodes, status = self._cluster.nodes, str(action.status)
         narrowed = action.node or action.node_pool or action.instance_type
         if action.zone and not narrowed and (action.count, action.condition, status) == ("All", "Ready", "Unknown"):
@@ -144,14 +144,14 @@ class ScenarioStepRunner:
         what = f"{action.condition} is {status} on {some(names) or 'nothing: no healthy node matches'}"
         return what + (self._undo_after(action.lasts) if names else "")
 
-    def _is_within(self, machine: VirtualMachine, scope: schema.Interrupt | schema.Unhealthy) -> bool:
+    def _is_within(self, machine: VirtualMachine, scope: schema.Interrupt | schema.MakeUnhealthyStep) -> bool:
         node = self._cluster.get(kinds.NODE, machine.node_name)
         pool = node.metadata.labels.get(keys.NODE_POOL, "") if node else ""
         facts = machine.node_name, pool, machine.offering.instance_type, machine.offering.zone
         wanted = scope.node, scope.node_pool, scope.instance_type, scope.zone
         return all(want in ("", fact) for want, fact in zip(wanted, facts, strict=True))
 
-    def _start_shortage(self, action: schema.Shortage) -> str:
+    def _start_shortage(self, action: schema.ShortageStep) -> str:
         scope = action.instance_type, action.zone, action.capacity_type, action.node_pool
         shortage = Shortage(*scope)
         self._cloud.shortages.append(shortage)
@@ -187,7 +187,7 @@ class ScenarioStepRunner:
         amounts = ", ".join(f"{amount} {name}" for name, amount in action.requests.items())
         return f"{pods} request {amounts}{self._undo_after(action.lasts, undo)}"
 
-    def _restart(self, action: schema.RestartController) -> str:
+    def _restart(self, action: schema.RestartControllerStep) -> str:
         def start() -> None:
             self._outages -= 1
             if not self._outages:
@@ -200,7 +200,7 @@ class ScenarioStepRunner:
         return f"the controller is down{self._undo_after(max(action.down, 1), start)}"
 
 
-def _replica_set(replay: schema.Replay, pod: TracedPod, name: str) -> Json:
+def _replica_set(replay: schema.ReplayTraceStep, pod: TracedPod, name: str) -> Json:
     requests = format_resources(pod.requests)
     resources = {"requests": requests, "limits": {GPU: requests[GPU]} if GPU in requests else None}
     labels = {"nodesmith.dev/replayed": "true"}
@@ -213,7 +213,7 @@ def _replica_set(replay: schema.Replay, pod: TracedPod, name: str) -> Json:
     }
 
 
-async def _play_trace(cluster: SimCluster, replay: schema.Replay, trace: Sequence[TracedPod]) -> None:
+async def _play_trace(cluster: SimCluster, replay: schema.ReplayTraceStep, trace: Sequence[TracedPod]) -> None:
     """Replays a trace. Each row is a ReplicaSet of one, so an evicted pod comes back until its row ends."""
     loop = asyncio.get_running_loop()
     began = loop.time()
@@ -256,7 +256,7 @@ async def validate_steps(cluster: SimCluster, scenario: Scenario, seconds: float
         elif isinstance(action, _Webhook) and occurrence.number == 0:
             _check_admission(cluster, action, occurrence.entry.location)
     for entry in scenario.entries:
-        if isinstance(entry.action, schema.Replay):
+        if isinstance(entry.action, schema.ReplayTraceStep):
             _check_replay(cluster, entry, entry.action, seconds, warn)
         else:
             _check_names(cluster, entry, pools, images)
@@ -265,7 +265,7 @@ async def validate_steps(cluster: SimCluster, scenario: Scenario, seconds: float
 def _check_names(cluster: SimCluster, entry: LoadedStep, pools: set[str], images: set[str]) -> None:
     require(getattr(entry.action, "node_pool", ""), pools, "NodePool", entry.location.at("nodePool"))
     match entry.action:
-        case schema.Interrupt() | schema.Shortage() | schema.Unhealthy():
+        case schema.Interrupt() | schema.ShortageStep() | schema.MakeUnhealthyStep():
             _check_scope(cluster, entry.action, entry.location)
         case schema.BreakImage(image=image):
             require(image, images, "workload with the image", entry.location.at("image"))
@@ -282,15 +282,17 @@ def _images(cluster: SimCluster) -> Iterator[str]:
 
 
 def _check_scope(
-    cluster: SimCluster, action: schema.Interrupt | schema.Shortage | schema.Unhealthy, location: ScenarioLocation
+    cluster: SimCluster,
+    action: schema.Interrupt | schema.ShortageStep | schema.MakeUnhealthyStep,
+    location: ScenarioLocation,
 ) -> None:
     types = cluster.provider.types
     offerings = [offering for type_ in types for offering in type_.offerings]
     require(action.instance_type, [type_.name for type_ in types], "instance type", location.at("instanceType"))
     require(action.zone, {offering.zone for offering in offerings}, "zone", location.at("zone"))
-    if isinstance(action, schema.Unhealthy) and (action.condition, str(action.status)) == ("Ready", "True"):
+    if isinstance(action, schema.MakeUnhealthyStep) and (action.condition, str(action.status)) == ("Ready", "True"):
         raise location.at("status").fault("a node whose Ready is True is healthy; use False or Unknown")
-    if isinstance(action, schema.Shortage):
+    if isinstance(action, schema.ShortageStep):
         offered = {offering.capacity_type for offering in offerings}
         require(action.capacity_type, offered, "capacity type", location.at("capacityType"))
     else:
@@ -307,7 +309,9 @@ def _check_admission(cluster: SimCluster, action: _Webhook, location: ScenarioLo
             parse_resources(action.requests)
 
 
-def _check_replay(cluster: SimCluster, entry: LoadedStep, action: schema.Replay, seconds: float, warn: Warn) -> None:
+def _check_replay(
+    cluster: SimCluster, entry: LoadedStep, action: schema.ReplayTraceStep, seconds: float, warn: Warn
+) -> None:
     if not entry.trace:
         raise entry.location.at("skip").fault(f"no pod in {action.file} is left to replay")
     try:

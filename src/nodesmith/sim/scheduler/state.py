@@ -12,7 +12,7 @@ from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.cluster.model import Change, Cluster
-from nodesmith.cluster.needs import PodNeeds, PodQuery
+from nodesmith.cluster.needs import DomainCountQuery, PodNeeds
 from nodesmith.cluster.state import Key, PodState, bump
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.cluster.context import REACTION_SECONDS, SimContext
@@ -29,7 +29,7 @@ class _PodCounts(NamedTuple):
     priority: int
     owner: str
     assumed: tuple[int, int]
-    affinity_weights: tuple[tuple[PodQuery, int], ...]
+    affinity_weights: tuple[tuple[DomainCountQuery, int], ...]
 
 
 def affects_scheduling(old: Pod | None, new: Pod | None) -> bool:
@@ -53,7 +53,7 @@ def spread_owner_of(pod: Pod) -> str:
     return owner.uid if owner and owner.kind in _SPREAD_OWNERS else ""
 
 
-def preferred_affinities(state: PodState) -> Iterator[tuple[PodQuery, int]]:
+def preferred_affinities(state: PodState) -> Iterator[tuple[DomainCountQuery, int]]:
     """The pod's preferred affinities with their weights, which are negative for anti-affinities."""
     affinity, preferences = state.pod.spec.affinity, state.cls.needs.preferences
     preferred = (query for preference in preferences for group in preference.affinity for query in group)
@@ -71,7 +71,7 @@ class SchedulerCache:
         self.model = Cluster()
         self.priorities: dict[int, int] = {}
         self.pods_by_owner: dict[str, dict[str, int]] = {}  # by owner and node, the pods that are not terminating
-        self.affinity_weights: dict[PodQuery, dict[str, int]] = {}
+        self.affinity_weights: dict[DomainCountQuery, dict[str, int]] = {}
         """By node, the total weight with which the pods there want the company of others."""
         self.assumed: dict[str, dict[str, int]] = {resource: {} for resource in ASSUMED}
         self.verdicts: dict[str, dict[tuple[PodNeeds, tuple[int, int]], int | str]] = {}

@@ -8,7 +8,7 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.aws.ec2 import BlockDevice, Ec2NodeClassSpec, Kubelet
 from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, PODS, Resources, parse_quantity
 from nodesmith.providers.aws import labels
-from nodesmith.providers.aws.catalogue.bundled import ExtraSpecs, extra_specs
+from nodesmith.providers.aws.catalogue.bundled import BundledHardwareSpecs, extra_specs
 from nodesmith.providers.aws.catalogue.hardware import InstanceHardware
 
 MIB, GIB = 2**20, 2**30
@@ -79,7 +79,7 @@ class ResourceCalculator:
 
     def attach_limits(self, hardware: InstanceHardware) -> dict[str, int]:
         """What the EBS CSI driver will report, if the VPC CNI has added one interface by the time it starts."""
-        tabled = extra_specs().get(hardware.name, ExtraSpecs())
+        tabled = extra_specs().get(hardware.name, BundledHardwareSpecs())
         more_interfaces = max(1, len(self._spec.network_interfaces or ()))
         volumes = tabled.ebs_dedicated or (tabled.ebs_shared or _USUAL_EBS_LIMIT) - more_interfaces
         return {labels.EBS_DRIVER: max(1, volumes - max(1, len(self._spec.disks)))}

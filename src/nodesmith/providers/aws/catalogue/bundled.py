@@ -16,7 +16,7 @@ from nodesmith.providers.aws.catalogue.hardware import AcceleratorDevice, Instan
 PRICED_REGION = "us-east-1"
 
 
-class ExtraSpecs(NamedTuple):
+class BundledHardwareSpecs(NamedTuple):
     """An instance type's entry in the bundled table of network, storage and CPU figures."""
 
     network_mbps: int = 0
@@ -107,9 +107,9 @@ def price_ratio(prices: Mapping[str, float], others: Mapping[str, float]) -> flo
 
 
 @cache
-def extra_specs() -> Mapping[str, ExtraSpecs]:
+def extra_specs() -> Mapping[str, BundledHardwareSpecs]:
     """The bundled figures by type, for some types beyond `bundled_hardware` too."""
-    return {name: ExtraSpecs(**row) for name, row in _rows(_read("ec2_figures.toml"))}
+    return {name: BundledHardwareSpecs(**row) for name, row in _rows(_read("ec2_figures.toml"))}
 
 
 def _rows(families: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

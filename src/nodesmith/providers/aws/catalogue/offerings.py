@@ -17,7 +17,7 @@ from nodesmith.api.core.pods import PodSpec
 from nodesmith.api.core.quantity import Resources, parse_quantity
 from nodesmith.api.core.selectors import satisfied
 from nodesmith.api.karpenter import NodeClaim, NodePool
-from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, OfferingKey
+from nodesmith.cluster.catalogue import InstanceSurcharges, InstanceType, Offering, OfferingKey
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue.allocatable import MIB, NodeOverheads, ResourceCalculator
 from nodesmith.providers.aws.catalogue.bundled import PRICED_REGION, list_prices, price_ratio
@@ -202,7 +202,7 @@ class _Location(NamedTuple):
 
     labels: dict[str, str]
     scopes: tuple[str, ...]
-    extras: Extras
+    extras: InstanceSurcharges
     markup: float
 
 
@@ -260,7 +260,7 @@ class _OfferingBuilder:
         """A zone's locations. The first scope is the class's subnets, and any second is the hosts."""
         spec, group = self._class.spec, self._inputs.placement_group
         public = any(s.zone == zone and s.id in self._inputs.public_subnets for s in self._class.status.subnets)
-        extras = Extras(round(disk_cost(spec) * self._regional.price_level, 6), address_cost(spec, public))
+        extras = InstanceSurcharges(round(disk_cost(spec) * self._regional.price_level, 6), address_cost(spec, public))
         tenancies = ("", labels.DEDICATED) if with_dedicated else ("",)
         partitions = group.partition_count if group and group.strategy == "partition" else 0
         locations = []

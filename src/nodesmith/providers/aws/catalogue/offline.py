@@ -9,7 +9,7 @@ from nodesmith.api.aws import ec2
 from nodesmith.api.aws.ec2 import Ec2NodeClass, Ec2NodeClassSpec
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.reasons import some
-from nodesmith.cluster.catalogue import Extras, InstanceType, Offering, canonical
+from nodesmith.cluster.catalogue import InstanceSurcharges, InstanceType, Offering, canonical
 from nodesmith.providers.aws import labels
 from nodesmith.providers.aws.catalogue import offerings
 from nodesmith.providers.aws.catalogue.allocatable import NodeOverheads, ResourceCalculator
@@ -70,7 +70,10 @@ def ec2_types(zones: Sequence[str] = DEFAULT_ZONES, os: str = "linux") -> tuple[
     """Returns the types for a class with no settings. Windows costs the same, and has no Arm or devices."""
     places = {zone: offerings.zone_labels(zone) for zone in zones}
     spec = Ec2NodeClassSpec(ami_family=ec2.WINDOWS[0] if os == "windows" else ec2.AL2023)
-    calculator, extras = ResourceCalculator(spec, NodeOverheads()), Extras(round(offerings.disk_cost(spec), 6))
+    calculator, extras = (
+        ResourceCalculator(spec, NodeOverheads()),
+        InstanceSurcharges(round(offerings.disk_cost(spec), 6)),
+    )
     own_labels = labels.OPTIONAL - labels.OF_ACCOUNTS - {keys.WINDOWS_BUILD}
     types = []
     for hardware in bundled_hardware():

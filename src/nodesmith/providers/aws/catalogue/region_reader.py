@@ -157,7 +157,9 @@ def hardware_of(described: Json) -> InstanceHardware:
     storage_gb, is_nvme = storage.get("TotalSizeInGB", 0), storage.get("NvmeSupport") != "unsupported"
     ebs_limits = ebs.get("EbsOptimizedInfo", {}) if ebs.get("EbsOptimizedSupport") == "default" else {}
     # For a type that is newer than the table, EC2's baseline is the nearest figure.
-    tabled = tabled or bundled.ExtraSpecs(network_mbps=round(1000 * default_card.get("BaselineBandwidthInGbps", 0)))
+    tabled = tabled or bundled.BundledHardwareSpecs(
+        network_mbps=round(1000 * default_card.get("BaselineBandwidthInGbps", 0))
+    )
     return InstanceHardware(
         name=name,
         arch=next(ARCHITECTURES[arch] for arch in cpu["SupportedArchitectures"] if arch in ARCHITECTURES),

@@ -22,7 +22,7 @@ from nodesmith.providers.aws.classes.drift import hash_record, restamped
 from nodesmith.providers.aws.classes.profiles import InstanceProfiles
 from nodesmith.providers.aws.classes.resolution import ClassResolver, user_data_bytes
 from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
-from nodesmith.providers.aws.classes.validation import LaunchSupport
+from nodesmith.providers.aws.classes.validation import NodeClassDependencies
 from nodesmith.providers.aws.client import AwsClient
 from nodesmith.providers.host import Host
 from nodesmith.providers.port import ProviderError
@@ -33,7 +33,7 @@ SAY_AGAIN_AFTER = timedelta(minutes=10)
 class NodeClassController:
     """The controller of EC2NodeClasses."""
 
-    def __init__(self, host: Host, aws: AwsClient, launcher: LaunchSupport) -> None:
+    def __init__(self, host: Host, aws: AwsClient, launcher: NodeClassDependencies) -> None:
         self._host, self._kind, self._launcher = host, host.class_kind, launcher
         self._profiles = InstanceProfiles(host, aws)
         self._new_resolver = partial(ClassResolver, host, aws, launcher, self._profiles)

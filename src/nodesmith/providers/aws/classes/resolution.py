@@ -23,7 +23,7 @@ from nodesmith.providers.aws.classes.discovered import DiscoveredResources, Unus
 from nodesmith.providers.aws.classes.profiles import InstanceProfiles
 from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
 from nodesmith.providers.aws.classes.user_data import ClusterDetails
-from nodesmith.providers.aws.classes.validation import CheckPending, LaunchSupport, dry_run_launch
+from nodesmith.providers.aws.classes.validation import CheckPending, NodeClassDependencies, dry_run_launch
 from nodesmith.providers.aws.client import AwsClient, AwsDenied, AwsError, AwsNotFound, AwsThrottled, AwsUnanswered
 from nodesmith.providers.host import Host
 
@@ -64,7 +64,7 @@ class ClassResolver:
         self,
         host: Host,
         aws: AwsClient,
-        launcher: LaunchSupport,
+        launcher: NodeClassDependencies,
         profiles: InstanceProfiles,
         node_class: ec2.Ec2NodeClass,
     ) -> None:

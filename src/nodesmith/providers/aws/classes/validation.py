@@ -18,7 +18,7 @@ from nodesmith.providers.aws.client import AwsClient, AwsDenied, AwsError, tag_s
 from nodesmith.providers.aws.labels import DEDICATED, SHARED, TENANCY
 
 
-class LaunchSupport(Protocol):
+class NodeClassDependencies(Protocol):
     """What validating and deleting a class need of the provider: its types, tags and launch templates."""
 
     def instance_types(self, node_class: ec2.Ec2NodeClass) -> Sequence[InstanceType]:
@@ -38,7 +38,7 @@ class CheckPending(Exception):
 
 async def dry_run_launch(
     aws: AwsClient,
-    launcher: LaunchSupport,
+    launcher: NodeClassDependencies,
     node_class: ec2.Ec2NodeClass,
     pools: Sequence[NodePool],
     environment: TemplateEnvironment,

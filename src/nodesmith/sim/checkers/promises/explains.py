@@ -12,7 +12,7 @@ from nodesmith.api.core.pods import PodTemplate
 from nodesmith.api.core.quantity import readable_resources
 from nodesmith.api.karpenter import DRAINED, INSTANCE_TERMINATING
 from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
-from nodesmith.sim.checkers.record.cluster import ClusterRecord, TrackedClaim
+from nodesmith.sim.checkers.record.cluster import ClusterHistory, TrackedClaim
 from nodesmith.sim.checkers.record.demand import TrackedReplica
 from nodesmith.sim.checkers.record.rules import requests_of, tolerates_node
 
@@ -85,7 +85,7 @@ class BufferStatusChecker(Checker, promise="Explains"):
                 yield BoundedWait(buffer.metadata.uid, SLACK, f"capacitybuffer {buffer.key} is said to have a template")
 
 
-def _most_room(record: ClusterRecord, template: PodTemplate) -> int:
+def _most_room(record: ClusterHistory, template: PodTemplate) -> int:
     """An upper bound on the template's pods that fit, by size, selectors, taints and anti-affinity alone."""
     need, spec = requests_of(template.spec), template.spec
     one_a_host = any(

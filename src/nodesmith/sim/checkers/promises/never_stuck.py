@@ -11,7 +11,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, EMPTY, INITIALIZED, LAUNCHED, REGISTERED, NodePool
 from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
 from nodesmith.sim.checkers.record import rules, verdicts
-from nodesmith.sim.checkers.record.cluster import ClusterRecord, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.cluster import ClusterHistory, TrackedClaim, TrackedMove
 
 # The deadlines that the docs promise, repeated so that a change to the controller's own is caught.
 TO_LAUNCH = timedelta(minutes=5)
@@ -203,7 +203,7 @@ class NotReadyNodeChecker(Checker, promise="Never stuck"):
                 yield BoundedWait(("empty", claim, unhealthy), limit, message)
 
 
-def is_idle(record: ClusterRecord, claim: TrackedClaim) -> bool:
+def is_idle(record: ClusterHistory, claim: TrackedClaim) -> bool:
     """Whether the node is Ready and empty, and nothing on it or its claim asks for it to stay."""
     node, pods = claim.node, record.pods_on(claim.node)
     if not (node and node.initialized and node.ready) or claim.leaving or _is_protected(record, claim):
@@ -212,12 +212,12 @@ def is_idle(record: ClusterRecord, claim: TrackedClaim) -> bool:
     return not (backs_off or any(pod.is_workload or record.pdbs_over(pod) for pod in pods))
 
 
-def _is_protected(record: ClusterRecord, claim: TrackedClaim) -> bool:
+def _is_protected(record: ClusterHistory, claim: TrackedClaim) -> bool:
     pods = record.pods_on(claim.node)
     return rules.node_is_protected(claim.node) or any(rules.asks_not_to_be_disrupted(pod, record.now) for pod in pods)
 
 
-def _is_kept(record: ClusterRecord, claim: TrackedClaim) -> bool:
+def _is_kept(record: ClusterHistory, claim: TrackedClaim) -> bool:
     """Whether something on a NotReady node keeps it beyond its hour."""
     if _is_protected(record, claim) or verdicts.local_volume_on(record, claim):
         return True
@@ -230,7 +230,7 @@ def _is_kept(record: ClusterRecord, claim: TrackedClaim) -> bool:
     return any(record.owners.would_lose_work(pod, pods) for pod in at_risk)
 
 
-def _pdb_refuses(record: ClusterRecord, pod: Pod) -> bool:
+def _pdb_refuses(record: ClusterHistory, pod: Pod) -> bool:
     if pod.status.phase == "Pending" or not (pdbs := record.pdbs_over(pod)):
         return False
     spec, status = pdbs[0].spec, pdbs[0].status

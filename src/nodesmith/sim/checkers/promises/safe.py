@@ -13,7 +13,7 @@ from nodesmith.api.core.taints import DISRUPTED_TAINT, among, tolerated, undecla
 from nodesmith.api.karpenter import DRIFTED, EMPTY, INITIALIZED, NodeClaim
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.record import rules, verdicts
-from nodesmith.sim.checkers.record.cluster import STALE, ClusterRecord, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.cluster import STALE, ClusterHistory, TrackedClaim, TrackedMove
 from nodesmith.sim.observer import CONTROLLER, WORKLOADS, ApiChange, VirtualMachine
 
 _KEYS = (keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)
@@ -348,7 +348,7 @@ class ForeignNodeChecker(Checker, promise="Safe"):
             self.report(f"pod {pod.key} was removed from node {name}, which is not ours")
 
 
-def is_surplus(record: ClusterRecord, claim: TrackedClaim) -> bool:
+def is_surplus(record: ClusterHistory, claim: TrackedClaim) -> bool:
     """Whether a static pool's scale-down calls for this claim's deletion, which has just begun."""
     wanted = verdicts.recent_replicas(record, claim)
     if not (wanted and record.gates.static_capacity) or record.node_known_protected(claim.node):

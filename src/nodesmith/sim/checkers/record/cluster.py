@@ -198,7 +198,7 @@ class OwnerTracker:
         )
 
 
-class ClusterRecord:
+class ClusterHistory:
     """The cluster's objects and their recent past, as the checkers have seen them."""
 
     def __init__(self, now: datetime, gates: ControllerGates, cloud: SimCloud) -> None:

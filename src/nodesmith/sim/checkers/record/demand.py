@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
-from nodesmith.sim.checkers.record.cluster import STALE, ClusterRecord, ExplanationEvent, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.cluster import STALE, ClusterHistory, ExplanationEvent, TrackedClaim, TrackedMove
 from nodesmith.sim.checkers.record.rules import comes_back, requests_of
 from nodesmith.sim.cluster.workloads.base import is_active
 from nodesmith.sim.observer import GARBAGE_COLLECTOR, USER, WORKLOADS
@@ -31,7 +31,7 @@ class TrackedReplica:
 class DemandTracker:
     """The replicas that want a place now, and those that lately did."""
 
-    def __init__(self, record: ClusterRecord) -> None:
+    def __init__(self, record: ClusterHistory) -> None:
         self._record = record
         self.wanting: dict[str, TrackedReplica] = {}
         """By the UID of the newest pod: unschedulable, on a node that is leaving, or awaiting a successor."""

@@ -8,7 +8,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import MEMORY, NODES, parse_resources
 from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodePool
-from nodesmith.sim.checkers.record.cluster import STALE, ClusterRecord, TrackedClaim
+from nodesmith.sim.checkers.record.cluster import STALE, ClusterHistory, TrackedClaim
 from nodesmith.sim.checkers.record.rules import ROUNDING, allowed_disruptions, dollars, is_plain, node_fee
 
 NOT_READY_FOR = timedelta(hours=1)  # the hour that the docs promise
@@ -16,7 +16,7 @@ MICRODOLLARS = "microdollars an hour"
 _LAUNCH_FAILURES_LAST = timedelta(hours=1)  # for this long, a failed launch may explain another choice of pool
 
 
-def repair_blocker(record: ClusterRecord, claim: TrackedClaim) -> str:
+def repair_blocker(record: ClusterHistory, claim: TrackedClaim) -> str:
     """Says why the claim may not be repaired now, or returns ""."""
     now, pool = record.now, claim.pool_name
     bad = list(_bad_conditions(claim))
@@ -31,7 +31,7 @@ def repair_blocker(record: ClusterRecord, claim: TrackedClaim) -> str:
     return too_many_unhealthy(record, pool)
 
 
-def removal_blocker(record: ClusterRecord, claim: TrackedClaim) -> str:
+def removal_blocker(record: ClusterHistory, claim: TrackedClaim) -> str:
     """Says why the claim may not be removed now for being NotReady, or returns ""."""
     now, name = record.now, claim.pool_name
     if claim.unready_since is None:
@@ -53,7 +53,7 @@ def removal_blocker(record: ClusterRecord, claim: TrackedClaim) -> str:
     return too_many_unhealthy(record, name)
 
 
-def too_many_unhealthy(record: ClusterRecord, pool: str) -> str:
+def too_many_unhealthy(record: ClusterHistory, pool: str) -> str:
     """Says so if over a fifth of the pool has been unhealthy for long enough for the controller to know."""
     peers = [other for other in record.by_uid.values() if pool in ("", other.pool_name)]
     nodes = sum(other.node is not None or other.node_gone_at >= record.known_until for other in peers)
@@ -78,12 +78,12 @@ def _bad_conditions(claim: TrackedClaim) -> Iterator[tuple[datetime, timedelta]]
             yield condition.last_transition_time or claim.seen_at, period
 
 
-def budgets_at(record: ClusterRecord, pool: NodePool, at: datetime) -> list[float]:
+def budgets_at(record: ClusterHistory, pool: NodePool, at: datetime) -> list[float]:
     nodes = max(1, len(record.claims_in(pool.name)))
     return [allowed_disruptions(pool, reason, nodes, at) for reason in (EMPTY, DRIFTED, UNDERUTILIZED)]
 
 
-def local_volume_on(record: ClusterRecord, claim: TrackedClaim) -> str:
+def local_volume_on(record: ClusterHistory, claim: TrackedClaim) -> str:
     """Names a volume claim that outlives its pod, and whose volume only this node can reach."""
     host = claim.node.metadata.labels.get(keys.HOSTNAME) if claim.node else None
     for key, pvc in record.volume_claims.items():
@@ -101,7 +101,7 @@ def limits_of(pool: NodePool) -> dict[str, int]:
         return {}
 
 
-def usage_of(record: ClusterRecord, claims: Iterable[TrackedClaim]) -> Counter[str]:
+def usage_of(record: ClusterHistory, claims: Iterable[TrackedClaim]) -> Counter[str]:
     usage: Counter[str] = Counter()
     for claim in claims:
         machine = record.machines[claim.uid]
@@ -111,16 +111,16 @@ def usage_of(record: ClusterRecord, claims: Iterable[TrackedClaim]) -> Counter[s
     return usage
 
 
-def running_claims(record: ClusterRecord, pool: str) -> list[TrackedClaim]:
+def running_claims(record: ClusterHistory, pool: str) -> list[TrackedClaim]:
     return [claim for claim in record.claims_in(pool) if claim.deleted_at is None and record.runs(claim)]
 
 
-def is_over_limit(record: ClusterRecord, pool: NodePool) -> bool:
+def is_over_limit(record: ClusterHistory, pool: NodePool) -> bool:
     usage = usage_of(record, running_claims(record, pool.name))
     return any(usage[resource] > most for resource, most in limits_of(pool).items())
 
 
-def same_type_would_do(record: ClusterRecord, pool: NodePool, claim: TrackedClaim) -> bool:
+def same_type_would_do(record: ClusterHistory, pool: NodePool, claim: TrackedClaim) -> bool:
     """Whether a node like this one would do in its place, as far as can be told without a planner."""
     node, template = claim.node, pool.spec.template.spec
     pods = [pod for pod in record.pods_on(node) if pod.is_workload]
@@ -142,11 +142,11 @@ def _has_preferences(pod: Pod) -> bool:
     return any(preferred) or bool(pod.spec.topology_spread_constraints)
 
 
-def recent_replicas(record: ClusterRecord, claim: TrackedClaim) -> list[int]:
+def recent_replicas(record: ClusterHistory, claim: TrackedClaim) -> list[int]:
     return [pool.spec.replicas for pool in record.recent_pools(claim.pool_name) if pool.spec.replicas is not None]
 
 
-def static_members(record: ClusterRecord, pool: str) -> list[TrackedClaim]:
+def static_members(record: ClusterHistory, pool: str) -> list[TrackedClaim]:
     """The claims that count as a static pool's replicas. A replacement counts once its source has gone."""
     claims = [claim for claim in record.claims_in(pool) if claim.deleted_at is None]
     running = {claim.move.id for claim in claims if claim.move}
