@@ -5,7 +5,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.api.kinds import KWOK_NODE_CLASS, NODE_CLAIM, NODE_POOL
 from nodesmith.api.unstructured import merged
-from tests.analysis.dry_run.test_loop import Onlooker, oversized
+from tests.analysis.test_dry_run import Onlooker, oversized
 from tests.support import manifests as m
 from tests.support.controllers.gates import GATED
 from tests.support.controllers.layouts import Layout
