@@ -48,7 +48,9 @@ def test_a_dry_run_and_a_canary_beside_another_controller_and_then_a_hand_back(s
     ]
     eventually(lambda: re.search(r'spent_dollars_total{nodepool="default"} (?!0.0\n)', dry.get("/metrics")[1]))
     assert (dry.get("/readyz")[0], dry.stop()) == (200, (0, "stopped"))
-    assert [line for line in dry.lines() if line["level"] != "INFO"] == []
+    # A busy API server answers so while it builds the watch cache of a new CRD.
+    lines = (line for line in dry.lines() if line.get("error") != "storage is (re)initializing")
+    assert [line for line in lines if line["level"] != "INFO"] == []
 
     def requests_of(who):
         return [event for event in plane.audit_log() if who in str(event.get("impersonatedUser", ""))]

@@ -1,6 +1,7 @@
 """What a pod needs of a node and of its neighbours, in a form that is equal for equal needs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -114,6 +115,7 @@ class DomainCountQuery(HashedValue, frozen=True):
             return False
         return all(match.finds(pod) for match in self.matches)
 
+    @lru_cache(maxsize=4096)  # noqa: B019 - a search words the same refusal for thousands of nodes
     def __str__(self) -> str:
         return "pods with " + " and ".join(map(str, self.matches))
 
