@@ -59,6 +59,7 @@ CODES: dict[str, CodeMeaning] = {
     # What keeps the node will pass.
     "BudgetInUse": CodeMeaning(fix="let those nodes finish or recover, or raise the budget's nodes"),
     "TakeoverGrace": CodeMeaning(fix=f"set the pool's annotation {keys.OWN_PREFIX}takeover-grace to 0s"),
+    "RollingOut": CodeMeaning(fix="let the rollout finish, or undo it"),
     **_each("BudgetYielded Draining HeldForMove HeldForPod NotReady PodStopping RollRamping RollUnproven ZonalShift"),
     # A node refuses a pod.
     **_each("Cordoned HostPortTaken InsufficientResources NodeAffinity NodeFeature PodAffinity PodAntiAffinity"),

@@ -14,6 +14,7 @@ from nodesmith.cluster.features import FEATURE
 from nodesmith.cluster.layout import PodLayout
 from nodesmith.cluster.needs import DomainCountQuery, PodIdentity, PodNeeds, tolerates_all
 from nodesmith.cluster.pod_needs import NeedsReader
+from nodesmith.cluster.replica_sets import ReplicaSetIndex
 from nodesmith.cluster.state import NodeShape, NodeState, PodClass, PodState, bump
 from nodesmith.cluster.volumes import VolumeIndex, VolumeNeeds
 
@@ -57,6 +58,7 @@ class PodIndex:
         self.by_claim: Groups = {}
         self.presumed_agents: Groups = {}
         """Pods that are taken to run on every node although no DaemonSet owns them, by owner."""
+        self.replica_sets = ReplicaSetIndex()
         self.terminating: dict[str, PodState] = {}
         self.daemons: dict[str, DaemonSetPod] = {}
         self.placeholders: dict[str, PodState] = {}
@@ -200,6 +202,7 @@ class PodIndex:
             was, pod = old.pod, state.pod
             same_pod = was.metadata.uid == pod.metadata.uid and was.spec.node_name == pod.spec.node_name
             if same_pod and old.cls is state.cls and old.volumes == state.volumes:
+                self.replica_sets.note(was, pod)
                 old.pod = state.pod
                 if node := self._layout.nodes.get(state.pod.spec.node_name):
                     node.notes.clear()
@@ -207,6 +210,7 @@ class PodIndex:
                 return
             self._drop(key)
         self.all[key] = state
+        self.replica_sets.note(None, state.pod)
         bump(self._priorities, state.pod.spec.priority, 1)
         if state.pod.deleting:
             self.terminating[key] = state
@@ -218,6 +222,7 @@ class PodIndex:
 
     def _drop(self, key: str) -> None:
         state = self.all.pop(key)
+        self.replica_sets.note(state.pod, None)
         bump(self._priorities, state.pod.spec.priority, -1)
         self.terminating.pop(key, None)
         for groups, name in self._groups_of(state.pod):

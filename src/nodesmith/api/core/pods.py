@@ -13,6 +13,10 @@ from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta, OwnerRefer
 DEFAULT_SCHEDULER = "default-scheduler"
 # Owners that want their pods whichever nodes exist.
 _WORKLOAD_KINDS = frozenset(("ReplicaSet", "StatefulSet", "Job", "ReplicationController", "Deployment", "CloneSet"))
+TEMPLATE_HASH = "pod-template-hash"
+TEMPLATE_HASHES = {TEMPLATE_HASH: "deployment", "rollouts-pod-template-hash": "rollout"}
+# A Deployment's name is cut so that its ReplicaSet's has 253 characters at most, with a dash and a hash of up to 10.
+_NEVER_CUT = 242
 
 
 class NodeSelectorTerm(Record, frozen=True):
@@ -316,3 +320,23 @@ class Pod(Object, frozen=True):
         # People pin ordinary workloads by hostname too, so that is enough only if the owner's kind says what it is.
         by_hostname = keys.HOSTNAME in spec.node_selector or (required and required.only_value(keys.HOSTNAME))
         return bool(self.pinned_node or (by_hostname and ("Daemon" in owner.kind or "Agent" in owner.kind)))
+
+
+def deployment_of(pod: Pod) -> str:
+    """Returns a key such as `deployment/shop/web`, or `rollout/shop/web` for an Argo Rollout. Other pods have none.
+
+    Both controllers name a ReplicaSet after its owner and the hash with which they label its pods.
+    """
+    if (owner := pod.controller) is not None and owner.kind == "ReplicaSet":
+        name, _, suffix = owner.name.rpartition("-")
+        for label, kind in TEMPLATE_HASHES.items():
+            if name and pod.metadata.labels.get(label) == suffix:
+                return f"{kind}/{pod.metadata.namespace}/{name[:_NEVER_CUT]}"
+    return ""
+
+
+def workload_of(pod: Pod) -> str:
+    """Returns a key for the pod's Deployment across its ReplicaSets, or else for its controller, or else for itself."""
+    if (owner := pod.controller) is None:
+        return f"pod/{pod.key}"
+    return deployment_of(pod) or f"{owner.kind.lower()}/{pod.metadata.namespace}/{owner.name}"

@@ -32,6 +32,7 @@ from nodesmith.planning.rules.candidates import (
     DisruptionMethod,
     PlanFacts,
     SourceNode,
+    deployments_on,
     stopping_or_annotated,
     with_affinity,
     with_claims,
@@ -40,6 +41,7 @@ from nodesmith.planning.rules.drain import OVERDUE_AFTER, keeps_its_name
 from nodesmith.planning.rules.eviction import EvictionVerdict, do_not_disrupt
 from nodesmith.planning.rules.lost_work import drift_waits_until
 from nodesmith.planning.rules.records import running_backoff
+from nodesmith.planning.rules.rollouts import rollout_blockers
 from nodesmith.planning.rules.rolls import halt_of
 from nodesmith.scheduling.rules import refusal_everywhere
 
@@ -188,6 +190,11 @@ def _takeover_grace(candidate: Candidate) -> Reasons:
         yield replace(why, until=until)
 
 
+def _rollouts(candidate: Candidate) -> Reasons:
+    index = candidate.cluster.pods.replica_sets
+    return rollout_blockers(index, deployments_on(candidate.node), candidate.now) if index.mixed else ()
+
+
 def _would_preempt(candidate: Candidate) -> Reasons:
     """Yields the lone pods of self-affine groups. Such a pod may start anywhere, but not while the old one stops."""
     cluster, own, labels = candidate.cluster, candidate.node, candidate.node.shape.labels
@@ -274,6 +281,7 @@ BLOCKERS: tuple[BlockerRule[Any], ...] = (
     BlockerRule(_immovable_pods, _DRAINS),
     BlockerRule(_unknown_price, _CONSOLIDATION),
     BlockerRule(_takeover_grace, _CONSOLIDATION),
+    BlockerRule(_rollouts, _CONSOLIDATION),
     BlockerRule(_pinned_pods, _CONSOLIDATION),
     BlockerRule(_would_preempt, _CONSOLIDATION),
     CancellingRule(_lost_work, _CONSOLIDATION | _NOT_READY | DisruptionMethod.EXCESS_REPLACEMENT),

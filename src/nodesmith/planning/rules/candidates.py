@@ -24,6 +24,7 @@ from nodesmith.planning.rules.eviction import EvictionVerdict, allows_one, cover
 from nodesmith.planning.rules.lost_work import WorkAtRisk, pinned_pods
 from nodesmith.planning.rules.not_ready import NotReadyNodes, is_not_ready
 from nodesmith.planning.rules.records import MissingSuccessors
+from nodesmith.planning.rules.rollouts import deployments_of
 
 
 class DisruptionMethod(Flag):
@@ -175,6 +176,12 @@ def stopping_or_annotated(node: NodeState) -> list[Pod]:
     """Returns the node's pods that are stopping or have the do-not-disrupt annotation."""
     pods = (state.pod for state in node.pods.values())
     return [pod for pod in pods if pod.deleting or keys.DO_NOT_DISRUPT in pod.metadata.annotations]
+
+
+@until_pods_change
+def deployments_on(node: NodeState) -> list[str]:
+    """Returns the Deployments of the node's pods that are not stopping."""
+    return deployments_of(state.pod for state in staying_pods(node))
 
 
 @until_pods_change

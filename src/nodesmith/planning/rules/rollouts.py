@@ -1,0 +1,72 @@
+"""When a Deployment is in the middle of a rollout, judged from its pods alone.
+
+A rollout is about to replace the old pods anyway, and its surge makes the cluster look fuller than it will be. Once the
+last old pod has gone, neither is so, and new pods that are still starting are like those of a scale-up.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from nodesmith.api.core.pods import Pod, deployment_of
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.replica_sets import ReplicaSetIndex
+
+ROLLING_OUT = "RollingOut"
+PROGRESS_DEADLINE = timedelta(minutes=10)  # the default progressDeadlineSeconds
+LONGEST_ROLLOUT = timedelta(hours=4)  # an autoscaler's pods look like progress, even in a canary that is left for days
+
+
+class Rollout(NamedTuple):
+    """The times of a Deployment that has pods of several ReplicaSets."""
+
+    began: datetime
+    """When its newest ReplicaSet's oldest pod was created."""
+    until: datetime
+    """When it stops holding nodes, unless it makes progress or ends first."""
+
+
+def rollout_of(replica_sets: Iterable[Collection[Pod]]) -> Rollout | None:
+    """Returns the rollout that one Deployment's unfinished pods show, given by ReplicaSet."""
+    dated = [(first, pods) for pods in replica_sets if (first := min(_created(pods), default=None))]
+    if len(dated) < 2:
+        return None
+    firsts = sorted(first for first, _ in dated)
+    progress = began = firsts[-1]
+    # While no new pod works, as with a bad image, more pods are no progress. After that, those of any ReplicaSet are,
+    # since an undo grows an older one.
+    if all(any(pod.ready for pod in pods) for first, pods in dated if first == began):
+        progress = max(moment for _, pods in dated for moment in (*_created(pods), *_became_ready(pods)))
+    # The bound counts from the second ReplicaSet, so that rollouts which overlap do not renew it.
+    return Rollout(began, min(progress + PROGRESS_DEADLINE, firsts[1] + LONGEST_ROLLOUT))
+
+
+def rollout_under_way(index: ReplicaSetIndex, deployment: str, now: datetime) -> Rollout | None:
+    """Returns the Deployment's rollout, unless it has none or that has stalled."""
+    if deployment not in index.mixed:
+        return None
+    if deployment not in index.notes:
+        index.notes[deployment] = rollout_of(pods.values() for pods in index.mixed[deployment].values())
+    rollout: Rollout | None = index.notes[deployment]
+    return rollout if rollout and now < rollout.until else None
+
+
+def rollout_blockers(index: ReplicaSetIndex, deployments: Iterable[str], now: datetime) -> Iterator[Reason]:
+    """Yields a reason for each of these Deployments whose pods consolidation must leave alone."""
+    for deployment in deployments:
+        if rollout := rollout_under_way(index, deployment, now):
+            kind, _, key = deployment.partition("/")
+            yield Reason(ROLLING_OUT, f"{kind} {key} is rolling out, and has pods here", deployment, rollout.until)
+
+
+def deployments_of(pods: Iterable[Pod]) -> list[str]:
+    return sorted(set(map(deployment_of, pods)) - {""})
+
+
+def _created(pods: Iterable[Pod]) -> Iterator[datetime]:
+    return filter(None, (pod.metadata.creation_timestamp for pod in pods))
+
+
+def _became_ready(pods: Iterable[Pod]) -> Iterator[datetime]:
+    conditions = (pod.status.condition("Ready") for pod in pods if pod.ready)
+    return filter(None, (condition.last_transition_time for condition in conditions if condition))
