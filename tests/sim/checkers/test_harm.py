@@ -322,3 +322,17 @@ def test_only_a_pod_that_has_just_finished_on_a_deleted_node_excuses_a_launch(se
 
     manifests = [m.pool(), m.job("batch", run_time="300s")]
     assert count("Books once: .* outnumber their pods", manifests, rogue) == twice
+
+
+@pytest.mark.parametrize(
+    ("seconds", "reason", "caught"),
+    [(120, "Underutilized", 1), (120, "Drifted", 0), (5, "Underutilized", 0), (700, "Underutilized", 0)],
+)
+def test_a_consolidation_in_the_middle_of_a_rollout(seconds, reason, caught):
+    async def rogue(checked):
+        checked.cluster.restart("web", kinds.DEPLOYMENT)
+        await asyncio.sleep(seconds)
+        checked.mark(checked.claims[0], reason)
+
+    slow = m.workload("Deployment", "web", "100m", {"replicas": 2, "minReadySeconds": 3600})
+    assert count("Does no harm: .* in the middle of the rollout", [m.pool(after="Never"), slow], rogue) == caught

@@ -56,6 +56,8 @@ class RandomUserActions:
 
     def roll_out(self):
         if app := self._app("Deployment", "StatefulSet"):
+            if app.kind == "Deployment":  # slowly enough for the controller to plan in the middle of it
+                self.cluster.server.patch(DEPLOYMENT, f"default/{app.name}", {"spec": {"minReadySeconds": 90}}, USER)
             self.cluster.restart(app.name, _KINDS[app.kind])
         return app and app.name
 

@@ -13,7 +13,7 @@ from nodesmith.analysis.plan.billing import dollars
 from nodesmith.analysis.plan.node_reasons import repair_forecasts
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
 from nodesmith.api.karpenter import CONSOLIDATABLE, DRIFTED, EMPTY
-from nodesmith.api.kinds import NODE_POOL
+from nodesmith.api.kinds import NODE_POOL, POD
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Change, Cluster
@@ -32,6 +32,7 @@ from nodesmith.planning.provisioning.static_pools import LAUNCHES_PER_PLAN, plan
 from nodesmith.planning.rules.budgets import BudgetTracker, with_fixed_budgets
 from nodesmith.planning.rules.eviction import termination_deadline, verdict_on
 from nodesmith.planning.rules.not_ready import NotReadyNodes
+from nodesmith.planning.rules.rollouts import LONGEST_ROLLOUT, rollout_under_way
 from nodesmith.planning.rules.rolls import RollHealth
 
 MOST_STATIC_LAUNCHES = 5000
@@ -114,9 +115,18 @@ class Forecast:
         self.observed = dataclasses.replace(self.observed, moves=running)
 
     def pass_consolidate_after(self) -> None:
-        """Lets every `consolidateAfter` run out. The clock stands still, so every other rule holds as it did."""
+        """Lets every `consolidateAfter` and rollout run out. The clock stands still, so other rules hold as before."""
+        self._pass_rollouts()
         claims = self.model.claims.values()
         self._apply(edits.marked_consolidatable(claim) for claim in claims if not claim.status.is_true(CONSOLIDATABLE))
+
+    def _pass_rollouts(self) -> None:
+        """Makes each rollout too old to hold nodes. Its pods stand in for those that it will end with."""
+        index, now = self.model.pods.replica_sets, self.model.now
+        rolling = (sets for deployment, sets in index.mixed.items() if rollout_under_way(index, deployment, now))
+        pods = (pod for sets in rolling for own in sets.values() for pod in own.values())
+        aged = (replace(pod, metadata=replace(pod.metadata, creation_timestamp=now - LONGEST_ROLLOUT)) for pod in pods)
+        self._apply(Change(POD, pod.key, pod) for pod in aged)
 
     def _roll_health(self) -> dict[str, RollHealth]:
         """Returns the rolls' health, with every new node taken to pass at the end of its round."""

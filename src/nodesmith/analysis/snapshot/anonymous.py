@@ -59,6 +59,7 @@ def anonymized(
 
     for pod in objects.each(kinds.POD):
         anonymizer.note_ephemeral_claims(pod)
+        anonymizer.note_replica_set(pod)
 
     def rename_all() -> tuple[ObjectsByKind, InputCatalogue]:
         renamed = ObjectsByKind(objects.now)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.buffer import ScalableRef
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import TEMPLATE_HASHES, Pod, deployment_of
 from nodesmith.api.core.selectors import COMPARISONS, Requirement, label_integer
 from nodesmith.api.core.storage import ClaimRef, TopologyLabel
 from nodesmith.api.core.taints import Taint, Toleration
@@ -20,7 +20,7 @@ from nodesmith.providers import bundled
 from nodesmith.providers.offline import OfflineProvider
 
 NODE, POOL, NAMESPACE, KEY = "node", "pool", "namespace", "key"
-CLASS, ID = "class", "id"
+CLASS, ID, _HASH = "class", "id", "hash"
 CUSTOM_DAEMON, CUSTOM_AGENT = "CustomDaemonSet", "CustomAgent"
 SORT_BY_KIND = {
     "Node": NODE,
@@ -68,6 +68,7 @@ _SORT_BY_LABEL = {
     "metadata.name": NODE,
     keys.NODE_POOL: POOL,
     "kubernetes.io/metadata.name": NAMESPACE,
+    **dict.fromkeys(TEMPLATE_HASHES, _HASH),
 }
 _PUBLIC_LABELS = {*keys.WELL_KNOWN_LABELS, *keys.LABEL_ALIASES, keys.REGISTERED, keys.INITIALIZED}
 _CSI_TOPOLOGY = keys.EBS_ZONE.removesuffix("zone")
@@ -92,6 +93,7 @@ class Anonymizer:
         self._public_keys = (*self._of_machines, *(f"{domain}/" for domain in domains))
         self._compared: set[str] = set()
         self._ephemeral: dict[str, tuple[str, str]] = {}  # by claim key, the names of its pod and volume
+        self._replica_sets: dict[str, tuple[str, str]] = {}  # by name, the Deployment's name and the template's hash
         self._done: dict[int, tuple[object, Any]] = {}
 
     def settle(self) -> None:
@@ -101,6 +103,16 @@ class Anonymizer:
     def note_ephemeral_claims(self, pod: Pod) -> None:
         """Notes the pod's ephemeral claims, whose new names must be made of those of the pod and its volumes."""
         self._ephemeral |= {key: (pod.name, key.removeprefix(f"{pod.key}-")) for key in pod.ephemeral_claims}
+
+    def note_replica_set(self, pod: Pod) -> None:
+        """Notes the pod's ReplicaSet, whose new name must be made of those of its Deployment and its hash."""
+        if (deployment := deployment_of(pod)) and (owner := pod.controller):
+            self._replica_sets[owner.name] = deployment.rpartition("/")[2], owner.name.rpartition("-")[2]
+
+    def _name(self, sort: str, name: str) -> str:
+        if sort == "app" and (parts := self._replica_sets.get(name)):
+            return f"{self.names.of(sort, parts[0])}-{self.names.of(_HASH, parts[1])}"
+        return self.names.of(sort, name)
 
     def _claim_name(self, namespace: str, name: str) -> str:
         if parts := self._ephemeral.get(f"{namespace}/{name}"):
@@ -114,7 +126,7 @@ class Anonymizer:
         return ",".join(map(self._key, text.split(",")))
 
     def text(self, sort: str, text: str) -> str:
-        return text if _PUBLIC_TEXT.fullmatch(text) else self.names.of(sort, text)
+        return text if _PUBLIC_TEXT.fullmatch(text) else self._name(sort, text)
 
     def record(self, record: Any, sort: str = "name") -> Any:
         """Returns the record renamed. `sort` is that of the name in its metadata."""
@@ -132,7 +144,7 @@ class Anonymizer:
         if isinstance(record, ScalableRef):
             if record.api_group not in ("", "apps") or record.kind not in kinds.SCALABLE:
                 record = replace(record, api_group="example.com", kind="Custom")
-            return replace(record, name=self.names.of("app", record.name))
+            return replace(record, name=self._name("app", record.name))
         if isinstance(record, OwnerReference):
             return self._owner(record)
         if isinstance(record, Condition):
@@ -185,7 +197,7 @@ class Anonymizer:
     def _owner(self, owner: OwnerReference) -> OwnerReference:
         if owner.kind not in SORT_BY_KIND and owner.kind not in (CUSTOM_DAEMON, CUSTOM_AGENT):
             owner = replace(owner, kind="Custom")
-        name = self.names.of(SORT_BY_KIND.get(owner.kind, "app"), owner.name)
+        name = self._name(SORT_BY_KIND.get(owner.kind, "app"), owner.name)
         version = owner.api_version if owner.api_version in _OWNERS_VERSIONS else "example.com/v1"
         return replace(owner, api_version=version, name=name, uid=self.names.of("uid", owner.uid))
 
@@ -232,6 +244,7 @@ class Pseudonyms:
 
 
 def _numbered(sort: str, names: Mapping[str, str]) -> dict[str, str]:
-    stem, width = f"example.com/{KEY}" if sort == KEY else sort, len(str(len(names)))
+    # A hash is what follows the last dash of a ReplicaSet's name.
+    stem, width = {KEY: f"example.com/{KEY}-", _HASH: _HASH}.get(sort, f"{sort}-"), len(str(len(names)))
     ordered = sorted(names, key=lambda name: f"{name}/" if sort == NAMESPACE else name)  # as in `namespace/name`
-    return {name: f"{stem}-{rank:0{width}}" for rank, name in enumerate(ordered, 1)}
+    return {name: f"{stem}{rank:0{width}}" for rank, name in enumerate(ordered, 1)}

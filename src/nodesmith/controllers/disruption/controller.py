@@ -9,7 +9,7 @@ from functools import partial
 from nodesmith.api import kinds
 from nodesmith.api.buffer import PodTemplateObject, Scalable
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, deployment_of
 from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.karpenter import UNDERUTILIZED, NodeClaim
 from nodesmith.api.meta import Object, differs
@@ -246,6 +246,7 @@ class DirtyNodes:
             case (Pod() as pod, None) | (_, Pod() as pod):
                 self._nodes.update(own.spec.node_name for own in (old, new) if isinstance(own, Pod))
                 self._objects.add(f"pod/{pod.key}")
+                self._objects.update(deployment_of(own) for own in (old, new) if isinstance(own, Pod))
             case Node() as before, Node() as node if (before.ready, before.deleting) == (node.ready, node.deleting):
                 self._nodes.add(node.name)
             case NodeClaim(), NodeClaim() as claim if not claim.deleting:

@@ -14,6 +14,7 @@ from nodesmith.cluster.replica_sets import ReplicaSetIndex
 
 ROLLING_OUT = "RollingOut"
 PROGRESS_DEADLINE = timedelta(minutes=10)  # the default progressDeadlineSeconds
+RENEWED_EVERY = timedelta(minutes=5)  # each new end is an event on each of its nodes
 LONGEST_ROLLOUT = timedelta(hours=4)  # an autoscaler's pods look like progress, even in a canary that is left for days
 
 
@@ -37,6 +38,7 @@ def rollout_of(replica_sets: Iterable[Collection[Pod]]) -> Rollout | None:
     # since an undo grows an older one.
     if all(any(pod.ready for pod in pods) for first, pods in dated if first == began):
         progress = max(moment for _, pods in dated for moment in (*_created(pods), *_became_ready(pods)))
+    progress += (began - progress) % RENEWED_EVERY
     # The bound counts from the second ReplicaSet, so that rollouts which overlap do not renew it.
     return Rollout(began, min(progress + PROGRESS_DEADLINE, firsts[1] + LONGEST_ROLLOUT))
 

@@ -37,7 +37,7 @@ _CHECKERS = (  # violations of the same instant are listed in this order
     *(safe.PoolLimitChecker, safe.ProtectionChecker, safe.ForeignNodeChecker, explains.ExplanationChecker),
     *(crash_only.LeakChecker, drop_in.TakeoverChecker, no_harm.LostWorkChecker, no_harm.BusyNodeChecker),
     *(no_harm.DrainOrderChecker, no_harm.TaintChecker, no_harm.ReplicaSpreadChecker, no_harm.PodAffinityChecker),
-    *(safe.PoolWeightChecker, never_stuck.FullPoolChecker, never_stuck.NotReadyNodeChecker),
+    *(no_harm.RolloutChecker, safe.PoolWeightChecker, never_stuck.FullPoolChecker, never_stuck.NotReadyNodeChecker),
     *(books_once.StaticLaunchChecker, safe.StaticLimitChecker, never_stuck.StaticSizeChecker),
     *(never_stuck.RepairChecker, never_stuck.BufferRoomChecker, explains.BufferStatusChecker, safe.ReservationChecker),
 )

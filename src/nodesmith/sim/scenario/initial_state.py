@@ -8,7 +8,7 @@ from datetime import timedelta
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import TEMPLATE_HASH, Pod
 from nodesmith.api.core.quantity import MEMORY, add_resources, format_quantity, format_resources, parse_resources
 from nodesmith.api.core.workloads import Job, StatefulSet
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
@@ -21,7 +21,7 @@ from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster.cluster import SimCluster, give_claim
 from nodesmith.sim.cluster.context import NodeBootSettings
 from nodesmith.sim.cluster.workloads.jobs import INDEX
-from nodesmith.sim.cluster.workloads.replicated import TEMPLATE_HASH, claim_volumes
+from nodesmith.sim.cluster.workloads.replicated import claim_volumes, replica_set_name
 from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario.edits import find_target, require
 from nodesmith.sim.scenario.reading import Scenario, ScenarioLocation
@@ -127,7 +127,8 @@ def _identity(cluster: SimCluster, kind: Kind[Object], owner: Object, ordinal: i
     reference = owner_reference(kind, owner)
     meta: Json = {"name": f"{owner.name}-{ordinal}", "namespace": owner.metadata.namespace}
     if kind is DEPLOYMENT:  # its controller rebuilds the ReplicaSet that such pods imply
-        between = {"kind": REPLICA_SET.name, "name": f"{owner.name}-{_REVISION}", "uid": f"of-{owner.metadata.uid}"}
+        name = replica_set_name(owner.name, _REVISION)
+        between = {"kind": REPLICA_SET.name, "name": name, "uid": f"of-{owner.metadata.uid}"}
         reference |= between
         meta |= {"name": f"{between['name']}-{ordinal}", "labels": {TEMPLATE_HASH: _REVISION}}
     if isinstance(owner, Job) and owner.spec.backoff_limit_per_index is not None:

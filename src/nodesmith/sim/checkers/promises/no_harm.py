@@ -12,7 +12,8 @@ from nodesmith.api.core.pods import Pod, PodAffinityTerm
 from nodesmith.api.core.quantity import readable_resources
 from nodesmith.api.core.taints import DISRUPTED_TAINT, FENCE_TAINT, PREFER_NO_SCHEDULE, among, tolerated
 from nodesmith.api.core.workloads import Job, ReplicaSet, StatefulSet
-from nodesmith.api.karpenter import DRIFTED
+from nodesmith.api.grouping import grouped
+from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED
 from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.record import rules
 from nodesmith.sim.checkers.record.cluster import LONG_AGO, STALE, TrackedClaim, TrackedMove
@@ -25,6 +26,7 @@ DRIFT_WAITS = timedelta(hours=24)  # the longest that the docs let drift wait fo
 ONE_WAVE = timedelta(seconds=30)  # evictions that are this close together may belong to one wave
 _CRITICAL = ("system-cluster-critical", "system-node-critical")
 _EVENTS_ARE_NOTED = timedelta(seconds=15)  # the controller records a pod's coming or going this late at most
+ROLLOUT_STALLS_AFTER, ROLLOUT_HOLDS_FOR = timedelta(minutes=10), timedelta(hours=4)  # as the docs say
 TOO_MANY_TOGETHER = 3  # replicas in one domain; two can meet by chance
 
 
@@ -150,6 +152,47 @@ class BusyNodeChecker(Checker, promise="Does no harm"):
             events.append(self.record.now)
             while len(events) > 1 and events[1] < self.record.known_until:
                 events.popleft()
+
+
+class RolloutChecker(Checker, promise="Does no harm"):
+    """Reports a consolidation that starts on a node with a pod of a Deployment in mid-rollout.
+
+    It follows the ReplicaSets' owner references, and not their names as the controller does.
+    """
+
+    def start(self) -> None:
+        self._pods: dict[str, dict[str, Pod]] = defaultdict(dict)  # by the Deployment's UID, and their own
+
+    def changed(self, change: ApiChange) -> None:
+        if isinstance(old := change.old, Pod) and (deployment := self._deployment_of(old)):
+            self._pods[deployment].pop(old.metadata.uid, None)
+        if isinstance(new := change.new, Pod) and not new.finished and (deployment := self._deployment_of(new)):
+            self._pods[deployment][new.metadata.uid] = new
+
+    def marked(self, claim: TrackedClaim, move: TrackedMove) -> None:
+        record = self.record
+        if move.reason != UNDERUTILIZED or move.inherited:
+            return
+        seen_by = min(record.known_until, move.began - STALE)
+        pods = (pod for pod in record.pods_on(claim.node) if is_active(pod) and record.bound_at(pod) < seen_by)
+        for deployment, pod in {self._deployment_of(pod): pod for pod in pods}.items():
+            if deployment and self._is_rolling(self._pods[deployment].values(), seen_by):
+                self.report(f"the consolidation {move.id} took {claim} in the middle of the rollout of pod {pod.key}")
+
+    def _deployment_of(self, pod: Pod) -> str:
+        replica_set = self.record.owners.of(pod)
+        return owner.uid if isinstance(replica_set, ReplicaSet) and (owner := replica_set.controller) else ""
+
+    def _is_rolling(self, pods: Iterable[Pod], seen_by: datetime) -> bool:
+        """Whether several ReplicaSets have pods, and the newest was created or got a Ready pod a short while ago."""
+        seen = (pod for pod in pods if (pod.metadata.creation_timestamp or LONG_AGO) < seen_by)
+        owned = ((owner, pod) for pod in seen if (owner := self.record.owners.of(pod)))
+        by_age = grouped(owned, lambda pair: pair[0].metadata.creation_timestamp or LONG_AGO)
+        if len(by_age) < 2 or self.record.now >= sorted(by_age)[1] + ROLLOUT_HOLDS_FOR:
+            return False
+        conditions = (pod.status.condition("Ready") for _, pod in by_age[max(by_age)] if pod.ready)
+        ready = (at for condition in conditions if condition and (at := condition.last_transition_time))
+        return self.record.now < max([max(by_age), *(at for at in ready if at < seen_by)]) + ROLLOUT_STALLS_AFTER
 
 
 class DrainOrderChecker(Checker, promise="Does no harm"):

@@ -8,7 +8,7 @@ from datetime import datetime
 import msgspec
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import TEMPLATE_HASH, Pod
 from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.core.workloads import Deployment, ReplicaSet, StatefulSet
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
@@ -19,7 +19,7 @@ from nodesmith.sim.cluster.context import SimContext
 from nodesmith.sim.cluster.workloads.base import WorkloadController, is_active
 from nodesmith.sim.observer import WORKLOADS
 
-TEMPLATE_HASH = "pod-template-hash"
+LONGEST_NAME = 253
 HISTORY = 10  # the default revisionHistoryLimit
 
 
@@ -101,7 +101,7 @@ class DeploymentController(WorkloadController[Deployment]):
         spec, label = self.server.body(DEPLOYMENT, owner.key)["spec"], {TEMPLATE_HASH: suffix}
         return {
             "metadata": {
-                "name": f"{owner.name}-{suffix}",
+                "name": replica_set_name(owner.name, suffix),
                 "namespace": owner.metadata.namespace,
                 "ownerReferences": [owner_reference(DEPLOYMENT, owner)],
             },
@@ -119,7 +119,7 @@ class DeploymentController(WorkloadController[Deployment]):
             (suffix, parent.uid)
             for pod in self.server.all(kinds.POD).values()
             if (suffix := pod.metadata.labels.get(TEMPLATE_HASH)) and pod.metadata.namespace == owner.metadata.namespace
-            if (parent := pod.controller) and parent.name == f"{owner.name}-{suffix}" and is_active(pod)
+            if (parent := pod.controller) and parent.name == replica_set_name(owner.name, suffix) and is_active(pod)
             if self.server.ownership.exists(parent)
         )
         bodies = (
@@ -127,6 +127,10 @@ class DeploymentController(WorkloadController[Deployment]):
             for (suffix, uid), size in sizes.most_common()
         )
         return [self.server.restore(REPLICA_SET, body, WORKLOADS) for body in bodies]
+
+
+def replica_set_name(deployment: str, suffix: str) -> str:
+    return f"{deployment[: LONGEST_NAME - len(suffix) - 1]}-{suffix}"
 
 
 def _available(replica_set: ReplicaSet) -> int:
