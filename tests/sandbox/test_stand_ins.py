@@ -91,6 +91,23 @@ def test_a_pod_labelled_unhealthy_starts_unready(control_plane, bring, until, ge
     until(lambda _: not get("pods", "--selector=app=ill")["items"])
 
 
+def test_a_pod_starts_and_succeeds_when_its_annotations_say(control_plane, bring, until, get):
+    def phases():
+        return {item["metadata"]["name"]: item["status"]["phase"] for item in get("pods", "-n=timed")["items"]}
+
+    times = {"stuck": ("Never", "0s"), "slow": ("1h", "0s"), "long": ("1s", "1h"), "short": ("1s", "1s")}
+    bring(
+        *(
+            pod(name, namespace="timed", annotations={keys.START_TIME: start, keys.RUN_TIME: run})
+            for name, (start, run) in times.items()
+        )
+    )
+    until(lambda _: phases()["short"] == "Succeeded" and phases()["long"] != "Pending")
+    assert phases() == {"stuck": "Pending", "slow": "Pending", "long": "Running", "short": "Succeeded"}
+    control_plane.kubectl("delete", "pods", "--all", "-n=timed", "--wait=false")
+    until(lambda _: not phases())
+
+
 def test_a_job_completes(bring, until, get):
     spec = {"template": pod_template("once", restartPolicy="Never")}
     bring({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "once"}, "spec": spec})

@@ -4,9 +4,10 @@ No container runs, and nothing gets an address.
 """
 
 import asyncio
+import math
 import os
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -19,7 +20,7 @@ from msgspec import field
 from structlog.typing import FilteringBoundLogger, Processor
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.core.duration import format_time, parse_duration
+from nodesmith.api.core.duration import format_time, parse_optional_duration
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Container, Pod
 from nodesmith.api.core.storage import PersistentVolumeClaim
@@ -37,6 +38,7 @@ from nodesmith.sandbox.control_plane import ControlPlane
 from nodesmith.sandbox.programs import free_ports
 from nodesmith.sandbox.status import EVENTS, SandboxStatus, list_shortfalls, read_status
 
+NODESMITH = (sys.executable, "-m", "nodesmith", "run", "--provider", "kwok")
 SECONDS_BETWEEN_REPORTS = 0.5
 STARTUP_TAINT_SECONDS = 2.0
 JOB_SECONDS = 5.0
@@ -48,8 +50,10 @@ _DRIVER = "volume.kubernetes.io/storage-provisioner"
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
-def start_controller(plane: ControlPlane, log_file: Path, catalogue: Path | None = None) -> None:
-    """Starts nodesmith. Our environment's variables tune it, but it can reach only this control plane."""
+def start_controller(
+    plane: ControlPlane, log_file: Path, catalogue: Path | None = None, command: Sequence[str] = NODESMITH
+) -> None:
+    """Starts a controller on this control plane, by Karpenter's variables. Others in our environment tune it."""
     metrics_port, health_port = free_ports(2)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
     env = inherited | {
@@ -59,10 +63,9 @@ def start_controller(plane: ControlPlane, log_file: Path, catalogue: Path | None
         "METRICS_PORT": str(metrics_port),
         "HEALTH_PROBE_PORT": str(health_port),
     }
-    argv = [sys.executable, "-m", "nodesmith", "run", "--provider", "kwok"]
     if catalogue:
-        argv.append(f"--instance-types-file-path={catalogue}")
-    plane.processes.start("the controller", argv, env, log_file)
+        env["INSTANCE_TYPES_FILE_PATH"] = str(catalogue)
+    plane.processes.start("the controller", command, env, log_file)
 
 
 async def run_stand_ins(
@@ -73,10 +76,9 @@ async def run_stand_ins(
     Raises SandboxError if one of the control plane's processes ends.
     """
 
-    async def report() -> None:
+    async def report(api: KubeApi, store: Store, log: FilteringBoundLogger) -> None:
         while True:
             await asyncio.sleep(SECONDS_BETWEEN_REPORTS)
-            plane.processes.check()
             try:
                 shortfalls = await list_shortfalls(api)
             except ApiError as error:
@@ -84,6 +86,26 @@ async def run_stand_ins(
             else:
                 if finished(read_status(store, shortfalls)):
                     return
+
+    await run_with_stand_ins(plane, log_file, report, keep_startup_taints=keep_startup_taints)
+
+
+async def run_with_stand_ins(
+    plane: ControlPlane,
+    log_file: Path,
+    work: Callable[[KubeApi, Store, FilteringBoundLogger], Coroutine[None, None, None]],
+    *,
+    keep_startup_taints: bool = False,
+) -> None:
+    """Plays the kubelets and storage drivers until `work` returns. It is given their client, watches and log.
+
+    Raises SandboxError if one of the control plane's processes ends.
+    """
+
+    async def check_processes() -> None:
+        while True:
+            plane.processes.check()
+            await asyncio.sleep(SECONDS_BETWEEN_REPORTS)
 
     with log_file.open("a", encoding="utf-8") as stream:
         steps: list[Processor] = [structlog.processors.add_log_level, structlog.processors.JSONRenderer()]
@@ -95,7 +117,8 @@ async def run_stand_ins(
                 *(keep_current(api, store, kind, log) for kind in watched),
                 StandInKubelets(api, store, log, keep_startup_taints=keep_startup_taints).run(),
                 StandInVolumeProvisioner(api, store, log).run(),
-                report(),
+                check_processes(),
+                work(api, store, log),
             ]
             tasks = [asyncio.create_task(job) for job in jobs]
             try:
@@ -185,30 +208,43 @@ class StandInKubelets:
         if pod.deleting:
             await self._stop(pod)
         elif pod.status.phase == "Pending":
-            await self._report(pod, "Unknown" if pod.metadata.labels.get(STAGE) == UNHEALTHY else "Running")
-        elif pod.status.phase == "Running" and pod.controller and pod.controller.kind == "Job":
-            if (left := _seconds_left(pod.status.start_time, JOB_SECONDS)) > 0:
-                self._pods.add_after(pod.key, timedelta(seconds=left))
-            else:
+            bound = pod.status.condition("PodScheduled")
+            since = bound.last_transition_time if bound else pod.metadata.creation_timestamp
+            if self._is_due(pod, since, self._seconds_in(pod, keys.START_TIME, 0)):
+                await self._report(pod, "Unknown" if pod.metadata.labels.get(STAGE) == UNHEALTHY else "Running")
+        elif pod.status.phase == "Running":
+            usual = JOB_SECONDS if pod.controller and pod.controller.kind == "Job" else math.inf
+            if self._is_due(pod, pod.status.start_time, self._seconds_in(pod, keys.RUN_TIME, usual)):
                 await self._report(pod, "Succeeded")
 
     async def _stop(self, pod: Pod) -> None:
-        if (left := self._seconds_to_stop(pod)) > 0:
-            self._pods.add_after(pod.key, timedelta(seconds=left))
-        elif pod.metadata.finalizers and not pod.finished:  # a Job may wait for its pod's last phase
+        # The deletion's timestamp is the end of the grace period, which cuts the delay short.
+        early = min(0, self._seconds_in(pod, STOP_DELAY, 0) - (pod.metadata.deletion_grace_period_seconds or 0))
+        if not self._is_due(pod, pod.metadata.deletion_timestamp, early):
+            return
+        if pod.metadata.finalizers and not pod.finished:  # a Job may wait for its pod's last phase
             await self._report(pod, "Failed")
         elif pod.metadata.deletion_grace_period_seconds:
             await self._api.delete(kinds.POD, pod.key, uid=pod.metadata.uid, grace_seconds=0)
 
-    def _seconds_to_stop(self, pod: Pod) -> float:
-        """What is left of the pod's stop delay, which the end of its grace period cuts short."""
+    def _is_due(self, pod: Pod, since: datetime | None, seconds: float) -> bool:
+        """Whether those seconds have passed. If not, the pod is queued for when they have."""
+        if seconds == math.inf:
+            return False
+        if (left := _seconds_left(since, seconds)) > 0:
+            self._pods.add_after(pod.key, timedelta(seconds=left))
+        return left <= 0
+
+    def _seconds_in(self, pod: Pod, annotation: str, default: float) -> float:
+        """The duration in one of the pod's annotations, where `Never` is infinite."""
+        if annotation not in pod.metadata.annotations:
+            return default
         try:
-            delay = parse_duration(pod.metadata.annotations.get(STOP_DELAY, "0")).total_seconds()
+            duration = parse_optional_duration(pod.metadata.annotations[annotation])
         except ValueError as error:
-            self._log.warning("ignoring an annotation", pod=pod.key, annotation=STOP_DELAY, error=str(error))
-            return 0
-        grace = pod.metadata.deletion_grace_period_seconds or 0
-        return _seconds_left(pod.metadata.deletion_timestamp, min(0, delay - grace))
+            self._log.warning("ignoring an annotation", pod=pod.key, annotation=annotation, error=str(error))
+            return default
+        return math.inf if duration is None else duration.total_seconds()
 
     async def _report(self, pod: Pod, phase: str) -> None:
         runs = phase == "Running"

@@ -13,6 +13,7 @@ from nodesmith.api.core.quantity import MEMORY, format_resources
 from nodesmith.api.core.storage import VolumeAttachment
 from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint, among
 from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.keys import RUN_TIME, START_TIME
 from nodesmith.api.unstructured import owner_reference
 from nodesmith.cluster.features import FEATURES
 from nodesmith.inputs.objects import KUBELET_READY
@@ -26,10 +27,8 @@ _STARTING = {"type": "Ready", "status": "False", "reason": "KubeletNotReady"}
 _SILENT = {"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}
 _UNCLAIMED_SECONDS = 300  # leaves the controller time to remove the node itself
 
-# Annotations on a pod, each a duration or `Never`
-START_TIME = keys.OWN_PREFIX + "start-time"  # from binding until it runs
-READY_TIME = keys.OWN_PREFIX + "ready-time"  # from then until it is Ready
-RUN_TIME = keys.OWN_PREFIX + "run-time"  # from its start until it succeeds
+# Annotations on a pod, each a duration or `Never`, as are START_TIME and RUN_TIME
+READY_TIME = keys.OWN_PREFIX + "ready-time"  # from its start until it is Ready
 STOP_TIME = keys.OWN_PREFIX + "stop-time"  # from its deletion until it has stopped, if the grace period lasts
 OPERATOR_TIME = keys.OWN_PREFIX + "operator-time"  # from a refused eviction until its operator deletes it
 
