@@ -22,8 +22,9 @@ lint: .venv/.installed-dev
 
 # A missed target fails it, but only once all have run.
 bench: .venv/.installed-dev
-	@status=0; for name in scale bills turnover simulate_day rolls explain_dump launch_burst; do \
-		echo "benchmarks/$$name.py"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	@status=0; for script in scale.py bills.py 'moving_cluster.py --for 1h --prices 0 default WhenEmpty' \
+		turnover.py simulate_day.py rolls.py explain_dump.py launch_burst.py; do \
+		echo "benchmarks/$$script"; $(BIN)/python benchmarks/$$script || status=1; done; exit $$status
 
 # Installs the last commit from its git URL, by way of a wheel, and runs it away from the checkout.
 check-install:

@@ -1,6 +1,7 @@
 """Simulated bills for 1,000 pods: at launch, once quiet, and after every service halves. `python benchmarks/bills.py`
 
-Each is given over the least that any fleet could cost. It exits with 1 on a rebuy or any other broken promise.
+Each is given over the least that any fleet could cost. The eviction price is 0, to show how low the bill can go. It
+exits with 1 on a rebuy or any other broken promise.
 """
 
 import argparse
@@ -8,7 +9,7 @@ import sys
 from collections import Counter
 
 import packing
-from builders import manifest, on_demand_pool, timed_simulation, workload
+from builders import manifest, on_demand_pool, timed_simulation, with_eviction_price, workload
 
 from nodesmith.api import keys
 
@@ -23,9 +24,8 @@ def budget(second, nodes):
 
 
 def manifests(types, services, halved):
-    yield on_demand_pool(
-        {keys.INSTANCE_TYPE: [t.name for t in types]}, consolidateAfter="10s", budgets=[{"nodes": "0"}]
-    )
+    allowed = {keys.INSTANCE_TYPE: [t.name for t in types]}
+    yield with_eviction_price(on_demand_pool(allowed, consolidateAfter="10s", budgets=[{"nodes": "0"}]), "0")
     yield workload("DaemonSet", "agent", "200m", "256Mi", {"priorityClassName": "system-node-critical"})
     steps = [budget(THAW, "100%")]
     for app, (millicores, mib, replicas, rules) in services.items():

@@ -4,6 +4,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from nodesmith.api.unstructured import merged
 from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.sim.run import simulate
 
@@ -32,6 +33,10 @@ def on_demand_pool(allowed, **disruption):
     class_ref = {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"}
     template = {"spec": {"nodeClassRef": class_ref, "requirements": requirements}}
     return manifest("karpenter.sh/v1", "NodePool", "default", template=template, disruption=disruption)
+
+
+def with_eviction_price(pool, dollars):
+    return merged(pool, {"metadata": {"annotations": {"nodesmith.dev/eviction-price": dollars}}})
 
 
 def timed_simulation(manifests):
