@@ -8,7 +8,17 @@ from dataclasses import dataclass, field
 import msgspec
 
 from nodesmith.api.core.duration import format_time
-from nodesmith.api.history import EVICTION, FINISH, LAUNCH, MESSAGE, REMOVAL, ROLLBACK, HistoryRecord
+from nodesmith.api.history import (
+    EVICTION,
+    EXTENSION,
+    FINISH,
+    LAUNCH,
+    MESSAGE,
+    REMOVAL,
+    RESUMPTION,
+    ROLLBACK,
+    HistoryRecord,
+)
 from nodesmith.api.meta import Moment, Record
 from nodesmith.api.reasons import Reason
 from nodesmith.files.errors import InputError
@@ -149,6 +159,8 @@ def _reason(entry: HistoryRecord, removals: Sequence[HistoryRecord]) -> Reason:
         return Reason("NodeRemoved", f"{when} {message}", f"node/{entry.node}")
     if entry.record == ROLLBACK:
         return Reason("RolledBack", f"{when} move {entry.move} was rolled back ({entry.cause}){why}")
+    if entry.record in (EXTENSION, RESUMPTION):
+        return Reason(f"Move{entry.outcome.capitalize()}", f"{when} move {entry.move} was {entry.outcome}{why}")
     if entry.record == FINISH:
         return Reason("MoveFinished", f"{when} move {entry.move} finished, and changed the bill by {_change(entry)}")
     return Reason("Recorded", f"{when} {entry.record}: {entry.outcome} ({entry.cause}){why}")

@@ -65,6 +65,22 @@ class MoveRecord(Record, frozen=True):
     reason: str
     began: Moment
     replacements: tuple[str, ...]
+    """The claims that it began by launching."""
+    awaited: tuple[str, ...] = ()
+    """Other claims that it waits for."""
+    avoided: tuple[str, ...] = ()
+    saving: float = 0.0
+    price: float = 0.0
+    """Dollars an hour for all the sources that it began with."""
+    drains: bool = False
+    forced: bool = False
+    steered: bool = False
+    unready: bool = False
+    evicting: bool = False
+    idle_since: Moment | None = None
+    """The first restart since which it has made no progress."""
+    steps_left: int = 0
+    """The pods on its sources and the replacements that were starting, at that restart."""
 
 
 class Backoff(Record, frozen=True):

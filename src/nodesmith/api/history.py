@@ -6,6 +6,7 @@ from nodesmith.api.meta import Moment, Record
 
 MESSAGE = "history"
 LAUNCH, EVICTION, REMOVAL, ROLLBACK, FINISH = "launch", "eviction", "removal", "rollback", "finish"
+EXTENSION, RESUMPTION = "extension", "resumption"
 
 
 class HistoryRecord(Record, frozen=True):

@@ -1,18 +1,15 @@
 """What the controller knows beyond the cluster's objects, and how much of it their annotations give back."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from nodesmith.api import keys
-from nodesmith.api.annotations import MOVE, MoveRecord
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.karpenter import DRIFTED, UNDERUTILIZED, NodeClaim
+from nodesmith.api.karpenter import UNDERUTILIZED
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.state import NodeState
 from nodesmith.planning.controller_status import (
     MOST_REFUSED_PODS,
     OfferingFailure,
@@ -23,9 +20,9 @@ from nodesmith.planning.controller_status import (
 )
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.pods import SuccessorSizes
+from nodesmith.planning.moves.recorded import recorded_moves
 from nodesmith.planning.nodes.health import ZoneOutages
 from nodesmith.planning.rules.lost_work import job_key
-from nodesmith.planning.rules.records import owners_on
 from nodesmith.planning.rules.rolls import RollHealth, is_drifted
 
 
@@ -82,7 +79,7 @@ def read_observed(cluster: Cluster) -> ObservedState:
     refused = {pod.uid: pod for status in statuses.values() for pod in status.refused_pods if now < pod.until}
     pods = (state.pod for state in cluster.unbound if refused)
     return ObservedState(
-        moves=list(_recorded_moves(cluster)),
+        moves=[move for move, _ in recorded_moves(cluster)],
         launch_backoffs={name: why for name, why in backoffs if why and why.until and now < why.until},
         refused_pods={uid: refused[uid].reason(pod) for pod in pods if (uid := pod.metadata.uid) in refused},
         offering_failures=[failure for status in statuses.values() for failure in status.setbacks],
@@ -106,36 +103,3 @@ def unobserved(cluster: Cluster, observed: ObservedState) -> Iterator[str]:
             yield f"only the controller knows whether it keeps room for the pods that Job {short} has yet to retry"
     if any(len(status_of(pool).refused_pods) >= MOST_REFUSED_PODS for pool in cluster.pools.values()):
         yield f"the controller lists only {MOST_REFUSED_PODS} of the pods that the scheduler keeps refusing"
-
-
-def _recorded_moves(cluster: Cluster) -> Iterator[Move]:
-    sources: dict[MoveRecord, list[NodeState]] = defaultdict(list)
-    for node in cluster.nodes.values():
-        if node.claim and not node.shape.leaving and (record := MOVE.read(node.claim)) and cluster.manages(node.claim):
-            sources[record].append(node)
-    taken: set[str] = set()
-    for record, nodes in sorted(sources.items(), key=lambda item: (item[0].began, item[0].id)):
-        claims = [node.claim for node in nodes if node.claim]
-        added = (c.name for c in cluster.claims.values() if c.metadata.annotations.get(keys.REPLACES) == record.id)
-        # A move takes its source out of the load balancers just before its first eviction.
-        labels = (node.node.metadata.labels for node in nodes if node.node)
-        evicting = any(own.get(keys.EXCLUDE_FROM_LOAD_BALANCERS) == "karpenter" for own in labels)
-        successors = frozenset(_successors(cluster, claims, record.began) if evicting else ()) - taken
-        taken |= successors
-        yield Move(
-            record.reason,
-            tuple(nodes),
-            id=record.id,
-            forced=record.reason == DRIFTED and all(c.spec.termination_grace_period is not None for c in claims),
-            replacements=tuple(dict.fromkeys((*record.replacements, *added))),
-            evicting=evicting,
-            successors=successors,
-        )
-
-
-def _successors(cluster: Cluster, sources: Sequence[NodeClaim], began: datetime) -> Iterator[str]:
-    """Yields the UIDs of the unbound pods that the owners of the sources' pods have made since the move began."""
-    owners = {owner.uid for claim in sources for owner in owners_on(claim)}
-    for pod in (state.pod for state in cluster.unbound):
-        if pod.controller and pod.controller.uid in owners and (pod.metadata.creation_timestamp or began) >= began:
-            yield pod.metadata.uid

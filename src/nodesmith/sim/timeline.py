@@ -65,6 +65,11 @@ class TimelineRecorder(SimObserver):
                 self._sources[move] = some(nodes)
                 gain = f", to save ${saving:.4f} an hour" if saving > 0 else ""
                 self.note("move", message=f"{reason.lower()}: remove {self._sources[move]}{gain}")
+            case {"event": "resuming move", "move": move, "nodes": nodes}:
+                self._sources[move] = some(nodes)
+                self.note("step", message=f"resume the removal of {self._sources[move]}")
+            case {"event": "extending move", "move": move, "why": why}:
+                self.note("step", message=f"extend the removal of {self._sources[move]}: {why}")
             case {"event": "rolling back move", "move": move, "why": why}:
                 self.note("rollback", message=f"the removal of {self._sources[move]}: {why}")
             case {"event": "returning a node to service", "NodeClaim": {"name": name}}:

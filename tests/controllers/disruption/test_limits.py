@@ -132,6 +132,26 @@ async def test_a_heavy_pools_roll_buys_although_a_lighter_pool_has_room():
 
 
 @virtual
+async def test_no_move_spends_the_share_of_a_source_that_may_yet_stay():
+    only_s2 = m.among(keys.INSTANCE_TYPE, "s2")
+    world = Layout(frozen_pool("default", only_s2, limits={"nodes": "1"}), frozen_pool("other", ONLY_S4))
+    (slow,) = await world.add_nodes("s2")
+    costly, host = await world.add_nodes("s4", "s4", pool="other")
+    await world.place(slow, m.deployment("api", 2, "500m"))
+    await world.place(costly, m.deployment("web", 1, "1900m"))
+    await world.place(host, m.deployment("anchor", 1, "2800m", annotations=PROTECTED))
+    world.apply(m.pdb("api", maxUnavailable=1))
+    await world.run(seconds=30)
+    world.cluster.kubelets.break_image("pause")  # so that the drain of `slow` stalls, and rolls back
+    world.drift()
+    world.edit_pool("default", {"disruption": {"budgets": [{"nodes": "1"}]}})
+    await world.until(lambda: world.evictions)
+    world.edit_pool("other", {"disruption": {"budgets": [{"nodes": "1"}]}})
+    await world.until(lambda: world.rollbacks)
+    assert [claim.status.node_name for claim in world.claims if claim.pool_name == "default"] == [slow]
+
+
+@virtual
 async def test_a_pool_above_a_lowered_limit_shrinks_to_it():
     world, _ = await oversized(frozen_pool(limits={"cpu": "4"}))
     await world.settles()

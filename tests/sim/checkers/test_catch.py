@@ -49,6 +49,25 @@ async def buys_for_the_victim_of_a_successor(checked):
     await asyncio.sleep(60)
 
 
+@trips("Settles: .* is a rebuy: with it, move m1 has bought more than newcomers request")
+async def extends_a_move_beyond_its_newcomers(checked):
+    checked.mark(checked.claim_under("web"), replacements=[])
+    checked.cluster.apply(m.deployment("newcomer", 1, "500m"))
+    await asyncio.sleep(5)
+    for _ in range(2):  # the first is within the newcomer's requests
+        assert not checked.checkers.violations
+        checked.buy("s2", {keys.REPLACES: "m1"}, requests={"cpu": "400m", "memory": "1Ti"})
+
+
+@trips("Crash-only: move m1 had begun to evict, and a restart has dropped it")
+async def drops_a_move_at_a_restart(checked):
+    checked.mark(source := checked.claim_under("web"))
+    await checked.api.evict(checked.pods("web")[0])
+    await asyncio.sleep(5)
+    checked.checkers.resume_deadlines(restarted=True)
+    checked.unmark(source)
+
+
 @trips(r"Settles: move m1 replaced nodes of \$0.1000 an hour.* with \$0.1000")
 async def consolidates_for_no_gain(checked):
     source = checked.claim_under("web")

@@ -54,6 +54,10 @@ class Layout(World):
         for pool in self.cluster.all(NODE_POOL):
             self.edit_pool(pool.name, {"disruption": {"budgets": list(budgets) or [{"nodes": "100%"}]}})
 
+    async def restart(self, *, down_seconds=0):
+        await super().restart(down_seconds=down_seconds)
+        self.checkers.resume_deadlines(restarted=True)
+
     def edit_pool(self, name, spec):
         self.patch(NODE_POOL, name, {"spec": spec})
 

@@ -29,3 +29,10 @@ async def roomy_fleet(count):
         await world.place(node, m.deployment(f"small-{number}", 1, "400m"))
     world.drift()
     return world
+
+
+async def half_drained(evicted, *manifests):
+    """The replacement of an s16 by an s8 that its eight pods fill, once that many have been evicted, two at a time."""
+    world, big = await oversized(m.pdb("api", maxUnavailable=2), *manifests, pod=m.deployment("api", 8, "990m"))
+    await world.until(lambda: world.launches and len(world.evictions) >= evicted)
+    return world, big

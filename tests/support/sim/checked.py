@@ -79,7 +79,7 @@ class CheckedCluster:
     def delete(self, kind, obj):
         self.server.delete(kind, obj.key, CONTROLLER)
 
-    def buy(self, instance_type="s2", annotations=None, *, pool="default", requirements=()):
+    def buy(self, instance_type="s2", annotations=None, *, pool="default", requirements=(), requests=None):
         self._bought += 1
         pool = self.cluster.get(kinds.NODE_POOL, pool)
         hashes = {keys.POOL_HASH: pool_hash(pool), keys.POOL_HASH_VERSION: HASH_VERSION}
@@ -88,6 +88,7 @@ class CheckedCluster:
         spec = {
             "nodeClassRef": m.CLASS_REF,
             "requirements": [m.among(keys.INSTANCE_TYPE, instance_type), *requirements],
+            "resources": {"requests": requests or {}},
         }
         return self.server.create(kinds.NODE_CLAIM, {"metadata": meta, "spec": spec}, CONTROLLER)
 

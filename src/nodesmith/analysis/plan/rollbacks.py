@@ -1,26 +1,24 @@
 """The recorded moves that a controller would roll back at once, and the changes that return their nodes to service."""
 
-import dataclasses
 from collections.abc import Iterator
 from datetime import timedelta
 
 from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.annotations import MOVE
 from nodesmith.api.core.taints import DISRUPTED_TAINT
 from nodesmith.api.karpenter import DISRUPTION_REASON
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.planning.disruption.cancellation import cancellation
 from nodesmith.planning.moves.move import Move
-from nodesmith.planning.observed import read_observed
+from nodesmith.planning.moves.recorded import lacks_a_replacement, recorded_moves
 from nodesmith.planning.rules.candidates import SourceNode
 
 CLAIMS_CREATED_WITHIN = timedelta(minutes=1)  # a move is recorded before its replacements exist
 
 
 def rollbacks(model: Cluster) -> Iterator[Change]:
-    for move in read_observed(model).moves:
+    for move, _ in recorded_moves(model):
         if (sources := _sources(model, move)) and _would_roll_back(model, move, sources):
             for source in sources:
                 yield from _unmarked(source)
@@ -42,15 +40,10 @@ def _sources(model: Cluster, move: Move) -> list[SourceNode]:
 
 
 def _would_roll_back(model: Cluster, move: Move, sources: list[SourceNode]) -> bool:
-    record = MOVE.read(sources[0].claim)
-    overdue = record is not None and model.now > record.began + CLAIMS_CREATED_WITHIN
-    if overdue and not move.evicting and any(name not in model.claims for name in move.replacements):
+    overdue = move.began is not None and model.now > move.began + CLAIMS_CREATED_WITHIN
+    if overdue and lacks_a_replacement(model, move):
         return True
-    # The record has neither, so the move is taken to have been planned for the nodes as they are.
-    pods = tuple(pod for source in sources for pod in source.resident_pods if pod.is_workload)
-    unready = frozenset(source.node_object.name for source in sources if not source.node_object.ready)
-    planned = dataclasses.replace(move, waves=(pods,) if pods else (), unready_sources=unready)
-    return cancellation(planned, sources, model.jobs.get) is not None
+    return cancellation(move, sources, model.jobs.get) is not None
 
 
 def _unmarked(source: SourceNode) -> Iterator[Change]:

@@ -201,4 +201,4 @@ def with_nameless_move(claim: NodeClaim, original: NodeClaim, claim_names: Mappi
         return claim
     replacements = tuple(claim_names[name] for name in move.replacements if name in claim_names)
     move = replace(move, id=hashlib.blake2s(move.id.encode(), digest_size=5).hexdigest(), replacements=replacements)
-    return _annotated(claim, MOVE.entry(move))
+    return _annotated(claim, MOVE.entry(replace(move, awaited=(), avoided=())))

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from nodesmith.api import kinds
+from nodesmith.api.annotations import MoveRecord
 from nodesmith.api.buffer import PodTemplateObject, Scalable
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod, deployment_of
@@ -21,6 +22,7 @@ from nodesmith.controllers.disruption.fences import FenceController
 from nodesmith.controllers.disruption.reasons import ReasonPublisher
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback
 from nodesmith.controllers.disruption.reporting import method_of
+from nodesmith.controllers.disruption.resuming import recall_pods, resumable_moves
 from nodesmith.controllers.disruption.roll_health import RollHealthTracker
 from nodesmith.controllers.disruption.runner import MoveRunner
 from nodesmith.controllers.metrics.queues import ReconcileMetrics
@@ -76,9 +78,10 @@ class DisruptionController:
         store = self._ctx.store
         self._dirty.subscribe()
         self._model.refused_pods.subscribe(self._dirty.for_all)
-        store.subscribe(kinds.NODE_CLAIM, lambda old, new: self._sweep_if_abandoned(new))
-        store.subscribe(kinds.NODE, lambda old, new: self._sweep_if_abandoned(store.claim_of(new) if new else None))
         async with asyncio.TaskGroup() as tasks:
+            await self._resume(tasks)
+            store.subscribe(kinds.NODE_CLAIM, lambda old, new: self._sweep_if_abandoned(new))
+            store.subscribe(kinds.NODE, lambda old, new: self._sweep_if_abandoned(store.claim_of(new) if new else None))
             tasks.create_task(self._sweep.run())
             tasks.create_task(self.fences.run())
             tasks.create_task(self._rolls.run())
@@ -98,6 +101,19 @@ class DisruptionController:
                     await asyncio.sleep(REST_SECONDS)
                 else:
                     self._metrics.succeeded(again=True)
+
+    async def _resume(self, tasks: asyncio.TaskGroup) -> None:
+        """Takes up an earlier controller's moves, before any plan is made without them."""
+        runners = []
+        async with self._model.turn:
+            try:
+                for found in await self._model.ask(lambda cluster: list(resumable_moves(cluster))):
+                    runners.append(runner := self._runner(found.move, found.record))
+                    await recall_pods(runner, found)
+            except Exception:
+                self._crashed(runners)
+        for runner in runners:
+            tasks.create_task(self._run_move(runner))
 
     async def _note_outages(self) -> None:
         """Notes when each outage of the API server ends. It may have cut off the kubelets too."""
@@ -166,16 +182,22 @@ class DisruptionController:
 
     async def _start(self, plans: Sequence[Move], tasks: asyncio.TaskGroup) -> None:
         ctx = self._ctx
-        moves = (replace(plan, id=f"{ctx.random.getrandbits(40):010x}") for plan in plans)
-        runners = [MoveRunner(ctx, self._model, self._registry, self.fences, move) for move in moves]
+        began = ctx.clock.now().replace(microsecond=0)
+        runners = [self._runner(replace(plan, id=f"{ctx.random.getrandbits(40):010x}", began=began)) for plan in plans]
         try:
             await all_of(runner.start() for runner in runners)
         except Exception:
-            ctx.log.exception("a move crashed", controller="disruption")
-            for runner in runners:
-                self._registry.cancel(runner.state.plan.id, Rollback("Crash", "the controller met an error"))
+            self._crashed(runners)
         for runner in runners:
             tasks.create_task(self._run_move(runner))
+
+    def _runner(self, move: Move, record: MoveRecord | None = None) -> MoveRunner:
+        return MoveRunner(self._ctx, self._model, self._registry, self.fences, move, record)
+
+    def _crashed(self, runners: Sequence[MoveRunner]) -> None:
+        self._ctx.log.exception("a move crashed", controller="disruption")
+        for runner in runners:
+            self._registry.cancel(runner.state.plan.id, Rollback("Crash", "the controller met an error"))
 
     async def _run_move(self, runner: MoveRunner) -> None:
         await runner.run()
@@ -192,7 +214,7 @@ class DisruptionController:
             self._sweep.add(claim.name)
 
     def _is_abandoned(self, claim: NodeClaim) -> bool:
-        """Whether the claim is marked for a move that is not running, as after a restart or a takeover."""
+        """Whether the claim is marked for a move that is not running, as after a takeover, or a kill in its start."""
         ctx = self._ctx
         if claim.deleting or not ctx.manages(claim) or self._registry.is_source(claim.status.node_name):
             return False

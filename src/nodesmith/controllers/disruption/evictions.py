@@ -36,6 +36,7 @@ class MoveEvictor:
         self._forced_on: set[str] = set()
         self._last_call: set[str] = set()
         self.count = self._stopping = 0
+        self._patient = True
         self.made_progress()
 
     def remaining(self, node_names: Iterable[str]) -> list[Pod]:
@@ -51,8 +52,14 @@ class MoveEvictor:
         pods = (pod for pod in self.remaining(self._state.sources) if pod.metadata.uid not in self._state.returned)
         return {pod.metadata.uid for pod in pods if not self._ahead_of(pod) and self._may_ask(pod)}
 
-    def made_progress(self) -> None:
-        self._progress_at = self._ctx.clock.now()
+    def is_patient(self) -> bool:
+        """Whether the drain has never yet stood still for half of its timeout."""
+        idle = self._ctx.clock.now() - self._idle_since()
+        self._patient &= all(2 * idle < self._settings(name).drain_timeout for name in self._state.sources)
+        return self._patient
+
+    def made_progress(self, at: datetime | None = None) -> None:
+        self._progress_at = at or self._ctx.clock.now()
         self._attempts_before = {uid: refusal.attempts for uid, refusal in self._drainer.refusals.items()}
 
     def blocker(self) -> str:

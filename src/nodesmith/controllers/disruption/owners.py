@@ -1,14 +1,18 @@
 """What the owners of evicted pods want, and the record of them that outlasts a move."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from itertools import filterfalse, islice
+from typing import Any
 
 from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import Owner
 from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.workloads import Job, ReplicaSet, StatefulSet
 from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.meta import OwnerReference
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import edit
@@ -21,10 +25,19 @@ FIRST_JOB_BACKOFF, LONGEST_JOB_BACKOFF = timedelta(seconds=10), timedelta(minute
 REVIEW_EVERY = timedelta(seconds=30)
 _KNOWN = {(kind.api_version, kind.name) for kind in (*kinds.REPLICATED, kinds.JOB)}
 _REPLICATED = {kind.name: kind for kind in kinds.REPLICATED}
+_WITH_TEMPLATES: dict[str, kinds.Kind[Any]] = {k.name: k for k in (kinds.REPLICA_SET, kinds.STATEFUL_SET, kinds.JOB)}
 
 
 def owner_of(pod: Pod) -> str:
     return owner.uid if (owner := pod.controller) else ""
+
+
+def stand_in(kind: kinds.Kind[Any], owner: Job | ReplicaSet | StatefulSet, name: str) -> Pod:
+    """A pod of the owner's template, in place of one that went while no controller was watching."""
+    template, meta = owner.spec.template, owner.metadata
+    reference = OwnerReference(kind.api_version, kind.name, owner.name, meta.uid, controller=True)
+    own = {"name": name, "uid": f"{meta.uid}/{name}", "owner_references": (reference,)}
+    return Pod(replace(template.metadata, namespace=meta.namespace, **own), template.spec)
 
 
 class OwnerTracker:
@@ -60,6 +73,18 @@ class OwnerTracker:
         if owner.kind == "StatefulSet" and (ordinal := pod.name.rpartition("-")[2]).isdecimal():
             return int(ordinal) in wanted
         return len(self._active[owner.uid]) < len(wanted)
+
+    async def stand_ins(self, owner: Owner, stopping: Sequence[Pod]) -> list[Pod]:
+        """Pods in place of those that the owner has lost since its record and still wants, beyond the `stopping`."""
+        pods = [*self._active[owner.uid], *stopping]
+        try:
+            if len(pods) >= owner.pods or not (wanted := await self._wanted(owner)):
+                return []
+            found = await self._ctx.api.get(kind := _WITH_TEMPLATES[owner.kind], owner.key)
+        except ApiError:
+            return []
+        names = filterfalse({pod.name for pod in pods}.__contains__, (f"{found.name}-{n}" for n in wanted))
+        return [stand_in(kind, found, name) for name in islice(names, max(min(owner.pods, len(wanted)) - len(pods), 0))]
 
     def longest_backoff(self, pod: Pod) -> timedelta:
         """How long the owner may wait before it makes a successor. A Job doubles that with each failure."""

@@ -10,8 +10,10 @@ from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from nodesmith.api import kinds
-from nodesmith.api.annotations import BACKOFF, MoveRecord
+from nodesmith.api.annotations import BACKOFF, MOVE
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import SELECTED_NODE
 from nodesmith.api.karpenter import NodeClaim
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
     from nodesmith.controllers.disruption.runner import MoveRunner
 
 PLAN_LASTS = timedelta(seconds=45)  # prices and free room change, so nothing is bought on an older plan
+AFTER_WASTED_EVICTIONS = timedelta(minutes=30)  # or a busy cluster would half drain the same node again and again
+_FOR_WANT_OF_ROOM = ("Needed", "NoRoom", "Stranded")
 STALE_BINDS_SECONDS = 2.0  # a scheduler that has not yet seen the taint may still bind a pod
 FENCES_SEEN_SECONDS = 1.0  # for the scheduler's watch to show them
 FORCED_WAVE_SECONDS = 5.0  # for the termination to evict what it may, and the successors to be bound
@@ -111,20 +115,21 @@ def next_phase(phase: Phase, outcome: Outcome) -> Phase:
 async def _mark(runner: MoveRunner) -> Outcome:
     """Records the move on its sources' claims, and taints their nodes."""
     ctx, state = runner.ctx, runner.state
-    record = MoveRecord(1, state.plan.id, state.plan.reason, runner.began, tuple(state.launched))
 
     async def mark(claim: NodeClaim) -> None:
         pods = (pod for pod in ctx.store.pods_on(claim.status.node_name) if pod.is_workload and not pod.deleting)
-        await marks.mark(ctx, claim, record, {} if state.plan.forced else runner.registry.owners.record(pods))
+        owners = {} if state.plan.forced or runner.resumed else runner.registry.owners.record(pods)
+        await marks.mark(ctx, claim, runner.record, owners)
 
-    runner.reporter.started()
+    if not runner.resumed:
+        runner.reporter.started()
     await all_of(with_retries(partial(mark, claim), 4) for claim in state.sources.values())
     return Phase.LAUNCHING
 
 
 async def _launch(runner: MoveRunner) -> Outcome:
     """Creates the replacements' claims."""
-    if runner.state.launched and runner.ctx.clock.now() - runner.began > PLAN_LASTS:
+    if runner.state.plan.launches and runner.ctx.clock.now() - runner.record.began > PLAN_LASTS:
         return Rollback("Outdated", "marking its nodes took so long that its plan is stale", backs_off=False)
     return runner.state.rollback or await runner.launcher.launch() or Phase.AWAITING_TAINT
 
@@ -132,7 +137,7 @@ async def _launch(runner: MoveRunner) -> Outcome:
 async def _await_taint(runner: MoveRunner) -> Outcome:
     """Gives the scheduler time to see that the sources are tainted."""
     await asyncio.sleep(STALE_BINDS_SECONDS)
-    runner.launcher.restart_deadline()
+    runner.launcher.restart_deadline(runner.record.idle_since)
     return Phase.AWAITING_REPLACEMENTS
 
 
@@ -142,7 +147,7 @@ async def _await_replacements(runner: MoveRunner) -> Outcome:
         return wait
     if wait:
         return Requeue(Phase.AWAITING_REPLACEMENTS, *wait)
-    runner.evictor.made_progress()
+    runner.evictor.made_progress(None if runner.launcher.has_waited else runner.record.idle_since)
     return runner.reporter.check_saving() or (_go_on(runner) if runner.launcher.top_ups else Phase.EVICTING)
 
 
@@ -164,7 +169,7 @@ async def _evict(runner: MoveRunner) -> Outcome:
 
 
 async def _await_successors(runner: MoveRunner) -> Outcome:
-    """Waits until each evicted pod has a bound successor. A drift buys room for one that is stranded."""
+    """Waits until each evicted pod has a bound successor. Room is bought for a stranded one, where that is allowed."""
     state, registry = runner.state, runner.registry
     if not state.expected:
         return Phase.EVICTING
@@ -172,8 +177,7 @@ async def _await_successors(runner: MoveRunner) -> Outcome:
     if refused := [entry for entry in state.expected if entry.pod and _is_refused(runner, entry.pod)]:
         async with runner.model.turn:
             pod = await runner.model.plan(partial(stranded_successor, move_id=state.plan.id))
-        buys = pod is not None and not state.plan.consolidates
-        if buys and isinstance(step := await _ask(runner, room_for_successors), AddRoom | Wait | Rollback):
+        if pod is not None and isinstance(step := await _ask(runner, room_for_successors), AddRoom | Wait | Rollback):
             return await _carry_out(runner, step)
         pod = pod or next((entry.pod for entry in refused if _is_refused_for_good(runner, entry)), None)
         if pod is not None and any(entry.pod and entry.pod.key == pod.key for entry in state.expected):
@@ -213,14 +217,17 @@ async def _roll_back(runner: MoveRunner) -> Outcome:
     runner.reporter.rolled_back(why)
     if why.code == "ApiError":  # the claim may be just what cannot be written
         runner.registry.back_off(state.sources, why.message)
+    wasted = state.plan.consolidates and state.evicting and why.code in _FOR_WANT_OF_ROOM
+    rests_until = ctx.clock.now().replace(microsecond=0) + AFTER_WASTED_EVICTIONS * wasted
 
     async def back_off(planned: NodeClaim, cause: str) -> None:
         if claim := marks.live_claim(ctx, planned):
-            record = BACKOFF.entry(next_backoff(claim, cause, ctx.clock.now()))
-            await with_retries(partial(marks.annotate, ctx, claim, record))
+            record = next_backoff(claim, cause, ctx.clock.now())
+            record = replace(record, until=max(record.until, rests_until))
+            await with_retries(partial(marks.annotate, ctx, claim, BACKOFF.entry(record)))
 
     async def restore(name: str, planned: NodeClaim) -> None:
-        if why.backs_off and why.node in ("", name):
+        if wasted or (why.backs_off and why.node in ("", name)):
             await back_off(planned, why.message)
         await with_retries(partial(marks.unmark, ctx, planned))
 
@@ -255,14 +262,15 @@ async def _ask(
 ) -> Step | Rollback | None:
     """Asks a planner for the next step, and does within the same turn what the next plan must see of it."""
     ctx, state = runner.ctx, runner.state
-    committed = bool(runner.evictor.count or state.launched)
-    progress = DrainProgress(state.plan.id, evictable, set(state.returned), committed)
+    progress = DrainProgress(state.plan.id, evictable, set(state.returned), runner.evictor.is_patient())
     async with runner.model.turn:
         step = await runner.model.plan(partial(planner, progress=progress))
         if why := runner.check():
             return why
         if isinstance(step, AddRoom):
-            return await runner.launcher.top_up(step.launches) or step
+            if (why := await runner.launcher.top_up(step.launches)) is None and state.plan.consolidates:
+                runner.reporter.extended(step.launches)
+            return why or step
         if isinstance(step, Evict):
             state.evicting, now = True, ctx.clock.now()
             for pod in step.pods:  # before the eviction, so that no successor can be missed
@@ -291,6 +299,7 @@ async def _carry_out(runner: MoveRunner, step: Step | Rollback | None) -> Outcom
         await _set_fences(runner, step.fences)
         if not step.pods:
             return Phase.DELETING_UNDRAINED
+        await _record_evicting(runner)
         if rollback := runner.check() or await evictor.evict(step.pods, runner.check):
             return rollback
     finally:
@@ -323,6 +332,12 @@ async def _delete_sources(runner: MoveRunner, names: list[str]) -> Wait | Rollba
         runner.reporter.removed(claim)
     evictor.made_progress()
     return None
+
+
+async def _record_evicting(runner: MoveRunner) -> None:
+    if not runner.record.evicting:
+        runner.record, sources = replace(runner.record, evicting=True), runner.state.sources.values()
+        await all_of(with_retries(partial(marks.annotate, runner.ctx, c, MOVE.entry(runner.record))) for c in sources)
 
 
 async def _set_fences(runner: MoveRunner, names: Iterable[str] = ()) -> None:

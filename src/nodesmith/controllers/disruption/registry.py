@@ -8,11 +8,12 @@ from datetime import timedelta
 from nodesmith.api import kinds
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import Resources
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pause import pause_of
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.disruption.owners import OwnerTracker
-from nodesmith.controllers.disruption.successors import ExpectedSuccessors, SuccessorTracker
+from nodesmith.controllers.disruption.successors import ExpectedSuccessors, SuccessorTracker, was_just_bound
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.rules.candidates import SourceNode
@@ -45,7 +46,7 @@ class RunnerState:
     """What a runner has done and seen so far. Its phases share it, and the planners see it as a `Move`."""
 
     plan: Move
-    """The move as it was planned, with its id."""
+    """The move as it was planned, with its id, or as it was resumed."""
     sources: dict[str, NodeClaim] = field(init=False)
     """By node name, those that are not yet deleted, with their claims as they were planned."""
     launched: list[str] = field(default_factory=list)
@@ -53,6 +54,8 @@ class RunnerState:
     expected: ExpectedSuccessors = field(default_factory=ExpectedSuccessors)
     returned: dict[str, Pod] = field(default_factory=dict)
     """By UID, the successors that came back to a source."""
+    newcomers: set[str] = field(init=False)
+    extended: Resources = field(init=False)
     evicting: bool = False
     fences: frozenset[str] = frozenset()
     deleting: list[str] = field(default_factory=list)
@@ -64,10 +67,12 @@ class RunnerState:
 
     def __post_init__(self) -> None:
         self.sources = {node.name: node.claim for node in self.plan.sources if node.claim}
+        self.launched, self.evicting = list(self.plan.launched), self.plan.evicting
+        self.newcomers, self.extended = set(self.plan.newcomers), dict(self.plan.extended)
 
     @property
     def replacements(self) -> tuple[str, ...]:
-        return (*self.launched, *self.plan.replacements)
+        return tuple(dict.fromkeys((*self.launched, *self.plan.replacements)))
 
     def snapshot(self) -> Move:
         """Returns the move as it stands now."""
@@ -75,6 +80,9 @@ class RunnerState:
             self.plan,
             sources=tuple(node for node in self.plan.sources if node.name in self.sources),
             replacements=self.replacements,
+            launched=tuple(self.launched),
+            newcomers=frozenset(self.newcomers),
+            extended=dict(self.extended),
             evicting=self.evicting,
             rolling_back=self.rollback is not None,
             waiting_for=self.waiting_for,
@@ -155,6 +163,9 @@ class MoveRegistry:
                     if host and (host is state or tolerates_disruption(successor)):
                         host.returned[successor.metadata.uid] = successor
                     return  # a pod succeeds one other, however many moves its owner is in
+        if new and new.is_workload and was_just_bound(old, new):
+            for state in self.running.values():
+                state.newcomers.add(new.metadata.uid)
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if old is not None and new is None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import REPACKED
 from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.quantity import add_resources
 from nodesmith.api.core.taints import tolerated, undeclared_taints
 from nodesmith.api.karpenter import INITIALIZED, NodeClaim
 from nodesmith.api.pool_settings import pool_settings
@@ -25,12 +26,13 @@ from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.disruption.pool_limits import surge_record
 from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.moves.going_on import requests_of
 from nodesmith.planning.rules.records import repacked_with
 
 READY_WITHIN = timedelta(minutes=10)
 DRIVERS_WITHIN = timedelta(minutes=1)
 LOOK_FOR_DRIVERS_SECONDS = 2  # no change to a CSINode wakes the runner
-MOST_TOP_UPS = 5  # or pods that keep taking the new room would have a drift buy without end
+MOST_TOP_UPS = 5  # or pods that keep taking the new room would have a move buy without end
 
 
 class ReplacementLauncher:
@@ -39,6 +41,7 @@ class ReplacementLauncher:
     def __init__(self, ctx: Context, state: RunnerState) -> None:
         self._ctx, self._state = ctx, state
         self.top_ups = 0
+        self.has_waited = False
         self.usable_at = ctx.clock.now()
         """When the latest replacements became usable."""
         self._late: NodeClaim | None = None
@@ -71,15 +74,16 @@ class ReplacementLauncher:
         return next(filter(None, map(failures.get, launches)), None)
 
     async def top_up(self, launches: Sequence[Launch]) -> Rollback | None:
-        """Launches the further room that a drift has turned out to need."""
+        """Launches the further room that the move has turned out to need."""
         self.top_ups += 1
         if self.top_ups > MOST_TOP_UPS:
             return Rollback("NoRoom", "other pods kept taking the room that was bought for its own")
         self._name(launches)
+        add_resources(self._state.extended, requests_of(state for launch in launches for state in launch.pods))
         return await self.launch()
 
-    def restart_deadline(self) -> None:
-        self._deadline, self._throttled = self._ctx.clock.now() + READY_WITHIN, False
+    def restart_deadline(self, since: datetime | None = None) -> None:
+        self._deadline, self._throttled = (since or self._ctx.clock.now()) + READY_WITHIN, False
 
     def poll(self) -> tuple[str, float] | Rollback | None:
         """Returns None once all are usable. Until then it gives the message for a timeout, and the seconds to wait."""
@@ -97,6 +101,7 @@ class ReplacementLauncher:
         if late is None:
             self.usable_at = ctx.clock.now()
             return None
+        self.has_waited = True
         self._late, left = late, (self._deadline - ctx.clock.now()).total_seconds()
         if left > 0:
             ctx.events.normal(kinds.NODE_CLAIM, late, "DisruptionWaitingReadiness", "A move waits for this node")

@@ -1,15 +1,17 @@
 """What a move did and saved, in logs, events and metrics."""
 
+from collections.abc import Sequence
 from itertools import islice
 
 from nodesmith.api import kinds
-from nodesmith.api.history import FINISH, ROLLBACK
+from nodesmith.api.history import EXTENSION, FINISH, RESUMPTION, ROLLBACK
 from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodeClaim
 from nodesmith.controllers.disruption.registry import Rollback, RunnerState
 from nodesmith.controllers.disruption.replacements import real_cost
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.disruption.objective import BALANCED_SCORE
-from nodesmith.planning.moves.move import Move
+from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.moves.move import Move, PodPlacement
 
 MOST_CANDIDATE_EVENTS = 20  # of one move's sources. All of them get DisruptionTerminating
 SCORE_BUCKETS = (0.1, 0.25, 0.33, 0.5, 1, 2, 5, 10)
@@ -25,13 +27,14 @@ def method_of(plan: Move) -> tuple[str, str]:
 class MoveReporter:
     """Reports one move, and keeps the account of what it has removed and bought."""
 
-    def __init__(self, ctx: Context, state: RunnerState) -> None:
+    def __init__(self, ctx: Context, state: RunnerState, removed_cost: float) -> None:
+        """`removed_cost` is that of the sources that went before a restart."""
         self._ctx, self._state, plan = ctx, state, state.plan
         self._log = ctx.log.bind(move=state.plan.id, reason=plan.reason)
         self._reason, self._kind = method_of(plan)
-        decision = "replace" if plan.launches else "delete"
+        decision = "replace" if state.launched else "delete"
         self._labels = {"decision": decision, "reason": self._reason, "consolidation_type": self._kind}
-        self._removed_cost = 0.0
+        self._removed_cost = removed_cost
         self._began = False
 
     def started(self) -> None:
@@ -57,6 +60,19 @@ class MoveReporter:
             self._approved()
         for claim in state.sources.values():
             emit_on_node(ctx, claim, "DisruptionTerminating", f"Disrupting: {plan.reason}, in move {state.plan.id}")
+
+    def resumed(self) -> None:
+        self._began = True
+        self._log.info("resuming move", nodes=list(self._state.sources))
+        self._record(RESUMPTION, "Restart", "resumed", round(self._state.plan.saving, 6))
+
+    def extended(self, launches: Sequence[Launch]) -> None:
+        """Reports that a consolidation has launched beyond its plan."""
+        cost, pods = round(PodPlacement(list(launches)).cost, 6), sum(len(launch.pods) for launch in launches)
+        why = f"newcomers took the room of {pods} of its pods, which costs ${cost:.4g} an hour to buy again"
+        self._log.info("extending move", why=why, launches=["/".join(launch.offering) for launch in launches])
+        self._record(EXTENSION, "Newcomers", "extended", -cost, why)
+        self._emit_on_sources("DisruptionExtended", f"Move {self._state.plan.id} goes on: {why}")
 
     def _approved(self) -> None:
         ctx, state = self._ctx, self._state
@@ -88,13 +104,13 @@ class MoveReporter:
 
     def _description(self) -> str:
         plan = self._state.plan
-        change = f"{len(plan.sources)} removed, {len(plan.launches)} launched"
+        change = f"{len(plan.sources)} removed, {len(self._state.launched)} launched"
         return f"move {self._state.plan.id} ({change}, saving ${plan.saving:.4g} an hour)"
 
     def check_saving(self) -> Rollback | None:
         """Returns a rollback if the move would now evict for a loss: a price has changed, or a source has gone."""
         state = self._state
-        if state.plan.reason != DRIFTED and state.launched and state.sources:
+        if state.plan.consolidates and state.launched and state.sources and not (state.evicting or state.extended):
             removed = sum(real_cost(self._ctx, claim) or 0 for claim in state.sources.values()) + self._removed_cost
             if (bought := self._bought()) >= removed:
                 return Rollback("NoSaving", f"its replacements cost ${bought:.4g} an hour, against ${removed:.4g}")

@@ -3,13 +3,16 @@
 import asyncio
 from functools import partial
 
+from msgspec.structs import replace
+
 from nodesmith.api import kinds
+from nodesmith.api.annotations import MoveRecord
 from nodesmith.controllers.disruption.evictions import MoveEvictor
 from nodesmith.controllers.disruption.fences import FenceController
 from nodesmith.controllers.disruption.marks import live_claim
 from nodesmith.controllers.disruption.phases import PHASES, Outcome, Phase, Requeue, next_phase
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, source_node
-from nodesmith.controllers.disruption.replacements import ReplacementLauncher
+from nodesmith.controllers.disruption.replacements import ReplacementLauncher, real_cost
 from nodesmith.controllers.disruption.reporting import MoveReporter
 from nodesmith.controllers.runtime.batch import wait_for
 from nodesmith.controllers.runtime.context import Context
@@ -18,6 +21,7 @@ from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.disruption.cancellation import cancellation
 from nodesmith.planning.moves.move import Move
+from nodesmith.planning.moves.recorded import record_of
 from nodesmith.planning.rules.drain import tolerates_disruption
 
 AFTER_CRASH_SECONDS = 60  # or a fault that repeats would mark and unmark the same nodes without rest
@@ -27,14 +31,26 @@ class MoveRunner:
     """Runs one move, phase by phase, and holds what its phases work with."""
 
     def __init__(
-        self, ctx: Context, model: SharedModel, registry: MoveRegistry, fences: FenceController, move: Move
+        self,
+        ctx: Context,
+        model: SharedModel,
+        registry: MoveRegistry,
+        fences: FenceController,
+        move: Move,
+        record: MoveRecord | None = None,
     ) -> None:
+        """Give the `record` of a move that is resumed. It goes through the same phases, which skip what is done."""
         self.ctx, self.model, self.registry, self.fences = ctx, model, registry, fences
-        self.phase, self.began = Phase.MARKING, ctx.clock.now().replace(microsecond=0)
+        self.phase, self.resumed = Phase.MARKING, record is not None
         self.state = registry.add(move)
-        self.reporter = MoveReporter(ctx, self.state)
         self.launcher = ReplacementLauncher(ctx, self.state)
+        price = round(sum(real_cost(ctx, claim) or 0 for claim in self.state.sources.values()), 6)
+        self.record = record or replace(record_of(self.state.snapshot()), price=price)
+        """What its sources' claims say of it."""
+        self.reporter = MoveReporter(ctx, self.state, max(self.record.price - price, 0))
         self.evictor = MoveEvictor(ctx, self.state, registry)
+        if self.resumed:
+            self.reporter.resumed()
 
     async def start(self) -> None:
         """Runs the first phases, which need the caller to hold the turn that planned the move."""

@@ -5,17 +5,13 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from msgspec.structs import replace
-
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import Resources
-from nodesmith.api.core.workloads import Job
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
-from nodesmith.api.meta import OwnerReference
 from nodesmith.cluster.pod_needs import pod_requests
 from nodesmith.controllers.disruption.marks import managed_claim
-from nodesmith.controllers.disruption.owners import OwnerTracker, owner_of
+from nodesmith.controllers.disruption.owners import OwnerTracker, owner_of, stand_in
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue, until_current
 from nodesmith.planning.rules.drain import keeps_its_name
@@ -197,7 +193,8 @@ class SuccessorTracker:
         for job in self._store.all(kinds.JOB):
             if job.failures or job.spec.pod_failure_policy:
                 for number in range(active[job.key], job.pods_wanted):
-                    self._note_gone(self._absent.add(_stand_in(job, number), self._now()))
+                    pod = stand_in(kinds.JOB, job, f"{job.name}-(successor {number})")
+                    self._note_gone(self._absent.add(pod, self._now()))
 
     def _observe_absence(self, old: Pod | None, new: Pod | None) -> None:
         if old is None:
@@ -288,10 +285,3 @@ def _calls_for_a_successor(old: Pod, new: Pod | None) -> bool:
         return new is None
     # A Job may replace a pod while it stops. Its phase counts only until then, since a kubelet finishes every pod.
     return not (old.deleting or old.finished) and (new is None or new.deleting) and bool(job_key(old))
-
-
-def _stand_in(job: Job, number: int) -> Pod:
-    template, meta = job.spec.template, job.metadata
-    owner = OwnerReference(kinds.JOB.api_version, kinds.JOB.name, job.name, meta.uid, controller=True)
-    own = {"name": f"{job.name}-(successor {number})", "uid": f"{meta.uid}/{number}", "owner_references": (owner,)}
-    return Pod(replace(template.metadata, namespace=meta.namespace, **own), template.spec)

@@ -35,7 +35,7 @@ OTHER_MOVES = Reason("OtherMoves", "its pods would compete for room with pods th
 
 def prove(planning: PlanningState, proposal: Move) -> list[Wave] | Reason:
     """Returns waves that strand no pod, or why the move may not start. The state is left as it was."""
-    if why := limit_passed(planning, proposal.launches):
+    if why := limit_passed(planning, proposal, proposal.launches):
         return OTHER_MOVES if planning.replacements else why
     with planning.trial():
         move, bought = _assume(planning, proposal)

@@ -7,17 +7,18 @@ from itertools import chain, compress, filterfalse, islice
 
 import numpy as np
 
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, deployment_of
 from nodesmith.api.core.quantity import CPU
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import Floats
-from nodesmith.cluster.state import NodeState
+from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.disruption.admit import leaves_proved
 from nodesmith.planning.disruption.fencing import MOST_FENCED, affordable_fences
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation
 from nodesmith.planning.disruption.pool_limits import limit_passed, traded_for
-from nodesmith.planning.launch.launches import FallbackLimits, Launch
-from nodesmith.planning.moves.move import Move
+from nodesmith.planning.launch.launches import ANY_PRICE, FallbackLimits, Launch
+from nodesmith.planning.moves.going_on import makes_up_for, saving_by_finishing
+from nodesmith.planning.moves.move import Move, PodPlacement
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.placement.pending import pending_groups, waiting
@@ -29,10 +30,11 @@ from nodesmith.planning.proof.problem import DrainProblem
 from nodesmith.planning.proof.search import Eviction, OrderSearch, Wave, eviction_order
 from nodesmith.planning.proof.steering import FencedWavePlanner
 from nodesmith.planning.proof.waves import find_waves, largest_safe_wave
+from nodesmith.planning.rules.rollouts import rollout_under_way
 from nodesmith.planning.state import NO_MOVE, PlanningState, planning_state
 
 MOST_LEFT_OVER = 0.1
-"""The share of a steered move's pods that may lose their place to newcomers. Up to that, going on saves the most."""
+"""The share of a steered move's pods that may be without a place while it steers the rest."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Evict:
 
 @dataclass(frozen=True)
 class AddRoom:
-    """The step of launching more nodes, which only a drift takes."""
+    """The step of launching more nodes: whatever a drift needs, or what newcomers took from a consolidation."""
 
     launches: tuple[Launch, ...]
 
@@ -81,8 +83,8 @@ class DrainProgress:
     """UIDs of the pods that nothing protects just now."""
     returned: Set[str]
     """UIDs of successors that came back to a source. They need a place, but are not evicted again."""
-    committed: bool
-    """Whether anything has been launched or evicted."""
+    patient: bool
+    """Whether its deadline leaves time to wait for what will pass by itself, such as a rollout."""
 
 
 def next_drain_step(cluster: Cluster, policy: Policy, observed: ObservedState, progress: DrainProgress) -> Step:
@@ -90,10 +92,15 @@ def next_drain_step(cluster: Cluster, policy: Policy, observed: ObservedState, p
     with planning_state(cluster, policy, observed) as planning:
         move = next(move for move in planning.moves if move.id == progress.move_id)
         _take_taints_as_they_are(cluster)
+        rolling = _in_later_rollouts(cluster, move, move.pods) if move.consolidates and progress.patient else {}
         with cluster.trial():
             planning.count_stopping_pods()
-            step = _Drain(planning, move, progress).next_wave()
-        if isinstance(step, Evict) or move.consolidates:
+            step = _Drain(planning, move, replace(progress, evictable=progress.evictable - rolling.keys())).next_wave()
+        if step is NOT_YET and rolling:
+            return next(iter(rolling.values()))
+        if move.consolidates:
+            return _short_of_room(planning, move, step, progress.patient) if isinstance(step, GiveUp) else step
+        if isinstance(step, Evict):
             return step
         step = _more_room(planning, move) or step
         if isinstance(step, GiveUp) and (replicas := traded_for(planning, move, chain(*move.waves))):
@@ -106,9 +113,62 @@ def next_drain_step(cluster: Cluster, policy: Policy, observed: ObservedState, p
 def room_for_successors(
     cluster: Cluster, policy: Policy, observed: ObservedState, progress: DrainProgress
 ) -> Step | None:
-    """What a drift does about a stranded successor. The model is left as it was."""
+    """What a move does about a stranded successor, if anything but roll back. The model is left as it was."""
     with planning_state(cluster, policy, observed) as planning:
-        return _more_room(planning, next(p for p in planning.moves if p.id == progress.move_id))
+        move = next(move for move in planning.moves if move.id == progress.move_id)
+        step = _extension(planning, move) if move.consolidates else _more_room(planning, move)
+        return step if isinstance(step, AddRoom) or not move.consolidates else None
+
+
+def _in_later_rollouts(cluster: Cluster, move: Move, pods: Iterable[PodState]) -> dict[str, Wait]:
+    """Returns by UID the pods of Deployments whose rollouts began after the move."""
+    index, found = cluster.pods.replica_sets, {}
+    for pod in (state.pod for state in pods) if index.mixed else ():
+        rollout = rollout_under_way(index, deployment := deployment_of(pod), cluster.now)
+        if rollout and move.began and rollout.began >= move.began:
+            found[pod.metadata.uid] = Wait(f"{deployment.replace('/', ' ', 1)} is rolling out")
+    return found
+
+
+def _short_of_room(planning: PlanningState, move: Move, refusal: GiveUp, patient: bool) -> Step:
+    """Returns what a consolidation does in place of giving up: wait for room that is coming, or extend its plan."""
+    cluster = planning.cluster
+    newcomers = [*_newcomers(cluster, move), *planning.pending_pods]
+    if patient and (surges := _in_later_rollouts(cluster, move, newcomers)):
+        return next(iter(surges.values()))
+    step = _extension(planning, move) if move.committed else None
+    if isinstance(step, AddRoom | Wait):
+        return step
+    passing = cluster.pods.terminating or any(node.shape.starting for node in planning.destinations())
+    if patient and newcomers and passing:
+        return Wait("newcomers have taken its pods' room, and other room may be about to come")
+    return GiveUp(f"{refusal.why}, and {step.why}") if isinstance(step, GiveUp) else refusal
+
+
+def _newcomers(cluster: Cluster, move: Move) -> list[PodState]:
+    """Returns those that are bound, and are still there."""
+    pods = cluster.pods.all.values() if move.newcomers else ()
+    return [state for state in pods if state.pod.metadata.uid in move.newcomers and state.pod.spec.node_name]
+
+
+def _extension(planning: PlanningState, move: Move) -> Step | None:
+    """Returns what a consolidation may buy for the pods that have lost their room, or why it may not."""
+    cluster, pending = planning.cluster, set(planning.pending_pods)
+    if not ((newcomers := _newcomers(cluster, move)) or pending):
+        return None
+    saving = saving_by_finishing(cluster, move)
+    if not isinstance(step := _more_room(planning, move, FallbackLimits(saving)), AddRoom):
+        return step
+    newcomers += filter(pending.__contains__, chain(*planning.assumed_pods.values()))
+    placement = PodPlacement(list(step.launches))
+    if not makes_up_for(step.launches, newcomers, move.extended):
+        return GiveUp("it would have to buy more than newcomers have taken")
+    if placement.cost >= saving:
+        return GiveUp(f"more room would cost ${placement.cost:.4g} an hour, where finishing saves ${saving:.4g}")
+    weights = [cluster.pools[node.pool_name].spec.weight for node in move.sources if node.pool_name in cluster.pools]
+    if any(launch.pool.spec.weight < min(weights, default=0) for launch in step.launches):
+        return GiveUp("more room is only to be had in a nodepool of less weight")
+    return step
 
 
 def stranded_successor(cluster: Cluster, _: Policy, observed: ObservedState, move_id: str) -> Pod | None:
@@ -161,16 +221,16 @@ class _Drain:
             return Wait("other moves are using the same room")
         if not evictions:
             return Evict(()) if waves is not None else Wait("a pod that came back has no other place")
-        if waves is None and self._progress.committed:
+        if waves is None and move.committed:
             waves = self._waves_ahead_of_others()
         if waves is not None:
             return self._safe_part(next(wave for wave in waves if not set(evictions).isdisjoint(wave.evictions)))
-        if not self._progress.committed:
+        if not move.committed:
             return GiveUp("pods have come and gone since it was planned, and its proof no longer holds")
-        with self._planning.cluster.trial():
-            fits = _fits(self._planning, move)
+        if not _fits(self._planning, move):
+            return GiveUp("its remaining pods no longer fit elsewhere")
         # Having paid for part of the move, it goes on for as long as each wave is safe.
-        return self._safe_part(Wave(tuple(evictions))) if fits else GiveUp("its remaining pods no longer fit elsewhere")
+        return self._safe_part(Wave(tuple(evictions)))
 
     def _waves_ahead_of_others(self) -> list[Wave] | None:
         """Proves the waves without the moves that have yet to evict, since those will wait for this one."""
@@ -189,13 +249,14 @@ class _Drain:
     def _steered_wave(self) -> Step | None:
         """Returns a repacking's next step, or None if its replacements have far too few places left."""
         planning, move, cluster = self._planning, self._move, self._planning.cluster
-        own = [node for node, id_ in planning.replacements.items() if id_ == self._id and not node.shape.leaving]
+        own = _replacements(planning, move)
         # If pods have found room elsewhere, the nodes that they were meant for stay short.
         own.sort(key=lambda node: -node.free(CPU))
         placer, groups = Placer(cluster), pending_groups(move.pods)
         with cluster.trial():
             place_as_recorded(placer, groups, own)
             placer.place_on(groups, own, required_rules)
+            Placer(cluster).place_on(groups, _usable(planning, move) if waiting(groups) else (), required_rules)
         moved = len(move.pods) + sum(len(node.workloads) for node in own)
         if not placer.assumed_pods or sum(len(group.pods) for group in groups) > MOST_LEFT_OVER * moved:
             return None
@@ -288,27 +349,48 @@ def _protected(proof: CountingProof, arrivals: Floats) -> Floats:
     return protected
 
 
+def _replacements(planning: PlanningState, move: Move) -> list[NodeState]:
+    return [node for node, id_ in planning.replacements.items() if id_ == move.id and not node.shape.leaving]
+
+
+def _usable(planning: PlanningState, move: Move) -> list[NodeState]:
+    return [node for node in planning.destinations() if planning.may_use(move, node)]
+
+
 def _fits(planning: PlanningState, move: Move) -> bool:
-    nodes = [node for node in planning.destinations() if planning.may_use(move, node)]
-    if OrderSearch(planning.cluster, move.to_evict, nodes, set(nodes)).placements():
-        return True
-    groups = pending_groups(move.pods)
-    Placer(planning.cluster).place_on(groups, nodes, required_rules)
-    return not waiting(groups)
+    cluster, nodes = planning.cluster, _usable(planning, move)
+
+    def by_first_fit(as_recorded_on: Sequence[NodeState]) -> bool:
+        groups = pending_groups(move.pods)
+        with cluster.trial():
+            place_as_recorded(placer := Placer(cluster), groups, as_recorded_on)
+            placer.place_on(groups, nodes, required_rules)
+        return not waiting(groups)
+
+    with cluster.trial():
+        if OrderSearch(cluster, move.to_evict, nodes, set(nodes)).placements():
+            return True
+    return by_first_fit(()) or by_first_fit(_replacements(planning, move))
 
 
-def _more_room(planning: PlanningState, move: Move) -> Step | None:
-    """Returns what a drift that is short of room must buy, or why it cannot."""
+def _more_room(planning: PlanningState, move: Move, fallbacks: FallbackLimits = ANY_PRICE) -> Step | None:
+    """Returns what a move that is short of room must buy, or why it cannot."""
     cluster = planning.cluster
     planning.hold_places(but_not_for=move)
     options = LaunchOptionsCache(cluster, planning.pools, planning.policy, (), pods=move.pods)
-    nodes = [node for node in planning.destinations() if planning.may_use(move, node)]
     with cluster.trial():
-        simulation = PlacementSimulation(options, move.to_evict, nodes, also=move.awaiting_bind)
+        groups = pending_groups(move.pods)
+        if move.consolidates:  # its packing is tight, so what is left of it is kept
+            options = options.without_recently_failed
+            place_as_recorded(Placer(cluster), groups, _replacements(planning, move))
+        left = {state for group in groups for state in group.pods}
+        evictions = [eviction for eviction in move.to_evict if eviction.pod in left]
+        unbound = [state for state in move.awaiting_bind if state in left]
+        simulation = PlacementSimulation(options, evictions, _usable(planning, move), also=unbound)
         simulation.place()
-        placement = simulation.buy(FallbackLimits())
+        placement = simulation.buy(fallbacks)
     for node, why in placement.unplaced.items():
         return GiveUp(why.message, node)
-    if passed := limit_passed(planning, placement.launches, move.id):
+    if passed := limit_passed(planning, move, placement.launches):
         return Wait(passed.message)
     return AddRoom(tuple(placement.launches)) if placement.launches else None

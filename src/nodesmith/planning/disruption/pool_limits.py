@@ -8,7 +8,7 @@ from itertools import islice
 from nodesmith.api import keys
 from nodesmith.api.annotations import SURGE, SurgeRecord
 from nodesmith.api.core.pods import Pod
-from nodesmith.api.core.quantity import PODS, Resources
+from nodesmith.api.core.quantity import NODES, PODS, Resources
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
@@ -27,15 +27,15 @@ def exceeded_resource(room: Resources) -> str:
     return next((resource for resource, left in room.items() if left < 0), "")
 
 
-def limit_passed(planning: PlanningState, launches: Iterable[Launch], move_id: str = "") -> Reason | None:
-    """Returns why the launches must wait: a pool passes its limit by the replacements of one move at most."""
+def limit_passed(planning: PlanningState, move: Move, launches: Sequence[Launch]) -> Reason | None:
+    """Returns why the move's launches must wait: a pool passes its limit by the replacements of one move at most."""
     running = {move.id for move in planning.moves}
     # A move may count on the replacements of another, or take over those that a rollback has left.
     own = set()
     for node, user in planning.replacements.items():
         if node.claim:
             launcher = node.claim.metadata.annotations.get(keys.REPLACES)
-            if (launcher if launcher in running else user) == move_id:
+            if (launcher if launcher in running else user) == move.id:
                 own.add(node)
     for pool in {launch.pool.name: launch.pool for launch in launches}.values():
         resource = exceeded_resource(room_under_limits(planning.cluster, pool, own))
@@ -45,7 +45,24 @@ def limit_passed(planning: PlanningState, launches: Iterable[Launch], move_id: s
             limit, fix = limit_in_words(pool, resource)
             message = f"nodepool {pool.name} is above its limit of {limit}, and launches no replacement meanwhile"
             return Reason("LimitReached", message, f"nodepool/{pool.name}", fix=fix)
+        if resource := _borrowed_resource(planning, move, pool, launches):
+            limit, fix = limit_in_words(pool, resource)
+            message = f"nodepool {pool.name} has room under its limit of {limit} only once other moves have finished"
+            return Reason("LimitReached", message, f"nodepool/{pool.name}", fix=fix)
     return None
+
+
+def _borrowed_resource(planning: PlanningState, move: Move, pool: NodePool, launches: Sequence[Launch]) -> str:
+    """Returns a resource in which the launches would keep the pool above its limit, if other moves rolled back."""
+    nodes = planning.cluster.nodes
+    others = (nodes.get(name) for other in planning.moves if other.id != move.id for name in other.source_names)
+    if not any(node and node.pool_name == pool.name for node in others):
+        return ""
+    own = {nodes[name] for name in move.source_names if name in nodes}
+    room, used = room_under_limits(planning.cluster, pool, own), Counter[str]()
+    for launch in (launch for launch in launches if launch.pool.name == pool.name):
+        used.update(launch.shape.capacity | {NODES: 1})
+    return exceeded_resource({resource: left - used[resource] for resource, left in room.items() if used[resource]})
 
 
 class PoolWeights:

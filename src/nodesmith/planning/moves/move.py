@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 
 from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import Resources
 from nodesmith.api.karpenter import DRIFTED
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodClass, PodState
@@ -62,6 +64,13 @@ class Move:
 
     # Set while it runs.
     id: str = ""
+    began: datetime | None = None
+    launched: tuple[str, ...] = ()
+    """The names of the claims that it has made."""
+    newcomers: frozenset[str] = frozenset()
+    """The UIDs of the pods that have taken a place since it began, other than moves' successors."""
+    extended: Resources = field(default_factory=dict)
+    """The requests of the pods for which it has launched beyond its plan."""
     evicting: bool = False
     """Whether it has begun to evict."""
     rolling_back: bool = False
@@ -81,6 +90,11 @@ class Move:
     @property
     def consolidates(self) -> bool:
         return self.reason != DRIFTED
+
+    @property
+    def committed(self) -> bool:
+        """Whether it has launched or evicted anything, which going back would waste."""
+        return self.evicting or bool(self.launched)
 
     @cached_property
     def source_names(self) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """What to launch for the pods that need a place, and after them for the CapacityBuffers' placeholder pods."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -16,7 +16,8 @@ from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.launch.options import LaunchOptions, pool_refusals
 from nodesmith.planning.launch.planner import LaunchPlanner
-from nodesmith.planning.moves.move import Move
+from nodesmith.planning.moves.going_on import saving_by_finishing
+from nodesmith.planning.moves.move import Move, PodPlacement
 from nodesmith.planning.moves.pods import lift_moves, without_successors
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.packing.choice import pack_for_the_scheduler
@@ -56,7 +57,22 @@ class ProvisioningPlan:
 
 
 def plan_provisioning(cluster: Cluster, policy: Policy, observed: ObservedState) -> ProvisioningPlan:
-    """Plans the launches for the pods that have no place. The model is left as it was."""
+    """Plans the launches for the pods that have no place. The model is left as it was.
+
+    A consolidation that has launched or evicted gives its sources back only if that is cheaper, or places more pods.
+    """
+    going_back = _plan(cluster, policy, observed, ())
+    committed = {move.id: move for move in observed.moves if move.committed}
+    if not (at_stake := [committed[id_] for id_ in going_back.roll_back if id_ in committed]):
+        return going_back
+    going_on = _plan(cluster, policy, observed, committed)
+    extra = PodPlacement(going_on.launches).cost - PodPlacement(going_back.launches).cost
+    pays = extra < sum(saving_by_finishing(cluster, move) for move in at_stake)
+    return going_on if pays and len(going_on.unschedulable) <= len(going_back.unschedulable) else going_back
+
+
+def _plan(cluster: Cluster, policy: Policy, observed: ObservedState, going_on: Container[str]) -> ProvisioningPlan:
+    """`going_on` has the IDs of the moves that keep their sources."""
     refused = ((state.pod, observed.refused_pods.get(state.pod.metadata.uid)) for state in cluster.unbound)
     plan = ProvisioningPlan(unschedulable=[UnschedulablePod(pod, (why,)) for pod, why in refused if why])
     moves = observed.for_provisioning().moves
@@ -79,7 +95,7 @@ def plan_provisioning(cluster: Cluster, policy: Policy, observed: ObservedState)
         place_on_existing(placer, groups)
         if waiting(groups):
             place_moving_pods(Placer(cluster), lifted)
-            plan.roll_back = _reclaim_sources(placer, groups, moves)
+            plan.roll_back = _reclaim_sources(placer, groups, moves, going_on)
         if groups := waiting(groups):
             _buy_for(plan, placer, pools, groups, policy)
         plan.held = {node: pods for node, pods in placer.assumed_pods.items() if node.node or node.claim}
@@ -116,7 +132,7 @@ def plan_buffers(cluster: Cluster, policy: Policy, observed: ObservedState) -> B
                 demand.append(state)
         pools, placer = planning.pools, Placer(cluster)
         groups = pending_groups(demand, preferences=policy.respect_preferences, soft_taints=pools.have_soft_taints)
-        # A consolidation's source is as good as spare room, since a pod that needed it would get it back.
+        # A consolidation's source counts as spare room, or its pods' passage would have room bought twice.
         _reclaim_sources(placer, groups, moves)
         if groups := waiting(groups):
             _buy_for(plan, placer, pools, groups, policy)
@@ -188,7 +204,9 @@ def _buy_for(
         placer.assumed_pods.setdefault(node, []).extend(pods)
 
 
-def _reclaim_sources(placer: Placer, groups: Sequence[PendingGroup], moves: Sequence[Move]) -> dict[str, PodState]:
+def _reclaim_sources(
+    placer: Placer, groups: Sequence[PendingGroup], moves: Sequence[Move], going_on: Container[str] = ()
+) -> dict[str, PodState]:
     """Places pods on the sources of consolidations, and on nodes that a move which no longer runs has left tainted.
 
     Call it once the moves' pods have been lifted. Returns, by move, a pod that needs it rolled back.
@@ -196,7 +214,8 @@ def _reclaim_sources(placer: Placer, groups: Sequence[PendingGroup], moves: Sequ
     cluster = placer.cluster
     move_of = {name: move for move in moves for name in move.source_names}
     set_aside = filter(_is_set_aside, cluster.nodes.values())
-    sources = [node for node in set_aside if node.name not in move_of or move_of[node.name].consolidates]
+    kept = {name for name, move in move_of.items() if move.id in going_on or not move.consolidates}
+    sources = [node for node in set_aside if node.name not in kept]
     if not sources:
         return {}
     starting = [node for node in cluster.nodes.values() if node.shape.starting and not node.shape.leaving]

@@ -40,6 +40,7 @@ _CHECKERS = (  # violations of the same instant are listed in this order
     *(no_harm.RolloutChecker, safe.PoolWeightChecker, never_stuck.FullPoolChecker, never_stuck.NotReadyNodeChecker),
     *(books_once.StaticLaunchChecker, safe.StaticLimitChecker, never_stuck.StaticSizeChecker),
     *(never_stuck.RepairChecker, never_stuck.BufferRoomChecker, explains.BufferStatusChecker, safe.ReservationChecker),
+    crash_only.ResumptionChecker,
 )
 _FOR_BUFFERS = (kinds.CAPACITY_BUFFER, kinds.POD_TEMPLATE, DEPLOYMENT, STATEFUL_SET, REPLICA_SET)
 _OWNERS = (REPLICA_SET, STATEFUL_SET, kinds.JOB)
@@ -101,7 +102,7 @@ class CheckerSuite(SimObserver):
         if change.kind in _FOR_BUFFERS and self.record.gates.capacity_buffer:
             self._note_for_buffers(change)
         if isinstance(change.new, DaemonSet) and not _needs_the_same(change.old, change.new):
-            self.record.daemons_changed_at = self.record.now
+            self.record.needs_changed_at = self.record.now
         if change.kind in _OWNERS:
             self._on_owner(change)
         elif change.kind in _STORAGE:

@@ -53,12 +53,12 @@ class DriftPlanner:
                 self.verdicts |= dict.fromkeys(queue, why)
                 break
             placement = self._plan(sources, forced, static)
-            if not placement.unplaced and (why := limit_passed(self._planning, placement.launches)):
+            proposal = self._proposal(sources, placement, forced)
+            if not placement.unplaced and (why := limit_passed(self._planning, proposal, placement.launches)):
                 if self._planning.replacements:  # it is the turn of the move that has passed it
                     self.verdicts |= dict.fromkeys(queue, why)
                     break
                 placement.unplaced[sources[0].name] = why
-            proposal = self._proposal(sources, placement, forced)
             if not (placement.unplaced or forced) and (why := loses_its_replacements(self._planning, proposal)):
                 placement.unplaced[sources[0].name] = why
             if placement.unplaced and len(sources) > 1:

@@ -67,7 +67,7 @@ class DoubleLaunchChecker(Checker, promise="Books once"):
         record, node = self.record, claim.node
         if claim.leaving or claim.used or (claim.uid in record.machines and not record.runs(claim)):
             return False
-        if claim.seen_at < record.daemons_changed_at:
+        if claim.seen_at < record.needs_changed_at:
             return False  # it may now be too small for its pods
         if record.now - claim.seen_at > timeout(record.pool_of(claim), "initialize-timeout") - STALE:
             return False

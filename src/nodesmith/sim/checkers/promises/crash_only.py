@@ -1,11 +1,14 @@
 """Crash-only: nothing is left behind that no object accounts for."""
 
+import json
 from collections.abc import Iterator
 
 from nodesmith.api import keys
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
+from nodesmith.sim.checkers.record.cluster import TrackedClaim, TrackedMove
 from nodesmith.sim.observer import CONTROLLER, ApiChange, VirtualMachine
 
 _FENCE = f"the taint {keys.FENCE}"
@@ -59,6 +62,40 @@ class LeakChecker(Checker, promise="Crash-only"):
         """Whether the instance or its Node is still ours to remove. Nothing shows whose an unregistered Node is."""
         author, node = self.record.stopped.get(machine), self.record.node_of(machine)
         return author is None or (node is not None and (author == CONTROLLER or bool(node.metadata.finalizers)))
+
+
+class ResumptionChecker(Checker, promise="Crash-only"):
+    """Reports a move that had begun to evict, and that a restart drops for no other reason."""
+
+    def start(self) -> None:
+        self._evicting: set[TrackedMove] = set()
+        self._sources: dict[str, TrackedMove] = {}  # by the claim's UID
+
+    def marked(self, claim: TrackedClaim, move: TrackedMove) -> None:
+        self._sources[claim.uid] = move
+
+    def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
+        if (claim := self.record.claim_on(pod.spec.node_name)) and claim.move:
+            self._evicting.add(claim.move)
+
+    def changed(self, change: ApiChange) -> None:
+        record = self.record
+        move = self._sources.get(change.new.metadata.uid) if change.new else None
+        if move is None or not move.rolled_back or move not in self._evicting:
+            return
+        self._evicting.remove(move)
+        just_restarted = record.deadlines_apply and max(move.began, record.known_until) < record.started_at
+        # A failure leaves a back-off on a source, and a halt its record on the pool.
+        sources = [record.by_uid[uid] for uid in move.sources]
+        pools = filter(None, map(record.pool_of, sources))
+        failed = any(keys.BACKOFF in claim.latest.metadata.annotations for claim in sources)
+        halted = not move.consolidates and any(_has_failures(pool) for pool in pools)
+        if just_restarted and record.room_input_at < move.began and not (failed or halted):
+            self.report(f"move {move.id} had begun to evict, and a restart has dropped it")
+
+
+def _has_failures(pool: NodePool) -> bool:
+    return bool(json.loads(pool.metadata.annotations.get(keys.ROLL, "{}")).get("failures"))
 
 
 def _markers_on(node: Node) -> list[str]:

@@ -1,15 +1,17 @@
 """Settles: no move causes a rebuy, each consolidation lowers the bill, and a steady cluster goes quiet."""
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import NamedTuple
 
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import CPU, MEMORY, PODS, readable_resources
 from nodesmith.sim.checkers.base import EVENTS_ARRIVE, Checker
 from nodesmith.sim.checkers.record.cluster import LONG_AGO, STALE, TrackedClaim, TrackedMove
 from nodesmith.sim.checkers.record.demand import TrackedReplica
-from nodesmith.sim.checkers.record.rules import node_fee
+from nodesmith.sim.checkers.record.rules import node_fee, requests_of
 
 BUFFERS_ARE_JUDGED = timedelta(seconds=25)  # by then a buffer's status reflects a change
 ROUNDS_OF_CHURN = 4  # a cluster may take a few rounds to settle
@@ -30,6 +32,8 @@ class ChurnChecker(Checker, promise="Settles"):
     def start(self) -> None:
         self._suspicions: deque[_SuspectedRebuy] = deque()
         self._replacements: dict[str, list[TrackedClaim]] = defaultdict(list)
+        self._bound: dict[TrackedMove, Counter[str]] = {}  # the requests of other pods that were bound meanwhile
+        self._extended: dict[TrackedMove, Counter[str]] = defaultdict(Counter)
         self._rounds: dict[TrackedClaim, int] = {}
         self._rounds_done, self._steady_since = 0, LONG_AGO
         self._beside_full_buffers: TrackedMove | None = None  # the latest consolidation that began so
@@ -37,6 +41,7 @@ class ChurnChecker(Checker, promise="Settles"):
 
     def marked(self, claim: TrackedClaim, move: TrackedMove) -> None:
         record = self.record
+        self._bound.setdefault(move, Counter())
         last_change = max(record.non_pool_input_at, record.newcomer_at, self._drifted_at)
         if not move.consolidates:
             self._drifted_at, self._beside_full_buffers = record.now, None
@@ -45,10 +50,13 @@ class ChurnChecker(Checker, promise="Settles"):
             self._beside_full_buffers = None if drifting else move
 
     def bought(self, claim: TrackedClaim) -> None:
-        if claim.replaces:
-            self._replacements[claim.replaces].append(claim)
-            return
         record = self.record
+        if (move := record.moves.get(claim.replaces)) and move.is_extended_by(claim):
+            self._check_extension(claim, move)
+        elif claim.replaces:
+            self._replacements[claim.replaces].append(claim)
+        if claim.replaces:
+            return
         self._count_round(claim)
         if not record.moves or record.is_static(claim):
             return
@@ -65,6 +73,28 @@ class ChurnChecker(Checker, promise="Settles"):
                 what = f"pod {replica.pod.key}"
                 self._suspicions.append(_SuspectedRebuy(claim, what, replica.move, others, unsure, replica))
                 return
+
+    def bound(self, pod: Pod, replica: TrackedReplica | None) -> None:
+        self._bound = {move: taken for move, taken in self._bound.items() if move.undecided}
+        for move, taken in self._bound.items() if pod.is_workload else ():
+            if not (replica and replica.move is move):
+                taken.update(requests_of(pod.spec))
+
+    def _check_extension(self, claim: TrackedClaim, move: TrackedMove) -> None:
+        """Reports a consolidation that has bought for more than newcomers request, in every resource."""
+        if move.inherited:  # pods came before the run began
+            return
+        daemons = {pod.controller.uid: pod for pod in self.record.pods.values() if pod.is_daemon and pod.controller}
+        asked = Counter(readable_resources(claim.latest.spec.resources.requests))
+        asked -= sum((requests_of(pod.spec) for pod in daemons.values()), Counter[str]())
+        bought, taken = self._extended[move], self._bound[move].copy()
+        bought.update(asked)
+        for other in self.demand.since(self.record.known_until):
+            if other.move is not move and not other.pod.spec.node_name:
+                taken.update(requests_of(other.pod.spec))
+        if not taken or all(bought[name] > taken[name] for name in (CPU, MEMORY, *bought.keys() - {PODS})):
+            self.record.rebuys += 1
+            self.report(f"{claim} is a rebuy: with it, move {move.id} has bought more than newcomers request")
 
     def review(self) -> None:
         while self._suspicions and self.record.now - self._suspicions[0].claim.seen_at >= EVENTS_ARRIVE:

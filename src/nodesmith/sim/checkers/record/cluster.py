@@ -57,6 +57,9 @@ class TrackedMove:
     rolled_back: bool = False
     progress: int = 0  # rises whenever a pod leaves a source
 
+    def is_extended_by(self, claim: "TrackedClaim") -> bool:
+        return self.consolidates and self.planned is not None and claim.latest.name not in self.planned
+
     @property
     def consolidates(self) -> bool:
         return self.reason != DRIFTED
@@ -218,7 +221,7 @@ class ClusterHistory:
         self._places = 0
         self._former_places: list[tuple[datetime, int]] = []
         self.annotated_at: dict[str, datetime] = {}  # by UID, where do-not-disrupt was edited during the run
-        self.input_at = self.daemons_changed_at = now
+        self.input_at = self.needs_changed_at = now
         """When the user, the cloud or the passing of time last gave the controller something new to deal with."""
         self.room_input_at = now  # the same as `input_at`, but only for what may take a pod's room or change its needs
         self.newcomer_at = now  # when a pod that no move had displaced last took a place

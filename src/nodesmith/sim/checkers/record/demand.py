@@ -145,6 +145,7 @@ class DemandTracker:
         replica = self._predecessor_of(pod)
         if replica is None or requests_of(pod.spec) - requests_of(replica.pod.spec):  # nobody foresees a larger one
             self._record.note_input()
+            self._record.needs_changed_at = self._record.now if replica else self._record.needs_changed_at
         if replica:
             del self.wanting[replica.pod.metadata.uid]
             replica.pod, replica.gone_at = pod, None

@@ -124,7 +124,7 @@ def same_type_would_do(record: ClusterHistory, pool: NodePool, claim: TrackedCla
     """Whether a node like this one would do in its place, as far as can be told without a planner."""
     node, template = claim.node, pool.spec.template.spec
     pods = [pod for pod in record.pods_on(node) if pod.is_workload]
-    if node is None or not pods or is_over_limit(record, pool) or record.daemons_changed_at > claim.seen_at:
+    if node is None or not pods or is_over_limit(record, pool) or record.needs_changed_at > claim.seen_at:
         return False
     same_taints = (template.taints or ()) == (claim.latest.spec.taints or ())
     if not same_taints or record.launch_failed_at > record.now - _LAUNCH_FAILURES_LAST:

@@ -1,0 +1,34 @@
+"""Whether a consolidation that has lost room to newcomers goes on: what finishing saves, and what it may buy."""
+
+from collections.abc import Iterable, Sequence
+
+from nodesmith.api.core.quantity import PODS, Resources, add_resources
+from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.state import PodState
+from nodesmith.planning.costs import hourly_cost
+from nodesmith.planning.launch.launches import Launch
+from nodesmith.planning.moves.move import Move
+
+
+def saving_by_finishing(cluster: Cluster, move: Move) -> float:
+    """Dollars an hour that finishing saves over going back, which keeps the sources and the replacements in use."""
+    sources = filter(None, map(cluster.nodes.get, move.source_names))
+    unused = (n for n in cluster.nodes.values() if n.claim and n.claim.name in move.launched and not n.workloads)
+    return sum(hourly_cost(cluster, node) for node in sources) - sum(hourly_cost(cluster, node) for node in unused)
+
+
+def requests_of(pods: Iterable[PodState]) -> Resources:
+    total: Resources = {}
+    for state in pods:
+        add_resources(total, state.cls.requests)
+    return total
+
+
+def makes_up_for(launches: Sequence[Launch], newcomers: Iterable[PodState], extended: Resources) -> bool:
+    """Whether the launches' pods, with those of earlier extensions, ask for no more than the newcomers do.
+
+    Room runs out in one resource, so one is enough. Pod slots count only for pods that ask for nothing else.
+    """
+    taken, asked = requests_of(newcomers), requests_of(state for launch in launches for state in launch.pods)
+    resources = [name for name, amount in asked.items() if amount and name != PODS] or [PODS]
+    return any(asked.get(name, 0) + extended.get(name, 0) <= taken.get(name, 0) for name in resources)
