@@ -86,7 +86,7 @@ CODES: dict[str, CodeMeaning] = {
     ),
     **_each("Launched MatchesNothing MoveFinished NodeBound NodeOnItsWay NodeRegistrationUnhealthy NodeRemoved"),
     **_each("NotManaged OtherNodes Outweighed Recorded Removable Resolved RolledBack RoomKept RoomOnItsWay RoomTaken"),
-    **_each("SchedulingGated Starting TooManyToPlan"),
+    **_each("MoveExtended MoveResumed SchedulingGated Starting TooManyToPlan"),
 }
 
 
