@@ -6,7 +6,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint
 from nodesmith.api.kinds import NODE, NODE_CLAIM, POD
 from nodesmith.sim.cluster.context import NodeBootSettings, Timings
-from nodesmith.sim.cluster.kubelets import RUN_TIME, STOP_TIME
+from nodesmith.sim.cluster.kubelets import STOP_TIME
 from tests.support import manifests as m
 from tests.support.controllers.world import World, claim, virtual
 
@@ -78,7 +78,7 @@ async def test_a_protected_pod_that_lands_on_an_empty_node_runs_to_its_end(when)
     """https://github.com/kubernetes-sigs/karpenter/issues/3185"""
     world = World(m.pool(after="60s"), claim("spare", "s4", pool="default"))
     await world.until(lambda: world.nodes and world.nodes[0].initialized)
-    marks = {keys.DO_NOT_DISRUPT: "true", RUN_TIME: "600s"}
+    marks = {keys.DO_NOT_DISRUPT: "true", keys.RUN_TIME: "600s"}
     render = m.pod("render", "1", annotations=marks, nodeName=world.nodes[0].name, restartPolicy="Never")
 
     def land_before_the_taint(request):

@@ -18,7 +18,7 @@ from nodesmith.sim.checkers.base import Checker
 from nodesmith.sim.checkers.record import rules
 from nodesmith.sim.checkers.record.cluster import LONG_AGO, STALE, TrackedClaim, TrackedMove
 from nodesmith.sim.checkers.record.demand import TrackedReplica
-from nodesmith.sim.cluster.kubelets import RUN_TIME, seconds_of
+from nodesmith.sim.cluster.kubelets import seconds_of
 from nodesmith.sim.cluster.workloads.base import is_active
 from nodesmith.sim.observer import CONTROLLER, WORKLOADS, ApiChange
 
@@ -106,7 +106,7 @@ class LostWorkChecker(Checker, promise="Does no harm"):
 
     def _would_have_finished(self, job: Job, loss: _Loss) -> bool:
         """Whether the Job had only the lost pod's successors left to run, and that pod would be done by now."""
-        started, seconds = loss.pod.status.start_time, seconds_of(loss.pod, RUN_TIME, None)
+        started, seconds = loss.pod.status.start_time, seconds_of(loss.pod, keys.RUN_TIME, None)
         if started is None or seconds is None or (job.spec.completions or 0) > job.spec.parallelism:
             return False
         record = self.record
