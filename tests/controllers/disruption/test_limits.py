@@ -137,7 +137,7 @@ async def test_no_move_spends_the_share_of_a_source_that_may_yet_stay():
     world = Layout(frozen_pool("default", only_s2, limits={"nodes": "1"}), frozen_pool("other", ONLY_S4))
     (slow,) = await world.add_nodes("s2")
     costly, host = await world.add_nodes("s4", "s4", pool="other")
-    await world.place(slow, m.deployment("api", 2, "500m"))
+    await world.place(slow, m.deployment("api", 2, "500m", affinity=APART))
     await world.place(costly, m.deployment("web", 1, "1900m"))
     await world.place(host, m.deployment("anchor", 1, "2800m", annotations=PROTECTED))
     world.apply(m.pdb("api", maxUnavailable=1))
@@ -231,3 +231,16 @@ async def test_a_roll_starts_once_the_backlog_has_gone():
     world.scale("queued", 0)
     await world.run(minutes=5)
     assert not names(world) & old
+
+
+@virtual
+async def test_the_pods_of_a_rollbacks_excess_get_a_node_that_the_limit_allows():
+    world = Layout(frozen_pool(limits={"cpu": "10"}, after="Never"))
+    for number, node in enumerate(await world.add_nodes("s4", "s4")):
+        await world.place(node, m.deployment(f"web-{number}", 1, "3"))
+    world.drift()
+    await world.thaw({"nodes": "1"})
+    await world.until(lambda: world.launches)
+    world.apply(m.deployment("late", 1, "1500m"))
+    await world.settles()
+    assert (world.fleet, most_claims(world), len(world.rollbacks)) == (["s2", "s4", "s4"], 4, 1)

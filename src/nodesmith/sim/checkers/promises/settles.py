@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU, MEMORY, PODS, readable_resources
+from nodesmith.api.karpenter import EMPTY
 from nodesmith.sim.checkers.base import EVENTS_ARRIVE, Checker
 from nodesmith.sim.checkers.record.cluster import LONG_AGO, STALE, TrackedClaim, TrackedMove
 from nodesmith.sim.checkers.record.demand import TrackedReplica
 from nodesmith.sim.checkers.record.rules import node_fee, requests_of
+from nodesmith.sim.checkers.record.verdicts import is_over_limit
 
 BUFFERS_ARE_JUDGED = timedelta(seconds=25)  # by then a buffer's status reflects a change
 ROUNDS_OF_CHURN = 4  # a cluster may take a few rounds to settle
@@ -34,6 +36,7 @@ class ChurnChecker(Checker, promise="Settles"):
         self._replacements: dict[str, list[TrackedClaim]] = defaultdict(list)
         self._bound: dict[TrackedMove, Counter[str]] = {}  # the requests of other pods that were bound meanwhile
         self._extended: dict[TrackedMove, Counter[str]] = defaultdict(Counter)
+        self._removing_excess: set[TrackedMove] = set()  # the limit forbids these to launch before they delete
         self._rounds: dict[TrackedClaim, int] = {}
         self._rounds_done, self._steady_since = 0, LONG_AGO
         self._beside_full_buffers: TrackedMove | None = None  # the latest consolidation that began so
@@ -42,6 +45,9 @@ class ChurnChecker(Checker, promise="Settles"):
     def marked(self, claim: TrackedClaim, move: TrackedMove) -> None:
         record = self.record
         self._bound.setdefault(move, Counter())
+        earlier, pool = record.moves.get(claim.replaces), record.pool_of(claim)
+        if earlier and earlier.rolled_back and move.reason == EMPTY and pool and is_over_limit(record, pool):
+            self._removing_excess.add(move)
         last_change = max(record.non_pool_input_at, record.newcomer_at, self._drifted_at)
         if not move.consolidates:
             self._drifted_at, self._beside_full_buffers = record.now, None
@@ -126,7 +132,7 @@ class ChurnChecker(Checker, promise="Settles"):
     def _answers_for(self, move: TrackedMove) -> bool:
         """Whether the move is to blame for a stranded pod: it can still roll back, or nothing else has happened."""
         record = self.record
-        if not move.consolidates or move.inherited:
+        if not move.consolidates or move.inherited or move in self._removing_excess:
             return False
         if max(record.room_input_at, record.newcomer_at) < move.began:
             return True
