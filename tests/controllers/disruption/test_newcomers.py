@@ -4,6 +4,8 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.api.annotations import BACKOFF
+from nodesmith.api.kinds import NODE
+from tests.controllers.disruption.test_repacking import mismatched
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool
 from tests.support.controllers.moves import PROTECTED, half_drained, names, oversized
@@ -60,9 +62,20 @@ async def test_a_deletion_is_extended_only_if_finishing_costs_less_than_going_ba
 
 
 @virtual
-async def test_a_small_newcomer_buys_no_room_for_a_large_pod():
+async def test_a_small_newcomer_that_takes_a_larger_pods_place_is_made_up_for():
     world, source = await deletion("s4")
     world.apply(m.deployment("late", 1, "200m", memory="1Mi", annotations=PROTECTED))
+    await world.until(lambda: source not in names(world))
+    assert (world.launches, world.rollbacks) == (1, [])
+    await world.settles()
+
+
+@virtual
+async def test_a_small_newcomer_is_no_excuse_for_room_that_was_lost_otherwise():
+    world, source = await deletion("s4")
+    world.apply(m.deployment("late", 1, "10m", memory="1Mi", annotations=PROTECTED))
+    await world.run(seconds=1)
+    world.patch(NODE, world.pods("anchor")[0].spec.node_name, {"spec": {"unschedulable": True}})
     await world.until(lambda: world.rollbacks)
     assert (source in names(world), world.launches) == (True, 0)
     assert "more than newcomers have taken" in world.rollbacks[0]["why"]
@@ -96,3 +109,18 @@ async def test_a_rollout_that_stalls_does_not_hold_the_move_to_its_deadline():
     assert not world.evictions
     await world.run(minutes=3)
     assert (big in names(world), world.rollbacks) == (False, [])
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("evicted", "newcomers"), [(0, 2), (0, 9), (4, 1), (20, 6)])
+@virtual
+async def test_a_repacking_goes_on_and_evicts_each_pod_once(evicted, newcomers, restarts):
+    world = await mismatched(m.pdb("busy", maxUnavailable=4))
+    old = names(world)
+    await world.thaw()
+    await world.until(lambda: world.launches and len(world.evictions) >= evicted)
+    world.apply(m.deployment("late", newcomers, "1500m", memory="1Gi", annotations=PROTECTED))
+    if restarts:
+        await world.restart(down_seconds=3)
+    await world.until(lambda: world.rollbacks or not old & names(world))
+    assert (world.rollbacks, len(world.evictions), world.checkers.finish()) == ([], 32, [])

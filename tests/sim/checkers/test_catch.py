@@ -54,9 +54,9 @@ async def extends_a_move_beyond_its_newcomers(checked):
     checked.mark(checked.claim_under("web"), replacements=[])
     checked.cluster.apply(m.deployment("newcomer", 1, "500m"))
     await asyncio.sleep(5)
-    for _ in range(2):  # the first is within the newcomer's requests
+    for _ in range(2):  # the first is the newcomer's requests, rounded up to a whole pod
         assert not checked.checkers.violations
-        checked.buy("s2", {keys.REPLACES: "m1"}, requests={"cpu": "400m", "memory": "1Ti"})
+        checked.buy("s2", {keys.REPLACES: "m1"}, requests={"cpu": "1", "memory": "1Ti"})
 
 
 @trips("Crash-only: move m1 had begun to evict, and a restart has dropped it")

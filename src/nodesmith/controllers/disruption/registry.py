@@ -165,7 +165,8 @@ class MoveRegistry:
                     return  # a pod succeeds one other, however many moves its owner is in
         if new and new.is_workload and was_just_bound(old, new):
             for state in self.running.values():
-                state.newcomers.add(new.metadata.uid)
+                if state.plan.consolidates and state.plan.waves:  # no other move asks
+                    state.newcomers.add(new.metadata.uid)
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if old is not None and new is None:

@@ -27,8 +27,14 @@ def requests_of(pods: Iterable[PodState]) -> Resources:
 def makes_up_for(launches: Sequence[Launch], newcomers: Iterable[PodState], extended: Resources) -> bool:
     """Whether the launches' pods, with those of earlier extensions, ask for no more than the newcomers do.
 
-    Room runs out in one resource, so one is enough. Pod slots count only for pods that ask for nothing else.
+    That is rounded up to a whole pod, since a pod that loses part of its place loses all of it. Room runs out in one
+    resource, so one is enough. Pod slots count only for pods that ask for nothing else.
     """
-    taken, asked = requests_of(newcomers), requests_of(state for launch in launches for state in launch.pods)
+    pods = [state for launch in launches for state in launch.pods]
+    taken, asked = requests_of(newcomers), requests_of(pods)
+
+    def but_one(name: str) -> int:
+        return extended.get(name, 0) + asked.get(name, 0) - max(state.cls.requests.get(name, 0) for state in pods)
+
     resources = [name for name, amount in asked.items() if amount and name != PODS] or [PODS]
-    return any(asked.get(name, 0) + extended.get(name, 0) <= taken.get(name, 0) for name in resources)
+    return bool(pods) and any(but_one(name) < taken.get(name, 0) for name in resources)

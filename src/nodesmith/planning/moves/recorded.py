@@ -1,9 +1,10 @@
 """Moves as the records on their claims give them back: for `plan` and `explain`, and for a controller that restarts."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 
 from nodesmith.api import keys
 from nodesmith.api.annotations import MOVE, MoveRecord
@@ -44,13 +45,16 @@ def recorded_moves(cluster: Cluster) -> Iterator[tuple[Move, MoveRecord]]:
     claims = ((node, node.claim) for node in cluster.nodes.values() if node.claim and not node.shape.leaving)
     records = {node: record for node, claim in claims if (record := MOVE.read(claim)) and cluster.manages(claim)}
     moves = grouped(records, lambda node: (records[node].began, records[node].id))
-    taken: set[str] = set()
+    pods = (state.pod for state in cluster.pods.all.values()) if moves else ()
+    active = sorted((pod for pod in pods if pod.is_workload and not pod.deleting), key=_created)
+    has, taken = Counter(map(_owner, active)), set[str]()
     for _, sources in sorted(moves.items()):
         # A kill may have come between the writes to two sources.
         record = max(map(records.__getitem__, sources), key=lambda own: (own.evicting, own.idle_since or own.began))
-        move = _with_pods(cluster, _without_pods(cluster, record, sources), record, taken)
+        young = active[bisect_left(active, record.began, key=_created) :]
+        move = _with_pods(_without_pods(cluster, record, sources), record, young, has)
+        yield replace(move, successors=move.successors - taken), record
         taken |= move.successors
-        yield move, record
 
 
 def was_cut_short(cluster: Cluster, move: Move) -> bool:
@@ -93,13 +97,14 @@ def _without_pods(cluster: Cluster, record: MoveRecord, sources: Sequence[NodeSt
     )
 
 
-def _with_pods(cluster: Cluster, move: Move, record: MoveRecord, taken: set[str]) -> Move:
-    """Adds the move's pods. Those that its owners have made since it began succeed its own, up to their old counts."""
+def _with_pods(move: Move, record: MoveRecord, young: Sequence[Pod], has: Counter[str]) -> Move:
+    """Adds the move's pods, given those made since it began and how many each owner has.
+
+    The young pods of its owners succeed its own, up to the owners' old counts. The rest are newcomers.
+    """
     resident = [state.pod for node in move.sources for state in node.workloads]
     had = {owner.uid: owner.pods for node in move.sources if node.claim for owner in owners_on(node.claim)}
-    active = [state.pod for state in cluster.pods.all.values() if state.pod.is_workload and not state.pod.deleting]
-    young = sorted((pod for pod in active if _created(pod, record) >= record.began), key=lambda pod: pod.age_order)
-    has, made = Counter(map(_owner, active)), Counter(map(_owner, young))
+    made = Counter(map(_owner, young))
     lost = Counter({uid: pods - has[uid] + made[uid] for uid, pods in had.items()})
     lost.update({uid: made[uid] + 1 for pod in resident if (uid := _owner(pod)) and uid not in had})
     successors = _take(young, lost) if move.evicting else []
@@ -110,7 +115,7 @@ def _with_pods(cluster: Cluster, move: Move, record: MoveRecord, taken: set[str]
         move,
         waves=(pods,) if drains else (),
         awaiting_successor=tuple(stopping),
-        successors=frozenset(pod.metadata.uid for pod in successors if not pod.spec.node_name) - taken,
+        successors=frozenset(pod.metadata.uid for pod in successors if not pod.spec.node_name),
         newcomers=frozenset(pod.metadata.uid for pod in young) - {pod.metadata.uid for pod in successors},
     )
 
@@ -126,5 +131,5 @@ def _owner(pod: Pod) -> str:
     return pod.controller.uid if pod.controller else ""
 
 
-def _created(pod: Pod, record: MoveRecord) -> datetime:
-    return pod.metadata.creation_timestamp or record.began
+def _created(pod: Pod) -> datetime:
+    return pod.metadata.creation_timestamp or datetime.max.replace(tzinfo=UTC)

@@ -87,7 +87,7 @@ class ChurnChecker(Checker, promise="Settles"):
                 taken.update(requests_of(pod.spec))
 
     def _check_extension(self, claim: TrackedClaim, move: TrackedMove) -> None:
-        """Reports a consolidation that has bought for more than newcomers request, in every resource."""
+        """Reports a consolidation that has bought for a whole pod more than newcomers request, in every resource."""
         if move.inherited:  # pods came before the run began
             return
         daemons = {pod.controller.uid: pod for pod in self.record.pods.values() if pod.is_daemon and pod.controller}
@@ -95,10 +95,14 @@ class ChurnChecker(Checker, promise="Settles"):
         asked -= sum((requests_of(pod.spec) for pod in daemons.values()), Counter[str]())
         bought, taken = self._extended[move], self._bound[move].copy()
         bought.update(asked)
+        largest = Counter[str]()
         for other in self.demand.since(self.record.known_until):
-            if other.move is not move and not other.pod.spec.node_name:
+            if other.move is move:
+                largest |= requests_of(other.pod.spec)
+            elif not other.pod.spec.node_name:
                 taken.update(requests_of(other.pod.spec))
-        if not taken or all(bought[name] > taken[name] for name in (CPU, MEMORY, *bought.keys() - {PODS})):
+        resources = (CPU, MEMORY, *bought.keys() - {PODS})
+        if not taken or all(bought[name] - largest[name] >= taken[name] for name in resources):
             self.record.rebuys += 1
             self.report(f"{claim} is a rebuy: with it, move {move.id} has bought more than newcomers request")
 
