@@ -92,13 +92,19 @@ class Backoff(Record, frozen=True):
     cause: str
 
 
-class RepackRecord(Record, frozen=True):
-    """The workloads that a repacking left on a node, and their requests in millicores and bytes."""
+class IdleRecord(Record, frozen=True):
+    """The share of a claim's node that no workload asks for, and since when on average that room has been unused."""
 
     version: Literal[1]
-    pods: int
-    cpu: int = 0
-    memory: int = 0
+    share: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    since: Moment
+
+
+class RecentMovesRecord(Record, frozen=True):
+    """The workloads whose pods were lately evicted from a pool's nodes, each with the time when that is forgotten."""
+
+    version: Literal[1]
+    workloads: dict[str, Moment]
 
 
 class SurgeRecord(Record, frozen=True):
@@ -193,7 +199,7 @@ FAILURES_TO_HALT = 3  # one or two nodes may fail by chance
 # On NodeClaims
 MOVE = Annotation(keys.MOVE, MoveRecord)
 BACKOFF = Annotation(keys.BACKOFF, Backoff)
-REPACKED = Annotation(keys.REPACKED, RepackRecord)
+IDLE = Annotation(keys.IDLE, IdleRecord)
 SURGE = Annotation(keys.SURGE, SurgeRecord)
 OWNERS = Annotation(keys.OWNERS, OwnersRecord)
 DRAIN = Annotation(keys.DRAIN, DrainRecord)
@@ -201,3 +207,4 @@ PLANNED_FOR = Annotation(keys.PLANNED_FOR, PlannedPodsRecord)
 # On NodePools. The controller's status holds the planners' own types, and is declared beside them.
 TAKEOVER = Annotation(keys.TAKEOVER, Takeover)
 ROLL = Annotation(keys.ROLL, RollRecord)
+RECENT_MOVES = Annotation(keys.RECENT_MOVES, RecentMovesRecord)

@@ -42,6 +42,7 @@ MIN_VALUES_RELAXED = "karpenter.sh/nodeclaim-min-values-relaxed"
 PRICE_OVERLAID = "karpenter.sh/price-overlay-applied"
 CAPACITY_OVERLAID = "karpenter.sh/capacity-overlay-applied"
 POD_DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
+DISRUPTION_COST = "karpenter.sh/disruption-cost"
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 OWN_PREFIX = "nodesmith.dev/"
 START_TIME = OWN_PREFIX + "start-time"  # for stand-in kubelets: from a pod's binding until it runs
@@ -56,7 +57,9 @@ DRAIN = "nodesmith.dev/drain"
 OWNERS = "nodesmith.dev/owners"
 SURGE = "nodesmith.dev/surge"
 CONSOLIDATES = "nodesmith.dev/consolidates"
-REPACKED = "nodesmith.dev/repacked"
+IDLE = "nodesmith.dev/idle"
+RECENT_MOVES = "nodesmith.dev/recent-moves"
+REPACKED = "nodesmith.dev/repacked"  # clusters may still have it, though nothing reads it
 EXPECTED_TAINTS = "nodesmith.dev/expected-taints"
 ROLL = "nodesmith.dev/roll"
 CONTROLLER_STATUS = "nodesmith.dev/controller"
@@ -69,6 +72,7 @@ KWOK_TERMINATED = "nodesmith.dev/kwok-terminated"
 STATE_ANNOTATIONS = (
     *(PLANNED_FOR, MOVE, REPLACES, BACKOFF, TAKEOVER, DRAIN, CLASS_HASH_RECORD, CONSOLIDATES, ROLL, CONTROLLER_STATUS),
     *(REPACKED, EXPECTED_TAINTS, OWNERS, SURGE, ZONE_ORDER, KWOK_CLAIM_NAME, KWOK_CLAIM_UID, KWOK_TERMINATED),
+    *(IDLE, RECENT_MOVES),
 )
 
 # Taints

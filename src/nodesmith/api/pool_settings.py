@@ -39,6 +39,8 @@ class PoolSettings:
     time_zone: tzinfo = UTC
     least_saving: float = 0.0
     hourly_limit: float | None = None
+    eviction_price: float | None = None
+    """Dollars. Without it, the price follows what the pool's pods cost."""
 
 
 def _positive_duration(text: str) -> timedelta:
@@ -105,6 +107,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "time-zone": _time_zone,
     "least-saving": _dollars,
     "hourly-limit": _dollars,
+    "eviction-price": _dollars,
 }
 _KEYS = frozenset(keys.OWN_PREFIX + name for name in _PARSERS)
 

@@ -55,7 +55,11 @@ CODES: dict[str, CodeMeaning] = {
     "NodePoolStatic": CodeMeaning(True, True, "lower spec.replicas"),
     # By the search there is nothing better.
     **_each("NoCheaperOption NoPlaceForPod PodsNeedNode NoSafeOrder OtherMoves", CodeMeaning(nothing_better=True)),
-    **_each("NotYetJudged SpotTooFewTypes OfferingShunned Repacked PoolWeight", CodeMeaning(nothing_better=True)),
+    **_each("NotYetJudged SpotTooFewTypes OfferingShunned PoolWeight", CodeMeaning(nothing_better=True)),
+    **_each(
+        "NotYetWorthMoving JobNearlyDone",
+        CodeMeaning(nothing_better=True, fix=f"wait, or lower the pool's annotation {keys.OWN_PREFIX}eviction-price"),
+    ),
     # What keeps the node will pass.
     "BudgetInUse": CodeMeaning(fix="let those nodes finish or recover, or raise the budget's nodes"),
     "TakeoverGrace": CodeMeaning(fix=f"set the pool's annotation {keys.OWN_PREFIX}takeover-grace to 0s"),

@@ -1,4 +1,4 @@
-"""What a node costs to keep, and what it costs its pods to remove it."""
+"""What a node costs to keep, how much of it is in use, and how much each of its pods minds an eviction."""
 
 from nodesmith.api import keys
 from nodesmith.api.core.pods import Pod
@@ -10,35 +10,43 @@ from nodesmith.cluster.state import NodeState, until_pods_change
 
 
 def hourly_cost(cluster: Cluster, node: NodeState) -> float:
-    """Its price and its pool's node fee."""
+    """Returns the node's price with its pool's node fee."""
     return (cluster.price_of(node) or 0.0) + pool_settings(cluster.pools.get(node.pool_name)).node_fee
 
 
 def pod_cost(pod: Pod) -> float:
-    """Returns what evicting the pod costs: 1, which priority and pod-deletion-cost move between 0 and 10."""
-    if not pod.spec.priority and keys.POD_DELETION_COST not in pod.metadata.annotations:
+    """Returns the weight of the pod's eviction: 1, which its priority and its stated cost move between 0 and 10."""
+    annotations = pod.metadata.annotations
+    stated = annotations.get(keys.DISRUPTION_COST, annotations.get(keys.POD_DELETION_COST))
+    if not pod.spec.priority and stated is None:
         return 1
-    stated = label_integer(pod.metadata.annotations.get(keys.POD_DELETION_COST)) or 0
-    return min(max(1 + stated / 2**27 + pod.spec.priority / 2**25, 0), 10)
+    return min(max(1 + (label_integer(stated) or 0) / 2**27 + pod.spec.priority / 2**25, 0), 10)
 
 
 @until_pods_change
 def disruption_cost(node: NodeState) -> float:
-    """1 for the node itself, so 1 in all for a node that counts as empty."""
+    """Returns the weights of the node's pods, and 1 for the node itself."""
     return 1 + sum([pod_cost(state.pod) for state in node.workloads if not state.cls.identity.terminating])
 
 
 def idle_share(node: NodeState) -> float:
     """Returns how much of its CPU and memory no workload has asked for."""
-    used = (workload_requests(node).get(r, 0) / max(node.shape.allocatable.get(r, 0), 1) for r in (CPU, MEMORY))
-    return max(0.0, 1 - sum(used) / 2)
+    return unused_share(workload_requests(node), node.shape.allocatable)
+
+
+def unused_share(requests: Resources, allocatable: Resources) -> float:
+    return max(0.0, 1 - sum([requests.get(r, 0) / max(allocatable.get(r, 0), 1) for r in (CPU, MEMORY)]) / 2)
+
+
+def dominant_share(requests: Resources, allocatable: Resources) -> float:
+    """Returns the largest share that the requests take of any resource, such as a node's GPUs or its pod slots."""
+    return min(1.0, max([amount / size for r, amount in requests.items() if (size := allocatable.get(r))], default=0))
 
 
 @until_pods_change
 def workload_requests(node: NodeState) -> Resources:
-
     total: Resources = {}
     for state in node.workloads:
-        for resource, amount in state.cls.needs.requests:
+        for resource, amount in state.cls.needs.requests if not state.cls.identity.terminating else ():
             total[resource] = total.get(resource, 0) + amount
     return total

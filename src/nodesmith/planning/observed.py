@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import UNDERUTILIZED
@@ -48,6 +48,8 @@ class ObservedState:
     """By UID, the pending pods that the scheduler keeps refusing where they seem to fit."""
     offering_failures: Sequence[OfferingFailure] = ()
     zone_outages: Sequence[OfferingFailure] = ()
+    look_ahead: timedelta = timedelta(0)
+    """For a forecast: how much longer every saving is taken to have waited."""
     watching_since: datetime | None = None
     """The end of the API server's last outage, or else the controller's start."""
 

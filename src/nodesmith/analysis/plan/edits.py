@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan.rollbacks import rollbacks
 from nodesmith.api import keys, kinds
-from nodesmith.api.annotations import encode
 from nodesmith.api.core.conditions import FALSE, TRUE
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node, NodeSpec, NodeStatus
@@ -30,7 +29,6 @@ from nodesmith.planning.placement.demand import not_refused
 from nodesmith.planning.placement.planned_for import write_record
 from nodesmith.planning.rules.consolidatable import consolidatable_from
 from nodesmith.planning.rules.drain import keeps_its_name
-from nodesmith.planning.rules.records import repacked_with
 
 _Object = TypeVar("_Object", bound=Object)
 _REFUSED = PodStatus(conditions=(Condition("PodScheduled", FALSE, "Unschedulable"),))
@@ -68,14 +66,14 @@ def without_grace(pool: NodePool) -> Change:
     return _put(kinds.NODE_POOL, _with_meta(pool, annotations=annotations))
 
 
-def joined(launch: Launch, name: str, catalogues: Catalogues, *, repacked: bool = False) -> Iterator[Change]:
+def joined(launch: Launch, name: str, catalogues: Catalogues) -> Iterator[Change]:
     """Yields the launch's claim and node, ready. The model holds room for their DaemonSet pods by itself."""
     template, table = launch.pool.spec.template.spec, catalogues.table(launch.pool.class_ref, launch.pool.name)
     assert table is not None
     namesakes = (type_ for type_ in table.types if type_.name == launch.offering.instance_type)
     type_ = next(type_ for type_ in namesakes if launch.offering in map(type_.key, type_.offerings))
     labels = {key: value for key, value in launch.shape.labels.items() if key != NODE_NAME} | {keys.HOSTNAME: name}
-    notes = {keys.REPACKED: encode(repacked_with([state.cls.requests for state in launch.pods]))} if repacked else {}
+    notes = {}
     if any(buffer_of(state.pod) for state in launch.pods):  # placeholders are never bound, and find their room by this
         notes[keys.PLANNED_FOR] = write_record(launch.pods)
     meta, provider_id = ObjectMeta(name=name, uid=name, labels=labels, annotations=notes), f"planned://{name}"

@@ -195,8 +195,7 @@ class Forecast:
     def _carry_out(self, moves: Sequence[Move]) -> list[PlannedMove]:
         changes: list[Change] = []
         planned = [
-            self._describe(move, self._settle(move.launches, move.placement.on_existing, changes, move.steered))
-            for move in moves
+            self._describe(move, self._settle(move.launches, move.placement.on_existing, changes)) for move in moves
         ]
         for node in (node for move in moves for node in move.sources):
             assert node.claim is not None
@@ -213,13 +212,12 @@ class Forecast:
         launches: Iterable[Launch],
         places: Mapping[NodeState, Sequence[PodState]],
         changes: list[Change],
-        repacked: bool = False,
     ) -> list[PlannedLaunch]:
         """Adds to `changes` the new nodes, and the pods in their places."""
         planned = []
         for launch in launches:
             name = self._new_name(launch)
-            changes += edits.joined(launch, name, self.model.catalogues, repacked=repacked)
+            changes += edits.joined(launch, name, self.model.catalogues)
             changes += self._bindings(name, launch.pods)
             pods = sorted(state.pod.key for state in launch.pods if not buffer_of(state.pod))
             buffers = dict(Counter(sorted(filter(None, (buffer_of(state.pod) for state in launch.pods)))))

@@ -37,6 +37,7 @@ _ANNOTATIONS = {
     keys.TERMINATION_TIMESTAMP,
     keys.MIN_VALUES_RELAXED,
     keys.POD_DELETION_COST,
+    keys.DISRUPTION_COST,
     keys.SAFE_TO_EVICT,
     INDEX_FAILURES,
     *(key for provider in bundled.OFFLINE.values() for key in provider.hash_annotations),

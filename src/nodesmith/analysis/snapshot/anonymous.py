@@ -42,7 +42,7 @@ _NAMING = {
     PROVISIONED_BY: "name",
 }
 _TIME_ZONE = keys.OWN_PREFIX + "time-zone"
-_KEPT_ANYWAY = (keys.TAKEOVER, keys.PLANNED_FOR, keys.REPACKED, keys.EXPECTED_TAINTS, _TIME_ZONE, *_NAMING)
+_KEPT_ANYWAY = (keys.TAKEOVER, keys.PLANNED_FOR, keys.IDLE, keys.EXPECTED_TAINTS, _TIME_ZONE, *_NAMING)
 _LEFT_OUT = "something happened that the snapshot leaves out"
 
 

@@ -138,6 +138,8 @@ class UncountedPods(Record, frozen=True):
 class JobStatus(ConditionedStatus, frozen=True):
     """The status of a Job."""
 
+    start_time: datetime | None = None
+    completion_time: datetime | None = None
     succeeded: int = 0
     failed: int = 0
     uncounted_terminated_pods: UncountedPods | None = None

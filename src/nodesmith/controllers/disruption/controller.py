@@ -31,8 +31,8 @@ from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue, until_current
 from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.controllers.runtime.shared_model import SharedModel
+from nodesmith.planning.disruption.balanced import with_scores
 from nodesmith.planning.disruption.effort import SearchCache
-from nodesmith.planning.disruption.objective import with_scores
 from nodesmith.planning.disruption.plan import DisruptionPlan, plan_disruption
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.observed import ObservedState

@@ -86,6 +86,10 @@ class OwnerTracker:
         names = filterfalse({pod.name for pod in pods}.__contains__, (f"{found.name}-{n}" for n in wanted))
         return [stand_in(kind, found, name) for name in islice(names, max(min(owner.pods, len(wanted)) - len(pods), 0))]
 
+    def replicas_with(self, pod: Pod) -> int:
+        """Returns how many active pods its owner has, counting this one, which has just stopped being active."""
+        return len(self._active[owner_of(pod)]) + 1
+
     def longest_backoff(self, pod: Pod) -> timedelta:
         """How long the owner may wait before it makes a successor. A Job doubles that with each failure."""
         if not (key := job_key(pod)):

@@ -206,7 +206,6 @@ async def _delete_undrained(runner: MoveRunner) -> Outcome:
 async def _finish(runner: MoveRunner) -> Outcome:
     """Reports the move as finished."""
     runner.reporter.finished(runner.evictor.count)
-    await runner.launcher.note_repacked()
     return Phase.DONE
 
 
@@ -236,7 +235,6 @@ async def _roll_back(runner: MoveRunner) -> Outcome:
         await all_of(back_off(c, f"{why.message}, and the node has a pod of the same owner") for c in why.likewise)
     except ApiError as error:
         ctx.log.error("could not finish a rollback, which the sweep will retry", move=state.plan.id, error=str(error))
-    await runner.launcher.note_repacked()
     return Phase.DONE
 
 

@@ -3,18 +3,30 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from nodesmith.api.core.duration import format_time
+from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.kinds import NODE_POOL
 from nodesmith.api.reasons import Reason, meaning_of
 from nodesmith.controllers.disruption.reporting import count_verdict, emit_on_node
 from nodesmith.controllers.runtime.context import Context
+from nodesmith.planning.disruption.objective import NOT_YET_WORTH_MOVING
 from nodesmith.planning.disruption.plan import DisruptionPlan
 
 REPEAT_AFTER = timedelta(minutes=45)  # the API server keeps an event for an hour
+NEW_FIGURES_AFTER = timedelta(minutes=10)  # those of a wait change with every pod that comes or goes
 REASONS_SHOWN = 3
 _CLOSED_BUDGETS = ("BudgetZero", "BudgetInvalid")
+
+
+class _Said(NamedTuple):
+    gist: tuple[object, ...]
+    """The claim's UID and its reasons, less the figures of a wait."""
+    message: str
+    at: datetime
+    holds_until: datetime
+    """Until when its figures will do."""
 
 
 class ReasonPublisher:
@@ -22,7 +34,7 @@ class ReasonPublisher:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._said: dict[str, tuple[str, str, datetime]] = {}  # of which claim, what, and when to say it again
+        self._said: dict[str, _Said] = {}
         self._counted: dict[str, list[tuple[str, str]]] = {}
         self._said_of_pools: dict[tuple[str, str], datetime] = {}  # by UID and message, when to say it again
         self._codes = Counter[tuple[str, str]]()
@@ -40,17 +52,25 @@ class ReasonPublisher:
             self.latest[node.name] = reasons
             self._counted[node.name] = [(node.pool_name, code) for code in dict.fromkeys(why.code for why in reasons)]
             self._codes.update(self._counted[node.name])
-            message, last = _as_text(reasons), self._said.get(node.name)
-            if node.claim and not (last and last[:2] == (node.claim.metadata.uid, message) and now < last[2]):
-                nothing_better = all(meaning_of(why).nothing_better for why in reasons)
-                kind = "Unconsolidatable" if nothing_better else "DisruptionBlocked"
-                self._said.pop(node.name, None)
-                if emit_on_node(ctx, node.claim, kind, message):
-                    self._said[node.name] = node.claim.metadata.uid, message, now + REPEAT_AFTER
+            if node.claim:
+                self._tell(node.name, node.claim, reasons, now)
         for name in self._said.keys() - self.latest.keys():
             del self._said[name]
         self._measure(plan)
         return len(self._said) < len(self.latest)
+
+    def _tell(self, name: str, claim: NodeClaim, reasons: Sequence[Reason], now: datetime) -> None:
+        gist = (claim.metadata.uid, *(why.code if why.code == NOT_YET_WORTH_MOVING else why for why in reasons))
+        message, last = _as_text(reasons), self._said.get(name)
+        if last and last.gist[0] == gist[0] and last.message == message and now < last.at + REPEAT_AFTER:
+            return
+        if last and last.gist == gist and last.message != message and now < last.holds_until:
+            return
+        nothing_better = all(meaning_of(why).nothing_better for why in reasons)
+        self._said.pop(name, None)
+        if emit_on_node(self._ctx, claim, "Unconsolidatable" if nothing_better else "DisruptionBlocked", message):
+            ends = (why.until for why in reasons if why.until)
+            self._said[name] = _Said(gist, message, now, min([now + NEW_FIGURES_AFTER, *ends]))
 
     def _tell_of_pools(self, plan: DisruptionPlan, now: datetime) -> None:
         """Reports closed budgets and new Balanced refusals. Call it while `latest` is still that of the plan before."""

@@ -1,12 +1,9 @@
 """Launches a move's replacements, and waits until its pods could use them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import partial
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.annotations import REPACKED
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.quantity import add_resources
 from nodesmith.api.core.taints import tolerated, undeclared_taints
@@ -15,8 +12,6 @@ from nodesmith.api.pool_settings import pool_settings
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.cluster.node_sizes import reported_limits
 from nodesmith.cluster.overlays import price_under
-from nodesmith.cluster.pod_needs import pod_requests
-from nodesmith.controllers.disruption.marks import annotate, with_retries
 from nodesmith.controllers.disruption.registry import Rollback, RunnerState
 from nodesmith.controllers.nodeclaim.launch import is_throttled
 from nodesmith.controllers.nodepool.overlays import overlays_on
@@ -27,7 +22,6 @@ from nodesmith.kube.port import ApiError
 from nodesmith.planning.disruption.pool_limits import surge_record
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.moves.going_on import requests_of
-from nodesmith.planning.rules.records import repacked_with
 
 READY_WITHIN = timedelta(minutes=10)
 DRIVERS_WITHIN = timedelta(minutes=1)
@@ -115,21 +109,6 @@ class ReplacementLauncher:
             return None
         late = self._late
         return Rollback("LaunchFailed", why, unusable=late if late and late.status.provider_id else None)
-
-    async def note_repacked(self) -> None:
-        """Records on a repacking's nodes what it has left on them. That is a hint, and may be lost."""
-        ctx, state = self._ctx, self._state
-
-        async def note(name: str, launch: Launch) -> None:
-            if claim := ctx.store.get(kinds.NODE_CLAIM, name):
-                # After a rollback the note counts only on the nodes that got all their pods.
-                pods = [s.pod for s in launch.pods] if state.rollback else ctx.store.pods_on(claim.status.node_name)
-                record = repacked_with([pod_requests(pod.spec, pod.status) for pod in pods if pod.is_workload])
-                with suppress(ApiError):
-                    await with_retries(partial(annotate, ctx, claim, REPACKED.entry(record)), 4)
-
-        if state.plan.steered and state.evicting:
-            await all_of(map(note, state.launched, state.plan.launches))
 
 
 def real_cost(ctx: Context, claim: NodeClaim) -> float | None:

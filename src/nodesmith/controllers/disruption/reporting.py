@@ -9,7 +9,7 @@ from nodesmith.api.karpenter import DRIFTED, EMPTY, UNDERUTILIZED, NodeClaim
 from nodesmith.controllers.disruption.registry import Rollback, RunnerState
 from nodesmith.controllers.disruption.replacements import real_cost
 from nodesmith.controllers.runtime.context import Context
-from nodesmith.planning.disruption.objective import BALANCED_SCORE
+from nodesmith.planning.disruption.balanced import BALANCED_SCORE
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.moves.move import Move, PodPlacement
 

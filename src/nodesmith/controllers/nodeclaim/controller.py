@@ -6,13 +6,16 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import IDLE
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.quantity import Resources, add_resources, parse_resources
 from nodesmith.api.core.storage import VolumeAttachment
 from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, REGISTERED, NodeClaim, NodePool
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP, PDB, POD, VOLUME_ATTACHMENT
+from nodesmith.cluster.pod_needs import pod_requests
 from nodesmith.controllers.nodeclaim.drift import DriftController
 from nodesmith.controllers.nodeclaim.garbage import GarbageCollector, OrphanNodeController, SharedRead, list_instances
 from nodesmith.controllers.nodeclaim.launch import ClaimLauncher, LateTaintTracker
@@ -27,8 +30,10 @@ from nodesmith.controllers.nodeclaim.writes import ClaimStatusUpdate, class_labe
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import edit, fetch
+from nodesmith.planning.costs import unused_share
 from nodesmith.planning.nodes.drift import deleted_for_age_at, expires_at
-from nodesmith.planning.rules.consolidatable import consolidatable_at, last_arrival
+from nodesmith.planning.rules.consolidatable import consolidatable_at, last_arrival, prices_evictions
+from nodesmith.planning.rules.idle_time import idle_record
 
 WORKERS = 500  # most of them wait for the provider
 WRITE_AT_MOST_EVERY = timedelta(seconds=10)
@@ -120,6 +125,8 @@ class NodeClaimController:
         note_undeclared_taints(ctx, claim, node, status)
         next_change = self._activity.update(claim, node, status)
         saved = await status.save()
+        if saved.status.last_pod_event_time != claim.status.last_pod_event_time:
+            saved = await _note_idle_room(ctx, saved, node)
         if _has_proved_usable(saved):
             self._late_taints.note(saved, node)
             if not _has_proved_usable(claim):
@@ -173,7 +180,19 @@ class NodeClaimController:
 
 
 def _claim_inputs(pool: NodePool) -> object:
-    return pool.spec, pool.metadata.annotations | {keys.CONTROLLER_STATUS: "", keys.ROLL: ""}
+    return pool.spec, pool.metadata.annotations | dict.fromkeys(keys.STATE_ANNOTATIONS, "")
+
+
+async def _note_idle_room(ctx: Context, claim: NodeClaim, node: Node) -> NodeClaim:
+    """Records how much of the node is unused after a pod event, if its pool weighs that against evictions."""
+    pool, changed_at = ctx.store.get(NODE_POOL, claim.pool_name), claim.status.last_pod_event_time
+    if not (changed_at and pool and prices_evictions(pool)):
+        return claim
+    requests: Resources = {}
+    for pod in filter(_occupies, ctx.store.pods_on(node.name)):
+        add_resources(requests, pod_requests(pod.spec, pod.status))
+    record = idle_record(claim, unused_share(requests, parse_resources(node.status.allocatable)), changed_at)
+    return claim if record == IDLE.read(claim) else await edit(ctx, NODE_CLAIM, claim, annotations=IDLE.entry(record))
 
 
 def _has_proved_usable(claim: NodeClaim) -> bool:

@@ -22,6 +22,7 @@ from nodesmith.controllers.nodeclaim.writes import end_grace, remove_claim
 from nodesmith.controllers.nodepool.controller import NodePoolController
 from nodesmith.controllers.nodepool.overlays import OverlayController
 from nodesmith.controllers.nodepool.pauses import PauseReporter
+from nodesmith.controllers.nodepool.recent_moves import RecentMovesRecorder
 from nodesmith.controllers.nodepool.status_publisher import StatusPublisher
 from nodesmith.controllers.provisioning.launch_failures import LaunchFailures
 from nodesmith.controllers.provisioning.pending_pods import Provisioner
@@ -64,6 +65,7 @@ class Operator:
         model = self.model = SharedModel(self.context)
         moves = MoveRegistry(self.context)
         self._status_publisher = StatusPublisher(self.context, model.refused_pods)
+        self._recent_moves = RecentMovesRecorder(self.context, moves.owners)
         self._provisioner = Provisioner(self.context, model, moves)
         self.disruption = DisruptionController(self.context, model, moves)
         self._overlays = OverlayController(self.context, model)
@@ -79,6 +81,7 @@ class Operator:
             tasks.create_task(ctx.events.run())
             tasks.create_task(NodePoolController(ctx).run())
             tasks.create_task(self._status_publisher.run())
+            tasks.create_task(self._recent_moves.run())
             tasks.create_task(PauseReporter(ctx).run())
             tasks.create_task(NodeClaimController(ctx).run())
             tasks.create_task(DoNotDisruptReporter(ctx).run())

@@ -1,7 +1,7 @@
 """How much work one plan's search may do, and what it keeps for the next plan. Losing that costs time, never safety."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -13,8 +13,13 @@ from nodesmith.planning.moves.move import Move
 from nodesmith.planning.rules.budgets import BudgetWaits
 
 LONGEST_KEPT = timedelta(hours=6)
-EXPENSIVE_ANSWERS_KEPT = timedelta(minutes=5)  # long enough for the search to get round a busy cluster's other nodes
-REPACKINGS_KEPT = timedelta(minutes=30)
+from nodesmith.tune import T
+
+EXPENSIVE_ANSWERS_KEPT = timedelta(
+    minutes=T("TTL", 5)
+)  # long enough for the search to get round a busy cluster's other nodes
+SURVEYS_EVERY = timedelta(minutes=T("SV", 15))
+RATES_KEPT = timedelta(minutes=30)  # the mix of a pool's pods changes slowly
 CONGESTION_KEPT = timedelta(minutes=2)
 
 Answer = TypeVar("Answer")
@@ -26,24 +31,17 @@ class SearchLimits:
 
     purchases: int = 60
     """How many times it may choose new nodes, which is its slowest step."""
-    large_cluster: int = 500
-    """With more nodes a plan is long already, so a merge counts as one purchase for each of its nodes."""
-    purchases_for_single_nodes: int = 20
-    """There merges leave so many, or those of the first pools would leave no node of the last judged."""
+    pods_in_a_purchase: int = 250
+    """A choice for more pods counts as several."""
     pods: int = 15_000
-    """How many pods a large search may try elsewhere, node by node."""
+    """How many pods it may try elsewhere, node by node."""
     proofs: int = 12
     """How many consolidations it may try to prove and start."""
-    every_pair_up_to: int = 8
-    """With no more candidates than this, it tries every pair."""
-    thorough_up_to: int = 20
-    """With more, it gives merges up sooner, keeps all answers longer, and first lets pending pods get their nodes."""
-    compare_all_up_to: int = 60
-    """With more, it searches independent pools apart, and starts with one bulk deletion or a repacking."""
     moves_to_compare: int = 24
-    """If neither starts, it chooses among the first so many moves that it finds."""
-    pods_in_a_deletion: int = 1500
-    pods_in_a_repacking: int = 3000
+    """For how many single nodes it works out a saving. Others get a bound."""
+    few_candidates: int = 20
+    """With more, refusals are kept while the cluster changes, so that the search gets round to every node."""
+    pods_in_a_move: int = 3000
     drift_attempts: int = 60
     """How many sets of drifted nodes it may try in each pool."""
 
@@ -72,13 +70,11 @@ class SearchEffort:
     def spend_pods(self, count: int) -> None:
         self._pods -= count
 
-    def spend_purchase(self, sources: int = 1, cluster_size: int = 0) -> bool:
-        """Counts a purchase for so many sources, and returns whether there was one left."""
-        large_merge = sources > 1 and cluster_size > self.limits.large_cluster
-        left = self._purchases - (self.limits.purchases_for_single_nodes if large_merge else 0)
-        if left > 0:
-            self._purchases -= min(sources, left) if large_merge else 1
-        return left > 0
+    def spend_purchase(self, pods: int = 0) -> bool:
+        """Counts a purchase for so many pods, and returns whether there was one left."""
+        had_one = self._purchases > 0
+        self._purchases -= 1 + pods // self.limits.pods_in_a_purchase
+        return had_one
 
     @contextmanager
     def unmetered(self) -> Iterator[None]:
@@ -103,8 +99,8 @@ class TtlCache(Generic[Answer]):
     it to the other nodes.
     """
 
-    def __init__(self, longest: timedelta = LONGEST_KEPT) -> None:
-        self._longest = longest
+    def __init__(self, longest: timedelta = LONGEST_KEPT, stale_for: timedelta = EXPENSIVE_ANSWERS_KEPT) -> None:
+        self._longest, self._stale_for = longest, stale_for
         self._entries: dict[Hashable, _Entry[Answer]] = {}
         self._version: Hashable = None
         self._now = datetime.min  # noqa: DTZ901
@@ -130,7 +126,7 @@ class TtlCache(Generic[Answer]):
 
     def _expiry(self, entry: _Entry[Answer]) -> datetime:
         current = entry.version is self._version
-        return entry.given_at + (self._longest if current else EXPENSIVE_ANSWERS_KEPT * entry.expensive)
+        return entry.given_at + (self._longest if current else self._stale_for * entry.expensive)
 
 
 class BusyNode(NamedTuple):
@@ -145,9 +141,6 @@ class SearchCache:
     """The answers and the waits that one plan hands to the next."""
 
     busy: dict[str, BusyNode] = field(default_factory=dict)
-    postponed_since: datetime | None = None
-    repacking_waits: dict[str, datetime] = field(default_factory=dict)
-    """By pool, since when its repacking has waited for more of its nodes."""
     budget_waits: BudgetWaits = field(default_factory=dict)
     purchases: TtlCache[Reason] = field(default_factory=TtlCache)
     """Sets of pods for which no cheaper room can be bought. These depend on the catalogues alone."""
@@ -155,8 +148,10 @@ class SearchCache:
     """What removing a set of nodes would save, or why it would not. These depend on the whole cluster."""
     replacements: TtlCache[Reason] = field(default_factory=TtlCache)
     """Drifted nodes whose pods have nowhere to go."""
-    repackings: TtlCache[bool] = field(default_factory=lambda: TtlCache(REPACKINGS_KEPT))
-    """Pools that, with about this much waste, were not worth repacking."""
+    surveys: TtlCache[bool] = field(default_factory=lambda: TtlCache(stale_for=SURVEYS_EVERY))
+    """The pools in which even the moves that seem far from paying have been worked out."""
+    rates: TtlCache[Mapping[str, float]] = field(default_factory=lambda: TtlCache(RATES_KEPT))
+    """By pool, the least that each unit of a resource costs there."""
     congestion: TtlCache[Reason] = field(default_factory=lambda: TtlCache(CONGESTION_KEPT))
     """Pools whose room is needed by pods on the move. These last until some of those have arrived."""
 

@@ -13,8 +13,9 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodClass, PodState, until_pods_change
 from nodesmith.planning.costs import hourly_cost
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES
+from nodesmith.planning.disruption.balanced import BalancedScorer
 from nodesmith.planning.disruption.effort import SearchEffort, TtlCache
-from nodesmith.planning.disruption.objective import BALANCED_SCORE, LEAST_SAVING, BalancedScorer
+from nodesmith.planning.disruption.objective import LEAST_SAVING, Objective
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation
 from nodesmith.planning.disruption.pool_limits import PoolWeights, exceeded_resource, kept_by_weight
 from nodesmith.planning.launch.launches import FallbackLimits
@@ -25,13 +26,9 @@ from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.rules.candidates import staying_pods
-from nodesmith.planning.rules.records import is_as_repacked
 from nodesmith.planning.state import PlanningState
 
 SPOT_TYPES = 15  # as in Karpenter
-LEAST_SHARE_OF_A_MERGE = 0.02  # many evictions must buy more than a rounding error
-LEAST_SHARE_OF_A_REPACKING = 0.05
-LEAST_SHARE_TO_MOVE_AGAIN = 0.02  # of the pool's bill
 HOPELESS = 1000  # at so many times the price no type has the room, and the launch planner can say why
 
 NO_CHEAPER = "NoCheaperOption"
@@ -59,6 +56,7 @@ class MoveEvaluator:
         self.planning, self.effort, self.options = planning, effort, launch_options.without_recently_failed
         self._all_options, self._refusals, self._cluster = launch_options, refusals, planning.cluster
         self._scorer, self._weights = BalancedScorer(self._cluster), PoolWeights(self._cluster)
+        self.objective = Objective(self._cluster, self._weights, planning.observed.look_ahead)
         self._idle = {node: hourly_cost(self._cluster, node) for node in idle}
         self._last: tuple[Hashable, Move | Reason] | None = None  # the best move is asked for again at once
         classes = (state.cls for state in planning.cluster.pods.placeholders.values())
@@ -93,12 +91,13 @@ class MoveEvaluator:
         """Returns those of its pods that are too large for any other node."""
         return self._free_capacity(reason).without_room(_movable_pods(node), node)
 
-    def screen(self, reason: str, node: NodeState) -> Reason | None:
-        """Returns a refusal that is plain without placing any pod, in a twentieth of the time of `evaluate`."""
+    def most_saving(self, reason: str, node: NodeState) -> float | Reason:
+        """Returns an upper bound on the saving, or a refusal, in a twentieth of the time of `evaluate`."""
         price, stuck = hourly_cost(self._cluster, node), self.without_room(reason, node)
         if not stuck or reason == EMPTY:
-            return NEEDS_A_NODE if stuck else None
-        return _no_cheaper(price) if _costs_too_much(self._all_options.lower_bound.of(stuck, price), price) else None
+            return NEEDS_A_NODE if stuck else price
+        least = min(self._all_options.lower_bound.of(stuck, price))
+        return _no_cheaper(price) if _costs_too_much(least, price) else price - least if least < price else price
 
     def _free_capacity(self, reason: str) -> FreeCapacityIndex:
         """Returns the destinations' free room, measured again after each move that the plan has accepted."""
@@ -188,7 +187,9 @@ class MoveEvaluator:
         saving = price - placement.cost - sum(self._idle.get(node, 0) for node in placement.on_existing)
         if (placement.launches and saving < LEAST_SAVING) or saving < 0:
             return _no_cheaper(price)
-        refusal = self._too_small(sources, saving) or self._unbalanced(reason, sources, saving)
+        refusal = self._too_small(sources, saving) or (
+            None if reason == EMPTY else self._scorer.refusal(sources, saving)
+        )
         above_limits = (exceeded_resource(self._weights.room(node.pool_name)) for node in sources)
         if refusal and not placement.launches and all(above_limits):
             refusal = None  # a rollback may have left the pool above its limit
@@ -218,7 +219,7 @@ class MoveEvaluator:
             return why
         with cluster.trial():
             simulation = PlacementSimulation(self._all_options, evictions, nodes)
-            if simulation.place() or _costs_too_much(simulation.least_cost(price), price):
+            if simulation.place() or _costs_too_much(min(simulation.least_cost(price)), price):
                 return why
             self.effort.spend_purchase()
             placement = simulation.buy(FallbackLimits(price))
@@ -254,9 +255,9 @@ class MoveEvaluator:
         question = price, pools, len(sources) > 1, spot_price, headroom, left_over
         if known := self._refusals.get(question):
             return known
-        if _costs_too_much(simulation.least_cost(price), price, len(sources)):
+        if _costs_too_much(min(simulation.least_cost(price)), price):
             return _no_cheaper(price)
-        if not self.effort.spend_purchase(len(sources), len(self._cluster.nodes)):
+        if not self.effort.spend_purchase(sum(len(group.pods) for group in simulation.left_over)):
             self.effort.leave_untried()
             return NOT_YET_JUDGED
         lone_spot = len(spot) == len(sources) == 1
@@ -268,8 +269,7 @@ class MoveEvaluator:
         return why or placement
 
     def _unprofitable(self, placement: PodPlacement, price: float, sources: int, spot_price: float) -> Reason | None:
-        least = _least_share(sources, len(placement.launches)) * price
-        if placement.launches and price - placement.cost < max(least, LEAST_SAVING):
+        if placement.launches and price - placement.cost < LEAST_SAVING:
             return _no_cheaper(price)
         spot = [launch for launch in placement.launches if launch.offering.capacity_type == keys.SPOT]
         # If the other capacity types would cost as much as before, the whole saving comes from swapping spot for spot.
@@ -284,44 +284,14 @@ class MoveEvaluator:
             return Reason("SpotTooFewTypes", message)
         return None
 
-    def _unbalanced(self, reason: str, sources: Sequence[NodeState], saving: float) -> Reason | None:
-        for name in dict.fromkeys(node.pool_name for node in sources if reason != EMPTY):
-            balanced = self._cluster.pools[name].spec.disruption.consolidation_policy == "Balanced"
-            repacked = any(node.pool_name == name and is_as_repacked(node) for node in sources)
-            if not (balanced or repacked):
-                continue
-            if (score := self._scorer.score(name, sources, saving)) < BALANCED_SCORE:
-                scores = f"it scores {score:.2f} and needs {BALANCED_SCORE}"
-                if balanced:
-                    message = f"nodepool {name} is Balanced, and the saving is too small for the disruption"
-                    return Reason("NotBalanced", f"{message}: {scores}", f"nodepool/{name}")
-                return _repacked(scores)
-            if repacked and self._scorer.share_saved(name, sources, saving) < LEAST_SHARE_TO_MOVE_AGAIN:
-                return _repacked(f"it is under {LEAST_SHARE_TO_MOVE_AGAIN:.0%} of the pool's bill")
-        return None
-
-
-def _repacked(why: str) -> Reason:
-    message = f"a repacking brought its pods here, and the saving is too small to move them again: {why}"
-    return Reason("Repacked", message, fix=f"remove its claim's annotation {keys.REPACKED}")
-
 
 @until_pods_change
 def _movable_pods(node: NodeState) -> Counter[PodClass]:
     return Counter([state.cls for state in staying_pods(node) if state.pod.controller])
 
 
-def _least_share(sources: int, launches: int) -> float:
-    """Returns the share of the sources' price that replacing them must save."""
-    if sources == launches == 1:
-        return 0
-    return LEAST_SHARE_OF_A_MERGE if launches < sources else LEAST_SHARE_OF_A_REPACKING
-
-
-def _costs_too_much(lower_bound: tuple[float, float], price: float, sources: int = 1) -> bool:
-    on_one, on_several = lower_bound
-    costlier = on_one >= price - LEAST_SAVING and on_several > (1 - _least_share(sources, 2)) * price
-    return costlier and min(lower_bound) < HOPELESS * price
+def _costs_too_much(lower_bound: float, price: float) -> bool:
+    return price - LEAST_SAVING <= lower_bound < HOPELESS * price
 
 
 def _no_cheaper(price: float) -> Reason:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from msgspec.structs import replace
 
@@ -22,7 +22,6 @@ from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
 from nodesmith.planning.disruption.methods.consolidation import ConsolidationSearch
 from nodesmith.planning.disruption.methods.drift import DriftPlanner
 from nodesmith.planning.disruption.methods.leftovers import excess_replacements, unused_replacements
-from nodesmith.planning.disruption.methods.repack import RepackingPlanner
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, samples_of
 from nodesmith.planning.launch.limits import places_left, reservations_of
 from nodesmith.planning.moves.move import Move
@@ -39,14 +38,12 @@ from nodesmith.planning.rules.blockers import (
 )
 from nodesmith.planning.rules.budgets import DISRUPTION_REASONS, BudgetTracker
 from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
-from nodesmith.planning.rules.consolidatable import consolidatable_at
 from nodesmith.planning.rules.lost_work import at_risk_on, runs_to_completion
 from nodesmith.planning.rules.not_ready import is_not_ready
 from nodesmith.planning.rules.rolls import RollHealth, RollPace, pace_of, serves
 from nodesmith.planning.state import PlanningState, planning_state
 
 PRICINGS_WHILE_BUSY = 3  # most busy nodes go quiet by themselves, so they are priced only now and then
-NEARLY_CONSOLIDATABLE = timedelta(seconds=30)  # a repacking waits for such nodes, so that a scale-down makes one move
 
 
 @dataclass
@@ -140,7 +137,10 @@ class _DisruptionPlanner:
         result.budgets = {pair: (budgets.remaining(*pair), budgets.going(*pair)) for pair in pairs}
         moments = [budgets.allowance(*pair).changes_at for pair in pairs]
         moments += (why.until for reasons in result.reasons.values() for why in reasons)
-        moments += (*budgets.changes_at, cache.removals.next_stale_expiry, cache.replacements.next_stale_expiry)
+        moments += (
+            *budgets.changes_at,
+            *(own.next_stale_expiry for own in (cache.removals, cache.surveys, cache.replacements)),
+        )
         result.look_again = min((when for when in moments if when and when > self._cluster.now), default=None)
         return result
 
@@ -242,7 +242,6 @@ class _DisruptionPlanner:
         was_busy = cache.busy
         cache.busy = {name: busy for name, busy in was_busy.items() if not (only is None or name in only)}
         batches: dict[str, list[Candidate]] = {EMPTY: [], UNDERUTILIZED: []}
-        nearly: list[NodeState] = []
         rolling = {candidate.pool.name: candidate.pool for candidate in self._ready if candidate.drifted}
         paces = {name: roll_pace(planning, pool) for name, pool in rolling.items()}
         for candidate in self._staying(occupied=True):
@@ -257,11 +256,9 @@ class _DisruptionPlanner:
                 self._keep(candidate, found)
             elif not self._keep(candidate, [self._while_busy(candidate, found[0], evaluator, was_busy)]):
                 batches[method.reason].append(candidate)
-            elif _is_nearly_consolidatable(candidate):
-                nearly.append(candidate.node)
         for reason, batch in batches.items():
             self._result.eligible[reason] += len(batch)
-            self._search(batch, reason, evaluator, nearly)
+            self._search(batch, reason, evaluator)
 
     def _refresh_caches(self, idle: Sequence[NodeState]) -> None:
         cluster, planning, cache = self._cluster, self._planning, self._cache
@@ -269,37 +266,32 @@ class _DisruptionPlanner:
         unwanted = [node.name for node in (*idle, *filter(planning.is_about_to_drift, cluster.nodes.values()))]
         unwanted += (f"{node.name} {len(placeholders)}" for node, placeholders in planning.buffer_room.placed.items())
         cache.purchases.refresh(prices, cluster.now)
-        cache.repackings.refresh(prices, cluster.now)
+        cache.rates.refresh(prices, cluster.now)
         cache.congestion.refresh(planning.moving_pods_key(), cluster.now)
-        cache.removals.refresh((prices, cluster.revision, len(planning.pending_pods), *moves, *unwanted), cluster.now)
+        for answers in (cache.removals, cache.surveys):
+            answers.refresh((prices, cluster.revision, len(planning.pending_pods), *moves, *unwanted), cluster.now)
 
-    def _search(
-        self, batch: Sequence[Candidate], reason: str, evaluator: MoveEvaluator, nearly: Sequence[NodeState]
-    ) -> None:
+    def _search(self, batch: Sequence[Candidate], reason: str, evaluator: MoveEvaluator) -> None:
         search = ConsolidationSearch(evaluator, self._budgets, self._cache, reason)
         firsts = self._budgets.within_budget({c.pool.name: c.node for c in batch}.values(), reason)
         with_budget = {node.pool_name for node in firsts}
         affordable = [candidate.node for candidate in batch if candidate.pool.name in with_budget]
-        repacking = RepackingPlanner(evaluator, self._budgets, self._cache, nearly)
         if self._result.only is not None:
             search.recheck(affordable)
             affordable = []
-        plain = (node for node in affordable if not self._planning.keeps_buffer_room(node))
-        repacking.assess([n for n in plain if reason != EMPTY and not self._cache.congestion.get(n.pool_name)])
-        for nodes, destinations in self._partitions([n for n in affordable if n.pool_name not in repacking.waiting]):
+        for nodes, destinations in self._partitions(affordable):
             with evaluator.within(destinations):
-                self._result.moves += search.search(nodes, repacking)
-        self._result.postponed |= bool(repacking.waiting) or any(why is OTHER_MOVES for why in search.verdicts.values())
+                self._result.moves += search.search(nodes)
+        self._result.postponed |= any(why is OTHER_MOVES for why in search.verdicts.values())
         self._wait_for_budget(batch, reason)
         for candidate in batch:
-            waiting = repacking.waiting.get(candidate.pool.name)
-            self._keep(candidate, [*held_for_pod(candidate), search.verdicts.get(candidate.node, waiting)])
+            self._keep(candidate, [*held_for_pod(candidate), search.verdicts.get(candidate.node)])
 
     def _partitions(
         self, nodes: Sequence[NodeState]
     ) -> Iterator[tuple[Sequence[NodeState], Sequence[NodeState] | None]]:
         """Splits many nodes into groups of pools that are independent, each with the nodes that its pods accept."""
-        if len(nodes) <= self._effort.limits.compare_all_up_to:
+        if len(nodes) <= self._effort.limits.few_candidates:
             yield from [(nodes, None)] if nodes else ()
             return
         by_pool = grouped(nodes, lambda node: node.pool_name)
@@ -330,11 +322,6 @@ def _drift_order(candidate: Candidate) -> tuple[bool, bool, datetime, tuple[floa
     """Puts last the nodes with work to lose, and before them those that serve. Otherwise the oldest drift is first."""
     since = (condition := candidate.claim.status.condition(DRIFTED)) and condition.last_transition_time
     return any(candidate.lost_work()), serves(candidate.node), since or candidate.now, candidate.claim.age_order
-
-
-def _is_nearly_consolidatable(candidate: Candidate) -> bool:
-    due = (last := candidate.claim.status.last_pod_event_time) and consolidatable_at(candidate.pool, last)
-    return due is not None and due <= candidate.now + NEARLY_CONSOLIDATABLE
 
 
 def _prices_version(cluster: Cluster, pools: LaunchablePools) -> Hashable:

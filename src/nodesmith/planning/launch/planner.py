@@ -15,6 +15,7 @@ from nodesmith.planning.launch.host_groups import HostGroupPlanner, SchedulerRep
 from nodesmith.planning.launch.launches import ANY_PRICE, FallbackLimits, Launch, NodeDraft, NodeDrafts, launch_of
 from nodesmith.planning.launch.offering_groups import OfferingGroup
 from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.launch.spare_room import SpareRoomBuyer
 from nodesmith.planning.packing.greedy import pack
 from nodesmith.planning.packing.problem import Packer
 from nodesmith.planning.placement.pending import PendingGroup, give_back, waiting
@@ -39,7 +40,9 @@ class LaunchPlanner:
         packer: Packer = pack,
         *,
         replays_scheduler: bool = False,
+        spare_room: bool = False,
     ) -> None:
+        self._spare_room = SpareRoomBuyer(options) if spare_room else None
         self._replays_scheduler = replays_scheduler  # for pods that share a host; a move has its own proof instead
         self._placer, self._groups, self._packer = placer, groups, packer
         self.options, self.drafts = options, NodeDrafts(options, policy.strict_min_values)
@@ -55,6 +58,8 @@ class LaunchPlanner:
         """
         self._starting = starting
         self._place_by_priority(waiting(self._groups))
+        if self._spare_room:
+            self._spare_room.enlarge(self.drafts)
         return self._launches(fallbacks)
 
     def _place_by_priority(self, groups: Sequence[PendingGroup]) -> None:
@@ -161,7 +166,10 @@ class LaunchPlanner:
         quotas = {group: blocked.quotas(group) for group in groups}
         opened, strict = [], self.drafts.strict_min_values
         for _, tier in itertools.groupby(batches, key=lambda batch: batch.best.weight):
-            for offerings, position, load in pack_batches(options, list(tier), strict, self._packer):
+            own, packer = list(tier), self._packer
+            if self._spare_room:
+                packer = self._spare_room.preferring_fewer_nodes(packer, (batch.best.template.pool for batch in own))
+            for offerings, position, load in pack_batches(options, own, strict, packer):
                 opened.append(self.drafts.open(offerings, position))
                 for group, count in load.items():
                     quotas[group].append(PodsDueOnNode(opened[-1].node, count))

@@ -179,7 +179,15 @@ def _buy_for(
                 if not wanted:
                     return found
                 options = LaunchOptions(cluster, pools.open, wanted, avoid=avoid)
-                planner = LaunchPlanner(places, options, wanted, policy, pack_for_the_scheduler, replays_scheduler=True)
+                planner = LaunchPlanner(
+                    places,
+                    options,
+                    wanted,
+                    policy,
+                    pack_for_the_scheduler,
+                    replays_scheduler=True,
+                    spare_room=not buffer_of(groups[0].pods[0].pod),
+                )
                 bought = planner.buy(spare)
                 found.launches += bought.values()
                 for node, launch in bought.items() if avoid else ():

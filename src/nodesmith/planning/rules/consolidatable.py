@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from nodesmith.api.core.duration import parse_time_limit
+from nodesmith.api.core.duration import NEVER, parse_time_limit
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, NodeClaim, NodePool
+from nodesmith.api.pool_settings import pool_settings
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 
@@ -21,6 +22,13 @@ def consolidatable_at(pool: NodePool | None, since: datetime) -> datetime | None
         return None
     after = parse_time_limit(pool.spec.disruption.consolidate_after)
     return None if after is None else since + after
+
+
+def prices_evictions(pool: NodePool) -> bool:
+    """Whether the pool consolidates nodes that have pods, and only once that pays for their evictions."""
+    disruption = pool.spec.disruption
+    off = pool.spec.replicas is not None or disruption.consolidate_after == NEVER
+    return not (off or disruption.consolidation_policy == "WhenEmpty" or pool_settings(pool).eviction_price == 0)
 
 
 def consolidatable_from(cluster: Cluster, node: NodeState, claim: NodeClaim) -> datetime | None:

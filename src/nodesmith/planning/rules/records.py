@@ -1,7 +1,7 @@
-"""What moves leave on NodeClaims: marks, back-offs, repackings, and owners that have yet to replace a pod."""
+"""What moves leave on NodeClaims: marks, back-offs, and owners that have yet to replace a pod."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from datetime import datetime, timedelta
 from functools import cached_property
 
@@ -10,32 +10,21 @@ from nodesmith.api.annotations import (
     BACKOFF,
     MOVE,
     OWNERS,
-    REPACKED,
     Backoff,
     Owner,
     OwnersRecord,
-    RepackRecord,
     encode,
 )
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.core.quantity import CPU, MEMORY, Resources
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.costs import workload_requests
 from nodesmith.planning.rules.not_ready import is_not_ready
 
 FIRST_BACKOFF = timedelta(minutes=5)
 LONGEST_BACKOFF = timedelta(hours=6)
-STILL_AS_FULL = 0.9  # or a repacked node's pods would move again for a few cents
-
-
-def repacked_with(requests: Sequence[Resources]) -> RepackRecord:
-    return RepackRecord(
-        1, len(requests), *(sum(own.get(resource, 0) for own in requests) for resource in (CPU, MEMORY))
-    )
 
 
 def is_marked(claim: NodeClaim, nodes: Iterable[Node]) -> bool:
@@ -49,15 +38,6 @@ def move_id_of(claim: NodeClaim) -> str:
 
 def running_backoff(claim: NodeClaim | None, now: datetime) -> Backoff | None:
     return backoff if (backoff := BACKOFF.read(claim)) and backoff.until > now else None
-
-
-def is_as_repacked(node: NodeState) -> bool:
-    """Whether a repacking filled the node, and it has no fewer pods now, nor much smaller ones."""
-    if (then := REPACKED.read(node.claim)) is None:
-        return False
-    asked = workload_requests(node)
-    shrunk = asked.get(CPU, 0) < STILL_AS_FULL * then.cpu or asked.get(MEMORY, 0) < STILL_AS_FULL * then.memory
-    return 0 < then.pods <= len(node.workloads) and not shrunk
 
 
 def next_backoff(claim: NodeClaim, cause: str, now: datetime) -> Backoff:

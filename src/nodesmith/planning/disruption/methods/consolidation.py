@@ -1,10 +1,8 @@
-"""The search for moves that lower the bill."""
+"""The search for moves that lower the bill: it gathers the proposals, and starts the best of those that pay."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Sequence
 
 from nodesmith.api import keys
 from nodesmith.api.reasons import Reason
@@ -13,21 +11,18 @@ from nodesmith.planning.costs import hourly_cost
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES, accept, prove
 from nodesmith.planning.disruption.effort import SearchCache, cache_key
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
-from nodesmith.planning.disruption.methods.repack import RepackingPlanner
-from nodesmith.planning.disruption.objective import LEAST_SAVING, best_first, families, most_wasteful_first
-from nodesmith.planning.disruption.placement import PlacementSimulation
+from nodesmith.planning.disruption.methods.proposals import MoveProposer, Sources
+from nodesmith.planning.disruption.objective import LEAST_SAVING, Appraisal
 from nodesmith.planning.moves.move import Move
-from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
-from nodesmith.planning.proof.search import Eviction
+from nodesmith.planning.packing.fleet import MOST_NODES, pack_thoroughly
+from nodesmith.planning.proof.search import MOST_PODS_TO_STEER
 from nodesmith.planning.rules.budgets import BudgetTracker
 from nodesmith.planning.rules.drain import tolerates_disruption
-from nodesmith.planning.rules.records import is_as_repacked
 
-MERGE_SIZES = (2, 3, 4, 6, 10, 16, 32)
 HEADROOMS = (0.0, 0.1, 0.25)  # a move with no proof buys this much more room, if that still saves money
 TRIMS = 3  # how many sources of a merge are tried without, of those whose type it would buy again
-LONGEST_POSTPONEMENT = timedelta(minutes=2)  # about as long as pending pods wait for a new node
-_EXPENSIVE_REFUSALS = ("NoPlaceForPod", "NotBalanced", "Repacked", NO_SAFE_ORDER.code)
+WORTH_THOROUGHNESS = 0.05  # of the cluster's bill, since pending pods wait while the integer program runs
+_EXPENSIVE_REFUSALS = ("NoPlaceForPod", "NotBalanced", NO_SAFE_ORDER.code)
 
 
 class ConsolidationSearch:
@@ -37,243 +32,210 @@ class ConsolidationSearch:
         self._evaluator, self._budgets, self._cache, self._reason = evaluator, budgets, cache, reason
         self._planning, self._effort, self._limits = evaluator.planning, evaluator.effort, evaluator.effort.limits
         self._cluster, self._answers, self._congestion = self._planning.cluster, cache.removals, cache.congestion
+        self._proposer, self._appraise = (
+            MoveProposer(evaluator, budgets, cache.rates, reason),
+            evaluator.objective.appraise,
+        )
         self._many = False
+        self._waits: dict[NodeState, Reason] = {}
         self.verdicts: dict[NodeState, Reason] = {}
         """For each node that stays."""
 
-    def search(self, candidates: Sequence[NodeState], repacking: RepackingPlanner | None = None) -> list[Move]:
+    def search(self, candidates: Sequence[NodeState]) -> list[Move]:
         """Returns the moves that start now, which the planning state then counts as running."""
-        self._many = len(candidates) > self._limits.thorough_up_to
-        if self._many and self._arrivals_come_first:
-            self.verdicts |= dict.fromkeys(candidates, OTHER_MOVES)
-            return []
-        ranked = most_wasteful_first(self._cluster, candidates)
-        if len(ranked) <= self._limits.compare_all_up_to:
-            moves = self._compare(ranked, [found for node in ranked if (found := self._estimate([node]))], repacking)
-        else:
-            moves = self._in_bulk(ranked, repacking) or self._compare(ranked, self._first_estimates(ranked), None)
-        for node in ranked:
-            self.verdicts[node] = self._refusal([node]) or (OTHER_MOVES if moves else NOT_YET_JUDGED)
+        self._many = len(candidates) > self._limits.few_candidates
+        ranked = self._proposer.ranked([node for node in candidates if not self._congestion.get(node.pool_name)])
+        removable = self._removable(ranked)
+        proposals = list(self._deletion_of(removable))
+        # Nothing beats a deletion of all that the budgets allow, and the other nodes need no price while those are full.
+        if not (moves := self._start_best(proposals, removable) if self._fills_the_budgets(proposals, ranked) else []):
+            proposals += self._of_single_nodes(ranked)
+            moves = self._start_best([*proposals, *self._of_several_nodes(ranked)], removable)
+        self._give_verdicts(candidates, OTHER_MOVES if moves else NOT_YET_JUDGED)
         return moves
 
     def recheck(self, candidates: Sequence[NodeState]) -> None:
         """Judges each node alone, and starts nothing. If one could go, the search counts as cut short."""
         self._many = True
-        if self._first_estimates(candidates):
+        if self._worth_starting(self._of_single_nodes(candidates)):
             self._effort.leave_untried()
-        self.verdicts |= {node: self._refusal([node]) or NOT_YET_JUDGED for node in candidates}
+        self._give_verdicts(candidates, NOT_YET_JUDGED)
 
-    def _in_bulk(self, ranked: Sequence[NodeState], repacking: RepackingPlanner | None) -> list[Move]:
-        """Starts one deletion of as many nodes as the budgets allow, or a repacking, without pricing each node."""
-        plain = (node for node in ranked if node not in self._planning.buffer_room.placed)
-        open_ = [n for n in plain if not (self._refusal([n]) or self._evaluator.without_room(self._reason, n))]
-        affordable = self._budgets.within_budget(open_, self._reason)
-        pods = itertools.accumulate(len(node.workloads) for node in affordable)
-        removable = affordable[: max(1, sum(total <= self._limits.pods_in_a_deletion for total in pods))]
-        # With many nodes to spare, the budgets may be all that limits it.
-        if not (deletion := self._deletion_of(removable) if len(removable) < len(open_) else None):
-            others = itertools.islice((node for node in open_ if node not in removable), self._limits.moves_to_compare)
-            removable = self._jointly_removable([*removable, *others])
-        deletion = deletion or self._deletion_of(removable)
-        if (moves := self._repack(ranked, repacking, [deletion] if deletion else [])) or not deletion:
-            return moves
-        with self._effort.unmetered():
-            untried = self._is_open(deletion.sources) and not self._refusal(deletion.sources)
-            move = self._start(deletion, removable) if untried else None
-        return [move] if move else []
+    def _give_verdicts(self, nodes: Sequence[NodeState], otherwise: Reason) -> None:
+        for node in nodes:
+            congested = self._congestion.get(node.pool_name)
+            self.verdicts[node] = self._waits.get(node) or self._refusal([node]) or congested or otherwise
 
-    def _deletion_of(self, removable: Sequence[NodeState]) -> Move | None:
-        """Returns the deletion of as many of the nodes as the budgets allow."""
-        if not (together := self._budgets.within_budget(removable, self._reason)) or self._refusal(together):
-            return None
-        found = self._evaluator.evaluate(self._reason, together, removable=removable, may_launch=False)
-        return found if isinstance(found, Move) else None
+    def _removable(self, ranked: Sequence[NodeState]) -> list[NodeState]:
+        """Returns nodes that could all be deleted and are worth it, a few more than the budgets allow."""
+        evaluator, buffers = self._evaluator, self._planning.buffer_room.placed
+        plain = (
+            n for n in ranked if not (n in buffers or self._refusal([n]) or evaluator.without_room(self._reason, n))
+        )
+        appraised = ((n, self._appraise(Move(self._reason, (n,), saving=self._price([n])))) for n in plain)
+        worthwhile = [node for node, appraisal in appraised if not appraisal.wait]
+        affordable = dict.fromkeys(self._proposer.affordable(worthwhile))
+        others = itertools.islice((n for n in worthwhile if n not in affordable), self._limits.moves_to_compare)
+        return self._proposer.removable([*affordable, *others])
 
-    def _first_estimates(self, ranked: Sequence[NodeState]) -> list[Move]:
-        evaluator, estimates = self._evaluator, list[Move]()
-        for node in (node for node in ranked if not self._refusal([node])):
-            if why := evaluator.screen(self._reason, node):
-                self._keep([node], why)
-            elif len(estimates) >= self._limits.moves_to_compare or not self._effort.has_pods_left:
-                self._effort.leave_untried()
-            else:
+    def _deletion_of(self, removable: Sequence[NodeState]) -> Iterator[Move]:
+        """Yields the deletion of as many of the nodes as the budgets allow."""
+        if len(together := self._proposer.affordable(removable)) > 1 and not self._refusal(together):
+            found = self._evaluator.evaluate(self._reason, together, removable=removable, may_launch=False)
+            yield from [found] if isinstance(found, Move) else ()
+
+    def _fills_the_budgets(self, deletions: Sequence[Move], ranked: Sequence[NodeState]) -> bool:
+        most = len(self._proposer.affordable(ranked))
+        return self._many and any(len(deletion.sources) >= most for deletion in deletions)
+
+    def _of_single_nodes(self, ranked: Sequence[NodeState]) -> list[Move]:
+        """Returns the deletions, replacements and splits of one node. Where those are too many, bounds stand in."""
+        found: list[Move] = []
+        for node in ranked:
+            if (known := self._known([node])) is not None:
+                found += [known] if isinstance(known, Move) else ()
+            elif isinstance(saving := self._evaluator.most_saving(self._reason, node), Reason):
+                self._keep([node], saving)
+            elif len(found) < self._limits.moves_to_compare and self._effort.has_pods_left:
                 self._effort.spend_pods(len(node.workloads))
-                estimates += filter(None, [self._estimate([node])])
-        return estimates
+                found += filter(None, [self._estimate((node,))])
+            elif wait := self._appraise(Move(self._reason, (node,), saving=saving), at_most=True).wait:
+                self._waits[node] = wait
+            else:
+                self._effort.leave_untried()
+        return found
 
-    def _compare(
-        self, ranked: Sequence[NodeState], estimates: list[Move], repacking: RepackingPlanner | None
-    ) -> list[Move]:
-        """Starts the best of these moves of single nodes, and of the larger moves that it adds to them."""
-        deletable = [estimate.sources[0] for estimate in estimates if not estimate.bought]
-        removable = self._jointly_removable(deletable)
-        pairs = list(self._better_pairs(deletable, removable))
-        for pair in pairs:
-            removable = [*pair.sources, *(node for node in removable if node.pool_name != pair.sources[0].pool_name)]
-        if len(self._budgets.within_budget(removable, self._reason)) > 1 and (deletion := self._deletion_of(removable)):
-            estimates.append(deletion)
-        deletions = [estimate for estimate in estimates if not (estimate.bought or self._refusal(estimate.sources))]
-        repacked = self._repack(ranked, repacking, deletions, partial(self._has_no_safe_order, removable))
-        free = (node for node in ranked if not (node.shape.leaving or self._congestion.get(node.pool_name)))
-        estimates += self._merges([node for node in free if not is_as_repacked(node)])
-        first = (pair for pair in pairs if not _is_outdone(pair, estimates))
-        queue = itertools.chain(first, best_first([*estimates, *pairs]))
-        untried = (move for move in queue if self._is_open(move.sources) and not self._refusal(move.sources))
-        with self._effort.unmetered():
-            started = (self._start(estimate, removable) for estimate in itertools.islice(untried, self._limits.proofs))
-            moves = [*repacked, *filter(None, started)]
-        if next(untried, None):
-            self._effort.leave_untried()
-        return moves
+    def _of_several_nodes(self, ranked: Sequence[NodeState]) -> Iterator[Move]:
+        """Yields repackings and merges. They are slow to work out, so most are tried only in an occasional survey."""
+        pools = self._reason, frozenset(node.pool_name for node in ranked)
+        survey = not self._cache.surveys.get(pools)
 
-    def _repack(
-        self,
-        ranked: Sequence[NodeState],
-        repacking: RepackingPlanner | None,
-        deletions: Sequence[Move],
-        is_futile: Callable[[Move], bool] = lambda estimate: False,
-    ) -> list[Move]:
-        """Starts one repacking at most, since the pods of two could take each other's places."""
-        if repacking is None:
-            return []
-        planning = self._planning
-        for pool in dict.fromkeys(node.pool_name for node in ranked):
-            proposal = None if self._congestion.get(pool) else repacking.proposal(pool, deletions, is_futile)
-            if proposal is None or not self._is_open(proposal.sources) or self._refusal(proposal.sources):
-                continue
-            outcome = prove(planning, proposal)
-            if not isinstance(outcome, Reason):
-                cheaper = repacking.cheaper_than(proposal)
-                if cheaper and not isinstance(waves := prove(planning, cheaper), Reason):
-                    proposal, outcome = cheaper, waves
-                self._budgets.spend(proposal.sources, self._reason)
-                return [accept(planning, proposal, outcome)]
-            if outcome is not OTHER_MOVES:
-                self._keep(proposal.sources, outcome)
-            elif not planning.pending_pods and all(move.consolidates for move in planning.moves):
-                for name in dict.fromkeys(node.pool_name for node in ranked):
-                    self._congest(name)  # or smaller moves would keep it waiting, and move its pods first
-        return []
+        def estimate(sources: Sources, *, repacked: bool = False) -> Move | None:
+            known = self._known(sources, repacked) is not None
+            worth_a_try = known or survey or not self._appraise(self._proposer.guess(sources)).wait
+            return self._estimate(sources, repacked) if worth_a_try else None
 
-    def _has_no_safe_order(self, removable: Sequence[NodeState], deletion: Move) -> bool:
-        evaluate = partial(self._evaluator.evaluate, self._reason, deletion.sources, may_launch=False)
-        answers = (evaluate(removable=own) for own in (removable, ()))
-        return all(isinstance(found, Reason) or prove(self._planning, found) is NO_SAFE_ORDER for found in answers)
+        for sets in self._proposer.repackings(ranked):
+            for found in filter(None, (estimate(sources, repacked=True) for sources in sets)):
+                yield found
+                if not self._appraise(found).wait:
+                    break
+        for series in self._proposer.merges(ranked):
+            best, misses = 0.0, 0
+            for merge in map(estimate, series):
+                if merge and merge.saving > best + LEAST_SAVING:
+                    best, misses = merge.saving, 0
+                    yield merge
+                elif (misses := misses + 1) == 2:
+                    break
+        if survey and self._effort.has_purchases_left:
+            self._cache.surveys.keep(pools, True, expensive=True)
 
-    def _congest(self, pool: str) -> None:
-        version = self._planning.moving_pods_key()  # with the moves of this very plan
-        self._congestion.refresh(version, self._cluster.now)
-        self._congestion.keep(pool, OTHER_MOVES)
-
-    @cached_property  # or the first partition would end the wait, and the second begin it again
-    def _arrivals_come_first(self) -> bool:
-        """Whether to wait for pods that are about to get new nodes and rearrange the free room. It ends in time."""
-        cache, now = self._cache, self._cluster.now
-        arriving = any(n.shape.starting and n not in self._planning.replacements for n in self._planning.assumed_pods)
-        since = cache.postponed_since or now
-        cache.postponed_since = since if arriving and now - since < LONGEST_POSTPONEMENT else None
-        return cache.postponed_since is not None
-
-    def _estimate(self, sources: Sequence[NodeState]) -> Move | None:
-        if self._refusal(sources):
-            return None
-        if isinstance(known := self._answers.get(cache_key(sources)), Move) and known.sources == tuple(sources):
-            return known
-        answer = self._evaluator.evaluate(self._reason, sources)
-        if answer is not NOT_YET_JUDGED:
-            self._keep(sources, answer)
+    def _estimate(self, sources: Sources, repacked: bool = False) -> Move | None:
+        if (answer := self._known(sources, repacked)) is None:
+            answer = self._proposer.repack(sources) if repacked else self._evaluator.evaluate(self._reason, sources)
+            if answer is not NOT_YET_JUDGED:
+                self._keep(sources, answer, repacked)
         return answer if isinstance(answer, Move) else None
 
-    def _refusal(self, sources: Sequence[NodeState]) -> Reason | None:
-        if isinstance(known := self._answers.get(cache_key(sources)), Reason):
-            return known
-        return next(filter(None, (self._congestion.get(node.pool_name) for node in sources)), None)
+    def _known(self, sources: Sequence[NodeState], repacked: bool = False) -> Move | Reason | None:
+        known = self._answers.get((cache_key(sources), repacked))
+        return None if isinstance(known, Move) and not set(known.sources) <= set(sources) else known
 
-    def _keep(self, sources: Sequence[NodeState], answer: Move | Reason) -> None:
-        expensive = self._many or (isinstance(answer, Reason) and answer.code in _EXPENSIVE_REFUSALS)
-        self._answers.keep(cache_key(sources), answer, expensive=expensive and answer is not OTHER_MOVES)
+    def _refusal(self, sources: Sequence[NodeState], repacked: bool = False) -> Reason | None:
+        return known if isinstance(known := self._known(sources, repacked), Reason) else None
 
-    def _jointly_removable(self, nodes: Sequence[NodeState]) -> list[NodeState]:
-        """Greedily picks nodes whose pods all fit on the remaining nodes, so that no pod is sent to the next to go."""
-        cluster, removable = self._cluster, []
-        if len(nodes) < 2:
-            return list(nodes)
-        assumed: dict[NodeState, list[Eviction]] = defaultdict(list)
-        with cluster.trial():
-            destinations = self._evaluator.destinations(self._reason, self._evaluator.avoided_by(nodes[:1]))
-            free_capacity = FreeCapacityIndex.fullest_first(destinations)
-            for node in nodes:
-                with cluster.trial() as attempt:
-                    for eviction in assumed[node]:
-                        cluster.lift(eviction.pod, node)
-                    evictions = [*assumed[node], *self._planning.vacate([node])]
-                    rest = free_capacity.without([node.name])
-                    simulation = PlacementSimulation(self._evaluator.options, evictions, rest)
-                    if simulation.place():
-                        attempt.keep()
-                        free_capacity = rest
-                        free_capacity.measure_again(simulation.placer.assumed_pods)
-                        removable.append(node)
-                        for host, pods in simulation.placer.assumed_pods.items():
-                            assumed[host] += (Eviction(pod, node) for pod in pods)
-        return removable
+    def _keep(self, sources: Sequence[NodeState], answer: Move | Reason, repacked: bool = False) -> None:
+        expensive = self._many or repacked or isinstance(answer, Move) or answer.code in _EXPENSIVE_REFUSALS
+        self._answers.keep((cache_key(sources), repacked), answer, expensive=expensive and answer is not OTHER_MOVES)
 
-    def _better_pairs(self, deletable: Sequence[NodeState], removable: Sequence[NodeState]) -> Iterator[Move]:
-        """Yields for each pool two nodes that save more than the greedy choice, which took the room they need."""
-        for pool in dict.fromkeys(node.pool_name for node in deletable):
-            nodes = [node for node in deletable if node.pool_name == pool]
-            to_beat = self._price([node for node in removable if node.pool_name == pool]) + LEAST_SAVING
-            first = nodes[: self._limits.every_pair_up_to]
-            pairs = sorted(itertools.combinations(first, 2), key=self._price, reverse=True)
-            costlier = (pair for pair in pairs if self._price(pair) > to_beat and not self._refusal(pair))
-            evaluated = (self._evaluator.evaluate(self._reason, pair, may_launch=False) for pair in costlier)
-            yield from itertools.islice((found for found in evaluated if isinstance(found, Move)), 1)
+    def _worth_starting(self, proposals: Iterable[Move]) -> list[Move]:
+        """Returns those that pay now, the best first, and notes for the others' nodes the wait that ends soonest."""
+        appraised = [(move, self._appraise(move)) for move in proposals]
+        for move, appraisal in appraised:
+            self._note_wait(move, appraisal)
+        appraised.sort(key=lambda pair: (-round(pair[1].gain, 9), pair[0].evictions))
+        return [move for move, appraisal in appraised if not appraisal.wait]
 
-    def _price(self, nodes: Sequence[NodeState]) -> float:
+    def _note_wait(self, move: Move, appraisal: Appraisal) -> None:
+        for node in move.sources if (wait := appraisal.wait) else ():
+            known = self._waits.get(node)
+            if wait and (known is None or (wait.until and (known.until is None or wait.until < known.until))):
+                self._waits[node] = wait
+
+    def _start_best(self, proposals: Sequence[Move], removable: Sequence[NodeState]) -> list[Move]:
+        queue = (move for move in self._worth_starting(proposals) if self._is_open(move))
+        moves, crowded_out = list[Move](), list[Move]()
+        with self._effort.unmetered():
+            for proposal in itertools.islice(queue, self._limits.proofs):
+                if isinstance(outcome := self._start(proposal, removable), Move):
+                    moves.append(outcome)
+                elif outcome is OTHER_MOVES:
+                    crowded_out.append(proposal)
+                if outcome is OTHER_MOVES and proposal.steered and self._only_consolidations_run():
+                    self._congest(proposal)  # or smaller moves would keep it waiting, and move its pods first
+        if next(queue, None):
+            self._effort.leave_untried()
+        if len(crowded_out) == self._limits.proofs:  # the rest would fare no better
+            for proposal in crowded_out:
+                self._congest(proposal)
+        return moves
+
+    def _only_consolidations_run(self) -> bool:
+        return not self._planning.pending_pods and all(move.consolidates for move in self._planning.moves)
+
+    def _congest(self, proposal: Move) -> None:
+        """Leaves the proposal's pools alone until some of the pods that are moving, this plan's too, have arrived."""
+        self._congestion.refresh(self._planning.moving_pods_key(), self._cluster.now)
+        for node in proposal.sources:
+            self._congestion.keep(node.pool_name, OTHER_MOVES)
+
+    def _price(self, nodes: Iterable[NodeState]) -> float:
         return sum(hourly_cost(self._cluster, node) for node in nodes)
 
-    def _merges(self, ranked: Sequence[NodeState]) -> Iterator[Move]:
-        """Yields merges of the most wasteful nodes of each family, in sets of growing size."""
-        for family in families(ranked):
-            affordable, best, misses = self._budgets.within_budget(family, self._reason), 0.0, 0
-            for size in dict.fromkeys(min(size, len(affordable)) for size in MERGE_SIZES):
-                estimate = self._estimate(affordable[:size]) if size > 1 else None
-                if estimate is not None and estimate.saving > best + LEAST_SAVING:
-                    best, misses = estimate.saving, 0
-                    yield estimate
-                elif self._many and (misses := misses + 1) == 2:
-                    break
-        if len(ranked) <= self._limits.every_pair_up_to:
-            yield from filter(None, map(self._estimate, filter(self._is_open, itertools.combinations(ranked, 2))))
-
-    def _is_open(self, sources: Sequence[NodeState]) -> bool:
-        held = self._planning.assumed_pods
-        if any(node.shape.leaving or node in held for node in sources):
+    def _is_open(self, proposal: Move) -> bool:
+        sources, held = proposal.sources, self._planning.assumed_pods
+        if any(node.shape.leaving or node in held or self._congestion.get(node.pool_name) for node in sources):
             return False
-        return len(self._budgets.within_budget(sources, self._reason)) == len(sources)
+        return not self._refusal(sources, proposal.steered) and len(
+            self._budgets.within_budget(sources, self._reason)
+        ) == len(sources)
 
-    def _start(self, estimate: Move, removable: Sequence[NodeState]) -> Move | None:
-        """Tries the move, then the move with more room, or else less of it."""
-        failures: list[Reason] = []
-        refusals: list[Reason] = []
-        attempts = self._replacements(estimate) if estimate.bought else self._deletions(estimate.sources, removable)
+    def _start(self, proposal: Move, removable: Sequence[NodeState]) -> Move | Reason:
+        """Works the proposal out afresh and tries it, then with more room, or else less of it."""
+        sources, failures, refusals, later = proposal.sources, list[Reason](), list[Reason](), list[Move]()
+        if proposal.steered:
+            attempts = self._repacked(proposal)
+        else:
+            attempts = self._replacements(proposal) if proposal.bought else self._deletions(sources, removable)
         for attempt in attempts:
             if isinstance(attempt, Reason):
                 refusals.append(attempt)
                 continue
             outcome = OTHER_MOVES if self._risks_harm(attempt.sources) else prove(self._planning, attempt)
-            if not isinstance(outcome, Reason):
+            if isinstance(outcome, Reason):
+                failures.append(outcome)
+                if outcome is OTHER_MOVES and not attempt.placement.on_existing:
+                    break  # it needed no room but its own, so no variation will do better
+            elif (appraisal := self._appraise(attempt)).wait:
+                self._note_wait(attempt, appraisal)
+                later += [attempt] if attempt.sources == sources else ()
+            else:
                 self._budgets.spend(attempt.sources, self._reason)
                 return accept(self._planning, attempt, outcome)
-            failures.append(outcome)
-            if outcome is OTHER_MOVES and not attempt.placement.on_existing:
-                break  # it needed no room but its own, so no variation will do better
-        why = (failures or refusals)[0]
-        self._keep(estimate.sources, why)
-        if why is OTHER_MOVES and self._many and self._planning.assumed_pods:
-            for node in estimate.sources:
-                self._congest(node.pool_name)
-        return None
+        why = (*failures, *refusals, OTHER_MOVES)[0]
+        self._keep(sources, later[0] if later else why, proposal.steered)
+        return why
+
+    def _repacked(self, proposal: Move) -> Iterator[Move | Reason]:
+        """Yields the repacking, and before it a better choice of new nodes if that is worth the seconds that it takes."""
+        found = self._proposer.repack(proposal.sources)
+        large = self._price(proposal.sources) >= WORTH_THOROUGHNESS * self._price(self._cluster.nodes.values())
+        promising = large and isinstance(found, Move) and len(found.launches) <= MOST_NODES and not self._planning.moves
+        if promising and isinstance(found, Move) and not isinstance(prove(self._planning, found), Reason):
+            better = self._proposer.repack(found.sources, pack_thoroughly)
+            yield from [better] if isinstance(better, Move) and better.saving > found.saving + LEAST_SAVING else ()
+        yield found
 
     def _replacements(self, estimate: Move) -> Iterator[Move | Reason]:
         first = self._trimmed(estimate)
@@ -284,6 +246,8 @@ class ConsolidationSearch:
             for headroom, existing in itertools.product(HEADROOMS, choices):
                 if (headroom, existing) != (0, True) and first.placement.cost * (1 + headroom) < price:
                     yield self._evaluator.evaluate(self._reason, sources, use_existing=existing, headroom=headroom)
+            if first.evictions > MOST_PODS_TO_STEER and all(map(self._proposer.can_repack, sources)):
+                yield self._proposer.repack(sources)
 
     def _deletions(self, sources: Sequence[NodeState], removable: Sequence[NodeState]) -> Iterator[Move | Reason]:
         """Yields ever smaller deletions: first with the pods kept off the other removable nodes, and then not."""
@@ -330,13 +294,6 @@ class ConsolidationSearch:
         going = [*sources, *(node for node in self._cluster.nodes.values() if node.shape.leaving)]
         owners = [_tolerant_owners(node) for node in going]
         return any(own & other for i, own in enumerate(owners[: len(sources)]) if own for other in owners[i + 1 :])
-
-
-def _is_outdone(estimate: Move, others: Sequence[Move]) -> bool:
-    """Whether some move within the same pools would save more."""
-    pools = {node.pool_name for node in estimate.sources}
-    greater = (other for other in others if other.saving > estimate.saving + LEAST_SAVING)
-    return any(all(node.pool_name in pools for node in other.sources) for other in greater)
 
 
 def _tolerant_owners(node: NodeState) -> set[str]:

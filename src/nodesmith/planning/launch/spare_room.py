@@ -1,0 +1,114 @@
+"""Buying for the pods that will come next, so that a pool which grows in small steps has less to consolidate.
+
+The cheapest node for a few pods is small, and has just their mix of CPU and memory. The scheduler then fills it with
+other pods until one of the two runs out. So a pool pays a little more for fewer nodes whose spare room it can use.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache, partial
+
+import numpy as np
+
+from nodesmith.api import keys
+from nodesmith.api.core.quantity import Resources, add_resources
+from nodesmith.api.grouping import grouped
+from nodesmith.api.karpenter import NodePool
+from nodesmith.cluster.offerings import Floats
+from nodesmith.planning.costs import hourly_cost, workload_requests
+from nodesmith.planning.launch.launches import NodeDraft, NodeDrafts
+from nodesmith.planning.launch.options import LaunchOptions
+from nodesmith.planning.packing.greedy import packed, price_of
+from nodesmith.planning.packing.problem import PackedNode, Packer, PackingProblem, budget_left
+from nodesmith.planning.rules.consolidatable import prices_evictions
+from nodesmith.tune import T
+
+SHARE_OF_THE_BILL, AVERAGE_PODS = T("XF", 0.06), T("XP", 25)
+"""One plan may pay this much for spare room in a pool, but no more than so many of its pods cost."""
+WORTH_OF_SPARE_ROOM, WORTH_WHILE_GROWING = T("LAM", 0.95), T("LG", 1.2)
+"""As shares of its price. Room that is about to be needed also spares pods a wait."""
+GROWING_FOR = timedelta(minutes=5)
+FEW_PODS = 500  # more fill large nodes anyway
+
+
+@dataclass
+class _PoolSize:
+    requests: Resources
+    bill: float = 0.0
+    pods: int = 0
+    growing: bool = False
+
+
+class SpareRoomBuyer:
+    """Decides how much spare room the launches of one plan get. Pools that take every saving get none."""
+
+    def __init__(self, options: LaunchOptions) -> None:
+        self._options, self._size = options, cache(self._size_of)
+
+    def preferring_fewer_nodes(self, packer: Packer, pools: Iterable[NodePool]) -> Packer:
+        own = {pool.name: pool for pool in pools}
+        return partial(self._pack, packer, list(own)) if all(map(prices_evictions, own.values())) else packer
+
+    def _pack(self, packer: Packer, pools: Sequence[str], problem: PackingProblem) -> list[PackedNode]:
+        cheapest = packer(problem)
+        if len(cheapest) < 2 or packed(cheapest) > FEW_PODS:
+            return cheapest
+        allowance = self._allowance(pools, price_of(problem, cheapest), packed(cheapest))
+        fewer = packer(replace(problem, price=problem.price + allowance))
+        as_good = packed(fewer) >= packed(cheapest) and (budget_left(problem, fewer) >= 0).all()
+        affordable = price_of(problem, fewer) <= price_of(problem, cheapest) + allowance * T("PM", 1)
+        return fewer if as_good and affordable and len(fewer) < len(cheapest) else cheapest
+
+    def enlarge(self, drafts: NodeDrafts) -> None:
+        """Gives each draft the size that is cheapest once the room that its pool's usual pods could use is deducted."""
+        for name, own in grouped(drafts, lambda draft: draft.offerings.template.pool.name).items():
+            template, size = own[0].offerings.template, self._size(name)
+            if template.min_values or not prices_evictions(template.pool):
+                continue
+            loads = np.sum([draft.load for draft in own], axis=0)
+            demand = loads + [size.requests.get(resource, 0) for resource in self._options.resources]
+            left = self._allowance(
+                [name], sum(draft.price for draft in own), loads[self._options.resources.index("pods")]
+            )
+            worth = WORTH_WHILE_GROWING if size.growing else WORTH_OF_SPARE_ROOM
+            for draft in sorted(own, key=lambda draft: -draft.price)[:FEW_PODS]:
+                left -= self._enlarge(drafts, draft, demand, worth, left)
+
+    def _enlarge(self, drafts: NodeDrafts, draft: NodeDraft, demand: Floats, worth: float, most: float) -> float:
+        """Resizes one draft, and returns what that adds to the bill."""
+        offerings, load, before = draft.offerings, draft.load, draft.price
+        asked = np.flatnonzero(demand[: len(offerings.requestable)])
+        room, demand = offerings.room[:, asked], demand[asked]
+        held = (room / demand).min(axis=1) * offerings.available
+        best_rate = (offerings.price[held > 0] / held[held > 0]).min(initial=np.inf)
+        usable = ((room - load[asked]) / demand).min(axis=1)
+        allowed = self._options.fitting(offerings, load, drafts.draw(draft)) & (offerings.price <= before + most)
+        if not (allowed.any() and np.isfinite(best_rate)):
+            return 0
+        best = int(np.where(allowed, offerings.price - worth * best_rate * usable, np.inf).argmin())
+        if offerings.price[best] > before:
+            draft.least_load = load.copy()
+            draft.least_load[asked] += np.floor(T("US", 0.9) * usable[best] * demand)
+            drafts.shrink(draft)
+        return draft.price - before
+
+    def _allowance(self, pools: Sequence[str], price: float, pods: float) -> float:
+        """Returns the dollars an hour for spare room, in pools that are about to get these further pods."""
+        sizes = list(map(self._size, pools))
+        bill, pods = price + sum(size.bill for size in sizes), pods + sum(size.pods for size in sizes)
+        return bill * min(SHARE_OF_THE_BILL, AVERAGE_PODS / max(pods, 1))
+
+    def _size_of(self, pool: str) -> _PoolSize:
+        cluster, size = self._options.cluster, _PoolSize({})
+        for node in cluster.nodes.values():
+            if node.claim and not node.shape.leaving and node.pool_name == pool:
+                add_resources(size.requests, node.requested if node.shape.starting else workload_requests(node))
+                size.bill += hourly_cost(cluster, node)
+                meta = node.claim.metadata
+                young = meta.creation_timestamp and cluster.now < meta.creation_timestamp + GROWING_FOR
+                size.growing |= bool(
+                    young and keys.PLANNED_FOR in meta.annotations and keys.REPLACES not in meta.annotations
+                )
+        size.pods = size.requests.get("pods", 0)
+        return size
