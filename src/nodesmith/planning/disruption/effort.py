@@ -13,12 +13,9 @@ from nodesmith.planning.moves.move import Move
 from nodesmith.planning.rules.budgets import BudgetWaits
 
 LONGEST_KEPT = timedelta(hours=6)
-from nodesmith.tune import T
 
-EXPENSIVE_ANSWERS_KEPT = timedelta(
-    minutes=T("TTL", 5)
-)  # long enough for the search to get round a busy cluster's other nodes
-SURVEYS_EVERY = timedelta(minutes=T("SV", 15))
+EXPENSIVE_ANSWERS_KEPT = timedelta(minutes=5)  # long enough for the search to get round a busy cluster's other nodes
+SEARCHES_EVERY, SURVEYS_EVERY = timedelta(minutes=2), timedelta(minutes=30)
 RATES_KEPT = timedelta(minutes=30)  # the mix of a pool's pods changes slowly
 CONGESTION_KEPT = timedelta(minutes=2)
 
@@ -122,7 +119,8 @@ class TtlCache(Generic[Answer]):
     def next_stale_expiry(self) -> datetime | None:
         """When the first answer that has outlived its version is to be worked out again."""
         stale = (entry for entry in self._entries.values() if entry.version is not self._version)
-        return min(map(self._expiry, stale), default=None)
+        first = min(map(self._expiry, stale), default=None)
+        return first and first.replace(second=0, microsecond=0) + timedelta(minutes=1)  # or each would start a plan
 
     def _expiry(self, entry: _Entry[Answer]) -> datetime:
         current = entry.version is self._version
@@ -148,6 +146,8 @@ class SearchCache:
     """What removing a set of nodes would save, or why it would not. These depend on the whole cluster."""
     replacements: TtlCache[Reason] = field(default_factory=TtlCache)
     """Drifted nodes whose pods have nowhere to go."""
+    searches: TtlCache[float] = field(default_factory=lambda: TtlCache(stale_for=SEARCHES_EVERY))
+    """By pools, what their candidates wasted when a search last found nothing to start."""
     surveys: TtlCache[bool] = field(default_factory=lambda: TtlCache(stale_for=SURVEYS_EVERY))
     """The pools in which even the moves that seem far from paying have been worked out."""
     rates: TtlCache[Mapping[str, float]] = field(default_factory=lambda: TtlCache(RATES_KEPT))

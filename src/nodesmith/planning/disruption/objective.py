@@ -105,7 +105,7 @@ class Objective:
         cost = _Cost(fixed, sum(cost.lost_each_hour for cost in costs), moved_lately)
         still = min(self._terms(pool).hours_still for pool in pools)
         ahead = 0 if cost.lost_each_hour else min(self._terms(pool).hours_ahead for pool in pools)
-        counted = saving * (self._hours_waited(move, at_most) + STILL * still + ahead)
+        counted = saving * (self._hours_waited(move) + STILL * still + ahead)
         gain = counted - cost.after(0)
         if nearly_done := self._nearly_done(sources, saving) if cost.lost_each_hour else None:
             return Appraisal(min(gain, 0), nearly_done)
@@ -147,19 +147,13 @@ class Objective:
                         )
         return None
 
-    def _hours_waited(self, move: Move, at_most: bool) -> float:
+    def _hours_waited(self, move: Move) -> float:
         """Returns for how long on average the room that the move frees or fills has been unused."""
-        if at_most:  # its pods might get the room that has been unused for longest
-            return max(self._longest_idle, *map(self._idle_hours, move.sources))
         room = {node: self._price(node) * (idle_share(node) + ALWAYS_IDLE) for node in move.sources}
         for host, pods in move.placement.on_existing.items():
             taken = sum(dominant_share(state.cls.requests, host.shape.allocatable) for state in pods)
             room[host] = self._price(host) * taken
         return sum(dollars * self._idle_hours(node) for node, dollars in room.items()) / (sum(room.values()) or 1)
-
-    @cached_property
-    def _longest_idle(self) -> float:
-        return max(map(self._idle_hours, self._cluster.nodes.values()))
 
     def _hours_idle(self, node: NodeState) -> float:
         changed_at = self._last_pod_event(node)

@@ -139,7 +139,7 @@ class _DisruptionPlanner:
         moments += (why.until for reasons in result.reasons.values() for why in reasons)
         moments += (
             *budgets.changes_at,
-            *(own.next_stale_expiry for own in (cache.removals, cache.surveys, cache.replacements)),
+            *(own.next_stale_expiry for own in (cache.removals, cache.searches, cache.surveys, cache.replacements)),
         )
         result.look_again = min((when for when in moments if when and when > self._cluster.now), default=None)
         return result
@@ -268,7 +268,7 @@ class _DisruptionPlanner:
         cache.purchases.refresh(prices, cluster.now)
         cache.rates.refresh(prices, cluster.now)
         cache.congestion.refresh(planning.moving_pods_key(), cluster.now)
-        for answers in (cache.removals, cache.surveys):
+        for answers in (cache.removals, cache.searches, cache.surveys):
             answers.refresh((prices, cluster.revision, len(planning.pending_pods), *moves, *unwanted), cluster.now)
 
     def _search(self, batch: Sequence[Candidate], reason: str, evaluator: MoveEvaluator) -> None:

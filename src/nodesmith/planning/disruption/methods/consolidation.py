@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from nodesmith.api import keys
 from nodesmith.api.reasons import Reason
@@ -21,6 +21,7 @@ from nodesmith.planning.rules.drain import tolerates_disruption
 
 HEADROOMS = (0.0, 0.1, 0.25)  # a move with no proof buys this much more room, if that still saves money
 TRIMS = 3  # how many sources of a merge are tried without, of those whose type it would buy again
+MORE_WASTE = 0.2  # less is the usual noise of autoscalers
 WORTH_THOROUGHNESS = 0.05  # of the cluster's bill, since pending pods wait while the integer program runs
 _EXPENSIVE_REFUSALS = ("NoPlaceForPod", "NotBalanced", NO_SAFE_ORDER.code)
 
@@ -45,12 +46,18 @@ class ConsolidationSearch:
         """Returns the moves that start now, which the planning state then counts as running."""
         self._many = len(candidates) > self._limits.few_candidates
         ranked = self._proposer.ranked([node for node in candidates if not self._congestion.get(node.pool_name)])
-        removable = self._removable(ranked)
+        pools, waste = (self._reason, frozenset(n.pool_name for n in ranked)), sum(map(self._proposer.waste, ranked))
+        # In a cluster that never holds still, the last search stands for a while, unless there is clearly more waste.
+        afresh = (last := self._cache.searches.get(pools)) is None or waste > last + MORE_WASTE * abs(last)
+        removable = self._removable([node for node in ranked if afresh or self._known([node]) is None])
         proposals = list(self._deletion_of(removable))
-        # Nothing beats a deletion of all that the budgets allow, and the other nodes need no price while those are full.
+        # Nothing beats a deletion of all that the budgets allow, and while those are full no other node needs a price.
         if not (moves := self._start_best(proposals, removable) if self._fills_the_budgets(proposals, ranked) else []):
             proposals += self._of_single_nodes(ranked)
-            moves = self._start_best([*proposals, *self._of_several_nodes(ranked)], removable)
+            afresh = afresh or bool(self._worth_starting(proposals))
+            moves = self._start_best([*proposals, *self._of_several_nodes(ranked, pools, afresh)], removable)
+        if afresh and not (moves or self._effort.cut_short):
+            self._cache.searches.keep(pools, waste, expensive=True)
         self._give_verdicts(candidates, OTHER_MOVES if moves else NOT_YET_JUDGED)
         return moves
 
@@ -72,8 +79,7 @@ class ConsolidationSearch:
         plain = (
             n for n in ranked if not (n in buffers or self._refusal([n]) or evaluator.without_room(self._reason, n))
         )
-        appraised = ((n, self._appraise(Move(self._reason, (n,), saving=self._price([n])))) for n in plain)
-        worthwhile = [node for node, appraisal in appraised if not appraisal.wait]
+        worthwhile = [node for node in plain if not self._wait_at_best(node, self._price([node]))]
         affordable = dict.fromkeys(self._proposer.affordable(worthwhile))
         others = itertools.islice((n for n in worthwhile if n not in affordable), self._limits.moves_to_compare)
         return self._proposer.removable([*affordable, *others])
@@ -90,29 +96,33 @@ class ConsolidationSearch:
 
     def _of_single_nodes(self, ranked: Sequence[NodeState]) -> list[Move]:
         """Returns the deletions, replacements and splits of one node. Where those are too many, bounds stand in."""
-        found: list[Move] = []
-        for node in ranked:
+        found, worth_starting = list[Move](), 0
+        for rank, node in enumerate(ranked):
             if (known := self._known([node])) is not None:
                 found += [known] if isinstance(known, Move) else ()
             elif isinstance(saving := self._evaluator.most_saving(self._reason, node), Reason):
                 self._keep([node], saving)
-            elif len(found) < self._limits.moves_to_compare and self._effort.has_pods_left:
-                self._effort.spend_pods(len(node.workloads))
-                found += filter(None, [self._estimate((node,))])
-            elif wait := self._appraise(Move(self._reason, (node,), saving=saving), at_most=True).wait:
+            elif rank >= self._limits.moves_to_compare and (wait := self._wait_at_best(node, saving)):
                 self._waits[node] = wait
-            else:
+            elif worth_starting >= self._limits.moves_to_compare or not self._effort.has_pods_left:
                 self._effort.leave_untried()
+            else:
+                self._effort.spend_pods(len(node.workloads))
+                if estimate := self._estimate((node,)):
+                    found.append(estimate)
+                    worth_starting += not self._appraise(estimate).wait
         return found
 
-    def _of_several_nodes(self, ranked: Sequence[NodeState]) -> Iterator[Move]:
+    def _wait_at_best(self, node: NodeState, saving: float) -> Reason | None:
+        return self._appraise(Move(self._reason, (node,), saving=saving), at_most=True).wait
+
+    def _of_several_nodes(self, ranked: Sequence[NodeState], pools: Hashable, afresh: bool) -> Iterator[Move]:
         """Yields repackings and merges. They are slow to work out, so most are tried only in an occasional survey."""
-        pools = self._reason, frozenset(node.pool_name for node in ranked)
         survey = not self._cache.surveys.get(pools)
 
         def estimate(sources: Sources, *, repacked: bool = False) -> Move | None:
             known = self._known(sources, repacked) is not None
-            worth_a_try = known or survey or not self._appraise(self._proposer.guess(sources)).wait
+            worth_a_try = known or survey or (afresh and not self._appraise(self._proposer.guess(sources)).wait)
             return self._estimate(sources, repacked) if worth_a_try else None
 
         for sets in self._proposer.repackings(ranked):
