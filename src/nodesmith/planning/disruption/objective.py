@@ -31,7 +31,7 @@ from nodesmith.tune import T
 
 HOUR = timedelta(hours=1)
 LEAST_SAVING = 1e-6  # less is a rounding error
-USUAL_PRICE = T("P", 0.03)
+USUAL_PRICE = T("P", 0.04)
 LEAST_POD_HOURS, MOST_POD_HOURS = 0.1, T("PH", 2)
 """The default price stays within what the pool's average pod costs in these times, so it suits cheap pools and GPUs."""
 HOURS_FOR_SPARE_ROOM, MOST_HOURS_AHEAD = T("HS", 6), T("HM", 1)
@@ -39,8 +39,8 @@ USUAL_SPARE_SHARE, LEAST_HOURS_AHEAD = T("H0", 0.05), T("HL", 0.1)
 STILL = T("STILL", 2)
 OVERLAP_HOURS = T("OV", 5) / 60
 """A replacement runs beside its sources while it starts and they drain."""
-MOVED_AGAIN = T("G", 3)
-POWER = T("GP", 4)
+MOVED_AGAIN = T("G", 1)
+POWER = T("GP", 6)
 LOST_WORK = 5
 """An hour of lost work counts as this many hours of its room, since somebody also waits for the result."""
 LONGEST_WAIT_HOURS = 24 * 365
