@@ -11,7 +11,8 @@ from prometheus_client.core import CounterMetricFamily
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.analysis.plan.planner import make_plan
-from nodesmith.analysis.plan.result import Plan, PlannedLaunch, PlannedMove, PoolCost
+from nodesmith.analysis.plan.result import Plan, PlannedLaunch, PlannedMove, PoolCost, WaitingNode
+from nodesmith.api.core.duration import format_time
 from nodesmith.api.kinds import NODE_CLAIM, NODE_POOL
 from nodesmith.api.meta import Json
 from nodesmith.api.reasons import Reason
@@ -73,6 +74,7 @@ def entries_of(plan: Plan) -> Iterator[PlanLogEntry]:
         removed: Json = {"reason": removal.reason.code, "remove": [removal.node], "why": removal.reason.message}
         yield PlanLogEntry("would delete a node", (removal.node, removal.reason.code), removed)
     yield from map(_move, plan.moves)
+    yield from map(_wait, plan.waiting)
     for item in plan.unschedulable:
         fields: Json = {"pod": item.pod, "why": _as_text(item.reasons)}
         yield PlanLogEntry("would launch nothing for a pod", (item.pod, *(why.code for why in item.reasons)), fields)
@@ -90,7 +92,8 @@ def _move(move: PlannedMove) -> PlanLogEntry:
         "reason": move.reason,
         "remove": move.remove,
         "launches": [_launch(launch) for launch in move.launches],
-        "evictions": sum(map(len, move.waves)),
+        "evictions": move.evictions,
+        "evictionCost": round(move.eviction_cost, 4),
         "saving": round(move.saving, 4),
     }
     if move.causes:
@@ -99,6 +102,14 @@ def _move(move: PlannedMove) -> PlanLogEntry:
         fields["waitsFor"] = move.waits_for.code
     gist = move.reason, frozenset(move.remove), tuple(sorted(map(_offering, move.launches)))
     return PlanLogEntry("would replace nodes" if move.launches else "would remove nodes", gist, fields)
+
+
+def _wait(waiting: WaitingNode) -> PlanLogEntry:
+    why = waiting.reason
+    fields: Json = {"node": waiting.node, "reason": why.code, "why": why.message}
+    if waiting.goes:
+        fields["goes"] = format_time(waiting.goes)
+    return PlanLogEntry("would wait to remove a node", (waiting.node, why.code), fields)
 
 
 def _offering(launch: PlannedLaunch) -> tuple[str, ...]:

@@ -34,11 +34,11 @@ _JOB_CONDITIONS = {
 
 
 def lean_job(job: Job) -> Job:
-    """The Job with no labels, annotations, owner or message, and no template once it has ended."""
+    """The Job with no labels, annotations or message, and no template once it has ended."""
     meta, spec = job.metadata, job.spec
     conditions = tuple(condition for type_, condition in _JOB_CONDITIONS.items() if job.status.is_true(type_))
     return Job(
-        replace(meta, namespace=intern(meta.namespace), labels={}, annotations={}, owner_references=(), finalizers=()),
+        replace(meta, namespace=intern(meta.namespace), labels={}, annotations={}, finalizers=()),
         replace(
             spec,
             template=_NO_TEMPLATE if conditions else spec.template,

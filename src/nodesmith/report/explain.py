@@ -14,6 +14,7 @@ from nodesmith.analysis.explain.result import (
     PoolExplanation,
 )
 from nodesmith.analysis.explain.what_if import COULD_STRAND
+from nodesmith.api import keys
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.grouping import grouped
 from nodesmith.report import sections
@@ -23,6 +24,7 @@ from nodesmith.report.text import counted, printable, table
 Section = tuple[str, Iterable[str] | None]
 NODES_LISTED = 40
 RISKS_LISTED = 10
+_PRICE_ANNOTATION = f"{keys.OWN_PREFIX}eviction-price"
 _RISKS = "Drains that Karpenter would start, and that can strand a pod"
 
 
@@ -146,12 +148,20 @@ def _pool(pool: PoolExplanation, now: datetime) -> Iterator[Section]:
     health = {None: "", True: "its launches become nodes", False: "its launches are failing"}[pool.registration_healthy]
     replicas = "" if pool.replicas is None else f"{pool.replicas:,}"
     facts = [("Replicas", replicas), ("Overlays", ", ".join(pool.overlays)), ("Health", health)]
+    facts.append(("Eviction price", _eviction_price(pool)))
     yield f"nodepool/{pool.name} {pool.summary}", table(fact for fact in facts if fact[1]) or None
     allowances = table([("REASON", "ALLOWED", "GOING", "LEFT", "NEXT"), *rows], (1, 2, 3))
     yield f"Nodes that may go at {format_time(now)}", allowances
     heads = "", "NODES", "REASONS", f"SCHEDULE ({pool.time_zone})", "NOW"
     yield "Budgets", table([heads, *budgets]) if budgets else []
     yield "In the way", reason_lines(problems, now)
+
+
+def _eviction_price(pool: PoolExplanation) -> str:
+    if pool.eviction_price is None:
+        return ""
+    source = "the default for pods of this cost" if pool.eviction_price_is_default else f"set by {_PRICE_ANNOTATION}"
+    return f"{hourly(pool.eviction_price)} a pod, {source}" + ", so every saving is taken" * (not pool.eviction_price)
 
 
 def _window(budget: BudgetWindow, now: datetime) -> tuple[str, str]:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from nodesmith.analysis.plan.result import NodeCounts, Plan, PlannedLaunch, PlannedMove, PlannedNode, Round
+from nodesmith.analysis.plan.result import NodeCounts, Plan, PlannedLaunch, PlannedMove, PlannedNode, Round, WaitingNode
+from nodesmith.analysis.plan.waits import HORIZON
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.grouping import grouped
 from nodesmith.report import sections
@@ -13,6 +14,7 @@ from nodesmith.report.text import counted, printable, table
 
 LISTED = 20
 REFUSED = "Do not take over yet: these would launch no node, and none of their nodes would be replaced"
+_ALL_ROUNDS = "all rounds, if no pod comes or goes meanwhile"
 _PROOFS = {
     "proved": "proved to strand none",
     "fenced": "steered by fences: likely, not proved",
@@ -25,13 +27,14 @@ def as_text(plan: Plan) -> str:
     refused = ((item.pod, item.reasons) for item in plan.unschedulable)
     return sections.document(
         (REFUSED, sections.reason_lines(plan.unsupported, plan.time)),
-        (_headline(plan), _added_and_saved(plan)),
+        (_headline(plan), [*_now_and_later(plan), *_added_and_saved(plan)] or None),
         ("Drifted", _drift(plan)),
         ("Launch now", _launches(plan.launches)),
         ("Delete now, whatever the budgets say", _removals(plan)),
         ("Already being deleted", _deleted(plan)),
         ("Move now", _moves(plan)),
-        ("Then, if the workload holds still", _later(plan)),
+        ("Waiting", _waiting(plan)),
+        ("Later, if the workload holds still", _later(plan)),
         (f"{counted(len(plan.unschedulable), 'pod')} cannot run", sections.refused_pods(refused, plan.time)),
         sections.blocker_section(plan.blockers, plan.time),
         ("Nodes", _node_mix(plan)),
@@ -52,10 +55,22 @@ def _headline(plan: Plan) -> str:
     return f"The bill would {verb} from {hourly(cost.before)} to {hourly(cost.settled)} an hour: by {size}"
 
 
-def _added_and_saved(plan: Plan) -> list[str] | None:
+def _now_and_later(plan: Plan) -> list[str]:
+    if not plan.later:
+        return []
+    first, cost = plan.rounds[0], plan.cost
+    moved = (counted(pods, "pod") for pods in (first.evictions, sum(round_.evictions for round_ in plan.later)))
+    last = sections.ahead(plan.later[-1].due, plan.time)
+    return [
+        f"Now:   to {hourly(cost.after)}, moving {next(moved)}.",
+        f"Later: to {hourly(cost.settled)} {last}, moving {next(moved)}, if the workload holds still.",
+    ]
+
+
+def _added_and_saved(plan: Plan) -> list[str]:
     """Tells launches and savings apart, since pods that happen to wait would hide what there is to save."""
     if not (plan.launched and plan.saved > 0):
-        return None
+        return []
     added = monthly(plan.launched)
     return [f"Nodes for {plan.launched_for} add {added} a month, and the rest saves {monthly(plan.saved)}."]
 
@@ -126,11 +141,12 @@ def _move_steps(move: PlannedMove, now: datetime) -> Iterator[str]:
     if move.launches:
         yield f"launch {_type_counts(move.launches)}"
     pods = [pod for wave in move.waves for pod in wave]
+    priced = f" (priced at {hourly(move.eviction_cost)})" if move.eviction_cost else ""
     if len(move.waves) > 1:
-        yield f"evict {counted(len(pods), 'pod')} in {len(move.waves)} waves, {_PROOFS[move.proof]}"
+        yield f"evict {counted(len(pods), 'pod')} in {len(move.waves)} waves, {_PROOFS[move.proof]}{priced}"
         yield from indented(f"{number}. {named(wave)}" for number, wave in enumerate(move.waves, 1))
     elif pods:
-        yield f"evict {counted(len(pods), 'pod')}, {_PROOFS[move.proof]}"
+        yield f"evict {counted(len(pods), 'pod')}, {_PROOFS[move.proof]}{priced}"
         yield from indented([named(pods)])
     if move.lost:
         yield f"lost, for want of a controller: {named(move.lost)}"
@@ -153,12 +169,33 @@ def _type_name(instance_type: str, capacity_type: str) -> str:
     return (instance_type or "unknown type") + ("" if capacity_type in ("on-demand", "") else f" {capacity_type}")
 
 
+def _waiting(plan: Plan) -> Iterator[str]:
+    groups = grouped(plan.waiting, lambda one: (one.reason, one.goes))
+    for alike in list(groups.values())[:LISTED]:
+        yield f"{named([one.node for one in alike])}: {outlook(alike[0], plan)}"
+        yield from indented([printable(alike[0].reason.message)])
+    yield from left_out(len(groups), LISTED)
+
+
+def outlook(waiting: WaitingNode, plan: Plan) -> str:
+    """Words for what the later rounds make of a node that waits."""
+    if waiting.goes:
+        return f"to go {sections.ahead(waiting.goes, plan.time)}"
+    until = waiting.reason.until
+    if until and (not plan.complete or until > plan.time + HORIZON):
+        return f"the wait ends {sections.ahead(until, plan.time)}"
+    return "still there at the end of this plan"
+
+
 def _later(plan: Plan) -> list[str]:
-    rows = [(str(number), hourly(round_.cost), _round(round_)) for number, round_ in enumerate(plan.later, 2)]
-    lines = table([("ROUND", "AN HOUR", "WHAT"), *rows[:LISTED]], right=(0, 1)) if rows else []
+    rows = [
+        (str(number), sections.ahead(round_.due, plan.time), hourly(round_.cost), _round(round_))
+        for number, round_ in enumerate(plan.later, 2)
+    ]
+    lines = table([("ROUND", "DUE", "AN HOUR", "WHAT"), *rows[:LISTED]], right=(0, 2)) if rows else []
     lines += left_out(len(rows), LISTED)
     if rows:
-        lines.append("Each round waits for the one before it, for the budgets and for consolidateAfter.")
+        lines.append("A round waits for the one before it, for consolidateAfter, and until it pays for its evictions.")
     if not plan.complete:
         lines.append("The search stopped here, and more may follow. A larger --steps looks further.")
     return lines
@@ -169,11 +206,11 @@ def _round(round_: Round) -> str:
     removed.update(removal.reason.code for removal in round_.removals)
     lost = [pod for move in round_.moves for pod in move.lost] + [pod for one in round_.removals for pod in one.lost]
     launches = [*round_.launches, *(launch for move in round_.moves for launch in move.launches)]
-    evicted = sum(len(wave) for move in round_.moves for wave in move.waves)
+    evicted, cost = round_.evictions, sum(move.eviction_cost for move in round_.moves)
     parts = (
         removed and "remove " + " and ".join(f"{count} {reason}" for reason, count in removed.items()),
         launches and f"launch {_type_counts(launches)}",
-        evicted and f"evict {counted(evicted, 'pod')}",
+        evicted and f"evict {counted(evicted, 'pod')}" + (f" (priced at {hourly(cost)})" if cost else ""),
         lost and f"lose {named(lost)}",
         any(move.waits_for for move in round_.moves) and "after the takeover grace",
     )
@@ -204,7 +241,7 @@ def _bill(plan: Plan) -> list[str]:
     cost = plan.cost
     moments = [("Before", cost.before, cost.extras.before, "")]
     moments.append(("After", cost.after, cost.extras.after, "what starts now" * bool(plan.later)))
-    moments += [(_last_moment(plan), cost.settled, cost.extras.settled, "all rounds")] * bool(plan.later)
+    moments += [(_last_moment(plan), cost.settled, cost.extras.settled, _ALL_ROUNDS)] * bool(plan.later)
     rows = []
     for name, dollars, extras, note in moments:
         rows.append((name, hourly(dollars), monthly(dollars), note))

@@ -1,7 +1,8 @@
 """Pieces that the reports of `plan` and `explain` share. Every line that holds a user's text is made printable."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import typer
 
@@ -60,6 +61,12 @@ def left_out(total: int, shown: int) -> list[str]:
 
 def when(moment: datetime, now: datetime) -> str:
     return format_time(moment) + (f", in {format_duration(moment - now)}" if moment > now else "")
+
+
+def ahead(moment: datetime | None, now: datetime) -> str:
+    """Words for when a round is due, in whole minutes."""
+    minutes = math.ceil(((moment or now) - now) / timedelta(minutes=1))
+    return f"in {format_duration(timedelta(minutes=minutes))}" if minutes > 0 else "now"
 
 
 def details(why: Reason, now: datetime) -> Iterator[str]:

@@ -64,7 +64,10 @@ class TimelineRecorder(SimObserver):
             case {"event": "disrupting nodes", "move": move, "nodes": nodes, "reason": reason, "saving": saving}:
                 self._sources[move] = some(nodes)
                 gain = f", to save ${saving:.4f} an hour" if saving > 0 else ""
-                self.note("move", message=f"{reason.lower()}: remove {self._sources[move]}{gain}")
+                pods, cost = line["pods"], line["evictionCost"]
+                moved = f", moving {pods} pod{'s' * (pods > 1)}" if pods else ""
+                priced = f" (priced at ${cost:.4f})" if cost else ""
+                self.note("move", message=f"{reason.lower()}: remove {self._sources[move]}{gain}{moved}{priced}")
             case {"event": "resuming move", "move": move, "nodes": nodes}:
                 self._sources[move] = some(nodes)
                 self.note("step", message=f"resume the removal of {self._sources[move]}")

@@ -105,6 +105,17 @@ MISTAKES = [
         *("NodePoolInvalid", f"{POD_SPEC}.startupTaints[0].key", "twice"),
     ),
     ([m.pool(settings={"node-fee": "$1"})], "BadAnnotation", "metadata.annotations[nodesmith.dev/node-fee]", "0.03"),
+    (
+        [m.pool(settings={"eviction-price": "-1"})],
+        *("BadAnnotation", "metadata.annotations[nodesmith.dev/eviction-price]", "0.03"),
+    ),
+    *(
+        (
+            [m.deployment("web", 1, annotations={keys.DISRUPTION_COST: cost})],
+            *("BadAnnotation", f"spec.template.metadata.annotations[{keys.DISRUPTION_COST}]", "32-bit"),
+        )
+        for cost in ("1.5", "2147483648")
+    ),
     ([m.pool(settings={"nodefee": "1"})], "BadAnnotation", "metadata.annotations[nodesmith.dev/nodefee]", "node-fee"),
     (
         [m.pool(labels={"nodesmith.dev/node-fee": "1"})],

@@ -187,7 +187,7 @@ def described(seed):
 def _pool(name, pool):
     closed = {"nodes": "0", "reasons": list(pool.closed_for), "schedule": "0 10 * * *", "duration": "4h"}
     budgets = [{"nodes": pool.budget}, *[closed] * bool(pool.closed_for)]
-    settings = {} if pool.keeps_bare_pods else {"consolidate-bare-pods": "true"}
+    settings = {"eviction-price": "0"} | ({} if pool.keeps_bare_pods else {"consolidate-bare-pods": "true"})
     manifest = m.pool(name, after=pool.after, budgets=budgets, settings=settings)
     if pool.only_empty:
         manifest["spec"]["disruption"]["consolidationPolicy"] = "WhenEmpty"

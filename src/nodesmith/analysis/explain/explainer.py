@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from nodesmith.analysis.explain.buffers import BufferExplainer
-from nodesmith.analysis.explain.nodes import NodeExplainer
+from nodesmith.analysis.explain.nodes import NodeExplainer, waits_with_others, with_shared_wait
 from nodesmith.analysis.explain.overlays import OverlayExplainer
 from nodesmith.analysis.explain.pods import PodExplainer
 from nodesmith.analysis.explain.pools import pool_item
@@ -14,7 +14,7 @@ from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
 from nodesmith.analysis.plan.node_reasons import NodeReasons, blocked_nodes, rank_blockers
 from nodesmith.analysis.plan.planner import own_notices, steps_within
-from nodesmith.analysis.plan.result import Blocker
+from nodesmith.analysis.plan.result import Blocker, removal_times
 from nodesmith.api import kinds
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
@@ -71,9 +71,16 @@ def make_explanation(
     now = forecast.play_round(but_not=[] if steps else [name for name, node in model.nodes.items() if node.workloads])
     going = {name for move in now.moves for name in move.remove} | {removal.node for removal in now.removals}
     blockers = rank_blockers(blocked for blocked in blocked_by if blocked.node not in going)
-    items: list[Item] = [*_by_blocked_cost(of_nodes.items(now), blockers)]
-    items += (*of_pods.items(now, forecast.unschedulable), *pools, *of_buffers.items(now, forecast.unfilled), *gated)
-    return Explanation(model.now, items, blockers, notices)
+    of_each_node = _by_blocked_cost(of_nodes.items(now), blockers)
+    rest = (*of_pods.items(now, forecast.unschedulable), *pools, *of_buffers.items(now, forecast.unfilled), *gated)
+    return Explanation(model.now, [*_with_shared_waits(of_each_node, forecast), *rest], blockers, notices)
+
+
+def _with_shared_waits(items: Sequence[NodeExplanation], forecast: Forecast) -> list[NodeExplanation]:
+    """Adds the waits of moves that take several nodes. Only if there are any does it play the later rounds."""
+    shared = {i.name: forecast.waits[i.name] for i in items if waits_with_others(i, forecast.waits.get(i.name))}
+    goes = removal_times(forecast.later_rounds() if shared else ())
+    return [with_shared_wait(i, shared[i.name], goes.get(i.name)) if i.name in shared else i for i in items]
 
 
 def _named(subject: ExplainSubject | None, kind: str, names: Iterable[str]) -> list[str]:

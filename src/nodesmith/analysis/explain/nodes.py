@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from msgspec.structs import replace
 
@@ -11,11 +12,13 @@ from nodesmith.analysis.explain.what_if import STEPS_TO_PLACE, NodeWhatIf, WhatI
 from nodesmith.analysis.plan.billing import describe
 from nodesmith.analysis.plan.node_reasons import NodeReasons, tidied
 from nodesmith.analysis.plan.result import PlannedMove, PlannedNode, Removal, Round
+from nodesmith.analysis.plan.waits import CLOSE, PRICE_WAITS, wait_among
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.karpenter import DRIFTED, EMPTY
-from nodesmith.api.reasons import Reason, is_users_rule
+from nodesmith.api.reasons import Reason, is_users_rule, with_fix
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.costs import hourly_cost, idle_share
+from nodesmith.planning.disruption.evaluate import NO_CHEAPER
 from nodesmith.planning.nodes.drift import recorded_drift
 from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
 from nodesmith.planning.rules.not_ready import GOES_AFTER, is_not_ready
@@ -141,7 +144,7 @@ class NodeExplainer:
     def _staying(self, case: _NodeFindings, others_go: bool) -> list[Reason | None]:
         """Returns why it stays. The takeover grace comes last, since a plan looks past it."""
         grace = [why for why in case.rules if why.code == _GRACE]
-        found = [why for why in (*case.rules, case.verdict.refusal) if why and why.code != _GRACE]
+        found = [why for why in (*case.rules, case.verdict.refusal, case.verdict.wait) if why and why.code != _GRACE]
         if found or case.candidate is None:
             return [*found, *grace]
         if is_not_ready(case.node) and (other := self._node_reasons.budgets.not_ready_refusal(case.facts.node_pool)):
@@ -163,6 +166,24 @@ class NodeExplainer:
         fix = "wait for the plan's first moves, or raise the budget's nodes"
         message = f"{why.message}, counting those that the plan starts with, such as {first}"
         return replace(why, message=message, fix=fix)
+
+
+def waits_with_others(item: NodeExplanation, wait: Reason | None) -> bool:
+    """Whether the plan's `wait` for the node ends before any of its own, as that of a merge or a repacking can."""
+    if wait is None or wait.code not in PRICE_WAITS or item.going:
+        return False
+    own = next((why for why in item.reasons if why.code in PRICE_WAITS), None)
+    return own is None or bool(wait.until and (own.until is None or wait.until + CLOSE < own.until))
+
+
+def with_shared_wait(item: NodeExplanation, wait: Reason, goes: datetime | None) -> NodeExplanation:
+    """Gives the node that wait. Its move is not proved, so it has an end only if a later round removes the node."""
+    own = next((why for why in item.reasons if why.code in PRICE_WAITS), None)
+    if own and (goes is None or (own.until and own.until <= goes)):
+        return item
+    others = [why for why in item.reasons if why.code not in (*PRICE_WAITS, NO_CHEAPER, "InUse", "Removable")]
+    summary = item.summary.replace("stays", "waits", 1)
+    return replace(item, summary=summary, reasons=[with_fix(replace(wait, until=goes)), *others])
 
 
 def _can_be_priced(case: _NodeFindings) -> bool:
@@ -200,6 +221,6 @@ def _summary(case: _NodeFindings, move: PlannedMove | None, reasons: Sequence[Re
         return "goes once the takeover grace is over" if move.waits_for else "goes now"
     if case.candidate is None:
         return _SUMMARIES.get(reasons[0].code, "stays")
-    held = "is held" if any(map(is_users_rule, reasons)) else "stays"
+    held = "is held" if any(map(is_users_rule, reasons)) else "waits" if wait_among(reasons) else "stays"
     drift = recorded_drift(case.candidate.claim)
     return f"{held}, although it has drifted: {drift.message or drift.code}" if drift else held

@@ -11,9 +11,12 @@ from nodesmith.api.reasons import Reason, with_fix
 from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
 from nodesmith.planning.disruption.methods.drift import static_pool_blocker
+from nodesmith.planning.disruption.objective import Objective
+from nodesmith.planning.disruption.pool_limits import PoolWeights
 from nodesmith.planning.launch.limits import RemainingLimits, limit_in_words, places_left, reservations_of
 from nodesmith.planning.launch.offering_groups import node_templates
 from nodesmith.planning.rules.budgets import DISRUPTION_REASONS, BudgetTracker, allowance, budget_warnings
+from nodesmith.planning.rules.consolidatable import prices_evictions
 from nodesmith.planning.rules.rolls import halt_of
 from nodesmith.planning.state import PlanningState
 
@@ -44,7 +47,15 @@ def pool_item(
         replicas=replicas,
         overlays=list(overlays),
         registration_healthy={TRUE: True, FALSE: False}.get(health.status) if health else None,
+        eviction_price=_eviction_price(cluster, pool),
+        eviction_price_is_default=pool_settings(pool).eviction_price is None,
     )
+
+
+def _eviction_price(cluster: Cluster, pool: NodePool) -> float | None:
+    if not prices_evictions(pool):
+        return 0.0 if pool_settings(pool).eviction_price == 0 else None
+    return dollars([Objective(cluster, PoolWeights(cluster)).eviction_price(pool.name)]) or None
 
 
 def _allowance(budgets: BudgetTracker, pool: NodePool, reason: str) -> Allowance:

@@ -79,6 +79,9 @@ class PoolExplanation(_Item, frozen=True, tag="nodepool"):
     """The NodeOverlays that match something it could launch, the heaviest first."""
     registration_healthy: bool | None = None
     """Its condition NodeRegistrationHealthy, if that is known."""
+    eviction_price: float | None = None
+    """Dollars. None if it consolidates no pods, or has none for the default to follow."""
+    eviction_price_is_default: bool = True
 
 
 class BufferExplanation(_Item, frozen=True, tag="capacitybuffer"):

@@ -4,7 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from nodesmith.analysis.plan.billing import dollars
+from nodesmith.analysis.plan.waits import PRICE_WAITS
 from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
@@ -14,8 +17,10 @@ from nodesmith.planning.disruption.effort import SearchCache, SearchEffort, Sear
 from nodesmith.planning.disruption.evaluate import MoveEvaluator
 from nodesmith.planning.disruption.methods.consolidation import ConsolidationSearch
 from nodesmith.planning.disruption.methods.drift import DriftPlanner
+from nodesmith.planning.disruption.objective import Appraisal, Objective
 from nodesmith.planning.disruption.placement import LaunchOptionsCache
 from nodesmith.planning.disruption.plan import idle_nodes
+from nodesmith.planning.disruption.pool_limits import PoolWeights
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.pods import vacate
 from nodesmith.planning.rules.budgets import BudgetTracker
@@ -37,6 +42,13 @@ class WhatIfResult(NamedTuple):
     saving: float | None = None
     unproved: Move | None = None
     """The move, for as long as it is not known whether its drain can be proved."""
+    wait: Reason | None = None
+    """Why it is not worth moving yet. That has an end only if the drain is proved."""
+
+
+class _NoWaits(Objective):
+    def appraise(self, move: Move, *, at_most: bool = False) -> Appraisal:
+        return Appraisal(move.saving)
 
 
 class _NoBudgets(BudgetTracker):
@@ -55,6 +67,7 @@ class NodeWhatIf:
         empty = (planning.candidate(node) for node in planning.cluster.nodes.values() if not node.workloads)
         self._empty = [found for found in empty if found and found.first_method is DisruptionMethod.EMPTY]
         self._evaluators: dict[str, MoveEvaluator] = {}
+        self._no_waits = _NoWaits(planning.cluster, PoolWeights(planning.cluster))
 
     def evaluate(self, candidate: Candidate) -> WhatIfResult:
         """Places and prices its pods, which for drift is all that it takes."""
@@ -67,14 +80,28 @@ class NodeWhatIf:
                 return self._result(node, drift.roll([node], forced=candidate.forced), drift.verdicts)
             found = evaluator.evaluate(method.reason, [node])
         self.steps += STEPS_TO_BUY * (isinstance(found, Reason) or bool(found.launches))
-        return WhatIfResult(found, 0.0) if isinstance(found, Reason) else WhatIfResult(None, self._saving(found), found)
+        if isinstance(found, Reason):
+            return WhatIfResult(found, 0.0)
+        return WhatIfResult(None, self._saving(found), found, _undated(evaluator.objective.appraise(found).wait))
 
     def prove(self, candidate: Candidate) -> WhatIfResult:
+        """Looks for a safe order of eviction, also for a move that waits, which the controller proves only once due."""
         node = candidate.node
         self.steps += STEPS_TO_BUY + len(node.classes) * (2 * STEPS_TO_PLACE + len(self._cluster.nodes))
         with self._trial(candidate) as evaluator:
-            search = ConsolidationSearch(evaluator, self._budgets, SearchCache(), candidate.first_method.reason)
-            return self._result(node, search.search([node]), search.verdicts)
+            now = self._result(node, *self._search(candidate, evaluator))
+        if now.refusal is None or now.refusal.code not in PRICE_WAITS:
+            return now
+        objective, evaluator.objective = evaluator.objective, self._no_waits
+        with self._trial(candidate):
+            moves, refusals = self._search(candidate, evaluator)
+        evaluator.objective = objective
+        wait = (objective.appraise(moves[0]).wait or now.refusal) if moves else _undated(now.refusal)
+        return self._result(node, moves, refusals)._replace(wait=wait)
+
+    def _search(self, candidate: Candidate, evaluator: MoveEvaluator) -> tuple[list[Move], Mapping[NodeState, Reason]]:
+        search = ConsolidationSearch(evaluator, self._budgets, SearchCache(), candidate.first_method.reason)
+        return search.search([candidate.node]), search.verdicts
 
     def risk(self, candidate: Candidate, move: Move) -> Reason | None:
         """Returns how Karpenter could strand a pod. It evicts all at once if they fit, with one new node at most."""
@@ -106,6 +133,10 @@ class NodeWhatIf:
 
     def _saving(self, move: Move) -> float:
         return dollars([self._cluster.price_of(move.sources[0]) or 0, *(-launch.price for launch in move.launches)])
+
+
+def _undated(wait: Reason | None) -> Reason | None:
+    return wait and replace(wait, until=None)
 
 
 class StrandedPod(NamedTuple):

@@ -23,6 +23,7 @@ from nodesmith.analysis.lint.schemas import (
 from nodesmith.analysis.lint.violations import REQUIRED, broken_rules, violations
 from nodesmith.analysis.lint.workloads import (
     ManifestIndex,
+    disruption_cost_problems,
     is_dumped,
     open_static_pools,
     pdb_findings,
@@ -177,6 +178,7 @@ def _other_problems(manifest: Manifest) -> Iterator[Problem]:
     elif not mapping_at(manifest.body, ("metadata",)).get("ownerReferences"):  # its owner answers for it
         yield from misplaced_scheduling_fields(manifest.body)
         yield from protection_problems(manifest.body)
+        yield from disruption_cost_problems(manifest.body)
 
 
 def _unserved(manifest: Manifest) -> Problem:

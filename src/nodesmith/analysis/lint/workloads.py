@@ -9,7 +9,8 @@ from msgspec.structs import replace as edited
 from nodesmith.analysis.lint.findings import Finding, Problem, field_name
 from nodesmith.analysis.lint.schemas import mapping_at, pod_spec_path
 from nodesmith.api import keys, kinds
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, deployment_of
+from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.core.workloads import PdbSpec, PodDisruptionBudget
 from nodesmith.api.meta import Json
 from nodesmith.api.unstructured import share_of
@@ -74,9 +75,8 @@ class ManifestIndex:
         candidates = [(owner.kind, owner.name)] if owner else []
         if owner and owner.kind == "Job":
             candidates.append(("CronJob", owner.name))
-        if owner and owner.kind == "ReplicaSet":
-            suffix = f"-{pod.metadata.labels.get('pod-template-hash')}"
-            candidates.insert(0, ("Deployment", owner.name.removesuffix(suffix)))
+        if owner and deployment_of(pod).startswith("deployment/"):  # that key cuts a long name short
+            candidates.insert(0, ("Deployment", owner.name.rpartition("-")[0]))
         found = (self.get(kind, name, namespace) for kind, name in (*candidates, ("Pod", pod.name)))
         return next(filter(None, found), None)
 
@@ -102,6 +102,17 @@ def protection_problems(body: Json) -> Iterator[Problem]:
     elif isinstance(text, str) and text not in ("true", "false") and protection_period(text) is None:
         fix = 'write "true", or a duration such as 30m'
         yield Problem("BadAnnotation", (*home, key), f"{text!r} protects nothing", fix)
+
+
+def disruption_cost_problems(body: Json) -> Iterator[Problem]:
+    """Reports a pod's stated cost of eviction that is no 32-bit integer."""
+    if (spec := pod_spec_path(body)) is None:
+        return
+    key, home = keys.DISRUPTION_COST, (*spec[:-1], *_OWN)
+    text = mapping_at(body, home).get(key)
+    if isinstance(text, str) and ((cost := label_integer(text)) is None or not -(2**31) <= cost < 2**31):
+        fix = f"write a whole number from {-(2**31)} to {2**31 - 1}"
+        yield Problem("BadAnnotation", (*home, key), f"{text!r} is no 32-bit integer", fix)
 
 
 def pdb_findings(

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan.rollbacks import rollbacks
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import IDLE, RECENT_MOVES, RecentMovesRecord
 from nodesmith.api.core.conditions import FALSE, TRUE
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node, NodeSpec, NodeStatus
@@ -23,26 +24,44 @@ from nodesmith.cluster.needs import NODE_NAME
 from nodesmith.cluster.offerings import Catalogues
 from nodesmith.cluster.state import NodeState
 from nodesmith.cluster.volumes import VolumeIndex
+from nodesmith.planning.costs import idle_share
 from nodesmith.planning.launch.launches import Launch
 from nodesmith.planning.nodes.drift import deleted_for_age_at, expires_at
 from nodesmith.planning.placement.demand import not_refused
 from nodesmith.planning.placement.planned_for import write_record
-from nodesmith.planning.rules.consolidatable import consolidatable_from
+from nodesmith.planning.rules.consolidatable import consolidatable_from, last_arrival
 from nodesmith.planning.rules.drain import keeps_its_name
+from nodesmith.planning.rules.idle_time import idle_record
 
 _Object = TypeVar("_Object", bound=Object)
 _REFUSED = PodStatus(conditions=(Condition("PodScheduled", FALSE, "Unschedulable"),))
 
 
-def bound(pod: Pod, node_name: str) -> Change:
-    """Binds the pod. A successor goes by the name of the pod that it replaces."""
-    spec, status = replace(pod.spec, node_name=node_name), replace(pod.status, nominated_node_name="")
+def bound(pod: Pod, node_name: str, moment: datetime) -> Change:
+    """Binds the pod, which starts its work afresh. A successor goes by the name of the pod that it replaces."""
+    spec = replace(pod.spec, node_name=node_name)
+    status = replace(pod.status, nominated_node_name="", start_time=moment)
     return _put(kinds.POD, replace(_with_meta(pod, deletion_timestamp=None), spec=spec, status=status))
 
 
 def waiting(pod: Pod) -> Change:
     status = replace(_REFUSED, nominated_node_name=pod.status.nominated_node_name)
     return _put(kinds.POD, replace(pod, spec=replace(pod.spec, node_name=""), status=status))
+
+
+def created_at(pod: Pod, moment: datetime) -> Change:
+    return _put(kinds.POD, _with_meta(pod, creation_timestamp=moment))
+
+
+def after_pod_event(node: NodeState, claim: NodeClaim, moment: datetime) -> Change:
+    """Notes on the claim that the node's pods have just changed, which starts its waits again."""
+    idle = IDLE.entry(idle_record(claim, idle_share(node), moment))
+    claim = replace(claim, status=replace(claim.status, last_pod_event_time=moment))
+    return marked_consolidatable(_with_meta(claim, annotations=claim.metadata.annotations | idle), False)
+
+
+def with_recent_moves(pool: NodePool, record: RecentMovesRecord) -> Change:
+    return _put(kinds.NODE_POOL, _with_meta(pool, annotations=pool.metadata.annotations | RECENT_MOVES.entry(record)))
 
 
 def deleted(claim: NodeClaim, now: datetime) -> Change:
@@ -66,7 +85,7 @@ def without_grace(pool: NodePool) -> Change:
     return _put(kinds.NODE_POOL, _with_meta(pool, annotations=annotations))
 
 
-def joined(launch: Launch, name: str, catalogues: Catalogues) -> Iterator[Change]:
+def joined(launch: Launch, name: str, catalogues: Catalogues, moment: datetime) -> Iterator[Change]:
     """Yields the launch's claim and node, ready. The model holds room for their DaemonSet pods by itself."""
     template, table = launch.pool.spec.template.spec, catalogues.table(launch.pool.class_ref, launch.pool.name)
     assert table is not None
@@ -78,7 +97,8 @@ def joined(launch: Launch, name: str, catalogues: Catalogues) -> Iterator[Change
         notes[keys.PLANNED_FOR] = write_record(launch.pods)
     meta, provider_id = ObjectMeta(name=name, uid=name, labels=labels, annotations=notes), f"planned://{name}"
     spec = NodeClaimSpec(node_class_ref=template.node_class_ref, taints=template.taints)
-    yield _put(kinds.NODE_CLAIM, NodeClaim(meta, spec, NodeClaimStatus(node_name=name, provider_id=provider_id)))
+    launched = NodeClaimStatus(node_name=name, provider_id=provider_id, last_pod_event_time=moment)
+    yield _put(kinds.NODE_CLAIM, NodeClaim(meta, spec, launched))
     capacity: dict[str, Quantity] = {**format_resources(table.most_capacity(type_))}
     allocatable: dict[str, Quantity] = {**format_resources(launch.shape.allocatable)}
     status = NodeStatus((Condition(READY, TRUE),), capacity, allocatable, declared_features=tuple(FEATURES))
@@ -106,7 +126,7 @@ def _with_meta(obj: _Object, **fields: Any) -> _Object:
 
 
 def bring_up_to_date(model: Cluster) -> None:
-    """Refuses the pods that are about to be tried, deletes expired claims, and marks the consolidatable ones.
+    """Refuses the pods that are about to be tried, deletes expired claims, and dates and marks the consolidatable ones.
 
     Moves that may no longer go on are rolled back first.
     """
@@ -134,6 +154,9 @@ def _claim_changes(model: Cluster) -> Iterator[Change]:
         if end is not None and end <= model.now:
             yield deleted(claim, model.now)
         elif node.node and node.node.initialized:
-            due = consolidatable_from(model, node, claim)
+            due, pods = consolidatable_from(model, node, claim), (state.pod for state in node.pods.values())
+            if claim.status.last_pod_event_time is None and (arrival := last_arrival(pods)):
+                claim = replace(claim, status=replace(claim.status, last_pod_event_time=arrival))
+                yield _put(kinds.NODE_CLAIM, claim)
             if (consolidatable := due is not None and due <= model.now) != claim.status.is_true(CONSOLIDATABLE):
                 yield marked_consolidatable(claim, consolidatable)

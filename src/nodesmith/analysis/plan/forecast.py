@@ -2,9 +2,10 @@
 
 import dataclasses
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
@@ -12,8 +13,10 @@ from nodesmith.analysis.plan import edits
 from nodesmith.analysis.plan.billing import dollars
 from nodesmith.analysis.plan.node_reasons import repair_forecasts
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
-from nodesmith.api.karpenter import CONSOLIDATABLE, DRIFTED, EMPTY
-from nodesmith.api.kinds import NODE_POOL, POD
+from nodesmith.analysis.plan.waits import CLOSE, holds, next_moment, remembered, wait_among
+from nodesmith.api.core.pods import Pod
+from nodesmith.api.karpenter import DRIFTED, EMPTY
+from nodesmith.api.kinds import NODE_POOL
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import buffer_of
 from nodesmith.cluster.model import Change, Cluster
@@ -32,10 +35,10 @@ from nodesmith.planning.provisioning.static_pools import LAUNCHES_PER_PLAN, plan
 from nodesmith.planning.rules.budgets import BudgetTracker, with_fixed_budgets
 from nodesmith.planning.rules.eviction import termination_deadline, verdict_on
 from nodesmith.planning.rules.not_ready import NotReadyNodes
-from nodesmith.planning.rules.rollouts import LONGEST_ROLLOUT, rollout_under_way
 from nodesmith.planning.rules.rolls import RollHealth
 
 MOST_STATIC_LAUNCHES = 5000
+ROUND_TAKES = timedelta(minutes=1)  # at least, for nodes to start and pods to move
 _TAKING_PODS = Reason("HeldForPod", "it holds places for pods that are on their way")
 
 
@@ -54,6 +57,12 @@ class Forecast:
         self.last_plan: DisruptionPlan | None = None
         """The last disruption plan, if nothing has changed since."""
         self.settled = False
+        self.moment = model.now
+        """How far the waits have been played."""
+        self.waits: dict[str, Reason] = {}
+        """By node, the price or the rollout for which it waited when it was last judged."""
+        self._changed = False
+        self._evicted: defaultdict[str, list[Pod]] = defaultdict(list)  # in this round, by pool
         self._cache, self._cache_is_stale = SearchCache(), False
         self._numbers, self._static_launches = itertools.count(1), 0
         self._taking_pods: dict[str, Reason] = {}
@@ -76,9 +85,48 @@ class Forecast:
             launches = [*self._provision(static, late), *self._refill()]
             moves = self._search(dict.fromkeys(but_not, NOT_YET_JUDGED))
         self._apply(late)
-        self._note_whether_settled(changed=self._finish_deletions() or bool(self._taking_pods or removals))
+        self._changed = self._finish_deletions() or bool(self._taking_pods or removals)
+        self._note_whether_settled()
+        self._record_changes()
         cost = dollars(self.model.price_of(node) or 0 for node in self.model.nodes.values())
-        return Round(launches, moves, cost, removals)
+        return Round(launches, moves, cost, removals, self.moment)
+
+    def later_rounds(self, before_each: Callable[[], None] = lambda: None) -> Iterator[Round]:
+        """Plays on after the first round until no wait or step is left, and yields the rounds that do something."""
+        self.settled &= not self.observed.moves
+        self._changed |= bool(self.observed.moves)
+        while moment := self._next_round_at():
+            self.settled = False
+            if not self.steps_left:
+                return
+            before_each()
+            self._finish_running_moves()
+            self.moment = moment
+            self.end_holds(by=moment)
+            played = self.play_round()
+            if played.launches or played.moves or played.removals:
+                yield played
+
+    def _next_round_at(self) -> datetime | None:
+        if self._changed:
+            return self.moment + ROUND_TAKES
+        moment = next_moment(self.model, self.waits.values(), self.moment, self.steps_left)
+        # A search that may have missed something is repeated, unless another is about to be due anyway.
+        return moment if self.settled or (moment and moment <= self.moment + CLOSE) else self.moment
+
+    def _record_changes(self) -> None:
+        """Writes what the controllers would about the round's pods, so that the next moves wait as theirs would."""
+        hosts = filter(None, map(self.model.nodes.get, self._taking_pods))
+        self._apply(edits.after_pod_event(node, node.claim, self.moment) for node in hosts if node.claim)
+        for change in remembered(self.model, self._evicted, self.moment):
+            self._apply([change])
+        self._evicted.clear()
+        self.waits = {n: why for n, why in self.waits.items() if n in self.model.nodes and n not in self._taking_pods}
+
+    def _note_evictions(self, pods: Iterable[Pod]) -> None:
+        for pod in pods:
+            if pod.controller and not pod.deleting and (node := self.model.nodes.get(pod.spec.node_name)):
+                self._evicted[node.pool_name].append(pod)
 
     @contextmanager
     def _budgets_pinned(self) -> Iterator[None]:
@@ -94,15 +142,17 @@ class Forecast:
         while self.steps_left > 0:
             self.steps_left -= 1
             backoffs = left_out | self._taking_pods
-            observed = dataclasses.replace(self.observed, node_backoffs=backoffs, rolls=self._roll_health())
+            ahead, rolls = self.moment - self.model.now, self._roll_health()
+            observed = dataclasses.replace(self.observed, node_backoffs=backoffs, rolls=rolls, look_ahead=ahead)
             found = plan_disruption(self.model, self._policy, observed, self._cache)
+            self.waits = {node.name: why for node, own in found.reasons.items() if (why := wait_among(own))}
             moves += self._carry_out(found.moves)
             self.last_plan = None if found.moves else found
             if not found.cut_short:
                 break
         return moves
 
-    def finish_running_moves(self) -> None:
+    def _finish_running_moves(self) -> None:
         """Deletes the sources of the moves that were already running, unless something blocks their drains."""
         model, running = self.model, list[Move]()
         for move in self.observed.moves:
@@ -114,28 +164,18 @@ class Forecast:
                 self._apply(edits.deleted(node.claim, model.now) for node in sources if node.claim)
         self.observed = dataclasses.replace(self.observed, moves=running)
 
-    def pass_consolidate_after(self) -> None:
-        """Lets every `consolidateAfter` and rollout run out. The clock stands still, so other rules hold as before."""
-        self._pass_rollouts()
-        claims = self.model.claims.values()
-        self._apply(edits.marked_consolidatable(claim) for claim in claims if not claim.status.is_true(CONSOLIDATABLE))
-
-    def _pass_rollouts(self) -> None:
-        """Makes each rollout too old to hold nodes. Its pods stand in for those that it will end with."""
-        index, now = self.model.pods.replica_sets, self.model.now
-        rolling = (sets for deployment, sets in index.mixed.items() if rollout_under_way(index, deployment, now))
-        pods = (pod for sets in rolling for own in sets.values() for pod in own.values())
-        aged = (replace(pod, metadata=replace(pod.metadata, creation_timestamp=now - LONGEST_ROLLOUT)) for pod in pods)
-        self._apply(Change(POD, pod.key, pod) for pod in aged)
+    def end_holds(self, by: datetime | None = None) -> None:
+        """Ends the `consolidateAfter`s and rollouts that are over by then, or else all."""
+        self._apply(change for hold in holds(self.model) if by is None or hold.until <= by for change in hold.ending)
 
     def _roll_health(self) -> dict[str, RollHealth]:
         """Returns the rolls' health, with every new node taken to pass at the end of its round."""
         return {pool: RollHealth(self._rolled[pool], self._rolling[pool]) for pool in self._rolled + self._rolling}
 
-    def _note_whether_settled(self, *, changed: bool) -> None:
+    def _note_whether_settled(self) -> None:
         """Notes whether it has settled. The cache keeps refusals, so that takes a search with an empty one."""
         self.settled = False
-        if changed:
+        if self._changed:
             self.last_plan, self._cache_is_stale = None, True
         elif self._cache_is_stale:
             self._cache, self._cache_is_stale = SearchCache(purchases=self._cache.purchases), False
@@ -217,7 +257,7 @@ class Forecast:
         planned = []
         for launch in launches:
             name = self._new_name(launch)
-            changes += edits.joined(launch, name, self.model.catalogues)
+            changes += edits.joined(launch, name, self.model.catalogues, self.moment)
             changes += self._bindings(name, launch.pods)
             pods = sorted(state.pod.key for state in launch.pods if not buffer_of(state.pod))
             buffers = dict(Counter(sorted(filter(None, (buffer_of(state.pod) for state in launch.pods)))))
@@ -230,7 +270,9 @@ class Forecast:
 
     def _bindings(self, node_name: str, pods: Iterable[PodState]) -> list[Change]:
         self._taking_pods[node_name] = _TAKING_PODS
-        return [edits.bound(state.pod, node_name) for state in pods if not buffer_of(state.pod)]
+        real = [state.pod for state in pods if not buffer_of(state.pod)]
+        self._note_evictions(state.pod for pod in real if (state := self.model.pods.all.get(pod.key)))
+        return [edits.bound(pod, node_name, self.moment) for pod in real]
 
     def _new_name(self, launch: Launch) -> str:
         names = (f"{launch.pool.name}-new-{number}" for number in self._numbers)
@@ -249,10 +291,13 @@ class Forecast:
             causes=list(dict.fromkeys(filter(None, drifts))),
             waits_for=self._grace(move),
             lost=sorted(pod.key for wave in move.waves for pod in wave if pod.controller is None),
+            eviction_cost=dollars([move.eviction_cost]),
         )
 
     def _grace(self, move: Move) -> Reason | None:
-        graced = [node.pool_name for node in move.sources if node.pool_name in self._graces]
+        graced = [
+            node.pool_name for node in move.sources if self._graces.get(node.pool_name, self.moment) > self.moment
+        ]
         if not graced or move.reason == DRIFTED or (move.reason == EMPTY and not move.waves):
             return None
         pool = max(graced, key=self._graces.__getitem__)
@@ -263,6 +308,7 @@ class Forecast:
     def _finish_deletions(self) -> bool:
         leaving = (node for node in self.model.nodes.values() if node.shape.leaving)
         going = [node for node in leaving if node.name in self._going or not any(self._drain_refusals(node))]
+        self._note_evictions(state.pod for node in going for state in node.workloads)
         self._apply([change for node in going for change in edits.gone(node, self.model.pods.volumes)])
         return bool(going)
 

@@ -1,13 +1,13 @@
 """From a model to a plan."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from nodesmith.analysis.plan import billing
 from nodesmith.analysis.plan.bound import lower_bound
 from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
 from nodesmith.analysis.plan.node_reasons import NodeReasons, blocked_nodes, rank_blockers, tidied
-from nodesmith.analysis.plan.result import Cost, DriftedNodes, Plan, Round
+from nodesmith.analysis.plan.result import Cost, DriftedNodes, Plan, Round, WaitingNode, removal_times
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason, with_fix
 from nodesmith.cluster.model import Cluster
@@ -48,7 +48,8 @@ def make_plan(
     forecast = Forecast(model, policy, observed, steps)
     first = forecast.play_round()
     after, unschedulable, placed = billing.describe_nodes(model), forecast.unschedulable, _placed(model)
-    later = list(_later_rounds(forecast, lambda: on_progress(1 - forecast.steps_left / steps)))
+    waits = forecast.waits
+    later = list(forecast.later_rounds(lambda: on_progress(1 - forecast.steps_left / steps)))
     reasons = _reasons(forecast, policy)
     nodes = billing.side_by_side(before, after, billing.describe_nodes(model), reasons)
     total = billing.totals(nodes)
@@ -71,6 +72,7 @@ def make_plan(
         notices=[*notices, *own_notices(cluster, policy, observed), *_shortfalls(forecast)],
         drift=_drift(cluster),
         removals=first.removals,
+        waiting=_waiting(waits, later),
     )
 
 
@@ -120,15 +122,10 @@ def _drift(cluster: Cluster) -> list[DriftedNodes]:
     return sorted((DriftedNodes(*item) for item in causes.items()), key=lambda drift: -len(drift.nodes))
 
 
-def _later_rounds(forecast: Forecast, before_each: Callable[[], None]) -> Iterator[Round]:
-    forecast.settled = False
-    while forecast.steps_left and not forecast.settled:
-        before_each()
-        forecast.finish_running_moves()
-        forecast.pass_consolidate_after()
-        played = forecast.play_round()
-        if played.launches or played.moves or played.removals:
-            yield played
+def _waiting(waits: Mapping[str, Reason], later: Sequence[Round]) -> list[WaitingNode]:
+    goes = removal_times(later)
+    names = [*(name for name in goes if name in waits), *sorted(waits.keys() - goes.keys())]
+    return [WaitingNode(name, with_fix(waits[name]), goes.get(name)) for name in names]
 
 
 def _placed(model: Cluster) -> set[str]:
@@ -145,12 +142,14 @@ def _demand(cluster: Cluster, placed: set[str]) -> list[PodState]:
 def _reasons(forecast: Forecast, policy: Policy) -> dict[str, list[Reason]]:
     model, reasons = forecast.model, {}
     verdicts = forecast.last_plan.reasons if forecast.last_plan else {}
-    forecast.pass_consolidate_after()
+    if not forecast.settled:
+        forecast.end_holds()  # or those that it had no steps for would count as blockers
     with planning_state(model, policy, forecast.observed) as planning:
         planning.hold_places()
         node_reasons = NodeReasons(planning)
         for node in model.nodes.values():
             candidate = planning.candidate(node)
             judged = (why for why in verdicts.get(node, ()) if candidate and why.code not in _NO_VERDICTS)
-            reasons[node.name] = tidied(node, [*node_reasons.of(node, candidate), *judged, *node_reasons.remarks(node)])
+            found = [*node_reasons.of(node, candidate), *judged, forecast.waits.get(node.name)]
+            reasons[node.name] = tidied(node, [*found, *node_reasons.remarks(node)])
     return reasons

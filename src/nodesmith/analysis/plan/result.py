@@ -3,6 +3,7 @@
 Prices are dollars an hour, with disks and addresses, and without the pools' node fees. Pods are `namespace/name`.
 """
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal
 
@@ -33,7 +34,7 @@ class Cost(PlanResultBase, frozen=True):
     after: float
     """Once the launches and moves that start now are done."""
     settled: float
-    """Once the later rounds are done too."""
+    """Once the later rounds are done too, if the workload holds still."""
     lower_bound: float
     """No fleet that the pools allow runs the same pods for less."""
     extras: DiskAndAddressTotals = DiskAndAddressTotals()
@@ -114,6 +115,12 @@ class PlannedMove(PlanResultBase, frozen=True):
     """The takeover grace, if `run` would wait for its end."""
     lost: list[str]
     """Its pods that have no controller to start them again."""
+    eviction_cost: float = 0.0
+    """Dollars, once. It is what a consolidation's saving is weighed against, and is in no bill."""
+
+    @property
+    def evictions(self) -> int:
+        return sum(map(len, self.waves))
 
 
 class Round(PlanResultBase, frozen=True):
@@ -124,6 +131,26 @@ class Round(PlanResultBase, frozen=True):
     cost: float
     """Once it is done."""
     removals: list[Removal] = field(default_factory=list)
+    due: datetime | None = None
+    """About when its waits are over. Slow launches and drains delay it."""
+
+    @property
+    def evictions(self) -> int:
+        return sum(move.evictions for move in self.moves)
+
+
+class WaitingNode(PlanResultBase, frozen=True):
+    """A node that waits now, until a move pays for its evictions, or for a Job or a rollout."""
+
+    node: str
+    reason: Reason
+    goes: datetime | None
+    """When the round that removes it is due. None if it is still there at the end."""
+
+
+def removal_times(rounds: Iterable[Round]) -> dict[str, datetime | None]:
+    """Returns for each node that a move removes when its round is due."""
+    return {name: round_.due for round_ in rounds for move in round_.moves for name in move.remove}
 
 
 class Unschedulable(PlanResultBase, frozen=True):
@@ -197,7 +224,7 @@ class Plan(PlanResultBase, frozen=True, kw_only=True):
     moves: list[PlannedMove]
     """Those that the budgets let start now."""
     later: list[Round]
-    """Each round starts when the one before it is done, if the workload holds still."""
+    """Each round starts when it is due and the one before it is done, if the workload holds still."""
     complete: bool
     """Whether the search ended because nothing was left to do, and not for want of steps."""
     unschedulable: list[Unschedulable]
@@ -211,6 +238,13 @@ class Plan(PlanResultBase, frozen=True, kw_only=True):
     """Every drifted node, whether or not it can go."""
     removals: list[Removal] = field(default_factory=list)
     """Scale-downs and repairs that start now."""
+    waiting: list[WaitingNode] = field(default_factory=list)
+    """The first to go first."""
+
+    @property
+    def rounds(self) -> list[Round]:
+        """What starts now, and then the later ones."""
+        return [Round(self.launches, self.moves, self.cost.after, self.removals, self.time), *self.later]
 
     @property
     def launched(self) -> float:

@@ -13,8 +13,8 @@ from nodesmith.analysis.plan.selectors import SELECTOR_HASHES
 from nodesmith.analysis.snapshot.allowed import STORAGE_CLASS_ANNOTATION
 from nodesmith.analysis.snapshot.renaming import CLASS, CUSTOM_AGENT, CUSTOM_DAEMON, POOL, SORT_BY_KIND, Anonymizer
 from nodesmith.api import keys, kinds
-from nodesmith.api.annotations import BACKOFF, MOVE, FailedNode, PlannedPodsRecord, decode, encode
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.annotations import BACKOFF, MOVE, RECENT_MOVES, FailedNode, PlannedPodsRecord, decode, encode
+from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.core.storage import PROVISIONED_BY, SELECTED_NODE
 from nodesmith.api.drift_hash import pool_hash
 from nodesmith.api.karpenter import NodeClaim, NodePool
@@ -77,13 +77,14 @@ def anonymized(
     anonymizer.settle()
     renamed, renamed_catalogue = rename_all()
     _rewrite_hashes(renamed, objects)
-    pods = zip(objects.all(kinds.POD), renamed.all(kinds.POD), strict=True)
+    pods = list(zip(objects.each(kinds.POD), renamed.each(kinds.POD), strict=True))
+    workloads = {workload_of(was): workload_of(pod) for was, pod in pods}
     claims = list(zip(objects.all(kinds.NODE_CLAIM), renamed.all(kinds.NODE_CLAIM), strict=True))
     pod_uids, claim_names = {a.metadata.uid: b.metadata.uid for a, b in pods}, {a.name: b.name for a, b in claims}
     for was, claim in claims:
         renamed.put(kinds.NODE_CLAIM, with_nameless_move(claim, was, claim_names))
     for old, pool in zip(objects.all(kinds.NODE_POOL), renamed.all(kinds.NODE_POOL), strict=True):
-        renamed.put(kinds.NODE_POOL, with_anonymous_records(pool, old, pod_uids))
+        renamed.put(kinds.NODE_POOL, with_renamed_moves(with_anonymous_records(pool, old, pod_uids), old, workloads))
     if any(keys.PLANNED_FOR in claim.metadata.annotations for claim in renamed.each(kinds.NODE_CLAIM)):
         _rewrite_planned_for(renamed, objects, source, renamed_catalogue)
     return renamed, renamed_catalogue if catalogue else None
@@ -193,6 +194,14 @@ def with_anonymous_records(pool: NodePool, original: NodePool, pod_uids: Mapping
         refused = tuple(replace(pod, uid=pod_uids[pod.uid], node="(left out)", said="") for pod in listed)
         records[keys.CONTROLLER_STATUS] = encode(replace(status, launches_paused=paused, refused_pods=refused))
     return _annotated(pool, records)
+
+
+def with_renamed_moves(pool: NodePool, original: NodePool, workloads: Mapping[str, str]) -> NodePool:
+    """Returns the renamed pool with its recent moves, but for those of workloads that have no pod left."""
+    if (record := RECENT_MOVES.read(original)) is None:
+        return pool
+    renamed = {workloads[name]: until for name, until in record.workloads.items() if name in workloads}
+    return _annotated(pool, RECENT_MOVES.entry(replace(record, workloads=renamed)))
 
 
 def with_nameless_move(claim: NodeClaim, original: NodeClaim, claim_names: Mapping[str, str]) -> NodeClaim:

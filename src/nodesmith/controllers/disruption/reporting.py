@@ -48,6 +48,7 @@ class MoveReporter:
             waves=len(plan.waves),
             steered=plan.steered,
             saving=round(plan.saving, 6),
+            evictionCost=round(plan.eviction_cost, 6),
         )
         ctx.metrics.count("karpenter_voluntary_disruption_decisions_total", "Moves started.", 1, **self._labels)
         for pool in dict.fromkeys(claim.pool_name for claim in state.sources.values()):

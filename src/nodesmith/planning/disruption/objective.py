@@ -7,7 +7,7 @@ been paid for unused, plus the time for which the saving is likely to last. A mo
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -87,6 +87,13 @@ class Objective:
         self._recent, self._jobs = recent_moves(cluster.pools.values()), JobProgress(cluster)
         self._price = cache(partial(hourly_cost, cluster))
         self._terms, self._cost_of, self._idle_hours = cache(self._terms_of), cache(self._cost), cache(self._hours_idle)
+
+    def eviction_price(self, pool: str) -> float:
+        return self._terms(pool).price
+
+    def priced(self, move: Move) -> Move:
+        """Returns a move that has been appraised, with what its evictions cost."""
+        return replace(move, eviction_cost=sum(map(self.eviction_cost, move.sources)))
 
     def eviction_cost(self, node: NodeState) -> float:
         return self._cost_of(node).after(0)

@@ -281,7 +281,7 @@ class _DisruptionPlanner:
             affordable = []
         for nodes, destinations in self._partitions(affordable):
             with evaluator.within(destinations):
-                self._result.moves += search.search(nodes)
+                self._result.moves += map(evaluator.objective.priced, search.search(nodes))
         self._result.postponed |= any(why is OTHER_MOVES for why in search.verdicts.values())
         self._wait_for_budget(batch, reason)
         for candidate in batch:

@@ -61,6 +61,8 @@ class Move:
     """The names of the sources that were not Ready."""
     scores: Mapping[str, float] = field(default_factory=dict)
     """Its score in each `Balanced` pool."""
+    eviction_cost: float = 0.0
+    """Dollars, at which the objective prices a consolidation's evictions."""
 
     # Set while it runs.
     id: str = ""

@@ -9,11 +9,13 @@ from itertools import accumulate
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from nodesmith.analysis.plan.result import NodeLoad, Plan, PlannedNode, Round
+from nodesmith.analysis.plan.result import NodeLoad, Plan, PlannedNode
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.report.html.figures import FleetComparison, NodeTableRow, NodeUtilization, step_chart
+from nodesmith.report.plan import outlook
+from nodesmith.report.sections import ahead
 from nodesmith.report.simulation import timeline_rows, waiting_alike
 from nodesmith.report.text import HOURS_A_MONTH
 from nodesmith.sim.outcome import NodeSummary, Outcome
@@ -51,12 +53,14 @@ def plan_page(plan: Plan) -> str:
     """The page for a plan, whose "after" is the settled cluster. A node of a passing round is only in the moves."""
     lasting = (node for node in plan.nodes if node.before or node.settled)
     fleet = FleetComparison([_row(node, node.before, node.settled, node.reasons) for node in lasting])
-    rounds = [Round(plan.launches, plan.moves, plan.cost.after, plan.removals), *plan.later]
+    rounds = plan.rounds
     alike = grouped(plan.unschedulable, lambda one: tuple(why.message.replace(one.pod, "") for why in one.reasons))
     return render(
         "plan.html",
         plan=plan,
         fleet=fleet,
+        due=lambda number: ahead(rounds[number - 1].due, plan.time),
+        waits=[(one, outlook(one, plan)) for one in plan.waiting],
         launches=[(number, launch) for number, one in enumerate(rounds, 1) for launch in one.launches],
         moves=[(number, move) for number, one in enumerate(rounds, 1) for move in one.moves],
         removals=[(number, removal) for number, one in enumerate(rounds, 1) for removal in one.removals],
