@@ -156,6 +156,8 @@ async def stops(seed, folder):
     random, layout = Random(seed), RandomClusterLayout(Random(f"layout {seed}"), steady=False)
     (empty := folder / "class.json").write_text(json.dumps(m.node_class()))
     types = load([empty], catalogue=write_small_catalogue(folder)).catalogue.types
+    for pool in (manifest for manifest in layout.manifests if manifest["kind"] == "NodePool" and seed % 2):
+        pool["metadata"]["annotations"][f"{keys.OWN_PREFIX}eviction-price"] = "1"  # or few of these moves would wait
     world = World(*layout.manifests[1:], types=types, seed=seed)
     users = RandomUserActions(world.cluster, layout, random, RunTrace(world.cluster))
     await world.run(minutes=2)
@@ -213,6 +215,9 @@ async def compare(world, folder, seen):
     going = {node.name for move in disruption.moves for node in move.sources}
     assert {name for move in plan.moves for name in move.remove} == going
     assert {name for name, item in nodes.items() if item.going} == going
+    for one in plan.waiting:
+        assert one.reason.code in codes(nodes[one.node].reasons), one.node
+        seen["waiting"] += 1
     for node, reasons in disruption.reasons.items():
         # Of a drifted node, explain leaves out why consolidation does not take it. It names a budget that only the
         # new moves fill where it finds no other reason.
@@ -238,3 +243,4 @@ def test_plan_and_explain_agree_with_the_controller_at_any_moment(folder):
     assert seen["compared in full"] >= 0.85 * len(SEEDS) * STOPS, seen
     assert seen["in mid-move"] >= 15, seen
     assert all(seen[what] for what in ("launching", "starting a move", "evicting", "HeldForMove", "HeldForPod")), seen
+    assert seen["NotYetWorthMoving"] and seen["waiting"], seen

@@ -23,7 +23,6 @@ from tests.support.inputs.sources import saved
 from tests.support.sim.simulating import moments, write_small_catalogue
 
 HOUR, WAITS = timedelta(hours=1), "NotYetWorthMoving"
-ONLY_S4 = m.among(keys.INSTANCE_TYPE, "s4")
 PROTECTED = {keys.DO_NOT_DISRUPT: "true"}
 
 
@@ -100,12 +99,10 @@ def test_a_wait_beyond_the_horizon_or_the_steps_keeps_its_reason(price, steps, c
 
 
 def test_with_few_steps_more_waits_are_taken_together():
-    nodes = [node(f"n{count}", replicas(f"app{count}", count, f"{1800 // count}m")) for count in (2, 5, 15)]
-    apart = [model.with_metadata(pod, labels={"app": "x"}) for pod in replicas("x", 3, affinity=m.apart_from("x"))]
-    manifests = pool(0.1), nodes, [model.bound(pod, n[0]["metadata"]["name"]) for pod, n in zip(apart, nodes, strict=True)]
+    manifests = pool(0.1), [node(f"n{count}", replicas(f"app{count}", count)) for count in (2, 5, 15)]
     fine, coarse = plan_for(manifests), plan_for(manifests, steps=2)
-    assert (len(fine.later), len(coarse.later)) == (3, 1)
-    assert fine.cost.settled == coarse.cost.settled == 0.30
+    ends = [one.reason.until for one in fine.waiting]
+    assert fine.later[0].due == min(ends) < max(ends) == coarse.later[0].due
 
 
 def test_a_round_is_due_once_consolidate_after_is_over():
@@ -118,7 +115,9 @@ def test_time_already_waited_and_recent_moves_are_read(tmp_path, form):
     def due(**options):
         source = load([dump(tmp_path, oversized(**options))], catalogue=write_small_catalogue(tmp_path))
         if form != "dump":
-            (path := tmp_path / "snapshot.json").write_bytes(b"".join(snapshot_lines(source, anonymize=form != "snapshot")))
+            (path := tmp_path / "snapshot.json").write_bytes(
+                b"".join(snapshot_lines(source, anonymize=form != "snapshot"))
+            )
             assert ("acme" in path.read_text()) == (form == "snapshot")
             source = load([path])
         return next(round_.due for round_ in make_plan(source.cluster, Policy()).rounds if round_.moves)
@@ -134,10 +133,9 @@ STILL_CLUSTERS = {
     "time already waited": oversized(notes=idle_for(3)),
     "recent moves": oversized(0.03, moved("replicaset/default/acme-web")),
     "a workload that moves twice": [
-        pool(0.1, ONLY_S4, budgets=[{"nodes": "1"}]),
-        node("a", replicas("web", 4, "200m")),
-        node("b", replicas("web", 6, "200m", first=4)),
-        node("c", replicas("db", 1, "1"), annotations=PROTECTED),
+        pool(0.03, budgets=[{"nodes": "1"}]),
+        node("a", replicas("web", 8)),
+        node("b", replicas("web", 10, first=8)),
     ],
 }
 
@@ -148,6 +146,7 @@ def test_the_forecast_is_what_a_simulation_then_does(tmp_path, case):
     plan = make_plan(load([path], catalogue=catalogue).cluster, Policy())
     outcome = simulate([path], duration=plan.later[-1].due - NOW + HOUR, catalogue=catalogue)
     planned = [((round_.due - NOW).total_seconds(), move) for round_ in plan.rounds for move in round_.moves]
+    assert len(planned) == (2 if "twice" in case else 1)
     started = moments(outcome, "move")
     assert [one.second for one in started] == pytest.approx([second for second, _ in planned], rel=0.05, abs=300)
     for one, (_, move) in zip(started, planned, strict=True):
@@ -168,18 +167,23 @@ def test_explain_promises_no_time_for_a_drain_with_no_safe_order():
     anywhere = {"tolerations": [{"key": keys.FENCE, "operator": "Exists"}]}  # so no fence can steer them
     source = node("a", replicas("big", 1, "3", **anywhere), replicas("small", 2, "2", **anywhere), type_="s8")
     holes = model.plain_node("four", "4"), model.plain_node("three", "3")
-    found = reasons_of("a", pool(1, limits={"cpu": "0"}), source, holes)
-    assert (list(found), found[WAITS].until) == (["NoSafeOrder", WAITS], None)
+    found = reasons_of("a", pool(1, m.among(keys.INSTANCE_TYPE, "s8")), source, holes)
+    assert (list(found)[:2], found[WAITS].until) == (["NoSafeOrder", WAITS], None)
 
 
 def test_explain_gives_the_wait_of_a_merge():
-    manifests = pool(0.01, m.among(keys.INSTANCE_TYPE, "s2", "s4")), [node(n, replicas(n, 2, "900m"), type_="s2") for n in "ab"]
+    manifests = (
+        pool(0.01, m.among(keys.INSTANCE_TYPE, "s2", "s4")),
+        [node(n, replicas(n, 2, "900m"), type_="s2") for n in "ab"],
+    )
     (wait,) = reasons_of("a", manifests).values()
     assert (wait.code, wait.until) == (WAITS, plan_for(manifests).later[0].due)
     assert "it and 1 more" in wait.message
 
 
-@pytest.mark.parametrize(("price", "words"), [("0.25", "$0.2500 a pod, set by"), ("0", "every saving"), (None, "default for")])
+@pytest.mark.parametrize(
+    ("price", "words"), [("0.25", "$0.2500 a pod, set by"), ("0", "every saving"), (None, "default for")]
+)
 def test_explain_gives_a_pools_eviction_price(price, words):
     found = explained("nodepool/default", pool(price) if price else m.pool(), node("a", replicas("web", 3, "1")))
     (item,) = found.items

@@ -21,7 +21,7 @@ from nodesmith.providers.aws.catalogue.offline import ec2_types
 from nodesmith.sim.run import simulate
 from tests.analysis.test_controller_status import with_record
 from tests.support import manifests as m
-from tests.support.cluster.model import NOW
+from tests.support.cluster.model import NOW, stamp
 from tests.support.inputs import dumps
 from tests.support.inputs.sources import as_written, loaded, only, plan_of, saved, small_dump, told, without
 from tests.support.sim.simulating import write_small_catalogue
@@ -101,6 +101,21 @@ def test_a_claim_keeps_the_pods_that_it_was_bought_for(tmp_path):
     renamed = load([snapshot(loaded(tmp_path, claim, waiting, catalogue=catalogue), tmp_path, anonymize=True)])
     record = json.loads(renamed.all(kinds.NODE_CLAIM)[0].metadata.annotations[keys.PLANNED_FOR])
     assert record["pods"] == {digest(state.cls.needs): 1 for state in renamed.cluster.unbound}
+
+
+@pytest.mark.parametrize("anonymize", [False, True])
+def test_what_prices_an_eviction_is_kept(tmp_path, anonymize):
+    owner = {"apiVersion": "batch/v1", "kind": "CronJob", "name": "acme", "uid": "acme-uid", "controller": True}
+    ran = {"startTime": stamp(-600), "completionTime": stamp(-300), "succeeded": 1}
+    job = merged(m.job("acme-1"), {"metadata": {"uid": "1", "ownerReferences": [owner]}, "status": ran})
+    pod = m.pod("acme-pod", annotations={keys.DISRUPTION_COST: "-7"})
+    path = snapshot(loaded(tmp_path, m.pool(), job, pod), tmp_path, anonymize=anonymize)
+    cluster = load([path]).cluster
+    (kept,), (state,) = cluster.jobs.values(), cluster.pods.all.values()
+    assert (kept.status.completion_time - kept.status.start_time, kept.status.succeeded) == (timedelta(minutes=5), 1)
+    assert kept.controller.uid
+    assert state.pod.metadata.annotations[keys.DISRUPTION_COST] == "-7"
+    assert ("acme" in path.read_text()) != anonymize
 
 
 def test_a_rolls_record_keeps_its_count_and_loses_its_pods():
