@@ -223,7 +223,8 @@ async def test_it_names_the_pools_that_only_nodesmith_holds_still():
 
 def test_every_key_of_ours_is_either_removed_or_the_users():
     ours = {key for key in vars(keys).values() if isinstance(key, str) and key.startswith(keys.OWN_PREFIX)}
-    assert ours - set(keys.STATE_ANNOTATIONS) == {keys.OWN_PREFIX, keys.FENCE, keys.MOVED_BY_OPERATOR}
+    users = {keys.MOVED_BY_OPERATOR, keys.START_TIME, keys.RUN_TIME}
+    assert ours - set(keys.STATE_ANNOTATIONS) == {keys.OWN_PREFIX, keys.FENCE, *users}
 
 
 def test_the_manual_names_every_annotation_that_is_removed():

@@ -156,8 +156,6 @@ async def stops(seed, folder):
     random, layout = Random(seed), RandomClusterLayout(Random(f"layout {seed}"), steady=False)
     (empty := folder / "class.json").write_text(json.dumps(m.node_class()))
     types = load([empty], catalogue=write_small_catalogue(folder)).catalogue.types
-    for pool in (manifest for manifest in layout.manifests if manifest["kind"] == "NodePool" and seed % 2):
-        pool["metadata"]["annotations"][f"{keys.OWN_PREFIX}eviction-price"] = "1"  # or few of these moves would wait
     world = World(*layout.manifests[1:], types=types, seed=seed)
     users = RandomUserActions(world.cluster, layout, random, RunTrace(world.cluster))
     await world.run(minutes=2)
@@ -243,4 +241,18 @@ def test_plan_and_explain_agree_with_the_controller_at_any_moment(folder):
     assert seen["compared in full"] >= 0.85 * len(SEEDS) * STOPS, seen
     assert seen["in mid-move"] >= 15, seen
     assert all(seen[what] for what in ("launching", "starting a move", "evicting", "HeldForMove", "HeldForPod")), seen
+
+
+@pytest.mark.parametrize("seed", range(3))
+@virtual
+async def test_they_agree_on_the_nodes_that_wait_as_workloads_shrink_and_grow(folder, seed):
+    random, seen = Random(seed), Counter()
+    small = m.among(keys.INSTANCE_TYPE, "s2", "s4"), m.among(keys.CAPACITY_TYPE, keys.ON_DEMAND)
+    world = World(m.pool("default", *small, settings={"eviction-price": "0.02"}), seed=seed)
+    for most in (12, 6, 9, 4):
+        world.apply(*(m.deployment(app, random.randint(most // 2, most), "600m") for app in ("web", "api", "db")))
+        for _ in range(4):
+            await world.run(seconds=random.randint(40, 400))
+            await world.until(lambda: has_caught_up(world))
+            await compare(world, folder, seen)
     assert seen["NotYetWorthMoving"] and seen["waiting"], seen

@@ -139,12 +139,12 @@ def test_a_rollback_says_which_move_it_undoes(simulate):
     assert (out.count("rolled back"), out.count(" other)")) == (1, 0)
 
 
-def test_a_move_that_a_restart_undoes_is_in_the_timeline(simulate, tmp_path):
+def test_a_move_that_a_restart_resumes_is_in_the_timeline(simulate, tmp_path):
     text = (EXAMPLES / "failures" / "4-endless-drain.yaml").read_text()
     (tmp_path / "in.yaml").write_text(text.replace("  steps:\n", "  steps:\n    - {at: 2m, restartController: {}}\n"))
     result = json.loads(simulate("-f", tmp_path / "in.yaml", "--for", "4m", "-o", "json")[1])
-    undone = [moment["node"] for moment in result["timeline"] if moment["event"] == "rollback"]
-    assert (undone, result["rollbacks"]) == (["source"], 1)
+    assert "resume the removal of source" in [moment.get("message") for moment in result["timeline"]]
+    assert result["rollbacks"] == 0
 
 
 def test_one_seed_gives_the_same_bytes_under_any_hash_seed(tmp_path):
