@@ -248,11 +248,11 @@ def test_plan_and_explain_agree_with_the_controller_at_any_moment(folder):
 async def test_they_agree_on_the_nodes_that_wait_as_workloads_shrink_and_grow(folder, seed):
     random, seen = Random(seed), Counter()
     small = m.among(keys.INSTANCE_TYPE, "s2", "s4"), m.among(keys.CAPACITY_TYPE, keys.ON_DEMAND)
-    world = World(m.pool("default", *small, settings={"eviction-price": "0.02"}), seed=seed)
+    world = World(m.pool("default", *small, settings={"eviction-price": "0.15"}), seed=seed)
     for most in (12, 6, 9, 4):
         world.apply(*(m.deployment(app, random.randint(most // 2, most), "600m") for app in ("web", "api", "db")))
         for _ in range(4):
             await world.run(seconds=random.randint(40, 400))
             await world.until(lambda: has_caught_up(world))
             await compare(world, folder, seen)
-    assert seen["NotYetWorthMoving"] and seen["waiting"], seen
+    assert all(seen[what] for what in ("NotYetWorthMoving", "waiting")), seen
