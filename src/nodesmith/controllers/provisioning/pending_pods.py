@@ -17,6 +17,7 @@ from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback
 from nodesmith.controllers.metrics.queues import CONTROLLER, ReconcileMetrics, SchedulerMetrics
 from nodesmith.controllers.provisioning.buffers import BufferController
 from nodesmith.controllers.provisioning.claims import launch_claim, name_claims, pool_is_unchanged
+from nodesmith.controllers.provisioning.launch_order import LaunchOrder
 from nodesmith.controllers.provisioning.static_pools import StaticPoolController
 from nodesmith.controllers.runtime.batch import BatchWindow
 from nodesmith.controllers.runtime.context import Context
@@ -44,6 +45,7 @@ class Provisioner:
         self._batch = BatchWindow(ctx.settings.batch_idle, ctx.settings.batch_max)
         self._static = StaticPoolController(ctx, model, self._batch.trigger)
         self._buffers = BufferController(ctx, model, self._batch.trigger)
+        self._order = LaunchOrder(ctx)
         self._waiting: set[str] = set()  # UIDs of unschedulable pods
         self._leaving: set[str] = set()  # UIDs of nodes and claims that are being deleted
         self._nominated: dict[str, str] = {}
@@ -125,7 +127,7 @@ class Provisioner:
                 why = f"pod {state.pod.key} has no other place"
                 self._registry.cancel(move_id, Rollback("Needed", why, backs_off=False))
             early = self._too_early(plan)
-            named = name_claims(ctx, () if early else plan.launches)
+            named = self._order.due(name_claims(ctx, plan.launches)) if not early else {}
             made = await asyncio.gather(*map(self._launch, named, named.values()))
             if not early:
                 await self._buffers.refill()

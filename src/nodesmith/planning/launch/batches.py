@@ -191,15 +191,15 @@ class _Offer(NamedTuple):
 
 def pack_batches(
     options: LaunchOptions, batches: Sequence[DomainBatch], strict_min_values: bool, packer: Packer
-) -> list[tuple[OfferingGroup, int, dict[PendingGroup, int]]]:
-    """Packs the batches, using them up. Returns each node's offering group, its position there, and its pods."""
+) -> list[tuple[OfferingGroup, int, dict[PendingGroup, int], bool]]:
+    """Packs the batches, using them up. Returns each node's offering group, position there, pods and `goes_first`."""
     crowding = _crowding(list(dict.fromkeys(batch.group for batch in batches)))
     classes = _alike(batches, crowding)
     offering_groups = dict.fromkeys(offerings for batch in batches for offerings in batch.offering_groups)
     offers = [_offer(options, offerings, batches, strict_min_values) for offerings in offering_groups]
     rows = [(offer.offerings, position) for offer in offers for position in offer.positions.tolist()]
     nodes = packer(_problem(options, classes, offers, crowding)) if rows else []
-    return [(*rows[node.offering], _take(classes, node.pods.astype(np.int64))) for node in nodes]
+    return [(*rows[node.offering], _take(classes, node.pods.astype(np.int64)), node.goes_first) for node in nodes]
 
 
 def _problem(

@@ -40,6 +40,7 @@ class NodeDraft:
     """What it sets aside of the limits, for the types that minValues makes it keep."""
     least_load: Floats | None = None
     """It keeps room for this much, whichever pods it has."""
+    goes_first: bool = False
 
     @property
     def price(self) -> float:
@@ -178,6 +179,8 @@ class Launch:
     extras: InstanceSurcharges = InstanceSurcharges()  # noqa: RUF009
     zone_order: tuple[str, ...] = ()
     """The zones that it allows, to be tried in this order where they cost the same."""
+    goes_first: bool = False
+    """Whether its pods would take the room of the pool's larger launches, were those to join as soon."""
 
 
 @dataclass(frozen=True)
@@ -318,6 +321,7 @@ def launch_of(
         overlaid=tuple(_overlay_marks(options, template, rows)),
         extras=offering.extras,
         zone_order=tuple(zones),
+        goes_first=draft.goes_first,
     )
 
 

@@ -169,8 +169,9 @@ class LaunchPlanner:
             own, packer = list(tier), self._packer
             if self._spare_room:
                 packer = self._spare_room.preferring_fewer_nodes(packer, (batch.best.template.pool for batch in own))
-            for offerings, position, load in pack_batches(options, own, strict, packer):
+            for offerings, position, load, goes_first in pack_batches(options, own, strict, packer):
                 opened.append(self.drafts.open(offerings, position))
+                opened[-1].goes_first = goes_first
                 for group, count in load.items():
                     quotas[group].append(PodsDueOnNode(opened[-1].node, count))
         self._placer.fill_quotas(quotas, self._rules_for)

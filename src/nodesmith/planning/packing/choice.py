@@ -26,6 +26,7 @@ REPLAYED = range(30, 10_001)
 """Numbers of pods. With fewer, one replay says little about the next."""
 SAME_SHAPE = 1.2  # the ratio within which memory for each CPU counts as the same
 CLEARLY_FEWER = 0.9
+MANY_UNUSED = 5  # fewer are not worth another round of launches
 STEPS = 500  # with more pods than this, a replay places several at a step
 SPREAD_WEIGHT, SPREAD_BASE = 2, 6  # for kube-scheduler's default topology spread
 MANY_CLASSES = 1000  # with more, packing each size by itself is slow
@@ -52,9 +53,22 @@ def pack_for_the_scheduler(problem: PackingProblem) -> list[PackedNode]:
     candidates = [nodes for nodes in candidates if price_of(problem, nodes) <= limit]
     best = min(candidates, key=lambda nodes: _price_after_replay(problem, nodes)) if candidates[1:] else candidates[0]
     fewer = enlarged(problem, best, FEWER_NODES)
-    if len(fewer) > CLEARLY_FEWER * len(best) or price_of(problem, fewer) > limit:
-        return best
-    return min(best, fewer, key=lambda nodes: _price_after_replay(problem, nodes) * len(nodes) ** FEWER_NODES)
+    if len(fewer) <= CLEARLY_FEWER * len(best) and price_of(problem, fewer) <= limit:
+        best = min(best, fewer, key=lambda nodes: _price_after_replay(problem, nodes) * len(nodes) ** FEWER_NODES)
+    return _unused_first(problem, best)
+
+
+def _unused_first(problem: PackingProblem, nodes: list[PackedNode]) -> list[PackedNode]:
+    """Marks the nodes that would stay empty if all joined together, where those are many.
+
+    The scheduler sends small pods to large nodes, which it finds emptier. The large pods then fit none of the rest.
+    """
+    if len(nodes) <= MANY_UNUSED:
+        return nodes
+    unused = ~replay(problem, nodes).any(axis=1)
+    if unused.sum() < max(MANY_UNUSED, (1 - CLEARLY_FEWER) * len(nodes)):
+        return nodes
+    return [replace(node, goes_first=first) for node, first in zip(nodes, unused.tolist(), strict=True)]
 
 
 def _of_one_shape(problem: PackingProblem) -> Iterator[list[PackedNode]]:
@@ -74,7 +88,12 @@ def _price_after_replay(problem: PackingProblem, nodes: Sequence[PackedNode]) ->
 
 
 def left_pending(problem: PackingProblem, nodes: Sequence[PackedNode]) -> Floats:
-    """How many of each class kube-scheduler would leave pending, by sending each pod to the emptiest node.
+    """How many of each class kube-scheduler would leave pending."""
+    return np.asarray(np.sum([node.pods for node in nodes], axis=0) - replay(problem, nodes).sum(axis=0))
+
+
+def replay(problem: PackingProblem, nodes: Sequence[PackedNode]) -> Floats:
+    """The pods, as [nodes, C], that kube-scheduler would give each node, by sending each pod to the emptiest.
 
     Classes arrive one after another, in an order that is arbitrary but always the same. The scores are the default
     profile's for room, balance and spreading, with CPU and memory as the first resources.
@@ -101,7 +120,7 @@ def left_pending(problem: PackingProblem, nodes: Sequence[PackedNode]) -> Floats
             siblings[chosen] += 1
             left[cls] -= len(chosen)
             placed += len(chosen)
-    return np.asarray(left)
+    return taken.T
 
 
 def crowding_penalty(weights: Floats, placed: int) -> Floats:

@@ -40,6 +40,8 @@ class PackedNode:
 
     offering: int
     pods: Floats  # [C]
+    goes_first: bool = False
+    """Whether it gets its pods only if it joins before the other nodes."""
 
 
 Packer = Callable[[PackingProblem], list[PackedNode]]
