@@ -65,7 +65,7 @@ def _unused_first(problem: PackingProblem, nodes: list[PackedNode]) -> list[Pack
     """
     if len(nodes) <= MANY_UNUSED:
         return nodes
-    unused = ~replay(problem, nodes).any(axis=1)
+    unused = replay(problem, nodes).sum(axis=1) == 0
     if unused.sum() < max(MANY_UNUSED, (1 - CLEARLY_FEWER) * len(nodes)):
         return nodes
     return [replace(node, goes_first=first) for node, first in zip(nodes, unused.tolist(), strict=True)]
