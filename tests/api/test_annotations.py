@@ -15,7 +15,8 @@ AT = '"2026-01-06T12:00:00Z"'
 VERSION_1 = {
     annotations.MOVE: f'{{"version":1,"id":"a1","reason":"Empty","began":{AT},"replacements":["new"]}}',
     annotations.BACKOFF: f'{{"version":1,"failures":2,"until":{AT},"cause":"no room"}}',
-    annotations.REPACKED: '{"version":1,"pods":3,"cpu":500,"memory":1024}',
+    annotations.IDLE: f'{{"version":1,"share":0.25,"since":{AT}}}',
+    annotations.RECENT_MOVES: f'{{"version":1,"workloads":{{"default/web":{AT}}}}}',
     annotations.SURGE: '{"version":1,"sources":["old"],"limits":{"cpu":8000}}',
     annotations.OWNERS: '{"version":1,"owners":[{"kind":"Job","key":"default/a","uid":"u","pods":2}]}',
     annotations.DRAIN: f'{{"version":1,"lastCall":{AT}}}',
@@ -40,7 +41,7 @@ def test_version_1_is_read_whole_and_anything_else_is_absent(annotation):
     assert annotation.entry(annotation.read(annotated(annotation.key, text))) == {annotation.key: text}
     for other in ("", "{", "[]", "\ud800", text.replace('"version":1', '"version":2'), DEEP):
         assert annotation.read(annotated(annotation.key, other)) is None
-    for usual, extreme in (("2026", "9999"), (":500", f":{10**400}"), (":2,", f":{10**400},")):
+    for usual, extreme in (("2026", "9999"), (":0.25", ":1.25"), (":2,", f":{10**400},")):
         if usual in text:
             assert annotation.read(annotated(annotation.key, text.replace(usual, extreme))) is None
 

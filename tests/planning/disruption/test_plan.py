@@ -10,7 +10,7 @@ import pytest
 from nodesmith.api import keys
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, prove
 from nodesmith.planning.disruption.effort import SearchCache, SearchLimits
-from nodesmith.planning.disruption.methods import consolidation, repack
+from nodesmith.planning.disruption.methods import consolidation
 from nodesmith.planning.disruption.placement import CostLowerBound
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.launch.options import LaunchOptions
@@ -208,5 +208,5 @@ def test_one_plan_chooses_thoroughly_for_one_repacking():
 
 
 def test_a_second_choice_that_is_costlier_is_not_taken(monkeypatch):
-    monkeypatch.setattr(repack, "pack_thoroughly", lambda problem: first_fit(replace(problem, room=problem.room * 0.6)))
+    monkeypatch.setattr(consolidation, "pack_thoroughly", lambda problem: first_fit(replace(problem, room=problem.room * 0.6)))
     assert bills_of_repackings(thinly_spread("a")) == [2.2]
