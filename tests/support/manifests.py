@@ -9,6 +9,8 @@ ZONES = ("za", "zb", "zc")
 PRICES = {"s2": 0.10, "s4": 0.19, "s8": 0.36, "s16": 0.70}
 CLASS_REF = {"group": "karpenter.kwok.sh", "kind": "KWOKNodeClass", "name": "default"}
 GIB = 2**30
+EVERY_SAVING = {"eviction-price": "0"}
+"""The settings of a pool in a test of mechanics, whose saving is too small to go at once at the default price."""
 
 
 def typed(kind, manifest):

@@ -1,5 +1,7 @@
 """In a large cluster, a change leads to a look at the nodes that it touches."""
 
+from datetime import timedelta
+
 import pytest
 
 from nodesmith.api import keys
@@ -77,11 +79,17 @@ async def test_room_that_one_node_gains_is_found_for_the_others_within_minutes(l
 
 
 @virtual
-async def test_nodes_that_waited_for_another_to_be_consolidatable_are_judged_again_once_it_is(looks):
-    world = await settled(looks)
-    world.apply(m.deployment("late", 1, "3"))
-    await world.until(lambda: world.running("late"))
-    await world.run(seconds=15)
-    assert world.staying() == {"ConsolidateAfter"}
-    await world.run(seconds=45)
-    assert world.staying() == {"NoCheaperOption"}
+async def test_a_merge_that_waits_starts_on_time_between_two_full_plans(looks, monkeypatch):
+    monkeypatch.setattr(controller, "IN_FULL_EVERY", timedelta(days=1))
+    monkeypatch.setattr(controller, "MOST_CHANGED", 1)
+    world = Layout(frozen_pool("default", m.among(keys.INSTANCE_TYPE, "s2", "s4"), settings={"eviction-price": "0.01"}))
+    for node in await world.add_nodes(*["s4"] * 4):
+        await world.place(node, m.deployment(node, 1, "4"))
+    for node in await world.add_nodes("s2", "s2"):
+        await world.place(node, m.deployment(node, 1, "1900m"))
+    await world.run(minutes=1)
+    await world.thaw()
+    await world.run(minutes=2)
+    until = world.waits_until(node)
+    await world.until(lambda: world.launches, seconds=(until - world.clock.now()).total_seconds() + 15)
+    assert world.clock.now() >= until - timedelta(seconds=2)

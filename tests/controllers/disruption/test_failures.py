@@ -79,7 +79,7 @@ class TestChurn:
 
     @virtual
     async def test_one_pool_for_each_zone_settles_after_a_scale_up(self):
-        pools = [m.pool(zone, m.among(keys.ZONE, zone)) for zone in m.ZONES]
+        pools = [m.pool(zone, m.among(keys.ZONE, zone), settings=m.EVERY_SAVING) for zone in m.ZONES]
         world = Layout(*pools, m.deployment("web", 1, "1", topologySpreadConstraints=[m.spread("web", keys.ZONE)]))
         await world.run(minutes=5)
         world.scale("web", 10)

@@ -102,7 +102,7 @@ async def test_room_is_kept_for_a_job_whose_node_was_deleted(restarts):
 
 @virtual
 async def test_a_pod_from_before_the_eviction_is_no_successor():
-    world = Layout(frozen_pool("default", ONLY_S4, after="0s"))
+    world = Layout(frozen_pool("default", ONLY_S4, after="0s", settings=m.EVERY_SAVING))
     full, source = await world.add_nodes("s4", "s4")
     await world.place(full, m.deployment("anchor", 1, "2", annotations=PROTECTED))
     await world.place(source, m.job("train", 1, "1500m", completions=5))

@@ -18,7 +18,7 @@ from tests.support.controllers.world import virtual
 class TestChoice:
     @virtual
     async def test_many_nodes_merge_into_one_across_pools(self):
-        world = Layout(frozen_pool("a"), frozen_pool("b"))
+        world = Layout(*(frozen_pool(name, settings=m.EVERY_SAVING) for name in "ab"))
         for number, pool in enumerate("aabb"):
             (node,) = await world.add_nodes("s2", pool=pool)
             await world.place(node, m.deployment(f"app-{number}", 1, "1900m"))
@@ -236,7 +236,8 @@ class TestInterruptions:
 
     @virtual
     async def test_a_successor_that_waits_for_its_turn_in_a_stateful_set_keeps_its_place(self):
-        world = Layout(m.pool(), m.stateful_set("db", 2, "3", annotations={"nodesmith.dev/ready-time": "3m"}))
+        slow = m.stateful_set("db", 2, "3", annotations={"nodesmith.dev/ready-time": "3m"})
+        world = Layout(m.pool(settings=m.EVERY_SAVING), slow)
         await world.settles()
         assert (world.fleet, world.launches, len(world.running("db"))) == (["s8"], 3, 2)
 

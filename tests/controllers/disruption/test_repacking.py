@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.api.kinds import NODE_CLAIM
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER
 from nodesmith.planning.disruption.methods import consolidation
 from tests.support import manifests as m
@@ -113,9 +112,10 @@ async def test_a_restart_in_mid_repacking_leaves_no_fence_and_no_pod_waiting():
     assert world.cloud.hourly_cost < 8 * 0.40
 
 
+@pytest.mark.parametrize("price", ["0", "0.01"])
 @virtual
-async def test_it_waits_for_the_rest_of_a_scale_down_to_be_consolidatable():
-    world = await mismatched()
+async def test_it_waits_for_the_rest_of_a_scale_down_to_be_consolidatable(price):
+    world = await mismatched(frozen_pool(settings={"eviction-price": price}))
     for node in world.nodes[3:]:
         await world.place(node.name, m.deployment(f"late-{node.name}", 1, "1m", memory="1Mi"))
         world.scale(f"late-{node.name}", 0)
@@ -125,22 +125,21 @@ async def test_it_waits_for_the_rest_of_a_scale_down_to_be_consolidatable():
     assert len(steered(world)[0]["nodes"]) == 8
 
 
-@pytest.mark.parametrize(("lost", "fleet"), [(0, ["cores", "memory"]), (1, ["cores", "thrifty"])])
+@pytest.mark.parametrize(("price", "fleet"), [("0.01", ["cores", "memory"]), ("0", ["cores", "thrifty"])])
 @virtual
-async def test_repacked_pods_move_again_for_a_small_saving_only_once_their_node_has_lost_one(lost, fleet):
-    world = await mismatched()
+async def test_repacked_pods_move_again_for_a_small_saving_only_if_evictions_are_free(price, fleet):
+    world = await mismatched(frozen_pool(settings={"eviction-price": price}))
     await world.thaw()
     await world.run(minutes=5)
-    assert all(keys.REPACKED in claim.metadata.annotations for claim in world.cluster.all(NODE_CLAIM))
+    assert world.fleet == ["cores", "memory"]
     world.cloud.types = [*TYPES, m.instance_type("thrifty", 4, 64, 0.49)]
-    world.scale("cache", 16 - lost)
     await world.settles()
-    assert (world.fleet, "Repacked" in world.staying()) == (fleet, not lost)
+    assert (world.fleet, "NotYetWorthMoving" in world.staying()) == (fleet, price != "0")
 
 
 @virtual
 async def test_a_repacked_node_is_judged_like_any_other_once_its_pods_have_shrunk():
-    world = await mismatched()
+    world = await mismatched(frozen_pool(settings=m.EVERY_SAVING))
     await world.thaw()
     await world.run(minutes=5)
     world.cloud.types = [*TYPES, m.instance_type("fewer-cores", 12, 16, 0.35)]
@@ -155,7 +154,8 @@ async def thinly_spread(*others):
     """21 pods on seven nodes. Buying the best value first would give a c10 and a c14, for $2.20."""
     sizes = {4: 0.40, 6: 0.57, 10: 0.90, 14: 1.30}
     types = [m.instance_type(f"c{cpu}", cpu, 4 * cpu, price) for cpu, price in sizes.items()]
-    world = Layout(frozen_pool(), frozen_pool("other"), types=[*types, m.instance_type("costly", 1, 1, 100)])
+    pools = frozen_pool(settings=m.EVERY_SAVING), frozen_pool("other")
+    world = Layout(*pools, types=[*types, m.instance_type("costly", 1, 1, 100)])
     for number, node in enumerate(await world.add_nodes(*["c4"] * 7), start=1):
         await world.place(node, m.deployment("web", 3 * number, "990m", nodeSelector={keys.NODE_POOL: "default"}))
     for node in await world.add_nodes(*others, pool="other"):
@@ -164,13 +164,16 @@ async def thinly_spread(*others):
     return world
 
 
-@pytest.mark.parametrize(("others", "fleet"), [((), ["c10", "c6", "c6"]), (("costly",), ["c10", "c14", "costly"])])
+@pytest.mark.parametrize(
+    ("others", "fleet", "evictions"),
+    [((), ["c10", "c6", "c6"], 21), (("costly",), ["c10", "c4", "c4", "c4", "costly"], 12)],
+)
 @virtual
-async def test_the_new_nodes_are_chosen_together_if_they_matter_to_the_bill(others, fleet):
+async def test_the_new_nodes_are_chosen_together_if_they_matter_to_the_bill(others, fleet, evictions):
     world = await thinly_spread(*others)
     await world.thaw()
     await world.settles()
-    assert (world.fleet, len(world.evictions), world.rollbacks) == (fleet, 21, [])
+    assert (world.fleet, len(world.evictions), world.rollbacks) == (fleet, evictions, [])
 
 
 @virtual

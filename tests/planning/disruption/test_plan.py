@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from datetime import timedelta
 from random import Random
 
 import pytest
@@ -117,27 +116,12 @@ def test_a_look_that_runs_out_of_steps_calls_for_a_full_plan():
     ).cut_short
 
 
-def test_pods_that_keep_arriving_postpone_no_partition_for_ever():
+def test_pods_that_are_arriving_in_another_pool_postpone_no_partition():
     claim, *_ = model.ready_node("new", "s4", pool="other")
     claim["status"] = {}
     arrival = model.replicas("late", 1, "3900m", nodeSelector={keys.NODE_POOL: "other"})
-    cluster, memory = teams(2, "1", m.pool("other"), claim, arrival), SearchCache()
-    assert plan_disruption(cluster, Policy(), ObservedState(), cache=memory).moves == []
-    cluster.now += timedelta(minutes=2)
-    moves = plan_disruption(cluster, Policy(), ObservedState(), cache=memory).moves
+    moves = plan_disruption(teams(2, "1", m.pool("other"), claim, arrival), Policy(), ObservedState()).moves
     assert {node.pool_name for move in moves for node in move.sources} == {"team-0", "team-1"}
-
-
-@pytest.mark.parametrize(("others", "goes"), [(2, True), (12, False)])
-def test_a_repacked_node_goes_only_for_a_fiftieth_of_the_bill(others, goes):
-    big = [consolidatable_node(f"big{n}", "s16", model.replicas(f"app{n}", 15, "1")) for n in range(others)]
-    small = consolidatable_node("small", "s2", model.replicas("web", 1, "500m"))
-    small[0]["metadata"].setdefault("annotations", {})[keys.REPACKED] = '{"version":1,"pods":1}'
-    found = plan_disruption(
-        model.build(m.pool("default", m.among(keys.INSTANCE_TYPE, "s2", "s16")), big, small), Policy(), ObservedState()
-    )
-    codes = [why.code for node, reasons in found.reasons.items() for why in reasons if node.name == "small"]
-    assert codes == ([] if goes else ["Repacked"])
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -160,7 +144,7 @@ def test_no_purchase_that_beats_a_price_costs_less_than_its_lower_bound(seed):
 
 
 def test_the_merges_of_one_pool_leave_purchases_for_the_single_nodes_of_the_next():
-    limits = SearchLimits(large_cluster=10, purchases=3, purchases_for_single_nodes=1)
+    limits = SearchLimits(purchases=3)
     halves = model.replicas("half", 70, "2100m", nodeSelector={keys.NODE_POOL: "a"})
     lone = model.replicas("lone", 1, nodeSelector={keys.NODE_POOL: "z"})
     nodes = [consolidatable_node(f"a-{number}", "s4", [pod], pool="a") for number, pod in enumerate(halves)]
@@ -170,8 +154,8 @@ def test_the_merges_of_one_pool_leave_purchases_for_the_single_nodes_of_the_next
     assert "roomy" in [node.name for move in moves for node in move.sources]
 
 
-@pytest.mark.parametrize(("provable", "sources"), [(True, 1), (False, 6)])
-def test_a_repacking_gives_way_only_to_a_deletion_that_can_be_proved(provable, sources, monkeypatch):
+@pytest.mark.parametrize(("provable", "saving"), [(True, 3), (False, 2.6)])
+def test_the_node_with_the_waste_goes_alone_and_is_replaced_if_its_deletion_has_no_proof(provable, saving, monkeypatch):
     types = [m.instance_type("c4", 4, 16, 0.4), m.instance_type("dear", 4, 16, 3)]
     nodes = [consolidatable_node(f"n{n}", "c4", model.replicas(f"app{n}", 3, "1200m"), types=types) for n in range(5)]
     nodes.append(consolidatable_node("dear", "dear", model.replicas("small", 1, "300m"), types=types))
@@ -181,32 +165,32 @@ def test_a_repacking_gives_way_only_to_a_deletion_that_can_be_proved(provable, s
         lambda planning, own: prove(planning, own) if provable or own.launches else NO_SAFE_ORDER,
     )
     (move,) = plan_disruption(
-        model.build(m.pool(budgets=[{"nodes": "100%"}]), nodes, types=types), Policy(), ObservedState()
+        model.build(m.pool(settings=m.EVERY_SAVING), nodes, types=types), Policy(), ObservedState()
     ).moves
-    assert (len(move.sources), move.saving) == (sources, pytest.approx(3))
+    assert (move.source_names, move.saving) == (("dear",), pytest.approx(saving))
 
 
 def thinly_spread(pools):
-    """21 pods on 7 nodes in each pool. The best value first costs $2.20, and the best choice $2.04."""
+    """21 pods on 7 nodes in each pool. The best value first costs $2.20, a merge $2.10, and the best choice $2.04."""
     sizes = {4: 0.40, 6: 0.57, 10: 0.90, 14: 1.30}
     types = [m.instance_type(f"c{cpu}", cpu, 4 * cpu, price) for cpu, price in sizes.items()]
-    manifests = [m.pool(pool, budgets=[{"nodes": "100%"}]) for pool in pools]
+    manifests = [m.pool(pool, settings=m.EVERY_SAVING) for pool in pools]
     for pool in pools:
         pods = model.replicas(pool, 21, "990m", nodeSelector={keys.NODE_POOL: pool})
         manifests += [consolidatable_node(f"{pool}{n}", "c4", pods[n::7], pool=pool, types=types) for n in range(7)]
     return model.build(manifests, types=types)
 
 
-def bills_of_repackings(cluster, limits=None):
-    moves = plan_disruption(cluster, Policy(), ObservedState(), limits=limits).moves
-    return [round(sum(launch.price for launch in move.launches), 2) for move in moves if move.steered]
+def bills_after_one_plan(cluster):
+    return [round(7 * 0.40 - move.saving, 2) for move in plan_disruption(cluster, Policy(), ObservedState()).moves]
 
 
 def test_one_plan_chooses_thoroughly_for_one_repacking():
-    limits = SearchLimits(compare_all_up_to=7)  # so each pool is searched apart
-    assert bills_of_repackings(thinly_spread("ab"), limits) == [2.04, 2.2]
+    assert bills_after_one_plan(thinly_spread("ab")) == [2.04, 2.1]
 
 
 def test_a_second_choice_that_is_costlier_is_not_taken(monkeypatch):
-    monkeypatch.setattr(consolidation, "pack_thoroughly", lambda problem: first_fit(replace(problem, room=problem.room * 0.6)))
-    assert bills_of_repackings(thinly_spread("a")) == [2.2]
+    monkeypatch.setattr(
+        consolidation, "pack_thoroughly", lambda problem: first_fit(replace(problem, room=problem.room * 0.6))
+    )
+    assert bills_after_one_plan(thinly_spread("a")) == [2.1]

@@ -95,6 +95,11 @@ class Layout(World):
         families = (f for f in self.context.metrics.registry.collect() if f.name == "nodesmith_nodes_staying")
         return {sample.labels["code"] for family in families for sample in family.samples}
 
+    def waits_until(self, node):
+        """When a move of the node will pay, by the latest plan."""
+        (wait,) = (why for why in self.operator.disruption.reasons.latest[node] if why.code == "NotYetWorthMoving")
+        return wait.until
+
     def _cordon(self, names, on):
         for name in names:
             self.patch(NODE, name, {"spec": {"unschedulable": on}})

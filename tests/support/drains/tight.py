@@ -156,7 +156,7 @@ def pool_of(layout):
     """Its budget is 0 until the layout stands."""
     wanted = {keys.INSTANCE_TYPE: layout.types, keys.ZONE: layout.zones, keys.CAPACITY_TYPE: (keys.ON_DEMAND,)}
     requirements = (m.among(key, *values) for key, values in wanted.items())
-    return m.pool(layout.name, *requirements, after="0s", budgets=[{"nodes": "0"}])
+    return m.pool(layout.name, *requirements, after="0s", budgets=[{"nodes": "0"}], settings=m.EVERY_SAVING)
 
 
 def replica_set_of(layout, app):

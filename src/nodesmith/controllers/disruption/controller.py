@@ -33,6 +33,7 @@ from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.controllers.runtime.shared_model import SharedModel
 from nodesmith.planning.disruption.balanced import with_scores
 from nodesmith.planning.disruption.effort import SearchCache
+from nodesmith.planning.disruption.objective import NOT_YET_WORTH_MOVING
 from nodesmith.planning.disruption.plan import DisruptionPlan, plan_disruption
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.observed import ObservedState
@@ -252,6 +253,8 @@ class DirtyNodes:
         size = len(self._ctx.store.all(kinds.NODE))
         if for_all or size <= FEW_NODES or now >= self.due_in_full:
             return None
+        if any(_has_ended(why, now) for own in reasons.values() for why in own if why.code == NOT_YET_WORTH_MOVING):
+            return None  # its move may be of several nodes
         nodes.update(name for name, own in reasons.items() for why in own if _may_have_changed(why, objects, now))
         return nodes - {""} if len(nodes) <= MOST_CHANGED * size else None
 
@@ -286,4 +289,8 @@ class DirtyNodes:
 
 
 def _may_have_changed(why: Reason, changed: set[str], now: datetime) -> bool:
-    return why.object in changed or why.code in _HELD_FOR_OTHERS or (why.until is not None and why.until <= now)
+    return why.object in changed or why.code in _HELD_FOR_OTHERS or _has_ended(why, now)
+
+
+def _has_ended(why: Reason, now: datetime) -> bool:
+    return why.until is not None and why.until <= now

@@ -43,7 +43,7 @@ class ReasonPublisher:
 
     def publish(self, plan: DisruptionPlan) -> bool:
         """Returns whether some event was held back, and so is still to be said."""
-        ctx, now = self._ctx, self._ctx.clock.now()
+        now = self._ctx.clock.now()
         self._tell_of_pools(plan, now)
         for name in list(self.latest) if plan.only is None else plan.only:
             self._codes.subtract(self._counted.pop(name, ()))

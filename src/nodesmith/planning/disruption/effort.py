@@ -18,6 +18,7 @@ EXPENSIVE_ANSWERS_KEPT = timedelta(minutes=5)  # long enough for the search to g
 SEARCHES_EVERY, SURVEYS_EVERY = timedelta(minutes=2), timedelta(minutes=30)
 RATES_KEPT = timedelta(minutes=30)  # the mix of a pool's pods changes slowly
 CONGESTION_KEPT = timedelta(minutes=2)
+GATHERS_FOR, GATHERS_EVERY = timedelta(minutes=1), timedelta(minutes=5)
 
 Answer = TypeVar("Answer")
 
@@ -49,7 +50,7 @@ class SearchEffort:
     def __init__(self, limits: SearchLimits) -> None:
         self.limits = limits
         self._purchases: float = limits.purchases
-        self._pods = limits.pods
+        self._pods, self._has_been_thorough = limits.pods, False
         self.cut_short = False
         """Whether something was left untried, so that another plan is due."""
 
@@ -72,6 +73,15 @@ class SearchEffort:
         had_one = self._purchases > 0
         self._purchases -= 1 + pods // self.limits.pods_in_a_purchase
         return had_one
+
+    def grant_a_purchase(self) -> None:
+        """Leaves one for the next pools, or the first could keep them from ever being judged."""
+        self._purchases = max(self._purchases, 1)
+
+    def spend_thoroughness(self) -> bool:
+        """Returns whether the integer program may run. It takes seconds, so a plan runs it once."""
+        had, self._has_been_thorough = not self._has_been_thorough, True
+        return had
 
     @contextmanager
     def unmetered(self) -> Iterator[None]:
@@ -152,6 +162,8 @@ class SearchCache:
     """The pools in which even the moves that seem far from paying have been worked out."""
     rates: TtlCache[Mapping[str, float]] = field(default_factory=lambda: TtlCache(RATES_KEPT))
     """By pool, the least that each unit of a resource costs there."""
+    gatherings: TtlCache[datetime] = field(default_factory=lambda: TtlCache(GATHERS_EVERY))
+    """By pool, until when its moves may wait for more nodes to pass `consolidateAfter`."""
     congestion: TtlCache[Reason] = field(default_factory=lambda: TtlCache(CONGESTION_KEPT))
     """Pools whose room is needed by pods on the move. These last until some of those have arrived."""
 

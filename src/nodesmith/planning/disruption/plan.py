@@ -1,9 +1,9 @@
 """Disruption planning: runs each method in turn over the nodes that its blockers leave free."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
@@ -38,12 +38,14 @@ from nodesmith.planning.rules.blockers import (
 )
 from nodesmith.planning.rules.budgets import DISRUPTION_REASONS, BudgetTracker
 from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
+from nodesmith.planning.rules.consolidatable import consolidatable_at
 from nodesmith.planning.rules.lost_work import at_risk_on, runs_to_completion
 from nodesmith.planning.rules.not_ready import is_not_ready
 from nodesmith.planning.rules.rolls import RollHealth, RollPace, pace_of, serves
 from nodesmith.planning.state import PlanningState, planning_state
 
 PRICINGS_WHILE_BUSY = 3  # most busy nodes go quiet by themselves, so they are priced only now and then
+ONE_SCALE_DOWN = timedelta(seconds=30)  # it reaches the nodes within about this time of each other
 
 
 @dataclass
@@ -242,6 +244,7 @@ class _DisruptionPlanner:
         was_busy = cache.busy
         cache.busy = {name: busy for name, busy in was_busy.items() if not (only is None or name in only)}
         batches: dict[str, list[Candidate]] = {EMPTY: [], UNDERUTILIZED: []}
+        soon: dict[NodeState, datetime] = {}
         rolling = {candidate.pool.name: candidate.pool for candidate in self._ready if candidate.drifted}
         paces = {name: roll_pace(planning, pool) for name, pool in rolling.items()}
         for candidate in self._staying(occupied=True):
@@ -256,9 +259,11 @@ class _DisruptionPlanner:
                 self._keep(candidate, found)
             elif not self._keep(candidate, [self._while_busy(candidate, found[0], evaluator, was_busy)]):
                 batches[method.reason].append(candidate)
+            elif due := _soon_consolidatable(candidate):
+                soon[candidate.node] = due
         for reason, batch in batches.items():
             self._result.eligible[reason] += len(batch)
-            self._search(batch, reason, evaluator)
+            self._search(batch, reason, evaluator, soon if reason == UNDERUTILIZED else {})
 
     def _refresh_caches(self, idle: Sequence[NodeState]) -> None:
         cluster, planning, cache = self._cluster, self._planning, self._cache
@@ -267,11 +272,14 @@ class _DisruptionPlanner:
         unwanted += (f"{node.name} {len(placeholders)}" for node, placeholders in planning.buffer_room.placed.items())
         cache.purchases.refresh(prices, cluster.now)
         cache.rates.refresh(prices, cluster.now)
+        cache.gatherings.refresh(None, cluster.now)
         cache.congestion.refresh(planning.moving_pods_key(), cluster.now)
         for answers in (cache.removals, cache.searches, cache.surveys):
             answers.refresh((prices, cluster.revision, len(planning.pending_pods), *moves, *unwanted), cluster.now)
 
-    def _search(self, batch: Sequence[Candidate], reason: str, evaluator: MoveEvaluator) -> None:
+    def _search(
+        self, batch: Sequence[Candidate], reason: str, evaluator: MoveEvaluator, soon: Mapping[NodeState, datetime]
+    ) -> None:
         search = ConsolidationSearch(evaluator, self._budgets, self._cache, reason)
         firsts = self._budgets.within_budget({c.pool.name: c.node for c in batch}.values(), reason)
         with_budget = {node.pool_name for node in firsts}
@@ -280,21 +288,21 @@ class _DisruptionPlanner:
             search.recheck(affordable)
             affordable = []
         for nodes, destinations in self._partitions(affordable):
+            self._effort.grant_a_purchase()
             with evaluator.within(destinations):
-                self._result.moves += map(evaluator.objective.priced, search.search(nodes))
-        self._result.postponed |= any(why is OTHER_MOVES for why in search.verdicts.values())
+                self._result.moves += map(evaluator.objective.priced, search.search(nodes, soon))
+        self._result.postponed |= any(w is OTHER_MOVES or w.code == CONSOLIDATE_AFTER for w in search.verdicts.values())
         self._wait_for_budget(batch, reason)
         for candidate in batch:
-            self._keep(candidate, [*held_for_pod(candidate), search.verdicts.get(candidate.node)])
+            node = candidate.node
+            self._keep(candidate, [*held_for_pod(candidate), search.verdicts.get(node), search.waits.get(node)])
 
     def _partitions(
         self, nodes: Sequence[NodeState]
     ) -> Iterator[tuple[Sequence[NodeState], Sequence[NodeState] | None]]:
-        """Splits many nodes into groups of pools that are independent, each with the nodes that its pods accept."""
-        if len(nodes) <= self._effort.limits.few_candidates:
-            yield from [(nodes, None)] if nodes else ()
+        """Splits the nodes into groups of pools that are independent, each with the nodes that its pods accept."""
+        if not (by_pool := grouped(nodes, lambda node: node.pool_name)):
             return
-        by_pool = grouped(nodes, lambda node: node.pool_name)
         classes = {pool: set[PodClass]().union(*map(samples_of, own)) for pool, own in by_pool.items()}
         for partition in partitions(classes, *self._planning.indexed_destinations()):
             yield [node for pool in partition.groups for node in by_pool[pool]], partition.nodes
@@ -322,6 +330,11 @@ def _drift_order(candidate: Candidate) -> tuple[bool, bool, datetime, tuple[floa
     """Puts last the nodes with work to lose, and before them those that serve. Otherwise the oldest drift is first."""
     since = (condition := candidate.claim.status.condition(DRIFTED)) and condition.last_transition_time
     return any(candidate.lost_work()), serves(candidate.node), since or candidate.now, candidate.claim.age_order
+
+
+def _soon_consolidatable(candidate: Candidate) -> datetime | None:
+    due = (last := candidate.claim.status.last_pod_event_time) and consolidatable_at(candidate.pool, last)
+    return due if due and due <= candidate.now + ONE_SCALE_DOWN else None
 
 
 def _prices_version(cluster: Cluster, pools: LaunchablePools) -> Hashable:

@@ -2,20 +2,21 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
 
 from nodesmith.api import keys
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.costs import hourly_cost
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES, accept, prove
-from nodesmith.planning.disruption.effort import SearchCache, cache_key
+from nodesmith.planning.disruption.effort import GATHERS_FOR, SearchCache, cache_key
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
 from nodesmith.planning.disruption.methods.proposals import MoveProposer, Sources
 from nodesmith.planning.disruption.objective import LEAST_SAVING, Appraisal
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.packing.fleet import MOST_NODES, pack_thoroughly
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER
+from nodesmith.planning.rules.blockers import CONSOLIDATE_AFTER
 from nodesmith.planning.rules.budgets import BudgetTracker
 from nodesmith.planning.rules.drain import tolerates_disruption
 
@@ -33,18 +34,24 @@ class ConsolidationSearch:
         self._evaluator, self._budgets, self._cache, self._reason = evaluator, budgets, cache, reason
         self._planning, self._effort, self._limits = evaluator.planning, evaluator.effort, evaluator.effort.limits
         self._cluster, self._answers, self._congestion = self._planning.cluster, cache.removals, cache.congestion
-        self._proposer, self._appraise = (
-            MoveProposer(evaluator, budgets, cache.rates, reason),
-            evaluator.objective.appraise,
-        )
+        self._proposer = MoveProposer(evaluator, budgets, cache.rates, reason)
+        self._appraise, self._price = evaluator.objective.appraise, self._proposer.price
         self._many = False
-        self._waits: dict[NodeState, Reason] = {}
+        self._soon: Mapping[NodeState, datetime] = {}
+        self._fresh: list[Move] = []  # proposals that are too slow to work out a second time
+        self._gatherings: dict[str, Reason | None] = {}
+        self._postponed: dict[NodeState, Reason] = {}  # the nodes of moves that pay but must wait their turn
+        self.waits: dict[NodeState, Reason] = {}
+        """For each node, the move that will pay soonest."""
         self.verdicts: dict[NodeState, Reason] = {}
         """For each node that stays."""
 
-    def search(self, candidates: Sequence[NodeState]) -> list[Move]:
-        """Returns the moves that start now, which the planning state then counts as running."""
-        self._many = len(candidates) > self._limits.few_candidates
+    def search(self, candidates: Sequence[NodeState], soon: Mapping[NodeState, datetime] | None = None) -> list[Move]:
+        """Returns the moves that start now, which the planning state then counts as running.
+
+        `soon` has the nodes that are about to pass `consolidateAfter`, and when they will.
+        """
+        self._many, self._soon = len(candidates) > self._limits.few_candidates, soon or {}
         ranked = self._proposer.ranked([node for node in candidates if not self._congestion.get(node.pool_name)])
         pools, waste = (self._reason, frozenset(n.pool_name for n in ranked)), sum(map(self._proposer.waste, ranked))
         # In a cluster that never holds still, the last search stands for a while, unless there is clearly more waste.
@@ -54,9 +61,10 @@ class ConsolidationSearch:
         # Nothing beats a deletion of all that the budgets allow, and while those are full no other node needs a price.
         if not (moves := self._start_best(proposals, removable) if self._fills_the_budgets(proposals, ranked) else []):
             proposals += self._of_single_nodes(ranked)
+            proposals += self._pairs_to_delete(proposals, removable)
             afresh = afresh or bool(self._worth_starting(proposals))
             moves = self._start_best([*proposals, *self._of_several_nodes(ranked, pools, afresh)], removable)
-        if afresh and not (moves or self._effort.cut_short):
+        if afresh and not (moves or self._postponed or self._effort.cut_short):
             self._cache.searches.keep(pools, waste, expensive=True)
         self._give_verdicts(candidates, OTHER_MOVES if moves else NOT_YET_JUDGED)
         return moves
@@ -70,8 +78,12 @@ class ConsolidationSearch:
 
     def _give_verdicts(self, nodes: Sequence[NodeState], otherwise: Reason) -> None:
         for node in nodes:
-            congested = self._congestion.get(node.pool_name)
-            self.verdicts[node] = self._waits.get(node) or self._refusal([node]) or congested or otherwise
+            refusal, postponed = self._refusal([node]), self._postponed.get(node)
+            if postponed:
+                self.waits.pop(node, None)
+            unproved = refusal if refusal and refusal.code == NO_SAFE_ORDER.code else None
+            why = unproved or postponed or self.waits.get(node) or refusal
+            self.verdicts[node] = why or self._congestion.get(node.pool_name) or otherwise
 
     def _removable(self, ranked: Sequence[NodeState]) -> list[NodeState]:
         """Returns nodes that could all be deleted and are worth it, a few more than the budgets allow."""
@@ -103,7 +115,7 @@ class ConsolidationSearch:
             elif isinstance(saving := self._evaluator.most_saving(self._reason, node), Reason):
                 self._keep([node], saving)
             elif rank >= self._limits.moves_to_compare and (wait := self._wait_at_best(node, saving)):
-                self._waits[node] = wait
+                self.waits[node] = wait
             elif worth_starting >= self._limits.moves_to_compare or not self._effort.has_pods_left:
                 self._effort.leave_untried()
             else:
@@ -111,6 +123,15 @@ class ConsolidationSearch:
                 if estimate := self._estimate((node,)):
                     found.append(estimate)
                     worth_starting += not self._appraise(estimate).wait
+        return found
+
+    def _pairs_to_delete(self, proposals: Sequence[Move], removable: Sequence[NodeState]) -> list[Move]:
+        """Returns for each pool two nodes that save more than the greedy choice, which took the room that they need."""
+        alone = (move for move in proposals if len(move.sources) == 1 and not move.launches)
+        deletable, found = [move.sources[0] for move in alone if not self._appraise(move).wait], list[Move]()
+        for pairs in self._proposer.pairs_worth_more(deletable, removable):
+            answers = (self._evaluator.evaluate(self._reason, pair, may_launch=False) for pair in pairs)
+            found += itertools.islice((a for a in answers if isinstance(a, Move) and self._is_open(a)), 1)
         return found
 
     def _wait_at_best(self, node: NodeState, saving: float) -> Reason | None:
@@ -123,7 +144,7 @@ class ConsolidationSearch:
         def estimate(sources: Sources, *, repacked: bool = False) -> Move | None:
             known = self._known(sources, repacked) is not None
             worth_a_try = known or survey or (afresh and not self._appraise(self._proposer.guess(sources)).wait)
-            return self._estimate(sources, repacked) if worth_a_try else None
+            return self._estimate(sources, repacked) if worth_a_try and not self._risks_an_outage(sources) else None
 
         for sets in self._proposer.repackings(ranked):
             for found in filter(None, (estimate(sources, repacked=True) for sources in sets)):
@@ -169,27 +190,54 @@ class ConsolidationSearch:
 
     def _note_wait(self, move: Move, appraisal: Appraisal) -> None:
         for node in move.sources if (wait := appraisal.wait) else ():
-            known = self._waits.get(node)
+            known = self.waits.get(node)
             if wait and (known is None or (wait.until and (known.until is None or wait.until < known.until))):
-                self._waits[node] = wait
+                self.waits[node] = wait
 
     def _start_best(self, proposals: Sequence[Move], removable: Sequence[NodeState]) -> list[Move]:
-        queue = (move for move in self._worth_starting(proposals) if self._is_open(move))
         moves, crowded_out = list[Move](), list[Move]()
+        outcome: Move | Reason | None = None
         with self._effort.unmetered():
+            due = self._worth_starting(proposals)
+            self._fresh = self._packed_thoroughly(due)
+            due = self._worth_starting([*self._fresh, *due]) if self._fresh else due
+            queue = filter(self._is_ready, due)
             for proposal in itertools.islice(queue, self._limits.proofs):
                 if isinstance(outcome := self._start(proposal, removable), Move):
                     moves.append(outcome)
                 elif outcome is OTHER_MOVES:
                     crowded_out.append(proposal)
-                if outcome is OTHER_MOVES and proposal.steered and self._only_consolidations_run():
-                    self._congest(proposal)  # or smaller moves would keep it waiting, and move its pods first
+                    self._postponed |= dict.fromkeys(proposal.sources, OTHER_MOVES)
+                    if proposal.steered and self._only_consolidations_run():
+                        self._congest(proposal)  # or smaller moves would keep it waiting, and move its pods first
         if next(queue, None):
             self._effort.leave_untried()
-        if len(crowded_out) == self._limits.proofs:  # the rest would fare no better
-            for proposal in crowded_out:
+            for proposal in crowded_out if outcome is OTHER_MOVES else ():  # the rest would fare no better
                 self._congest(proposal)
         return moves
+
+    def _is_ready(self, proposal: Move) -> bool:
+        """Whether it is open, and need not wait for the rest of a scale-down. A pool's best move decides that."""
+        if not self._is_open(proposal):
+            return False
+        if (pool := proposal.sources[0].pool_name) not in self._gatherings:
+            self._gatherings[pool] = self._more_to_come(pool, proposal)
+        if why := self._gatherings[pool]:
+            self._postponed |= dict.fromkeys(proposal.sources, why)
+        return why is None
+
+    def _more_to_come(self, pool: str, proposal: Move) -> Reason | None:
+        """Returns a wait for nodes that will soon have more to save. To start now would move pods onto those."""
+        # To wait would forfeit a turn at the budget that was long in coming.
+        soon = [] if self._budgets.starved(pool) else [node for node in self._soon if node.pool_name == pool]
+        late = self._proposer.affordable([*proposal.sources, *soon])[len(proposal.sources) :]
+        if not late or (hope := self._proposer.guess(late)).saving <= proposal.saving or self._appraise(hope).wait:
+            return None
+        if (deadline := self._cache.gatherings.get(pool)) is None:
+            self._cache.gatherings.keep(pool, deadline := self._cluster.now + GATHERS_FOR)
+        until = min(deadline, max(self._soon[node] for node in late) + timedelta(seconds=1))
+        message = f"more nodes of nodepool {pool} are about to pass consolidateAfter, and may go with it"
+        return Reason(CONSOLIDATE_AFTER, message, f"nodepool/{pool}", until) if self._cluster.now < until else None
 
     def _only_consolidations_run(self) -> bool:
         return not self._planning.pending_pods and all(move.consolidates for move in self._planning.moves)
@@ -200,22 +248,19 @@ class ConsolidationSearch:
         for node in proposal.sources:
             self._congestion.keep(node.pool_name, OTHER_MOVES)
 
-    def _price(self, nodes: Iterable[NodeState]) -> float:
-        return sum(hourly_cost(self._cluster, node) for node in nodes)
-
     def _is_open(self, proposal: Move) -> bool:
         sources, held = proposal.sources, self._planning.assumed_pods
         if any(node.shape.leaving or node in held or self._congestion.get(node.pool_name) for node in sources):
             return False
-        return not self._refusal(sources, proposal.steered) and len(
-            self._budgets.within_budget(sources, self._reason)
-        ) == len(sources)
+        affordable = len(self._budgets.within_budget(sources, self._reason)) == len(sources)
+        return affordable and not self._refusal(sources, proposal.steered)
 
     def _start(self, proposal: Move, removable: Sequence[NodeState]) -> Move | Reason:
         """Works the proposal out afresh and tries it, then with more room, or else less of it."""
         sources, failures, refusals, later = proposal.sources, list[Reason](), list[Reason](), list[Move]()
+        attempts: Iterator[Move | Reason]
         if proposal.steered:
-            attempts = self._repacked(proposal)
+            attempts = itertools.chain([proposal] * (proposal in self._fresh), map(self._proposer.repack, [sources]))
         else:
             attempts = self._replacements(proposal) if proposal.bought else self._deletions(sources, removable)
         for attempt in attempts:
@@ -229,23 +274,28 @@ class ConsolidationSearch:
                     break  # it needed no room but its own, so no variation will do better
             elif (appraisal := self._appraise(attempt)).wait:
                 self._note_wait(attempt, appraisal)
-                later += [attempt] if attempt.sources == sources else ()
+                later.append(attempt)
             else:
                 self._budgets.spend(attempt.sources, self._reason)
                 return accept(self._planning, attempt, outcome)
         why = (*failures, *refusals, OTHER_MOVES)[0]
         self._keep(sources, later[0] if later else why, proposal.steered)
-        return why
+        return (self._appraise(later[0]).wait if later else None) or why
 
-    def _repacked(self, proposal: Move) -> Iterator[Move | Reason]:
-        """Yields the repacking, and before it a better choice of new nodes if that is worth the seconds that it takes."""
-        found = self._proposer.repack(proposal.sources)
-        large = self._price(proposal.sources) >= WORTH_THOROUGHNESS * self._price(self._cluster.nodes.values())
-        promising = large and isinstance(found, Move) and len(found.launches) <= MOST_NODES and not self._planning.moves
-        if promising and isinstance(found, Move) and not isinstance(prove(self._planning, found), Reason):
-            better = self._proposer.repack(found.sources, pack_thoroughly)
-            yield from [better] if isinstance(better, Move) and better.saving > found.saving + LEAST_SAVING else ()
-        yield found
+    def _packed_thoroughly(self, due: Sequence[Move]) -> list[Move]:
+        """Returns the best repacking with a better choice of new nodes, if that is worth the seconds that it takes."""
+        if (known := next((move for move in due if move.steered and self._is_ready(move)), None)) is None:
+            return []
+        large = self._price(known.sources) >= WORTH_THOROUGHNESS * self._price(self._cluster.nodes.values())
+        hope = self._appraise(self._proposer.guess(known.sources))
+        if not (large and (known is due[0] or hope.gain > self._appraise(due[0]).gain)):
+            return []
+        if isinstance(found := self._proposer.repack(known.sources), Reason) or len(found.launches) > MOST_NODES:
+            return []
+        if isinstance(prove(self._planning, found), Reason) or not self._effort.spend_thoroughness():
+            return []
+        better = self._proposer.repack(found.sources, pack_thoroughly)
+        return [better] if isinstance(better, Move) and better.saving > found.saving + LEAST_SAVING else []
 
     def _replacements(self, estimate: Move) -> Iterator[Move | Reason]:
         first = self._trimmed(estimate)

@@ -18,6 +18,7 @@ from nodesmith.planning.costs import hourly_cost, workload_requests
 from nodesmith.planning.disruption.effort import TtlCache
 from nodesmith.planning.disruption.evaluate import MoveEvaluator
 from nodesmith.planning.disruption.fencing import MOST_FENCED
+from nodesmith.planning.disruption.objective import LEAST_SAVING
 from nodesmith.planning.disruption.placement import PlacementSimulation
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.packing.greedy import pack
@@ -26,10 +27,9 @@ from nodesmith.planning.placement.free_capacity import FreeCapacityIndex
 from nodesmith.planning.proof.search import MOST_PODS_TO_STEER, Eviction
 from nodesmith.planning.proof.steering import can_be_steered
 from nodesmith.planning.rules.budgets import BudgetTracker
-from nodesmith.tune import T
 
 MERGE_SIZES = (2, 3, 4, 6, 10, 16, 32)
-PAIRED = int(T("PAIRS", 4))  # every pair of so many nodes is proposed
+PAIRS_TO_MERGE, PAIRS_TO_DELETE = 4, 8  # every pair of so many nodes is proposed. A deletion is quick to work out
 WELL_FILLED = 0.03  # a new node would waste about this share of its price too
 REPACKED_SHARES = (0.95, 0.8, 0.5)
 """A repacking takes the fewest nodes that have one of these shares of the waste."""
@@ -78,6 +78,15 @@ class MoveProposer:
                             assumed[host] += (Eviction(pod, node) for pod in pods)
         return removable
 
+    def pairs_worth_more(
+        self, deletable: Sequence[NodeState], removable: Sequence[NodeState]
+    ) -> Iterator[list[Sources]]:
+        """Yields for each pool the pairs of nodes that cost more than its removable ones, the costliest first."""
+        for pool, nodes in grouped(deletable, lambda node: node.pool_name).items():
+            to_beat = self.price(node for node in removable if node.pool_name == pool) + LEAST_SAVING
+            pairs = (pair for pair in itertools.combinations(nodes[:PAIRS_TO_DELETE], 2) if self.price(pair) > to_beat)
+            yield sorted((pair for pair in pairs if self.affordable(pair) == pair), key=self.price, reverse=True)
+
     def merges(self, ranked: Sequence[NodeState]) -> Iterator[Iterator[Sources]]:
         """Yields series of ever larger sets whose pods could likely share nodes: of all, a pool, a zone, and both."""
         families: dict[tuple[str, ...], list[NodeState]] = defaultdict(list)
@@ -87,7 +96,7 @@ class MoveProposer:
                 families[family].append(node)
         for nodes in dict.fromkeys(map(self.affordable, families.values())):
             yield (nodes[:size] for size in dict.fromkeys(min(size, len(nodes)) for size in MERGE_SIZES) if size > 1)
-        pairs = (pair for pair in itertools.combinations(ranked[:PAIRED], 2) if self.affordable(pair) == pair)
+        pairs = (pair for pair in itertools.combinations(ranked[:PAIRS_TO_MERGE], 2) if self.affordable(pair) == pair)
         yield from (iter([pair]) for pair in pairs)
 
     def repackings(self, ranked: Sequence[NodeState]) -> Iterator[list[Sources]]:
@@ -126,6 +135,9 @@ class MoveProposer:
         allowed = self._budgets.within_budget(nodes, self._reason)
         pods = itertools.accumulate(len(node.workloads) for node in allowed)
         return tuple(allowed[: max(1, sum(total <= self._evaluator.effort.limits.pods_in_a_move for total in pods))])
+
+    def price(self, nodes: Iterable[NodeState]) -> float:
+        return sum(hourly_cost(self._cluster, node) for node in nodes)
 
     def _gain(self, node: NodeState) -> float:
         return max(self.waste(node) - WELL_FILLED * hourly_cost(self._cluster, node), 0)

@@ -87,6 +87,8 @@ class JobController(WorkloadController[Job]):
         succeeded, failed = owner.status.succeeded + record.succeeded, owner.status.failed + record.failed
         record.succeeded = record.failed = 0
         self.report(owner, succeeded=succeeded, failed=failed, **self._index_status(owner, record))
+        if spec.suspend or not owner.status.start_time:  # the time starts again when it is resumed
+            self.report(owner, startTime=None if spec.suspend else self.server.timestamp())
         placed = [pod for pod in self.pods_of(owner) if _counts_as_active(pod, spec)]
         active = [pod for pod in placed if is_active(pod)]
         if spec.completions is None:  # after one success the others may finish, but none is replaced
@@ -97,7 +99,8 @@ class JobController(WorkloadController[Job]):
             over = succeeded + len(record.failed_indexes) >= spec.completions
         if (reason := self._failure(owner, record, failed, over)) or over:
             ended = {"type": "Failed", "reason": reason} if reason else {"type": "Complete"}
-            self.server.set_conditions(kinds.JOB, owner.key, [ended | {"status": "True"}], WORKLOADS)
+            times = {} if reason else {"completionTime": self.server.timestamp()}
+            self.server.set_conditions(kinds.JOB, owner.key, [ended | {"status": "True"}], WORKLOADS, **times)
             del self._records[owner.metadata.uid]
         if reason or over or spec.suspend:
             wanted = 0
@@ -132,12 +135,10 @@ class JobController(WorkloadController[Job]):
     def _is_past_deadline(self, owner: Job, record: _JobState) -> bool:
         if (allowed := owner.spec.active_deadline_seconds) is None:
             return False
-        if owner.spec.suspend:  # the time starts again when it is resumed
+        if owner.spec.suspend:
             record.deadline = None
-            self.report(owner, startTime=None)
             return False
-        if not (started := self.server.body(kinds.JOB, owner.key)["status"].get("startTime")):
-            self.report(owner, startTime=(started := self.server.timestamp()))
+        started = self.server.body(kinds.JOB, owner.key)["status"]["startTime"]
         left = allowed - self.context.seconds_since(datetime.fromisoformat(started))
         if record.deadline != allowed:
             record.deadline = allowed
