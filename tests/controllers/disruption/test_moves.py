@@ -321,7 +321,8 @@ class TestInterruptions:
 
 @virtual
 async def test_moves_that_could_spoil_each_others_replacements_take_turns():
-    world = Layout(frozen_pool("default", m.among(keys.INSTANCE_TYPE, "s2", "s8"), limits={"cpu": 256}))
+    sizes = m.among(keys.INSTANCE_TYPE, "s2", "s8")
+    world = Layout(frozen_pool("default", sizes, limits={"cpu": 256}, settings=m.EVERY_SAVING))
     for node in await world.add_nodes(*["s8"] * 30):
         await world.place(node, m.deployment(f"web-{node}", 5, "1"))
     spread = m.spread("spread", keys.HOSTNAME, maxSkew=2)
