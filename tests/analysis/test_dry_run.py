@@ -1,5 +1,6 @@
 """The dry run beside another controller, in virtual time."""
 
+from datetime import datetime
 from random import Random
 
 import pytest
@@ -48,6 +49,19 @@ async def oversized():
     await world.kill()
     await world.thaw()
     return world, big
+
+
+@virtual
+async def test_a_wait_is_logged_once_and_then_its_move():
+    world, big = await oversized()
+    world.patch(NODE_POOL, "default", {"metadata": {"annotations": {f"{keys.OWN_PREFIX}eviction-price": "2"}}})
+    onlooker = Onlooker(world)
+    await world.run(minutes=5)
+    (wait,) = onlooker.said("would wait to remove a node")
+    assert (wait["node"], wait["reason"], onlooker.said("would replace nodes")) == (big, "NotYetWorthMoving", [])
+    await world.run(seconds=(datetime.fromisoformat(wait["goes"]) - world.clock.now()).total_seconds() + 120)
+    assert [line["evictionCost"] for line in onlooker.said("would replace nodes")] == [2]
+    assert onlooker.said("would wait to remove a node") == [wait]
 
 
 @virtual

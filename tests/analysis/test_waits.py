@@ -20,7 +20,7 @@ from tests.support import manifests as m
 from tests.support.cluster import model
 from tests.support.cluster.model import NOW, build, ready_node, replicas
 from tests.support.inputs.sources import saved
-from tests.support.sim.simulating import moments, write_small_catalogue
+from tests.support.sim.simulating import moments, run, scenario, write_small_catalogue
 
 HOUR, WAITS = timedelta(hours=1), "NotYetWorthMoving"
 PROTECTED = {keys.DO_NOT_DISRUPT: "true"}
@@ -108,6 +108,38 @@ def test_with_few_steps_more_waits_are_taken_together():
 def test_a_round_is_due_once_consolidate_after_is_over():
     plan = plan_for(pool(0, after="48h"), node("a"))
     assert [later.due for later in plan.later] == [NOW + 48 * HOUR - timedelta(minutes=1)]
+
+
+@pytest.mark.parametrize("steps", [1, None])
+def test_a_node_that_waits_for_a_rollout_is_named_and_is_not_blocked(steps):
+    def pod(version, age):
+        (made,) = replicas(f"web-{version}", 1, labels={"pod-template-hash": version})
+        return model.with_metadata(made, creationTimestamp=model.stamp(-age))
+
+    plan = plan_for(pool(0), node("a", pod("old", 3600), pod("new", 60)), steps=steps)
+    (waiting,) = plan.waiting
+    assert (waiting.reason.code, plan.moves, plan.blockers) == ("RollingOut", [], [])
+    assert waiting.goes == (None if steps else waiting.reason.until)
+    assert [why.code for one in plan.nodes if one.name == "a" for why in one.reasons] == ["RollingOut"] * bool(steps)
+
+
+def test_a_job_that_is_nearly_done_is_waited_for():
+    ran = {"startTime": model.stamp(-7200), "succeeded": 1}
+    job = m.job("crunch", 1, completions=5) | {"status": ran}
+    (pod,) = replicas("crunch", 1, owner="Job", restartPolicy="Never")
+    pod["metadata"]["ownerReferences"][0]["apiVersion"] = "batch/v1"
+    manifests = pool(0.01), job, node("a", pod)
+    (waiting,) = plan_for(manifests).waiting
+    assert (waiting.reason.code, waiting.reason.object) == ("JobNearlyDone", "pod/default/crunch-0")
+    assert reasons_of("a", manifests) == {"JobNearlyDone": waiting.reason}
+
+
+def test_a_scenarios_node_has_waited_for_all_its_age(tmp_path):
+    def moves(age):
+        nodes = [{"nodePool": "default", "instanceType": "s4", "age": age, "pods": {"deployment/web": 10}}]
+        return moments(run(tmp_path, m.node_class(), pool(0.1), m.deployment("web", 10), scenario(nodes=nodes)), "move")
+
+    assert (len(moves("1m")), len(moves("48h"))) == (0, 1)
 
 
 @pytest.mark.parametrize("form", ["dump", "snapshot", "anonymous"])

@@ -74,6 +74,7 @@ def made_up_plan(size, mark=""):
         types=[],
         nodes=nodes,
         notices=[f"a notice{mark}"],
+        waiting=[result.WaitingNode(f"slow{mark}", Reason(f"NotYetWorthMoving{mark}", f"it waits{mark}"), None)],
     )
 
 

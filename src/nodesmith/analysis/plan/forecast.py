@@ -13,7 +13,7 @@ from nodesmith.analysis.plan import edits
 from nodesmith.analysis.plan.billing import dollars
 from nodesmith.analysis.plan.node_reasons import repair_forecasts
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
-from nodesmith.analysis.plan.waits import CLOSE, holds, next_moment, remembered, wait_among
+from nodesmith.analysis.plan.waits import CLOSE, holds, next_moment, remembered, waits_in
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, EMPTY
 from nodesmith.api.kinds import NODE_POOL
@@ -145,7 +145,7 @@ class Forecast:
             ahead, rolls = self.moment - self.model.now, self._roll_health()
             observed = dataclasses.replace(self.observed, node_backoffs=backoffs, rolls=rolls, look_ahead=ahead)
             found = plan_disruption(self.model, self._policy, observed, self._cache)
-            self.waits = {node.name: why for node, own in found.reasons.items() if (why := wait_among(own))}
+            self.waits = waits_in(found, self.waits)
             moves += self._carry_out(found.moves)
             self.last_plan = None if found.moves else found
             if not found.cut_short:

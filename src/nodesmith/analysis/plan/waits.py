@@ -13,13 +13,16 @@ from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.karpenter import CONSOLIDATABLE
 from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.cluster.model import Change, Cluster
+from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED
 from nodesmith.planning.disruption.objective import JOB_NEARLY_DONE, NOT_YET_WORTH_MOVING
+from nodesmith.planning.disruption.plan import DisruptionPlan
 from nodesmith.planning.rules.blockers import CONSOLIDATE_AFTER
 from nodesmith.planning.rules.consolidatable import consolidatable_from, prices_evictions
 from nodesmith.planning.rules.recent_moves import after_moves, recent_moves
 from nodesmith.planning.rules.rollouts import LONGEST_ROLLOUT, ROLLING_OUT, rollout_under_way
 
 PRICE_WAITS = (NOT_YET_WORTH_MOVING, JOB_NEARLY_DONE)
+_NOT_JUDGED = ("BudgetInUse", NOT_YET_JUDGED.code)
 HORIZON = timedelta(days=1)  # few workloads hold still for longer
 LONGEST_HOLD = timedelta(days=365)  # a longer consolidateAfter is meant as Never
 CLOSE = timedelta(minutes=5)  # rounds are not timed more finely
@@ -50,6 +53,13 @@ def wait_among(reasons: Sequence[Reason]) -> Reason | None:
     if any(is_users_rule(why) and why.code != CONSOLIDATE_AFTER for why in reasons):
         return None
     return next((why for why in reasons if why.code in (*PRICE_WAITS, ROLLING_OUT)), None)
+
+
+def waits_in(plan: DisruptionPlan, before: Mapping[str, Reason]) -> dict[str, Reason]:
+    """Returns the waits by node. A node that the search did not come to keeps the one that it had."""
+    passed_over = (node.name for node, own in plan.reasons.items() if any(why.code in _NOT_JUDGED for why in own))
+    kept = {name: before[name] for name in passed_over if name in before}
+    return kept | {node.name: why for node, own in plan.reasons.items() if (why := wait_among(own))}
 
 
 def next_moment(model: Cluster, waits: Iterable[Reason], after: datetime, steps: int) -> datetime | None:
