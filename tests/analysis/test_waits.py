@@ -1,6 +1,7 @@
 """`plan`, `explain`, snapshots and `simulate` agree on which nodes wait, and for how long."""
 
 import json
+import re
 from datetime import timedelta
 
 import pytest
@@ -182,7 +183,8 @@ def test_the_forecast_is_what_a_simulation_then_does(tmp_path, case):
     started = moments(outcome, "move")
     assert [one.second for one in started] == pytest.approx([second for second, _ in planned], rel=0.05, abs=300)
     for one, (_, move) in zip(started, planned, strict=True):
-        assert f"moving {move.evictions} pods (priced at $" in one.message
+        pods, cost = re.search(r"moving (\d+) pods \(priced at \$(.*)\)", one.message).groups()
+        assert (int(pods), float(cost)) == (move.evictions, pytest.approx(move.eviction_cost, rel=0.01))
     assert (outcome.cost.after, outcome.violations) == (plan.cost.settled, [])
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.api import keys
@@ -24,7 +25,8 @@ KINDS = "nodepools,nodeclaims,kwoknodeclasses,nodes,csinodes,namespaces,all,pdb,
 
 def pool(name, *types, budget="0", **options):
     requirements = m.among(keys.CAPACITY_TYPE, keys.ON_DEMAND), m.among(keys.INSTANCE_TYPE, *types)
-    return m.pool(name, *requirements, after="0s", budgets=[{"nodes": budget}], **options)
+    free = {"eviction-price": "0"}
+    return m.pool(name, *requirements, after="0s", budgets=[{"nodes": budget}], settings=free, **options)
 
 
 def deployment(name, replicas, cpu, pool):
@@ -58,7 +60,8 @@ def controller_stopped(sandbox):
 
 def decisions(source):
     plan = make_plan(source.cluster, Policy())
-    return plan, msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(plan, time=None, notices=[])))
+    later = [replace(round_, due=None) for round_ in plan.later]  # each input is judged at its own time
+    return plan, msgspec.json.decode(msgspec.json.encode(replace(plan, time=None, notices=[], later=later)))
 
 
 @pytest.mark.usefixtures("kubernetes_programs")
