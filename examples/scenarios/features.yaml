@@ -6,11 +6,11 @@ kind: Scenario
 metadata:
   name: features
 spec:
-  duration: 90m
+  duration: 6h
   steps:
     - at: 10m  # the new pods take the buffer's room at once, and it is bought again
       scale: {target: deployment/api, replicas: 6}
-    - at: 20m  # a discount makes another family the cheapest
+    - at: 20m  # a discount makes another family the cheapest, and each node is replaced once that pays
       apply:
         objects:
           - apiVersion: karpenter.sh/v1alpha1

@@ -168,7 +168,7 @@ STILL_CLUSTERS = {
     "a workload that moves twice": [
         pool(0.03, budgets=[{"nodes": "1"}]),
         node("a", replicas("web", 8)),
-        node("b", replicas("web", 10, first=8)),
+        node("b", replicas("api", 10)),
     ],
 }
 
