@@ -2,10 +2,14 @@
 
 import asyncio
 import re
+from datetime import timedelta
 
 import pytest
+from msgspec import structs
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import IDLE, RECENT_MOVES, RecentMovesRecord
+from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.taints import DISRUPTED_TAINT, FENCE_TAINT
 from nodesmith.sim.observer import CONTROLLER
 from tests.sim.world import node
@@ -352,6 +356,64 @@ def _karpenters_pool():
 async def consolidates_straight_after_a_takeover(checked):
     checked.mark(checked.claim_under("web"))
     await checked.api.evict(checked.pods("web")[0])
+
+
+def say_it_waits(checked, minutes, saving="0.01"):
+    until = format_time(checked.cluster.clock.now() + timedelta(minutes=minutes))
+    message = (
+        f"replacing it would save ${saving} an hour, and moving 1 pod would cost $1.00, so it waits (until {until})"
+    )
+    checked.say(checked.claim_under("web"), "Unconsolidatable", f"The node stays: {message}")
+
+
+@trips("Never stuck: .* still waits for a move that was said to pay by now")
+async def misses_the_time_that_it_gave(checked):
+    say_it_waits(checked, 1)
+    await asyncio.sleep(600)
+
+
+@trips("Never stuck: .* still waits for a move that was said to pay by now")
+async def keeps_naming_a_later_time(checked):
+    for _ in range(8):
+        say_it_waits(checked, 4)
+        await asyncio.sleep(180)
+
+
+@trips(
+    r"Never stuck: .* waits, though replacing it would save \$0.60 an hour and clearly pays",
+    m.pool("default", m.among(keys.INSTANCE_TYPE, "s16")),
+    m.deployment("web", 1),
+)
+async def sits_on_a_clear_win(checked):
+    say_it_waits(checked, 600, saving="0.60")
+    await asyncio.sleep(1500)
+
+
+@trips("Never stuck: .* and clearly pays", m.pool(settings=m.EVERY_SAVING), WEB)
+async def waits_though_evictions_are_free(checked):
+    say_it_waits(checked, 600)
+    await asyncio.sleep(1500)
+
+
+@trips("Settles: move m1 began in a steady cluster, and no wait had announced it")
+async def consolidates_unannounced(checked):
+    await asyncio.sleep(2700)
+    checked.mark(checked.claim_under("web"))
+    await asyncio.sleep(60)
+
+
+@trips("Crash-only: nodeclaim .* has lost the time for which its room was unused")
+async def begins_a_wait_again(checked):
+    claim = checked.claim_under("web")
+    record = structs.replace(IDLE.read(claim), since=checked.cluster.clock.now())
+    checked.patch(kinds.NODE_CLAIM, claim.name, {"metadata": {"annotations": IDLE.entry(record)}})
+
+
+@trips("Crash-only: nodepool default has lost the recent moves of web")
+async def forgets_a_recent_move(checked):
+    for workload in ("web", "db"):
+        record = RecentMovesRecord(1, {workload: checked.cluster.clock.now() + timedelta(hours=1)})
+        checked.patch(kinds.NODE_POOL, "default", {"metadata": {"annotations": RECENT_MOVES.entry(record)}})
 
 
 @pytest.mark.parametrize(("pattern", "manifests", "rogue"), CASES)

@@ -36,6 +36,7 @@ _BUDGETS = (
     [{"nodes": "0", "reasons": ["Underutilized"]}, {"nodes": "34%"}],
     [{"nodes": "0", "schedule": "5 12 * * *", "duration": "10m"}, {"nodes": "2"}],
 )
+_EVICTION_PRICES = ("0", "0", "0", "0", None, None, None, None, "0.005", "0.5")
 _SETTINGS = {
     "drain-timeout": "3m",
     "on-drain-timeout": "Force",
@@ -61,8 +62,9 @@ class App:
 class RandomClusterLayout:
     """The pool `default` sells everything, so only its limit or the pod's own rules can leave a pod waiting."""
 
-    def __init__(self, random, *, steady):
-        self.random, self.steady = random, steady
+    def __init__(self, random, prices=None, *, steady):
+        """`prices` is the random source for what evictions cost. Without it they cost the default."""
+        self.random, self._prices, self.steady = random, prices, steady
         self.pools, self.apps, self.others = {}, {}, []
         self.drawn = Counter()
         self.attach_limit = random.choice([None, None, 2, 3])
@@ -152,6 +154,8 @@ class RandomClusterLayout:
             options["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "true"
         if self.chance(0.2):
             options["memory"] = random.choice(["2Gi", "6Gi"])
+        if self._prices and self._prices.random() < 0.15:
+            options["annotations"][keys.DISRUPTION_COST] = str(self._prices.choice([-(2**31), 2**28, 2**31 - 1]))
         return options
 
     def _rule(self, name):
@@ -211,6 +215,9 @@ class RandomClusterLayout:
         settings = {setting: value for setting, value in _SETTINGS.items() if self.chance(0.12)}
         if name not in ("default", "team") and self.chance(0.3):
             settings["hourly-limit"] = random.choice(["0.1", "0.3"])
+        if price := self._prices and self._prices.choice(_EVICTION_PRICES):
+            settings["eviction-price"] = price
+        self.drawn[f"eviction price: {price or 'default'}"] += 1
         after = random.choice(["0s", "30s", "30s", "2m"] + ([] if self.steady else ["Never"]))
         options = {"after": after, "budgets": random.choice(_BUDGETS), "settings": settings, "template": template}
         pool = self.pools[name] = m.pool(name, *requirements, **options, **spec)

@@ -28,6 +28,7 @@ SCHEDULERS = ("default", "most-allocated", "adversary", "heedless")
 QUIET_SECONDS = 30 * 60  # longer than any wait that the checkers allow here, so none goes unjudged
 NOT_READY_SECONDS = 3600  # the one longer wait
 QUIET_WITHIN_SECONDS = 4 * 3600
+WAITS_SEEN_SECONDS = 3600  # a steady run lasts until the moves that were said to pay within this time are overdue
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class _Run:
         if scheduler == "heedless" and "buffers" in features.chosen:  # only fences guard a buffer's room
             scheduler = "adversary"
         options = {"scheduler": self.trial.scheduler or scheduler, "timings": timings}
-        self.layout = RandomClusterLayout(self._random("layout"), steady=self.trial.steady)
+        self.layout = RandomClusterLayout(self._random("layout"), self._random("prices"), steady=self.trial.steady)
         catalogue = as_on_ec2(self.layout.with_attach_limits(features.catalogue), self._random("hardware"))
         self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), catalogue, **options)
         self.checkers, self.trace = CheckerSuite(cluster, gates_of(features.policy)), RunTrace(cluster, write)
@@ -175,11 +176,18 @@ class _Run:
     async def _await_quiet(self):
         loop = asyncio.get_running_loop()
         began = loop.time()
-        while (left := max(began, self.trace.acted_at) + QUIET_SECONDS - loop.time()) > 1:
+        while (left := max(began, self.trace.acted_at, *self._waits_end(began)) + QUIET_SECONDS - loop.time()) > 1:
             if self.checkers.violations or self.trace.acted_at > began + QUIET_WITHIN_SECONDS:
                 return False
             await asyncio.sleep(min(left, 300))
         return True
+
+    def _waits_end(self, began):
+        """The loop's times at which the announced moves will pay."""
+        waits = (event.wait for event in self.checkers.record.events.values() if self.trial.steady)
+        now, seconds = self.cluster.clock.now(), asyncio.get_running_loop().time()
+        ends = (seconds + (wait.until - now).total_seconds() for wait in waits if wait and wait.until)
+        return [end for end in ends if end < began + WAITS_SEEN_SECONDS]
 
     def _foreign_objects(self):
         found = (self.cluster.get(kind, FOREIGN) for kind in (kinds.NODE, kinds.NODE_CLAIM))

@@ -40,7 +40,7 @@ _CHECKERS = (  # violations of the same instant are listed in this order
     *(no_harm.RolloutChecker, safe.PoolWeightChecker, never_stuck.FullPoolChecker, never_stuck.NotReadyNodeChecker),
     *(books_once.StaticLaunchChecker, safe.StaticLimitChecker, never_stuck.StaticSizeChecker),
     *(never_stuck.RepairChecker, never_stuck.BufferRoomChecker, explains.BufferStatusChecker, safe.ReservationChecker),
-    crash_only.ResumptionChecker,
+    *(crash_only.ResumptionChecker, crash_only.MemoryChecker, never_stuck.WaitingMoveChecker, settles.QuietChecker),
 )
 _FOR_BUFFERS = (kinds.CAPACITY_BUFFER, kinds.POD_TEMPLATE, DEPLOYMENT, STATEFUL_SET, REPLICA_SET)
 _OWNERS = (REPLICA_SET, STATEFUL_SET, kinds.JOB)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import IDLE, RECENT_MOVES
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClaim, NodePool
@@ -11,6 +12,7 @@ from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
 from nodesmith.sim.checkers.record.cluster import TrackedClaim, TrackedMove
 from nodesmith.sim.observer import CONTROLLER, ApiChange, VirtualMachine
 
+_SURELY_FIT = 200  # so many workloads leave a pool's record of recent moves short of its limit
 _FENCE = f"the taint {keys.FENCE}"
 
 
@@ -92,6 +94,23 @@ class ResumptionChecker(Checker, promise="Crash-only"):
         halted = not move.consolidates and any(_has_failures(pool) for pool in pools)
         if just_restarted and record.room_input_at < move.began and not (failed or halted):
             self.report(f"move {move.id} had begun to evict, and a restart has dropped it")
+
+
+class MemoryChecker(Checker, promise="Crash-only"):
+    """Reports a controller that overwrites the time that a node has waited, or forgets a recent move too soon."""
+
+    def changed(self, change: ApiChange) -> None:
+        old, new = change.old, change.new
+        if change.author != CONTROLLER or not (old and new) or old.metadata.annotations == new.metadata.annotations:
+            return
+        if isinstance(old, NodeClaim) and (was := IDLE.read(old)):
+            if (idle := IDLE.read(new)) is None or (idle.share <= was.share and idle.since > was.since):
+                self.report(f"nodeclaim {old.name} has lost the time for which its room was unused")
+        elif isinstance(old, NodePool) and (before := RECENT_MOVES.read(old)):
+            kept = after.workloads if (after := RECENT_MOVES.read(new)) else {}
+            lost = (name for name, until in before.workloads.items() if name not in kept and until > self.record.now)
+            if len(kept) < _SURELY_FIT and (workload := next(lost, "")):
+                self.report(f"nodepool {old.name} has lost the recent moves of {workload}")
 
 
 def _has_failures(pool: NodePool) -> bool:

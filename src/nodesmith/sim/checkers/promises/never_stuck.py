@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from nodesmith.api import keys
 from nodesmith.api.buffer import PROVISIONING
 from nodesmith.api.core.duration import parse_time_limit
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.karpenter import DRIFTED, EMPTY, INITIALIZED, LAUNCHED, REGISTERED, NodePool
 from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
 from nodesmith.sim.checkers.record import rules, verdicts
-from nodesmith.sim.checkers.record.cluster import ClusterHistory, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.cluster import AnnouncedWait, ClusterHistory, TrackedClaim, TrackedMove
+from nodesmith.sim.observer import CONTROLLER, ApiChange
 
 # The deadlines that the docs promise, repeated so that a change to the controller's own is caught.
 TO_LAUNCH = timedelta(minutes=5)
@@ -19,6 +20,8 @@ TO_REGISTER = timedelta(minutes=15)
 FOR_REPLACEMENTS = timedelta(minutes=10)
 TO_ARRIVE = timedelta(minutes=30)  # for a buffer's node to register and initialize
 REASON_LASTS = timedelta(minutes=10)  # an event that is not repeated for this long is out of date
+ESTIMATES_LAST = timedelta(minutes=7)  # after a change, a wait may rest on the cluster as it was before
+CLEAR_WIN_PODS, CLEAR_WIN_SAVING, CLEAR_WIN_SHARE = 2, 0.4, 0.75  # dollars an hour, and a share of the dearest node
 _BLAMES_A_LIMIT = re.compile(r"\blimits?\b")
 
 
@@ -84,6 +87,56 @@ class DeadlineChecker(Checker, promise="Never stuck"):
         pdbs = self.record.pdbs_over(pod)
         blocked = len(pdbs) > 1 or any(pdb.status.disruptions_allowed <= 0 for pdb in pdbs)
         return rules.undisruptable(pod, self.record.now) or (blocked and pod.status.phase != "Pending")
+
+
+class WaitingMoveChecker(Checker, promise="Never stuck"):
+    """Reports a node that stays past the time when its move was said to pay, or that waits for a clear win."""
+
+    def start(self) -> None:
+        self._promised: dict[tuple[TrackedClaim, str, datetime], datetime] = {}
+        self._moved: set[str] = set()  # workloads
+        self._inherits_moves = False
+
+    def changed(self, change: ApiChange) -> None:
+        if isinstance(new := change.new, Pod) and new.status.is_true("DisruptionTarget"):
+            self._moved.add(workload_of(new))
+        elif isinstance(new, NodePool) and change.old is None and change.author != CONTROLLER:
+            self._inherits_moves |= keys.RECENT_MOVES in new.metadata.annotations
+
+    def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
+        self._moved.add(workload_of(pod))
+
+    def waits(self) -> Iterator[BoundedWait]:
+        record, before = self.record, self._promised
+        self._promised = {}
+        for claim in record.claims.values():
+            if claim.leaving or not (event := record.events.get(claim.uid)) or not (wait := event.wait):
+                continue
+            if self._is_clear_win(claim, wait):
+                key = claim, tuple(pod.key for pod in record.pods_on(claim.node))
+                yield BoundedWait(key, 4 * SLACK, f"{claim} waits, though {wait.move} and clearly pays")
+            promise, until = (claim, wait.move, record.still_since), wait.until
+            if until and wait.exact and event.said_at > record.still_since + ESTIMATES_LAST:
+                until = self._promised[promise] = before.get(promise, until)  # naming a later time is no excuse
+            if until and until < record.now:
+                yield BoundedWait((claim, until), SLACK, f"{claim} still waits for a move that was said to pay by now")
+
+    def _is_clear_win(self, claim: TrackedClaim, wait: AnnouncedWait) -> bool:
+        """Whether evictions are free, or at the default price a few ordinary pods keep a costly node."""
+        record = self.record
+        if not (wait.alone and wait.exact) or (price := rules.dollars(record.pool_of(claim), "eviction-price")):
+            return False
+        pods = [pod for pod in record.pods_on(claim.node) if pod.is_workload]
+        if price is None and (len(pods) > CLEAR_WIN_PODS or not all(map(self._is_cheap_to_move, pods))):
+            return False
+        machines = (record.machines.get(other.uid) for other in record.claims_in(claim.pool_name))
+        dearest = max((machine.price for machine in machines if machine), default=0)
+        return price == 0 or wait.saving >= max(CLEAR_WIN_SAVING, CLEAR_WIN_SHARE * dearest)
+
+    def _is_cheap_to_move(self, pod: Pod) -> bool:
+        weighted = pod.spec.priority or pod.metadata.annotations.keys() & {keys.DISRUPTION_COST, keys.POD_DELETION_COST}
+        moved = self._inherits_moves or workload_of(pod) in self._moved
+        return pod.spec.restart_policy == "Always" and not (weighted or moved)
 
 
 class FullPoolChecker(Checker, promise="Never stuck"):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU, MEMORY, PODS, readable_resources
-from nodesmith.api.karpenter import EMPTY
+from nodesmith.api.karpenter import EMPTY, UNDERUTILIZED
 from nodesmith.sim.checkers.base import EVENTS_ARRIVE, Checker
 from nodesmith.sim.checkers.record.cluster import LONG_AGO, STALE, TrackedClaim, TrackedMove
 from nodesmith.sim.checkers.record.demand import TrackedReplica
@@ -17,6 +17,7 @@ from nodesmith.sim.checkers.record.verdicts import is_over_limit
 
 BUFFERS_ARE_JUDGED = timedelta(seconds=25)  # by then a buffer's status reflects a change
 ROUNDS_OF_CHURN = 4  # a cluster may take a few rounds to settle
+SETTLES_WITHIN = timedelta(minutes=40)  # by then every move that is left has been worked out and announced
 
 
 class _SuspectedRebuy(NamedTuple):
@@ -160,3 +161,25 @@ class ChurnChecker(Checker, promise="Settles"):
             total += machine.price if machine and machine.list_price else math.nan
             total += node_fee(self.record.pool_of(claim))
         return total
+
+
+class QuietChecker(Checker, promise="Settles"):
+    """Reports a consolidation in a steady cluster, of nodes that were all said to have nothing to wait for."""
+
+    def start(self) -> None:
+        self._announced: dict[TrackedMove, bool] = {}
+
+    def marked(self, claim: TrackedClaim, move: TrackedMove) -> None:
+        record, event = self.record, self.record.events.get(claim.uid)
+        steady = record.deadlines_apply and record.now - record.still_since > SETTLES_WITHIN
+        if steady and move.reason == UNDERUTILIZED:
+            settled = event is not None and event.reason == "Unconsolidatable" and "(until " not in event.message
+            self._announced[move] = self._announced.get(move, False) or not settled
+
+    def review(self) -> None:
+        began = [move for move in self._announced if self.record.now - move.began >= EVENTS_ARRIVE]
+        # Moves of one plan make room for each other, so one that was announced accounts for the rest.
+        if began and not any(self._announced.values()):
+            self.report(f"move {began[0].id} began in a steady cluster, and no wait had announced it", began[0].began)
+        if began:
+            self._announced.clear()

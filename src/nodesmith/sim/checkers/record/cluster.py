@@ -1,5 +1,6 @@
 """The checkers' own record of the cluster, built from nothing but the changes that they have seen."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -25,6 +26,10 @@ STALE = timedelta(seconds=60)
 """No controller is blamed for not knowing what others did this recently."""
 LONG_AGO = datetime(1, 2, 1, tzinfo=UTC)
 _MOST_PLACES = 10_000  # taken for a buffer whose size only its limits give
+_WAIT = re.compile(
+    r"(?P<move>\w+ it (?P<others>and \d+ more )?would save (?P<bound>at most )?\$(?P<saving>[\d.]+) an hour)"
+    r"[^;]*?(?:\(until (?P<until>\S+Z)\))?(?:;|$)"
+)
 
 
 class ControllerGates(NamedTuple):
@@ -127,6 +132,16 @@ class TrackedClaim:
         return f"nodeclaim {self.latest.name}" + (f" (node {self.node.name})" if self.node else "")
 
 
+class AnnouncedWait(NamedTuple):
+    """What a node's event says of a move that does not pay yet."""
+
+    move: str
+    saving: float
+    alone: bool
+    exact: bool  # or else the saving is an upper bound
+    until: datetime | None
+
+
 class ExplanationEvent(NamedTuple):
     """An event in which the controller explains why an object waits or stays."""
 
@@ -138,6 +153,13 @@ class ExplanationEvent(NamedTuple):
     def place(self) -> str:
         """`nodeclaim/NAME` or `node/NAME`, for a nomination."""
         return self.message.rpartition(" ")[2] if self.reason == "Nominated" else ""
+
+    @property
+    def wait(self) -> AnnouncedWait | None:
+        if (said := _WAIT.search(self.message)) is None:
+            return None
+        until = datetime.fromisoformat(said["until"]) if said["until"] else None
+        return AnnouncedWait(said["move"], float(said["saving"]), not said["others"], not said["bound"], until)
 
 
 class OwnerTracker:
@@ -225,6 +247,7 @@ class ClusterHistory:
         """When the user, the cloud or the passing of time last gave the controller something new to deal with."""
         self.room_input_at = now  # the same as `input_at`, but only for what may take a pod's room or change its needs
         self.newcomer_at = now  # when a pod that no move had displaced last took a place
+        self._stirred_at = now  # when a pod last came, went or changed its state, or a node was deleted or given back
         self.claims: dict[str, TrackedClaim] = {}  # by claim name, for as long as the claim exists
         self.by_uid: dict[str, TrackedClaim] = {}
         self.by_provider_id: dict[str, TrackedClaim] = {}
@@ -251,6 +274,11 @@ class ClusterHistory:
     def known_until(self) -> datetime:
         """The time up to which the controller must know what has happened."""
         return self.now - STALE
+
+    @property
+    def still_since(self) -> datetime:
+        """The time since which nothing has happened that could change what a move saves or costs."""
+        return max(self.input_at, self._stirred_at, self.launch_failed_at, self.overlays_changed_at)
 
     def pods_on(self, node: Node | None) -> list[Pod]:
         return list(self._pods_by_node.get(node.name, {}).values()) if node else []
@@ -380,6 +408,8 @@ class ClusterHistory:
 
     def note_pod(self, old: Pod | None, new: Pod | None) -> None:
         self.owners.note_pod(old, new)
+        if not (old and new and (old.status.phase, old.ready) == (new.status.phase, new.ready)):
+            self._stirred_at = self.now
         if new:
             self.pods[new.key] = new
             if old and new.spec.node_name != old.spec.node_name:
@@ -453,7 +483,7 @@ class ClusterHistory:
         if claim.move and (mark is None or named_anew):
             move, claim.move, claim.rolled_back_at = claim.move, None, self.now
             move.undecided -= 1
-            claim.removed_unready = False
+            claim.removed_unready, self._stirred_at = False, self.now
             if mark is None and not move.rolled_back:
                 move.rolled_back = True
                 self.rollbacks += not move.inherited
@@ -467,7 +497,7 @@ class ClusterHistory:
     def _end(self, claim: TrackedClaim) -> bool:
         if claim.deleted_at is not None:
             return False
-        claim.deleted_at = self.now
+        claim.deleted_at = self._stirred_at = self.now
         if claim.move:
             claim.move.undecided -= 1
         lost = not self.runs(claim) or expired(claim.latest, self.now)
