@@ -133,7 +133,7 @@ def test_a_pod_may_get_a_second_node_once_a_new_daemon_set_has_made_the_first_to
 @pytest.mark.parametrize("rule", [m.apart_from("anchor", keys.ZONE), m.near("absent", keys.ZONE)])
 @virtual
 async def test_a_pod_that_can_run_nowhere_does_not_stall_a_move(rule):
-    world = Layout(frozen_pool("default", m.among(keys.ZONE, "za")))
+    world = Layout(frozen_pool("default", m.among(keys.ZONE, "za"), settings=m.EVERY_SAVING))
     *sources, kept = await world.add_nodes("s2", "s2", "s2")
     await world.place(kept, m.deployment("anchor", 1, "2", annotations={keys.DO_NOT_DISRUPT: "true"}))
     for node in sources:

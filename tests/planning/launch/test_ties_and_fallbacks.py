@@ -76,9 +76,9 @@ def test_extras_make_fewer_nodes_worth_a_costlier_type():
         plain = m.instance_type("small", 2, 8, 0.1), m.instance_type("large", 4, 16, 0.205)
         return [replace(t, offerings=tuple(replace(o, extras=extras) for o in t.offerings)) for t in plain]
 
-    pods = model.replicas("web", 2, "2")
-    assert bought(plan_for(pods, types=types(InstanceSurcharges()))) == ["small", "small"]
-    (launch,) = plan_for(pods, types=types(InstanceSurcharges(0.01, 0.005))).launches
+    manifests = m.pool(settings=m.EVERY_SAVING), model.replicas("web", 2, "2")
+    assert bought(plan_for(*manifests, types=types(InstanceSurcharges()))) == ["small", "small"]
+    (launch,) = plan_for(*manifests, types=types(InstanceSurcharges(0.01, 0.005))).launches
     assert (launch.offering.instance_type, launch.price) == ("large", pytest.approx(0.22))
 
 

@@ -180,7 +180,7 @@ class NodeClaimController:
 
 
 def _claim_inputs(pool: NodePool) -> object:
-    return pool.spec, pool.metadata.annotations | dict.fromkeys(keys.STATE_ANNOTATIONS, "")
+    return pool.spec, pool.metadata.annotations | dict.fromkeys((keys.CONTROLLER_STATUS, keys.ROLL, keys.RECENT_MOVES))
 
 
 async def _note_idle_room(ctx: Context, claim: NodeClaim, node: Node) -> NodeClaim:
