@@ -80,5 +80,5 @@ def remembered(model: Cluster, evicted: Mapping[str, Sequence[Pod]], moment: dat
     replicas = Counter(workload_of(s.pod) for s in model.pods.all.values() if not s.pod.deleting) if pools else {}
     for pool in pools:
         counts = Counter(map(workload_of, evicted[pool.name]))
-        shares = {workload: count / max(replicas.get(workload, 0), count) for workload, count in counts.items()}
-        yield edits.with_recent_moves(pool, after_moves(pool, recent_moves(model.pools.values()), shares, moment))
+        moved = {workload: (count, max(replicas.get(workload, 0), count)) for workload, count in counts.items()}
+        yield edits.with_recent_moves(pool, after_moves(pool, recent_moves(model.pools.values()), moved, moment))

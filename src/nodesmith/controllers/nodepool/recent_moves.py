@@ -42,7 +42,7 @@ class RecentMovesRecorder:
         if evicted and (pool := ctx.store.get(NODE_POOL, name)) and prices_evictions(pool):
             # The first of a wave saw all the replicas, and the last none of the successors.
             by_workload = grouped(evicted, lambda entry: entry[0]).items()
-            moved = {workload: len(own) / max(replicas for _, replicas in own) for workload, own in by_workload}
+            moved = {workload: (len(own), max(replicas for _, replicas in own)) for workload, own in by_workload}
             record = after_moves(pool, recent_moves(ctx.store.all(NODE_POOL)), moved, ctx.clock.now())
             await ctx.api.patch(NODE_POOL, name, {"metadata": {"annotations": RECENT_MOVES.entry(record)}})
         del self._unwritten[name][: len(evicted)]

@@ -12,7 +12,7 @@ from functools import cache, partial
 import numpy as np
 
 from nodesmith.api import keys
-from nodesmith.api.core.quantity import Resources, add_resources
+from nodesmith.api.core.quantity import PODS, Resources, add_resources
 from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import NodePool
 from nodesmith.cluster.offerings import Floats
@@ -22,13 +22,14 @@ from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.packing.greedy import packed, price_of
 from nodesmith.planning.packing.problem import PackedNode, Packer, PackingProblem, budget_left
 from nodesmith.planning.rules.consolidatable import prices_evictions
-from nodesmith.tune import T
 
-SHARE_OF_THE_BILL, AVERAGE_PODS = T("XF", 0.06), T("XP", 25)
+SHARE_OF_THE_BILL, AVERAGE_PODS = 0.06, 25
 """One plan may pay this much for spare room in a pool, but no more than so many of its pods cost."""
-WORTH_OF_SPARE_ROOM, WORTH_WHILE_GROWING = T("LAM", 0.95), T("LG", 1.2)
+WORTH_OF_SPARE_ROOM, WORTH_WHILE_GROWING = 0.95, 1.2
 """As shares of its price. Room that is about to be needed also spares pods a wait."""
 GROWING_FOR = timedelta(minutes=5)
+"""For this long after a launch for pending pods, a pool counts as growing."""
+LEAST_OF_THE_ROOM = 0.9  # a claim asks for this much of the spare room, so that types of about that size will do too
 FEW_PODS = 500  # more fill large nodes anyway
 
 
@@ -57,7 +58,7 @@ class SpareRoomBuyer:
         allowance = self._allowance(pools, price_of(problem, cheapest), packed(cheapest))
         fewer = packer(replace(problem, price=problem.price + allowance))
         as_good = packed(fewer) >= packed(cheapest) and (budget_left(problem, fewer) >= 0).all()
-        affordable = price_of(problem, fewer) <= price_of(problem, cheapest) + allowance * T("PM", 1)
+        affordable = price_of(problem, fewer) <= price_of(problem, cheapest) + allowance
         return fewer if as_good and affordable and len(fewer) < len(cheapest) else cheapest
 
     def enlarge(self, drafts: NodeDrafts) -> None:
@@ -69,7 +70,7 @@ class SpareRoomBuyer:
             loads = np.sum([draft.load for draft in own], axis=0)
             demand = loads + [size.requests.get(resource, 0) for resource in self._options.resources]
             left = self._allowance(
-                [name], sum(draft.price for draft in own), loads[self._options.resources.index("pods")]
+                [name], sum(draft.price for draft in own), loads[self._options.resources.index(PODS)]
             )
             worth = WORTH_WHILE_GROWING if size.growing else WORTH_OF_SPARE_ROOM
             for draft in sorted(own, key=lambda draft: -draft.price)[:FEW_PODS]:
@@ -89,7 +90,7 @@ class SpareRoomBuyer:
         best = int(np.where(allowed, offerings.price - worth * best_rate * usable, np.inf).argmin())
         if offerings.price[best] > before:
             draft.least_load = load.copy()
-            draft.least_load[asked] += np.floor(T("US", 0.9) * usable[best] * demand)
+            draft.least_load[asked] += np.floor(LEAST_OF_THE_ROOM * usable[best] * demand)
             drafts.shrink(draft)
         return draft.price - before
 
@@ -110,5 +111,5 @@ class SpareRoomBuyer:
                 size.growing |= bool(
                     young and keys.PLANNED_FOR in meta.annotations and keys.REPLACES not in meta.annotations
                 )
-        size.pods = size.requests.get("pods", 0)
+        size.pods = size.requests.get(PODS, 0)
         return size

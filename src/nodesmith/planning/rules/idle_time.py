@@ -4,7 +4,6 @@ from datetime import datetime
 
 from nodesmith.api.annotations import IDLE, IdleRecord
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.tune import T
 
 ALWAYS_IDLE = 0.05  # a full node may be of the wrong type, so its time counts too
 SAME_SHARE = 0.03  # a smaller change is not worth a write
@@ -19,8 +18,6 @@ def idle_record(claim: NodeClaim, share: float, changed_at: datetime) -> IdleRec
         return IdleRecord(1, round(share, 3), changed_at)
     if abs(share - before.share) < SAME_SHARE:
         return before
-    kept = min(T("KEEP", 1), (before.share + ALWAYS_IDLE) / (share + ALWAYS_IDLE))
+    kept = min(1, (before.share + ALWAYS_IDLE) / (share + ALWAYS_IDLE))
     since = changed_at - (changed_at - min(before.since, changed_at)) * kept
-    if T("KEEP", 1) > 1:
-        since = max(since, claim.metadata.creation_timestamp or since)
     return IdleRecord(1, round(share, 3), since.replace(microsecond=0))
