@@ -4,10 +4,11 @@ The cheapest node for a few pods is small, and has just their mix of CPU and mem
 other pods until one of the two runs out. So a pool pays a little more for fewer nodes whose spare room it can use.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from datetime import timedelta
-from functools import cache, partial
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from nodesmith.api import keys
 from nodesmith.api.core.quantity import PODS, Resources, add_resources
 from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import NodePool
+from nodesmith.api.meta import ObjectMeta
 from nodesmith.cluster.offerings import Floats
+from nodesmith.cluster.state import NodeState
 from nodesmith.planning.costs import hourly_cost, workload_requests
 from nodesmith.planning.launch.launches import NodeDraft, NodeDrafts
 from nodesmith.planning.launch.options import LaunchOptions
@@ -33,12 +36,10 @@ LEAST_OF_THE_ROOM = 0.9  # a claim asks for this much of the spare room, so that
 FEW_PODS = 500  # more fill large nodes anyway
 
 
-@dataclass
-class _PoolSize:
+class _PoolSize(NamedTuple):
     requests: Resources
-    bill: float = 0.0
-    pods: int = 0
-    growing: bool = False
+    bill: float
+    growing: bool
 
 
 class SpareRoomBuyer:
@@ -69,9 +70,8 @@ class SpareRoomBuyer:
                 continue
             loads = np.sum([draft.load for draft in own], axis=0)
             demand = loads + [size.requests.get(resource, 0) for resource in self._options.resources]
-            left = self._allowance(
-                [name], sum(draft.price for draft in own), loads[self._options.resources.index(PODS)]
-            )
+            pods = loads[self._options.resources.index(PODS)]
+            left = self._allowance([name], sum(draft.price for draft in own), pods)
             worth = WORTH_WHILE_GROWING if size.growing else WORTH_OF_SPARE_ROOM
             for draft in sorted(own, key=lambda draft: -draft.price)[:FEW_PODS]:
                 left -= self._enlarge(drafts, draft, demand, worth, left)
@@ -97,19 +97,22 @@ class SpareRoomBuyer:
     def _allowance(self, pools: Sequence[str], price: float, pods: float) -> float:
         """Returns the dollars an hour for spare room, in pools that are about to get these further pods."""
         sizes = list(map(self._size, pools))
-        bill, pods = price + sum(size.bill for size in sizes), pods + sum(size.pods for size in sizes)
+        bill, pods = price + sum(size.bill for size in sizes), pods + sum(size.requests.get(PODS, 0) for size in sizes)
         return bill * min(SHARE_OF_THE_BILL, AVERAGE_PODS / max(pods, 1))
 
+    @cached_property
+    def _members(self) -> Mapping[str, Sequence[NodeState]]:
+        nodes = (node for node in self._options.cluster.nodes.values() if node.claim and not node.shape.leaving)
+        return grouped(nodes, lambda node: node.pool_name)
+
     def _size_of(self, pool: str) -> _PoolSize:
-        cluster, size = self._options.cluster, _PoolSize({})
-        for node in cluster.nodes.values():
-            if node.claim and not node.shape.leaving and node.pool_name == pool:
-                add_resources(size.requests, node.requested if node.shape.starting else workload_requests(node))
-                size.bill += hourly_cost(cluster, node)
-                meta = node.claim.metadata
-                young = meta.creation_timestamp and cluster.now < meta.creation_timestamp + GROWING_FOR
-                size.growing |= bool(
-                    young and keys.PLANNED_FOR in meta.annotations and keys.REPLACES not in meta.annotations
-                )
-        size.pods = size.requests.get(PODS, 0)
-        return size
+        cluster, nodes, requests = self._options.cluster, self._members.get(pool, ()), Resources()
+        for node in nodes:
+            add_resources(requests, node.requested if node.shape.starting else workload_requests(node))
+        growing = any(_is_recent_growth(node.claim.metadata, cluster.now) for node in nodes if node.claim)
+        return _PoolSize(requests, sum(hourly_cost(cluster, node) for node in nodes), growing)
+
+
+def _is_recent_growth(claim: ObjectMeta, now: datetime) -> bool:
+    for_pending_pods = keys.PLANNED_FOR in claim.annotations and keys.REPLACES not in claim.annotations
+    return for_pending_pods and claim.creation_timestamp is not None and now < claim.creation_timestamp + GROWING_FOR

@@ -59,13 +59,13 @@ def pack_for_the_scheduler(problem: PackingProblem) -> list[PackedNode]:
 
 
 def _unused_first(problem: PackingProblem, nodes: list[PackedNode]) -> list[PackedNode]:
-    """Marks the nodes that would stay empty if all joined together, where those are many.
+    """Marks the nodes that would stay empty if all joined together and small pods came first, where those are many.
 
     The scheduler sends small pods to large nodes, which it finds emptier. The large pods then fit none of the rest.
     """
     if len(nodes) <= MANY_UNUSED:
         return nodes
-    unused = replay(problem, nodes).sum(axis=1) == 0
+    unused = replay(problem, nodes, np.lexsort(problem.need.T[::-1])).sum(axis=1) == 0
     if unused.sum() < max(MANY_UNUSED, (1 - CLEARLY_FEWER) * len(nodes)):
         return nodes
     return [replace(node, goes_first=first) for node, first in zip(nodes, unused.tolist(), strict=True)]
@@ -88,15 +88,16 @@ def _price_after_replay(problem: PackingProblem, nodes: Sequence[PackedNode]) ->
 
 
 def left_pending(problem: PackingProblem, nodes: Sequence[PackedNode]) -> Floats:
-    """How many of each class kube-scheduler would leave pending."""
-    return np.asarray(np.sum([node.pods for node in nodes], axis=0) - replay(problem, nodes).sum(axis=0))
+    """How many of each class kube-scheduler would leave pending, in an order that is arbitrary but always the same."""
+    taken = replay(problem, nodes, np.random.default_rng(0).permutation(len(problem.count)))
+    return np.asarray(np.sum([node.pods for node in nodes], axis=0) - taken.sum(axis=0))
 
 
-def replay(problem: PackingProblem, nodes: Sequence[PackedNode]) -> Floats:
+def replay(problem: PackingProblem, nodes: Sequence[PackedNode], order: Ints) -> Floats:
     """The pods, as [nodes, C], that kube-scheduler would give each node, by sending each pod to the emptiest.
 
-    Classes arrive one after another, in an order that is arbitrary but always the same. The scores are the default
-    profile's for room, balance and spreading, with CPU and memory as the first resources.
+    Classes arrive one after another, in the order given. The scores are the default profile's for room, balance and
+    spreading, with CPU and memory as the first resources.
     """
     offerings = np.array([node.offering for node in nodes])
     free = problem.room[offerings].T.copy()
@@ -104,7 +105,7 @@ def replay(problem: PackingProblem, nodes: Sequence[PackedNode]) -> Floats:
     taken = np.zeros((len(problem.count), len(nodes)))
     left = np.sum([node.pods for node in nodes], axis=0)
     at_once, host_weight = max(1, int(left.sum() // STEPS)), math.log(len(nodes) + 2)
-    for cls in np.random.default_rng(0).permutation(len(left)).tolist():
+    for cls in order.tolist():
         need, siblings, placed = problem.need[cls][:, None], taken[cls], 0
         most = np.where(allowed[cls], allowance(problem, taken.T, cls), 0)
         while left[cls]:

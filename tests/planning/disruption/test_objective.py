@@ -1,0 +1,146 @@
+"""What the objective makes of a move: its cost, and when it pays."""
+
+from datetime import timedelta
+from random import Random
+
+import pytest
+
+from nodesmith.api import keys
+from nodesmith.api.annotations import IDLE, RECENT_MOVES, IdleRecord, RecentMovesRecord
+from nodesmith.api.karpenter import EMPTY, UNDERUTILIZED
+from nodesmith.planning.disruption.eviction_costs import USUAL_PRICE, default_price
+from nodesmith.planning.disruption.objective import Objective
+from nodesmith.planning.disruption.pool_limits import PoolWeights
+from nodesmith.planning.moves.move import Move, PodPlacement
+from tests.support import manifests as m
+from tests.support.cluster import model
+
+HOUR = timedelta(hours=1)
+
+
+def node(name, pods, *, quiet=0, idle=None, instance_type="s4"):
+    """A node whose last pod came or left `quiet` seconds ago."""
+    claim, *rest = model.ready_node(name, instance_type, pods=pods, annotations=IDLE.entry(idle) if idle else {})
+    claim["status"]["lastPodEventTime"] = model.stamp(-quiet)
+    return [claim, *rest]
+
+
+def full(name):
+    return node(name, model.replicas(name, 4, "1", memory="4Gi"))
+
+
+def cluster_of(*nodes, price="0.1", moved=None):
+    """`moved` gives by workload in how many hours its moves will be forgotten."""
+    pool = m.pool(settings={} if price is None else {"eviction-price": price})
+    forgotten = {f"replicaset/default/{name}": model.NOW + hours * HOUR for name, hours in (moved or {}).items()}
+    pool["metadata"]["annotations"] |= RECENT_MOVES.entry(RecentMovesRecord(1, forgotten))
+    return model.build(pool, nodes)
+
+
+def objective(cluster, ahead=timedelta(0)):
+    return Objective(cluster, PoolWeights(cluster), ahead)
+
+
+def appraise(cluster, saving, ahead=timedelta(0), reason=UNDERUTILIZED, host=None):
+    source = cluster.nodes["a"]
+    placement = PodPlacement(on_existing={cluster.nodes[host]: source.workloads} if host else {})
+    return objective(cluster, ahead).appraise(Move(reason, (source,), placement, saving))
+
+
+@pytest.mark.parametrize(
+    ("options", "dollars"),
+    [
+        ({}, 0.1),
+        ({"annotations": {keys.DISRUPTION_COST: str(2**28)}}, 0.3),
+        ({"annotations": {keys.POD_DELETION_COST: str(2**27)}}, 0.2),
+        ({"annotations": {keys.DISRUPTION_COST: "0", keys.POD_DELETION_COST: str(2**27)}}, 0.1),
+        ({"annotations": {keys.DISRUPTION_COST: str(-(2**31))}}, 0),
+        ({"annotations": {keys.DISRUPTION_COST: str(2**31 - 1)}}, 1),
+        ({"annotations": {keys.DISRUPTION_COST: "dear"}}, 0.1),
+        ({"priority": 2**25}, 0.2),
+        # It has run for an hour on a quarter of a node that costs $0.19.
+        ({"restartPolicy": "OnFailure"}, 0.1 + 5 * 0.19 / 4),
+    ],
+)
+def test_what_one_eviction_costs(options, dollars):
+    cluster = cluster_of(node("a", model.replicas("web", 1, "1", **options)))
+    assert objective(cluster).eviction_cost(cluster.nodes["a"]) == pytest.approx(dollars)
+
+
+@pytest.mark.parametrize(("hours", "times"), [(-1, 1), (12, 1.5156), (24, 3), (48, 67)])
+def test_a_workload_that_was_moved_lately_costs_more(hours, times):
+    cluster = cluster_of(node("a", model.replicas("web", 1)), moved={"web": hours, "other": 48})
+    assert objective(cluster).eviction_cost(cluster.nodes["a"]) == pytest.approx(0.1 * times, rel=1e-3)
+
+
+@pytest.mark.parametrize(("average_pod", "price"), [(0.001, 0.002), (0.1, USUAL_PRICE), (30, 3), (0, 0)])
+def test_the_default_price_neither_swamps_cheap_pods_nor_vanishes_beside_dear_ones(average_pod, price):
+    assert default_price(average_pod) == pytest.approx(price)
+
+
+def test_the_default_follows_what_the_pods_use_and_not_what_their_node_wastes():
+    pods = model.replicas("web", 2, "100m")
+    prices = [objective(cluster_of(node("a", pods, instance_type=t), price=None)) for t in ("s4", "s8")]
+    assert prices[0].eviction_price("default") == pytest.approx(prices[1].eviction_price("default"), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("price", "saving", "reason", "waits"),
+    [
+        ("0.1", 0.001, UNDERUTILIZED, True),
+        ("0", 0.001, UNDERUTILIZED, False),
+        ("0.1", 0.001, EMPTY, False),
+        ("0.1", 0.19, UNDERUTILIZED, False),
+        ("100", 0.19, UNDERUTILIZED, True),
+    ],
+)
+def test_a_clear_win_starts_at_once_and_so_does_any_saving_at_a_price_of_0(price, saving, reason, waits):
+    cluster = cluster_of(node("a", model.replicas("web", 1)), price=price)
+    assert bool(appraise(cluster, saving, reason=reason).wait) == waits
+
+
+def test_a_wait_says_the_saving_and_the_cost():
+    wait = appraise(cluster_of(node("a", model.replicas("web", 3)), moved={"web": 24}), 0.0123).wait
+    assert wait.message == (
+        "removing it would save $0.012 an hour, and moving 3 pods would cost $0.90, counting recent moves, "
+        "so it waits until that pays"
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_move_pays_at_the_time_that_its_wait_gives_and_not_before(seed):
+    random = Random(seed)
+    policy = random.choice(["Always", "Always", "OnFailure"])
+    pods = [model.replicas("web", random.randint(1, 9)), model.replicas("task", 1, "10m", restartPolicy=policy)]
+    nodes = node("a", pods, quiet=random.randint(0, 600)), *(full(f"n{i}") for i in range(random.randint(0, 9)))
+    cluster = cluster_of(*nodes, price=random.choice(["0.5", "3"]), moved={"web": random.uniform(0, 70)})
+    saving = random.uniform(0.03, 0.19)
+    ahead = appraise(cluster, saving).wait.until - model.NOW
+    assert appraise(cluster, saving, ahead).wait is None
+    assert appraise(cluster, saving, ahead - timedelta(seconds=3)).wait
+
+
+def test_a_saving_that_is_less_than_the_work_gathered_meanwhile_has_no_time():
+    cluster = cluster_of(node("a", model.replicas("task", 1, "2", restartPolicy="OnFailure")))
+    wait = appraise(cluster, 0.09).wait
+    assert (wait.until, wait.message.rpartition(": ")[2]) == (None, "its pods gather work faster than that saves")
+
+
+def test_room_that_has_long_been_unused_counts_and_room_that_has_just_come_free_does_not():
+    def waits(source_hours, host_hours):
+        def half_idle(name, hours):
+            pods = model.replicas(name, 2, "1", memory="4Gi")
+            return node(name, pods, idle=IdleRecord(1, 0.5, model.NOW - hours * HOUR))
+
+        cluster = cluster_of(half_idle("a", source_hours), half_idle("b", host_hours), price="1")
+        return bool(appraise(cluster, 0.19, host="b").wait)
+
+    assert [waits(10, 10), waits(10, 0), waits(0, 10), waits(0, 0)] == [False, True, True, True]
+
+
+def test_a_saving_is_expected_to_last_in_a_pool_with_much_spare_room_or_no_change():
+    def gain(*others, quiet=0):
+        idle = IdleRecord(1, 0.98, model.NOW)
+        return appraise(cluster_of(node("a", model.replicas("web", 1), quiet=quiet, idle=idle), *others), 0.19).gain
+
+    assert gain(*(full(f"n{i}") for i in range(20))) < 0 < gain() < gain(quiet=3600)
