@@ -82,7 +82,8 @@ async def test_room_that_one_node_gains_is_found_for_the_others_within_minutes(l
 async def test_a_merge_that_waits_starts_on_time_between_two_full_plans(looks, monkeypatch):
     monkeypatch.setattr(controller, "IN_FULL_EVERY", timedelta(days=1))
     monkeypatch.setattr(controller, "MOST_CHANGED", 1)
-    world = Layout(frozen_pool("default", m.among(keys.INSTANCE_TYPE, "s2", "s4"), settings={"eviction-price": "0.01"}))
+    types = [m.instance_type("s2", 2, 8, 0.10), m.instance_type("s4", 4, 16, 0.18)]
+    world = Layout(frozen_pool(settings={"eviction-price": "0.001"}), types=types)
     for node in await world.add_nodes(*["s4"] * 4):
         await world.place(node, m.deployment(node, 1, "4"))
     for node in await world.add_nodes("s2", "s2"):
@@ -91,5 +92,6 @@ async def test_a_merge_that_waits_starts_on_time_between_two_full_plans(looks, m
     await world.thaw()
     await world.run(minutes=2)
     until = world.waits_until(node)
+    world.patch(NODE, world.nodes[0].name, {"metadata": {"labels": {"team": "a"}}})  # outdates the estimates
     await world.until(lambda: world.launches, seconds=(until - world.clock.now()).total_seconds() + 15)
     assert world.clock.now() >= until - timedelta(seconds=2)

@@ -125,6 +125,19 @@ async def test_it_waits_for_the_rest_of_a_scale_down_to_be_consolidatable(price)
     assert len(steered(world)[0]["nodes"]) == 8
 
 
+@virtual
+async def test_nodes_that_are_always_about_to_be_consolidatable_hold_the_others_up_for_a_minute_at_most():
+    world = await mismatched()
+    busy, began = [node.name for node in world.nodes[3:]], world.seconds
+    while not world.marked:
+        for node in busy:
+            await world.place(node, m.deployment(f"late-{node}", 1, "1m", memory="1Mi"))
+            world.scale(f"late-{node}", 0)
+        await world.thaw()
+        assert world.seconds < began + 120
+    assert world.seconds > began + 60
+
+
 @pytest.mark.parametrize(("price", "fleet"), [("0.01", ["cores", "memory"]), ("0", ["cores", "thrifty"])])
 @virtual
 async def test_repacked_pods_move_again_for_a_small_saving_only_if_evictions_are_free(price, fleet):

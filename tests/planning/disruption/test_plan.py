@@ -194,3 +194,14 @@ def test_a_second_choice_that_is_costlier_is_not_taken(monkeypatch):
         consolidation, "pack_thoroughly", lambda problem: first_fit(replace(problem, room=problem.room * 0.6))
     )
     assert bills_after_one_plan(thinly_spread("a")) == [2.1]
+
+
+def test_a_move_that_pays_and_has_no_proof_is_not_hidden_by_one_that_waits(monkeypatch):
+    monkeypatch.setattr(consolidation, "prove", lambda planning, own: NO_SAFE_ORDER)
+    nodes = (
+        consolidatable_node("roomy", "s16", model.replicas("web", 1, "1")),
+        consolidatable_node("crowded", "s2", model.replicas("api", 100, "20m", memory="1Mi")),
+    )
+    found = plan_disruption(model.build(m.pool(settings={"eviction-price": "0.03"}), nodes), Policy(), ObservedState())
+    codes = {node.name: [why.code for why in reasons] for node, reasons in found.reasons.items()}
+    assert codes["roomy"] == ["NoSafeOrder", "NotYetWorthMoving"]
