@@ -77,7 +77,7 @@ async def test_a_busy_node_keeps_pods_that_run_to_completion():
 @pytest.mark.parametrize("workload", [m.job("train", 5, "300m"), m.job("train", 9, "200m", podFailurePolicy=IGNORES)])
 @virtual
 async def test_room_is_kept_through_a_jobs_back_off(workload, restarts):
-    world, _ = await oversized(pod=workload)
+    world, _ = await oversized(frozen_pool(settings=m.EVERY_SAVING), pod=workload)
     await world.until(lambda: world.evictions)
     if restarts:
         await world.run(seconds=10)

@@ -56,10 +56,10 @@ async def goes_at(world, until):
 
 @virtual
 async def test_a_node_says_what_it_would_save_and_cost_and_goes_when_it_said():
-    world, source = await two_that_fit_on_one(priced("0.5", ONLY_S4))
+    world, source = await two_that_fit_on_one(priced("1", ONLY_S4))
     until, figures = (
         world.waits_until(source),
-        "removing it would save $0.19 an hour, and moving 1 pod would cost $0.50",
+        "removing it would save $0.19 an hour, and moving 1 pod would cost $1.00",
     )
     assert until > world.clock.now() + timedelta(minutes=15)
     await goes_at(world, until)
@@ -71,13 +71,13 @@ async def test_a_node_says_what_it_would_save_and_cost_and_goes_when_it_said():
 
 @virtual
 async def test_a_restart_does_not_begin_the_wait_again():
-    world, source = await two_that_fit_on_one(priced("0.5", ONLY_S4))
+    world, source = await two_that_fit_on_one(priced("1", ONLY_S4))
     await world.run(minutes=10)
     await world.place(source, m.deployment("visitor", 1, "1m", memory="1Mi"))  # so only the record has the time
     world.scale("visitor", 0)
     await world.run(minutes=1)
     until, changed_at = world.waits_until(source), world.clock.now() - timedelta(minutes=1)
-    fresh, _ = await two_that_fit_on_one(priced("0.5", ONLY_S4))
+    fresh, _ = await two_that_fit_on_one(priced("1", ONLY_S4))
     began = fresh.clock.now() - timedelta(minutes=1)
     assert until - changed_at < fresh.waits_until(source) - began - timedelta(minutes=1)
     await world.restart(down_seconds=60)

@@ -202,6 +202,6 @@ def test_a_move_that_pays_and_has_no_proof_is_not_hidden_by_one_that_waits(monke
         consolidatable_node("roomy", "s16", model.replicas("web", 1, "1")),
         consolidatable_node("crowded", "s2", model.replicas("api", 100, "20m", memory="1Mi")),
     )
-    found = plan_disruption(model.build(m.pool(settings={"eviction-price": "0.03"}), nodes), Policy(), ObservedState())
+    found = plan_disruption(model.build(m.pool(settings={"eviction-price": "0.15"}), nodes), Policy(), ObservedState())
     codes = {node.name: [why.code for why in reasons] for node, reasons in found.reasons.items()}
     assert codes["roomy"] == ["NoSafeOrder", "NotYetWorthMoving"]

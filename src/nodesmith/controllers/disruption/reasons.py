@@ -16,6 +16,7 @@ from nodesmith.planning.disruption.plan import DisruptionPlan
 
 REPEAT_AFTER = timedelta(minutes=45)  # the API server keeps an event for an hour
 NEW_FIGURES_AFTER = timedelta(minutes=10)  # those of a wait change with every pod that comes or goes
+SAME_TIME = timedelta(seconds=2)  # the end of a wait is worked out afresh by each plan, and rounded
 REASONS_SHOWN = 3
 _CLOSED_BUDGETS = ("BudgetZero", "BudgetInvalid")
 
@@ -23,7 +24,7 @@ _CLOSED_BUDGETS = ("BudgetZero", "BudgetInvalid")
 class _Said(NamedTuple):
     gist: tuple[object, ...]
     """The claim's UID and its reasons, less the figures of a wait."""
-    message: str
+    reasons: Sequence[Reason]
     at: datetime
     holds_until: datetime
     """Until when its figures will do."""
@@ -61,16 +62,17 @@ class ReasonPublisher:
 
     def _tell(self, name: str, claim: NodeClaim, reasons: Sequence[Reason], now: datetime) -> None:
         gist = (claim.metadata.uid, *(why.code if why.code == NOT_YET_WORTH_MOVING else why for why in reasons))
-        message, last = _as_text(reasons), self._said.get(name)
-        if last and last.gist[0] == gist[0] and last.message == message and now < last.at + REPEAT_AFTER:
-            return
-        if last and last.gist == gist and last.message != message and now < last.holds_until:
-            return
+        if last := self._said.get(name):
+            if last.gist[0] == gist[0] and now < last.at + REPEAT_AFTER and _read_alike(last.reasons, reasons):
+                return
+            if last.gist == gist and now < last.holds_until:
+                return
+        message = _as_text(reasons)
         nothing_better = all(meaning_of(why).nothing_better for why in reasons)
         self._said.pop(name, None)
         if emit_on_node(self._ctx, claim, "Unconsolidatable" if nothing_better else "DisruptionBlocked", message):
             ends = (why.until for why in reasons if why.until)
-            self._said[name] = _Said(gist, message, now, min([now + NEW_FIGURES_AFTER, *ends]))
+            self._said[name] = _Said(gist, reasons, now, min([now + NEW_FIGURES_AFTER, *ends]))
 
     def _tell_of_pools(self, plan: DisruptionPlan, now: datetime) -> None:
         """Reports closed budgets and new Balanced refusals. Call it while `latest` is still that of the plan before."""
@@ -108,6 +110,13 @@ class ReasonPublisher:
         gauge.clear()
         for label_values, value in values.items():
             gauge.labels(*label_values).set(value)
+
+
+def _read_alike(said: Sequence[Reason], reasons: Sequence[Reason]) -> bool:
+    return len(said) == len(reasons) and all(
+        a.message == b.message and (abs(a.until - b.until) < SAME_TIME if a.until and b.until else a.until == b.until)
+        for a, b in zip(said[:REASONS_SHOWN], reasons, strict=False)
+    )
 
 
 def _as_text(reasons: Sequence[Reason]) -> str:
