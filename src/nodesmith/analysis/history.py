@@ -160,7 +160,10 @@ def _reason(entry: HistoryRecord, removals: Sequence[HistoryRecord]) -> Reason:
     if entry.record == ROLLBACK:
         return Reason("RolledBack", f"{when} move {entry.move} was rolled back ({entry.cause}){why}")
     if entry.record in (EXTENSION, RESUMPTION):
-        return Reason(f"Move{entry.outcome.capitalize()}", f"{when} move {entry.move} was {entry.outcome}{why}")
+        return Reason(
+            "MoveExtended" if entry.record == EXTENSION else "MoveResumed",
+            f"{when} move {entry.move} was {entry.outcome}{why}",
+        )
     if entry.record == FINISH:
         return Reason("MoveFinished", f"{when} move {entry.move} finished, and changed the bill by {_change(entry)}")
     return Reason("Recorded", f"{when} {entry.record}: {entry.outcome} ({entry.cause}){why}")

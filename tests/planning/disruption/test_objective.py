@@ -73,7 +73,7 @@ def test_a_workload_that_was_moved_lately_costs_more(hours, times):
     assert objective(cluster).eviction_cost(cluster.nodes["a"]) == pytest.approx(0.1 * times, rel=1e-3)
 
 
-@pytest.mark.parametrize(("average_pod", "price"), [(0.001, 0.002), (0.1, USUAL_PRICE), (30, 3), (0, 0)])
+@pytest.mark.parametrize(("average_pod", "price"), [(0.001, 0.001), (0.1, USUAL_PRICE), (30, 1.5), (0, 0)])
 def test_the_default_price_neither_swamps_cheap_pods_nor_vanishes_beside_dear_ones(average_pod, price):
     assert default_price(average_pod) == pytest.approx(price)
 
@@ -144,3 +144,13 @@ def test_a_saving_is_expected_to_last_in_a_pool_with_much_spare_room_or_no_chang
         return appraise(cluster_of(node("a", model.replicas("web", 1), quiet=quiet, idle=idle), *others), 0.19).gain
 
     assert gain(*(full(f"n{i}") for i in range(20))) < 0 < gain() < gain(quiet=3600)
+
+
+def test_a_move_that_fills_stranded_room_gains_more_than_one_that_fills_usable_room():
+    def gain(host):
+        source = node("a", model.replicas("web", 1, "1900m"))
+        stranded = node("stranded", model.replicas("cache", 1, "2", memory="15Gi"))
+        usable = node("usable", model.replicas("api", 1, "2", memory="8Gi"))
+        return appraise(cluster_of(source, stranded, usable, full("n")), 0.19, host=host).gain
+
+    assert gain("stranded") > gain("usable")

@@ -11,11 +11,10 @@ from nodesmith.planning.costs import dominant_share, pod_cost
 from nodesmith.planning.rules.candidates import staying_pods
 from nodesmith.planning.rules.lost_work import at_risk_on, runs_to_completion
 from nodesmith.planning.rules.recent_moves import REMEMBERED_FOR, ForgottenAt, moves_remembered
-from nodesmith.tune import T
 
 HOUR = timedelta(hours=1)
-USUAL_PRICE = T("P", 0.06)
-LEAST_POD_HOURS, MOST_POD_HOURS = 0.1, 2
+USUAL_PRICE = 0.03
+LEAST_POD_HOURS, MOST_POD_HOURS = 0.05, 1
 """The default stays between what an average pod costs for these times, so that it suits cheap pools and GPUs."""
 LOST_WORK = 5
 """An hour of lost work counts as this many hours of its room, since somebody also waits for the result."""

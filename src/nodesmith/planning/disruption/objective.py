@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
+from nodesmith.api.core.quantity import CPU, MEMORY, Resources
 from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import EMPTY, INITIALIZED
 from nodesmith.api.pool_settings import pool_settings
@@ -26,14 +27,15 @@ from nodesmith.planning.rules.idle_time import ALWAYS_IDLE, idle_record
 from nodesmith.planning.rules.job_progress import JobProgress
 from nodesmith.planning.rules.lost_work import at_risk_on
 from nodesmith.planning.rules.recent_moves import recent_moves
-from nodesmith.tune import T
 
 LEAST_SAVING = 1e-6  # less is a rounding error
-USUAL_SPARE_SHARE, HOURS_FOR_SPARE_ROOM = 0.05, T("HS", 10)
+USUAL_SPARE_SHARE, HOURS_FOR_SPARE_ROOM = 0.05, 10
 """A pool soon needs a little spare room again. A saving is expected to last an hour for each further tenth."""
-LEAST_HOURS_AHEAD, MOST_HOURS_AHEAD = 0.1, 2
-STILLNESS_LASTS = T("STILL", 3)
+LEAST_HOURS_AHEAD, MOST_HOURS_AHEAD = 0.1, 4
+STILLNESS_LASTS = 3
 """It lasts longer by this many times the time for which no pod has come to the pool or left it."""
+WORTH_OF_ROOM = 0.6
+"""For the rest of the time, spare room that the pool's usual pods could use is worth this share of its price."""
 OVERLAP_HOURS = 5 / 60  # a replacement runs beside its sources while it starts and they drain
 LONGEST_WAIT_HOURS = 24 * 365
 NOT_YET_WORTH_MOVING, JOB_NEARLY_DONE = "NotYetWorthMoving", "JobNearlyDone"
@@ -51,8 +53,16 @@ class Appraisal(NamedTuple):
 class _PoolTerms(NamedTuple):
     price: float
     """Of one eviction."""
-    hours_ahead: float
-    """For how long a saving there is likely to last."""
+    hours_for_room: float
+    hours_still: float
+    requests: Resources
+    used: float
+    """Dollars an hour of its nodes that those requests take."""
+
+    def usable(self, allocatable: Resources, *taken: Resources) -> float:
+        """Returns the dollars an hour of a node's free room that pods of the pool's usual mix could use."""
+        free = {r: allocatable.get(r, 0) - sum([own.get(r, 0) for own in taken]) for r in self.requests}
+        return self.used * max(min([free[r] / asked for r, asked in self.requests.items()], default=0), 0)
 
 
 class Objective:
@@ -85,14 +95,16 @@ class Objective:
         cost = total([*map(self._cost, move.sources), EvictionCost(OVERLAP_HOURS * move.placement.cost)])
         # A Job may end at any time, and its node would then go for nothing.
         lasting = not cost.lost_each_hour
-        ahead = min(self._terms(pool).hours_ahead for pool in pools) if lasting else 0
-        counted = move.saving * (self._hours_waited(move) + ahead)
+        terms = list(map(self._terms, pools)) if lasting else []
+        for_room, still = min([t.hours_for_room for t in terms] or [0]), min([t.hours_still for t in terms] or [0])
+        net = max(move.saving + WORTH_OF_ROOM * self._room_gained(move), 0)
+        counted = net * (self._hours_waited(move) + for_room) + move.saving * STILLNESS_LASTS * still
         gain = counted - cost.after(0)
         if not lasting and (nearly_done := self._nearly_done(move.sources)):
             return Appraisal(min(gain, 0), nearly_done)
         if gain >= 0:
             return Appraisal(gain)
-        hours = _hours_until_paid(counted, move.saving * (1 + STILLNESS_LASTS * lasting), cost)
+        hours = _hours_until_paid(counted, net + move.saving * STILLNESS_LASTS * lasting, cost)
         until = None if hours is None else _next_second(self._now + hours * HOUR)
         return Appraisal(gain, _wait(move, cost, until, at_most))
 
@@ -104,6 +116,17 @@ class Objective:
                 message = f"pod {pod.key} is left to finish, which those before it suggest that it soon will"
                 return Reason(JOB_NEARLY_DONE, message, f"pod/{pod.key}", _next_second(end))
         return None
+
+    def _room_gained(self, move: Move) -> float:
+        """Returns by how many dollars an hour the usable room grows. To remove or fill stranded room loses none."""
+        gained = sum(self._terms(new.pool.name).usable(new.shape.allocatable, new.requests) for new in move.launches)
+        for host, pods in move.placement.on_existing.items():
+            gained += self._usable(host, *(state.cls.requests for state in pods)) - self._usable(host)
+        return gained - sum(map(self._usable, move.sources))
+
+    def _usable(self, node: NodeState, *more: Resources) -> float:
+        ours = node.pool_name in self._cluster.pools
+        return self._terms(node.pool_name).usable(node.shape.allocatable, node.requested, *more) if ours else 0
 
     def _hours_waited(self, move: Move) -> float:
         """Returns for how long on average the room that the move frees or fills has been unused."""
@@ -143,7 +166,8 @@ class Objective:
         spare = 1 - used / (sum(map(self._hourly, nodes)) or 1) - USUAL_SPARE_SHARE
         for_room = min(max(HOURS_FOR_SPARE_ROOM * spare, LEAST_HOURS_AHEAD), MOST_HOURS_AHEAD)
         still = self._hours_since(max(map(self._last_pod_event, nodes), default=self._now))
-        return _PoolTerms(price, for_room + STILLNESS_LASTS * still)
+        requests = {r: asked for r in (CPU, MEMORY) if (asked := sum(workload_requests(n).get(r, 0) for n in nodes))}
+        return _PoolTerms(price, for_room, still, requests, used)
 
 
 def _hours_until_paid(counted: float, each_hour: float, cost: EvictionCost) -> float | None:
