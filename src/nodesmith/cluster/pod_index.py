@@ -60,6 +60,8 @@ class PodIndex:
         """Pods that are taken to run on every node although no DaemonSet owns them, by owner."""
         self.replica_sets = ReplicaSetIndex()
         self.terminating: dict[str, PodState] = {}
+        self.succeeded: dict[str, Pod] = {}
+        """Pods that have run to completion. They are among no other pods."""
         self.daemons: dict[str, DaemonSetPod] = {}
         self.placeholders: dict[str, PodState] = {}
         """One for each CapacityBuffer, by its key. They are among no other pods."""
@@ -81,7 +83,7 @@ class PodIndex:
     def copy_from(self, other: "PodIndex") -> None:
         """Fills a new index from another, without working out each pod's class again."""
         self.namespace_labels, self._selected = dict(other.namespace_labels), set(other._selected)
-        self.features_needed = other.features_needed
+        self.features_needed, self.succeeded = other.features_needed, dict(other.succeeded)
         for key, daemon_set in other._daemon_sets.items():
             self.set_daemon_set(key, daemon_set)
         classes: dict[PodClass, PodClass] = {}
@@ -113,9 +115,13 @@ class PodIndex:
         """Applies the changes to pods. `placeholders` are all that the buffers have, changed or not."""
         self._reader.forget_beyond(len(self.all) + len(self._daemon_sets) + len(self.placeholders))
         live = {key: pod for key, pod in changed.items() if pod is not None and not pod.finished}
-        for key in changed:
+        for key, pod in changed.items():
             if key not in live and key in self.all:
                 self._drop(key)
+            if pod is not None and pod.status.phase == "Succeeded":
+                self.succeeded[key] = pod
+            else:
+                self.succeeded.pop(key, None)
         read = {key: (pod, *self._needs_of(pod)) for key, pod in live.items()}
         stale = filter(None, map(self._daemon_sets.get, self._stale_daemon_sets))
         buffered = {key: (pod, *self._needs_of(pod)) for key, pod in (placeholders or {}).items()}

@@ -106,14 +106,15 @@ def test_a_claim_keeps_the_pods_that_it_was_bought_for(tmp_path):
 @pytest.mark.parametrize("anonymize", [False, True])
 def test_what_prices_an_eviction_is_kept(tmp_path, anonymize):
     owner = {"apiVersion": "batch/v1", "kind": "CronJob", "name": "acme", "uid": "acme-uid", "controller": True}
-    ran = {"startTime": stamp(-600), "completionTime": stamp(-300), "succeeded": 1}
-    job = merged(m.job("acme-1"), {"metadata": {"uid": "1", "ownerReferences": [owner]}, "status": ran})
-    pod = m.pod("acme-pod", annotations={keys.DISRUPTION_COST: "-7"})
-    path = snapshot(loaded(tmp_path, m.pool(), job, pod), tmp_path, anonymize=anonymize)
+    job = merged(m.job("acme-1"), {"metadata": {"uid": "1", "ownerReferences": [owner]}, "status": {"succeeded": 1}})
+    ready = {"type": "Ready", "status": "False", "lastTransitionTime": stamp(-300)}
+    ran = {"phase": "Succeeded", "startTime": stamp(-600), "conditions": [ready]}
+    pods = m.pod("acme-pod", annotations={keys.DISRUPTION_COST: "-7"}), m.pod("acme-done") | {"status": ran}
+    path = snapshot(loaded(tmp_path, m.pool(), job, *pods), tmp_path, anonymize=anonymize)
     cluster = load([path]).cluster
-    (kept,), (state,) = cluster.jobs.values(), cluster.pods.all.values()
-    assert (kept.status.completion_time - kept.status.start_time, kept.status.succeeded) == (timedelta(minutes=5), 1)
-    assert kept.controller.uid
+    (kept,), (state,), (done,) = cluster.jobs.values(), cluster.pods.all.values(), cluster.pods.succeeded.values()
+    assert done.status.condition("Ready").last_transition_time - done.status.start_time == timedelta(minutes=5)
+    assert (bool(kept.controller.uid), kept.status.succeeded) == (True, 1)
     assert state.pod.metadata.annotations[keys.DISRUPTION_COST] == "-7"
     assert ("acme" in path.read_text()) != anonymize
 

@@ -6,7 +6,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER
-from nodesmith.planning.disruption.methods import consolidation
+from nodesmith.planning.disruption.methods import variations
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool
 from tests.support.controllers.world import virtual
@@ -191,9 +191,9 @@ async def test_the_new_nodes_are_chosen_together_if_they_matter_to_the_bill(othe
 
 @virtual
 async def test_a_cheaper_choice_of_nodes_that_has_no_proof_gives_way_to_one_that_has(monkeypatch):
-    prove = consolidation.prove
+    prove = variations.prove
     monkeypatch.setattr(
-        consolidation, "prove", lambda planning, own: NO_SAFE_ORDER if len(own.launches) > 2 else prove(planning, own)
+        variations, "prove", lambda planning, own: NO_SAFE_ORDER if len(own.launches) > 2 else prove(planning, own)
     )
     world = await thinly_spread()
     await world.thaw()

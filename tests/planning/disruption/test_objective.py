@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from nodesmith.api import keys
-from nodesmith.api.annotations import IDLE, RECENT_MOVES, IdleRecord, RecentMovesRecord
+from nodesmith.api.annotations import IDLE, RECENT_MOVES, SURGE, IdleRecord, RecentMovesRecord, SurgeRecord
 from nodesmith.api.karpenter import EMPTY, UNDERUTILIZED
 from nodesmith.planning.disruption.eviction_costs import USUAL_PRICE, default_price
 from nodesmith.planning.disruption.objective import Objective
@@ -123,7 +123,7 @@ def test_a_move_pays_at_the_time_that_its_wait_gives_and_not_before(seed):
 def test_a_saving_that_is_less_than_the_work_gathered_meanwhile_has_no_time():
     cluster = cluster_of(node("a", model.replicas("task", 1, "2", restartPolicy="OnFailure")))
     wait = appraise(cluster, 0.09).wait
-    assert (wait.until, wait.message.rpartition(": ")[2]) == (None, "its pods gather work faster than that saves")
+    assert (wait.until, wait.message.rpartition(": ")[2]) == (None, "its pods gather work too fast for that to pay")
 
 
 def test_room_that_has_long_been_unused_counts_and_room_that_has_just_come_free_does_not():
@@ -132,7 +132,7 @@ def test_room_that_has_long_been_unused_counts_and_room_that_has_just_come_free_
             pods = model.replicas(name, 2, "1", memory="4Gi")
             return node(name, pods, idle=IdleRecord(1, 0.5, model.NOW - hours * HOUR))
 
-        cluster = cluster_of(half_idle("a", source_hours), half_idle("b", host_hours), price="1")
+        cluster = cluster_of(half_idle("a", source_hours), half_idle("b", host_hours), price="0.45")
         return bool(appraise(cluster, 0.19, host="b").wait)
 
     assert [waits(10, 10), waits(10, 0), waits(0, 10), waits(0, 0)] == [False, True, True, True]
@@ -154,3 +154,68 @@ def test_a_move_that_fills_stranded_room_gains_more_than_one_that_fills_usable_r
         return appraise(cluster_of(source, stranded, usable, full("n")), 0.19, host=host).gain
 
     assert gain("stranded") > gain("usable")
+
+
+def test_waiting_counts_for_a_node_that_costs_far_less_than_the_rest_of_its_pool():
+    types = (*model.SMALL, m.instance_type("cheap", 4, 16, 0.02))
+    idle = IDLE.entry(IdleRecord(1, 0.98, model.NOW - 24 * HOUR))
+    cheap = model.ready_node("a", "cheap", pods=model.replicas("web", 1), annotations=idle, types=types)
+    cluster = model.build(m.pool(settings={"eviction-price": "0.1"}), cheap, full("n"), types=types)
+    assert appraise(cluster, 0.02).wait is None
+
+
+@pytest.mark.parametrize(("surge", "waits"), [(True, False), (False, True)])
+def test_only_the_excess_that_a_rollback_has_left_waits_for_no_price(surge, waits):
+    record = SURGE.entry(SurgeRecord(1, ("a",), {"cpu": 4000})) if surge else {}
+    nodes = node("a", model.replicas("web", 1)), model.ready_node("new", annotations=record)
+    cluster = model.build(m.pool(settings={"eviction-price": "50"}, limits={"cpu": "4"}), nodes)
+    assert bool(appraise(cluster, 0.19).wait) == waits
+
+
+def test_a_price_that_means_never_gives_a_wait_without_a_time():
+    cluster = cluster_of(node("a", model.replicas("web", 9)), price="1e308", moved={"web": 90})
+    assert appraise(cluster, 0.19).wait.until is None
+
+
+def job_pod(job, number=0):
+    (pod,) = model.replicas(job, 1, "10m", first=number, owner="Job", restartPolicy="OnFailure")
+    pod["metadata"]["ownerReferences"][0]["apiVersion"] = "batch/v1"
+    return pod
+
+
+def job_wait(finished, running=1, **spec):
+    """The wait of a node whose pod of Job `work` has run for an hour. `finished` has other pods' Jobs and minutes."""
+    jobs = [
+        *(model.owned(m.job(name, **spec), "CronJob", "nightly") for name in ("work", "earlier")),
+        m.job("unrelated"),
+    ]
+    done = []
+    for number, (job, minutes) in enumerate(finished, running):
+        ready = {"type": "Ready", "status": "False", "lastTransitionTime": model.stamp()}
+        status = {"phase": "Succeeded", "startTime": model.stamp(-60 * minutes), "conditions": [ready]}
+        done.append(job_pod(job, number) | {"status": status})
+    source = node("a", [job_pod("work", number) for number in range(running)])
+    return appraise(cluster_of(jobs, done, source), 0.19).wait
+
+
+@pytest.mark.parametrize(
+    ("finished", "minutes_left"),
+    [
+        ([("work", 64)], 20),
+        ([("work", 1), ("work", 64), ("work", 900)], 20),
+        ([("earlier", 80)], 40),
+        ([("earlier", 80), ("work", 64)], 20),
+        ([("work", 150)], None),  # it has most of its work ahead
+        ([("work", 30)], None),  # it is long overdue
+        ([("unrelated", 64)], None),
+    ],
+)
+def test_a_pod_is_nearly_done_by_the_time_that_those_before_it_took(finished, minutes_left):
+    wait = job_wait(finished)
+    assert ((wait.until - model.NOW).seconds // 60 if wait.code == "JobNearlyDone" else None) == minutes_left
+
+
+@pytest.mark.parametrize(("running", "completions", "left_to_finish"), [(1, 99, True), (2, 2, True), (2, 99, False)])
+def test_a_queue_with_several_pods_on_the_node_is_not_awaited(running, completions, left_to_finish):
+    wait = job_wait([("work", 64)], running, pods=2, completions=completions)
+    assert (wait.code == "JobNearlyDone") == left_to_finish

@@ -60,11 +60,15 @@ def test_no_room_is_bought_ahead_at_a_price_of_0_without_consolidation_or_past_a
     assert buys(model.replicas("web", 1, "1", memory="4Gi"), 20, pool, age=60, annotations=FOR_PENDING_PODS) == ["m2"]
 
 
-def test_pods_that_need_a_node_each_share_one_allowance():
-    pods = model.replicas("apart", 10, "1", memory="4Gi", affinity=m.apart_from("apart"))
-    types = buys(pods, 20, age=60, annotations=FOR_PENDING_PODS)
-    assert len(types) == 10
-    assert 20 < sum(int(name[1:]) for name in types) <= 20 + 0.06 * 180
+@pytest.mark.parametrize("rule", [{"affinity": m.apart_from("apart")}, {"host_port": 80}])
+def test_pods_that_need_a_node_each_get_no_spare_room(rule):
+    pods = model.replicas("apart", 3, "1", memory="4Gi", **rule)
+    assert buys(pods, 20, age=60, annotations=FOR_PENDING_PODS) == ["m2"] * 3
+
+
+def test_the_launches_of_one_batch_share_one_allowance():
+    pods = model.replicas("web", 3, "1", memory="4Gi", topologySpreadConstraints=[m.spread("web", keys.ZONE)])
+    assert buys(pods, 20, age=60, annotations=FOR_PENDING_PODS) == ["m2", "m4", "m8"]
 
 
 @pytest.mark.parametrize(("nodes", "types"), [(0, ["m2", "m4", "m8"]), (20, ["m16"])])

@@ -85,7 +85,7 @@ class NodeWhatIf:
         return WhatIfResult(None, self._saving(found), found, _undated(evaluator.objective.appraise(found).wait))
 
     def prove(self, candidate: Candidate) -> WhatIfResult:
-        """Looks for a safe order of eviction, also for a move that waits, which the controller proves only once due."""
+        """Looks for a safe order of eviction, also for a move that waits."""
         node = candidate.node
         self.steps += STEPS_TO_BUY + len(node.classes) * (2 * STEPS_TO_PLACE + len(self._cluster.nodes))
         with self._trial(candidate) as evaluator:

@@ -14,10 +14,11 @@ from nodesmith.api.karpenter import CONSOLIDATABLE
 from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED
-from nodesmith.planning.disruption.objective import JOB_NEARLY_DONE, NOT_YET_WORTH_MOVING
+from nodesmith.planning.disruption.objective import NOT_YET_WORTH_MOVING
 from nodesmith.planning.disruption.plan import DisruptionPlan
 from nodesmith.planning.rules.blockers import CONSOLIDATE_AFTER
 from nodesmith.planning.rules.consolidatable import consolidatable_from, prices_evictions
+from nodesmith.planning.rules.job_progress import JOB_NEARLY_DONE
 from nodesmith.planning.rules.recent_moves import after_moves, recent_moves
 from nodesmith.planning.rules.rollouts import LONGEST_ROLLOUT, ROLLING_OUT, rollout_under_way
 

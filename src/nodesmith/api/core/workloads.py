@@ -139,7 +139,6 @@ class JobStatus(ConditionedStatus, frozen=True):
     """The status of a Job."""
 
     start_time: datetime | None = None
-    completion_time: datetime | None = None
     succeeded: int = 0
     failed: int = 0
     uncounted_terminated_pods: UncountedPods | None = None

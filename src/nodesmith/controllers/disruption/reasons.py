@@ -44,7 +44,7 @@ class ReasonPublisher:
 
     def publish(self, plan: DisruptionPlan) -> bool:
         """Returns whether some event was held back, and so is still to be said."""
-        now = self._ctx.clock.now()
+        now, outdated = self._ctx.clock.now(), False
         self._tell_of_pools(plan, now)
         for name in list(self.latest) if plan.only is None else plan.only:
             self._codes.subtract(self._counted.pop(name, ()))
@@ -54,25 +54,27 @@ class ReasonPublisher:
             self._counted[node.name] = [(node.pool_name, code) for code in dict.fromkeys(why.code for why in reasons)]
             self._codes.update(self._counted[node.name])
             if node.claim:
-                self._tell(node.name, node.claim, reasons, now)
+                outdated |= self._tell(node.name, node.claim, reasons, now)
         for name in self._said.keys() - self.latest.keys():
             del self._said[name]
         self._measure(plan)
-        return len(self._said) < len(self.latest)
+        return outdated or len(self._said) < len(self.latest)
 
-    def _tell(self, name: str, claim: NodeClaim, reasons: Sequence[Reason], now: datetime) -> None:
+    def _tell(self, name: str, claim: NodeClaim, reasons: Sequence[Reason], now: datetime) -> bool:
+        """Emits the node's event if that is due, and returns whether new figures were held back."""
         gist = (claim.metadata.uid, *(why.code if why.code == NOT_YET_WORTH_MOVING else why for why in reasons))
         if last := self._said.get(name):
             if last.gist[0] == gist[0] and now < last.at + REPEAT_AFTER and _read_alike(last.reasons, reasons):
-                return
+                return False
             if last.gist == gist and now < last.holds_until:
-                return
+                return True
         message = _as_text(reasons)
         nothing_better = all(meaning_of(why).nothing_better for why in reasons)
         self._said.pop(name, None)
         if emit_on_node(self._ctx, claim, "Unconsolidatable" if nothing_better else "DisruptionBlocked", message):
             ends = (why.until for why in reasons if why.until)
             self._said[name] = _Said(gist, reasons, now, min([now + NEW_FIGURES_AFTER, *ends]))
+        return False
 
     def _tell_of_pools(self, plan: DisruptionPlan, now: datetime) -> None:
         """Reports closed budgets and new Balanced refusals. Call it while `latest` is still that of the plan before."""

@@ -29,7 +29,7 @@ class SearchLimits:
 
     purchases: int = 60
     """How many times it may choose new nodes, which is its slowest step."""
-    pods_in_a_purchase: int = 250
+    pods_in_a_purchase: int = 100
     """A choice for more pods counts as several."""
     pods: int = 15_000
     """How many pods it may try elsewhere, node by node."""
@@ -61,6 +61,11 @@ class SearchEffort:
     @property
     def has_purchases_left(self) -> bool:
         return self._purchases > 0
+
+    @property
+    def has_purchases_to_spare(self) -> bool:
+        """Whether it may work out moves that cannot pay yet. A third is kept for those that can."""
+        return self._purchases > self.limits.purchases / 3
 
     def leave_untried(self) -> None:
         self.cut_short = True
@@ -154,6 +159,8 @@ class SearchCache:
     """Sets of pods for which no cheaper room can be bought. These depend on the catalogues alone."""
     removals: TtlCache[Move | Reason] = field(default_factory=TtlCache)
     """What removing a set of nodes would save, or why it would not. These depend on the whole cluster."""
+    proved: TtlCache[Move | Reason] = field(default_factory=TtlCache)
+    """For moves that wait, the variation that has a proof, or why none has."""
     replacements: TtlCache[Reason] = field(default_factory=TtlCache)
     """Drifted nodes whose pods have nowhere to go."""
     searches: TtlCache[float] = field(default_factory=lambda: TtlCache(stale_for=SEARCHES_EVERY))

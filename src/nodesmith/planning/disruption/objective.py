@@ -20,12 +20,11 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.costs import dominant_share, hourly_cost, idle_share, workload_requests
 from nodesmith.planning.disruption.eviction_costs import HOUR, EvictionCost, default_price, eviction_cost, total
-from nodesmith.planning.disruption.pool_limits import PoolWeights, exceeded_resource
+from nodesmith.planning.disruption.pool_limits import PoolWeights, exceeded_resource, unfinished_surges
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.rules.candidates import staying_pods
 from nodesmith.planning.rules.idle_time import ALWAYS_IDLE, idle_record
 from nodesmith.planning.rules.job_progress import JobProgress
-from nodesmith.planning.rules.lost_work import at_risk_on
 from nodesmith.planning.rules.recent_moves import recent_moves
 
 LEAST_SAVING = 1e-6  # less is a rounding error
@@ -38,7 +37,8 @@ WORTH_OF_ROOM = 0.6
 """For the rest of the time, spare room that the pool's usual pods could use is worth this share of its price."""
 OVERLAP_HOURS = 5 / 60  # a replacement runs beside its sources while it starts and they drain
 LONGEST_WAIT_HOURS = 24 * 365
-NOT_YET_WORTH_MOVING, JOB_NEARLY_DONE = "NotYetWorthMoving", "JobNearlyDone"
+HIGHEST_PRICE = 1e9  # no saving pays for that either, and sums of it stay finite
+NOT_YET_WORTH_MOVING = "NotYetWorthMoving"
 
 
 class Appraisal(NamedTuple):
@@ -73,10 +73,14 @@ class Objective:
         self._cluster, self._weights, self._now = cluster, weights, cluster.now + look_ahead
         self._recent, self._jobs = recent_moves(cluster.pools.values()), JobProgress(cluster)
         self._hourly, self._terms = cache(partial(hourly_cost, cluster)), cache(self._terms_of)
+        self._has_excess = cache(self._has_excess_of)
         self._cost, self._hours_idle = cache(self._cost_of), cache(self._hours_idle_of)
 
     def eviction_price(self, pool: str) -> float:
         return self._terms(pool).price
+
+    def hours_still(self, pool: str) -> float:
+        return self._terms(pool).hours_still
 
     def eviction_cost(self, node: NodeState) -> float:
         return self._cost(node).after(0)
@@ -88,8 +92,7 @@ class Objective:
     def appraise(self, move: Move, *, at_most: bool = False) -> Appraisal:
         """Returns the move's gain, and its wait if it has one. With `at_most`, its saving is an upper bound."""
         pools = dict.fromkeys(node.pool_name for node in move.sources)
-        # A rollback may have left a pool above its limit, and to end that waits for no price.
-        excess = not move.launches and all(exceeded_resource(self._weights.room(pool)) for pool in pools)
+        excess = not move.launches and all(map(self._has_excess, pools))
         if move.reason == EMPTY or excess or not any(map(self.eviction_price, pools)):
             return Appraisal(move.saving)
         cost = total([*map(self._cost, move.sources), EvictionCost(OVERLAP_HOURS * move.placement.cost)])
@@ -97,25 +100,21 @@ class Objective:
         lasting = not cost.lost_each_hour
         terms = list(map(self._terms, pools)) if lasting else []
         for_room, still = min([t.hours_for_room for t in terms] or [0]), min([t.hours_still for t in terms] or [0])
-        net = max(move.saving + WORTH_OF_ROOM * self._room_gained(move), 0)
+        net = move.saving + WORTH_OF_ROOM * max(self._room_gained(move), -move.saving)
         counted = net * (self._hours_waited(move) + for_room) + move.saving * STILLNESS_LASTS * still
         gain = counted - cost.after(0)
-        if not lasting and (nearly_done := self._nearly_done(move.sources)):
+        if not lasting and (nearly_done := self._jobs.nearly_done(move.sources, self._now)):
             return Appraisal(min(gain, 0), nearly_done)
         if gain >= 0:
             return Appraisal(gain)
         hours = _hours_until_paid(counted, net + move.saving * STILLNESS_LASTS * lasting, cost)
-        until = None if hours is None else _next_second(self._now + hours * HOUR)
+        until = None if hours is None else (self._now + hours * HOUR).replace(microsecond=0) + timedelta(seconds=1)
         return Appraisal(gain, _wait(move, cost, until, at_most))
 
-    def _nearly_done(self, sources: Sequence[NodeState]) -> Reason | None:
-        """Returns a Job's pod that has probably done most of its work."""
-        for pod in (pod for node in sources for pod in at_risk_on(node)):
-            started, end = pod.status.start_time, self._jobs.finishes_by(pod)
-            if started and end and started + (end - started) / 2 < self._now < end:
-                message = f"pod {pod.key} is left to finish, which those before it suggest that it soon will"
-                return Reason(JOB_NEARLY_DONE, message, f"pod/{pod.key}", _next_second(end))
-        return None
+    def _has_excess_of(self, pool: str) -> bool:
+        """Whether a rollback has left the pool above its limit. To end that waits for no price."""
+        cluster = self._cluster
+        return bool(exceeded_resource(self._weights.room(pool)) and unfinished_surges(cluster, cluster.pools[pool]))
 
     def _room_gained(self, move: Move) -> float:
         """Returns by how many dollars an hour the usable room grows. To remove or fill stranded room loses none."""
@@ -167,7 +166,7 @@ class Objective:
         for_room = min(max(HOURS_FOR_SPARE_ROOM * spare, LEAST_HOURS_AHEAD), MOST_HOURS_AHEAD)
         still = self._hours_since(max(map(self._last_pod_event, nodes), default=self._now))
         requests = {r: asked for r in (CPU, MEMORY) if (asked := sum(workload_requests(n).get(r, 0) for n in nodes))}
-        return _PoolTerms(price, for_room, still, requests, used)
+        return _PoolTerms(min(price, HIGHEST_PRICE), for_room, still, requests, used)
 
 
 def _hours_until_paid(counted: float, each_hour: float, cost: EvictionCost) -> float | None:
@@ -180,10 +179,6 @@ def _hours_until_paid(counted: float, each_hour: float, cost: EvictionCost) -> f
     return hours
 
 
-def _next_second(moment: datetime) -> datetime:
-    return moment.replace(microsecond=0) + timedelta(seconds=1)
-
-
 def _wait(move: Move, cost: EvictionCost, until: datetime | None, at_most: bool) -> Reason:
     others, dollars = len(move.sources) - 1, cost.after(0)
     what = f"{'replacing' if move.launches else 'removing'} it{f' and {others} more' * bool(others)}"
@@ -193,7 +188,8 @@ def _wait(move: Move, cost: EvictionCost, until: datetime | None, at_most: bool)
     counting = " and ".join(cause for cause, counts in causes.items() if counts)
     message = f"{what} would save {saving}, and moving {pods} would cost ${_rounded(dollars)}"
     message += f", counting {counting}" * bool(counting)
-    never = ": its pods gather work faster than that saves" if cost.lost_each_hour else ": that would take over a year"
+    outrun = cost.lost_each_hour >= (1 - WORTH_OF_ROOM) * move.saving > 0
+    never = ": its pods gather work too fast for that to pay" if outrun else ": that would take over a year to pay"
     message += ", so it waits until that pays" if until else never
     return Reason(NOT_YET_WORTH_MOVING, message, f"nodepool/{move.sources[0].pool_name}", until)
 

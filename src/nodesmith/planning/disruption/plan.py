@@ -274,7 +274,7 @@ class _DisruptionPlanner:
         cache.rates.refresh(prices, cluster.now)
         cache.gatherings.refresh(None, cluster.now)
         cache.congestion.refresh(planning.moving_pods_key(), cluster.now)
-        for answers in (cache.removals, cache.searches, cache.surveys):
+        for answers in (cache.removals, cache.proved, cache.searches, cache.surveys):
             answers.refresh((prices, cluster.revision, len(planning.pending_pods), *moves, *unwanted), cluster.now)
 
     def _search(

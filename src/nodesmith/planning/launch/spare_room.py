@@ -4,6 +4,7 @@ The cheapest node for a few pods is small, and has just their mix of CPU and mem
 other pods until one of the two runs out. So a pool pays a little more for fewer nodes whose spare room it can use.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -18,13 +19,14 @@ from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.meta import ObjectMeta
 from nodesmith.cluster.offerings import Floats
-from nodesmith.cluster.state import NodeState
+from nodesmith.cluster.state import NodeState, PodClass
 from nodesmith.planning.costs import hourly_cost, workload_requests
 from nodesmith.planning.launch.launches import NodeDraft, NodeDrafts
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.packing.greedy import packed, price_of
 from nodesmith.planning.packing.problem import PackedNode, Packer, PackingProblem, budget_left
 from nodesmith.planning.rules.consolidatable import prices_evictions
+from nodesmith.scheduling.host_limits import most_per_host
 
 SHARE_OF_THE_BILL, AVERAGE_PODS = 0.06, 25
 """One plan may pay this much for spare room in a pool, but no more than so many of its pods cost."""
@@ -73,7 +75,8 @@ class SpareRoomBuyer:
             pods = loads[self._options.resources.index(PODS)]
             left = self._allowance([name], sum(draft.price for draft in own), pods)
             worth = WORTH_WHILE_GROWING if size.growing else WORTH_OF_SPARE_ROOM
-            for draft in sorted(own, key=lambda draft: -draft.price)[:FEW_PODS]:
+            shareable = (draft for draft in own if not all(map(_is_limited_by_host, draft.asked_for)))
+            for draft in sorted(shareable, key=lambda draft: -draft.price)[:FEW_PODS]:
                 left -= self._enlarge(drafts, draft, demand, worth, left)
 
     def _enlarge(self, drafts: NodeDrafts, draft: NodeDraft, demand: Floats, worth: float, most: float) -> float:
@@ -111,6 +114,11 @@ class SpareRoomBuyer:
             add_resources(requests, node.requested if node.shape.starting else workload_requests(node))
         growing = any(_is_recent_growth(node.claim.metadata, cluster.now) for node in nodes if node.claim)
         return _PoolSize(requests, sum(hourly_cost(cluster, node) for node in nodes), growing)
+
+
+def _is_limited_by_host(cls: PodClass) -> bool:
+    """Whether more such pods would need more nodes, and not more room."""
+    return most_per_host(cls, cls.needs.required) < math.inf
 
 
 def _is_recent_growth(claim: ObjectMeta, now: datetime) -> bool:

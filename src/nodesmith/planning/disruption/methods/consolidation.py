@@ -1,28 +1,26 @@
 """The search for moves that lower the bill: it gathers the proposals, and starts the best of those that pay."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
-from nodesmith.api import keys
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES, accept, prove
 from nodesmith.planning.disruption.effort import GATHERS_FOR, SearchCache, cache_key
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
 from nodesmith.planning.disruption.methods.proposals import MoveProposer, Sources
+from nodesmith.planning.disruption.methods.variations import MoveVariations
 from nodesmith.planning.disruption.objective import LEAST_SAVING, Appraisal
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.packing.fleet import MOST_NODES, pack_thoroughly
-from nodesmith.planning.proof.search import MOST_PODS_TO_STEER
 from nodesmith.planning.rules.blockers import CONSOLIDATE_AFTER
 from nodesmith.planning.rules.budgets import BudgetTracker
-from nodesmith.planning.rules.drain import tolerates_disruption
 
-HEADROOMS = (0.0, 0.1, 0.25)  # a move with no proof buys this much more room, if that still saves money
-TRIMS = 3  # how many sources of a merge are tried without, of those whose type it would buy again
 MORE_WASTE = 0.2  # less is the usual noise of autoscalers
+MOST_OF_THE_BUDGETS = 0.75
+STILL_HOURS = 2 / 60  # in a pool that has held still for so long, a wait's time is worth a proof
 WORTH_THOROUGHNESS = 0.05  # of the cluster's bill, since pending pods wait while the integer program runs
 _EXPENSIVE_REFUSALS = ("NoPlaceForPod", "NotBalanced", NO_SAFE_ORDER.code)
 
@@ -36,9 +34,10 @@ class ConsolidationSearch:
         self._cluster, self._answers, self._congestion = self._planning.cluster, cache.removals, cache.congestion
         self._proposer = MoveProposer(evaluator, budgets, cache.rates, reason)
         self._appraise, self._price = evaluator.objective.appraise, self._proposer.price
+        self._variations = MoveVariations(evaluator, self._proposer, reason)
         self._many = False
         self._soon: Mapping[NodeState, datetime] = {}
-        self._fresh: list[Move] = []  # proposals that are too slow to work out a second time
+        self._fresh: dict[Move, int] = {}  # repackings, which are slow to work out again, and how many moves ran then
         self._gatherings: dict[str, Reason | None] = {}
         self._postponed: dict[NodeState, Reason] = {}  # the nodes of moves that pay but must wait their turn
         self.waits: dict[NodeState, Reason] = {}
@@ -57,13 +56,21 @@ class ConsolidationSearch:
         # In a cluster that never holds still, the last search stands for a while, unless there is clearly more waste.
         afresh = (last := self._cache.searches.get(pools)) is None or waste > last + MORE_WASTE * abs(last)
         removable = self._removable([node for node in ranked if afresh or self._known([node]) is None])
-        proposals = list(self._deletion_of(removable))
-        # Nothing beats a deletion of all that the budgets allow, and while those are full no other node needs a price.
-        if not (moves := self._start_best(proposals, removable) if self._fills_the_budgets(proposals, ranked) else []):
+        proposals, moves = list[Move](), list[Move]()
+        # Little beats a move of all that the budgets allow, and while those are full no other node needs a price.
+        for move in itertools.chain(self._deletion_of(removable), self._repackings(ranked, False, afresh)):
+            proposals.append(move)
+            if self._fills_the_budgets(move, ranked) and (moves := self._start_best([move], removable)):
+                break
+        else:
             proposals += self._of_single_nodes(ranked)
             proposals += self._pairs_to_delete(proposals, removable)
-            afresh = afresh or bool(self._worth_starting(proposals))
-            moves = self._start_best([*proposals, *self._of_several_nodes(ranked, pools, afresh)], removable)
+            afresh = afresh or any(not self._appraise(move).wait for move in proposals)
+            survey = not self._cache.surveys.get(pools)
+            proposals += (*self._repackings(ranked, survey, afresh), *self._merges(ranked, survey, afresh))
+            if survey and self._effort.has_purchases_to_spare:
+                self._cache.surveys.keep(pools, True, expensive=True)
+            moves = self._start_best(list(dict.fromkeys(proposals)), removable)
         if afresh and not (moves or self._postponed or self._effort.cut_short):
             self._cache.searches.keep(pools, waste, expensive=True)
         self._give_verdicts(candidates, OTHER_MOVES if moves else NOT_YET_JUDGED)
@@ -94,7 +101,7 @@ class ConsolidationSearch:
         worthwhile = [node for node in plain if not self._wait_at_best(node, self._price([node]))]
         affordable = dict.fromkeys(self._proposer.affordable(worthwhile))
         others = itertools.islice((n for n in worthwhile if n not in affordable), self._limits.moves_to_compare)
-        return self._proposer.removable([*affordable, *others])
+        return self._proposer.removable([*affordable, *others], len(affordable) if self._many else math.inf)
 
     def _deletion_of(self, removable: Sequence[NodeState]) -> Iterator[Move]:
         """Yields the deletion of as many of the nodes as the budgets allow."""
@@ -102,21 +109,24 @@ class ConsolidationSearch:
             found = self._evaluator.evaluate(self._reason, together, removable=removable, may_launch=False)
             yield from [found] if isinstance(found, Move) else ()
 
-    def _fills_the_budgets(self, deletions: Sequence[Move], ranked: Sequence[NodeState]) -> bool:
-        most = len(self._proposer.affordable(ranked))
-        return self._many and any(len(deletion.sources) >= most for deletion in deletions)
+    def _fills_the_budgets(self, move: Move, ranked: Sequence[NodeState]) -> bool:
+        large = self._many and len(move.sources) >= MOST_OF_THE_BUDGETS * len(self._proposer.affordable(ranked))
+        return large and not self._appraise(move).wait
 
     def _of_single_nodes(self, ranked: Sequence[NodeState]) -> list[Move]:
         """Returns the deletions, replacements and splits of one node. Where those are too many, bounds stand in."""
         found, worth_starting = list[Move](), 0
         for rank, node in enumerate(ranked):
+            exact = rank < self._limits.moves_to_compare and self._effort.has_purchases_to_spare
             if (known := self._known([node])) is not None:
                 found += [known] if isinstance(known, Move) else ()
             elif isinstance(saving := self._evaluator.most_saving(self._reason, node), Reason):
                 self._keep([node], saving)
-            elif rank >= self._limits.moves_to_compare and (wait := self._wait_at_best(node, saving)):
+            elif not exact and (wait := self._wait_at_best(node, saving)):
                 self.waits[node] = wait
             elif worth_starting >= self._limits.moves_to_compare or not self._effort.has_pods_left:
+                self._effort.leave_untried()
+            elif not self._effort.has_purchases_left and saving < self._price([node]):
                 self._effort.leave_untried()
             else:
                 self._effort.spend_pods(len(node.workloads))
@@ -137,36 +147,40 @@ class ConsolidationSearch:
     def _wait_at_best(self, node: NodeState, saving: float) -> Reason | None:
         return self._appraise(Move(self._reason, (node,), saving=saving), at_most=True).wait
 
-    def _of_several_nodes(self, ranked: Sequence[NodeState], pools: Hashable, afresh: bool) -> Iterator[Move]:
-        """Yields repackings and merges. They are slow to work out, so most are tried only in an occasional survey."""
-        survey = not self._cache.surveys.get(pools)
-
-        def estimate(sources: Sources, *, repacked: bool = False) -> Move | None:
-            known = self._known(sources, repacked) is not None
-            worth_a_try = known or survey or (afresh and not self._appraise(self._proposer.guess(sources)).wait)
-            return self._estimate(sources, repacked) if worth_a_try and not self._risks_an_outage(sources) else None
-
+    def _repackings(self, ranked: Sequence[NodeState], survey: bool, afresh: bool) -> Iterator[Move]:
         for sets in self._proposer.repackings(ranked):
-            for found in filter(None, (estimate(sources, repacked=True) for sources in sets)):
+            for found in filter(None, (self._if_promising(sources, survey, afresh, True) for sources in sets)):
                 yield found
                 if not self._appraise(found).wait:
                     break
+
+    def _merges(self, ranked: Sequence[NodeState], survey: bool, afresh: bool) -> Iterator[Move]:
         for series in self._proposer.merges(ranked):
             best, misses = 0.0, 0
-            for merge in map(estimate, series):
+            for merge in (self._if_promising(sources, survey, afresh) for sources in series):
                 if merge and merge.saving > best + LEAST_SAVING:
                     best, misses = merge.saving, 0
                     yield merge
                 elif (misses := misses + 1) == 2:
                     break
-        if survey and self._effort.has_purchases_left:
-            self._cache.surveys.keep(pools, True, expensive=True)
+
+    def _if_promising(self, sources: Sources, survey: bool, afresh: bool, repacked: bool = False) -> Move | None:
+        """Returns the move of several nodes. It is slow to work out, so one that seems far from paying needs a survey."""
+        if self._known(sources, repacked) is None:
+            if not self._effort.has_purchases_left or self._variations.risks_an_outage(sources):
+                return None
+            surveyed = survey and self._effort.has_purchases_to_spare
+            if not (surveyed or (afresh and not self._appraise(self._proposer.guess(sources)).wait)):
+                return None
+        return self._estimate(sources, repacked)
 
     def _estimate(self, sources: Sources, repacked: bool = False) -> Move | None:
         if (answer := self._known(sources, repacked)) is None:
             answer = self._proposer.repack(sources) if repacked else self._evaluator.evaluate(self._reason, sources)
             if answer is not NOT_YET_JUDGED:
                 self._keep(sources, answer, repacked)
+            if repacked and isinstance(answer, Move):
+                self._fresh[answer] = len(self._planning.moves)
         return answer if isinstance(answer, Move) else None
 
     def _known(self, sources: Sequence[NodeState], repacked: bool = False) -> Move | Reason | None:
@@ -198,9 +212,12 @@ class ConsolidationSearch:
         moves, crowded_out = list[Move](), list[Move]()
         outcome: Move | Reason | None = None
         with self._effort.unmetered():
-            due = self._worth_starting(proposals)
-            self._fresh = self._packed_thoroughly(due)
-            due = self._worth_starting([*self._fresh, *due]) if self._fresh else due
+            due = self._worth_starting(self._as_provable(proposals))
+            if better := self._packed_thoroughly(due):
+                self._fresh |= dict.fromkeys(better, len(self._planning.moves))
+                due = self._worth_starting([*better, *due])
+            if deletion := next((move for move in due if not move.launches), None):
+                removable = self._with_those_that_wait(removable or deletion.sources, proposals)
             queue = filter(self._is_ready, due)
             for proposal in itertools.islice(queue, self._limits.proofs):
                 if isinstance(outcome := self._start(proposal, removable), Move):
@@ -215,6 +232,13 @@ class ConsolidationSearch:
             for proposal in crowded_out if outcome is OTHER_MOVES else ():  # the rest would fare no better
                 self._congest(proposal)
         return moves
+
+    def _with_those_that_wait(self, removable: Sequence[NodeState], proposals: Sequence[Move]) -> Sequence[NodeState]:
+        """Adds the nodes that could be deleted too and only wait for that to pay, so that no pod is sent there."""
+        deletions = (move for move in proposals if len(move.sources) == 1 and not move.launches)
+        waiting = (move.sources[0] for move in deletions if (wait := self._appraise(move).wait) and wait.until)
+        more = list(itertools.islice((n for n in waiting if n not in removable), self._limits.moves_to_compare))
+        return self._proposer.removable([*removable, *more]) if more else removable
 
     def _is_ready(self, proposal: Move) -> bool:
         """Whether it is open, and need not wait for the rest of a scale-down. A pool's best move decides that."""
@@ -256,31 +280,35 @@ class ConsolidationSearch:
         return affordable and not self._refusal(sources, proposal.steered)
 
     def _start(self, proposal: Move, removable: Sequence[NodeState]) -> Move | Reason:
-        """Works the proposal out afresh and tries it, then with more room, or else less of it."""
-        sources, failures, refusals, later = proposal.sources, list[Reason](), list[Reason](), list[Move]()
-        attempts: Iterator[Move | Reason]
-        if proposal.steered:
-            attempts = itertools.chain([proposal] * (proposal in self._fresh), map(self._proposer.repack, [sources]))
-        else:
-            attempts = self._replacements(proposal) if proposal.bought else self._deletions(sources, removable)
-        for attempt in attempts:
-            if isinstance(attempt, Reason):
-                refusals.append(attempt)
-                continue
-            outcome = OTHER_MOVES if self._risks_harm(attempt.sources) else prove(self._planning, attempt)
-            if isinstance(outcome, Reason):
-                failures.append(outcome)
-                if outcome is OTHER_MOVES and not attempt.placement.on_existing:
-                    break  # it needed no room but its own, so no variation will do better
-            elif (appraisal := self._appraise(attempt)).wait:
-                self._note_wait(attempt, appraisal)
-                later.append(attempt)
+        """Starts the first variation of the proposal that has a proof and pays."""
+        later, fresh = list[Move](), self._fresh.get(proposal) == len(self._planning.moves)
+        for found in self._variations.proved(proposal, removable, fresh=fresh):
+            if isinstance(found, Reason):
+                why = found
+            elif (appraisal := self._appraise(found[0])).wait:
+                self._note_wait(found[0], appraisal)
+                later.append(found[0])
             else:
-                self._budgets.spend(attempt.sources, self._reason)
-                return accept(self._planning, attempt, outcome)
-        why = (*failures, *refusals, OTHER_MOVES)[0]
-        self._keep(sources, later[0] if later else why, proposal.steered)
+                self._budgets.spend(found[0].sources, self._reason)
+                return accept(self._planning, *found)
+        self._keep(proposal.sources, later[0] if later else why, proposal.steered)
         return (self._appraise(later[0]).wait if later else None) or why
+
+    def _as_provable(self, proposals: Sequence[Move]) -> Iterator[Move]:
+        """Yields the proposals. In a still pool, those that will pay soonest become their first provable variations."""
+        objective, proved, proofs = self._evaluator.objective, self._cache.proved, self._limits.proofs
+        still = (p for p in proposals if objective.hours_still(p.sources[0].pool_name) >= STILL_HOURS)
+        ends = {move: wait.until for move in still if (wait := self._appraise(move).wait) and wait.until}
+        yield from (move for move in proposals if move not in ends)
+        for move in sorted(ends, key=ends.__getitem__):
+            key = cache_key(move.sources), move.steered
+            if proved.get(key) is None and not self._planning.moves and (proofs := proofs - 1) >= 0:
+                found = next(self._variations.proved(move, ()))
+                proved.keep(key, found if isinstance(found, Reason) else found[0], expensive=True)
+            if not isinstance(known := proved.get(key) or move, Reason):
+                yield known if set(known.sources) <= set(move.sources) else move
+            elif known is not OTHER_MOVES:
+                self._keep(move.sources, known, move.steered)
 
     def _packed_thoroughly(self, due: Sequence[Move]) -> list[Move]:
         """Returns the best repacking with a better choice of new nodes, if that is worth the seconds that it takes."""
@@ -296,66 +324,3 @@ class ConsolidationSearch:
             return []
         better = self._proposer.repack(found.sources, pack_thoroughly)
         return [better] if isinstance(better, Move) and better.saving > found.saving + LEAST_SAVING else []
-
-    def _replacements(self, estimate: Move) -> Iterator[Move | Reason]:
-        first = self._trimmed(estimate)
-        yield first
-        if isinstance(first, Move):
-            sources, choices = first.sources, (True, False) if first.placement.on_existing else (True,)
-            price = self._price(sources)
-            for headroom, existing in itertools.product(HEADROOMS, choices):
-                if (headroom, existing) != (0, True) and first.placement.cost * (1 + headroom) < price:
-                    yield self._evaluator.evaluate(self._reason, sources, use_existing=existing, headroom=headroom)
-            if first.evictions > MOST_PODS_TO_STEER and all(map(self._proposer.can_repack, sources)):
-                yield self._proposer.repack(sources)
-
-    def _deletions(self, sources: Sequence[NodeState], removable: Sequence[NodeState]) -> Iterator[Move | Reason]:
-        """Yields ever smaller deletions: first with the pods kept off the other removable nodes, and then not."""
-        halves = [sources[: len(sources) >> n] for n in range(len(sources).bit_length())]
-        for part in halves if set(sources) <= set(removable) else ():
-            yield self._evaluator.evaluate(self._reason, part, removable=removable, may_launch=False)
-        for part in halves:
-            if set(part) != set(removable):
-                yield self._evaluator.evaluate(self._reason, part)
-        if len(sources) == 1:
-            yield self._evaluator.evaluate(self._reason, sources, use_existing=False)
-
-    def _trimmed(self, estimate: Move) -> Move | Reason:
-        """Leaves out the sources that would only be bought again."""
-        best = self._evaluator.evaluate(self._reason, estimate.sources)
-        if isinstance(best, Reason):
-            return best
-        spent: dict[str, float] = defaultdict(float)
-        for launch in best.launches:
-            spent[launch.pool.name] += launch.price + launch.fee
-        by_pool = {pool: [node for node in best.sources if node.pool_name == pool] for pool in spent}
-        gainless = (nodes for pool, nodes in by_pool.items() if spent[pool] > self._price(nodes) - LEAST_SAVING)
-        best = self._without(best, [node for nodes in gainless for node in nodes])
-        suspects = [node for node in best.sources if node.shape.labels.get(keys.INSTANCE_TYPE) in estimate.bought]
-        for node in reversed(suspects[-TRIMS:]):
-            best = self._without(best, [node])
-        return best
-
-    def _without(self, proposal: Move, spared: Sequence[NodeState]) -> Move:
-        """Returns the move without the spared nodes, if it saves as much."""
-        rest = [node for node in proposal.sources if node not in spared]
-        found = self._evaluator.evaluate(self._reason, rest) if spared and rest else proposal
-        return found if isinstance(found, Move) and found.saving >= proposal.saving - LEAST_SAVING else proposal
-
-    def _risks_harm(self, sources: Sequence[NodeState]) -> bool:
-        """Whether the nodes could each go alone, but not beside the moves that have started."""
-        planning = self._planning
-        return self._risks_an_outage(sources) or bool(planning.moves and planning.work_at_risk.lost_with(sources))
-
-    def _risks_an_outage(self, sources: Sequence[NodeState]) -> bool:
-        """Whether two replicas that tolerate the taint could return to nodes that are going, and go down together."""
-        if not any(map(_tolerant_owners, sources)):
-            return False
-        going = [*sources, *(node for node in self._cluster.nodes.values() if node.shape.leaving)]
-        owners = [_tolerant_owners(node) for node in going]
-        return any(own & other for i, own in enumerate(owners[: len(sources)]) if own for other in owners[i + 1 :])
-
-
-def _tolerant_owners(node: NodeState) -> set[str]:
-    pods = (state.pod for state in node.workloads)
-    return {owner.uid for pod in pods if tolerates_disruption(pod) and (owner := pod.controller)}

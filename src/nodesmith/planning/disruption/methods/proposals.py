@@ -14,7 +14,7 @@ from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import UNDERUTILIZED
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
-from nodesmith.planning.costs import hourly_cost, workload_requests
+from nodesmith.planning.costs import disruption_cost, hourly_cost, workload_requests
 from nodesmith.planning.disruption.effort import TtlCache
 from nodesmith.planning.disruption.evaluate import MoveEvaluator
 from nodesmith.planning.disruption.fencing import MOST_FENCED
@@ -49,20 +49,19 @@ class MoveProposer:
         """Returns what a node costs an hour beyond what its pods would at the pool's best rates."""
 
     def ranked(self, nodes: Sequence[NodeState]) -> list[NodeState]:
-        """Returns the nodes with the most waste for the cost of their evictions first."""
-        cost = self._evaluator.objective.eviction_cost
-        return sorted(nodes, key=lambda n: (-self.waste(n) / (cost(n) + 1e-6 * (1 + len(n.workloads))), n.name))
+        """Returns the nodes with the most waste for each pod first. Time does not change that order."""
+        return sorted(nodes, key=lambda node: (-self.waste(node) / disruption_cost(node), node.name))
 
-    def removable(self, nodes: Sequence[NodeState]) -> list[NodeState]:
+    def removable(self, nodes: Sequence[NodeState], most: float = math.inf) -> list[NodeState]:
         """Greedily picks nodes whose pods all fit on the remaining nodes, so that no pod is sent to the next to go."""
-        cluster, evaluator, removable = self._cluster, self._evaluator, []
+        cluster, evaluator, removable = self._cluster, self._evaluator, list[NodeState]()
         if len(nodes) < 2:
             return list(nodes)
         assumed: dict[NodeState, list[Eviction]] = defaultdict(list)
         with cluster.trial():
             destinations = evaluator.destinations(self._reason, evaluator.avoided_by(nodes[:1]))
             free_capacity = FreeCapacityIndex.fullest_first(destinations)
-            for node in nodes:
+            for node in itertools.takewhile(lambda _: len(removable) < most, nodes):
                 with cluster.trial() as attempt:
                     for eviction in assumed[node]:
                         cluster.lift(eviction.pod, node)
