@@ -73,7 +73,7 @@ def test_a_workload_that_was_moved_lately_costs_more(hours, times):
     assert objective(cluster).eviction_cost(cluster.nodes["a"]) == pytest.approx(0.1 * times, rel=1e-3)
 
 
-@pytest.mark.parametrize(("average_pod", "price"), [(0.001, 0.001), (0.1, USUAL_PRICE), (30, 1.5), (0, 0)])
+@pytest.mark.parametrize(("average_pod", "price"), [(0.001, 0.0015), (0.1, USUAL_PRICE), (30, 1.5), (0, 0)])
 def test_the_default_price_neither_swamps_cheap_pods_nor_vanishes_beside_dear_ones(average_pod, price):
     assert default_price(average_pod) == pytest.approx(price)
 

@@ -13,8 +13,8 @@ from nodesmith.planning.rules.lost_work import at_risk_on, runs_to_completion
 from nodesmith.planning.rules.recent_moves import REMEMBERED_FOR, ForgottenAt, moves_remembered
 
 HOUR = timedelta(hours=1)
-USUAL_PRICE = 0.03
-LEAST_POD_HOURS, MOST_POD_HOURS = 0.05, 1
+USUAL_PRICE = 0.04
+LEAST_POD_HOURS, MOST_POD_HOURS = 0.05, 1.5
 """The default stays between what an average pod costs for these times, so that it suits cheap pools and GPUs."""
 LOST_WORK = 5
 """An hour of lost work counts as this many hours of its room, since somebody also waits for the result."""

@@ -20,7 +20,7 @@ from nodesmith.planning.rules.budgets import BudgetTracker
 
 MORE_WASTE = 0.2  # less is the usual noise of autoscalers
 MOST_OF_THE_BUDGETS = 0.75
-STILL_HOURS = 2 / 60  # in a pool that has held still for so long, a wait's time is worth a proof
+STILL_HOURS = 0.1  # in a pool that has held still for so long, a wait's time is worth a proof
 WORTH_THOROUGHNESS = 0.05  # of the cluster's bill, since pending pods wait while the integer program runs
 _EXPENSIVE_REFUSALS = ("NoPlaceForPod", "NotBalanced", NO_SAFE_ORDER.code)
 
