@@ -100,10 +100,16 @@ def test_a_wait_beyond_the_horizon_or_the_steps_keeps_its_reason(price, steps, c
 
 
 def test_with_few_steps_more_waits_are_taken_together():
-    manifests = pool(0.1), [node(f"n{count}", replicas(f"app{count}", count)) for count in (2, 5, 15)]
+    manifests = pool(0.3), [node(f"n{count}", replicas(f"app{count}", count)) for count in (2, 5, 15)]
     fine, coarse = plan_for(manifests), plan_for(manifests, steps=2)
     ends = [one.reason.until for one in fine.waiting]
     assert fine.later[0].due == min(ends) < max(ends) == coarse.later[0].due
+
+
+def test_no_node_waits_for_a_merge_with_one_that_is_going():
+    plan = plan_for(pool(0.1), [node(f"n{count}", replicas(f"app{count}", count)) for count in (2, 5, 15)])
+    assert [move.remove for move in plan.moves] == [["n2"]]
+    assert [one.reason.message[:22] for one in plan.waiting] == ["removing it would save"]
 
 
 def test_a_round_is_due_once_consolidate_after_is_over():
@@ -125,11 +131,12 @@ def test_a_node_that_waits_for_a_rollout_is_named_and_is_not_blocked(steps):
 
 
 def test_a_job_that_is_nearly_done_is_waited_for():
-    ran = {"startTime": model.stamp(-7200), "succeeded": 1}
-    job = m.job("crunch", 1, completions=5) | {"status": ran}
+    job = m.job("crunch", 1, completions=5) | {"status": {"succeeded": 1}}
     (pod,) = replicas("crunch", 1, owner="Job", restartPolicy="Never")
     pod["metadata"]["ownerReferences"][0]["apiVersion"] = "batch/v1"
-    manifests = pool(0.01), job, node("a", pod)
+    ready = {"type": "Ready", "status": "False", "lastTransitionTime": model.stamp(-3600)}
+    ran = {"phase": "Succeeded", "startTime": model.stamp(-7200), "conditions": [ready]}
+    manifests = pool(0.01), job, node("a", pod), model.with_metadata(pod, name="crunch-before") | {"status": ran}
     (waiting,) = plan_for(manifests).waiting
     assert (waiting.reason.code, waiting.reason.object) == ("JobNearlyDone", "pod/default/crunch-0")
     assert reasons_of("a", manifests) == {"JobNearlyDone": waiting.reason}

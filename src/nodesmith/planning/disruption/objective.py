@@ -100,7 +100,7 @@ class Objective:
         lasting = not cost.lost_each_hour
         terms = list(map(self._terms, pools)) if lasting else []
         for_room, still = min([t.hours_for_room for t in terms] or [0]), min([t.hours_still for t in terms] or [0])
-        net = move.saving + WORTH_OF_ROOM * max(self._room_gained(move), -move.saving)
+        net = move.saving + (WORTH_OF_ROOM * max(self._room_gained(move), -move.saving) if lasting else 0)
         counted = net * (self._hours_waited(move) + for_room) + move.saving * STILLNESS_LASTS * still
         gain = counted - cost.after(0)
         if not lasting and (nearly_done := self._jobs.nearly_done(move.sources, self._now)):
@@ -188,7 +188,7 @@ def _wait(move: Move, cost: EvictionCost, until: datetime | None, at_most: bool)
     counting = " and ".join(cause for cause, counts in causes.items() if counts)
     message = f"{what} would save {saving}, and moving {pods} would cost ${_rounded(dollars)}"
     message += f", counting {counting}" * bool(counting)
-    outrun = cost.lost_each_hour >= (1 - WORTH_OF_ROOM) * move.saving > 0
+    outrun = cost.lost_each_hour >= move.saving > 0
     never = ": its pods gather work too fast for that to pay" if outrun else ": that would take over a year to pay"
     message += ", so it waits until that pays" if until else never
     return Reason(NOT_YET_WORTH_MOVING, message, f"nodepool/{move.sources[0].pool_name}", until)

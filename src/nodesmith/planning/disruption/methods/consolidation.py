@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState
@@ -12,7 +12,7 @@ from nodesmith.planning.disruption.effort import GATHERS_FOR, SearchCache, cache
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
 from nodesmith.planning.disruption.methods.proposals import MoveProposer, Sources
 from nodesmith.planning.disruption.methods.variations import MoveVariations
-from nodesmith.planning.disruption.objective import LEAST_SAVING, Appraisal
+from nodesmith.planning.disruption.objective import LEAST_SAVING
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.packing.fleet import MOST_NODES, pack_thoroughly
 from nodesmith.planning.rules.blockers import CONSOLIDATE_AFTER
@@ -22,6 +22,7 @@ MORE_WASTE = 0.2  # less is the usual noise of autoscalers
 MOST_OF_THE_BUDGETS = 0.75
 STILL_HOURS = 0.1  # in a pool that has held still for so long, a wait's time is worth a proof
 WORTH_THOROUGHNESS = 0.05  # of the cluster's bill, since pending pods wait while the integer program runs
+_NEVER = datetime.max.replace(tzinfo=UTC)
 _EXPENSIVE_REFUSALS = ("NoPlaceForPod", "NotBalanced", NO_SAFE_ORDER.code)
 
 
@@ -40,6 +41,7 @@ class ConsolidationSearch:
         self._fresh: dict[Move, int] = {}  # repackings, which are slow to work out again, and how many moves ran then
         self._gatherings: dict[str, Reason | None] = {}
         self._postponed: dict[NodeState, Reason] = {}  # the nodes of moves that pay but must wait their turn
+        self._waiting: list[tuple[Move, Reason]] = []
         self.waits: dict[NodeState, Reason] = {}
         """For each node, the move that will pay soonest."""
         self.verdicts: dict[NodeState, Reason] = {}
@@ -84,6 +86,10 @@ class ConsolidationSearch:
         self._give_verdicts(candidates, NOT_YET_JUDGED)
 
     def _give_verdicts(self, nodes: Sequence[NodeState], otherwise: Reason) -> None:
+        waiting, self._waiting = sorted(self._waiting, key=lambda pair: pair[1].until or _NEVER), []
+        for move, wait in reversed(waiting):
+            if not any(node.shape.leaving for node in move.sources):
+                self.waits |= dict.fromkeys(move.sources, wait)
         for node in nodes:
             refusal, postponed = self._refusal([node]), self._postponed.get(node)
             if postponed:
@@ -123,7 +129,7 @@ class ConsolidationSearch:
             elif isinstance(saving := self._evaluator.most_saving(self._reason, node), Reason):
                 self._keep([node], saving)
             elif not exact and (wait := self._wait_at_best(node, saving)):
-                self.waits[node] = wait
+                self._waiting.append((Move(self._reason, (node,)), wait))
             elif worth_starting >= self._limits.moves_to_compare or not self._effort.has_pods_left:
                 self._effort.leave_untried()
             elif not self._effort.has_purchases_left and saving < self._price([node]):
@@ -195,18 +201,11 @@ class ConsolidationSearch:
         self._answers.keep((cache_key(sources), repacked), answer, expensive=expensive and answer is not OTHER_MOVES)
 
     def _worth_starting(self, proposals: Iterable[Move]) -> list[Move]:
-        """Returns those that pay now, the best first, and notes for the others' nodes the wait that ends soonest."""
+        """Returns those that pay now, the best first, and notes the others' waits."""
         appraised = [(move, self._appraise(move)) for move in proposals]
-        for move, appraisal in appraised:
-            self._note_wait(move, appraisal)
+        self._waiting += ((move, appraisal.wait) for move, appraisal in appraised if appraisal.wait)
         appraised.sort(key=lambda pair: (-round(pair[1].gain, 9), pair[0].evictions))
         return [move for move, appraisal in appraised if not appraisal.wait]
-
-    def _note_wait(self, move: Move, appraisal: Appraisal) -> None:
-        for node in move.sources if (wait := appraisal.wait) else ():
-            known = self.waits.get(node)
-            if wait and (known is None or (wait.until and (known.until is None or wait.until < known.until))):
-                self.waits[node] = wait
 
     def _start_best(self, proposals: Sequence[Move], removable: Sequence[NodeState]) -> list[Move]:
         moves, crowded_out = list[Move](), list[Move]()
@@ -285,8 +284,8 @@ class ConsolidationSearch:
         for found in self._variations.proved(proposal, removable, fresh=fresh):
             if isinstance(found, Reason):
                 why = found
-            elif (appraisal := self._appraise(found[0])).wait:
-                self._note_wait(found[0], appraisal)
+            elif wait := self._appraise(found[0]).wait:
+                self._waiting.append((found[0], wait))
                 later.append(found[0])
             else:
                 self._budgets.spend(found[0].sources, self._reason)
