@@ -13,7 +13,7 @@ from nodesmith.planning.rules.lost_work import at_risk_on, runs_to_completion
 from nodesmith.planning.rules.recent_moves import REMEMBERED_FOR, ForgottenAt, moves_remembered
 
 HOUR = timedelta(hours=1)
-USUAL_PRICE = 0.04
+USUAL_PRICE = 0.035
 LEAST_POD_HOURS, MOST_POD_HOURS = 0.05, 1.5
 """The default stays between what an average pod costs for these times, so that it suits cheap pools and GPUs."""
 LOST_WORK = 5
