@@ -130,9 +130,11 @@ class ConsolidationSearch:
                 self._keep([node], saving)
             elif not exact and (wait := self._wait_at_best(node, saving)):
                 self._waiting.append((Move(self._reason, (node,)), wait))
-            elif worth_starting >= self._limits.moves_to_compare or not self._effort.has_pods_left:
-                self._effort.leave_untried()
-            elif not self._effort.has_purchases_left and saving < self._price([node]):
+            elif (
+                worth_starting >= self._limits.moves_to_compare
+                or not self._effort.has_pods_left
+                or (not self._effort.has_purchases_left and saving < self._price([node]))
+            ):
                 self._effort.leave_untried()
             else:
                 self._effort.spend_pods(len(node.workloads))
@@ -171,7 +173,7 @@ class ConsolidationSearch:
                     break
 
     def _if_promising(self, sources: Sources, survey: bool, afresh: bool, repacked: bool = False) -> Move | None:
-        """Returns the move of several nodes. It is slow to work out, so one that seems far from paying needs a survey."""
+        """Returns the move of several nodes. That is slow, so one that seems far from paying needs a survey."""
         if self._known(sources, repacked) is None:
             if not self._effort.has_purchases_left or self._variations.risks_an_outage(sources):
                 return None
