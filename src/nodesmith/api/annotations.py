@@ -139,6 +139,34 @@ class DrainRecord(Record, frozen=True):
     last_call: Moment
 
 
+class DetachRecord(Record, frozen=True):
+    """What a detached pod had, and until when it waits for its successor."""
+
+    version: Literal[1]
+    hash: str
+    """Its `pod-template-hash` label."""
+    replica_set: str
+    replica_set_uid: str
+    since: Moment
+    deadline: Moment
+    ready: int = 1
+    """The Ready replicas that its Deployment had, and must have without it before it is evicted."""
+
+
+class FailedSuccessor(Record, frozen=True):
+    """A pod template whose successor did not become Ready while the old pod ran."""
+
+    hash: str
+    until: Moment
+
+
+class FailedSuccessorsRecord(Record, frozen=True):
+    """By Deployment, the failures on a pool's nodes that are still remembered."""
+
+    version: Literal[1]
+    workloads: dict[str, FailedSuccessor]
+
+
 class PlannedPodsRecord(Record, frozen=True):
     """How many pods of each kind a claim was bought for, by a digest of their needs."""
 
@@ -208,3 +236,6 @@ PLANNED_FOR = Annotation(keys.PLANNED_FOR, PlannedPodsRecord)
 TAKEOVER = Annotation(keys.TAKEOVER, Takeover)
 ROLL = Annotation(keys.ROLL, RollRecord)
 RECENT_MOVES = Annotation(keys.RECENT_MOVES, RecentMovesRecord)
+FAILED_SUCCESSORS = Annotation(keys.FAILED_SUCCESSORS, FailedSuccessorsRecord)
+# On pods
+DETACHED = Annotation(keys.DETACHED, DetachRecord)

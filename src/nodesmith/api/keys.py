@@ -64,6 +64,10 @@ EXPECTED_TAINTS = "nodesmith.dev/expected-taints"
 ROLL = "nodesmith.dev/roll"
 CONTROLLER_STATUS = "nodesmith.dev/controller"
 MOVED_BY_OPERATOR = "nodesmith.dev/moved-by-operator"
+SUCCESSOR_FIRST = "nodesmith.dev/successor-first"
+DETACHED = "nodesmith.dev/detached"  # on a pod, which a hand-back puts back whole
+FAILED_SUCCESSORS = "nodesmith.dev/failed-successors"
+INTERRUPTED = "nodesmith.dev/interrupted"
 CLASS_HASH_RECORD = "nodesmith.dev/class-hash"
 KWOK_CLAIM_NAME = "nodesmith.dev/kwok-claim-name"
 KWOK_CLAIM_UID = "nodesmith.dev/kwok-claim-uid"
@@ -72,7 +76,7 @@ KWOK_TERMINATED = "nodesmith.dev/kwok-terminated"
 STATE_ANNOTATIONS = (
     *(PLANNED_FOR, MOVE, REPLACES, BACKOFF, TAKEOVER, DRAIN, CLASS_HASH_RECORD, CONSOLIDATES, ROLL, CONTROLLER_STATUS),
     *(REPACKED, EXPECTED_TAINTS, OWNERS, SURGE, ZONE_ORDER, KWOK_CLAIM_NAME, KWOK_CLAIM_UID, KWOK_TERMINATED),
-    *(IDLE, RECENT_MOVES),
+    *(IDLE, RECENT_MOVES, FAILED_SUCCESSORS, INTERRUPTED),
 )
 
 # Taints

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 from nodesmith.api import pause
 from nodesmith.api.buffer import CapacityBuffer, PodTemplateObject, Scalable
 from nodesmith.api.core import workloads
+from nodesmith.api.core.network import NetworkPolicy, Service
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import CsiNode, PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment
@@ -73,6 +74,13 @@ SCALABLE = {
 }
 FOR_BUFFERS: tuple[Kind[Object], ...] = (CAPACITY_BUFFER, POD_TEMPLATE, *SCALABLE.values())
 
+# Unless it may watch all of these, the controller detaches no pod.
+DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments", workloads.Deployment, namespaced=True)
+SERVICE = Kind("v1", "Service", "services", Service, namespaced=True)
+NETWORK_POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", NetworkPolicy, namespaced=True)
+QUOTA = Kind("v1", "ResourceQuota", "resourcequotas", workloads.ResourceQuota, namespaced=True)
+FOR_DETACHING: tuple[Kind[Object], ...] = (DEPLOYMENT, SERVICE, NETWORK_POLICY, QUOTA)
+
 # The controller watches these, and its provider's node class.
 WATCHED: tuple[Kind[Object], ...] = (
     PAUSE_CONFIG_MAP,
@@ -84,6 +92,7 @@ WATCHED: tuple[Kind[Object], ...] = (
     VOLUME_ATTACHMENT,
     DAEMON_SET,
     JOB,
+    *FOR_DETACHING,
     PDB,
     NODE_POOL,
     NODE_CLAIM,
@@ -92,10 +101,8 @@ WATCHED: tuple[Kind[Object], ...] = (
 )
 
 # The loader and the simulated cluster read these too.
-DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments", workloads.Deployment, namespaced=True)
 REPLICA_SET = Kind("apps/v1", "ReplicaSet", "replicasets", workloads.ReplicaSet, namespaced=True)
 STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets", workloads.StatefulSet, namespaced=True)
-SERVICE = Kind("v1", "Service", "services", workloads.Service, namespaced=True)
 PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", workloads.PriorityClass)
 KNOWN: tuple[Kind[Object], ...] = (
     *WATCHED,
@@ -104,9 +111,7 @@ KNOWN: tuple[Kind[Object], ...] = (
     NODE_OVERLAY,
     CAPACITY_BUFFER,
     POD_TEMPLATE,
-    DEPLOYMENT,
     REPLICA_SET,
     STATEFUL_SET,
-    SERVICE,
     PRIORITY_CLASS,
 )

@@ -41,6 +41,8 @@ class PoolSettings:
     hourly_limit: float | None = None
     eviction_price: float | None = None
     """Dollars. Without it, the price follows what the pool's pods cost."""
+    successor_first: bool | None = None
+    """Without it, a successor starts first only where the eviction is allowed anyway."""
 
 
 def _positive_duration(text: str) -> timedelta:
@@ -108,6 +110,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "least-saving": _dollars,
     "hourly-limit": _dollars,
     "eviction-price": _dollars,
+    "successor-first": _flag,
 }
 _KEYS = frozenset(keys.OWN_PREFIX + name for name in _PARSERS)
 

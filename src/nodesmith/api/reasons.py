@@ -43,6 +43,7 @@ CODES: dict[str, CodeMeaning] = {
     # A rule of the user's keeps the node.
     **_each("DoNotDisrupt PdbNeverAllows SeveralPdbs BarePod WorkWouldBeLost LocalVolume", CodeMeaning(True)),
     **_each("DynamicResources VolumeUnusable VolumeInUse SuccessorMissing Backoff BudgetInvalid", CodeMeaning(True)),
+    "SuccessorNotReady": CodeMeaning(True),
     **_each("Paused PauseUnreadable RollHalted UnsupportedField GateOff NodeRepairBlocked", CodeMeaning(True)),
     "PdbExhausted": CodeMeaning(True, fix="get the application's other pods ready, or allow more to be unavailable"),
     "BudgetZero": CodeMeaning(True, fix="raise the budget's nodes, or narrow its schedule or reasons"),
@@ -65,6 +66,7 @@ CODES: dict[str, CodeMeaning] = {
     "TakeoverGrace": CodeMeaning(fix=f"set the pool's annotation {keys.OWN_PREFIX}takeover-grace to 0s"),
     "RollingOut": CodeMeaning(fix="let the rollout finish, or undo it"),
     **_each("BudgetYielded Draining HeldForMove HeldForPod NotReady PodStopping RollRamping RollUnproven ZonalShift"),
+    **_each("ReplicaStarting"),
     # A node refuses a pod.
     **_each("Cordoned HostPortTaken InsufficientResources NodeAffinity NodeFeature PodAffinity PodAntiAffinity"),
     **_each("TopologySpread UntoleratedTaint VolumeAttachLimit VolumeTopology"),

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.nodes import Node
@@ -13,7 +13,7 @@ from nodesmith.api.core.storage import AttachLimit, CsiNode, CsiNodeDriver, CsiN
 from nodesmith.api.core.taints import undeclared_taints
 from nodesmith.api.core.workloads import Job, PodDisruptionBudget
 from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool, RepairAfter
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Object
 from nodesmith.api.pause import PauseConfigMap, pause_of
 from nodesmith.api.pool_settings import pool_settings
@@ -62,6 +62,7 @@ class Cluster(PodLayout):
         self.classes: dict[str, NodeClass] = {}
         self.claims: dict[str, NodeClaim] = {}
         self.jobs: dict[str, Job] = {}
+        self._for_detaching: dict[Kind[Object], dict[str, Any]] = {kind: {} for kind in kinds.FOR_DETACHING}
         self.pdb_selectors_revision = 0
         """Rises whenever it may have changed which PDBs cover a pod."""
         self._pdbs: dict[str, dict[str, PodDisruptionBudget]] = {}
@@ -77,7 +78,22 @@ class Cluster(PodLayout):
     @property
     def _kept_as_they_are(self) -> dict[Kind[Object], dict[str, Any]]:
         classes: dict[Kind[Object], dict[str, Any]] = {self._class_kind: self.classes} if self._class_kind else {}
-        return {kinds.JOB: self.jobs, kinds.NODE_OVERLAY: self.overlays.objects, **self.buffers.objects, **classes}
+        gated = {kinds.NODE_OVERLAY: self.overlays.objects, **self.buffers.objects}
+        return {kinds.JOB: self.jobs, **gated, **classes, **self._for_detaching}
+
+    def get(self, kind: Kind[T], key: str) -> T | None:
+        """Returns a pool, a volume claim or an object of `FOR_DETACHING`, as the watch cache would."""
+        return self._table(kind).get(key)
+
+    def all(self, kind: Kind[T]) -> Collection[T]:
+        """Returns the PDBs, or all objects of a kind that `get` knows."""
+        if kind is kinds.PDB:
+            return cast(list[T], [pdb for pdbs in self._pdbs.values() for pdb in pdbs.values()])
+        return self._table(kind).values()
+
+    def _table(self, kind: Kind[T]) -> dict[str, T]:
+        others: dict[Kind[Object], Any] = {kinds.NODE_POOL: self.pools, kinds.VOLUME_CLAIM: self.pods.volumes.claims}
+        return cast(dict[str, T], others[kind] if kind in others else self._for_detaching[kind])
 
     @property
     def unbound(self) -> Iterable[PodState]:
@@ -127,7 +143,7 @@ class Cluster(PodLayout):
             kinds.NODE: self._node_objects.values(),
             kinds.NODE_CLAIM: self.claims.values(),
             kinds.CSI_NODE: self._csi_nodes.values(),
-            kinds.PDB: (pdb for pdbs in self._pdbs.values() for pdb in pdbs.values()),
+            kinds.PDB: self.all(kinds.PDB),
             kinds.STORAGE_CLASS: volumes.classes.values(),
             kinds.VOLUME: volumes.volumes.values(),
             kinds.VOLUME_CLAIM: volumes.claims.values(),

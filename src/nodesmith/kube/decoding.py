@@ -13,11 +13,11 @@ from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import Job
 from nodesmith.api.karpenter import NodeClaim, PoolOrClass
-from nodesmith.api.kinds import Kind, T
+from nodesmith.api.kinds import FOR_DETACHING, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.unsupported import read_object
 from nodesmith.kube.port import ApiError
-from nodesmith.kube.sharing import PodInterner, lean_job
+from nodesmith.kube.sharing import PodInterner, lean, lean_job
 
 _Type = TypeVar("_Type")
 
@@ -58,6 +58,8 @@ class ObjectDecoder:
             obj = self._salvage(kind, decode_envelope(data, dict), str(error))
         if isinstance(obj, Pod):
             return cast(T, self._pod_parts.share(obj))
+        if kind in FOR_DETACHING:
+            return cast(T, lean(obj))
         return cast(T, lean_job(obj) if isinstance(obj, Job) else obj)
 
     def _salvage(self, kind: Kind[T], fields: Json, problem: str) -> Object:

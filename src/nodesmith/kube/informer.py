@@ -52,7 +52,7 @@ class _Informer(Generic[T]):
                 if await self._follow():
                     continue
             except ApiError as error:
-                if error.status == 403 and self._kind in (PAUSE_CONFIG_MAP, JOB):
+                if error.status == 403 and self._kind in (PAUSE_CONFIG_MAP, JOB, *kinds.FOR_DETACHING):
                     await self._do_without(error)
                     continue
                 self._store.lost_watch(self._kind)
@@ -94,15 +94,15 @@ class _Informer(Generic[T]):
         return listing
 
     async def _do_without(self, error: ApiError) -> None:
-        """Goes on without the pause ConfigMap or Jobs, which an older role may not watch. Launches go on too."""
+        """Goes on without a kind that a narrower role may not watch. Launches go on too."""
         if self._kind is PAUSE_CONFIG_MAP:  # an unreadable one counts as a pause
             self._store.assume(PAUSE_CONFIG_MAP, denied(str(error)))
-        else:  # each Job's pod is taken to have no retry left
-            if not self._forbidden:
+        else:
+            if self._kind is JOB and not self._forbidden:  # each Job's pod is taken to have no retry left
                 message = "not allowed to watch Jobs, so every pod of a Job holds its node against consolidation"
                 fix = "grant get, list and watch on jobs.batch in a ClusterRole"
                 self._log.warning(message, error=str(error), fix=fix)
-            self._store.do_without(JOB)
+            self._store.do_without(self._kind)
             self._forbidden = True
         self._version, self._complained = None, True
         await asyncio.sleep(LONGEST_RETRY_SECONDS)

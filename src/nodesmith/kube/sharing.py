@@ -1,4 +1,4 @@
-"""Keeps pods and Jobs small, so that a Deployment's replicas, or finished Jobs, cost little more than their names."""
+"""Keeps pods and their owners small, so that replicas, or finished Jobs, cost little more than their names."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from nodesmith.api.core.pods import Pod, PodSpec, PodStatus, PodTemplate
-from nodesmith.api.core.workloads import Job
-from nodesmith.api.meta import Condition, ObjectMeta
+from nodesmith.api.core.workloads import Deployment, Job
+from nodesmith.api.meta import Condition, Object, ObjectMeta
 
 CAPACITY = 50_000
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -27,6 +27,7 @@ _SPEC_PARTS = (
     "topology_spread_constraints",
 )
 _Part = TypeVar("_Part")
+_Object = TypeVar("_Object", bound=Object)
 _NO_TEMPLATE = PodTemplate()
 _JOB_CONDITIONS = {
     type_: Condition(type_, "True") for type_ in ("Complete", "Failed", "FailureTarget", "SuccessCriteriaMet")
@@ -47,6 +48,12 @@ def lean_job(job: Job) -> Job:
         ),
         replace(job.status, conditions=conditions),
     )
+
+
+def lean(obj: _Object) -> _Object:
+    """The object with no labels or annotations, and a Deployment with no template."""
+    bare = replace(obj, metadata=replace(obj.metadata, labels={}, annotations={}))
+    return replace(bare, spec=replace(obj.spec, template=_NO_TEMPLATE)) if isinstance(obj, Deployment) else bare
 
 
 class PodInterner:

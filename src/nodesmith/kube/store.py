@@ -88,6 +88,10 @@ class Store:
         """Whether every kind is being watched. Nothing is launched or removed on less."""
         return all(table.watching for table in self._tables.values())
 
+    def is_forbidden(self, kind: Kind[Object]) -> bool:
+        """Whether it holds none of the kind for want of the right to watch it."""
+        return self._table(kind).forbidden
+
     def get(self, kind: Kind[T], key: str) -> T | None:
         return self._table(kind).objects.get(key)
 

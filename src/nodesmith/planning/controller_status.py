@@ -93,6 +93,8 @@ class ControllerStatus(Record, frozen=True):
     losses: tuple[Moment, ...] = ()
     """When short-lived spot nodes were taken back, each launched after the loss before it."""
     refused_pods: tuple[RefusedPod, ...] = ()
+    missing_right: str = ""
+    """What the controller may not do, if that keeps it from detaching pods."""
 
 
 CONTROLLER_STATUS = Annotation(keys.CONTROLLER_STATUS, ControllerStatus)

@@ -48,6 +48,8 @@ class ObservedState:
     """By UID, the pending pods that the scheduler keeps refusing where they seem to fit."""
     offering_failures: Sequence[OfferingFailure] = ()
     zone_outages: Sequence[OfferingFailure] = ()
+    missing_right: str = ""
+    """What the controller may not do, if that keeps it from detaching pods."""
     look_ahead: timedelta = timedelta(0)
     """For a forecast: how much longer every saving is taken to have waited."""
     watching_since: datetime | None = None
@@ -86,6 +88,7 @@ def read_observed(cluster: Cluster) -> ObservedState:
         refused_pods={uid: refused[uid].reason(pod) for pod in pods if (uid := pod.metadata.uid) in refused},
         offering_failures=[failure for status in statuses.values() for failure in status.setbacks],
         zone_outages=ZoneOutages(state.node for state in cluster.nodes.values() if state.node).failures(),
+        missing_right=max((status.missing_right for status in statuses.values()), default=""),
     )
 
 

@@ -259,6 +259,13 @@ class Pod(Object, frozen=True):
         return scheduled is not None and scheduled.reason == "Unschedulable"
 
     @property
+    def detached_from(self) -> OwnerReference | None:
+        """Its Deployment, if it has been taken from its ReplicaSet so that its successor starts first."""
+        if keys.DETACHED not in self.metadata.annotations or self.controller:
+            return None
+        return next((owner for owner in self.metadata.owner_references if owner.kind == "Deployment"), None)
+
+    @property
     def is_daemon(self) -> bool:
         """Whether the pod comes with its node: a DaemonSet's, or the per-node agent of another controller."""
         return any(map(self._is_daemon_of, self.metadata.owner_references))
@@ -338,5 +345,6 @@ def deployment_of(pod: Pod) -> str:
 def workload_of(pod: Pod) -> str:
     """Returns a key for the pod's Deployment across its ReplicaSets, or else for its controller, or else for itself."""
     if (owner := pod.controller) is None:
-        return f"pod/{pod.key}"
+        parent = pod.detached_from
+        return f"deployment/{pod.metadata.namespace}/{parent.name[:_NEVER_CUT]}" if parent else f"pod/{pod.key}"
     return deployment_of(pod) or f"{owner.kind.lower()}/{pod.metadata.namespace}/{owner.name}"

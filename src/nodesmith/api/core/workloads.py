@@ -1,10 +1,11 @@
-"""The objects around pods that bear on nodes: their controllers, PodDisruptionBudgets, priorities and Services."""
+"""The objects around pods that bear on nodes: their controllers, PodDisruptionBudgets, priorities and quotas."""
 
 from datetime import datetime
 
 from msgspec import field
 
 from nodesmith.api.core.pods import PodTemplate
+from nodesmith.api.core.quantity import Quantity
 from nodesmith.api.core.selectors import LabelSelector
 from nodesmith.api.meta import ConditionedStatus, Json, Object, Record
 
@@ -212,10 +213,19 @@ class DeploymentSpec(ReplicaSetSpec, frozen=True):
     paused: bool = False
 
 
+class DeploymentStatus(Record, frozen=True):
+    """The status of a Deployment, as far as it shows a rollout."""
+
+    observed_generation: int = 0
+    replicas: int = 0
+    updated_replicas: int = 0
+
+
 class Deployment(Object, frozen=True):
     """A Kubernetes Deployment."""
 
     spec: DeploymentSpec = DeploymentSpec()
+    status: DeploymentStatus = DeploymentStatus()
 
 
 class StatefulSetSpec(ReplicaSetSpec, frozen=True):
@@ -240,13 +250,22 @@ class PriorityClass(Object, frozen=True):
     preemption_policy: str = "PreemptLowerPriority"
 
 
-class ServiceSpec(Record, frozen=True):
-    """The selector of a Service."""
+class QuotaSpec(Record, frozen=True):
+    """The scopes of a ResourceQuota."""
 
-    selector: dict[str, str] = field(default_factory=dict)
+    scopes: tuple[str, ...] = ()
+    scope_selector: Json | None = None
 
 
-class Service(Object, frozen=True):
-    """A Kubernetes Service, whose pods the scheduler spreads by default."""
+class QuotaStatus(Record, frozen=True):
+    """What a ResourceQuota allows, and how much of that is used."""
 
-    spec: ServiceSpec = ServiceSpec()
+    hard: dict[str, Quantity] = field(default_factory=dict)
+    used: dict[str, Quantity] = field(default_factory=dict)
+
+
+class ResourceQuota(Object, frozen=True):
+    """A Kubernetes ResourceQuota."""
+
+    spec: QuotaSpec = QuotaSpec()
+    status: QuotaStatus = QuotaStatus()

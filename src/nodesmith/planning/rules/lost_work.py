@@ -40,7 +40,7 @@ def runs_to_completion(pod: Pod) -> bool:
 
 def may_be_lost(pod: Pod) -> bool:
     """Whether `losses` has anything to ask about the pod."""
-    return pod.controller is None or runs_to_completion(pod)
+    return (pod.controller is None and not pod.detached_from) or runs_to_completion(pod)
 
 
 def losses(

@@ -1,0 +1,109 @@
+"""A detached pod: the patches that take it from its ReplicaSet and put it back, and what becomes of it."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+from enum import Enum, auto
+from typing import NamedTuple
+
+from nodesmith.api import keys
+from nodesmith.api.annotations import DETACHED, DetachRecord
+from nodesmith.api.core.duration import format_duration
+from nodesmith.api.core.pods import TEMPLATE_HASH, Pod
+from nodesmith.api.core.workloads import Deployment
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET
+from nodesmith.api.meta import Json, OwnerReference
+
+
+class Ending(Enum):
+    """What is done with a detached pod."""
+
+    WAIT = auto()
+    EVICT = auto()
+    PUT_BACK = auto()
+    GIVE_UP = auto()
+    """Its deadline has passed without an available successor."""
+
+
+class DetachedStep(NamedTuple):
+    """The next step for a detached pod, and why."""
+
+    ending: Ending
+    why: str
+
+
+def detaching(pod: Pod, deployment: Deployment, ready: int, now: datetime, timeout: timedelta) -> Json:
+    """Returns the metadata to patch. With the Deployment as its owner, the pod goes when that does."""
+    owner, since = pod.controller, now.replace(microsecond=0)
+    assert owner is not None
+    deadline = since + timeout + timedelta(seconds=deployment.spec.min_ready_seconds)
+    record = DetachRecord(1, pod.metadata.labels[TEMPLATE_HASH], owner.name, owner.uid, since, deadline, ready)
+    # No controller, since a PDB fails on a pod whose controller it cannot scale.
+    parent = OwnerReference(DEPLOYMENT.api_version, DEPLOYMENT.name, deployment.name, deployment.metadata.uid)
+    owners = [parent if ref.controller else ref for ref in pod.metadata.owner_references]
+    return {"labels": {TEMPLATE_HASH: None}, "annotations": DETACHED.entry(record), "ownerReferences": owners}
+
+
+def putting_back(pod: Pod) -> Json | None:
+    """Returns the metadata that undoes `detaching` in one write, or None if the pod's record cannot be read."""
+    if (record := DETACHED.read(pod)) is None:
+        return None
+    owners = [ref for ref in pod.metadata.owner_references if ref.controller or ref.kind != DEPLOYMENT.name]
+    if pod.controller is None:
+        name, uid = record.replica_set, record.replica_set_uid
+        owners.insert(0, OwnerReference(REPLICA_SET.api_version, REPLICA_SET.name, name, uid, controller=True))
+    return {"labels": {TEMPLATE_HASH: record.hash}, "annotations": {keys.DETACHED: None}, "ownerReferences": owners}
+
+
+def has_record(pod: Pod) -> bool:
+    """Whether the pod is detached, or was until a ReplicaSet adopted it. A copy of such a pod has no owner."""
+    owners = pod.metadata.owner_references if keys.DETACHED in pod.metadata.annotations else ()
+    return not pod.deleting and any(ref.kind == DEPLOYMENT.name and not ref.controller for ref in owners)
+
+
+def is_rolling(deployment: Deployment) -> bool:
+    """Whether it has pods of an older template. Its status lags behind a change to its spec, if only briefly."""
+    return deployment.status.updated_replicas < deployment.status.replicas
+
+
+def next_for_detached(
+    pod: Pod, deployment: Deployment | None, siblings: Sequence[Pod], now: datetime, objection: str = ""
+) -> DetachedStep:
+    """Decides on a pod that `has_record`, given its Deployment's other pods and why its drain no longer wants it."""
+    parent, record = pod.detached_from, DETACHED.read(pod)
+    if parent is None or pod.finished:
+        return DetachedStep(Ending.PUT_BACK, "it has ended" if parent else "a controller has adopted it")
+    if deployment is None or deployment.deleting or deployment.metadata.uid != parent.uid:
+        return DetachedStep(Ending.PUT_BACK, "its Deployment is gone")
+    if objection or not deployment.spec.replicas:
+        return DetachedStep(Ending.PUT_BACK, objection or "its Deployment was scaled to 0")
+    if is_made_up_for(pod, deployment, siblings, now):
+        return DetachedStep(Ending.EVICT, "its successor is available")
+    if is_rolling(deployment) and not deployment.spec.paused:
+        return DetachedStep(Ending.PUT_BACK, "its Deployment began a rollout")
+    if record is None or now < record.deadline:
+        return DetachedStep(Ending.WAIT, awaited_by(pod, siblings))
+    return DetachedStep(
+        Ending.GIVE_UP, f"{awaited_by(pod, siblings)}, after {format_duration(record.deadline - record.since)}"
+    )
+
+
+def is_made_up_for(pod: Pod, deployment: Deployment | None, siblings: Iterable[Pod], now: datetime) -> bool:
+    """Whether the Deployment has as many available replicas without the pod as it had Ready with it, or wants."""
+    if deployment is None:
+        return any(other.ready for other in siblings)
+    record, warm_by = DETACHED.read(pod), now - timedelta(seconds=deployment.spec.min_ready_seconds)
+    conditions = (other.status.condition("Ready") for other in siblings if other.ready and other.controller)
+    # A kubelet's clock may be ahead, which must not count against a Deployment that asks for no such wait.
+    available = sum(warm_by == now or (c.last_transition_time or warm_by) <= warm_by for c in conditions if c)
+    return available >= min(record.ready if record else 1, deployment.spec.replicas)
+
+
+def awaited_by(pod: Pod, siblings: Iterable[Pod]) -> str:
+    """Returns what a detached pod waits for, naming its successor if there is one."""
+    since = record.since - timedelta(seconds=2) if (record := DETACHED.read(pod)) else None
+    young = (other for other in siblings if not since or (other.metadata.creation_timestamp or since) >= since)
+    if (successor := min(young, key=lambda other: (other.ready, other.age_order), default=None)) is None:
+        return f"the ReplicaSet of pod {pod.key} has made no successor"
+    state = "has not been Ready for minReadySeconds" if successor.ready else "is not Ready"
+    state = state if successor.spec.node_name else "has no node"
+    return f"pod {successor.key}, the successor of pod {pod.key}, {state}"
