@@ -25,10 +25,12 @@ from nodesmith.planning.proof.problem import DrainProblem
 from nodesmith.planning.proof.search import Eviction
 from nodesmith.planning.rules.blockers import outlasts_its_drift
 from nodesmith.planning.rules.candidates import Candidate, PdbCoverage
+from nodesmith.planning.rules.downtime import Downtime
 from nodesmith.planning.rules.lost_work import WorkAtRisk
 from nodesmith.planning.rules.not_ready import NotReadyNodes
 from nodesmith.planning.rules.records import MissingSuccessors, is_marked
 from nodesmith.planning.rules.rolls import is_drifted
+from nodesmith.planning.rules.successor_first import SuccessorFirstRules
 from nodesmith.scheduling.filter_index import NodeFilterIndex
 
 NO_MOVE = "(pods that belong to no move)"
@@ -61,6 +63,8 @@ class PlanningState:
         self.pdb_coverage, self.work_at_risk = PdbCoverage(cluster), WorkAtRisk(cluster)
         self.missing_successors = MissingSuccessors(cluster, {name for m in self._moves for name in m.source_names})
         self.not_ready = NotReadyNodes(cluster, observed.watching_since)
+        self.successor_first = SuccessorFirstRules(cluster, cluster.now, observed.missing_right)
+        self.downtime = Downtime(cluster, self.successor_first)
         self._placer = Placer(cluster)
         self._drifting: dict[NodeState, bool] = {}
         self._first_index: NodeFilterIndex | None = None

@@ -9,6 +9,7 @@ from structlog.testing import capture_logs
 from nodesmith.api import keys
 from nodesmith.api.karpenter import INITIALIZED
 from nodesmith.api.kinds import NODE, NODE_CLAIM
+from nodesmith.controllers.disruption.replicas import ReplicaTracker
 from nodesmith.controllers.nodeclaim.controller import NodeClaimController
 from nodesmith.providers.aws.factory import FACTORY
 from nodesmith.providers.aws.instances import CLAIM_UID_TAG
@@ -35,7 +36,7 @@ class Burst(Rig):
 
     async def start(self):
         await super().start()
-        self._run(NodeClaimController(self.ctx).run(), self._boot())
+        self._run(NodeClaimController(self.ctx, ReplicaTracker(self.ctx)).run(), self._boot())
 
     def add_claims(self, count):
         self.made += (self.claim(of_types("c5.large", "m5.large", "c6g.large", "m5.xlarge")) for _ in range(count))

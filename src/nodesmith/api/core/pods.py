@@ -348,3 +348,8 @@ def workload_of(pod: Pod) -> str:
         parent = pod.detached_from
         return f"deployment/{pod.metadata.namespace}/{parent.name[:_NEVER_CUT]}" if parent else f"pod/{pod.key}"
     return deployment_of(pod) or f"{owner.kind.lower()}/{pod.metadata.namespace}/{owner.name}"
+
+
+def owner_of(pod: Pod) -> str:
+    """Returns the UID of the pod's controller, if it has one."""
+    return owner.uid if (owner := pod.controller) else ""

@@ -11,13 +11,14 @@ from nodesmith.api.annotations import MoveRecord
 from nodesmith.api.buffer import PodTemplateObject, Scalable
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod, deployment_of
-from nodesmith.api.core.workloads import PodDisruptionBudget
+from nodesmith.api.core.workloads import Deployment, PodDisruptionBudget
 from nodesmith.api.karpenter import UNDERUTILIZED, NodeClaim
 from nodesmith.api.meta import Object, differs
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.buffers import source_of
 from nodesmith.cluster.model import Cluster
 from nodesmith.controllers.disruption import marks
+from nodesmith.controllers.disruption.detached_pods import DetachedPodController
 from nodesmith.controllers.disruption.fences import FenceController
 from nodesmith.controllers.disruption.reasons import ReasonPublisher
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback
@@ -62,6 +63,7 @@ class DisruptionController:
         self._cache, self.reasons = SearchCache(), ReasonPublisher(ctx)
         self._dirty = DirtyNodes(ctx, self._changes.trigger)
         registry.successors.on_timeout = self._dirty.for_all
+        registry.replicas.detacher.listeners.append(self._dirty.for_all)
         self._rolls = RollHealthTracker(ctx, registry.successors, self._dirty.for_all)
         model.observe_disruption(registry, self._rolls)
         self._unfinished_searches = 0
@@ -83,6 +85,8 @@ class DisruptionController:
             await self._resume(tasks)
             store.subscribe(kinds.NODE_CLAIM, lambda old, new: self._sweep_if_abandoned(new))
             store.subscribe(kinds.NODE, lambda old, new: self._sweep_if_abandoned(store.claim_of(new) if new else None))
+            tasks.create_task(DetachedPodController(self._ctx, self._registry).run())
+            tasks.create_task(self._registry.replicas.detacher.run())
             tasks.create_task(self._sweep.run())
             tasks.create_task(self.fences.run())
             tasks.create_task(self._rolls.run())
@@ -240,7 +244,9 @@ class DirtyNodes:
 
     def subscribe(self) -> None:
         for kind in self._ctx.store.kinds:
-            self._ctx.store.subscribe(kind, self._note)
+            if kind not in kinds.FOR_DETACHING:  # these change all the time, and seldom to any effect
+                self._ctx.store.subscribe(kind, self._note)
+        self._ctx.store.subscribe(kinds.DEPLOYMENT, self._note_deployment)
 
     def for_all(self) -> None:
         self._for_all = True
@@ -263,6 +269,10 @@ class DirtyNodes:
         self.due_in_full = self._ctx.clock.now() + IN_FULL_EVERY
         going = bool(result.moves) or any(going for _, going in result.budgets.values())
         self._for_all |= going or result.cut_short or result.postponed
+
+    def _note_deployment(self, old: Deployment | None, new: Deployment | None) -> None:
+        if old and new and (old.spec.strategy, old.spec.paused) != (new.spec.strategy, new.spec.paused):
+            self.for_all()
 
     def _note(self, old: Object | None, new: Object | None) -> None:
         if not differs(old, new):

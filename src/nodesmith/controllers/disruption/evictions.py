@@ -4,18 +4,18 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
-from itertools import chain
+from itertools import chain, filterfalse
 
 from nodesmith.api import kinds
+from nodesmith.api.annotations import DETACHED
 from nodesmith.api.core.duration import format_duration
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, owner_of
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pool_settings import FORCE, PoolSettings, pool_settings
 from nodesmith.controllers.disruption import marks
 from nodesmith.controllers.disruption.marks import with_retries
-from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunnerState, source_node
 from nodesmith.controllers.nodeclaim.draining import Drainer
 from nodesmith.controllers.runtime.context import Context
@@ -23,6 +23,8 @@ from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.planning.disruption.cancellation import stop_order
 from nodesmith.planning.disruption.next_wave import NOT_YET
 from nodesmith.planning.placement.demand import LEAD_TIME
+from nodesmith.planning.rules.departures import Departure, Departures
+from nodesmith.planning.rules.detached import awaited_by
 from nodesmith.planning.rules.drain import OVERDUE_AFTER, is_critical, tolerates_disruption, with_last_call
 from nodesmith.planning.rules.eviction import EvictionVerdict, covering, do_not_disrupt, termination_deadline
 
@@ -30,44 +32,59 @@ from nodesmith.planning.rules.eviction import EvictionVerdict, covering, do_not_
 class MoveEvictor:
     """Evicts one move's pods, and knows which may go, why the others stay, and when the drain has stalled."""
 
-    def __init__(self, ctx: Context, state: RunnerState, registry: MoveRegistry) -> None:
-        self._ctx, self._state, self._registry = ctx, state, registry
+    def __init__(self, ctx: Context, state: RunnerState, registry: MoveRegistry, idle_since: datetime | None) -> None:
+        """A resumed move may have been `idle_since` an earlier restart."""
+        self._ctx, self._state, self._registry, self._replicas = ctx, state, registry, registry.replicas
         self._drainer = Drainer(ctx, state.plan.reason, state.plan.id, round(state.plan.saving, 6))
         self._forced_on: set[str] = set()
         self._last_call: set[str] = set()
         self.count = self._stopping = 0
-        self._patient = True
-        self.made_progress()
+        self.patient = True
+        """Whether the drain has never yet stood still for half of its timeout."""
+        self._progress_at = idle_since or ctx.clock.now()
+        self._attempts_before: dict[str, int] = {}
 
     def remaining(self, node_names: Iterable[str]) -> list[Pod]:
         """The pods that need a place before the nodes can go. Any others are left to the termination."""
         pods = (pod for name in node_names for pod in self._ctx.store.pods_on(name))
         return [pod for pod in pods if pod.is_workload and pod.controller and not pod.deleting]
 
+    def detached(self) -> list[Pod]:
+        pods = (pod for name in self._state.sources for pod in self._ctx.store.pods_on(name))
+        return [pod for pod in pods if pod.detached_from and not pod.deleting]
+
     def drained(self) -> list[str]:
-        return [name for name in self._state.sources if not self.remaining([name])]
+        serving = {pod.spec.node_name for pod in self.detached()}
+        return [name for name in self._state.sources if not (name in serving or self.remaining([name]))]
 
-    def evictable(self) -> set[str]:
-        """The UIDs of the pods that are worth asking for now."""
+    def evictable(self) -> list[Departure]:
+        """The pods that are worth asking for now, each as if it were the only one."""
+        return [d for d in self._turns() if not (d.wait or self._ahead_of(d.pod)) and self._may_ask(d)]
+
+    def _turns(self) -> list[Departure]:
         pods = (pod for pod in self.remaining(self._state.sources) if pod.metadata.uid not in self._state.returned)
-        return {pod.metadata.uid for pod in pods if not self._ahead_of(pod) and self._may_ask(pod)}
+        departures = self._departures()
+        return [departures.of(pod, may_wait=pod.spec.node_name not in self._forced_on) for pod in pods]
 
-    def is_patient(self) -> bool:
-        """Whether the drain has never yet stood still for half of its timeout."""
-        idle = self._ctx.clock.now() - self._idle_since()
-        self._patient &= all(2 * idle < self._settings(name).drain_timeout for name in self._state.sources)
-        return self._patient
+    def _departures(self) -> Departures:
+        plan = self._state.plan
+        return self._replicas.departures(plan.began, patient=self.patient, consolidates=plan.consolidates)
 
-    def made_progress(self, at: datetime | None = None) -> None:
-        self._progress_at = at or self._ctx.clock.now()
+    def made_progress(self) -> None:
+        self._progress_at = self._ctx.clock.now()
         self._attempts_before = {uid: refusal.attempts for uid, refusal in self._drainer.refusals.items()}
+
+    def extend_deadline(self, by: timedelta) -> None:
+        self._progress_at += by
 
     def blocker(self) -> str:
         """Why the pods that are left are not going."""
         pods, refusals = self.remaining(self._state.sources), self._drainer.refusals
-        order = ((pod, self._ahead_of(pod)) for pod in pods)
+        order, turns = ((pod, self._ahead_of(pod)) for pod in pods), self._turns()
         messages = chain(
+            (awaited_by(pod, self._replicas.siblings_of(pod)) for pod in self.detached()),
             (f"pod {pod.key} waits for its operator to move it" for pod in pods if self._has_an_operator(pod)),
+            (turn.wait.message for turn in turns if turn.wait),
             (why.message for pod in pods if (why := self._verdict(pod).pdb_refusal)),
             (f"pod {pod.key}: {refusal.message}" for pod in pods if (refusal := refusals.get(pod.metadata.uid))),
             (f"pod {pod.key} is critical, and goes once pod {other.key} has stopped" for pod, other in order if other),
@@ -78,6 +95,7 @@ class MoveEvictor:
         """Evicts a wave whose successors are already expected, unless `check` gives a rollback at the last moment."""
         ctx, state = self._ctx, self._state
         hosts = [name for name in dict.fromkeys(pod.spec.node_name for pod in pods) if name in state.sources]
+        hosts = list(filterfalse(self._replicas.needs_load_balancers, hosts))
         await asyncio.gather(*(with_retries(partial(marks.exclude_from_load_balancers, ctx, name)) for name in hosts))
         for name in dict.fromkeys(pod.spec.node_name for pod in pods if tolerates_disruption(pod)):
             if name in state.sources and name not in self._last_call:  # so that the termination does not evict it again
@@ -85,15 +103,21 @@ class MoveEvictor:
                 self._last_call.add(name)
         if rollback := check():
             return rollback
-        blocked = [pod for pod in pods if self._is_blocked(pod) and self._may_bypass(pod)]
+        # Other moves may have taken siblings since the wave was planned, and any part of a wave is safe.
+        departures, current = self._departures(), {pod.metadata.uid: pod for pod in self.remaining(state.sources)}
+        still_here = filter(None, (current.get(pod.metadata.uid) for pod in pods))
+        turns = [departures.take(pod, may_wait=pod.spec.node_name not in self._forced_on) for pod in still_here]
+        going = [(turn, self._must_bypass(turn)) for turn in turns if not turn.wait]
         before = self.count
-        await all_of(self._remove(pod, past_pdbs=False) for pod in pods if pod not in blocked)
-        await all_of(self._remove(pod, past_pdbs=True) for pod in blocked)
+        with self._replicas.asking(turn.pod for turn, _ in going):
+            await all_of(self._remove(turn, past_pdbs=False) for turn, bypass in going if not bypass)
+            await all_of(self._remove(turn, past_pdbs=True) for turn, bypass in going if bypass)
         if self.count > before:
             self.made_progress()
         return None
 
-    async def _remove(self, pod: Pod, *, past_pdbs: bool) -> None:
+    async def _remove(self, departure: Departure, *, past_pdbs: bool) -> None:
+        pod = departure.pod
         async with self._registry.eviction_slots:
             name = pod.spec.node_name
             claim, node = self._state.sources.get(name), self._ctx.store.get(kinds.NODE, name)
@@ -102,7 +126,7 @@ class MoveEvictor:
             if past_pdbs:
                 await self._drainer.delete([pod], "its pool's settings let the drain go on")
             else:
-                await self._drainer.evict([pod])
+                await self._drainer.send_off(departure, self._replicas)
         self.count += pod.metadata.uid not in self._drainer.refusals
 
     def enforce_deadline(self, waiting_for: str) -> Rollback | None:
@@ -110,6 +134,7 @@ class MoveEvictor:
         idle = self._ctx.clock.now() - self._idle_since()
         for name in self._state.sources:
             settings, forced = self._settings(name), name in self._forced_on
+            self.patient &= 2 * idle < settings.drain_timeout
             timed_out = idle >= settings.drain_timeout * (2 if forced else 1)
             if not timed_out and (forced or self._most_refusals(name) < (settings.max_eviction_attempts or math.inf)):
                 continue
@@ -139,7 +164,12 @@ class MoveEvictor:
             self.made_progress()
         self._stopping = len(due)
         successors_due = filter(None, map(self._registry.successors.due_at, self._state.expected))
-        return max([self._progress_at, *due, *successors_due])
+        siblings_left = (turn.moving_since for turn in self._turns() if turn.moving_since)
+        # A detached pod has a deadline of its own, at which the move is cancelled.
+        detached = (record.deadline for record in map(DETACHED.read, self.detached()) if record)
+        if deadline := max(detached, default=None):
+            self._progress_at = max(self._progress_at, min(deadline, self._ctx.clock.now()))
+        return max([self._progress_at, *due, *successors_due, *siblings_left])
 
     def _most_refusals(self, node_name: str) -> int:
         """The most refusals that any one of the node's pods has had since the last progress."""
@@ -156,25 +186,26 @@ class MoveEvictor:
                 return other
         return None
 
-    def _may_ask(self, pod: Pod) -> bool:
-        if self._is_blocked(pod) and self._may_bypass(pod):
+    def _may_ask(self, departure: Departure) -> bool:
+        if self._must_bypass(departure):
             return True
+        pod = departure.pod
         refusal = self._drainer.refusals.get(pod.metadata.uid)
         asks_anyway = self._settings(pod.spec.node_name).max_eviction_attempts or self._has_an_operator(pod)
-        if not asks_anyway and self._verdict(pod).pdb_refusal:
+        if not (asks_anyway or departure.past_pdb) and self._verdict(pod).pdb_refusal:
             if refusal:  # the PDB explains it, and will say when to ask again
                 for pdb in covering(pod, self._ctx.store.all(kinds.PDB)):
                     self._drainer.reconsider(pdb, None)
             return False
         return refusal is None or refusal.retry_at <= self._ctx.clock.now()
 
-    def _is_blocked(self, pod: Pod) -> bool:
+    def _must_bypass(self, departure: Departure) -> bool:
+        """Whether the pod is blocked, and its pool's settings let it be deleted."""
+        pod, verdict = departure.pod, self._verdict(departure.pod)
+        if not (pod.spec.node_name in self._forced_on or verdict.may_bypass_pdb) or departure.past_pdb:
+            return False
         refusal = self._drainer.refusals.get(pod.metadata.uid)
-        return bool((refusal and refusal.attempts) or self._verdict(pod).pdb_refusal)
-
-    def _may_bypass(self, pod: Pod) -> bool:
-        allowed = pod.spec.node_name in self._forced_on or self._verdict(pod).may_bypass_pdb
-        return allowed and not self._has_an_operator(pod)
+        return bool((refusal and refusal.attempts) or verdict.pdb_refusal) and not self._has_an_operator(pod)
 
     def _has_an_operator(self, pod: Pod) -> bool:
         return self._verdict(pod).moved_by_operator

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import Owner
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, owner_of
 from nodesmith.api.core.workloads import Job, ReplicaSet, StatefulSet
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.meta import OwnerReference
@@ -26,10 +26,6 @@ REVIEW_EVERY = timedelta(seconds=30)
 _KNOWN = {(kind.api_version, kind.name) for kind in (*kinds.REPLICATED, kinds.JOB)}
 _REPLICATED = {kind.name: kind for kind in kinds.REPLICATED}
 _WITH_TEMPLATES: dict[str, kinds.Kind[Any]] = {k.name: k for k in (kinds.REPLICA_SET, kinds.STATEFUL_SET, kinds.JOB)}
-
-
-def owner_of(pod: Pod) -> str:
-    return owner.uid if (owner := pod.controller) else ""
 
 
 def stand_in(kind: kinds.Kind[Any], owner: Job | ReplicaSet | StatefulSet, name: str) -> Pod:

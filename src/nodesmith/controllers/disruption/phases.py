@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Set
+from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from datetime import timedelta
 from enum import Enum, auto
@@ -14,13 +14,12 @@ from msgspec.structs import replace
 
 from nodesmith.api import kinds
 from nodesmith.api.annotations import BACKOFF, MOVE
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, owner_of
 from nodesmith.api.core.storage import SELECTED_NODE
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.controllers.disruption import marks
 from nodesmith.controllers.disruption.evictions import deletable_sources
 from nodesmith.controllers.disruption.marks import with_retries
-from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.controllers.disruption.registry import Rollback
 from nodesmith.controllers.disruption.successors import ExpectedSuccessor
 from nodesmith.controllers.nodeclaim.writes import remove_claim
@@ -39,13 +38,13 @@ from nodesmith.planning.disruption.next_wave import (
     room_for_successors,
     stranded_successor,
 )
+from nodesmith.planning.rules.departures import Departure
 from nodesmith.planning.rules.records import next_backoff
 
 if TYPE_CHECKING:
     from nodesmith.controllers.disruption.runner import MoveRunner
 
 PLAN_LASTS = timedelta(seconds=45)  # prices and free room change, so nothing is bought on an older plan
-AFTER_WASTED_EVICTIONS = timedelta(minutes=30)  # or a busy cluster would half drain the same node again and again
 _FOR_WANT_OF_ROOM = ("Needed", "NoRoom", "Stranded")
 STALE_BINDS_SECONDS = 2.0  # a scheduler that has not yet seen the taint may still bind a pod
 FENCES_SEEN_SECONDS = 1.0  # for the scheduler's watch to show them
@@ -63,6 +62,7 @@ class Phase(Enum):
     AWAITING_REPLACEMENTS = auto()
     EVICTING = auto()
     AWAITING_SUCCESSORS = auto()
+    AWAITING_DETACHED = auto()
     DELETING = auto()
     DELETING_UNDRAINED = auto()
     FINISHING = auto()
@@ -147,7 +147,7 @@ async def _await_replacements(runner: MoveRunner) -> Outcome:
         return wait
     if wait:
         return Requeue(Phase.AWAITING_REPLACEMENTS, *wait)
-    runner.evictor.made_progress(None if runner.launcher.has_waited else runner.record.idle_since)
+    runner.evictor.extend_deadline(runner.launcher.time_waited())
     return runner.reporter.check_saving() or (_go_on(runner) if runner.launcher.top_ups else Phase.EVICTING)
 
 
@@ -160,6 +160,8 @@ async def _evict(runner: MoveRunner) -> Outcome:
     together = state.plan.consolidates and state.launched
     if (drained := evictor.drained()) and (len(drained) == len(state.sources) or not together):
         return Phase.DELETING
+    if evictor.detached() and not state.plan.forced:
+        return Phase.AWAITING_DETACHED
     if overdue := _overdue_sibling(runner):
         return await _wait(runner, f"the owner of pod {overdue.key}, which another move evicted, has made no successor")
     evictable, left = evictor.evictable(), evictor.remaining(state.sources)
@@ -186,6 +188,15 @@ async def _await_successors(runner: MoveRunner) -> Outcome:
         return await _wait(runner, f"pod {first.predecessor.key} has no bound successor yet")
     runner.evictor.made_progress()
     return _go_on(runner)
+
+
+async def _await_detached(runner: MoveRunner) -> Outcome:
+    """Waits until each detached pod is evicted or put back. Until then it would count in the next wave's rules."""
+    if not runner.evictor.detached():
+        return _go_on(runner)
+    await _set_fences(runner)
+    runner.state.waiting_for = why = runner.evictor.blocker()
+    return Requeue(Phase.AWAITING_DETACHED, why, LOOK_AGAIN_SECONDS)
 
 
 async def _delete(runner: MoveRunner) -> Outcome:
@@ -217,12 +228,10 @@ async def _roll_back(runner: MoveRunner) -> Outcome:
     if why.code == "ApiError":  # the claim may be just what cannot be written
         runner.registry.back_off(state.sources, why.message)
     wasted = state.plan.consolidates and state.evicting and why.code in _FOR_WANT_OF_ROOM
-    rests_until = ctx.clock.now().replace(microsecond=0) + AFTER_WASTED_EVICTIONS * wasted
 
     async def back_off(planned: NodeClaim, cause: str) -> None:
         if claim := marks.live_claim(ctx, planned):
-            record = next_backoff(claim, cause, ctx.clock.now())
-            record = replace(record, until=max(record.until, rests_until))
+            record = next_backoff(claim, cause, ctx.clock.now(), wasted_evictions=wasted)
             await with_retries(partial(marks.annotate, ctx, claim, BACKOFF.entry(record)))
 
     async def restore(name: str, planned: NodeClaim) -> None:
@@ -256,11 +265,12 @@ async def _wait(runner: MoveRunner, why: str) -> Outcome:
 
 
 async def _ask(
-    runner: MoveRunner, planner: Callable[..., Step | None], evictable: Set[str] = frozenset()
+    runner: MoveRunner, planner: Callable[..., Step | None], evictable: Sequence[Departure] = ()
 ) -> Step | Rollback | None:
     """Asks a planner for the next step, and does within the same turn what the next plan must see of it."""
     ctx, state = runner.ctx, runner.state
-    progress = DrainProgress(state.plan.id, evictable, set(state.returned), runner.evictor.is_patient())
+    uids, detaching = ({d.pod.metadata.uid for d in own} for own in (evictable, (d for d in evictable if d.detaches)))
+    progress = DrainProgress(state.plan.id, uids, set(state.returned), runner.evictor.patient, detaching)
     async with runner.model.turn:
         step = await runner.model.plan(partial(planner, progress=progress))
         if why := runner.check():
@@ -391,13 +401,20 @@ PHASES = {
     ),
     Phase.EVICTING: PhaseRule(
         _evict,
-        {Phase.AWAITING_REPLACEMENTS, Phase.DELETING, Phase.DELETING_UNDRAINED, *_DRAIN_GOES_ON},
+        {
+            Phase.AWAITING_REPLACEMENTS,
+            Phase.AWAITING_DETACHED,
+            Phase.DELETING,
+            Phase.DELETING_UNDRAINED,
+            *_DRAIN_GOES_ON,
+        },
         _drain_timeout,
         needs_watches=True,
     ),
     Phase.AWAITING_SUCCESSORS: PhaseRule(
         _await_successors, {Phase.AWAITING_REPLACEMENTS, *_DRAIN_GOES_ON}, _drain_timeout, needs_watches=True
     ),
+    Phase.AWAITING_DETACHED: PhaseRule(_await_detached, {Phase.AWAITING_DETACHED, *_DRAIN_GOES_ON}, _drain_timeout),
     Phase.DELETING: PhaseRule(_delete, _DRAIN_GOES_ON, _drain_timeout, checks_first=False),
     Phase.DELETING_UNDRAINED: PhaseRule(_delete_undrained, _DRAIN_GOES_ON, _drain_timeout),
     Phase.FINISHING: PhaseRule(_finish, {Phase.DONE}, checks_first=False),

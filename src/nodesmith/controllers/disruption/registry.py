@@ -13,6 +13,7 @@ from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pause import pause_of
 from nodesmith.api.reasons import Reason
 from nodesmith.controllers.disruption.owners import OwnerTracker
+from nodesmith.controllers.disruption.replicas import ReplicaTracker
 from nodesmith.controllers.disruption.successors import ExpectedSuccessors, SuccessorTracker, was_just_bound
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.planning.moves.move import Move
@@ -101,6 +102,8 @@ class MoveRegistry:
         self.eviction_slots = asyncio.Semaphore(EVICTIONS_AT_ONCE)
         self.owners = OwnerTracker(ctx, self.is_source)
         self.successors = SuccessorTracker(ctx, self.owners)
+        self.replicas = ReplicaTracker(ctx)
+        self.replicas.on_ready = lambda: _wake(self.running.values())
         self._by_source: dict[str, RunnerState] = {}
         self._backoffs: dict[str, tuple[timedelta, Reason]] = {}
         self._store, self._clock = ctx.store, ctx.clock
@@ -134,6 +137,9 @@ class MoveRegistry:
 
     def is_source(self, node_name: str) -> bool:
         return node_name in self._by_source
+
+    def move_of(self, node_name: str) -> RunnerState | None:
+        return self._by_source.get(node_name)
 
     def back_off(self, node_names: Iterable[str], cause: str) -> None:
         """Starts a back-off that is kept in memory, and holds against every kind of move."""

@@ -14,6 +14,7 @@ from nodesmith.cluster.node_sizes import reported_limits
 from nodesmith.cluster.overlays import price_under
 from nodesmith.controllers.disruption.registry import Rollback, RunnerState
 from nodesmith.controllers.nodeclaim.launch import is_throttled
+from nodesmith.controllers.nodeclaim.writes import true_since
 from nodesmith.controllers.nodepool.overlays import overlays_on
 from nodesmith.controllers.provisioning.claims import create_claim, name_claims, pool_is_unchanged
 from nodesmith.controllers.runtime.context import Context
@@ -21,7 +22,7 @@ from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.kube.port import ApiError
 from nodesmith.planning.disruption.pool_limits import surge_record
 from nodesmith.planning.launch.launches import Launch
-from nodesmith.planning.moves.going_on import requests_of
+from nodesmith.planning.moves.going_on import total_requests
 
 READY_WITHIN = timedelta(minutes=10)
 DRIVERS_WITHIN = timedelta(minutes=1)
@@ -35,7 +36,6 @@ class ReplacementLauncher:
     def __init__(self, ctx: Context, state: RunnerState) -> None:
         self._ctx, self._state = ctx, state
         self.top_ups = 0
-        self.has_waited = False
         self.usable_at = ctx.clock.now()
         """When the latest replacements became usable."""
         self._late: NodeClaim | None = None
@@ -73,11 +73,17 @@ class ReplacementLauncher:
         if self.top_ups > MOST_TOP_UPS:
             return Rollback("NoRoom", "other pods kept taking the room that was bought for its own")
         self._name(launches)
-        add_resources(self._state.extended, requests_of(state for launch in launches for state in launch.pods))
+        add_resources(self._state.extended, total_requests(state for launch in launches for state in launch.pods))
         return await self.launch()
 
     def restart_deadline(self, since: datetime | None = None) -> None:
-        self._deadline, self._throttled = (since or self._ctx.clock.now()) + READY_WITHIN, False
+        self._since = since or self._ctx.clock.now()
+        self._deadline, self._throttled = self._since + READY_WITHIN, False
+
+    def time_waited(self) -> timedelta:
+        """For how much of the latest wait a replacement had yet to be initialized."""
+        claims = filter(None, (self._ctx.store.get(kinds.NODE_CLAIM, name) for name in self._state.replacements))
+        return max([self._since, *filter(None, (true_since(claim, INITIALIZED) for claim in claims))]) - self._since
 
     def poll(self) -> tuple[str, float] | Rollback | None:
         """Returns None once all are usable. Until then it gives the message for a timeout, and the seconds to wait."""
@@ -87,7 +93,7 @@ class ReplacementLauncher:
                 return Rollback("LaunchFailed", f"its replacement, nodeclaim {name}, was deleted before it was used")
             claims.append(claim)
         if self._throttled:  # that wait has its own end, and a claim made anew would only join the back of the queue
-            self.restart_deadline()
+            self._deadline = ctx.clock.now() + READY_WITHIN
         self._throttled = any(map(is_throttled, claims))
         late = next((claim for claim in claims if not _is_usable(ctx, state, claim)), None)
         if late is None:
@@ -95,7 +101,6 @@ class ReplacementLauncher:
         if late is None:
             self.usable_at = ctx.clock.now()
             return None
-        self.has_waited = True
         self._late, left = late, (self._deadline - ctx.clock.now()).total_seconds()
         if left > 0:
             ctx.events.normal(kinds.NODE_CLAIM, late, "DisruptionWaitingReadiness", "A move waits for this node")

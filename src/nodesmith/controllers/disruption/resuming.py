@@ -7,10 +7,9 @@ from msgspec.structs import replace
 
 from nodesmith.api import kinds
 from nodesmith.api.annotations import MoveRecord
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, owner_of
 from nodesmith.api.karpenter import INITIALIZED
 from nodesmith.cluster.model import Cluster
-from nodesmith.controllers.disruption.owners import owner_of
 from nodesmith.controllers.disruption.runner import MoveRunner
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.recorded import recorded_moves, was_cut_short

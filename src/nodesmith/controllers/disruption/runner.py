@@ -48,7 +48,7 @@ class MoveRunner:
         self.record = record or replace(record_of(self.state.snapshot()), price=price)
         """What its sources' claims say of it."""
         self.reporter = MoveReporter(ctx, self.state, max(self.record.price - price, 0))
-        self.evictor = MoveEvictor(ctx, self.state, registry)
+        self.evictor = MoveEvictor(ctx, self.state, registry, self.record.idle_since)
         if self.resumed:
             self.reporter.resumed()
 

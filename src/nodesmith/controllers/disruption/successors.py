@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from nodesmith.api import kinds
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, owner_of
 from nodesmith.api.core.quantity import Resources
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
 from nodesmith.cluster.pod_needs import pod_requests
 from nodesmith.controllers.disruption.marks import managed_claim
-from nodesmith.controllers.disruption.owners import OwnerTracker, owner_of, stand_in
+from nodesmith.controllers.disruption.owners import OwnerTracker, stand_in
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue, until_current
 from nodesmith.planning.rules.drain import keeps_its_name
@@ -74,6 +74,9 @@ class ExpectedSuccessors:
     def with_owner_of(self, pod: Pod) -> Collection[ExpectedSuccessor]:
         return entries.values() if (entries := self._by_owner.get(owner_of(pod))) else ()
 
+    def with_successor(self, pod: Pod) -> ExpectedSuccessor | None:
+        return next((entry for entry in self.with_owner_of(pod) if entry.pod and _same(entry.pod, pod)), None)
+
     def match(self, pod: Pod, is_open: Callable[[ExpectedSuccessor], bool] | None = None) -> ExpectedSuccessor | None:
         """Returns the oldest entry of the pod's lineage that has no successor yet, among those that are open."""
         free = (entry for entry in self.with_owner_of(pod) if entry.pod is None)
@@ -106,14 +109,16 @@ class SuccessorTracker:
     def observe(self, expected: ExpectedSuccessors, old: Pod | None, new: Pod | None) -> Pod | None:
         """Takes in a change to a pod, and returns the pod if it is one of the expected successors."""
         if old is not None and (new is None or not _same(old, new)):
-            if entry := _entry_with(expected, old):
+            if entry := expected.with_successor(old):
                 expected.discard(entry)
             if entry := expected.get(old):
                 entry.gone_at = self._now()
             old = None
         if new is None:
             return None
-        entry = _entry_with(expected, new) if old else expected.match(new, lambda e: self._can_follow(new, e))
+        if old and new.detached_from and (entry := expected.get(old)):
+            entry.gone_at = self._now()  # for its ReplicaSet
+        entry = expected.with_successor(new) if old else expected.match(new, lambda e: self._can_follow(new, e))
         if entry is None:
             return None
         entry.pod = new
@@ -168,8 +173,7 @@ class SuccessorTracker:
         return (is_later or keeps_its_name(pod)) and self._is_evicted(entry.predecessor)
 
     def _is_evicted(self, pod: Pod) -> bool:
-        current = self._store.get(kinds.POD, pod.key)
-        return current is None or current.deleting or not _same(pod, current)
+        return _has_left(pod, self._store.get(kinds.POD, pod.key))
 
     def _note_size(self, evicted: Pod, successor: Pod) -> None:
         # Admission may make a pod larger than its predecessor is, which may also have been shrunk in place since.
@@ -240,7 +244,7 @@ class SuccessorTracker:
 
     def observe_roll(self, old: Pod | None, new: Pod | None) -> NodeClaim | None:
         """Takes in a change to a pod. If a successor was just bound to a node that is not drifted, gives its claim."""
-        if old and not old.deleting and (new is None or new.deleting or not _same(old, new)):
+        if old and not old.deleting and _has_left(old, new):
             serves = old.ready and old.is_workload and old.controller
             claim = managed_claim(self._ctx, old.spec.node_name) if serves else None
             if claim and claim.status.is_true(DRIFTED) and self._is_going(claim):
@@ -276,8 +280,9 @@ def _same(pod: Pod, other: Pod) -> bool:
     return pod.metadata.uid == other.metadata.uid
 
 
-def _entry_with(expected: ExpectedSuccessors, successor: Pod) -> ExpectedSuccessor | None:
-    return next((e for e in expected.with_owner_of(successor) if e.pod and _same(e.pod, successor)), None)
+def _has_left(pod: Pod, current: Pod | None) -> bool:
+    """Whether the pod's owner has lost it."""
+    return current is None or current.deleting or not _same(pod, current) or current.detached_from is not None
 
 
 def _calls_for_a_successor(old: Pod, new: Pod | None) -> bool:

@@ -16,6 +16,7 @@ from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.karpenter import CONSOLIDATABLE, INITIALIZED, REGISTERED, NodeClaim, NodePool
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, PAUSE_CONFIG_MAP, PDB, POD, VOLUME_ATTACHMENT
 from nodesmith.cluster.pod_needs import pod_requests
+from nodesmith.controllers.disruption.replicas import ReplicaTracker
 from nodesmith.controllers.nodeclaim.drift import DriftController
 from nodesmith.controllers.nodeclaim.garbage import GarbageCollector, OrphanNodeController, SharedRead, list_instances
 from nodesmith.controllers.nodeclaim.launch import ClaimLauncher, LateTaintTracker
@@ -42,14 +43,14 @@ WRITE_AT_MOST_EVERY = timedelta(seconds=10)
 class NodeClaimController:
     """The controller that launches, registers, initializes and terminates NodeClaims."""
 
-    def __init__(self, ctx: Context) -> None:
+    def __init__(self, ctx: Context, replicas: ReplicaTracker) -> None:
         self._ctx = ctx
         listings = SharedRead(partial(list_instances, ctx))
         orphan_pods = OrphanPodCollector(ctx)
         self._late_taints = LateTaintTracker(ctx)
         self._registrar = NodeRegistrar(ctx)
         self._activity = PodActivity(ctx)
-        self._evacuation = NodeEvacuator(ctx, listings)
+        self._evacuation = NodeEvacuator(ctx, listings, replicas)
         self._terminator = ClaimTerminator(ctx, self._evacuation, orphan_pods)
         self._queue = WorkQueue(ctx, "nodeclaim.lifecycle", self._reconcile, WORKERS)
         self._launcher = ClaimLauncher(ctx, self._late_taints, self._queue.add)
@@ -180,7 +181,8 @@ class NodeClaimController:
 
 
 def _claim_inputs(pool: NodePool) -> object:
-    return pool.spec, pool.metadata.annotations | dict.fromkeys((keys.CONTROLLER_STATUS, keys.ROLL, keys.RECENT_MOVES))
+    unread = keys.CONTROLLER_STATUS, keys.ROLL, keys.RECENT_MOVES, keys.FAILED_SUCCESSORS
+    return pool.spec, pool.metadata.annotations | dict.fromkeys(unread)
 
 
 async def _note_idle_room(ctx: Context, claim: NodeClaim, node: Node) -> NodeClaim:

@@ -5,18 +5,23 @@ from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from nodesmith.api.annotations import DETACHED
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.history import EVICTION
-from nodesmith.api.kinds import PDB, POD
+from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
+from nodesmith.api.kinds import PDB, POD, REPLICA_SET
 from nodesmith.api.pool_settings import PoolSettings
+from nodesmith.controllers.disruption.replicas import ReplicaTracker
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import all_of, fetch
 from nodesmith.kube.port import ApiError, Conflict, EvictionBlocked, NotFound, Refused
+from nodesmith.planning.rules.departures import Departure
 from nodesmith.planning.rules.drain import DrainState, DrainStep, EvictionRefusal, next_step, work_left
 from nodesmith.planning.rules.eviction import covering
+from nodesmith.planning.rules.records import move_id_of
 
 FIRST_RETRY = timedelta(seconds=1)
 LONGEST_RETRY = timedelta(minutes=1)  # a change to the PDB brings the retry forward
@@ -57,6 +62,14 @@ class Drainer:
         """Evicts the pods at once. A failure goes into `refusals`, and the caller must await its `retry_at`."""
         await all_of(map(self._evict, pods))
 
+    async def send_off(self, departure: Departure, replicas: ReplicaTracker) -> None:
+        """Evicts or detaches one pod, as decided. A failure goes into `refusals`."""
+        pod = departure.pod
+        await (self._detach(departure, replicas) if departure.detaches else self._evict(pod))
+        if departure.goes_down and pod.metadata.uid not in self.refusals:
+            message = f"Its workload's last Ready replica went before a successor started, since {departure.goes_down}"
+            self._ctx.events.warning(POD, pod, "EvictedWithoutSuccessor", message)
+
     async def delete(self, pods: Iterable[Pod], why: str) -> None:
         """Deletes past the PDBs, with each pod's full grace period. `why` ends the sentence in the pod's event."""
         await all_of(self._delete(pod, None, f"Deleted despite PDBs: {why}") for pod in pods)
@@ -85,8 +98,26 @@ class Drainer:
             self._clear(pod)
             self._requests.labels("200").inc()
             self._drained.labels(self._cause).inc()
-            self._record(pod, "evicted")
+            self.record(pod, "evicted")
             ctx.events.normal(POD, pod, "Evicted", f"Evicted pod: {self._cause}")
+
+    async def _detach(self, departure: Departure, replicas: ReplicaTracker) -> None:
+        ctx, pod = self._ctx, departure.pod
+        try:
+            if not departure.past_pdb:  # a successor would unlock a PDB, which only its owner may choose
+                await ctx.api.evict(pod, dry_run=True)
+        except ApiError as error:
+            self._back_off(pod, error)
+            return
+        try:
+            await replicas.detacher.detach(departure, replicas.settings_of(pod))
+        except ApiError as error:
+            if not ((seen := ctx.store.get(POD, pod.key)) and seen.detached_from):  # or only the reply was lost
+                self._back_off(pod, ApiError(f"it could not be detached: {error}"))
+                return
+        self._clear(pod)
+        self.record(pod, "detached")
+        ctx.events.normal(POD, pod, "Detached", f"It runs on until its successor is available: {self._cause}")
 
     def _back_off(self, pod: Pod, error: ApiError) -> None:
         uid = pod.metadata.uid
@@ -95,10 +126,10 @@ class Drainer:
         retry_at = self._ctx.clock.now() + min(FIRST_RETRY * 2 ** min(self._failures[uid], 16), LONGEST_RETRY)
         self._failures[uid] += 1
         if attempts == 1 and says_no:
-            self._record(pod, "refused", str(error))
+            self.record(pod, "refused", str(error))
         self.refusals[uid], self._refused[uid] = EvictionRefusal(str(error), attempts, retry_at), pod
 
-    def _record(self, pod: Pod, outcome: str, why: str = "") -> None:
+    def record(self, pod: Pod, outcome: str, why: str = "") -> None:
         record_eviction(self._ctx, pod, self._cause, outcome, why=why, move=self._move, saving=self._saving)
 
     def _clear(self, pod: Pod) -> None:
@@ -116,12 +147,20 @@ class Drainer:
         if was_there:
             if not pod.deleting:
                 self._drained.labels(self._cause).inc()
-            self._record(pod, "deleted", message)
+            self.record(pod, "deleted", message)
             self._ctx.events.normal(POD, pod, "Disrupted", message)
+
+
+def drainer_of(ctx: Context, claim: NodeClaim, saving: float | None = None) -> Drainer:
+    """Returns a drainer under the cause and the move that the claim records."""
+    cause = claim.status.condition(DISRUPTION_REASON)
+    return Drainer(ctx, cause.reason if cause else "Forceful Termination", move_id_of(claim), saving)
 
 
 def record_eviction(ctx: Context, pod: Pod, cause: str, outcome: str, **facts: object) -> None:
     owner = f"{pod.controller.kind}/{pod.controller.name}" if pod.controller else ""
+    if pod.detached_from and (record := DETACHED.read(pod)):
+        owner = f"{REPLICA_SET.name}/{record.replica_set}"
     ctx.record(EVICTION, cause, outcome, pod=pod.key, owner=owner, node=pod.spec.node_name, **facts)
 
 

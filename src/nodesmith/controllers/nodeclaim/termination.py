@@ -12,7 +12,6 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.karpenter import (
-    DISRUPTION_REASON,
     DRAINED,
     INSTANCE_TERMINATING,
     REGISTERED,
@@ -20,20 +19,28 @@ from nodesmith.api.karpenter import (
     NodeClaim,
 )
 from nodesmith.api.kinds import NODE, NODE_CLAIM, NODE_POOL, POD, VOLUME_CLAIM
-from nodesmith.api.pool_settings import pool_settings
+from nodesmith.api.pool_settings import FORCE, PoolSettings, pool_settings
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US, is_excluded
+from nodesmith.controllers.disruption.replicas import ReplicaTracker
 from nodesmith.controllers.metrics.registry import SECONDS_BUCKETS, elapsed
-from nodesmith.controllers.nodeclaim.draining import Drainer, delete_pod, record_eviction
+from nodesmith.controllers.nodeclaim.draining import Drainer, delete_pod, drainer_of, record_eviction
 from nodesmith.controllers.nodeclaim.garbage import InstanceListing, SharedRead
 from nodesmith.controllers.nodeclaim.writes import ClaimStatusUpdate, earliest, log_fields, set_condition, true_since
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
-from nodesmith.controllers.runtime.requests import edit, fetch, remove_finalizer
+from nodesmith.controllers.runtime.requests import all_of, edit, fetch, remove_finalizer
 from nodesmith.kube.port import NotFound
-from nodesmith.planning.rules.drain import DrainStep, awaited_attachments, last_call_of, with_last_call
+from nodesmith.planning.nodes.drift import has_time_for_successors
+from nodesmith.planning.rules.departures import Departure
+from nodesmith.planning.rules.drain import (
+    DrainStep,
+    awaited_attachments,
+    last_call_of,
+    tolerates_disruption,
+    with_last_call,
+)
 from nodesmith.planning.rules.eviction import termination_deadline
-from nodesmith.planning.rules.records import move_id_of
 from nodesmith.providers.port import ProviderError
 
 STALE_BINDS_END_AFTER = timedelta(seconds=5)
@@ -53,8 +60,8 @@ ENDING_BUCKETS = sorted({*SECONDS_BUCKETS, *(2**power for power in range(12))})
 class NodeEvacuator:
     """Taints and drains the nodes of deleted claims, and waits for their volumes to detach."""
 
-    def __init__(self, ctx: Context, listings: SharedRead[InstanceListing]) -> None:
-        self._ctx, self._listings = ctx, listings
+    def __init__(self, ctx: Context, listings: SharedRead[InstanceListing], replicas: ReplicaTracker) -> None:
+        self._ctx, self._listings, self._replicas = ctx, listings, replicas
         self._drainers: dict[str, Drainer] = {}
         self._reported: dict[str, tuple[object, datetime]] = {}
 
@@ -77,9 +84,7 @@ class NodeEvacuator:
         claim = await self._stamp_deadline(claim, nodes)
         await self._cordon(claim, nodes)
         if claim.name not in self._drainers:
-            cause = claim.status.condition(DISRUPTION_REASON)
-            reason = cause.reason if cause else "Forceful Termination"
-            self._drainers[claim.name] = Drainer(ctx, reason, move_id_of(claim))
+            self._drainers[claim.name] = drainer_of(ctx, claim)
         unready = not any(node.ready for node in nodes)
         if unready and await self._instance_is_gone(claim):
             return ClaimStatusUpdate(ctx, claim)
@@ -91,10 +96,12 @@ class NodeEvacuator:
         ctx, deadline, last_call = self._ctx, termination_deadline(claim), last_call_of(claim)
         settings = pool_settings(ctx.store.get(NODE_POOL, claim.pool_name))
         step = drainer.plan(nodes, deadline, last_call, settings)
-        if step.leaving:
-            if step.is_last_call and last_call is None:
-                await edit(ctx, NODE_CLAIM, claim, annotations=with_last_call(ctx.clock.now()))
-            await drainer.carry_out(step)
+        departures = self._departures(claim, step, drainer, settings)
+        if pods := [*step.leaving, *(departure.pod for departure in departures)]:
+            with self._replicas.asking(pods):
+                if last_call is None and any(map(tolerates_disruption, pods)):
+                    await edit(ctx, NODE_CLAIM, claim, annotations=with_last_call(ctx.clock.now()))
+                await all_of([drainer.carry_out(step), *(drainer.send_off(d, self._replicas) for d in departures)])
             return ctx.clock.now()
         if not step.done:
             await self._report(claim, nodes, step)
@@ -111,6 +118,16 @@ class NodeEvacuator:
             await ctx.api.pods_on(node.name)
         return status if drainer.plan(nodes, deadline, last_call, settings).done else ctx.clock.now()
 
+    def _departures(
+        self, claim: NodeClaim, step: DrainStep, drainer: Drainer, settings: PoolSettings
+    ) -> list[Departure]:
+        """Takes over the step's evictions, if the drain has time to keep workloads up."""
+        if not (step.evict and has_time_for_successors(claim)):
+            return []
+        now, forced = self._ctx.clock.now(), step.timed_out and settings.on_drain_timeout == FORCE
+        departures = self._replicas.departures(None, patient=2 * (now - drainer.tainted_at) < settings.drain_timeout)
+        return departures.pace(step, now, may_wait=not forced)
+
     async def _stamp_deadline(self, claim: NodeClaim, nodes: list[Node]) -> NodeClaim:
         ctx, deadline = self._ctx, termination_deadline(claim)
         if deadline is None or keys.TERMINATION_TIMESTAMP in claim.metadata.annotations:
@@ -126,10 +143,13 @@ class NodeEvacuator:
         """Keeps new pods and traffic away, and deletes the nodes that our finalizer will hold."""
         ctx = self._ctx
         for node in nodes:
-            tainted, excluded = among(DISRUPTED_TAINT, node.spec.taints), is_excluded(node)
-            if not (tainted and excluded):
+            tainted = among(DISRUPTED_TAINT, node.spec.taints)
+            settled = is_excluded(node) or (
+                has_time_for_successors(claim) and self._replicas.needs_load_balancers(node.name)
+            )
+            if not (tainted and settled):
                 taints = node.spec.taints if tainted else (*node.spec.taints, DISRUPTED_TAINT)
-                labels = {} if excluded else {keys.EXCLUDE_FROM_LOAD_BALANCERS: EXCLUDED_BY_US}
+                labels = {} if settled else {keys.EXCLUDE_FROM_LOAD_BALANCERS: EXCLUDED_BY_US}
                 await edit(ctx, NODE, node, spec={"taints": taints}, labels=labels)
                 ctx.log.info("tainted node", Node={"name": node.name}, NodeClaim={"name": claim.name})
             if not node.deleting and keys.TERMINATION in node.metadata.finalizers:

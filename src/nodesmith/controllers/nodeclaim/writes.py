@@ -13,6 +13,7 @@ from nodesmith.api.meta import Json
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.controllers.runtime.context import BaseContext, Context
 from nodesmith.kube.port import Conflict, NotFound, if_unchanged
+from nodesmith.planning.nodes.drift import has_time_for_successors
 from nodesmith.planning.rules.eviction import termination_deadline
 
 CONSISTENT_STATE_FOUND = "ConsistentStateFound"
@@ -96,6 +97,14 @@ async def end_grace(ctx: BaseContext, claim: NodeClaim) -> None:
     now, deadline = ctx.clock.now(), termination_deadline(claim)
     if deadline is None or deadline > now:
         metadata = {"uid": claim.metadata.uid, "annotations": {keys.TERMINATION_TIMESTAMP: format_time(now)}}
+        with suppress(NotFound, Conflict):
+            await ctx.api.patch(NODE_CLAIM, claim.key, {"metadata": metadata})
+
+
+async def note_interruption(ctx: BaseContext, claim: NodeClaim) -> None:
+    """Keeps the claim's drain from waiting for successors, which its instance would not live to see."""
+    if has_time_for_successors(claim, ctx.clock.now()):
+        metadata = {"uid": claim.metadata.uid, "annotations": {keys.INTERRUPTED: "true"}}
         with suppress(NotFound, Conflict):
             await ctx.api.patch(NODE_CLAIM, claim.key, {"metadata": metadata})
 

@@ -18,7 +18,7 @@ GATHER_FOR = timedelta(seconds=5)  # evictions come in waves
 
 
 class RecentMovesRecorder:
-    """Counts each evicted pod against its workload, whoever evicted it."""
+    """Counts each evicted or detached pod against its workload, whoever evicted it."""
 
     def __init__(self, ctx: Context, owners: OwnerTracker) -> None:
         self._ctx, self._owners = ctx, owners
@@ -31,9 +31,10 @@ class RecentMovesRecorder:
         await self._queue.run()
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        if old is None or old.deleting or (new and not new.deleting) or not (old.controller and old.is_workload):
+        if old is None or old.deleting or not (old.controller and old.is_workload):
             return
-        if (new or old).status.is_true("DisruptionTarget") and (claim := managed_claim(self._ctx, old.spec.node_name)):
+        evicted = (new is None or new.deleting) and (new or old).status.is_true("DisruptionTarget")
+        if (evicted or (new and new.detached_from)) and (claim := managed_claim(self._ctx, old.spec.node_name)):
             self._unwritten[claim.pool_name].append((workload_of(old), self._owners.replicas_with(old)))
             self._queue.add_after(claim.pool_name, GATHER_FOR)
 

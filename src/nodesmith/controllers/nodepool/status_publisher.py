@@ -6,6 +6,7 @@ from nodesmith.api import keys
 from nodesmith.api.annotations import encode
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.kinds import NODE_POOL
+from nodesmith.controllers.disruption.detacher import PodDetacher
 from nodesmith.controllers.provisioning.unschedulable import UnschedulableBackoff
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
@@ -17,8 +18,9 @@ GATHER_FOR = timedelta(seconds=5)  # failures come in bursts
 class StatusPublisher:
     """Keeps each pool's `controller` annotation current, and reads back what the last controller left there."""
 
-    def __init__(self, ctx: Context, refused_pods: UnschedulableBackoff) -> None:
-        self._ctx, self._refused_pods = ctx, refused_pods
+    def __init__(self, ctx: Context, refused_pods: UnschedulableBackoff, detacher: PodDetacher) -> None:
+        self._ctx, self._refused_pods, self._detacher = ctx, refused_pods, detacher
+        detacher.listeners.append(self._on_change)
         refused_pods.on_change = self._on_change
         self._queue = WorkQueue(ctx, "nodepool.bulletin", self._post, workers=1)
         ctx.store.subscribe(NODE_POOL, self._on_pool)
@@ -47,7 +49,8 @@ class StatusPublisher:
         failures, refused = ctx.launch_failures, tuple(self._refused_pods.listed()[:MOST_REFUSED_PODS])
         latest = sorted(failures.of_offerings(), key=lambda one: (one.avoided_until, one.offering))[-MOST_FAILURES:]
         backoff = failures.launch_backoffs().get(name)
-        status = ControllerStatus(1, ctx.settings.policy, tuple(latest), backoff, failures.losses(), refused)
+        right = self._detacher.missing_right
+        status = ControllerStatus(1, ctx.settings.policy, tuple(latest), backoff, failures.losses(), refused, right)
         text = None if status == ControllerStatus(1) else encode(status)
         if text != pool.metadata.annotations.get(keys.CONTROLLER_STATUS):
             await ctx.api.patch(NODE_POOL, name, {"metadata": {"annotations": {keys.CONTROLLER_STATUS: text}}})

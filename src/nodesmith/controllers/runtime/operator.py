@@ -18,7 +18,7 @@ from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.metrics.state import register_state_metrics
 from nodesmith.controllers.nodeclaim.controller import NodeClaimController
 from nodesmith.controllers.nodeclaim.repair import RepairController
-from nodesmith.controllers.nodeclaim.writes import end_grace, remove_claim
+from nodesmith.controllers.nodeclaim.writes import end_grace, note_interruption, remove_claim
 from nodesmith.controllers.nodepool.controller import NodePoolController
 from nodesmith.controllers.nodepool.overlays import OverlayController
 from nodesmith.controllers.nodepool.pauses import PauseReporter
@@ -64,7 +64,8 @@ class Operator:
         register_state_metrics(self.context)
         model = self.model = SharedModel(self.context)
         moves = MoveRegistry(self.context)
-        self._status_publisher = StatusPublisher(self.context, model.refused_pods)
+        self._status_publisher = StatusPublisher(self.context, model.refused_pods, moves.replicas.detacher)
+        self._replicas = moves.replicas
         self._recent_moves = RecentMovesRecorder(self.context, moves.owners)
         self._provisioner = Provisioner(self.context, model, moves)
         self.disruption = DisruptionController(self.context, model, moves)
@@ -83,7 +84,7 @@ class Operator:
             tasks.create_task(self._status_publisher.run())
             tasks.create_task(self._recent_moves.run())
             tasks.create_task(PauseReporter(ctx).run())
-            tasks.create_task(NodeClaimController(ctx).run())
+            tasks.create_task(NodeClaimController(ctx, self._replicas).run())
             tasks.create_task(DoNotDisruptReporter(ctx).run())
             tasks.create_task(self._provisioner.run())
             tasks.create_task(self.disruption.run())
@@ -146,6 +147,7 @@ class _Controllers:
     async def interrupt(self, claim: NodeClaim, reason: str, why: str, *, force: bool = False) -> None:
         if not self._class_kind.is_named_by(claim.class_ref):
             return
+        await note_interruption(self._base, claim)
         if force:
             await end_grace(self._base, claim)
         await remove_claim(self._base, claim, reason, why)

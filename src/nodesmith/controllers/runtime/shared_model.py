@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from nodesmith.api.karpenter import READY, NodeClassRef
-from nodesmith.api.kinds import Kind
+from nodesmith.api.kinds import FOR_DETACHING, Kind
 from nodesmith.api.meta import Object, differs
 from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.cluster.model import Change, Cluster
@@ -26,7 +26,7 @@ class SharedModel:
         self.turn = asyncio.Lock()
         """Held from a plan until its claims are written, so that no other plan spends the same room or limit."""
         self.revision = 0
-        """Rises with every change in the store that a plan could notice."""
+        """Rises with every change in the store that provisioning could notice."""
         self.refused_pods = UnschedulableBackoff(ctx)
         self.watching_since = ctx.clock.now()
         self._ctx = ctx
@@ -84,12 +84,13 @@ class SharedModel:
             successor_sizes=dict(registry.successors.sizes),
             node_backoffs=registry.backoffs(),
             rolls=rolls.by_pool(),
+            missing_right=registry.replicas.detacher.missing_right,
         )
 
     def _note(self, kind: Kind[Object], old: Object | None, new: Object | None) -> None:
         if obj := new or old:
             self._changes[kind, obj.key] = new
-            self.revision += differs(old, new)
+            self.revision += kind not in FOR_DETACHING and differs(old, new)
 
     def _catalogues(self) -> Mapping[NodeClassRef, Sequence[InstanceType]]:
         provider, kind = self._ctx.provider, self._ctx.provider.class_kind

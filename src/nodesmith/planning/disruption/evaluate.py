@@ -56,7 +56,8 @@ class MoveEvaluator:
         self.planning, self.effort, self.options = planning, effort, launch_options.without_recently_failed
         self._all_options, self._refusals, self._cluster = launch_options, refusals, planning.cluster
         self._scorer, self._weights = BalancedScorer(self._cluster), PoolWeights(self._cluster)
-        self.objective = Objective(self._cluster, self._weights, planning.observed.look_ahead)
+        observed = planning.observed
+        self.objective = Objective(self._cluster, self._weights, observed.look_ahead, observed.missing_right)
         self._idle = {node: hourly_cost(self._cluster, node) for node in idle}
         self._last: tuple[Hashable, Move | Reason] | None = None  # the best move is asked for again at once
         classes = (state.cls for state in planning.cluster.pods.placeholders.values())

@@ -9,6 +9,7 @@ from nodesmith.api.core.pods import workload_of
 from nodesmith.cluster.state import NodeState, until_pods_change
 from nodesmith.planning.costs import dominant_share, pod_cost
 from nodesmith.planning.rules.candidates import staying_pods
+from nodesmith.planning.rules.downtime import Downtime
 from nodesmith.planning.rules.lost_work import at_risk_on, runs_to_completion
 from nodesmith.planning.rules.recent_moves import REMEMBERED_FOR, ForgottenAt, moves_remembered
 
@@ -18,6 +19,8 @@ LEAST_POD_HOURS, MOST_POD_HOURS = 0.05, 1.5
 """The default stays between what an average pod costs for these times, so that it suits cheap pools and GPUs."""
 LOST_WORK = 5
 """An hour of lost work counts as this many hours of its room, since somebody also waits for the result."""
+DOWNTIME = 2
+"""An eviction that leaves its workload without a Ready replica costs this many times the price on top."""
 STEEPNESS = 6
 """So a single replica's second move in a day costs 3 times the price, and its third up to 67 times."""
 
@@ -51,13 +54,16 @@ def total(costs: Iterable[EvictionCost]) -> EvictionCost:
     return EvictionCost(sum(cost.fixed for cost in costs), sum(cost.lost_each_hour for cost in costs), moved_lately)
 
 
-def eviction_cost(node: NodeState, hourly: float, price: float, recent: ForgottenAt, now: datetime) -> EvictionCost:
+def eviction_cost(
+    node: NodeState, hourly: float, price: float, recent: ForgottenAt, now: datetime, downtime: Downtime
+) -> EvictionCost:
     """Returns the cost for a node that costs `hourly`, in a pool with this price. At a price of 0 there is none."""
     if not price:
         return EvictionCost(0)
     weights = _weights_by_workload(node)
     moves = ((weights[name], moves_remembered(recent[name], now)) for name in weights if name in recent)
     fixed, lost_each_hour = price * sum(weights.values()), 0.0
+    fixed += price * DOWNTIME * sum(pod_cost(pod) for pod, _ in downtime.on(node))
     for pod in filter(runs_to_completion, at_risk_on(node)):
         each_hour = LOST_WORK * hourly * dominant_share(node.pods[pod.key].cls.requests, node.shape.allocatable)
         lost_each_hour += each_hour

@@ -10,6 +10,7 @@ import numpy as np
 from nodesmith.api.core.pods import Pod, deployment_of
 from nodesmith.api.core.quantity import CPU
 from nodesmith.cluster.model import Cluster
+from nodesmith.cluster.needs import DomainCountQuery
 from nodesmith.cluster.offerings import Floats
 from nodesmith.cluster.state import NodeState, PodState
 from nodesmith.planning.disruption.admit import leaves_proved
@@ -85,6 +86,8 @@ class DrainProgress:
     """UIDs of successors that came back to a source. They need a place, but are not evicted again."""
     patient: bool
     """Whether its deadline leaves time to wait for what will pass by itself, such as a rollout."""
+    detaching: Set[str] = frozenset()
+    """UIDs of the pods that would run on until their successors are Ready."""
 
 
 def next_drain_step(cluster: Cluster, policy: Policy, observed: ObservedState, progress: DrainProgress) -> Step:
@@ -288,7 +291,7 @@ class _Drain:
         ready = [eviction for eviction in wave.evictions if eviction.pod.pod.metadata.uid in self._progress.evictable]
         if not ready:
             return NOT_YET
-        going = set(ready)
+        going = set(ready := _beside_old_pods(ready, self._progress.detaching))
         with cluster.trial():
             for eviction in filterfalse(going.__contains__, chain(*(other.to_evict for other in planning.moves))):
                 cluster.put(eviction.pod, eviction.source)
@@ -334,6 +337,22 @@ class _Drain:
         joined = [node for node in with_room if not node.shape.starting]
         afforded = _names(affordable_fences(wished, joined, closed, len(wave.evictions)))
         return Evict(tuple(eviction.pod.pod for eviction in wave.evictions), tuple(dict.fromkeys((*needed, *afforded))))
+
+
+def _beside_old_pods(evictions: list[Eviction], detaching: Set[str]) -> list[Eviction]:
+    """Returns those that can go together, given that a detached pod still counts in the others' rules."""
+    counted: set[DomainCountQuery] = set()
+    asked: set[DomainCountQuery] = set()
+    together = []
+    for eviction in evictions if detaching else ():
+        cls = eviction.pod.cls
+        asks = [query for query in cls.needs.required.queries() if not query.per_host]
+        counts = cls.counted_by if eviction.pod.pod.metadata.uid in detaching else {}
+        if counted.isdisjoint(asks) and asked.isdisjoint(counts):
+            counted.update(counts)
+            asked.update(asks)
+            together.append(eviction)
+    return together or evictions
 
 
 def _names(nodes: Iterable[NodeState]) -> tuple[str, ...]:

@@ -23,9 +23,11 @@ from nodesmith.planning.disruption.eviction_costs import HOUR, EvictionCost, def
 from nodesmith.planning.disruption.pool_limits import PoolWeights, exceeded_resource, unfinished_surges
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.rules.candidates import staying_pods
+from nodesmith.planning.rules.downtime import Downtime
 from nodesmith.planning.rules.idle_time import ALWAYS_IDLE, idle_record
 from nodesmith.planning.rules.job_progress import JobProgress
 from nodesmith.planning.rules.recent_moves import recent_moves
+from nodesmith.planning.rules.successor_first import SuccessorFirstRules
 
 LEAST_SAVING = 1e-6  # less is a rounding error
 USUAL_SPARE_SHARE, HOURS_FOR_SPARE_ROOM = 0.05, 10
@@ -68,11 +70,14 @@ class _PoolTerms(NamedTuple):
 class Objective:
     """Appraises consolidations, for the length of one plan."""
 
-    def __init__(self, cluster: Cluster, weights: PoolWeights, look_ahead: timedelta = timedelta(0)) -> None:
+    def __init__(
+        self, cluster: Cluster, weights: PoolWeights, look_ahead: timedelta = timedelta(0), missing_right: str = ""
+    ) -> None:
         """With `look_ahead`, it judges as if nothing happened for that long."""
         self._cluster, self._weights, self._now = cluster, weights, cluster.now + look_ahead
         self._recent, self._jobs = recent_moves(cluster.pools.values()), JobProgress(cluster)
         self._hourly, self._terms = cache(partial(hourly_cost, cluster)), cache(self._terms_of)
+        self._downtime = Downtime(cluster, SuccessorFirstRules(cluster, cluster.now, missing_right))
         self._has_excess = cache(self._has_excess_of)
         self._cost, self._hours_idle = cache(self._cost_of), cache(self._hours_idle_of)
 
@@ -149,7 +154,8 @@ class Objective:
         return max((self._now - moment) / HOUR, 0)
 
     def _cost_of(self, node: NodeState) -> EvictionCost:
-        return eviction_cost(node, self._hourly(node), self.eviction_price(node.pool_name), self._recent, self._now)
+        price = self.eviction_price(node.pool_name)
+        return eviction_cost(node, self._hourly(node), price, self._recent, self._now, self._downtime)
 
     @cached_property
     def _members(self) -> Mapping[str, Sequence[NodeState]]:

@@ -17,7 +17,7 @@ def saving_by_finishing(cluster: Cluster, move: Move) -> float:
     return sum(hourly_cost(cluster, node) for node in sources) - sum(hourly_cost(cluster, node) for node in unused)
 
 
-def requests_of(pods: Iterable[PodState]) -> Resources:
+def total_requests(pods: Iterable[PodState]) -> Resources:
     total: Resources = {}
     for state in pods:
         add_resources(total, state.cls.requests)
@@ -31,7 +31,7 @@ def makes_up_for(launches: Sequence[Launch], newcomers: Iterable[PodState], exte
     resource, so one is enough. Pod slots count only for pods that ask for nothing else.
     """
     pods = [state for launch in launches for state in launch.pods]
-    taken, asked = requests_of(newcomers), requests_of(pods)
+    taken, asked = total_requests(newcomers), total_requests(pods)
 
     def but_one(name: str) -> int:
         return extended.get(name, 0) + asked.get(name, 0) - max(state.cls.requests.get(name, 0) for state in pods)

@@ -116,7 +116,8 @@ def vacate(cluster: Cluster, sources: Iterable[NodeState], *, forced: bool = Fal
         tainted = taints if among(DISRUPTED_TAINT, taints) else (*taints, DISRUPTED_TAINT)
         cluster.reshape(node, replace(node.shape, taints=tainted, leaving=True))
         for state in node.workloads:
-            if not (forced and _stays_until_deadline(cluster, node, state.pod)):
+            serving = state.pod.detached_from and not state.pod.deleting  # it counts until its successor is Ready
+            if not (serving or (forced and _stays_until_deadline(cluster, node, state.pod))):
                 cluster.lift(state, node)
                 if state.pod.controller and not state.pod.deleting:
                     evictions.append(Eviction(state, node))

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from nodesmith.api import keys
 from nodesmith.api.annotations import MOVE, MoveRecord
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, owner_of
 from nodesmith.api.core.quantity import Resources, add_resources, readable_resources
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.grouping import grouped
@@ -47,7 +47,7 @@ def recorded_moves(cluster: Cluster) -> Iterator[tuple[Move, MoveRecord]]:
     moves = grouped(records, lambda node: (records[node].began, records[node].id))
     pods = (state.pod for state in cluster.pods.all.values()) if moves else ()
     active = sorted((pod for pod in pods if pod.is_workload and not pod.deleting), key=_created)
-    has, taken = Counter(map(_owner, active)), set[str]()
+    has, taken = Counter(map(owner_of, active)), set[str]()
     for _, sources in sorted(moves.items()):
         # A kill may have come between the writes to two sources.
         record = max(map(records.__getitem__, sources), key=lambda own: (own.evicting, own.idle_since or own.began))
@@ -104,9 +104,9 @@ def _with_pods(move: Move, record: MoveRecord, young: Sequence[Pod], has: Counte
     """
     resident = [state.pod for node in move.sources for state in node.workloads]
     had = {owner.uid: owner.pods for node in move.sources if node.claim for owner in owners_on(node.claim)}
-    made = Counter(map(_owner, young))
+    made = Counter(map(owner_of, young))
     lost = Counter({uid: pods - has[uid] + made[uid] for uid, pods in had.items()})
-    lost.update({uid: made[uid] + 1 for pod in resident if (uid := _owner(pod)) and uid not in had})
+    lost.update({uid: made[uid] + 1 for pod in resident if (uid := owner_of(pod)) and uid not in had})
     successors = _take(young, lost) if move.evicting else []
     stopping = _take([pod for pod in resident if pod.deleting], lost) if move.evicting else []
     pods = tuple({pod.metadata.uid: pod for pod in (*resident, *successors)}.values())
@@ -122,13 +122,9 @@ def _with_pods(move: Move, record: MoveRecord, young: Sequence[Pod], has: Counte
 
 def _take(pods: Sequence[Pod], counts: Counter[str]) -> list[Pod]:
     """Returns the first pods of each owner, and takes them off its count."""
-    chosen = [pod for uid, own in grouped(pods, _owner).items() for pod in own[: max(counts[uid], 0)]]
-    counts.subtract(map(_owner, chosen))
+    chosen = [pod for uid, own in grouped(pods, owner_of).items() for pod in own[: max(counts[uid], 0)]]
+    counts.subtract(map(owner_of, chosen))
     return chosen
-
-
-def _owner(pod: Pod) -> str:
-    return pod.controller.uid if pod.controller else ""
 
 
 def _created(pod: Pod) -> datetime:

@@ -59,6 +59,16 @@ def deleted_for_age_at(
     return due
 
 
+def has_time_for_successors(claim: NodeClaim, now: datetime | None = None) -> bool:
+    """Whether the claim goes for its age or in a move, and not because its instance is about to.
+
+    Give `now` for a claim that may not be deleted yet.
+    """
+    deleted, due = claim.metadata.deletion_timestamp or now, expires_at(claim)
+    voluntary = keys.MOVE in claim.metadata.annotations or bool(deleted and due and due <= deleted)
+    return voluntary and keys.INTERRUPTED not in claim.metadata.annotations
+
+
 def expiry_drift(claim: NodeClaim, pool: NodePool, now: datetime) -> Reason | None:
     """The drift of an expired claim whose pool has an `expiry-grace`, and so replaces it as a drifted one."""
     due = expires_at(claim)

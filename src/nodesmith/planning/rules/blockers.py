@@ -20,6 +20,7 @@ from nodesmith.api.core.duration import NEVER, format_duration, parse_time_limit
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, NodePool
+from nodesmith.api.pool_settings import PoolSettings, pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.needs import DomainCountQuery
@@ -195,6 +196,10 @@ def _rollouts(candidate: Candidate) -> Reasons:
     return rollout_blockers(index, deployments_on(candidate.node), candidate.now) if index.mixed else ()
 
 
+def _failed_successors(candidate: Candidate) -> Reasons:
+    return candidate.plan.downtime.failures_on(candidate.node)
+
+
 def _would_preempt(candidate: Candidate) -> Reasons:
     """Yields the lone pods of self-affine groups. Such a pod may start anywhere, but not while the old one stops."""
     cluster, own, labels = candidate.cluster, candidate.node, candidate.node.shape.labels
@@ -283,6 +288,7 @@ BLOCKERS: tuple[BlockerRule[Any], ...] = (
     BlockerRule(_takeover_grace, _CONSOLIDATION),
     BlockerRule(_rollouts, _CONSOLIDATION),
     BlockerRule(_pinned_pods, _CONSOLIDATION),
+    BlockerRule(_failed_successors, _CONSOLIDATION),
     BlockerRule(_would_preempt, _CONSOLIDATION),
     CancellingRule(_lost_work, _CONSOLIDATION | _NOT_READY | DisruptionMethod.EXCESS_REPLACEMENT),
     CancellingRule(_unfinished_work, _DRIFTED),
@@ -332,7 +338,9 @@ def outlasts_its_drift(plan: PlanFacts, node: NodeState) -> bool:
         return True
     forced = claim.spec.termination_grace_period is not None
     covered = () if forced else (state.pod for state in coverage.covered_on(node) if state.pod.is_workload)
-    if any(EvictionVerdict(pod, coverage.of(pod), now).is_lasting for pod in covered):
+    choice = PoolSettings(successor_first=pool_settings(pool).successor_first)
+    verdicts = (EvictionVerdict(pod, coverage.of(pod), now, choice) for pod in covered)
+    if any(verdict.is_lasting and not plan.successor_first.frees(verdict) for verdict in verdicts):
         return True
     # The rest is whatever would cancel its drift, were that the only move. Its Node may have yet to join.
     pods = [pod for pod in stopping_or_annotated(node) if pod.is_workload]

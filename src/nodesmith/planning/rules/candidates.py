@@ -20,11 +20,13 @@ from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
 from nodesmith.planning.costs import disruption_cost
 from nodesmith.planning.policy import Policy
+from nodesmith.planning.rules.downtime import Downtime
 from nodesmith.planning.rules.eviction import EvictionVerdict, allows_one, covering
 from nodesmith.planning.rules.lost_work import WorkAtRisk, pinned_pods
 from nodesmith.planning.rules.not_ready import NotReadyNodes, is_not_ready
 from nodesmith.planning.rules.records import MissingSuccessors
 from nodesmith.planning.rules.rollouts import deployments_of
+from nodesmith.planning.rules.successor_first import SuccessorFirstRules
 
 
 class DisruptionMethod(Flag):
@@ -93,6 +95,8 @@ class PlanFacts(Protocol):
     work_at_risk: WorkAtRisk
     missing_successors: MissingSuccessors
     not_ready: NotReadyNodes
+    successor_first: SuccessorFirstRules
+    downtime: Downtime
 
     def pod_awaited_on(self, node: NodeState) -> Pod | None: ...
 
@@ -158,7 +162,7 @@ class Candidate(SourceNode):
         coverage = self.plan.pdb_coverage
         pods = (state.pod for state in coverage.covered_on(self.node))
         verdicts = (EvictionVerdict(pod, coverage.of(pod), self.now, self.settings) for pod in pods)
-        return [(verdict, why) for verdict in verdicts if (why := verdict.pdb_blocker)]
+        return [(verdict, why) for verdict in verdicts if (why := self.plan.successor_first.pdb_blocker(verdict))]
 
     @cached_property
     def pinned(self) -> list[Reason]:

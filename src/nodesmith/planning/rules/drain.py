@@ -76,11 +76,6 @@ class DrainStep:
         return [*self.evict, *(pod for pod, _ in self.delete), *(pod for pods in self.bypass.values() for pod in pods)]
 
     @property
-    def is_last_call(self) -> bool:
-        """Whether a pod that may come straight back is told to go. Record `DrainState.last_call` before acting."""
-        return any(map(tolerates_disruption, self.leaving))
-
-    @property
     def reasons(self) -> list[Reason]:
         """What the drain waits for. Of the pods that are stopping it names one, the last to be due."""
         if self.held or not self.stopping:

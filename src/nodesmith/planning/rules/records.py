@@ -25,6 +25,7 @@ from nodesmith.planning.rules.not_ready import is_not_ready
 
 FIRST_BACKOFF = timedelta(minutes=5)
 LONGEST_BACKOFF = timedelta(hours=6)
+AFTER_WASTED_EVICTIONS = timedelta(minutes=30)  # or a busy cluster would half drain the same node again and again
 
 
 def is_marked(claim: NodeClaim, nodes: Iterable[Node]) -> bool:
@@ -40,9 +41,10 @@ def running_backoff(claim: NodeClaim | None, now: datetime) -> Backoff | None:
     return backoff if (backoff := BACKOFF.read(claim)) and backoff.until > now else None
 
 
-def next_backoff(claim: NodeClaim, cause: str, now: datetime) -> Backoff:
+def next_backoff(claim: NodeClaim, cause: str, now: datetime, *, wasted_evictions: bool = False) -> Backoff:
     failures = last.failures if (last := BACKOFF.read(claim)) else 0
     pause = min(FIRST_BACKOFF * 2 ** min(failures, 16), LONGEST_BACKOFF)
+    pause = max(pause, AFTER_WASTED_EVICTIONS * wasted_evictions)
     return Backoff(1, failures + 1, (now + pause).replace(microsecond=0), cause[:512])
 
 

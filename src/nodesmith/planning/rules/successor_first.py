@@ -55,6 +55,9 @@ class SuccessorFirstRules:
 
     def frees(self, verdict: EvictionVerdict) -> bool:
         """Whether the user has chosen that a successor gets the pod past a PDB that otherwise never lets it go."""
+        on_pool = verdict.settings and verdict.settings.successor_first
+        if not (on_pool or choice_of(verdict.pod) or self._any_pdb_opts_in):
+            return False  # without the search for its PDB
         return any(self._opting_in(verdict).values()) and not self.obstacle(verdict)
 
     def pdb_blocker(self, verdict: EvictionVerdict) -> Reason | None:
@@ -84,6 +87,10 @@ class SuccessorFirstRules:
         """By workload, those that any pool remembers."""
         entries = (entry for pool in self._objects.all(kinds.NODE_POOL) for entry in _failures_on(pool, self._now))
         return dict(sorted(entries, key=lambda entry: entry[1].until))
+
+    @cached_property
+    def _any_pdb_opts_in(self) -> bool:
+        return any(map(choice_of, self._objects.all(kinds.PDB)))
 
     def _opting_in(self, verdict: EvictionVerdict) -> dict[str, bool | None]:
         """Returns whose annotation counts, each with its choice, if a PDB would let the pod go beside one more pod."""
@@ -187,7 +194,8 @@ def _failures_on(pool: NodePool, now: datetime) -> list[tuple[str, FailedSuccess
 
 def _switched_off(verdict: EvictionVerdict) -> str:
     choices = {"it": choice_of(verdict.pod), "its nodepool": (verdict.settings or PoolSettings()).successor_first}
-    choices |= {f"PodDisruptionBudget {pdb.key}": choice_of(pdb) for pdb in covering(verdict.pod, verdict.pdbs)}
+    refusing = covering(verdict.pod, (pdb for pdb in verdict.pdbs if choice_of(pdb) is False))
+    choices |= {f"PodDisruptionBudget {pdb.key}": False for pdb in refusing}
     return next((f"{who} has {keys.SUCCESSOR_FIRST}: false" for who, on in choices.items() if on is False), "")
 
 
