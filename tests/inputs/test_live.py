@@ -51,6 +51,7 @@ def test_live_a_dump_and_a_snapshot_agree(plane, tmp_path):
 def test_list_on_a_few_kinds_is_enough(plane, tmp_path):
     source = load(kubeconfig=as_user(plane, tmp_path, "viewer", "pods", "nodes", "nodepools.karpenter.sh"))
     assert (len(source.all(kinds.POD)), source.all(kinds.PDB)) == (3, [])
+    assert told(source, "deployments, services, networkpolicies, resourcequotas")
     assert told(source, "poddisruptionbudgets, nodeclaims, so the cluster is read without them")
     assert told(source, "assumed: KWOKNodeClass default")
 
@@ -67,12 +68,13 @@ def test_a_buffer_brings_only_its_own_workload_and_a_missing_crd_is_no_error(pla
     (snapshot := tmp_path / "snapshot.json").write_bytes(b"".join(snapshot_lines(live)))
     for source in (live, load([snapshot])):
         assert (add_gated_objects(source.cluster, source.objects, ALL_GATES), source.warnings) == ([], [])
-        assert [found.name for found in source.all(DEPLOYMENT)] == ["shape"]
+        assert [found.name for found in source.all(DEPLOYMENT) if found.spec.template.spec.containers] == ["shape"]
         assert (len(source.all(kinds.POD)), source.cluster.buffers.requests["default/spare"].places) == (3, 2)
         assert list(source.cluster.overlays.objects) == ["o"]
     plane.kubectl("delete", "crd", "nodeoverlays.karpenter.sh", "capacitybuffers.autoscaling.x-k8s.io")
     without = load(kubeconfig=plane.kubeconfig)
-    assert (without.warnings, without.all(DEPLOYMENT)) == ([], [])
+    assert (without.warnings, len(without.all(kinds.POD))) == ([], 3)
+    assert [found.spec.paused for found in without.cluster.all(DEPLOYMENT)] == [True, True]
 
 
 def test_jobs_are_read_and_add_no_pods(plane, tmp_path):

@@ -61,7 +61,8 @@ def test_a_workload_with_pods_adds_only_the_replicas_that_it_lacks(small):
 
 
 def test_a_full_dump_is_judged_at_its_own_time_and_needs_no_warning(tmp_path):
-    source = loaded(tmp_path, *DUMP)
+    pinned = merged(m.deployment("service-0", 0), {"metadata": {"namespace": "team-0", "uid": "1"}})
+    source = loaded(tmp_path, *DUMP, pinned)
     assert (source.warnings, drifts(source), source.now) == ([], [], dumps.BORN + timedelta(days=7))
     assert [source.cluster.price_of(node) for node in source.cluster.nodes.values()] == [0.386192] * 3
 

@@ -17,7 +17,7 @@ GATED = (kinds.NODE_OVERLAY, kinds.CAPACITY_BUFFER)
 """Each has a gate of its own name."""
 ALL_GATES_ON = Policy(node_overlay=True, capacity_buffer=True)
 
-_AS_READ: dict[Kind[Object], Kind[Object]] = {
+AS_READ: dict[Kind[Object], Kind[Object]] = {
     kinds.SCALABLE[kind.name]: kind for kind in (DEPLOYMENT, STATEFUL_SET, REPLICA_SET)
 }
 
@@ -48,8 +48,8 @@ def gated_objects(objects: ObjectsByKind) -> Iterator[tuple[Kind[Object], Object
     """Yields overlays, buffers, and what the buffers refer to."""
     yield from ((kind, obj) for kind in GATED for obj in objects.all(kind))
     for kind, key in dict.fromkeys(filter(None, map(source_of, objects.all(kinds.CAPACITY_BUFFER)))):
-        if found := objects.get(_AS_READ.get(kind, kind), key):
-            yield kind, as_scalable(found) if kind in _AS_READ else found
+        if found := objects.get(AS_READ.get(kind, kind), key):
+            yield kind, as_scalable(found) if kind in AS_READ else found
 
 
 def gate_notices(reasons: Sequence[Reason]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import NodeClass
-from nodesmith.api.kinds import SERVICE, Kind
+from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.api.unstructured import merged
 from nodesmith.files.faults import ManifestError, fault
@@ -62,11 +62,10 @@ def given_objects(
     given = GivenObjects(loader.class_kind, loader.provider, pods=dict(pods))
     for item in loader.select([amend(_named(manifest)) for manifest in loader.manifests], given.rejected.append):
         try:
-            if item.kind is not SERVICE:
-                if not item.view.name:
-                    raise fault(item.manifest, ("metadata", "name"), "it is required")
-                list(storage_class_names(item))  # raises for a malformed volume claim
-                given.add(item)
+            if not item.view.name:
+                raise fault(item.manifest, ("metadata", "name"), "it is required")
+            list(storage_class_names(item))  # raises for a malformed volume claim
+            given.add(item)
         except ManifestError as error:
             given.rejected.append(error)
     for item in loader.select(list(_unreadable_running_pods(given.rejected))):
@@ -114,7 +113,11 @@ def _unreadable_running_pods(rejected: Sequence[ManifestError]) -> Iterator[Mani
                 yield replace(manifest, body=body | {"apiVersion": "v1", "kind": kinds.POD.name})
 
 
-_PLURALS = "nodeclaims,nodes,csinodes,namespaces,priorityclasses,storageclasses,pv,pvc,pdb,daemonsets,jobs,pods"
+_PLURALS = (
+    *("nodeclaims", "nodes", "csinodes", "namespaces", "priorityclasses", "storageclasses", "pv", "pvc", "pdb"),
+    *(kind.plural for kind in kinds.FOR_DETACHING),
+    *("daemonsets", "jobs", "pods"),
+)
 _WITHOUT: dict[Kind[Object], str] = {
     kinds.POD: "no Pods, so every node counts as empty",
     kinds.PDB: "no PodDisruptionBudgets, so it is assumed that none holds a pod",
@@ -150,7 +153,7 @@ def warn_of_gaps(given: GivenObjects, raw: RawInput, assumed: Collection[str], w
         if kind in _WITHOUT and has_nodes:
             warn(f"the input has {_WITHOUT[kind]}")
     if lacking or any(name not in listed for name in assumed):
-        plurals = ",".join((given.class_kind.plural, _PLURALS, *(kind.plural for kind in served)))
+        plurals = ",".join(dict.fromkeys((given.class_kind.plural, *_PLURALS, *(kind.plural for kind in served))))
         warn(f"for a full dump: kubectl get -A -o json nodepools,{plurals} > dump.json")
 
 

@@ -13,7 +13,7 @@ from nodesmith.api.core.duration import parse_duration
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod, PodSpec, PodStatus, PodTemplate, ResourceRequirements
 from nodesmith.api.core.quantity import Quantity, parse_quantity
-from nodesmith.api.core.workloads import PodDisruptionBudget
+from nodesmith.api.core.workloads import PodDisruptionBudget, ResourceQuota
 from nodesmith.api.karpenter import READY, KwokNodeClass, NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import ConditionedStatus, Json, Object
@@ -97,6 +97,8 @@ def _amounts(view: Object) -> Iterator[Check]:
     elif isinstance(view, PodDisruptionBudget):
         yield ("spec", "minAvailable"), _count_or_share, view.spec.min_available
         yield ("spec", "maxUnavailable"), _count_or_share, view.spec.max_unavailable
+    elif isinstance(view, ResourceQuota):
+        yield from _quantities(view.spec.hard, "spec", "hard")
     elif isinstance(view, CapacityBuffer):
         yield ("spec", "replicas"), _not_negative, view.spec.replicas or 0
         yield ("spec", "percentage"), _not_negative, view.spec.percentage or 0

@@ -12,6 +12,7 @@ import msgspec
 import structlog
 
 from nodesmith.api import kinds
+from nodesmith.api.core.workloads import Job
 from nodesmith.api.karpenter import NodeClass
 from nodesmith.api.kinds import PRIORITY_CLASS, Kind
 from nodesmith.api.meta import Object
@@ -20,6 +21,7 @@ from nodesmith.api.unsupported import read_object
 from nodesmith.cluster.buffers import Source, source_of
 from nodesmith.files.errors import InputError
 from nodesmith.files.manifests import Manifest, manifest_without_file
+from nodesmith.inputs.detaching import part_read
 from nodesmith.inputs.gates import GATED
 from nodesmith.inputs.loader import provider_of
 from nodesmith.inputs.reading import RawInput
@@ -34,7 +36,7 @@ _NAME = re.compile(r"[-.a-z0-9]+")  # no object has any other, and a field selec
 _ESSENTIAL = (kinds.NODE, kinds.POD)
 # Pods come before nodes, so that none is bound to a node that is too new to be listed.
 _LATER = (kind for kind in kinds.WATCHED if kind not in (kinds.POD, kinds.VOLUME_ATTACHMENT))
-_WANTED = (kinds.POD, *CLASS_KINDS, PRIORITY_CLASS, *_LATER, *GATED)
+_WANTED = (kinds.POD, *CLASS_KINDS, PRIORITY_CLASS, *GATED, *_LATER)
 
 
 def read_cluster(kubeconfig: Path | None, context: str | None) -> RawInput:
@@ -75,8 +77,11 @@ def _kinds_to_list(raw: RawInput) -> Iterator[Kind[Object]]:
     class_kind, _ = provider_of(raw.manifests, raw.notices.append)
     if class_kind not in CLASS_KINDS and class_kind.type is not NodeClass:
         yield class_kind
-    sources = dict.fromkeys(filter(None, map(_source_of, raw.manifests)))
-    yield from (replace(kind, only=key) for kind, key in sources)
+    yield from (replace(kind, only=key) for kind, key in _sources(raw))
+
+
+def _sources(raw: RawInput) -> dict[Source, None]:
+    return dict.fromkeys(filter(None, map(_source_of, raw.manifests)))
 
 
 def _source_of(manifest: Manifest) -> Source | None:
@@ -91,8 +96,11 @@ async def _add(raw: RawInput, api: HttpApi, kind: Kind[Object]) -> None:
     if kind is kinds.POD:
         raw.pods = {pod.key: pod for pod in (await api.list(kinds.POD)).items}
         return
-    if kind is kinds.JOB:  # there may be thousands, so no more of them is kept than a snapshot has
-        bodies = (msgspec.to_builtins(as_shape(job)) for job in (await api.list(kinds.JOB)).items)
+    if kind is kinds.JOB or kind in kinds.FOR_DETACHING:  # of thousands, no more is kept than a snapshot has
+        read_whole = {key for source, key in _sources(raw) if source.name == kind.name}
+        found = (obj for obj in (await api.list(kind)).items if obj.key not in read_whole)
+        parts = (as_shape(obj) if isinstance(obj, Job) else part_read(obj) for obj in found)
+        bodies = map(msgspec.to_builtins, filter(None, parts))
         head = {"apiVersion": kind.api_version, "kind": kind.name}
         raw.manifests += (manifest_without_file(over_the_wire(head | body), "the cluster") for body in bodies)
         return

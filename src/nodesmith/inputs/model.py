@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from nodesmith.api import kinds
 from nodesmith.api.core.selectors import Requirement
+from nodesmith.api.core.workloads import Deployment
 from nodesmith.api.karpenter import READY, NodeClass, NodeClassRef, NodePool
 from nodesmith.api.kinds import PRIORITY_CLASS, Kind, T
 from nodesmith.api.unsupported import as_warning
@@ -17,6 +18,7 @@ from nodesmith.files.faults import ManifestError
 from nodesmith.files.manifests import Manifest, manifest_of_pod, manifest_without_file
 from nodesmith.inputs.assumptions import dump_time
 from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue
+from nodesmith.inputs.detaching import add_quota_statuses, has_strategy, warn_of_missing_deployments
 from nodesmith.inputs.drift import mark_drift
 from nodesmith.inputs.gates import GATED
 from nodesmith.inputs.given import GivenObjects, given_objects, warn_of_gaps
@@ -105,6 +107,8 @@ def build_model(
     made_up = [item.kind.name for item in assumed]
     made_up += (kind.name for kind in (kinds.NODE, kinds.NODE_CLAIM) if kind not in present and objects.all(kind))
     warn_of_gaps(given, raw, made_up, warn)
+    if kinds.DEPLOYMENT.name not in raw.listed:
+        warn_of_missing_deployments(objects, warn)
     return LoadedCluster(
         cluster=model_of(objects, given.class_kind, chosen),
         now=objects.now,
@@ -141,6 +145,7 @@ def _admit(objects: ObjectsByKind, items: Sequence[InputObject], given: GivenObj
             add_ephemeral_claims(objects, pod, item.manifest.body.get("spec", {}))
     given.rejected += add_pending_pods(objects, items, given.originals, warn)
     objects.name_namespaces()
+    add_quota_statuses(objects)
     unsettled = (item.key for item, _ in of_kind(items, kinds.PDB) if _needs_status(item, given))
     add_pdb_statuses(objects, [pdb for key in unsettled if (pdb := objects.get(kinds.PDB, key))])
 
@@ -165,6 +170,7 @@ def model_of(objects: ObjectsByKind, class_kind: Kind[NodeClass], catalogue: Inp
         Change(kind, obj.key, _open_to(obj, catalogue.missing_labels) if isinstance(obj, NodePool) else obj)
         for kind in dict.fromkeys((kinds.NODE, *kinds.WATCHED, class_kind))
         for obj in (nodes if kind is kinds.NODE else objects.all(kind))
+        if not isinstance(obj, Deployment) or has_strategy(obj)
     )
     cluster.catch_up(changes, objects.now)
     read_observed(cluster).mark_offerings(cluster)

@@ -22,7 +22,7 @@ from nodesmith.kube.sharing import lean_job
 
 MOST_PODS = 200_000  # above the 150,000 that Kubernetes supports, so more is a slip
 SHAPE_ONLY = f"{keys.OWN_PREFIX}shape-only"
-"""On a workload that makes no pods: it gives a CapacityBuffer its shape, or says what losing a Job's pod means."""
+"""On a workload that makes no pods: it gives a CapacityBuffer its shape, or says how its pods may be moved."""
 WORKLOAD_KINDS = (DEPLOYMENT, STATEFUL_SET, kinds.JOB, REPLICA_SET)
 
 Workload = Deployment | StatefulSet | Job | ReplicaSet
@@ -48,7 +48,7 @@ def add_pending_pods(
         if workload.deleting or _is_a_deployments(objects, workload) or (pods and not hand_written):
             continue
         resized += [item.key] if pods else []
-        active = sum(not (pod.deleting or pod.finished) for pod in pods)
+        active = sum(not (pod.deleting or pod.finished or pod.detached_from) for pod in pods)
         missing = max(0, _wanted(item, workload, hand_written=hand_written) - active)
         if missing > room:
             problem = f"workloads may add at most {MOST_PODS:,} pods in all"
@@ -167,5 +167,5 @@ def as_shape(job: Job) -> Job:
 
 
 def as_scalable(workload: Object) -> Scalable:
-    assert isinstance(workload, Deployment | StatefulSet | ReplicaSet)
+    assert isinstance(workload, Deployment | StatefulSet | ReplicaSet | Scalable)
     return Scalable(workload.metadata, ScalableSpec(workload.spec.replicas, workload.spec.template))

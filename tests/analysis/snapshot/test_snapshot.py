@@ -134,7 +134,8 @@ def test_what_was_assumed_is_still_said(tmp_path):
 def test_version_1_opens_whole():
     header, *objects = json.loads(VERSION_1.read_text())["items"]
     source = load([VERSION_1])
-    assert (source.warnings, source.now.isoformat()) == ([], "2026-03-09T00:00:00+00:00")
+    (notice,) = source.warnings
+    assert ("Deployments are not in" in notice, source.now.isoformat()) == (True, "2026-03-09T00:00:00+00:00")
     assert [type_.name for type_ in source.catalogue.types] == [type_["name"] for type_ in header["catalogue"]["types"]]
     held = [
         json.loads(msgspec.json.encode({"apiVersion": kind.api_version, "kind": kind.name} | msgspec.to_builtins(obj)))

@@ -11,16 +11,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from nodesmith.analysis.plan.selectors import SELECTOR_HASHES, selector_hashes
+from nodesmith.analysis.snapshot.detaching import kept_for_detaching
 from nodesmith.api import keys, kinds
 from nodesmith.api.buffer import CapacityBuffer, CapacityBufferStatus, PodTemplateObject, Scalable
 from nodesmith.api.core.pods import Pod, PodSpec, PodTemplate
 from nodesmith.api.core.storage import DEFAULT_CLASS, PROVISIONED_BY, SELECTED_NODE
-from nodesmith.api.core.workloads import INDEX_FAILURES, DaemonSet, Job, PodDisruptionBudget
+from nodesmith.api.core.workloads import INDEX_FAILURES, DaemonSet, Deployment, Job, PodDisruptionBudget
 from nodesmith.api.karpenter import DRIFTED, READY, NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import PRIORITY_CLASS
 from nodesmith.api.meta import ConditionedStatus, Object, ObjectMeta
 from nodesmith.inputs.drift import spec_hash
-from nodesmith.inputs.gates import gated_objects
+from nodesmith.inputs.gates import AS_READ, gated_objects
 from nodesmith.inputs.model import LoadedCluster
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
@@ -48,11 +49,12 @@ _ANNOTATIONS = {
     "pv.kubernetes.io/bind-completed",
 }
 _POD_CONDITIONS = (READY, "PodScheduled", "DisruptionTarget", "PodResizePending")
-_KINDS = (PRIORITY_CLASS, *(kind for kind in kinds.WATCHED if kind is not kinds.VOLUME_ATTACHMENT))
+_APART = (kinds.VOLUME_ATTACHMENT, *kinds.FOR_DETACHING)
+_KINDS = (PRIORITY_CLASS, *(kind for kind in kinds.WATCHED if kind not in _APART))
 
 
 def allowed_objects(source: LoadedCluster) -> ObjectsByKind:
-    """Returns what a snapshot holds. Of workloads, only Jobs and those that a buffer refers to are kept, as shapes."""
+    """Returns what a snapshot holds. Jobs, Deployments and the workloads that a buffer refers to are shapes."""
     # A template's annotations are part of its hash, and its claims are compared with them.
     templated = {key for pool in source.all(kinds.NODE_POOL) for key in pool.spec.template.metadata.annotations or ()}
     allowed = ObjectsByKind(source.now)
@@ -61,8 +63,13 @@ def allowed_objects(source: LoadedCluster) -> ObjectsByKind:
     for kind in _KINDS:
         for obj in source.all(kind):
             allowed.put(kind, _allowed(obj, templated, _unhealthy_type(source, obj.name) if kind is kinds.NODE else ""))
+    for kind, obj in kept_for_detaching(source.objects):
+        allowed.put(kind, obj)
     for kind, obj in gated_objects(source.objects):
-        allowed.put(kind, _allowed(obj, ()))
+        shape, read_as = _allowed(obj, ()), AS_READ.get(kind, kind)
+        if isinstance(shape, Scalable) and isinstance(own := allowed.get(read_as, obj.key), Deployment):
+            shape = replace(own, spec=replace(own.spec, template=shape.spec.template))
+        allowed.put(read_as, shape)
     return allowed
 
 

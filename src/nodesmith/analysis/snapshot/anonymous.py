@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan.selectors import SELECTOR_HASHES
 from nodesmith.analysis.snapshot.allowed import STORAGE_CLASS_ANNOTATION
+from nodesmith.analysis.snapshot.detaching import renamed_detach_record, renamed_failures
 from nodesmith.analysis.snapshot.renaming import CLASS, CUSTOM_AGENT, CUSTOM_DAEMON, POOL, SORT_BY_KIND, Anonymizer
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import BACKOFF, MOVE, RECENT_MOVES, FailedNode, PlannedPodsRecord, decode, encode
@@ -25,6 +26,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, Offering
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.inputs.catalogue import InputCatalogue, with_bundled
+from nodesmith.inputs.gates import gated_objects
 from nodesmith.inputs.model import LoadedCluster, model_of
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
@@ -42,7 +44,7 @@ _NAMING = {
     PROVISIONED_BY: "name",
 }
 _TIME_ZONE = keys.OWN_PREFIX + "time-zone"
-_KEPT_ANYWAY = (keys.TAKEOVER, keys.PLANNED_FOR, keys.IDLE, keys.EXPECTED_TAINTS, _TIME_ZONE, *_NAMING)
+_KEPT_ANYWAY = (keys.TAKEOVER, keys.PLANNED_FOR, keys.IDLE, keys.EXPECTED_TAINTS, keys.DETACHED, _TIME_ZONE, *_NAMING)
 _LEFT_OUT = "something happened that the snapshot leaves out"
 
 
@@ -84,7 +86,8 @@ def anonymized(
     for was, claim in claims:
         renamed.put(kinds.NODE_CLAIM, with_nameless_move(claim, was, claim_names))
     for old, pool in zip(objects.all(kinds.NODE_POOL), renamed.all(kinds.NODE_POOL), strict=True):
-        renamed.put(kinds.NODE_POOL, with_renamed_moves(with_anonymous_records(pool, old, pod_uids), old, workloads))
+        moved = with_renamed_moves(with_anonymous_records(pool, old, pod_uids), old, workloads)
+        renamed.put(kinds.NODE_POOL, _annotated(moved, renamed_failures(old, pods)))
     if any(keys.PLANNED_FOR in claim.metadata.annotations for claim in renamed.each(kinds.NODE_CLAIM)):
         _rewrite_planned_for(renamed, objects, source, renamed_catalogue)
     return renamed, renamed_catalogue if catalogue else None
@@ -108,6 +111,8 @@ def _without_named_annotations(obj: Object, templated: set[str]) -> Object:
 
 
 def _with_annotation(obj: Object, anonymizer: Anonymizer) -> Object:
+    if keys.DETACHED in obj.metadata.annotations:
+        obj = _annotated(obj, renamed_detach_record(obj, anonymizer))
     for annotation, sort in _NAMING.items():
         obj = _edited(obj, annotation, partial(anonymizer.text, sort))
     return _edited(obj, keys.EXPECTED_TAINTS, anonymizer.taint_keys)
@@ -146,7 +151,7 @@ def _rewrite_hashes(renamed: ObjectsByKind, originals: ObjectsByKind) -> None:
 
 def _digests(cluster: Cluster, objects: ObjectsByKind) -> list[str]:
     """Returns the digests of the pods and then of the buffers' placeholders, each in the order of their keys."""
-    if changes := [Change(kind, obj.key, obj) for kind in kinds.FOR_BUFFERS for obj in objects.all(kind)]:
+    if changes := [Change(kind, obj.key, obj) for kind, obj in gated_objects(objects) if kind in kinds.FOR_BUFFERS]:
         cluster = cluster.copy()
         cluster.catch_up(changes, cluster.now)
     return [

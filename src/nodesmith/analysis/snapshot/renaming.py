@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import DetachRecord
 from nodesmith.api.buffer import ScalableRef
 from nodesmith.api.core.pods import TEMPLATE_HASHES, Pod, deployment_of
 from nodesmith.api.core.selectors import COMPARISONS, Requirement, label_integer
@@ -36,6 +37,9 @@ SORT_BY_KIND = {
     "PodDisruptionBudget": "pdb",
     "NodeOverlay": "overlay",
     "CapacityBuffer": "buffer",
+    "Service": "svc",
+    "NetworkPolicy": "policy",
+    "ResourceQuota": "quota",
     "PodTemplate": "name",  # as in a reference to it
     **dict.fromkeys(("DaemonSet", "ReplicaSet", "Deployment", "StatefulSet", "Job", "ReplicationController"), "app"),
 }
@@ -56,11 +60,12 @@ _PUBLIC_FIELDS = frozenset(
     expire_after termination_grace_period nodes schedule duration reasons consolidate_after consolidation_policy
     min_available max_unavailable unhealthy_pod_eviction_policy access_modes volume_binding_mode node_registration_delay
     price price_adjustment provisioning_strategy action declared_features completion_mode pod_replacement_policy
-    unsupported annotations
+    unsupported annotations max_surge hard used
     """.split()  # noqa: SIM905
 )
 _PUBLIC_TEXT = re.compile(
     r"True|False|Unknown|DisruptionTarget|"  # in a Job's podFailurePolicy
+    r"Recreate|RollingUpdate|Cluster|Local|"  # a Deployment's strategy, and a Service's traffic policy
     r"default-scheduler|system-(cluster|node)-critical|0\.0\.0\.0|kubernetes\.io/[a-z-]+|[a-z0-9]+\.csi\.aws\.com"
 )
 _SORT_BY_LABEL = {
@@ -108,6 +113,12 @@ class Anonymizer:
         """Notes the pod's ReplicaSet, whose new name must be made of those of its Deployment and its hash."""
         if (deployment := deployment_of(pod)) and (owner := pod.controller):
             self._replica_sets[owner.name] = deployment.rpartition("/")[2], owner.name.rpartition("-")[2]
+
+    def detach_record(self, record: DetachRecord) -> DetachRecord:
+        """Returns the record with the names that its ReplicaSet and hash have elsewhere."""
+        hash_, uid = self.names.of(_HASH, record.hash), self.names.of("uid", record.replica_set_uid)
+        name = self.names.of("app", record.replica_set.removesuffix(f"-{record.hash}"))
+        return replace(record, hash=hash_, replica_set=f"{name}-{hash_}", replica_set_uid=uid)
 
     def _name(self, sort: str, name: str) -> str:
         if sort == "app" and (parts := self._replica_sets.get(name)):

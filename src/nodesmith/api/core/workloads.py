@@ -251,8 +251,9 @@ class PriorityClass(Object, frozen=True):
 
 
 class QuotaSpec(Record, frozen=True):
-    """The scopes of a ResourceQuota."""
+    """The spec of a ResourceQuota. Admission reads the copy of `hard` in its status."""
 
+    hard: dict[str, Quantity] = field(default_factory=dict)
     scopes: tuple[str, ...] = ()
     scope_selector: Json | None = None
 

@@ -144,7 +144,7 @@ class SuccessorFirstRules:
         def note(
             kind: Kind[Object], obj: Object, selector: LabelSelector | None, namespaces: Iterable[str] = ()
         ) -> None:
-            if selector and _names_hash(selector):
+            if selector and names_hash(selector):
                 for namespace in namespaces or [obj.metadata.namespace]:
                     found.setdefault(namespace, []).append((f"{kind.name} {obj.key}", selector))
 
@@ -155,7 +155,7 @@ class SuccessorFirstRules:
         for policy in self._objects.all(kinds.NETWORK_POLICY):
             own, *peers = policy.selectors
             note(kinds.NETWORK_POLICY, policy, own)
-            for peer in filter(_names_hash, peers):  # a peer may be in any namespace
+            for peer in filter(names_hash, peers):  # a peer may be in any namespace
                 everywhere = dict.fromkeys(d.metadata.namespace for d in self._objects.all(kinds.DEPLOYMENT))
                 note(kinds.NETWORK_POLICY, policy, peer, everywhere)
         return found
@@ -219,7 +219,7 @@ def _of_deployment(deployment: Deployment) -> Iterator[str]:
         yield "its Deployment wants no pods"
     if is_rolling(deployment):
         yield "its Deployment is rolling out"
-    if _names_hash(deployment.spec.selector):
+    if names_hash(deployment.spec.selector):
         yield f"its Deployment selects on its {TEMPLATE_HASH} label"
 
 
@@ -245,22 +245,31 @@ def _of_topology(pod: Pod) -> Iterator[str]:
 
 def _exceeded(quota: ResourceQuota, pod: Pod) -> Iterator[str]:
     """Yields the resources in which the quota has no room for one more such pod."""
-    limits: Resources = {}
-    for container in pod.spec.containers:
-        add_resources(limits, readable_resources(container.resources.limits))
-    asked = {"": pod_requests(pod.spec), "requests": pod_requests(pod.spec), "count": {"pods": 1}, "limits": limits}
     for name, hard in quota.status.hard.items():
-        prefix, resource = ("count", "pods") if name == "count/pods" else ("", name)
-        if name.startswith(("requests.", "limits.")):
-            prefix, _, resource = name.partition(".")
+        resource = quota_resource(name)
         most, used = (
             readable_resources({resource: q}).get(resource, 0) for q in (hard, quota.status.used.get(name, 0))
         )
-        if (amount := asked[prefix].get(resource)) and used + amount > most:
+        if (amount := quota_use(pod, name)) and used + amount > most:
             yield name
 
 
-def _names_hash(selector: LabelSelector) -> bool:
+def quota_resource(name: str) -> str:
+    """Returns the resource that an entry of a quota limits, such as `cpu` for `limits.cpu`."""
+    return name.partition(".")[2] if name.startswith(("requests.", "limits.")) else name.replace("count/pods", "pods")
+
+
+def quota_use(pod: Pod, name: str) -> int:
+    """Returns what the pod adds to an entry of a quota."""
+    if not name.startswith("limits."):
+        return pod_requests(pod.spec).get(quota_resource(name), 0)
+    limits: Resources = {}
+    for container in pod.spec.containers:
+        add_resources(limits, readable_resources(container.resources.limits))
+    return limits.get(quota_resource(name), 0)
+
+
+def names_hash(selector: LabelSelector) -> bool:
     return TEMPLATE_HASH in selector.match_labels or any(r.key == TEMPLATE_HASH for r in selector.match_expressions)
 
 
