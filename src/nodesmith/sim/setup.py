@@ -153,7 +153,10 @@ def with_jobs_frozen(items: Sequence[InputObject], warn: Warn) -> Iterator[Input
 
 
 def with_shapes_as_templates(items: Sequence[InputObject]) -> Iterator[InputObject]:
-    """Replaces each shape-only workload, which would be rolled out, with a PodTemplate and a size for its buffers."""
+    """Gives the buffers of each shape-only workload a PodTemplate and a size, and leaves the workload out.
+
+    A Deployment stays, since it says whether its pods can be detached. It makes no pods.
+    """
     latest = {(kind, item.key): item.view for item in items if (kind := kinds.SCALABLE.get(item.kind.name))}
     shapes = {place: as_scalable(workload) for place, workload in latest.items() if is_shape_only(workload)}
     rewritten = {}
@@ -169,7 +172,8 @@ def with_shapes_as_templates(items: Sequence[InputObject]) -> Iterator[InputObje
             spec = {"scalableRef": None, "percentage": None, "podTemplateRef": {"name": meta["name"]}}
             rewritten[id(item)] = item.edited({"spec": spec | {"replicas": request.places}})
     for item in items:
-        if not (item.kind.name in kinds.SCALABLE and is_shape_only(item.view)):
+        stays = item.kind is DEPLOYMENT and (kinds.SCALABLE[DEPLOYMENT.name], item.key) in shapes
+        if stays or not (item.kind.name in kinds.SCALABLE and is_shape_only(item.view)):
             yield rewritten.get(id(item), item)
 
 

@@ -93,6 +93,8 @@ class TimelineRecorder(SimObserver):
         pod = change.new or change.old
         if not isinstance(pod, Pod):
             return
+        if isinstance(change.old, Pod) and bool(change.old.detached_from) != bool(pod.detached_from):
+            self._note_detachment(pod)
         if change.new and _pending(pod):
             self._pending_since.setdefault(pod.key, self._now())
         elif (since := self._pending_since.pop(pod.key, None)) is not None:
@@ -102,7 +104,7 @@ class TimelineRecorder(SimObserver):
     def evicted(self, pod: Pod, cause: EvictionCause, author: str, preemptor: Pod | None) -> None:
         if preemptor:
             self.note("preempt", pod=pod.key, node=pod.spec.node_name, message=f"for {preemptor.key}")
-        else:
+        elif not pod.detached_from:  # or else it was counted when it was detached
             why = "by a NoExecute taint" if cause == "taint" else ""
             self.note("evict", pod=pod.key, node=pod.spec.node_name, message=why)
 
@@ -121,6 +123,12 @@ class TimelineRecorder(SimObserver):
         ranks = (math.ceil(share * len(waits)) - 1 for share in (0.5, 0.95, 1))
         percentiles = (round(waits[rank], 1) if waits else 0 for rank in ranks)
         return PendingTimes(len(waits), round(math.fsum(waits), 1), *percentiles)
+
+    def _note_detachment(self, pod: Pod) -> None:
+        if pod.detached_from:
+            self.note("evict", pod=pod.key, node=pod.spec.node_name, message="detached, so its successor starts first")
+        else:
+            self.note("step", message=f"put pod {pod.key} back in its ReplicaSet")
 
     def _note_cost(self) -> None:
         self._cost = dollars(self._cloud.hourly_cost)

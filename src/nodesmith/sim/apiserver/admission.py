@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
+import msgspec
+
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.quantity import Quantity, parse_resources
 from nodesmith.api.core.taints import NO_EXECUTE, NO_SCHEDULE
@@ -13,6 +15,7 @@ from nodesmith.api.core.workloads import ReplicaSet
 from nodesmith.api.kinds import DEPLOYMENT, PRIORITY_CLASS, REPLICA_SET, Kind
 from nodesmith.api.meta import Json, Object
 from nodesmith.inputs.objects import NAMESPACE_LABEL, default_storage_class, priority_class_for
+from nodesmith.inputs.workloads import SHAPE_ONLY
 from nodesmith.kube.port import Refused
 
 Lookup = Callable[[Kind[Object]], Iterable[Any]]
@@ -85,7 +88,8 @@ def check(kind: Kind[Object], old: Json | None, new: Json) -> None:
     try:
         _check_metadata(kind, old["metadata"] if old else {}, new["metadata"])
         if old is None or old.get("spec") is not new.get("spec"):
-            _check_spec(kind, new.get("spec", {}))
+            if SHAPE_ONLY not in new["metadata"].get("annotations", ()):  # a snapshot leaves out its template
+                _check_spec(kind, new.get("spec", {}))
             if old is not None:
                 _check_immutable(kind, old.get("spec", {}), new.get("spec", {}))
     except ValueError as error:
@@ -113,6 +117,8 @@ def _check_metadata(kind: Kind[Object], old: Json, new: Json) -> None:
         for key, value in new.get("labels", {}).items():
             if not _is_label(key, value):
                 raise ValueError(f"metadata.labels: {key}={value} is not a valid label")
+    if old and sum(bool(owner.get("controller")) for owner in new.get("ownerReferences", ())) > 1:
+        raise ValueError("metadata.ownerReferences: only one reference can have controller set to true")
     if "deletionTimestamp" in old and not set(new.get("finalizers", ())) <= set(old.get("finalizers", ())):
         raise ValueError("metadata.finalizers: none can be added to an object that is being deleted")
 
@@ -139,10 +145,23 @@ def _check_spec(kind: Kind[Object], spec: Json) -> None:
             for name, limit in spec.get(strategy, {}).get("rollingUpdate", {}).items():
                 if not _is_count_or_share(limit, most="[0-9]+"):
                     raise ValueError(f"spec.{strategy}.rollingUpdate.{name}: must be a number or a percentage")
+    elif kind is kinds.QUOTA:
+        _check_quota(spec)
     elif kind is kinds.PDB:
         limits = [spec[name] for name in ("minAvailable", "maxUnavailable") if spec.get(name) is not None]
         if len(limits) > 1 or not all(_is_count_or_share(limit) for limit in limits):
             raise ValueError("spec: takes one of minAvailable and maxUnavailable, as a number or a percentage")
+
+
+def _check_quota(spec: Json) -> None:
+    try:
+        parse_resources(msgspec.convert(spec.get("hard", {}), dict[str, Quantity]))
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ValueError(f"spec.hard: {error}") from None
+    try:
+        msgspec.convert(spec.get("scopeSelector", {}), dict[str, list[dict[str, str | list[str]]]])
+    except msgspec.ValidationError as error:
+        raise ValueError(f"spec.scopeSelector: {error}") from None
 
 
 def _is_count_or_share(limit: int | str, most: str = "100") -> bool:
@@ -224,11 +243,12 @@ class _Rule:
 
 
 class AdmissionWebhooks:
-    """The webhooks that review new pods. Each method adds one, and returns a function that ends it."""
+    """The webhooks that review pods. Each method adds one, and returns a function that ends it."""
 
     def __init__(self, replica_sets: Mapping[str, ReplicaSet]) -> None:
         self._replica_sets = replica_sets
         self._rules: list[_Rule] = []
+        self._unpatchable: list[Target | None] = []
 
     def refuse(self, target: Target | None = None) -> Callable[[], None]:
         return self._add(_Rule(target, None))
@@ -237,19 +257,32 @@ class AdmissionWebhooks:
         """Sets these requests on the first container. A DaemonSet's pods get them only if it is the target."""
         return self._add(_Rule(target, requests))
 
+    def refuse_patches(self, target: Target | None = None) -> Callable[[], None]:
+        self._unpatchable.append(target)
+        return partial(self._unpatchable.remove, target)
+
+    def review_patch(self, body: Json) -> None:
+        meta = body["metadata"]
+        for target in self._unpatchable:
+            if target in (None, (kinds.NAMESPACE, meta["namespace"])) or self._is_named(meta, target):
+                policy = "ValidatingAdmissionPolicy 'fixed-pods' with binding 'fixed-pods'"
+                raise Refused(f'pods "{meta["name"]}" is forbidden: {policy} denied request: pods may not change', 403)
+
+    def _is_named(self, meta: Json, target: Target | None) -> bool:
+        return target is not None and (target[0].name, target[1]) in self._owners(meta)
+
     def _add(self, rule: _Rule) -> Callable[[], None]:
         self._rules.append(rule)
         return partial(self._rules.remove, rule)
 
     def review(self, body: Json) -> Json:
         for rule in self._rules:
-            owners = self._owners(body["metadata"])
-            named = rule.target is not None and (rule.target[0].name, rule.target[1]) in owners
+            named = self._is_named(body["metadata"], rule.target)
             if not named and rule.target not in (None, (kinds.NAMESPACE, body["metadata"]["namespace"])):
                 continue
             if rule.requests is None:
                 raise Refused("admission denied the request to create a pod", 403)
-            if named or all(kind != kinds.DAEMON_SET.name for kind, _ in owners):
+            if named or all(kind != kinds.DAEMON_SET.name for kind, _ in self._owners(body["metadata"])):
                 body = _with_requests(body, rule.requests)
         return body
 

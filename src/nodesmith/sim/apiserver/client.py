@@ -12,7 +12,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.unstructured import over_the_wire, without_nulls
-from nodesmith.kube.port import Listing, WatchEvent
+from nodesmith.kube.port import Listing, Refused, WatchEvent
 from nodesmith.sim.apiserver.eviction import evict
 from nodesmith.sim.apiserver.server import ApiServer, WatchEntry, bookmark, view_of
 from nodesmith.sim.observer import CONTROLLER
@@ -29,10 +29,11 @@ class SimRequest:
     kind: Kind[Object]
     key: str = ""  # for a list of one node's pods, the node's name
     body: Json | None = None
+    dry_run: bool = False
 
     @property
     def writes(self) -> bool:
-        return self.verb not in ("list", "watch", "get")
+        return self.verb not in ("list", "watch", "get") and not self.dry_run
 
 
 @dataclass
@@ -86,11 +87,23 @@ def _replacing(old: Json, new: Json) -> Json:
     return dict.fromkeys(old) | new | {name: _replacing(old[name], new[name]) for name in both}
 
 
+def _forbidden(request: SimRequest) -> Refused:
+    """Returns RBAC's refusal, in the API server's words."""
+    kind, (namespace, _, name) = request.kind, request.key.rpartition("/")
+    verb, resource = ("create", "pods/eviction") if request.verb == "evict" else (request.verb, kind.plural)
+    subject = ".".join(filter(None, (kind.plural, kind.group))) + (f' "{name}"' if name and verb != "list" else "")
+    scope = f'in the namespace "{namespace}"' if namespace else "at the cluster scope"
+    lack = f'cannot {verb} resource "{resource}" in API group "{kind.group}" {scope}'
+    return Refused(f'{subject} is forbidden: User "system:serviceaccount:kube-system:nodesmith" {lack}', 403)
+
+
 class SimClient:
     """A `KubeApi` for the in-memory API server. Observers see its writes under the name `author`."""
 
     def __init__(self, server: ApiServer, author: str = CONTROLLER, network: SimNetwork | None = None) -> None:
         self.network = network or SimNetwork()
+        self.withheld: set[tuple[Verb, Kind[Object]]] = set()
+        """What its role does not grant. A watch that is open goes on, as a real one does."""
         self._server, self._author = server, author
         self._streams: list[_Stream] = []
 
@@ -105,15 +118,15 @@ class SimClient:
             items = [self._read(kind, key) for key in sorted(self._server.all(kind))]
             return Listing(items, str(self._server.version))
 
-        return await self.network.send(SimRequest("list", kind), perform)
+        return await self._send(SimRequest("list", kind), perform)
 
     async def pods_on(self, node_name: str) -> Sequence[Pod]:
         request = SimRequest("list", kinds.POD, node_name)
-        return await self.network.send(request, lambda: self._server.pods_on(node_name))
+        return await self._send(request, lambda: self._server.pods_on(node_name))
 
     async def watch(self, kind: Kind[T], since: str) -> AsyncIterator[WatchEvent[T]]:
         table, stream = self._server.table(kind), _Stream(kind, self.network)
-        await self.network.send(SimRequest("watch", kind), lambda: None)
+        await self._send(SimRequest("watch", kind), lambda: None)
         self._server.watch(kind, stream.push)
         self._streams.append(stream)
         try:
@@ -129,7 +142,7 @@ class SimClient:
             self._streams.remove(stream)
 
     async def get(self, kind: Kind[T], key: str) -> T:
-        return await self.network.send(SimRequest("get", kind, key), lambda: self._read(kind, key))
+        return await self._send(SimRequest("get", kind, key), lambda: self._read(kind, key))
 
     async def create(self, kind: Kind[T], body: Json) -> T:
         sent = without_nulls(over_the_wire(body))
@@ -137,18 +150,20 @@ class SimClient:
         def perform() -> T:
             return self._read(kind, self._server.create(kind, sent, self._author).key)
 
-        return await self.network.send(SimRequest("create", kind, body=sent), perform)
+        return await self._send(SimRequest("create", kind, body=sent), perform)
 
     async def patch(self, kind: Kind[T], key: str, patch: Json, *, status: bool = False) -> T:
         sent = over_the_wire(patch)
 
         def perform() -> T:
             before = self._server.body(kind, key)
+            if kind is kinds.POD and not status:
+                self._server.review_pod_patch(before)
             reply = self._server.patch(kind, key, sent, self._author, status=status)
             after = self._server.table(kind).bodies.get(key, before)
             return reply if type(reply) is kind.type else view_of(kind, after)
 
-        return await self.network.send(SimRequest("patch", kind, key, sent), perform)
+        return await self._send(SimRequest("patch", kind, key, sent), perform)
 
     async def update(self, kind: Kind[T], key: str, body: Json) -> T:
         head, sent = {"apiVersion": kind.api_version, "kind": kind.name}, without_nulls(over_the_wire(body))
@@ -157,15 +172,23 @@ class SimClient:
             self._server.patch(kind, key, _replacing(self._server.body(kind, key), head | sent), self._author)
             return self._read(kind, key)
 
-        return await self.network.send(SimRequest("update", kind, key, sent), perform)
+        return await self._send(SimRequest("update", kind, key, sent), perform)
 
     async def delete(self, kind: Kind[Object], key: str, *, uid: str = "", grace_seconds: int | None = None) -> None:
         perform = partial(self._server.delete, kind, key, self._author, uid=uid, grace_seconds=grace_seconds)
-        await self.network.send(SimRequest("delete", kind, key), perform)
+        await self._send(SimRequest("delete", kind, key), perform)
 
     async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
         perform = partial(evict, self._server, pod.key, self._author, uid=pod.metadata.uid, dry_run=dry_run)
-        await self.network.send(SimRequest("evict", kinds.POD, pod.key), perform)
+        await self._send(SimRequest("evict", kinds.POD, pod.key, dry_run=dry_run), perform)
+
+    async def _send(self, request: SimRequest, perform: Callable[[], R]) -> R:
+        def authorized() -> R:
+            if (request.verb, request.kind) in self.withheld:
+                raise _forbidden(request)
+            return perform()
+
+        return await self.network.send(request, authorized)
 
     def _read(self, kind: Kind[T], key: str) -> T:
         body, table = self._server.body(kind, key), self._server.table(kind)

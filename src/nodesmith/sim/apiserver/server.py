@@ -94,6 +94,8 @@ class ApiServer:
         self.ownership = OwnerGarbageCollector(self)
         self.review_pod: Callable[[Json], Json] = lambda body: body
         """What webhooks make of a new pod. It raises Refused."""
+        self.review_pod_patch: Callable[[Json], None] = lambda body: None
+        """Is given a pod that a client would patch. It raises Refused."""
         self._random, self._history = random, history
         self._named: dict[tuple[str, str], ObjectTable[Any]] = {}
         self._tables: dict[Kind[Object], ObjectTable[Any]] = {}

@@ -5,6 +5,7 @@ from datetime import timedelta
 from random import Random
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import DETACHED
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, Kind, T
@@ -27,6 +28,7 @@ from nodesmith.sim.cluster.context import NodeBootSettings, SimContext, Timings
 from nodesmith.sim.cluster.disruption_budgets import PdbStatusController
 from nodesmith.sim.cluster.kubelets import SimKubelets, SimNodes, check_times
 from nodesmith.sim.cluster.node_lifecycle import PodGCController, TaintEvictionController
+from nodesmith.sim.cluster.quotas import QuotaController
 from nodesmith.sim.cluster.volumes import VolumeController
 from nodesmith.sim.cluster.workloads.daemon_sets import DaemonSetController
 from nodesmith.sim.cluster.workloads.jobs import JobController
@@ -56,7 +58,9 @@ class SimCluster:
         self.refusals = context.timers.refusals  # by object, what the cluster's own controllers are refused
         self._applier = Applier(self.server)
         self.webhooks = AdmissionWebhooks(self.server.all(REPLICA_SET))
-        self.server.review_pod = self.webhooks.review
+        quotas = QuotaController(context)
+        self.server.review_pod = lambda body: quotas.review(self.webhooks.review(body))
+        self.server.review_pod_patch = self.webhooks.review_patch
         self.nodes = SimNodes(context)
         self.provider = cloud = SimCloud(context, self.nodes, types, class_kind)
         cloud.boot = boot or cloud.boot
@@ -146,7 +150,7 @@ class Applier:
     def apply(self, manifest: Json) -> Object:
         body: Json = without_nulls(over_the_wire(manifest))
         kind = self._kind_of(body)
-        meta = view_of(kind, body).metadata
+        meta = (view := view_of(kind, body)).metadata
         body.setdefault("metadata", {})
         check_pod_times(kind, body)
         namespace = (meta.namespace or "default") if kind.namespaced else ""
@@ -158,9 +162,10 @@ class Applier:
             patch = _with_removals(self._applied.get((kind, key), {}), wanted)
             result = self._server.patch(kind, key, patch, USER)
         else:
-            for owner in meta.owner_references:
-                if owner.uid not in self._uids:
-                    self._server.ownership.assume(owner.uid)
+            former = [record.replica_set_uid] if (record := DETACHED.read(view)) else []
+            for uid in (*(owner.uid for owner in meta.owner_references), *former):
+                if uid not in self._uids:
+                    self._server.ownership.assume(uid)
             result = self._create(kind, body)
             self._uids.add(result.metadata.uid)
         self._applied[kind, result.key] = wanted

@@ -40,7 +40,7 @@ class PdbStatusController:
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if old and new and old.metadata.labels == new.metadata.labels:
-            if (old.ready, old.deleting) != (new.ready, new.deleting):
+            if (old.ready, old.deleting, old.controller) != (new.ready, new.deleting, new.controller):
                 for key in self._over.get(new.key, ()):
                     self._queue.add(key)
             return

@@ -8,7 +8,7 @@ import msgspec
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import NEVER, format_time, parse_optional_duration
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.core.quantity import MEMORY, format_resources
 from nodesmith.api.core.storage import VolumeAttachment
 from nodesmith.api.core.taints import UNREGISTERED_TAINT, Taint, among
@@ -31,10 +31,13 @@ _UNCLAIMED_SECONDS = 300  # leaves the controller time to remove the node itself
 READY_TIME = keys.OWN_PREFIX + "ready-time"  # from its start until it is Ready
 STOP_TIME = keys.OWN_PREFIX + "stop-time"  # from its deletion until it has stopped, if the grace period lasts
 OPERATOR_TIME = keys.OWN_PREFIX + "operator-time"  # from a refused eviction until its operator deletes it
+HOLDS_LOCK = keys.OWN_PREFIX + "holds-lock"  # "true": it is Ready only once no other pod of its workload has the lock
 
 
 def check_times(annotations: Mapping[str, str]) -> None:
-    """Raises ValueError if one of the annotations above is not a duration or `Never`."""
+    """Raises ValueError if one of the annotations above has a bad value."""
+    if annotations.get(HOLDS_LOCK, "true") not in ("true", "false"):
+        raise ValueError(f"annotation {HOLDS_LOCK}: {annotations[HOLDS_LOCK]!r} is not true or false")
     for key in (START_TIME, READY_TIME, RUN_TIME, STOP_TIME, OPERATOR_TIME):
         try:
             parse_optional_duration(annotations.get(key, NEVER))
@@ -205,6 +208,8 @@ class SimKubelets:
         self.broken_nodes: set[str] = set()  # those whose image lets no pod start
         self._stalled: dict[str, list[Pod]] = {}  # by node: pods that wait for it, for a volume or for an image
         self._missed: dict[str, list[tuple[Callable[[Pod], None], Pod]]] = {}  # by node, while it is out of reach
+        self._locks: dict[str, str] = {}  # by the UID of the pod that holds it, the workload whose lock it is
+        self._locked_out: list[Pod] = []
         context.server.subscribe(kinds.POD, self._pod_changed)
         context.server.subscribe(kinds.NODE, self._node_changed)
         context.server.subscribe(kinds.VOLUME_ATTACHMENT, self._attachment_changed)
@@ -223,6 +228,9 @@ class SimKubelets:
         self._server.set_conditions(kinds.POD, key, [{"type": "Ready", "status": str(ready)}], KUBELET)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if old and (new is None or new.finished) and self._locks.pop(old.metadata.uid, None):
+            while self._locked_out:
+                self._context.timers.after(REACTION_SECONDS, self._warm, self._locked_out.pop(0))
         if new is None or not new.spec.node_name:
             return
         if new.deleting:
@@ -237,6 +245,8 @@ class SimKubelets:
             if new.status.phase == "Pending":
                 self._start_later(new)
             elif new.status.phase == "Running":
+                if new.metadata.annotations.get(HOLDS_LOCK) == "true":
+                    self._resume_locking(new)
                 self._finish_later(new, self._context.seconds_since(new.status.start_time))
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
@@ -272,7 +282,7 @@ class SimKubelets:
             self._stalled.setdefault(pod.spec.node_name, []).append(pod)
             return
         warm_up = seconds_of(pod, READY_TIME, 0)
-        ready = {"type": "Ready", "status": str(warm_up == 0)}
+        ready = {"type": "Ready", "status": str(warm_up == 0 and self._takes_lock(pod))}
         started = format_time(pod.status.start_time or self._server.clock.now())
         self._server.set_conditions(kinds.POD, pod.key, [ready], KUBELET, phase="Running", startTime=started)
         if warm_up:
@@ -298,8 +308,24 @@ class SimKubelets:
         return pod
 
     def _warm(self, known: Pod) -> None:
-        if (pod := self._with_kubelet(known, self._warm)) and not pod.finished:
+        if (pod := self._with_kubelet(known, self._warm)) and not pod.finished and self._takes_lock(pod):
             self.set_ready(pod.key, True)
+
+    def _takes_lock(self, pod: Pod) -> bool:
+        """Whether the pod needs no lock, or gets it. If not, it tries again when a holder has stopped."""
+        if pod.metadata.annotations.get(HOLDS_LOCK) != "true":
+            return True
+        if workload_of(pod) in self._locks.values():
+            self._locked_out.append(pod)
+            return False
+        self._locks[pod.metadata.uid] = workload_of(pod)
+        return True
+
+    def _resume_locking(self, running: Pod) -> None:
+        if running.ready:
+            self._locks[running.metadata.uid] = workload_of(running)
+        else:
+            self._context.timers.after(REACTION_SECONDS, self._warm, running)
 
     def _finish(self, known: Pod, phase: str = "Succeeded") -> None:
         if (pod := self._with_kubelet(known, self._finish)) and not pod.finished:

@@ -10,6 +10,7 @@ from nodesmith.api.reasons import some
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import suggestion
 from nodesmith.inputs.items import InputObject
+from nodesmith.inputs.workloads import is_shape_only
 from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster.cluster import SimCluster, apply_items, check_pod_times
 from nodesmith.sim.observer import USER
@@ -116,6 +117,8 @@ def find_target(
         elsewhere = [other for other in known if other.rpartition("/")[2] == name]
         hint = f"; did you mean {kind.name.lower()}/{elsewhere[0]}?" if elsewhere else suggestion(key, known)
         raise location.fault(f"there is no {kind.name} {key} at that time{hint}")
+    if kind is DEPLOYMENT and is_shape_only(found):
+        raise location.fault(f"the snapshot has only the outline of Deployment {key}; add its manifest with -f")
     return kind, found
 
 

@@ -43,7 +43,7 @@ class WorkloadController(ABC, Generic[T]):
         return self.server.ownership.owned(owner.metadata.uid, kinds.POD)
 
     def template_of(self, owner: T) -> Json:
-        template: Json = self.server.body(self.kind, owner.key)["spec"]["template"]
+        template: Json = self.server.body(self.kind, owner.key).get("spec", {}).get("template", {})
         return template
 
     def is_outdated(self, pod: Pod) -> bool:
@@ -81,13 +81,13 @@ class WorkloadController(ABC, Generic[T]):
             del self._templates[old.metadata.uid]
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        pod = new or old
-        if pod is None or not any(owner.kind == self.kind.name for owner in pod.metadata.owner_references):
+        if old and new is None:
+            self.outdated.discard(old.metadata.uid)
+        if old and new and _health(old) == _health(new) and old.controller == new.controller:
             return
-        if new is None:
-            self.outdated.discard(pod.metadata.uid)
-        if (owner := pod.controller) and not (old and new and _health(old) == _health(new)):
-            self.queue.add(f"{pod.metadata.namespace}/{owner.name}")
+        for pod in (old, new):  # a pod that changes hands concerns both owners
+            if pod and (owner := pod.controller) and owner.kind == self.kind.name:
+                self.queue.add(f"{pod.metadata.namespace}/{owner.name}")
 
 
 def _health(pod: Pod) -> tuple[bool, bool, bool]:

@@ -4,18 +4,22 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import partial
 
 import msgspec
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import DETACHED
 from nodesmith.api.core.pods import TEMPLATE_HASH, Pod
 from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.core.workloads import Deployment, ReplicaSet, StatefulSet
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json
 from nodesmith.api.unstructured import merged, owner_reference, share_of
+from nodesmith.inputs.workloads import is_shape_only
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.cluster.context import SimContext
+from nodesmith.sim.cluster.workloads.adoption import PodAdoption
 from nodesmith.sim.cluster.workloads.base import WorkloadController, is_active
 from nodesmith.sim.observer import WORKLOADS
 
@@ -42,6 +46,8 @@ class DeploymentController(WorkloadController[Deployment]):
             self.queue.add(f"{changed.metadata.namespace}/{owner.name}")
 
     def reconcile(self, owner: Deployment) -> None:
+        if is_shape_only(owner):  # a snapshot's, whose pods are replaced by copies
+            return
         sets = self.server.ownership.owned(owner.metadata.uid, REPLICA_SET) or self._restore_missing(owner)
         sets.sort(key=lambda found: -self.context.seconds_since(found.metadata.creation_timestamp))
         template = _unhashed(self.template_of(owner))
@@ -50,6 +56,7 @@ class DeploymentController(WorkloadController[Deployment]):
         if owner.spec.paused:
             if len(active := [s for s in sets if s.spec.replicas] or sets[-1:]) == 1:
                 self._scale(active[0], owner.spec.replicas)
+            self._report(owner, new, sets)
             return
         if new is None:
             suffix = hashlib.sha256(msgspec.json.encode(template, order="sorted")).hexdigest()[:10]
@@ -61,8 +68,16 @@ class DeploymentController(WorkloadController[Deployment]):
             self._roll(owner, new, old)
         for idle in [found for found in old if not found.spec.replicas and not self.pods_of(found)][:-HISTORY]:
             self.server.delete(REPLICA_SET, idle.key, WORKLOADS)
-        replicas, available = sum(s.status.replicas for s in sets), sum(s.status.available_replicas for s in sets)
-        self.report(owner, replicas=replicas, updatedReplicas=new.status.replicas, availableReplicas=available)
+        self._report(owner, new, sets)
+
+    def _report(self, owner: Deployment, new: ReplicaSet | None, sets: Sequence[ReplicaSet]) -> None:
+        self.report(
+            owner,
+            observedGeneration=owner.metadata.generation,
+            replicas=sum(found.status.replicas for found in sets),
+            updatedReplicas=new.status.replicas if new else 0,
+            availableReplicas=sum(found.status.available_replicas for found in sets),
+        )
 
     def _recreate(self, owner: Deployment, new: ReplicaSet, old: Sequence[ReplicaSet]) -> None:
         for found in old:
@@ -115,13 +130,15 @@ class DeploymentController(WorkloadController[Deployment]):
 
     def _restore_missing(self, owner: Deployment) -> list[ReplicaSet]:
         """Rebuilds the ReplicaSets of a dump that holds only a Deployment and its pods."""
-        sizes = Counter(
-            (suffix, parent.uid)
-            for pod in self.server.all(kinds.POD).values()
-            if (suffix := pod.metadata.labels.get(TEMPLATE_HASH)) and pod.metadata.namespace == owner.metadata.namespace
-            if (parent := pod.controller) and parent.name == replica_set_name(owner.name, suffix) and is_active(pod)
-            if self.server.ownership.exists(parent)
-        )
+        sizes: Counter[tuple[str, str]] = Counter()
+        for pod in self.server.all(kinds.POD).values():
+            if pod.metadata.namespace != owner.metadata.namespace or not is_active(pod):
+                continue
+            if (parent := pod.controller) and (suffix := pod.metadata.labels.get(TEMPLATE_HASH)):
+                if parent.name == replica_set_name(owner.name, suffix) and self.server.ownership.exists(parent):
+                    sizes[suffix, parent.uid] += 1
+            elif (record := DETACHED.read(pod)) and record.replica_set == replica_set_name(owner.name, record.hash):
+                sizes[record.hash, record.replica_set_uid] += 0  # it may be put back
         bodies = (
             merged(self._replica_set(owner, suffix), {"metadata": {"uid": uid}, "spec": {"replicas": size}})
             for (suffix, uid), size in sizes.most_common()
@@ -149,8 +166,10 @@ class ReplicaSetController(WorkloadController[ReplicaSet]):
 
     def __init__(self, context: SimContext) -> None:
         super().__init__(context, REPLICA_SET)
+        self._adoption = PodAdoption(context.server, self.queue.add)
 
     def reconcile(self, owner: ReplicaSet) -> None:
+        self._adoption.release_and_adopt(owner)
         pods = [pod for pod in self.pods_of(owner) if is_active(pod)]
         try:
             self._resize(owner, pods)
@@ -162,8 +181,7 @@ class ReplicaSetController(WorkloadController[ReplicaSet]):
         while len(pods) < wanted:
             pods.append(self.create_pod(owner))
         if len(pods) > wanted:
-            crowding = self._crowding(owner)
-            pods.sort(key=lambda pod: self._deletion_rank(pod, crowding), reverse=True)
+            pods.sort(key=partial(deletion_rank, self.context, self._crowding(owner)), reverse=True)
             while len(pods) > wanted:
                 self.delete_pod(pods.pop())
 
@@ -182,18 +200,19 @@ class ReplicaSetController(WorkloadController[ReplicaSet]):
         siblings = self.server.ownership.owned(parent.uid, REPLICA_SET) if parent else []
         return Counter(pod.spec.node_name for sibling in siblings for pod in self.pods_of(sibling) if is_active(pod))
 
-    def _deletion_rank(self, pod: Pod, crowding: Mapping[str, int]) -> tuple[int | str, ...]:
-        """Ranks a pod for scale-down, lowest first. Ages count by order of magnitude, so ties fall to the UID."""
-        age = self.context.seconds_since(_ready_since(pod) if pod.ready else pod.metadata.creation_timestamp)
-        return (
-            bool(pod.spec.node_name),
-            _PHASES.get(pod.status.phase, 0),
-            pod.ready,
-            label_integer(pod.metadata.annotations.get(keys.POD_DELETION_COST)) or 0,
-            -crowding[pod.spec.node_name],
-            int(age * 1e9).bit_length(),
-            pod.metadata.uid,
-        )
+
+def deletion_rank(context: SimContext, crowding: Mapping[str, int], pod: Pod) -> tuple[int | str, ...]:
+    """Ranks a pod for scale-down, lowest first. Ages count by order of magnitude, so ties fall to the UID."""
+    age = context.seconds_since(_ready_since(pod) if pod.ready else pod.metadata.creation_timestamp)
+    return (
+        bool(pod.spec.node_name),
+        _PHASES.get(pod.status.phase, 0),
+        pod.ready,
+        label_integer(pod.metadata.annotations.get(keys.POD_DELETION_COST)) or 0,
+        -crowding[pod.spec.node_name],
+        int(age * 1e9).bit_length(),
+        pod.metadata.uid,
+    )
 
 
 def _ready_since(pod: Pod) -> datetime | None:
