@@ -56,7 +56,11 @@ class Checker:
         """The controller has deleted the claim or its node."""
 
     def removed_pod(self, pod: Pod, *, evicted: bool) -> None:
-        """The controller has evicted or deleted a pod."""
+        """The controller has evicted or deleted a pod, which may have been detached."""
+
+    def detached(self, pod: Pod) -> None:
+        """The controller has detached the pod, which is given as it was. Most rules take that for its eviction."""
+        self.removed_pod(pod, evicted=True)
 
     def bound(self, pod: Pod, replica: TrackedReplica | None) -> None:
         """A scheduler has bound the pod. `replica` is what it was while it wanted a place, if it did."""

@@ -195,6 +195,9 @@ class CheckerSuite(SimObserver):
         if author == CONTROLLER and old and not old.deleting and (new is None or new.deleting):
             for checker in self._checkers:
                 checker.removed_pod(old, evicted=self._evicting == old.metadata.uid)
+        elif author == CONTROLLER and old and new and new.detached_from and not old.detached_from:
+            for checker in self._checkers:
+                checker.detached(old)
 
     def _on_claim(self, latest: NodeClaim, change: ApiChange) -> None:
         record = self.record

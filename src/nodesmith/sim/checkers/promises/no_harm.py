@@ -210,7 +210,7 @@ class DrainOrderChecker(Checker, promise="Does no harm"):
         forced = end and record.now >= end - rules.grace(pod) - rules.ROUNDING
         if pod.spec.priority_class_name in _CRITICAL and not forced:
             self._check_tier(pod, claim)
-        if claim.move and claim.deleted_at is None:
+        if claim.move and claim.deleted_at is None and not pod.detached_from:
             self._check_wave(pod, claim, claim.move)
 
     def _check_tier(self, critical: Pod, claim: TrackedClaim) -> None:
@@ -219,7 +219,7 @@ class DrainOrderChecker(Checker, promise="Does no harm"):
         for pod in record.pods_on(claim.node):
             ordinary = pod.is_workload and pod.spec.priority_class_name not in _CRITICAL
             stays = pod.pinned_node or tolerated(DISRUPTED_TAINT, pod.spec.tolerations)
-            goes_with_the_node = pod.controller is None and claim.deleted_at is None
+            goes_with_the_node = not (pod.controller or pod.detached_from) and claim.deleted_at is None
             overdue = pod.metadata.deletion_timestamp is not None and pod.metadata.deletion_timestamp <= now
             if ordinary and not (stays or goes_with_the_node or overdue) and record.bound_at(pod) < began:
                 self.report(f"the critical pod {critical.key} was evicted before pod {pod.key} had stopped")
@@ -397,7 +397,7 @@ class PodAffinityChecker(Checker, promise="Does no harm"):
         if any(_matches(term, dependant, replica.pod) for replica in self.demand.displaced):
             return True
         required = (pod for pod in record.pods.values() if not pod.finished and _matches(term, dependant, pod))
-        hosts = (record.nodes.get(pod.spec.node_name) for pod in required if not pod.deleting)
+        hosts = (record.nodes.get(pod.spec.node_name) for pod in required if not (pod.deleting or pod.detached_from))
         return any(node is None or node.metadata.labels.get(term.topology_key) == domain for node in hosts)
 
 

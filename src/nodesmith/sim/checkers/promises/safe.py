@@ -268,6 +268,8 @@ class ProtectionChecker(Checker, promise="Safe"):
             self.report(f"pod {pod.key} was {verb} despite its do-not-disrupt")
         elif not evicted and not self._may_override_pdbs(claim, pod) and (pdb := self._blocking_pdb(pod)):
             self.report(f"pod {pod.key} was deleted despite PodDisruptionBudget {pdb}")
+        elif pod.detached_from:
+            return  # whatever has become of its move, it must be put back or ended
         elif claim.move and claim.deleted_at is None and self.record.known_paused(claim.pool_name):
             self.report(f"pod {pod.key} was {verb} by a move during a pause")
         elif not claim.leaving and claim.rolled_back_at < self.record.now - rules.ROUNDING:

@@ -54,6 +54,9 @@ class DemandTracker:
         pod = new or old
         if pod is None or pod.is_daemon or pod.is_static:
             return
+        if pod.detached_from or (old and old.detached_from):
+            self._note_detached(old, new, author)
+            return
         uid = pod.metadata.uid
         if old is None:
             self._follow_successor(pod)
@@ -77,6 +80,8 @@ class DemandTracker:
     def note_leaving(self, claim: TrackedClaim) -> None:
         """Updates the claim's pods when it starts or ceases to leave."""
         for pod in self._record.pods_on(claim.node):
+            if pod.detached_from:
+                continue
             if pod.is_workload and claim.leaving:
                 self._want(pod).move = claim.displacing
             elif not pod.deleting:
@@ -107,6 +112,25 @@ class DemandTracker:
         for replica in [r for r in self.wanting.values() if r.gone_at and self._record.now - r.gone_at > STALE]:
             if not self._record.owners.want_back(replica.pod):
                 self._satisfy(replica.pod)
+
+    def _note_detached(self, old: Pod | None, new: Pod | None, author: str) -> None:
+        """A pod is displaced when it is detached. From then on only its successor wants a place."""
+        if old is None:
+            return
+        claim = self._record.claim_on(old.spec.node_name)
+        if not old.detached_from:
+            self._leaves(old, author)
+            if replica := self.wanting.get(old.metadata.uid):
+                replica.gone_at = self._record.now
+        elif new and new.controller:
+            awaiting = self._awaiting_successor[new.controller.uid]
+            if (replica := self.wanting.get(new.metadata.uid)) in awaiting:
+                awaiting.remove(replica)
+            self._satisfy(new)
+            if claim and claim.leaving:
+                self._want(new).move = claim.displacing
+        elif claim and claim.move and not old.deleting and (new is None or new.deleting):
+            claim.move.progress += 1
 
     def _lately_ended(self) -> deque[tuple[datetime, Pod]]:
         while self._ended and self._ended[0][0] < self._record.now - STALE:

@@ -146,6 +146,6 @@ def node_is_protected(node: Node | None) -> bool:
 def comes_back(pod: Pod) -> bool:
     """Whether anything is known to make the pod again. A Job does so only while it can afford the failure."""
     if (owner := pod.controller) is None:
-        return False
+        return pod.detached_from is not None
     is_job = (owner.api_version, owner.kind) == (kinds.JOB.api_version, kinds.JOB.name)
     return is_job or pod.spec.restart_policy != "Never"
