@@ -93,7 +93,7 @@ def test_a_refused_pod_is_asked_for_again_after_its_back_off(pdbs, code):
 
 
 def test_a_tolerant_pod_is_evicted_once():
-    assert next_step(DRAIN, [pod("first", tolerant=True)], [], START).is_last_call
+    assert names(next_step(DRAIN, [pod("first", tolerant=True)], [], START).evict) == ["first"]
     called = DrainState(START, last_call=START)
     assert names(next_step(called, [pod("refused-at-first", tolerant=True)], [], at(9)).evict) == ["refused-at-first"]
     assert next_step(called, [pod("successor", tolerant=True, created=0)], [], at(9)).done

@@ -10,6 +10,7 @@ from structlog.typing import FilteringBoundLogger
 from nodesmith.api.karpenter import NodeClaim, NodeClass
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
+from nodesmith.controllers.disruption.bad_choices import report_bad_choices
 from nodesmith.controllers.disruption.controller import DisruptionController
 from nodesmith.controllers.disruption.do_not_disrupt import DoNotDisruptReporter
 from nodesmith.controllers.disruption.registry import MoveRegistry
@@ -75,6 +76,7 @@ class Operator:
         """Runs until it is cancelled. Nothing is tidied up then, so cancelling is the same as a kill."""
         ctx, warm_listings = self.context, warm_listings or {}
         TransitionRecorder(ctx)
+        report_bad_choices(ctx)
         async with asyncio.TaskGroup() as tasks:
             for kind in self.store.kinds:
                 tasks.create_task(keep_current(self._api, self.store, kind, ctx.log, warm_listings.pop(kind, None)))
