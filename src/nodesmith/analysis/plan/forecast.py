@@ -13,7 +13,7 @@ from nodesmith.analysis.plan import edits
 from nodesmith.analysis.plan.billing import dollars
 from nodesmith.analysis.plan.node_reasons import repair_forecasts
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
-from nodesmith.analysis.plan.waits import CLOSE, holds, next_moment, remembered, waits_in
+from nodesmith.analysis.plan.waits import CLOSE, next_moment, remembered, timed_blockers, waits_in
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, EMPTY
 from nodesmith.api.kinds import NODE_POOL
@@ -166,7 +166,8 @@ class Forecast:
 
     def end_holds(self, by: datetime | None = None) -> None:
         """Ends the `consolidateAfter`s and rollouts that are over by then, or else all."""
-        self._apply(change for hold in holds(self.model) if by is None or hold.until <= by for change in hold.ending)
+        over = (blocker for blocker in timed_blockers(self.model) if by is None or blocker.until <= by)
+        self._apply(change for blocker in over for change in blocker.ending)
 
     def _roll_health(self) -> dict[str, RollHealth]:
         """Returns the rolls' health, with every new node taken to pass at the end of its round."""

@@ -25,28 +25,29 @@ from nodesmith.planning.rules.rollouts import LONGEST_ROLLOUT, ROLLING_OUT, roll
 PRICE_WAITS = (NOT_YET_WORTH_MOVING, JOB_NEARLY_DONE)
 _NOT_JUDGED = ("BudgetInUse", NOT_YET_JUDGED.code)
 HORIZON = timedelta(days=1)  # few workloads hold still for longer
-LONGEST_HOLD = timedelta(days=365)  # a longer consolidateAfter is meant as Never
+LONGEST_BLOCKER = timedelta(days=365)  # a longer consolidateAfter is meant as Never
 CLOSE = timedelta(minutes=5)  # rounds are not timed more finely
 STEPS_FOR_A_WAIT = 4  # to find its moves, those that follow from them, and that no more do
 
 
-class Hold(NamedTuple):
-    """A `consolidateAfter` or a rollout that holds nodes for now."""
+class TimedBlocker(NamedTuple):
+    """A `consolidateAfter` or a rollout that keeps nodes for now."""
 
     until: datetime
     ending: list[Change]
 
 
-def holds(model: Cluster) -> Iterator[Hold]:
+def timed_blockers(model: Cluster) -> Iterator[TimedBlocker]:
     """Yields them all. A rollout ends by growing too old, and its pods stand in for those that it will end with."""
     index, now = model.pods.replica_sets, model.now
     for node in model.nodes.values():
         if (claim := node.claim) and not claim.status.is_true(CONSOLIDATABLE):
-            yield Hold(consolidatable_from(model, node, claim) or now, [edits.marked_consolidatable(claim)])
+            until = consolidatable_from(model, node, claim) or now
+            yield TimedBlocker(until, [edits.marked_consolidatable(claim)])
     for deployment, sets in index.mixed.items():
         if rollout := rollout_under_way(index, deployment, now):
             pods = (pod for own in sets.values() for pod in own.values())
-            yield Hold(rollout.until, [edits.created_at(pod, now - LONGEST_ROLLOUT) for pod in pods])
+            yield TimedBlocker(rollout.until, [edits.created_at(pod, now - LONGEST_ROLLOUT) for pod in pods])
 
 
 def wait_among(reasons: Sequence[Reason]) -> Reason | None:
@@ -67,7 +68,7 @@ def next_moment(model: Cluster, waits: Iterable[Reason], after: datetime, steps:
     """Returns when the next wait ends, with those close behind it. With fewer steps left, more count as close."""
     now = model.now
     ends = [why.until for why in waits if why.until and why.until <= now + HORIZON]
-    ends += (hold.until for hold in holds(model) if hold.until <= now + LONGEST_HOLD)
+    ends += (blocker.until for blocker in timed_blockers(model) if blocker.until <= now + LONGEST_BLOCKER)
     if not (ahead := [end - now for end in ends if end > after]):
         return None
     soonest = max(min(ahead), CLOSE)

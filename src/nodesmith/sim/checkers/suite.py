@@ -24,8 +24,9 @@ from nodesmith.sim.checkers.promises import (
     safe,
     settles,
 )
-from nodesmith.sim.checkers.record.cluster import ClusterHistory, ControllerGates, ExplanationEvent, TrackedClaim
+from nodesmith.sim.checkers.record.cluster import ClusterHistory, ControllerGates, TrackedClaim
 from nodesmith.sim.checkers.record.demand import DemandTracker
+from nodesmith.sim.checkers.record.events import ExplanationEvent
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import AGENT, CONTROLLER, USER, ApiChange, EvictionCause, SimObserver, VirtualMachine
 from nodesmith.sim.outcome import Violation
@@ -40,7 +41,12 @@ _CHECKERS = (  # violations of the same instant are listed in this order
     *(no_harm.RolloutChecker, safe.PoolWeightChecker, never_stuck.FullPoolChecker, never_stuck.NotReadyNodeChecker),
     *(books_once.StaticLaunchChecker, safe.StaticLimitChecker, never_stuck.StaticSizeChecker),
     *(never_stuck.RepairChecker, never_stuck.BufferRoomChecker, explains.BufferStatusChecker, safe.ReservationChecker),
-    *(crash_only.ResumptionChecker, crash_only.MemoryChecker, never_stuck.WaitingMoveChecker, settles.QuietChecker),
+    *(
+        crash_only.ResumptionChecker,
+        crash_only.StoredRecordChecker,
+        never_stuck.WaitingMoveChecker,
+        settles.UnannouncedMoveChecker,
+    ),
 )
 _FOR_BUFFERS = (kinds.CAPACITY_BUFFER, kinds.POD_TEMPLATE, DEPLOYMENT, STATEFUL_SET, REPLICA_SET)
 _OWNERS = (REPLICA_SET, STATEFUL_SET, kinds.JOB)

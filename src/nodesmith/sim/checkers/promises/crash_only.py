@@ -96,7 +96,7 @@ class ResumptionChecker(Checker, promise="Crash-only"):
             self.report(f"move {move.id} had begun to evict, and a restart has dropped it")
 
 
-class MemoryChecker(Checker, promise="Crash-only"):
+class StoredRecordChecker(Checker, promise="Crash-only"):
     """Reports a controller that overwrites the time that a node has waited, or forgets a recent move too soon."""
 
     def changed(self, change: ApiChange) -> None:

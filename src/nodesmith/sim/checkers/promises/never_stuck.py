@@ -11,7 +11,8 @@ from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.karpenter import DRIFTED, EMPTY, INITIALIZED, LAUNCHED, REGISTERED, NodePool
 from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
 from nodesmith.sim.checkers.record import rules, verdicts
-from nodesmith.sim.checkers.record.cluster import AnnouncedWait, ClusterHistory, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.cluster import ClusterHistory, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.events import AnnouncedWait
 from nodesmith.sim.observer import CONTROLLER, ApiChange
 
 # The deadlines that the docs promise, repeated so that a change to the controller's own is caught.

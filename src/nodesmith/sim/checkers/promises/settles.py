@@ -163,7 +163,7 @@ class ChurnChecker(Checker, promise="Settles"):
         return total
 
 
-class QuietChecker(Checker, promise="Settles"):
+class UnannouncedMoveChecker(Checker, promise="Settles"):
     """Reports a consolidation in a steady cluster, of nodes that were all said to have nothing to wait for."""
 
     def start(self) -> None:

@@ -1,8 +1,7 @@
 """The checkers' own record of the cluster, built from nothing but the changes that they have seen."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -15,10 +14,12 @@ from nodesmith.api.buffer import PROVISIONING, CapacityBuffer
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod, PodTemplate
 from nodesmith.api.core.storage import PersistentVolume, PersistentVolumeClaim
-from nodesmith.api.core.workloads import INDEX_FAILURES, Job, PodDisruptionBudget, ReplicaSet, StatefulSet
+from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.karpenter import DISRUPTION_REASON, DRIFTED, NodeClaim, NodePool, RepairAfter
 from nodesmith.api.meta import Object
-from nodesmith.sim.checkers.record.rules import comes_back, expired, node_is_protected, pause_end, undisruptable
+from nodesmith.sim.checkers.record.events import ExplanationEvent
+from nodesmith.sim.checkers.record.owners import OwnerTracker
+from nodesmith.sim.checkers.record.rules import expired, node_is_protected, pause_end, undisruptable
 from nodesmith.sim.cluster.cloud import SimCloud
 from nodesmith.sim.observer import CONTROLLER, VirtualMachine
 
@@ -26,10 +27,6 @@ STALE = timedelta(seconds=60)
 """No controller is blamed for not knowing what others did this recently."""
 LONG_AGO = datetime(1, 2, 1, tzinfo=UTC)
 _MOST_PLACES = 10_000  # taken for a buffer whose size only its limits give
-_WAIT = re.compile(
-    r"(?P<move>\w+ it (?P<others>and \d+ more )?would save (?P<bound>at most )?\$(?P<saving>[\d.]+) an hour)"
-    r"[^;]*?(?:\(until (?P<until>\S+Z)\))?(?:;|$)"
-)
 
 
 class ControllerGates(NamedTuple):
@@ -130,97 +127,6 @@ class TrackedClaim:
 
     def __str__(self) -> str:
         return f"nodeclaim {self.latest.name}" + (f" (node {self.node.name})" if self.node else "")
-
-
-class AnnouncedWait(NamedTuple):
-    """What a node's event says of a move that does not pay yet."""
-
-    move: str
-    saving: float
-    alone: bool
-    exact: bool  # or else the saving is an upper bound
-    until: datetime | None
-
-
-class ExplanationEvent(NamedTuple):
-    """An event in which the controller explains why an object waits or stays."""
-
-    reason: str
-    message: str
-    said_at: datetime  # events may be written late, and out of order
-
-    @property
-    def place(self) -> str:
-        """`nodeclaim/NAME` or `node/NAME`, for a nomination."""
-        return self.message.rpartition(" ")[2] if self.reason == "Nominated" else ""
-
-    @property
-    def wait(self) -> AnnouncedWait | None:
-        if (said := _WAIT.search(self.message)) is None:
-            return None
-        until = datetime.fromisoformat(said["until"]) if said["until"] else None
-        return AnnouncedWait(said["move"], float(said["saving"]), not said["others"], not said["bound"], until)
-
-
-class OwnerTracker:
-    """The owners of pods by UID, and whether they still want the pods that they have lost."""
-
-    def __init__(self) -> None:
-        self.known: dict[str, Object | None] = {}  # None once it is gone
-        self.edited_at: dict[str, datetime] = {}
-        self._active: Counter[str] = Counter()
-
-    def note_owner(self, old: Object | None, new: Object | None, now: datetime) -> None:
-        if owner := new or old:
-            self.known[owner.metadata.uid] = new
-        if old and new and old.metadata.generation != new.metadata.generation:
-            self.edited_at[new.metadata.uid] = now
-
-    def note_pod(self, old: Pod | None, new: Pod | None) -> None:
-        for pod, change in ((old, -1), (new, 1)):
-            if pod and not (pod.deleting or pod.finished) and (owner := pod.controller):
-                self._active[owner.uid] += change
-
-    def of(self, pod: Pod) -> Object | None:
-        return self.known.get(owner.uid) if (owner := pod.controller) else None
-
-    def want_back(self, lost: Pod, lost_since: int = 0) -> bool:
-        """Whether the owner wants a successor. One that the input leaves out wants every pod that comes back.
-
-        `lost_since` is how many more pods it has lost, whose places are not this one's.
-        """
-        if (reference := lost.controller) is None or reference.uid not in self.known:
-            return comes_back(lost)
-        active = self._active[reference.uid] + lost_since
-        match owner := self.known[reference.uid]:
-            case ReplicaSet():
-                return active < owner.spec.replicas
-            case StatefulSet():
-                ordinal = lost.name.rpartition("-")[2]
-                return ordinal.isdecimal() and int(ordinal) < owner.spec.replicas
-            case Job() if not (owner.spec.suspend or any(map(owner.status.is_true, ("Complete", "Failed")))):
-                spec, done = owner.spec, owner.status.succeeded
-                left = spec.completions - done if spec.completions is not None else spec.parallelism * (not done)
-                return active < min(spec.parallelism, left)
-        return False
-
-    def would_lose_work(self, pod: Pod, evicted: Iterable[Pod]) -> bool:
-        """Whether nothing would make the pod again, or its Job could fail, if all of `evicted` went."""
-        if not isinstance(job := self.of(pod), Job):
-            return not comes_back(pod)
-        spec = job.spec
-        if spec.completions is None and job.status.succeeded:
-            return True
-        rules = spec.pod_failure_policy.rules if spec.pod_failure_policy else ()
-        answers = (rule.action for rule in rules for c in rule.on_pod_conditions if c.type == "DisruptionTarget")
-        if (answer := next(answers, "Count")) != "Count":
-            return answer != "Ignore"
-        retries = spec.backoff_limit_per_index
-        return (
-            spec.active_deadline_seconds is not None
-            or (retries is not None and int(pod.metadata.annotations.get(INDEX_FAILURES, 0)) >= retries)
-            or job.failures + sum(self.of(other) is job for other in evicted) > spec.most_failures
-        )
 
 
 class ClusterHistory:

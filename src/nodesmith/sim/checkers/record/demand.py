@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod
-from nodesmith.sim.checkers.record.cluster import STALE, ClusterHistory, ExplanationEvent, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.cluster import STALE, ClusterHistory, TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.events import ExplanationEvent
 from nodesmith.sim.checkers.record.rules import comes_back, requests_of
 from nodesmith.sim.cluster.workloads.base import is_active
 from nodesmith.sim.observer import GARBAGE_COLLECTOR, USER, WORKLOADS
@@ -124,7 +125,7 @@ class DemandTracker:
                 replica.gone_at = self._record.now
         elif new and new.controller:
             awaiting = self._awaiting_successor[new.controller.uid]
-            if (replica := self.wanting.get(new.metadata.uid)) in awaiting:
+            if (replica := self.wanting.get(new.metadata.uid)) and replica in awaiting:
                 awaiting.remove(replica)
             self._satisfy(new)
             if claim and claim.leaving:
