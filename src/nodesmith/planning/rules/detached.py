@@ -39,7 +39,7 @@ def detaching(pod: Pod, deployment: Deployment, ready: int, now: datetime, timeo
     record = DetachRecord(1, pod.metadata.labels[TEMPLATE_HASH], owner.name, owner.uid, since, deadline, ready)
     # No controller, since a PDB fails on a pod whose controller it cannot scale.
     parent = OwnerReference(DEPLOYMENT.api_version, DEPLOYMENT.name, deployment.name, deployment.metadata.uid)
-    owners = [parent if ref.controller else ref for ref in pod.metadata.owner_references]
+    owners = [parent, *(ref for ref in pod.metadata.owner_references if not ref.controller)]
     return {"labels": {TEMPLATE_HASH: None}, "annotations": DETACHED.entry(record), "ownerReferences": owners}
 
 
@@ -47,17 +47,28 @@ def putting_back(pod: Pod) -> Json | None:
     """Returns the metadata that undoes `detaching` in one write, or None if the pod's record cannot be read."""
     if (record := DETACHED.read(pod)) is None:
         return None
-    owners = [ref for ref in pod.metadata.owner_references if ref.controller or ref.kind != DEPLOYMENT.name]
+    owners = [ref for ref in pod.metadata.owner_references if not _is_parent(ref, record)]
     if pod.controller is None:
         name, uid = record.replica_set, record.replica_set_uid
         owners.insert(0, OwnerReference(REPLICA_SET.api_version, REPLICA_SET.name, name, uid, controller=True))
     return {"labels": {TEMPLATE_HASH: record.hash}, "annotations": {keys.DETACHED: None}, "ownerReferences": owners}
 
 
+def _is_parent(owner: OwnerReference, record: DetachRecord) -> bool:
+    """Whether it is the Deployment after which the ReplicaSet is named, in 253 characters at most."""
+    named = record.replica_set == f"{owner.name[: 252 - len(record.hash)]}-{record.hash}"
+    return named and owner.kind == DEPLOYMENT.name and not owner.controller
+
+
 def has_record(pod: Pod) -> bool:
-    """Whether the pod is detached, or was until a ReplicaSet adopted it. A copy of such a pod has no owner."""
-    owners = pod.metadata.owner_references if keys.DETACHED in pod.metadata.annotations else ()
-    return not pod.deleting and any(ref.kind == DEPLOYMENT.name and not ref.controller for ref in owners)
+    """Whether the pod is detached, or was until a ReplicaSet adopted it."""
+    if keys.DETACHED not in pod.metadata.annotations or pod.deleting:
+        return False
+    if any(ref.kind == DEPLOYMENT.name and not ref.controller for ref in pod.metadata.owner_references):
+        return True
+    # `--cascade=orphan` leaves it no owner. A copy of a detached pod has none either, but is younger than its record.
+    record, created = DETACHED.read(pod), pod.metadata.creation_timestamp
+    return bool(record and created and created < record.since)
 
 
 def is_rolling(deployment: Deployment) -> bool:
@@ -70,9 +81,9 @@ def next_for_detached(
 ) -> DetachedStep:
     """Decides on a pod that `has_record`, given its Deployment's other pods and why its drain no longer wants it."""
     parent, record = pod.detached_from, DETACHED.read(pod)
-    if parent is None or pod.finished:
-        return DetachedStep(Ending.PUT_BACK, "it has ended" if parent else "a controller has adopted it")
-    if deployment is None or deployment.deleting or deployment.metadata.uid != parent.uid:
+    if pod.controller or pod.finished:
+        return DetachedStep(Ending.PUT_BACK, "a controller has adopted it" if pod.controller else "it has ended")
+    if parent is None or deployment is None or deployment.deleting or deployment.metadata.uid != parent.uid:
         return DetachedStep(Ending.PUT_BACK, "its Deployment is gone")
     if objection or not deployment.spec.replicas:
         return DetachedStep(Ending.PUT_BACK, objection or "its Deployment was scaled to 0")
