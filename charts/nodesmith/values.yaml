@@ -7,6 +7,10 @@ provider: aws
 dryRun: false
 # Beside Karpenter, serve only the pools whose node class is in the group nodesmith.dev.
 canary: false
+# Grants the rights to start a pod's successor before the pod is evicted: four more watches, and `patch` on pods, which
+# a ValidatingAdmissionPolicy confines. `patch` is left out where that kind is not known to exist: before Kubernetes
+# 1.30, and in `helm template` without `--api-versions admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy`.
+successorFirst: true
 # ifMissing installs the CRDs that the cluster lacks, and leaves the rest alone. It needs a cluster to look at, so
 # `helm template` and Argo CD get none. Or always, or never.
 crds: ifMissing

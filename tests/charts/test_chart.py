@@ -11,6 +11,7 @@ from itertools import product
 import pytest
 import yaml
 
+from nodesmith.api.kinds import FOR_DETACHING
 from nodesmith.cli.main import app
 from nodesmith.cli.service import process as service
 from nodesmith.files.yaml_documents import dump_documents
@@ -21,6 +22,7 @@ from tests.support.aws.account import account  # noqa: F401
 from tests.support.aws.ec2_classes import ec2_class
 from tests.support.processes.chart import (
     CHART,
+    POLICY_API,
     HelmError,
     apply_chart,
     container_of,
@@ -38,6 +40,11 @@ READING = {"get", "list", "watch"}
 
 def gated(*gates):
     return NAMED["settings"] | {"featureGates": dict.fromkeys(gates, True)}
+
+
+def rights(manifests):
+    rules = [rule for manifest in manifests for rule in manifest.get("rules", ())]
+    return {right for rule in rules for right in product(rule["apiGroups"], rule["resources"], rule["verbs"])}
 
 
 @pytest.fixture
@@ -125,6 +132,7 @@ def test_each_setting_reaches_run(render, options_of):
         ({"settings": {"clusterName": "shop", "isolatedVPC": "yes"}}, "isolatedVPC"),
         ({"dryrun": True}, "dryrun"),
         ({"dryRun": "false"}, "dryRun"),
+        ({"successorFirst": "no"}, "successorFirst"),
         ({"settings": {"clusterName": "shop", "batchMaxDuration": "10"}}, "batchMaxDuration"),
         ({"controller": {"image": {"repository": "mirror/karpenter/controller"}}}, "still Karpenter's"),
         ({"serviceAccount": {"create": False}}, "serviceAccount.name is required"),
@@ -153,11 +161,8 @@ def test_a_dry_run_is_one_replica_that_can_only_read(render, options_of):
     ],
 )
 def test_a_gate_brings_only_the_rights_that_its_kinds_need(render, options_of, gate, statuses, canary):
-    def rights(manifests):
-        rules = [rule for manifest in manifests for rule in manifest.get("rules", ())]
-        return {right for rule in rules for right in product(rule["apiGroups"], rule["resources"], rule["verbs"])}
-
-    on, off = render(settings=gated(gate), canary=canary), render(canary=canary)
+    values = {"canary": canary, "successorFirst": False}  # which would also bring the right to watch Deployments
+    on, off = render(settings=gated(gate), **values), render(**values)
     policy = options_of(on).settings.policy
     needed = {(kind.group, kind.plural, verb) for kind in policy.gated_kinds for verb in READING}
     written = [kind for kind in policy.gated_kinds if kind.plural in statuses and not canary]
@@ -165,6 +170,27 @@ def test_a_gate_brings_only_the_rights_that_its_kinds_need(render, options_of, g
     assert policy != Policy(canary=canary)
     assert rights(on) == rights(off) | needed
     assert all(verb == "get" for _, _, verb in rights(off) & needed)
+
+
+@pytest.mark.parametrize(
+    ("values", "apis", "patches"),
+    [
+        ({}, [POLICY_API], True),
+        ({"canary": True}, [POLICY_API], True),
+        ({"successorFirst": None}, [POLICY_API], True),
+        ({"dryRun": True}, [POLICY_API], False),
+        ({}, [], False),
+    ],
+)
+def test_pods_may_be_patched_only_under_the_policy_and_one_value_withholds_it_all(tmp_path, values, apis, patches):
+    def policies(manifests):
+        return [manifest["kind"] for manifest in manifests if manifest["kind"].startswith("ValidatingAdmission")]
+
+    on, off = (rendered(NAMED | values | more, tmp_path, apis=apis) for more in ({}, {"successorFirst": False}))
+    watches = {(kind.group, kind.plural, verb) for kind in FOR_DETACHING for verb in READING}
+    assert rights(on) == rights(off) | watches | ({("", "pods", "patch")} if patches else set())
+    assert rights(off) & {*watches, ("", "pods", "patch")} <= {("", "services", "get")}  # of kube-dns alone
+    assert (len(policies(on)), policies(off)) == (2 * patches, [])
 
 
 def test_monitoring_finds_the_pods(render):
@@ -235,7 +261,8 @@ def test_helm_adds_a_missing_definition_and_never_changes_or_removes_one(control
     owned = helm("get", "manifest", "nodesmith", *flags, home=plane.directory)
     helm("uninstall", "nodesmith", *flags, home=plane.directory)
     assert ("name: ec2nodeclasses.karpenter.k8s.aws" in owned, "name: nodepools.karpenter.sh" in owned) == (True, False)
-    assert plane.kubectl("get", "np,ec2nc", "--output=name") == ""
+    assert "kind: ValidatingAdmissionPolicyBinding" in owned
+    assert plane.kubectl("get", "np,ec2nc,validatingadmissionpolicies", "--output=name") == ""
 
 
 @pytest.mark.parametrize("mode", ["canary", "dryRun"])

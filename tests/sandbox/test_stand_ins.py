@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import select
+import socket
+from ipaddress import ip_address
 
 import pytest
 
@@ -9,8 +12,8 @@ from nodesmith.api import keys
 from nodesmith.files.manifests import read_manifests
 from nodesmith.sandbox.applying import apply_manifests, create_assumed
 from nodesmith.sandbox.running import run_stand_ins
-from tests.support.manifests import deployment, pod, pod_template, stateful_set
-from tests.support.processes.sandbox import write_manifests
+from tests.support.manifests import deployment, pod, pod_template, service, stateful_set
+from tests.support.processes.sandbox import eventually, write_manifests
 
 STOP_DELAY = "pod-delete.stage.kwok.x-k8s.io/delay"
 NODE = {
@@ -58,6 +61,30 @@ def test_pods_start_on_a_node_with_no_address_and_finish_terminating(control_pla
     assert "addresses" not in node["status"]
     control_plane.kubectl("delete", "pod", "web", "-n", "team", "--wait=false")
     until(lambda _: not get("pods", "-n", "team")["items"])
+
+
+def test_a_service_has_its_pods_as_endpoints(control_plane, bring, until, get):
+    def ready():
+        slices = get("endpointslices", "-n=served")["items"]
+        return [e["addresses"] for one in slices for e in one["endpoints"] or () if e["conditions"]["ready"]]
+
+    bring(within("served", service("web")), *(pod(name, app="web", namespace="served") for name in "ab"))
+    until(lambda _: len(ready()) == 2)
+    assert all(ip_address(address).is_reserved for [address] in ready())
+    control_plane.kubectl("delete", "pods", "--all", "-n=served", "--wait=false")
+    until(lambda _: not ready() and not get("pods", "-n=served")["items"])
+
+
+def test_the_api_server_dials_no_service(control_plane, get):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        here = service("metrics") | {"spec": {"type": "ExternalName", "externalName": "localhost"}}
+        target = {"namespace": "default", "name": "metrics", "port": listener.getsockname()[1]}
+        spec = {"group": "example.com", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1}
+        kind = {"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": "v1.example.com"}}
+        control_plane.apply(here, kind | {"spec": spec | {"service": target, "insecureSkipTLSVerify": True}})
+        eventually(lambda: "no-network" in str(get("apiservice/v1.example.com")["status"]), seconds=30)
+        control_plane.kubectl("delete", "apiservice/v1.example.com")
+        assert select.select([listener], [], [], 0)[0] == []
 
 
 def test_a_pod_stops_after_its_delay_or_its_grace_period(control_plane, bring, until, get, tmp_path):

@@ -121,6 +121,12 @@ def pdb(app, **limit):
     }
 
 
+def service(app, **selector):
+    """Other keywords are further labels that it selects."""
+    spec = {"selector": {"app": app} | selector, "ports": [{"port": 80}]}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": {"name": app, "namespace": "default"}, "spec": spec}
+
+
 def selects(app):
     return {"matchLabels": {"app": app}}
 

@@ -55,6 +55,17 @@
 {{- if and (not (.Capabilities.APIVersions.Has "monitoring.coreos.com/v1")) (lookup "v1" "Namespace" "" "kube-system") }}true{{ end }}
 {{- end }}
 
+{{/* Not empty if the controller may patch pods, which it never may without the admission policy that confines it. */}}
+{{- define "nodesmith.patchesPods" -}}
+{{- $confinable := .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" }}
+{{- if and (include "nodesmith.successorFirst" .) $confinable (not .Values.dryRun) }}true{{ end }}
+{{- end }}
+
+{{/* Not empty unless it is turned off. `helm upgrade --reuse-values` from an older chart leaves the value out. */}}
+{{- define "nodesmith.successorFirst" -}}
+{{- if ne (toString .Values.successorFirst) "false" }}true{{ end }}
+{{- end }}
+
 {{/* The gates, by the controller's names. A key with a capital sorts first, and is the user's, so it wins. */}}
 {{- define "nodesmith.gates" -}}
 {{- $gates := dict }}

@@ -26,6 +26,16 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [csinodes, storageclasses, volumeattachments], verbs: [get, list, watch]}
   - {apiGroups: [karpenter.sh], resources: [nodeclaims, nodepools], verbs: [get, list, watch]}
   - {apiGroups: [{{ $classGroup }}], resources: [{{ $classes }}], verbs: [get, list, watch]}
+  {{- if include "nodesmith.successorFirst" . }}
+  # These say whether a pod can be detached from its ReplicaSet, so that its successor starts first.
+  - {apiGroups: [""], resources: [resourcequotas, services], verbs: [get, list, watch]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch]}
+  {{- end }}
+  {{- if include "nodesmith.patchesPods" . }}
+  # The ValidatingAdmissionPolicy of the same name confines this to detaching a pod and putting it back.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  {{- end }}
   {{- if $gates.NodeOverlay }}
   - {apiGroups: [karpenter.sh], resources: [nodeoverlays], verbs: [get, list, watch]}
   {{- end }}

@@ -29,6 +29,7 @@ DEFAULT_CONTROLLERS = (
     "daemonset",
     "deployment",
     "disruption",
+    "endpointslice",
     "ephemeral-volume",
     "garbagecollector",
     "job",
@@ -67,9 +68,10 @@ class ControlPlane:
         controllers: Sequence[str] = DEFAULT_CONTROLLERS,
         *,
         audit: bool = False,
+        webhooks: bool = False,
         version: str | None = None,
     ) -> None:
-        self._crds, self._controllers, self._audit = crds, controllers, audit
+        self._crds, self._controllers, self._audit, self._webhooks = crds, controllers, audit, webhooks
         self.programs = find_programs(version)
 
     def __enter__(self) -> Self:
@@ -172,6 +174,10 @@ class ControlPlane:
 
     def _start_api_server(self, etcd_url: str) -> None:
         signer = self._authority.issue("service-accounts")
+        # No container runs, so a pod needs no account, and only a webhook that the caller serves could answer.
+        unused = ["ServiceAccount"]
+        if not self._webhooks:
+            unused += ["MutatingAdmissionWebhook", "ValidatingAdmissionWebhook"]
         flags = [
             f"--etcd-servers={etcd_url}",
             f"--etcd-cafile={self._authority.certificate}",
@@ -189,8 +195,8 @@ class ControlPlane:
             "--service-account-issuer=https://127.0.0.1",
             "--service-cluster-ip-range=10.96.0.0/16",
             "--endpoint-reconciler-type=none",
-            # No container runs, so a pod needs no account, and no webhook has a server to answer it.
-            "--disable-admission-plugins=ServiceAccount,MutatingAdmissionWebhook,ValidatingAdmissionWebhook",
+            f"--disable-admission-plugins={','.join(unused)}",
+            f"--egress-selector-config-file={self._write_egress_config()}",
         ]
         if self.minor_version == "1.34":  # this estimate stalls lists on etcd 3.4
             flags.append("--feature-gates=SizeBasedListCostEstimate=false")
@@ -200,6 +206,15 @@ class ControlPlane:
             policy.write_text(json.dumps({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [rule]}))
             flags += [f"--audit-policy-file={policy}", f"--audit-log-path={self.directory / 'audit.log'}"]
         self.processes.start("kube-apiserver", [self.programs["kube-apiserver"], *flags], {})
+
+    def _write_egress_config(self) -> Path:
+        """Sends the API server's calls to pods and Services, such as an APIService's, to a socket that is not there."""
+        transport = {"uds": {"udsName": str(self.directory / "no-network")}}
+        route = {"name": "cluster", "connection": {"proxyProtocol": "HTTPConnect", "transport": transport}}
+        config = {"apiVersion": "apiserver.k8s.io/v1beta1", "kind": "EgressSelectorConfiguration"}
+        path = self.directory / "egress.json"
+        path.write_text(json.dumps(config | {"egressSelections": [route]}))
+        return path
 
     def _start_client(self, name: str, *flags: str) -> None:
         shared = ["--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=1000"]

@@ -1,6 +1,6 @@
 """What runs on top of the control plane: the controller, and stand-ins for every kubelet and storage driver.
 
-No container runs, and nothing gets an address.
+No container runs. Nodes get no address, and pods get one that leads nowhere.
 """
 
 import asyncio
@@ -11,8 +11,10 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import cast
+from uuid import UUID
 
 import msgspec
 import structlog
@@ -42,6 +44,8 @@ NODESMITH = (sys.executable, "-m", "nodesmith", "run", "--provider", "kwok")
 SECONDS_BETWEEN_REPORTS = 0.5
 STARTUP_TAINT_SECONDS = 2.0
 JOB_SECONDS = 5.0
+# A pod without an address is in no EndpointSlice. This range is reserved, and the API server can dial none of it.
+POD_ADDRESSES = IPv4Network("240.0.0.0/5")
 # Pods that were written for kwok's stages behave as they do there.
 STOP_DELAY = "pod-delete.stage.kwok.x-k8s.io/delay"
 STAGE, UNHEALTHY = "kwok.x-k8s.io/stage", "unhealthy"
@@ -249,8 +253,11 @@ class StandInKubelets:
     async def _report(self, pod: Pod, phase: str) -> None:
         runs = phase == "Running"
         exit_code = {"Succeeded": 0, "Failed": 143}.get(phase)
+        address = str(POD_ADDRESSES[UUID(pod.metadata.uid).int % POD_ADDRESSES.num_addresses])
         status = {
             "phase": phase,
+            "podIP": address,
+            "podIPs": [{"ip": address}],
             "startTime": format_time(pod.status.start_time or datetime.now(UTC)),
             "conditions": _conditions(pod.status.conditions, "", Initialized=True, ContainersReady=runs, Ready=runs),
             "containerStatuses": [_container_status(container, exit_code) for container in pod.spec.containers],

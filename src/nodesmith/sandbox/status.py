@@ -7,7 +7,7 @@ from typing import cast
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.core.quantity import CPU, MEMORY, Resources, add_resources, parse_quantity
 from nodesmith.api.core.taints import DISRUPTED_TAINT, among
 from nodesmith.api.kinds import Kind
@@ -141,7 +141,7 @@ class SandboxStatus:
 def read_status(store: Store, shortfalls: Sequence[ReplicaShortfall]) -> SandboxStatus:
     pods = [pod for pod in store.all(kinds.POD) if not pod.finished and not pod.deleting]
     said = _latest_messages(store.all(EVENTS))
-    waiting = _waiting_pods(store, [pod for pod in pods if not pod.ready], said)
+    waiting = _waiting_pods(store, pods, said)
     pods_explain_it = bool(waiting)
     for short in shortfalls:
         failure = short.failure or said.get(short.uid)
@@ -164,10 +164,14 @@ def _latest_messages(events: Iterable[_Event]) -> dict[str, str]:
     return {event.involved_object.uid: event.message for event in telling}
 
 
-def _waiting_pods(store: Store, pods: Iterable[Pod], said: dict[str, str]) -> list[WaitingWorkload]:
+def _waiting_pods(store: Store, pods: Sequence[Pod], said: dict[str, str]) -> list[WaitingWorkload]:
     groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for pod in sorted(pods, key=lambda pod: pod.key):
-        groups[(pod.controller or pod.metadata).uid, _why_waiting(store, pod, said)].append(pod.key)
+    serving = {workload_of(pod): pod for pod in pods if pod.ready and pod.detached_from}
+    for pod in sorted((pod for pod in pods if not pod.ready), key=lambda pod: pod.key):
+        reason = _why_waiting(store, pod, said)
+        if old := serving.get(workload_of(pod)):
+            reason += f" (the detached pod {old.name} serves meanwhile)"
+        groups[(pod.controller or pod.metadata).uid, reason].append(pod.key)
     return [WaitingWorkload(f"pod/{names[0]}", len(names), reason) for (_, reason), names in groups.items()]
 
 

@@ -16,6 +16,7 @@ from nodesmith.sandbox.programs import install_once
 
 CHART = Path(__file__).parents[3] / "charts" / "nodesmith"
 HELM_VERSION = "4.2"
+POLICY_API = "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy"
 
 
 class HelmError(Exception):
@@ -42,8 +43,9 @@ def helm(*args, home, values=None):
     return done.stdout
 
 
-def rendered(values, home, namespace="kube-system", release="nodesmith"):
-    text = helm("template", release, CHART, "--namespace", namespace, values=values, home=home)
+def rendered(values, home, namespace="kube-system", release="nodesmith", apis=(POLICY_API,)):
+    flags = [f"--namespace={namespace}", *(f"--api-versions={api}" for api in apis)]
+    text = helm("template", release, CHART, *flags, values=values, home=home)
     return [manifest for manifest in yaml.load_all(text, yaml.CSafeLoader) if manifest]
 
 
