@@ -146,7 +146,7 @@ async def test_for_a_karpenter_that_comes_unasked_only_what_it_would_never_remov
     world.patch(NODE, "canary", {"spec": {"providerID": "c", "taints": [FENCE]}})
     work = MarkRemover(world.cluster.client(), karpenter_is_live=True)
     marks = {mark async for one in work.make_way() for mark in one.marks}
-    assert marks == {f"taint {keys.FENCE}", f"label {keys.EXCLUDE_FROM_LOAD_BALANCERS}"}
+    assert marks == {f"taint {keys.FENCE}", f"label {keys.EXCLUDE_FROM_LOAD_BALANCERS}", f"annotation {keys.DETACHED}"}
     assert [node.name for node in world.nodes if keys.FENCE in [taint.key for taint in node.spec.taints]] == ["canary"]
 
 
@@ -223,8 +223,8 @@ async def test_it_names_the_pools_that_only_nodesmith_holds_still():
 
 def test_every_key_of_ours_is_either_removed_or_the_users():
     ours = {key for key in vars(keys).values() if isinstance(key, str) and key.startswith(keys.OWN_PREFIX)}
-    users = {keys.MOVED_BY_OPERATOR, keys.START_TIME, keys.RUN_TIME}
-    assert ours - set(keys.STATE_ANNOTATIONS) == {keys.OWN_PREFIX, keys.FENCE, *users}
+    users = {keys.MOVED_BY_OPERATOR, keys.START_TIME, keys.RUN_TIME, keys.SUCCESSOR_FIRST}
+    assert ours - set(keys.STATE_ANNOTATIONS) == {keys.OWN_PREFIX, keys.FENCE, keys.DETACHED, *users}
 
 
 def test_the_manual_names_every_annotation_that_is_removed():

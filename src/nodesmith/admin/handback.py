@@ -9,6 +9,7 @@ from functools import partial
 import msgspec
 
 from nodesmith.admin import Output
+from nodesmith.admin.detached_pods import ATTEMPTS, end_detaching
 from nodesmith.admin.pause import read_pauses
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.nodes import Node
@@ -20,12 +21,10 @@ from nodesmith.controllers.disruption.marks import EXCLUDED_BY_US
 from nodesmith.controllers.nodeclaim.writes import UNDECLARED_TAINTS
 from nodesmith.kube.clock import SystemClock
 from nodesmith.kube.lease import LEASE, RESERVED, Lease, controller_leases
-from nodesmith.kube.port import Conflict, KubeApi, NotFound, Refused, if_unchanged
+from nodesmith.kube.port import ApiError, Conflict, KubeApi, NotFound, Refused, if_unchanged
 from nodesmith.kube.rivals import SUCCESSION_SECONDS, being_renewed
 from nodesmith.planning.rules.rolls import halt_of
 from nodesmith.providers import bundled
-
-ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,10 @@ class CleanedObject:
 
 
 async def hand_back(api: KubeApi, out: Output, *, dry_run: bool) -> int | None:
-    """Cleans the cluster and releases our Leases. Returns the number of objects, or None if a nodesmith is live."""
+    """Cleans the cluster and releases our Leases. Returns the number of objects, or None if a nodesmith is live.
+
+    Raises ApiError, and does so last if a pod stays detached.
+    """
     leases = await controller_leases(api)
     held = [lease for lease in leases if lease.spec.holder]
     for lease in held:
@@ -58,7 +60,8 @@ async def hand_back(api: KubeApi, out: Output, *, dry_run: bool) -> int | None:
         if not dry_run:
             return None
     karpenter_is_live = not all(lease.spec.is_nodesmiths for lease in live)
-    cleaner, count = MarkRemover(api, dry_run=dry_run, karpenter_is_live=karpenter_is_live), 0
+    count, left = await _hand_back_pods(api, out, dry_run)
+    cleaner = MarkRemover(api, dry_run=dry_run, karpenter_is_live=karpenter_is_live)
     async for cleaned in cleaner.run():
         count += 1
         out.say(f"{cleaned.object}: {'would remove' if dry_run else 'removed'} {', '.join(cleaned.marks)}")
@@ -69,7 +72,30 @@ async def hand_back(api: KubeApi, out: Output, *, dry_run: bool) -> int | None:
             out.say(f"lease/{lease.key}: {'would release it' if dry_run else 'released it'}")
     for notice in cleaner.notices(SystemClock().now()):
         out.warn(notice)
+    if left and not dry_run:
+        raise ApiError(f"still detached: {', '.join(left)}")
     return count
+
+
+async def _hand_back_pods(api: KubeApi, out: Output, dry_run: bool) -> tuple[int, list[str]]:
+    """Returns how many pods are detached no more, and the names of those that still are."""
+    count, left = 0, []
+    try:
+        async for outcome in end_detaching(api, dry_run=dry_run):
+            name = f"pod/{outcome.pod}"
+            if outcome.problem:
+                left.append(name)
+                out.warn(f"{name} stays detached: {outcome.problem}. You can delete it once its successor is Ready")
+                continue
+            count += 1
+            if outcome.evicted:
+                why = "since its record cannot be read and its successor is available"
+                out.say(f"{name}: {'would evict' if dry_run else 'evicted'} it, {why}")
+            else:
+                out.say(f"{name}: {'would put' if dry_run else 'put'} it back in its ReplicaSet")
+    except Refused as error:
+        out.warn(f"could not look for detached pods, which have the annotation {keys.DETACHED}: {error}")
+    return count, left
 
 
 async def release_lease(api: KubeApi, stale: Lease) -> None:
@@ -115,13 +141,18 @@ class MarkRemover:
         """Removes only the marks that harm a Karpenter that took control unasked, and none of a canary's."""
         moving = await self._read()
         canary_ids = {claim.status.provider_id for claim in self._claims if claim.class_ref.group == kinds.CANARY_GROUP}
+        canary_nodes = set()
         for node in (await self._api.list(NODE)).items:
-            ours = node.spec.provider_id not in canary_ids
-            if ours and (cleaned := await self._clean(NODE, node, partial(self._from_node, moving))):
+            if node.spec.provider_id in canary_ids:
+                canary_nodes.add(node.name)
+            elif cleaned := await self._clean(NODE, node, partial(self._from_node, moving)):
                 yield cleaned
         for pool in self._pools:
             if pool.class_ref.group != kinds.CANARY_GROUP and (cleaned := await self._clean(NODE_POOL, pool, _pause)):
                 yield cleaned
+        async for outcome in end_detaching(self._api, spared_nodes=canary_nodes):
+            if not outcome.problem:
+                yield CleanedObject(f"pod/{outcome.pod}", [f"annotation {keys.DETACHED}"])
 
     async def _read(self) -> set[str]:
         """Lists the claims and pools, and returns the provider IDs of the nodes in half-done moves."""

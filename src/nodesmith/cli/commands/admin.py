@@ -65,7 +65,8 @@ def handback(
 ) -> None:
     """Remove nodesmith's marks, and release its Lease for Karpenter.
 
-    Stop the controller first. Half-done moves are undone, and your own settings stay. It is safe to repeat.
+    Stop the controller first. Half-done moves are undone, detached pods are put back, and your own settings stay.
+    It is safe to repeat.
 
     \b
     Examples:
