@@ -231,4 +231,4 @@ def test_the_manual_names_every_annotation_that_is_removed():
     page = (Path(__file__).parents[2] / "docs/reference/settings.md").read_text(encoding="utf-8")
     rows = [line for line in page.splitlines() if line.startswith("| The annotation")]
     named = {keys.OWN_PREFIX + name for row in rows for name in re.findall(r"`(.+?)`", row)}
-    assert named == set(keys.STATE_ANNOTATIONS)
+    assert named == {*keys.STATE_ANNOTATIONS, keys.DETACHED}
