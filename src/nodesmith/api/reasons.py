@@ -93,6 +93,7 @@ CODES: dict[str, CodeMeaning] = {
     **_each("Launched MatchesNothing MoveFinished NodeBound NodeOnItsWay NodeRegistrationUnhealthy NodeRemoved"),
     **_each("NotManaged OtherNodes Outweighed Recorded Removable Resolved RolledBack RoomKept RoomOnItsWay RoomTaken"),
     **_each("MoveExtended MoveResumed SchedulingGated Starting TooManyToPlan"),
+    **_each("Detached Downtime GoesDown OneAfterAnother PutBack SuccessorFirst"),
 }
 
 

@@ -38,6 +38,7 @@ def overview(found: Explanation) -> str:
     return sections.document(
         (_headline(found, nodes), None),
         sections.blocker_section(found.blockers, found.time),
+        sections.opt_in_section(found.opt_in),
         (_RISKS, _risks(nodes)),
         (f"{counted(len(unplaced), 'pod')} with no place", sections.refused_pods(unplaced, found.time)),
         (f"{counted(len(placed), 'waiting pod')} with a place in the plan", [named(placed)] if placed else []),

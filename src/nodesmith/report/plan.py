@@ -37,6 +37,7 @@ def as_text(plan: Plan) -> str:
         ("Later, if the workload holds still", _later(plan)),
         (f"{counted(len(plan.unschedulable), 'pod')} cannot run", sections.refused_pods(refused, plan.time)),
         sections.blocker_section(plan.blockers, plan.time),
+        sections.opt_in_section(plan.opt_in),
         ("Nodes", _node_mix(plan)),
         ("Bill", _bill(plan)),
     )
@@ -148,6 +149,10 @@ def _move_steps(move: PlannedMove, now: datetime) -> Iterator[str]:
     elif pods:
         yield f"evict {counted(len(pods), 'pod')}, {_PROOFS[move.proof]}{priced}"
         yield from indented([named(pods)])
+    if move.successor_first:
+        yield f"successor first: {named(move.successor_first)}"
+    for cause, alike in list(grouped(move.goes_down, lambda one: one.why).items())[:LISTED]:
+        yield f"down until its successor is Ready, since {printable(cause)}: {named([one.pod for one in alike])}"
     if move.lost:
         yield f"lost, for want of a controller: {named(move.lost)}"
     if (why := move.waits_for) and why.until:
@@ -206,11 +211,13 @@ def _round(round_: Round) -> str:
     removed.update(removal.reason.code for removal in round_.removals)
     lost = [pod for move in round_.moves for pod in move.lost] + [pod for one in round_.removals for pod in one.lost]
     launches = [*round_.launches, *(launch for move in round_.moves for launch in move.launches)]
+    down = [one.pod for move in round_.moves for one in move.goes_down]
     evicted, cost = round_.evictions, sum(move.eviction_cost for move in round_.moves)
     parts = (
         removed and "remove " + " and ".join(f"{count} {reason}" for reason, count in removed.items()),
         launches and f"launch {_type_counts(launches)}",
         evicted and f"evict {counted(evicted, 'pod')}" + (f" (priced at {hourly(cost)})" if cost else ""),
+        down and f"take down {named(down)}",
         lost and f"lose {named(lost)}",
         any(move.waits_for for move in round_.moves) and "after the takeover grace",
     )

@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 
 import typer
 
-from nodesmith.analysis.plan.result import Blocker
+from nodesmith.analysis.plan.result import Blocker, OptIn
+from nodesmith.api import keys
 from nodesmith.api.core.duration import format_duration, format_time
 from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason
@@ -95,6 +96,17 @@ def blocker_section(blockers: Sequence[Blocker], now: datetime) -> tuple[str, li
         blocked = f"holds {counted(len(blocker.nodes), 'node')}: {named(blocker.nodes)}"
         lines += (head, *indented((blocked, *details(blocker.reason, now)), header.index("RULE") + 2))
     return "Blockers, by the price of the nodes that they hold", [*lines, *left_out(len(blockers), len(shown))]
+
+
+def opt_in_section(found: OptIn | None) -> tuple[str, list[str]]:
+    title = "Nodes that one annotation would free"
+    if found is None:
+        return title, []
+    return title, [
+        f"{keys.SUCCESSOR_FIRST}: true on {counted(len(found.pdbs), 'PDB')} would save {price(found.saving)} more.",
+        f"annotate: {named(found.pdbs)}",
+        f"frees: {named(found.nodes)}",
+    ]
 
 
 def refused_pods(pods: Iterable[tuple[str, Sequence[Reason]]], now: datetime) -> list[str]:

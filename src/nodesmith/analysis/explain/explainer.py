@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from nodesmith.analysis.explain.buffers import BufferExplainer
 from nodesmith.analysis.explain.nodes import NodeExplainer, waits_with_others, with_shared_wait
 from nodesmith.analysis.explain.overlays import OverlayExplainer
@@ -10,9 +12,11 @@ from nodesmith.analysis.explain.pools import pool_item
 from nodesmith.analysis.explain.result import BufferExplanation, Explanation, Item, NodeExplanation, OverlayExplanation
 from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, ExplainSubject, subject_of
 from nodesmith.analysis.plan.billing import describe
+from nodesmith.analysis.plan.departures import DepartureForecast
 from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
 from nodesmith.analysis.plan.node_reasons import NodeReasons, blocked_nodes, rank_blockers
+from nodesmith.analysis.plan.opt_in import offers_opt_in, price_opt_ins
 from nodesmith.analysis.plan.planner import own_notices, steps_within
 from nodesmith.analysis.plan.result import Blocker, removal_times
 from nodesmith.api import kinds
@@ -54,6 +58,8 @@ def make_explanation(
     nodes = [n for name, n in sorted(model.nodes.items()) if subject in (None, (NODE, name), (POOL, n.pool_name))]
     of_pods = PodExplainer(model, observed, _pods(model, subject), in_depth=subject is not None)
     draining = {node.name: describe(model, node) for move in observed.moves for node in move.sources}
+    departures = DepartureForecast(model, observed.missing_right)
+    of_drain = list(departures.on(subject.name)) if subject and subject.kind == NODE else []
     with planning_state(model, policy, observed) as planning:
         planning.hold_places()
         node_reasons = NodeReasons(planning)
@@ -64,16 +70,40 @@ def make_explanation(
         of_buffers = BufferExplainer(planning, _named(subject, BUFFER, model.buffers.objects[kinds.CAPACITY_BUFFER]))
         of_nodes = NodeExplainer(planning, node_reasons, nodes, draining)
         blocked_by = list(blocked_nodes(model, of_nodes.reasons))
-    if subject and subject.kind == POOL:
-        return Explanation(model.now, [*pools], rank_blockers(blocked_by), notices)
-    notices += _shortcuts(of_nodes.unfinished, searched=steps > 0)
     forecast = Forecast(model, policy, observed, max(steps, 1))
-    now = forecast.play_round(but_not=[] if steps else [name for name, node in model.nodes.items() if node.workloads])
+    left_out = [] if steps else [name for name, node in model.nodes.items() if node.workloads]
+    if subject and subject.kind == POOL:
+        if any(offers_opt_in(blocked.why) for blocked in blocked_by):
+            forecast.play_round(but_not=left_out)
+        of_pool = Explanation(model.now, [*pools], rank_blockers(blocked_by), notices)
+        return _with_opt_ins(of_pool, forecast, policy, in_all=False)
+    notices += _shortcuts(of_nodes.unfinished, searched=steps > 0)
+    now = forecast.play_round(but_not=left_out)
     going = {name for move in now.moves for name in move.remove} | {removal.node for removal in now.removals}
     blockers = rank_blockers(blocked for blocked in blocked_by if blocked.node not in going)
-    of_each_node = _by_blocked_cost(of_nodes.items(now), blockers)
+    of_each_node = [_with_drain(item, of_drain) for item in _by_blocked_cost(of_nodes.items(now), blockers)]
     rest = (*of_pods.items(now, forecast.unschedulable), *pools, *of_buffers.items(now, forecast.unfilled), *gated)
-    return Explanation(model.now, [*_with_shared_waits(of_each_node, forecast), *rest], blockers, notices)
+    found = Explanation(model.now, [*_with_shared_waits(of_each_node, forecast), *rest], blockers, notices)
+    return _with_opt_ins(found, forecast, policy, in_all=subject is None)
+
+
+def _with_drain(item: NodeExplanation, of_drain: Sequence[Reason]) -> NodeExplanation:
+    """Adds how its pods leave, if the node is going."""
+    drained = item.going or any(why.code in ("Draining", "Deleting", "Expired") for why in item.reasons)
+    return replace(item, reasons=[*item.reasons, *of_drain]) if of_drain and drained else item
+
+
+def _with_opt_ins(found: Explanation, forecast: Forecast, policy: Policy, *, in_all: bool) -> Explanation:
+    """Prices the annotation wherever it is the fix. Only then does it play the forecast to its end."""
+    reasons = [*(blocker.reason for blocker in found.blockers), *(why for i in found.items for why in i.reasons)]
+    if not any(map(offers_opt_in, reasons)):
+        return found
+    list(forecast.later_rounds())
+    with planning_state(forecast.model, policy, forecast.observed) as planning:
+        planning.hold_places()
+        opt_ins = price_opt_ins(planning, reasons, in_all=in_all)
+    items = [replace(item, reasons=list(map(opt_ins.priced, item.reasons))) for item in found.items]
+    return replace(found, items=items, blockers=opt_ins.in_blockers(found.blockers), opt_in=opt_ins.total)
 
 
 def _with_shared_waits(items: Sequence[NodeExplanation], forecast: Forecast) -> list[NodeExplanation]:

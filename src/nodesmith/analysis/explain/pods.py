@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from nodesmith.analysis.explain.result import PodExplanation
+from nodesmith.analysis.plan.departures import DepartureForecast
 from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Round, Unschedulable
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU
@@ -17,7 +18,6 @@ from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.demand import not_refused
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.pools import launchable_pools
-from nodesmith.planning.rules.eviction import verdict_on
 from nodesmith.scheduling.rules import refusal, refusal_everywhere
 
 GROUPS_OF_NODES = 12
@@ -33,6 +33,9 @@ class PodExplainer:
         asking = [s for s in states if in_depth and not s.pod.spec.node_name and not refusal_everywhere(cluster, s)]
         self._of_pools = {state.pod.key: list(_unsuitable_pools(cluster, observed, state)) for state in asking}
         self._of_nodes = {state.pod.key: _node_refusals(cluster, state) for state in asking}
+        departures = DepartureForecast(cluster, observed.missing_right)
+        running = (pod for pod in self._pods if pod.spec.node_name)
+        self._of_leaving = {pod.key: _leaving(departures, pod) for pod in running}
         self._successors = {uid: move.id for move in observed.moves for uid in move.successors}
         self._refused: dict[str, list[Reason]] = {}
         self._launches: dict[str, PlannedLaunch] = {}
@@ -76,13 +79,15 @@ class PodExplainer:
         return "waits", [Reason("NodeBound", "it comes with one particular node, so no launch would help it", name)]
 
     def _running(self, pod: Pod, destination: str | None) -> tuple[str, list[Reason]]:
-        cluster, here = self._cluster, pod.spec.node_name
+        here = pod.spec.node_name
         reasons = [Reason("Bound", f"it is bound to node {here}", f"node/{here}")]
-        reasons += verdict_on(cluster, pod).blockers
+        reasons += self._of_leaving[pod.key]
         if move := self._moves.get(here):
             reasons.append(Reason(move.reason, f"node {here} is to go as {move.reason}", f"node/{here}"))
         if why := self._removals.get(here):
             reasons.append(Reason(why.code, f"node {here} is to go: {why.message}", f"node/{here}"))
+        if pod.detached_from and not pod.deleting:
+            return f"runs on {here}, detached from its ReplicaSet", reasons
         if destination:
             return f"runs on {here}, and is to be evicted", [*reasons, self._place(destination)]
         if pod.key in self._refused:
@@ -95,6 +100,12 @@ class PodExplainer:
         if (node := self._cluster.nodes[name]).shape.starting and node.claim:
             return Reason("NodeOnItsWay", f"its place is on {name}, which is starting", f"nodeclaim/{node.claim.name}")
         return Reason("FitsNode", f"it fits on node {name}, though the scheduler may choose another", f"node/{name}")
+
+
+def _leaving(departures: DepartureForecast, pod: Pod) -> list[Reason]:
+    """Returns what holds the pod, and how it would be moved unless a PDB rules that out."""
+    blockers = departures.blockers(pod)
+    return blockers if any(why.code == "PdbNeverAllows" for why in blockers) else [*blockers, *departures.of(pod)]
 
 
 def launch_in_words(launch: PlannedLaunch) -> str:

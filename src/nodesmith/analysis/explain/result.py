@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec import Struct, field
 
-from nodesmith.analysis.plan.result import Blocker, NodeLoad, PlanResultBase
+from nodesmith.analysis.plan.result import Blocker, NodeLoad, OptIn, PlanResultBase
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.totals import CpuAndMemory, DiskAndAddressCost
 
@@ -112,3 +112,5 @@ class Explanation(PlanResultBase, frozen=True):
     blockers: list[Blocker]
     """The costliest first."""
     notices: list[str]
+    opt_in: OptIn | None = None
+    """For all the PDBs that a successor could pass, if that saves anything. Only the overview has it."""

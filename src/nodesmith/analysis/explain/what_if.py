@@ -1,12 +1,13 @@
 """What the planners would make of one node without its blockers, and how Karpenter could strand its pods."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from nodesmith.analysis.plan.billing import dollars
+from nodesmith.analysis.plan.unconstrained import NoBudgets, NoWaits
 from nodesmith.analysis.plan.waits import PRICE_WAITS
 from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.api.reasons import Reason
@@ -17,13 +18,11 @@ from nodesmith.planning.disruption.effort import SearchCache, SearchEffort, Sear
 from nodesmith.planning.disruption.evaluate import MoveEvaluator
 from nodesmith.planning.disruption.methods.consolidation import ConsolidationSearch
 from nodesmith.planning.disruption.methods.drift import DriftPlanner
-from nodesmith.planning.disruption.objective import Appraisal, Objective
 from nodesmith.planning.disruption.placement import LaunchOptionsCache
 from nodesmith.planning.disruption.plan import idle_nodes
 from nodesmith.planning.disruption.pool_limits import PoolWeights
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.pods import vacate
-from nodesmith.planning.rules.budgets import BudgetTracker
 from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
 from nodesmith.planning.state import PlanningState
 from nodesmith.scheduling.rules import refusal
@@ -46,16 +45,6 @@ class WhatIfResult(NamedTuple):
     """Why it is not worth moving yet. That has an end only if the drain is proved."""
 
 
-class _NoWaits(Objective):
-    def appraise(self, move: Move, *, at_most: bool = False) -> Appraisal:
-        return Appraisal(move.saving)
-
-
-class _NoBudgets(BudgetTracker):
-    def within_budget(self, nodes: Iterable[NodeState], reason: str) -> list[NodeState]:
-        return list(nodes)
-
-
 class NodeWhatIf:
     """Tries the removal of one node at a time in a trial of the planning state, and counts the steps taken."""
 
@@ -63,11 +52,11 @@ class NodeWhatIf:
         """`nodes` are those that may be asked about."""
         self._planning, self._cluster, self.steps = planning, planning.cluster, 0
         self._options = LaunchOptionsCache(planning.cluster, planning.pools, planning.policy, nodes)
-        self._budgets, self._effort = _NoBudgets(planning.cluster, planning.not_ready), SearchEffort(SearchLimits())
+        self._budgets, self._effort = NoBudgets(planning.cluster, planning.not_ready), SearchEffort(SearchLimits())
         empty = (planning.candidate(node) for node in planning.cluster.nodes.values() if not node.workloads)
         self._empty = [found for found in empty if found and found.first_method is DisruptionMethod.EMPTY]
         self._evaluators: dict[str, MoveEvaluator] = {}
-        self._no_waits = _NoWaits(planning.cluster, PoolWeights(planning.cluster))
+        self._no_waits = NoWaits(planning.cluster, PoolWeights(planning.cluster))
 
     def evaluate(self, candidate: Candidate) -> WhatIfResult:
         """Places and prices its pods, which for drift is all that it takes."""

@@ -31,6 +31,7 @@ SEVERITIES: dict[str, Severity] = {
     "BudgetNeverOpens": "warning",
     "PdbNeverAllows": "warning",
     "SeveralPdbs": "warning",
+    "OptInHasNoEffect": "warning",
     "NoPoolCanHost": "warning",
     "NoRoomToDrift": "warning",
     "OverlayInvalid": "warning",

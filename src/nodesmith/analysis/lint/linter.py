@@ -20,6 +20,7 @@ from nodesmith.analysis.lint.schemas import (
     misplaced_scheduling_fields,
     unknown_fields,
 )
+from nodesmith.analysis.lint.successor_first import OptInCheck, choice_problems
 from nodesmith.analysis.lint.violations import REQUIRED, broken_rules, violations
 from nodesmith.analysis.lint.workloads import (
     ManifestIndex,
@@ -109,7 +110,7 @@ def _across_objects(source: LoadedCluster, warn: Warn) -> Iterator[Finding]:
     for pool in source.all(kinds.NODE_POOL):
         if manifest := manifests.get(kinds.NODE_POOL.name, pool.name):
             yield from (fault.found_in(manifest) for fault in _catalogue_problems(pool, source, manifests))
-    yield from pdb_findings(source.all(kinds.PDB), source.all(kinds.POD), manifests)
+    yield from pdb_findings(source.all(kinds.PDB), source.all(kinds.POD), manifests, OptInCheck(cluster))
     pools = launchable_pools(cluster, {})
     yield from overlay_findings(source, manifests)
     yield from buffer_findings(cluster, manifests, hosting=bool(pools.open))
@@ -179,6 +180,7 @@ def _other_problems(manifest: Manifest) -> Iterator[Problem]:
         yield from misplaced_scheduling_fields(manifest.body)
         yield from protection_problems(manifest.body)
         yield from disruption_cost_problems(manifest.body)
+        yield from choice_problems(manifest.body)
 
 
 def _unserved(manifest: Manifest) -> Problem:

@@ -1,6 +1,6 @@
 """Which manifest answers for which pods, and the mistakes in what protects them: annotations and PDBs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ from msgspec.structs import replace as edited
 
 from nodesmith.analysis.lint.findings import Finding, Problem, field_name
 from nodesmith.analysis.lint.schemas import mapping_at, pod_spec_path
+from nodesmith.analysis.lint.successor_first import OptInCheck
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod, deployment_of
 from nodesmith.api.core.selectors import label_integer
@@ -71,7 +72,7 @@ class ManifestIndex:
 
     def owner_of(self, pod: Pod) -> Manifest | None:
         """Returns the Deployment of its ReplicaSet, or else whichever of its controller and itself the input has."""
-        namespace, owner = pod.metadata.namespace, pod.controller
+        namespace, owner = pod.metadata.namespace, pod.controller or pod.detached_from
         candidates = [(owner.kind, owner.name)] if owner else []
         if owner and owner.kind == "Job":
             candidates.append(("CronJob", owner.name))
@@ -116,7 +117,7 @@ def disruption_cost_problems(body: Json) -> Iterator[Problem]:
 
 
 def pdb_findings(
-    pdbs: Iterable[PodDisruptionBudget], pods: Iterable[Pod], manifests: ManifestIndex
+    pdbs: Iterable[PodDisruptionBudget], pods: Iterable[Pod], manifests: ManifestIndex, opt_ins: OptInCheck
 ) -> Iterator[Finding]:
     by_namespace: dict[str, list[PodDisruptionBudget]] = {}
     for pdb in pdbs:
@@ -124,15 +125,25 @@ def pdb_findings(
     covered: Counter[str] = Counter()
     by_design = {pdb.key for some in by_namespace.values() for pdb in some if opts_for_operator(pdb)}
     overlaps: dict[tuple[str, ...], tuple[PodDisruptionBudget, Pod]] = {}
-    for pod, count in _alike(pod for pod in pods if pod.metadata.namespace in by_namespace):
-        found, owner = covering(pod, by_namespace[pod.metadata.namespace]), manifests.owner_of(pod)
+    samples: defaultdict[str, list[Pod]] = defaultdict(list)
+    concerned = (
+        p for p in pods if p.metadata.namespace in by_namespace or keys.SUCCESSOR_FIRST in p.metadata.annotations
+    )
+    for pod, count in _alike(concerned):
+        found, owner = covering(pod, by_namespace.get(pod.metadata.namespace, ())), manifests.owner_of(pod)
+        if owner:
+            yield from (fault.found_in(owner) for fault in opt_ins.without_effect(pod, [pod], owner.body))
         by_design.update(pdb.key for pdb in found if opts_for_operator(pod))
         for pdb in found:
+            samples[pdb.key].append(pod)
             covered[pdb.key] += max(0 if is_idle(owner) else count, manifests.least_replicas(owner)) if owner else count
         if len(found) > 1:
             overlaps.setdefault(tuple(pdb.key for pdb in found), (found[-1], pod))
     suspects = (pdb for some in by_namespace.values() for pdb in some if pdb.key not in by_design)
-    faults = [(pdb, _never_allows(pdb.spec, covered[pdb.key])) for pdb in suspects]
+    closed = ((pdb, fault) for pdb in suspects if (fault := _never_allows(pdb.spec, covered[pdb.key])))
+    faults = [(pdb, opt_ins.reviewed(fault, pdb, samples[pdb.key], covered[pdb.key])) for pdb, fault in closed]
+    for pdb in (pdb for some in by_namespace.values() for pdb in some):
+        faults += ((pdb, fault) for fault in opt_ins.without_effect(pdb, samples[pdb.key], {}))
     faults += [(pdb, _overlap(names, pod, manifests.owner_of(pod))) for names, (pdb, pod) in overlaps.items()]
     for pdb, fault in faults:
         if fault and (manifest := manifests.get("PodDisruptionBudget", pdb.name, pdb.metadata.namespace)):
@@ -143,7 +154,7 @@ def _alike(pods: Iterable[Pod]) -> Iterable[tuple[Pod, int]]:
     """Returns one of each set of pods that have the same owner and labels, and their number."""
     groups: dict[object, tuple[Pod, int]] = {}
     for pod in pods:
-        if pod.is_workload and not pod.deleting:
+        if pod.is_workload and not (pod.deleting or pod.detached_from):
             key = pod.metadata.namespace, pod.controller or pod.name, tuple(pod.metadata.labels.items())
             first, count = groups.get(key, (pod, 0))
             groups[key] = first, count + 1

@@ -34,6 +34,7 @@ from nodesmith.planning.rules.drain import keeps_its_name
 from nodesmith.planning.rules.idle_time import idle_record
 
 _Object = TypeVar("_Object", bound=Object)
+_STARTED = (Condition(READY, TRUE),)
 _REFUSED = PodStatus(conditions=(Condition("PodScheduled", FALSE, "Unschedulable"),))
 
 
@@ -41,6 +42,7 @@ def bound(pod: Pod, node_name: str, moment: datetime) -> Change:
     """Binds the pod, which starts its work afresh. A successor goes by the name of the pod that it replaces."""
     spec = replace(pod.spec, node_name=node_name)
     status = replace(pod.status, nominated_node_name="", start_time=moment)
+    status = status if pod.spec.node_name else replace(status, conditions=_STARTED)
     return _put(kinds.POD, replace(_with_meta(pod, deletion_timestamp=None), spec=spec, status=status))
 
 

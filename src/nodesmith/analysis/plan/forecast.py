@@ -11,8 +11,17 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan import edits
 from nodesmith.analysis.plan.billing import dollars
+from nodesmith.analysis.plan.departures import DepartureForecast
 from nodesmith.analysis.plan.node_reasons import repair_forecasts
-from nodesmith.analysis.plan.result import PlannedLaunch, PlannedMove, Proof, Removal, Round, Unschedulable
+from nodesmith.analysis.plan.result import (
+    PlannedLaunch,
+    PlannedMove,
+    Proof,
+    Removal,
+    ReplicaGoingDown,
+    Round,
+    Unschedulable,
+)
 from nodesmith.analysis.plan.waits import CLOSE, next_moment, remembered, timed_blockers, waits_in
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.karpenter import DRIFTED, EMPTY
@@ -33,7 +42,7 @@ from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_buffers, plan_provisioning
 from nodesmith.planning.provisioning.static_pools import LAUNCHES_PER_PLAN, plan_static_pools
 from nodesmith.planning.rules.budgets import BudgetTracker, with_fixed_budgets
-from nodesmith.planning.rules.eviction import termination_deadline, verdict_on
+from nodesmith.planning.rules.eviction import termination_deadline
 from nodesmith.planning.rules.not_ready import NotReadyNodes
 from nodesmith.planning.rules.rolls import RollHealth
 
@@ -157,7 +166,7 @@ class Forecast:
         model, running = self.model, list[Move]()
         for move in self.observed.moves:
             sources = [model.nodes[name] for name in move.source_names if name in model.nodes]
-            blocked = any(verdict_on(model, state.pod).blockers for node in sources for state in node.workloads)
+            blocked = any(self._departures.blockers(state.pod) for node in sources for state in node.workloads)
             if move.id in self._needed or (blocked and not move.forced):
                 running.append(move)
             else:
@@ -207,7 +216,7 @@ class Forecast:
         return launches
 
     def _removal(self, node: NodeState, why: Reason) -> Removal:
-        lost = sorted(state.pod.key for state in node.workloads if state.pod.controller is None)
+        lost = sorted(state.pod.key for state in node.workloads if _is_bare(state.pod))
         return Removal(node.name, why, self.model.price_of(node) or 0, list(self._drain_refusals(node)), lost)
 
     def _refill(self) -> list[PlannedLaunch]:
@@ -282,6 +291,8 @@ class Forecast:
     def _describe(self, move: Move, launches: list[PlannedLaunch]) -> PlannedMove:
         removed = (self.model.price_of(node) or 0 for node in move.sources)
         drifts = (recorded_drift(node.claim) for node in move.sources if node.claim)
+        pods = sorted((state.pod for node in move.sources for state in node.workloads), key=lambda pod: pod.key)
+        leaving = self._departures.in_a_move(pods)
         return PlannedMove(
             reason=move.reason,
             remove=[node.name for node in move.sources],
@@ -291,8 +302,10 @@ class Forecast:
             saving=dollars([*removed, *(-launch.price for launch in launches)]),
             causes=list(dict.fromkeys(filter(None, drifts))),
             waits_for=self._grace(move),
-            lost=sorted(pod.key for wave in move.waves for pod in wave if pod.controller is None),
+            lost=sorted(pod.key for wave in move.waves for pod in wave if _is_bare(pod)),
             eviction_cost=dollars([move.eviction_cost]),
+            successor_first=sorted(one.pod.key for one in leaving if one.detaches),
+            goes_down=[ReplicaGoingDown(one.pod.key, one.goes_down) for one in leaving if one.goes_down],
         )
 
     def _grace(self, move: Move) -> Reason | None:
@@ -316,10 +329,15 @@ class Forecast:
     def _drain_refusals(self, node: NodeState) -> Iterator[Reason]:
         model, deadline = self.model, termination_deadline(node.claim) if node.claim else None
         for pod in () if deadline and deadline <= model.now else (state.pod for state in node.workloads):
-            yield from verdict_on(model, pod).refusals[:1]
+            yield from self._departures.refusals(pod, node.claim)[:1]
 
     def _apply(self, changes: Iterable[Change]) -> None:
         self.model.catch_up(list(changes), self.model.now)
+        self._departures = DepartureForecast(self.model, self.observed.missing_right)
+
+
+def _is_bare(pod: Pod) -> bool:
+    return pod.controller is None and not pod.detached_from
 
 
 def _surplus(model: Cluster, node: NodeState) -> Reason:

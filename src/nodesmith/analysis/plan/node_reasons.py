@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nodesmith.analysis.plan.billing import dollars
+from nodesmith.analysis.plan.departures import DepartureForecast
 from nodesmith.analysis.plan.edits import has_expired
 from nodesmith.analysis.plan.result import Blocker
 from nodesmith.api import pause
@@ -24,7 +25,7 @@ from nodesmith.planning.rules.blockers import CONSOLIDATE_AFTER, blockers_of
 from nodesmith.planning.rules.budgets import BudgetTracker
 from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
 from nodesmith.planning.rules.consolidatable import consolidatable_from
-from nodesmith.planning.rules.eviction import termination_deadline, verdict_on
+from nodesmith.planning.rules.eviction import termination_deadline
 from nodesmith.planning.state import PlanningState
 
 
@@ -38,6 +39,7 @@ class NodeReasons:
         self._pace = cache(lambda pool: roll_pace(planning, cluster.pools[pool]))
         self._static_blocker = cache(lambda pool: static_pool_blocker(planning, pool))
         self._repairs = {found.node: found.reasons for found in repair_forecasts(cluster, planning.policy)}
+        self._departures = DepartureForecast(cluster, planning.observed.missing_right)
         self._sources = {name for move in planning.moves for name in move.source_names}
 
     def of(self, node: NodeState, candidate: Candidate | None) -> list[Reason]:
@@ -69,7 +71,7 @@ class NodeReasons:
             message = f"nodepool {pool.name} refers to a {pool.class_ref.kind}, which is not this provider's"
             return [Reason("NodePoolUnmanaged", message, f"nodepool/{pool.name}")]
         if node.shape.leaving and node.name not in self._sources:
-            return _deletion(cluster, node, claim)
+            return _deletion(cluster, node, claim, self._departures)
         if node.node is None or not node.node.initialized:
             return [_starting(claim)]
         if pool is None:
@@ -99,14 +101,14 @@ def _ref(node: NodeState) -> str:
     return f"node/{node.name}" if node.node or not node.claim else f"nodeclaim/{node.claim.name}"
 
 
-def _deletion(cluster: Cluster, node: NodeState, claim: NodeClaim) -> Iterator[Reason]:
+def _deletion(cluster: Cluster, node: NodeState, claim: NodeClaim, departures: DepartureForecast) -> Iterator[Reason]:
     deadline, name = termination_deadline(claim), f"nodeclaim/{claim.name}"
     if has_expired(claim, cluster.now):
         yield Reason("Expired", f"it is older than its expireAfter, {claim.spec.expire_after}", name, deadline)
     else:
         yield Reason("Deleting", "it is being deleted, and goes once it is drained", name, deadline)
     for pod in (state.pod for state in node.workloads):
-        for why in verdict_on(cluster, pod).refusals:
+        for why in departures.refusals(pod, claim):
             yield replace(why, until=min(filter(None, (why.until, deadline)), default=None))
 
 

@@ -7,6 +7,7 @@ from nodesmith.analysis.plan.bound import lower_bound
 from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
 from nodesmith.analysis.plan.node_reasons import NodeReasons, blocked_nodes, rank_blockers, tidied
+from nodesmith.analysis.plan.opt_in import OptIns, price_opt_ins
 from nodesmith.analysis.plan.result import Cost, DriftedNodes, Plan, Round, WaitingNode, removal_times
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason, with_fix
@@ -50,7 +51,9 @@ def make_plan(
     after, unschedulable, placed = billing.describe_nodes(model), forecast.unschedulable, _placed(model)
     waits = forecast.waits
     later = list(forecast.later_rounds(lambda: on_progress(1 - forecast.steps_left / steps)))
-    reasons = _reasons(forecast, policy)
+    reasons, opt_ins = _reasons(forecast, policy)
+    blockers = rank_blockers(blocked_nodes(cluster, {name: reasons[name] for name in before if name in reasons}))
+    reasons = {name: list(map(opt_ins.priced, own)) for name, own in reasons.items()}
     nodes = billing.side_by_side(before, after, billing.describe_nodes(model), reasons)
     total = billing.totals(nodes)
     bound = lower_bound(cluster, _demand(cluster, placed & _placed(model)), policy, observed.launch_backoffs)
@@ -65,7 +68,7 @@ def make_plan(
         later=later,
         complete=forecast.settled,
         unschedulable=unschedulable,
-        blockers=rank_blockers(blocked_nodes(cluster, {name: reasons[name] for name in before if name in reasons})),
+        blockers=opt_ins.in_blockers(blockers),
         pools=billing.by_pool(nodes, (name for name, pool in cluster.pools.items() if cluster.manages(pool))),
         types=billing.by_type(nodes),
         nodes=nodes,
@@ -73,6 +76,7 @@ def make_plan(
         drift=_drift(cluster),
         removals=first.removals,
         waiting=_waiting(waits, later),
+        opt_in=opt_ins.total,
     )
 
 
@@ -139,7 +143,7 @@ def _demand(cluster: Cluster, placed: set[str]) -> list[PodState]:
     return [s for s in states if s.pod.is_workload and not s.pod.deleting and s.pod.spec.node_name not in unbilled]
 
 
-def _reasons(forecast: Forecast, policy: Policy) -> dict[str, list[Reason]]:
+def _reasons(forecast: Forecast, policy: Policy) -> tuple[dict[str, list[Reason]], OptIns]:
     model, reasons = forecast.model, {}
     verdicts = forecast.last_plan.reasons if forecast.last_plan else {}
     if not forecast.settled:
@@ -152,4 +156,4 @@ def _reasons(forecast: Forecast, policy: Policy) -> dict[str, list[Reason]]:
             judged = (why for why in verdicts.get(node, ()) if candidate and why.code not in _NO_VERDICTS)
             found = [*node_reasons.of(node, candidate), *judged, forecast.waits.get(node.name)]
             reasons[node.name] = tidied(node, [*found, *node_reasons.remarks(node)])
-    return reasons
+        return reasons, price_opt_ins(planning, (why for own in reasons.values() for why in own))

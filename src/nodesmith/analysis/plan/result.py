@@ -97,6 +97,13 @@ class Removal(PlanResultBase, frozen=True):
     lost: list[str]
 
 
+class ReplicaGoingDown(PlanResultBase, frozen=True):
+    """A workload's last Ready replica that is evicted before its successor has started."""
+
+    pod: str
+    why: str
+
+
 class PlannedMove(PlanResultBase, frozen=True):
     """A move that would start."""
 
@@ -117,6 +124,9 @@ class PlannedMove(PlanResultBase, frozen=True):
     """Its pods that have no controller to start them again."""
     eviction_cost: float = 0.0
     """Dollars, once. It is what a consolidation's saving is weighed against, and is in no bill."""
+    successor_first: list[str] = field(default_factory=list)
+    """Its pods that run on until their successors are available."""
+    goes_down: list[ReplicaGoingDown] = field(default_factory=list)
 
     @property
     def evictions(self) -> int:
@@ -191,6 +201,16 @@ class PlannedNode(PlanResultBase, frozen=True):
     """Of its price."""
 
 
+class OptIn(PlanResultBase, frozen=True):
+    """What the annotation `successor-first` on some PDBs would save, beyond the plan."""
+
+    pdbs: list[str]
+    nodes: list[str]
+    """Those that would go."""
+    saving: float
+    """Less the price of their replacements."""
+
+
 class Blocker(PlanResultBase, frozen=True):
     """One rule that keeps nodes, and that the user could lift."""
 
@@ -200,6 +220,8 @@ class Blocker(PlanResultBase, frozen=True):
     """The price of those nodes. A node counts for every rule that holds it."""
     idle: float
     """The part of that price which pays for CPU and memory that no workload requests."""
+    opt_in: OptIn | None = None
+    """For a PDB that a successor could pass, unless the effort did not suffice to work it out."""
 
 
 class DriftedNodes(PlanResultBase, frozen=True):
@@ -240,6 +262,8 @@ class Plan(PlanResultBase, frozen=True, kw_only=True):
     """Scale-downs and repairs that start now."""
     waiting: list[WaitingNode] = field(default_factory=list)
     """The first to go first."""
+    opt_in: OptIn | None = None
+    """For all the PDBs that a successor could pass, if that saves anything."""
 
     @property
     def rounds(self) -> list[Round]:

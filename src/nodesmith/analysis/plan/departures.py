@@ -1,0 +1,108 @@
+"""How the pods of a model would leave their nodes, by the rules that a drain asks."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+
+from nodesmith.api.annotations import DETACHED
+from nodesmith.api.core.pods import Pod, workload_of
+from nodesmith.api.grouping import grouped
+from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.pool_settings import PoolSettings
+from nodesmith.api.reasons import Reason
+from nodesmith.cluster.model import Cluster
+from nodesmith.planning.nodes.drift import has_time_for_successors
+from nodesmith.planning.rules.departures import REPLICA_STARTING, Departure, Departures, Displaced, Replicas, serves
+from nodesmith.planning.rules.detached import Ending, awaited_by, next_for_detached
+from nodesmith.planning.rules.eviction import do_not_disrupt, verdict_on
+from nodesmith.planning.rules.records import is_marked
+from nodesmith.planning.rules.successor_first import SuccessorFirstRules
+
+_ENDINGS = {Ending.EVICT: "is about to be evicted", Ending.PUT_BACK: "is about to be put back into its ReplicaSet"}
+
+
+class DepartureForecast:
+    """Says what holds a pod and how it would leave, for as long as the model does not change."""
+
+    def __init__(self, cluster: Cluster, missing_right: str) -> None:
+        self._cluster, self._rules = cluster, SuccessorFirstRules(cluster, cluster.now, missing_right)
+
+    def blockers(self, pod: Pod) -> list[Reason]:
+        """Returns why no move may set out to evict the pod. A detached pod's PDB only waits for its successor."""
+        verdict = verdict_on(self._cluster, pod)
+        return list(filter(None, (verdict.annotation, None if pod.detached_from else self._rules.pdb_blocker(verdict))))
+
+    def refusals(self, pod: Pod, claim: NodeClaim | None) -> list[Reason]:
+        """Returns what holds the pod on the node of a deleted claim."""
+        verdict = verdict_on(self._cluster, pod)
+        has_time = claim and has_time_for_successors(claim) and verdict.pdb_blocker
+        return self.blockers(pod) if pod.detached_from or has_time else verdict.refusals
+
+    def in_a_move(self, pods: Iterable[Pod]) -> list[Departure]:
+        """Returns how each Ready replica would leave once its turn has come."""
+        return [self._departures.of(pod, may_wait=False) for pod in pods if serves(pod)]
+
+    def of(self, pod: Pod) -> list[Reason]:
+        """Returns how the pod would be moved, and what it waits for if its node is being drained."""
+        node, name = self._cluster.nodes.get(pod.spec.node_name), f"pod/{pod.key}"
+        if pod.detached_from and not pod.deleting:
+            return [self._of_detached(pod)]
+        claim = node.claim if node else None
+        if not (claim and self._cluster.manages(claim) and serves(pod)):
+            return []
+        if claim.deleting and not has_time_for_successors(claim):
+            return []
+        departure = self._departures.of(pod, may_wait=False)
+        wait = self._departures.of(pod).wait if self._is_draining(pod) else None
+        if departure.detaches:
+            message = f"pod {pod.key} is detached from its ReplicaSet in a move, and runs until its successor is Ready"
+            how = Reason("SuccessorFirst", message, name)
+        elif departure.goes_down:
+            message = f"pod {pod.key} is its workload's last Ready replica, and goes before its successor starts"
+            how = Reason("GoesDown", f"{message}, since {departure.goes_down}", name)
+        else:
+            how = Reason("OneAfterAnother", f"pod {pod.key} is evicted only while another replica is Ready", name)
+        return [wait, how] if wait else [how]
+
+    def on(self, node_name: str) -> Iterator[Reason]:
+        """Yields what the node's pods wait for, and how its last Ready replicas would be moved."""
+        pods = (state.pod for state in self._cluster.pods.by_node.get(node_name, {}).values())
+        found = (why for pod in sorted(pods, key=lambda pod: pod.key) for why in self.of(pod))
+        return (why for why in found if why.code != "OneAfterAnother")
+
+    def _is_draining(self, pod: Pod) -> bool:
+        node = self._cluster.nodes.get(pod.spec.node_name)
+        return bool(node and node.claim and node.node and (node.claim.deleting or is_marked(node.claim, [node.node])))
+
+    def _of_detached(self, pod: Pod) -> Reason:
+        now, name = self._cluster.now, f"pod/{pod.key}"
+        siblings = [other for other in self._active.get(workload_of(pod), ()) if other.controller]
+        protected, deployment = do_not_disrupt(pod, now), self._rules.deployment_of(pod)
+        objection = protected.message if protected else "" if self._is_draining(pod) else "its node is in no move"
+        if deployment is None:  # the input may only lack it
+            ending, why = Ending.WAIT, awaited_by(pod, siblings)
+        else:
+            ending, why = next_for_detached(pod, deployment, siblings, now, objection)
+        if ending in _ENDINGS:
+            return Reason("Detached", f"pod {pod.key} is detached, and {_ENDINGS[ending]}, since {why}", name)
+        claim = node.claim if (node := self._cluster.nodes.get(pod.spec.node_name)) else None
+        then = "evicted all the same" if claim and claim.deleting else "put back, and its move is rolled back"
+        message = f"{why}. The old pod is detached and runs on. At its deadline it is {then}"
+        return Reason(REPLICA_STARTING, message, name, record.deadline if (record := DETACHED.read(pod)) else None)
+
+    @cached_property
+    def _departures(self) -> Departures:
+        verdicts = partial(verdict_on, self._cluster)
+        return Departures(self._rules, self._replicas, verdicts, {}, patient=False, consolidates=False)
+
+    @cached_property
+    def _active(self) -> Mapping[str, Sequence[Pod]]:
+        pods = (state.pod for state in self._cluster.pods.all.values())
+        return grouped((pod for pod in pods if not pod.deleting and pod.is_workload), workload_of)
+
+    def _replicas(self, workload: str) -> Replicas:
+        """As after a restart, any young pod that is not Ready is taken for a displaced replica's successor."""
+        now, pods = self._cluster.now, self._active.get(workload, ())
+        timeouts = (verdict_on(self._cluster, pod).settings for pod in pods if self._is_draining(pod))
+        oldest = now - (next(timeouts, None) or PoolSettings()).drain_timeout
+        born = ((pod, pod.metadata.creation_timestamp or now) for pod in pods if pod.controller and not pod.ready)
+        return Replicas(pods, [Displaced(pod, pod, since) for pod, since in born if since >= oldest])
