@@ -7,13 +7,14 @@ import msgspec
 import pytest
 
 from nodesmith.analysis.explain.explainer import make_explanation
+from nodesmith.analysis.explain.result import Explanation
 from nodesmith.analysis.explain.subjects import ExplainSubject
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.api import keys
 from nodesmith.api.annotations import MOVE, MoveRecord
 from nodesmith.api.core.taints import DISRUPTED_TAINT
 from nodesmith.planning.policy import Policy
-from nodesmith.report.explain import overview
+from nodesmith.report.explain import in_depth, overview
 from nodesmith.report.html.pages import plan_page
 from nodesmith.report.plan import as_text
 from tests.support import manifests as m
@@ -38,7 +39,7 @@ def plan_of(*manifests):
 
 def explained(subject, *manifests):
     found = make_explanation(model.build(POOL, *manifests), Policy(), ExplainSubject(*subject.split("/", 1)))
-    return found.items[0].summary, {why.code: why for why in found.items[0].reasons}
+    return found.items[0], {why.code: why for why in found.items[0].reasons}
 
 
 def test_the_fix_has_the_saving_and_not_the_nodes_price():
@@ -119,8 +120,12 @@ def test_a_move_says_which_replicas_stay_up():
     ],
 )
 def test_explain_says_how_a_pod_would_be_moved(objects, others, code):
-    _, reasons = explained("pod/default/web-0", objects, node("a", s.replica("web"), *others, type_="s2"))
-    assert list(reasons) == ["Bound", code]
+    objects = objects, node("a", s.replica("web"), *others, type_="s2")
+    pod, reasons = explained("pod/default/web-0", *objects)
+    assert [*reasons, *([pod.departure.code] if pod.departure else [])] == ["Bound", code]
+    own = explained("node/a", *objects)[0]
+    assert own.departures == [pod.departure] * (code in ("SuccessorFirst", "GoesDown"))
+    assert all(code in in_depth(Explanation(model.NOW, [item], [], [])) for item in [pod, *[own] * (not others)])
 
 
 def draining(*pods):

@@ -4,11 +4,13 @@ import codecs
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 import msgspec
 
-from nodesmith.api.core.duration import format_time
+from nodesmith.api.core.duration import format_duration, format_time
 from nodesmith.api.history import (
+    DOWNTIME,
     EVICTION,
     EXTENSION,
     FINISH,
@@ -28,6 +30,8 @@ from nodesmith.files.streams import InputStream, opened
 _CHUNK = 2**20  # longer than any line of ours
 _JOINED = "registered nodeclaim"
 _BY_NO_MOVE = "Forceful Termination"
+_DETACHED, _PUT_BACK = "detached", "put back"
+_ENDINGS = {"gone": ", until it wanted none", "limit": " or more"}
 
 
 class _Line(Record, frozen=True):
@@ -130,11 +134,15 @@ def history_of(log: LoggedHistory, subject: str) -> HistoryResult:
             return entry.node in nodes
         if entry.record == LAUNCH:  # one move of a roll may launch hundreds
             return entry.claim in claims or (entry.move in moves and not pods.isdisjoint(entry.pods))
+        if entry.record == DOWNTIME and not entry.move:
+            return not nodes.isdisjoint(entry.nodes)
         return entry.record != EVICTION and entry.move in moves
 
     records = [entry for entry in entries if bears_on_them(entry) or name in names(entry)]
     removals = [entry for entry in records if entry.record == REMOVAL]
-    reasons = [_reason(entry, removals) for entry in records]
+    ends = _ends_of_detachings(records)
+    told = (entry for entry in records if entry not in ends.values())
+    reasons = [_detaching(e, ends.get(e), removals) if e.outcome == _DETACHED else _reason(e, removals) for e in told]
     return HistoryResult([ObjectHistory(kind, name, reasons, records)], log.skipped)
 
 
@@ -142,13 +150,55 @@ def _seconds(entry: HistoryRecord) -> float:
     return entry.time.timestamp() if entry.time else 0
 
 
+def _ends_of_detachings(records: Sequence[HistoryRecord]) -> dict[HistoryRecord, HistoryRecord]:
+    """Returns for each detaching the record of how it ended, since the two are one move of the pod."""
+    ends, detached = {}, dict[str, HistoryRecord]()
+    for entry in (entry for entry in records if entry.record == EVICTION and entry.outcome != "refused"):
+        if entry.outcome == _DETACHED:
+            detached[entry.pod] = entry
+        elif start := detached.pop(entry.pod, None):
+            ends[start] = entry
+    return ends
+
+
+def _detaching(start: HistoryRecord, end: HistoryRecord | None, removals: Sequence[HistoryRecord]) -> Reason:
+    when = format_time(start.time) if start.time else ""
+    message = (
+        f"{when} pod {start.pod} on node {start.node} was detached from {start.owner} to start its successor first"
+    )
+    message += f", {_cause(start, removals)}"
+    if end:
+        message += f"; it was {end.outcome} {_span(_seconds(end) - _seconds(start))} later"
+        message += f": {end.why}" if end.why else ""
+    return Reason(_code(end or start), message, f"node/{start.node}")
+
+
+def _code(eviction: HistoryRecord) -> str:
+    return eviction.outcome.title().replace(" ", "")
+
+
+def _span(seconds: float) -> str:
+    return (
+        f"{seconds:.1f}s" if 0 < seconds < 1 else format_duration(timedelta(seconds=round(min(max(seconds, 0), 1e9))))
+    )
+
+
+def _downtime(entry: HistoryRecord) -> str:
+    who = f"move {entry.move}" if entry.move else f"the expiry of node {', '.join(entry.nodes)}"
+    if not entry.down:
+        return f"{who} left no workload without a Ready replica"
+    each = (f"{one.workload} for {_span(one.seconds)}{_ENDINGS.get(one.ended, '')}" for one in entry.down)
+    return f"{who} left workloads without a Ready replica for {_span(entry.seconds or 0)} in all: {'; '.join(each)}"
+
+
 def _reason(entry: HistoryRecord, removals: Sequence[HistoryRecord]) -> Reason:
     when, why = format_time(entry.time) if entry.time else "", f": {entry.why}" if entry.why else ""
     if entry.record == EVICTION:
         whose = f" of {entry.owner}" if entry.owner else ""
         did = "was refused eviction" if entry.outcome == "refused" else f"was {entry.outcome}"
-        message = f"pod {entry.pod}{whose} {did} from node {entry.node}, {_cause(entry, removals)}{why}"
-        return Reason(entry.outcome.capitalize(), f"{when} {message}", f"node/{entry.node}")
+        where = "on" if entry.outcome == _PUT_BACK else "from"
+        message = f"pod {entry.pod}{whose} {did} {where} node {entry.node}, {_cause(entry, removals)}{why}"
+        return Reason(_code(entry), f"{when} {message}", f"node/{entry.node}")
     if entry.record == LAUNCH:
         purpose = f"move {entry.move}" if entry.move else "pods that waited"
         offering = f"{entry.offering} at ${entry.price or 0:.4f} an hour"
@@ -164,6 +214,8 @@ def _reason(entry: HistoryRecord, removals: Sequence[HistoryRecord]) -> Reason:
             "MoveExtended" if entry.record == EXTENSION else "MoveResumed",
             f"{when} move {entry.move} was {entry.outcome}{why}",
         )
+    if entry.record == DOWNTIME:
+        return Reason("Downtime", f"{when} {_downtime(entry)}")
     if entry.record == FINISH:
         return Reason("MoveFinished", f"{when} move {entry.move} finished, and changed the bill by {_change(entry)}")
     return Reason("Recorded", f"{when} {entry.record}: {entry.outcome} ({entry.cause}){why}")

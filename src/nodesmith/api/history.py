@@ -6,7 +6,17 @@ from nodesmith.api.meta import Moment, Record
 
 MESSAGE = "history"
 LAUNCH, EVICTION, REMOVAL, ROLLBACK, FINISH = "launch", "eviction", "removal", "rollback", "finish"
-EXTENSION, RESUMPTION = "extension", "resumption"
+EXTENSION, RESUMPTION, DOWNTIME = "extension", "resumption", "downtime"
+
+
+class DownInterval(Record, frozen=True):
+    """A time for which a workload had no Ready replica, after the eviction of its last one."""
+
+    workload: str
+    pod: str
+    seconds: float
+    ended: str
+    """`ready`, `gone` if it wanted no replica any more, or `limit` if it was followed no longer."""
 
 
 class HistoryRecord(Record, frozen=True):
@@ -33,3 +43,6 @@ class HistoryRecord(Record, frozen=True):
     pool: str = ""
     offering: str = ""
     price: float | None = None
+    seconds: float | None = None
+    """For which a move left workloads without a Ready replica, summed over them."""
+    down: tuple[DownInterval, ...] = ()

@@ -25,6 +25,7 @@ Section = tuple[str, Iterable[str] | None]
 NODES_LISTED = 40
 RISKS_LISTED = 10
 _PRICE_ANNOTATION = f"{keys.OWN_PREFIX}eviction-price"
+_IN_A_MOVE = "In a move"
 _RISKS = "Drains that Karpenter would start, and that can strand a pod"
 
 
@@ -57,7 +58,10 @@ def in_depth(found: Explanation) -> str:
     if isinstance(item, PoolExplanation):
         return sections.document(*_pool(item, now), sections.blocker_section(found.blockers, now))
     kind = item.__struct_config__.tag
-    return sections.document((f"{kind}/{item.name} {item.summary}", reason_lines(item.reasons, now)))
+    way = [item.departure] if isinstance(item, PodExplanation) and item.departure else []
+    return sections.document(
+        (f"{kind}/{item.name} {item.summary}", reason_lines(item.reasons, now)), (_IN_A_MOVE, reason_lines(way, now))
+    )
 
 
 def _headline(found: Explanation, nodes: Sequence[NodeExplanation]) -> str:
@@ -130,6 +134,7 @@ def _node(node: NodeExplanation, now: datetime) -> Iterator[Section]:
         facts.append(("At stake", _saving_text(node.saving)))
     yield f"node/{node.name} {node.summary}", table((name, text) for name, text in facts if text)
     yield "Why", reason_lines((why for why in node.reasons if why.code != COULD_STRAND), now)
+    yield _IN_A_MOVE, reason_lines(node.departures, now)
     yield "Under Karpenter", (printable(why.message) for why in node.reasons if why.code == COULD_STRAND)
 
 

@@ -12,7 +12,7 @@ from nodesmith.analysis.explain.pools import pool_item
 from nodesmith.analysis.explain.result import BufferExplanation, Explanation, Item, NodeExplanation, OverlayExplanation
 from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, ExplainSubject, subject_of
 from nodesmith.analysis.plan.billing import describe
-from nodesmith.analysis.plan.departures import DepartureForecast
+from nodesmith.analysis.plan.departures import ONE_AFTER_ANOTHER, DepartureForecast
 from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
 from nodesmith.analysis.plan.node_reasons import NodeReasons, blocked_nodes, rank_blockers
@@ -22,7 +22,8 @@ from nodesmith.analysis.plan.result import Blocker, removal_times
 from nodesmith.api import kinds
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
-from nodesmith.planning.observed import read_observed
+from nodesmith.cluster.state import NodeState
+from nodesmith.planning.observed import ObservedState, read_observed
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import gate_refusal
 from nodesmith.planning.provisioning.static_pools import plan_static_pools
@@ -58,8 +59,7 @@ def make_explanation(
     nodes = [n for name, n in sorted(model.nodes.items()) if subject in (None, (NODE, name), (POOL, n.pool_name))]
     of_pods = PodExplainer(model, observed, _pods(model, subject), in_depth=subject is not None)
     draining = {node.name: describe(model, node) for move in observed.moves for node in move.sources}
-    departures = DepartureForecast(model, observed.missing_right)
-    of_drain = list(departures.on(subject.name)) if subject and subject.kind == NODE else []
+    waits, ways = _drain_of(model, observed, nodes[0]) if subject and subject.kind == NODE else ([], [])
     with planning_state(model, policy, observed) as planning:
         planning.hold_places()
         node_reasons = NodeReasons(planning)
@@ -81,16 +81,20 @@ def make_explanation(
     now = forecast.play_round(but_not=left_out)
     going = {name for move in now.moves for name in move.remove} | {removal.node for removal in now.removals}
     blockers = rank_blockers(blocked for blocked in blocked_by if blocked.node not in going)
-    of_each_node = [_with_drain(item, of_drain) for item in _by_blocked_cost(of_nodes.items(now), blockers)]
+    of_each_node = _by_blocked_cost(of_nodes.items(now), blockers)
+    if waits or ways:
+        of_each_node = [replace(item, reasons=[*item.reasons, *waits], departures=ways) for item in of_each_node]
     rest = (*of_pods.items(now, forecast.unschedulable), *pools, *of_buffers.items(now, forecast.unfilled), *gated)
     found = Explanation(model.now, [*_with_shared_waits(of_each_node, forecast), *rest], blockers, notices)
     return _with_opt_ins(found, forecast, policy, in_all=subject is None)
 
 
-def _with_drain(item: NodeExplanation, of_drain: Sequence[Reason]) -> NodeExplanation:
-    """Adds how its pods leave, if the node is going."""
-    drained = item.going or any(why.code in ("Draining", "Deleting", "Expired") for why in item.reasons)
-    return replace(item, reasons=[*item.reasons, *of_drain]) if of_drain and drained else item
+def _drain_of(model: Cluster, observed: ObservedState, node: NodeState) -> tuple[list[Reason], list[Reason]]:
+    """Returns what the node's pods wait for in its drain, and how its last Ready replicas would be moved."""
+    departures = DepartureForecast(model, observed.missing_right)
+    pods = sorted((state.pod for state in node.workloads), key=lambda pod: pod.key)
+    ways = (way for way in map(departures.way_of, pods) if way and way.code != ONE_AFTER_ANOTHER)
+    return list(filter(None, map(departures.wait_of, pods))), list(ways)
 
 
 def _with_opt_ins(found: Explanation, forecast: Forecast, policy: Policy, *, in_all: bool) -> Explanation:

@@ -34,8 +34,9 @@ class PodExplainer:
         self._of_pools = {state.pod.key: list(_unsuitable_pools(cluster, observed, state)) for state in asking}
         self._of_nodes = {state.pod.key: _node_refusals(cluster, state) for state in asking}
         departures = DepartureForecast(cluster, observed.missing_right)
-        running = (pod for pod in self._pods if pod.spec.node_name)
-        self._of_leaving = {pod.key: _leaving(departures, pod) for pod in running}
+        running = [pod for pod in self._pods if pod.spec.node_name]
+        self._held = {pod.key: (*departures.blockers(pod), departures.wait_of(pod)) for pod in running}
+        self._ways = {pod.key: departures.way_of(pod) for pod in running}
         self._successors = {uid: move.id for move in observed.moves for uid in move.successors}
         self._refused: dict[str, list[Reason]] = {}
         self._launches: dict[str, PlannedLaunch] = {}
@@ -59,7 +60,8 @@ class PodExplainer:
             reasons += self._of_pools.get(pod.key, ())
         crowded_out = destination in self._launches or pod.key in self._refused
         refusals = {name: why for name, why in self._of_nodes.get(pod.key, {}).items() if crowded_out or why != _TAKEN}
-        return PodExplanation(pod.key, summary, [*reasons, *_grouped(refusals)], here or None, destination, refusals)
+        reasons += _grouped(refusals)
+        return PodExplanation(pod.key, summary, reasons, here or None, destination, refusals, self._ways.get(pod.key))
 
     def _waiting(self, pod: Pod, destination: str | None) -> tuple[str, list[Reason]]:
         name = f"pod/{pod.key}"
@@ -81,7 +83,7 @@ class PodExplainer:
     def _running(self, pod: Pod, destination: str | None) -> tuple[str, list[Reason]]:
         here = pod.spec.node_name
         reasons = [Reason("Bound", f"it is bound to node {here}", f"node/{here}")]
-        reasons += self._of_leaving[pod.key]
+        reasons += filter(None, self._held[pod.key])
         if move := self._moves.get(here):
             reasons.append(Reason(move.reason, f"node {here} is to go as {move.reason}", f"node/{here}"))
         if why := self._removals.get(here):
@@ -100,12 +102,6 @@ class PodExplainer:
         if (node := self._cluster.nodes[name]).shape.starting and node.claim:
             return Reason("NodeOnItsWay", f"its place is on {name}, which is starting", f"nodeclaim/{node.claim.name}")
         return Reason("FitsNode", f"it fits on node {name}, though the scheduler may choose another", f"node/{name}")
-
-
-def _leaving(departures: DepartureForecast, pod: Pod) -> list[Reason]:
-    """Returns what holds the pod, and how it would be moved unless a PDB rules that out."""
-    blockers = departures.blockers(pod)
-    return blockers if any(why.code == "PdbNeverAllows" for why in blockers) else [*blockers, *departures.of(pod)]
 
 
 def launch_in_words(launch: PlannedLaunch) -> str:

@@ -32,6 +32,8 @@ class NodeExplanation(_Item, frozen=True, tag="node"):
     """Dollars an hour, if nothing held it and it alone were removed. None if that was not worked out."""
     extras: DiskAndAddressCost = DiskAndAddressCost()
     """Of its price."""
+    departures: list[Reason] = field(default_factory=list)
+    """How its last Ready replicas would be moved. Only for a node that was asked about."""
 
 
 class PodExplanation(_Item, frozen=True, tag="pod"):
@@ -43,6 +45,8 @@ class PodExplanation(_Item, frozen=True, tag="pod"):
     """Where the plan puts it, if it waits or is to be evicted."""
     refusals: dict[str, Reason] = field(default_factory=dict)
     """By name, why each node refuses it. Only for a waiting pod that was asked about."""
+    departure: Reason | None = None
+    """How it would be moved, if it is a Ready replica on one of our nodes."""
 
 
 class Allowance(PlanResultBase, frozen=True):

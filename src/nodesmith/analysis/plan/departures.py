@@ -1,6 +1,6 @@
 """How the pods of a model would leave their nodes, by the rules that a drain asks."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 
 from nodesmith.api.annotations import DETACHED
@@ -17,6 +17,7 @@ from nodesmith.planning.rules.eviction import do_not_disrupt, verdict_on
 from nodesmith.planning.rules.records import is_marked
 from nodesmith.planning.rules.successor_first import SuccessorFirstRules
 
+ONE_AFTER_ANOTHER = "OneAfterAnother"
 _ENDINGS = {Ending.EVICT: "is about to be evicted", Ending.PUT_BACK: "is about to be put back into its ReplicaSet"}
 
 
@@ -41,33 +42,30 @@ class DepartureForecast:
         """Returns how each Ready replica would leave once its turn has come."""
         return [self._departures.of(pod, may_wait=False) for pod in pods if serves(pod)]
 
-    def of(self, pod: Pod) -> list[Reason]:
-        """Returns how the pod would be moved, and what it waits for if its node is being drained."""
-        node, name = self._cluster.nodes.get(pod.spec.node_name), f"pod/{pod.key}"
+    def wait_of(self, pod: Pod) -> Reason | None:
+        """Returns what a detached pod waits for, or a replica on a node that is being drained."""
         if pod.detached_from and not pod.deleting:
-            return [self._of_detached(pod)]
-        claim = node.claim if node else None
-        if not (claim and self._cluster.manages(claim) and serves(pod)):
-            return []
-        if claim.deleting and not has_time_for_successors(claim):
-            return []
-        departure = self._departures.of(pod, may_wait=False)
-        wait = self._departures.of(pod).wait if self._is_draining(pod) else None
-        if departure.detaches:
-            message = f"pod {pod.key} is detached from its ReplicaSet in a move, and runs until its successor is Ready"
-            how = Reason("SuccessorFirst", message, name)
-        elif departure.goes_down:
-            message = f"pod {pod.key} is its workload's last Ready replica, and goes before its successor starts"
-            how = Reason("GoesDown", f"{message}, since {departure.goes_down}", name)
-        else:
-            how = Reason("OneAfterAnother", f"pod {pod.key} is evicted only while another replica is Ready", name)
-        return [wait, how] if wait else [how]
+            return self._of_detached(pod)
+        return self._departures.of(pod).wait if self._is_draining(pod) and self._is_kept_up(pod) else None
 
-    def on(self, node_name: str) -> Iterator[Reason]:
-        """Yields what the node's pods wait for, and how its last Ready replicas would be moved."""
-        pods = (state.pod for state in self._cluster.pods.by_node.get(node_name, {}).values())
-        found = (why for pod in sorted(pods, key=lambda pod: pod.key) for why in self.of(pod))
-        return (why for why in found if why.code != "OneAfterAnother")
+    def way_of(self, pod: Pod) -> Reason | None:
+        """Returns how a Ready replica would be moved, unless a PDB rules that out."""
+        if not self._is_kept_up(pod) or any(why.code == "PdbNeverAllows" for why in self.blockers(pod)):
+            return None
+        departure, name = self._departures.of(pod, may_wait=False), f"pod/{pod.key}"
+        if departure.detaches:
+            message = f"pod {pod.key} is detached from its ReplicaSet, and runs on until its successor is available"
+            return Reason("SuccessorFirst", message, name)
+        if departure.goes_down:
+            message = f"pod {pod.key} is its workload's last Ready replica, and goes before its successor starts"
+            return Reason("GoesDown", f"{message}, since {departure.goes_down}", name)
+        return Reason(ONE_AFTER_ANOTHER, f"pod {pod.key} is evicted while another replica is Ready", name)
+
+    def _is_kept_up(self, pod: Pod) -> bool:
+        """Whether it is a Ready replica, and its node's drain would have time for successors."""
+        claim = node.claim if (node := self._cluster.nodes.get(pod.spec.node_name)) else None
+        ours = claim and self._cluster.manages(claim) and (not claim.deleting or has_time_for_successors(claim))
+        return bool(ours) and serves(pod)
 
     def _is_draining(self, pod: Pod) -> bool:
         node = self._cluster.nodes.get(pod.spec.node_name)

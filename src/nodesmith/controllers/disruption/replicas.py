@@ -52,6 +52,10 @@ class ReplicaTracker:
             for uid in asked:
                 self._asked.pop(uid, None)
 
+    def active(self, workload: str) -> list[Pod]:
+        """Returns its pods that have not been told to go, and those that are detached."""
+        return self._active[workload]
+
     def siblings_of(self, pod: Pod) -> list[Pod]:
         return [other for other in self._active[workload_of(pod)] if other.controller and other.key != pod.key]
 

@@ -13,6 +13,7 @@ from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.controllers.disruption.bad_choices import report_bad_choices
 from nodesmith.controllers.disruption.controller import DisruptionController
 from nodesmith.controllers.disruption.do_not_disrupt import DoNotDisruptReporter
+from nodesmith.controllers.disruption.downtime import DowntimeMeter
 from nodesmith.controllers.disruption.registry import MoveRegistry
 from nodesmith.controllers.metrics.conditions import TransitionRecorder
 from nodesmith.controllers.metrics.registry import Metrics
@@ -85,6 +86,7 @@ class Operator:
             tasks.create_task(NodePoolController(ctx).run())
             tasks.create_task(self._status_publisher.run())
             tasks.create_task(self._recent_moves.run())
+            tasks.create_task(DowntimeMeter(ctx, self._replicas).run())
             tasks.create_task(PauseReporter(ctx).run())
             tasks.create_task(NodeClaimController(ctx, self._replicas).run())
             tasks.create_task(DoNotDisruptReporter(ctx).run())
