@@ -9,9 +9,10 @@ from nodesmith.api.kinds import DEPLOYMENT, NODE, NODE_CLAIM, NODE_POOL, POD, SE
 from nodesmith.controllers.nodeclaim.writes import note_interruption
 from nodesmith.kube.port import ApiError, Refused
 from nodesmith.planning.rules.detached import has_record
+from nodesmith.sim.cluster.kubelets import HOLDS_LOCK
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool
-from tests.support.controllers.moves import names, oversized
+from tests.support.controllers.moves import ONLY_S4, names, oversized
 from tests.support.controllers.world import virtual
 
 SLOW = {keys.START_TIME: "60s"}
@@ -212,6 +213,19 @@ async def test_a_successor_that_never_starts_leaves_the_old_pod_serving_and_is_r
     await world.until(lambda: big not in names(world))
     assert detachings(world) == 1
     assert "an earlier successor did not become Ready" in world.events("EvictedWithoutSuccessor")[0]
+
+
+@virtual
+async def test_pods_that_hold_locks_cost_a_roll_one_try_and_do_not_halt_it():
+    world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
+    for number, node in enumerate(await world.add_nodes(*["s4"] * 5)):
+        await world.place(node, m.deployment(f"leader-{number}", 1, "3", annotations={HOLDS_LOCK: "true"}))
+    old = names(world)
+    world.drift()
+    await world.thaw()
+    await world.settles(minutes=60)
+    assert (old & names(world), world.events("RollHalted"), len(world.running())) == (set(), [], 5)
+    assert detachings(world) == len(world.events("EvictedWithoutSuccessor")) == 5
 
 
 def roll_out(world):

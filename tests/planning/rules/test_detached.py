@@ -104,7 +104,7 @@ def test_what_becomes_of_it(options, siblings, second, ending, words):
 
 def test_an_objection_comes_before_an_available_successor():
     step = next_for_detached(m.typed(POD, detached_body()), deployment(), [successor(0)], model.NOW, "paused")
-    assert step == (Ending.PUT_BACK, "paused")
+    assert step == (Ending.PUT_BACK, "paused", False)
 
 
 @pytest.mark.parametrize(("wanted", "ending"), [(3, Ending.WAIT), (2, Ending.EVICT)])

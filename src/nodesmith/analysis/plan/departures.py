@@ -79,7 +79,7 @@ class DepartureForecast:
         if deployment is None:  # the input may only lack it
             ending, why = Ending.WAIT, awaited_by(pod, siblings)
         else:
-            ending, why = next_for_detached(pod, deployment, siblings, now, objection)
+            ending, why, _ = next_for_detached(pod, deployment, siblings, now, objection)
         if ending in _ENDINGS:
             return Reason("Detached", f"pod {pod.key} is detached, and {_ENDINGS[ending]}, since {why}", name)
         claim = node.claim if (node := self._cluster.nodes.get(pod.spec.node_name)) else None

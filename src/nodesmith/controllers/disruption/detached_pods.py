@@ -16,7 +16,14 @@ from nodesmith.controllers.runtime.requests import edit
 from nodesmith.kube.port import DENIED, ApiError, NotFound, Refused
 from nodesmith.kube.store import ObjectIndex
 from nodesmith.planning.disruption.cancellation import stop_order
-from nodesmith.planning.rules.detached import Ending, has_record, is_made_up_for, next_for_detached, putting_back
+from nodesmith.planning.rules.detached import (
+    Ending,
+    awaited_by,
+    has_record,
+    is_made_up_for,
+    next_for_detached,
+    putting_back,
+)
 from nodesmith.planning.rules.eviction import do_not_disrupt
 from nodesmith.planning.rules.successor_first import SUCCESSOR_NOT_READY, after_failure
 
@@ -51,10 +58,11 @@ class DetachedPodController:
             return LOOK_AGAIN_AFTER * 5 if pod and has_record(pod) else None
         move, now = self._registry.move_of(pod.spec.node_name), ctx.clock.now()
         deployment, siblings = self._replicas.detacher.rules().deployment_of(pod), self._replicas.siblings_of(pod)
-        ending, why = next_for_detached(pod, deployment, siblings, now, self._objection(pod, claim, move))
-        if ending is Ending.GIVE_UP:
+        ending, why, failed = next_for_detached(pod, deployment, siblings, now, self._objection(pod, claim, move))
+        if failed:
             await self._remember(pod, claim)
-            ctx.events.warning(kinds.POD, pod, SUCCESSOR_NOT_READY, f"It was to go after its successor, but {why}")
+            message = f"It was to go after its successor, but {awaited_by(pod, siblings)}"
+            ctx.events.warning(kinds.POD, pod, SUCCESSOR_NOT_READY, message)
         # A deleted node cannot go back into service, so its pod goes all the same.
         if ending is Ending.EVICT or (ending is Ending.GIVE_UP and claim.deleting):
             if not (refusal := await self._evict(pod, claim)):

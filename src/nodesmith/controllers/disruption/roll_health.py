@@ -123,7 +123,8 @@ class RollHealthTracker:
         if not self._has_failed(claim):
             checks = self._rolls[claim.pool_name].checks
             node = claim.status.node_name or pod.spec.node_name
-            check = self._check_of[pod.metadata.uid] = checks.setdefault(node, _ReadinessCheck(claim, since))
+            began = min(since, self._ctx.clock.now())
+            check = self._check_of[pod.metadata.uid] = checks.setdefault(node, _ReadinessCheck(claim, began))
             check.awaited[pod.metadata.uid] = pod.key, since
             self._queue.add(claim.pool_name)
             self._observe(pod.metadata.uid, pod)
@@ -133,8 +134,8 @@ class RollHealthTracker:
             self._observe(old.metadata.uid, new if new and new.metadata.uid == old.metadata.uid else None)
         if new and self._failed and was_just_bound(old, new) and self._hand_on_to(new):
             return
-        if (claim := self._successors.observe_roll(old, new)) and new:
-            self._await(new, claim, self._ctx.clock.now())
+        if (bound := self._successors.observe_roll(old, new)) and new:
+            self._await(new, *bound)
 
     def _hand_on_to(self, pod: Pod) -> bool:
         """Whether the pod succeeds a failed one. Wherever it is bound, it keeps that one's check and deadline."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from nodesmith.api import kinds
+from nodesmith.api.annotations import DETACHED
 from nodesmith.api.core.pods import Pod, owner_of
 from nodesmith.api.core.quantity import Resources
 from nodesmith.api.karpenter import DRIFTED, NodeClaim
@@ -242,8 +243,11 @@ class SuccessorTracker:
     # A roll expects a successor for each Ready pod that leaves a drifted node, until it is bound to a node that stays.
     # That goes by the pods alone, since a forced drift, an expiry or an interruption evicts outside any move.
 
-    def observe_roll(self, old: Pod | None, new: Pod | None) -> NodeClaim | None:
-        """Takes in a change to a pod. If a successor was just bound to a node that is not drifted, gives its claim."""
+    def observe_roll(self, old: Pod | None, new: Pod | None) -> tuple[NodeClaim, datetime] | None:
+        """Takes in a change to a pod, which may bind a successor to a node that is not drifted.
+
+        Returns that node's claim, and from when the node is to blame if the successor is not Ready.
+        """
         if old and not old.deleting and _has_left(old, new):
             serves = old.ready and old.is_workload and old.controller
             claim = managed_claim(self._ctx, old.spec.node_name) if serves else None
@@ -257,7 +261,10 @@ class SuccessorTracker:
         if claim and self._is_going(claim):  # it came back, and has yet to find its place
             return None
         self._rolled.discard(entry)
-        return claim if claim and not claim.status.is_true(DRIFTED) else None
+        # It may be waiting for a lock that a detached pod holds, which must not halt a roll.
+        record = DETACHED.read(self._store.get(kinds.POD, entry.predecessor.key))
+        since = max(record.deadline, self._now()) if record else self._now()
+        return (claim, since) if claim and not claim.status.is_true(DRIFTED) else None
 
     def prune_rolls(self) -> None:
         for entry in self._rolled:

@@ -13,6 +13,8 @@ from nodesmith.api.core.workloads import Deployment
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.api.meta import Json, OwnerReference
 
+NEARLY = 0.9  # of its time
+
 
 class Ending(Enum):
     """What is done with a detached pod."""
@@ -29,6 +31,8 @@ class DetachedStep(NamedTuple):
 
     ending: Ending
     why: str
+    failed: bool = False
+    """Whether its successor has had its time, which is to be remembered."""
 
 
 def detaching(pod: Pod, deployment: Deployment, ready: int, now: datetime, timeout: timedelta) -> Json:
@@ -85,17 +89,19 @@ def next_for_detached(
         return DetachedStep(Ending.PUT_BACK, "a controller has adopted it" if pod.controller else "it has ended")
     if parent is None or deployment is None or deployment.deleting or deployment.metadata.uid != parent.uid:
         return DetachedStep(Ending.PUT_BACK, "its Deployment is gone")
+    made_up_for = is_made_up_for(pod, deployment, siblings, now)
     if objection or not deployment.spec.replicas:
-        return DetachedStep(Ending.PUT_BACK, objection or "its Deployment was scaled to 0")
-    if is_made_up_for(pod, deployment, siblings, now):
+        # The first of a wave to pass its deadline rolls the move back. Each of the others would cost another try.
+        due = record is not None and now >= record.since + NEARLY * (record.deadline - record.since)
+        return DetachedStep(Ending.PUT_BACK, objection or "its Deployment was scaled to 0", due and not made_up_for)
+    if made_up_for:
         return DetachedStep(Ending.EVICT, "its successor is available")
     if is_rolling(deployment) and not deployment.spec.paused:
         return DetachedStep(Ending.PUT_BACK, "its Deployment began a rollout")
     if record is None or now < record.deadline:
         return DetachedStep(Ending.WAIT, awaited_by(pod, siblings))
-    return DetachedStep(
-        Ending.GIVE_UP, f"{awaited_by(pod, siblings)}, after {format_duration(record.deadline - record.since)}"
-    )
+    waited = format_duration(record.deadline - record.since)
+    return DetachedStep(Ending.GIVE_UP, f"{awaited_by(pod, siblings)}, after {waited}", failed=True)
 
 
 def is_made_up_for(pod: Pod, deployment: Deployment | None, siblings: Iterable[Pod], now: datetime) -> bool:
