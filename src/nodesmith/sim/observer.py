@@ -69,6 +69,9 @@ class SimObserver:
     def refused_eviction(self, pod: Pod) -> None:
         """A PDB has refused to let the pod go."""
 
+    def denied(self, pod_key: str) -> None:
+        """Admission has refused a client's patch of this pod, or without a key, RBAC has refused a request."""
+
     def launched(self, machine: VirtualMachine) -> None:
         """An instance has started to cost money."""
 

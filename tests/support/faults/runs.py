@@ -20,6 +20,7 @@ from tests.support.faults.history_audit import HistoryAuditor
 from tests.support.faults.incidents import ScriptedIncidents
 from tests.support.faults.injector import FaultInjector
 from tests.support.faults.layout import FOREIGN, RandomClusterLayout, is_full
+from tests.support.faults.single_replicas import SingleReplicas
 from tests.support.faults.trace import RunTrace
 from tests.support.faults.users import RandomUserActions
 from tests.support.sim.checked import gates_of
@@ -89,6 +90,7 @@ class _Run:
         self.cluster = cluster = SimCluster(VirtualClock(), self._random("cluster"), catalogue, **options)
         self.checkers, self.trace = CheckerSuite(cluster, gates_of(features.policy)), RunTrace(cluster, write)
         features.add_to(cluster, self.layout, self.trace)
+        self.singles = SingleReplicas(cluster, self.layout, self._random("single replicas"), self.trace)
         self.users = RandomUserActions(cluster, self.layout, self._random("users"), self.trace)
         self.injector = FaultInjector(cluster, self._random("mishaps"), self.trace)
         self.incidents = ScriptedIncidents(cluster, self.layout, self._random("drills"), self.trace, self.users)
@@ -131,6 +133,7 @@ class _Run:
         if self.trial.faults:
             self.checkers.suspend_deadlines()
             self.injector.begin(simulation)
+        self.singles.begin(simulation, self.checkers)
         self.trace.on_move = lambda: woken.set() if random.random() < 0.4 else None
         for _ in range(random.randint(3, 10)):
             woken.clear()
@@ -153,6 +156,8 @@ class _Run:
         if self.trial.faults:
             self.injector.heal()
             self.checkers.resume_deadlines()
+            await self.singles.roll_with_kills()
+        self.singles.end()
 
     async def _fragment(self):
         """Grows in small steps with disruption off, so that many small nodes are bought, and then shrinks."""
@@ -205,6 +210,8 @@ class _Run:
             yield f"claims, instances and nodes disagree on {sorted((claimed ^ running) | (running ^ joined))}"
         yield from (f"the cluster refuses {what}: {why}" for what, why in cluster.refusals.items())
         for pod in cluster.all(kinds.POD):
+            if keys.DETACHED in pod.metadata.annotations and not pod.deleting:
+                yield f"pod {pod.key} is still detached"
             if pod.spec.node_name in self.users.unhealthy_for_good:
                 continue  # the checkers say whether its node may stay
             if pod.deleting:

@@ -49,6 +49,14 @@ class RunTrace(SimObserver):
         if change.kind is kinds.NODE and old and new and FENCE_TAINT in set(new.spec.taints) - set(old.spec.taints):
             self.counts["fence"] += 1
             self.on_fence()
+        if change.kind is kinds.POD and old and new and bool(old.detached_from) != bool(new.detached_from):
+            self.count("detached" if new.detached_from else "put back", f"{new.name} on {new.spec.node_name}")
+            node = self.cluster.get(kinds.NODE, new.spec.node_name)
+            self.counts["detached from a deleted node"] += bool(new.detached_from and node and node.deleting)
+        if change.kind is kinds.EVENT and new and not old:
+            reason = self.cluster.server.body(kinds.EVENT, new.key)["reason"]
+            if reason in ("EvictedWithoutSuccessor", "SuccessorNotReady", "FailedPutBack"):
+                self.counts[f"event: {reason}"] += 1
         if change.kind is kinds.JOB and old and new and new.status.conditions != old.status.conditions:
             self.count(f"job ended: {new.status.conditions[-1].reason or 'Complete'}", new.name)
         if change.kind is kinds.VOLUME_ATTACHMENT and old is None:

@@ -158,7 +158,7 @@ class SimClient:
         def perform() -> T:
             before = self._server.body(kind, key)
             if kind is kinds.POD and not status:
-                self._server.review_pod_patch(before)
+                self._review_patch(key, before)
             reply = self._server.patch(kind, key, sent, self._author, status=status)
             after = self._server.table(kind).bodies.get(key, before)
             return reply if type(reply) is kind.type else view_of(kind, after)
@@ -185,10 +185,22 @@ class SimClient:
     async def _send(self, request: SimRequest, perform: Callable[[], R]) -> R:
         def authorized() -> R:
             if (request.verb, request.kind) in self.withheld:
+                self._tell_of_denial("")
                 raise _forbidden(request)
             return perform()
 
         return await self.network.send(request, authorized)
+
+    def _review_patch(self, key: str, pod: Json) -> None:
+        try:
+            self._server.review_pod_patch(pod)
+        except Refused:
+            self._tell_of_denial(key)
+            raise
+
+    def _tell_of_denial(self, pod_key: str) -> None:
+        for observer in self._server.observers:
+            observer.denied(pod_key)
 
     def _read(self, kind: Kind[T], key: str) -> T:
         body, table = self._server.body(kind, key), self._server.table(kind)

@@ -8,6 +8,7 @@ from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import Job
 from nodesmith.sim.checkers.record.cluster import ClusterHistory, TrackedClaim, TrackedMove
 from nodesmith.sim.checkers.record.demand import DemandTracker, TrackedReplica
+from nodesmith.sim.checkers.record.events import ExplanationEvent
 from nodesmith.sim.observer import ApiChange, VirtualMachine
 from nodesmith.sim.outcome import Violation
 
@@ -64,6 +65,12 @@ class Checker:
 
     def bound(self, pod: Pod, replica: TrackedReplica | None) -> None:
         """A scheduler has bound the pod. `replica` is what it was while it wanted a place, if it did."""
+
+    def said(self, uid: str, event: ExplanationEvent) -> None:
+        """The controller has written an event about the object."""
+
+    def denied(self) -> None:
+        """RBAC or admission has refused the controller something."""
 
     def job_failed(self, job: Job, reason: str) -> None:
         """A Job, or one of its indexes, has failed for good."""

@@ -20,6 +20,7 @@ from nodesmith.sim.checkers.promises import (
     drop_in,
     explains,
     never_stuck,
+    no_downtime,
     no_harm,
     safe,
     settles,
@@ -41,17 +42,14 @@ _CHECKERS = (  # violations of the same instant are listed in this order
     *(no_harm.RolloutChecker, safe.PoolWeightChecker, never_stuck.FullPoolChecker, never_stuck.NotReadyNodeChecker),
     *(books_once.StaticLaunchChecker, safe.StaticLimitChecker, never_stuck.StaticSizeChecker),
     *(never_stuck.RepairChecker, never_stuck.BufferRoomChecker, explains.BufferStatusChecker, safe.ReservationChecker),
-    *(
-        crash_only.ResumptionChecker,
-        crash_only.StoredRecordChecker,
-        never_stuck.WaitingMoveChecker,
-        settles.UnannouncedMoveChecker,
-    ),
+    *(crash_only.ResumptionChecker, crash_only.StoredRecordChecker, never_stuck.WaitingMoveChecker),
+    *(settles.UnannouncedMoveChecker, no_downtime.DowntimeChecker, crash_only.DetachedPodChecker),
 )
 _FOR_BUFFERS = (kinds.CAPACITY_BUFFER, kinds.POD_TEMPLATE, DEPLOYMENT, STATEFUL_SET, REPLICA_SET)
 _OWNERS = (REPLICA_SET, STATEFUL_SET, kinds.JOB)
 _STORAGE = (kinds.VOLUME, kinds.VOLUME_CLAIM)
-_KINDS = (kinds.PAUSE_CONFIG_MAP, kinds.NODE_POOL, kinds.PDB, kinds.NODE, kinds.NODE_CLAIM, kinds.POD)
+_KINDS = (kinds.PAUSE_CONFIG_MAP, kinds.NODE_POOL, kinds.PDB, kinds.NODE, kinds.NODE_CLAIM, kinds.POD, DEPLOYMENT)
+_SURROUNDINGS = (kinds.SERVICE, kinds.NETWORK_POLICY, kinds.QUOTA)
 _EXPLANATIONS = ("Nominated", "FailedScheduling", "DisruptionBlocked", "Unconsolidatable")
 # Why a static pool cannot launch, where the checkers cannot tell for themselves.
 _LAUNCH_BLOCKERS = (
@@ -70,10 +68,10 @@ class CheckerSuite(SimObserver):
         self._demand = DemandTracker(record)
         self._checkers = [checker(record, self._demand, self.violations.append) for checker in _CHECKERS]
         self._waiting_since: dict[Hashable, datetime | None] = {}  # None once it is reported
-        self._looked_at, self._evicting = record.now, ""
+        self._began, self._looked_at, self._evicting = record.now, record.now, ""
         self._adopted: list[str] = []  # instances from a dump, which the cloud takes in just after their claims
         self._failed_indexes: dict[str, str] = {}  # by the Job's UID
-        for kind in dict.fromkeys((*_KINDS, *_FOR_BUFFERS, *_OWNERS, *_STORAGE)):
+        for kind in dict.fromkeys((*_KINDS, *_FOR_BUFFERS, *_OWNERS, *_STORAGE, *_SURROUNDINGS)):
             for obj in cluster.all(kind):
                 self.changed(ApiChange(kind, None, obj, USER))
         cluster.observe(self)
@@ -109,7 +107,11 @@ class CheckerSuite(SimObserver):
             self._note_for_buffers(change)
         if isinstance(change.new, DaemonSet) and not _needs_the_same(change.old, change.new):
             self.record.needs_changed_at = self.record.now
-        if change.kind in _OWNERS:
+        if change.author == USER and change.kind in (kinds.PDB, *_SURROUNDINGS) and self.record.now > self._began:
+            self.record.rules_changed_at = self.record.now
+        if change.kind in _SURROUNDINGS:
+            self._on_surroundings(change)
+        elif change.kind in _OWNERS:
             self._on_owner(change)
         elif change.kind in _STORAGE:
             _mirror(self.record.volumes if change.kind is kinds.VOLUME else self.record.volume_claims, change)
@@ -125,6 +127,12 @@ class CheckerSuite(SimObserver):
         self._evicting = pod.metadata.uid
         if preemptor:
             self._demand.note_preemption(pod, preemptor)
+
+    def denied(self, pod_key: str) -> None:
+        self._advance()
+        self.record.denied_at[pod_key] = self.record.now
+        for checker in self._checkers:
+            checker.denied()
 
     def launched(self, machine: VirtualMachine) -> None:
         self._advance()
@@ -156,6 +164,12 @@ class CheckerSuite(SimObserver):
             case _ if isinstance(old, CapacityBuffer):
                 record.buffers.pop(old.key, None)
         record.count_places()
+
+    def _on_surroundings(self, change: ApiChange) -> None:
+        if change.new:
+            self.record.surroundings[change.new.metadata.uid] = change.new
+        elif change.old:
+            del self.record.surroundings[change.old.metadata.uid]
 
     def _on_owner(self, change: ApiChange) -> None:
         old, new = change.old, change.new
@@ -190,6 +204,8 @@ class CheckerSuite(SimObserver):
                 record.note_pauses(new.data if isinstance(new, PauseConfigMap) else {})
             case PodDisruptionBudget():
                 _mirror(record.pdbs, change)
+            case Deployment() as deployment:
+                record.workloads.note_deployment(deployment, gone=new is None)
 
     def _on_pod(self, old: Pod | None, new: Pod | None, author: str) -> None:
         replica = self._demand.wanting.get(old.metadata.uid) if old else None
@@ -231,11 +247,13 @@ class CheckerSuite(SimObserver):
                 checker.deleted(claim)
 
     def _on_event(self, body: Json) -> None:
-        about_a_pool = body["involvedObject"].get("kind") == kinds.NODE_POOL.name
-        if body.get("reason") not in (_LAUNCH_BLOCKERS if about_a_pool else _EXPLANATIONS):
-            return
         uid = body["involvedObject"].get("uid", "")
         event = ExplanationEvent(body["reason"], body["message"], datetime.fromisoformat(body["lastTimestamp"]))
+        for checker in self._checkers:
+            checker.said(uid, event)
+        about_a_pool = body["involvedObject"].get("kind") == kinds.NODE_POOL.name
+        if event.reason not in (_LAUNCH_BLOCKERS if about_a_pool else _EXPLANATIONS):
+            return
         if (place := self.record.place_named_by(event)) and event.said_at - place.seen_at < _AT_ONCE:
             place.nominated = True
         if (last := self.record.events.get(uid)) and last.said_at > event.said_at:

@@ -1,17 +1,27 @@
 """Crash-only: nothing is left behind that no object accounts for."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 
 from nodesmith.api import keys
-from nodesmith.api.annotations import IDLE, RECENT_MOVES
+from nodesmith.api.annotations import DETACHED, IDLE, RECENT_MOVES
+from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, workload_of
+from nodesmith.api.core.workloads import Deployment
 from nodesmith.api.karpenter import NodeClaim, NodePool
+from nodesmith.api.meta import Object
+from nodesmith.api.pause import PauseConfigMap
 from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
 from nodesmith.sim.checkers.record.cluster import TrackedClaim, TrackedMove
+from nodesmith.sim.checkers.record.detaching import was_denied
+from nodesmith.sim.checkers.record.rules import undisruptable
+from nodesmith.sim.checkers.record.workloads import rolls_out, workload_key
 from nodesmith.sim.observer import CONTROLLER, ApiChange, VirtualMachine
 
+DETACHED_FOR = timedelta(seconds=30)  # the longest that a detached pod may stay once it is not wanted
 _SURELY_FIT = 200  # so many workloads leave a pool's record of recent moves short of its limit
 _FENCE = f"the taint {keys.FENCE}"
 
@@ -64,6 +74,92 @@ class LeakChecker(Checker, promise="Crash-only"):
         """Whether the instance or its Node is still ours to remove. Nothing shows whose an unregistered Node is."""
         author, node = self.record.stopped.get(machine), self.record.node_of(machine)
         return author is None or (node is not None and (author == CONTROLLER or bool(node.metadata.finalizers)))
+
+
+class DetachedPodChecker(Checker, promise="Crash-only"):
+    """Reports a detached pod that is neither put back nor ended, once nothing is left for it to wait for."""
+
+    def start(self) -> None:
+        self._due: dict[str, tuple[datetime, str] | None] = {}  # by key: from when it is not wanted, and why
+        self._watchers: dict[str, dict[str, None]] = defaultdict(dict)  # their keys, by workload and by node
+        self._reported: set[str] = set()
+
+    def changed(self, change: ApiChange) -> None:
+        obj = change.new or change.old
+        if isinstance(obj, Pod) and change.new and _is_detached(obj) and obj.key not in self._due:
+            self._due[obj.key] = None
+            for name in (workload_of(obj), obj.spec.node_name):
+                self._watchers[name][obj.key] = None
+        for key in self._concerned_by(obj) if self._due else ():
+            self._judge(key)
+
+    def denied(self) -> None:
+        self.review()
+
+    def review(self) -> None:
+        for key in list(self._due):
+            self._judge(key)
+
+    def _concerned_by(self, obj: Object | None) -> list[str]:
+        match obj:
+            case Pod():
+                name = workload_of(obj)
+            case Deployment():
+                name = workload_key(obj)
+            case Node() | NodeClaim():
+                name = obj.status.node_name if isinstance(obj, NodeClaim) else obj.name
+            case _:
+                return list(self._due) if isinstance(obj, PauseConfigMap) else []
+        return [key for key in self._watchers.get(name, ()) if key in self._due]
+
+    def _judge(self, key: str) -> None:
+        """Judges the time up to now, and notes what holds from now on."""
+        record, pod, before = self.record, self.record.pods.get(key), self._due[key]
+        if before and record.deadlines_apply and key not in self._reported:
+            if record.now > (late := max(before[0], record.resumed_at) + DETACHED_FOR):
+                self._reported.add(key)
+                self.report(
+                    f"pod {key} stays detached for over {format_duration(DETACHED_FOR)} after {before[1]}", late
+                )
+        if pod is None or not _is_detached(pod):
+            del self._due[key]
+            self._reported.discard(key)
+        elif due := min(self._ends(pod), default=None):
+            goes_on = before and before[0] <= record.now and due[0] <= record.now
+            self._due[key] = before if goes_on else (max(due[0], record.now), due[1])
+        else:
+            self._due[key] = None
+
+    def _ends(self, pod: Pod) -> Iterator[tuple[datetime, str]]:
+        """Yields each time from which the pod is not wanted, if nothing else changes."""
+        record, now, written = self.record, self.record.now, DETACHED.read(pod)
+        claim, deployment = record.claim_on(pod.spec.node_name), record.workloads.deployment_of(pod)
+        if claim is None or written is None:  # it is not ours, or nothing says where it belongs
+            return
+        denied, available = was_denied(record, pod), record.workloads.available_since(pod, written.ready)
+        refused = any(pdb.status.disruptions_allowed <= 0 for pdb in record.pdbs_over(pod))
+        if available and not (refused or (denied and undisruptable(pod, now))) and pod.detached_from:
+            yield available, "its successor became available"
+        if denied:  # it cannot be put back
+            return
+        yield written.deadline, "its deadline"
+        if not claim.leaving:
+            yield now, "its node went back into service"
+        if not claim.deleted_at and record.paused_since(claim.pool_name, now + DETACHED_FOR):
+            yield now, "a pause"
+        if pod.controller:
+            yield now, "a ReplicaSet adopted it"
+        if deployment is None or not deployment.spec.replicas:
+            yield now, "its Deployment ceased to want pods"
+        elif rolls_out(deployment) and not (deployment.spec.paused or available):
+            yield now, "its Deployment began a rollout"
+
+
+def _is_detached(pod: Pod) -> bool:
+    """Whether the pod has the marks of detaching, as it does even if a ReplicaSet has adopted it since."""
+    if keys.DETACHED not in pod.metadata.annotations or pod.deleting:
+        return False
+    return any(owner.kind == "Deployment" for owner in pod.metadata.owner_references)
 
 
 class ResumptionChecker(Checker, promise="Crash-only"):

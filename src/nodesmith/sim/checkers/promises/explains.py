@@ -8,21 +8,36 @@ from datetime import datetime
 from nodesmith.api import keys
 from nodesmith.api.buffer import PROVISIONING, READY_FOR_PROVISIONING
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.core.pods import PodTemplate
+from nodesmith.api.core.pods import Pod, PodTemplate
 from nodesmith.api.core.quantity import readable_resources
 from nodesmith.api.karpenter import DRAINED, INSTANCE_TERMINATING
 from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
 from nodesmith.sim.checkers.record.cluster import ClusterHistory, TrackedClaim
 from nodesmith.sim.checkers.record.demand import TrackedReplica
+from nodesmith.sim.checkers.record.events import ExplanationEvent
 from nodesmith.sim.checkers.record.rules import requests_of, tolerates_node
+from nodesmith.sim.observer import ApiChange
 
 _NAMED_POD = re.compile(r"\bpod[ /]([a-z0-9-]+/[a-z0-9.-]*[a-z0-9])")
+_CALLED_BARE = re.compile(r"\bpod (\S+) has no controller")
 _OLD_CAUSE = re.compile(r"a move was rolled back, because .*?(?=\(until |$)")  # true even once its pod has gone
 _NAMED_END = re.compile(r"\(until (\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ)\)")
 
 
 class ExplanationChecker(Checker, promise="Explains"):
-    """Reports a pod or node with no event that says why it waits or stays, or with one that is stale."""
+    """Reports a pod or node with no event that says why it waits or stays, or with one that is stale or false."""
+
+    def start(self) -> None:
+        self._detached: set[str] = set()  # the keys of those that are or were
+
+    def changed(self, change: ApiChange) -> None:
+        if isinstance(pod := change.new, Pod) and pod.detached_from:
+            self._detached.add(pod.key)
+
+    def said(self, uid: str, event: ExplanationEvent) -> None:
+        for key in self._detached.intersection(_CALLED_BARE.findall(event.message)):
+            self._detached.remove(key)
+            self.report(f"pod {key} is detached, and was said to have no controller")
 
     def waits(self) -> Iterator[BoundedWait]:
         for replica in self.demand.wanting.values():

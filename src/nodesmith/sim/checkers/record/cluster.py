@@ -20,6 +20,7 @@ from nodesmith.api.meta import Object
 from nodesmith.sim.checkers.record.events import ExplanationEvent
 from nodesmith.sim.checkers.record.owners import OwnerTracker
 from nodesmith.sim.checkers.record.rules import expired, node_is_protected, pause_end, undisruptable
+from nodesmith.sim.checkers.record.workloads import WorkloadTracker
 from nodesmith.sim.cluster.cloud import SimCloud
 from nodesmith.sim.observer import CONTROLLER, VirtualMachine
 
@@ -163,7 +164,11 @@ class ClusterHistory:
         self.pools: dict[str, NodePool] = {}
         self.pdbs: dict[str, PodDisruptionBudget] = {}
         self.pods: dict[str, Pod] = {}
-        self.owners = OwnerTracker()
+        self.owners, self.workloads = OwnerTracker(), WorkloadTracker()
+        self.surroundings: dict[str, Object] = {}  # by UID, the Services, NetworkPolicies and ResourceQuotas
+        self.rules_changed_at = LONG_AGO  # when the user last changed one of those, or a PDB
+        self.denied_at: dict[str, datetime] = {}
+        """When admission last refused a patch, by the pod's key. Under "", when RBAC last refused anything."""
         self.volume_claims: dict[str, PersistentVolumeClaim] = {}
         self.volumes: dict[str, PersistentVolume] = {}
         self.moves: dict[str, TrackedMove] = {}
@@ -284,9 +289,9 @@ class ClusterHistory:
         neighbours = (pdb for pdb in self.pdbs.values() if pdb.metadata.namespace == meta.namespace)
         return [pdb for pdb in neighbours if pdb.spec.selector is not None and pdb.spec.selector.matches(meta.labels)]
 
-    def paused_since(self, pool: str) -> datetime | None:
+    def paused_since(self, pool: str, still_at: datetime | None = None) -> datetime | None:
         spans = (self.pauses.get(key) for key in ("cluster", f"nodepool.{pool}"))
-        return min((seen for seen, end in filter(None, spans) if self.now < end), default=None)
+        return min((seen for seen, end in filter(None, spans) if (still_at or self.now) < end), default=None)
 
     def is_blocked(self, pool: NodePool) -> bool:
         """Whether the pool is paused, or says that it or its class has a field that cannot be applied."""
@@ -314,6 +319,7 @@ class ClusterHistory:
 
     def note_pod(self, old: Pod | None, new: Pod | None) -> None:
         self.owners.note_pod(old, new)
+        self.workloads.note_pod(old, new)
         if not (old and new and (old.status.phase, old.ready) == (new.status.phase, new.ready)):
             self._stirred_at = self.now
         if new:
