@@ -119,6 +119,18 @@ async def test_a_restart_does_not_forget_the_sibling_that_is_starting():
 
 
 @virtual
+async def test_a_restart_does_not_forget_a_sibling_whose_successor_is_held_up():
+    world, _ = await expiring(m.deployment("web", 2))
+    admit = world.cluster.webhooks.refuse()
+    await world.until(lambda: world.evictions)
+    await world.restart(down_seconds=1)
+    await world.run(seconds=20)
+    assert (len(world.evictions), detachings(world)) == (1, 0)
+    admit()
+    await world.until(lambda: len(world.evictions) == 2)
+
+
+@virtual
 async def test_a_sibling_that_never_starts_rolls_the_move_back_and_is_named():
     world = await fleet(m.deployment("web", 2))
     stall_new_pods(world)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from nodesmith.api import kinds
@@ -22,7 +23,7 @@ class ReplicaTracker:
     """Follows the replicas that any drain has displaced, until their successors are Ready."""
 
     def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
+        self._ctx, self._started = ctx, ctx.clock.now()
         self.detacher = PodDetacher(ctx)
         self.on_ready: Callable[[], None] = lambda: None
         """Called when a displaced replica has a Ready successor."""
@@ -91,7 +92,13 @@ class ReplicaTracker:
         displaced = [Displaced(entry.predecessor, entry.pod, entry.since) for entry in entries]
         displaced += (Displaced(pod, None, now) for pod in asked if pod.ready)
         starting = (pod for pod in active if pod.spec.node_name and not pod.ready and self._is_young(pod, None))
-        return Replicas(active, displaced, next(starting, None))
+        replicas = Replicas(active, displaced, next(starting, None))
+        # An earlier controller may have evicted pods whose successors a quota or a webhook still holds up.
+        if pods and now < self._started + UNKNOWN_OWNER_TIMEOUT:
+            deployment = self.detacher.rules().deployment_of(next(iter(pods)))
+            missing = deployment.spec.replicas - replicas.total if deployment else 0
+            return replace(replicas, displaced=[*displaced, *[Displaced(None, None, self._started)] * missing])
+        return replicas
 
     def _is_on_its_way(self, entry: ExpectedSuccessor, began: datetime | None) -> bool:
         if entry.pod is None:

@@ -22,7 +22,8 @@ LOOK_AGAIN_AFTER = timedelta(seconds=2)  # no change to a pod on another node wa
 class Displaced(NamedTuple):
     """A replica that is on its way: it has been told to go, and its successor is not Ready yet."""
 
-    pod: Pod
+    pod: Pod | None
+    """None if it went before a restart."""
     successor: Pod | None
     since: datetime
 
@@ -125,7 +126,8 @@ class Departures:
             return f"pod {pod.key} goes once pod {replicas.detached.key} has a successor"
         if displaced and (last or (len(displaced) >= replicas.total // ONE_IN and not covering(pod, verdict.pdbs))):
             earlier, successor, _ = displaced[0]
-            awaited = f"pod {successor.key}" if successor else f"the successor of pod {earlier.key}"
+            missing = f"the successor of pod {earlier.key}" if earlier else "its Deployment's missing replica"
+            awaited = f"pod {successor.key}" if successor else missing
             return f"pod {pod.key} goes once {awaited} is Ready"
         if last and self._patient and replicas.starting:
             return f"pod {pod.key} goes once pod {replicas.starting.key} is Ready"
