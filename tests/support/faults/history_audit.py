@@ -17,9 +17,9 @@ class HistoryAuditor(SimObserver):
     def changed(self, change):
         if change.kind is kinds.NODE_CLAIM and change.old is None and change.author == CONTROLLER:
             self._unrecorded[f"the launch of {change.new.name}"] += 1
-        elif change.kind is kinds.POD and change.old and change.new and change.author == CONTROLLER:
-            if bool(change.old.detached_from) != (detached := bool(change.new.detached_from)):
-                self._unrecorded[f"that {change.new.key} was {'detached' if detached else 'put back'}"] += 1
+        edited = change.kind is kinds.POD and change.old and change.new and change.author == CONTROLLER
+        if edited and bool(change.old.detached_from) != (detached := bool(change.new.detached_from)):
+            self._unrecorded[f"that {change.new.key} was {'detached' if detached else 'put back'}"] += 1
 
     def evicted(self, pod, cause, author, preemptor):
         if cause == "eviction" and author == CONTROLLER:

@@ -151,12 +151,13 @@ class _Run:
         await self.incidents.maybe_one()
         if self.trial.features and self._random("health").random() < 0.12:
             await self.incidents.no_node_joins()
+        await self.singles.maybe_roll(healed=False)
         self.users.end_expiry()
         self.users.fix_what_is_left()
         if self.trial.faults:
             self.injector.heal()
             self.checkers.resume_deadlines()
-            await self.singles.roll_with_kills()
+            await self.singles.maybe_roll(healed=True)
         self.singles.end()
 
     async def _fragment(self):

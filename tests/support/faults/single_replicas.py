@@ -77,11 +77,11 @@ class SingleReplicas(SimObserver):
         self.cluster, self.layout, self.random, self.trace = cluster, layout, random, trace
         self.simulation = self.checkers = None
         self._undo, self._timers, self._kills = [], [], False
-        self._writes_to_live = None
+        self._writes_to_live, self._rolls_healed = None, random.choice([True, True, False, None, None])
         for pool in layout.pools.values():
             if choice := random.choice([None] * 6 + ["true"] * 3 + ["false"]):
                 pool["metadata"]["annotations"][keys.SUCCESSOR_FIRST] = choice
-        for _ in range(random.choice([0, 1, 2, 2, 3])):
+        for _ in range(random.choice([0, 1, 1, 2])):
             layout.others += self._new_app()
 
     def begin(self, simulation, checkers):
@@ -90,15 +90,21 @@ class SingleReplicas(SimObserver):
         if self.random.random() < 0.08:
             self.trace.count("right withheld from the start", self.withhold_right())
 
-    async def roll_with_kills(self):
-        """Once the other faults have healed, so that every deadline is timed between the kills."""
-        if self.random.random() < 0.4:
-            self.trace.count("drill: roll_with_kills")
-            self._kills = True
+    async def maybe_roll(self, *, healed):
+        """Rolls some more of them. Once the other faults have `healed`, every deadline is timed between the kills."""
+        if self._rolls_healed is not healed:
+            return
+        self.trace.count(f"drill: single replicas rolled {'with kills alone' if healed else 'under faults'}")
+        self._kills = healed
+        for _ in range(4):
             self.cluster.apply(*self._new_app())
-            await asyncio.sleep(120)
-            self.cluster.provider.image += "k"
-            await asyncio.sleep(420)
+        await asyncio.sleep(100)
+        for pool in self.layout.pools:
+            patch = {"spec": {"disruption": {"budgets": [{"nodes": "100%"}]}}}
+            self.cluster.server.patch(kinds.NODE_POOL, pool, patch, USER)
+        self.cluster.resume()
+        self.cluster.provider.image, self.cluster.provider.image_is_broken = f"{self.cluster.provider.image}s", False
+        await asyncio.sleep(420)
 
     def end(self):
         for timer in self._timers:
@@ -138,11 +144,11 @@ class SingleReplicas(SimObserver):
         elif change.kind is kinds.POD and old and new and new.detached_from and not old.detached_from:
             if self._kills and self._writes_to_live is None and self.random.random() < 0.5:
                 self._writes_to_live = self.random.randrange(4)
-            if self.random.random() < 0.5:
+            if self.random.random() < 0.7:
                 actions = [self.pause, self.roll_out, self.scale_to_zero, self.autoscale, self.delete_deployment]
                 actions += [self.pause_deployment, self.withhold_right, self.delete_successor, self.protect]
                 actions += [self.restore_label, self.delete_node, self.interrupt]
-                self._after(self.random.choice([0.01, 0.5, 3, 20]), self._strike, new, actions)
+                self._after(self.random.choice([0.01, 0.5, 3, 3, 20]), self._strike, new, actions)
 
     def _strike(self, detached, actions):
         pods = [pod for pod in self.cluster.all(kinds.POD) if TEMPLATE_HASH in pod.metadata.labels]

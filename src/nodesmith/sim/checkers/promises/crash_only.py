@@ -115,12 +115,10 @@ class DetachedPodChecker(Checker, promise="Crash-only"):
     def _judge(self, key: str) -> None:
         """Judges the time up to now, and notes what holds from now on."""
         record, pod, before = self.record, self.record.pods.get(key), self._due[key]
-        if before and record.deadlines_apply and key not in self._reported:
-            if record.now > (late := max(before[0], record.resumed_at) + DETACHED_FOR):
-                self._reported.add(key)
-                self.report(
-                    f"pod {key} stays detached for over {format_duration(DETACHED_FOR)} after {before[1]}", late
-                )
+        late = before and max(before[0], record.resumed_at) + DETACHED_FOR
+        if before and late and record.now > late and record.deadlines_apply and key not in self._reported:
+            self._reported.add(key)
+            self.report(f"pod {key} stays detached for over {format_duration(DETACHED_FOR)} after {before[1]}", late)
         if pod is None or not _is_detached(pod):
             del self._due[key]
             self._reported.discard(key)
