@@ -50,7 +50,10 @@ class Annotation(Generic[R]):
     type: type[R]
 
     def read(self, obj: Object | None) -> R | None:
-        record = decode(obj.metadata.annotations.get(self.key, ""), self.type) if obj else None
+        return self.parse(obj.metadata.annotations.get(self.key, "")) if obj else None
+
+    def parse(self, text: str) -> R | None:
+        record = decode(text, self.type)
         return record if record and _is_in_range(record) else None
 
     def entry(self, record: R) -> dict[str, str]:

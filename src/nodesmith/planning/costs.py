@@ -4,6 +4,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import CPU, MEMORY, Resources
 from nodesmith.api.core.selectors import label_integer
+from nodesmith.api.grouping import grouped
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, until_pods_change
@@ -12,6 +13,12 @@ from nodesmith.cluster.state import NodeState, until_pods_change
 def hourly_cost(cluster: Cluster, node: NodeState) -> float:
     """Returns the node's price with its pool's node fee."""
     return (cluster.price_of(node) or 0.0) + pool_settings(cluster.pools.get(node.pool_name)).node_fee
+
+
+def staying_nodes(cluster: Cluster) -> dict[str, list[NodeState]]:
+    """Returns by pool the nodes of claims that are not on their way out."""
+    nodes = (node for node in cluster.nodes.values() if node.claim and not node.shape.leaving)
+    return grouped(nodes, lambda node: node.pool_name)
 
 
 def pod_cost(pod: Pod) -> float:

@@ -139,8 +139,8 @@ def test_no_purchase_that_beats_a_price_costs_less_than_its_lower_bound(seed):
     launches = plan_provisioning(cluster, Policy(), ObservedState()).launches
     cost, groups = sum(launch.price for launch in launches), pending_groups(cluster.unbound)
     lower_bound = CostLowerBound(LaunchOptions(cluster, list(cluster.pools.values()), groups))
-    on_one, on_several = lower_bound.of({group.cls: len(group.pods) for group in groups}, cost + 1e-6)
-    assert cost / 3 < (on_one if len(launches) == 1 else on_several) <= cost + 1e-9
+    least = lower_bound.of({group.cls: len(group.pods) for group in groups}, cost + 1e-6)
+    assert cost / 3 < least <= cost + 1e-9
 
 
 def test_the_merges_of_one_pool_leave_purchases_for_the_single_nodes_of_the_next():

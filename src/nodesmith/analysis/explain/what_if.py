@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nodesmith.analysis.plan.billing import dollars
-from nodesmith.analysis.plan.unconstrained import NoBudgets, NoWaits
+from nodesmith.analysis.plan.unconstrained import NoBudgets
 from nodesmith.analysis.plan.waits import PRICE_WAITS
 from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.api.reasons import Reason
@@ -18,9 +18,10 @@ from nodesmith.planning.disruption.effort import SearchCache, SearchEffort, Sear
 from nodesmith.planning.disruption.evaluate import MoveEvaluator
 from nodesmith.planning.disruption.methods.consolidation import ConsolidationSearch
 from nodesmith.planning.disruption.methods.drift import DriftPlanner
+from nodesmith.planning.disruption.methods.proposals import MoveProposer
+from nodesmith.planning.disruption.methods.variations import MoveVariations
 from nodesmith.planning.disruption.placement import LaunchOptionsCache
 from nodesmith.planning.disruption.plan import idle_nodes
-from nodesmith.planning.disruption.pool_limits import PoolWeights
 from nodesmith.planning.moves.move import Move
 from nodesmith.planning.moves.pods import vacate
 from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
@@ -56,7 +57,6 @@ class NodeWhatIf:
         empty = (planning.candidate(node) for node in planning.cluster.nodes.values() if not node.workloads)
         self._empty = [found for found in empty if found and found.first_method is DisruptionMethod.EMPTY]
         self._evaluators: dict[str, MoveEvaluator] = {}
-        self._no_waits = NoWaits(planning.cluster, PoolWeights(planning.cluster))
 
     def evaluate(self, candidate: Candidate) -> WhatIfResult:
         """Places and prices its pods, which for drift is all that it takes."""
@@ -75,22 +75,20 @@ class NodeWhatIf:
 
     def prove(self, candidate: Candidate) -> WhatIfResult:
         """Looks for a safe order of eviction, also for a move that waits."""
-        node = candidate.node
+        node, reason, cache = candidate.node, candidate.first_method.reason, SearchCache()
         self.steps += STEPS_TO_BUY + len(node.classes) * (2 * STEPS_TO_PLACE + len(self._cluster.nodes))
         with self._trial(candidate) as evaluator:
-            now = self._result(node, *self._search(candidate, evaluator))
-        if now.refusal is None or now.refusal.code not in PRICE_WAITS:
-            return now
-        objective, evaluator.objective = evaluator.objective, self._no_waits
-        with self._trial(candidate):
-            moves, refusals = self._search(candidate, evaluator)
-        evaluator.objective = objective
-        wait = (objective.appraise(moves[0]).wait or now.refusal) if moves else _undated(now.refusal)
-        return self._result(node, moves, refusals)._replace(wait=wait)
-
-    def _search(self, candidate: Candidate, evaluator: MoveEvaluator) -> tuple[list[Move], Mapping[NodeState, Reason]]:
-        search = ConsolidationSearch(evaluator, self._budgets, SearchCache(), candidate.first_method.reason)
-        return search.search([candidate.node]), search.verdicts
+            search = ConsolidationSearch(evaluator, self._budgets, cache, reason)
+            now = self._result(node, search.search([node]), search.verdicts)
+            if now.refusal is None or now.refusal.code not in PRICE_WAITS:
+                return now
+            variations = MoveVariations(evaluator, MoveProposer(evaluator, self._budgets, cache.rates, reason), reason)
+            estimate = evaluator.evaluate(reason, [node])
+            found = estimate if isinstance(estimate, Reason) else next(variations.proved(estimate, ()))
+            if isinstance(found, Reason):
+                return WhatIfResult(found, 0.0, wait=_undated(now.refusal))
+            wait = evaluator.objective.appraise(found[0]).wait or now.refusal
+        return WhatIfResult(saving=self._saving(found[0]), wait=wait)
 
     def risk(self, candidate: Candidate, move: Move) -> Reason | None:
         """Returns how Karpenter could strand a pod. It evicts all at once if they fit, with one new node at most."""

@@ -50,7 +50,9 @@ class SearchEffort:
     def __init__(self, limits: SearchLimits) -> None:
         self.limits = limits
         self._purchases: float = limits.purchases
-        self._pods, self._has_been_thorough = limits.pods, False
+        self._pods = limits.pods
+        self.has_been_thorough = False
+        """Whether the integer program has run. It takes seconds, so a plan runs it once."""
         self.cut_short = False
         """Whether something was left untried, so that another plan is due."""
 
@@ -82,11 +84,6 @@ class SearchEffort:
     def grant_a_purchase(self) -> None:
         """Leaves one for the next pools, or the first could keep them from ever being judged."""
         self._purchases = max(self._purchases, 1)
-
-    def spend_thoroughness(self) -> bool:
-        """Returns whether the integer program may run. It takes seconds, so a plan runs it once."""
-        had, self._has_been_thorough = not self._has_been_thorough, True
-        return had
 
     @contextmanager
     def unmetered(self) -> Iterator[None]:

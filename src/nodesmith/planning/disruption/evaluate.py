@@ -97,7 +97,7 @@ class MoveEvaluator:
         price, stuck = hourly_cost(self._cluster, node), self.without_room(reason, node)
         if not stuck or reason == EMPTY:
             return NEEDS_A_NODE if stuck else price
-        least = min(self._all_options.lower_bound.of(stuck, price))
+        least = self._all_options.lower_bound.of(stuck, price)
         return _no_cheaper(price) if _costs_too_much(least, price) else price - least if least < price else price
 
     def _free_capacity(self, reason: str) -> FreeCapacityIndex:
@@ -220,7 +220,7 @@ class MoveEvaluator:
             return why
         with cluster.trial():
             simulation = PlacementSimulation(self._all_options, evictions, nodes)
-            if simulation.place() or _costs_too_much(min(simulation.least_cost(price)), price):
+            if simulation.place() or _costs_too_much(simulation.least_cost(price), price):
                 return why
             self.effort.spend_purchase()
             placement = simulation.buy(FallbackLimits(price))
@@ -256,7 +256,7 @@ class MoveEvaluator:
         question = price, pools, len(sources) > 1, spot_price, headroom, left_over
         if known := self._refusals.get(question):
             return known
-        if _costs_too_much(min(simulation.least_cost(price)), price):
+        if _costs_too_much(simulation.least_cost(price), price):
             return _no_cheaper(price)
         if not self.effort.spend_purchase(sum(len(group.pods) for group in simulation.left_over)):
             self.effort.leave_untried()

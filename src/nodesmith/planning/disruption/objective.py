@@ -5,20 +5,18 @@ been paid for unused, plus the time for which the saving is likely to last. A mo
 """
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from nodesmith.api.core.quantity import CPU, MEMORY, Resources
-from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import EMPTY, INITIALIZED
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
-from nodesmith.planning.costs import dominant_share, hourly_cost, idle_share, workload_requests
+from nodesmith.planning.costs import dominant_share, hourly_cost, idle_share, staying_nodes, workload_requests
 from nodesmith.planning.disruption.eviction_costs import HOUR, EvictionCost, default_price, eviction_cost, total
 from nodesmith.planning.disruption.pool_limits import PoolWeights, exceeded_resource, unfinished_surges
 from nodesmith.planning.moves.move import Move
@@ -63,8 +61,13 @@ class _PoolTerms(NamedTuple):
 
     def usable(self, allocatable: Resources, *taken: Resources) -> float:
         """Returns the dollars an hour of a node's free room that pods of the pool's usual mix could use."""
-        free = {r: allocatable.get(r, 0) - sum([own.get(r, 0) for own in taken]) for r in self.requests}
-        return self.used * max(min([free[r] / asked for r, asked in self.requests.items()], default=0), 0)
+        least = math.inf if self.requests else 0
+        for resource, asked in self.requests.items():
+            free = allocatable.get(resource, 0)
+            for own in taken:
+                free -= own.get(resource, 0)
+            least = min(least, free / asked)
+        return self.used * max(least, 0)
 
 
 class Objective:
@@ -76,9 +79,9 @@ class Objective:
         """With `look_ahead`, it judges as if nothing happened for that long."""
         self._cluster, self._weights, self._now = cluster, weights, cluster.now + look_ahead
         self._recent, self._jobs = recent_moves(cluster.pools.values()), JobProgress(cluster)
-        self._hourly, self._terms = cache(partial(hourly_cost, cluster)), cache(self._terms_of)
+        self.hourly_cost, self._terms = cache(partial(hourly_cost, cluster)), cache(self._terms_of)
         self._downtime = Downtime(cluster, SuccessorFirstRules(cluster, cluster.now, missing_right))
-        self._has_excess = cache(self._has_excess_of)
+        self._has_excess, self._members = cache(self._has_excess_of), cache(partial(staying_nodes, cluster))
         self._cost, self._hours_idle = cache(self._cost_of), cache(self._hours_idle_of)
 
     def eviction_price(self, pool: str) -> float:
@@ -134,10 +137,10 @@ class Objective:
 
     def _hours_waited(self, move: Move) -> float:
         """Returns for how long on average the room that the move frees or fills has been unused."""
-        room = {node: self._hourly(node) * (idle_share(node) + ALWAYS_IDLE) for node in move.sources}
+        room = {node: self.hourly_cost(node) * (idle_share(node) + ALWAYS_IDLE) for node in move.sources}
         for host, pods in move.placement.on_existing.items():
             taken = sum(dominant_share(state.cls.requests, host.shape.allocatable) for state in pods)
-            room[host] = self._hourly(host) * taken
+            room[host] = self.hourly_cost(host) * taken
         return sum(dollars * self._hours_idle(node) for node, dollars in room.items()) / (sum(room.values()) or 1)
 
     def _hours_idle_of(self, node: NodeState) -> float:
@@ -155,20 +158,14 @@ class Objective:
 
     def _cost_of(self, node: NodeState) -> EvictionCost:
         price = self.eviction_price(node.pool_name)
-        return eviction_cost(node, self._hourly(node), price, self._recent, self._now, self._downtime)
-
-    @cached_property
-    def _members(self) -> Mapping[str, Sequence[NodeState]]:
-        """By pool, the nodes that are in service."""
-        nodes = (n for n in self._cluster.nodes.values() if n.claim and not (n.shape.leaving or n.shape.starting))
-        return grouped(nodes, lambda node: node.pool_name)
+        return eviction_cost(node, self.hourly_cost(node), price, self._recent, self._now, self._downtime)
 
     def _terms_of(self, pool: str) -> _PoolTerms:
-        nodes = self._members.get(pool, ())
-        used = sum(self._hourly(n) * dominant_share(workload_requests(n), n.shape.allocatable) for n in nodes)
+        nodes = [node for node in self._members().get(pool, ()) if not node.shape.starting]
+        used = sum(self.hourly_cost(n) * dominant_share(workload_requests(n), n.shape.allocatable) for n in nodes)
         if (price := pool_settings(self._cluster.pools[pool]).eviction_price) is None:
             price = default_price(used / max(sum(len(staying_pods(node)) for node in nodes), 1))
-        spare = 1 - used / (sum(map(self._hourly, nodes)) or 1) - USUAL_SPARE_SHARE
+        spare = 1 - used / (sum(map(self.hourly_cost, nodes)) or 1) - USUAL_SPARE_SHARE
         for_room = min(max(HOURS_FOR_SPARE_ROOM * spare, LEAST_HOURS_AHEAD), MOST_HOURS_AHEAD)
         still = self._hours_since(max(map(self._last_pod_event, nodes), default=self._now))
         requests = {r: asked for r in (CPU, MEMORY) if (asked := sum(workload_requests(n).get(r, 0) for n in nodes))}

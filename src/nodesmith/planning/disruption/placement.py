@@ -42,11 +42,11 @@ class CostLowerBound:
         self._needs: dict[PodClass, Floats] = {}
         self._offers: dict[frozenset[OfferingGroup], tuple[Floats, Floats, Floats]] = {}
 
-    def of(self, pods: Mapping[PodClass, int], to_beat: float) -> tuple[float, float]:
-        """Returns the bound for one node, and for several that each cost under `to_beat`; 0 if no offering suits."""
+    def of(self, pods: Mapping[PodClass, int], to_beat: float) -> float:
+        """Returns the bound for one node or for several that each cost under `to_beat`; 0 if no offering suits."""
         groups = frozenset().union(*{id(own): own for own in map(self._offerings_for, pods)}.values())
         if not groups:
-            return 0.0, 0.0
+            return 0.0
         if groups not in self._offers:
             self._offers[groups] = _offers([own for own in self._options.offering_groups if own in groups])
         room, price, rates = self._offers[groups]
@@ -57,7 +57,7 @@ class CostLowerBound:
         # Some node must hold the largest pod, and others whatever that one has no room for.
         holds_largest = (room >= needs[int((needs @ rate.sum(axis=0)).argmax())][:, None]).all(axis=0)
         on_several = price + np.maximum((rate @ short).max(axis=0), price[0])
-        return float(on_one), float(on_several[holds_largest].min(initial=math.inf))
+        return float(on_several[holds_largest].min(initial=on_one))
 
     def _offerings_for(self, cls: PodClass) -> tuple[OfferingGroup, ...]:
         if cls not in self._offering_groups:
@@ -153,8 +153,8 @@ class PlacementSimulation:
     def left_over(self) -> list[PendingGroup]:
         return waiting(self._groups)
 
-    def least_cost(self, to_beat: float) -> tuple[float, float]:
-        """Returns what one new node for the pods left over would cost at the very least, and what several would."""
+    def least_cost(self, to_beat: float) -> float:
+        """Returns what new nodes for the pods left over would cost at the very least."""
         plain = (group for group in self.left_over if not _may_yet_fit(group))
         return self._options.lower_bound.of({group.cls: len(group.pods) for group in plain}, to_beat)
 

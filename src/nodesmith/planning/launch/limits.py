@@ -132,4 +132,4 @@ class RemainingLimits:
     def frontier(self, offerings: OfferingGroup, positions: Ints) -> Ints:
         """Those of the positions that no other as cheap matches both in room and in its use of the limits."""
         merits = np.column_stack([offerings.room[positions], -self.draw(offerings)[positions]])
-        return positions[undominated(offerings.price[positions], merits)]
+        return positions.take(undominated(offerings.price[positions], merits))

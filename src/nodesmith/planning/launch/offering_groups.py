@@ -221,7 +221,7 @@ class OfferingGroup:
     def frontier(self) -> Ints:
         """The rows that can be had, and that no other row as cheap matches in room."""
         usable = np.flatnonzero(self.available & (self.room >= 0).all(axis=1))
-        return usable[undominated(self.price[usable], self.room[usable])]
+        return usable.take(undominated(self.price[usable], self.room[usable]))
 
     def holding(self, need: Floats) -> Mask:
         return np.asarray((self._room_by_resource >= need[:, None]).all(axis=0))

@@ -5,10 +5,10 @@ other pods until one of the two runs out. So a pool pays a little more for fewer
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +19,8 @@ from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.meta import ObjectMeta
 from nodesmith.cluster.offerings import Floats
-from nodesmith.cluster.state import NodeState, PodClass
-from nodesmith.planning.costs import hourly_cost, workload_requests
+from nodesmith.cluster.state import PodClass
+from nodesmith.planning.costs import hourly_cost, staying_nodes, workload_requests
 from nodesmith.planning.launch.launches import NodeDraft, NodeDrafts
 from nodesmith.planning.launch.options import LaunchOptions
 from nodesmith.planning.packing.greedy import packed, price_of
@@ -36,6 +36,7 @@ GROWING_FOR = timedelta(minutes=5)
 """For this long after a launch for pending pods, a pool counts as growing."""
 LEAST_OF_THE_ROOM = 0.9  # a claim asks for this much of the spare room, so that types of about that size will do too
 FEW_PODS = 500  # more fill large nodes anyway
+MOST_ENLARGED = 500  # of a pool's launches in one plan, to bound its time
 
 
 class _PoolSize(NamedTuple):
@@ -49,6 +50,7 @@ class SpareRoomBuyer:
 
     def __init__(self, options: LaunchOptions) -> None:
         self._options, self._size = options, cache(self._size_of)
+        self._members = cache(partial(staying_nodes, options.cluster))
 
     def preferring_fewer_nodes(self, packer: Packer, pools: Iterable[NodePool]) -> Packer:
         own = {pool.name: pool for pool in pools}
@@ -76,7 +78,7 @@ class SpareRoomBuyer:
             left = self._allowance([name], sum(draft.price for draft in own), pods)
             worth = WORTH_WHILE_GROWING if size.growing else WORTH_OF_SPARE_ROOM
             shareable = (draft for draft in own if not all(map(_is_limited_by_host, draft.asked_for)))
-            for draft in sorted(shareable, key=lambda draft: -draft.price)[:FEW_PODS]:
+            for draft in sorted(shareable, key=lambda draft: -draft.price)[:MOST_ENLARGED]:
                 left -= self._enlarge(drafts, draft, demand, worth, left)
 
     def _enlarge(self, drafts: NodeDrafts, draft: NodeDraft, demand: Floats, worth: float, most: float) -> float:
@@ -103,13 +105,8 @@ class SpareRoomBuyer:
         bill, pods = price + sum(size.bill for size in sizes), pods + sum(size.requests.get(PODS, 0) for size in sizes)
         return bill * min(SHARE_OF_THE_BILL, AVERAGE_PODS / max(pods, 1))
 
-    @cached_property
-    def _members(self) -> Mapping[str, Sequence[NodeState]]:
-        nodes = (node for node in self._options.cluster.nodes.values() if node.claim and not node.shape.leaving)
-        return grouped(nodes, lambda node: node.pool_name)
-
     def _size_of(self, pool: str) -> _PoolSize:
-        cluster, nodes, requests = self._options.cluster, self._members.get(pool, ()), Resources()
+        cluster, nodes, requests = self._options.cluster, self._members().get(pool, ()), Resources()
         for node in nodes:
             add_resources(requests, node.requested if node.shape.starting else workload_requests(node))
         growing = any(_is_recent_growth(node.claim.metadata, cluster.now) for node in nodes if node.claim)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nodesmith.cluster.offerings import Floats, Ints, Mask
+from nodesmith.planning.packing.memo import by_content
 
 BARRED = 1e12  # stands for infinite crowding, where infinity would be multiplied by zero
 SHADOW_WEIGHT = 0.7  # in a pod's value; the rest is its share of a node, which shows awkward sizes
@@ -59,6 +60,7 @@ def allowance(problem: PackingProblem, taken: Floats, cls: int) -> Floats:
     return np.asarray(np.maximum(left, 0))
 
 
+@by_content
 def undominated(price: Floats, merits: Floats) -> Ints:
     """The rows that no row as cheap matches in every merit, cheapest first. Of equal rows, the first."""
     order = np.lexsort((-merits.sum(axis=1), price))
@@ -145,6 +147,7 @@ def new_solver(**options: str | float) -> Any:
     return solver
 
 
+@by_content
 def shadow_prices(room: Floats, price: Floats, demand: Floats, least_nodes: float = 0) -> tuple[Floats, float]:
     """Prices for each resource, and for a node as such, that value the demand highest and no node above its price.
 

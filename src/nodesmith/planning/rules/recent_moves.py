@@ -8,7 +8,6 @@ from itertools import accumulate
 from nodesmith.api import keys
 from nodesmith.api.annotations import RECENT_MOVES, RecentMovesRecord
 from nodesmith.api.karpenter import NodePool
-from nodesmith.api.meta import Object, ObjectMeta
 
 REMEMBERED_FOR = timedelta(days=1)
 """One move of a single replica is forgotten in this time."""
@@ -27,8 +26,7 @@ def recent_moves(pools: Iterable[NodePool]) -> ForgottenAt:
 
 @lru_cache(maxsize=2)
 def _joined(texts: tuple[str, ...]) -> ForgottenAt:
-    records = (RECENT_MOVES.read(Object(metadata=ObjectMeta(annotations={keys.RECENT_MOVES: text}))) for text in texts)
-    entries = (entry for record in records if record for entry in record.workloads.items())
+    entries = (entry for record in map(RECENT_MOVES.parse, texts) if record for entry in record.workloads.items())
     return dict(sorted(entries, key=lambda entry: entry[1]))
 
 

@@ -4,7 +4,7 @@ A rollout is about to replace the old pods anyway, and its surge makes the clust
 last old pod has gone, neither is so, and new pods that are still starting are like those of a scale-up.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -27,30 +27,17 @@ class Rollout(NamedTuple):
     """When it stops holding nodes, unless it makes progress or ends first."""
 
 
-def rollout_of(replica_sets: Iterable[Collection[Pod]]) -> Rollout | None:
-    """Returns the rollout that one Deployment's unfinished pods show, given by ReplicaSet."""
-    dated = [(first, pods) for pods in replica_sets if (first := min(_created(pods), default=None))]
-    if len(dated) < 2:
-        return None
-    firsts = sorted(first for first, _ in dated)
-    progress = began = firsts[-1]
-    # While no new pod works, as with a bad image, more pods are no progress. After that, those of any ReplicaSet are,
-    # since an undo grows an older one.
-    if all(any(pod.ready for pod in pods) for first, pods in dated if first == began):
-        progress = max(moment for _, pods in dated for moment in (*_created(pods), *_became_ready(pods)))
-    progress += (began - progress) % RENEWED_EVERY
-    # The bound counts from the second ReplicaSet, so that rollouts which overlap do not renew it.
-    return Rollout(began, min(progress + PROGRESS_DEADLINE, firsts[1] + LONGEST_ROLLOUT))
-
-
 def rollout_under_way(index: ReplicaSetIndex, deployment: str, now: datetime) -> Rollout | None:
     """Returns the Deployment's rollout, unless it has none or that has stalled."""
-    if deployment not in index.mixed:
+    if (times := index.times(deployment)) is None:
         return None
-    if deployment not in index.notes:
-        index.notes[deployment] = rollout_of(pods.values() for pods in index.mixed[deployment].values())
-    rollout: Rollout | None = index.notes[deployment]
-    return rollout if rollout and now < rollout.until else None
+    # While no new pod works, as with a bad image, more pods are no progress. After that, those of any ReplicaSet are,
+    # since an undo grows an older one.
+    progress = times.last_change if times.newest_works else times.newest
+    progress += (times.newest - progress) % RENEWED_EVERY
+    # The bound counts from the second ReplicaSet, so that rollouts which overlap do not renew it.
+    until = min(progress + PROGRESS_DEADLINE, times.second_oldest + LONGEST_ROLLOUT)
+    return Rollout(times.newest, until) if now < until else None
 
 
 def rollout_blockers(index: ReplicaSetIndex, deployments: Iterable[str], now: datetime) -> Iterator[Reason]:
@@ -63,12 +50,3 @@ def rollout_blockers(index: ReplicaSetIndex, deployments: Iterable[str], now: da
 
 def deployments_of(pods: Iterable[Pod]) -> list[str]:
     return sorted(set(map(deployment_of, pods)) - {""})
-
-
-def _created(pods: Iterable[Pod]) -> Iterator[datetime]:
-    return filter(None, (pod.metadata.creation_timestamp for pod in pods))
-
-
-def _became_ready(pods: Iterable[Pod]) -> Iterator[datetime]:
-    conditions = (pod.status.condition("Ready") for pod in pods if pod.ready)
-    return filter(None, (condition.last_transition_time for condition in conditions if condition))

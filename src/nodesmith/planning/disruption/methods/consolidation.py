@@ -4,12 +4,14 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, OTHER_MOVES, accept, prove
 from nodesmith.planning.disruption.effort import GATHERS_FOR, SearchCache, cache_key
 from nodesmith.planning.disruption.evaluate import NOT_YET_JUDGED, MoveEvaluator
+from nodesmith.planning.disruption.methods.estimates import MoveEstimates
 from nodesmith.planning.disruption.methods.proposals import MoveProposer, Sources
 from nodesmith.planning.disruption.methods.variations import MoveVariations
 from nodesmith.planning.disruption.objective import LEAST_SAVING
@@ -23,7 +25,15 @@ MOST_OF_THE_BUDGETS = 0.75
 STILL_HOURS = 0.1  # in a pool that has held still for so long, a wait's time is worth a proof
 WORTH_THOROUGHNESS = 0.05  # of the cluster's bill, since pending pods wait while the integer program runs
 _NEVER = datetime.max.replace(tzinfo=UTC)
-_EXPENSIVE_REFUSALS = ("NoPlaceForPod", "NotBalanced", NO_SAFE_ORDER.code)
+
+
+class _Scope(NamedTuple):
+    """Which moves of several nodes a search works out, since that is slow."""
+
+    afresh: bool
+    """Those that seem to pay."""
+    survey: bool = False
+    """Also those that seem far from it."""
 
 
 class ConsolidationSearch:
@@ -32,13 +42,13 @@ class ConsolidationSearch:
     def __init__(self, evaluator: MoveEvaluator, budgets: BudgetTracker, cache: SearchCache, reason: str) -> None:
         self._evaluator, self._budgets, self._cache, self._reason = evaluator, budgets, cache, reason
         self._planning, self._effort, self._limits = evaluator.planning, evaluator.effort, evaluator.effort.limits
-        self._cluster, self._answers, self._congestion = self._planning.cluster, cache.removals, cache.congestion
+        self._cluster, self._congestion = self._planning.cluster, cache.congestion
         self._proposer = MoveProposer(evaluator, budgets, cache.rates, reason)
-        self._appraise, self._price = evaluator.objective.appraise, self._proposer.price
+        self._estimates = estimates = MoveEstimates(evaluator, self._proposer, cache.removals, reason)
+        self._known, self._refusal, self._keep = estimates.known, estimates.refusal, estimates.keep
+        self._appraise, self._price = estimates.appraise, self._proposer.price
         self._variations = MoveVariations(evaluator, self._proposer, reason)
-        self._many = False
         self._soon: Mapping[NodeState, datetime] = {}
-        self._fresh: dict[Move, int] = {}  # repackings, which are slow to work out again, and how many moves ran then
         self._gatherings: dict[str, Reason | None] = {}
         self._postponed: dict[NodeState, Reason] = {}  # the nodes of moves that pay but must wait their turn
         self._waiting: list[tuple[Move, Reason]] = []
@@ -52,15 +62,16 @@ class ConsolidationSearch:
 
         `soon` has the nodes that are about to pass `consolidateAfter`, and when they will.
         """
-        self._many, self._soon = len(candidates) > self._limits.few_candidates, soon or {}
+        self._estimates.many_candidates, self._soon = len(candidates) > self._limits.few_candidates, soon or {}
         ranked = self._proposer.ranked([node for node in candidates if not self._congestion.get(node.pool_name)])
         pools, waste = (self._reason, frozenset(n.pool_name for n in ranked)), sum(map(self._proposer.waste, ranked))
         # In a cluster that never holds still, the last search stands for a while, unless there is clearly more waste.
         afresh = (last := self._cache.searches.get(pools)) is None or waste > last + MORE_WASTE * abs(last)
         removable = self._removable([node for node in ranked if afresh or self._known([node]) is None])
         proposals, moves = list[Move](), list[Move]()
+        sets, same_sets = itertools.tee(self._proposer.repackings(ranked))
         # Little beats a move of all that the budgets allow, and while those are full no other node needs a price.
-        for move in itertools.chain(self._deletion_of(removable), self._repackings(ranked, False, afresh)):
+        for move in itertools.chain(self._deletion_of(removable), self._repackings(sets, _Scope(afresh))):
             proposals.append(move)
             if self._fills_the_budgets(move, ranked) and (moves := self._start_best([move], removable)):
                 break
@@ -68,9 +79,9 @@ class ConsolidationSearch:
             proposals += self._of_single_nodes(ranked)
             proposals += self._pairs_to_delete(proposals, removable)
             afresh = afresh or any(not self._appraise(move).wait for move in proposals)
-            survey = not self._cache.surveys.get(pools)
-            proposals += (*self._repackings(ranked, survey, afresh), *self._merges(ranked, survey, afresh))
-            if survey and self._effort.has_purchases_to_spare:
+            scope = _Scope(afresh, survey=not self._cache.surveys.get(pools))
+            proposals += (*self._repackings(same_sets, scope), *self._merges(ranked, scope))
+            if scope.survey and self._effort.has_purchases_to_spare:
                 self._cache.surveys.keep(pools, True, expensive=True)
             moves = self._start_best(list(dict.fromkeys(proposals)), removable)
         if afresh and not (moves or self._postponed or self._effort.cut_short):
@@ -80,7 +91,7 @@ class ConsolidationSearch:
 
     def recheck(self, candidates: Sequence[NodeState]) -> None:
         """Judges each node alone, and starts nothing. If one could go, the search counts as cut short."""
-        self._many = True
+        self._estimates.many_candidates = True
         if self._worth_starting(self._of_single_nodes(candidates)):
             self._effort.leave_untried()
         self._give_verdicts(candidates, NOT_YET_JUDGED)
@@ -100,14 +111,16 @@ class ConsolidationSearch:
 
     def _removable(self, ranked: Sequence[NodeState]) -> list[NodeState]:
         """Returns nodes that could all be deleted and are worth it, a few more than the budgets allow."""
-        evaluator, buffers = self._evaluator, self._planning.buffer_room.placed
-        plain = (
-            n for n in ranked if not (n in buffers or self._refusal([n]) or evaluator.without_room(self._reason, n))
-        )
-        worthwhile = [node for node in plain if not self._wait_at_best(node, self._price([node]))]
+        more = self._limits.moves_to_compare
+        worthwhile = self._proposer.first_of_each_pool(ranked, self._may_pay_to_delete, beyond_the_budget=more)
         affordable = dict.fromkeys(self._proposer.affordable(worthwhile))
-        others = itertools.islice((n for n in worthwhile if n not in affordable), self._limits.moves_to_compare)
-        return self._proposer.removable([*affordable, *others], len(affordable) if self._many else math.inf)
+        nodes = [*affordable, *itertools.islice((n for n in worthwhile if n not in affordable), more)]
+        return self._proposer.removable(nodes, len(affordable) if self._estimates.many_candidates else math.inf)
+
+    def _may_pay_to_delete(self, node: NodeState) -> bool:
+        if node in self._planning.buffer_room.placed or self._refusal([node]):
+            return False
+        return not (self._evaluator.without_room(self._reason, node) or self._wait_at_best(node, self._price([node])))
 
     def _deletion_of(self, removable: Sequence[NodeState]) -> Iterator[Move]:
         """Yields the deletion of as many of the nodes as the budgets allow."""
@@ -116,8 +129,9 @@ class ConsolidationSearch:
             yield from [found] if isinstance(found, Move) else ()
 
     def _fills_the_budgets(self, move: Move, ranked: Sequence[NodeState]) -> bool:
-        large = self._many and len(move.sources) >= MOST_OF_THE_BUDGETS * len(self._proposer.affordable(ranked))
-        return large and not self._appraise(move).wait
+        if not self._estimates.many_candidates or self._appraise(move).wait:
+            return False
+        return len(move.sources) >= MOST_OF_THE_BUDGETS * len(self._proposer.affordable(ranked))
 
     def _of_single_nodes(self, ranked: Sequence[NodeState]) -> list[Move]:
         """Returns the deletions, replacements and splits of one node. Where those are too many, bounds stand in."""
@@ -138,7 +152,7 @@ class ConsolidationSearch:
                 self._effort.leave_untried()
             else:
                 self._effort.spend_pods(len(node.workloads))
-                if estimate := self._estimate((node,)):
+                if estimate := self._estimates.estimate((node,)):
                     found.append(estimate)
                     worth_starting += not self._appraise(estimate).wait
         return found
@@ -153,54 +167,36 @@ class ConsolidationSearch:
         return found
 
     def _wait_at_best(self, node: NodeState, saving: float) -> Reason | None:
-        return self._appraise(Move(self._reason, (node,), saving=saving), at_most=True).wait
+        return self._evaluator.objective.appraise(Move(self._reason, (node,), saving=saving), at_most=True).wait
 
-    def _repackings(self, ranked: Sequence[NodeState], survey: bool, afresh: bool) -> Iterator[Move]:
-        for sets in self._proposer.repackings(ranked):
-            for found in filter(None, (self._if_promising(sources, survey, afresh, True) for sources in sets)):
+    def _repackings(self, sets_by_pool: Iterable[Iterable[Sources]], scope: _Scope) -> Iterator[Move]:
+        for sets in sets_by_pool:
+            for found in filter(None, (self._if_promising(sources, scope, repacked=True) for sources in sets)):
                 yield found
                 if not self._appraise(found).wait:
                     break
 
-    def _merges(self, ranked: Sequence[NodeState], survey: bool, afresh: bool) -> Iterator[Move]:
+    def _merges(self, ranked: Sequence[NodeState], scope: _Scope) -> Iterator[Move]:
         for series in self._proposer.merges(ranked):
             best, misses = 0.0, 0
-            for merge in (self._if_promising(sources, survey, afresh) for sources in series):
+            for merge in (self._if_promising(sources, scope) for sources in series):
                 if merge and merge.saving > best + LEAST_SAVING:
                     best, misses = merge.saving, 0
                     yield merge
                 elif (misses := misses + 1) == 2:
                     break
 
-    def _if_promising(self, sources: Sources, survey: bool, afresh: bool, repacked: bool = False) -> Move | None:
-        """Returns the move of several nodes. That is slow, so one that seems far from paying needs a survey."""
-        if self._known(sources, repacked) is None:
-            if not self._effort.has_purchases_left or self._variations.risks_an_outage(sources):
+    def _if_promising(self, sources: Sources, scope: _Scope, *, repacked: bool = False) -> Move | None:
+        """Returns the move of several nodes, if it is known or within the scope."""
+        if self._known(sources, repacked=repacked) is None:
+            surveyed = scope.survey and self._effort.has_purchases_to_spare
+            if not (self._effort.has_purchases_left and (surveyed or scope.afresh)):
                 return None
-            surveyed = survey and self._effort.has_purchases_to_spare
-            if not (surveyed or (afresh and not self._appraise(self._proposer.guess(sources)).wait)):
+            if not surveyed and self._appraise(self._proposer.guess(sources)).wait:
                 return None
-        return self._estimate(sources, repacked)
-
-    def _estimate(self, sources: Sources, repacked: bool = False) -> Move | None:
-        if (answer := self._known(sources, repacked)) is None:
-            answer = self._proposer.repack(sources) if repacked else self._evaluator.evaluate(self._reason, sources)
-            if answer is not NOT_YET_JUDGED:
-                self._keep(sources, answer, repacked)
-            if repacked and isinstance(answer, Move):
-                self._fresh[answer] = len(self._planning.moves)
-        return answer if isinstance(answer, Move) else None
-
-    def _known(self, sources: Sequence[NodeState], repacked: bool = False) -> Move | Reason | None:
-        known = self._answers.get((cache_key(sources), repacked))
-        return None if isinstance(known, Move) and not set(known.sources) <= set(sources) else known
-
-    def _refusal(self, sources: Sequence[NodeState], repacked: bool = False) -> Reason | None:
-        return known if isinstance(known := self._known(sources, repacked), Reason) else None
-
-    def _keep(self, sources: Sequence[NodeState], answer: Move | Reason, repacked: bool = False) -> None:
-        expensive = self._many or repacked or isinstance(answer, Move) or answer.code in _EXPENSIVE_REFUSALS
-        self._answers.keep((cache_key(sources), repacked), answer, expensive=expensive and answer is not OTHER_MOVES)
+            if self._variations.risks_an_outage(sources):
+                return None
+        return self._estimates.estimate(sources, repacked=repacked)
 
     def _worth_starting(self, proposals: Iterable[Move]) -> list[Move]:
         """Returns those that pay now, the best first, and notes the others' waits."""
@@ -215,7 +211,7 @@ class ConsolidationSearch:
         with self._effort.unmetered():
             due = self._worth_starting(self._as_provable(proposals))
             if better := self._packed_thoroughly(due):
-                self._fresh |= dict.fromkeys(better, len(self._planning.moves))
+                self._estimates.fresh.update(better)
                 due = self._worth_starting([*better, *due])
             if deletion := next((move for move in due if not move.launches), None):
                 removable = self._with_those_that_wait(removable or deletion.sources, proposals)
@@ -278,12 +274,12 @@ class ConsolidationSearch:
         if any(node.shape.leaving or node in held or self._congestion.get(node.pool_name) for node in sources):
             return False
         affordable = len(self._budgets.within_budget(sources, self._reason)) == len(sources)
-        return affordable and not self._refusal(sources, proposal.steered)
+        return affordable and not self._refusal(sources, repacked=proposal.steered)
 
     def _start(self, proposal: Move, removable: Sequence[NodeState]) -> Move | Reason:
         """Starts the first variation of the proposal that has a proof and pays."""
-        later, fresh = list[Move](), self._fresh.get(proposal) == len(self._planning.moves)
-        for found in self._variations.proved(proposal, removable, fresh=fresh):
+        later = list[Move]()
+        for found in self._variations.proved(proposal, removable, fresh=proposal in self._estimates.fresh):
             if isinstance(found, Reason):
                 why = found
             elif wait := self._appraise(found[0]).wait:
@@ -291,8 +287,9 @@ class ConsolidationSearch:
                 later.append(found[0])
             else:
                 self._budgets.spend(found[0].sources, self._reason)
+                self._estimates.note_a_start()
                 return accept(self._planning, *found)
-        self._keep(proposal.sources, later[0] if later else why, proposal.steered)
+        self._keep(proposal.sources, later[0] if later else why, repacked=proposal.steered)
         return (self._appraise(later[0]).wait if later else None) or why
 
     def _as_provable(self, proposals: Sequence[Move]) -> Iterator[Move]:
@@ -309,19 +306,22 @@ class ConsolidationSearch:
             if not isinstance(known := proved.get(key) or move, Reason):
                 yield known if set(known.sources) <= set(move.sources) else move
             elif known is not OTHER_MOVES:
-                self._keep(move.sources, known, move.steered)
+                self._keep(move.sources, known, repacked=move.steered)
 
     def _packed_thoroughly(self, due: Sequence[Move]) -> list[Move]:
         """Returns the best repacking with a better choice of new nodes, if that is worth the seconds that it takes."""
-        if (known := next((move for move in due if move.steered and self._is_ready(move)), None)) is None:
+        known = next((move for move in due if move.steered and self._is_ready(move)), None)
+        if known is None or self._effort.has_been_thorough:
             return []
         large = self._price(known.sources) >= WORTH_THOROUGHNESS * self._price(self._cluster.nodes.values())
         hope = self._appraise(self._proposer.guess(known.sources))
         if not (large and (known is due[0] or hope.gain > self._appraise(due[0]).gain)):
             return []
-        if isinstance(found := self._proposer.repack(known.sources), Reason) or len(found.launches) > MOST_NODES:
+        found = known if known in self._estimates.fresh else self._proposer.repack(known.sources)
+        if isinstance(found, Reason) or len(found.launches) > MOST_NODES:
             return []
-        if isinstance(prove(self._planning, found), Reason) or not self._effort.spend_thoroughness():
+        if isinstance(prove(self._planning, found), Reason):
             return []
+        self._effort.has_been_thorough = True
         better = self._proposer.repack(found.sources, pack_thoroughly)
         return [better] if isinstance(better, Move) and better.saving > found.saving + LEAST_SAVING else []

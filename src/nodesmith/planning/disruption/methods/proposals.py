@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import UNDERUTILIZED
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.state import NodeState, PodState, until_pods_change
-from nodesmith.planning.costs import disruption_cost, hourly_cost, workload_requests
+from nodesmith.planning.costs import disruption_cost, workload_requests
 from nodesmith.planning.disruption.effort import TtlCache
 from nodesmith.planning.disruption.evaluate import MoveEvaluator
 from nodesmith.planning.disruption.fencing import MOST_FENCED
@@ -45,6 +45,7 @@ class MoveProposer:
     ) -> None:
         self._evaluator, self._budgets, self._rates, self._reason = evaluator, budgets, rates, reason
         self._planning, self._cluster = evaluator.planning, evaluator.planning.cluster
+        self._hourly = evaluator.objective.hourly_cost
         self.waste = cache(self._waste)
         """Returns what a node costs an hour beyond what its pods would at the pool's best rates."""
 
@@ -101,7 +102,7 @@ class MoveProposer:
     def repackings(self, ranked: Sequence[NodeState]) -> Iterator[list[Sources]]:
         """Yields for each pool some sets whose pods could be packed afresh onto new nodes, the most promising first."""
         for members in grouped(filter(self._gain, ranked), lambda node: node.pool_name).values():
-            nodes = self.affordable(filter(self.can_repack, members))
+            nodes = self.affordable(self.first_of_each_pool(members, self.can_repack))
             gains = list(itertools.accumulate(map(self._gain, nodes)))
             sets = (nodes[: int(np.searchsorted(gains, share * gains[-1])) + 1] for share in REPACKED_SHARES if nodes)
             hopes = map(self.guess, dict.fromkeys(sets))
@@ -135,17 +136,33 @@ class MoveProposer:
         pods = itertools.accumulate(len(node.workloads) for node in allowed)
         return tuple(allowed[: max(1, sum(total <= self._evaluator.effort.limits.pods_in_a_move for total in pods))])
 
+    def first_of_each_pool(
+        self, ranked: Sequence[NodeState], suits: Callable[[NodeState], bool], beyond_the_budget: int = 0
+    ) -> list[NodeState]:
+        """Returns as many nodes that suit as each pool's budget allows. It spares itself the test of the others."""
+        left = Counter(node.pool_name for node in self._budgets.within_budget(ranked, self._reason))
+        found = []
+        for node in ranked:
+            if left[pool := node.pool_name] + beyond_the_budget > 0 and suits(node):
+                left[pool] -= 1
+                found.append(node)
+        return found
+
     def price(self, nodes: Iterable[NodeState]) -> float:
-        return sum(hourly_cost(self._cluster, node) for node in nodes)
+        return sum(map(self._hourly, nodes))
 
     def _gain(self, node: NodeState) -> float:
-        return max(self.waste(node) - WELL_FILLED * hourly_cost(self._cluster, node), 0)
+        return max(self.waste(node) - WELL_FILLED * self._hourly(node), 0)
 
     def _waste(self, node: NodeState) -> float:
         if (rates := self._rates.get(node.pool_name)) is None:
             self._rates.keep(node.pool_name, rates := self._best_rates(node.pool_name))
         worth = sum([rates.get(resource, 0) * amount for resource, amount in workload_requests(node).items()])
-        return hourly_cost(self._cluster, node) - worth
+        return self._hourly(node) - worth
+
+    @cached_property
+    def _by_pool(self) -> Mapping[str, Sequence[NodeState]]:
+        return grouped(self._cluster.nodes.values(), lambda node: node.pool_name)
 
     def _best_rates(self, pool: str) -> Mapping[str, float]:
         """Returns the shadow prices of the resources, for the pods that the pool has now."""
@@ -155,7 +172,7 @@ class MoveProposer:
             return {}
         room = np.concatenate([own.room[own.frontier] for own in groups])
         price = np.concatenate([own.price[own.frontier] for own in groups])
-        loads = [workload_requests(node) for node in self._cluster.nodes.values() if node.pool_name == pool]
+        loads = [workload_requests(node) for node in self._by_pool[pool]]
         demand = np.array([sum(load.get(name, 0) for load in loads) for name in options.resources], dtype=np.float64)
         return dict(zip(options.resources, shadow_prices(room, price, demand)[0].tolist(), strict=True))
 

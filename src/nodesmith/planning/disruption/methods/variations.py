@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from nodesmith.api import keys
 from nodesmith.api.reasons import Reason
-from nodesmith.cluster.state import NodeState
+from nodesmith.cluster.state import NodeState, until_pods_change
 from nodesmith.planning.disruption.admit import OTHER_MOVES, prove
 from nodesmith.planning.disruption.evaluate import MoveEvaluator
 from nodesmith.planning.disruption.methods.proposals import MoveProposer
@@ -108,6 +108,7 @@ class MoveVariations:
         return any(own & other for i, own in enumerate(owners[: len(sources)]) if own for other in owners[i + 1 :])
 
 
+@until_pods_change
 def _tolerant_owners(node: NodeState) -> set[str]:
     pods = (state.pod for state in node.workloads)
     return {owner.uid for pod in pods if tolerates_disruption(pod) and (owner := pod.controller)}
