@@ -8,7 +8,7 @@ import pytest
 
 from nodesmith.api import keys
 from nodesmith.planning.disruption.admit import NO_SAFE_ORDER, prove
-from nodesmith.planning.disruption.effort import SearchCache, SearchLimits
+from nodesmith.planning.disruption.effort import SearchCache, SearchEffort, SearchLimits
 from nodesmith.planning.disruption.methods import consolidation, variations
 from nodesmith.planning.disruption.placement import CostLowerBound
 from nodesmith.planning.disruption.plan import plan_disruption
@@ -114,6 +114,20 @@ def test_a_look_that_runs_out_of_steps_calls_for_a_full_plan():
     assert plan_disruption(
         teams(1, "1", size=2), Policy(), ObservedState(), only={"team-0-0"}, limits=SearchLimits(pods=0)
     ).cut_short
+
+
+@pytest.mark.parametrize(("nodes", "purchases", "proofs"), [(99, 40, 12), (2000, 20, 6), (4000, 0, 0), (9000, 0, 0)])
+def test_a_large_cluster_has_less_to_spare_and_as_many_purchases_for_nodes_that_may_pay(nodes, purchases, proofs):
+    effort = SearchEffort(SearchLimits(), nodes)
+    assert sum(effort.spend_spare_proof() for _ in range(99)) == proofs
+    assert sum(effort.has_purchases_to_spare and effort.spend_purchase() for _ in range(99)) == purchases
+    assert sum(effort.find_a_purchase() and effort.spend_purchase() for _ in range(99)) == 60 - purchases
+
+
+@pytest.mark.parametrize(("cpu", "going"), [("300m", 24), ("3", 0)])
+def test_many_nodes_that_the_budget_allows_go_together_only_if_all_their_pods_fit(cpu, going):
+    found = plan_disruption(teams(1, cpu, size=240), Policy(), ObservedState())
+    assert sum(len(move.sources) for move in found.moves) == going
 
 
 def test_pods_that_are_arriving_in_another_pool_postpone_no_partition():

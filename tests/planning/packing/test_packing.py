@@ -118,6 +118,13 @@ def test_a_kind_is_dropped_only_if_one_as_cheap_matches_it_everywhere():
     assert undominated(price, room).tolist() == [1, 2, 4]
 
 
+def test_an_answer_is_remembered_by_what_the_arrays_hold():
+    price, room = np.array([1.0, 2.0]), np.array([[2.0], [4.0]])
+    assert undominated(price, room) is undominated(price.copy(), room.copy())
+    room[1] = 1
+    assert undominated(price, room).tolist() == [0]
+
+
 def test_shadow_prices_fall_on_the_resource_that_is_short():
     room, price = np.array([[4.0, 8.0], [4.0, 32.0]]), np.array([1.0, 2.0])
     assert shadow_prices(room, price, np.array([100.0, 10.0]))[0] == pytest.approx([0.25, 0])

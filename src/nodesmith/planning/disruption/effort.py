@@ -31,6 +31,8 @@ class SearchLimits:
     """How many times it may choose new nodes, which is its slowest step."""
     pods_in_a_purchase: int = 100
     """A choice for more pods counts as several."""
+    nodes_in_a_purchase: int = 100
+    """To look so many nodes over takes as long. So a large cluster has fewer purchases and proofs to spare."""
     pods: int = 15_000
     """How many pods it may try elsewhere, node by node."""
     proofs: int = 12
@@ -47,9 +49,11 @@ class SearchLimits:
 class SearchEffort:
     """What one plan has left of its `SearchLimits`."""
 
-    def __init__(self, limits: SearchLimits) -> None:
-        self.limits = limits
-        self._purchases: float = limits.purchases
+    def __init__(self, limits: SearchLimits, nodes: int = 0) -> None:
+        self.limits, self._kept = limits, limits.purchases / 3
+        self._purchases: float = max(limits.purchases - nodes // limits.nodes_in_a_purchase, self._kept)
+        self._withheld = limits.purchases - self._purchases
+        self._spare_proofs = limits.proofs * (self._purchases - self._kept) / (limits.purchases - self._kept or 1)
         self._pods = limits.pods
         self.has_been_thorough = False
         """Whether the integer program has run. It takes seconds, so a plan runs it once."""
@@ -67,7 +71,7 @@ class SearchEffort:
     @property
     def has_purchases_to_spare(self) -> bool:
         """Whether it may work out moves that cannot pay yet. A third is kept for those that can."""
-        return self._purchases > self.limits.purchases / 3
+        return self._purchases > self._kept
 
     def leave_untried(self) -> None:
         self.cut_short = True
@@ -80,6 +84,17 @@ class SearchEffort:
         had_one = self._purchases > 0
         self._purchases -= 1 + pods // self.limits.pods_in_a_purchase
         return had_one
+
+    def find_a_purchase(self) -> bool:
+        """Returns whether it may price another node. To use those that were withheld is quicker than another plan."""
+        if not self.has_purchases_left and self._withheld > 0:
+            self._purchases, self._withheld = 1, self._withheld - 1
+        return self.has_purchases_left
+
+    def spend_spare_proof(self) -> bool:
+        """Counts the proof of a move that cannot pay yet, and returns whether there was one left."""
+        self._spare_proofs -= 1
+        return self._spare_proofs >= 0
 
     def grant_a_purchase(self) -> None:
         """Leaves one for the next pools, or the first could keep them from ever being judged."""

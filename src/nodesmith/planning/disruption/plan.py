@@ -86,7 +86,8 @@ def plan_disruption(
         planning.hold_places()
         if only is not None:
             only = {*only, *(node.name for node in (*planning.assumed_pods, *planning.buffer_room.placed))}
-        return _DisruptionPlanner(planning, cache or SearchCache(), SearchEffort(limits or SearchLimits()), only).run()
+        effort = SearchEffort(limits or SearchLimits(), len(cluster.nodes))
+        return _DisruptionPlanner(planning, cache or SearchCache(), effort, only).run()
 
 
 def roll_pace(planning: PlanningState, pool: NodePool) -> RollPace:

@@ -114,6 +114,8 @@ class ConsolidationSearch:
         more = self._limits.moves_to_compare
         worthwhile = self._proposer.first_of_each_pool(ranked, self._may_pay_to_delete, beyond_the_budget=more)
         affordable = dict.fromkeys(self._proposer.affordable(worthwhile))
+        if len(affordable) > self._limits.few_candidates and any(self._deletion_of(list(affordable))):
+            return list(affordable)  # to try many one by one would take as long again
         nodes = [*affordable, *itertools.islice((n for n in worthwhile if n not in affordable), more)]
         return self._proposer.removable(nodes, len(affordable) if self._estimates.many_candidates else math.inf)
 
@@ -147,7 +149,7 @@ class ConsolidationSearch:
             elif (
                 worth_starting >= self._limits.moves_to_compare
                 or not self._effort.has_pods_left
-                or (not self._effort.has_purchases_left and saving < self._price([node]))
+                or (saving < self._price([node]) and not self._effort.find_a_purchase())
             ):
                 self._effort.leave_untried()
             else:
@@ -294,13 +296,13 @@ class ConsolidationSearch:
 
     def _as_provable(self, proposals: Sequence[Move]) -> Iterator[Move]:
         """Yields the proposals. In a still pool, those that will pay soonest become their first provable variations."""
-        objective, proved, proofs = self._evaluator.objective, self._cache.proved, self._limits.proofs
+        objective, proved = self._evaluator.objective, self._cache.proved
         still = (p for p in proposals if objective.hours_still(p.sources[0].pool_name) >= STILL_HOURS)
         ends = {move: wait.until for move in still if (wait := self._appraise(move).wait) and wait.until}
         yield from (move for move in proposals if move not in ends)
         for move in sorted(ends, key=ends.__getitem__):
             key = cache_key(move.sources), move.steered
-            if proved.get(key) is None and not self._planning.moves and (proofs := proofs - 1) >= 0:
+            if proved.get(key) is None and not self._planning.moves and self._effort.spend_spare_proof():
                 found = next(self._variations.proved(move, ()))
                 proved.keep(key, found if isinstance(found, Reason) else found[0], expensive=True)
             if not isinstance(known := proved.get(key) or move, Reason):
