@@ -7,14 +7,16 @@ from random import Random
 import pytest
 
 from nodesmith.analysis.explain.explainer import make_explanation
-from nodesmith.analysis.explain.subjects import find_subject
+from nodesmith.analysis.explain.subjects import ExplainSubject, find_subject
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys, kinds
+from nodesmith.api.annotations import DETACHED
 from nodesmith.inputs import load
 from nodesmith.planning.disruption.plan import plan_disruption
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.provisioning.pending_pods import plan_provisioning
+from nodesmith.sim.cluster.kubelets import READY_TIME
 from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.scheduler.scheduler import REFUSED_FOR
 from tests.support import manifests as m
@@ -75,6 +77,22 @@ async def test_the_replacement_of_a_move_that_waits_on_a_pdb_stays(folder, form)
     items = make_explanation(dumped(world, folder, form), Policy()).items
     found = {item.instance_type: (codes(item.reasons), item.load.pods) for item in items[:2]}
     assert found == {"s16": ({"Draining"}, 1), "s2": ({"HeldForMove"}, 0)}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@virtual
+async def test_a_move_that_waits_for_a_successor_is_seen_through_past_its_pdb(folder, form):
+    web = m.deployment("web", 1, "500m", annotations={keys.SUCCESSOR_FIRST: "true", READY_TIME: "2m"})
+    world, _ = await oversized(m.pdb("web", minAvailable=1), pod=web)
+    await world.until(lambda: any(pod.detached_from for pod in world.pods()))
+    await world.run(seconds=30)
+    plan, cluster = make_plan(dumped(world, folder, form), Policy()), dumped(world, folder, form)
+    (old,) = (state.pod for state in cluster.pods.all.values() if state.pod.detached_from)
+    (item,) = make_explanation(cluster, Policy(), ExplainSubject("pod", old.key)).items
+    assert (codes(item.reasons), item.reasons[1].until) == ({"Bound", "ReplicaStarting"}, DETACHED.read(old).deadline)
+    await world.settles()
+    assert (plan.launches, plan.moves, plan.blockers) == ([], [], [])
+    assert [(n.instance_type, n.settled.pods) for n in plan.nodes if n.settled] == [(*world.fleet, 1)] == [("s2", 1)]
 
 
 @virtual

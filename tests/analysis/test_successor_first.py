@@ -45,7 +45,7 @@ def explained(subject, *manifests):
 def test_the_fix_has_the_saving_and_not_the_nodes_price():
     objects = pinned(), node("a", s.replica("web"))
     plan, found = plan_of(*objects), make_explanation(model.build(POOL, *objects), Policy())
-    expected = {"pdbs": ["default/web"], "nodes": ["a"], "saving": 0.6}
+    expected = {"pdbs": ["default/web"], "nodes": ["a"], "saving": 0.6, "beyondThePlan": True}
     for result in map(msgspec.to_builtins, (plan, found)):
         assert (result["optIn"], result["blockers"][0]["optIn"], result["blockers"][0]["cost"]) == (
             *[expected] * 2,
@@ -74,6 +74,21 @@ def test_no_dollars_are_promised_that_the_annotation_would_not_free(objects, sai
     (fix,) = (blocker.reason.fix for blocker in plan.blockers if blocker.reason.object == "pdb/default/web")
     assert plan.opt_in is None
     assert said in fix if said else keys.SUCCESSOR_FIRST not in fix
+
+
+def test_a_plan_that_stops_early_does_not_claim_the_whole_saving():
+    nodes = [node("a", s.replica("web")), *(node(app, s.replica(app, cpu="3"), type_="s8") for app in "xyz")]
+    pool = m.pool(settings=m.EVERY_SAVING, budgets=[{"nodes": "1"}])
+    plan = make_plan(model.build(pool, pinned(), nodes), Policy(), steps=1)
+    assert (plan.complete, plan.opt_in.beyond_the_plan) == (False, False)
+    assert all(text.count("other moves would save anyway") >= 2 for text in (as_text(plan), plan_page(plan)))
+
+
+@pytest.mark.parametrize(("type_", "said"), [("s16", "which saves $0.6000"), ("s2", "lets drift replace its nodes")])
+def test_a_drifted_node_is_priced_too(type_, said):
+    claim, *rest = node("a", s.replica("web"), type_=type_)
+    claim["status"]["conditions"] += model.conditions("Drifted")
+    assert said in plan_of(pinned(), claim, rest).blockers[0].reason.fix
 
 
 def test_a_node_under_two_pdbs_needs_both():

@@ -102,8 +102,9 @@ def opt_in_section(found: OptIn | None) -> tuple[str, list[str]]:
     title = "Nodes that one annotation would free"
     if found is None:
         return title, []
+    beyond = " more" if found.beyond_the_plan else ", less what other moves would save anyway"
     return title, [
-        f"{keys.SUCCESSOR_FIRST}: true on {counted(len(found.pdbs), 'PDB')} would save {price(found.saving)} more.",
+        f"{keys.SUCCESSOR_FIRST}: true on {counted(len(found.pdbs), 'PDB')} would save {price(found.saving)}{beyond}.",
         f"annotate: {named(found.pdbs)}",
         f"frees: {named(found.nodes)}",
     ]

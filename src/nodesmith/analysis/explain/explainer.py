@@ -76,7 +76,7 @@ def make_explanation(
         if any(offers_opt_in(blocked.why) for blocked in blocked_by):
             forecast.play_round(but_not=left_out)
         of_pool = Explanation(model.now, [*pools], rank_blockers(blocked_by), notices)
-        return _with_opt_ins(of_pool, forecast, policy, in_all=False)
+        return _with_opt_ins(of_pool, forecast, policy, searched=steps > 0, in_all=False)
     notices += _shortcuts(of_nodes.unfinished, searched=steps > 0)
     now = forecast.play_round(but_not=left_out)
     going = {name for move in now.moves for name in move.remove} | {removal.node for removal in now.removals}
@@ -86,7 +86,7 @@ def make_explanation(
         of_each_node = [replace(item, reasons=[*item.reasons, *waits], departures=ways) for item in of_each_node]
     rest = (*of_pods.items(now, forecast.unschedulable), *pools, *of_buffers.items(now, forecast.unfilled), *gated)
     found = Explanation(model.now, [*_with_shared_waits(of_each_node, forecast), *rest], blockers, notices)
-    return _with_opt_ins(found, forecast, policy, in_all=subject is None)
+    return _with_opt_ins(found, forecast, policy, searched=steps > 0, in_all=subject is None)
 
 
 def _drain_of(model: Cluster, observed: ObservedState, node: NodeState) -> tuple[list[Reason], list[Reason]]:
@@ -97,7 +97,9 @@ def _drain_of(model: Cluster, observed: ObservedState, node: NodeState) -> tuple
     return list(filter(None, map(departures.wait_of, pods))), list(ways)
 
 
-def _with_opt_ins(found: Explanation, forecast: Forecast, policy: Policy, *, in_all: bool) -> Explanation:
+def _with_opt_ins(
+    found: Explanation, forecast: Forecast, policy: Policy, *, searched: bool, in_all: bool
+) -> Explanation:
     """Prices the annotation wherever it is the fix. Only then does it play the forecast to its end."""
     reasons = [*(blocker.reason for blocker in found.blockers), *(why for i in found.items for why in i.reasons)]
     if not any(map(offers_opt_in, reasons)):
@@ -105,7 +107,7 @@ def _with_opt_ins(found: Explanation, forecast: Forecast, policy: Policy, *, in_
     list(forecast.later_rounds())
     with planning_state(forecast.model, policy, forecast.observed) as planning:
         planning.hold_places()
-        opt_ins = price_opt_ins(planning, reasons, in_all=in_all)
+        opt_ins = price_opt_ins(planning, reasons, settled=searched and forecast.settled, in_all=in_all)
     items = [replace(item, reasons=list(map(opt_ins.priced, item.reasons))) for item in found.items]
     return replace(found, items=items, blockers=opt_ins.in_blockers(found.blockers), opt_in=opt_ins.total)
 

@@ -52,6 +52,7 @@ class OptIns:
         effect = f"which saves ${found.saving:,.4f} an hour"
         if others := some(pdb for pdb in found.pdbs if pdb != key):
             effect += f" together with the same for {others}"
+        effect += "" if found.beyond_the_plan else ", less what other moves would save anyway"
         offer, separator, rest = (why.fix or "").partition(";")
         return replace(why, fix=f"{offer}, {effect if found.saving else self.remarks[key]}{separator}{rest}")
 
@@ -64,14 +65,14 @@ class OptIns:
         ]
 
 
-def price_opt_ins(planning: PlanningState, reasons: Iterable[Reason], *, in_all: bool = True) -> OptIns:
+def price_opt_ins(planning: PlanningState, reasons: Iterable[Reason], *, settled: bool, in_all: bool = True) -> OptIns:
     """Prices the offers among the reasons, those on the costliest nodes first.
 
     Give it the state at the end of a forecast, or it would count what is saved without the annotation too.
     """
     if not (asked := dict.fromkeys(_pdb_of(why) for why in reasons if offers_opt_in(why))):
         return OptIns()
-    what_if, found = _OptInWhatIf(planning), OptIns()
+    what_if, found = _OptInWhatIf(planning, settled), OptIns()
     questions = max(POD_QUESTIONS // max(len(planning.cluster.pods.all), 1), LEAST_QUESTIONS)
     chosen = {pdb: what_if.freed_by(pdb) for pdb in asked if pdb in what_if.by_pdb}
     sets = sorted(dict.fromkeys(filter(None, chosen.values())), key=lambda nodes: -what_if.cost_of(nodes))
@@ -87,8 +88,8 @@ def price_opt_ins(planning: PlanningState, reasons: Iterable[Reason], *, in_all:
 class _OptInWhatIf:
     """Searches for moves, with their proofs, among the nodes that nothing else would hold."""
 
-    def __init__(self, planning: PlanningState) -> None:
-        self._planning, self._cluster = planning, planning.cluster
+    def __init__(self, planning: PlanningState, settled: bool) -> None:
+        self._planning, self._cluster, self._settled = planning, planning.cluster, settled
         candidates = list(filter(None, map(planning.candidate, self._cluster.nodes.values())))
         node_reasons = NodeReasons(planning)
         offers = ((c, _pdb_of(why)) for c in candidates for _, why in c.pdb_verdicts if offers_opt_in(why))
@@ -121,10 +122,11 @@ class _OptInWhatIf:
         going = {node: self._cluster.price_of(node) or 0 for move in moves for node in move.sources}
         pdbs = {pdb for candidate in candidates if candidate.node in going for pdb in self.pinned[candidate]}
         saving = dollars([*going.values(), *(-launch.price for move in moves for launch in move.launches)])
-        return OptIn(sorted(pdbs), sorted(node.name for node in going), max(saving, 0))
+        return OptIn(sorted(pdbs), sorted(node.name for node in going), max(saving, 0), self._settled)
 
     def _moves(self, nodes: list[NodeState]) -> list[Move]:
         planning, effort, moves = self._planning, SearchEffort(SearchLimits()), list[Move]()
+        effort.has_been_thorough = True  # the integer program would take seconds for each question
         with planning.trial():
             while nodes and effort.has_purchases_left:
                 evaluator = MoveEvaluator(planning, self._options, effort, TtlCache(), self._idle)

@@ -1,6 +1,7 @@
 """From a model to a plan."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 
 from nodesmith.analysis.plan import billing
 from nodesmith.analysis.plan.bound import lower_bound
@@ -156,4 +157,4 @@ def _reasons(forecast: Forecast, policy: Policy) -> tuple[dict[str, list[Reason]
             judged = (why for why in verdicts.get(node, ()) if candidate and why.code not in _NO_VERDICTS)
             found = [*node_reasons.of(node, candidate), *judged, forecast.waits.get(node.name)]
             reasons[node.name] = tidied(node, [*found, *node_reasons.remarks(node)])
-        return reasons, price_opt_ins(planning, (why for own in reasons.values() for why in own))
+        return reasons, price_opt_ins(planning, chain.from_iterable(reasons.values()), settled=forecast.settled)

@@ -202,13 +202,15 @@ class PlannedNode(PlanResultBase, frozen=True):
 
 
 class OptIn(PlanResultBase, frozen=True):
-    """What the annotation `successor-first` on some PDBs would save, beyond the plan."""
+    """What the annotation `successor-first` on some PDBs would save, at the end of the plan."""
 
     pdbs: list[str]
     nodes: list[str]
     """Those that would go."""
     saving: float
     """Less the price of their replacements."""
+    beyond_the_plan: bool = True
+    """False if the plan stopped early, so that its further moves might save some of that too."""
 
 
 class Blocker(PlanResultBase, frozen=True):
