@@ -163,6 +163,17 @@ async def test_a_detaching_is_one_recent_move():
 
 
 @virtual
+async def test_a_critical_pod_outlasts_a_detached_one():
+    critical = m.stateful_set("dns", 1, priorityClassName="system-cluster-critical")
+    world = await fleet(m.deployment("web", 1), critical)
+    world.cluster.timings.pod_stop = 20
+    world.drift()
+    await world.thaw()
+    await world.settles()
+    assert (detachings(world), len(world.evictions)) == (1, 2)
+
+
+@virtual
 async def test_the_old_pod_waits_for_min_ready_seconds():
     deployment = m.deployment("web", 1)
     deployment["spec"]["minReadySeconds"] = 900

@@ -181,7 +181,8 @@ class MoveEvictor:
         """A pod on the same node that this critical one outlasts, since it may be needed for that pod to stop."""
         now = self._ctx.clock.now()
         for other in self._ctx.store.pods_on(pod.spec.node_name) if is_critical(pod) else ():
-            ours = other.is_workload and other.controller and other.metadata.uid not in self._state.returned
+            owned = other.controller or other.detached_from
+            ours = other.is_workload and owned and other.metadata.uid not in self._state.returned
             if ours and not is_critical(other) and now < (other.metadata.deletion_timestamp or now) + OVERDUE_AFTER:
                 return other
         return None
