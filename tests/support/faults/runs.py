@@ -222,6 +222,9 @@ class _Run:
 
     def _may_wait(self, pod):
         if node := self.cluster.get(kinds.NODE, pod.spec.node_name):
+            others = (other for other in self.cluster.all(kinds.POD) if other.spec.node_name not in ("", node.name))
+            if any(set(pod.claim_keys) & set(other.claim_keys) for other in others):
+                return True  # only one node can mount its volume
             return not node.ready and (node.deleting or keys.DO_NOT_DISRUPT in node.metadata.annotations)
         app = self.layout.apps[pod.metadata.labels["app"]]
         needs_default = keys.NODE_POOL not in pod.spec.node_selector

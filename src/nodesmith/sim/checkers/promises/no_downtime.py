@@ -160,9 +160,8 @@ class DowntimeChecker(Checker, promise="Does no harm"):
 
     def _sets_out(self, pod: Pod, claim: TrackedClaim) -> None:
         timeout = rules.timeout(self.record.pool_of(claim), "drain-timeout")
-        ways = self._on_their_way[workload_of(pod)]
-        ways[:] = [way for way in ways if way.successor or self.record.now - way.since < rules.grace(way.pod) + STALE]
-        ways.append(_OnItsWay(pod, self.record.now, timeout))
+        if self.record.owners.want_back(pod):
+            self._on_their_way[workload_of(pod)].append(_OnItsWay(pod, self.record.now, timeout))
         self._set_out_last = pod.metadata.uid
 
     def _follow(self, old: Pod | None, new: Pod | None, author: str) -> None:
@@ -170,6 +169,7 @@ class DowntimeChecker(Checker, promise="Does no harm"):
         assert pod is not None
         ways, stays = self._on_their_way.get(workload := workload_of(pod), []), new is not None and is_replica(new)
         if old is None:
+            ways[:] = [way for way in ways if way.successor or now - way.since < rules.grace(way.pod) + STALE]
             if way := next((way for way in ways if way.successor is None and _may_succeed(pod, way.pod)), None):
                 way.successor, way.since = pod, now
             return
