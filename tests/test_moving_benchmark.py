@@ -48,6 +48,10 @@ POD_CASES = {
         [(20, "a", pod(READY, owner=DETACHED)), *SUCCESSOR, (30, "a", pod(EVICTED, owner=DETACHED)), (31, "a", None)],
         (1, 10, 0),
     ),
+    "detached, put back, then evicted": (
+        [(20, "a", pod(READY, owner=DETACHED)), (30, "a", pod(READY)), (90, "a", pod(EVICTED, **GOING))],
+        (2, 7, 10),
+    ),
     "a DaemonSet's": ([(20, "b", pod(node="", owner=AGENT)), (30, "b", pod(EVICTED, owner=AGENT))], (0, 7, 0)),
 }
 

@@ -229,7 +229,7 @@ def test_gated_kinds_are_read_and_a_workload_that_is_only_a_shape_is_not_run(tmp
     (path := tmp_path / "input.json").write_text("\n".join(map(json.dumps, given)))
     warnings = []
     views = {item.kind.name: item.view for item in read_setup([path], None, warnings.append).items}
-    assert (warnings, {"Deployment", "NodeOverlay"} & set(views)) == ([], {"NodeOverlay"})
+    assert (warnings, "NodeOverlay" in views, run(tmp_path, shape, m.pool(), span="1m").launches) == ([], True, 0)
     spec, template = views["CapacityBuffer"].spec, views["PodTemplate"]
     assert (spec.replicas, spec.scalable_ref, spec.pod_template_ref.name) == (3, None, template.name)
     assert template.template.spec.containers[0].resources.requests["cpu"] == "2"

@@ -9,7 +9,7 @@ from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import some
 from nodesmith.report import sections
 from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
-from nodesmith.sim.outcome import Event, NodeSummary, Outcome, TimelineEntry, WaitingObject
+from nodesmith.sim.outcome import DETACHED_MESSAGE, Event, NodeSummary, Outcome, TimelineEntry, WaitingObject
 
 BURST_SECONDS = 60
 TIMELINE_LINES = 60
@@ -74,7 +74,9 @@ def _describe(event: Event, moments: Sequence[TimelineEntry]) -> str:
             prefix = {"move": "", "rollback": "rolled back ", "remove": f"removing {first.node}: "}[event]
             return prefix + first.message + (f" (and {counted(count - 1, 'other')})" if count > 1 else "")
     verb = "evicted" if event == "evict" else "the scheduler preempted"
-    return f"{verb} {counted(count, 'pod')} from {some(moment.node for moment in moments)}"
+    detached = sum(moment.message == DETACHED_MESSAGE for moment in moments)
+    first_started = f" ({detached} detached until a successor is available)" if detached else ""
+    return f"{verb} {counted(count, 'pod')} from {some(moment.node for moment in moments)}{first_started}"
 
 
 def _type_counts(moments: Sequence[TimelineEntry]) -> str:

@@ -9,6 +9,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.totals import CpuAndMemory, DiskAndAddressCost
 
 Event = Literal["step", "move", "rollback", "launch", "evict", "preempt", "remove", "terminate"]
+DETACHED_MESSAGE = "detached, so its successor starts first"  # of an `evict` event
 
 
 class _Part(Struct, frozen=True, rename="camel"):

@@ -19,6 +19,7 @@ from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.observer import CLOUD, ApiChange, EvictionCause, SimObserver, VirtualMachine
 from nodesmith.sim.outcome import (
+    DETACHED_MESSAGE,
     Event,
     NodeSummary,
     Outcome,
@@ -126,7 +127,7 @@ class TimelineRecorder(SimObserver):
 
     def _note_detachment(self, pod: Pod) -> None:
         if pod.detached_from:
-            self.note("evict", pod=pod.key, node=pod.spec.node_name, message="detached, so its successor starts first")
+            self.note("evict", pod=pod.key, node=pod.spec.node_name, message=DETACHED_MESSAGE)
         else:
             self.note("step", message=f"put pod {pod.key} back in its ReplicaSet")
 

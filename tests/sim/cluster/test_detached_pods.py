@@ -9,14 +9,19 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import TEMPLATE_HASH
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.api.unstructured import merged
+from nodesmith.files.errors import InputError
 from nodesmith.inputs.workloads import SHAPE_ONLY
 from nodesmith.kube.port import EvictionBlocked, Refused, if_unchanged
 from nodesmith.planning.rules.detached import detaching, putting_back
+from nodesmith.report.simulation import as_text
 from nodesmith.sim.cluster.kubelets import HOLDS_LOCK
+from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.timeline import TimelineRecorder
 from tests.sim.world import World, node, priority_class
+from tests.support.controllers.layouts import Layout
 from tests.support.controllers.world import virtual
-from tests.support.manifests import deployment, pdb
+from tests.support.manifests import deployment, pdb, pool
+from tests.support.sim.simulating import run, scenario
 
 WEB = "default/web"
 
@@ -38,12 +43,15 @@ async def put_back(world, pod):
     await world.client().patch(kinds.POD, pod.key, {"metadata": putting_back(world.pod(pod.name))})
 
 
-def dumped(world, how):
-    """A new cluster from this one's pods, with its whole Deployment, a snapshot's outline of it, or none."""
-    whole = world.server.body(DEPLOYMENT, WEB)
+def owners_in_a_dump(whole, how):
+    """The whole Deployment, a snapshot's outline of it, or none."""
     outline = merged(whole, {"metadata": {"annotations": {SHAPE_ONLY: "true"}}, "spec": {"template": None}})
-    copy = World(seed=1)
-    owners = {"whole": [whole], "outline": [outline], "none": []}[how]
+    return {"whole": [whole], "outline": [outline], "none": []}[how]
+
+
+def dumped(world, how):
+    """A new cluster from this one's pods."""
+    copy, owners = World(seed=1), owners_in_a_dump(world.server.body(DEPLOYMENT, WEB), how)
     copy.apply(node("a"), *owners, *world.server.table(kinds.POD).bodies.values())
     return copy
 
@@ -196,3 +204,31 @@ async def test_the_timeline_has_one_eviction_for_each_detaching_however_it_ends(
     await sleep(1)
     assert [moment.event for moment in timeline.moments] == ["evict", "step", "evict"]
     assert all("detached" in moment.message for moment in timeline.moments[::2])
+
+
+def drifting_dump(how):
+    """A pool whose one node has drifted, with a single replica, and that much of its Deployment."""
+
+    async def build():
+        world = Layout(pool(after="Never"))
+        world.apply(deployment("web", 1))
+        await world.run(minutes=2)
+        kept = (kinds.KWOK_NODE_CLASS, kinds.NODE_POOL, kinds.NODE_CLAIM, kinds.NODE, kinds.POD, DEPLOYMENT)
+        *others, whole = (body for kind in kept for body in world.cluster.server.table(kind).bodies.values())
+        return [*others, *owners_in_a_dump(whole, how)]
+
+    drift = {"target": "nodepool/default", "merge": {"spec": {"template": {"metadata": {"labels": {"new": "yes"}}}}}}
+    return [*run_virtual(build()), scenario({"at": "1m", "patch": drift})]
+
+
+@pytest.mark.parametrize(("how", "detached"), [("whole", True), ("outline", True), ("none", False)])
+def test_a_dump_starts_a_successor_first_wherever_its_deployment_is_known(tmp_path, how, detached):
+    outcome = run(tmp_path, *drifting_dump(how))
+    assert (outcome.violations, outcome.evictions, [node.pods for node in outcome.nodes]) == ([], 1, [1])
+    assert ("1 detached" in as_text(outcome)) == detached
+
+
+def test_a_step_cannot_scale_the_outline_of_a_deployment(tmp_path):
+    scale = scenario({"at": "1m", "scale": {"target": "deployment/web", "replicas": 2}})
+    with pytest.raises(InputError, match="only the outline of Deployment default/web"):
+        run(tmp_path, pool(), *owners_in_a_dump(deployment("web", 1), "outline"), scale)

@@ -277,8 +277,9 @@ def _images(cluster: SimCluster) -> Iterator[str]:
     for kind in cluster.server.kinds:
         if kind is kinds.POD or kind.group in ("apps", "batch"):
             for body in cluster.server.table(kind).bodies.values():
-                spec: Any = body["spec"].get("template", body)["spec"]
-                yield from (str(c.get("image")) for c in (*spec["containers"], *spec.get("initContainers", ())))
+                spec: Any = body.get("spec", {}).get("template", body).get("spec", {})  # a snapshot's may have none
+                containers = (*spec.get("containers", ()), *spec.get("initContainers", ()))
+                yield from (str(container.get("image")) for container in containers)
 
 
 def _check_scope(
