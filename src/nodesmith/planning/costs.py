@@ -1,7 +1,9 @@
 """What a node costs to keep, how much of it is in use, and how much each of its pods minds an eviction."""
 
+import sys
+
 from nodesmith.api import keys
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.core.quantity import CPU, MEMORY, Resources
 from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.grouping import grouped
@@ -57,3 +59,9 @@ def workload_requests(node: NodeState) -> Resources:
         for resource, amount in state.cls.needs.requests if not state.cls.identity.terminating else ():
             total[resource] = total.get(resource, 0) + amount
     return total
+
+
+@until_pods_change
+def workload_keys(node: NodeState) -> list[str]:
+    """Returns `workload_of` for each of `node.workloads`. Replicas share one string."""
+    return [sys.intern(workload_of(state.pod)) for state in node.workloads]

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from nodesmith.api.core.pods import workload_of
 from nodesmith.cluster.state import NodeState, until_pods_change
-from nodesmith.planning.costs import dominant_share, pod_cost
-from nodesmith.planning.rules.candidates import staying_pods
+from nodesmith.planning.costs import dominant_share, pod_cost, workload_keys
 from nodesmith.planning.rules.downtime import Downtime
 from nodesmith.planning.rules.lost_work import at_risk_on, runs_to_completion
 from nodesmith.planning.rules.recent_moves import REMEMBERED_FOR, ForgottenAt, moves_remembered
@@ -74,6 +72,7 @@ def eviction_cost(
 @until_pods_change
 def _weights_by_workload(node: NodeState) -> dict[str, float]:
     weights: dict[str, float] = defaultdict(float)
-    for state in staying_pods(node):
-        weights[workload_of(state.pod)] += pod_cost(state.pod)
+    for workload, state in zip(workload_keys(node), node.workloads, strict=True):
+        if not state.cls.identity.terminating:
+            weights[workload] += pod_cost(state.pod)
     return weights

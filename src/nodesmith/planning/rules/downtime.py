@@ -3,15 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.core.pods import Pod, workload_of
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import PodDisruptionBudget
 from nodesmith.api.pool_settings import pool_settings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState, until_pods_change
+from nodesmith.planning.costs import workload_keys
 from nodesmith.planning.rules.departures import serves
 from nodesmith.planning.rules.eviction import EvictionVerdict
 from nodesmith.planning.rules.successor_first import SuccessorFirstRules
@@ -53,5 +54,5 @@ class Downtime:
 
 @until_pods_change
 def _serving(node: NodeState) -> tuple[list[str], list[Pod]]:
-    pods = [state.pod for state in node.workloads if serves(state.pod)]
-    return list(map(workload_of, pods)), pods
+    serving = [serves(state.pod) for state in node.workloads]
+    return list(compress(workload_keys(node), serving)), [state.pod for state in compress(node.workloads, serving)]
