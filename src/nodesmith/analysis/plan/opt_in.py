@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -27,7 +28,8 @@ from nodesmith.planning.rules.candidates import Candidate, DisruptionMethod
 from nodesmith.planning.rules.eviction import PDB_EXHAUSTED
 from nodesmith.planning.state import PlanningState
 
-POD_QUESTIONS, LEAST_QUESTIONS = 50_000, 2  # each question is a search, which takes longer the more pods there are
+PODS_TO_TRY = 1000  # on the nodes of single PDBs, since each is a search of its own
+NODES_IN_A_POD = 10  # to look so many nodes over takes as long as to move one pod
 _PASSING = (PDB_EXHAUSTED, "ConsolidateAfter", "BudgetInUse")
 
 
@@ -73,10 +75,11 @@ def price_opt_ins(planning: PlanningState, reasons: Iterable[Reason], *, settled
     if not (asked := dict.fromkeys(_pdb_of(why) for why in reasons if offers_opt_in(why))):
         return OptIns()
     what_if, found = _OptInWhatIf(planning, settled), OptIns()
-    questions = max(POD_QUESTIONS // max(len(planning.cluster.pods.all), 1), LEAST_QUESTIONS)
     chosen = {pdb: what_if.freed_by(pdb) for pdb in asked if pdb in what_if.by_pdb}
     sets = sorted(dict.fromkeys(filter(None, chosen.values())), key=lambda nodes: -what_if.cost_of(nodes))
-    affordable = {(), *sets[:questions]}
+    overhead = len(planning.cluster.nodes) / NODES_IN_A_POD
+    spent = accumulate((overhead + sum(len(candidate.pods) for candidate in nodes) for nodes in sets), initial=0.0)
+    affordable = {(), *(nodes for nodes, before in zip(sets, spent, strict=False) if before < PODS_TO_TRY)}
     for pdb, nodes in chosen.items():
         if nodes in affordable:
             found.by_pdb[pdb], found.remarks[pdb] = what_if.saving(nodes), _remark(nodes)
