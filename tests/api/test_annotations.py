@@ -17,6 +17,10 @@ VERSION_1 = {
     annotations.BACKOFF: f'{{"version":1,"failures":2,"until":{AT},"cause":"no room"}}',
     annotations.IDLE: f'{{"version":1,"share":0.25,"since":{AT}}}',
     annotations.RECENT_MOVES: f'{{"version":1,"workloads":{{"default/web":{AT}}}}}',
+    annotations.FAILED_SUCCESSORS: f'{{"version":1,"workloads":{{"default/web":{{"hash":"h","until":{AT}}}}}}}',
+    annotations.DETACHED: (
+        f'{{"version":1,"hash":"h","replicaSet":"web-h","replicaSetUid":"u","since":{AT},"deadline":{AT}}}'
+    ),
     annotations.SURGE: '{"version":1,"sources":["old"],"limits":{"cpu":8000}}',
     annotations.OWNERS: '{"version":1,"owners":[{"kind":"Job","key":"default/a","uid":"u","pods":2}]}',
     annotations.DRAIN: f'{{"version":1,"lastCall":{AT}}}',

@@ -62,7 +62,7 @@ class Cluster(PodLayout):
         self.classes: dict[str, NodeClass] = {}
         self.claims: dict[str, NodeClaim] = {}
         self.jobs: dict[str, Job] = {}
-        self._for_detaching: dict[Kind[Object], dict[str, Any]] = {kind: {} for kind in kinds.FOR_DETACHING}
+        self._for_detaching = tuple((kind, dict[str, Any]()) for kind in kinds.FOR_DETACHING)
         self.pdb_selectors_revision = 0
         """Rises whenever it may have changed which PDBs cover a pod."""
         self._pdbs: dict[str, dict[str, PodDisruptionBudget]] = {}
@@ -79,7 +79,7 @@ class Cluster(PodLayout):
     def _kept_as_they_are(self) -> dict[Kind[Object], dict[str, Any]]:
         classes: dict[Kind[Object], dict[str, Any]] = {self._class_kind: self.classes} if self._class_kind else {}
         gated = {kinds.NODE_OVERLAY: self.overlays.objects, **self.buffers.objects}
-        return {kinds.JOB: self.jobs, **gated, **classes, **self._for_detaching}
+        return {kinds.JOB: self.jobs, **gated, **classes, **dict(self._for_detaching)}
 
     def get(self, kind: Kind[T], key: str) -> T | None:
         """Returns a pool, a volume claim or an object of `FOR_DETACHING`, as the watch cache would."""
@@ -93,7 +93,7 @@ class Cluster(PodLayout):
 
     def _table(self, kind: Kind[T]) -> dict[str, T]:
         others: dict[Kind[Object], Any] = {kinds.NODE_POOL: self.pools, kinds.VOLUME_CLAIM: self.pods.volumes.claims}
-        return cast(dict[str, T], others[kind] if kind in others else self._for_detaching[kind])
+        return cast(dict[str, T], others[kind] if kind in others else dict(self._for_detaching)[kind])
 
     @property
     def unbound(self) -> Iterable[PodState]:

@@ -173,7 +173,7 @@ async def test_critical_pods_go_once_the_others_have_stopped(drifts, replicas):
 @pytest.mark.parametrize("restarts", [False, True])
 @virtual
 async def test_a_source_keeps_the_room_of_a_pod_that_cannot_be_created(restarts):
-    world, big = await oversized()
+    world, big = await oversized(pod=m.deployment("web", 1, "1", annotations={keys.SUCCESSOR_FIRST: "false"}))
     accept = world.cluster.webhooks.refuse()
     await world.until(lambda: world.evictions)
     for _ in range(4):

@@ -75,7 +75,8 @@ async def test_a_replacement_goes_through_the_phases_in_order(visited):
     world, _ = await oversized()
     await world.settles()
     preparing = "MARKING LAUNCHING AWAITING_TAINT AWAITING_REPLACEMENTS"
-    assert visited() == f"{preparing} EVICTING AWAITING_SUCCESSORS EVICTING DELETING FINISHING"
+    draining = "EVICTING AWAITING_SUCCESSORS EVICTING AWAITING_DETACHED"
+    assert visited() == f"{preparing} {draining} EVICTING DELETING FINISHING"
 
 
 @virtual

@@ -52,7 +52,7 @@ async def test_pods_that_leave_outside_a_move_are_evidence_too(way):
         world.apply(m.pdb("web", maxUnavailable=1))
     publish(world, "bad", broken=True)
     await world.thaw({"nodes": "1"})
-    await world.until(lambda: halt(world))
+    await world.until(lambda: halt(world), seconds=3600)  # each replica waits for the one before
     assert images(world).count("bad") == 3
 
 
@@ -64,13 +64,14 @@ async def test_consolidation_does_not_spread_an_image_that_is_unproven():
     publish(world, "bad", broken=True)
     await world.run(minutes=6)
     await world.thaw({"nodes": "1"})
-    await world.until(lambda: halt(world))
+    await world.until(lambda: halt(world), seconds=3600)  # each replica waits for the one before
     assert images(world).count("bad") == 3
 
 
 @virtual
 async def test_open_readiness_checks_outlive_a_restart_and_end_when_the_image_is_taken_back():
     world = await fleet(6)
+    world.apply(m.pdb("web", maxUnavailable=5))
     publish(world, "bad", broken=True)
     await world.thaw({"nodes": "1"})
     await world.run(minutes=4)

@@ -24,7 +24,8 @@ async def test_a_broken_image_never_takes_the_last_old_node_and_a_good_one_does(
     publish(world, "bad", broken=True)
     await world.thaw({"nodes": budget})
     await world.run(minutes=60)
-    assert ready(world) == 1
+    # Replicas that go one after another halt the roll at the third, unless their nodes' deadlines force them out.
+    assert ready(world) == (1 if template else max(1, size - 3))
     assert world.staying() & {"RollUnproven", "RollHalted"}
     publish(world, "good")
     await world.run(minutes=30)

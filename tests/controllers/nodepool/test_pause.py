@@ -90,7 +90,7 @@ async def test_a_pause_stops_a_roll_outlives_a_restart_and_is_resumed():
 async def test_a_pause_cuts_a_wave_short():
     world = Layout(frozen_pool("default", ONLY_S4, after="Never"))
     await world.add_nodes("s4", "s4")
-    world.apply(m.deployment("web", 2 * EVICTIONS_AT_ONCE, "60m", memory="10Mi"))
+    world.apply(m.deployment("web", 2 * EVICTIONS_AT_ONCE, "60m", memory="10Mi"), m.pdb("web", maxUnavailable="100%"))
     world.drift()
     await world.thaw()
     await world.until(lambda: len(world.nodes) > 2)

@@ -16,6 +16,8 @@ from tests.support import manifests as m
 from tests.support.cluster import model
 
 HOUR = timedelta(hours=1)
+# On a node that is not ours. With it, no eviction takes the workload down.
+SIBLING = [model.plain_node("other"), model.bound(model.replicas("web", 1, first=1)[0], "other")]
 
 
 def node(name, pods, *, quiet=0, idle=None, instance_type="s4"):
@@ -63,13 +65,13 @@ def appraise(cluster, saving, ahead=timedelta(0), reason=UNDERUTILIZED, host=Non
     ],
 )
 def test_what_one_eviction_costs(options, dollars):
-    cluster = cluster_of(node("a", model.replicas("web", 1, "1", **options)))
+    cluster = cluster_of(node("a", model.replicas("web", 1, "1", **options)), SIBLING)
     assert objective(cluster).eviction_cost(cluster.nodes["a"]) == pytest.approx(dollars)
 
 
 @pytest.mark.parametrize(("hours", "times"), [(-1, 1), (12, 1.5156), (24, 3), (48, 67)])
 def test_a_workload_that_was_moved_lately_costs_more(hours, times):
-    cluster = cluster_of(node("a", model.replicas("web", 1)), moved={"web": hours, "other": 48})
+    cluster = cluster_of(node("a", model.replicas("web", 1)), SIBLING, moved={"web": hours, "other": 48})
     assert objective(cluster).eviction_cost(cluster.nodes["a"]) == pytest.approx(0.1 * times, rel=1e-3)
 
 
@@ -160,7 +162,7 @@ def test_waiting_counts_for_a_node_that_costs_far_less_than_the_rest_of_its_pool
     types = (*model.SMALL, m.instance_type("cheap", 4, 16, 0.02))
     idle = IDLE.entry(IdleRecord(1, 0.98, model.NOW - 24 * HOUR))
     cheap = model.ready_node("a", "cheap", pods=model.replicas("web", 1), annotations=idle, types=types)
-    cluster = model.build(m.pool(settings={"eviction-price": "0.1"}), cheap, full("n"), types=types)
+    cluster = model.build(m.pool(settings={"eviction-price": "0.1"}), cheap, full("n"), SIBLING, types=types)
     assert appraise(cluster, 0.02).wait is None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod, workload_of
@@ -91,7 +91,7 @@ class ReplicaTracker:
         entries = (entry for entry in self._displaced.get(workload, ()) if self._is_on_its_way(entry, began))
         displaced = [Displaced(entry.predecessor, entry.pod, entry.since) for entry in entries]
         displaced += (Displaced(pod, None, now) for pod in asked if pod.ready)
-        starting = (pod for pod in active if pod.spec.node_name and not pod.ready and self._is_young(pod, None))
+        starting = (pod for pod in active if pod.spec.node_name and not pod.ready and self._is_young(pod, None, pod))
         replicas = Replicas(active, displaced, next(starting, None))
         # An earlier controller may have evicted pods whose successors a quota or a webhook still holds up.
         if pods and now < self._started + UNKNOWN_OWNER_TIMEOUT:
@@ -103,12 +103,13 @@ class ReplicaTracker:
     def _is_on_its_way(self, entry: ExpectedSuccessor, began: datetime | None) -> bool:
         if entry.pod is None:
             return self._ctx.clock.now() < entry.since + UNKNOWN_OWNER_TIMEOUT
-        return self._is_young(entry.pod, began, self.settings_of(entry.predecessor).drain_timeout)
+        return self._is_young(entry.pod, began, entry.predecessor)
 
-    def _is_young(self, pod: Pod, began: datetime | None, timeout: timedelta | None = None) -> bool:
-        """Whether a pod that is not Ready may still be starting, rather than broken."""
-        now = self._ctx.clock.now()
-        oldest = min(now - (timeout or self.settings_of(pod).drain_timeout), began or now)
+    def _is_young(self, pod: Pod, began: datetime | None, predecessor: Pod) -> bool:
+        """Whether a pod that is not Ready may still be starting, rather than broken. Either may have no node."""
+        hosted = [own for own in (pod, predecessor) if managed_claim(self._ctx, own.spec.node_name)]
+        now, timeout = self._ctx.clock.now(), max(self.settings_of(own).drain_timeout for own in hosted or [pod])
+        oldest = min(now - timeout, began or now)
         return (pod.metadata.creation_timestamp or oldest) >= oldest
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:

@@ -65,7 +65,13 @@ class Drainer:
     async def send_off(self, departure: Departure, replicas: ReplicaTracker) -> None:
         """Evicts or detaches one pod, as decided. A failure goes into `refusals`."""
         pod = departure.pod
-        await (self._detach(departure, replicas) if departure.detaches else self._evict(pod))
+        if departure.dry_run:
+            if await self._may_evict(pod):
+                self._back_off(pod, ApiError("a sibling is still starting"))
+        elif not departure.detaches:
+            await self._evict(pod)
+        elif departure.past_pdb or await self._may_evict(pod):  # only its owner may have a successor unlock a PDB
+            await self._detach(departure, replicas)
         if departure.goes_down and pod.metadata.uid not in self.refusals:
             message = f"Its workload's last Ready replica went before a successor started, since {departure.goes_down}"
             self._ctx.events.warning(POD, pod, "EvictedWithoutSuccessor", message)
@@ -101,14 +107,16 @@ class Drainer:
             self.record(pod, "evicted")
             ctx.events.normal(POD, pod, "Evicted", f"Evicted pod: {self._cause}")
 
-    async def _detach(self, departure: Departure, replicas: ReplicaTracker) -> None:
-        ctx, pod = self._ctx, departure.pod
+    async def _may_evict(self, pod: Pod) -> bool:
         try:
-            if not departure.past_pdb:  # a successor would unlock a PDB, which only its owner may choose
-                await ctx.api.evict(pod, dry_run=True)
+            await self._ctx.api.evict(pod, dry_run=True)
         except ApiError as error:
             self._back_off(pod, error)
-            return
+            return False
+        return True
+
+    async def _detach(self, departure: Departure, replicas: ReplicaTracker) -> None:
+        ctx, pod = self._ctx, departure.pod
         try:
             await replicas.detacher.detach(departure, replicas.settings_of(pod))
         except ApiError as error:

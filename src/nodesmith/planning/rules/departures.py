@@ -54,6 +54,8 @@ class Departure:
     """Why it may not go yet."""
     moving_since: datetime | None = None
     """When a sibling that it waits for last set out. The workload's progress is the drain's too."""
+    dry_run: bool = False
+    """Whether it must wait, but its PDB refuses too. It is then asked for all the same, since refusals are counted."""
     detaches: bool = False
     past_pdb: bool = False
     """Whether its PDB lets it go only beside its successor."""
@@ -94,6 +96,8 @@ class Departures:
             return Departure(pod)
         replicas, verdict = self._replicas_of(workload_of(pod)), self._verdict_on(pod)
         if may_wait and (message := self._sibling_ahead(verdict, replicas)):
+            if verdict.pdb_refusal and not self._rules.frees(verdict):
+                return Departure(pod, dry_run=True)
             since = max((entry.since for entry in replicas.displaced), default=None)
             return Departure(pod, Reason(REPLICA_STARTING, message, f"pod/{pod.key}"), since)
         last, frees = replicas.ready <= 1, self._rules.frees(verdict)
@@ -105,7 +109,7 @@ class Departures:
 
     def take(self, pod: Pod, *, may_wait: bool = True) -> Departure:
         """Returns how the pod leaves, and has later answers count it as on its way."""
-        if (departure := self.of(pod, may_wait=may_wait)).wait is None and serves(pod):
+        if (departure := self.of(pod, may_wait=may_wait)).wait is None and not departure.dry_run and serves(pod):
             replicas = self._replicas_of(workload_of(pod))
             replicas.displaced.append(Displaced(pod, None, self._verdict_on(pod).now))
             replicas.ready -= 1
