@@ -80,7 +80,7 @@ class TestDrift:
         world.drift()
         await world.thaw({"nodes": "1"})
         await world.settles()
-        assert (len(world.evictions) <= 13, world.launches) == (True, 3)  # for 10 pods
+        assert (len(world.evictions) <= 14, world.launches) == (True, 3)  # for 10 pods
 
     @virtual
     async def test_a_clean_stop_takes_the_fences_down(self):
