@@ -1,5 +1,6 @@
 """Workloads stay up through moves and expiry: replicas go one after another, and a last one after its successor."""
 
+import msgspec
 import pytest
 
 from nodesmith.api import keys
@@ -8,7 +9,7 @@ from nodesmith.api.core.pods import workload_of
 from nodesmith.api.kinds import DEPLOYMENT, NODE, NODE_CLAIM, NODE_POOL, POD, SERVICE
 from nodesmith.controllers.nodeclaim.writes import note_interruption
 from nodesmith.kube.port import ApiError, Refused
-from nodesmith.planning.rules.detached import has_record
+from nodesmith.planning.rules.detached import has_record, putting_back
 from nodesmith.sim.cluster.kubelets import HOLDS_LOCK
 from tests.support import manifests as m
 from tests.support.controllers.layouts import Layout, frozen_pool
@@ -390,6 +391,18 @@ async def test_expiry_waits_for_a_successor_only_until_its_deadline(grace, secon
     await world.run(seconds=50)
     assert world.cluster.get(NODE_CLAIM, old.name) is None
     assert bool(FAILED_SUCCESSORS.read(world.cluster.get(NODE_POOL, "default"))) == (grace is None)
+
+
+@virtual
+async def test_a_pod_that_is_put_back_is_not_evicted_while_its_replica_set_may_be_deleting_the_other():
+    world, _ = await expiring(m.deployment("web", 1, annotations=SLOW))
+    await world.until(lambda: detached(world))
+    (pod,) = detached(world)
+    world.patch(POD, pod.key, msgspec.to_builtins({"metadata": putting_back(pod)}))
+    await world.run(seconds=9)
+    assert (detachings(world), world.evictions) == (1, [])
+    await world.settles()
+    assert (min(ready_counts(world)), detachings(world)) == (1, 2)
 
 
 @virtual

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod, workload_of
@@ -18,6 +18,8 @@ from nodesmith.planning.rules.departures import Departures, Displaced, Replicas,
 from nodesmith.planning.rules.eviction import EvictionVerdict
 from nodesmith.planning.rules.lost_work import runs_to_completion
 
+REPLICA_SET_REACTS_WITHIN = timedelta(seconds=10)
+
 
 class ReplicaTracker:
     """Follows the replicas that any drain has displaced, until their successors are Ready."""
@@ -30,6 +32,7 @@ class ReplicaTracker:
         self._active = ObjectIndex[Pod](lambda pod: workload_of(pod) if _is_replica(pod) else "")
         self._displaced: dict[str, ExpectedSuccessors] = {}  # by workload
         self._asked: dict[str, Pod] = {}  # by UID, while the request is in flight
+        self._put_back: dict[str, datetime] = {}  # by workload, until when its ReplicaSet may have yet to react
         ctx.store.subscribe(kinds.POD, self._active.update)
         ctx.store.subscribe(kinds.POD, self._on_pod)
 
@@ -92,7 +95,7 @@ class ReplicaTracker:
         displaced = [Displaced(entry.predecessor, entry.pod, entry.since) for entry in entries]
         displaced += (Displaced(pod, None, now) for pod in asked if pod.ready)
         starting = (pod for pod in active if pod.spec.node_name and not pod.ready and self._is_young(pod, None, pod))
-        replicas = Replicas(active, displaced, next(starting, None))
+        replicas = Replicas(active, displaced, next(starting, None), now < self._put_back.get(workload, now))
         # An earlier controller may have evicted pods whose successors a quota or a webhook still holds up.
         if pods and now < self._started + UNKNOWN_OWNER_TIMEOUT:
             deployment = self.detacher.rules().deployment_of(next(iter(pods)))
@@ -116,6 +119,10 @@ class ReplicaTracker:
         if old and new and old.metadata.uid != new.metadata.uid:  # a list can show a namesake in a pod's place
             self._on_pod(old, None)
             old = None
+        if old and new and old.detached_from and new.controller:
+            now = self._ctx.clock.now()
+            self._put_back = {name: until for name, until in self._put_back.items() if now < until}
+            self._put_back[workload_of(new)] = now + REPLICA_SET_REACTS_WITHIN
         if (pod := old or new) is None or not (self._displaced or self._asked or old is None):
             return
         expected = self._displaced.get(workload := workload_of(pod)) or ExpectedSuccessors()

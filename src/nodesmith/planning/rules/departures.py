@@ -37,6 +37,8 @@ class Replicas:
     displaced: list[Displaced] = field(default_factory=list)
     starting: Pod | None = None
     """One that is young, has a node and is not Ready, whatever it was made for."""
+    has_one_too_many: bool = False
+    """Whether a pod has just been put back, so that its ReplicaSet is about to delete one of its own choice."""
 
     def __post_init__(self) -> None:
         own = [pod for pod in self.active if not pod.detached_from]
@@ -128,6 +130,8 @@ class Departures:
         pod, displaced, last = verdict.pod, replicas.displaced, replicas.ready <= 1
         if replicas.detached:
             return f"pod {pod.key} goes once pod {replicas.detached.key} has a successor"
+        if replicas.has_one_too_many:
+            return f"pod {pod.key} goes once its ReplicaSet has deleted the pod that it has too many"
         if displaced and (last or (len(displaced) >= replicas.total // ONE_IN and not covering(pod, verdict.pdbs))):
             earlier, successor, _ = displaced[0]
             missing = f"the successor of pod {earlier.key}" if earlier else "its Deployment's missing replica"
