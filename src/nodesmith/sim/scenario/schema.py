@@ -254,6 +254,46 @@ class Step(_Part, frozen=True):
         return {name: value for name, value in named if isinstance(value, Action)}
 
 
+class RecordedNode(_Part, frozen=True):
+    """A node that the real cluster had. Without `at` it was there at the start, and without `until` at the end."""
+
+    name: Name
+    node_pool: str = ""
+    instance_type: str = ""
+    zone: str = ""
+    capacity_type: str = ""
+    price: Annotated[float, Meta(ge=0)] | None = None  # dollars an hour
+    at: Seconds | None = None
+    until: Seconds | None = None
+    age: Seconds = Seconds(0)  # at the start
+
+
+class RecordedEvictions(_Part, frozen=True):
+    """The pods that the real cluster evicted in one step of its history."""
+
+    at: Seconds
+    count: Annotated[int, Meta(ge=0)]
+
+
+class RecordedGap(_Part, frozen=True):
+    """A time of which the metrics say nothing."""
+
+    at: Seconds
+    until: Seconds
+
+
+class Recorded(_Part, frozen=True):
+    """What really happened in the time that the steps replay. None is what the metrics did not have."""
+
+    source: str = ""
+    prices: str = ""
+    replayed: tuple[str, ...] = ()  # the workloads that only the steps scale or run, as KIND/NAMESPACE/NAME
+    gaps: tuple[RecordedGap, ...] = ()
+    notes: tuple[str, ...] = ()
+    nodes: tuple[RecordedNode, ...] | None = None
+    evictions: tuple[RecordedEvictions, ...] | None = None
+
+
 class ScenarioSpec(_Part, frozen=True):
     """The `spec` of a Scenario."""
 
@@ -262,6 +302,7 @@ class ScenarioSpec(_Part, frozen=True):
     world: WorldSpec = WorldSpec()
     nodes: tuple[InitialNode, ...] = ()
     steps: tuple[Step, ...] = ()
+    recorded: Recorded | None = None
 
 
 class ScenarioDocument(_Part, frozen=True):
