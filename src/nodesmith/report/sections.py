@@ -43,6 +43,14 @@ def price(dollars: float) -> str:
     return f"{hourly(dollars)} an hour ({monthly(dollars)} a month)"
 
 
+def spent(dollars: float) -> str:
+    return f"${dollars:,.{2 if dollars >= 1 else 4}f}"
+
+
+def span(seconds: float) -> str:
+    return format_duration(timedelta(seconds=seconds))
+
+
 def extras(cost: DiskAndAddressCost, show: Callable[[float], str]) -> str:
     """Words for the cost of disks and addresses, or "" if there is none."""
     parts = {"disks": cost.disks, "public addresses": cost.addresses}

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 
-from nodesmith.api.core.duration import format_duration, format_time
+from nodesmith.api.core.duration import format_time
 from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import some
-from nodesmith.report import sections
+from nodesmith.report import harm, sections
+from nodesmith.report.sections import span, spent
 from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
 from nodesmith.sim.outcome import Event, NodeSummary, Outcome, TimelineEntry, WaitingObject
 
@@ -17,11 +17,13 @@ LISTED = 10
 
 
 def as_text(outcome: Outcome) -> str:
-    summary = f"Summary of {_span(outcome.seconds)} from {format_time(outcome.start)}, seed {outcome.seed}"
-    timed = ((found, _span((found.time - outcome.start).total_seconds())) for found in outcome.violations)
+    summary = f"Summary of {span(outcome.seconds)} from {format_time(outcome.start)}, seed {outcome.seed}"
+    timed = ((found, span((found.time - outcome.start).total_seconds())) for found in outcome.violations)
     parts = {
         "Timeline": _timeline(outcome.timeline),
         "Nodes at the end": _nodes(outcome.nodes),
+        "Workloads, the worst hit first": harm.workload_table(outcome.harm),
+        "Failed Jobs": _first(harm.failure_lines(outcome.harm)),
         "Still waiting": _waiting(outcome),
         "Broken promises": _first([f"{found.promise}, after {time}: {found.message}" for found, time in timed]),
         summary: _summary(outcome),
@@ -107,28 +109,24 @@ def _waiting(outcome: Outcome) -> list[str]:
 
 def _summary(outcome: Outcome) -> list[str]:
     cost, pending = outcome.cost, outcome.time_pending
-    waits = f"median {_span(pending.median)}, 95th percentile {_span(pending.p95)}, longest {_span(pending.longest)}"
+    waits = f"median {span(pending.median)}, 95th percentile {span(pending.p95)}, longest {span(pending.longest)}"
     rate = f"${cost.before:,.4f} at the start, ${cost.peak:,.4f} at most, ${cost.after:,.4f} at the end"
     unbound = f"{len(outcome.pending_pods)} without a node at the end"
     rows = [
-        ("Bill", f"{_spent(cost.total)}, at {outcome.prices}"),
-        *([("Of which", extras)] if (extras := sections.extras(cost.extras, _spent)) else []),
+        ("Bill", f"{spent(cost.total)}{harm.beside_the_bill(outcome.harm)}, at {outcome.prices}"),
+        *([("Of which", extras)] if (extras := sections.extras(cost.extras, spent)) else []),
         ("An hour", f"{rate} (${cost.after * HOURS_A_MONTH:,.0f} a month)"),
         ("Nodes", f"{outcome.launches} launched, {outcome.deletions} deleted, {len(outcome.nodes)} at the end"),
-        ("Pods", f"{outcome.evictions} evicted, {outcome.preemptions} preempted, {unbound}"),
+        ("Node lifetimes", harm.lifetimes(outcome.node_lifetimes)),
+        ("Pods", f"{harm.disruptions(outcome.harm)}, {unbound}"),
+        ("DaemonSets", f"{counted(outcome.harm.daemon_set_evictions, 'pod')} evicted with their nodes"),
+        ("No Ready replica", harm.downtime(outcome.harm)),
+        *([("Jobs", jobs)] if (jobs := harm.jobs(outcome.harm)) else []),
         ("Time pending", f"{waits}, over {counted(pending.pods, 'pod')}" if pending.pods else "none"),
         ("Churn", f"{counted(outcome.rebuys, 'rebuy')}, {counted(outcome.rollbacks, 'rollback')}"),
         ("Promises", counted(len(outcome.violations), "violation") if outcome.violations else "all kept"),
     ]
     return table(rows)
-
-
-def _spent(dollars: float) -> str:
-    return f"${dollars:,.{2 if dollars >= 1 else 4}f}"
-
-
-def _span(seconds: float) -> str:
-    return format_duration(timedelta(seconds=seconds))
 
 
 def _first(lines: Sequence[str]) -> list[str]:

@@ -9,6 +9,7 @@ from nodesmith.api.reasons import Reason
 from nodesmith.cluster.totals import CpuAndMemory, DiskAndAddressCost
 
 Event = Literal["step", "move", "rollback", "launch", "evict", "preempt", "remove", "terminate"]
+EvictionPrice = float | Literal["default"]
 
 
 class _Part(Struct, frozen=True, rename="camel"):
@@ -86,6 +87,71 @@ class TimelineEntry(_Part, frozen=True, omit_defaults=True):
     capacity_type: str = ""
 
 
+class FailedJob(_Part, frozen=True):
+    """A Job that failed during a run, or a lost pod that runs once and has no Job."""
+
+    name: str
+    second: float
+    reason: str
+
+
+class WorkloadHarm(_Part, frozen=True):
+    """What a run did to one workload."""
+
+    workload: str  # such as deployment/shop/web
+    moves: int = 0
+    """Its pods that the controller evicted or deleted, or had an operator move."""
+    lost_pods: int = 0
+    """Those that were preempted, or went down with a node."""
+    seconds_down: float | None = None
+    """With no Ready replica, apart from the starts that succeeded. None for Jobs and DaemonSets."""
+    seconds_starting: float | None = None
+    """Until its first Ready replica, once it was created or scaled up from zero."""
+    failed_jobs: int = 0
+    completed_jobs: int = 0
+    failures: list[FailedJob] = field(default_factory=list)
+
+    @property
+    def severity(self) -> tuple[float, ...]:
+        """A sort key that is greater for worse harm, and all zeros for none."""
+        return self.failed_jobs, self.seconds_down or 0, self.moves + self.lost_pods
+
+
+class Harm(_Part, frozen=True):
+    """What a run did to the workloads, the worst hit first. The totals leave out DaemonSets, but for their own."""
+
+    moves: int = 0
+    lost_pods: int = 0
+    seconds_down: float = 0.0
+    failed_jobs: int = 0
+    completed_jobs: int = 0
+    daemon_set_evictions: int = 0
+    workloads: list[WorkloadHarm] = field(default_factory=list)
+    daemon_sets: list[WorkloadHarm] = field(default_factory=list)
+
+    @property
+    def harmed(self) -> list[WorkloadHarm]:
+        return [workload for workload in self.workloads if any(workload.severity)]
+
+
+class NodeLifetime(_Part, frozen=True):
+    """How long a node lived, until it was removed or the run ended."""
+
+    node: str
+    instance_type: str
+    seconds: float
+    removed: bool
+
+
+class NodeLifetimes(_Part, frozen=True):
+    """The nodes' lifetimes. The three figures are seconds, of the removed nodes alone, or None if there were none."""
+
+    shortest: float | None = None
+    median: float | None = None
+    longest: float | None = None
+    nodes: list[NodeLifetime] = field(default_factory=list)
+
+
 class Outcome(_Part, frozen=True):
     """The result of a simulation."""
 
@@ -109,3 +175,5 @@ class Outcome(_Part, frozen=True):
     timeline: list[TimelineEntry]
     nodes_before: list[NodeSummary] = field(default_factory=list)
     staying: list[StayingNode] = field(default_factory=list)
+    harm: Harm = field(default_factory=Harm)
+    node_lifetimes: NodeLifetimes = field(default_factory=NodeLifetimes)

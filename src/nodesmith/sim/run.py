@@ -7,15 +7,18 @@ from datetime import timedelta
 from pathlib import Path
 from random import Random
 
-from nodesmith.api import kinds
+import msgspec
+
+from nodesmith.api import keys, kinds
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.files.errors import InputError
-from nodesmith.inputs.items import of_kind
+from nodesmith.inputs.items import InputObject, of_kind
 from nodesmith.planning.controller_status import policy_posted_on
 from nodesmith.sim.checkers.record.cluster import ControllerGates
 from nodesmith.sim.checkers.suite import CheckerSuite
+from nodesmith.sim.harm import HarmRecorder, node_lifetimes
 from nodesmith.sim.loop import run_virtual
-from nodesmith.sim.outcome import Outcome
+from nodesmith.sim.outcome import EvictionPrice, Outcome
 from nodesmith.sim.scenario.reading import Scenario
 from nodesmith.sim.scenario.steps import ScenarioStepRunner, validate_steps
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
@@ -39,6 +42,7 @@ def simulate(
     preference_policy: str | None = None,
     min_values_policy: str | None = None,
     ignore_dra_requests: bool | None = None,
+    eviction_price: EvictionPrice | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
     on_warning: Callable[[str], None] = lambda warning: None,
 ) -> Outcome:
@@ -58,6 +62,7 @@ def simulate(
         simulation = Simulation(cluster, seed, settings=Settings(policy=policy))
         gates = ControllerGates(policy.static_capacity, policy.capacity_buffer, policy.node_repair)
         checkers, timeline = CheckerSuite(cluster, gates), TimelineRecorder(cluster)
+        harm = HarmRecorder(cluster)
         simulation.on_log = timeline.note_log
         steps = ScenarioStepRunner(simulation, checkers, setup.applied, Random(f"steps {seed}"), timeline, warn)
         async with simulation, asyncio.TaskGroup() as tasks:
@@ -69,10 +74,11 @@ def simulate(
                 if "exception" in line:
                     warn(f"a fault in nodesmith itself: {line['event']}: {line['exception'].splitlines()[-1]}")
             outcome = summarize_run(setup, seconds, simulation, timeline, checkers)
-            outcome.warnings.extend(warnings)
-            return outcome
+            measured = {"harm": harm.summary(), "node_lifetimes": node_lifetimes(cluster)}
+            return msgspec.structs.replace(outcome, warnings=list(warnings), **measured)
 
     setup = read_setup(paths, catalogue, warn)
+    setup = setup if eviction_price is None else _with_eviction_price(setup, eviction_price)
     seconds = _seconds(setup, duration)
     pools = (pool for _, pool in of_kind(setup.items, kinds.NODE_POOL) if setup.class_kind.is_named_by(pool.class_ref))
     _check_flag("--preference-policy", preference_policy, "Respect", "Ignore")
@@ -85,6 +91,17 @@ def simulate(
     if setup.scenario and setup.scenario.entries:
         run_virtual(validate(setup.scenario))
     return run_virtual(run())
+
+
+def _with_eviction_price(setup: SimulationInput, price: EvictionPrice) -> SimulationInput:
+    """Sets the price on every pool, also on those that the scenario applies later."""
+    annotations = {f"{keys.OWN_PREFIX}eviction-price": None if price == "default" else str(price)}
+
+    def priced(items: Sequence[InputObject]) -> list[InputObject]:
+        return [i.edited({"metadata": {"annotations": annotations}}) if i.kind is kinds.NODE_POOL else i for i in items]
+
+    applied = {step: priced(items) for step, items in setup.applied.items()}
+    return replace(setup, items=priced(setup.items), applied=applied, all_items=priced(setup.all_items))
 
 
 def _check_flag(flag: str, value: str | None, first: str, second: str) -> None:

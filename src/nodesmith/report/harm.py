@@ -1,0 +1,74 @@
+"""Words and tables for what a simulation did to workloads and nodes."""
+
+from nodesmith.report.sections import left_out, span
+from nodesmith.report.text import counted, table
+from nodesmith.sim.outcome import Harm, NodeLifetimes, WorkloadHarm
+
+WORKLOADS_SHOWN = 10
+
+
+def workload_table(harm: Harm) -> list[str]:
+    harmed = harm.harmed
+    if not harmed:
+        return []
+    rows = [
+        (one.workload, f"{one.moves:,}", f"{one.lost_pods:,}", down(one), failed(one))
+        for one in harmed[:WORKLOADS_SHOWN]
+    ]
+    heads = "WORKLOAD", "MOVES", "PODS LOST", "NO READY REPLICA", "FAILED JOBS"
+    untouched = len(harm.workloads) - len(harmed)
+    rest = [f"{counted(untouched, 'other workload')} came to no harm."] if untouched else []
+    return [*table([heads, *rows], right=(1, 2, 3, 4)), *left_out(len(harmed), WORKLOADS_SHOWN), *rest]
+
+
+def down(workload: WorkloadHarm) -> str:
+    return "-" if workload.seconds_down is None else span(workload.seconds_down)
+
+
+def failed(workload: WorkloadHarm) -> str:
+    ended = workload.failed_jobs + workload.completed_jobs
+    return f"{workload.failed_jobs:,} of {ended:,}" if ended else "-"
+
+
+def in_words(workload: WorkloadHarm) -> list[str]:
+    """Each kind of harm that the workload came to, the worst first."""
+    parts = (
+        (workload.failed_jobs, counted(workload.failed_jobs, "failed Job")),
+        (workload.seconds_down, f"{down(workload)} with no Ready replica"),
+        (workload.moves, counted(workload.moves, "move")),
+        (workload.lost_pods, f"{counted(workload.lost_pods, 'pod')} lost"),
+    )
+    return [words for amount, words in parts if amount]
+
+
+def failure_lines(harm: Harm) -> list[str]:
+    failures = sorted((job for workload in harm.workloads for job in workload.failures), key=lambda job: job.second)
+    return [f"{job.name}, after {span(job.second)}: {job.reason}" for job in failures]
+
+
+def beside_the_bill(harm: Harm) -> str:
+    """The words that follow a bill, since a Job that fails stops costing money."""
+    return f" with {counted(harm.failed_jobs, 'Job')} failed, whose work is not done" if harm.failed_jobs else ""
+
+
+def disruptions(harm: Harm) -> str:
+    return f"{harm.moves:,} moved, {harm.lost_pods:,} lost to preemption or a failed node"
+
+
+def downtime(harm: Harm) -> str:
+    count = sum(bool(workload.seconds_down) for workload in harm.workloads)
+    return f"{span(harm.seconds_down)} in all, over {counted(count, 'workload')}" if count else "never"
+
+
+def jobs(harm: Harm) -> str:
+    ended = harm.failed_jobs or harm.completed_jobs
+    return f"{harm.failed_jobs:,} failed, {harm.completed_jobs:,} completed" if ended else ""
+
+
+def lifetimes(found: NodeLifetimes) -> str:
+    running = [node.seconds for node in found.nodes if not node.removed]
+    parts = [f"the oldest that is left has run for {span(max(running))}"] if running else []
+    if found.shortest is not None and found.median is not None and found.longest is not None:
+        figures = f"shortest {span(found.shortest)}, median {span(found.median)}, longest {span(found.longest)}"
+        parts.insert(0, f"{figures} of those deleted")
+    return "; ".join(parts) or "there were no nodes"
