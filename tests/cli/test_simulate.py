@@ -64,7 +64,7 @@ def test_text_tells_the_story_and_names_stay_text(simulate, small):
     assert "0:00:01  0.1000  launched 1 node: 1 s2\n" in out
     assert "> roll out deployment/web with image [red]x\\x1b[2J\n" in out
     assert " and 2 like it: " in out
-    assert "Promises      all kept" in out
+    assert "Promises          all kept" in out
 
 
 def test_a_long_timeline_is_cut_in_the_middle(simulate, small):

@@ -7,6 +7,7 @@ import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -41,9 +42,32 @@ class InputStream:
             raise InputError(f"{self.name}: larger than the limit of {self._most:,} bytes{self._advice}")
 
 
+class CapturedFile(str):
+    """The name of a pipe or of standard input, with all that was read from it."""
+
+    data: bytes
+
+
+def rereadable(paths: Sequence[str | Path]) -> list[str]:
+    """Returns the files that the paths name, in a form that other processes can read too. Raises InputError."""
+    files = []
+    for file in files_of(paths):
+        # Another process has its own /dev/stdin and /dev/fd, whatever they lead to in this one.
+        if file == "-" or file.startswith(("/dev/", "/proc/")) or not Path(file).is_file():
+            with opened(file) as stream:
+                file = CapturedFile(stream.name)
+                file.data = b"".join(iter(partial(stream.read, 2**24), b""))
+        files.append(file)
+    return files
+
+
 def files_of(paths: Sequence[str | Path], *, recursive: bool = False) -> Iterator[str]:
     """Yields the files that the paths name. As in kubectl, commas may join paths. Raises InputError."""
-    for given in map(str, paths):
+    for path in paths:
+        if isinstance(path, CapturedFile):
+            yield path
+            continue
+        given = str(path)
         if re.match("https?://", given):
             raise InputError(f"{given}: URLs are not read; download it, or pipe it to -f -")
         with _explained(given):
@@ -55,9 +79,11 @@ def files_of(paths: Sequence[str | Path], *, recursive: bool = False) -> Iterato
 @contextmanager
 def opened(file: str) -> Iterator[InputStream]:
     """Opens a file. Raises InputError, also for what goes wrong while it is read."""
-    name = STDIN if file == "-" else file
+    name = STDIN if file == "-" else str(file)
     with _explained(name), ExitStack() as stack:
-        if file == "-":
+        if isinstance(file, CapturedFile):
+            source, size = io.BufferedReader(cast(io.FileIO, io.BytesIO(file.data))), len(file.data)
+        elif file == "-":
             source, size = io.BufferedReader(cast(io.FileIO, sys.stdin.buffer)), 0
             stack.callback(source.detach)
         else:

@@ -2,7 +2,7 @@
 
 from nodesmith.report.sections import left_out, span
 from nodesmith.report.text import counted, table
-from nodesmith.sim.outcome import Harm, NodeLifetimes, WorkloadHarm
+from nodesmith.sim.outcome import LONG_WAIT_SECONDS, Harm, NodeLifetimes, WorkloadHarm
 
 WORKLOADS_SHOWN = 10
 
@@ -11,14 +11,15 @@ def workload_table(harm: Harm) -> list[str]:
     harmed = harm.harmed
     if not harmed:
         return []
+    heads = ["WORKLOAD", "MOVES", "PODS LOST", "NO READY REPLICA", "FAILED JOBS", "LONG WAITS"]
     rows = [
-        (one.workload, f"{one.moves:,}", f"{one.lost_pods:,}", down(one), failed(one))
+        [one.workload, f"{one.moves:,}", f"{one.lost_pods:,}", down(one), failed(one), f"{one.long_waits:,}"]
         for one in harmed[:WORKLOADS_SHOWN]
     ]
-    heads = "WORKLOAD", "MOVES", "PODS LOST", "NO READY REPLICA", "FAILED JOBS"
+    lines = table((row if harm.long_waits else row[:-1] for row in (heads, *rows)), right=range(1, len(heads)))
     untouched = len(harm.workloads) - len(harmed)
     rest = [f"{counted(untouched, 'other workload')} came to no harm."] if untouched else []
-    return [*table([heads, *rows], right=(1, 2, 3, 4)), *left_out(len(harmed), WORKLOADS_SHOWN), *rest]
+    return [*lines, *left_out(len(harmed), WORKLOADS_SHOWN), *rest]
 
 
 def down(workload: WorkloadHarm) -> str:
@@ -35,6 +36,7 @@ def in_words(workload: WorkloadHarm) -> list[str]:
     parts = (
         (workload.failed_jobs, counted(workload.failed_jobs, "failed Job")),
         (workload.seconds_down, f"{down(workload)} with no Ready replica"),
+        (workload.long_waits, _long_waits(workload.long_waits)),
         (workload.moves, counted(workload.moves, "move")),
         (workload.lost_pods, f"{counted(workload.lost_pods, 'pod')} lost"),
     )
@@ -46,9 +48,19 @@ def failure_lines(harm: Harm) -> list[str]:
     return [f"{job.name}, after {span(job.second)}: {job.reason}" for job in failures]
 
 
-def beside_the_bill(harm: Harm) -> str:
-    """The words that follow a bill, since a Job that fails stops costing money."""
-    return f" with {counted(harm.failed_jobs, 'Job')} failed, whose work is not done" if harm.failed_jobs else ""
+def work_undone(harm: Harm) -> list[str]:
+    """What must be said beside a bill, since a Job that fails and a pod that waits cost nothing."""
+    failures = [f"{counted(harm.failed_jobs, 'Job')} failed"] if harm.failed_jobs else []
+    return [*failures, *([_long_waits(harm.long_waits)] if harm.long_waits else [])]
+
+
+def _long_waits(pods: int) -> str:
+    return f"{counted(pods, 'pod')} waited over {span(LONG_WAIT_SECONDS)} for a node"
+
+
+def age(seconds: float) -> str:
+    """A lifetime, in whole minutes from an hour on."""
+    return span(seconds if seconds < 3600 else round(seconds / 60) * 60)
 
 
 def disruptions(harm: Harm) -> str:
@@ -67,8 +79,8 @@ def jobs(harm: Harm) -> str:
 
 def lifetimes(found: NodeLifetimes) -> str:
     running = [node.seconds for node in found.nodes if not node.removed]
-    parts = [f"the oldest that is left has run for {span(max(running))}"] if running else []
+    parts = [f"the oldest left is {age(max(running))} old"] if running else []
     if found.shortest is not None and found.median is not None and found.longest is not None:
-        figures = f"shortest {span(found.shortest)}, median {span(found.median)}, longest {span(found.longest)}"
+        figures = f"shortest {age(found.shortest)}, median {age(found.median)}, longest {age(found.longest)}"
         parts.insert(0, f"{figures} of those deleted")
     return "; ".join(parts) or "there were no nodes"

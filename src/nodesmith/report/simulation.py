@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import some
-from nodesmith.report import harm, sections
+from nodesmith.report import harm, sections, side_by_side
+from nodesmith.report.comparison import side_by_side_table
 from nodesmith.report.sections import span, spent
 from nodesmith.report.text import HOURS_A_MONTH, counted, printable, table
 from nodesmith.sim.outcome import Event, NodeSummary, Outcome, TimelineEntry, WaitingObject
@@ -27,6 +28,7 @@ def as_text(outcome: Outcome) -> str:
         "Still waiting": _waiting(outcome),
         "Broken promises": _first([f"{found.promise}, after {time}: {found.message}" for found, time in timed]),
         summary: _summary(outcome),
+        "Beside what really happened": _beside_the_record(outcome),
     }
     return "\n".join(f"{title}\n" + "".join(f"  {line}\n" for line in lines) for title, lines in parts.items() if lines)
 
@@ -112,8 +114,10 @@ def _summary(outcome: Outcome) -> list[str]:
     waits = f"median {span(pending.median)}, 95th percentile {span(pending.p95)}, longest {span(pending.longest)}"
     rate = f"${cost.before:,.4f} at the start, ${cost.peak:,.4f} at most, ${cost.after:,.4f} at the end"
     unbound = f"{len(outcome.pending_pods)} without a node at the end"
+    undone = harm.work_undone(outcome.harm)
     rows = [
-        ("Bill", f"{spent(cost.total)}{harm.beside_the_bill(outcome.harm)}, at {outcome.prices}"),
+        ("Bill", f"{spent(cost.total)}, at {outcome.prices}"),
+        *([("But", f"{' and '.join(undone)}, so the bill leaves out work")] if undone else []),
         *([("Of which", extras)] if (extras := sections.extras(cost.extras, spent)) else []),
         ("An hour", f"{rate} (${cost.after * HOURS_A_MONTH:,.0f} a month)"),
         ("Nodes", f"{outcome.launches} launched, {outcome.deletions} deleted, {len(outcome.nodes)} at the end"),
@@ -127,6 +131,11 @@ def _summary(outcome: Outcome) -> list[str]:
         ("Promises", counted(len(outcome.violations), "violation") if outcome.violations else "all kept"),
     ]
     return table(rows)
+
+
+def _beside_the_record(outcome: Outcome) -> list[str]:
+    comparison = side_by_side.of_one(outcome)
+    return side_by_side_table(comparison, side_by_side.rows_of(comparison)) if outcome.recorded else []
 
 
 def _first(lines: Sequence[str]) -> list[str]:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.core.workloads import Deployment, Job, ReplicaSet, StatefulSet
-from nodesmith.api.meta import Object
+from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.planning.rules.lost_work import job_key, runs_to_completion
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.workloads.base import controller_of, is_active
 from nodesmith.sim.observer import CONTROLLER, OPERATOR, ApiChange, EvictionCause, SimObserver
-from nodesmith.sim.outcome import FailedJob, Harm, NodeLifetime, NodeLifetimes, WorkloadHarm
+from nodesmith.sim.outcome import LONG_WAIT_SECONDS, FailedJob, Harm, NodeLifetime, NodeLifetimes, WorkloadHarm
 
-_REPLICATED = (kinds.DEPLOYMENT, kinds.STATEFUL_SET, kinds.REPLICA_SET)
+_Replicated = Deployment | StatefulSet | ReplicaSet
 
 
 @dataclass(eq=False)
@@ -36,6 +36,8 @@ class _Workload:
     moves: int = 0
     lost_pods: int = 0
     completed_jobs: int = 0
+    long_waits: int = 0
+    unbound_since: dict[str, float] = field(default_factory=dict)  # by the UID of each pod without a node
     failures: list[FailedJob] = field(default_factory=list)
 
     def update(self, now: float) -> None:
@@ -51,7 +53,14 @@ class _Workload:
                 self.seconds_down += now - self.unready_since
         self.unready_since, self.has_started = None, wanted
 
+    def note_wait(self, uid: str, now: float, *, waiting: bool) -> None:
+        if waiting:
+            self.unbound_since.setdefault(uid, now)
+        else:
+            self.long_waits += now - self.unbound_since.pop(uid, now) > LONG_WAIT_SECONDS
+
     def summary(self, now: float) -> WorkloadHarm:
+        still_waiting = sum(now - since > LONG_WAIT_SECONDS for since in self.unbound_since.values())
         down = self.seconds_down + (0 if self.unready_since is None else now - self.unready_since)
         return WorkloadHarm(
             workload=self.name,
@@ -59,6 +68,7 @@ class _Workload:
             lost_pods=self.lost_pods,
             seconds_down=round(down, 1) if self.serves else None,
             seconds_starting=round(self.seconds_starting, 1) if self.serves else None,
+            long_waits=self.long_waits + still_waiting,
             failed_jobs=len(self.failures),
             completed_jobs=self.completed_jobs,
             failures=list(self.failures),
@@ -85,9 +95,9 @@ class HarmRecorder(SimObserver):
         self._cluster, self._now = cluster, asyncio.get_running_loop().time
         self._workloads: dict[str, _Workload] = {}
         self._pods: dict[str, _TrackedPod] = {}  # by UID
-        for kind in _REPLICATED:
-            for owner in cluster.server.all(kind).values():
-                self._owner_changed(owner, kind.name, exists=True)
+        owners: list[_Replicated] = [*cluster.all(DEPLOYMENT), *cluster.all(STATEFUL_SET), *cluster.all(REPLICA_SET)]
+        for owner in owners:
+            self._owner_changed(owner, exists=True)
         for pod in cluster.all(kinds.POD):
             self._pod_changed(pod, exists=True)
         cluster.observe(self)
@@ -98,8 +108,8 @@ class HarmRecorder(SimObserver):
             if isinstance(change.old, Pod) and is_active(change.old) and not (exists and is_active(obj)):
                 self._pod_ended(obj, change.author)
             self._pod_changed(obj, exists=exists)
-        elif isinstance(obj, Deployment | StatefulSet | ReplicaSet):
-            self._owner_changed(obj, change.kind.name, exists=exists)
+        elif isinstance(obj, _Replicated):
+            self._owner_changed(obj, exists=exists)
         elif isinstance(change.old, Job) and isinstance(change.new, Job):
             self._job_changed(change.old, change.new)
 
@@ -114,6 +124,7 @@ class HarmRecorder(SimObserver):
             moves=sum(harm.moves for harm in workloads),
             lost_pods=sum(harm.lost_pods for harm in workloads),
             seconds_down=round(sum(harm.seconds_down or 0 for harm in workloads), 1),
+            long_waits=sum(harm.long_waits for harm in workloads),
             failed_jobs=sum(harm.failed_jobs for harm in workloads),
             completed_jobs=sum(harm.completed_jobs for harm in workloads),
             daemon_set_evictions=sum(harm.moves for harm in daemons),
@@ -124,15 +135,15 @@ class HarmRecorder(SimObserver):
     def _named(self, name: str) -> _Workload:
         return self._workloads.get(name) or self._workloads.setdefault(name, _Workload(name))
 
-    def _owner_changed(self, owner: Deployment | StatefulSet | ReplicaSet, kind: str, *, exists: bool) -> None:
+    def _owner_changed(self, owner: _Replicated, *, exists: bool) -> None:
         if not (isinstance(owner, ReplicaSet) and owner.controller):
-            workload = self._named(f"{kind.lower()}/{owner.key}")
+            workload = self._named(_name(owner))
             workload.replicas = owner.spec.replicas if exists and not owner.deleting else 0
             workload.update(self._now())
 
     def _job_changed(self, old: Job, new: Job) -> None:
         if not (old.status.is_true("Failed") or old.status.is_true("Complete")):
-            workload = self._named(_name_or_owners(new, kinds.JOB.name))
+            workload = self._named(_name(new))
             workload.serves = False
             workload.completed_jobs += new.status.is_true("Complete")
             if (failure := new.status.condition("Failed")) and failure.status == "True":
@@ -149,14 +160,15 @@ class HarmRecorder(SimObserver):
         workload.active += active - tracked.active
         workload.ready += ready - tracked.ready
         tracked.active, tracked.ready = active, ready
+        workload.note_wait(pod.metadata.uid, self._now(), waiting=active and not pod.spec.node_name)
         workload.update(self._now())
         if not active:
             del self._pods[pod.metadata.uid]
 
     def _workload_of(self, pod: Pod) -> _Workload:
         server = self._cluster.server
-        between = ((kind, controller_of(server, pod, kind)) for kind in (kinds.REPLICA_SET, kinds.JOB))
-        workload = self._named(next((_name_or_owners(o, kind.name) for kind, o in between if o), workload_of(pod)))
+        owner = controller_of(server, pod, REPLICA_SET) or controller_of(server, pod, kinds.JOB)
+        workload = self._named(_name(owner) if owner else workload_of(pod))
         workload.is_daemon = pod.is_daemon
         workload.serves = not (pod.is_daemon or runs_to_completion(pod))
         return workload
@@ -176,7 +188,7 @@ class HarmRecorder(SimObserver):
         workload.awaits_successor = workload.active == 1
         if moved and not self._has_lost_its_instance(pod):
             workload.moves += 1
-        else:
+        elif pod.status.phase != "Pending":  # one that had not started loses nothing but its place
             workload.lost_pods += 1
         never_restarted = pod.controller is None or pod.spec.restart_policy == "Never"
         if runs_to_completion(pod) and never_restarted and not (job_key(pod) or pod.is_daemon):
@@ -188,17 +200,20 @@ class HarmRecorder(SimObserver):
         return machine is not None and machine.stopping
 
 
-def _name_or_owners(obj: Object, kind: str) -> str:
-    """The name of a Job's CronJob or a ReplicaSet's Deployment, or else its own."""
-    owner = obj.controller
-    return f"{owner.kind.lower()}/{obj.metadata.namespace}/{owner.name}" if owner else f"{kind.lower()}/{obj.key}"
+def _name(obj: _Replicated | Job) -> str:
+    """Such as `deployment/shop/web`. A Job goes by its CronJob's name, and a ReplicaSet by its Deployment's."""
+    if isinstance(obj, Job | ReplicaSet) and (owner := obj.controller):
+        return f"{owner.kind.lower()}/{obj.metadata.namespace}/{owner.name}"
+    return f"{type(obj).__name__.lower()}/{obj.key}"
 
 
 def node_lifetimes(cluster: SimCluster) -> NodeLifetimes:
     """How long each instance has lived. One from a dump counts from its own launch, before the run."""
     nodes = sorted(_lifetimes(cluster), key=lambda node: (not node.removed, node.seconds, node.node))
     ended = [node.seconds for node in nodes if node.removed]
-    return NodeLifetimes(*((ended[0], statistics.median_low(ended), ended[-1]) if ended else (None,) * 3), nodes)
+    return (
+        NodeLifetimes(ended[0], statistics.median_low(ended), ended[-1], nodes) if ended else NodeLifetimes(nodes=nodes)
+    )
 
 
 def _lifetimes(cluster: SimCluster) -> Iterator[NodeLifetime]:

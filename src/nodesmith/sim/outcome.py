@@ -10,6 +10,7 @@ from nodesmith.cluster.totals import CpuAndMemory, DiskAndAddressCost
 
 Event = Literal["step", "move", "rollback", "launch", "evict", "preempt", "remove", "terminate"]
 EvictionPrice = float | Literal["default"]
+LONG_WAIT_SECONDS = 900  # the default initialize-timeout, so a longer wait is not for a node to start
 
 
 class _Part(Struct, frozen=True, rename="camel"):
@@ -107,6 +108,8 @@ class WorkloadHarm(_Part, frozen=True):
     """With no Ready replica, apart from the starts that succeeded. None for Jobs and DaemonSets."""
     seconds_starting: float | None = None
     """Until its first Ready replica, once it was created or scaled up from zero."""
+    long_waits: int = 0
+    """Its pods that waited over LONG_WAIT_SECONDS for a node."""
     failed_jobs: int = 0
     completed_jobs: int = 0
     failures: list[FailedJob] = field(default_factory=list)
@@ -114,7 +117,7 @@ class WorkloadHarm(_Part, frozen=True):
     @property
     def severity(self) -> tuple[float, ...]:
         """A sort key that is greater for worse harm, and all zeros for none."""
-        return self.failed_jobs, self.seconds_down or 0, self.moves + self.lost_pods
+        return self.failed_jobs, self.seconds_down or 0, self.long_waits, self.moves + self.lost_pods
 
 
 class Harm(_Part, frozen=True):
@@ -123,6 +126,7 @@ class Harm(_Part, frozen=True):
     moves: int = 0
     lost_pods: int = 0
     seconds_down: float = 0.0
+    long_waits: int = 0
     failed_jobs: int = 0
     completed_jobs: int = 0
     daemon_set_evictions: int = 0
@@ -152,6 +156,21 @@ class NodeLifetimes(_Part, frozen=True):
     nodes: list[NodeLifetime] = field(default_factory=list)
 
 
+class RecordedSummary(_Part, frozen=True):
+    """The real cluster's figures over the time of a run. None is what the metrics did not have."""
+
+    source: str
+    prices: str
+    cost: SimulationCost | None
+    launches: int | None
+    deletions: int | None
+    evictions: int | None
+    cost_over_time: list[tuple[float, float]]  # a second, and dollars an hour from then on
+    node_lifetimes: list[float]  # in seconds, of the nodes that went
+    gap_seconds: float
+    notes: list[str]
+
+
 class Outcome(_Part, frozen=True):
     """The result of a simulation."""
 
@@ -177,3 +196,27 @@ class Outcome(_Part, frozen=True):
     staying: list[StayingNode] = field(default_factory=list)
     harm: Harm = field(default_factory=Harm)
     node_lifetimes: NodeLifetimes = field(default_factory=NodeLifetimes)
+    recorded: RecordedSummary | None = None
+    """What really happened, if the Scenario says."""
+
+
+class ComparedRun(_Part, frozen=True):
+    """One simulation of a comparison. It has either an outcome or an error."""
+
+    name: str
+    variant: str
+    eviction_price: EvictionPrice | None = None
+    """None leaves the pools' own."""
+    error: str | None = None
+    outcome: Outcome | None = None
+
+
+class Comparison(_Part, frozen=True):
+    """The result of simulating several variants, of which at least one ran."""
+
+    runs: list[ComparedRun]
+    recorded: RecordedSummary | None = None
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [run.outcome for run in self.runs if run.outcome]

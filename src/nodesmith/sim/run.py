@@ -20,6 +20,7 @@ from nodesmith.sim.harm import HarmRecorder, node_lifetimes
 from nodesmith.sim.loop import run_virtual
 from nodesmith.sim.outcome import EvictionPrice, Outcome
 from nodesmith.sim.scenario.reading import Scenario
+from nodesmith.sim.scenario.recorded import summarize_recorded
 from nodesmith.sim.scenario.steps import ScenarioStepRunner, validate_steps
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
 from nodesmith.sim.setup import SimulationInput, build_cluster, gate_warnings, read_setup
@@ -74,8 +75,14 @@ def simulate(
                 if "exception" in line:
                     warn(f"a fault in nodesmith itself: {line['event']}: {line['exception'].splitlines()[-1]}")
             outcome = summarize_run(setup, seconds, simulation, timeline, checkers)
-            measured = {"harm": harm.summary(), "node_lifetimes": node_lifetimes(cluster)}
-            return msgspec.structs.replace(outcome, warnings=list(warnings), **measured)
+            recorded = setup.scenario.spec.recorded if setup.scenario else None
+            return msgspec.structs.replace(
+                outcome,
+                warnings=list(warnings),
+                harm=harm.summary(),
+                node_lifetimes=node_lifetimes(cluster),
+                recorded=summarize_recorded(recorded, seconds) if recorded else None,
+            )
 
     setup = read_setup(paths, catalogue, warn)
     setup = setup if eviction_price is None else _with_eviction_price(setup, eviction_price)

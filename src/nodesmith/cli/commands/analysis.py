@@ -6,21 +6,21 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import Annotated, Any
 
 import typer
 
 from nodesmith.cli import options
 from nodesmith.cli.flags import one_of
 from nodesmith.cli.options import files_option, policy_of, read_source, warn, warn_of_gates
+from nodesmith.files.errors import InputError
 from nodesmith.report.text import as_json, counted, printable
-
-if TYPE_CHECKING:
-    from nodesmith.sim.scheduler.scheduler import SchedulerMode
 
 FOUND_ERRORS = BROKEN_PROMISE = 1
 SCHEDULER_MODES = ("default", "most-allocated", "adversary", "heedless")
 _MODES = f"How pods are placed: {', '.join(SCHEDULER_MODES)}."
+_VARIANT = "Also run with these files over the others, and compare. Repeatable."
+_PRICES = "Also run with every pool at each of these prices, and compare: 0,0.1,default."
 _OBJECTS = "node/NAME, pod/NAMESPACE/NAME, nodepool/NAME, capacitybuffer/NAMESPACE/NAME or nodeoverlay/NAME."
 
 
@@ -199,6 +199,12 @@ def simulate(
     span: Annotated[timedelta | None, options.span_option("the scenario's duration, or 1h")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="The same input and seed give the same output.")] = 0,
     output: options.OutputWithHtml = "text",
+    variants: Annotated[list[str] | None, typer.Option("--variant", metavar="[NAME=]PATH", help=_VARIANT)] = None,
+    eviction_price: Annotated[list[str] | None, typer.Option(metavar="LIST", help=_PRICES)] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Compare a range of eviction prices, from 0 to $1.")] = False,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The most runs at once.", show_default="the number of cores")
+    ] = None,
     scheduler: Annotated[str, typer.Option(metavar="MODE", parser=one_of(*SCHEDULER_MODES), help=_MODES)] = "default",
     catalogue: options.Catalogue = None,
     preference_policy: options.PreferencePolicy = None,
@@ -213,29 +219,42 @@ def simulate(
       nodesmith simulate -f examples/shop -f examples/scenarios/shop-rush.yaml
       nodesmith simulate -f dump.yaml -f new-pool.yaml --for 24h -o json
       nodesmith simulate -f examples/shop -o html > shop.html
+      nodesmith simulate -f last-week.yaml --variant spot.yaml --variant arm=graviton-pools/
+      nodesmith simulate -f last-week.yaml --sweep -o html > curve.html
     """
-    from nodesmith.report.html.pages import simulation_page
+    from nodesmith.cli.variants import named_variants, prices_of
+    from nodesmith.report import comparison as comparison_report
+    from nodesmith.report import simulation as simulation_report
+    from nodesmith.report.html.pages import comparison_page, simulation_page
     from nodesmith.report.progress import progress_bar
-    from nodesmith.report.simulation import as_text
     from nodesmith.sim import run
+    from nodesmith.sim.comparison import SWEEP, compare
 
     warn_of_gates(feature_gates)
-    with _abrupt_interrupt(), progress_bar("Simulating") as show_progress:
-        outcome = run.simulate(
-            files,
-            duration=span,
-            seed=seed,
-            scheduler=cast("SchedulerMode", scheduler),
-            catalogue=catalogue,
-            feature_gates=feature_gates,
-            preference_policy=preference_policy,
-            min_values_policy=min_values_policy,
-            ignore_dra_requests=None if ignore_dra_requests is None else bool(ignore_dra_requests),
-            on_progress=show_progress,
-            on_warning=warn,
-        )
-    typer.echo({"text": as_text, "json": as_json, "html": simulation_page}[output](outcome), nl=False)
-    raise typer.Exit(BROKEN_PROMISE if outcome.violations else 0)
+    named, prices = named_variants(variants or ()), prices_of(eviction_price or (), SWEEP if sweep else ())
+    settings: dict[str, Any] = {
+        "duration": span,
+        "seed": seed,
+        "scheduler": scheduler,
+        "catalogue": catalogue,
+        "feature_gates": dict(feature_gates),
+        "preference_policy": preference_policy,
+        "min_values_policy": min_values_policy,
+        "ignore_dra_requests": None if ignore_dra_requests is None else bool(ignore_dra_requests),
+    }
+    if not (named or prices):
+        with _abrupt_interrupt(), progress_bar("Simulating") as advance:
+            outcome = run.simulate(files, on_progress=advance, on_warning=warn, **settings)
+        in_words = simulation_page if output == "html" else simulation_report.as_text
+        _show(as_json(outcome) if output == "json" else in_words(outcome))
+        raise typer.Exit(BROKEN_PROMISE if outcome.violations else 0)
+    with _abrupt_interrupt(), progress_bar(f"Simulating {(1 + len(named)) * (1 + len(prices))} runs") as advance:
+        found = compare(files, named, prices, jobs=jobs, on_progress=advance, on_warning=warn, **settings)
+    side_by_side = comparison_page if output == "html" else comparison_report.as_text
+    _show(as_json(found) if output == "json" else side_by_side(found))
+    if failed := [one for one in found.runs if one.error]:
+        raise InputError(f"the run {failed[0].name!r} failed: {failed[0].error}")
+    raise typer.Exit(BROKEN_PROMISE if any(outcome.violations for outcome in found.outcomes) else 0)
 
 
 @contextmanager

@@ -24,21 +24,39 @@ class StepChart(NamedTuple):
     first: float
     peak: float
     last: float
+    other: str = ""  # the path of a line to compare it with
 
 
-def step_chart(points: Sequence[tuple[float, float]], seconds: float, *, whole: bool = False) -> StepChart:
-    """Draws `points`, which are seconds and values in order from second 0. With `whole`, no level is a fraction."""
+Points = Sequence[tuple[float, float]]
+
+
+def step_chart(points: Points, seconds: float, *, whole: bool = False, other: Points = (), top: float = 0) -> StepChart:
+    """Draws `points`, which are seconds and values in order from second 0, and `other` behind them.
+
+    The axis reaches at least `top`. With `whole`, no level is a fraction.
+    """
     peak = max(value for _, value in points)
-    step = _round_up(max(peak / 4, 1) if whole else peak / 4 or 1)
-    levels = [step * n for n in range(max(math.ceil(peak / step), 1) + 1)]
-    line = [f"M0 {HEIGHT * (1 - points[0][1] / levels[-1]):.1f}"]
+    levels = axis(0, max(peak, top, *(value for _, value in other)), whole=whole)
+    heights = [(level, 100 * level / levels[-1]) for level in levels]
+    line, behind = (_steps(one, seconds, levels[-1]) if one else "" for one in (points, other))
+    return StepChart(line, heights, _times(seconds), points[0][1], peak, points[-1][1], behind)
+
+
+def axis(low: float, high: float, *, whole: bool = False) -> list[float]:
+    """Two to six round values that span the range."""
+    step = _round_up(max((high - low) / 4, 1) if whole else (high - low) / 4 or 1)
+    first = math.floor(low / step)
+    return [step * n for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
+
+
+def _steps(points: Points, seconds: float, top: float) -> str:
+    line = [f"M0 {HEIGHT * (1 - points[0][1] / top):.1f}"]
     for x, column in groupby(points[1:], lambda point: round(WIDTH * point[0] / seconds)):
         # However many changes fall in one column, their extremes and the last of them draw the same picture.
         values = [value for _, value in column]
         kept = values if len(values) == 1 else (min(values), max(values), values[-1])
-        line.append(f"H{x}" + "".join(f"V{HEIGHT * (1 - value / levels[-1]):.1f}" for value in kept))
-    heights = [(level, 100 * level / levels[-1]) for level in levels]
-    return StepChart("".join(line) + f"H{WIDTH}", heights, _times(seconds), points[0][1], peak, points[-1][1])
+        line.append(f"H{x}" + "".join(f"V{HEIGHT * (1 - value / top):.1f}" for value in kept))
+    return "".join(line) + f"H{WIDTH}"
 
 
 def _round_up(amount: float) -> float:

@@ -1,8 +1,8 @@
-"""The pages for a plan and a simulation. Everything in them is escaped, and they may load and run nothing else."""
+"""The pages for a plan, a simulation and a comparison. All in them is escaped, and they load and run nothing else."""
 
 from base64 import b64encode
 from collections.abc import Sequence
-from datetime import UTC, timedelta
+from datetime import UTC
 from hashlib import sha256
 from importlib.resources import files
 from itertools import accumulate
@@ -10,15 +10,16 @@ from itertools import accumulate
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nodesmith.analysis.plan.result import NodeLoad, Plan, PlannedNode
-from nodesmith.api.core.duration import format_duration
 from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason, is_users_rule
+from nodesmith.report import harm, side_by_side
+from nodesmith.report.html import comparing
 from nodesmith.report.html.figures import FleetComparison, NodeTableRow, NodeUtilization, step_chart
 from nodesmith.report.plan import outlook
-from nodesmith.report.sections import ahead
+from nodesmith.report.sections import ahead, span
 from nodesmith.report.simulation import timeline_rows, waiting_alike
 from nodesmith.report.text import HOURS_A_MONTH
-from nodesmith.sim.outcome import NodeSummary, Outcome
+from nodesmith.sim.outcome import Comparison, NodeSummary, Outcome
 
 _Load = NodeLoad | NodeSummary | None
 
@@ -39,6 +40,7 @@ def render(template: str, **facts: object) -> str:
         counted=lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
         time=lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC",
     )
+    environment.globals.update(harm=harm, table=side_by_side, span=span, lifetime_heads=comparing.LIFETIME_HEADS)
     script = (files(__package__) / "templates" / "lists.js").read_text()
     digest = b64encode(sha256(script.encode()).digest()).decode()
     page = environment.get_template(template).render(facts, script=script, script_digest=digest)
@@ -78,14 +80,21 @@ def simulation_page(outcome: Outcome) -> str:
     fleet = FleetComparison([_row(n, before.get(name), after.get(name), reasons.get(name, ())) for name, n in nodes])
     changes = [moment for moment in outcome.timeline if moment.event in ("launch", "terminate")]
     seconds = [0, *(moment.second for moment in changes)]
-    costs = [outcome.cost.before, *(moment.cost for moment in changes)]
+    real = outcome.recorded.cost_over_time if outcome.recorded else ()
     counts = accumulate((1 if moment.event == "launch" else -1 for moment in changes), initial=fleet.count("before"))
     return render(
         "simulation.html",
         outcome=outcome,
         fleet=fleet,
-        span=lambda seconds: format_duration(timedelta(seconds=round(seconds))),
-        cost_chart=step_chart(list(zip(seconds, costs, strict=True)), outcome.seconds),
+        **_side_by_side(side_by_side.of_one(outcome)),
+        lifetimes=[
+            (
+                name,
+                comparing.histogram(node.seconds for node in outcome.node_lifetimes.nodes if node.removed == removed),
+            )
+            for name, removed in (("Deleted", True), ("Still running", False))
+        ],
+        cost_chart=step_chart(_cost_over_time(outcome), outcome.seconds, other=real),
         node_chart=step_chart(list(zip(seconds, counts, strict=True)), outcome.seconds, whole=True),
         steps=[moment for moment in outcome.timeline if moment.event == "step"],
         events=timeline_rows(outcome.timeline) if outcome.timeline else [],
@@ -94,6 +103,37 @@ def simulation_page(outcome: Outcome) -> str:
         notices=outcome.warnings,
         prices=outcome.prices,
     )
+
+
+def comparison_page(comparison: Comparison) -> str:
+    rows, outcomes, real = side_by_side.rows_of(comparison), comparison.outcomes, comparison.recorded
+    costs = list(map(_cost_over_time, outcomes))
+    behind = real.cost_over_time if real and real.cost else costs[0]
+    top = max(outcome.cost.peak for outcome in outcomes)
+    shared = [warning for warning in outcomes[0].warnings if all(warning in other.warnings for other in outcomes)]
+    return render(
+        "comparison.html",
+        **_side_by_side(comparison),
+        headline=side_by_side.headline(rows),
+        first=outcomes[0],
+        ran=[row for row in rows if row.outcome],
+        reference=side_by_side.reference(rows),
+        curve=comparing.curve(rows),
+        workloads=comparing.harm_by_workload(outcomes),
+        charts=[step_chart(own, outcomes[0].seconds, other=behind, top=top) for own in costs],
+        lifetimes=[(row.name, comparing.histogram(row.lifetimes)) for row in rows if row.lifetimes is not None],
+        notices=[*shared, *map(": ".join, side_by_side.own_warnings(comparison))],
+    )
+
+
+def _side_by_side(comparison: Comparison) -> dict[str, object]:
+    rows, notes = side_by_side.rows_of(comparison), list(side_by_side.record_notes(comparison))
+    return {"rows": rows, "compared": side_by_side.figures(rows), "record_notes": notes}
+
+
+def _cost_over_time(outcome: Outcome) -> list[tuple[float, float]]:
+    changes = (moment for moment in outcome.timeline if moment.event in ("launch", "terminate"))
+    return [(0, outcome.cost.before), *((moment.second, moment.cost) for moment in changes)]
 
 
 def _row(node: PlannedNode | NodeSummary, before: _Load, after: _Load, reasons: Sequence[Reason]) -> NodeTableRow:

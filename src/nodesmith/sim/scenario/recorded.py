@@ -5,25 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
-from msgspec import Struct
-
-from nodesmith.sim.outcome import SimulationCost
+from nodesmith.sim.outcome import RecordedSummary, SimulationCost
 from nodesmith.sim.scenario.schema import Recorded, RecordedNode
-
-
-class RecordedSummary(Struct, frozen=True, rename="camel"):
-    """The real cluster's figures over the time of a run. None is what the metrics did not have."""
-
-    source: str
-    prices: str
-    cost: SimulationCost | None
-    launches: int | None
-    deletions: int | None
-    evictions: int | None
-    cost_over_time: list[tuple[float, float]]  # a second, and dollars an hour from then on
-    node_lifetimes: list[float]  # in seconds, of the nodes that went
-    gap_seconds: float
-    notes: list[str]
 
 
 def summarize_recorded(recorded: Recorded, seconds: float) -> RecordedSummary:
