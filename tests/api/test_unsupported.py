@@ -7,12 +7,12 @@ from operator import getitem
 import msgspec
 import pytest
 
-from nodesmith.analysis.lint.findings import field_name
-from nodesmith.analysis.lint.schemas import EACH, definition_of, parts
 from nodesmith.api.aws import ec2
 from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.unstructured import merged
 from nodesmith.api.unsupported import read_object, refusal
+from nodesmith.inputs.findings import field_name
+from nodesmith.inputs.schemas import EACH, definition_of, parts
 from nodesmith.providers.aws.classes.template import TemplateEnvironment, TemplateVariant, template_data
 from nodesmith.providers.aws.classes.user_data import ClusterDetails
 from tests.support import manifests as m

@@ -20,6 +20,14 @@ def merged(target: Any, patch: Json) -> Json:
     return result
 
 
+def mapping_at(body: Json, path: Iterable[str | int]) -> Json:
+    """Returns the mapping at the path, or an empty one."""
+    value: Any = body
+    for step in path:
+        value = value[step] if isinstance(step, int) else value.get(step) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
 def over_the_wire(body: Json) -> Json:
     """Returns a private copy that holds nothing but JSON's own types."""
     return msgspec.json.decode(msgspec.json.encode(body), type=Json)

@@ -73,9 +73,9 @@ def read_source(
     provider: str | None = None,
 ) -> "LoadedCluster":
     """Loads the cluster that the options name, and prints the warnings. Raises InputError or KubeconfigError."""
-    from nodesmith.analysis.lint.schemas import ignored_fields
     from nodesmith.analysis.plan.selectors import selector_notices
     from nodesmith.inputs import load
+    from nodesmith.inputs.ignored_fields import ignored_fields
 
     if provider and catalogue:
         raise typer.BadParameter("--provider and --instance-types-file-path each name a catalogue; give one")
@@ -88,7 +88,8 @@ def read_source(
         gc.freeze()
         gc.enable()
     source.require_objects()
-    source = replace(source, notices=[*source.notices, *ignored_fields(source), *selector_notices(source)])
+    in_vain = ignored_fields(source.given.items.values())
+    source = replace(source, notices=[*source.notices, *in_vain, *selector_notices(source)])
     for warning in source.warnings:
         warn(warning)
     return source

@@ -26,6 +26,12 @@ from nodesmith.files.manifests import Manifest
 Warn = Callable[[str], None]
 
 _READY_CLASS = {"conditions": [{"type": READY, "status": "True", "reason": READY}]}
+_POD_SPEC_PATHS: dict[str, tuple[str, ...]] = {
+    "Pod": ("spec",),
+    "PodTemplate": ("template", "spec"),
+    "CronJob": ("spec", "jobTemplate", "spec", "template", "spec"),
+    **dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "Job"), ("spec", "template", "spec")),
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,12 @@ class InputObject:
 
 def of_kind(items: Iterable[InputObject], kind: Kind[T]) -> Iterator[tuple[InputObject, T]]:
     return ((item, cast(T, item.view)) for item in items if item.kind is kind)
+
+
+def pod_spec_path(body: Json) -> tuple[str, ...] | None:
+    """Returns the path of the pod spec in one of Kubernetes' own workloads, and None for anything else."""
+    built_in = body.get("apiVersion") in ("v1", "apps/v1", "batch/v1")
+    return _POD_SPEC_PATHS.get(str(body.get("kind"))) if built_in else None
 
 
 def ready_class(item: InputObject) -> InputObject:

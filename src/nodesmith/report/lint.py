@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from nodesmith.analysis.lint.findings import Finding
+from nodesmith.inputs.findings import Finding
 from nodesmith.report.text import counted, printable
 
 

@@ -73,7 +73,7 @@ class SimObserver:
         """An instance has started to cost money."""
 
     def terminating(self, machine: VirtualMachine, author: str) -> None:
-        """An instance has been told to shut down."""
+        """An instance has been told to shut down, or given notice, in which case it runs on for a while."""
 
     def terminated(self, machine: VirtualMachine) -> None:
         """An instance is gone."""

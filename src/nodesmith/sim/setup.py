@@ -26,6 +26,7 @@ from nodesmith.cluster.buffers import BufferRequest, buffer_request, source_of
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.assumptions import dump_time, read_time
 from nodesmith.inputs.catalogue import InputCatalogue
+from nodesmith.inputs.ignored_fields import ignored_fields
 from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.loader import Loader
 from nodesmith.inputs.objects import DEFAULT_START, claim_bare_nodes
@@ -42,6 +43,7 @@ from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied
 from nodesmith.sim.scenario.initial_state import add_initial_nodes, apply_world, named_nodes
 from nodesmith.sim.scenario.reading import Scenario, TracedPod, is_scenario, read_scenario
+from nodesmith.sim.scheduler.others import serve_other_schedulers
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
 
 
@@ -77,6 +79,8 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
     later = [item for more in applied.values() for item in more]
     if not (items or later):
         raise InputError("nothing to simulate: the input has no NodePool, node or workload")
+    for warning in ignored_fields((*items, *later)):
+        warn(warning)
     for why in refusals((item.view for item in (*items, *later)), loader.class_kind):
         warn(as_warning(why))
     names, zones = [name for name, _, _ in nodes], [node.zone for _, node, _ in nodes if node.zone]
@@ -94,6 +98,7 @@ def build_cluster(setup: SimulationInput, seed: int, scheduler: SchedulerMode, w
         specs += [claim.spec for _, claim in of_kind(setup.all_items, kinds.NODE_CLAIM)]
         apply_world(cluster, setup.scenario, [taint.key for spec in specs for taint in spec.startup_taints or ()])
     limit_counts(cluster.server)
+    serve_other_schedulers(cluster.scheduler.queue, setup.all_items, warn)
     apply_items(cluster, setup.items)
     first_versions = {pool.name: pool for _, pool in of_kind(reversed(setup.items), kinds.NODE_POOL)}
     claim_bare_nodes(cluster, partial(give_claim, cluster), setup.class_kind, first_versions, warn)

@@ -11,7 +11,7 @@ from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
 from nodesmith.controllers.metrics.registry import Metrics
 from nodesmith.controllers.runtime.context import Settings
-from nodesmith.controllers.runtime.operator import Operator
+from nodesmith.controllers.runtime.operator import Operator, ProviderControllers
 from nodesmith.sim.apiserver.client import SimClient, SimNetwork
 from nodesmith.sim.cluster.cluster import SimCluster
 
@@ -65,6 +65,8 @@ class Simulation:
                 metrics=Metrics(),
                 offload=_inline,
             )
+            cloud = self.cluster.provider
+            cloud.controllers = ProviderControllers(self.operator.context, cloud.class_kind)
             self._running["operator"] = self._tasks.create_task(self.operator.run())
 
     def kill(self) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from nodesmith.analysis.lint import linter
-from nodesmith.analysis.lint.findings import SEVERITIES
 from nodesmith.analysis.lint.linter import LAST_APPLIED, lint
 from nodesmith.analysis.snapshot import snapshot_lines
 from nodesmith.api import keys, kinds
@@ -13,6 +12,7 @@ from nodesmith.api.unstructured import merged
 from nodesmith.files.manifests import read_manifests
 from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.inputs import load
+from nodesmith.inputs.findings import SEVERITIES
 from nodesmith.inputs.reading import RawInput
 from tests.support import manifests as m
 from tests.support.aws.ec2_classes import ec2_class

@@ -106,7 +106,8 @@ def test_restarts_do_not_start_the_count_of_losses_again(tmp_path):
 def test_one_move_at_a_time_goes_back_to_spot_until_a_node_has_lasted(tmp_path):
     pool = m.pool("default", m.among(keys.CAPACITY_TYPE, keys.SPOT, keys.ON_DEMAND), m.among(keys.INSTANCE_TYPE, "s2"))
     pool["spec"]["disruption"]["budgets"] = [{"nodes": "1"}]
-    outcome = run(tmp_path, pool, m.deployment("web", 6, "1500m"), scenario(FLAPPING), span="70m")
+    story = scenario({"interrupt": FLAPPING["interrupt"] | {"notice": "0s"}})
+    outcome = run(tmp_path, pool, m.deployment("web", 6, "1500m"), story, span="70m")
     bought = "".join(launch.capacity_type[0] for launch in moments(outcome, "launch"))
     assert bought.rpartition("o" * 6)[2] == "so"  # since all six last left spot, one has gone back and been lost
     assert (markets(outcome), outcome.violations) == ({keys.ON_DEMAND}, [])

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from nodesmith.api import keys
+from nodesmith.api.unstructured import merged
 from tests.support import manifests as m
 from tests.support.sim.simulating import keeping_pool, moments, run, scenario, types_of
 
@@ -99,9 +101,47 @@ def test_an_interruption_takes_only_matching_spot_nodes(tmp_path):
     pool = m.pool(after="Never")
     steps = scenario({"at": "1m", "interrupt": {"zone": "za", "count": 5}}, nodes=nodes)
     outcome = run(tmp_path, m.node_class(), pool, web(3), steps)
-    assert [moment.event for moment in outcome.timeline[:2]] == ["step", "terminate"]
-    assert [(x.node, x.second, x.message) for x in moments(outcome, "terminate")] == [("spot-za", 60, "interrupted")]
+    assert [(x.node, x.message) for x in moments(outcome, "terminate")] == [("spot-za", "interrupted")]
     assert (outcome.launches, pods_of(outcome), outcome.violations) == (1, 3, [])
+
+
+PROTECTED = m.deployment("web", 1, "1500m", annotations={keys.DO_NOT_DISRUPT: "true"})
+OUTAGE = {"at": "50s", "restartController": {"down": "1m"}}
+
+
+@pytest.mark.parametrize(
+    ("workload", "market", "step", "others", "launched", "ended"),
+    [
+        (web(), "spot", {}, [], 60, 60),  # it is drained, and then of no more use
+        (PROTECTED, "spot", {}, [], None, 180),
+        (PROTECTED, "spot", {"notice": "30s"}, [], None, 90),
+        (web(), "spot", {}, [OUTAGE], 110, 110),  # the notice waits for the controller
+        (web(), "spot", {"notice": "0s"}, [], None, 60),
+        (web(), "on-demand", {}, [], None, 60),
+    ],
+)
+def test_a_spot_node_is_replaced_within_its_notice(tmp_path, workload, market, step, others, launched, ended):
+    nodes = [{"name": "old", "nodePool": "default", "instanceType": "s2", "capacityType": market, "pods": {WEB: 1}}]
+    story = scenario({"at": "1m", "interrupt": {"node": "old"} | step}, *others, nodes=nodes)
+    outcome = run(tmp_path, m.node_class(), m.pool(after="Never"), workload, story)
+    [launch], [end] = moments(outcome, "launch"), moments(outcome, "terminate")
+    assert launched <= launch.second < launched + 5 if launched else launch.second > ended
+    assert ended <= end.second < ended + 10
+    assert (end.message, pods_of(outcome), outcome.violations) == ("interrupted", 1, [])
+
+
+def test_the_pods_of_another_scheduler_get_nodes_unless_a_dump_shows_them_held_back(tmp_path):
+    held = merged(m.pod("held", "3", schedulerName="queue"), {"metadata": {"uid": "held"}})
+    outcome = run(tmp_path, *BASE, m.deployment("web", 1, "1", schedulerName="queue"), held)
+    assert (types_of(outcome), outcome.pending_pods, outcome.violations) == (["s2"], ["default/held"], [])
+    assert outcome.warnings[0].endswith("with no queues or gangs: queue")
+
+
+def test_a_misspelt_field_is_named_whether_it_is_there_at_the_start_or_applied_later(tmp_path):
+    later = scenario({"at": "1m", "apply": {"objects": [m.deployment("api", 1, nodeselector={"team": "a"})]}})
+    first, second = run(tmp_path, m.node_class(), keeping_pool(wieght=3), later, span="2m").warnings
+    assert first.endswith("NodePool default: spec.wieght: unknown field; did you mean weight? (it is ignored)")
+    assert "Deployment default/api: spec.template.spec.nodeselector: unknown field; did you mean nodeSelector" in second
 
 
 def test_a_shortage_falls_back_and_ends(tmp_path):

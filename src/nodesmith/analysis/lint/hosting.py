@@ -3,19 +3,20 @@
 from collections.abc import Iterator, Sequence
 
 from nodesmith.analysis.explain.overlays import pools_under
-from nodesmith.analysis.lint.findings import Finding, Path, Problem
 from nodesmith.analysis.lint.pools import missing_label
-from nodesmith.analysis.lint.schemas import mapping_at, pod_spec_path
 from nodesmith.analysis.lint.workloads import ManifestIndex
 from nodesmith.api import kinds
 from nodesmith.api.buffer import CapacityBuffer
 from nodesmith.api.overlay import NodeOverlay
 from nodesmith.api.reasons import Reason
+from nodesmith.api.unstructured import mapping_at
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import OfferingTable
 from nodesmith.cluster.state import PodState
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.catalogue import missing_labels
+from nodesmith.inputs.findings import Finding, Path, Problem
+from nodesmith.inputs.items import pod_spec_path
 from nodesmith.inputs.model import LoadedCluster
 from nodesmith.planning.launch.options import LaunchOptions, pool_refusals
 from nodesmith.planning.observed import ObservedState

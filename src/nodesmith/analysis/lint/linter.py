@@ -7,19 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from nodesmith.analysis.lint.findings import Finding, Problem, nearest, within
 from nodesmith.analysis.lint.hosting import buffer_findings, hosting_findings, label_findings, overlay_findings
 from nodesmith.analysis.lint.pools import CLASS_REF, offering_problems, pool_faults
-from nodesmith.analysis.lint.schemas import (
-    RENAMED,
-    CrdSchema,
-    admitted,
-    definition_of,
-    definitions,
-    mapping_at,
-    misplaced_scheduling_fields,
-    unknown_fields,
-)
 from nodesmith.analysis.lint.violations import REQUIRED, broken_rules, violations
 from nodesmith.analysis.lint.workloads import (
     ManifestIndex,
@@ -35,14 +24,25 @@ from nodesmith.api import kinds
 from nodesmith.api.karpenter import NodePool, PoolOrClass
 from nodesmith.api.meta import Json
 from nodesmith.api.overlay import NodeOverlay, overlay_problems
+from nodesmith.api.unstructured import mapping_at
 from nodesmith.api.unsupported import FIX, UNSUPPORTED_FIELD, refusals
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import dissect
 from nodesmith.files.manifests import Manifest
+from nodesmith.inputs.findings import Finding, Problem, nearest, within
 from nodesmith.inputs.gates import ALL_GATES_ON, add_gated_objects, gate_notices, gate_off_reasons, posted_policy
+from nodesmith.inputs.ignored_fields import workload_field_problems
 from nodesmith.inputs.items import Warn
 from nodesmith.inputs.model import LoadedCluster, build_model
 from nodesmith.inputs.reading import read_files
+from nodesmith.inputs.schemas import (
+    RENAMED,
+    CrdSchema,
+    admitted,
+    definition_of,
+    definitions,
+    unknown_fields,
+)
 from nodesmith.inputs.v1beta1 import converted, is_v1beta1
 from nodesmith.planning.pools import launchable_pools
 from nodesmith.providers import bundled
@@ -176,7 +176,7 @@ def _other_problems(manifest: Manifest) -> Iterator[Problem]:
     if group in _GROUPS or (group, manifest.kind) == (kinds.CAPACITY_BUFFER.group, kinds.CAPACITY_BUFFER.name):
         yield _unserved(manifest)
     elif not mapping_at(manifest.body, ("metadata",)).get("ownerReferences"):  # its owner answers for it
-        yield from misplaced_scheduling_fields(manifest.body)
+        yield from workload_field_problems(manifest.body)
         yield from protection_problems(manifest.body)
         yield from disruption_cost_problems(manifest.body)
 
@@ -199,4 +199,4 @@ def _only_in_last_applied(manifest: Manifest) -> Iterator[Problem]:
         return  # anyone may write anything in an annotation
     if isinstance(applied, dict) and not manifest.body["metadata"].get("ownerReferences"):
         definition = definition_of(applied)
-        yield from unknown_fields(applied, definition) if definition else misplaced_scheduling_fields(applied)
+        yield from unknown_fields(applied, definition) if definition else workload_field_problems(applied)

@@ -7,8 +7,6 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 from msgspec.structs import replace
 
-from nodesmith.analysis.lint.findings import Path, Problem, nearest
-from nodesmith.analysis.lint.schemas import definitions
 from nodesmith.analysis.lint.violations import FORMS, LABEL_KEY, LABEL_TEXT
 from nodesmith.api import keys
 from nodesmith.api.core.duration import parse_duration
@@ -23,6 +21,8 @@ from nodesmith.cluster.offerings import OfferingTable
 from nodesmith.files.faults import dissect
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.catalogue import InputCatalogue
+from nodesmith.inputs.findings import Path, Problem, nearest
+from nodesmith.inputs.schemas import definitions
 from nodesmith.planning.launch.offering_groups import NodeTemplate, node_templates
 from nodesmith.planning.launch.options import NO_TYPES
 from nodesmith.planning.rules.budgets import allowance, budget_warnings
@@ -183,8 +183,10 @@ def _unmatched_values(path: Path, requirement: Requirement, types: Sequence[Inst
 
 
 def missing_label(path: Path, key: str, table: OfferingTable) -> Problem:
-    names = {known.rpartition("/")[2]: known for known in sorted((*table.keys, *_ACCOUNT_LABELS))}
-    close = nearest(key.rpartition("/")[2], names, 0.9)
+    """Reports a label that the catalogue lacks. One in a domain that it does not know is another provider's."""
+    domain, known = key.rpartition("/")[0], sorted((*table.keys, *_ACCOUNT_LABELS))
+    names = {other.rpartition("/")[2]: other for other in known}
+    close = nearest(key.rpartition("/")[2], names, 0.9) if any(k.startswith(f"{domain}/") for k in known) else None
     if close and names[close] != key:
         return Problem("UnknownLabel", path, f"no instance type has the label {key}", f"rename it to {names[close]}")
     problem = f"the catalogue lacks the label {key}, so what it selects was not checked"

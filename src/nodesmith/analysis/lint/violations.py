@@ -11,10 +11,10 @@ from celpy.adapter import json_to_cel
 from celpy.evaluation import CELEvalError
 from jsonschema_rs import ValidationError
 
-from nodesmith.analysis.lint.findings import Path, Problem, nearest, within
-from nodesmith.analysis.lint.schemas import CrdSchema, parts
 from nodesmith.api.core.selectors import key_problem, value_problem
 from nodesmith.api.meta import Json
+from nodesmith.inputs.findings import Path, Problem, nearest, within
+from nodesmith.inputs.schemas import CrdSchema, parts
 from nodesmith.providers import bundled
 
 REQUIRED = "it is required"

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from msgspec.structs import replace as edited
 
-from nodesmith.analysis.lint.findings import Finding, Problem, field_name
-from nodesmith.analysis.lint.schemas import mapping_at, pod_spec_path
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod, deployment_of
 from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.core.workloads import PdbSpec, PodDisruptionBudget
 from nodesmith.api.meta import Json
-from nodesmith.api.unstructured import share_of
+from nodesmith.api.unstructured import mapping_at, share_of
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.manifests import Manifest
+from nodesmith.inputs.findings import Finding, Problem, field_name
+from nodesmith.inputs.items import pod_spec_path
 from nodesmith.planning.rules.eviction import covering, opts_for_operator, protection_period
 
 _OWN = ("metadata", "annotations")

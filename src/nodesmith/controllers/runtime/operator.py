@@ -8,6 +8,7 @@ from typing import TypeVar
 from structlog.typing import FilteringBoundLogger
 
 from nodesmith.api.karpenter import NodeClaim, NodeClass
+from nodesmith.api.kinds import Kind
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.catalogue import InstanceType, OfferingKey
 from nodesmith.controllers.disruption.controller import DisruptionController
@@ -132,16 +133,18 @@ def assemble(
             log=log,
             metrics=metrics,
             events=base.events,
-            controllers=_Controllers(base, provider),
+            controllers=ProviderControllers(base, provider.class_kind),
             kubernetes_version=provider.kubernetes_version,
         )
         provider = provider.factory.build(host)
     return Context(**vars(base), provider=TimedProvider(provider, metrics))
 
 
-class _Controllers:
-    def __init__(self, base: BaseContext, choice: ProviderChoice) -> None:
-        self._base, self._class_kind = base, choice.class_kind
+class ProviderControllers:
+    """The `Controllers` that a provider is handed."""
+
+    def __init__(self, base: BaseContext, class_kind: Kind[NodeClass]) -> None:
+        self._base, self._class_kind = base, class_kind
 
     async def interrupt(self, claim: NodeClaim, reason: str, why: str, *, force: bool = False) -> None:
         if not self._class_kind.is_named_by(claim.class_ref):

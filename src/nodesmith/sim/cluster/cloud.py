@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
@@ -25,6 +26,8 @@ from nodesmith.cluster.catalogue import (
 )
 from nodesmith.cluster.node_sizes import ByType, SeenAttachLimits, expected_limits
 from nodesmith.cluster.overlays import applying_to, price_under
+from nodesmith.kube.port import ApiError
+from nodesmith.providers.host import Controllers
 from nodesmith.providers.port import Instance, InsufficientCapacity, ProviderError, Throttled
 from nodesmith.sim.cluster.context import NodeBootSettings, SimContext
 from nodesmith.sim.cluster.kubelets import SimNodes
@@ -32,6 +35,8 @@ from nodesmith.sim.observer import CLOUD, CONTROLLER, ReportedMemory, VirtualMac
 
 LaunchFault = Literal["fails", "hangs", "unreported", "throttled"]
 HANG_SECONDS = 600  # longer than the controller waits for a launch
+SPOT_NOTICE_SECONDS = 120  # as EC2 gives
+_REDELIVERY_SECONDS = 5
 MORE_MEMORY = 0.04
 """How much larger real nodes are than an estimate that is meant to be on the safe side."""
 
@@ -73,7 +78,11 @@ class SimCloud:
         self.on_launch: list[Callable[[VirtualMachine], object]] = []
         self.drifted: dict[str, Reason] = {}  # by provider ID, instances that are drifted for any other reason
         self.machines: dict[str, VirtualMachine] = {}  # every instance there has been, by provider ID, oldest first
+        self.controllers: Controllers | None = None  # those of the operator that was started last
         self._context, self._nodes = context, nodes
+        self._warned: set[VirtualMachine] = set()
+        self._unread_notices: dict[VirtualMachine, None] = {}
+        self._notice_sent = asyncio.Event()
         self._live: dict[str, VirtualMachine] = {}
         self._by_claim: dict[str, VirtualMachine] = {}
         self._started = context.server.clock.now()
@@ -121,7 +130,23 @@ class SimCloud:
         return {type_.key(o): o.reservation_size for type_, o in offered if o.reservation_size is not None}
 
     async def run(self) -> None:
-        await asyncio.Event().wait()
+        """Hands the notices of interruptions to the controllers. As in a queue, one stays until it is handled."""
+        while True:
+            self._notice_sent.clear()
+            for machine in list(self._unread_notices):
+                with suppress(ApiError):
+                    await self._deliver_notice(machine)
+                    del self._unread_notices[machine]
+            await (asyncio.sleep(_REDELIVERY_SECONDS) if self._unread_notices else self._notice_sent.wait())
+
+    async def _deliver_notice(self, machine: VirtualMachine) -> None:
+        await asyncio.sleep(self._context.timings.cloud_call)
+        claims = self._context.server.all(kinds.NODE_CLAIM).values()
+        claim = next((claim for claim in claims if claim.metadata.uid == machine.instance.claim_uid), None)
+        if claim and self.controllers:
+            if machine.offering.capacity_type == keys.SPOT:
+                self.controllers.unavailable([machine.offering])
+            await self.controllers.interrupt(claim, "spot_interrupted", "the cloud is about to take back the instance")
 
     def types_of(self, class_name: str) -> Sequence[InstanceType]:
         return self.types_by_class.get(class_name, self.types)
@@ -157,9 +182,19 @@ class SimCloud:
         await asyncio.sleep(self._context.timings.cloud_call)
         return [machine.instance for machine in self._live.values()]
 
-    def interrupt(self, provider_id: str) -> None:
-        """Takes the instance away, as a cloud does with spot capacity. Its Node stays behind."""
-        self._shut_down(provider_id, CLOUD, 0)
+    def interrupt(self, provider_id: str, notice: float = 0) -> None:
+        """Takes the instance away so many seconds after it has told the controllers. Its Node stays behind."""
+        if not notice:
+            self._shut_down(provider_id, CLOUD, 0)
+        elif (machine := self._live.get(provider_id)) and not self.is_going(machine):
+            self._announce_end(machine, CLOUD)
+            self._warned.add(machine)
+            self._unread_notices[machine] = None
+            self._notice_sent.set()
+            self._context.timers.after(notice, self.interrupt, provider_id)
+
+    def is_going(self, machine: VirtualMachine) -> bool:
+        return machine.stopping or machine in self._warned
 
     def adopt(self, claim: NodeClaim) -> None:
         """Gives a launched claim from a dump its instance. One that is not in the catalogue costs nothing."""
@@ -269,13 +304,17 @@ class SimCloud:
         if machine is None or machine.stopping:
             return
         machine.stopping = True
-        for observer in self._context.server.observers:
-            observer.terminating(machine, author)
+        if machine not in self._warned:
+            self._announce_end(machine, author)
         self._nodes.silence(machine)
         if seconds:
             self._context.timers.after(seconds, self._remove, machine)
         else:
             self._remove(machine)
+
+    def _announce_end(self, machine: VirtualMachine, author: str) -> None:
+        for observer in self._context.server.observers:
+            observer.terminating(machine, author)
 
     def _remove(self, machine: VirtualMachine) -> None:
         machine.gone_at = self._context.server.clock.now()

@@ -116,6 +116,7 @@ class Interrupt(Action, frozen=True):
     zone: str = ""
     count: Count = 1
     after_each_launch: Seconds | None = None
+    notice: Seconds | None = None
 
 
 class Pause(_Lasting, frozen=True):

@@ -25,7 +25,7 @@ from nodesmith.files.errors import InputError
 from nodesmith.inputs.items import Warn
 from nodesmith.kube.port import NotFound, Refused
 from nodesmith.sim.checkers.suite import CheckerSuite
-from nodesmith.sim.cluster.cloud import Shortage
+from nodesmith.sim.cluster.cloud import SPOT_NOTICE_SECONDS, Shortage
 from nodesmith.sim.cluster.cluster import SimCluster, complaint
 from nodesmith.sim.cluster.context import UndeclaredTaint
 from nodesmith.sim.cluster.garbage_collector import COLLECT_SECONDS
@@ -118,16 +118,17 @@ class ScenarioStepRunner:
 
         def take_away(machine: VirtualMachine) -> None:
             if matches(machine):
-                self._cloud.interrupt(machine.instance.provider_id)
+                usual = SPOT_NOTICE_SECONDS if machine.offering.capacity_type == keys.SPOT else 0
+                self._cloud.interrupt(machine.instance.provider_id, usual if action.notice is None else action.notice)
 
         if (delay := action.after_each_launch) is not None:
             self._cloud.on_launch.append(lambda new: asyncio.get_running_loop().call_later(delay, take_away, new))
             scope = ", ".join(filter(None, (action.node_pool, action.instance_type, action.zone))) or "of any kind"
             return f"spot nodes ({scope}) are interrupted {format_duration(timedelta(seconds=delay))} after launch"
-        running = [machine for machine in self._cloud.machines.values() if not machine.stopping and matches(machine)]
+        running = [m for m in self._cloud.machines.values() if not self._cloud.is_going(m) and matches(m)]
         victims = self._random.sample(running, min(action.count, len(running)))
         for machine in victims:
-            self._cloud.interrupt(machine.instance.provider_id)
+            take_away(machine)
         return f"interrupt {some(machine.node_name for machine in victims) or 'nothing: no spot node matches'}"
 
     def _set_unhealthy(self, action: schema.MakeUnhealthyStep) -> str:

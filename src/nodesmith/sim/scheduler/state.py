@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nodesmith.api import kinds
 from nodesmith.api.core.nodes import Node
-from nodesmith.api.core.pods import Pod
+from nodesmith.api.core.pods import DEFAULT_SCHEDULER, Pod
 from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
@@ -145,7 +145,8 @@ class SchedulingQueue:
     """The pods that the simulated scheduler has to try, and the refused ones that wait for a change."""
 
     def __init__(self, context: SimContext, work: Callable[[], None]) -> None:
-        self.names = {"default-scheduler"}  # pods that ask for any other scheduler are left alone
+        self.serves_other_schedulers = False
+        self.held: set[str] = set()  # the UIDs of pods that another scheduler keeps in a queue
         self._context, self._work = context, work
         self._active: dict[str, _Entry] = {}
         self._refused: dict[str, _Entry] = {}
@@ -215,7 +216,8 @@ class SchedulingQueue:
     def _is_ours(self, pod: Pod) -> bool:
         spec = pod.spec
         waits = not (spec.node_name or spec.scheduling_gates or pod.deleting or pod.finished)
-        return waits and spec.scheduler_name in self.names
+        served = self.serves_other_schedulers or spec.scheduler_name == DEFAULT_SCHEDULER
+        return waits and served and pod.metadata.uid not in self.held
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if old is None or new is None or _scheduling_fields(old) != _scheduling_fields(new):

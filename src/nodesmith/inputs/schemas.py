@@ -8,12 +8,8 @@ from typing import Any
 
 from jsonschema_rs import Draft4Validator
 
-from nodesmith.analysis.lint.findings import Path, Problem, field_name, nearest
-from nodesmith.api import kinds
-from nodesmith.api.karpenter import UNSUPPORTED_KEY, PoolOrClass
 from nodesmith.api.meta import Json
-from nodesmith.inputs.gates import GATED
-from nodesmith.inputs.model import LoadedCluster
+from nodesmith.inputs.findings import Path, Problem, field_name, nearest
 from nodesmith.providers import bundled
 
 EACH = "*"
@@ -40,15 +36,6 @@ RENAMED = {
     "Machine": "NodeClaim",
     **{old: new for provider in bundled.OFFLINE.values() for old, new in provider.renamed.items()},
 }
-_POD_SPEC_PATHS: dict[str, Path] = {
-    "Pod": ("spec",),
-    "PodTemplate": ("template", "spec"),
-    "CronJob": ("spec", "jobTemplate", "spec", "template", "spec"),
-    **dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "Job"), ("spec", "template", "spec")),
-}
-_PLACEMENT = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints", "priorityClassName")
-_AFFINITIES = ("nodeAffinity", "podAffinity", "podAntiAffinity")
-WARNINGS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -144,12 +131,12 @@ def _unknown_field(path: Path, parent: Json, definition: CrdSchema) -> Problem:
     if name in RENAMED:
         return unknown("a field of an older Karpenter", f"use {RENAMED[name]} instead")
     if (home := _home(name, path, definition)) and not nearest(name, parent["properties"], 0.9):
-        return _misplaced(path, field_name(home[:-1]) or "the top level", meant=name)
+        return misplaced(path, field_name(home[:-1]) or "the top level", meant=name)
     if spelling := nearest(name, parent["properties"]):
-        return _misspelled(path, spelling)
+        return misspelled(path, spelling)
     for other in definitions():
         if ("spec", name) in other.fields and other.kind.endswith("NodeClass") != definition.kind.endswith("NodeClass"):
-            return _misplaced(path, f"spec in the {other.kind}")
+            return misplaced(path, f"spec in the {other.kind}")
     spelling = nearest(name, (str(field[-1]) for field in definition.fields), 0.85)
     if spelling and (home := _home(spelling, path, definition)):
         place = field_name(home)
@@ -167,68 +154,10 @@ def _home(name: str, path: Path, definition: CrdSchema) -> Path | None:
     return max((field for field in definition.fields if field[-1] == name), key=closeness, default=None)
 
 
-def _misplaced(path: Path, home: str, meant: str = "") -> Problem:
+def misplaced(path: Path, home: str, meant: str = "") -> Problem:
     problem = f"unknown field here; it belongs under {home}"
     return Problem("MisplacedField", path, problem, f"move it under {home}", meant)
 
 
-def _misspelled(path: Path, meant: str) -> Problem:
+def misspelled(path: Path, meant: str) -> Problem:
     return Problem("UnknownField", path, f"unknown field; did you mean {meant}?", f"rename it to {meant}", meant)
-
-
-def pod_spec_path(body: Json) -> Path | None:
-    """Returns the path of the pod spec in one of Kubernetes' own workloads, and None for anything else."""
-    built_in = body.get("apiVersion") in ("v1", "apps/v1", "batch/v1")
-    return _POD_SPEC_PATHS.get(str(body.get("kind"))) if built_in else None
-
-
-def misplaced_scheduling_fields(body: Json) -> Iterator[Problem]:
-    """Reports misplaced fields that choose a pod's node. Without Kubernetes' own schemas, no others can be judged."""
-    if (home := pod_spec_path(body)) is None:
-        return
-    spec = mapping_at(body, home)
-    containers = spec.get("containers")
-    around = [home[:depth] for depth in range(len(home))]
-    around += [(*home, "containers", i) for i in range(len(containers))] if isinstance(containers, list) else []
-    for path in (*around, home):
-        for name in mapping_at(body, path):
-            if name in _AFFINITIES:
-                yield _misplaced((*path, name), field_name((*home, "affinity")))
-            elif name in _PLACEMENT and path != home:
-                yield _misplaced((*path, name), field_name(home))
-            elif path == home and name not in _PLACEMENT and (spelling := _placement_like(name)):
-                yield _misspelled((*path, name), spelling)
-
-
-def _placement_like(name: str) -> str | None:
-    return next((field for field in _PLACEMENT if field.lower().rstrip("s") == name.lower().rstrip("s")), None)
-
-
-def mapping_at(body: Json, path: Path) -> Json:
-    """Returns the mapping at the path, or an empty one."""
-    value: Any = body
-    for step in path:
-        value = value[step] if isinstance(step, int) else value.get(step) if isinstance(value, dict) else None
-    return value if isinstance(value, dict) else {}
-
-
-def ignored_fields(source: LoadedCluster) -> list[str]:
-    """Warns the commands that plan of fields written in vain, by which the answer is not to the question meant."""
-    found = list(_warnings(source))
-    more = len(found) - WARNINGS_SHOWN
-    return found if more <= 0 else [*found[:WARNINGS_SHOWN], f"{more} more fields are ignored; run lint"]
-
-
-def _warnings(source: LoadedCluster) -> Iterator[str]:
-    for item in source.given.items.values():
-        manifest = item.manifest
-        if item.kind in (kinds.NODE_POOL, source.class_kind, *GATED) and (definition := definition_of(manifest.body)):
-            faults = list(unknown_fields(manifest.body, definition))
-        else:
-            faults = [] if item.view.metadata.owner_references else list(misplaced_scheduling_fields(manifest.body))
-        refused = item.view.unsupported if isinstance(item.view, PoolOrClass) else {}
-        for found in (fault.found_in(manifest) for fault in faults):
-            if found.field not in refused and not found.field.endswith(f"[{UNSUPPORTED_KEY}]"):
-                yield f"{found.file}:{found.line}: {found.message} (it is ignored)"
-            elif not item.view.metadata.uid:  # it may be a slip of the author's, which this places
-                yield f"{found.file}:{found.line}: {found.message}"
