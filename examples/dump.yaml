@@ -538,7 +538,7 @@ metadata:
   name: web-6d5f8-h7k2p
   namespace: shop
   creationTimestamp: '2026-08-02T08:00:00Z'
-  labels: {app: web}
+  labels: {app: web, pod-template-hash: 6d5f8}
   ownerReferences:
   - {apiVersion: apps/v1, kind: ReplicaSet, name: web-6d5f8, uid: web-6d5f8, controller: true}
 spec:
@@ -560,7 +560,7 @@ metadata:
   name: web-6d5f8-m3v9t
   namespace: shop
   creationTimestamp: '2026-08-02T08:00:00Z'
-  labels: {app: web}
+  labels: {app: web, pod-template-hash: 6d5f8}
   ownerReferences:
   - {apiVersion: apps/v1, kind: ReplicaSet, name: web-6d5f8, uid: web-6d5f8, controller: true}
 spec:
@@ -582,7 +582,7 @@ metadata:
   name: web-6d5f8-w8d4c
   namespace: shop
   creationTimestamp: '2026-08-02T08:00:00Z'
-  labels: {app: web}
+  labels: {app: web, pod-template-hash: 6d5f8}
   ownerReferences:
   - {apiVersion: apps/v1, kind: ReplicaSet, name: web-6d5f8, uid: web-6d5f8, controller: true}
 spec:
@@ -604,7 +604,7 @@ metadata:
   name: api-7c9b4-b5n6r
   namespace: shop
   creationTimestamp: '2026-08-02T08:00:00Z'
-  labels: {app: api}
+  labels: {app: api, pod-template-hash: 7c9b4}
   ownerReferences:
   - {apiVersion: apps/v1, kind: ReplicaSet, name: api-7c9b4, uid: api-7c9b4, controller: true}
 spec:
@@ -626,7 +626,7 @@ metadata:
   name: api-7c9b4-z4l8g
   namespace: shop
   creationTimestamp: '2026-08-02T08:00:00Z'
-  labels: {app: api}
+  labels: {app: api, pod-template-hash: 7c9b4}
   ownerReferences:
   - {apiVersion: apps/v1, kind: ReplicaSet, name: api-7c9b4, uid: api-7c9b4, controller: true}
 spec:
@@ -698,7 +698,7 @@ metadata:
   name: query-5b8d7-c2f7n
   namespace: search
   creationTimestamp: '2026-08-02T08:00:00Z'
-  labels: {app: query}
+  labels: {app: query, pod-template-hash: 5b8d7}
   ownerReferences:
   - {apiVersion: apps/v1, kind: ReplicaSet, name: query-5b8d7, uid: query-5b8d7, controller: true}
 spec:
@@ -723,7 +723,7 @@ metadata:
   name: query-5b8d7-r9t5x
   namespace: search
   creationTimestamp: '2026-08-02T08:00:00Z'
-  labels: {app: query}
+  labels: {app: query, pod-template-hash: 5b8d7}
   ownerReferences:
   - {apiVersion: apps/v1, kind: ReplicaSet, name: query-5b8d7, uid: query-5b8d7, controller: true}
 spec:
@@ -748,7 +748,7 @@ metadata:
   name: suggest-84c6f-j6w2k
   namespace: search
   creationTimestamp: '2026-08-02T08:00:00Z'
-  labels: {app: suggest}
+  labels: {app: suggest, pod-template-hash: 84c6f}
   ownerReferences:
   - {apiVersion: apps/v1, kind: ReplicaSet, name: suggest-84c6f, uid: suggest-84c6f, controller: true}
 spec:

@@ -148,3 +148,28 @@ def test_other_lines_are_skipped_and_counted(explain, tmp_path):
 def test_a_question_that_the_log_cannot_answer(explain, log, args, words):
     status, out, err = explain(*args, "--history", log)
     assert (status, out, words in err) == (2, "", True)
+
+
+def test_a_workloads_story_is_that_of_all_its_pods(explain, log):
+    status, out, _ = explain("sts/web", "--history", log)
+    summary, *story = out.splitlines(keepends=True)
+    assert (status, "".join(story)) == (0, explain("pod/default/web-0", "--history", log)[1])
+    assert summary.startswith("statefulset/default/web had 2 pods evicted in the records from ")
+    assert summary.endswith(": 1 as Forceful Termination, 1 as Underutilized\n")
+
+
+@pytest.mark.parametrize(
+    ("subject", "owners"),
+    [
+        ("deployment/web", ["ReplicaSet/web-5d8f7b9c64", "ReplicaSet/web-7c9b4f5d8"]),
+        ("deployment/shop/web-api", ["ReplicaSet/web-api-5d8f7b9c64"]),
+        ("replicaset/web-api", ["ReplicaSet/web-api"]),
+        ("cronjob/web", ["Job/web-29461680"]),
+    ],
+)
+def test_a_workload_is_found_by_the_names_of_its_pods_owners(explain, tmp_path, subject, owners):
+    every = ["ReplicaSet/web-5d8f7b9c64", "ReplicaSet/web-7c9b4f5d8", "ReplicaSet/web-api-5d8f7b9c64"]
+    every += "ReplicaSet/web-api", "Job/web-29461680", "Job/web-2", ""
+    (path := tmp_path / "log").write_text("\n".join(VERSION_1.replace("StatefulSet/web", owner) for owner in every))
+    (item,) = json.loads(explain(subject, "--history", path, "-o", "json")[1])["items"]
+    assert (item["kind"], [record["owner"] for record in item["records"]]) == ("workload", owners)

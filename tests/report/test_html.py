@@ -9,10 +9,11 @@ from selenium.webdriver.common.by import By
 
 from nodesmith.analysis.plan.result import Cost, NodeCounts
 from nodesmith.report.html.figures import step_chart
-from nodesmith.report.html.pages import plan_page, simulation_page
+from nodesmith.report.html.pages import comparison_page, plan_page, simulation_page
 from nodesmith.sim.outcome import TimelineEntry, Violation, WaitingObject
 from tests.support import manifests as m
 from tests.support.report.pages import chromium, made_up_plan
+from tests.support.report.runs import RECORD, made_up_run, made_up_sweep
 from tests.support.sim.simulating import run, scenario
 
 MARKUP = "\"'></template></script><img src=x onerror=alert(1)><blink>{{ 7*7 }}&amp;é"
@@ -71,6 +72,41 @@ def test_a_simulation_shows_its_bill_nodes_moves_and_blockers(show, outcome):
     assert page.execute_script("return performance.getEntriesByType('resource')") == []
 
 
+def test_a_simulation_leads_with_its_failed_jobs_and_stands_beside_the_record(show):
+    page = show(simulation_page(replace(made_up_run("", 100, 9, failed=19).outcome, recorded=RECORD)))
+    assert texts(page, "h1")[0].startswith("19 Jobs failed, and the bill")
+    assert [text.split()[0] for text in texts(page, "#workloads tbody th")] == [
+        "cronjob/shop/report",
+        "deployment/shop/web",
+    ]
+    assert texts(page, "#workloads td.bad") == ["19 of 24"]
+    assert texts(page, "#side-by-side [data-label=Change]") == ["-", "-20.0%, but Jobs failed"]
+    assert texts(page, "#lifetimes tbody td")[:5] == ["0", "1", "0", "0", "0"]
+
+
+def test_a_comparison_puts_each_run_where_the_axes_say(show):
+    page = show(comparison_page(made_up_sweep()))
+    assert texts(page, "h1") == ['"as given" costs least of the runs that leave the least work undone']
+    assert texts(page, "[data-label=Bill]") == ["$125.00", "$100.00", "$92.00", "$107.00", "$119.00", "failed"]
+    assert texts(page, ".curve .undone") == ["B"]
+    assert texts(page, "#workloads tbody tr:first-child td") == ["none", "4 failed Jobs", "none", "none"]
+    centres = page.execute_script(
+        "return Object.fromEntries([...document.querySelectorAll('.curve :is(.mark, .tick, .level > span)')].map(e => {"
+        " const box = e.getBoundingClientRect();"
+        " return [e.innerText, [box.x + box.width / 2, box.y + box.height / 2]] }))"
+    )
+    assert (centres["B"][0], centres["D"][0]) == pytest.approx((centres["100"][0], centres["0"][0]), abs=2)
+    assert centres["A"][1] == pytest.approx(centres["$100"][1], abs=2)
+    assert centres["$120"][1] < centres["D"][1] < centres["C"][1] < centres["A"][1] < centres["B"][1]
+
+
+def test_markup_stays_text_in_a_comparison(show):
+    page = show(comparison_page(made_up_sweep(MARKUP)))
+    assert texts(page, "img, blink, [onerror]") == []
+    for part in ("h1", "#side-by-side", "#curve", "#workloads", "#over-time", "#lifetimes", "#assumptions"):
+        assert MARKUP in texts(page, part)[0]
+
+
 def test_bars_are_as_wide_as_their_prices(show):
     plan = made_up_plan(12)
     before, after = show(plan_page(plan)).execute_script(
@@ -124,7 +160,11 @@ def test_markup_stays_text(show, outcome):
 
 
 def test_a_phone_needs_no_sideways_scrolling(show, outcome):
-    for html in (plan_page(made_up_plan(300, "x" * 200)), simulation_page(outcome)):
+    for html in (
+        plan_page(made_up_plan(300, "x" * 200)),
+        simulation_page(outcome),
+        comparison_page(made_up_sweep("x" * 200)),
+    ):
         root = "document.documentElement"
         assert show(html, width=360).execute_script(f"return {root}.scrollWidth - {root}.clientWidth") == 0
 

@@ -1,12 +1,15 @@
-"""What the controller did to a pod or a node, from its saved logs."""
+"""What the controller did to a pod, a workload or a node, from its saved logs."""
 
 import codecs
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
+from nodesmith.analysis.explain.subjects import WORKLOAD, find_workload
+from nodesmith.analysis.workloads import presumed_names
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.history import (
     EVICTION,
@@ -57,12 +60,13 @@ class LoggedHistory:
 
 
 class ObjectHistory(msgspec.Struct, frozen=True):
-    """What happened to one pod or node."""
+    """What happened to one pod, workload or node."""
 
     kind: str
     name: str
     reasons: list[Reason]
     records: list[HistoryRecord]
+    summary: str = ""  # of a workload's evictions
 
 
 class HistoryResult(msgspec.Struct, frozen=True, rename="camel"):
@@ -107,13 +111,24 @@ def _take(log: LoggedHistory, text: str) -> None:
 
 
 def history_of(log: LoggedHistory, subject: str) -> HistoryResult:
-    """Tells the subject's history. Raises InputError if it is not a pod or node, or is not in the log."""
+    """Tells the subject's history. Raises InputError if it is not a pod, workload or node, or is not in the log."""
     kind, _, name = subject.partition("/")
-    if not ((kind == "pod" and "/" in name) or (kind == "node" and name)):
-        raise InputError(f"--history tells of pod/NAMESPACE/NAME or node/NAME, and not of {subject!r}")
     entries = sorted(log.entries, key=_seconds)
+    if not ((kind == "pod" and "/" in name) or (kind == "node" and name)):
+        workloads = {found for entry in entries for found in _workloads(entry)}
+        if (
+            workload := find_workload(subject, workloads, f"has an eviction among the log's {len(entries)} records")
+        ) is None:
+            forms = "pod/NAMESPACE/NAME, a workload such as deployment/NAMESPACE/NAME, or node/NAME"
+            raise InputError(f"--history tells of {forms}, and not of {subject!r}")
+        kind, name = WORKLOAD, workload
+
+    evictions = [entry for entry in entries if kind == WORKLOAD and name in _workloads(entry)]
+    its_pods = {entry.pod for entry in evictions}
 
     def names(entry: HistoryRecord) -> list[str]:
+        if kind == WORKLOAD:  # a launch names pods, and not their owners
+            return _workloads(entry) if its_pods.isdisjoint(entry.pods) else [name]
         nodes = entry.node or log.node_of.get(entry.claim), *entry.nodes
         return list(filter(None, (entry.pod, *entry.pods) if kind == "pod" else nodes))
 
@@ -135,7 +150,25 @@ def history_of(log: LoggedHistory, subject: str) -> HistoryResult:
     records = [entry for entry in entries if bears_on_them(entry) or name in names(entry)]
     removals = [entry for entry in records if entry.record == REMOVAL]
     reasons = [_reason(entry, removals) for entry in records]
-    return HistoryResult([ObjectHistory(kind, name, reasons, records)], log.skipped)
+    summary = _summary(evictions, entries) if evictions else ""
+    return HistoryResult([ObjectHistory(kind, name, reasons, records, summary)], log.skipped)
+
+
+def _workloads(entry: HistoryRecord) -> list[str]:
+    """The names of an evicted pod's controller, and of whatever may control that."""
+    kind, _, name = entry.owner.partition("/")
+    return presumed_names(kind, entry.pod.partition("/")[0], name) if name else []
+
+
+def _summary(evictions: Sequence[HistoryRecord], entries: Sequence[HistoryRecord]) -> str:
+    # A pod that was evicted may later be deleted by force too, and a StatefulSet's comes back under its name.
+    gone = {(one.pod, one.node): one.cause for one in reversed(evictions) if one.outcome != "refused"}
+    causes = ", ".join(f"{count} as {cause}" for cause, count in Counter(gone.values()).most_common())
+    refused = sum(one.outcome == "refused" for one in evictions)
+    times = [format_time(entry.time) for entry in entries if entry.time]
+    period = f" in the records from {times[0]} to {times[-1]}" if times else ""
+    words = f"had {len(gone)} pod{'s' * (len(gone) != 1)} evicted{period}" + f": {causes}" * bool(gone)
+    return words + f"; {refused} eviction{'s' * (refused > 1)} met a refusal" * bool(refused)
 
 
 def _seconds(entry: HistoryRecord) -> float:

@@ -90,7 +90,7 @@ CODES: dict[str, CodeMeaning] = {
     ),
     **_each("Launched MatchesNothing MoveFinished NodeBound NodeOnItsWay NodeRegistrationUnhealthy NodeRemoved"),
     **_each("NotManaged OtherNodes Outweighed Recorded Removable Resolved RolledBack RoomKept RoomOnItsWay RoomTaken"),
-    **_each("MoveExtended MoveResumed SchedulingGated Starting TooManyToPlan"),
+    **_each("Concentrated MoveExtended MoveResumed SchedulingGated Starting TooManyToPlan"),
 }
 
 

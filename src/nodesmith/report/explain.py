@@ -1,5 +1,6 @@
 """An explanation as text for people."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
@@ -12,8 +13,10 @@ from nodesmith.analysis.explain.result import (
     OverlayExplanation,
     PodExplanation,
     PoolExplanation,
+    WorkloadExplanation,
 )
 from nodesmith.analysis.explain.what_if import COULD_STRAND
+from nodesmith.analysis.plan.waits import wait_among
 from nodesmith.api import keys
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.grouping import grouped
@@ -55,6 +58,9 @@ def in_depth(found: Explanation) -> str:
         return sections.document(*_node(item, now))
     if isinstance(item, PoolExplanation):
         return sections.document(*_pool(item, now), sections.blocker_section(found.blockers, now))
+    if isinstance(item, WorkloadExplanation):
+        held = "Nodes that its own rules hold", sections.blocker_section(found.blockers, now)[1]
+        return sections.document(*_workload(item, now), held)
     kind = item.__struct_config__.tag
     return sections.document((f"{kind}/{item.name} {item.summary}", reason_lines(item.reasons, now)))
 
@@ -130,6 +136,28 @@ def _node(node: NodeExplanation, now: datetime) -> Iterator[Section]:
     yield f"node/{node.name} {node.summary}", table((name, text) for name, text in facts if text)
     yield "Why", reason_lines((why for why in node.reasons if why.code != COULD_STRAND), now)
     yield "Under Karpenter", (printable(why.message) for why in node.reasons if why.code == COULD_STRAND)
+
+
+def _workload(workload: WorkloadExplanation, now: datetime) -> Iterator[Section]:
+    pods = Counter(pod.node for pod in workload.pods)
+    zones = Counter(zone for node in workload.nodes for zone in [node.zone or "no zone"] * pods[node.name])
+    facts = [
+        ("Zones", ", ".join(f"{count:,} in {zone}" for zone, count in sorted(zones.items()))),
+        ("Cost", f"{sections.price(workload.cost)}, for the share of its nodes that it requests" * bool(workload.cost)),
+    ]
+    yield f"{workload.name} {workload.summary}", table(fact for fact in facts if fact[1]) or None
+    shown = workload.reasons[:NODES_LISTED]
+    yield "Its pods", [*reason_lines(shown, now), *left_out(len(workload.reasons), len(shown))]
+    nodes = sorted(workload.nodes, key=lambda node: (not node.going, -pods[node.name]))[:NODES_LISTED]
+    rows = [(n.name, n.zone or "-", n.capacity_type or "-", str(pods[n.name]), _outlook(n, now)) for n in nodes]
+    lines = table([("NAME", "ZONE", "MARKET", "ITS PODS", "THE NODE"), *rows], right=(3,))
+    yield "Its nodes", [*lines, *left_out(len(workload.nodes), len(nodes))] if rows else []
+
+
+def _outlook(node: NodeExplanation, now: datetime) -> str:
+    wait = wait_among(node.reasons)
+    due = f", until {sections.when(wait.until, now)}" if wait and wait.until else ""
+    return f"{node.summary}: {_why(node).removeprefix('going: ')}{due}"
 
 
 def _saving_text(saving: float) -> str:

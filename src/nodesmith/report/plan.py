@@ -4,7 +4,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from nodesmith.analysis.plan.result import NodeCounts, Plan, PlannedLaunch, PlannedMove, PlannedNode, Round, WaitingNode
+from nodesmith.analysis.plan.concentration import BILL
+from nodesmith.analysis.plan.result import (
+    Concentration,
+    NodeCounts,
+    Plan,
+    PlannedLaunch,
+    PlannedMove,
+    PlannedNode,
+    Round,
+    WaitingNode,
+)
 from nodesmith.analysis.plan.waits import HORIZON
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.grouping import grouped
@@ -14,6 +24,8 @@ from nodesmith.report.text import counted, printable, table
 
 LISTED = 20
 REFUSED = "Do not take over yet: these would launch no node, and none of their nodes would be replaced"
+_CONCENTRATED = "Warning: one node or zone would hold most of a workload or of the bill"
+SPREAD = "A topology spread constraint keeps replicas apart. Without one, the scheduler may or may not."
 _ALL_ROUNDS = "all rounds, if no pod comes or goes meanwhile"
 _PROOFS = {
     "proved": "proved to strand none",
@@ -37,9 +49,26 @@ def as_text(plan: Plan) -> str:
         ("Later, if the workload holds still", _later(plan)),
         (f"{counted(len(plan.unschedulable), 'pod')} cannot run", sections.refused_pods(refused, plan.time)),
         sections.blocker_section(plan.blockers, plan.time),
+        (_CONCENTRATED, _concentrations(plan)),
         ("Nodes", _node_mix(plan)),
         ("Bill", _bill(plan)),
     )
+
+
+def concentration_row(found: Concentration) -> tuple[str, str, str, str]:
+    """What is concentrated, where, how much of it, and how much is now."""
+    amount = f"{found.held:,.0f} of {found.total:,.0f} replicas"
+    if found.of == BILL:
+        amount = f"{monthly(found.held)} of {monthly(found.total)} a month"
+    what, now = "the bill" if found.of == BILL else found.of, found.share_before
+    share = f"{found.held / found.total:.0%}: {amount}"
+    return what, f"{found.domain} {found.name}", share, "-" if now is None else f"{now:.0%}"
+
+
+def _concentrations(plan: Plan) -> list[str]:
+    rows = list(map(concentration_row, plan.concentrations[: sections.GROUPS_SHOWN]))
+    lines = table([("WHAT", "WHERE", "SHARE", "NOW"), *rows], right=(3,))
+    return [*lines, *left_out(len(plan.concentrations), len(rows)), SPREAD] if rows else []
 
 
 def _headline(plan: Plan) -> str:

@@ -254,7 +254,7 @@ def test_names_are_taken_as_kubectl_takes_them(text, found):
         ("node/alpah", "did you mean node/alpha?"),
         ("pod/shop/web-0", "did you mean pod/default/web-0?"),
         ("alpha", "did you mean node/alpha?"),
-        ("deployment/web", "is not node/NAME"),
+        ("service/web", "is not node/NAME"),
         ("nodepool/zzz", "there is no nodepool 'zzz'"),
     ],
 )

@@ -12,6 +12,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from nodesmith.analysis.explain.explainer import make_explanation
+from nodesmith.analysis.explain.subjects import find_subject
 from nodesmith.analysis.plan.planner import make_plan
 from nodesmith.api import keys
 from nodesmith.inputs import load
@@ -93,6 +95,9 @@ def test_the_three_inputs_agree_and_run_does_what_they_say(tmp_path):
             plan, live = decisions(load(kubeconfig=kubeconfig, catalogue=catalogue))
             for name in ("dump.yaml", "snapshot.json"):
                 assert decisions(load([tmp_path / name], catalogue=catalogue))[1] == live, name
+            cluster = load(kubeconfig=kubeconfig, catalogue=catalogue).cluster
+            (web,) = make_explanation(cluster, Policy(), find_subject(cluster, "deployment/web")).items
+        assert (web.name, web.ready, len(web.nodes)) == ("deployment/default/web", 3, 3)
         assert [launch.instance_type for launch in plan.launches] == ["s16"]
         assert sorted(move.reason for move in plan.moves) == ["Drifted", "Underutilized"]
         assert plan.later

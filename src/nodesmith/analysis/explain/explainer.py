@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from nodesmith.analysis.explain.buffers import BufferExplainer
 from nodesmith.analysis.explain.nodes import NodeExplainer, waits_with_others, with_shared_wait
 from nodesmith.analysis.explain.overlays import OverlayExplainer
 from nodesmith.analysis.explain.pods import PodExplainer
 from nodesmith.analysis.explain.pools import pool_item
 from nodesmith.analysis.explain.result import BufferExplanation, Explanation, Item, NodeExplanation, OverlayExplanation
-from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, ExplainSubject, subject_of
+from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, WORKLOAD, ExplainSubject, subject_of
+from nodesmith.analysis.explain.workloads import WorkloadExplainer
 from nodesmith.analysis.plan.billing import describe
 from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
@@ -52,6 +55,8 @@ def make_explanation(
     named = [model.pools[name] for name in _named(subject, POOL, model.pools)]
     shortfalls = plan_static_pools(model, policy, observed).shortfalls if named else {}
     nodes = [n for name, n in sorted(model.nodes.items()) if subject in (None, (NODE, name), (POOL, n.pool_name))]
+    if workload := WorkloadExplainer(model, observed, subject.name) if subject and subject.kind == WORKLOAD else None:
+        nodes = [node for name, node in sorted(model.nodes.items()) if name in workload.hosts]
     of_pods = PodExplainer(model, observed, _pods(model, subject), in_depth=subject is not None)
     draining = {node.name: describe(model, node) for move in observed.moves for node in move.sources}
     with planning_state(model, policy, observed) as planning:
@@ -70,10 +75,14 @@ def make_explanation(
     forecast = Forecast(model, policy, observed, max(steps, 1))
     now = forecast.play_round(but_not=[] if steps else [name for name, node in model.nodes.items() if node.workloads])
     going = {name for move in now.moves for name in move.remove} | {removal.node for removal in now.removals}
-    blockers = rank_blockers(blocked for blocked in blocked_by if blocked.node not in going)
+    staying = (blocked for blocked in blocked_by if blocked.node not in going)
+    blockers = rank_blockers(blocked for blocked in staying if workload is None or workload.is_the_cause(blocked.why))
     of_each_node = _by_blocked_cost(of_nodes.items(now), blockers)
     rest = (*of_pods.items(now, forecast.unschedulable), *pools, *of_buffers.items(now, forecast.unfilled), *gated)
-    return Explanation(model.now, [*_with_shared_waits(of_each_node, forecast), *rest], blockers, notices)
+    own = workload.item(now, forecast.unschedulable, of_each_node) if workload else None
+    of_each_node = _with_shared_waits(of_each_node, forecast)  # last, since it plays on
+    items: list[Item] = [replace(own, nodes=of_each_node)] if own else [*of_each_node, *rest]
+    return Explanation(model.now, items, blockers, notices)
 
 
 def _with_shared_waits(items: Sequence[NodeExplanation], forecast: Forecast) -> list[NodeExplanation]:

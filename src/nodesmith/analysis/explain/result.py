@@ -101,7 +101,18 @@ class OverlayExplanation(_Item, frozen=True, tag="nodeoverlay"):
     nodes: list[str] = field(default_factory=list)
 
 
-Item = NodeExplanation | PodExplanation | PoolExplanation | BufferExplanation | OverlayExplanation
+class WorkloadExplanation(_Item, frozen=True, tag="workload"):
+    """A workload's explanation. Its name includes its own kind, as in `deployment/shop/web`."""
+
+    ready: int
+    cost: float
+    """Dollars an hour: each pod's node's price, times the largest share that it requests of any resource."""
+    pods: list[PodExplanation]
+    nodes: list[NodeExplanation]
+    """Those that its pods run on."""
+
+
+Item = NodeExplanation | PodExplanation | PoolExplanation | BufferExplanation | OverlayExplanation | WorkloadExplanation
 
 
 class Explanation(PlanResultBase, frozen=True):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from nodesmith.analysis.plan import billing
 from nodesmith.analysis.plan.bound import lower_bound
+from nodesmith.analysis.plan.concentration import concentrations
 from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
 from nodesmith.analysis.plan.node_reasons import NodeReasons, blocked_nodes, rank_blockers, tidied
@@ -73,6 +74,7 @@ def make_plan(
         drift=_drift(cluster),
         removals=first.removals,
         waiting=_waiting(waits, later),
+        concentrations=concentrations(cluster, model),
     )
 
 

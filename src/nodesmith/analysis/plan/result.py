@@ -209,6 +209,21 @@ class DriftedNodes(PlanResultBase, frozen=True):
     nodes: list[str]
 
 
+class Concentration(PlanResultBase, frozen=True):
+    """A node or zone that has more than half of a workload's replicas or of the bill, once the plan has settled."""
+
+    of: str
+    """`bill`, or a workload such as `deployment/shop/web`."""
+    domain: str
+    """`node` or `zone`."""
+    name: str
+    held: float
+    total: float
+    """These two are replicas, or dollars an hour."""
+    share_before: float | None
+    """The most that any one node or zone has now, from 0 to 1. None if nothing runs yet."""
+
+
 class Plan(PlanResultBase, frozen=True, kw_only=True):
     """The result of `nodesmith plan`."""
 
@@ -240,6 +255,7 @@ class Plan(PlanResultBase, frozen=True, kw_only=True):
     """Scale-downs and repairs that start now."""
     waiting: list[WaitingNode] = field(default_factory=list)
     """The first to go first."""
+    concentrations: list[Concentration] = field(default_factory=list)
 
     @property
     def rounds(self) -> list[Round]:

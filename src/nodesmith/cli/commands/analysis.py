@@ -21,7 +21,10 @@ SCHEDULER_MODES = ("default", "most-allocated", "adversary", "heedless")
 _MODES = f"How pods are placed: {', '.join(SCHEDULER_MODES)}."
 _VARIANT = "Also run with these files over the others, and compare. Repeatable."
 _PRICES = "Also run with every pool at each of these prices, and compare: 0,0.1,default."
-_OBJECTS = "node/NAME, pod/NAMESPACE/NAME, nodepool/NAME, capacitybuffer/NAMESPACE/NAME or nodeoverlay/NAME."
+_OBJECTS = (
+    "node/NAME, pod/NAMESPACE/NAME, deployment/NAMESPACE/NAME or another workload, nodepool/NAME, "
+    "capacitybuffer/NAMESPACE/NAME or nodeoverlay/NAME."
+)
 
 
 def plan(
@@ -74,7 +77,7 @@ def explain(
     name: Annotated[str | None, typer.Argument(metavar="OBJECT", help=_OBJECTS)] = None,
     second_word: Annotated[str | None, typer.Argument(metavar="NAME", help="As in `node NAME`.")] = None,
     namespace: Annotated[
-        str | None, typer.Option("-n", "--namespace", metavar="NAME", help="For a pod or buffer.")
+        str | None, typer.Option("-n", "--namespace", metavar="NAME", help="For a pod, workload or buffer.")
     ] = None,
     files: options.Files = None,
     output: options.Output = "text",
@@ -91,7 +94,7 @@ def explain(
     ignore_dra_requests: options.IgnoreDra = None,
     feature_gates: options.Gates = "",  # type: ignore[assignment]  # defaults go through the parser
 ) -> None:
-    """Say why a node stays, why a pod waits, or what a pool's budgets allow. Nothing is changed.
+    """Say why a node stays or a pod waits, how a workload fares, or what budgets allow. Nothing is changed.
 
     With no object, rank the rules that hold nodes by the money they hold.
 
@@ -100,8 +103,9 @@ def explain(
       nodesmith explain --context prod
       nodesmith explain node/general-d8m2x -f examples/dump.yaml
       nodesmith explain pod/ml/trainer-0 -f examples/dump.yaml
+      nodesmith explain deployment/shop/web -f examples/dump.yaml
       nodesmith explain nodepool/general -f examples/dump.yaml -o json
-      nodesmith explain pod/shop/web-0 --history controller.log
+      nodesmith explain deployment/web -n shop --history controller.log
     """
     from nodesmith.analysis.explain.subjects import find_subject, in_one_word
 
@@ -111,13 +115,16 @@ def explain(
         return
 
     from nodesmith.analysis.explain.explainer import make_explanation
+    from nodesmith.analysis.workloads import written_workloads
     from nodesmith.inputs.gates import add_gated_objects, gate_notices
     from nodesmith.report.explain import in_depth, overview
 
     source = read_source(files, kubeconfig, context, catalogue, provider)
     policy = policy_of(preference_policy, min_values_policy, ignore_dra_requests, feature_gates, source.cluster)
     gated_off = add_gated_objects(source.cluster, source.objects, policy)
-    subject = None if name is None else find_subject(source.cluster, name, gated_off)
+    subject = (
+        None if name is None else find_subject(source.cluster, name, gated_off, written_workloads(source.manifests))
+    )
     notices = [*source.warnings, *gate_notices(gated_off)]
     result = make_explanation(source.cluster, policy, subject, notices=notices, shut_out=gated_off)
     for notice in result.notices[len(source.warnings) :]:
@@ -134,12 +141,13 @@ def _look_back(name: str | None, logs: list[str], files: list[str] | None, outpu
     from nodesmith.analysis.history import history_of, read_logs
 
     if name is None or files:
-        raise typer.BadParameter("--history takes a pod or node, and no -f")
+        raise typer.BadParameter("--history takes a pod or node, or a workload, and no -f")
     found = history_of(read_logs(logs), name)
     if found.skipped_lines:
         warn(f"skipped {counted(found.skipped_lines, 'line')} that nodesmith did not write, or not to the end")
-    lines = (f"{printable(why.message)}\n" for story in found.items for why in story.reasons)
-    _show(as_json(found) if output == "json" else "".join(lines))
+    (story,) = found.items
+    lines = [*([f"{story.name} {story.summary}"] if story.summary else []), *(why.message for why in story.reasons)]
+    _show(as_json(found) if output == "json" else "".join(f"{printable(line)}\n" for line in lines))
 
 
 def lint(

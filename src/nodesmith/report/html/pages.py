@@ -15,7 +15,7 @@ from nodesmith.api.reasons import Reason, is_users_rule
 from nodesmith.report import harm, side_by_side
 from nodesmith.report.html import comparing
 from nodesmith.report.html.figures import FleetComparison, NodeTableRow, NodeUtilization, step_chart
-from nodesmith.report.plan import outlook
+from nodesmith.report.plan import SPREAD, concentration_row, outlook
 from nodesmith.report.sections import ahead, span
 from nodesmith.report.simulation import timeline_rows, waiting_alike
 from nodesmith.report.text import HOURS_A_MONTH
@@ -68,6 +68,8 @@ def plan_page(plan: Plan) -> str:
         removals=[(number, removal) for number, one in enumerate(rounds, 1) for removal in one.removals],
         waiting=[([one.pod for one in group], [why.message for why in group[0].reasons]) for group in alike.values()],
         blockers=[(blocker.reason, blocker.nodes, blocker.cost, blocker.idle) for blocker in plan.blockers],
+        concentrations=list(map(concentration_row, plan.concentrations)),
+        spread=SPREAD,
         notices=plan.notices,
         prices=plan.prices,
     )
