@@ -20,7 +20,7 @@ def line_of(text, start):
 def test_work_undone_never_looks_like_a_plain_saving(harm, cell, note):
     cheap = made_up_run("spot", 60, 5, **harm)
     text = as_text(Comparison([made_up_run("as given", 100, 9), made_up_run("arm", 90, 9), cheap]))
-    assert '"arm" costs least of the runs that leave the least work undone' in text
+    assert 'Of the runs that do the most work, "arm" costs least' in text
     assert line_of(text, "arm").startswith("arm $90.00 -10.0% 9 ")
     assert line_of(text, "spot").startswith(f"spot $60.00 -40.0%, but {cell} 5 ")
     assert f"! spot: {note}" in text

@@ -10,7 +10,7 @@ from selenium.webdriver.common.by import By
 from nodesmith.analysis.plan.result import Cost, NodeCounts
 from nodesmith.report.html.figures import step_chart
 from nodesmith.report.html.pages import comparison_page, plan_page, simulation_page
-from nodesmith.sim.outcome import TimelineEntry, Violation, WaitingObject
+from nodesmith.sim.outcome import TimelineEntry, Violation, WaitingObject, WorkloadHarm
 from tests.support import manifests as m
 from tests.support.report.pages import chromium, made_up_plan
 from tests.support.report.runs import RECORD, made_up_run, made_up_sweep
@@ -86,7 +86,7 @@ def test_a_simulation_leads_with_its_failed_jobs_and_stands_beside_the_record(sh
 
 def test_a_comparison_puts_each_run_where_the_axes_say(show):
     page = show(comparison_page(made_up_sweep()))
-    assert texts(page, "h1") == ['"as given" costs least of the runs that leave the least work undone']
+    assert texts(page, "h1") == ['Of the runs that do the most work, "as given" costs least']
     assert texts(page, "[data-label=Bill]") == ["$125.00", "$100.00", "$92.00", "$107.00", "$119.00", "failed"]
     assert texts(page, ".curve .undone") == ["B"]
     assert texts(page, "#workloads tbody tr:first-child td") == ["none", "4 failed Jobs", "none", "none"]
@@ -98,6 +98,14 @@ def test_a_comparison_puts_each_run_where_the_axes_say(show):
     assert (centres["B"][0], centres["D"][0]) == pytest.approx((centres["100"][0], centres["0"][0]), abs=2)
     assert centres["A"][1] == pytest.approx(centres["$100"][1], abs=2)
     assert centres["$120"][1] < centres["D"][1] < centres["C"][1] < centres["A"][1] < centres["B"][1]
+
+
+def test_a_workload_is_found_by_its_whole_name(show):
+    outcome = made_up_run("", 100, 9).outcome
+    many = [WorkloadHarm(f"deployment/shop/web-{number}", moves=1) for number in range(30)]
+    page = show(simulation_page(replace(outcome, harm=replace(outcome.harm, workloads=many))))
+    page.find_element(By.CSS_SELECTOR, "#workloads input").send_keys("shop/web-29")
+    assert texts(page, "#workloads tbody th") == ["deployment/shop/web-29"]
 
 
 def test_markup_stays_text_in_a_comparison(show):

@@ -68,5 +68,6 @@ def _worst_hit(rows: Sequence[ComparisonRow]) -> list[str]:
     lines = []
     for row in rows:
         for place, workload in enumerate(row.outcome.harm.harmed[:WORST_SHOWN] if row.outcome else ()):
-            lines.append(("" if place else row.name, workload.workload, ", ".join(harm.in_words(workload))))
+            words = ", ".join((*harm.outages(workload), *harm.restarts(workload)))
+            lines.append(("" if place else row.name, workload.workload, words))
     return [*table(lines), "-o html and -o json have every workload."] if lines else []

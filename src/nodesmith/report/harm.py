@@ -31,16 +31,21 @@ def failed(workload: WorkloadHarm) -> str:
     return f"{workload.failed_jobs:,} of {ended:,}" if ended else "-"
 
 
-def in_words(workload: WorkloadHarm) -> list[str]:
-    """Each kind of harm that the workload came to, the worst first."""
+def outages(workload: WorkloadHarm) -> list[str]:
+    """Words for each way in which the workload did not do its work, the worst first."""
     parts = (
         (workload.failed_jobs, counted(workload.failed_jobs, "failed Job")),
         (workload.seconds_down, f"{down(workload)} with no Ready replica"),
         (workload.long_waits, _long_waits(workload.long_waits)),
-        (workload.moves, counted(workload.moves, "move")),
-        (workload.lost_pods, f"{counted(workload.lost_pods, 'pod')} lost"),
     )
     return [words for amount, words in parts if amount]
+
+
+def restarts(workload: WorkloadHarm) -> list[str]:
+    moves, lost = workload.moves, workload.lost_pods
+    return [
+        words for count, words in ((moves, counted(moves, "move")), (lost, f"{counted(lost, 'pod')} lost")) if count
+    ]
 
 
 def failure_lines(harm: Harm) -> list[str]:

@@ -123,7 +123,7 @@ def headline(rows: Sequence[ComparisonRow]) -> tuple[str, str]:
     calmest, calm = min(fair, key=lambda pair: (pair[1].harm.moves, pair[1].cost.total))
     bill, first = outcome.cost.total, reference(rows)
     cheapest = bill <= min(other.cost.total for _, other in done)
-    title = f'"{best.name}" costs least' + ("" if cheapest else " of the runs that leave the least work undone")
+    title = ("" if cheapest else "Of the runs that do the most work, ") + f'"{best.name}" costs least'
     words = f"It spends {spent(bill)} in {span(outcome.seconds)}"
     if best.change is not None and round(best.change, 3):
         name = f'"{first.name}"' if first.run else first.name

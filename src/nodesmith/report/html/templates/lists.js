@@ -10,7 +10,7 @@ function textOf(row) {
     const walker = document.createTreeWalker(row, NodeFilter.SHOW_TEXT);
     const pieces = [];
     while (walker.nextNode()) pieces.push(walker.currentNode.data);
-    texts.set(row, pieces.join(" ").toLowerCase());
+    texts.set(row, pieces.join(" ").replaceAll("/ ", "/").toLowerCase()); // a name may break after a slash
   }
   return texts.get(row);
 }
