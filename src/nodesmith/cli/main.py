@@ -11,6 +11,7 @@ import typer
 from nodesmith.cli.commands.admin import handback, pause, resume
 from nodesmith.cli.commands.analysis import explain, lint, plan, simulate, snapshot
 from nodesmith.cli.commands.run import run, sandbox
+from nodesmith.cli.commands.scenario import ScenarioCommand, scenario
 from nodesmith.cli.flags import GoStyleCommand, KubectlStyleCommand, one_of
 from nodesmith.cli.options import complain
 from nodesmith.files.errors import InputError
@@ -72,6 +73,7 @@ def crds(
 
 for _reader in (plan, explain, lint, snapshot, simulate, sandbox):
     app.command(cls=KubectlStyleCommand)(_reader)
+app.command(cls=ScenarioCommand)(scenario)
 app.command(cls=GoStyleCommand)(run)
 for _command in (pause, resume, handback, crds):
     app.command()(_command)

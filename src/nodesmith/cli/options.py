@@ -11,6 +11,10 @@ from nodesmith.cli.flags import FeatureGates, choice, duration, flag, gates, one
 from nodesmith.report.text import printable
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from nodesmith.api.kinds import Kind
+    from nodesmith.api.meta import Object
     from nodesmith.cluster.model import Cluster
     from nodesmith.inputs.model import LoadedCluster
     from nodesmith.planning.policy import Policy
@@ -71,6 +75,7 @@ def read_source(
     context: str | None,
     catalogue: Path | None,
     provider: str | None = None,
+    also: "Sequence[Kind[Object]]" = (),
 ) -> "LoadedCluster":
     """Loads the cluster that the options name, and prints the warnings. Raises InputError or KubeconfigError."""
     from nodesmith.analysis.plan.selectors import selector_notices
@@ -83,7 +88,9 @@ def read_source(
         warn("with -f no cluster is read; to try files on a live one: nodesmith snapshot | nodesmith plan -f - -f FILE")
     gc.disable()  # what is read lives until the command ends, so the collector would only walk it again and again
     try:
-        source = load(files or (), kubeconfig=kubeconfig, context=context, catalogue=catalogue, account=provider)
+        source = load(
+            files or (), kubeconfig=kubeconfig, context=context, catalogue=catalogue, account=provider, also=also
+        )
     finally:
         gc.freeze()
         gc.enable()

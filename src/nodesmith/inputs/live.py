@@ -2,9 +2,10 @@
 
 import asyncio
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,12 +38,12 @@ _LATER = (kind for kind in kinds.WATCHED if kind not in (kinds.POD, kinds.VOLUME
 _WANTED = (kinds.POD, *CLASS_KINDS, PRIORITY_CLASS, *_LATER, *GATED)
 
 
-def read_cluster(kubeconfig: Path | None, context: str | None) -> RawInput:
+def read_cluster(kubeconfig: Path | None, context: str | None, also: Sequence[Kind[Object]] = ()) -> RawInput:
     """Lists the objects of a live cluster. Raises InputError or KubeconfigError."""
-    return asyncio.run(_read(kubeconfig, context))
+    return asyncio.run(_read(kubeconfig, context, also))
 
 
-async def _read(kubeconfig: Path | None, context: str | None) -> RawInput:
+async def _read(kubeconfig: Path | None, context: str | None, also: Sequence[Kind[Object]]) -> RawInput:
     raw, listed = RawInput([]), []
     forbidden: list[Kind[Object]] = []
 
@@ -51,7 +52,7 @@ async def _read(kubeconfig: Path | None, context: str | None) -> RawInput:
         raise structlog.DropEvent
 
     async with connect(kubeconfig, context, log=structlog.wrap_logger(None, [as_notice])) as api:
-        for kind in _kinds_to_list(raw):
+        for kind in chain(_kinds_to_list(raw), also):
             try:
                 await _add(raw, api, kind)
             except ApiError as error:

@@ -43,6 +43,7 @@ from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied
 from nodesmith.sim.scenario.initial_state import add_initial_nodes, apply_world, named_nodes
 from nodesmith.sim.scenario.reading import Scenario, TracedPod, is_scenario, read_scenario
+from nodesmith.sim.scenario.recorded import without_replayed
 from nodesmith.sim.scheduler.others import serve_other_schedulers
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
 
@@ -72,6 +73,8 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
     entries = [entry for entry in scenario.entries if isinstance(entry.action, schema.Apply)] if scenario else []
     nodes = list(named_nodes(scenario)) if scenario else []
     raw.manifests = [manifest for manifest in raw.manifests if manifest not in scripts]
+    if scenario and scenario.spec.recorded:
+        raw.manifests, raw.taken_at = without_replayed(raw.manifests, scenario.spec.recorded), None
     loader = Loader(raw, warn, [manifest for entry in entries for manifest in entry.manifests])
     items = list(with_jobs_frozen(list(with_shapes_as_templates(loader.select(loader.manifests))), warn))
     start = _start(scenario, raw.taken_at or dump_time(items))
@@ -113,7 +116,8 @@ def _start(scenario: Scenario | None, dumped: datetime | None) -> datetime:
     with scenario.location.at("start").blamed_for(ValueError):
         start = read_time(scenario.spec.start)
     if dumped and start < dumped:
-        raise scenario.location.at("start").fault(f"it is before the dump's own time, {format_time(dumped)}")
+        hint = "; a replay has its own cluster, so leave the dump out" * (scenario.spec.recorded is not None)
+        raise scenario.location.at("start").fault(f"it is before the dump's own time, {format_time(dumped)}{hint}")
     return start
 
 

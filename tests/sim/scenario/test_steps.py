@@ -230,3 +230,17 @@ def test_no_node_joins_in_a_zone_that_is_cut_off(tmp_path):
     outcome = run(tmp_path, *BASE, pinned, scenario(cut))
     assert outcome.launches == 1
     assert 240 < outcome.time_pending.longest < 250
+
+
+def test_a_copy_of_a_suspended_job_runs_with_its_own_size_and_time(tmp_path):
+    template = m.job("report", cpu="1500m", suspend=True)
+    first = {"target": "job/report", "name": "nightly", "runTime": "5m", "parallelism": 2, "completions": 2}
+    steps = (
+        {"at": "1m", "runJob": first},
+        {"at": "10m", "every": "1m", "times": 2, "runJob": first | {"runTime": "Never"}},
+    )
+    outcome = run(tmp_path, *BASE, template, scenario(*steps))
+    first_run, second, third = (moment.message for moment in moments(outcome, "step"))
+    assert first_run == second == "run job/default/nightly"  # the first had completed
+    assert third.startswith("run job/default/nightly-")
+    assert (pods_of(outcome), outcome.pending_pods, outcome.violations) == (4, [], [])

@@ -83,8 +83,7 @@ def _allowed(obj: Object, templated: Collection[str], unhealthy: str = "") -> Ob
     if isinstance(obj, Pod):
         parts["spec"] = _pod_spec(obj.spec)
     elif isinstance(obj, DaemonSet):
-        template = obj.spec.template
-        parts["spec"] = replace(obj.spec, template=PodTemplate(_metadata(template.metadata), _pod_spec(template.spec)))
+        parts["spec"] = replace(obj.spec, template=allowed_template(obj.spec.template))
     elif isinstance(obj, Scalable):
         parts["spec"] = replace(obj.spec, template=_shape(obj.spec.template))
         parts["metadata"].annotations[SHAPE_ONLY] = "true"
@@ -105,6 +104,10 @@ def _node_class(whole: NodeClass, provider: OfflineProvider) -> NodeClass:
         hashes = {SPEC_HASH: spec_hash(whole, provider), SELECTOR_HASHES: selector_hashes(whole, provider)}
         meta.annotations.update({key: text for key, text in hashes.items() if text})
     return provider.for_snapshot(replace(whole, metadata=meta, status=_status(whole.status, whole, "")))
+
+
+def allowed_template(template: PodTemplate) -> PodTemplate:
+    return PodTemplate(_metadata(template.metadata), _pod_spec(template.spec))
 
 
 def _shape(template: PodTemplate) -> PodTemplate:

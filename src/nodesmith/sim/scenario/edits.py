@@ -1,12 +1,15 @@
 """The steps that a user could do with kubectl, and resolving the names in them. Bad ones raise InputError."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
-from nodesmith.api import kinds
+from nodesmith.api import keys, kinds
+from nodesmith.api.core.duration import NEVER
 from nodesmith.api.karpenter import NodePool, PoolOrClass
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
-from nodesmith.api.meta import Object
+from nodesmith.api.meta import Json, Object
 from nodesmith.api.reasons import some
+from nodesmith.api.unstructured import merged
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import suggestion
 from nodesmith.inputs.items import InputObject
@@ -16,7 +19,8 @@ from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.reading import LoadedStep, ScenarioLocation, StepOccurrence
 
-Targeted = schema.Patch | schema.Scale | schema.Rollout | schema.Delete
+Targeted = schema.Patch | schema.Scale | schema.Rollout | schema.RunJob | schema.Delete
+_COPY_OF = f"{keys.OWN_PREFIX}copy-of"
 Applied = Mapping[LoadedStep, Sequence[InputObject]]
 
 
@@ -31,6 +35,8 @@ def edit(cluster: SimCluster, occurrence: StepOccurrence, applied: Applied) -> s
                 return _scale(cluster, action, occurrence.number, location)
             case schema.Rollout():
                 return _roll_out(cluster, action, location)
+            case schema.RunJob():
+                return _run_job(cluster, action, location)
             case schema.Delete():
                 kind, found = find_target(cluster, action.target, location.at("target"))
                 cluster.delete(kind, found.key)
@@ -80,6 +86,43 @@ def _roll_out(cluster: SimCluster, action: schema.Rollout, location: ScenarioLoc
     template = {"spec": {"containers": [first | {"image": action.image}, *others]}}
     cluster.server.patch(kind, found.key, {"spec": {"template": template}}, USER)
     return f"roll out {action.target} with image {action.image}"
+
+
+def job_from(original: Json, action: schema.RunJob) -> Json:
+    """Returns the copy that the step runs. It has the original's owner, such as a CronJob."""
+    meta, seconds = original["metadata"], action.run_time
+    own = {"name": action.name or None, "generateName": None if action.name else f"{meta['name']}-"}
+    kept = {name: meta.get(name) for name in ("namespace", "labels", "ownerReferences")}
+    sizes = {"parallelism": action.parallelism, "completions": action.completions}
+    spec: Json = {"suspend": None, "selector": None} | {name: size for name, size in sizes.items() if size}
+    if seconds is not None:
+        text = NEVER if seconds == math.inf else f"{seconds:.3f}".rstrip("0").rstrip(".") + "s"
+        spec["template"] = {"metadata": {"annotations": {keys.RUN_TIME: text}}}
+    head = {"apiVersion": kinds.JOB.api_version, "kind": kinds.JOB.name, "metadata": merged({}, own | kept)}
+    return head | {"spec": merged(original["spec"], spec)}
+
+
+def _run_job(cluster: SimCluster, action: schema.RunJob, location: ScenarioLocation) -> str:
+    """Completed copies go, as under a history limit, or a week's runs would slow every plan."""
+    for job in cluster.all(kinds.JOB):
+        if _COPY_OF in job.metadata.annotations and job.status.is_true("Complete"):
+            cluster.delete(kinds.JOB, job.key)
+    return f"run job/{_copy_job(cluster, action, location).key}"
+
+
+def try_job(cluster: SimCluster, action: schema.RunJob, location: ScenarioLocation) -> None:
+    """Makes the copy and deletes it, as on a cluster that is not running none would ever end. Raises InputError."""
+    with location.blamed_for(Refused):
+        cluster.delete(kinds.JOB, _copy_job(cluster, action, location).key)
+
+
+def _copy_job(cluster: SimCluster, action: schema.RunJob, location: ScenarioLocation) -> Object:
+    _, original = find_target(cluster, action.target, location.at("target"), [kinds.JOB])
+    body = job_from(cluster.server.body(kinds.JOB, original.key), action)
+    body["metadata"]["annotations"] = {_COPY_OF: original.name}
+    if cluster.get(kinds.JOB, f"{original.metadata.namespace}/{action.name}"):  # the earlier one may still be running
+        body = merged(body, {"metadata": {"name": None, "generateName": f"{action.name}-"}})
+    return cluster.server.create(kinds.JOB, body, USER)
 
 
 _SHORT_NAMES = {

@@ -23,7 +23,7 @@ from nodesmith.sim.cluster.context import NodeBootSettings
 from nodesmith.sim.cluster.workloads.jobs import INDEX
 from nodesmith.sim.cluster.workloads.replicated import claim_volumes, replica_set_name
 from nodesmith.sim.observer import USER
-from nodesmith.sim.scenario.edits import find_target, require
+from nodesmith.sim.scenario.edits import find_target, parse_target, require
 from nodesmith.sim.scenario.reading import Scenario, ScenarioLocation
 from nodesmith.sim.scenario.schema import InitialNode
 
@@ -50,12 +50,29 @@ def add_initial_nodes(cluster: SimCluster, scenario: Scenario) -> None:
             load: dict[str, int] = {}
             for target, count in given.pods.items():
                 spot = location.at("pods", target)
-                kind, owner = find_target(cluster, target, spot, _PLACEABLE)
+                kind, owner, ordinal = _find_owner(cluster, target, spot)
                 for _ in range(count):
-                    pod = _add_pod(cluster, kind, owner, placed[owner.metadata.uid], node, spot)
+                    number = placed[owner.metadata.uid] if ordinal is None else ordinal
+                    pod = _add_pod(cluster, kind, owner, number, node, spot)
                     placed[owner.metadata.uid] += 1
                     add_resources(load, pod_requests(pod.spec))
                     _check_room(node, load, spot)
+
+
+def _find_owner(
+    cluster: SimCluster, target: str, location: ScenarioLocation
+) -> tuple[Kind[Object], Object, int | None]:
+    """Also gives the ordinal, if the target names one pod of a StatefulSet."""
+    kind, key = parse_target(cluster, target, location)
+    stem, _, ordinal = key.rpartition("-")
+    if (
+        kind is kinds.POD
+        and ordinal.isdecimal()
+        and not cluster.get(kind, key)
+        and (owner := cluster.get(STATEFUL_SET, stem))
+    ):
+        return STATEFUL_SET, owner, int(ordinal)
+    return *find_target(cluster, target, location, _PLACEABLE), None
 
 
 def _add_node(cluster: SimCluster, name: str, given: InitialNode, location: ScenarioLocation) -> Node:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
+from nodesmith.files.manifests import Manifest
 from nodesmith.sim.outcome import RecordedSummary, SimulationCost
 from nodesmith.sim.scenario.schema import Recorded, RecordedNode
 
@@ -44,3 +45,20 @@ def _cost(curve: Sequence[tuple[float, float]], seconds: float) -> SimulationCos
     ends = [*(second for second, _ in curve[1:]), seconds]
     total = math.fsum(cost * (end - second) / 3600 for (second, cost), end in zip(curve, ends, strict=True))
     return SimulationCost(curve[0][1], curve[-1][1], max(cost for _, cost in curve), round(total, 6))
+
+
+def without_replayed(manifests: Sequence[Manifest], recorded: Recorded) -> list[Manifest]:
+    """Leaves out the CronJobs and pod autoscalers whose work the steps already do."""
+    replayed = set(recorded.replayed)
+
+    def target_of(manifest: Manifest) -> str:
+        namespace = manifest.namespace or "default"
+        if manifest.kind == "CronJob":
+            return f"cronjob/{namespace}/{manifest.name}"
+        spec = manifest.body.get("spec")
+        if not (isinstance(spec, dict) and isinstance(scaled := spec.get("scaleTargetRef"), dict)):
+            return ""
+        kind = scaled.get("kind") if scaled.get("kind") in ("StatefulSet", "ReplicaSet") else "Deployment"
+        return f"{str(kind).lower()}/{namespace}/{scaled.get('name')}"
+
+    return [manifest for manifest in manifests if target_of(manifest) not in replayed]

@@ -101,6 +101,16 @@ class Rollout(Action, frozen=True):
     image: str = ""
 
 
+class RunJob(Action, frozen=True):
+    """A step that runs a copy of a Job, which is usually a suspended one."""
+
+    target: Name
+    name: str = ""
+    run_time: SecondsOrNever | None = None
+    parallelism: Count | None = None
+    completions: Annotated[int, Meta(ge=1)] | None = None
+
+
 class Delete(Action, frozen=True):
     """A step that deletes an object."""
 
@@ -233,6 +243,7 @@ class Step(_Part, frozen=True):
     patch: Patch | None = None
     scale: Scale | None = None
     rollout: Rollout | None = None
+    run_job: RunJob | None = None
     delete: Delete | None = None
     interrupt: Interrupt | None = None
     shortage: ShortageStep | None = None

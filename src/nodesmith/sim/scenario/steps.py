@@ -31,7 +31,7 @@ from nodesmith.sim.cluster.context import UndeclaredTaint
 from nodesmith.sim.cluster.garbage_collector import COLLECT_SECONDS
 from nodesmith.sim.observer import VirtualMachine
 from nodesmith.sim.scenario import schema
-from nodesmith.sim.scenario.edits import Applied, Targeted, edit, find_target, parse_target, require
+from nodesmith.sim.scenario.edits import Applied, Targeted, edit, find_target, parse_target, require, try_job
 from nodesmith.sim.scenario.initial_state import finite
 from nodesmith.sim.scenario.reading import GPU, LoadedStep, Scenario, ScenarioLocation, StepOccurrence, TracedPod
 from nodesmith.sim.simulation import Simulation
@@ -247,11 +247,13 @@ async def validate_steps(cluster: SimCluster, scenario: Scenario, seconds: float
         warn(f"the run ends before {len(late)} of the scenario's {len(scenario.entries)} steps; lengthen it with --for")
     images, pools = set(_images(cluster)), set(cluster.server.all(kinds.NODE_POOL))
     for occurrence in [*occurrences, *(StepOccurrence(entry.step.at, entry, 0) for entry in late)]:
-        if isinstance(action := occurrence.entry.action, Targeted | schema.Apply):
+        if isinstance(action := occurrence.entry.action, schema.RunJob):
+            try_job(cluster, action, occurrence.entry.location)
+        elif isinstance(action, Targeted | schema.Apply):
             edit(cluster, occurrence, applied)
             if isinstance(action, schema.Delete):
                 await asyncio.sleep(4 * COLLECT_SECONDS)  # what it owned goes too
-            elif occurrence.number == 0 and not isinstance(action, schema.Scale):
+            elif occurrence.number == 0 and not isinstance(action, schema.Scale) and getattr(action, "image", True):
                 images.update(_images(cluster))
                 pools.update(cluster.server.all(kinds.NODE_POOL))
         elif isinstance(action, _Webhook) and occurrence.number == 0:

@@ -1,0 +1,1 @@
+"""Turns a cluster's history in Prometheus into a Scenario."""

@@ -1,0 +1,65 @@
+"""The workloads may come from a dump, a snapshot or a live cluster."""
+
+from datetime import timedelta
+
+import pytest
+
+from nodesmith.analysis.snapshot import snapshot_lines
+from nodesmith.api.unstructured import merged
+from nodesmith.inputs import load
+from nodesmith.providers import bundled
+from nodesmith.sim.run import simulate
+from tests.support import manifests as m
+from tests.support.inputs import dumps
+from tests.support.replay.past import WINDOW, scenario_command
+
+SYSTEM_NODE = {
+    "apiVersion": "v1",
+    "kind": "Node",
+    "metadata": {"name": "system", "uid": "1", "creationTimestamp": "2026-03-05T00:00:00Z"},
+    "status": {"allocatable": {"cpu": "1", "memory": "4Gi", "pods": "10"}},
+}
+
+
+def test_a_dump_without_workloads_and_its_snapshot_replay_from_their_pods(prometheus, tmp_path):
+    with (dump := tmp_path / "dump.json").open("w") as out:
+        dumps.write_list([*dumps.cluster(1), SYSTEM_NODE], out)
+    (snapshot := tmp_path / "snapshot.json").write_bytes(b"".join(snapshot_lines(load([dump]))))
+    asked = "--prometheus", prometheus, *WINDOW, "--selector", "cluster=dumped", "-f"
+    printed, of_snapshot = scenario_command(*asked, dump), scenario_command(*asked, snapshot)
+    assert printed.spec == of_snapshot.spec
+    assert printed.object("StatefulSet", "service-3") == of_snapshot.object("StatefulSet", "service-3")
+    assert dumps.SECRET not in printed.out
+    assert printed.warning("in neither bill").endswith(": system")
+    [node] = printed.spec["recorded"]["nodes"]
+    assert (node["instanceType"], printed.replicas("service-1")) == ("m5.2xlarge", {"0s": 1, "5m": 4})
+    pod = printed.object("Deployment", "service-1")["spec"]["template"]
+    assert [container["name"] for container in pod["spec"]["containers"]] == ["service-1", "proxy"]
+    assert (len(pod["spec"]["topologySpreadConstraints"]), "pod-template-hash" in pod["metadata"]["labels"]) == (
+        1,
+        False,
+    )
+    [claim] = printed.object("StatefulSet", "service-3")["spec"]["volumeClaimTemplates"]
+    assert claim["metadata"]["name"] == "data"
+
+    (tmp_path / "replay.yaml").write_text(printed.out)
+    outcome = simulate([tmp_path / "replay.yaml"], duration=timedelta(minutes=10))
+    assert (outcome.waiting, outcome.violations, outcome.cost.before) == ([], [], node["price"])
+    daemons = 2 * len(outcome.nodes)
+    assert sum(found.pods for found in outcome.nodes) == daemons + 28 + 4  # two services have grown from 2 to 4
+
+
+@pytest.mark.control_plane(crds=bundled.manifests(provider="kwok"), controllers=[])
+def test_a_live_cluster_gives_workloads_that_have_no_pods_now(prometheus, fresh_control_plane):
+    idle = merged(m.deployment("web", 0, "700m"), {"spec": {"strategy": {"type": "Recreate"}}})
+    job = {"spec": m.job("report", cpu="300m")["spec"]}
+    report = {"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "report"}}
+    fresh_control_plane.apply(
+        m.node_class(), m.pool(), idle, report | {"spec": {"schedule": "@hourly", "jobTemplate": job}}
+    )
+    live = "--kubeconfig", fresh_control_plane.kubeconfig
+    printed = scenario_command("--prometheus", prometheus, *WINDOW, "--selector", "cluster=busy", *live)
+    web, copy = printed.object("Deployment", "web")["spec"], printed.object("Job", "report-template")["spec"]
+    assert (web["replicas"], web["strategy"]["type"]) == (3, "Recreate")
+    sizes = [spec["template"]["spec"]["containers"][0]["resources"]["requests"]["cpu"] for spec in (web, copy)]
+    assert sizes == ["700m", "300m"]
