@@ -27,6 +27,12 @@ def test_work_undone_never_looks_like_a_plain_saving(harm, cell, note):
     assert f"$60.00, at list prices\n  But               {note}" in simulation.as_text(cheap.outcome)
 
 
+def test_a_pod_that_waits_in_every_run_is_noted_and_spoils_no_saving():
+    text = as_text(Comparison([made_up_run("as given", 100, 9, waits=1), made_up_run("arm", 90, 9, waits=1)]))
+    assert line_of(text, "arm").startswith("arm $90.00 -10.0% 9 ")
+    assert "! arm: 1 pod waited" in text
+
+
 def test_the_record_is_what_bills_are_compared_with_and_what_it_lacks_is_not_zero():
     run = made_up_run("as given", 100, 9)
     gappy = replace(RECORD, gap_seconds=600, prices="older prices")

@@ -27,16 +27,11 @@ class ComparisonRow:
     launches: int | None = None
     lifetimes: Sequence[float] | None = None  # of the nodes that were deleted
     caveats: list[str] = field(default_factory=list)  # why its bill is not the whole story
+    undone: str = ""  # a few words on work that its bill did not pay for
 
     @property
     def outcome(self) -> Outcome | None:
         return self.run.outcome if self.run else None
-
-    @property
-    def undone(self) -> str:
-        """A few words on work that the bill did not pay for, to go beside it."""
-        found = self.outcome.harm if self.outcome else None
-        return "" if found is None else "Jobs failed" if found.failed_jobs else "pods waited" * bool(found.long_waits)
 
 
 def of_one(outcome: Outcome) -> Comparison:
@@ -46,9 +41,8 @@ def of_one(outcome: Outcome) -> Comparison:
 
 def rows_of(comparison: Comparison) -> list[ComparisonRow]:
     """The record's row, if there is one, and then the runs'."""
-    fewest_pending = min(len(outcome.pending_pods) for outcome in comparison.outcomes)
     rows = [_recorded_row(comparison.recorded)] if comparison.recorded else []
-    rows += (_run_row(run, _letter(number), fewest_pending) for number, run in enumerate(comparison.runs))
+    rows += (_run_row(run, _letter(number), comparison) for number, run in enumerate(comparison.runs))
     first = reference(rows)
     others = (row for row in rows if row is not first)
     changes = {id(row): row.bill / first.bill - 1 for row in others if first.bill and row.bill is not None}
@@ -70,17 +64,20 @@ def _recorded_row(real: RecordedSummary) -> ComparisonRow:
     return ComparisonRow(REAL, bill=bill, evictions=real.evictions, launches=real.launches, lifetimes=lifetimes)
 
 
-def _run_row(run: ComparedRun, letter: str, fewest_pending: int) -> ComparisonRow:
+def _run_row(run: ComparedRun, letter: str, comparison: Comparison) -> ComparisonRow:
     if (outcome := run.outcome) is None:
         return ComparisonRow(run.name, letter, run, caveats=[f"it could not be run: {run.error}"])
     caveats = harm.work_undone(outcome.harm)
-    if len(outcome.pending_pods) > fewest_pending:
+    if len(outcome.pending_pods) > min(len(other.pending_pods) for other in comparison.outcomes):
         caveats.append(f"{counted(len(outcome.pending_pods), 'pod')} had no node at the end")
     if found := outcome.violations:
         caveats.append(f"{counted(len(found), 'broken promise')}, such as {found[0].promise}: {found[0].message}")
     lifetimes = [node.seconds for node in outcome.node_lifetimes.nodes if node.removed]
     figures = outcome.cost.total, None, outcome.evictions, outcome.launches, lifetimes
-    return ComparisonRow(run.name, letter, run, *figures, caveats)
+    # A pod that can run under no setting makes no run cheaper than another, though perhaps than the real cluster.
+    usual_waits = 0 if comparison.recorded else min(other.harm.long_waits for other in comparison.outcomes)
+    undone = "Jobs failed" if outcome.harm.failed_jobs else "pods waited" * (outcome.harm.long_waits > usual_waits)
+    return ComparisonRow(run.name, letter, run, *figures, caveats, undone)
 
 
 def figures(rows: Sequence[ComparisonRow]) -> dict[str, list[str]]:

@@ -142,12 +142,13 @@ class HarmRecorder(SimObserver):
             workload.update(self._now())
 
     def _job_changed(self, old: Job, new: Job) -> None:
-        if not (old.status.is_true("Failed") or old.status.is_true("Complete")):
+        if _has_ended(new) and not _has_ended(old):
             workload = self._named(_name(new))
             workload.serves = False
-            workload.completed_jobs += new.status.is_true("Complete")
             if (failure := new.status.condition("Failed")) and failure.status == "True":
                 workload.failures.append(FailedJob(new.key, round(self._now(), 3), failure.reason))
+            else:
+                workload.completed_jobs += 1
 
     def _pod_changed(self, pod: Pod, *, exists: bool) -> None:
         active = exists and is_active(pod)
@@ -198,6 +199,10 @@ class HarmRecorder(SimObserver):
         node = self._cluster.get(kinds.NODE, pod.spec.node_name)
         machine = self._cluster.provider.machines.get(node.spec.provider_id) if node else None
         return machine is not None and machine.stopping
+
+
+def _has_ended(job: Job) -> bool:
+    return job.status.is_true("Failed") or job.status.is_true("Complete")
 
 
 def _name(obj: _Replicated | Job) -> str:
