@@ -109,6 +109,12 @@ def test_the_long_examples_pass_their_rehearsal(simulate, name):
     assert simulate("-f", EXAMPLES / "shop", "-f", EXAMPLES / "scenarios" / name, "--for", "1s")[0] == 0
 
 
+def test_the_readmes_day_and_its_variant_pass_their_rehearsal(simulate, monkeypatch):
+    monkeypatch.chdir(EXAMPLES.parent)
+    (command,) = (line for line in Path("README.md").read_text().splitlines() if "--variant" in line)
+    assert simulate(*command.replace("--variant", "-f").split()[3:], "--for", "1s")[0] == 0
+
+
 def test_the_demo_scales_up_and_down(simulate):
     status, out, _ = simulate("-f", EXAMPLES / "shop", "-f", EXAMPLES / "scenarios" / "shop-rush.yaml", "-o", "json")
     result = json.loads(out)
