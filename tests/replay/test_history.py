@@ -71,6 +71,7 @@ def test_every_gap_and_guess_is_reported_and_kept_in_the_file(busy):
     assert busy.spec["recorded"]["gaps"] == [{"at": "1h39m", "until": "2h"}]
     assert busy.warning("has gaps").endswith("21m from 2026-03-02T09:42:00Z")
     assert busy.warning("lack these for a while").endswith(": deployment/default/patchy")
+    assert busy.warning("appear later").endswith(": deployment/default/new")
     assert busy.warning("were deleted").endswith(": deployment/default/gone")
     assert busy.warning("keep the input's replicas").endswith(": deployment/default/unscraped")
     assert busy.warning("past requests").endswith(": deployment/default/canary, deployment/default/gone")
@@ -176,7 +177,8 @@ def test_with_the_fewest_metrics_all_that_is_missing_is_named_and_nothing_is_zer
     assert bare.warning("lack these for a while").endswith("deployment/default/web")
     assert bare.warning("so they are left out").endswith("deployment/default/unknown")
     assert "--metric-labels-allowlist=nodes=[karpenter.sh/nodepool," in bare.warning("the real cost is not recorded")
-    assert bare.warning("no rollout of a Deployment")
+    for metric in ("kube_replicaset_spec_replicas", "kube_job_status_start_time", "kube_pod_info"):
+        assert bare.warning(f"there is no {metric}, so")
     assert bare.object("CronJob", "report")["spec"]["schedule"] == "*/5 * * * *"
     assert "evictions" not in bare.spec["recorded"]
     assert bare.err.endswith("What really happened: 0 nodes launched.\n")

@@ -145,7 +145,8 @@ class Prometheus:
         return "another address"
 
     def _quote(self, text: str) -> str:
-        return " ".join(self.endpoint.redacted(text).split())[:_LONGEST_QUOTE]
+        line = " ".join(self.endpoint.redacted(text).split())[:_LONGEST_QUOTE]
+        return "".join(filter(str.isprintable, line))
 
 
 @asynccontextmanager

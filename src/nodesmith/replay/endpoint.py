@@ -4,6 +4,7 @@ import base64
 import ipaddress
 import re
 import ssl
+import urllib.parse
 import urllib.request
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -47,7 +48,7 @@ class Endpoint:
     def redacted(self, text: str) -> str:
         """Returns the server's or a library's words without the credentials, which they may echo."""
         for secret in sorted(self.secrets, key=len, reverse=True):
-            text = text.replace(secret, "***")
+            text = text.replace(secret, "***").replace(urllib.parse.quote(secret, safe=""), "***")
         return text
 
 

@@ -19,7 +19,7 @@ from nodesmith.inputs.items import InputObject
 from nodesmith.inputs.model import LoadedCluster
 from nodesmith.providers.offline import ProviderCatalogue
 from nodesmith.replay.history import History, span_text
-from nodesmith.replay.nodes import FACTS, NODE_INFO, NODE_LABELS, PastNode
+from nodesmith.replay.nodes import FACTS, NODE_LABELS, PastNode
 from nodesmith.replay.pods import PastPod
 from nodesmith.replay.script import Script
 from nodesmith.replay.surroundings import staying_nodes
@@ -50,7 +50,6 @@ class Fleet:
 
     def recorded(self) -> list[Json] | None:
         if not self._history.nodes:
-            self._note(f"there is no {NODE_INFO}, so the real nodes and their cost are not recorded")
             return None
         nodes, unpriced = self._nodes, [node for node in self._nodes if self._price(node) is None]
         if names := some(node.name for node in unpriced):
@@ -79,8 +78,6 @@ class Fleet:
             entries.append(_described(node) | {"age": age} | ({"pods": dict(on_it)} if on_it else {}))
         if lacking:
             self._note(f"the replay starts without these nodes, whose pool or type is unknown: {some(lacking)}")
-        if entries and not self._history.first_pods:
-            self._note("there is no kube_pod_info, so the pods start pending and not where they were")
         return entries
 
     def _fitting(self, pods: Sequence[PastPod], type_: InstanceType, script: Script) -> Iterator[str]:

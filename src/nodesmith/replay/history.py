@@ -5,18 +5,26 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from nodesmith.api.core.duration import format_duration, format_time
-from nodesmith.api.core.nodes import Node
 from nodesmith.api.kinds import DEPLOYMENT
 from nodesmith.api.reasons import some
-from nodesmith.replay.jobs import PastRun, read_runs
-from nodesmith.replay.nodes import NODE_INFO, PastNode, read_evictions, read_nodes
+from nodesmith.inputs.model import LoadedCluster
+from nodesmith.replay.jobs import JOB_END, JOB_START, POD_INFO, PastRun, read_runs
+from nodesmith.replay.nodes import EVICTIONS, NODE_INFO, PastNode, read_evictions, read_nodes
 from nodesmith.replay.period import Period
 from nodesmith.replay.pods import PastPod, find_pods, read_first_pods, read_requests
-from nodesmith.replay.replicas import REPLICAS, ReplicaHistory, read_replica_history, read_replicas
+from nodesmith.replay.replicas import REPLICAS, SET_REPLICAS, ReplicaHistory, read_replica_history, read_replicas
 from nodesmith.replay.series import SPARSE, SeriesReader, own_label
 from nodesmith.replay.templates import Owner, Templates
 
 _CLUSTER_LABELS = ("cluster", "cluster_name", "k8s_cluster_name")
+
+_WITHOUT = {
+    SET_REPLICAS: "no rollout of a Deployment is replayed",
+    JOB_START: "no past Job is replayed",
+    JOB_END: "a Job ends when it was last seen active",
+    POD_INFO: "the pods start pending, and those that are no Deployment's, StatefulSet's or Job's are not replayed",
+    NODE_INFO: "the real nodes and their cost are not recorded",
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ def span_text(seconds: float) -> str:
 
 
 async def read_history(
-    reader: SeriesReader, templates: Templates, dumped: Iterable[Node], warn: Callable[[str], None]
+    reader: SeriesReader, templates: Templates, source: LoadedCluster, warn: Callable[[str], None]
 ) -> History:
     """Reads the history, and gives `templates` the requests of the workloads that it lacks. Raises InputError."""
     await _require_one_cluster(reader)
@@ -75,9 +83,14 @@ async def read_history(
         if run.pod and not templates.has(run.sized_as):
             samples[run.sized_as] = run.pod
     templates.requests = await read_requests(reader, samples)
-    nodes = await read_nodes(reader, period, seen_nodes, dumped)
+    nodes = await read_nodes(reader, period, seen_nodes, source)
     first_pods = await read_first_pods(reader, workloads, period.start)
-    return History(period, workloads, runs, jobs, nodes, first_pods, await read_evictions(reader, period))
+    for metric, consequence in _WITHOUT.items():
+        if not reader.found.get(metric, True):
+            warn(f"there is no {metric}, so {consequence}")
+    if (evictions := await read_evictions(reader, period)) is None:
+        warn(f"neither {' nor '.join(EVICTIONS)} has a granted eviction, so the real number is not recorded")
+    return History(period, workloads, runs, jobs, nodes, first_pods, evictions)
 
 
 def _ran(counts: Iterable[tuple[float, int]]) -> bool:
@@ -92,9 +105,8 @@ async def _require_one_cluster(reader: SeriesReader) -> None:
     systems = {r.values[0][1]: r.metric for r in results if own_label(r.metric, "namespace") == "kube-system"}
     clusters = list(systems.values())
     if len(clusters) < 2:
-        window = f"max_over_time({reader.selector(REPLICAS[DEPLOYMENT.name])}[{SPARSE}s])"
-        results = await reader.prometheus.instant(f"count by ({','.join(_CLUSTER_LABELS)}) ({window})", reader.end)
-        clusters = [result.metric for result in results if result.metric]
+        series = await reader.read(REPLICAS[DEPLOYMENT.name], *_CLUSTER_LABELS, every=SPARSE)
+        clusters = [{name: value for name, value in zip(_CLUSTER_LABELS, key, strict=True) if value} for key in series]
     names = sorted({name for labels in clusters for name in labels}, key=lambda name: ("cluster" not in name, name))
     for name in names:
         if len(values := sorted({labels[name] for labels in clusters if name in labels})) > 1:

@@ -13,7 +13,7 @@ from nodesmith.replay.series import COARSE, SPARSE, Run, Series, SeriesReader, v
 from nodesmith.replay.templates import CRON_JOB, Owner
 from nodesmith.sim.scenario.schema import WorldSpec
 
-JOB_START = "kube_job_status_start_time"
+JOB_START, JOB_END = "kube_job_status_start_time", "kube_job_status_completion_time"
 POD_INFO = "kube_pod_info"
 _POD_LABELS = ("namespace", "pod", "created_by_kind", "created_by_name")
 _OTHER_OWNERS = 'created_by_kind!~"ReplicaSet|StatefulSet|.*DaemonSet|Job|Node"'
@@ -53,7 +53,7 @@ async def read_runs(reader: SeriesReader, period: Period) -> tuple[list[PastRun]
     runs = list(_other_pods(await reader.read(POD_INFO, *_POD_LABELS, where=_OTHER_OWNERS), pod_ends, period))
     if not starts:
         return runs, set()
-    ends = await of_jobs("kube_job_status_completion_time", COARSE)
+    ends = await of_jobs(JOB_END, COARSE)
     active = await reader.read("kube_job_status_active", "namespace", "job_name", positive=True)
     widths, totals = [await of_jobs(f"kube_job_spec_{name}", SPARSE) for name in ("parallelism", "completions")]
     where = f'owner_kind="{CRON_JOB}"'

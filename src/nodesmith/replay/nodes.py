@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from nodesmith.api import keys
-from nodesmith.api.core.nodes import Node
+from nodesmith.api import keys, kinds
 from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.cluster.catalogue import OfferingKey
+from nodesmith.inputs.model import LoadedCluster
 from nodesmith.replay.period import Life, Period
 from nodesmith.replay.series import COARSE, SPARSE, Series, SeriesReader, values_of
 
@@ -36,7 +36,7 @@ class PastNode:
     capacity: dict[str, str]
 
 
-async def read_nodes(reader: SeriesReader, period: Period, seen: Series, dumped: Iterable[Node]) -> list[PastNode]:
+async def read_nodes(reader: SeriesReader, period: Period, seen: Series, source: LoadedCluster) -> list[PastNode]:
     """`seen` is the series of `kube_node_info`. Labels are from kube-state-metrics, Karpenter or the dump."""
     if not seen:
         return []
@@ -44,14 +44,18 @@ async def read_nodes(reader: SeriesReader, period: Period, seen: Series, dumped:
     sizes = await reader.read("kube_node_status_capacity", "node", "resource", every=SPARSE)
     described = await _read_labels(reader, seen)
     shows_pools = any(facts[0] for readings in described.values() for _, facts in readings)
-    in_dump, latest = {node.name: node for node in dumped}, max(runs[-1].last for runs in seen.values())
+    latest = max(runs[-1].last for runs in seen.values())
     nodes = []
     for (name,), runs in sorted(seen.items()):
-        lives = period.lives(runs, values_of(created.get((name,), ())), stays=runs[-1].last == latest)
+        dumped, last = source.get(kinds.NODE, name), runs[-1].last
+        dumped = dumped if dumped and dumped.age_order[0] <= last else None
+        born = dumped.age_order[0] if dumped else 0
+        births = values_of(created.get((name,), ())) or [born] * bool(born)
+        lives = period.lives(runs, births, stays=last == latest or 0 < born <= last < source.now.timestamp())
         capacity = {r: f"{sizes[name, r][-1].value:.0f}" for r in (CPU, MEMORY) if (name, r) in sizes}
         for life in lives:
             readings = [facts for _, facts in sorted(described.get(name, ()), key=lambda d: _apart(d[0], life))]
-            if same := in_dump.get(name) if life is lives[-1] else None:
+            if same := dumped if life is lives[-1] else None:
                 readings.append([same.metadata.labels.get(key, "") for key in _LABELS])
             pool, type_, zone, capacity_type, of_group = (_first(readings, at) for at in range(len(_LABELS)))
             known = bool(pool or same or (type_ and shows_pools))

@@ -40,9 +40,9 @@ class Period:
         return max(0, bisect_left(self._steps, after) - bisect_right(self._steps, before))
 
     def gone_at(self, last_seen: int) -> int | None:
-        """When an object went. If a gap follows its last reading, it is taken to have lasted through the gap."""
+        """When an object went. It lasts through a gap that follows, and the last step's samples may be late."""
         later = bisect_right(self._steps, last_seen)
-        return self._steps[later] - self.step if later < len(self._steps) else None
+        return self._steps[later] - self.step if later + 1 < len(self._steps) else None
 
     def lives(self, runs: Sequence[Run], created: Sequence[float], *, stays: bool = False) -> list[Life]:
         """Splits a series where a new creation time shows that the object was deleted. No other absence ends it.
@@ -57,7 +57,8 @@ class Period:
         lives: list[Life] = []
         for part in parts:
             first, last = part[0].first, part[-1].last
-            begin = max((time for time in created if time <= first), default=first)
+            seen = first if first > self.start + self.step else self.start  # the first scrape may be missed
+            begin = max((time for time in created if time <= first), default=first if lives else seen)
             if lives and (earlier := lives[-1]).end is not None and earlier.end > begin:  # both within one gap
                 lives[-1] = Life(earlier.begin, begin, earlier.runs, earlier.has_holes)
             end = None if stays and part is parts[-1] else self.gone_at(last)

@@ -27,8 +27,8 @@ class ReplicaHistory:
     set_owners: dict[tuple[str, ...], Owner] = field(default_factory=dict)
     """By a ReplicaSet's namespace and name."""
     with_holes: list[Owner] = field(default_factory=list)
+    appeared: list[Owner] = field(default_factory=list)
     vanished: list[Owner] = field(default_factory=list)
-    missing_metrics: list[str] = field(default_factory=list)
 
     def owner_of(self, namespace: str, kind: str, name: str) -> Owner:
         """The workload of a pod, given its controller."""
@@ -39,7 +39,8 @@ class ReplicaHistory:
 
 
 async def read_replicas(reader: SeriesReader) -> dict[str, Series]:
-    return {kind: await reader.read(metric, "namespace", kind.lower()) for kind, metric in REPLICAS.items()}
+    read = {kind: await reader.read(metric, "namespace", kind.lower()) for kind, metric in REPLICAS.items()}
+    return {kind: {key: runs for key, runs in series.items() if all(key)} for kind, series in read.items()}
 
 
 async def read_replica_history(
@@ -59,7 +60,9 @@ async def read_replica_history(
             owner, last = Owner(kind, *key), runs[-1].last
             # If the whole metric ends with it, that says nothing of the workload.
             stays = templates.existed_since(owner, last) or (last == latest and templates.has(owner))
-            add(owner, lives := period.lives(runs, values_of(created.get(key, ())), stays=stays))
+            births = values_of(created.get(key, ())) or templates.creation_times(owner)
+            add(owner, lives := period.lives(runs, births, stays=stays))
+            history.appeared += [owner] * (lives[0].begin > period.start)
             history.vanished += [owner] * (lives[-1].end is not None)
 
     of_others = []
@@ -102,7 +105,6 @@ async def _read_rollouts(reader: SeriesReader, period: Period, history: ReplicaH
     """A rollout is another revision's coming into use. A generation would also count each change of replicas."""
     revisions = defaultdict[Owner, list[tuple[float, str, int]]](list)
     in_use = await reader.read(SET_REPLICAS, "namespace", "replicaset", every=COARSE, positive=True)
-    history.missing_metrics += [SET_REPLICAS] * (not in_use)
     for (namespace, name), runs in in_use.items():
         births = values_of(created.get((namespace, name), ()))
         for number, (first, last) in enumerate(_uses(runs, period, COARSE)):

@@ -8,7 +8,6 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from nodesmith.api import kinds
 from nodesmith.api.core.duration import parse_duration
 from nodesmith.api.meta import Json
 from nodesmith.api.reasons import some
@@ -24,7 +23,6 @@ from nodesmith.replay.client import connect
 from nodesmith.replay.endpoint import Endpoint
 from nodesmith.replay.fleet import Fleet
 from nodesmith.replay.history import History, read_history, span_text, time_text
-from nodesmith.replay.nodes import EVICTIONS
 from nodesmith.replay.script import Script
 from nodesmith.replay.series import SeriesReader
 from nodesmith.replay.surroundings import surroundings
@@ -32,6 +30,8 @@ from nodesmith.replay.templates import Templates
 from nodesmith.sim.outcome import RecordedSummary
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.recorded import summarize_recorded
+
+_flow = json.JSONEncoder(ensure_ascii=False).encode  # YAML has no surrogate pairs
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def make_replay(
         start = end - max(1, round(question.span.total_seconds() / step)) * step
         async with connect(question.endpoint, note) as prometheus:
             reader = SeriesReader(prometheus, question.matchers, start, end, step, on_progress)
-            return await read_history(reader, templates, source.all(kinds.NODE), note)
+            return await read_history(reader, templates, source, note)
 
     templates = Templates(source)
     history = asyncio.run(read())
@@ -93,10 +93,6 @@ def make_replay(
     if gaps:
         spans = some(f"{span_text(after - before)} from {time_text(before)}" for before, after in gaps)
         note(f"the history has gaps, through which workloads keep their replicas and nodes stay: {spans}")
-    for metric in history.workloads.missing_metrics:
-        note(f"there is no {metric}, so no rollout of a Deployment is replayed")
-    if history.evictions is None:
-        note(f"no evictions are recorded, for want of {' or '.join(EVICTIONS)} with a granted eviction")
     fixed, script = list(surroundings(source)), Script(history, templates, note)
     own_prices = None if source.catalogue.built_in else source.catalogue.original
     catalogue = _catalogue([*fixed, *script.objects], own_prices, history)
@@ -134,6 +130,6 @@ def _lines(mapping: Json, indent: str) -> Iterator[str]:
             yield from _lines(value, f"{indent}  ")
         elif isinstance(value, list) and value:
             yield f"{indent}{name}:\n"
-            yield from (f"{indent}- {json.dumps(item)}\n" for item in value)
+            yield from (f"{indent}- {_flow(item)}\n" for item in value)
         elif value is not None:
-            yield f"{indent}{name}: {json.dumps(value)}\n"
+            yield f"{indent}{name}: {_flow(value)}\n"

@@ -53,6 +53,7 @@ class Script:
         self._remark(
             "the metrics lack these for a while, in which they keep their replicas", history.workloads.with_holes
         )
+        self._remark("these appear later, and start with 0 replicas", history.workloads.appeared)
         self._remark("these were deleted, and go to 0 replicas", history.workloads.vanished)
         for remark, owners in self._remarks.items():
             note(f"{remark}: {some(owner.target for owner in owners)}")
@@ -103,8 +104,11 @@ class Script:
             for time, replicas in counts[1:]:
                 self._step(time, scale={"target": owner.target, "replicas": replicas})
             self._add_rollouts(owner)
-        for key in templates.daemon_sets:
-            self._add_rollouts(Owner(kinds.DAEMON_SET.name, *key.split("/")))
+        for owner in (owner for owner in past.rollouts if owner.kind == kinds.DAEMON_SET.name):
+            if owner.key in templates.daemon_sets:
+                self._add_rollouts(owner)
+            else:
+                self._remark("the input lacks these, so no node has their pods", [owner])
 
     def _add_rollouts(self, owner: Owner) -> None:
         for time in self._history.workloads.rollouts.get(owner, ()):

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
 
@@ -57,6 +57,8 @@ class SeriesReader:
     end: int
     step: int
     on_progress: Callable[[float], None] = lambda share: None
+    found: dict[str, bool] = field(default_factory=dict)
+    """For each metric that was read, whether it had any series."""
     _done: float = 0
 
     def selector(self, metric: str, *more: str) -> str:
@@ -90,6 +92,7 @@ class SeriesReader:
             windows = (f"{function}({self.selector(metric, where, one)}[{every}s])" for one in either)
             query = f"max by ({grouping}) ({' or '.join(window + ' > 0' * positive for window in windows)})"
             series |= await self._read(query, labels, every, span or (self.start, self.end))
+        self.found[metric] = self.found.get(metric) or bool(series)
         return series
 
     async def _read(self, query: str, labels: Sequence[str], every: int, span: tuple[int, int]) -> Series:

@@ -99,6 +99,10 @@ class Templates:
     def running(self, owner: Owner) -> list[Pod]:
         return [pod for pod in self.pods.get(owner, ()) if not (pod.finished or pod.deleting)]
 
+    def creation_times(self, owner: Owner) -> list[float]:
+        born = self.written[owner].metadata.creation_timestamp if owner in self.written else None
+        return [born.timestamp()] if born else []
+
     def existed_since(self, owner: Owner, time: float) -> bool:
         """Whether the input is from after that time, and has the workload from before it."""
         objects = (*filter(None, [self.written.get(owner)]), *self.pods.get(owner, ()))
